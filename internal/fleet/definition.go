@@ -1,0 +1,233 @@
+package fleet
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"maps"
+	"regexp"
+	"slices"
+	"strings"
+	"time"
+
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/durationpb"
+
+	"github.com/sublet/sublet/internal/suggest"
+	"github.com/sublet/sublet/internal/units"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+)
+
+// Limits on what may be applied. They keep every decision within one commit and every message within the bus's payload.
+const (
+	MaxDefinitions = 100
+	MaxReplicas    = 1000
+	MaxUnit        = 16
+	MaxPorts       = 16
+	MaxPerMember   = 400
+	MaxPriority    = 1024
+	maxTerms       = 32
+	maxSpecBytes   = 128 * units.KiB
+	maxCores       = 4096
+	maxGrace       = 24 * time.Hour
+)
+
+// What a definition gets for the keys that it leaves out.
+const (
+	defaultCPUMillis     = 100
+	defaultPriority      = 512
+	defaultGrace         = 30 * time.Second
+	defaultSnapshotEvery = 10 * time.Minute
+)
+
+// Signals are the stop signals that a spec may name.
+var Signals = []string{"TERM", "INT", "HUP", "QUIT", "USR1", "USR2", "KILL"}
+
+var (
+	envName     = regexp.MustCompile(`^[A-Za-z_][A-Za-z0-9_]*$`)
+	manifestID  = regexp.MustCompile(`^[0-9a-f]{64}$`)
+	placeholder = regexp.MustCompile(`\$\{(SUBLET_\w*)\}`)
+)
+
+// FieldError says which key of a definition is wrong, so that a file's reader can name the line.
+type FieldError struct {
+	Key string
+	Err error
+}
+
+func (e *FieldError) Error() string { return e.Key + ": " + e.Err.Error() }
+func (e *FieldError) Unwrap() error { return e.Err }
+
+func wrong(key, format string, args ...any) error {
+	return &FieldError{key, fmt.Errorf(format, args...)}
+}
+
+// Complete checks a definition, and returns a copy with its defaults and its spec's id filled in.
+func Complete(def *pb.Definition) (*pb.Definition, error) {
+	in := def.GetProgram()
+	program := &pb.Program{
+		Keyspace: in.GetKeyspace(), Name: in.GetName(), Replicas: new(in.GetReplicas()), Everywhere: in.GetEverywhere(),
+		Priority: in.GetPriority(), Pin: in.GetPin(), ColocateWith: in.GetColocateWith(), Feeds: slices.Clone(in.GetFeeds()),
+		Prefer: slices.Clone(in.GetPrefer()), Require: slices.Clone(in.GetRequire()), Avoid: slices.Clone(in.GetAvoid()), Pack: in.GetPack(),
+	}
+	if in == nil || in.Replicas == nil || in.GetEverywhere() {
+		program.Replicas = new(uint32(1))
+	}
+	if program.Priority == 0 {
+		program.Priority = defaultPriority
+	}
+	spec := &pb.Spec{
+		Needs: &pb.Needs{CpuMillis: defaultCPUMillis}, Migrate: pb.Migrate_MIGRATE_STATE, Stop: &pb.Stop{Signal: Signals[0]},
+	}
+	proto.Merge(spec, def.GetSpec())
+	if spec.Stop.Grace == nil {
+		spec.Stop.Grace = durationpb.New(defaultGrace)
+	}
+	if spec.SnapshotEvery == nil {
+		spec.SnapshotEvery = durationpb.New(defaultSnapshotEvery)
+	}
+	if err := cmp.Or(checkProgram(program), checkTerms(program), checkSpec(spec)); err != nil {
+		return nil, err
+	}
+	if err := checkCommands(spec); err != nil {
+		return nil, err
+	}
+	id, err := specID(program, spec)
+	spec.Id, program.Spec = id, id
+	return &pb.Definition{Program: program, Spec: spec}, err
+}
+
+// specID covers the keyspace, so that knowing one keyspace's spec tells nothing about another's.
+func specID(program *pb.Program, spec *pb.Spec) (string, error) {
+	content := proto.CloneOf(spec)
+	content.Id = program.GetKeyspace()
+	if content.GetShipDigest() != "" {
+		content.Ship = ""
+	}
+	encoded, err := proto.MarshalOptions{Deterministic: true}.Marshal(content)
+	if err != nil {
+		return "", errors.New("command, env and setup must be valid UTF-8")
+	}
+	return digest(string(encoded), 12), nil
+}
+
+func checkProgram(p *pb.Program) error {
+	if p.GetName() == "" {
+		return wrong("name", "is missing; every program needs one")
+	}
+	names := [][2]string{{"name", p.GetName()}, {"keyspace", p.GetKeyspace()}}
+	for _, optional := range [][2]string{{"pin", p.GetPin()}, {"colocate_with", p.GetColocateWith()}} {
+		if optional[1] != "" {
+			names = append(names, optional)
+		}
+	}
+	for _, fed := range p.GetFeeds() {
+		names = append(names, [2]string{"feeds", fed})
+	}
+	for _, named := range names {
+		if err := CheckName(named[1]); err != nil {
+			return &FieldError{named[0], err}
+		}
+	}
+	switch {
+	case p.GetReplicas() > MaxReplicas:
+		return wrong("replicas", "%d is more than the limit of %d", p.GetReplicas(), MaxReplicas)
+	case p.GetPriority() > MaxPriority:
+		return wrong("priority", "%d is not from 1 to %d", p.GetPriority(), MaxPriority)
+	case len(p.GetFeeds()) > MaxUnit:
+		return wrong("feeds", "names more than %d programs", MaxUnit)
+	case p.GetEverywhere() && p.GetPin() != "":
+		return wrong("pin", "a program that runs everywhere cannot be pinned; use require to choose its members")
+	case p.GetEverywhere() && p.GetColocateWith() != "":
+		return wrong("colocate_with", "a program that runs everywhere is already beside every other; remove one of the two")
+	case p.GetPin() != "" && p.GetColocateWith() != "":
+		return wrong("pin", "a companion follows its anchor; pin %s instead", p.GetColocateWith())
+	}
+	return nil
+}
+
+// checkTerms also rewrites each term without its spaces.
+func checkTerms(p *pb.Program) error {
+	for i, terms := range [][]string{p.GetPrefer(), p.GetRequire(), p.GetAvoid()} {
+		key := []string{"prefer", "require", "avoid"}[i]
+		if len(terms) > maxTerms {
+			return wrong(key, "has more than %d terms", maxTerms)
+		}
+		for j, term := range terms {
+			name, val, err := ParseTerm(term)
+			if err != nil {
+				return &FieldError{key, err}
+			}
+			terms[j] = name + "=" + val
+		}
+	}
+	return nil
+}
+
+func checkSpec(s *pb.Spec) error {
+	needs, ready, every := s.GetNeeds(), s.GetReady(), s.GetSnapshotEvery().AsDuration()
+	grace := s.GetStop().GetGrace().AsDuration()
+	switch {
+	case proto.Size(s) > maxSpecBytes:
+		return wrong("command", "with env and setup it is over %s; ship long text as a file", units.Size(maxSpecBytes))
+	case s.GetShip() != "" && !manifestID.MatchString(s.GetShip()):
+		return wrong("ship", "%.80q is not the id of a stored directory", s.GetShip())
+	case needs.GetCpuMillis() > maxCores*1000:
+		return wrong("needs.cpu", "%s is more than %d cores", units.Cores(needs.GetCpuMillis()), maxCores)
+	case needs.GetMemoryBytes() > 0 && needs.GetMemoryBytes() < units.MiB:
+		return wrong("needs.memory", "%s is too little for any process; the least is 1MiB", units.Size(needs.GetMemoryBytes()))
+	case max(needs.GetMemoryBytes(), needs.GetDiskBytes()) > 1024*units.TiB:
+		return wrong("needs", "asks for more than 1024TiB")
+	case needs.GetPorts() > MaxPorts:
+		return wrong("needs.ports", "%d is more than the limit of %d; it is how many ports, not which", needs.GetPorts(), MaxPorts)
+	case ready != nil && (ready.Port != nil) == (len(ready.GetCommand()) > 0):
+		return wrong("ready", "takes either a port or a command")
+	case ready != nil && ready.Port != nil && ready.GetPort() >= needs.GetPorts():
+		return wrong("ready.port", "is an index into the program's ports, counting from 0, and needs.ports is %d; write needs: {ports: 1} and ready: {port: 0}",
+			needs.GetPorts())
+	case pb.Migrate_name[int32(s.GetMigrate())] == "":
+		return wrong("migrate", "is none of state, fresh and never")
+	case !slices.Contains(Signals, s.GetStop().GetSignal()):
+		return wrong("stop.signal", "no signal %.20q; %s", s.GetStop().GetSignal(), suggest.Hint(s.GetStop().GetSignal(), "signals", Signals))
+	case grace < 0 || grace > maxGrace:
+		return wrong("stop.grace", "is not from 0s to %s", units.Duration(maxGrace))
+	case every != 0 && every < time.Second:
+		return wrong("snapshot_every", "is under 1s; 0 turns snapshots off")
+	}
+	return nil
+}
+
+func checkCommands(s *pb.Spec) error {
+	if len(s.GetCommand()) == 0 || s.GetCommand()[0] == "" {
+		return wrong("command", "is missing; write one such as [python, serve.py]")
+	}
+	var values []string
+	for _, name := range slices.Sorted(maps.Keys(s.GetEnv())) {
+		if !envName.MatchString(name) {
+			return wrong("env", "%.80q is not a variable's name; use letters, digits and _", name)
+		}
+		if strings.HasPrefix(name, "SUBLET_") || name == "CUDA_VISIBLE_DEVICES" {
+			return wrong("env", "sublet sets %s itself; choose another name", name)
+		}
+		values = append(values, s.GetEnv()[name])
+	}
+	known := slices.Collect(maps.Keys(GuestVariables(&pb.Order{}, s, "", make([]uint32, s.GetNeeds().GetPorts()))))
+	for i, texts := range [][]string{s.GetCommand(), s.GetSetup(), s.GetReady().GetCommand(), values} {
+		key := []string{"command", "setup", "ready.command", "env"}[i]
+		for _, text := range texts {
+			if strings.ContainsRune(text, 0) {
+				return wrong(key, "holds a NUL byte, which no process can be given")
+			}
+			for _, m := range placeholder.FindAllStringSubmatch(text, -1) {
+				switch {
+				case slices.Contains(known, m[1]):
+				case m[1] == "SUBLET_PORT" || strings.HasPrefix(m[1], "SUBLET_PORT_"):
+					return wrong(key, "uses %s, but needs.ports is %d; raise it (ports count from 0)", m[0], s.GetNeeds().GetPorts())
+				default:
+					return wrong(key, "sublet has no variable %s; %s", m[0], suggest.Hint(m[1], "variables", known))
+				}
+			}
+		}
+	}
+	return nil
+}

@@ -1,0 +1,184 @@
+package fleet
+
+import (
+	"cmp"
+	"maps"
+	"slices"
+
+	"google.golang.org/protobuf/proto"
+
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+)
+
+// Set is a set of ids.
+type Set map[string]struct{}
+
+// Add puts id in the set. The empty id, which stands for "none", is ignored.
+func (s Set) Add(id string) {
+	if id != "" {
+		s[id] = struct{}{}
+	}
+}
+
+// Has reports whether id is in the set.
+func (s Set) Has(id string) bool { _, ok := s[id]; return ok }
+
+// Sorted returns the ids in order.
+func (s Set) Sorted() []string { return slices.Sorted(maps.Keys(s)) }
+
+// Take empties the set and returns what it held, in order.
+func (s Set) Take() []string {
+	ids := s.Sorted()
+	clear(s)
+	return ids
+}
+
+type multimap map[string]Set
+
+// link records that id belongs under key, or no longer does.
+func (m multimap) link(key, id string, linked bool) {
+	switch {
+	case key == "":
+	case linked && m[key] == nil:
+		m[key] = Set{id: {}}
+	case linked:
+		m[key].Add(id)
+	default:
+		if delete(m[key], id); len(m[key]) == 0 {
+			delete(m, key)
+		}
+	}
+}
+
+// indexes make a pass cost in proportion to what it touches.
+type indexes struct {
+	onMember    multimap // placements by member
+	ofProgram   multimap // placements by program
+	companions  multimap // programs by the program that they colocate with
+	movesOf     multimap // moves by source and by target
+	specUsers   multimap
+	everywhere  Set
+	unusedSpecs Set
+	ledger      map[string]Bookings // a member's entry is dropped when it may be stale
+
+	touchedPrograms Set
+	touchedMembers  Set
+}
+
+func newIndexes() indexes {
+	return indexes{
+		onMember: multimap{}, ofProgram: multimap{}, companions: multimap{}, movesOf: multimap{}, specUsers: multimap{},
+		everywhere: Set{}, unusedSpecs: Set{}, ledger: map[string]Bookings{}, touchedPrograms: Set{}, touchedMembers: Set{},
+	}
+}
+
+// relink takes the old version of a record out of the indexes and puts the new one in.
+func relink[R any](before, after *R, link func(record *R, linked bool)) {
+	if before != nil {
+		link(before, false)
+	}
+	if after != nil {
+		link(after, true)
+	}
+}
+
+func (d *Document) memberChanged(before, after *pb.Member) {
+	name := cmp.Or(after.GetName(), before.GetName())
+	d.index.touchedMembers.Add(name)
+	if before.GetState() == after.GetState() && before.GetDraining() == after.GetDraining() && proto.Equal(before.GetFacts(), after.GetFacts()) {
+		return
+	}
+	for _, p := range d.On(name) {
+		d.index.touchedPrograms.Add(ProgramOf(p))
+	}
+	maps.Copy(d.index.touchedPrograms, d.index.everywhere)
+}
+
+func (d *Document) programChanged(before, after *pb.Program) {
+	relink(before, after, func(p *pb.Program, linked bool) {
+		id := ProgramID(p)
+		d.index.touchedPrograms.Add(id)
+		d.useSpec(p.GetSpec(), id, linked)
+		if anchor := p.GetColocateWith(); anchor != "" {
+			d.index.companions.link(Qualify(p.GetKeyspace(), anchor), id, linked)
+		}
+		if delete(d.index.everywhere, id); linked && p.GetEverywhere() {
+			d.index.everywhere.Add(id)
+		}
+		for _, replica := range d.Replicas(id) {
+			d.index.touchedMembers.Add(replica.GetMember())
+		}
+	})
+}
+
+func (d *Document) placementChanged(before, after *pb.Placement) {
+	relink(before, after, func(p *pb.Placement, linked bool) {
+		id, program := PlacementID(p), ProgramOf(p)
+		d.index.onMember.link(p.GetMember(), id, linked)
+		d.index.ofProgram.link(program, id, linked)
+		d.useSpec(p.GetSpec(), id, linked)
+		d.touchMember(p.GetMember())
+		d.index.touchedPrograms.Add(program)
+		maps.Copy(d.index.touchedPrograms, d.index.companions[program])
+	})
+}
+
+func (d *Document) moveChanged(before, after *pb.Move) {
+	relink(before, after, func(m *pb.Move, linked bool) {
+		for _, member := range []string{m.GetFrom(), m.GetTo()} {
+			d.index.movesOf.link(member, m.GetId(), linked)
+			d.touchMember(member)
+		}
+	})
+}
+
+func (d *Document) touchMember(name string) {
+	d.index.touchedMembers.Add(name)
+	delete(d.index.ledger, name)
+}
+
+func (d *Document) useSpec(spec, user string, linked bool) {
+	d.index.specUsers.link(spec, user, linked)
+	if delete(d.index.unusedSpecs, spec); len(d.index.specUsers[spec]) == 0 {
+		d.index.unusedSpecs.Add(spec)
+	}
+}
+
+// TouchedPrograms returns the programs that a change has borne on since it was last called.
+func (d *Document) TouchedPrograms() []string { return d.index.touchedPrograms.Take() }
+
+// TouchedMembers returns the members whose assignment may have changed since it was last called.
+func (d *Document) TouchedMembers() []string { return d.index.touchedMembers.Take() }
+
+// On returns a member's placements.
+func (d *Document) On(member string) []*pb.Placement {
+	return d.Placements.pick(d.index.onMember[member].Sorted())
+}
+
+// Replicas returns a program's placements, by index.
+func (d *Document) Replicas(programID string) []*pb.Placement {
+	replicas := d.Placements.pick(slices.Collect(maps.Keys(d.index.ofProgram[programID])))
+	slices.SortFunc(replicas, func(a, b *pb.Placement) int { return cmp.Compare(a.GetIndex(), b.GetIndex()) })
+	return replicas
+}
+
+// Companions returns the programs that colocate directly with this one.
+func (d *Document) Companions(programID string) []*pb.Program {
+	return d.Programs.pick(d.index.companions[programID].Sorted())
+}
+
+// MovesOf returns the moves that leave or arrive at a member.
+func (d *Document) MovesOf(member string) []*pb.Move {
+	return d.Moves.pick(d.index.movesOf[member].Sorted())
+}
+
+// Program returns the program that a placement belongs to.
+func (d *Document) Program(p *pb.Placement) *pb.Program { return d.Programs.Get(ProgramOf(p)) }
+
+// Spec returns the spec that a placement runs.
+func (d *Document) Spec(p *pb.Placement) *pb.Spec { return d.Specs.Get(p.GetSpec()) }
+
+// Up reports whether a member is up.
+func (d *Document) Up(member string) bool {
+	return d.Members.Get(member).GetState() == pb.MemberState_MEMBER_STATE_UP
+}

@@ -1,0 +1,109 @@
+package fleet
+
+import (
+	"fmt"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+
+	"google.golang.org/protobuf/reflect/protoreflect"
+
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+)
+
+// Identities on the bus that are not members.
+const (
+	Admin   = "admin"
+	Leader  = "leader"
+	Metrics = "metrics"
+	// Store is the holder of stored files.
+	Store = "store"
+)
+
+var (
+	// Names become parts of subjects, keys and paths, so they hold nothing that any of those would read.
+	namePattern  = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9_-]{0,62}$`)
+	labelPattern = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9_./-]{0,62}$`)
+	reserved     = []string{Admin, Leader, Metrics, Store, "priority", "warmpool"}
+)
+
+const (
+	memberTerm     = "member"
+	maxLabelLength = 128
+	// MaxLabels bounds a member's labels.
+	MaxLabels = 64
+)
+
+// CheckName says what is wrong with the name of a program or keyspace.
+func CheckName(name string) error {
+	if !namePattern.MatchString(name) {
+		return fmt.Errorf("%.80q is not a valid name; use up to 63 letters, digits, - and _, starting with a letter or digit", name)
+	}
+	return nil
+}
+
+// CheckMemberName says what is wrong with a member's name.
+func CheckMemberName(name string) error {
+	if slices.Contains(reserved, name) {
+		return fmt.Errorf("%q is the name of one of sublet's own identities; choose another", name)
+	}
+	return CheckName(name)
+}
+
+// ParseTerm splits KEY=VALUE, as labels and the terms of prefer, require and avoid are written.
+func ParseTerm(term string) (key, val string, err error) {
+	key, val, ok := strings.Cut(term, "=")
+	key, val = strings.TrimSpace(key), strings.TrimSpace(val)
+	if !ok || !labelPattern.MatchString(key) || val == "" || val[0] == '=' || len(val) > maxLabelLength {
+		return "", "", fmt.Errorf("%.80q is not KEY=VALUE; write one such as member=m1 or room=lab2", term)
+	}
+	return key, val, nil
+}
+
+// NamedMember returns the member that a term names, or "" if it names a label.
+func NamedMember(term string) string {
+	if name, ok := strings.CutPrefix(term, memberTerm+"="); ok {
+		return name
+	}
+	return ""
+}
+
+// Matches reports whether a term names this member or one of its labels.
+func Matches(term string, m *pb.Member) bool {
+	key, val, _ := strings.Cut(term, "=")
+	if key == memberTerm {
+		return val == m.GetName()
+	}
+	return val == m.GetFacts().GetLabels()[key]
+}
+
+// ParseReplica splits NAME or NAME/INDEX. index is nil for a bare name.
+func ParseReplica(text string) (name string, index *uint32, err error) {
+	name, suffix, ok := strings.Cut(text, "/")
+	if !ok {
+		return name, nil, nil
+	}
+	n, err := strconv.ParseUint(suffix, 10, 32)
+	if err != nil {
+		return "", nil, fmt.Errorf("%.80q is neither NAME nor NAME/INDEX; replicas count from 0, as in %.63s/0", text, name)
+	}
+	return name, new(uint32(n)), nil
+}
+
+// Word is how people read a value of one of our enumerations: MOVE_STATE_DONE is "done".
+func Word(value protoreflect.Enum) string { return WordOf(value.Descriptor(), value.Number()) }
+
+// WordOf is Word for a value known only by its number.
+func WordOf(enum protoreflect.EnumDescriptor, number protoreflect.EnumNumber) string {
+	values := enum.Values()
+	prefix := strings.TrimSuffix(string(values.Get(0).Name()), "UNSPECIFIED")
+	known := values.ByNumber(number)
+	switch {
+	case number == 0:
+		return ""
+	case known == nil:
+		return "unknown"
+	}
+	return strings.ToLower(strings.TrimPrefix(string(known.Name()), prefix))
+}

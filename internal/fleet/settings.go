@@ -1,0 +1,192 @@
+package fleet
+
+import (
+	"fmt"
+	"maps"
+	"math"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/sublet/sublet/internal/suggest"
+	"github.com/sublet/sublet/internal/units"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+)
+
+// Settings are the fleet's tunable rules. The table below says what each means.
+type Settings struct {
+	Improve, OwnerShare, OwnerPSI, Reserve                       float64
+	Hold, Dwell, OwnerFor, Replace, LostAfter, MoveTimeout, Tick time.Duration
+	PerMin                                                       int
+	Paused                                                       bool
+	Weights                                                      Weights
+}
+
+// Weights scale the terms of the score. Owner is subtracted.
+type Weights struct {
+	Perf, Load, Mem, Spread, RTT, Prefer, Sticky, Owner float64
+}
+
+// BeatEvery is how often an agent beats and samples.
+const BeatEvery = time.Second
+
+// Lease is how long an exclusive guest may run after its member last heard from a leader.
+// At half of lost_after, the lease and the default grace are over before replacement is due anyway.
+func (s Settings) Lease() time.Duration { return max(s.LostAfter/2, 3*BeatEvery) }
+
+type setting struct {
+	name, initial, meaning string
+	value
+}
+
+// value reads and writes one field as text.
+type value struct {
+	get func() string
+	set func(text string) error
+}
+
+func (s *Settings) table() []setting {
+	const day = 24 * time.Hour
+	w := &s.Weights
+	return []setting{
+		{"improve", "0.25", "gain in score that a voluntary move needs", number(&s.Improve, 10)},
+		{"hold", "10s", "how long that gain must last", duration(&s.Hold, 0, day)},
+		{"dwell", "60s", "rest between one move of a program and the next", duration(&s.Dwell, 0, 30*day)},
+		{"per_min", "3", "no voluntary move starts once this many moves began in a minute", count(&s.PerMin, 1000)},
+		{"owner_share", "0.3", "a member is hot when its owner leaves less than this share of its cores", number(&s.OwnerShare, 1)},
+		{"owner_psi", "0.25", "a member is hot when its owner causes more CPU pressure than this", number(&s.OwnerPSI, 1)},
+		{"owner_for", "6s", "unbroken hot or cool time that sets or clears busy", duration(&s.OwnerFor, 0, day)},
+		{"replace", "3s", "silence after which a member is down and its fresh work is placed anew", duration(&s.Replace, BeatEvery*3/2, day)},
+		{"lost_after", "2m", "silence after which work with state resumes elsewhere", duration(&s.LostAfter, BeatEvery, 30*day)},
+		{"move_timeout", "60s", "time without progress after which a move is reverted", duration(&s.MoveTimeout, BeatEvery, day)},
+		{"tick", "1s", "how often the rebalancer looks", duration(&s.Tick, 100*time.Millisecond, day)},
+		{"reserve", "0.25", "share of a member's CPU and memory that is never booked", number(&s.Reserve, 1)},
+		{"paused", "false", "stops voluntary moves", flag(&s.Paused)},
+		{"weight.perf", "1", "score: the share of the CPU that the program would get", number(&w.Perf, 100)},
+		{"weight.load", "0.6", "score: CPU left with the program there", number(&w.Load, 100)},
+		{"weight.mem", "0.3", "score: memory left with the program there", number(&w.Mem, 100)},
+		{"weight.spread", "0.2", "score: few other programs there, or many if it packs", number(&w.Spread, 100)},
+		{"weight.rtt", "0.3", "score: a short round trip to the bus", number(&w.RTT, 100)},
+		{"weight.prefer", "0.25", "score: each matching preference", number(&w.Prefer, 100)},
+		{"weight.sticky", "0.1", "score: being there already", number(&w.Sticky, 100)},
+		{"weight.owner", "0.6", "score: taken off on a busy member", number(&w.Owner, 100)},
+	}
+}
+
+// DefaultSettings returns the settings of a new fleet.
+func DefaultSettings() Settings {
+	var s Settings
+	for _, def := range s.table() {
+		if err := def.set(def.initial); err != nil {
+			panic(fmt.Sprintf("default of %s: %v", def.name, err))
+		}
+	}
+	return s
+}
+
+// SettingNames lists the settings.
+func SettingNames() []string {
+	var names []string
+	for _, def := range new(Settings).table() {
+		names = append(names, def.name)
+	}
+	return names
+}
+
+// With returns s with these settings changed.
+func (s Settings) With(values map[string]string) (Settings, error) {
+	table := s.table()
+	for _, name := range slices.Sorted(maps.Keys(values)) {
+		i := slices.IndexFunc(table, func(def setting) bool { return def.name == name })
+		if i < 0 {
+			return Settings{}, fmt.Errorf("no setting %q; %s", name, suggest.Hint(name, "settings", SettingNames()))
+		}
+		if err := table[i].set(strings.TrimSpace(values[name])); err != nil {
+			return Settings{}, fmt.Errorf("setting %s: %w", name, err)
+		}
+	}
+	return s, nil
+}
+
+// withStored skips what it cannot read: a later release may have stored it.
+func (s Settings) withStored(values map[string]string) Settings {
+	for name, text := range values {
+		if next, err := s.With(map[string]string{name: text}); err == nil {
+			s = next
+		}
+	}
+	return s
+}
+
+// Text returns one setting's value.
+func (s Settings) Text(name string) string {
+	for _, def := range s.table() {
+		if def.name == name {
+			return def.get()
+		}
+	}
+	return ""
+}
+
+// View lists every setting with its value, default and meaning.
+func (s Settings) View() *pb.SettingList {
+	list, defaults := &pb.SettingList{}, DefaultSettings()
+	for _, def := range s.table() {
+		list.Settings = append(list.Settings, &pb.SettingView{
+			Name: def.name, Value: def.get(), DefaultValue: defaults.Text(def.name), Meaning: def.meaning,
+		})
+	}
+	return list
+}
+
+func number(field *float64, most float64) value {
+	return value{
+		get: func() string { return strconv.FormatFloat(*field, 'f', -1, 64) },
+		set: func(text string) (err error) {
+			if *field, err = strconv.ParseFloat(text, 64); err != nil || math.IsNaN(*field) || *field < 0 || *field > most {
+				return fmt.Errorf("%q is not a number from 0 to %g", text, most)
+			}
+			return nil
+		},
+	}
+}
+
+func count(field *int, most int) value {
+	return value{
+		get: func() string { return strconv.Itoa(*field) },
+		set: func(text string) (err error) {
+			if *field, err = strconv.Atoi(text); err != nil || *field < 0 || *field > most {
+				return fmt.Errorf("%q is not a whole number from 0 to %d", text, most)
+			}
+			return nil
+		},
+	}
+}
+
+func duration(field *time.Duration, least, most time.Duration) value {
+	return value{
+		get: func() string { return units.Duration(*field) },
+		set: func(text string) (err error) {
+			if *field, err = units.ParseDuration(text); err != nil {
+				return err
+			}
+			if *field < least || *field > most {
+				return fmt.Errorf("%s is not from %s to %s", text, units.Duration(least), units.Duration(most))
+			}
+			return nil
+		},
+	}
+}
+
+func flag(field *bool) value {
+	return value{
+		get: func() string { return strconv.FormatBool(*field) },
+		set: func(text string) (err error) {
+			if *field, err = strconv.ParseBool(text); err != nil {
+				return fmt.Errorf("%q is neither true nor false", text)
+			}
+			return nil
+		},
+	}
+}

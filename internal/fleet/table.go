@@ -1,0 +1,89 @@
+package fleet
+
+import (
+	"maps"
+	"slices"
+
+	"google.golang.org/protobuf/proto"
+)
+
+// Table holds the records of one kind, and notes each change for the next commit.
+type Table[R proto.Message] struct {
+	kind    string
+	rows    map[string]R
+	id      func(R) string
+	changed func(before, after R)
+	journal journal
+}
+
+func (t *Table[R]) init(j journal, kind string, id func(R) string, changed func(before, after R)) {
+	*t = Table[R]{kind: kind, rows: map[string]R{}, id: id, changed: changed, journal: j}
+}
+
+// Get returns a record, or nil.
+func (t *Table[R]) Get(id string) R { return t.rows[id] }
+
+// Len counts the records.
+func (t *Table[R]) Len() int { return len(t.rows) }
+
+// IDs returns every id, sorted.
+func (t *Table[R]) IDs() []string { return slices.Sorted(maps.Keys(t.rows)) }
+
+// All returns every record, sorted by id.
+func (t *Table[R]) All() []R { return t.pick(t.IDs()) }
+
+func (t *Table[R]) pick(ids []string) []R {
+	rows := make([]R, len(ids))
+	for i, id := range ids {
+		rows[i] = t.rows[id]
+	}
+	return rows
+}
+
+// Put stores a record, which the caller must not change afterwards. Storing an equal one is no change.
+func (t *Table[R]) Put(record R) {
+	id := t.id(record)
+	if old, ok := t.rows[id]; ok && proto.Equal(old, record) {
+		return
+	}
+	t.set(id, record)
+	t.journal[t.kind+"."+id] = record
+}
+
+// Edit replaces the current version of a record with a changed copy, and returns that.
+func (t *Table[R]) Edit(record R, change func(R)) R {
+	edited := proto.CloneOf(t.rows[t.id(record)])
+	change(edited)
+	t.Put(edited)
+	return edited
+}
+
+// Delete removes a record, if it is there.
+func (t *Table[R]) Delete(id string) {
+	old, ok := t.rows[id]
+	if !ok {
+		return
+	}
+	delete(t.rows, id)
+	t.journal[t.kind+"."+id] = nil
+	if t.changed != nil {
+		var none R
+		t.changed(old, none)
+	}
+}
+
+func (t *Table[R]) set(id string, record R) {
+	old := t.rows[id]
+	t.rows[id] = record
+	if t.changed != nil {
+		t.changed(old, record)
+	}
+}
+
+func (t *Table[R]) load(record R, decode func(proto.Message) error) error {
+	if err := decode(record); err != nil {
+		return err
+	}
+	t.set(t.id(record), record)
+	return nil
+}
