@@ -1,0 +1,126 @@
+package control
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"google.golang.org/protobuf/proto"
+
+	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/suggest"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+)
+
+// apply stores definitions, all or none.
+func (s *State) apply(caller string, req *pb.ApplyRequest) (*pb.WriteReply, error) {
+	if n := len(req.GetDefinitions()); n == 0 || n > fleet.MaxDefinitions {
+		return nil, fleet.Refuse(fleet.Invalid, "one apply takes from 1 to %d programs, not %d", fleet.MaxDefinitions, n)
+	}
+	var specs []*pb.Spec
+	var programs []*pb.Program
+	for i, def := range req.GetDefinitions() {
+		def, err := fleet.Complete(def)
+		if err != nil {
+			return nil, refuseDefinition(i, err)
+		}
+		specs, programs = append(specs, def.GetSpec()), append(programs, def.GetProgram())
+	}
+	if i, err := s.doc.CheckLinks(programs); err != nil {
+		return nil, refuseDefinition(i, err)
+	}
+
+	reply := &pb.WriteReply{}
+	for i, program := range programs {
+		result := s.inherit(program)
+		reply.Effects = append(reply.Effects, &pb.Effect{Name: program.GetName(), Result: result, Note: s.warning(program, specs[i])})
+		if req.GetDryRun() || result == "unchanged" {
+			continue
+		}
+		if s.doc.Specs.Get(program.GetSpec()) == nil {
+			s.doc.Specs.Put(specs[i])
+		}
+		s.doc.Programs.Put(program)
+		s.emit(&pb.Event{Kind: "program." + result, Keyspace: program.GetKeyspace(), Name: program.GetName(), Actor: caller},
+			"%s is %s", program.GetName(), result)
+	}
+	return reply, nil
+}
+
+func refuseDefinition(index int, err error) error {
+	problem := fleet.Refuse(fleet.Invalid, "%v", err)
+	problem.Definition = uint32(index)
+	if field, ok := errors.AsType[*fleet.FieldError](err); ok {
+		problem.Key = field.Key
+	}
+	return problem
+}
+
+// inherit fills in what a file does not decide, and says what applying the program would do.
+func (s *State) inherit(program *pb.Program) string {
+	old := s.doc.Programs.Get(fleet.ProgramID(program))
+	if old == nil || old.GetDeleting() {
+		program.Serial, program.CreatedAt = s.version(), s.timestamp()
+		return "created"
+	}
+	program.Serial, program.CreatedAt = old.GetSerial(), old.GetCreatedAt()
+	if old.GetPinnedByHand() && program.GetPin() == "" && program.GetColocateWith() == "" && !program.GetEverywhere() {
+		program.Pin, program.PinnedByHand = old.GetPin(), true
+	}
+	if proto.Equal(old, program) {
+		return "unchanged"
+	}
+	return "updated"
+}
+
+// warning points out what is allowed, since members come and go, but is probably a slip.
+func (s *State) warning(program *pb.Program, spec *pb.Spec) string {
+	named := []string{program.GetPin()}
+	for _, term := range slices.Concat(program.GetPrefer(), program.GetRequire(), program.GetAvoid()) {
+		named = append(named, fleet.NamedMember(term))
+	}
+	for _, name := range named {
+		if name != "" && s.doc.Members.Get(name) == nil {
+			return clip(fmt.Sprintf("there is no member %q; %s", name, suggest.List("members", s.doc.Members.IDs())))
+		}
+	}
+	if refusal := s.view.NeverFits(program, spec); refusal != "" {
+		return clip("it will wait, since no member could take it even when empty: " + refusal)
+	}
+	return ""
+}
+
+func (s *State) delete(caller string, req *pb.DeleteRequest) (*pb.WriteReply, error) {
+	names := slices.Compact(slices.Sorted(slices.Values(req.GetNames())))
+	if len(names) == 0 || len(names) > fleet.MaxDefinitions {
+		return nil, fleet.Refuse(fleet.Invalid, "one delete takes from 1 to %d names, not %d", fleet.MaxDefinitions, len(names))
+	}
+	var programs []*pb.Program
+	for _, name := range names {
+		if bare, _, ok := strings.Cut(name, "/"); ok {
+			return nil, fleet.Refuse(fleet.Invalid, "one replica cannot be deleted; lower replicas of %.63s and apply it again", bare)
+		}
+		program, err := s.findProgram(req.GetKeyspace(), name)
+		if err != nil {
+			return nil, err
+		}
+		for _, companion := range s.doc.Companions(fleet.ProgramID(program)) {
+			if other := companion.GetName(); !companion.GetDeleting() && !slices.Contains(names, other) {
+				return nil, fleet.Refuse(fleet.Conflict, "%s colocates with %s; delete both with `sublet delete %s %s`", other, name, name, other)
+			}
+		}
+		programs = append(programs, program)
+	}
+	reply := &pb.WriteReply{}
+	for _, program := range programs {
+		reply.Effects = append(reply.Effects, &pb.Effect{Name: program.GetName(), Result: "deleting"})
+		if !program.GetDeleting() {
+			// A deleted program's links go now, so that it can be no part of a circle that a later apply closes.
+			s.doc.Programs.Edit(program, func(p *pb.Program) { p.Deleting, p.ColocateWith = true, "" })
+			s.emit(&pb.Event{Kind: "program.deleting", Keyspace: program.GetKeyspace(), Name: program.GetName(), Actor: caller},
+				"%s is being deleted", program.GetName())
+		}
+	}
+	return reply, nil
+}

@@ -1,0 +1,112 @@
+package control
+
+import (
+	"time"
+
+	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/sched"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+)
+
+const (
+	maxMovesPerMember = 2
+	// A stopped guest loses nothing by another try. A running one is interrupted by each, so it is left longer.
+	firstRetryStopped = 5 * time.Second
+	firstRetryRunning = time.Minute
+	maxRetry          = time.Hour
+)
+
+// retry keeps a unit away from a target that has failed it.
+type retry struct {
+	failures uint32
+	notUntil time.Duration
+	outcome  string
+}
+
+// compulsion says what forces a unit off its member, if anything does.
+func (s *State) compulsion(unit fleet.Unit) (pb.MoveCause, string) {
+	here := unit.Head().GetMember()
+	if bound, why := s.view.Bound(unit); bound != "" && bound != here {
+		return pb.MoveCause_MOVE_CAUSE_PIN, why
+	}
+	if s.doc.Members.Get(here).GetDraining() {
+		return pb.MoveCause_MOVE_CAUSE_DRAIN, here + " is drained"
+	}
+	if misfit := s.view.Misfit(s.view.Demand(unit)); misfit != nil {
+		return pb.MoveCause_MOVE_CAUSE_MISFIT, here + " " + misfit.Detail
+	}
+	return pb.MoveCause_MOVE_CAUSE_UNSPECIFIED, ""
+}
+
+// force moves a unit that may not stay. Forced off a drained member with nowhere to go, it stops and keeps its directory.
+func (s *State) force(unit fleet.Unit) {
+	if unit.Moving() {
+		return
+	}
+	head := unit.Head()
+	cause, why := s.compulsion(unit)
+	draining := s.doc.Members.Get(head.GetMember()).GetDraining()
+	if !draining {
+		s.resume(unit)
+	}
+	if cause == pb.MoveCause_MOVE_CAUSE_UNSPECIFIED {
+		delete(s.retries, fleet.PlacementID(head))
+		return
+	}
+	s.revisit(head)
+	if s.doc.Anchor(head).GetMove() != "" {
+		return
+	}
+	targets := s.forcedTargets(unit)
+	if _, ok := targets.Best(); !ok {
+		if draining {
+			s.forceOff(unit)
+		}
+		return
+	}
+	free := targets.Where(func(c sched.Candidate) bool { return s.canMove(head.GetMember(), c.Member) })
+	if best, ok := free.Best(); ok {
+		s.startMove(s.doc.UnitOf(head), best.Member, cause, why, "")
+	}
+}
+
+func (s *State) forcedTargets(unit fleet.Unit) sched.Ranking {
+	if s.doc.Rooted(unit) != "" {
+		return nil
+	}
+	retries := s.retries[fleet.PlacementID(unit.Head())]
+	return s.choices(unit).Where(func(c sched.Candidate) bool { return s.now.Elapsed >= retries[c.Member].notUntil })
+}
+
+func (s *State) canMove(from, to string) bool {
+	return len(s.doc.MovesOf(from)) < maxMovesPerMember && len(s.doc.MovesOf(to)) < maxMovesPerMember
+}
+
+func (s *State) forceOff(unit fleet.Unit) {
+	for _, p := range unit {
+		if p.GetHalt() == pb.Halt_HALT_UNSPECIFIED {
+			s.emitFor(s.halt(p, pb.Halt_HALT_FORCED_OFF), "stopping", "stops, since %s is drained and it cannot move now", p.GetMember())
+		}
+	}
+}
+
+func (s *State) resume(unit fleet.Unit) {
+	for _, p := range unit {
+		if p.GetHalt() == pb.Halt_HALT_FORCED_OFF {
+			s.emitFor(s.restart(p), "resumed", "resumes on %s", p.GetMember())
+		}
+	}
+}
+
+// shun keeps forced moves from trying a reverted move's target again at once.
+func (s *State) shun(move *pb.Move) {
+	id, first := move.GetLegs()[0].GetPlacement(), firstRetryRunning
+	if s.doc.Members.Get(move.GetFrom()).GetDraining() {
+		first = firstRetryStopped
+	}
+	if s.retries[id] == nil {
+		s.retries[id] = map[string]retry{}
+	}
+	failures := s.retries[id][move.GetTo()].failures + 1
+	s.retries[id][move.GetTo()] = retry{failures, s.now.Elapsed + doubling(failures, first, maxRetry), move.GetOutcome()}
+}

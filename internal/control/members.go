@@ -1,0 +1,209 @@
+package control
+
+import (
+	"slices"
+	"time"
+
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/durationpb"
+
+	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/sched"
+	"github.com/sublet/sublet/internal/units"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+)
+
+const (
+	// loadLasts is how long a sample is believed.
+	loadLasts = 3*fleet.BeatEvery + fleet.BeatEvery/2
+	// LeaseSlack covers a deposed leader that has yet to notice, and a keeper's delay in killing.
+	LeaseSlack = 2 * time.Second
+	// maxReleases bounds what is kept for a member that is away. It deletes the rest after a day.
+	maxReleases  = 1000
+	maxFactBytes = 16 << 10
+)
+
+// contact is what a leader has heard from one member.
+type contact struct {
+	// heardAt starts at the takeover, so a new leader judges nobody by silence that it did not witness.
+	heardAt    time.Duration
+	beat       *pb.Beat
+	reports    map[string]report
+	owner      sched.OwnerWatch
+	assignment *pb.Assignment
+}
+
+// report adds the times at which a guest stopped and came up, on the leader's clock.
+type report struct {
+	*pb.Report
+	stoppedAt, upAt *time.Duration
+}
+
+func (s *State) contact(member string) *contact {
+	if s.contacts[member] == nil {
+		s.contacts[member] = &contact{heardAt: s.now.Elapsed}
+	}
+	return s.contacts[member]
+}
+
+func (s *State) silence(member string) time.Duration {
+	return s.now.Elapsed - s.contact(member).heardAt
+}
+
+// report returns what a member says of a directory, if it speaks of this attempt. Otherwise all its getters give zero.
+func (s *State) report(member string, dir *pb.Directory, attempt uint32) report {
+	if r := s.contact(member).reports[dir.GetName()]; r.GetAttempt() == attempt {
+		return r
+	}
+	return report{}
+}
+
+func (s *State) reportOf(p *pb.Placement) report {
+	return s.report(p.GetMember(), p.GetDirectory(), p.GetAttempt())
+}
+
+func (r report) ended() bool { return r.GetPhase() == pb.Phase_PHASE_ENDED }
+
+// stopped needs the answer to an order to stop: under any other, a restarted agent could still start the guest.
+func (r report) stopped() bool { return r.ended() && r.GetGoal() == pb.Goal_GOAL_STOP }
+
+func (s *State) takeBeat(in Beat) Reply {
+	if err := fleet.CheckMemberName(in.Member); err != nil {
+		return Reply{Err: fleet.Refuse(fleet.Invalid, "%v", err)}
+	}
+	if proto.Size(in.Beat.GetFacts()) > maxFactBytes {
+		return Reply{Err: fleet.Refuse(fleet.Invalid, "the labels of %s are over %s; give it fewer", in.Member, units.Size(maxFactBytes))}
+	}
+	c := s.contact(in.Member)
+	if c.beat != nil && in.Beat.GetRun() == c.beat.GetRun() && in.Beat.GetNumber() <= c.beat.GetNumber() {
+		return Reply{Err: fleet.Refuse(fleet.Conflict, "a later beat has arrived")}
+	}
+	c.heardAt, c.beat = max(c.heardAt, in.At), in.Beat
+	s.recordReports(in, c)
+
+	member := s.doc.Members.Get(in.Member)
+	switch {
+	case member == nil:
+		member = &pb.Member{Name: in.Member}
+		s.doc.Members.Put(member)
+		s.emit(&pb.Event{Kind: "member.joined", Member: in.Member}, "%s joined, lending %s and %s",
+			in.Member, units.Count(in.Beat.GetFacts().GetCores(), "core"), units.Size(in.Beat.GetFacts().GetMemoryBytes()))
+	case !s.doc.Up(in.Member):
+		s.emit(&pb.Event{Kind: "member.up", Member: in.Member}, "%s is back", in.Member)
+	}
+	applied, lease := in.Beat.GetApplied(), s.doc.Settings().Lease()
+	s.doc.Members.Edit(member, func(m *pb.Member) {
+		m.State, m.Facts = pb.MemberState_MEMBER_STATE_UP, in.Beat.GetFacts()
+		// A lowered setting does not shorten a lease that is already out.
+		m.Lease = durationpb.New(max(lease, in.Beat.GetLease().AsDuration()))
+		m.Releases = slices.DeleteFunc(m.Releases, func(r *pb.Release) bool {
+			return applied.GetIncarnation() == s.doc.Head.GetIncarnation() && r.GetVersion() <= applied.GetVersion()
+		})
+	})
+	return Reply{Message: &pb.BeatReply{Lease: durationpb.New(lease)}}
+}
+
+func (s *State) recordReports(in Beat, c *contact) {
+	before := c.reports
+	c.reports = make(map[string]report, len(in.Beat.GetReports()))
+	for _, r := range in.Beat.GetReports() {
+		old := before[r.GetDirectory()]
+		if old.GetAttempt() != r.GetAttempt() {
+			old = report{}
+		}
+		c.reports[r.GetDirectory()] = report{r, earliest(old.stoppedAt, in.At, r.GetSinceStop()), earliest(old.upAt, in.At, r.GetSinceUp())}
+	}
+	for _, p := range s.doc.On(in.Member) {
+		if name := p.GetDirectory().GetName(); !sameNews(before[name].Report, c.reports[name].Report) {
+			s.due.Add(fleet.ProgramOf(p))
+		}
+	}
+}
+
+// earliest places a moment on the leader's clock. A beat's travel can only make it seem later, so the earliest estimate is the best.
+func earliest(known *time.Duration, arrived time.Duration, ago *durationpb.Duration) *time.Duration {
+	if ago == nil {
+		return known
+	}
+	if at := arrived - ago.AsDuration(); known == nil || at < *known {
+		return &at
+	}
+	return known
+}
+
+// sameNews leaves out the elapsed times and counters, which differ in every beat.
+func sameNews(a, b *pb.Report) bool {
+	return a.GetAttempt() == b.GetAttempt() && a.GetGoal() == b.GetGoal() && a.GetPhase() == b.GetPhase() &&
+		a.GetWhole() == b.GetWhole() && a.GetProved() == b.GetProved() && a.GetShipped() == b.GetShipped() &&
+		proto.Equal(a.GetSnapshot(), b.GetSnapshot())
+}
+
+func (s *State) finishBeatReply(reply *pb.BeatReply, in Input) {
+	beat, _ := in.(Beat)
+	assignment := s.contact(beat.Member).assignment
+	reply.Mark = assignment.GetMark()
+	if !proto.Equal(beat.Beat.GetApplied(), reply.GetMark()) {
+		reply.Assignment = assignment
+	}
+}
+
+func (s *State) takeSample(in Sample) {
+	if !s.doc.Up(in.Member) {
+		return
+	}
+	member := s.doc.Members.Get(in.Member)
+	s.view.Loads[in.Member] = s.view.Loads[in.Member].Next(in.Sample, s.now.Elapsed)
+	busy := s.contact(in.Member).owner.Observe(member.GetBusy(), in.Sample, s.doc.Settings(), s.now.Elapsed)
+	s.setBusy(member, busy, "its owner uses "+percent(in.Sample.GetCpuOwner())+" of its cores and causes "+
+		percent(in.Sample.GetOwnerPressure())+" pressure")
+}
+
+func (s *State) setBusy(member *pb.Member, busy bool, why string) {
+	if member.GetBusy() == busy {
+		return
+	}
+	s.doc.Members.Edit(member, func(m *pb.Member) { m.Busy = busy })
+	if busy {
+		s.emit(&pb.Event{Kind: "member.busy", Member: member.GetName()}, "%s is busy: %s", member.GetName(), why)
+	} else {
+		s.emit(&pb.Event{Kind: "member.free", Member: member.GetName()}, "%s is no longer busy: %s", member.GetName(), why)
+	}
+}
+
+func (s *State) sweepMembers() {
+	for _, member := range s.doc.Members.All() {
+		name := member.GetName()
+		if !s.doc.Up(name) || !s.room() {
+			continue
+		}
+		c := s.contact(name)
+		if s.silence(name) >= s.doc.Settings().Replace {
+			s.doc.Members.Edit(member, func(m *pb.Member) { m.State, m.Busy = pb.MemberState_MEMBER_STATE_DOWN, false })
+			s.emit(&pb.Event{Kind: "member.down", Member: name}, "%s is down: silent for %s", name, units.Seconds(s.silence(name)))
+		} else if s.now.Elapsed-max(s.gracedAt, s.view.Loads[name].Time()) >= loadLasts {
+			s.setBusy(member, false, "it reports no load")
+		} else {
+			continue
+		}
+		delete(s.view.Loads, name)
+		c.owner = sched.OwnerWatch{}
+	}
+}
+
+func (s *State) regrace() {
+	s.gracedAt = s.now.Elapsed
+	for _, c := range s.contacts {
+		c.heardAt, c.owner = s.now.Elapsed, sched.OwnerWatch{}
+	}
+	for _, watch := range s.watches {
+		watch.progressAt = s.now.Elapsed
+	}
+}
+
+// release lets a member delete a directory.
+func (s *State) release(member string, dir *pb.Directory) {
+	s.doc.Members.Edit(s.doc.Members.Get(member), func(m *pb.Member) {
+		m.Releases = append(m.Releases, &pb.Release{Directory: dir.GetName(), Version: s.version()})
+		m.Releases = m.Releases[max(0, len(m.Releases)-maxReleases):]
+	})
+}

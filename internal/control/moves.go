@@ -1,0 +1,198 @@
+package control
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/units"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+)
+
+// moveWatch times a move's lack of progress.
+type moveWatch struct {
+	progress   uint64
+	progressAt time.Duration
+}
+
+// leg is one placement's part in a move, with what each end says of it.
+type leg struct {
+	*pb.Leg
+	placement      *pb.Placement
+	source, target report
+}
+
+type legs []leg
+
+func (ls legs) all(ok func(leg) bool) bool {
+	return !slices.ContainsFunc(ls, func(l leg) bool { return !ok(l) })
+}
+
+func (ls legs) placements() []*pb.Placement {
+	placements := make([]*pb.Placement, len(ls))
+	for i, l := range ls {
+		placements[i] = l.placement
+	}
+	return placements
+}
+
+func (l leg) carries() bool { return l.GetTarget().GetFromHolder() != nil }
+
+func switched(move *pb.Move) bool { return move.GetStep() >= pb.MoveStep_MOVE_STEP_SWITCH }
+
+// attempts gives the attempt under which each end of a move knows a placement.
+// The target has none before the switch, so a restart at the source does not disturb it.
+func attempts(move *pb.Move, p *pb.Placement) (source, target uint32) {
+	if switched(move) {
+		return p.GetAttempt() - 1, p.GetAttempt()
+	}
+	return p.GetAttempt(), 0
+}
+
+func (s *State) legs(move *pb.Move) legs {
+	ls := make(legs, len(move.GetLegs()))
+	for i, l := range move.GetLegs() {
+		p := s.doc.Placements.Get(l.GetPlacement())
+		source, target := attempts(move, p)
+		ls[i] = leg{l, p, s.report(move.GetFrom(), l.GetSource(), source), s.report(move.GetTo(), l.GetTarget(), target)}
+	}
+	return ls
+}
+
+func (s *State) startMove(unit fleet.Unit, to string, cause pb.MoveCause, why, actor string) *pb.Move {
+	s.doc.Head.Moves++
+	head, id := unit.Head(), fmt.Sprint("mv", s.doc.Head.GetMoves())
+	move := &pb.Move{
+		Id: id, Keyspace: head.GetKeyspace(), Programs: unit.Programs(), From: head.GetMember(), To: to,
+		Forced: cause != pb.MoveCause_MOVE_CAUSE_GAIN, Cause: cause, Why: clip(why), State: pb.MoveState_MOVE_STATE_RUNNING,
+		TraceId: fleet.TraceID(s.doc.Head.GetIncarnation(), id), Version: s.version(), StartedAt: s.timestamp(),
+	}
+	for _, p := range unit {
+		spec := s.doc.Spec(p)
+		l := &pb.Leg{Placement: fleet.PlacementID(p), Source: p.GetDirectory(), Target: s.newDirectory(p, spec)}
+		l.Target.Name += id
+		if spec.GetMigrate() == pb.Migrate_MIGRATE_STATE {
+			l.Target.FromManifest = ""
+			l.Target.FromHolder = &pb.Holder{Member: p.GetMember(), Directory: p.GetDirectory().GetName()}
+			l.DiskBytes = s.view.Use(p).GetDiskBytes()
+		}
+		move.Legs = append(move.Legs, l)
+		s.doc.Placements.Edit(p, func(p *pb.Placement) { p.Move = id })
+	}
+	s.markStep(move, pb.MoveStep_MOVE_STEP_WARM)
+	s.doc.Moves.Put(move)
+	s.rebalancer.Began(move, s.now.Elapsed)
+	s.emitMove(move, "started", actor, "starts: %s", why)
+	return move
+}
+
+func (s *State) markStep(move *pb.Move, step pb.MoveStep) {
+	move.Step = step
+	move.Steps = append(move.Steps, &pb.StepStart{Step: step, Leader: s.doc.Head.GetLeader(), At: s.timestamp()})
+	delete(s.watches, move.GetId())
+}
+
+func (s *State) emitMove(move *pb.Move, kind, actor, format string, args ...any) {
+	e := &pb.Event{Kind: "move." + kind, Keyspace: move.GetKeyspace(), Name: move.GetPrograms()[0], Actor: actor, Move: move}
+	s.emit(e, "%s (%s, %s to %s) %s", move.GetId(), strings.Join(move.GetPrograms(), ", "), move.GetFrom(), move.GetTo(), fmt.Sprintf(format, args...))
+}
+
+func (s *State) advanceMoves() {
+	for _, move := range s.doc.Moves.All() {
+		if !s.room() {
+			return
+		}
+		switch ls := s.legs(move); move.GetStep() {
+		case pb.MoveStep_MOVE_STEP_WARM, pb.MoveStep_MOVE_STEP_STOP:
+			s.prepare(move, ls)
+		case pb.MoveStep_MOVE_STEP_SWITCH, pb.MoveStep_MOVE_STEP_REVERT:
+			s.judge(move, ls)
+		case pb.MoveStep_MOVE_STEP_UNSPECIFIED:
+		}
+	}
+}
+
+// prepare takes a move through its warm and stop steps. The target cannot have started, so a failure reverts at once.
+func (s *State) prepare(move *pb.Move, ls legs) {
+	failure := s.failure(move, ls)
+	switch {
+	case !s.doc.Up(move.GetTo()):
+		s.revert(move, ls, "the target was lost", true)
+	case !s.doc.Up(move.GetFrom()):
+		s.revert(move, ls, sourceLost, true)
+	case failure != "":
+		s.revert(move, ls, failure, true)
+	case move.GetStep() == pb.MoveStep_MOVE_STEP_WARM:
+		if ls.all(func(l leg) bool { return l.target.GetPhase() == pb.Phase_PHASE_WARM }) {
+			s.beginStop(move, ls)
+		}
+	case ls.all(func(l leg) bool { return l.source.stopped() }):
+		s.beginSwitch(move, ls)
+	}
+}
+
+const sourceLost = "the source was lost before the target had everything"
+
+// failure says why a move cannot go on, if it cannot.
+func (s *State) failure(move *pb.Move, ls legs) string {
+	var progress uint64
+	limit := s.doc.Settings().MoveTimeout
+	for _, l := range ls {
+		name := s.doc.Label(l.placement)
+		switch {
+		case s.doc.Program(l.placement).GetDeleting():
+			return name + " was deleted"
+		case l.target.ended() && !l.target.GetProved():
+			return fmt.Sprintf("on %s, %s %s", move.GetTo(), name, l.target.GetDetail())
+		case !switched(move) && l.carries() && (l.source.GetLost() || l.source.stopped() && !l.source.GetWhole()):
+			return fmt.Sprintf("on %s, %s %s", move.GetFrom(), name, l.source.GetDetail())
+		}
+		progress += l.source.GetProgress() + l.target.GetProgress()
+		if move.GetStep() == pb.MoveStep_MOVE_STEP_STOP {
+			limit += s.doc.Spec(l.placement).GetStop().GetGrace().AsDuration()
+		}
+	}
+	watch := s.watches[move.GetId()]
+	if watch == nil || watch.progress != progress {
+		watch = &moveWatch{progress, s.now.Elapsed}
+		s.watches[move.GetId()] = watch
+	}
+	if s.now.Elapsed-watch.progressAt <= limit {
+		return ""
+	}
+	text := fmt.Sprintf("no progress for %s in its %s step", units.Duration(limit), fleet.Word(move.GetStep()))
+	for _, l := range ls {
+		if waiting := l.target.GetDetail(); waiting != "" {
+			return fmt.Sprintf("%s: on %s, %s %s", text, move.GetTo(), s.doc.Label(l.placement), waiting)
+		}
+	}
+	return text
+}
+
+func (s *State) beginStop(move *pb.Move, ls legs) {
+	for _, l := range ls {
+		s.halt(l.placement, l.placement.GetHalt())
+	}
+	move = s.doc.Moves.Edit(move, func(m *pb.Move) { s.markStep(m, pb.MoveStep_MOVE_STEP_STOP) })
+	s.emitMove(move, "stopping", "", "is warm, and stops its guests")
+}
+
+// beginSwitch is the commit after which the target may start.
+func (s *State) beginSwitch(move *pb.Move, ls legs) {
+	move = s.doc.Moves.Edit(move, func(m *pb.Move) {
+		s.markStep(m, pb.MoveStep_MOVE_STEP_SWITCH)
+		for i, l := range ls {
+			p := s.doc.Placements.Edit(l.placement, func(p *pb.Placement) { absorbDirectory(p, l.source) })
+			if m.Legs[i].Source = p.GetDirectory(); l.carries() {
+				m.Legs[i].Target.Shipped = p.GetDirectory().GetShipped()
+			}
+			if l.source.GetKilled() {
+				m.Outcome = s.doc.Label(p) + " did not stop within its grace and was killed, so it may not have saved"
+			}
+			s.restart(s.doc.Placements.Edit(p, func(p *pb.Placement) { p.Member, p.Directory = m.GetTo(), m.Legs[i].GetTarget() }))
+		}
+	})
+	s.emitMove(move, "switching", "", "has stopped its guests, and starts them on %s", move.GetTo())
+}

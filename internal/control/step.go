@@ -1,0 +1,233 @@
+// Package control is the leader's mind: Step takes what has arrived and says what to commit, answer and assign.
+//
+// It does no I/O and reads no clock. Its caller owns the one goroutine that touches a State, and must
+// commit a step's changes before it sends the step's replies and assignments. If a commit fails or its
+// fate is unknown, the State is spoilt: load the document again and make a new one.
+//
+// Everything is level-triggered. A beat only records what a member says; the passes that follow compare
+// that with the document. So a lost message, a repeated one and a takeover all take the same path.
+package control
+
+import (
+	"time"
+
+	"google.golang.org/protobuf/proto"
+
+	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/sched"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+)
+
+// SweepEvery is how often timers are looked at. Call Step at least this often.
+const SweepEvery = 100 * time.Millisecond
+
+// A decision starts only while the commit is under these, which leaves room for the largest one
+// within the bus's limits of 1,000 messages a batch and 1 MiB a message.
+const (
+	maxPendingKeys       = 500
+	maxPendingEventBytes = 100 << 10
+)
+
+// Clock is the time of a step. Every timer uses Elapsed; Wall only labels records.
+type Clock struct {
+	Elapsed time.Duration
+	Wall    time.Time
+}
+
+// Input is something that has arrived: a Beat, Sample, Write, Published or Regrace.
+type Input interface{ input() }
+
+// Beat is a member's beat, and when it arrived. Its reply is a BeatReply.
+type Beat struct {
+	Member string
+	Beat   *pb.Beat
+	At     time.Duration
+}
+
+// Sample is a member's load.
+type Sample struct {
+	Member string
+	Sample *pb.Sample
+}
+
+// Write is a request to change the document. Its reply is a WriteReply.
+type Write struct {
+	Caller  string
+	Request WriteRequest
+}
+
+// WriteRequest is any request that carries a key.
+type WriteRequest interface {
+	proto.Message
+	GetKey() string
+}
+
+// Published says that the events of every commit up to this version are in the stream.
+type Published struct{ Version uint64 }
+
+// Regrace says that the leader was stalled or cut off, so the silence since then tells nothing about members.
+type Regrace struct{}
+
+func (Beat) input()      {}
+func (Sample) input()    {}
+func (Write) input()     {}
+func (Published) input() {}
+func (Regrace) input()   {}
+
+// Reply answers one input. Both fields are nil for an input that gets no answer.
+type Reply struct {
+	Message proto.Message
+	Err     error
+}
+
+// Delivery is an assignment to send.
+type Delivery struct {
+	Member     string
+	Assignment *pb.Assignment
+}
+
+// Output is what a step decided.
+type Output struct {
+	// Changes is one commit, ending with the head, or is empty.
+	Changes []fleet.Change
+	// Outbox holds the commit's events, and is among its changes.
+	Outbox *pb.Outbox
+	// Replies has an entry for each input that was taken. The rest belong in the next step.
+	Replies    []Reply
+	Deliveries []Delivery
+	// More is set when work was left over for want of room in the commit.
+	More bool
+}
+
+// State is the document, and what a leader knows besides and may forget.
+type State struct {
+	doc        *fleet.Document
+	view       sched.View
+	rebalancer *sched.Rebalancer
+	contacts   map[string]*contact
+	watches    map[string]*moveWatch
+	restartAt  map[string]time.Duration
+	retries    map[string]map[string]retry
+	// unsettled programs wait for time or for room, so every sweep looks at them. due ones are looked at next.
+	unsettled, due fleet.Set
+	published      uint64
+	// blackout is set while most members are newly silent.
+	blackout bool
+
+	now                         Clock
+	sweptAt, tickedAt, gracedAt time.Duration
+	events                      []*pb.Event
+	eventBytes                  int
+}
+
+// New takes over a document. Every member gets a full grace period from now.
+func New(doc *fleet.Document, now Clock) *State {
+	s := &State{
+		doc: doc, view: sched.View{Doc: doc, Loads: map[string]*sched.Load{}}, rebalancer: sched.NewRebalancer(),
+		contacts: map[string]*contact{}, watches: map[string]*moveWatch{}, restartAt: map[string]time.Duration{},
+		retries: map[string]map[string]retry{}, unsettled: fleet.Set{}, due: fleet.Set{},
+		now: now, sweptAt: now.Elapsed, tickedAt: now.Elapsed, gracedAt: now.Elapsed,
+	}
+	doc.Head = proto.CloneOf(doc.Head)
+	for _, name := range doc.Members.IDs() {
+		s.contact(name)
+	}
+	for _, move := range doc.Moves.All() {
+		s.rebalancer.Began(move, now.Elapsed)
+	}
+	s.emit(&pb.Event{Kind: "leader.elected"}, "%s leads epoch %d", doc.Head.GetLeader(), doc.Head.GetEpoch())
+	return s
+}
+
+// Document returns the document, for reading between steps.
+func (s *State) Document() *fleet.Document { return s.doc }
+
+// Step takes inputs, as many as one commit has room for, and decides.
+func Step(s *State, inputs []Input, now Clock) Output {
+	s.now = now
+	var out Output
+	for _, in := range inputs {
+		if !s.room() {
+			break
+		}
+		out.Replies = append(out.Replies, s.take(in))
+	}
+	// With inputs left over, a silent member's beat may be among them.
+	sweep := len(out.Replies) == len(inputs) && now.Elapsed-s.sweptAt >= SweepEvery/2
+	if sweep {
+		s.sweptAt = now.Elapsed
+		s.sweepMembers()
+		s.blackout = s.manySilent()
+	}
+	s.advanceMoves()
+	s.reconcile(sweep)
+	if sweep && s.room() && now.Elapsed-s.tickedAt >= s.doc.Settings().Tick-SweepEvery/2 {
+		s.tickedAt = now.Elapsed
+		s.rebalance()
+	}
+	out.More = !s.room()
+	out.Changes, out.Outbox = s.seal()
+	out.Deliveries = s.assign()
+	for i, reply := range out.Replies {
+		if answer, ok := reply.Message.(*pb.BeatReply); ok {
+			s.finishBeatReply(answer, inputs[i])
+		}
+	}
+	return out
+}
+
+func (s *State) take(in Input) Reply {
+	switch in := in.(type) {
+	case Beat:
+		return s.takeBeat(in)
+	case Sample:
+		s.takeSample(in)
+	case Write:
+		return s.takeWrite(in)
+	case Published:
+		s.published = max(s.published, in.Version)
+	case Regrace:
+		s.regrace()
+	}
+	return Reply{}
+}
+
+func (s *State) room() bool {
+	return s.doc.Pending() < maxPendingKeys && s.eventBytes < maxPendingEventBytes
+}
+
+// version is the version of the commit being built.
+func (s *State) version() uint64 { return s.doc.Head.GetVersion() + 1 }
+
+// seal turns what has changed into a commit.
+func (s *State) seal() ([]fleet.Change, *pb.Outbox) {
+	if s.doc.Pending() == 0 && len(s.events) == 0 {
+		return nil, nil
+	}
+	// Published outboxes go with the next commit; one of their own could hold up a move.
+	for _, outbox := range s.doc.Outboxes.All() {
+		if outbox.GetVersion() <= s.published && s.room() {
+			s.doc.Outboxes.Delete(fleet.OutboxID(outbox))
+		}
+	}
+	var outbox *pb.Outbox
+	if len(s.events) > 0 {
+		outbox = &pb.Outbox{Version: s.version(), Events: s.events}
+		s.doc.Outboxes.Put(outbox)
+		s.events, s.eventBytes = nil, 0
+	}
+	s.doc.Head.Version++
+	return append(s.doc.Flush(), fleet.Change{Key: fleet.HeadKey, Record: proto.CloneOf(s.doc.Head)}), outbox
+}
+
+func (s *State) rebalance() {
+	option, ok := s.rebalancer.Tick(s.view, s.now.Elapsed)
+	if !ok {
+		return
+	}
+	why := option.String()
+	if s.doc.Members.Get(option.From.Member).GetBusy() {
+		why = "the owner of " + option.From.Member + " is back: " + why
+	}
+	s.startMove(option.Unit, option.To.Member, pb.MoveCause_MOVE_CAUSE_GAIN, why, "")
+}

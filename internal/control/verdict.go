@@ -1,0 +1,119 @@
+package control
+
+import (
+	"fmt"
+	"math"
+	"time"
+
+	"google.golang.org/protobuf/proto"
+
+	"github.com/sublet/sublet/internal/units"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+)
+
+// judge decides a move whose target may have started. Going back needs proof that nothing runs there:
+// the target's own word, or a silence long enough to treat it as a lost member.
+func (s *State) judge(move *pb.Move, ls legs) {
+	from, to := move.GetFrom(), move.GetTo()
+	whole := ls.all(func(l leg) bool { return l.target.GetWhole() })
+	// With the source gone, a whole copy on the target is the only one within reach.
+	onlyCopy := whole && !s.doc.Up(from)
+	switch {
+	case whole && ls.all(func(l leg) bool { return l.target.GetProved() }):
+		// After a takeover, the source's next beat brings the start of the gap.
+		if s.contact(from).beat != nil || !s.doc.Up(from) {
+			s.finish(move, ls, move.GetOutcome())
+		}
+	case !s.doc.Up(to):
+		delete(s.watches, move.GetId())
+		if s.silence(to) >= s.patience(to, ls.placements()) {
+			s.revert(move, ls, "the target was lost", false)
+		}
+	case move.GetStep() == pb.MoveStep_MOVE_STEP_SWITCH:
+		failure := s.failure(move, ls)
+		if !s.doc.Up(from) && !ls.all(func(l leg) bool { return !l.carries() || l.target.GetFilled() }) {
+			failure = sourceLost
+		}
+		if failure != "" {
+			s.beginRevert(move, ls, failure)
+		}
+	case !ls.all(func(l leg) bool { return l.target.stopped() }):
+	case onlyCopy:
+		s.finish(move, ls, move.GetOutcome()+"; it stays there, since the source was lost")
+	default:
+		s.revert(move, ls, move.GetOutcome(), true)
+	}
+}
+
+func (s *State) beginRevert(move *pb.Move, ls legs, failure string) {
+	for _, l := range ls {
+		s.halt(l.placement, l.placement.GetHalt())
+	}
+	move = s.doc.Moves.Edit(move, func(m *pb.Move) {
+		s.markStep(m, pb.MoveStep_MOVE_STEP_REVERT)
+		m.Outcome = clip(failure)
+	})
+	s.emitMove(move, "reverting", "", "failed, and stops what it started: %s", failure)
+}
+
+// finish gives the unit to the target and releases the source's copy.
+func (s *State) finish(move *pb.Move, ls legs, outcome string) {
+	var gap time.Duration
+	for _, l := range ls {
+		if l.source.stoppedAt != nil && l.target.upAt != nil {
+			gap = max(gap, *l.target.upAt-*l.source.stoppedAt)
+		}
+		s.release(move.GetFrom(), l.GetSource())
+		p := s.doc.Placements.Edit(l.placement, func(p *pb.Placement) {
+			absorbDirectory(p, l.target)
+			p.Move, p.Failures = "", 0
+			p.Reason = clip(fmt.Sprintf("moved from %s by %s: %s", move.GetFrom(), move.GetId(), move.GetWhy()))
+			if !l.target.ended() {
+				p.State, p.Ports = pb.PlacementState_PLACEMENT_STATE_RUNNING, l.target.GetPorts()
+			}
+		})
+		if move.GetStep() == pb.MoveStep_MOVE_STEP_REVERT {
+			s.restart(p)
+		}
+	}
+	move = s.end(move, ls, pb.MoveState_MOVE_STATE_DONE, outcome)
+	move.GapMs = math.Round(gap.Seconds()*1e4) / 10
+	s.emitMove(move, "done", "", "is done: a gap of %.1f ms, %s sent", move.GetGapMs(), units.Size(move.GetBytes()))
+}
+
+// revert gives the unit back to its source, whose directory no step has touched.
+// A target that went silent after it may have started is not told to delete its copy, which could hold newer state.
+func (s *State) revert(move *pb.Move, ls legs, outcome string, releaseTarget bool) {
+	draining := s.doc.Members.Get(move.GetFrom()).GetDraining()
+	for _, l := range ls {
+		if releaseTarget {
+			s.release(move.GetTo(), l.GetTarget())
+		}
+		p := s.doc.Placements.Edit(l.placement, func(p *pb.Placement) {
+			if p.Move = ""; switched(move) {
+				p.Member, p.Directory = move.GetFrom(), l.GetSource()
+			}
+		})
+		switch {
+		case draining:
+			s.halt(p, pb.Halt_HALT_FORCED_OFF)
+		case move.GetStep() != pb.MoveStep_MOVE_STEP_WARM:
+			s.restart(p)
+		}
+	}
+	move = s.end(move, ls, pb.MoveState_MOVE_STATE_REVERTED, outcome)
+	s.shun(move)
+	s.emitMove(move, "reverted", "", "is reverted: %s", outcome)
+}
+
+// end takes a move out of the document, and returns the record that its last event keeps as history.
+func (s *State) end(move *pb.Move, ls legs, state pb.MoveState, outcome string) *pb.Move {
+	s.doc.Moves.Delete(move.GetId())
+	delete(s.watches, move.GetId())
+	ended := proto.CloneOf(move)
+	ended.State, ended.Outcome, ended.EndedAt = state, clip(outcome), s.timestamp()
+	for _, l := range ls {
+		ended.Bytes += l.target.GetReceivedBytes()
+	}
+	return ended
+}

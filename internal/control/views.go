@@ -1,0 +1,178 @@
+package control
+
+import (
+	"fmt"
+	"slices"
+
+	"google.golang.org/protobuf/proto"
+
+	"github.com/sublet/sublet/internal/fleet"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+)
+
+// pageRows keeps the fullest page within one message.
+const pageRows = 500
+
+// page returns the sorted ids that follow after, until their rows fill a page, and where the next page starts.
+func page(ids []string, after string, rows func(id string) int) (taken []string, next string) {
+	start, found := slices.BinarySearch(ids, after)
+	if found {
+		start++
+	}
+	for end, total := start, 0; end < len(ids); end++ {
+		if total += rows(ids[end]); total > pageRows && end > start {
+			return ids[start:end], ids[end-1]
+		}
+	}
+	return ids[start:], ""
+}
+
+// Status sums up the fleet.
+func (s *State) Status() *pb.Status {
+	head := s.doc.Head
+	status := &pb.Status{
+		Leader: head.GetLeader(), Epoch: head.GetEpoch(), Version: head.GetVersion(), Events: head.GetEvents(),
+		Members: uint32(s.doc.Members.Len()), Programs: uint32(s.doc.Programs.Len()), Placements: uint32(s.doc.Placements.Len()),
+		MovesRunning: uint32(s.doc.Moves.Len()), Paused: s.doc.Settings().Paused,
+	}
+	for _, m := range s.doc.Members.All() {
+		if !s.doc.Up(m.GetName()) {
+			continue
+		}
+		if status.MembersUp++; m.GetBusy() {
+			status.MembersBusy++
+		}
+		for _, p := range s.doc.On(m.GetName()) {
+			if p.GetState() == pb.PlacementState_PLACEMENT_STATE_RUNNING {
+				status.PlacementsRunning++
+			}
+		}
+	}
+	return status
+}
+
+// Members lists a page of members.
+func (s *State) Members(after string) *pb.MemberPage {
+	names, next := page(s.doc.Members.IDs(), after, func(name string) int { return 1 + proto.Size(s.doc.Members.Get(name).GetFacts())/512 })
+	list := &pb.MemberPage{Next: next}
+	for _, name := range names {
+		m, booked, c := s.doc.Members.Get(name), s.doc.Booked(name), s.contact(name)
+		view := &pb.MemberView{
+			Name: name, State: m.GetState(), Busy: m.GetBusy(), Cordoned: m.GetCordoned(), Draining: m.GetDraining(),
+			Version: c.beat.GetApplied().GetVersion(), Facts: m.GetFacts(), Placements: uint32(booked.Placements),
+			Booked: &pb.Needs{CpuMillis: booked.CPUMillis, MemoryBytes: booked.MemoryBytes, DiskBytes: booked.DiskBytes},
+		}
+		for _, p := range s.doc.On(name) {
+			if p.GetState() != pb.PlacementState_PLACEMENT_STATE_STOPPED && p.GetMove() == "" {
+				view.Guests++
+			}
+		}
+		view.Guests += uint32(len(s.doc.MovesOf(name)))
+		if load := s.view.Loads[name]; load != nil {
+			view.Load = proto.CloneOf(load.Sample)
+			view.Load.Guests = nil
+		}
+		list.Members = append(list.Members, view)
+	}
+	return list
+}
+
+// Work lists a page of programs.
+func (s *State) Work(req *pb.ListRequest) *pb.WorkPage {
+	ids := slices.DeleteFunc(s.doc.Programs.IDs(), func(id string) bool {
+		return !req.GetAll() && s.doc.Programs.Get(id).GetKeyspace() != req.GetKeyspace()
+	})
+	ids, next := page(ids, req.GetAfter(), func(id string) int { return 1 + len(s.doc.Replicas(id)) })
+	list := &pb.WorkPage{Next: next}
+	for _, id := range ids {
+		list.Work = append(list.Work, s.workView(s.doc.Programs.Get(id), s.doc.Replicas(id)))
+	}
+	return list
+}
+
+// Show describes one program, or one of its replicas.
+func (s *State) Show(req *pb.NameRequest) (*pb.WorkDetail, error) {
+	program, replicas, err := s.findReplicas(req.GetKeyspace(), req.GetName())
+	if err != nil {
+		return nil, err
+	}
+	view := s.workView(program, replicas)
+	return &pb.WorkDetail{
+		Name: view.GetName(), Keyspace: view.GetKeyspace(), Kind: view.GetKind(), State: view.GetState(), Placements: view.GetPlacements(),
+		Program: program, Spec: s.doc.Specs.Get(program.GetSpec()),
+	}, nil
+}
+
+// detailedRows is how many replicas of one program carry their long texts.
+const detailedRows = 50
+
+func (s *State) workView(program *pb.Program, replicas []*pb.Placement) *pb.WorkView {
+	view := &pb.WorkView{Name: program.GetName(), Keyspace: program.GetKeyspace(), Kind: "program", State: s.programState(program)}
+	for i, p := range replicas {
+		row := &pb.PlacementView{
+			Index: p.GetIndex(), Member: p.GetMember(), State: s.shownState(p), Attempt: p.GetAttempt(), Ports: p.GetPorts(),
+			Current: p.GetSpec() == program.GetSpec(), Move: p.GetMove(), Directory: p.GetDirectory().GetName(),
+		}
+		if i < detailedRows {
+			row.LastExit, row.Snapshot = p.GetLastExit(), latestSnapshot(p)
+		}
+		view.Placements = append(view.Placements, row)
+	}
+	return view
+}
+
+func (s *State) shownState(p *pb.Placement) pb.PlacementState {
+	if p.GetMember() != "" && !s.doc.Up(p.GetMember()) {
+		return pb.PlacementState_PLACEMENT_STATE_LOST
+	}
+	return p.GetState()
+}
+
+// programState is the state that all replicas share, or else "updating" or "degraded" while some run.
+func (s *State) programState(program *pb.Program) string {
+	if program.GetDeleting() {
+		return "deleting"
+	}
+	var states []string
+	var outdated bool
+	for _, p := range s.doc.Replicas(fleet.ProgramID(program)) {
+		if !fleet.Retired(p) {
+			states, outdated = append(states, fleet.Word(s.shownState(p))), outdated || p.GetSpec() != program.GetSpec()
+		}
+	}
+	switch {
+	case program.GetReplicas() == 0:
+		return "stopped"
+	case len(states) == 0:
+		return "pending"
+	case outdated:
+		return "updating"
+	case slices.Contains(states, "running") && slices.ContainsFunc(states, func(state string) bool { return state != "running" }):
+		return "degraded"
+	}
+	return states[0]
+}
+
+// Sched returns the notes of the rebalancer's last tick.
+func (s *State) Sched() *pb.SchedView {
+	settings, notes := s.doc.Settings(), s.rebalancer.Notes
+	return &pb.SchedView{
+		Paused: settings.Paused, PerMin: uint32(settings.PerMin), MovesLastMinute: uint32(s.rebalancer.Recent(s.now.Elapsed)),
+		Notes: notes[:min(len(notes), pageRows)],
+	}
+}
+
+// UnpublishedMoves returns the moves that the event stream may not yet show as ended: those under way, and those just over.
+func (s *State) UnpublishedMoves() []*pb.Move {
+	moves := s.doc.Moves.All()
+	for _, outbox := range s.doc.Outboxes.All() {
+		for _, e := range outbox.GetEvents() {
+			if e.GetMove().GetEndedAt() != nil {
+				moves = append(moves, e.GetMove())
+			}
+		}
+	}
+	return moves
+}
+
+func percent(fraction float64) string { return fmt.Sprintf("%.0f%%", fraction*100) }

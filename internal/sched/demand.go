@@ -1,0 +1,70 @@
+package sched
+
+import (
+	"github.com/sublet/sublet/internal/fleet"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+)
+
+// Demand is what a unit asks of a member.
+type Demand struct {
+	// Programs starts with the head's.
+	Programs []*pb.Program
+	// Wants is what the programs' current specs book.
+	Wants fleet.Bookings
+	// Here is the unit's member, if it has one, and Holds is what it books there.
+	Here  string
+	Holds fleet.Bookings
+	// What it has been seen to use.
+	Cores                  float64
+	MemoryBytes, DiskBytes uint64
+	// replicas counts the head's other replicas on each member.
+	replicas map[string]int
+}
+
+// Demand describes a unit.
+func (v View) Demand(unit fleet.Unit) Demand {
+	d := Demand{Here: unit.Head().GetMember(), replicas: map[string]int{}}
+	for _, p := range unit {
+		program, use := v.Doc.Program(p), v.Use(p)
+		d.Programs = append(d.Programs, program)
+		d.Wants = d.Wants.Plus(fleet.Book(v.Doc.Specs.Get(program.GetSpec()).GetNeeds()))
+		d.Holds = d.Holds.Plus(fleet.Book(v.Doc.Spec(p).GetNeeds()))
+		d.Cores += use.GetCores()
+		d.MemoryBytes += use.GetMemoryBytes()
+		if v.Doc.Spec(p).GetMigrate() == pb.Migrate_MIGRATE_STATE {
+			d.DiskBytes += use.GetDiskBytes()
+		}
+	}
+	for _, other := range v.Doc.Replicas(fleet.ProgramOf(unit.Head())) {
+		if other.GetIndex() == unit.Head().GetIndex() || fleet.Retired(other) {
+			continue
+		}
+		if move := v.Doc.Moves.Get(other.GetMove()); move != nil {
+			d.replicas[move.GetTo()]++
+		} else {
+			d.replicas[other.GetMember()]++
+		}
+	}
+	return d
+}
+
+// others is what a member has promised to everything but this unit.
+func (v View) others(d Demand, member string) fleet.Bookings {
+	booked := v.Doc.Booked(member)
+	if member == d.Here {
+		return booked.Minus(d.Holds)
+	}
+	return booked
+}
+
+// Bound returns the one member that a unit may be on and why, or "" if it is free to go anywhere.
+func (v View) Bound(unit fleet.Unit) (member, why string) {
+	program := v.Doc.Program(unit.Head())
+	if anchor := v.Doc.Anchor(unit.Head()); anchor != nil {
+		return anchor.GetMember(), "colocated with " + v.Doc.Label(anchor)
+	}
+	if pin := program.GetPin(); pin != "" {
+		return pin, "pinned to " + pin
+	}
+	return "", ""
+}

@@ -1,0 +1,161 @@
+package sched
+
+import (
+	"cmp"
+	"fmt"
+
+	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/units"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+)
+
+// Refusal is why a member cannot take a unit.
+type Refusal struct {
+	// Kind is a few words by which refusals are counted, such as "short of memory".
+	Kind string
+	// Detail reads after the member's name.
+	Detail string
+	// Remedy is what would lift it.
+	Remedy string
+}
+
+// Fits is the one filter. It returns the first reason why the unit cannot be on the member, or nil.
+// On the unit's own member it asks only whether the unit may stay, which a cordon or a busy owner does not forbid.
+func (v View) Fits(d Demand, m *pb.Member) *Refusal {
+	others := v.others(d, m.GetName())
+	suits := cmp.Or(fitsTerms(d, m), v.fitsBookings(d, m, others))
+	if m.GetName() == d.Here {
+		return suits
+	}
+	return cmp.Or(open(m), suits, v.fitsMeasured(d, m, others), idle(m))
+}
+
+// Misfit says why a unit should leave its member after a change to its programs or the member's labels, or returns nil.
+// Bookings count only if the unit asks for other ones: raising the reserve evicts nothing.
+func (v View) Misfit(d Demand) *Refusal {
+	m := v.Doc.Members.Get(d.Here)
+	if d.Wants == d.Holds {
+		return fitsTerms(d, m)
+	}
+	return v.Fits(d, m)
+}
+
+// Excluded reports whether a program's own terms rule a member out.
+func (v View) Excluded(program *pb.Program, member string) bool {
+	return fitsTerms(Demand{Programs: []*pb.Program{program}}, v.Doc.Members.Get(member)) != nil
+}
+
+// NeverFits gives one member's reason if no member could take a program even when empty, or else "".
+func (v View) NeverFits(program *pb.Program, spec *pb.Spec) string {
+	d, why := Demand{Programs: []*pb.Program{program}, Wants: fleet.Book(spec.GetNeeds())}, ""
+	for _, m := range v.Doc.Members.All() {
+		refusal := cmp.Or(fitsTerms(d, m), v.fitsBookings(d, m, fleet.Bookings{}))
+		if refusal == nil {
+			return ""
+		}
+		why = cmp.Or(why, m.GetName()+" "+refusal.Detail)
+	}
+	return why
+}
+
+func open(m *pb.Member) *Refusal {
+	name := m.GetName()
+	switch {
+	case m.GetState() != pb.MemberState_MEMBER_STATE_UP:
+		return &Refusal{"down", "is down", "start the agent on " + name}
+	case m.GetDraining():
+		return &Refusal{"drained", "is drained", "run `sublet uncordon " + name + "`"}
+	case m.GetCordoned():
+		return &Refusal{"cordoned", "is cordoned", "run `sublet uncordon " + name + "`"}
+	case m.GetFacts().GetFault() != "":
+		return &Refusal{"unable to run guests", "cannot run guests: " + m.GetFacts().GetFault(), "see the agent's log on " + name}
+	}
+	return nil
+}
+
+func idle(m *pb.Member) *Refusal {
+	if m.GetBusy() {
+		return &Refusal{"busy", "is busy with its owner's work", "wait for the owner of " + m.GetName() + " to finish"}
+	}
+	return nil
+}
+
+func fitsTerms(d Demand, m *pb.Member) *Refusal {
+	for _, p := range d.Programs {
+		for _, term := range p.GetRequire() {
+			if !fleet.Matches(term, m) {
+				return &Refusal{"not " + term, fmt.Sprintf("is not %s, which %s requires", term, p.GetName()), "change `require` of " + p.GetName()}
+			}
+		}
+		for _, term := range p.GetAvoid() {
+			if fleet.Matches(term, m) {
+				return &Refusal{"avoided", fmt.Sprintf("is %s, which %s avoids", term, p.GetName()), "change `avoid` of " + p.GetName()}
+			}
+		}
+	}
+	return nil
+}
+
+func (v View) fitsBookings(d Demand, m *pb.Member, others fleet.Bookings) *Refusal {
+	facts := m.GetFacts()
+	// The reserve yields to work that is alone, or a one-core program would never fit a one-core member.
+	bookable := 1 - v.Doc.Settings().Reserve
+	if others.Placements == 0 {
+		bookable = 1
+	}
+	memory := room(uint64(float64(facts.GetMemoryBytes())*bookable), others.MemoryBytes)
+	cpu := uint32(room(uint64(float64(facts.GetCores()*1000)*bookable+0.5), uint64(others.CPUMillis)))
+	switch {
+	case facts.GetMemoryBytes() == 0:
+		return &Refusal{"of unknown memory", "has not reported its memory", "see the agent's log on " + m.GetName()}
+	case d.Wants.MemoryBytes > facts.GetMemoryBytes():
+		return tooSmall("memory", units.Size(facts.GetMemoryBytes()), units.Size(d.Wants.MemoryBytes))
+	case d.Wants.CPUMillis > facts.GetCores()*1000:
+		return tooSmall("cpu", units.Count(facts.GetCores(), "core"), units.Cores(d.Wants.CPUMillis))
+	case d.Wants.MemoryBytes > memory:
+		return short(m, "memory", units.Size(memory)+" unbooked", units.Size(d.Wants.MemoryBytes))
+	case d.Wants.CPUMillis > cpu:
+		return short(m, "cpu", units.Cores(cpu)+" of its cores unbooked", units.Cores(d.Wants.CPUMillis))
+	case others.Placements+d.Wants.Placements > fleet.MaxPerMember:
+		return &Refusal{"full", fmt.Sprintf("has the most placements that a member may, %d", fleet.MaxPerMember), "run fewer replicas"}
+	}
+	return nil
+}
+
+// fitsMeasured counts what the owner really uses, which no booking shows.
+func (v View) fitsMeasured(d Demand, m *pb.Member, others fleet.Bookings) *Refusal {
+	load := v.Loads[m.GetName()]
+	if load == nil {
+		if d.Wants.DiskBytes > 0 {
+			return &Refusal{"of unknown disk", "has not reported its disk", "wait for its next sample"}
+		}
+		return nil
+	}
+	sample := load.Sample
+	memory := room(room(sample.GetMemoryTotalBytes(), sample.GetMemoryOwnerBytes()), max(others.MemoryBytes, sample.GetMemoryGuestsBytes()))
+	if d.Wants.MemoryBytes > memory {
+		return short(m, "memory", units.Size(memory)+" free beside its owner's use", units.Size(d.Wants.MemoryBytes))
+	}
+	// Free disk already lacks what guests have written, so only the unused part of their bookings comes off it.
+	promised := others.DiskBytes
+	for _, p := range v.Doc.On(m.GetName()) {
+		promised = room(promised, min(v.Use(p).GetDiskBytes(), v.Doc.Spec(p).GetNeeds().GetDiskBytes()))
+	}
+	if disk, wanted := room(sample.GetDiskRoomBytes(), promised), max(d.Wants.DiskBytes, d.DiskBytes); wanted > disk {
+		return short(m, "disk", units.Size(disk)+" free", units.Size(wanted))
+	}
+	return nil
+}
+
+func room(total, taken uint64) uint64 { return total - min(total, taken) }
+
+func tooSmall(resource, has, wanted string) *Refusal {
+	return &Refusal{"too small", fmt.Sprintf("has only %s in all, and needs.%s is %s", has, resource, wanted), "lower needs." + resource}
+}
+
+func short(m *pb.Member, resource, has, wanted string) *Refusal {
+	return &Refusal{
+		"short of " + resource, fmt.Sprintf("is short of %s: %s, %s needed", resource, has, wanted),
+		fmt.Sprintf("free %s on %s, or lower needs.%s", resource, m.GetName(), resource),
+	}
+}

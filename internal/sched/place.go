@@ -1,0 +1,105 @@
+package sched
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/sublet/sublet/internal/units"
+)
+
+// Candidate is how one member looks to one unit.
+type Candidate struct {
+	Member string
+	// Refusal is nil if the unit fits.
+	Refusal *Refusal
+	Terms   Terms
+	Score   float64
+	// Replicas counts the head's other replicas there.
+	Replicas int
+}
+
+// Ranking is every member, best first: those that fit, then those with fewer of the program's
+// replicas, then by score. Ties go to the lower name, so any leader gets the same answer.
+type Ranking []Candidate
+
+// Rank judges every member for a unit.
+func (v View) Rank(d Demand) Ranking {
+	members, most := v.Doc.Members.All(), 0
+	for _, m := range members {
+		most = max(most, v.others(d, m.GetName()).Placements)
+	}
+	ranking, weights := make(Ranking, len(members)), v.Doc.Settings().Weights
+	for i, m := range members {
+		terms := v.conditions(d, m, most).Terms(weights)
+		ranking[i] = Candidate{m.GetName(), v.Fits(d, m), terms, terms.Score(), d.replicas[m.GetName()]}
+	}
+	refused := func(c Candidate) int {
+		if c.Refusal != nil {
+			return 1
+		}
+		return 0
+	}
+	slices.SortStableFunc(ranking, func(a, b Candidate) int {
+		return cmp.Or(cmp.Compare(refused(a), refused(b)), cmp.Compare(a.Replicas, b.Replicas), cmp.Compare(b.Score, a.Score))
+	})
+	return ranking
+}
+
+// Where keeps the candidates that pass.
+func (r Ranking) Where(keep func(Candidate) bool) Ranking {
+	return slices.DeleteFunc(slices.Clone(r), func(c Candidate) bool { return !keep(c) })
+}
+
+// Only keeps one member, or all if member is "".
+func (r Ranking) Only(member string) Ranking {
+	return r.Where(func(c Candidate) bool { return member == "" || c.Member == member })
+}
+
+// Without drops one member.
+func (r Ranking) Without(member string) Ranking {
+	return r.Where(func(c Candidate) bool { return c.Member != member })
+}
+
+// Best returns the first candidate, if it fits.
+func (r Ranking) Best() (Candidate, bool) {
+	if len(r) == 0 || r[0].Refusal != nil {
+		return Candidate{}, false
+	}
+	return r[0], true
+}
+
+// WhyBest says why the first candidate won.
+func (r Ranking) WhyBest() string {
+	switch {
+	case len(r) == 1:
+		return "it was the only member to choose from"
+	case r[1].Refusal != nil:
+		return fmt.Sprintf("it was the only member that fit (%s %s)", r[1].Member, r[1].Refusal.Detail)
+	case r[1].Replicas > r[0].Replicas:
+		return "it had the fewest of this program's replicas"
+	}
+	return fmt.Sprintf("it had the best score, %.2f against %.2f on %s", r[0].Score, r[1].Score, r[1].Member)
+}
+
+// WhyNone says why nothing fits, by count and for the most promising member, and what would change that.
+func (r Ranking) WhyNone() (why, remedy string) {
+	if len(r) == 0 {
+		return "there is no member to take it", "add one with `sublet serve agent --name NAME`"
+	}
+	first := r[0].Member + " " + r[0].Refusal.Detail
+	if len(r) == 1 {
+		return first, r[0].Refusal.Remedy + ", or add a member"
+	}
+	counts := map[string]int{}
+	for _, c := range r {
+		counts[c.Refusal.Kind]++
+	}
+	var parts []string
+	for _, kind := range slices.Sorted(maps.Keys(counts)) {
+		parts = append(parts, fmt.Sprint(counts[kind], " ", kind))
+	}
+	return fmt.Sprintf("0 of %s fit (%s); %s", units.Count(len(r), "member"), strings.Join(parts, ", "), first), r[0].Refusal.Remedy + ", or add a member"
+}

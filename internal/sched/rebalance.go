@@ -1,0 +1,180 @@
+package sched
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/units"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+)
+
+const budgetWindow = time.Minute
+
+// Rebalancer decides on voluntary moves. Its timers and budget live only in the leader's memory.
+type Rebalancer struct {
+	holds     map[string]hold
+	lastMoves map[string]time.Duration
+	starts    []time.Duration
+	// Notes are the reasons that the last tick left.
+	Notes []*pb.SchedNote
+}
+
+type hold struct {
+	source string
+	since  time.Duration
+}
+
+// NewRebalancer returns one with no history.
+func NewRebalancer() *Rebalancer {
+	return &Rebalancer{holds: map[string]hold{}, lastMoves: map[string]time.Duration{}}
+}
+
+// Option is the best move open to one unit.
+type Option struct {
+	Unit     fleet.Unit
+	From, To Candidate
+	// Gain is To's score over From's, less one. Without a target, To is empty and Gain is 0.
+	Gain float64
+}
+
+// String compares the two scores.
+func (o Option) String() string {
+	return fmt.Sprintf("%s scores %.2f against %.2f on %s (%+.0f%%)", o.To.Member, o.To.Score, o.From.Score, o.From.Member, o.Gain*100)
+}
+
+// Began charges a move of any kind to the budget, and starts its programs' dwell. Failures cost too.
+func (r *Rebalancer) Began(move *pb.Move, now time.Duration) {
+	r.starts = append(r.starts, now)
+	for _, name := range move.GetPrograms() {
+		id := fleet.Qualify(move.GetKeyspace(), name)
+		r.lastMoves[id] = now
+		delete(r.holds, id)
+	}
+}
+
+// Recent counts the moves that began in the last minute.
+func (r *Rebalancer) Recent(now time.Duration) int {
+	r.starts = slices.DeleteFunc(r.starts, func(at time.Duration) bool { return now-at >= budgetWindow })
+	return len(r.starts)
+}
+
+// Exempt says why the rebalancer leaves a unit alone, or "" if it does not.
+func (v View) Exempt(unit fleet.Unit) string {
+	if v.Doc.Program(unit.Head()).GetEverywhere() {
+		return "it runs everywhere"
+	}
+	if rooted := v.Doc.Rooted(unit); rooted != "" {
+		return rooted + " has migrate: never"
+	}
+	if member, why := v.Bound(unit); member != "" {
+		return "it is " + why
+	}
+	for _, p := range unit {
+		switch {
+		case p.GetMove() != "":
+			return "it is already moving"
+		case p.GetHalt() != pb.Halt_HALT_UNSPECIFIED:
+			return "it is stopped"
+		case p.GetFailures() > 0 && p.GetState() != pb.PlacementState_PLACEMENT_STATE_RUNNING:
+			return p.GetProgram() + " is failing, so a move could not succeed"
+		}
+	}
+	if v.Loads[unit.Head().GetMember()] == nil {
+		return "its member has not reported its load"
+	}
+	return ""
+}
+
+// Weigh finds the best member for a unit among those without one of its program's replicas.
+func (v View) Weigh(unit fleet.Unit) Option {
+	ranking := v.Rank(v.Demand(unit))
+	option := Option{Unit: unit, From: ranking.Only(unit.Head().GetMember())[0]}
+	targets := ranking.Without(option.From.Member).Where(func(c Candidate) bool { return c.Replicas == 0 && v.Loads[c.Member] != nil })
+	if to, ok := targets.Best(); ok {
+		option.To, option.Gain = to, to.Score/option.From.Score-1
+	}
+	return option
+}
+
+// worst returns the option of a program's worst-scoring replica. A tie goes to the higher member.
+func (v View) worst(program *pb.Program) (Option, bool) {
+	var options []Option
+	for _, p := range v.Doc.Replicas(fleet.ProgramID(program)) {
+		if p.GetMove() != "" {
+			return Option{}, false
+		}
+		if unit := v.Doc.UnitOf(p); unit.Head() == p && v.Exempt(unit) == "" {
+			options = append(options, v.Weigh(unit))
+		}
+	}
+	if len(options) == 0 {
+		return Option{}, false
+	}
+	return slices.MinFunc(options, func(a, b Option) int {
+		return cmp.Or(cmp.Compare(a.From.Score, b.From.Score), cmp.Compare(b.From.Member, a.From.Member))
+	}), true
+}
+
+// Tick looks at every program once, and returns the move to start, if there is one.
+func (r *Rebalancer) Tick(v View, now time.Duration) (Option, bool) {
+	s := v.Doc.Settings()
+	r.Notes = nil
+	maps.DeleteFunc(r.lastMoves, func(id string, _ time.Duration) bool { return v.Doc.Programs.Get(id) == nil })
+	recent, held := r.Recent(now), r.holds
+	r.holds = map[string]hold{}
+	if s.Paused {
+		return Option{}, false
+	}
+
+	var ready []Option
+	for _, program := range v.Doc.Programs.All() {
+		id := fleet.ProgramID(program)
+		option, ok := v.worst(program)
+		if !ok || option.To.Member == "" || option.Gain <= s.Improve {
+			continue
+		}
+		h := held[id]
+		if h.source != option.From.Member {
+			h = hold{option.From.Member, now}
+		}
+		r.holds[id] = h
+		last, moved := r.lastMoves[id]
+		switch {
+		case now-h.since < s.Hold:
+			r.note(v, option, fmt.Sprintf("holding, %s of %s", units.Seconds(now-h.since), units.Duration(s.Hold)))
+		case moved && now-last < s.Dwell:
+			r.note(v, option, fmt.Sprintf("dwelling, %s of %s since its last move", units.Seconds(now-last), units.Duration(s.Dwell)))
+		default:
+			ready = append(ready, option)
+		}
+	}
+	if len(ready) == 0 {
+		return Option{}, false
+	}
+
+	slices.SortStableFunc(ready, func(a, b Option) int { return cmp.Compare(b.Gain, a.Gain) })
+	winner := ready[0]
+	for _, option := range ready[1:] {
+		r.note(v, option, "ready, behind "+v.Doc.Label(winner.Unit.Head())+", which gains more")
+	}
+	switch {
+	case v.Doc.Moves.Len() > 0:
+		r.note(v, winner, "ready, waiting for move "+v.Doc.Moves.IDs()[0]+" to end")
+	case recent >= s.PerMin:
+		r.note(v, winner, fmt.Sprintf("ready, waiting for the budget: %s began in the last minute, and per_min is %d", units.Count(recent, "move"), s.PerMin))
+	default:
+		return winner, true
+	}
+	return Option{}, false
+}
+
+func (r *Rebalancer) note(v View, o Option, text string) {
+	r.Notes = append(r.Notes, &pb.SchedNote{
+		Keyspace: o.Unit.Head().GetKeyspace(), Name: v.Doc.Label(o.Unit.Head()),
+		From: o.From.Member, To: o.To.Member, Gain: round(o.Gain), Text: o.String() + ": " + text,
+	})
+}
