@@ -1,0 +1,129 @@
+package blob
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"sync"
+
+	"golang.org/x/sync/errgroup"
+	"golang.org/x/sys/unix"
+
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+)
+
+// filler gets each missing chunk once, and writes it wherever it belongs.
+type filler struct {
+	*syncer
+	source Source
+	places map[Hash][]location
+
+	mu     sync.Mutex
+	missed map[Hash]bool
+	synced Synced
+}
+
+func (s *syncer) fill(ctx context.Context, source Source) (map[Hash]bool, Synced, error) {
+	f := &filler{syncer: s, source: source, places: map[Hash][]location{}, missed: map[Hash]bool{}}
+	var distinct []*pb.Chunk
+	for _, job := range s.patches {
+		for _, chunk := range job.missing {
+			hash := HashOf(chunk.GetHash())
+			if f.places[hash] == nil {
+				distinct = append(distinct, chunk)
+			}
+			f.places[hash] = append(f.places[hash], location{pathOf(job.entry), chunk})
+		}
+	}
+	group, ctx := errgroup.WithContext(ctx)
+	group.SetLimit(workers)
+	for _, batch := range Batches(distinct) {
+		group.Go(func() error { return f.fillBatch(ctx, batch) })
+	}
+	err := group.Wait()
+	return f.missed, f.synced, err
+}
+
+func (f *filler) fillBatch(ctx context.Context, batch []*pb.Chunk) error {
+	if err := ctx.Err(); err != nil {
+		return err
+	}
+	var remote []*pb.Chunk
+	for _, chunk := range batch {
+		if data := f.local(HashOf(chunk.GetHash())); data == nil {
+			remote = append(remote, chunk)
+		} else if err := f.write(chunk, data); err != nil {
+			return err
+		}
+	}
+	if len(remote) == 0 {
+		return nil
+	}
+	pieces, err := getVerified(ctx, f.source, remote)
+	if err != nil {
+		return err
+	}
+	for i, chunk := range remote {
+		hash := HashOf(chunk.GetHash())
+		if pieces[i] == nil && !f.opts.Rough {
+			return fmt.Errorf("a part of %s: %w", f.places[hash][0].path, ErrGone)
+		}
+		f.count(chunk, pieces[i] != nil)
+		if err := f.write(chunk, pieces[i]); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (f *filler) count(chunk *pb.Chunk, fetched bool) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if fetched {
+		f.synced.FetchedBytes += uint64(chunk.GetSize())
+	} else {
+		f.synced.MissedBytes += uint64(chunk.GetSize())
+		f.missed[HashOf(chunk.GetHash())] = true
+	}
+}
+
+// local looks in the directory as it was before this sync, then elsewhere on the machine.
+func (f *filler) local(hash Hash) []byte {
+	if at, ok := f.tree.locate(hash); ok {
+		dir := f.tree.dir
+		if name, moved := f.moved[at.path]; moved {
+			dir, at.path = f.aside, name
+		}
+		if data := readChunk(dir, at); data != nil {
+			return data
+		}
+	}
+	if f.opts.Local != nil {
+		return f.opts.Local(hash)
+	}
+	return nil
+}
+
+func (f *filler) write(chunk *pb.Chunk, data []byte) error {
+	if data == nil {
+		return nil
+	}
+	for _, at := range f.places[HashOf(chunk.GetHash())] {
+		if int(at.chunk.GetSize()) != len(data) {
+			return fmt.Errorf("the manifest gives a chunk of %s the wrong size", at.path)
+		}
+		out, err := os.OpenFile(f.path(at.path), os.O_WRONLY|unix.O_NOFOLLOW, 0)
+		if err != nil {
+			return err
+		}
+		if _, err = out.WriteAt(data, at.chunk.GetOffset()); len(data) >= minChunk {
+			startWriteback(out, at.chunk.GetOffset(), int64(len(data)))
+		}
+		if err = errors.Join(err, out.Close()); err != nil {
+			return err
+		}
+		f.tree.progress.Add(uint64(len(data)))
+	}
+	return nil
+}

@@ -1,0 +1,16 @@
+package blob
+
+import (
+	"os"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+)
+
+func changeTime(st *syscall.Stat_t) int64 { return st.Ctimespec.Nano() }
+
+func stampsTell(string) bool { return true }
+
+func startWriteback(*os.File, int64, int64) {}
+
+func syncFileSystem(*os.File) error { return unix.Sync() }

@@ -1,0 +1,266 @@
+package blob
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+
+	"golang.org/x/sys/unix"
+
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+)
+
+// SyncOptions tunes a sync.
+type SyncOptions struct {
+	// Local looks for a chunk elsewhere on this machine, before the source is asked.
+	Local Reader
+	// Rough lets chunks be missing, as they will be while their guest is still writing. A later sync fills them in.
+	Rough bool
+	// Room is asked before anything is written, with how much more disk the sync needs.
+	Room func(bytes uint64) error
+}
+
+// Synced is what a sync did.
+type Synced struct {
+	// FetchedBytes came from the source, and MissedBytes could not be had.
+	FetchedBytes, MissedBytes uint64
+}
+
+type syncer struct {
+	*plan
+	tree *Tree
+	opts SyncOptions
+	// aside holds the files that made way until the end, since their chunks may be wanted elsewhere.
+	aside string
+	moved map[string]string
+}
+
+// Sync makes the directory match a checked manifest, creating it if need be. Nothing else may be
+// writing to it. It can be run again after any failure. The result is durable only after Flush.
+//
+// Paths are joined without a root here: the scan has just seen, and Check has promised, that no parent is a link.
+func (t *Tree) Sync(ctx context.Context, want *pb.Manifest, source Source, opts SyncOptions) (Synced, error) {
+	if err := t.acquire(ctx); err != nil {
+		return Synced{}, err
+	}
+	defer t.release()
+	if err := t.create(); err != nil {
+		return Synced{}, err
+	}
+	have, err := t.scan(ctx, ScanOptions{})
+	if err != nil {
+		return Synced{}, err
+	}
+	s := &syncer{plan: makePlan(t, have.Manifest, want), tree: t, opts: opts, aside: t.dir + ".aside", moved: map[string]string{}}
+	if opts.Room != nil {
+		if err := opts.Room(s.growth); err != nil {
+			return Synced{}, err
+		}
+	}
+	synced, err := s.run(ctx, have.Manifest, want, source)
+	if err != nil {
+		// A file written within the tick of its last stamp would otherwise pass for unchanged.
+		t.learn(nil)
+	}
+	return synced, errors.Join(err, RemoveAll(s.aside))
+}
+
+func (t *Tree) create() error {
+	err := os.Mkdir(t.dir, 0o700)
+	if errors.Is(err, fs.ErrExist) {
+		return nil
+	}
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.unsynced = map[string]bool{}
+	return err
+}
+
+func (s *syncer) path(name string) string { return filepath.Join(s.tree.dir, name) }
+
+func (s *syncer) run(ctx context.Context, have, want *pb.Manifest, source Source) (Synced, error) {
+	if err := s.makeWay(have); err != nil {
+		return Synced{}, err
+	}
+	for _, e := range want.GetEntries() {
+		if err := s.createName(e); err != nil {
+			return Synced{}, err
+		}
+	}
+	for _, job := range s.patches {
+		if err := errors.Join(s.prepareFile(job), ctx.Err()); err != nil {
+			return Synced{}, err
+		}
+	}
+	missed, synced, err := s.fill(ctx, source)
+	if err != nil {
+		return synced, err
+	}
+	return synced, s.finish(want, missed)
+}
+
+// makeWay opens up the directories and takes out every name that is not kept.
+func (s *syncer) makeWay(have *pb.Manifest) error {
+	for _, e := range have.GetEntries() {
+		if e.GetKind() == pb.EntryKind_ENTRY_KIND_DIRECTORY && e.GetMode()&0o700 != 0o700 {
+			if err := os.Chmod(s.path(pathOf(e)), 0o700); err != nil {
+				return err
+			}
+		}
+	}
+	for _, e := range slices.Backward(have.GetEntries()) {
+		name := pathOf(e)
+		if s.kept[name] {
+			continue
+		}
+		s.tree.changed(filepath.Dir(name))
+		if len(e.GetChunks()) == 0 {
+			// RemoveAll, since a directory may hold sockets, which no manifest lists.
+			if err := os.RemoveAll(s.path(name)); err != nil {
+				return err
+			}
+			continue
+		}
+		s.moved[name] = strconv.Itoa(len(s.moved))
+		if err := errors.Join(os.MkdirAll(s.aside, 0o700), os.Rename(s.path(name), filepath.Join(s.aside, s.moved[name]))); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// createName makes anything but a file or hard link.
+func (s *syncer) createName(e *pb.Entry) error {
+	name := pathOf(e)
+	if s.kept[name] {
+		return nil
+	}
+	s.tree.progress.Add(1)
+	s.tree.changed(filepath.Dir(name))
+	switch e.GetKind() {
+	case pb.EntryKind_ENTRY_KIND_DIRECTORY:
+		return os.Mkdir(s.path(name), 0o700)
+	case pb.EntryKind_ENTRY_KIND_SYMLINK:
+		return os.Symlink(string(e.GetTarget()), s.path(name))
+	case pb.EntryKind_ENTRY_KIND_FIFO:
+		return unix.Mkfifo(s.path(name), 0o600)
+	default:
+		return nil
+	}
+}
+
+// prepareFile leaves a writable file of the right size.
+func (s *syncer) prepareFile(job *patch) error {
+	name := pathOf(job.entry)
+	s.tree.progress.Add(1)
+	s.tree.changed(name)
+	flags := os.O_WRONLY | unix.O_NOFOLLOW
+	if job.base == "" {
+		flags |= os.O_CREATE | os.O_EXCL
+	} else {
+		if job.base != name {
+			if err := os.Rename(filepath.Join(s.aside, s.moved[job.base]), s.path(name)); err != nil {
+				return err
+			}
+		}
+		if err := os.Chmod(s.path(name), 0o600); err != nil {
+			return err
+		}
+	}
+	f, err := os.OpenFile(s.path(name), flags, 0o600)
+	if err != nil {
+		return err
+	}
+	return errors.Join(f.Truncate(job.entry.GetSize()), f.Close())
+}
+
+// finish makes the hard links, sets modes and times, and records what the directory now holds.
+func (s *syncer) finish(want *pb.Manifest, missed map[Hash]bool) error {
+	for _, e := range want.GetEntries() {
+		if name := pathOf(e); e.GetKind() == pb.EntryKind_ENTRY_KIND_HARD_LINK && !s.kept[name] {
+			if err := os.Link(s.path(string(e.GetTarget())), s.path(name)); err != nil {
+				return err
+			}
+		}
+	}
+	files := map[string]*file{}
+	// Children first, while their directories still let us in.
+	for _, e := range slices.Backward(want.GetEntries()) {
+		if e.GetKind() == pb.EntryKind_ENTRY_KIND_HARD_LINK {
+			continue
+		}
+		info, err := s.setAttributes(e)
+		if err != nil {
+			return err
+		}
+		if e.GetKind() == pb.EntryKind_ENTRY_KIND_FILE {
+			files[pathOf(e)] = &file{stampOf(info), without(e.GetChunks(), missed), true}
+		}
+	}
+	s.tree.learn(files)
+	return nil
+}
+
+func (s *syncer) setAttributes(e *pb.Entry) (fs.FileInfo, error) {
+	name := pathOf(e)
+	s.tree.progress.Add(1)
+	info, err := os.Lstat(s.path(name))
+	if err != nil {
+		return nil, err
+	}
+	modeRight := e.GetKind() == pb.EntryKind_ENTRY_KIND_SYMLINK || unixMode(info.Mode()) == e.GetMode()
+	if modeRight && info.ModTime().UnixNano() == e.GetModifiedNs() {
+		return info, nil
+	}
+	if e.GetKind() == pb.EntryKind_ENTRY_KIND_FILE || e.GetKind() == pb.EntryKind_ENTRY_KIND_DIRECTORY {
+		s.tree.changed(name)
+	}
+	if !modeRight {
+		if err := os.Chmod(s.path(name), fileMode(e.GetMode())); err != nil {
+			return nil, err
+		}
+	}
+	at := unix.NsecToTimespec(e.GetModifiedNs())
+	if err := unix.UtimesNanoAt(unix.AT_FDCWD, s.path(name), []unix.Timespec{at, at}, unix.AT_SYMLINK_NOFOLLOW); err != nil {
+		return nil, fmt.Errorf("setting the time of %s: %w", name, err)
+	}
+	return os.Lstat(s.path(name))
+}
+
+// without gives missed chunks a hash that names nothing, so that their place counts as holding stale data.
+func without(chunks []*pb.Chunk, missed map[Hash]bool) []*pb.Chunk {
+	if len(missed) == 0 {
+		return chunks
+	}
+	chunks = slices.Clone(chunks)
+	for i, chunk := range chunks {
+		if missed[HashOf(chunk.GetHash())] {
+			chunks[i] = &pb.Chunk{Offset: chunk.GetOffset(), Size: chunk.GetSize()}
+		}
+	}
+	return chunks
+}
+
+// RemoveAll removes a tree, even where its directories forbid writing, as a Go module cache's do.
+func RemoveAll(dir string) error {
+	if os.RemoveAll(dir) == nil {
+		return nil
+	}
+	_ = filepath.WalkDir(dir, func(name string, entry fs.DirEntry, err error) error {
+		if err == nil && entry.IsDir() {
+			_ = os.Chmod(name, 0o700) // The removal below reports whatever this could not mend.
+		}
+		return nil
+	})
+	return os.RemoveAll(dir)
+}
+
+// Empty is the manifest of an empty directory.
+func Empty(modifiedNs int64) *pb.Manifest {
+	return listing{rootPath: {Path: []byte(rootPath), Kind: pb.EntryKind_ENTRY_KIND_DIRECTORY, Mode: 0o755, ModifiedNs: modifiedNs}}.manifest()
+}

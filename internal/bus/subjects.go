@@ -1,0 +1,106 @@
+// Package bus holds the subjects, the codec and the ways of connecting, asking and answering that every part of sublet shares.
+package bus
+
+import (
+	"fmt"
+	"strings"
+)
+
+// The stores.
+const (
+	FleetBucket = "fleet"
+	// FleetStream is the stream behind the bucket, to which commits are published as batches.
+	FleetStream   = "KV_" + FleetBucket
+	BlobsBucket   = "blobs"
+	EventsStream  = "EVENTS"
+	SamplesStream = "SAMPLES"
+	LogsStream    = "LOGS"
+	SpansStream   = "SPANS"
+)
+
+// Any stands for every member or caller in a subscription.
+const Any = "*"
+
+// Announce is where the active leader says that it lives.
+const Announce = "sublet.leader"
+
+// The API's verbs. The metrics collector answers Logs and Trace, and the leader the rest.
+const (
+	Apply    = "apply"
+	Delete   = "delete"
+	Move     = "move"
+	Pin      = "pin"
+	Cordon   = "cordon"
+	Set      = "set"
+	Status   = "status"
+	Members  = "members"
+	Work     = "ps"
+	Show     = "show"
+	Why      = "why"
+	Sched    = "sched"
+	Settings = "settings"
+	Moves    = "moves"
+	OneMove  = "verdict"
+	Events   = "events"
+	Spec     = "spec"
+	Grant    = "grant"
+	Roots    = "roots"
+	Logs     = "logs"
+	Trace    = "trace"
+)
+
+// Beat is the subject of a member's beats.
+func Beat(member string) string { return "sublet.beat." + member }
+
+// Sample is the subject of a member's samples.
+func Sample(member string) string { return "sublet.sample." + member }
+
+// Assign is the subject of a member's assignments.
+func Assign(member string) string { return "sublet.assign." + member }
+
+// API is the subject of a caller's requests.
+func API(caller, verb string) string { return "sublet.api." + caller + "." + verb }
+
+// Blob is the subject on which a caller asks a holder for chunks.
+func Blob(caller, holder string) string { return "sublet.blob." + caller + "." + holder }
+
+// Event is the subject of one kind of event.
+func Event(kind string) string { return "sublet.event." + kind }
+
+// Span is the subject of a caller's spans.
+func Span(caller string) string { return "sublet.span." + caller }
+
+func logPrefix(member string) string { return "sublet.log." + member + "." }
+
+// MemberLogs matches everything that a member's guests print.
+func MemberLogs(member string) string { return logPrefix(member) + ">" }
+
+// Log is the subject of one replica's output. The serial keeps it apart from an earlier program of the same name.
+func Log(member, keyspace, name string, serial uint64, index string) string {
+	return fmt.Sprintf("%s%s.%s.%d.%s", logPrefix(member), keyspace, name, serial, index)
+}
+
+// The headers of a piece of output, whose body is raw.
+const (
+	LogStreamHeader  = "Sublet-Stream"
+	LogAttemptHeader = "Sublet-Attempt"
+	LogRunHeader     = "Sublet-Run"
+	LogOffsetHeader  = "Sublet-Offset"
+)
+
+// Key is the subject to which a key of the fleet document is written.
+func Key(key string) string { return "$KV." + FleetBucket + "." + key }
+
+// Inbox is the prefix of the subjects on which a caller gets its replies.
+func Inbox(caller string) string { return "_INBOX." + caller }
+
+// BlobInbox is the part of a caller's inbox to which one holder may write.
+func BlobInbox(caller, holder string) string { return Inbox(caller) + ".blob." + holder }
+
+// Sender returns the member or caller that a subject names. The bus lets nobody else publish there.
+func Sender(subject string) string {
+	if tokens := strings.SplitN(subject, ".", 4); len(tokens) >= 3 {
+		return tokens[2]
+	}
+	return ""
+}
