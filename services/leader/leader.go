@@ -1,0 +1,156 @@
+// Package leader elects one decider for the fleet, and does the I/O around package control.
+//
+// Any number may run. One is active; the rest stand by and take over after a second of its silence.
+// Timing only chooses when that happens. What keeps two from both deciding is that every commit
+// is a compare-and-set on the document's head.
+package leader
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"time"
+
+	"github.com/nats-io/nats.go"
+	"github.com/nats-io/nats.go/jetstream"
+
+	"github.com/sublet/sublet/internal/bus"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+)
+
+// Config is how to run a leader.
+type Config struct {
+	Identity bus.Identity
+	// Name tells this leader from its standbys.
+	Name string
+	Log  *slog.Logger
+	// Ready is called once it is leading or standing by.
+	Ready func()
+}
+
+const (
+	announceEvery = 200 * time.Millisecond
+	// Silence is counted in ticks that the standby has itself seen, so one that wakes from a stall deposes nobody.
+	standbyTick  = 50 * time.Millisecond
+	silentTicks  = 20
+	afterFailure = 250 * time.Millisecond
+)
+
+type candidate struct {
+	Config
+	nc    *nats.Conn
+	store *store
+	heard chan *pb.Announcement
+}
+
+// Run leads or stands by until ctx ends.
+func Run(ctx context.Context, cfg Config) error {
+	nc, err := bus.ConnectService(cfg.Identity, cfg.Log)
+	if err != nil {
+		return err
+	}
+	defer nc.Close()
+	js, err := jetstream.New(nc)
+	if err != nil {
+		return err
+	}
+	c := &candidate{Config: cfg, nc: nc, store: &store{js: js}, heard: make(chan *pb.Announcement, 16)}
+	if _, err := nc.Subscribe(bus.Announce, c.hear); err != nil {
+		return err
+	}
+	for ctx.Err() == nil {
+		err := c.standBy(ctx)
+		if err == nil {
+			err = c.lead(ctx)
+		}
+		switch {
+		case errors.Is(err, errNewerFormat):
+			return err
+		case ctx.Err() != nil:
+		case errors.Is(err, errDeposed):
+			cfg.Log.Info("another leader has taken over; standing by")
+		default:
+			if nc.IsConnected() {
+				cfg.Log.Warn("cannot lead; trying again", "error", err)
+			}
+			bus.Pause(ctx, afterFailure)
+		}
+	}
+	return nil
+}
+
+func (c *candidate) hear(msg *nats.Msg) {
+	announcement := &pb.Announcement{}
+	if bus.Decode(msg.Data, announcement) == nil {
+		select {
+		case c.heard <- announcement:
+		default:
+		}
+	}
+}
+
+// standBy returns once the head that the store holds is ours to claim.
+func (c *candidate) standBy(ctx context.Context) error {
+	if err := c.store.readHead(ctx); err != nil {
+		return err
+	}
+	for !c.store.vacant() {
+		c.Ready()
+		epoch, err := c.awaitSilence(ctx, c.store.head.GetEpoch())
+		if err != nil {
+			return err
+		}
+		if err := c.store.readHead(ctx); err != nil {
+			return err
+		}
+		// A later epoch means that another standby was quicker, and deserves its own second.
+		if c.store.head.GetEpoch() <= epoch {
+			break
+		}
+	}
+	return nil
+}
+
+// awaitSilence returns the newest epoch that was heard before the silence.
+func (c *candidate) awaitSilence(ctx context.Context, epoch uint64) (uint64, error) {
+	ticker := time.NewTicker(standbyTick)
+	defer ticker.Stop()
+	for silent := 0; silent < silentTicks; {
+		select {
+		case <-ctx.Done():
+			return 0, ctx.Err()
+		case <-ticker.C:
+			if silent++; !c.nc.IsConnected() {
+				silent = 0
+			}
+		case heard := <-c.heard:
+			if heard.GetEpoch() < epoch {
+				continue
+			}
+			if epoch, silent = heard.GetEpoch(), 0; heard.GetResigned() {
+				return epoch, nil
+			}
+		}
+	}
+	return epoch, nil
+}
+
+// lead commits the next epoch, then loads the document, then decides. In any other order it could miss its predecessor's last commit.
+func (c *candidate) lead(ctx context.Context) error {
+	if err := c.store.claim(ctx, c.Name); err != nil {
+		return fmt.Errorf("claiming the next epoch: %w", err)
+	}
+	epoch := c.store.head.GetEpoch()
+	c.Log.Info("leading", "name", c.Name, "epoch", epoch)
+	err := runTerm(ctx, c, epoch)
+	if errors.Is(err, errShutDown) && c.store.resign(ctx) == nil {
+		c.announce(&pb.Announcement{Leader: c.Name, Epoch: epoch, Resigned: true})
+		_ = c.nc.FlushTimeout(time.Second) // At worst a standby waits out its second.
+	}
+	return err
+}
+
+func (c *candidate) announce(announcement *pb.Announcement) {
+	_ = bus.Publish(c.nc, bus.Announce, announcement) // It fails only without a bus, when nobody could hear it.
+}

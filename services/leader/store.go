@@ -1,0 +1,189 @@
+package leader
+
+import (
+	"context"
+	"crypto/rand"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/nats-io/nats.go"
+	"github.com/nats-io/nats.go/jetstream"
+	"github.com/synadia-io/orbit.go/jetstreamext"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/sublet/sublet/internal/bus"
+	"github.com/sublet/sublet/internal/fleet"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+)
+
+const (
+	readTimeout   = 2 * time.Second
+	commitTimeout = 10 * time.Second
+	loadTimeout   = time.Minute
+)
+
+var (
+	errDeposed     = errors.New("another leader has committed")
+	errNewerFormat = errors.New("the fleet document was written by a newer sublet")
+)
+
+// store is the fleet bucket, as seen by one candidate.
+type store struct {
+	js jetstream.JetStream
+	// head and revision are the head as last read or committed.
+	head     *pb.Head
+	revision uint64
+	// claimed is the epoch of our last term.
+	claimed uint64
+}
+
+// lastMessage reads from the stream's own leader. A direct get, which the library prefers, may be answered by a follower that is behind.
+func lastMessage(ctx context.Context, nc *nats.Conn, stream, subject string, into proto.Message) (sequence uint64, err error) {
+	ctx, cancel := context.WithTimeout(ctx, readTimeout)
+	defer cancel()
+	msg, err := nc.RequestWithContext(ctx, "$JS.API.STREAM.MSG.GET."+stream, fmt.Appendf(nil, `{"last_by_subj":%q}`, subject))
+	if err != nil {
+		return 0, err
+	}
+	var reply struct {
+		Error   *jetstream.APIError `json:"error"`
+		Message struct {
+			Sequence uint64 `json:"seq"`
+			Data     []byte `json:"data"`
+		} `json:"message"`
+	}
+	switch err := json.Unmarshal(msg.Data, &reply); {
+	case err != nil:
+		return 0, err
+	case reply.Error == nil:
+		return reply.Message.Sequence, bus.Decode(reply.Message.Data, into)
+	case reply.Error.ErrorCode == jetstream.JSErrCodeMessageNotFound:
+		return 0, nil
+	}
+	return 0, reply.Error
+}
+
+func currentHead(ctx context.Context, nc *nats.Conn) (*pb.Head, uint64, error) {
+	head := &pb.Head{}
+	revision, err := lastMessage(ctx, nc, bus.FleetStream, bus.Key(fleet.HeadKey), head)
+	return head, revision, err
+}
+
+func (s *store) readHead(ctx context.Context) error {
+	head, revision, err := currentHead(ctx, s.js.Conn())
+	if err != nil {
+		return fmt.Errorf("reading the head: %w", err)
+	}
+	if head.GetFormat() > fleet.Format {
+		return fmt.Errorf("%w (format %d, and this one reads %d); upgrade sublet", errNewerFormat, head.GetFormat(), fleet.Format)
+	}
+	s.head, s.revision = head, revision
+	return nil
+}
+
+// vacant reports that nobody need be waited for: there was no leader, it resigned, or it was us and we lost track of a commit.
+func (s *store) vacant() bool { return s.head.GetLeader() == "" || s.head.GetEpoch() == s.claimed }
+
+func (s *store) claim(ctx context.Context, name string) error {
+	err := s.commitHead(ctx, func(head *pb.Head) {
+		if head.GetIncarnation() == "" {
+			head.Incarnation = strings.ToLower(rand.Text()[:16])
+		}
+		head.Format, head.Leader = fleet.Format, name
+		head.Epoch++
+	})
+	if err == nil {
+		s.claimed = s.head.GetEpoch()
+	}
+	return err
+}
+
+func (s *store) resign(ctx context.Context) error {
+	return s.commitHead(ctx, func(head *pb.Head) { head.Leader = "" })
+}
+
+func (s *store) commitHead(ctx context.Context, change func(*pb.Head)) error {
+	head := proto.CloneOf(s.head)
+	head.Version++
+	change(head)
+	return s.commit(ctx, []fleet.Change{{Key: fleet.HeadKey, Record: head}})
+}
+
+// commit writes changes that end with the head, whole or not at all. After any error but errDeposed, they may or may not have landed.
+func (s *store) commit(ctx context.Context, changes []fleet.Change) error {
+	if !s.js.Conn().IsConnected() {
+		return nats.ErrDisconnected
+	}
+	msgs := make([]*nats.Msg, len(changes))
+	for i, change := range changes {
+		msg := nats.NewMsg(bus.Key(change.Key))
+		if msgs[i] = msg; change.Record == nil {
+			msg.Header.Set("KV-Operation", "PURGE")
+			msg.Header.Set(jetstream.MsgRollup, jetstream.MsgRollupSubject)
+			msg.Header.Set(jetstream.MsgTTLHeader, time.Minute.String())
+			continue
+		}
+		var err error
+		if msg.Data, err = bus.Encode(change.Record); err != nil {
+			return fmt.Errorf("encoding %s: %w", change.Key, err)
+		}
+	}
+	last := len(msgs) - 1
+	msgs[last].Header.Set(jetstream.ExpectedLastSubjSeqHeader, strconv.FormatUint(s.revision, 10))
+	// A commit is seen through even during shutdown, so that the leader knows the head and can resign.
+	revision, err := publishBatch(context.WithoutCancel(ctx), s.js, msgs)
+	if err != nil {
+		return err
+	}
+	s.head, _ = changes[last].Record.(*pb.Head)
+	s.revision = revision
+	return nil
+}
+
+// publishBatch publishes atomically, and returns the sequence of the last message.
+func publishBatch(ctx context.Context, js jetstream.JetStream, msgs []*nats.Msg) (uint64, error) {
+	ctx, cancel := context.WithTimeout(ctx, commitTimeout)
+	defer cancel()
+	ack, err := jetstreamext.PublishMsgBatch(ctx, js, msgs, jetstreamext.BatchFlowControl{AckTimeout: commitTimeout})
+	if apiErr, ok := errors.AsType[*jetstream.APIError](err); ok && apiErr.ErrorCode == jetstream.JSErrCodeStreamWrongLastSequence {
+		return 0, errDeposed
+	}
+	if err != nil {
+		return 0, err
+	}
+	return ack.Sequence, nil
+}
+
+// load reads the document through the revision of our own claim.
+func (s *store) load(ctx context.Context) (*fleet.Document, error) {
+	ctx, cancel := context.WithTimeout(ctx, loadTimeout)
+	defer cancel()
+	bucket, err := s.js.KeyValue(ctx, bus.FleetBucket)
+	if err != nil {
+		return nil, err
+	}
+	watcher, err := bucket.WatchAll(ctx)
+	if err != nil {
+		return nil, err
+	}
+	defer func() { _ = watcher.Stop() }() // The server drops an abandoned watcher by itself.
+	doc := fleet.New(s.head)
+	for entry := range watcher.Updates() {
+		switch {
+		case entry == nil:
+		case entry.Revision() == s.revision:
+			return doc, nil
+		case entry.Revision() > s.revision && entry.Key() == fleet.HeadKey:
+			return nil, errDeposed
+		case entry.Operation() == jetstream.KeyValuePut:
+			if err := doc.Load(entry.Key(), func(record proto.Message) error { return bus.Decode(entry.Value(), record) }); err != nil {
+				return nil, err
+			}
+		}
+	}
+	return nil, errors.Join(errors.New("the document did not load in full"), ctx.Err())
+}

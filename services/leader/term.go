@@ -1,0 +1,227 @@
+package leader
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/nats-io/nats.go"
+
+	"github.com/sublet/sublet/internal/bus"
+	"github.com/sublet/sublet/internal/control"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+)
+
+const (
+	// confirmedFor is how long a sight of our own epoch in the head lets us answer. Answers need no
+	// commit but do grant leases, so control.LeaseSlack must cover it.
+	confirmedFor = control.LeaseSlack / 2
+	// stallAfter is a gap between steps long enough to have hidden a member's beats.
+	stallAfter = time.Second
+	maxInputs  = 16 << 10
+)
+
+var errShutDown = errors.New("shutting down")
+
+// term is one epoch of leadership. Only loop touches state; everything else reaches it through inputs and reads.
+type term struct {
+	*candidate
+	epoch     uint64
+	began     time.Time
+	confirmed atomic.Int64
+	inputs    chan pending
+	reads     chan func(*control.State)
+	state     *control.State
+	outbox    *outbox
+}
+
+// pending is an input, and where its reply goes.
+type pending struct {
+	control.Input
+	reply func(control.Reply)
+}
+
+func runTerm(parent context.Context, c *candidate, epoch uint64) error {
+	t := &term{candidate: c, epoch: epoch, began: time.Now(), inputs: make(chan pending, maxInputs), reads: make(chan func(*control.State))}
+	t.confirmed.Store(-int64(confirmedFor))
+	// The term outlives a shutdown for as long as it takes to publish its last events.
+	ctx, end := context.WithCancelCause(context.WithoutCancel(parent))
+	var helpers sync.WaitGroup
+	defer helpers.Wait()
+	defer end(nil)
+	helpers.Go(func() { t.keepAnnouncing(ctx) })
+	helpers.Go(func() { end(t.keepConfirming(ctx)) })
+
+	doc, err := c.store.load(parent)
+	if err != nil {
+		return fmt.Errorf("loading the document: %w", err)
+	}
+	t.state, t.outbox = control.New(doc, t.clock()), newOutbox(t, doc.Outboxes.All())
+	helpers.Go(func() { t.outbox.run(ctx) })
+	stop, err := t.listen(ctx)
+	if err != nil {
+		return err
+	}
+	defer stop()
+	if err = t.loop(ctx, parent.Done()); errors.Is(err, errShutDown) {
+		t.outbox.drain(ctx)
+	}
+	return err
+}
+
+func (t *term) clock() control.Clock {
+	now := time.Now()
+	return control.Clock{Elapsed: now.Sub(t.began), Wall: now}
+}
+
+// keepAnnouncing runs apart from the loop, so that a slow disk causes no takeover. A commit that hangs ends the term instead.
+func (t *term) keepAnnouncing(ctx context.Context) {
+	for alive := true; alive; alive = bus.Pause(ctx, announceEvery) {
+		t.announce(&pb.Announcement{Leader: t.Name, Epoch: t.epoch})
+	}
+}
+
+// keepConfirming notices a takeover even when there is nothing to commit.
+func (t *term) keepConfirming(ctx context.Context) error {
+	for alive := true; alive; alive = bus.Pause(ctx, announceEvery) {
+		asked := time.Since(t.began)
+		head, _, err := currentHead(ctx, t.nc)
+		if err == nil && head.GetEpoch() != t.epoch {
+			return errDeposed
+		}
+		if err == nil {
+			t.confirmed.Store(int64(asked))
+		} else if asked-time.Duration(t.confirmed.Load()) > commitTimeout && t.nc.IsConnected() {
+			return fmt.Errorf("reading the head: %w", err)
+		}
+	}
+	return nil
+}
+
+func (t *term) sure() bool {
+	return time.Since(t.began)-time.Duration(t.confirmed.Load()) < confirmedFor
+}
+
+func (t *term) listen(ctx context.Context) (stop func(), err error) {
+	beats, errBeats := t.nc.Subscribe(bus.Beat(bus.Any), t.onBeat)
+	samples, errSamples := t.nc.Subscribe(bus.Sample(bus.Any), t.onSample)
+	stopAPI, errAPI := bus.Serve(ctx, t.nc, "sublet-leader", "decides where sublet's work runs", t.endpoints())
+	stop = func() {
+		// These fail only on a closed connection, which has no subscriptions left.
+		_, _ = beats.Unsubscribe(), samples.Unsubscribe()
+		if stopAPI != nil {
+			stopAPI()
+		}
+	}
+	if err = errors.Join(errBeats, errSamples, errAPI); err != nil {
+		stop()
+	}
+	return stop, err
+}
+
+// offer drops an input when the queue is full. Whoever sent it sends another soon.
+func (t *term) offer(p pending) bool {
+	select {
+	case t.inputs <- p:
+		return true
+	default:
+		return false
+	}
+}
+
+func (t *term) onBeat(msg *nats.Msg) {
+	at, beat := time.Since(t.began), &pb.Beat{}
+	if bus.OwnInbox(msg.Subject, msg.Reply) && bus.Decode(msg.Data, beat) == nil {
+		t.offer(pending{control.Beat{Member: bus.Sender(msg.Subject), Beat: beat, At: at}, func(reply control.Reply) {
+			_ = bus.Answer(t.nc, msg.Reply, reply.Message, reply.Err) // The member beats again.
+		}})
+	}
+}
+
+func (t *term) onSample(msg *nats.Msg) {
+	if sample := (&pb.Sample{}); bus.Decode(msg.Data, sample) == nil {
+		t.offer(pending{Input: control.Sample{Member: bus.Sender(msg.Subject), Sample: sample}})
+	}
+}
+
+func (t *term) loop(ctx context.Context, shutdown <-chan struct{}) error {
+	ticker := time.NewTicker(control.SweepEvery)
+	defer ticker.Stop()
+	var queue []pending
+	steppedAt, reconnects, more := time.Now(), t.nc.Stats().Reconnects, true
+	for {
+		switch {
+		case ctx.Err() != nil:
+			return context.Cause(ctx)
+		case closed(shutdown):
+			return errShutDown
+		case !t.sure():
+			bus.Pause(ctx, 2*time.Millisecond+min(time.Since(steppedAt)/20, control.SweepEvery))
+			continue
+		case !more:
+			select {
+			case <-ctx.Done():
+			case <-shutdown:
+			case <-ticker.C:
+				more = true
+			case p := <-t.inputs:
+				queue, more = append(queue, p), true
+			case read := <-t.reads:
+				read(t.state)
+			}
+			continue
+		}
+		for range min(len(t.inputs), maxInputs-len(queue)) {
+			queue = append(queue, <-t.inputs)
+		}
+		if now := t.nc.Stats().Reconnects; now != reconnects || time.Since(steppedAt) > stallAfter {
+			queue, reconnects = append([]pending{{Input: control.Regrace{}}}, queue...), now
+		}
+		steppedAt = time.Now()
+		out, err := t.step(ctx, queue)
+		if err != nil {
+			return err
+		}
+		queue = queue[len(out.Replies):]
+		more = out.More || len(queue) > 0
+		t.Ready()
+	}
+}
+
+func closed(done <-chan struct{}) bool {
+	select {
+	case <-done:
+		return true
+	default:
+		return false
+	}
+}
+
+// step decides, commits, and only then tells anyone.
+func (t *term) step(ctx context.Context, queue []pending) (control.Output, error) {
+	inputs := make([]control.Input, len(queue))
+	for i, p := range queue {
+		inputs[i] = p.Input
+	}
+	out := control.Step(t.state, inputs, t.clock())
+	if len(out.Changes) > 0 {
+		if err := t.store.commit(ctx, out.Changes); err != nil {
+			return out, fmt.Errorf("committing: %w", err)
+		}
+	}
+	for _, delivery := range out.Deliveries {
+		_ = bus.Publish(t.nc, bus.Assign(delivery.Member), delivery.Assignment) // The answer to its next beat carries it too.
+	}
+	for i, reply := range out.Replies {
+		if queue[i].reply != nil {
+			queue[i].reply(reply)
+		}
+	}
+	if out.Outbox != nil {
+		t.outbox.add(out.Outbox)
+	}
+	return out, nil
+}

@@ -1,0 +1,204 @@
+//go:build linux
+
+package agent
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"os"
+	"path/filepath"
+	"slices"
+	"sync"
+	"time"
+
+	lru "github.com/hashicorp/golang-lru/v2"
+	"github.com/nats-io/nats.go"
+	"go.opentelemetry.io/otel/trace"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/sublet/sublet/internal/blob/remote"
+	"github.com/sublet/sublet/internal/bus"
+	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/home"
+	"github.com/sublet/sublet/internal/tracing"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/keeper"
+	"github.com/sublet/sublet/services/member-agent/proc"
+)
+
+type agent struct {
+	Config
+	name string
+	// Chunks have a connection of their own, so that a beat never waits behind one.
+	control, chunks *nats.Conn
+	tracer          trace.Tracer
+	keeper          *keeper.Client
+	shipper         *shipper
+	finder          proc.Finder
+	bootID          string
+	specs           *lru.Cache[string, *pb.Spec]
+	beatNow, known  signal
+	running         sync.WaitGroup
+
+	// launching is held from the choice of ports until the keeper has the run that shows them as taken.
+	launching sync.Mutex
+	// applying admits one assignment at a time, and guards newest.
+	applying sync.Mutex
+	newest   *pb.Mark
+
+	mu      sync.Mutex
+	applied *pb.Mark
+	workers map[string]*worker
+	lease   lease
+}
+
+// signal wakes one goroutine, however often it is raised meanwhile.
+type signal chan struct{}
+
+func newSignal() signal { return make(signal, 1) }
+
+func (s signal) raise() {
+	select {
+	case s <- struct{}{}:
+	default:
+	}
+}
+
+// Run lends the member until ctx ends.
+func Run(ctx context.Context, cfg Config) error {
+	a := &agent{Config: cfg, name: cfg.Identity.Name, bootID: proc.BootID(), beatNow: newSignal(), known: newSignal(), workers: map[string]*worker{}}
+	lock, err := home.Lock(cfg.Dir, "agent")
+	if errors.Is(err, home.ErrLocked) {
+		return fmt.Errorf("member %s already has an agent on this machine; give this one another --name", a.name)
+	}
+	if err != nil {
+		return err
+	}
+	defer lock.Close()
+	if err := a.open(); err != nil {
+		return err
+	}
+	if a.control, err = bus.ConnectService(cfg.Identity, cfg.Log); err != nil {
+		return err
+	}
+	defer a.control.Close()
+	if a.chunks, err = bus.Connect(cfg.Identity, nats.RetryOnFailedConnect(true)); err != nil {
+		return err
+	}
+	defer a.chunks.Close()
+	a.tracer = tracing.NewTracer(a.control, a.name, "sublet-agent", a.name)
+	a.keeper = &keeper.Client{Dir: filepath.Join(cfg.Dir, "keeper"), Command: cfg.KeeperCommand, Changed: a.runsChanged}
+	a.shipper = newShipper(a)
+
+	// The keeper is needed after ctx has ended, to stop guests.
+	keeping, release := context.WithCancel(context.WithoutCancel(ctx))
+	var kept sync.WaitGroup
+	defer kept.Wait()
+	defer release()
+	kept.Go(func() { a.keeper.Keep(keeping) })
+	err = a.serve(ctx)
+	if cfg.StopGuests {
+		a.stopGuests()
+	}
+	a.shipper.finish()
+	return err
+}
+
+func (a *agent) open() (err error) {
+	if err := os.MkdirAll(a.directories(), 0o700); err != nil {
+		return err
+	}
+	if a.specs, err = lru.New[string, *pb.Spec](2 * fleet.MaxPerMember); err != nil {
+		return err
+	}
+	if proc.InCPUGroup() {
+		a.Log.Warn("this agent is in a cgroup with a CPU weight of its own, so its guests give way only to processes in that cgroup; " +
+			"give the cgroup cpu.idle=1 or the least weight")
+	}
+	record := &pb.MemberRecord{}
+	err = a.readRecord(a.memberFile(), record)
+	a.newest = record.GetNewest()
+	return err
+}
+
+func (a *agent) serve(ctx context.Context) error {
+	group, ctx := errgroup.WithContext(ctx)
+	sub, err := a.control.Subscribe(bus.Assign(a.name), func(msg *nats.Msg) {
+		if assignment := (&pb.Assignment{}); bus.Decode(msg.Data, assignment) == nil {
+			a.apply(ctx, assignment)
+		}
+	})
+	if err != nil {
+		return err
+	}
+	group.Go(func() error { return remote.Serve(ctx, a.chunks, a.name, a.serveChunks) })
+	group.Go(func() error { return a.keepSampling(ctx) })
+	for _, loop := range []func(context.Context){a.keepBeating, a.keepMeasuring, a.shipper.run} {
+		group.Go(func() error { loop(ctx); return nil })
+	}
+	err = errors.Join(group.Wait(), sub.Unsubscribe())
+	// An assignment that is being applied may still start workers; any later one sees that ctx has ended.
+	a.applying.Lock()
+	defer a.applying.Unlock()
+	a.running.Wait()
+	return err
+}
+
+func (a *agent) directories() string { return filepath.Join(a.Dir, "directories") }
+
+func (a *agent) memberFile() string { return filepath.Join(a.Dir, "member.json") }
+
+func (a *agent) allWorkers() []*worker {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	return slices.Collect(maps.Values(a.workers))
+}
+
+// worker returns nil for a directory that the agent does not have.
+func (a *agent) worker(directory string) *worker {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	return a.workers[directory]
+}
+
+// changed has every worker look again, since one may be waiting for another, and tells the leader.
+func (a *agent) changed() {
+	for _, w := range a.allWorkers() {
+		w.wake.raise()
+	}
+	a.beatNow.raise()
+}
+
+func (a *agent) runsChanged(news bool) {
+	if a.shipper.wake.raise(); news {
+		a.changed()
+	}
+}
+
+func living(run *pb.Run) bool { return !run.GetEnded() }
+
+// stopGuests has every guest save and stop, producers first. The leader starts them again when the member is back.
+func (a *agent) stopGuests() {
+	for {
+		runs, _ := a.keeper.Runs(living)
+		if len(runs) == 0 || a.keeper.Fault() != nil {
+			return
+		}
+		fed := fleet.Set{}
+		for _, run := range runs {
+			if order := a.worker(run.GetLaunch().GetDirectory()).currentOrder(); order.GetGoal() == pb.Goal_GOAL_RUN {
+				for _, consumer := range order.GetAfter() {
+					fed.Add(consumer)
+				}
+			}
+		}
+		for _, run := range runs {
+			if !fed.Has(run.GetLaunch().GetDirectory()) && run.GetStopAt() == 0 {
+				_ = a.keeper.Stop(run.GetLaunch().GetKey(), "was stopped, as its member was shut down") // The next round tries again.
+			}
+		}
+		time.Sleep(10 * time.Millisecond)
+	}
+}

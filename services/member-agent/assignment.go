@@ -1,0 +1,90 @@
+//go:build linux
+
+package agent
+
+import (
+	"cmp"
+	"context"
+	"os"
+	"path/filepath"
+	"slices"
+
+	"google.golang.org/protobuf/proto"
+
+	"github.com/sublet/sublet/internal/fleet"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+)
+
+// older reports whether a comes before b. Marks of different incarnations do not compare.
+func older(a, b *pb.Mark) bool {
+	return a.GetIncarnation() == b.GetIncarnation() &&
+		cmp.Or(cmp.Compare(a.GetEpoch(), b.GetEpoch()), cmp.Compare(a.GetVersion(), b.GetVersion())) < 0
+}
+
+// apply hands an assignment's orders to the workers, unless a newer one has been seen.
+func (a *agent) apply(ctx context.Context, assignment *pb.Assignment) {
+	a.applying.Lock()
+	defer a.applying.Unlock()
+	mark, applied := assignment.GetMark(), a.appliedMark()
+	if mark == nil || ctx.Err() != nil || older(mark, a.newest) || proto.Equal(mark, applied) {
+		return
+	}
+	// Until the keeper has said what runs, an order could start a second copy. The next beat brings the assignment again.
+	runs, current := a.keeper.Runs(living)
+	if !current {
+		return
+	}
+	if !proto.Equal(mark, a.newest) {
+		// A full disk is no reason to ignore an order, least of all one to stop.
+		if err := writeRecord(a.memberFile(), &pb.MemberRecord{Format: recordFormat, Newest: mark}); err != nil {
+			a.Log.Error("cannot record the newest assignment", "error", err)
+		}
+		a.newest = mark
+	}
+
+	names, orders := fleet.Set{}, map[string]*pb.Order{}
+	for _, order := range assignment.GetOrders() {
+		names.Add(order.GetDirectory().GetName())
+		orders[order.GetDirectory().GetName()] = order
+	}
+	if applied == nil {
+		a.addLeftBehind(names, runs)
+	}
+	a.mu.Lock()
+	var started []*worker
+	for name := range names {
+		if a.workers[name] == nil && filepath.IsLocal(name) && filepath.Base(name) == name {
+			a.workers[name] = newWorker(a, name)
+			started = append(started, a.workers[name])
+		}
+	}
+	for name, w := range a.workers {
+		w.give(orders[name], slices.Contains(assignment.GetReleased(), name))
+	}
+	a.applied = mark
+	a.mu.Unlock()
+	for _, w := range started {
+		a.running.Go(func() { w.run(ctx) })
+	}
+	a.changed()
+}
+
+// addLeftBehind adds what an earlier run of the agent left: directories on disk, and guests under the keeper.
+func (a *agent) addLeftBehind(names fleet.Set, runs []*pb.Run) {
+	entries, err := os.ReadDir(a.directories())
+	if err != nil {
+		a.Log.Error("cannot list the working directories", "error", err)
+	}
+	for _, entry := range entries {
+		names.Add(entry.Name())
+	}
+	for _, run := range runs {
+		names.Add(run.GetLaunch().GetDirectory())
+	}
+}
+
+func (a *agent) appliedMark() *pb.Mark {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	return a.applied
+}

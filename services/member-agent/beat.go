@@ -1,0 +1,148 @@
+//go:build linux
+
+package agent
+
+import (
+	"context"
+	"crypto/rand"
+	"maps"
+	"runtime"
+	"sync"
+	"time"
+
+	"google.golang.org/protobuf/types/known/durationpb"
+
+	"github.com/sublet/sublet/internal/bus"
+	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/units"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/proc"
+)
+
+const (
+	// A beat that finds no leader is repeated soon, so that a new leader hears of the member at once.
+	beatAgainAfter = 100 * time.Millisecond
+	answerWithin   = 2 * time.Second
+	// beatsInFlight lets news go out while an earlier beat waits for a commit.
+	beatsInFlight = 8
+)
+
+// lease is how long exclusive guests may run, on the boot clock.
+type lease struct{ until, length time.Duration }
+
+func (a *agent) keepBeating(ctx context.Context) {
+	var inFlight sync.WaitGroup
+	defer inFlight.Wait()
+	run, slots := rand.Text(), make(chan struct{}, beatsInFlight)
+	ticker := time.NewTicker(fleet.BeatEvery)
+	defer ticker.Stop()
+	for number := uint64(1); ; number++ {
+		select {
+		case slots <- struct{}{}:
+		case <-ctx.Done():
+			return
+		}
+		beat := a.compose(run, number)
+		// A guest's last words reach the log before the leader can start its successor.
+		a.shipper.shipEnded()
+		inFlight.Go(func() {
+			defer func() { <-slots }()
+			if !a.send(ctx, beat) && bus.Pause(ctx, beatAgainAfter) {
+				a.beatNow.raise()
+			}
+		})
+		select {
+		case <-ticker.C:
+		case <-a.beatNow:
+		case <-ctx.Done():
+			return
+		}
+	}
+}
+
+type composed struct {
+	*pb.Beat
+	at time.Duration
+}
+
+func (a *agent) compose(run string, number uint64) composed {
+	labels := map[string]string{"arch": runtime.GOARCH}
+	maps.Copy(labels, a.Labels)
+	beat := &pb.Beat{Run: run, Number: number, Facts: &pb.Facts{
+		Cpus: units.CPUs(a.CPUs), Cores: uint32(len(a.CPUs)), MemoryBytes: a.MemoryBytes, Labels: labels, Release: a.Release,
+	}}
+	if err := a.keeper.Fault(); err != nil {
+		beat.Facts.Fault = brief(err.Error())
+	}
+	a.mu.Lock()
+	beat.Applied, beat.Lease = a.applied, durationpb.New(a.lease.length)
+	a.mu.Unlock()
+	for _, w := range a.allWorkers() {
+		if report := w.report(); report != nil {
+			beat.Reports = append(beat.Reports, report)
+		}
+	}
+	return composed{beat, proc.Now()}
+}
+
+// send reports whether a leader answered.
+func (a *agent) send(ctx context.Context, beat composed) bool {
+	asking, cancel := context.WithTimeout(ctx, answerWithin)
+	defer cancel()
+	reply := &pb.BeatReply{}
+	err := bus.Request(asking, a.control, bus.Beat(a.name), beat.Beat, reply)
+	if fleet.CodeOf(err) == fleet.Invalid {
+		a.Log.Error("the leader refuses this member", "error", err)
+	}
+	if err != nil {
+		return fleet.CodeOf(err) != 0
+	}
+	if reply.GetAssignment() != nil {
+		a.apply(ctx, reply.GetAssignment())
+	}
+	a.renew(reply, beat.at)
+	return true
+}
+
+// renew extends the lease of the guests that the leader still wants here. The lease counts from the
+// beat's sending, which is before the leader heard it, so it ends no later than the leader thinks.
+func (a *agent) renew(reply *pb.BeatReply, sentAt time.Duration) {
+	a.mu.Lock()
+	mark, length := reply.GetMark(), reply.GetLease().AsDuration()
+	current := mark.GetIncarnation() == a.applied.GetIncarnation() && mark.GetEpoch() == a.applied.GetEpoch() && !older(a.applied, mark)
+	if !current || sentAt < a.lease.until-a.lease.length {
+		a.mu.Unlock()
+		return
+	}
+	lapsed := !a.lease.good()
+	a.lease = lease{sentAt + length, length}
+	runs, _ := a.keeper.Runs(func(run *pb.Run) bool { return living(run) && run.GetLaunch().GetLeaseUntil() != 0 })
+	var keys []string
+	for _, run := range runs {
+		if a.workers[run.GetLaunch().GetDirectory()].isOrdered(run.GetLaunch().GetAttempt()) {
+			keys = append(keys, run.GetLaunch().GetKey())
+		}
+	}
+	a.mu.Unlock()
+	a.known.raise()
+	if len(keys) > 0 {
+		_ = a.keeper.Renew(keys, sentAt+length) // The next beat renews it, and a keeper that is gone has taken the guest with it.
+	}
+	if lapsed {
+		a.changed()
+	}
+}
+
+// good reports whether enough of the lease is left to start a guest on.
+func (l lease) good() bool { return l.until-proc.Now() > fleet.BeatEvery+fleet.BeatEvery/2 }
+
+// leaseFor returns the lease on which an attempt may start, or 0. The order is checked under the same
+// lock as the lease is read, so a lease that came with a newer assignment cannot cover an order that it withdrew.
+func (a *agent) leaseFor(w *worker, attempt uint32) time.Duration {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if !a.lease.good() || !w.isOrdered(attempt) {
+		return 0
+	}
+	return a.lease.until
+}

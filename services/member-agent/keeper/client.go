@@ -1,0 +1,230 @@
+//go:build linux
+
+package keeper
+
+import (
+	"bufio"
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"net"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"sync"
+	"syscall"
+	"time"
+
+	"google.golang.org/protobuf/encoding/protodelim"
+
+	"github.com/sublet/sublet/internal/bus"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+)
+
+const (
+	startWithin = 5 * time.Second
+	dialEvery   = 5 * time.Millisecond
+)
+
+// ErrUnreachable means that a request may or may not have been carried out. Once the keeper is reached again, its runs say which.
+var ErrUnreachable = errors.New("the keeper is out of reach")
+
+// Client is an agent's connection to its keeper, with a copy of the keeper's runs.
+type Client struct {
+	Dir string
+	// Command runs a keeper, given its directory as a last argument.
+	Command []string
+	// Changed is called, from one goroutine, after runs have changed. Their states have if news is set; otherwise only their output has.
+	Changed func(news bool)
+
+	writing sync.Mutex
+	mu      sync.Mutex
+	conn    net.Conn
+	fault   error
+	runs    map[string]*pb.Run
+	lastID  uint64
+	waiting map[uint64]chan error
+}
+
+// Keep stays connected until ctx ends, and starts a keeper whenever there is none.
+func (c *Client) Keep(ctx context.Context) {
+	for pause := time.Duration(0); bus.Pause(ctx, pause); {
+		conn, err := c.reach(ctx)
+		c.mu.Lock()
+		c.fault = err
+		c.mu.Unlock()
+		if pause = dialEvery; err == nil {
+			c.follow(ctx, conn)
+		} else {
+			pause = time.Second
+		}
+		c.Changed(true)
+	}
+}
+
+func (c *Client) reach(ctx context.Context) (net.Conn, error) {
+	if conn, err := dial(ctx, c.Dir); err == nil {
+		return conn, nil
+	}
+	logPath := filepath.Join(c.Dir, "keeper.log")
+	exited, err := c.start(logPath)
+	if err != nil {
+		return nil, fmt.Errorf("starting its keeper: %w", err)
+	}
+	for deadline := time.Now().Add(startWithin); time.Now().Before(deadline) && bus.Pause(ctx, dialEvery); {
+		if conn, err := dial(ctx, c.Dir); err == nil {
+			return conn, nil
+		}
+		select {
+		case err := <-exited:
+			if err == nil {
+				// It found its predecessor still on the way out.
+				return c.reach(ctx)
+			}
+			said, _ := os.ReadFile(logPath)
+			return nil, fmt.Errorf("its keeper failed (%w): %.300s", err, bytes.TrimSpace(said))
+		default:
+		}
+	}
+	return nil, fmt.Errorf("its keeper did not answer; see %s", logPath)
+}
+
+func (c *Client) start(logPath string) (<-chan error, error) {
+	if err := os.MkdirAll(c.Dir, 0o700); err != nil {
+		return nil, err
+	}
+	log, err := os.OpenFile(logPath, os.O_WRONLY|os.O_CREATE|os.O_TRUNC|os.O_APPEND, 0o600)
+	if err != nil {
+		return nil, err
+	}
+	defer log.Close()
+	// No context and a session of its own: neither the agent's end nor its terminal's Ctrl-C may reach it.
+	cmd := exec.CommandContext(context.Background(), c.Command[0], append(slices.Clone(c.Command[1:]), c.Dir)...)
+	cmd.Dir, cmd.Stderr, cmd.Env = "/", log, append(os.Environ(), "GOMAXPROCS=2")
+	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
+	if err := cmd.Start(); err != nil {
+		return nil, err
+	}
+	exited := make(chan error, 1)
+	go func() { exited <- cmd.Wait() }()
+	return exited, nil
+}
+
+func (c *Client) follow(ctx context.Context, conn net.Conn) {
+	defer conn.Close()
+	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
+	for r := bufio.NewReader(conn); ; {
+		update := &pb.KeeperUpdate{}
+		if protodelim.UnmarshalFrom(r, update) != nil {
+			break
+		}
+		c.Changed(c.absorb(conn, update))
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, reply := range c.waiting {
+		reply <- ErrUnreachable
+	}
+	c.conn, c.waiting = nil, nil
+}
+
+func (c *Client) absorb(conn net.Conn, update *pb.KeeperUpdate) (news bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if news = c.conn == nil; news {
+		c.conn, c.runs, c.waiting = conn, map[string]*pb.Run{}, map[uint64]chan error{}
+	}
+	for _, run := range update.GetRuns() {
+		old := c.runs[run.GetLaunch().GetKey()]
+		news = news || old == nil || old.GetEnded() != run.GetEnded()
+		c.runs[run.GetLaunch().GetKey()] = run
+	}
+	if reply := c.waiting[update.GetId()]; reply != nil {
+		delete(c.waiting, update.GetId())
+		if update.GetError() == "" {
+			reply <- nil
+		} else {
+			reply <- errors.New(update.GetError())
+		}
+	}
+	return news
+}
+
+// Fault says why there is no keeper, if one cannot be started.
+func (c *Client) Fault() error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.fault
+}
+
+// Runs returns the runs that pass. current is false while the keeper is out of reach, when they may be out of date.
+func (c *Client) Runs(keep func(*pb.Run) bool) (runs []*pb.Run, current bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for run := range maps.Values(c.runs) {
+		if keep(run) {
+			runs = append(runs, run)
+		}
+	}
+	return runs, c.conn != nil
+}
+
+// call cannot be cancelled: its caller must not go on without knowing what became of a launch.
+func (c *Client) call(req *pb.KeeperRequest) error {
+	reply := make(chan error, 1)
+	c.mu.Lock()
+	conn := c.conn
+	if conn != nil {
+		c.lastID++
+		req.Id, c.waiting[c.lastID] = c.lastID, reply
+	}
+	c.mu.Unlock()
+	if conn == nil {
+		return ErrUnreachable
+	}
+	c.writing.Lock()
+	if _, err := protodelim.MarshalTo(conn, req); err != nil {
+		_ = conn.Close() // The reader then fails every call that waits.
+	}
+	c.writing.Unlock()
+	return <-reply
+}
+
+// Launch starts a command. When it returns without an error, Runs has it.
+func (c *Client) Launch(launch *pb.Launch) error {
+	return c.call(&pb.KeeperRequest{Request: &pb.KeeperRequest_Launch{Launch: launch}})
+}
+
+// Stop begins to stop a run. why follows the guest's name, as in "was stopped".
+func (c *Client) Stop(key, why string) error {
+	return c.call(&pb.KeeperRequest{Request: &pb.KeeperRequest_Stop{Stop: &pb.StopRun{Key: key, Why: why}}})
+}
+
+// Renew sets the end of some runs' leases.
+func (c *Client) Renew(keys []string, until time.Duration) error {
+	return c.call(&pb.KeeperRequest{Request: &pb.KeeperRequest_Renew{Renew: &pb.Renew{Keys: keys, Until: int64(until)}}})
+}
+
+// Freeze holds a run still until Thaw, or at the latest until the given time.
+func (c *Client) Freeze(key string, until time.Duration) error {
+	return c.call(&pb.KeeperRequest{Request: &pb.KeeperRequest_Freeze{Freeze: &pb.Freeze{Key: key, Until: int64(until)}}})
+}
+
+// Thaw fails if the run has not been frozen all the while.
+func (c *Client) Thaw(key string) error {
+	return c.call(&pb.KeeperRequest{Request: &pb.KeeperRequest_Thaw{Thaw: key}})
+}
+
+// Forget drops a run that has ended.
+func (c *Client) Forget(key string) error {
+	err := c.call(&pb.KeeperRequest{Request: &pb.KeeperRequest_Forget{Forget: key}})
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if err == nil && c.runs[key].GetEnded() {
+		delete(c.runs, key)
+	}
+	return err
+}

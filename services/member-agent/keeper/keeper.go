@@ -1,0 +1,246 @@
+//go:build linux
+
+// Package keeper is the small process that is the parent of a member's guests, and the agent's client for it.
+//
+// Guests outlive the agent because the keeper, not the agent, holds their pipes and collects their exit codes.
+// It knows nothing of the bus. It stops whole process trees, keeps guests at idle priority, and ends
+// an exclusive guest whose lease runs out. It exits once it has neither an agent nor a guest.
+package keeper
+
+import (
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"os"
+	"os/signal"
+	"runtime"
+	"sync/atomic"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/sublet/sublet/internal/home"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/proc"
+)
+
+const (
+	// How long the loop sleeps: with nothing to watch, with a deadline to keep, and with something about to happen.
+	restTick  = time.Second
+	watchTick = 50 * time.Millisecond
+	eagerTick = 5 * time.Millisecond
+	// firstAgentWithin is how long a new keeper waits for the agent that started it.
+	firstAgentWithin = 10 * time.Second
+)
+
+// keeper's fields belong to the goroutine of loop.
+type keeper struct {
+	dir    string
+	log    *slog.Logger
+	tag    proc.Tag
+	bootID string
+	finder proc.Finder
+	runs   map[string]*run
+	// living is read by the goroutines that spool output, to share out the disk.
+	living atomic.Int64
+
+	agent    *link
+	arrivals chan *link
+	requests chan request
+	wake     chan struct{}
+	// heldBackAt is when every guest's priority was last set, and toldAt when the agent was last told of output.
+	heldBackAt, toldAt time.Duration
+	leaveAfter         time.Duration
+	closing            bool
+}
+
+// Run keeps the guests of the member whose keeper directory is dir.
+func Run(dir string, log *slog.Logger) error {
+	lock, err := home.Lock(dir, "keeper")
+	if errors.Is(err, home.ErrLocked) {
+		return nil
+	}
+	if err != nil {
+		return err
+	}
+	defer lock.Close()
+	// Guests are forked from this one thread: its affinity is theirs, and their parent-death signal is tied to it.
+	runtime.LockOSThread()
+	syscall.Umask(0o022)
+	k := &keeper{
+		dir: dir, log: log, bootID: proc.BootID(), runs: map[string]*run{}, leaveAfter: proc.Now() + firstAgentWithin,
+		arrivals: make(chan *link), requests: make(chan request), wake: make(chan struct{}, 1),
+	}
+	if k.tag, err = loadTag(dir); err != nil {
+		return err
+	}
+	if err := proc.Wear(k.tag); err != nil {
+		return err
+	}
+	// Orphans come to us, so their CPU time is counted as guests' and none is left a zombie.
+	if err := unix.Prctl(unix.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0); err != nil {
+		return fmt.Errorf("becoming a subreaper: %w", err)
+	}
+	signals := make(chan os.Signal, 16)
+	// Handling the rest also keeps guests from inheriting them as ignored, as they are under nohup.
+	signal.Notify(signals, syscall.SIGCHLD, syscall.SIGTERM, syscall.SIGINT, syscall.SIGHUP, syscall.SIGQUIT, syscall.SIGUSR1, syscall.SIGUSR2, syscall.SIGPIPE)
+	if err := k.recover(); err != nil {
+		return err
+	}
+	listener, err := listen(dir)
+	if err != nil {
+		return err
+	}
+	defer listener.Close()
+	go k.accept(listener)
+	k.loop(signals)
+	return nil
+}
+
+func (k *keeper) accept(listener net.Listener) {
+	for {
+		conn, err := listener.Accept()
+		if errors.Is(err, net.ErrClosed) {
+			return
+		}
+		if err != nil {
+			time.Sleep(watchTick)
+			continue
+		}
+		l := newLink(conn)
+		k.arrivals <- l
+		go l.read(k.requests)
+	}
+}
+
+func (k *keeper) loop(signals <-chan os.Signal) {
+	for {
+		sleep := k.tend()
+		if k.living.Load() == 0 && (k.closing || k.agent == nil && proc.Now() >= k.leaveAfter) {
+			return
+		}
+		select {
+		case l := <-k.arrivals:
+			k.welcome(l)
+		case req := <-k.requests:
+			k.serve(req)
+		case sig := <-signals:
+			if sig == syscall.SIGTERM {
+				k.closing = true
+				for _, r := range k.runs {
+					k.stop(r, "was stopped, as its member was shut down")
+				}
+			}
+		case <-k.wake:
+		case <-time.After(sleep):
+		}
+	}
+}
+
+func (k *keeper) poke() {
+	select {
+	case k.wake <- struct{}{}:
+	default:
+	}
+}
+
+func (k *keeper) welcome(l *link) {
+	k.agent.close()
+	k.agent, k.leaveAfter = l, 0
+	update := &pb.KeeperUpdate{}
+	for _, r := range k.runs {
+		update.Runs = append(update.Runs, r.record())
+	}
+	l.send(update)
+}
+
+func (k *keeper) serve(req request) {
+	switch {
+	case req.from != k.agent:
+		// Its successor has already been told what runs, and must not be contradicted.
+		return
+	case req.KeeperRequest == nil:
+		k.agent.close()
+		k.agent = nil
+		return
+	}
+	update := &pb.KeeperUpdate{Id: req.GetId()}
+	r, err := k.perform(req.KeeperRequest)
+	if err != nil {
+		update.Error = err.Error()
+	}
+	if r != nil {
+		update.Runs = append(update.Runs, r.record())
+	}
+	k.agent.send(update)
+}
+
+func (k *keeper) perform(req *pb.KeeperRequest) (*run, error) {
+	switch op := req.GetRequest().(type) {
+	case *pb.KeeperRequest_Launch:
+		return k.launch(op.Launch)
+	case *pb.KeeperRequest_Stop:
+		r := k.runs[op.Stop.GetKey()]
+		k.stop(r, op.Stop.GetWhy())
+		return r, nil
+	case *pb.KeeperRequest_Renew:
+		for _, key := range op.Renew.GetKeys() {
+			if r := k.runs[key]; r != nil && r.leaseUntil != 0 {
+				r.leaseUntil = time.Duration(op.Renew.GetUntil())
+			}
+		}
+		return nil, nil
+	case *pb.KeeperRequest_Freeze:
+		return nil, k.freeze(k.runs[op.Freeze.GetKey()], time.Duration(op.Freeze.GetUntil()))
+	case *pb.KeeperRequest_Thaw:
+		if !k.thaw(k.runs[op.Thaw]) {
+			return nil, errors.New("the guest did not stay frozen")
+		}
+		return nil, nil
+	case *pb.KeeperRequest_Forget:
+		if !k.runs[op.Forget].isEnded() {
+			return nil, nil
+		}
+		delete(k.runs, op.Forget)
+		return nil, os.RemoveAll(RunDir(k.dir, op.Forget))
+	}
+	return nil, errors.New("this keeper is from an older release and does not know that request")
+}
+
+// tend does whatever is due, and returns how long the loop may sleep.
+func (k *keeper) tend() time.Duration {
+	k.reap()
+	now, sleep := proc.Now(), restTick
+	holdBack := now-k.heldBackAt >= restTick-watchTick
+	if holdBack {
+		k.heldBackAt = now
+	}
+	look := k.looker()
+	for _, r := range k.runs {
+		if !r.GetEnded() {
+			sleep = min(sleep, k.tendRun(r, now, holdBack, look))
+		}
+	}
+	return min(sleep, k.tellOfOutput(now))
+}
+
+// tellOfOutput tells the agent which runs have printed, at most every watchTick.
+func (k *keeper) tellOfOutput(now time.Duration) (sleep time.Duration) {
+	if now-k.toldAt < watchTick {
+		return watchTick
+	}
+	update := &pb.KeeperUpdate{}
+	for _, r := range k.runs {
+		if r.spool.takeNews() {
+			update.Runs = append(update.Runs, r.record())
+		}
+	}
+	if len(update.Runs) == 0 {
+		return restTick
+	}
+	k.toldAt = now
+	k.agent.send(update)
+	return watchTick
+}

@@ -1,0 +1,232 @@
+//go:build linux
+
+package keeper
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"sync"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+	"google.golang.org/protobuf/proto"
+
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/proc"
+)
+
+// freezeWithin is short, since the loop enforces no lease meanwhile.
+const freezeWithin = 300 * time.Millisecond
+
+// run is one launch and all its descendants.
+type run struct {
+	*pb.Run
+	// pid is the first process, until it has been reaped.
+	pid      int
+	spool    *spool
+	tripwire *os.File
+	// unheld asks for its priority to be set again soon.
+	unheld                          bool
+	leaseUntil, frozenUntil, killAt time.Duration
+	signalled                       map[int]bool
+	// sweep asks for the stop signal to go to processes that have not had it.
+	sweep bool
+}
+
+func (r *run) tag() proc.Tag { return proc.Tag(r.GetTag()) }
+
+func (r *run) isEnded() bool { return r != nil && r.GetEnded() }
+
+func (r *run) stopping() bool { return r.GetStopAt() != 0 }
+
+func (r *run) record() *pb.Run {
+	record := proto.CloneOf(r.Run)
+	record.OutputBytes = max(record.GetOutputBytes(), r.spool.size())
+	return record
+}
+
+// looker returns a function that lists a run's processes, and searches the machine only once however often it is called.
+// A failed search is not taken for an empty one.
+func (k *keeper) looker() func(*run) ([]int, error) {
+	find := sync.OnceValues(k.finder.Find)
+	return func(r *run) ([]int, error) {
+		found, err := find()
+		return found[r.tag()], err
+	}
+}
+
+func (k *keeper) reap() {
+	for {
+		var status syscall.WaitStatus
+		pid, err := syscall.Wait4(-1, &status, syscall.WNOHANG, nil)
+		if errors.Is(err, syscall.EINTR) {
+			continue
+		}
+		if pid <= 0 {
+			return
+		}
+		for _, r := range k.runs {
+			if r.pid == pid {
+				k.exited(r, status)
+			}
+		}
+	}
+}
+
+// exited ends a run with its first process: whatever that leaves behind is stopped.
+func (k *keeper) exited(r *run, status syscall.WaitStatus) {
+	r.pid, r.sweep = 0, true
+	if r.stopping() {
+		return
+	}
+	r.Succeeded, r.Detail = status.ExitStatus() == 0, fmt.Sprint("exited with code ", status.ExitStatus())
+	if status.Signaled() {
+		r.Detail = "was killed by " + unix.SignalName(status.Signal())
+	}
+	k.beginStop(r, proc.Now())
+}
+
+// stop ends a run on sublet's behalf, so whatever code it exits with is no failure.
+func (k *keeper) stop(r *run, why string) { k.interrupt(r, why, proc.Now()) }
+
+func (k *keeper) interrupt(r *run, why string, due time.Duration) {
+	if r == nil || r.GetEnded() || r.stopping() {
+		return
+	}
+	r.Interrupted, r.Detail = true, why
+	k.beginStop(r, due)
+}
+
+// beginStop counts the grace from when the stop was due, which after a sleep may be long ago.
+func (k *keeper) beginStop(r *run, due time.Duration) {
+	r.StopAt, r.killAt = int64(proc.Now()), due+r.GetLaunch().GetStop().GetGrace().AsDuration()
+	r.signalled, r.sweep, r.unheld = map[int]bool{}, true, true
+}
+
+// tendRun returns how soon the run needs another look.
+func (k *keeper) tendRun(r *run, now time.Duration, holdBack bool, look func(*run) ([]int, error)) time.Duration {
+	if r.leaseUntil != 0 && now >= r.leaseUntil {
+		k.interrupt(r, "was stopped, as its lease ran out with no leader in reach", r.leaseUntil)
+	}
+	if r.frozenUntil != 0 && (now >= r.frozenUntil || r.stopping()) {
+		k.thaw(r)
+	}
+	if holdBack || r.unheld || r.stopping() {
+		pids, err := look(r)
+		if err != nil {
+			k.log.Error("cannot list processes", "error", err)
+			return watchTick
+		}
+		if holdBack || r.unheld {
+			r.unheld = !proc.Priority(r.stopping()).Set(pids, r.GetLaunch().GetCpus())
+		}
+		if !r.stopping() && now-time.Duration(r.GetStartedAt()) < watchTick {
+			r.unheld = true
+			for _, pid := range pids {
+				proc.DieFirst(pid)
+			}
+		}
+		if r.stopping() {
+			return k.pressOn(r, pids, now)
+		}
+	}
+	if r.unheld || r.leaseUntil != 0 || r.frozenUntil != 0 {
+		return watchTick
+	}
+	return restTick
+}
+
+// pressOn carries a stop forward. The signal goes to every process, since the one that saves is often
+// a shell's child. Processes started after it are left to help with the saving, until the first process has gone.
+func (k *keeper) pressOn(r *run, pids []int, now time.Duration) time.Duration {
+	pids = slices.DeleteFunc(slices.Clone(pids), func(pid int) bool { return !proc.Living(pid) })
+	if r.pid != 0 {
+		pids = append([]int{r.pid}, slices.DeleteFunc(pids, func(pid int) bool { return pid == r.pid })...)
+	}
+	if len(pids) == 0 {
+		// One search can miss a process that forks and exits while it is under way.
+		if again, err := k.looker()(r); err == nil && !slices.ContainsFunc(again, proc.Living) {
+			k.finish(r)
+			return restTick
+		}
+	}
+	for _, pid := range pids {
+		switch {
+		case now >= r.killAt:
+			r.Killed = true
+			k.signal(r, pid, syscall.SIGKILL)
+		case r.sweep && !r.signalled[pid]:
+			r.signalled[pid] = true
+			k.signal(r, pid, unix.SignalNum("SIG"+r.GetLaunch().GetStop().GetSignal()))
+			k.signal(r, pid, syscall.SIGCONT)
+		}
+	}
+	r.sweep = false
+	if now-time.Duration(r.GetStopAt()) < restTick && (r.pid == 0 || r.unheld) {
+		return eagerTick
+	}
+	return watchTick
+}
+
+// signal needs no tag for the first process: until we reap it, its id cannot be anyone else's.
+func (k *keeper) signal(r *run, pid int, signal syscall.Signal) {
+	if pid == r.pid {
+		_ = syscall.Kill(pid, signal) // It has just ended.
+		return
+	}
+	proc.Signal(pid, r.tag(), signal)
+}
+
+func (k *keeper) finish(r *run) {
+	r.spool.close()
+	if r.tripwire != nil {
+		_ = r.tripwire.Close() // Nothing was ever written to it.
+	}
+	r.Ended, r.EndedAt, r.OutputBytes = true, int64(proc.Now()), max(r.GetOutputBytes(), r.spool.size())
+	k.living.Add(-1)
+	k.agent.send(&pb.KeeperUpdate{Runs: []*pb.Run{r.record()}})
+	if err := k.save(r); err != nil {
+		k.log.Error("cannot record the end of a run", "error", err)
+	}
+}
+
+func (k *keeper) freeze(r *run, until time.Duration) error {
+	if r == nil || r.GetEnded() || r.stopping() {
+		return errors.New("the guest is not running")
+	}
+	r.frozenUntil = until
+	for deadline := proc.Now() + freezeWithin; proc.Now() < deadline; time.Sleep(time.Millisecond) {
+		pids, err := k.looker()(r)
+		if err != nil {
+			break
+		}
+		if pids = slices.DeleteFunc(pids, proc.Frozen); len(pids) == 0 {
+			return nil
+		}
+		for _, pid := range pids {
+			k.signal(r, pid, syscall.SIGSTOP)
+		}
+	}
+	k.thaw(r)
+	return errors.New("the guest could not be frozen in time")
+}
+
+// thaw reports whether the run was still frozen.
+func (k *keeper) thaw(r *run) bool {
+	if r == nil || r.frozenUntil == 0 {
+		return false
+	}
+	pids, err := k.looker()(r)
+	if err != nil {
+		r.frozenUntil = proc.Now() // The next tick tries again.
+		return false
+	}
+	r.frozenUntil = 0
+	for _, pid := range pids {
+		k.signal(r, pid, syscall.SIGCONT)
+	}
+	return true
+}

@@ -1,0 +1,237 @@
+//go:build linux
+
+package keeper
+
+import (
+	"bufio"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+	"time"
+
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+)
+
+// A run's output waits on disk until the agent has sent it. It is kept in at most two segments, each named
+// by the offset of its first byte, so a guest is never held up and a reader can tell what was dropped.
+// A segment is a series of frames: a byte for the stream, two for the length, and the data.
+const (
+	segmentPrefix = "output."
+	frameHeader   = 3
+	maxFrame      = 32 << 10
+	// All runs together keep about twice memberBytes.
+	memberBytes            = 128 << 20
+	minSegment, maxSegment = 256 << 10, 16 << 20
+	// drainWithin covers a pipe that the guest has passed to some other process, which would never close it.
+	drainWithin = 200 * time.Millisecond
+)
+
+func (k *keeper) segmentBytes() int64 {
+	return min(max(memberBytes/max(k.living.Load(), 1), minSegment), maxSegment)
+}
+
+// spool's methods allow a nil receiver, for a run whose output is discarded.
+type spool struct {
+	dir      string
+	limit    func() int64
+	announce func()
+	pipes    []*os.File
+	readers  sync.WaitGroup
+
+	mu          sync.Mutex
+	file        *os.File
+	fileBytes   int64
+	names       []string
+	offset      uint64
+	unannounced bool
+}
+
+func newSpool(dir string, limit func() int64, announce func()) *spool {
+	return &spool{dir: dir, limit: limit, announce: announce}
+}
+
+// pipe returns the end that the guest writes to.
+func (s *spool) pipe(stream pb.LogStream) (*os.File, error) {
+	r, w, err := os.Pipe()
+	if err != nil {
+		return nil, err
+	}
+	s.pipes = append(s.pipes, r)
+	s.readers.Go(func() {
+		frame := make([]byte, frameHeader+maxFrame)
+		for {
+			n, err := r.Read(frame[frameHeader:])
+			if n > 0 {
+				frame[0] = byte(stream)
+				binary.LittleEndian.PutUint16(frame[1:], uint16(n))
+				s.write(frame[:frameHeader+n])
+			}
+			if err != nil {
+				return
+			}
+		}
+	})
+	return w, nil
+}
+
+// write drops what the disk will not take. The offset still advances, so the gap shows.
+func (s *spool) write(frame []byte) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.file == nil || s.fileBytes >= s.limit() {
+		s.rotate()
+	}
+	if _, err := s.file.Write(frame); err != nil {
+		s.closeFile()
+	}
+	s.fileBytes += int64(len(frame))
+	if s.offset += uint64(len(frame) - frameHeader); !s.unannounced {
+		s.unannounced = true
+		s.announce()
+	}
+}
+
+func (s *spool) rotate() {
+	s.closeFile()
+	if len(s.names) == 2 {
+		_ = os.Remove(s.names[0]) // Forgetting the run removes whatever this leaves.
+		s.names = s.names[1:]
+	}
+	name := segmentName(s.dir, s.offset)
+	s.file, _ = os.OpenFile(name, os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600) // Writing to a nil file fails like any other write.
+	s.names, s.fileBytes = append(s.names, name), 0
+}
+
+func (s *spool) closeFile() {
+	_ = s.file.Close() // Nothing is buffered.
+	s.file = nil
+}
+
+func (s *spool) size() uint64 {
+	if s == nil {
+		return 0
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.offset
+}
+
+func (s *spool) takeNews() bool {
+	if s == nil {
+		return false
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	news := s.unannounced
+	s.unannounced = false
+	return news
+}
+
+func (s *spool) close() {
+	if s == nil {
+		return
+	}
+	for _, pipe := range s.pipes {
+		_ = pipe.SetReadDeadline(time.Now().Add(drainWithin)) // Every pipe takes deadlines.
+	}
+	s.readers.Wait()
+	for _, pipe := range s.pipes {
+		_ = pipe.Close() // It was only read.
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.closeFile()
+}
+
+func segmentName(dir string, offset uint64) string {
+	return filepath.Join(dir, fmt.Sprint(segmentPrefix, offset))
+}
+
+// Piece is a stretch of one stream's output.
+type Piece struct {
+	Stream pb.LogStream
+	Offset uint64
+	Data   []byte
+}
+
+// Cursor is a reader's place in a run's output. Offset is all that need be stored; the rest only saves reading a segment from its start.
+type Cursor struct {
+	Offset uint64
+	// The frame at position in the segment that starts at segment has the offset at.
+	segment, at uint64
+	position    int64
+}
+
+// Read returns the output after the cursor, up to about limit bytes, and moves the cursor past it.
+func (c *Cursor) Read(runDir string, limit int) []Piece {
+	var pieces []Piece
+	starts := segments(runDir)
+	for i, start := range starts {
+		if limit <= 0 || i+1 < len(starts) && starts[i+1] <= c.Offset {
+			continue
+		}
+		if c.segment != start || c.position == 0 {
+			c.segment, c.at, c.position = start, start, 0
+		}
+		c.readSegment(segmentName(runDir, start), func(p Piece) bool {
+			last := len(pieces) - 1
+			if last >= 0 && pieces[last].Stream == p.Stream && len(pieces[last].Data) < maxFrame && pieces[last].Offset+uint64(len(pieces[last].Data)) == p.Offset {
+				pieces[last].Data = append(pieces[last].Data, p.Data...)
+			} else {
+				pieces = append(pieces, p)
+			}
+			limit -= len(p.Data)
+			return limit > 0
+		})
+	}
+	return pieces
+}
+
+// readSegment stops at a frame that is still being written, or a segment that has just been dropped.
+func (c *Cursor) readSegment(name string, yield func(Piece) bool) {
+	f, err := os.Open(name)
+	if err != nil {
+		return
+	}
+	defer f.Close()
+	r := bufio.NewReaderSize(io.NewSectionReader(f, c.position, 2*maxSegment), 2*maxFrame)
+	for more := true; more; {
+		var header [frameHeader]byte
+		_, errHeader := io.ReadFull(r, header[:])
+		p := Piece{pb.LogStream(header[0]), c.at, make([]byte, binary.LittleEndian.Uint16(header[1:]))}
+		if _, err := io.ReadFull(r, p.Data); errors.Join(errHeader, err) != nil || len(p.Data) == 0 {
+			return
+		}
+		c.position, c.at = c.position+int64(frameHeader+len(p.Data)), c.at+uint64(len(p.Data))
+		if c.at > c.Offset {
+			c.Offset, more = c.at, yield(p)
+		}
+	}
+}
+
+func segments(runDir string) []uint64 {
+	entries, _ := os.ReadDir(runDir) // A run that has been forgotten has no output.
+	var starts []uint64
+	for _, entry := range entries {
+		if start, err := strconv.ParseUint(strings.TrimPrefix(entry.Name(), segmentPrefix), 10, 64); err == nil {
+			starts = append(starts, start)
+		}
+	}
+	slices.Sort(starts)
+	return starts
+}
+
+func spooledBytes(runDir string) uint64 {
+	var c Cursor
+	for len(c.Read(runDir, maxSegment)) > 0 {
+		continue
+	}
+	return c.Offset
+}

@@ -1,0 +1,115 @@
+//go:build linux
+
+package agent
+
+import (
+	"context"
+	"io/fs"
+	"path/filepath"
+	"slices"
+	"time"
+
+	"github.com/prometheus/procfs"
+	"google.golang.org/protobuf/types/known/durationpb"
+
+	"github.com/sublet/sublet/internal/blob"
+	"github.com/sublet/sublet/internal/bus"
+	"github.com/sublet/sublet/internal/fleet"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/keeper"
+	"github.com/sublet/sublet/services/member-agent/proc"
+	"github.com/sublet/sublet/services/member-agent/sample"
+)
+
+const (
+	// The round trip is the least of several, since a busy machine only ever adds to it.
+	roundTrips   = 10
+	roundTripCap = 200 * time.Millisecond
+	// firstSampleOver is short, so that a new member is placed on with its load known.
+	firstSampleOver = 100 * time.Millisecond
+	// Directories are measured this often, or as seldom as keeps the walk under a hundredth of a core.
+	measureEvery = 5 * time.Second
+	measureDuty  = 100
+)
+
+func (a *agent) keepSampling(ctx context.Context) error {
+	select {
+	case <-a.known:
+	case <-ctx.Done():
+		return nil
+	}
+	sampler, err := sample.New(procfs.DefaultMountPoint, a.CPUs)
+	if err != nil {
+		return err
+	}
+	tag := keeper.Tag(a.keeper.Dir)
+	var trips []time.Duration
+	for next := time.Now().Add(firstSampleOver); bus.Pause(ctx, time.Until(next)); {
+		if next = next.Add(fleet.BeatEvery); time.Until(next) < fleet.BeatEvery/2 {
+			next = time.Now().Add(fleet.BeatEvery)
+		}
+		s, uses, err := sampler.Take(tag)
+		if err == nil {
+			s.DiskRoomBytes, err = sample.DiskRoom(a.Dir)
+		}
+		if err != nil {
+			a.Log.Warn("cannot sample the load", "error", err)
+			continue
+		}
+		for range max(1, roundTrips/2-len(trips)) {
+			if began := time.Now(); a.control.FlushTimeout(roundTripCap) == nil {
+				trips = append(trips[max(0, len(trips)-roundTrips+1):], time.Since(began))
+			}
+		}
+		if len(trips) > 0 {
+			s.Rtt = durationpb.New(slices.Min(trips))
+		}
+		s.Guests = a.guestUses(uses)
+		if bus.Publish(a.control, bus.Sample(a.name), s) == nil {
+			a.Ready()
+		}
+	}
+	return nil
+}
+
+func (a *agent) guestUses(byTag map[proc.Tag]*pb.GuestUse) []*pb.GuestUse {
+	var uses []*pb.GuestUse
+	for _, w := range a.allWorkers() {
+		use := &pb.GuestUse{Directory: w.name, DiskBytes: w.diskBytes.Load()}
+		for _, run := range w.runs() {
+			used := byTag[proc.Tag(run.GetTag())]
+			use.Cores, use.MemoryBytes = use.GetCores()+used.GetCores(), use.GetMemoryBytes()+used.GetMemoryBytes()
+			if run.GetLaunch().GetKind() == pb.RunKind_RUN_KIND_SETUP && used.GetCores() > 0 {
+				w.setupWork.Add(1)
+			}
+		}
+		if w.currentOrder() != nil {
+			uses = append(uses, use)
+		}
+	}
+	return uses
+}
+
+func (a *agent) keepMeasuring(ctx context.Context) {
+	for pause := measureEvery; bus.Pause(ctx, pause); {
+		began := time.Now()
+		for _, w := range a.allWorkers() {
+			w.diskBytes.Store(diskUse(ctx, w.work))
+		}
+		pause = max(measureEvery, measureDuty*time.Since(began))
+	}
+}
+
+// diskUse leaves out what it cannot read.
+func diskUse(ctx context.Context, dir string) (total uint64) {
+	_ = filepath.WalkDir(dir, func(_ string, entry fs.DirEntry, err error) error {
+		if err != nil {
+			return ctx.Err()
+		}
+		if info, err := entry.Info(); err == nil {
+			total += uint64(blob.DiskBytes(info))
+		}
+		return ctx.Err()
+	})
+	return total
+}

@@ -1,0 +1,41 @@
+//go:build linux
+
+package agent
+
+import (
+	"log/slog"
+	"runtime"
+
+	"github.com/prometheus/procfs"
+	"golang.org/x/sys/unix"
+
+	"github.com/sublet/sublet/services/member-agent/keeper"
+	"github.com/sublet/sublet/services/member-agent/proc"
+	"github.com/sublet/sublet/services/member-agent/sample"
+)
+
+// ThisMachine returns the cores that this process may use, and the machine's memory.
+func ThisMachine() (Machine, error) {
+	sampler, err := sample.New(procfs.DefaultMountPoint, nil)
+	if err != nil {
+		return Machine{}, err
+	}
+	return Machine{proc.Affinity(0), sampler.MemoryBytes()}, nil
+}
+
+// Keep is the main function of a keeper's process.
+func Keep(dir string, log *slog.Logger) error { return keeper.Run(dir, log) }
+
+// TagAsOwn marks this process as one of sublet's services, so that no member takes its load for an owner's.
+func TagAsOwn() error { return proc.Wear(proc.Own) }
+
+// ActAsOwner makes this process count as the owner's although sublet started it, and keeps the calling goroutine on one core.
+func ActAsOwner(cpu int) error {
+	runtime.LockOSThread()
+	var set unix.CPUSet
+	set.Set(cpu)
+	if err := unix.SchedSetaffinity(0, &set); err != nil {
+		return err
+	}
+	return proc.Wear(0)
+}

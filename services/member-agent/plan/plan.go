@@ -1,0 +1,145 @@
+// Package plan decides what an agent does next about one directory. It is pure, so that the rules can be read and tested alone.
+package plan
+
+import pb "github.com/sublet/sublet/proto/sublet/v1"
+
+// Facts are what is true of a directory, in the light of its order.
+type Facts struct {
+	// Leftovers are processes of an attempt other than the order's. Alive ones are of any.
+	Leftovers, Alive bool
+	// SettingUp and Started say that this attempt's setup is running, and that its guest has been launched.
+	SettingUp, Started bool
+	// Copied is a rough copy from a running source. Filled is complete, and Whole is durable as well.
+	Copied, Filled, Whole bool
+	// ShipCurrent and SetUp say that the spec's shipped code is in place and its setup has run.
+	ShipCurrent, SetUp bool
+	Proved             bool
+	// Failed means that this order cannot be carried out, and the leader is being told.
+	Failed bool
+	// Blocked means that something else must happen first: another guest's start or stop, or a lease.
+	Blocked bool
+	// SnapshotDue is set only for work with state.
+	SnapshotDue bool
+	// Released and Expired apply when there is no order: it may be deleted, or has been kept for its day.
+	Released, Expired bool
+}
+
+// Action is one thing to do. Each ends by changing some fact, or with the order failed.
+type Action int
+
+// The actions.
+const (
+	Wait Action = iota
+	Stop
+	Copy
+	Fill
+	Persist
+	Overlay
+	Setup
+	Start
+	Prove
+	Snapshot
+	Remove
+)
+
+// Next returns what to do about a directory. order is nil for one that the leader no longer mentions.
+func Next(order *pb.Order, f Facts) Action {
+	goal := order.GetGoal()
+	switch {
+	case order == nil && f.Alive, order != nil && f.Leftovers && goal != pb.Goal_GOAL_STOP:
+		return Stop
+	case order == nil && (f.Released || f.Expired):
+		return Remove
+	case goal == pb.Goal_GOAL_STOP:
+		return stop(order, f)
+	case f.Failed:
+		return Wait
+	case order != nil && f.SettingUp:
+		return Setup
+	case goal == pb.Goal_GOAL_RECEIVE:
+		return receive(order, f)
+	case goal == pb.Goal_GOAL_RUN && f.Started:
+		return watch(order, f)
+	case goal == pb.Goal_GOAL_RUN:
+		return start(order, f)
+	}
+	return Wait
+}
+
+func stop(order *pb.Order, f Facts) Action {
+	switch {
+	case f.Alive && f.Blocked:
+		return Wait
+	case f.Alive:
+		return Stop
+	case f.Failed:
+		return Wait
+	case !f.Filled && order.GetReader() != "":
+		// A move can overtake a first start. Its target still needs something to copy.
+		return Fill
+	case f.Filled && !f.Whole:
+		return Persist
+	}
+	return Wait
+}
+
+func carried(order *pb.Order) bool { return order.GetDirectory().GetFromHolder() != nil }
+
+func receive(order *pb.Order, f Facts) Action {
+	switch {
+	case carried(order) && !f.Copied:
+		return Copy
+	case !carried(order) && !f.Filled:
+		return Fill
+	case !carried(order) && !f.Whole:
+		return Persist
+	case !f.SetUp:
+		return Setup
+	}
+	return Wait
+}
+
+func start(order *pb.Order, f Facts) Action {
+	switch {
+	case !f.Filled:
+		return Fill
+	case !f.Whole && (!carried(order) || !f.ShipCurrent):
+		// A moved guest starts before its copy is durable, since the source keeps its own until the verdict.
+		return Persist
+	case !f.ShipCurrent:
+		return Overlay
+	case !f.SetUp:
+		return Setup
+	case f.Blocked:
+		return Wait
+	}
+	return Start
+}
+
+func watch(order *pb.Order, f Facts) Action {
+	switch {
+	case f.Alive && !f.Proved:
+		return Prove
+	case f.Filled && !f.Whole:
+		return Persist
+	case f.Alive && f.SnapshotDue && order.GetMove() == "":
+		return Snapshot
+	}
+	return Wait
+}
+
+// Phase is what to tell the leader. It says ENDED only when nothing runs and Next will start nothing.
+func Phase(order *pb.Order, f Facts) pb.Phase {
+	idle := Next(order, f) == Wait
+	switch {
+	case f.Alive && f.Started:
+		return pb.Phase_PHASE_ALIVE
+	case f.Alive || !idle:
+		return pb.Phase_PHASE_PREPARING
+	case f.Failed || f.Started || order.GetGoal() == pb.Goal_GOAL_STOP:
+		return pb.Phase_PHASE_ENDED
+	case order.GetGoal() == pb.Goal_GOAL_RECEIVE:
+		return pb.Phase_PHASE_WARM
+	}
+	return pb.Phase_PHASE_PREPARING
+}

@@ -1,0 +1,137 @@
+//go:build linux
+
+package proc
+
+import (
+	"bytes"
+	"errors"
+	"os"
+	"strings"
+
+	"golang.org/x/sys/unix"
+)
+
+// Priority is how a guest competes with the owner.
+type Priority bool
+
+// A guest is idle, except while it saves: starved by a busy owner, it would never finish and leave.
+const (
+	Idle   Priority = false
+	Normal Priority = true
+)
+
+const (
+	ioprioWhoProcess = 1
+	ioprioIdle       = 3 << 13
+)
+
+// Set gives one run's processes a priority, and keeps them on the lent cores. It is cheap to repeat, and
+// must be repeated, since a guest may start sessions and change its own affinity.
+//
+// SCHED_IDLE alone is not enough. Autogroup shares a core between sessions first, so a guest in a session
+// of its own would get half; the session's nice value decides that share. It is also the only lever that
+// an unprivileged keeper can pull back, as only root may leave SCHED_IDLE.
+//
+// It returns false if it should be called again soon: the kernel allows one unprivileged autogroup change every 100 ms.
+func (p Priority) Set(pids []int, cpus []uint32) (done bool) {
+	done = true
+	lent, sessions := cpuSet(cpus), map[int]bool{}
+	for _, pid := range pids {
+		threads, _ := numbersIn(path(pid, "task")) // A process that has gone needs nothing.
+		for _, tid := range threads {
+			p.setThread(tid, &lent)
+		}
+		if session, err := unix.Getsid(pid); err == nil && !sessions[session] {
+			sessions[session] = true
+			done = p.setSession(pid) && done
+		}
+	}
+	return done
+}
+
+func cpuSet(cpus []uint32) unix.CPUSet {
+	var set unix.CPUSet
+	for _, cpu := range cpus {
+		set.Set(int(cpu))
+	}
+	return set
+}
+
+// setThread ignores errors: the thread has ended, or this is the step that needs root.
+func (p Priority) setThread(tid int, lent *unix.CPUSet) {
+	policy, io := uint32(unix.SCHED_IDLE), ioprioIdle
+	if p == Normal {
+		policy, io = unix.SCHED_NORMAL, 0
+	}
+	if attr, err := unix.SchedGetAttr(tid, 0); err == nil && attr.Policy != policy {
+		_ = unix.SchedSetAttr(tid, &unix.SchedAttr{Policy: policy, Nice: attr.Nice}, 0)
+	}
+	_, _, _ = unix.Syscall(unix.SYS_IOPRIO_SET, ioprioWhoProcess, uintptr(tid), uintptr(io))
+	var allowed unix.CPUSet
+	if unix.SchedGetaffinity(tid, &allowed) != nil {
+		return
+	}
+	for i := range allowed {
+		if allowed[i]&^lent[i] != 0 {
+			_ = unix.SchedSetaffinity(tid, lent)
+			return
+		}
+	}
+}
+
+func (p Priority) setSession(pid int) (done bool) {
+	nice := "19"
+	if p == Normal {
+		nice = "0"
+	}
+	now, err := os.ReadFile(path(pid, "autogroup"))
+	if err != nil || bytes.HasSuffix(now, []byte(" nice "+nice+"\n")) {
+		return true
+	}
+	// Not os.WriteFile, which would wait for the file to become writable on EAGAIN.
+	fd, err := unix.Open(path(pid, "autogroup"), unix.O_WRONLY|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return true
+	}
+	_, err = unix.Write(fd, []byte(nice))
+	return !errors.Is(errors.Join(err, unix.Close(fd)), unix.EAGAIN)
+}
+
+// DieFirst makes a process, and those it starts, the first to go when memory runs out.
+func DieFirst(pid int) {
+	_ = os.WriteFile(path(pid, "oom_score_adj"), []byte("1000"), 0) // It has ended, or is setuid.
+}
+
+// OnCores runs start with the calling thread on these cores, so that a process which it forks is there from its first instruction.
+// The goroutine must be locked to its thread.
+func OnCores(cpus []uint32, start func() error) error {
+	var before unix.CPUSet
+	if err := unix.SchedGetaffinity(0, &before); err != nil {
+		return err
+	}
+	lent := cpuSet(cpus)
+	if err := unix.SchedSetaffinity(0, &lent); err != nil {
+		return err
+	}
+	return errors.Join(start(), unix.SchedSetaffinity(0, &before))
+}
+
+// InCPUGroup reports whether this process is under a cgroup that has its own CPU weight. The kernel
+// then ignores autogroup, and idle priority gives way only to processes in that same cgroup.
+func InCPUGroup() bool {
+	text, _ := os.ReadFile("/proc/self/cgroup") // Without it, there are no cgroups.
+	for line := range strings.Lines(string(text)) {
+		fields := strings.SplitN(strings.TrimSpace(line), ":", 3)
+		if len(fields) < 3 {
+			continue
+		}
+		if strings.Contains(","+fields[1]+",", ",cpu,") {
+			return fields[2] != "/"
+		}
+		top, _, _ := strings.Cut(strings.TrimPrefix(fields[2], "/"), "/")
+		if _, err := os.Stat("/sys/fs/cgroup/" + top + "/cpu.weight"); fields[1] == "" && err == nil {
+			return true
+		}
+	}
+	return false
+}

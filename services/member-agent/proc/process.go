@@ -1,0 +1,111 @@
+//go:build linux
+
+package proc
+
+import (
+	"bytes"
+	"errors"
+	"io/fs"
+	"os"
+	"strconv"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/prometheus/procfs"
+	"golang.org/x/sys/unix"
+
+	"github.com/sublet/sublet/internal/blob"
+)
+
+// Now reads the boot clock. Go's monotonic clock stops while the machine sleeps; a lease must not.
+func Now() time.Duration {
+	var ts unix.Timespec
+	_ = unix.ClockGettime(unix.CLOCK_BOOTTIME, &ts) // Every kernel that Go runs on has it.
+	return time.Duration(ts.Nano())
+}
+
+// BootID names this boot of the machine.
+func BootID() string {
+	id, _ := os.ReadFile("/proc/sys/kernel/random/boot_id") // Without it, every boot looks like the same one.
+	return string(bytes.TrimSpace(id))
+}
+
+// Signal signals a process only if it carries the tag. The pidfd is opened before the check, so the id cannot change hands in between.
+func Signal(pid int, tag Tag, signal syscall.Signal) {
+	process, err := os.FindProcess(pid)
+	if err != nil {
+		return
+	}
+	defer func() { _ = process.Release() }()
+	if has, _ := tagOf(pid); has == tag {
+		_ = process.Signal(signal) // It has just ended, or the next look finds it again.
+	}
+}
+
+// Living reports whether a process can still do anything. A zombie cannot, unless only its first thread has ended.
+func Living(pid int) bool {
+	process, err := procfs.NewProc(pid)
+	if err != nil {
+		return false
+	}
+	stat, err := process.Stat()
+	return err == nil && (stat.State != "Z" && stat.State != "X" || stat.NumThreads > 1)
+}
+
+// Frozen reports whether every thread of a process has stopped or ended.
+func Frozen(pid int) bool {
+	threads, _ := procfs.AllThreads(pid) // A process that has gone has none.
+	for _, thread := range threads {
+		if stat, err := thread.Stat(); err == nil && !strings.Contains("TtZX", stat.State) {
+			return false
+		}
+	}
+	return true
+}
+
+// Writing lists the files that processes have open or mapped for writing, and whether it could see them all.
+func Writing(pids []int) (files map[blob.FileID]bool, complete bool) {
+	files, complete = map[blob.FileID]bool{}, true
+	add := func(name string) {
+		if info, err := os.Stat(name); err == nil && info.Mode().IsRegular() {
+			files[blob.IDOf(info)] = true
+		}
+	}
+	for _, pid := range pids {
+		fds, errFDs := numbersIn(path(pid, "fd"))
+		for _, fd := range fds {
+			// The link's own permission bits show how the file was opened.
+			link := path(pid, "fd/"+strconv.Itoa(fd))
+			if info, err := os.Lstat(link); err == nil && info.Mode()&0o200 != 0 {
+				add(link)
+			}
+		}
+		maps, errMaps := os.ReadFile(path(pid, "maps"))
+		for line := range strings.Lines(string(maps)) {
+			_, perms, _ := strings.Cut(line, " ")
+			if at := strings.IndexByte(line, '/'); at > 0 && len(perms) > 4 && perms[1] == 'w' && perms[3] == 's' {
+				add(strings.TrimSuffix(line[at:], "\n"))
+			}
+		}
+		if errors.Is(errors.Join(errFDs, errMaps), fs.ErrPermission) && Living(pid) {
+			complete = false
+		}
+	}
+	return files, complete
+}
+
+// Affinity returns the cores on which a process may run; 0 is this one.
+func Affinity(pid int) []int {
+	var set unix.CPUSet
+	if unix.SchedGetaffinity(pid, &set) != nil {
+		return nil
+	}
+	var cpus []int
+	for cpu := 0; len(cpus) < set.Count(); cpu++ {
+		if set.IsSet(cpu) {
+			cpus = append(cpus, cpu)
+		}
+	}
+	return cpus
+}

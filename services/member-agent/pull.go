@@ -1,0 +1,181 @@
+//go:build linux
+
+package agent
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math"
+	"os"
+	"time"
+
+	"go.opentelemetry.io/otel/attribute"
+
+	"github.com/sublet/sublet/internal/blob"
+	"github.com/sublet/sublet/internal/blob/remote"
+	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/tracing"
+	"github.com/sublet/sublet/internal/units"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/sample"
+)
+
+const (
+	// Copying ahead ends with a round that brings this little, or is no smaller than the last, or is the last allowed.
+	littleLeft = 1 << 20
+	maxRounds  = 8
+	// alwaysRoom lets small directories be made on a disk that is at its floor, as long as the disk itself takes them.
+	alwaysRoom = 1 << 20
+)
+
+func (v view) attributes() []attribute.KeyValue {
+	return []attribute.KeyValue{attribute.String("program", v.order.GetName())}
+}
+
+func (a *agent) holder(name, grant string) remote.Client {
+	return remote.Client{Conn: a.chunks, Caller: a.name, Holder: name, Grant: grant}
+}
+
+// held looks for a chunk in the member's other directories of the same keyspace.
+// Across keyspaces, a manifest could name a chunk by its hash and so read another user's file.
+func (w *worker) held(keyspace string) blob.Reader {
+	var readers []blob.Reader
+	for _, other := range w.agent.allWorkers() {
+		if other != w && other.currentOrder().GetKeyspace() == keyspace {
+			readers = append(readers, other.tree.Read)
+		}
+	}
+	return blob.FirstOf(readers...)
+}
+
+func (w *worker) room(bytes uint64) error {
+	room, err := sample.DiskRoom(w.agent.Dir)
+	if err == nil && bytes > max(room, alwaysRoom) {
+		return fmt.Errorf("it needs %s more, and the disk has %s above its owner's floor", units.Size(bytes), units.Size(room))
+	}
+	return err
+}
+
+func (w *worker) sync(ctx context.Context, v view, want *pb.Manifest, source blob.Source, rough bool) (blob.Synced, error) {
+	if err := os.MkdirAll(w.dir, 0o700); err != nil {
+		return blob.Synced{}, err
+	}
+	synced, err := w.tree.Sync(ctx, want, source, blob.SyncOptions{Local: w.held(v.order.GetKeyspace()), Rough: rough, Room: w.room})
+	w.receivedBytes.Add(synced.FetchedBytes)
+	w.diskBytes.Store(blob.Bytes(want))
+	return synced, err
+}
+
+// pull makes the directory match the source's, as it is now.
+func (w *worker) pull(ctx context.Context, v view, spanName string, final bool) (synced blob.Synced, err error) {
+	ctx, end := tracing.Start(ctx, w.agent.tracer, spanName, v.attributes()...)
+	defer func() { end(err, tracing.Bytes("bytes", synced.FetchedBytes)) }()
+	from := v.order.GetDirectory().GetFromHolder()
+	source := w.agent.holder(from.GetMember(), from.GetDirectory())
+	w.say("is copying its directory from %s", from.GetMember())
+	manifest, err := source.Scan(ctx, final)
+	if err == nil {
+		synced, err = w.sync(ctx, v, manifest, source, !final)
+	}
+	if err != nil {
+		return synced, fmt.Errorf("could not be copied from %s: %w", from.GetMember(), err)
+	}
+	return synced, nil
+}
+
+// copyAhead pulls in rounds while the guest still runs at the source. Each round is flushed,
+// and a further one catches up with what was written meanwhile, so that little is left for the gap.
+func (w *worker) copyAhead(ctx context.Context, v view) error {
+	for round, last := 1, uint64(math.MaxUint64); ; round++ {
+		synced, err := w.pull(ctx, v, "copy ahead", false)
+		if err != nil {
+			return err
+		}
+		if err := w.tree.Flush(); err != nil {
+			return fmt.Errorf("could not be written to disk: %w", err)
+		}
+		left := synced.FetchedBytes + synced.MissedBytes
+		if left < littleLeft || left >= last || round == maxRounds {
+			w.update(func(s *state) { s.attempt.copied = true })
+			return nil
+		}
+		last = left
+	}
+}
+
+// fill gives the directory its whole first content.
+func (w *worker) fill(ctx context.Context, v view) (err error) {
+	dir := v.order.GetDirectory()
+	switch {
+	case dir.GetFromHolder() != nil:
+		_, err = w.pull(ctx, v, "copy the rest", true)
+	case dir.GetFromManifest() != "":
+		err = w.restore(ctx, v, dir.GetFromManifest())
+	default:
+		if _, err = w.sync(ctx, v, blob.Empty(time.Now().UnixNano()), blob.FirstOf(), false); err != nil {
+			err = fmt.Errorf("could not be given a directory: %w", err)
+		}
+	}
+	if err == nil {
+		w.update(func(s *state) { s.filled = true })
+	}
+	return err
+}
+
+// stored fetches a manifest from the store. The id "" stands for none.
+func (a *agent) stored(ctx context.Context, id string) (manifest *pb.Manifest, err error) {
+	if id != "" {
+		manifest, _, err = blob.Fetch(ctx, a.holder(fleet.Store, id), id)
+	}
+	return manifest, err
+}
+
+const waitsForStore = "is fetching its files from the store, which the metrics service keeps"
+
+func (w *worker) restore(ctx context.Context, v view, id string) (err error) {
+	ctx, end := tracing.Start(ctx, w.agent.tracer, "fetch from the store", v.attributes()...)
+	defer func() { end(err) }()
+	w.say(waitsForStore)
+	manifest, err := w.agent.stored(ctx, id)
+	if err == nil {
+		_, err = w.sync(ctx, v, manifest, w.agent.holder(fleet.Store, id), false)
+	}
+	if errors.Is(err, blob.ErrGone) {
+		return fmt.Errorf("%w: its files are not in the store (%w); if they were shipped, apply it again", errLost, err)
+	}
+	if err != nil {
+		return fmt.Errorf("could not be fetched from the store: %w", err)
+	}
+	return nil
+}
+
+// overlay brings in newly shipped code, and leaves the guest's own files as they are.
+func (w *worker) overlay(ctx context.Context, v view) error {
+	w.say(waitsForStore)
+	id := v.spec.GetShip()
+	if err := w.layOver(ctx, v, id); err != nil {
+		return fmt.Errorf("could not be given its newly shipped files: %w", err)
+	}
+	return w.amend(func(r *pb.DirectoryRecord) { r.Shipped, r.SetUpFor = id, "" })
+}
+
+func (w *worker) layOver(ctx context.Context, v view, id string) error {
+	// Without the earlier shipment, everything in the new one counts as new.
+	before, err := w.agent.stored(ctx, v.shipped())
+	if err != nil && !errors.Is(err, blob.ErrGone) && fleet.CodeOf(err) != fleet.Forbidden {
+		return err
+	}
+	after, err := w.agent.stored(ctx, id)
+	if err != nil {
+		return err
+	}
+	working, err := w.tree.Scan(ctx, blob.ScanOptions{})
+	if err != nil {
+		return err
+	}
+	if _, err := w.sync(ctx, v, blob.Overlay(working.Manifest, before, after), w.agent.holder(fleet.Store, id), false); err != nil {
+		return err
+	}
+	return w.tree.Flush()
+}

@@ -1,0 +1,112 @@
+//go:build linux
+
+package agent
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"time"
+
+	"google.golang.org/protobuf/types/known/durationpb"
+
+	"github.com/sublet/sublet/internal/tracing"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/proc"
+)
+
+const (
+	// stayUpFor is the proof of a guest that has no ready check.
+	stayUpFor   = time.Second
+	checkWithin = 10 * time.Second
+	// Checks come quickly at first, since they end the gap, and then at a tenth of the time waited so far.
+	firstPortCheck, firstCommandCheck = 2 * time.Millisecond, 20 * time.Millisecond
+	slowestCheck                      = 2 * time.Second
+)
+
+var errEnded = errors.New("it ended before it proved ok")
+
+// prove returns once the guest has proved ok or has ended.
+func (w *worker) prove(ctx context.Context, v view) error {
+	ctx, end := tracing.Start(ctx, w.agent.tracer, "prove", v.attributes()...)
+	upAt, err := w.awaitProof(ctx, v)
+	if end(err); err != nil {
+		if errors.Is(err, errEnded) {
+			return nil
+		}
+		return err
+	}
+	w.update(func(s *state) {
+		if s.attempt.upAt = upAt; s.snapshotAt.IsZero() {
+			s.snapshotAt = time.Now().Add(min(snapshotEvery(v.spec), firstSnapshotAfter))
+		}
+	})
+	return nil
+}
+
+func (w *worker) awaitProof(ctx context.Context, v view) (upAt time.Duration, err error) {
+	ready := v.spec.GetReady()
+	for w.ownView().facts.Alive {
+		waited := age(v.guest, proc.Now())
+		ok, pause := waited >= stayUpFor, stayUpFor-waited
+		switch {
+		case ready == nil:
+			upAt = time.Duration(v.guest.GetStartedAt())
+		case ready.Port != nil:
+			port := v.guest.GetLaunch().GetPorts()[ready.GetPort()]
+			w.say("does not yet accept connections on port %d", port)
+			ok, pause, upAt = accepts(ctx, port), min(max(firstPortCheck, waited/10), slowestCheck), proc.Now()
+		default:
+			if ok, err = w.check(ctx, v); err != nil {
+				return 0, err
+			}
+			pause, upAt = min(max(firstCommandCheck, waited/10), slowestCheck), proc.Now()
+		}
+		if ok {
+			return upAt, nil
+		}
+		// A check's own run wakes the worker, so a wake alone does not end the pause.
+		for until := time.Now().Add(pause); time.Until(until) > 0 && w.ownView().facts.Alive; {
+			if !w.await(ctx, time.Until(until)) {
+				return 0, ctx.Err()
+			}
+		}
+	}
+	return 0, errEnded
+}
+
+func accepts(ctx context.Context, port uint32) bool {
+	dialer := net.Dialer{Timeout: time.Second}
+	for _, host := range []string{"127.0.0.1", "::1"} {
+		if conn, err := dialer.DialContext(ctx, "tcp", net.JoinHostPort(host, fmt.Sprint(port))); err == nil {
+			return conn.Close() == nil
+		}
+	}
+	return false
+}
+
+// check runs the ready command once, as a guest like any other.
+func (w *worker) check(ctx context.Context, v view) (ok bool, err error) {
+	l, err := w.launch(v, pb.RunKind_RUN_KIND_CHECK, v.spec.GetReady().GetCommand(), v.guest.GetLaunch().GetPorts())
+	if err != nil {
+		return false, err
+	}
+	l.LogSubject, l.Stop = "", &pb.Stop{Signal: "KILL", Grace: durationpb.New(0)}
+	if err := w.agent.keeper.Launch(l); err != nil {
+		return false, err
+	}
+	limited, cancel := context.WithTimeout(ctx, checkWithin)
+	defer cancel()
+	run, err := w.outcome(limited, l.GetKey())
+	if err != nil {
+		if err := w.agent.keeper.Stop(l.GetKey(), "took too long"); err != nil {
+			return false, err
+		}
+		if run, err = w.outcome(ctx, l.GetKey()); err != nil {
+			return false, err
+		}
+	}
+	w.say("is not yet ready: its check %s", run.GetDetail())
+	return run.GetSucceeded(), w.agent.keeper.Forget(l.GetKey())
+}

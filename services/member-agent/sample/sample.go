@@ -1,0 +1,143 @@
+//go:build linux
+
+// Package sample measures a member's load, and tells the owner's use from the guests'.
+//
+// The owner's use is what is left of the lent cores' busy time after taking off every tagged process:
+// this member's guests, a neighbouring member's, and sublet's own services.
+package sample
+
+import (
+	"errors"
+	"os"
+
+	"github.com/prometheus/procfs"
+	"golang.org/x/sys/unix"
+
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/proc"
+)
+
+// Sampler compares each reading with the one before.
+type Sampler struct {
+	fs        procfs.FS
+	cpus      []int
+	pageBytes uint64
+	finder    proc.Finder
+	last      reading
+	// neighbours remembers how much of each other keeper's cores are ours, for the moments between its short-lived guests.
+	neighbours map[proc.Tag]float64
+}
+
+// New takes a first reading of these cores from the proc file system at root.
+func New(root string, cpus []int) (*Sampler, error) {
+	fs, err := procfs.NewFS(root)
+	if err != nil {
+		return nil, err
+	}
+	s := &Sampler{fs: fs, cpus: cpus, pageBytes: uint64(os.Getpagesize())}
+	s.last, err = s.read()
+	return s, err
+}
+
+// MemoryBytes is the size of the machine's memory.
+func (s *Sampler) MemoryBytes() uint64 { return s.last.memoryTotal }
+
+// Take returns the load since the last call, and what each run of this keeper used.
+func (s *Sampler) Take(keeper proc.Tag) (*pb.Sample, map[proc.Tag]*pb.GuestUse, error) {
+	now, err := s.read()
+	if err != nil {
+		return nil, nil, err
+	}
+	before := s.last
+	if s.last = now; now.total <= before.total || now.at <= before.at {
+		return nil, nil, errors.New("no time has passed on the lent cores")
+	}
+	sample, uses := s.compare(before, now, keeper)
+	return sample, uses, nil
+}
+
+// spent adds up the CPU time that some tasks used between two readings.
+type spent struct {
+	// A child's time moves to its parent when it is reaped, so the growth of the whole sum includes children that lived only between readings.
+	whole float64
+	// That fails when a child is reaped by nobody here, so the survivors' own growth is the least that it can be.
+	survivors float64
+}
+
+func (s spent) seconds() float64 { return max(s.whole, s.survivors) }
+
+func spending(before, now reading, group func(proc.Tag) proc.Tag) map[proc.Tag]spent {
+	groups := map[proc.Tag]spent{}
+	for _, t := range before.tasks {
+		g := groups[group(t.tag)]
+		groups[group(t.tag)] = spent{g.whole - t.own - t.reaped, 0}
+	}
+	for id, t := range now.tasks {
+		g := groups[group(t.tag)]
+		groups[group(t.tag)] = spent{g.whole + t.own + t.reaped, g.survivors + t.own - before.tasks[id].own}
+	}
+	return groups
+}
+
+func (s *Sampler) compare(before, now reading, keeper proc.Tag) (*pb.Sample, map[proc.Tag]*pb.GuestUse) {
+	elapsed, capacity := (now.at - before.at).Seconds(), now.total-before.total
+	sample, uses := &pb.Sample{MemoryTotalBytes: now.memoryTotal}, map[proc.Tag]*pb.GuestUse{}
+	byRun, neighbours := spending(before, now, func(t proc.Tag) proc.Tag { return t }), map[proc.Tag]float64{}
+	var ours float64
+	var tagged uint64
+	for id, t := range now.tasks {
+		switch tagged += t.memory; {
+		case t.tag == proc.Own:
+			ours += (t.own - before.tasks[id].own) * t.onLent
+		case t.tag.Keeper() != keeper && t.tag.Guest():
+			neighbours[t.tag.Keeper()] = t.onLent
+		case t.tag.Keeper() != keeper:
+			if _, ok := neighbours[t.tag]; !ok {
+				neighbours[t.tag] = s.neighbours[t.tag]
+			}
+		case t.tag.Guest():
+			sample.MemoryGuestsBytes += t.memory
+			uses[t.tag] = &pb.GuestUse{Cores: min(byRun[t.tag].seconds(), capacity) / elapsed, MemoryBytes: uses[t.tag].GetMemoryBytes() + t.memory}
+		}
+	}
+	s.neighbours = neighbours
+	byKeeper := spending(before, now, proc.Tag.Keeper)
+	for tag, onLent := range neighbours {
+		ours += byKeeper[tag].seconds() * onLent
+	}
+
+	busy := min((now.busy-before.busy)/capacity, 1)
+	sample.CpuGuests, sample.CpuSublet = min(byKeeper[keeper].seconds()/capacity, 1), min(ours/capacity, 1)
+	sample.CpuOwner = max(busy-sample.GetCpuGuests()-sample.GetCpuSublet(), 0)
+	used := now.memoryTotal - now.memoryAvailable
+	sample.MemoryOwnerBytes = used - min(used, tagged)
+	pressure := func(resource string) *float64 {
+		total, ok := now.stalled[resource]
+		if !ok {
+			return nil
+		}
+		return new(min(max(total-before.stalled[resource], 0)/elapsed, 1))
+	}
+	sample.CpuPressure, sample.MemoryPressure, sample.IoPressure = pressure("cpu"), pressure("memory"), pressure("io")
+	if sample.CpuPressure != nil {
+		// Pressure is the whole machine's, and guests that starve each other raise it too. The owner
+		// cannot have stalled anything for longer than it ran, nor on cores that stood idle.
+		sample.OwnerPressure = new(min(sample.GetCpuPressure(), sample.GetCpuOwner()*busy))
+	}
+	return sample, uses
+}
+
+const (
+	floorShare = 50
+	maxFloor   = 2 << 30
+)
+
+// DiskRoom is how much guests may still write under dir. The owner keeps a floor of 2 % of the disk, up to 2 GiB.
+func DiskRoom(dir string) (uint64, error) {
+	var st unix.Statfs_t
+	if err := unix.Statfs(dir, &st); err != nil {
+		return 0, err
+	}
+	free, floor := st.Bavail*uint64(st.Bsize), min(st.Blocks*uint64(st.Bsize)/floorShare, maxFloor)
+	return free - min(free, floor), nil
+}

@@ -1,0 +1,134 @@
+//go:build linux
+
+package agent
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	"go.opentelemetry.io/otel/attribute"
+
+	"github.com/sublet/sublet/internal/blob"
+	"github.com/sublet/sublet/internal/blob/remote"
+	"github.com/sublet/sublet/internal/bus"
+	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/tracing"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/proc"
+)
+
+// scanAnswerWithin is how long a caller is kept waiting before it is told to ask again.
+const scanAnswerWithin = time.Second
+
+// share is the latest scan made for a move's target.
+type share struct {
+	mu     sync.Mutex
+	latest *sharedScan
+}
+
+// sharedScan's results may be read once done is closed.
+type sharedScan struct {
+	id      string
+	cancel  context.CancelFunc
+	done    chan struct{}
+	encoded *blob.Encoded
+	err     error
+}
+
+// serveChunks answers the one member that a directory's order names as its reader.
+func (a *agent) serveChunks(ctx context.Context, req remote.Request) ([]byte, error) {
+	w := a.worker(req.GetGrant())
+	if w.currentOrder().GetReader() != req.Caller {
+		// The target's assignment can arrive before ours.
+		return nil, fleet.Refuse(fleet.TryLater, "%s has no order to let %s read %.200q", a.name, req.Caller, req.GetGrant())
+	}
+	switch req.Op {
+	case remote.OpScan:
+		return w.serveScan(ctx, req)
+	case remote.OpGet:
+		scan := w.share.finished()
+		if scan == nil {
+			// This agent has restarted since the scan. Scanning again finds the same chunks, or most of them.
+			w.beginScan(ctx, "", false)
+			return nil, fleet.Refuse(fleet.TryLater, "%s is scanning the directory", a.name)
+		}
+		return req.Answer(ctx, blob.FirstOf(scan.encoded.Read, w.tree.Read))
+	}
+	return nil, fleet.Refuse(fleet.Invalid, "a member has no operation %.20q", req.Op)
+}
+
+func (s *share) finished() *sharedScan {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.latest == nil {
+		return nil
+	}
+	select {
+	case <-s.latest.done:
+		return s.latest
+	default:
+		return nil
+	}
+}
+
+func (w *worker) serveScan(ctx context.Context, req remote.Request) ([]byte, error) {
+	v := w.ownView()
+	stopped := v.current && v.order.GetGoal() == pb.Goal_GOAL_STOP && !v.facts.Alive
+	if !v.facts.Filled || req.GetFinal() && !stopped {
+		return nil, fleet.Refuse(fleet.TryLater, "the directory is not ready to be read")
+	}
+	scan := w.beginScan(ctx, req.GetScan(), req.GetFinal())
+	select {
+	case <-scan.done:
+		if scan.err != nil {
+			return nil, fleet.Refuse(fleet.Conflict, "%s", brief(scan.err.Error()))
+		}
+		return bus.Encode(&pb.BlobReply{Manifest: scan.encoded.ID})
+	case <-time.After(scanAnswerWithin):
+		return bus.Encode(&pb.BlobReply{})
+	}
+}
+
+// beginScan returns the scan with this id, starting it if it is new. The id "" accepts any.
+func (w *worker) beginScan(ctx context.Context, id string, final bool) *sharedScan {
+	w.share.mu.Lock()
+	defer w.share.mu.Unlock()
+	if last := w.share.latest; last != nil {
+		if last.id == id || id == "" {
+			return last
+		}
+		last.cancel()
+	}
+	ctx, cancel := context.WithCancel(ctx)
+	scan := &sharedScan{id: id, cancel: cancel, done: make(chan struct{})}
+	w.share.latest = scan
+	go func() {
+		defer cancel()
+		defer close(scan.done)
+		ctx, end := tracing.Start(ctx, w.agent.tracer, "scan", attribute.String("program", w.currentOrder().GetName()), attribute.Bool("final", final))
+		scanned, err := w.tree.Scan(ctx, blob.ScanOptions{Writing: w.writing})
+		if scan.err = err; err != nil {
+			end(err)
+			return
+		}
+		scan.encoded, scan.err = blob.Encode(scanned.Manifest)
+		end(scan.err, tracing.Bytes("bytes_read", scanned.ReadBytes))
+	}()
+	return scan
+}
+
+// writing lists the files that the directory's processes have open for writing.
+func (w *worker) writing() (files map[blob.FileID]bool, complete bool) {
+	alive := w.ownView().alive
+	if len(alive) == 0 {
+		return nil, true
+	}
+	found, err := w.agent.finder.Find()
+	var pids []int
+	for _, run := range alive {
+		pids = append(pids, found[proc.Tag(run.GetTag())]...)
+	}
+	files, complete = proc.Writing(pids)
+	return files, complete && err == nil
+}

@@ -1,0 +1,179 @@
+//go:build linux
+
+package agent
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"sync"
+	"time"
+
+	"github.com/nats-io/nats.go"
+
+	"github.com/sublet/sublet/internal/bus"
+	"github.com/sublet/sublet/internal/fleet"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/keeper"
+)
+
+// Output shares the beats' connection, which keeps it in order with them, so only this much of a run's goes at a time.
+const (
+	shipAtOnce    = 512 << 10
+	shipEvery     = 25 * time.Millisecond
+	confirmWithin = 2 * time.Second
+	finishWithin  = 3 * time.Second
+)
+
+// shipper sends the keeper's spooled output to the bus, and lets the keeper forget runs that are done with.
+// The stream acknowledges nothing, so output counts as sent once the server has answered a ping behind it.
+// What is sent twice, readers drop by its offset.
+type shipper struct {
+	agent *agent
+	wake  signal
+
+	mu       sync.Mutex
+	progress map[string]*shipment
+}
+
+type shipment struct {
+	cursor    keeper.Cursor
+	confirmed uint64
+}
+
+func newShipper(a *agent) *shipper {
+	return &shipper{agent: a, wake: newSignal(), progress: map[string]*shipment{}}
+}
+
+func (s *shipper) run(ctx context.Context) {
+	for {
+		if !s.round() {
+			select {
+			case <-s.wake:
+			case <-ctx.Done():
+			}
+		}
+		if !bus.Pause(ctx, shipEvery) {
+			return
+		}
+	}
+}
+
+// finish sends what is left, as far as that goes quickly. The rest waits on disk for the next agent.
+func (s *shipper) finish() {
+	for deadline := time.Now().Add(finishWithin); s.agent.control.IsConnected() && s.round() && time.Now().Before(deadline); {
+		continue
+	}
+}
+
+func (s *shipper) sentFile(key string) string {
+	return filepath.Join(keeper.RunDir(s.agent.keeper.Dir, key), "sent")
+}
+
+// shipment must be called with the lock held.
+func (s *shipper) shipment(key string) *shipment {
+	if s.progress[key] == nil {
+		text, _ := os.ReadFile(s.sentFile(key)) // Without it, everything is sent again.
+		offset, _ := strconv.ParseUint(string(text), 10, 64)
+		s.progress[key] = &shipment{keeper.Cursor{Offset: offset}, offset}
+	}
+	return s.progress[key]
+}
+
+func (s *shipper) shipEnded() { s.ship((*pb.Run).GetEnded) }
+
+// ship publishes some output of each run that passes, and returns the offsets reached beyond those confirmed.
+func (s *shipper) ship(keep func(*pb.Run) bool) map[string]uint64 {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	runs, _ := s.agent.keeper.Runs(keep)
+	slices.SortFunc(runs, func(a, b *pb.Run) int { return cmp.Compare(a.GetStartedAt(), b.GetStartedAt()) })
+	reached := map[string]uint64{}
+	for _, run := range runs {
+		if run.GetOutputBytes() == 0 {
+			continue
+		}
+		key := run.GetLaunch().GetKey()
+		sh := s.shipment(key)
+		if sh.cursor.Offset < run.GetOutputBytes() && s.agent.control.IsConnected() {
+			s.publish(run, sh)
+		}
+		if sh.confirmed < max(sh.cursor.Offset, run.GetOutputBytes()) {
+			reached[key] = sh.cursor.Offset
+		}
+	}
+	return reached
+}
+
+func (s *shipper) publish(run *pb.Run, sh *shipment) {
+	launch := run.GetLaunch()
+	pieces := sh.cursor.Read(keeper.RunDir(s.agent.keeper.Dir, launch.GetKey()), shipAtOnce)
+	if len(pieces) == 0 {
+		sh.cursor.Offset = run.GetOutputBytes() // The disk did not take it.
+	}
+	for _, piece := range pieces {
+		err := s.agent.control.PublishMsg(&nats.Msg{Subject: launch.GetLogSubject(), Data: piece.Data, Header: nats.Header{
+			bus.LogStreamHeader: {fleet.Word(piece.Stream)}, bus.LogAttemptHeader: {fmt.Sprint(launch.GetAttempt())},
+			bus.LogRunHeader: {fmt.Sprintf("%x", run.GetTag()&0xffffffffffff)}, bus.LogOffsetHeader: {fmt.Sprint(piece.Offset)},
+		}})
+		if err != nil {
+			sh.cursor = keeper.Cursor{Offset: sh.confirmed}
+			return
+		}
+	}
+}
+
+// round reports whether there is more to do.
+func (s *shipper) round() bool {
+	nc := s.agent.control
+	reconnects := nc.Stats().Reconnects
+	reached := s.ship(func(*pb.Run) bool { return true })
+	arrived := len(reached) > 0 && nc.FlushTimeout(confirmWithin) == nil && nc.Stats().Reconnects == reconnects
+	s.mu.Lock()
+	for key, offset := range reached {
+		if sh := s.shipment(key); arrived {
+			sh.confirmed = offset
+			s.recordSent(key, offset)
+		} else {
+			sh.cursor = keeper.Cursor{Offset: sh.confirmed}
+		}
+	}
+	s.mu.Unlock()
+	if len(reached) == 0 || arrived {
+		s.forgetDone()
+	}
+	return len(reached) > 0
+}
+
+// recordSent writes in place, as offsets only grow longer: truncating a file makes ext4 flush it. A failure only has output sent again.
+func (s *shipper) recordSent(key string, offset uint64) {
+	if f, err := os.OpenFile(s.sentFile(key), os.O_WRONLY|os.O_CREATE, 0o600); err == nil {
+		_, _ = fmt.Fprint(f, offset)
+		_ = f.Close()
+	}
+}
+
+func (s *shipper) forgetDone() {
+	if s.agent.appliedMark() == nil {
+		return
+	}
+	runs, _ := s.agent.keeper.Runs((*pb.Run).GetEnded)
+	for _, run := range runs {
+		if s.agent.worker(run.GetLaunch().GetDirectory()).needs(run) {
+			continue
+		}
+		key := run.GetLaunch().GetKey()
+		s.mu.Lock()
+		sent := s.shipment(key).confirmed >= run.GetOutputBytes()
+		s.mu.Unlock()
+		if sent && s.agent.keeper.Forget(key) == nil {
+			s.mu.Lock()
+			delete(s.progress, key)
+			s.mu.Unlock()
+		}
+	}
+}

@@ -1,0 +1,172 @@
+//go:build linux
+
+package agent
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"os"
+	"slices"
+	"time"
+
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	"github.com/sublet/sublet/internal/blob"
+	"github.com/sublet/sublet/internal/blob/remote"
+	"github.com/sublet/sublet/internal/fleet"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/proc"
+)
+
+const (
+	// firstSnapshotAfter comes early, or work that moves more often than it is snapshotted would never have one.
+	firstSnapshotAfter = time.Minute
+	retrySnapshotAfter = 30 * time.Second
+	snapshotRounds     = 3
+	frozenAtMost       = 30 * time.Second
+	storePatience      = time.Minute
+	namedOpenFiles     = 3
+)
+
+func snapshotEvery(spec *pb.Spec) time.Duration {
+	if spec.GetMigrate() != pb.Migrate_MIGRATE_STATE {
+		return 0
+	}
+	return spec.GetSnapshotEvery().AsDuration()
+}
+
+// snapshot stores the directory. A failure costs the guest nothing, so it is only logged and tried again.
+func (w *worker) snapshot(ctx context.Context, v view) {
+	snapshot, err := w.takeSnapshot(ctx, v)
+	next := snapshotEvery(v.spec)
+	if err != nil {
+		if next = min(next, retrySnapshotAfter); ctx.Err() == nil {
+			w.agent.Log.Warn("cannot take a snapshot", "directory", w.name, "error", err)
+		}
+	}
+	w.update(func(s *state) {
+		s.snapshotAt, s.attempt.snapshot = time.Now().Add(next), cmp.Or(snapshot, s.attempt.snapshot)
+	})
+}
+
+// takeSnapshot uploads in rounds while the guest runs, then freezes it for a last look. What that finds
+// new is only copied aside, so the guest never stands still for the network.
+func (w *worker) takeSnapshot(ctx context.Context, v view) (*pb.Snapshot, error) {
+	store := w.agent.holder(fleet.Store, "")
+	store.Patience = storePatience
+	previous, err := w.agent.stored(ctx, cmp.Or(v.order.GetSnapshot(), v.shipped()))
+	if err != nil && !errors.Is(err, blob.ErrGone) {
+		return nil, err
+	}
+	stored, err := w.uploadAhead(ctx, store)
+	if err != nil {
+		return nil, err
+	}
+	aside, err := newAside(w.dir)
+	if err != nil {
+		return nil, err
+	}
+	defer aside.file.Close()
+
+	key := v.guest.GetLaunch().GetKey()
+	if err := w.agent.keeper.Freeze(key, proc.Now()+frozenAtMost); err != nil {
+		return nil, err
+	}
+	takenAt := timestamppb.Now()
+	scanned, err := w.tree.Scan(ctx, blob.ScanOptions{Writing: w.writing, SkipOpen: true})
+	if err == nil {
+		fresh := slices.DeleteFunc(blob.Chunks(scanned.Manifest), func(c *pb.Chunk) bool { return stored[blob.HashOf(c.GetHash())] })
+		err = w.setAside(ctx, aside, fresh)
+	}
+	if err = errors.Join(err, w.agent.keeper.Thaw(key)); err != nil {
+		return nil, err
+	}
+
+	manifest := blob.KeepPrevious(scanned.Manifest, previous, scanned.Open)
+	id, _, err := store.Store(ctx, manifest, blob.FirstOf(aside.read, w.tree.Read))
+	if err != nil {
+		return nil, err
+	}
+	snapshot := &pb.Snapshot{Manifest: id, Attempt: v.order.GetAttempt(), Bytes: blob.Bytes(manifest), Shipped: v.shipped(), TakenAt: takenAt}
+	for _, name := range scanned.Open[:min(len(scanned.Open), namedOpenFiles)] {
+		snapshot.OpenFiles = append(snapshot.OpenFiles, brief(name))
+	}
+	return snapshot, nil
+}
+
+// uploadAhead returns the chunks that the store is then known to have.
+func (w *worker) uploadAhead(ctx context.Context, store remote.Client) (map[blob.Hash]bool, error) {
+	for round := 1; ; round++ {
+		scanned, err := w.tree.Scan(ctx, blob.ScanOptions{Writing: w.writing, SkipOpen: true})
+		if err != nil {
+			return nil, err
+		}
+		chunks := blob.Chunks(scanned.Manifest)
+		sent, err := store.Upload(ctx, chunks, w.tree.Read)
+		if err != nil {
+			return nil, err
+		}
+		if sent >= littleLeft && round < snapshotRounds {
+			continue
+		}
+		missing, err := store.Missing(ctx, chunks)
+		stored := map[blob.Hash]bool{}
+		for _, chunk := range chunks {
+			stored[blob.HashOf(chunk.GetHash())] = true
+		}
+		for _, chunk := range missing {
+			delete(stored, blob.HashOf(chunk.GetHash()))
+		}
+		return stored, err
+	}
+}
+
+// aside holds chunks in a file that has no name, so that nothing is left behind.
+type aside struct {
+	file   *os.File
+	chunks map[blob.Hash]*pb.Chunk
+}
+
+func newAside(dir string) (*aside, error) {
+	file, err := os.CreateTemp(dir, "snapshot")
+	if err != nil {
+		return nil, err
+	}
+	if err := os.Remove(file.Name()); err != nil {
+		return nil, errors.Join(err, file.Close())
+	}
+	return &aside{file, map[blob.Hash]*pb.Chunk{}}, nil
+}
+
+func (w *worker) setAside(ctx context.Context, aside *aside, chunks []*pb.Chunk) error {
+	if err := w.room(blob.Size(chunks)); err != nil {
+		return err
+	}
+	var offset int64
+	for _, chunk := range chunks {
+		hash := blob.HashOf(chunk.GetHash())
+		data := w.tree.Read(hash)
+		if data == nil {
+			return errors.New("a file changed while the guest was frozen")
+		}
+		if _, err := aside.file.Write(data); err != nil || ctx.Err() != nil {
+			return cmp.Or(err, ctx.Err())
+		}
+		aside.chunks[hash] = &pb.Chunk{Size: chunk.GetSize(), Offset: offset}
+		offset += int64(len(data))
+	}
+	return nil
+}
+
+func (a *aside) read(hash blob.Hash) []byte {
+	chunk := a.chunks[hash]
+	if chunk == nil {
+		return nil
+	}
+	data := make([]byte, chunk.GetSize())
+	if _, err := a.file.ReadAt(data, chunk.GetOffset()); err != nil {
+		return nil
+	}
+	return data
+}

@@ -1,0 +1,26 @@
+//go:build !linux
+
+package agent
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+)
+
+var errUnsupported = errors.New("only a Linux machine can be a member; here, use `sublet up --members 0`")
+
+// Run fails: the agent needs Linux.
+func Run(context.Context, Config) error { return errUnsupported }
+
+// Keep fails: the keeper needs Linux.
+func Keep(string, *slog.Logger) error { return errUnsupported }
+
+// ThisMachine fails: the agent needs Linux.
+func ThisMachine() (Machine, error) { return Machine{}, errUnsupported }
+
+// TagAsOwn does nothing, as no member here could mistake this process for its owner's.
+func TagAsOwn() error { return nil }
+
+// ActAsOwner fails: the agent needs Linux.
+func ActAsOwner(int) error { return errUnsupported }

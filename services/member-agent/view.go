@@ -1,0 +1,175 @@
+//go:build linux
+
+package agent
+
+import (
+	"cmp"
+	"strings"
+	"time"
+
+	"google.golang.org/protobuf/types/known/durationpb"
+
+	"github.com/sublet/sublet/internal/fleet"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/plan"
+	"github.com/sublet/sublet/services/member-agent/proc"
+)
+
+const (
+	// consumersWithin keeps a consumer that never becomes ready from holding its producers back for ever.
+	consumersWithin = 30 * time.Second
+	maxDetail       = 400
+)
+
+// view is a worker's state and its keeper's runs at one moment, and the facts that follow from them.
+type view struct {
+	state
+	// current is false while the keeper is out of reach.
+	current bool
+	alive   []*pb.Run
+	// guest is this attempt's, and lastGuest the latest of any.
+	guest, lastGuest, setup *pb.Run
+	blockedBy               string
+	facts                   plan.Facts
+}
+
+func placementID(order *pb.Order) string {
+	return fleet.ReplicaID(fleet.Qualify(order.GetKeyspace(), order.GetName()), order.GetIndex())
+}
+
+// ownView leaves out what depends on other workers.
+func (w *worker) ownView() view {
+	w.mu.Lock()
+	v, released := view{state: w.state}, w.released
+	w.mu.Unlock()
+	f, attempt := &v.facts, v.order.GetAttempt()
+	runs, current := w.agent.keeper.Runs(func(run *pb.Run) bool {
+		launch := run.GetLaunch()
+		return launch.GetDirectory() == w.name || living(run) && launch.GetPlacement() == placementID(v.order)
+	})
+	for _, run := range runs {
+		launch := run.GetLaunch()
+		if launch.GetDirectory() != w.name {
+			v.blockedBy = "waits for an earlier copy on this member to stop"
+			continue
+		}
+		if living(run) {
+			v.alive, f.Leftovers = append(v.alive, run), f.Leftovers || launch.GetAttempt() != attempt
+		}
+		if launch.GetKind() == pb.RunKind_RUN_KIND_GUEST {
+			if launch.GetAttempt() >= v.lastGuest.GetLaunch().GetAttempt() {
+				v.lastGuest = run
+			}
+			// A guest is launched only in a filled directory, but what was not durable does not outlast the boot.
+			f.Filled = f.Filled || run.GetBootId() == w.agent.bootID
+		}
+		if launch.GetAttempt() == attempt && launch.GetKind() == pb.RunKind_RUN_KIND_GUEST {
+			v.guest = run
+		} else if launch.GetAttempt() == attempt && launch.GetKind() == pb.RunKind_RUN_KIND_SETUP {
+			v.setup = run
+		}
+	}
+	v.current, f.Alive, f.Started = current, len(v.alive) > 0, v.guest != nil
+	if f.Started && v.order.GetGoal() == pb.Goal_GOAL_RUN {
+		f.Alive = living(v.guest) // A ready check may linger after it.
+	}
+	f.SettingUp = v.setup != nil && living(v.setup)
+	f.Whole = v.record.GetWhole()
+	f.Copied, f.Filled = v.attempt.copied, f.Filled || v.filled || f.Whole
+	f.ShipCurrent = v.shipped() == v.spec.GetShip()
+	f.SetUp = len(v.spec.GetSetup()) == 0 || v.record.GetSetUpFor() == v.spec.GetId()
+	f.Proved, f.Failed = v.attempt.upAt != 0, v.attempt.failure != ""
+	f.SnapshotDue = !v.snapshotAt.IsZero() && time.Now().After(v.snapshotAt) && snapshotEvery(v.spec) > 0
+	orphanedAt := v.record.GetOrphanedAt()
+	f.Released, f.Expired = released, orphanedAt != 0 && time.Since(time.Unix(orphanedAt, 0)) > keepOrphans
+	return v
+}
+
+// shipped is the shipment that the directory holds.
+func (s state) shipped() string {
+	if s.record.GetWhole() {
+		return s.record.GetShipped()
+	}
+	return s.order.GetDirectory().GetShipped()
+}
+
+func (w *worker) view() view {
+	v := w.ownView()
+	stopping := v.order.GetGoal() == pb.Goal_GOAL_STOP
+	if stopping {
+		v.blockedBy = ""
+	}
+	for _, name := range v.order.GetAfter() {
+		other := w.agent.worker(name)
+		if other == nil {
+			continue
+		}
+		switch o := other.ownView(); {
+		case stopping && o.facts.Alive:
+			v.blockedBy = "waits for " + o.order.GetName() + ", which feeds it, to stop"
+		case !stopping && !o.serving() && time.Since(v.attempt.since) < consumersWithin:
+			v.blockedBy = "waits for " + o.order.GetName() + ", which it feeds, to be ready"
+		}
+	}
+	if !stopping && v.spec.GetExclusive() && w.agent.leaseFor(w, v.order.GetAttempt()) == 0 {
+		v.blockedBy = "waits for a lease from the leader"
+	}
+	v.facts.Blocked = v.blockedBy != ""
+	return v
+}
+
+// serving reports whether a consumer is ready to be fed: its ready check has passed or, if it has none, it has started.
+func (v view) serving() bool {
+	return v.order.GetGoal() == pb.Goal_GOAL_RUN && v.facts.Started && v.facts.Alive && v.guest.GetStopAt() == 0 &&
+		(v.facts.Proved || v.spec != nil && v.spec.GetReady() == nil)
+}
+
+// report returns nil for a directory that has no order.
+func (w *worker) report() *pb.Report {
+	v := w.view()
+	if v.order == nil {
+		return nil
+	}
+	r := &pb.Report{
+		Directory: w.name, Attempt: v.order.GetAttempt(), Goal: v.order.GetGoal(), Phase: plan.Phase(v.order, v.facts),
+		Filled: v.facts.Filled, Whole: v.facts.Whole, Proved: v.facts.Proved, Lost: v.attempt.lost, Shipped: v.shipped(),
+		Progress: w.tree.Progress() + w.setupWork.Load() + v.setup.GetOutputBytes(), ReceivedBytes: w.receivedBytes.Load(),
+		Ports: v.guest.GetLaunch().GetPorts(), Snapshot: v.attempt.snapshot, Killed: v.guest.GetKilled(), Detail: v.attempt.waiting,
+	}
+	if !v.current || v.spec == nil && !v.facts.Failed && v.order.GetGoal() != pb.Goal_GOAL_STOP {
+		r.Phase = min(r.GetPhase(), pb.Phase_PHASE_PREPARING)
+	}
+	now := proc.Now()
+	if r.GetPhase() == pb.Phase_PHASE_ENDED {
+		r.Detail, r.Interrupted = cmp.Or(v.attempt.failure, v.guest.GetDetail()), v.guest.GetInterrupted() && !v.facts.Failed
+		r.RanFor = durationpb.New(time.Duration(v.guest.GetEndedAt() - v.guest.GetStartedAt()))
+	} else if !v.facts.Started {
+		r.Detail = cmp.Or(r.GetDetail(), v.blockedBy)
+	}
+	if v.lastGuest.GetStopAt() != 0 && v.lastGuest.GetBootId() == w.agent.bootID && v.order.GetGoal() == pb.Goal_GOAL_STOP {
+		r.SinceStop = durationpb.New(now - time.Duration(v.lastGuest.GetStopAt()))
+	}
+	if v.facts.Proved && v.order.GetMove() != "" {
+		r.SinceUp = durationpb.New(now - v.attempt.upAt)
+	}
+	r.Detail = brief(r.GetDetail())
+	return r
+}
+
+// brief makes text fit for a message: file names need not be UTF-8, and a beat has a bound.
+func brief(text string) string {
+	if len(text) > maxDetail {
+		text = text[:maxDetail] + "…"
+	}
+	return strings.ToValidUTF8(text, "?")
+}
+
+// needs reports whether an ended run's record is still of use. w may be nil.
+func (w *worker) needs(run *pb.Run) bool {
+	if w == nil {
+		return false
+	}
+	v := w.ownView()
+	return v.record == nil || run.GetLaunch().GetAttempt() >= v.order.GetAttempt() ||
+		run.GetLaunch().GetKey() == v.lastGuest.GetLaunch().GetKey()
+}

@@ -1,0 +1,245 @@
+//go:build linux
+
+package agent
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/sublet/sublet/internal/blob"
+	"github.com/sublet/sublet/internal/bus"
+	"github.com/sublet/sublet/internal/tracing"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/keeper"
+	"github.com/sublet/sublet/services/member-agent/plan"
+)
+
+const (
+	keepOrphans = 24 * time.Hour
+	// lookEvery bounds a wait that no event ends, such as for a snapshot to fall due.
+	lookEvery = time.Second
+)
+
+// worker looks after one directory. Its goroutine alone acts; others read its state to report and to serve chunks.
+type worker struct {
+	agent *agent
+	name  string
+	// dir holds the record and work, the guest's own directory.
+	dir, work string
+	tree      *blob.Tree
+	wake      signal
+	share     share
+
+	diskBytes, receivedBytes, setupWork atomic.Uint64
+
+	mu sync.Mutex
+	// latest is the leader's newest order. It becomes the state's only between actions, so that
+	// no report answers an order while work on an earlier one is still going on.
+	latest    *pb.Order
+	released  bool
+	interrupt context.CancelFunc
+	state     state
+}
+
+// state is replaced field by field, and never changed through its pointers, so a copy can be read freely.
+type state struct {
+	order  *pb.Order
+	spec   *pb.Spec
+	record *pb.DirectoryRecord
+	// filled is true of the directory from the end of its first complete copy.
+	filled     bool
+	snapshotAt time.Time
+	attempt    attemptState
+}
+
+// attemptState starts afresh with each attempt.
+type attemptState struct {
+	since        time.Time
+	copied, lost bool
+	// upAt is when the guest came up, on the boot clock, and is set once it has proved ok.
+	upAt             time.Duration
+	failure, waiting string
+	snapshot         *pb.Snapshot
+}
+
+func newWorker(a *agent, name string) *worker {
+	dir := filepath.Join(a.directories(), name)
+	work := filepath.Join(dir, "work")
+	return &worker{agent: a, name: name, dir: dir, work: work, tree: blob.NewTree(work), wake: newSignal(), interrupt: func() {}}
+}
+
+// give passes on the leader's word. Work in hand is broken off only if the order asks for something else.
+func (w *worker) give(order *pb.Order, released bool) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if old := w.latest; order.GetAttempt() != old.GetAttempt() || order.GetGoal() != old.GetGoal() || order.GetMove() != old.GetMove() {
+		w.interrupt()
+	}
+	w.latest, w.released = order, w.released || released
+}
+
+// isOrdered reports whether the leader wants this attempt to run. w may be nil.
+func (w *worker) isOrdered(attempt uint32) bool {
+	if w == nil {
+		return false
+	}
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return w.latest.GetGoal() == pb.Goal_GOAL_RUN && w.latest.GetAttempt() == attempt
+}
+
+// currentOrder allows a nil w.
+func (w *worker) currentOrder() *pb.Order {
+	if w == nil {
+		return nil
+	}
+	return w.currentState().order
+}
+
+func (w *worker) currentState() state {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return w.state
+}
+
+func (w *worker) update(change func(*state)) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	change(&w.state)
+}
+
+func (w *worker) say(format string, args ...any) {
+	w.update(func(s *state) { s.attempt.waiting = fmt.Sprintf(format, args...) })
+}
+
+func (w *worker) runs() []*pb.Run {
+	runs, _ := w.agent.keeper.Runs(func(run *pb.Run) bool { return run.GetLaunch().GetDirectory() == w.name })
+	return runs
+}
+
+func (w *worker) run(ctx context.Context) {
+	record := &pb.DirectoryRecord{}
+	if err := w.agent.readRecord(w.recordFile(), record); err != nil {
+		w.agent.Log.Error("leaving a directory alone", "directory", w.name, "error", err)
+		return
+	}
+	w.update(func(s *state) { s.record = record })
+	for ctx.Err() == nil {
+		if gone := w.step(ctx); gone {
+			return
+		}
+	}
+}
+
+// step takes up the latest order and does one thing about it.
+func (w *worker) step(ctx context.Context) (gone bool) {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	if w.adopt(cancel) {
+		w.agent.changed()
+	}
+	err := w.prepare(ctx)
+	if err == nil {
+		v := w.view()
+		action := plan.Next(v.order, v.facts)
+		if action == plan.Wait || !v.current {
+			w.await(ctx, lookEvery)
+			return false
+		}
+		if action == plan.Remove {
+			return w.remove(ctx)
+		}
+		err = w.do(tracing.Within(ctx, v.order.GetTraceparent()), action, v)
+	}
+	switch {
+	case err == nil || ctx.Err() != nil:
+	case errors.Is(err, keeper.ErrUnreachable) || bus.Transient(err):
+		bus.Pause(ctx, beatAgainAfter)
+	default:
+		w.fail(err)
+	}
+	w.say("")
+	w.agent.changed()
+	return false
+}
+
+func (w *worker) fail(err error) {
+	w.agent.Log.Warn("cannot carry out an order", "directory", w.name, "error", err)
+	w.update(func(s *state) { s.attempt.failure, s.attempt.lost = err.Error(), errors.Is(err, errLost) })
+}
+
+// adopt reports whether the order has changed in a way that the leader is waiting to hear of.
+func (w *worker) adopt(interrupt context.CancelFunc) bool {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	s, old := &w.state, w.state.order
+	s.order, w.interrupt = w.latest, interrupt
+	switch {
+	case s.order.GetAttempt() != old.GetAttempt() || old == nil && s.order != nil:
+		s.attempt = attemptState{since: time.Now()}
+	case s.order.GetGoal() != old.GetGoal():
+		s.attempt.failure, s.attempt.lost = "", false
+	default:
+		return false
+	}
+	if s.spec.GetId() != s.order.GetSpec() {
+		s.spec = nil
+	}
+	return true
+}
+
+// await reports whether ctx is still alive.
+func (w *worker) await(ctx context.Context, most time.Duration) bool {
+	select {
+	case <-w.wake:
+	case <-time.After(most):
+	case <-ctx.Done():
+	}
+	return ctx.Err() == nil
+}
+
+func (w *worker) do(ctx context.Context, action plan.Action, v view) error {
+	switch action {
+	case plan.Stop:
+		return w.stop(ctx, v)
+	case plan.Copy:
+		return w.copyAhead(ctx, v)
+	case plan.Fill:
+		return w.fill(ctx, v)
+	case plan.Persist:
+		return w.persist(ctx, v)
+	case plan.Overlay:
+		return w.overlay(ctx, v)
+	case plan.Setup:
+		return w.setUp(ctx, v)
+	case plan.Start:
+		return w.start(ctx, v)
+	case plan.Prove:
+		return w.prove(ctx, v)
+	case plan.Snapshot:
+		w.snapshot(ctx, v)
+	case plan.Wait, plan.Remove:
+	}
+	return nil
+}
+
+// remove deletes the record first, so that a directory which is half gone can never pass for whole.
+func (w *worker) remove(ctx context.Context) (gone bool) {
+	w.update(func(s *state) { s.record, s.filled = &pb.DirectoryRecord{OrphanedAt: s.record.GetOrphanedAt()}, false })
+	if err := errors.Join(os.RemoveAll(w.recordFile()), blob.RemoveAll(w.dir)); err != nil {
+		w.agent.Log.Error("cannot remove a directory", "directory", w.name, "error", err)
+		bus.Pause(ctx, time.Minute)
+		return false
+	}
+	w.agent.mu.Lock()
+	defer w.agent.mu.Unlock()
+	delete(w.agent.workers, w.name)
+	w.agent.shipper.wake.raise()
+	return true
+}

@@ -1,0 +1,77 @@
+// Package collector keeps what members send and users read: guests' output, stored files and traces.
+//
+// Output and spans go straight into streams, so none is lost while the collector is down.
+package collector
+
+import (
+	"context"
+	"log/slog"
+	"time"
+
+	"github.com/nats-io/nats.go/jetstream"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/sublet/sublet/internal/bus"
+	"github.com/sublet/sublet/services/metrics-collector/logs"
+	"github.com/sublet/sublet/services/metrics-collector/store"
+	"github.com/sublet/sublet/services/metrics-collector/traces"
+)
+
+// Config is how to run the collector.
+type Config struct {
+	Identity bus.Identity
+	Log      *slog.Logger
+	// Ready is called once it answers.
+	Ready func()
+}
+
+const afterFailure = 500 * time.Millisecond
+
+// Run serves until ctx ends.
+func Run(ctx context.Context, cfg Config) error {
+	exporter, err := traces.ExporterFromEnvironment()
+	if err != nil {
+		return err
+	}
+	nc, err := bus.ConnectService(cfg.Identity, cfg.Log)
+	if err != nil {
+		return err
+	}
+	defer nc.Close()
+	js, err := jetstream.New(nc)
+	if err != nil {
+		return err
+	}
+	for {
+		err := serve(ctx, cfg, js, exporter)
+		if ctx.Err() == nil && nc.IsConnected() {
+			cfg.Log.Warn("cannot serve; trying again", "error", err)
+		}
+		if !bus.Pause(ctx, afterFailure) {
+			return nil
+		}
+	}
+}
+
+func serve(ctx context.Context, cfg Config, js jetstream.JetStream, exporter traces.Exporter) error {
+	files, err := store.Open(ctx, js, cfg.Log)
+	if err != nil {
+		return err
+	}
+	group, ctx := errgroup.WithContext(ctx)
+	stop, err := bus.Serve(ctx, js.Conn(), "sublet-metrics", "keeps sublet's logs, stored files and traces", []bus.Endpoint{
+		bus.Handle(bus.Logs, "read a program's output", logs.Reader{JS: js}.Read),
+		bus.Handle(bus.Trace, "read a trace", traces.NewIndex(js).Read),
+	})
+	if err != nil {
+		return err
+	}
+	defer stop()
+	group.Go(func() error { return files.Run(ctx) })
+	group.Go(func() error { return logs.Trim(ctx, js, cfg.Log, logs.MaxBytesPerReplica) })
+	if exporter != nil {
+		group.Go(func() error { return traces.Forward(ctx, js, exporter, cfg.Log) })
+	}
+	cfg.Ready()
+	return group.Wait()
+}

@@ -1,0 +1,160 @@
+package store
+
+import (
+	"bytes"
+	"context"
+	"crypto/rand"
+	"encoding/base64"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/nats-io/nats.go/jetstream"
+
+	"github.com/sublet/sublet/internal/blob"
+	"github.com/sublet/sublet/internal/blob/remote"
+	"github.com/sublet/sublet/internal/fleet"
+)
+
+// A pack is one object holding one batch of chunks. Every object costs two synced writes,
+// so an object for each chunk would take minutes over a directory of small files.
+// Its body is the chunks as frames, and its metadata lists their hashes in the same order.
+const (
+	formatKey  = "format"
+	packFormat = "1"
+	hashesKey  = "hashes"
+	// A pack goes as one message, and so takes one synced write.
+	packMessageBytes = 1000 << 10
+)
+
+// place is where a chunk is kept.
+type place struct {
+	pack     string
+	position int
+	// wantedAt is when an upload last counted on it.
+	wantedAt time.Time
+}
+
+func (s *Store) loadIndex(ctx context.Context) error {
+	packs, err := s.objects.List(ctx)
+	if err != nil && !errors.Is(err, jetstream.ErrNoObjectsFound) {
+		return err
+	}
+	for _, pack := range packs {
+		raw, err := base64.StdEncoding.DecodeString(pack.Metadata[hashesKey])
+		if err != nil || pack.Metadata[formatKey] != packFormat {
+			s.log.Warn("leaving alone an object that is not a pack of this release", "object", pack.Name)
+			continue
+		}
+		var hashes []blob.Hash
+		for hash := range slices.Chunk(raw, len(blob.Hash{})) {
+			hashes = append(hashes, blob.HashOf(hash))
+		}
+		s.index(pack.Name, hashes)
+	}
+	return nil
+}
+
+func (s *Store) index(pack string, hashes []blob.Hash) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.packs[pack] = hashes
+	for i, hash := range hashes {
+		s.places[hash] = place{pack, i, time.Now()}
+	}
+}
+
+// want reports whether a chunk is stored, and if so keeps it from the next collections.
+func (s *Store) want(hash blob.Hash) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	at, ok := s.places[hash]
+	if ok {
+		at.wantedAt = time.Now()
+		s.places[hash] = at
+	}
+	return ok
+}
+
+func (s *Store) writePack(ctx context.Context, chunks [][]byte) error {
+	if len(chunks) == 0 {
+		return nil
+	}
+	var body, raw []byte
+	hashes := make([]blob.Hash, len(chunks))
+	for i, data := range chunks {
+		hashes[i] = blob.Sum(data)
+		body, raw = remote.AppendFrame(body, data), append(raw, hashes[i][:]...)
+	}
+	name := rand.Text()
+	_, err := s.objects.Put(ctx, jetstream.ObjectMeta{
+		Name: name, Metadata: map[string]string{formatKey: packFormat, hashesKey: base64.StdEncoding.EncodeToString(raw)},
+		Opts: &jetstream.ObjectMetaOptions{ChunkSize: packMessageBytes},
+	}, bytes.NewReader(body))
+	if _, refused := errors.AsType[*jetstream.APIError](err); refused {
+		return fleet.Refuse(fleet.Conflict, "the store refused it (%v); if it is full, delete programs or raise the cap of stream OBJ_blobs", err)
+	}
+	if err == nil {
+		s.index(name, hashes)
+	}
+	return err
+}
+
+func (s *Store) readPack(ctx context.Context, name string) ([][]byte, error) {
+	if chunks, ok := s.recent.Get(name); ok {
+		return chunks, nil
+	}
+	body, err := s.objects.GetBytes(ctx, name)
+	if err != nil {
+		return nil, fmt.Errorf("pack %s: %w", name, err)
+	}
+	chunks, err := remote.Unframe(body)
+	if err == nil {
+		s.recent.Add(name, chunks)
+	}
+	return chunks, err
+}
+
+// Get makes the store a blob.Source.
+func (s *Store) Get(ctx context.Context, hashes []blob.Hash) ([][]byte, error) {
+	// A collection must not delete a pack between the look-up and the read.
+	s.deleting.RLock()
+	defer s.deleting.RUnlock()
+	data := make([][]byte, len(hashes))
+	for i, hash := range hashes {
+		s.mu.Lock()
+		at, ok := s.places[hash]
+		s.mu.Unlock()
+		if !ok {
+			continue
+		}
+		chunks, err := s.readPack(ctx, at.pack)
+		switch {
+		case errors.Is(err, jetstream.ErrObjectNotFound) || errors.Is(err, jetstream.ErrDigestMismatch):
+			// Forgetting it lets the next upload mend it.
+			s.log.Error("a pack is damaged or gone", "error", err)
+			s.forget(at.pack)
+		case err != nil:
+			return nil, err
+		case at.position < len(chunks):
+			data[i] = chunks[at.position]
+		}
+	}
+	return data, nil
+}
+
+func (s *Store) forget(pack string) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.forgetLocked(pack)
+}
+
+func (s *Store) forgetLocked(pack string) {
+	for _, hash := range s.packs[pack] {
+		if s.places[hash].pack == pack {
+			delete(s.places, hash)
+		}
+	}
+	delete(s.packs, pack)
+}

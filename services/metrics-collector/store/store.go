@@ -1,0 +1,164 @@
+// Package store keeps shipped code and snapshots as chunks in the Object Store, and serves them to those the leader allows.
+package store
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"slices"
+	"sync"
+	"time"
+
+	lru "github.com/hashicorp/golang-lru/v2"
+	"github.com/hashicorp/golang-lru/v2/expirable"
+	"github.com/nats-io/nats.go/jetstream"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/sublet/sublet/internal/blob"
+	"github.com/sublet/sublet/internal/blob/remote"
+	"github.com/sublet/sublet/internal/bus"
+	"github.com/sublet/sublet/internal/fleet"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+)
+
+const (
+	recentPacks    = 16
+	openGrants     = 32
+	grantLasts     = time.Minute
+	requestTimeout = time.Minute
+)
+
+// Store is the holder named "store". One may run in a fleet.
+type Store struct {
+	js      jetstream.JetStream
+	objects jetstream.ObjectStore
+	log     *slog.Logger
+	recent  *lru.Cache[string, [][]byte]
+	grants  *expirable.LRU[[2]string, map[blob.Hash]bool]
+
+	deleting sync.RWMutex
+	mu       sync.Mutex
+	packs    map[string][]blob.Hash
+	places   map[blob.Hash]place
+}
+
+// Open reads the index of what is stored.
+func Open(ctx context.Context, js jetstream.JetStream, log *slog.Logger) (*Store, error) {
+	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+	defer cancel()
+	objects, err := js.ObjectStore(ctx, bus.BlobsBucket)
+	if err != nil {
+		return nil, err
+	}
+	recent, err := lru.New[string, [][]byte](recentPacks)
+	if err != nil {
+		return nil, err
+	}
+	s := &Store{js: js, objects: objects, log: log, recent: recent, packs: map[string][]blob.Hash{}, places: map[blob.Hash]place{}}
+	if err := s.loadIndex(ctx); err != nil {
+		return nil, err
+	}
+	s.grants = expirable.NewLRU[[2]string, map[blob.Hash]bool](openGrants, nil, grantLasts)
+	return s, nil
+}
+
+// Run serves and collects until ctx ends.
+func (s *Store) Run(ctx context.Context) error {
+	group, ctx := errgroup.WithContext(ctx)
+	group.Go(func() error { return remote.Serve(ctx, s.js.Conn(), fleet.Store, s.handle) })
+	for bus.Pause(ctx, collectEvery) {
+		if err := s.collect(ctx, time.Now().Add(-keepWanted)); err != nil && ctx.Err() == nil {
+			s.log.Warn("cannot collect unused chunks this time", "error", err)
+		}
+	}
+	return group.Wait()
+}
+
+func (s *Store) handle(ctx context.Context, req remote.Request) ([]byte, error) {
+	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+	defer cancel()
+	body, err := s.perform(ctx, req)
+	if bus.Transient(err) {
+		return nil, fleet.Refuse(fleet.TryLater, "the store is waiting for the bus or the leader: %v", err)
+	}
+	return body, err
+}
+
+func (s *Store) perform(ctx context.Context, req remote.Request) ([]byte, error) {
+	switch req.Op {
+	case remote.OpGet:
+		allowed, err := s.granted(ctx, req.Caller, req.GetGrant())
+		if errors.Is(err, blob.ErrGone) {
+			return req.Answer(ctx, blob.FirstOf())
+		}
+		if err != nil {
+			return nil, err
+		}
+		if slices.ContainsFunc(req.GetHashes(), func(raw []byte) bool { return !allowed[blob.HashOf(raw)] }) {
+			return nil, fleet.Refuse(fleet.Forbidden, "%s asked for a chunk outside its grant", req.Caller)
+		}
+		return req.Answer(ctx, s)
+	case remote.OpMissing:
+		reply := &pb.BlobReply{}
+		for i, raw := range req.GetHashes() {
+			if !s.want(blob.HashOf(raw)) {
+				reply.Missing = append(reply.Missing, uint32(i))
+			}
+		}
+		return bus.Encode(reply)
+	case remote.OpPut:
+		if len(req.Chunks) > blob.MaxBatchChunks {
+			return nil, fleet.Refuse(fleet.Invalid, "a put holds at most %d chunks", blob.MaxBatchChunks)
+		}
+		return nil, s.writePack(ctx, slices.DeleteFunc(req.Chunks, func(data []byte) bool { return data == nil || s.want(blob.Sum(data)) }))
+	case remote.OpSeal:
+		return nil, s.seal(ctx, req.GetGrant())
+	}
+	return nil, fleet.Refuse(fleet.Invalid, "the store has no operation %.20q", req.Op)
+}
+
+// chunksOf returns every chunk that a stored manifest needs, its own included.
+func (s *Store) chunksOf(ctx context.Context, id string) (map[blob.Hash]bool, error) {
+	manifest, own, err := blob.Fetch(ctx, s, id)
+	if err != nil {
+		return nil, err
+	}
+	hashes := map[blob.Hash]bool{}
+	for _, chunk := range append(blob.Chunks(manifest), own...) {
+		hashes[blob.HashOf(chunk.GetHash())] = true
+	}
+	return hashes, nil
+}
+
+func (s *Store) granted(ctx context.Context, caller, id string) (map[blob.Hash]bool, error) {
+	if allowed, ok := s.grants.Get([2]string{caller, id}); ok {
+		return allowed, nil
+	}
+	reply := &pb.GrantReply{}
+	asking, cancel := context.WithTimeout(ctx, time.Second)
+	defer cancel()
+	if err := bus.Call(asking, s.js.Conn(), bus.API(fleet.Metrics, bus.Grant), &pb.GrantRequest{Caller: caller, Manifest: id}, reply); err != nil {
+		return nil, err
+	}
+	if !reply.GetGranted() {
+		return nil, fleet.Refuse(fleet.Forbidden, "%s has not been granted manifest %.12s", caller, id)
+	}
+	allowed, err := s.chunksOf(ctx, id)
+	if err == nil {
+		s.grants.Add([2]string{caller, id}, allowed)
+	}
+	return allowed, err
+}
+
+func (s *Store) seal(ctx context.Context, id string) error {
+	hashes, err := s.chunksOf(ctx, id)
+	for hash := range hashes {
+		if !s.want(hash) {
+			err = blob.ErrGone
+		}
+	}
+	if errors.Is(err, blob.ErrGone) {
+		return fleet.Refuse(fleet.NotFound, "a file changed while it was being stored; try again")
+	}
+	return err
+}
