@@ -1,0 +1,129 @@
+package client
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+
+	"google.golang.org/protobuf/proto"
+
+	"github.com/sublet/sublet/internal/bus"
+	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/spec"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+)
+
+// ApplyOptions tunes an apply.
+type ApplyOptions struct {
+	// DryRun says what would happen, and neither changes nor uploads anything.
+	DryRun bool
+}
+
+// Apply creates or changes programs, all or none. What a definition leaves out gets its default.
+func (c *Client) Apply(ctx context.Context, definitions []*pb.Definition, opts ApplyOptions) (*pb.WriteReply, error) {
+	req := &pb.ApplyRequest{Key: newKey(), DryRun: opts.DryRun}
+	for _, def := range definitions {
+		if def = proto.CloneOf(def); def.GetProgram() != nil {
+			def.Program.Keyspace = cmp.Or(def.GetProgram().GetKeyspace(), c.keyspace)
+		}
+		req.Definitions = append(req.Definitions, def)
+	}
+	return c.write(ctx, bus.Apply, req)
+}
+
+// File is a YAML or JSON file of definitions that has been read and checked.
+type File struct {
+	parsed *spec.File
+	// dir is what ship is relative to.
+	dir string
+}
+
+// ReadFile reads definitions. It needs no fleet. An error names each line at fault.
+func ReadFile(path string) (*File, error) {
+	f, err := os.Open(path)
+	if pathErr, ok := errors.AsType[*fs.PathError](err); ok {
+		return nil, fmt.Errorf("cannot read %s: %w; check the path", path, pathErr.Err)
+	}
+	if err != nil {
+		return nil, err
+	}
+	defer f.Close()
+	if info, err := f.Stat(); err == nil && info.IsDir() {
+		return nil, fmt.Errorf("%s is a directory; name a YAML or JSON file in it", path)
+	}
+	return Read(f, path, filepath.Dir(path))
+}
+
+// Read is ReadFile for definitions that come from elsewhere. name is for errors, and ship is relative to dir.
+func Read(r io.Reader, name, dir string) (*File, error) {
+	data, err := io.ReadAll(io.LimitReader(r, spec.MaxFileBytes+1))
+	if err != nil {
+		return nil, fmt.Errorf("cannot read %s: %w", name, err)
+	}
+	parsed, err := spec.Parse(name, data)
+	if err != nil {
+		return nil, err
+	}
+	file := &File{parsed, dir}
+	for _, def := range parsed.Definitions {
+		if info, err := os.Stat(file.shipDir(def)); def.Ship != "" && (err != nil || !info.IsDir()) {
+			return nil, parsed.Errorf(def, "ship", "ship: there is no directory %s; the path is relative to this file", file.shipDir(def))
+		}
+	}
+	return file, nil
+}
+
+func (f *File) shipDir(def *spec.Definition) string {
+	if filepath.IsAbs(def.Ship) {
+		return def.Ship
+	}
+	return filepath.Join(f.dir, def.Ship)
+}
+
+// Applied is what became of one definition.
+type Applied struct {
+	*pb.Effect
+	// Definition is as it was understood, with its defaults.
+	Definition *pb.Definition
+	// Shipment is nil if nothing is shipped.
+	Shipment *Shipment
+}
+
+// ApplyFile ships what a file names and applies its definitions, all or none.
+func (c *Client) ApplyFile(ctx context.Context, file *File, opts ApplyOptions) ([]Applied, error) {
+	applied, definitions := make([]Applied, len(file.parsed.Definitions)), make([]*pb.Definition, len(file.parsed.Definitions))
+	shipments := map[string]*Shipment{}
+	for i, def := range file.parsed.Definitions {
+		definitions[i] = proto.CloneOf(def.Definition)
+		definitions[i].Program.Keyspace = cmp.Or(def.GetProgram().GetKeyspace(), c.keyspace)
+		var err error
+		if dir := file.shipDir(def); def.Ship != "" {
+			if shipments[dir] == nil {
+				if shipments[dir], err = c.ship(ctx, dir, opts.DryRun); err != nil {
+					return nil, file.parsed.Errorf(def, "ship", "cannot ship %s: %w", dir, err)
+				}
+			}
+			applied[i].Shipment = shipments[dir]
+			definitions[i].Spec.Ship, definitions[i].Spec.ShipDigest = shipments[dir].Manifest, shipments[dir].Digest
+		}
+		if applied[i].Definition, err = fleet.Complete(definitions[i]); err != nil {
+			return nil, file.parsed.Errorf(def, "", "%w", err)
+		}
+	}
+	reply, err := c.Apply(ctx, definitions, opts)
+	if problem, ok := errors.AsType[*fleet.Problem](err); ok && problem.GetKey() != "" && int(problem.GetDefinition()) < len(applied) {
+		return nil, file.parsed.Errorf(file.parsed.Definitions[problem.GetDefinition()], problem.GetKey(), "%w", err)
+	}
+	if err != nil {
+		return nil, err
+	}
+	for i, effect := range reply.GetEffects()[:min(len(applied), len(reply.GetEffects()))] {
+		applied[i].Effect = effect
+	}
+	return applied, nil
+}

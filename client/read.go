@@ -1,0 +1,111 @@
+package client
+
+import (
+	"context"
+	"maps"
+	"slices"
+	"strings"
+	"time"
+
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/emptypb"
+
+	"github.com/sublet/sublet/internal/bus"
+	"github.com/sublet/sublet/internal/fleet"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+)
+
+// Status sums up the fleet.
+func (c *Client) Status(ctx context.Context) (*pb.Status, error) {
+	return call(ctx, c, bus.Status, &emptypb.Empty{}, &pb.Status{})
+}
+
+// Sched returns the rebalancer's current notes.
+func (c *Client) Sched(ctx context.Context) (*pb.SchedView, error) {
+	return call(ctx, c, bus.Sched, &emptypb.Empty{}, &pb.SchedView{})
+}
+
+// Settings lists every setting.
+func (c *Client) Settings(ctx context.Context) ([]*pb.SettingView, error) {
+	list, err := call(ctx, c, bus.Settings, &emptypb.Empty{}, &pb.SettingList{})
+	return list.GetSettings(), err
+}
+
+// Show describes NAME or NAME/INDEX.
+func (c *Client) Show(ctx context.Context, name string) (*pb.WorkDetail, error) {
+	return call(ctx, c, bus.Show, &pb.NameRequest{Keyspace: c.keyspace, Name: name}, &pb.WorkDetail{})
+}
+
+// Why says why NAME or NAME/INDEX is where it is or waits, and what would change that.
+func (c *Client) Why(ctx context.Context, name string) (*pb.Explanation, error) {
+	return call(ctx, c, bus.Why, &pb.NameRequest{Keyspace: c.keyspace, Name: name}, &pb.Explanation{})
+}
+
+type page interface {
+	proto.Message
+	GetNext() string
+}
+
+// gather reads every page of a list.
+func gather[Page page, Row any](ctx context.Context, c *Client, verb string, req *pb.ListRequest, empty Page, rows func(Page) []Row) ([]Row, error) {
+	var all []Row
+	for {
+		page, err := call(ctx, c, verb, req, proto.CloneOf(empty))
+		if err != nil {
+			return nil, err
+		}
+		if all, req.After = append(all, rows(page)...), page.GetNext(); req.GetAfter() == "" {
+			return all, nil
+		}
+	}
+}
+
+// Members lists the members, by name.
+func (c *Client) Members(ctx context.Context) ([]*pb.MemberView, error) {
+	return gather(ctx, c, bus.Members, &pb.ListRequest{}, &pb.MemberPage{}, (*pb.MemberPage).GetMembers)
+}
+
+// WorkOptions says which work to list.
+type WorkOptions struct {
+	// All includes every keyspace.
+	All bool
+}
+
+// Work lists work, by name.
+func (c *Client) Work(ctx context.Context, opts WorkOptions) ([]*pb.WorkView, error) {
+	return gather(ctx, c, bus.Work, &pb.ListRequest{Keyspace: c.keyspace, All: opts.All}, &pb.WorkPage{}, (*pb.WorkPage).GetWork)
+}
+
+// Moves lists the moves under way and those still in history, oldest first.
+func (c *Client) Moves(ctx context.Context) ([]*pb.Move, error) {
+	moves, err := gather(ctx, c, bus.Moves, &pb.ListRequest{}, &pb.MovePage{}, (*pb.MovePage).GetMoves)
+	byID := map[string]*pb.Move{}
+	for _, move := range moves {
+		if byID[move.GetId()].GetEndedAt() == nil {
+			byID[move.GetId()] = move
+		}
+	}
+	return slices.SortedFunc(maps.Values(byID), fleet.CompareMoves), err
+}
+
+// FindMove returns one move. Its id may be given without the leading mv.
+func (c *Client) FindMove(ctx context.Context, id string) (*pb.Move, error) {
+	if id != "" && strings.Trim(id, "0123456789") == "" {
+		id = "mv" + id
+	}
+	return call(ctx, c, bus.OneMove, &pb.NameRequest{Name: id}, &pb.Move{})
+}
+
+// lastSpanWithin is how long an ended move's last span may take to follow its verdict.
+const lastSpanWithin = 2 * time.Second
+
+// Trace returns a move's spans. The trace of a move under way has only those that have ended.
+func (c *Client) Trace(ctx context.Context, move *pb.Move) (*pb.Trace, error) {
+	for deadline := time.Now().Add(lastSpanWithin); ; {
+		trace, err := call(ctx, c, bus.Trace, &pb.TraceRequest{TraceId: move.GetTraceId()}, &pb.Trace{})
+		whole := slices.ContainsFunc(trace.GetSpans(), func(span *pb.Span) bool { return span.GetParentId() == "" })
+		if err != nil || whole || move.GetEndedAt() == nil || time.Now().After(deadline) || !bus.Pause(ctx, pollEvery/4) {
+			return trace, err
+		}
+	}
+}

@@ -1,0 +1,104 @@
+package client
+
+import (
+	"context"
+	"slices"
+
+	"google.golang.org/protobuf/proto"
+
+	"github.com/sublet/sublet/internal/bus"
+	"github.com/sublet/sublet/internal/fleet"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+)
+
+func (c *Client) write(ctx context.Context, verb string, req proto.Message) (*pb.WriteReply, error) {
+	return call(ctx, c, verb, req, &pb.WriteReply{})
+}
+
+// Delete has programs stopped and their directories removed. It returns once that is decided.
+func (c *Client) Delete(ctx context.Context, names ...string) (*pb.WriteReply, error) {
+	return c.write(ctx, bus.Delete, &pb.DeleteRequest{Key: newKey(), Keyspace: c.keyspace, Names: names})
+}
+
+// AwaitDeleted waits until a deleted program is gone. It returns false if an exclusive one must first wait out the lease of a member that is down.
+func (c *Client) AwaitDeleted(ctx context.Context, name string) (gone bool, err error) {
+	err = poll(ctx, pollEvery/4, func() (bool, error) {
+		work, err := c.Show(ctx, name)
+		if gone = Code(err) == NotFound || err == nil && !work.GetProgram().GetDeleting(); gone {
+			return true, nil
+		}
+		reachable := func(p *pb.PlacementView) bool { return p.GetState() != pb.PlacementState_PLACEMENT_STATE_LOST }
+		return len(work.GetPlacements()) > 0 && !slices.ContainsFunc(work.GetPlacements(), reachable) && work.GetSpec().GetExclusive(), err
+	})
+	return gone, err
+}
+
+// Move starts to move NAME or NAME/INDEX, with its unit, waiting its turn behind other moves.
+// The reply names the move, unless the work was already on that member.
+func (c *Client) Move(ctx context.Context, name, member string) (*pb.WriteReply, error) {
+	req := &pb.MoveRequest{Key: newKey(), Keyspace: c.keyspace, Name: name, Member: member}
+	for {
+		reply, err := c.write(ctx, bus.Move, req)
+		if Code(err) != fleet.TryLater || !bus.Pause(ctx, pollEvery) {
+			return reply, err
+		}
+	}
+}
+
+// AwaitMove waits for a move's verdict.
+func (c *Client) AwaitMove(ctx context.Context, id string) (move *pb.Move, err error) {
+	err = poll(ctx, pollEvery, func() (bool, error) {
+		move, err = c.FindMove(ctx, id)
+		return move.GetEndedAt() != nil, err
+	})
+	return move, err
+}
+
+// Pin keeps a program on a member, and moves it there.
+func (c *Client) Pin(ctx context.Context, name, member string) (*pb.WriteReply, error) {
+	if err := fleet.CheckName(member); err != nil {
+		return nil, fleet.Refuse(fleet.Invalid, "member: %v", err)
+	}
+	return c.write(ctx, bus.Pin, &pb.PinRequest{Key: newKey(), Keyspace: c.keyspace, Name: name, Member: member})
+}
+
+// Unpin lets a program go anywhere again.
+func (c *Client) Unpin(ctx context.Context, name string) (*pb.WriteReply, error) {
+	return c.write(ctx, bus.Pin, &pb.PinRequest{Key: newKey(), Keyspace: c.keyspace, Name: name})
+}
+
+func (c *Client) cordon(ctx context.Context, member string, how pb.Cordon) (*pb.WriteReply, error) {
+	return c.write(ctx, bus.Cordon, &pb.CordonRequest{Key: newKey(), Member: member, Cordon: how})
+}
+
+// Cordon keeps new work off a member.
+func (c *Client) Cordon(ctx context.Context, member string) (*pb.WriteReply, error) {
+	return c.cordon(ctx, member, pb.Cordon_CORDON_SET)
+}
+
+// Uncordon lifts a cordon or a drain.
+func (c *Client) Uncordon(ctx context.Context, member string) (*pb.WriteReply, error) {
+	return c.cordon(ctx, member, pb.Cordon_CORDON_LIFT)
+}
+
+// Drain cordons a member and forces its guests off. It returns once that is decided.
+func (c *Client) Drain(ctx context.Context, member string) (*pb.WriteReply, error) {
+	return c.cordon(ctx, member, pb.Cordon_CORDON_DRAIN)
+}
+
+// AwaitDrained waits until no guest runs on a member, or it is down or no longer drained, and returns it as it is then.
+func (c *Client) AwaitDrained(ctx context.Context, name string) (member *pb.MemberView, err error) {
+	err = poll(ctx, pollEvery, func() (bool, error) {
+		members, err := c.Members(ctx)
+		if i := slices.IndexFunc(members, func(m *pb.MemberView) bool { return m.GetName() == name }); i >= 0 {
+			member = members[i]
+		}
+		return member.GetGuests() == 0 || !member.GetDraining() || member.GetState() != pb.MemberState_MEMBER_STATE_UP, err
+	})
+	return member, err
+}
+
+// Set changes settings, all or none.
+func (c *Client) Set(ctx context.Context, values map[string]string) (*pb.WriteReply, error) {
+	return c.write(ctx, bus.Set, &pb.SetRequest{Key: newKey(), Values: values})
+}

@@ -1,0 +1,115 @@
+package cli
+
+import (
+	"context"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/sublet/sublet/client"
+	"github.com/sublet/sublet/internal/units"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+)
+
+func applyCommand() *cobra.Command {
+	var paths []string
+	var opts client.ApplyOptions
+	var file *client.File
+	cmd := workCommand("apply -f FILE", "Create or change programs from a YAML or JSON file", func(ctx context.Context, s *session) error {
+		applied, err := s.ApplyFile(ctx, file, opts)
+		if err != nil {
+			return err
+		}
+		reply := &pb.WriteReply{Effects: mapped(applied, func(a client.Applied) *pb.Effect { return a.Effect })}
+		err = s.result(reply, func(out *page) {
+			for _, a := range applied {
+				result := a.GetResult()
+				if opts.DryRun {
+					result = "would be " + result
+				}
+				out.line("%s %s (%s)", a.GetName(), result, describeNeeds(a.Definition.GetSpec().GetNeeds())+describeShipment(a.Shipment, opts.DryRun))
+			}
+		})
+		for _, a := range applied {
+			if a.GetNote() != "" {
+				s.remark("warning: %s: %s", a.GetName(), a.GetNote())
+			}
+		}
+		return err
+	})
+	cmd.Example = "  sublet apply -f examples/redis.yaml"
+	cmd.Flags().StringArrayVarP(&paths, "file", "f", nil, "the `FILE` to apply, or - for standard input")
+	cmd.Flags().BoolVar(&opts.DryRun, "dry-run", false, "say what would change, and change nothing")
+	cmd.Args = func(_ *cobra.Command, args []string) error {
+		switch {
+		case len(args) > 0:
+			return Usage("name the file with -f, as in `sublet apply -f %s`", quoted(args[0]))
+		case len(paths) != 1:
+			return Usage("apply takes one -f FILE; a file may hold several programs, with --- between them")
+		}
+		return nil
+	}
+	// The file is read before the fleet is reached, so its mistakes show without one.
+	cmd.PreRunE = func(cmd *cobra.Command, _ []string) (err error) {
+		if paths[0] == "-" {
+			file, err = client.Read(cmd.InOrStdin(), "stdin", ".")
+		} else {
+			file, err = client.ReadFile(paths[0])
+		}
+		return err
+	}
+	return cmd
+}
+
+// describeNeeds shows sizes back as they were understood.
+func describeNeeds(needs *pb.Needs) string {
+	parts := []string{units.Cores(needs.GetCpuMillis()) + " cpu"}
+	if n := needs.GetMemoryBytes(); n > 0 {
+		parts = append(parts, units.Size(n)+" memory")
+	}
+	if n := needs.GetDiskBytes(); n > 0 {
+		parts = append(parts, units.Size(n)+" disk")
+	}
+	if n := needs.GetPorts(); n > 0 {
+		parts = append(parts, units.Count(n, "port"))
+	}
+	return strings.Join(parts, ", ")
+}
+
+func describeShipment(s *client.Shipment, dryRun bool) string {
+	if s == nil {
+		return ""
+	}
+	text := "; ships " + units.Count(s.Files, "file") + " of " + units.Size(s.Bytes)
+	if !dryRun {
+		text += ", " + units.Size(s.SentBytes) + " sent"
+	}
+	if len(s.Skipped) > 0 {
+		text += ", without " + strings.Join(s.Skipped[:min(len(s.Skipped), 3)], ", ")
+	}
+	return text
+}
+
+func deleteCommand() *cobra.Command {
+	var detach bool
+	cmd := workCommand("delete NAME…", "Stop programs and remove their directories", func(ctx context.Context, s *session) error {
+		reply, err := s.Delete(ctx, s.args...)
+		for _, effect := range reply.GetEffects() {
+			if detach {
+				break
+			}
+			gone, err := s.AwaitDeleted(ctx, effect.GetName())
+			if err != nil {
+				return err
+			}
+			if gone {
+				effect.Result = "deleted"
+			} else {
+				effect.Note = "(its member is down, so it goes when its lease has run out)"
+			}
+		}
+		return s.effects(reply, err)
+	})
+	cmd.Flags().BoolVar(&detach, "detach", false, "do not wait for them to stop")
+	return cmd
+}

@@ -1,0 +1,55 @@
+package cli
+
+import (
+	"context"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/sublet/sublet/client"
+	"github.com/sublet/sublet/internal/fleet"
+)
+
+const completeWithin = time.Second
+
+// complete offers the fleet's own names for the argument that the usage line says comes next. Errors leave it with nothing to offer.
+func complete(cmd *cobra.Command, args []string, _ string) ([]string, cobra.ShellCompDirective) {
+	words := strings.Fields(cmd.Use)[1:]
+	if len(args) >= len(words) && !strings.HasSuffix(cmd.Use, "…") {
+		return nil, cobra.ShellCompDirectiveNoFileComp
+	}
+	c, err := connect(cmd)
+	if err != nil {
+		return nil, cobra.ShellCompDirectiveNoFileComp
+	}
+	defer c.Close()
+	ctx, cancel := context.WithTimeout(cmd.Context(), completeWithin)
+	defer cancel()
+	switch strings.TrimSuffix(words[min(len(args), len(words)-1)], "…") {
+	case "NAME":
+		work, _ := c.Work(ctx, client.WorkOptions{})
+		return mapped(work, getName), cobra.ShellCompDirectiveNoFileComp
+	case "MEMBER":
+		members, _ := c.Members(ctx)
+		return mapped(members, getName), cobra.ShellCompDirectiveNoFileComp
+	case "MOVE":
+		moves, _ := c.Moves(ctx)
+		return mapped(moves, getID), cobra.ShellCompDirectiveNoFileComp
+	case "KEY=VALUE":
+		return mapped(fleet.SettingNames(), func(name string) string { return name + "=" }), cobra.ShellCompDirectiveNoSpace
+	}
+	return nil, cobra.ShellCompDirectiveNoFileComp
+}
+
+func getName[T interface{ GetName() string }](named T) string { return named.GetName() }
+
+func getID[T interface{ GetId() string }](identified T) string { return identified.GetId() }
+
+func mapped[T, U any](values []T, f func(T) U) []U {
+	results := make([]U, len(values))
+	for i, v := range values {
+		results[i] = f(v)
+	}
+	return results
+}

@@ -1,0 +1,144 @@
+package cli
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"runtime"
+	"slices"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/units"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+)
+
+func statusCommand() *cobra.Command {
+	return command("status", "Sum up the fleet", func(ctx context.Context, s *session) error {
+		st, err := s.Status(ctx)
+		if err != nil {
+			return err
+		}
+		return s.result(st, func(out *page) {
+			moves := fmt.Sprint(st.GetMovesRunning(), " under way")
+			if st.GetPaused() {
+				moves += "; the rebalancer is paused"
+			}
+			out.table("",
+				[]string{"leader", fmt.Sprintf("%s, in epoch %d at version %d", st.GetLeader(), st.GetEpoch(), st.GetVersion())},
+				[]string{"members", fmt.Sprintf("%d of %d up, %d busy", st.GetMembersUp(), st.GetMembers(), st.GetMembersBusy())},
+				[]string{"work", fmt.Sprintf("%s, %d of %s running",
+					units.Count(st.GetPrograms(), "program"), st.GetPlacementsRunning(), units.Count(st.GetPlacements(), "placement"))},
+				[]string{"moves", moves},
+			)
+		})
+	})
+}
+
+func membersCommand() *cobra.Command {
+	return command("members", "List members, with their owners' and guests' load", func(ctx context.Context, s *session) error {
+		members, err := s.Members(ctx)
+		if err != nil {
+			return err
+		}
+		return s.result(jsonList(members), func(out *page) {
+			out.table("", append(heading("NAME|STATE|CPUS|OWNER|GUESTS|PLACED|CPU BOOKED|MEMORY BOOKED|DISK ROOM|LABELS"), mapped(members, memberRow)...)...)
+			for _, m := range members {
+				if fault := m.GetFacts().GetFault(); fault != "" {
+					out.line("%s cannot run guests: %s", m.GetName(), fault)
+				}
+			}
+		})
+	})
+}
+
+func memberRow(m *pb.MemberView) []string {
+	facts, state := m.GetFacts(), fleet.Word(m.GetState())
+	if m.GetBusy() {
+		state += ",busy"
+	}
+	if m.GetDraining() {
+		state += ",drained"
+	} else if m.GetCordoned() {
+		state += ",cordoned"
+	}
+	var owner, guests, disk string
+	if load := m.GetLoad(); load != nil {
+		owner, guests, disk = percent(load.GetCpuOwner()), percent(load.GetCpuGuests()), units.Size(load.GetDiskRoomBytes())
+	}
+	labels := mapped(slices.Sorted(maps.Keys(facts.GetLabels())), func(key string) string { return key + "=" + facts.GetLabels()[key] })
+	return []string{
+		m.GetName(), state, facts.GetCpus(), owner, guests, number(m.GetPlacements()),
+		units.Cores(m.GetBooked().GetCpuMillis()) + "/" + number(facts.GetCores()),
+		units.Size(m.GetBooked().GetMemoryBytes()) + "/" + units.Size(facts.GetMemoryBytes()), disk, strings.Join(labels, ","),
+	}
+}
+
+func cordonCommand() *cobra.Command {
+	return command("cordon MEMBER", "Keep new work off a member", func(ctx context.Context, s *session) error {
+		return s.effects(s.Cordon(ctx, s.args[0]))
+	})
+}
+
+func uncordonCommand() *cobra.Command {
+	return command("uncordon MEMBER", "Lift a cordon or a drain", func(ctx context.Context, s *session) error {
+		return s.effects(s.Uncordon(ctx, s.args[0]))
+	})
+}
+
+func drainCommand() *cobra.Command {
+	var detach bool
+	cmd := command("drain MEMBER", "Cordon a member, and wait until its guests have moved or stopped", func(ctx context.Context, s *session) error {
+		name := s.args[0]
+		reply, err := s.Drain(ctx, name)
+		if err != nil || detach {
+			return s.effects(reply, err)
+		}
+		member, err := s.AwaitDrained(ctx, name)
+		switch {
+		case err != nil:
+			return err
+		case !member.GetDraining():
+			return fmt.Errorf("%s was uncordoned before it was empty", name)
+		case member.GetGuests() > 0:
+			return fmt.Errorf("%s is marked as drained, but it is down and its guests may still be running; `sublet ps` shows them as lost", name)
+		case member.GetPlacements() > 0:
+			s.remark("%s could not move, and stopped on %s with state kept; `sublet why NAME` says what each waits for",
+				units.Count(member.GetPlacements(), "placement"), name)
+		}
+		return s.effects(reply, nil)
+	})
+	cmd.Flags().BoolVar(&detach, "detach", false, "do not wait")
+	return cmd
+}
+
+func envCommand() *cobra.Command {
+	cmd := command("env", "Print the exports with which the nats CLI reaches this fleet", func(_ context.Context, s *session) error {
+		env, err := s.Env()
+		if err != nil {
+			return err
+		}
+		return s.result(env, func(out *page) {
+			for _, name := range slices.Sorted(maps.Keys(env)) {
+				out.WriteString("export " + name + "=" + quoted(env[name]) + "\n")
+			}
+		})
+	})
+	cmd.Example = "  eval \"$(sublet env)\"\n  nats sub 'sublet.>'\n  nats kv ls fleet\n  nats micro ls"
+	return cmd
+}
+
+func versionCommand(release string) *cobra.Command {
+	cmd := &cobra.Command{Use: "version", Short: "Print this program's release", Args: Takes}
+	asJSON := cmd.Flags().Bool("json", false, "print JSON")
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		platform := runtime.GOOS + "/" + runtime.GOARCH
+		return printer{stdout: cmd.OutOrStdout(), json: *asJSON}.result(
+			object{{"version", release}, {"go", runtime.Version()}, {"platform", platform}, {"format", fleet.Format}},
+			func(out *page) { out.line("sublet %s (%s, %s)", release, runtime.Version(), platform) },
+		)
+	}
+	return cmd
+}

@@ -1,0 +1,125 @@
+package cli
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/sublet/sublet/client"
+	"github.com/sublet/sublet/internal/fleet"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+)
+
+// stream prints records as JSON while they come: one array, or when following, one object a line.
+type stream struct {
+	printer
+	follow bool
+	count  int
+}
+
+func (s *stream) add(value any) error {
+	before := ""
+	if s.count++; !s.follow && s.count == 1 {
+		before = "["
+	} else if !s.follow {
+		before = ","
+	}
+	if _, err := fmt.Fprint(s.stdout, before); err != nil {
+		return err
+	}
+	return writeJSON(s.stdout, value, "")
+}
+
+// end takes Ctrl-C as the usual end of following.
+func (s *stream) end(err error) error {
+	switch {
+	case s.follow && errors.Is(err, context.Canceled):
+		return nil
+	case err != nil || !s.json || s.follow:
+		return err
+	case s.count == 0:
+		_, err = fmt.Fprintln(s.stdout, "[]")
+	default:
+		_, err = fmt.Fprintln(s.stdout, "]")
+	}
+	return err
+}
+
+func eventsCommand() *cobra.Command {
+	var opts client.EventOptions
+	cmd := command("events", "List what happened, and why", func(ctx context.Context, s *session) error {
+		out := &stream{printer: s.printer, follow: opts.Follow}
+		return out.end(s.Events(ctx, opts, func(e *pb.Event) error {
+			if s.json {
+				return out.add(e)
+			}
+			return s.result(nil, func(out *page) {
+				text := e.GetText()
+				if e.GetActor() != "" {
+					text += " [by " + e.GetActor() + "]"
+				}
+				out.line("%5d  %s  %-19s  %s", e.GetNumber(), clock(e.GetAt()), e.GetKind(), text)
+			})
+		}))
+	})
+	cmd.Flags().BoolVarP(&opts.Follow, "follow", "f", false, "keep printing new events; with --json, one a line")
+	cmd.Flags().Uint64Var(&opts.After, "after", 0, "start after the event with this `NUMBER`")
+	return cmd
+}
+
+func logsCommand() *cobra.Command {
+	var opts client.LogOptions
+	cmd := workCommand("logs NAME", "Print a program's output, across restarts and moves", func(ctx context.Context, s *session) error {
+		name, _, oneReplica := strings.Cut(s.args[0], "/")
+		work, err := s.Show(ctx, name)
+		if err != nil {
+			return err
+		}
+		out, lines := &stream{printer: s.printer, follow: opts.Follow}, labeller{}
+		label := !oneReplica && (work.GetProgram().GetReplicas() > 1 || work.GetProgram().GetEverywhere())
+		return out.end(s.Logs(ctx, s.args[0], opts, func(p *pb.LogPiece) error {
+			if s.json {
+				return out.add(object{
+					{"index", p.GetIndex()}, {"attempt", p.GetAttempt()}, {"member", p.GetMember()}, {"stream", fleet.Word(p.GetStream())},
+					{"at", p.GetAt()}, {"text", string(p.GetData())},
+				})
+			}
+			w, data := s.stderr, p.GetData()
+			if p.GetStream() == pb.LogStream_LOG_STREAM_STDOUT {
+				w = s.stdout
+			}
+			if label {
+				data = lines.label(fmt.Sprintf("%s/%d| ", name, p.GetIndex()), p)
+			}
+			_, err := w.Write(data)
+			return err
+		}))
+	})
+	cmd.Long = cmd.Short + ".\n\nThe guest's stdout and stderr stay apart. With several replicas each line says which wrote it; NAME/INDEX gives one, unmarked."
+	cmd.Flags().BoolVarP(&opts.Follow, "follow", "f", false, "keep printing new output; with --json, one piece a line")
+	return cmd
+}
+
+// labeller remembers, for stdout and for stderr, whose line is unfinished.
+type labeller map[bool]string
+
+func (open labeller) label(prefix string, p *pb.LogPiece) []byte {
+	var out []byte
+	stdout := p.GetStream() == pb.LogStream_LOG_STREAM_STDOUT
+	for line := range bytes.Lines(p.GetData()) {
+		if open[stdout] != prefix {
+			if open[stdout] != "" {
+				out = append(out, '\n')
+			}
+			out = append(out, prefix...)
+		}
+		if out, open[stdout] = append(out, line...), prefix; line[len(line)-1] == '\n' {
+			open[stdout] = ""
+		}
+	}
+	return out
+}

@@ -1,0 +1,110 @@
+package cli
+
+import (
+	"bytes"
+	"encoding/json"
+	"io"
+	"time"
+
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/reflect/protoreflect"
+	"google.golang.org/protobuf/types/known/durationpb"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	"github.com/sublet/sublet/internal/fleet"
+)
+
+// Scripts get a plainer form than protobuf's own JSON, which quotes 64-bit numbers and spells
+// MOVE_STATE_DONE: every field is present, numbers are numbers, enumerations are words, and a
+// duration is a number of milliseconds under its name with _ms.
+
+func writeJSON(w io.Writer, value any, indent string) error {
+	if m, ok := value.(proto.Message); ok {
+		value = jsonMessage(m.ProtoReflect())
+	}
+	encoder := json.NewEncoder(w)
+	encoder.SetEscapeHTML(false)
+	encoder.SetIndent("", indent)
+	return encoder.Encode(value)
+}
+
+// jsonList never gives null for an empty list.
+func jsonList[M proto.Message](messages []M) []any {
+	return mapped(messages, func(m M) any { return jsonMessage(m.ProtoReflect()) })
+}
+
+// object keeps its fields in order.
+type object []field
+
+type field struct {
+	name  string
+	value any
+}
+
+// MarshalJSON writes the fields in order.
+func (o object) MarshalJSON() ([]byte, error) {
+	buf := bytes.NewBufferString("{")
+	for i, f := range o {
+		if i > 0 {
+			buf.WriteByte(',')
+		}
+		if err := writeJSON(buf, f.name, ""); err != nil {
+			return nil, err
+		}
+		buf.WriteByte(':')
+		if err := writeJSON(buf, f.value, ""); err != nil {
+			return nil, err
+		}
+	}
+	return append(buf.Bytes(), '}'), nil
+}
+
+func jsonMessage(m protoreflect.Message) any {
+	switch known := m.Interface().(type) {
+	case *timestamppb.Timestamp:
+		return known.AsTime().Format(time.RFC3339Nano)
+	case *durationpb.Duration:
+		return float64(known.AsDuration()) / float64(time.Millisecond)
+	}
+	fields := m.Descriptor().Fields()
+	o := make(object, fields.Len())
+	for i := range o {
+		fd := fields.Get(i)
+		if o[i].name = string(fd.Name()); fd.Message() != nil && fd.Message().FullName() == "google.protobuf.Duration" {
+			o[i].name += "_ms"
+		}
+		if m.Has(fd) || !fd.HasPresence() {
+			o[i].value = jsonField(fd, m.Get(fd))
+		}
+	}
+	return o
+}
+
+func jsonField(fd protoreflect.FieldDescriptor, v protoreflect.Value) any {
+	switch {
+	case fd.IsList():
+		list := make([]any, v.List().Len())
+		for i := range list {
+			list[i] = jsonValue(fd, v.List().Get(i))
+		}
+		return list
+	case fd.IsMap():
+		entries := map[string]any{}
+		v.Map().Range(func(key protoreflect.MapKey, v protoreflect.Value) bool {
+			entries[key.String()] = jsonValue(fd.MapValue(), v)
+			return true
+		})
+		return entries
+	}
+	return jsonValue(fd, v)
+}
+
+func jsonValue(fd protoreflect.FieldDescriptor, v protoreflect.Value) any {
+	switch {
+	case fd.Message() != nil:
+		return jsonMessage(v.Message())
+	case fd.Enum() != nil:
+		return fleet.WordOf(fd.Enum(), v.Enum())
+	}
+	return v.Interface()
+}

@@ -1,0 +1,106 @@
+package cli
+
+import (
+	"context"
+	"fmt"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/units"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+)
+
+func movesCommand() *cobra.Command {
+	return command("moves", "List moves, oldest first", func(ctx context.Context, s *session) error {
+		moves, err := s.Moves(ctx)
+		if err != nil {
+			return err
+		}
+		return s.result(jsonList(moves), func(out *page) {
+			out.table("", append(heading("MOVE|STARTED|PROGRAMS|FROM|TO|STATE|GAP|SENT|WHY"), mapped(moves, moveRow)...)...)
+		})
+	})
+}
+
+func moveRow(m *pb.Move) []string {
+	state, why := fleet.Word(m.GetState()), m.GetWhy()
+	var gap, sent string
+	if m.GetEndedAt() == nil {
+		state += " (" + fleet.Word(m.GetStep()) + ")"
+	} else {
+		sent = units.Size(m.GetBytes())
+	}
+	if m.GetState() == pb.MoveState_MOVE_STATE_DONE {
+		gap = millis(m.GetGapMs())
+	}
+	if m.GetOutcome() != "" {
+		why += "; " + m.GetOutcome()
+	}
+	return []string{m.GetId(), clock(m.GetStartedAt()), strings.Join(m.GetPrograms(), ","), m.GetFrom(), m.GetTo(), state, gap, sent, why}
+}
+
+func moveCommand() *cobra.Command {
+	var detach bool
+	cmd := workCommand("move NAME MEMBER", "Move work now, and wait for the verdict", func(ctx context.Context, s *session) error {
+		reply, err := s.Move(ctx, s.args[0], s.args[1])
+		if err != nil || reply.GetMove() == "" || detach {
+			return s.effects(reply, err)
+		}
+		s.remark("%s: moving %s %s", reply.GetMove(), reply.GetEffects()[0].GetName(), reply.GetEffects()[0].GetNote())
+		move, err := s.AwaitMove(ctx, reply.GetMove())
+		if err != nil {
+			return err
+		}
+		done := move.GetState() == pb.MoveState_MOVE_STATE_DONE
+		err = s.result(move, func(out *page) {
+			if done {
+				out.line("%s moved to %s with a gap of %s, and %s sent; `sublet trace %s` shows how",
+					strings.Join(move.GetPrograms(), ", "), move.GetTo(), millis(move.GetGapMs()), units.Size(move.GetBytes()), move.GetId())
+			}
+		})
+		if !done {
+			return fmt.Errorf("%s was reverted, and the work stays with %s: %s", move.GetId(), move.GetFrom(), move.GetOutcome())
+		}
+		if move.GetOutcome() != "" {
+			s.remark("warning: %s", move.GetOutcome())
+		}
+		return err
+	})
+	cmd.Flags().BoolVar(&detach, "detach", false, "do not wait for the verdict")
+	return cmd
+}
+
+func pinCommand() *cobra.Command {
+	return workCommand("pin NAME MEMBER", "Keep a program on a member, moving it there if need be", func(ctx context.Context, s *session) error {
+		return s.effects(s.Pin(ctx, s.args[0], s.args[1]))
+	})
+}
+
+func unpinCommand() *cobra.Command {
+	return workCommand("unpin NAME", "Let a program go anywhere again", func(ctx context.Context, s *session) error {
+		return s.effects(s.Unpin(ctx, s.args[0]))
+	})
+}
+
+func schedCommand() *cobra.Command {
+	return command("sched", "Print the rebalancer's current notes", func(ctx context.Context, s *session) error {
+		view, err := s.Sched(ctx)
+		if err != nil {
+			return err
+		}
+		return s.result(view, func(out *page) {
+			out.line("%s began in the last minute, of a budget of %d", units.Count(view.GetMovesLastMinute(), "move"), view.GetPerMin())
+			switch {
+			case view.GetPaused():
+				out.line("the rebalancer is paused; forced moves still happen")
+			case len(view.GetNotes()) == 0:
+				out.line("nothing is worth moving")
+			}
+			for _, note := range view.GetNotes() {
+				out.line("%s: %s", note.GetName(), note.GetText())
+			}
+		})
+	})
+}
