@@ -163,6 +163,7 @@ func (s *State) setBusy(member *pb.Member, busy bool, why string) {
 		return
 	}
 	s.doc.Members.Edit(member, func(m *pb.Member) { m.Busy = busy })
+	s.rebalancer.Wake()
 	if busy {
 		s.emit(&pb.Event{Kind: "member.busy", Member: member.GetName()}, "%s is busy: %s", member.GetName(), why)
 	} else {

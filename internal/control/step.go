@@ -114,10 +114,10 @@ type State struct {
 	// blackout is set while most members are newly silent.
 	blackout bool
 
-	now                         Clock
-	sweptAt, tickedAt, gracedAt time.Duration
-	events                      []*pb.Event
-	eventBytes                  int
+	now               Clock
+	sweptAt, gracedAt time.Duration
+	events            []*pb.Event
+	eventBytes        int
 }
 
 // New takes over a document. Every member gets a full grace period from now.
@@ -126,7 +126,7 @@ func New(doc *fleet.Document, now Clock) *State {
 		doc: doc, view: sched.View{Doc: doc, Loads: map[string]*sched.Load{}}, rebalancer: sched.NewRebalancer(),
 		contacts: map[string]*contact{}, watches: map[string]*moveWatch{}, restartAt: map[string]time.Duration{},
 		retries: map[string]map[string]retry{}, unsettled: fleet.Set{}, due: fleet.Set{},
-		now: now, sweptAt: now.Elapsed, tickedAt: now.Elapsed, gracedAt: now.Elapsed,
+		now: now, sweptAt: now.Elapsed, gracedAt: now.Elapsed,
 	}
 	doc.Head = proto.CloneOf(doc.Head)
 	for _, name := range doc.Members.IDs() {
@@ -161,8 +161,7 @@ func Step(s *State, inputs []Input, now Clock) Output {
 	}
 	s.advanceMoves()
 	s.reconcile(sweep)
-	if sweep && s.room() && now.Elapsed-s.tickedAt >= s.doc.Settings().Tick-SweepEvery/2 {
-		s.tickedAt = now.Elapsed
+	if sweep && s.room() && s.rebalancer.Due(now.Elapsed) {
 		s.rebalance()
 	}
 	out.More = !s.room()

@@ -233,6 +233,7 @@ func (s *State) set(caller string, req *pb.SetRequest) (*pb.WriteReply, error) {
 	if err := s.doc.Set(req.GetValues()); err != nil {
 		return nil, fleet.Refuse(fleet.Invalid, "%v", err)
 	}
+	s.rebalancer.Wake()
 	reply := &pb.WriteReply{}
 	for _, name := range slices.Sorted(maps.Keys(req.GetValues())) {
 		was, now := before.Text(name), s.doc.Settings().Text(name)

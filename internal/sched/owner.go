@@ -13,6 +13,9 @@ const (
 	coolPressureFactor = 0.6
 )
 
+// sampleJitter keeps a sample that arrives a moment early from costing the owner a whole second more.
+const sampleJitter = fleet.BeatEvery / 10
+
 // OwnerWatch is the timer behind one member's busy flag. The zero value is ready.
 type OwnerWatch struct {
 	running bool
@@ -33,7 +36,7 @@ func (w *OwnerWatch) Observe(busy bool, sample *pb.Sample, s fleet.Settings, now
 	if !w.running {
 		*w = OwnerWatch{running: true, since: now}
 	}
-	if now-w.since < s.OwnerFor {
+	if now-w.since < s.OwnerFor-sampleJitter {
 		return busy
 	}
 	*w = OwnerWatch{}

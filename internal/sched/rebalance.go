@@ -19,6 +19,7 @@ type Rebalancer struct {
 	holds     map[string]hold
 	lastMoves map[string]time.Duration
 	starts    []time.Duration
+	dueAt     time.Duration
 	// Notes are the reasons that the last tick left.
 	Notes []*pb.SchedNote
 }
@@ -119,10 +120,16 @@ func (v View) worst(program *pb.Program) (Option, bool) {
 	}), true
 }
 
+// Due reports whether it is time for a tick: one has passed, a hold has just run its course, or Wake was called.
+func (r *Rebalancer) Due(now time.Duration) bool { return now >= r.dueAt }
+
+// Wake makes a tick due now, as when a member turns busy or the settings change.
+func (r *Rebalancer) Wake() { r.dueAt = 0 }
+
 // Tick looks at every program once, and returns the move to start, if there is one.
 func (r *Rebalancer) Tick(v View, now time.Duration) (Option, bool) {
 	s := v.Doc.Settings()
-	r.Notes = nil
+	r.Notes, r.dueAt = nil, now+s.Tick
 	maps.DeleteFunc(r.lastMoves, func(id string, _ time.Duration) bool { return v.Doc.Programs.Get(id) == nil })
 	recent, held := r.Recent(now), r.holds
 	r.holds = map[string]hold{}
@@ -145,6 +152,7 @@ func (r *Rebalancer) Tick(v View, now time.Duration) (Option, bool) {
 		last, moved := r.lastMoves[id]
 		switch {
 		case now-h.since < s.Hold:
+			r.dueAt = min(r.dueAt, h.since+s.Hold)
 			r.note(v, option, fmt.Sprintf("holding, %s of %s", units.Seconds(now-h.since), units.Duration(s.Hold)))
 		case moved && now-last < s.Dwell:
 			r.note(v, option, fmt.Sprintf("dwelling, %s of %s since its last move", units.Seconds(now-last), units.Duration(s.Dwell)))

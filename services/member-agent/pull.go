@@ -25,6 +25,7 @@ const (
 	// Copying ahead ends with a round that brings this little, or is no smaller than the last, or is the last allowed.
 	littleLeft = 1 << 20
 	maxRounds  = 8
+	maxRescans = 3
 	// alwaysRoom lets small directories be made on a disk that is at its floor, as long as the disk itself takes them.
 	alwaysRoom = 1 << 20
 )
@@ -74,9 +75,15 @@ func (w *worker) pull(ctx context.Context, v view, spanName string, final bool) 
 	from := v.order.GetDirectory().GetFromHolder()
 	source := w.agent.holder(from.GetMember(), from.GetDirectory())
 	w.say("is copying its directory from %s", from.GetMember())
-	manifest, err := source.Scan(ctx, final)
-	if err == nil {
-		synced, err = w.sync(ctx, v, manifest, source, !final)
+	// A source whose agent restarts forgets the scan that it gave us.
+	for range maxRescans {
+		var manifest *pb.Manifest
+		if manifest, err = source.Scan(ctx, final); err == nil {
+			synced, err = w.sync(ctx, v, manifest, source, !final)
+		}
+		if !errors.Is(err, blob.ErrGone) {
+			break
+		}
 	}
 	if err != nil {
 		return synced, fmt.Errorf("could not be copied from %s: %w", from.GetMember(), err)

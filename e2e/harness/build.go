@@ -1,0 +1,54 @@
+//go:build linux
+
+// Package harness runs the real sublet binary as real processes, for the end-to-end tests and the benchmarks.
+package harness
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"testing"
+)
+
+// Bin is the directory that Main has built sublet and the test guest into.
+var Bin string
+
+// Sublet is the path of the binary under test.
+func Sublet() string { return filepath.Join(Bin, "sublet") }
+
+// Guest is the path of the test guest.
+func Guest() string { return filepath.Join(Bin, "guest") }
+
+// Main builds the binaries and runs a package's tests. With SUBLET_TEST_RACE set, sublet has the race detector.
+func Main(m *testing.M) {
+	code, err := run(m)
+	if err != nil {
+		fmt.Fprintln(os.Stderr, err)
+		code = 1
+	}
+	os.Exit(code)
+}
+
+func run(m *testing.M) (code int, err error) {
+	if Bin, err = os.MkdirTemp("", "sublet-bin-"); err != nil {
+		return 0, err
+	}
+	defer os.RemoveAll(Bin)
+	// Some tests run as another user.
+	if err := os.Chmod(Bin, 0o755); err != nil {
+		return 0, err
+	}
+	const module = "github.com/sublet/sublet"
+	sublet := []string{"build", "-o", Sublet()}
+	if os.Getenv("SUBLET_TEST_RACE") != "" {
+		sublet = append(sublet, "-race")
+	}
+	for _, args := range [][]string{append(sublet, module+"/cmd/sublet"), {"build", "-o", Guest(), module + "/e2e/guest"}} {
+		if output, err := exec.CommandContext(context.Background(), "go", args...).CombinedOutput(); err != nil {
+			return 0, fmt.Errorf("go %v: %w\n%s", args, err, output)
+		}
+	}
+	return m.Run(), nil
+}
