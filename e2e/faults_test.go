@@ -200,6 +200,25 @@ func TestAgentsRestartedInEachStep(t *testing.T) {
 	}
 }
 
+func TestProofOutlastsTheAgentAndTheGuest(t *testing.T) {
+	t.Parallel()
+	f := harness.New(t)
+	services := f.Apart("replace=1m")
+	startGated(f)
+	open := holdIn(f, "switch")
+	record := f.Work(f.AwaitPlacement("counter", "to be on m2", func(p *pb.PlacementView) bool { return p.GetMember() == "m2" })) + "/../directory.json"
+	services["a"].Kill()
+	services["b"].Kill()
+	open()
+	f.Await("the guest to prove ok with no leader to hear of it", func() bool { return strings.Contains(read(record), "whole") })
+	services["m2"].Kill()
+	f.Must(syscall.Kill(f.Keepers("m2")[0], syscall.SIGKILL))
+	f.Serve("serve", "leader")
+	f.Agent("m2")
+	wantVerdict(t, f, pb.MoveState_MOVE_STATE_DONE)
+	checkWhole(t, f, "m2", true)
+}
+
 func TestDeposedLeaderWritesNothing(t *testing.T) {
 	t.Parallel()
 	f := harness.New(t)

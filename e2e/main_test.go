@@ -16,10 +16,10 @@ import (
 func TestMain(m *testing.M) { harness.Main(m) }
 
 // calmFleet is `sublet up` for a test that runs beside others.
-func calmFleet(t *testing.T, members int, settings ...string) *harness.Fleet {
+func calmFleet(t *testing.T, members int) *harness.Fleet {
 	t.Parallel()
 	f := harness.New(t)
-	f.Up(members, append(settings, harness.Calm...)...)
+	f.Up(members, harness.Calm...)
 	return f
 }
 

@@ -19,6 +19,7 @@ import (
 	collector "go.opentelemetry.io/proto/otlp/collector/trace/v1"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/sublet/sublet/client"
 	"github.com/sublet/sublet/e2e/harness"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
@@ -142,6 +143,58 @@ func TestNewCodeIsLaidOverTheState(t *testing.T) {
 	}
 	f.Await("the new code to run", func() bool { return strings.Contains(f.Run("logs", "app"), "v2") })
 	contains(t, f.Run("logs", "app"), "v1 big notes old.py run.sh runs 1\nv2 big new.py notes run.sh runs 1 2\n")
+}
+
+func TestRollBackWhileNewCodeIsStillBeingFetched(t *testing.T) {
+	t.Parallel()
+	f := harness.New(t)
+	services := f.Apart()
+	ship := func(version string) *pb.Definition {
+		f.Write("code/run.sh", "#!/bin/sh\necho "+version+" >> "+f.Path("ran")+"; exec sleep 600\n")
+		shipment, err := f.Client().Ship(t.Context(), f.Path("code"))
+		f.Must(err)
+		return &pb.Definition{Program: &pb.Program{Name: "app"}, Spec: &pb.Spec{Command: []string{"./run.sh"}, Ship: shipment.Manifest}}
+	}
+	apply := func(def *pb.Definition) {
+		_, err := f.Client().Apply(t.Context(), []*pb.Definition{def}, client.ApplyOptions{})
+		f.Must(err)
+	}
+	v1, v2 := ship("v1"), ship("v2")
+	apply(v1)
+	f.AwaitRunning("app", "")
+	services["metrics"].Kill()
+	apply(v2)
+	f.Await("it to wait for the store", func() bool { return strings.Contains(f.Run("why", "app"), "fetching its files from the store") })
+	apply(v1)
+	f.Await("a second start", func() bool { return strings.Count(read(f.Path("ran")), "\n") == 2 })
+	contains(t, read(f.Path("ran")), "v1\nv1\n")
+}
+
+func TestSetupThatTheSourceNeverFinishedRunsAgain(t *testing.T) {
+	f := calmFleet(t, 2)
+	f.Apply(`
+kind: program
+name: app
+pin: m1
+setup: echo half > built; test $SUBLET_MEMBER = m2 || exec sleep 600; echo whole > built
+command: [sh, -c, "cat built; exec sleep 600"]`)
+	f.Await("its setup to begin", func() bool { return strings.Contains(f.Run("why", "app"), "running its setup") })
+	f.Run("pin", "app", "m2")
+	f.AwaitRunning("app", "m2")
+	contains(t, f.Run("logs", "app"), "whole")
+}
+
+func TestCrashThatLeavesAChildBehindProvesNothing(t *testing.T) {
+	f := calmFleet(t, 2)
+	f.Apply(`
+kind: program
+name: app
+pin: m1
+stop: {grace: 2s}
+command: [sh, -c, 'test $SUBLET_MEMBER = m1 && exec sleep 600; trap "" TERM; sleep 600 & exit 1']`)
+	f.AwaitRunning("app", "m1")
+	f.Run("pin", "app", "m2")
+	contains(t, wantVerdict(t, f, pb.MoveState_MOVE_STATE_REVERTED).GetOutcome(), "exited with code 1")
 }
 
 func TestWhatAMemberHasIsNotSentAgain(t *testing.T) {

@@ -5,6 +5,7 @@ package harness
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"os/exec"
@@ -35,7 +36,7 @@ func run(m *testing.M) (code int, err error) {
 	if Bin, err = os.MkdirTemp("", "sublet-bin-"); err != nil {
 		return 0, err
 	}
-	defer os.RemoveAll(Bin)
+	defer func() { err = errors.Join(err, os.RemoveAll(Bin)) }()
 	// Some tests run as another user.
 	if err := os.Chmod(Bin, 0o755); err != nil {
 		return 0, err

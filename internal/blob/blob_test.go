@@ -121,7 +121,7 @@ func TestAnyChangesAreFollowed(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		dir, err := os.MkdirTemp(top, "")
 		must(t, err)
-		defer os.RemoveAll(dir)
+		defer func() { must(t, os.RemoveAll(dir)) }()
 		p := newPair(t, dir)
 		name := func() string {
 			return p.path(rapid.SampledFrom([]string{"a", "b", "c", "a/x", "b/x", "a/x/y", "-", "é \xff"}).Draw(t, "name"))
@@ -270,7 +270,7 @@ func TestBadCopiesAreRefusedAndThenMended(t *testing.T) {
 	manifest := p.scan(ScanOptions{}).Manifest
 	last := HashOf(Chunks(manifest)[len(Chunks(manifest))-1].GetHash())
 	for want, spoil := range map[string]func([]byte) []byte{
-		"arrived damaged": func(data []byte) []byte { return bytes.ToUpper(data) },
+		"arrived damaged": bytes.ToUpper,
 		"does not have":   func([]byte) []byte { return nil },
 	} {
 		_, err := p.to.Sync(t.Context(), manifest, Reader(func(hash Hash) []byte {

@@ -40,8 +40,8 @@ func Overlay(working, before, after *pb.Manifest) *pb.Manifest {
 	}
 	// A further name for a file that was replaced or removed keeps what it held.
 	for name, e := range result {
-		if target := string(e.GetTarget()); e.GetKind() == pb.EntryKind_ENTRY_KIND_HARD_LINK && result[target] != have[target] {
-			result[name] = renamed(have[target], name)
+		if e.GetKind() == pb.EntryKind_ENTRY_KIND_HARD_LINK && result.content(name) != have.content(name) {
+			result[name] = renamed(have.content(name), name)
 		}
 	}
 	return result.manifest()

@@ -62,7 +62,7 @@ func (s *State) moveOrder(move *pb.Move, l *pb.Leg, isTarget bool) *pb.Order {
 	order.Move, order.Traceparent = move.GetId(), fleet.Traceparent(move)
 	source, target := attempts(move, p)
 	if isTarget {
-		order.Directory, order.Attempt = l.GetTarget(), target
+		order.Directory, order.Attempt, order.Spec = l.GetTarget(), target, l.GetTargetSpec()
 		if !switched(move) {
 			order.Goal = pb.Goal_GOAL_RECEIVE
 		} else if move.GetStep() == pb.MoveStep_MOVE_STEP_REVERT {
@@ -70,7 +70,7 @@ func (s *State) moveOrder(move *pb.Move, l *pb.Leg, isTarget bool) *pb.Order {
 		}
 		return order
 	}
-	if order.Attempt = source; switched(move) {
+	if order.Attempt, order.Spec = source, l.GetSourceSpec(); switched(move) {
 		order.Directory = l.GetSource()
 	}
 	if move.GetStep() != pb.MoveStep_MOVE_STEP_WARM {

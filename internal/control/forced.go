@@ -54,7 +54,8 @@ func (s *State) force(unit fleet.Unit) {
 		return
 	}
 	s.revisit(head)
-	if s.doc.Anchor(head).GetMove() != "" {
+	// Moving for a changed spec is a roll-out too, and goes one replica at a time.
+	if s.doc.Anchor(head).GetMove() != "" || cause == pb.MoveCause_MOVE_CAUSE_MISFIT && fleet.Unit(s.doc.Replicas(fleet.ProgramOf(head))).Moving() {
 		return
 	}
 	targets := s.forcedTargets(unit)

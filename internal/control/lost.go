@@ -13,10 +13,10 @@ import (
 // leaseRunsOut is the silence after which an exclusive guest on a member is surely dead. It is zero for any other.
 func (s *State) leaseRunsOut(member string, p *pb.Placement) time.Duration {
 	spec := s.doc.Spec(p)
-	if !spec.GetExclusive() {
+	if !spec.GetExclusive() && p.GetEarlierGrace() == nil {
 		return 0
 	}
-	lease := s.doc.Members.Get(member).GetLease().AsDuration() + spec.GetStop().GetGrace().AsDuration()
+	lease := s.doc.Members.Get(member).GetLease().AsDuration() + max(spec.GetStop().GetGrace().AsDuration(), p.GetEarlierGrace().AsDuration())
 	// Two machines' clocks may run at slightly different speeds.
 	return lease + lease/100 + LeaseSlack
 }
@@ -26,7 +26,7 @@ func (s *State) patience(member string, placements []*pb.Placement) time.Duratio
 	settings := s.doc.Settings()
 	wait := settings.Replace
 	for _, p := range placements {
-		if s.doc.Spec(p).GetMigrate() != pb.Migrate_MIGRATE_FRESH || s.blackout {
+		if s.doc.Mode(p) != pb.Migrate_MIGRATE_FRESH || s.blackout {
 			wait = max(wait, settings.LostAfter)
 		}
 		wait = max(wait, s.leaseRunsOut(member, p))
@@ -39,6 +39,10 @@ func (s *State) manySilent() bool {
 	settings := s.doc.Settings()
 	var recent, silent int
 	for _, name := range s.doc.Members.IDs() {
+		// One that was down before the last grace began is no news.
+		if !s.doc.Up(name) && s.contact(name).heardAt <= s.gracedAt {
+			continue
+		}
 		// Those cut off together were last heard up to a beat apart, so this counts them before they are down.
 		if silence := s.silence(name); silence < settings.LostAfter {
 			if recent++; silence >= max(settings.Replace-fleet.BeatEvery*3/2, fleet.BeatEvery*5/4) || !s.doc.Up(name) {

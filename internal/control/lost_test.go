@@ -55,6 +55,31 @@ func TestLoweringLostAfterDoesNotShortenALeaseThatIsOut(t *testing.T) {
 	w.want("p@m2:running#2")
 }
 
+func TestReplacementWaitsForTheGraceOfTheGuestThatIsRunning(t *testing.T) {
+	w := newWorld(t, "m1", "m2")
+	w.start("name: p, exclusive: true, stop: {grace: 10m}")
+	w.members["m1"].silent = true
+	w.apply("name: p, stop: {grace: 1s}")
+	w.pass(11 * minute)
+	w.want("p@m1:lost#2")
+	w.pass(10 * second)
+	w.want("p@m2:running#3")
+}
+
+func TestLongDeadMembersAreNoBlackout(t *testing.T) {
+	w := newWorld(t, "m1", "m2", "old1", "old2", "old3")
+	w.start("name: p, migrate: fresh")
+	for _, name := range []string{"old1", "old2", "old3"} {
+		w.members[name].silent = true
+	}
+	w.pass(10 * second)
+	w.takeOver()
+	w.pass(second)
+	w.members["m1"].silent = true
+	w.pass(4 * second)
+	w.want("p@m2:running#2")
+}
+
 func TestResumesFromTheLatestSnapshotOfTheCurrentAttempt(t *testing.T) {
 	w := newWorld(t, "m1", "m2")
 	w.start("name: p")

@@ -178,12 +178,13 @@ func (s *State) sweepMembers() {
 			continue
 		}
 		c := s.contact(name)
-		if s.silence(name) >= s.doc.Settings().Replace {
+		switch {
+		case s.silence(name) >= s.doc.Settings().Replace:
 			s.doc.Members.Edit(member, func(m *pb.Member) { m.State, m.Busy = pb.MemberState_MEMBER_STATE_DOWN, false })
 			s.emit(&pb.Event{Kind: "member.down", Member: name}, "%s is down: silent for %s", name, units.Seconds(s.silence(name)))
-		} else if s.now.Elapsed-max(s.gracedAt, s.view.Loads[name].Time()) >= loadLasts {
+		case s.now.Elapsed-max(s.gracedAt, s.view.Loads[name].Time()) >= loadLasts:
 			s.setBusy(member, false, "it reports no load")
-		} else {
+		default:
 			continue
 		}
 		delete(s.view.Loads, name)

@@ -69,12 +69,18 @@ func (s *State) startMove(unit fleet.Unit, to string, cause pb.MoveCause, why, a
 		Forced: cause != pb.MoveCause_MOVE_CAUSE_GAIN, Cause: cause, Why: clip(why), State: pb.MoveState_MOVE_STATE_RUNNING,
 		TraceId: fleet.TraceID(s.doc.Head.GetIncarnation(), id), Version: s.version(), StartedAt: s.timestamp(),
 	}
+	// A move keeps the spec that a roll-out has yet to replace, unless that roll-out cannot happen here, or would book differently there.
+	demand := s.view.Demand(unit)
+	updates := s.view.Misfit(demand) != nil || demand.Wants != demand.Holds
 	for _, p := range unit {
 		spec := s.doc.Spec(p)
-		l := &pb.Leg{Placement: fleet.PlacementID(p), Source: p.GetDirectory(), Target: s.newDirectory(p, spec)}
+		if updates {
+			spec = s.doc.Specs.Get(s.doc.Program(p).GetSpec())
+		}
+		l := &pb.Leg{Placement: fleet.PlacementID(p), Source: p.GetDirectory(), Target: s.newDirectory(p, spec), SourceSpec: p.GetSpec(), TargetSpec: spec.GetId()}
 		l.Target.Name += id
-		if spec.GetMigrate() == pb.Migrate_MIGRATE_STATE {
-			l.Target.FromManifest = ""
+		if s.doc.Mode(p) == pb.Migrate_MIGRATE_STATE {
+			l.Target.FromManifest, l.Target.Shipped = "", p.GetDirectory().GetShipped()
 			l.Target.FromHolder = &pb.Holder{Member: p.GetMember(), Directory: p.GetDirectory().GetName()}
 			l.DiskBytes = s.view.Use(p).GetDiskBytes()
 		}
@@ -144,7 +150,7 @@ func (s *State) failure(move *pb.Move, ls legs) string {
 		switch {
 		case s.doc.Program(l.placement).GetDeleting():
 			return name + " was deleted"
-		case l.target.ended() && !l.target.GetProved():
+		case l.target.ended() && (!l.target.GetProved() || !l.target.GetWhole()):
 			return fmt.Sprintf("on %s, %s %s", move.GetTo(), name, l.target.GetDetail())
 		case !switched(move) && l.carries() && (l.source.GetLost() || l.source.stopped() && !l.source.GetWhole()):
 			return fmt.Sprintf("on %s, %s %s", move.GetFrom(), name, l.source.GetDetail())
@@ -186,12 +192,14 @@ func (s *State) beginSwitch(move *pb.Move, ls legs) {
 		for i, l := range ls {
 			p := s.doc.Placements.Edit(l.placement, func(p *pb.Placement) { absorbDirectory(p, l.source) })
 			if m.Legs[i].Source = p.GetDirectory(); l.carries() {
-				m.Legs[i].Target.Shipped = p.GetDirectory().GetShipped()
+				m.Legs[i].Target.Shipped, m.Legs[i].Target.SetUpFor = p.GetDirectory().GetShipped(), l.source.GetSetUpFor()
 			}
 			if l.source.GetKilled() {
 				m.Outcome = s.doc.Label(p) + " did not stop within its grace and was killed, so it may not have saved"
 			}
-			s.restart(s.doc.Placements.Edit(p, func(p *pb.Placement) { p.Member, p.Directory = m.GetTo(), m.Legs[i].GetTarget() }))
+			s.restart(s.doc.Placements.Edit(p, func(p *pb.Placement) {
+				p.Member, p.Directory, p.Spec, p.EarlierGrace = m.GetTo(), m.Legs[i].GetTarget(), l.GetTargetSpec(), nil
+			}))
 		}
 	})
 	s.emitMove(move, "switching", "", "has stopped its guests, and starts them on %s", move.GetTo())

@@ -129,6 +129,24 @@ func TestRevertWaitsForTheTargetsConfirmedStop(t *testing.T) {
 	w.want("p@m1:running#3 q@m1:running#3")
 }
 
+func TestFailedSwitchWaitsForASilentSourceAndNeverReleasesIt(t *testing.T) {
+	for away, want := range map[time.Duration]string{10 * second: "m1", 3 * minute: "m2"} {
+		w := newWorld(t, "m1", "m2")
+		w.start("name: p")
+		w.members["m2"].meddle = func(_ *pb.Order, r *pb.Report) { r.Proved = false }
+		w.move("p", "m2")
+		w.pass(2 * pace)
+		w.members["m1"].silent = true
+		w.pass(4 * second)
+		w.members["m2"].meddle = crash
+		w.pass(away)
+		w.same(fmt.Sprint(w.state.doc.Members.Get("m1").GetReleases()), "[]")
+		w.members["m1"].silent = false
+		w.pass(second)
+		w.same(w.state.doc.Placements.Get("k.p.0").GetMember(), want)
+	}
+}
+
 func TestWhatHasProvedOkBelongsToTheTarget(t *testing.T) {
 	w := newWorld(t, "m1", "m2")
 	w.start("name: p")

@@ -103,7 +103,7 @@ func (s *State) relocate(p *pb.Placement, member, reason string) *pb.Placement {
 		dir.FromManifest, dir.Shipped = snapshot.GetManifest(), snapshot.GetShipped()
 	}
 	return s.restart(s.doc.Placements.Edit(p, func(p *pb.Placement) {
-		p.Member, p.Directory, p.Spec, p.Reason = member, dir, spec.GetId(), clip(reason)
+		p.Member, p.Directory, p.Spec, p.Reason, p.EarlierGrace = member, dir, spec.GetId(), clip(reason), nil
 	}))
 }
 
@@ -148,7 +148,10 @@ func (s *State) finishRetiring(p *pb.Placement) {
 			s.revisit(p)
 			return
 		}
-		s.release(member, p.GetDirectory())
+		// What runs everywhere can lose a member by a mistyped label, so its directory is left to be kept for a day.
+		if program := s.doc.Program(p); !program.GetEverywhere() || program.GetDeleting() {
+			s.release(member, p.GetDirectory())
+		}
 		s.emitFor(p, "removed", "is removed from %s", member)
 	}
 	delete(s.retries, fleet.PlacementID(p))
@@ -163,13 +166,13 @@ func (s *State) observe(p *pb.Placement) *pb.Placement {
 	}
 	before := p.GetState()
 	p = s.doc.Placements.Edit(p, func(p *pb.Placement) { absorb(p, r) })
-	switch now := p.GetState(); {
-	case now == pb.PlacementState_PLACEMENT_STATE_RESTARTING:
+	switch now := p.GetState(); now {
+	case pb.PlacementState_PLACEMENT_STATE_RESTARTING:
 		return s.backOff(p, r, before != now)
-	case now == before:
-	case now == pb.PlacementState_PLACEMENT_STATE_RUNNING:
+	case before:
+	case pb.PlacementState_PLACEMENT_STATE_RUNNING:
 		s.emitFor(p, "running", "is running on %s (attempt %d)", p.GetMember(), p.GetAttempt())
-	case now == pb.PlacementState_PLACEMENT_STATE_STOPPED:
+	case pb.PlacementState_PLACEMENT_STATE_STOPPED:
 		s.emitFor(p, "stopped", "has stopped on %s, and its directory is kept", p.GetMember())
 	}
 	return p
@@ -183,6 +186,9 @@ func absorbDirectory(p *pb.Placement, r report) {
 
 func absorb(p *pb.Placement, r report) {
 	absorbDirectory(p, r)
+	if r.ended() || r.GetProved() && p.GetHalt() == pb.Halt_HALT_UNSPECIFIED {
+		p.EarlierGrace = nil
+	}
 	if snapshot := r.GetSnapshot(); snapshot != nil && snapshot.GetAttempt() == p.GetAttempt() {
 		older := slices.DeleteFunc(p.GetSnapshots(), func(o *pb.Snapshot) bool { return o.GetManifest() == snapshot.GetManifest() })
 		p.Snapshots = append([]*pb.Snapshot{snapshot}, older[:min(len(older), keptSnapshots-1)]...)

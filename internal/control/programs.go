@@ -158,7 +158,13 @@ func (s *State) unproved(program *pb.Program) *pb.Placement {
 }
 
 func (s *State) update(p *pb.Placement, program *pb.Program) {
-	p = s.doc.Placements.Edit(p, func(p *pb.Placement) { p.Spec, p.Failures = program.GetSpec(), 0 })
+	old := s.doc.Spec(p)
+	p = s.doc.Placements.Edit(p, func(p *pb.Placement) {
+		if grace := old.GetStop().GetGrace(); old.GetExclusive() && grace.AsDuration() >= p.GetEarlierGrace().AsDuration() {
+			p.EarlierGrace = grace
+		}
+		p.Spec, p.Failures = program.GetSpec(), 0
+	})
 	if p.GetHalt() == pb.Halt_HALT_UNSPECIFIED {
 		s.emitFor(s.restart(p), "updated", "restarts on %s with its new spec", p.GetMember())
 	}

@@ -124,12 +124,31 @@ func TestRollOutGoesOneAtATimeAndStopsAtAFailure(t *testing.T) {
 	w.want("p@m1:running#7 p@m2:running#2 p@m1:running#2")
 }
 
-func TestGrownProgramMovesBeforeItIsUpdated(t *testing.T) {
+func TestGrownProgramIsUpdatedByMoving(t *testing.T) {
 	w := newWorld(t, "m1", "m2")
 	w.start("name: p, prefer: member=m1", "name: q, pin: m1, needs: {cpu: 30}")
 	w.apply("name: p, prefer: member=m1, needs: {cpu: 30}")
 	w.pass(2 * second)
-	w.want("p@m2:running#3 q@m1:running#1")
+	w.want("p@m2:running#2 q@m1:running#1")
+	w.same(fmt.Sprint(w.state.doc.Booked("m2").CPUMillis), "30000")
+}
+
+func TestMendedSpecReachesAReplicaThatMustMoveForIt(t *testing.T) {
+	w := newWorld(t, "m1", "m2")
+	for _, m := range w.members {
+		m.meddle = func(o *pb.Order, r *pb.Report) {
+			if w.state.doc.Specs.Get(o.GetSpec()).GetEnv()["V"] == "bad" {
+				crash(o, r)
+			}
+		}
+	}
+	w.start("name: p, migrate: never, env: {V: bad}")
+	w.start("name: p, require: member=m2")
+	w.want("p@m2:running#2")
+	// The other way round, the move is reverted and the spec that works runs on.
+	w.apply("name: p, require: member=m1, env: {V: bad}")
+	w.pass(10 * second)
+	w.want("p@m2:running#4")
 }
 
 func TestRetriedWriteTakesEffectOnce(t *testing.T) {

@@ -3,6 +3,7 @@ package control
 import (
 	"fmt"
 	"math"
+	"slices"
 	"time"
 
 	"google.golang.org/protobuf/proto"
@@ -16,8 +17,8 @@ import (
 func (s *State) judge(move *pb.Move, ls legs) {
 	from, to := move.GetFrom(), move.GetTo()
 	whole := ls.all(func(l leg) bool { return l.target.GetWhole() })
-	// With the source gone, a whole copy on the target is the only one within reach.
-	onlyCopy := whole && !s.doc.Up(from)
+	// With the source away, a whole copy on the target is the only one within reach.
+	onlyCopy := whole && !s.doc.Up(from) && slices.ContainsFunc(ls, leg.carries)
 	switch {
 	case whole && ls.all(func(l leg) bool { return l.target.GetProved() }):
 		// After a takeover, the source's next beat brings the start of the gap.
@@ -39,7 +40,10 @@ func (s *State) judge(move *pb.Move, ls legs) {
 		}
 	case !ls.all(func(l leg) bool { return l.target.stopped() }):
 	case onlyCopy:
-		s.finish(move, ls, move.GetOutcome()+"; it stays there, since the source was lost")
+		// The source's untouched copy is the better one, so it is waited for as any lost member's is.
+		if s.silence(from) >= s.patience(from, ls.placements()) {
+			s.finish(move, ls, move.GetOutcome()+"; it stays there, since the source was lost")
+		}
 	default:
 		s.revert(move, ls, move.GetOutcome(), true)
 	}
@@ -56,14 +60,16 @@ func (s *State) beginRevert(move *pb.Move, ls legs, failure string) {
 	s.emitMove(move, "reverting", "", "failed, and stops what it started: %s", failure)
 }
 
-// finish gives the unit to the target and releases the source's copy.
+// finish gives the unit to the target and releases the source's copy of whatever has proved ok.
 func (s *State) finish(move *pb.Move, ls legs, outcome string) {
 	var gap time.Duration
 	for _, l := range ls {
 		if l.source.stoppedAt != nil && l.target.upAt != nil {
 			gap = max(gap, *l.target.upAt-*l.source.stoppedAt)
 		}
-		s.release(move.GetFrom(), l.GetSource())
+		if l.target.GetProved() {
+			s.release(move.GetFrom(), l.GetSource())
+		}
 		p := s.doc.Placements.Edit(l.placement, func(p *pb.Placement) {
 			absorbDirectory(p, l.target)
 			p.Move, p.Failures = "", 0
@@ -91,7 +97,7 @@ func (s *State) revert(move *pb.Move, ls legs, outcome string, releaseTarget boo
 		}
 		p := s.doc.Placements.Edit(l.placement, func(p *pb.Placement) {
 			if p.Move = ""; switched(move) {
-				p.Member, p.Directory = move.GetFrom(), l.GetSource()
+				p.Member, p.Directory, p.Spec = move.GetFrom(), l.GetSource(), l.GetSourceSpec()
 			}
 		})
 		switch {

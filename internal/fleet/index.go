@@ -129,6 +129,10 @@ func (d *Document) moveChanged(before, after *pb.Move) {
 			d.index.movesOf.link(member, m.GetId(), linked)
 			d.touchMember(member)
 		}
+		for _, leg := range m.GetLegs() {
+			d.useSpec(leg.GetSourceSpec(), m.GetId(), linked)
+			d.useSpec(leg.GetTargetSpec(), m.GetId(), linked)
+		}
 	})
 }
 
@@ -177,6 +181,11 @@ func (d *Document) Program(p *pb.Placement) *pb.Program { return d.Programs.Get(
 
 // Spec returns the spec that a placement runs.
 func (d *Document) Spec(p *pb.Placement) *pb.Spec { return d.Specs.Get(p.GetSpec()) }
+
+// Mode says what travels with a placement. It follows the program's current spec, since a change of mode may be what lets the placement get that spec.
+func (d *Document) Mode(p *pb.Placement) pb.Migrate {
+	return d.Specs.Get(d.Program(p).GetSpec()).GetMigrate()
+}
 
 // Up reports whether a member is up.
 func (d *Document) Up(member string) bool {

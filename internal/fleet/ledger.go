@@ -39,8 +39,9 @@ func (d *Document) Booked(member string) Bookings {
 	}
 	for _, move := range d.MovesOf(member) {
 		for _, leg := range move.GetLegs() {
-			booking := Book(d.Spec(d.Placements.Get(leg.GetPlacement())).GetNeeds())
+			booking := Book(d.Specs.Get(leg.GetSourceSpec()).GetNeeds())
 			if member == move.GetTo() {
+				booking = Book(d.Specs.Get(leg.GetTargetSpec()).GetNeeds())
 				booking.DiskBytes = max(booking.DiskBytes, leg.GetDiskBytes())
 			}
 			total = total.Plus(booking)

@@ -64,7 +64,7 @@ func (d *Document) UnitOf(p *pb.Placement) Unit {
 // Rooted returns the first program in the unit that may not be moved, or "".
 func (d *Document) Rooted(u Unit) string {
 	for _, p := range u {
-		if d.Spec(p).GetMigrate() == pb.Migrate_MIGRATE_NEVER || d.Program(p).GetEverywhere() {
+		if d.Mode(p) == pb.Migrate_MIGRATE_NEVER || d.Program(p).GetEverywhere() {
 			return p.GetProgram()
 		}
 	}

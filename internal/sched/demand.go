@@ -31,7 +31,7 @@ func (v View) Demand(unit fleet.Unit) Demand {
 		d.Holds = d.Holds.Plus(fleet.Book(v.Doc.Spec(p).GetNeeds()))
 		d.Cores += use.GetCores()
 		d.MemoryBytes += use.GetMemoryBytes()
-		if v.Doc.Spec(p).GetMigrate() == pb.Migrate_MIGRATE_STATE {
+		if v.Doc.Mode(p) == pb.Migrate_MIGRATE_STATE {
 			d.DiskBytes += use.GetDiskBytes()
 		}
 	}

@@ -265,8 +265,8 @@ func TestDwellBudgetAndOneAtATime(t *testing.T) {
 	w.busy("m1", true)
 	r.Began(&pb.Move{Keyspace: "k", Programs: []string{"p"}}, 0)
 	w.want(w.firstMove(r, 0, 30)+notes(r), "dwelling, 30s of 1m")
-	for _, second := range []time.Duration{31, 32, 33} {
-		r.Began(&pb.Move{}, second*time.Second)
+	for _, second := range []int{31, 32, 33} {
+		r.Began(&pb.Move{}, time.Duration(second)*time.Second)
 	}
 	w.want(w.firstMove(r, 34, 90)+notes(r), "waiting for the budget: 3 moves began in the last minute")
 	w.Doc.Moves.Put(&pb.Move{Id: "mv9"})

@@ -120,8 +120,9 @@ var (
 func (r *reader) documents(text string) []value {
 	var values []value
 	lines := strings.SplitAfter(text, "\n")
-	for start, end := 0, 0; start < len(lines); start = end {
-		for end = start + 1; end < len(lines) && !separator.MatchString(lines[end]); {
+	for end := 0; end < len(lines); {
+		start := end
+		for end++; end < len(lines) && !separator.MatchString(lines[end]); {
 			end++
 		}
 		lines[start] = separator.ReplaceAllString(lines[start], "   $2")

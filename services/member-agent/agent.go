@@ -32,23 +32,23 @@ type agent struct {
 	Config
 	name string
 	// Chunks have a connection of their own, so that a beat never waits behind one.
-	control, chunks *nats.Conn
-	tracer          trace.Tracer
-	keeper          *keeper.Client
-	shipper         *shipper
-	finder          proc.Finder
-	bootID          string
-	specs           *lru.Cache[string, *pb.Spec]
-	beatNow, known  signal
-	running         sync.WaitGroup
+	control, chunks          *nats.Conn
+	tracer                   trace.Tracer
+	keeper                   *keeper.Client
+	shipper                  *shipper
+	finder                   proc.Finder
+	bootID                   string
+	specs                    *lru.Cache[string, *pb.Spec]
+	beatNow, known, applyNow signal
+	running                  sync.WaitGroup
 
 	// launching is held from the choice of ports until the keeper has the run that shows them as taken.
 	launching sync.Mutex
-	// applying admits one assignment at a time, and guards newest.
-	applying sync.Mutex
-	newest   *pb.Mark
+	// newest belongs to the goroutine that applies assignments.
+	newest *pb.Mark
 
 	mu      sync.Mutex
+	offered *pb.Assignment
 	applied *pb.Mark
 	workers map[string]*worker
 	lease   lease
@@ -68,7 +68,7 @@ func (s signal) raise() {
 
 // Run lends the member until ctx ends.
 func Run(ctx context.Context, cfg Config) error {
-	a := &agent{Config: cfg, name: cfg.Identity.Name, bootID: proc.BootID(), beatNow: newSignal(), known: newSignal(), workers: map[string]*worker{}}
+	a := &agent{Config: cfg, name: cfg.Identity.Name, bootID: proc.BootID(), beatNow: newSignal(), known: newSignal(), applyNow: newSignal(), workers: map[string]*worker{}}
 	lock, err := home.Lock(cfg.Dir, "agent")
 	if errors.Is(err, home.ErrLocked) {
 		return fmt.Errorf("member %s already has an agent on this machine; give this one another --name", a.name)
@@ -127,7 +127,7 @@ func (a *agent) serve(ctx context.Context) error {
 	group, ctx := errgroup.WithContext(ctx)
 	sub, err := a.control.Subscribe(bus.Assign(a.name), func(msg *nats.Msg) {
 		if assignment := (&pb.Assignment{}); bus.Decode(msg.Data, assignment) == nil {
-			a.apply(ctx, assignment)
+			a.offer(assignment)
 		}
 	})
 	if err != nil {
@@ -135,13 +135,10 @@ func (a *agent) serve(ctx context.Context) error {
 	}
 	group.Go(func() error { return remote.Serve(ctx, a.chunks, a.name, a.serveChunks) })
 	group.Go(func() error { return a.keepSampling(ctx) })
-	for _, loop := range []func(context.Context){a.keepBeating, a.keepMeasuring, a.shipper.run} {
+	for _, loop := range []func(context.Context){a.keepApplying, a.keepBeating, a.keepMeasuring, a.shipper.run} {
 		group.Go(func() error { loop(ctx); return nil })
 	}
 	err = errors.Join(group.Wait(), sub.Unsubscribe())
-	// An assignment that is being applied may still start workers; any later one sees that ctx has ended.
-	a.applying.Lock()
-	defer a.applying.Unlock()
 	a.running.Wait()
 	return err
 }

@@ -21,12 +21,34 @@ func older(a, b *pb.Mark) bool {
 		cmp.Or(cmp.Compare(a.GetEpoch(), b.GetEpoch()), cmp.Compare(a.GetVersion(), b.GetVersion())) < 0
 }
 
+// offer leaves the newest assignment to be applied. Applying one waits for the disk, which no beat may do.
+func (a *agent) offer(assignment *pb.Assignment) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if !older(assignment.GetMark(), a.offered.GetMark()) {
+		a.offered = assignment
+	}
+	a.applyNow.raise()
+}
+
+func (a *agent) keepApplying(ctx context.Context) {
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-a.applyNow:
+			a.mu.Lock()
+			assignment := a.offered
+			a.mu.Unlock()
+			a.apply(ctx, assignment)
+		}
+	}
+}
+
 // apply hands an assignment's orders to the workers, unless a newer one has been seen.
 func (a *agent) apply(ctx context.Context, assignment *pb.Assignment) {
-	a.applying.Lock()
-	defer a.applying.Unlock()
 	mark, applied := assignment.GetMark(), a.appliedMark()
-	if mark == nil || ctx.Err() != nil || older(mark, a.newest) || proto.Equal(mark, applied) {
+	if mark == nil || older(mark, a.newest) || proto.Equal(mark, applied) {
 		return
 	}
 	// Until the keeper has said what runs, an order could start a second copy. The next beat brings the assignment again.

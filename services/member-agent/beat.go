@@ -98,13 +98,13 @@ func (a *agent) send(ctx context.Context, beat composed) bool {
 		return fleet.CodeOf(err) != 0
 	}
 	if reply.GetAssignment() != nil {
-		a.apply(ctx, reply.GetAssignment())
+		a.offer(reply.GetAssignment())
 	}
 	a.renew(reply, beat.at)
 	return true
 }
 
-// renew extends the lease of the guests that the leader still wants here. The lease counts from the
+// renew extends the lease of the guests that the leader still knows to be here. The lease counts from the
 // beat's sending, which is before the leader heard it, so it ends no later than the leader thinks.
 func (a *agent) renew(reply *pb.BeatReply, sentAt time.Duration) {
 	a.mu.Lock()
@@ -119,7 +119,7 @@ func (a *agent) renew(reply *pb.BeatReply, sentAt time.Duration) {
 	runs, _ := a.keeper.Runs(func(run *pb.Run) bool { return living(run) && run.GetLaunch().GetLeaseUntil() != 0 })
 	var keys []string
 	for _, run := range runs {
-		if a.workers[run.GetLaunch().GetDirectory()].isOrdered(run.GetLaunch().GetAttempt()) {
+		if a.workers[run.GetLaunch().GetDirectory()].goalFor(run.GetLaunch().GetAttempt()) != pb.Goal_GOAL_UNSPECIFIED {
 			keys = append(keys, run.GetLaunch().GetKey())
 		}
 	}
@@ -141,7 +141,7 @@ func (l lease) good() bool { return l.until-proc.Now() > fleet.BeatEvery+fleet.B
 func (a *agent) leaseFor(w *worker, attempt uint32) time.Duration {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	if !a.lease.good() || !w.isOrdered(attempt) {
+	if !a.lease.good() || w.goalFor(attempt) != pb.Goal_GOAL_RUN {
 		return 0
 	}
 	return a.lease.until

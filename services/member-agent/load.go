@@ -80,7 +80,7 @@ func (a *agent) guestUses(byTag map[proc.Tag]*pb.GuestUse) []*pb.GuestUse {
 			used := byTag[proc.Tag(run.GetTag())]
 			use.Cores, use.MemoryBytes = use.GetCores()+used.GetCores(), use.GetMemoryBytes()+used.GetMemoryBytes()
 			if run.GetLaunch().GetKind() == pb.RunKind_RUN_KIND_SETUP && used.GetCores() > 0 {
-				w.setupWork.Add(1)
+				w.otherWork.Add(1)
 			}
 		}
 		if w.currentOrder() != nil {

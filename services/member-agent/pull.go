@@ -116,7 +116,10 @@ func (w *worker) fill(ctx context.Context, v view) (err error) {
 	dir := v.order.GetDirectory()
 	switch {
 	case dir.GetFromHolder() != nil:
-		_, err = w.pull(ctx, v, "copy the rest", true)
+		// The copy has replaced whatever our own setup wrote, so that stands only if the source had finished the same one.
+		if _, err = w.pull(ctx, v, "copy the rest", true); err == nil && v.record.GetSetUpFor() != "" && dir.GetSetUpFor() != v.order.GetSpec() {
+			err = w.amend(func(r *pb.DirectoryRecord) { r.SetUpFor = "" })
+		}
 	case dir.GetFromManifest() != "":
 		err = w.restore(ctx, v, dir.GetFromManifest())
 	default:
@@ -149,40 +152,10 @@ func (w *worker) restore(ctx context.Context, v view, id string) (err error) {
 		_, err = w.sync(ctx, v, manifest, w.agent.holder(fleet.Store, id), false)
 	}
 	if errors.Is(err, blob.ErrGone) {
-		return fmt.Errorf("%w: its files are not in the store (%w); if they were shipped, apply it again", errLost, err)
+		return fmt.Errorf("%w: its files are not in the store (%w); if they were shipped, change one and apply it again", errLost, err)
 	}
 	if err != nil {
 		return fmt.Errorf("could not be fetched from the store: %w", err)
 	}
 	return nil
-}
-
-// overlay brings in newly shipped code, and leaves the guest's own files as they are.
-func (w *worker) overlay(ctx context.Context, v view) error {
-	w.say(waitsForStore)
-	id := v.spec.GetShip()
-	if err := w.layOver(ctx, v, id); err != nil {
-		return fmt.Errorf("could not be given its newly shipped files: %w", err)
-	}
-	return w.amend(func(r *pb.DirectoryRecord) { r.Shipped, r.SetUpFor = id, "" })
-}
-
-func (w *worker) layOver(ctx context.Context, v view, id string) error {
-	// Without the earlier shipment, everything in the new one counts as new.
-	before, err := w.agent.stored(ctx, v.shipped())
-	if err != nil && !errors.Is(err, blob.ErrGone) && fleet.CodeOf(err) != fleet.Forbidden {
-		return err
-	}
-	after, err := w.agent.stored(ctx, id)
-	if err != nil {
-		return err
-	}
-	working, err := w.tree.Scan(ctx, blob.ScanOptions{})
-	if err != nil {
-		return err
-	}
-	if _, err := w.sync(ctx, v, blob.Overlay(working.Manifest, before, after), w.agent.holder(fleet.Store, id), false); err != nil {
-		return err
-	}
-	return w.tree.Flush()
 }

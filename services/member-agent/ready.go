@@ -37,12 +37,12 @@ func (w *worker) prove(ctx context.Context, v view) error {
 		}
 		return err
 	}
-	w.update(func(s *state) {
-		if s.attempt.upAt = upAt; s.snapshotAt.IsZero() {
-			s.snapshotAt = time.Now().Add(min(snapshotEvery(v.spec), firstSnapshotAfter))
-		}
-	})
-	return nil
+	w.update(func(s *state) { s.attempt.upAt = upAt })
+	if v.order.GetMove() == "" {
+		return nil
+	}
+	// From now on it belongs here, even if this machine restarts before a leader has heard so.
+	return w.amend(func(r *pb.DirectoryRecord) { r.ProvedAttempt = v.order.GetAttempt() })
 }
 
 func (w *worker) awaitProof(ctx context.Context, v view) (upAt time.Duration, err error) {
@@ -63,7 +63,10 @@ func (w *worker) awaitProof(ctx context.Context, v view) (upAt time.Duration, er
 			}
 			pause, upAt = min(max(firstCommandCheck, waited/10), slowestCheck), proc.Now()
 		}
-		if ok {
+		// A guest whose first process has gone proves nothing, however long the rest take to stop.
+		if ending := w.ownView().guest.GetStopAt() != 0; ending {
+			pause = lookEvery
+		} else if ok {
 			return upAt, nil
 		}
 		// A check's own run wakes the worker, so a wake alone does not end the pause.

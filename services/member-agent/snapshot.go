@@ -36,6 +36,11 @@ func snapshotEvery(spec *pb.Spec) time.Duration {
 	return spec.GetSnapshotEvery().AsDuration()
 }
 
+func (v view) snapshotDue() bool {
+	every := snapshotEvery(v.spec)
+	return every > 0 && v.guest != nil && age(v.guest, proc.Now()) >= min(every, firstSnapshotAfter) && time.Now().After(v.snapshotAt)
+}
+
 // snapshot stores the directory. A failure costs the guest nothing, so it is only logged and tried again.
 func (w *worker) snapshot(ctx context.Context, v view) {
 	snapshot, err := w.takeSnapshot(ctx, v)

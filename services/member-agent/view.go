@@ -76,10 +76,13 @@ func (w *worker) ownView() view {
 	f.SettingUp = v.setup != nil && living(v.setup)
 	f.Whole = v.record.GetWhole()
 	f.Copied, f.Filled = v.attempt.copied, f.Filled || v.filled || f.Whole
+	if f.Laying = v.record.GetLaying(); f.Laying {
+		f.Filled, f.Whole = false, false
+	}
 	f.ShipCurrent = v.shipped() == v.spec.GetShip()
 	f.SetUp = len(v.spec.GetSetup()) == 0 || v.record.GetSetUpFor() == v.spec.GetId()
-	f.Proved, f.Failed = v.attempt.upAt != 0, v.attempt.failure != ""
-	f.SnapshotDue = !v.snapshotAt.IsZero() && time.Now().After(v.snapshotAt) && snapshotEvery(v.spec) > 0
+	f.Proved, f.Failed = v.attempt.upAt != 0 || f.Started && v.record.GetProvedAttempt() == attempt, v.attempt.failure != ""
+	f.SnapshotDue = v.snapshotDue()
 	orphanedAt := v.record.GetOrphanedAt()
 	f.Released, f.Expired = released, orphanedAt != 0 && time.Since(time.Unix(orphanedAt, 0)) > keepOrphans
 	return v
@@ -133,7 +136,8 @@ func (w *worker) report() *pb.Report {
 	r := &pb.Report{
 		Directory: w.name, Attempt: v.order.GetAttempt(), Goal: v.order.GetGoal(), Phase: plan.Phase(v.order, v.facts),
 		Filled: v.facts.Filled, Whole: v.facts.Whole, Proved: v.facts.Proved, Lost: v.attempt.lost, Shipped: v.shipped(),
-		Progress: w.tree.Progress() + w.setupWork.Load() + v.setup.GetOutputBytes(), ReceivedBytes: w.receivedBytes.Load(),
+		SetUpFor: v.record.GetSetUpFor(),
+		Progress: w.tree.Progress() + w.otherWork.Load() + v.setup.GetOutputBytes(), ReceivedBytes: w.receivedBytes.Load(),
 		Ports: v.guest.GetLaunch().GetPorts(), Snapshot: v.attempt.snapshot, Killed: v.guest.GetKilled(), Detail: v.attempt.waiting,
 	}
 	if !v.current || v.spec == nil && !v.facts.Failed && v.order.GetGoal() != pb.Goal_GOAL_STOP {
@@ -149,7 +153,7 @@ func (w *worker) report() *pb.Report {
 	if v.lastGuest.GetStopAt() != 0 && v.lastGuest.GetBootId() == w.agent.bootID && v.order.GetGoal() == pb.Goal_GOAL_STOP {
 		r.SinceStop = durationpb.New(now - time.Duration(v.lastGuest.GetStopAt()))
 	}
-	if v.facts.Proved && v.order.GetMove() != "" {
+	if v.attempt.upAt != 0 && v.order.GetMove() != "" {
 		r.SinceUp = durationpb.New(now - v.attempt.upAt)
 	}
 	r.Detail = brief(r.GetDetail())

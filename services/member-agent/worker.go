@@ -36,7 +36,9 @@ type worker struct {
 	wake      signal
 	share     share
 
-	diskBytes, receivedBytes, setupWork atomic.Uint64
+	diskBytes, receivedBytes atomic.Uint64
+	// otherWork is progress that the tree does not see.
+	otherWork atomic.Uint64
 
 	mu sync.Mutex
 	// latest is the leader's newest order. It becomes the state's only between actions, so that
@@ -84,14 +86,17 @@ func (w *worker) give(order *pb.Order, released bool) {
 	w.latest, w.released = order, w.released || released
 }
 
-// isOrdered reports whether the leader wants this attempt to run. w may be nil.
-func (w *worker) isOrdered(attempt uint32) bool {
+// goalFor returns what the leader's newest order asks of this attempt, if it knows of it. w may be nil.
+func (w *worker) goalFor(attempt uint32) pb.Goal {
 	if w == nil {
-		return false
+		return pb.Goal_GOAL_UNSPECIFIED
 	}
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	return w.latest.GetGoal() == pb.Goal_GOAL_RUN && w.latest.GetAttempt() == attempt
+	if w.latest.GetAttempt() != attempt {
+		return pb.Goal_GOAL_UNSPECIFIED
+	}
+	return w.latest.GetGoal()
 }
 
 // currentOrder allows a nil w.
@@ -216,6 +221,8 @@ func (w *worker) do(ctx context.Context, action plan.Action, v view) error {
 		return w.persist(ctx, v)
 	case plan.Overlay:
 		return w.overlay(ctx, v)
+	case plan.FinishOverlay:
+		return w.finishOverlay(ctx)
 	case plan.Setup:
 		return w.setUp(ctx, v)
 	case plan.Start:

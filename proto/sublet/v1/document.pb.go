@@ -1302,7 +1302,9 @@ type Placement struct {
 	// Why it is on its member.
 	Reason string `protobuf:"bytes,14,opt,name=reason,proto3" json:"reason,omitempty"`
 	// The move that it is part of.
-	Move          string `protobuf:"bytes,15,opt,name=move,proto3" json:"move,omitempty"`
+	Move string `protobuf:"bytes,15,opt,name=move,proto3" json:"move,omitempty"`
+	// Set from a change of spec until the exclusive guest of the earlier one is known to be gone: that guest's grace.
+	EarlierGrace  *durationpb.Duration `protobuf:"bytes,16,opt,name=earlier_grace,json=earlierGrace,proto3" json:"earlier_grace,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1442,6 +1444,13 @@ func (x *Placement) GetMove() string {
 	return ""
 }
 
+func (x *Placement) GetEarlierGrace() *durationpb.Duration {
+	if x != nil {
+		return x.EarlierGrace
+	}
+	return nil
+}
+
 // Directory is one working directory on one member. A name is never used twice.
 type Directory struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1452,7 +1461,9 @@ type Directory struct {
 	// The member has reported it whole, so finding it missing is a loss and not a first start.
 	Established bool `protobuf:"varint,4,opt,name=established,proto3" json:"established,omitempty"`
 	// The shipped manifest that was last laid into it.
-	Shipped       string `protobuf:"bytes,5,opt,name=shipped,proto3" json:"shipped,omitempty"`
+	Shipped string `protobuf:"bytes,5,opt,name=shipped,proto3" json:"shipped,omitempty"`
+	// For a move's target: the spec whose setup had finished in the source's directory.
+	SetUpFor      string `protobuf:"bytes,6,opt,name=set_up_for,json=setUpFor,proto3" json:"set_up_for,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1518,6 +1529,13 @@ func (x *Directory) GetEstablished() bool {
 func (x *Directory) GetShipped() string {
 	if x != nil {
 		return x.Shipped
+	}
+	return ""
+}
+
+func (x *Directory) GetSetUpFor() string {
+	if x != nil {
+		return x.SetUpFor
 	}
 	return ""
 }
@@ -1858,7 +1876,10 @@ type Leg struct {
 	Source    *Directory             `protobuf:"bytes,2,opt,name=source,proto3" json:"source,omitempty"`
 	Target    *Directory             `protobuf:"bytes,3,opt,name=target,proto3" json:"target,omitempty"`
 	// The size of the directory, booked on the target's disk.
-	DiskBytes     uint64 `protobuf:"varint,4,opt,name=disk_bytes,json=diskBytes,proto3" json:"disk_bytes,omitempty"`
+	DiskBytes uint64 `protobuf:"varint,4,opt,name=disk_bytes,json=diskBytes,proto3" json:"disk_bytes,omitempty"`
+	// They differ when the move also rolls out a changed spec.
+	SourceSpec    string `protobuf:"bytes,5,opt,name=source_spec,json=sourceSpec,proto3" json:"source_spec,omitempty"`
+	TargetSpec    string `protobuf:"bytes,6,opt,name=target_spec,json=targetSpec,proto3" json:"target_spec,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1919,6 +1940,20 @@ func (x *Leg) GetDiskBytes() uint64 {
 		return x.DiskBytes
 	}
 	return 0
+}
+
+func (x *Leg) GetSourceSpec() string {
+	if x != nil {
+		return x.SourceSpec
+	}
+	return ""
+}
+
+func (x *Leg) GetTargetSpec() string {
+	if x != nil {
+		return x.TargetSpec
+	}
+	return ""
 }
 
 type StepStart struct {
@@ -2483,7 +2518,7 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\x05_port\"O\n" +
 	"\x04Stop\x12\x16\n" +
 	"\x06signal\x18\x01 \x01(\tR\x06signal\x12/\n" +
-	"\x05grace\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x05grace\"\xd5\x03\n" +
+	"\x05grace\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x05grace\"\x95\x04\n" +
 	"\tPlacement\x12\x1a\n" +
 	"\bkeyspace\x18\x01 \x01(\tR\bkeyspace\x12\x18\n" +
 	"\aprogram\x18\x02 \x01(\tR\aprogram\x12\x14\n" +
@@ -2500,14 +2535,17 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\bfailures\x18\f \x01(\rR\bfailures\x12\x1b\n" +
 	"\tlast_exit\x18\r \x01(\tR\blastExit\x12\x16\n" +
 	"\x06reason\x18\x0e \x01(\tR\x06reason\x12\x12\n" +
-	"\x04move\x18\x0f \x01(\tR\x04move\"\xb4\x01\n" +
+	"\x04move\x18\x0f \x01(\tR\x04move\x12>\n" +
+	"\rearlier_grace\x18\x10 \x01(\v2\x19.google.protobuf.DurationR\fearlierGrace\"\xd2\x01\n" +
 	"\tDirectory\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12#\n" +
 	"\rfrom_manifest\x18\x02 \x01(\tR\ffromManifest\x122\n" +
 	"\vfrom_holder\x18\x03 \x01(\v2\x11.sublet.v1.HolderR\n" +
 	"fromHolder\x12 \n" +
 	"\vestablished\x18\x04 \x01(\bR\vestablished\x12\x18\n" +
-	"\ashipped\x18\x05 \x01(\tR\ashipped\">\n" +
+	"\ashipped\x18\x05 \x01(\tR\ashipped\x12\x1c\n" +
+	"\n" +
+	"set_up_for\x18\x06 \x01(\tR\bsetUpFor\">\n" +
 	"\x06Holder\x12\x16\n" +
 	"\x06member\x18\x01 \x01(\tR\x06member\x12\x1c\n" +
 	"\tdirectory\x18\x02 \x01(\tR\tdirectory\"\xc6\x01\n" +
@@ -2540,13 +2578,17 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\x05steps\x18\x11 \x03(\v2\x14.sublet.v1.StepStartR\x05steps\x129\n" +
 	"\n" +
 	"started_at\x18\x12 \x01(\v2\x1a.google.protobuf.TimestampR\tstartedAt\x125\n" +
-	"\bended_at\x18\x13 \x01(\v2\x1a.google.protobuf.TimestampR\aendedAt\"\x9e\x01\n" +
+	"\bended_at\x18\x13 \x01(\v2\x1a.google.protobuf.TimestampR\aendedAt\"\xe0\x01\n" +
 	"\x03Leg\x12\x1c\n" +
 	"\tplacement\x18\x01 \x01(\tR\tplacement\x12,\n" +
 	"\x06source\x18\x02 \x01(\v2\x14.sublet.v1.DirectoryR\x06source\x12,\n" +
 	"\x06target\x18\x03 \x01(\v2\x14.sublet.v1.DirectoryR\x06target\x12\x1d\n" +
 	"\n" +
-	"disk_bytes\x18\x04 \x01(\x04R\tdiskBytes\"x\n" +
+	"disk_bytes\x18\x04 \x01(\x04R\tdiskBytes\x12\x1f\n" +
+	"\vsource_spec\x18\x05 \x01(\tR\n" +
+	"sourceSpec\x12\x1f\n" +
+	"\vtarget_spec\x18\x06 \x01(\tR\n" +
+	"targetSpec\"x\n" +
 	"\tStepStart\x12'\n" +
 	"\x04step\x18\x01 \x01(\x0e2\x13.sublet.v1.MoveStepR\x04step\x12\x16\n" +
 	"\x06leader\x18\x02 \x01(\tR\x06leader\x12*\n" +
@@ -2693,29 +2735,30 @@ var file_sublet_v1_document_proto_depIdxs = []int32{
 	3,  // 15: sublet.v1.Placement.halt:type_name -> sublet.v1.Halt
 	18, // 16: sublet.v1.Placement.directory:type_name -> sublet.v1.Directory
 	20, // 17: sublet.v1.Placement.snapshots:type_name -> sublet.v1.Snapshot
-	19, // 18: sublet.v1.Directory.from_holder:type_name -> sublet.v1.Holder
-	34, // 19: sublet.v1.Snapshot.taken_at:type_name -> google.protobuf.Timestamp
-	6,  // 20: sublet.v1.Move.cause:type_name -> sublet.v1.MoveCause
-	4,  // 21: sublet.v1.Move.state:type_name -> sublet.v1.MoveState
-	5,  // 22: sublet.v1.Move.step:type_name -> sublet.v1.MoveStep
-	22, // 23: sublet.v1.Move.legs:type_name -> sublet.v1.Leg
-	23, // 24: sublet.v1.Move.steps:type_name -> sublet.v1.StepStart
-	34, // 25: sublet.v1.Move.started_at:type_name -> google.protobuf.Timestamp
-	34, // 26: sublet.v1.Move.ended_at:type_name -> google.protobuf.Timestamp
-	18, // 27: sublet.v1.Leg.source:type_name -> sublet.v1.Directory
-	18, // 28: sublet.v1.Leg.target:type_name -> sublet.v1.Directory
-	5,  // 29: sublet.v1.StepStart.step:type_name -> sublet.v1.MoveStep
-	34, // 30: sublet.v1.StepStart.at:type_name -> google.protobuf.Timestamp
-	34, // 31: sublet.v1.Event.at:type_name -> google.protobuf.Timestamp
-	21, // 32: sublet.v1.Event.move:type_name -> sublet.v1.Move
-	24, // 33: sublet.v1.Outbox.events:type_name -> sublet.v1.Event
-	27, // 34: sublet.v1.Receipt.reply:type_name -> sublet.v1.WriteReply
-	28, // 35: sublet.v1.WriteReply.effects:type_name -> sublet.v1.Effect
-	36, // [36:36] is the sub-list for method output_type
-	36, // [36:36] is the sub-list for method input_type
-	36, // [36:36] is the sub-list for extension type_name
-	36, // [36:36] is the sub-list for extension extendee
-	0,  // [0:36] is the sub-list for field type_name
+	33, // 18: sublet.v1.Placement.earlier_grace:type_name -> google.protobuf.Duration
+	19, // 19: sublet.v1.Directory.from_holder:type_name -> sublet.v1.Holder
+	34, // 20: sublet.v1.Snapshot.taken_at:type_name -> google.protobuf.Timestamp
+	6,  // 21: sublet.v1.Move.cause:type_name -> sublet.v1.MoveCause
+	4,  // 22: sublet.v1.Move.state:type_name -> sublet.v1.MoveState
+	5,  // 23: sublet.v1.Move.step:type_name -> sublet.v1.MoveStep
+	22, // 24: sublet.v1.Move.legs:type_name -> sublet.v1.Leg
+	23, // 25: sublet.v1.Move.steps:type_name -> sublet.v1.StepStart
+	34, // 26: sublet.v1.Move.started_at:type_name -> google.protobuf.Timestamp
+	34, // 27: sublet.v1.Move.ended_at:type_name -> google.protobuf.Timestamp
+	18, // 28: sublet.v1.Leg.source:type_name -> sublet.v1.Directory
+	18, // 29: sublet.v1.Leg.target:type_name -> sublet.v1.Directory
+	5,  // 30: sublet.v1.StepStart.step:type_name -> sublet.v1.MoveStep
+	34, // 31: sublet.v1.StepStart.at:type_name -> google.protobuf.Timestamp
+	34, // 32: sublet.v1.Event.at:type_name -> google.protobuf.Timestamp
+	21, // 33: sublet.v1.Event.move:type_name -> sublet.v1.Move
+	24, // 34: sublet.v1.Outbox.events:type_name -> sublet.v1.Event
+	27, // 35: sublet.v1.Receipt.reply:type_name -> sublet.v1.WriteReply
+	28, // 36: sublet.v1.WriteReply.effects:type_name -> sublet.v1.Effect
+	37, // [37:37] is the sub-list for method output_type
+	37, // [37:37] is the sub-list for method input_type
+	37, // [37:37] is the sub-list for extension type_name
+	37, // [37:37] is the sub-list for extension extendee
+	0,  // [0:37] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_document_proto_init() }

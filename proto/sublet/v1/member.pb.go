@@ -578,7 +578,8 @@ type Report struct {
 	SinceUp   *durationpb.Duration `protobuf:"bytes,17,opt,name=since_up,json=sinceUp,proto3" json:"since_up,omitempty"`
 	Snapshot  *Snapshot            `protobuf:"bytes,18,opt,name=snapshot,proto3" json:"snapshot,omitempty"`
 	// The directory is complete, though perhaps not yet durable.
-	Filled        bool `protobuf:"varint,19,opt,name=filled,proto3" json:"filled,omitempty"`
+	Filled        bool   `protobuf:"varint,19,opt,name=filled,proto3" json:"filled,omitempty"`
+	SetUpFor      string `protobuf:"bytes,20,opt,name=set_up_for,json=setUpFor,proto3" json:"set_up_for,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -744,6 +745,13 @@ func (x *Report) GetFilled() bool {
 		return x.Filled
 	}
 	return false
+}
+
+func (x *Report) GetSetUpFor() string {
+	if x != nil {
+		return x.SetUpFor
+	}
+	return ""
 }
 
 // Sample is a member's load over the last second. CPU figures are fractions of the lent cores.
@@ -1022,7 +1030,11 @@ type DirectoryRecord struct {
 	// The spec whose setup has run here.
 	SetUpFor string `protobuf:"bytes,4,opt,name=set_up_for,json=setUpFor,proto3" json:"set_up_for,omitempty"`
 	// When the leader stopped mentioning it, in Unix seconds.
-	OrphanedAt    int64 `protobuf:"varint,5,opt,name=orphaned_at,json=orphanedAt,proto3" json:"orphaned_at,omitempty"`
+	OrphanedAt int64 `protobuf:"varint,5,opt,name=orphaned_at,json=orphanedAt,proto3" json:"orphaned_at,omitempty"`
+	// The attempt that proved ok here after a move.
+	ProvedAttempt uint32 `protobuf:"varint,6,opt,name=proved_attempt,json=provedAttempt,proto3" json:"proved_attempt,omitempty"`
+	// `shipped` is still being laid in. Until that is finished, the directory is of no use.
+	Laying        bool `protobuf:"varint,7,opt,name=laying,proto3" json:"laying,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1092,6 +1104,20 @@ func (x *DirectoryRecord) GetOrphanedAt() int64 {
 	return 0
 }
 
+func (x *DirectoryRecord) GetProvedAttempt() uint32 {
+	if x != nil {
+		return x.ProvedAttempt
+	}
+	return 0
+}
+
+func (x *DirectoryRecord) GetLaying() bool {
+	if x != nil {
+		return x.Laying
+	}
+	return false
+}
+
 var File_sublet_v1_member_proto protoreflect.FileDescriptor
 
 const file_sublet_v1_member_proto_rawDesc = "" +
@@ -1133,7 +1159,7 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"\x05lease\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x05lease\x125\n" +
 	"\n" +
 	"assignment\x18\x03 \x01(\v2\x15.sublet.v1.AssignmentR\n" +
-	"assignment\"\x81\x05\n" +
+	"assignment\"\x9f\x05\n" +
 	"\x06Report\x12\x1c\n" +
 	"\tdirectory\x18\x01 \x01(\tR\tdirectory\x12\x18\n" +
 	"\aattempt\x18\x02 \x01(\rR\aattempt\x12#\n" +
@@ -1155,7 +1181,9 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"since_stop\x18\x10 \x01(\v2\x19.google.protobuf.DurationR\tsinceStop\x124\n" +
 	"\bsince_up\x18\x11 \x01(\v2\x19.google.protobuf.DurationR\asinceUp\x12/\n" +
 	"\bsnapshot\x18\x12 \x01(\v2\x13.sublet.v1.SnapshotR\bsnapshot\x12\x16\n" +
-	"\x06filled\x18\x13 \x01(\bR\x06filled\"\xe1\x04\n" +
+	"\x06filled\x18\x13 \x01(\bR\x06filled\x12\x1c\n" +
+	"\n" +
+	"set_up_for\x18\x14 \x01(\tR\bsetUpFor\"\xe1\x04\n" +
 	"\x06Sample\x12\x1b\n" +
 	"\tcpu_owner\x18\x01 \x01(\x01R\bcpuOwner\x12\x1d\n" +
 	"\n" +
@@ -1186,7 +1214,7 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"disk_bytes\x18\x04 \x01(\x04R\tdiskBytes\"O\n" +
 	"\fMemberRecord\x12\x16\n" +
 	"\x06format\x18\x01 \x01(\rR\x06format\x12'\n" +
-	"\x06newest\x18\x02 \x01(\v2\x0f.sublet.v1.MarkR\x06newest\"\x98\x01\n" +
+	"\x06newest\x18\x02 \x01(\v2\x0f.sublet.v1.MarkR\x06newest\"\xd7\x01\n" +
 	"\x0fDirectoryRecord\x12\x16\n" +
 	"\x06format\x18\x01 \x01(\rR\x06format\x12\x14\n" +
 	"\x05whole\x18\x02 \x01(\bR\x05whole\x12\x18\n" +
@@ -1194,7 +1222,9 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"\n" +
 	"set_up_for\x18\x04 \x01(\tR\bsetUpFor\x12\x1f\n" +
 	"\vorphaned_at\x18\x05 \x01(\x03R\n" +
-	"orphanedAt*K\n" +
+	"orphanedAt\x12%\n" +
+	"\x0eproved_attempt\x18\x06 \x01(\rR\rprovedAttempt\x12\x16\n" +
+	"\x06laying\x18\a \x01(\bR\x06laying*K\n" +
 	"\x04Goal\x12\x14\n" +
 	"\x10GOAL_UNSPECIFIED\x10\x00\x12\f\n" +
 	"\bGOAL_RUN\x10\x01\x12\r\n" +

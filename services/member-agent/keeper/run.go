@@ -87,6 +87,7 @@ func (k *keeper) exited(r *run, status syscall.WaitStatus) {
 		r.Detail = "was killed by " + unix.SignalName(status.Signal())
 	}
 	k.beginStop(r, proc.Now())
+	k.agent.send(&pb.KeeperUpdate{Runs: []*pb.Run{r.record()}})
 }
 
 // stop ends a run on sublet's behalf, so whatever code it exits with is no failure.

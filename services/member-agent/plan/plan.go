@@ -13,7 +13,9 @@ type Facts struct {
 	Copied, Filled, Whole bool
 	// ShipCurrent and SetUp say that the spec's shipped code is in place and its setup has run.
 	ShipCurrent, SetUp bool
-	Proved             bool
+	// Laying means that a shipment is half laid in. Filled and Whole are false until that is finished.
+	Laying bool
+	Proved bool
 	// Failed means that this order cannot be carried out, and the leader is being told.
 	Failed bool
 	// Blocked means that something else must happen first: another guest's start or stop, or a lease.
@@ -35,6 +37,7 @@ const (
 	Fill
 	Persist
 	Overlay
+	FinishOverlay
 	Setup
 	Start
 	Prove
@@ -50,6 +53,8 @@ func Next(order *pb.Order, f Facts) Action {
 		return Stop
 	case order == nil && (f.Released || f.Expired):
 		return Remove
+	case order != nil && f.Laying && !f.Failed:
+		return FinishOverlay
 	case goal == pb.Goal_GOAL_STOP:
 		return stop(order, f)
 	case f.Failed:
@@ -93,7 +98,7 @@ func receive(order *pb.Order, f Facts) Action {
 		return Fill
 	case !carried(order) && !f.Whole:
 		return Persist
-	case !f.SetUp:
+	case !f.SetUp && f.ShipCurrent:
 		return Setup
 	}
 	return Wait

@@ -57,7 +57,7 @@ func Living(pid int) bool {
 func Frozen(pid int) bool {
 	threads, _ := procfs.AllThreads(pid) // A process that has gone has none.
 	for _, thread := range threads {
-		if stat, err := thread.Stat(); err == nil && !strings.Contains("TtZX", stat.State) {
+		if stat, err := thread.Stat(); err == nil && !strings.ContainsAny(stat.State, "TtZX") {
 			return false
 		}
 	}

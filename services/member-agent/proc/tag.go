@@ -10,6 +10,7 @@ package proc
 
 import (
 	"bytes"
+	"errors"
 	"fmt"
 	"math/rand/v2"
 	"os"
@@ -63,7 +64,7 @@ func Wear(t Tag) error {
 // tagOf returns 0 for a process that has none. slow reports that it belongs to another user, whose limits only /proc shows.
 func tagOf(pid int) (tag Tag, slow bool) {
 	var limit unix.Rlimit
-	if slow = unix.Prlimit(pid, unix.RLIMIT_LOCKS, nil, &limit) == unix.EPERM; slow { //nolint:errorlint // A bare errno.
+	if slow = errors.Is(unix.Prlimit(pid, unix.RLIMIT_LOCKS, nil, &limit), unix.EPERM); slow {
 		text, _ := os.ReadFile(path(pid, "limits")) // A process that has gone has no tag.
 		_, row, _ := bytes.Cut(text, []byte("Max file locks"))
 		if fields := bytes.Fields(row); len(fields) > 0 {

@@ -1,0 +1,52 @@
+version: "2"
+linters:
+  default: standard
+  enable:
+    - bodyclose
+    - durationcheck
+    - errorlint
+    - forbidigo
+    - gocognit
+    - gocritic
+    - misspell
+    - nilerr
+    - noctx
+    - nolintlint
+    - predeclared
+    - revive
+    - unconvert
+    - unparam
+    - usestdlibvars
+    - wastedassign
+  settings:
+    errcheck:
+      # Closing what was only read, or a lock or socket on the way out, has no error worth acting on.
+      # Files that were written are closed with a check.
+      exclude-functions:
+        - (*os.File).Close
+        - (*os.Root).Close
+        - (net.Conn).Close
+        - (*net.UnixListener).Close
+        - (*github.com/gofrs/flock.Flock).Close
+    forbidigo:
+      forbid:
+        - pattern: ^time\.(Now|Since|Until|Sleep|After|Tick|NewTimer|NewTicker)$
+          msg: the pure core is given the time
+    gocognit:
+      min-complexity: 30
+  exclusions:
+    rules:
+      - linters: [forbidigo]
+        path-except: (internal/(fleet|sched|control)|member-agent/plan)/
+      - linters: [gocognit]
+        path: _test\.go
+formatters:
+  enable: [gofmt, goimports]
+  settings:
+    goimports:
+      local-prefixes: [github.com/sublet/sublet]
+issues:
+  max-issues-per-linter: 0
+  max-same-issues: 0
+run:
+  relative-path-mode: gitroot

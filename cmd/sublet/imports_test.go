@@ -1,0 +1,59 @@
+package main
+
+import (
+	"os/exec"
+	"regexp"
+	"strings"
+	"testing"
+)
+
+const module = "github.com/sublet/sublet/"
+
+// A rule bans packages that match `from`, but not `except`, from importing those that match `to`.
+// With deep set, it holds through any chain of imports.
+var rules = []struct {
+	from, except, to string
+	deep             bool
+	why              string
+}{
+	{from: `^internal/(fleet|sched|control)$|/plan$`, to: `^(os|net|syscall|io/fs|math/rand|crypto/rand)(/|$)`, why: "the core does no I/O and draws no random numbers"},
+	{from: `^internal/(fleet|sched|control)$|/plan$`, to: `nats-io|^internal/(bus|auth|home|blob|tracing)`, deep: true, why: "the core must run in a simulator"},
+	{from: `^internal/fleet$`, to: `^internal/(sched|control)$`, deep: true, why: "imports run control, sched, fleet, proto"},
+	{from: `^internal/sched$`, to: `^internal/control$`, deep: true, why: "imports run control, sched, fleet, proto"},
+	{from: `.`, except: `^cmd/sublet$|^services/`, to: `^services/`, why: "only the command imports services"},
+	{from: `^services/leader`, to: `^services/(member-agent|metrics-collector)`, why: "services share nothing but the bus"},
+	{from: `^services/member-agent`, to: `^services/(leader|metrics-collector)`, why: "services share nothing but the bus"},
+	{from: `^services/metrics-collector`, to: `^services/(leader|member-agent)`, why: "services share nothing but the bus"},
+	{from: `.`, except: `^services/leader$|^internal/control$`, to: `^internal/(control|sched)$`, why: "the leader is the only decider"},
+	{from: `^client$|^services/`, to: `nats-server|^internal/busserver$`, deep: true, why: "only the command links a server"},
+	{from: `^internal/cli$`, to: `nats-io|^internal/(bus|auth)$`, why: "the CLI reaches a fleet only through the public client"},
+	{from: `.`, to: `^internal/bustest$`, why: "it is for tests"},
+}
+
+func TestImportRules(t *testing.T) {
+	listing, err := exec.CommandContext(t.Context(), "go", "list", "-f", `{{.ImportPath}};{{join .Imports " "}};{{join .Deps " "}}`, "../../...").Output()
+	if err != nil {
+		t.Fatal(err)
+	}
+	for _, rule := range rules {
+		from, to, applied := regexp.MustCompile(rule.from), regexp.MustCompile(rule.to), false
+		for line := range strings.Lines(strings.ReplaceAll(string(listing), module, "")) {
+			fields := strings.Split(line, ";")
+			name, imports := fields[0], fields[1]
+			if !from.MatchString(name) || rule.except != "" && regexp.MustCompile(rule.except).MatchString(name) {
+				continue
+			}
+			if applied = true; rule.deep {
+				imports = fields[2]
+			}
+			for imported := range strings.FieldsSeq(imports) {
+				if to.MatchString(imported) {
+					t.Errorf("%s imports %s, but %s", name, imported, rule.why)
+				}
+			}
+		}
+		if !applied {
+			t.Errorf("no package matches %s", rule.from)
+		}
+	}
+}

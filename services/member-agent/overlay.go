@@ -1,0 +1,109 @@
+//go:build linux
+
+package agent
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+
+	"google.golang.org/protobuf/proto"
+
+	"github.com/sublet/sublet/internal/blob"
+	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/home"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+)
+
+// Newly shipped code goes into a directory that holds the only copy of some state, so it is done in two parts.
+// The first fetches all that is needed and touches nothing. The second needs no bus, can be repeated,
+// and once begun is finished before anything else happens, whatever the orders have become.
+
+func (w *worker) staged(name string) string { return filepath.Join(w.dir, "shipment", name) }
+
+func overlayFailed(err error) error {
+	return fmt.Errorf("could not be given its newly shipped files: %w", err)
+}
+
+// overlay is the first part.
+func (w *worker) overlay(ctx context.Context, v view) error {
+	w.say(waitsForStore)
+	if err := w.stage(ctx, v); err != nil {
+		return overlayFailed(err)
+	}
+	return w.amend(func(r *pb.DirectoryRecord) { r.Laying, r.Shipped, r.SetUpFor = true, v.spec.GetShip(), "" })
+}
+
+func (w *worker) stage(ctx context.Context, v view) error {
+	// Without the earlier shipment, everything in the new one counts as new.
+	before, err := w.agent.stored(ctx, v.shipped())
+	if err != nil && !errors.Is(err, blob.ErrGone) && fleet.CodeOf(err) != fleet.Forbidden {
+		return err
+	}
+	id := v.spec.GetShip()
+	after, err := w.agent.stored(ctx, id)
+	if err != nil {
+		return err
+	}
+	// The scan is what lets unchanged files be copied from the directory, and not fetched.
+	if _, err := w.tree.Scan(ctx, blob.ScanOptions{}); err != nil {
+		return err
+	}
+	held := blob.FirstOf(w.tree.Read, w.held(v.order.GetKeyspace()))
+	opts := blob.SyncOptions{Room: w.room, Local: func(hash blob.Hash) []byte {
+		w.otherWork.Add(1)
+		return held(hash)
+	}}
+	if err := os.MkdirAll(w.staged(""), 0o700); err != nil {
+		return err
+	}
+	files := blob.NewTree(w.staged("files"))
+	if _, err := files.Sync(ctx, cmp.Or(after, blob.Empty(0)), w.agent.holder(fleet.Store, id), opts); err != nil {
+		return err
+	}
+	return errors.Join(files.Flush(), writeManifest(w.staged("before"), before), writeManifest(w.staged("after"), after))
+}
+
+// finishOverlay is the second part.
+func (w *worker) finishOverlay(ctx context.Context) error {
+	if err := w.layIn(ctx); err != nil {
+		return overlayFailed(err)
+	}
+	if err := w.amend(func(r *pb.DirectoryRecord) { r.Laying = false }); err != nil {
+		return err
+	}
+	return blob.RemoveAll(w.staged(""))
+}
+
+// layIn works from a scan made just now, so that the guest's own files match what is asked for and are left alone.
+func (w *worker) layIn(ctx context.Context) error {
+	files := blob.NewTree(w.staged("files"))
+	_, errFiles := files.Scan(ctx, blob.ScanOptions{})
+	before, errBefore := readManifest(w.staged("before"))
+	after, errAfter := readManifest(w.staged("after"))
+	working, err := w.tree.Scan(ctx, blob.ScanOptions{})
+	if err := errors.Join(errFiles, errBefore, errAfter, err); err != nil {
+		return err
+	}
+	if _, err := w.tree.Sync(ctx, blob.Overlay(working.Manifest, before, after), blob.Reader(files.Read), blob.SyncOptions{}); err != nil {
+		return err
+	}
+	return w.tree.Flush()
+}
+
+func writeManifest(path string, manifest *pb.Manifest) error {
+	raw, err := proto.Marshal(manifest)
+	if err != nil {
+		return err
+	}
+	return home.WriteFile(path, raw)
+}
+
+func readManifest(path string) (*pb.Manifest, error) {
+	manifest := &pb.Manifest{}
+	raw, err := os.ReadFile(path)
+	return manifest, errors.Join(err, proto.Unmarshal(raw, manifest))
+}

@@ -1,0 +1,76 @@
+//go:build linux
+
+package sample
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"testing"
+	"time"
+
+	"github.com/sublet/sublet/services/member-agent/proc"
+)
+
+func TestWhoseLoadItIs(t *testing.T) {
+	ours, theirs := proc.NewKeeperTag(), proc.NewKeeperTag()
+	guest, neighbour := ours.NewRun(), theirs.NewRun()
+	type tasks = map[taskID]task
+	for name, c := range map[string]struct {
+		before, now tasks
+		// Over one second on one core.
+		busy, stalled float64
+		want          string
+	}{
+		"guests that starve each other": {
+			tasks{{id: 1}: {tag: guest, own: 5}}, tasks{{id: 1}: {tag: guest, own: 5.5}, {id: 2}: {tag: guest, own: 0.5}},
+			1, 1, "owner 0.0, guests 1.0, pressure 0.0",
+		},
+		"an owner who starves a guest": {
+			tasks{{id: 1}: {tag: guest, own: 5}}, tasks{{id: 1}: {tag: guest, own: 5.1}},
+			1, 1, "owner 0.9, guests 0.1, pressure 0.9",
+		},
+		"pressure on other cores": {nil, nil, 0.3, 1, "owner 0.3, guests 0.0, pressure 0.1"},
+		"children that live between readings": {
+			tasks{{id: 1}: {tag: guest, reaped: 2}, {id: 2}: {tag: guest, own: 1}, {id: 9}: {tag: ours}},
+			tasks{{id: 1}: {tag: guest, reaped: 3.7}, {id: 9}: {tag: ours, reaped: 0.3}},
+			1, 0, "owner 0.0, guests 1.0, pressure 0.0",
+		},
+		"a child that nobody here reaped": {
+			tasks{{id: 1}: {tag: guest}, {id: 2}: {tag: guest, own: 60}}, tasks{{id: 1}: {tag: guest, own: 0.9}},
+			1, 0, "owner 0.1, guests 0.9, pressure 0.0",
+		},
+		"a neighbour's guest on our core": {nil, tasks{{id: 1}: {tag: neighbour, own: 1, onLent: 1}}, 1, 0, "owner 0.0, guests 0.0, pressure 0.0"},
+		"a neighbour's guest on its own":  {nil, tasks{{id: 1}: {tag: neighbour, own: 1}}, 1, 0, "owner 1.0, guests 0.0, pressure 0.0"},
+		"sublet's own threads": {
+			nil, tasks{{id: 1}: {tag: proc.Own, own: 0.8, onLent: 1}, {id: 2}: {tag: proc.Own, own: 0.5}},
+			1, 0, "owner 0.2, guests 0.0, pressure 0.0",
+		},
+	} {
+		s, _ := new(Sampler).compare(
+			reading{tasks: c.before}, reading{at: time.Second, busy: c.busy, total: 1, stalled: map[string]float64{"cpu": c.stalled}, tasks: c.now}, ours)
+		if got := fmt.Sprintf("owner %.1f, guests %.1f, pressure %.1f", s.GetCpuOwner(), s.GetCpuGuests(), s.GetOwnerPressure()); got != c.want {
+			t.Errorf("%s: got %s, want %s", name, got, c.want)
+		}
+	}
+}
+
+func TestMachineWithoutPSI(t *testing.T) {
+	root := t.TempDir()
+	write := func(name, text string) {
+		if err := os.WriteFile(filepath.Join(root, name), []byte(text), 0o600); err != nil {
+			t.Fatal(err)
+		}
+	}
+	write("meminfo", "MemTotal: 1000 kB\nMemAvailable: 400 kB\n")
+	write("stat", "cpu0 0 0 0 0 0 0 0 0 0 0\ncpu4000 100 0 100 100 0 0 0 0 0 0\n")
+	s, err := New(root, []int{4000})
+	if err != nil {
+		t.Fatal(err)
+	}
+	write("stat", "cpu0 99 0 0 1 0 0 0 0 0 0\ncpu4000 140 0 110 130 0 0 0 20 0 0\n")
+	sample, _, err := s.Take(proc.NewKeeperTag())
+	if err != nil || fmt.Sprintf("%.2f", sample.GetCpuOwner()) != "0.50" || sample.CpuPressure != nil || sample.OwnerPressure != nil || sample.GetMemoryTotalBytes() != 1000<<10 {
+		t.Errorf("got %v, %v", sample, err)
+	}
+}

@@ -1,0 +1,132 @@
+package store
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"path/filepath"
+	"testing"
+	"time"
+
+	"github.com/sublet/sublet/internal/blob"
+	"github.com/sublet/sublet/internal/blob/remote"
+	"github.com/sublet/sublet/internal/bus"
+	"github.com/sublet/sublet/internal/bustest"
+	"github.com/sublet/sublet/internal/fleet"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+)
+
+// rig is a store on a real bus, and a leader that knows one manifest: it is in use, and m1 may read it.
+type rig struct {
+	bustest.Bus
+	*testing.T
+	store *Store
+	inUse chan string
+}
+
+func newRig(t *testing.T) *rig {
+	r := &rig{Bus: bustest.Start(t), T: t, inUse: make(chan string, 1)}
+	current := func() string { id := <-r.inUse; r.inUse <- id; return id }
+	stop, err := bus.Serve(t.Context(), r.Connect(fleet.Leader).Conn(), "leader", "", []bus.Endpoint{
+		bus.Handle(bus.Grant, "", func(_ context.Context, _ string, req *pb.GrantRequest) (*pb.GrantReply, error) {
+			return &pb.GrantReply{Granted: req.GetCaller() == "m1" && req.GetManifest() == current()}, nil
+		}),
+		bus.Handle(bus.Roots, "", func(context.Context, string, *pb.ListRequest) (*pb.RootPage, error) {
+			return &pb.RootPage{Manifests: []string{current()}}, nil
+		}),
+	})
+	r.Must(err)
+	t.Cleanup(stop)
+	r.store = r.open()
+	go func() { _ = r.store.Run(t.Context()) }()
+	return r
+}
+
+func (r *rig) open() *Store {
+	s, err := Open(r.Context(), r.Connect(fleet.Metrics), slog.Default())
+	r.Must(err)
+	return s
+}
+
+func (r *rig) client(caller, grant string) remote.Client {
+	return remote.Client{Conn: r.Connect(caller).Conn(), Caller: caller, Holder: fleet.Store, Grant: grant}
+}
+
+// upload stores a directory of files named and filled with these numbers.
+func (r *rig) upload(from, to int) (id string, sent uint64) {
+	dir := r.TempDir()
+	for i := from; i < to; i++ {
+		r.Must(os.WriteFile(filepath.Join(dir, fmt.Sprint(i)), fmt.Appendf(nil, "%1000d", i), 0o600))
+	}
+	tree := blob.NewTree(dir)
+	scanned, err := tree.Scan(r.Context(), blob.ScanOptions{})
+	r.Must(err)
+	id, sent, err = r.client(fleet.Admin, "").Store(r.Context(), scanned.Manifest, tree.Read)
+	r.Must(err)
+	return id, sent
+}
+
+func (r *rig) restore(source blob.Source, id string) error {
+	manifest, _, err := blob.Fetch(r.Context(), source, id)
+	if err == nil {
+		_, err = blob.NewTree(r.TempDir()).Sync(r.Context(), manifest, source, blob.SyncOptions{})
+	}
+	return err
+}
+
+func (r *rig) storedBytes() uint64 {
+	status, err := r.store.objects.Status(r.Context())
+	r.Must(err)
+	return status.Size()
+}
+
+func TestChunksAreServedOnlyWithinAGrant(t *testing.T) {
+	r := newRig(t)
+	granted, _ := r.upload(0, 3)
+	other, _ := r.upload(3, 6)
+	r.inUse <- granted
+	r.Must(r.restore(r.client("m1", granted), granted))
+	for name, err := range map[string]error{
+		"another member":    r.restore(r.client("m2", granted), granted),
+		"another manifest":  r.restore(r.client("m1", other), other),
+		"outside its grant": r.restore(r.client("m1", granted), other),
+	} {
+		if fleet.CodeOf(err) != fleet.Forbidden {
+			t.Errorf("%s got %v", name, err)
+		}
+	}
+}
+
+func TestIncompleteUploadIsNotSealed(t *testing.T) {
+	r := newRig(t)
+	manifest, hash := blob.Empty(0), blob.Sum([]byte("x"))
+	manifest.Entries = append(manifest.Entries, &pb.Entry{Path: []byte("f"), Kind: pb.EntryKind_ENTRY_KIND_FILE, Size: 1, Chunks: []*pb.Chunk{{Hash: hash[:], Size: 1}}})
+	if _, _, err := r.client("m1", "").Store(t.Context(), manifest, blob.FirstOf()); fleet.CodeOf(err) != fleet.NotFound {
+		t.Errorf("got %v", err)
+	}
+}
+
+func TestCollectionKeepsWhatIsInUseOrJustWanted(t *testing.T) {
+	r := newRig(t)
+	old, _ := r.upload(0, 1500)
+	kept, sent := r.upload(800, 1000)
+	if sent > 50_000 {
+		t.Errorf("%d bytes were sent again", sent)
+	}
+	r.inUse <- kept
+	r.Must(r.store.collect(t.Context(), time.Now().Add(-keepWanted)))
+	r.Must(r.restore(r.store, old))
+
+	before := r.storedBytes()
+	r.Must(r.store.collect(t.Context(), time.Now()))
+	if after := r.storedBytes(); after > before/4 {
+		t.Errorf("the store went from %d to %d bytes", before, after)
+	}
+	restarted := r.open()
+	r.Must(r.restore(restarted, kept))
+	if err := r.restore(restarted, old); !errors.Is(err, blob.ErrGone) {
+		t.Errorf("what was collected gave %v", err)
+	}
+}
