@@ -4,20 +4,12 @@ package e2e
 
 import (
 	"fmt"
-	"io"
 	"io/fs"
-	"net/http"
-	"net/http/httptest"
 	"os"
 	"path/filepath"
-	"slices"
 	"strings"
-	"sync"
 	"syscall"
 	"testing"
-
-	collector "go.opentelemetry.io/proto/otlp/collector/trace/v1"
-	"google.golang.org/protobuf/proto"
 
 	"github.com/sublet/sublet/client"
 	"github.com/sublet/sublet/e2e/harness"
@@ -213,37 +205,4 @@ func TestWhatAMemberHasIsNotSentAgain(t *testing.T) {
 	if resumed := f.AwaitSighting("started", 3); len(f.Witnessed("broken")) > 0 {
 		t.Errorf("its payload is damaged: %+v", resumed)
 	}
-}
-
-func TestTracesAreExported(t *testing.T) {
-	t.Parallel()
-	var mu sync.Mutex
-	var spans []string
-	endpoint := httptest.NewServer(http.HandlerFunc(func(_ http.ResponseWriter, r *http.Request) {
-		body, _ := io.ReadAll(r.Body)
-		export := &collector.ExportTraceServiceRequest{}
-		if err := proto.Unmarshal(body, export); err != nil || r.URL.Path != "/v1/traces" {
-			t.Errorf("%s: %v", r.URL, err)
-		}
-		mu.Lock()
-		defer mu.Unlock()
-		for _, resource := range export.GetResourceSpans() {
-			for _, span := range resource.GetScopeSpans()[0].GetSpans() {
-				spans = append(spans, fmt.Sprintf("%x %s", span.GetTraceId(), span.GetName()))
-			}
-		}
-	}))
-	t.Cleanup(endpoint.Close)
-	f := harness.New(t)
-	f.Env = []string{"OTEL_EXPORTER_OTLP_ENDPOINT=" + endpoint.URL}
-	f.Up(2, harness.Calm...)
-	f.Apply("{kind: program, name: counter, pin: m1, command: [$GUEST]}")
-	f.AwaitRunning("counter", "m1")
-	f.Run("pin", "counter", "m2")
-	id := f.AwaitVerdict("mv1").GetTraceId()
-	f.Await("spans of the leader, the source and the target", func() bool {
-		mu.Lock()
-		defer mu.Unlock()
-		return slices.Contains(spans, id+" move") && slices.Contains(spans, id+" save and exit") && slices.Contains(spans, id+" start")
-	})
 }

@@ -186,6 +186,12 @@ func syntaxHint(line string) string {
 		return `inside [ ], put quotes around an argument with ${…}`
 	case strings.HasPrefix(strings.TrimLeft(line, " "), "\t"):
 		return "indent with spaces, not tabs"
+	case strings.HasPrefix(line, "```"):
+		return "remove the Markdown fence around it"
+	case strings.HasPrefix(strings.TrimSpace(line), "//"):
+		return "start a comment with #"
+	case strings.ContainsRune(line, '\u00a0'):
+		return "the line has a no-break space, as text copied from a page does; type a plain one"
 	}
 	return "check the indentation, quotes and brackets there"
 }

@@ -87,6 +87,8 @@ func TestRefusals(t *testing.T) {
 	const head = "kind: program\nname: x\ncommand: [a]\n"
 	for text, want := range map[string]string{
 		"":                                       "f.yaml defines nothing",
+		"kind:\u00a0program\nname: x":            "no-break space",
+		"```yaml\n" + head:                       "Markdown fence",
 		"hello":                                  "f.yaml:1: should be keys with values",
 		"name: x":                                "f.yaml:1: kind is missing",
 		"name: x\nknid: program":                 `f.yaml:2: unknown key "knid"; did you mean "kind"?`,
