@@ -260,6 +260,26 @@ func TestDeposedLeaderWritesNothing(t *testing.T) {
 	}
 }
 
+func TestRemovedKeysStayRemovedAfterTheBusCrashes(t *testing.T) {
+	t.Parallel()
+	f := harness.New(t)
+	up := f.Up(0, harness.Calm...)
+	js, err := jetstream.New(f.Bus())
+	f.Must(err)
+	f.Apply("{kind: program, name: kept, command: [x]}\n---\n{kind: program, name: many, replicas: 1000, command: [y]}")
+	f.Await("every replica", func() bool { return f.Status().GetPlacements() == 1001 })
+	f.Run("delete", "many")
+	f.Await("the markers of removed keys to go", func() bool {
+		stream, err := js.Stream(t.Context(), bus.FleetStream)
+		return err == nil && stream.CachedInfo().State.Msgs < 500
+	})
+	up.Kill()
+	f.Up(0)
+	if status := f.Status(); status.GetPrograms() != 1 || status.GetPlacements() != 1 || !status.GetPaused() {
+		t.Errorf("the fleet is now %v", status)
+	}
+}
+
 func TestBusRestartDisturbsNothing(t *testing.T) {
 	t.Parallel()
 	f := harness.New(t)

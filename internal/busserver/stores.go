@@ -17,8 +17,6 @@ import (
 const (
 	maxFleetBytes = 1 * units.GiB
 	maxBlobBytes  = 256 * units.GiB
-	// markerTTL is how long the marker of a removed key stays. Only a leader that is loading reads them.
-	markerTTL = time.Minute
 )
 
 func makeStores(ctx context.Context, h home.Home, address string) error {
@@ -89,7 +87,7 @@ func ensureFleet(ctx context.Context, js jetstream.JetStream) error {
 	_, err := js.KeyValue(ctx, bus.FleetBucket)
 	if errors.Is(err, jetstream.ErrBucketNotFound) {
 		_, err = js.CreateKeyValue(ctx, jetstream.KeyValueConfig{
-			Bucket: bus.FleetBucket, Description: "the fleet document", MaxBytes: maxFleetBytes, LimitMarkerTTL: markerTTL,
+			Bucket: bus.FleetBucket, Description: "the fleet document", MaxBytes: maxFleetBytes,
 		})
 	}
 	if err != nil {

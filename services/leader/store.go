@@ -38,12 +38,13 @@ type store struct {
 	head     *pb.Head
 	revision uint64
 	// claimed is the epoch of our last term.
-	claimed uint64
+	claimed    uint64
+	compaction compaction
 }
 
 // lastMessage reads from the stream's own leader. A direct get, which the library prefers, may be answered by a follower that is behind.
 func lastMessage(ctx context.Context, nc *nats.Conn, stream, subject string, into proto.Message) (sequence uint64, err error) {
-	ctx, cancel := context.WithTimeout(ctx, readTimeout)
+	ctx, cancel := whileConnected(ctx, nc, readTimeout)
 	defer cancel()
 	msg, err := nc.RequestWithContext(ctx, "$JS.API.STREAM.MSG.GET."+stream, fmt.Appendf(nil, `{"last_by_subj":%q}`, subject))
 	if err != nil {
@@ -115,38 +116,53 @@ func (s *store) commitHead(ctx context.Context, change func(*pb.Head)) error {
 
 // commit writes changes that end with the head, whole or not at all. After any error but errDeposed, they may or may not have landed.
 func (s *store) commit(ctx context.Context, changes []fleet.Change) error {
-	if !s.js.Conn().IsConnected() {
-		return nats.ErrDisconnected
-	}
-	msgs := make([]*nats.Msg, len(changes))
-	for i, change := range changes {
-		msg := nats.NewMsg(bus.Key(change.Key))
-		if msgs[i] = msg; change.Record == nil {
-			msg.Header.Set("KV-Operation", "PURGE")
-			msg.Header.Set(jetstream.MsgRollup, jetstream.MsgRollupSubject)
-			msg.Header.Set(jetstream.MsgTTLHeader, time.Minute.String())
-			continue
-		}
+	last := len(changes) - 1
+	msgs := make([]*nats.Msg, last)
+	for i, change := range changes[:last] {
 		var err error
-		if msg.Data, err = bus.Encode(change.Record); err != nil {
+		if msgs[i] = nats.NewMsg(bus.Key(change.Key)); change.Record == nil {
+			msgs[i].Header.Set("KV-Operation", "DEL")
+		} else if msgs[i].Data, err = bus.Encode(change.Record); err != nil {
 			return fmt.Errorf("encoding %s: %w", change.Key, err)
 		}
+		s.compaction.note(change.Key, msgs[i].Data, change.Record == nil)
 	}
-	last := len(msgs) - 1
-	msgs[last].Header.Set(jetstream.ExpectedLastSubjSeqHeader, strconv.FormatUint(s.revision, 10))
-	// A commit is seen through even during shutdown, so that the leader knows the head and can resign.
-	revision, err := publishBatch(context.WithoutCancel(ctx), s.js, msgs)
-	if err != nil {
+	head, _ := changes[last].Record.(*pb.Head)
+	head.Floor = s.head.GetFloor()
+	return s.publish(ctx, msgs, head)
+}
+
+// publish adds the head, and with it the fence, to a batch.
+func (s *store) publish(ctx context.Context, msgs []*nats.Msg, head *pb.Head) (err error) {
+	fence := nats.NewMsg(bus.Key(fleet.HeadKey))
+	fence.Header.Set(jetstream.ExpectedLastSubjSeqHeader, strconv.FormatUint(s.revision, 10))
+	if fence.Data, err = bus.Encode(head); err != nil {
 		return err
 	}
-	s.head, _ = changes[last].Record.(*pb.Head)
-	s.revision = revision
-	return nil
+	// A commit is seen through even during shutdown, so that the leader knows the head and can resign.
+	revision, err := publishBatch(context.WithoutCancel(ctx), s.js, append(msgs, fence))
+	if err == nil {
+		s.head, s.revision = head, revision
+	}
+	return err
+}
+
+// whileConnected returns a context that also ends with the present connection. No reply outlives that, so waiting longer would only prolong an outage.
+func whileConnected(parent context.Context, nc *nats.Conn, limit time.Duration) (context.Context, context.CancelFunc) {
+	ctx, cancel := context.WithTimeout(parent, limit)
+	reconnects := nc.Stats().Reconnects
+	go func() {
+		defer cancel()
+		for bus.Pause(ctx, standbyTick) && nc.IsConnected() && nc.Stats().Reconnects == reconnects {
+			continue
+		}
+	}()
+	return ctx, cancel
 }
 
 // publishBatch publishes atomically, and returns the sequence of the last message.
 func publishBatch(ctx context.Context, js jetstream.JetStream, msgs []*nats.Msg) (uint64, error) {
-	ctx, cancel := context.WithTimeout(ctx, commitTimeout)
+	ctx, cancel := whileConnected(ctx, js.Conn(), commitTimeout)
 	defer cancel()
 	ack, err := jetstreamext.PublishMsgBatch(ctx, js, msgs, jetstreamext.BatchFlowControl{AckTimeout: commitTimeout})
 	if apiErr, ok := errors.AsType[*jetstream.APIError](err); ok && apiErr.ErrorCode == jetstream.JSErrCodeStreamWrongLastSequence {
@@ -160,7 +176,7 @@ func publishBatch(ctx context.Context, js jetstream.JetStream, msgs []*nats.Msg)
 
 // load reads the document through the revision of our own claim.
 func (s *store) load(ctx context.Context) (*fleet.Document, error) {
-	ctx, cancel := context.WithTimeout(ctx, loadTimeout)
+	ctx, cancel := whileConnected(ctx, s.js.Conn(), loadTimeout)
 	defer cancel()
 	bucket, err := s.js.KeyValue(ctx, bus.FleetBucket)
 	if err != nil {
@@ -172,14 +188,18 @@ func (s *store) load(ctx context.Context) (*fleet.Document, error) {
 	}
 	defer func() { _ = watcher.Stop() }() // The server drops an abandoned watcher by itself.
 	doc := fleet.New(s.head)
+	s.compaction = compaction{}
 	for entry := range watcher.Updates() {
 		switch {
-		case entry == nil:
+		case entry == nil || entry.Revision() < s.head.GetFloor():
 		case entry.Revision() == s.revision:
 			return doc, nil
 		case entry.Revision() > s.revision && entry.Key() == fleet.HeadKey:
 			return nil, errDeposed
-		case entry.Operation() == jetstream.KeyValuePut:
+		case entry.Operation() != jetstream.KeyValuePut:
+			s.compaction.note(entry.Key(), nil, true)
+		default:
+			s.compaction.note(entry.Key(), entry.Value(), false)
 			if err := doc.Load(entry.Key(), func(record proto.Message) error { return bus.Decode(entry.Value(), record) }); err != nil {
 				return nil, err
 			}

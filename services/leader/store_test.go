@@ -51,6 +51,46 @@ func TestCommitOfADeposedLeaderLeavesNothing(t *testing.T) {
 	}
 }
 
+func TestCompactionDropsMarkersAndNothingElse(t *testing.T) {
+	b := bustest.Start(t)
+	s := elect(t, b, "a")
+	names := func(prefix string) (list []string) {
+		for i := range 600 {
+			list = append(list, fmt.Sprint(prefix, i))
+		}
+		return list
+	}
+	b.Must(s.commit(t.Context(), []fleet.Change{{Key: "later.kind", Record: &pb.Head{Epoch: 7}}, {Key: fleet.HeadKey, Record: proto.CloneOf(s.head)}}))
+	b.Must(errors.Join(change(t, s, names("kept"), nil), change(t, s, names("x"), nil), change(t, s, nil, names("x")), change(t, s, nil, names("y"))))
+
+	// A successor takes it up, and commits go on in the middle of it.
+	s = elect(t, b, "b")
+	_, err := s.load(t.Context())
+	b.Must(errors.Join(err, s.compact(t.Context()), change(t, s, []string{"new"}, names("kept")[:100]), s.compact(t.Context())))
+	doc, err := elect(t, b, "c").load(t.Context())
+	b.Must(err)
+	stream, err := s.js.Stream(t.Context(), bus.FleetStream)
+	b.Must(err)
+	later := &pb.Head{}
+	_, err = lastMessage(t.Context(), s.js.Conn(), bus.FleetStream, bus.Key("later.kind"), later)
+	if got := fmt.Sprint(doc.Members.Len(), stream.CachedInfo().State.Msgs, later.GetEpoch(), err); got != "501 603 7 <nil>" {
+		t.Errorf("members, messages and the unknown key: %s", got)
+	}
+}
+
+func TestValueThatComesBackFromBelowTheFloorIsIgnored(t *testing.T) {
+	b := bustest.Start(t)
+	s := elect(t, b, "a")
+	b.Must(change(t, s, []string{"ghost"}, nil))
+	head := proto.CloneOf(s.head)
+	head.Floor = s.revision + 1
+	b.Must(errors.Join(s.publish(t.Context(), nil, head), change(t, s, []string{"real"}, nil)))
+	doc, err := elect(t, b, "b").load(t.Context())
+	if b.Must(err); fmt.Sprint(doc.Members.IDs()) != "[real]" {
+		t.Errorf("the document holds %v", doc.Members.IDs())
+	}
+}
+
 func TestOnlyOneOfTwoStandbysWins(t *testing.T) {
 	b := bustest.Start(t)
 	first, second := &store{js: b.Connect(fleet.Leader)}, &store{js: b.Connect(fleet.Leader)}

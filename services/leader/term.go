@@ -185,6 +185,9 @@ func (t *term) loop(ctx context.Context, shutdown <-chan struct{}) error {
 		if err != nil {
 			return err
 		}
+		if err := t.store.compact(ctx); err != nil {
+			return fmt.Errorf("compacting: %w", err)
+		}
 		queue = queue[len(out.Replies):]
 		more = out.More || len(queue) > 0
 		t.Ready()

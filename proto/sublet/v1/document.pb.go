@@ -420,8 +420,10 @@ type Head struct {
 	Leader  string `protobuf:"bytes,4,opt,name=leader,proto3" json:"leader,omitempty"`
 	Version uint64 `protobuf:"varint,5,opt,name=version,proto3" json:"version,omitempty"`
 	// How many events and moves have been numbered.
-	Events        uint64 `protobuf:"varint,6,opt,name=events,proto3" json:"events,omitempty"`
-	Moves         uint64 `protobuf:"varint,7,opt,name=moves,proto3" json:"moves,omitempty"`
+	Events uint64 `protobuf:"varint,6,opt,name=events,proto3" json:"events,omitempty"`
+	Moves  uint64 `protobuf:"varint,7,opt,name=moves,proto3" json:"moves,omitempty"`
+	// Every key of the document has at least this revision. Anything older in the bucket was removed.
+	Floor         uint64 `protobuf:"varint,8,opt,name=floor,proto3" json:"floor,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -501,6 +503,13 @@ func (x *Head) GetEvents() uint64 {
 func (x *Head) GetMoves() uint64 {
 	if x != nil {
 		return x.Moves
+	}
+	return 0
+}
+
+func (x *Head) GetFloor() uint64 {
+	if x != nil {
+		return x.Floor
 	}
 	return 0
 }
@@ -2428,7 +2437,7 @@ var File_sublet_v1_document_proto protoreflect.FileDescriptor
 
 const file_sublet_v1_document_proto_rawDesc = "" +
 	"\n" +
-	"\x18sublet/v1/document.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xb6\x01\n" +
+	"\x18sublet/v1/document.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xcc\x01\n" +
 	"\x04Head\x12\x16\n" +
 	"\x06format\x18\x01 \x01(\rR\x06format\x12 \n" +
 	"\vincarnation\x18\x02 \x01(\tR\vincarnation\x12\x14\n" +
@@ -2436,7 +2445,8 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\x06leader\x18\x04 \x01(\tR\x06leader\x12\x18\n" +
 	"\aversion\x18\x05 \x01(\x04R\aversion\x12\x16\n" +
 	"\x06events\x18\x06 \x01(\x04R\x06events\x12\x14\n" +
-	"\x05moves\x18\a \x01(\x04R\x05moves\"~\n" +
+	"\x05moves\x18\a \x01(\x04R\x05moves\x12\x14\n" +
+	"\x05floor\x18\b \x01(\x04R\x05floor\"~\n" +
 	"\bSettings\x127\n" +
 	"\x06values\x18\x01 \x03(\v2\x1f.sublet.v1.Settings.ValuesEntryR\x06values\x1a9\n" +
 	"\vValuesEntry\x12\x10\n" +
