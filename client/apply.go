@@ -71,8 +71,12 @@ func Read(r io.Reader, name, dir string) (*File, error) {
 	}
 	file := &File{parsed, dir}
 	for _, def := range parsed.Definitions {
-		if info, err := os.Stat(file.shipDir(def)); def.Ship != "" && (err != nil || !info.IsDir()) {
+		switch info, err := os.Stat(file.shipDir(def)); {
+		case def.Ship == "":
+		case err != nil:
 			return nil, parsed.Errorf(def, "ship", "ship: there is no directory %s; the path is relative to this file", file.shipDir(def))
+		case !info.IsDir():
+			return nil, parsed.Errorf(def, "ship", "ship: %s is a file; ship the directory that holds it, as in ship: %s", def.Ship, filepath.Dir(def.Ship))
 		}
 	}
 	return file, nil

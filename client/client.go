@@ -34,6 +34,8 @@ const (
 	Invalid  = fleet.Invalid
 	NotFound = fleet.NotFound
 	Conflict = fleet.Conflict
+	// TryLater means that the same request may succeed shortly.
+	TryLater = fleet.TryLater
 )
 
 // Code returns the code with which the fleet refused a request, or 0 for any other error.
@@ -89,6 +91,9 @@ func Connect(opts Options) (*Client, error) {
 
 // Close ends the connection.
 func (c *Client) Close() { c.conn.Close() }
+
+// Keyspace is the keyspace that names are looked up in.
+func (c *Client) Keyspace() string { return c.keyspace }
 
 // Env returns the variables with which the nats CLI reaches this fleet as the same user.
 func (c *Client) Env() (map[string]string, error) {

@@ -70,7 +70,7 @@ type LogOptions struct {
 // Logs calls each for every piece of the output of NAME or NAME/INDEX, in order and once.
 // Where output was dropped, a piece of the notice stream says how much. An error from each ends it.
 func (c *Client) Logs(ctx context.Context, name string, opts LogOptions, each func(*pb.LogPiece) error) error {
-	name, index, err := fleet.ParseReplica(name)
+	bare, index, err := fleet.ParseReplica(name)
 	if err != nil {
 		return fleet.Refuse(fleet.Invalid, "%v", err)
 	}
@@ -78,7 +78,7 @@ func (c *Client) Logs(ctx context.Context, name string, opts LogOptions, each fu
 	if err != nil {
 		return err
 	}
-	req := &pb.LogsRequest{Keyspace: c.keyspace, Name: name, Serial: work.GetProgram().GetSerial(), Index: index}
+	req := &pb.LogsRequest{Keyspace: c.keyspace, Name: bare, Serial: work.GetProgram().GetSerial(), Index: index}
 	offsets := map[string]uint64{}
 	return follow(ctx, opts.Follow, func() (bool, error) {
 		page, err := call(ctx, c, bus.Logs, req, &pb.LogPage{})

@@ -33,16 +33,10 @@ func (c *Client) AwaitDeleted(ctx context.Context, name string) (gone bool, err 
 	return gone, err
 }
 
-// Move starts to move NAME or NAME/INDEX, with its unit, waiting its turn behind other moves.
+// Move starts to move NAME or NAME/INDEX, with its unit. While other moves are in the way, it is refused with TryLater.
 // The reply names the move, unless the work was already on that member.
 func (c *Client) Move(ctx context.Context, name, member string) (*pb.WriteReply, error) {
-	req := &pb.MoveRequest{Key: newKey(), Keyspace: c.keyspace, Name: name, Member: member}
-	for {
-		reply, err := c.write(ctx, bus.Move, req)
-		if Code(err) != fleet.TryLater || !bus.Pause(ctx, pollEvery) {
-			return reply, err
-		}
-	}
+	return c.write(ctx, bus.Move, &pb.MoveRequest{Key: newKey(), Keyspace: c.keyspace, Name: name, Member: member})
 }
 
 // AwaitMove waits for a move's verdict.

@@ -173,7 +173,7 @@ func TestCtrlCSavesAndTheNextUpResumes(t *testing.T) {
 		t.Fatalf("the guest had not saved and gone: %+v", f.Witnessed())
 	}
 	f.Await("the keepers to leave", func() bool { return len(f.Keepers("")) == 0 })
-	f.Up(2)
+	contains(t, f.Serve("up").Output(), "ready: 2 members")
 	if resumed := f.AwaitSighting("started", 2); resumed.Count != saved[0].Count || resumed.Member != before.GetMember() {
 		t.Errorf("saved %+v, resumed %+v", saved[0], resumed)
 	}

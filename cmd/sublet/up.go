@@ -42,13 +42,25 @@ func upCommand() *cobra.Command {
 			if err := errors.Join(checkListen(f.listen), f.checkWithout()); err != nil {
 				return err
 			}
-			if f.members, err = shareOut(members); err != nil {
-				return err
-			}
 			if f.site, err = newSite("", newLog()); err != nil {
 				return err
 			}
+			// A member that is left out counts as lost, and its guests would resume without their latest state.
+			last := f.home.UpMembers()
+			if !cmd.Flags().Changed("members") {
+				members = max(last, 1)
+			}
+			if f.members, err = shareOut(members); err != nil {
+				return err
+			}
 			return f.run(cmd.Context(), func(ctx context.Context) error {
+				if members < last {
+					cmd.PrintErrf("warning: this fleet had %s; work on those left out will be taken for lost, unless you start again with --members %d\n",
+						units.Count(last, "member"), last)
+				}
+				if err := f.home.SetUpMembers(members); err != nil {
+					return err
+				}
 				say(cmd, "ready: %s %s", units.Count(members, "member"), f.where())
 				<-ctx.Done()
 				cmd.PrintErrln("stopping: guests are saving; press Ctrl-C again not to wait for them")
@@ -56,7 +68,7 @@ func upCommand() *cobra.Command {
 			})
 		},
 	}
-	cmd.Flags().IntVar(&members, "members", 1, "how many members to run")
+	cmd.Flags().IntVar(&members, "members", 0, "how many members to run (default: as many as last time, or 1)")
 	cmd.Flags().StringVar(&f.listen, "listen", "", listenHelp)
 	cmd.Flags().StringArrayVar(&settings, "set", nil, "a setting, as `KEY=VALUE`; may be repeated")
 	cmd.Flags().StringSliceVar(&f.without, "without", nil, "a `SERVICE` to leave out, leader or metrics; may be repeated")

@@ -24,6 +24,9 @@ func applyCommand() *cobra.Command {
 		err = s.result(reply, func(out *page) {
 			for _, a := range applied {
 				result := a.GetResult()
+				if keyspace := a.Definition.GetProgram().GetKeyspace(); keyspace != s.Keyspace() {
+					result += " in keyspace " + keyspace
+				}
 				if opts.DryRun {
 					result = "would be " + result
 				}

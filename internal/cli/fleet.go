@@ -96,6 +96,7 @@ func drainCommand() *cobra.Command {
 		if err != nil || detach {
 			return s.effects(reply, err)
 		}
+		s.remark("waiting for the guests of %s to move or stop; `sublet moves` and `sublet why NAME` show how that goes", name)
 		member, err := s.AwaitDrained(ctx, name)
 		switch {
 		case err != nil:

@@ -75,7 +75,7 @@ func logsCommand() *cobra.Command {
 	var opts client.LogOptions
 	cmd := workCommand("logs NAME", "Print a program's output, across restarts and moves", func(ctx context.Context, s *session) error {
 		name, _, oneReplica := strings.Cut(s.args[0], "/")
-		work, err := s.Show(ctx, name)
+		work, err := s.Show(ctx, s.args[0])
 		if err != nil {
 			return err
 		}

@@ -4,9 +4,11 @@ import (
 	"context"
 	"fmt"
 	"strings"
+	"time"
 
 	"github.com/spf13/cobra"
 
+	"github.com/sublet/sublet/client"
 	"github.com/sublet/sublet/internal/fleet"
 	"github.com/sublet/sublet/internal/units"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
@@ -44,12 +46,15 @@ func moveRow(m *pb.Move) []string {
 func moveCommand() *cobra.Command {
 	var detach bool
 	cmd := workCommand("move NAME MEMBER", "Move work now, and wait for the verdict", func(ctx context.Context, s *session) error {
-		reply, err := s.Move(ctx, s.args[0], s.args[1])
+		reply, err := s.moveInTurn(ctx)
 		if err != nil || reply.GetMove() == "" || detach {
 			return s.effects(reply, err)
 		}
 		s.remark("%s: moving %s %s", reply.GetMove(), reply.GetEffects()[0].GetName(), reply.GetEffects()[0].GetNote())
 		move, err := s.AwaitMove(ctx, reply.GetMove())
+		if ctx.Err() != nil {
+			s.remark("%s goes on; `sublet moves` will show its verdict", reply.GetMove())
+		}
 		if err != nil {
 			return err
 		}
@@ -70,6 +75,24 @@ func moveCommand() *cobra.Command {
 	})
 	cmd.Flags().BoolVar(&detach, "detach", false, "do not wait for the verdict")
 	return cmd
+}
+
+// moveInTurn waits behind the moves that are in the way.
+func (s *session) moveInTurn(ctx context.Context) (*pb.WriteReply, error) {
+	for first := true; ; first = false {
+		reply, err := s.Move(ctx, s.args[0], s.args[1])
+		if client.Code(err) != client.TryLater {
+			return reply, err
+		}
+		if first {
+			s.remark("%v; waiting for that to end", err)
+		}
+		select {
+		case <-ctx.Done():
+			return nil, ctx.Err()
+		case <-time.After(100 * time.Millisecond):
+		}
+	}
 }
 
 func pinCommand() *cobra.Command {

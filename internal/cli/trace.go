@@ -102,6 +102,9 @@ func spanNotes(move *pb.Move, span *pb.Span) string {
 	if attributes["killed"] == "true" {
 		notes = append(notes, "killed after its grace")
 	}
+	if attributes["overtaken"] == "true" {
+		notes = append(notes, "overtaken by a new order")
+	}
 	if span.GetError() != "" {
 		notes = append(notes, "failed: "+span.GetError())
 	}

@@ -10,6 +10,7 @@ import (
 
 	"github.com/sublet/sublet/internal/fleet"
 	"github.com/sublet/sublet/internal/suggest"
+	"github.com/sublet/sublet/internal/units"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
@@ -85,6 +86,12 @@ func (s *State) warning(program *pb.Program, spec *pb.Spec) string {
 			return clip(fmt.Sprintf("there is no member %q; %s", name, suggest.List("members", s.doc.Members.IDs())))
 		}
 	}
+	if pin := program.GetPin(); pin != "" && s.view.Excluded(program, pin) {
+		return "it will wait, since require or avoid rules out " + pin + ", to which it is pinned"
+	}
+	if old := s.doc.Programs.Get(fleet.ProgramID(program)); !old.GetDeleting() && !program.GetEverywhere() && old.GetReplicas() > program.GetReplicas() {
+		return "lowering replicas deletes the working directories of " + units.Count(old.GetReplicas()-program.GetReplicas(), "replica")
+	}
 	if refusal := s.view.NeverFits(program, spec); refusal != "" {
 		return clip("it will wait, since no member could take it even when empty: " + refusal)
 	}
@@ -114,7 +121,13 @@ func (s *State) delete(caller string, req *pb.DeleteRequest) (*pb.WriteReply, er
 	}
 	reply := &pb.WriteReply{}
 	for _, program := range programs {
-		reply.Effects = append(reply.Effects, &pb.Effect{Name: program.GetName(), Result: "deleting"})
+		effect := &pb.Effect{Name: program.GetName(), Result: "deleting"}
+		for _, p := range s.doc.Replicas(fleet.ProgramID(program)) {
+			if s.shownState(p) == pb.PlacementState_PLACEMENT_STATE_LOST {
+				effect.Note = "(" + p.GetMember() + " is down, and the guest may run on there until its agent is back)"
+			}
+		}
+		reply.Effects = append(reply.Effects, effect)
 		if !program.GetDeleting() {
 			// A deleted program's links go now, so that it can be no part of a circle that a later apply closes.
 			s.doc.Programs.Edit(program, func(p *pb.Program) { p.Deleting, p.ColocateWith = true, "" })

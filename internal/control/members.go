@@ -64,6 +64,13 @@ func (s *State) reportOf(p *pb.Placement) report {
 
 func (r report) ended() bool { return r.GetPhase() == pb.Phase_PHASE_ENDED }
 
+func (r report) killedNote() string {
+	if !r.GetKilled() {
+		return ""
+	}
+	return "did not stop within its grace and was killed, so it may not have saved"
+}
+
 // stopped needs the answer to an order to stop: under any other, a restarted agent could still start the guest.
 func (r report) stopped() bool { return r.ended() && r.GetGoal() == pb.Goal_GOAL_STOP }
 

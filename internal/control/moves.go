@@ -195,7 +195,7 @@ func (s *State) beginSwitch(move *pb.Move, ls legs) {
 				m.Legs[i].Target.Shipped, m.Legs[i].Target.SetUpFor = p.GetDirectory().GetShipped(), l.source.GetSetUpFor()
 			}
 			if l.source.GetKilled() {
-				m.Outcome = s.doc.Label(p) + " did not stop within its grace and was killed, so it may not have saved"
+				m.Outcome = s.doc.Label(p) + " " + l.source.killedNote()
 			}
 			s.restart(s.doc.Placements.Edit(p, func(p *pb.Placement) {
 				p.Member, p.Directory, p.Spec, p.EarlierGrace = m.GetTo(), m.Legs[i].GetTarget(), l.GetTargetSpec(), nil

@@ -173,7 +173,7 @@ func (s *State) observe(p *pb.Placement) *pb.Placement {
 	case pb.PlacementState_PLACEMENT_STATE_RUNNING:
 		s.emitFor(p, "running", "is running on %s (attempt %d)", p.GetMember(), p.GetAttempt())
 	case pb.PlacementState_PLACEMENT_STATE_STOPPED:
-		s.emitFor(p, "stopped", "has stopped on %s, and its directory is kept", p.GetMember())
+		s.emitFor(p, "stopped", "has stopped on %s, and its directory is kept%s", p.GetMember(), aside(r.killedNote()))
 	}
 	return p
 }

@@ -73,7 +73,7 @@ func (s *State) finish(move *pb.Move, ls legs, outcome string) {
 		p := s.doc.Placements.Edit(l.placement, func(p *pb.Placement) {
 			absorbDirectory(p, l.target)
 			p.Move, p.Failures = "", 0
-			p.Reason = clip(fmt.Sprintf("moved from %s by %s: %s", move.GetFrom(), move.GetId(), move.GetWhy()))
+			p.Reason = clip(fmt.Sprintf("moved from %s by %s: %s", move.GetFrom(), move.GetId(), move.GetWhy()) + aside(outcome))
 			if !l.target.ended() {
 				p.State, p.Ports = pb.PlacementState_PLACEMENT_STATE_RUNNING, l.target.GetPorts()
 			}
@@ -84,7 +84,14 @@ func (s *State) finish(move *pb.Move, ls legs, outcome string) {
 	}
 	move = s.end(move, ls, pb.MoveState_MOVE_STATE_DONE, outcome)
 	move.GapMs = math.Round(gap.Seconds()*1e4) / 10
-	s.emitMove(move, "done", "", "is done: a gap of %.1f ms, %s sent", move.GetGapMs(), units.Size(move.GetBytes()))
+	s.emitMove(move, "done", "", "is done: a gap of %.1f ms, %s sent%s", move.GetGapMs(), units.Size(move.GetBytes()), aside(outcome))
+}
+
+func aside(text string) string {
+	if text == "" {
+		return ""
+	}
+	return " (" + text + ")"
 }
 
 // revert gives the unit back to its source, whose directory no step has touched.

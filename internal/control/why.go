@@ -86,6 +86,9 @@ func (s *State) explain(p *pb.Placement, unit fleet.Unit) (now, change string) {
 	switch {
 	case p.GetMove() != "":
 		return s.explainMove(s.doc.Moves.Get(p.GetMove()))
+	case fleet.Retired(p) && member != "" && !s.doc.Up(member):
+		return "it is no longer wanted, but " + member + " is down and may still be running it; no successor starts meanwhile",
+			fmt.Sprintf("%s returning, or its lease running out in %s", member, units.Seconds(s.leaseRunsOut(member, p)-s.silence(member)))
 	case fleet.Retired(p):
 		return "it is no longer wanted, and is removed once it has stopped", "nothing; its directory goes with it"
 	case member == "":
@@ -98,15 +101,20 @@ func (s *State) explain(p *pb.Placement, unit fleet.Unit) (now, change string) {
 	}
 	if p.GetState() == pb.PlacementState_PLACEMENT_STATE_RESTARTING {
 		wait := s.restartAt[fleet.PlacementID(p)] - s.now.Elapsed
-		return fmt.Sprintf("it %s (%s in a row), and restarts in %s", p.GetLastExit(), units.Count(p.GetFailures(), "failure"), units.Seconds(wait)),
-			fmt.Sprintf("read `sublet logs %s`, mend the cause and apply it again", s.doc.Label(p))
+		change = fmt.Sprintf("read `sublet logs %s`, mend the cause and apply it again", s.doc.Label(p))
+		if strings.HasPrefix(p.GetLastExit(), "could not") {
+			change = "mend that, and apply it again if its file has changed"
+		} else if p.GetLastExit() == "exited with code 0" {
+			change = "a program is expected to stay up, and is restarted whatever its exit code; run it in the foreground, or delete it"
+		}
+		return fmt.Sprintf("it %s (%s in a row), and restarts in %s", p.GetLastExit(), units.Count(p.GetFailures(), "failure"), units.Seconds(wait)), change
 	}
 	if p.GetState() == pb.PlacementState_PLACEMENT_STATE_STARTING {
 		now = "it " + cmp.Or(r.GetDetail(), "is starting")
 		if p.GetFailures() > 0 {
 			now += "; last time it " + p.GetLastExit()
 		}
-		return now, fmt.Sprintf("it counts as running once it has proved ok; `sublet logs %s` shows its output", s.doc.Label(p))
+		return now, fmt.Sprintf("it counts as running once it has proved ok; `sublet logs %s` shows what its setup and command print, though not its ready check", s.doc.Label(p))
 	}
 	return s.explainStay(unit)
 }
@@ -116,6 +124,11 @@ func (s *State) explainMove(move *pb.Move) (now, change string) {
 	if to := move.GetTo(); !s.doc.Up(to) {
 		left := s.patience(to, s.legs(move).placements()) - s.silence(to)
 		return now + "; " + to + " is down, and may have started it", fmt.Sprintf("%s returning, or a revert in %s", to, units.Seconds(left))
+	}
+	for _, l := range s.legs(move) {
+		if detail := l.target.GetDetail(); detail != "" {
+			now += fmt.Sprintf("; on %s, %s %s", move.GetTo(), s.doc.Label(l.placement), detail)
+		}
 	}
 	return now, fmt.Sprintf("its verdict; %s without progress reverts it", units.Duration(s.doc.Settings().MoveTimeout))
 }
@@ -173,7 +186,7 @@ func (s *State) explainForced(p *pb.Placement, unit fleet.Unit, cause string) (n
 	}
 	why, change := s.whyNowhere(unit)
 	if rooted := s.doc.Rooted(unit); rooted != "" {
-		why, change = rooted+" never moves", "let it migrate"
+		why, change = rooted+" never moves", s.freeing(unit)
 	}
 	if s.doc.Members.Get(p.GetMember()).GetDraining() {
 		change += "; `sublet uncordon " + p.GetMember() + "` resumes it where it is"
@@ -181,10 +194,24 @@ func (s *State) explainForced(p *pb.Placement, unit fleet.Unit, cause string) (n
 	return now + why, change
 }
 
+// freeing says what would let a unit move.
+func (s *State) freeing(unit fleet.Unit) string {
+	program := s.doc.Program(unit.Head())
+	switch rooted := s.doc.Rooted(unit); {
+	case program.GetEverywhere():
+		return "require and avoid in its file choose its members"
+	case rooted != "":
+		return "set migrate of " + rooted + " to state or fresh, and apply it again"
+	case program.GetPin() != "":
+		return "run `sublet unpin " + program.GetName() + "`, or pin it elsewhere"
+	}
+	return "the rebalancer weighs it again once that has passed"
+}
+
 func (s *State) explainStay(unit fleet.Unit) (now, change string) {
 	settings, head := s.doc.Settings(), unit.Head()
 	if exempt := s.view.Exempt(unit); exempt != "" {
-		return "it stays: " + exempt, "a change to its pin or its file"
+		return "it stays: " + exempt, s.freeing(unit)
 	}
 	if settings.Paused {
 		return "it stays: the rebalancer is paused", "run `sublet settings set paused=false`, or `sublet move`"

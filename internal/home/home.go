@@ -7,6 +7,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"strconv"
 	"strings"
 
 	"github.com/gofrs/flock"
@@ -59,6 +60,18 @@ func (h Home) Address() (string, error) {
 func (h Home) SetAddress(address string) error {
 	return WriteFile(h.addressFile(), []byte(address+"\n"))
 }
+
+func (h Home) upFile() string { return filepath.Join(string(h), "up.members") }
+
+// UpMembers returns how many members `sublet up` last ran here, or 0.
+func (h Home) UpMembers() int {
+	text, _ := os.ReadFile(h.upFile()) // It has never run here.
+	count, _ := strconv.Atoi(strings.TrimSpace(string(text)))
+	return count
+}
+
+// SetUpMembers records how many members `sublet up` runs.
+func (h Home) SetUpMembers(count int) error { return WriteFile(h.upFile(), fmt.Appendln(nil, count)) }
 
 // WriteFile replaces a private file atomically and durably.
 func WriteFile(path string, data []byte) error {

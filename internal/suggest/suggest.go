@@ -21,12 +21,13 @@ func Nearest(name string, known []string) string {
 		return ""
 	}
 	name = strings.ToLower(name)
-	best, bestDistance := "", min(max(2, len(name)/3), len(name)-1)+1
+	best, bestDistance := "", min(max(1, len(name)/3), 2, len(name)-1)+1
 	for _, candidate := range slices.Sorted(slices.Values(known)) {
 		lower := strings.ToLower(candidate)
 		distance := levenshtein.ComputeDistance(name, lower)
-		if len(name) >= 3 && strings.HasPrefix(lower, name) {
-			distance = min(distance, 2)
+		// An abbreviation, or two letters swapped, is one slip.
+		if len(name) >= 3 && strings.HasPrefix(lower, name) || distance == 2 && letters(lower) == letters(name) {
+			distance = min(distance, 1)
 		}
 		if distance < bestDistance {
 			best, bestDistance = candidate, distance
@@ -34,6 +35,8 @@ func Nearest(name string, known []string) string {
 	}
 	return best
 }
+
+func letters(text string) string { return string(slices.Sorted(slices.Values([]byte(text)))) }
 
 // Hint says `did you mean "x"?`, or lists what is known. plural names the kind of thing.
 func Hint(name, plural string, known []string) string {

@@ -3,6 +3,7 @@ package tracing
 
 import (
 	"context"
+	"errors"
 
 	"github.com/nats-io/nats.go"
 	"go.opentelemetry.io/otel/attribute"
@@ -75,7 +76,9 @@ func Start(ctx context.Context, tracer trace.Tracer, name string, attrs ...attri
 	}
 	ctx, span := tracer.Start(ctx, name, trace.WithAttributes(attrs...))
 	return ctx, func(err error, attrs ...attribute.KeyValue) {
-		if span.SetAttributes(attrs...); err != nil {
+		if span.SetAttributes(attrs...); errors.Is(err, context.Canceled) {
+			span.SetAttributes(attribute.Bool("overtaken", true))
+		} else if err != nil {
 			span.SetStatus(codes.Error, err.Error())
 		}
 		span.End()

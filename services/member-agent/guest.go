@@ -36,6 +36,8 @@ func (w *worker) launch(v view, kind pb.RunKind, command []string, ports []uint3
 	}
 	vars := fleet.GuestVariables(order, v.spec, a.name, ports)
 	env := map[string]string{"PATH": defaultPath, "HOME": cache, "PWD": w.work, "CUDA_VISIBLE_DEVICES": ""}
+	// Writing to a pipe, Python would hold back its output for hours, and lose it when it is stopped.
+	env["PYTHONUNBUFFERED"] = "1"
 	for _, name := range passedOn {
 		if value := os.Getenv(name); value != "" {
 			env[name] = value
