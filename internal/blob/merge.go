@@ -6,8 +6,6 @@ import (
 	"path"
 	"slices"
 
-	"google.golang.org/protobuf/proto"
-
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
@@ -53,7 +51,9 @@ func sameContent(a, b *pb.Entry) bool {
 }
 
 func sameChunks(a, b []*pb.Chunk) bool {
-	return slices.EqualFunc(a, b, func(x, y *pb.Chunk) bool { return x == y || proto.Equal(x, y) })
+	return slices.EqualFunc(a, b, func(x, y *pb.Chunk) bool {
+		return x.GetOffset() == y.GetOffset() && x.GetSize() == y.GetSize() && bytes.Equal(x.GetHash(), y.GetHash())
+	})
 }
 
 // KeepPrevious returns current with the named files as they are in previous, or left out where it lacks them.

@@ -107,7 +107,7 @@ func (t *Tree) scan(ctx context.Context, opts ScanOptions) (*Scanned, error) {
 	if err := s.readStale(ctx); err != nil {
 		return nil, err
 	}
-	t.learn(s.files)
+	t.learn(s.files, nil)
 	return &Scanned{s.entries.manifest(), s.open, t.Progress() - before}, nil
 }
 

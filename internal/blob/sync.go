@@ -36,49 +36,64 @@ type syncer struct {
 	tree *Tree
 	opts SyncOptions
 	// aside holds the files that made way until the end, since their chunks may be wanted elsewhere.
-	aside string
-	moved map[string]string
+	aside   string
+	moved   map[string]string
+	touched map[string]bool
 }
 
 // Sync makes the directory match a checked manifest, creating it if need be. Nothing else may be
 // writing to it. It can be run again after any failure. The result is durable only after Flush.
 //
-// Paths are joined without a root here: the scan has just seen, and Check has promised, that no parent is a link.
+// Paths are joined without a root here, since no parent can be a link: what is present is known, and Check has vouched for the rest.
 func (t *Tree) Sync(ctx context.Context, want *pb.Manifest, source Source, opts SyncOptions) (Synced, error) {
 	if err := t.acquire(ctx); err != nil {
 		return Synced{}, err
 	}
 	defer t.release()
-	if err := t.create(); err != nil {
-		return Synced{}, err
-	}
-	have, err := t.scan(ctx, ScanOptions{})
+	have, err := t.present(ctx)
 	if err != nil {
 		return Synced{}, err
 	}
-	s := &syncer{plan: makePlan(t, have.Manifest, want), tree: t, opts: opts, aside: t.dir + ".aside", moved: map[string]string{}}
+	s := &syncer{plan: makePlan(t, have, want), tree: t, opts: opts, aside: t.dir + ".aside", moved: map[string]string{}, touched: map[string]bool{}}
 	if opts.Room != nil {
 		if err := opts.Room(s.growth); err != nil {
 			return Synced{}, err
 		}
 	}
-	synced, err := s.run(ctx, have.Manifest, want, source)
+	synced, err := s.run(ctx, have, want, source)
 	if err != nil {
 		// A file written within the tick of its last stamp would otherwise pass for unchanged.
-		t.learn(nil)
+		t.learn(nil, nil)
 	}
 	return synced, errors.Join(err, RemoveAll(s.aside))
 }
 
-func (t *Tree) create() error {
+// present returns what the directory holds, after creating it if need be.
+func (t *Tree) present(ctx context.Context) (*pb.Manifest, error) {
 	err := os.Mkdir(t.dir, 0o700)
-	if errors.Is(err, fs.ErrExist) {
-		return nil
-	}
 	t.mu.Lock()
-	defer t.mu.Unlock()
-	t.unsynced = map[string]bool{}
-	return err
+	if err == nil {
+		t.unsynced, t.exact = map[string]bool{}, nil
+	}
+	exact := t.exact
+	t.mu.Unlock()
+	if err != nil && !errors.Is(err, fs.ErrExist) {
+		return nil, err
+	}
+	if exact != nil {
+		return exact, nil
+	}
+	scanned, err := t.scan(ctx, ScanOptions{})
+	if err != nil {
+		return nil, err
+	}
+	return scanned.Manifest, nil
+}
+
+// touch notes that a name's content or attributes have been changed.
+func (s *syncer) touch(name string) {
+	s.touched[name] = true
+	s.tree.changed(name)
 }
 
 func (s *syncer) path(name string) string { return filepath.Join(s.tree.dir, name) }
@@ -108,6 +123,7 @@ func (s *syncer) run(ctx context.Context, have, want *pb.Manifest, source Source
 func (s *syncer) makeWay(have *pb.Manifest) error {
 	for _, e := range have.GetEntries() {
 		if e.GetKind() == pb.EntryKind_ENTRY_KIND_DIRECTORY && e.GetMode()&0o700 != 0o700 {
+			s.touched[pathOf(e)] = true
 			if err := os.Chmod(s.path(pathOf(e)), 0o700); err != nil {
 				return err
 			}
@@ -118,7 +134,10 @@ func (s *syncer) makeWay(have *pb.Manifest) error {
 		if s.kept[name] {
 			continue
 		}
-		s.tree.changed(filepath.Dir(name))
+		s.touch(filepath.Dir(name))
+		if e.GetKind() == pb.EntryKind_ENTRY_KIND_HARD_LINK {
+			s.touched[string(e.GetTarget())] = true
+		}
 		if len(e.GetChunks()) == 0 {
 			// RemoveAll, since a directory may hold sockets, which no manifest lists.
 			if err := os.RemoveAll(s.path(name)); err != nil {
@@ -141,7 +160,7 @@ func (s *syncer) createName(e *pb.Entry) error {
 		return nil
 	}
 	s.tree.progress.Add(1)
-	s.tree.changed(filepath.Dir(name))
+	s.touch(filepath.Dir(name))
 	switch e.GetKind() {
 	case pb.EntryKind_ENTRY_KIND_DIRECTORY:
 		return os.Mkdir(s.path(name), 0o700)
@@ -158,7 +177,7 @@ func (s *syncer) createName(e *pb.Entry) error {
 func (s *syncer) prepareFile(job *patch) error {
 	name := pathOf(job.entry)
 	s.tree.progress.Add(1)
-	s.tree.changed(name)
+	s.touch(name)
 	flags := os.O_WRONLY | unix.O_NOFOLLOW
 	if job.base == "" {
 		flags |= os.O_CREATE | os.O_EXCL
@@ -183,15 +202,24 @@ func (s *syncer) prepareFile(job *patch) error {
 func (s *syncer) finish(want *pb.Manifest, missed map[Hash]bool) error {
 	for _, e := range want.GetEntries() {
 		if name := pathOf(e); e.GetKind() == pb.EntryKind_ENTRY_KIND_HARD_LINK && !s.kept[name] {
+			s.touch(string(e.GetTarget()))
 			if err := os.Link(s.path(string(e.GetTarget())), s.path(name)); err != nil {
 				return err
 			}
 		}
 	}
-	files := map[string]*file{}
+	before, files := s.tree.known(), map[string]*file{}
 	// Children first, while their directories still let us in.
 	for _, e := range slices.Backward(want.GetEntries()) {
+		name := pathOf(e)
+		old := s.have[name]
 		if e.GetKind() == pb.EntryKind_ENTRY_KIND_HARD_LINK {
+			continue
+		}
+		if s.kept[name] && !s.touched[name] && old.GetMode() == e.GetMode() && old.GetModifiedNs() == e.GetModifiedNs() {
+			if f := before[name]; f != nil {
+				files[name] = f
+			}
 			continue
 		}
 		info, err := s.setAttributes(e)
@@ -199,10 +227,13 @@ func (s *syncer) finish(want *pb.Manifest, missed map[Hash]bool) error {
 			return err
 		}
 		if e.GetKind() == pb.EntryKind_ENTRY_KIND_FILE {
-			files[pathOf(e)] = &file{stampOf(info), without(e.GetChunks(), missed), true}
+			files[name] = &file{stampOf(info), without(e.GetChunks(), missed), true}
 		}
 	}
-	s.tree.learn(files)
+	if len(missed) > 0 {
+		want = nil
+	}
+	s.tree.learn(files, want)
 	return nil
 }
 

@@ -22,6 +22,8 @@ type Tree struct {
 	mu    sync.Mutex
 	files map[string]*file
 	index map[Hash]location // Built on first use.
+	// exact is what the last Sync left, for as long as nothing else can have written. It saves the next one a scan.
+	exact *pb.Manifest
 	// unsynced lists what Sync has changed since the last Flush. It is nil while that is unknown.
 	unsynced map[string]bool
 }
@@ -51,10 +53,10 @@ func (t *Tree) known() map[string]*file {
 	return t.files
 }
 
-func (t *Tree) learn(files map[string]*file) {
+func (t *Tree) learn(files map[string]*file, exact *pb.Manifest) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	t.files, t.index = files, nil
+	t.files, t.index, t.exact = files, nil, exact
 }
 
 // Lend must be called between a Sync and letting anything else write to the directory.
@@ -65,7 +67,7 @@ func (t *Tree) Lend() {
 	for name, f := range t.known() {
 		files[name] = &file{f.stamp, f.chunks, f.trusted && tell && f.stamp.settled(now)}
 	}
-	t.learn(files)
+	t.learn(files, nil)
 }
 
 func (t *Tree) locate(hash Hash) (location, bool) {
