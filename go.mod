@@ -1,6 +1,6 @@
 module github.com/sublet/sublet
 
-go 1.26.8
+go 1.26.0
 
 require (
 	github.com/PlakarKorp/go-cdc-chunkers v1.1.0

@@ -1,6 +1,6 @@
 module github.com/sublet/sublet/bench
 
-go 1.26.8
+go 1.26.0
 
 require (
 	github.com/sublet/sublet v0.0.0

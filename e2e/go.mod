@@ -1,6 +1,6 @@
 module github.com/sublet/sublet/e2e
 
-go 1.26.8
+go 1.26.0
 
 require (
 	github.com/nats-io/nats.go v1.56.0

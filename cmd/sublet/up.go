@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net"
 	"slices"
 
 	"github.com/spf13/cobra"
@@ -22,57 +23,80 @@ const maxLocalMembers = 64
 type localFleet struct {
 	site
 	listen   string
+	http     net.Listener
 	members  []agent.Config
 	settings map[string]string
 	without  []string
 }
 
+// upFlags are what `up` needs besides a localFleet's own fields.
+type upFlags struct {
+	members  int
+	http     string
+	settings []string
+}
+
 func upCommand() *cobra.Command {
 	var f localFleet
-	var members int
-	var settings []string
+	var flags upFlags
 	cmd := &cobra.Command{
 		Use: "up", Short: "Run a whole fleet on this machine, in the foreground", GroupID: cli.Operators, Args: cli.Takes,
 		Long: "Run the bus, a leader, the metrics collector and members m1, m2 and so on, which share out the cores in turn.\n\n" +
 			"Ctrl-C has the members' guests save and stop, and the next `sublet up` resumes them.",
-		RunE: func(cmd *cobra.Command, _ []string) (err error) {
-			if f.settings, err = cli.ParseSettings(settings); err != nil {
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			if err := f.configure(cmd, flags); err != nil {
 				return err
 			}
-			if err := errors.Join(checkListen(f.listen), f.checkWithout()); err != nil {
-				return err
-			}
-			if f.site, err = newSite("", newLog()); err != nil {
-				return err
-			}
-			// A member that is left out counts as lost, and its guests would resume without their latest state.
-			last := f.home.UpMembers()
-			if !cmd.Flags().Changed("members") {
-				members = max(last, 1)
-			}
-			if f.members, err = shareOut(members); err != nil {
-				return err
-			}
-			return f.run(cmd.Context(), func(ctx context.Context) error {
-				if members < last {
-					cmd.PrintErrf("warning: this fleet had %s; work on those left out will be taken for lost, unless you start again with --members %d\n",
-						units.Count(last, "member"), last)
-				}
-				if err := f.home.SetUpMembers(members); err != nil {
-					return err
-				}
-				say(cmd, "ready: %s %s", units.Count(members, "member"), f.where())
-				<-ctx.Done()
-				cmd.PrintErrln("stopping: guests are saving; press Ctrl-C again not to wait for them")
-				return nil
-			})
+			return f.run(cmd.Context(), func(ctx context.Context) error { return f.stayUp(ctx, cmd) })
 		},
 	}
-	cmd.Flags().IntVar(&members, "members", 0, "how many members to run (default: as many as last time, or 1)")
+	cmd.Flags().IntVar(&flags.members, "members", 0, "how many members to run (default: as many as last time, or 1)")
 	cmd.Flags().StringVar(&f.listen, "listen", "", listenHelp)
-	cmd.Flags().StringArrayVar(&settings, "set", nil, "a setting, as `KEY=VALUE`; may be repeated")
+	cmd.Flags().StringVar(&flags.http, "http", "", "serve /healthz and /readyz on `HOST:PORT`; port 0 picks a free one")
+	cmd.Flags().StringArrayVar(&flags.settings, "set", nil, "a setting, as `KEY=VALUE`; may be repeated")
 	cmd.Flags().StringSliceVar(&f.without, "without", nil, "a `SERVICE` to leave out, leader or metrics; may be repeated")
 	return cmd
+}
+
+func (f *localFleet) configure(cmd *cobra.Command, flags upFlags) (err error) {
+	if f.settings, err = cli.ParseSettings(flags.settings); err != nil {
+		return err
+	}
+	if err := errors.Join(checkListen(f.listen), f.checkWithout()); err != nil {
+		return err
+	}
+	if f.site, err = newSite("", newLog()); err != nil {
+		return err
+	}
+	// A member that is left out counts as lost, and its guests would resume without their latest state.
+	if !cmd.Flags().Changed("members") {
+		flags.members = max(f.home.UpMembers(), 1)
+	}
+	if f.members, err = shareOut(flags.members); err != nil || flags.http == "" {
+		return err
+	}
+	if f.http, err = new(net.ListenConfig).Listen(cmd.Context(), "tcp", flags.http); err != nil {
+		return cli.Usage("--http: %v; give a free HOST:PORT, such as 127.0.0.1:8080", err)
+	}
+	return nil
+}
+
+func (f *localFleet) stayUp(ctx context.Context, cmd *cobra.Command) error {
+	if last := f.home.UpMembers(); len(f.members) < last {
+		cmd.PrintErrf("warning: this fleet had %s; work on those left out will be taken for lost, unless you start again with --members %d\n",
+			units.Count(last, "member"), last)
+	}
+	if err := f.home.SetUpMembers(len(f.members)); err != nil {
+		return err
+	}
+	where := f.where()
+	if f.http != nil {
+		where += ", with health at http://" + f.http.Addr().String()
+	}
+	say(cmd, "ready: %s %s", units.Count(len(f.members), "member"), where)
+	<-ctx.Done()
+	cmd.PrintErrln("stopping: guests are saving; press Ctrl-C again not to wait for them")
+	return nil
 }
 
 func (f *localFleet) checkWithout() error {
@@ -135,6 +159,9 @@ func (f *localFleet) run(parent context.Context, use func(context.Context) error
 	}
 	if !slices.Contains(f.without, fleet.Metrics) {
 		collectors.start(f.metrics())
+	}
+	if f.http != nil {
+		collectors.start(f.health(f.http))
 	}
 	if !leaders.await(ctx) || !collectors.await(ctx) {
 		return nil

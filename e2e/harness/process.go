@@ -23,7 +23,8 @@ type Process struct {
 func (f *Fleet) command(program string, args ...string) *exec.Cmd {
 	cmd := exec.CommandContext(context.Background(), program, args...)
 	cmd.Dir, cmd.Env = f.Dir, append(append(os.Environ(), "SUBLET_HOME="+f.Home), f.Env...)
-	cmd.SysProcAttr = &syscall.SysProcAttr{Credential: f.user}
+	// A test binary that times out runs no clean-up.
+	cmd.SysProcAttr = &syscall.SysProcAttr{Credential: f.user, Pdeathsig: syscall.SIGTERM}
 	return cmd
 }
 
