@@ -190,6 +190,17 @@ func TestOnlyWhatDiffersIsSent(t *testing.T) {
 	}
 }
 
+func TestReaderFollowsTheManifestsCuts(t *testing.T) {
+	p := newPair(t, t.TempDir())
+	p.write("file", nil)
+	must(t, writeAt(p.path("file"), []byte("data"), 1<<20))
+	manifest := p.scan(ScanOptions{}).Manifest
+	// As a file system without holes would hold it.
+	p.write("file", append(make([]byte, 1<<20), "data"...))
+	_, err := p.to.Sync(t.Context(), manifest, ReaderOf(p.from.dir, manifest), SyncOptions{})
+	must(t, err)
+}
+
 func TestHolesStayHoles(t *testing.T) {
 	p := newPair(t, t.TempDir())
 	p.write("sparse", noise(1, 2<<20))

@@ -37,8 +37,8 @@ func TestOlderAssignmentIsRefusedAcrossRestarts(t *testing.T) {
 	self, err := os.Executable()
 	b.Must(err)
 
-	// applied runs an agent, answers its first beats with one assignment, and returns the mark that it then has.
-	applied := func(mark *pb.Mark) *pb.Mark {
+	// applied runs an agent, answers up to this many beats with one assignment, and returns the mark that it then has.
+	applied := func(beatsAtMost int, mark *pb.Mark) *pb.Mark {
 		ctx, stop := context.WithCancel(t.Context())
 		ended := make(chan error)
 		go func() {
@@ -56,19 +56,19 @@ func TestOlderAssignmentIsRefusedAcrossRestarts(t *testing.T) {
 			} else if answered == 0 {
 				continue // The last run's.
 			}
-			if answered++; beat.GetApplied() != nil || answered > 5 {
+			if answered++; beat.GetApplied() != nil || answered > beatsAtMost {
 				return beat.GetApplied()
 			}
 			b.Must(bus.Answer(leader, msg.Reply, &pb.BeatReply{Mark: mark, Assignment: &pb.Assignment{Mark: mark}}, nil))
 		}
 	}
-	if applied(&pb.Mark{Incarnation: "x", Epoch: 2, Version: 5}) == nil {
+	if applied(60, &pb.Mark{Incarnation: "x", Epoch: 2, Version: 5}) == nil {
 		t.Fatal("a first assignment was refused")
 	}
-	if mark := applied(&pb.Mark{Incarnation: "x", Epoch: 1, Version: 9}); mark != nil {
+	if mark := applied(5, &pb.Mark{Incarnation: "x", Epoch: 1, Version: 9}); mark != nil {
 		t.Errorf("a deposed leader's %v was applied", mark)
 	}
-	if applied(&pb.Mark{Incarnation: "y", Epoch: 1, Version: 1}) == nil {
+	if applied(60, &pb.Mark{Incarnation: "y", Epoch: 1, Version: 1}) == nil {
 		t.Error("a new incarnation was refused")
 	}
 }

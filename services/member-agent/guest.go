@@ -108,6 +108,12 @@ func (w *worker) setUp(ctx context.Context, v view) (err error) {
 	ctx, end := tracing.Start(ctx, w.agent.tracer, "setup", v.attributes()...)
 	defer func() { end(err) }()
 	w.say("is running its setup")
+	// Once this one has begun, an earlier one's work can no longer be counted on.
+	if v.record.GetSetUpFor() != "" {
+		if err := w.amend(func(r *pb.DirectoryRecord) { r.SetUpFor = "" }); err != nil {
+			return err
+		}
+	}
 	l, err := w.launch(v, pb.RunKind_RUN_KIND_SETUP, v.spec.GetSetup(), nil)
 	if err != nil {
 		return err

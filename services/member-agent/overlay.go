@@ -32,7 +32,7 @@ func overlayFailed(err error) error {
 func (w *worker) overlay(ctx context.Context, v view) error {
 	w.say(waitsForStore)
 	if err := w.stage(ctx, v); err != nil {
-		return overlayFailed(err)
+		return overlayFailed(errors.Join(err, blob.RemoveAll(w.staged(""))))
 	}
 	return w.amend(func(r *pb.DirectoryRecord) { r.Laying, r.Shipped, r.SetUpFor = true, v.spec.GetShip(), "" })
 }
@@ -64,12 +64,13 @@ func (w *worker) stage(ctx context.Context, v view) error {
 	if _, err := files.Sync(ctx, cmp.Or(after, blob.Empty(0)), w.agent.holder(fleet.Store, id), opts); err != nil {
 		return err
 	}
-	return errors.Join(files.Flush(), writeManifest(w.staged("before"), before), writeManifest(w.staged("after"), after))
+	// The second part writes the files again, and must not run out of disk.
+	return errors.Join(w.room(blob.Bytes(after)), files.Flush(), writeManifest(w.staged("before"), before), writeManifest(w.staged("after"), after))
 }
 
 // finishOverlay is the second part.
 func (w *worker) finishOverlay(ctx context.Context) error {
-	if err := w.layIn(ctx); err != nil {
+	if err := w.layIn(context.WithoutCancel(ctx)); err != nil {
 		return overlayFailed(err)
 	}
 	if err := w.amend(func(r *pb.DirectoryRecord) { r.Laying = false }); err != nil {
@@ -80,15 +81,13 @@ func (w *worker) finishOverlay(ctx context.Context) error {
 
 // layIn works from a scan made just now, so that the guest's own files match what is asked for and are left alone.
 func (w *worker) layIn(ctx context.Context) error {
-	files := blob.NewTree(w.staged("files"))
-	_, errFiles := files.Scan(ctx, blob.ScanOptions{})
 	before, errBefore := readManifest(w.staged("before"))
 	after, errAfter := readManifest(w.staged("after"))
 	working, err := w.tree.Scan(ctx, blob.ScanOptions{})
-	if err := errors.Join(errFiles, errBefore, errAfter, err); err != nil {
+	if err := errors.Join(errBefore, errAfter, err); err != nil {
 		return err
 	}
-	if _, err := w.tree.Sync(ctx, blob.Overlay(working.Manifest, before, after), blob.Reader(files.Read), blob.SyncOptions{}); err != nil {
+	if _, err := w.tree.Sync(ctx, blob.Overlay(working.Manifest, before, after), blob.ReaderOf(w.staged("files"), after), blob.SyncOptions{}); err != nil {
 		return err
 	}
 	return w.tree.Flush()
