@@ -15,6 +15,8 @@ import (
 
 func TestMain(m *testing.M) { harness.Main(m) }
 
+const noTarget = 0
+
 func millis(d time.Duration) float64 { return float64(d) / float64(time.Millisecond) }
 
 func median(times []time.Duration) time.Duration {
@@ -25,19 +27,24 @@ func report(b *testing.B, times []time.Duration, target time.Duration) {
 	b.ReportMetric(0, "ns/op")
 	b.ReportMetric(millis(median(times)), "median-ms")
 	b.ReportMetric(millis(slices.Max(times)), "worst-ms")
-	b.ReportMetric(millis(target), "target-ms")
-	if median(times) > target {
+	if target == noTarget {
+		return
+	}
+	if b.ReportMetric(millis(target), "target-ms"); median(times) > target {
 		b.Logf("the target is missed: %v", times)
 	}
 }
 
 // gap moves a guest back and forth, and times each move on the guest's own clock: from its last tick on the source
 // to its first on the target. It ticks every millisecond.
-func gap(b *testing.B, flags string, moves int, target time.Duration) {
+func gap(b *testing.B, flags string, files, moves int, target time.Duration) {
 	f := harness.New(b)
+	for i := range files {
+		f.Write(fmt.Sprintf("code/%d/%d", i/100, i), fmt.Sprint(i))
+	}
 	// Only the moves asked for should happen, and a snapshot would be timed with them.
 	f.Up(2, harness.Calm...)
-	f.Apply("{kind: program, name: counter, snapshot_every: 0, command: [$GUEST, -tick, 1ms" + flags + "]}")
+	f.Apply("{kind: program, name: counter, ship: code, snapshot_every: 0, command: [$GUEST, -tick, 1ms" + flags + "]}")
 	f.AwaitSighting("started", 1)
 	var gaps, wholes []time.Duration
 	for i := 1; i <= moves; i++ {
@@ -56,14 +63,16 @@ func gap(b *testing.B, flags string, moves int, target time.Duration) {
 	}
 }
 
-func BenchmarkGapSmallDirectory(b *testing.B) { gap(b, "", 21, 50*time.Millisecond) }
+func BenchmarkGapSmallDirectory(b *testing.B) { gap(b, "", 1, 21, 50*time.Millisecond) }
 
-func BenchmarkGapGiBUnchanged(b *testing.B) { gap(b, ", -payload, 1024", 7, 250*time.Millisecond) }
+func BenchmarkGapGiBUnchanged(b *testing.B) { gap(b, ", -payload, 1024", 1, 7, 250*time.Millisecond) }
 
 // The guest overwrites the 1 % after its last tick, so the time that takes is part of the gap.
 func BenchmarkGapGiBOnePercentChanged(b *testing.B) {
-	gap(b, ", -payload, 1024, -dirty, 10.24", 7, 1500*time.Millisecond)
+	gap(b, ", -payload, 1024, -dirty, 10.24", 1, 7, 1500*time.Millisecond)
 }
+
+func BenchmarkGapManyFiles(b *testing.B) { gap(b, "", 30_000, 5, noTarget) }
 
 // BenchmarkTakeover times from kill -9 of the active leader until a standby has committed a write.
 func BenchmarkTakeover(b *testing.B) {

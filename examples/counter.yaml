@@ -1,6 +1,7 @@
 # A shell loop that saves its count on SIGTERM and picks it up again, wherever it is started next.
 kind: program
 name: counter
+prefer: [member=m1]
 command:
   - sh
   - -c

@@ -22,7 +22,7 @@ const (
 	spansPerUpload = 200
 	gatherFor      = time.Second
 	uploadTimeout  = 20 * time.Second
-	// maxDeliveries gives up on a span after about an hour, so one that the endpoint refuses cannot block the rest for ever.
+	// maxDeliveries gives up on a span after an hour or more, so one that the endpoint refuses cannot block the rest for ever.
 	maxDeliveries = 720
 	retryAfter    = 5 * time.Second
 )
