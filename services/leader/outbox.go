@@ -13,6 +13,7 @@ import (
 
 	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/control"
+	"github.com/sublet/sublet/internal/wake"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
@@ -28,7 +29,7 @@ const (
 type outbox struct {
 	term  *term
 	spans *spans
-	wake  chan struct{}
+	wake  wake.Signal
 
 	mu sync.Mutex
 	// queue mirrors the document's outbox keys, so the bucket's cap bounds it.
@@ -38,7 +39,7 @@ type outbox struct {
 }
 
 func newOutbox(t *term, stored []*pb.Outbox) *outbox {
-	o := &outbox{term: t, spans: newSpans(t.nc, t.Name), wake: make(chan struct{}, 1)}
+	o := &outbox{term: t, spans: newSpans(t.nc, t.Name), wake: wake.New()}
 	for _, box := range slices.SortedFunc(slices.Values(stored), func(a, b *pb.Outbox) int { return cmp.Compare(a.GetVersion(), b.GetVersion()) }) {
 		o.add(box)
 	}
@@ -49,10 +50,7 @@ func (o *outbox) add(box *pb.Outbox) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	o.queue = append(o.queue, box.GetEvents()...)
-	select {
-	case o.wake <- struct{}{}:
-	default:
-	}
+	o.wake.Raise()
 }
 
 func (o *outbox) waiting() []*pb.Event {

@@ -23,6 +23,7 @@ import (
 	"github.com/sublet/sublet/internal/fleet"
 	"github.com/sublet/sublet/internal/home"
 	"github.com/sublet/sublet/internal/tracing"
+	"github.com/sublet/sublet/internal/wake"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/member-agent/keeper"
 	"github.com/sublet/sublet/services/member-agent/proc"
@@ -39,7 +40,7 @@ type agent struct {
 	finder                   proc.Finder
 	bootID                   string
 	specs                    *lru.Cache[string, *pb.Spec]
-	beatNow, known, applyNow signal
+	beatNow, known, applyNow wake.Signal
 	running                  sync.WaitGroup
 
 	// launching is held from the choice of ports until the keeper has the run that shows them as taken.
@@ -54,21 +55,9 @@ type agent struct {
 	lease   lease
 }
 
-// signal wakes one goroutine, however often it is raised meanwhile.
-type signal chan struct{}
-
-func newSignal() signal { return make(signal, 1) }
-
-func (s signal) raise() {
-	select {
-	case s <- struct{}{}:
-	default:
-	}
-}
-
 // Run lends the member until ctx ends.
 func Run(ctx context.Context, cfg Config) error {
-	a := &agent{Config: cfg, name: cfg.Identity.Name, bootID: proc.BootID(), beatNow: newSignal(), known: newSignal(), applyNow: newSignal(), workers: map[string]*worker{}}
+	a := &agent{Config: cfg, name: cfg.Identity.Name, bootID: proc.BootID(), beatNow: wake.New(), known: wake.New(), applyNow: wake.New(), workers: map[string]*worker{}}
 	lock, err := home.Lock(cfg.Dir, "agent")
 	if errors.Is(err, home.ErrLocked) {
 		return fmt.Errorf("member %s already has an agent on this machine; give this one another --name", a.name)
@@ -163,13 +152,13 @@ func (a *agent) worker(directory string) *worker {
 // changed has every worker look again, since one may be waiting for another, and tells the leader.
 func (a *agent) changed() {
 	for _, w := range a.allWorkers() {
-		w.wake.raise()
+		w.wake.Raise()
 	}
-	a.beatNow.raise()
+	a.beatNow.Raise()
 }
 
 func (a *agent) runsChanged(news bool) {
-	if a.shipper.wake.raise(); news {
+	if a.shipper.wake.Raise(); news {
 		a.changed()
 	}
 }

@@ -28,7 +28,7 @@ func (a *agent) offer(assignment *pb.Assignment) {
 	if !older(assignment.GetMark(), a.offered.GetMark()) {
 		a.offered = assignment
 	}
-	a.applyNow.raise()
+	a.applyNow.Raise()
 }
 
 func (a *agent) keepApplying(ctx context.Context) {

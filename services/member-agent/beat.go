@@ -48,7 +48,7 @@ func (a *agent) keepBeating(ctx context.Context) {
 		inFlight.Go(func() {
 			defer func() { <-slots }()
 			if !a.send(ctx, beat) && bus.Pause(ctx, beatAgainAfter) {
-				a.beatNow.raise()
+				a.beatNow.Raise()
 			}
 		})
 		select {
@@ -124,7 +124,7 @@ func (a *agent) renew(reply *pb.BeatReply, sentAt time.Duration) {
 		}
 	}
 	a.mu.Unlock()
-	a.known.raise()
+	a.known.Raise()
 	if len(keys) > 0 {
 		_ = a.keeper.Renew(keys, sentAt+length) // The next beat renews it, and a keeper that is gone has taken the guest with it.
 	}

@@ -71,7 +71,7 @@ func (w *worker) prepare(ctx context.Context) error {
 	spec, err := w.agent.spec(ctx, s.order.GetSpec())
 	if err == nil {
 		w.update(func(s *state) { s.spec = spec })
-		w.agent.beatNow.raise()
+		w.agent.beatNow.Raise()
 	}
 	return err
 }

@@ -62,7 +62,6 @@ func (w *worker) launch(v view, kind pb.RunKind, command []string, ports []uint3
 	for _, cpu := range a.CPUs {
 		l.Cpus = append(l.Cpus, uint32(cpu))
 	}
-	w.tree.Lend()
 	return l, nil
 }
 
@@ -83,10 +82,16 @@ func (w *worker) start(ctx context.Context, v view) (err error) {
 			return nil
 		}
 	}
-	if err := w.agent.keeper.Launch(l); err != nil {
+	if err := w.handOver(l); err != nil {
 		return fmt.Errorf("could not start: %w", err)
 	}
 	return nil
+}
+
+// handOver launches what may be the first process to write to the directory since it was filled.
+func (w *worker) handOver(l *pb.Launch) error {
+	w.tree.Lend()
+	return w.agent.keeper.Launch(l)
 }
 
 // outcome waits for a run to end.
@@ -109,16 +114,14 @@ func (w *worker) setUp(ctx context.Context, v view) (err error) {
 	defer func() { end(err) }()
 	w.say("is running its setup")
 	// Once this one has begun, an earlier one's work can no longer be counted on.
-	if v.record.GetSetUpFor() != "" {
-		if err := w.amend(func(r *pb.DirectoryRecord) { r.SetUpFor = "" }); err != nil {
-			return err
-		}
+	if err := w.forgetSetup(v); err != nil {
+		return err
 	}
 	l, err := w.launch(v, pb.RunKind_RUN_KIND_SETUP, v.spec.GetSetup(), nil)
 	if err != nil {
 		return err
 	}
-	if err := w.agent.keeper.Launch(l); err != nil {
+	if err := w.handOver(l); err != nil {
 		return fmt.Errorf("could not start its setup: %w", err)
 	}
 	run, err := w.outcome(ctx, l.GetKey())
@@ -131,6 +134,13 @@ func (w *worker) setUp(ctx context.Context, v view) (err error) {
 	// What the setup wrote in the directory is squared with the source's before the gap, not in it.
 	w.update(func(s *state) { s.attempt.copied = false })
 	return w.amend(func(r *pb.DirectoryRecord) { r.SetUpFor = v.spec.GetId() })
+}
+
+func (w *worker) forgetSetup(v view) error {
+	if v.record.GetSetUpFor() == "" {
+		return nil
+	}
+	return w.amend(func(r *pb.DirectoryRecord) { r.SetUpFor = "" })
 }
 
 // stop ends the processes that should not be there, and returns once they are gone.

@@ -117,8 +117,8 @@ func (w *worker) fill(ctx context.Context, v view) (err error) {
 	switch {
 	case dir.GetFromHolder() != nil:
 		// The copy has replaced whatever our own setup wrote, so that stands only if the source had finished the same one.
-		if _, err = w.pull(ctx, v, "copy the rest", true); err == nil && v.record.GetSetUpFor() != "" && dir.GetSetUpFor() != v.order.GetSpec() {
-			err = w.amend(func(r *pb.DirectoryRecord) { r.SetUpFor = "" })
+		if _, err = w.pull(ctx, v, "copy the rest", true); err == nil && dir.GetSetUpFor() != v.order.GetSpec() {
+			err = w.forgetSetup(v)
 		}
 	case dir.GetFromManifest() != "":
 		err = w.restore(ctx, v, dir.GetFromManifest())

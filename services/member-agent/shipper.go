@@ -17,6 +17,7 @@ import (
 
 	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/wake"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/member-agent/keeper"
 )
@@ -34,7 +35,7 @@ const (
 // What is sent twice, readers drop by its offset.
 type shipper struct {
 	agent *agent
-	wake  signal
+	wake  wake.Signal
 
 	mu       sync.Mutex
 	progress map[string]*shipment
@@ -46,7 +47,7 @@ type shipment struct {
 }
 
 func newShipper(a *agent) *shipper {
-	return &shipper{agent: a, wake: newSignal(), progress: map[string]*shipment{}}
+	return &shipper{agent: a, wake: wake.New(), progress: map[string]*shipment{}}
 }
 
 func (s *shipper) run(ctx context.Context) {

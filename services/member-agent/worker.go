@@ -15,6 +15,7 @@ import (
 	"github.com/sublet/sublet/internal/blob"
 	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/tracing"
+	"github.com/sublet/sublet/internal/wake"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/member-agent/keeper"
 	"github.com/sublet/sublet/services/member-agent/plan"
@@ -33,7 +34,7 @@ type worker struct {
 	// dir holds the record and work, the guest's own directory.
 	dir, work string
 	tree      *blob.Tree
-	wake      signal
+	wake      wake.Signal
 	share     share
 
 	diskBytes, receivedBytes atomic.Uint64
@@ -73,7 +74,7 @@ type attemptState struct {
 func newWorker(a *agent, name string) *worker {
 	dir := filepath.Join(a.directories(), name)
 	work := filepath.Join(dir, "work")
-	return &worker{agent: a, name: name, dir: dir, work: work, tree: blob.NewTree(work), wake: newSignal(), interrupt: func() {}}
+	return &worker{agent: a, name: name, dir: dir, work: work, tree: blob.NewTree(work), wake: wake.New(), interrupt: func() {}}
 }
 
 // give passes on the leader's word. Work in hand is broken off only if the order asks for something else.
@@ -247,6 +248,6 @@ func (w *worker) remove(ctx context.Context) (gone bool) {
 	w.agent.mu.Lock()
 	defer w.agent.mu.Unlock()
 	delete(w.agent.workers, w.name)
-	w.agent.shipper.wake.raise()
+	w.agent.shipper.wake.Raise()
 	return true
 }

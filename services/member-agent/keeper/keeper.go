@@ -22,6 +22,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/sublet/sublet/internal/home"
+	"github.com/sublet/sublet/internal/wake"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/member-agent/proc"
 )
@@ -49,7 +50,7 @@ type keeper struct {
 	agent    *link
 	arrivals chan *link
 	requests chan request
-	wake     chan struct{}
+	wake     wake.Signal
 	// heldBackAt is when every guest's priority was last set, and toldAt when the agent was last told of output.
 	heldBackAt, toldAt time.Duration
 	leaveAfter         time.Duration
@@ -71,7 +72,7 @@ func Run(dir string, log *slog.Logger) error {
 	syscall.Umask(0o022)
 	k := &keeper{
 		dir: dir, log: log, bootID: proc.BootID(), runs: map[string]*run{}, leaveAfter: proc.Now() + firstAgentWithin,
-		arrivals: make(chan *link), requests: make(chan request), wake: make(chan struct{}, 1),
+		arrivals: make(chan *link), requests: make(chan request), wake: wake.New(),
 	}
 	if k.tag, err = loadTag(dir); err != nil {
 		return err
@@ -136,13 +137,6 @@ func (k *keeper) loop(signals <-chan os.Signal) {
 		case <-k.wake:
 		case <-time.After(sleep):
 		}
-	}
-}
-
-func (k *keeper) poke() {
-	select {
-	case k.wake <- struct{}{}:
-	default:
 	}
 }
 

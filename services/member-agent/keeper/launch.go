@@ -104,7 +104,7 @@ func (k *keeper) fork(r *run, l *pb.Launch) error {
 // connect returns the child's descriptors: stdin, stdout, stderr, and for a run with a lease, a tripwire.
 func (k *keeper) connect(r *run) (files []*os.File, err error) {
 	if r.GetLaunch().GetLogSubject() != "" {
-		r.spool = newSpool(RunDir(k.dir, r.GetLaunch().GetKey()), k.segmentBytes, k.poke)
+		r.spool = newSpool(RunDir(k.dir, r.GetLaunch().GetKey()), k.segmentBytes, k.wake.Raise)
 	}
 	for _, stream := range []pb.LogStream{pb.LogStream_LOG_STREAM_UNSPECIFIED, pb.LogStream_LOG_STREAM_STDOUT, pb.LogStream_LOG_STREAM_STDERR} {
 		var f *os.File
