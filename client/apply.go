@@ -101,19 +101,20 @@ type Applied struct {
 // ApplyFile ships what a file names and applies its definitions, all or none.
 func (c *Client) ApplyFile(ctx context.Context, file *File, opts ApplyOptions) ([]Applied, error) {
 	applied, definitions := make([]Applied, len(file.parsed.Definitions)), make([]*pb.Definition, len(file.parsed.Definitions))
-	shipments := map[string]*Shipment{}
+	shipments := map[[2]string]*Shipment{}
 	for i, def := range file.parsed.Definitions {
 		definitions[i] = proto.CloneOf(def.Definition)
 		definitions[i].Program.Keyspace = cmp.Or(def.GetProgram().GetKeyspace(), c.keyspace)
 		var err error
 		if dir := file.shipDir(def); def.Ship != "" {
-			if shipments[dir] == nil {
-				if shipments[dir], err = c.ship(ctx, dir, opts.DryRun); err != nil {
+			key := [2]string{definitions[i].GetProgram().GetKeyspace(), dir}
+			if shipments[key] == nil {
+				if shipments[key], err = c.ship(ctx, key[0], dir, opts.DryRun); err != nil {
 					return nil, file.parsed.Errorf(def, "ship", "cannot ship %s: %w", dir, err)
 				}
 			}
-			applied[i].Shipment = shipments[dir]
-			definitions[i].Spec.Ship, definitions[i].Spec.ShipDigest = shipments[dir].Manifest, shipments[dir].Digest
+			applied[i].Shipment = shipments[key]
+			definitions[i].Spec.Ship, definitions[i].Spec.ShipDigest = shipments[key].Manifest, shipments[key].Digest
 		}
 		if applied[i].Definition, err = fleet.Complete(definitions[i]); err != nil {
 			return nil, file.parsed.Errorf(def, "", "%w", err)

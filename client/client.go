@@ -10,6 +10,9 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
+	"os"
+	"strings"
+	"sync/atomic"
 	"time"
 
 	"github.com/nats-io/nats.go"
@@ -25,15 +28,20 @@ import (
 var (
 	// ErrNoFleet means that there is no bus to connect to.
 	ErrNoFleet = errors.New("no fleet is running")
+	// ErrNoLogin means that the home is part of a fleet, but nobody has logged in there.
+	ErrNoLogin = errors.New("nobody has logged in")
+	// ErrRevoked means that the bus refuses the home's credentials.
+	ErrRevoked = errors.New("the bus refuses the credentials")
 	// ErrUnavailable means that the service which answers a request did not. A write may or may not have taken effect.
 	ErrUnavailable = errors.New("no answer")
 )
 
 // The codes of a refused request.
 const (
-	Invalid  = fleet.Invalid
-	NotFound = fleet.NotFound
-	Conflict = fleet.Conflict
+	Invalid   = fleet.Invalid
+	Forbidden = fleet.Forbidden
+	NotFound  = fleet.NotFound
+	Conflict  = fleet.Conflict
 	// TryLater means that the same request may succeed shortly.
 	TryLater = fleet.TryLater
 )
@@ -45,74 +53,126 @@ const (
 	// A service that is not there at all is given long enough for a takeover, and one that is slow, longer.
 	absentFor = 4 * time.Second
 	slowFor   = 20 * time.Second
-	pollEvery = 100 * time.Millisecond
+	// electionFor is added to both where the bus has several servers, which take up to this long to replace one.
+	electionFor = 12 * time.Second
+	pollEvery   = 100 * time.Millisecond
 )
 
-// Options says which fleet to reach. The zero value reaches the one in $SUBLET_HOME.
+// Options says which fleet to reach. The zero value reaches the one in $SUBLET_HOME, as whoever has logged in there.
 type Options struct {
 	Home string
 	// Keyspace defaults to the user's own.
 	Keyspace string
+	// Member connects as a member that has joined in this home, which may only look at the fleet and leave it.
+	Member string
 }
 
 // Client is a connection to a fleet. It may be used from several goroutines.
 type Client struct {
 	conn     *nats.Conn
 	home     home.Home
+	id       bus.Identity
 	caller   string
 	keyspace string
+	asMember bool
+	refused  atomic.Bool
 }
 
-// Connect reaches a fleet, or says how to start one.
+// Connect reaches a fleet, or says why it cannot.
 func Connect(opts Options) (*Client, error) {
 	h, err := home.At(opts.Home)
 	if err != nil {
 		return nil, err
 	}
-	id, err := auth.Admin(h)
-	if err != nil && !errors.Is(err, auth.ErrNoFleet) {
-		return nil, err
-	}
-	c := &Client{home: h, caller: id.Name, keyspace: cmp.Or(opts.Keyspace, id.Name)}
-	if err := fleet.CheckName(c.keyspace); err != nil {
+	if err := fleet.CheckName(opts.Keyspace); err != nil && opts.Keyspace != "" {
 		return nil, fmt.Errorf("keyspace: %w", err)
 	}
-	if err == nil {
-		c.conn, err = bus.Connect(id)
+	id, err := auth.User(h)
+	if opts.Member != "" {
+		id, err = auth.Issue(h, opts.Member)
 	}
-	if errors.Is(err, nats.ErrAuthorization) {
-		return nil, fmt.Errorf("%w in %s: another bus has its address; start it with `sublet up`", ErrNoFleet, h)
+	switch {
+	case errors.Is(err, auth.ErrNoFleet):
+		return nil, fmt.Errorf("%w in %s; start one with `sublet up`, use a colleague's with `sublet login TOKEN`, or try `sublet demo`", ErrNoFleet, h)
+	case errors.Is(err, auth.ErrNotEnrolled):
+		return nil, fmt.Errorf("%w in %s; run `sublet login TOKEN`, with a token from an admin's `sublet invite user`", ErrNoLogin, h)
+	case err != nil:
+		return nil, err
 	}
-	if err != nil {
+	c := &Client{home: h, id: id, caller: id.Name, keyspace: cmp.Or(opts.Keyspace, id.Name), asMember: opts.Member != ""}
+	c.conn, err = bus.Connect(id, nats.ErrorHandler(func(_ *nats.Conn, _ *nats.Subscription, err error) {
+		if bus.Refused(err) {
+			c.refused.Store(true)
+		}
+	}))
+	switch founded := auth.Founded(h); {
+	case err == nil:
+		return c, nil
+	case bus.Refused(err):
+		return nil, c.revoked()
+	case founded && errors.Is(err, nats.ErrTLS):
+		return nil, fmt.Errorf("%w in %s: something else has its address (%w); start it with `sublet up`", ErrNoFleet, h, err)
+	case founded:
 		return nil, fmt.Errorf("%w in %s; start one with `sublet up`, or try `sublet demo`", ErrNoFleet, h)
+	case errors.Is(err, nats.ErrTLS) || errors.Is(err, nats.ErrSecureConnWanted):
+		return nil, fmt.Errorf("%w at %s: the server there is not this fleet's (%w); check this machine's clock, and ask an admin", ErrNoFleet, c.where(), err)
 	}
-	return c, nil
+	return nil, fmt.Errorf("%w at %s, or it is out of reach (%w); check the network, and ask an admin whether the bus is up", ErrNoFleet, c.where(), err)
+}
+
+func (c *Client) revoked() error {
+	return fmt.Errorf("%w of %s, which have been revoked; ask an admin for a new token", ErrRevoked, c.caller)
+}
+
+func (c *Client) where() string {
+	addresses, _ := c.id.Addresses() // Only for show.
+	return strings.Join(addresses, ", ")
 }
 
 // Close ends the connection.
 func (c *Client) Close() { c.conn.Close() }
+
+// Name is who the client acts as.
+func (c *Client) Name() string { return c.caller }
 
 // Keyspace is the keyspace that names are looked up in.
 func (c *Client) Keyspace() string { return c.keyspace }
 
 // Env returns the variables with which the nats CLI reaches this fleet as the same user.
 func (c *Client) Env() (map[string]string, error) {
-	address, err := c.home.Address()
-	return map[string]string{"NATS_URL": "nats://" + address, "NATS_CREDS": auth.AdminFile(c.home)}, err
+	site, err := c.home.Site()
+	env, scheme := map[string]string{"NATS_CREDS": auth.UserFile(c.home)}, "nats://"
+	if !site.GetPlain() {
+		if _, err := os.Stat(c.home.CA()); err == nil {
+			env["NATS_CA"] = c.home.CA()
+		}
+		scheme = "tls://"
+	}
+	env["NATS_URL"] = scheme + strings.ReplaceAll(c.where(), ", ", ","+scheme)
+	return env, err
 }
 
 func newKey() string { return rand.Text() }
 
+// patience stretches a wait where the bus may be choosing a new leader among its servers.
+func (c *Client) patience(d time.Duration) time.Duration {
+	if c.conn.ConnectedClusterName() != "" || !c.conn.IsConnected() && c.id.Servers() > 1 {
+		return d + electionFor
+	}
+	return d
+}
+
 // call asks a service, and waits out its absence for a while.
 func call[Reply proto.Message](ctx context.Context, c *Client, verb string, req proto.Message, reply Reply) (Reply, error) {
-	asking, giveUp := context.WithTimeout(ctx, slowFor)
+	asking, giveUp := context.WithTimeout(ctx, c.patience(slowFor))
 	defer giveUp()
 	present := time.Now()
 	err := bus.Retry(asking, bus.FirstTry, func(ctx context.Context) error {
 		err := bus.Request(ctx, c.conn, bus.API(c.caller, verb), req, reply)
 		if errors.Is(err, context.DeadlineExceeded) {
 			present = time.Now()
-		} else if time.Since(present) > absentFor {
+		}
+		if err != nil && (c.refused.Load() || time.Since(present) > c.patience(absentFor)) {
 			giveUp()
 		}
 		return err
@@ -120,9 +180,12 @@ func call[Reply proto.Message](ctx context.Context, c *Client, verb string, req 
 	if err == nil {
 		return reply, nil
 	}
-	service := "leader"
-	if verb == bus.Logs || verb == bus.Trace {
-		service = "metrics"
+	service := fleet.Leader
+	switch verb {
+	case bus.Logs, bus.Trace:
+		service = fleet.Metrics
+	case bus.Invite, bus.Enforce:
+		service = fleet.Registrar
 	}
 	var none Reply
 	return none, c.explain(ctx, service, err)
@@ -135,10 +198,16 @@ func (c *Client) explain(ctx context.Context, service string, err error) error {
 		return ctx.Err()
 	case errors.Is(err, nats.ErrMaxPayload):
 		return fleet.Refuse(fleet.Invalid, "the request is too large for the bus; split it")
+	case c.refused.Load():
+		return c.revoked()
 	case !bus.Transient(err):
 		return err
-	case !c.conn.IsConnected():
+	case !c.conn.IsConnected() && auth.Founded(c.home):
 		return fmt.Errorf("%w: the bus in %s has gone away; start it again with `sublet up`", ErrUnavailable, c.home)
+	case !c.conn.IsConnected():
+		return fmt.Errorf("%w: the bus at %s has gone out of reach; check the network, and ask an admin", ErrUnavailable, c.where())
+	case service == fleet.Registrar:
+		return fmt.Errorf("%w from the registrar; it needs a leader, and `sublet up` or `sublet serve bus` in the fleet's own home", ErrUnavailable)
 	}
 	return fmt.Errorf("%w from the %s service; if it is not running, start it with `sublet serve %s`", ErrUnavailable, service, service)
 }

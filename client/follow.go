@@ -42,7 +42,7 @@ type EventOptions struct {
 	Follow bool
 }
 
-// Events calls each for every event, in order. An error from each ends it.
+// Events calls each for every event that the user may see, in order. An error from each ends it.
 func (c *Client) Events(ctx context.Context, opts EventOptions, each func(*pb.Event) error) error {
 	req := &pb.EventsRequest{After: opts.After}
 	return follow(ctx, opts.Follow, func() (bool, error) {
@@ -57,6 +57,7 @@ func (c *Client) Events(ctx context.Context, opts EventOptions, each func(*pb.Ev
 			}
 			req.After = event.GetNumber()
 		}
+		req.After = max(req.GetAfter(), page.GetThrough())
 		return req.GetAfter() > before, err
 	})
 }

@@ -67,7 +67,7 @@ func (c *Client) Members(ctx context.Context) ([]*pb.MemberView, error) {
 
 // WorkOptions says which work to list.
 type WorkOptions struct {
-	// All includes every keyspace.
+	// All includes every keyspace that the user may see.
 	All bool
 }
 
@@ -102,7 +102,7 @@ const lastSpanWithin = 2 * time.Second
 // Trace returns a move's spans. The trace of a move under way has only those that have ended.
 func (c *Client) Trace(ctx context.Context, move *pb.Move) (*pb.Trace, error) {
 	for deadline := time.Now().Add(lastSpanWithin); ; {
-		trace, err := call(ctx, c, bus.Trace, &pb.TraceRequest{TraceId: move.GetTraceId()}, &pb.Trace{})
+		trace, err := call(ctx, c, bus.Trace, &pb.TraceRequest{TraceId: move.GetTraceId(), Move: move.GetId()}, &pb.Trace{})
 		whole := slices.ContainsFunc(trace.GetSpans(), func(span *pb.Span) bool { return span.GetParentId() == "" })
 		if err != nil || whole || move.GetEndedAt() == nil || time.Now().After(deadline) || !bus.Pause(ctx, pollEvery/4) {
 			return trace, err

@@ -30,12 +30,12 @@ type Shipment struct {
 	Skipped []string
 }
 
-// Ship stores a directory. The store keeps it for half an hour, and from then on for as long as a program uses it.
+// Ship stores a directory in the keyspace. The store keeps it for half an hour, and from then on for as long as a program uses it.
 func (c *Client) Ship(ctx context.Context, dir string) (*Shipment, error) {
-	return c.ship(ctx, dir, false)
+	return c.ship(ctx, c.keyspace, dir, false)
 }
 
-func (c *Client) ship(ctx context.Context, dir string, dryRun bool) (*Shipment, error) {
+func (c *Client) ship(ctx context.Context, keyspace, dir string, dryRun bool) (*Shipment, error) {
 	shipment, tree := &Shipment{}, blob.NewTree(dir)
 	manifest, err := c.scan(ctx, tree, dir, shipment)
 	if err != nil {
@@ -44,7 +44,7 @@ func (c *Client) ship(ctx context.Context, dir string, dryRun bool) (*Shipment, 
 	if shipment.Digest, err = blob.Digest(manifest); err != nil || dryRun {
 		return shipment, err
 	}
-	store := remote.Client{Conn: c.conn, Caller: c.caller, Holder: fleet.Store, Patience: absentFor}
+	store := remote.Client{Conn: c.conn, Caller: c.caller, Holder: fleet.Store, Keyspace: keyspace, Patience: c.patience(absentFor)}
 	// A store that answers at all is then given time to write.
 	if _, err = store.Missing(ctx, []*pb.Chunk{{}}); err == nil {
 		store.Patience = 3 * slowFor

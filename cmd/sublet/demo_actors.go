@@ -91,8 +91,9 @@ func compute(cmd *cobra.Command, steps uint64) error {
 }
 
 func demoOwnerCommand() *cobra.Command {
-	return &cobra.Command{
-		Use: "owner CORE", Short: "The demo's owner: it keeps one core busy until its input ends", Hidden: true, Args: cli.Takes,
+	var lasts time.Duration
+	cmd := &cobra.Command{
+		Use: "owner CORE", Short: "The demo's owner: it keeps one core busy, until its input ends or for a while", Hidden: true, Args: cli.Takes,
 		RunE: func(cmd *cobra.Command, args []string) error {
 			cpu, err := strconv.ParseUint(args[0], 10, 10)
 			if err != nil {
@@ -101,6 +102,10 @@ func demoOwnerCommand() *cobra.Command {
 			ctx, cancel := context.WithCancel(cmd.Context())
 			defer cancel()
 			go func() {
+				if lasts > 0 {
+					time.AfterFunc(lasts, cancel)
+					return
+				}
 				_, _ = io.Copy(io.Discard, cmd.InOrStdin()) // Any end of the input will do.
 				cancel()
 			}()
@@ -113,4 +118,6 @@ func demoOwnerCommand() *cobra.Command {
 			return nil
 		},
 	}
+	cmd.Flags().DurationVar(&lasts, "for", 0, "stop after this long")
+	return cmd
 }

@@ -6,36 +6,78 @@ import (
 	"fmt"
 	"net"
 	"net/http"
+	"sync/atomic"
 	"time"
 
-	"github.com/sublet/sublet/client"
+	"github.com/spf13/cobra"
+
+	"github.com/sublet/sublet/internal/cli"
 )
 
-const healthWithin = 2 * time.Second
+const (
+	healthWithin = 2 * time.Second
+	httpHelp     = "serve /healthz and /readyz on `HOST:PORT`; port 0 picks a free one"
+)
 
-// health answers a supervisor's probes: /healthz while the process lives, and /readyz while a leader answers.
-func (s site) health(listener net.Listener) service {
-	return func(ctx context.Context, ready func()) error {
-		c, err := client.Connect(client.Options{Home: string(s.home)})
+// health answers a supervisor's probes: /healthz once the process has started, and /readyz while it is of use.
+type health struct {
+	address string
+	alive   atomic.Bool
+	ready   atomic.Pointer[func(context.Context) error]
+}
+
+func (h *health) becomeReady(check func(context.Context) error) { h.ready.Store(&check) }
+
+// listen does nothing without an address.
+func (h *health) listen(ctx context.Context, address string) (stop func(), err error) {
+	if address == "" {
+		return func() {}, nil
+	}
+	listener, err := new(net.ListenConfig).Listen(ctx, "tcp", address)
+	if err != nil {
+		return nil, cli.Usage("--http: %v; give a free HOST:PORT, such as 127.0.0.1:8080", err)
+	}
+	h.address = listener.Addr().String()
+	mux := http.NewServeMux()
+	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) {
+		if !h.alive.Load() {
+			http.Error(w, "starting", http.StatusServiceUnavailable)
+		}
+	})
+	mux.HandleFunc("GET /readyz", func(w http.ResponseWriter, r *http.Request) {
+		ctx, cancel := context.WithTimeout(r.Context(), healthWithin)
+		defer cancel()
+		err := errors.New("starting")
+		if check := h.ready.Load(); check != nil {
+			err = (*check)(ctx)
+		}
 		if err != nil {
-			return err
+			http.Error(w, err.Error(), http.StatusServiceUnavailable)
 		}
-		defer c.Close()
-		mux := http.NewServeMux()
-		mux.HandleFunc("GET /healthz", func(http.ResponseWriter, *http.Request) {})
-		mux.HandleFunc("GET /readyz", func(w http.ResponseWriter, r *http.Request) {
-			ctx, cancel := context.WithTimeout(r.Context(), healthWithin)
-			defer cancel()
-			if _, err := c.Status(ctx); err != nil {
-				http.Error(w, "no leader answers", http.StatusServiceUnavailable)
+	})
+	server := &http.Server{Handler: mux, ReadTimeout: healthWithin, IdleTimeout: time.Minute}
+	// If it fails, so do the probes, which is what they are for.
+	go func() { _ = server.Serve(listener) }()
+	return func() { _ = server.Close() }, nil
+}
+
+func probeCommand() *cobra.Command {
+	return &cobra.Command{
+		Use: "probe URL", Short: "Exit 0 if a URL answers 200, for health checks in an image without curl", Hidden: true, Args: cli.Takes,
+		RunE: func(cmd *cobra.Command, args []string) error {
+			req, err := http.NewRequestWithContext(cmd.Context(), http.MethodGet, args[0], nil)
+			if err != nil {
+				return cli.Usage("%v", err)
 			}
-		})
-		server := &http.Server{Handler: mux, ReadTimeout: healthWithin, IdleTimeout: time.Minute}
-		defer context.AfterFunc(ctx, func() { _ = server.Close() })() // Serve reports what matters.
-		ready()
-		if err := server.Serve(listener); !errors.Is(err, http.ErrServerClosed) {
-			return fmt.Errorf("serving HTTP: %w", err)
-		}
-		return nil
+			// A proxy that Docker puts in the environment has no part in this.
+			resp, err := (&http.Client{Timeout: 2 * healthWithin, Transport: &http.Transport{}}).Do(req)
+			if err != nil {
+				return err
+			}
+			if resp.StatusCode != http.StatusOK {
+				err = fmt.Errorf("%s answers %s", args[0], resp.Status)
+			}
+			return errors.Join(err, resp.Body.Close())
+		},
 	}
 }

@@ -10,13 +10,15 @@ import (
 	"syscall"
 
 	"github.com/sublet/sublet/internal/cli"
+	agent "github.com/sublet/sublet/services/member-agent"
 )
 
 func main() {
+	agent.RunAsSandbox()
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	// A second Ctrl-C ends the process at once.
 	context.AfterFunc(ctx, stop)
-	os.Exit(cli.Execute(ctx, cli.NewRoot(release(), demoCommand(), upCommand(), serveCommand(), keeperCommand())))
+	os.Exit(cli.Execute(ctx, cli.NewRoot(release(), demoCommand(), leaveCommand(), joinCommand(), upCommand(), serveCommand(), keeperCommand(), probeCommand())))
 }
 
 // release is the module's version, which the go command derives from the tag or commit that it builds.

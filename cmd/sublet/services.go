@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
 	"log/slog"
 	"os"
 	"strings"
@@ -15,9 +16,11 @@ import (
 	"github.com/sublet/sublet/internal/busserver"
 	"github.com/sublet/sublet/internal/fleet"
 	"github.com/sublet/sublet/internal/home"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/leader"
 	agent "github.com/sublet/sublet/services/member-agent"
 	collector "github.com/sublet/sublet/services/metrics-collector"
+	"github.com/sublet/sublet/services/registrar"
 )
 
 // keysWithin lets a service be started at the same moment as its bus.
@@ -28,8 +31,9 @@ type service func(ctx context.Context, ready func()) error
 
 // site is where this process runs services.
 type site struct {
-	home home.Home
-	log  *slog.Logger
+	home   home.Home
+	log    *slog.Logger
+	health *health
 }
 
 func newSite(dir string, log *slog.Logger) (site, error) {
@@ -37,16 +41,27 @@ func newSite(dir string, log *slog.Logger) (site, error) {
 		log.Warn("members on this machine will take this process's load for their owner's", "error", err)
 	}
 	h, err := home.At(dir)
-	return site{h, log}, err
+	return site{h, log, &health{}}, err
 }
 
-func (s site) bus(listen string) service {
+// bus also runs the registrar, in the home that has the keys.
+func (s site) bus(change *pb.ServerRecord) service {
 	return func(ctx context.Context, ready func()) error {
-		return busserver.Run(ctx, busserver.Config{Home: s.home, Listen: listen, Log: s.log.With("service", "bus"), Ready: ready})
+		return busserver.Run(ctx, busserver.Config{
+			Home: s.home, Change: change, Log: s.log.With("service", "bus"), Started: func() { s.health.alive.Store(true) },
+			Then: func(ctx context.Context, authority *auth.Authority) error {
+				if authority != nil {
+					return registrar.Run(ctx, registrar.Config{Home: s.home, Authority: authority, Log: s.log.With("service", "registrar"), Ready: ready})
+				}
+				ready()
+				<-ctx.Done()
+				return nil
+			},
+		})
 	}
 }
 
-// as runs a service under an identity made from the home's keys.
+// as runs a service under the identity that it enrolled with, or one made from the home's keys.
 func (s site) as(name string, run func(ctx context.Context, id bus.Identity, ready func()) error) service {
 	return func(ctx context.Context, ready func()) error {
 		for deadline := time.Now().Add(keysWithin); ; {
@@ -54,10 +69,14 @@ func (s site) as(name string, run func(ctx context.Context, id bus.Identity, rea
 			switch {
 			case err == nil:
 				return run(ctx, id, sync.OnceFunc(ready))
+			case errors.Is(err, auth.ErrNotEnrolled) && fleet.CheckIdentityName(name) == nil:
+				return fmt.Errorf("%s has %w in %s; use `sublet join TOKEN`, with a token from an admin's `sublet invite member`", name, err, s.home)
+			case errors.Is(err, auth.ErrNotEnrolled):
+				return fmt.Errorf("%s has joined a fleet whose %s service runs elsewhere; set %s to the fleet's own home", s.home, name, home.Env)
 			case !errors.Is(err, auth.ErrNoFleet):
 				return err
 			case time.Now().After(deadline) || !bus.Pause(ctx, 20*time.Millisecond):
-				return fmt.Errorf("%w in %s; start one with `sublet up`, or its bus alone with `sublet serve bus`", err, s.home)
+				return fmt.Errorf("%w in %s; start one with `sublet up` or `sublet serve bus`, or enter one with `sublet join TOKEN`", err, s.home)
 			}
 		}
 	}
@@ -65,7 +84,11 @@ func (s site) as(name string, run func(ctx context.Context, id bus.Identity, rea
 
 func (s site) leader(name string) service {
 	return s.as(fleet.Leader, func(ctx context.Context, id bus.Identity, ready func()) error {
-		return leader.Run(ctx, leader.Config{Identity: id, Name: name, Log: s.log.With("service", "leader"), Ready: ready})
+		key, err := auth.SecretsKey(s.home)
+		if err != nil {
+			return err
+		}
+		return leader.Run(ctx, leader.Config{Identity: id, Name: name, Release: release(), SecretsKey: key, Log: s.log.With("service", "leader"), Ready: ready})
 	})
 }
 
@@ -87,20 +110,56 @@ func (s site) metrics() service {
 // agent fills in what every member's configuration has in common.
 func (s site) agent(name string, cfg agent.Config) service {
 	return s.as(name, func(ctx context.Context, id bus.Identity, ready func()) error {
-		self, err := os.Executable()
-		if err != nil {
-			return err
+		cfg.Identity, cfg.Dir, cfg.Release, cfg.KeeperCommand = id, s.home.Member(name), release(), keeperArgs()
+		cfg.Log, cfg.Ready, cfg.Private, cfg.Enrolled = s.log.With("member", name), ready, s.home.Private(), s.enrolled(name)
+		if cfg.Enrolled {
+			return s.untilLeft(ctx, name, func(ctx context.Context) error { return agent.Run(ctx, cfg) })
 		}
-		cfg.Identity, cfg.Dir, cfg.Release, cfg.KeeperCommand = id, s.home.Member(name), release(), []string{self, "keeper"}
-		cfg.Log, cfg.Ready = s.log.With("member", name), ready
 		return agent.Run(ctx, cfg)
 	})
+}
+
+func (s site) enrolled(member string) bool {
+	_, err := os.Stat(auth.File(s.home, pb.Role_ROLE_MEMBER, member))
+	return !errors.Is(err, fs.ErrNotExist)
+}
+
+// untilLeft ends an agent once `sublet leave` has removed its credentials, which needs no bus.
+func (s site) untilLeft(parent context.Context, member string, run func(context.Context) error) error {
+	const lookEvery = 500 * time.Millisecond
+	ctx, expel := context.WithCancelCause(parent)
+	defer expel(nil)
+	go func() {
+		for bus.Pause(ctx, lookEvery) {
+			if !s.enrolled(member) {
+				expel(agent.ErrExpelled)
+			}
+		}
+	}()
+	err := run(ctx)
+	if !errors.Is(err, agent.ErrExpelled) {
+		return err
+	}
+	// A member that leaves is revoked a moment before its credentials go.
+	if bus.Pause(ctx, 2*lookEvery); s.enrolled(member) {
+		return fmt.Errorf("%w\nits guests have been stopped; `sublet leave --purge` cleans up", err)
+	}
+	s.log.Info("this member has left the fleet", "member", member)
+	return nil
+}
+
+func keeperArgs() []string {
+	self, err := os.Executable()
+	if err != nil {
+		self = os.Args[0]
+	}
+	return []string{self, "keeper"}
 }
 
 // hostName is this machine's name, in a form that a member may have.
 func hostName() string {
 	name, _ := os.Hostname() // The check below covers an empty one.
-	if name, _, _ = strings.Cut(name, "."); fleet.CheckMemberName(name) != nil {
+	if name, _, _ = strings.Cut(name, "."); fleet.CheckIdentityName(name) != nil {
 		return "localhost"
 	}
 	return name

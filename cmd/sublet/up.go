@@ -1,29 +1,33 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"net"
 	"slices"
 
 	"github.com/spf13/cobra"
 
 	"github.com/sublet/sublet/client"
+	"github.com/sublet/sublet/deploy/systemd"
+	"github.com/sublet/sublet/internal/auth"
+	"github.com/sublet/sublet/internal/busserver"
 	"github.com/sublet/sublet/internal/cli"
 	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/home"
 	"github.com/sublet/sublet/internal/suggest"
 	"github.com/sublet/sublet/internal/units"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
 	agent "github.com/sublet/sublet/services/member-agent"
 )
 
 const maxLocalMembers = 64
 
-// localFleet is a whole fleet in this process.
+// localFleet is a whole fleet in this process or, in a server's home that has joined, its part of one.
 type localFleet struct {
 	site
-	listen   string
-	http     net.Listener
+	server   *pb.ServerRecord
 	members  []agent.Config
 	settings map[string]string
 	without  []string
@@ -31,9 +35,11 @@ type localFleet struct {
 
 // upFlags are what `up` needs besides a localFleet's own fields.
 type upFlags struct {
-	members  int
-	http     string
-	settings []string
+	server           busFlags
+	members          int
+	http             string
+	settings, shares []string
+	install          bool
 }
 
 func upCommand() *cobra.Command {
@@ -42,61 +48,119 @@ func upCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use: "up", Short: "Run a whole fleet on this machine, in the foreground", GroupID: cli.Operators, Args: cli.Takes,
 		Long: "Run the bus, a leader, the metrics collector and members m1, m2 and so on, which share out the cores in turn.\n\n" +
-			"Ctrl-C has the members' guests save and stop, and the next `sublet up` resumes them.",
+			"With --advertise, other machines can join. Ctrl-C has the members' guests save and stop, and the next `sublet up` resumes them.",
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			if err := f.configure(cmd, flags); err != nil {
+			if err := f.configure(cmd, &flags); err != nil {
 				return err
 			}
-			return f.run(cmd.Context(), func(ctx context.Context) error { return f.stayUp(ctx, cmd) })
+			if flags.install {
+				return f.installUp(cmd)
+			}
+			return f.stayUp(cmd, flags.http)
 		},
 	}
 	cmd.Flags().IntVar(&flags.members, "members", 0, "how many members to run (default: as many as last time, or 1)")
-	cmd.Flags().StringVar(&f.listen, "listen", "", listenHelp)
-	cmd.Flags().StringVar(&flags.http, "http", "", "serve /healthz and /readyz on `HOST:PORT`; port 0 picks a free one")
+	flags.server.addServer(cmd.Flags())
+	cmd.Flags().StringVar(&flags.http, "http", "", httpHelp)
 	cmd.Flags().StringArrayVar(&flags.settings, "set", nil, "a setting, as `KEY=VALUE`; may be repeated")
+	cmd.Flags().StringArrayVar(&flags.shares, "share", nil, shareHelp)
 	cmd.Flags().StringSliceVar(&f.without, "without", nil, "a `SERVICE` to leave out, leader or metrics; may be repeated")
+	cmd.Flags().BoolVar(&flags.install, "install", false, installHelp)
 	return cmd
 }
 
-func (f *localFleet) configure(cmd *cobra.Command, flags upFlags) (err error) {
+func (f *localFleet) configure(cmd *cobra.Command, flags *upFlags) (err error) {
 	if f.settings, err = cli.ParseSettings(flags.settings); err != nil {
 		return err
 	}
-	if err := errors.Join(checkListen(f.listen), f.checkWithout()); err != nil {
+	if f.server, err = flags.server.change(); err != nil {
 		return err
 	}
-	if f.site, err = newSite("", newLog()); err != nil {
+	if err := f.checkWithout(); err != nil {
 		return err
+	}
+	if f.site, err = siteFor(cmd, flags.install); err != nil {
+		return err
+	}
+	if _, err := auth.Stored(f.home, auth.File(f.home, pb.Role_ROLE_SERVER, "")); err == nil {
+		if f.without = append(f.without, fleet.Metrics); flags.members > 0 || len(f.settings) > 0 {
+			return cli.Usage("%s is a server that has joined, where up takes neither --members nor --set; lend this machine with `sublet join`", f.home)
+		}
+		return nil
 	}
 	// A member that is left out counts as lost, and its guests would resume without their latest state.
+	last, ranBefore := f.home.UpMembers()
 	if !cmd.Flags().Changed("members") {
-		flags.members = max(f.home.UpMembers(), 1)
+		if flags.members = last; !ranBefore {
+			flags.members = 1
+		}
 	}
-	if f.members, err = shareOut(flags.members); err != nil || flags.http == "" {
+	if f.members, err = shareOut(flags.members); err != nil {
 		return err
 	}
-	if f.http, err = new(net.ListenConfig).Listen(cmd.Context(), "tcp", flags.http); err != nil {
-		return cli.Usage("--http: %v; give a free HOST:PORT, such as 127.0.0.1:8080", err)
+	// The unit gets these, and has another working directory.
+	flags.shares = absolute(flags.shares)
+	shares, err := parseShares(f.home, flags.shares)
+	for i := range f.members {
+		f.members[i].Shares = shares
 	}
-	return nil
+	return cmp.Or(err, checkShares(f.home, flags.shares))
 }
 
-func (f *localFleet) stayUp(ctx context.Context, cmd *cobra.Command) error {
-	if last := f.home.UpMembers(); len(f.members) < last {
+func (f *localFleet) installUp(cmd *cobra.Command) error {
+	lock, err := home.Lock(f.home.Store(""), "bus")
+	if errors.Is(err, home.ErrLocked) && !systemd.Active(cmd.Context(), fleetUnit.Name) {
+		return fmt.Errorf("a fleet is running in %s; stop it, then install", f.home)
+	}
+	if err == nil {
+		_ = lock.Close() // The unit needs it next.
+	}
+	if _, err := busserver.Merged(f.home, f.server, false); err != nil {
+		return cli.Usage("%v", err)
+	}
+	return f.install(cmd, fleetUnit, append([]string{"up"}, passedOn(cmd.Flags(),
+		"members", "listen", "advertise", "peers", "peer-listen", "certificate-lasts", "http", "set", "share", "without")...))
+}
+
+func (f *localFleet) stayUp(cmd *cobra.Command, http string) error {
+	stop, err := f.health.listen(cmd.Context(), http)
+	if err != nil {
+		return err
+	}
+	defer stop()
+	return f.run(cmd.Context(), func(ctx context.Context) error {
+		what, check := "server", func(context.Context) error { return nil }
+		if auth.Founded(f.home) {
+			c, err := client.Connect(client.Options{Home: string(f.home)})
+			if err != nil {
+				return err
+			}
+			defer c.Close()
+			if err := f.recordMembers(cmd); err != nil {
+				return err
+			}
+			what, check = units.Count(len(f.members), "member"), func(ctx context.Context) error {
+				if _, err := c.Status(ctx); err != nil {
+					return errors.New("no leader answers")
+				}
+				return nil
+			}
+		}
+		f.health.becomeReady(check)
+		say(cmd, "ready: %s %s", what, f.where())
+		if <-ctx.Done(); len(f.members) > 0 {
+			cmd.PrintErrln("stopping: guests are saving; press Ctrl-C again not to wait for them")
+		}
+		return nil
+	})
+}
+
+func (f *localFleet) recordMembers(cmd *cobra.Command) error {
+	if last, _ := f.home.UpMembers(); len(f.members) < last {
 		cmd.PrintErrf("warning: this fleet had %s; work on those left out will be taken for lost, unless you start again with --members %d\n",
 			units.Count(last, "member"), last)
 	}
-	if err := f.home.SetUpMembers(len(f.members)); err != nil {
-		return err
-	}
-	where := f.where()
-	if f.http != nil {
-		where += ", with health at http://" + f.http.Addr().String()
-	}
-	say(cmd, "ready: %s %s", units.Count(len(f.members), "member"), where)
-	<-ctx.Done()
-	cmd.PrintErrln("stopping: guests are saving; press Ctrl-C again not to wait for them")
-	return nil
+	return f.home.SetUpMembers(len(f.members))
 }
 
 func (f *localFleet) checkWithout() error {
@@ -150,7 +214,7 @@ func (f *localFleet) run(parent context.Context, use func(context.Context) error
 		}
 	}()
 
-	if !transport.start(f.bus(f.listen)).await(ctx) {
+	if !transport.start(f.bus(f.server)).await(ctx) {
 		return nil
 	}
 	led := !slices.Contains(f.without, fleet.Leader)
@@ -160,8 +224,9 @@ func (f *localFleet) run(parent context.Context, use func(context.Context) error
 	if !slices.Contains(f.without, fleet.Metrics) {
 		collectors.start(f.metrics())
 	}
-	if f.http != nil {
-		collectors.start(f.health(f.http))
+	// A server that has joined may be what the others are waiting for, and so cannot wait for a leader.
+	if !auth.Founded(f.home) {
+		return use(ctx)
 	}
 	if !leaders.await(ctx) || !collectors.await(ctx) {
 		return nil
@@ -170,6 +235,7 @@ func (f *localFleet) run(parent context.Context, use func(context.Context) error
 		return err
 	}
 	for i, cfg := range f.members {
+		cfg.Owner = fleet.Admin
 		agents.start(f.agent(memberName(i), cfg))
 	}
 	if led && !agents.await(ctx) {

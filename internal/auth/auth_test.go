@@ -18,13 +18,17 @@ import (
 
 func TestBusIsClosedToOtherCredentials(t *testing.T) {
 	ours, theirs := bustest.Start(t), bustest.Start(t)
-	id, err := auth.Admin(theirs.Home)
+	id, err := auth.User(theirs.Home)
 	ours.Must(err)
-	id.Address = ours.Home.Address
+	own, err := auth.User(ours.Home)
+	ours.Must(err)
+	id.Locator = own.Locator
 	if _, err := bus.Connect(id); !errors.Is(err, nats.ErrAuthorization) {
 		t.Errorf("another fleet's admin got %v", err)
 	}
-	if _, err := nats.Connect("", nats.SetCustomDialer(id)); !errors.Is(err, nats.ErrAuthorization) {
+	addresses, err := own.Addresses()
+	ours.Must(err)
+	if _, err := nats.Connect(addresses[0]); !errors.Is(err, nats.ErrAuthorization) {
 		t.Errorf("no credentials got %v", err)
 	}
 }

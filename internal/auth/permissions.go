@@ -7,34 +7,65 @@ import (
 	"github.com/sublet/sublet/internal/fleet"
 )
 
-// permissions lists what an identity may publish and subscribe to.
-func permissions(name string) jwt.Permissions {
-	const rest = ".>"
-	allow := func(publish, subscribe []string) jwt.Permissions {
+// role is a kind of identity. A service's role is its name.
+type role string
+
+const (
+	adminRole      role = fleet.Admin
+	memberRole     role = "member"
+	userRole       role = "user"
+	serverRole     role = "server"
+	invitationRole role = "invitation"
+)
+
+var roles = []role{adminRole, memberRole, userRole, serverRole, invitationRole, fleet.Leader, fleet.Metrics, fleet.Registrar}
+
+// permissions lists what a role may publish and subscribe to. Which verbs a caller may use is the leader's to say as well.
+func (r role) permissions() jwt.Permissions {
+	// The server puts each identity's own name in place of this.
+	const name, rest = "{{name()}}", ".>"
+	allow := func(publish []string, subscribe ...string) jwt.Permissions {
 		return jwt.Permissions{Pub: jwt.Permission{Allow: publish}, Sub: jwt.Permission{Allow: append(subscribe, bus.Inbox(name)+rest)}}
+	}
+	asks := func(verbs ...string) (subjects []string) {
+		for _, verb := range verbs {
+			subjects = append(subjects, bus.API(name, verb))
+		}
+		return subjects
 	}
 	// A service answers only into inboxes, so no reply subject can aim it at a store.
 	const inboxes, discovery = "_INBOX.>", "$SRV.>"
-	switch name {
-	case fleet.Admin:
-		return jwt.Permissions{}
+	switch r {
 	case fleet.Leader:
 		return allow(
 			[]string{"$JS.API.>", "$JS.FC.>", bus.Key(">"), bus.Event(">"), bus.Assign(bus.Any), bus.Announce, bus.Span(name), inboxes},
-			[]string{bus.API(bus.Any, bus.Any), bus.Beat(bus.Any), bus.Sample(bus.Any), bus.Announce, discovery},
+			bus.API(bus.Any, bus.Any), bus.Beat(bus.Any), bus.Sample(bus.Any), bus.Announce, discovery,
 		)
 	case fleet.Metrics:
 		return allow(
-			[]string{"$JS.API.>", "$JS.ACK.>", "$JS.FC.>", "$O." + bus.BlobsBucket + rest, bus.API(name, bus.Grant), bus.API(name, bus.Roots), inboxes},
-			[]string{bus.API(bus.Any, bus.Logs), bus.API(bus.Any, bus.Trace), bus.Blob(bus.Any, fleet.Store), discovery},
+			append(asks(bus.Grant, bus.Roots), "$JS.API.>", "$JS.ACK.>", "$JS.FC.>", "$O."+bus.BlobsBucket+rest, inboxes),
+			bus.API(bus.Any, bus.Logs), bus.API(bus.Any, bus.Trace), bus.Blob(bus.Any, fleet.Store), discovery,
 		)
+	case fleet.Registrar:
+		return allow(
+			append(asks(bus.Invitation, bus.Admit, bus.Revoked), inboxes),
+			bus.API(bus.Any, bus.Invite), bus.API(bus.Any, bus.Enrol), bus.API(bus.Any, bus.Renew), bus.API(bus.Any, bus.Enforce),
+			bus.Event("identity.revoked"), discovery,
+		)
+	case memberRole:
+		// A member has no general right to reply: by asking itself, it could then publish anywhere.
+		return allow(
+			append(asks(bus.Spec, bus.Unseal, bus.Status, bus.Members, bus.Cordon, bus.Revoke, bus.Enforce),
+				bus.Beat(name), bus.Sample(name), bus.Span(name), bus.MemberLogs(name), bus.Blob(name, bus.Any), bus.BlobInbox(bus.Any, name)+rest),
+			bus.Assign(name), bus.Blob(bus.Any, name), bus.StoredLogs(name),
+		)
+	case userRole:
+		permissions := allow(append(asks(bus.Any), bus.Blob(name, fleet.Store)))
+		// The registrar takes the bus's word that whoever asks for a certificate is a server.
+		permissions.Pub.Deny = asks(bus.Renew)
+		return permissions
+	case serverRole:
+		return allow(asks(bus.Renew))
 	}
-	// A member has no general right to reply: by asking itself, it could then publish anywhere.
-	return allow(
-		[]string{
-			bus.Beat(name), bus.Sample(name), bus.Span(name), bus.MemberLogs(name), bus.API(name, bus.Spec),
-			bus.Blob(name, bus.Any), bus.BlobInbox(bus.Any, name) + rest,
-		},
-		[]string{bus.Assign(name), bus.Blob(bus.Any, name)},
-	)
+	return allow(asks(bus.Enrol))
 }

@@ -4,11 +4,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
 	"sync"
 
 	"golang.org/x/sync/errgroup"
-	"golang.org/x/sys/unix"
 
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
@@ -113,7 +111,7 @@ func (f *filler) write(chunk *pb.Chunk, data []byte) error {
 		if int(at.chunk.GetSize()) != len(data) {
 			return fmt.Errorf("the manifest gives a chunk of %s the wrong size", at.path)
 		}
-		out, err := os.OpenFile(f.path(at.path), os.O_WRONLY|unix.O_NOFOLLOW, 0)
+		out, err := f.openToWrite(at.path, 0)
 		if err != nil {
 			return err
 		}

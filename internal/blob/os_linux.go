@@ -21,3 +21,5 @@ func startWriteback(f *os.File, offset, size int64) {
 }
 
 func syncFileSystem(f *os.File) error { return unix.Syncfs(int(f.Fd())) }
+
+func makeFIFO(dir *os.File, name string) error { return unix.Mkfifoat(int(dir.Fd()), name, 0o600) }

@@ -23,6 +23,8 @@ type SyncOptions struct {
 	Rough bool
 	// Room is asked before anything is written, with how much more disk the sync needs.
 	Room func(bytes uint64) error
+	// Owner is given what is written, by a caller that is root. Without one, that goes to whoever has the directory.
+	Owner *Owner
 }
 
 // Synced is what a sync did.
@@ -35,6 +37,7 @@ type syncer struct {
 	*plan
 	tree *Tree
 	opts SyncOptions
+	root *os.Root
 	// aside holds the files that made way until the end, since their chunks may be wanted elsewhere.
 	aside   string
 	moved   map[string]string
@@ -44,7 +47,7 @@ type syncer struct {
 // Sync makes the directory match a checked manifest, creating it if need be. Nothing else may be
 // writing to it. It can be run again after any failure. The result is durable only after Flush.
 //
-// Paths are joined without a root here, since no parent can be a link: what is present is known, and Check has vouched for the rest.
+// Everything goes through a root: the caller may be root itself, and the directory a guest's that has found a way to write to it all the same.
 func (t *Tree) Sync(ctx context.Context, want *pb.Manifest, source Source, opts SyncOptions) (Synced, error) {
 	if err := t.acquire(ctx); err != nil {
 		return Synced{}, err
@@ -59,6 +62,13 @@ func (t *Tree) Sync(ctx context.Context, want *pb.Manifest, source Source, opts 
 		if err := opts.Room(s.growth); err != nil {
 			return Synced{}, err
 		}
+	}
+	if s.root, err = os.OpenRoot(t.dir); err != nil {
+		return Synced{}, err
+	}
+	defer s.root.Close()
+	if info, err := s.root.Lstat(rootPath); err == nil && opts.Owner == nil && os.Geteuid() == 0 {
+		s.opts.Owner = new(OwnerOf(info))
 	}
 	synced, err := s.run(ctx, have, want, source)
 	if err != nil {
@@ -96,7 +106,23 @@ func (s *syncer) touch(name string) {
 	s.tree.changed(name)
 }
 
-func (s *syncer) path(name string) string { return filepath.Join(s.tree.dir, name) }
+// beside gives a name's directory and base to a call that os.Root lacks.
+func (s *syncer) beside(name string, call func(dir *os.File, base string) error) error {
+	dir, err := s.root.OpenFile(filepath.Dir(name), os.O_RDONLY|unix.O_DIRECTORY, 0)
+	if err != nil {
+		return err
+	}
+	defer dir.Close()
+	if err := call(dir, filepath.Base(name)); err != nil {
+		return fmt.Errorf("%s: %w", name, err)
+	}
+	return nil
+}
+
+// openToWrite does not block if the name has become a FIFO.
+func (s *syncer) openToWrite(name string, flags int) (*os.File, error) {
+	return s.root.OpenFile(name, os.O_WRONLY|unix.O_NONBLOCK|flags, 0o600)
+}
 
 func (s *syncer) run(ctx context.Context, have, want *pb.Manifest, source Source) (Synced, error) {
 	if err := s.makeWay(have); err != nil {
@@ -124,7 +150,7 @@ func (s *syncer) makeWay(have *pb.Manifest) error {
 	for _, e := range have.GetEntries() {
 		if e.GetKind() == pb.EntryKind_ENTRY_KIND_DIRECTORY && e.GetMode()&0o700 != 0o700 {
 			s.touched[pathOf(e)] = true
-			if err := os.Chmod(s.path(pathOf(e)), 0o700); err != nil {
+			if err := s.root.Chmod(pathOf(e), 0o700); err != nil {
 				return err
 			}
 		}
@@ -140,13 +166,16 @@ func (s *syncer) makeWay(have *pb.Manifest) error {
 		}
 		if len(e.GetChunks()) == 0 {
 			// RemoveAll, since a directory may hold sockets, which no manifest lists.
-			if err := os.RemoveAll(s.path(name)); err != nil {
+			if err := s.root.RemoveAll(name); err != nil {
 				return err
 			}
 			continue
 		}
 		s.moved[name] = strconv.Itoa(len(s.moved))
-		if err := errors.Join(os.MkdirAll(s.aside, 0o700), os.Rename(s.path(name), filepath.Join(s.aside, s.moved[name]))); err != nil {
+		err := errors.Join(os.MkdirAll(s.aside, 0o700), s.beside(name, func(dir *os.File, base string) error {
+			return unix.Renameat(int(dir.Fd()), base, unix.AT_FDCWD, filepath.Join(s.aside, s.moved[name]))
+		}))
+		if err != nil {
 			return err
 		}
 	}
@@ -163,11 +192,11 @@ func (s *syncer) createName(e *pb.Entry) error {
 	s.touch(filepath.Dir(name))
 	switch e.GetKind() {
 	case pb.EntryKind_ENTRY_KIND_DIRECTORY:
-		return os.Mkdir(s.path(name), 0o700)
+		return s.root.Mkdir(name, 0o700)
 	case pb.EntryKind_ENTRY_KIND_SYMLINK:
-		return os.Symlink(string(e.GetTarget()), s.path(name))
+		return s.root.Symlink(string(e.GetTarget()), name)
 	case pb.EntryKind_ENTRY_KIND_FIFO:
-		return unix.Mkfifo(s.path(name), 0o600)
+		return s.beside(name, makeFIFO)
 	default:
 		return nil
 	}
@@ -178,20 +207,23 @@ func (s *syncer) prepareFile(job *patch) error {
 	name := pathOf(job.entry)
 	s.tree.progress.Add(1)
 	s.touch(name)
-	flags := os.O_WRONLY | unix.O_NOFOLLOW
+	flags := 0
 	if job.base == "" {
-		flags |= os.O_CREATE | os.O_EXCL
+		flags = os.O_CREATE | os.O_EXCL
 	} else {
 		if job.base != name {
-			if err := os.Rename(filepath.Join(s.aside, s.moved[job.base]), s.path(name)); err != nil {
+			err := s.beside(name, func(dir *os.File, base string) error {
+				return unix.Renameat(unix.AT_FDCWD, filepath.Join(s.aside, s.moved[job.base]), int(dir.Fd()), base)
+			})
+			if err != nil {
 				return err
 			}
 		}
-		if err := os.Chmod(s.path(name), 0o600); err != nil {
+		if err := s.root.Chmod(name, 0o600); err != nil {
 			return err
 		}
 	}
-	f, err := os.OpenFile(s.path(name), flags, 0o600)
+	f, err := s.openToWrite(name, flags)
 	if err != nil {
 		return err
 	}
@@ -203,7 +235,7 @@ func (s *syncer) finish(want *pb.Manifest, missed map[Hash]bool) error {
 	for _, e := range want.GetEntries() {
 		if name := pathOf(e); e.GetKind() == pb.EntryKind_ENTRY_KIND_HARD_LINK && !s.kept[name] {
 			s.touch(string(e.GetTarget()))
-			if err := os.Link(s.path(string(e.GetTarget())), s.path(name)); err != nil {
+			if err := s.root.Link(string(e.GetTarget()), name); err != nil {
 				return err
 			}
 		}
@@ -240,7 +272,13 @@ func (s *syncer) finish(want *pb.Manifest, missed map[Hash]bool) error {
 func (s *syncer) setAttributes(e *pb.Entry) (fs.FileInfo, error) {
 	name := pathOf(e)
 	s.tree.progress.Add(1)
-	info, err := os.Lstat(s.path(name))
+	info, err := s.root.Lstat(name)
+	// The owner comes before the mode, or for a moment there could be a setuid file of root's.
+	if to := s.opts.Owner; err == nil && to != nil && OwnerOf(info) != *to {
+		if err = s.root.Lchown(name, int(to.UID), int(to.GID)); err == nil {
+			info, err = s.root.Lstat(name)
+		}
+	}
 	if err != nil {
 		return nil, err
 	}
@@ -252,15 +290,18 @@ func (s *syncer) setAttributes(e *pb.Entry) (fs.FileInfo, error) {
 		s.tree.changed(name)
 	}
 	if !modeRight {
-		if err := os.Chmod(s.path(name), fileMode(e.GetMode())); err != nil {
+		if err := s.root.Chmod(name, fileMode(e.GetMode())); err != nil {
 			return nil, err
 		}
 	}
 	at := unix.NsecToTimespec(e.GetModifiedNs())
-	if err := unix.UtimesNanoAt(unix.AT_FDCWD, s.path(name), []unix.Timespec{at, at}, unix.AT_SYMLINK_NOFOLLOW); err != nil {
-		return nil, fmt.Errorf("setting the time of %s: %w", name, err)
+	err = s.beside(name, func(dir *os.File, base string) error {
+		return unix.UtimesNanoAt(int(dir.Fd()), base, []unix.Timespec{at, at}, unix.AT_SYMLINK_NOFOLLOW)
+	})
+	if err != nil {
+		return nil, fmt.Errorf("setting the time of %w", err)
 	}
-	return os.Lstat(s.path(name))
+	return s.root.Lstat(name)
 }
 
 // without gives missed chunks a hash that names nothing, so that their place counts as holding stale data.

@@ -1,74 +1,160 @@
 package bus
 
 import (
+	"cmp"
 	"context"
+	"crypto/tls"
+	"crypto/x509"
 	"errors"
 	"fmt"
 	"log/slog"
 	"net"
+	"strings"
+	"sync/atomic"
 	"time"
 
 	"github.com/nats-io/nats.go"
 )
 
-// Identity is who connects, and how the bus is found.
+// Locator finds a fleet's bus, and tells it from any other.
+type Locator interface {
+	// Addresses lists its servers. It is asked before every dial.
+	Addresses() ([]string, error)
+	// Verify checks the certificates that a server shows.
+	Verify(chain []*x509.Certificate) error
+	// Learn is told of the servers that the bus says it has.
+	Learn(addresses []string)
+}
+
+// Identity is who connects, and to what.
 type Identity struct {
 	Name string
-	// Credentials are a user JWT and its seed, in the form of a NATS credentials file.
+	// Credentials are a user JWT and its seed, in the form of a NATS credentials file. An invitation has only a Bearer JWT.
 	Credentials []byte
-	// Address is asked before every dial, so that a bus which comes back on another port is found.
-	Address func() (string, error)
+	Bearer      string
+	Locator
 }
 
 const (
 	dialTimeout   = 2 * time.Second
 	reconnectWait = 100 * time.Millisecond
+	// complainEvery spaces out the reasons why a service cannot connect.
+	complainEvery = time.Minute
 )
 
-// Dial opens a connection.
-func (id Identity) Dial(network, _ string) (net.Conn, error) {
-	address, err := id.Address()
-	if err != nil {
-		return nil, err
+// dialer starts each dial with the next server, so that one which accepts connections and is of no use is passed over.
+type dialer struct {
+	Locator
+	turn atomic.Uint32
+}
+
+func (d *dialer) Dial(network, _ string) (net.Conn, error) {
+	addresses, err := d.Addresses()
+	if len(addresses) == 0 {
+		return nil, cmp.Or(err, errors.New("the bus has no address yet"))
 	}
-	dialer := net.Dialer{Timeout: dialTimeout}
-	return dialer.DialContext(context.Background(), network, address)
+	for range addresses {
+		var conn net.Conn
+		address := addresses[int(d.turn.Add(1)-1)%len(addresses)]
+		if conn, err = (&net.Dialer{Timeout: dialTimeout}).DialContext(context.Background(), network, address); err == nil {
+			return conn, nil
+		}
+	}
+	return nil, err
 }
 
 // Connect connects now or fails, and from then on reconnects for ever.
 //
+// It uses TLS on loopback too: a guest can listen there while the bus is away, and must not be able to pass for it.
+//
 // The library's defaults suit none of our callers: it would wait 2 s between tries, give up after 60,
 // take minutes to notice a dead link, and deliver up to 8 MB of stale messages afterwards.
 func Connect(id Identity, more ...nats.Option) (*nats.Conn, error) {
-	return nats.Connect(nats.DefaultURL, append([]nats.Option{
-		nats.Name(id.Name),
-		nats.UserCredentialBytes(id.Credentials),
+	credentials := nats.UserCredentialBytes(id.Credentials)
+	if id.Bearer != "" {
+		credentials = nats.UserJWT(func() (string, error) { return id.Bearer, nil }, func([]byte) ([]byte, error) { return nil, nil })
+	}
+	learn := func(nc *nats.Conn) {
+		var addresses []string
+		for _, url := range nc.DiscoveredServers() {
+			_, address, _ := strings.Cut(url, "://")
+			addresses = append(addresses, address)
+		}
+		if len(addresses) > 0 {
+			id.Learn(addresses)
+		}
+	}
+	options := append([]nats.Option{
+		nats.Name(id.Name), credentials,
+		// VerifyConnection takes the place of the usual check, which would be of the library's idea of the address.
+		nats.Secure(&tls.Config{
+			MinVersion: tls.VersionTLS12, InsecureSkipVerify: true, ServerName: "localhost",
+			VerifyConnection: func(state tls.ConnectionState) error { return id.Verify(state.PeerCertificates) },
+		}),
 		nats.CustomInboxPrefix(Inbox(id.Name)),
-		nats.SetCustomDialer(id), nats.SkipHostLookup(),
+		nats.SetCustomDialer(&dialer{Locator: id}), nats.SkipHostLookup(), nats.DiscoveredServersHandler(learn), nats.ConnectHandler(learn),
 		nats.MaxReconnects(-1), nats.IgnoreAuthErrorAbort(),
 		nats.ReconnectWait(reconnectWait), nats.ReconnectJitter(reconnectWait, reconnectWait),
 		nats.ReconnectBufSize(-1),
 		nats.PingInterval(2 * time.Second), nats.MaxPingsOutstanding(3),
-	}, more...)...)
+	}, more...)
+	nc, err := nats.Connect(nats.DefaultURL, options...)
+	// A server that takes the connection and then fails it, as a frozen one does, is not the last word.
+	for tries := id.Servers() - 1; err != nil && !Refused(err) && !errors.Is(err, nats.ErrNoServers) && tries > 0; tries-- {
+		nc, err = nats.Connect(nats.DefaultURL, options...)
+	}
+	return nc, err
+}
+
+// Servers counts the addresses at which the bus is known.
+func (id Identity) Servers() int {
+	addresses, _ := id.Addresses() // The dial reports it.
+	return len(addresses)
 }
 
 // ConnectService connects in the background, since a service may start before its bus.
-func ConnectService(id Identity, log *slog.Logger) (*nats.Conn, error) {
-	nc, err := Connect(id,
+func ConnectService(id Identity, log *slog.Logger, more ...nats.Option) (*nats.Conn, error) {
+	var complainedAt time.Time
+	var complaint string
+	complain := func(err error) {
+		text := err.Error()
+		if Refused(err) {
+			text = "it refuses these credentials, which have probably been revoked"
+		}
+		if text != complaint || time.Since(complainedAt) > complainEvery {
+			complaint, complainedAt = text, time.Now()
+			log.Warn("trouble with the bus", "error", text)
+		}
+	}
+	options := []nats.Option{
 		nats.RetryOnFailedConnect(true), nats.NoCallbacksAfterClientClose(),
 		nats.DisconnectErrHandler(func(_ *nats.Conn, err error) { log.Warn("lost the bus; reconnecting", "error", err) }),
 		nats.ReconnectHandler(func(*nats.Conn) { log.Info("reached the bus again") }),
-		nats.ErrorHandler(func(_ *nats.Conn, _ *nats.Subscription, err error) {
-			log.Warn("the bus reports an error", "error", err)
+		nats.ErrorHandler(func(_ *nats.Conn, _ *nats.Subscription, err error) { complain(err) }),
+		nats.ReconnectErrHandler(func(_ *nats.Conn, err error) {
+			if errors.Is(err, nats.ErrTLS) {
+				complain(err)
+			}
 		}),
-	)
+	}
+	// A server that loses power closes no connection. With others to turn to, it is given up on before a member would count as down.
+	if id.Servers() > 1 {
+		options = append(options, nats.PingInterval(500*time.Millisecond))
+	}
+	nc, err := Connect(id, append(options, more...)...)
 	if err != nil {
 		return nil, fmt.Errorf("connecting to the bus as %s: %w", id.Name, err)
 	}
 	if !nc.IsConnected() {
-		log.Warn("the bus is not there yet; waiting for `sublet up` or `sublet serve bus`")
+		addresses, _ := id.Addresses() // Only for show.
+		log.Warn("the bus is not in reach yet; waiting for it", "at", strings.Join(addresses, ","))
 	}
 	return nc, nil
+}
+
+// Refused reports that a server was reached, and turned the credentials down.
+func Refused(err error) bool {
+	return errors.Is(err, nats.ErrAuthorization) || errors.Is(err, nats.ErrAuthRevoked) || errors.Is(err, nats.ErrAuthExpired)
 }
 
 // Transient reports an error that means only that nobody answered this time.

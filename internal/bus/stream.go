@@ -35,3 +35,20 @@ func Read(ctx context.Context, js jetstream.JetStream, page Page) ([]*jetstream.
 	}
 	return msgs, ctx.Err()
 }
+
+// Lagging names the servers whose copy of a stream is away or behind.
+func Lagging(info *jetstream.StreamInfo) []string {
+	if info.Config.Replicas <= 1 {
+		return nil
+	}
+	if info.Cluster == nil || info.Cluster.Leader == "" || len(info.Cluster.Replicas) < info.Config.Replicas-1 {
+		return []string{"unknown"}
+	}
+	var names []string
+	for _, replica := range info.Cluster.Replicas {
+		if replica.Offline || !replica.Current {
+			names = append(names, replica.Name)
+		}
+	}
+	return names
+}

@@ -24,29 +24,50 @@ const Any = "*"
 // Announce is where the active leader says that it lives.
 const Announce = "sublet.leader"
 
-// The API's verbs. The metrics collector answers Logs and Trace, and the leader the rest.
+// The verbs that the leader answers.
 const (
-	Apply    = "apply"
-	Delete   = "delete"
-	Move     = "move"
-	Pin      = "pin"
-	Cordon   = "cordon"
-	Set      = "set"
-	Status   = "status"
-	Members  = "members"
-	Work     = "ps"
-	Show     = "show"
-	Why      = "why"
-	Sched    = "sched"
-	Settings = "settings"
-	Moves    = "moves"
-	OneMove  = "verdict"
-	Events   = "events"
-	Spec     = "spec"
-	Grant    = "grant"
-	Roots    = "roots"
-	Logs     = "logs"
-	Trace    = "trace"
+	Apply      = "apply"
+	Delete     = "delete"
+	Move       = "move"
+	Pin        = "pin"
+	Cordon     = "cordon"
+	Set        = "set"
+	Status     = "status"
+	Members    = "members"
+	Work       = "ps"
+	Show       = "show"
+	Why        = "why"
+	Sched      = "sched"
+	Settings   = "settings"
+	Moves      = "moves"
+	OneMove    = "verdict"
+	Events     = "events"
+	Spec       = "spec"
+	Grant      = "grant"
+	Roots      = "roots"
+	Stores     = "stores"
+	Identities = "identities"
+	Invitation = "invitation"
+	Admit      = "admit"
+	Revoke     = "revoke"
+	Revoked    = "revoked"
+	Secret     = "secret"
+	Secrets    = "secrets"
+	Unseal     = "unseal"
+)
+
+// The verbs that the metrics collector answers.
+const (
+	Logs  = "logs"
+	Trace = "trace"
+)
+
+// The verbs that the registrar answers.
+const (
+	Invite  = "invite"
+	Enrol   = "enrol"
+	Renew   = "renew"
+	Enforce = "enforce"
 )
 
 // Beat is the subject of a member's beats.
@@ -74,6 +95,9 @@ func logPrefix(member string) string { return "sublet.log." + member + "." }
 
 // MemberLogs matches everything that a member's guests print.
 func MemberLogs(member string) string { return logPrefix(member) + ">" }
+
+// StoredLogs matches the headers of a member's output, which the stream sends back once it has stored each piece.
+func StoredLogs(member string) string { return "sublet.stored." + member + ".>" }
 
 // Log is the subject of one replica's output. The serial keeps it apart from an earlier program of the same name.
 func Log(member, keyspace, name string, serial uint64, index string) string {

@@ -1,31 +1,42 @@
 package busserver
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
 	"time"
 
+	"github.com/nats-io/nats-server/v2/server"
+	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
 	"golang.org/x/sys/unix"
 
 	"github.com/sublet/sublet/internal/auth"
 	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/home"
+	"github.com/sublet/sublet/internal/stores"
 	"github.com/sublet/sublet/internal/units"
 )
 
 const (
-	maxFleetBytes = 1 * units.GiB
-	maxBlobBytes  = 256 * units.GiB
+	// existingBytes is what is asked of a cluster whose disks we cannot see.
+	existingBytes = 20 * units.GiB
+	tryWithin     = 10 * time.Second
+	tryEvery      = 250 * time.Millisecond
+	remindEvery   = 15 * time.Second
 )
 
-func makeStores(ctx context.Context, h home.Home, address string) error {
-	admin, err := auth.Admin(h)
+// prepareStores waits for servers that are not ours to start, for as long as that takes.
+func (s *site) prepareStores(ctx context.Context) error {
+	admin, err := auth.User(s.Home)
 	if err != nil {
 		return err
 	}
-	admin.Address = func() (string, error) { return address, nil }
-	nc, err := bus.Connect(admin)
+	nc, err := bus.Connect(admin, nats.RetryOnFailedConnect(true))
 	if err != nil {
 		return err
 	}
@@ -34,72 +45,113 @@ func makeStores(ctx context.Context, h home.Home, address string) error {
 	if err != nil {
 		return err
 	}
-	var disk unix.Statfs_t
-	if err := unix.Statfs(h.Store(), &disk); err != nil {
-		return err
-	}
-	ctx, cancel := context.WithTimeout(ctx, startTimeout)
-	defer cancel()
-	return ensure(ctx, js, int64(disk.Bavail*uint64(disk.Bsize)))
-}
-
-// ensure makes the stores that are missing. Their caps together leave room for the fleet document in the free space;
-// a store that exists keeps its cap, so an admin can change one with the nats CLI.
-func ensure(ctx context.Context, js jetstream.JetStream, free int64) error {
-	share := func(part, most int64) int64 { return max(min(free/part, most), units.MiB) }
-	if err := ensureFleet(ctx, js); err != nil {
-		return err
-	}
-	_, err := js.ObjectStore(ctx, bus.BlobsBucket)
-	if errors.Is(err, jetstream.ErrBucketNotFound) {
-		_, err = js.CreateObjectStore(ctx, jetstream.ObjectStoreConfig{
-			Bucket: bus.BlobsBucket, Description: "shipped code and snapshots, in packs of chunks", MaxBytes: share(2, maxBlobBytes),
-		})
-	}
+	layout, err := s.layout()
 	if err != nil {
 		return err
 	}
-	// Members publish to these. A stream acknowledges to whatever reply subject it is given, the document's keys included, so these never do.
-	open := func(name, subject string, maxBytes int64, maxAge time.Duration) jetstream.StreamConfig {
-		return jetstream.StreamConfig{
-			Name: name, Subjects: []string{subject}, MaxBytes: maxBytes, MaxAge: maxAge,
-			NoAck: true, AllowDirect: true, PersistMode: jetstream.AsyncPersistMode,
+	onlyOurs := replicas(s.record) == 1 && s.record.GetConfigDir() == ""
+	for reminded := time.Now().Add(-remindEvery + 3*time.Second); ; {
+		if err = s.tryStores(ctx, js, layout); err == nil {
+			return nil
+		}
+		if onlyOurs && nc.IsConnected() {
+			return fmt.Errorf("making the stores in %s: %w", s.storeDir(), err)
+		}
+		if time.Since(reminded) > remindEvery && ctx.Err() == nil {
+			reminded = time.Now()
+			s.Log.Warn("waiting for the bus to take the fleet's stores; every server must be running the first time", "replicas", layout.Replicas, "error", err)
+		}
+		if !bus.Pause(ctx, tryEvery) {
+			return ctx.Err()
 		}
 	}
-	for _, cfg := range []jetstream.StreamConfig{
-		{Name: bus.EventsStream, Subjects: []string{bus.Event(">")}, MaxBytes: share(32, 256*units.MiB), AllowDirect: true, AllowAtomicPublish: true},
-		open(bus.SamplesStream, bus.Sample(bus.Any), share(32, 64*units.MiB), time.Hour),
-		open(bus.LogsStream, bus.MemberLogs(bus.Any), share(8, 2*units.GiB), 30*24*time.Hour),
-		open(bus.SpansStream, bus.Span(bus.Any), share(32, 64*units.MiB), 0),
-	} {
-		_, err := js.Stream(ctx, cfg.Name)
-		if errors.Is(err, jetstream.ErrStreamNotFound) {
-			_, err = js.CreateStream(ctx, cfg)
+}
+
+func (s *site) layout() (stores.Layout, error) {
+	layout := stores.Layout{Replicas: replicas(s.record), Bytes: s.record.GetStoreBytes()}
+	if len(s.record.GetExisting()) > 0 {
+		if layout.Bytes = cmp.Or(layout.Bytes, existingBytes); s.alone {
+			layout.Replicas = 1
 		}
-		if err != nil {
+	}
+	var disk unix.Statfs_t
+	err := unix.Statfs(s.Home.Store(""), &disk)
+	layout.Bytes = cmp.Or(layout.Bytes, disk.Bavail*uint64(disk.Bsize))
+	return layout, err
+}
+
+func (s *site) tryStores(ctx context.Context, js jetstream.JetStream, layout stores.Layout) error {
+	// A request that arrives before the servers have a leader is never answered, so the first is a short one.
+	asking, cancel := context.WithTimeout(ctx, time.Second)
+	defer cancel()
+	if _, err := js.AccountInfo(asking); err != nil && replicas(s.record) > 1 {
+		return err
+	}
+	if _, err := os.Stat(filepath.Join(s.Home.Store(singleStore), server.JetStreamStoreDir)); replicas(s.record) > 1 && !errors.Is(err, fs.ErrNotExist) {
+		if err := s.carryOver(ctx, js, layout); err != nil {
 			return err
 		}
 	}
+	making, cancel := context.WithTimeout(ctx, tryWithin)
+	defer cancel()
+	return stores.Ensure(making, js, layout)
+}
+
+// carryOver copies what this home stored as a single server to the cluster. The original is kept under another name.
+func (s *site) carryOver(ctx context.Context, to jetstream.JetStream, layout stores.Layout) error {
+	// From here on the cluster may hold the newest data, so the home must not start alone again.
+	if err := s.checkPlacement(ctx, to, layout); err != nil {
+		return err
+	}
+	if err := s.remember(); err != nil {
+		return err
+	}
+	if err := s.copyFromSingle(ctx, to, layout); err != nil {
+		return err
+	}
+	kept := s.Home.Store(singleStore + ".copied")
+	if err := errors.Join(os.Rename(s.Home.Store(singleStore), kept), home.SyncDir(s.Home.Store(""))); err != nil {
+		return err
+	}
+	s.Log.Info("the fleet's data is now on the cluster; the old copy is no longer used, and may be deleted", "old", kept)
 	return nil
 }
 
-func ensureFleet(ctx context.Context, js jetstream.JetStream) error {
-	_, err := js.KeyValue(ctx, bus.FleetBucket)
-	if errors.Is(err, jetstream.ErrBucketNotFound) {
-		_, err = js.CreateKeyValue(ctx, jetstream.KeyValueConfig{
-			Bucket: bus.FleetBucket, Description: "the fleet document", MaxBytes: maxFleetBytes,
-		})
+// checkPlacement makes and removes a stream, which succeeds only once enough servers are there.
+func (s *site) checkPlacement(ctx context.Context, js jetstream.JetStream, layout stores.Layout) error {
+	const name = "TRIAL"
+	ctx, cancel := context.WithTimeout(ctx, tryWithin)
+	defer cancel()
+	if _, err := js.CreateStream(ctx, jetstream.StreamConfig{Name: name, Replicas: layout.Replicas, MaxBytes: units.MiB}); err != nil {
+		return err
 	}
+	return js.DeleteStream(ctx, name)
+}
+
+// copyFromSingle reads the old store through a server that listens nowhere.
+func (s *site) copyFromSingle(ctx context.Context, to jetstream.JetStream, layout stores.Layout) error {
+	claims, err := s.authority.Claims()
 	if err != nil {
 		return err
 	}
-	// The KV API has no switch for atomic batches.
-	stream, err := js.Stream(ctx, bus.FleetStream)
-	if err != nil || stream.CachedInfo().Config.AllowAtomicPublish {
+	opts, err := baseOptions(claims, &server.MemAccResolver{}, s.Home.Store(singleStore))
+	if err != nil {
 		return err
 	}
-	cfg := stream.CachedInfo().Config
-	cfg.AllowAtomicPublish = true
-	_, err = js.UpdateStream(ctx, cfg)
-	return err
+	opts.DontListen = true
+	old, err := start(opts, s.Log)
+	if err != nil {
+		return err
+	}
+	defer old.stop()
+	nc, err := nats.Connect("", nats.InProcessServer(old), nats.UserCredentials(auth.AdminFile(s.Home)))
+	if err != nil {
+		return err
+	}
+	defer nc.Close()
+	from, err := jetstream.New(nc)
+	if err != nil {
+		return err
+	}
+	return stores.Copy(ctx, from, to, layout, s.Log)
 }

@@ -27,7 +27,14 @@ func Start(t *testing.T) Bus {
 	b, ready, ended := Bus{home.Home(t.TempDir()), t}, make(chan struct{}), make(chan error, 1)
 	ctx, stop := context.WithCancel(context.Background())
 	go func() {
-		ended <- busserver.Run(ctx, busserver.Config{Home: b.Home, Log: slog.New(slog.DiscardHandler), Ready: func() { close(ready) }})
+		ended <- busserver.Run(ctx, busserver.Config{
+			Home: b.Home, Log: slog.New(slog.DiscardHandler), Started: func() {},
+			Then: func(ctx context.Context, _ *auth.Authority) error {
+				close(ready)
+				<-ctx.Done()
+				return nil
+			},
+		})
 	}()
 	t.Cleanup(func() { stop(); b.Must(<-ended) })
 	select {

@@ -26,7 +26,7 @@ func complete(cmd *cobra.Command, args []string, _ string) ([]string, cobra.Shel
 	defer c.Close()
 	ctx, cancel := context.WithTimeout(cmd.Context(), completeWithin)
 	defer cancel()
-	switch strings.TrimSuffix(words[min(len(args), len(words)-1)], "…") {
+	switch strings.Trim(words[min(len(args), len(words)-1)], "[]…") {
 	case "NAME":
 		work, _ := c.Work(ctx, client.WorkOptions{})
 		return mapped(work, getName), cobra.ShellCompDirectiveNoFileComp

@@ -44,10 +44,13 @@ func membersCommand() *cobra.Command {
 			return err
 		}
 		return s.result(jsonList(members), func(out *page) {
-			out.table("", append(heading("NAME|STATE|CPUS|OWNER|GUESTS|PLACED|CPU BOOKED|MEMORY BOOKED|DISK ROOM|LABELS"), mapped(members, memberRow)...)...)
+			out.table("", append(heading("NAME|STATE|OWNER|CPUS|OWNER USES|GUESTS USE|PLACED|CPU BOOKED|MEMORY BOOKED|DISK ROOM|LABELS"), mapped(members, memberRow)...)...)
 			for _, m := range members {
 				if fault := m.GetFacts().GetFault(); fault != "" {
 					out.line("%s cannot run guests: %s", m.GetName(), fault)
+				}
+				if !fleet.Confines(m.GetFacts().GetConfinement()) {
+					out.line("%s cannot confine guests, so it takes only its owner's work; `sublet doctor %s` says why", m.GetName(), m.GetName())
 				}
 			}
 		})
@@ -59,7 +62,9 @@ func memberRow(m *pb.MemberView) []string {
 	if m.GetBusy() {
 		state += ",busy"
 	}
-	if m.GetDraining() {
+	if m.GetRemoved() {
+		state += ",revoked"
+	} else if m.GetDraining() {
 		state += ",drained"
 	} else if m.GetCordoned() {
 		state += ",cordoned"
@@ -70,7 +75,7 @@ func memberRow(m *pb.MemberView) []string {
 	}
 	labels := mapped(slices.Sorted(maps.Keys(facts.GetLabels())), func(key string) string { return key + "=" + facts.GetLabels()[key] })
 	return []string{
-		m.GetName(), state, facts.GetCpus(), owner, guests, number(m.GetPlacements()),
+		m.GetName(), state, facts.GetOwner(), facts.GetCpus(), owner, guests, number(m.GetPlacements()),
 		units.Cores(m.GetBooked().GetCpuMillis()) + "/" + number(facts.GetCores()),
 		units.Size(m.GetBooked().GetMemoryBytes()) + "/" + units.Size(facts.GetMemoryBytes()), disk, strings.Join(labels, ","),
 	}

@@ -18,6 +18,8 @@ import (
 const (
 	Trying    = "trying"
 	Work      = "work"
+	Owners    = "owners"
+	Joining   = "joining"
 	Operators = "operators"
 )
 
@@ -38,14 +40,16 @@ func NewRoot(release string, more ...*cobra.Command) *cobra.Command {
 	cobra.EnableCommandSorting = false
 	root := Parent("sublet", "sublet lends idle machines to each other, and moves guests with their state when an owner returns.")
 	root.Version, root.SilenceErrors, root.SilenceUsage = release, true, true
-	root.AddGroup(&cobra.Group{ID: Trying, Title: "Trying it:"}, &cobra.Group{ID: Work, Title: "Work:"}, &cobra.Group{ID: Operators, Title: "Operators:"})
+	root.AddGroup(&cobra.Group{ID: Trying, Title: "Trying it:"}, &cobra.Group{ID: Work, Title: "Work:"}, &cobra.Group{ID: Owners, Title: "Owners:"},
+		&cobra.Group{ID: Joining, Title: "Joining:"}, &cobra.Group{ID: Operators, Title: "Operators:"})
 	root.AddCommand(more...)
 	for group, commands := range map[string][]*cobra.Command{
-		Work: {applyCommand(), psCommand(), showCommand(), whyCommand(), logsCommand(), deleteCommand()},
+		Work:    {applyCommand(), psCommand(), showCommand(), whyCommand(), logsCommand(), deleteCommand(), secretCommand()},
+		Joining: {loginCommand(), inviteCommand(), revokeCommand(), usersCommand()},
 		Operators: {
 			statusCommand(), membersCommand(), movesCommand(), eventsCommand(), schedCommand(), traceCommand(),
 			moveCommand(), pinCommand(), unpinCommand(), cordonCommand(), uncordonCommand(), drainCommand(),
-			settingsCommand(), envCommand(), versionCommand(release),
+			settingsCommand(), doctorCommand(release), envCommand(), versionCommand(release),
 		},
 	} {
 		for _, cmd := range commands {
@@ -121,7 +125,7 @@ func Execute(ctx context.Context, root *cobra.Command) int {
 	return exitFailure
 }
 
-// Takes checks a command's arguments against its usage line, in which a last one that ends in … may be repeated.
+// Takes checks a command's arguments against its usage line, in which one in brackets may be left out and a last one that ends in … repeated.
 func Takes(cmd *cobra.Command, args []string) error {
 	var wanted []string
 	for _, word := range strings.Fields(cmd.Use)[1:] {
@@ -131,7 +135,7 @@ func Takes(cmd *cobra.Command, args []string) error {
 		wanted = append(wanted, word)
 	}
 	switch {
-	case len(args) < len(wanted):
+	case len(args) < len(wanted) && !strings.HasPrefix(wanted[len(args)], "["):
 		return Usage("%s is missing; usage: %s", strings.TrimSuffix(wanted[len(args)], "…"), cmd.UseLine())
 	case len(args) > len(wanted) && !strings.HasSuffix(cmd.Use, "…"):
 		return Usage("%.80q is one argument too many; usage: %s", args[len(wanted)], cmd.UseLine())

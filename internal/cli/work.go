@@ -40,7 +40,7 @@ func psCommand() *cobra.Command {
 			out.table("", rows...)
 		})
 	})
-	cmd.Flags().BoolVarP(&opts.All, "all", "a", false, "include every keyspace")
+	cmd.Flags().BoolVarP(&opts.All, "all", "a", false, "include every keyspace that you may see")
 	return cmd
 }
 
@@ -110,6 +110,8 @@ func definitionRows(p *pb.Program, s *pb.Spec) [][]string {
 		{"command", commandLine(s.GetCommand())},
 		{"setup", commandLine(s.GetSetup())},
 		{"env", commandLine(mapped(slices.Sorted(maps.Keys(s.GetEnv())), func(name string) string { return name + "=" + s.GetEnv()[name] }))},
+		{"secrets", strings.Join(s.GetSecrets(), ", ")},
+		{"user", p.GetUser()},
 		{"ship", fmt.Sprintf("%.12s", s.GetShip())},
 		{"replicas", replicas},
 		{"needs", describeNeeds(s.GetNeeds())},

@@ -22,7 +22,13 @@ func (s *State) apply(caller string, req *pb.ApplyRequest) (*pb.WriteReply, erro
 	var specs []*pb.Spec
 	var programs []*pb.Program
 	for i, def := range req.GetDefinitions() {
+		if def = proto.CloneOf(def); def.GetProgram() != nil {
+			def.Program.User = caller
+		}
 		def, err := fleet.Complete(def)
+		if err == nil {
+			err = s.checkSecrets(def.GetSpec())
+		}
 		if err != nil {
 			return nil, refuseDefinition(i, err)
 		}
@@ -47,6 +53,15 @@ func (s *State) apply(caller string, req *pb.ApplyRequest) (*pb.WriteReply, erro
 			"%s is %s", program.GetName(), result)
 	}
 	return reply, nil
+}
+
+func (s *State) checkSecrets(spec *pb.Spec) error {
+	for _, name := range spec.GetSecrets() {
+		if s.doc.Secrets.Get(fleet.Qualify(spec.GetKeyspace(), name)) == nil {
+			return &fleet.FieldError{Key: "secrets", Err: fmt.Errorf("%s, or make it with `sublet secret set %s`", strings.TrimSuffix(s.noSecret(spec.GetKeyspace(), name), "?"), name)}
+		}
+	}
+	return nil
 }
 
 func refuseDefinition(index int, err error) error {
@@ -86,8 +101,8 @@ func (s *State) warning(program *pb.Program, spec *pb.Spec) string {
 			return clip(fmt.Sprintf("there is no member %q; %s", name, suggest.List("members", s.doc.Members.IDs())))
 		}
 	}
-	if pin := program.GetPin(); pin != "" && s.view.Excluded(program, pin) {
-		return "it will wait, since require or avoid rules out " + pin + ", to which it is pinned"
+	if refusal := s.view.Excluded(program, program.GetPin()); program.GetPin() != "" && refusal != nil {
+		return clip("it will wait, since it is pinned to " + program.GetPin() + ", which " + refusal.Detail)
 	}
 	if old := s.doc.Programs.Get(fleet.ProgramID(program)); !old.GetDeleting() && !program.GetEverywhere() && old.GetReplicas() > program.GetReplicas() {
 		return "lowering replicas deletes the working directories of " + units.Count(old.GetReplicas()-program.GetReplicas(), "replica")

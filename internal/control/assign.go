@@ -13,6 +13,10 @@ import (
 func (s *State) assign() []Delivery {
 	var deliveries []Delivery
 	for _, member := range s.doc.TouchedMembers() {
+		if s.doc.Members.Get(member) == nil {
+			delete(s.contacts, member)
+			continue
+		}
 		c := s.contact(member)
 		next := &pb.Assignment{Mark: c.assignment.GetMark(), Orders: s.orders(member)}
 		for _, release := range s.doc.Members.Get(member).GetReleases() {
@@ -23,8 +27,9 @@ func (s *State) assign() []Delivery {
 		}
 		head := s.doc.Head
 		next.Mark = &pb.Mark{Incarnation: head.GetIncarnation(), Epoch: head.GetEpoch(), Version: head.GetVersion()}
-		c.assignment = next
-		deliveries = append(deliveries, Delivery{member, next})
+		if c.assignment = next; s.isMember(member) {
+			deliveries = append(deliveries, Delivery{member, next})
+		}
 	}
 	return deliveries
 }
@@ -103,46 +108,28 @@ func (s *State) sequence(orders []*pb.Order) {
 	}
 }
 
-// SpecFor returns a spec to a member that has been ordered to run it.
-func (s *State) SpecFor(member, id string) (*pb.Spec, error) {
-	if c := s.contacts[member]; c != nil && slices.ContainsFunc(c.assignment.GetOrders(), func(o *pb.Order) bool { return o.GetSpec() == id }) {
-		return s.doc.Specs.Get(id), nil
-	}
-	return nil, fleet.Refuse(fleet.Forbidden, "%s has no order that uses spec %.40q", member, id)
-}
-
-// Granted reports whether a caller may read a stored manifest: the admin any, and a member those that its orders need.
-func (s *State) Granted(caller, manifest string) bool {
-	if c := s.contacts[caller]; c != nil && manifest != "" {
-		return slices.ContainsFunc(c.assignment.GetOrders(), func(o *pb.Order) bool {
-			dir := o.GetDirectory()
-			return slices.Contains([]string{dir.GetFromManifest(), dir.GetShipped(), o.GetSnapshot(), s.doc.Specs.Get(o.GetSpec()).GetShip()}, manifest)
-		})
-	}
-	return caller == fleet.Admin
-}
-
 // Roots lists the stored manifests that must be kept.
 func (s *State) Roots(after string) *pb.RootPage {
 	roots := fleet.Set{}
-	keep := func(dir *pb.Directory) {
-		roots.Add(dir.GetFromManifest())
-		roots.Add(dir.GetShipped())
+	keep := func(keyspace string, manifests ...string) {
+		for _, manifest := range manifests {
+			if manifest != "" {
+				roots.Add(fleet.Qualify(keyspace, manifest))
+			}
+		}
 	}
 	for _, spec := range s.doc.Specs.All() {
-		roots.Add(spec.GetShip())
+		keep(spec.GetKeyspace(), spec.GetShip())
 	}
 	for _, p := range s.doc.Placements.All() {
-		keep(p.GetDirectory())
+		keep(p.GetKeyspace(), p.GetDirectory().GetFromManifest(), p.GetDirectory().GetShipped())
 		for _, snapshot := range p.GetSnapshots() {
-			roots.Add(snapshot.GetManifest())
-			roots.Add(snapshot.GetShipped())
+			keep(p.GetKeyspace(), snapshot.GetManifest(), snapshot.GetShipped())
 		}
 	}
 	for _, move := range s.doc.Moves.All() {
 		for _, l := range move.GetLegs() {
-			keep(l.GetSource())
-			keep(l.GetTarget())
+			keep(move.GetKeyspace(), l.GetSource().GetFromManifest(), l.GetSource().GetShipped(), l.GetTarget().GetFromManifest(), l.GetTarget().GetShipped())
 		}
 	}
 	ids, next := page(roots.Sorted(), after, func(string) int { return 1 })

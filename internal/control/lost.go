@@ -57,7 +57,7 @@ func (s *State) manySilent() bool {
 // Until both hold the unit stays assigned, and simply carries on if its member returns.
 func (s *State) recoverLost(unit fleet.Unit) {
 	member := unit.Head().GetMember()
-	if s.doc.Rooted(unit) != "" {
+	if s.doc.Rooted(unit) != "" && s.isMember(member) {
 		return
 	}
 	s.revisit(unit.Head())

@@ -87,7 +87,10 @@ func TestResumesFromTheLatestSnapshotOfTheCurrentAttempt(t *testing.T) {
 		w.members["m1"].meddle = func(_ *pb.Order, r *pb.Report) { r.Snapshot = snapshot }
 		w.pass(second)
 	}
-	w.same(fmt.Sprint(w.state.Roots("").GetManifests(), w.state.Granted("m1", "c"), w.state.Granted("m2", "c")), "[b c] true false")
+	granted := func(member string) bool {
+		return w.state.Granted(&pb.GrantRequest{Caller: member, Access: pb.Access_ACCESS_FILES, Keyspace: "k", Manifest: "c"})
+	}
+	w.same(fmt.Sprint(w.state.Roots("").GetManifests(), granted("m1"), granted("m2")), "[k.b k.c] true false")
 
 	// The latest turns out to be unreadable, so the one before is used.
 	var tried []string

@@ -75,11 +75,14 @@ func (r report) killedNote() string {
 func (r report) stopped() bool { return r.ended() && r.GetGoal() == pb.Goal_GOAL_STOP }
 
 func (s *State) takeBeat(in Beat) Reply {
-	if err := fleet.CheckMemberName(in.Member); err != nil {
+	if err := fleet.CheckIdentityName(in.Member); err != nil {
 		return Reply{Err: fleet.Refuse(fleet.Invalid, "%v", err)}
 	}
 	if proto.Size(in.Beat.GetFacts()) > maxFactBytes {
-		return Reply{Err: fleet.Refuse(fleet.Invalid, "the labels of %s are over %s; give it fewer", in.Member, units.Size(maxFactBytes))}
+		return Reply{Err: fleet.Refuse(fleet.Invalid, "the labels and shares of %s are over %s; give it fewer", in.Member, units.Size(maxFactBytes))}
+	}
+	if err := s.checkBeat(in); err != nil {
+		return Reply{Err: err}
 	}
 	c := s.contact(in.Member)
 	if c.beat != nil && in.Beat.GetRun() == c.beat.GetRun() && in.Beat.GetNumber() <= c.beat.GetNumber() {
@@ -100,7 +103,7 @@ func (s *State) takeBeat(in Beat) Reply {
 	}
 	applied, lease := in.Beat.GetApplied(), s.doc.Settings().Lease()
 	s.doc.Members.Edit(member, func(m *pb.Member) {
-		m.State, m.Facts = pb.MemberState_MEMBER_STATE_UP, in.Beat.GetFacts()
+		m.State, m.Facts, m.Removed = pb.MemberState_MEMBER_STATE_UP, in.Beat.GetFacts(), false
 		// A lowered setting does not shorten a lease that is already out.
 		m.Lease = durationpb.New(max(lease, in.Beat.GetLease().AsDuration()))
 		m.Releases = slices.DeleteFunc(m.Releases, func(r *pb.Release) bool {
@@ -147,6 +150,9 @@ func sameNews(a, b *pb.Report) bool {
 
 func (s *State) finishBeatReply(reply *pb.BeatReply, in Input) {
 	beat, _ := in.(Beat)
+	if !s.isMember(beat.Member) {
+		return
+	}
 	assignment := s.contact(beat.Member).assignment
 	reply.Mark = assignment.GetMark()
 	if !proto.Equal(beat.Beat.GetApplied(), reply.GetMark()) {
@@ -155,7 +161,7 @@ func (s *State) finishBeatReply(reply *pb.BeatReply, in Input) {
 }
 
 func (s *State) takeSample(in Sample) {
-	if !s.doc.Up(in.Member) {
+	if !s.doc.Up(in.Member) || !s.isMember(in.Member) {
 		return
 	}
 	member := s.doc.Members.Get(in.Member)
@@ -181,6 +187,9 @@ func (s *State) setBusy(member *pb.Member, busy bool, why string) {
 func (s *State) sweepMembers() {
 	for _, member := range s.doc.Members.All() {
 		name := member.GetName()
+		if s.room() {
+			s.forget(member)
+		}
 		if !s.doc.Up(name) || !s.room() {
 			continue
 		}

@@ -75,7 +75,7 @@ func (s *State) scale(program *pb.Program) {
 	for _, p := range s.doc.Replicas(id) {
 		wanted := !program.GetDeleting() && p.GetIndex() < program.GetReplicas()
 		if program.GetEverywhere() && !program.GetDeleting() {
-			wanted = p.GetMember() != "" && !covered.Has(p.GetMember()) && !s.view.Excluded(program, p.GetMember())
+			wanted = p.GetMember() != "" && !covered.Has(p.GetMember()) && s.view.Excluded(program, p.GetMember()) == nil
 		}
 		covered.Add(p.GetMember())
 		if !wanted && !fleet.Retired(p) && p.GetMove() == "" && s.room() {
@@ -108,7 +108,7 @@ func (s *State) cover(program *pb.Program, covered fleet.Set) {
 	id, index := fleet.ProgramID(program), uint32(0)
 	demand := s.view.Demand(fleet.Unit{newReplica(program, 0)})
 	for _, member := range s.doc.Members.All() {
-		if covered.Has(member.GetName()) || s.view.Excluded(program, member.GetName()) {
+		if covered.Has(member.GetName()) || s.view.Excluded(program, member.GetName()) != nil {
 			continue
 		}
 		if s.view.Fits(demand, member) != nil || !s.room() {

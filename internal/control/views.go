@@ -1,6 +1,7 @@
 package control
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 
@@ -58,7 +59,7 @@ func (s *State) Members(after string) *pb.MemberPage {
 	for _, name := range names {
 		m, booked, c := s.doc.Members.Get(name), s.doc.Booked(name), s.contact(name)
 		view := &pb.MemberView{
-			Name: name, State: m.GetState(), Busy: m.GetBusy(), Cordoned: m.GetCordoned(), Draining: m.GetDraining(),
+			Name: name, State: m.GetState(), Busy: m.GetBusy(), Cordoned: m.GetCordoned(), Draining: m.GetDraining(), Removed: m.GetRemoved(),
 			Version: c.beat.GetApplied().GetVersion(), Facts: m.GetFacts(), Placements: uint32(booked.Placements),
 			Booked: &pb.Needs{CpuMillis: booked.CPUMillis, MemoryBytes: booked.MemoryBytes, DiskBytes: booked.DiskBytes},
 		}
@@ -77,17 +78,21 @@ func (s *State) Members(after string) *pb.MemberPage {
 	return list
 }
 
-// Work lists a page of programs.
-func (s *State) Work(req *pb.ListRequest) *pb.WorkPage {
+// Work lists a page of the programs that a caller may see.
+func (s *State) Work(rights fleet.Rights, req *pb.ListRequest) (*pb.WorkPage, error) {
+	if err := rights.NeedKeyspace(cmp.Or(req.GetKeyspace(), rights.Name)); err != nil {
+		return nil, err
+	}
 	ids := slices.DeleteFunc(s.doc.Programs.IDs(), func(id string) bool {
-		return !req.GetAll() && s.doc.Programs.Get(id).GetKeyspace() != req.GetKeyspace()
+		keyspace := s.doc.Programs.Get(id).GetKeyspace()
+		return !rights.Reach(keyspace) || !req.GetAll() && keyspace != req.GetKeyspace()
 	})
 	ids, next := page(ids, req.GetAfter(), func(id string) int { return 1 + len(s.doc.Replicas(id)) })
 	list := &pb.WorkPage{Next: next}
 	for _, id := range ids {
 		list.Work = append(list.Work, s.workView(s.doc.Programs.Get(id), s.doc.Replicas(id)))
 	}
-	return list
+	return list, nil
 }
 
 // Show describes one program, or one of its replicas.
@@ -153,9 +158,10 @@ func (s *State) programState(program *pb.Program) string {
 	return states[0]
 }
 
-// Sched returns the notes of the rebalancer's last tick.
-func (s *State) Sched() *pb.SchedView {
-	settings, notes := s.doc.Settings(), s.rebalancer.Notes
+// Sched returns the notes of the rebalancer's last tick that a caller may see.
+func (s *State) Sched(rights fleet.Rights) *pb.SchedView {
+	settings := s.doc.Settings()
+	notes := slices.DeleteFunc(slices.Clone(s.rebalancer.Notes), func(n *pb.SchedNote) bool { return !rights.Reach(n.GetKeyspace()) })
 	return &pb.SchedView{
 		Paused: settings.Paused, PerMin: uint32(settings.PerMin), MovesLastMinute: uint32(s.rebalancer.Recent(s.now.Elapsed)),
 		Notes: notes[:min(len(notes), pageRows)],

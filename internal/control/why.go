@@ -169,7 +169,7 @@ func (s *State) whyNowhere(unit fleet.Unit) (why, remedy string) {
 func (s *State) explainLost(p *pb.Placement, unit fleet.Unit) (now, change string) {
 	member := p.GetMember()
 	now = fmt.Sprintf("%s has been silent for %s; the guest may still be running there", member, units.Seconds(s.silence(member)))
-	if exempt := s.doc.Rooted(unit); exempt != "" {
+	if exempt := s.doc.Rooted(unit); exempt != "" && s.isMember(member) {
 		return now + ", and " + exempt + " never moves", member + " returning"
 	}
 	if left := s.patience(member, unit) - s.silence(member); left > 0 {

@@ -21,6 +21,9 @@ func (s *State) takeWrite(in Write) Reply {
 	if receipt := s.doc.Receipts.Get(id); receipt != nil {
 		return Reply{Message: receipt.GetReply()}
 	}
+	if err := s.permit(in); err != nil {
+		return Reply{Err: err}
+	}
 	events := len(s.events)
 	reply, err := s.write(in)
 	if err != nil {
@@ -50,6 +53,14 @@ func (s *State) write(in Write) (*pb.WriteReply, error) {
 		return s.cordon(in.Caller, req)
 	case *pb.SetRequest:
 		return s.set(in.Caller, req)
+	case *pb.SecretRequest:
+		return s.secret(in.Caller, req)
+	case *pb.InviteRequest:
+		return s.invite(req)
+	case *pb.AdmitRequest:
+		return s.admit(req)
+	case *pb.RevokeRequest:
+		return s.revoke(in.Caller, req)
 	}
 	return nil, fleet.Refuse(fleet.Invalid, "%T is not a write", in.Request)
 }
@@ -191,8 +202,9 @@ func (s *State) checkPin(program *pb.Program, member string) error {
 		return fleet.Refuse(fleet.Conflict, "%s runs everywhere, so it cannot be pinned; use require to choose its members", name)
 	case program.GetColocateWith() != "":
 		return fleet.Refuse(fleet.Conflict, "%s follows %s; pin that instead", name, program.GetColocateWith())
-	case s.view.Excluded(program, member):
-		return fleet.Refuse(fleet.Conflict, "require or avoid of %s rules out %s; change its file first", name, member)
+	}
+	if refusal := s.view.Excluded(program, member); refusal != nil {
+		return fleet.Refuse(fleet.Conflict, "%s %s; %s first", member, refusal.Detail, refusal.Remedy)
 	}
 	for _, p := range s.doc.Replicas(fleet.ProgramID(program)) {
 		if rooted := s.doc.Rooted(s.doc.UnitOf(p)); rooted != "" && p.GetMember() != "" && p.GetMember() != member {

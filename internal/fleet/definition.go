@@ -69,6 +69,7 @@ func Complete(def *pb.Definition) (*pb.Definition, error) {
 		Keyspace: in.GetKeyspace(), Name: in.GetName(), Replicas: new(in.GetReplicas()), Everywhere: in.GetEverywhere(),
 		Priority: in.GetPriority(), Pin: in.GetPin(), ColocateWith: in.GetColocateWith(), Feeds: slices.Clone(in.GetFeeds()),
 		Prefer: slices.Clone(in.GetPrefer()), Require: slices.Clone(in.GetRequire()), Avoid: slices.Clone(in.GetAvoid()), Pack: in.GetPack(),
+		User: in.GetUser(),
 	}
 	if in == nil || in.Replicas == nil || in.GetEverywhere() {
 		program.Replicas = new(uint32(1))
@@ -80,27 +81,27 @@ func Complete(def *pb.Definition) (*pb.Definition, error) {
 		Needs: &pb.Needs{CpuMillis: defaultCPUMillis}, Migrate: pb.Migrate_MIGRATE_STATE, Stop: &pb.Stop{Signal: Signals[0]},
 	}
 	proto.Merge(spec, def.GetSpec())
+	spec.Keyspace, spec.User = program.GetKeyspace(), program.GetUser()
 	if spec.Stop.Grace == nil {
 		spec.Stop.Grace = durationpb.New(defaultGrace)
 	}
 	if spec.SnapshotEvery == nil {
 		spec.SnapshotEvery = durationpb.New(defaultSnapshotEvery)
 	}
-	if err := cmp.Or(checkProgram(program), checkTerms(program), checkSpec(spec)); err != nil {
+	if err := cmp.Or(checkProgram(program), checkTerms(program), checkSpec(spec), checkSecrets(spec)); err != nil {
 		return nil, err
 	}
 	if err := checkCommands(spec); err != nil {
 		return nil, err
 	}
-	id, err := specID(program, spec)
+	id, err := specID(spec)
 	spec.Id, program.Spec = id, id
 	return &pb.Definition{Program: program, Spec: spec}, err
 }
 
-// specID covers the keyspace, so that knowing one keyspace's spec tells nothing about another's.
-func specID(program *pb.Program, spec *pb.Spec) (string, error) {
+func specID(spec *pb.Spec) (string, error) {
 	content := proto.CloneOf(spec)
-	content.Id = program.GetKeyspace()
+	content.Id = ""
 	if content.GetShipDigest() != "" {
 		content.Ship = ""
 	}
@@ -206,7 +207,7 @@ func checkCommands(s *pb.Spec) error {
 		if !envName.MatchString(name) {
 			return wrong("env", "%.80q is not a variable's name; use letters, digits and _", name)
 		}
-		if strings.HasPrefix(name, "SUBLET_") || name == "CUDA_VISIBLE_DEVICES" {
+		if ownVariable(name) {
 			return wrong("env", "sublet sets %s itself; choose another name", name)
 		}
 		values = append(values, s.GetEnv()[name])

@@ -27,14 +27,17 @@ const settingsKey = "settings"
 
 // Document is the fleet's stored state, indexed. Read it through its tables and change it through their Put, Edit and Delete.
 type Document struct {
-	Head       *pb.Head
-	Members    Table[*pb.Member]
-	Programs   Table[*pb.Program]
-	Specs      Table[*pb.Spec]
-	Placements Table[*pb.Placement]
-	Moves      Table[*pb.Move]
-	Receipts   Table[*pb.Receipt]
-	Outboxes   Table[*pb.Outbox]
+	Head        *pb.Head
+	Members     Table[*pb.Member]
+	Programs    Table[*pb.Program]
+	Specs       Table[*pb.Spec]
+	Placements  Table[*pb.Placement]
+	Moves       Table[*pb.Move]
+	Receipts    Table[*pb.Receipt]
+	Outboxes    Table[*pb.Outbox]
+	Identities  Table[*pb.Identity]
+	Invitations Table[*pb.Invitation]
+	Secrets     Table[*pb.Secret]
 
 	stored   *pb.Settings
 	settings Settings
@@ -52,6 +55,9 @@ func New(head *pb.Head) *Document {
 	d.Moves.init(d.journal, "move", (*pb.Move).GetId, d.moveChanged)
 	d.Receipts.init(d.journal, "receipt", (*pb.Receipt).GetKey, nil)
 	d.Outboxes.init(d.journal, "outbox", OutboxID, nil)
+	d.Identities.init(d.journal, "identity", (*pb.Identity).GetName, nil)
+	d.Invitations.init(d.journal, "invitation", (*pb.Invitation).GetId, nil)
+	d.Secrets.init(d.journal, "secret", SecretID, nil)
 	return d
 }
 
@@ -78,6 +84,12 @@ func (d *Document) Load(key string, decode func(proto.Message) error) error {
 		err = d.Receipts.load(&pb.Receipt{}, decode)
 	case d.Outboxes.kind:
 		err = d.Outboxes.load(&pb.Outbox{}, decode)
+	case d.Identities.kind:
+		err = d.Identities.load(&pb.Identity{}, decode)
+	case d.Invitations.kind:
+		err = d.Invitations.load(&pb.Invitation{}, decode)
+	case d.Secrets.kind:
+		err = d.Secrets.load(&pb.Secret{}, decode)
 	}
 	if err != nil {
 		return fmt.Errorf("key %s of the fleet document: %w", key, err)

@@ -85,7 +85,8 @@ func relink[R any](before, after *R, link func(record *R, linked bool)) {
 func (d *Document) memberChanged(before, after *pb.Member) {
 	name := cmp.Or(after.GetName(), before.GetName())
 	d.index.touchedMembers.Add(name)
-	if before.GetState() == after.GetState() && before.GetDraining() == after.GetDraining() && proto.Equal(before.GetFacts(), after.GetFacts()) {
+	if before.GetState() == after.GetState() && before.GetDraining() == after.GetDraining() &&
+		before.GetRemoved() == after.GetRemoved() && proto.Equal(before.GetFacts(), after.GetFacts()) {
 		return
 	}
 	for _, p := range d.On(name) {

@@ -17,6 +17,8 @@ const (
 	Admin   = "admin"
 	Leader  = "leader"
 	Metrics = "metrics"
+	// Registrar signs for those whom the leader admits.
+	Registrar = "registrar"
 	// Store is the holder of stored files.
 	Store = "store"
 )
@@ -25,7 +27,7 @@ var (
 	// Names become parts of subjects, keys and paths, so they hold nothing that any of those would read.
 	namePattern  = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9_-]{0,62}$`)
 	labelPattern = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9_./-]{0,62}$`)
-	reserved     = []string{Admin, Leader, Metrics, Store, "priority", "warmpool"}
+	reserved     = []string{Admin, Leader, Metrics, Registrar, Store, "priority", "warmpool", "dashboard"}
 )
 
 const (
@@ -43,9 +45,9 @@ func CheckName(name string) error {
 	return nil
 }
 
-// CheckMemberName says what is wrong with a member's name.
-func CheckMemberName(name string) error {
-	if slices.Contains(reserved, name) {
+// CheckIdentityName says what is wrong with the name of a member, user or server.
+func CheckIdentityName(name string) error {
+	if slices.Contains(reserved, name) || IsInvitation(name) {
 		return fmt.Errorf("%q is the name of one of sublet's own identities; choose another", name)
 	}
 	return CheckName(name)

@@ -2,6 +2,7 @@ package fleet
 
 import (
 	"fmt"
+	"strings"
 
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
@@ -22,6 +23,10 @@ func GuestVariables(order *pb.Order, spec *pb.Spec, member string, ports []uint3
 		}
 	}
 	return vars
+}
+
+func ownVariable(name string) bool {
+	return strings.HasPrefix(name, "SUBLET_") || name == "CUDA_VISIBLE_DEVICES"
 }
 
 // Expand replaces each ${SUBLET_…} in text, and leaves everything else as typed.

@@ -2,9 +2,9 @@
 package home
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
-	"io/fs"
 	"os"
 	"path/filepath"
 	"strconv"
@@ -26,48 +26,86 @@ func At(dir string) (Home, error) {
 		dir = os.Getenv(Env)
 	}
 	if dir == "" {
-		user, err := os.UserHomeDir()
+		usual, err := usual()
+		if dir = string(usual); os.Geteuid() == 0 && !usual.inUse() && installed.inUse() {
+			return installed, nil
+		}
 		if err != nil {
 			return "", fmt.Errorf("cannot tell where to keep state: %w; set %s", err, Env)
 		}
-		dir = filepath.Join(user, ".local", "state", "sublet")
 	}
 	abs, err := filepath.Abs(dir)
 	return Home(abs), err
 }
 
-// Auth holds the fleet's keys and credentials.
-func (h Home) Auth() string { return filepath.Join(string(h), "auth") }
+// installed is where root's systemd units keep their state, since other accounts cannot pass through /root.
+const installed Home = "/var/lib/sublet"
 
-// Store holds the bus's streams and buckets.
-func (h Home) Store() string { return filepath.Join(string(h), "store") }
+func usual() (Home, error) {
+	user, err := os.UserHomeDir()
+	return Home(filepath.Join(user, ".local", "state", "sublet")), err
+}
+
+func (h Home) inUse() bool {
+	_, err := os.Stat(h.siteFile())
+	return err == nil
+}
+
+// ToInstall returns the directory to give At for a home that systemd is to run from.
+func ToInstall() string {
+	if usual, _ := usual(); os.Geteuid() == 0 && os.Getenv(Env) == "" && !usual.inUse() {
+		return string(installed)
+	}
+	return ""
+}
+
+// Private lists the directories that may hold this account's keys: this home and the usual one.
+func (h Home) Private() []string {
+	dirs := []string{Resolve(string(h))}
+	if usual, err := usual(); err == nil && Resolve(string(usual)) != dirs[0] {
+		dirs = append(dirs, Resolve(string(usual)))
+	}
+	return dirs
+}
+
+// Resolve follows the links in as much of a path as exists.
+func Resolve(path string) string {
+	if resolved, err := filepath.EvalSymlinks(path); err == nil || filepath.Dir(path) == path {
+		return cmp.Or(resolved, path)
+	}
+	return filepath.Join(Resolve(filepath.Dir(path)), filepath.Base(path))
+}
+
+// Within reports whether a path is top or lies beneath it.
+func Within(top, path string) bool {
+	rest, err := filepath.Rel(top, path)
+	return err == nil && filepath.IsLocal(rest)
+}
+
+// Forget removes all that ties a home to a fleet that it had joined.
+func (h Home) Forget() error {
+	return errors.Join(os.RemoveAll(h.Auth("")), os.RemoveAll(h.CA()), os.RemoveAll(h.siteFile()))
+}
+
+// Auth names a file among the home's keys and credentials, or with "" their directory.
+func (h Home) Auth(name string) string { return filepath.Join(string(h), "auth", name) }
+
+// CA is the file of the certificates that the bus is checked against.
+func (h Home) CA() string { return filepath.Join(string(h), "ca.pem") }
+
+// Store names a part of what the bus's server keeps, or with "" all of it.
+func (h Home) Store(name string) string { return filepath.Join(string(h), "store", name) }
 
 // Member holds one member's directories and records.
 func (h Home) Member(name string) string { return filepath.Join(string(h), "members", name) }
 
-func (h Home) addressFile() string { return filepath.Join(string(h), "bus.address") }
-
-// Address returns the HOST:PORT on which the fleet's bus last listened, or "" if it never has.
-func (h Home) Address() (string, error) {
-	text, err := os.ReadFile(h.addressFile())
-	if errors.Is(err, fs.ErrNotExist) {
-		return "", nil
-	}
-	return strings.TrimSpace(string(text)), err
-}
-
-// SetAddress records where the bus listens.
-func (h Home) SetAddress(address string) error {
-	return WriteFile(h.addressFile(), []byte(address+"\n"))
-}
-
 func (h Home) upFile() string { return filepath.Join(string(h), "up.members") }
 
-// UpMembers returns how many members `sublet up` last ran here, or 0.
-func (h Home) UpMembers() int {
+// UpMembers returns how many members `sublet up` last ran here, and whether it has run.
+func (h Home) UpMembers() (count int, ran bool) {
 	text, _ := os.ReadFile(h.upFile()) // It has never run here.
-	count, _ := strconv.Atoi(strings.TrimSpace(string(text)))
-	return count
+	count, err := strconv.Atoi(strings.TrimSpace(string(text)))
+	return count, err == nil
 }
 
 // SetUpMembers records how many members `sublet up` runs.

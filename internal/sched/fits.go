@@ -40,9 +40,9 @@ func (v View) Misfit(d Demand) *Refusal {
 	return v.Fits(d, m)
 }
 
-// Excluded reports whether a program's own terms rule a member out.
-func (v View) Excluded(program *pb.Program, member string) bool {
-	return fitsTerms(Demand{Programs: []*pb.Program{program}}, v.Doc.Members.Get(member)) != nil
+// Excluded says why a member is ruled out for a program whatever its load, or returns nil.
+func (v View) Excluded(program *pb.Program, member string) *Refusal {
+	return fitsTerms(Demand{Programs: []*pb.Program{program}}, v.Doc.Members.Get(member))
 }
 
 // NeverFits gives one member's reason if no member could take a program even when empty, or else "".
@@ -81,7 +81,13 @@ func idle(m *pb.Member) *Refusal {
 }
 
 func fitsTerms(d Demand, m *pb.Member) *Refusal {
+	if m.GetRemoved() {
+		return &Refusal{"revoked", "has been revoked", "invite " + m.GetName() + " again"}
+	}
 	for _, p := range d.Programs {
+		if facts := m.GetFacts(); p.GetUser() != facts.GetOwner() && !fleet.Confines(facts.GetConfinement()) {
+			return &Refusal{"unable to confine", "cannot confine guests, so takes only its owner's work", "do as `sublet doctor " + m.GetName() + "` says"}
+		}
 		for _, term := range p.GetRequire() {
 			if !fleet.Matches(term, m) {
 				return &Refusal{"not " + term, fmt.Sprintf("is not %s, which %s requires", term, p.GetName()), "change `require` of " + p.GetName()}

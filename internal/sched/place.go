@@ -87,7 +87,7 @@ func (r Ranking) WhyBest() string {
 // WhyNone says why nothing fits, by count and for the most promising member, and what would change that.
 func (r Ranking) WhyNone() (why, remedy string) {
 	if len(r) == 0 {
-		return "there is no member to take it", "add one with `sublet serve agent --name NAME`"
+		return "there is no member to take it", "add one with `sublet invite member`"
 	}
 	first := r[0].Member + " " + r[0].Refusal.Detail
 	if len(r) == 1 {

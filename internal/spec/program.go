@@ -37,6 +37,7 @@ func (r *reader) program(v value) *Definition {
 		"command":  func(v value) { s.Command = r.command(v) },
 		"setup":    func(v value) { s.Setup = r.shellCommand(v) },
 		"env":      func(v value) { s.Env = r.env(v) },
+		"secrets":  list(&s.Secrets),
 		"ship":     scalar(r, &def.Ship, word),
 		"migrate":  scalar(r, &s.Migrate, migrate),
 		"replicas": func(v value) { r.replicas(v, p) },

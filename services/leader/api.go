@@ -8,10 +8,14 @@ import (
 
 	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/control"
+	"github.com/sublet/sublet/internal/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
-// endpoints is the leader's API. Which caller may use which verb is for the bus's permissions to enforce.
+type none = emptypb.Empty
+
+// endpoints is the leader's API. The bus vouches for each caller's name. Package control says who may make each write,
+// and the function that wraps each read says who may make that.
 func (t *term) endpoints() []bus.Endpoint {
 	return []bus.Endpoint{
 		bus.Handle(bus.Apply, "create or change programs", write[*pb.ApplyRequest](t)),
@@ -20,35 +24,52 @@ func (t *term) endpoints() []bus.Endpoint {
 		bus.Handle(bus.Pin, "pin or unpin a program", write[*pb.PinRequest](t)),
 		bus.Handle(bus.Cordon, "cordon, drain or uncordon a member", write[*pb.CordonRequest](t)),
 		bus.Handle(bus.Set, "change settings", write[*pb.SetRequest](t)),
+		bus.Handle(bus.Secret, "set or delete a secret", write[*pb.SecretRequest](t)),
+		bus.Handle(bus.Revoke, "revoke an identity or an invitation", write[*pb.RevokeRequest](t)),
+		bus.Handle(bus.Invitation, "for the registrar: record an invitation", write[*pb.InviteRequest](t)),
+		bus.Handle(bus.Admit, "for the registrar: spend an invitation", write[*pb.AdmitRequest](t)),
 
-		bus.Handle(bus.Status, "sum up the fleet", view(t, (*control.State).Status)),
-		bus.Handle(bus.Sched, "the rebalancer's notes", view(t, (*control.State).Sched)),
-		bus.Handle(bus.Settings, "list the settings", view(t, func(s *control.State) *pb.SettingList { return s.Document().Settings().View() })),
-		bus.Handle(bus.Show, "describe a program", query(t, (*control.State).Show)),
-		bus.Handle(bus.Why, "explain a program", query(t, (*control.State).Why)),
-		bus.Handle(bus.Members, "list members", query(t, func(s *control.State, req *pb.ListRequest) (*pb.MemberPage, error) {
-			return s.Members(req.GetAfter()), nil
+		bus.Handle(bus.Status, "sum up the fleet", forOnlookers(t, func(s *control.State, _ *none) *pb.Status {
+			status := s.Status()
+			status.Release = t.Release
+			return status
 		})),
-		bus.Handle(bus.Work, "list programs", query(t, func(s *control.State, req *pb.ListRequest) (*pb.WorkPage, error) {
-			return s.Work(req), nil
+		bus.Handle(bus.Members, "list members", forOnlookers(t, func(s *control.State, req *pb.ListRequest) *pb.MemberPage { return s.Members(req.GetAfter()) })),
+		bus.Handle(bus.Sched, "the rebalancer's notes", forUsers(t, func(s *control.State, rights fleet.Rights, _ *none) *pb.SchedView { return s.Sched(rights) })),
+		bus.Handle(bus.Settings, "list the settings", forUsers(t, func(s *control.State, _ fleet.Rights, _ *none) *pb.SettingList {
+			return s.Document().Settings().View()
+		})),
+		bus.Handle(bus.Identities, "list those who have enrolled", forUsers(t, func(s *control.State, rights fleet.Rights, req *pb.ListRequest) *pb.IdentityPage {
+			return s.Identities(rights, req.GetAfter())
+		})),
+		bus.Handle(bus.Work, "list programs", t.work),
+		bus.Handle(bus.Show, "describe a program", inKeyspace(t, (*control.State).Show)),
+		bus.Handle(bus.Why, "explain a program", inKeyspace(t, (*control.State).Why)),
+		bus.Handle(bus.Secrets, "list secrets, without their values", inKeyspace(t, func(s *control.State, req *pb.ListRequest) (*pb.SecretList, error) {
+			return &pb.SecretList{Secrets: s.Secrets(req.GetKeyspace()), BoxKey: t.SecretsKey.Public()}, nil
 		})),
 		bus.Handle(bus.Moves, "list moves", t.moves),
 		bus.Handle(bus.OneMove, "describe a move", t.oneMove),
 		bus.Handle(bus.Events, "list events", t.events),
+		bus.Handle(bus.Stores, "how the bus holds the fleet's data", t.stores),
 
 		bus.Handle(bus.Spec, "for members: fetch a spec", func(ctx context.Context, caller string, req *pb.NameRequest) (*pb.Spec, error) {
 			return read(ctx, t, func(s *control.State) (*pb.Spec, error) { return s.SpecFor(caller, req.GetName()) })
 		}),
-		bus.Handle(bus.Grant, "for the store: may a caller read a manifest", query(t, func(s *control.State, req *pb.GrantRequest) (*pb.GrantReply, error) {
-			return &pb.GrantReply{Granted: s.Granted(req.GetCaller(), req.GetManifest())}, nil
+		bus.Handle(bus.Unseal, "for members: fetch a spec's secrets", t.unseal),
+		bus.Handle(bus.Grant, "for the metrics collector: what a caller may reach", t.grant),
+		bus.Handle(bus.Roots, "for the metrics collector: list the manifests in use", forService(t, fleet.Metrics, func(s *control.State, req *pb.ListRequest) *pb.RootPage {
+			return s.Roots(req.GetAfter())
 		})),
-		bus.Handle(bus.Roots, "for the store: list the manifests in use", query(t, func(s *control.State, req *pb.ListRequest) (*pb.RootPage, error) {
-			return s.Roots(req.GetAfter()), nil
+		bus.Handle(bus.Revoked, "for the registrar: list revoked keys", forService(t, fleet.Registrar, func(s *control.State, _ *none) *pb.RevokedKeys {
+			return s.RevokedKeys()
 		})),
 	}
 }
 
-func write[Req control.WriteRequest](t *term) func(context.Context, string, Req) (proto.Message, error) {
+type handler[Req, Reply any] = func(ctx context.Context, caller string, req Req) (Reply, error)
+
+func write[Req control.WriteRequest](t *term) handler[Req, proto.Message] {
 	return func(ctx context.Context, caller string, req Req) (proto.Message, error) {
 		replies := make(chan control.Reply, 1)
 		if !t.offer(pending{control.Write{Caller: caller, Request: req}, func(reply control.Reply) { replies <- reply }}) {
@@ -81,12 +102,68 @@ func read[T any](ctx context.Context, t *term, ask func(*control.State) (T, erro
 	}
 }
 
-func query[Req, Reply any](t *term, ask func(*control.State, Req) (Reply, error)) func(context.Context, string, Req) (Reply, error) {
-	return func(ctx context.Context, _ string, req Req) (Reply, error) {
-		return read(ctx, t, func(s *control.State) (Reply, error) { return ask(s, req) })
+// guarded is a read that is made only if allow finds nothing wrong.
+func guarded[Req, Reply any](t *term, allow func(*control.State, string, Req) error, ask func(*control.State, string, Req) (Reply, error)) handler[Req, Reply] {
+	return func(ctx context.Context, caller string, req Req) (Reply, error) {
+		return read(ctx, t, func(s *control.State) (reply Reply, err error) {
+			if err := allow(s, caller, req); err != nil {
+				return reply, err
+			}
+			return ask(s, caller, req)
+		})
 	}
 }
 
-func view[Reply any](t *term, ask func(*control.State) Reply) func(context.Context, string, *emptypb.Empty) (Reply, error) {
-	return query(t, func(s *control.State, _ *emptypb.Empty) (Reply, error) { return ask(s), nil })
+func forOnlookers[Req, Reply any](t *term, ask func(*control.State, Req) Reply) handler[Req, Reply] {
+	return guarded(t, func(s *control.State, caller string, _ Req) error { return s.Onlooker(caller) },
+		func(s *control.State, _ string, req Req) (Reply, error) { return ask(s, req), nil })
+}
+
+func forUsers[Req, Reply any](t *term, ask func(*control.State, fleet.Rights, Req) Reply) handler[Req, Reply] {
+	return guarded(t, func(s *control.State, caller string, _ Req) error { return s.Document().Rights(caller).NeedUser() },
+		func(s *control.State, caller string, req Req) (Reply, error) {
+			return ask(s, s.Document().Rights(caller), req), nil
+		})
+}
+
+func inKeyspace[Req interface{ GetKeyspace() string }, Reply any](t *term, ask func(*control.State, Req) (Reply, error)) handler[Req, Reply] {
+	return guarded(t, func(s *control.State, caller string, req Req) error {
+		return s.Document().Rights(caller).NeedKeyspace(req.GetKeyspace())
+	},
+		func(s *control.State, _ string, req Req) (Reply, error) { return ask(s, req) })
+}
+
+func forService[Req, Reply any](t *term, service string, ask func(*control.State, Req) Reply) handler[Req, Reply] {
+	return guarded(t, func(_ *control.State, caller string, _ Req) error { return needService(caller, service) },
+		func(s *control.State, _ string, req Req) (Reply, error) { return ask(s, req), nil })
+}
+
+func needService(caller, service string) error {
+	if caller == service || caller == fleet.Admin {
+		return nil
+	}
+	return fleet.Refuse(fleet.Forbidden, "only the %s service may ask that", service)
+}
+
+// rights is for handlers that go on to read outside the loop.
+func (t *term) rights(ctx context.Context, caller string) (fleet.Rights, error) {
+	return forUsers(t, func(_ *control.State, rights fleet.Rights, _ *none) fleet.Rights { return rights })(ctx, caller, nil)
+}
+
+func (t *term) work(ctx context.Context, caller string, req *pb.ListRequest) (*pb.WorkPage, error) {
+	return read(ctx, t, func(s *control.State) (*pb.WorkPage, error) { return s.Work(s.Document().Rights(caller), req) })
+}
+
+func (t *term) grant(ctx context.Context, caller string, req *pb.GrantRequest) (*pb.GrantReply, error) {
+	if req.GetAccess() != pb.Access_ACCESS_TRACE || needService(caller, fleet.Metrics) != nil {
+		return forService(t, fleet.Metrics, func(s *control.State, req *pb.GrantRequest) *pb.GrantReply {
+			return &pb.GrantReply{Granted: s.Granted(req)}
+		})(ctx, caller, req)
+	}
+	rights, err := t.rights(ctx, req.GetCaller())
+	if err != nil || rights.Admin {
+		return &pb.GrantReply{Granted: err == nil}, err
+	}
+	move, err := t.oneMove(ctx, req.GetCaller(), &pb.NameRequest{Name: req.GetMove()})
+	return &pb.GrantReply{Granted: err == nil && move.GetTraceId() == req.GetTraceId()}, err
 }

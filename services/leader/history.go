@@ -42,54 +42,74 @@ func (t *term) readEvents(ctx context.Context, kind string, after uint64) ([]*pb
 	return events, after, err
 }
 
-func (t *term) events(ctx context.Context, _ string, req *pb.EventsRequest) (*pb.EventPage, error) {
+func (t *term) events(ctx context.Context, caller string, req *pb.EventsRequest) (*pb.EventPage, error) {
+	rights, err := t.rights(ctx, caller)
+	if err != nil {
+		return nil, err
+	}
 	// Taken first, so that an event published meanwhile is in one or the other.
 	waiting := t.outbox.waiting()
 	events, _, err := t.readEvents(ctx, ">", t.outbox.sequenceOf(req.GetAfter()))
-	if len(events) == 0 {
+	// A server that is behind may have answered, and what it lacks must not be skipped.
+	if len(events) == 0 && len(waiting) > 0 && (waiting[0].GetNumber() <= req.GetAfter()+1 || t.nc.ConnectedClusterName() == "") {
 		events = slices.DeleteFunc(slices.Clone(waiting), func(e *pb.Event) bool { return e.GetNumber() <= req.GetAfter() })
 	}
-	return &pb.EventPage{Events: events[:min(len(events), eventsPerPage)]}, err
+	page := &pb.EventPage{Through: req.GetAfter()}
+	for _, e := range events[:min(len(events), eventsPerPage)] {
+		if page.Through = e.GetNumber(); e.GetKeyspace() == "" || rights.Reach(e.GetKeyspace()) {
+			page.Events = append(page.Events, e)
+		}
+	}
+	return page, err
 }
 
-func (t *term) unpublishedMoves(ctx context.Context) ([]*pb.Move, error) {
-	return read(ctx, t, func(s *control.State) ([]*pb.Move, error) { return s.UnpublishedMoves(), nil })
+// present is what the loop knows of the moves that a caller may see.
+type present struct {
+	rights      fleet.Rights
+	unpublished []*pb.Move
+	events      uint64
+}
+
+func (t *term) present(ctx context.Context, caller string) (present, error) {
+	return forUsers(t, func(s *control.State, rights fleet.Rights, _ *none) present {
+		moves := slices.DeleteFunc(s.UnpublishedMoves(), func(m *pb.Move) bool { return !rights.Reach(m.GetKeyspace()) })
+		return present{rights, moves, s.Document().Head.GetEvents()}
+	})(ctx, caller, nil)
 }
 
 // moves lists ended moves page by page, and on the last page those under way. A move may appear twice.
-func (t *term) moves(ctx context.Context, _ string, req *pb.ListRequest) (*pb.MovePage, error) {
+func (t *term) moves(ctx context.Context, caller string, req *pb.ListRequest) (*pb.MovePage, error) {
 	after, err := strconv.ParseUint("0"+req.GetAfter(), 10, 64)
 	if err != nil {
 		return nil, fleet.Refuse(fleet.Invalid, "after must be the next of an earlier page")
 	}
-	unpublished, err := t.unpublishedMoves(ctx)
+	now, err := t.present(ctx, caller)
 	if err != nil {
 		return nil, err
 	}
 	events, after, err := t.readEvents(ctx, "move.*", after)
 	if len(events) == 0 {
-		return &pb.MovePage{Moves: unpublished}, err
+		return &pb.MovePage{Moves: now.unpublished}, err
 	}
 	page := &pb.MovePage{Next: strconv.FormatUint(after, 10)}
 	for _, e := range events {
-		if e.GetMove().GetEndedAt() != nil {
+		if e.GetMove().GetEndedAt() != nil && now.rights.Reach(e.GetKeyspace()) {
 			page.Moves = append(page.Moves, e.GetMove())
 		}
 	}
 	return page, nil
 }
 
-func (t *term) oneMove(ctx context.Context, _ string, req *pb.NameRequest) (*pb.Move, error) {
-	unpublished, err := t.unpublishedMoves(ctx)
-	if i := slices.IndexFunc(unpublished, func(m *pb.Move) bool { return m.GetId() == req.GetName() }); i >= 0 {
-		return unpublished[i], nil
+func (t *term) oneMove(ctx context.Context, caller string, req *pb.NameRequest) (*pb.Move, error) {
+	now, err := t.present(ctx, caller)
+	if err != nil {
+		return nil, err
 	}
-	status, errStatus := view(t, (*control.State).Status)(ctx, "", nil)
-	if err != nil || errStatus != nil {
-		return nil, bus.ErrNoAnswer
+	if i := slices.IndexFunc(now.unpublished, func(m *pb.Move) bool { return m.GetId() == req.GetName() }); i >= 0 {
+		return now.unpublished[i], nil
 	}
-	for _, after := range slices.Compact([]uint64{t.outbox.sequenceOf(max(status.GetEvents(), recentEvents) - recentEvents), 0}) {
-		if move, err := t.searchMoves(ctx, req.GetName(), after); move != nil || err != nil {
+	for _, after := range slices.Compact([]uint64{t.outbox.sequenceOf(max(now.events, recentEvents) - recentEvents), 0}) {
+		if move, err := t.searchMoves(ctx, req.GetName(), after); move != nil && now.rights.Reach(move.GetKeyspace()) || err != nil {
 			return move, err
 		}
 	}

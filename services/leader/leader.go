@@ -16,6 +16,7 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/sublet/sublet/internal/bus"
+	"github.com/sublet/sublet/internal/seal"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
@@ -24,7 +25,10 @@ type Config struct {
 	Identity bus.Identity
 	// Name tells this leader from its standbys.
 	Name string
-	Log  *slog.Logger
+	// Release is this build's version.
+	Release    string
+	SecretsKey seal.Key
+	Log        *slog.Logger
 	// Ready is called once it is leading or standing by.
 	Ready func()
 }

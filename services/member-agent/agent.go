@@ -11,6 +11,7 @@ import (
 	"path/filepath"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	lru "github.com/hashicorp/golang-lru/v2"
@@ -43,6 +44,16 @@ type agent struct {
 	beatNow, known, applyNow wake.Signal
 	running                  sync.WaitGroup
 
+	// These are settled before anything runs. ownersOwn is nil if the owner's work is confined too.
+	facts       *pb.Facts
+	confinement *pb.Confinement
+	ownersOwn   *tenant
+	// expel ends the agent, and accepted is set once a leader has taken a beat.
+	expel    context.CancelCauseFunc
+	accepted atomic.Bool
+
+	// housing is held while a user is given a uid and a HOME.
+	housing sync.Mutex
 	// launching is held from the choice of ports until the keeper has the run that shows them as taken.
 	launching sync.Mutex
 	// newest belongs to the goroutine that applies assignments.
@@ -66,18 +77,20 @@ func Run(ctx context.Context, cfg Config) error {
 		return err
 	}
 	defer lock.Close()
-	if err := a.open(); err != nil {
+	if err := a.open(ctx); err != nil {
 		return err
 	}
+	ctx, a.expel = context.WithCancelCause(ctx)
+	defer a.expel(nil)
 	if a.control, err = bus.ConnectService(cfg.Identity, cfg.Log); err != nil {
 		return err
 	}
 	defer a.control.Close()
-	if a.chunks, err = bus.Connect(cfg.Identity, nats.RetryOnFailedConnect(true)); err != nil {
+	if a.chunks, err = bus.Connect(cfg.Identity, nats.RetryOnFailedConnect(true), nats.ErrorHandler(a.busError)); err != nil {
 		return err
 	}
 	defer a.chunks.Close()
-	a.tracer = tracing.NewTracer(a.control, a.name, "sublet-agent", a.name)
+	a.tracer = tracing.NewTracer(a.control, a.name, "sublet-agent-"+a.name, a.name)
 	a.keeper = &keeper.Client{Dir: filepath.Join(cfg.Dir, "keeper"), Command: cfg.KeeperCommand, Changed: a.runsChanged}
 	a.shipper = newShipper(a)
 
@@ -88,23 +101,37 @@ func Run(ctx context.Context, cfg Config) error {
 	defer release()
 	kept.Go(func() { a.keeper.Keep(keeping) })
 	err = a.serve(ctx)
-	if cfg.StopGuests {
+	if cause := context.Cause(ctx); errors.Is(cause, ErrExpelled) {
+		err = cause
+	}
+	if cfg.StopGuests || errors.Is(err, ErrExpelled) {
 		a.stopGuests()
 	}
 	a.shipper.finish()
 	return err
 }
 
-func (a *agent) open() (err error) {
-	if err := os.MkdirAll(a.directories(), 0o700); err != nil {
+// busError acts only on the bus's own word that the key is revoked. A refusal to connect might have another cause, and costs no guest its run.
+func (a *agent) busError(_ *nats.Conn, _ *nats.Subscription, err error) {
+	if errors.Is(err, nats.ErrAuthRevoked) {
+		a.expel(fmt.Errorf("%w: %s has been revoked", ErrExpelled, a.name))
+	}
+}
+
+func (a *agent) open(ctx context.Context) (err error) {
+	if err := errors.Join(os.MkdirAll(a.directories(), 0o700), os.MkdirAll(a.homes(), 0o700)); err != nil {
 		return err
 	}
+	// A sandbox shows each directory at its real path.
+	if a.Dir, err = filepath.EvalSymlinks(a.Dir); err != nil {
+		return err
+	}
+	if err := a.findConfinement(ctx); err != nil {
+		return err
+	}
+	a.facts = a.findFacts()
 	if a.specs, err = lru.New[string, *pb.Spec](2 * fleet.MaxPerMember); err != nil {
 		return err
-	}
-	if proc.InCPUGroup() {
-		a.Log.Warn("this agent is in a cgroup with a CPU weight of its own, so its guests give way only to processes in that cgroup; " +
-			"give the cgroup cpu.idle=1 or the least weight")
 	}
 	record := &pb.MemberRecord{}
 	err = a.readRecord(a.memberFile(), record)
@@ -115,11 +142,16 @@ func (a *agent) open() (err error) {
 func (a *agent) serve(ctx context.Context) error {
 	group, ctx := errgroup.WithContext(ctx)
 	sub, err := a.control.Subscribe(bus.Assign(a.name), func(msg *nats.Msg) {
-		if assignment := (&pb.Assignment{}); bus.Decode(msg.Data, assignment) == nil {
+		// Until a leader has accepted this agent, the name may be another machine's. The answer to a beat brings the assignment too.
+		if assignment := (&pb.Assignment{}); a.accepted.Load() && bus.Decode(msg.Data, assignment) == nil {
 			a.offer(assignment)
 		}
 	})
 	if err != nil {
+		return err
+	}
+	// The shipper still needs this after ctx has ended.
+	if _, err := a.control.Subscribe(bus.StoredLogs(a.name), a.shipper.noteStored); err != nil {
 		return err
 	}
 	group.Go(func() error { return remote.Serve(ctx, a.chunks, a.name, a.serveChunks) })

@@ -5,11 +5,14 @@ package agent
 import (
 	"context"
 	"crypto/rand"
+	"fmt"
 	"maps"
 	"runtime"
 	"sync"
 	"time"
 
+	"golang.org/x/sys/unix"
+	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	"github.com/sublet/sublet/internal/bus"
@@ -65,13 +68,23 @@ type composed struct {
 	at time.Duration
 }
 
+func (a *agent) findFacts() *pb.Facts {
+	facts := &pb.Facts{
+		Cpus: units.CPUs(a.CPUs), Cores: uint32(len(a.CPUs)), MemoryBytes: a.MemoryBytes, Labels: map[string]string{"arch": runtime.GOARCH},
+		Release: a.Release, Owner: a.Owner, Confinement: a.confinement, Enrolled: a.Enrolled,
+	}
+	maps.Copy(facts.Labels, a.Labels)
+	facts.Cgroups, facts.CpuWeight = proc.Cgroups()
+	if name := new(unix.Utsname); unix.Uname(name) == nil {
+		facts.Kernel = unix.ByteSliceToString(name.Release[:])
+	}
+	return facts
+}
+
 func (a *agent) compose(run string, number uint64) composed {
-	labels := map[string]string{"arch": runtime.GOARCH}
-	maps.Copy(labels, a.Labels)
-	beat := &pb.Beat{Run: run, Number: number, Facts: &pb.Facts{
-		Cpus: units.CPUs(a.CPUs), Cores: uint32(len(a.CPUs)), MemoryBytes: a.MemoryBytes, Labels: labels, Release: a.Release,
-	}}
+	beat := &pb.Beat{Run: run, Number: number, Facts: a.facts}
 	if err := a.keeper.Fault(); err != nil {
+		beat.Facts = proto.CloneOf(a.facts)
 		beat.Facts.Fault = brief(err.Error())
 	}
 	a.mu.Lock()
@@ -94,9 +107,13 @@ func (a *agent) send(ctx context.Context, beat composed) bool {
 	if fleet.CodeOf(err) == fleet.Invalid {
 		a.Log.Error("the leader refuses this member", "error", err)
 	}
+	if fleet.CodeOf(err) == fleet.Forbidden {
+		a.expel(fmt.Errorf("%w: %w", ErrExpelled, err))
+	}
 	if err != nil {
 		return fleet.CodeOf(err) != 0
 	}
+	a.accepted.Store(true)
 	if reply.GetAssignment() != nil {
 		a.offer(reply.GetAssignment())
 	}

@@ -5,10 +5,15 @@
 package agent
 
 import (
+	"errors"
 	"log/slog"
 
 	"github.com/sublet/sublet/internal/bus"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
+
+// ErrExpelled ends an agent whose member is no longer one of the fleet. As the cause of its context's end, it also has the guests stopped.
+var ErrExpelled = errors.New("this machine is no longer a member of the fleet")
 
 // Config is how to run an agent. Its member's name is its identity's.
 type Config struct {
@@ -20,6 +25,13 @@ type Config struct {
 	// MemoryBytes is how much memory is lent.
 	MemoryBytes uint64
 	Labels      map[string]string
+	// Owner is the user whose work runs unconfined, and Login the account that it runs as, if not the agent's own.
+	Owner, Login string
+	// Shares are what confined guests may reach besides the system's files. Private directories, which include Dir, are hidden even inside those.
+	Shares  []*pb.Share
+	Private []string
+	// Enrolled says that the identity came by token.
+	Enrolled bool
 	// Release is this build's version.
 	Release string
 	// KeeperCommand runs Keep, given a directory as a last argument.

@@ -27,27 +27,60 @@ var passedOn = []string{"PATH", "LANG", "TZ", "USER"}
 
 const defaultPath = "/usr/local/bin:/usr/bin:/bin"
 
-// launch describes one command in the working directory.
-func (w *worker) launch(v view, kind pb.RunKind, command []string, ports []uint32) (*pb.Launch, error) {
-	a, order := w.agent, v.order
-	cache := filepath.Join(a.Dir, "homes", order.GetKeyspace())
-	if err := os.MkdirAll(cache, 0o700); err != nil {
-		return nil, fmt.Errorf("could not be given a HOME: %w", err)
+// house makes the working directory the tenant's, as it must be before anything is written to it or run in it.
+func (w *worker) house(v view) (tenant, error) {
+	t, err := w.agent.tenant(v.spec.GetUser())
+	if err != nil {
+		return t, err
 	}
-	vars := fleet.GuestVariables(order, v.spec, a.name, ports)
-	env := map[string]string{"PATH": defaultPath, "HOME": cache, "PWD": w.work, "CUDA_VISIBLE_DEVICES": ""}
+	if err := errors.Join(os.MkdirAll(w.dir, 0o700), t.takeOver(w.work)); err != nil {
+		return t, fmt.Errorf("could not be given its directory: %w", err)
+	}
+	return t, nil
+}
+
+func environment(t tenant, spec *pb.Spec, work, tmp string, vars map[string]string, secrets map[string][]byte) []string {
 	// Writing to a pipe, Python would hold back its output for hours, and lose it when it is stopped.
-	env["PYTHONUNBUFFERED"] = "1"
+	env := map[string]string{"PATH": defaultPath, "HOME": t.home, "PWD": work, "CUDA_VISIBLE_DEVICES": "", "PYTHONUNBUFFERED": "1"}
 	for _, name := range passedOn {
 		if value := os.Getenv(name); value != "" {
 			env[name] = value
 		}
 	}
-	for name, value := range v.spec.GetEnv() {
+	if t.login != "" {
+		env["USER"] = t.login
+	}
+	if t.confinement != nil {
+		if env["USER"] = t.user; !t.confinement.GetNamespaces() {
+			env["TMPDIR"] = tmp
+		}
+	}
+	for name, value := range spec.GetEnv() {
 		env[name] = fleet.Expand(value, vars)
 	}
+	for name, value := range secrets {
+		env[fleet.SecretVariable(name)] = string(value)
+	}
 	maps.Copy(env, vars)
+	var pairs []string
+	for _, name := range slices.Sorted(maps.Keys(env)) {
+		pairs = append(pairs, name+"="+env[name])
+	}
+	return pairs
+}
 
+// launch describes one command in the working directory.
+func (w *worker) launch(ctx context.Context, v view, kind pb.RunKind, command []string, ports []uint32) (*pb.Launch, error) {
+	a, order := w.agent, v.order
+	t, err := w.house(v)
+	if err != nil {
+		return nil, err
+	}
+	secrets, err := w.secrets(ctx, v)
+	if err != nil {
+		return nil, err
+	}
+	vars, tmp := fleet.GuestVariables(order, v.spec, a.name, ports), filepath.Join(w.dir, "tmp."+fleet.Word(kind))
 	l := &pb.Launch{
 		Key: fmt.Sprintf("%s.%d.%s", w.name, order.GetAttempt(), fleet.Word(kind)), Kind: kind, Directory: w.name,
 		Placement: placementID(order), Attempt: order.GetAttempt(), Path: w.work, Ports: ports, Stop: v.spec.GetStop(),
@@ -56,11 +89,13 @@ func (w *worker) launch(v view, kind pb.RunKind, command []string, ports []uint3
 	for _, arg := range command {
 		l.Command = append(l.Command, fleet.Expand(arg, vars))
 	}
-	for _, name := range slices.Sorted(maps.Keys(env)) {
-		l.Env = append(l.Env, name+"="+env[name])
-	}
+	l.Env, l.Masked = environment(t, v.spec, w.work, tmp, vars, secrets), slices.Collect(maps.Values(secrets))
 	for _, cpu := range a.CPUs {
 		l.Cpus = append(l.Cpus, uint32(cpu))
+	}
+	launched := slices.ContainsFunc(w.runs(), func(run *pb.Run) bool { return run.GetLaunch().GetKey() == l.GetKey() })
+	if err := t.enclose(l, tmp, !launched, a.Private); err != nil {
+		return nil, fmt.Errorf("could not be given a directory for temporary files: %w", err)
 	}
 	return l, nil
 }
@@ -68,12 +103,16 @@ func (w *worker) launch(v view, kind pb.RunKind, command []string, ports []uint3
 func (w *worker) start(ctx context.Context, v view) (err error) {
 	_, end := tracing.Start(ctx, w.agent.tracer, "start", v.attributes()...)
 	defer func() { end(err) }()
+	// This may wait for a leader, which must not be done while other guests wait for ports.
+	if _, err := w.secrets(ctx, v); err != nil {
+		return err
+	}
 	ports, release, err := w.agent.reservePorts(ctx, v.spec.GetNeeds().GetPorts(), v.lastGuest.GetLaunch().GetPorts())
 	if err != nil {
 		return err
 	}
 	defer release()
-	l, err := w.launch(v, pb.RunKind_RUN_KIND_GUEST, v.spec.GetCommand(), ports)
+	l, err := w.launch(ctx, v, pb.RunKind_RUN_KIND_GUEST, v.spec.GetCommand(), ports)
 	if err != nil {
 		return err
 	}
@@ -117,7 +156,7 @@ func (w *worker) setUp(ctx context.Context, v view) (err error) {
 	if err := w.forgetSetup(v); err != nil {
 		return err
 	}
-	l, err := w.launch(v, pb.RunKind_RUN_KIND_SETUP, v.spec.GetSetup(), nil)
+	l, err := w.launch(ctx, v, pb.RunKind_RUN_KIND_SETUP, v.spec.GetSetup(), nil)
 	if err != nil {
 		return err
 	}

@@ -4,6 +4,7 @@ package agent
 
 import (
 	"log/slog"
+	"os"
 	"runtime"
 
 	"github.com/prometheus/procfs"
@@ -12,6 +13,7 @@ import (
 	"github.com/sublet/sublet/services/member-agent/keeper"
 	"github.com/sublet/sublet/services/member-agent/proc"
 	"github.com/sublet/sublet/services/member-agent/sample"
+	"github.com/sublet/sublet/services/member-agent/sandbox"
 )
 
 // ThisMachine returns the cores that this process may use, and the machine's memory.
@@ -25,6 +27,14 @@ func ThisMachine() (Machine, error) {
 
 // Keep is the main function of a keeper's process.
 func Keep(dir string, log *slog.Logger) error { return keeper.Run(dir, log) }
+
+// RunAsSandbox takes over a process that a keeper started as a sandbox, and returns in any other.
+func RunAsSandbox() {
+	if len(os.Args) == 2 && os.Args[1] == sandbox.Argument {
+		sandbox.Main()
+		os.Exit(0)
+	}
+}
 
 // TagAsOwn marks this process as one of sublet's services, so that no member takes its load for an owner's.
 func TagAsOwn() error { return proc.Wear(proc.Own) }

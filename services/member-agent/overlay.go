@@ -39,12 +39,12 @@ func (w *worker) overlay(ctx context.Context, v view) error {
 
 func (w *worker) stage(ctx context.Context, v view) error {
 	// Without the earlier shipment, everything in the new one counts as new.
-	before, err := w.agent.stored(ctx, v.shipped())
+	before, err := w.stored(ctx, v.shipped())
 	if err != nil && !errors.Is(err, blob.ErrGone) && fleet.CodeOf(err) != fleet.Forbidden {
 		return err
 	}
 	id := v.spec.GetShip()
-	after, err := w.agent.stored(ctx, id)
+	after, err := w.stored(ctx, id)
 	if err != nil {
 		return err
 	}
@@ -61,7 +61,7 @@ func (w *worker) stage(ctx context.Context, v view) error {
 		return err
 	}
 	files := blob.NewTree(w.staged("files"))
-	if _, err := files.Sync(ctx, cmp.Or(after, blob.Empty(0)), w.agent.holder(fleet.Store, id), opts); err != nil {
+	if _, err := files.Sync(ctx, cmp.Or(after, blob.Empty(0)), w.holder(fleet.Store, id), opts); err != nil {
 		return err
 	}
 	// The second part writes the files again, and must not run out of disk.

@@ -34,8 +34,8 @@ func (v view) attributes() []attribute.KeyValue {
 	return []attribute.KeyValue{attribute.String("program", v.order.GetName())}
 }
 
-func (a *agent) holder(name, grant string) remote.Client {
-	return remote.Client{Conn: a.chunks, Caller: a.name, Holder: name, Grant: grant}
+func (w *worker) holder(name, grant string) remote.Client {
+	return remote.Client{Conn: w.agent.chunks, Caller: w.agent.name, Holder: name, Grant: grant, Keyspace: w.currentOrder().GetKeyspace()}
 }
 
 // held looks for a chunk in the member's other directories of the same keyspace.
@@ -62,7 +62,16 @@ func (w *worker) sync(ctx context.Context, v view, want *pb.Manifest, source blo
 	if err := os.MkdirAll(w.dir, 0o700); err != nil {
 		return blob.Synced{}, err
 	}
-	synced, err := w.tree.Sync(ctx, want, source, blob.SyncOptions{Local: w.held(v.order.GetKeyspace()), Rough: rough, Room: w.room})
+	opts := blob.SyncOptions{Local: w.held(v.order.GetKeyspace()), Rough: rough, Room: w.room}
+	// An order to stop comes with no spec. Nothing runs under it, and a later launch hands the files over.
+	if v.spec != nil {
+		t, err := w.house(v)
+		if err != nil {
+			return blob.Synced{}, err
+		}
+		opts.Owner = t.owner
+	}
+	synced, err := w.tree.Sync(ctx, want, source, opts)
 	w.receivedBytes.Add(synced.FetchedBytes)
 	w.diskBytes.Store(blob.Bytes(want))
 	return synced, err
@@ -73,7 +82,7 @@ func (w *worker) pull(ctx context.Context, v view, spanName string, final bool) 
 	ctx, end := tracing.Start(ctx, w.agent.tracer, spanName, v.attributes()...)
 	defer func() { end(err, tracing.Bytes("bytes", synced.FetchedBytes)) }()
 	from := v.order.GetDirectory().GetFromHolder()
-	source := w.agent.holder(from.GetMember(), from.GetDirectory())
+	source := w.holder(from.GetMember(), from.GetDirectory())
 	w.say("is copying its directory from %s", from.GetMember())
 	// A source whose agent restarts forgets the scan that it gave us.
 	for range maxRescans {
@@ -134,9 +143,9 @@ func (w *worker) fill(ctx context.Context, v view) (err error) {
 }
 
 // stored fetches a manifest from the store. The id "" stands for none.
-func (a *agent) stored(ctx context.Context, id string) (manifest *pb.Manifest, err error) {
+func (w *worker) stored(ctx context.Context, id string) (manifest *pb.Manifest, err error) {
 	if id != "" {
-		manifest, _, err = blob.Fetch(ctx, a.holder(fleet.Store, id), id)
+		manifest, _, err = blob.Fetch(ctx, w.holder(fleet.Store, id), id)
 	}
 	return manifest, err
 }
@@ -147,9 +156,9 @@ func (w *worker) restore(ctx context.Context, v view, id string) (err error) {
 	ctx, end := tracing.Start(ctx, w.agent.tracer, "fetch from the store", v.attributes()...)
 	defer func() { end(err) }()
 	w.say(waitsForStore)
-	manifest, err := w.agent.stored(ctx, id)
+	manifest, err := w.stored(ctx, id)
 	if err == nil {
-		_, err = w.sync(ctx, v, manifest, w.agent.holder(fleet.Store, id), false)
+		_, err = w.sync(ctx, v, manifest, w.holder(fleet.Store, id), false)
 	}
 	if errors.Is(err, blob.ErrGone) {
 		return fmt.Errorf("%w: its files are not in the store (%w); if they were shipped, change one and apply it again", errLost, err)

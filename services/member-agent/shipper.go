@@ -31,7 +31,7 @@ const (
 )
 
 // shipper sends the keeper's spooled output to the bus, and lets the keeper forget runs that are done with.
-// The stream acknowledges nothing, so output counts as sent once the server has answered a ping behind it.
+// The stream acknowledges nothing, so output counts as sent once the stream has sent its headers back.
 // What is sent twice, readers drop by its offset.
 type shipper struct {
 	agent *agent
@@ -39,15 +39,19 @@ type shipper struct {
 
 	mu       sync.Mutex
 	progress map[string]*shipment
+	heard    wake.Signal
 }
 
 type shipment struct {
 	cursor    keeper.Cursor
 	confirmed uint64
+	// id is the run's name in headers, and stored the end of its last piece that the stream has told of.
+	id     string
+	stored uint64
 }
 
 func newShipper(a *agent) *shipper {
-	return &shipper{agent: a, wake: wake.New(), progress: map[string]*shipment{}}
+	return &shipper{agent: a, wake: wake.New(), heard: wake.New(), progress: map[string]*shipment{}}
 }
 
 func (s *shipper) run(ctx context.Context) {
@@ -80,7 +84,7 @@ func (s *shipper) shipment(key string) *shipment {
 	if s.progress[key] == nil {
 		text, _ := os.ReadFile(s.sentFile(key)) // Without it, everything is sent again.
 		offset, _ := strconv.ParseUint(string(text), 10, 64)
-		s.progress[key] = &shipment{keeper.Cursor{Offset: offset}, offset}
+		s.progress[key] = &shipment{cursor: keeper.Cursor{Offset: offset}, confirmed: offset, stored: offset}
 	}
 	return s.progress[key]
 }
@@ -113,13 +117,17 @@ func (s *shipper) ship(keep func(*pb.Run) bool) map[string]uint64 {
 func (s *shipper) publish(run *pb.Run, sh *shipment) {
 	launch := run.GetLaunch()
 	pieces := sh.cursor.Read(keeper.RunDir(s.agent.keeper.Dir, launch.GetKey()), shipAtOnce)
-	if len(pieces) == 0 {
-		sh.cursor.Offset = run.GetOutputBytes() // The disk did not take it.
+	if sh.id = fmt.Sprintf("%x", run.GetTag()&0xffffffffffff); len(pieces) == 0 {
+		// The disk did not take it.
+		if sh.stored >= sh.cursor.Offset {
+			sh.stored = run.GetOutputBytes()
+		}
+		sh.cursor.Offset = run.GetOutputBytes()
 	}
 	for _, piece := range pieces {
 		err := s.agent.control.PublishMsg(&nats.Msg{Subject: launch.GetLogSubject(), Data: piece.Data, Header: nats.Header{
 			bus.LogStreamHeader: {fleet.Word(piece.Stream)}, bus.LogAttemptHeader: {fmt.Sprint(launch.GetAttempt())},
-			bus.LogRunHeader: {fmt.Sprintf("%x", run.GetTag()&0xffffffffffff)}, bus.LogOffsetHeader: {fmt.Sprint(piece.Offset)},
+			bus.LogRunHeader: {sh.id}, bus.LogOffsetHeader: {fmt.Sprint(piece.Offset)},
 		}})
 		if err != nil {
 			sh.cursor = keeper.Cursor{Offset: sh.confirmed}
@@ -128,19 +136,51 @@ func (s *shipper) publish(run *pb.Run, sh *shipment) {
 	}
 }
 
+func (s *shipper) noteStored(msg *nats.Msg) {
+	offset, _ := strconv.ParseUint(msg.Header.Get(bus.LogOffsetHeader), 10, 64) // Both are our own or the server's.
+	size, _ := strconv.ParseUint(msg.Header.Get(nats.MsgSize), 10, 64)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, sh := range s.progress {
+		if sh.id == msg.Header.Get(bus.LogRunHeader) {
+			sh.stored = max(sh.stored, offset+size)
+		}
+	}
+	s.heard.Raise()
+}
+
+// awaitStored reports whether the stream took everything. It takes nothing while the bus's servers choose a leader for it.
+func (s *shipper) awaitStored(reached map[string]uint64) bool {
+	for limit := time.After(confirmWithin); s.agent.control.IsConnected(); {
+		all := true
+		s.mu.Lock()
+		for key, offset := range reached {
+			all = all && s.shipment(key).stored >= offset
+		}
+		s.mu.Unlock()
+		if all {
+			return true
+		}
+		select {
+		case <-s.heard:
+		case <-limit:
+			return false
+		}
+	}
+	return false
+}
+
 // round reports whether there is more to do.
 func (s *shipper) round() bool {
-	nc := s.agent.control
-	reconnects := nc.Stats().Reconnects
 	reached := s.ship(func(*pb.Run) bool { return true })
-	arrived := len(reached) > 0 && nc.FlushTimeout(confirmWithin) == nil && nc.Stats().Reconnects == reconnects
+	arrived := len(reached) > 0 && s.awaitStored(reached)
 	s.mu.Lock()
 	for key, offset := range reached {
 		if sh := s.shipment(key); arrived {
 			sh.confirmed = offset
 			s.recordSent(key, offset)
 		} else {
-			sh.cursor = keeper.Cursor{Offset: sh.confirmed}
+			sh.cursor, sh.stored = keeper.Cursor{Offset: sh.confirmed}, sh.confirmed
 		}
 	}
 	s.mu.Unlock()

@@ -58,9 +58,9 @@ func (w *worker) snapshot(ctx context.Context, v view) {
 // takeSnapshot uploads in rounds while the guest runs, then freezes it for a last look. What that finds
 // new is only copied aside, so the guest never stands still for the network.
 func (w *worker) takeSnapshot(ctx context.Context, v view) (*pb.Snapshot, error) {
-	store := w.agent.holder(fleet.Store, "")
+	store := w.holder(fleet.Store, "")
 	store.Patience = storePatience
-	previous, err := w.agent.stored(ctx, cmp.Or(v.order.GetSnapshot(), v.shipped()))
+	previous, err := w.stored(ctx, cmp.Or(v.order.GetSnapshot(), v.shipped()))
 	if err != nil && !errors.Is(err, blob.ErrGone) {
 		return nil, err
 	}

@@ -13,11 +13,17 @@ var errUnsupported = errors.New("only a Linux machine can be a member; here, use
 // Run fails: the agent needs Linux.
 func Run(context.Context, Config) error { return errUnsupported }
 
+// Vacate fails: the agent needs Linux.
+func Vacate(context.Context, string, []string) error { return errUnsupported }
+
 // Keep fails: the keeper needs Linux.
 func Keep(string, *slog.Logger) error { return errUnsupported }
 
 // ThisMachine fails: the agent needs Linux.
 func ThisMachine() (Machine, error) { return Machine{}, errUnsupported }
+
+// RunAsSandbox does nothing: there are no keepers here.
+func RunAsSandbox() {}
 
 // TagAsOwn does nothing, as no member here could mistake this process for its owner's.
 func TagAsOwn() error { return nil }

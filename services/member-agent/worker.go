@@ -69,6 +69,7 @@ type attemptState struct {
 	upAt             time.Duration
 	failure, waiting string
 	snapshot         *pb.Snapshot
+	secrets          map[string][]byte
 }
 
 func newWorker(a *agent, name string) *worker {

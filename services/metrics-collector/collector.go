@@ -12,6 +12,8 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/sublet/sublet/internal/bus"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/metrics-collector/grants"
 	"github.com/sublet/sublet/services/metrics-collector/logs"
 	"github.com/sublet/sublet/services/metrics-collector/store"
 	"github.com/sublet/sublet/services/metrics-collector/traces"
@@ -54,14 +56,19 @@ func Run(ctx context.Context, cfg Config) error {
 }
 
 func serve(ctx context.Context, cfg Config, js jetstream.JetStream, exporter traces.Exporter) error {
-	files, err := store.Open(ctx, js, cfg.Log)
+	checker := grants.New(js.Conn())
+	files, err := store.Open(ctx, js, checker, cfg.Log)
 	if err != nil {
 		return err
 	}
 	group, ctx := errgroup.WithContext(ctx)
 	stop, err := bus.Serve(ctx, js.Conn(), "sublet-metrics", "keeps sublet's logs, stored files and traces", []bus.Endpoint{
-		bus.Handle(bus.Logs, "read a program's output", logs.Reader{JS: js}.Read),
-		bus.Handle(bus.Trace, "read a trace", traces.NewIndex(js).Read),
+		bus.Handle(bus.Logs, "read a program's output", grants.Guard(checker, func(req *pb.LogsRequest) *pb.GrantRequest {
+			return &pb.GrantRequest{Access: pb.Access_ACCESS_LOGS, Keyspace: req.GetKeyspace()}
+		}, logs.Reader{JS: js}.Read)),
+		bus.Handle(bus.Trace, "read a trace", grants.Guard(checker, func(req *pb.TraceRequest) *pb.GrantRequest {
+			return &pb.GrantRequest{Access: pb.Access_ACCESS_TRACE, Move: req.GetMove(), TraceId: req.GetTraceId()}
+		}, traces.NewIndex(js).Read)),
 	})
 	if err != nil {
 		return err

@@ -19,7 +19,7 @@ import (
 
 // The operations. Get and Put carry framed chunks; everything else is JSON.
 const (
-	opHeader = "Sublet-Op"
+	opHeader, keyspaceHeader = "Sublet-Op", "Sublet-Keyspace"
 	// OpGet returns chunks of what the caller was granted.
 	OpGet = "get"
 	// OpScan has a member list a directory.
@@ -45,6 +45,8 @@ type Client struct {
 	Caller, Holder string
 	// Grant is a directory's name for a member, and a manifest's id for the store.
 	Grant string
+	// Keyspace is the part of the store that is meant.
+	Keyspace string
 	// Patience is how long one request may go unanswered; zero waits for as long as the context lasts.
 	Patience time.Duration
 }
@@ -76,6 +78,7 @@ func (c Client) exchange(ctx context.Context, op string, body []byte) (*nats.Msg
 	msg := nats.NewMsg(bus.Blob(c.Caller, c.Holder))
 	msg.Reply, msg.Data = bus.BlobInbox(c.Caller, c.Holder)+"."+rand.Text(), body
 	msg.Header.Set(opHeader, op)
+	msg.Header.Set(keyspaceHeader, c.Keyspace)
 	tracing.Inject(ctx, msg.Header)
 	sub, err := c.Conn.SubscribeSync(msg.Reply)
 	if err != nil {

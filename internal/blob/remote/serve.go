@@ -23,7 +23,7 @@ const (
 // Request is one operation, as a holder sees it.
 type Request struct {
 	*pb.BlobRequest
-	Caller, Op string
+	Caller, Op, Keyspace string
 	// Chunks are those of a put.
 	Chunks [][]byte
 }
@@ -70,7 +70,7 @@ func Serve(ctx context.Context, nc *nats.Conn, holder string, handle Handler) er
 }
 
 func parse(caller string, msg *nats.Msg) (Request, error) {
-	req := Request{BlobRequest: &pb.BlobRequest{}, Caller: caller, Op: msg.Header.Get(opHeader)}
+	req := Request{BlobRequest: &pb.BlobRequest{}, Caller: caller, Op: msg.Header.Get(opHeader), Keyspace: msg.Header.Get(keyspaceHeader)}
 	var err error
 	if req.Op == OpPut {
 		req.Chunks, err = Unframe(msg.Data)

@@ -74,6 +74,117 @@ func (Cordon) EnumDescriptor() ([]byte, []int) {
 	return file_sublet_v1_api_proto_rawDescGZIP(), []int{0}
 }
 
+type Verdict int32
+
+const (
+	Verdict_VERDICT_UNSPECIFIED Verdict = 0
+	Verdict_VERDICT_OK          Verdict = 1
+	Verdict_VERDICT_WARN        Verdict = 2
+	Verdict_VERDICT_FAIL        Verdict = 3
+)
+
+// Enum value maps for Verdict.
+var (
+	Verdict_name = map[int32]string{
+		0: "VERDICT_UNSPECIFIED",
+		1: "VERDICT_OK",
+		2: "VERDICT_WARN",
+		3: "VERDICT_FAIL",
+	}
+	Verdict_value = map[string]int32{
+		"VERDICT_UNSPECIFIED": 0,
+		"VERDICT_OK":          1,
+		"VERDICT_WARN":        2,
+		"VERDICT_FAIL":        3,
+	}
+)
+
+func (x Verdict) Enum() *Verdict {
+	p := new(Verdict)
+	*p = x
+	return p
+}
+
+func (x Verdict) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (Verdict) Descriptor() protoreflect.EnumDescriptor {
+	return file_sublet_v1_api_proto_enumTypes[1].Descriptor()
+}
+
+func (Verdict) Type() protoreflect.EnumType {
+	return &file_sublet_v1_api_proto_enumTypes[1]
+}
+
+func (x Verdict) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use Verdict.Descriptor instead.
+func (Verdict) EnumDescriptor() ([]byte, []int) {
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{1}
+}
+
+type Access int32
+
+const (
+	Access_ACCESS_UNSPECIFIED Access = 0
+	// To read a keyspace's output.
+	Access_ACCESS_LOGS Access = 1
+	// To read one of its stored manifests.
+	Access_ACCESS_FILES Access = 2
+	// To store files in it.
+	Access_ACCESS_UPLOAD Access = 3
+	// To read the trace of a move.
+	Access_ACCESS_TRACE Access = 4
+)
+
+// Enum value maps for Access.
+var (
+	Access_name = map[int32]string{
+		0: "ACCESS_UNSPECIFIED",
+		1: "ACCESS_LOGS",
+		2: "ACCESS_FILES",
+		3: "ACCESS_UPLOAD",
+		4: "ACCESS_TRACE",
+	}
+	Access_value = map[string]int32{
+		"ACCESS_UNSPECIFIED": 0,
+		"ACCESS_LOGS":        1,
+		"ACCESS_FILES":       2,
+		"ACCESS_UPLOAD":      3,
+		"ACCESS_TRACE":       4,
+	}
+)
+
+func (x Access) Enum() *Access {
+	p := new(Access)
+	*p = x
+	return p
+}
+
+func (x Access) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (Access) Descriptor() protoreflect.EnumDescriptor {
+	return file_sublet_v1_api_proto_enumTypes[2].Descriptor()
+}
+
+func (Access) Type() protoreflect.EnumType {
+	return &file_sublet_v1_api_proto_enumTypes[2]
+}
+
+func (x Access) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use Access.Descriptor instead.
+func (Access) EnumDescriptor() ([]byte, []int) {
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{2}
+}
+
 type LogStream int32
 
 const (
@@ -111,11 +222,11 @@ func (x LogStream) String() string {
 }
 
 func (LogStream) Descriptor() protoreflect.EnumDescriptor {
-	return file_sublet_v1_api_proto_enumTypes[1].Descriptor()
+	return file_sublet_v1_api_proto_enumTypes[3].Descriptor()
 }
 
 func (LogStream) Type() protoreflect.EnumType {
-	return &file_sublet_v1_api_proto_enumTypes[1]
+	return &file_sublet_v1_api_proto_enumTypes[3]
 }
 
 func (x LogStream) Number() protoreflect.EnumNumber {
@@ -124,7 +235,7 @@ func (x LogStream) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use LogStream.Descriptor instead.
 func (LogStream) EnumDescriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{1}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{3}
 }
 
 type ApplyRequest struct {
@@ -677,7 +788,9 @@ type Status struct {
 	MovesRunning      uint32                 `protobuf:"varint,10,opt,name=moves_running,json=movesRunning,proto3" json:"moves_running,omitempty"`
 	Paused            bool                   `protobuf:"varint,11,opt,name=paused,proto3" json:"paused,omitempty"`
 	// The number of the newest event.
-	Events        uint64 `protobuf:"varint,12,opt,name=events,proto3" json:"events,omitempty"`
+	Events uint64 `protobuf:"varint,12,opt,name=events,proto3" json:"events,omitempty"`
+	// The leader's release of sublet.
+	Release       string `protobuf:"bytes,13,opt,name=release,proto3" json:"release,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -796,6 +909,266 @@ func (x *Status) GetEvents() uint64 {
 	return 0
 }
 
+func (x *Status) GetRelease() string {
+	if x != nil {
+		return x.Release
+	}
+	return ""
+}
+
+// StoreList is how the bus holds the fleet's data.
+type StoreList struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Stores        []*StoreView           `protobuf:"bytes,1,rep,name=stores,proto3" json:"stores,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *StoreList) Reset() {
+	*x = StoreList{}
+	mi := &file_sublet_v1_api_proto_msgTypes[10]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *StoreList) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*StoreList) ProtoMessage() {}
+
+func (x *StoreList) ProtoReflect() protoreflect.Message {
+	mi := &file_sublet_v1_api_proto_msgTypes[10]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use StoreList.ProtoReflect.Descriptor instead.
+func (*StoreList) Descriptor() ([]byte, []int) {
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{10}
+}
+
+func (x *StoreList) GetStores() []*StoreView {
+	if x != nil {
+		return x.Stores
+	}
+	return nil
+}
+
+type StoreView struct {
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	Name     string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	Bytes    uint64                 `protobuf:"varint,2,opt,name=bytes,proto3" json:"bytes,omitempty"`
+	MaxBytes uint64                 `protobuf:"varint,3,opt,name=max_bytes,json=maxBytes,proto3" json:"max_bytes,omitempty"`
+	Replicas uint32                 `protobuf:"varint,4,opt,name=replicas,proto3" json:"replicas,omitempty"`
+	// The servers whose copy is away or behind.
+	Lagging []string `protobuf:"bytes,5,rep,name=lagging,proto3" json:"lagging,omitempty"`
+	// Whether it drops its oldest data when full, and so is meant to fill.
+	DropsOldest   bool `protobuf:"varint,6,opt,name=drops_oldest,json=dropsOldest,proto3" json:"drops_oldest,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *StoreView) Reset() {
+	*x = StoreView{}
+	mi := &file_sublet_v1_api_proto_msgTypes[11]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *StoreView) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*StoreView) ProtoMessage() {}
+
+func (x *StoreView) ProtoReflect() protoreflect.Message {
+	mi := &file_sublet_v1_api_proto_msgTypes[11]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use StoreView.ProtoReflect.Descriptor instead.
+func (*StoreView) Descriptor() ([]byte, []int) {
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{11}
+}
+
+func (x *StoreView) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *StoreView) GetBytes() uint64 {
+	if x != nil {
+		return x.Bytes
+	}
+	return 0
+}
+
+func (x *StoreView) GetMaxBytes() uint64 {
+	if x != nil {
+		return x.MaxBytes
+	}
+	return 0
+}
+
+func (x *StoreView) GetReplicas() uint32 {
+	if x != nil {
+		return x.Replicas
+	}
+	return 0
+}
+
+func (x *StoreView) GetLagging() []string {
+	if x != nil {
+		return x.Lagging
+	}
+	return nil
+}
+
+func (x *StoreView) GetDropsOldest() bool {
+	if x != nil {
+		return x.DropsOldest
+	}
+	return false
+}
+
+// Checkup is what `sublet doctor` found.
+type Checkup struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Findings      []*Finding             `protobuf:"bytes,1,rep,name=findings,proto3" json:"findings,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Checkup) Reset() {
+	*x = Checkup{}
+	mi := &file_sublet_v1_api_proto_msgTypes[12]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Checkup) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Checkup) ProtoMessage() {}
+
+func (x *Checkup) ProtoReflect() protoreflect.Message {
+	mi := &file_sublet_v1_api_proto_msgTypes[12]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Checkup.ProtoReflect.Descriptor instead.
+func (*Checkup) Descriptor() ([]byte, []int) {
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{12}
+}
+
+func (x *Checkup) GetFindings() []*Finding {
+	if x != nil {
+		return x.Findings
+	}
+	return nil
+}
+
+type Finding struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Empty for the fleet as a whole.
+	Member        string  `protobuf:"bytes,1,opt,name=member,proto3" json:"member,omitempty"`
+	Check         string  `protobuf:"bytes,2,opt,name=check,proto3" json:"check,omitempty"`
+	Verdict       Verdict `protobuf:"varint,3,opt,name=verdict,proto3,enum=sublet.v1.Verdict" json:"verdict,omitempty"`
+	Detail        string  `protobuf:"bytes,4,opt,name=detail,proto3" json:"detail,omitempty"`
+	Fix           string  `protobuf:"bytes,5,opt,name=fix,proto3" json:"fix,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Finding) Reset() {
+	*x = Finding{}
+	mi := &file_sublet_v1_api_proto_msgTypes[13]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Finding) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Finding) ProtoMessage() {}
+
+func (x *Finding) ProtoReflect() protoreflect.Message {
+	mi := &file_sublet_v1_api_proto_msgTypes[13]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Finding.ProtoReflect.Descriptor instead.
+func (*Finding) Descriptor() ([]byte, []int) {
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{13}
+}
+
+func (x *Finding) GetMember() string {
+	if x != nil {
+		return x.Member
+	}
+	return ""
+}
+
+func (x *Finding) GetCheck() string {
+	if x != nil {
+		return x.Check
+	}
+	return ""
+}
+
+func (x *Finding) GetVerdict() Verdict {
+	if x != nil {
+		return x.Verdict
+	}
+	return Verdict_VERDICT_UNSPECIFIED
+}
+
+func (x *Finding) GetDetail() string {
+	if x != nil {
+		return x.Detail
+	}
+	return ""
+}
+
+func (x *Finding) GetFix() string {
+	if x != nil {
+		return x.Fix
+	}
+	return ""
+}
+
 type MemberView struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
 	Name     string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
@@ -809,15 +1182,17 @@ type MemberView struct {
 	Booked     *Needs `protobuf:"bytes,8,opt,name=booked,proto3" json:"booked,omitempty"`
 	Placements uint32 `protobuf:"varint,9,opt,name=placements,proto3" json:"placements,omitempty"`
 	// Placements whose guest is not known to have stopped.
-	Guests        uint32  `protobuf:"varint,10,opt,name=guests,proto3" json:"guests,omitempty"`
-	Load          *Sample `protobuf:"bytes,11,opt,name=load,proto3" json:"load,omitempty"`
+	Guests uint32  `protobuf:"varint,10,opt,name=guests,proto3" json:"guests,omitempty"`
+	Load   *Sample `protobuf:"bytes,11,opt,name=load,proto3" json:"load,omitempty"`
+	// It was revoked or has left.
+	Removed       bool `protobuf:"varint,12,opt,name=removed,proto3" json:"removed,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *MemberView) Reset() {
 	*x = MemberView{}
-	mi := &file_sublet_v1_api_proto_msgTypes[10]
+	mi := &file_sublet_v1_api_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -829,7 +1204,7 @@ func (x *MemberView) String() string {
 func (*MemberView) ProtoMessage() {}
 
 func (x *MemberView) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[10]
+	mi := &file_sublet_v1_api_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -842,7 +1217,7 @@ func (x *MemberView) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MemberView.ProtoReflect.Descriptor instead.
 func (*MemberView) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{10}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *MemberView) GetName() string {
@@ -922,6 +1297,13 @@ func (x *MemberView) GetLoad() *Sample {
 	return nil
 }
 
+func (x *MemberView) GetRemoved() bool {
+	if x != nil {
+		return x.Removed
+	}
+	return false
+}
+
 type MemberPage struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Members       []*MemberView          `protobuf:"bytes,1,rep,name=members,proto3" json:"members,omitempty"`
@@ -932,7 +1314,7 @@ type MemberPage struct {
 
 func (x *MemberPage) Reset() {
 	*x = MemberPage{}
-	mi := &file_sublet_v1_api_proto_msgTypes[11]
+	mi := &file_sublet_v1_api_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -944,7 +1326,7 @@ func (x *MemberPage) String() string {
 func (*MemberPage) ProtoMessage() {}
 
 func (x *MemberPage) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[11]
+	mi := &file_sublet_v1_api_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -957,7 +1339,7 @@ func (x *MemberPage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MemberPage.ProtoReflect.Descriptor instead.
 func (*MemberPage) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{11}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *MemberPage) GetMembers() []*MemberView {
@@ -988,7 +1370,7 @@ type WorkView struct {
 
 func (x *WorkView) Reset() {
 	*x = WorkView{}
-	mi := &file_sublet_v1_api_proto_msgTypes[12]
+	mi := &file_sublet_v1_api_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1000,7 +1382,7 @@ func (x *WorkView) String() string {
 func (*WorkView) ProtoMessage() {}
 
 func (x *WorkView) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[12]
+	mi := &file_sublet_v1_api_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1013,7 +1395,7 @@ func (x *WorkView) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WorkView.ProtoReflect.Descriptor instead.
 func (*WorkView) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{12}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *WorkView) GetName() string {
@@ -1078,7 +1460,7 @@ type PlacementView struct {
 
 func (x *PlacementView) Reset() {
 	*x = PlacementView{}
-	mi := &file_sublet_v1_api_proto_msgTypes[13]
+	mi := &file_sublet_v1_api_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1090,7 +1472,7 @@ func (x *PlacementView) String() string {
 func (*PlacementView) ProtoMessage() {}
 
 func (x *PlacementView) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[13]
+	mi := &file_sublet_v1_api_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1103,7 +1485,7 @@ func (x *PlacementView) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PlacementView.ProtoReflect.Descriptor instead.
 func (*PlacementView) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{13}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *PlacementView) GetIndex() uint32 {
@@ -1186,7 +1568,7 @@ type WorkPage struct {
 
 func (x *WorkPage) Reset() {
 	*x = WorkPage{}
-	mi := &file_sublet_v1_api_proto_msgTypes[14]
+	mi := &file_sublet_v1_api_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1198,7 +1580,7 @@ func (x *WorkPage) String() string {
 func (*WorkPage) ProtoMessage() {}
 
 func (x *WorkPage) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[14]
+	mi := &file_sublet_v1_api_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1211,7 +1593,7 @@ func (x *WorkPage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WorkPage.ProtoReflect.Descriptor instead.
 func (*WorkPage) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{14}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *WorkPage) GetWork() []*WorkView {
@@ -1244,7 +1626,7 @@ type WorkDetail struct {
 
 func (x *WorkDetail) Reset() {
 	*x = WorkDetail{}
-	mi := &file_sublet_v1_api_proto_msgTypes[15]
+	mi := &file_sublet_v1_api_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1256,7 +1638,7 @@ func (x *WorkDetail) String() string {
 func (*WorkDetail) ProtoMessage() {}
 
 func (x *WorkDetail) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[15]
+	mi := &file_sublet_v1_api_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1269,7 +1651,7 @@ func (x *WorkDetail) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WorkDetail.ProtoReflect.Descriptor instead.
 func (*WorkDetail) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{15}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *WorkDetail) GetName() string {
@@ -1340,7 +1722,7 @@ type Explanation struct {
 
 func (x *Explanation) Reset() {
 	*x = Explanation{}
-	mi := &file_sublet_v1_api_proto_msgTypes[16]
+	mi := &file_sublet_v1_api_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1352,7 +1734,7 @@ func (x *Explanation) String() string {
 func (*Explanation) ProtoMessage() {}
 
 func (x *Explanation) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[16]
+	mi := &file_sublet_v1_api_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1365,7 +1747,7 @@ func (x *Explanation) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Explanation.ProtoReflect.Descriptor instead.
 func (*Explanation) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{16}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *Explanation) GetName() string {
@@ -1407,7 +1789,7 @@ type PlacementExplanation struct {
 
 func (x *PlacementExplanation) Reset() {
 	*x = PlacementExplanation{}
-	mi := &file_sublet_v1_api_proto_msgTypes[17]
+	mi := &file_sublet_v1_api_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1419,7 +1801,7 @@ func (x *PlacementExplanation) String() string {
 func (*PlacementExplanation) ProtoMessage() {}
 
 func (x *PlacementExplanation) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[17]
+	mi := &file_sublet_v1_api_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1432,7 +1814,7 @@ func (x *PlacementExplanation) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PlacementExplanation.ProtoReflect.Descriptor instead.
 func (*PlacementExplanation) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{17}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *PlacementExplanation) GetIndex() uint32 {
@@ -1497,7 +1879,7 @@ type Candidate struct {
 
 func (x *Candidate) Reset() {
 	*x = Candidate{}
-	mi := &file_sublet_v1_api_proto_msgTypes[18]
+	mi := &file_sublet_v1_api_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1509,7 +1891,7 @@ func (x *Candidate) String() string {
 func (*Candidate) ProtoMessage() {}
 
 func (x *Candidate) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[18]
+	mi := &file_sublet_v1_api_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1522,7 +1904,7 @@ func (x *Candidate) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Candidate.ProtoReflect.Descriptor instead.
 func (*Candidate) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{18}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *Candidate) GetMember() string {
@@ -1565,7 +1947,7 @@ type SchedView struct {
 
 func (x *SchedView) Reset() {
 	*x = SchedView{}
-	mi := &file_sublet_v1_api_proto_msgTypes[19]
+	mi := &file_sublet_v1_api_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1577,7 +1959,7 @@ func (x *SchedView) String() string {
 func (*SchedView) ProtoMessage() {}
 
 func (x *SchedView) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[19]
+	mi := &file_sublet_v1_api_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1590,7 +1972,7 @@ func (x *SchedView) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SchedView.ProtoReflect.Descriptor instead.
 func (*SchedView) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{19}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *SchedView) GetPaused() bool {
@@ -1635,7 +2017,7 @@ type SchedNote struct {
 
 func (x *SchedNote) Reset() {
 	*x = SchedNote{}
-	mi := &file_sublet_v1_api_proto_msgTypes[20]
+	mi := &file_sublet_v1_api_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1647,7 +2029,7 @@ func (x *SchedNote) String() string {
 func (*SchedNote) ProtoMessage() {}
 
 func (x *SchedNote) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[20]
+	mi := &file_sublet_v1_api_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1660,7 +2042,7 @@ func (x *SchedNote) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SchedNote.ProtoReflect.Descriptor instead.
 func (*SchedNote) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{20}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *SchedNote) GetKeyspace() string {
@@ -1717,7 +2099,7 @@ type SettingView struct {
 
 func (x *SettingView) Reset() {
 	*x = SettingView{}
-	mi := &file_sublet_v1_api_proto_msgTypes[21]
+	mi := &file_sublet_v1_api_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1729,7 +2111,7 @@ func (x *SettingView) String() string {
 func (*SettingView) ProtoMessage() {}
 
 func (x *SettingView) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[21]
+	mi := &file_sublet_v1_api_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1742,7 +2124,7 @@ func (x *SettingView) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SettingView.ProtoReflect.Descriptor instead.
 func (*SettingView) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{21}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *SettingView) GetName() string {
@@ -1782,7 +2164,7 @@ type SettingList struct {
 
 func (x *SettingList) Reset() {
 	*x = SettingList{}
-	mi := &file_sublet_v1_api_proto_msgTypes[22]
+	mi := &file_sublet_v1_api_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1794,7 +2176,7 @@ func (x *SettingList) String() string {
 func (*SettingList) ProtoMessage() {}
 
 func (x *SettingList) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[22]
+	mi := &file_sublet_v1_api_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1807,7 +2189,7 @@ func (x *SettingList) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SettingList.ProtoReflect.Descriptor instead.
 func (*SettingList) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{22}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *SettingList) GetSettings() []*SettingView {
@@ -1827,7 +2209,7 @@ type MovePage struct {
 
 func (x *MovePage) Reset() {
 	*x = MovePage{}
-	mi := &file_sublet_v1_api_proto_msgTypes[23]
+	mi := &file_sublet_v1_api_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1839,7 +2221,7 @@ func (x *MovePage) String() string {
 func (*MovePage) ProtoMessage() {}
 
 func (x *MovePage) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[23]
+	mi := &file_sublet_v1_api_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1852,7 +2234,7 @@ func (x *MovePage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MovePage.ProtoReflect.Descriptor instead.
 func (*MovePage) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{23}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *MovePage) GetMoves() []*Move {
@@ -1879,7 +2261,7 @@ type EventsRequest struct {
 
 func (x *EventsRequest) Reset() {
 	*x = EventsRequest{}
-	mi := &file_sublet_v1_api_proto_msgTypes[24]
+	mi := &file_sublet_v1_api_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1891,7 +2273,7 @@ func (x *EventsRequest) String() string {
 func (*EventsRequest) ProtoMessage() {}
 
 func (x *EventsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[24]
+	mi := &file_sublet_v1_api_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1904,7 +2286,7 @@ func (x *EventsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EventsRequest.ProtoReflect.Descriptor instead.
 func (*EventsRequest) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{24}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *EventsRequest) GetAfter() uint64 {
@@ -1915,15 +2297,17 @@ func (x *EventsRequest) GetAfter() uint64 {
 }
 
 type EventPage struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Events        []*Event               `protobuf:"bytes,1,rep,name=events,proto3" json:"events,omitempty"`
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	Events []*Event               `protobuf:"bytes,1,rep,name=events,proto3" json:"events,omitempty"`
+	// The last event looked at, which may be one that the caller is not shown.
+	Through       uint64 `protobuf:"varint,2,opt,name=through,proto3" json:"through,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *EventPage) Reset() {
 	*x = EventPage{}
-	mi := &file_sublet_v1_api_proto_msgTypes[25]
+	mi := &file_sublet_v1_api_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1935,7 +2319,7 @@ func (x *EventPage) String() string {
 func (*EventPage) ProtoMessage() {}
 
 func (x *EventPage) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[25]
+	mi := &file_sublet_v1_api_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1948,7 +2332,7 @@ func (x *EventPage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EventPage.ProtoReflect.Descriptor instead.
 func (*EventPage) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{25}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *EventPage) GetEvents() []*Event {
@@ -1958,18 +2342,29 @@ func (x *EventPage) GetEvents() []*Event {
 	return nil
 }
 
-// GrantRequest asks the leader whether a caller may read a stored manifest.
+func (x *EventPage) GetThrough() uint64 {
+	if x != nil {
+		return x.Through
+	}
+	return 0
+}
+
+// GrantRequest is how the metrics collector asks the leader what a caller may do.
 type GrantRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Caller        string                 `protobuf:"bytes,1,opt,name=caller,proto3" json:"caller,omitempty"`
-	Manifest      string                 `protobuf:"bytes,2,opt,name=manifest,proto3" json:"manifest,omitempty"`
+	Access        Access                 `protobuf:"varint,2,opt,name=access,proto3,enum=sublet.v1.Access" json:"access,omitempty"`
+	Keyspace      string                 `protobuf:"bytes,3,opt,name=keyspace,proto3" json:"keyspace,omitempty"`
+	Manifest      string                 `protobuf:"bytes,4,opt,name=manifest,proto3" json:"manifest,omitempty"`
+	Move          string                 `protobuf:"bytes,5,opt,name=move,proto3" json:"move,omitempty"`
+	TraceId       string                 `protobuf:"bytes,6,opt,name=trace_id,json=traceId,proto3" json:"trace_id,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *GrantRequest) Reset() {
 	*x = GrantRequest{}
-	mi := &file_sublet_v1_api_proto_msgTypes[26]
+	mi := &file_sublet_v1_api_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1981,7 +2376,7 @@ func (x *GrantRequest) String() string {
 func (*GrantRequest) ProtoMessage() {}
 
 func (x *GrantRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[26]
+	mi := &file_sublet_v1_api_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1994,7 +2389,7 @@ func (x *GrantRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GrantRequest.ProtoReflect.Descriptor instead.
 func (*GrantRequest) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{26}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *GrantRequest) GetCaller() string {
@@ -2004,9 +2399,37 @@ func (x *GrantRequest) GetCaller() string {
 	return ""
 }
 
+func (x *GrantRequest) GetAccess() Access {
+	if x != nil {
+		return x.Access
+	}
+	return Access_ACCESS_UNSPECIFIED
+}
+
+func (x *GrantRequest) GetKeyspace() string {
+	if x != nil {
+		return x.Keyspace
+	}
+	return ""
+}
+
 func (x *GrantRequest) GetManifest() string {
 	if x != nil {
 		return x.Manifest
+	}
+	return ""
+}
+
+func (x *GrantRequest) GetMove() string {
+	if x != nil {
+		return x.Move
+	}
+	return ""
+}
+
+func (x *GrantRequest) GetTraceId() string {
+	if x != nil {
+		return x.TraceId
 	}
 	return ""
 }
@@ -2020,7 +2443,7 @@ type GrantReply struct {
 
 func (x *GrantReply) Reset() {
 	*x = GrantReply{}
-	mi := &file_sublet_v1_api_proto_msgTypes[27]
+	mi := &file_sublet_v1_api_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2032,7 +2455,7 @@ func (x *GrantReply) String() string {
 func (*GrantReply) ProtoMessage() {}
 
 func (x *GrantReply) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[27]
+	mi := &file_sublet_v1_api_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2045,7 +2468,7 @@ func (x *GrantReply) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GrantReply.ProtoReflect.Descriptor instead.
 func (*GrantReply) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{27}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *GrantReply) GetGranted() bool {
@@ -2057,16 +2480,17 @@ func (x *GrantReply) GetGranted() bool {
 
 // RootPage lists the stored manifests that the document still refers to.
 type RootPage struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Manifests     []string               `protobuf:"bytes,1,rep,name=manifests,proto3" json:"manifests,omitempty"`
-	Next          string                 `protobuf:"bytes,2,opt,name=next,proto3" json:"next,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Each is KEYSPACE.MANIFEST.
+	Manifests     []string `protobuf:"bytes,1,rep,name=manifests,proto3" json:"manifests,omitempty"`
+	Next          string   `protobuf:"bytes,2,opt,name=next,proto3" json:"next,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *RootPage) Reset() {
 	*x = RootPage{}
-	mi := &file_sublet_v1_api_proto_msgTypes[28]
+	mi := &file_sublet_v1_api_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2078,7 +2502,7 @@ func (x *RootPage) String() string {
 func (*RootPage) ProtoMessage() {}
 
 func (x *RootPage) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[28]
+	mi := &file_sublet_v1_api_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2091,7 +2515,7 @@ func (x *RootPage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RootPage.ProtoReflect.Descriptor instead.
 func (*RootPage) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{28}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *RootPage) GetManifests() []string {
@@ -2123,7 +2547,7 @@ type LogsRequest struct {
 
 func (x *LogsRequest) Reset() {
 	*x = LogsRequest{}
-	mi := &file_sublet_v1_api_proto_msgTypes[29]
+	mi := &file_sublet_v1_api_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2135,7 +2559,7 @@ func (x *LogsRequest) String() string {
 func (*LogsRequest) ProtoMessage() {}
 
 func (x *LogsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[29]
+	mi := &file_sublet_v1_api_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2148,7 +2572,7 @@ func (x *LogsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LogsRequest.ProtoReflect.Descriptor instead.
 func (*LogsRequest) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{29}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{33}
 }
 
 func (x *LogsRequest) GetKeyspace() string {
@@ -2196,7 +2620,7 @@ type LogPage struct {
 
 func (x *LogPage) Reset() {
 	*x = LogPage{}
-	mi := &file_sublet_v1_api_proto_msgTypes[30]
+	mi := &file_sublet_v1_api_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2208,7 +2632,7 @@ func (x *LogPage) String() string {
 func (*LogPage) ProtoMessage() {}
 
 func (x *LogPage) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[30]
+	mi := &file_sublet_v1_api_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2221,7 +2645,7 @@ func (x *LogPage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LogPage.ProtoReflect.Descriptor instead.
 func (*LogPage) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{30}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{34}
 }
 
 func (x *LogPage) GetPieces() []*LogPiece {
@@ -2255,7 +2679,7 @@ type LogPiece struct {
 
 func (x *LogPiece) Reset() {
 	*x = LogPiece{}
-	mi := &file_sublet_v1_api_proto_msgTypes[31]
+	mi := &file_sublet_v1_api_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2267,7 +2691,7 @@ func (x *LogPiece) String() string {
 func (*LogPiece) ProtoMessage() {}
 
 func (x *LogPiece) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[31]
+	mi := &file_sublet_v1_api_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2280,7 +2704,7 @@ func (x *LogPiece) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LogPiece.ProtoReflect.Descriptor instead.
 func (*LogPiece) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{31}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{35}
 }
 
 func (x *LogPiece) GetIndex() uint32 {
@@ -2340,15 +2764,17 @@ func (x *LogPiece) GetOffset() uint64 {
 }
 
 type TraceRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	TraceId       string                 `protobuf:"bytes,1,opt,name=trace_id,json=traceId,proto3" json:"trace_id,omitempty"`
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	TraceId string                 `protobuf:"bytes,1,opt,name=trace_id,json=traceId,proto3" json:"trace_id,omitempty"`
+	// The move that it is of. Only admins may leave it out.
+	Move          string `protobuf:"bytes,2,opt,name=move,proto3" json:"move,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *TraceRequest) Reset() {
 	*x = TraceRequest{}
-	mi := &file_sublet_v1_api_proto_msgTypes[32]
+	mi := &file_sublet_v1_api_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2360,7 +2786,7 @@ func (x *TraceRequest) String() string {
 func (*TraceRequest) ProtoMessage() {}
 
 func (x *TraceRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[32]
+	mi := &file_sublet_v1_api_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2373,12 +2799,19 @@ func (x *TraceRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TraceRequest.ProtoReflect.Descriptor instead.
 func (*TraceRequest) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{32}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{36}
 }
 
 func (x *TraceRequest) GetTraceId() string {
 	if x != nil {
 		return x.TraceId
+	}
+	return ""
+}
+
+func (x *TraceRequest) GetMove() string {
+	if x != nil {
+		return x.Move
 	}
 	return ""
 }
@@ -2393,7 +2826,7 @@ type Trace struct {
 
 func (x *Trace) Reset() {
 	*x = Trace{}
-	mi := &file_sublet_v1_api_proto_msgTypes[33]
+	mi := &file_sublet_v1_api_proto_msgTypes[37]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2405,7 +2838,7 @@ func (x *Trace) String() string {
 func (*Trace) ProtoMessage() {}
 
 func (x *Trace) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[33]
+	mi := &file_sublet_v1_api_proto_msgTypes[37]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2418,7 +2851,7 @@ func (x *Trace) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Trace.ProtoReflect.Descriptor instead.
 func (*Trace) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{33}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{37}
 }
 
 func (x *Trace) GetTraceId() string {
@@ -2453,7 +2886,7 @@ type Span struct {
 
 func (x *Span) Reset() {
 	*x = Span{}
-	mi := &file_sublet_v1_api_proto_msgTypes[34]
+	mi := &file_sublet_v1_api_proto_msgTypes[38]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2465,7 +2898,7 @@ func (x *Span) String() string {
 func (*Span) ProtoMessage() {}
 
 func (x *Span) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[34]
+	mi := &file_sublet_v1_api_proto_msgTypes[38]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2478,7 +2911,7 @@ func (x *Span) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Span.ProtoReflect.Descriptor instead.
 func (*Span) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{34}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{38}
 }
 
 func (x *Span) GetSpanId() string {
@@ -2558,7 +2991,7 @@ type Problem struct {
 
 func (x *Problem) Reset() {
 	*x = Problem{}
-	mi := &file_sublet_v1_api_proto_msgTypes[35]
+	mi := &file_sublet_v1_api_proto_msgTypes[39]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2570,7 +3003,7 @@ func (x *Problem) String() string {
 func (*Problem) ProtoMessage() {}
 
 func (x *Problem) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[35]
+	mi := &file_sublet_v1_api_proto_msgTypes[39]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2583,7 +3016,7 @@ func (x *Problem) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Problem.ProtoReflect.Descriptor instead.
 func (*Problem) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{35}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{39}
 }
 
 func (x *Problem) GetCode() uint32 {
@@ -2659,7 +3092,7 @@ const file_sublet_v1_api_proto_rawDesc = "" +
 	"\x03all\x18\x03 \x01(\bR\x03all\"=\n" +
 	"\vNameRequest\x12\x1a\n" +
 	"\bkeyspace\x18\x01 \x01(\tR\bkeyspace\x12\x12\n" +
-	"\x04name\x18\x02 \x01(\tR\x04name\"\xec\x02\n" +
+	"\x04name\x18\x02 \x01(\tR\x04name\"\x86\x03\n" +
 	"\x06Status\x12\x16\n" +
 	"\x06leader\x18\x01 \x01(\tR\x06leader\x12\x14\n" +
 	"\x05epoch\x18\x02 \x01(\x04R\x05epoch\x12\x18\n" +
@@ -2676,7 +3109,25 @@ const file_sublet_v1_api_proto_rawDesc = "" +
 	"\rmoves_running\x18\n" +
 	" \x01(\rR\fmovesRunning\x12\x16\n" +
 	"\x06paused\x18\v \x01(\bR\x06paused\x12\x16\n" +
-	"\x06events\x18\f \x01(\x04R\x06events\"\xe5\x02\n" +
+	"\x06events\x18\f \x01(\x04R\x06events\x12\x18\n" +
+	"\arelease\x18\r \x01(\tR\arelease\"9\n" +
+	"\tStoreList\x12,\n" +
+	"\x06stores\x18\x01 \x03(\v2\x14.sublet.v1.StoreViewR\x06stores\"\xab\x01\n" +
+	"\tStoreView\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
+	"\x05bytes\x18\x02 \x01(\x04R\x05bytes\x12\x1b\n" +
+	"\tmax_bytes\x18\x03 \x01(\x04R\bmaxBytes\x12\x1a\n" +
+	"\breplicas\x18\x04 \x01(\rR\breplicas\x12\x18\n" +
+	"\alagging\x18\x05 \x03(\tR\alagging\x12!\n" +
+	"\fdrops_oldest\x18\x06 \x01(\bR\vdropsOldest\"9\n" +
+	"\aCheckup\x12.\n" +
+	"\bfindings\x18\x01 \x03(\v2\x12.sublet.v1.FindingR\bfindings\"\x8f\x01\n" +
+	"\aFinding\x12\x16\n" +
+	"\x06member\x18\x01 \x01(\tR\x06member\x12\x14\n" +
+	"\x05check\x18\x02 \x01(\tR\x05check\x12,\n" +
+	"\averdict\x18\x03 \x01(\x0e2\x12.sublet.v1.VerdictR\averdict\x12\x16\n" +
+	"\x06detail\x18\x04 \x01(\tR\x06detail\x12\x10\n" +
+	"\x03fix\x18\x05 \x01(\tR\x03fix\"\xff\x02\n" +
 	"\n" +
 	"MemberView\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12,\n" +
@@ -2692,7 +3143,8 @@ const file_sublet_v1_api_proto_rawDesc = "" +
 	"placements\x12\x16\n" +
 	"\x06guests\x18\n" +
 	" \x01(\rR\x06guests\x12%\n" +
-	"\x04load\x18\v \x01(\v2\x11.sublet.v1.SampleR\x04load\"Q\n" +
+	"\x04load\x18\v \x01(\v2\x11.sublet.v1.SampleR\x04load\x12\x18\n" +
+	"\aremoved\x18\f \x01(\bR\aremoved\"Q\n" +
 	"\n" +
 	"MemberPage\x12/\n" +
 	"\amembers\x18\x01 \x03(\v2\x15.sublet.v1.MemberViewR\amembers\x12\x12\n" +
@@ -2781,12 +3233,17 @@ const file_sublet_v1_api_proto_rawDesc = "" +
 	"\x05moves\x18\x01 \x03(\v2\x0f.sublet.v1.MoveR\x05moves\x12\x12\n" +
 	"\x04next\x18\x02 \x01(\tR\x04next\"%\n" +
 	"\rEventsRequest\x12\x14\n" +
-	"\x05after\x18\x01 \x01(\x04R\x05after\"5\n" +
+	"\x05after\x18\x01 \x01(\x04R\x05after\"O\n" +
 	"\tEventPage\x12(\n" +
-	"\x06events\x18\x01 \x03(\v2\x10.sublet.v1.EventR\x06events\"B\n" +
+	"\x06events\x18\x01 \x03(\v2\x10.sublet.v1.EventR\x06events\x12\x18\n" +
+	"\athrough\x18\x02 \x01(\x04R\athrough\"\xb8\x01\n" +
 	"\fGrantRequest\x12\x16\n" +
-	"\x06caller\x18\x01 \x01(\tR\x06caller\x12\x1a\n" +
-	"\bmanifest\x18\x02 \x01(\tR\bmanifest\"&\n" +
+	"\x06caller\x18\x01 \x01(\tR\x06caller\x12)\n" +
+	"\x06access\x18\x02 \x01(\x0e2\x11.sublet.v1.AccessR\x06access\x12\x1a\n" +
+	"\bkeyspace\x18\x03 \x01(\tR\bkeyspace\x12\x1a\n" +
+	"\bmanifest\x18\x04 \x01(\tR\bmanifest\x12\x12\n" +
+	"\x04move\x18\x05 \x01(\tR\x04move\x12\x19\n" +
+	"\btrace_id\x18\x06 \x01(\tR\atraceId\"&\n" +
 	"\n" +
 	"GrantReply\x12\x18\n" +
 	"\agranted\x18\x01 \x01(\bR\agranted\"<\n" +
@@ -2811,9 +3268,10 @@ const file_sublet_v1_api_proto_rawDesc = "" +
 	"\x04data\x18\x05 \x01(\fR\x04data\x12*\n" +
 	"\x02at\x18\x06 \x01(\v2\x1a.google.protobuf.TimestampR\x02at\x12\x10\n" +
 	"\x03run\x18\a \x01(\tR\x03run\x12\x16\n" +
-	"\x06offset\x18\b \x01(\x04R\x06offset\")\n" +
+	"\x06offset\x18\b \x01(\x04R\x06offset\"=\n" +
 	"\fTraceRequest\x12\x19\n" +
-	"\btrace_id\x18\x01 \x01(\tR\atraceId\"I\n" +
+	"\btrace_id\x18\x01 \x01(\tR\atraceId\x12\x12\n" +
+	"\x04move\x18\x02 \x01(\tR\x04move\"I\n" +
 	"\x05Trace\x12\x19\n" +
 	"\btrace_id\x18\x01 \x01(\tR\atraceId\x12%\n" +
 	"\x05spans\x18\x02 \x03(\v2\x0f.sublet.v1.SpanR\x05spans\"\xf8\x02\n" +
@@ -2846,7 +3304,19 @@ const file_sublet_v1_api_proto_rawDesc = "" +
 	"\vCORDON_LIFT\x10\x01\x12\x0e\n" +
 	"\n" +
 	"CORDON_SET\x10\x02\x12\x10\n" +
-	"\fCORDON_DRAIN\x10\x03*l\n" +
+	"\fCORDON_DRAIN\x10\x03*V\n" +
+	"\aVerdict\x12\x17\n" +
+	"\x13VERDICT_UNSPECIFIED\x10\x00\x12\x0e\n" +
+	"\n" +
+	"VERDICT_OK\x10\x01\x12\x10\n" +
+	"\fVERDICT_WARN\x10\x02\x12\x10\n" +
+	"\fVERDICT_FAIL\x10\x03*h\n" +
+	"\x06Access\x12\x16\n" +
+	"\x12ACCESS_UNSPECIFIED\x10\x00\x12\x0f\n" +
+	"\vACCESS_LOGS\x10\x01\x12\x10\n" +
+	"\fACCESS_FILES\x10\x02\x12\x11\n" +
+	"\rACCESS_UPLOAD\x10\x03\x12\x10\n" +
+	"\fACCESS_TRACE\x10\x04*l\n" +
 	"\tLogStream\x12\x1a\n" +
 	"\x16LOG_STREAM_UNSPECIFIED\x10\x00\x12\x15\n" +
 	"\x11LOG_STREAM_STDOUT\x10\x01\x12\x15\n" +
@@ -2865,99 +3335,109 @@ func file_sublet_v1_api_proto_rawDescGZIP() []byte {
 	return file_sublet_v1_api_proto_rawDescData
 }
 
-var file_sublet_v1_api_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_sublet_v1_api_proto_msgTypes = make([]protoimpl.MessageInfo, 39)
+var file_sublet_v1_api_proto_enumTypes = make([]protoimpl.EnumInfo, 4)
+var file_sublet_v1_api_proto_msgTypes = make([]protoimpl.MessageInfo, 43)
 var file_sublet_v1_api_proto_goTypes = []any{
 	(Cordon)(0),                   // 0: sublet.v1.Cordon
-	(LogStream)(0),                // 1: sublet.v1.LogStream
-	(*ApplyRequest)(nil),          // 2: sublet.v1.ApplyRequest
-	(*Definition)(nil),            // 3: sublet.v1.Definition
-	(*DeleteRequest)(nil),         // 4: sublet.v1.DeleteRequest
-	(*MoveRequest)(nil),           // 5: sublet.v1.MoveRequest
-	(*PinRequest)(nil),            // 6: sublet.v1.PinRequest
-	(*CordonRequest)(nil),         // 7: sublet.v1.CordonRequest
-	(*SetRequest)(nil),            // 8: sublet.v1.SetRequest
-	(*ListRequest)(nil),           // 9: sublet.v1.ListRequest
-	(*NameRequest)(nil),           // 10: sublet.v1.NameRequest
-	(*Status)(nil),                // 11: sublet.v1.Status
-	(*MemberView)(nil),            // 12: sublet.v1.MemberView
-	(*MemberPage)(nil),            // 13: sublet.v1.MemberPage
-	(*WorkView)(nil),              // 14: sublet.v1.WorkView
-	(*PlacementView)(nil),         // 15: sublet.v1.PlacementView
-	(*WorkPage)(nil),              // 16: sublet.v1.WorkPage
-	(*WorkDetail)(nil),            // 17: sublet.v1.WorkDetail
-	(*Explanation)(nil),           // 18: sublet.v1.Explanation
-	(*PlacementExplanation)(nil),  // 19: sublet.v1.PlacementExplanation
-	(*Candidate)(nil),             // 20: sublet.v1.Candidate
-	(*SchedView)(nil),             // 21: sublet.v1.SchedView
-	(*SchedNote)(nil),             // 22: sublet.v1.SchedNote
-	(*SettingView)(nil),           // 23: sublet.v1.SettingView
-	(*SettingList)(nil),           // 24: sublet.v1.SettingList
-	(*MovePage)(nil),              // 25: sublet.v1.MovePage
-	(*EventsRequest)(nil),         // 26: sublet.v1.EventsRequest
-	(*EventPage)(nil),             // 27: sublet.v1.EventPage
-	(*GrantRequest)(nil),          // 28: sublet.v1.GrantRequest
-	(*GrantReply)(nil),            // 29: sublet.v1.GrantReply
-	(*RootPage)(nil),              // 30: sublet.v1.RootPage
-	(*LogsRequest)(nil),           // 31: sublet.v1.LogsRequest
-	(*LogPage)(nil),               // 32: sublet.v1.LogPage
-	(*LogPiece)(nil),              // 33: sublet.v1.LogPiece
-	(*TraceRequest)(nil),          // 34: sublet.v1.TraceRequest
-	(*Trace)(nil),                 // 35: sublet.v1.Trace
-	(*Span)(nil),                  // 36: sublet.v1.Span
-	(*Problem)(nil),               // 37: sublet.v1.Problem
-	nil,                           // 38: sublet.v1.SetRequest.ValuesEntry
-	nil,                           // 39: sublet.v1.Candidate.TermsEntry
-	nil,                           // 40: sublet.v1.Span.AttributesEntry
-	(*Program)(nil),               // 41: sublet.v1.Program
-	(*Spec)(nil),                  // 42: sublet.v1.Spec
-	(MemberState)(0),              // 43: sublet.v1.MemberState
-	(*Facts)(nil),                 // 44: sublet.v1.Facts
-	(*Needs)(nil),                 // 45: sublet.v1.Needs
-	(*Sample)(nil),                // 46: sublet.v1.Sample
-	(PlacementState)(0),           // 47: sublet.v1.PlacementState
-	(*Snapshot)(nil),              // 48: sublet.v1.Snapshot
-	(*Move)(nil),                  // 49: sublet.v1.Move
-	(*Event)(nil),                 // 50: sublet.v1.Event
-	(*timestamppb.Timestamp)(nil), // 51: google.protobuf.Timestamp
+	(Verdict)(0),                  // 1: sublet.v1.Verdict
+	(Access)(0),                   // 2: sublet.v1.Access
+	(LogStream)(0),                // 3: sublet.v1.LogStream
+	(*ApplyRequest)(nil),          // 4: sublet.v1.ApplyRequest
+	(*Definition)(nil),            // 5: sublet.v1.Definition
+	(*DeleteRequest)(nil),         // 6: sublet.v1.DeleteRequest
+	(*MoveRequest)(nil),           // 7: sublet.v1.MoveRequest
+	(*PinRequest)(nil),            // 8: sublet.v1.PinRequest
+	(*CordonRequest)(nil),         // 9: sublet.v1.CordonRequest
+	(*SetRequest)(nil),            // 10: sublet.v1.SetRequest
+	(*ListRequest)(nil),           // 11: sublet.v1.ListRequest
+	(*NameRequest)(nil),           // 12: sublet.v1.NameRequest
+	(*Status)(nil),                // 13: sublet.v1.Status
+	(*StoreList)(nil),             // 14: sublet.v1.StoreList
+	(*StoreView)(nil),             // 15: sublet.v1.StoreView
+	(*Checkup)(nil),               // 16: sublet.v1.Checkup
+	(*Finding)(nil),               // 17: sublet.v1.Finding
+	(*MemberView)(nil),            // 18: sublet.v1.MemberView
+	(*MemberPage)(nil),            // 19: sublet.v1.MemberPage
+	(*WorkView)(nil),              // 20: sublet.v1.WorkView
+	(*PlacementView)(nil),         // 21: sublet.v1.PlacementView
+	(*WorkPage)(nil),              // 22: sublet.v1.WorkPage
+	(*WorkDetail)(nil),            // 23: sublet.v1.WorkDetail
+	(*Explanation)(nil),           // 24: sublet.v1.Explanation
+	(*PlacementExplanation)(nil),  // 25: sublet.v1.PlacementExplanation
+	(*Candidate)(nil),             // 26: sublet.v1.Candidate
+	(*SchedView)(nil),             // 27: sublet.v1.SchedView
+	(*SchedNote)(nil),             // 28: sublet.v1.SchedNote
+	(*SettingView)(nil),           // 29: sublet.v1.SettingView
+	(*SettingList)(nil),           // 30: sublet.v1.SettingList
+	(*MovePage)(nil),              // 31: sublet.v1.MovePage
+	(*EventsRequest)(nil),         // 32: sublet.v1.EventsRequest
+	(*EventPage)(nil),             // 33: sublet.v1.EventPage
+	(*GrantRequest)(nil),          // 34: sublet.v1.GrantRequest
+	(*GrantReply)(nil),            // 35: sublet.v1.GrantReply
+	(*RootPage)(nil),              // 36: sublet.v1.RootPage
+	(*LogsRequest)(nil),           // 37: sublet.v1.LogsRequest
+	(*LogPage)(nil),               // 38: sublet.v1.LogPage
+	(*LogPiece)(nil),              // 39: sublet.v1.LogPiece
+	(*TraceRequest)(nil),          // 40: sublet.v1.TraceRequest
+	(*Trace)(nil),                 // 41: sublet.v1.Trace
+	(*Span)(nil),                  // 42: sublet.v1.Span
+	(*Problem)(nil),               // 43: sublet.v1.Problem
+	nil,                           // 44: sublet.v1.SetRequest.ValuesEntry
+	nil,                           // 45: sublet.v1.Candidate.TermsEntry
+	nil,                           // 46: sublet.v1.Span.AttributesEntry
+	(*Program)(nil),               // 47: sublet.v1.Program
+	(*Spec)(nil),                  // 48: sublet.v1.Spec
+	(MemberState)(0),              // 49: sublet.v1.MemberState
+	(*Facts)(nil),                 // 50: sublet.v1.Facts
+	(*Needs)(nil),                 // 51: sublet.v1.Needs
+	(*Sample)(nil),                // 52: sublet.v1.Sample
+	(PlacementState)(0),           // 53: sublet.v1.PlacementState
+	(*Snapshot)(nil),              // 54: sublet.v1.Snapshot
+	(*Move)(nil),                  // 55: sublet.v1.Move
+	(*Event)(nil),                 // 56: sublet.v1.Event
+	(*timestamppb.Timestamp)(nil), // 57: google.protobuf.Timestamp
 }
 var file_sublet_v1_api_proto_depIdxs = []int32{
-	3,  // 0: sublet.v1.ApplyRequest.definitions:type_name -> sublet.v1.Definition
-	41, // 1: sublet.v1.Definition.program:type_name -> sublet.v1.Program
-	42, // 2: sublet.v1.Definition.spec:type_name -> sublet.v1.Spec
+	5,  // 0: sublet.v1.ApplyRequest.definitions:type_name -> sublet.v1.Definition
+	47, // 1: sublet.v1.Definition.program:type_name -> sublet.v1.Program
+	48, // 2: sublet.v1.Definition.spec:type_name -> sublet.v1.Spec
 	0,  // 3: sublet.v1.CordonRequest.cordon:type_name -> sublet.v1.Cordon
-	38, // 4: sublet.v1.SetRequest.values:type_name -> sublet.v1.SetRequest.ValuesEntry
-	43, // 5: sublet.v1.MemberView.state:type_name -> sublet.v1.MemberState
-	44, // 6: sublet.v1.MemberView.facts:type_name -> sublet.v1.Facts
-	45, // 7: sublet.v1.MemberView.booked:type_name -> sublet.v1.Needs
-	46, // 8: sublet.v1.MemberView.load:type_name -> sublet.v1.Sample
-	12, // 9: sublet.v1.MemberPage.members:type_name -> sublet.v1.MemberView
-	15, // 10: sublet.v1.WorkView.placements:type_name -> sublet.v1.PlacementView
-	47, // 11: sublet.v1.PlacementView.state:type_name -> sublet.v1.PlacementState
-	48, // 12: sublet.v1.PlacementView.snapshot:type_name -> sublet.v1.Snapshot
-	14, // 13: sublet.v1.WorkPage.work:type_name -> sublet.v1.WorkView
-	15, // 14: sublet.v1.WorkDetail.placements:type_name -> sublet.v1.PlacementView
-	41, // 15: sublet.v1.WorkDetail.program:type_name -> sublet.v1.Program
-	42, // 16: sublet.v1.WorkDetail.spec:type_name -> sublet.v1.Spec
-	19, // 17: sublet.v1.Explanation.placements:type_name -> sublet.v1.PlacementExplanation
-	47, // 18: sublet.v1.PlacementExplanation.state:type_name -> sublet.v1.PlacementState
-	20, // 19: sublet.v1.PlacementExplanation.candidates:type_name -> sublet.v1.Candidate
-	39, // 20: sublet.v1.Candidate.terms:type_name -> sublet.v1.Candidate.TermsEntry
-	22, // 21: sublet.v1.SchedView.notes:type_name -> sublet.v1.SchedNote
-	23, // 22: sublet.v1.SettingList.settings:type_name -> sublet.v1.SettingView
-	49, // 23: sublet.v1.MovePage.moves:type_name -> sublet.v1.Move
-	50, // 24: sublet.v1.EventPage.events:type_name -> sublet.v1.Event
-	33, // 25: sublet.v1.LogPage.pieces:type_name -> sublet.v1.LogPiece
-	1,  // 26: sublet.v1.LogPiece.stream:type_name -> sublet.v1.LogStream
-	51, // 27: sublet.v1.LogPiece.at:type_name -> google.protobuf.Timestamp
-	36, // 28: sublet.v1.Trace.spans:type_name -> sublet.v1.Span
-	51, // 29: sublet.v1.Span.started_at:type_name -> google.protobuf.Timestamp
-	40, // 30: sublet.v1.Span.attributes:type_name -> sublet.v1.Span.AttributesEntry
-	31, // [31:31] is the sub-list for method output_type
-	31, // [31:31] is the sub-list for method input_type
-	31, // [31:31] is the sub-list for extension type_name
-	31, // [31:31] is the sub-list for extension extendee
-	0,  // [0:31] is the sub-list for field type_name
+	44, // 4: sublet.v1.SetRequest.values:type_name -> sublet.v1.SetRequest.ValuesEntry
+	15, // 5: sublet.v1.StoreList.stores:type_name -> sublet.v1.StoreView
+	17, // 6: sublet.v1.Checkup.findings:type_name -> sublet.v1.Finding
+	1,  // 7: sublet.v1.Finding.verdict:type_name -> sublet.v1.Verdict
+	49, // 8: sublet.v1.MemberView.state:type_name -> sublet.v1.MemberState
+	50, // 9: sublet.v1.MemberView.facts:type_name -> sublet.v1.Facts
+	51, // 10: sublet.v1.MemberView.booked:type_name -> sublet.v1.Needs
+	52, // 11: sublet.v1.MemberView.load:type_name -> sublet.v1.Sample
+	18, // 12: sublet.v1.MemberPage.members:type_name -> sublet.v1.MemberView
+	21, // 13: sublet.v1.WorkView.placements:type_name -> sublet.v1.PlacementView
+	53, // 14: sublet.v1.PlacementView.state:type_name -> sublet.v1.PlacementState
+	54, // 15: sublet.v1.PlacementView.snapshot:type_name -> sublet.v1.Snapshot
+	20, // 16: sublet.v1.WorkPage.work:type_name -> sublet.v1.WorkView
+	21, // 17: sublet.v1.WorkDetail.placements:type_name -> sublet.v1.PlacementView
+	47, // 18: sublet.v1.WorkDetail.program:type_name -> sublet.v1.Program
+	48, // 19: sublet.v1.WorkDetail.spec:type_name -> sublet.v1.Spec
+	25, // 20: sublet.v1.Explanation.placements:type_name -> sublet.v1.PlacementExplanation
+	53, // 21: sublet.v1.PlacementExplanation.state:type_name -> sublet.v1.PlacementState
+	26, // 22: sublet.v1.PlacementExplanation.candidates:type_name -> sublet.v1.Candidate
+	45, // 23: sublet.v1.Candidate.terms:type_name -> sublet.v1.Candidate.TermsEntry
+	28, // 24: sublet.v1.SchedView.notes:type_name -> sublet.v1.SchedNote
+	29, // 25: sublet.v1.SettingList.settings:type_name -> sublet.v1.SettingView
+	55, // 26: sublet.v1.MovePage.moves:type_name -> sublet.v1.Move
+	56, // 27: sublet.v1.EventPage.events:type_name -> sublet.v1.Event
+	2,  // 28: sublet.v1.GrantRequest.access:type_name -> sublet.v1.Access
+	39, // 29: sublet.v1.LogPage.pieces:type_name -> sublet.v1.LogPiece
+	3,  // 30: sublet.v1.LogPiece.stream:type_name -> sublet.v1.LogStream
+	57, // 31: sublet.v1.LogPiece.at:type_name -> google.protobuf.Timestamp
+	42, // 32: sublet.v1.Trace.spans:type_name -> sublet.v1.Span
+	57, // 33: sublet.v1.Span.started_at:type_name -> google.protobuf.Timestamp
+	46, // 34: sublet.v1.Span.attributes:type_name -> sublet.v1.Span.AttributesEntry
+	35, // [35:35] is the sub-list for method output_type
+	35, // [35:35] is the sub-list for method input_type
+	35, // [35:35] is the sub-list for extension type_name
+	35, // [35:35] is the sub-list for extension extendee
+	0,  // [0:35] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_api_proto_init() }
@@ -2967,14 +3447,14 @@ func file_sublet_v1_api_proto_init() {
 	}
 	file_sublet_v1_document_proto_init()
 	file_sublet_v1_member_proto_init()
-	file_sublet_v1_api_proto_msgTypes[29].OneofWrappers = []any{}
+	file_sublet_v1_api_proto_msgTypes[33].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_sublet_v1_api_proto_rawDesc), len(file_sublet_v1_api_proto_rawDesc)),
-			NumEnums:      2,
-			NumMessages:   39,
+			NumEnums:      4,
+			NumMessages:   43,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

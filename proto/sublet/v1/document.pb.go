@@ -571,7 +571,9 @@ type Member struct {
 	// The longest lease that the member may be holding.
 	Lease *durationpb.Duration `protobuf:"bytes,7,opt,name=lease,proto3" json:"lease,omitempty"`
 	// Directories that it may delete. An entry goes once a beat shows that it was seen.
-	Releases      []*Release `protobuf:"bytes,8,rep,name=releases,proto3" json:"releases,omitempty"`
+	Releases []*Release `protobuf:"bytes,8,rep,name=releases,proto3" json:"releases,omitempty"`
+	// It was revoked or has left, and is forgotten once nothing is placed on it.
+	Removed       bool `protobuf:"varint,9,opt,name=removed,proto3" json:"removed,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -662,6 +664,13 @@ func (x *Member) GetReleases() []*Release {
 	return nil
 }
 
+func (x *Member) GetRemoved() bool {
+	if x != nil {
+		return x.Removed
+	}
+	return false
+}
+
 // Facts are what an agent says about its member.
 type Facts struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -673,7 +682,17 @@ type Facts struct {
 	// The agent's release of sublet.
 	Release string `protobuf:"bytes,5,opt,name=release,proto3" json:"release,omitempty"`
 	// Why the member cannot run guests at present, if it cannot.
-	Fault         string `protobuf:"bytes,6,opt,name=fault,proto3" json:"fault,omitempty"`
+	Fault string `protobuf:"bytes,6,opt,name=fault,proto3" json:"fault,omitempty"`
+	// The user whose work runs there unconfined.
+	Owner       string       `protobuf:"bytes,7,opt,name=owner,proto3" json:"owner,omitempty"`
+	Confinement *Confinement `protobuf:"bytes,8,opt,name=confinement,proto3" json:"confinement,omitempty"`
+	// It joined by token, and does not run from the fleet's own home.
+	Enrolled bool   `protobuf:"varint,9,opt,name=enrolled,proto3" json:"enrolled,omitempty"`
+	Kernel   string `protobuf:"bytes,10,opt,name=kernel,proto3" json:"kernel,omitempty"`
+	// "v1", "v2" or "hybrid", or empty without cgroups.
+	Cgroups string `protobuf:"bytes,11,opt,name=cgroups,proto3" json:"cgroups,omitempty"`
+	// The least CPU weight on the way to the agent's cgroup, where 100 is ordinary. Zero if none applies.
+	CpuWeight     uint32 `protobuf:"varint,12,opt,name=cpu_weight,json=cpuWeight,proto3" json:"cpu_weight,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -750,6 +769,196 @@ func (x *Facts) GetFault() string {
 	return ""
 }
 
+func (x *Facts) GetOwner() string {
+	if x != nil {
+		return x.Owner
+	}
+	return ""
+}
+
+func (x *Facts) GetConfinement() *Confinement {
+	if x != nil {
+		return x.Confinement
+	}
+	return nil
+}
+
+func (x *Facts) GetEnrolled() bool {
+	if x != nil {
+		return x.Enrolled
+	}
+	return false
+}
+
+func (x *Facts) GetKernel() string {
+	if x != nil {
+		return x.Kernel
+	}
+	return ""
+}
+
+func (x *Facts) GetCgroups() string {
+	if x != nil {
+		return x.Cgroups
+	}
+	return ""
+}
+
+func (x *Facts) GetCpuWeight() uint32 {
+	if x != nil {
+		return x.CpuWeight
+	}
+	return 0
+}
+
+// Confinement is how a member holds in the work of users other than its owner. With neither uids nor namespaces, it takes no such work.
+type Confinement struct {
+	state      protoimpl.MessageState `protogen:"open.v1"`
+	Uids       bool                   `protobuf:"varint,1,opt,name=uids,proto3" json:"uids,omitempty"`
+	Namespaces bool                   `protobuf:"varint,2,opt,name=namespaces,proto3" json:"namespaces,omitempty"`
+	// The version of Landlock in use.
+	Landlock uint32 `protobuf:"varint,3,opt,name=landlock,proto3" json:"landlock,omitempty"`
+	// Connections are checked one by one, since this Landlock cannot guard abstract sockets.
+	Broker bool `protobuf:"varint,4,opt,name=broker,proto3" json:"broker,omitempty"`
+	// Why there is no confinement or less than there could be, and what would mend that.
+	Lack          string   `protobuf:"bytes,5,opt,name=lack,proto3" json:"lack,omitempty"`
+	Fix           string   `protobuf:"bytes,6,opt,name=fix,proto3" json:"fix,omitempty"`
+	Shares        []*Share `protobuf:"bytes,7,rep,name=shares,proto3" json:"shares,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Confinement) Reset() {
+	*x = Confinement{}
+	mi := &file_sublet_v1_document_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Confinement) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Confinement) ProtoMessage() {}
+
+func (x *Confinement) ProtoReflect() protoreflect.Message {
+	mi := &file_sublet_v1_document_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Confinement.ProtoReflect.Descriptor instead.
+func (*Confinement) Descriptor() ([]byte, []int) {
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *Confinement) GetUids() bool {
+	if x != nil {
+		return x.Uids
+	}
+	return false
+}
+
+func (x *Confinement) GetNamespaces() bool {
+	if x != nil {
+		return x.Namespaces
+	}
+	return false
+}
+
+func (x *Confinement) GetLandlock() uint32 {
+	if x != nil {
+		return x.Landlock
+	}
+	return 0
+}
+
+func (x *Confinement) GetBroker() bool {
+	if x != nil {
+		return x.Broker
+	}
+	return false
+}
+
+func (x *Confinement) GetLack() string {
+	if x != nil {
+		return x.Lack
+	}
+	return ""
+}
+
+func (x *Confinement) GetFix() string {
+	if x != nil {
+		return x.Fix
+	}
+	return ""
+}
+
+func (x *Confinement) GetShares() []*Share {
+	if x != nil {
+		return x.Shares
+	}
+	return nil
+}
+
+type Share struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Path          string                 `protobuf:"bytes,1,opt,name=path,proto3" json:"path,omitempty"`
+	Writable      bool                   `protobuf:"varint,2,opt,name=writable,proto3" json:"writable,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Share) Reset() {
+	*x = Share{}
+	mi := &file_sublet_v1_document_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Share) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Share) ProtoMessage() {}
+
+func (x *Share) ProtoReflect() protoreflect.Message {
+	mi := &file_sublet_v1_document_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Share.ProtoReflect.Descriptor instead.
+func (*Share) Descriptor() ([]byte, []int) {
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *Share) GetPath() string {
+	if x != nil {
+		return x.Path
+	}
+	return ""
+}
+
+func (x *Share) GetWritable() bool {
+	if x != nil {
+		return x.Writable
+	}
+	return false
+}
+
 type Release struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Directory     string                 `protobuf:"bytes,1,opt,name=directory,proto3" json:"directory,omitempty"`
@@ -760,7 +969,7 @@ type Release struct {
 
 func (x *Release) Reset() {
 	*x = Release{}
-	mi := &file_sublet_v1_document_proto_msgTypes[4]
+	mi := &file_sublet_v1_document_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -772,7 +981,7 @@ func (x *Release) String() string {
 func (*Release) ProtoMessage() {}
 
 func (x *Release) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[4]
+	mi := &file_sublet_v1_document_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -785,7 +994,7 @@ func (x *Release) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Release.ProtoReflect.Descriptor instead.
 func (*Release) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{4}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Release) GetDirectory() string {
@@ -823,15 +1032,17 @@ type Program struct {
 	Pack         bool     `protobuf:"varint,14,opt,name=pack,proto3" json:"pack,omitempty"`
 	Deleting     bool     `protobuf:"varint,15,opt,name=deleting,proto3" json:"deleting,omitempty"`
 	// The version that created it, which tells it from an earlier program of the same name.
-	Serial        uint64                 `protobuf:"varint,16,opt,name=serial,proto3" json:"serial,omitempty"`
-	CreatedAt     *timestamppb.Timestamp `protobuf:"bytes,17,opt,name=created_at,json=createdAt,proto3" json:"created_at,omitempty"`
+	Serial    uint64                 `protobuf:"varint,16,opt,name=serial,proto3" json:"serial,omitempty"`
+	CreatedAt *timestamppb.Timestamp `protobuf:"bytes,17,opt,name=created_at,json=createdAt,proto3" json:"created_at,omitempty"`
+	// Who last applied it, and so whose guests it runs as. The leader fills it in.
+	User          string `protobuf:"bytes,18,opt,name=user,proto3" json:"user,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Program) Reset() {
 	*x = Program{}
-	mi := &file_sublet_v1_document_proto_msgTypes[5]
+	mi := &file_sublet_v1_document_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -843,7 +1054,7 @@ func (x *Program) String() string {
 func (*Program) ProtoMessage() {}
 
 func (x *Program) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[5]
+	mi := &file_sublet_v1_document_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -856,7 +1067,7 @@ func (x *Program) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Program.ProtoReflect.Descriptor instead.
 func (*Program) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{5}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Program) GetKeyspace() string {
@@ -978,6 +1189,13 @@ func (x *Program) GetCreatedAt() *timestamppb.Timestamp {
 	return nil
 }
 
+func (x *Program) GetUser() string {
+	if x != nil {
+		return x.User
+	}
+	return ""
+}
+
 // Spec says what runs. It never changes: its id is derived from its content.
 type Spec struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
@@ -996,13 +1214,18 @@ type Spec struct {
 	Exclusive  bool    `protobuf:"varint,11,opt,name=exclusive,proto3" json:"exclusive,omitempty"`
 	// Zero turns snapshots off.
 	SnapshotEvery *durationpb.Duration `protobuf:"bytes,12,opt,name=snapshot_every,json=snapshotEvery,proto3" json:"snapshot_every,omitempty"`
+	// Secrets of its keyspace, each given as a variable.
+	Secrets []string `protobuf:"bytes,13,rep,name=secrets,proto3" json:"secrets,omitempty"`
+	// Its program's.
+	Keyspace      string `protobuf:"bytes,14,opt,name=keyspace,proto3" json:"keyspace,omitempty"`
+	User          string `protobuf:"bytes,15,opt,name=user,proto3" json:"user,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Spec) Reset() {
 	*x = Spec{}
-	mi := &file_sublet_v1_document_proto_msgTypes[6]
+	mi := &file_sublet_v1_document_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1014,7 +1237,7 @@ func (x *Spec) String() string {
 func (*Spec) ProtoMessage() {}
 
 func (x *Spec) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[6]
+	mi := &file_sublet_v1_document_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1027,7 +1250,7 @@ func (x *Spec) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Spec.ProtoReflect.Descriptor instead.
 func (*Spec) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{6}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Spec) GetId() string {
@@ -1114,6 +1337,27 @@ func (x *Spec) GetSnapshotEvery() *durationpb.Duration {
 	return nil
 }
 
+func (x *Spec) GetSecrets() []string {
+	if x != nil {
+		return x.Secrets
+	}
+	return nil
+}
+
+func (x *Spec) GetKeyspace() string {
+	if x != nil {
+		return x.Keyspace
+	}
+	return ""
+}
+
+func (x *Spec) GetUser() string {
+	if x != nil {
+		return x.User
+	}
+	return ""
+}
+
 type Needs struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	CpuMillis     uint32                 `protobuf:"varint,1,opt,name=cpu_millis,json=cpuMillis,proto3" json:"cpu_millis,omitempty"`
@@ -1126,7 +1370,7 @@ type Needs struct {
 
 func (x *Needs) Reset() {
 	*x = Needs{}
-	mi := &file_sublet_v1_document_proto_msgTypes[7]
+	mi := &file_sublet_v1_document_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1138,7 +1382,7 @@ func (x *Needs) String() string {
 func (*Needs) ProtoMessage() {}
 
 func (x *Needs) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[7]
+	mi := &file_sublet_v1_document_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1151,7 +1395,7 @@ func (x *Needs) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Needs.ProtoReflect.Descriptor instead.
 func (*Needs) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{7}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Needs) GetCpuMillis() uint32 {
@@ -1194,7 +1438,7 @@ type Ready struct {
 
 func (x *Ready) Reset() {
 	*x = Ready{}
-	mi := &file_sublet_v1_document_proto_msgTypes[8]
+	mi := &file_sublet_v1_document_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1206,7 +1450,7 @@ func (x *Ready) String() string {
 func (*Ready) ProtoMessage() {}
 
 func (x *Ready) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[8]
+	mi := &file_sublet_v1_document_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1219,7 +1463,7 @@ func (x *Ready) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Ready.ProtoReflect.Descriptor instead.
 func (*Ready) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{8}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Ready) GetPort() uint32 {
@@ -1247,7 +1491,7 @@ type Stop struct {
 
 func (x *Stop) Reset() {
 	*x = Stop{}
-	mi := &file_sublet_v1_document_proto_msgTypes[9]
+	mi := &file_sublet_v1_document_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1259,7 +1503,7 @@ func (x *Stop) String() string {
 func (*Stop) ProtoMessage() {}
 
 func (x *Stop) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[9]
+	mi := &file_sublet_v1_document_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1272,7 +1516,7 @@ func (x *Stop) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Stop.ProtoReflect.Descriptor instead.
 func (*Stop) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{9}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *Stop) GetSignal() string {
@@ -1320,7 +1564,7 @@ type Placement struct {
 
 func (x *Placement) Reset() {
 	*x = Placement{}
-	mi := &file_sublet_v1_document_proto_msgTypes[10]
+	mi := &file_sublet_v1_document_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1332,7 +1576,7 @@ func (x *Placement) String() string {
 func (*Placement) ProtoMessage() {}
 
 func (x *Placement) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[10]
+	mi := &file_sublet_v1_document_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1345,7 +1589,7 @@ func (x *Placement) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Placement.ProtoReflect.Descriptor instead.
 func (*Placement) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{10}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Placement) GetKeyspace() string {
@@ -1479,7 +1723,7 @@ type Directory struct {
 
 func (x *Directory) Reset() {
 	*x = Directory{}
-	mi := &file_sublet_v1_document_proto_msgTypes[11]
+	mi := &file_sublet_v1_document_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1491,7 +1735,7 @@ func (x *Directory) String() string {
 func (*Directory) ProtoMessage() {}
 
 func (x *Directory) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[11]
+	mi := &file_sublet_v1_document_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1504,7 +1748,7 @@ func (x *Directory) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Directory.ProtoReflect.Descriptor instead.
 func (*Directory) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{11}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Directory) GetName() string {
@@ -1559,7 +1803,7 @@ type Holder struct {
 
 func (x *Holder) Reset() {
 	*x = Holder{}
-	mi := &file_sublet_v1_document_proto_msgTypes[12]
+	mi := &file_sublet_v1_document_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1571,7 +1815,7 @@ func (x *Holder) String() string {
 func (*Holder) ProtoMessage() {}
 
 func (x *Holder) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[12]
+	mi := &file_sublet_v1_document_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1584,7 +1828,7 @@ func (x *Holder) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Holder.ProtoReflect.Descriptor instead.
 func (*Holder) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{12}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Holder) GetMember() string {
@@ -1616,7 +1860,7 @@ type Snapshot struct {
 
 func (x *Snapshot) Reset() {
 	*x = Snapshot{}
-	mi := &file_sublet_v1_document_proto_msgTypes[13]
+	mi := &file_sublet_v1_document_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1628,7 +1872,7 @@ func (x *Snapshot) String() string {
 func (*Snapshot) ProtoMessage() {}
 
 func (x *Snapshot) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[13]
+	mi := &file_sublet_v1_document_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1641,7 +1885,7 @@ func (x *Snapshot) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Snapshot.ProtoReflect.Descriptor instead.
 func (*Snapshot) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{13}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *Snapshot) GetManifest() string {
@@ -1717,7 +1961,7 @@ type Move struct {
 
 func (x *Move) Reset() {
 	*x = Move{}
-	mi := &file_sublet_v1_document_proto_msgTypes[14]
+	mi := &file_sublet_v1_document_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1729,7 +1973,7 @@ func (x *Move) String() string {
 func (*Move) ProtoMessage() {}
 
 func (x *Move) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[14]
+	mi := &file_sublet_v1_document_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1742,7 +1986,7 @@ func (x *Move) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Move.ProtoReflect.Descriptor instead.
 func (*Move) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{14}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *Move) GetId() string {
@@ -1895,7 +2139,7 @@ type Leg struct {
 
 func (x *Leg) Reset() {
 	*x = Leg{}
-	mi := &file_sublet_v1_document_proto_msgTypes[15]
+	mi := &file_sublet_v1_document_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1907,7 +2151,7 @@ func (x *Leg) String() string {
 func (*Leg) ProtoMessage() {}
 
 func (x *Leg) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[15]
+	mi := &file_sublet_v1_document_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1920,7 +2164,7 @@ func (x *Leg) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Leg.ProtoReflect.Descriptor instead.
 func (*Leg) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{15}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *Leg) GetPlacement() string {
@@ -1976,7 +2220,7 @@ type StepStart struct {
 
 func (x *StepStart) Reset() {
 	*x = StepStart{}
-	mi := &file_sublet_v1_document_proto_msgTypes[16]
+	mi := &file_sublet_v1_document_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1988,7 +2232,7 @@ func (x *StepStart) String() string {
 func (*StepStart) ProtoMessage() {}
 
 func (x *StepStart) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[16]
+	mi := &file_sublet_v1_document_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2001,7 +2245,7 @@ func (x *StepStart) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StepStart.ProtoReflect.Descriptor instead.
 func (*StepStart) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{16}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *StepStart) GetStep() MoveStep {
@@ -2046,7 +2290,7 @@ type Event struct {
 
 func (x *Event) Reset() {
 	*x = Event{}
-	mi := &file_sublet_v1_document_proto_msgTypes[17]
+	mi := &file_sublet_v1_document_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2058,7 +2302,7 @@ func (x *Event) String() string {
 func (*Event) ProtoMessage() {}
 
 func (x *Event) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[17]
+	mi := &file_sublet_v1_document_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2071,7 +2315,7 @@ func (x *Event) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Event.ProtoReflect.Descriptor instead.
 func (*Event) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{17}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *Event) GetNumber() uint64 {
@@ -2155,7 +2399,7 @@ type Outbox struct {
 
 func (x *Outbox) Reset() {
 	*x = Outbox{}
-	mi := &file_sublet_v1_document_proto_msgTypes[18]
+	mi := &file_sublet_v1_document_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2167,7 +2411,7 @@ func (x *Outbox) String() string {
 func (*Outbox) ProtoMessage() {}
 
 func (x *Outbox) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[18]
+	mi := &file_sublet_v1_document_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2180,7 +2424,7 @@ func (x *Outbox) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Outbox.ProtoReflect.Descriptor instead.
 func (*Outbox) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{18}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *Outbox) GetVersion() uint64 {
@@ -2209,7 +2453,7 @@ type Receipt struct {
 
 func (x *Receipt) Reset() {
 	*x = Receipt{}
-	mi := &file_sublet_v1_document_proto_msgTypes[19]
+	mi := &file_sublet_v1_document_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2221,7 +2465,7 @@ func (x *Receipt) String() string {
 func (*Receipt) ProtoMessage() {}
 
 func (x *Receipt) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[19]
+	mi := &file_sublet_v1_document_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2234,7 +2478,7 @@ func (x *Receipt) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Receipt.ProtoReflect.Descriptor instead.
 func (*Receipt) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{19}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *Receipt) GetKey() string {
@@ -2262,14 +2506,17 @@ type WriteReply struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Effects []*Effect              `protobuf:"bytes,1,rep,name=effects,proto3" json:"effects,omitempty"`
 	// The move that the write started.
-	Move          string `protobuf:"bytes,2,opt,name=move,proto3" json:"move,omitempty"`
+	Move string `protobuf:"bytes,2,opt,name=move,proto3" json:"move,omitempty"`
+	// What an invite or an enrolment made.
+	Invitation    *Invitation `protobuf:"bytes,3,opt,name=invitation,proto3" json:"invitation,omitempty"`
+	Identity      *Identity   `protobuf:"bytes,4,opt,name=identity,proto3" json:"identity,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *WriteReply) Reset() {
 	*x = WriteReply{}
-	mi := &file_sublet_v1_document_proto_msgTypes[20]
+	mi := &file_sublet_v1_document_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2281,7 +2528,7 @@ func (x *WriteReply) String() string {
 func (*WriteReply) ProtoMessage() {}
 
 func (x *WriteReply) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[20]
+	mi := &file_sublet_v1_document_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2294,7 +2541,7 @@ func (x *WriteReply) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WriteReply.ProtoReflect.Descriptor instead.
 func (*WriteReply) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{20}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *WriteReply) GetEffects() []*Effect {
@@ -2311,6 +2558,20 @@ func (x *WriteReply) GetMove() string {
 	return ""
 }
 
+func (x *WriteReply) GetInvitation() *Invitation {
+	if x != nil {
+		return x.Invitation
+	}
+	return nil
+}
+
+func (x *WriteReply) GetIdentity() *Identity {
+	if x != nil {
+		return x.Identity
+	}
+	return nil
+}
+
 type Effect struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
@@ -2323,7 +2584,7 @@ type Effect struct {
 
 func (x *Effect) Reset() {
 	*x = Effect{}
-	mi := &file_sublet_v1_document_proto_msgTypes[21]
+	mi := &file_sublet_v1_document_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2335,7 +2596,7 @@ func (x *Effect) String() string {
 func (*Effect) ProtoMessage() {}
 
 func (x *Effect) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[21]
+	mi := &file_sublet_v1_document_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2348,7 +2609,7 @@ func (x *Effect) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Effect.ProtoReflect.Descriptor instead.
 func (*Effect) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{21}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *Effect) GetName() string {
@@ -2384,7 +2645,7 @@ type Announcement struct {
 
 func (x *Announcement) Reset() {
 	*x = Announcement{}
-	mi := &file_sublet_v1_document_proto_msgTypes[22]
+	mi := &file_sublet_v1_document_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2396,7 +2657,7 @@ func (x *Announcement) String() string {
 func (*Announcement) ProtoMessage() {}
 
 func (x *Announcement) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[22]
+	mi := &file_sublet_v1_document_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2409,7 +2670,7 @@ func (x *Announcement) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Announcement.ProtoReflect.Descriptor instead.
 func (*Announcement) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{22}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *Announcement) GetLeader() string {
@@ -2437,7 +2698,7 @@ var File_sublet_v1_document_proto protoreflect.FileDescriptor
 
 const file_sublet_v1_document_proto_rawDesc = "" +
 	"\n" +
-	"\x18sublet/v1/document.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xcc\x01\n" +
+	"\x18sublet/v1/document.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x15sublet/v1/trust.proto\"\xcc\x01\n" +
 	"\x04Head\x12\x16\n" +
 	"\x06format\x18\x01 \x01(\rR\x06format\x12 \n" +
 	"\vincarnation\x18\x02 \x01(\tR\vincarnation\x12\x14\n" +
@@ -2451,7 +2712,7 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\x06values\x18\x01 \x03(\v2\x1f.sublet.v1.Settings.ValuesEntryR\x06values\x1a9\n" +
 	"\vValuesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x9f\x02\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xb9\x02\n" +
 	"\x06Member\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12,\n" +
 	"\x05state\x18\x02 \x01(\x0e2\x16.sublet.v1.MemberStateR\x05state\x12\x12\n" +
@@ -2460,20 +2721,42 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\bdraining\x18\x05 \x01(\bR\bdraining\x12&\n" +
 	"\x05facts\x18\x06 \x01(\v2\x10.sublet.v1.FactsR\x05facts\x12/\n" +
 	"\x05lease\x18\a \x01(\v2\x19.google.protobuf.DurationR\x05lease\x12.\n" +
-	"\breleases\x18\b \x03(\v2\x12.sublet.v1.ReleaseR\breleases\"\xf5\x01\n" +
+	"\breleases\x18\b \x03(\v2\x12.sublet.v1.ReleaseR\breleases\x12\x18\n" +
+	"\aremoved\x18\t \x01(\bR\aremoved\"\xb2\x03\n" +
 	"\x05Facts\x12\x12\n" +
 	"\x04cpus\x18\x01 \x01(\tR\x04cpus\x12\x14\n" +
 	"\x05cores\x18\x02 \x01(\rR\x05cores\x12!\n" +
 	"\fmemory_bytes\x18\x03 \x01(\x04R\vmemoryBytes\x124\n" +
 	"\x06labels\x18\x04 \x03(\v2\x1c.sublet.v1.Facts.LabelsEntryR\x06labels\x12\x18\n" +
 	"\arelease\x18\x05 \x01(\tR\arelease\x12\x14\n" +
-	"\x05fault\x18\x06 \x01(\tR\x05fault\x1a9\n" +
+	"\x05fault\x18\x06 \x01(\tR\x05fault\x12\x14\n" +
+	"\x05owner\x18\a \x01(\tR\x05owner\x128\n" +
+	"\vconfinement\x18\b \x01(\v2\x16.sublet.v1.ConfinementR\vconfinement\x12\x1a\n" +
+	"\benrolled\x18\t \x01(\bR\benrolled\x12\x16\n" +
+	"\x06kernel\x18\n" +
+	" \x01(\tR\x06kernel\x12\x18\n" +
+	"\acgroups\x18\v \x01(\tR\acgroups\x12\x1d\n" +
+	"\n" +
+	"cpu_weight\x18\f \x01(\rR\tcpuWeight\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"A\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xc5\x01\n" +
+	"\vConfinement\x12\x12\n" +
+	"\x04uids\x18\x01 \x01(\bR\x04uids\x12\x1e\n" +
+	"\n" +
+	"namespaces\x18\x02 \x01(\bR\n" +
+	"namespaces\x12\x1a\n" +
+	"\blandlock\x18\x03 \x01(\rR\blandlock\x12\x16\n" +
+	"\x06broker\x18\x04 \x01(\bR\x06broker\x12\x12\n" +
+	"\x04lack\x18\x05 \x01(\tR\x04lack\x12\x10\n" +
+	"\x03fix\x18\x06 \x01(\tR\x03fix\x12(\n" +
+	"\x06shares\x18\a \x03(\v2\x10.sublet.v1.ShareR\x06shares\"7\n" +
+	"\x05Share\x12\x12\n" +
+	"\x04path\x18\x01 \x01(\tR\x04path\x12\x1a\n" +
+	"\bwritable\x18\x02 \x01(\bR\bwritable\"A\n" +
 	"\aRelease\x12\x1c\n" +
 	"\tdirectory\x18\x01 \x01(\tR\tdirectory\x12\x18\n" +
-	"\aversion\x18\x02 \x01(\x04R\aversion\"\xf5\x03\n" +
+	"\aversion\x18\x02 \x01(\x04R\aversion\"\x89\x04\n" +
 	"\aProgram\x12\x1a\n" +
 	"\bkeyspace\x18\x01 \x01(\tR\bkeyspace\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x12\n" +
@@ -2495,8 +2778,9 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\bdeleting\x18\x0f \x01(\bR\bdeleting\x12\x16\n" +
 	"\x06serial\x18\x10 \x01(\x04R\x06serial\x129\n" +
 	"\n" +
-	"created_at\x18\x11 \x01(\v2\x1a.google.protobuf.TimestampR\tcreatedAtB\v\n" +
-	"\t_replicas\"\xe2\x03\n" +
+	"created_at\x18\x11 \x01(\v2\x1a.google.protobuf.TimestampR\tcreatedAt\x12\x12\n" +
+	"\x04user\x18\x12 \x01(\tR\x04userB\v\n" +
+	"\t_replicas\"\xac\x04\n" +
 	"\x04Spec\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x18\n" +
 	"\acommand\x18\x02 \x03(\tR\acommand\x12*\n" +
@@ -2511,7 +2795,10 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\amigrate\x18\n" +
 	" \x01(\x0e2\x12.sublet.v1.MigrateR\amigrate\x12\x1c\n" +
 	"\texclusive\x18\v \x01(\bR\texclusive\x12@\n" +
-	"\x0esnapshot_every\x18\f \x01(\v2\x19.google.protobuf.DurationR\rsnapshotEvery\x1a6\n" +
+	"\x0esnapshot_every\x18\f \x01(\v2\x19.google.protobuf.DurationR\rsnapshotEvery\x12\x18\n" +
+	"\asecrets\x18\r \x03(\tR\asecrets\x12\x1a\n" +
+	"\bkeyspace\x18\x0e \x01(\tR\bkeyspace\x12\x12\n" +
+	"\x04user\x18\x0f \x01(\tR\x04user\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"~\n" +
@@ -2621,11 +2908,15 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\aReceipt\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x18\n" +
 	"\aversion\x18\x02 \x01(\x04R\aversion\x12+\n" +
-	"\x05reply\x18\x03 \x01(\v2\x15.sublet.v1.WriteReplyR\x05reply\"M\n" +
+	"\x05reply\x18\x03 \x01(\v2\x15.sublet.v1.WriteReplyR\x05reply\"\xb5\x01\n" +
 	"\n" +
 	"WriteReply\x12+\n" +
 	"\aeffects\x18\x01 \x03(\v2\x11.sublet.v1.EffectR\aeffects\x12\x12\n" +
-	"\x04move\x18\x02 \x01(\tR\x04move\"H\n" +
+	"\x04move\x18\x02 \x01(\tR\x04move\x125\n" +
+	"\n" +
+	"invitation\x18\x03 \x01(\v2\x15.sublet.v1.InvitationR\n" +
+	"invitation\x12/\n" +
+	"\bidentity\x18\x04 \x01(\v2\x13.sublet.v1.IdentityR\bidentity\"H\n" +
 	"\x06Effect\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x16\n" +
 	"\x06result\x18\x02 \x01(\tR\x06result\x12\x12\n" +
@@ -2688,7 +2979,7 @@ func file_sublet_v1_document_proto_rawDescGZIP() []byte {
 }
 
 var file_sublet_v1_document_proto_enumTypes = make([]protoimpl.EnumInfo, 7)
-var file_sublet_v1_document_proto_msgTypes = make([]protoimpl.MessageInfo, 26)
+var file_sublet_v1_document_proto_msgTypes = make([]protoimpl.MessageInfo, 28)
 var file_sublet_v1_document_proto_goTypes = []any{
 	(MemberState)(0),              // 0: sublet.v1.MemberState
 	(Migrate)(0),                  // 1: sublet.v1.Migrate
@@ -2701,74 +2992,82 @@ var file_sublet_v1_document_proto_goTypes = []any{
 	(*Settings)(nil),              // 8: sublet.v1.Settings
 	(*Member)(nil),                // 9: sublet.v1.Member
 	(*Facts)(nil),                 // 10: sublet.v1.Facts
-	(*Release)(nil),               // 11: sublet.v1.Release
-	(*Program)(nil),               // 12: sublet.v1.Program
-	(*Spec)(nil),                  // 13: sublet.v1.Spec
-	(*Needs)(nil),                 // 14: sublet.v1.Needs
-	(*Ready)(nil),                 // 15: sublet.v1.Ready
-	(*Stop)(nil),                  // 16: sublet.v1.Stop
-	(*Placement)(nil),             // 17: sublet.v1.Placement
-	(*Directory)(nil),             // 18: sublet.v1.Directory
-	(*Holder)(nil),                // 19: sublet.v1.Holder
-	(*Snapshot)(nil),              // 20: sublet.v1.Snapshot
-	(*Move)(nil),                  // 21: sublet.v1.Move
-	(*Leg)(nil),                   // 22: sublet.v1.Leg
-	(*StepStart)(nil),             // 23: sublet.v1.StepStart
-	(*Event)(nil),                 // 24: sublet.v1.Event
-	(*Outbox)(nil),                // 25: sublet.v1.Outbox
-	(*Receipt)(nil),               // 26: sublet.v1.Receipt
-	(*WriteReply)(nil),            // 27: sublet.v1.WriteReply
-	(*Effect)(nil),                // 28: sublet.v1.Effect
-	(*Announcement)(nil),          // 29: sublet.v1.Announcement
-	nil,                           // 30: sublet.v1.Settings.ValuesEntry
-	nil,                           // 31: sublet.v1.Facts.LabelsEntry
-	nil,                           // 32: sublet.v1.Spec.EnvEntry
-	(*durationpb.Duration)(nil),   // 33: google.protobuf.Duration
-	(*timestamppb.Timestamp)(nil), // 34: google.protobuf.Timestamp
+	(*Confinement)(nil),           // 11: sublet.v1.Confinement
+	(*Share)(nil),                 // 12: sublet.v1.Share
+	(*Release)(nil),               // 13: sublet.v1.Release
+	(*Program)(nil),               // 14: sublet.v1.Program
+	(*Spec)(nil),                  // 15: sublet.v1.Spec
+	(*Needs)(nil),                 // 16: sublet.v1.Needs
+	(*Ready)(nil),                 // 17: sublet.v1.Ready
+	(*Stop)(nil),                  // 18: sublet.v1.Stop
+	(*Placement)(nil),             // 19: sublet.v1.Placement
+	(*Directory)(nil),             // 20: sublet.v1.Directory
+	(*Holder)(nil),                // 21: sublet.v1.Holder
+	(*Snapshot)(nil),              // 22: sublet.v1.Snapshot
+	(*Move)(nil),                  // 23: sublet.v1.Move
+	(*Leg)(nil),                   // 24: sublet.v1.Leg
+	(*StepStart)(nil),             // 25: sublet.v1.StepStart
+	(*Event)(nil),                 // 26: sublet.v1.Event
+	(*Outbox)(nil),                // 27: sublet.v1.Outbox
+	(*Receipt)(nil),               // 28: sublet.v1.Receipt
+	(*WriteReply)(nil),            // 29: sublet.v1.WriteReply
+	(*Effect)(nil),                // 30: sublet.v1.Effect
+	(*Announcement)(nil),          // 31: sublet.v1.Announcement
+	nil,                           // 32: sublet.v1.Settings.ValuesEntry
+	nil,                           // 33: sublet.v1.Facts.LabelsEntry
+	nil,                           // 34: sublet.v1.Spec.EnvEntry
+	(*durationpb.Duration)(nil),   // 35: google.protobuf.Duration
+	(*timestamppb.Timestamp)(nil), // 36: google.protobuf.Timestamp
+	(*Invitation)(nil),            // 37: sublet.v1.Invitation
+	(*Identity)(nil),              // 38: sublet.v1.Identity
 }
 var file_sublet_v1_document_proto_depIdxs = []int32{
-	30, // 0: sublet.v1.Settings.values:type_name -> sublet.v1.Settings.ValuesEntry
+	32, // 0: sublet.v1.Settings.values:type_name -> sublet.v1.Settings.ValuesEntry
 	0,  // 1: sublet.v1.Member.state:type_name -> sublet.v1.MemberState
 	10, // 2: sublet.v1.Member.facts:type_name -> sublet.v1.Facts
-	33, // 3: sublet.v1.Member.lease:type_name -> google.protobuf.Duration
-	11, // 4: sublet.v1.Member.releases:type_name -> sublet.v1.Release
-	31, // 5: sublet.v1.Facts.labels:type_name -> sublet.v1.Facts.LabelsEntry
-	34, // 6: sublet.v1.Program.created_at:type_name -> google.protobuf.Timestamp
-	32, // 7: sublet.v1.Spec.env:type_name -> sublet.v1.Spec.EnvEntry
-	14, // 8: sublet.v1.Spec.needs:type_name -> sublet.v1.Needs
-	15, // 9: sublet.v1.Spec.ready:type_name -> sublet.v1.Ready
-	16, // 10: sublet.v1.Spec.stop:type_name -> sublet.v1.Stop
-	1,  // 11: sublet.v1.Spec.migrate:type_name -> sublet.v1.Migrate
-	33, // 12: sublet.v1.Spec.snapshot_every:type_name -> google.protobuf.Duration
-	33, // 13: sublet.v1.Stop.grace:type_name -> google.protobuf.Duration
-	2,  // 14: sublet.v1.Placement.state:type_name -> sublet.v1.PlacementState
-	3,  // 15: sublet.v1.Placement.halt:type_name -> sublet.v1.Halt
-	18, // 16: sublet.v1.Placement.directory:type_name -> sublet.v1.Directory
-	20, // 17: sublet.v1.Placement.snapshots:type_name -> sublet.v1.Snapshot
-	33, // 18: sublet.v1.Placement.earlier_grace:type_name -> google.protobuf.Duration
-	19, // 19: sublet.v1.Directory.from_holder:type_name -> sublet.v1.Holder
-	34, // 20: sublet.v1.Snapshot.taken_at:type_name -> google.protobuf.Timestamp
-	6,  // 21: sublet.v1.Move.cause:type_name -> sublet.v1.MoveCause
-	4,  // 22: sublet.v1.Move.state:type_name -> sublet.v1.MoveState
-	5,  // 23: sublet.v1.Move.step:type_name -> sublet.v1.MoveStep
-	22, // 24: sublet.v1.Move.legs:type_name -> sublet.v1.Leg
-	23, // 25: sublet.v1.Move.steps:type_name -> sublet.v1.StepStart
-	34, // 26: sublet.v1.Move.started_at:type_name -> google.protobuf.Timestamp
-	34, // 27: sublet.v1.Move.ended_at:type_name -> google.protobuf.Timestamp
-	18, // 28: sublet.v1.Leg.source:type_name -> sublet.v1.Directory
-	18, // 29: sublet.v1.Leg.target:type_name -> sublet.v1.Directory
-	5,  // 30: sublet.v1.StepStart.step:type_name -> sublet.v1.MoveStep
-	34, // 31: sublet.v1.StepStart.at:type_name -> google.protobuf.Timestamp
-	34, // 32: sublet.v1.Event.at:type_name -> google.protobuf.Timestamp
-	21, // 33: sublet.v1.Event.move:type_name -> sublet.v1.Move
-	24, // 34: sublet.v1.Outbox.events:type_name -> sublet.v1.Event
-	27, // 35: sublet.v1.Receipt.reply:type_name -> sublet.v1.WriteReply
-	28, // 36: sublet.v1.WriteReply.effects:type_name -> sublet.v1.Effect
-	37, // [37:37] is the sub-list for method output_type
-	37, // [37:37] is the sub-list for method input_type
-	37, // [37:37] is the sub-list for extension type_name
-	37, // [37:37] is the sub-list for extension extendee
-	0,  // [0:37] is the sub-list for field type_name
+	35, // 3: sublet.v1.Member.lease:type_name -> google.protobuf.Duration
+	13, // 4: sublet.v1.Member.releases:type_name -> sublet.v1.Release
+	33, // 5: sublet.v1.Facts.labels:type_name -> sublet.v1.Facts.LabelsEntry
+	11, // 6: sublet.v1.Facts.confinement:type_name -> sublet.v1.Confinement
+	12, // 7: sublet.v1.Confinement.shares:type_name -> sublet.v1.Share
+	36, // 8: sublet.v1.Program.created_at:type_name -> google.protobuf.Timestamp
+	34, // 9: sublet.v1.Spec.env:type_name -> sublet.v1.Spec.EnvEntry
+	16, // 10: sublet.v1.Spec.needs:type_name -> sublet.v1.Needs
+	17, // 11: sublet.v1.Spec.ready:type_name -> sublet.v1.Ready
+	18, // 12: sublet.v1.Spec.stop:type_name -> sublet.v1.Stop
+	1,  // 13: sublet.v1.Spec.migrate:type_name -> sublet.v1.Migrate
+	35, // 14: sublet.v1.Spec.snapshot_every:type_name -> google.protobuf.Duration
+	35, // 15: sublet.v1.Stop.grace:type_name -> google.protobuf.Duration
+	2,  // 16: sublet.v1.Placement.state:type_name -> sublet.v1.PlacementState
+	3,  // 17: sublet.v1.Placement.halt:type_name -> sublet.v1.Halt
+	20, // 18: sublet.v1.Placement.directory:type_name -> sublet.v1.Directory
+	22, // 19: sublet.v1.Placement.snapshots:type_name -> sublet.v1.Snapshot
+	35, // 20: sublet.v1.Placement.earlier_grace:type_name -> google.protobuf.Duration
+	21, // 21: sublet.v1.Directory.from_holder:type_name -> sublet.v1.Holder
+	36, // 22: sublet.v1.Snapshot.taken_at:type_name -> google.protobuf.Timestamp
+	6,  // 23: sublet.v1.Move.cause:type_name -> sublet.v1.MoveCause
+	4,  // 24: sublet.v1.Move.state:type_name -> sublet.v1.MoveState
+	5,  // 25: sublet.v1.Move.step:type_name -> sublet.v1.MoveStep
+	24, // 26: sublet.v1.Move.legs:type_name -> sublet.v1.Leg
+	25, // 27: sublet.v1.Move.steps:type_name -> sublet.v1.StepStart
+	36, // 28: sublet.v1.Move.started_at:type_name -> google.protobuf.Timestamp
+	36, // 29: sublet.v1.Move.ended_at:type_name -> google.protobuf.Timestamp
+	20, // 30: sublet.v1.Leg.source:type_name -> sublet.v1.Directory
+	20, // 31: sublet.v1.Leg.target:type_name -> sublet.v1.Directory
+	5,  // 32: sublet.v1.StepStart.step:type_name -> sublet.v1.MoveStep
+	36, // 33: sublet.v1.StepStart.at:type_name -> google.protobuf.Timestamp
+	36, // 34: sublet.v1.Event.at:type_name -> google.protobuf.Timestamp
+	23, // 35: sublet.v1.Event.move:type_name -> sublet.v1.Move
+	26, // 36: sublet.v1.Outbox.events:type_name -> sublet.v1.Event
+	29, // 37: sublet.v1.Receipt.reply:type_name -> sublet.v1.WriteReply
+	30, // 38: sublet.v1.WriteReply.effects:type_name -> sublet.v1.Effect
+	37, // 39: sublet.v1.WriteReply.invitation:type_name -> sublet.v1.Invitation
+	38, // 40: sublet.v1.WriteReply.identity:type_name -> sublet.v1.Identity
+	41, // [41:41] is the sub-list for method output_type
+	41, // [41:41] is the sub-list for method input_type
+	41, // [41:41] is the sub-list for extension type_name
+	41, // [41:41] is the sub-list for extension extendee
+	0,  // [0:41] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_document_proto_init() }
@@ -2776,15 +3075,16 @@ func file_sublet_v1_document_proto_init() {
 	if File_sublet_v1_document_proto != nil {
 		return
 	}
-	file_sublet_v1_document_proto_msgTypes[5].OneofWrappers = []any{}
-	file_sublet_v1_document_proto_msgTypes[8].OneofWrappers = []any{}
+	file_sublet_v1_trust_proto_init()
+	file_sublet_v1_document_proto_msgTypes[7].OneofWrappers = []any{}
+	file_sublet_v1_document_proto_msgTypes[10].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_sublet_v1_document_proto_rawDesc), len(file_sublet_v1_document_proto_rawDesc)),
 			NumEnums:      7,
-			NumMessages:   26,
+			NumMessages:   28,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -91,7 +91,15 @@ type Launch struct {
 	// Where its output is published. Without one, output is discarded.
 	LogSubject string `protobuf:"bytes,12,opt,name=log_subject,json=logSubject,proto3" json:"log_subject,omitempty"`
 	// When it is stopped unless renewed; zero for a command that needs no lease.
-	LeaseUntil    int64 `protobuf:"varint,13,opt,name=lease_until,json=leaseUntil,proto3" json:"lease_until,omitempty"`
+	LeaseUntil int64 `protobuf:"varint,13,opt,name=lease_until,json=leaseUntil,proto3" json:"lease_until,omitempty"`
+	// Absent for the owner's work.
+	Sandbox *Sandbox `protobuf:"bytes,14,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
+	// The uid and gid that it runs as; zero for the keeper's own.
+	Uid    uint32   `protobuf:"varint,15,opt,name=uid,proto3" json:"uid,omitempty"`
+	Gid    uint32   `protobuf:"varint,16,opt,name=gid,proto3" json:"gid,omitempty"`
+	Groups []uint32 `protobuf:"varint,17,rep,packed,name=groups,proto3" json:"groups,omitempty"`
+	// Values to blank out of its output.
+	Masked        [][]byte `protobuf:"bytes,18,rep,name=masked,proto3" json:"masked,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -217,6 +225,221 @@ func (x *Launch) GetLeaseUntil() int64 {
 	return 0
 }
 
+func (x *Launch) GetSandbox() *Sandbox {
+	if x != nil {
+		return x.Sandbox
+	}
+	return nil
+}
+
+func (x *Launch) GetUid() uint32 {
+	if x != nil {
+		return x.Uid
+	}
+	return 0
+}
+
+func (x *Launch) GetGid() uint32 {
+	if x != nil {
+		return x.Gid
+	}
+	return 0
+}
+
+func (x *Launch) GetGroups() []uint32 {
+	if x != nil {
+		return x.Groups
+	}
+	return nil
+}
+
+func (x *Launch) GetMasked() [][]byte {
+	if x != nil {
+		return x.Masked
+	}
+	return nil
+}
+
+// Sandbox is what a confined command may reach, besides its directory and the system's files.
+type Sandbox struct {
+	state       protoimpl.MessageState `protogen:"open.v1"`
+	Confinement *Confinement           `protobuf:"bytes,1,opt,name=confinement,proto3" json:"confinement,omitempty"`
+	User        string                 `protobuf:"bytes,2,opt,name=user,proto3" json:"user,omitempty"`
+	Home        string                 `protobuf:"bytes,3,opt,name=home,proto3" json:"home,omitempty"`
+	// A new, empty directory for its temporary files.
+	Tmp string `protobuf:"bytes,4,opt,name=tmp,proto3" json:"tmp,omitempty"`
+	// Directories to hide even where they lie in a shared path.
+	Hidden        []string `protobuf:"bytes,5,rep,name=hidden,proto3" json:"hidden,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Sandbox) Reset() {
+	*x = Sandbox{}
+	mi := &file_sublet_v1_keeper_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Sandbox) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Sandbox) ProtoMessage() {}
+
+func (x *Sandbox) ProtoReflect() protoreflect.Message {
+	mi := &file_sublet_v1_keeper_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Sandbox.ProtoReflect.Descriptor instead.
+func (*Sandbox) Descriptor() ([]byte, []int) {
+	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *Sandbox) GetConfinement() *Confinement {
+	if x != nil {
+		return x.Confinement
+	}
+	return nil
+}
+
+func (x *Sandbox) GetUser() string {
+	if x != nil {
+		return x.User
+	}
+	return ""
+}
+
+func (x *Sandbox) GetHome() string {
+	if x != nil {
+		return x.Home
+	}
+	return ""
+}
+
+func (x *Sandbox) GetTmp() string {
+	if x != nil {
+		return x.Tmp
+	}
+	return ""
+}
+
+func (x *Sandbox) GetHidden() []string {
+	if x != nil {
+		return x.Hidden
+	}
+	return nil
+}
+
+// SandboxNews is what a sandbox's first process tells the keeper, as it happens.
+type SandboxNews struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Types that are valid to be assigned to News:
+	//
+	//	*SandboxNews_Started
+	//	*SandboxNews_Failure
+	//	*SandboxNews_Status
+	News          isSandboxNews_News `protobuf_oneof:"news"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SandboxNews) Reset() {
+	*x = SandboxNews{}
+	mi := &file_sublet_v1_keeper_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SandboxNews) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SandboxNews) ProtoMessage() {}
+
+func (x *SandboxNews) ProtoReflect() protoreflect.Message {
+	mi := &file_sublet_v1_keeper_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SandboxNews.ProtoReflect.Descriptor instead.
+func (*SandboxNews) Descriptor() ([]byte, []int) {
+	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *SandboxNews) GetNews() isSandboxNews_News {
+	if x != nil {
+		return x.News
+	}
+	return nil
+}
+
+func (x *SandboxNews) GetStarted() bool {
+	if x != nil {
+		if x, ok := x.News.(*SandboxNews_Started); ok {
+			return x.Started
+		}
+	}
+	return false
+}
+
+func (x *SandboxNews) GetFailure() string {
+	if x != nil {
+		if x, ok := x.News.(*SandboxNews_Failure); ok {
+			return x.Failure
+		}
+	}
+	return ""
+}
+
+func (x *SandboxNews) GetStatus() uint32 {
+	if x != nil {
+		if x, ok := x.News.(*SandboxNews_Status); ok {
+			return x.Status
+		}
+	}
+	return 0
+}
+
+type isSandboxNews_News interface {
+	isSandboxNews_News()
+}
+
+type SandboxNews_Started struct {
+	Started bool `protobuf:"varint,1,opt,name=started,proto3,oneof"`
+}
+
+type SandboxNews_Failure struct {
+	// Why the command could not start.
+	Failure string `protobuf:"bytes,2,opt,name=failure,proto3,oneof"`
+}
+
+type SandboxNews_Status struct {
+	// How the command ended, as wait gives it.
+	Status uint32 `protobuf:"varint,3,opt,name=status,proto3,oneof"`
+}
+
+func (*SandboxNews_Started) isSandboxNews_News() {}
+
+func (*SandboxNews_Failure) isSandboxNews_News() {}
+
+func (*SandboxNews_Status) isSandboxNews_News() {}
+
 // Run is the keeper's record of one launch.
 type Run struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
@@ -241,7 +464,7 @@ type Run struct {
 
 func (x *Run) Reset() {
 	*x = Run{}
-	mi := &file_sublet_v1_keeper_proto_msgTypes[1]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -253,7 +476,7 @@ func (x *Run) String() string {
 func (*Run) ProtoMessage() {}
 
 func (x *Run) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_keeper_proto_msgTypes[1]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -266,7 +489,7 @@ func (x *Run) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Run.ProtoReflect.Descriptor instead.
 func (*Run) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{1}
+	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *Run) GetFormat() uint32 {
@@ -378,7 +601,7 @@ type KeeperRequest struct {
 
 func (x *KeeperRequest) Reset() {
 	*x = KeeperRequest{}
-	mi := &file_sublet_v1_keeper_proto_msgTypes[2]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -390,7 +613,7 @@ func (x *KeeperRequest) String() string {
 func (*KeeperRequest) ProtoMessage() {}
 
 func (x *KeeperRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_keeper_proto_msgTypes[2]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -403,7 +626,7 @@ func (x *KeeperRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use KeeperRequest.ProtoReflect.Descriptor instead.
 func (*KeeperRequest) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{2}
+	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *KeeperRequest) GetId() uint64 {
@@ -526,7 +749,7 @@ type StopRun struct {
 
 func (x *StopRun) Reset() {
 	*x = StopRun{}
-	mi := &file_sublet_v1_keeper_proto_msgTypes[3]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -538,7 +761,7 @@ func (x *StopRun) String() string {
 func (*StopRun) ProtoMessage() {}
 
 func (x *StopRun) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_keeper_proto_msgTypes[3]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -551,7 +774,7 @@ func (x *StopRun) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StopRun.ProtoReflect.Descriptor instead.
 func (*StopRun) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{3}
+	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *StopRun) GetKey() string {
@@ -578,7 +801,7 @@ type Renew struct {
 
 func (x *Renew) Reset() {
 	*x = Renew{}
-	mi := &file_sublet_v1_keeper_proto_msgTypes[4]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -590,7 +813,7 @@ func (x *Renew) String() string {
 func (*Renew) ProtoMessage() {}
 
 func (x *Renew) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_keeper_proto_msgTypes[4]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -603,7 +826,7 @@ func (x *Renew) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Renew.ProtoReflect.Descriptor instead.
 func (*Renew) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{4}
+	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Renew) GetKeys() []string {
@@ -631,7 +854,7 @@ type Freeze struct {
 
 func (x *Freeze) Reset() {
 	*x = Freeze{}
-	mi := &file_sublet_v1_keeper_proto_msgTypes[5]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -643,7 +866,7 @@ func (x *Freeze) String() string {
 func (*Freeze) ProtoMessage() {}
 
 func (x *Freeze) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_keeper_proto_msgTypes[5]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -656,7 +879,7 @@ func (x *Freeze) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Freeze.ProtoReflect.Descriptor instead.
 func (*Freeze) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{5}
+	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Freeze) GetKey() string {
@@ -685,7 +908,7 @@ type KeeperUpdate struct {
 
 func (x *KeeperUpdate) Reset() {
 	*x = KeeperUpdate{}
-	mi := &file_sublet_v1_keeper_proto_msgTypes[6]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -697,7 +920,7 @@ func (x *KeeperUpdate) String() string {
 func (*KeeperUpdate) ProtoMessage() {}
 
 func (x *KeeperUpdate) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_keeper_proto_msgTypes[6]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -710,7 +933,7 @@ func (x *KeeperUpdate) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use KeeperUpdate.ProtoReflect.Descriptor instead.
 func (*KeeperUpdate) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{6}
+	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *KeeperUpdate) GetId() uint64 {
@@ -738,7 +961,7 @@ var File_sublet_v1_keeper_proto protoreflect.FileDescriptor
 
 const file_sublet_v1_keeper_proto_rawDesc = "" +
 	"\n" +
-	"\x16sublet/v1/keeper.proto\x12\tsublet.v1\x1a\x18sublet/v1/document.proto\"\xe9\x02\n" +
+	"\x16sublet/v1/keeper.proto\x12\tsublet.v1\x1a\x18sublet/v1/document.proto\"\xeb\x03\n" +
 	"\x06Launch\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12&\n" +
 	"\x04kind\x18\x02 \x01(\x0e2\x12.sublet.v1.RunKindR\x04kind\x12\x1c\n" +
@@ -755,7 +978,23 @@ const file_sublet_v1_keeper_proto_rawDesc = "" +
 	"\vlog_subject\x18\f \x01(\tR\n" +
 	"logSubject\x12\x1f\n" +
 	"\vlease_until\x18\r \x01(\x03R\n" +
-	"leaseUntil\"\xef\x02\n" +
+	"leaseUntil\x12,\n" +
+	"\asandbox\x18\x0e \x01(\v2\x12.sublet.v1.SandboxR\asandbox\x12\x10\n" +
+	"\x03uid\x18\x0f \x01(\rR\x03uid\x12\x10\n" +
+	"\x03gid\x18\x10 \x01(\rR\x03gid\x12\x16\n" +
+	"\x06groups\x18\x11 \x03(\rR\x06groups\x12\x16\n" +
+	"\x06masked\x18\x12 \x03(\fR\x06masked\"\x95\x01\n" +
+	"\aSandbox\x128\n" +
+	"\vconfinement\x18\x01 \x01(\v2\x16.sublet.v1.ConfinementR\vconfinement\x12\x12\n" +
+	"\x04user\x18\x02 \x01(\tR\x04user\x12\x12\n" +
+	"\x04home\x18\x03 \x01(\tR\x04home\x12\x10\n" +
+	"\x03tmp\x18\x04 \x01(\tR\x03tmp\x12\x16\n" +
+	"\x06hidden\x18\x05 \x03(\tR\x06hidden\"g\n" +
+	"\vSandboxNews\x12\x1a\n" +
+	"\astarted\x18\x01 \x01(\bH\x00R\astarted\x12\x1a\n" +
+	"\afailure\x18\x02 \x01(\tH\x00R\afailure\x12\x18\n" +
+	"\x06status\x18\x03 \x01(\rH\x00R\x06statusB\x06\n" +
+	"\x04news\"\xef\x02\n" +
 	"\x03Run\x12\x16\n" +
 	"\x06format\x18\x01 \x01(\rR\x06format\x12)\n" +
 	"\x06launch\x18\x02 \x01(\v2\x11.sublet.v1.LaunchR\x06launch\x12\x17\n" +
@@ -813,32 +1052,37 @@ func file_sublet_v1_keeper_proto_rawDescGZIP() []byte {
 }
 
 var file_sublet_v1_keeper_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_sublet_v1_keeper_proto_msgTypes = make([]protoimpl.MessageInfo, 7)
+var file_sublet_v1_keeper_proto_msgTypes = make([]protoimpl.MessageInfo, 9)
 var file_sublet_v1_keeper_proto_goTypes = []any{
 	(RunKind)(0),          // 0: sublet.v1.RunKind
 	(*Launch)(nil),        // 1: sublet.v1.Launch
-	(*Run)(nil),           // 2: sublet.v1.Run
-	(*KeeperRequest)(nil), // 3: sublet.v1.KeeperRequest
-	(*StopRun)(nil),       // 4: sublet.v1.StopRun
-	(*Renew)(nil),         // 5: sublet.v1.Renew
-	(*Freeze)(nil),        // 6: sublet.v1.Freeze
-	(*KeeperUpdate)(nil),  // 7: sublet.v1.KeeperUpdate
-	(*Stop)(nil),          // 8: sublet.v1.Stop
+	(*Sandbox)(nil),       // 2: sublet.v1.Sandbox
+	(*SandboxNews)(nil),   // 3: sublet.v1.SandboxNews
+	(*Run)(nil),           // 4: sublet.v1.Run
+	(*KeeperRequest)(nil), // 5: sublet.v1.KeeperRequest
+	(*StopRun)(nil),       // 6: sublet.v1.StopRun
+	(*Renew)(nil),         // 7: sublet.v1.Renew
+	(*Freeze)(nil),        // 8: sublet.v1.Freeze
+	(*KeeperUpdate)(nil),  // 9: sublet.v1.KeeperUpdate
+	(*Stop)(nil),          // 10: sublet.v1.Stop
+	(*Confinement)(nil),   // 11: sublet.v1.Confinement
 }
 var file_sublet_v1_keeper_proto_depIdxs = []int32{
-	0, // 0: sublet.v1.Launch.kind:type_name -> sublet.v1.RunKind
-	8, // 1: sublet.v1.Launch.stop:type_name -> sublet.v1.Stop
-	1, // 2: sublet.v1.Run.launch:type_name -> sublet.v1.Launch
-	1, // 3: sublet.v1.KeeperRequest.launch:type_name -> sublet.v1.Launch
-	4, // 4: sublet.v1.KeeperRequest.stop:type_name -> sublet.v1.StopRun
-	5, // 5: sublet.v1.KeeperRequest.renew:type_name -> sublet.v1.Renew
-	6, // 6: sublet.v1.KeeperRequest.freeze:type_name -> sublet.v1.Freeze
-	2, // 7: sublet.v1.KeeperUpdate.runs:type_name -> sublet.v1.Run
-	8, // [8:8] is the sub-list for method output_type
-	8, // [8:8] is the sub-list for method input_type
-	8, // [8:8] is the sub-list for extension type_name
-	8, // [8:8] is the sub-list for extension extendee
-	0, // [0:8] is the sub-list for field type_name
+	0,  // 0: sublet.v1.Launch.kind:type_name -> sublet.v1.RunKind
+	10, // 1: sublet.v1.Launch.stop:type_name -> sublet.v1.Stop
+	2,  // 2: sublet.v1.Launch.sandbox:type_name -> sublet.v1.Sandbox
+	11, // 3: sublet.v1.Sandbox.confinement:type_name -> sublet.v1.Confinement
+	1,  // 4: sublet.v1.Run.launch:type_name -> sublet.v1.Launch
+	1,  // 5: sublet.v1.KeeperRequest.launch:type_name -> sublet.v1.Launch
+	6,  // 6: sublet.v1.KeeperRequest.stop:type_name -> sublet.v1.StopRun
+	7,  // 7: sublet.v1.KeeperRequest.renew:type_name -> sublet.v1.Renew
+	8,  // 8: sublet.v1.KeeperRequest.freeze:type_name -> sublet.v1.Freeze
+	4,  // 9: sublet.v1.KeeperUpdate.runs:type_name -> sublet.v1.Run
+	10, // [10:10] is the sub-list for method output_type
+	10, // [10:10] is the sub-list for method input_type
+	10, // [10:10] is the sub-list for extension type_name
+	10, // [10:10] is the sub-list for extension extendee
+	0,  // [0:10] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_keeper_proto_init() }
@@ -848,6 +1092,11 @@ func file_sublet_v1_keeper_proto_init() {
 	}
 	file_sublet_v1_document_proto_init()
 	file_sublet_v1_keeper_proto_msgTypes[2].OneofWrappers = []any{
+		(*SandboxNews_Started)(nil),
+		(*SandboxNews_Failure)(nil),
+		(*SandboxNews_Status)(nil),
+	}
+	file_sublet_v1_keeper_proto_msgTypes[4].OneofWrappers = []any{
 		(*KeeperRequest_Launch)(nil),
 		(*KeeperRequest_Stop)(nil),
 		(*KeeperRequest_Renew)(nil),
@@ -861,7 +1110,7 @@ func file_sublet_v1_keeper_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_sublet_v1_keeper_proto_rawDesc), len(file_sublet_v1_keeper_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   7,
+			NumMessages:   9,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

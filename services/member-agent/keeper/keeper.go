@@ -50,6 +50,7 @@ type keeper struct {
 	agent    *link
 	arrivals chan *link
 	requests chan request
+	news     chan sandboxNews
 	wake     wake.Signal
 	// heldBackAt is when every guest's priority was last set, and toldAt when the agent was last told of output.
 	heldBackAt, toldAt time.Duration
@@ -72,7 +73,7 @@ func Run(dir string, log *slog.Logger) error {
 	syscall.Umask(0o022)
 	k := &keeper{
 		dir: dir, log: log, bootID: proc.BootID(), runs: map[string]*run{}, leaveAfter: proc.Now() + firstAgentWithin,
-		arrivals: make(chan *link), requests: make(chan request), wake: wake.New(),
+		arrivals: make(chan *link), requests: make(chan request), news: make(chan sandboxNews), wake: wake.New(),
 	}
 	if k.tag, err = loadTag(dir); err != nil {
 		return err
@@ -127,6 +128,8 @@ func (k *keeper) loop(signals <-chan os.Signal) {
 			k.welcome(l)
 		case req := <-k.requests:
 			k.serve(req)
+		case news := <-k.news:
+			k.hear(news.run, news.SandboxNews)
 		case sig := <-signals:
 			if sig == syscall.SIGTERM {
 				k.closing = true

@@ -5,11 +5,7 @@ package keeper
 import (
 	"errors"
 	"fmt"
-	"io/fs"
 	"os"
-	"path/filepath"
-	"slices"
-	"strings"
 	"syscall"
 	"time"
 
@@ -18,6 +14,7 @@ import (
 
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/member-agent/proc"
+	"github.com/sublet/sublet/services/member-agent/sandbox"
 )
 
 // launch starts a command. One that cannot start becomes a run that has ended, with the reason.
@@ -30,7 +27,7 @@ func (k *keeper) launch(l *pb.Launch) (*run, error) {
 	}
 	// The command and its environment are needed only now, and are nothing to leave on disk.
 	kept := proto.CloneOf(l)
-	kept.Command, kept.Env = nil, nil
+	kept.Command, kept.Env, kept.Masked, kept.Sandbox = nil, nil, nil, nil
 	r := &run{
 		Run:        &pb.Run{Format: recordFormat, Launch: kept, BootId: k.bootID, Tag: uint64(k.unusedTag()), StartedAt: int64(proc.Now())},
 		leaseUntil: time.Duration(l.GetLeaseUntil()),
@@ -61,11 +58,7 @@ func (k *keeper) unusedTag() proc.Tag {
 }
 
 func (k *keeper) fork(r *run, l *pb.Launch) error {
-	program, err := lookUp(l)
-	if err != nil {
-		return err
-	}
-	files, err := k.connect(r)
+	files, err := k.connect(r, l)
 	defer func() {
 		for _, f := range files {
 			_ = f.Close() // These are the child's ends.
@@ -74,22 +67,23 @@ func (k *keeper) fork(r *run, l *pb.Launch) error {
 	if err != nil {
 		return err
 	}
-	attr := &syscall.ProcAttr{Dir: l.GetPath(), Env: l.GetEnv(), Sys: &syscall.SysProcAttr{Setsid: true}}
+	var fds []uintptr
 	for _, f := range files {
-		attr.Files = append(attr.Files, f.Fd())
-	}
-	if r.leaseUntil != 0 {
-		attr.Sys.Pdeathsig = syscall.SIGKILL
+		fds = append(fds, f.Fd())
 	}
 	err = proc.OnCores(l.GetCpus(), func() (err error) {
 		if err := proc.Wear(r.tag()); err != nil {
 			return err
 		}
-		r.pid, err = syscall.ForkExec(program, l.GetCommand(), attr)
+		if r.confined = l.GetSandbox() != nil; r.confined {
+			err = k.forkConfined(r, l, fds)
+		} else {
+			r.pid, err = forkPlain(l, fds)
+		}
 		return errors.Join(err, proc.Wear(k.tag))
 	})
 	if r.pid == 0 {
-		return explainExec(l.GetCommand()[0], err)
+		return err
 	}
 	proc.DieFirst(r.pid)
 	proc.Idle.Set([]int{r.pid}, l.GetCpus())
@@ -101,8 +95,30 @@ func (k *keeper) fork(r *run, l *pb.Launch) error {
 	return nil
 }
 
+func forkPlain(l *pb.Launch, fds []uintptr) (int, error) {
+	attr := &syscall.ProcAttr{Dir: l.GetPath(), Env: l.GetEnv(), Files: fds, Sys: &syscall.SysProcAttr{Setsid: true}}
+	if l.GetLeaseUntil() != 0 {
+		attr.Sys.Pdeathsig = syscall.SIGKILL
+	}
+	if l.GetUid() != 0 {
+		attr.Sys.Credential = &syscall.Credential{Uid: l.GetUid(), Gid: l.GetGid(), Groups: l.GetGroups()}
+	}
+	return proc.Exec(l, func(program string) (int, error) { return syscall.ForkExec(program, l.GetCommand(), attr) })
+}
+
+// forkConfined does not wait for the sandbox, which at idle priority may take long to start its command.
+func (k *keeper) forkConfined(r *run, l *pb.Launch, fds []uintptr) error {
+	pid, news, err := sandbox.Start(l, fds)
+	if err != nil {
+		return fmt.Errorf("its sandbox failed: %w", err)
+	}
+	r.pid = pid
+	go sandbox.Follow(news, func(item *pb.SandboxNews) { k.news <- sandboxNews{r, item} })
+	return nil
+}
+
 // connect returns the child's descriptors: stdin, stdout, stderr, and for a run with a lease, a tripwire.
-func (k *keeper) connect(r *run) (files []*os.File, err error) {
+func (k *keeper) connect(r *run, l *pb.Launch) (files []*os.File, err error) {
 	if r.GetLaunch().GetLogSubject() != "" {
 		r.spool = newSpool(RunDir(k.dir, r.GetLaunch().GetKey()), k.segmentBytes, k.wake.Raise)
 	}
@@ -111,7 +127,10 @@ func (k *keeper) connect(r *run) (files []*os.File, err error) {
 		if stream == pb.LogStream_LOG_STREAM_UNSPECIFIED || r.spool == nil {
 			f, err = os.OpenFile(os.DevNull, os.O_RDWR, 0)
 		} else {
-			f, err = r.spool.pipe(stream)
+			// Opening /dev/stdout opens the pipe anew, which only its owner may.
+			if f, err = r.spool.pipe(stream, newMask(l.GetMasked())); err == nil && l.GetUid() != 0 {
+				_ = f.Chown(int(l.GetUid()), int(l.GetGid())) // The guest has the descriptor in any case.
+			}
 		}
 		if err != nil {
 			return files, err
@@ -135,50 +154,4 @@ func arm(watched *os.File, group int) {
 			return // The guest has already ended.
 		}
 	}
-}
-
-// lookUp finds the program as a shell in the working directory would, by the guest's PATH and not ours.
-func lookUp(l *pb.Launch) (string, error) {
-	name := l.GetCommand()[0]
-	inside := func(path string) string {
-		if filepath.IsAbs(path) {
-			return path
-		}
-		return filepath.Join(l.GetPath(), path)
-	}
-	runnable := func(path string) bool {
-		info, err := os.Stat(path)
-		return err == nil && info.Mode().IsRegular() && unix.Access(path, unix.X_OK) == nil
-	}
-	if strings.Contains(name, "/") {
-		if _, err := os.Stat(inside(name)); errors.Is(err, fs.ErrNotExist) {
-			return "", fmt.Errorf("there is no %s on this member; to send it along, use ship", name)
-		}
-		return inside(name), nil
-	}
-	var search string
-	if i := slices.IndexFunc(l.GetEnv(), func(pair string) bool { return strings.HasPrefix(pair, "PATH=") }); i >= 0 {
-		search = l.GetEnv()[i][len("PATH="):]
-	}
-	for _, dir := range filepath.SplitList(search) {
-		if path := inside(filepath.Join(dir, name)); runnable(path) {
-			return path, nil
-		}
-	}
-	if runnable(inside(name)) {
-		return "", fmt.Errorf("%q is not on the PATH; for the shipped file, write ./%s", name, name)
-	}
-	return "", fmt.Errorf("%q is not on this member's PATH; install it there, or give its full path", name)
-}
-
-func explainExec(name string, err error) error {
-	switch {
-	case errors.Is(err, syscall.EACCES):
-		return fmt.Errorf("%s is not executable; run chmod +x on it and apply again", name)
-	case errors.Is(err, syscall.ENOEXEC):
-		return fmt.Errorf("%s is no program for this machine; a script needs a #! line", name)
-	case errors.Is(err, syscall.ENOENT):
-		return fmt.Errorf("the interpreter or loader that %s names is not on this member; check its #! line, and for Windows line ends", name)
-	}
-	return fmt.Errorf("%s: %w", name, err)
 }

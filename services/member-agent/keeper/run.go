@@ -25,7 +25,9 @@ const freezeWithin = 300 * time.Millisecond
 type run struct {
 	*pb.Run
 	// pid is the first process, until it has been reaped.
-	pid      int
+	pid int
+	// confined says that the first process is a sandbox's, which tells how the command ended.
+	confined bool
 	spool    *spool
 	tripwire *os.File
 	// unheld asks for its priority to be set again soon.
@@ -69,10 +71,31 @@ func (k *keeper) reap() {
 			return
 		}
 		for _, r := range k.runs {
-			if r.pid == pid {
+			if r.pid == pid && r.confined {
+				r.pid = 0
+			} else if r.pid == pid {
 				k.exited(r, status)
 			}
 		}
+	}
+}
+
+type sandboxNews struct {
+	run *run
+	*pb.SandboxNews
+}
+
+func (k *keeper) hear(r *run, news *pb.SandboxNews) {
+	switch {
+	case r.GetEnded():
+	case news.GetStarted():
+		// A stop may have begun before there was a command to signal.
+		r.sweep, r.unheld = true, true
+	case news.GetFailure() != "" && !r.stopping():
+		r.Detail = "could not start: " + news.GetFailure()
+		k.beginStop(r, proc.Now())
+	default:
+		k.exited(r, syscall.WaitStatus(news.GetStatus()))
 	}
 }
 

@@ -58,7 +58,7 @@ func newSpool(dir string, limit func() int64, announce func()) *spool {
 }
 
 // pipe returns the end that the guest writes to.
-func (s *spool) pipe(stream pb.LogStream) (*os.File, error) {
+func (s *spool) pipe(stream pb.LogStream, m *mask) (*os.File, error) {
 	r, w, err := os.Pipe()
 	if err != nil {
 		return nil, err
@@ -68,10 +68,10 @@ func (s *spool) pipe(stream pb.LogStream) (*os.File, error) {
 		frame := make([]byte, frameHeader+maxFrame)
 		for {
 			n, err := r.Read(frame[frameHeader:])
-			if n > 0 {
+			for piece := range slices.Chunk(m.pass(frame[frameHeader:frameHeader+n], err != nil), maxFrame) {
 				frame[0] = byte(stream)
-				binary.LittleEndian.PutUint16(frame[1:], uint16(n))
-				s.write(frame[:frameHeader+n])
+				binary.LittleEndian.PutUint16(frame[1:], uint16(len(piece)))
+				s.write(frame[:frameHeader+copy(frame[frameHeader:], piece)])
 			}
 			if err != nil {
 				return

@@ -6,7 +6,6 @@ import (
 	"bytes"
 	"errors"
 	"os"
-	"strings"
 
 	"golang.org/x/sys/unix"
 )
@@ -114,24 +113,4 @@ func OnCores(cpus []uint32, start func() error) error {
 		return err
 	}
 	return errors.Join(start(), unix.SchedSetaffinity(0, &before))
-}
-
-// InCPUGroup reports whether this process is under a cgroup that has its own CPU weight. The kernel
-// then ignores autogroup, and idle priority gives way only to processes in that same cgroup.
-func InCPUGroup() bool {
-	text, _ := os.ReadFile("/proc/self/cgroup") // Without it, there are no cgroups.
-	for line := range strings.Lines(string(text)) {
-		fields := strings.SplitN(strings.TrimSpace(line), ":", 3)
-		if len(fields) < 3 {
-			continue
-		}
-		if strings.Contains(","+fields[1]+",", ",cpu,") {
-			return fields[2] != "/"
-		}
-		top, _, _ := strings.Cut(strings.TrimPrefix(fields[2], "/"), "/")
-		if _, err := os.Stat("/sys/fs/cgroup/" + top + "/cpu.weight"); fields[1] == "" && err == nil {
-			return true
-		}
-	}
-	return false
 }

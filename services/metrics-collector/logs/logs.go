@@ -34,7 +34,7 @@ const (
 type Reader struct{ JS jetstream.JetStream }
 
 // Read returns one page, in the order in which it reached the bus.
-func (r Reader) Read(ctx context.Context, _ string, req *pb.LogsRequest) (*pb.LogPage, error) {
+func (r Reader) Read(ctx context.Context, req *pb.LogsRequest) (*pb.LogPage, error) {
 	if err := errors.Join(fleet.CheckName(req.GetKeyspace()), fleet.CheckName(req.GetName())); err != nil {
 		return nil, fleet.Refuse(fleet.Invalid, "%v", err)
 	}

@@ -22,7 +22,7 @@ func TestLoudGuestLosesOnlyItsOwnOldOutput(t *testing.T) {
 		b.Must(member.Publish(bus.Log("m1", "k", "loud", 1, "0"), fmt.Appendf(nil, "%1000d", i)))
 	}
 	read := func(name string) (text string) {
-		page, err := Reader{js}.Read(t.Context(), "", &pb.LogsRequest{Keyspace: "k", Name: name, Serial: 1})
+		page, err := Reader{js}.Read(t.Context(), &pb.LogsRequest{Keyspace: "k", Name: name, Serial: 1})
 		b.Must(err)
 		for _, piece := range page.GetPieces() {
 			text += string(piece.GetData())
@@ -37,7 +37,7 @@ func TestLoudGuestLosesOnlyItsOwnOldOutput(t *testing.T) {
 	if len(read("loud")) < 8000 || read("quiet") != "hello" {
 		t.Errorf("too much went: %d bytes and %q are left", len(read("loud")), read("quiet"))
 	}
-	if _, err := (Reader{js}).Read(t.Context(), "", &pb.LogsRequest{Keyspace: "*", Name: "loud"}); fleet.CodeOf(err) != fleet.Invalid {
+	if _, err := (Reader{js}).Read(t.Context(), &pb.LogsRequest{Keyspace: "*", Name: "loud"}); fleet.CodeOf(err) != fleet.Invalid {
 		t.Errorf("a wildcard gave %v", err)
 	}
 }

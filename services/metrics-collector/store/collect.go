@@ -6,6 +6,7 @@ import (
 	"errors"
 	"maps"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/nats-io/nats.go/jetstream"
@@ -42,19 +43,22 @@ func (s *Store) collect(ctx context.Context, cutOff time.Time) error {
 	return nil
 }
 
-func (s *Store) liveChunks(ctx context.Context) (map[blob.Hash]bool, error) {
-	live := map[blob.Hash]bool{}
+func (s *Store) liveChunks(ctx context.Context) (map[chunkID]bool, error) {
+	live := map[chunkID]bool{}
 	for req := (&pb.ListRequest{}); ; {
 		page := &pb.RootPage{}
 		if err := bus.Call(ctx, s.js.Conn(), bus.API(fleet.Metrics, bus.Roots), req, page); err != nil {
 			return nil, err
 		}
-		for _, id := range page.GetManifests() {
-			hashes, err := s.chunksOf(ctx, id)
+		for _, root := range page.GetManifests() {
+			keyspace, id, _ := strings.Cut(root, ".")
+			hashes, err := shelf{s, keyspace}.chunksOf(ctx, id)
 			if err != nil && !errors.Is(err, blob.ErrGone) {
 				return nil, err
 			}
-			maps.Copy(live, hashes)
+			for hash := range hashes {
+				live[chunkID{keyspace, hash}] = true
+			}
 		}
 		if req.After = page.GetNext(); req.GetAfter() == "" {
 			return live, nil
@@ -63,19 +67,21 @@ func (s *Store) liveChunks(ctx context.Context) (map[blob.Hash]bool, error) {
 }
 
 // survivors returns the positions in a pack that must be kept, and how many it has.
-func (s *Store) survivors(pack string, live map[blob.Hash]bool, cutOff time.Time) (keep []int, total int) {
-	for i, hash := range s.packs[pack] {
-		if at := s.places[hash]; at.pack == pack && (live[hash] || at.wantedAt.After(cutOff)) {
+func (s *Store) survivors(pack string, live map[chunkID]bool, cutOff time.Time) (keep []int, total int) {
+	for i, hash := range s.packs[pack].hashes {
+		id := chunkID{s.packs[pack].keyspace, hash}
+		if at := s.places[id]; at.pack == pack && (live[id] || at.wantedAt.After(cutOff)) {
 			keep = append(keep, i)
 		}
 	}
-	return keep, len(s.packs[pack])
+	return keep, len(s.packs[pack].hashes)
 }
 
 // collectPack deletes a pack that is mostly dead, after copying what still lives into a new one.
-func (s *Store) collectPack(ctx context.Context, pack string, live map[blob.Hash]bool, cutOff time.Time) error {
+func (s *Store) collectPack(ctx context.Context, pack string, live map[chunkID]bool, cutOff time.Time) error {
 	s.mu.Lock()
 	keep, total := s.survivors(pack, live, cutOff)
+	shelf := shelf{s, s.packs[pack].keyspace}
 	s.mu.Unlock()
 	if len(keep)*2 > total {
 		return nil
@@ -90,7 +96,7 @@ func (s *Store) collectPack(ctx context.Context, pack string, live map[blob.Hash
 			kept[i] = chunks[position]
 		}
 		// A full store has no room to repack in, and needs the wholly dead packs deleted all the more.
-		if err := s.writePack(ctx, kept); fleet.CodeOf(err) == fleet.Conflict {
+		if err := shelf.writePack(ctx, kept); fleet.CodeOf(err) == fleet.Conflict {
 			return nil
 		} else if err != nil {
 			return err

@@ -21,12 +21,29 @@ import (
 // so an object for each chunk would take minutes over a directory of small files.
 // Its body is the chunks as frames, and its metadata lists their hashes in the same order.
 const (
-	formatKey  = "format"
-	packFormat = "1"
-	hashesKey  = "hashes"
+	formatKey   = "format"
+	packFormat  = "1"
+	hashesKey   = "hashes"
+	keyspaceKey = "keyspace"
 	// A pack goes as one message, and so takes one synced write.
 	packMessageBytes = 1000 << 10
 )
+
+// shelf is one keyspace's part of the store, and a blob.Source.
+type shelf struct {
+	*Store
+	keyspace string
+}
+
+type chunkID struct {
+	keyspace string
+	hash     blob.Hash
+}
+
+type pack struct {
+	keyspace string
+	hashes   []blob.Hash
+}
 
 // place is where a chunk is kept.
 type place struct {
@@ -51,33 +68,34 @@ func (s *Store) loadIndex(ctx context.Context) error {
 		for hash := range slices.Chunk(raw, len(blob.Hash{})) {
 			hashes = append(hashes, blob.HashOf(hash))
 		}
-		s.index(pack.Name, hashes)
+		shelf{s, pack.Metadata[keyspaceKey]}.index(pack.Name, hashes)
 	}
 	return nil
 }
 
-func (s *Store) index(pack string, hashes []blob.Hash) {
+func (s shelf) index(name string, hashes []blob.Hash) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.packs[pack] = hashes
+	s.packs[name] = pack{s.keyspace, hashes}
 	for i, hash := range hashes {
-		s.places[hash] = place{pack, i, time.Now()}
+		s.places[chunkID{s.keyspace, hash}] = place{name, i, time.Now()}
 	}
 }
 
 // want reports whether a chunk is stored, and if so keeps it from the next collections.
-func (s *Store) want(hash blob.Hash) bool {
+func (s shelf) want(hash blob.Hash) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	at, ok := s.places[hash]
+	id := chunkID{s.keyspace, hash}
+	at, ok := s.places[id]
 	if ok {
 		at.wantedAt = time.Now()
-		s.places[hash] = at
+		s.places[id] = at
 	}
 	return ok
 }
 
-func (s *Store) writePack(ctx context.Context, chunks [][]byte) error {
+func (s shelf) writePack(ctx context.Context, chunks [][]byte) error {
 	if len(chunks) == 0 {
 		return nil
 	}
@@ -89,7 +107,7 @@ func (s *Store) writePack(ctx context.Context, chunks [][]byte) error {
 	}
 	name := rand.Text()
 	_, err := s.objects.Put(ctx, jetstream.ObjectMeta{
-		Name: name, Metadata: map[string]string{formatKey: packFormat, hashesKey: base64.StdEncoding.EncodeToString(raw)},
+		Name: name, Metadata: map[string]string{formatKey: packFormat, keyspaceKey: s.keyspace, hashesKey: base64.StdEncoding.EncodeToString(raw)},
 		Opts: &jetstream.ObjectMetaOptions{ChunkSize: packMessageBytes},
 	}, bytes.NewReader(body))
 	if _, refused := errors.AsType[*jetstream.APIError](err); refused {
@@ -116,15 +134,15 @@ func (s *Store) readPack(ctx context.Context, name string) ([][]byte, error) {
 	return chunks, err
 }
 
-// Get makes the store a blob.Source.
-func (s *Store) Get(ctx context.Context, hashes []blob.Hash) ([][]byte, error) {
+// Get returns nil for each chunk that the keyspace lacks.
+func (s shelf) Get(ctx context.Context, hashes []blob.Hash) ([][]byte, error) {
 	// A collection must not delete a pack between the look-up and the read.
 	s.deleting.RLock()
 	defer s.deleting.RUnlock()
 	data := make([][]byte, len(hashes))
 	for i, hash := range hashes {
 		s.mu.Lock()
-		at, ok := s.places[hash]
+		at, ok := s.places[chunkID{s.keyspace, hash}]
 		s.mu.Unlock()
 		if !ok {
 			continue
@@ -151,9 +169,9 @@ func (s *Store) forget(pack string) {
 }
 
 func (s *Store) forgetLocked(pack string) {
-	for _, hash := range s.packs[pack] {
-		if s.places[hash].pack == pack {
-			delete(s.places, hash)
+	for _, hash := range s.packs[pack].hashes {
+		if id := (chunkID{s.packs[pack].keyspace, hash}); s.places[id].pack == pack {
+			delete(s.places, id)
 		}
 	}
 	delete(s.packs, pack)

@@ -1,4 +1,6 @@
 // Package store keeps shipped code and snapshots as chunks in the Object Store, and serves them to those the leader allows.
+//
+// Keyspaces share no chunk. If they did, one user could learn whether another has a file, or read it by naming its hash in a manifest.
 package store
 
 import (
@@ -19,12 +21,13 @@ import (
 	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/metrics-collector/grants"
 )
 
 const (
 	recentPacks    = 16
-	openGrants     = 32
-	grantLasts     = time.Minute
+	openManifests  = 32
+	manifestLasts  = time.Minute
 	requestTimeout = time.Minute
 )
 
@@ -34,16 +37,18 @@ type Store struct {
 	objects jetstream.ObjectStore
 	log     *slog.Logger
 	recent  *lru.Cache[string, [][]byte]
-	grants  *expirable.LRU[[2]string, map[blob.Hash]bool]
+	grants  *grants.Checker
+	// manifests holds the chunks of those being read, by keyspace and id.
+	manifests *expirable.LRU[[2]string, map[blob.Hash]bool]
 
 	deleting sync.RWMutex
 	mu       sync.Mutex
-	packs    map[string][]blob.Hash
-	places   map[blob.Hash]place
+	packs    map[string]pack
+	places   map[chunkID]place
 }
 
 // Open reads the index of what is stored.
-func Open(ctx context.Context, js jetstream.JetStream, log *slog.Logger) (*Store, error) {
+func Open(ctx context.Context, js jetstream.JetStream, checker *grants.Checker, log *slog.Logger) (*Store, error) {
 	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
 	objects, err := js.ObjectStore(ctx, bus.BlobsBucket)
@@ -54,11 +59,11 @@ func Open(ctx context.Context, js jetstream.JetStream, log *slog.Logger) (*Store
 	if err != nil {
 		return nil, err
 	}
-	s := &Store{js: js, objects: objects, log: log, recent: recent, packs: map[string][]blob.Hash{}, places: map[blob.Hash]place{}}
+	s := &Store{js: js, objects: objects, log: log, grants: checker, recent: recent, packs: map[string]pack{}, places: map[chunkID]place{}}
 	if err := s.loadIndex(ctx); err != nil {
 		return nil, err
 	}
-	s.grants = expirable.NewLRU[[2]string, map[blob.Hash]bool](openGrants, nil, grantLasts)
+	s.manifests = expirable.NewLRU[[2]string, map[blob.Hash]bool](openManifests, nil, manifestLasts)
 	return s, nil
 }
 
@@ -85,9 +90,20 @@ func (s *Store) handle(ctx context.Context, req remote.Request) ([]byte, error) 
 }
 
 func (s *Store) perform(ctx context.Context, req remote.Request) ([]byte, error) {
+	if err := fleet.CheckName(req.Keyspace); err != nil {
+		return nil, fleet.Refuse(fleet.Invalid, "keyspace: %v", err)
+	}
+	grant := &pb.GrantRequest{Caller: req.Caller, Access: pb.Access_ACCESS_UPLOAD, Keyspace: req.Keyspace}
+	if req.Op == remote.OpGet {
+		grant.Access, grant.Manifest = pb.Access_ACCESS_FILES, req.GetGrant()
+	}
+	if err := s.grants.Check(ctx, grant); err != nil {
+		return nil, err
+	}
+	shelf := shelf{s, req.Keyspace}
 	switch req.Op {
 	case remote.OpGet:
-		allowed, err := s.granted(ctx, req.Caller, req.GetGrant())
+		allowed, err := shelf.open(ctx, req.GetGrant())
 		if errors.Is(err, blob.ErrGone) {
 			return req.Answer(ctx, blob.FirstOf())
 		}
@@ -97,11 +113,11 @@ func (s *Store) perform(ctx context.Context, req remote.Request) ([]byte, error)
 		if slices.ContainsFunc(req.GetHashes(), func(raw []byte) bool { return !allowed[blob.HashOf(raw)] }) {
 			return nil, fleet.Refuse(fleet.Forbidden, "%s asked for a chunk outside its grant", req.Caller)
 		}
-		return req.Answer(ctx, s)
+		return req.Answer(ctx, shelf)
 	case remote.OpMissing:
 		reply := &pb.BlobReply{}
 		for i, raw := range req.GetHashes() {
-			if !s.want(blob.HashOf(raw)) {
+			if !shelf.want(blob.HashOf(raw)) {
 				reply.Missing = append(reply.Missing, uint32(i))
 			}
 		}
@@ -110,15 +126,15 @@ func (s *Store) perform(ctx context.Context, req remote.Request) ([]byte, error)
 		if len(req.Chunks) > blob.MaxBatchChunks {
 			return nil, fleet.Refuse(fleet.Invalid, "a put holds at most %d chunks", blob.MaxBatchChunks)
 		}
-		return nil, s.writePack(ctx, slices.DeleteFunc(req.Chunks, func(data []byte) bool { return data == nil || s.want(blob.Sum(data)) }))
+		return nil, shelf.writePack(ctx, slices.DeleteFunc(req.Chunks, func(data []byte) bool { return data == nil || shelf.want(blob.Sum(data)) }))
 	case remote.OpSeal:
-		return nil, s.seal(ctx, req.GetGrant())
+		return nil, shelf.seal(ctx, req.GetGrant())
 	}
 	return nil, fleet.Refuse(fleet.Invalid, "the store has no operation %.20q", req.Op)
 }
 
 // chunksOf returns every chunk that a stored manifest needs, its own included.
-func (s *Store) chunksOf(ctx context.Context, id string) (map[blob.Hash]bool, error) {
+func (s shelf) chunksOf(ctx context.Context, id string) (map[blob.Hash]bool, error) {
 	manifest, own, err := blob.Fetch(ctx, s, id)
 	if err != nil {
 		return nil, err
@@ -130,27 +146,18 @@ func (s *Store) chunksOf(ctx context.Context, id string) (map[blob.Hash]bool, er
 	return hashes, nil
 }
 
-func (s *Store) granted(ctx context.Context, caller, id string) (map[blob.Hash]bool, error) {
-	if allowed, ok := s.grants.Get([2]string{caller, id}); ok {
-		return allowed, nil
+func (s shelf) open(ctx context.Context, id string) (map[blob.Hash]bool, error) {
+	if hashes, ok := s.manifests.Get([2]string{s.keyspace, id}); ok {
+		return hashes, nil
 	}
-	reply := &pb.GrantReply{}
-	asking, cancel := context.WithTimeout(ctx, time.Second)
-	defer cancel()
-	if err := bus.Call(asking, s.js.Conn(), bus.API(fleet.Metrics, bus.Grant), &pb.GrantRequest{Caller: caller, Manifest: id}, reply); err != nil {
-		return nil, err
-	}
-	if !reply.GetGranted() {
-		return nil, fleet.Refuse(fleet.Forbidden, "%s has not been granted manifest %.12s", caller, id)
-	}
-	allowed, err := s.chunksOf(ctx, id)
+	hashes, err := s.chunksOf(ctx, id)
 	if err == nil {
-		s.grants.Add([2]string{caller, id}, allowed)
+		s.manifests.Add([2]string{s.keyspace, id}, hashes)
 	}
-	return allowed, err
+	return hashes, err
 }
 
-func (s *Store) seal(ctx context.Context, id string) error {
+func (s shelf) seal(ctx context.Context, id string) error {
 	hashes, err := s.chunksOf(ctx, id)
 	for hash := range hashes {
 		if !s.want(hash) {

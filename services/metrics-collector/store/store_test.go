@@ -16,6 +16,7 @@ import (
 	"github.com/sublet/sublet/internal/bustest"
 	"github.com/sublet/sublet/internal/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/metrics-collector/grants"
 )
 
 // rig is a store on a real bus, and a leader that knows one manifest: it is in use, and m1 may read it.
@@ -31,10 +32,10 @@ func newRig(t *testing.T) *rig {
 	current := func() string { id := <-r.inUse; r.inUse <- id; return id }
 	stop, err := bus.Serve(t.Context(), r.Connect(fleet.Leader).Conn(), "leader", "", []bus.Endpoint{
 		bus.Handle(bus.Grant, "", func(_ context.Context, _ string, req *pb.GrantRequest) (*pb.GrantReply, error) {
-			return &pb.GrantReply{Granted: req.GetCaller() == "m1" && req.GetManifest() == current()}, nil
+			return &pb.GrantReply{Granted: req.GetCaller() == "m1" && (req.GetAccess() == pb.Access_ACCESS_UPLOAD || req.GetManifest() == current())}, nil
 		}),
 		bus.Handle(bus.Roots, "", func(context.Context, string, *pb.ListRequest) (*pb.RootPage, error) {
-			return &pb.RootPage{Manifests: []string{current()}}, nil
+			return &pb.RootPage{Manifests: []string{"k." + current()}}, nil
 		}),
 	})
 	r.Must(err)
@@ -45,13 +46,14 @@ func newRig(t *testing.T) *rig {
 }
 
 func (r *rig) open() *Store {
-	s, err := Open(r.Context(), r.Connect(fleet.Metrics), slog.Default())
+	js := r.Connect(fleet.Metrics)
+	s, err := Open(r.Context(), js, grants.New(js.Conn()), slog.Default())
 	r.Must(err)
 	return s
 }
 
 func (r *rig) client(caller, grant string) remote.Client {
-	return remote.Client{Conn: r.Connect(caller).Conn(), Caller: caller, Holder: fleet.Store, Grant: grant}
+	return remote.Client{Conn: r.Connect(caller).Conn(), Caller: caller, Holder: fleet.Store, Keyspace: "k", Grant: grant}
 }
 
 // upload stores a directory of files named and filled with these numbers.
@@ -117,14 +119,14 @@ func TestCollectionKeepsWhatIsInUseOrJustWanted(t *testing.T) {
 	}
 	r.inUse <- kept
 	r.Must(r.store.collect(t.Context(), time.Now().Add(-keepWanted)))
-	r.Must(r.restore(r.store, old))
+	r.Must(r.restore(shelf{r.store, "k"}, old))
 
 	before := r.storedBytes()
 	r.Must(r.store.collect(t.Context(), time.Now()))
 	if after := r.storedBytes(); after > before/4 {
 		t.Errorf("the store went from %d to %d bytes", before, after)
 	}
-	restarted := r.open()
+	restarted := shelf{r.open(), "k"}
 	r.Must(r.restore(restarted, kept))
 	if err := r.restore(restarted, old); !errors.Is(err, blob.ErrGone) {
 		t.Errorf("what was collected gave %v", err)

@@ -45,7 +45,7 @@ func NewIndex(js jetstream.JetStream) *Index {
 }
 
 // Read returns a trace's spans, each once, in order of their start.
-func (x *Index) Read(ctx context.Context, _ string, req *pb.TraceRequest) (*pb.Trace, error) {
+func (x *Index) Read(ctx context.Context, req *pb.TraceRequest) (*pb.Trace, error) {
 	ctx, cancel := context.WithTimeout(ctx, readTimeout)
 	defer cancel()
 	sequences, err := x.find(ctx, req.GetTraceId())

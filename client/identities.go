@@ -1,0 +1,100 @@
+package client
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"google.golang.org/protobuf/types/known/durationpb"
+	"google.golang.org/protobuf/types/known/emptypb"
+
+	"github.com/sublet/sublet/internal/auth"
+	"github.com/sublet/sublet/internal/bus"
+	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/home"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+)
+
+// InviteOptions says what a token is good for. The zero value is one use within a day, under a name of its holder's choice.
+type InviteOptions struct {
+	Name  string
+	Uses  uint32
+	Lasts time.Duration
+	// Admin and Keyspaces are for users. They add to what a user of that name already has.
+	Admin     bool
+	Keyspaces []string
+}
+
+// Invite makes a token with which a member, user or server enrols.
+func (c *Client) Invite(ctx context.Context, role pb.Role, opts InviteOptions) (*pb.InviteReply, error) {
+	return call(ctx, c, bus.Invite, &pb.InviteRequest{
+		Key: newKey(), Role: role, Name: opts.Name, Uses: opts.Uses, Lasts: durationpb.New(opts.Lasts), Admin: opts.Admin, Keyspaces: opts.Keyspaces,
+	}, &pb.InviteReply{})
+}
+
+// Login spends a user's token, and keeps the credentials in a home, or with "" in $SUBLET_HOME.
+// name counts only if the token names nobody. A token that this home has used before returns a nil identity.
+func Login(ctx context.Context, dir, token, name string) (*pb.Identity, error) {
+	h, err := home.At(dir)
+	if err != nil {
+		return nil, err
+	}
+	parsed, err := auth.ParseToken(token)
+	switch {
+	case err != nil:
+		return nil, err
+	case parsed.GetRole() != pb.Role_ROLE_USER:
+		return nil, fmt.Errorf("that token invites a %s, not a user; use it with `sublet join`", fleet.Word(parsed.GetRole()))
+	case parsed.SpentIn(h) != "":
+		return nil, nil
+	}
+	if parsed.GetName() != "" {
+		name = parsed.GetName()
+	}
+	// Replacing another user's only key could lock them out.
+	if c, err := Connect(Options{Home: dir}); err == nil && !auth.Founded(h) {
+		if c.Close(); c.Name() != name {
+			return nil, fmt.Errorf("%s is logged in in %s; to be %s as well, set %s to another directory", c.Name(), h, name, home.Env)
+		}
+	} else if err == nil {
+		c.Close()
+	}
+	return auth.Enrol(ctx, h, parsed, name)
+}
+
+// ErrNotCutOff means that a revocation is recorded and the leader acts on it, but the bus has yet to be told.
+var ErrNotCutOff = errors.New("the bus has yet to hear of it")
+
+// Revoke takes away an identity's keys, or withdraws an invitation, and returns once the bus has closed its connections.
+// With ErrNotCutOff it returns a reply too.
+func (c *Client) Revoke(ctx context.Context, name string) (*pb.WriteReply, error) {
+	reply, err := c.write(ctx, bus.Revoke, &pb.RevokeRequest{Key: newKey(), Name: name})
+	if err != nil || name == c.caller {
+		return reply, err
+	}
+	if _, err := call(ctx, c, bus.Enforce, &emptypb.Empty{}, &emptypb.Empty{}); err != nil {
+		return reply, fmt.Errorf("%s is revoked, but %w, and will when the registrar is back: %w", name, ErrNotCutOff, err)
+	}
+	return reply, nil
+}
+
+// Identities lists those who have enrolled, by name, and for an admin the invitations that can still be used.
+func (c *Client) Identities(ctx context.Context) (*pb.IdentityPage, error) {
+	all := &pb.IdentityPage{}
+	identities, err := gather(ctx, c, bus.Identities, &pb.ListRequest{}, &pb.IdentityPage{}, func(page *pb.IdentityPage) []*pb.Identity {
+		all.Invitations = append(all.Invitations, page.GetInvitations()...)
+		return page.GetIdentities()
+	})
+	all.Identities = identities
+	return all, err
+}
+
+// Joined lists the members that have joined in a home, or with "" in $SUBLET_HOME.
+func Joined(dir string) []string {
+	h, err := home.At(dir)
+	if err != nil {
+		return nil
+	}
+	return auth.Members(h)
+}

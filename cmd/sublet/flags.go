@@ -1,0 +1,235 @@
+package main
+
+import (
+	"cmp"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/spf13/pflag"
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/durationpb"
+
+	"github.com/sublet/sublet/internal/auth"
+	"github.com/sublet/sublet/internal/busserver"
+	"github.com/sublet/sublet/internal/cli"
+	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/home"
+	"github.com/sublet/sublet/internal/units"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+	agent "github.com/sublet/sublet/services/member-agent"
+)
+
+const maxShares = 32
+
+// busFlags are remembered in the home, so each is needed only when it is to change.
+type busFlags struct {
+	record       pb.ServerRecord
+	store, lasts string
+}
+
+// addServer adds the flags of an embedded server.
+func (f *busFlags) addServer(set *pflag.FlagSet) {
+	set.StringVar(&f.record.Listen, "listen", "", "the `HOST:PORT` on which the bus listens; port 0 picks a free one (default: as last time, or loopback; with --advertise, 0.0.0.0:4222)")
+	set.StringSliceVar(&f.record.Advertise, "advertise", nil, "the `HOST` or HOST:PORT by which other machines reach the bus; may be repeated")
+	set.StringSliceVar(&f.record.Peers, "peers", nil, "for a bus of three servers: the `HOSTS` of the other two, with their ports if not 6222")
+	set.StringVar(&f.record.PeerListen, "peer-listen", "", "the `HOST:PORT` on which it listens for those (default: port 6222)")
+	set.StringVar(&f.lasts, "certificate-lasts", "", "the life of its TLS certificate, as a `DURATION`; it is renewed when a third is left (default 90d)")
+}
+
+// addOthers adds the flags for servers that sublet does not run.
+func (f *busFlags) addOthers(set *pflag.FlagSet) {
+	set.StringVar(&f.record.ConfigDir, "config-dir", "", "embed no server, and keep the configuration of an official one for each --advertise host in this `DIR`")
+	set.StringSliceVar(&f.record.Existing, "existing", nil, "embed no server, and use the NATS cluster at these `HOSTS`, which runs in operator mode with TLS")
+	set.StringVar(&f.record.OperatorKey, "operator-key", "", "with --existing: a `FILE` with a signing key of its operator")
+	set.StringVar(&f.record.SystemCreds, "system-creds", "", "with --existing: the credentials `FILE` of a user of its system account")
+	set.StringVar(&f.record.Ca, "ca", "", "with --existing: a `FILE` with the CA of its certificates (default: the system's)")
+	set.StringVar(&f.store, "store", "", "the `SIZE` that new stores share out (default: the free disk here, or 20GiB on an existing cluster)")
+}
+
+func (f *busFlags) change() (r *pb.ServerRecord, err error) {
+	r = proto.CloneOf(&f.record)
+	if f.store != "" {
+		if r.StoreBytes, err = units.ParseSize(f.store); err != nil {
+			return nil, cli.Usage("--store: %v", err)
+		}
+	}
+	if f.lasts != "" {
+		lasts, err := units.ParseDuration(f.lasts)
+		if err != nil {
+			return nil, cli.Usage("--certificate-lasts: %v", err)
+		}
+		r.CertificateLasts = durationpb.New(lasts)
+	}
+	for _, path := range []*string{&r.ConfigDir, &r.OperatorKey, &r.SystemCreds, &r.Ca} {
+		if *path != "" && err == nil {
+			*path, err = filepath.Abs(*path)
+		}
+	}
+	if err = cmp.Or(err, busserver.Check(r)); err != nil {
+		return nil, cli.Usage("%v", err)
+	}
+	return r, nil
+}
+
+// agentFlags start from the terms that a member joined with.
+type agentFlags struct {
+	set        *pflag.FlagSet
+	name       string
+	terms      pb.Terms
+	stopGuests bool
+}
+
+const shareHelp = "a `PATH` that others' guests may read, or with PATH:rw also write; may be repeated"
+
+func (f *agentFlags) add(set *pflag.FlagSet) {
+	f.set = set
+	set.StringVar(&f.name, "name", "", "the member's `NAME` (default: the one that has joined here, or this machine's)")
+	set.StringVar(&f.terms.Cpus, "cpus", "", "the cores to lend, as a `LIST` such as 0-3 (default: all)")
+	set.StringVar(&f.terms.Memory, "memory", "", "how much memory may be booked, as a `SIZE` (default: all)")
+	set.StringArrayVar(&f.terms.Labels, "label", nil, "a `KEY=VALUE` for prefer, require and avoid to name; may be repeated")
+	set.StringArrayVar(&f.terms.Shares, "share", nil, shareHelp)
+	set.StringVar(&f.terms.Owner, "owner", "", "the `USER` of the fleet whose work runs here unconfined (default: whoever has logged in in this home)")
+	set.StringVar(&f.terms.Login, "run-as", "", "for an agent that is root: the `ACCOUNT` that the owner's work runs as (default: whoever ran sudo)")
+	set.BoolVar(&f.stopGuests, "stop-guests", false, "have guests save and stop when the agent does, as in a container")
+}
+
+func termsFile(h home.Home, member string) string {
+	return filepath.Join(h.Member(member), "terms.json")
+}
+
+// merged returns a member's terms with the flags that were given in place of them. A flag given as "" clears one.
+func (f *agentFlags) merged(h home.Home, member string) (*pb.Terms, error) {
+	terms := &pb.Terms{}
+	if err := home.ReadRecord(termsFile(h, member), terms); err != nil {
+		return nil, err
+	}
+	if terms.GetFormat() == 0 {
+		user, _ := auth.User(h) // Nobody has logged in.
+		terms.Format, terms.Owner = home.Format, user.Name
+		if os.Geteuid() == 0 {
+			terms.Login = os.Getenv("SUDO_USER")
+		}
+	}
+	given := func(values []string) []string {
+		return slices.DeleteFunc(slices.Clone(values), func(v string) bool { return v == "" })
+	}
+	for flag, take := range map[string]func(){
+		"cpus": func() { terms.Cpus = f.terms.GetCpus() }, "memory": func() { terms.Memory = f.terms.GetMemory() },
+		"label": func() { terms.Labels = given(f.terms.GetLabels()) }, "share": func() { terms.Shares = absolute(given(f.terms.GetShares())) },
+		"owner": func() { terms.Owner = f.terms.GetOwner() }, "run-as": func() { terms.Login = f.terms.GetLogin() },
+	} {
+		if f.set.Changed(flag) {
+			take()
+		}
+	}
+	return terms, nil
+}
+
+func absolute(paths []string) []string {
+	for i, path := range paths {
+		if abs, err := filepath.Abs(path); err == nil {
+			paths[i] = abs
+		}
+	}
+	return paths
+}
+
+func agentConfig(h home.Home, terms *pb.Terms) (cfg agent.Config, err error) {
+	machine, err := agent.ThisMachine()
+	if err != nil {
+		return cfg, err
+	}
+	cfg = agent.Config{CPUs: machine.CPUs, MemoryBytes: machine.MemoryBytes, Owner: terms.GetOwner(), Login: terms.GetLogin()}
+	if terms.GetCpus() != "" {
+		if cfg.CPUs, err = units.ParseCPUs(terms.GetCpus()); err != nil {
+			return cfg, cli.Usage("--cpus: %v", err)
+		}
+		if i := slices.IndexFunc(cfg.CPUs, func(cpu int) bool { return !slices.Contains(machine.CPUs, cpu) }); i >= 0 {
+			return cfg, cli.Usage("--cpus: there is no core %d here; choose from %s", cfg.CPUs[i], units.CPUs(machine.CPUs))
+		}
+	}
+	if terms.GetMemory() != "" {
+		if cfg.MemoryBytes, err = units.ParseSize(terms.GetMemory()); err != nil {
+			return cfg, cli.Usage("--memory: %v", err)
+		}
+		if cfg.MemoryBytes < units.MiB || cfg.MemoryBytes > machine.MemoryBytes {
+			return cfg, cli.Usage("--memory: %s is not from 1MiB to this machine's %s", terms.GetMemory(), units.Size(machine.MemoryBytes))
+		}
+	}
+	if err := fleet.CheckName(cfg.Owner); err != nil && cfg.Owner != "" {
+		return cfg, cli.Usage("--owner: %v", err)
+	}
+	if cfg.Owner == "" {
+		cfg.Login = ""
+	}
+	if cfg.Labels, err = parseLabels(terms.GetLabels()); err != nil {
+		return cfg, err
+	}
+	cfg.Shares, err = parseShares(h, terms.GetShares())
+	return cfg, err
+}
+
+func parseLabels(texts []string) (map[string]string, error) {
+	labels := map[string]string{}
+	for _, label := range texts {
+		key, value, err := fleet.ParseTerm(label)
+		switch {
+		case err != nil:
+			return nil, cli.Usage("--label: %v", err)
+		case fleet.NamedMember(key+"="+value) != "":
+			return nil, cli.Usage("--label: member= already stands for a member's name; use --name")
+		case len(labels) == fleet.MaxLabels:
+			return nil, cli.Usage("--label: a member may have %d labels", fleet.MaxLabels)
+		}
+		labels[key] = value
+	}
+	return labels, nil
+}
+
+// parseShares lets a path be missing, as a disk that is not mounted yet is. checkShares is for flags that have just been typed.
+func parseShares(h home.Home, texts []string) (shares []*pb.Share, err error) {
+	if len(texts) > maxShares {
+		return nil, cli.Usage("--share: a member may share %d paths; share a directory above them", maxShares)
+	}
+	for _, text := range texts {
+		path, writable := strings.CutSuffix(strings.TrimSuffix(text, ":ro"), ":rw")
+		if path, err = filepath.Abs(path); err != nil {
+			return nil, err
+		}
+		if why := unshareable(home.Resolve(path), writable, h.Private()); why != "" {
+			return nil, cli.Usage("--share: %s %s", path, why)
+		}
+		shares = append(shares, &pb.Share{Path: path, Writable: writable})
+	}
+	return shares, nil
+}
+
+func unshareable(path string, writable bool, private []string) string {
+	for _, system := range []string{"/proc", "/dev", "/sys"} {
+		if home.Within(path, system) || home.Within(system, path) {
+			return "would show guests the machine's processes or devices; share only directories of data"
+		}
+	}
+	for _, dir := range private {
+		switch {
+		case home.Within(dir, path):
+			return fmt.Sprintf("is part of %s, which holds sublet's keys; keep what is shared elsewhere", dir)
+		case writable && home.Within(path, dir):
+			return fmt.Sprintf("holds %s, which guests could then move or replace; share it without :rw, or a directory beside it", dir)
+		}
+	}
+	return ""
+}
+
+func checkShares(h home.Home, texts []string) error {
+	shares, err := parseShares(h, slices.DeleteFunc(slices.Clone(texts), func(text string) bool { return text == "" }))
+	for _, share := range shares {
+		if _, err := os.Stat(share.GetPath()); err != nil {
+			return cli.Usage("--share: %v; write PATH or PATH:rw", err)
+		}
+	}
+	return err
+}

@@ -1,0 +1,129 @@
+// Package systemd installs sublet as a unit: of the system for root, and otherwise of the user.
+package systemd
+
+import (
+	"bytes"
+	"context"
+	_ "embed"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"text/template"
+
+	"github.com/google/renameio/v2"
+)
+
+//go:embed sublet.service.tmpl
+var text string
+
+// Unit is a service to keep running.
+type Unit struct {
+	// Name is without its .service.
+	Name, Description string
+	Command           []string
+	// Environment holds KEY=VALUE pairs.
+	Environment []string
+	// Lends is set for an agent alone, which then runs with a low CPU weight.
+	Lends bool
+}
+
+func asUser() bool { return os.Geteuid() != 0 }
+
+// Flag is what systemctl and journalctl need in order to see the units of this user.
+func Flag() string {
+	if asUser() {
+		return " --user"
+	}
+	return ""
+}
+
+func control(ctx context.Context, args ...string) error {
+	args = append(strings.Fields(Flag()), args...)
+	if output, err := exec.CommandContext(ctx, "systemctl", args...).CombinedOutput(); err != nil {
+		return fmt.Errorf("systemctl %s: %w: %.300s", strings.Join(args, " "), err, bytes.TrimSpace(output))
+	}
+	return nil
+}
+
+// Check says why nothing could be installed here.
+func Check(ctx context.Context) error {
+	if err := control(ctx, "daemon-reload"); err != nil {
+		return fmt.Errorf("systemd is not in reach (%w); leave --install out, and have something else keep this command running", err)
+	}
+	return nil
+}
+
+// Active reports whether a unit is running.
+func Active(ctx context.Context, name string) bool {
+	return control(ctx, "is-active", "--quiet", name+".service") == nil
+}
+
+func path(name string) (string, error) {
+	if !asUser() {
+		return filepath.Join("/etc/systemd/system", name+".service"), nil
+	}
+	config, err := os.UserConfigDir()
+	return filepath.Join(config, "systemd", "user", name+".service"), err
+}
+
+// quote keeps a word from being split, or read as a specifier.
+func quote(word string) string {
+	return `"` + strings.NewReplacer(`\`, `\\`, `"`, `\"`, "\n", `\n`, "\r", `\r`, "%", "%%").Replace(word) + `"`
+}
+
+func (u Unit) render() ([]byte, error) {
+	var words, environment []string
+	for i, word := range u.Command {
+		// Only arguments have variables put into them.
+		if i > 0 {
+			word = strings.ReplaceAll(word, "$", "$$")
+		}
+		words = append(words, quote(word))
+	}
+	for _, pair := range u.Environment {
+		environment = append(environment, quote(pair))
+	}
+	var out bytes.Buffer
+	err := template.Must(template.New("").Parse(text)).Execute(&out, map[string]any{
+		"Name": u.Name, "Description": u.Description, "Command": strings.Join(words, " "), "Environment": environment, "Lends": u.Lends, "User": asUser(),
+	})
+	return out.Bytes(), err
+}
+
+// Install writes a unit, has it start at boot, and starts it anew. It returns the file, and whether the unit outlasts the user's logins.
+func (u Unit) Install(ctx context.Context) (file string, lingers bool, err error) {
+	content, errRender := u.render()
+	file, errPath := path(u.Name)
+	if err := errors.Join(errRender, errPath); err != nil {
+		return "", false, err
+	}
+	if err := errors.Join(os.MkdirAll(filepath.Dir(file), 0o755), renameio.WriteFile(file, content, 0o644)); err != nil {
+		return "", false, err
+	}
+	for _, args := range [][]string{{"daemon-reload"}, {"enable", u.Name + ".service"}, {"restart", u.Name + ".service"}} {
+		if err := control(ctx, args...); err != nil {
+			return "", false, err
+		}
+	}
+	return file, !asUser() || exec.CommandContext(ctx, "loginctl", "--no-ask-password", "enable-linger").Run() == nil, nil
+}
+
+// Remove stops and deletes a unit, if it is there and has this in its environment: another home may have a member of the same name.
+func Remove(ctx context.Context, name, pair string) error {
+	file, err := path(name)
+	if err != nil {
+		return nil //nolint:nilerr // A user with no home has no units.
+	}
+	content, err := os.ReadFile(file)
+	if errors.Is(err, fs.ErrNotExist) || err == nil && !bytes.Contains(content, []byte(quote(pair))) {
+		return nil
+	}
+	if err = errors.Join(err, control(ctx, "disable", "--now", name+".service")); err != nil {
+		return err
+	}
+	return errors.Join(os.Remove(file), control(ctx, "daemon-reload"))
+}

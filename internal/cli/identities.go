@@ -1,0 +1,171 @@
+package cli
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"io"
+	"net"
+	"os"
+	"os/user"
+	"slices"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/sublet/sublet/client"
+	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/units"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+)
+
+const maxTokenBytes = 64 << 10
+
+func inviteCommand() *cobra.Command {
+	cmd := Parent("invite", "Print a token with which a machine or a person enrols")
+	cmd.AddCommand(
+		inviting(pb.Role_ROLE_MEMBER, "member [NAME]", "Invite a machine to lend itself", "on that machine, run: sublet join TOKEN --owner USER"),
+		inviting(pb.Role_ROLE_USER, "user [NAME]", "Invite a person, or yourself on another machine", "there, run: sublet login TOKEN"),
+		inviting(pb.Role_ROLE_SERVER, "server NAME", "Invite a further server of the bus, with a standby leader", "on that machine, run: sublet join TOKEN --advertise HOST --peers HOST,HOST"),
+	)
+	return cmd
+}
+
+func inviting(role pb.Role, use, short, next string) *cobra.Command {
+	opts, expires := client.InviteOptions{}, ""
+	cmd := command(use, short, func(ctx context.Context, s *session) error {
+		reply, err := s.Invite(ctx, role, opts)
+		if err != nil {
+			return err
+		}
+		invitation := reply.GetInvitation()
+		err = s.result(reply, func(out *page) { out.line("%s", reply.GetToken()) })
+		s.remark("good for %s until %s; %s", units.Count(invitation.GetUsesLeft(), "use"), clock(invitation.GetExpiresAt()), next)
+		if !slices.ContainsFunc(reply.GetAddresses(), reachable) {
+			s.remark("warning: the bus is on %s, so the token works only on this machine; for others, start it with --advertise HOST", strings.Join(reply.GetAddresses(), ", "))
+		}
+		return err
+	})
+	cmd.Long = short + ".\n\nOnly the token goes to stdout. Whoever has it can enrol, so send it as you would a password; `sublet revoke` withdraws it."
+	cmd.Flags().StringVar(&expires, "expires", "24h", "how long the token is good for, as a `DURATION`")
+	if opts.Uses = 1; role != pb.Role_ROLE_SERVER {
+		cmd.Flags().Uint32Var(&opts.Uses, "uses", 1, "how many may enrol with it")
+	}
+	if role == pb.Role_ROLE_USER {
+		cmd.Flags().StringSliceVar(&opts.Keyspaces, "keyspace", nil, "a shared `KEYSPACE` to add them to; may be repeated")
+		cmd.Flags().BoolVar(&opts.Admin, "admin", false, "make them an admin")
+	}
+	cmd.PreRunE = func(_ *cobra.Command, args []string) (err error) {
+		if len(args) > 0 {
+			opts.Name = args[0]
+			if err := fleet.CheckIdentityName(opts.Name); err != nil {
+				return Usage("%v", err)
+			}
+		}
+		if opts.Lasts, err = units.ParseDuration(expires); err != nil || opts.Lasts == 0 {
+			return Usage("--expires: %v", cmp.Or(err, errors.New("a token must last a while; write a time such as 2h")))
+		}
+		if opts.Uses == 0 {
+			return Usage("--uses: a token needs at least one")
+		}
+		return nil
+	}
+	return cmd
+}
+
+func reachable(address string) bool {
+	host, _, _ := net.SplitHostPort(address)
+	return host != "localhost" && !net.ParseIP(host).IsLoopback()
+}
+
+// Token returns the token that a command was given. With - it comes from standard input, where no list of processes shows it.
+func Token(cmd *cobra.Command, arg string) (string, error) {
+	if arg != "-" {
+		return arg, nil
+	}
+	text, err := io.ReadAll(io.LimitReader(cmd.InOrStdin(), maxTokenBytes))
+	return string(text), err
+}
+
+func loginCommand() *cobra.Command {
+	cmd := &cobra.Command{Use: "login TOKEN", Short: "Enrol as a user, with a token from `sublet invite user`", Args: Takes}
+	name := cmd.Flags().String("name", "", "your `NAME`, if the token gives none (default: your login name here)")
+	asJSON := cmd.Flags().Bool("json", false, "print JSON")
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		token, err := Token(cmd, args[0])
+		if err != nil {
+			return err
+		}
+		identity, err := client.Login(cmd.Context(), "", token, cmp.Or(*name, loginName()))
+		if client.Code(err) == client.Conflict || client.Code(err) == client.Invalid {
+			return errors.Join(err, errors.New("the token is still good, and --name chooses the name"))
+		}
+		if err != nil {
+			return err
+		}
+		p := printer{cmd.OutOrStdout(), cmd.ErrOrStderr(), *asJSON}
+		if identity == nil {
+			p.remark("you have already logged in here with this token")
+			return nil
+		}
+		if *name != "" && *name != identity.GetName() {
+			p.remark("warning: the token is for %s, so --name is not used", identity.GetName())
+		}
+		return p.result(identity, func(out *page) {
+			out.line("logged in as %s; your keyspaces: %s", identity.GetName(), strings.Join(append([]string{identity.GetName()}, identity.GetKeyspaces()...), ", "))
+		})
+	}
+	return cmd
+}
+
+func loginName() string {
+	name := os.Getenv("USER")
+	if current, err := user.Current(); err == nil {
+		name = current.Username
+	}
+	return strings.ReplaceAll(name, ".", "-")
+}
+
+func revokeCommand() *cobra.Command {
+	cmd := command("revoke NAME", "Cut off a member, user or server at once, or withdraw an invitation", func(ctx context.Context, s *session) error {
+		return s.effects(s.Revoke(ctx, s.args[0]))
+	})
+	cmd.Long = cmd.Short + ".\n\nA member's work resumes elsewhere from its snapshots; drain it first to keep its latest state. A user's work carries on."
+	cmd.ValidArgsFunction = cobra.NoFileCompletions
+	return cmd
+}
+
+func usersCommand() *cobra.Command {
+	return command("users", "List who has enrolled, and the invitations that are open", func(ctx context.Context, s *session) error {
+		all, err := s.Identities(ctx)
+		if err != nil {
+			return err
+		}
+		return s.result(object{{"you", s.Name()}, {"identities", jsonList(all.GetIdentities())}, {"invitations", jsonList(all.GetInvitations())}}, func(out *page) {
+			out.line("you are %s", s.Name())
+			rows := append(heading("NAME|ROLE|KEYS|SHARED KEYSPACES|ENROLLED"), []string{fleet.Admin, "admin", "the fleet's own"})
+			for _, i := range all.GetIdentities() {
+				keys := number(uint32(len(i.GetKeys())))
+				if fleet.Revoked(i) {
+					keys = "revoked"
+				}
+				rows = append(rows, []string{i.GetName(), roleWord(i.GetRole(), i.GetAdmin()), keys, strings.Join(i.GetKeyspaces(), ","), clock(i.GetEnrolledAt())})
+			}
+			rows[1] = append(rows[1], "", "")
+			if out.table("", rows...); len(all.GetInvitations()) == 0 {
+				return
+			}
+			out.line("")
+			out.table("", append(heading("INVITATION|ROLE|FOR|USES LEFT|EXPIRES|BY"), mapped(all.GetInvitations(), func(i *pb.Invitation) []string {
+				return []string{i.GetId(), roleWord(i.GetRole(), i.GetAdmin()), cmp.Or(i.GetName(), "anyone"), number(i.GetUsesLeft()), clock(i.GetExpiresAt()), i.GetInvitedBy()}
+			})...)...)
+		})
+	})
+}
+
+func roleWord(role pb.Role, admin bool) string {
+	if admin {
+		return "admin"
+	}
+	return fleet.Word(role)
+}

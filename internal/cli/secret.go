@@ -1,0 +1,106 @@
+package cli
+
+import (
+	"bytes"
+	"context"
+	"fmt"
+	"io"
+	"os"
+
+	"github.com/spf13/cobra"
+	"golang.org/x/term"
+
+	"github.com/sublet/sublet/client"
+	"github.com/sublet/sublet/internal/fleet"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+)
+
+func secretCommand() *cobra.Command {
+	var file string
+	var value []byte
+	set := workCommand("set NAME", "Store a value, encrypted, for work that lists it under secrets", func(ctx context.Context, s *session) error {
+		return s.effects(s.SetSecret(ctx, s.args[0], value))
+	})
+	set.Long = set.Short + ".\n\nThe value is asked for, or read from standard input less a last line end, or from --file as it is."
+	set.Example = "  sublet secret set HF_TOKEN\n  sublet secret set DEPLOY_KEY --file ~/.ssh/deploy"
+	set.Flags().StringVar(&file, "file", "", "read the value from this `FILE`")
+	set.Args = func(cmd *cobra.Command, args []string) error {
+		if len(args) > 1 || len(args) == 1 && bytes.ContainsRune([]byte(args[0]), '=') {
+			return Usage("give only the name, and type or pipe the value in: on the command line, your shell's history and `ps` would show it")
+		}
+		if err := Takes(cmd, args); err != nil {
+			return err
+		}
+		if err := fleet.CheckSecretName(args[0]); err != nil {
+			return Usage("%v", err)
+		}
+		return nil
+	}
+	set.PreRunE = func(cmd *cobra.Command, args []string) (err error) {
+		value, err = readSecret(cmd, args[0], file)
+		return err
+	}
+
+	cmd := Parent("secret", "Set, list or delete secrets")
+	cmd.AddCommand(set,
+		workCommand("list", "List secrets, without their values", func(ctx context.Context, s *session) error {
+			secrets, err := s.Secrets(ctx)
+			if err != nil {
+				return err
+			}
+			rows := mapped(secrets, func(s *pb.Secret) object {
+				return object{{"name", s.GetName()}, {"keyspace", s.GetKeyspace()}, {"set_by", s.GetSetBy()}, {"set_at", s.GetSetAt()}}
+			})
+			return s.result(rows, func(out *page) {
+				out.table("", append(heading("NAME|SET BY|SET"), mapped(secrets, func(s *pb.Secret) []string {
+					return []string{s.GetName(), s.GetSetBy(), clock(s.GetSetAt())}
+				})...)...)
+			})
+		}),
+		workCommand("delete NAME", "Delete a secret that no work uses", func(ctx context.Context, s *session) error {
+			return s.effects(s.DeleteSecret(ctx, s.args[0]))
+		}),
+	)
+	for _, sub := range cmd.Commands() {
+		sub.ValidArgsFunction = cobra.NoFileCompletions
+	}
+	return cmd
+}
+
+func readSecret(cmd *cobra.Command, name, file string) ([]byte, error) {
+	// Enough more than the limit for a line end, and for the excess to be noticed.
+	const most = client.MaxSecretBytes + 3
+	if file != "" {
+		f, err := os.Open(file)
+		if err != nil {
+			return nil, fmt.Errorf("--file: %w", err)
+		}
+		defer f.Close()
+		return io.ReadAll(io.LimitReader(f, most))
+	}
+	read := func() ([]byte, error) { return io.ReadAll(io.LimitReader(cmd.InOrStdin(), most)) }
+	if f, ok := cmd.InOrStdin().(*os.File); ok && term.IsTerminal(int(f.Fd())) {
+		before, err := term.GetState(int(f.Fd()))
+		if err != nil {
+			return nil, err
+		}
+		// Ctrl-C would otherwise leave the terminal without echo.
+		defer func() { _ = term.Restore(int(f.Fd()), before) }()
+		defer cmd.PrintErrln()
+		cmd.PrintErrf("value of %s (not shown): ", name)
+		read = func() ([]byte, error) { return term.ReadPassword(int(f.Fd())) }
+	}
+	var value []byte
+	done := make(chan error, 1)
+	go func() {
+		var err error
+		value, err = read()
+		done <- err
+	}()
+	select {
+	case err := <-done:
+		return bytes.TrimSuffix(bytes.TrimSuffix(value, []byte("\n")), []byte("\r")), err
+	case <-cmd.Context().Done():
+		return nil, cmd.Context().Err()
+	}
+}

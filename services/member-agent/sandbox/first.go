@@ -1,0 +1,128 @@
+//go:build linux
+
+package sandbox
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/signal"
+	"runtime"
+	"strings"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+	"google.golang.org/protobuf/encoding/protodelim"
+	"google.golang.org/protobuf/proto"
+
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/proc"
+)
+
+// Main is a sandbox's first process. It returns once no other is left.
+func Main() {
+	// The parent-death signal belongs to a thread.
+	runtime.LockOSThread()
+	syscall.Umask(0o022)
+	// The stop signal goes to every process of a run, and this one must stay until the rest have saved.
+	signal.Notify(make(chan os.Signal, 1))
+	for fd := launchFD; fd <= tripwireFD; fd++ {
+		syscall.CloseOnExec(fd)
+	}
+	news := os.NewFile(newsFD, "news")
+	tell := func(item *pb.SandboxNews) { _, _ = protodelim.MarshalTo(news, item) } // The keeper has died, and its successor stops the run.
+	guest, err := setUp()
+	if err != nil {
+		tell(&pb.SandboxNews{News: &pb.SandboxNews_Failure{Failure: strings.ToValidUTF8(err.Error(), "?")}})
+		return
+	}
+	tell(&pb.SandboxNews{News: &pb.SandboxNews_Started{Started: true}})
+	for {
+		var status syscall.WaitStatus
+		pid, err := syscall.Wait4(-1, &status, 0, nil)
+		if errors.Is(err, syscall.ECHILD) {
+			return
+		}
+		if pid == guest {
+			tell(&pb.SandboxNews{News: &pb.SandboxNews_Status{Status: uint32(status)}})
+		}
+	}
+}
+
+func setUp() (guest int, err error) {
+	l, launch := &pb.Launch{}, os.NewFile(launchFD, "launch")
+	data, err := io.ReadAll(launch)
+	if err = errors.Join(err, launch.Close(), proto.Unmarshal(data, l)); err != nil {
+		return 0, err
+	}
+	proc.DieFirst(os.Getpid())
+	if err := enter(l); err != nil {
+		return 0, fmt.Errorf("its sandbox failed: %w", err)
+	}
+	// Landlock and seccomp bind only the thread that asks. This one forks the guest, and ends with its goroutine.
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		runtime.LockOSThread()
+		if err = restrictThread(l); err != nil {
+			err = fmt.Errorf("its sandbox failed: %w", err)
+			return
+		}
+		attr := &syscall.ProcAttr{Files: []uintptr{0, 1, 2}, Sys: &syscall.SysProcAttr{Setpgid: l.GetSandbox().GetConfinement().GetNamespaces()}}
+		guest, err = proc.Exec(l, func(program string) (int, error) {
+			attr.Dir, attr.Env = l.GetPath(), l.GetEnv()
+			return syscall.ForkExec(program, l.GetCommand(), attr)
+		})
+	}()
+	<-done
+	return guest, err
+}
+
+// enter does what holds for the first process too.
+func enter(l *pb.Launch) error {
+	c := l.GetSandbox().GetConfinement()
+	if c.GetNamespaces() {
+		if err := buildView(l); err != nil {
+			return err
+		}
+	} else if err := unix.Prctl(unix.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0); err != nil {
+		return err
+	}
+	if c.GetUids() {
+		if l.GetUid() == 0 {
+			return errors.New("it was given no uid")
+		}
+		if err := errors.Join(syscall.Setgroups(nil), syscall.Setgid(int(l.GetGid())), syscall.Setuid(int(l.GetUid()))); err != nil {
+			return fmt.Errorf("becoming uid %d: %w", l.GetUid(), err)
+		}
+	}
+	if l.GetLeaseUntil() == 0 {
+		return nil
+	}
+	// A change of uid clears this, so it comes last.
+	return unix.Prctl(unix.PR_SET_PDEATHSIG, uintptr(unix.SIGKILL), 0, 0, 0)
+}
+
+func restrictThread(l *pb.Launch) error {
+	c := l.GetSandbox().GetConfinement()
+	if err := unix.Prctl(unix.PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0); err != nil {
+		return err
+	}
+	if err := unix.Prctl(unix.PR_CAP_AMBIENT, unix.PR_CAP_AMBIENT_CLEAR_ALL, 0, 0, 0); err != nil {
+		return err
+	}
+	if c.GetLandlock() > 0 {
+		if err := restrictWithLandlock(l); err != nil {
+			return fmt.Errorf("applying Landlock: %w", err)
+		}
+	}
+	listener, err := installFilter(c.GetBroker())
+	if err != nil {
+		return fmt.Errorf("applying seccomp: %w", err)
+	}
+	if c.GetBroker() {
+		return startBroker(listener)
+	}
+	return nil
+}

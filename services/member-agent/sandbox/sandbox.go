@@ -1,0 +1,100 @@
+//go:build linux
+
+// Package sandbox confines the work of users other than a member's owner.
+//
+// A confined command is started by a small first process, this same program run with Argument. That process sets up
+// whichever layers the member has, starts the command, reaps what it leaves, and tells the keeper how it ended.
+//
+//   - A uid for each user, where the agent is root.
+//   - Mount, PID and IPC namespaces, in which nothing exists but what the guest may reach. Without root they lie in a user namespace.
+//   - Landlock, which holds the same line without namespaces, and from version 6 also guards signals and abstract sockets.
+//   - A seccomp filter, which keeps the guest's tag on it and the kernel's keyrings from it.
+//   - A broker of connections, where Landlock is too old to guard abstract sockets.
+package sandbox
+
+import (
+	"bufio"
+	"errors"
+	"os"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+	"google.golang.org/protobuf/encoding/protodelim"
+	"google.golang.org/protobuf/proto"
+
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+)
+
+// Argument is the one argument with which the program must call Main before it does anything else.
+const Argument = "--as-sandbox"
+
+// The first process's descriptors, after the standard three.
+const (
+	launchFD = 3 + iota
+	newsFD
+	tripwireFD
+)
+
+// Start forks a sandbox from the calling thread. files are stdin, stdout, stderr and perhaps a tripwire.
+// The caller must reap the process, and read its news to their end.
+func Start(l *pb.Launch, files []uintptr) (pid int, news *os.File, err error) {
+	launch, err := inMemory(l)
+	if err != nil {
+		return 0, nil, err
+	}
+	defer launch.Close()
+	news, telling, err := os.Pipe()
+	if err != nil {
+		return 0, nil, err
+	}
+	defer telling.Close()
+	sys := &syscall.SysProcAttr{Setsid: true}
+	if c := l.GetSandbox().GetConfinement(); c.GetNamespaces() {
+		if sys.Cloneflags = unix.CLONE_NEWNS | unix.CLONE_NEWPID | unix.CLONE_NEWIPC; !c.GetUids() {
+			sys.Cloneflags |= unix.CLONE_NEWUSER
+			sys.UidMappings = []syscall.SysProcIDMap{{ContainerID: os.Geteuid(), HostID: os.Geteuid(), Size: 1}}
+			sys.GidMappings = []syscall.SysProcIDMap{{ContainerID: os.Getegid(), HostID: os.Getegid(), Size: 1}}
+			// Having capabilities that the guest lacks is also what keeps the guest from tracing it.
+			sys.AmbientCaps = []uintptr{unix.CAP_SYS_ADMIN, unix.CAP_SYS_PTRACE}
+		}
+	}
+	// The guest's environment travels in the launch, since it must have no say in a process that is still privileged.
+	pid, err = syscall.ForkExec("/proc/self/exe", []string{"sublet", Argument}, &syscall.ProcAttr{
+		Env: []string{"GOMAXPROCS=1"}, Sys: sys, Files: append(append(files[:3:3], launch.Fd(), telling.Fd()), files[3:]...),
+	})
+	if err != nil {
+		return 0, nil, errors.Join(err, news.Close())
+	}
+	return pid, news, nil
+}
+
+func inMemory(l *pb.Launch) (*os.File, error) {
+	data, err := proto.Marshal(l)
+	if err != nil {
+		return nil, err
+	}
+	fd, err := unix.MemfdCreate("launch", unix.MFD_CLOEXEC)
+	if err != nil {
+		return nil, err
+	}
+	f := os.NewFile(uintptr(fd), "launch")
+	if _, err := f.WriteAt(data, 0); err != nil {
+		return nil, errors.Join(err, f.Close())
+	}
+	return f, nil
+}
+
+// Follow passes on a sandbox's news. The last is always a failure or a status.
+func Follow(news *os.File, each func(*pb.SandboxNews)) {
+	defer news.Close()
+	for r := bufio.NewReaderSize(news, 256); ; {
+		item := &pb.SandboxNews{}
+		if protodelim.UnmarshalFrom(r, item) != nil {
+			// Its first process was killed, and in a PID namespace all the others with it.
+			item.News = &pb.SandboxNews_Status{Status: uint32(syscall.SIGKILL)}
+		}
+		if each(item); !item.GetStarted() {
+			return
+		}
+	}
+}

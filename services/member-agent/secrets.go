@@ -1,0 +1,34 @@
+//go:build linux
+
+package agent
+
+import (
+	"context"
+	"fmt"
+
+	"github.com/sublet/sublet/internal/bus"
+	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/seal"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+)
+
+// secrets fetches a spec's secrets once for each attempt. They are kept only in memory.
+func (w *worker) secrets(ctx context.Context, v view) (map[string][]byte, error) {
+	if known := w.currentState().attempt.secrets; len(v.spec.GetSecrets()) == 0 || known != nil {
+		return known, nil
+	}
+	key, reply, opened := seal.NewKey(), &pb.UnsealReply{}, &pb.SecretValues{}
+	err := bus.Call(ctx, w.agent.control, bus.API(w.agent.name, bus.Unseal), &pb.UnsealRequest{Spec: v.spec.GetId(), BoxKey: key.Public()}, reply)
+	if fleet.CodeOf(err) == fleet.Forbidden {
+		// The order has been withdrawn, and word of that is on its way.
+		<-ctx.Done()
+	}
+	if err == nil {
+		err = key.Open(reply.GetSealed(), opened)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("could not be given its secrets: %w", err)
+	}
+	w.update(func(s *state) { s.attempt.secrets = opened.GetValues() })
+	return opened.GetValues(), nil
+}

@@ -1,0 +1,191 @@
+//go:build linux
+
+package agent
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"hash/crc32"
+	"io/fs"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+	"syscall"
+
+	"github.com/sublet/sublet/internal/blob"
+	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/home"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/sandbox"
+)
+
+// Guests' uids lie above those of people, subordinate ranges and systemd's containers, and below 2^31, where programs go wrong.
+const firstUID, uidCount = 0x7000_0000, 0x0800_0000
+
+// tenant is how one user's work runs on this member.
+type tenant struct {
+	user, home string
+	// login is the owner's account, where that is not the agent's.
+	login string
+	// owner is nil unless the agent is root, and so can give files away.
+	owner  *blob.Owner
+	groups []uint32
+	// confinement is nil for the owner's own work.
+	confinement *pb.Confinement
+}
+
+func (a *agent) homes() string { return filepath.Join(a.Dir, "homes") }
+
+// tenant refuses others' work on a member that cannot confine, whatever the leader says.
+func (a *agent) tenant(user string) (t tenant, err error) {
+	if err := fleet.CheckName(user); err != nil {
+		return t, fmt.Errorf("has no user: %w", err)
+	}
+	switch {
+	case user == a.Owner && a.ownersOwn != nil:
+		t = *a.ownersOwn
+	case !fleet.Confines(a.confinement):
+		return t, errors.New("could not start: this member cannot confine, and takes only its owner's work")
+	default:
+		t.confinement = a.confinement
+	}
+	t.user, t.home = user, filepath.Join(a.homes(), user, "home")
+	a.housing.Lock()
+	defer a.housing.Unlock()
+	if t.confinement.GetUids() {
+		t.owner = a.uidFor(user)
+	}
+	if err := errors.Join(os.MkdirAll(t.home, 0o700), t.takeOver(t.home)); err != nil {
+		return t, fmt.Errorf("could not be given a HOME: %w", err)
+	}
+	return t, nil
+}
+
+// uidFor keeps a user's uid as the group of their home's gate. A new one is drawn from the member's path too, so that two members of one machine differ.
+func (a *agent) uidFor(user string) *blob.Owner {
+	taken := map[uint32]string{}
+	gates, _ := os.ReadDir(a.homes()) // Then none is taken.
+	for _, gate := range gates {
+		if info, err := gate.Info(); err == nil && blob.OwnerOf(info).GID-firstUID < uidCount {
+			if taken[blob.OwnerOf(info).GID] = gate.Name(); gate.Name() == user {
+				return &blob.Owner{UID: blob.OwnerOf(info).GID, GID: blob.OwnerOf(info).GID}
+			}
+		}
+	}
+	for n := crc32.ChecksumIEEE([]byte(a.Dir + "/" + user)); ; n++ {
+		if uid := firstUID + n%uidCount; taken[uid] == "" {
+			return &blob.Owner{UID: uid, GID: uid}
+		}
+	}
+}
+
+// takeOver makes a directory the tenant's. Its parent is a gate that stays root's and lets only the tenant through,
+// since the directory's own mode is the guest's to choose.
+func (t tenant) takeOver(dir string) error {
+	if t.owner == nil {
+		return nil
+	}
+	gate := filepath.Dir(dir)
+	if err := errors.Join(os.MkdirAll(gate, 0o700), os.Chown(gate, 0, int(t.owner.GID)), os.Chmod(gate, 0o710)); err != nil {
+		return err
+	}
+	if err := blob.Give(dir, *t.owner); !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	return nil
+}
+
+// enclose says who a launch runs as, and in what. tmp is emptied if fresh is set.
+func (t tenant) enclose(l *pb.Launch, tmp string, fresh bool, hidden []string) error {
+	if t.owner != nil {
+		l.Uid, l.Gid, l.Groups = t.owner.UID, t.owner.GID, t.groups
+	}
+	if t.confinement == nil {
+		return nil
+	}
+	l.Sandbox = &pb.Sandbox{Confinement: t.confinement, User: t.user, Home: t.home, Tmp: tmp, Hidden: hidden}
+	if !fresh {
+		return nil
+	}
+	// The sandbox makes mount points in it while still privileged, so no link of an earlier guest's may be there.
+	if err := errors.Join(blob.RemoveAll(tmp), os.Mkdir(tmp, 0o700)); err != nil {
+		return err
+	}
+	return t.takeOver(tmp)
+}
+
+// findConfinement settles, once, how the owner's work and others' run here.
+func (a *agent) findConfinement(ctx context.Context) error {
+	trial := filepath.Join(a.Dir, "trial")
+	a.confinement = sandbox.Probe(a.Shares, func(c *pb.Confinement) (*pb.Launch, error) {
+		t, l := tenant{user: "trial", home: filepath.Join(trial, "home"), confinement: c}, &pb.Launch{Path: filepath.Join(trial, "work")}
+		if c.GetUids() {
+			t.owner = &blob.Owner{UID: firstUID + uidCount, GID: firstUID + uidCount}
+		}
+		if !c.GetNamespaces() {
+			a.letThrough()
+		}
+		return l, errors.Join(os.MkdirAll(t.home, 0o700), os.MkdirAll(l.GetPath(), 0o700), t.takeOver(t.home), t.takeOver(l.GetPath()),
+			t.enclose(l, filepath.Join(trial, "tmp"), true, a.Private))
+	})
+	if a.confinement.Lack = brief(a.confinement.GetLack()); !fleet.Confines(a.confinement) {
+		a.Log.Warn("this member cannot confine guests, so it takes only its owner's work", "why", a.confinement.GetLack(), "fix", a.confinement.GetFix())
+	}
+	if a.ownersOwn = (&tenant{}); os.Geteuid() == 0 {
+		a.ownersOwn.owner = &blob.Owner{}
+	}
+	if a.Login != "" {
+		if err := a.findLogin(ctx); err != nil {
+			return err
+		}
+	}
+	return blob.RemoveAll(trial)
+}
+
+// letThrough lets other uids pass through the agent's own directories, without listing them.
+func (a *agent) letThrough() {
+	for _, dir := range []string{a.homes(), a.directories()} {
+		for ; slices.ContainsFunc(a.Private, func(top string) bool { return home.Within(top, dir) }); dir = filepath.Dir(dir) {
+			if info, err := os.Stat(dir); err == nil {
+				_ = os.Chmod(dir, info.Mode().Perm()|0o011) // Whoever needs the way finds out.
+			}
+		}
+	}
+}
+
+// findLogin asks id, which knows accounts from LDAP and the like as a static binary cannot.
+func (a *agent) findLogin(ctx context.Context) error {
+	var ids [][]uint32
+	for _, flag := range []string{"-u", "-g", "-G"} {
+		output, err := exec.CommandContext(ctx, "id", flag, "--", a.Login).Output()
+		var numbers []uint32
+		for word := range strings.FieldsSeq(string(output)) {
+			if n, err := strconv.ParseUint(word, 10, 32); err == nil {
+				numbers = append(numbers, uint32(n))
+			}
+		}
+		if ids = append(ids, numbers); err != nil || len(numbers) == 0 {
+			return fmt.Errorf("this machine has no account %.80q for the owner's work to run as; name one with --run-as", a.Login)
+		}
+	}
+	switch uid := ids[0][0]; {
+	case int(uid) == os.Geteuid():
+		return nil
+	case os.Geteuid() != 0:
+		return fmt.Errorf("only an agent that is root can run the owner's work as %s; leave --run-as out", a.Login)
+	}
+	a.letThrough()
+	a.ownersOwn = &tenant{login: a.Login, owner: &blob.Owner{UID: ids[0][0], GID: ids[1][0]}, groups: ids[2]}
+	reach := exec.CommandContext(ctx, "/bin/sh", "-c", ":")
+	reach.Dir, reach.SysProcAttr = a.homes(), &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: ids[0][0], Gid: ids[1][0], Groups: ids[2]}}
+	if reach.Run() != nil {
+		a.ownersOwn = nil
+		a.Log.Warn("the owner's account cannot reach the agent's directory, so the owner's work is confined like anyone's; join with --install, or set SUBLET_HOME=/var/lib/sublet",
+			"account", a.Login, "directory", a.Dir)
+	}
+	return nil
+}
