@@ -1,0 +1,150 @@
+# A whole fleet on one machine, each service in its own container. docs/compose.md is the manual.
+name: sublet
+
+x-health: &health
+  interval: 3s
+  timeout: 5s
+  start_period: 2m
+
+x-sublet: &sublet
+  image: ${SUBLET_IMAGE:-sublet:local}
+  # The bus service builds it.
+  pull_policy: never
+  restart: unless-stopped
+  healthcheck:
+    <<: *health
+    test: [CMD, sublet, probe, "http://127.0.0.1:8080/readyz"]
+
+x-trusted: &trusted
+  <<: *sublet
+  volumes: ["fleet:/var/lib/sublet"]
+  depends_on:
+    nats: {condition: service_healthy}
+
+x-member: &member
+  <<: *sublet
+  command:
+    - sh
+    - -c
+    - exec sublet join "$$(cat "$$SUBLET_HOME/token")" --cpus "$$CPUS" --owner admin --stop-guests --http :8080
+  # Something has to reap what guests leave behind.
+  init: true
+  # Without it even root cannot take a guest out of idle priority while it saves.
+  cap_add: [SYS_NICE]
+  # Longer than a guest's default grace of 30 s.
+  stop_grace_period: 45s
+
+services:
+  # Makes the fleet's keys and the NATS server's configuration, then signs enrolments.
+  bus:
+    <<: *sublet
+    build:
+      context: ../..
+      dockerfile: deploy/compose/Dockerfile
+      args:
+        GO_IMAGE: ${SUBLET_GO_IMAGE:-golang:1.26-trixie}
+        BASE_IMAGE: ${SUBLET_BASE_IMAGE:-debian:trixie-slim}
+    command: sublet serve bus --config-dir /etc/sublet-bus --advertise nats --http :8080
+    volumes:
+      - fleet:/var/lib/sublet
+      - nats-config:/etc/sublet-bus
+      # So that it can carry a single server's data over to a cluster.
+      - nats:/var/lib/sublet/store
+    healthcheck:
+      <<: *health
+      # Being ready takes a NATS server, which waits for this check.
+      test: [CMD, sublet, probe, "http://127.0.0.1:8080/healthz"]
+
+  nats:
+    image: ${SUBLET_NATS_IMAGE:-nats:2.15.3-alpine}
+    command: nats-server -c /etc/sublet-bus/nats.conf
+    restart: unless-stopped
+    ports: ["127.0.0.1:${SUBLET_NATS_PORT:-4222}:4222"]
+    volumes:
+      - nats-config:/etc/sublet-bus:ro
+      - nats:/var/lib/sublet/store
+    depends_on:
+      bus: {condition: service_healthy}
+    healthcheck:
+      <<: *health
+      test: [CMD, wget, -q, -O, /dev/null, "http://127.0.0.1:8222/healthz"]
+
+  leader-a:
+    <<: *trusted
+    command: sublet serve leader --name a --http :8080
+
+  leader-b:
+    <<: *trusted
+    command: sublet serve leader --name b --http :8080
+
+  metrics:
+    <<: *trusted
+    command: sublet serve metrics --http :8080
+    environment:
+      OTEL_EXPORTER_OTLP_ENDPOINT: http://jaeger:4318
+
+  jaeger:
+    image: ${SUBLET_JAEGER_IMAGE:-jaegertracing/jaeger:2.12.0}
+    restart: unless-stopped
+    ports: ["127.0.0.1:${SUBLET_JAEGER_PORT:-16686}:16686"]
+    healthcheck:
+      <<: *health
+      test: [CMD, wget, -q, -O, /dev/null, "http://127.0.0.1:13133/status"]
+
+  # Leaves a token in each member's volume, and applies the sample. Each happens once, so a deleted sample stays deleted.
+  setup:
+    <<: *sublet
+    restart: "no"
+    healthcheck: {disable: true}
+    command:
+      - sh
+      - -euc
+      - |
+        umask 077
+        for member in /members/*; do
+          [ -s "$$member/token" ] || sublet invite member "$${member##*/}" >"$$member/token"
+        done
+        if [ ! -e "$$SUBLET_HOME/sample-applied" ]; then
+          sublet apply -f /usr/share/sublet/examples/counter.yaml
+          touch "$$SUBLET_HOME/sample-applied"
+        fi
+    volumes: ["fleet:/var/lib/sublet", "m1:/members/m1", "m2:/members/m2"]
+    depends_on:
+      leader-a: {condition: service_healthy}
+      leader-b: {condition: service_healthy}
+      metrics: {condition: service_healthy}
+
+  # A member counts all that it cannot see on its cores as its owner's work, so members must not share a core.
+  m1:
+    <<: *member
+    cpuset: "0"
+    environment: {CPUS: "0"}
+    volumes: ["m1:/var/lib/sublet"]
+    depends_on:
+      setup: {condition: service_completed_successfully}
+
+  m2:
+    <<: *member
+    cpuset: "1"
+    environment: {CPUS: "1"}
+    volumes: ["m2:/var/lib/sublet"]
+    depends_on:
+      # The sample starts on the first member to appear, and the tour has it start on m1.
+      m1: {condition: service_healthy}
+
+  # docker compose run --rm cli nats sub 'sublet.event.>'
+  cli:
+    image: ${SUBLET_CLI_IMAGE:-natsio/nats-box:0.20.0}
+    profiles: [cli]
+    volumes: ["fleet:/var/lib/sublet:ro"]
+    environment:
+      NATS_URL: tls://nats:4222
+      NATS_CREDS: /var/lib/sublet/auth/admin.creds
+      NATS_CA: /var/lib/sublet/ca.pem
+
+volumes:
+  fleet:
+  nats-config:
+  nats:
+  m1:
+  m2:
