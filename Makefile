@@ -4,8 +4,9 @@ export PATH := $(CURDIR)/.tools:$(PATH)
 
 GO_TEST ?= go test
 MODULES := . e2e bench
+NATIVE_E2E = $(filter-out %/compose,$(shell go list ./e2e/...))
 
-.PHONY: build demo test race bench lint generate tools clean
+.PHONY: build demo test test-native test-compose race bench lint generate tools engine-tools clean
 
 build:
 	go build -o bin/sublet ./cmd/sublet
@@ -14,14 +15,25 @@ demo: build
 	bin/sublet demo
 
 # The end-to-end tests run by themselves, since they read real load and would take other tests for an owner.
-test:
+test: test-native
+	@$(MAKE) --no-print-directory test-compose
+
+test-native:
 	$(GO_TEST) ./...
-	$(GO_TEST) -count=1 -parallel 6 ./e2e/...
+	$(GO_TEST) -count=1 -p 1 -parallel 6 $(NATIVE_E2E)
+
+# Asking first spares a machine with no engine the compiling of Compose.
+test-compose:
+	@if docker info >/dev/null 2>&1 && docker compose version >/dev/null 2>&1; then \
+		$(GO_TEST) -count=1 -timeout 20m ./e2e/compose; \
+	else \
+		echo '--- SKIP: e2e/compose needs a Docker engine and `docker compose`; see docs/compose.md'; \
+	fi
 
 # Needs a C compiler.
 race:
 	CGO_ENABLED=1 $(GO_TEST) -race ./...
-	CGO_ENABLED=1 SUBLET_TEST_RACE=1 $(GO_TEST) -count=1 -parallel 3 ./e2e/...
+	CGO_ENABLED=1 SUBLET_TEST_RACE=1 $(GO_TEST) -count=1 -p 1 -parallel 3 $(NATIVE_E2E)
 
 bench:
 	go test -run '^$$' -bench . -benchtime 1x -timeout 30m ./bench
@@ -46,6 +58,24 @@ tools: .tools/buf .tools/protoc-gen-go .tools/golangci-lint .tools/nats
 .tools/nats: TOOL := github.com/nats-io/natscli/nats@v0.5.0
 .tools/%:
 	GOBIN=$(CURDIR)/.tools go install $(TOOL)
+
+# All that .ci/with-engine needs from the network, since it has none.
+engine-tools: .tools/nats .tools/nats-server .tools/jaeger .tools/docker-compose
+	GOWORK=off go mod download
+	go list -deps -test ./e2e/compose >/dev/null
+
+.tools/nats-server: go.mod
+	go build -o $@ github.com/nats-io/nats-server/v2
+
+# The release that testcontainers links, so that it is compiled only once.
+.tools/docker-compose: e2e/go.mod
+	go build -o $@ github.com/docker/compose/v5/cmd
+
+# Jaeger 2.12.0. Its go.mod has a replace directive, which `go install` refuses.
+.tools/jaeger: TOOL := github.com/jaegertracing/jaeger@v1.75.0
+.tools/jaeger:
+	go mod download $(TOOL)
+	GOWORK=off go build -C "$$(go env GOMODCACHE)/$(TOOL)" -ldflags '-s -w' -o $(CURDIR)/$@ ./cmd/jaeger
 
 clean:
 	rm -rf bin .tools
