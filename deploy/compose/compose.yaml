@@ -26,7 +26,7 @@ x-member: &member
   command:
     - sh
     - -c
-    - exec sublet join "$$(cat "$$SUBLET_HOME/token")" --cpus "$$CPUS" --owner admin --stop-guests --http :8080
+    - exec sublet join - --cpus "$$CPUS" --owner admin --stop-guests --http :8080 <"$$SUBLET_HOME/token"
   # Something has to reap what guests leave behind.
   init: true
   # Without it even root cannot take a guest out of idle priority while it saves.
