@@ -83,22 +83,29 @@ func Fetch(ctx context.Context, source Source, id string) (*pb.Manifest, []*pb.C
 }
 
 func fetchInto(ctx context.Context, source Source, chunks []*pb.Chunk, into proto.Message) error {
-	var raw []byte
+	raw, err := fetchAll(ctx, source, chunks)
+	if err != nil {
+		return err
+	}
+	return proto.Unmarshal(raw, into)
+}
+
+func fetchAll(ctx context.Context, source Source, chunks []*pb.Chunk) (raw []byte, err error) {
 	for _, batch := range Batches(chunks) {
 		pieces, err := getVerified(ctx, source, batch)
 		if err != nil {
-			return err
+			return nil, err
 		}
 		for _, piece := range pieces {
 			if piece == nil {
-				return ErrGone
+				return nil, ErrGone
 			}
 			if raw = append(raw, piece...); len(raw) > maxManifestBytes {
-				return errors.New("it is too large")
+				return nil, errors.New("it is too large")
 			}
 		}
 	}
-	return proto.Unmarshal(raw, into)
+	return raw, nil
 }
 
 // Check refuses a manifest that could reach outside its directory, or that no scan could have made.

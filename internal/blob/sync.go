@@ -334,5 +334,5 @@ func RemoveAll(dir string) error {
 
 // Empty is the manifest of an empty directory.
 func Empty(modifiedNs int64) *pb.Manifest {
-	return listing{rootPath: {Path: []byte(rootPath), Kind: pb.EntryKind_ENTRY_KIND_DIRECTORY, Mode: 0o755, ModifiedNs: modifiedNs}}.manifest()
+	return listing{rootPath: directory(rootPath, modifiedNs)}.manifest()
 }

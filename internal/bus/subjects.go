@@ -28,6 +28,10 @@ const Announce = "sublet.leader"
 const (
 	Apply      = "apply"
 	Delete     = "delete"
+	Task       = "task"
+	Progress   = "progress"
+	Results    = "results"
+	Visitor    = "visitor"
 	Move       = "move"
 	Pin        = "pin"
 	Cordon     = "cordon"
@@ -108,6 +112,7 @@ func Log(member, keyspace, name string, serial uint64, index string) string {
 const (
 	LogStreamHeader  = "Sublet-Stream"
 	LogAttemptHeader = "Sublet-Attempt"
+	LogStepHeader    = "Sublet-Step"
 	LogRunHeader     = "Sublet-Run"
 	LogOffsetHeader  = "Sublet-Offset"
 )

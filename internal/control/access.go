@@ -76,11 +76,16 @@ func (s *State) Granted(req *pb.GrantRequest) bool {
 		return true
 	}
 	return s.ordered(req.GetCaller(), func(o *pb.Order) bool {
-		dir := o.GetDirectory()
-		needed := []string{dir.GetFromManifest(), dir.GetShipped(), o.GetSnapshot(), s.doc.Specs.Get(o.GetSpec()).GetShip()}
-		return o.GetKeyspace() == req.GetKeyspace() && (req.GetAccess() == pb.Access_ACCESS_UPLOAD ||
-			req.GetAccess() == pb.Access_ACCESS_FILES && req.GetManifest() != "" && slices.Contains(needed, req.GetManifest()))
+		dir, spec, manifest := o.GetDirectory(), s.doc.Specs.Get(o.GetSpec()), req.GetManifest()
+		needed := slices.Contains([]string{dir.GetFromManifest(), dir.GetShipped(), o.GetSnapshot(), spec.GetShip(), spec.GetBatch().GetItems()}, manifest) ||
+			s.doc.IsOutput(fleet.Qualify(o.GetKeyspace(), o.GetName()), manifest)
+		return o.GetKeyspace() == req.GetKeyspace() && (req.GetAccess() == pb.Access_ACCESS_UPLOAD || req.GetAccess() == pb.Access_ACCESS_FILES && manifest != "" && needed)
 	})
+}
+
+// Visitor reports to a member whether a user may reach into its guests of a keyspace.
+func (s *State) Visitor(member string, req *pb.GrantRequest) bool {
+	return s.ordered(member, func(o *pb.Order) bool { return o.GetKeyspace() == req.GetKeyspace() }) && s.doc.Rights(req.GetCaller()).Reach(req.GetKeyspace())
 }
 
 // Onlooker refuses anyone but a user or a member, who may both see how the fleet is.

@@ -1,6 +1,7 @@
 package control
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"slices"
@@ -16,43 +17,61 @@ import (
 
 // apply stores definitions, all or none.
 func (s *State) apply(caller string, req *pb.ApplyRequest) (*pb.WriteReply, error) {
-	if n := len(req.GetDefinitions()); n == 0 || n > fleet.MaxDefinitions {
-		return nil, fleet.Refuse(fleet.Invalid, "one apply takes from 1 to %d programs, not %d", fleet.MaxDefinitions, n)
+	defs, err := s.checkDefinitions(caller, req.GetDefinitions())
+	if err != nil {
+		return nil, err
 	}
-	var specs []*pb.Spec
-	var programs []*pb.Program
-	for i, def := range req.GetDefinitions() {
-		if def = proto.CloneOf(def); def.GetProgram() != nil {
-			def.Program.User = caller
-		}
-		def, err := fleet.Complete(def)
-		if err == nil {
-			err = s.checkSecrets(def.GetSpec())
-		}
-		if err != nil {
-			return nil, refuseDefinition(i, err)
-		}
-		specs, programs = append(specs, def.GetSpec()), append(programs, def.GetProgram())
+	reply, reserved := &pb.WriteReply{}, fleet.Set{}
+	for _, def := range defs {
+		reserved.Add(def.GetProgram().GetName())
+		reserved.Add(def.GetTask().GetKey())
 	}
-	if i, err := s.doc.CheckLinks(programs); err != nil {
-		return nil, refuseDefinition(i, err)
-	}
-
-	reply := &pb.WriteReply{}
-	for i, program := range programs {
+	for _, def := range defs {
+		if def.GetTask() != nil {
+			reply.Effects = append(reply.Effects, s.submit(caller, def, reserved, req.GetDryRun()))
+			continue
+		}
+		program := def.GetProgram()
 		result := s.inherit(program)
-		reply.Effects = append(reply.Effects, &pb.Effect{Name: program.GetName(), Result: result, Note: s.warning(program, specs[i])})
+		reply.Effects = append(reply.Effects, &pb.Effect{Name: program.GetName(), Result: result, Note: s.warning(program, def.GetSpec())})
 		if req.GetDryRun() || result == "unchanged" {
 			continue
 		}
 		if s.doc.Specs.Get(program.GetSpec()) == nil {
-			s.doc.Specs.Put(specs[i])
+			s.doc.Specs.Put(def.GetSpec())
 		}
 		s.doc.Programs.Put(program)
 		s.emit(&pb.Event{Kind: "program." + result, Keyspace: program.GetKeyspace(), Name: program.GetName(), Actor: caller},
 			"%s is %s", program.GetName(), result)
 	}
 	return reply, nil
+}
+
+// checkDefinitions returns them with their defaults.
+func (s *State) checkDefinitions(caller string, given []*pb.Definition) (defs []*pb.Definition, err error) {
+	if n := len(given); n == 0 || n > fleet.MaxDefinitions {
+		return nil, fleet.Refuse(fleet.Invalid, "one apply takes from 1 to %d definitions, not %d", fleet.MaxDefinitions, n)
+	}
+	var programs []*pb.Program
+	var positions []int
+	for i, def := range given {
+		if def = proto.CloneOf(def); def.GetProgram() != nil {
+			def.Program.User = caller
+		}
+		if def, err = fleet.Complete(def); err == nil {
+			err = cmp.Or(s.checkSecrets(def.GetSpec()), s.checkSubmission(def, defs))
+		}
+		if err != nil {
+			return nil, refuseDefinition(i, err)
+		}
+		if defs = append(defs, def); def.GetTask() == nil {
+			programs, positions = append(programs, def.GetProgram()), append(positions, i)
+		}
+	}
+	if i, err := s.doc.CheckLinks(programs); err != nil {
+		return nil, refuseDefinition(positions[i], err)
+	}
+	return defs, nil
 }
 
 func (s *State) checkSecrets(spec *pb.Spec) error {
@@ -90,8 +109,7 @@ func (s *State) inherit(program *pb.Program) string {
 	return "updated"
 }
 
-// warning points out what is allowed, since members come and go, but is probably a slip.
-func (s *State) warning(program *pb.Program, spec *pb.Spec) string {
+func (s *State) unknownMember(program *pb.Program) string {
 	named := []string{program.GetPin()}
 	for _, term := range slices.Concat(program.GetPrefer(), program.GetRequire(), program.GetAvoid()) {
 		named = append(named, fleet.NamedMember(term))
@@ -101,13 +119,21 @@ func (s *State) warning(program *pb.Program, spec *pb.Spec) string {
 			return clip(fmt.Sprintf("there is no member %q; %s", name, suggest.List("members", s.doc.Members.IDs())))
 		}
 	}
+	return ""
+}
+
+// warning points out what is allowed, since members come and go, but is probably a slip.
+func (s *State) warning(program *pb.Program, spec *pb.Spec) string {
+	if unknown := s.unknownMember(program); unknown != "" {
+		return unknown
+	}
 	if refusal := s.view.Excluded(program, program.GetPin()); program.GetPin() != "" && refusal != nil {
 		return clip("it will wait, since it is pinned to " + program.GetPin() + ", which " + refusal.Detail)
 	}
 	if old := s.doc.Programs.Get(fleet.ProgramID(program)); !old.GetDeleting() && !program.GetEverywhere() && old.GetReplicas() > program.GetReplicas() {
 		return "lowering replicas deletes the working directories of " + units.Count(old.GetReplicas()-program.GetReplicas(), "replica")
 	}
-	if refusal := s.view.NeverFits(program, spec); refusal != "" {
+	if refusal := s.view.NeverFits(program, nil, spec, s.doc.Members.All()); refusal != "" {
 		return clip("it will wait, since no member could take it even when empty: " + refusal)
 	}
 	return ""
@@ -121,9 +147,9 @@ func (s *State) delete(caller string, req *pb.DeleteRequest) (*pb.WriteReply, er
 	var programs []*pb.Program
 	for _, name := range names {
 		if bare, _, ok := strings.Cut(name, "/"); ok {
-			return nil, fleet.Refuse(fleet.Invalid, "one replica cannot be deleted; lower replicas of %.63s and apply it again", bare)
+			return nil, fleet.Refuse(fleet.Invalid, "one replica cannot be deleted, nor one subtask; name %.63s, or lower its replicas and apply it again", bare)
 		}
-		program, err := s.findProgram(req.GetKeyspace(), name)
+		program, err := s.findWork(req.GetKeyspace(), name)
 		if err != nil {
 			return nil, err
 		}
@@ -145,8 +171,8 @@ func (s *State) delete(caller string, req *pb.DeleteRequest) (*pb.WriteReply, er
 		reply.Effects = append(reply.Effects, effect)
 		if !program.GetDeleting() {
 			// A deleted program's links go now, so that it can be no part of a circle that a later apply closes.
-			s.doc.Programs.Edit(program, func(p *pb.Program) { p.Deleting, p.ColocateWith = true, "" })
-			s.emit(&pb.Event{Kind: "program.deleting", Keyspace: program.GetKeyspace(), Name: program.GetName(), Actor: caller},
+			s.editWork(program, func(p *pb.Program) { p.Deleting, p.ColocateWith = true, "" })
+			s.emit(&pb.Event{Kind: s.kind(program) + ".deleting", Keyspace: program.GetKeyspace(), Name: program.GetName(), Actor: caller},
 				"%s is being deleted", program.GetName())
 		}
 	}

@@ -58,6 +58,9 @@ func (s *State) order(p *pb.Placement) *pb.Order {
 	if p.GetHalt() != pb.Halt_HALT_UNSPECIFIED {
 		order.Goal = pb.Goal_GOAL_STOP
 	}
+	if s.doc.Task(p) != nil {
+		order.Subtask, order.Collect, order.RanFor = true, s.collected(p), p.GetRanFor()
+	}
 	return order
 }
 
@@ -90,6 +93,9 @@ func (s *State) moveOrder(move *pb.Move, l *pb.Leg, isTarget bool) *pb.Order {
 // sequence makes a producer stop before what it feeds, and start after it.
 func (s *State) sequence(orders []*pb.Order) {
 	for _, producer := range orders {
+		if producer.GetSubtask() {
+			continue
+		}
 		feeds := s.doc.Programs.Get(fleet.Qualify(producer.GetKeyspace(), producer.GetName())).GetFeeds()
 		if len(feeds) == 0 {
 			continue
@@ -106,32 +112,4 @@ func (s *State) sequence(orders []*pb.Order) {
 			}
 		}
 	}
-}
-
-// Roots lists the stored manifests that must be kept.
-func (s *State) Roots(after string) *pb.RootPage {
-	roots := fleet.Set{}
-	keep := func(keyspace string, manifests ...string) {
-		for _, manifest := range manifests {
-			if manifest != "" {
-				roots.Add(fleet.Qualify(keyspace, manifest))
-			}
-		}
-	}
-	for _, spec := range s.doc.Specs.All() {
-		keep(spec.GetKeyspace(), spec.GetShip())
-	}
-	for _, p := range s.doc.Placements.All() {
-		keep(p.GetKeyspace(), p.GetDirectory().GetFromManifest(), p.GetDirectory().GetShipped())
-		for _, snapshot := range p.GetSnapshots() {
-			keep(p.GetKeyspace(), snapshot.GetManifest(), snapshot.GetShipped())
-		}
-	}
-	for _, move := range s.doc.Moves.All() {
-		for _, l := range move.GetLegs() {
-			keep(move.GetKeyspace(), l.GetSource().GetFromManifest(), l.GetSource().GetShipped(), l.GetTarget().GetFromManifest(), l.GetTarget().GetShipped())
-		}
-	}
-	ids, next := page(roots.Sorted(), after, func(string) int { return 1 })
-	return &pb.RootPage{Manifests: ids, Next: next}
 }

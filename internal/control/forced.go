@@ -72,11 +72,16 @@ func (s *State) force(unit fleet.Unit) {
 }
 
 func (s *State) forcedTargets(unit fleet.Unit) sched.Ranking {
-	if s.doc.Rooted(unit) != "" {
+	if s.doc.Rooted(unit) != "" || s.unready(unit.Head()) {
 		return nil
 	}
 	retries := s.retries[fleet.PlacementID(unit.Head())]
 	return s.choices(unit).Where(func(c sched.Candidate) bool { return s.now.Elapsed >= retries[c.Member].notUntil })
+}
+
+// unready reports a subtask that cannot be moved yet, since only its own member knows what its first directory should hold.
+func (s *State) unready(p *pb.Placement) bool {
+	return s.doc.Task(p) != nil && (!p.GetDirectory().GetEstablished() || p.GetState() == pb.PlacementState_PLACEMENT_STATE_RESTARTING)
 }
 
 func (s *State) canMove(from, to string) bool {

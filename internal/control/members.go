@@ -145,7 +145,7 @@ func earliest(known *time.Duration, arrived time.Duration, ago *durationpb.Durat
 func sameNews(a, b *pb.Report) bool {
 	return a.GetAttempt() == b.GetAttempt() && a.GetGoal() == b.GetGoal() && a.GetPhase() == b.GetPhase() &&
 		a.GetWhole() == b.GetWhole() && a.GetProved() == b.GetProved() && a.GetShipped() == b.GetShipped() &&
-		proto.Equal(a.GetSnapshot(), b.GetSnapshot())
+		(a.GetOutcome() == nil) == (b.GetOutcome() == nil) && proto.Equal(a.GetSnapshot(), b.GetSnapshot())
 }
 
 func (s *State) finishBeatReply(reply *pb.BeatReply, in Input) {

@@ -150,6 +150,10 @@ func (s *State) failure(move *pb.Move, ls legs) string {
 		switch {
 		case s.doc.Program(l.placement).GetDeleting():
 			return name + " was deleted"
+		case !switched(move) && l.source.GetOutcome() != nil && l.placement.GetState() != pb.PlacementState_PLACEMENT_STATE_STOPPED:
+			return name + " came to its end first"
+		case move.GetStep() == pb.MoveStep_MOVE_STEP_WARM && halting(s.doc.Task(l.placement)):
+			return name + " was paused or cancelled"
 		case l.target.ended() && (!l.target.GetProved() || !l.target.GetWhole()):
 			return fmt.Sprintf("on %s, %s %s", move.GetTo(), name, l.target.GetDetail())
 		case !switched(move) && l.carries() && (l.source.GetLost() || l.source.stopped() && !l.source.GetWhole()):
@@ -177,6 +181,10 @@ func (s *State) failure(move *pb.Move, ls legs) string {
 	return text
 }
 
+func halting(t *pb.Task) bool {
+	return t.GetState() == fleet.Pausing || t.GetState() == fleet.Reverting && t.GetStage() != fleet.RevertStage
+}
+
 func (s *State) beginStop(move *pb.Move, ls legs) {
 	for _, l := range ls {
 		s.halt(l.placement, l.placement.GetHalt())
@@ -190,7 +198,11 @@ func (s *State) beginSwitch(move *pb.Move, ls legs) {
 	move = s.doc.Moves.Edit(move, func(m *pb.Move) {
 		s.markStep(m, pb.MoveStep_MOVE_STEP_SWITCH)
 		for i, l := range ls {
-			p := s.doc.Placements.Edit(l.placement, func(p *pb.Placement) { absorbDirectory(p, l.source) })
+			p := s.doc.Placements.Edit(l.placement, func(p *pb.Placement) {
+				if absorbDirectory(p, l.source); s.doc.Task(p) != nil && p.GetState() != pb.PlacementState_PLACEMENT_STATE_STOPPED {
+					addRunTime(p, l.source)
+				}
+			})
 			if m.Legs[i].Source = p.GetDirectory(); l.carries() {
 				m.Legs[i].Target.Shipped, m.Legs[i].Target.SetUpFor = p.GetDirectory().GetShipped(), l.source.GetSetUpFor()
 			}

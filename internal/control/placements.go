@@ -92,7 +92,7 @@ func (s *State) place(unit fleet.Unit, hopeless map[placing]bool) {
 // settle gives a waiting placement its member.
 func (s *State) settle(p *pb.Placement, member, why string) {
 	p = s.relocate(p, member, "placed on "+member+": "+why)
-	s.emitFor(p, "placed", "%s", p.GetReason())
+	s.emitRoutine(p, "placed", "%s", p.GetReason())
 }
 
 // relocate starts a placement in a new directory, from its latest snapshot or else its shipped code.
@@ -101,6 +101,8 @@ func (s *State) relocate(p *pb.Placement, member, reason string) *pb.Placement {
 	dir := s.newDirectory(p, spec)
 	if snapshot := latestSnapshot(p); snapshot != nil && spec.GetMigrate() == pb.Migrate_MIGRATE_STATE {
 		dir.FromManifest, dir.Shipped = snapshot.GetManifest(), snapshot.GetShipped()
+	} else if t := s.doc.Task(p); t.GetRetried() > 0 && t.GetStage() == fleet.WorkStage && spec.GetMigrate() != pb.Migrate_MIGRATE_FRESH {
+		dir.CarriedOver = s.doc.Result(t, p.GetIndex()).GetOutput()
 	}
 	return s.restart(s.doc.Placements.Edit(p, func(p *pb.Placement) {
 		p.Member, p.Directory, p.Spec, p.Reason, p.EarlierGrace = member, dir, spec.GetId(), clip(reason), nil
@@ -152,10 +154,9 @@ func (s *State) finishRetiring(p *pb.Placement) {
 		if program := s.doc.Program(p); !program.GetEverywhere() || program.GetDeleting() {
 			s.release(member, p.GetDirectory())
 		}
-		s.emitFor(p, "removed", "is removed from %s", member)
+		s.emitRoutine(p, "removed", "is removed from %s", member)
 	}
-	delete(s.retries, fleet.PlacementID(p))
-	s.doc.Placements.Delete(fleet.PlacementID(p))
+	s.drop(p, false)
 }
 
 // observe copies a member's report into the document, and restarts a guest that has ended.

@@ -1,54 +1,9 @@
 package control
 
 import (
-	"cmp"
-	"maps"
-	"slices"
-
 	"github.com/sublet/sublet/internal/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
-
-// maxRounds bounds how often one step follows its own changes through. What is left stays due.
-const maxRounds = 4
-
-// reconcile brings the programs that something has borne on closer to what they ask for.
-func (s *State) reconcile(sweep bool) {
-	if sweep {
-		maps.Copy(s.due, s.unsettled)
-	}
-	for range maxRounds {
-		for _, id := range s.doc.TouchedPrograms() {
-			s.due.Add(id)
-		}
-		programs := s.takeDue()
-		// All replicas exist before any is placed, so that a unit is placed whole.
-		for _, program := range programs {
-			s.scale(program)
-		}
-		for _, program := range programs {
-			s.tendProgram(program)
-		}
-		if len(programs) == 0 || !s.room() {
-			return
-		}
-	}
-}
-
-func (s *State) takeDue() []*pb.Program {
-	var programs []*pb.Program
-	for _, id := range s.due.Take() {
-		delete(s.unsettled, id)
-		if program := s.doc.Programs.Get(id); program != nil {
-			programs = append(programs, program)
-		}
-	}
-	slices.SortStableFunc(programs, func(a, b *pb.Program) int { return cmp.Compare(a.GetPriority(), b.GetPriority()) })
-	return programs
-}
-
-// revisit has every sweep look at a placement's program, until a look finds nothing to wait for.
-func (s *State) revisit(p *pb.Placement) { s.unsettled.Add(fleet.ProgramOf(p)) }
 
 func (s *State) tendProgram(program *pb.Program) {
 	id := fleet.ProgramID(program)

@@ -47,13 +47,18 @@ func (s *State) secret(caller string, req *pb.SecretRequest) (*pb.WriteReply, er
 	return effect(name, result, note), nil
 }
 
-// secretUser names a program that needs a secret, or returns "".
+// secretUser names a program or task that needs a secret, or returns "".
 func (s *State) secretUser(keyspace, name string) string {
 	uses := func(spec string) bool { return slices.Contains(s.doc.Specs.Get(spec).GetSecrets(), name) }
 	for _, program := range s.doc.ProgramNames(keyspace) {
 		id := fleet.Qualify(keyspace, program)
 		if uses(s.doc.Programs.Get(id).GetSpec()) || slices.ContainsFunc(s.doc.Replicas(id), func(p *pb.Placement) bool { return uses(p.GetSpec()) }) {
 			return program
+		}
+	}
+	for _, t := range s.doc.ActiveTasks() {
+		if t.GetWork().GetKeyspace() == keyspace && uses(t.GetWork().GetSpec()) {
+			return t.GetWork().GetName()
 		}
 	}
 	return ""

@@ -111,6 +111,12 @@ type State struct {
 	// unsettled programs wait for time or for room, so every sweep looks at them. due ones are looked at next.
 	unsettled, due fleet.Set
 	published      uint64
+	queue          queue
+	// stirred is set when room may have come free since the last dispatch.
+	stirred bool
+	// history is oldest first, and roots is the list that is being read page by page.
+	history []ending
+	roots   []string
 	// blackout is set while most members are newly silent.
 	blackout bool
 
@@ -125,7 +131,7 @@ func New(doc *fleet.Document, now Clock) *State {
 	s := &State{
 		doc: doc, view: sched.View{Doc: doc, Loads: map[string]*sched.Load{}}, rebalancer: sched.NewRebalancer(),
 		contacts: map[string]*contact{}, watches: map[string]*moveWatch{}, restartAt: map[string]time.Duration{},
-		retries: map[string]map[string]retry{}, unsettled: fleet.Set{}, due: fleet.Set{},
+		retries: map[string]map[string]retry{}, unsettled: fleet.Set{}, due: fleet.Set{}, queue: queue{byID: map[string]*entry{}},
 		now: now, sweptAt: now.Elapsed, gracedAt: now.Elapsed,
 	}
 	doc.Head = proto.CloneOf(doc.Head)
@@ -135,6 +141,7 @@ func New(doc *fleet.Document, now Clock) *State {
 	for _, move := range doc.Moves.All() {
 		s.rebalancer.Began(move, now.Elapsed)
 	}
+	s.loadHistory()
 	s.emit(&pb.Event{Kind: "leader.elected"}, "%s leads epoch %d", doc.Head.GetLeader(), doc.Head.GetEpoch())
 	return s
 }
@@ -158,6 +165,7 @@ func Step(s *State, inputs []Input, now Clock) Output {
 		s.sweptAt = now.Elapsed
 		s.sweepMembers()
 		s.blackout = s.manySilent()
+		s.expire()
 	}
 	s.advanceMoves()
 	s.reconcile(sweep)

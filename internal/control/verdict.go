@@ -72,7 +72,9 @@ func (s *State) finish(move *pb.Move, ls legs, outcome string) {
 		}
 		p := s.doc.Placements.Edit(l.placement, func(p *pb.Placement) {
 			absorbDirectory(p, l.target)
-			p.Move, p.Failures = "", 0
+			if p.Move = ""; s.doc.Task(p) == nil {
+				p.Failures = 0
+			}
 			p.Reason = clip(fmt.Sprintf("moved from %s by %s: %s", move.GetFrom(), move.GetId(), move.GetWhy()) + aside(outcome))
 			if !l.target.ended() {
 				p.State, p.Ports = pb.PlacementState_PLACEMENT_STATE_RUNNING, l.target.GetPorts()
@@ -108,6 +110,13 @@ func (s *State) revert(move *pb.Move, ls legs, outcome string, releaseTarget boo
 			}
 		})
 		switch {
+		case move.GetCause() == pb.MoveCause_MOVE_CAUSE_RESUME:
+			// Nothing has run at the source meanwhile, and nothing is booked there for it.
+			s.doc.Placements.Edit(p, func(p *pb.Placement) {
+				p.Halt, p.State = pb.Halt_HALT_QUEUED, pb.PlacementState_PLACEMENT_STATE_STOPPED
+			})
+		case !switched(move) && l.source.GetOutcome() != nil && p.GetState() != pb.PlacementState_PLACEMENT_STATE_STOPPED:
+			// Another attempt would hide that it has ended.
 		case draining:
 			s.halt(p, pb.Halt_HALT_FORCED_OFF)
 		case move.GetStep() != pb.MoveStep_MOVE_STEP_WARM:
@@ -123,6 +132,7 @@ func (s *State) revert(move *pb.Move, ls legs, outcome string, releaseTarget boo
 func (s *State) end(move *pb.Move, ls legs, state pb.MoveState, outcome string) *pb.Move {
 	s.doc.Moves.Delete(move.GetId())
 	delete(s.watches, move.GetId())
+	s.stir()
 	ended := proto.CloneOf(move)
 	ended.State, ended.Outcome, ended.EndedAt = state, clip(outcome), s.timestamp()
 	for _, l := range ls {

@@ -31,10 +31,11 @@ func page(ids []string, after string, rows func(id string) int) (taken []string,
 // Status sums up the fleet.
 func (s *State) Status() *pb.Status {
 	head := s.doc.Head
+	tasks, _ := s.doc.TaskCounts()
 	status := &pb.Status{
 		Leader: head.GetLeader(), Epoch: head.GetEpoch(), Version: head.GetVersion(), Events: head.GetEvents(),
 		Members: uint32(s.doc.Members.Len()), Programs: uint32(s.doc.Programs.Len()), Placements: uint32(s.doc.Placements.Len()),
-		MovesRunning: uint32(s.doc.Moves.Len()), Paused: s.doc.Settings().Paused,
+		MovesRunning: uint32(s.doc.Moves.Len()), Paused: s.doc.Settings().Paused, Tasks: uint32(tasks),
 	}
 	for _, m := range s.doc.Members.All() {
 		if !s.doc.Up(m.GetName()) {
@@ -44,7 +45,7 @@ func (s *State) Status() *pb.Status {
 			status.MembersBusy++
 		}
 		for _, p := range s.doc.On(m.GetName()) {
-			if p.GetState() == pb.PlacementState_PLACEMENT_STATE_RUNNING {
+			if s.shownState(p) == pb.PlacementState_PLACEMENT_STATE_RUNNING {
 				status.PlacementsRunning++
 			}
 		}
@@ -60,7 +61,7 @@ func (s *State) Members(after string) *pb.MemberPage {
 		m, booked, c := s.doc.Members.Get(name), s.doc.Booked(name), s.contact(name)
 		view := &pb.MemberView{
 			Name: name, State: m.GetState(), Busy: m.GetBusy(), Cordoned: m.GetCordoned(), Draining: m.GetDraining(), Removed: m.GetRemoved(),
-			Version: c.beat.GetApplied().GetVersion(), Facts: m.GetFacts(), Placements: uint32(booked.Placements),
+			Version: c.beat.GetApplied().GetVersion(), Facts: m.GetFacts(), Placements: uint32(booked.Placements + booked.Resting),
 			Booked: &pb.Needs{CpuMillis: booked.CPUMillis, MemoryBytes: booked.MemoryBytes, DiskBytes: booked.DiskBytes},
 		}
 		for _, p := range s.doc.On(name) {
@@ -78,25 +79,37 @@ func (s *State) Members(after string) *pb.MemberPage {
 	return list
 }
 
-// Work lists a page of the programs that a caller may see.
+// Work lists a page of the programs and tasks that a caller may see.
 func (s *State) Work(rights fleet.Rights, req *pb.ListRequest) (*pb.WorkPage, error) {
 	if err := rights.NeedKeyspace(cmp.Or(req.GetKeyspace(), rights.Name)); err != nil {
 		return nil, err
 	}
-	ids := slices.DeleteFunc(s.doc.Programs.IDs(), func(id string) bool {
-		keyspace := s.doc.Programs.Get(id).GetKeyspace()
-		return !rights.Reach(keyspace) || !req.GetAll() && keyspace != req.GetKeyspace()
+	ids := slices.DeleteFunc(append(s.doc.Programs.IDs(), s.doc.Tasks.IDs()...), func(id string) bool {
+		keyspace := s.doc.Work(id).GetKeyspace()
+		return !rights.Reach(keyspace) || !req.GetAll() && (keyspace != req.GetKeyspace() || fleet.Ended(s.doc.Tasks.Get(id)))
 	})
-	ids, next := page(ids, req.GetAfter(), func(id string) int { return 1 + len(s.doc.Replicas(id)) })
+	slices.Sort(ids)
+	ids, next := page(ids, req.GetAfter(), func(id string) int {
+		return 2 + s.doc.Placed(id) + int(min(fleet.Total(s.doc.Tasks.Get(id).GetSubtasks()), narrowStep))
+	})
 	list := &pb.WorkPage{Next: next}
 	for _, id := range ids {
-		list.Work = append(list.Work, s.workView(s.doc.Programs.Get(id), s.doc.Replicas(id)))
+		if t := s.doc.Tasks.Get(id); t != nil {
+			list.Work = append(list.Work, s.taskView(t, s.doc.Replicas(id)))
+		} else {
+			list.Work = append(list.Work, s.workView(s.doc.Programs.Get(id), s.doc.Replicas(id)))
+		}
 	}
 	return list, nil
 }
 
-// Show describes one program, or one of its replicas.
+// Show describes one program or task, or one of its replicas or subtasks.
 func (s *State) Show(req *pb.NameRequest) (*pb.WorkDetail, error) {
+	if t, index, placements, err := s.findSubtasks(req.GetKeyspace(), req.GetName()); err != nil {
+		return nil, err
+	} else if t != nil {
+		return s.taskDetail(t, index, placements), nil
+	}
 	program, replicas, err := s.findReplicas(req.GetKeyspace(), req.GetName())
 	if err != nil {
 		return nil, err
@@ -112,23 +125,35 @@ func (s *State) Show(req *pb.NameRequest) (*pb.WorkDetail, error) {
 const detailedRows = 50
 
 func (s *State) workView(program *pb.Program, replicas []*pb.Placement) *pb.WorkView {
-	view := &pb.WorkView{Name: program.GetName(), Keyspace: program.GetKeyspace(), Kind: "program", State: s.programState(program)}
-	for i, p := range replicas {
+	return &pb.WorkView{
+		Name: program.GetName(), Keyspace: program.GetKeyspace(), Kind: "program", State: s.programState(program), Placements: s.placementViews(program, replicas),
+	}
+}
+
+func (s *State) placementViews(work *pb.Program, placements []*pb.Placement) (rows []*pb.PlacementView) {
+	for i, p := range placements {
 		row := &pb.PlacementView{
 			Index: p.GetIndex(), Member: p.GetMember(), State: s.shownState(p), Attempt: p.GetAttempt(), Ports: p.GetPorts(),
-			Current: p.GetSpec() == program.GetSpec(), Move: p.GetMove(), Directory: p.GetDirectory().GetName(),
+			Current: p.GetSpec() == work.GetSpec(), Move: p.GetMove(), Directory: p.GetDirectory().GetName(),
+		}
+		if row.GetState() == pb.PlacementState_PLACEMENT_STATE_RUNNING && len(row.GetPorts()) == 0 {
+			row.Ports = s.reportOf(p).GetPorts()
 		}
 		if i < detailedRows {
 			row.LastExit, row.Snapshot = p.GetLastExit(), latestSnapshot(p)
 		}
-		view.Placements = append(view.Placements, row)
+		rows = append(rows, row)
 	}
-	return view
+	return rows
 }
 
 func (s *State) shownState(p *pb.Placement) pb.PlacementState {
-	if p.GetMember() != "" && !s.doc.Up(p.GetMember()) {
+	switch {
+	case p.GetMember() != "" && !s.doc.Up(p.GetMember()):
 		return pb.PlacementState_PLACEMENT_STATE_LOST
+	// A subtask has nothing to prove, and its start is not worth a commit.
+	case p.GetState() == pb.PlacementState_PLACEMENT_STATE_STARTING && s.doc.Task(p) != nil && s.reportOf(p).GetPhase() == pb.Phase_PHASE_ALIVE:
+		return pb.PlacementState_PLACEMENT_STATE_RUNNING
 	}
 	return p.GetState()
 }

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"strings"
+	"time"
 
 	"github.com/sublet/sublet/internal/fleet"
 	"github.com/sublet/sublet/internal/sched"
@@ -13,27 +14,35 @@ import (
 
 const maxCandidates = 12
 
-// Why explains a program by asking the rules that decide for it.
+// Why explains a program or task by asking the rules that decide for it.
 func (s *State) Why(req *pb.NameRequest) (*pb.Explanation, error) {
+	if t, index, placements, err := s.findSubtasks(req.GetKeyspace(), req.GetName()); err != nil {
+		return nil, err
+	} else if t != nil {
+		return s.whyTask(t, index, placements), nil
+	}
 	program, replicas, err := s.findReplicas(req.GetKeyspace(), req.GetName())
 	if err != nil {
 		return nil, err
 	}
-	why := &pb.Explanation{Name: program.GetName(), Notes: s.programNotes(program)}
+	return s.explainAll(&pb.Explanation{Name: program.GetName(), Notes: s.programNotes(program)}, replicas), nil
+}
+
+func (s *State) explainAll(why *pb.Explanation, replicas []*pb.Placement) *pb.Explanation {
 	if len(replicas) > detailedRows {
-		why.Notes = append(why.Notes, fmt.Sprintf("these are its first %d replicas; ask about another as %s/INDEX", detailedRows, program.GetName()))
+		why.Notes = append(why.Notes, fmt.Sprintf("these are its first %d placements; ask about another as %s/INDEX", detailedRows, why.GetName()))
 		replicas = replicas[:detailedRows]
 	}
 	for _, p := range replicas {
 		unit := s.doc.UnitOf(p)
 		e := &pb.PlacementExplanation{Index: p.GetIndex(), Member: p.GetMember(), State: s.shownState(p), Reason: p.GetReason()}
 		e.Now, e.Change = s.explain(p, unit)
-		if p.GetMove() == "" && !program.GetEverywhere() {
+		if p.GetMove() == "" && !s.doc.Program(p).GetEverywhere() {
 			e.Candidates = candidates(s.view.Rank(s.view.Demand(unit)), p.GetMember())
 		}
 		why.Placements = append(why.Placements, e)
 	}
-	return why, nil
+	return why
 }
 
 func candidates(ranking sched.Ranking, here string) []*pb.Candidate {
@@ -82,6 +91,11 @@ func (s *State) programNotes(program *pb.Program) []string {
 
 // explain says what a placement is doing or waiting for, and what would change that.
 func (s *State) explain(p *pb.Placement, unit fleet.Unit) (now, change string) {
+	if t := s.doc.Task(p); t != nil {
+		if now, change = s.explainSubtask(t, p); now != "" {
+			return now, change
+		}
+	}
 	member, r := p.GetMember(), s.reportOf(p)
 	switch {
 	case p.GetMove() != "":
@@ -109,7 +123,7 @@ func (s *State) explain(p *pb.Placement, unit fleet.Unit) (now, change string) {
 		}
 		return fmt.Sprintf("it %s (%s in a row), and restarts in %s", p.GetLastExit(), units.Count(p.GetFailures(), "failure"), units.Seconds(wait)), change
 	}
-	if p.GetState() == pb.PlacementState_PLACEMENT_STATE_STARTING {
+	if s.shownState(p) == pb.PlacementState_PLACEMENT_STATE_STARTING {
 		now = "it " + cmp.Or(r.GetDetail(), "is starting")
 		if p.GetFailures() > 0 {
 			now += "; last time it " + p.GetLastExit()
@@ -117,6 +131,11 @@ func (s *State) explain(p *pb.Placement, unit fleet.Unit) (now, change string) {
 		return now, fmt.Sprintf("it counts as running once it has proved ok; `sublet logs %s` shows what its setup and command print, though not its ready check", s.doc.Label(p))
 	}
 	return s.explainStay(unit)
+}
+
+// left is how long until a member has been silent for this long.
+func (s *State) left(member string, patience time.Duration) string {
+	return units.Seconds(max(patience-s.silence(member), 0))
 }
 
 func (s *State) explainMove(move *pb.Move) (now, change string) {
@@ -169,7 +188,7 @@ func (s *State) whyNowhere(unit fleet.Unit) (why, remedy string) {
 func (s *State) explainLost(p *pb.Placement, unit fleet.Unit) (now, change string) {
 	member := p.GetMember()
 	now = fmt.Sprintf("%s has been silent for %s; the guest may still be running there", member, units.Seconds(s.silence(member)))
-	if exempt := s.doc.Rooted(unit); exempt != "" && s.isMember(member) {
+	if exempt := s.doc.Rooted(unit); exempt != "" && s.isMember(member) && s.doc.Task(p) == nil {
 		return now + ", and " + exempt + " never moves", member + " returning"
 	}
 	if left := s.patience(member, unit) - s.silence(member); left > 0 {
@@ -200,6 +219,8 @@ func (s *State) freeing(unit fleet.Unit) string {
 	switch rooted := s.doc.Rooted(unit); {
 	case program.GetEverywhere():
 		return "require and avoid in its file choose its members"
+	case s.doc.Task(unit.Head()) != nil && program.GetPin() == "":
+		return "a drain of its member, or `sublet move`, unless it has migrate: never"
 	case rooted != "":
 		return "set migrate of " + rooted + " to state or fresh, and apply it again"
 	case program.GetPin() != "":

@@ -45,6 +45,8 @@ func (s *State) write(in Write) (*pb.WriteReply, error) {
 		return s.apply(in.Caller, req)
 	case *pb.DeleteRequest:
 		return s.delete(in.Caller, req)
+	case *pb.TaskRequest:
+		return s.request(in.Caller, req)
 	case *pb.MoveRequest:
 		return s.requestMove(in.Caller, req)
 	case *pb.PinRequest:
@@ -69,11 +71,27 @@ func effect(name, result, note string) *pb.WriteReply {
 	return &pb.WriteReply{Effects: []*pb.Effect{{Name: name, Result: result, Note: note}}}
 }
 
-func (s *State) findProgram(keyspace, name string) (*pb.Program, error) {
-	if program := s.doc.Programs.Get(fleet.Qualify(keyspace, name)); program != nil {
+// findWork returns a program, or the like part of a task.
+func (s *State) findWork(keyspace, name string) (*pb.Program, error) {
+	if program := s.doc.Work(fleet.Qualify(keyspace, name)); program != nil {
 		return program, nil
 	}
-	return nil, fleet.Refuse(fleet.NotFound, "no program %.80q; %s", name, suggest.Hint(name, "programs", s.doc.ProgramNames(keyspace)))
+	return nil, fleet.Refuse(fleet.NotFound, "no program or task %.80q; %s", name, suggest.Hint(name, "names", s.doc.WorkNames(keyspace)))
+}
+
+func (s *State) editWork(work *pb.Program, change func(*pb.Program)) {
+	if t := s.doc.Tasks.Get(fleet.ProgramID(work)); t != nil {
+		s.doc.Tasks.Edit(t, func(t *pb.Task) { change(t.GetWork()) })
+	} else {
+		s.doc.Programs.Edit(work, change)
+	}
+}
+
+func (s *State) kind(work *pb.Program) string {
+	if s.doc.Tasks.Get(fleet.ProgramID(work)) != nil {
+		return "task"
+	}
+	return "program"
 }
 
 // findReplicas resolves NAME or NAME/INDEX.
@@ -82,7 +100,7 @@ func (s *State) findReplicas(keyspace, text string) (*pb.Program, []*pb.Placemen
 	if err != nil {
 		return nil, nil, fleet.Refuse(fleet.Invalid, "%v", err)
 	}
-	program, err := s.findProgram(keyspace, name)
+	program, err := s.findWork(keyspace, name)
 	if err != nil {
 		return nil, nil, err
 	}
@@ -91,7 +109,7 @@ func (s *State) findReplicas(keyspace, text string) (*pb.Program, []*pb.Placemen
 	}
 	p := s.doc.Placements.Get(fleet.ReplicaID(fleet.ProgramID(program), *index))
 	if p == nil {
-		return nil, nil, fleet.Refuse(fleet.NotFound, "%s has no replica %d; `sublet show %s` lists them", name, *index, name)
+		return nil, nil, fleet.Refuse(fleet.NotFound, "%s has no replica %d placed; `sublet show %s` lists them", name, *index, name)
 	}
 	return program, []*pb.Placement{p}, nil
 }
@@ -117,7 +135,7 @@ func (s *State) requestMove(caller string, req *pb.MoveRequest) (*pb.WriteReply,
 	case program.GetEverywhere():
 		return nil, fleet.Refuse(fleet.Conflict, "%s runs everywhere, so it does not move; use avoid to keep it off a member", name)
 	case len(replicas) > 1:
-		return nil, fleet.Refuse(fleet.Invalid, "%s has %d replicas; name one, as in %s/0", name, len(replicas), name)
+		return nil, fleet.Refuse(fleet.Invalid, "%s has %d placements; name one, as in %s/%d", name, len(replicas), name, replicas[0].GetIndex())
 	case len(replicas) == 0 || replicas[0].GetMember() == "" || fleet.Retired(replicas[0]):
 		return nil, fleet.Refuse(fleet.Conflict, "%s has nothing placed to move; `sublet why %s` says why", name, name)
 	}
@@ -149,6 +167,11 @@ func (s *State) checkMove(name string, unit fleet.Unit, target *pb.Member) error
 	if unit.Moving() {
 		return refuse(fleet.TryLater, "it is already moving")
 	}
+	if p := unit.Head(); s.doc.Task(p) != nil && p.GetHalt() != pb.Halt_HALT_UNSPECIFIED && p.GetHalt() != pb.Halt_HALT_FORCED_OFF {
+		return refuse(fleet.Conflict, "it is stopped or stopping; `sublet pin` chooses where it carries on")
+	} else if s.unready(p) && s.doc.Up(from) {
+		return refuse(fleet.TryLater, "it is still starting")
+	}
 	if !s.doc.Up(from) {
 		return refuse(fleet.Conflict, "its member %s is down; `sublet why %s` says what happens next", from, name)
 	}
@@ -165,7 +188,7 @@ func (s *State) pin(caller string, req *pb.PinRequest) (*pb.WriteReply, error) {
 	if name, _, ok := strings.Cut(req.GetName(), "/"); ok {
 		return nil, fleet.Refuse(fleet.Invalid, "a pin holds for all of a program's replicas; name %.63s, or use `sublet move` for one", name)
 	}
-	program, err := s.findProgram(req.GetKeyspace(), req.GetName())
+	program, err := s.findWork(req.GetKeyspace(), req.GetName())
 	if err != nil {
 		return nil, err
 	}
@@ -179,7 +202,7 @@ func (s *State) pin(caller string, req *pb.PinRequest) (*pb.WriteReply, error) {
 	if program.GetPin() == member {
 		return effect(name, "unchanged", ""), nil
 	}
-	s.doc.Programs.Edit(program, func(p *pb.Program) { p.Pin, p.PinnedByHand = member, member != "" })
+	s.editWork(program, func(p *pb.Program) { p.Pin, p.PinnedByHand = member, member != "" })
 	for _, p := range s.doc.Replicas(fleet.ProgramID(program)) {
 		delete(s.retries, fleet.PlacementID(p))
 	}
@@ -187,7 +210,7 @@ func (s *State) pin(caller string, req *pb.PinRequest) (*pb.WriteReply, error) {
 	if member != "" {
 		note = "to " + member
 	}
-	s.emit(&pb.Event{Kind: "program." + result, Keyspace: program.GetKeyspace(), Name: name, Member: member, Actor: caller},
+	s.emit(&pb.Event{Kind: s.kind(program) + "." + result, Keyspace: program.GetKeyspace(), Name: name, Member: member, Actor: caller},
 		"%s", strings.TrimSpace(name+" is "+result+" "+note))
 	return effect(name, result, note), nil
 }

@@ -64,6 +64,9 @@ func wrong(key, format string, args ...any) error {
 
 // Complete checks a definition, and returns a copy with its defaults and its spec's id filled in.
 func Complete(def *pb.Definition) (*pb.Definition, error) {
+	if def.GetTask() != nil || def.GetRecipe() != nil {
+		return completeTask(def)
+	}
 	in := def.GetProgram()
 	program := &pb.Program{
 		Keyspace: in.GetKeyspace(), Name: in.GetName(), Replicas: new(in.GetReplicas()), Everywhere: in.GetEverywhere(),
@@ -77,26 +80,29 @@ func Complete(def *pb.Definition) (*pb.Definition, error) {
 	if program.Priority == 0 {
 		program.Priority = defaultPriority
 	}
-	spec := &pb.Spec{
-		Needs: &pb.Needs{CpuMillis: defaultCPUMillis}, Migrate: pb.Migrate_MIGRATE_STATE, Stop: &pb.Stop{Signal: Signals[0]},
+	spec := withDefaults(def.GetSpec(), program)
+	if err := cmp.Or(checkProgram(program), checkTerms(program), checkSpec(spec), checkSecrets(spec)); err != nil {
+		return nil, err
 	}
-	proto.Merge(spec, def.GetSpec())
-	spec.Keyspace, spec.User = program.GetKeyspace(), program.GetUser()
+	if err := checkCommands(spec, "command"); err != nil {
+		return nil, err
+	}
+	id, err := specID(spec)
+	spec.Id, program.Spec = id, id
+	return &pb.Definition{Program: program, Spec: spec}, err
+}
+
+func withDefaults(given *pb.Spec, work *pb.Program) *pb.Spec {
+	spec := &pb.Spec{Needs: &pb.Needs{CpuMillis: defaultCPUMillis}, Migrate: pb.Migrate_MIGRATE_STATE, Stop: &pb.Stop{Signal: Signals[0]}}
+	proto.Merge(spec, given)
+	spec.Keyspace, spec.User, spec.Batch = work.GetKeyspace(), work.GetUser(), nil
 	if spec.Stop.Grace == nil {
 		spec.Stop.Grace = durationpb.New(defaultGrace)
 	}
 	if spec.SnapshotEvery == nil {
 		spec.SnapshotEvery = durationpb.New(defaultSnapshotEvery)
 	}
-	if err := cmp.Or(checkProgram(program), checkTerms(program), checkSpec(spec), checkSecrets(spec)); err != nil {
-		return nil, err
-	}
-	if err := checkCommands(spec); err != nil {
-		return nil, err
-	}
-	id, err := specID(spec)
-	spec.Id, program.Spec = id, id
-	return &pb.Definition{Program: program, Spec: spec}, err
+	return spec
 }
 
 func specID(spec *pb.Spec) (string, error) {
@@ -171,7 +177,7 @@ func checkSpec(s *pb.Spec) error {
 	switch {
 	case proto.Size(s) > maxSpecBytes:
 		return wrong("command", "with env and setup it is over %s; ship long text as a file", units.Size(maxSpecBytes))
-	case s.GetShip() != "" && !manifestID.MatchString(s.GetShip()):
+	case s.GetShip() != "" && !IsManifest(s.GetShip()):
 		return wrong("ship", "%.80q is not the id of a stored directory", s.GetShip())
 	case needs.GetCpuMillis() > maxCores*1000:
 		return wrong("needs.cpu", "%s is more than %d cores", units.Cores(needs.GetCpuMillis()), maxCores)
@@ -198,9 +204,9 @@ func checkSpec(s *pb.Spec) error {
 	return nil
 }
 
-func checkCommands(s *pb.Spec) error {
+func checkCommands(s *pb.Spec, commandKey string) error {
 	if len(s.GetCommand()) == 0 || s.GetCommand()[0] == "" {
-		return wrong("command", "is missing; write one such as [python, serve.py]")
+		return wrong(commandKey, "is missing; write one such as [python, main.py]")
 	}
 	var values []string
 	for _, name := range slices.Sorted(maps.Keys(s.GetEnv())) {
@@ -212,9 +218,9 @@ func checkCommands(s *pb.Spec) error {
 		}
 		values = append(values, s.GetEnv()[name])
 	}
-	known := slices.Collect(maps.Keys(GuestVariables(&pb.Order{}, s, "", make([]uint32, s.GetNeeds().GetPorts()))))
+	known := slices.Collect(maps.Keys(GuestVariables(&pb.Order{}, s, Local{Ports: make([]uint32, s.GetNeeds().GetPorts())})))
 	for i, texts := range [][]string{s.GetCommand(), s.GetSetup(), s.GetReady().GetCommand(), values} {
-		key := []string{"command", "setup", "ready.command", "env"}[i]
+		key := []string{commandKey, "setup", "ready.command", "env"}[i]
 		for _, text := range texts {
 			if strings.ContainsRune(text, 0) {
 				return wrong(key, "holds a NUL byte, which no process can be given")
@@ -224,6 +230,8 @@ func checkCommands(s *pb.Spec) error {
 				case slices.Contains(known, m[1]):
 				case m[1] == "SUBLET_PORT" || strings.HasPrefix(m[1], "SUBLET_PORT_"):
 					return wrong(key, "uses %s, but needs.ports is %d; raise it (ports count from 0)", m[0], s.GetNeeds().GetPorts())
+				case m[1] == "SUBLET_ITEM":
+					return wrong(key, "uses %s, which only the subtasks of an each or a plan have; for an array, use ${SUBLET_INDEX}", m[0])
 				default:
 					return wrong(key, "sublet has no variable %s; %s", m[0], suggest.Hint(m[1], "variables", known))
 				}

@@ -30,6 +30,9 @@ type Document struct {
 	Head        *pb.Head
 	Members     Table[*pb.Member]
 	Programs    Table[*pb.Program]
+	Tasks       Table[*pb.Task]
+	Recipes     Table[*pb.Recipe]
+	Results     Table[*pb.Results]
 	Specs       Table[*pb.Spec]
 	Placements  Table[*pb.Placement]
 	Moves       Table[*pb.Move]
@@ -50,6 +53,9 @@ func New(head *pb.Head) *Document {
 	d := &Document{Head: head, stored: &pb.Settings{}, settings: DefaultSettings(), index: newIndexes(), journal: journal{}}
 	d.Members.init(d.journal, "member", (*pb.Member).GetName, d.memberChanged)
 	d.Programs.init(d.journal, "program", ProgramID, d.programChanged)
+	d.Tasks.init(d.journal, "task", TaskID, d.taskChanged)
+	d.Recipes.init(d.journal, "recipe", RecipeID, nil)
+	d.Results.init(d.journal, "result", ResultsID, d.resultsChanged)
 	d.Specs.init(d.journal, "spec", (*pb.Spec).GetId, nil)
 	d.Placements.init(d.journal, "placement", PlacementID, d.placementChanged)
 	d.Moves.init(d.journal, "move", (*pb.Move).GetId, d.moveChanged)
@@ -74,6 +80,12 @@ func (d *Document) Load(key string, decode func(proto.Message) error) error {
 		err = d.Members.load(&pb.Member{}, decode)
 	case d.Programs.kind:
 		err = d.Programs.load(&pb.Program{}, decode)
+	case d.Tasks.kind:
+		err = d.Tasks.load(&pb.Task{}, decode)
+	case d.Recipes.kind:
+		err = d.Recipes.load(&pb.Recipe{}, decode)
+	case d.Results.kind:
+		err = d.Results.load(&pb.Results{}, decode)
 	case d.Specs.kind:
 		err = d.Specs.load(&pb.Spec{}, decode)
 	case d.Placements.kind:

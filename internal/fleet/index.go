@@ -20,6 +20,12 @@ func (s Set) Add(id string) {
 	}
 }
 
+func (s Set) put(id string, in bool) {
+	if delete(s, id); in {
+		s.Add(id)
+	}
+}
+
 // Has reports whether id is in the set.
 func (s Set) Has(id string) bool { _, ok := s[id]; return ok }
 
@@ -58,9 +64,13 @@ type indexes struct {
 	movesOf     multimap // moves by source and by target
 	specUsers   multimap
 	everywhere  Set
+	background  Set // members that are up, and have that scope
 	unusedSpecs Set
 	ledger      map[string]Bookings // a member's entry is dropped when it may be stale
 
+	taskIndexes
+
+	// touchedPrograms holds tasks too.
 	touchedPrograms Set
 	touchedMembers  Set
 }
@@ -69,6 +79,7 @@ func newIndexes() indexes {
 	return indexes{
 		onMember: multimap{}, ofProgram: multimap{}, companions: multimap{}, movesOf: multimap{}, specUsers: multimap{},
 		everywhere: Set{}, unusedSpecs: Set{}, ledger: map[string]Bookings{}, touchedPrograms: Set{}, touchedMembers: Set{},
+		background: Set{}, taskIndexes: newTaskIndexes(),
 	}
 }
 
@@ -89,6 +100,7 @@ func (d *Document) memberChanged(before, after *pb.Member) {
 		before.GetRemoved() == after.GetRemoved() && proto.Equal(before.GetFacts(), after.GetFacts()) {
 		return
 	}
+	d.index.background.put(name, d.Up(name) && !after.GetRemoved() && ScopeOf(after) == backgroundScope)
 	for _, p := range d.On(name) {
 		d.index.touchedPrograms.Add(ProgramOf(p))
 	}
@@ -103,9 +115,7 @@ func (d *Document) programChanged(before, after *pb.Program) {
 		if anchor := p.GetColocateWith(); anchor != "" {
 			d.index.companions.link(Qualify(p.GetKeyspace(), anchor), id, linked)
 		}
-		if delete(d.index.everywhere, id); linked && p.GetEverywhere() {
-			d.index.everywhere.Add(id)
-		}
+		d.index.everywhere.put(id, linked && p.GetEverywhere())
 		for _, replica := range d.Replicas(id) {
 			d.index.touchedMembers.Add(replica.GetMember())
 		}
@@ -144,9 +154,7 @@ func (d *Document) touchMember(name string) {
 
 func (d *Document) useSpec(spec, user string, linked bool) {
 	d.index.specUsers.link(spec, user, linked)
-	if delete(d.index.unusedSpecs, spec); len(d.index.specUsers[spec]) == 0 {
-		d.index.unusedSpecs.Add(spec)
-	}
+	d.index.unusedSpecs.put(spec, len(d.index.specUsers[spec]) == 0)
 }
 
 // TouchedPrograms returns the programs that a change has borne on since it was last called.
@@ -160,7 +168,10 @@ func (d *Document) On(member string) []*pb.Placement {
 	return d.Placements.pick(d.index.onMember[member].Sorted())
 }
 
-// Replicas returns a program's placements, by index.
+// Placed counts the placements of a program or task.
+func (d *Document) Placed(id string) int { return len(d.index.ofProgram[id]) }
+
+// Replicas returns a program's or task's placements, by index.
 func (d *Document) Replicas(programID string) []*pb.Placement {
 	replicas := d.Placements.pick(slices.Collect(maps.Keys(d.index.ofProgram[programID])))
 	slices.SortFunc(replicas, func(a, b *pb.Placement) int { return cmp.Compare(a.GetIndex(), b.GetIndex()) })
@@ -177,8 +188,8 @@ func (d *Document) MovesOf(member string) []*pb.Move {
 	return d.Moves.pick(d.index.movesOf[member].Sorted())
 }
 
-// Program returns the program that a placement belongs to.
-func (d *Document) Program(p *pb.Placement) *pb.Program { return d.Programs.Get(ProgramOf(p)) }
+// Program returns the program that a placement belongs to, or the like part of its task.
+func (d *Document) Program(p *pb.Placement) *pb.Program { return d.Work(ProgramOf(p)) }
 
 // Spec returns the spec that a placement runs.
 func (d *Document) Spec(p *pb.Placement) *pb.Spec { return d.Specs.Get(p.GetSpec()) }

@@ -4,37 +4,46 @@ import pb "github.com/sublet/sublet/proto/sublet/v1"
 
 // Bookings is what some placements have been promised.
 type Bookings struct {
-	Placements  int
-	CPUMillis   uint32
-	MemoryBytes uint64
-	DiskBytes   uint64
+	// Placements leaves out subtasks that are Resting.
+	Placements, Resting int
+	CPUMillis           uint32
+	MemoryBytes         uint64
+	DiskBytes           uint64
 }
 
 // Book is what one placement with these needs books.
 func Book(needs *pb.Needs) Bookings {
-	return Bookings{1, needs.GetCpuMillis(), needs.GetMemoryBytes(), needs.GetDiskBytes()}
+	return Bookings{1, 0, needs.GetCpuMillis(), needs.GetMemoryBytes(), needs.GetDiskBytes()}
 }
 
 // Plus adds two bookings.
 func (b Bookings) Plus(o Bookings) Bookings {
-	return Bookings{b.Placements + o.Placements, b.CPUMillis + o.CPUMillis, b.MemoryBytes + o.MemoryBytes, b.DiskBytes + o.DiskBytes}
+	return Bookings{b.Placements + o.Placements, b.Resting + o.Resting, b.CPUMillis + o.CPUMillis, b.MemoryBytes + o.MemoryBytes, b.DiskBytes + o.DiskBytes}
 }
 
 // Minus takes away a part of b.
 func (b Bookings) Minus(o Bookings) Bookings {
-	return Bookings{b.Placements - o.Placements, b.CPUMillis - o.CPUMillis, b.MemoryBytes - o.MemoryBytes, b.DiskBytes - o.DiskBytes}
+	return Bookings{b.Placements - o.Placements, b.Resting - o.Resting, b.CPUMillis - o.CPUMillis, b.MemoryBytes - o.MemoryBytes, b.DiskBytes - o.DiskBytes}
+}
+
+// Holds is what a placement that is in no move books.
+func (d *Document) Holds(p *pb.Placement) Bookings {
+	if Resting(p) {
+		return Bookings{Resting: 1, DiskBytes: d.Spec(p).GetNeeds().GetDiskBytes()}
+	}
+	return Book(d.Spec(p).GetNeeds())
 }
 
 // Booked is the ledger: everything promised on a member. A move books both of its ends until
-// its verdict, and a stopped placement keeps its booking, so a revert or a resume always fits.
+// its verdict, and one that is forced off keeps its booking, so a revert or a resume always fits.
 func (d *Document) Booked(member string) Bookings {
 	total, ok := d.index.ledger[member]
 	if ok {
 		return total
 	}
-	for _, p := range d.On(member) {
-		if p.GetMove() == "" {
-			total = total.Plus(Book(d.Spec(p).GetNeeds()))
+	for id := range d.index.onMember[member] {
+		if p := d.Placements.Get(id); p.GetMove() == "" {
+			total = total.Plus(d.Holds(p))
 		}
 	}
 	for _, move := range d.MovesOf(member) {
@@ -43,6 +52,8 @@ func (d *Document) Booked(member string) Bookings {
 			if member == move.GetTo() {
 				booking = Book(d.Specs.Get(leg.GetTargetSpec()).GetNeeds())
 				booking.DiskBytes = max(booking.DiskBytes, leg.GetDiskBytes())
+			} else if move.GetCause() == pb.MoveCause_MOVE_CAUSE_RESUME {
+				booking = Bookings{Resting: 1, DiskBytes: booking.DiskBytes}
 			}
 			total = total.Plus(booking)
 		}

@@ -19,6 +19,17 @@ func (d *Document) ProgramNames(keyspace string) []string {
 	return names
 }
 
+// WorkNames lists a keyspace's programs and tasks.
+func (d *Document) WorkNames(keyspace string) []string {
+	names := d.ProgramNames(keyspace)
+	for _, t := range d.Tasks.All() {
+		if t.GetWork().GetKeyspace() == keyspace {
+			names = append(names, t.GetWork().GetName())
+		}
+	}
+	return names
+}
+
 // CheckLinks says what would be wrong with colocate_with and feeds once these programs were applied.
 // It returns the position of the program at fault.
 func (d *Document) CheckLinks(programs []*pb.Program) (int, error) {

@@ -88,7 +88,7 @@ func ParseReplica(text string) (name string, index *uint32, err error) {
 	}
 	n, err := strconv.ParseUint(suffix, 10, 32)
 	if err != nil {
-		return "", nil, fmt.Errorf("%.80q is neither NAME nor NAME/INDEX; replicas count from 0, as in %.63s/0", text, name)
+		return "", nil, fmt.Errorf("%.80q is neither NAME nor NAME/INDEX; an index is a whole number, as in %.63s/0", text, name)
 	}
 	return name, new(uint32(n)), nil
 }
@@ -107,5 +107,5 @@ func WordOf(enum protoreflect.EnumDescriptor, number protoreflect.EnumNumber) st
 	case known == nil:
 		return "unknown"
 	}
-	return strings.ToLower(strings.TrimPrefix(string(known.Name()), prefix))
+	return strings.ReplaceAll(strings.ToLower(strings.TrimPrefix(string(known.Name()), prefix)), "_", "-")
 }

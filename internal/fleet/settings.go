@@ -18,7 +18,7 @@ import (
 type Settings struct {
 	Improve, OwnerShare, OwnerPSI, Reserve                       float64
 	Hold, Dwell, OwnerFor, Replace, LostAfter, MoveTimeout, Tick time.Duration
-	PerMin                                                       int
+	PerMin, MaxTasks                                             int
 	Paused                                                       bool
 	Weights                                                      Weights
 }
@@ -62,6 +62,7 @@ func (s *Settings) table() []setting {
 		{"move_timeout", "60s", "time without progress after which a move is reverted", duration(&s.MoveTimeout, BeatEvery, day)},
 		{"tick", "1s", "how often the rebalancer looks", duration(&s.Tick, 100*time.Millisecond, day)},
 		{"reserve", "0.25", "share of a member's CPU and memory that is never booked", number(&s.Reserve, 1)},
+		{"max_tasks", "0", "how many tasks may be under way at once; 0 is no limit", count(&s.MaxTasks, 1_000_000)},
 		{"paused", "false", "stops voluntary moves", flag(&s.Paused)},
 		{"weight.perf", "1", "score: the share of the CPU that the program would get", number(&w.Perf, 100)},
 		{"weight.load", "0.6", "score: CPU left with the program there", number(&w.Load, 100)},

@@ -73,7 +73,11 @@ func (d *Document) Rooted(u Unit) string {
 
 // Label is how people name a placement: NAME, or NAME/INDEX where there are several.
 func (d *Document) Label(p *pb.Placement) string {
-	if program := d.Program(p); p.GetIndex() == 0 && program.GetReplicas() <= 1 && !program.GetEverywhere() {
+	several := d.Program(p).GetReplicas() > 1 || d.Program(p).GetEverywhere()
+	if t := d.Task(p); t != nil {
+		several = t.GetStage() == WorkStage && Fans(d.Step(t))
+	}
+	if p.GetIndex() == 0 && !several {
 		return p.GetProgram()
 	}
 	return p.GetProgram() + "/" + strconv.FormatUint(uint64(p.GetIndex()), 10)

@@ -9,11 +9,15 @@ import (
 type Demand struct {
 	// Programs starts with the head's.
 	Programs []*pb.Program
+	// Task is nil for a program.
+	Task *pb.Task
 	// Wants is what the programs' current specs book.
 	Wants fleet.Bookings
 	// Here is the unit's member, if it has one, and Holds is what it books there.
 	Here  string
 	Holds fleet.Bookings
+	// Resting is set for a stopped subtask, which has to be let in again on its own member like anywhere else.
+	Resting bool
 	// What it has been seen to use.
 	Cores                  float64
 	MemoryBytes, DiskBytes uint64
@@ -23,12 +27,12 @@ type Demand struct {
 
 // Demand describes a unit.
 func (v View) Demand(unit fleet.Unit) Demand {
-	d := Demand{Here: unit.Head().GetMember(), replicas: map[string]int{}}
+	d := Demand{Task: v.Doc.Task(unit.Head()), Here: unit.Head().GetMember(), replicas: map[string]int{}}
 	for _, p := range unit {
 		program, use := v.Doc.Program(p), v.Use(p)
 		d.Programs = append(d.Programs, program)
 		d.Wants = d.Wants.Plus(fleet.Book(v.Doc.Specs.Get(program.GetSpec()).GetNeeds()))
-		d.Holds = d.Holds.Plus(fleet.Book(v.Doc.Spec(p).GetNeeds()))
+		d.Holds = d.Holds.Plus(v.Doc.Holds(p))
 		d.Cores += use.GetCores()
 		d.MemoryBytes += use.GetMemoryBytes()
 		if v.Doc.Mode(p) == pb.Migrate_MIGRATE_STATE {
@@ -40,13 +44,17 @@ func (v View) Demand(unit fleet.Unit) Demand {
 			continue
 		}
 		if move := v.Doc.Moves.Get(other.GetMove()); move != nil {
-			d.replicas[move.GetTo()]++
-		} else {
-			d.replicas[other.GetMember()]++
+			d.Placed(move.GetTo())
+		} else if other.GetMember() != "" && !fleet.Resting(other) {
+			d.Placed(other.GetMember())
 		}
 	}
+	d.Resting = fleet.Resting(unit.Head())
 	return d
 }
+
+// Placed counts one more of the head's like on a member, so that one Demand serves for a run of subtasks.
+func (d Demand) Placed(member string) { d.replicas[member]++ }
 
 // others is what a member has promised to everything but this unit.
 func (v View) others(d Demand, member string) fleet.Bookings {

@@ -24,17 +24,20 @@ type Refusal struct {
 func (v View) Fits(d Demand, m *pb.Member) *Refusal {
 	others := v.others(d, m.GetName())
 	suits := cmp.Or(fitsTerms(d, m), v.fitsBookings(d, m, others))
-	if m.GetName() == d.Here {
+	if m.GetName() == d.Here && !d.Resting {
 		return suits
 	}
-	return cmp.Or(open(m), suits, v.fitsMeasured(d, m, others), idle(m))
+	if m.GetName() == d.Here {
+		d.DiskBytes = 0
+	}
+	return cmp.Or(open(m), v.fitsTask(d.Task, m), suits, fitsSpread(d, m), v.fitsMeasured(d, m, others), idle(m))
 }
 
 // Misfit says why a unit should leave its member after a change to its programs or the member's labels, or returns nil.
 // Bookings count only if the unit asks for other ones: raising the reserve evicts nothing.
 func (v View) Misfit(d Demand) *Refusal {
 	m := v.Doc.Members.Get(d.Here)
-	if d.Wants == d.Holds {
+	if d.Wants == d.Holds || d.Resting {
 		return fitsTerms(d, m)
 	}
 	return v.Fits(d, m)
@@ -45,17 +48,49 @@ func (v View) Excluded(program *pb.Program, member string) *Refusal {
 	return fitsTerms(Demand{Programs: []*pb.Program{program}}, v.Doc.Members.Get(member))
 }
 
-// NeverFits gives one member's reason if no member could take a program even when empty, or else "".
-func (v View) NeverFits(program *pb.Program, spec *pb.Spec) string {
-	d, why := Demand{Programs: []*pb.Program{program}, Wants: fleet.Book(spec.GetNeeds())}, ""
-	for _, m := range v.Doc.Members.All() {
-		refusal := cmp.Or(fitsTerms(d, m), v.fitsBookings(d, m, fleet.Bookings{}))
+// NeverFits gives one member's reason if no member could take some work even when empty, or else "". task is nil for a program.
+func (v View) NeverFits(work *pb.Program, task *pb.Task, spec *pb.Spec, members []*pb.Member) string {
+	d, why := Demand{Programs: []*pb.Program{work}, Wants: fleet.Book(spec.GetNeeds())}, ""
+	for _, m := range members {
+		if work.GetPin() != "" && work.GetPin() != m.GetName() {
+			continue
+		}
+		refusal := cmp.Or(fitsTerms(d, m), v.fitsTask(task, m), v.fitsBookings(d, m, fleet.Bookings{}))
 		if refusal == nil {
 			return ""
 		}
-		why = cmp.Or(why, m.GetName()+" "+refusal.Detail)
+		why = cmp.Or(why, m.GetName()+" "+refusal.Detail+"; "+refusal.Remedy)
 	}
 	return why
+}
+
+// fitsTask holds only for a start, so that a background member which comes or goes moves nothing.
+func (v View) fitsTask(t *pb.Task, m *pb.Member) *Refusal {
+	if t == nil {
+		return nil
+	}
+	if why, unfit := t.GetUnfit()[m.GetName()]; unfit {
+		return &Refusal{"unable to start it", "has tried, and there it " + why, "mend that, then cancel and retry the task"}
+	}
+	switch has, wanted := fleet.ScopeOf(m), v.Doc.Scope(t); {
+	case has == wanted:
+		return nil
+	case wanted == "":
+		return &Refusal{"of another scope", "takes only tasks of scope " + has, "give the task that scope"}
+	default:
+		return &Refusal{"of another scope", "is not of scope " + wanted, "start a member with --label scope=" + wanted}
+	}
+}
+
+func fitsSpread(d Demand, m *pb.Member) *Refusal {
+	here := d.replicas[m.GetName()]
+	switch perMember, members := int(d.Task.GetPerMember()), int(d.Task.GetMaxMembers()); {
+	case perMember > 0 && here >= perMember:
+		return &Refusal{"at per_member", fmt.Sprintf("already has %s of this task, and per_member is %d", units.Count(here, "subtask"), perMember), "wait for one to end"}
+	case members > 0 && here == 0 && len(d.replicas) >= members:
+		return &Refusal{"beyond max_members", fmt.Sprintf("would be one more than max_members, which is %d", members), "raise that with `sublet modify`"}
+	}
+	return nil
 }
 
 func open(m *pb.Member) *Refusal {
@@ -122,7 +157,7 @@ func (v View) fitsBookings(d Demand, m *pb.Member, others fleet.Bookings) *Refus
 		return short(m, "memory", units.Size(memory)+" unbooked", units.Size(d.Wants.MemoryBytes))
 	case d.Wants.CPUMillis > cpu:
 		return short(m, "cpu", units.Cores(cpu)+" of its cores unbooked", units.Cores(d.Wants.CPUMillis))
-	case others.Placements+d.Wants.Placements > fleet.MaxPerMember:
+	case others.Placements+others.Resting+d.Wants.Placements > fleet.MaxPerMember:
 		return &Refusal{"full", fmt.Sprintf("has the most placements that a member may, %d", fleet.MaxPerMember), "run fewer replicas"}
 	}
 	return nil

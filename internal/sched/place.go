@@ -79,7 +79,7 @@ func (r Ranking) WhyBest() string {
 	case r[1].Refusal != nil:
 		return fmt.Sprintf("it was the only member that fit (%s %s)", r[1].Member, r[1].Refusal.Detail)
 	case r[1].Replicas > r[0].Replicas:
-		return "it had the fewest of this program's replicas"
+		return "it had the fewest of its like"
 	}
 	return fmt.Sprintf("it had the best score, %.2f against %.2f on %s", r[0].Score, r[1].Score, r[1].Member)
 }

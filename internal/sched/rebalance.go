@@ -71,6 +71,11 @@ func (v View) Exempt(unit fleet.Unit) string {
 	if rooted := v.Doc.Rooted(unit); rooted != "" {
 		return rooted + " has migrate: never"
 	}
+	if batch := v.Doc.Spec(unit.Head()).GetBatch(); batch != nil && !batch.GetSaves() {
+		return "it names no migrate: state, so a move might cost it its progress"
+	} else if batch != nil && !unit.Head().GetDirectory().GetEstablished() {
+		return "it has only just started"
+	}
 	if member, why := v.Bound(unit); member != "" {
 		return "it is " + why
 	}
@@ -94,7 +99,8 @@ func (v View) Exempt(unit fleet.Unit) string {
 func (v View) Weigh(unit fleet.Unit) Option {
 	ranking := v.Rank(v.Demand(unit))
 	option := Option{Unit: unit, From: ranking.Only(unit.Head().GetMember())[0]}
-	targets := ranking.Without(option.From.Member).Where(func(c Candidate) bool { return c.Replicas == 0 && v.Loads[c.Member] != nil })
+	subtask := v.Doc.Task(unit.Head()) != nil
+	targets := ranking.Without(option.From.Member).Where(func(c Candidate) bool { return (c.Replicas == 0 || subtask) && v.Loads[c.Member] != nil })
 	if to, ok := targets.Best(); ok {
 		option.To, option.Gain = to, to.Score/option.From.Score-1
 	}
@@ -120,6 +126,17 @@ func (v View) worst(program *pb.Program) (Option, bool) {
 	}), true
 }
 
+// movable lists the programs, and the tasks that are known to save.
+func (v View) movable() []*pb.Program {
+	work := v.Doc.Programs.All()
+	for _, t := range v.Doc.ActiveTasks() {
+		if t.GetState() == fleet.Running && v.Doc.Specs.Get(t.GetWork().GetSpec()).GetBatch().GetSaves() {
+			work = append(work, t.GetWork())
+		}
+	}
+	return work
+}
+
 // Due reports whether it is time for a tick: one has passed, a hold has just run its course, or Wake was called.
 func (r *Rebalancer) Due(now time.Duration) bool { return now >= r.dueAt }
 
@@ -130,7 +147,7 @@ func (r *Rebalancer) Wake() { r.dueAt = 0 }
 func (r *Rebalancer) Tick(v View, now time.Duration) (Option, bool) {
 	s := v.Doc.Settings()
 	r.Notes, r.dueAt = nil, now+s.Tick
-	maps.DeleteFunc(r.lastMoves, func(id string, _ time.Duration) bool { return v.Doc.Programs.Get(id) == nil })
+	maps.DeleteFunc(r.lastMoves, func(id string, _ time.Duration) bool { return v.Doc.Work(id) == nil })
 	recent, held := r.Recent(now), r.holds
 	r.holds = map[string]hold{}
 	if s.Paused {
@@ -138,7 +155,7 @@ func (r *Rebalancer) Tick(v View, now time.Duration) (Option, bool) {
 	}
 
 	var ready []Option
-	for _, program := range v.Doc.Programs.All() {
+	for _, program := range v.movable() {
 		id := fleet.ProgramID(program)
 		option, ok := v.worst(program)
 		if !ok || option.To.Member == "" || option.Gain <= s.Improve {

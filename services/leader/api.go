@@ -18,8 +18,9 @@ type none = emptypb.Empty
 // and the function that wraps each read says who may make that.
 func (t *term) endpoints() []bus.Endpoint {
 	return []bus.Endpoint{
-		bus.Handle(bus.Apply, "create or change programs", write[*pb.ApplyRequest](t)),
-		bus.Handle(bus.Delete, "delete programs", write[*pb.DeleteRequest](t)),
+		bus.Handle(bus.Apply, "create or change programs, and submit tasks", write[*pb.ApplyRequest](t)),
+		bus.Handle(bus.Delete, "delete programs and tasks", write[*pb.DeleteRequest](t)),
+		bus.Handle(bus.Task, "cancel, pause, resume, modify or retry a task", write[*pb.TaskRequest](t)),
 		bus.Handle(bus.Move, "start a move", write[*pb.MoveRequest](t)),
 		bus.Handle(bus.Pin, "pin or unpin a program", write[*pb.PinRequest](t)),
 		bus.Handle(bus.Cordon, "cordon, drain or uncordon a member", write[*pb.CordonRequest](t)),
@@ -42,9 +43,13 @@ func (t *term) endpoints() []bus.Endpoint {
 		bus.Handle(bus.Identities, "list those who have enrolled", forUsers(t, func(s *control.State, rights fleet.Rights, req *pb.ListRequest) *pb.IdentityPage {
 			return s.Identities(rights, req.GetAfter())
 		})),
-		bus.Handle(bus.Work, "list programs", t.work),
-		bus.Handle(bus.Show, "describe a program", inKeyspace(t, (*control.State).Show)),
-		bus.Handle(bus.Why, "explain a program", inKeyspace(t, (*control.State).Why)),
+		bus.Handle(bus.Work, "list programs and tasks", t.work),
+		bus.Handle(bus.Show, "describe a program or task", inKeyspace(t, (*control.State).Show)),
+		bus.Handle(bus.Why, "explain a program or task", inKeyspace(t, (*control.State).Why)),
+		bus.Handle(bus.Progress, "how a task stands", inKeyspace(t, (*control.State).Progress)),
+		bus.Handle(bus.Results, "list how a task's subtasks ended", func(ctx context.Context, caller string, req *pb.ResultsRequest) (*pb.ResultPage, error) {
+			return read(ctx, t, func(s *control.State) (*pb.ResultPage, error) { return s.Results(caller, req) })
+		}),
 		bus.Handle(bus.Secrets, "list secrets, without their values", inKeyspace(t, func(s *control.State, req *pb.ListRequest) (*pb.SecretList, error) {
 			return &pb.SecretList{Secrets: s.Secrets(req.GetKeyspace()), BoxKey: t.SecretsKey.Public()}, nil
 		})),
@@ -55,6 +60,11 @@ func (t *term) endpoints() []bus.Endpoint {
 
 		bus.Handle(bus.Spec, "for members: fetch a spec", func(ctx context.Context, caller string, req *pb.NameRequest) (*pb.Spec, error) {
 			return read(ctx, t, func(s *control.State) (*pb.Spec, error) { return s.SpecFor(caller, req.GetName()) })
+		}),
+		bus.Handle(bus.Visitor, "for members: whether a user may reach into a guest", func(ctx context.Context, caller string, req *pb.GrantRequest) (*pb.GrantReply, error) {
+			return read(ctx, t, func(s *control.State) (*pb.GrantReply, error) {
+				return &pb.GrantReply{Granted: s.Visitor(caller, req)}, nil
+			})
 		}),
 		bus.Handle(bus.Unseal, "for members: fetch a spec's secrets", t.unseal),
 		bus.Handle(bus.Grant, "for the metrics collector: what a caller may reach", t.grant),

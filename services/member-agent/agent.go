@@ -34,13 +34,17 @@ type agent struct {
 	Config
 	name string
 	// Chunks have a connection of their own, so that a beat never waits behind one.
-	control, chunks          *nats.Conn
-	tracer                   trace.Tracer
-	keeper                   *keeper.Client
-	shipper                  *shipper
-	finder                   proc.Finder
-	bootID                   string
-	specs                    *lru.Cache[string, *pb.Spec]
+	control, chunks *nats.Conn
+	tracer          trace.Tracer
+	keeper          *keeper.Client
+	shipper         *shipper
+	finder          proc.Finder
+	bootID          string
+	specs           *lru.Cache[string, *pb.Spec]
+	visitors        *lru.Cache[[2]string, time.Time]
+	memos           *lru.Cache[string, *memo]
+	// settingUp holds a setupRun for each directory that a setup is being run in.
+	settingUp                sync.Map
 	beatNow, known, applyNow wake.Signal
 	running                  sync.WaitGroup
 
@@ -51,6 +55,7 @@ type agent struct {
 	// expel ends the agent, and accepted is set once a leader has taken a beat.
 	expel    context.CancelCauseFunc
 	accepted atomic.Bool
+	beatDue  atomic.Bool
 
 	// housing is held while a user is given a uid and a HOME.
 	housing sync.Mutex
@@ -133,6 +138,12 @@ func (a *agent) open(ctx context.Context) (err error) {
 	if a.specs, err = lru.New[string, *pb.Spec](2 * fleet.MaxPerMember); err != nil {
 		return err
 	}
+	if a.memos, err = lru.New[string, *memo](remembered); err != nil {
+		return err
+	}
+	if a.visitors, err = lru.New[[2]string, time.Time](rememberedVisitors); err != nil {
+		return err
+	}
 	record := &pb.MemberRecord{}
 	err = a.readRecord(a.memberFile(), record)
 	a.newest = record.GetNewest()
@@ -181,17 +192,38 @@ func (a *agent) worker(directory string) *worker {
 	return a.workers[directory]
 }
 
-// changed has every worker look again, since one may be waiting for another, and tells the leader.
-func (a *agent) changed() {
-	for _, w := range a.allWorkers() {
-		w.wake.Raise()
+// rouse has the workers that are waiting for something outside their own directory look again.
+func (a *agent) rouse() {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	for _, w := range a.workers {
+		if w.blocked.Load() {
+			w.wake.Raise()
+		}
 	}
-	a.beatNow.Raise()
 }
 
-func (a *agent) runsChanged(news bool) {
-	if a.shipper.wake.Raise(); news {
-		a.changed()
+// runsChanged leaves it to a subtask's worker to tell the leader, since it has more to do first.
+func (a *agent) runsChanged(directories []string, connection bool) {
+	a.shipper.wake.Raise()
+	workers := a.allWorkers
+	if !connection {
+		workers = func() (named []*worker) {
+			for _, name := range directories {
+				if w := a.worker(name); w != nil {
+					named = append(named, w)
+				}
+			}
+			return named
+		}
+	}
+	for _, w := range workers() {
+		if w.wake.Raise(); !w.currentOrder().GetSubtask() {
+			a.beatNow.Raise()
+		}
+	}
+	if a.rouse(); connection {
+		a.beatNow.Raise()
 	}
 }
 

@@ -56,13 +56,14 @@ func (a *agent) apply(ctx context.Context, assignment *pb.Assignment) {
 	if !current {
 		return
 	}
-	if !proto.Equal(mark, a.newest) {
+	// One leader never sends an older version after a newer, so only a new epoch is worth the wait for the disk.
+	if mark.GetIncarnation() != a.newest.GetIncarnation() || mark.GetEpoch() != a.newest.GetEpoch() {
 		// A full disk is no reason to ignore an order, least of all one to stop.
 		if err := writeRecord(a.memberFile(), &pb.MemberRecord{Format: recordFormat, Newest: mark}); err != nil {
 			a.Log.Error("cannot record the newest assignment", "error", err)
 		}
-		a.newest = mark
 	}
+	a.newest = mark
 
 	names, orders := fleet.Set{}, map[string]*pb.Order{}
 	for _, order := range assignment.GetOrders() {
@@ -84,11 +85,15 @@ func (a *agent) apply(ctx context.Context, assignment *pb.Assignment) {
 		w.give(orders[name], slices.Contains(assignment.GetReleased(), name))
 	}
 	a.applied = mark
+	leased := a.lease.good()
 	a.mu.Unlock()
 	for _, w := range started {
 		a.running.Go(func() { w.run(ctx) })
 	}
-	a.changed()
+	// Workers tell the leader of what they do. This much it needs to hear at once in order to grant a lease.
+	if applied == nil || len(started) == 0 || !leased {
+		a.beatNow.Raise()
+	}
 }
 
 // addLeftBehind adds what an earlier run of the agent left: directories on disk, and guests under the keeper.

@@ -25,9 +25,12 @@ import (
 const (
 	// A beat that finds no leader is repeated soon, so that a new leader hears of the member at once.
 	beatAgainAfter = 100 * time.Millisecond
+	beatSoonAfter  = 20 * time.Millisecond
 	answerWithin   = 2 * time.Second
 	// beatsInFlight lets news go out while an earlier beat waits for a commit.
 	beatsInFlight = 8
+	// metaPerBeat keeps a beat within one message. Further plans wait their turn.
+	metaPerBeat = 4 * fleet.MaxMetaBytes
 )
 
 // lease is how long exclusive guests may run, on the boot clock.
@@ -63,6 +66,16 @@ func (a *agent) keepBeating(ctx context.Context) {
 	}
 }
 
+// beatSoon lets news that nothing waits for share a beat.
+func (a *agent) beatSoon() {
+	if !a.beatDue.Swap(true) {
+		time.AfterFunc(beatSoonAfter, func() {
+			a.beatDue.Store(false)
+			a.beatNow.Raise()
+		})
+	}
+}
+
 type composed struct {
 	*pb.Beat
 	at time.Duration
@@ -90,8 +103,13 @@ func (a *agent) compose(run string, number uint64) composed {
 	a.mu.Lock()
 	beat.Applied, beat.Lease = a.applied, durationpb.New(a.lease.length)
 	a.mu.Unlock()
+	metas := 0
 	for _, w := range a.allWorkers() {
-		if report := w.report(); report != nil {
+		report := w.report()
+		if metas += len(report.GetOutcome().GetMeta()); metas > metaPerBeat && report.GetOutcome().GetMeta() != "" {
+			report.Phase, report.Outcome = pb.Phase_PHASE_PREPARING, nil
+		}
+		if report != nil {
 			beat.Reports = append(beat.Reports, report)
 		}
 	}
@@ -146,7 +164,7 @@ func (a *agent) renew(reply *pb.BeatReply, sentAt time.Duration) {
 		_ = a.keeper.Renew(keys, sentAt+length) // The next beat renews it, and a keeper that is gone has taken the guest with it.
 	}
 	if lapsed {
-		a.changed()
+		a.rouse()
 	}
 }
 

@@ -18,6 +18,7 @@ import (
 	"github.com/sublet/sublet/internal/home"
 	"github.com/sublet/sublet/internal/tracing"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/plan"
 )
 
 // errLost makes the leader give the placement a new directory.
@@ -42,7 +43,7 @@ func (w *worker) prepare(ctx context.Context) error {
 	w.mu.Lock()
 	s, released := w.state, w.released
 	w.mu.Unlock()
-	if s.attempt.failure != "" || s.order == nil && released {
+	if s.attempt.failure != nil || s.order == nil && released {
 		return nil
 	}
 	if orphan := s.order == nil; orphan != (s.record.GetOrphanedAt() != 0) {
@@ -71,7 +72,7 @@ func (w *worker) prepare(ctx context.Context) error {
 	spec, err := w.agent.spec(ctx, s.order.GetSpec())
 	if err == nil {
 		w.update(func(s *state) { s.spec = spec })
-		w.agent.beatNow.Raise()
+		w.changed(plan.Wait)
 	}
 	return err
 }

@@ -69,9 +69,20 @@ func environment(t tenant, spec *pb.Spec, work, tmp string, vars map[string]stri
 	return pairs
 }
 
-// launch describes one command in the working directory.
-func (w *worker) launch(ctx context.Context, v view, kind pb.RunKind, command []string, ports []uint32) (*pb.Launch, error) {
-	a, order := w.agent, v.order
+func commandOf(spec *pb.Spec, kind pb.RunKind) []string {
+	switch kind {
+	case pb.RunKind_RUN_KIND_SETUP:
+		return spec.GetSetup()
+	case pb.RunKind_RUN_KIND_CHECK:
+		return spec.GetReady().GetCommand()
+	default:
+		return spec.GetCommand()
+	}
+}
+
+// launch describes one of the spec's commands, to be run in dir.
+func (w *worker) launch(ctx context.Context, v view, kind pb.RunKind, dir string, ports []uint32) (*pb.Launch, error) {
+	a, order, batch := w.agent, v.order, v.spec.GetBatch()
 	t, err := w.house(v)
 	if err != nil {
 		return nil, err
@@ -80,16 +91,21 @@ func (w *worker) launch(ctx context.Context, v view, kind pb.RunKind, command []
 	if err != nil {
 		return nil, err
 	}
-	vars, tmp := fleet.GuestVariables(order, v.spec, a.name, ports), filepath.Join(w.dir, "tmp."+fleet.Word(kind))
+	item, err := w.item(ctx, v)
+	if err != nil {
+		return nil, err
+	}
+	vars, tmp := fleet.GuestVariables(order, v.spec, fleet.Local{Member: a.name, Ports: ports, Item: item}), filepath.Join(w.dir, "tmp."+fleet.Word(kind))
 	l := &pb.Launch{
 		Key: fmt.Sprintf("%s.%d.%s", w.name, order.GetAttempt(), fleet.Word(kind)), Kind: kind, Directory: w.name,
-		Placement: placementID(order), Attempt: order.GetAttempt(), Path: w.work, Ports: ports, Stop: v.spec.GetStop(),
+		Placement: placementID(order), Attempt: order.GetAttempt(), Path: dir, Ports: ports, Stop: v.spec.GetStop(),
+		Paths: batch.GetPaths(), Patient: batch != nil, Step: batch.GetStep(),
 		LogSubject: bus.Log(a.name, order.GetKeyspace(), order.GetName(), order.GetSerial(), strconv.Itoa(int(order.GetIndex()))),
 	}
-	for _, arg := range command {
+	for _, arg := range commandOf(v.spec, kind) {
 		l.Command = append(l.Command, fleet.Expand(arg, vars))
 	}
-	l.Env, l.Masked = environment(t, v.spec, w.work, tmp, vars, secrets), slices.Collect(maps.Values(secrets))
+	l.Env, l.Masked = environment(t, v.spec, dir, tmp, vars, secrets), slices.Collect(maps.Values(secrets))
 	for _, cpu := range a.CPUs {
 		l.Cpus = append(l.Cpus, uint32(cpu))
 	}
@@ -107,18 +123,30 @@ func (w *worker) start(ctx context.Context, v view) (err error) {
 	if _, err := w.secrets(ctx, v); err != nil {
 		return err
 	}
+	if _, err := w.item(ctx, v); err != nil {
+		return err
+	}
 	ports, release, err := w.agent.reservePorts(ctx, v.spec.GetNeeds().GetPorts(), v.lastGuest.GetLaunch().GetPorts())
 	if err != nil {
 		return err
 	}
 	defer release()
-	l, err := w.launch(ctx, v, pb.RunKind_RUN_KIND_GUEST, v.spec.GetCommand(), ports)
+	l, err := w.launch(ctx, v, pb.RunKind_RUN_KIND_GUEST, w.work, ports)
 	if err != nil {
 		return err
 	}
 	if v.spec.GetExclusive() {
 		if l.LeaseUntil = int64(w.agent.leaseFor(w, v.order.GetAttempt())); l.GetLeaseUntil() == 0 {
 			return nil
+		}
+	}
+	if v.spec.GetBatch().GetStage() == fleet.PlanStage {
+		l.StdoutFile = w.planFile()
+	}
+	// The keeper's own record does not outlast a power cut.
+	if v.spec.GetBatch().GetOnce() {
+		if err := w.amend(func(r *pb.DirectoryRecord) { r.BegunAttempt = v.order.GetAttempt() }); err != nil {
+			return err
 		}
 	}
 	if err := w.handOver(l); err != nil {
@@ -156,7 +184,7 @@ func (w *worker) setUp(ctx context.Context, v view) (err error) {
 	if err := w.forgetSetup(v); err != nil {
 		return err
 	}
-	l, err := w.launch(ctx, v, pb.RunKind_RUN_KIND_SETUP, v.spec.GetSetup(), nil)
+	l, err := w.launch(ctx, v, pb.RunKind_RUN_KIND_SETUP, w.work, nil)
 	if err != nil {
 		return err
 	}

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"math"
 	"os"
+	"sync"
 	"time"
 
 	"go.opentelemetry.io/otel/attribute"
@@ -41,28 +42,38 @@ func (w *worker) holder(name, grant string) remote.Client {
 // held looks for a chunk in the member's other directories of the same keyspace.
 // Across keyspaces, a manifest could name a chunk by its hash and so read another user's file.
 func (w *worker) held(keyspace string) blob.Reader {
-	var readers []blob.Reader
-	for _, other := range w.agent.allWorkers() {
-		if other != w && other.currentOrder().GetKeyspace() == keyspace {
-			readers = append(readers, other.tree.Read)
+	others := sync.OnceValue(func() blob.Reader {
+		var readers []blob.Reader
+		for _, other := range w.agent.allWorkers() {
+			if other != w && other.currentOrder().GetKeyspace() == keyspace {
+				readers = append(readers, other.tree.Read)
+			}
 		}
-	}
-	return blob.FirstOf(readers...)
+		return blob.FirstOf(readers...)
+	})
+	return func(hash blob.Hash) []byte { return others()(hash) }
 }
 
 func (w *worker) room(bytes uint64) error {
+	if bytes <= alwaysRoom {
+		return nil
+	}
 	room, err := sample.DiskRoom(w.agent.Dir)
-	if err == nil && bytes > max(room, alwaysRoom) {
+	if err == nil && bytes > room {
 		return fmt.Errorf("it needs %s more, and the disk has %s above its owner's floor", units.Size(bytes), units.Size(room))
 	}
 	return err
 }
 
-func (w *worker) sync(ctx context.Context, v view, want *pb.Manifest, source blob.Source, rough bool) (blob.Synced, error) {
+func (w *worker) sync(ctx context.Context, v view, want *pb.Manifest, source blob.Source, opts blob.SyncOptions) (blob.Synced, error) {
 	if err := os.MkdirAll(w.dir, 0o700); err != nil {
 		return blob.Synced{}, err
 	}
-	opts := blob.SyncOptions{Local: w.held(v.order.GetKeyspace()), Rough: rough, Room: w.room}
+	local := []blob.Reader{w.held(v.order.GetKeyspace())}
+	if opts.Local != nil {
+		local = append(local, opts.Local)
+	}
+	opts.Local, opts.Room = blob.FirstOf(local...), w.room
 	// An order to stop comes with no spec. Nothing runs under it, and a later launch hands the files over.
 	if v.spec != nil {
 		t, err := w.house(v)
@@ -88,7 +99,7 @@ func (w *worker) pull(ctx context.Context, v view, spanName string, final bool) 
 	for range maxRescans {
 		var manifest *pb.Manifest
 		if manifest, err = source.Scan(ctx, final); err == nil {
-			synced, err = w.sync(ctx, v, manifest, source, !final)
+			synced, err = w.sync(ctx, v, manifest, source, blob.SyncOptions{Rough: !final})
 		}
 		if !errors.Is(err, blob.ErrGone) {
 			break
@@ -129,10 +140,12 @@ func (w *worker) fill(ctx context.Context, v view) (err error) {
 		if _, err = w.pull(ctx, v, "copy the rest", true); err == nil && dir.GetSetUpFor() != v.order.GetSpec() {
 			err = w.forgetSetup(v)
 		}
+	case v.facts.Subtask && v.spec != nil && dir.GetFromManifest() == v.spec.GetShip():
+		err = w.seed(ctx, v)
 	case dir.GetFromManifest() != "":
 		err = w.restore(ctx, v, dir.GetFromManifest())
 	default:
-		if _, err = w.sync(ctx, v, blob.Empty(time.Now().UnixNano()), blob.FirstOf(), false); err != nil {
+		if _, err = w.sync(ctx, v, blob.Empty(time.Now().UnixNano()), blob.FirstOf(), blob.SyncOptions{}); err != nil {
 			err = fmt.Errorf("could not be given a directory: %w", err)
 		}
 	}
@@ -158,7 +171,7 @@ func (w *worker) restore(ctx context.Context, v view, id string) (err error) {
 	w.say(waitsForStore)
 	manifest, err := w.stored(ctx, id)
 	if err == nil {
-		_, err = w.sync(ctx, v, manifest, w.holder(fleet.Store, id), false)
+		_, err = w.sync(ctx, v, manifest, w.holder(fleet.Store, id), blob.SyncOptions{})
 	}
 	if errors.Is(err, blob.ErrGone) {
 		return fmt.Errorf("%w: its files are not in the store (%w); if they were shipped, change one and apply it again", errLost, err)

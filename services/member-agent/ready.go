@@ -91,7 +91,7 @@ func accepts(ctx context.Context, port uint32) bool {
 
 // check runs the ready command once, as a guest like any other.
 func (w *worker) check(ctx context.Context, v view) (ok bool, err error) {
-	l, err := w.launch(ctx, v, pb.RunKind_RUN_KIND_CHECK, v.spec.GetReady().GetCommand(), v.guest.GetLaunch().GetPorts())
+	l, err := w.launch(ctx, v, pb.RunKind_RUN_KIND_CHECK, w.work, v.guest.GetLaunch().GetPorts())
 	if err != nil {
 		return false, err
 	}

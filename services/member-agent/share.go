@@ -3,6 +3,7 @@
 package agent
 
 import (
+	"cmp"
 	"context"
 	"sync"
 	"time"
@@ -21,7 +22,7 @@ import (
 // scanAnswerWithin is how long a caller is kept waiting before it is told to ask again.
 const scanAnswerWithin = time.Second
 
-// share is the latest scan made for a move's target.
+// share is the latest scan made for one kind of reader.
 type share struct {
 	mu     sync.Mutex
 	latest *sharedScan
@@ -36,21 +37,27 @@ type sharedScan struct {
 	err     error
 }
 
-// serveChunks answers the one member that a directory's order names as its reader.
+// serveChunks answers the one member that a directory's order names as its reader, and the users of its keyspace.
 func (a *agent) serveChunks(ctx context.Context, req remote.Request) ([]byte, error) {
 	w := a.worker(req.GetGrant())
-	if w.currentOrder().GetReader() != req.Caller {
+	var s *share
+	switch order := w.currentOrder(); {
+	case order.GetReader() == req.Caller:
+		s = &w.share
+	case order != nil && a.admits(ctx, req.Caller, order.GetKeyspace()):
+		s = &w.visit
+	default:
 		// The target's assignment can arrive before ours.
 		return nil, fleet.Refuse(fleet.TryLater, "%s has no order to let %s read %.200q", a.name, req.Caller, req.GetGrant())
 	}
 	switch req.Op {
 	case remote.OpScan:
-		return w.serveScan(ctx, req)
+		return w.serveScan(ctx, s, req)
 	case remote.OpGet:
-		scan := w.share.finished()
+		scan := s.finished()
 		if scan == nil {
 			// This agent has restarted since the scan. Scanning again finds the same chunks, or most of them.
-			w.beginScan(ctx, "", false)
+			w.beginScan(ctx, s, "", false)
 			return nil, fleet.Refuse(fleet.TryLater, "%s is scanning the directory", a.name)
 		}
 		return req.Answer(ctx, blob.FirstOf(scan.encoded.Read, w.tree.Read))
@@ -61,24 +68,42 @@ func (a *agent) serveChunks(ctx context.Context, req remote.Request) ([]byte, er
 func (s *share) finished() *sharedScan {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.latest == nil {
+	if s.latest == nil || !s.latest.isDone() {
 		return nil
 	}
+	return s.latest
+}
+
+func (s *sharedScan) isDone() bool {
 	select {
-	case <-s.latest.done:
-		return s.latest
+	case <-s.done:
+		return true
 	default:
-		return nil
+		return false
 	}
 }
 
-func (w *worker) serveScan(ctx context.Context, req remote.Request) ([]byte, error) {
+// visible is what a user who asks for a directory gets: a subtask's output so far, or all of a program's.
+func (w *worker) visible(ctx context.Context, now *pb.Manifest) (*pb.Manifest, error) {
+	order := w.currentOrder()
+	if !order.GetSubtask() {
+		return now, nil
+	}
+	spec, err := w.agent.spec(ctx, order.GetSpec())
+	if err != nil {
+		return nil, err
+	}
+	output, err := w.changes(ctx, spec, now)
+	return cmp.Or(output, blob.Empty(0)), err
+}
+
+func (w *worker) serveScan(ctx context.Context, s *share, req remote.Request) ([]byte, error) {
 	v := w.ownView()
 	stopped := v.current && v.order.GetGoal() == pb.Goal_GOAL_STOP && !v.facts.Alive
 	if !v.facts.Filled || req.GetFinal() && !stopped {
 		return nil, fleet.Refuse(fleet.TryLater, "the directory is not ready to be read")
 	}
-	scan := w.beginScan(ctx, req.GetScan(), req.GetFinal())
+	scan := w.beginScan(ctx, s, req.GetScan(), req.GetFinal())
 	select {
 	case <-scan.done:
 		if scan.err != nil {
@@ -91,23 +116,27 @@ func (w *worker) serveScan(ctx context.Context, req remote.Request) ([]byte, err
 }
 
 // beginScan returns the scan with this id, starting it if it is new. The id "" accepts any.
-func (w *worker) beginScan(ctx context.Context, id string, final bool) *sharedScan {
-	w.share.mu.Lock()
-	defer w.share.mu.Unlock()
-	if last := w.share.latest; last != nil {
-		if last.id == id || id == "" {
+func (w *worker) beginScan(ctx context.Context, s *share, id string, final bool) *sharedScan {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if last := s.latest; last != nil {
+		// Users who ask at the same time share a scan.
+		if last.id == id || id == "" || s == &w.visit && !last.isDone() {
 			return last
 		}
 		last.cancel()
 	}
 	ctx, cancel := context.WithCancel(ctx)
 	scan := &sharedScan{id: id, cancel: cancel, done: make(chan struct{})}
-	w.share.latest = scan
+	s.latest = scan
 	go func() {
 		defer cancel()
 		defer close(scan.done)
 		ctx, end := tracing.Start(ctx, w.agent.tracer, "scan", attribute.String("program", w.currentOrder().GetName()), attribute.Bool("final", final))
 		scanned, err := w.tree.Scan(ctx, blob.ScanOptions{Writing: w.writing})
+		if err == nil && s == &w.visit {
+			scanned.Manifest, err = w.visible(ctx, scanned.Manifest)
+		}
 		if scan.err = err; err != nil {
 			end(err)
 			return

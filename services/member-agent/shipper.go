@@ -6,8 +6,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"os"
-	"path/filepath"
+	"math"
 	"slices"
 	"strconv"
 	"sync"
@@ -27,6 +26,7 @@ const (
 	shipAtOnce    = 512 << 10
 	shipEvery     = 25 * time.Millisecond
 	confirmWithin = 2 * time.Second
+	awaitAtMost   = time.Minute
 	finishWithin  = 3 * time.Second
 )
 
@@ -35,7 +35,8 @@ const (
 // What is sent twice, readers drop by its offset.
 type shipper struct {
 	agent *agent
-	wake  wake.Signal
+	// hurry cuts short the pause in which output gathers.
+	wake, hurry wake.Signal
 
 	mu       sync.Mutex
 	progress map[string]*shipment
@@ -45,13 +46,14 @@ type shipper struct {
 type shipment struct {
 	cursor    keeper.Cursor
 	confirmed uint64
+	directory string
 	// id is the run's name in headers, and stored the end of its last piece that the stream has told of.
 	id     string
 	stored uint64
 }
 
 func newShipper(a *agent) *shipper {
-	return &shipper{agent: a, wake: wake.New(), heard: wake.New(), progress: map[string]*shipment{}}
+	return &shipper{agent: a, wake: wake.New(), hurry: wake.New(), heard: wake.New(), progress: map[string]*shipment{}}
 }
 
 func (s *shipper) run(ctx context.Context) {
@@ -62,10 +64,42 @@ func (s *shipper) run(ctx context.Context) {
 			case <-ctx.Done():
 			}
 		}
-		if !bus.Pause(ctx, shipEvery) {
+		select {
+		case <-time.After(shipEvery):
+		case <-s.hurry:
+		case <-ctx.Done():
 			return
 		}
 	}
+}
+
+// await returns once all that a worker's runs have printed is stored. It gives up on a bus that is in reach and takes nothing.
+func (s *shipper) await(ctx context.Context, w *worker) {
+	for least, since := uint64(math.MaxUint64), time.Now(); time.Since(since) < awaitAtMost; {
+		var left uint64
+		for _, run := range w.runs() {
+			left += s.unsent(run)
+		}
+		if left == 0 {
+			return
+		}
+		if left < least || !s.agent.control.IsConnected() {
+			least, since = left, time.Now()
+		}
+		s.wake.Raise()
+		if s.hurry.Raise(); !w.await(ctx, lookEvery) {
+			return
+		}
+	}
+}
+
+func (s *shipper) unsent(run *pb.Run) uint64 {
+	if run.GetOutputBytes() == 0 {
+		return 0
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return run.GetOutputBytes() - min(run.GetOutputBytes(), s.shipment(run.GetLaunch().GetKey()).confirmed)
 }
 
 // finish sends what is left, as far as that goes quickly. The rest waits on disk for the next agent.
@@ -75,15 +109,10 @@ func (s *shipper) finish() {
 	}
 }
 
-func (s *shipper) sentFile(key string) string {
-	return filepath.Join(keeper.RunDir(s.agent.keeper.Dir, key), "sent")
-}
-
 // shipment must be called with the lock held.
 func (s *shipper) shipment(key string) *shipment {
 	if s.progress[key] == nil {
-		text, _ := os.ReadFile(s.sentFile(key)) // Without it, everything is sent again.
-		offset, _ := strconv.ParseUint(string(text), 10, 64)
+		offset := keeper.Sent(keeper.RunDir(s.agent.keeper.Dir, key))
 		s.progress[key] = &shipment{cursor: keeper.Cursor{Offset: offset}, confirmed: offset, stored: offset}
 	}
 	return s.progress[key]
@@ -117,6 +146,9 @@ func (s *shipper) ship(keep func(*pb.Run) bool) map[string]uint64 {
 func (s *shipper) publish(run *pb.Run, sh *shipment) {
 	launch := run.GetLaunch()
 	pieces := sh.cursor.Read(keeper.RunDir(s.agent.keeper.Dir, launch.GetKey()), shipAtOnce)
+	if sh.directory = launch.GetDirectory(); run.GetOutputBytes() > sh.cursor.Offset+shipAtOnce {
+		s.hurry.Raise()
+	}
 	if sh.id = fmt.Sprintf("%x", run.GetTag()&0xffffffffffff); len(pieces) == 0 {
 		// The disk did not take it.
 		if sh.stored >= sh.cursor.Offset {
@@ -127,7 +159,7 @@ func (s *shipper) publish(run *pb.Run, sh *shipment) {
 	for _, piece := range pieces {
 		err := s.agent.control.PublishMsg(&nats.Msg{Subject: launch.GetLogSubject(), Data: piece.Data, Header: nats.Header{
 			bus.LogStreamHeader: {fleet.Word(piece.Stream)}, bus.LogAttemptHeader: {fmt.Sprint(launch.GetAttempt())},
-			bus.LogRunHeader: {sh.id}, bus.LogOffsetHeader: {fmt.Sprint(piece.Offset)},
+			bus.LogStepHeader: {fmt.Sprint(launch.GetStep())}, bus.LogRunHeader: {sh.id}, bus.LogOffsetHeader: {fmt.Sprint(piece.Offset)},
 		}})
 		if err != nil {
 			sh.cursor = keeper.Cursor{Offset: sh.confirmed}
@@ -174,28 +206,27 @@ func (s *shipper) awaitStored(reached map[string]uint64) bool {
 func (s *shipper) round() bool {
 	reached := s.ship(func(*pb.Run) bool { return true })
 	arrived := len(reached) > 0 && s.awaitStored(reached)
+	var confirmed []string
 	s.mu.Lock()
 	for key, offset := range reached {
 		if sh := s.shipment(key); arrived {
 			sh.confirmed = offset
-			s.recordSent(key, offset)
+			keeper.RecordSent(keeper.RunDir(s.agent.keeper.Dir, key), offset)
+			confirmed = append(confirmed, sh.directory)
 		} else {
 			sh.cursor, sh.stored = keeper.Cursor{Offset: sh.confirmed}, sh.confirmed
 		}
 	}
 	s.mu.Unlock()
+	for _, directory := range confirmed {
+		if w := s.agent.worker(directory); w != nil {
+			w.wake.Raise()
+		}
+	}
 	if len(reached) == 0 || arrived {
 		s.forgetDone()
 	}
 	return len(reached) > 0
-}
-
-// recordSent writes in place, as offsets only grow longer: truncating a file makes ext4 flush it. A failure only has output sent again.
-func (s *shipper) recordSent(key string, offset uint64) {
-	if f, err := os.OpenFile(s.sentFile(key), os.O_WRONLY|os.O_CREATE, 0o600); err == nil {
-		_, _ = fmt.Fprint(f, offset)
-		_ = f.Close()
-	}
 }
 
 func (s *shipper) forgetDone() {
@@ -208,10 +239,7 @@ func (s *shipper) forgetDone() {
 			continue
 		}
 		key := run.GetLaunch().GetKey()
-		s.mu.Lock()
-		sent := s.shipment(key).confirmed >= run.GetOutputBytes()
-		s.mu.Unlock()
-		if sent && s.agent.keeper.Forget(key) == nil {
+		if s.unsent(run) == 0 && s.agent.keeper.Forget(key) == nil {
 			s.mu.Lock()
 			delete(s.progress, key)
 			s.mu.Unlock()

@@ -52,6 +52,7 @@ func (w *worker) snapshot(ctx context.Context, v view) {
 	}
 	w.update(func(s *state) {
 		s.snapshotAt, s.attempt.snapshot = time.Now().Add(next), cmp.Or(snapshot, s.attempt.snapshot)
+		s.attempt.rested = !v.facts.Alive
 	})
 }
 
@@ -74,8 +75,8 @@ func (w *worker) takeSnapshot(ctx context.Context, v view) (*pb.Snapshot, error)
 	}
 	defer aside.file.Close()
 
-	key := v.guest.GetLaunch().GetKey()
-	if err := w.agent.keeper.Freeze(key, proc.Now()+frozenAtMost); err != nil {
+	thaw, err := w.freeze(v)
+	if err != nil {
 		return nil, err
 	}
 	takenAt := timestamppb.Now()
@@ -84,7 +85,7 @@ func (w *worker) takeSnapshot(ctx context.Context, v view) (*pb.Snapshot, error)
 		fresh := slices.DeleteFunc(blob.Chunks(scanned.Manifest), func(c *pb.Chunk) bool { return stored[blob.HashOf(c.GetHash())] })
 		err = w.setAside(ctx, aside, fresh)
 	}
-	if err = errors.Join(err, w.agent.keeper.Thaw(key)); err != nil {
+	if err = errors.Join(err, thaw()); err != nil {
 		return nil, err
 	}
 
@@ -98,6 +99,14 @@ func (w *worker) takeSnapshot(ctx context.Context, v view) (*pb.Snapshot, error)
 		snapshot.OpenFiles = append(snapshot.OpenFiles, brief(name))
 	}
 	return snapshot, nil
+}
+
+func (w *worker) freeze(v view) (thaw func() error, err error) {
+	if !v.facts.Alive {
+		return func() error { return nil }, nil
+	}
+	key := v.guest.GetLaunch().GetKey()
+	return func() error { return w.agent.keeper.Thaw(key) }, w.agent.keeper.Freeze(key, proc.Now()+frozenAtMost)
 }
 
 // uploadAhead returns the chunks that the store is then known to have.

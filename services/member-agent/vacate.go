@@ -24,7 +24,7 @@ func Vacate(ctx context.Context, dir string, keeperCommand []string) error {
 	}
 	defer unlock()
 	// Guests may have outlived an agent, and even a keeper, whose successor then finds them.
-	k := &keeper.Client{Dir: filepath.Join(dir, "keeper"), Command: keeperCommand, Changed: func(bool) {}}
+	k := &keeper.Client{Dir: filepath.Join(dir, "keeper"), Command: keeperCommand, Changed: func([]string, bool) {}}
 	keeping, release := context.WithCancel(ctx)
 	var kept sync.WaitGroup
 	kept.Go(func() { k.Keep(keeping) })

@@ -4,6 +4,7 @@ package agent
 
 import (
 	"cmp"
+	"errors"
 	"strings"
 	"time"
 
@@ -30,7 +31,9 @@ type view struct {
 	// guest is this attempt's, and lastGuest the latest of any.
 	guest, lastGuest, setup *pb.Run
 	blockedBy               string
-	facts                   plan.Facts
+	// interrupted says that a subtask's attempt was cut short.
+	interrupted bool
+	facts       plan.Facts
 }
 
 func placementID(order *pb.Order) string {
@@ -43,10 +46,7 @@ func (w *worker) ownView() view {
 	v, released := view{state: w.state}, w.released
 	w.mu.Unlock()
 	f, attempt := &v.facts, v.order.GetAttempt()
-	runs, current := w.agent.keeper.Runs(func(run *pb.Run) bool {
-		launch := run.GetLaunch()
-		return launch.GetDirectory() == w.name || living(run) && launch.GetPlacement() == placementID(v.order)
-	})
+	runs, current := w.agent.keeper.RunsOf(w.name, placementID(v.order))
 	for _, run := range runs {
 		launch := run.GetLaunch()
 		if launch.GetDirectory() != w.name {
@@ -81,8 +81,10 @@ func (w *worker) ownView() view {
 	}
 	f.ShipCurrent = v.shipped() == v.spec.GetShip()
 	f.SetUp = len(v.spec.GetSetup()) == 0 || v.record.GetSetUpFor() == v.spec.GetId()
-	f.Proved, f.Failed = v.attempt.upAt != 0 || f.Started && v.record.GetProvedAttempt() == attempt, v.attempt.failure != ""
-	f.SnapshotDue = v.snapshotDue()
+	f.Proved, f.Failed = v.attempt.upAt != 0 || f.Started && v.record.GetProvedAttempt() == attempt, v.attempt.failure != nil
+	if f.SnapshotDue = v.snapshotDue(); v.order.GetSubtask() {
+		v.addSubtask(w.agent.bootID)
+	}
 	orphanedAt := v.record.GetOrphanedAt()
 	f.Released, f.Expired = released, orphanedAt != 0 && time.Since(time.Unix(orphanedAt, 0)) > keepOrphans
 	return v
@@ -135,7 +137,7 @@ func (w *worker) report() *pb.Report {
 	}
 	r := &pb.Report{
 		Directory: w.name, Attempt: v.order.GetAttempt(), Goal: v.order.GetGoal(), Phase: plan.Phase(v.order, v.facts),
-		Filled: v.facts.Filled, Whole: v.facts.Whole, Proved: v.facts.Proved, Lost: v.attempt.lost, Shipped: v.shipped(),
+		Filled: v.facts.Filled, Whole: v.facts.Whole, Proved: v.facts.Proved, Lost: errors.Is(v.attempt.failure, errLost), Shipped: v.shipped(),
 		SetUpFor: v.record.GetSetUpFor(),
 		Progress: w.tree.Progress() + w.otherWork.Load() + v.setup.GetOutputBytes(), ReceivedBytes: w.receivedBytes.Load(),
 		Ports: v.guest.GetLaunch().GetPorts(), Snapshot: v.attempt.snapshot, Killed: v.guest.GetKilled(), Detail: v.attempt.waiting,
@@ -145,8 +147,15 @@ func (w *worker) report() *pb.Report {
 	}
 	now := proc.Now()
 	if r.GetPhase() == pb.Phase_PHASE_ENDED {
-		r.Detail, r.Interrupted = cmp.Or(v.attempt.failure, v.guest.GetDetail()), v.guest.GetInterrupted() && !v.facts.Failed
-		r.RanFor = durationpb.New(time.Duration(v.guest.GetEndedAt() - v.guest.GetStartedAt()))
+		if r.Detail, r.Interrupted = v.guest.GetDetail(), v.guest.GetInterrupted() && !v.facts.Failed; v.facts.Failed {
+			r.Detail = v.attempt.failure.Error()
+		}
+		if v.guest.GetBootId() == w.agent.bootID {
+			r.RanFor = durationpb.New(time.Duration(v.guest.GetEndedAt() - v.guest.GetStartedAt()))
+		}
+		if v.facts.Subtask {
+			v.addEnding(r)
+		}
 	} else if !v.facts.Started {
 		r.Detail = cmp.Or(r.GetDetail(), v.blockedBy)
 	}

@@ -12,6 +12,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"google.golang.org/protobuf/proto"
+
 	"github.com/sublet/sublet/internal/blob"
 	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/tracing"
@@ -35,7 +37,10 @@ type worker struct {
 	dir, work string
 	tree      *blob.Tree
 	wake      wake.Signal
-	share     share
+	// share is the scan for a move's target, and visit the one for a user.
+	share, visit share
+	// blocked is set while it may be waiting for another directory or for a lease.
+	blocked atomic.Bool
 
 	diskBytes, receivedBytes atomic.Uint64
 	// otherWork is progress that the tree does not see.
@@ -56,20 +61,26 @@ type state struct {
 	spec   *pb.Spec
 	record *pb.DirectoryRecord
 	// filled is true of the directory from the end of its first complete copy.
-	filled     bool
+	filled bool
+	// setUp says that a subtask's setup has finished on this member.
+	setUp      bool
 	snapshotAt time.Time
 	attempt    attemptState
 }
 
 // attemptState starts afresh with each attempt.
 type attemptState struct {
-	since        time.Time
-	copied, lost bool
+	since  time.Time
+	copied bool
 	// upAt is when the guest came up, on the boot clock, and is set once it has proved ok.
-	upAt             time.Duration
-	failure, waiting string
-	snapshot         *pb.Snapshot
-	secrets          map[string][]byte
+	upAt    time.Duration
+	failure error
+	waiting string
+	ending  *ending
+	// rested says that the snapshot of a stopped subtask has been tried.
+	rested   bool
+	snapshot *pb.Snapshot
+	secrets  map[string][]byte
 }
 
 func newWorker(a *agent, name string) *worker {
@@ -82,8 +93,12 @@ func newWorker(a *agent, name string) *worker {
 func (w *worker) give(order *pb.Order, released bool) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if old := w.latest; order.GetAttempt() != old.GetAttempt() || order.GetGoal() != old.GetGoal() || order.GetMove() != old.GetMove() {
+	if old := w.latest; order.GetAttempt() != old.GetAttempt() || order.GetGoal() != old.GetGoal() || order.GetMove() != old.GetMove() ||
+		order.GetCollect() != old.GetCollect() {
 		w.interrupt()
+	}
+	if released && !w.released || !proto.Equal(order, w.latest) {
+		w.wake.Raise()
 	}
 	w.latest, w.released = order, w.released || released
 }
@@ -126,7 +141,7 @@ func (w *worker) say(format string, args ...any) {
 }
 
 func (w *worker) runs() []*pb.Run {
-	runs, _ := w.agent.keeper.Runs(func(run *pb.Run) bool { return run.GetLaunch().GetDirectory() == w.name })
+	runs, _ := w.agent.keeper.RunsOf(w.name, "")
 	return runs
 }
 
@@ -149,14 +164,16 @@ func (w *worker) step(ctx context.Context) (gone bool) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	if w.adopt(cancel) {
-		w.agent.changed()
+		w.changed(plan.Wait)
 	}
-	err := w.prepare(ctx)
+	err, action := w.prepare(ctx), plan.Wait
 	if err == nil {
+		// Set before the look, so that a change which comes in between still wakes it.
+		w.blocked.Store(true)
 		v := w.view()
-		action := plan.Next(v.order, v.facts)
-		if action == plan.Wait || !v.current {
-			w.await(ctx, lookEvery)
+		w.blocked.Store(v.facts.Blocked)
+		if action = plan.Next(v.order, v.facts); action == plan.Wait || !v.current {
+			w.await(ctx, min(lookEvery, max(v.timeLeft(), time.Millisecond)))
 			return false
 		}
 		if action == plan.Remove {
@@ -166,19 +183,33 @@ func (w *worker) step(ctx context.Context) (gone bool) {
 	}
 	switch {
 	case err == nil || ctx.Err() != nil:
-	case errors.Is(err, keeper.ErrUnreachable) || bus.Transient(err):
+	case errors.Is(err, keeper.ErrUnreachable) || errors.Is(err, errAgain) || bus.Transient(err):
 		bus.Pause(ctx, beatAgainAfter)
 	default:
 		w.fail(err)
 	}
 	w.say("")
-	w.agent.changed()
+	w.changed(action)
 	return false
+}
+
+// changed tells the leader and other workers what has happened. Most subtasks are brief, so only their ends and what takes long are news.
+func (w *worker) changed(done plan.Action) {
+	w.agent.rouse()
+	s := w.currentState()
+	routine := s.order.GetSubtask() && s.order.GetGoal() == pb.Goal_GOAL_RUN && s.order.GetMove() == "" && s.attempt.failure == nil
+	switch {
+	case s.order == nil:
+	case !routine || done == plan.Collect || done == plan.Persist:
+		w.agent.beatNow.Raise()
+	case done == plan.Start:
+		w.agent.beatSoon()
+	}
 }
 
 func (w *worker) fail(err error) {
 	w.agent.Log.Warn("cannot carry out an order", "directory", w.name, "error", err)
-	w.update(func(s *state) { s.attempt.failure, s.attempt.lost = err.Error(), errors.Is(err, errLost) })
+	w.update(func(s *state) { s.attempt.failure = err })
 }
 
 // adopt reports whether the order has changed in a way that the leader is waiting to hear of.
@@ -186,17 +217,16 @@ func (w *worker) adopt(interrupt context.CancelFunc) bool {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	s, old := &w.state, w.state.order
-	s.order, w.interrupt = w.latest, interrupt
+	if s.order, w.interrupt = w.latest, interrupt; s.spec.GetId() != s.order.GetSpec() {
+		s.spec = nil
+	}
 	switch {
 	case s.order.GetAttempt() != old.GetAttempt() || old == nil && s.order != nil:
 		s.attempt = attemptState{since: time.Now()}
 	case s.order.GetGoal() != old.GetGoal():
-		s.attempt.failure, s.attempt.lost = "", false
+		s.attempt.failure = nil
 	default:
 		return false
-	}
-	if s.spec.GetId() != s.order.GetSpec() {
-		s.spec = nil
 	}
 	return true
 }
@@ -225,7 +255,14 @@ func (w *worker) do(ctx context.Context, action plan.Action, v view) error {
 		return w.overlay(ctx, v)
 	case plan.FinishOverlay:
 		return w.finishOverlay(ctx)
+	case plan.Collect:
+		return w.collect(ctx, v)
+	case plan.Expire:
+		return w.expire(v)
 	case plan.Setup:
+		if v.facts.Subtask {
+			return w.setUpOnce(ctx, v)
+		}
 		return w.setUp(ctx, v)
 	case plan.Start:
 		return w.start(ctx, v)

@@ -298,10 +298,13 @@ func (x *ApplyRequest) GetDryRun() bool {
 	return false
 }
 
+// Definition is a program or, with a task, a task. That takes its name, priority and terms from `program`, and gets a name if it has none.
 type Definition struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Program       *Program               `protobuf:"bytes,1,opt,name=program,proto3" json:"program,omitempty"`
 	Spec          *Spec                  `protobuf:"bytes,2,opt,name=spec,proto3" json:"spec,omitempty"`
+	Task          *Task                  `protobuf:"bytes,3,opt,name=task,proto3" json:"task,omitempty"`
+	Recipe        *Recipe                `protobuf:"bytes,4,opt,name=recipe,proto3" json:"recipe,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -346,6 +349,20 @@ func (x *Definition) GetProgram() *Program {
 func (x *Definition) GetSpec() *Spec {
 	if x != nil {
 		return x.Spec
+	}
+	return nil
+}
+
+func (x *Definition) GetTask() *Task {
+	if x != nil {
+		return x.Task
+	}
+	return nil
+}
+
+func (x *Definition) GetRecipe() *Recipe {
+	if x != nil {
+		return x.Recipe
 	}
 	return nil
 }
@@ -665,7 +682,7 @@ type ListRequest struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
 	Keyspace string                 `protobuf:"bytes,1,opt,name=keyspace,proto3" json:"keyspace,omitempty"`
 	After    string                 `protobuf:"bytes,2,opt,name=after,proto3" json:"after,omitempty"`
-	// Every keyspace.
+	// Every keyspace, and tasks that have ended.
 	All           bool `protobuf:"varint,3,opt,name=all,proto3" json:"all,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -790,7 +807,9 @@ type Status struct {
 	// The number of the newest event.
 	Events uint64 `protobuf:"varint,12,opt,name=events,proto3" json:"events,omitempty"`
 	// The leader's release of sublet.
-	Release       string `protobuf:"bytes,13,opt,name=release,proto3" json:"release,omitempty"`
+	Release string `protobuf:"bytes,13,opt,name=release,proto3" json:"release,omitempty"`
+	// Those that have not ended.
+	Tasks         uint32 `protobuf:"varint,14,opt,name=tasks,proto3" json:"tasks,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -914,6 +933,13 @@ func (x *Status) GetRelease() string {
 		return x.Release
 	}
 	return ""
+}
+
+func (x *Status) GetTasks() uint32 {
+	if x != nil {
+		return x.Tasks
+	}
+	return 0
 }
 
 // StoreList is how the bus holds the fleet's data.
@@ -1364,6 +1390,7 @@ type WorkView struct {
 	State         string                 `protobuf:"bytes,4,opt,name=state,proto3" json:"state,omitempty"`
 	Result        string                 `protobuf:"bytes,5,opt,name=result,proto3" json:"result,omitempty"`
 	Placements    []*PlacementView       `protobuf:"bytes,6,rep,name=placements,proto3" json:"placements,omitempty"`
+	Summary       *TaskSummary           `protobuf:"bytes,7,opt,name=summary,proto3" json:"summary,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1436,6 +1463,13 @@ func (x *WorkView) GetResult() string {
 func (x *WorkView) GetPlacements() []*PlacementView {
 	if x != nil {
 		return x.Placements
+	}
+	return nil
+}
+
+func (x *WorkView) GetSummary() *TaskSummary {
+	if x != nil {
+		return x.Summary
 	}
 	return nil
 }
@@ -1611,15 +1645,21 @@ func (x *WorkPage) GetNext() string {
 }
 
 type WorkDetail struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
-	Keyspace      string                 `protobuf:"bytes,2,opt,name=keyspace,proto3" json:"keyspace,omitempty"`
-	Kind          string                 `protobuf:"bytes,3,opt,name=kind,proto3" json:"kind,omitempty"`
-	State         string                 `protobuf:"bytes,4,opt,name=state,proto3" json:"state,omitempty"`
-	Result        string                 `protobuf:"bytes,5,opt,name=result,proto3" json:"result,omitempty"`
-	Placements    []*PlacementView       `protobuf:"bytes,6,rep,name=placements,proto3" json:"placements,omitempty"`
-	Program       *Program               `protobuf:"bytes,7,opt,name=program,proto3" json:"program,omitempty"`
-	Spec          *Spec                  `protobuf:"bytes,8,opt,name=spec,proto3" json:"spec,omitempty"`
+	state      protoimpl.MessageState `protogen:"open.v1"`
+	Name       string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	Keyspace   string                 `protobuf:"bytes,2,opt,name=keyspace,proto3" json:"keyspace,omitempty"`
+	Kind       string                 `protobuf:"bytes,3,opt,name=kind,proto3" json:"kind,omitempty"`
+	State      string                 `protobuf:"bytes,4,opt,name=state,proto3" json:"state,omitempty"`
+	Result     string                 `protobuf:"bytes,5,opt,name=result,proto3" json:"result,omitempty"`
+	Placements []*PlacementView       `protobuf:"bytes,6,rep,name=placements,proto3" json:"placements,omitempty"`
+	Program    *Program               `protobuf:"bytes,7,opt,name=program,proto3" json:"program,omitempty"`
+	Spec       *Spec                  `protobuf:"bytes,8,opt,name=spec,proto3" json:"spec,omitempty"`
+	// The rest is for a task.
+	Summary *TaskSummary `protobuf:"bytes,9,opt,name=summary,proto3" json:"summary,omitempty"`
+	Task    *Task        `protobuf:"bytes,10,opt,name=task,proto3" json:"task,omitempty"`
+	Recipe  *Recipe      `protobuf:"bytes,11,opt,name=recipe,proto3" json:"recipe,omitempty"`
+	// Some of the current step's, failures first.
+	Results       []*Result `protobuf:"bytes,12,rep,name=results,proto3" json:"results,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1706,6 +1746,34 @@ func (x *WorkDetail) GetProgram() *Program {
 func (x *WorkDetail) GetSpec() *Spec {
 	if x != nil {
 		return x.Spec
+	}
+	return nil
+}
+
+func (x *WorkDetail) GetSummary() *TaskSummary {
+	if x != nil {
+		return x.Summary
+	}
+	return nil
+}
+
+func (x *WorkDetail) GetTask() *Task {
+	if x != nil {
+		return x.Task
+	}
+	return nil
+}
+
+func (x *WorkDetail) GetRecipe() *Recipe {
+	if x != nil {
+		return x.Recipe
+	}
+	return nil
+}
+
+func (x *WorkDetail) GetResults() []*Result {
+	if x != nil {
+		return x.Results
 	}
 	return nil
 }
@@ -2349,7 +2417,7 @@ func (x *EventPage) GetThrough() uint64 {
 	return 0
 }
 
-// GrantRequest is how the metrics collector asks the leader what a caller may do.
+// GrantRequest is how the metrics collector, or a member, asks the leader what a caller may do.
 type GrantRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Caller        string                 `protobuf:"bytes,1,opt,name=caller,proto3" json:"caller,omitempty"`
@@ -2671,8 +2739,10 @@ type LogPiece struct {
 	Data    []byte                 `protobuf:"bytes,5,opt,name=data,proto3" json:"data,omitempty"`
 	At      *timestamppb.Timestamp `protobuf:"bytes,6,opt,name=at,proto3" json:"at,omitempty"`
 	// The command that printed it, and how much that had printed before. A jump shows that output was dropped.
-	Run           string `protobuf:"bytes,7,opt,name=run,proto3" json:"run,omitempty"`
-	Offset        uint64 `protobuf:"varint,8,opt,name=offset,proto3" json:"offset,omitempty"`
+	Run    string `protobuf:"bytes,7,opt,name=run,proto3" json:"run,omitempty"`
+	Offset uint64 `protobuf:"varint,8,opt,name=offset,proto3" json:"offset,omitempty"`
+	// For a task, counting from 1.
+	Step          uint32 `protobuf:"varint,9,opt,name=step,proto3" json:"step,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2759,6 +2829,13 @@ func (x *LogPiece) GetRun() string {
 func (x *LogPiece) GetOffset() uint64 {
 	if x != nil {
 		return x.Offset
+	}
+	return 0
+}
+
+func (x *LogPiece) GetStep() uint32 {
+	if x != nil {
+		return x.Step
 	}
 	return 0
 }
@@ -3051,15 +3128,17 @@ var File_sublet_v1_api_proto protoreflect.FileDescriptor
 
 const file_sublet_v1_api_proto_rawDesc = "" +
 	"\n" +
-	"\x13sublet/v1/api.proto\x12\tsublet.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18sublet/v1/document.proto\x1a\x16sublet/v1/member.proto\"r\n" +
+	"\x13sublet/v1/api.proto\x12\tsublet.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18sublet/v1/document.proto\x1a\x16sublet/v1/member.proto\x1a\x14sublet/v1/task.proto\"r\n" +
 	"\fApplyRequest\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x127\n" +
 	"\vdefinitions\x18\x02 \x03(\v2\x15.sublet.v1.DefinitionR\vdefinitions\x12\x17\n" +
-	"\adry_run\x18\x03 \x01(\bR\x06dryRun\"_\n" +
+	"\adry_run\x18\x03 \x01(\bR\x06dryRun\"\xaf\x01\n" +
 	"\n" +
 	"Definition\x12,\n" +
 	"\aprogram\x18\x01 \x01(\v2\x12.sublet.v1.ProgramR\aprogram\x12#\n" +
-	"\x04spec\x18\x02 \x01(\v2\x0f.sublet.v1.SpecR\x04spec\"S\n" +
+	"\x04spec\x18\x02 \x01(\v2\x0f.sublet.v1.SpecR\x04spec\x12#\n" +
+	"\x04task\x18\x03 \x01(\v2\x0f.sublet.v1.TaskR\x04task\x12)\n" +
+	"\x06recipe\x18\x04 \x01(\v2\x11.sublet.v1.RecipeR\x06recipe\"S\n" +
 	"\rDeleteRequest\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x1a\n" +
 	"\bkeyspace\x18\x02 \x01(\tR\bkeyspace\x12\x14\n" +
@@ -3092,7 +3171,7 @@ const file_sublet_v1_api_proto_rawDesc = "" +
 	"\x03all\x18\x03 \x01(\bR\x03all\"=\n" +
 	"\vNameRequest\x12\x1a\n" +
 	"\bkeyspace\x18\x01 \x01(\tR\bkeyspace\x12\x12\n" +
-	"\x04name\x18\x02 \x01(\tR\x04name\"\x86\x03\n" +
+	"\x04name\x18\x02 \x01(\tR\x04name\"\x9c\x03\n" +
 	"\x06Status\x12\x16\n" +
 	"\x06leader\x18\x01 \x01(\tR\x06leader\x12\x14\n" +
 	"\x05epoch\x18\x02 \x01(\x04R\x05epoch\x12\x18\n" +
@@ -3110,7 +3189,8 @@ const file_sublet_v1_api_proto_rawDesc = "" +
 	" \x01(\rR\fmovesRunning\x12\x16\n" +
 	"\x06paused\x18\v \x01(\bR\x06paused\x12\x16\n" +
 	"\x06events\x18\f \x01(\x04R\x06events\x12\x18\n" +
-	"\arelease\x18\r \x01(\tR\arelease\"9\n" +
+	"\arelease\x18\r \x01(\tR\arelease\x12\x14\n" +
+	"\x05tasks\x18\x0e \x01(\rR\x05tasks\"9\n" +
 	"\tStoreList\x12,\n" +
 	"\x06stores\x18\x01 \x03(\v2\x14.sublet.v1.StoreViewR\x06stores\"\xab\x01\n" +
 	"\tStoreView\x12\x12\n" +
@@ -3148,7 +3228,7 @@ const file_sublet_v1_api_proto_rawDesc = "" +
 	"\n" +
 	"MemberPage\x12/\n" +
 	"\amembers\x18\x01 \x03(\v2\x15.sublet.v1.MemberViewR\amembers\x12\x12\n" +
-	"\x04next\x18\x02 \x01(\tR\x04next\"\xb6\x01\n" +
+	"\x04next\x18\x02 \x01(\tR\x04next\"\xe8\x01\n" +
 	"\bWorkView\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x1a\n" +
 	"\bkeyspace\x18\x02 \x01(\tR\bkeyspace\x12\x12\n" +
@@ -3157,7 +3237,8 @@ const file_sublet_v1_api_proto_rawDesc = "" +
 	"\x06result\x18\x05 \x01(\tR\x06result\x128\n" +
 	"\n" +
 	"placements\x18\x06 \x03(\v2\x18.sublet.v1.PlacementViewR\n" +
-	"placements\"\xb8\x02\n" +
+	"placements\x120\n" +
+	"\asummary\x18\a \x01(\v2\x16.sublet.v1.TaskSummaryR\asummary\"\xb8\x02\n" +
 	"\rPlacementView\x12\x14\n" +
 	"\x05index\x18\x01 \x01(\rR\x05index\x12\x16\n" +
 	"\x06member\x18\x02 \x01(\tR\x06member\x12/\n" +
@@ -3172,7 +3253,7 @@ const file_sublet_v1_api_proto_rawDesc = "" +
 	" \x01(\v2\x13.sublet.v1.SnapshotR\bsnapshot\"G\n" +
 	"\bWorkPage\x12'\n" +
 	"\x04work\x18\x01 \x03(\v2\x13.sublet.v1.WorkViewR\x04work\x12\x12\n" +
-	"\x04next\x18\x02 \x01(\tR\x04next\"\x8b\x02\n" +
+	"\x04next\x18\x02 \x01(\tR\x04next\"\xba\x03\n" +
 	"\n" +
 	"WorkDetail\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x1a\n" +
@@ -3184,7 +3265,12 @@ const file_sublet_v1_api_proto_rawDesc = "" +
 	"placements\x18\x06 \x03(\v2\x18.sublet.v1.PlacementViewR\n" +
 	"placements\x12,\n" +
 	"\aprogram\x18\a \x01(\v2\x12.sublet.v1.ProgramR\aprogram\x12#\n" +
-	"\x04spec\x18\b \x01(\v2\x0f.sublet.v1.SpecR\x04spec\"x\n" +
+	"\x04spec\x18\b \x01(\v2\x0f.sublet.v1.SpecR\x04spec\x120\n" +
+	"\asummary\x18\t \x01(\v2\x16.sublet.v1.TaskSummaryR\asummary\x12#\n" +
+	"\x04task\x18\n" +
+	" \x01(\v2\x0f.sublet.v1.TaskR\x04task\x12)\n" +
+	"\x06recipe\x18\v \x01(\v2\x11.sublet.v1.RecipeR\x06recipe\x12+\n" +
+	"\aresults\x18\f \x03(\v2\x11.sublet.v1.ResultR\aresults\"x\n" +
 	"\vExplanation\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
 	"\x05notes\x18\x02 \x03(\tR\x05notes\x12?\n" +
@@ -3259,7 +3345,7 @@ const file_sublet_v1_api_proto_rawDesc = "" +
 	"\x06_index\"J\n" +
 	"\aLogPage\x12+\n" +
 	"\x06pieces\x18\x01 \x03(\v2\x13.sublet.v1.LogPieceR\x06pieces\x12\x12\n" +
-	"\x04next\x18\x02 \x01(\x04R\x04next\"\xea\x01\n" +
+	"\x04next\x18\x02 \x01(\x04R\x04next\"\xfe\x01\n" +
 	"\bLogPiece\x12\x14\n" +
 	"\x05index\x18\x01 \x01(\rR\x05index\x12\x18\n" +
 	"\aattempt\x18\x02 \x01(\rR\aattempt\x12\x16\n" +
@@ -3268,7 +3354,8 @@ const file_sublet_v1_api_proto_rawDesc = "" +
 	"\x04data\x18\x05 \x01(\fR\x04data\x12*\n" +
 	"\x02at\x18\x06 \x01(\v2\x1a.google.protobuf.TimestampR\x02at\x12\x10\n" +
 	"\x03run\x18\a \x01(\tR\x03run\x12\x16\n" +
-	"\x06offset\x18\b \x01(\x04R\x06offset\"=\n" +
+	"\x06offset\x18\b \x01(\x04R\x06offset\x12\x12\n" +
+	"\x04step\x18\t \x01(\rR\x04step\"=\n" +
 	"\fTraceRequest\x12\x19\n" +
 	"\btrace_id\x18\x01 \x01(\tR\atraceId\x12\x12\n" +
 	"\x04move\x18\x02 \x01(\tR\x04move\"I\n" +
@@ -3387,57 +3474,68 @@ var file_sublet_v1_api_proto_goTypes = []any{
 	nil,                           // 46: sublet.v1.Span.AttributesEntry
 	(*Program)(nil),               // 47: sublet.v1.Program
 	(*Spec)(nil),                  // 48: sublet.v1.Spec
-	(MemberState)(0),              // 49: sublet.v1.MemberState
-	(*Facts)(nil),                 // 50: sublet.v1.Facts
-	(*Needs)(nil),                 // 51: sublet.v1.Needs
-	(*Sample)(nil),                // 52: sublet.v1.Sample
-	(PlacementState)(0),           // 53: sublet.v1.PlacementState
-	(*Snapshot)(nil),              // 54: sublet.v1.Snapshot
-	(*Move)(nil),                  // 55: sublet.v1.Move
-	(*Event)(nil),                 // 56: sublet.v1.Event
-	(*timestamppb.Timestamp)(nil), // 57: google.protobuf.Timestamp
+	(*Task)(nil),                  // 49: sublet.v1.Task
+	(*Recipe)(nil),                // 50: sublet.v1.Recipe
+	(MemberState)(0),              // 51: sublet.v1.MemberState
+	(*Facts)(nil),                 // 52: sublet.v1.Facts
+	(*Needs)(nil),                 // 53: sublet.v1.Needs
+	(*Sample)(nil),                // 54: sublet.v1.Sample
+	(*TaskSummary)(nil),           // 55: sublet.v1.TaskSummary
+	(PlacementState)(0),           // 56: sublet.v1.PlacementState
+	(*Snapshot)(nil),              // 57: sublet.v1.Snapshot
+	(*Result)(nil),                // 58: sublet.v1.Result
+	(*Move)(nil),                  // 59: sublet.v1.Move
+	(*Event)(nil),                 // 60: sublet.v1.Event
+	(*timestamppb.Timestamp)(nil), // 61: google.protobuf.Timestamp
 }
 var file_sublet_v1_api_proto_depIdxs = []int32{
 	5,  // 0: sublet.v1.ApplyRequest.definitions:type_name -> sublet.v1.Definition
 	47, // 1: sublet.v1.Definition.program:type_name -> sublet.v1.Program
 	48, // 2: sublet.v1.Definition.spec:type_name -> sublet.v1.Spec
-	0,  // 3: sublet.v1.CordonRequest.cordon:type_name -> sublet.v1.Cordon
-	44, // 4: sublet.v1.SetRequest.values:type_name -> sublet.v1.SetRequest.ValuesEntry
-	15, // 5: sublet.v1.StoreList.stores:type_name -> sublet.v1.StoreView
-	17, // 6: sublet.v1.Checkup.findings:type_name -> sublet.v1.Finding
-	1,  // 7: sublet.v1.Finding.verdict:type_name -> sublet.v1.Verdict
-	49, // 8: sublet.v1.MemberView.state:type_name -> sublet.v1.MemberState
-	50, // 9: sublet.v1.MemberView.facts:type_name -> sublet.v1.Facts
-	51, // 10: sublet.v1.MemberView.booked:type_name -> sublet.v1.Needs
-	52, // 11: sublet.v1.MemberView.load:type_name -> sublet.v1.Sample
-	18, // 12: sublet.v1.MemberPage.members:type_name -> sublet.v1.MemberView
-	21, // 13: sublet.v1.WorkView.placements:type_name -> sublet.v1.PlacementView
-	53, // 14: sublet.v1.PlacementView.state:type_name -> sublet.v1.PlacementState
-	54, // 15: sublet.v1.PlacementView.snapshot:type_name -> sublet.v1.Snapshot
-	20, // 16: sublet.v1.WorkPage.work:type_name -> sublet.v1.WorkView
-	21, // 17: sublet.v1.WorkDetail.placements:type_name -> sublet.v1.PlacementView
-	47, // 18: sublet.v1.WorkDetail.program:type_name -> sublet.v1.Program
-	48, // 19: sublet.v1.WorkDetail.spec:type_name -> sublet.v1.Spec
-	25, // 20: sublet.v1.Explanation.placements:type_name -> sublet.v1.PlacementExplanation
-	53, // 21: sublet.v1.PlacementExplanation.state:type_name -> sublet.v1.PlacementState
-	26, // 22: sublet.v1.PlacementExplanation.candidates:type_name -> sublet.v1.Candidate
-	45, // 23: sublet.v1.Candidate.terms:type_name -> sublet.v1.Candidate.TermsEntry
-	28, // 24: sublet.v1.SchedView.notes:type_name -> sublet.v1.SchedNote
-	29, // 25: sublet.v1.SettingList.settings:type_name -> sublet.v1.SettingView
-	55, // 26: sublet.v1.MovePage.moves:type_name -> sublet.v1.Move
-	56, // 27: sublet.v1.EventPage.events:type_name -> sublet.v1.Event
-	2,  // 28: sublet.v1.GrantRequest.access:type_name -> sublet.v1.Access
-	39, // 29: sublet.v1.LogPage.pieces:type_name -> sublet.v1.LogPiece
-	3,  // 30: sublet.v1.LogPiece.stream:type_name -> sublet.v1.LogStream
-	57, // 31: sublet.v1.LogPiece.at:type_name -> google.protobuf.Timestamp
-	42, // 32: sublet.v1.Trace.spans:type_name -> sublet.v1.Span
-	57, // 33: sublet.v1.Span.started_at:type_name -> google.protobuf.Timestamp
-	46, // 34: sublet.v1.Span.attributes:type_name -> sublet.v1.Span.AttributesEntry
-	35, // [35:35] is the sub-list for method output_type
-	35, // [35:35] is the sub-list for method input_type
-	35, // [35:35] is the sub-list for extension type_name
-	35, // [35:35] is the sub-list for extension extendee
-	0,  // [0:35] is the sub-list for field type_name
+	49, // 3: sublet.v1.Definition.task:type_name -> sublet.v1.Task
+	50, // 4: sublet.v1.Definition.recipe:type_name -> sublet.v1.Recipe
+	0,  // 5: sublet.v1.CordonRequest.cordon:type_name -> sublet.v1.Cordon
+	44, // 6: sublet.v1.SetRequest.values:type_name -> sublet.v1.SetRequest.ValuesEntry
+	15, // 7: sublet.v1.StoreList.stores:type_name -> sublet.v1.StoreView
+	17, // 8: sublet.v1.Checkup.findings:type_name -> sublet.v1.Finding
+	1,  // 9: sublet.v1.Finding.verdict:type_name -> sublet.v1.Verdict
+	51, // 10: sublet.v1.MemberView.state:type_name -> sublet.v1.MemberState
+	52, // 11: sublet.v1.MemberView.facts:type_name -> sublet.v1.Facts
+	53, // 12: sublet.v1.MemberView.booked:type_name -> sublet.v1.Needs
+	54, // 13: sublet.v1.MemberView.load:type_name -> sublet.v1.Sample
+	18, // 14: sublet.v1.MemberPage.members:type_name -> sublet.v1.MemberView
+	21, // 15: sublet.v1.WorkView.placements:type_name -> sublet.v1.PlacementView
+	55, // 16: sublet.v1.WorkView.summary:type_name -> sublet.v1.TaskSummary
+	56, // 17: sublet.v1.PlacementView.state:type_name -> sublet.v1.PlacementState
+	57, // 18: sublet.v1.PlacementView.snapshot:type_name -> sublet.v1.Snapshot
+	20, // 19: sublet.v1.WorkPage.work:type_name -> sublet.v1.WorkView
+	21, // 20: sublet.v1.WorkDetail.placements:type_name -> sublet.v1.PlacementView
+	47, // 21: sublet.v1.WorkDetail.program:type_name -> sublet.v1.Program
+	48, // 22: sublet.v1.WorkDetail.spec:type_name -> sublet.v1.Spec
+	55, // 23: sublet.v1.WorkDetail.summary:type_name -> sublet.v1.TaskSummary
+	49, // 24: sublet.v1.WorkDetail.task:type_name -> sublet.v1.Task
+	50, // 25: sublet.v1.WorkDetail.recipe:type_name -> sublet.v1.Recipe
+	58, // 26: sublet.v1.WorkDetail.results:type_name -> sublet.v1.Result
+	25, // 27: sublet.v1.Explanation.placements:type_name -> sublet.v1.PlacementExplanation
+	56, // 28: sublet.v1.PlacementExplanation.state:type_name -> sublet.v1.PlacementState
+	26, // 29: sublet.v1.PlacementExplanation.candidates:type_name -> sublet.v1.Candidate
+	45, // 30: sublet.v1.Candidate.terms:type_name -> sublet.v1.Candidate.TermsEntry
+	28, // 31: sublet.v1.SchedView.notes:type_name -> sublet.v1.SchedNote
+	29, // 32: sublet.v1.SettingList.settings:type_name -> sublet.v1.SettingView
+	59, // 33: sublet.v1.MovePage.moves:type_name -> sublet.v1.Move
+	60, // 34: sublet.v1.EventPage.events:type_name -> sublet.v1.Event
+	2,  // 35: sublet.v1.GrantRequest.access:type_name -> sublet.v1.Access
+	39, // 36: sublet.v1.LogPage.pieces:type_name -> sublet.v1.LogPiece
+	3,  // 37: sublet.v1.LogPiece.stream:type_name -> sublet.v1.LogStream
+	61, // 38: sublet.v1.LogPiece.at:type_name -> google.protobuf.Timestamp
+	42, // 39: sublet.v1.Trace.spans:type_name -> sublet.v1.Span
+	61, // 40: sublet.v1.Span.started_at:type_name -> google.protobuf.Timestamp
+	46, // 41: sublet.v1.Span.attributes:type_name -> sublet.v1.Span.AttributesEntry
+	42, // [42:42] is the sub-list for method output_type
+	42, // [42:42] is the sub-list for method input_type
+	42, // [42:42] is the sub-list for extension type_name
+	42, // [42:42] is the sub-list for extension extendee
+	0,  // [0:42] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_api_proto_init() }
@@ -3447,6 +3545,7 @@ func file_sublet_v1_api_proto_init() {
 	}
 	file_sublet_v1_document_proto_init()
 	file_sublet_v1_member_proto_init()
+	file_sublet_v1_task_proto_init()
 	file_sublet_v1_api_proto_msgTypes[33].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{

@@ -124,6 +124,61 @@ func (Migrate) EnumDescriptor() ([]byte, []int) {
 	return file_sublet_v1_document_proto_rawDescGZIP(), []int{1}
 }
 
+// Stage is the part of a task that is being run.
+type Stage int32
+
+const (
+	Stage_STAGE_UNSPECIFIED Stage = 0
+	// A step's plan, which prints its subtasks.
+	Stage_STAGE_PLAN Stage = 1
+	Stage_STAGE_WORK Stage = 2
+	// on_revert.
+	Stage_STAGE_REVERT Stage = 3
+)
+
+// Enum value maps for Stage.
+var (
+	Stage_name = map[int32]string{
+		0: "STAGE_UNSPECIFIED",
+		1: "STAGE_PLAN",
+		2: "STAGE_WORK",
+		3: "STAGE_REVERT",
+	}
+	Stage_value = map[string]int32{
+		"STAGE_UNSPECIFIED": 0,
+		"STAGE_PLAN":        1,
+		"STAGE_WORK":        2,
+		"STAGE_REVERT":      3,
+	}
+)
+
+func (x Stage) Enum() *Stage {
+	p := new(Stage)
+	*p = x
+	return p
+}
+
+func (x Stage) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (Stage) Descriptor() protoreflect.EnumDescriptor {
+	return file_sublet_v1_document_proto_enumTypes[2].Descriptor()
+}
+
+func (Stage) Type() protoreflect.EnumType {
+	return &file_sublet_v1_document_proto_enumTypes[2]
+}
+
+func (x Stage) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use Stage.Descriptor instead.
+func (Stage) EnumDescriptor() ([]byte, []int) {
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{2}
+}
+
 type PlacementState int32
 
 const (
@@ -173,11 +228,11 @@ func (x PlacementState) String() string {
 }
 
 func (PlacementState) Descriptor() protoreflect.EnumDescriptor {
-	return file_sublet_v1_document_proto_enumTypes[2].Descriptor()
+	return file_sublet_v1_document_proto_enumTypes[3].Descriptor()
 }
 
 func (PlacementState) Type() protoreflect.EnumType {
-	return &file_sublet_v1_document_proto_enumTypes[2]
+	return &file_sublet_v1_document_proto_enumTypes[3]
 }
 
 func (x PlacementState) Number() protoreflect.EnumNumber {
@@ -186,7 +241,7 @@ func (x PlacementState) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use PlacementState.Descriptor instead.
 func (PlacementState) EnumDescriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{2}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{3}
 }
 
 // Halt is why a placement is meant to be stopped.
@@ -198,6 +253,12 @@ const (
 	Halt_HALT_FORCED_OFF Halt = 1
 	// Deleted or scaled away. Its directory goes once it has stopped.
 	Halt_HALT_RETIRED Halt = 2
+	// Its task is paused. Once it has stopped it books only its disk.
+	Halt_HALT_PAUSED Halt = 3
+	// The same, while it waits for room to carry on in.
+	Halt_HALT_QUEUED Halt = 4
+	// Its task is reverting. Its files are collected once it has stopped.
+	Halt_HALT_CANCELLED Halt = 5
 )
 
 // Enum value maps for Halt.
@@ -206,11 +267,17 @@ var (
 		0: "HALT_UNSPECIFIED",
 		1: "HALT_FORCED_OFF",
 		2: "HALT_RETIRED",
+		3: "HALT_PAUSED",
+		4: "HALT_QUEUED",
+		5: "HALT_CANCELLED",
 	}
 	Halt_value = map[string]int32{
 		"HALT_UNSPECIFIED": 0,
 		"HALT_FORCED_OFF":  1,
 		"HALT_RETIRED":     2,
+		"HALT_PAUSED":      3,
+		"HALT_QUEUED":      4,
+		"HALT_CANCELLED":   5,
 	}
 )
 
@@ -225,11 +292,11 @@ func (x Halt) String() string {
 }
 
 func (Halt) Descriptor() protoreflect.EnumDescriptor {
-	return file_sublet_v1_document_proto_enumTypes[3].Descriptor()
+	return file_sublet_v1_document_proto_enumTypes[4].Descriptor()
 }
 
 func (Halt) Type() protoreflect.EnumType {
-	return &file_sublet_v1_document_proto_enumTypes[3]
+	return &file_sublet_v1_document_proto_enumTypes[4]
 }
 
 func (x Halt) Number() protoreflect.EnumNumber {
@@ -238,7 +305,7 @@ func (x Halt) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Halt.Descriptor instead.
 func (Halt) EnumDescriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{3}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{4}
 }
 
 type MoveState int32
@@ -277,11 +344,11 @@ func (x MoveState) String() string {
 }
 
 func (MoveState) Descriptor() protoreflect.EnumDescriptor {
-	return file_sublet_v1_document_proto_enumTypes[4].Descriptor()
+	return file_sublet_v1_document_proto_enumTypes[5].Descriptor()
 }
 
 func (MoveState) Type() protoreflect.EnumType {
-	return &file_sublet_v1_document_proto_enumTypes[4]
+	return &file_sublet_v1_document_proto_enumTypes[5]
 }
 
 func (x MoveState) Number() protoreflect.EnumNumber {
@@ -290,7 +357,7 @@ func (x MoveState) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use MoveState.Descriptor instead.
 func (MoveState) EnumDescriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{4}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{5}
 }
 
 type MoveStep int32
@@ -333,11 +400,11 @@ func (x MoveStep) String() string {
 }
 
 func (MoveStep) Descriptor() protoreflect.EnumDescriptor {
-	return file_sublet_v1_document_proto_enumTypes[5].Descriptor()
+	return file_sublet_v1_document_proto_enumTypes[6].Descriptor()
 }
 
 func (MoveStep) Type() protoreflect.EnumType {
-	return &file_sublet_v1_document_proto_enumTypes[5]
+	return &file_sublet_v1_document_proto_enumTypes[6]
 }
 
 func (x MoveStep) Number() protoreflect.EnumNumber {
@@ -346,7 +413,7 @@ func (x MoveStep) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use MoveStep.Descriptor instead.
 func (MoveStep) EnumDescriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{5}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{6}
 }
 
 type MoveCause int32
@@ -359,6 +426,8 @@ const (
 	MoveCause_MOVE_CAUSE_DRAIN       MoveCause = 4
 	// The program changed, and its member no longer suits it.
 	MoveCause_MOVE_CAUSE_MISFIT MoveCause = 5
+	// A stopped subtask carries on, and its member has no room for that.
+	MoveCause_MOVE_CAUSE_RESUME MoveCause = 6
 )
 
 // Enum value maps for MoveCause.
@@ -370,6 +439,7 @@ var (
 		3: "MOVE_CAUSE_PIN",
 		4: "MOVE_CAUSE_DRAIN",
 		5: "MOVE_CAUSE_MISFIT",
+		6: "MOVE_CAUSE_RESUME",
 	}
 	MoveCause_value = map[string]int32{
 		"MOVE_CAUSE_UNSPECIFIED": 0,
@@ -378,6 +448,7 @@ var (
 		"MOVE_CAUSE_PIN":         3,
 		"MOVE_CAUSE_DRAIN":       4,
 		"MOVE_CAUSE_MISFIT":      5,
+		"MOVE_CAUSE_RESUME":      6,
 	}
 )
 
@@ -392,11 +463,11 @@ func (x MoveCause) String() string {
 }
 
 func (MoveCause) Descriptor() protoreflect.EnumDescriptor {
-	return file_sublet_v1_document_proto_enumTypes[6].Descriptor()
+	return file_sublet_v1_document_proto_enumTypes[7].Descriptor()
 }
 
 func (MoveCause) Type() protoreflect.EnumType {
-	return &file_sublet_v1_document_proto_enumTypes[6]
+	return &file_sublet_v1_document_proto_enumTypes[7]
 }
 
 func (x MoveCause) Number() protoreflect.EnumNumber {
@@ -405,7 +476,7 @@ func (x MoveCause) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use MoveCause.Descriptor instead.
 func (MoveCause) EnumDescriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{6}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{7}
 }
 
 // Head is the last key of every commit. Its compare-and-set fences a deposed leader.
@@ -423,7 +494,9 @@ type Head struct {
 	Events uint64 `protobuf:"varint,6,opt,name=events,proto3" json:"events,omitempty"`
 	Moves  uint64 `protobuf:"varint,7,opt,name=moves,proto3" json:"moves,omitempty"`
 	// Every key of the document has at least this revision. Anything older in the bucket was removed.
-	Floor         uint64 `protobuf:"varint,8,opt,name=floor,proto3" json:"floor,omitempty"`
+	Floor uint64 `protobuf:"varint,8,opt,name=floor,proto3" json:"floor,omitempty"`
+	// How many tasks have been numbered.
+	Tasks         uint64 `protobuf:"varint,9,opt,name=tasks,proto3" json:"tasks,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -510,6 +583,13 @@ func (x *Head) GetMoves() uint64 {
 func (x *Head) GetFloor() uint64 {
 	if x != nil {
 		return x.Floor
+	}
+	return 0
+}
+
+func (x *Head) GetTasks() uint64 {
+	if x != nil {
+		return x.Tasks
 	}
 	return 0
 }
@@ -1217,8 +1297,10 @@ type Spec struct {
 	// Secrets of its keyspace, each given as a variable.
 	Secrets []string `protobuf:"bytes,13,rep,name=secrets,proto3" json:"secrets,omitempty"`
 	// Its program's.
-	Keyspace      string `protobuf:"bytes,14,opt,name=keyspace,proto3" json:"keyspace,omitempty"`
-	User          string `protobuf:"bytes,15,opt,name=user,proto3" json:"user,omitempty"`
+	Keyspace string `protobuf:"bytes,14,opt,name=keyspace,proto3" json:"keyspace,omitempty"`
+	User     string `protobuf:"bytes,15,opt,name=user,proto3" json:"user,omitempty"`
+	// Present for a stage of a task.
+	Batch         *Batch `protobuf:"bytes,16,opt,name=batch,proto3" json:"batch,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1358,6 +1440,151 @@ func (x *Spec) GetUser() string {
 	return ""
 }
 
+func (x *Spec) GetBatch() *Batch {
+	if x != nil {
+		return x.Batch
+	}
+	return nil
+}
+
+// Batch is what an agent needs in order to run a command to its end.
+type Batch struct {
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	Stage    Stage                  `protobuf:"varint,1,opt,name=stage,proto3,enum=sublet.v1.Stage" json:"stage,omitempty"`
+	Step     uint32                 `protobuf:"varint,2,opt,name=step,proto3" json:"step,omitempty"`
+	StepName string                 `protobuf:"bytes,3,opt,name=step_name,json=stepName,proto3" json:"step_name,omitempty"`
+	// The outputs of the steps before this one are laid into its directory.
+	InputsBefore uint32 `protobuf:"varint,4,opt,name=inputs_before,json=inputsBefore,proto3" json:"inputs_before,omitempty"`
+	// The manifest of the step's lines.
+	Items string `protobuf:"bytes,5,opt,name=items,proto3" json:"items,omitempty"`
+	Meta  string `protobuf:"bytes,6,opt,name=meta,proto3" json:"meta,omitempty"`
+	// The cores that it should use, if fewer than it books.
+	Slots   uint32               `protobuf:"varint,7,opt,name=slots,proto3" json:"slots,omitempty"`
+	Outputs []string             `protobuf:"bytes,8,rep,name=outputs,proto3" json:"outputs,omitempty"`
+	Paths   []string             `protobuf:"bytes,9,rep,name=paths,proto3" json:"paths,omitempty"`
+	Time    *durationpb.Duration `protobuf:"bytes,10,opt,name=time,proto3" json:"time,omitempty"`
+	// It is not idempotent.
+	Once bool `protobuf:"varint,11,opt,name=once,proto3" json:"once,omitempty"`
+	// It named migrate: state, and so is known to save.
+	Saves         bool `protobuf:"varint,12,opt,name=saves,proto3" json:"saves,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Batch) Reset() {
+	*x = Batch{}
+	mi := &file_sublet_v1_document_proto_msgTypes[9]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Batch) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Batch) ProtoMessage() {}
+
+func (x *Batch) ProtoReflect() protoreflect.Message {
+	mi := &file_sublet_v1_document_proto_msgTypes[9]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Batch.ProtoReflect.Descriptor instead.
+func (*Batch) Descriptor() ([]byte, []int) {
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{9}
+}
+
+func (x *Batch) GetStage() Stage {
+	if x != nil {
+		return x.Stage
+	}
+	return Stage_STAGE_UNSPECIFIED
+}
+
+func (x *Batch) GetStep() uint32 {
+	if x != nil {
+		return x.Step
+	}
+	return 0
+}
+
+func (x *Batch) GetStepName() string {
+	if x != nil {
+		return x.StepName
+	}
+	return ""
+}
+
+func (x *Batch) GetInputsBefore() uint32 {
+	if x != nil {
+		return x.InputsBefore
+	}
+	return 0
+}
+
+func (x *Batch) GetItems() string {
+	if x != nil {
+		return x.Items
+	}
+	return ""
+}
+
+func (x *Batch) GetMeta() string {
+	if x != nil {
+		return x.Meta
+	}
+	return ""
+}
+
+func (x *Batch) GetSlots() uint32 {
+	if x != nil {
+		return x.Slots
+	}
+	return 0
+}
+
+func (x *Batch) GetOutputs() []string {
+	if x != nil {
+		return x.Outputs
+	}
+	return nil
+}
+
+func (x *Batch) GetPaths() []string {
+	if x != nil {
+		return x.Paths
+	}
+	return nil
+}
+
+func (x *Batch) GetTime() *durationpb.Duration {
+	if x != nil {
+		return x.Time
+	}
+	return nil
+}
+
+func (x *Batch) GetOnce() bool {
+	if x != nil {
+		return x.Once
+	}
+	return false
+}
+
+func (x *Batch) GetSaves() bool {
+	if x != nil {
+		return x.Saves
+	}
+	return false
+}
+
 type Needs struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	CpuMillis     uint32                 `protobuf:"varint,1,opt,name=cpu_millis,json=cpuMillis,proto3" json:"cpu_millis,omitempty"`
@@ -1370,7 +1597,7 @@ type Needs struct {
 
 func (x *Needs) Reset() {
 	*x = Needs{}
-	mi := &file_sublet_v1_document_proto_msgTypes[9]
+	mi := &file_sublet_v1_document_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1382,7 +1609,7 @@ func (x *Needs) String() string {
 func (*Needs) ProtoMessage() {}
 
 func (x *Needs) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[9]
+	mi := &file_sublet_v1_document_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1395,7 +1622,7 @@ func (x *Needs) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Needs.ProtoReflect.Descriptor instead.
 func (*Needs) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{9}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Needs) GetCpuMillis() uint32 {
@@ -1438,7 +1665,7 @@ type Ready struct {
 
 func (x *Ready) Reset() {
 	*x = Ready{}
-	mi := &file_sublet_v1_document_proto_msgTypes[10]
+	mi := &file_sublet_v1_document_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1450,7 +1677,7 @@ func (x *Ready) String() string {
 func (*Ready) ProtoMessage() {}
 
 func (x *Ready) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[10]
+	mi := &file_sublet_v1_document_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1463,7 +1690,7 @@ func (x *Ready) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Ready.ProtoReflect.Descriptor instead.
 func (*Ready) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{10}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *Ready) GetPort() uint32 {
@@ -1491,7 +1718,7 @@ type Stop struct {
 
 func (x *Stop) Reset() {
 	*x = Stop{}
-	mi := &file_sublet_v1_document_proto_msgTypes[11]
+	mi := &file_sublet_v1_document_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1503,7 +1730,7 @@ func (x *Stop) String() string {
 func (*Stop) ProtoMessage() {}
 
 func (x *Stop) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[11]
+	mi := &file_sublet_v1_document_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1516,7 +1743,7 @@ func (x *Stop) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Stop.ProtoReflect.Descriptor instead.
 func (*Stop) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{11}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Stop) GetSignal() string {
@@ -1533,12 +1760,13 @@ func (x *Stop) GetGrace() *durationpb.Duration {
 	return nil
 }
 
-// Placement is one replica on one member.
+// Placement is one replica or subtask on one member.
 type Placement struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
 	Keyspace string                 `protobuf:"bytes,1,opt,name=keyspace,proto3" json:"keyspace,omitempty"`
-	Program  string                 `protobuf:"bytes,2,opt,name=program,proto3" json:"program,omitempty"`
-	Index    uint32                 `protobuf:"varint,3,opt,name=index,proto3" json:"index,omitempty"`
+	// The name of its program or task.
+	Program string `protobuf:"bytes,2,opt,name=program,proto3" json:"program,omitempty"`
+	Index   uint32 `protobuf:"varint,3,opt,name=index,proto3" json:"index,omitempty"`
 	// Empty while it waits for a member.
 	Member    string         `protobuf:"bytes,4,opt,name=member,proto3" json:"member,omitempty"`
 	Attempt   uint32         `protobuf:"varint,5,opt,name=attempt,proto3" json:"attempt,omitempty"`
@@ -1549,7 +1777,7 @@ type Placement struct {
 	// Newest first.
 	Snapshots []*Snapshot `protobuf:"bytes,10,rep,name=snapshots,proto3" json:"snapshots,omitempty"`
 	Ports     []uint32    `protobuf:"varint,11,rep,packed,name=ports,proto3" json:"ports,omitempty"`
-	// Early ends in a row, which set the back-off.
+	// Early ends in a row, which set the back-off. For a subtask, the retries that it has spent.
 	Failures uint32 `protobuf:"varint,12,opt,name=failures,proto3" json:"failures,omitempty"`
 	LastExit string `protobuf:"bytes,13,opt,name=last_exit,json=lastExit,proto3" json:"last_exit,omitempty"`
 	// Why it is on its member.
@@ -1557,14 +1785,18 @@ type Placement struct {
 	// The move that it is part of.
 	Move string `protobuf:"bytes,15,opt,name=move,proto3" json:"move,omitempty"`
 	// Set from a change of spec until the exclusive guest of the earlier one is known to be gone: that guest's grace.
-	EarlierGrace  *durationpb.Duration `protobuf:"bytes,16,opt,name=earlier_grace,json=earlierGrace,proto3" json:"earlier_grace,omitempty"`
+	EarlierGrace *durationpb.Duration `protobuf:"bytes,16,opt,name=earlier_grace,json=earlierGrace,proto3" json:"earlier_grace,omitempty"`
+	// How much of a subtask's time its earlier attempts have used.
+	RanFor *durationpb.Duration `protobuf:"bytes,17,opt,name=ran_for,json=ranFor,proto3" json:"ran_for,omitempty"`
+	// How often a subtask has found its directory gone.
+	Reseeds       uint32 `protobuf:"varint,18,opt,name=reseeds,proto3" json:"reseeds,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Placement) Reset() {
 	*x = Placement{}
-	mi := &file_sublet_v1_document_proto_msgTypes[12]
+	mi := &file_sublet_v1_document_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1576,7 +1808,7 @@ func (x *Placement) String() string {
 func (*Placement) ProtoMessage() {}
 
 func (x *Placement) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[12]
+	mi := &file_sublet_v1_document_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1589,7 +1821,7 @@ func (x *Placement) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Placement.ProtoReflect.Descriptor instead.
 func (*Placement) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{12}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Placement) GetKeyspace() string {
@@ -1704,6 +1936,20 @@ func (x *Placement) GetEarlierGrace() *durationpb.Duration {
 	return nil
 }
 
+func (x *Placement) GetRanFor() *durationpb.Duration {
+	if x != nil {
+		return x.RanFor
+	}
+	return nil
+}
+
+func (x *Placement) GetReseeds() uint32 {
+	if x != nil {
+		return x.Reseeds
+	}
+	return 0
+}
+
 // Directory is one working directory on one member. A name is never used twice.
 type Directory struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1716,14 +1962,16 @@ type Directory struct {
 	// The shipped manifest that was last laid into it.
 	Shipped string `protobuf:"bytes,5,opt,name=shipped,proto3" json:"shipped,omitempty"`
 	// For a move's target: the spec whose setup had finished in the source's directory.
-	SetUpFor      string `protobuf:"bytes,6,opt,name=set_up_for,json=setUpFor,proto3" json:"set_up_for,omitempty"`
+	SetUpFor string `protobuf:"bytes,6,opt,name=set_up_for,json=setUpFor,proto3" json:"set_up_for,omitempty"`
+	// For a subtask that is retried: the output of its last try, to lay over the shipped code.
+	CarriedOver   string `protobuf:"bytes,7,opt,name=carried_over,json=carriedOver,proto3" json:"carried_over,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Directory) Reset() {
 	*x = Directory{}
-	mi := &file_sublet_v1_document_proto_msgTypes[13]
+	mi := &file_sublet_v1_document_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1735,7 +1983,7 @@ func (x *Directory) String() string {
 func (*Directory) ProtoMessage() {}
 
 func (x *Directory) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[13]
+	mi := &file_sublet_v1_document_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1748,7 +1996,7 @@ func (x *Directory) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Directory.ProtoReflect.Descriptor instead.
 func (*Directory) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{13}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Directory) GetName() string {
@@ -1793,6 +2041,13 @@ func (x *Directory) GetSetUpFor() string {
 	return ""
 }
 
+func (x *Directory) GetCarriedOver() string {
+	if x != nil {
+		return x.CarriedOver
+	}
+	return ""
+}
+
 type Holder struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Member        string                 `protobuf:"bytes,1,opt,name=member,proto3" json:"member,omitempty"`
@@ -1803,7 +2058,7 @@ type Holder struct {
 
 func (x *Holder) Reset() {
 	*x = Holder{}
-	mi := &file_sublet_v1_document_proto_msgTypes[14]
+	mi := &file_sublet_v1_document_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1815,7 +2070,7 @@ func (x *Holder) String() string {
 func (*Holder) ProtoMessage() {}
 
 func (x *Holder) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[14]
+	mi := &file_sublet_v1_document_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1828,7 +2083,7 @@ func (x *Holder) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Holder.ProtoReflect.Descriptor instead.
 func (*Holder) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{14}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *Holder) GetMember() string {
@@ -1860,7 +2115,7 @@ type Snapshot struct {
 
 func (x *Snapshot) Reset() {
 	*x = Snapshot{}
-	mi := &file_sublet_v1_document_proto_msgTypes[15]
+	mi := &file_sublet_v1_document_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1872,7 +2127,7 @@ func (x *Snapshot) String() string {
 func (*Snapshot) ProtoMessage() {}
 
 func (x *Snapshot) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[15]
+	mi := &file_sublet_v1_document_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1885,7 +2140,7 @@ func (x *Snapshot) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Snapshot.ProtoReflect.Descriptor instead.
 func (*Snapshot) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{15}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *Snapshot) GetManifest() string {
@@ -1961,7 +2216,7 @@ type Move struct {
 
 func (x *Move) Reset() {
 	*x = Move{}
-	mi := &file_sublet_v1_document_proto_msgTypes[16]
+	mi := &file_sublet_v1_document_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1973,7 +2228,7 @@ func (x *Move) String() string {
 func (*Move) ProtoMessage() {}
 
 func (x *Move) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[16]
+	mi := &file_sublet_v1_document_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1986,7 +2241,7 @@ func (x *Move) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Move.ProtoReflect.Descriptor instead.
 func (*Move) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{16}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *Move) GetId() string {
@@ -2139,7 +2394,7 @@ type Leg struct {
 
 func (x *Leg) Reset() {
 	*x = Leg{}
-	mi := &file_sublet_v1_document_proto_msgTypes[17]
+	mi := &file_sublet_v1_document_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2151,7 +2406,7 @@ func (x *Leg) String() string {
 func (*Leg) ProtoMessage() {}
 
 func (x *Leg) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[17]
+	mi := &file_sublet_v1_document_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2164,7 +2419,7 @@ func (x *Leg) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Leg.ProtoReflect.Descriptor instead.
 func (*Leg) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{17}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *Leg) GetPlacement() string {
@@ -2220,7 +2475,7 @@ type StepStart struct {
 
 func (x *StepStart) Reset() {
 	*x = StepStart{}
-	mi := &file_sublet_v1_document_proto_msgTypes[18]
+	mi := &file_sublet_v1_document_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2232,7 +2487,7 @@ func (x *StepStart) String() string {
 func (*StepStart) ProtoMessage() {}
 
 func (x *StepStart) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[18]
+	mi := &file_sublet_v1_document_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2245,7 +2500,7 @@ func (x *StepStart) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StepStart.ProtoReflect.Descriptor instead.
 func (*StepStart) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{18}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *StepStart) GetStep() MoveStep {
@@ -2290,7 +2545,7 @@ type Event struct {
 
 func (x *Event) Reset() {
 	*x = Event{}
-	mi := &file_sublet_v1_document_proto_msgTypes[19]
+	mi := &file_sublet_v1_document_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2302,7 +2557,7 @@ func (x *Event) String() string {
 func (*Event) ProtoMessage() {}
 
 func (x *Event) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[19]
+	mi := &file_sublet_v1_document_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2315,7 +2570,7 @@ func (x *Event) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Event.ProtoReflect.Descriptor instead.
 func (*Event) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{19}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *Event) GetNumber() uint64 {
@@ -2399,7 +2654,7 @@ type Outbox struct {
 
 func (x *Outbox) Reset() {
 	*x = Outbox{}
-	mi := &file_sublet_v1_document_proto_msgTypes[20]
+	mi := &file_sublet_v1_document_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2411,7 +2666,7 @@ func (x *Outbox) String() string {
 func (*Outbox) ProtoMessage() {}
 
 func (x *Outbox) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[20]
+	mi := &file_sublet_v1_document_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2424,7 +2679,7 @@ func (x *Outbox) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Outbox.ProtoReflect.Descriptor instead.
 func (*Outbox) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{20}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *Outbox) GetVersion() uint64 {
@@ -2453,7 +2708,7 @@ type Receipt struct {
 
 func (x *Receipt) Reset() {
 	*x = Receipt{}
-	mi := &file_sublet_v1_document_proto_msgTypes[21]
+	mi := &file_sublet_v1_document_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2465,7 +2720,7 @@ func (x *Receipt) String() string {
 func (*Receipt) ProtoMessage() {}
 
 func (x *Receipt) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[21]
+	mi := &file_sublet_v1_document_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2478,7 +2733,7 @@ func (x *Receipt) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Receipt.ProtoReflect.Descriptor instead.
 func (*Receipt) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{21}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *Receipt) GetKey() string {
@@ -2516,7 +2771,7 @@ type WriteReply struct {
 
 func (x *WriteReply) Reset() {
 	*x = WriteReply{}
-	mi := &file_sublet_v1_document_proto_msgTypes[22]
+	mi := &file_sublet_v1_document_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2528,7 +2783,7 @@ func (x *WriteReply) String() string {
 func (*WriteReply) ProtoMessage() {}
 
 func (x *WriteReply) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[22]
+	mi := &file_sublet_v1_document_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2541,7 +2796,7 @@ func (x *WriteReply) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WriteReply.ProtoReflect.Descriptor instead.
 func (*WriteReply) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{22}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *WriteReply) GetEffects() []*Effect {
@@ -2584,7 +2839,7 @@ type Effect struct {
 
 func (x *Effect) Reset() {
 	*x = Effect{}
-	mi := &file_sublet_v1_document_proto_msgTypes[23]
+	mi := &file_sublet_v1_document_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2596,7 +2851,7 @@ func (x *Effect) String() string {
 func (*Effect) ProtoMessage() {}
 
 func (x *Effect) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[23]
+	mi := &file_sublet_v1_document_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2609,7 +2864,7 @@ func (x *Effect) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Effect.ProtoReflect.Descriptor instead.
 func (*Effect) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{23}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *Effect) GetName() string {
@@ -2645,7 +2900,7 @@ type Announcement struct {
 
 func (x *Announcement) Reset() {
 	*x = Announcement{}
-	mi := &file_sublet_v1_document_proto_msgTypes[24]
+	mi := &file_sublet_v1_document_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2657,7 +2912,7 @@ func (x *Announcement) String() string {
 func (*Announcement) ProtoMessage() {}
 
 func (x *Announcement) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[24]
+	mi := &file_sublet_v1_document_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2670,7 +2925,7 @@ func (x *Announcement) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Announcement.ProtoReflect.Descriptor instead.
 func (*Announcement) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{24}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *Announcement) GetLeader() string {
@@ -2698,7 +2953,7 @@ var File_sublet_v1_document_proto protoreflect.FileDescriptor
 
 const file_sublet_v1_document_proto_rawDesc = "" +
 	"\n" +
-	"\x18sublet/v1/document.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x15sublet/v1/trust.proto\"\xcc\x01\n" +
+	"\x18sublet/v1/document.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x15sublet/v1/trust.proto\"\xe2\x01\n" +
 	"\x04Head\x12\x16\n" +
 	"\x06format\x18\x01 \x01(\rR\x06format\x12 \n" +
 	"\vincarnation\x18\x02 \x01(\tR\vincarnation\x12\x14\n" +
@@ -2707,7 +2962,8 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\aversion\x18\x05 \x01(\x04R\aversion\x12\x16\n" +
 	"\x06events\x18\x06 \x01(\x04R\x06events\x12\x14\n" +
 	"\x05moves\x18\a \x01(\x04R\x05moves\x12\x14\n" +
-	"\x05floor\x18\b \x01(\x04R\x05floor\"~\n" +
+	"\x05floor\x18\b \x01(\x04R\x05floor\x12\x14\n" +
+	"\x05tasks\x18\t \x01(\x04R\x05tasks\"~\n" +
 	"\bSettings\x127\n" +
 	"\x06values\x18\x01 \x03(\v2\x1f.sublet.v1.Settings.ValuesEntryR\x06values\x1a9\n" +
 	"\vValuesEntry\x12\x10\n" +
@@ -2780,7 +3036,7 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\n" +
 	"created_at\x18\x11 \x01(\v2\x1a.google.protobuf.TimestampR\tcreatedAt\x12\x12\n" +
 	"\x04user\x18\x12 \x01(\tR\x04userB\v\n" +
-	"\t_replicas\"\xac\x04\n" +
+	"\t_replicas\"\xd4\x04\n" +
 	"\x04Spec\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x18\n" +
 	"\acommand\x18\x02 \x03(\tR\acommand\x12*\n" +
@@ -2798,10 +3054,25 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\x0esnapshot_every\x18\f \x01(\v2\x19.google.protobuf.DurationR\rsnapshotEvery\x12\x18\n" +
 	"\asecrets\x18\r \x03(\tR\asecrets\x12\x1a\n" +
 	"\bkeyspace\x18\x0e \x01(\tR\bkeyspace\x12\x12\n" +
-	"\x04user\x18\x0f \x01(\tR\x04user\x1a6\n" +
+	"\x04user\x18\x0f \x01(\tR\x04user\x12&\n" +
+	"\x05batch\x18\x10 \x01(\v2\x10.sublet.v1.BatchR\x05batch\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"~\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xce\x02\n" +
+	"\x05Batch\x12&\n" +
+	"\x05stage\x18\x01 \x01(\x0e2\x10.sublet.v1.StageR\x05stage\x12\x12\n" +
+	"\x04step\x18\x02 \x01(\rR\x04step\x12\x1b\n" +
+	"\tstep_name\x18\x03 \x01(\tR\bstepName\x12#\n" +
+	"\rinputs_before\x18\x04 \x01(\rR\finputsBefore\x12\x14\n" +
+	"\x05items\x18\x05 \x01(\tR\x05items\x12\x12\n" +
+	"\x04meta\x18\x06 \x01(\tR\x04meta\x12\x14\n" +
+	"\x05slots\x18\a \x01(\rR\x05slots\x12\x18\n" +
+	"\aoutputs\x18\b \x03(\tR\aoutputs\x12\x14\n" +
+	"\x05paths\x18\t \x03(\tR\x05paths\x12-\n" +
+	"\x04time\x18\n" +
+	" \x01(\v2\x19.google.protobuf.DurationR\x04time\x12\x12\n" +
+	"\x04once\x18\v \x01(\bR\x04once\x12\x14\n" +
+	"\x05saves\x18\f \x01(\bR\x05saves\"~\n" +
 	"\x05Needs\x12\x1d\n" +
 	"\n" +
 	"cpu_millis\x18\x01 \x01(\rR\tcpuMillis\x12!\n" +
@@ -2815,7 +3086,7 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\x05_port\"O\n" +
 	"\x04Stop\x12\x16\n" +
 	"\x06signal\x18\x01 \x01(\tR\x06signal\x12/\n" +
-	"\x05grace\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x05grace\"\x95\x04\n" +
+	"\x05grace\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x05grace\"\xe3\x04\n" +
 	"\tPlacement\x12\x1a\n" +
 	"\bkeyspace\x18\x01 \x01(\tR\bkeyspace\x12\x18\n" +
 	"\aprogram\x18\x02 \x01(\tR\aprogram\x12\x14\n" +
@@ -2833,7 +3104,9 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\tlast_exit\x18\r \x01(\tR\blastExit\x12\x16\n" +
 	"\x06reason\x18\x0e \x01(\tR\x06reason\x12\x12\n" +
 	"\x04move\x18\x0f \x01(\tR\x04move\x12>\n" +
-	"\rearlier_grace\x18\x10 \x01(\v2\x19.google.protobuf.DurationR\fearlierGrace\"\xd2\x01\n" +
+	"\rearlier_grace\x18\x10 \x01(\v2\x19.google.protobuf.DurationR\fearlierGrace\x122\n" +
+	"\aran_for\x18\x11 \x01(\v2\x19.google.protobuf.DurationR\x06ranFor\x12\x18\n" +
+	"\areseeds\x18\x12 \x01(\rR\areseeds\"\xf5\x01\n" +
 	"\tDirectory\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12#\n" +
 	"\rfrom_manifest\x18\x02 \x01(\tR\ffromManifest\x122\n" +
@@ -2842,7 +3115,8 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\vestablished\x18\x04 \x01(\bR\vestablished\x12\x18\n" +
 	"\ashipped\x18\x05 \x01(\tR\ashipped\x12\x1c\n" +
 	"\n" +
-	"set_up_for\x18\x06 \x01(\tR\bsetUpFor\">\n" +
+	"set_up_for\x18\x06 \x01(\tR\bsetUpFor\x12!\n" +
+	"\fcarried_over\x18\a \x01(\tR\vcarriedOver\">\n" +
 	"\x06Holder\x12\x16\n" +
 	"\x06member\x18\x01 \x01(\tR\x06member\x12\x1c\n" +
 	"\tdirectory\x18\x02 \x01(\tR\tdirectory\"\xc6\x01\n" +
@@ -2933,7 +3207,14 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\x13MIGRATE_UNSPECIFIED\x10\x00\x12\x11\n" +
 	"\rMIGRATE_STATE\x10\x01\x12\x11\n" +
 	"\rMIGRATE_FRESH\x10\x02\x12\x11\n" +
-	"\rMIGRATE_NEVER\x10\x03*\xfe\x01\n" +
+	"\rMIGRATE_NEVER\x10\x03*P\n" +
+	"\x05Stage\x12\x15\n" +
+	"\x11STAGE_UNSPECIFIED\x10\x00\x12\x0e\n" +
+	"\n" +
+	"STAGE_PLAN\x10\x01\x12\x0e\n" +
+	"\n" +
+	"STAGE_WORK\x10\x02\x12\x10\n" +
+	"\fSTAGE_REVERT\x10\x03*\xfe\x01\n" +
 	"\x0ePlacementState\x12\x1f\n" +
 	"\x1bPLACEMENT_STATE_UNSPECIFIED\x10\x00\x12\x1b\n" +
 	"\x17PLACEMENT_STATE_PENDING\x10\x01\x12\x1c\n" +
@@ -2942,11 +3223,14 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\x1aPLACEMENT_STATE_RESTARTING\x10\x04\x12\x1c\n" +
 	"\x18PLACEMENT_STATE_STOPPING\x10\x05\x12\x1b\n" +
 	"\x17PLACEMENT_STATE_STOPPED\x10\x06\x12\x18\n" +
-	"\x14PLACEMENT_STATE_LOST\x10\a*C\n" +
+	"\x14PLACEMENT_STATE_LOST\x10\a*y\n" +
 	"\x04Halt\x12\x14\n" +
 	"\x10HALT_UNSPECIFIED\x10\x00\x12\x13\n" +
 	"\x0fHALT_FORCED_OFF\x10\x01\x12\x10\n" +
-	"\fHALT_RETIRED\x10\x02*m\n" +
+	"\fHALT_RETIRED\x10\x02\x12\x0f\n" +
+	"\vHALT_PAUSED\x10\x03\x12\x0f\n" +
+	"\vHALT_QUEUED\x10\x04\x12\x12\n" +
+	"\x0eHALT_CANCELLED\x10\x05*m\n" +
 	"\tMoveState\x12\x1a\n" +
 	"\x16MOVE_STATE_UNSPECIFIED\x10\x00\x12\x16\n" +
 	"\x12MOVE_STATE_RUNNING\x10\x01\x12\x13\n" +
@@ -2957,14 +3241,15 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\x0eMOVE_STEP_WARM\x10\x01\x12\x12\n" +
 	"\x0eMOVE_STEP_STOP\x10\x02\x12\x14\n" +
 	"\x10MOVE_STEP_SWITCH\x10\x03\x12\x14\n" +
-	"\x10MOVE_STEP_REVERT\x10\x04*\x95\x01\n" +
+	"\x10MOVE_STEP_REVERT\x10\x04*\xac\x01\n" +
 	"\tMoveCause\x12\x1a\n" +
 	"\x16MOVE_CAUSE_UNSPECIFIED\x10\x00\x12\x13\n" +
 	"\x0fMOVE_CAUSE_GAIN\x10\x01\x12\x16\n" +
 	"\x12MOVE_CAUSE_REQUEST\x10\x02\x12\x12\n" +
 	"\x0eMOVE_CAUSE_PIN\x10\x03\x12\x14\n" +
 	"\x10MOVE_CAUSE_DRAIN\x10\x04\x12\x15\n" +
-	"\x11MOVE_CAUSE_MISFIT\x10\x05B:Z8github.com/sublet/sublet/proto/sublet/v1;subletv1b\x06proto3"
+	"\x11MOVE_CAUSE_MISFIT\x10\x05\x12\x15\n" +
+	"\x11MOVE_CAUSE_RESUME\x10\x06B:Z8github.com/sublet/sublet/proto/sublet/v1;subletv1b\x06proto3"
 
 var (
 	file_sublet_v1_document_proto_rawDescOnce sync.Once
@@ -2978,96 +3263,102 @@ func file_sublet_v1_document_proto_rawDescGZIP() []byte {
 	return file_sublet_v1_document_proto_rawDescData
 }
 
-var file_sublet_v1_document_proto_enumTypes = make([]protoimpl.EnumInfo, 7)
-var file_sublet_v1_document_proto_msgTypes = make([]protoimpl.MessageInfo, 28)
+var file_sublet_v1_document_proto_enumTypes = make([]protoimpl.EnumInfo, 8)
+var file_sublet_v1_document_proto_msgTypes = make([]protoimpl.MessageInfo, 29)
 var file_sublet_v1_document_proto_goTypes = []any{
 	(MemberState)(0),              // 0: sublet.v1.MemberState
 	(Migrate)(0),                  // 1: sublet.v1.Migrate
-	(PlacementState)(0),           // 2: sublet.v1.PlacementState
-	(Halt)(0),                     // 3: sublet.v1.Halt
-	(MoveState)(0),                // 4: sublet.v1.MoveState
-	(MoveStep)(0),                 // 5: sublet.v1.MoveStep
-	(MoveCause)(0),                // 6: sublet.v1.MoveCause
-	(*Head)(nil),                  // 7: sublet.v1.Head
-	(*Settings)(nil),              // 8: sublet.v1.Settings
-	(*Member)(nil),                // 9: sublet.v1.Member
-	(*Facts)(nil),                 // 10: sublet.v1.Facts
-	(*Confinement)(nil),           // 11: sublet.v1.Confinement
-	(*Share)(nil),                 // 12: sublet.v1.Share
-	(*Release)(nil),               // 13: sublet.v1.Release
-	(*Program)(nil),               // 14: sublet.v1.Program
-	(*Spec)(nil),                  // 15: sublet.v1.Spec
-	(*Needs)(nil),                 // 16: sublet.v1.Needs
-	(*Ready)(nil),                 // 17: sublet.v1.Ready
-	(*Stop)(nil),                  // 18: sublet.v1.Stop
-	(*Placement)(nil),             // 19: sublet.v1.Placement
-	(*Directory)(nil),             // 20: sublet.v1.Directory
-	(*Holder)(nil),                // 21: sublet.v1.Holder
-	(*Snapshot)(nil),              // 22: sublet.v1.Snapshot
-	(*Move)(nil),                  // 23: sublet.v1.Move
-	(*Leg)(nil),                   // 24: sublet.v1.Leg
-	(*StepStart)(nil),             // 25: sublet.v1.StepStart
-	(*Event)(nil),                 // 26: sublet.v1.Event
-	(*Outbox)(nil),                // 27: sublet.v1.Outbox
-	(*Receipt)(nil),               // 28: sublet.v1.Receipt
-	(*WriteReply)(nil),            // 29: sublet.v1.WriteReply
-	(*Effect)(nil),                // 30: sublet.v1.Effect
-	(*Announcement)(nil),          // 31: sublet.v1.Announcement
-	nil,                           // 32: sublet.v1.Settings.ValuesEntry
-	nil,                           // 33: sublet.v1.Facts.LabelsEntry
-	nil,                           // 34: sublet.v1.Spec.EnvEntry
-	(*durationpb.Duration)(nil),   // 35: google.protobuf.Duration
-	(*timestamppb.Timestamp)(nil), // 36: google.protobuf.Timestamp
-	(*Invitation)(nil),            // 37: sublet.v1.Invitation
-	(*Identity)(nil),              // 38: sublet.v1.Identity
+	(Stage)(0),                    // 2: sublet.v1.Stage
+	(PlacementState)(0),           // 3: sublet.v1.PlacementState
+	(Halt)(0),                     // 4: sublet.v1.Halt
+	(MoveState)(0),                // 5: sublet.v1.MoveState
+	(MoveStep)(0),                 // 6: sublet.v1.MoveStep
+	(MoveCause)(0),                // 7: sublet.v1.MoveCause
+	(*Head)(nil),                  // 8: sublet.v1.Head
+	(*Settings)(nil),              // 9: sublet.v1.Settings
+	(*Member)(nil),                // 10: sublet.v1.Member
+	(*Facts)(nil),                 // 11: sublet.v1.Facts
+	(*Confinement)(nil),           // 12: sublet.v1.Confinement
+	(*Share)(nil),                 // 13: sublet.v1.Share
+	(*Release)(nil),               // 14: sublet.v1.Release
+	(*Program)(nil),               // 15: sublet.v1.Program
+	(*Spec)(nil),                  // 16: sublet.v1.Spec
+	(*Batch)(nil),                 // 17: sublet.v1.Batch
+	(*Needs)(nil),                 // 18: sublet.v1.Needs
+	(*Ready)(nil),                 // 19: sublet.v1.Ready
+	(*Stop)(nil),                  // 20: sublet.v1.Stop
+	(*Placement)(nil),             // 21: sublet.v1.Placement
+	(*Directory)(nil),             // 22: sublet.v1.Directory
+	(*Holder)(nil),                // 23: sublet.v1.Holder
+	(*Snapshot)(nil),              // 24: sublet.v1.Snapshot
+	(*Move)(nil),                  // 25: sublet.v1.Move
+	(*Leg)(nil),                   // 26: sublet.v1.Leg
+	(*StepStart)(nil),             // 27: sublet.v1.StepStart
+	(*Event)(nil),                 // 28: sublet.v1.Event
+	(*Outbox)(nil),                // 29: sublet.v1.Outbox
+	(*Receipt)(nil),               // 30: sublet.v1.Receipt
+	(*WriteReply)(nil),            // 31: sublet.v1.WriteReply
+	(*Effect)(nil),                // 32: sublet.v1.Effect
+	(*Announcement)(nil),          // 33: sublet.v1.Announcement
+	nil,                           // 34: sublet.v1.Settings.ValuesEntry
+	nil,                           // 35: sublet.v1.Facts.LabelsEntry
+	nil,                           // 36: sublet.v1.Spec.EnvEntry
+	(*durationpb.Duration)(nil),   // 37: google.protobuf.Duration
+	(*timestamppb.Timestamp)(nil), // 38: google.protobuf.Timestamp
+	(*Invitation)(nil),            // 39: sublet.v1.Invitation
+	(*Identity)(nil),              // 40: sublet.v1.Identity
 }
 var file_sublet_v1_document_proto_depIdxs = []int32{
-	32, // 0: sublet.v1.Settings.values:type_name -> sublet.v1.Settings.ValuesEntry
+	34, // 0: sublet.v1.Settings.values:type_name -> sublet.v1.Settings.ValuesEntry
 	0,  // 1: sublet.v1.Member.state:type_name -> sublet.v1.MemberState
-	10, // 2: sublet.v1.Member.facts:type_name -> sublet.v1.Facts
-	35, // 3: sublet.v1.Member.lease:type_name -> google.protobuf.Duration
-	13, // 4: sublet.v1.Member.releases:type_name -> sublet.v1.Release
-	33, // 5: sublet.v1.Facts.labels:type_name -> sublet.v1.Facts.LabelsEntry
-	11, // 6: sublet.v1.Facts.confinement:type_name -> sublet.v1.Confinement
-	12, // 7: sublet.v1.Confinement.shares:type_name -> sublet.v1.Share
-	36, // 8: sublet.v1.Program.created_at:type_name -> google.protobuf.Timestamp
-	34, // 9: sublet.v1.Spec.env:type_name -> sublet.v1.Spec.EnvEntry
-	16, // 10: sublet.v1.Spec.needs:type_name -> sublet.v1.Needs
-	17, // 11: sublet.v1.Spec.ready:type_name -> sublet.v1.Ready
-	18, // 12: sublet.v1.Spec.stop:type_name -> sublet.v1.Stop
+	11, // 2: sublet.v1.Member.facts:type_name -> sublet.v1.Facts
+	37, // 3: sublet.v1.Member.lease:type_name -> google.protobuf.Duration
+	14, // 4: sublet.v1.Member.releases:type_name -> sublet.v1.Release
+	35, // 5: sublet.v1.Facts.labels:type_name -> sublet.v1.Facts.LabelsEntry
+	12, // 6: sublet.v1.Facts.confinement:type_name -> sublet.v1.Confinement
+	13, // 7: sublet.v1.Confinement.shares:type_name -> sublet.v1.Share
+	38, // 8: sublet.v1.Program.created_at:type_name -> google.protobuf.Timestamp
+	36, // 9: sublet.v1.Spec.env:type_name -> sublet.v1.Spec.EnvEntry
+	18, // 10: sublet.v1.Spec.needs:type_name -> sublet.v1.Needs
+	19, // 11: sublet.v1.Spec.ready:type_name -> sublet.v1.Ready
+	20, // 12: sublet.v1.Spec.stop:type_name -> sublet.v1.Stop
 	1,  // 13: sublet.v1.Spec.migrate:type_name -> sublet.v1.Migrate
-	35, // 14: sublet.v1.Spec.snapshot_every:type_name -> google.protobuf.Duration
-	35, // 15: sublet.v1.Stop.grace:type_name -> google.protobuf.Duration
-	2,  // 16: sublet.v1.Placement.state:type_name -> sublet.v1.PlacementState
-	3,  // 17: sublet.v1.Placement.halt:type_name -> sublet.v1.Halt
-	20, // 18: sublet.v1.Placement.directory:type_name -> sublet.v1.Directory
-	22, // 19: sublet.v1.Placement.snapshots:type_name -> sublet.v1.Snapshot
-	35, // 20: sublet.v1.Placement.earlier_grace:type_name -> google.protobuf.Duration
-	21, // 21: sublet.v1.Directory.from_holder:type_name -> sublet.v1.Holder
-	36, // 22: sublet.v1.Snapshot.taken_at:type_name -> google.protobuf.Timestamp
-	6,  // 23: sublet.v1.Move.cause:type_name -> sublet.v1.MoveCause
-	4,  // 24: sublet.v1.Move.state:type_name -> sublet.v1.MoveState
-	5,  // 25: sublet.v1.Move.step:type_name -> sublet.v1.MoveStep
-	24, // 26: sublet.v1.Move.legs:type_name -> sublet.v1.Leg
-	25, // 27: sublet.v1.Move.steps:type_name -> sublet.v1.StepStart
-	36, // 28: sublet.v1.Move.started_at:type_name -> google.protobuf.Timestamp
-	36, // 29: sublet.v1.Move.ended_at:type_name -> google.protobuf.Timestamp
-	20, // 30: sublet.v1.Leg.source:type_name -> sublet.v1.Directory
-	20, // 31: sublet.v1.Leg.target:type_name -> sublet.v1.Directory
-	5,  // 32: sublet.v1.StepStart.step:type_name -> sublet.v1.MoveStep
-	36, // 33: sublet.v1.StepStart.at:type_name -> google.protobuf.Timestamp
-	36, // 34: sublet.v1.Event.at:type_name -> google.protobuf.Timestamp
-	23, // 35: sublet.v1.Event.move:type_name -> sublet.v1.Move
-	26, // 36: sublet.v1.Outbox.events:type_name -> sublet.v1.Event
-	29, // 37: sublet.v1.Receipt.reply:type_name -> sublet.v1.WriteReply
-	30, // 38: sublet.v1.WriteReply.effects:type_name -> sublet.v1.Effect
-	37, // 39: sublet.v1.WriteReply.invitation:type_name -> sublet.v1.Invitation
-	38, // 40: sublet.v1.WriteReply.identity:type_name -> sublet.v1.Identity
-	41, // [41:41] is the sub-list for method output_type
-	41, // [41:41] is the sub-list for method input_type
-	41, // [41:41] is the sub-list for extension type_name
-	41, // [41:41] is the sub-list for extension extendee
-	0,  // [0:41] is the sub-list for field type_name
+	37, // 14: sublet.v1.Spec.snapshot_every:type_name -> google.protobuf.Duration
+	17, // 15: sublet.v1.Spec.batch:type_name -> sublet.v1.Batch
+	2,  // 16: sublet.v1.Batch.stage:type_name -> sublet.v1.Stage
+	37, // 17: sublet.v1.Batch.time:type_name -> google.protobuf.Duration
+	37, // 18: sublet.v1.Stop.grace:type_name -> google.protobuf.Duration
+	3,  // 19: sublet.v1.Placement.state:type_name -> sublet.v1.PlacementState
+	4,  // 20: sublet.v1.Placement.halt:type_name -> sublet.v1.Halt
+	22, // 21: sublet.v1.Placement.directory:type_name -> sublet.v1.Directory
+	24, // 22: sublet.v1.Placement.snapshots:type_name -> sublet.v1.Snapshot
+	37, // 23: sublet.v1.Placement.earlier_grace:type_name -> google.protobuf.Duration
+	37, // 24: sublet.v1.Placement.ran_for:type_name -> google.protobuf.Duration
+	23, // 25: sublet.v1.Directory.from_holder:type_name -> sublet.v1.Holder
+	38, // 26: sublet.v1.Snapshot.taken_at:type_name -> google.protobuf.Timestamp
+	7,  // 27: sublet.v1.Move.cause:type_name -> sublet.v1.MoveCause
+	5,  // 28: sublet.v1.Move.state:type_name -> sublet.v1.MoveState
+	6,  // 29: sublet.v1.Move.step:type_name -> sublet.v1.MoveStep
+	26, // 30: sublet.v1.Move.legs:type_name -> sublet.v1.Leg
+	27, // 31: sublet.v1.Move.steps:type_name -> sublet.v1.StepStart
+	38, // 32: sublet.v1.Move.started_at:type_name -> google.protobuf.Timestamp
+	38, // 33: sublet.v1.Move.ended_at:type_name -> google.protobuf.Timestamp
+	22, // 34: sublet.v1.Leg.source:type_name -> sublet.v1.Directory
+	22, // 35: sublet.v1.Leg.target:type_name -> sublet.v1.Directory
+	6,  // 36: sublet.v1.StepStart.step:type_name -> sublet.v1.MoveStep
+	38, // 37: sublet.v1.StepStart.at:type_name -> google.protobuf.Timestamp
+	38, // 38: sublet.v1.Event.at:type_name -> google.protobuf.Timestamp
+	25, // 39: sublet.v1.Event.move:type_name -> sublet.v1.Move
+	28, // 40: sublet.v1.Outbox.events:type_name -> sublet.v1.Event
+	31, // 41: sublet.v1.Receipt.reply:type_name -> sublet.v1.WriteReply
+	32, // 42: sublet.v1.WriteReply.effects:type_name -> sublet.v1.Effect
+	39, // 43: sublet.v1.WriteReply.invitation:type_name -> sublet.v1.Invitation
+	40, // 44: sublet.v1.WriteReply.identity:type_name -> sublet.v1.Identity
+	45, // [45:45] is the sub-list for method output_type
+	45, // [45:45] is the sub-list for method input_type
+	45, // [45:45] is the sub-list for extension type_name
+	45, // [45:45] is the sub-list for extension extendee
+	0,  // [0:45] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_document_proto_init() }
@@ -3077,14 +3368,14 @@ func file_sublet_v1_document_proto_init() {
 	}
 	file_sublet_v1_trust_proto_init()
 	file_sublet_v1_document_proto_msgTypes[7].OneofWrappers = []any{}
-	file_sublet_v1_document_proto_msgTypes[10].OneofWrappers = []any{}
+	file_sublet_v1_document_proto_msgTypes[11].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_sublet_v1_document_proto_rawDesc), len(file_sublet_v1_document_proto_rawDesc)),
-			NumEnums:      7,
-			NumMessages:   28,
+			NumEnums:      8,
+			NumMessages:   29,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

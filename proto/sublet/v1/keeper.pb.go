@@ -99,7 +99,16 @@ type Launch struct {
 	Gid    uint32   `protobuf:"varint,16,opt,name=gid,proto3" json:"gid,omitempty"`
 	Groups []uint32 `protobuf:"varint,17,rep,packed,name=groups,proto3" json:"groups,omitempty"`
 	// Values to blank out of its output.
-	Masked        [][]byte `protobuf:"bytes,18,rep,name=masked,proto3" json:"masked,omitempty"`
+	Masked [][]byte `protobuf:"bytes,18,rep,name=masked,proto3" json:"masked,omitempty"`
+	// It does not start unless it can read these.
+	Paths []string `protobuf:"bytes,19,rep,name=paths,proto3" json:"paths,omitempty"`
+	// Its stdout goes to this file, or with its stderr, and not to the log's stdout.
+	StdoutFile     string `protobuf:"bytes,20,opt,name=stdout_file,json=stdoutFile,proto3" json:"stdout_file,omitempty"`
+	StdoutToStderr bool   `protobuf:"varint,21,opt,name=stdout_to_stderr,json=stdoutToStderr,proto3" json:"stdout_to_stderr,omitempty"`
+	// It is slowed down rather than have output dropped, for as long as that is being sent.
+	Patient bool `protobuf:"varint,22,opt,name=patient,proto3" json:"patient,omitempty"`
+	// The step of its task, counting from 1.
+	Step          uint32 `protobuf:"varint,23,opt,name=step,proto3" json:"step,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -258,6 +267,41 @@ func (x *Launch) GetMasked() [][]byte {
 		return x.Masked
 	}
 	return nil
+}
+
+func (x *Launch) GetPaths() []string {
+	if x != nil {
+		return x.Paths
+	}
+	return nil
+}
+
+func (x *Launch) GetStdoutFile() string {
+	if x != nil {
+		return x.StdoutFile
+	}
+	return ""
+}
+
+func (x *Launch) GetStdoutToStderr() bool {
+	if x != nil {
+		return x.StdoutToStderr
+	}
+	return false
+}
+
+func (x *Launch) GetPatient() bool {
+	if x != nil {
+		return x.Patient
+	}
+	return false
+}
+
+func (x *Launch) GetStep() uint32 {
+	if x != nil {
+		return x.Step
+	}
+	return 0
 }
 
 // Sandbox is what a confined command may reach, besides its directory and the system's files.
@@ -452,12 +496,17 @@ type Run struct {
 	StopAt    int64  `protobuf:"varint,6,opt,name=stop_at,json=stopAt,proto3" json:"stop_at,omitempty"`
 	EndedAt   int64  `protobuf:"varint,7,opt,name=ended_at,json=endedAt,proto3" json:"ended_at,omitempty"`
 	// No process is left.
-	Ended         bool   `protobuf:"varint,8,opt,name=ended,proto3" json:"ended,omitempty"`
-	Succeeded     bool   `protobuf:"varint,9,opt,name=succeeded,proto3" json:"succeeded,omitempty"`
-	Interrupted   bool   `protobuf:"varint,10,opt,name=interrupted,proto3" json:"interrupted,omitempty"`
-	Killed        bool   `protobuf:"varint,11,opt,name=killed,proto3" json:"killed,omitempty"`
-	Detail        string `protobuf:"bytes,12,opt,name=detail,proto3" json:"detail,omitempty"`
-	OutputBytes   uint64 `protobuf:"varint,13,opt,name=output_bytes,json=outputBytes,proto3" json:"output_bytes,omitempty"`
+	Ended       bool   `protobuf:"varint,8,opt,name=ended,proto3" json:"ended,omitempty"`
+	Succeeded   bool   `protobuf:"varint,9,opt,name=succeeded,proto3" json:"succeeded,omitempty"`
+	Interrupted bool   `protobuf:"varint,10,opt,name=interrupted,proto3" json:"interrupted,omitempty"`
+	Killed      bool   `protobuf:"varint,11,opt,name=killed,proto3" json:"killed,omitempty"`
+	Detail      string `protobuf:"bytes,12,opt,name=detail,proto3" json:"detail,omitempty"`
+	OutputBytes uint64 `protobuf:"varint,13,opt,name=output_bytes,json=outputBytes,proto3" json:"output_bytes,omitempty"`
+	// As a shell would give it.
+	ExitCode uint32 `protobuf:"varint,14,opt,name=exit_code,json=exitCode,proto3" json:"exit_code,omitempty"`
+	// The command ran and chose that code.
+	Exited        bool `protobuf:"varint,15,opt,name=exited,proto3" json:"exited,omitempty"`
+	Unstarted     bool `protobuf:"varint,16,opt,name=unstarted,proto3" json:"unstarted,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -581,6 +630,27 @@ func (x *Run) GetOutputBytes() uint64 {
 		return x.OutputBytes
 	}
 	return 0
+}
+
+func (x *Run) GetExitCode() uint32 {
+	if x != nil {
+		return x.ExitCode
+	}
+	return 0
+}
+
+func (x *Run) GetExited() bool {
+	if x != nil {
+		return x.Exited
+	}
+	return false
+}
+
+func (x *Run) GetUnstarted() bool {
+	if x != nil {
+		return x.Unstarted
+	}
+	return false
 }
 
 type KeeperRequest struct {
@@ -740,9 +810,11 @@ func (*KeeperRequest_Thaw) isKeeperRequest_Request() {}
 func (*KeeperRequest_Forget) isKeeperRequest_Request() {}
 
 type StopRun struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Key           string                 `protobuf:"bytes,1,opt,name=key,proto3" json:"key,omitempty"`
-	Why           string                 `protobuf:"bytes,2,opt,name=why,proto3" json:"why,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Key   string                 `protobuf:"bytes,1,opt,name=key,proto3" json:"key,omitempty"`
+	Why   string                 `protobuf:"bytes,2,opt,name=why,proto3" json:"why,omitempty"`
+	// It has used up its time, which is its own failure and no interruption.
+	Overdue       bool `protobuf:"varint,3,opt,name=overdue,proto3" json:"overdue,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -789,6 +861,13 @@ func (x *StopRun) GetWhy() string {
 		return x.Why
 	}
 	return ""
+}
+
+func (x *StopRun) GetOverdue() bool {
+	if x != nil {
+		return x.Overdue
+	}
+	return false
 }
 
 type Renew struct {
@@ -961,7 +1040,7 @@ var File_sublet_v1_keeper_proto protoreflect.FileDescriptor
 
 const file_sublet_v1_keeper_proto_rawDesc = "" +
 	"\n" +
-	"\x16sublet/v1/keeper.proto\x12\tsublet.v1\x1a\x18sublet/v1/document.proto\"\xeb\x03\n" +
+	"\x16sublet/v1/keeper.proto\x12\tsublet.v1\x1a\x18sublet/v1/document.proto\"\xfa\x04\n" +
 	"\x06Launch\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12&\n" +
 	"\x04kind\x18\x02 \x01(\x0e2\x12.sublet.v1.RunKindR\x04kind\x12\x1c\n" +
@@ -983,7 +1062,13 @@ const file_sublet_v1_keeper_proto_rawDesc = "" +
 	"\x03uid\x18\x0f \x01(\rR\x03uid\x12\x10\n" +
 	"\x03gid\x18\x10 \x01(\rR\x03gid\x12\x16\n" +
 	"\x06groups\x18\x11 \x03(\rR\x06groups\x12\x16\n" +
-	"\x06masked\x18\x12 \x03(\fR\x06masked\"\x95\x01\n" +
+	"\x06masked\x18\x12 \x03(\fR\x06masked\x12\x14\n" +
+	"\x05paths\x18\x13 \x03(\tR\x05paths\x12\x1f\n" +
+	"\vstdout_file\x18\x14 \x01(\tR\n" +
+	"stdoutFile\x12(\n" +
+	"\x10stdout_to_stderr\x18\x15 \x01(\bR\x0estdoutToStderr\x12\x18\n" +
+	"\apatient\x18\x16 \x01(\bR\apatient\x12\x12\n" +
+	"\x04step\x18\x17 \x01(\rR\x04step\"\x95\x01\n" +
 	"\aSandbox\x128\n" +
 	"\vconfinement\x18\x01 \x01(\v2\x16.sublet.v1.ConfinementR\vconfinement\x12\x12\n" +
 	"\x04user\x18\x02 \x01(\tR\x04user\x12\x12\n" +
@@ -994,7 +1079,7 @@ const file_sublet_v1_keeper_proto_rawDesc = "" +
 	"\astarted\x18\x01 \x01(\bH\x00R\astarted\x12\x1a\n" +
 	"\afailure\x18\x02 \x01(\tH\x00R\afailure\x12\x18\n" +
 	"\x06status\x18\x03 \x01(\rH\x00R\x06statusB\x06\n" +
-	"\x04news\"\xef\x02\n" +
+	"\x04news\"\xc2\x03\n" +
 	"\x03Run\x12\x16\n" +
 	"\x06format\x18\x01 \x01(\rR\x06format\x12)\n" +
 	"\x06launch\x18\x02 \x01(\v2\x11.sublet.v1.LaunchR\x06launch\x12\x17\n" +
@@ -1010,7 +1095,10 @@ const file_sublet_v1_keeper_proto_rawDesc = "" +
 	" \x01(\bR\vinterrupted\x12\x16\n" +
 	"\x06killed\x18\v \x01(\bR\x06killed\x12\x16\n" +
 	"\x06detail\x18\f \x01(\tR\x06detail\x12!\n" +
-	"\foutput_bytes\x18\r \x01(\x04R\voutputBytes\"\x88\x02\n" +
+	"\foutput_bytes\x18\r \x01(\x04R\voutputBytes\x12\x1b\n" +
+	"\texit_code\x18\x0e \x01(\rR\bexitCode\x12\x16\n" +
+	"\x06exited\x18\x0f \x01(\bR\x06exited\x12\x1c\n" +
+	"\tunstarted\x18\x10 \x01(\bR\tunstarted\"\x88\x02\n" +
 	"\rKeeperRequest\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12+\n" +
 	"\x06launch\x18\x02 \x01(\v2\x11.sublet.v1.LaunchH\x00R\x06launch\x12(\n" +
@@ -1019,10 +1107,11 @@ const file_sublet_v1_keeper_proto_rawDesc = "" +
 	"\x06freeze\x18\x05 \x01(\v2\x11.sublet.v1.FreezeH\x00R\x06freeze\x12\x14\n" +
 	"\x04thaw\x18\x06 \x01(\tH\x00R\x04thaw\x12\x18\n" +
 	"\x06forget\x18\a \x01(\tH\x00R\x06forgetB\t\n" +
-	"\arequest\"-\n" +
+	"\arequest\"G\n" +
 	"\aStopRun\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x10\n" +
-	"\x03why\x18\x02 \x01(\tR\x03why\"1\n" +
+	"\x03why\x18\x02 \x01(\tR\x03why\x12\x18\n" +
+	"\aoverdue\x18\x03 \x01(\bR\aoverdue\"1\n" +
 	"\x05Renew\x12\x12\n" +
 	"\x04keys\x18\x01 \x03(\tR\x04keys\x12\x14\n" +
 	"\x05until\x18\x02 \x01(\x03R\x05until\"0\n" +

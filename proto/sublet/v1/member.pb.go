@@ -274,7 +274,13 @@ type Order struct {
 	// The member that may read this directory.
 	Reader string `protobuf:"bytes,12,opt,name=reader,proto3" json:"reader,omitempty"`
 	// W3C trace context of the move's current step.
-	Traceparent   string `protobuf:"bytes,13,opt,name=traceparent,proto3" json:"traceparent,omitempty"`
+	Traceparent string `protobuf:"bytes,13,opt,name=traceparent,proto3" json:"traceparent,omitempty"`
+	// It runs to an end, which is reported as an Outcome.
+	Subtask bool `protobuf:"varint,14,opt,name=subtask,proto3" json:"subtask,omitempty"`
+	// Once it has been stopped, that is its end too.
+	Collect bool `protobuf:"varint,15,opt,name=collect,proto3" json:"collect,omitempty"`
+	// How much of its time its earlier attempts have used.
+	RanFor        *durationpb.Duration `protobuf:"bytes,16,opt,name=ran_for,json=ranFor,proto3" json:"ran_for,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -398,6 +404,27 @@ func (x *Order) GetTraceparent() string {
 		return x.Traceparent
 	}
 	return ""
+}
+
+func (x *Order) GetSubtask() bool {
+	if x != nil {
+		return x.Subtask
+	}
+	return false
+}
+
+func (x *Order) GetCollect() bool {
+	if x != nil {
+		return x.Collect
+	}
+	return false
+}
+
+func (x *Order) GetRanFor() *durationpb.Duration {
+	if x != nil {
+		return x.RanFor
+	}
+	return nil
 }
 
 type Beat struct {
@@ -578,8 +605,10 @@ type Report struct {
 	SinceUp   *durationpb.Duration `protobuf:"bytes,17,opt,name=since_up,json=sinceUp,proto3" json:"since_up,omitempty"`
 	Snapshot  *Snapshot            `protobuf:"bytes,18,opt,name=snapshot,proto3" json:"snapshot,omitempty"`
 	// The directory is complete, though perhaps not yet durable.
-	Filled        bool   `protobuf:"varint,19,opt,name=filled,proto3" json:"filled,omitempty"`
-	SetUpFor      string `protobuf:"bytes,20,opt,name=set_up_for,json=setUpFor,proto3" json:"set_up_for,omitempty"`
+	Filled   bool   `protobuf:"varint,19,opt,name=filled,proto3" json:"filled,omitempty"`
+	SetUpFor string `protobuf:"bytes,20,opt,name=set_up_for,json=setUpFor,proto3" json:"set_up_for,omitempty"`
+	// Present once a subtask has come to its end, and its files and output are stored.
+	Outcome       *Outcome `protobuf:"bytes,21,opt,name=outcome,proto3" json:"outcome,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -754,6 +783,127 @@ func (x *Report) GetSetUpFor() string {
 	return ""
 }
 
+func (x *Report) GetOutcome() *Outcome {
+	if x != nil {
+		return x.Outcome
+	}
+	return nil
+}
+
+type Outcome struct {
+	state     protoimpl.MessageState `protogen:"open.v1"`
+	Succeeded bool                   `protobuf:"varint,1,opt,name=succeeded,proto3" json:"succeeded,omitempty"`
+	// As a shell would give it.
+	ExitCode uint32 `protobuf:"varint,2,opt,name=exit_code,json=exitCode,proto3" json:"exit_code,omitempty"`
+	// The command ran and chose that code.
+	Exited bool `protobuf:"varint,3,opt,name=exited,proto3" json:"exited,omitempty"`
+	// This member could not start the command, or failed in its setup.
+	Unstarted   bool `protobuf:"varint,4,opt,name=unstarted,proto3" json:"unstarted,omitempty"`
+	SetupFailed bool `protobuf:"varint,5,opt,name=setup_failed,json=setupFailed,proto3" json:"setup_failed,omitempty"`
+	// The manifest of the files that it made or changed, or of a plan's lines.
+	Output string `protobuf:"bytes,6,opt,name=output,proto3" json:"output,omitempty"`
+	// Its files could not be stored, so its directory is left to be kept for a day.
+	Unstored bool `protobuf:"varint,7,opt,name=unstored,proto3" json:"unstored,omitempty"`
+	// For a plan: how many lines it printed, and the meta if it wrote one.
+	Items         uint32 `protobuf:"varint,8,opt,name=items,proto3" json:"items,omitempty"`
+	Meta          string `protobuf:"bytes,9,opt,name=meta,proto3" json:"meta,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Outcome) Reset() {
+	*x = Outcome{}
+	mi := &file_sublet_v1_member_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Outcome) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Outcome) ProtoMessage() {}
+
+func (x *Outcome) ProtoReflect() protoreflect.Message {
+	mi := &file_sublet_v1_member_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Outcome.ProtoReflect.Descriptor instead.
+func (*Outcome) Descriptor() ([]byte, []int) {
+	return file_sublet_v1_member_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *Outcome) GetSucceeded() bool {
+	if x != nil {
+		return x.Succeeded
+	}
+	return false
+}
+
+func (x *Outcome) GetExitCode() uint32 {
+	if x != nil {
+		return x.ExitCode
+	}
+	return 0
+}
+
+func (x *Outcome) GetExited() bool {
+	if x != nil {
+		return x.Exited
+	}
+	return false
+}
+
+func (x *Outcome) GetUnstarted() bool {
+	if x != nil {
+		return x.Unstarted
+	}
+	return false
+}
+
+func (x *Outcome) GetSetupFailed() bool {
+	if x != nil {
+		return x.SetupFailed
+	}
+	return false
+}
+
+func (x *Outcome) GetOutput() string {
+	if x != nil {
+		return x.Output
+	}
+	return ""
+}
+
+func (x *Outcome) GetUnstored() bool {
+	if x != nil {
+		return x.Unstored
+	}
+	return false
+}
+
+func (x *Outcome) GetItems() uint32 {
+	if x != nil {
+		return x.Items
+	}
+	return 0
+}
+
+func (x *Outcome) GetMeta() string {
+	if x != nil {
+		return x.Meta
+	}
+	return ""
+}
+
 // Sample is a member's load over the last second. CPU figures are fractions of the lent cores.
 type Sample struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
@@ -781,7 +931,7 @@ type Sample struct {
 
 func (x *Sample) Reset() {
 	*x = Sample{}
-	mi := &file_sublet_v1_member_proto_msgTypes[6]
+	mi := &file_sublet_v1_member_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -793,7 +943,7 @@ func (x *Sample) String() string {
 func (*Sample) ProtoMessage() {}
 
 func (x *Sample) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_member_proto_msgTypes[6]
+	mi := &file_sublet_v1_member_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -806,7 +956,7 @@ func (x *Sample) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Sample.ProtoReflect.Descriptor instead.
 func (*Sample) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_member_proto_rawDescGZIP(), []int{6}
+	return file_sublet_v1_member_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Sample) GetCpuOwner() float64 {
@@ -912,7 +1062,7 @@ type GuestUse struct {
 
 func (x *GuestUse) Reset() {
 	*x = GuestUse{}
-	mi := &file_sublet_v1_member_proto_msgTypes[7]
+	mi := &file_sublet_v1_member_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -924,7 +1074,7 @@ func (x *GuestUse) String() string {
 func (*GuestUse) ProtoMessage() {}
 
 func (x *GuestUse) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_member_proto_msgTypes[7]
+	mi := &file_sublet_v1_member_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -937,7 +1087,7 @@ func (x *GuestUse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GuestUse.ProtoReflect.Descriptor instead.
 func (*GuestUse) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_member_proto_rawDescGZIP(), []int{7}
+	return file_sublet_v1_member_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *GuestUse) GetDirectory() string {
@@ -979,7 +1129,7 @@ type MemberRecord struct {
 
 func (x *MemberRecord) Reset() {
 	*x = MemberRecord{}
-	mi := &file_sublet_v1_member_proto_msgTypes[8]
+	mi := &file_sublet_v1_member_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -991,7 +1141,7 @@ func (x *MemberRecord) String() string {
 func (*MemberRecord) ProtoMessage() {}
 
 func (x *MemberRecord) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_member_proto_msgTypes[8]
+	mi := &file_sublet_v1_member_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1004,7 +1154,7 @@ func (x *MemberRecord) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MemberRecord.ProtoReflect.Descriptor instead.
 func (*MemberRecord) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_member_proto_rawDescGZIP(), []int{8}
+	return file_sublet_v1_member_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *MemberRecord) GetFormat() uint32 {
@@ -1034,14 +1184,16 @@ type DirectoryRecord struct {
 	// The attempt that proved ok here after a move.
 	ProvedAttempt uint32 `protobuf:"varint,6,opt,name=proved_attempt,json=provedAttempt,proto3" json:"proved_attempt,omitempty"`
 	// `shipped` is still being laid in. Until that is finished, the directory is of no use.
-	Laying        bool `protobuf:"varint,7,opt,name=laying,proto3" json:"laying,omitempty"`
+	Laying bool `protobuf:"varint,7,opt,name=laying,proto3" json:"laying,omitempty"`
+	// The attempt of work that is not idempotent which may have been started here.
+	BegunAttempt  uint32 `protobuf:"varint,8,opt,name=begun_attempt,json=begunAttempt,proto3" json:"begun_attempt,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *DirectoryRecord) Reset() {
 	*x = DirectoryRecord{}
-	mi := &file_sublet_v1_member_proto_msgTypes[9]
+	mi := &file_sublet_v1_member_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1053,7 +1205,7 @@ func (x *DirectoryRecord) String() string {
 func (*DirectoryRecord) ProtoMessage() {}
 
 func (x *DirectoryRecord) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_member_proto_msgTypes[9]
+	mi := &file_sublet_v1_member_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1066,7 +1218,7 @@ func (x *DirectoryRecord) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DirectoryRecord.ProtoReflect.Descriptor instead.
 func (*DirectoryRecord) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_member_proto_rawDescGZIP(), []int{9}
+	return file_sublet_v1_member_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *DirectoryRecord) GetFormat() uint32 {
@@ -1118,6 +1270,13 @@ func (x *DirectoryRecord) GetLaying() bool {
 	return false
 }
 
+func (x *DirectoryRecord) GetBegunAttempt() uint32 {
+	if x != nil {
+		return x.BegunAttempt
+	}
+	return 0
+}
+
 var File_sublet_v1_member_proto protoreflect.FileDescriptor
 
 const file_sublet_v1_member_proto_rawDesc = "" +
@@ -1131,7 +1290,7 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"Assignment\x12#\n" +
 	"\x04mark\x18\x01 \x01(\v2\x0f.sublet.v1.MarkR\x04mark\x12(\n" +
 	"\x06orders\x18\x02 \x03(\v2\x10.sublet.v1.OrderR\x06orders\x12\x1a\n" +
-	"\breleased\x18\x03 \x03(\tR\breleased\"\xec\x02\n" +
+	"\breleased\x18\x03 \x03(\tR\breleased\"\xd4\x03\n" +
 	"\x05Order\x122\n" +
 	"\tdirectory\x18\x01 \x01(\v2\x14.sublet.v1.DirectoryR\tdirectory\x12#\n" +
 	"\x04goal\x18\x02 \x01(\x0e2\x0f.sublet.v1.GoalR\x04goal\x12\x1a\n" +
@@ -1146,7 +1305,10 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	" \x01(\tR\bsnapshot\x12\x12\n" +
 	"\x04move\x18\v \x01(\tR\x04move\x12\x16\n" +
 	"\x06reader\x18\f \x01(\tR\x06reader\x12 \n" +
-	"\vtraceparent\x18\r \x01(\tR\vtraceparent\"\xe1\x01\n" +
+	"\vtraceparent\x18\r \x01(\tR\vtraceparent\x12\x18\n" +
+	"\asubtask\x18\x0e \x01(\bR\asubtask\x12\x18\n" +
+	"\acollect\x18\x0f \x01(\bR\acollect\x122\n" +
+	"\aran_for\x18\x10 \x01(\v2\x19.google.protobuf.DurationR\x06ranFor\"\xe1\x01\n" +
 	"\x04Beat\x12\x10\n" +
 	"\x03run\x18\x01 \x01(\tR\x03run\x12\x16\n" +
 	"\x06number\x18\x02 \x01(\x04R\x06number\x12)\n" +
@@ -1159,7 +1321,7 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"\x05lease\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x05lease\x125\n" +
 	"\n" +
 	"assignment\x18\x03 \x01(\v2\x15.sublet.v1.AssignmentR\n" +
-	"assignment\"\x9f\x05\n" +
+	"assignment\"\xcd\x05\n" +
 	"\x06Report\x12\x1c\n" +
 	"\tdirectory\x18\x01 \x01(\tR\tdirectory\x12\x18\n" +
 	"\aattempt\x18\x02 \x01(\rR\aattempt\x12#\n" +
@@ -1183,7 +1345,18 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"\bsnapshot\x18\x12 \x01(\v2\x13.sublet.v1.SnapshotR\bsnapshot\x12\x16\n" +
 	"\x06filled\x18\x13 \x01(\bR\x06filled\x12\x1c\n" +
 	"\n" +
-	"set_up_for\x18\x14 \x01(\tR\bsetUpFor\"\xe1\x04\n" +
+	"set_up_for\x18\x14 \x01(\tR\bsetUpFor\x12,\n" +
+	"\aoutcome\x18\x15 \x01(\v2\x12.sublet.v1.OutcomeR\aoutcome\"\xfb\x01\n" +
+	"\aOutcome\x12\x1c\n" +
+	"\tsucceeded\x18\x01 \x01(\bR\tsucceeded\x12\x1b\n" +
+	"\texit_code\x18\x02 \x01(\rR\bexitCode\x12\x16\n" +
+	"\x06exited\x18\x03 \x01(\bR\x06exited\x12\x1c\n" +
+	"\tunstarted\x18\x04 \x01(\bR\tunstarted\x12!\n" +
+	"\fsetup_failed\x18\x05 \x01(\bR\vsetupFailed\x12\x16\n" +
+	"\x06output\x18\x06 \x01(\tR\x06output\x12\x1a\n" +
+	"\bunstored\x18\a \x01(\bR\bunstored\x12\x14\n" +
+	"\x05items\x18\b \x01(\rR\x05items\x12\x12\n" +
+	"\x04meta\x18\t \x01(\tR\x04meta\"\xe1\x04\n" +
 	"\x06Sample\x12\x1b\n" +
 	"\tcpu_owner\x18\x01 \x01(\x01R\bcpuOwner\x12\x1d\n" +
 	"\n" +
@@ -1214,7 +1387,7 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"disk_bytes\x18\x04 \x01(\x04R\tdiskBytes\"O\n" +
 	"\fMemberRecord\x12\x16\n" +
 	"\x06format\x18\x01 \x01(\rR\x06format\x12'\n" +
-	"\x06newest\x18\x02 \x01(\v2\x0f.sublet.v1.MarkR\x06newest\"\xd7\x01\n" +
+	"\x06newest\x18\x02 \x01(\v2\x0f.sublet.v1.MarkR\x06newest\"\xfc\x01\n" +
 	"\x0fDirectoryRecord\x12\x16\n" +
 	"\x06format\x18\x01 \x01(\rR\x06format\x12\x14\n" +
 	"\x05whole\x18\x02 \x01(\bR\x05whole\x12\x18\n" +
@@ -1224,7 +1397,8 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"\vorphaned_at\x18\x05 \x01(\x03R\n" +
 	"orphanedAt\x12%\n" +
 	"\x0eproved_attempt\x18\x06 \x01(\rR\rprovedAttempt\x12\x16\n" +
-	"\x06laying\x18\a \x01(\bR\x06laying*K\n" +
+	"\x06laying\x18\a \x01(\bR\x06laying\x12#\n" +
+	"\rbegun_attempt\x18\b \x01(\rR\fbegunAttempt*K\n" +
 	"\x04Goal\x12\x14\n" +
 	"\x10GOAL_UNSPECIFIED\x10\x00\x12\f\n" +
 	"\bGOAL_RUN\x10\x01\x12\r\n" +
@@ -1251,7 +1425,7 @@ func file_sublet_v1_member_proto_rawDescGZIP() []byte {
 }
 
 var file_sublet_v1_member_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_sublet_v1_member_proto_msgTypes = make([]protoimpl.MessageInfo, 10)
+var file_sublet_v1_member_proto_msgTypes = make([]protoimpl.MessageInfo, 11)
 var file_sublet_v1_member_proto_goTypes = []any{
 	(Goal)(0),                   // 0: sublet.v1.Goal
 	(Phase)(0),                  // 1: sublet.v1.Phase
@@ -1261,41 +1435,44 @@ var file_sublet_v1_member_proto_goTypes = []any{
 	(*Beat)(nil),                // 5: sublet.v1.Beat
 	(*BeatReply)(nil),           // 6: sublet.v1.BeatReply
 	(*Report)(nil),              // 7: sublet.v1.Report
-	(*Sample)(nil),              // 8: sublet.v1.Sample
-	(*GuestUse)(nil),            // 9: sublet.v1.GuestUse
-	(*MemberRecord)(nil),        // 10: sublet.v1.MemberRecord
-	(*DirectoryRecord)(nil),     // 11: sublet.v1.DirectoryRecord
-	(*Directory)(nil),           // 12: sublet.v1.Directory
-	(*Facts)(nil),               // 13: sublet.v1.Facts
+	(*Outcome)(nil),             // 8: sublet.v1.Outcome
+	(*Sample)(nil),              // 9: sublet.v1.Sample
+	(*GuestUse)(nil),            // 10: sublet.v1.GuestUse
+	(*MemberRecord)(nil),        // 11: sublet.v1.MemberRecord
+	(*DirectoryRecord)(nil),     // 12: sublet.v1.DirectoryRecord
+	(*Directory)(nil),           // 13: sublet.v1.Directory
 	(*durationpb.Duration)(nil), // 14: google.protobuf.Duration
-	(*Snapshot)(nil),            // 15: sublet.v1.Snapshot
+	(*Facts)(nil),               // 15: sublet.v1.Facts
+	(*Snapshot)(nil),            // 16: sublet.v1.Snapshot
 }
 var file_sublet_v1_member_proto_depIdxs = []int32{
 	2,  // 0: sublet.v1.Assignment.mark:type_name -> sublet.v1.Mark
 	4,  // 1: sublet.v1.Assignment.orders:type_name -> sublet.v1.Order
-	12, // 2: sublet.v1.Order.directory:type_name -> sublet.v1.Directory
+	13, // 2: sublet.v1.Order.directory:type_name -> sublet.v1.Directory
 	0,  // 3: sublet.v1.Order.goal:type_name -> sublet.v1.Goal
-	2,  // 4: sublet.v1.Beat.applied:type_name -> sublet.v1.Mark
-	13, // 5: sublet.v1.Beat.facts:type_name -> sublet.v1.Facts
-	7,  // 6: sublet.v1.Beat.reports:type_name -> sublet.v1.Report
-	14, // 7: sublet.v1.Beat.lease:type_name -> google.protobuf.Duration
-	2,  // 8: sublet.v1.BeatReply.mark:type_name -> sublet.v1.Mark
-	14, // 9: sublet.v1.BeatReply.lease:type_name -> google.protobuf.Duration
-	3,  // 10: sublet.v1.BeatReply.assignment:type_name -> sublet.v1.Assignment
-	0,  // 11: sublet.v1.Report.goal:type_name -> sublet.v1.Goal
-	1,  // 12: sublet.v1.Report.phase:type_name -> sublet.v1.Phase
-	14, // 13: sublet.v1.Report.ran_for:type_name -> google.protobuf.Duration
-	14, // 14: sublet.v1.Report.since_stop:type_name -> google.protobuf.Duration
-	14, // 15: sublet.v1.Report.since_up:type_name -> google.protobuf.Duration
-	15, // 16: sublet.v1.Report.snapshot:type_name -> sublet.v1.Snapshot
-	14, // 17: sublet.v1.Sample.rtt:type_name -> google.protobuf.Duration
-	9,  // 18: sublet.v1.Sample.guests:type_name -> sublet.v1.GuestUse
-	2,  // 19: sublet.v1.MemberRecord.newest:type_name -> sublet.v1.Mark
-	20, // [20:20] is the sub-list for method output_type
-	20, // [20:20] is the sub-list for method input_type
-	20, // [20:20] is the sub-list for extension type_name
-	20, // [20:20] is the sub-list for extension extendee
-	0,  // [0:20] is the sub-list for field type_name
+	14, // 4: sublet.v1.Order.ran_for:type_name -> google.protobuf.Duration
+	2,  // 5: sublet.v1.Beat.applied:type_name -> sublet.v1.Mark
+	15, // 6: sublet.v1.Beat.facts:type_name -> sublet.v1.Facts
+	7,  // 7: sublet.v1.Beat.reports:type_name -> sublet.v1.Report
+	14, // 8: sublet.v1.Beat.lease:type_name -> google.protobuf.Duration
+	2,  // 9: sublet.v1.BeatReply.mark:type_name -> sublet.v1.Mark
+	14, // 10: sublet.v1.BeatReply.lease:type_name -> google.protobuf.Duration
+	3,  // 11: sublet.v1.BeatReply.assignment:type_name -> sublet.v1.Assignment
+	0,  // 12: sublet.v1.Report.goal:type_name -> sublet.v1.Goal
+	1,  // 13: sublet.v1.Report.phase:type_name -> sublet.v1.Phase
+	14, // 14: sublet.v1.Report.ran_for:type_name -> google.protobuf.Duration
+	14, // 15: sublet.v1.Report.since_stop:type_name -> google.protobuf.Duration
+	14, // 16: sublet.v1.Report.since_up:type_name -> google.protobuf.Duration
+	16, // 17: sublet.v1.Report.snapshot:type_name -> sublet.v1.Snapshot
+	8,  // 18: sublet.v1.Report.outcome:type_name -> sublet.v1.Outcome
+	14, // 19: sublet.v1.Sample.rtt:type_name -> google.protobuf.Duration
+	10, // 20: sublet.v1.Sample.guests:type_name -> sublet.v1.GuestUse
+	2,  // 21: sublet.v1.MemberRecord.newest:type_name -> sublet.v1.Mark
+	22, // [22:22] is the sub-list for method output_type
+	22, // [22:22] is the sub-list for method input_type
+	22, // [22:22] is the sub-list for extension type_name
+	22, // [22:22] is the sub-list for extension extendee
+	0,  // [0:22] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_member_proto_init() }
@@ -1304,14 +1481,14 @@ func file_sublet_v1_member_proto_init() {
 		return
 	}
 	file_sublet_v1_document_proto_init()
-	file_sublet_v1_member_proto_msgTypes[6].OneofWrappers = []any{}
+	file_sublet_v1_member_proto_msgTypes[7].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_sublet_v1_member_proto_rawDesc), len(file_sublet_v1_member_proto_rawDesc)),
 			NumEnums:      2,
-			NumMessages:   10,
+			NumMessages:   11,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

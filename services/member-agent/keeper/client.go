@@ -37,14 +37,17 @@ type Client struct {
 	Dir string
 	// Command runs a keeper, given its directory as a last argument.
 	Command []string
-	// Changed is called, from one goroutine, after runs have changed. Their states have if news is set; otherwise only their output has.
-	Changed func(news bool)
+	// Changed is called, from one goroutine, after runs have changed or printed, or the connection has come or gone.
+	// It is given the directories of those that have started or ended.
+	Changed func(directories []string, connection bool)
 
 	writing sync.Mutex
 	mu      sync.Mutex
 	conn    net.Conn
 	fault   error
 	runs    map[string]*pb.Run
+	// keys lists the runs of each directory, and of each placement.
+	keys    map[string][]string
 	lastID  uint64
 	waiting map[uint64]chan error
 }
@@ -61,7 +64,7 @@ func (c *Client) Keep(ctx context.Context) {
 		} else {
 			pause = time.Second
 		}
-		c.Changed(true)
+		c.Changed(nil, true)
 	}
 }
 
@@ -131,16 +134,23 @@ func (c *Client) follow(ctx context.Context, conn net.Conn) {
 	c.conn, c.waiting = nil, nil
 }
 
-func (c *Client) absorb(conn net.Conn, update *pb.KeeperUpdate) (news bool) {
+func (c *Client) absorb(conn net.Conn, update *pb.KeeperUpdate) (directories []string, connected bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if news = c.conn == nil; news {
-		c.conn, c.runs, c.waiting = conn, map[string]*pb.Run{}, map[uint64]chan error{}
+	if connected = c.conn == nil; connected {
+		c.conn, c.runs, c.keys, c.waiting = conn, map[string]*pb.Run{}, map[string][]string{}, map[uint64]chan error{}
 	}
 	for _, run := range update.GetRuns() {
-		old := c.runs[run.GetLaunch().GetKey()]
-		news = news || old == nil || old.GetEnded() != run.GetEnded()
-		c.runs[run.GetLaunch().GetKey()] = run
+		l := run.GetLaunch()
+		old := c.runs[l.GetKey()]
+		if c.runs[l.GetKey()] = run; old == nil || old.GetEnded() != run.GetEnded() {
+			directories = append(directories, l.GetDirectory())
+		}
+		for _, name := range []string{l.GetDirectory(), l.GetPlacement()} {
+			if old == nil {
+				c.keys[name] = append(c.keys[name], l.GetKey())
+			}
+		}
 	}
 	if reply := c.waiting[update.GetId()]; reply != nil {
 		delete(c.waiting, update.GetId())
@@ -150,7 +160,7 @@ func (c *Client) absorb(conn net.Conn, update *pb.KeeperUpdate) (news bool) {
 			reply <- errors.New(update.GetError())
 		}
 	}
-	return news
+	return directories, connected
 }
 
 // Fault says why there is no keeper, if one cannot be started.
@@ -166,6 +176,21 @@ func (c *Client) Runs(keep func(*pb.Run) bool) (runs []*pb.Run, current bool) {
 	defer c.mu.Unlock()
 	for run := range maps.Values(c.runs) {
 		if keep(run) {
+			runs = append(runs, run)
+		}
+	}
+	return runs, c.conn != nil
+}
+
+// RunsOf is Runs for those in one directory, and those of a placement that are still going elsewhere.
+func (c *Client) RunsOf(directory, placement string) (runs []*pb.Run, current bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, key := range c.keys[directory] {
+		runs = append(runs, c.runs[key])
+	}
+	for _, key := range c.keys[placement] {
+		if run := c.runs[key]; !run.GetEnded() && run.GetLaunch().GetDirectory() != directory {
 			runs = append(runs, run)
 		}
 	}
@@ -203,6 +228,11 @@ func (c *Client) Stop(key, why string) error {
 	return c.call(&pb.KeeperRequest{Request: &pb.KeeperRequest_Stop{Stop: &pb.StopRun{Key: key, Why: why}}})
 }
 
+// Expire is Stop for a run that is out of time, which makes its end a failure.
+func (c *Client) Expire(key, why string) error {
+	return c.call(&pb.KeeperRequest{Request: &pb.KeeperRequest_Stop{Stop: &pb.StopRun{Key: key, Why: why, Overdue: true}}})
+}
+
 // Renew sets the end of some runs' leases.
 func (c *Client) Renew(keys []string, until time.Duration) error {
 	return c.call(&pb.KeeperRequest{Request: &pb.KeeperRequest_Renew{Renew: &pb.Renew{Keys: keys, Until: int64(until)}}})
@@ -223,8 +253,13 @@ func (c *Client) Forget(key string) error {
 	err := c.call(&pb.KeeperRequest{Request: &pb.KeeperRequest_Forget{Forget: key}})
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if err == nil && c.runs[key].GetEnded() {
+	if l := c.runs[key].GetLaunch(); err == nil && c.runs[key].GetEnded() {
 		delete(c.runs, key)
+		for _, name := range []string{l.GetDirectory(), l.GetPlacement()} {
+			if c.keys[name] = slices.DeleteFunc(c.keys[name], func(k string) bool { return k == key }); len(c.keys[name]) == 0 {
+				delete(c.keys, name)
+			}
+		}
 	}
 	return err
 }

@@ -180,7 +180,11 @@ func (k *keeper) perform(req *pb.KeeperRequest) (*run, error) {
 		return k.launch(op.Launch)
 	case *pb.KeeperRequest_Stop:
 		r := k.runs[op.Stop.GetKey()]
-		k.stop(r, op.Stop.GetWhy())
+		if fresh := r != nil && !r.GetEnded() && !r.stopping(); fresh {
+			if k.stop(r, op.Stop.GetWhy()); op.Stop.GetOverdue() {
+				r.Interrupted, r.ExitCode = false, exitOverdue
+			}
+		}
 		return r, nil
 	case *pb.KeeperRequest_Renew:
 		for _, key := range op.Renew.GetKeys() {

@@ -39,7 +39,7 @@ func (k *keeper) launch(l *pb.Launch) (*run, error) {
 	k.runs[l.GetKey()] = r
 	k.living.Add(1)
 	if err := k.fork(r, l); err != nil {
-		r.Detail = "could not start: " + err.Error()
+		r.neverStarted(err.Error())
 		k.finish(r)
 	}
 	return r, nil
@@ -121,19 +121,30 @@ func (k *keeper) forkConfined(r *run, l *pb.Launch, fds []uintptr) error {
 func (k *keeper) connect(r *run, l *pb.Launch) (files []*os.File, err error) {
 	if r.GetLaunch().GetLogSubject() != "" {
 		r.spool = newSpool(RunDir(k.dir, r.GetLaunch().GetKey()), k.segmentBytes, k.wake.Raise)
+		r.spool.patient.Store(l.GetPatient())
 	}
 	for _, stream := range []pb.LogStream{pb.LogStream_LOG_STREAM_UNSPECIFIED, pb.LogStream_LOG_STREAM_STDOUT, pb.LogStream_LOG_STREAM_STDERR} {
 		var f *os.File
-		if stream == pb.LogStream_LOG_STREAM_UNSPECIFIED || r.spool == nil {
-			f, err = os.OpenFile(os.DevNull, os.O_RDWR, 0)
-		} else {
-			// Opening /dev/stdout opens the pipe anew, which only its owner may.
-			if f, err = r.spool.pipe(stream, newMask(l.GetMasked())); err == nil && l.GetUid() != 0 {
-				_ = f.Chown(int(l.GetUid()), int(l.GetGid())) // The guest has the descriptor in any case.
+		switch input := stream == pb.LogStream_LOG_STREAM_UNSPECIFIED; {
+		case input || r.spool == nil:
+			if f, err = os.OpenFile(os.DevNull, os.O_RDWR, 0); err != nil {
+				return files, err
 			}
+			files = append(files, f)
+			continue
+		case stream == pb.LogStream_LOG_STREAM_STDOUT && l.GetStdoutFile() != "":
+			f, err = os.OpenFile(l.GetStdoutFile(), os.O_WRONLY|os.O_CREATE|os.O_TRUNC|os.O_APPEND, 0o600)
+		case l.GetStdoutToStderr():
+			f, err = r.spool.pipe(pb.LogStream_LOG_STREAM_STDERR, newMask(l.GetMasked()))
+		default:
+			f, err = r.spool.pipe(stream, newMask(l.GetMasked()))
 		}
 		if err != nil {
 			return files, err
+		}
+		// Opening /dev/stdout opens the pipe anew, which only its owner may.
+		if l.GetUid() != 0 {
+			_ = f.Chown(int(l.GetUid()), int(l.GetGid())) // The guest has the descriptor in any case.
 		}
 		files = append(files, f)
 	}

@@ -21,10 +21,26 @@ import (
 const (
 	recordFormat = 1
 	recordFile   = "run.json"
+	sentFile     = "sent"
 )
 
 // RunDir holds one run's record and output.
 func RunDir(dir, key string) string { return filepath.Join(dir, "runs", key) }
+
+// Sent returns how much of a run's output its agent has had stored. Without a record of that, everything is sent again.
+func Sent(runDir string) uint64 {
+	text, _ := os.ReadFile(filepath.Join(runDir, sentFile))
+	offset, _ := strconv.ParseUint(string(text), 10, 64)
+	return offset
+}
+
+// RecordSent writes in place, as offsets only grow longer: truncating a file makes ext4 flush it.
+func RecordSent(runDir string, offset uint64) {
+	if f, err := os.OpenFile(filepath.Join(runDir, sentFile), os.O_WRONLY|os.O_CREATE, 0o600); err == nil {
+		_, _ = fmt.Fprint(f, offset)
+		_ = f.Close()
+	}
+}
 
 // Tag returns the tag of the keeper that uses dir, or 0 before its first start.
 func Tag(dir string) proc.Tag {

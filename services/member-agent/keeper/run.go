@@ -21,6 +21,9 @@ import (
 // freezeWithin is short, since the loop enforces no lease meanwhile.
 const freezeWithin = 300 * time.Millisecond
 
+// The exit codes of shells, and of timeout.
+const exitOverdue, exitUnstarted, exitSignalled = 124, 127, 128
+
 // run is one launch and all its descendants.
 type run struct {
 	*pb.Run
@@ -43,6 +46,10 @@ func (r *run) tag() proc.Tag { return proc.Tag(r.GetTag()) }
 func (r *run) isEnded() bool { return r != nil && r.GetEnded() }
 
 func (r *run) stopping() bool { return r.GetStopAt() != 0 }
+
+func (r *run) neverStarted(why string) {
+	r.Unstarted, r.ExitCode, r.Detail = true, exitUnstarted, "could not start: "+why
+}
 
 func (r *run) record() *pb.Run {
 	record := proto.CloneOf(r.Run)
@@ -92,7 +99,7 @@ func (k *keeper) hear(r *run, news *pb.SandboxNews) {
 		// A stop may have begun before there was a command to signal.
 		r.sweep, r.unheld = true, true
 	case news.GetFailure() != "" && !r.stopping():
-		r.Detail = "could not start: " + news.GetFailure()
+		r.neverStarted(news.GetFailure())
 		k.beginStop(r, proc.Now())
 	default:
 		k.exited(r, syscall.WaitStatus(news.GetStatus()))
@@ -106,8 +113,8 @@ func (k *keeper) exited(r *run, status syscall.WaitStatus) {
 		return
 	}
 	r.Succeeded, r.Detail = status.ExitStatus() == 0, fmt.Sprint("exited with code ", status.ExitStatus())
-	if status.Signaled() {
-		r.Detail = "was killed by " + unix.SignalName(status.Signal())
+	if r.ExitCode, r.Exited = uint32(status.ExitStatus()), true; status.Signaled() {
+		r.ExitCode, r.Detail = exitSignalled+uint32(status.Signal()), "was killed by "+unix.SignalName(status.Signal())
 	}
 	k.beginStop(r, proc.Now())
 	k.agent.send(&pb.KeeperUpdate{Runs: []*pb.Run{r.record()}})

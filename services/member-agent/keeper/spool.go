@@ -14,13 +14,14 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
 // A run's output waits on disk until the agent has sent it. It is kept in at most two segments, each named
-// by the offset of its first byte, so a guest is never held up and a reader can tell what was dropped.
+// by the offset of its first byte, so no outage holds a guest up for long, and a reader can tell what was dropped.
 // A segment is a series of frames: a byte for the stream, two for the length, and the data.
 const (
 	segmentPrefix = "output."
@@ -30,7 +31,8 @@ const (
 	memberBytes            = 128 << 20
 	minSegment, maxSegment = 256 << 10, 16 << 20
 	// drainWithin covers a pipe that the guest has passed to some other process, which would never close it.
-	drainWithin = 200 * time.Millisecond
+	drainWithin  = 200 * time.Millisecond
+	stalledAfter = 5 * time.Second
 )
 
 func (k *keeper) segmentBytes() int64 {
@@ -44,13 +46,18 @@ type spool struct {
 	announce func()
 	pipes    []*os.File
 	readers  sync.WaitGroup
+	// patient holds the guest up rather than drop output, and closing lets its last bytes through in any case.
+	patient, closing atomic.Bool
+	// stalledAt is one more than the offset at which sending was last found to be stuck.
+	stalledAt atomic.Uint64
 
-	mu          sync.Mutex
-	file        *os.File
-	fileBytes   int64
-	names       []string
-	offset      uint64
-	unannounced bool
+	mu        sync.Mutex
+	file      *os.File
+	fileBytes int64
+	names     []string
+	// segmentAt is where the newest segment starts.
+	offset, segmentAt uint64
+	unannounced       bool
 }
 
 func newSpool(dir string, limit func() int64, announce func()) *spool {
@@ -71,6 +78,7 @@ func (s *spool) pipe(stream pb.LogStream, m *mask) (*os.File, error) {
 			for piece := range slices.Chunk(m.pass(frame[frameHeader:frameHeader+n], err != nil), maxFrame) {
 				frame[0] = byte(stream)
 				binary.LittleEndian.PutUint16(frame[1:], uint16(len(piece)))
+				s.awaitRoom()
 				s.write(frame[:frameHeader+copy(frame[frameHeader:], piece)])
 			}
 			if err != nil {
@@ -81,11 +89,29 @@ func (s *spool) pipe(stream pb.LogStream, m *mask) (*os.File, error) {
 	return w, nil
 }
 
+// awaitRoom waits until the segment that is to go next has been sent, for as long as the sending gets anywhere.
+func (s *spool) awaitRoom() {
+	s.mu.Lock()
+	full, needed := len(s.names) >= 2 && s.fileBytes >= s.limit(), s.segmentAt
+	s.mu.Unlock()
+	for sent, since := uint64(0), time.Now(); full && s.patient.Load() && !s.closing.Load(); time.Sleep(eagerTick) {
+		switch now := Sent(s.dir); {
+		case now >= needed:
+			return
+		case now > sent:
+			sent, since = now, time.Now()
+		case time.Since(since) > stalledAfter || now == s.stalledAt.Load()-1:
+			s.stalledAt.Store(now + 1)
+			return
+		}
+	}
+}
+
 // write drops what the disk will not take. The offset still advances, so the gap shows.
 func (s *spool) write(frame []byte) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.file == nil || s.fileBytes >= s.limit() {
+	if s.file == nil || s.fileBytes >= s.limit() && !s.closing.Load() {
 		s.rotate()
 	}
 	if _, err := s.file.Write(frame); err != nil {
@@ -106,7 +132,7 @@ func (s *spool) rotate() {
 	}
 	name := segmentName(s.dir, s.offset)
 	s.file, _ = os.OpenFile(name, os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600) // Writing to a nil file fails like any other write.
-	s.names, s.fileBytes = append(s.names, name), 0
+	s.names, s.fileBytes, s.segmentAt = append(s.names, name), 0, s.offset
 }
 
 func (s *spool) closeFile() {
@@ -138,6 +164,7 @@ func (s *spool) close() {
 	if s == nil {
 		return
 	}
+	s.closing.Store(true)
 	for _, pipe := range s.pipes {
 		_ = pipe.SetReadDeadline(time.Now().Add(drainWithin)) // Every pipe takes deadlines.
 	}

@@ -22,6 +22,8 @@ type Facts struct {
 	Blocked bool
 	// SnapshotDue is set only for work with state.
 	SnapshotDue bool
+	// Subtask is work that runs to an end. Once Finished, what it has left is to be Collected. Overdue means that it is out of time.
+	Subtask, Finished, Collected, Overdue bool
 	// Released and Expired apply when there is no order: it may be deleted, or has been kept for its day.
 	Released, Expired bool
 }
@@ -42,6 +44,8 @@ const (
 	Start
 	Prove
 	Snapshot
+	Collect
+	Expire
 	Remove
 )
 
@@ -55,11 +59,15 @@ func Next(order *pb.Order, f Facts) Action {
 		return Remove
 	case order != nil && f.Laying && !f.Failed:
 		return FinishOverlay
+	case f.Finished && !f.Collected && !f.Alive:
+		return Collect
 	case goal == pb.Goal_GOAL_STOP:
 		return stop(order, f)
+	case f.Overdue:
+		return Expire
 	case f.Failed:
 		return Wait
-	case order != nil && f.SettingUp:
+	case order != nil && f.SettingUp, f.Subtask && !f.SetUp && !f.Started:
 		return Setup
 	case goal == pb.Goal_GOAL_RECEIVE:
 		return receive(order, f)
@@ -82,8 +90,11 @@ func stop(order *pb.Order, f Facts) Action {
 	case !f.Filled && order.GetReader() != "":
 		// A move can overtake a first start. Its target still needs something to copy.
 		return Fill
-	case f.Filled && !f.Whole:
+	case f.Filled && !f.Whole && !order.GetCollect():
 		return Persist
+	case f.Subtask && f.Whole && f.SnapshotDue && order.GetMove() == "":
+		// It may rest for days, on a machine that is switched off meanwhile.
+		return Snapshot
 	}
 	return Wait
 }
@@ -108,8 +119,9 @@ func start(order *pb.Order, f Facts) Action {
 	switch {
 	case !f.Filled:
 		return Fill
-	case !f.Whole && (!carried(order) || !f.ShipCurrent):
+	case !f.Whole && (!carried(order) && !f.Subtask || !f.ShipCurrent):
 		// A moved guest starts before its copy is durable, since the source keeps its own until the verdict.
+		// So does a subtask, since most end too soon to have anything to lose.
 		return Persist
 	case !f.ShipCurrent:
 		return Overlay
@@ -125,7 +137,7 @@ func watch(order *pb.Order, f Facts) Action {
 	switch {
 	case f.Alive && !f.Proved:
 		return Prove
-	case f.Filled && !f.Whole:
+	case f.Filled && !f.Whole && (!f.Finished || order.GetMove() != ""):
 		return Persist
 	case f.Alive && f.SnapshotDue && order.GetMove() == "":
 		return Snapshot
@@ -135,7 +147,8 @@ func watch(order *pb.Order, f Facts) Action {
 
 // Phase is what to tell the leader. It says ENDED only when nothing runs and Next will start nothing.
 func Phase(order *pb.Order, f Facts) pb.Phase {
-	idle := Next(order, f) == Wait
+	next := Next(order, f)
+	idle := next == Wait || next == Snapshot
 	switch {
 	case f.Alive && f.Started:
 		return pb.Phase_PHASE_ALIVE

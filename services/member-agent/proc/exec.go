@@ -3,6 +3,7 @@
 package proc
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -20,7 +21,7 @@ import (
 // Exec finds a launch's program and has fork start it. Its errors say what the user can do.
 func Exec(l *pb.Launch, fork func(program string) (pid int, err error)) (int, error) {
 	program, err := lookUp(l)
-	if err == nil {
+	if err = cmp.Or(readable(l.GetPaths()), err); err == nil {
 		var pid int
 		if pid, err = fork(program); pid != 0 {
 			return pid, nil
@@ -31,6 +32,18 @@ func Exec(l *pb.Launch, fork func(program string) (pid int, err error)) (int, er
 		err = fmt.Errorf("%w (as a guest of someone else's machine, it sees only the system's files and what the owner shares)", err)
 	}
 	return 0, err
+}
+
+// readable opens each path, since access does not ask Landlock.
+func readable(paths []string) error {
+	for _, path := range paths {
+		fd, err := unix.Open(path, unix.O_RDONLY|unix.O_NONBLOCK|unix.O_CLOEXEC|unix.O_NOCTTY, 0)
+		if err != nil {
+			return fmt.Errorf("it needs to read %s: %w", path, err)
+		}
+		_ = unix.Close(fd) // It was only opened.
+	}
+	return nil
 }
 
 // lookUp finds the program as a shell in the working directory would, by the guest's PATH and not ours.
@@ -48,7 +61,7 @@ func lookUp(l *pb.Launch) (string, error) {
 	}
 	if strings.Contains(name, "/") {
 		if _, err := os.Stat(inside(name)); errors.Is(err, fs.ErrNotExist) {
-			return "", fmt.Errorf("there is no %s on this member; to send it along, use ship", name)
+			return "", fmt.Errorf("there is no %s on this member; check its name, and that it is shipped", name)
 		}
 		return inside(name), nil
 	}
@@ -70,7 +83,7 @@ func lookUp(l *pb.Launch) (string, error) {
 func explainExec(name string, err error) error {
 	switch {
 	case errors.Is(err, syscall.EACCES):
-		return fmt.Errorf("%s is not executable; run chmod +x on it and apply again", name)
+		return fmt.Errorf("%s is not executable; run chmod +x on it and send it again", name)
 	case errors.Is(err, syscall.ENOEXEC):
 		return fmt.Errorf("%s is no program for this machine; a script needs a #! line", name)
 	case errors.Is(err, syscall.ENOENT):

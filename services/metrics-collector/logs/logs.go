@@ -58,7 +58,7 @@ func (r Reader) Read(ctx context.Context, req *pb.LogsRequest) (*pb.LogPage, err
 		page.Pieces = append(page.Pieces, &pb.LogPiece{
 			Member: bus.Sender(msg.Subject), Index: number(msg.Subject[strings.LastIndexByte(msg.Subject, '.')+1:]),
 			Attempt: number(msg.Header.Get(bus.LogAttemptHeader)), Data: msg.Data, At: timestamppb.New(msg.Time),
-			Run: msg.Header.Get(bus.LogRunHeader), Offset: offset,
+			Step: number(msg.Header.Get(bus.LogStepHeader)), Run: msg.Header.Get(bus.LogRunHeader), Offset: offset,
 			Stream: pb.LogStream(pb.LogStream_value["LOG_STREAM_"+strings.ToUpper(msg.Header.Get(bus.LogStreamHeader))]),
 		})
 	}

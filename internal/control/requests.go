@@ -1,0 +1,147 @@
+package control
+
+import (
+	"cmp"
+	"fmt"
+	"strings"
+
+	"google.golang.org/protobuf/proto"
+
+	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/suggest"
+	"github.com/sublet/sublet/internal/units"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+)
+
+var causes = map[pb.TaskAction]fleet.Cause{
+	pb.TaskAction_TASK_ACTION_CANCEL: fleet.Cancel, pb.TaskAction_TASK_ACTION_PAUSE: fleet.Pause, pb.TaskAction_TASK_ACTION_RESUME: fleet.Resume,
+	pb.TaskAction_TASK_ACTION_MODIFY: fleet.Modify, pb.TaskAction_TASK_ACTION_RETRY: fleet.Retry,
+}
+
+func (s *State) findTask(keyspace, name string) (*pb.Task, error) {
+	id := fleet.Qualify(keyspace, name)
+	if t := s.doc.Tasks.Get(id); t != nil {
+		return t, nil
+	}
+	if s.doc.Programs.Get(id) != nil {
+		return nil, fleet.Refuse(fleet.Invalid, "%s is a program, which runs until `sublet delete %s`; this is for tasks", name, name)
+	}
+	return nil, fleet.Refuse(fleet.NotFound, "no task %.80q; %s", name, suggest.Hint(name, "tasks", s.taskNames(keyspace)))
+}
+
+// request carries out a cancel, pause, resume, modify or retry.
+func (s *State) request(caller string, req *pb.TaskRequest) (*pb.WriteReply, error) {
+	cause, name := causes[req.GetAction()], req.GetName()
+	if bare, _, ok := strings.Cut(name, "/"); ok || cause == "" {
+		return nil, fleet.Refuse(fleet.Invalid, "cancel, pause, resume, modify and retry are for a whole task; name %.63s", bare)
+	}
+	t, err := s.findTask(req.GetKeyspace(), name)
+	if err != nil {
+		return nil, err
+	}
+	if t.GetWork().GetDeleting() {
+		return nil, fleet.Refuse(fleet.Conflict, "cannot %s %s: it is being deleted", cause, name)
+	}
+	if _, ok := fleet.Next(t, cause); !ok {
+		return nil, fleet.Refuse(fleet.Conflict, "cannot %s %s: its state is %s, and %s takes one of %s",
+			cause, name, fleet.Word(t.GetState()), cause, strings.Join(fleet.StatesFor(cause), ", "))
+	}
+	note := ""
+	switch cause {
+	case fleet.Cancel:
+		t = s.turn(s.doc.Tasks.Edit(t, func(t *pb.Task) { t.Error = cancellation(caller, t.GetError()) }), cause, caller, "is cancelled")
+	case fleet.Pause:
+		if running := fleet.In(fleet.Current(t), fleet.SubRunning).Len(); running > 0 && !fleet.Resumable(s.doc.Specs.Get(t.GetWork().GetSpec())) {
+			note = fmt.Sprintf("(it is not idempotent and names no migrate: state, so its %s will run to the end first)", units.Count(running, "running subtask"))
+		}
+		t = s.turn(t, cause, caller, "is pausing")
+	case fleet.Modify:
+		return s.modify(caller, t, req.GetModification())
+	case fleet.Retry:
+		t = s.reopen(caller, t)
+	default:
+		t = s.turn(t, cause, caller, "is resuming")
+	}
+	return effect(name, fleet.Word(t.GetState()), note), nil
+}
+
+func cancellation(caller string, first *pb.TaskError) *pb.TaskError {
+	text := "cancelled by " + caller
+	if first != nil {
+		text = clip(first.GetText() + "; then it was " + text)
+	}
+	return &pb.TaskError{Text: text, ExitCode: exitCancelled, Cancelled: true}
+}
+
+// reopen has all of the current step that did not succeed run again.
+func (s *State) reopen(caller string, t *pb.Task) *pb.Task {
+	t = s.doc.Tasks.Edit(t, func(t *pb.Task) {
+		stage := fleet.WorkStage
+		if t.GetSubtasks() == nil {
+			stage = fleet.PlanStage
+		}
+		t.Error, t.RevertError, t.Retried = nil, "", t.GetRetried()+1
+		s.enterStage(t, stage)
+	})
+	t = s.shiftAll(s.shiftAll(t, fleet.SubFailed, fleet.SubPending), fleet.SubCanceled, fleet.SubPending)
+	return s.turn(t, fleet.Retry, caller, "is retried, with %s to run", units.Count(fleet.In(fleet.Current(t), fleet.SubPending).Len(), "subtask"))
+}
+
+// modify needs nothing of any member, so a task is modifying only within one commit.
+func (s *State) modify(caller string, t *pb.Task, change *pb.Modification) (*pb.WriteReply, error) {
+	name, edited, recipe := t.GetWork().GetName(), proto.CloneOf(t), proto.CloneOf(s.doc.Recipe(t))
+	changes := alter(edited, recipe, cmp.Or(change, &pb.Modification{}))
+	if len(changes) == 0 {
+		return nil, fleet.Refuse(fleet.Invalid, "there is nothing to modify in %s; `sublet modify --help` lists what can change", name)
+	}
+	err := cmp.Or(fleet.CheckRecipe(recipe), fleet.CheckRetries(edited.GetRetries()))
+	if priority := edited.GetWork().GetPriority(); priority == 0 || priority > fleet.MaxPriority {
+		err = field("priority", "%d is not from 1 to %d", priority, fleet.MaxPriority)
+	}
+	if err == nil && !proto.Equal(recipe.GetSpec(), s.doc.Recipe(t).GetSpec()) {
+		if why := s.view.NeverFits(edited.GetWork(), edited, recipe.GetSpec(), s.doc.Members.All()); why != "" {
+			err = field("needs", "no member could then take it even when empty: %s", why)
+		}
+	}
+	if err != nil {
+		return nil, fleet.Refuse(fleet.Invalid, "cannot modify %s: %v", name, err)
+	}
+	note := strings.Join(changes, ", ")
+	t = s.turn(t, fleet.Modify, caller, "is being given %s", note)
+	s.doc.Recipes.Put(recipe)
+	t = s.doc.Tasks.Edit(t, func(t *pb.Task) {
+		alter(t, proto.CloneOf(recipe), change)
+		s.respecify(t)
+	})
+	s.turn(t, fleet.Settled, "", "is modified")
+	return effect(name, "modified", "("+note+")"), nil
+}
+
+// alter makes a modification, and says what it changed. As upstream, no cores or no members is no change.
+func alter(t *pb.Task, r *pb.Recipe, m *pb.Modification) (changes []string) {
+	count := func(name string, into, value *uint32) {
+		if value != nil {
+			*into, changes = *value, append(changes, fmt.Sprint(name, " ", *value))
+		}
+	}
+	if m.GetCpuMillis() > 0 {
+		r.Spec.Needs.CpuMillis, changes = m.GetCpuMillis(), append(changes, "cpu "+units.Cores(m.GetCpuMillis()))
+	}
+	if m.MemoryBytes != nil {
+		r.Spec.Needs.MemoryBytes, changes = m.GetMemoryBytes(), append(changes, "memory "+units.Size(m.GetMemoryBytes()))
+	}
+	if m.GetMaxMembers() > 0 {
+		count("max_members", &t.MaxMembers, m.MaxMembers)
+	}
+	count("max_runtime_slots", &r.MaxRuntimeSlots, m.MaxRuntimeSlots)
+	count("priority", &t.Work.Priority, m.Priority)
+	count("retries", &t.Retries, m.Retries)
+	count("subtasks at once", &t.AtOnce, m.AtOnce)
+	if m.GetTime() != nil {
+		r.Time, changes = m.GetTime(), append(changes, "time "+units.Duration(m.GetTime().AsDuration()))
+	}
+	if m.Meta != nil {
+		r.Meta, changes = m.GetMeta(), append(changes, "a new meta")
+	}
+	return changes
+}
