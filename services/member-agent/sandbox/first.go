@@ -57,6 +57,8 @@ func setUp() (guest int, err error) {
 		return 0, err
 	}
 	proc.DieFirst(os.Getpid())
+	c := l.GetSandbox().GetConfinement()
+	c.Shares = safeShares(c.GetShares())
 	if err := enter(l); err != nil {
 		return 0, fmt.Errorf("its sandbox failed: %w", err)
 	}
@@ -69,7 +71,7 @@ func setUp() (guest int, err error) {
 			err = fmt.Errorf("its sandbox failed: %w", err)
 			return
 		}
-		attr := &syscall.ProcAttr{Files: []uintptr{0, 1, 2}, Sys: &syscall.SysProcAttr{Setpgid: l.GetSandbox().GetConfinement().GetNamespaces()}}
+		attr := &syscall.ProcAttr{Files: []uintptr{0, 1, 2}, Sys: &syscall.SysProcAttr{Setpgid: c.GetNamespaces()}}
 		guest, err = proc.Exec(l, func(program string) (int, error) {
 			attr.Dir, attr.Env = l.GetPath(), l.GetEnv()
 			return syscall.ForkExec(program, l.GetCommand(), attr)

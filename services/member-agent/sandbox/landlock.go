@@ -20,13 +20,14 @@ const (
 	landlockUsable    = 2
 	landlockTruncates = 3
 	landlockScopes    = 6
+	landlockSockets   = 9
 )
 
 const (
-	reading = unix.LANDLOCK_ACCESS_FS_EXECUTE | unix.LANDLOCK_ACCESS_FS_READ_FILE | unix.LANDLOCK_ACCESS_FS_READ_DIR
+	reading = unix.LANDLOCK_ACCESS_FS_EXECUTE | unix.LANDLOCK_ACCESS_FS_READ_FILE | unix.LANDLOCK_ACCESS_FS_READ_DIR | unix.LANDLOCK_ACCESS_FS_RESOLVE_UNIX
 	writing = reading | unix.LANDLOCK_ACCESS_FS_WRITE_FILE | unix.LANDLOCK_ACCESS_FS_TRUNCATE
-	// everything is each right up to truncation. Later ones, such as a device's ioctls, are left alone.
-	everything = unix.LANDLOCK_ACCESS_FS_TRUNCATE<<1 - 1
+	// everything is those and each right up to truncation. Others, such as a device's ioctls, are left alone.
+	everything = writing | (unix.LANDLOCK_ACCESS_FS_TRUNCATE - 1)
 	onFiles    = writing &^ unix.LANDLOCK_ACCESS_FS_READ_DIR
 )
 
@@ -66,6 +67,9 @@ func restrictWithLandlock(l *pb.Launch) error {
 	version, attr := l.GetSandbox().GetConfinement().GetLandlock(), unix.LandlockRulesetAttr{Handled_access_fs: everything}
 	if version < landlockTruncates {
 		attr.Handled_access_fs &^= unix.LANDLOCK_ACCESS_FS_TRUNCATE
+	}
+	if version < landlockSockets {
+		attr.Handled_access_fs &^= unix.LANDLOCK_ACCESS_FS_RESOLVE_UNIX
 	}
 	if version >= landlockScopes {
 		attr.Scoped = unix.LANDLOCK_SCOPE_ABSTRACT_UNIX_SOCKET | unix.LANDLOCK_SCOPE_SIGNAL

@@ -38,12 +38,12 @@ func Probe(shares []*pb.Share, prepare func(*pb.Confinement) (*pb.Launch, error)
 			Fix:  "give the agent a SUBLET_HOME that every user can pass through to, such as /var/lib/sublet; in a container, allow it any uid",
 		}
 	}
-	if landlock < landlockScopes {
+	if landlock < landlockSockets {
 		less.Lack = "without namespaces, guests can reach any socket that is open to every user"
 		if landlock == 0 {
 			less.Lack = "with neither namespaces nor Landlock, guests can reach any file or socket that is open to every user"
 		}
-		less.Fix = "run the agent outside a container, or give that CAP_SYS_ADMIN; or use Linux 6.12 or later"
+		less.Fix = "run the agent outside a container, or give that CAP_SYS_ADMIN; or use a kernel with Landlock 9 or later"
 	}
 	return less
 }

@@ -7,7 +7,7 @@
 //
 //   - A uid for each user, where the agent is root.
 //   - Mount, PID and IPC namespaces, in which nothing exists but what the guest may reach. Without root they lie in a user namespace.
-//   - Landlock, which holds the same line without namespaces, and from version 6 also guards signals and abstract sockets.
+//   - Landlock, which holds the same line without namespaces, from version 6 for signals and abstract sockets too, and from 9 for all sockets.
 //   - A seccomp filter, which keeps the guest's tag on it and the kernel's keyrings from it.
 //   - A broker of connections, where Landlock is too old to guard abstract sockets.
 package sandbox
