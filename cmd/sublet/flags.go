@@ -230,6 +230,11 @@ func checkShares(h home.Home, texts []string) error {
 		if _, err := os.Stat(share.GetPath()); err != nil {
 			return cli.Usage("--share: %v; write PATH or PATH:rw", err)
 		}
+		for _, outer := range shares {
+			if top, path := home.Resolve(outer.GetPath()), home.Resolve(share.GetPath()); outer.GetWritable() && top != path && home.Within(top, path) {
+				return cli.Usage("--share: %s lies in %s, all of which guests may write to; leave one of the two out", share.GetPath(), outer.GetPath())
+			}
+		}
 	}
 	return err
 }
