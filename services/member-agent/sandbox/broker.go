@@ -164,8 +164,14 @@ func (b *broker) take(n *notice) (socket, process int, address []byte, err error
 	if err != nil {
 		return 0, 0, nil, err
 	}
-	socket, err = borrow(status.TGID, int(int32(n.fd)))
-	return socket, status.TGID, address, err
+	if socket, err = borrow(status.TGID, int(int32(n.fd))); err != nil {
+		return 0, 0, nil, err
+	}
+	// If a signal has broken the call off, the descriptor and the memory may by now be those of another.
+	if err := b.control(unix.SECCOMP_IOCTL_NOTIF_ID_VALID, unsafe.Pointer(&n.id)); err != nil {
+		return 0, 0, nil, errors.Join(err, unix.Close(socket))
+	}
+	return socket, status.TGID, address, nil
 }
 
 // borrow copies a descriptor of a process in the sandbox.
