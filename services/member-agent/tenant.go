@@ -182,10 +182,14 @@ func (a *agent) findLogin(ctx context.Context) error {
 	a.ownersOwn = &tenant{login: a.Login, owner: &blob.Owner{UID: ids[0][0], GID: ids[1][0]}, groups: ids[2]}
 	reach := exec.CommandContext(ctx, "/bin/sh", "-c", ":")
 	reach.Dir, reach.SysProcAttr = a.homes(), &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: ids[0][0], Gid: ids[1][0], Groups: ids[2]}}
-	if reach.Run() != nil {
-		a.ownersOwn = nil
-		a.Log.Warn("the owner's account cannot reach the agent's directory, so the owner's work is confined like anyone's; join with --install, or set SUBLET_HOME=/var/lib/sublet",
-			"account", a.Login, "directory", a.Dir)
+	if reach.Run() == nil {
+		return nil
 	}
+	const fix = "join with --install, or set SUBLET_HOME=/var/lib/sublet"
+	if !fleet.Confines(a.confinement) {
+		return fmt.Errorf("the account %s cannot reach %s and this member cannot confine, so no work could run here; %s", a.Login, a.Dir, fix)
+	}
+	a.ownersOwn = nil
+	a.Log.Warn("the owner's account cannot reach the agent's directory, so the owner's work is confined like anyone's; "+fix, "account", a.Login, "directory", a.Dir)
 	return nil
 }

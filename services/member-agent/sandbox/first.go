@@ -98,6 +98,10 @@ func enter(l *pb.Launch) error {
 		if err := errors.Join(syscall.Setgroups(nil), syscall.Setgid(int(l.GetGid())), syscall.Setuid(int(l.GetUid()))); err != nil {
 			return fmt.Errorf("becoming uid %d: %w", l.GetUid(), err)
 		}
+		// The fork would fail in the same way as for a program that is not executable.
+		if err := unix.Access(l.GetPath(), unix.X_OK); err != nil {
+			return fmt.Errorf("uid %d cannot enter %s: %w", l.GetUid(), l.GetPath(), err)
+		}
 	}
 	if l.GetLeaseUntil() == 0 {
 		return nil
