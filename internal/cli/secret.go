@@ -15,11 +15,18 @@ import (
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
+// shortestMasked is the shortest value that members blank out of a guest's output.
+const shortestMasked = 4
+
 func secretCommand() *cobra.Command {
 	var file string
 	var value []byte
 	set := workCommand("set NAME", "Store a value, encrypted, for work that lists it under secrets", func(ctx context.Context, s *session) error {
-		return s.effects(s.SetSecret(ctx, s.args[0], value))
+		err := s.effects(s.SetSecret(ctx, s.args[0], value))
+		if err == nil && len(bytes.TrimSpace(value)) < shortestMasked {
+			s.remark("warning: a value of under %d bytes is not masked in logs", shortestMasked)
+		}
+		return err
 	})
 	set.Long = set.Short + ".\n\nThe value is asked for, or read from standard input less a last line end, or from --file as it is."
 	set.Example = "  sublet secret set HF_TOKEN\n  sublet secret set DEPLOY_KEY --file ~/.ssh/deploy"
@@ -76,7 +83,11 @@ func readSecret(cmd *cobra.Command, name, file string) ([]byte, error) {
 			return nil, fmt.Errorf("--file: %w", err)
 		}
 		defer f.Close()
-		return io.ReadAll(io.LimitReader(f, most))
+		value, err := io.ReadAll(io.LimitReader(f, most))
+		if err != nil {
+			return nil, fmt.Errorf("--file: %w", err)
+		}
+		return value, nil
 	}
 	read := func() ([]byte, error) { return io.ReadAll(io.LimitReader(cmd.InOrStdin(), most)) }
 	if f, ok := cmd.InOrStdin().(*os.File); ok && term.IsTerminal(int(f.Fd())) {
