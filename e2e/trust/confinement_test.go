@@ -190,9 +190,10 @@ trap 'echo "$SUBLET_MEMBER" >>private/visited; exit' TERM
 echo "on $SUBLET_MEMBER after:" $(cat private/visited 2>/dev/null) .
 while :; do sleep 3600 & wait; done
 `)
-	alice.Apply("{kind: program, name: job, command: [./run], ship: code, prefer: [member=first]}")
+	alice.Apply("{kind: program, name: job, command: [./run], ship: code, pin: first}")
 	awaitLogs(t, alice, "job", "on first after: .")
 	alice.AwaitRunning("job", "first")
+	alice.Run("unpin", "job")
 	alice.Run("move", "job", "second")
 	awaitLogs(t, alice, "job", "on second after: first .")
 	alice.Run("move", "job", "first")
@@ -210,4 +211,32 @@ func TestTheOwnersWorkRunsAsTheirAccount(t *testing.T) {
 	}
 	delete(outcomes, "privilege")
 	allSucceed(t, outcomes)
+}
+
+func TestMistakesInLendingAreExplained(t *testing.T) {
+	admin := found(t, 0)
+	m := agent{}.prepare(t)
+	inner := filepath.Dir(m.Write("scratch/inner/file", ""))
+	token := invite(admin, "member", "box")
+	for why, flags := range map[string][]string{
+		"write PATH or PATH:rw":      {"--share", inner + ":wr"},
+		"move or replace":            {"--share", m.Dir + ":rw"},
+		"leave one of the two out":   {"--share", m.Path("scratch:rw"), "--share", inner},
+		"has no account":             {"--owner", "admin", "--run-as", "no-such-account"},
+		"only an agent that is root": {"--owner", "admin", "--run-as", "root"},
+	} {
+		p := m.Start(harness.Sublet(), append([]string{"join", token}, flags...)...)
+		m.Await("join to refuse or start", func() bool { return p.Exited() || strings.Contains(p.Output(), "\nready") })
+		p.Kill()
+		contains(t, p.Output(), why)
+	}
+}
+
+func TestAMemberOnWhichNoWorkCouldRunSaysSo(t *testing.T) {
+	admin := found(t, 0)
+	m := agent{root: true}.prepare(t)
+	must(t, os.Chmod(m.Dir, 0o700))
+	p := m.Start(tester(t), guesttest.Without, "namespaces", harness.Sublet(), "join", invite(admin, "member", "box"), "--owner", "admin", "--run-as", "nobody")
+	m.Await("join to refuse", p.Exited)
+	contains(t, p.Output(), "cannot enter", "no work could run here", "SUBLET_HOME")
 }

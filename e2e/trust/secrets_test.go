@@ -35,6 +35,8 @@ func TestSecrets(t *testing.T) {
 	heard := tap.listen(t, ">")
 	secret, plain := rand.Text(), rand.Text()
 	alice.Run("secret", "set", "TOKEN", "--file", alice.Write("value", secret))
+	_, warning, _ := alice.Try("secret", "set", "SHORT", "--file", alice.Write("short", "abc"))
+	contains(t, warning, "not masked")
 	// The guest prints the value in two writes, and the second only once the first has been read.
 	alice.Write("code/run", `#!/bin/sh
 printf %s "$TOKEN" | sha256sum
@@ -43,7 +45,7 @@ until [ -e go-on ]; do sleep 0.02; done
 echo "${TOKEN#??????????} end on $SUBLET_MEMBER"
 exec sleep 3600
 `)
-	alice.Apply("{kind: program, name: job, command: [./run], ship: code, secrets: [TOKEN], env: {PLAIN: " + plain + "}, prefer: [member=m1]}")
+	alice.Apply("{kind: program, name: job, command: [./run], ship: code, secrets: [TOKEN], env: {PLAIN: " + plain + "}, pin: m1}")
 	awaitLogs(t, alice, "job", "secret=")
 	must(t, os.WriteFile(filepath.Join(admin.Work(alice.AwaitRunning("job", "m1")), "go-on"), nil, 0o644))
 	awaitLogs(t, alice, "job", "end on m1")
@@ -62,6 +64,7 @@ exec sleep 3600
 		}
 	})
 
+	alice.Run("unpin", "job")
 	alice.Run("move", "job", "m2")
 	logs := awaitLogs(t, alice, "job", "end on m2")
 
