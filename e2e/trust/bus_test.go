@@ -35,7 +35,7 @@ func TestNoCredentials(t *testing.T) {
 
 func TestAMemberSpeaksAndListensOnlyAsItself(t *testing.T) {
 	f := found(t, 0)
-	eve := enrolMember(t, f, "eve")
+	eve := enrolEve(t, f)
 
 	t.Run("speaking", func(t *testing.T) {
 		for _, subject := range []func(member string) string{
@@ -72,7 +72,7 @@ func TestAMemberSpeaksAndListensOnlyAsItself(t *testing.T) {
 
 func TestUsersAndMembersCannotGoRoundTheServices(t *testing.T) {
 	f := found(t, 0)
-	for _, c := range []caller{asUser(t, login(t, f, "bob")), enrolMember(t, f, "eve")} {
+	for _, c := range []caller{asUser(t, login(t, f, "bob")), enrolEve(t, f)} {
 		admin, own, inbox := asUser(t, f), bus.API(c.name, bus.Status), bus.Inbox(c.name)+".own"
 		closed := []string{"$JS.API.DIRECT.GET." + bus.LogsStream, bus.Key("planted"), bus.Assign("victim"), bus.API(fleet.Admin, bus.Set)}
 		heard := admin.listen(t, append(closed, own)...)
@@ -97,7 +97,7 @@ func TestUsersAndMembersCannotGoRoundTheServices(t *testing.T) {
 // The keys aimed at are new ones, so that a breach leaves a fleet which can still tell of it.
 func TestAReplySubjectCannotReachTheDocument(t *testing.T) {
 	f := found(t, 0)
-	admin, bob, eve := asUser(t, f), asUser(t, login(t, f, "bob")), enrolMember(t, f, "eve")
+	admin, bob, eve := asUser(t, f), asUser(t, login(t, f, "bob")), enrolEve(t, f)
 	js, err := jetstream.New(admin.Conn)
 	must(t, err)
 	document, err := js.KeyValue(t.Context(), bus.FleetBucket)

@@ -43,7 +43,7 @@ func TestAUserReachesOnlyTheirKeyspaces(t *testing.T) {
 		}
 		must(t, fetch(rightful, "alice"))
 		forbidden(t, "bob read alice's files", fetch(other, "alice"))
-		forbidden(t, "a member that runs nothing of hers read alice's files", fetch(enrolMember(t, admin, "eve"), "alice"))
+		forbidden(t, "a member that runs nothing of hers read alice's files", fetch(enrolEve(t, admin), "alice"))
 		if err := fetch(other, "bob"); !errors.Is(err, blob.ErrGone) {
 			breach(t, "bob asked for alice's files in his own keyspace, and got the error %v", err)
 		}

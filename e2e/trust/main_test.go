@@ -109,8 +109,9 @@ func asMember(t *testing.T, f *harness.Fleet, name string) caller {
 	return connect(t, id, err)
 }
 
-// enrolMember makes a member that has no agent.
-func enrolMember(t *testing.T, admin *harness.Fleet, name string) caller {
+// enrolEve makes a member that has no agent.
+func enrolEve(t *testing.T, admin *harness.Fleet) caller {
+	const name = "eve"
 	f := newHome(t)
 	token, err := auth.ParseToken(invite(admin, "member", name))
 	must(t, err)

@@ -20,8 +20,10 @@ import (
 
 // The first arguments that Dispatch acts on.
 const (
-	// Try is followed by attempts, each VERB or VERB:TARGET. Stay does the same and then waits to be stopped.
-	Try, Stay = "--try", "--try-and-stay"
+	// Try is followed by attempts, each VERB or VERB:TARGET.
+	Try = "--try"
+	// Stay does the same, and then waits to be stopped.
+	Stay = "--try-and-stay"
 	// Without is followed by what a machine is to lack, "namespaces", "landlock" or both with a comma, and a command to run so.
 	Without = "--without"
 )
