@@ -6,7 +6,7 @@ GO_TEST ?= go test
 MODULES := . e2e bench
 NATIVE_E2E = $(filter-out %/compose,$(shell go list ./e2e/...))
 
-.PHONY: build demo test test-native test-compose race bench lint generate tools engine-tools clean
+.PHONY: build demo test test-native test-compose guards race bench lint generate tools engine-tools clean
 
 build:
 	go build -o bin/sublet ./cmd/sublet
@@ -29,6 +29,10 @@ test-compose:
 	else \
 		echo '--- SKIP: e2e/compose needs a Docker engine and `docker compose`; see docs/compose.md'; \
 	fi
+
+# Takes each guard out in turn, and checks that its tests notice. Needs root; GUARD picks by part of a name.
+guards:
+	go run ./e2e/trust/guards $(GUARD)
 
 # Needs a C compiler.
 race:
