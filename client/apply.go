@@ -9,6 +9,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 
 	"google.golang.org/protobuf/proto"
 
@@ -22,9 +23,11 @@ import (
 type ApplyOptions struct {
 	// DryRun says what would happen, and neither changes nor uploads anything.
 	DryRun bool
+	// Ship is for the directories that a file names.
+	Ship ShipOptions
 }
 
-// Apply creates or changes programs, all or none. What a definition leaves out gets its default.
+// Apply creates or changes programs and submits tasks, all or none. What a definition leaves out gets its default.
 func (c *Client) Apply(ctx context.Context, definitions []*pb.Definition, opts ApplyOptions) (*pb.WriteReply, error) {
 	req := &pb.ApplyRequest{Key: newKey(), DryRun: opts.DryRun}
 	for _, def := range definitions {
@@ -71,10 +74,13 @@ func Read(r io.Reader, name, dir string) (*File, error) {
 	}
 	file := &File{parsed, dir}
 	for _, def := range parsed.Definitions {
-		switch info, err := os.Stat(file.shipDir(def)); {
+		if err := file.readEach(def); err != nil {
+			return nil, err
+		}
+		switch info, err := os.Stat(file.path(def.Ship)); {
 		case def.Ship == "":
 		case err != nil:
-			return nil, parsed.Errorf(def, "ship", "ship: there is no directory %s; the path is relative to this file", file.shipDir(def))
+			return nil, parsed.Errorf(def, "ship", "ship: there is no directory %s; the path is relative to this file", file.path(def.Ship))
 		case !info.IsDir():
 			return nil, parsed.Errorf(def, "ship", "ship: %s is a file; ship the directory that holds it, as in ship: %s", def.Ship, filepath.Dir(def.Ship))
 		}
@@ -82,11 +88,38 @@ func Read(r io.Reader, name, dir string) (*File, error) {
 	return file, nil
 }
 
-func (f *File) shipDir(def *spec.Definition) string {
-	if filepath.IsAbs(def.Ship) {
-		return def.Ship
+func (f *File) path(name string) string {
+	if filepath.IsAbs(name) {
+		return name
 	}
-	return filepath.Join(f.dir, def.Ship)
+	return filepath.Join(f.dir, name)
+}
+
+func (f *File) readEach(def *spec.Definition) error {
+	for i, each := range def.Each {
+		if each.File == "" {
+			continue
+		}
+		text, err := ReadItems(f.path(each.File))
+		if err != nil {
+			return f.parsed.Errorf(def, each.Key, "each: %w; name a file relative to this one, or give a list", err)
+		}
+		def.Each[i].Text = text
+	}
+	return nil
+}
+
+// withItems returns a copy of a definition whose steps name their stored lines.
+func (c *Client) withItems(ctx context.Context, keyspace string, def *spec.Definition) (*pb.Definition, error) {
+	stored := proto.CloneOf(def.Definition)
+	for _, each := range def.Each {
+		items, err := c.storeItems(ctx, keyspace, each.Text)
+		if err != nil {
+			return nil, err
+		}
+		stored.Recipe.Steps[slices.Index(def.GetRecipe().GetSteps(), each.Step)].Each = items
+	}
+	return stored, nil
 }
 
 // Applied is what became of one definition.
@@ -103,13 +136,16 @@ func (c *Client) ApplyFile(ctx context.Context, file *File, opts ApplyOptions) (
 	applied, definitions := make([]Applied, len(file.parsed.Definitions)), make([]*pb.Definition, len(file.parsed.Definitions))
 	shipments := map[[2]string]*Shipment{}
 	for i, def := range file.parsed.Definitions {
-		definitions[i] = proto.CloneOf(def.Definition)
-		definitions[i].Program.Keyspace = cmp.Or(def.GetProgram().GetKeyspace(), c.keyspace)
+		keyspace := cmp.Or(def.GetProgram().GetKeyspace(), c.keyspace)
 		var err error
-		if dir := file.shipDir(def); def.Ship != "" {
-			key := [2]string{definitions[i].GetProgram().GetKeyspace(), dir}
+		if definitions[i], err = c.withItems(ctx, keyspace, def); err != nil {
+			return nil, file.parsed.Errorf(def, "each", "each: %w", err)
+		}
+		definitions[i].Program.Keyspace = keyspace
+		if dir := file.path(def.Ship); def.Ship != "" {
+			key := [2]string{keyspace, dir}
 			if shipments[key] == nil {
-				if shipments[key], err = c.ship(ctx, key[0], dir, opts.DryRun); err != nil {
+				if shipments[key], err = c.ship(ctx, keyspace, dir, opts.Ship, opts.DryRun); err != nil {
 					return nil, file.parsed.Errorf(def, "ship", "cannot ship %s: %w", dir, err)
 				}
 			}

@@ -67,7 +67,7 @@ func (c *Client) Members(ctx context.Context) ([]*pb.MemberView, error) {
 
 // WorkOptions says which work to list.
 type WorkOptions struct {
-	// All includes every keyspace that the user may see.
+	// All includes tasks that have ended, and every keyspace that the user may see.
 	All bool
 }
 

@@ -1,23 +1,44 @@
 package client
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"io/fs"
+	"maps"
 	"os"
-	"path"
+	"slices"
+	"strings"
+	"sync/atomic"
+	"time"
 
 	"github.com/sublet/sublet/internal/blob"
 	"github.com/sublet/sublet/internal/blob/remote"
 	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/ignore"
+	"github.com/sublet/sublet/internal/spec"
 	"github.com/sublet/sublet/internal/units"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
-// maxShipBytes stops a slip such as `ship: /home` before anything is read.
-const maxShipBytes = 16 * units.GiB
+const (
+	// DefaultShipLimit stops a slip, such as a data set beside the code, before anything is read.
+	DefaultShipLimit = 2 * units.GiB
+	// bytesPerName counts against the limit for every name, so that a great many small files are caught too.
+	bytesPerName  = 16 * units.KiB
+	progressEvery = 100 * time.Millisecond
+)
+
+// ShipOptions tunes shipping.
+type ShipOptions struct {
+	// Limit is the size past which a directory is refused. Zero is DefaultShipLimit.
+	Limit uint64
+	// Progress is called now and then, from another goroutine, while files are read and then while they are sent.
+	Progress func(sending bool, done, total uint64)
+}
 
 // Shipment is a directory in the fleet's store.
 type Shipment struct {
@@ -26,66 +47,170 @@ type Shipment struct {
 	Files            int
 	// SentBytes leaves out what the store already had.
 	Bytes, SentBytes uint64
-	// Skipped lists what was left out: .git, and the fleet's own home.
+	// Skipped lists what was left out: what .gitignore and .subletignore name, .git, sublet-out and the fleet's own home.
 	Skipped []string
+
+	listing *pb.Manifest
 }
 
-// Ship stores a directory in the keyspace. The store keeps it for half an hour, and from then on for as long as a program uses it.
-func (c *Client) Ship(ctx context.Context, dir string) (*Shipment, error) {
-	return c.ship(ctx, c.keyspace, dir, false)
+// Ship stores a directory in the keyspace. The store keeps it for half an hour, and from then on for as long as some work uses it.
+func (c *Client) Ship(ctx context.Context, dir string, opts ShipOptions) (*Shipment, error) {
+	return c.ship(ctx, c.keyspace, dir, opts, false)
 }
 
-func (c *Client) ship(ctx context.Context, keyspace, dir string, dryRun bool) (*Shipment, error) {
+func (c *Client) ship(ctx context.Context, keyspace, dir string, opts ShipOptions, dryRun bool) (*Shipment, error) {
 	shipment, tree := &Shipment{}, blob.NewTree(dir)
-	manifest, err := c.scan(ctx, tree, dir, shipment)
+	var found, sent, toSend atomic.Uint64
+	defer opts.report(func() (bool, uint64, uint64) {
+		if toSend.Load() > 0 {
+			return true, sent.Load(), toSend.Load()
+		}
+		return false, min(tree.Progress(), found.Load()), found.Load()
+	})()
+	err := c.scan(ctx, tree, dir, cmp.Or(opts.Limit, DefaultShipLimit), shipment, &found)
 	if err != nil {
 		return nil, err
 	}
-	if shipment.Digest, err = blob.Digest(manifest); err != nil || dryRun {
+	if shipment.Digest, err = blob.Digest(shipment.listing); err != nil || dryRun {
 		return shipment, err
 	}
-	store := remote.Client{Conn: c.conn, Caller: c.caller, Holder: fleet.Store, Keyspace: keyspace, Patience: c.patience(absentFor)}
-	// A store that answers at all is then given time to write.
-	if _, err = store.Missing(ctx, []*pb.Chunk{{}}); err == nil {
-		store.Patience = 3 * slowFor
-		shipment.Manifest, shipment.SentBytes, err = store.Store(ctx, manifest, tree.Read)
-	}
-	if bus.Transient(err) {
-		err = c.explain(ctx, "metrics", err)
-	}
+	shipment.Manifest, err = c.store(ctx, keyspace, shipment.listing, func(hash blob.Hash) []byte {
+		data := tree.Read(hash)
+		sent.Add(uint64(len(data)))
+		return data
+	}, toSend.Store)
+	shipment.SentBytes = sent.Load()
 	return shipment, err
 }
 
-func (c *Client) scan(ctx context.Context, tree *blob.Tree, dir string, shipment *Shipment) (*pb.Manifest, error) {
+func (o ShipOptions) report(state func() (sending bool, done, total uint64)) (stop func()) {
+	if o.Progress == nil {
+		return func() {}
+	}
+	ctx, cancel := context.WithCancel(context.Background())
+	stopped := make(chan struct{})
+	go func() {
+		defer close(stopped)
+		for bus.Pause(ctx, progressEvery) {
+			o.Progress(state())
+		}
+	}()
+	return func() { cancel(); <-stopped }
+}
+
+func (c *Client) holder(name, keyspace, grant string) remote.Client {
+	return remote.Client{Conn: c.conn, Caller: c.caller, Holder: name, Keyspace: keyspace, Grant: grant, Patience: c.patience(slowFor)}
+}
+
+// store uploads what the store lacks of a manifest, and tells begin how much that is.
+func (c *Client) store(ctx context.Context, keyspace string, manifest *pb.Manifest, read blob.Reader, begin func(bytes uint64)) (string, error) {
+	encoded, err := blob.Encode(manifest)
+	if err != nil {
+		return "", err
+	}
+	store := c.holder(fleet.Store, keyspace, "")
+	// A store that answers at all is then given time to write.
+	store.Patience = c.patience(absentFor)
+	missing, err := store.Missing(ctx, append(blob.Chunks(manifest), encoded.Chunks...))
+	if err == nil && len(missing) > 0 {
+		begin(blob.Size(missing))
+		store.Patience = 3 * slowFor
+		_, _, err = store.Store(ctx, manifest, read)
+	}
+	if bus.Transient(err) {
+		err = c.explain(ctx, fleet.Metrics, err)
+	}
+	return encoded.ID, err
+}
+
+func (c *Client) scan(ctx context.Context, tree *blob.Tree, dir string, limit uint64, shipment *Shipment, found *atomic.Uint64) error {
 	home, err := os.Stat(string(c.home))
 	if err != nil {
-		return nil, err
+		return err
 	}
 	if top, err := os.Stat(dir); err == nil && os.SameFile(top, home) {
-		return nil, errors.New("it is the fleet's own home, which holds its keys; keep the program in a directory of its own")
+		return errors.New("it is the fleet's own home, which holds its keys; keep the work in a directory of its own")
 	}
-	ctx, tooLarge := context.WithCancelCause(ctx)
-	defer tooLarge(nil)
-	var total int64
+	ctx, refuse := context.WithCancelCause(ctx)
+	defer refuse(nil)
+	rules, weights, total := ignore.New(dir), map[string]uint64{}, uint64(0)
 	scanned, err := tree.Scan(ctx, blob.ScanOptions{Skip: func(name string, info fs.FileInfo) bool {
-		if path.Base(name) == ".git" || os.SameFile(info, home) {
+		if rules.Skip(name, info.IsDir()) || os.SameFile(info, home) {
+			if info.IsDir() {
+				name += "/"
+			}
 			shipment.Skipped = append(shipment.Skipped, name)
 			return true
 		}
+		weight := uint64(bytesPerName)
 		if info.Mode().IsRegular() {
-			shipment.Files++
-			if total += blob.DiskBytes(info); total > maxShipBytes {
-				tooLarge(fmt.Errorf("it holds more than %s; ship only the code, and keep data where the members can read it", units.Size(maxShipBytes)))
-			}
+			size := uint64(min(blob.DiskBytes(info), info.Size()))
+			shipment.Files, weight = shipment.Files+1, max(weight, size)
+			found.Add(size)
+		}
+		top, _, _ := strings.Cut(name, "/")
+		if weights[top], total = weights[top]+weight, total+weight; total > limit && ctx.Err() == nil {
+			refuse(tooLarge(weights, limit))
 		}
 		return false
 	}})
 	if ctx.Err() != nil {
-		return nil, context.Cause(ctx)
+		return context.Cause(ctx)
 	}
+	if errors.Is(err, fs.ErrPermission) {
+		return fmt.Errorf("%w; list it in .subletignore", err)
+	}
+	if err = cmp.Or(err, rules.Err()); err != nil {
+		return err
+	}
+	shipment.listing, shipment.Bytes = scanned.Manifest, blob.Bytes(scanned.Manifest)
+	return nil
+}
+
+func tooLarge(weights map[string]uint64, limit uint64) error {
+	largest := slices.MaxFunc(slices.Sorted(maps.Keys(weights)), func(a, b string) int { return cmp.Compare(weights[a], weights[b]) })
+	return fmt.Errorf("it holds more than %s or %d names, above all in %s; list data in .subletignore and keep it where the members can read it, or raise --ship-limit",
+		units.Size(limit), limit/bytesPerName, largest)
+}
+
+// ReadItems reads a file with a line for each subtask of a step.
+func ReadItems(path string) (string, error) {
+	f, err := os.Open(path)
+	if err != nil {
+		return "", err
+	}
+	defer f.Close()
+	data, err := io.ReadAll(io.LimitReader(f, fleet.MaxItemsBytes+1))
+	if err != nil {
+		return "", err
+	}
+	text := string(data)
+	if len(data) <= fleet.MaxItemsBytes {
+		text, err = spec.Text(data)
+	}
+	if err == nil {
+		_, err = fleet.ParseItems([]byte(text))
+	}
+	if err != nil {
+		return "", fmt.Errorf("%s: %w", path, err)
+	}
+	return text, nil
+}
+
+// StoreItems stores a list for a step's Each. Every line that is not blank becomes a subtask.
+func (c *Client) StoreItems(ctx context.Context, text string) (*pb.Items, error) {
+	return c.storeItems(ctx, c.keyspace, text)
+}
+
+func (c *Client) storeItems(ctx context.Context, keyspace, text string) (*pb.Items, error) {
+	lines, err := fleet.ParseItems([]byte(text))
+	if err != nil || len(lines) == 0 {
+		return &pb.Items{}, err
+	}
+	manifest, read, err := blob.Wrap([]byte(text))
 	if err != nil {
 		return nil, err
 	}
-	shipment.Bytes = blob.Bytes(scanned.Manifest)
-	return scanned.Manifest, nil
+	id, err := c.store(ctx, keyspace, manifest, read, func(uint64) {})
+	return &pb.Items{Manifest: id, Count: uint32(len(lines))}, err
 }

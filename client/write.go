@@ -15,7 +15,7 @@ func (c *Client) write(ctx context.Context, verb string, req proto.Message) (*pb
 	return call(ctx, c, verb, req, &pb.WriteReply{})
 }
 
-// Delete has programs stopped and their directories removed. It returns once that is decided.
+// Delete has programs and tasks stopped, and their directories and outputs removed. It returns once that is decided.
 func (c *Client) Delete(ctx context.Context, names ...string) (*pb.WriteReply, error) {
 	return c.write(ctx, bus.Delete, &pb.DeleteRequest{Key: newKey(), Keyspace: c.keyspace, Names: names})
 }

@@ -41,7 +41,7 @@ func TestRollBackWhileNewCodeIsStillBeingFetched(t *testing.T) {
 	services := f.Apart()
 	ship := func(version string) *pb.Definition {
 		f.Write("code/run.sh", "#!/bin/sh\necho "+version+" >> "+f.Path("ran")+"; exec sleep 600\n")
-		shipment, err := f.Client().Ship(t.Context(), f.Path("code"))
+		shipment, err := f.Client().Ship(t.Context(), f.Path("code"), client.ShipOptions{})
 		f.Must(err)
 		return &pb.Definition{Program: &pb.Program{Name: "app"}, Spec: &pb.Spec{Command: []string{"./run.sh"}, Ship: shipment.Manifest}}
 	}

@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"cmp"
 	"context"
 	"strings"
 
@@ -15,9 +16,11 @@ func applyCommand() *cobra.Command {
 	var paths []string
 	var opts client.ApplyOptions
 	var file *client.File
-	cmd := workCommand("apply -f FILE", "Create or change programs from a YAML or JSON file", func(ctx context.Context, s *session) error {
+	cmd := workCommand("apply -f FILE", "Create or change programs, or submit tasks, from a YAML or JSON file", func(ctx context.Context, s *session) error {
+		bar := s.progressBar()
+		opts.Ship.Progress = bar.shipping
 		applied, err := s.ApplyFile(ctx, file, opts)
-		if err != nil {
+		if bar.clear(); err != nil {
 			return err
 		}
 		reply := &pb.WriteReply{Effects: mapped(applied, func(a client.Applied) *pb.Effect { return a.Effect })}
@@ -30,25 +33,34 @@ func applyCommand() *cobra.Command {
 				if opts.DryRun {
 					result = "would be " + result
 				}
-				out.line("%s %s (%s)", a.GetName(), result, describeNeeds(a.Definition.GetSpec().GetNeeds())+describeShipment(a.Shipment, opts.DryRun))
+				what := describeNeeds(a.Definition.GetSpec().GetNeeds())
+				if a.Shipment != nil {
+					what += "; " + describeShipment(a.Shipment, opts.DryRun)
+				}
+				out.line("%s %s (%s)", a.GetName(), result, what)
 			}
 		})
+		var submitted []string
 		for _, a := range applied {
 			if a.GetNote() != "" {
 				s.remark("warning: %s: %s", a.GetName(), a.GetNote())
 			}
+			if def := a.Definition; def.GetTask() != nil && !opts.DryRun && len(def.GetSpec().GetSetup()) == 0 && def.GetProgram().GetKeyspace() == s.Keyspace() {
+				submitted = append(submitted, a.GetName())
+			}
 		}
-		return err
+		return cmp.Or(err, s.confirmStart(ctx, submitted...))
 	})
 	cmd.Example = "  sublet apply -f examples/redis.yaml"
 	cmd.Flags().StringArrayVarP(&paths, "file", "f", nil, "the `FILE` to apply, or - for standard input")
 	cmd.Flags().BoolVar(&opts.DryRun, "dry-run", false, "say what would change, and change nothing")
+	shipLimitFlag(cmd.Flags(), &opts.Ship.Limit)
 	cmd.Args = func(_ *cobra.Command, args []string) error {
 		switch {
 		case len(args) > 0:
 			return Usage("name the file with -f, as in `sublet apply -f %s`", quoted(args[0]))
 		case len(paths) != 1:
-			return Usage("apply takes one -f FILE; a file may hold several programs, with --- between them")
+			return Usage("apply takes one -f FILE; a file may hold several definitions, with --- between them")
 		}
 		return nil
 	}
@@ -80,22 +92,19 @@ func describeNeeds(needs *pb.Needs) string {
 }
 
 func describeShipment(s *client.Shipment, dryRun bool) string {
-	if s == nil {
-		return ""
-	}
-	text := "; ships " + units.Count(s.Files, "file") + " of " + units.Size(s.Bytes)
+	text := "ships " + units.Count(s.Files, "file") + " of " + units.Size(s.Bytes)
 	if !dryRun {
 		text += ", " + units.Size(s.SentBytes) + " sent"
 	}
 	if len(s.Skipped) > 0 {
-		text += ", without " + strings.Join(s.Skipped[:min(len(s.Skipped), 3)], ", ")
+		text += ", without " + some(s.Skipped)
 	}
 	return text
 }
 
 func deleteCommand() *cobra.Command {
 	var detach bool
-	cmd := workCommand("delete NAME…", "Stop programs and remove their directories", func(ctx context.Context, s *session) error {
+	cmd := workCommand("delete NAME…", "Stop programs or tasks, and remove their directories, outputs and history", func(ctx context.Context, s *session) error {
 		reply, err := s.Delete(ctx, s.args...)
 		for _, effect := range reply.GetEffects() {
 			if detach {

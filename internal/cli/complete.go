@@ -2,6 +2,7 @@ package cli
 
 import (
 	"context"
+	"slices"
 	"strings"
 	"time"
 
@@ -9,6 +10,7 @@ import (
 
 	"github.com/sublet/sublet/client"
 	"github.com/sublet/sublet/internal/fleet"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
 const completeWithin = time.Second
@@ -28,7 +30,8 @@ func complete(cmd *cobra.Command, args []string, _ string) ([]string, cobra.Shel
 	defer cancel()
 	switch strings.Trim(words[min(len(args), len(words)-1)], "[]…") {
 	case "NAME":
-		work, _ := c.Work(ctx, client.WorkOptions{})
+		work, _ := c.Work(ctx, client.WorkOptions{All: true})
+		work = slices.DeleteFunc(work, func(w *pb.WorkView) bool { return w.GetKeyspace() != c.Keyspace() })
 		return mapped(work, getName), cobra.ShellCompDirectiveNoFileComp
 	case "MEMBER":
 		members, _ := c.Members(ctx)

@@ -35,7 +35,7 @@ func doctorCommand(release string) *cobra.Command {
 				failed++
 			}
 		}
-		err = printer{cmd.OutOrStdout(), cmd.ErrOrStderr(), asJSON}.result(jsonList(checkup.GetFindings()), func(out *page) { out.table("", rows...) })
+		err = printer{stdout: cmd.OutOrStdout(), stderr: cmd.ErrOrStderr(), json: asJSON}.result(jsonList(checkup.GetFindings()), func(out *page) { out.table("", rows...) })
 		if err == nil && failed > 0 {
 			return fmt.Errorf("%s failed", units.Count(failed, "check"))
 		}

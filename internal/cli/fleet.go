@@ -30,7 +30,7 @@ func statusCommand() *cobra.Command {
 				[]string{"leader", fmt.Sprintf("%s, in epoch %d at version %d", st.GetLeader(), st.GetEpoch(), st.GetVersion())},
 				[]string{"members", fmt.Sprintf("%d of %d up, %d busy", st.GetMembersUp(), st.GetMembers(), st.GetMembersBusy())},
 				[]string{"work", fmt.Sprintf("%s, %d of %s running",
-					units.Count(st.GetPrograms(), "program"), st.GetPlacementsRunning(), units.Count(st.GetPlacements(), "placement"))},
+					units.Count(st.GetPrograms(), "program")+", "+units.Count(st.GetTasks(), "task"), st.GetPlacementsRunning(), units.Count(st.GetPlacements(), "placement"))},
 				[]string{"moves", moves},
 			)
 		})
@@ -62,11 +62,12 @@ func memberRow(m *pb.MemberView) []string {
 	if m.GetBusy() {
 		state += ",busy"
 	}
-	if m.GetRemoved() {
+	switch {
+	case m.GetRemoved():
 		state += ",revoked"
-	} else if m.GetDraining() {
+	case m.GetDraining():
 		state += ",drained"
-	} else if m.GetCordoned() {
+	case m.GetCordoned():
 		state += ",cordoned"
 	}
 	var owner, guests, disk string

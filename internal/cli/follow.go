@@ -5,12 +5,14 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/spf13/cobra"
 
 	"github.com/sublet/sublet/client"
 	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/suggest"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
@@ -73,35 +75,55 @@ func eventsCommand() *cobra.Command {
 
 func logsCommand() *cobra.Command {
 	var opts client.LogOptions
-	cmd := workCommand("logs NAME", "Print a program's output, across restarts and moves", func(ctx context.Context, s *session) error {
-		name, _, oneReplica := strings.Cut(s.args[0], "/")
+	var step string
+	cmd := workCommand("logs NAME", "Print the output of a program or task, across restarts and moves", func(ctx context.Context, s *session) error {
+		name, _, oneIndex := strings.Cut(s.args[0], "/")
 		work, err := s.Show(ctx, s.args[0])
 		if err != nil {
 			return err
 		}
+		steps := append([]string{name}, mapped(work.GetRecipe().GetSteps(), getName)...)
+		if step != "" && !slices.Contains(steps[1:], step) {
+			return fmt.Errorf("%s has no step %.80q; %s", name, step, suggest.Hint(step, "steps", steps[1:]))
+		}
 		out, lines := &stream{printer: s.printer, follow: opts.Follow}, labeller{}
-		label := !oneReplica && (work.GetProgram().GetReplicas() > 1 || work.GetProgram().GetEverywhere())
+		several := work.GetProgram().GetReplicas() > 1 || work.GetProgram().GetEverywhere() || work.GetTask() != nil && !work.GetSummary().GetSingle()
 		return out.end(s.Logs(ctx, s.args[0], opts, func(p *pb.LogPiece) error {
-			if s.json {
-				return out.add(object{
-					{"index", p.GetIndex()}, {"attempt", p.GetAttempt()}, {"member", p.GetMember()}, {"stream", fleet.Word(p.GetStream())},
-					{"at", p.GetAt()}, {"text", string(p.GetData())},
-				})
+			own, label := steps[min(int(p.GetStep()), len(steps)-1)], name
+			if len(steps) > 2 {
+				label = own
 			}
-			w, data := s.stderr, p.GetData()
-			if p.GetStream() == pb.LogStream_LOG_STREAM_STDOUT {
-				w = s.stdout
+			switch {
+			case step != "" && own != step:
+				return nil
+			case s.json:
+				return out.add(pieceJSON(p))
+			case several && !oneIndex:
+				return s.writePiece(p, lines.label(fmt.Sprintf("%s/%d| ", label, p.GetIndex()), p))
 			}
-			if label {
-				data = lines.label(fmt.Sprintf("%s/%d| ", name, p.GetIndex()), p)
-			}
-			_, err := w.Write(data)
-			return err
+			return s.writePiece(p, p.GetData())
 		}))
 	})
-	cmd.Long = cmd.Short + ".\n\nThe guest's stdout and stderr stay apart. With several replicas each line says which wrote it; NAME/INDEX gives one, unmarked."
-	cmd.Flags().BoolVarP(&opts.Follow, "follow", "f", false, "keep printing new output; with --json, one piece a line")
+	cmd.Long = cmd.Short + ".\n\nThe guest's stdout and stderr stay apart. With several replicas or subtasks each line says which wrote it; NAME/INDEX gives one, unmarked."
+	cmd.Flags().BoolVarP(&opts.Follow, "follow", "f", false, "keep printing new output, until a task ends; with --json, one piece a line")
+	cmd.Flags().StringVar(&step, "step", "", "print only this `STEP` of a task")
 	return cmd
+}
+
+func pieceJSON(p *pb.LogPiece) object {
+	return object{
+		{"index", p.GetIndex()}, {"attempt", p.GetAttempt()}, {"member", p.GetMember()}, {"stream", fleet.Word(p.GetStream())},
+		{"at", p.GetAt()}, {"text", string(p.GetData())}, {"step", p.GetStep()},
+	}
+}
+
+func (p printer) writePiece(piece *pb.LogPiece, data []byte) error {
+	w := p.stderr
+	if piece.GetStream() == pb.LogStream_LOG_STREAM_STDOUT {
+		w = p.stdout
+	}
+	_, err := w.Write(data)
+	return err
 }
 
 // labeller remembers, for stdout and for stderr, whose line is unfinished.

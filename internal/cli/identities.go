@@ -103,7 +103,7 @@ func loginCommand() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		p := printer{cmd.OutOrStdout(), cmd.ErrOrStderr(), *asJSON}
+		p := printer{stdout: cmd.OutOrStdout(), stderr: cmd.ErrOrStderr(), json: *asJSON}
 		if identity == nil {
 			p.remark("you have already logged in here with this token")
 			return nil

@@ -18,7 +18,7 @@ import (
 // printer sends results to stdout, and everything else to stderr.
 type printer struct {
 	stdout, stderr io.Writer
-	json           bool
+	json, quiet    bool
 }
 
 // plain keeps text that users or guests wrote from driving the terminal or breaking a table.
@@ -67,6 +67,13 @@ func (p printer) result(value any, text func(*page)) error {
 // remark tells the user something that is no part of the result.
 func (p printer) remark(format string, args ...any) {
 	_, _ = fmt.Fprintln(p.stderr, plain(fmt.Sprintf(format, args...))) // There is nowhere else to say it.
+}
+
+// tell is a remark beside a command's own stderr, and so is marked as ours.
+func (p printer) tell(format string, args ...any) {
+	if !p.quiet {
+		p.remark("sublet: "+format, args...)
+	}
 }
 
 func (p printer) effects(reply *pb.WriteReply, err error) error {

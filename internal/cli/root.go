@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -44,7 +45,10 @@ func NewRoot(release string, more ...*cobra.Command) *cobra.Command {
 		&cobra.Group{ID: Joining, Title: "Joining:"}, &cobra.Group{ID: Operators, Title: "Operators:"})
 	root.AddCommand(more...)
 	for group, commands := range map[string][]*cobra.Command{
-		Work:    {applyCommand(), psCommand(), showCommand(), whyCommand(), logsCommand(), deleteCommand(), secretCommand()},
+		Work: slices.Concat(
+			[]*cobra.Command{runCommand(), applyCommand(), psCommand(), showCommand(), whyCommand(), logsCommand(), waitCommand(), getCommand()},
+			taskCommands(), []*cobra.Command{deleteCommand(), secretCommand()},
+		),
 		Joining: {loginCommand(), inviteCommand(), revokeCommand(), usersCommand()},
 		Operators: {
 			statusCommand(), membersCommand(), movesCommand(), eventsCommand(), schedCommand(), traceCommand(),
@@ -110,9 +114,9 @@ func flagError(cmd *cobra.Command, err error) error {
 // Execute runs a command line and returns its exit code.
 func Execute(ctx context.Context, root *cobra.Command) int {
 	err := root.ExecuteContext(ctx)
-	switch {
-	case err == nil:
-		return 0
+	switch code, isCode := errors.AsType[exitCode](err); {
+	case err == nil || isCode:
+		return int(code)
 	case ctx.Err() != nil && errors.Is(err, context.Canceled):
 		return exitInterrupted
 	}
@@ -160,7 +164,7 @@ func command(use, short string, run func(context.Context, *session) error) *cobr
 			return err
 		}
 		defer c.Close()
-		return run(cmd.Context(), &session{c, printer{cmd.OutOrStdout(), cmd.ErrOrStderr(), *asJSON}, args})
+		return run(cmd.Context(), &session{c, printer{stdout: cmd.OutOrStdout(), stderr: cmd.ErrOrStderr(), json: *asJSON}, args})
 	}
 	cmd.ValidArgsFunction = complete
 	return cmd

@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"maps"
@@ -25,14 +26,20 @@ func psCommand() *cobra.Command {
 			return err
 		}
 		if len(work) == 0 && !s.json {
-			s.remark("nothing is running; start a program with `sublet apply -f FILE`")
+			s.remark("nothing is running; start something with `sublet run -- COMMAND`, or see what has ended with --all")
 			return nil
 		}
 		return s.result(jsonList(work), func(out *page) {
-			rows := heading("KEYSPACE|NAME|KIND|STATE|RUNNING|WHERE")
+			rows := heading("KEYSPACE|NAME|KIND|STATE|RUNNING|WHERE|PROGRESS")
 			for _, w := range work {
 				running, where := whereabouts(w.GetPlacements())
-				rows = append(rows, []string{w.GetKeyspace(), w.GetName(), w.GetKind(), w.GetState(), running, where})
+				if s := w.GetSummary(); s != nil {
+					running = fmt.Sprintf("%d/%d", s.GetRunning(), s.GetTotal())
+				}
+				rows = append(rows, []string{w.GetKeyspace(), w.GetName(), w.GetKind(), cmp.Or(w.GetSummary().GetWords(), w.GetState()), running, where, progress(w.GetSummary())})
+			}
+			if !slices.ContainsFunc(rows[1:], func(row []string) bool { return row[len(row)-1] != "" }) {
+				rows = mapped(rows, func(row []string) []string { return row[:len(row)-1] })
 			}
 			if !opts.All {
 				rows = mapped(rows, func(row []string) []string { return row[1:] })
@@ -40,7 +47,7 @@ func psCommand() *cobra.Command {
 			out.table("", rows...)
 		})
 	})
-	cmd.Flags().BoolVarP(&opts.All, "all", "a", false, "include every keyspace that you may see")
+	cmd.Flags().BoolVarP(&opts.All, "all", "a", false, "include tasks that have ended, and every keyspace that you may see")
 	return cmd
 }
 
@@ -58,7 +65,7 @@ func whereabouts(placements []*pb.PlacementView) (running, where string) {
 		if p.GetMove() != "" {
 			place += " (moving)"
 		}
-		if place != "" {
+		if place != "" && !slices.Contains(places, place) {
 			places = append(places, place)
 		}
 	}
@@ -69,25 +76,33 @@ func whereabouts(placements []*pb.PlacementView) (running, where string) {
 }
 
 func showCommand() *cobra.Command {
-	return workCommand("show NAME", "Describe a program and its replicas", func(ctx context.Context, s *session) error {
+	return workCommand("show NAME", "Describe a program or task, and its placements", func(ctx context.Context, s *session) error {
 		work, err := s.Show(ctx, s.args[0])
 		if err != nil {
 			return err
 		}
 		return s.result(work, func(out *page) {
-			out.line("%s is a %s, and is %s", work.GetName(), work.GetKind(), work.GetState())
-			out.table("  ", definitionRows(work.GetProgram(), work.GetSpec())...)
-			if len(work.GetPlacements()) > 0 {
-				out.line("")
-				out.table("", placementRows(work.GetPlacements())...)
+			if work.GetTask() != nil {
+				showTask(out, work)
+			} else {
+				showProgram(out, work)
 			}
 			for _, p := range work.GetPlacements() {
 				if open := p.GetSnapshot().GetOpenFiles(); len(open) > 0 {
-					out.line("replica %d had files open for writing, so its snapshot lacks their latest content: %s", p.GetIndex(), strings.Join(open, ", "))
+					out.line("index %d had files open for writing, so its snapshot lacks their latest content: %s", p.GetIndex(), strings.Join(open, ", "))
 				}
 			}
 		})
 	})
+}
+
+func showProgram(out *page, work *pb.WorkDetail) {
+	out.line("%s is a %s, and is %s", work.GetName(), work.GetKind(), work.GetState())
+	out.table("  ", definitionRows(work.GetProgram(), work.GetSpec())...)
+	if len(work.GetPlacements()) > 0 {
+		out.line("")
+		out.table("", placementRows(work.GetPlacements())...)
+	}
 }
 
 func commandLine(args []string) string { return strings.Join(mapped(args, quoted), " ") }

@@ -146,7 +146,7 @@ func (s *State) placeSubtask(p *pb.Placement, demand sched.Demand) bool {
 	if pin == "" {
 		why = ranking.WhyBest()
 	}
-	if p.GetLastExit() != "" {
+	if p.GetLastExit() != "" && len(demand.Task.GetUnfit()) == 0 {
 		why += "; before, it " + p.GetLastExit() + ", and " + s.origin(p)
 	}
 	s.doc.Placements.Put(p)

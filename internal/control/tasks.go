@@ -18,8 +18,11 @@ const (
 // tendTask takes in what a task's subtasks report, and moves it on as far as it can go.
 func (s *State) tendTask(id string) {
 	for more := true; more && s.room(); {
+		// A state that only passes goes first, so that subtasks are judged by the one that follows it.
+		state := s.doc.Tasks.Get(id).GetState()
+		passing := (state == fleet.Resuming || state == fleet.Cancelling) && !s.doc.Tasks.Get(id).GetWork().GetDeleting()
 		for _, p := range s.doc.Replicas(id) {
-			if s.room() {
+			if s.room() && !passing {
 				s.tendSubtask(s.doc.Tasks.Get(id), p)
 			}
 		}

@@ -40,6 +40,7 @@ type member struct {
 	// exposed members cannot confine.
 	exposed, enrolled bool
 	owner             float64
+	labels            map[string]string
 	// meddle changes what it reports.
 	meddle func(*pb.Order, *pb.Report)
 }
@@ -96,7 +97,7 @@ func (w *world) step(inputs ...Input) (replies []Reply) {
 
 func (m *member) beat(name string, now time.Duration) Beat {
 	m.beats++
-	beat := &pb.Beat{Run: "r", Number: m.beats, Applied: m.assignment.GetMark(), Lease: durationpb.New(m.lease), Facts: &pb.Facts{Cores: 64, MemoryBytes: 16 << 30}}
+	beat := &pb.Beat{Run: "r", Number: m.beats, Applied: m.assignment.GetMark(), Lease: durationpb.New(m.lease), Facts: &pb.Facts{Cores: 64, MemoryBytes: 16 << 30, Labels: m.labels}}
 	beat.Facts.Owner, beat.Facts.Confinement, beat.Facts.Enrolled = fleet.Admin, &pb.Confinement{Uids: !m.exposed}, m.enrolled
 	for _, order := range m.assignment.GetOrders() {
 		r := &pb.Report{Directory: order.GetDirectory().GetName(), Attempt: order.GetAttempt(), Goal: order.GetGoal(), Phase: pb.Phase_PHASE_WARM}

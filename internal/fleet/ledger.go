@@ -4,7 +4,7 @@ import pb "github.com/sublet/sublet/proto/sublet/v1"
 
 // Bookings is what some placements have been promised.
 type Bookings struct {
-	// Placements leaves out subtasks that are Resting.
+	// Placements leaves out those that are Resting: stopped, and with no right to start again.
 	Placements, Resting int
 	CPUMillis           uint32
 	MemoryBytes         uint64
@@ -28,7 +28,7 @@ func (b Bookings) Minus(o Bookings) Bookings {
 
 // Holds is what a placement that is in no move books.
 func (d *Document) Holds(p *pb.Placement) Bookings {
-	if Resting(p) {
+	if p.GetState() == pb.PlacementState_PLACEMENT_STATE_STOPPED && p.GetHalt() != pb.Halt_HALT_FORCED_OFF {
 		return Bookings{Resting: 1, DiskBytes: d.Spec(p).GetNeeds().GetDiskBytes()}
 	}
 	return Book(d.Spec(p).GetNeeds())

@@ -39,11 +39,12 @@ type File struct {
 	Definitions []*Definition
 }
 
-// Definition is one program as written.
+// Definition is one program or task as written.
 type Definition struct {
 	*pb.Definition
 	// Ship is the directory to ship, relative to the file, or "".
 	Ship string
+	Each []Each
 	// lines has each key's line, by its path; "" has the document's.
 	lines map[string]int
 }
@@ -72,7 +73,7 @@ func Parse(name string, data []byte) (*File, error) {
 	file, r := &File{Name: name}, &reader{file: name}
 	for _, node := range r.documents(text) {
 		before := len(r.problems)
-		def := r.program(node)
+		def := r.definition(node)
 		if file.Definitions = append(file.Definitions, def); len(r.problems) > before {
 			continue
 		}
@@ -90,18 +91,22 @@ func Parse(name string, data []byte) (*File, error) {
 	case len(r.problems) > 0:
 		return nil, errors.Join(r.problems[:min(len(r.problems), maxProblems)]...)
 	case len(file.Definitions) == 0:
-		return nil, fmt.Errorf("%s defines nothing; a program needs at least kind, name and command", name)
+		return nil, fmt.Errorf("%s defines nothing; a definition needs at least kind, name and command", name)
 	case len(file.Definitions) > fleet.MaxDefinitions:
-		return nil, fmt.Errorf("%s defines %d programs, and the limit is %d; split it", name, len(file.Definitions), fleet.MaxDefinitions)
+		return nil, fmt.Errorf("%s defines %d things, and the limit is %d; split it", name, len(file.Definitions), fleet.MaxDefinitions)
 	}
 	return file, nil
 }
 
-// decode gives UTF-8 with plain line ends, from whatever an editor saved.
 func decode(data []byte) (string, error) {
 	if len(data) > MaxFileBytes {
 		return "", fmt.Errorf("it is over %s, which is too large for a definition; check that it is the right file", units.Size(MaxFileBytes))
 	}
+	return Text(data)
+}
+
+// Text gives UTF-8 with plain line ends, from whatever an editor saved.
+func Text(data []byte) (string, error) {
 	data, _, err := transform.Bytes(unicode.BOMOverride(encoding.Nop.NewDecoder()), data)
 	if err != nil || !utf8.Valid(data) || bytes.IndexByte(data, 0) >= 0 {
 		return "", errors.New("it is not UTF-8 text; save it as UTF-8")

@@ -47,9 +47,15 @@ type shipment struct {
 	cursor    keeper.Cursor
 	confirmed uint64
 	directory string
+	// awaited are the offsets of the pieces that have been published since stored, which they follow in order.
+	awaited []uint64
 	// id is the run's name in headers, and stored the end of its last piece that the stream has told of.
 	id     string
 	stored uint64
+}
+
+func (sh *shipment) rewind() {
+	sh.cursor, sh.stored, sh.awaited = keeper.Cursor{Offset: sh.confirmed}, sh.confirmed, nil
 }
 
 func newShipper(a *agent) *shipper {
@@ -162,9 +168,10 @@ func (s *shipper) publish(run *pb.Run, sh *shipment) {
 			bus.LogStepHeader: {fmt.Sprint(launch.GetStep())}, bus.LogRunHeader: {sh.id}, bus.LogOffsetHeader: {fmt.Sprint(piece.Offset)},
 		}})
 		if err != nil {
-			sh.cursor = keeper.Cursor{Offset: sh.confirmed}
+			sh.rewind()
 			return
 		}
+		sh.awaited = append(sh.awaited, piece.Offset)
 	}
 }
 
@@ -174,8 +181,8 @@ func (s *shipper) noteStored(msg *nats.Msg) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for _, sh := range s.progress {
-		if sh.id == msg.Header.Get(bus.LogRunHeader) {
-			sh.stored = max(sh.stored, offset+size)
+		if sh.id == msg.Header.Get(bus.LogRunHeader) && len(sh.awaited) > 0 && sh.awaited[0] == offset {
+			sh.stored, sh.awaited = max(sh.stored, offset+size), sh.awaited[1:]
 		}
 	}
 	s.heard.Raise()
@@ -214,7 +221,7 @@ func (s *shipper) round() bool {
 			keeper.RecordSent(keeper.RunDir(s.agent.keeper.Dir, key), offset)
 			confirmed = append(confirmed, sh.directory)
 		} else {
-			sh.cursor, sh.stored = keeper.Cursor{Offset: sh.confirmed}, sh.confirmed
+			sh.rewind()
 		}
 	}
 	s.mu.Unlock()

@@ -18,6 +18,7 @@ func follow(order *pb.Order, f Facts) (actions []Action, end Facts) {
 		FinishOverlay: func() { f.Laying, f.Filled, f.Whole = false, true, true },
 		Setup:         func() { f.SetUp, f.SettingUp, f.Copied = true, false, false },
 		Start:         func() { f.Started, f.Alive = true, true }, Snapshot: func() { f.SnapshotDue = false },
+		Collect: func() { f.Collected = true }, Expire: func() { f.Overdue = false },
 		Remove: func() { f.Released, f.Expired = false, false },
 	}
 	for action := Next(order, f); action != Wait && len(actions) < 20; action = Next(order, f) {
@@ -46,8 +47,12 @@ func TestCourses(t *testing.T) {
 			&pb.Order{Goal: pb.Goal_GOAL_RUN}, Facts{Alive: true, Leftovers: true, Filled: true, Whole: true},
 			[]Action{Stop, Overlay, FinishOverlay, Setup, Start, Prove}, pb.Phase_PHASE_ALIVE,
 		},
-		"replaced while away": {nil, running, []Action{Stop}, pb.Phase_PHASE_ENDED},
-		"released":            {nil, Facts{Alive: true, Released: true}, []Action{Stop, Remove}, pb.Phase_PHASE_PREPARING},
+		"a subtask's start":     {&pb.Order{Goal: pb.Goal_GOAL_RUN}, Facts{Subtask: true, ShipCurrent: true}, []Action{Setup, Fill, Start, Prove, Persist}, pb.Phase_PHASE_ALIVE},
+		"a brief subtask's end": {&pb.Order{Goal: pb.Goal_GOAL_RUN}, Facts{Subtask: true, Started: true, Filled: true, Finished: true}, []Action{Collect}, pb.Phase_PHASE_ENDED},
+		"a cancel":              {&pb.Order{Goal: pb.Goal_GOAL_STOP, Collect: true}, Facts{Subtask: true, Alive: true, Filled: true, Finished: true}, []Action{Stop, Collect}, pb.Phase_PHASE_ENDED},
+		"a pause":               {&pb.Order{Goal: pb.Goal_GOAL_STOP}, Facts{Subtask: true, Alive: true, Filled: true, SnapshotDue: true}, []Action{Stop, Persist, Snapshot}, pb.Phase_PHASE_ENDED},
+		"replaced while away":   {nil, running, []Action{Stop}, pb.Phase_PHASE_ENDED},
+		"released":              {nil, Facts{Alive: true, Released: true}, []Action{Stop, Remove}, pb.Phase_PHASE_PREPARING},
 	} {
 		if got, end := follow(c.order, c.facts); !slices.Equal(got, c.want) || Phase(c.order, end) != c.phase {
 			t.Errorf("%s: got %v and %v, want %v and %v", name, got, Phase(c.order, end), c.want, c.phase)
@@ -67,7 +72,8 @@ func TestWhateverTheFacts(t *testing.T) {
 		if len(actions) == 20 {
 			t.Fatalf("it never comes to rest: %v", actions)
 		}
-		if Phase(order, f) == pb.Phase_PHASE_ENDED && (f.Alive || len(actions) > 0) {
+		// A snapshot starts no process.
+		if actions = slices.DeleteFunc(actions, func(a Action) bool { return a == Snapshot }); Phase(order, f) == pb.Phase_PHASE_ENDED && (f.Alive || len(actions) > 0) {
 			t.Fatalf("it reports an end, and goes on with %v", actions)
 		}
 	})

@@ -1,0 +1,210 @@
+package client
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"path"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/sublet/sublet/internal/blob"
+	"github.com/sublet/sublet/internal/bus"
+	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/ignore"
+	"github.com/sublet/sublet/internal/suggest"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+)
+
+const (
+	fetchesAtOnce = 4
+	// liveTries covers a guest that rewrites a file while it is being fetched.
+	liveTries = 4
+)
+
+// Results lists how the subtasks of every step ended. In a step of more than 64, only those that failed or left files are listed.
+func (c *Client) Results(ctx context.Context, name string) (results []*pb.Result, err error) {
+	for req := (&pb.ResultsRequest{Keyspace: c.keyspace, Name: name}); ; {
+		page, err := call(ctx, c, bus.Results, req, &pb.ResultPage{})
+		if results, req.After = append(results, page.GetResults()...), page.GetNext(); err != nil || req.GetAfter() == "" {
+			return results, err
+		}
+	}
+}
+
+// Fetched is what has been written for one subtask or replica.
+type Fetched struct {
+	Index uint32
+	// Dir is where it went.
+	Dir string
+	// Files were written. Those that were already right are left out.
+	Files []string
+	Bytes uint64
+	// SetAside would have replaced something that was not shipped, or has changed since. They are in AsideDir.
+	SetAside []string
+	AsideDir string
+	// Note says if the files are not the latest.
+	Note string
+}
+
+// OutDir is where a task's files go by default.
+func OutDir(name string) string { return filepath.Join(ignore.OutDir, name) }
+
+// BringBack puts the files that a task of one subtask made or changed into the directory that it was shipped from.
+// It replaces only what is still as it was shipped. shipment is nil if nothing was.
+func (c *Client) BringBack(ctx context.Context, name, dir string, shipment *Shipment) (Fetched, error) {
+	results, err := c.Results(ctx, name)
+	if err != nil || len(results) == 0 || results[0].GetOutput() == "" {
+		return Fetched{Dir: dir}, err
+	}
+	to := blob.Delivery{Dir: dir, Aside: path.Join(ignore.OutDir, name, "0"), Base: cmp.Or(shipment, &Shipment{}).listing}
+	return c.fetchStored(ctx, results[0].GetOutput(), to, nil)
+}
+
+// GetOptions says which files to fetch.
+type GetOptions struct {
+	// Step names a task's step. The default is the last one that it has reached.
+	Step string
+}
+
+// Get writes the files of NAME or NAME/INDEX to dir/INDEX. Of a subtask those are what it has made or changed, so far if it is still running.
+// Of a replica they are its whole directory. Files of the same names are replaced, and no others are touched.
+func (c *Client) Get(ctx context.Context, name, dir string, opts GetOptions) ([]Fetched, error) {
+	work, err := c.Show(ctx, name)
+	if err != nil {
+		return nil, err
+	}
+	jobs, err := c.sources(ctx, name, work, cmp.Or(opts.Step, work.GetSummary().GetStepName()))
+	if err != nil {
+		return nil, err
+	}
+	indexes := slices.Sorted(maps.Keys(jobs))
+	fetched, errs := make([]Fetched, len(indexes)), make([]error, len(indexes))
+	var group errgroup.Group
+	group.SetLimit(fetchesAtOnce)
+	for i, index := range indexes {
+		group.Go(func() error {
+			if fetched[i], errs[i] = jobs[index](ctx, blob.Delivery{Dir: filepath.Join(dir, fmt.Sprint(index))}); errs[i] != nil {
+				errs[i] = fmt.Errorf("%s/%d: %w", work.GetName(), index, errs[i])
+			}
+			// One that fails does not keep the others from their user.
+			fetched[i].Index = index
+			return nil
+		})
+	}
+	err = cmp.Or(group.Wait(), ctx.Err(), cmp.Or(errs...))
+	return slices.DeleteFunc(fetched, func(f Fetched) bool { return f.Dir == "" }), err
+}
+
+type fetch func(context.Context, blob.Delivery) (Fetched, error)
+
+// sources says how to fetch each index. The results are read after the placements, so a subtask that ends in between is not missed.
+func (c *Client) sources(ctx context.Context, name string, work *pb.WorkDetail, step string) (map[uint32]fetch, error) {
+	jobs, summary := map[uint32]fetch{}, work.GetSummary()
+	_, only, _ := fleet.ParseReplica(name) // Show has taken it.
+	if work.GetTask() != nil {
+		var steps []string
+		for _, s := range work.GetRecipe().GetSteps() {
+			steps = append(steps, s.GetName())
+		}
+		if !slices.Contains(steps, step) {
+			return nil, fleet.Refuse(fleet.NotFound, "%s has no step %.80q; %s", work.GetName(), step, suggest.Hint(step, "steps", steps))
+		}
+		results, err := c.Results(ctx, work.GetName())
+		if err != nil {
+			return nil, err
+		}
+		for _, r := range results {
+			if r.GetStep() == step && r.GetOutput() != "" && (only == nil || *only == r.GetIndex()) {
+				jobs[r.GetIndex()] = func(ctx context.Context, to blob.Delivery) (Fetched, error) {
+					return c.fetchStored(ctx, r.GetOutput(), to, nil)
+				}
+			}
+		}
+	}
+	for _, p := range work.GetPlacements() {
+		if p.GetDirectory() != "" && (summary == nil || step == summary.GetStepName() && summary.GetStage() == fleet.WorkStage) {
+			jobs[p.GetIndex()] = func(ctx context.Context, to blob.Delivery) (Fetched, error) { return c.fetchPlaced(ctx, work, p, to) }
+		}
+	}
+	return jobs, nil
+}
+
+func (c *Client) fetchPlaced(ctx context.Context, work *pb.WorkDetail, p *pb.PlacementView, to blob.Delivery) (Fetched, error) {
+	if p.GetState() == pb.PlacementState_PLACEMENT_STATE_LOST {
+		return c.fetchSnapshot(ctx, work, p, to)
+	}
+	member := c.holder(p.GetMember(), c.keyspace, p.GetDirectory())
+	member.Patience = c.patience(absentFor)
+	var err error
+	for range liveTries {
+		var files *pb.Manifest
+		if files, err = member.Scan(ctx, false); err == nil {
+			var fetched Fetched
+			if fetched, err = deliverFiles(ctx, files, member, to); err == nil {
+				return fetched, nil
+			}
+		}
+		if !errors.Is(err, blob.ErrGone) {
+			break
+		}
+	}
+	// It may have ended or moved meanwhile.
+	name := fmt.Sprint(work.GetName(), "/", p.GetIndex())
+	now, errNow := c.Show(ctx, name)
+	if errNow == nil && (len(now.GetPlacements()) == 0 || now.GetPlacements()[0].GetDirectory() != p.GetDirectory()) {
+		jobs, err := c.sources(ctx, name, now, work.GetSummary().GetStepName())
+		if job := jobs[p.GetIndex()]; job != nil {
+			return job(ctx, to)
+		}
+		return Fetched{}, err
+	}
+	if bus.Transient(err) || Code(err) == TryLater {
+		return Fetched{}, fmt.Errorf("%w from %s, or it has not started there yet; `sublet why %s` says which", ErrUnavailable, p.GetMember(), name)
+	}
+	return Fetched{}, fmt.Errorf("%w; if it keeps rewriting its files, pause it first", err)
+}
+
+func (c *Client) fetchSnapshot(ctx context.Context, work *pb.WorkDetail, p *pb.PlacementView, to blob.Delivery) (Fetched, error) {
+	if p.GetSnapshot() == nil {
+		return Fetched{}, fmt.Errorf("%w from %s, which is down, and there is no snapshot", ErrUnavailable, p.GetMember())
+	}
+	fetched, err := c.fetchStored(ctx, p.GetSnapshot().GetManifest(), to, func(all *pb.Manifest) *pb.Manifest {
+		if work.GetTask() == nil {
+			return all
+		}
+		// Without the shipment, its files come too.
+		shipped, _, _ := blob.Fetch(ctx, c.holder(fleet.Store, c.keyspace, work.GetSpec().GetShip()), work.GetSpec().GetShip())
+		return blob.Changes(shipped, all, func(name string) bool { return !strings.HasPrefix(name+"/", fleet.InputsDir+"/") })
+	})
+	fetched.Note = p.GetMember() + " is down, so this is its snapshot of " + p.GetSnapshot().GetTakenAt().AsTime().Local().Format("15:04:05")
+	return fetched, err
+}
+
+func (c *Client) fetchStored(ctx context.Context, id string, to blob.Delivery, pick func(*pb.Manifest) *pb.Manifest) (fetched Fetched, err error) {
+	store := c.holder(fleet.Store, c.keyspace, id)
+	files, _, err := blob.Fetch(ctx, store, id)
+	if err == nil {
+		if pick != nil {
+			files = pick(files)
+		}
+		fetched, err = deliverFiles(ctx, files, store, to)
+	}
+	if bus.Transient(err) {
+		err = c.explain(ctx, fleet.Metrics, err)
+	}
+	return fetched, err
+}
+
+func deliverFiles(ctx context.Context, files *pb.Manifest, source blob.Source, to blob.Delivery) (Fetched, error) {
+	if len(files.GetEntries()) <= 1 {
+		return Fetched{}, nil
+	}
+	done, err := to.Deliver(ctx, files, source)
+	return Fetched{Dir: to.Dir, Files: done.Written, Bytes: done.Bytes, SetAside: done.SetAside, AsideDir: filepath.Join(to.Dir, to.Aside)}, err
+}

@@ -1,0 +1,151 @@
+package cli
+
+import (
+	"cmp"
+	"errors"
+	"os"
+	"strings"
+
+	"github.com/spf13/pflag"
+
+	"github.com/sublet/sublet/client"
+	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/spec"
+	"github.com/sublet/sublet/internal/units"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+)
+
+// runFlags fill in a definition.
+type runFlags struct {
+	def                   *pb.Definition
+	step                  *pb.Step
+	each, lines, setup    string
+	env                   []string
+	shipLimit             uint64
+	idempotent            bool
+	detach, noShip, quiet bool
+}
+
+func newRunFlags() *runFlags {
+	step := &pb.Step{}
+	return &runFlags{step: step, def: &pb.Definition{
+		Program: &pb.Program{}, Spec: &pb.Spec{Needs: &pb.Needs{}, Stop: &pb.Stop{}, Env: map[string]string{}}, Task: &pb.Task{}, Recipe: &pb.Recipe{Steps: []*pb.Step{step}},
+	}}
+}
+
+// parsed adds a flag that is read as its key in a file would be.
+func parsed[T any](set *pflag.FlagSet, into *T, name string, parse func(string) (T, error), usage string) {
+	set.Func(name, usage, func(text string) (err error) {
+		*into, err = parse(strings.TrimSpace(text))
+		return err
+	})
+}
+
+func shipLimitFlag(set *pflag.FlagSet, into *uint64) {
+	parsed(set, into, "ship-limit", units.ParseSize, "ship a directory of up to this `SIZE` (default "+units.Size(client.DefaultShipLimit)+")")
+}
+
+func (f *runFlags) add(set *pflag.FlagSet) {
+	work, s, t, r := f.def.GetProgram(), f.def.GetSpec(), f.def.GetTask(), f.def.GetRecipe()
+	// What follows the command is the command's, with or without the --.
+	set.SetInterspersed(false)
+	set.SortFlags = false
+	set.StringVar(&work.Name, "name", "", "the task's `NAME` (default: made from the command)")
+	set.BoolVarP(&f.detach, "detach", "d", false, "print the name, and leave it running")
+	set.StringVar(&f.step.Array, "array", "", "run it once for each index in a `RANGE` such as 1-200, with %8 at most eight at once")
+	set.StringVar(&f.each, "each", "", "run it once for each line of a `FILE`, which it finds in SUBLET_ITEM")
+	parsed(set, &s.Needs.CpuMillis, "cpu", spec.Cores, "the `CORES` to book for each subtask (default 0.1)")
+	parsed(set, &s.Needs.MemoryBytes, "memory", units.ParseSize, "the memory to book, as a `SIZE`")
+	parsed(set, &s.Needs.DiskBytes, "disk", units.ParseSize, "the disk to book, as a `SIZE`")
+	parsed(set, &s.Needs.Ports, "ports", spec.Whole, "the `NUMBER` of ports that it needs; the first is in SUBLET_PORT")
+	set.StringArrayVar(&r.Paths, "needs-path", nil, "run only where it can read this `PATH`; may be repeated")
+	set.StringVar(&work.Pin, "on", "", "run only on this `MEMBER`")
+	set.StringArrayVar(&work.Require, "require", nil, "run only on members that match a `TERM` such as room=lab2; may be repeated")
+	set.StringArrayVar(&work.Avoid, "avoid", nil, "keep off a member, or those that match a `TERM`; may be repeated")
+	parsed(set, &r.Time, "time", spec.Duration, "stop a subtask that has run for this `DURATION`, and fail it")
+	parsed(set, &work.Priority, "priority", spec.Priority, "a `NUMBER` from 1 to 1024; lower starts first (default 512)")
+	set.StringSliceVar(&t.After, "after", nil, "start once the task of this `NAME` has succeeded; may be repeated")
+	parsed(set, &t.Retries, "retries", spec.Whole, "run a subtask that fails up to this `NUMBER` of times more")
+	parsed(set, &r.OnError, "on-error", spec.OnError, "the `CHOICE` of revert, continue or wait when a subtask fails (default for an array: continue)")
+	set.BoolVar(&f.idempotent, "idempotent", true, "with =false, fail a subtask that is interrupted rather than run it again")
+	parsed(set, &s.Migrate, "migrate", spec.Migrate, "the `MODE`: state if it saves on its stop signal, so it may be moved for gain; fresh; or never")
+	parsed(set, &s.SnapshotEvery, "snapshot-every", spec.Duration, "the `DURATION` between snapshots of its directory (default 10m)")
+	parsed(set, &s.Stop.Signal, "stop-signal", spec.Signal, "the `SIGNAL` that asks it to save and stop (default TERM)")
+	parsed(set, &s.Stop.Grace, "grace", spec.Duration, "the `DURATION` that it has for that (default 30s)")
+	set.StringArrayVar(&f.env, "env", nil, "a variable as `KEY=VALUE`, or as KEY for its value here; may be repeated")
+	set.StringSliceVar(&s.Secrets, "secret", nil, "give it the secret of this `NAME` as a variable; may be repeated")
+	set.StringVar(&f.setup, "setup", "", "a shell `COMMAND` to run first, once on each member for the same code")
+	set.StringArrayVar(&r.Outputs, "output", nil, "bring back only this `PATH` or pattern; may be repeated")
+	set.BoolVar(&f.noShip, "no-ship", false, "start in an empty directory")
+	shipLimitFlag(set, &f.shipLimit)
+	set.StringVar(&t.Key, "key", "", "refuse it if a task with this `KEY` exists, history included (default: its name)")
+	set.BoolVarP(&f.quiet, "quiet", "q", false, "add nothing to the command's stderr unless something goes wrong")
+}
+
+// finish needs no fleet, so a slip shows before anything is shipped.
+func (f *runFlags) finish(command []string) (err error) {
+	if len(command) == 0 {
+		return Usage("COMMAND is missing; write one such as `sublet run -- python train.py`")
+	}
+	s, work := f.def.GetSpec(), f.def.GetProgram()
+	if _, err := os.Stat(command[0]); len(command) == 1 && strings.ContainsAny(command[0], " |;&<>") && err != nil {
+		return Usage("%.60q is one word, and no shell reads it; drop the quotes, or write `sublet run -- sh -c %s`", command[0], quoted(command[0]))
+	}
+	if s.Command, f.def.Recipe.Idempotent = command, &f.idempotent; f.setup != "" {
+		s.Setup = []string{"sh", "-c", f.setup}
+	}
+	for _, pair := range f.env {
+		name, value, ok := strings.Cut(pair, "=")
+		if !ok {
+			if value, ok = os.LookupEnv(name); !ok {
+				return Usage("--env: %.80s is not set here; write KEY=VALUE", name)
+			}
+		}
+		s.Env[name] = value
+	}
+	for i, term := range work.GetAvoid() {
+		if !strings.Contains(term, "=") {
+			work.Avoid[i] = "member=" + term
+		}
+	}
+	if f.each != "" {
+		if f.lines, err = client.ReadItems(cmp.Or(map[string]string{"-": "/dev/stdin"}[f.each], f.each)); err != nil {
+			return Usage("--each: %v", err)
+		}
+		if f.step.Each = (&pb.Items{}); strings.TrimSpace(f.lines) == "" {
+			return Usage("--each: %s has no lines, so there is nothing to run", f.each)
+		}
+	}
+	work.Keyspace = fleet.Admin
+	_, err = fleet.Complete(f.def)
+	if work.Keyspace = ""; err != nil {
+		return Usage("%v", flagProblem(err))
+	}
+	return nil
+}
+
+var flagOf = map[string]string{
+	"needs.cpu": "--cpu", "needs.memory": "--memory", "needs.ports": "--ports", "needs.paths": "--needs-path", "pin": "--on", "secrets": "--secret",
+	"stop.signal": "--stop-signal", "stop.grace": "--grace", "snapshot_every": "--snapshot-every", "on_error": "--on-error",
+}
+
+// flagProblem rewords a complaint about a definition's key for someone who typed a flag.
+func flagProblem(err error) error {
+	var key string
+	if field, ok := errors.AsType[*fleet.FieldError](err); ok {
+		key = field.Key
+	} else if problem, ok := errors.AsType[*fleet.Problem](err); ok {
+		key = problem.GetKey()
+	}
+	if key == "" {
+		return err
+	}
+	text := strings.TrimPrefix(err.Error(), key+": ")
+	for _, name := range []string{"needs.cpu", "needs.memory", "needs.ports"} {
+		text = strings.ReplaceAll(text, name, flagOf[name])
+	}
+	if key == "needs" || key == "command" {
+		return errors.New(strings.Replace(text, "is missing", "the command is missing", 1))
+	}
+	return errors.New(cmp.Or(flagOf[key], "--"+key) + ": " + text)
+}

@@ -1,0 +1,118 @@
+package cli
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	"google.golang.org/protobuf/proto"
+
+	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/units"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+)
+
+// counts is how a step's subtasks stand.
+func counts(s *pb.TaskSummary) string {
+	if s.GetStage() == fleet.PlanStage {
+		return "planning"
+	}
+	parts := []string{fmt.Sprintf("%d of %d ok", s.GetSucceed(), s.GetTotal())}
+	for i, n := range []uint32{s.GetFailed(), s.GetCanceled(), s.GetPaused(), s.GetRunning(), s.GetPending()} {
+		if n > 0 {
+			parts = append(parts, fmt.Sprint(n, " ", []string{"failed", "cancelled", "paused", "running", "waiting"}[i]))
+		}
+	}
+	return strings.Join(parts, ", ")
+}
+
+func progress(s *pb.TaskSummary) string {
+	switch {
+	case s == nil || s.GetSingle():
+		return ""
+	case s.GetSteps() > 1:
+		return fmt.Sprintf("step %d of %d (%s): %s", s.GetStep(), s.GetSteps(), s.GetStepName(), counts(s))
+	}
+	return counts(s)
+}
+
+func showTask(out *page, work *pb.WorkDetail) {
+	summary, t := work.GetSummary(), work.GetTask()
+	out.line("%s is a task: %s", work.GetName(), strings.TrimSuffix(summary.GetWords()+"; "+progress(summary), "; "))
+	out.table("  ", taskRows(work)...)
+	if !summary.GetSingle() {
+		out.line("")
+		out.table("", stepRows(t, work.GetRecipe())...)
+	}
+	if live := slices.DeleteFunc(slices.Clone(work.GetPlacements()), func(p *pb.PlacementView) bool { return summary.GetEnded() }); len(live) > 0 {
+		out.line("")
+		out.table("", placementRows(live)...)
+	}
+	if len(work.GetResults()) == 0 {
+		return
+	}
+	rows := heading("INDEX|MEMBER|RESULT|ATTEMPT|FILES|END")
+	for _, r := range work.GetResults() {
+		result := map[pb.SubtaskState]string{fleet.SubSucceed: "ok", fleet.SubCanceled: "cancelled", fleet.SubFailed: fmt.Sprintf("error (exit %d)", r.GetExitCode())}[r.GetState()]
+		rows = append(rows, []string{number(r.GetIndex()), r.GetMember(), result, number(r.GetAttempt()), map[bool]string{true: "yes"}[r.GetOutput() != ""], r.GetDetail()})
+	}
+	out.line("")
+	out.table("", rows...)
+}
+
+func taskRows(work *pb.WorkDetail) [][]string {
+	t, r, s := work.GetTask(), work.GetRecipe(), proto.CloneOf(work.GetRecipe().GetSpec())
+	if work.GetSummary().GetSingle() {
+		s.Command = r.GetSteps()[0].GetCommand()
+	}
+	rows := slices.DeleteFunc(definitionRows(work.GetProgram(), s), func(row []string) bool { return row[0] == "replicas" || row[0] == "ready" })
+	when := func(show bool, text string) string { return map[bool]string{true: text}[show] }
+	count := func(n uint32) string { return when(n > 0, number(n)) }
+	rows = append(rows, [][]string{
+		{"started", when(t.GetStartedAt() != nil, clock(t.GetStartedAt()))},
+		{"ended", when(t.GetEndedAt() != nil, clock(t.GetEndedAt()))},
+		{"key", when(t.GetKey() != work.GetName(), t.GetKey())},
+		{"type", t.GetType()},
+		{"scope", t.GetScope()},
+		{"after", strings.Join(t.GetAfter(), ", ")},
+		{"needs.paths", strings.Join(r.GetPaths(), ", ")},
+		{"output", strings.Join(r.GetOutputs(), ", ")},
+		{"time", when(r.GetTime().AsDuration() > 0, units.Duration(r.GetTime().AsDuration()))},
+		{"retries", count(t.GetRetries())},
+		{"max_members", count(t.GetMaxMembers())},
+		{"per_member", count(t.GetPerMember())},
+		{"max_runtime_slots", count(r.GetMaxRuntimeSlots())},
+		{"idempotent", when(!r.GetIdempotent(), "no")},
+		{"on_error", fleet.Word(t.GetOnError())},
+		{"on_revert", commandLine(r.GetOnRevert())},
+		{"meta", when(r.GetMeta() != "{}", fmt.Sprintf("%.200s", r.GetMeta()))},
+		{"state", work.GetState()},
+		{"failed", when(!work.GetSummary().GetSingle(), fleet.In(t.GetSubtasks(), fleet.SubFailed).String())},
+		{"first error", t.GetError().GetText()},
+		{"then", t.GetRevertError()},
+	}...)
+	return slices.DeleteFunc(rows, func(row []string) bool { return row[1] == "" })
+}
+
+func stepRows(t *pb.Task, r *pb.Recipe) [][]string {
+	rows := heading("STEP|STATE|SUBTASKS|COMMAND")
+	for i, step := range r.GetSteps() {
+		state, subtasks := "", "one"
+		switch at := uint32(i + 1); {
+		case at < t.GetStep() || t.GetState() == fleet.Succeed:
+			state = "done"
+		case at == t.GetStep():
+			state = "current"
+		}
+		switch {
+		case step.GetArray() != "":
+			subtasks = fmt.Sprintf("array %.40s", step.GetArray())
+		case step.GetEach() != nil:
+			subtasks = "each of " + units.Count(step.GetEach().GetCount(), "line")
+		case len(step.GetPlan()) > 0:
+			subtasks = fmt.Sprintf("planned by %.40s", commandLine(step.GetPlan()))
+		}
+		rows = append(rows, []string{step.GetName(), state, subtasks, fmt.Sprintf("%.80s", commandLine(step.GetCommand()))})
+	}
+	return rows
+}

@@ -1,0 +1,122 @@
+// Package ignore says what is left out of a shipped directory.
+package ignore
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
+
+	"github.com/go-git/go-git/v5/plumbing/format/gitignore"
+
+	"github.com/sublet/sublet/internal/blob"
+	"github.com/sublet/sublet/internal/spec"
+)
+
+// OutDir is where results are put, and so is never shipped.
+const OutDir = "sublet-out"
+
+// files are in order of strength, so a line with ! in .subletignore ships what git ignores.
+var files = [...]string{".gitignore", ".subletignore"}
+
+// Rules follows a walk that comes to each directory before what is in it.
+type Rules struct {
+	dir string
+	// above leads from the top of the repository to dir.
+	above    []string
+	patterns [len(files)][]gitignore.Pattern
+	err      error
+}
+
+// New reads the rules that hold at the top of dir: its own and, inside a git repository, those of the directories above it.
+func New(dir string) *Rules {
+	r := &Rules{dir: dir}
+	if top, above := repository(dir); top != "" {
+		r.above = above
+		r.read(0, filepath.Join(top, ".git", "info", "exclude"), nil)
+		for depth := range above {
+			r.enter(filepath.Join(top, filepath.Join(above[:depth]...)), above[:depth])
+		}
+		// A directory that was asked for by name is shipped, even if it is itself ignored.
+		for i := range r.patterns {
+			r.patterns[i] = slices.DeleteFunc(r.patterns[i], func(p gitignore.Pattern) bool { return len(above) > 0 && p.Match(above, true) == gitignore.Exclude })
+		}
+	}
+	r.enter(dir, r.above)
+	return r
+}
+
+func repository(dir string) (top string, above []string) {
+	top, err := filepath.Abs(dir)
+	for err == nil {
+		if _, err := os.Lstat(filepath.Join(top, ".git")); err == nil {
+			return top, above
+		}
+		if filepath.Dir(top) == top {
+			break
+		}
+		top, above = filepath.Dir(top), append([]string{filepath.Base(top)}, above...)
+	}
+	return "", nil
+}
+
+func (r *Rules) enter(dir string, domain []string) {
+	for i, name := range files {
+		r.read(i, filepath.Join(dir, name), domain)
+	}
+}
+
+func (r *Rules) read(kind int, file string, domain []string) {
+	data, err := os.ReadFile(file)
+	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ENOTDIR) {
+		return
+	}
+	if err != nil {
+		r.err = cmp.Or(r.err, fmt.Errorf("%w; without it, there is no telling what to leave out", err))
+		return
+	}
+	text, err := spec.Text(data)
+	if err != nil {
+		text = strings.ReplaceAll(string(data), "\r\n", "\n") // Git takes names in any encoding.
+	}
+	for line := range strings.SplitSeq(text, "\n") {
+		if strings.TrimSpace(line) != "" && !strings.HasPrefix(line, "#") {
+			r.patterns[kind] = append(r.patterns[kind], gitignore.ParsePattern(line, domain))
+		}
+	}
+}
+
+// Skip reports whether a name inside the directory is left out.
+func (r *Rules) Skip(name string, isDir bool) bool {
+	if base := path.Base(name); base == ".git" || base == OutDir || strings.HasPrefix(base, blob.StagingPrefix) {
+		return true
+	}
+	parts := append(slices.Clone(r.above), strings.Split(name, "/")...)
+	if r.excluded(parts, isDir) {
+		return true
+	}
+	if isDir {
+		r.enter(filepath.Join(r.dir, name), parts)
+	}
+	return false
+}
+
+func (r *Rules) excluded(parts []string, isDir bool) bool {
+	for _, patterns := range slices.Backward(r.patterns[:]) {
+		for _, pattern := range slices.Backward(patterns) {
+			if verdict := pattern.Match(parts, isDir); verdict != gitignore.NoMatch {
+				return verdict == gitignore.Exclude
+			}
+		}
+	}
+	return false
+}
+
+// Err tells of a file of rules that could not be read.
+func (r *Rules) Err() error { return r.err }

@@ -1,0 +1,142 @@
+package spec
+
+import (
+	"bytes"
+	"encoding/json"
+	"fmt"
+	"maps"
+	"strings"
+
+	"github.com/goccy/go-yaml/ast"
+
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+)
+
+// Each is where a step's lines come from: the definition itself, or a file relative to it.
+type Each struct {
+	Step *pb.Step
+	// Key is the path of the key that says so.
+	Key, Text, File string
+}
+
+func (r *reader) task(v value, def *Definition, known keys) {
+	t, recipe, only := &pb.Task{}, &pb.Recipe{}, &pb.Step{}
+	def.Task, def.Recipe = t, recipe
+	var slots uint32
+	maps.Copy(known, r.fanKeys(def, only))
+	maps.Copy(known, keys{
+		"steps":             func(v value) { recipe.Steps = r.taskSteps(v, def) },
+		"key":               scalar(r, &t.Key, word),
+		"type":              scalar(r, &t.Type, word),
+		"scope":             scalar(r, &t.Scope, word),
+		"max_members":       scalar(r, &t.MaxMembers, Whole),
+		"per_member":        scalar(r, &t.PerMember, Whole),
+		"retries":           scalar(r, &t.Retries, Whole),
+		"after":             r.list(&t.After),
+		"slots":             scalar(r, &slots, Cores),
+		"max_runtime_slots": scalar(r, &recipe.MaxRuntimeSlots, Whole),
+		"target_steps":      r.list(&recipe.TargetSteps),
+		"on_error":          scalar(r, &recipe.OnError, OnError),
+		"on_revert":         func(v value) { recipe.OnRevert = r.shellCommand(v) },
+		"idempotent":        func(v value) { recipe.Idempotent = new(bool); scalar(r, recipe.Idempotent, truth)(v) },
+		"time":              scalar(r, &recipe.Time, Duration),
+		"output":            r.list(&recipe.Outputs),
+		"meta":              func(v value) { recipe.Meta = r.meta(v) },
+		// These are as the flags of `run` are named.
+		"on":         known["pin"],
+		"needs_path": r.list(&recipe.Paths),
+	})
+	r.read(v, "", known)
+	needs := def.GetSpec().GetNeeds()
+	if slots > 0 && needs.GetCpuMillis() > 0 && slots != needs.GetCpuMillis() {
+		r.complain(def.Line("slots"), "slots: means the same as needs.cpu, and they differ; keep one of the two")
+	}
+	needs.CpuMillis = max(needs.GetCpuMillis(), slots)
+	switch fans := only.GetArray() != "" || only.GetEach() != nil || len(only.GetPlan()) > 0; {
+	case fans && len(recipe.GetSteps()) > 0:
+		r.complain(def.Line("steps"), "steps: with steps, array, each and plan belong in a step")
+	case fans:
+		recipe.Steps = []*pb.Step{only}
+	}
+}
+
+// fanKeys are those that give a step its subtasks.
+func (r *reader) fanKeys(def *Definition, step *pb.Step) keys {
+	return keys{
+		"array": func(v value) { step.Array = strings.Join(r.texts(v), ",") },
+		"plan":  func(v value) { step.Plan = r.shellCommand(v) },
+		"each": func(v value) {
+			each := Each{Step: step, Key: v.key}
+			if _, isList := v.node.(*ast.SequenceNode); !isList {
+				each.File, _ = r.text(v)
+			}
+			for _, line := range r.texts(v) {
+				if strings.TrimSpace(line) == "" || strings.ContainsAny(line, "\r\n") {
+					r.wrong(v, "takes a file's name, or a list of values of one line each")
+				}
+				each.Text += line + "\n"
+			}
+			step.Each, def.Each = &pb.Items{}, append(def.Each, each)
+		},
+	}
+}
+
+func (r *reader) taskSteps(v value, def *Definition) (steps []*pb.Step) {
+	const example = "{name: train, command: [python, train.py]}"
+	list, ok := v.node.(*ast.SequenceNode)
+	if !ok {
+		r.wrong(v, "should be a list of steps, each such as %s", example)
+		return nil
+	}
+	for i, node := range list.Values {
+		step, item := &pb.Step{}, r.resolve(v.child(node, fmt.Sprint(v.key, ".", i+1)))
+		known := r.fanKeys(def, step)
+		known["name"], known["command"] = scalar(r, &step.Name, word), func(v value) { step.Command = r.command(v) }
+		r.lines[item.key] = item.line()
+		r.read(item, example, known)
+		steps = append(steps, step)
+	}
+	return steps
+}
+
+// meta is any YAML, or JSON in a string.
+func (r *reader) meta(v value) string {
+	if _, scalar := v.node.(ast.ScalarNode); scalar {
+		if text, _ := r.text(v); json.Valid([]byte(text)) {
+			return strings.TrimSpace(text)
+		}
+	}
+	var out bytes.Buffer
+	encoder := json.NewEncoder(&out)
+	encoder.SetEscapeHTML(false)
+	if err := encoder.Encode(r.plain(v, 0)); err != nil {
+		r.wrong(v, "%v", err)
+	}
+	return strings.TrimSpace(out.String())
+}
+
+// plain keeps a number as it was typed. What JSON would not read as a number or a truth value, such as 010 or no, stays text.
+func (r *reader) plain(v value, depth int) any {
+	if v = r.resolve(v); v.absent() || depth > maxNesting {
+		return nil
+	}
+	switch node := v.node.(type) {
+	case *ast.SequenceNode:
+		items := make([]any, len(node.Values))
+		for i, item := range node.Values {
+			items[i] = r.plain(v.child(item, v.key), depth+1)
+		}
+		return items
+	case *ast.MappingNode, *ast.MappingValueNode:
+		fields := map[string]any{}
+		for _, p := range r.pairs(v, "", 0) {
+			fields[p.name] = r.plain(p.value, depth+1)
+		}
+		return fields
+	}
+	text, _ := r.text(v)
+	if quoted := strings.Contains(v.node.GetToken().Type.String(), "Quote") || v.node.Type() == ast.LiteralType; !quoted && json.Valid([]byte(text)) {
+		return json.RawMessage(text)
+	}
+	return text
+}

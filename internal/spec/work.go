@@ -1,0 +1,128 @@
+package spec
+
+import (
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/goccy/go-yaml/ast"
+
+	"github.com/sublet/sublet/internal/suggest"
+	"github.com/sublet/sublet/internal/units"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+)
+
+const programKind, taskKind = "program", "task"
+
+// nested names the key under which each of these belongs, for those who write them at the top.
+var nested = map[string]string{
+	"cpu": "needs", "memory": "needs", "disk": "needs", "ports": "needs", "paths": "needs", "signal": "stop", "grace": "stop",
+}
+
+func (r *reader) definition(v value) *Definition {
+	v = r.resolve(v)
+	def := &Definition{Definition: &pb.Definition{Program: &pb.Program{}, Spec: &pb.Spec{Needs: &pb.Needs{}, Stop: &pb.Stop{}}}, lines: map[string]int{"": v.line()}}
+	r.lines = def.lines
+	kind, known := r.kind(v), r.workKeys(def)
+	switch kind {
+	case programKind:
+		maps.Copy(known, r.programKeys(def))
+		r.read(v, "", known)
+	case taskKind:
+		r.task(v, def, known)
+	}
+	return def
+}
+
+// workKeys are those of programs and tasks alike.
+func (r *reader) workKeys(def *Definition) keys {
+	p, s := def.GetProgram(), def.GetSpec()
+	return keys{
+		"kind":     func(value) {},
+		"name":     scalar(r, &p.Name, word),
+		"keyspace": scalar(r, &p.Keyspace, word),
+		"command":  func(v value) { s.Command = r.command(v) },
+		"setup":    func(v value) { s.Setup = r.shellCommand(v) },
+		"env":      func(v value) { s.Env = r.env(v) },
+		"secrets":  r.list(&s.Secrets),
+		"ship":     scalar(r, &def.Ship, word),
+		"migrate":  scalar(r, &s.Migrate, Migrate),
+		"needs": func(v value) {
+			needs := keys{
+				"cpu":    scalar(r, &s.Needs.CpuMillis, Cores),
+				"memory": scalar(r, &s.Needs.MemoryBytes, units.ParseSize),
+				"disk":   scalar(r, &s.Needs.DiskBytes, units.ParseSize),
+				"ports":  scalar(r, &s.Needs.Ports, Whole),
+			}
+			if def.GetRecipe() != nil {
+				needs["paths"] = r.list(&def.Recipe.Paths)
+			}
+			r.read(v, "{cpu: 0.5, memory: 256MiB}", needs)
+		},
+		"stop": func(v value) {
+			r.read(v, "{signal: TERM, grace: 30s}", keys{"signal": scalar(r, &s.Stop.Signal, Signal), "grace": scalar(r, &s.Stop.Grace, Duration)})
+		},
+		"exclusive":      scalar(r, &s.Exclusive, truth),
+		"snapshot_every": scalar(r, &s.SnapshotEvery, Duration),
+		"priority":       scalar(r, &p.Priority, Priority),
+		"pin":            scalar(r, &p.Pin, word),
+		"pack":           scalar(r, &p.Pack, truth),
+		"prefer":         r.list(&p.Prefer),
+		"require":        r.list(&p.Require),
+		"avoid":          r.list(&p.Avoid),
+	}
+}
+
+func (r *reader) list(into *[]string) func(value) { return func(v value) { *into = r.texts(v) } }
+
+// kind is read first, since another kind's keys would only make noise. It is "" once it has been complained of.
+func (r *reader) kind(v value) string {
+	before := len(r.problems)
+	pairs := r.pairs(v, "kind: program", 0)
+	if len(r.problems) > before {
+		return ""
+	}
+	i := slices.IndexFunc(pairs, func(p pair) bool { return p.name == "kind" })
+	if i < 0 {
+		for _, p := range pairs {
+			if suggest.Nearest(p.name, []string{"kind"}) != "" {
+				r.wrong(p.at, "unknown key %.80q; did you mean \"kind\"?", p.name)
+				return ""
+			}
+		}
+		r.wrong(v, "kind is missing; start with kind: program or kind: task")
+		return ""
+	}
+	text, ok := r.text(pairs[i].value)
+	kind, kinds := strings.ToLower(strings.TrimSpace(text)), []string{programKind, taskKind}
+	if ok && !slices.Contains(kinds, kind) {
+		r.wrong(pairs[i].value, "there is no kind %.80q; %s", text, suggest.Hint(text, "kinds", kinds))
+	}
+	return kind
+}
+
+// command must be a list: splitting a line would need a shell's rules, and arguments are promised to arrive as typed.
+func (r *reader) command(v value) []string {
+	args := r.texts(v)
+	if _, isList := v.node.(*ast.SequenceNode); !isList && len(args) == 1 && strings.ContainsAny(strings.TrimSpace(args[0]), " \t\n") {
+		r.wrong(v, "is one line, and must be a list; write [%.60s], or for a shell [sh, -c, \"…\"]", strings.Join(strings.Fields(args[0]), ", "))
+	}
+	return args
+}
+
+// shellCommand is a list, or a line for the shell.
+func (r *reader) shellCommand(v value) []string {
+	args := r.texts(v)
+	if _, isList := v.node.(*ast.SequenceNode); !isList && len(args) == 1 {
+		return []string{"sh", "-c", args[0]}
+	}
+	return args
+}
+
+func (r *reader) env(v value) map[string]string {
+	env := map[string]string{}
+	for _, p := range r.pairs(v, "{LOG_LEVEL: debug}", 0) {
+		env[p.name], _ = r.text(p.value)
+	}
+	return env
+}
