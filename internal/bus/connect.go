@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"math/rand/v2"
 	"net"
 	"strings"
 	"sync/atomic"
@@ -38,6 +39,9 @@ type Identity struct {
 const (
 	dialTimeout   = 2 * time.Second
 	reconnectWait = 100 * time.Millisecond
+	// A server that has just started may refuse good credentials. After this many refusals in a row they are taken for revoked,
+	// and trying often would only fill the server's log.
+	patientRefusals, refusedWait = 20, 15 * time.Second
 	// complainEvery spaces out the reasons why a service cannot connect.
 	complainEvery = time.Minute
 )
@@ -94,16 +98,38 @@ func Connect(id Identity, more ...nats.Option) (*nats.Conn, error) {
 		nats.CustomInboxPrefix(Inbox(id.Name)),
 		nats.SetCustomDialer(&dialer{Locator: id}), nats.SkipHostLookup(), nats.DiscoveredServersHandler(learn), nats.ConnectHandler(learn),
 		nats.MaxReconnects(-1), nats.IgnoreAuthErrorAbort(),
-		nats.ReconnectWait(reconnectWait), nats.ReconnectJitter(reconnectWait, reconnectWait),
 		nats.ReconnectBufSize(-1),
 		nats.PingInterval(2 * time.Second), nats.MaxPingsOutstanding(3),
 	}, more...)
+	options = append(options, paceReconnects)
 	nc, err := nats.Connect(nats.DefaultURL, options...)
 	// A server that takes the connection and then fails it, as a frozen one does, is not the last word.
 	for tries := id.Servers() - 1; err != nil && !Refused(err) && !errors.Is(err, nats.ErrNoServers) && tries > 0; tries-- {
 		nc, err = nats.Connect(nats.DefaultURL, options...)
 	}
 	return nc, err
+}
+
+// paceReconnects must be the last option, since it wraps the handlers that others set.
+func paceReconnects(o *nats.Options) error {
+	var refusals atomic.Int32
+	failed := o.ReconnectErrCB
+	o.ReconnectErrCB = func(nc *nats.Conn, err error) {
+		if refusals.Add(1); !Refused(err) {
+			refusals.Store(0)
+		}
+		if failed != nil {
+			failed(nc, err)
+		}
+	}
+	o.CustomReconnectDelayCB = func(rounds int) time.Duration {
+		// The count of rounds starts again with each outage.
+		if rounds > 1 && refusals.Load() >= patientRefusals {
+			return refusedWait
+		}
+		return reconnectWait + rand.N(reconnectWait)
+	}
+	return nil
 }
 
 // Servers counts the addresses at which the bus is known.
@@ -119,7 +145,7 @@ func ConnectService(id Identity, log *slog.Logger, more ...nats.Option) (*nats.C
 	complain := func(err error) {
 		text := err.Error()
 		if Refused(err) {
-			text = "it refuses these credentials, which have probably been revoked"
+			text = "it refuses these credentials, which have probably been revoked; `sublet leave` stops a member's guests and cleans up"
 		}
 		if text != complaint || time.Since(complainedAt) > complainEvery {
 			complaint, complainedAt = text, time.Now()
@@ -132,7 +158,7 @@ func ConnectService(id Identity, log *slog.Logger, more ...nats.Option) (*nats.C
 		nats.ReconnectHandler(func(*nats.Conn) { log.Info("reached the bus again") }),
 		nats.ErrorHandler(func(_ *nats.Conn, _ *nats.Subscription, err error) { complain(err) }),
 		nats.ReconnectErrHandler(func(_ *nats.Conn, err error) {
-			if errors.Is(err, nats.ErrTLS) {
+			if errors.Is(err, nats.ErrTLS) || Refused(err) {
 				complain(err)
 			}
 		}),
