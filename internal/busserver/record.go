@@ -121,6 +121,9 @@ func Merged(h home.Home, change *pb.ServerRecord, joined bool) (*pb.ServerRecord
 		return nil, errors.New("a server needs --peers with the hosts of the other two, as in --peers lab1,lab3")
 	case len(r.GetPeers()) == 1:
 		return nil, errors.New("--peers needs two other servers, since a pair could not carry on without either")
+	case !joined && len(r.GetPeers()) > 0 && !existing && !official && last.GetFormat() == 0:
+		return nil, errors.New("the other servers can enrol only with a fleet that is running; start this one without --peers, " +
+			"have each join with a token from `sublet invite server NAME`, then start it again with --peers")
 	case existing && (r.GetOperatorKey() == "" || r.GetSystemCreds() == ""):
 		return nil, errors.New("--existing needs --operator-key and --system-creds, with which sublet adds its account to that cluster")
 	case !existing && (r.GetOperatorKey() != "" || r.GetSystemCreds() != "" || r.GetCa() != ""):
