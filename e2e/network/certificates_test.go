@@ -1,0 +1,105 @@
+//go:build linux
+
+package network
+
+import (
+	"bufio"
+	"crypto/tls"
+	"errors"
+	"io/fs"
+	"net"
+	"os"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/sublet/sublet/internal/pki"
+)
+
+// certificateEnds shakes hands with a server as any NATS client that has the fleet's CA would.
+func (m *machine) certificateEnds(host string) (time.Time, error) {
+	ca, err := os.ReadFile(filepath.Join(m.Home, "ca.pem"))
+	m.Must(err)
+	conn, err := new(net.Dialer).DialContext(m.t.Context(), "tcp", host+clientPort)
+	m.Must(err)
+	defer conn.Close()
+	if _, err := bufio.NewReader(conn).ReadString('\n'); err != nil {
+		return time.Time{}, err
+	}
+	secure := tls.Client(conn, &tls.Config{RootCAs: pki.Pool(pki.Parse(ca)), ServerName: host})
+	if err := secure.HandshakeContext(m.t.Context()); err != nil {
+		return time.Time{}, err
+	}
+	return secure.ConnectionState().PeerCertificates[0].NotAfter, nil
+}
+
+func TestCertificatesRenewOnEveryServer(t *testing.T) {
+	t.Parallel()
+	const lasts = 12 * time.Second
+	c := newTrio(t)
+	admin := c.machines[0]
+	c.processes[0] = admin.up("--listen", c.hosts[0]+clientPort)
+	c.grow(words("up"), "--certificate-lasts", lasts.String())
+	var first [3]time.Time
+	for i, host := range c.hosts {
+		admin.Await("a short certificate on "+host, func() bool {
+			var err error
+			first[i], err = admin.certificateEnds(host)
+			return err == nil && time.Until(first[i]) <= lasts
+		})
+	}
+	for i, host := range c.hosts {
+		admin.Await("the certificate of "+host+" to have ended", func() bool { return time.Since(first[i]) > time.Second })
+		if ends, err := admin.certificateEnds(host); err != nil || !ends.After(first[i]) {
+			t.Errorf("the certificate of %s ends at %s: %v", host, ends, err)
+		}
+	}
+	member, _ := admin.addMember("m1")
+	for _, m := range append(c.machines[:], member) {
+		m.checkKeysStayed(append(c.machines[:], member))
+	}
+}
+
+var privateKey = regexp.MustCompile(`\bS[OAU][A-Z2-7]{56}\b|PRIVATE KEY-----\n(.{64})`)
+
+// checkKeysStayed looks for the machine's private keys in the others' homes, which hold all that the bus has stored.
+func (m *machine) checkKeysStayed(others []*machine) {
+	m.t.Helper()
+	var keys []string
+	m.eachFile(filepath.Join(m.Home, "auth"), func(path, text string) {
+		for _, match := range privateKey.FindAllString(text, -1) {
+			keys = append(keys, match[len(match)-50:])
+			if info, err := os.Stat(path); err != nil || info.Mode().Perm() != 0o600 {
+				m.t.Errorf("%s is open to others", path)
+			}
+		}
+	})
+	if len(keys) == 0 {
+		m.t.Fatalf("%s has no private key", m.Home)
+	}
+	for _, other := range others {
+		m.eachFile(other.Dir, func(path, text string) {
+			for _, key := range keys {
+				if other != m && strings.Contains(text, key) {
+					m.t.Errorf("a private key of %s is in %s", m.Home, path)
+				}
+			}
+		})
+	}
+}
+
+func (m *machine) eachFile(dir string, each func(path, text string)) {
+	m.Must(filepath.WalkDir(dir, func(path string, entry fs.DirEntry, err error) error {
+		if err == nil && entry.Type().IsRegular() {
+			var text []byte
+			text, err = os.ReadFile(path)
+			each(path, string(text))
+		}
+		if errors.Is(err, fs.ErrNotExist) {
+			return nil
+		}
+		return err
+	}))
+}

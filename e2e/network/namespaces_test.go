@@ -1,0 +1,92 @@
+//go:build linux
+
+package network
+
+import (
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/sublet/sublet/e2e/harness"
+)
+
+// asUser makes an ordinary user of whoever is root in the namespaces entered so far.
+var asUser = words("unshare", "--user", "--map-user=1000", "--map-group=1000")
+
+// isolate has the machine's commands run as root in new namespaces, and returns the id of the process that holds those.
+// A user namespace makes that possible for anyone. Whoever was entered before stays entered.
+func (m *machine) isolate(kinds ...string) string {
+	m.t.Helper()
+	need(m.t, "unshare", "nsenter")
+	unshare, enter := append(words("unshare"), kinds...), append(words("nsenter"), kinds...)
+	if os.Geteuid() != 0 {
+		if enter = append(enter, "--user", "--preserve-credentials"); m.enter == nil {
+			unshare = append(unshare, "--user", "--map-root-user")
+		}
+	}
+	if _, stderr, code := m.exec(slices.Concat(unshare, asUser, words("true"))...); code != 0 {
+		m.t.Skipf("this user may not make namespaces; run the test as root: %s", stderr)
+	}
+	holder := m.awaitOutput(m.start(append(unshare, "sh", "-c", "echo $$ holds; exec sleep 600")...), "holds")
+	pid := strings.Fields(holder.Output())[0]
+	m.enter = append(enter, "--target", pid)
+	return pid
+}
+
+func (m *machine) ip(commands ...string) {
+	m.t.Helper()
+	for _, command := range commands {
+		m.must(append(words("ip"), strings.Fields(command)...)...)
+	}
+}
+
+// dials reports whether a TCP connection can be made. Every port that it is asked about has a listener.
+func (m *machine) dials(host, port string) bool {
+	_, _, code := m.exec("timeout", "20", "bash", "-c", ": </dev/tcp/"+host+"/"+port)
+	return code == 0
+}
+
+func TestMembersThatCannotReachEachOtherMoveState(t *testing.T) {
+	t.Parallel()
+	need(t, "ip", "bash")
+	const busHost, healthPort = "192.0.2.1", "8080"
+	hub := newMachine(t)
+	hub.isolate("--net")
+	hub.ip("link set lo up", "address add "+busHost+" dev lo")
+	var members [2]*machine
+	address := func(i int) string { return fmt.Sprintf("198.51.100.%d", i+1) }
+	for i := range members {
+		m := newMachine(t)
+		m.enter, members[i] = hub.enter, m
+		link := fmt.Sprint("member", i)
+		hub.ip("link add "+link+" type veth peer name uplink netns "+m.isolate("--net"), "link set "+link+" up", "route add "+address(i)+" dev "+link)
+		m.ip("link set lo up", "address add "+address(i)+" dev uplink", "link set uplink up", "route add "+busHost+" dev uplink")
+	}
+	for _, m := range append(members[:], hub) {
+		m.enter = slices.Concat(m.enter, asUser)
+	}
+
+	contains(t, hub.up("--advertise", busHost).Output(), "tls://"+busHost+":4222")
+	token := hub.invite("member", "--uses", "2")
+	for i, m := range members {
+		m.serve("join", token, "--name", fmt.Sprint("m", i+1), "--owner", "admin", "--http", "0.0.0.0:"+healthPort)
+	}
+	for i, m := range members {
+		if fromHub, fromOther := hub.dials(address(i), healthPort), members[1-i].dials(address(i), healthPort); !fromHub || fromOther {
+			t.Fatalf("m%d can be reached from the bus's machine: %t, and from the other member: %t", i+1, fromHub, fromOther)
+		}
+		contains(t, m.run("doctor"), busHost+":4222 over TLS 1.3")
+	}
+	contains(t, members[0].must("bash", "-c", "head -n 1 </dev/tcp/"+busHost+"/4222"), `"tls_required":true`)
+
+	guest := harness.Guest() + ", -witness, " + hub.Path("witness")
+	hub.run("apply", "-f", hub.Write("counter.yaml", strings.Replace(counter, "$GUEST", guest, 1)+"prefer: [member=m1]\n"))
+	if first := hub.AwaitSighting("started", 1); first.Member != "m1" {
+		t.Fatalf("it started as %+v", first)
+	}
+	hub.Await("the counter to run", func() bool { return strings.Contains(hub.run("ps"), "running") })
+	hub.run("move", "counter", "m2")
+	hub.checkResumed("m2")
+}
