@@ -48,14 +48,9 @@ func newSite(dir string, log *slog.Logger) (site, error) {
 func (s site) bus(change *pb.ServerRecord) service {
 	return func(ctx context.Context, ready func()) error {
 		return busserver.Run(ctx, busserver.Config{
-			Home: s.home, Change: change, Log: s.log.With("service", "bus"), Started: func() { s.health.alive.Store(true) },
-			Then: func(ctx context.Context, authority *auth.Authority) error {
-				if authority != nil {
-					return registrar.Run(ctx, registrar.Config{Home: s.home, Authority: authority, Log: s.log.With("service", "registrar"), Ready: ready})
-				}
-				ready()
-				<-ctx.Done()
-				return nil
+			Home: s.home, Change: change, Log: s.log.With("service", "bus"), Started: func() { s.health.alive.Store(true) }, Ready: ready,
+			Registrar: func(ctx context.Context, authority *auth.Authority, answers func()) error {
+				return registrar.Run(ctx, registrar.Config{Home: s.home, Authority: authority, Log: s.log.With("service", "registrar"), Ready: answers})
 			},
 		})
 	}

@@ -35,6 +35,15 @@ func (m *machine) certificateEnds(host string) (time.Time, error) {
 	return secure.ConnectionState().PeerCertificates[0].NotAfter, nil
 }
 
+func (m *machine) awaitShortCertificate(host string, lasts time.Duration) (ends time.Time) {
+	m.Await("a short certificate on "+host, func() bool {
+		var err error
+		ends, err = m.certificateEnds(host)
+		return err == nil && time.Until(ends) <= lasts
+	})
+	return ends
+}
+
 func TestCertificatesRenewOnEveryServer(t *testing.T) {
 	t.Parallel()
 	const lasts = 12 * time.Second
@@ -44,11 +53,7 @@ func TestCertificatesRenewOnEveryServer(t *testing.T) {
 	c.grow(words("up"), "--certificate-lasts", lasts.String())
 	var first [3]time.Time
 	for i, host := range c.hosts {
-		admin.Await("a short certificate on "+host, func() bool {
-			var err error
-			first[i], err = admin.certificateEnds(host)
-			return err == nil && time.Until(first[i]) <= lasts
-		})
+		first[i] = admin.awaitShortCertificate(host, lasts)
 	}
 	for i, host := range c.hosts {
 		admin.Await("the certificate of "+host+" to have ended", func() bool { return time.Since(first[i]) > time.Second })
@@ -60,6 +65,28 @@ func TestCertificatesRenewOnEveryServer(t *testing.T) {
 	for _, m := range append(c.machines[:], member) {
 		m.checkKeysStayed(append(c.machines[:], member))
 	}
+}
+
+func TestBusReturnsAfterItsCertificatesHaveEnded(t *testing.T) {
+	t.Parallel()
+	const lasts = 6 * time.Second
+	c := newTrio(t)
+	admin := c.machines[0]
+	c.processes[0] = admin.up("--listen", c.hosts[0]+clientPort)
+	c.grow(words("up"), "--certificate-lasts", lasts.String())
+	for _, host := range c.hosts {
+		admin.awaitShortCertificate(host, lasts)
+	}
+	for _, p := range c.processes {
+		p.Kill()
+	}
+	killed := time.Now()
+	admin.Await("every certificate to have ended", func() bool { return time.Since(killed) > lasts })
+	for _, m := range c.machines[1:] {
+		m.serve("up", "--certificate-lasts", "1h")
+	}
+	admin.serve("up", "--certificate-lasts", "1h")
+	admin.addUser("alice")
 }
 
 var privateKey = regexp.MustCompile(`\bS[OAU][A-Z2-7]{56}\b|PRIVATE KEY-----\n(.{64})`)

@@ -4,8 +4,11 @@ package network
 
 import (
 	"errors"
+	"path/filepath"
 	"syscall"
 	"testing"
+
+	"github.com/nats-io/nats.go"
 
 	"github.com/sublet/sublet/client"
 	"github.com/sublet/sublet/e2e/harness"
@@ -72,5 +75,28 @@ func TestMemberRevokedWhileAwayIsTold(t *testing.T) {
 	member.run("leave", "--purge")
 	if harness.Alive(guest.PID) {
 		t.Error("the guest outlived its member")
+	}
+}
+
+func TestServerThatWasAwayLearnsOfARevocation(t *testing.T) {
+	t.Parallel()
+	c := newTrio(t)
+	admin := c.machines[0]
+	c.processes[0] = admin.up("--listen", c.hosts[0]+clientPort)
+	c.grow(words("up"))
+	alice := admin.addUser("alice")
+	connect := func(server int) error {
+		nc, err := nats.Connect(c.hosts[server]+clientPort, nats.UserCredentials(filepath.Join(alice.Home, "auth", "user.creds")))
+		if err == nil {
+			nc.Close()
+		}
+		return err
+	}
+	admin.Await("the third server to take her", func() bool { return connect(2) == nil })
+	c.processes[2].End(syscall.SIGTERM)
+	admin.run("revoke", "alice")
+	c.machines[2].serve("up")
+	for server := range c.hosts {
+		admin.Await("each server to refuse her", func() bool { return errors.Is(connect(server), nats.ErrAuthorization) })
 	}
 }

@@ -11,6 +11,7 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
+	"sync"
 	"time"
 
 	"github.com/nats-io/jwt/v2"
@@ -38,6 +39,8 @@ type Authority struct {
 	CA                        *pki.CA
 	// systemCreds belong to an existing cluster, whose operator has lent us a key.
 	systemCreds string
+	// amending is held while the account's JWT is read, changed and written.
+	amending sync.Mutex
 }
 
 // Founded reports whether a fleet was founded in this home.

@@ -32,10 +32,12 @@ func (a *Authority) Claims() (*pb.Claims, error) {
 	return &pb.Claims{Operator: operatorJWT, Accounts: []string{systemJWT, accountJWT}}, errors.Join(errOperator, errSystem, errAccount)
 }
 
-// AccountJWT adds keys to those that the fleet's account refuses, and returns its JWT. Calls must not overlap.
+// AccountJWT adds keys to those that the fleet's account refuses, and returns its JWT.
 // The list is kept here as well as in the document, so that a server which starts refuses them before any leader is up.
 func (a *Authority) AccountJWT(revoke []string) (string, error) {
 	const file = "account.jwt"
+	a.amending.Lock()
+	defer a.amending.Unlock()
 	claims := jwt.NewAccountClaims(a.account.public)
 	claims.Name = "sublet"
 	claims.Limits.JetStreamLimits = jwt.JetStreamLimits{MemoryStorage: jwt.NoLimit, DiskStorage: jwt.NoLimit, Streams: jwt.NoLimit, Consumer: jwt.NoLimit}

@@ -26,8 +26,11 @@ type Config struct {
 	Log    *slog.Logger
 	// Started is called once servers can be started or reached.
 	Started func()
-	// Then runs once the stores exist, until its context ends. It is given no authority in a home that has joined.
-	Then func(context.Context, *auth.Authority) error
+	// Registrar runs from then on in the fleet's own home, and may be nil. It cannot wait for the stores:
+	// those need the other servers, which may first need their certificates renewed.
+	Registrar func(ctx context.Context, authority *auth.Authority, ready func()) error
+	// Ready is called once the stores exist and the registrar answers.
+	Ready func()
 }
 
 // site is one run of the bus.
@@ -94,6 +97,7 @@ func (s *site) serve(ctx context.Context) error {
 	}
 	s.Started()
 	if s.authority != nil {
+		s.startRegistrar(ctx)
 		if err := s.prepareStores(ctx); err != nil {
 			return err
 		}
@@ -101,7 +105,21 @@ func (s *site) serve(ctx context.Context) error {
 	if err := s.remember(); err != nil {
 		return err
 	}
-	return s.Then(ctx, s.authority)
+	if ctx.Err() == nil {
+		s.Ready()
+	}
+	<-ctx.Done()
+	return nil
+}
+
+func (s *site) startRegistrar(ctx context.Context) {
+	if s.Registrar == nil {
+		return
+	}
+	starting, ready := context.WithCancel(ctx)
+	defer ready()
+	s.group.Go(func() error { return s.Registrar(ctx, s.authority, ready) })
+	<-starting.Done()
 }
 
 // publish tells the home's other processes where the bus is. A server that has joined keeps the addresses that it was given.

@@ -59,7 +59,7 @@ func (s *site) prepareStores(ctx context.Context) error {
 		}
 		if time.Since(reminded) > remindEvery && ctx.Err() == nil {
 			reminded = time.Now()
-			s.Log.Warn("waiting for the bus to take the fleet's stores; every server must be running the first time", "replicas", layout.Replicas, "error", err)
+			s.Log.Warn("waiting for the bus to take the fleet's stores; the first time every server must be running, and from then on two", "replicas", layout.Replicas, "error", err)
 		}
 		if !bus.Pause(ctx, tryEvery) {
 			return ctx.Err()

@@ -28,12 +28,7 @@ func Start(t *testing.T) Bus {
 	ctx, stop := context.WithCancel(context.Background())
 	go func() {
 		ended <- busserver.Run(ctx, busserver.Config{
-			Home: b.Home, Log: slog.New(slog.DiscardHandler), Started: func() {},
-			Then: func(ctx context.Context, _ *auth.Authority) error {
-				close(ready)
-				<-ctx.Done()
-				return nil
-			},
+			Home: b.Home, Log: slog.New(slog.DiscardHandler), Started: func() {}, Ready: func() { close(ready) },
 		})
 	}()
 	t.Cleanup(func() { stop(); b.Must(<-ended) })

@@ -46,8 +46,7 @@ const (
 type registrar struct {
 	Config
 	nc, system *nats.Conn
-	// signing is held while the account's JWT may change.
-	signing sync.Mutex
+	pushing    sync.Mutex
 }
 
 // Run serves until ctx ends.
@@ -154,8 +153,6 @@ func (r *registrar) enrol(ctx context.Context, invitation string, req *pb.EnrolR
 }
 
 func (r *registrar) equipServer(req *pb.EnrolRequest, reply *pb.EnrolReply) error {
-	r.signing.Lock()
-	defer r.signing.Unlock()
 	secrets, err := auth.SecretsKey(r.Home)
 	if err != nil {
 		return err
@@ -180,8 +177,8 @@ func (r *registrar) enforce(ctx context.Context) error {
 			return err
 		}
 		// Held through the push, or an older JWT could follow a newer one.
-		r.signing.Lock()
-		defer r.signing.Unlock()
+		r.pushing.Lock()
+		defer r.pushing.Unlock()
 		account, err := r.Authority.AccountJWT(revoked.GetKeys())
 		if err != nil {
 			return err
