@@ -39,6 +39,8 @@ const (
 	standbyTick  = 50 * time.Millisecond
 	silentTicks  = 20
 	afterFailure = 250 * time.Millisecond
+	// complainEvery spaces out a failure that lasts, as while a server waits for its peers.
+	complainEvery = 30 * time.Second
 )
 
 type candidate struct {
@@ -63,6 +65,8 @@ func Run(ctx context.Context, cfg Config) error {
 	if _, err := nc.Subscribe(bus.Announce, c.hear); err != nil {
 		return err
 	}
+	var complaint string
+	var complainedAt time.Time
 	for ctx.Err() == nil {
 		err := c.standBy(ctx)
 		if err == nil {
@@ -75,7 +79,8 @@ func Run(ctx context.Context, cfg Config) error {
 		case errors.Is(err, errDeposed):
 			cfg.Log.Info("another leader has taken over; standing by")
 		default:
-			if nc.IsConnected() {
+			if nc.IsConnected() && (err.Error() != complaint || time.Since(complainedAt) > complainEvery) {
+				complaint, complainedAt = err.Error(), time.Now()
 				cfg.Log.Warn("cannot lead; trying again", "error", err)
 			}
 			bus.Pause(ctx, afterFailure)
