@@ -9,6 +9,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -25,6 +26,7 @@ const (
 	mainFile    = "deploy/compose/compose.yaml"
 	clusterFile = "deploy/compose/cluster.yaml"
 	gpuFile     = "deploy/compose/gpu.yaml"
+	networkFile = "e2e/compose/testdata/network.yaml"
 
 	// patience is only ever used up by a test that fails.
 	patience = 90 * time.Second
@@ -48,6 +50,8 @@ func newStack(t *testing.T) *stack {
 	t.Setenv("SUBLET_IMAGE", s.name)
 	t.Setenv("SUBLET_NATS_PORT", "0")
 	t.Setenv("SUBLET_JAEGER_PORT", "0")
+	t.Setenv("SUBLET_TEST_NETWORK", s.name)
+	s.run("docker network create " + s.name)
 	t.Cleanup(func() {
 		if t.Failed() {
 			for _, line := range []string{"docker compose ps --all", "docker compose logs --tail 60", admin + "events"} {
@@ -55,8 +59,8 @@ func newStack(t *testing.T) *stack {
 				t.Logf("%s\n%s", line, output)
 			}
 		}
-		s.files = []string{mainFile, clusterFile}
-		s.run("docker compose --profile cli down --volumes --remove-orphans --timeout 1 && docker image rm " + s.name)
+		s.files = []string{mainFile, clusterFile, networkFile}
+		s.run("docker compose --profile cli down --volumes --remove-orphans --timeout 1 && docker network rm " + s.name + " && docker image rm " + s.name)
 	})
 	return s
 }
@@ -71,9 +75,9 @@ func (s *stack) must(err error) {
 // up returns once every service is healthy.
 func (s *stack) up(files ...string) {
 	s.t.Helper()
-	s.files = files
+	s.files = slices.Concat(files, []string{networkFile})
 	var paths []string
-	for _, file := range files {
+	for _, file := range s.files {
 		paths = append(paths, filepath.Join(root, file))
 	}
 	project, err := compose.NewDockerComposeWith(compose.StackIdentifier(s.name), compose.WithStackFiles(paths...))
