@@ -178,12 +178,15 @@ func publishBatch(ctx context.Context, js jetstream.JetStream, msgs []*nats.Msg)
 func (s *store) load(ctx context.Context) (*fleet.Document, error) {
 	ctx, cancel := whileConnected(ctx, s.js.Conn(), loadTimeout)
 	defer cancel()
+	// The bus may give the watcher to a server that has just died, and then nobody answers.
+	unanswered := time.AfterFunc(2*readTimeout, cancel)
+	defer unanswered.Stop()
 	bucket, err := s.js.KeyValue(ctx, bus.FleetBucket)
 	if err != nil {
 		return nil, err
 	}
 	watcher, err := bucket.WatchAll(ctx)
-	if err != nil {
+	if unanswered.Stop(); err != nil {
 		return nil, err
 	}
 	defer func() { _ = watcher.Stop() }() // The server drops an abandoned watcher by itself.
