@@ -31,6 +31,8 @@ const (
 	maxStore, maxMemory = math.MaxInt64 / 2, 64 << 20
 	// handshakeSeconds is longer than the server's default, which a member whose owner is busy can miss.
 	handshakeSeconds = 10
+	// A server that loses power closes no connection, and by default its peers would send it their requests for over a minute.
+	peerPingEvery, peerPingsMissed = time.Second, 4
 )
 
 // embed starts a server in this process.
@@ -154,6 +156,7 @@ func (s *site) addPeers(opts *server.Options, certificate *certificate) error {
 	config.RootCAs, config.ClientCAs, config.ClientAuth, config.ServerName = cas, cas, tls.RequireAndVerifyClientCert, pki.ServerName
 	config.GetClientCertificate = func(*tls.CertificateRequestInfo) (*tls.Certificate, error) { return certificate.Load(), nil }
 	opts.Cluster = server.ClusterOpts{Name: clusterName, Host: host, Port: port, TLSConfig: config, TLSTimeout: handshakeSeconds}
+	opts.Cluster.PingInterval, opts.Cluster.MaxPingsOut = peerPingEvery, peerPingsMissed
 	for _, peer := range slices.Compact(withPorts(s.record.GetPeers(), peerPort)) {
 		opts.Routes = append(opts.Routes, &url.URL{Scheme: "nats-route", Host: peer})
 	}

@@ -93,7 +93,10 @@ func (s *site) officialConfig(address string, hosts []string) (section, error) {
 			routes = append(routes, "nats-route://"+net.JoinHostPort(peer, peerPort))
 		}
 		config["client_advertise"] = address
-		config["cluster"] = section{"name": clusterName, "listen": net.JoinHostPort(listen, peerPort), "routes": routes, "tls": tls(section{"ca_file": file("ca.pem")})}
+		config["cluster"] = section{
+			"name": clusterName, "listen": net.JoinHostPort(listen, peerPort), "routes": routes, "tls": tls(section{"ca_file": file("ca.pem")}),
+			"ping_interval": peerPingEvery.String(), "ping_max": peerPingsMissed,
+		}
 	}
 	return config, nil
 }
