@@ -129,6 +129,9 @@ func (j *joining) asMember() error {
 }
 
 func (j *joining) asServer() error {
+	if name := j.token.GetName(); name == busserver.FirstServer {
+		return fmt.Errorf("the token is for a server called %s, as the fleet's first server is; ask for one with another name", name)
+	}
 	change, err := j.server.change()
 	if err != nil {
 		return err

@@ -18,6 +18,9 @@ import (
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
+// FirstServer is the name of the embedded server in the fleet's own home.
+const FirstServer = "sublet"
+
 // Config is how to run the bus.
 type Config struct {
 	Home home.Home
@@ -47,7 +50,7 @@ type site struct {
 
 // Run serves until ctx ends.
 func Run(ctx context.Context, cfg Config) error {
-	s := &site{Config: cfg, name: "sublet"}
+	s := &site{Config: cfg, name: FirstServer}
 	joined, err := auth.Stored(cfg.Home, auth.File(cfg.Home, pb.Role_ROLE_SERVER, ""))
 	if errors.Is(err, auth.ErrNotEnrolled) {
 		return fmt.Errorf("%s has joined a fleet whose bus is elsewhere; lend with `sublet serve agent`, or set %s to start another fleet", cfg.Home, home.Env)
@@ -127,6 +130,7 @@ func (s *site) publish(dial, advertised []string, ca []byte, plain bool) error {
 	if s.authority == nil {
 		return s.Home.EditSite(func(site *pb.Site) {
 			site.Learnt = append(slices.DeleteFunc(site.Learnt, func(address string) bool { return address == dial[0] }), dial[0])
+			site.Advertised = advertised
 		})
 	}
 	write := func() error { return os.RemoveAll(s.Home.CA()) }
