@@ -97,13 +97,13 @@ kind: program
 name: plain
 command: [sh, -c, 'echo "$SUBLET_NAME" >>$DIR/starts; n=0; while sleep 0.1; do n=$((n+1)); echo $n; echo $n >>$DIR/$SUBLET_NAME.said; done']
 migrate: fresh
-prefer: [member=m1]
+require: [member=m1]
 ---
 kind: program
 name: leased
 command: [sh, -c, 'echo "$SUBLET_NAME" >>$DIR/starts; n=0; while sleep 0.1; do n=$((n+1)); echo $n; echo $n >>$DIR/$SUBLET_NAME.said; done']
 exclusive: true
-prefer: [member=m2]
+require: [member=m2]
 `
 
 func (m *machine) read(name string) string {
@@ -116,19 +116,17 @@ func TestAnyOneServerMayBeKilled(t *testing.T) {
 	t.Parallel()
 	c := newTrio(t)
 	admin := c.machines[0]
-	c.processes[0] = admin.serve("serve", "bus", "--listen", c.hosts[0]+clientPort)
-	admin.serve("serve", "leader")
-	admin.serve("serve", "metrics")
-	admin.run(append(words("settings", "set"), harness.Calm...)...)
+	// Each server has a leader in its process, so some of the kills take the active one along.
+	c.processes[0] = admin.up("--listen", c.hosts[0]+clientPort)
 	// One member has to learn of the new servers, and the other has them in its token.
 	admin.addMember("m1")
-	c.grow(words("serve", "bus"))
+	c.grow(words("up"))
 	admin.addMember("m2")
 	admin.awaitReplicated()
 	admin.Apply(talkers)
 	admin.AwaitRunning("plain", "m1")
 	admin.AwaitRunning("leased", "m2")
-	before := admin.Events()
+	before, epoch := admin.Events(), admin.Status().GetEpoch()
 
 	var w writer
 	var writing sync.WaitGroup
@@ -145,12 +143,7 @@ func TestAnyOneServerMayBeKilled(t *testing.T) {
 		awaitWrites()
 		c.processes[i].Kill()
 		awaitWrites()
-		// The others come back with their standby leaders.
-		if i == 0 {
-			m.serve("serve", "bus")
-		} else {
-			m.serve("up")
-		}
+		m.serve("up")
 		admin.awaitReplicated()
 	}
 	awaitWrites()
@@ -167,6 +160,9 @@ func TestAnyOneServerMayBeKilled(t *testing.T) {
 		if !slices.ContainsFunc(secrets, func(s *pb.Secret) bool { return s.GetName() == name }) {
 			t.Errorf("the write of %s was accepted, and is lost", name)
 		}
+	}
+	if after := admin.Status().GetEpoch(); after == epoch {
+		t.Errorf("no leader was killed: it is still epoch %d", epoch)
 	}
 	for i, e := range admin.Events() {
 		if e.GetNumber() != uint64(i+1) {
@@ -186,6 +182,22 @@ func TestAnyOneServerMayBeKilled(t *testing.T) {
 			t.Errorf("the log of %s has a gap: %s", name, strings.Join(strings.Fields(logged), " "))
 		}
 	}
+}
+
+// A machine that loses power closes no connection, and neither does a frozen process.
+func TestWritesResumeWhenTheLeadersServerFreezes(t *testing.T) {
+	t.Parallel()
+	c := newTrio(t)
+	admin := c.machines[0]
+	c.processes[0] = admin.up("--listen", c.hosts[0]+clientPort)
+	c.grow(words("up"))
+	admin.awaitReplicated()
+	leading := fmt.Sprintf("name=%s epoch=", admin.Status().GetLeader())
+	c.processes[slices.IndexFunc(c.processes[:], func(p *harness.Process) bool { return strings.Contains(p.Output(), leading) })].Signal(syscall.SIGSTOP)
+	frozen := time.Now()
+	_, err := admin.Client().SetSecret(t.Context(), "WRITTEN", []byte("x"))
+	admin.Must(err)
+	t.Logf("the write took %s", time.Since(frozen))
 }
 
 func TestOneServerGrowsToThree(t *testing.T) {
@@ -226,4 +238,5 @@ func TestPeersNeedAFleetThatHasRunAlone(t *testing.T) {
 	m.says(1, slices.Concat(words("serve", "bus", "--listen", c.hosts[0]+clientPort), c.peerFlags(0)), "without --peers", "sublet invite server")
 	m.up()
 	m.says(2, words("join", m.invite("server", "s2")), "--peers")
+	m.says(1, words("join", m.invite("server", "sublet")), "another name")
 }

@@ -3,7 +3,6 @@
 package network
 
 import (
-	"crypto/tls"
 	"errors"
 	"fmt"
 	"slices"
@@ -74,8 +73,7 @@ func (m *machine) runForeignBus(count int) (addresses []string) {
 	m.Must(err)
 	certificate, err := ca.Sign(request)
 	m.Must(err)
-	_, err = tls.LoadX509KeyPair(m.Write("server.pem", string(certificate.GetChain())), m.Path("server.key"))
-	m.Must(err)
+	m.Write("server.pem", string(certificate.GetChain()))
 
 	for _, host := range hosts {
 		config := fmt.Sprintf(foreignConfig, host, m.Dir, m.sign(claims, operator), system.public, m.sign(jwt.NewAccountClaims(system.public), operator))
@@ -111,9 +109,9 @@ func TestExistingBus(t *testing.T) {
 			admin.serve("serve", "leader")
 			admin.serve("serve", "metrics")
 			admin.run(append(words("settings", "set"), harness.Calm...)...)
-			admin.addMember("m1")
 			_, agent := admin.addMember("m2")
 			admin.startCounter("m2")
+			admin.addMember("m1")
 			admin.run("move", "counter", "m1")
 			admin.checkResumed("m1")
 			admin.Await("its output", func() bool { return strings.Contains(admin.run("logs", "counter"), "started counter m1") })

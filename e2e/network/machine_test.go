@@ -144,10 +144,10 @@ name: counter
 command: [$GUEST, -payload, 2, -verify]
 `
 
-// startCounter returns once the fleet's first guest has proved ok on a member.
+// startCounter returns once the fleet's first guest has proved ok on its only member.
 func (m *machine) startCounter(member string) harness.Sighting {
 	m.t.Helper()
-	m.Apply(counter + "prefer: [member=" + member + "]\n")
+	m.Apply(counter)
 	m.AwaitRunning("counter", member)
 	return m.AwaitSighting("started", 1)
 }

@@ -81,12 +81,14 @@ func TestMembersThatCannotReachEachOtherMoveState(t *testing.T) {
 	}
 	contains(t, members[0].must("bash", "-c", "head -n 1 </dev/tcp/"+busHost+"/4222"), `"tls_required":true`)
 
+	hub.run("cordon", "m2")
 	guest := harness.Guest() + ", -witness, " + hub.Path("witness")
-	hub.run("apply", "-f", hub.Write("counter.yaml", strings.Replace(counter, "$GUEST", guest, 1)+"prefer: [member=m1]\n"))
+	hub.run("apply", "-f", hub.Write("counter.yaml", strings.Replace(counter, "$GUEST", guest, 1)))
 	if first := hub.AwaitSighting("started", 1); first.Member != "m1" {
 		t.Fatalf("it started as %+v", first)
 	}
 	hub.Await("the counter to run", func() bool { return strings.Contains(hub.run("ps"), "running") })
+	hub.run("uncordon", "m2")
 	hub.run("move", "counter", "m2")
 	hub.checkResumed("m2")
 }
