@@ -29,7 +29,8 @@ type trio struct {
 
 func newTrio(t *testing.T) *trio {
 	c := &trio{}
-	for i := range c.machines {
+	// The first is then cleaned up first, while there still is a bus from which to show a failed test's events.
+	for i := range slices.Backward(c.hosts[:]) {
 		c.machines[i], c.hosts[i] = newMachine(t), newHost()
 	}
 	return c
