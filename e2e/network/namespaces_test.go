@@ -31,7 +31,7 @@ func (m *machine) isolate(kinds ...string) string {
 	}
 	holder := m.awaitOutput(m.start(append(unshare, "sh", "-c", "echo $$ holds; exec sleep 600")...), "holds")
 	pid := strings.Fields(holder.Output())[0]
-	m.enter = append(enter, "--target", pid)
+	m.enter = slices.Concat(enter, words("--target", pid))
 	return pid
 }
 

@@ -135,8 +135,9 @@ func (t *Token) settle(h home.Home, reply *pb.EnrolReply, own key, box seal.Key)
 
 // The files of a server's certificate, and of the claims that a server which has joined starts from.
 const (
-	ServerKeyFile, ServerChainFile = "server.key", "server.pem"
-	claimsFile                     = "claims.json"
+	ServerKeyFile   = "server.key"
+	ServerChainFile = "server.pem"
+	claimsFile      = "claims.json"
 )
 
 func settleServer(h home.Home, reply *pb.EnrolReply, own key, box seal.Key) error {
