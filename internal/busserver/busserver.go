@@ -18,6 +18,9 @@ import (
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
+// FirstServer is the name of the embedded server in the fleet's own home.
+const FirstServer = "sublet"
+
 // Config is how to run the bus.
 type Config struct {
 	Home home.Home
@@ -26,8 +29,11 @@ type Config struct {
 	Log    *slog.Logger
 	// Started is called once servers can be started or reached.
 	Started func()
-	// Then runs once the stores exist, until its context ends. It is given no authority in a home that has joined.
-	Then func(context.Context, *auth.Authority) error
+	// Registrar runs from then on in the fleet's own home, and may be nil. It cannot wait for the stores:
+	// those need the other servers, which may first need their certificates renewed.
+	Registrar func(ctx context.Context, authority *auth.Authority, ready func()) error
+	// Ready is called once the stores exist and the registrar answers.
+	Ready func()
 }
 
 // site is one run of the bus.
@@ -44,7 +50,7 @@ type site struct {
 
 // Run serves until ctx ends.
 func Run(ctx context.Context, cfg Config) error {
-	s := &site{Config: cfg, name: "sublet"}
+	s := &site{Config: cfg, name: FirstServer}
 	joined, err := auth.Stored(cfg.Home, auth.File(cfg.Home, pb.Role_ROLE_SERVER, ""))
 	if errors.Is(err, auth.ErrNotEnrolled) {
 		return fmt.Errorf("%s has joined a fleet whose bus is elsewhere; lend with `sublet serve agent`, or set %s to start another fleet", cfg.Home, home.Env)
@@ -94,6 +100,7 @@ func (s *site) serve(ctx context.Context) error {
 	}
 	s.Started()
 	if s.authority != nil {
+		s.startRegistrar(ctx)
 		if err := s.prepareStores(ctx); err != nil {
 			return err
 		}
@@ -101,7 +108,21 @@ func (s *site) serve(ctx context.Context) error {
 	if err := s.remember(); err != nil {
 		return err
 	}
-	return s.Then(ctx, s.authority)
+	if ctx.Err() == nil {
+		s.Ready()
+	}
+	<-ctx.Done()
+	return nil
+}
+
+func (s *site) startRegistrar(ctx context.Context) {
+	if s.Registrar == nil {
+		return
+	}
+	starting, ready := context.WithCancel(ctx)
+	defer ready()
+	s.group.Go(func() error { return s.Registrar(ctx, s.authority, ready) })
+	<-starting.Done()
 }
 
 // publish tells the home's other processes where the bus is. A server that has joined keeps the addresses that it was given.
@@ -109,6 +130,7 @@ func (s *site) publish(dial, advertised []string, ca []byte, plain bool) error {
 	if s.authority == nil {
 		return s.Home.EditSite(func(site *pb.Site) {
 			site.Learnt = append(slices.DeleteFunc(site.Learnt, func(address string) bool { return address == dial[0] }), dial[0])
+			site.Advertised = advertised
 		})
 	}
 	write := func() error { return os.RemoveAll(s.Home.CA()) }

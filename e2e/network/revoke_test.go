@@ -1,0 +1,102 @@
+//go:build linux
+
+package network
+
+import (
+	"errors"
+	"path/filepath"
+	"syscall"
+	"testing"
+
+	"github.com/nats-io/nats.go"
+
+	"github.com/sublet/sublet/client"
+	"github.com/sublet/sublet/e2e/harness"
+)
+
+func (m *machine) checkRefused(member string) {
+	m.t.Helper()
+	c, err := client.Connect(client.Options{Home: m.Home, Member: member})
+	if err == nil {
+		c.Close()
+	}
+	if !errors.Is(err, client.ErrRevoked) {
+		m.t.Errorf("connecting from %s gives %v", m.Home, err)
+	}
+}
+
+func TestRevokedAreCutOffForGood(t *testing.T) {
+	t.Parallel()
+	admin, up := found(t)
+	member, agent := admin.addMember("m1")
+	alice, bob := admin.addUser("alice"), admin.addUser("bob")
+	guest := admin.startCounter("m1")
+	following := alice.awaitOutput(alice.start(harness.Sublet(), "events", "-f"), "bob has enrolled")
+	unused := admin.invite("user", "alice")
+
+	bob.says(1, words("revoke", "alice"), "only an admin")
+	admin.says(1, words("revoke", "alise"), "alice")
+	admin.run("revoke", "alice")
+	alice.checkRefused("")
+	admin.run("revoke", "m1")
+	member.checkRefused("m1")
+	for _, p := range []*harness.Process{following, agent} {
+		admin.Await("a revoked process to end", p.Exited)
+		contains(t, p.Output(), "revoked")
+	}
+	if harness.Alive(guest.PID) {
+		t.Error("the guest of a revoked member still runs")
+	}
+	newMachine(t).says(1, words("login", unused), "withdrawn")
+
+	// With no leader, the bus has only what it kept itself.
+	up.Kill()
+	admin.serve("serve", "bus")
+	alice.checkRefused("")
+	member.checkRefused("m1")
+	admin.serve("serve", "leader")
+	alice.says(1, words("ps"), "revoked")
+	bob.run("ps")
+
+	alice.run("login", admin.invite("user", "alice"))
+	alice.run("ps")
+	member.serve("join", admin.invite("member", "m1"))
+	admin.checkResumed("m1")
+}
+
+func TestMemberRevokedWhileAwayIsTold(t *testing.T) {
+	t.Parallel()
+	admin, _ := found(t)
+	member, agent := admin.addMember("m1")
+	guest := admin.startCounter("m1")
+	agent.End(syscall.SIGTERM)
+	admin.run("revoke", "m1")
+	member.awaitOutput(member.start(harness.Sublet(), "serve", "agent"), "revoked")
+	member.run("leave", "--purge")
+	if harness.Alive(guest.PID) {
+		t.Error("the guest outlived its member")
+	}
+}
+
+func TestServerThatWasAwayLearnsOfARevocation(t *testing.T) {
+	t.Parallel()
+	c := newTrio(t)
+	admin := c.machines[0]
+	c.processes[0] = admin.up("--listen", c.hosts[0]+clientPort)
+	c.grow(words("up"))
+	alice := admin.addUser("alice")
+	connect := func(server int) error {
+		nc, err := nats.Connect(c.hosts[server]+clientPort, nats.UserCredentials(filepath.Join(alice.Home, "auth", "user.creds")))
+		if err == nil {
+			nc.Close()
+		}
+		return err
+	}
+	admin.Await("the third server to take her", func() bool { return connect(2) == nil })
+	c.processes[2].End(syscall.SIGTERM)
+	admin.run("revoke", "alice")
+	c.machines[2].serve("up")
+	for server := range c.hosts {
+		admin.Await("each server to refuse her", func() bool { return errors.Is(connect(server), nats.ErrAuthorization) })
+	}
+}
