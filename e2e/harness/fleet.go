@@ -38,6 +38,7 @@ type Fleet struct {
 	Env []string
 
 	t         testing.TB
+	cwd       string
 	user      *syscall.Credential
 	processes []*Process
 	client    *client.Client

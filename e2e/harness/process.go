@@ -3,6 +3,7 @@
 package harness
 
 import (
+	"cmp"
 	"context"
 	"os"
 	"os/exec"
@@ -22,7 +23,7 @@ type Process struct {
 
 func (f *Fleet) command(program string, args ...string) *exec.Cmd {
 	cmd := exec.CommandContext(context.Background(), program, args...)
-	cmd.Dir, cmd.Env = f.Dir, append(append(os.Environ(), "SUBLET_HOME="+f.Home), f.Env...)
+	cmd.Dir, cmd.Env = cmp.Or(f.cwd, f.Dir), append(append(os.Environ(), "SUBLET_HOME="+f.Home), f.Env...)
 	// A test binary that times out runs no clean-up.
 	cmd.SysProcAttr = &syscall.SysProcAttr{Credential: f.user, Pdeathsig: syscall.SIGTERM}
 	return cmd
@@ -108,4 +109,17 @@ func (f *Fleet) Keepers(member string) []int {
 func Alive(pid int) bool {
 	stat, err := os.ReadFile("/proc/" + strconv.Itoa(pid) + "/stat")
 	return err == nil && !strings.Contains(string(stat), ") Z ")
+}
+
+// Children lists the processes that one has started.
+func Children(pid int) (children []int) {
+	stats, _ := filepath.Glob("/proc/[0-9]*/stat") // The pattern is sound.
+	for _, path := range stats {
+		stat, _ := os.ReadFile(path) // It has ended.
+		if fields := strings.Fields(string(stat[strings.LastIndexByte(string(stat), ')')+1:])); len(fields) > 1 && fields[1] == strconv.Itoa(pid) {
+			child, _ := strconv.Atoi(filepath.Base(filepath.Dir(path)))
+			children = append(children, child)
+		}
+	}
+	return children
 }
