@@ -56,11 +56,12 @@ func (r role) permissions() jwt.Permissions {
 		// A member has no general right to reply: by asking itself, it could then publish anywhere.
 		return allow(
 			append(asks(bus.Spec, bus.Unseal, bus.Results, bus.Visitor, bus.Status, bus.Members, bus.Cordon, bus.Revoke, bus.Enforce),
-				bus.Beat(name), bus.Sample(name), bus.Span(name), bus.MemberLogs(name), bus.Blob(name, bus.Any), bus.BlobInbox(bus.Any, name)+rest),
-			bus.Assign(name), bus.Blob(bus.Any, name), bus.StoredLogs(name),
+				bus.Beat(name), bus.Sample(name), bus.Span(name), bus.MemberLogs(name), bus.Blob(name, bus.Any), bus.BlobInbox(bus.Any, name)+rest,
+				bus.TunnelInbox(bus.Any, name, bus.Any)),
+			bus.Assign(name), bus.Blob(bus.Any, name), bus.StoredLogs(name), bus.Tunnel(bus.Any, name, bus.Any),
 		)
 	case userRole:
-		permissions := allow(append(asks(bus.Any), bus.Blob(name, bus.Any)))
+		permissions := allow(append(asks(bus.Any), bus.Blob(name, bus.Any), bus.Tunnel(name, bus.Any, bus.Any)))
 		// The registrar takes the bus's word that whoever asks for a certificate is a server.
 		permissions.Pub.Deny = asks(bus.Renew)
 		return permissions

@@ -89,6 +89,16 @@ func API(caller, verb string) string { return "sublet.api." + caller + "." + ver
 // Blob is the subject on which a caller asks a holder for chunks.
 func Blob(caller, holder string) string { return "sublet.blob." + caller + "." + holder }
 
+// Tunnel is the subject of what a caller sends through one tunnel to a member.
+func Tunnel(caller, member, id string) string {
+	return "sublet.tunnel." + caller + "." + member + "." + id
+}
+
+// TunnelInbox is the subject of what the member sends back.
+func TunnelInbox(caller, member, id string) string {
+	return Inbox(caller) + ".tunnel." + member + "." + id
+}
+
 // Event is the subject of one kind of event.
 func Event(kind string) string { return "sublet.event." + kind }
 

@@ -28,6 +28,7 @@ const (
 	RunKind_RUN_KIND_GUEST       RunKind = 1
 	RunKind_RUN_KIND_SETUP       RunKind = 2
 	RunKind_RUN_KIND_CHECK       RunKind = 3
+	RunKind_RUN_KIND_EXEC        RunKind = 4
 )
 
 // Enum value maps for RunKind.
@@ -37,12 +38,14 @@ var (
 		1: "RUN_KIND_GUEST",
 		2: "RUN_KIND_SETUP",
 		3: "RUN_KIND_CHECK",
+		4: "RUN_KIND_EXEC",
 	}
 	RunKind_value = map[string]int32{
 		"RUN_KIND_UNSPECIFIED": 0,
 		"RUN_KIND_GUEST":       1,
 		"RUN_KIND_SETUP":       2,
 		"RUN_KIND_CHECK":       3,
+		"RUN_KIND_EXEC":        4,
 	}
 )
 
@@ -108,7 +111,8 @@ type Launch struct {
 	// It is slowed down rather than have output dropped, for as long as that is being sent.
 	Patient bool `protobuf:"varint,22,opt,name=patient,proto3" json:"patient,omitempty"`
 	// The step of its task, counting from 1.
-	Step          uint32 `protobuf:"varint,23,opt,name=step,proto3" json:"step,omitempty"`
+	Step          uint32      `protobuf:"varint,23,opt,name=step,proto3" json:"step,omitempty"`
+	Attachment    *Attachment `protobuf:"bytes,30,opt,name=attachment,proto3" json:"attachment,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -304,6 +308,94 @@ func (x *Launch) GetStep() uint32 {
 	return 0
 }
 
+func (x *Launch) GetAttachment() *Attachment {
+	if x != nil {
+		return x.Attachment
+	}
+	return nil
+}
+
+// Attachment is for a command whose input and output are the agent's, and which lasts no longer than that agent or its guest.
+type Attachment struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The key of the guest's run.
+	Guest string `protobuf:"bytes,1,opt,name=guest,proto3" json:"guest,omitempty"`
+	// A datagram socket in the keeper's directory, to which the keeper sends the agent's ends.
+	Socket string `protobuf:"bytes,2,opt,name=socket,proto3" json:"socket,omitempty"`
+	// With a size, it gets a terminal in place of pipes.
+	Rows    uint32 `protobuf:"varint,3,opt,name=rows,proto3" json:"rows,omitempty"`
+	Columns uint32 `protobuf:"varint,4,opt,name=columns,proto3" json:"columns,omitempty"`
+	// That terminal's path, which the keeper fills in.
+	Terminal      string `protobuf:"bytes,5,opt,name=terminal,proto3" json:"terminal,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Attachment) Reset() {
+	*x = Attachment{}
+	mi := &file_sublet_v1_keeper_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Attachment) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Attachment) ProtoMessage() {}
+
+func (x *Attachment) ProtoReflect() protoreflect.Message {
+	mi := &file_sublet_v1_keeper_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Attachment.ProtoReflect.Descriptor instead.
+func (*Attachment) Descriptor() ([]byte, []int) {
+	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *Attachment) GetGuest() string {
+	if x != nil {
+		return x.Guest
+	}
+	return ""
+}
+
+func (x *Attachment) GetSocket() string {
+	if x != nil {
+		return x.Socket
+	}
+	return ""
+}
+
+func (x *Attachment) GetRows() uint32 {
+	if x != nil {
+		return x.Rows
+	}
+	return 0
+}
+
+func (x *Attachment) GetColumns() uint32 {
+	if x != nil {
+		return x.Columns
+	}
+	return 0
+}
+
+func (x *Attachment) GetTerminal() string {
+	if x != nil {
+		return x.Terminal
+	}
+	return ""
+}
+
 // Sandbox is what a confined command may reach, besides its directory and the system's files.
 type Sandbox struct {
 	state       protoimpl.MessageState `protogen:"open.v1"`
@@ -320,7 +412,7 @@ type Sandbox struct {
 
 func (x *Sandbox) Reset() {
 	*x = Sandbox{}
-	mi := &file_sublet_v1_keeper_proto_msgTypes[1]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -332,7 +424,7 @@ func (x *Sandbox) String() string {
 func (*Sandbox) ProtoMessage() {}
 
 func (x *Sandbox) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_keeper_proto_msgTypes[1]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -345,7 +437,7 @@ func (x *Sandbox) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Sandbox.ProtoReflect.Descriptor instead.
 func (*Sandbox) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{1}
+	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{2}
 }
 
 func (x *Sandbox) GetConfinement() *Confinement {
@@ -398,7 +490,7 @@ type SandboxNews struct {
 
 func (x *SandboxNews) Reset() {
 	*x = SandboxNews{}
-	mi := &file_sublet_v1_keeper_proto_msgTypes[2]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -410,7 +502,7 @@ func (x *SandboxNews) String() string {
 func (*SandboxNews) ProtoMessage() {}
 
 func (x *SandboxNews) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_keeper_proto_msgTypes[2]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -423,7 +515,7 @@ func (x *SandboxNews) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SandboxNews.ProtoReflect.Descriptor instead.
 func (*SandboxNews) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{2}
+	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *SandboxNews) GetNews() isSandboxNews_News {
@@ -513,7 +605,7 @@ type Run struct {
 
 func (x *Run) Reset() {
 	*x = Run{}
-	mi := &file_sublet_v1_keeper_proto_msgTypes[3]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -525,7 +617,7 @@ func (x *Run) String() string {
 func (*Run) ProtoMessage() {}
 
 func (x *Run) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_keeper_proto_msgTypes[3]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -538,7 +630,7 @@ func (x *Run) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Run.ProtoReflect.Descriptor instead.
 func (*Run) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{3}
+	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *Run) GetFormat() uint32 {
@@ -664,6 +756,7 @@ type KeeperRequest struct {
 	//	*KeeperRequest_Freeze
 	//	*KeeperRequest_Thaw
 	//	*KeeperRequest_Forget
+	//	*KeeperRequest_Attach
 	Request       isKeeperRequest_Request `protobuf_oneof:"request"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -671,7 +764,7 @@ type KeeperRequest struct {
 
 func (x *KeeperRequest) Reset() {
 	*x = KeeperRequest{}
-	mi := &file_sublet_v1_keeper_proto_msgTypes[4]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -683,7 +776,7 @@ func (x *KeeperRequest) String() string {
 func (*KeeperRequest) ProtoMessage() {}
 
 func (x *KeeperRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_keeper_proto_msgTypes[4]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -696,7 +789,7 @@ func (x *KeeperRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use KeeperRequest.ProtoReflect.Descriptor instead.
 func (*KeeperRequest) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{4}
+	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *KeeperRequest) GetId() uint64 {
@@ -767,6 +860,15 @@ func (x *KeeperRequest) GetForget() string {
 	return ""
 }
 
+func (x *KeeperRequest) GetAttach() *Launch {
+	if x != nil {
+		if x, ok := x.Request.(*KeeperRequest_Attach); ok {
+			return x.Attach
+		}
+	}
+	return nil
+}
+
 type isKeeperRequest_Request interface {
 	isKeeperRequest_Request()
 }
@@ -797,6 +899,11 @@ type KeeperRequest_Forget struct {
 	Forget string `protobuf:"bytes,7,opt,name=forget,proto3,oneof"`
 }
 
+type KeeperRequest_Attach struct {
+	// A launch with an attachment, which an older keeper must refuse and not overlook.
+	Attach *Launch `protobuf:"bytes,12,opt,name=attach,proto3,oneof"`
+}
+
 func (*KeeperRequest_Launch) isKeeperRequest_Request() {}
 
 func (*KeeperRequest_Stop) isKeeperRequest_Request() {}
@@ -808,6 +915,8 @@ func (*KeeperRequest_Freeze) isKeeperRequest_Request() {}
 func (*KeeperRequest_Thaw) isKeeperRequest_Request() {}
 
 func (*KeeperRequest_Forget) isKeeperRequest_Request() {}
+
+func (*KeeperRequest_Attach) isKeeperRequest_Request() {}
 
 type StopRun struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -821,7 +930,7 @@ type StopRun struct {
 
 func (x *StopRun) Reset() {
 	*x = StopRun{}
-	mi := &file_sublet_v1_keeper_proto_msgTypes[5]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -833,7 +942,7 @@ func (x *StopRun) String() string {
 func (*StopRun) ProtoMessage() {}
 
 func (x *StopRun) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_keeper_proto_msgTypes[5]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -846,7 +955,7 @@ func (x *StopRun) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StopRun.ProtoReflect.Descriptor instead.
 func (*StopRun) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{5}
+	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *StopRun) GetKey() string {
@@ -880,7 +989,7 @@ type Renew struct {
 
 func (x *Renew) Reset() {
 	*x = Renew{}
-	mi := &file_sublet_v1_keeper_proto_msgTypes[6]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -892,7 +1001,7 @@ func (x *Renew) String() string {
 func (*Renew) ProtoMessage() {}
 
 func (x *Renew) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_keeper_proto_msgTypes[6]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -905,7 +1014,7 @@ func (x *Renew) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Renew.ProtoReflect.Descriptor instead.
 func (*Renew) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{6}
+	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Renew) GetKeys() []string {
@@ -933,7 +1042,7 @@ type Freeze struct {
 
 func (x *Freeze) Reset() {
 	*x = Freeze{}
-	mi := &file_sublet_v1_keeper_proto_msgTypes[7]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -945,7 +1054,7 @@ func (x *Freeze) String() string {
 func (*Freeze) ProtoMessage() {}
 
 func (x *Freeze) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_keeper_proto_msgTypes[7]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -958,7 +1067,7 @@ func (x *Freeze) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Freeze.ProtoReflect.Descriptor instead.
 func (*Freeze) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{7}
+	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Freeze) GetKey() string {
@@ -987,7 +1096,7 @@ type KeeperUpdate struct {
 
 func (x *KeeperUpdate) Reset() {
 	*x = KeeperUpdate{}
-	mi := &file_sublet_v1_keeper_proto_msgTypes[8]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -999,7 +1108,7 @@ func (x *KeeperUpdate) String() string {
 func (*KeeperUpdate) ProtoMessage() {}
 
 func (x *KeeperUpdate) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_keeper_proto_msgTypes[8]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1012,7 +1121,7 @@ func (x *KeeperUpdate) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use KeeperUpdate.ProtoReflect.Descriptor instead.
 func (*KeeperUpdate) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{8}
+	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *KeeperUpdate) GetId() uint64 {
@@ -1040,7 +1149,7 @@ var File_sublet_v1_keeper_proto protoreflect.FileDescriptor
 
 const file_sublet_v1_keeper_proto_rawDesc = "" +
 	"\n" +
-	"\x16sublet/v1/keeper.proto\x12\tsublet.v1\x1a\x18sublet/v1/document.proto\"\xfa\x04\n" +
+	"\x16sublet/v1/keeper.proto\x12\tsublet.v1\x1a\x18sublet/v1/document.proto\"\xb1\x05\n" +
 	"\x06Launch\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12&\n" +
 	"\x04kind\x18\x02 \x01(\x0e2\x12.sublet.v1.RunKindR\x04kind\x12\x1c\n" +
@@ -1068,7 +1177,17 @@ const file_sublet_v1_keeper_proto_rawDesc = "" +
 	"stdoutFile\x12(\n" +
 	"\x10stdout_to_stderr\x18\x15 \x01(\bR\x0estdoutToStderr\x12\x18\n" +
 	"\apatient\x18\x16 \x01(\bR\apatient\x12\x12\n" +
-	"\x04step\x18\x17 \x01(\rR\x04step\"\x95\x01\n" +
+	"\x04step\x18\x17 \x01(\rR\x04step\x125\n" +
+	"\n" +
+	"attachment\x18\x1e \x01(\v2\x15.sublet.v1.AttachmentR\n" +
+	"attachment\"\x84\x01\n" +
+	"\n" +
+	"Attachment\x12\x14\n" +
+	"\x05guest\x18\x01 \x01(\tR\x05guest\x12\x16\n" +
+	"\x06socket\x18\x02 \x01(\tR\x06socket\x12\x12\n" +
+	"\x04rows\x18\x03 \x01(\rR\x04rows\x12\x18\n" +
+	"\acolumns\x18\x04 \x01(\rR\acolumns\x12\x1a\n" +
+	"\bterminal\x18\x05 \x01(\tR\bterminal\"\x95\x01\n" +
 	"\aSandbox\x128\n" +
 	"\vconfinement\x18\x01 \x01(\v2\x16.sublet.v1.ConfinementR\vconfinement\x12\x12\n" +
 	"\x04user\x18\x02 \x01(\tR\x04user\x12\x12\n" +
@@ -1098,7 +1217,7 @@ const file_sublet_v1_keeper_proto_rawDesc = "" +
 	"\foutput_bytes\x18\r \x01(\x04R\voutputBytes\x12\x1b\n" +
 	"\texit_code\x18\x0e \x01(\rR\bexitCode\x12\x16\n" +
 	"\x06exited\x18\x0f \x01(\bR\x06exited\x12\x1c\n" +
-	"\tunstarted\x18\x10 \x01(\bR\tunstarted\"\x88\x02\n" +
+	"\tunstarted\x18\x10 \x01(\bR\tunstarted\"\xb5\x02\n" +
 	"\rKeeperRequest\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12+\n" +
 	"\x06launch\x18\x02 \x01(\v2\x11.sublet.v1.LaunchH\x00R\x06launch\x12(\n" +
@@ -1106,7 +1225,8 @@ const file_sublet_v1_keeper_proto_rawDesc = "" +
 	"\x05renew\x18\x04 \x01(\v2\x10.sublet.v1.RenewH\x00R\x05renew\x12+\n" +
 	"\x06freeze\x18\x05 \x01(\v2\x11.sublet.v1.FreezeH\x00R\x06freeze\x12\x14\n" +
 	"\x04thaw\x18\x06 \x01(\tH\x00R\x04thaw\x12\x18\n" +
-	"\x06forget\x18\a \x01(\tH\x00R\x06forgetB\t\n" +
+	"\x06forget\x18\a \x01(\tH\x00R\x06forget\x12+\n" +
+	"\x06attach\x18\f \x01(\v2\x11.sublet.v1.LaunchH\x00R\x06attachB\t\n" +
 	"\arequest\"G\n" +
 	"\aStopRun\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x10\n" +
@@ -1121,12 +1241,13 @@ const file_sublet_v1_keeper_proto_rawDesc = "" +
 	"\fKeeperUpdate\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x14\n" +
 	"\x05error\x18\x02 \x01(\tR\x05error\x12\"\n" +
-	"\x04runs\x18\x03 \x03(\v2\x0e.sublet.v1.RunR\x04runs*_\n" +
+	"\x04runs\x18\x03 \x03(\v2\x0e.sublet.v1.RunR\x04runs*r\n" +
 	"\aRunKind\x12\x18\n" +
 	"\x14RUN_KIND_UNSPECIFIED\x10\x00\x12\x12\n" +
 	"\x0eRUN_KIND_GUEST\x10\x01\x12\x12\n" +
 	"\x0eRUN_KIND_SETUP\x10\x02\x12\x12\n" +
-	"\x0eRUN_KIND_CHECK\x10\x03B:Z8github.com/sublet/sublet/proto/sublet/v1;subletv1b\x06proto3"
+	"\x0eRUN_KIND_CHECK\x10\x03\x12\x11\n" +
+	"\rRUN_KIND_EXEC\x10\x04B:Z8github.com/sublet/sublet/proto/sublet/v1;subletv1b\x06proto3"
 
 var (
 	file_sublet_v1_keeper_proto_rawDescOnce sync.Once
@@ -1141,37 +1262,40 @@ func file_sublet_v1_keeper_proto_rawDescGZIP() []byte {
 }
 
 var file_sublet_v1_keeper_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_sublet_v1_keeper_proto_msgTypes = make([]protoimpl.MessageInfo, 9)
+var file_sublet_v1_keeper_proto_msgTypes = make([]protoimpl.MessageInfo, 10)
 var file_sublet_v1_keeper_proto_goTypes = []any{
 	(RunKind)(0),          // 0: sublet.v1.RunKind
 	(*Launch)(nil),        // 1: sublet.v1.Launch
-	(*Sandbox)(nil),       // 2: sublet.v1.Sandbox
-	(*SandboxNews)(nil),   // 3: sublet.v1.SandboxNews
-	(*Run)(nil),           // 4: sublet.v1.Run
-	(*KeeperRequest)(nil), // 5: sublet.v1.KeeperRequest
-	(*StopRun)(nil),       // 6: sublet.v1.StopRun
-	(*Renew)(nil),         // 7: sublet.v1.Renew
-	(*Freeze)(nil),        // 8: sublet.v1.Freeze
-	(*KeeperUpdate)(nil),  // 9: sublet.v1.KeeperUpdate
-	(*Stop)(nil),          // 10: sublet.v1.Stop
-	(*Confinement)(nil),   // 11: sublet.v1.Confinement
+	(*Attachment)(nil),    // 2: sublet.v1.Attachment
+	(*Sandbox)(nil),       // 3: sublet.v1.Sandbox
+	(*SandboxNews)(nil),   // 4: sublet.v1.SandboxNews
+	(*Run)(nil),           // 5: sublet.v1.Run
+	(*KeeperRequest)(nil), // 6: sublet.v1.KeeperRequest
+	(*StopRun)(nil),       // 7: sublet.v1.StopRun
+	(*Renew)(nil),         // 8: sublet.v1.Renew
+	(*Freeze)(nil),        // 9: sublet.v1.Freeze
+	(*KeeperUpdate)(nil),  // 10: sublet.v1.KeeperUpdate
+	(*Stop)(nil),          // 11: sublet.v1.Stop
+	(*Confinement)(nil),   // 12: sublet.v1.Confinement
 }
 var file_sublet_v1_keeper_proto_depIdxs = []int32{
 	0,  // 0: sublet.v1.Launch.kind:type_name -> sublet.v1.RunKind
-	10, // 1: sublet.v1.Launch.stop:type_name -> sublet.v1.Stop
-	2,  // 2: sublet.v1.Launch.sandbox:type_name -> sublet.v1.Sandbox
-	11, // 3: sublet.v1.Sandbox.confinement:type_name -> sublet.v1.Confinement
-	1,  // 4: sublet.v1.Run.launch:type_name -> sublet.v1.Launch
-	1,  // 5: sublet.v1.KeeperRequest.launch:type_name -> sublet.v1.Launch
-	6,  // 6: sublet.v1.KeeperRequest.stop:type_name -> sublet.v1.StopRun
-	7,  // 7: sublet.v1.KeeperRequest.renew:type_name -> sublet.v1.Renew
-	8,  // 8: sublet.v1.KeeperRequest.freeze:type_name -> sublet.v1.Freeze
-	4,  // 9: sublet.v1.KeeperUpdate.runs:type_name -> sublet.v1.Run
-	10, // [10:10] is the sub-list for method output_type
-	10, // [10:10] is the sub-list for method input_type
-	10, // [10:10] is the sub-list for extension type_name
-	10, // [10:10] is the sub-list for extension extendee
-	0,  // [0:10] is the sub-list for field type_name
+	11, // 1: sublet.v1.Launch.stop:type_name -> sublet.v1.Stop
+	3,  // 2: sublet.v1.Launch.sandbox:type_name -> sublet.v1.Sandbox
+	2,  // 3: sublet.v1.Launch.attachment:type_name -> sublet.v1.Attachment
+	12, // 4: sublet.v1.Sandbox.confinement:type_name -> sublet.v1.Confinement
+	1,  // 5: sublet.v1.Run.launch:type_name -> sublet.v1.Launch
+	1,  // 6: sublet.v1.KeeperRequest.launch:type_name -> sublet.v1.Launch
+	7,  // 7: sublet.v1.KeeperRequest.stop:type_name -> sublet.v1.StopRun
+	8,  // 8: sublet.v1.KeeperRequest.renew:type_name -> sublet.v1.Renew
+	9,  // 9: sublet.v1.KeeperRequest.freeze:type_name -> sublet.v1.Freeze
+	1,  // 10: sublet.v1.KeeperRequest.attach:type_name -> sublet.v1.Launch
+	5,  // 11: sublet.v1.KeeperUpdate.runs:type_name -> sublet.v1.Run
+	12, // [12:12] is the sub-list for method output_type
+	12, // [12:12] is the sub-list for method input_type
+	12, // [12:12] is the sub-list for extension type_name
+	12, // [12:12] is the sub-list for extension extendee
+	0,  // [0:12] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_keeper_proto_init() }
@@ -1180,18 +1304,19 @@ func file_sublet_v1_keeper_proto_init() {
 		return
 	}
 	file_sublet_v1_document_proto_init()
-	file_sublet_v1_keeper_proto_msgTypes[2].OneofWrappers = []any{
+	file_sublet_v1_keeper_proto_msgTypes[3].OneofWrappers = []any{
 		(*SandboxNews_Started)(nil),
 		(*SandboxNews_Failure)(nil),
 		(*SandboxNews_Status)(nil),
 	}
-	file_sublet_v1_keeper_proto_msgTypes[4].OneofWrappers = []any{
+	file_sublet_v1_keeper_proto_msgTypes[5].OneofWrappers = []any{
 		(*KeeperRequest_Launch)(nil),
 		(*KeeperRequest_Stop)(nil),
 		(*KeeperRequest_Renew)(nil),
 		(*KeeperRequest_Freeze)(nil),
 		(*KeeperRequest_Thaw)(nil),
 		(*KeeperRequest_Forget)(nil),
+		(*KeeperRequest_Attach)(nil),
 	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
@@ -1199,7 +1324,7 @@ func file_sublet_v1_keeper_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_sublet_v1_keeper_proto_rawDesc), len(file_sublet_v1_keeper_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   9,
+			NumMessages:   10,
 			NumExtensions: 0,
 			NumServices:   0,
 		},
