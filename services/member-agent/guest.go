@@ -95,9 +95,10 @@ func (w *worker) launch(ctx context.Context, v view, kind pb.RunKind, dir string
 	if err != nil {
 		return nil, err
 	}
-	vars, tmp := fleet.GuestVariables(order, v.spec, fleet.Local{Member: a.name, Ports: ports, Item: item}), filepath.Join(w.dir, "tmp."+fleet.Word(kind))
+	name := runName(kind)
+	vars, tmp := fleet.GuestVariables(order, v.spec, fleet.Local{Member: a.name, Ports: ports, Item: item}), filepath.Join(w.dir, "tmp."+name)
 	l := &pb.Launch{
-		Key: fmt.Sprintf("%s.%d.%s", w.name, order.GetAttempt(), fleet.Word(kind)), Kind: kind, Directory: w.name,
+		Key: fmt.Sprintf("%s.%d.%s", w.name, order.GetAttempt(), name), Kind: kind, Directory: w.name,
 		Placement: placementID(order), Attempt: order.GetAttempt(), Path: dir, Ports: ports, Stop: v.spec.GetStop(),
 		Paths: batch.GetPaths(), Patient: batch != nil, Step: batch.GetStep(),
 		LogSubject: bus.Log(a.name, order.GetKeyspace(), order.GetName(), order.GetSerial(), strconv.Itoa(int(order.GetIndex()))),

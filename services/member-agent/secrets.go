@@ -29,6 +29,11 @@ func (w *worker) secrets(ctx context.Context, v view) (map[string][]byte, error)
 	if err != nil {
 		return nil, fmt.Errorf("could not be given its secrets: %w", err)
 	}
-	w.update(func(s *state) { s.attempt.secrets = opened.GetValues() })
+	w.update(func(s *state) {
+		// An exec asks from outside the worker, which may have gone on to another attempt.
+		if s.order.GetAttempt() == v.order.GetAttempt() {
+			s.attempt.secrets = opened.GetValues()
+		}
+	})
 	return opened.GetValues(), nil
 }

@@ -183,6 +183,6 @@ func (w *worker) needs(run *pb.Run) bool {
 		return false
 	}
 	v := w.ownView()
-	return v.record == nil || run.GetLaunch().GetAttempt() >= v.order.GetAttempt() ||
+	return v.record == nil || isExec(run) || run.GetLaunch().GetAttempt() >= v.order.GetAttempt() ||
 		run.GetLaunch().GetKey() == v.lastGuest.GetLaunch().GetKey()
 }

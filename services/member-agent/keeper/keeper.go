@@ -178,6 +178,8 @@ func (k *keeper) perform(req *pb.KeeperRequest) (*run, error) {
 	switch op := req.GetRequest().(type) {
 	case *pb.KeeperRequest_Launch:
 		return k.launch(op.Launch)
+	case *pb.KeeperRequest_Attach:
+		return k.attach(op.Attach)
 	case *pb.KeeperRequest_Stop:
 		r := k.runs[op.Stop.GetKey()]
 		if fresh := r != nil && !r.GetEnded() && !r.stopping(); fresh {

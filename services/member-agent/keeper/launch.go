@@ -96,7 +96,7 @@ func (k *keeper) fork(r *run, l *pb.Launch) error {
 }
 
 func forkPlain(l *pb.Launch, fds []uintptr) (int, error) {
-	attr := &syscall.ProcAttr{Dir: l.GetPath(), Env: l.GetEnv(), Files: fds, Sys: &syscall.SysProcAttr{Setsid: true}}
+	attr := &syscall.ProcAttr{Dir: l.GetPath(), Env: l.GetEnv(), Files: fds, Sys: &syscall.SysProcAttr{Setsid: true, Setctty: l.GetAttachment().GetTerminal() != ""}}
 	if l.GetLeaseUntil() != 0 {
 		attr.Sys.Pdeathsig = syscall.SIGKILL
 	}
@@ -119,6 +119,9 @@ func (k *keeper) forkConfined(r *run, l *pb.Launch, fds []uintptr) error {
 
 // connect returns the child's descriptors: stdin, stdout, stderr, and for a run with a lease, a tripwire.
 func (k *keeper) connect(r *run, l *pb.Launch) (files []*os.File, err error) {
+	if l.GetAttachment() != nil {
+		return k.connectToAgent(l)
+	}
 	if r.GetLaunch().GetLogSubject() != "" {
 		r.spool = newSpool(RunDir(k.dir, r.GetLaunch().GetKey()), k.segmentBytes, k.wake.Raise)
 		r.spool.patient.Store(l.GetPatient())

@@ -39,6 +39,9 @@ type run struct {
 	signalled                       map[int]bool
 	// sweep asks for the stop signal to go to processes that have not had it.
 	sweep bool
+	// attached are the runs that end with this one, and caller is the agent that an attached run ends with.
+	attached []*run
+	caller   *link
 }
 
 func (r *run) tag() proc.Tag { return proc.Tag(r.GetTag()) }
@@ -142,6 +145,7 @@ func (k *keeper) tendRun(r *run, now time.Duration, holdBack bool, look func(*ru
 	if r.leaseUntil != 0 && now >= r.leaseUntil {
 		k.interrupt(r, "was stopped, as its lease ran out with no leader in reach", r.leaseUntil)
 	}
+	k.tendAttached(r)
 	if r.frozenUntil != 0 && (now >= r.frozenUntil || r.stopping()) {
 		k.thaw(r)
 	}
@@ -176,6 +180,9 @@ func (k *keeper) pressOn(r *run, pids []int, now time.Duration) time.Duration {
 	pids = slices.DeleteFunc(slices.Clone(pids), func(pid int) bool { return !proc.Living(pid) })
 	if r.pid != 0 {
 		pids = append([]int{r.pid}, slices.DeleteFunc(pids, func(pid int) bool { return pid == r.pid })...)
+	}
+	if len(pids) == 0 && r.killAttached(now) {
+		return eagerTick
 	}
 	if len(pids) == 0 {
 		// One search can miss a process that forks and exits while it is under way.

@@ -72,6 +72,9 @@ func setUp() (guest int, err error) {
 			return
 		}
 		attr := &syscall.ProcAttr{Files: []uintptr{0, 1, 2}, Sys: &syscall.SysProcAttr{Setpgid: c.GetNamespaces()}}
+		if l.GetAttachment().GetTerminal() != "" {
+			attr.Sys = &syscall.SysProcAttr{Setsid: true, Setctty: true}
+		}
 		guest, err = proc.Exec(l, func(program string) (int, error) {
 			attr.Dir, attr.Env = l.GetPath(), l.GetEnv()
 			return syscall.ForkExec(program, l.GetCommand(), attr)

@@ -54,6 +54,9 @@ func landlockRules(l *pb.Launch) map[string]uint64 {
 	for _, path := range devices {
 		rules[path] = writing
 	}
+	if l.GetAttachment().GetTerminal() != "" {
+		rules["/proc/self/fd/0"] = writing
+	}
 	for _, share := range box.GetConfinement().GetShares() {
 		if rules[share.GetPath()] |= reading; share.GetWritable() {
 			rules[share.GetPath()] = everything

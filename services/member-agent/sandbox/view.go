@@ -83,6 +83,10 @@ func planView(l *pb.Launch) (*view, error) {
 	for _, path := range append(slices.Clone(devices), l.GetPath(), box.GetHome()) {
 		v.bind(path, false)
 	}
+	// A terminal from outside has no name in this /dev/pts, and some programs need one.
+	if terminal, err := os.OpenFile(l.GetAttachment().GetTerminal(), unix.O_PATH, 0); err == nil {
+		v.mounts = append(v.mounts, mount{at: "/dev/console", source: terminal})
+	}
 	for _, path := range box.GetHidden() {
 		if resolved, err := filepath.EvalSymlinks(path); err == nil {
 			v.mounts = append(v.mounts, mount{at: resolved, fs: "tmpfs", options: small, readOnly: true})

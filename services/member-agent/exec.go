@@ -1,0 +1,189 @@
+//go:build linux
+
+package agent
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
+	"time"
+
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/durationpb"
+
+	"github.com/sublet/sublet/internal/blob"
+	"github.com/sublet/sublet/internal/bus"
+	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/tunnel"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/keeper"
+)
+
+const (
+	// An exec is hung up on, as a remote shell is, and killed this much later.
+	execGrace = 2 * time.Second
+	// maxExecBytes keeps a command, with its variables replaced, within one message to the keeper.
+	maxExecBytes = 2 << 20
+	// Its end is looked for often once its output has ended, and otherwise seldom.
+	firstEndCheck, slowestEndCheck = time.Millisecond, 500 * time.Millisecond
+	tidyEvery                      = 5 * time.Second
+	exitSignalled                  = 128
+)
+
+func isExec(run *pb.Run) bool { return run.GetLaunch().GetKind() == pb.RunKind_RUN_KIND_EXEC }
+
+// runName ends a run's key and names its temporary directory. Only execs come several to an attempt.
+func runName(kind pb.RunKind) string {
+	if kind == pb.RunKind_RUN_KIND_EXEC {
+		return fleet.Word(kind) + "-" + rand.Text()
+	}
+	return fleet.Word(kind)
+}
+
+func (r *reacher) exec(v visit, req *pb.ExecRequest) error {
+	l, err := r.execLaunch(v, req)
+	if err != nil {
+		return err
+	}
+	r.attended.Store(l.GetKey(), nil)
+	defer r.tidyNow.Raise()
+	defer r.attended.Delete(l.GetKey())
+	ends, err := r.keeper.Attach(l)
+	if err != nil {
+		r.abandon(l)
+		if errors.Is(err, keeper.ErrNoGuest) {
+			return v.notRunning()
+		}
+		return fmt.Errorf("%s could not start the command: %w; `sublet doctor %[1]s` may show why", r.name, err)
+	}
+	r.Log.Info("running a user's command beside a guest", "user", v.caller, "directory", v.worker.name)
+	_ = v.Accept() // A tunnel that has ended is noticed below.
+	streams := relay(v.Conn, ends, req.GetInput())
+	defer streams.close()
+	run := r.awaitExec(v.Context(), l, streams.ended)
+	if run == nil {
+		// Its input stays open until it has gone, or it might take what was cut short for whole.
+		r.abandon(l)
+		stopping, cancel := context.WithTimeout(context.WithoutCancel(v.Context()), 2*execGrace)
+		defer cancel()
+		r.awaitExec(stopping, l, nil)
+		return fmt.Errorf("%s lost track of the command; run it again", r.name)
+	}
+	streams.drain()
+	result, err := bus.Encode(execResult(run))
+	if err != nil {
+		return err
+	}
+	return v.Send(tunnel.Result, result)
+}
+
+func (r *reacher) execLaunch(v visit, req *pb.ExecRequest) (*pb.Launch, error) {
+	if len(req.GetCommand()) == 0 {
+		return nil, fleet.Refuse(fleet.Invalid, "the command is empty; name a program to run")
+	}
+	user := v.view.spec.GetUser()
+	t, err := r.tenant(user)
+	if err != nil {
+		return nil, fmt.Errorf("the command %w", err)
+	}
+	if t.confinement == nil && v.caller != user {
+		return nil, fleet.Refuse(fleet.Forbidden, "%s runs unconfined on %s, as its owner %s, so only %[3]s may run commands there; "+
+			"use `sublet logs` or `sublet forward`, or move it to another member", v.label(), r.name, user)
+	}
+	guest := v.view.guest.GetLaunch()
+	v.view.spec = proto.CloneOf(v.view.spec)
+	v.view.spec.Command = req.GetCommand()
+	l, err := v.worker.launch(v.Context(), v.view, pb.RunKind_RUN_KIND_EXEC, v.worker.work, guest.GetPorts())
+	if err != nil {
+		return nil, fmt.Errorf("the command %w", err)
+	}
+	l.LogSubject, l.Masked, l.Paths, l.Stop = "", nil, nil, &pb.Stop{Signal: "HUP", Grace: durationpb.New(execGrace)}
+	if l.Attachment = (&pb.Attachment{Guest: guest.GetKey()}); req.GetWindow() != nil {
+		size := windowSize(req.GetWindow())
+		l.Attachment.Rows, l.Attachment.Columns = uint32(size.Row), uint32(size.Col)
+	}
+	if req.GetTerm() != "" {
+		l.Env = append(slices.DeleteFunc(l.Env, func(pair string) bool { return strings.HasPrefix(pair, "TERM=") }), "TERM="+req.GetTerm())
+	}
+	if proto.Size(l) > maxExecBytes {
+		r.removeTmp(l)
+		return nil, fleet.Refuse(fleet.Invalid, "the command is too long once its variables are replaced; put it in a script")
+	}
+	return l, nil
+}
+
+func (r *reacher) execRun(l *pb.Launch) *pb.Run {
+	runs, _ := r.keeper.RunsOf(l.GetDirectory(), "")
+	if i := slices.IndexFunc(runs, func(run *pb.Run) bool { return run.GetLaunch().GetKey() == l.GetKey() }); i >= 0 {
+		return runs[i]
+	}
+	return nil
+}
+
+// awaitExec returns nil if ctx ends first. It leaves the worker's signal alone, which wakes only one goroutine.
+func (r *reacher) awaitExec(ctx context.Context, l *pb.Launch, outputEnded <-chan struct{}) *pb.Run {
+	for pause := firstEndCheck; ; pause = min(pause*3/2, slowestEndCheck) {
+		if run := r.execRun(l); run == nil || run.GetEnded() {
+			return run
+		}
+		select {
+		case <-outputEnded:
+			outputEnded, pause = nil, firstEndCheck
+		case <-time.After(pause):
+		case <-ctx.Done():
+			return nil
+		}
+	}
+}
+
+func (r *reacher) abandon(l *pb.Launch) {
+	_ = r.keeper.Stop(l.GetKey(), "was stopped, as its user has gone") // A keeper that has lost its agent stops it anyway.
+	if r.execRun(l) == nil {
+		r.removeTmp(l)
+	}
+}
+
+// execResult never reports success for a command that was cut short, whatever that made of its signal.
+func execResult(run *pb.Run) *pb.ExecResult {
+	result := &pb.ExecResult{ExitCode: run.GetExitCode()}
+	if run.GetInterrupted() || run.GetUnstarted() {
+		result.Detail = brief(run.GetDetail())
+	}
+	if run.GetInterrupted() {
+		if result.ExitCode = exitSignalled + uint32(syscall.SIGHUP); run.GetKilled() {
+			result.ExitCode = exitSignalled + uint32(syscall.SIGKILL)
+		}
+	}
+	return result
+}
+
+// keepTidying forgets the execs that have ended, those of an earlier agent too.
+func (r *reacher) keepTidying(ctx context.Context) {
+	for {
+		select {
+		case <-r.tidyNow:
+		case <-time.After(tidyEvery):
+		case <-ctx.Done():
+			return
+		}
+		runs, _ := r.keeper.Runs(func(run *pb.Run) bool { return isExec(run) && run.GetEnded() })
+		for _, run := range runs {
+			if _, attended := r.attended.Load(run.GetLaunch().GetKey()); !attended {
+				r.removeTmp(run.GetLaunch())
+				_ = r.keeper.Forget(run.GetLaunch().GetKey()) // The next round tries again.
+			}
+		}
+	}
+}
+
+func (r *reacher) removeTmp(l *pb.Launch) {
+	tmp := filepath.Join(r.directories(), l.GetDirectory(), "tmp"+filepath.Ext(l.GetKey()))
+	if err := blob.RemoveAll(tmp); err != nil {
+		r.Log.Warn("cannot remove a command's temporary files", "directory", l.GetDirectory(), "error", err)
+	}
+}

@@ -1,0 +1,61 @@
+//go:build linux
+
+package proc
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"net/netip"
+	"os"
+	"strconv"
+
+	"github.com/prometheus/procfs"
+	"golang.org/x/sys/unix"
+)
+
+// SoleListeners reports whether something listens at a TCP address, and these processes hold every socket that might take a connection to it.
+// One would not be enough: a guest can listen on the same port as the owner, at an address that loses to the owner's.
+func SoleListeners(pids []int, address netip.AddrPort) bool {
+	sockets, err := listenersAt(address)
+	if err != nil || len(sockets) == 0 {
+		return false
+	}
+	for _, pid := range pids {
+		fds, _ := numbersIn(path(pid, "fd")) // What cannot be seen does not count as held.
+		for _, fd := range fds {
+			link, _ := os.Readlink(path(pid, "fd/"+strconv.Itoa(fd)))
+			if delete(sockets, link); len(sockets) == 0 {
+				return true
+			}
+		}
+	}
+	return false
+}
+
+// listenersAt names sockets as the links in /proc do.
+func listenersAt(address netip.AddrPort) (map[string]bool, error) {
+	system, err := procfs.NewDefaultFS()
+	if err != nil {
+		return nil, err
+	}
+	v4, err := system.NetTCP()
+	if err != nil {
+		return nil, err
+	}
+	v6, err := system.NetTCP6()
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return nil, err
+	}
+	sockets := map[string]bool{}
+	for _, socket := range append(v4, v6...) {
+		bound, _ := netip.AddrFromSlice(socket.LocalAddr)
+		// IPv6's wildcard may take IPv4 too, but not the other way round.
+		bound = bound.Unmap()
+		takes := bound == address.Addr() || bound.IsUnspecified() && (bound.Is6() || address.Addr().Is4())
+		if takes && socket.St == unix.BPF_TCP_LISTEN && socket.LocalPort == uint64(address.Port()) {
+			sockets[fmt.Sprintf("socket:[%d]", socket.Inode)] = true
+		}
+	}
+	return sockets, nil
+}
