@@ -44,7 +44,7 @@ func NewRoot(release string, more ...*cobra.Command) *cobra.Command {
 		&cobra.Group{ID: Joining, Title: "Joining:"}, &cobra.Group{ID: Operators, Title: "Operators:"})
 	root.AddCommand(more...)
 	for group, commands := range map[string][]*cobra.Command{
-		Work:    {applyCommand(), psCommand(), showCommand(), whyCommand(), logsCommand(), deleteCommand(), secretCommand()},
+		Work:    {applyCommand(), psCommand(), showCommand(), whyCommand(), logsCommand(), execCommand(), forwardCommand(), deleteCommand(), secretCommand()},
 		Joining: {loginCommand(), inviteCommand(), revokeCommand(), usersCommand()},
 		Operators: {
 			statusCommand(), membersCommand(), movesCommand(), eventsCommand(), schedCommand(), traceCommand(),
@@ -110,6 +110,9 @@ func flagError(cmd *cobra.Command, err error) error {
 // Execute runs a command line and returns its exit code.
 func Execute(ctx context.Context, root *cobra.Command) int {
 	err := root.ExecuteContext(ctx)
+	if code, ok := errors.AsType[exitCode](err); ok {
+		return int(code)
+	}
 	switch {
 	case err == nil:
 		return 0
