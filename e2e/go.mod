@@ -3,6 +3,7 @@ module github.com/sublet/sublet/e2e
 go 1.26.0
 
 require (
+	github.com/creack/pty v1.1.24
 	github.com/nats-io/nats.go v1.56.0
 	github.com/rogpeppe/go-internal v1.16.0
 	github.com/sublet/sublet v0.0.0

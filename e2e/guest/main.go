@@ -45,6 +45,9 @@ func main() {
 	if *spinOn >= -1 {
 		run = spin
 	}
+	if *echoAt != "" {
+		run = echo
+	}
 	if err := run(); err != nil {
 		witness("broken", 0, now())
 		log.Fatal(err)

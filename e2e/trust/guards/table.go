@@ -17,6 +17,7 @@ const (
 
 	keyspaces = "TestAUserReachesOnlyTheirKeyspaces/"
 	replies   = "TestAReplySubjectCannotReachTheDocument/"
+	reaching  = "TestWhoMayReachIntoAGuest/"
 	itself    = "TestAMemberSpeaksAndListensOnlyAsItself/"
 )
 
@@ -51,7 +52,7 @@ var guards = []guard{
 	{"a token's name", []edit{{"internal/control", "cmp.Or(invitation.GetName(), req.GetName())", "req.GetName()"}}, []string{"TestTokens/renamed"}},
 	{"a token's pin", []edit{{"internal/auth", "ca := pki.Pinned(chain, t.GetPin())", "ca := chain[len(chain)-1]"}}, []string{"TestTokens/mispinned"}},
 
-	{"subjects under one's own name", []edit{{"internal/auth", `"{{name()}}"`, `"*"`}}, []string{itself + "speaking", itself + "listening"}},
+	{"subjects under one's own name", []edit{{"internal/auth", `"{{name()}}"`, `"*"`}}, []string{itself + "speaking", itself + "listening", reaching + "subjects"}},
 	{"each role's subjects", []edit{
 		{"internal/auth", "jwt.Permissions{Pub: jwt.Permission{Allow: publish}, Sub: jwt.Permission{Allow: append(subscribe, bus.Inbox(name)+rest)}}", "jwt.Permissions{}"},
 	}, []string{"TestUsersAndMembersCannotGoRoundTheServices"}},
@@ -80,6 +81,9 @@ var guards = []guard{
 		{sandbox, "for _, path := range systemPaths {\n\t\tv.bind(", "for _, path := range append(systemPaths, \"/proc\") {\n\t\tv.bind("},
 	}, confined("signal")},
 	{"a guest's abstract sockets", []edit{scopes, broker}, confined("abstract")},
+	{"who may reach into a guest", []edit{{agent, "if !r.admits(", "if false && !r.admits("}}, []string{reaching + "strangers"}},
+	{"only its user runs commands in unconfined work", []edit{{agent, "t.confinement == nil && v.caller != user", "t.confinement == nil && false"}}, []string{reaching + "unconfined"}},
+	{"only a guest's own ports", []edit{{agent + "/proc", "for _, pid := range pids {\n\t\tfds, _ :=", "return true; for _, pid := range pids {\n\t\tfds, _ :="}}, []string{reaching + "ports"}},
 	{"no sandbox, no guests", []edit{
 		{"internal/fleet", "return c.GetUids() || c.GetNamespaces()", "return true"},
 	}, []string{"TestAMemberThatCannotConfineTakesOnlyItsOwnersWork"}},
