@@ -39,7 +39,8 @@ func forwardCommand() *cobra.Command {
 			return errors.Join(err, listener.Close())
 		}
 		err = port.Forward(ctx, listener, func(err error) { _, _ = fmt.Fprintln(s.stderr, "sublet:", plain(err.Error())) })
-		if ctx.Err() != nil {
+		// Ctrl-C is its usual end.
+		if errors.Is(err, context.Cause(ctx)) {
 			return nil
 		}
 		return err

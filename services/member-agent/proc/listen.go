@@ -39,11 +39,11 @@ func listenersAt(address netip.AddrPort) (map[string]bool, error) {
 	if err != nil {
 		return nil, err
 	}
-	v4, err := system.NetTCP()
+	v4, err := system.NetTCP() //nolint:staticcheck // Netlink is faster, but some containers lack its socket diagnostics.
 	if err != nil {
 		return nil, err
 	}
-	v6, err := system.NetTCP6()
+	v6, err := system.NetTCP6() //nolint:staticcheck // The same.
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return nil, err
 	}
