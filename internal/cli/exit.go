@@ -2,7 +2,7 @@ package cli
 
 import "fmt"
 
-// exitCode is an error that Execute turns into that code, printing nothing.
+// exitCode ends the command with a code that is someone else's, and says nothing.
 type exitCode int
 
 func (c exitCode) Error() string { return fmt.Sprint("exit code ", int(c)) }
