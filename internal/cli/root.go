@@ -46,7 +46,7 @@ func NewRoot(release string, more ...*cobra.Command) *cobra.Command {
 	root.AddCommand(more...)
 	for group, commands := range map[string][]*cobra.Command{
 		Work: slices.Concat(
-			[]*cobra.Command{runCommand(), applyCommand(), psCommand(), showCommand(), whyCommand(), logsCommand(), waitCommand(), getCommand()},
+			[]*cobra.Command{runCommand(), applyCommand(), psCommand(), showCommand(), whyCommand(), logsCommand(), waitCommand(), getCommand(), execCommand(), forwardCommand()},
 			taskCommands(), []*cobra.Command{deleteCommand(), secretCommand()},
 		),
 		Joining: {loginCommand(), inviteCommand(), revokeCommand(), usersCommand()},
