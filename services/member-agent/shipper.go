@@ -124,7 +124,9 @@ func (s *shipper) shipment(key string) *shipment {
 	return s.progress[key]
 }
 
-func (s *shipper) shipEnded() { s.ship((*pb.Run).GetEnded) }
+func (s *shipper) shipEnded() {
+	s.ship(func(run *pb.Run) bool { return run.GetEnded() && run.GetOutputBytes() > 0 })
+}
 
 // ship publishes some output of each run that passes, and returns the offsets reached beyond those confirmed.
 func (s *shipper) ship(keep func(*pb.Run) bool) map[string]uint64 {
@@ -241,15 +243,18 @@ func (s *shipper) forgetDone() {
 		return
 	}
 	runs, _ := s.agent.keeper.Runs((*pb.Run).GetEnded)
+	var keys []string
 	for _, run := range runs {
-		if s.agent.worker(run.GetLaunch().GetDirectory()).needs(run) {
-			continue
+		if !s.agent.worker(run.GetLaunch().GetDirectory()).needs(run) && s.unsent(run) == 0 {
+			keys = append(keys, run.GetLaunch().GetKey())
 		}
-		key := run.GetLaunch().GetKey()
-		if s.unsent(run) == 0 && s.agent.keeper.Forget(key) == nil {
-			s.mu.Lock()
-			delete(s.progress, key)
-			s.mu.Unlock()
-		}
+	}
+	if len(keys) == 0 || s.agent.keeper.Forget(keys...) != nil {
+		return
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, key := range keys {
+		delete(s.progress, key)
 	}
 }

@@ -89,6 +89,9 @@ func (t tenant) takeOver(dir string) error {
 	if t.owner == nil {
 		return nil
 	}
+	if info, err := os.Lstat(dir); err == nil && blob.OwnerOf(info) == *t.owner {
+		return nil
+	}
 	gate := filepath.Dir(dir)
 	if err := errors.Join(os.MkdirAll(gate, 0o700), os.Chown(gate, 0, int(t.owner.GID)), os.Chmod(gate, 0o710)); err != nil {
 		return err

@@ -597,8 +597,10 @@ type Run struct {
 	// As a shell would give it.
 	ExitCode uint32 `protobuf:"varint,14,opt,name=exit_code,json=exitCode,proto3" json:"exit_code,omitempty"`
 	// The command ran and chose that code.
-	Exited        bool `protobuf:"varint,15,opt,name=exited,proto3" json:"exited,omitempty"`
-	Unstarted     bool `protobuf:"varint,16,opt,name=unstarted,proto3" json:"unstarted,omitempty"`
+	Exited    bool `protobuf:"varint,15,opt,name=exited,proto3" json:"exited,omitempty"`
+	Unstarted bool `protobuf:"varint,16,opt,name=unstarted,proto3" json:"unstarted,omitempty"`
+	// In the journal: the run is no more.
+	Forgotten     bool `protobuf:"varint,17,opt,name=forgotten,proto3" json:"forgotten,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -745,6 +747,13 @@ func (x *Run) GetUnstarted() bool {
 	return false
 }
 
+func (x *Run) GetForgotten() bool {
+	if x != nil {
+		return x.Forgotten
+	}
+	return false
+}
+
 type KeeperRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Id    uint64                 `protobuf:"varint,1,opt,name=id,proto3" json:"id,omitempty"`
@@ -851,13 +860,13 @@ func (x *KeeperRequest) GetThaw() string {
 	return ""
 }
 
-func (x *KeeperRequest) GetForget() string {
+func (x *KeeperRequest) GetForget() *Forget {
 	if x != nil {
 		if x, ok := x.Request.(*KeeperRequest_Forget); ok {
 			return x.Forget
 		}
 	}
-	return ""
+	return nil
 }
 
 func (x *KeeperRequest) GetAttach() *Launch {
@@ -895,8 +904,7 @@ type KeeperRequest_Thaw struct {
 }
 
 type KeeperRequest_Forget struct {
-	// Drops an ended run's record and output.
-	Forget string `protobuf:"bytes,7,opt,name=forget,proto3,oneof"`
+	Forget *Forget `protobuf:"bytes,7,opt,name=forget,proto3,oneof"`
 }
 
 type KeeperRequest_Attach struct {
@@ -979,6 +987,51 @@ func (x *StopRun) GetOverdue() bool {
 	return false
 }
 
+// Forget drops the records and output of runs that have ended.
+type Forget struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Keys          []string               `protobuf:"bytes,1,rep,name=keys,proto3" json:"keys,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Forget) Reset() {
+	*x = Forget{}
+	mi := &file_sublet_v1_keeper_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Forget) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Forget) ProtoMessage() {}
+
+func (x *Forget) ProtoReflect() protoreflect.Message {
+	mi := &file_sublet_v1_keeper_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Forget.ProtoReflect.Descriptor instead.
+func (*Forget) Descriptor() ([]byte, []int) {
+	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *Forget) GetKeys() []string {
+	if x != nil {
+		return x.Keys
+	}
+	return nil
+}
+
 type Renew struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Keys          []string               `protobuf:"bytes,1,rep,name=keys,proto3" json:"keys,omitempty"`
@@ -989,7 +1042,7 @@ type Renew struct {
 
 func (x *Renew) Reset() {
 	*x = Renew{}
-	mi := &file_sublet_v1_keeper_proto_msgTypes[7]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1001,7 +1054,7 @@ func (x *Renew) String() string {
 func (*Renew) ProtoMessage() {}
 
 func (x *Renew) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_keeper_proto_msgTypes[7]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1014,7 +1067,7 @@ func (x *Renew) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Renew.ProtoReflect.Descriptor instead.
 func (*Renew) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{7}
+	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Renew) GetKeys() []string {
@@ -1042,7 +1095,7 @@ type Freeze struct {
 
 func (x *Freeze) Reset() {
 	*x = Freeze{}
-	mi := &file_sublet_v1_keeper_proto_msgTypes[8]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1054,7 +1107,7 @@ func (x *Freeze) String() string {
 func (*Freeze) ProtoMessage() {}
 
 func (x *Freeze) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_keeper_proto_msgTypes[8]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1067,7 +1120,7 @@ func (x *Freeze) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Freeze.ProtoReflect.Descriptor instead.
 func (*Freeze) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{8}
+	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Freeze) GetKey() string {
@@ -1096,7 +1149,7 @@ type KeeperUpdate struct {
 
 func (x *KeeperUpdate) Reset() {
 	*x = KeeperUpdate{}
-	mi := &file_sublet_v1_keeper_proto_msgTypes[9]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1108,7 +1161,7 @@ func (x *KeeperUpdate) String() string {
 func (*KeeperUpdate) ProtoMessage() {}
 
 func (x *KeeperUpdate) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_keeper_proto_msgTypes[9]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1121,7 +1174,7 @@ func (x *KeeperUpdate) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use KeeperUpdate.ProtoReflect.Descriptor instead.
 func (*KeeperUpdate) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{9}
+	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *KeeperUpdate) GetId() uint64 {
@@ -1198,7 +1251,7 @@ const file_sublet_v1_keeper_proto_rawDesc = "" +
 	"\astarted\x18\x01 \x01(\bH\x00R\astarted\x12\x1a\n" +
 	"\afailure\x18\x02 \x01(\tH\x00R\afailure\x12\x18\n" +
 	"\x06status\x18\x03 \x01(\rH\x00R\x06statusB\x06\n" +
-	"\x04news\"\xc2\x03\n" +
+	"\x04news\"\xe0\x03\n" +
 	"\x03Run\x12\x16\n" +
 	"\x06format\x18\x01 \x01(\rR\x06format\x12)\n" +
 	"\x06launch\x18\x02 \x01(\v2\x11.sublet.v1.LaunchR\x06launch\x12\x17\n" +
@@ -1217,21 +1270,24 @@ const file_sublet_v1_keeper_proto_rawDesc = "" +
 	"\foutput_bytes\x18\r \x01(\x04R\voutputBytes\x12\x1b\n" +
 	"\texit_code\x18\x0e \x01(\rR\bexitCode\x12\x16\n" +
 	"\x06exited\x18\x0f \x01(\bR\x06exited\x12\x1c\n" +
-	"\tunstarted\x18\x10 \x01(\bR\tunstarted\"\xb5\x02\n" +
+	"\tunstarted\x18\x10 \x01(\bR\tunstarted\x12\x1c\n" +
+	"\tforgotten\x18\x11 \x01(\bR\tforgotten\"\xc8\x02\n" +
 	"\rKeeperRequest\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12+\n" +
 	"\x06launch\x18\x02 \x01(\v2\x11.sublet.v1.LaunchH\x00R\x06launch\x12(\n" +
 	"\x04stop\x18\x03 \x01(\v2\x12.sublet.v1.StopRunH\x00R\x04stop\x12(\n" +
 	"\x05renew\x18\x04 \x01(\v2\x10.sublet.v1.RenewH\x00R\x05renew\x12+\n" +
 	"\x06freeze\x18\x05 \x01(\v2\x11.sublet.v1.FreezeH\x00R\x06freeze\x12\x14\n" +
-	"\x04thaw\x18\x06 \x01(\tH\x00R\x04thaw\x12\x18\n" +
-	"\x06forget\x18\a \x01(\tH\x00R\x06forget\x12+\n" +
+	"\x04thaw\x18\x06 \x01(\tH\x00R\x04thaw\x12+\n" +
+	"\x06forget\x18\a \x01(\v2\x11.sublet.v1.ForgetH\x00R\x06forget\x12+\n" +
 	"\x06attach\x18\f \x01(\v2\x11.sublet.v1.LaunchH\x00R\x06attachB\t\n" +
 	"\arequest\"G\n" +
 	"\aStopRun\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x10\n" +
 	"\x03why\x18\x02 \x01(\tR\x03why\x12\x18\n" +
-	"\aoverdue\x18\x03 \x01(\bR\aoverdue\"1\n" +
+	"\aoverdue\x18\x03 \x01(\bR\aoverdue\"\x1c\n" +
+	"\x06Forget\x12\x12\n" +
+	"\x04keys\x18\x01 \x03(\tR\x04keys\"1\n" +
 	"\x05Renew\x12\x12\n" +
 	"\x04keys\x18\x01 \x03(\tR\x04keys\x12\x14\n" +
 	"\x05until\x18\x02 \x01(\x03R\x05until\"0\n" +
@@ -1262,7 +1318,7 @@ func file_sublet_v1_keeper_proto_rawDescGZIP() []byte {
 }
 
 var file_sublet_v1_keeper_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_sublet_v1_keeper_proto_msgTypes = make([]protoimpl.MessageInfo, 10)
+var file_sublet_v1_keeper_proto_msgTypes = make([]protoimpl.MessageInfo, 11)
 var file_sublet_v1_keeper_proto_goTypes = []any{
 	(RunKind)(0),          // 0: sublet.v1.RunKind
 	(*Launch)(nil),        // 1: sublet.v1.Launch
@@ -1272,30 +1328,32 @@ var file_sublet_v1_keeper_proto_goTypes = []any{
 	(*Run)(nil),           // 5: sublet.v1.Run
 	(*KeeperRequest)(nil), // 6: sublet.v1.KeeperRequest
 	(*StopRun)(nil),       // 7: sublet.v1.StopRun
-	(*Renew)(nil),         // 8: sublet.v1.Renew
-	(*Freeze)(nil),        // 9: sublet.v1.Freeze
-	(*KeeperUpdate)(nil),  // 10: sublet.v1.KeeperUpdate
-	(*Stop)(nil),          // 11: sublet.v1.Stop
-	(*Confinement)(nil),   // 12: sublet.v1.Confinement
+	(*Forget)(nil),        // 8: sublet.v1.Forget
+	(*Renew)(nil),         // 9: sublet.v1.Renew
+	(*Freeze)(nil),        // 10: sublet.v1.Freeze
+	(*KeeperUpdate)(nil),  // 11: sublet.v1.KeeperUpdate
+	(*Stop)(nil),          // 12: sublet.v1.Stop
+	(*Confinement)(nil),   // 13: sublet.v1.Confinement
 }
 var file_sublet_v1_keeper_proto_depIdxs = []int32{
 	0,  // 0: sublet.v1.Launch.kind:type_name -> sublet.v1.RunKind
-	11, // 1: sublet.v1.Launch.stop:type_name -> sublet.v1.Stop
+	12, // 1: sublet.v1.Launch.stop:type_name -> sublet.v1.Stop
 	3,  // 2: sublet.v1.Launch.sandbox:type_name -> sublet.v1.Sandbox
 	2,  // 3: sublet.v1.Launch.attachment:type_name -> sublet.v1.Attachment
-	12, // 4: sublet.v1.Sandbox.confinement:type_name -> sublet.v1.Confinement
+	13, // 4: sublet.v1.Sandbox.confinement:type_name -> sublet.v1.Confinement
 	1,  // 5: sublet.v1.Run.launch:type_name -> sublet.v1.Launch
 	1,  // 6: sublet.v1.KeeperRequest.launch:type_name -> sublet.v1.Launch
 	7,  // 7: sublet.v1.KeeperRequest.stop:type_name -> sublet.v1.StopRun
-	8,  // 8: sublet.v1.KeeperRequest.renew:type_name -> sublet.v1.Renew
-	9,  // 9: sublet.v1.KeeperRequest.freeze:type_name -> sublet.v1.Freeze
-	1,  // 10: sublet.v1.KeeperRequest.attach:type_name -> sublet.v1.Launch
-	5,  // 11: sublet.v1.KeeperUpdate.runs:type_name -> sublet.v1.Run
-	12, // [12:12] is the sub-list for method output_type
-	12, // [12:12] is the sub-list for method input_type
-	12, // [12:12] is the sub-list for extension type_name
-	12, // [12:12] is the sub-list for extension extendee
-	0,  // [0:12] is the sub-list for field type_name
+	9,  // 8: sublet.v1.KeeperRequest.renew:type_name -> sublet.v1.Renew
+	10, // 9: sublet.v1.KeeperRequest.freeze:type_name -> sublet.v1.Freeze
+	8,  // 10: sublet.v1.KeeperRequest.forget:type_name -> sublet.v1.Forget
+	1,  // 11: sublet.v1.KeeperRequest.attach:type_name -> sublet.v1.Launch
+	5,  // 12: sublet.v1.KeeperUpdate.runs:type_name -> sublet.v1.Run
+	13, // [13:13] is the sub-list for method output_type
+	13, // [13:13] is the sub-list for method input_type
+	13, // [13:13] is the sub-list for extension type_name
+	13, // [13:13] is the sub-list for extension extendee
+	0,  // [0:13] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_keeper_proto_init() }
@@ -1324,7 +1382,7 @@ func file_sublet_v1_keeper_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_sublet_v1_keeper_proto_rawDesc), len(file_sublet_v1_keeper_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   10,
+			NumMessages:   11,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -248,12 +248,16 @@ func (c *Client) Thaw(key string) error {
 	return c.call(&pb.KeeperRequest{Request: &pb.KeeperRequest_Thaw{Thaw: key}})
 }
 
-// Forget drops a run that has ended.
-func (c *Client) Forget(key string) error {
-	err := c.call(&pb.KeeperRequest{Request: &pb.KeeperRequest_Forget{Forget: key}})
+// Forget drops runs that have ended.
+func (c *Client) Forget(keys ...string) error {
+	err := c.call(&pb.KeeperRequest{Request: &pb.KeeperRequest_Forget{Forget: &pb.Forget{Keys: keys}}})
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if l := c.runs[key].GetLaunch(); err == nil && c.runs[key].GetEnded() {
+	for _, key := range keys {
+		l := c.runs[key].GetLaunch()
+		if err != nil || !c.runs[key].GetEnded() {
+			continue
+		}
 		delete(c.runs, key)
 		for _, name := range []string{l.GetDirectory(), l.GetPlacement()} {
 			if c.keys[name] = slices.DeleteFunc(c.keys[name], func(k string) bool { return k == key }); len(c.keys[name]) == 0 {

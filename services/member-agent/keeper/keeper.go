@@ -29,21 +29,23 @@ import (
 
 const (
 	// How long the loop sleeps: with nothing to watch, with a deadline to keep, and with something about to happen.
-	restTick  = time.Second
-	watchTick = 50 * time.Millisecond
-	eagerTick = 5 * time.Millisecond
+	restTick       = time.Second
+	watchTick      = 50 * time.Millisecond
+	eagerTick      = 5 * time.Millisecond
+	requestsAtOnce = 16
 	// firstAgentWithin is how long a new keeper waits for the agent that started it.
 	firstAgentWithin = 10 * time.Second
 )
 
 // keeper's fields belong to the goroutine of loop.
 type keeper struct {
-	dir    string
-	log    *slog.Logger
-	tag    proc.Tag
-	bootID string
-	finder proc.Finder
-	runs   map[string]*run
+	dir     string
+	log     *slog.Logger
+	tag     proc.Tag
+	bootID  string
+	finder  proc.Finder
+	runs    map[string]*run
+	journal *journal
 	// living is read by the goroutines that spool output, to share out the disk.
 	living atomic.Int64
 
@@ -54,8 +56,11 @@ type keeper struct {
 	wake     wake.Signal
 	// heldBackAt is when every guest's priority was last set, and toldAt when the agent was last told of output.
 	heldBackAt, toldAt time.Duration
-	leaveAfter         time.Duration
-	closing            bool
+	// mayLook says whether new guests' processes are searched for in this round, and lookedAt when they last were.
+	mayLook    bool
+	lookedAt   time.Duration
+	leaveAfter time.Duration
+	closing    bool
 }
 
 // Run keeps the guests of the member whose keeper directory is dir.
@@ -73,7 +78,7 @@ func Run(dir string, log *slog.Logger) error {
 	syscall.Umask(0o022)
 	k := &keeper{
 		dir: dir, log: log, bootID: proc.BootID(), runs: map[string]*run{}, leaveAfter: proc.Now() + firstAgentWithin,
-		arrivals: make(chan *link), requests: make(chan request), news: make(chan sandboxNews), wake: wake.New(),
+		arrivals: make(chan *link), requests: make(chan request, requestsAtOnce), news: make(chan sandboxNews), wake: wake.New(),
 	}
 	if k.tag, err = loadTag(dir); err != nil {
 		return err
@@ -127,7 +132,11 @@ func (k *keeper) loop(signals <-chan os.Signal) {
 		case l := <-k.arrivals:
 			k.welcome(l)
 		case req := <-k.requests:
+			// Waking this thread costs more than most requests do.
 			k.serve(req)
+			for range len(k.requests) {
+				k.serve(<-k.requests)
+			}
 		case news := <-k.news:
 			k.hear(news.run, news.SandboxNews)
 		case sig := <-signals:
@@ -146,11 +155,7 @@ func (k *keeper) loop(signals <-chan os.Signal) {
 func (k *keeper) welcome(l *link) {
 	k.agent.close()
 	k.agent, k.leaveAfter = l, 0
-	update := &pb.KeeperUpdate{}
-	for _, r := range k.runs {
-		update.Runs = append(update.Runs, r.record())
-	}
-	l.send(update)
+	l.send(&pb.KeeperUpdate{Runs: k.records()})
 }
 
 func (k *keeper) serve(req request) {
@@ -203,11 +208,7 @@ func (k *keeper) perform(req *pb.KeeperRequest) (*run, error) {
 		}
 		return nil, nil
 	case *pb.KeeperRequest_Forget:
-		if !k.runs[op.Forget].isEnded() {
-			return nil, nil
-		}
-		delete(k.runs, op.Forget)
-		return nil, os.RemoveAll(RunDir(k.dir, op.Forget))
+		return nil, k.forget(op.Forget.GetKeys())
 	}
 	return nil, errors.New("this keeper is from an older release and does not know that request")
 }
@@ -216,6 +217,10 @@ func (k *keeper) perform(req *pb.KeeperRequest) (*run, error) {
 func (k *keeper) tend() time.Duration {
 	k.reap()
 	now, sleep := proc.Now(), restTick
+	// New guests are looked at together, and most brief ones are gone before they need to be.
+	if k.mayLook = now-k.lookedAt >= watchTick/2; k.mayLook {
+		k.lookedAt = now
+	}
 	holdBack := now-k.heldBackAt >= restTick-watchTick
 	if holdBack {
 		k.heldBackAt = now

@@ -33,7 +33,7 @@ func (k *keeper) launch(l *pb.Launch) (*run, error) {
 		leaseUntil: time.Duration(l.GetLeaseUntil()),
 	}
 	// The record comes first, so that no process ever runs which a successor would not know of.
-	if err := k.save(r); err != nil {
+	if err := k.journal.add(r.Run); err != nil {
 		return nil, err
 	}
 	k.runs[l.GetKey()] = r
@@ -85,6 +85,7 @@ func (k *keeper) fork(r *run, l *pb.Launch) error {
 	if r.pid == 0 {
 		return err
 	}
+	r.first = r.pid
 	proc.DieFirst(r.pid)
 	proc.Idle.Set([]int{r.pid}, l.GetCpus())
 	// Whatever it forked before that is caught by a second look.

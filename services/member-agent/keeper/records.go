@@ -5,26 +5,20 @@ package keeper
 import (
 	"errors"
 	"fmt"
-	"io/fs"
 	"os"
 	"path/filepath"
 	"strconv"
 	"strings"
 	"syscall"
 
-	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/home"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/member-agent/proc"
 )
 
-const (
-	recordFormat = 1
-	recordFile   = "run.json"
-	sentFile     = "sent"
-)
+const sentFile = "sent"
 
-// RunDir holds one run's record and output.
+// RunDir holds one run's output, if it has any.
 func RunDir(dir, key string) string { return filepath.Join(dir, "runs", key) }
 
 // Sent returns how much of a run's output its agent has had stored. Without a record of that, everything is sent again.
@@ -60,46 +54,54 @@ func loadTag(dir string) (proc.Tag, error) {
 	return tag, home.WriteFile(filepath.Join(dir, "tag"), fmt.Appendln(nil, uint64(tag)))
 }
 
-// save is atomic but not synced. A record matters only while its processes live, and a power cut ends those.
-func (k *keeper) save(r *run) error {
-	dir := RunDir(k.dir, r.GetLaunch().GetKey())
-	data, err := bus.Encode(r.record())
-	if err != nil {
-		return err
+func (k *keeper) records() (records []*pb.Run) {
+	for _, r := range k.runs {
+		records = append(records, r.record())
 	}
-	path := filepath.Join(dir, recordFile)
-	if err := errors.Join(os.MkdirAll(dir, 0o700), os.WriteFile(path+".new", data, 0o600)); err != nil {
-		return err
+	return records
+}
+
+func (k *keeper) forget(keys []string) (err error) {
+	var gone []*pb.Run
+	for _, key := range keys {
+		if r := k.runs[key]; r.isEnded() {
+			if delete(k.runs, key); r.GetOutputBytes() > 0 {
+				err = errors.Join(err, os.RemoveAll(RunDir(k.dir, key)))
+			}
+			gone = append(gone, &pb.Run{Format: recordFormat, Launch: &pb.Launch{Key: key}, Forgotten: true})
+		}
 	}
-	// Renaming over a file makes ext4 flush it, which would cost a move milliseconds of its gap.
-	if err := os.Remove(path); err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return err
+	if err = errors.Join(err, k.journal.add(gone...)); k.journal.overgrown() {
+		err = errors.Join(err, k.journal.rewrite(k.records()))
 	}
-	return os.Rename(path+".new", path)
+	return err
 }
 
 // recover takes over from an earlier keeper. Guests that outlived it have lost their output pipes and
 // their parent, so they are asked to save and stop, and the leader starts them again.
 func (k *keeper) recover() error {
-	dirs, err := os.ReadDir(RunDir(k.dir, ""))
-	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+	journal, records, damaged, err := openJournal(k.dir)
+	if err != nil {
 		return err
 	}
-	known := map[proc.Tag]bool{k.tag: true}
+	if k.journal = journal; damaged {
+		k.log.Warn("setting aside the damaged end of the journal", "in", journal.path+".damaged")
+	}
+	dirs, _ := os.ReadDir(RunDir(k.dir, "")) // Nothing has been printed yet.
 	for _, dir := range dirs {
-		r, err := k.load(dir.Name())
-		if err != nil {
-			return err
+		if records[dir.Name()] == nil {
+			_ = os.RemoveAll(RunDir(k.dir, dir.Name())) // The next keeper tries again.
 		}
-		if r == nil {
-			continue
-		}
-		k.runs[dir.Name()], known[r.tag()] = r, true
+	}
+	known := map[proc.Tag]bool{k.tag: true}
+	for key, record := range records {
+		r := &run{Run: record}
+		k.runs[key], known[r.tag()] = r, true
 		if r.GetEnded() {
 			continue
 		}
 		k.living.Add(1)
-		r.StopAt, r.OutputBytes = 0, spooledBytes(RunDir(k.dir, dir.Name()))
+		r.StopAt, r.OutputBytes = 0, spooledBytes(RunDir(k.dir, key))
 		switch {
 		case r.GetBootId() != k.bootID:
 			k.stop(r, "ended when its machine restarted")
@@ -119,22 +121,4 @@ func (k *keeper) recover() error {
 		}
 	}
 	return err
-}
-
-// load returns nil for a damaged record, which it sets aside.
-func (k *keeper) load(key string) (*run, error) {
-	dir, r := RunDir(k.dir, key), &run{Run: &pb.Run{}}
-	data, err := os.ReadFile(filepath.Join(dir, recordFile))
-	if err == nil {
-		err = bus.Decode(data, r.Run)
-	}
-	if r.GetFormat() > recordFormat {
-		return nil, fmt.Errorf("%s was written by a newer sublet; upgrade this one", dir)
-	}
-	if err == nil && r.GetLaunch().GetKey() == key {
-		return r, nil
-	}
-	aside := filepath.Join(k.dir, "damaged")
-	k.log.Warn("setting aside a damaged record", "run", key, "in", aside, "error", err)
-	return nil, errors.Join(os.RemoveAll(aside), os.Rename(dir, aside))
 }

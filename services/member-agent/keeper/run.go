@@ -27,12 +27,14 @@ const exitOverdue, exitUnstarted, exitSignalled = 124, 127, 128
 // run is one launch and all its descendants.
 type run struct {
 	*pb.Run
-	// pid is the first process, until it has been reaped.
-	pid int
+	// pid is the first process until it has been reaped, and first for good.
+	pid, first int
 	// confined says that the first process is a sandbox's, which tells how the command ended.
 	confined bool
 	spool    *spool
 	tripwire *os.File
+	// reaped is of the first process, and marked says that whatever that forked at once has been made to die first too.
+	reaped, marked bool
 	// unheld asks for its priority to be set again soon.
 	unheld                          bool
 	leaseUntil, frozenUntil, killAt time.Duration
@@ -81,7 +83,7 @@ func (k *keeper) reap() {
 			return
 		}
 		for _, r := range k.runs {
-			if r.pid == pid && r.confined {
+			if r.reaped = r.reaped || r.first == pid; r.pid == pid && r.confined {
 				r.pid = 0
 			} else if r.pid == pid {
 				k.exited(r, status)
@@ -120,7 +122,10 @@ func (k *keeper) exited(r *run, status syscall.WaitStatus) {
 		r.ExitCode, r.Detail = exitSignalled+uint32(status.Signal()), "was killed by "+unix.SignalName(status.Signal())
 	}
 	k.beginStop(r, proc.Now())
-	k.agent.send(&pb.KeeperUpdate{Runs: []*pb.Run{r.record()}})
+	// A subtask has no proof to be kept from giving, and the news of its end follows at once.
+	if !r.GetLaunch().GetPatient() {
+		k.agent.send(&pb.KeeperUpdate{Runs: []*pb.Run{r.record()}})
+	}
 }
 
 // stop ends a run on sublet's behalf, so whatever code it exits with is no failure.
@@ -149,7 +154,12 @@ func (k *keeper) tendRun(r *run, now time.Duration, holdBack bool, look func(*ru
 	if r.frozenUntil != 0 && (now >= r.frozenUntil || r.stopping()) {
 		k.thaw(r)
 	}
-	if holdBack || r.unheld || r.stopping() {
+	age := now - time.Duration(r.GetStartedAt())
+	if r.stopping() && r.pid == 0 && r.reaped && len(r.attached) == 0 && proc.SurelyAlone(r.first, r.tag(), age) {
+		k.finish(r)
+		return restTick
+	}
+	if holdBack || r.unheld && k.mayLook && age > watchTick/2 || r.stopping() {
 		pids, err := look(r)
 		if err != nil {
 			k.log.Error("cannot list processes", "error", err)
@@ -158,8 +168,9 @@ func (k *keeper) tendRun(r *run, now time.Duration, holdBack bool, look func(*ru
 		if holdBack || r.unheld {
 			r.unheld = !proc.Priority(r.stopping()).Set(pids, r.GetLaunch().GetCpus())
 		}
-		if !r.stopping() && now-time.Duration(r.GetStartedAt()) < watchTick {
-			r.unheld = true
+		if !r.stopping() && !r.marked {
+			r.marked = age >= watchTick
+			r.unheld = r.unheld || !r.marked
 			for _, pid := range pids {
 				proc.DieFirst(pid)
 			}
@@ -226,7 +237,7 @@ func (k *keeper) finish(r *run) {
 	r.Ended, r.EndedAt, r.OutputBytes = true, int64(proc.Now()), max(r.GetOutputBytes(), r.spool.size())
 	k.living.Add(-1)
 	k.agent.send(&pb.KeeperUpdate{Runs: []*pb.Run{r.record()}})
-	if err := k.save(r); err != nil {
+	if err := k.journal.add(r.Run); err != nil {
 		k.log.Error("cannot record the end of a run", "error", err)
 	}
 }

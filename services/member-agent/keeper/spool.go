@@ -64,6 +64,8 @@ func newSpool(dir string, limit func() int64, announce func()) *spool {
 	return &spool{dir: dir, limit: limit, announce: announce}
 }
 
+var frames = sync.Pool{New: func() any { return new([frameHeader + maxFrame]byte) }}
+
 // pipe returns the end that the guest writes to.
 func (s *spool) pipe(stream pb.LogStream, m *mask) (*os.File, error) {
 	r, w, err := os.Pipe()
@@ -72,7 +74,9 @@ func (s *spool) pipe(stream pb.LogStream, m *mask) (*os.File, error) {
 	}
 	s.pipes = append(s.pipes, r)
 	s.readers.Go(func() {
-		frame := make([]byte, frameHeader+maxFrame)
+		buffer, _ := frames.Get().(*[frameHeader + maxFrame]byte)
+		defer frames.Put(buffer)
+		frame := buffer[:]
 		for {
 			n, err := r.Read(frame[frameHeader:])
 			for piece := range slices.Chunk(m.pass(frame[frameHeader:frameHeader+n], err != nil), maxFrame) {
@@ -131,6 +135,7 @@ func (s *spool) rotate() {
 		s.names = s.names[1:]
 	}
 	name := segmentName(s.dir, s.offset)
+	_ = os.MkdirAll(s.dir, 0o700)                                            // The file then fails to open.
 	s.file, _ = os.OpenFile(name, os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600) // Writing to a nil file fails like any other write.
 	s.names, s.fileBytes, s.segmentAt = append(s.names, name), 0, s.offset
 }
