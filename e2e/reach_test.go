@@ -204,6 +204,24 @@ func TestExecEndsWithAGuestThatExits(t *testing.T) {
 	}
 }
 
+func TestExecDoesNotKeepASubtaskFromEnding(t *testing.T) {
+	f := calmFleet(t, 1)
+	f.Run("run", "--detach", "--no-ship", "--name", "job", "--", "sh", "-c", "until test -e quit; do sleep 0.05; done")
+	f.AwaitRunning("job", "")
+	client, pid := linger(f, "job")
+	f.Must(os.WriteFile(filepath.Join(f.Work(f.AwaitRunning("job", "")), "quit"), nil, 0o644))
+	f.Run("wait", "job")
+	if harness.Alive(pid) {
+		t.Error("the command outlived its guest")
+	}
+	client.AwaitOutput("as its guest exited with code 0")
+	f.Run("get", "job", f.Path("output"))
+	contains(t, read(f.Path("output/0/from-exec")), "kept")
+	_, stderr, _ := f.Try("exec", "job", "--", "true")
+	contains(t, stderr, "it has ended", "sublet why job")
+	awaitExecsForgotten(f)
+}
+
 func TestForwardFollowsAGuest(t *testing.T) {
 	f := calmFleet(t, 2)
 	f.Apply(`{kind: program, name: echo, command: [$GUEST, -echo, "127.0.0.1:${SUBLET_PORT_1}"], needs: {ports: 2}, ready: {port: 1}}`)

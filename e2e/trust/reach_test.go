@@ -28,11 +28,16 @@ func TestExecIsConfinedAsItsGuestIs(t *testing.T) {
 			alice, m := login(t, admin, "alice"), a.prepare(t)
 			a.join(t, admin, m, "box")
 			owners := m.Write("owners", "")
-			alice.Apply(`{kind: program, name: idle, command: [sh, -c, 'id -u >uid; echo up; exec sleep 600']}`)
+			alice.Run("secret", "set", "TOKEN", "--file", alice.Write("token", "open sesame"))
+			alice.Apply(`{kind: program, name: idle, secrets: [TOKEN], command: [sh, -c, 'id -u >uid; echo up; exec sleep 600']}`)
 			awaitLogs(t, alice, "idle", "up")
 			alice.AwaitRunning("idle", "")
 
 			alice.Run("exec", "idle", "--", "sh", "-ec", `test "$(id -u)" = "$(cat uid)"; test "$(id -u)" != 0; mktemp >/dev/stdout`)
+			contains(t, alice.Run("exec", "idle", "--", "printenv", "TOKEN"), "open sesame")
+			if a.without != "namespaces" && strings.Contains(alice.Run("exec", "idle", "--", "sh", "-c", "cat /proc/[0-9]*/comm || :"), "sleep") {
+				t.Error("the guest's processes are in view")
+			}
 			refuses(t, alice, "owners", "exec", "idle", "--", "cat", owners)
 			if _, stderr, code := alice.Try("exec", "idle", "--", "no-such-program"); code != 127 {
 				t.Errorf("a missing program gave %d: %s", code, stderr)
