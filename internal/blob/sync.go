@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"math"
 	"os"
 	"path/filepath"
 	"slices"
@@ -83,7 +84,9 @@ func (t *Tree) present(ctx context.Context) (*pb.Manifest, error) {
 	err := os.Mkdir(t.dir, 0o700)
 	t.mu.Lock()
 	if err == nil {
-		t.unsynced, t.exact = map[string]bool{}, nil
+		// No manifest has this mode, so the directory's attributes are sure to be set.
+		t.unsynced, t.files, t.index, t.exact = map[string]bool{}, nil, nil, Empty(0)
+		t.exact.Entries[0].Mode = math.MaxUint32
 	}
 	exact := t.exact
 	t.mu.Unlock()

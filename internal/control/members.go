@@ -148,14 +148,17 @@ func sameNews(a, b *pb.Report) bool {
 		(a.GetOutcome() == nil) == (b.GetOutcome() == nil) && proto.Equal(a.GetSnapshot(), b.GetSnapshot())
 }
 
-func (s *State) finishBeatReply(reply *pb.BeatReply, in Input) {
+func (s *State) finishBeatReply(reply *pb.BeatReply, in Input, committed bool) {
 	beat, _ := in.(Beat)
 	if !s.isMember(beat.Member) {
 		return
 	}
 	assignment := s.contact(beat.Member).assignment
 	reply.Mark = assignment.GetMark()
-	if !proto.Equal(beat.Beat.GetApplied(), reply.GetMark()) {
+	// One that this very commit has changed is on its way already. If that is lost, the next beat gets it.
+	applied, mark := beat.Beat.GetApplied(), reply.GetMark()
+	underWay := committed && mark.GetVersion() == s.doc.Head.GetVersion() && mark.GetEpoch() == applied.GetEpoch()
+	if !underWay && !proto.Equal(applied, mark) {
 		reply.Assignment = assignment
 	}
 }

@@ -177,7 +177,7 @@ func Step(s *State, inputs []Input, now Clock) Output {
 	out.Deliveries = s.assign()
 	for i, reply := range out.Replies {
 		if answer, ok := reply.Message.(*pb.BeatReply); ok {
-			s.finishBeatReply(answer, inputs[i])
+			s.finishBeatReply(answer, inputs[i], len(out.Changes) > 0)
 		}
 	}
 	return out

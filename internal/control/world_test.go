@@ -129,7 +129,7 @@ func (w *world) pass(d time.Duration) {
 		for i, reply := range w.step(inputs...) {
 			if answer, ok := reply.Message.(*pb.BeatReply); ok {
 				m := w.members[inputs[i].(Beat).Member]
-				if m.answeredAt, m.lease = w.now.Elapsed, answer.GetLease().AsDuration(); answer.GetMark().GetVersion() > m.assignment.GetMark().GetVersion() {
+				if m.answeredAt, m.lease = w.now.Elapsed, answer.GetLease().AsDuration(); answer.GetAssignment().GetMark().GetVersion() > m.assignment.GetMark().GetVersion() {
 					m.assignment = answer.GetAssignment()
 				}
 			}

@@ -44,9 +44,9 @@ type agent struct {
 	visitors        *lru.Cache[[2]string, time.Time]
 	memos           *lru.Cache[string, *memo]
 	// settingUp holds a setupRun for each directory that a setup is being run in.
-	settingUp                sync.Map
-	beatNow, known, applyNow wake.Signal
-	running                  sync.WaitGroup
+	settingUp                            sync.Map
+	beatNow, beatInTurn, known, applyNow wake.Signal
+	running                              sync.WaitGroup
 
 	// These are settled before anything runs. ownersOwn is nil if the owner's work is confined too.
 	facts       *pb.Facts
@@ -73,7 +73,7 @@ type agent struct {
 
 // Run lends the member until ctx ends.
 func Run(ctx context.Context, cfg Config) error {
-	a := &agent{Config: cfg, name: cfg.Identity.Name, bootID: proc.BootID(), beatNow: wake.New(), known: wake.New(), applyNow: wake.New(), workers: map[string]*worker{}}
+	a := &agent{Config: cfg, name: cfg.Identity.Name, bootID: proc.BootID(), beatNow: wake.New(), beatInTurn: wake.New(), known: wake.New(), applyNow: wake.New(), workers: map[string]*worker{}}
 	lock, err := home.Lock(cfg.Dir, "agent")
 	if errors.Is(err, home.ErrLocked) {
 		return fmt.Errorf("member %s already has an agent on this machine; give this one another --name", a.name)

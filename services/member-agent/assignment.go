@@ -90,8 +90,10 @@ func (a *agent) apply(ctx context.Context, assignment *pb.Assignment) {
 	for _, w := range started {
 		a.running.Go(func() { w.run(ctx) })
 	}
-	// Workers tell the leader of what they do. This much it needs to hear at once in order to grant a lease.
-	if applied == nil || len(started) == 0 || !leased {
+	// Workers tell the leader of what they do. That the assignment has been applied is urgent only for a lease.
+	if leased {
+		a.beatSoon()
+	} else {
 		a.beatNow.Raise()
 	}
 }

@@ -18,6 +18,7 @@ import (
 	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/fleet"
 	"github.com/sublet/sublet/internal/units"
+	"github.com/sublet/sublet/internal/wake"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/member-agent/proc"
 )
@@ -39,7 +40,7 @@ type lease struct{ until, length time.Duration }
 func (a *agent) keepBeating(ctx context.Context) {
 	var inFlight sync.WaitGroup
 	defer inFlight.Wait()
-	run, slots := rand.Text(), make(chan struct{}, beatsInFlight)
+	run, slots, answered := rand.Text(), make(chan struct{}, beatsInFlight), wake.New()
 	ticker := time.NewTicker(fleet.BeatEvery)
 	defer ticker.Stop()
 	for number := uint64(1); ; number++ {
@@ -52,17 +53,39 @@ func (a *agent) keepBeating(ctx context.Context) {
 		// A guest's last words reach the log before the leader can start its successor.
 		a.shipper.shipEnded()
 		inFlight.Go(func() {
+			defer answered.Raise()
 			defer func() { <-slots }()
 			if !a.send(ctx, beat) && bus.Pause(ctx, beatAgainAfter) {
 				a.beatNow.Raise()
 			}
 		})
-		select {
-		case <-ticker.C:
-		case <-a.beatNow:
-		case <-ctx.Done():
+		if !a.awaitNews(ctx, ticker.C, answered, func() bool { return len(slots) == 0 }) {
 			return
 		}
+	}
+}
+
+// awaitNews lets subtasks' news gather while an earlier beat waits for its commit, since the leader could do nothing with it sooner.
+func (a *agent) awaitNews(ctx context.Context, tick <-chan time.Time, answered wake.Signal, idle func() bool) bool {
+	for {
+		var inTurn wake.Signal
+		if idle() {
+			inTurn = a.beatInTurn
+		}
+		select {
+		case <-answered:
+			continue
+		case <-inTurn:
+		case <-tick:
+		case <-a.beatNow:
+		case <-ctx.Done():
+			return false
+		}
+		select {
+		case <-a.beatInTurn:
+		default:
+		}
+		return true
 	}
 }
 
@@ -71,7 +94,7 @@ func (a *agent) beatSoon() {
 	if !a.beatDue.Swap(true) {
 		time.AfterFunc(beatSoonAfter, func() {
 			a.beatDue.Store(false)
-			a.beatNow.Raise()
+			a.beatInTurn.Raise()
 		})
 	}
 }

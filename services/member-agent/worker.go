@@ -10,6 +10,7 @@ import (
 	"path/filepath"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"time"
 
 	"google.golang.org/protobuf/proto"
@@ -200,8 +201,10 @@ func (w *worker) changed(done plan.Action) {
 	routine := s.order.GetSubtask() && s.order.GetGoal() == pb.Goal_GOAL_RUN && s.order.GetMove() == "" && s.attempt.failure == nil
 	switch {
 	case s.order == nil:
-	case !routine || done == plan.Collect || done == plan.Persist:
+	case !routine:
 		w.agent.beatNow.Raise()
+	case done == plan.Collect || done == plan.Persist:
+		w.agent.beatInTurn.Raise()
 	case done == plan.Start:
 		w.agent.beatSoon()
 	}
@@ -275,10 +278,18 @@ func (w *worker) do(ctx context.Context, action plan.Action, v view) error {
 	return nil
 }
 
+// removeFiles first tries what is enough for a brief subtask that was shipped nothing.
+func (w *worker) removeFiles() error {
+	if syscall.Rmdir(w.work) == nil && syscall.Rmdir(w.dir) == nil {
+		return nil
+	}
+	return errors.Join(os.RemoveAll(w.recordFile()), blob.RemoveAll(w.dir))
+}
+
 // remove deletes the record first, so that a directory which is half gone can never pass for whole.
 func (w *worker) remove(ctx context.Context) (gone bool) {
 	w.update(func(s *state) { s.record, s.filled = &pb.DirectoryRecord{OrphanedAt: s.record.GetOrphanedAt()}, false })
-	if err := errors.Join(os.RemoveAll(w.recordFile()), blob.RemoveAll(w.dir)); err != nil {
+	if err := w.removeFiles(); err != nil {
 		w.agent.Log.Error("cannot remove a directory", "directory", w.name, "error", err)
 		bus.Pause(ctx, time.Minute)
 		return false
