@@ -26,18 +26,7 @@ func applyCommand() *cobra.Command {
 		reply := &pb.WriteReply{Effects: mapped(applied, func(a client.Applied) *pb.Effect { return a.Effect })}
 		err = s.result(reply, func(out *page) {
 			for _, a := range applied {
-				result := a.GetResult()
-				if keyspace := a.Definition.GetProgram().GetKeyspace(); keyspace != s.Keyspace() {
-					result += " in keyspace " + keyspace
-				}
-				if opts.DryRun {
-					result = "would be " + result
-				}
-				what := describeNeeds(a.Definition.GetSpec().GetNeeds())
-				if a.Shipment != nil {
-					what += "; " + describeShipment(a.Shipment, opts.DryRun)
-				}
-				out.line("%s %s (%s)", a.GetName(), result, what)
+				out.line("%s", describeApplied(a, s.Keyspace(), opts.DryRun))
 			}
 		})
 		var submitted []string
@@ -74,6 +63,20 @@ func applyCommand() *cobra.Command {
 		return err
 	}
 	return cmd
+}
+
+func describeApplied(a client.Applied, ownKeyspace string, dryRun bool) string {
+	result, what := a.GetResult(), describeNeeds(a.Definition.GetSpec().GetNeeds())
+	if keyspace := a.Definition.GetProgram().GetKeyspace(); keyspace != ownKeyspace {
+		result += " in keyspace " + keyspace
+	}
+	if dryRun {
+		result = "would be " + result
+	}
+	if a.Shipment != nil {
+		what += "; " + describeShipment(a.Shipment, dryRun)
+	}
+	return a.GetName() + " " + result + " (" + what + ")"
 }
 
 // describeNeeds shows sizes back as they were understood.

@@ -44,9 +44,9 @@ func showTask(out *page, work *pb.WorkDetail) {
 		out.line("")
 		out.table("", stepRows(t, work.GetRecipe())...)
 	}
-	if live := slices.DeleteFunc(slices.Clone(work.GetPlacements()), func(p *pb.PlacementView) bool { return summary.GetEnded() }); len(live) > 0 {
+	if !summary.GetEnded() && len(work.GetPlacements()) > 0 {
 		out.line("")
-		out.table("", placementRows(live)...)
+		out.table("", placementRows(work.GetPlacements())...)
 	}
 	if len(work.GetResults()) == 0 {
 		return

@@ -95,11 +95,7 @@ func (l *lab) end(outcome *pb.Outcome, which func(*fakeRun) bool) {
 
 func all(*fakeRun) bool { return true }
 
-func index(n uint32) func(*fakeRun) bool {
-	return func(r *fakeRun) bool {
-		return r.order.GetIndex() == n && r.spec.GetBatch().GetStage() == fleet.WorkStage
-	}
-}
+func first(r *fakeRun) bool { return r.order.GetIndex() == 0 && stage(fleet.WorkStage)(r) }
 
 func stage(s pb.Stage) func(*fakeRun) bool {
 	return func(r *fakeRun) bool { return r.spec.GetBatch().GetStage() == s }

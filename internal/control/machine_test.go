@@ -19,7 +19,7 @@ func (l *lab) submitWaiting(task string) {
 	l.submit(task)
 }
 
-func failing(l *lab, task string) { l.submit(task); l.end(exit(3), index(0)) }
+func failing(l *lab, task string) { l.submit(task); l.end(exit(3), first) }
 
 func TestEveryRowOfTheTaskTable(t *testing.T) {
 	unstarted := &pb.Outcome{Unstarted: true, ExitCode: 127}
@@ -57,7 +57,7 @@ func TestEveryRowOfTheTaskTable(t *testing.T) {
 			l.submit("name: t, array: 0-1, on_revert: x")
 			running := l.members["m1"].meddle
 			l.members["m1"].meddle = func(o *pb.Order, r *pb.Report) { running(o, r); stall(pb.Goal_GOAL_STOP)(o, r) }
-			l.end(exit(1), index(0))
+			l.end(exit(1), first)
 			l.same(fleet.Word(l.task("t").GetStage()), "work")
 			l.members["m1"].meddle = running
 			l.pass(time.Second)
@@ -134,8 +134,8 @@ func TestEveryRowOfTheSubtaskTable(t *testing.T) {
 			lose(l)
 			l.ask(fleet.Resume)
 		}, "failed:0"},
-		"running to succeed": {one, func(l *lab) { l.end(exit(0), index(0)) }, "running:1 succeed:0"},
-		"running to failed":  {one, func(l *lab) { l.end(exit(1), index(0)) }, "running:1 failed:0"},
+		"running to succeed": {one, func(l *lab) { l.end(exit(0), first) }, "running:1 succeed:0"},
+		"running to failed":  {one, func(l *lab) { l.end(exit(1), first) }, "running:1 failed:0"},
 		"running to pending, on failover": {one, func(l *lab) {
 			l.ask(fleet.Pause)
 			l.ask(fleet.Resume)

@@ -95,9 +95,12 @@ func (s *State) stepResults(t *pb.Task) (results []*pb.Result) {
 
 // findSubtasks resolves NAME or NAME/INDEX, and returns nil if NAME is no task's.
 func (s *State) findSubtasks(keyspace, text string) (t *pb.Task, index *uint32, placements []*pb.Placement, err error) {
-	name, index, errName := fleet.ParseReplica(text)
+	name, index, err := fleet.ParseReplica(text)
+	if err != nil {
+		return nil, nil, nil, fleet.Refuse(fleet.Invalid, "%v", err)
+	}
 	id := fleet.Qualify(keyspace, name)
-	if t = s.doc.Tasks.Get(id); t == nil || errName != nil {
+	if t = s.doc.Tasks.Get(id); t == nil {
 		return nil, nil, nil, nil
 	}
 	if index == nil {

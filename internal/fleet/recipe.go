@@ -23,8 +23,9 @@ import (
 const (
 	// MaxMetaBytes lets the meta travel in a variable, and in a beat.
 	MaxMetaBytes = 32 << 10
-	// MaxItemBytes bounds one line of a step's list, and MaxItemsBytes all of them.
-	MaxItemBytes, MaxItemsBytes = 32 << 10, 64 << 20
+	// MaxItemsBytes bounds a step's list, and maxItemBytes one line of it.
+	MaxItemsBytes = 64 << 20
+	maxItemBytes  = 32 << 10
 
 	maxSteps       = 100
 	maxRetries     = 1000

@@ -43,7 +43,7 @@ func (w *worker) prepare(ctx context.Context) error {
 	w.mu.Lock()
 	s, released := w.state, w.released
 	w.mu.Unlock()
-	if s.attempt.failure != nil || s.order == nil && released {
+	if s.failed() || s.order == nil && released {
 		return nil
 	}
 	if orphan := s.order == nil; orphan != (s.record.GetOrphanedAt() != 0) {

@@ -81,7 +81,7 @@ func (w *worker) ownView() view {
 	}
 	f.ShipCurrent = v.shipped() == v.spec.GetShip()
 	f.SetUp = len(v.spec.GetSetup()) == 0 || v.record.GetSetUpFor() == v.spec.GetId()
-	f.Proved, f.Failed = v.attempt.upAt != 0 || f.Started && v.record.GetProvedAttempt() == attempt, v.attempt.failure != nil
+	f.Proved, f.Failed = v.attempt.upAt != 0 || f.Started && v.record.GetProvedAttempt() == attempt, v.failed()
 	if f.SnapshotDue = v.snapshotDue(); v.order.GetSubtask() {
 		v.addSubtask(w.agent.bootID)
 	}
@@ -89,6 +89,8 @@ func (w *worker) ownView() view {
 	f.Released, f.Expired = released, orphanedAt != 0 && time.Since(time.Unix(orphanedAt, 0)) > keepOrphans
 	return v
 }
+
+func (s state) failed() bool { return s.attempt.failure != nil }
 
 // shipped is the shipment that the directory holds.
 func (s state) shipped() string {

@@ -198,7 +198,7 @@ func (w *worker) step(ctx context.Context) (gone bool) {
 func (w *worker) changed(done plan.Action) {
 	w.agent.rouse()
 	s := w.currentState()
-	routine := s.order.GetSubtask() && s.order.GetGoal() == pb.Goal_GOAL_RUN && s.order.GetMove() == "" && s.attempt.failure == nil
+	routine := s.order.GetSubtask() && s.order.GetGoal() == pb.Goal_GOAL_RUN && s.order.GetMove() == "" && !s.failed()
 	switch {
 	case s.order == nil:
 	case !routine:
