@@ -5,7 +5,6 @@ package harness
 import (
 	"context"
 	"os"
-	"os/exec"
 	"path/filepath"
 
 	"github.com/sublet/sublet/client"
@@ -28,9 +27,6 @@ func (f *Fleet) Read(name string) string {
 	f.Must(err)
 	return string(text)
 }
-
-// Command is a sublet command that has not been started.
-func (f *Fleet) Command(args ...string) *exec.Cmd { return f.command(Sublet(), args...) }
 
 // AwaitTask waits for a task to end.
 func (f *Fleet) AwaitTask(name string) *pb.WorkView {

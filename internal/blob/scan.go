@@ -32,6 +32,9 @@ type ScanOptions struct {
 	SkipOpen bool
 	// Skip leaves a name out, with all beneath it.
 	Skip func(name string, info fs.FileInfo) bool
+
+	// dropSockets is for a sync, after which the directory holds only what its manifest lists.
+	dropSockets bool
 }
 
 // Scanned is what a scan found.
@@ -167,6 +170,10 @@ func (s *scan) visit(ctx context.Context, dir *os.Root, base, name string, depth
 		s.entries[name] = &pb.Entry{Path: []byte(name), Kind: pb.EntryKind_ENTRY_KIND_SYMLINK, ModifiedNs: info.ModTime().UnixNano(), Target: []byte(target)}
 	case fs.ModeNamedPipe:
 		s.entries[name] = newEntry(name, pb.EntryKind_ENTRY_KIND_FIFO, info)
+	case fs.ModeSocket:
+		if s.opts.dropSockets {
+			_ = dir.Remove(base) // Its directory is read-only, so nothing could be bound there anyway.
+		}
 	case 0:
 		s.visitFile(name, info)
 	}

@@ -96,7 +96,7 @@ func (t *Tree) present(ctx context.Context) (*pb.Manifest, error) {
 	if exact != nil {
 		return exact, nil
 	}
-	scanned, err := t.scan(ctx, ScanOptions{})
+	scanned, err := t.scan(ctx, ScanOptions{dropSockets: true})
 	if err != nil {
 		return nil, err
 	}

@@ -59,6 +59,9 @@ func (t *Tree) learn(files map[string]*file, exact *pb.Manifest) {
 	t.files, t.index, t.exact = files, nil, exact
 }
 
+// Inherit takes over what is known of a directory that has been renamed to this one.
+func (t *Tree) Inherit(from *Tree) { t.learn(from.known(), nil) }
+
 // Lend must be called between a Sync and letting anything else write to the directory.
 // Sync trusts its own stamps, which is sound only until someone else could write within the same tick.
 func (t *Tree) Lend() {

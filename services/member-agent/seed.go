@@ -21,7 +21,7 @@ import (
 // A subtask's first directory is its shipped code as its setup left it, the outputs of earlier steps, and those of its own last try.
 // All but the last are the same for a whole step, so each is fetched once for as long as it stays among the few that are remembered.
 const (
-	remembered       = 8
+	remembered       = 16
 	fetchesAtOnce    = 8
 	inputsKey        = "inputs"
 	shipKey, itemKey = "ship", "items"
@@ -203,10 +203,12 @@ func (w *worker) seed(ctx context.Context, v view) error {
 		if len(inputs.at) > 0 {
 			want = blob.Graft(want, inputs.at, time.Now().UnixNano())
 		}
+		w.inherit(ctx, v.spec.GetId())
 		_, err = w.sync(ctx, v, want, layered{w, v.spec.GetShip(), []layers{inputs, carried}}, blob.SyncOptions{Local: local})
 	}
 	if err != nil {
 		return fmt.Errorf("could not be given its files: %w", err)
 	}
+	w.update(func(s *state) { s.seeded = v.spec.GetId() })
 	return nil
 }

@@ -10,7 +10,6 @@ import (
 	"path/filepath"
 	"sync"
 	"sync/atomic"
-	"syscall"
 	"time"
 
 	"google.golang.org/protobuf/proto"
@@ -40,6 +39,8 @@ type worker struct {
 	wake      wake.Signal
 	// share is the scan for a move's target, and visit the one for a user.
 	share, visit share
+	// inherited tells a worker whether the one that it offered its directory to has taken it.
+	inherited chan bool
 	// blocked is set while it may be waiting for another directory or for a lease.
 	blocked atomic.Bool
 
@@ -64,7 +65,9 @@ type state struct {
 	// filled is true of the directory from the end of its first complete copy.
 	filled bool
 	// setUp says that a subtask's setup has finished on this member.
-	setUp      bool
+	setUp bool
+	// seeded is the spec for which the directory was first filled, if it is a subtask's.
+	seeded     string
 	snapshotAt time.Time
 	attempt    attemptState
 }
@@ -87,7 +90,7 @@ type attemptState struct {
 func newWorker(a *agent, name string) *worker {
 	dir := filepath.Join(a.directories(), name)
 	work := filepath.Join(dir, "work")
-	return &worker{agent: a, name: name, dir: dir, work: work, tree: blob.NewTree(work), wake: wake.New(), interrupt: func() {}}
+	return &worker{agent: a, name: name, dir: dir, work: work, tree: blob.NewTree(work), wake: wake.New(), inherited: make(chan bool, 1), interrupt: func() {}}
 }
 
 // give passes on the leader's word. Work in hand is broken off only if the order asks for something else.
@@ -278,21 +281,18 @@ func (w *worker) do(ctx context.Context, action plan.Action, v view) error {
 	return nil
 }
 
-// removeFiles first tries what is enough for a brief subtask that was shipped nothing.
-func (w *worker) removeFiles() error {
-	if syscall.Rmdir(w.work) == nil && syscall.Rmdir(w.dir) == nil {
-		return nil
-	}
-	return errors.Join(os.RemoveAll(w.recordFile()), blob.RemoveAll(w.dir))
-}
-
 // remove deletes the record first, so that a directory which is half gone can never pass for whole.
 func (w *worker) remove(ctx context.Context) (gone bool) {
-	w.update(func(s *state) { s.record, s.filled = &pb.DirectoryRecord{OrphanedAt: s.record.GetOrphanedAt()}, false })
-	if err := w.removeFiles(); err != nil {
-		w.agent.Log.Error("cannot remove a directory", "directory", w.name, "error", err)
-		bus.Pause(ctx, time.Minute)
-		return false
+	before := w.currentState()
+	w.update(func(s *state) {
+		s.record, s.filled, s.seeded = &pb.DirectoryRecord{OrphanedAt: s.record.GetOrphanedAt()}, false, ""
+	})
+	if brief := before.seeded != "" && before.record.GetFormat() == 0; !brief || !w.bequeath(ctx, before.seeded) {
+		if err := errors.Join(os.RemoveAll(w.recordFile()), blob.RemoveAll(w.dir)); err != nil {
+			w.agent.Log.Error("cannot remove a directory", "directory", w.name, "error", err)
+			bus.Pause(ctx, time.Minute)
+			return false
+		}
 	}
 	w.agent.mu.Lock()
 	defer w.agent.mu.Unlock()

@@ -86,8 +86,7 @@ func (k *keeper) fork(r *run, l *pb.Launch) error {
 		return err
 	}
 	r.first = r.pid
-	proc.DieFirst(r.pid)
-	proc.Idle.Set([]int{r.pid}, l.GetCpus())
+	proc.Begin(r.pid)
 	// Whatever it forked before that is caught by a second look.
 	r.unheld = true
 	if r.tripwire != nil {

@@ -6,6 +6,7 @@ import (
 	"bytes"
 	"errors"
 	"os"
+	"sync"
 
 	"golang.org/x/sys/unix"
 )
@@ -48,6 +49,30 @@ func (p Priority) Set(pids []int, cpus []uint32) (done bool) {
 	return done
 }
 
+// Begin is Set for a process that has just been forked, on the lent cores and in a session of its own.
+func Begin(pid int) {
+	_ = unix.SchedSetAttr(pid, &unix.SchedAttr{Policy: unix.SCHED_IDLE, Nice: int32(ownNice())}, 0) // It has ended.
+	_, _, _ = unix.Syscall(unix.SYS_IOPRIO_SET, ioprioWhoProcess, uintptr(pid), ioprioIdle)
+	_ = write(path(pid, "autogroup"), "19") // The next Set tries again.
+	DieFirst(pid)
+}
+
+// ownNice is what guests inherit. Only root could give them less.
+var ownNice = sync.OnceValue(func() int {
+	raw, _ := unix.Getpriority(unix.PRIO_PROCESS, 0) // It cannot fail for ourselves.
+	return 20 - raw
+})
+
+// write is not os.WriteFile, which would wait for the file to become writable on EAGAIN.
+func write(name, text string) error {
+	fd, err := unix.Open(name, unix.O_WRONLY|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return err
+	}
+	_, err = unix.Write(fd, []byte(text))
+	return errors.Join(err, unix.Close(fd))
+}
+
 func cpuSet(cpus []uint32) unix.CPUSet {
 	var set unix.CPUSet
 	for _, cpu := range cpus {
@@ -87,18 +112,12 @@ func (p Priority) setSession(pid int) (done bool) {
 	if err != nil || bytes.HasSuffix(now, []byte(" nice "+nice+"\n")) {
 		return true
 	}
-	// Not os.WriteFile, which would wait for the file to become writable on EAGAIN.
-	fd, err := unix.Open(path(pid, "autogroup"), unix.O_WRONLY|unix.O_CLOEXEC, 0)
-	if err != nil {
-		return true
-	}
-	_, err = unix.Write(fd, []byte(nice))
-	return !errors.Is(errors.Join(err, unix.Close(fd)), unix.EAGAIN)
+	return !errors.Is(write(path(pid, "autogroup"), nice), unix.EAGAIN)
 }
 
 // DieFirst makes a process, and those it starts, the first to go when memory runs out.
 func DieFirst(pid int) {
-	_ = os.WriteFile(path(pid, "oom_score_adj"), []byte("1000"), 0) // It has ended, or is setuid.
+	_ = write(path(pid, "oom_score_adj"), "1000") // It has ended, or is setuid.
 }
 
 // OnCores runs start with the calling thread on these cores, so that a process which it forks is there from its first instruction.
