@@ -49,3 +49,6 @@ func ActAsOwner(cpu int) error {
 	}
 	return proc.Wear(0)
 }
+
+// SlackenTimers makes a long-running process cheaper for the machine's owner. It may start the program again, so it must come first.
+func SlackenTimers() { proc.SlackenTimers() }

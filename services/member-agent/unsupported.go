@@ -30,3 +30,6 @@ func TagAsOwn() error { return nil }
 
 // ActAsOwner fails: the agent needs Linux.
 func ActAsOwner(int) error { return errUnsupported }
+
+// SlackenTimers does nothing here.
+func SlackenTimers() {}

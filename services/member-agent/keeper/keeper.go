@@ -76,6 +76,7 @@ func Run(dir string, log *slog.Logger) error {
 	// Guests are forked from this one thread: its affinity is theirs, and their parent-death signal is tied to it.
 	runtime.LockOSThread()
 	syscall.Umask(0o022)
+	proc.UsualTimers()
 	k := &keeper{
 		dir: dir, log: log, bootID: proc.BootID(), runs: map[string]*run{}, leaveAfter: proc.Now() + firstAgentWithin,
 		arrivals: make(chan *link), requests: make(chan request, requestsAtOnce), news: make(chan sandboxNews), wake: wake.New(),
