@@ -98,6 +98,9 @@ func (c *Client) Get(ctx context.Context, name, dir string, opts GetOptions) ([]
 		})
 	}
 	err = cmp.Or(group.Wait(), ctx.Err(), cmp.Or(errs...))
+	if listed := len(work.GetPlacements()); err == nil && work.GetTask() != nil && listed == fleet.MaxListed {
+		err = fmt.Errorf("of the subtasks that have not ended, only the first %d were fetched; name another as %s/INDEX", listed, work.GetName())
+	}
 	return slices.DeleteFunc(fetched, func(f Fetched) bool { return f.Dir == "" }), err
 }
 
@@ -128,7 +131,7 @@ func (c *Client) sources(ctx context.Context, name string, work *pb.WorkDetail, 
 		}
 	}
 	for _, p := range work.GetPlacements() {
-		if p.GetDirectory() != "" && (summary == nil || step == summary.GetStepName() && summary.GetStage() == fleet.WorkStage) {
+		if (p.GetDirectory() != "" || p.GetSnapshot() != nil) && (summary == nil || step == summary.GetStepName() && summary.GetStage() == fleet.WorkStage) {
 			jobs[p.GetIndex()] = func(ctx context.Context, to blob.Delivery) (Fetched, error) { return c.fetchPlaced(ctx, work, p, to) }
 		}
 	}
@@ -136,7 +139,7 @@ func (c *Client) sources(ctx context.Context, name string, work *pb.WorkDetail, 
 }
 
 func (c *Client) fetchPlaced(ctx context.Context, work *pb.WorkDetail, p *pb.PlacementView, to blob.Delivery) (Fetched, error) {
-	if p.GetState() == pb.PlacementState_PLACEMENT_STATE_LOST {
+	if p.GetState() == pb.PlacementState_PLACEMENT_STATE_LOST || p.GetDirectory() == "" {
 		return c.fetchSnapshot(ctx, work, p, to)
 	}
 	member := c.holder(p.GetMember(), c.keyspace, p.GetDirectory())
@@ -182,7 +185,7 @@ func (c *Client) fetchSnapshot(ctx context.Context, work *pb.WorkDetail, p *pb.P
 		shipped, _, _ := blob.Fetch(ctx, c.holder(fleet.Store, c.keyspace, work.GetSpec().GetShip()), work.GetSpec().GetShip())
 		return blob.Changes(shipped, all, func(name string) bool { return !strings.HasPrefix(name+"/", fleet.InputsDir+"/") })
 	})
-	fetched.Note = p.GetMember() + " is down, so this is its snapshot of " + p.GetSnapshot().GetTakenAt().AsTime().Local().Format("15:04:05")
+	fetched.Note = "its member is down or was lost, so this is its snapshot of " + p.GetSnapshot().GetTakenAt().AsTime().Local().Format("15:04:05")
 	return fetched, err
 }
 

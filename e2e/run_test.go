@@ -46,7 +46,7 @@ func TestFilesComeBackButNeverOverALocalEdit(t *testing.T) {
 	}
 	f.Write("project/.gitignore", "ignored\n")
 	loop, open := held(f)
-	run := runIn(f, "mkdir -p new/deep .git; for f in changed edited removed ignored both new/deep/file .git/hook; do echo task >$f; done; ln -s changed link; "+loop)
+	run := runIn(f, "mkdir -p new/deep .git; for f in changed edited removed ignored both new/deep/file .git/hook; do echo task >$f; done; ln -s changed link; ln -s .. sublet-out; "+loop)
 	f.Write("project/edited", "mine\n")
 	f.Write("project/both", "mine\n")
 	f.Must(os.Remove(f.Path("project/removed")))

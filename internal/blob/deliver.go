@@ -59,7 +59,7 @@ func (d Delivery) Deliver(ctx context.Context, files *pb.Manifest, source Source
 	have := list(scanned.Manifest)
 	for _, e := range files.GetEntries()[1:] {
 		name, to := pathOf(e), pathOf(e)
-		switch free := d.free(name, have, base); {
+		switch free := d.free(root, name, have, base); {
 		case sameContent(e, have.content(name)) || isDirectory(e) && (isDirectory(have[name]) || !free):
 			continue
 		case !free:
@@ -79,13 +79,19 @@ func (d Delivery) Deliver(ctx context.Context, files *pb.Manifest, source Source
 
 func isDirectory(e *pb.Entry) bool { return e.GetKind() == pb.EntryKind_ENTRY_KIND_DIRECTORY }
 
-// free reports whether a name may be written in place. What a member sends back never goes into .git, whose hooks would run it.
-func (d Delivery) free(name string, have, base listing) bool {
+// free reports whether a name may be written in place. What a member sends back never goes into .git, whose hooks would run it,
+// nor into the top of Aside, where a link would lead later deliveries astray.
+func (d Delivery) free(root *os.Root, name string, have, base listing) bool {
 	if d.Aside == "" {
 		return true
 	}
-	inGit := slices.ContainsFunc(strings.Split(name, "/"), func(part string) bool { return strings.EqualFold(part, ".git") })
-	return !inGit && isDirectory(have[path.Dir(name)]) && !isDirectory(have[name]) && sameContent(have.content(name), base.content(name))
+	// A file system that ignores case may have it under another spelling.
+	if _, err := root.Lstat(name); have[name] == nil && !errors.Is(err, fs.ErrNotExist) {
+		return false
+	}
+	top, _, _ := strings.Cut(d.Aside, "/")
+	closed := slices.ContainsFunc(strings.Split(name, "/"), func(part string) bool { return strings.EqualFold(part, ".git") || strings.EqualFold(part, top) })
+	return !closed && isDirectory(have[path.Dir(name)]) && !isDirectory(have[name]) && sameContent(have.content(name), base.content(name))
 }
 
 func place(root *os.Root, e *pb.Entry, from, to string) error {

@@ -46,6 +46,9 @@ func (s *State) orders(member string) []*pb.Order {
 			orders = append(orders, s.moveOrder(move, l, member == move.GetTo()))
 		}
 	}
+	for _, order := range orders {
+		order.Ship = s.doc.Specs.Get(order.GetSpec()).GetShip()
+	}
 	s.sequence(orders)
 	return orders
 }

@@ -64,6 +64,8 @@ func (s *State) reportOf(p *pb.Placement) report {
 
 func (r report) ended() bool { return r.GetPhase() == pb.Phase_PHASE_ENDED }
 
+func (r report) ran() bool { return r.GetRanFor().AsDuration() > 0 && !r.GetOutcome().GetUnstarted() }
+
 func (r report) killedNote() string {
 	if !r.GetKilled() {
 		return ""
@@ -117,6 +119,9 @@ func (s *State) recordReports(in Beat, c *contact) {
 	before := c.reports
 	c.reports = make(map[string]report, len(in.Beat.GetReports()))
 	for _, r := range in.Beat.GetReports() {
+		if !sound(r) {
+			continue
+		}
 		old := before[r.GetDirectory()]
 		if old.GetAttempt() != r.GetAttempt() {
 			old = report{}
@@ -128,6 +133,12 @@ func (s *State) recordReports(in Beat, c *contact) {
 			s.due.Add(fleet.ProgramOf(p))
 		}
 	}
+}
+
+// sound bounds what a report can put into the document, since a record that outgrew a message would stop every commit.
+func sound(r *pb.Report) bool {
+	const maxSnapshotBytes, maxIDBytes = 4 << 10, 64
+	return proto.Size(r.GetSnapshot()) <= maxSnapshotBytes && len(r.GetPorts()) <= fleet.MaxPorts && max(len(r.GetShipped()), len(r.GetSetUpFor())) <= maxIDBytes
 }
 
 // earliest places a moment on the leader's clock. A beat's travel can only make it seem later, so the earliest estimate is the best.

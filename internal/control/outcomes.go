@@ -1,6 +1,7 @@
 package control
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 
@@ -24,11 +25,13 @@ func (s *State) takeOutcome(t *pb.Task, p *pb.Placement, r report) bool {
 	switch {
 	case p.GetHalt() == pb.Halt_HALT_CANCELLED:
 		s.conclude(t, p, outcome, detail)
+	case p.GetHalt() == pb.Halt_HALT_SPOILT:
+		s.conclude(t, p, outcome, p.GetLastExit()+notIdempotent)
 	case p.GetState() == pb.PlacementState_PLACEMENT_STATE_STOPPED && !s.collected(p):
 		return false
 	case outcome.GetSucceeded():
 		s.conclude(t, p, outcome, detail)
-	case outcome.GetUnstarted() && (r.GetGoal() == pb.Goal_GOAL_STOP || !p.GetDirectory().GetEstablished()):
+	case outcome.GetUnstarted() && !p.GetDirectory().GetEstablished():
 		s.tryElsewhere(t, p, r)
 	case r.GetInterrupted():
 		s.conclude(t, p, outcome, detail+notIdempotent)
@@ -109,7 +112,7 @@ func (s *State) conclude(t *pb.Task, p *pb.Placement, outcome *pb.Outcome, detai
 	switch {
 	case outcome.GetSucceeded() && from == fleet.SubRunning:
 		to = fleet.SubSucceed
-	case p.GetHalt() == pb.Halt_HALT_CANCELLED || from == fleet.SubPaused:
+	case p.GetHalt() == pb.Halt_HALT_CANCELLED || from == fleet.SubPaused || from == fleet.SubCanceled:
 		to = fleet.SubCanceled
 	}
 	if from != to {
@@ -146,6 +149,9 @@ func (s *State) describeEnd(t *pb.Task, p *pb.Placement, detail string) string {
 	case t.GetSteps() > 1:
 		who += " (step " + s.doc.Step(t).GetName() + ")"
 	}
+	if p.GetMember() == "" {
+		return who + " " + detail
+	}
 	return fmt.Sprintf("on %s, %s %s", p.GetMember(), who, detail)
 }
 
@@ -155,8 +161,8 @@ func (s *State) record(t *pb.Task, p *pb.Placement, state pb.SubtaskState, outco
 	case fleet.IsManifest(outcome.GetOutput()):
 		result.Output = outcome.GetOutput()
 	case outcome.GetUnstarted() || outcome.GetUnstored():
-		// This try has left nothing in place of what the last one did.
-		result.Output = s.doc.Result(t, p.GetIndex()).GetOutput()
+		// With its directory out of reach, the latest that there is of it stands in.
+		result.Output = cmp.Or(latestSnapshot(p).GetManifest(), s.doc.Result(t, p.GetIndex()).GetOutput())
 	}
 	if result.GetOutput() == "" && !narrow(t) && (state != fleet.SubFailed || fleet.In(t.GetSubtasks(), state).Len() > detailedFailures) {
 		result = nil

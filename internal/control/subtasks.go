@@ -25,7 +25,7 @@ func (s *State) tendSubtask(t *pb.Task, p *pb.Placement) {
 		s.finishRetiring(p)
 	case p.GetMember() == "":
 		if abandoned {
-			s.drop(p, false)
+			s.conclude(t, p, &pb.Outcome{ExitCode: exitCancelled, Unstored: true}, "was cancelled while it waited")
 		}
 	case !s.doc.Up(p.GetMember()):
 		s.subtaskLost(t, p)
@@ -46,6 +46,7 @@ func (s *State) steer(t *pb.Task, p *pb.Placement) *pb.Placement {
 	case p.GetMember() == "":
 	case t.GetState() == fleet.Reverting && t.GetStage() != fleet.RevertStage || fleet.StateOf(fleet.Current(t), p.GetIndex()) == fleet.SubCanceled:
 		want = pb.Halt_HALT_CANCELLED
+	case want == pb.Halt_HALT_SPOILT:
 	case pausing && fleet.Resumable(s.doc.Spec(p)):
 		want = pb.Halt_HALT_PAUSED
 	case !pausing && want == pb.Halt_HALT_PAUSED:
@@ -59,7 +60,7 @@ func (s *State) steer(t *pb.Task, p *pb.Placement) *pb.Placement {
 
 // collected reports whether a halt is a subtask's end.
 func (s *State) collected(p *pb.Placement) bool {
-	return p.GetHalt() == pb.Halt_HALT_CANCELLED || p.GetHalt() == pb.Halt_HALT_FORCED_OFF && !fleet.Resumable(s.doc.Spec(p))
+	return p.GetHalt() == pb.Halt_HALT_CANCELLED || p.GetHalt() == pb.Halt_HALT_SPOILT || p.GetHalt() == pb.Halt_HALT_FORCED_OFF && !fleet.Resumable(s.doc.Spec(p))
 }
 
 func addRunTime(p *pb.Placement, r report) {

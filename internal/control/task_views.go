@@ -61,7 +61,7 @@ func (s *State) taskView(t *pb.Task, placements []*pb.Placement) *pb.WorkView {
 	}
 	view := &pb.WorkView{
 		Name: t.GetWork().GetName(), Keyspace: t.GetWork().GetKeyspace(), Kind: "task", State: fleet.Word(t.GetState()), Result: result(t),
-		Summary: summary, Placements: s.placementViews(t.GetWork(), placements[:min(len(placements), pageRows)]),
+		Summary: summary, Placements: s.placementViews(t.GetWork(), placements[:min(len(placements), fleet.MaxListed)]),
 	}
 	summary.Launched = summary.GetSucceed() > 0 || t.GetStep() > 1 || t.GetError().GetExited() ||
 		slices.ContainsFunc(placements, func(p *pb.Placement) bool { return s.shownState(p) == pb.PlacementState_PLACEMENT_STATE_RUNNING })

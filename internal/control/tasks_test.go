@@ -231,3 +231,48 @@ func TestHistoryKeepsOutputsForTwoWeeks(t *testing.T) {
 	doc := l.state.doc
 	l.same(fmt.Sprint(l.state.Roots("").GetManifests(), doc.Tasks.Len(), doc.Recipes.Len(), doc.Results.Len(), doc.Specs.Len()), "[] 0 0 0 0")
 }
+
+func TestASnapshotIsTheOutputOfWhatEndsOutOfReach(t *testing.T) {
+	for name, lost := range map[string]time.Duration{"down": 5 * time.Second, "queued again": 3 * time.Minute} {
+		l := newLab(t, "m1")
+		l.members["m1"].meddle = func(o *pb.Order, r *pb.Report) {
+			r.Snapshot = &pb.Snapshot{Manifest: someManifest, Attempt: o.GetAttempt()}
+		}
+		l.submit("name: t")
+		l.members["m1"].silent = true
+		l.ask(fleet.Pause)
+		l.pass(lost)
+		l.ask(fleet.Cancel)
+		l.same(name+" "+l.state.words(l.task("t"))+" "+l.state.doc.Result(l.task("t"), 0).GetOutput(), name+" cancelled "+someManifest)
+	}
+}
+
+func TestAPauseKeepsADirectoryInWhichARetryCouldNotStart(t *testing.T) {
+	l := newLab(t, "m1")
+	l.submit("name: t, retries: 5")
+	directory := l.state.doc.Placements.Get("k.t.0").GetDirectory().GetName()
+	l.end(&pb.Outcome{Unstarted: true}, all)
+	l.ask(fleet.Pause)
+	l.wantSubtasks("paused:0")
+	l.same(l.state.doc.Placements.Get("k.t.0").GetDirectory().GetName(), directory)
+}
+
+func TestWhatIsNotIdempotentFailsIfItRanAtTheTargetOfARevertedMove(t *testing.T) {
+	l := newLab(t, "m1", "m2")
+	l.submit("name: t, idempotent: false, migrate: state")
+	l.move("t", "m2")
+	l.end(exit(1), func(r *fakeRun) bool { return r.member == "m2" })
+	l.pass(time.Second)
+	l.has(l.task("t").GetError().GetText(), "may have run on m2", "not run again")
+}
+
+func TestAReportCannotSwellTheDocument(t *testing.T) {
+	l := newLab(t, "m1")
+	l.members["m1"].meddle = func(o *pb.Order, r *pb.Report) {
+		r.Snapshot = &pb.Snapshot{Manifest: strings.Repeat("x", 600<<10), Attempt: o.GetAttempt()}
+	}
+	l.submit("name: t")
+	if size := proto.Size(l.stored["placement.k.t.0"]); size == 0 || size > 1000 {
+		t.Errorf("its placement has %d bytes", size)
+	}
+}

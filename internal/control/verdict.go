@@ -110,6 +110,11 @@ func (s *State) revert(move *pb.Move, ls legs, outcome string, releaseTarget boo
 			}
 		})
 		switch {
+		case switched(move) && s.doc.Spec(p).GetBatch().GetOnce() && (!releaseTarget || l.target.ran()):
+			// Starting from the source's copy would do again whatever it did on the target.
+			s.doc.Placements.Edit(s.halt(p, pb.Halt_HALT_SPOILT), func(p *pb.Placement) {
+				p.LastExit = clip("may have run on " + move.GetTo() + " in a move that failed (" + outcome + ")")
+			})
 		case move.GetCause() == pb.MoveCause_MOVE_CAUSE_RESUME:
 			// Nothing has run at the source meanwhile, and nothing is booked there for it.
 			s.doc.Placements.Edit(p, func(p *pb.Placement) {

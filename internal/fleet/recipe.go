@@ -27,6 +27,9 @@ const (
 	MaxItemsBytes = 64 << 20
 	maxItemBytes  = 32 << 10
 
+	// MaxListed is how many of its placements are listed.
+	MaxListed = 500
+
 	maxSteps       = 100
 	maxRetries     = 1000
 	maxKeyBytes    = 200

@@ -67,7 +67,7 @@ func (w *worker) collect(ctx context.Context, v view) error {
 
 // keep goes on trying a store that refuses, as a full one does. Nothing is lost meanwhile, and `why` says what is wrong.
 func (w *worker) keep(ctx context.Context, v view, end *ending) error {
-	spec, err := w.agent.spec(ctx, v.order.GetSpec())
+	spec, err := w.agent.spec(ctx, v.order)
 	if err != nil {
 		return err
 	}

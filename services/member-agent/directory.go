@@ -69,7 +69,7 @@ func (w *worker) prepare(ctx context.Context) error {
 	if s.spec != nil || s.order.GetGoal() == pb.Goal_GOAL_STOP {
 		return nil
 	}
-	spec, err := w.agent.spec(ctx, s.order.GetSpec())
+	spec, err := w.agent.spec(ctx, s.order)
 	if err == nil {
 		w.update(func(s *state) { s.spec = spec })
 		w.changed(plan.Wait)
@@ -94,8 +94,9 @@ func (w *worker) checkEstablished(s state) error {
 	return w.amend(func(r *pb.DirectoryRecord) { r.Whole, r.Shipped = true, dir.GetShipped() })
 }
 
-func (a *agent) spec(ctx context.Context, id string) (*pb.Spec, error) {
-	if spec, ok := a.specs.Get(id); ok {
+func (a *agent) spec(ctx context.Context, order *pb.Order) (*pb.Spec, error) {
+	id := order.GetSpec()
+	if spec, ok := a.specs.Get(id); ok && spec.GetShip() == order.GetShip() {
 		return spec, nil
 	}
 	spec := &pb.Spec{}

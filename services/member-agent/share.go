@@ -89,7 +89,7 @@ func (w *worker) visible(ctx context.Context, now *pb.Manifest) (*pb.Manifest, e
 	if !order.GetSubtask() {
 		return now, nil
 	}
-	spec, err := w.agent.spec(ctx, order.GetSpec())
+	spec, err := w.agent.spec(ctx, order)
 	if err != nil {
 		return nil, err
 	}

@@ -259,6 +259,8 @@ const (
 	Halt_HALT_QUEUED Halt = 4
 	// Its task is reverting. Its files are collected once it has stopped.
 	Halt_HALT_CANCELLED Halt = 5
+	// The same, for a subtask that is not idempotent and has run at the target of a move that was then reverted.
+	Halt_HALT_SPOILT Halt = 6
 )
 
 // Enum value maps for Halt.
@@ -270,6 +272,7 @@ var (
 		3: "HALT_PAUSED",
 		4: "HALT_QUEUED",
 		5: "HALT_CANCELLED",
+		6: "HALT_SPOILT",
 	}
 	Halt_value = map[string]int32{
 		"HALT_UNSPECIFIED": 0,
@@ -278,6 +281,7 @@ var (
 		"HALT_PAUSED":      3,
 		"HALT_QUEUED":      4,
 		"HALT_CANCELLED":   5,
+		"HALT_SPOILT":      6,
 	}
 )
 
@@ -3223,14 +3227,15 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\x1aPLACEMENT_STATE_RESTARTING\x10\x04\x12\x1c\n" +
 	"\x18PLACEMENT_STATE_STOPPING\x10\x05\x12\x1b\n" +
 	"\x17PLACEMENT_STATE_STOPPED\x10\x06\x12\x18\n" +
-	"\x14PLACEMENT_STATE_LOST\x10\a*y\n" +
+	"\x14PLACEMENT_STATE_LOST\x10\a*\x8a\x01\n" +
 	"\x04Halt\x12\x14\n" +
 	"\x10HALT_UNSPECIFIED\x10\x00\x12\x13\n" +
 	"\x0fHALT_FORCED_OFF\x10\x01\x12\x10\n" +
 	"\fHALT_RETIRED\x10\x02\x12\x0f\n" +
 	"\vHALT_PAUSED\x10\x03\x12\x0f\n" +
 	"\vHALT_QUEUED\x10\x04\x12\x12\n" +
-	"\x0eHALT_CANCELLED\x10\x05*m\n" +
+	"\x0eHALT_CANCELLED\x10\x05\x12\x0f\n" +
+	"\vHALT_SPOILT\x10\x06*m\n" +
 	"\tMoveState\x12\x1a\n" +
 	"\x16MOVE_STATE_UNSPECIFIED\x10\x00\x12\x16\n" +
 	"\x12MOVE_STATE_RUNNING\x10\x01\x12\x13\n" +

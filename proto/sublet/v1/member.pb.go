@@ -280,7 +280,9 @@ type Order struct {
 	// Once it has been stopped, that is its end too.
 	Collect bool `protobuf:"varint,15,opt,name=collect,proto3" json:"collect,omitempty"`
 	// How much of its time its earlier attempts have used.
-	RanFor        *durationpb.Duration `protobuf:"bytes,16,opt,name=ran_for,json=ranFor,proto3" json:"ran_for,omitempty"`
+	RanFor *durationpb.Duration `protobuf:"bytes,16,opt,name=ran_for,json=ranFor,proto3" json:"ran_for,omitempty"`
+	// The spec's shipment. Its id leaves that out, so one that a member remembers may name another with the same content.
+	Ship          string `protobuf:"bytes,17,opt,name=ship,proto3" json:"ship,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -425,6 +427,13 @@ func (x *Order) GetRanFor() *durationpb.Duration {
 		return x.RanFor
 	}
 	return nil
+}
+
+func (x *Order) GetShip() string {
+	if x != nil {
+		return x.Ship
+	}
+	return ""
 }
 
 type Beat struct {
@@ -1290,7 +1299,7 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"Assignment\x12#\n" +
 	"\x04mark\x18\x01 \x01(\v2\x0f.sublet.v1.MarkR\x04mark\x12(\n" +
 	"\x06orders\x18\x02 \x03(\v2\x10.sublet.v1.OrderR\x06orders\x12\x1a\n" +
-	"\breleased\x18\x03 \x03(\tR\breleased\"\xd4\x03\n" +
+	"\breleased\x18\x03 \x03(\tR\breleased\"\xe8\x03\n" +
 	"\x05Order\x122\n" +
 	"\tdirectory\x18\x01 \x01(\v2\x14.sublet.v1.DirectoryR\tdirectory\x12#\n" +
 	"\x04goal\x18\x02 \x01(\x0e2\x0f.sublet.v1.GoalR\x04goal\x12\x1a\n" +
@@ -1308,7 +1317,8 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"\vtraceparent\x18\r \x01(\tR\vtraceparent\x12\x18\n" +
 	"\asubtask\x18\x0e \x01(\bR\asubtask\x12\x18\n" +
 	"\acollect\x18\x0f \x01(\bR\acollect\x122\n" +
-	"\aran_for\x18\x10 \x01(\v2\x19.google.protobuf.DurationR\x06ranFor\"\xe1\x01\n" +
+	"\aran_for\x18\x10 \x01(\v2\x19.google.protobuf.DurationR\x06ranFor\x12\x12\n" +
+	"\x04ship\x18\x11 \x01(\tR\x04ship\"\xe1\x01\n" +
 	"\x04Beat\x12\x10\n" +
 	"\x03run\x18\x01 \x01(\tR\x03run\x12\x16\n" +
 	"\x06number\x18\x02 \x01(\x04R\x06number\x12)\n" +

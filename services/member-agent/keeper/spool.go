@@ -15,6 +15,7 @@ import (
 	"strings"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"time"
 
 	pb "github.com/sublet/sublet/proto/sublet/v1"
@@ -32,6 +33,7 @@ const (
 	minSegment, maxSegment = 256 << 10, 16 << 20
 	// drainWithin covers a pipe that the guest has passed to some other process, which would never close it.
 	drainWithin  = 200 * time.Millisecond
+	maxPipeBytes = 1 << 20
 	stalledAfter = 5 * time.Second
 )
 
@@ -77,8 +79,14 @@ func (s *spool) pipe(stream pb.LogStream, m *mask) (*os.File, error) {
 		buffer, _ := frames.Get().(*[frameHeader + maxFrame]byte)
 		defer frames.Put(buffer)
 		frame := buffer[:]
-		for {
+		for overtime := maxPipeBytes; ; {
 			n, err := r.Read(frame[frameHeader:])
+			// The deadline is for a writer that never closes, not for a reader that was slow.
+			if errors.Is(err, os.ErrDeadlineExceeded) && overtime > 0 {
+				if n = readNow(r, frame[frameHeader:]); n > 0 {
+					overtime, err = overtime-n, nil
+				}
+			}
 			for piece := range slices.Chunk(m.pass(frame[frameHeader:frameHeader+n], err != nil), maxFrame) {
 				frame[0] = byte(stream)
 				binary.LittleEndian.PutUint16(frame[1:], uint16(len(piece)))
@@ -91,6 +99,14 @@ func (s *spool) pipe(stream pb.LogStream, m *mask) (*os.File, error) {
 		}
 	})
 	return w, nil
+}
+
+// readNow takes what a pipe holds, whatever its deadline.
+func readNow(pipe *os.File, into []byte) (n int) {
+	if raw, err := pipe.SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) { n, _ = syscall.Read(int(fd), into) }) // Then it holds nothing.
+	}
+	return max(n, 0)
 }
 
 // awaitRoom waits until the segment that is to go next has been sent, for as long as the sending gets anywhere.
