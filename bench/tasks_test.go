@@ -6,6 +6,7 @@ import (
 	"bytes"
 	"fmt"
 	"os"
+	"os/exec"
 	"strconv"
 	"strings"
 	"testing"
@@ -35,12 +36,23 @@ func start(b *testing.B, edit bool, flags ...string) {
 	}
 	report(b, starts, 30*time.Millisecond)
 	b.ReportMetric(millis(median(wholes)), "whole-run-ms")
+	b.ReportMetric(floor(b), "xargs/s")
 }
 
 func BenchmarkStart(b *testing.B)            { start(b, false) }
 func BenchmarkStartAfterAnEdit(b *testing.B) { start(b, true) }
 func BenchmarkStartWithoutShipping(b *testing.B) {
 	start(b, false, "--no-ship")
+}
+
+// floor is how many processes the machine starts a second just now. On a shared host that varies threefold.
+func floor(b *testing.B) float64 {
+	const processes = 2000
+	began := time.Now()
+	if err := exec.CommandContext(b.Context(), "sh", "-c", fmt.Sprint("seq ", processes, " | xargs -P2 -n1 true")).Run(); err != nil {
+		b.Fatal(err)
+	}
+	return processes / time.Since(began).Seconds()
 }
 
 // BenchmarkArray times an attached run from the start of the CLI to its exit.
@@ -51,6 +63,7 @@ func BenchmarkArray(b *testing.B) {
 			f := harness.New(b)
 			f.Up(1, harness.Calm...)
 			f.InProject("../examples/train")
+			b.ReportMetric(floor(b), "xargs/s")
 			began := time.Now()
 			f.Run(append(append([]string{"run", "--name", "array", "--array", fmt.Sprint("1-", subtasks)}, flags...), "--", "true")...)
 			rate := subtasks / time.Since(began).Seconds()

@@ -15,6 +15,7 @@ import (
 
 func main() {
 	agent.RunAsSandbox()
+	tune()
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	// A second Ctrl-C ends the process at once.
 	context.AfterFunc(ctx, stop)

@@ -1,19 +1,29 @@
 package main
 
 import (
+	"crypto/ed25519"
+	"os"
+
 	"github.com/spf13/cobra"
 
 	agent "github.com/sublet/sublet/services/member-agent"
 )
 
-// ballast is never touched, and so takes no memory itself. It keeps a small heap from being collected dozens of times a second.
+// ballast is never touched, and so takes no memory itself. It spares a command its one collection, and a service dozens a second.
 var ballast []byte
 
-// lasting tunes the process for a command that runs services.
-func lasting(cmd *cobra.Command) *cobra.Command {
-	cmd.PersistentPreRun = func(*cobra.Command, []string) {
-		agent.SlackenTimers()
-		ballast = make([]byte, 8<<20)
+// tune is for every process but a keeper, which should stay small.
+func tune() {
+	if len(os.Args) > 1 && os.Args[1] == "keeper" {
+		return
 	}
+	ballast = make([]byte, 8<<20)
+	// The first signature builds a table, which another core can do while the command is being read and the bus dialled.
+	go ed25519.NewKeyFromSeed(ballast[:ed25519.SeedSize])
+}
+
+// lasting marks a command that runs services.
+func lasting(cmd *cobra.Command) *cobra.Command {
+	cmd.PersistentPreRun = func(*cobra.Command, []string) { agent.SlackenTimers() }
 	return cmd
 }

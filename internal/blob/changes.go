@@ -67,7 +67,7 @@ const onlyFile = "content"
 // Wrap makes bytes a manifest of one file, so that they can be stored like any directory.
 func Wrap(data []byte) (*pb.Manifest, Reader, error) {
 	e, chunks := &pb.Entry{Path: []byte(onlyFile), Kind: pb.EntryKind_ENTRY_KIND_FILE, Mode: 0o644, Size: int64(len(data))}, map[Hash][]byte{}
-	err := split(bytes.NewReader(data), 0, func(chunk *pb.Chunk, _ []byte) error {
+	err := split(bytes.NewReader(data), 0, int64(len(data)), func(chunk *pb.Chunk, _ []byte) error {
 		e.Chunks, chunks[HashOf(chunk.GetHash())] = append(e.Chunks, chunk), data[chunk.GetOffset():end(chunk)]
 		return nil
 	})

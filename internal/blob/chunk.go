@@ -139,8 +139,20 @@ func getBuffer() *buffer {
 	return buf
 }
 
-// split cuts a stream that starts at offset into chunks. The data is valid only during the call.
-func split(r io.Reader, offset int64, each func(chunk *pb.Chunk, data []byte) error) error {
+// split cuts a stream of up to size bytes, which starts at offset, into chunks. The data is valid only during the call.
+func split(r io.Reader, offset, size int64, each func(chunk *pb.Chunk, data []byte) error) error {
+	// What is too short to be cut is not worth the chunker's large buffer.
+	if size <= minChunk {
+		data := make([]byte, size)
+		n, err := io.ReadFull(r, data)
+		if err != nil && !errors.Is(err, io.EOF) && !errors.Is(err, io.ErrUnexpectedEOF) {
+			return err
+		}
+		if hash := Sum(data[:n]); n > 0 {
+			return each(&pb.Chunk{Hash: hash[:], Size: uint32(n), Offset: offset}, data[:n])
+		}
+		return nil
+	}
 	buf := getBuffer()
 	defer buffers.Put(buf)
 	cutter, err := chunkers.NewChunkerBuffer(algorithm, r, &chunkers.ChunkerOpts{MinSize: minChunk, NormalSize: normalChunk, MaxSize: MaxChunk}, buf[:])

@@ -50,7 +50,7 @@ func chunkFile(ctx context.Context, f *os.File, size int64, hints []*pb.Chunk, p
 		if from >= to {
 			return nil
 		}
-		return split(io.NewSectionReader(f, from, to-from), from, func(chunk *pb.Chunk, _ []byte) error {
+		return split(io.NewSectionReader(f, from, to-from), from, to-from, func(chunk *pb.Chunk, _ []byte) error {
 			chunks = append(chunks, chunk)
 			progress.Add(uint64(chunk.GetSize()))
 			return ctx.Err()

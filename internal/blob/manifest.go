@@ -49,7 +49,7 @@ func Encode(m *pb.Manifest) (*Encoded, error) {
 		return nil, errors.New("the directory is too large to list")
 	}
 	e := &Encoded{data: map[Hash][]byte{}}
-	err = split(bytes.NewReader(raw), 0, func(chunk *pb.Chunk, _ []byte) error {
+	err = split(bytes.NewReader(raw), 0, int64(len(raw)), func(chunk *pb.Chunk, _ []byte) error {
 		e.Chunks, e.data[HashOf(chunk.GetHash())] = append(e.Chunks, chunk), raw[chunk.GetOffset():end(chunk)]
 		return nil
 	})

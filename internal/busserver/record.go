@@ -36,7 +36,9 @@ const (
 
 const leastCertificate = 3 * time.Second
 
-var hostName = regexp.MustCompile(`^[A-Za-z0-9_]([A-Za-z0-9_.-]{0,251}[A-Za-z0-9])?$`)
+var hostShape = regexp.MustCompile(`^[A-Za-z0-9_]([A-Za-z0-9_.-]*[A-Za-z0-9])?$`)
+
+func isHostName(text string) bool { return len(text) <= 253 && hostShape.MatchString(text) }
 
 // Check says what is wrong with flags, each taken by itself.
 func Check(r *pb.ServerRecord) error {
@@ -48,7 +50,7 @@ func Check(r *pb.ServerRecord) error {
 	for flag, addresses := range map[string][]string{"--advertise": r.GetAdvertise(), "--peers": r.GetPeers(), "--existing": r.GetExisting()} {
 		for _, address := range addresses {
 			host, port, err := split(withPort(address, clientPort))
-			if ip := net.ParseIP(host); err != nil || port == 0 || ip.IsUnspecified() || ip == nil && !hostName.MatchString(host) {
+			if ip := net.ParseIP(host); err != nil || port == 0 || ip.IsUnspecified() || ip == nil && !isHostName(host) {
 				return fmt.Errorf("%s: %.80q is not a HOST or HOST:PORT that others can dial; write one such as lab1.example.org", flag, address)
 			}
 		}
@@ -174,7 +176,7 @@ func ownHosts() []string {
 	if len(hosts) > 0 {
 		return hosts[:1]
 	}
-	if name, err := os.Hostname(); err == nil && hostName.MatchString(name) {
+	if name, err := os.Hostname(); err == nil && isHostName(name) {
 		return []string{name}
 	}
 	return []string{"localhost"}

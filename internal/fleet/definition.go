@@ -45,7 +45,7 @@ var Signals = []string{"TERM", "INT", "HUP", "QUIT", "USR1", "USR2", "KILL"}
 
 var (
 	envName     = regexp.MustCompile(`^[A-Za-z_][A-Za-z0-9_]*$`)
-	manifestID  = regexp.MustCompile(`^[0-9a-f]{64}$`)
+	manifestID  = bounded(`^[0-9a-f]*$`, 64, 64)
 	placeholder = regexp.MustCompile(`\$\{(SUBLET_\w*)\}`)
 )
 

@@ -25,8 +25,8 @@ const (
 
 var (
 	// Names become parts of subjects, keys and paths, so they hold nothing that any of those would read.
-	namePattern  = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9_-]{0,62}$`)
-	labelPattern = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9_./-]{0,62}$`)
+	namePattern  = bounded(`^[A-Za-z0-9][A-Za-z0-9_-]*$`, 1, 63)
+	labelPattern = bounded(`^[A-Za-z0-9][A-Za-z0-9_./-]*$`, 1, 63)
 	reserved     = []string{Admin, Leader, Metrics, Registrar, Store, "priority", "warmpool", "dashboard"}
 )
 
@@ -36,6 +36,18 @@ const (
 	// MaxLabels bounds a member's labels.
 	MaxLabels = 64
 )
+
+// pattern checks the length apart. Counted repeats are slow to compile, and every command would wait for that.
+type pattern struct {
+	shape       *regexp.Regexp
+	least, most int
+}
+
+func bounded(shape string, least, most int) pattern { return pattern{regexp.MustCompile(shape), least, most} }
+
+func (p pattern) MatchString(text string) bool {
+	return len(text) >= p.least && len(text) <= p.most && p.shape.MatchString(text)
+}
 
 // CheckName says what is wrong with the name of a program or keyspace.
 func CheckName(name string) error {

@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"errors"
 	"fmt"
-	"regexp"
 	"strings"
 
 	"github.com/sublet/sublet/internal/units"
@@ -17,7 +16,7 @@ const (
 	maxSpecSecrets = 16
 )
 
-var secretName = regexp.MustCompile(`^[A-Za-z_][A-Za-z0-9_-]{0,62}$`)
+var secretName = bounded(`^[A-Za-z_][A-Za-z0-9_-]*$`, 1, 63)
 
 // SecretID is a secret's id in its table.
 func SecretID(s *pb.Secret) string { return Qualify(s.GetKeyspace(), s.GetName()) }

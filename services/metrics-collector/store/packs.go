@@ -114,6 +114,8 @@ func (s shelf) writePack(ctx context.Context, chunks [][]byte) error {
 		return fleet.Refuse(fleet.Conflict, "the store refused it (%v); if it is full, delete programs or raise the cap of stream OBJ_blobs", err)
 	}
 	if err == nil {
+		// It is about to be read: by the seal, and by whoever runs it.
+		s.recent.Add(name, chunks)
 		s.index(name, hashes)
 	}
 	return err
