@@ -43,7 +43,9 @@ type pattern struct {
 	least, most int
 }
 
-func bounded(shape string, least, most int) pattern { return pattern{regexp.MustCompile(shape), least, most} }
+func bounded(shape string, least, most int) pattern {
+	return pattern{regexp.MustCompile(shape), least, most}
+}
 
 func (p pattern) MatchString(text string) bool {
 	return len(text) >= p.least && len(text) <= p.most && p.shape.MatchString(text)
