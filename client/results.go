@@ -45,6 +45,8 @@ type Fetched struct {
 	// Files were written. Those that were already right are left out.
 	Files []string
 	Bytes uint64
+	// Names lists all that it has made, directories included.
+	Names []string
 	// SetAside would have replaced something that was not shipped, or has changed since. They are in AsideDir.
 	SetAside []string
 	AsideDir string
@@ -209,5 +211,5 @@ func deliverFiles(ctx context.Context, files *pb.Manifest, source blob.Source, t
 		return Fetched{}, nil
 	}
 	done, err := to.Deliver(ctx, files, source)
-	return Fetched{Dir: to.Dir, Files: done.Written, Bytes: done.Bytes, SetAside: done.SetAside, AsideDir: filepath.Join(to.Dir, to.Aside)}, err
+	return Fetched{Dir: to.Dir, Files: done.Written, Names: blob.Names(files), Bytes: done.Bytes, SetAside: done.SetAside, AsideDir: filepath.Join(to.Dir, to.Aside)}, err
 }

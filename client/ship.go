@@ -9,6 +9,7 @@ import (
 	"io/fs"
 	"maps"
 	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -49,6 +50,8 @@ type Shipment struct {
 	Bytes, SentBytes uint64
 	// Skipped lists what was left out: what .gitignore and .subletignore name, .git, sublet-out and the fleet's own home.
 	Skipped []string
+	// Outward lists the relative symbolic links that lead out of the directory. They are shipped as links.
+	Outward []string
 
 	listing *pb.Manifest
 }
@@ -147,6 +150,11 @@ func (c *Client) scan(ctx context.Context, tree *blob.Tree, dir string, limit ui
 			size := uint64(min(blob.DiskBytes(info), info.Size()))
 			shipment.Files, weight = shipment.Files+1, max(weight, size)
 			found.Add(size)
+		}
+		if info.Mode()&fs.ModeSymlink != 0 {
+			if to, _ := os.Readlink(filepath.Join(dir, name)); !filepath.IsAbs(to) && !filepath.IsLocal(filepath.Join(filepath.Dir(name), to)) {
+				shipment.Outward = append(shipment.Outward, name)
+			}
 		}
 		top, _, _ := strings.Cut(name, "/")
 		if weights[top], total = weights[top]+weight, total+weight; total > limit && ctx.Err() == nil {

@@ -13,7 +13,7 @@ func (c *Client) ask(ctx context.Context, name string, action pb.TaskAction, cha
 	return c.write(ctx, bus.Task, &pb.TaskRequest{Key: newKey(), Keyspace: c.keyspace, Name: name, Action: action, Modification: change})
 }
 
-// Cancel has a task's subtasks stopped and their files collected. Like the four below, it returns once that is decided,
+// Cancel has a task's subtasks stopped and their files collected. Like those below, it returns once that is decided,
 // and is refused with Conflict in a state that does not allow it.
 func (c *Client) Cancel(ctx context.Context, name string) (*pb.WriteReply, error) {
 	return c.ask(ctx, name, pb.TaskAction_TASK_ACTION_CANCEL, nil)
@@ -32,6 +32,11 @@ func (c *Client) Resume(ctx context.Context, name string) (*pb.WriteReply, error
 // Retry runs again what did not succeed in a task's current step, and then the steps after it.
 func (c *Client) Retry(ctx context.Context, name string) (*pb.WriteReply, error) {
 	return c.ask(ctx, name, pb.TaskAction_TASK_ACTION_RETRY, nil)
+}
+
+// RetryWith is a Retry that first makes a modification, such as more time or memory.
+func (c *Client) RetryWith(ctx context.Context, name string, change *pb.Modification) (*pb.WriteReply, error) {
+	return c.ask(ctx, name, pb.TaskAction_TASK_ACTION_RETRY, change)
 }
 
 // Modify changes a task that is pending, running or paused.

@@ -85,3 +85,13 @@ func Unwrap(ctx context.Context, source Source, id string) ([]byte, error) {
 	}
 	return fetchAll(ctx, source, list(m)[onlyFile].GetChunks())
 }
+
+// Names lists a manifest's names, without its top. m may be nil.
+func Names(m *pb.Manifest) (names []string) {
+	for _, e := range m.GetEntries() {
+		if name := pathOf(e); name != rootPath {
+			names = append(names, name)
+		}
+	}
+	return names
+}

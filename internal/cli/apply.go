@@ -105,6 +105,12 @@ func describeShipment(s *client.Shipment, dryRun bool) string {
 	return text
 }
 
+func (p printer) warnOfLinks(s *client.Shipment) {
+	if len(s.Outward) > 0 {
+		p.remark("sublet: warning: a link that leads out of the directory will dangle on a member: %s", some(s.Outward))
+	}
+}
+
 func deleteCommand() *cobra.Command {
 	var detach bool
 	cmd := workCommand("delete NAME…", "Stop programs or tasks, and remove their directories, outputs and history", func(ctx context.Context, s *session) error {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"os"
 	"os/signal"
 	"strings"
@@ -22,6 +23,7 @@ type attachment struct {
 	name               string
 	interrupts, others chan os.Signal
 	labels             labeller
+	outputs            []string
 	// dropped is set once a piece of output has been missed.
 	dropped bool
 	// place and waiting are what has last been said of it, and waitingSince when it was last not waiting.
@@ -87,6 +89,15 @@ func (a *attachment) print(task *pb.WorkView, p *pb.LogPiece) error {
 	return a.writePiece(p, a.labels.label(fmt.Sprintf("%s/%d| ", a.name, p.GetIndex()), p))
 }
 
+// endLines keeps a remark off the end of a subtask's unfinished line.
+func (a *attachment) endLines() {
+	for stdout, w := range map[bool]io.Writer{true: a.stdout, false: a.stderr} {
+		if a.labels[stdout] != "" {
+			_, _ = fmt.Fprintln(w) // A closed pipe has been reported already.
+		}
+	}
+}
+
 // waitShownAfter keeps a quick start quiet.
 const waitShownAfter = time.Second
 
@@ -120,18 +131,29 @@ func dropDigits(r rune) rune {
 
 func (a *attachment) conclude(ctx context.Context, task *pb.WorkView, shipment *client.Shipment, errOutput error) error {
 	var errFiles error
+	var made []string
+	a.endLines()
 	if summary := task.GetSummary(); summary.GetSingle() {
 		var back client.Fetched
 		if back, errFiles = a.BringBack(ctx, a.name, ".", shipment); len(back.Files) > 0 {
 			a.tell("brought back %s (%s): %s", units.Count(len(back.Files), "file"), units.Size(back.Bytes), some(back.Files))
 		}
-		if len(back.SetAside) > 0 {
-			a.remark("sublet: kept your own %s, which changed meanwhile or was not shipped; the task's version is in %s", some(back.SetAside), back.AsideDir)
+		if made = back.Names; len(back.SetAside) > 0 {
+			a.remark("sublet: kept your own %s, which is not the file that was shipped; the task's version is in %s", some(back.SetAside), back.AsideDir)
 		}
 	} else {
 		var fetched []client.Fetched
 		fetched, errFiles = a.Get(ctx, a.name, client.OutDir(a.name), client.GetOptions{})
 		a.tell("%s: %s; %s", a.name, counts(summary), describeFetched(fetched, client.OutDir(a.name)))
+		for _, f := range fetched {
+			made = append(made, f.Names...)
+		}
+		if errFiles == nil {
+			a.warnOfStale(client.OutDir(a.name), fetched)
+		}
+	}
+	if unmatched := fleet.Unmatched(a.outputs, made); len(unmatched) > 0 && errFiles == nil && exitOf(task) == 0 {
+		a.remark("sublet: warning: it made nothing that --output %s names; `sublet show %s` says where any other files are kept", some(unmatched), a.name)
 	}
 	if errFiles != nil {
 		errFiles = fmt.Errorf("cannot bring its files back: %w; `sublet get %s` tries again", errFiles, a.name)

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"path"
 	"path/filepath"
 	"time"
 
@@ -39,6 +40,9 @@ func (s *session) run(ctx context.Context, flags *runFlags) error {
 	}
 	attached := s.attach(!flags.detach)
 	defer attached.release()
+	for _, pattern := range flags.def.GetRecipe().GetOutputs() {
+		attached.outputs = append(attached.outputs, path.Clean(pattern))
+	}
 	// A Ctrl-C from here on must find out the task's name in order to cancel it.
 	reply, err := s.Apply(context.WithoutCancel(ctx), []*pb.Definition{flags.def}, client.ApplyOptions{})
 	if err != nil {
@@ -48,6 +52,7 @@ func (s *session) run(ctx context.Context, flags *runFlags) error {
 	name := effect.GetName()
 	if shipment != nil {
 		s.tell("%s %s", name, describeShipment(shipment, false))
+		s.warnOfLinks(shipment)
 	}
 	if effect.GetNote() != "" {
 		s.remark("sublet: warning: %s", effect.GetNote())

@@ -5,10 +5,14 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"os"
+	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 
 	"github.com/sublet/sublet/client"
 	"github.com/sublet/sublet/internal/fleet"
@@ -98,9 +102,19 @@ func taskCommands() []*cobra.Command {
 		requestCommand("cancel", "Stop tasks; the files that they have made are kept", (*client.Client).Cancel, fleet.Cancelling, fleet.Reverting),
 		requestCommand("pause", "Have tasks save and stop, and free their room", (*client.Client).Pause, fleet.Pausing),
 		requestCommand("resume", "Have paused tasks carry on", (*client.Client).Resume),
-		requestCommand("retry", "Run again the subtasks that failed or were cancelled", (*client.Client).Retry),
+		retryCommand(),
 		modifyCommand(),
 	}
+}
+
+func retryCommand() *cobra.Command {
+	change := &pb.Modification{}
+	cmd := requestCommand("retry", "Run again the subtasks that failed or were cancelled", func(c *client.Client, ctx context.Context, name string) (*pb.WriteReply, error) {
+		return c.RetryWith(ctx, name, change)
+	})
+	cmd.Example = "  sublet retry train --time 4h --memory 16GiB"
+	modificationFlags(cmd.Flags(), change)
+	return cmd
 }
 
 func optional[T any](parse func(string) (T, error)) func(string) (*T, error) {
@@ -116,7 +130,11 @@ func modifyCommand() *cobra.Command {
 		return s.effects(s.Modify(ctx, s.args[0], change))
 	})
 	cmd.Long = cmd.Short + ".\n\nA running subtask sees a new SUBLET_SLOTS or meta when it next starts. One that has no room to grow where it is saves, stops and waits for room."
-	set := cmd.Flags()
+	modificationFlags(cmd.Flags(), change)
+	return cmd
+}
+
+func modificationFlags(set *pflag.FlagSet, change *pb.Modification) {
 	parsed(set, &change.CpuMillis, "cpu", optional(spec.Cores), "the `CORES` that each subtask books")
 	parsed(set, &change.CpuMillis, "slots", optional(spec.Cores), "the same as --cpu, in `CORES`")
 	parsed(set, &change.MemoryBytes, "memory", optional(units.ParseSize), "the memory that each books, as a `SIZE`")
@@ -127,20 +145,22 @@ func modifyCommand() *cobra.Command {
 	parsed(set, &change.Retries, "retries", optional(spec.Whole), "the `NUMBER` of retries that each subtask has")
 	parsed(set, &change.Time, "time", spec.Duration, "the `DURATION` for which each subtask may run; 0 is no limit")
 	parsed(set, &change.Meta, "meta", optional(func(text string) (string, error) { return text, fleet.CheckMeta(text) }), "its meta, as `JSON`")
-	return cmd
 }
 
 func getCommand() *cobra.Command {
 	var opts client.GetOptions
 	cmd := workCommand("get NAME [DIR]", "Fetch the files that a task has made, so far or in the end", func(ctx context.Context, s *session) error {
 		name, _, _ := strings.Cut(s.args[0], "/")
-		dir := client.OutDir(name)
+		dir := filepath.Join(client.OutDir(name), opts.Step)
 		if len(s.args) > 1 {
 			dir = s.args[1]
 		}
 		fetched, err := s.Get(ctx, s.args[0], dir, opts)
 		if err != nil && len(fetched) == 0 {
 			return err
+		}
+		if err == nil && name == s.args[0] {
+			s.warnOfStale(dir, fetched)
 		}
 		rows := mapped(fetched, func(f client.Fetched) object {
 			if f.Note != "" {
@@ -150,9 +170,25 @@ func getCommand() *cobra.Command {
 		})
 		return errors.Join(s.result(rows, func(out *page) { out.line("%s: %s", s.args[0], describeFetched(fetched, dir)) }), err)
 	})
-	cmd.Long = cmd.Short + ".\n\nEach subtask's go to DIR/INDEX, where DIR is sublet-out/NAME by default. For a program, it fetches each replica's whole directory."
+	cmd.Long = cmd.Short + ".\n\nEach subtask's go to DIR/INDEX, where DIR is sublet-out/NAME by default, or sublet-out/NAME/STEP with --step. For a program, it fetches each replica's whole directory."
 	cmd.Flags().StringVar(&opts.Step, "step", "", "the `STEP` to fetch (default: the last that it has reached)")
 	return cmd
+}
+
+// warnOfStale points out results that an earlier task of the same name has left among these.
+func (p printer) warnOfStale(dir string, fetched []client.Fetched) {
+	fresh := map[string]bool{}
+	for _, f := range fetched {
+		fresh[number(f.Index)] = true
+	}
+	entries, _ := os.ReadDir(dir) // Then nothing is there.
+	stale := slices.DeleteFunc(mapped(entries, os.DirEntry.Name), func(name string) bool {
+		_, err := strconv.Atoi(name)
+		return err != nil || fresh[name]
+	})
+	if len(stale) > 0 {
+		p.remark("sublet: warning: %s also holds %s, from some earlier run", dir, some(stale))
+	}
 }
 
 func describeFetched(fetched []client.Fetched, dir string) string {

@@ -117,9 +117,11 @@ func (l *lab) submitting(task string) *pb.ApplyRequest {
 func (l *lab) submit(task string) { l.t.Helper(); l.do(l.submitting(task)); l.pass(time.Second) }
 
 func asking(name string, cause fleet.Cause) *pb.TaskRequest {
-	return &pb.TaskRequest{
-		Keyspace: "k", Name: name, Action: pb.TaskAction(pb.TaskAction_value["TASK_ACTION_"+strings.ToUpper(string(cause))]), Modification: &pb.Modification{Retries: new(uint32(0))},
+	req := &pb.TaskRequest{Keyspace: "k", Name: name, Action: pb.TaskAction(pb.TaskAction_value["TASK_ACTION_"+strings.ToUpper(string(cause))])}
+	if cause == fleet.Modify {
+		req.Modification = &pb.Modification{Retries: new(uint32(0))}
 	}
+	return req
 }
 
 // ask is about the task t.

@@ -123,7 +123,7 @@ func (s *State) conclude(t *pb.Task, p *pb.Placement, outcome *pb.Outcome, detai
 		s.emit(&pb.Event{Kind: "subtask." + fleet.Word(to), Keyspace: p.GetKeyspace(), Name: p.GetProgram(), Member: p.GetMember()}, "%s", what)
 	}
 	// A directory that may hold the only copy of some files is left to be kept for a day.
-	onlyCopy := outcome.GetUnstored() || outcome.GetUnstarted() && p.GetDirectory().GetEstablished()
+	onlyCopy := outcome.GetUnstored() || outcome.GetSpared() || outcome.GetUnstarted() && p.GetDirectory().GetEstablished()
 	s.drop(p, !onlyCopy)
 	switch {
 	case t.GetStage() == fleet.WorkStage:

@@ -43,8 +43,12 @@ func (s *State) request(caller string, req *pb.TaskRequest) (*pb.WriteReply, err
 		return nil, fleet.Refuse(fleet.Conflict, "cannot %s %s: it is being deleted", cause, name)
 	}
 	if _, ok := fleet.Next(t, cause); !ok {
-		return nil, fleet.Refuse(fleet.Conflict, "cannot %s %s: its state is %s, and %s takes one of %s",
-			cause, name, fleet.Word(t.GetState()), cause, strings.Join(fleet.StatesFor(cause), ", "))
+		advice := ""
+		if _, retriable := fleet.Next(t, fleet.Retry); retriable && cause == fleet.Modify {
+			advice = "; `sublet retry` takes the same flags"
+		}
+		return nil, fleet.Refuse(fleet.Conflict, "cannot %s %s: its state is %s, and %s takes one of %s%s",
+			cause, name, fleet.Word(t.GetState()), cause, strings.Join(fleet.StatesFor(cause), ", "), advice)
 	}
 	note := ""
 	switch cause {
@@ -56,9 +60,16 @@ func (s *State) request(caller string, req *pb.TaskRequest) (*pb.WriteReply, err
 		}
 		t = s.turn(t, cause, caller, "is pausing")
 	case fleet.Modify:
-		return s.modify(caller, t, req.GetModification())
+		if note, err = s.checkModification(t, req.GetModification()); err == nil && note == "" {
+			err = fleet.Refuse(fleet.Invalid, "there is nothing to modify in %s; `sublet modify --help` lists what can change", name)
+		}
+		if err != nil {
+			return nil, err
+		}
+		s.modify(caller, t, req.GetModification(), note)
+		return effect(name, "modified", "("+note+")"), nil
 	case fleet.Retry:
-		t = s.reopen(caller, t)
+		return s.retryTask(caller, t, req.GetModification())
 	default:
 		t = s.turn(t, cause, caller, "is resuming")
 	}
@@ -71,6 +82,35 @@ func cancellation(caller string, first *pb.TaskError) *pb.TaskError {
 		text = clip(first.GetText() + "; then it was " + text)
 	}
 	return &pb.TaskError{Text: text, ExitCode: exitCancelled, Cancelled: true}
+}
+
+func (s *State) retryTask(caller string, t *pb.Task, change *pb.Modification) (*pb.WriteReply, error) {
+	name := t.GetWork().GetName()
+	if why, remedy := s.hopeless(t); why != "" {
+		return nil, fleet.Refuse(fleet.Conflict, "cannot retry %s: %s; %s", name, why, remedy)
+	}
+	note, err := s.checkModification(t, change)
+	if err != nil {
+		return nil, err
+	}
+	if t = s.reopen(caller, t); note != "" {
+		s.modify(caller, t, change, note)
+		note = "(" + note + ")"
+	}
+	return effect(name, fleet.Word(t.GetState()), note), nil
+}
+
+// hopeless says why a retry would end at once.
+func (s *State) hopeless(t *pb.Task) (why, remedy string) {
+	for _, name := range t.GetAfter() {
+		if _, never := s.dependency(t.GetWork().GetKeyspace(), name); never != "" {
+			if remedy = "submit " + name + " again first"; fleet.Ended(s.doc.Tasks.Get(fleet.Qualify(t.GetWork().GetKeyspace(), name))) {
+				remedy = "`sublet retry " + name + "` first"
+			}
+			return "it is to run after " + name + ", and " + never, remedy
+		}
+	}
+	return "", ""
 }
 
 // reopen has all of the current step that did not succeed run again.
@@ -87,14 +127,14 @@ func (s *State) reopen(caller string, t *pb.Task) *pb.Task {
 	return s.turn(t, fleet.Retry, caller, "is retried, with %s to run", units.Count(fleet.In(fleet.Current(t), fleet.SubPending).Len(), "subtask"))
 }
 
-// modify needs nothing of any member, so a task is modifying only within one commit.
-func (s *State) modify(caller string, t *pb.Task, change *pb.Modification) (*pb.WriteReply, error) {
+// checkModification says what a modification would change, which may be nothing.
+func (s *State) checkModification(t *pb.Task, change *pb.Modification) (note string, err error) {
 	name, edited, recipe := t.GetWork().GetName(), proto.CloneOf(t), proto.CloneOf(s.doc.Recipe(t))
 	changes := alter(edited, recipe, cmp.Or(change, &pb.Modification{}))
 	if len(changes) == 0 {
-		return nil, fleet.Refuse(fleet.Invalid, "there is nothing to modify in %s; `sublet modify --help` lists what can change", name)
+		return "", nil
 	}
-	err := cmp.Or(fleet.CheckRecipe(recipe), fleet.CheckRetries(edited.GetRetries()))
+	err = cmp.Or(fleet.CheckRecipe(recipe), fleet.CheckRetries(edited.GetRetries()))
 	if priority := edited.GetWork().GetPriority(); priority == 0 || priority > fleet.MaxPriority {
 		err = field("priority", "%d is not from 1 to %d", priority, fleet.MaxPriority)
 	}
@@ -104,17 +144,20 @@ func (s *State) modify(caller string, t *pb.Task, change *pb.Modification) (*pb.
 		}
 	}
 	if err != nil {
-		return nil, fleet.Refuse(fleet.Invalid, "cannot modify %s: %v", name, err)
+		return "", fleet.Refuse(fleet.Invalid, "cannot modify %s: %v", name, err)
 	}
-	note := strings.Join(changes, ", ")
-	t = s.turn(t, fleet.Modify, caller, "is being given %s", note)
-	s.doc.Recipes.Put(recipe)
-	t = s.doc.Tasks.Edit(t, func(t *pb.Task) {
-		alter(t, proto.CloneOf(recipe), change)
+	return strings.Join(changes, ", "), nil
+}
+
+// modify needs nothing of any member, so a task is modifying only within one commit.
+func (s *State) modify(caller string, t *pb.Task, change *pb.Modification, note string) {
+	t = s.doc.Tasks.Edit(s.turn(t, fleet.Modify, caller, "is being given %s", note), func(t *pb.Task) {
+		recipe := proto.CloneOf(s.doc.Recipe(t))
+		alter(t, recipe, change)
+		s.doc.Recipes.Put(recipe)
 		s.respecify(t)
 	})
 	s.turn(t, fleet.Settled, "", "is modified")
-	return effect(name, "modified", "("+note+")"), nil
 }
 
 // alter makes a modification, and says what it changed. As upstream, no cores or no members is no change.

@@ -9,6 +9,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/units"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
@@ -59,6 +60,10 @@ func (s *State) taskView(t *pb.Task, placements []*pb.Placement) *pb.WorkView {
 		Failed: count(fleet.SubFailed), Canceled: count(fleet.SubCanceled), Paused: count(fleet.SubPaused),
 		Error: t.GetError(), Single: t.GetSteps() == 1 && !fleet.Fans(step), Serial: t.GetWork().GetSerial(),
 	}
+	if t.GetStage() == fleet.WorkStage {
+		stranded := s.stranded(t)
+		summary.Running, summary.Pending = summary.GetRunning()-stranded, summary.GetPending()+stranded
+	}
 	view := &pb.WorkView{
 		Name: t.GetWork().GetName(), Keyspace: t.GetWork().GetKeyspace(), Kind: "task", State: fleet.Word(t.GetState()), Result: result(t),
 		Summary: summary, Placements: s.placementViews(t.GetWork(), placements[:min(len(placements), fleet.MaxListed)]),
@@ -75,6 +80,17 @@ func (s *State) taskView(t *pb.Task, placements []*pb.Placement) *pb.WorkView {
 		})
 	}
 	return view
+}
+
+// stranded counts the subtasks that were forced off and have nowhere to go. To the state machine they are running, and to people they wait.
+func (s *State) stranded(t *pb.Task) (n uint32) {
+	running := fleet.In(fleet.Current(t), fleet.SubRunning)
+	for _, p := range s.doc.Replicas(fleet.TaskID(t)) {
+		if p.GetHalt() == pb.Halt_HALT_FORCED_OFF && p.GetState() == pb.PlacementState_PLACEMENT_STATE_STOPPED && p.GetMove() == "" && running.Has(p.GetIndex()) {
+			n++
+		}
+	}
+	return n
 }
 
 // stepResults returns some results of the current step, failures first.
@@ -141,7 +157,7 @@ func (s *State) Progress(req *pb.NameRequest) (*pb.WorkView, error) {
 	placements := s.doc.Replicas(fleet.TaskID(t))
 	view := s.taskView(t, placements[:min(len(placements), shown)])
 	switch {
-	case len(placements) == 0 || placements[0].GetMember() == "":
+	case len(placements) == 0 || placements[0].GetMember() == "" || view.GetSummary().GetRunning() == 0 && s.stranded(t) > 0:
 		view.Summary.Waiting, _ = s.explainTask(t)
 	case !s.doc.Up(placements[0].GetMember()):
 		view.Summary.Waiting = placements[0].GetMember() + " is down; `sublet why " + view.GetName() + "` says what happens next"
@@ -210,7 +226,11 @@ func (s *State) explainTask(t *pb.Task) (now, change string) {
 	case state == fleet.Succeed:
 		return "it has succeeded", ""
 	case fleet.Ended(t):
-		return "it has ended: " + t.GetError().GetText() + aside(t.GetRevertError()), "`sublet retry " + name + "` runs what did not succeed"
+		change = "`sublet retry " + name + "` runs what did not succeed"
+		if _, first := s.hopeless(t); first != "" {
+			change = first + "; then " + change
+		}
+		return "it has ended: " + t.GetError().GetText() + aside(t.GetRevertError()), change
 	case state == fleet.Awaiting:
 		return "it awaits resolution: " + t.GetError().GetText(), "`sublet retry " + name + "` or `sublet cancel " + name + "`"
 	case state == fleet.Paused:
@@ -221,6 +241,8 @@ func (s *State) explainTask(t *pb.Task) (now, change string) {
 		return "it ends once its subtasks have stopped: " + t.GetError().GetText(), ""
 	case len(t.GetAfter()) > 0 && state != fleet.Reverting:
 		return "it waits for " + strings.Join(t.GetAfter(), " and ") + " to succeed", "`sublet why " + t.GetAfter()[0] + "` says what that waits for"
+	case s.stranded(t) > 0:
+		return units.Count(s.stranded(t), "subtask") + " had to stop, and no member has room to carry on in", ""
 	case len(current.GetPending()) == 0:
 		return "all that it has left in this step is running", ""
 	case s.overLimit(t):

@@ -76,7 +76,11 @@ func (s *State) findWork(keyspace, name string) (*pb.Program, error) {
 	if program := s.doc.Work(fleet.Qualify(keyspace, name)); program != nil {
 		return program, nil
 	}
-	return nil, fleet.Refuse(fleet.NotFound, "no program or task %.80q; %s", name, suggest.Hint(name, "names", s.doc.WorkNames(keyspace)))
+	hint := "`sublet ps --all` lists none in this keyspace"
+	if names := s.doc.WorkNames(keyspace); len(names) > 0 {
+		hint = suggest.Hint(name, "names", names)
+	}
+	return nil, fleet.Refuse(fleet.NotFound, "no program or task %.80q; %s", name, hint)
 }
 
 func (s *State) editWork(work *pb.Program, change func(*pb.Program)) {

@@ -12,6 +12,7 @@ import (
 	"unicode"
 	"unicode/utf8"
 
+	"github.com/bmatcuk/doublestar/v4"
 	"google.golang.org/protobuf/proto"
 
 	"github.com/sublet/sublet/internal/suggest"
@@ -150,7 +151,7 @@ func CheckRecipe(r *pb.Recipe) error {
 func checkPaths(r *pb.Recipe) error {
 	for i, pattern := range r.GetOutputs() {
 		clean := path.Clean(pattern)
-		if _, err := path.Match(clean, ""); err != nil || pattern == "" || path.IsAbs(clean) || clean == ".." || strings.HasPrefix(clean, "../") {
+		if !doublestar.ValidatePattern(clean) || pattern == "" || path.IsAbs(clean) || clean == ".." || strings.HasPrefix(clean, "../") {
 			return wrong("output", "%.80q is not a path inside the working directory; write one such as results or '*.csv'", pattern)
 		}
 		r.Outputs[i] = clean

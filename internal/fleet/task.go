@@ -94,7 +94,10 @@ func StageSpec(t *pb.Task, r *pb.Recipe) *pb.Spec {
 	case RevertStage:
 		spec.Command, batch.InputsBefore = r.GetOnRevert(), t.GetStep()+1
 	default:
-		spec.Command, batch.Items, batch.Outputs = step.GetCommand(), t.GetItems(), r.GetOutputs()
+		// An earlier step hands on all that it makes.
+		if spec.Command, batch.Items = step.GetCommand(), t.GetItems(); t.GetStep() == t.GetSteps() {
+			batch.Outputs = r.GetOutputs()
+		}
 	}
 	targets := r.GetTargetSteps()
 	if len(targets) == 0 || slices.Contains(targets, step.GetName()) || slices.Contains(targets, strconv.Itoa(int(t.GetStep()))) {

@@ -11,6 +11,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync"
 	"syscall"
 
 	"github.com/go-git/go-git/v5/plumbing/format/gitignore"
@@ -31,15 +32,19 @@ type Rules struct {
 	// above leads from the top of the repository to dir.
 	above    []string
 	patterns [len(files)][]gitignore.Pattern
-	err      error
+	// ignored holds directories that are entered only for the sake of something tracked or wanted; wanted, the way to what a ! in .subletignore names.
+	ignored, wanted map[string]bool
+	tracked         func() map[string]bool
+	err             error
 }
 
 // New reads the rules that hold at the top of dir: its own and, inside a git repository, those of the directories above it.
 func New(dir string) *Rules {
-	r := &Rules{dir: dir}
+	r := &Rules{dir: dir, ignored: map[string]bool{}, wanted: map[string]bool{}, tracked: func() map[string]bool { return nil }}
 	if top, above := repository(dir); top != "" {
-		r.above = above
-		r.read(0, filepath.Join(top, ".git", "info", "exclude"), nil)
+		r.above, r.tracked = above, sync.OnceValue(func() map[string]bool { return tracked(top) })
+		r.read(0, excludesFile(top), nil)
+		r.read(0, filepath.Join(gitDir(top), "info", "exclude"), nil)
 		for depth := range above {
 			r.enter(filepath.Join(top, filepath.Join(above[:depth]...)), above[:depth])
 		}
@@ -50,20 +55,6 @@ func New(dir string) *Rules {
 	}
 	r.enter(dir, r.above)
 	return r
-}
-
-func repository(dir string) (top string, above []string) {
-	top, err := filepath.Abs(dir)
-	for err == nil {
-		if _, err := os.Lstat(filepath.Join(top, ".git")); err == nil {
-			return top, above
-		}
-		if filepath.Dir(top) == top {
-			break
-		}
-		top, above = filepath.Dir(top), append([]string{filepath.Base(top)}, above...)
-	}
-	return "", nil
 }
 
 func (r *Rules) enter(dir string, domain []string) {
@@ -87,7 +78,10 @@ func (r *Rules) read(kind int, file string, domain []string) {
 	}
 	for line := range strings.SplitSeq(text, "\n") {
 		if strings.TrimSpace(line) != "" && !strings.HasPrefix(line, "#") {
-			r.patterns[kind] = append(r.patterns[kind], gitignore.ParsePattern(line, domain))
+			r.patterns[kind] = append(r.patterns[kind], gitignore.ParsePattern(dialect.Replace(line), domain))
+		}
+		if named, ok := strings.CutPrefix(strings.TrimSpace(line), "!"); ok && kind == 1 {
+			mark(r.wanted, path.Dir(path.Join(path.Join(domain...), strings.Trim(named, "/"))))
 		}
 	}
 }
@@ -98,24 +92,25 @@ func (r *Rules) Skip(name string, isDir bool) bool {
 		return true
 	}
 	parts := append(slices.Clone(r.above), strings.Split(name, "/")...)
-	if r.excluded(parts, isDir) {
+	whole, own := path.Join(parts...), r.verdict(1, parts, isDir)
+	ignored := r.ignored[path.Dir(whole)] || r.verdict(0, parts, isDir) == gitignore.Exclude
+	if own == gitignore.Exclude || own == gitignore.NoMatch && ignored && !r.wanted[whole] && !r.tracked()[whole] {
 		return true
 	}
 	if isDir {
+		r.ignored[whole] = ignored && own == gitignore.NoMatch
 		r.enter(filepath.Join(r.dir, name), parts)
 	}
 	return false
 }
 
-func (r *Rules) excluded(parts []string, isDir bool) bool {
-	for _, patterns := range slices.Backward(r.patterns[:]) {
-		for _, pattern := range slices.Backward(patterns) {
-			if verdict := pattern.Match(parts, isDir); verdict != gitignore.NoMatch {
-				return verdict == gitignore.Exclude
-			}
+func (r *Rules) verdict(kind int, parts []string, isDir bool) gitignore.MatchResult {
+	for _, pattern := range slices.Backward(r.patterns[kind]) {
+		if verdict := pattern.Match(parts, isDir); verdict != gitignore.NoMatch {
+			return verdict
 		}
 	}
-	return false
+	return gitignore.NoMatch
 }
 
 // Err tells of a file of rules that could not be read.

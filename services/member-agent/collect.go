@@ -10,7 +10,6 @@ import (
 	"io"
 	"io/fs"
 	"os"
-	"path"
 	"path/filepath"
 	"strings"
 	"syscall"
@@ -76,10 +75,15 @@ func (w *worker) keep(ctx context.Context, v view, end *ending) error {
 		store.Patience = cancelledPatience
 	}
 	for {
+		var unmatched []string
 		switch spec.GetBatch().GetStage() {
 		case fleet.WorkStage:
-			if end.Output, err = w.storeOutput(ctx, spec, store); err != nil {
+			if end.Output, unmatched, err = w.storeOutput(ctx, spec, store); err != nil {
 				err = fmt.Errorf("its files could not be stored (%w); they stay for a day in %s", err, w.work)
+			} else if len(unmatched) > 0 && end.GetSucceeded() {
+				// A misspelt pattern must not cost three days' work.
+				end.Spared = true
+				end.detail += fmt.Sprintf(", but made nothing that output %q names; its directory stays for a day in %s", unmatched[0], w.work)
 			}
 		case fleet.PlanStage:
 			err = w.storePlan(ctx, store, end)
@@ -94,53 +98,40 @@ func (w *worker) keep(ctx context.Context, v view, end *ending) error {
 	}
 }
 
-// isOutput reports whether a name matches one of a task's patterns, or is in a directory that does.
-func isOutput(patterns []string, name string) bool {
-	if top, _, _ := strings.Cut(name, "/"); top == fleet.InputsDir {
-		return false
-	}
-	for ; len(patterns) > 0; name = path.Dir(name) {
-		for _, pattern := range patterns {
-			if matched, _ := path.Match(pattern, name); matched || pattern == name {
-				return true
-			}
-		}
-		if name == "." {
-			return false
-		}
-	}
-	return true
-}
-
 // changes returns nil if a subtask has made or changed nothing that counts as output.
 func (w *worker) changes(ctx context.Context, spec *pb.Spec, now *pb.Manifest) (*pb.Manifest, error) {
 	if len(now.GetEntries()) <= 1 {
 		return nil, nil
 	}
 	base, _, err := w.base(ctx, spec)
-	return blob.Changes(base, now, func(name string) bool { return isOutput(spec.GetBatch().GetOutputs(), name) }), err
+	return blob.Changes(base, now, func(name string) bool { return fleet.IsOutput(spec.GetBatch().GetOutputs(), name) }), err
 }
 
-func (w *worker) storeOutput(ctx context.Context, spec *pb.Spec, store remote.Client) (string, error) {
+func (w *worker) storeOutput(ctx context.Context, spec *pb.Spec, store remote.Client) (id string, unmatched []string, err error) {
+	patterns, filtered := spec.GetBatch().GetOutputs(), false
 	scanned, err := w.tree.Scan(ctx, blob.ScanOptions{Skip: func(name string, info fs.FileInfo) bool {
-		return name == fleet.InputsDir || !info.IsDir() && !isOutput(spec.GetBatch().GetOutputs(), name)
+		other := !info.IsDir() && !fleet.IsOutput(patterns, name)
+		filtered = filtered || other
+		return name == fleet.InputsDir || other
 	}})
 	if errors.Is(err, fs.ErrNotExist) {
-		return "", nil
+		return "", nil, nil
 	}
 	if err != nil {
-		return "", err
+		return "", nil, err
 	}
 	output, err := w.changes(ctx, spec, scanned.Manifest)
+	if filtered {
+		unmatched = fleet.Unmatched(patterns, blob.Names(output))
+	}
 	if output == nil || err != nil {
-		return "", err
+		return "", unmatched, err
 	}
 	w.say("has ended, and is sending its files to the store, which the metrics service keeps")
-	id, _, err := store.Store(ctx, output, w.tree.Read)
-	if err != nil {
-		return "", err
+	if id, _, err = store.Store(ctx, output, w.tree.Read); err != nil {
+		return "", nil, err
 	}
-	return id, nil
+	return id, unmatched, nil
 }
 
 func (w *worker) storePlan(ctx context.Context, store remote.Client, end *ending) error {

@@ -814,8 +814,10 @@ type Outcome struct {
 	// Its files could not be stored, so its directory is left to be kept for a day.
 	Unstored bool `protobuf:"varint,7,opt,name=unstored,proto3" json:"unstored,omitempty"`
 	// For a plan: how many lines it printed, and the meta if it wrote one.
-	Items         uint32 `protobuf:"varint,8,opt,name=items,proto3" json:"items,omitempty"`
-	Meta          string `protobuf:"bytes,9,opt,name=meta,proto3" json:"meta,omitempty"`
+	Items uint32 `protobuf:"varint,8,opt,name=items,proto3" json:"items,omitempty"`
+	Meta  string `protobuf:"bytes,9,opt,name=meta,proto3" json:"meta,omitempty"`
+	// One of its output patterns named nothing, so its directory is left to be kept for a day.
+	Spared        bool `protobuf:"varint,10,opt,name=spared,proto3" json:"spared,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -911,6 +913,13 @@ func (x *Outcome) GetMeta() string {
 		return x.Meta
 	}
 	return ""
+}
+
+func (x *Outcome) GetSpared() bool {
+	if x != nil {
+		return x.Spared
+	}
+	return false
 }
 
 // Sample is a member's load over the last second. CPU figures are fractions of the lent cores.
@@ -1356,7 +1365,7 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"\x06filled\x18\x13 \x01(\bR\x06filled\x12\x1c\n" +
 	"\n" +
 	"set_up_for\x18\x14 \x01(\tR\bsetUpFor\x12,\n" +
-	"\aoutcome\x18\x15 \x01(\v2\x12.sublet.v1.OutcomeR\aoutcome\"\xfb\x01\n" +
+	"\aoutcome\x18\x15 \x01(\v2\x12.sublet.v1.OutcomeR\aoutcome\"\x93\x02\n" +
 	"\aOutcome\x12\x1c\n" +
 	"\tsucceeded\x18\x01 \x01(\bR\tsucceeded\x12\x1b\n" +
 	"\texit_code\x18\x02 \x01(\rR\bexitCode\x12\x16\n" +
@@ -1366,7 +1375,9 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"\x06output\x18\x06 \x01(\tR\x06output\x12\x1a\n" +
 	"\bunstored\x18\a \x01(\bR\bunstored\x12\x14\n" +
 	"\x05items\x18\b \x01(\rR\x05items\x12\x12\n" +
-	"\x04meta\x18\t \x01(\tR\x04meta\"\xe1\x04\n" +
+	"\x04meta\x18\t \x01(\tR\x04meta\x12\x16\n" +
+	"\x06spared\x18\n" +
+	" \x01(\bR\x06spared\"\xe1\x04\n" +
 	"\x06Sample\x12\x1b\n" +
 	"\tcpu_owner\x18\x01 \x01(\x01R\bcpuOwner\x12\x1d\n" +
 	"\n" +
