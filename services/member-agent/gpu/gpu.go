@@ -1,0 +1,88 @@
+// Package gpu describes graphics cards and their driver without naming a vendor.
+package gpu
+
+import "context"
+
+// Card is one physical card.
+type Card struct {
+	UUID, Model string
+	Index       int
+	MemoryBytes uint64
+	// Devices lists every node under /dev that a process needs in order to use
+	// this card, shared ones included.
+	Devices []string
+}
+
+// Process is a process that has a context on a card.
+type Process struct {
+	PID         int
+	MemoryBytes uint64
+	// Graphics means that it has only a graphics context.
+	Graphics bool
+}
+
+// Use is one utilisation sample.
+type Use struct {
+	PID int
+	// Share runs from 0 to 1.
+	Share float64
+}
+
+// Reading is a card at one moment.
+type Reading struct {
+	UsedBytes uint64
+	// Utilisation runs from 0 to 1.
+	Utilisation float64
+	Processes   []Process
+	// Samples holds those that are new since the last Read of this card.
+	Samples []Use
+	// Fault says why the card is unhealthy, in words that stay the same while
+	// the cause does. It is empty for a healthy card.
+	Fault string
+}
+
+// State is how far a process is from running on its cards.
+type State int
+
+const (
+	// Running processes may launch work.
+	Running State = iota
+	// Locked processes launch nothing, but keep their memory on the card.
+	Locked
+	// Parked processes have had their card memory moved to the host's.
+	Parked
+)
+
+func (s State) String() string {
+	switch s {
+	case Running:
+		return "running"
+	case Locked:
+		return "locked"
+	case Parked:
+		return "parked"
+	}
+	return "unknown"
+}
+
+// Driver is safe for concurrent use. Every call returns when its context ends,
+// but what it asked of the vendor's library may still take effect afterwards.
+type Driver interface {
+	Cards() []Card
+	Read(ctx context.Context, uuid string) (Reading, error)
+	// CanPark returns nil, or why processes cannot be parked. It is cheap, and
+	// does not initialise the compute library.
+	CanPark() error
+	// Prepare initialises the compute library, once. That is slow, so call it
+	// ahead of need.
+	Prepare(ctx context.Context) error
+	State(ctx context.Context, pid int) (State, error)
+	// Lock takes a process from Running to Locked.
+	Lock(ctx context.Context, pid int) error
+	// Checkpoint takes a process from Locked to Parked.
+	Checkpoint(ctx context.Context, pid int) error
+	// Restore takes a process from Parked to Locked.
+	Restore(ctx context.Context, pid int) error
+	// Unlock takes a process from Locked to Running.
+	Unlock(ctx context.Context, pid int) error
+}
