@@ -48,7 +48,11 @@ func main() {
 	if *echoAt != "" {
 		run = echo
 	}
-	if err := run(); err != nil {
+	err := takeCards()
+	if err == nil {
+		err = run()
+	}
+	if err != nil {
 		witness("broken", 0, now())
 		log.Fatal(err)
 	}
@@ -108,6 +112,7 @@ func count() error {
 		case <-stop:
 			return leave(n, last)
 		case <-ticks:
+			awaitCards()
 			if n, last = n+1, now(); *saveEvery > 0 && n%*saveEvery == 0 {
 				if err := save(n); err != nil {
 					return err
@@ -132,6 +137,7 @@ func leave(n uint64, lastTick int64) error {
 func seal(n uint64) string { return fmt.Sprintf("%d %x\n", n, sha256.Sum256(fmt.Append(nil, n))) }
 
 func save(n uint64) error {
+	awaitCards()
 	return errors.Join(os.WriteFile(stateFile+".new", []byte(seal(n)), 0o600), os.Rename(stateFile+".new", stateFile))
 }
 
