@@ -11,7 +11,10 @@ import (
 var recording string
 
 // The two PyTorch processes in the recording.
-const RecordedGuest, RecordedOwner = 813, 875
+const (
+	RecordedGuest = 813
+	RecordedOwner = 875
+)
 
 // Frame is one reading of the recording.
 type Frame struct {

@@ -40,9 +40,9 @@ func TestSharesOfTheRecording(t *testing.T) {
 
 func TestSharesDoNotDependOnHowOftenTheCardIsRead(t *testing.T) {
 	const period = 200 * time.Millisecond
-	for _, millis := range []time.Duration{20, 100, 150, 250, 1000, 5000} {
+	for _, millis := range []int{20, 100, 150, 250, 1000, 5000} {
 		var shares gpu.Shares
-		for every, at := millis*time.Millisecond, time.Hour; at < time.Hour+20*time.Second; at += every {
+		for every, at := time.Duration(millis)*time.Millisecond, time.Hour; at < time.Hour+20*time.Second; at += every {
 			var r gpu.Reading
 			if at/period != (at-every)/period {
 				r.Samples = []gpu.Use{{PID: 1, Share: 0.6}}

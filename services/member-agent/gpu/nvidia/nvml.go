@@ -160,13 +160,14 @@ func list[T any](call func(count *uint32, first *T) nvmlCode) ([]T, nvmlCode) {
 	// The call for samples refuses room for fewer than 100, however few it has.
 	for room := uint32(128); room <= 1<<16; room *= 4 {
 		items, count := make([]T, room), room
-		switch code := call(&count, &items[0]); code {
-		case nvmlOK:
-			return items[:min(count, room)], code
-		case nvmlInsufficientSize:
-		default:
+		code := call(&count, &items[0])
+		if code == nvmlInsufficientSize {
+			continue
+		}
+		if code != nvmlOK {
 			return nil, code
 		}
+		return items[:min(count, room)], nvmlOK
 	}
 	return nil, nvmlInsufficientSize
 }
