@@ -49,4 +49,5 @@ issues:
   max-issues-per-linter: 0
   max-same-issues: 0
 run:
+  build-tags: [gpu]
   relative-path-mode: gitroot

@@ -1,4 +1,4 @@
-# The product is built without cgo, so that one binary runs anywhere.
+# The product is built without cgo, so that one binary runs on any Linux with glibc.
 export CGO_ENABLED := 0
 export PATH := $(CURDIR)/.tools:$(PATH)
 
@@ -6,7 +6,7 @@ GO_TEST ?= go test
 MODULES := . e2e bench
 NATIVE_E2E = $(filter-out %/compose,$(shell go list ./e2e/...))
 
-.PHONY: build demo test test-native test-compose guards race bench lint generate tools engine-tools clean
+.PHONY: build demo test test-native test-compose test-gpu guards race bench lint generate tools engine-tools clean
 
 build:
 	go build -o bin/sublet ./cmd/sublet
@@ -30,6 +30,10 @@ test-compose:
 		echo '--- SKIP: e2e/compose needs a Docker engine and `docker compose`; see docs/compose.md'; \
 	fi
 
+# Needs an idle NVIDIA card, and python3 with PyTorch.
+test-gpu:
+	$(GO_TEST) -tags gpu -count=1 -v -timeout 20m ./e2e/gpu
+
 # Takes each guard out in turn, and checks that its tests notice. Needs root; GUARD picks by part of a name.
 guards:
 	go run ./e2e/trust/guards $(GUARD)
@@ -43,7 +47,7 @@ bench:
 	go test -run '^$$' -bench . -benchtime 1x -timeout 30m ./bench
 
 lint: tools
-	for module in $(MODULES); do (cd $$module && golangci-lint run ./... && go vet ./...) || exit 1; done
+	for module in $(MODULES); do (cd $$module && golangci-lint run ./... && go vet -tags gpu ./...) || exit 1; done
 	GOOS=darwin go vet ./cmd/... ./client/...
 	buf lint
 	buf format --diff --exit-code
