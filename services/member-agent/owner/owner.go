@@ -1,0 +1,44 @@
+// Package owner keeps the terms on which a member is lent, and takes its owner's orders.
+package owner
+
+import (
+	"log/slog"
+	"time"
+)
+
+// Standing is what the owner's terms come to at this moment.
+type Standing struct {
+	// Withheld is "" while the machine is lent, and otherwise stable words that read after the member's name.
+	Withheld string
+	// Cards are the indexes of the GPUs that are reclaimed by themselves.
+	Cards []int
+	// Users are those whose work may run. Empty is everyone.
+	Users []string
+	// 0 is no cap, and no reserve.
+	DiskBytes, GPUReserveBytes uint64
+}
+
+// Guest is one run on the member. Run is unique, and State is "running", "parked" or how it ended.
+type Guest struct {
+	Run, User, Keyspace, Name, State string
+	Index                            uint32
+	Cards                            []int
+	Started, Ended                   time.Time
+}
+
+// Config ties a desk to its agent.
+type Config struct {
+	// Dir and Member are the member's directory and name.
+	Dir, Member string
+	// UIDs may give orders, besides root and the agent's own uid.
+	UIDs []uint32
+	// Cards are the indexes of the GPUs that it lends.
+	Cards []int
+	// Changed is called whenever the standing changes, and must not block.
+	Changed func()
+	// InTheWay says what has yet to be parked or stopped on these cards, or with nil on the whole member. It is polled.
+	InTheWay func(cards []int) []string
+	// Present says who is here now.
+	Present func() []Guest
+	Log     *slog.Logger
+}
