@@ -1,0 +1,67 @@
+package units
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+)
+
+const (
+	minutesInDay = 24 * 60
+	maxRanges    = 12
+)
+
+// Hours are ranges of the day in minutes, each without its end. One that ends before it starts crosses midnight.
+type Hours [][2]int
+
+// ParseHours reads ranges such as 19:00-08:00,12:00-13:00. "" gives none.
+func ParseHours(text string) (hours Hours, err error) {
+	if text == "" {
+		return nil, nil
+	}
+	for part := range strings.SplitSeq(text, ",") {
+		first, last, _ := strings.Cut(part, "-")
+		from, to := minuteOfDay(first), minuteOfDay(last)
+		switch {
+		case from < 0 || to < 0 || from == minutesInDay:
+			return nil, fmt.Errorf("%.80q is not a range of the 24-hour clock; write one such as 19:00-08:00, with commas between several", part)
+		case from == to:
+			return nil, fmt.Errorf("%.80q ends as it starts; for the whole day write 00:00-24:00", part)
+		case len(hours) == maxRanges:
+			return nil, fmt.Errorf("there are more than %d ranges; join some", maxRanges)
+		}
+		hours = append(hours, [2]int{from, to})
+	}
+	return hours, nil
+}
+
+func minuteOfDay(text string) int {
+	if text = strings.TrimSpace(text); text == "24:00" {
+		return minutesInDay
+	}
+	t, err := time.Parse("15:04", text)
+	if err != nil {
+		return -1
+	}
+	return t.Hour()*60 + t.Minute()
+}
+
+// Include goes by the clock on the wall in t's zone. No ranges include every time.
+func (h Hours) Include(t time.Time) bool {
+	minute := t.Hour()*60 + t.Minute()
+	return len(h) == 0 || slices.ContainsFunc(h, func(r [2]int) bool {
+		if r[0] < r[1] {
+			return r[0] <= minute && minute < r[1]
+		}
+		return r[0] <= minute || minute < r[1]
+	})
+}
+
+func (h Hours) String() string {
+	var parts []string
+	for _, r := range h {
+		parts = append(parts, fmt.Sprintf("%02d:%02d-%02d:%02d", r[0]/60, r[0]%60, r[1]/60, r[1]%60))
+	}
+	return strings.Join(parts, ",")
+}

@@ -1,0 +1,83 @@
+//go:build linux
+
+package owner
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"time"
+
+	"google.golang.org/protobuf/proto"
+
+	"github.com/sublet/sublet/internal/bus"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/proc"
+)
+
+const freeEvery = 5 * time.Millisecond
+
+// obey puts the order of a process into effect. Saving it is left to the caller.
+func (d *Desk) obey(ctx context.Context, req *pb.OwnerRequest, pid int) (err error) {
+	switch order := req.GetOrder().(type) {
+	case *pb.OwnerRequest_Look, *pb.OwnerRequest_GuestsSince:
+	case *pb.OwnerRequest_Reclaim:
+		r := &pb.Reclaim{Gpus: union(order.Reclaim.GetGpus(), nil), Until: order.Reclaim.GetUntil(), Command: clipped(order.Reclaim.GetCommand())}
+		if r.GetCommand() != "" {
+			if r.Pid, r.Birth = uint32(pid), proc.Birth(pid); r.GetBirth() == "" {
+				return errors.New("the command has ended")
+			}
+		}
+		err = d.edit(func() error { return addReclaim(d.record, r) })
+	case *pb.OwnerRequest_Lend:
+		// Looking first keeps the member from being lent for a moment to guests that the new terms exclude.
+		if order.Lend.GetTerms().GetIdle().AsDuration() > 0 {
+			d.keyboard.look(ctx, d.now())
+		}
+		err = d.edit(func() error { return lend(d.record, order.Lend) })
+	default:
+		return errors.New("its agent does not know this order; restart it with this release")
+	}
+	d.review()
+	d.ordered.Raise()
+	return err
+}
+
+func (d *Desk) edit(change func() error) error {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	err := change()
+	d.unsaved = d.unsaved || err == nil
+	return err
+}
+
+// awaitFree tells of what is in the way whenever that changes.
+func (d *Desk) awaitFree(ctx context.Context, cards []int, tell func([]string)) error {
+	for told := []string(nil); ; {
+		way := d.cfg.InTheWay(cards)
+		switch {
+		case len(way) == 0:
+			return nil
+		case !d.Standing().covers(cards):
+			return errors.New("the reclaim lapsed or was ended by `sublet lend` before it was free; reclaim it again")
+		}
+		way = slices.Sorted(slices.Values(way))
+		if !slices.Equal(way, told) {
+			tell(way)
+		}
+		if told = way; !bus.Pause(ctx, freeEvery) {
+			return ctx.Err()
+		}
+	}
+}
+
+func (d *Desk) loan(req *pb.OwnerRequest, present func() []Guest) *pb.Loan {
+	d.mu.Lock()
+	record := proto.CloneOf(d.record)
+	d.mu.Unlock()
+	loan := &pb.Loan{Member: d.cfg.Member, Withheld: d.Standing().Withheld, Gpus: record.GetGpus(), Terms: record.GetTerms(), Reclaims: record.GetReclaims()}
+	if since := req.GetGuestsSince(); since != nil {
+		loan.Guests = append(d.book.since(since.AsTime()), staysOf(present(), d.now())...)
+	}
+	return loan
+}
