@@ -2,6 +2,7 @@ package main
 
 import (
 	"cmp"
+	"context"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -20,6 +21,7 @@ import (
 	"github.com/sublet/sublet/internal/units"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	agent "github.com/sublet/sublet/services/member-agent"
+	"github.com/sublet/sublet/services/member-agent/gpu"
 )
 
 const maxShares = 32
@@ -89,6 +91,7 @@ func (f *agentFlags) add(set *pflag.FlagSet) {
 	set.StringVar(&f.name, "name", "", "the member's `NAME` (default: the one that has joined here, or this machine's)")
 	set.StringVar(&f.terms.Cpus, "cpus", "", "the cores to lend, as a `LIST` such as 0-3 (default: all)")
 	set.StringVar(&f.terms.Memory, "memory", "", "how much memory may be booked, as a `SIZE` (default: all)")
+	set.StringSliceVar(&f.terms.Gpus, "gpus", nil, "the GPUs to lend, as a `LIST` of numbers or UUIDs, or none (default: all)")
 	set.StringArrayVar(&f.terms.Labels, "label", nil, "a `KEY=VALUE` for prefer, require and avoid to name; may be repeated")
 	set.StringArrayVar(&f.terms.Shares, "share", nil, shareHelp)
 	set.StringVar(&f.terms.Owner, "owner", "", "the `USER` of the fleet whose work runs here unconfined (default: whoever has logged in in this home)")
@@ -125,7 +128,40 @@ func (f *agentFlags) merged(h home.Home, member string) (*pb.Terms, error) {
 			take()
 		}
 	}
-	return terms, nil
+	var err error
+	if f.set.Changed("gpus") {
+		terms.Gpus, err = resolveGPUs(given(f.terms.GetGpus()))
+	}
+	return terms, err
+}
+
+const noGPUs = "none"
+
+// resolveGPUs turns numbers, ranges of them and UUIDs into the UUIDs of this machine's cards.
+func resolveGPUs(list []string) (uuids []string, err error) {
+	if len(list) == 0 || len(list) == 1 && strings.EqualFold(list[0], "all") {
+		return nil, nil
+	}
+	if len(list) == 1 && strings.EqualFold(list[0], noGPUs) {
+		return []string{noGPUs}, nil
+	}
+	cards, err := agent.GPUs(context.Background())
+	if err != nil {
+		return nil, fmt.Errorf("--gpus: %w", err)
+	}
+	for _, item := range list {
+		indexes, _ := units.ParseCPUs(item) // Then it is a UUID, or nothing.
+		found := 0
+		for _, card := range cards {
+			if slices.Contains(indexes, card.Index) || strings.EqualFold(strings.TrimSpace(item), card.UUID) {
+				uuids, found = append(uuids, card.UUID), found+1
+			}
+		}
+		if found < max(len(indexes), 1) {
+			return nil, cli.Usage("--gpus: %.80q is not among this machine's %s; `nvidia-smi -L` lists them", item, units.Count(len(cards), "GPU"))
+		}
+	}
+	return uuids, nil
 }
 
 func absolute(paths []string) []string {
@@ -143,6 +179,9 @@ func agentConfig(h home.Home, terms *pb.Terms) (cfg agent.Config, err error) {
 		return cfg, err
 	}
 	cfg = agent.Config{CPUs: machine.CPUs, MemoryBytes: machine.MemoryBytes, Owner: terms.GetOwner(), Login: terms.GetLogin()}
+	if uuids := terms.GetGpus(); len(uuids) > 0 {
+		cfg.LendsGPU = func(card gpu.Card) bool { return slices.Contains(uuids, card.UUID) }
+	}
 	if terms.GetCpus() != "" {
 		if cfg.CPUs, err = units.ParseCPUs(terms.GetCpus()); err != nil {
 			return cfg, cli.Usage("--cpus: %v", err)

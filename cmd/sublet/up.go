@@ -20,6 +20,7 @@ import (
 	"github.com/sublet/sublet/internal/units"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	agent "github.com/sublet/sublet/services/member-agent"
+	"github.com/sublet/sublet/services/member-agent/gpu"
 )
 
 const maxLocalMembers = 64
@@ -176,7 +177,7 @@ func (f *localFleet) checkWithout() error {
 	return nil
 }
 
-// shareOut deals the cores to members in turn, and parts the memory evenly. With more members than cores, some share one.
+// shareOut deals the cores and GPUs to members in turn, and parts the memory evenly. With more members than cores, some share one.
 func shareOut(count int) ([]agent.Config, error) {
 	if count < 0 || count > maxLocalMembers {
 		return nil, cli.Usage("--members: %d is not from 0 to %d", count, maxLocalMembers)
@@ -192,6 +193,7 @@ func shareOut(count int) ([]agent.Config, error) {
 	for i := range max(count, len(machine.CPUs)) {
 		m := &members[i%count]
 		m.CPUs, m.MemoryBytes, m.StopGuests = append(m.CPUs, machine.CPUs[i%len(machine.CPUs)]), machine.MemoryBytes/uint64(count), true
+		m.LendsGPU = func(card gpu.Card) bool { return card.Index%count == i%count }
 	}
 	return members, nil
 }

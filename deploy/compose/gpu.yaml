@@ -2,16 +2,18 @@
 #   docker compose -f compose.yaml -f gpu.yaml up
 services:
   m1:
+    # The driver names processes as the host does.
+    pid: host
     deploy:
       resources:
         reservations:
           devices:
-            - {driver: nvidia, device_ids: ["${SUBLET_M1_GPU:-0}"], capabilities: [gpu]}
+            - {driver: nvidia, device_ids: ["${SUBLET_M1_GPU:-0}"], capabilities: [gpu, compute, utility]}
 
   m2:
+    pid: host
     deploy:
       resources:
         reservations:
           devices:
-            # The same one by default, since most machines have only one.
-            - {driver: nvidia, device_ids: ["${SUBLET_M2_GPU:-0}"], capabilities: [gpu]}
+            - {driver: nvidia, device_ids: ["${SUBLET_M2_GPU:-1}"], capabilities: [gpu, compute, utility]}

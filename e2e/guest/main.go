@@ -5,6 +5,7 @@
 package main
 
 import (
+	"bytes"
 	"crypto/sha256"
 	"errors"
 	"flag"
@@ -36,6 +37,7 @@ var (
 	dirtyMiB    = flag.Float64("dirty", 0, "MiB in the middle of the payload to overwrite while stopping")
 	saveEvery   = flag.Uint64("save-every", 0, "also save after this many ticks")
 	tick        = flag.Duration("tick", 10*time.Millisecond, "time between ticks")
+	holdMiB     = flag.Int("hold", 0, "MiB of memory to fill")
 	spinOn      = flag.Int("spin", -2, "do nothing but keep this core busy for two minutes; -1 is any")
 )
 
@@ -48,6 +50,7 @@ func main() {
 	if *echoAt != "" {
 		run = echo
 	}
+	held := bytes.Repeat([]byte{1}, *holdMiB*block)
 	err := takeCards()
 	if err == nil {
 		err = run()
@@ -56,6 +59,7 @@ func main() {
 		witness("broken", 0, now())
 		log.Fatal(err)
 	}
+	runtime.KeepAlive(held)
 }
 
 func spin() error {
@@ -67,6 +71,7 @@ func spin() error {
 			return err
 		}
 	}
+	witness("spinning", 0, now())
 	for began := time.Now(); time.Since(began) < 2*time.Minute; {
 		continue
 	}

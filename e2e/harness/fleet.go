@@ -8,6 +8,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 	"syscall"
@@ -250,6 +251,27 @@ func (f *Fleet) AwaitRunning(name, member string) *pb.PlacementView {
 	f.t.Helper()
 	return f.AwaitPlacement(name, "to run on "+member, func(p *pb.PlacementView) bool {
 		return p.GetState() == pb.PlacementState_PLACEMENT_STATE_RUNNING && p.GetMove() == "" && (member == "" || p.GetMember() == member)
+	})
+}
+
+// AwaitState waits until a replica is shown in a state.
+func (f *Fleet) AwaitState(name string, state pb.PlacementState) *pb.PlacementView {
+	f.t.Helper()
+	return f.AwaitPlacement(name, "to be "+state.String(), func(p *pb.PlacementView) bool { return p.GetState() == state })
+}
+
+// AwaitOutput waits until a sublet command prints something that matches.
+func (f *Fleet) AwaitOutput(pattern string, args ...string) {
+	f.t.Helper()
+	var stdout string
+	defer func() {
+		if f.t.Failed() {
+			f.t.Logf("sublet %v printed:\n%s", args, stdout)
+		}
+	}()
+	f.Await(fmt.Sprintf("sublet %v to print %q", args, pattern), func() bool {
+		stdout, _, _ = f.Try(args...)
+		return regexp.MustCompile(pattern).MatchString(stdout)
 	})
 }
 

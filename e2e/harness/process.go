@@ -111,6 +111,12 @@ func Alive(pid int) bool {
 	return err == nil && !strings.Contains(string(stat), ") Z ")
 }
 
+// Stopped reports whether a signal holds a process still.
+func Stopped(pid int) bool {
+	stat, _ := os.ReadFile("/proc/" + strconv.Itoa(pid) + "/stat") // It has ended.
+	return strings.Contains(string(stat), ") T ")
+}
+
 // Children lists the processes that one has started.
 func Children(pid int) (children []int) {
 	stats, _ := filepath.Glob("/proc/[0-9]*/stat") // The pattern is sound.

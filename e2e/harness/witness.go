@@ -12,7 +12,7 @@ import (
 
 // Sighting is one line of the test guest's witness file.
 type Sighting struct {
-	// What is started, stopping, saved, overlap or broken.
+	// What is started, spinning, stopping, saved, overlap or broken.
 	What, Name, Member string
 	Attempt            uint32
 	PID                int

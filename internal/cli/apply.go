@@ -85,6 +85,13 @@ func describeNeeds(needs *pb.Needs) string {
 	if n := needs.GetMemoryBytes(); n > 0 {
 		parts = append(parts, units.Size(n)+" memory")
 	}
+	if n := needs.GetGpus(); n > 0 {
+		cards := units.Count(n, strings.TrimSpace(needs.GetGpuModel()+" GPU"))
+		if share := needs.GetGpuMemoryBytes(); share > 0 {
+			cards = units.Size(share) + " of " + cards
+		}
+		parts = append(parts, cards)
+	}
 	if n := needs.GetDiskBytes(); n > 0 {
 		parts = append(parts, units.Size(n)+" disk")
 	}

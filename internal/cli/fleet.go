@@ -45,7 +45,20 @@ func membersCommand() *cobra.Command {
 		}
 		return s.result(jsonList(members), func(out *page) {
 			out.table("", append(heading("NAME|STATE|OWNER|CPUS|OWNER USES|GUESTS USE|PLACED|CPU BOOKED|MEMORY BOOKED|DISK ROOM|LABELS"), mapped(members, memberRow)...)...)
+			if rows := slices.Concat(mapped(members, cardRows)...); len(rows) > 0 {
+				out.line("")
+				out.table("", append(heading("MEMBER|GPU|MODEL|MEMORY BOOKED|HELD BY|OWNER USES|GUESTS USE|STATE"), rows...)...)
+			}
 			for _, m := range members {
+				if why := m.GetFacts().GetWithheld(); why != "" {
+					out.line("%s %s", m.GetName(), why)
+				}
+				if users := m.GetFacts().GetUsers(); len(users) > 0 {
+					out.line("%s is lent only to %s", m.GetName(), strings.Join(users, ", "))
+				}
+				if why := m.GetFacts().GetCannotPark(); why != "" {
+					out.line("%s stops GPU guests instead of parking them: %s", m.GetName(), why)
+				}
 				if fault := m.GetFacts().GetFault(); fault != "" {
 					out.line("%s cannot run guests: %s", m.GetName(), fault)
 				}
@@ -61,6 +74,9 @@ func memberRow(m *pb.MemberView) []string {
 	facts, state := m.GetFacts(), fleet.Word(m.GetState())
 	if m.GetBusy() {
 		state += ",busy"
+	}
+	if facts.GetWithheld() != "" {
+		state += ",withheld"
 	}
 	switch {
 	case m.GetRemoved():
@@ -80,6 +96,29 @@ func memberRow(m *pb.MemberView) []string {
 		units.Cores(m.GetBooked().GetCpuMillis()) + "/" + number(facts.GetCores()),
 		units.Size(m.GetBooked().GetMemoryBytes()) + "/" + units.Size(facts.GetMemoryBytes()), disk, strings.Join(labels, ","),
 	}
+}
+
+func cardRows(m *pb.MemberView) [][]string {
+	return mapped(m.GetGpus(), func(card *pb.GpuView) []string {
+		var owner, guests string
+		if load := card.GetLoad(); load != nil {
+			owner = percent(load.GetOwnerShare()) + ", " + units.Size(load.GetOwnerMemoryBytes())
+			guests = percent(load.GetGuestsShare()) + ", " + units.Size(load.GetGuestsMemoryBytes())
+		}
+		state := "free"
+		switch {
+		case card.GetBlocked() != "":
+			state = strings.TrimPrefix(card.GetBlocked(), "is ")
+		case m.GetFacts().GetWithheld() != "":
+			state = "withheld"
+		case m.GetState() != pb.MemberState_MEMBER_STATE_UP:
+			state = "down"
+		case card.GetBookedBytes() > 0:
+			state = "lent"
+		}
+		booked := units.Size(card.GetBookedBytes()) + "/" + units.Size(card.GetMemoryBytes())
+		return []string{m.GetName(), number(card.GetIndex()), card.GetModel(), booked, strings.Join(card.GetUsers(), ","), owner, guests, state}
+	})
 }
 
 func cordonCommand() *cobra.Command {

@@ -55,7 +55,11 @@ func (f *runFlags) add(set *pflag.FlagSet) {
 	set.StringVar(&f.step.Array, "array", "", "run it once for each index in a `RANGE` such as 1-200, with %8 at most eight at once")
 	set.StringVar(&f.each, "each", "", "run it once for each line of a `FILE`, which it finds in SUBLET_ITEM")
 	parsed(set, &s.Needs.CpuMillis, "cpu", spec.Cores, "the `CORES` to book for each subtask (default 0.1)")
-	parsed(set, &s.Needs.MemoryBytes, "memory", units.ParseSize, "the memory to book, as a `SIZE`")
+	parsed(set, &s.Needs.MemoryBytes, "memory", units.ParseSize, "the memory to book, which is also its limit, as a `SIZE`")
+	parsed(set, &s.Needs.Gpus, "gpus", spec.Whole, "the `NUMBER` of GPUs, which it finds in CUDA_VISIBLE_DEVICES")
+	parsed(set, &s.Needs.GpuMemoryBytes, "gpu-memory", units.ParseSize, "take only this `SIZE` of each GPU, and share the rest")
+	set.StringVar(&s.Needs.GpuModel, "gpu-model", "", "part of the `NAME` that its GPUs must have, such as H100")
+	parsed(set, &s.IdleTimeout, "idle-timeout", spec.Duration, "stop it once it has left its GPUs unused for this `DURATION`")
 	parsed(set, &s.Needs.DiskBytes, "disk", units.ParseSize, "the disk to book, as a `SIZE`")
 	parsed(set, &s.Needs.Ports, "ports", spec.Whole, "the `NUMBER` of ports that it needs; the first is in SUBLET_PORT")
 	set.StringArrayVar(&r.Paths, "needs-path", nil, "run only where it can read this `PATH`; may be repeated")
@@ -126,6 +130,7 @@ func (f *runFlags) finish(command []string) (err error) {
 
 var flagOf = map[string]string{
 	"needs.cpu": "--cpu", "needs.memory": "--memory", "needs.ports": "--ports", "needs.paths": "--needs-path", "pin": "--on", "secrets": "--secret",
+	"needs.gpus": "--gpus", "needs.gpu_memory": "--gpu-memory", "needs.gpu_model": "--gpu-model", "idle_timeout": "--idle-timeout",
 	"stop.signal": "--stop-signal", "stop.grace": "--grace", "snapshot_every": "--snapshot-every", "on_error": "--on-error",
 }
 
@@ -141,7 +146,7 @@ func flagProblem(err error) error {
 		return err
 	}
 	text := strings.TrimPrefix(err.Error(), key+": ")
-	for _, name := range []string{"needs.cpu", "needs.memory", "needs.ports"} {
+	for _, name := range []string{"needs.cpu", "needs.memory", "needs.ports", "needs.gpus", "needs.gpu_memory"} {
 		text = strings.ReplaceAll(text, name, flagOf[name])
 	}
 	if key == "needs" || key == "command" {

@@ -62,6 +62,12 @@ func whereabouts(placements []*pb.PlacementView) (running, where string) {
 		if len(p.GetPorts()) > 0 {
 			place += ":" + number(p.GetPorts()[0])
 		}
+		if len(p.GetGpus()) > 0 {
+			place += " GPU " + strings.Join(mapped(p.GetGpus(), number), "+")
+		}
+		if p.GetState() == pb.PlacementState_PLACEMENT_STATE_PARKED {
+			place += " (parked)"
+		}
 		if p.GetMove() != "" {
 			place += " (moving)"
 		}
@@ -153,6 +159,9 @@ func placementRows(placements []*pb.PlacementView) [][]string {
 		state, snapshot := fleet.Word(p.GetState()), ""
 		if p.GetMove() != "" {
 			state += " (in " + p.GetMove() + ")"
+		}
+		if len(p.GetGpus()) > 0 {
+			state += " on GPU " + strings.Join(mapped(p.GetGpus(), number), "+")
 		}
 		if !p.GetCurrent() {
 			state += " (old spec)"

@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/durationpb"
 
 	"github.com/sublet/sublet/internal/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
@@ -19,6 +20,9 @@ func (s *State) assign() []Delivery {
 		}
 		c := s.contact(member)
 		next := &pb.Assignment{Mark: c.assignment.GetMark(), Orders: s.orders(member)}
+		if settings := s.doc.Settings(); len(s.doc.Members.Get(member).GetFacts().GetGpus()) > 0 {
+			next.ParkFor, next.GpuRest = durationpb.New(settings.ParkFor), durationpb.New(settings.GPURest)
+		}
 		for _, release := range s.doc.Members.Get(member).GetReleases() {
 			next.Released = append(next.Released, release.GetDirectory())
 		}
@@ -57,6 +61,7 @@ func (s *State) order(p *pb.Placement) *pb.Order {
 	order := &pb.Order{
 		Directory: p.GetDirectory(), Goal: pb.Goal_GOAL_RUN, Keyspace: p.GetKeyspace(), Name: p.GetProgram(), Index: p.GetIndex(),
 		Serial: s.doc.Program(p).GetSerial(), Attempt: p.GetAttempt(), Spec: p.GetSpec(), Snapshot: latestSnapshot(p).GetManifest(),
+		Gpus: p.GetGpus(), Discard: fleet.Retired(p),
 	}
 	if p.GetHalt() != pb.Halt_HALT_UNSPECIFIED {
 		order.Goal = pb.Goal_GOAL_STOP
@@ -73,7 +78,7 @@ func (s *State) moveOrder(move *pb.Move, l *pb.Leg, isTarget bool) *pb.Order {
 	order.Move, order.Traceparent = move.GetId(), fleet.Traceparent(move)
 	source, target := attempts(move, p)
 	if isTarget {
-		order.Directory, order.Attempt, order.Spec = l.GetTarget(), target, l.GetTargetSpec()
+		order.Directory, order.Attempt, order.Spec, order.Gpus = l.GetTarget(), target, l.GetTargetSpec(), l.GetTargetGpus()
 		if !switched(move) {
 			order.Goal = pb.Goal_GOAL_RECEIVE
 		} else if move.GetStep() == pb.MoveStep_MOVE_STEP_REVERT {
@@ -82,7 +87,7 @@ func (s *State) moveOrder(move *pb.Move, l *pb.Leg, isTarget bool) *pb.Order {
 		return order
 	}
 	if order.Attempt, order.Spec = source, l.GetSourceSpec(); switched(move) {
-		order.Directory = l.GetSource()
+		order.Directory, order.Gpus = l.GetSource(), l.GetSourceGpus()
 	}
 	if move.GetStep() != pb.MoveStep_MOVE_STEP_WARM {
 		order.Goal = pb.Goal_GOAL_STOP

@@ -32,21 +32,24 @@ func (s *State) compulsion(unit fleet.Unit) (pb.MoveCause, string) {
 	if s.doc.Members.Get(here).GetDraining() {
 		return pb.MoveCause_MOVE_CAUSE_DRAIN, here + " is drained"
 	}
+	if why := s.ousted(unit); why != "" {
+		return pb.MoveCause_MOVE_CAUSE_OWNER, why
+	}
 	if misfit := s.view.Misfit(s.view.Demand(unit)); misfit != nil {
 		return pb.MoveCause_MOVE_CAUSE_MISFIT, here + " " + misfit.Detail
 	}
 	return pb.MoveCause_MOVE_CAUSE_UNSPECIFIED, ""
 }
 
-// force moves a unit that may not stay. Forced off a drained member with nowhere to go, it stops and keeps its directory.
+// force moves a unit that may not stay. With nowhere to go from a drained member or a returned owner, it stops and keeps its directory.
 func (s *State) force(unit fleet.Unit) {
 	if unit.Moving() {
 		return
 	}
-	head := unit.Head()
+	head := s.noteParking(unit).Head()
 	cause, why := s.compulsion(unit)
-	draining := s.doc.Members.Get(head.GetMember()).GetDraining()
-	if !draining {
+	draining, ousted := s.doc.Members.Get(head.GetMember()).GetDraining(), cause == pb.MoveCause_MOVE_CAUSE_OWNER
+	if !draining && !ousted {
 		s.resume(unit)
 	}
 	if cause == pb.MoveCause_MOVE_CAUSE_UNSPECIFIED {
@@ -58,10 +61,14 @@ func (s *State) force(unit fleet.Unit) {
 	if s.doc.Anchor(head).GetMove() != "" || cause == pb.MoveCause_MOVE_CAUSE_MISFIT && fleet.Unit(s.doc.Replicas(fleet.ProgramOf(head))).Moving() {
 		return
 	}
+	if ousted && s.hasOtherCards(unit) {
+		s.forceOff(unit, "to carry on with another GPU, as "+why)
+		return
+	}
 	targets := s.forcedTargets(unit)
 	if _, ok := targets.Best(); !ok {
-		if draining {
-			s.forceOff(unit)
+		if draining || ousted && s.stopsForOwner(unit) {
+			s.forceOff(unit, "since "+why+" and it cannot move now")
 		}
 		return
 	}
@@ -88,10 +95,10 @@ func (s *State) canMove(from, to string) bool {
 	return len(s.doc.MovesOf(from)) < maxMovesPerMember && len(s.doc.MovesOf(to)) < maxMovesPerMember
 }
 
-func (s *State) forceOff(unit fleet.Unit) {
+func (s *State) forceOff(unit fleet.Unit, why string) {
 	for _, p := range unit {
 		if p.GetHalt() == pb.Halt_HALT_UNSPECIFIED {
-			s.emitFor(s.halt(p, pb.Halt_HALT_FORCED_OFF), "stopping", "stops, since %s is drained and it cannot move now", p.GetMember())
+			s.emitFor(s.halt(p, pb.Halt_HALT_FORCED_OFF), "stopping", "stops, %s", why)
 		}
 	}
 }
@@ -107,7 +114,7 @@ func (s *State) resume(unit fleet.Unit) {
 // shun keeps forced moves from trying a reverted move's target again at once.
 func (s *State) shun(move *pb.Move) {
 	id, first := move.GetLegs()[0].GetPlacement(), firstRetryRunning
-	if s.doc.Members.Get(move.GetFrom()).GetDraining() {
+	if s.doc.Members.Get(move.GetFrom()).GetDraining() || move.GetCause() == pb.MoveCause_MOVE_CAUSE_OWNER {
 		first = firstRetryStopped
 	}
 	if s.retries[id] == nil {

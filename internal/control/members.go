@@ -20,7 +20,7 @@ const (
 	LeaseSlack = 2 * time.Second
 	// maxReleases bounds what is kept for a member that is away. It deletes the rest after a day.
 	maxReleases  = 1000
-	maxFactBytes = 16 << 10
+	maxFactBytes = 32 << 10
 )
 
 // contact is what a leader has heard from one member.
@@ -67,6 +67,9 @@ func (r report) ended() bool { return r.GetPhase() == pb.Phase_PHASE_ENDED }
 func (r report) ran() bool { return r.GetRanFor().AsDuration() > 0 && !r.GetOutcome().GetUnstarted() }
 
 func (r report) killedNote() string {
+	if r.GetUnsaved() != nil {
+		return "could not wake to save, and lost the " + units.Seconds(r.GetUnsaved().AsDuration()) + " that it had run since it last wrote a file"
+	}
 	if !r.GetKilled() {
 		return ""
 	}
@@ -156,7 +159,7 @@ func earliest(known *time.Duration, arrived time.Duration, ago *durationpb.Durat
 func sameNews(a, b *pb.Report) bool {
 	return a.GetAttempt() == b.GetAttempt() && a.GetGoal() == b.GetGoal() && a.GetPhase() == b.GetPhase() &&
 		a.GetWhole() == b.GetWhole() && a.GetProved() == b.GetProved() && a.GetShipped() == b.GetShipped() &&
-		(a.GetOutcome() == nil) == (b.GetOutcome() == nil) && proto.Equal(a.GetSnapshot(), b.GetSnapshot())
+		a.GetYield().GetWhy() == b.GetYield().GetWhy() && (a.GetOutcome() == nil) == (b.GetOutcome() == nil) && proto.Equal(a.GetSnapshot(), b.GetSnapshot())
 }
 
 func (s *State) finishBeatReply(reply *pb.BeatReply, in Input, committed bool) {

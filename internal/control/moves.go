@@ -72,13 +72,19 @@ func (s *State) startMove(unit fleet.Unit, to string, cause pb.MoveCause, why, a
 	// A move keeps the spec that a roll-out has yet to replace, unless that roll-out cannot happen here, or would book differently there.
 	demand := s.view.Demand(unit)
 	updates := s.view.Misfit(demand) != nil || demand.Wants != demand.Holds
-	for _, p := range unit {
-		spec := s.doc.Spec(p)
-		if updates {
-			spec = s.doc.Specs.Get(s.doc.Program(p).GetSpec())
+	specs := make([]*pb.Spec, len(unit))
+	for i, p := range unit {
+		if specs[i] = s.doc.Spec(p); updates || specs[i].GetNeeds().GetGpus() > 0 {
+			specs[i] = s.doc.Specs.Get(s.doc.Program(p).GetSpec())
 		}
+	}
+	dealt, _ := s.view.Deal(unit, specs, s.doc.Members.Get(to)) // The filter has passed.
+	for i, p := range unit {
+		spec := specs[i]
 		l := &pb.Leg{Placement: fleet.PlacementID(p), Source: p.GetDirectory(), Target: s.newDirectory(p, spec), SourceSpec: p.GetSpec(), TargetSpec: spec.GetId()}
-		l.Target.Name += id
+		if l.Target.Name += id; dealt != nil {
+			l.SourceGpus, l.TargetGpus = p.GetGpus(), dealt[i]
+		}
 		if s.doc.Mode(p) == pb.Migrate_MIGRATE_STATE {
 			l.Target.FromManifest, l.Target.Shipped = "", p.GetDirectory().GetShipped()
 			l.Target.FromHolder = &pb.Holder{Member: p.GetMember(), Directory: p.GetDirectory().GetName()}
@@ -154,6 +160,8 @@ func (s *State) failure(move *pb.Move, ls legs) string {
 			return name + " came to its end first"
 		case move.GetStep() == pb.MoveStep_MOVE_STEP_WARM && halting(s.doc.Task(l.placement)):
 			return name + " was paused or cancelled"
+		case l.target.GetYield() != nil && !l.target.GetProved():
+			return "the target had to make way: " + clip(l.target.GetYield().GetWhy())
 		case l.target.ended() && (!l.target.GetProved() || !l.target.GetWhole()):
 			return fmt.Sprintf("on %s, %s %s", move.GetTo(), name, l.target.GetDetail())
 		case !switched(move) && l.carries() && (l.source.GetLost() || l.source.stopped() && !l.source.GetWhole()):
@@ -210,7 +218,7 @@ func (s *State) beginSwitch(move *pb.Move, ls legs) {
 				m.Outcome = s.doc.Label(p) + " " + l.source.killedNote()
 			}
 			s.restart(s.doc.Placements.Edit(p, func(p *pb.Placement) {
-				p.Member, p.Directory, p.Spec, p.EarlierGrace = m.GetTo(), m.Legs[i].GetTarget(), l.GetTargetSpec(), nil
+				p.Member, p.Directory, p.Spec, p.Gpus, p.EarlierGrace = m.GetTo(), m.Legs[i].GetTarget(), l.GetTargetSpec(), l.GetTargetGpus(), nil
 			}))
 		}
 	})

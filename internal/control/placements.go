@@ -105,6 +105,9 @@ func (s *State) relocate(p *pb.Placement, member, reason string) *pb.Placement {
 		dir.CarriedOver = s.doc.Result(t, p.GetIndex()).GetOutput()
 	}
 	return s.restart(s.doc.Placements.Edit(p, func(p *pb.Placement) {
+		if member != p.GetMember() {
+			p.Gpus = nil
+		}
 		p.Member, p.Directory, p.Spec, p.Reason, p.EarlierGrace = member, dir, spec.GetId(), clip(reason), nil
 	}))
 }
@@ -130,6 +133,7 @@ func (s *State) restart(p *pb.Placement) *pb.Placement {
 	delete(s.restartAt, fleet.PlacementID(p))
 	return s.doc.Placements.Edit(p, func(p *pb.Placement) {
 		p.Attempt++
+		p.Gpus, p.Parked = s.deal(p), ""
 		p.State, p.Halt, p.Ports = pb.PlacementState_PLACEMENT_STATE_STARTING, pb.Halt_HALT_UNSPECIFIED, nil
 	})
 }
@@ -197,7 +201,10 @@ func absorb(p *pb.Placement, r report) {
 	switch {
 	case p.GetHalt() != pb.Halt_HALT_UNSPECIFIED:
 		if r.stopped() {
-			p.State, p.Ports = pb.PlacementState_PLACEMENT_STATE_STOPPED, nil
+			if r.GetUnsaved() != nil && p.GetState() != pb.PlacementState_PLACEMENT_STATE_STOPPED {
+				p.Reason = clip("it " + r.killedNote() + "; " + p.GetReason())
+			}
+			p.State, p.Ports, p.Parked = pb.PlacementState_PLACEMENT_STATE_STOPPED, nil, ""
 		}
 	case r.ended():
 		if p.GetState() != pb.PlacementState_PLACEMENT_STATE_RESTARTING && !r.GetInterrupted() {

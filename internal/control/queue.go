@@ -43,8 +43,9 @@ func (q *queue) update(id string, t *pb.Task, doc *fleet.Document) {
 		delete(q.byID, id)
 	}
 	if wantsRoom(t) {
-		booking := fleet.Book(doc.Specs.Get(work.GetSpec()).GetNeeds())
-		e := &entry{id, t, fmt.Sprintf("%v %q", booking, [][]string{{work.GetUser(), work.GetPin(), t.GetScope()}, work.GetRequire(), work.GetAvoid()})}
+		needs := doc.Specs.Get(work.GetSpec()).GetNeeds()
+		booking := fmt.Sprint(fleet.Book(needs), needs.GetGpuMemoryBytes())
+		e := &entry{id, t, fmt.Sprintf("%v %q", booking, [][]string{{work.GetUser(), work.GetPin(), t.GetScope(), needs.GetGpuModel()}, work.GetRequire(), work.GetAvoid()})}
 		at, _ := slices.BinarySearchFunc(q.entries, e, compareEntries)
 		q.entries, q.byID[id] = slices.Insert(q.entries, at, e), e
 	}

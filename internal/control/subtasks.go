@@ -128,6 +128,7 @@ func (s *State) requeue(t *pb.Task, p *pb.Placement) {
 	}
 	s.stir()
 	s.doc.Placements.Edit(p, func(p *pb.Placement) {
+		p.Gpus, p.Parked = nil, ""
 		p.Member, p.Directory, p.Ports, p.State, p.Halt = "", nil, nil, pb.PlacementState_PLACEMENT_STATE_PENDING, pb.Halt_HALT_UNSPECIFIED
 	})
 }

@@ -161,6 +161,8 @@ func (s *State) Progress(req *pb.NameRequest) (*pb.WorkView, error) {
 		view.Summary.Waiting, _ = s.explainTask(t)
 	case !s.doc.Up(placements[0].GetMember()):
 		view.Summary.Waiting = placements[0].GetMember() + " is down; `sublet why " + view.GetName() + "` says what happens next"
+	case placements[0].GetParked() != "":
+		view.Summary.Waiting = "it is parked, as " + placements[0].GetParked()
 	case !s.reportOf(placements[0]).ended() && s.reportOf(placements[0]).GetDetail() != "":
 		view.Summary.Waiting = "on " + placements[0].GetMember() + ", it " + s.reportOf(placements[0]).GetDetail()
 	}

@@ -106,7 +106,7 @@ func (s *State) revert(move *pb.Move, ls legs, outcome string, releaseTarget boo
 		}
 		p := s.doc.Placements.Edit(l.placement, func(p *pb.Placement) {
 			if p.Move = ""; switched(move) {
-				p.Member, p.Directory, p.Spec = move.GetFrom(), l.GetSource(), l.GetSourceSpec()
+				p.Member, p.Directory, p.Spec, p.Gpus = move.GetFrom(), l.GetSource(), l.GetSourceSpec(), l.GetSourceGpus()
 			}
 		})
 		switch {
@@ -122,7 +122,7 @@ func (s *State) revert(move *pb.Move, ls legs, outcome string, releaseTarget boo
 			})
 		case !switched(move) && l.source.GetOutcome() != nil && p.GetState() != pb.PlacementState_PLACEMENT_STATE_STOPPED:
 			// Another attempt would hide that it has ended.
-		case draining:
+		case draining || move.GetCause() == pb.MoveCause_MOVE_CAUSE_OWNER && move.GetStep() != pb.MoveStep_MOVE_STEP_WARM:
 			s.halt(p, pb.Halt_HALT_FORCED_OFF)
 		case move.GetStep() != pb.MoveStep_MOVE_STEP_WARM:
 			s.restart(p)

@@ -62,7 +62,8 @@ func (s *State) Members(after string) *pb.MemberPage {
 		view := &pb.MemberView{
 			Name: name, State: m.GetState(), Busy: m.GetBusy(), Cordoned: m.GetCordoned(), Draining: m.GetDraining(), Removed: m.GetRemoved(),
 			Version: c.beat.GetApplied().GetVersion(), Facts: m.GetFacts(), Placements: uint32(booked.Placements + booked.Resting),
-			Booked: &pb.Needs{CpuMillis: booked.CPUMillis, MemoryBytes: booked.MemoryBytes, DiskBytes: booked.DiskBytes},
+			Booked: &pb.Needs{CpuMillis: booked.CPUMillis, MemoryBytes: booked.MemoryBytes, DiskBytes: booked.DiskBytes, Gpus: booked.GPUs},
+			Gpus:   s.cardViews(m),
 		}
 		for _, p := range s.doc.On(name) {
 			if p.GetState() != pb.PlacementState_PLACEMENT_STATE_STOPPED && p.GetMove() == "" {
@@ -135,6 +136,7 @@ func (s *State) placementViews(work *pb.Program, placements []*pb.Placement) (ro
 		row := &pb.PlacementView{
 			Index: p.GetIndex(), Member: p.GetMember(), State: s.shownState(p), Attempt: p.GetAttempt(), Ports: p.GetPorts(),
 			Current: p.GetSpec() == work.GetSpec(), Move: p.GetMove(), Directory: p.GetDirectory().GetName(),
+			Gpus: fleet.CardIndexes(s.doc.Members.Get(p.GetMember()), p.GetGpus()),
 		}
 		if row.GetState() == pb.PlacementState_PLACEMENT_STATE_RUNNING && len(row.GetPorts()) == 0 {
 			row.Ports = s.reportOf(p).GetPorts()
@@ -151,6 +153,8 @@ func (s *State) shownState(p *pb.Placement) pb.PlacementState {
 	switch {
 	case p.GetMember() != "" && !s.doc.Up(p.GetMember()):
 		return pb.PlacementState_PLACEMENT_STATE_LOST
+	case s.reportOf(p).GetYield() != nil && s.reportOf(p).GetPhase() == pb.Phase_PHASE_ALIVE:
+		return pb.PlacementState_PLACEMENT_STATE_PARKED
 	// A subtask has nothing to prove, and its start is not worth a commit.
 	case p.GetState() == pb.PlacementState_PLACEMENT_STATE_STARTING && s.doc.Task(p) != nil && s.reportOf(p).GetPhase() == pb.Phase_PHASE_ALIVE:
 		return pb.PlacementState_PLACEMENT_STATE_RUNNING

@@ -91,6 +91,9 @@ func (s *State) programNotes(program *pb.Program) []string {
 
 // explain says what a placement is doing or waiting for, and what would change that.
 func (s *State) explain(p *pb.Placement, unit fleet.Unit) (now, change string) {
+	if p.GetParked() != "" && p.GetMove() == "" && p.GetHalt() == pb.Halt_HALT_UNSPECIFIED && s.doc.Up(p.GetMember()) {
+		return s.explainParked(p, unit)
+	}
 	if t := s.doc.Task(p); t != nil {
 		if now, change = s.explainSubtask(t, p); now != "" {
 			return now, change

@@ -28,6 +28,7 @@ const (
 	MaxPriority    = 1024
 	maxTerms       = 32
 	maxSpecBytes   = 128 * units.KiB
+	maxGPUs        = 64
 	maxCores       = 4096
 	maxGrace       = 24 * time.Hour
 )
@@ -96,6 +97,9 @@ func withDefaults(given *pb.Spec, work *pb.Program) *pb.Spec {
 	spec := &pb.Spec{Needs: &pb.Needs{CpuMillis: defaultCPUMillis}, Migrate: pb.Migrate_MIGRATE_STATE, Stop: &pb.Stop{Signal: Signals[0]}}
 	proto.Merge(spec, given)
 	spec.Keyspace, spec.User, spec.Batch = work.GetKeyspace(), work.GetUser(), nil
+	if needs := spec.GetNeeds(); needs.GetGpuMemoryBytes() > 0 || needs.GetGpuModel() != "" {
+		needs.Gpus = max(needs.GetGpus(), 1)
+	}
 	if spec.Stop.Grace == nil {
 		spec.Stop.Grace = durationpb.New(defaultGrace)
 	}
@@ -185,6 +189,14 @@ func checkSpec(s *pb.Spec) error {
 		return wrong("needs.memory", "%s is too little for any process; the least is 1MiB", units.Size(needs.GetMemoryBytes()))
 	case max(needs.GetMemoryBytes(), needs.GetDiskBytes()) > 1024*units.TiB:
 		return wrong("needs", "asks for more than 1024TiB")
+	case needs.GetGpus() > maxGPUs:
+		return wrong("needs.gpus", "%d is more than the limit of %d; it is how many cards, not which", needs.GetGpus(), maxGPUs)
+	case needs.GetGpuMemoryBytes() > 0 && (needs.GetGpuMemoryBytes() < units.MiB || needs.GetGpuMemoryBytes() > 16*units.TiB):
+		return wrong("needs.gpu_memory", "%s is not from 1MiB to 16TiB", units.Size(needs.GetGpuMemoryBytes()))
+	case len(needs.GetGpuModel()) > maxLabelLength:
+		return wrong("needs.gpu_model", "is too long; write part of the name that `sublet members` shows, such as H100")
+	case s.GetIdleTimeout().AsDuration() != 0 && (needs.GetGpus() == 0 || s.GetIdleTimeout().AsDuration() < time.Second):
+		return wrong("idle_timeout", "is for work that asks for a GPU, and must be 1s or more")
 	case needs.GetPorts() > MaxPorts:
 		return wrong("needs.ports", "%d is more than the limit of %d; it is how many ports, not which", needs.GetPorts(), MaxPorts)
 	case ready != nil && (ready.Port != nil) == (len(ready.GetCommand()) > 0):

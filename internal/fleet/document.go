@@ -128,6 +128,10 @@ func (d *Document) Set(values map[string]string) error {
 	}
 	d.settings, d.stored = next, stored
 	d.journal[settingsKey] = stored
+	// Some of them travel in assignments.
+	for name := range d.Members.rows {
+		d.index.touchedMembers.Add(name)
+	}
 	return nil
 }
 
@@ -168,6 +172,14 @@ func ProgramOf(p *pb.Placement) string { return Qualify(p.GetKeyspace(), p.GetPr
 // ReplicaID is the id of a program's placement with this index.
 func ReplicaID(programID string, index uint32) string {
 	return programID + "." + strconv.FormatUint(uint64(index), 10)
+}
+
+// SplitReplicaID undoes ReplicaID and Qualify. No name has a dot.
+func SplitReplicaID(id string) (keyspace, name string, index uint32) {
+	keyspace, id, _ = strings.Cut(id, ".")
+	name, id, _ = strings.Cut(id, ".")
+	number, _ := strconv.ParseUint(id, 10, 32)
+	return keyspace, name, uint32(number)
 }
 
 // PlacementID is a placement's id in its table.

@@ -6,24 +6,27 @@ import pb "github.com/sublet/sublet/proto/sublet/v1"
 type Bookings struct {
 	// Placements leaves out those that are Resting: stopped, and with no right to start again.
 	Placements, Resting int
-	CPUMillis           uint32
+	CPUMillis, GPUs     uint32
 	MemoryBytes         uint64
 	DiskBytes           uint64
 }
 
-// Book is what one placement with these needs books.
+// Book is what one placement with these needs books. A share of a GPU books as much memory again, to be parked in.
 func Book(needs *pb.Needs) Bookings {
-	return Bookings{1, 0, needs.GetCpuMillis(), needs.GetMemoryBytes(), needs.GetDiskBytes()}
+	return Bookings{
+		Placements: 1, CPUMillis: needs.GetCpuMillis(), GPUs: needs.GetGpus(), DiskBytes: needs.GetDiskBytes(),
+		MemoryBytes: needs.GetMemoryBytes() + uint64(needs.GetGpus())*needs.GetGpuMemoryBytes(),
+	}
 }
 
 // Plus adds two bookings.
 func (b Bookings) Plus(o Bookings) Bookings {
-	return Bookings{b.Placements + o.Placements, b.Resting + o.Resting, b.CPUMillis + o.CPUMillis, b.MemoryBytes + o.MemoryBytes, b.DiskBytes + o.DiskBytes}
+	return Bookings{b.Placements + o.Placements, b.Resting + o.Resting, b.CPUMillis + o.CPUMillis, b.GPUs + o.GPUs, b.MemoryBytes + o.MemoryBytes, b.DiskBytes + o.DiskBytes}
 }
 
 // Minus takes away a part of b.
 func (b Bookings) Minus(o Bookings) Bookings {
-	return Bookings{b.Placements - o.Placements, b.Resting - o.Resting, b.CPUMillis - o.CPUMillis, b.MemoryBytes - o.MemoryBytes, b.DiskBytes - o.DiskBytes}
+	return Bookings{b.Placements - o.Placements, b.Resting - o.Resting, b.CPUMillis - o.CPUMillis, b.GPUs - o.GPUs, b.MemoryBytes - o.MemoryBytes, b.DiskBytes - o.DiskBytes}
 }
 
 // Holds is what a placement that is in no move books.

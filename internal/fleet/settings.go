@@ -18,6 +18,7 @@ import (
 type Settings struct {
 	Improve, OwnerShare, OwnerPSI, Reserve                       float64
 	Hold, Dwell, OwnerFor, Replace, LostAfter, MoveTimeout, Tick time.Duration
+	ParkFor, GPURest                                             time.Duration
 	PerMin, MaxTasks                                             int
 	Paused                                                       bool
 	Weights                                                      Weights
@@ -56,7 +57,9 @@ func (s *Settings) table() []setting {
 		{"per_min", "3", "no voluntary move starts once this many moves began in a minute", count(&s.PerMin, 1000)},
 		{"owner_share", "0.3", "a member is hot when its owner leaves less than this share of its cores", number(&s.OwnerShare, 1)},
 		{"owner_psi", "0.25", "a member is hot when its owner causes more CPU pressure than this", number(&s.OwnerPSI, 1)},
-		{"owner_for", "6s", "unbroken hot or cool time that sets or clears busy", duration(&s.OwnerFor, 0, day)},
+		{"owner_for", "6s", "unbroken hot or cool time that sets or clears busy; also how long a guest stays parked", duration(&s.OwnerFor, 0, day)},
+		{"park_for", "15m", "how long a guest stays parked that cannot wake to save", duration(&s.ParkFor, 0, 30*day)},
+		{"gpu_rest", "5m", "how long a GPU that its owner has used is kept from new work", duration(&s.GPURest, 0, day)},
 		{"replace", "3s", "silence after which a member is down and its fresh work is placed anew", duration(&s.Replace, BeatEvery*3/2, day)},
 		{"lost_after", "2m", "silence after which work with state resumes elsewhere", duration(&s.LostAfter, BeatEvery, 30*day)},
 		{"move_timeout", "60s", "time without progress after which a move is reverted", duration(&s.MoveTimeout, BeatEvery, day)},

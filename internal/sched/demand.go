@@ -21,16 +21,19 @@ type Demand struct {
 	// What it has been seen to use.
 	Cores                  float64
 	MemoryBytes, DiskBytes uint64
+	// specs are those that the unit's placements are to run.
+	unit  fleet.Unit
+	specs []*pb.Spec
 	// replicas counts the head's other replicas on each member.
 	replicas map[string]int
 }
 
 // Demand describes a unit.
 func (v View) Demand(unit fleet.Unit) Demand {
-	d := Demand{Task: v.Doc.Task(unit.Head()), Here: unit.Head().GetMember(), replicas: map[string]int{}}
+	d := Demand{Task: v.Doc.Task(unit.Head()), Here: unit.Head().GetMember(), unit: unit, replicas: map[string]int{}}
 	for _, p := range unit {
 		program, use := v.Doc.Program(p), v.Use(p)
-		d.Programs = append(d.Programs, program)
+		d.Programs, d.specs = append(d.Programs, program), append(d.specs, v.Doc.Specs.Get(program.GetSpec()))
 		d.Wants = d.Wants.Plus(fleet.Book(v.Doc.Specs.Get(program.GetSpec()).GetNeeds()))
 		d.Holds = d.Holds.Plus(v.Doc.Holds(p))
 		d.Cores += use.GetCores()

@@ -3,6 +3,7 @@ package sched
 import (
 	"cmp"
 	"fmt"
+	"slices"
 
 	"github.com/sublet/sublet/internal/fleet"
 	"github.com/sublet/sublet/internal/units"
@@ -25,19 +26,22 @@ func (v View) Fits(d Demand, m *pb.Member) *Refusal {
 	others := v.others(d, m.GetName())
 	suits := cmp.Or(fitsTerms(d, m), v.fitsBookings(d, m, others))
 	if m.GetName() == d.Here && !d.Resting {
-		return suits
+		if v.sameCards(d) {
+			return suits
+		}
+		return cmp.Or(suits, v.fitsCards(d, m))
 	}
 	if m.GetName() == d.Here {
 		d.DiskBytes = 0
 	}
-	return cmp.Or(open(m), v.fitsTask(d.Task, m), suits, fitsSpread(d, m), v.fitsMeasured(d, m, others), idle(m))
+	return cmp.Or(open(m), lent(m), v.fitsTask(d.Task, m), suits, v.fitsCards(d, m), fitsSpread(d, m), v.fitsMeasured(d, m, others), idle(m))
 }
 
 // Misfit says why a unit should leave its member after a change to its programs or the member's labels, or returns nil.
 // Bookings count only if the unit asks for other ones: raising the reserve evicts nothing.
 func (v View) Misfit(d Demand) *Refusal {
 	m := v.Doc.Members.Get(d.Here)
-	if d.Wants == d.Holds || d.Resting {
+	if d.Wants == d.Holds && v.sameCards(d) || d.Resting {
 		return fitsTerms(d, m)
 	}
 	return v.Fits(d, m)
@@ -55,7 +59,7 @@ func (v View) NeverFits(work *pb.Program, task *pb.Task, spec *pb.Spec, members 
 		if work.GetPin() != "" && work.GetPin() != m.GetName() {
 			continue
 		}
-		refusal := cmp.Or(fitsTerms(d, m), v.fitsTask(task, m), v.fitsBookings(d, m, fleet.Bookings{}))
+		refusal := cmp.Or(fitsTerms(d, m), v.fitsTask(task, m), hasCards(spec.GetNeeds(), m), v.fitsBookings(d, m, fleet.Bookings{}))
 		if refusal == nil {
 			return ""
 		}
@@ -108,6 +112,33 @@ func open(m *pb.Member) *Refusal {
 	return nil
 }
 
+func lent(m *pb.Member) *Refusal {
+	if why := m.GetFacts().GetWithheld(); why != "" {
+		return &Refusal{"not lent now", why, "wait for " + m.GetName() + " to be lent again"}
+	}
+	return nil
+}
+
+func allowed(d Demand, m *pb.Member) *Refusal {
+	for _, p := range d.Programs {
+		if facts := m.GetFacts(); len(facts.GetUsers()) > 0 && p.GetUser() != facts.GetOwner() && !slices.Contains(facts.GetUsers(), p.GetUser()) {
+			return &Refusal{"lent to others", "is not lent to " + p.GetUser(), "ask the owner of " + m.GetName()}
+		}
+	}
+	return nil
+}
+
+// sameCards reports whether a unit asks of GPUs what it has been given them for.
+func (v View) sameCards(d Demand) bool {
+	for i, p := range d.unit {
+		has, wants := v.Doc.Spec(p).GetNeeds(), d.specs[i].GetNeeds()
+		if has.GetGpus() != wants.GetGpus() || has.GetGpuMemoryBytes() != wants.GetGpuMemoryBytes() || has.GetGpuModel() != wants.GetGpuModel() {
+			return false
+		}
+	}
+	return true
+}
+
 func idle(m *pb.Member) *Refusal {
 	if m.GetBusy() {
 		return &Refusal{"busy", "is busy with its owner's work", "wait for the owner of " + m.GetName() + " to finish"}
@@ -134,7 +165,7 @@ func fitsTerms(d Demand, m *pb.Member) *Refusal {
 			}
 		}
 	}
-	return nil
+	return allowed(d, m)
 }
 
 func (v View) fitsBookings(d Demand, m *pb.Member, others fleet.Bookings) *Refusal {

@@ -85,6 +85,8 @@ func (v View) Exempt(unit fleet.Unit) string {
 			return "it is already moving"
 		case p.GetHalt() != pb.Halt_HALT_UNSPECIFIED:
 			return "it is stopped"
+		case p.GetParked() != "":
+			return "it is parked"
 		case p.GetFailures() > 0 && p.GetState() != pb.PlacementState_PLACEMENT_STATE_RUNNING:
 			return p.GetProgram() + " is failing, so a move could not succeed"
 		}

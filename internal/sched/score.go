@@ -90,6 +90,9 @@ func (v View) conditions(d Demand, m *pb.Member, most int) Conditions {
 	if sample.OwnerPressure == nil && sample.GetCpuOwner() >= saturatedCPU {
 		c.Share = 0.5
 	}
+	if share, ok := v.gpuShare(d, m); ok {
+		c.Share = share
+	}
 	for _, term := range d.Programs[0].GetPrefer() {
 		if fleet.Matches(term, m) {
 			c.Prefers++

@@ -16,7 +16,8 @@ const programKind, taskKind = "program", "task"
 
 // nested names the key under which each of these belongs, for those who write them at the top.
 var nested = map[string]string{
-	"cpu": "needs", "memory": "needs", "disk": "needs", "ports": "needs", "paths": "needs", "signal": "stop", "grace": "stop",
+	"cpu": "needs", "memory": "needs", "disk": "needs", "ports": "needs", "paths": "needs", "gpus": "needs", "gpu_memory": "needs", "gpu_model": "needs",
+	"signal": "stop", "grace": "stop",
 }
 
 func (r *reader) definition(v value) *Definition {
@@ -49,10 +50,13 @@ func (r *reader) workKeys(def *Definition) keys {
 		"migrate":  scalar(r, &s.Migrate, Migrate),
 		"needs": func(v value) {
 			needs := keys{
-				"cpu":    scalar(r, &s.Needs.CpuMillis, Cores),
-				"memory": scalar(r, &s.Needs.MemoryBytes, units.ParseSize),
-				"disk":   scalar(r, &s.Needs.DiskBytes, units.ParseSize),
-				"ports":  scalar(r, &s.Needs.Ports, Whole),
+				"cpu":        scalar(r, &s.Needs.CpuMillis, Cores),
+				"memory":     scalar(r, &s.Needs.MemoryBytes, units.ParseSize),
+				"disk":       scalar(r, &s.Needs.DiskBytes, units.ParseSize),
+				"gpus":       scalar(r, &s.Needs.Gpus, Whole),
+				"gpu_memory": scalar(r, &s.Needs.GpuMemoryBytes, units.ParseSize),
+				"gpu_model":  scalar(r, &s.Needs.GpuModel, word),
+				"ports":      scalar(r, &s.Needs.Ports, Whole),
 			}
 			if def.GetRecipe() != nil {
 				needs["paths"] = r.list(&def.Recipe.Paths)
@@ -64,6 +68,7 @@ func (r *reader) workKeys(def *Definition) keys {
 		},
 		"exclusive":      scalar(r, &s.Exclusive, truth),
 		"snapshot_every": scalar(r, &s.SnapshotEvery, Duration),
+		"idle_timeout":   scalar(r, &s.IdleTimeout, Duration),
 		"priority":       scalar(r, &p.Priority, Priority),
 		"pin":            scalar(r, &p.Pin, word),
 		"pack":           scalar(r, &p.Pack, truth),

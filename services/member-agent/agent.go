@@ -27,8 +27,12 @@ import (
 	"github.com/sublet/sublet/internal/wake"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/member-agent/keeper"
+	"github.com/sublet/sublet/services/member-agent/owner"
 	"github.com/sublet/sublet/services/member-agent/proc"
+	"github.com/sublet/sublet/services/member-agent/warden"
 )
+
+var errNoDesk = errors.New("a machine is not lent unless its owner can reclaim it")
 
 type agent struct {
 	Config
@@ -37,6 +41,8 @@ type agent struct {
 	control, chunks *nats.Conn
 	tracer          trace.Tracer
 	keeper          *keeper.Client
+	desk            *owner.Desk
+	warden          *warden.Warden
 	shipper         *shipper
 	finder          proc.Finder
 	bootID          string
@@ -52,6 +58,7 @@ type agent struct {
 	facts       *pb.Facts
 	confinement *pb.Confinement
 	ownersOwn   *tenant
+	loginUID    uint32
 	// expel ends the agent, and accepted is set once a leader has taken a beat.
 	expel    context.CancelCauseFunc
 	accepted atomic.Bool
@@ -98,15 +105,24 @@ func Run(ctx context.Context, cfg Config) error {
 	a.tracer = tracing.NewTracer(a.control, a.name, "sublet-agent-"+a.name, a.name)
 	a.keeper = &keeper.Client{Dir: filepath.Join(cfg.Dir, "keeper"), Command: cfg.KeeperCommand, Changed: a.runsChanged}
 	a.shipper = newShipper(a)
+	if err := a.openLending(ctx); err != nil {
+		return err
+	}
 
-	// The keeper is needed after ctx has ended, to stop guests.
+	// These are needed after ctx has ended, to stop guests and to wake those that are parked.
 	keeping, release := context.WithCancel(context.WithoutCancel(ctx))
 	var kept sync.WaitGroup
 	defer kept.Wait()
 	defer release()
 	kept.Go(func() { a.keeper.Keep(keeping) })
+	kept.Go(func() { a.warden.Run(keeping) })
+	kept.Go(func() {
+		if err := a.desk.Run(keeping); err != nil {
+			a.expel(fmt.Errorf("%w: %w", errNoDesk, err))
+		}
+	})
 	err = a.serve(ctx)
-	if cause := context.Cause(ctx); errors.Is(cause, ErrExpelled) {
+	if cause := context.Cause(ctx); errors.Is(cause, ErrExpelled) || errors.Is(cause, errNoDesk) {
 		err = cause
 	}
 	if cfg.StopGuests || errors.Is(err, ErrExpelled) {
@@ -207,6 +223,7 @@ func (a *agent) rouse() {
 // runsChanged leaves it to a subtask's worker to tell the leader, since it has more to do first.
 func (a *agent) runsChanged(directories []string, connection bool) {
 	a.shipper.wake.Raise()
+	a.warden.RunsChanged()
 	workers := a.allWorkers
 	if !connection {
 		workers = func() (named []*worker) {

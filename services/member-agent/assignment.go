@@ -63,7 +63,9 @@ func (a *agent) apply(ctx context.Context, assignment *pb.Assignment) {
 			a.Log.Error("cannot record the newest assignment", "error", err)
 		}
 	}
-	a.newest = mark
+	if a.newest = mark; assignment.GetGpuRest() != nil {
+		a.warden.SetRest(assignment.GetGpuRest().AsDuration())
+	}
 
 	names, orders := fleet.Set{}, map[string]*pb.Order{}
 	for _, order := range assignment.GetOrders() {

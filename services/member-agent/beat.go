@@ -118,9 +118,9 @@ func (a *agent) findFacts() *pb.Facts {
 }
 
 func (a *agent) compose(run string, number uint64) composed {
-	beat := &pb.Beat{Run: run, Number: number, Facts: a.facts}
+	beat := &pb.Beat{Run: run, Number: number, Facts: proto.CloneOf(a.facts)}
+	a.warden.Describe(beat.Facts)
 	if err := a.keeper.Fault(); err != nil {
-		beat.Facts = proto.CloneOf(a.facts)
 		beat.Facts.Fault = brief(err.Error())
 	}
 	a.mu.Lock()

@@ -10,6 +10,7 @@ import (
 
 	"github.com/sublet/sublet/internal/bus"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/gpu"
 )
 
 // ErrExpelled ends an agent whose member is no longer one of the fleet. As the cause of its context's end, it also has the guests stopped.
@@ -25,6 +26,8 @@ type Config struct {
 	// MemoryBytes is how much memory is lent.
 	MemoryBytes uint64
 	Labels      map[string]string
+	// LendsGPU chooses among the machine's cards. With nil, all are lent.
+	LendsGPU func(gpu.Card) bool
 	// Owner is the user whose work runs unconfined, and Login the account that it runs as, if not the agent's own.
 	Owner, Login string
 	// Shares are what confined guests may reach besides the system's files. Private directories, which include Dir, are hidden even inside those.

@@ -12,6 +12,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strconv"
+	"strings"
 	"time"
 
 	"go.opentelemetry.io/otel/attribute"
@@ -41,7 +42,7 @@ func (w *worker) house(v view) (tenant, error) {
 
 func environment(t tenant, spec *pb.Spec, work, tmp string, vars map[string]string, secrets map[string][]byte) []string {
 	// Writing to a pipe, Python would hold back its output for hours, and lose it when it is stopped.
-	env := map[string]string{"PATH": defaultPath, "HOME": t.home, "PWD": work, "CUDA_VISIBLE_DEVICES": "", "PYTHONUNBUFFERED": "1"}
+	env := map[string]string{"PATH": defaultPath, "HOME": t.home, "PWD": work, "PYTHONUNBUFFERED": "1"}
 	for _, name := range passedOn {
 		if value := os.Getenv(name); value != "" {
 			env[name] = value
@@ -100,12 +101,13 @@ func (w *worker) launch(ctx context.Context, v view, kind pb.RunKind, dir string
 	l := &pb.Launch{
 		Key: fmt.Sprintf("%s.%d.%s", w.name, order.GetAttempt(), name), Kind: kind, Directory: w.name,
 		Placement: placementID(order), Attempt: order.GetAttempt(), Path: dir, Ports: ports, Stop: v.spec.GetStop(),
-		Paths: batch.GetPaths(), Patient: batch != nil, Step: batch.GetStep(),
+		Paths: batch.GetPaths(), Patient: batch != nil, Step: batch.GetStep(), Allowance: v.allowance(),
 		LogSubject: bus.Log(a.name, order.GetKeyspace(), order.GetName(), order.GetSerial(), strconv.Itoa(int(order.GetIndex()))),
 	}
 	for _, arg := range commandOf(v.spec, kind) {
 		l.Command = append(l.Command, fleet.Expand(arg, vars))
 	}
+	vars["CUDA_VISIBLE_DEVICES"] = strings.Join(order.GetGpus(), ",")
 	l.Env, l.Masked = environment(t, v.spec, dir, tmp, vars, secrets), slices.Collect(maps.Values(secrets))
 	for _, cpu := range a.CPUs {
 		l.Cpus = append(l.Cpus, uint32(cpu))
@@ -113,6 +115,9 @@ func (w *worker) launch(ctx context.Context, v view, kind pb.RunKind, dir string
 	launched := slices.ContainsFunc(w.runs(), func(run *pb.Run) bool { return run.GetLaunch().GetKey() == l.GetKey() })
 	if err := t.enclose(l, tmp, !launched, a.Private); err != nil {
 		return nil, fmt.Errorf("could not be given a directory for temporary files: %w", err)
+	}
+	if l.GetSandbox() != nil {
+		l.Sandbox.Devices = a.warden.Devices(order.GetGpus())
 	}
 	return l, nil
 }
@@ -126,6 +131,13 @@ func (w *worker) start(ctx context.Context, v view) (err error) {
 	}
 	if _, err := w.item(ctx, v); err != nil {
 		return err
+	}
+	// The leader chose by a sample that is a second old.
+	if err := w.agent.warden.Refresh(ctx, v.order.GetGpus()); err != nil {
+		return errors.Join(errAgain, err)
+	}
+	if w.hold(v).Why != "" {
+		return nil
 	}
 	ports, release, err := w.agent.reservePorts(ctx, v.spec.GetNeeds().GetPorts(), v.lastGuest.GetLaunch().GetPorts())
 	if err != nil {
@@ -220,8 +232,12 @@ func (w *worker) stop(ctx context.Context, v view) (err error) {
 	if move := v.order.GetMove(); move != "" {
 		why += " for " + move
 	}
+	hopeless := w.awaitRoomToSave(ctx)
+	if ctx.Err() != nil {
+		return ctx.Err()
+	}
 	for _, run := range v.alive {
-		err = cmp.Or(err, w.agent.keeper.Stop(run.GetLaunch().GetKey(), why))
+		err = cmp.Or(err, w.agent.keeper.End(&pb.StopRun{Key: run.GetLaunch().GetKey(), Why: why, Kill: hopeless}))
 	}
 	for err == nil && len(w.ownView().alive) > 0 {
 		if !w.await(ctx, lookEvery) {

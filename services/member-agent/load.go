@@ -44,17 +44,22 @@ func (a *agent) keepSampling(ctx context.Context) error {
 	}
 	tag := keeper.Tag(a.keeper.Dir)
 	var trips []time.Duration
+	var hush husher
 	for next := time.Now().Add(firstSampleOver); bus.Pause(ctx, time.Until(next)); {
 		if next = next.Add(fleet.BeatEvery); time.Until(next) < fleet.BeatEvery/2 {
 			next = time.Now().Add(fleet.BeatEvery)
 		}
 		s, uses, err := sampler.Take(tag)
 		if err == nil {
-			s.DiskRoomBytes, err = sample.DiskRoom(a.Dir)
+			s.DiskRoomBytes, err = a.diskRoom()
 		}
 		if err != nil {
 			a.Log.Warn("cannot sample the load", "error", err)
 			continue
+		}
+		runs, _ := a.keeper.Runs(living)
+		if keys := hush.choose(proc.Now(), s, runs, uses); len(keys) > 0 {
+			_ = a.keeper.Hush(keys, proc.Now()+hushFor) // They are still at idle priority.
 		}
 		for range max(1, roundTrips/2-len(trips)) {
 			if began := time.Now(); a.control.FlushTimeout(roundTripCap) == nil {
@@ -64,12 +69,17 @@ func (a *agent) keepSampling(ctx context.Context) error {
 		if len(trips) > 0 {
 			s.Rtt = durationpb.New(slices.Min(trips))
 		}
-		s.Guests = a.guestUses(uses)
+		s.Guests, s.Gpus = a.guestUses(uses), a.warden.Loads(tag)
 		if bus.Publish(a.control, bus.Sample(a.name), s) == nil {
 			a.Ready()
 		}
 	}
 	return nil
+}
+
+func (a *agent) diskRoom() (uint64, error) {
+	spare, err := a.warden.SpareDisk()
+	return uint64(max(spare, 0)), err
 }
 
 func (a *agent) guestUses(byTag map[proc.Tag]*pb.GuestUse) []*pb.GuestUse {

@@ -19,7 +19,6 @@ import (
 	"github.com/sublet/sublet/internal/tracing"
 	"github.com/sublet/sublet/internal/units"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/sample"
 )
 
 const (
@@ -58,9 +57,9 @@ func (w *worker) room(bytes uint64) error {
 	if bytes <= alwaysRoom {
 		return nil
 	}
-	room, err := sample.DiskRoom(w.agent.Dir)
+	room, err := w.agent.diskRoom()
 	if err == nil && bytes > room {
-		return fmt.Errorf("it needs %s more, and the disk has %s above its owner's floor", units.Size(bytes), units.Size(room))
+		return fmt.Errorf("it needs %s more, and the disk has %s of what its owner lends", units.Size(bytes), units.Size(room))
 	}
 	return err
 }

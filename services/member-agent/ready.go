@@ -51,6 +51,8 @@ func (w *worker) awaitProof(ctx context.Context, v view) (upAt time.Duration, er
 		waited := age(v.guest, proc.Now())
 		ok, pause := waited >= stayUpFor, stayUpFor-waited
 		switch {
+		case w.ownView().guest.GetParking() != nil:
+			ok, pause = false, lookEvery
 		case ready == nil:
 			upAt = time.Duration(v.guest.GetStartedAt())
 		case ready.Port != nil:

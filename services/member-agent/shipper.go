@@ -244,13 +244,17 @@ func (s *shipper) forgetDone() {
 	}
 	runs, _ := s.agent.keeper.Runs((*pb.Run).GetEnded)
 	var keys []string
+	var done []*pb.Run
 	for _, run := range runs {
 		if !s.agent.worker(run.GetLaunch().GetDirectory()).needs(run) && s.unsent(run) == 0 {
-			keys = append(keys, run.GetLaunch().GetKey())
+			keys, done = append(keys, run.GetLaunch().GetKey()), append(done, run)
 		}
 	}
 	if len(keys) == 0 || s.agent.keeper.Forget(keys...) != nil {
 		return
+	}
+	for _, guest := range s.agent.stays(done) {
+		s.agent.desk.Record(guest)
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -38,7 +38,7 @@ func snapshotEvery(spec *pb.Spec) time.Duration {
 
 func (v view) snapshotDue() bool {
 	every := snapshotEvery(v.spec)
-	return every > 0 && v.guest != nil && age(v.guest, proc.Now()) >= min(every, firstSnapshotAfter) && time.Now().After(v.snapshotAt)
+	return every > 0 && v.guest != nil && v.guest.GetParking() == nil && age(v.guest, proc.Now()) >= min(every, firstSnapshotAfter) && time.Now().After(v.snapshotAt)
 }
 
 // snapshot stores the directory. A failure costs the guest nothing, so it is only logged and tried again.

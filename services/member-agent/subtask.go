@@ -10,6 +10,7 @@ import (
 
 	"github.com/sublet/sublet/internal/units"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/keeper"
 	"github.com/sublet/sublet/services/member-agent/proc"
 )
 
@@ -35,14 +36,15 @@ func (v *view) addSubtask(bootID string) {
 // timeLeft is how long a running subtask has until its limit.
 func (v view) timeLeft() time.Duration {
 	limit := v.spec.GetBatch().GetTime().AsDuration()
-	if limit == 0 || v.guest == nil || v.guest.GetStopAt() != 0 {
+	if limit == 0 || v.guest == nil || v.guest.GetStopAt() != 0 || v.guest.GetParking() != nil {
 		return math.MaxInt64
 	}
-	return limit - v.order.GetRanFor().AsDuration() - age(v.guest, proc.Now())
+	return limit - v.order.GetRanFor().AsDuration() - keeper.Ran(v.guest, proc.Now())
 }
 
 func (w *worker) expire(v view) error {
-	return w.agent.keeper.Expire(v.guest.GetLaunch().GetKey(), "ran out of its time of "+units.Duration(v.spec.GetBatch().GetTime().AsDuration()))
+	why := "ran out of its time of " + units.Duration(v.spec.GetBatch().GetTime().AsDuration())
+	return w.agent.keeper.End(&pb.StopRun{Key: v.guest.GetLaunch().GetKey(), Why: why, ExitCode: keeper.ExitOverdue})
 }
 
 // addEnding completes the report of a subtask that has no process left.

@@ -182,6 +182,7 @@ func (a *agent) findLogin(ctx context.Context) error {
 		return fmt.Errorf("only an agent that is root can run the owner's work as %s; leave --run-as out", a.Login)
 	}
 	a.letThrough()
+	a.loginUID = ids[0][0]
 	a.ownersOwn = &tenant{login: a.Login, owner: &blob.Owner{UID: ids[0][0], GID: ids[1][0]}, groups: ids[2]}
 	reach := exec.CommandContext(ctx, "/bin/sh", "-c", ":")
 	reach.Dir, reach.SysProcAttr = a.homes(), &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: ids[0][0], Gid: ids[1][0], Groups: ids[2]}}

@@ -6,6 +6,8 @@ import (
 	"context"
 	"errors"
 	"log/slog"
+
+	"github.com/sublet/sublet/services/member-agent/gpu"
 )
 
 var errUnsupported = errors.New("only a Linux machine can be a member; here, use `sublet up --members 0`")
@@ -21,6 +23,9 @@ func Keep(string, *slog.Logger) error { return errUnsupported }
 
 // ThisMachine fails: the agent needs Linux.
 func ThisMachine() (Machine, error) { return Machine{}, errUnsupported }
+
+// GPUs fails: the agent needs Linux.
+func GPUs(context.Context) ([]gpu.Card, error) { return nil, errUnsupported }
 
 // RunAsSandbox does nothing: there are no keepers here.
 func RunAsSandbox() {}

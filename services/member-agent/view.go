@@ -12,8 +12,10 @@ import (
 
 	"github.com/sublet/sublet/internal/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/keeper"
 	"github.com/sublet/sublet/services/member-agent/plan"
 	"github.com/sublet/sublet/services/member-agent/proc"
+	"github.com/sublet/sublet/services/member-agent/warden"
 )
 
 const (
@@ -31,6 +33,7 @@ type view struct {
 	// guest is this attempt's, and lastGuest the latest of any.
 	guest, lastGuest, setup *pb.Run
 	blockedBy               string
+	hold                    warden.Hold
 	// interrupted says that a subtask's attempt was cut short.
 	interrupted bool
 	facts       plan.Facts
@@ -121,6 +124,9 @@ func (w *worker) view() view {
 	if !stopping && v.spec.GetExclusive() && w.agent.leaseFor(w, v.order.GetAttempt()) == 0 {
 		v.blockedBy = "waits for a lease from the leader"
 	}
+	if v.hold = w.hold(v); v.hold.Why != "" && !stopping {
+		v.facts.Held, v.blockedBy = true, "waits, as "+v.hold.Why
+	}
 	v.facts.Blocked = v.blockedBy != ""
 	return v
 }
@@ -143,6 +149,7 @@ func (w *worker) report() *pb.Report {
 		SetUpFor: v.record.GetSetUpFor(),
 		Progress: w.tree.Progress() + w.otherWork.Load() + v.setup.GetOutputBytes(), ReceivedBytes: w.receivedBytes.Load(),
 		Ports: v.guest.GetLaunch().GetPorts(), Snapshot: v.attempt.snapshot, Killed: v.guest.GetKilled(), Detail: v.attempt.waiting,
+		Yield: w.yield(v), Unsaved: v.attempt.unsaved,
 	}
 	if !v.current || v.spec == nil && !v.facts.Failed && v.order.GetGoal() != pb.Goal_GOAL_STOP {
 		r.Phase = min(r.GetPhase(), pb.Phase_PHASE_PREPARING)
@@ -153,7 +160,7 @@ func (w *worker) report() *pb.Report {
 			r.Detail = v.attempt.failure.Error()
 		}
 		if v.guest.GetBootId() == w.agent.bootID {
-			r.RanFor = durationpb.New(time.Duration(v.guest.GetEndedAt() - v.guest.GetStartedAt()))
+			r.RanFor = durationpb.New(keeper.Ran(v.guest, now))
 		}
 		if v.facts.Subtask {
 			v.addEnding(r)

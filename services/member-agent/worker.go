@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/durationpb"
 
 	"github.com/sublet/sublet/internal/blob"
 	"github.com/sublet/sublet/internal/bus"
@@ -41,7 +42,7 @@ type worker struct {
 	share, visit share
 	// inherited tells a worker whether the one that it offered its directory to has taken it.
 	inherited chan bool
-	// blocked is set while it may be waiting for another directory or for a lease.
+	// blocked is set while it may be waiting for another directory, a lease or the owner.
 	blocked atomic.Bool
 
 	diskBytes, receivedBytes atomic.Uint64
@@ -85,6 +86,8 @@ type attemptState struct {
 	rested   bool
 	snapshot *pb.Snapshot
 	secrets  map[string][]byte
+	// unsaved is set if it was killed while parked.
+	unsaved *durationpb.Duration
 }
 
 func newWorker(a *agent, name string) *worker {

@@ -1211,7 +1211,8 @@ type MemberView struct {
 	Guests uint32  `protobuf:"varint,10,opt,name=guests,proto3" json:"guests,omitempty"`
 	Load   *Sample `protobuf:"bytes,11,opt,name=load,proto3" json:"load,omitempty"`
 	// It was revoked or has left.
-	Removed       bool `protobuf:"varint,12,opt,name=removed,proto3" json:"removed,omitempty"`
+	Removed       bool       `protobuf:"varint,12,opt,name=removed,proto3" json:"removed,omitempty"`
+	Gpus          []*GpuView `protobuf:"bytes,13,rep,name=gpus,proto3" json:"gpus,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1330,6 +1331,114 @@ func (x *MemberView) GetRemoved() bool {
 	return false
 }
 
+func (x *MemberView) GetGpus() []*GpuView {
+	if x != nil {
+		return x.Gpus
+	}
+	return nil
+}
+
+type GpuView struct {
+	state       protoimpl.MessageState `protogen:"open.v1"`
+	Index       uint32                 `protobuf:"varint,1,opt,name=index,proto3" json:"index,omitempty"`
+	Uuid        string                 `protobuf:"bytes,2,opt,name=uuid,proto3" json:"uuid,omitempty"`
+	Model       string                 `protobuf:"bytes,3,opt,name=model,proto3" json:"model,omitempty"`
+	MemoryBytes uint64                 `protobuf:"varint,4,opt,name=memory_bytes,json=memoryBytes,proto3" json:"memory_bytes,omitempty"`
+	BookedBytes uint64                 `protobuf:"varint,5,opt,name=booked_bytes,json=bookedBytes,proto3" json:"booked_bytes,omitempty"`
+	// Whose work holds it.
+	Users         []string `protobuf:"bytes,6,rep,name=users,proto3" json:"users,omitempty"`
+	Blocked       string   `protobuf:"bytes,7,opt,name=blocked,proto3" json:"blocked,omitempty"`
+	Load          *GpuLoad `protobuf:"bytes,8,opt,name=load,proto3" json:"load,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GpuView) Reset() {
+	*x = GpuView{}
+	mi := &file_sublet_v1_api_proto_msgTypes[15]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GpuView) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GpuView) ProtoMessage() {}
+
+func (x *GpuView) ProtoReflect() protoreflect.Message {
+	mi := &file_sublet_v1_api_proto_msgTypes[15]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GpuView.ProtoReflect.Descriptor instead.
+func (*GpuView) Descriptor() ([]byte, []int) {
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{15}
+}
+
+func (x *GpuView) GetIndex() uint32 {
+	if x != nil {
+		return x.Index
+	}
+	return 0
+}
+
+func (x *GpuView) GetUuid() string {
+	if x != nil {
+		return x.Uuid
+	}
+	return ""
+}
+
+func (x *GpuView) GetModel() string {
+	if x != nil {
+		return x.Model
+	}
+	return ""
+}
+
+func (x *GpuView) GetMemoryBytes() uint64 {
+	if x != nil {
+		return x.MemoryBytes
+	}
+	return 0
+}
+
+func (x *GpuView) GetBookedBytes() uint64 {
+	if x != nil {
+		return x.BookedBytes
+	}
+	return 0
+}
+
+func (x *GpuView) GetUsers() []string {
+	if x != nil {
+		return x.Users
+	}
+	return nil
+}
+
+func (x *GpuView) GetBlocked() string {
+	if x != nil {
+		return x.Blocked
+	}
+	return ""
+}
+
+func (x *GpuView) GetLoad() *GpuLoad {
+	if x != nil {
+		return x.Load
+	}
+	return nil
+}
+
 type MemberPage struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Members       []*MemberView          `protobuf:"bytes,1,rep,name=members,proto3" json:"members,omitempty"`
@@ -1340,7 +1449,7 @@ type MemberPage struct {
 
 func (x *MemberPage) Reset() {
 	*x = MemberPage{}
-	mi := &file_sublet_v1_api_proto_msgTypes[15]
+	mi := &file_sublet_v1_api_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1352,7 +1461,7 @@ func (x *MemberPage) String() string {
 func (*MemberPage) ProtoMessage() {}
 
 func (x *MemberPage) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[15]
+	mi := &file_sublet_v1_api_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1365,7 +1474,7 @@ func (x *MemberPage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MemberPage.ProtoReflect.Descriptor instead.
 func (*MemberPage) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{15}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *MemberPage) GetMembers() []*MemberView {
@@ -1397,7 +1506,7 @@ type WorkView struct {
 
 func (x *WorkView) Reset() {
 	*x = WorkView{}
-	mi := &file_sublet_v1_api_proto_msgTypes[16]
+	mi := &file_sublet_v1_api_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1409,7 +1518,7 @@ func (x *WorkView) String() string {
 func (*WorkView) ProtoMessage() {}
 
 func (x *WorkView) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[16]
+	mi := &file_sublet_v1_api_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1422,7 +1531,7 @@ func (x *WorkView) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WorkView.ProtoReflect.Descriptor instead.
 func (*WorkView) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{16}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *WorkView) GetName() string {
@@ -1487,14 +1596,16 @@ type PlacementView struct {
 	LastExit  string `protobuf:"bytes,8,opt,name=last_exit,json=lastExit,proto3" json:"last_exit,omitempty"`
 	Directory string `protobuf:"bytes,9,opt,name=directory,proto3" json:"directory,omitempty"`
 	// The latest snapshot.
-	Snapshot      *Snapshot `protobuf:"bytes,10,opt,name=snapshot,proto3" json:"snapshot,omitempty"`
+	Snapshot *Snapshot `protobuf:"bytes,10,opt,name=snapshot,proto3" json:"snapshot,omitempty"`
+	// The indexes of its cards on its member.
+	Gpus          []uint32 `protobuf:"varint,11,rep,packed,name=gpus,proto3" json:"gpus,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *PlacementView) Reset() {
 	*x = PlacementView{}
-	mi := &file_sublet_v1_api_proto_msgTypes[17]
+	mi := &file_sublet_v1_api_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1506,7 +1617,7 @@ func (x *PlacementView) String() string {
 func (*PlacementView) ProtoMessage() {}
 
 func (x *PlacementView) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[17]
+	mi := &file_sublet_v1_api_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1519,7 +1630,7 @@ func (x *PlacementView) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PlacementView.ProtoReflect.Descriptor instead.
 func (*PlacementView) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{17}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *PlacementView) GetIndex() uint32 {
@@ -1592,6 +1703,13 @@ func (x *PlacementView) GetSnapshot() *Snapshot {
 	return nil
 }
 
+func (x *PlacementView) GetGpus() []uint32 {
+	if x != nil {
+		return x.Gpus
+	}
+	return nil
+}
+
 type WorkPage struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Work          []*WorkView            `protobuf:"bytes,1,rep,name=work,proto3" json:"work,omitempty"`
@@ -1602,7 +1720,7 @@ type WorkPage struct {
 
 func (x *WorkPage) Reset() {
 	*x = WorkPage{}
-	mi := &file_sublet_v1_api_proto_msgTypes[18]
+	mi := &file_sublet_v1_api_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1614,7 +1732,7 @@ func (x *WorkPage) String() string {
 func (*WorkPage) ProtoMessage() {}
 
 func (x *WorkPage) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[18]
+	mi := &file_sublet_v1_api_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1627,7 +1745,7 @@ func (x *WorkPage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WorkPage.ProtoReflect.Descriptor instead.
 func (*WorkPage) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{18}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *WorkPage) GetWork() []*WorkView {
@@ -1666,7 +1784,7 @@ type WorkDetail struct {
 
 func (x *WorkDetail) Reset() {
 	*x = WorkDetail{}
-	mi := &file_sublet_v1_api_proto_msgTypes[19]
+	mi := &file_sublet_v1_api_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1678,7 +1796,7 @@ func (x *WorkDetail) String() string {
 func (*WorkDetail) ProtoMessage() {}
 
 func (x *WorkDetail) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[19]
+	mi := &file_sublet_v1_api_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1691,7 +1809,7 @@ func (x *WorkDetail) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WorkDetail.ProtoReflect.Descriptor instead.
 func (*WorkDetail) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{19}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *WorkDetail) GetName() string {
@@ -1790,7 +1908,7 @@ type Explanation struct {
 
 func (x *Explanation) Reset() {
 	*x = Explanation{}
-	mi := &file_sublet_v1_api_proto_msgTypes[20]
+	mi := &file_sublet_v1_api_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1802,7 +1920,7 @@ func (x *Explanation) String() string {
 func (*Explanation) ProtoMessage() {}
 
 func (x *Explanation) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[20]
+	mi := &file_sublet_v1_api_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1815,7 +1933,7 @@ func (x *Explanation) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Explanation.ProtoReflect.Descriptor instead.
 func (*Explanation) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{20}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *Explanation) GetName() string {
@@ -1857,7 +1975,7 @@ type PlacementExplanation struct {
 
 func (x *PlacementExplanation) Reset() {
 	*x = PlacementExplanation{}
-	mi := &file_sublet_v1_api_proto_msgTypes[21]
+	mi := &file_sublet_v1_api_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1869,7 +1987,7 @@ func (x *PlacementExplanation) String() string {
 func (*PlacementExplanation) ProtoMessage() {}
 
 func (x *PlacementExplanation) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[21]
+	mi := &file_sublet_v1_api_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1882,7 +2000,7 @@ func (x *PlacementExplanation) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PlacementExplanation.ProtoReflect.Descriptor instead.
 func (*PlacementExplanation) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{21}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *PlacementExplanation) GetIndex() uint32 {
@@ -1947,7 +2065,7 @@ type Candidate struct {
 
 func (x *Candidate) Reset() {
 	*x = Candidate{}
-	mi := &file_sublet_v1_api_proto_msgTypes[22]
+	mi := &file_sublet_v1_api_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1959,7 +2077,7 @@ func (x *Candidate) String() string {
 func (*Candidate) ProtoMessage() {}
 
 func (x *Candidate) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[22]
+	mi := &file_sublet_v1_api_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1972,7 +2090,7 @@ func (x *Candidate) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Candidate.ProtoReflect.Descriptor instead.
 func (*Candidate) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{22}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *Candidate) GetMember() string {
@@ -2015,7 +2133,7 @@ type SchedView struct {
 
 func (x *SchedView) Reset() {
 	*x = SchedView{}
-	mi := &file_sublet_v1_api_proto_msgTypes[23]
+	mi := &file_sublet_v1_api_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2027,7 +2145,7 @@ func (x *SchedView) String() string {
 func (*SchedView) ProtoMessage() {}
 
 func (x *SchedView) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[23]
+	mi := &file_sublet_v1_api_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2040,7 +2158,7 @@ func (x *SchedView) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SchedView.ProtoReflect.Descriptor instead.
 func (*SchedView) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{23}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *SchedView) GetPaused() bool {
@@ -2085,7 +2203,7 @@ type SchedNote struct {
 
 func (x *SchedNote) Reset() {
 	*x = SchedNote{}
-	mi := &file_sublet_v1_api_proto_msgTypes[24]
+	mi := &file_sublet_v1_api_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2097,7 +2215,7 @@ func (x *SchedNote) String() string {
 func (*SchedNote) ProtoMessage() {}
 
 func (x *SchedNote) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[24]
+	mi := &file_sublet_v1_api_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2110,7 +2228,7 @@ func (x *SchedNote) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SchedNote.ProtoReflect.Descriptor instead.
 func (*SchedNote) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{24}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *SchedNote) GetKeyspace() string {
@@ -2167,7 +2285,7 @@ type SettingView struct {
 
 func (x *SettingView) Reset() {
 	*x = SettingView{}
-	mi := &file_sublet_v1_api_proto_msgTypes[25]
+	mi := &file_sublet_v1_api_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2179,7 +2297,7 @@ func (x *SettingView) String() string {
 func (*SettingView) ProtoMessage() {}
 
 func (x *SettingView) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[25]
+	mi := &file_sublet_v1_api_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2192,7 +2310,7 @@ func (x *SettingView) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SettingView.ProtoReflect.Descriptor instead.
 func (*SettingView) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{25}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *SettingView) GetName() string {
@@ -2232,7 +2350,7 @@ type SettingList struct {
 
 func (x *SettingList) Reset() {
 	*x = SettingList{}
-	mi := &file_sublet_v1_api_proto_msgTypes[26]
+	mi := &file_sublet_v1_api_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2244,7 +2362,7 @@ func (x *SettingList) String() string {
 func (*SettingList) ProtoMessage() {}
 
 func (x *SettingList) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[26]
+	mi := &file_sublet_v1_api_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2257,7 +2375,7 @@ func (x *SettingList) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SettingList.ProtoReflect.Descriptor instead.
 func (*SettingList) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{26}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *SettingList) GetSettings() []*SettingView {
@@ -2277,7 +2395,7 @@ type MovePage struct {
 
 func (x *MovePage) Reset() {
 	*x = MovePage{}
-	mi := &file_sublet_v1_api_proto_msgTypes[27]
+	mi := &file_sublet_v1_api_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2289,7 +2407,7 @@ func (x *MovePage) String() string {
 func (*MovePage) ProtoMessage() {}
 
 func (x *MovePage) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[27]
+	mi := &file_sublet_v1_api_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2302,7 +2420,7 @@ func (x *MovePage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MovePage.ProtoReflect.Descriptor instead.
 func (*MovePage) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{27}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *MovePage) GetMoves() []*Move {
@@ -2329,7 +2447,7 @@ type EventsRequest struct {
 
 func (x *EventsRequest) Reset() {
 	*x = EventsRequest{}
-	mi := &file_sublet_v1_api_proto_msgTypes[28]
+	mi := &file_sublet_v1_api_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2341,7 +2459,7 @@ func (x *EventsRequest) String() string {
 func (*EventsRequest) ProtoMessage() {}
 
 func (x *EventsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[28]
+	mi := &file_sublet_v1_api_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2354,7 +2472,7 @@ func (x *EventsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EventsRequest.ProtoReflect.Descriptor instead.
 func (*EventsRequest) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{28}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *EventsRequest) GetAfter() uint64 {
@@ -2375,7 +2493,7 @@ type EventPage struct {
 
 func (x *EventPage) Reset() {
 	*x = EventPage{}
-	mi := &file_sublet_v1_api_proto_msgTypes[29]
+	mi := &file_sublet_v1_api_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2387,7 +2505,7 @@ func (x *EventPage) String() string {
 func (*EventPage) ProtoMessage() {}
 
 func (x *EventPage) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[29]
+	mi := &file_sublet_v1_api_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2400,7 +2518,7 @@ func (x *EventPage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EventPage.ProtoReflect.Descriptor instead.
 func (*EventPage) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{29}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *EventPage) GetEvents() []*Event {
@@ -2432,7 +2550,7 @@ type GrantRequest struct {
 
 func (x *GrantRequest) Reset() {
 	*x = GrantRequest{}
-	mi := &file_sublet_v1_api_proto_msgTypes[30]
+	mi := &file_sublet_v1_api_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2444,7 +2562,7 @@ func (x *GrantRequest) String() string {
 func (*GrantRequest) ProtoMessage() {}
 
 func (x *GrantRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[30]
+	mi := &file_sublet_v1_api_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2457,7 +2575,7 @@ func (x *GrantRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GrantRequest.ProtoReflect.Descriptor instead.
 func (*GrantRequest) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{30}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *GrantRequest) GetCaller() string {
@@ -2511,7 +2629,7 @@ type GrantReply struct {
 
 func (x *GrantReply) Reset() {
 	*x = GrantReply{}
-	mi := &file_sublet_v1_api_proto_msgTypes[31]
+	mi := &file_sublet_v1_api_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2523,7 +2641,7 @@ func (x *GrantReply) String() string {
 func (*GrantReply) ProtoMessage() {}
 
 func (x *GrantReply) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[31]
+	mi := &file_sublet_v1_api_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2536,7 +2654,7 @@ func (x *GrantReply) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GrantReply.ProtoReflect.Descriptor instead.
 func (*GrantReply) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{31}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *GrantReply) GetGranted() bool {
@@ -2558,7 +2676,7 @@ type RootPage struct {
 
 func (x *RootPage) Reset() {
 	*x = RootPage{}
-	mi := &file_sublet_v1_api_proto_msgTypes[32]
+	mi := &file_sublet_v1_api_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2570,7 +2688,7 @@ func (x *RootPage) String() string {
 func (*RootPage) ProtoMessage() {}
 
 func (x *RootPage) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[32]
+	mi := &file_sublet_v1_api_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2583,7 +2701,7 @@ func (x *RootPage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RootPage.ProtoReflect.Descriptor instead.
 func (*RootPage) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{32}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{33}
 }
 
 func (x *RootPage) GetManifests() []string {
@@ -2615,7 +2733,7 @@ type LogsRequest struct {
 
 func (x *LogsRequest) Reset() {
 	*x = LogsRequest{}
-	mi := &file_sublet_v1_api_proto_msgTypes[33]
+	mi := &file_sublet_v1_api_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2627,7 +2745,7 @@ func (x *LogsRequest) String() string {
 func (*LogsRequest) ProtoMessage() {}
 
 func (x *LogsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[33]
+	mi := &file_sublet_v1_api_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2640,7 +2758,7 @@ func (x *LogsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LogsRequest.ProtoReflect.Descriptor instead.
 func (*LogsRequest) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{33}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{34}
 }
 
 func (x *LogsRequest) GetKeyspace() string {
@@ -2688,7 +2806,7 @@ type LogPage struct {
 
 func (x *LogPage) Reset() {
 	*x = LogPage{}
-	mi := &file_sublet_v1_api_proto_msgTypes[34]
+	mi := &file_sublet_v1_api_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2700,7 +2818,7 @@ func (x *LogPage) String() string {
 func (*LogPage) ProtoMessage() {}
 
 func (x *LogPage) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[34]
+	mi := &file_sublet_v1_api_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2713,7 +2831,7 @@ func (x *LogPage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LogPage.ProtoReflect.Descriptor instead.
 func (*LogPage) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{34}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{35}
 }
 
 func (x *LogPage) GetPieces() []*LogPiece {
@@ -2749,7 +2867,7 @@ type LogPiece struct {
 
 func (x *LogPiece) Reset() {
 	*x = LogPiece{}
-	mi := &file_sublet_v1_api_proto_msgTypes[35]
+	mi := &file_sublet_v1_api_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2761,7 +2879,7 @@ func (x *LogPiece) String() string {
 func (*LogPiece) ProtoMessage() {}
 
 func (x *LogPiece) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[35]
+	mi := &file_sublet_v1_api_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2774,7 +2892,7 @@ func (x *LogPiece) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LogPiece.ProtoReflect.Descriptor instead.
 func (*LogPiece) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{35}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{36}
 }
 
 func (x *LogPiece) GetIndex() uint32 {
@@ -2851,7 +2969,7 @@ type TraceRequest struct {
 
 func (x *TraceRequest) Reset() {
 	*x = TraceRequest{}
-	mi := &file_sublet_v1_api_proto_msgTypes[36]
+	mi := &file_sublet_v1_api_proto_msgTypes[37]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2863,7 +2981,7 @@ func (x *TraceRequest) String() string {
 func (*TraceRequest) ProtoMessage() {}
 
 func (x *TraceRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[36]
+	mi := &file_sublet_v1_api_proto_msgTypes[37]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2876,7 +2994,7 @@ func (x *TraceRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TraceRequest.ProtoReflect.Descriptor instead.
 func (*TraceRequest) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{36}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{37}
 }
 
 func (x *TraceRequest) GetTraceId() string {
@@ -2903,7 +3021,7 @@ type Trace struct {
 
 func (x *Trace) Reset() {
 	*x = Trace{}
-	mi := &file_sublet_v1_api_proto_msgTypes[37]
+	mi := &file_sublet_v1_api_proto_msgTypes[38]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2915,7 +3033,7 @@ func (x *Trace) String() string {
 func (*Trace) ProtoMessage() {}
 
 func (x *Trace) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[37]
+	mi := &file_sublet_v1_api_proto_msgTypes[38]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2928,7 +3046,7 @@ func (x *Trace) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Trace.ProtoReflect.Descriptor instead.
 func (*Trace) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{37}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{38}
 }
 
 func (x *Trace) GetTraceId() string {
@@ -2963,7 +3081,7 @@ type Span struct {
 
 func (x *Span) Reset() {
 	*x = Span{}
-	mi := &file_sublet_v1_api_proto_msgTypes[38]
+	mi := &file_sublet_v1_api_proto_msgTypes[39]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2975,7 +3093,7 @@ func (x *Span) String() string {
 func (*Span) ProtoMessage() {}
 
 func (x *Span) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[38]
+	mi := &file_sublet_v1_api_proto_msgTypes[39]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2988,7 +3106,7 @@ func (x *Span) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Span.ProtoReflect.Descriptor instead.
 func (*Span) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{38}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{39}
 }
 
 func (x *Span) GetSpanId() string {
@@ -3068,7 +3186,7 @@ type Problem struct {
 
 func (x *Problem) Reset() {
 	*x = Problem{}
-	mi := &file_sublet_v1_api_proto_msgTypes[39]
+	mi := &file_sublet_v1_api_proto_msgTypes[40]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3080,7 +3198,7 @@ func (x *Problem) String() string {
 func (*Problem) ProtoMessage() {}
 
 func (x *Problem) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[39]
+	mi := &file_sublet_v1_api_proto_msgTypes[40]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3093,7 +3211,7 @@ func (x *Problem) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Problem.ProtoReflect.Descriptor instead.
 func (*Problem) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{39}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{40}
 }
 
 func (x *Problem) GetCode() uint32 {
@@ -3207,7 +3325,7 @@ const file_sublet_v1_api_proto_rawDesc = "" +
 	"\x05check\x18\x02 \x01(\tR\x05check\x12,\n" +
 	"\averdict\x18\x03 \x01(\x0e2\x12.sublet.v1.VerdictR\averdict\x12\x16\n" +
 	"\x06detail\x18\x04 \x01(\tR\x06detail\x12\x10\n" +
-	"\x03fix\x18\x05 \x01(\tR\x03fix\"\xff\x02\n" +
+	"\x03fix\x18\x05 \x01(\tR\x03fix\"\xa7\x03\n" +
 	"\n" +
 	"MemberView\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12,\n" +
@@ -3224,7 +3342,17 @@ const file_sublet_v1_api_proto_rawDesc = "" +
 	"\x06guests\x18\n" +
 	" \x01(\rR\x06guests\x12%\n" +
 	"\x04load\x18\v \x01(\v2\x11.sublet.v1.SampleR\x04load\x12\x18\n" +
-	"\aremoved\x18\f \x01(\bR\aremoved\"Q\n" +
+	"\aremoved\x18\f \x01(\bR\aremoved\x12&\n" +
+	"\x04gpus\x18\r \x03(\v2\x12.sublet.v1.GpuViewR\x04gpus\"\xe7\x01\n" +
+	"\aGpuView\x12\x14\n" +
+	"\x05index\x18\x01 \x01(\rR\x05index\x12\x12\n" +
+	"\x04uuid\x18\x02 \x01(\tR\x04uuid\x12\x14\n" +
+	"\x05model\x18\x03 \x01(\tR\x05model\x12!\n" +
+	"\fmemory_bytes\x18\x04 \x01(\x04R\vmemoryBytes\x12!\n" +
+	"\fbooked_bytes\x18\x05 \x01(\x04R\vbookedBytes\x12\x14\n" +
+	"\x05users\x18\x06 \x03(\tR\x05users\x12\x18\n" +
+	"\ablocked\x18\a \x01(\tR\ablocked\x12&\n" +
+	"\x04load\x18\b \x01(\v2\x12.sublet.v1.GpuLoadR\x04load\"Q\n" +
 	"\n" +
 	"MemberPage\x12/\n" +
 	"\amembers\x18\x01 \x03(\v2\x15.sublet.v1.MemberViewR\amembers\x12\x12\n" +
@@ -3238,7 +3366,7 @@ const file_sublet_v1_api_proto_rawDesc = "" +
 	"\n" +
 	"placements\x18\x06 \x03(\v2\x18.sublet.v1.PlacementViewR\n" +
 	"placements\x120\n" +
-	"\asummary\x18\a \x01(\v2\x16.sublet.v1.TaskSummaryR\asummary\"\xb8\x02\n" +
+	"\asummary\x18\a \x01(\v2\x16.sublet.v1.TaskSummaryR\asummary\"\xcc\x02\n" +
 	"\rPlacementView\x12\x14\n" +
 	"\x05index\x18\x01 \x01(\rR\x05index\x12\x16\n" +
 	"\x06member\x18\x02 \x01(\tR\x06member\x12/\n" +
@@ -3250,7 +3378,8 @@ const file_sublet_v1_api_proto_rawDesc = "" +
 	"\tlast_exit\x18\b \x01(\tR\blastExit\x12\x1c\n" +
 	"\tdirectory\x18\t \x01(\tR\tdirectory\x12/\n" +
 	"\bsnapshot\x18\n" +
-	" \x01(\v2\x13.sublet.v1.SnapshotR\bsnapshot\"G\n" +
+	" \x01(\v2\x13.sublet.v1.SnapshotR\bsnapshot\x12\x12\n" +
+	"\x04gpus\x18\v \x03(\rR\x04gpus\"G\n" +
 	"\bWorkPage\x12'\n" +
 	"\x04work\x18\x01 \x03(\v2\x13.sublet.v1.WorkViewR\x04work\x12\x12\n" +
 	"\x04next\x18\x02 \x01(\tR\x04next\"\xba\x03\n" +
@@ -3423,7 +3552,7 @@ func file_sublet_v1_api_proto_rawDescGZIP() []byte {
 }
 
 var file_sublet_v1_api_proto_enumTypes = make([]protoimpl.EnumInfo, 4)
-var file_sublet_v1_api_proto_msgTypes = make([]protoimpl.MessageInfo, 43)
+var file_sublet_v1_api_proto_msgTypes = make([]protoimpl.MessageInfo, 44)
 var file_sublet_v1_api_proto_goTypes = []any{
 	(Cordon)(0),                   // 0: sublet.v1.Cordon
 	(Verdict)(0),                  // 1: sublet.v1.Verdict
@@ -3444,98 +3573,102 @@ var file_sublet_v1_api_proto_goTypes = []any{
 	(*Checkup)(nil),               // 16: sublet.v1.Checkup
 	(*Finding)(nil),               // 17: sublet.v1.Finding
 	(*MemberView)(nil),            // 18: sublet.v1.MemberView
-	(*MemberPage)(nil),            // 19: sublet.v1.MemberPage
-	(*WorkView)(nil),              // 20: sublet.v1.WorkView
-	(*PlacementView)(nil),         // 21: sublet.v1.PlacementView
-	(*WorkPage)(nil),              // 22: sublet.v1.WorkPage
-	(*WorkDetail)(nil),            // 23: sublet.v1.WorkDetail
-	(*Explanation)(nil),           // 24: sublet.v1.Explanation
-	(*PlacementExplanation)(nil),  // 25: sublet.v1.PlacementExplanation
-	(*Candidate)(nil),             // 26: sublet.v1.Candidate
-	(*SchedView)(nil),             // 27: sublet.v1.SchedView
-	(*SchedNote)(nil),             // 28: sublet.v1.SchedNote
-	(*SettingView)(nil),           // 29: sublet.v1.SettingView
-	(*SettingList)(nil),           // 30: sublet.v1.SettingList
-	(*MovePage)(nil),              // 31: sublet.v1.MovePage
-	(*EventsRequest)(nil),         // 32: sublet.v1.EventsRequest
-	(*EventPage)(nil),             // 33: sublet.v1.EventPage
-	(*GrantRequest)(nil),          // 34: sublet.v1.GrantRequest
-	(*GrantReply)(nil),            // 35: sublet.v1.GrantReply
-	(*RootPage)(nil),              // 36: sublet.v1.RootPage
-	(*LogsRequest)(nil),           // 37: sublet.v1.LogsRequest
-	(*LogPage)(nil),               // 38: sublet.v1.LogPage
-	(*LogPiece)(nil),              // 39: sublet.v1.LogPiece
-	(*TraceRequest)(nil),          // 40: sublet.v1.TraceRequest
-	(*Trace)(nil),                 // 41: sublet.v1.Trace
-	(*Span)(nil),                  // 42: sublet.v1.Span
-	(*Problem)(nil),               // 43: sublet.v1.Problem
-	nil,                           // 44: sublet.v1.SetRequest.ValuesEntry
-	nil,                           // 45: sublet.v1.Candidate.TermsEntry
-	nil,                           // 46: sublet.v1.Span.AttributesEntry
-	(*Program)(nil),               // 47: sublet.v1.Program
-	(*Spec)(nil),                  // 48: sublet.v1.Spec
-	(*Task)(nil),                  // 49: sublet.v1.Task
-	(*Recipe)(nil),                // 50: sublet.v1.Recipe
-	(MemberState)(0),              // 51: sublet.v1.MemberState
-	(*Facts)(nil),                 // 52: sublet.v1.Facts
-	(*Needs)(nil),                 // 53: sublet.v1.Needs
-	(*Sample)(nil),                // 54: sublet.v1.Sample
-	(*TaskSummary)(nil),           // 55: sublet.v1.TaskSummary
-	(PlacementState)(0),           // 56: sublet.v1.PlacementState
-	(*Snapshot)(nil),              // 57: sublet.v1.Snapshot
-	(*Result)(nil),                // 58: sublet.v1.Result
-	(*Move)(nil),                  // 59: sublet.v1.Move
-	(*Event)(nil),                 // 60: sublet.v1.Event
-	(*timestamppb.Timestamp)(nil), // 61: google.protobuf.Timestamp
+	(*GpuView)(nil),               // 19: sublet.v1.GpuView
+	(*MemberPage)(nil),            // 20: sublet.v1.MemberPage
+	(*WorkView)(nil),              // 21: sublet.v1.WorkView
+	(*PlacementView)(nil),         // 22: sublet.v1.PlacementView
+	(*WorkPage)(nil),              // 23: sublet.v1.WorkPage
+	(*WorkDetail)(nil),            // 24: sublet.v1.WorkDetail
+	(*Explanation)(nil),           // 25: sublet.v1.Explanation
+	(*PlacementExplanation)(nil),  // 26: sublet.v1.PlacementExplanation
+	(*Candidate)(nil),             // 27: sublet.v1.Candidate
+	(*SchedView)(nil),             // 28: sublet.v1.SchedView
+	(*SchedNote)(nil),             // 29: sublet.v1.SchedNote
+	(*SettingView)(nil),           // 30: sublet.v1.SettingView
+	(*SettingList)(nil),           // 31: sublet.v1.SettingList
+	(*MovePage)(nil),              // 32: sublet.v1.MovePage
+	(*EventsRequest)(nil),         // 33: sublet.v1.EventsRequest
+	(*EventPage)(nil),             // 34: sublet.v1.EventPage
+	(*GrantRequest)(nil),          // 35: sublet.v1.GrantRequest
+	(*GrantReply)(nil),            // 36: sublet.v1.GrantReply
+	(*RootPage)(nil),              // 37: sublet.v1.RootPage
+	(*LogsRequest)(nil),           // 38: sublet.v1.LogsRequest
+	(*LogPage)(nil),               // 39: sublet.v1.LogPage
+	(*LogPiece)(nil),              // 40: sublet.v1.LogPiece
+	(*TraceRequest)(nil),          // 41: sublet.v1.TraceRequest
+	(*Trace)(nil),                 // 42: sublet.v1.Trace
+	(*Span)(nil),                  // 43: sublet.v1.Span
+	(*Problem)(nil),               // 44: sublet.v1.Problem
+	nil,                           // 45: sublet.v1.SetRequest.ValuesEntry
+	nil,                           // 46: sublet.v1.Candidate.TermsEntry
+	nil,                           // 47: sublet.v1.Span.AttributesEntry
+	(*Program)(nil),               // 48: sublet.v1.Program
+	(*Spec)(nil),                  // 49: sublet.v1.Spec
+	(*Task)(nil),                  // 50: sublet.v1.Task
+	(*Recipe)(nil),                // 51: sublet.v1.Recipe
+	(MemberState)(0),              // 52: sublet.v1.MemberState
+	(*Facts)(nil),                 // 53: sublet.v1.Facts
+	(*Needs)(nil),                 // 54: sublet.v1.Needs
+	(*Sample)(nil),                // 55: sublet.v1.Sample
+	(*GpuLoad)(nil),               // 56: sublet.v1.GpuLoad
+	(*TaskSummary)(nil),           // 57: sublet.v1.TaskSummary
+	(PlacementState)(0),           // 58: sublet.v1.PlacementState
+	(*Snapshot)(nil),              // 59: sublet.v1.Snapshot
+	(*Result)(nil),                // 60: sublet.v1.Result
+	(*Move)(nil),                  // 61: sublet.v1.Move
+	(*Event)(nil),                 // 62: sublet.v1.Event
+	(*timestamppb.Timestamp)(nil), // 63: google.protobuf.Timestamp
 }
 var file_sublet_v1_api_proto_depIdxs = []int32{
 	5,  // 0: sublet.v1.ApplyRequest.definitions:type_name -> sublet.v1.Definition
-	47, // 1: sublet.v1.Definition.program:type_name -> sublet.v1.Program
-	48, // 2: sublet.v1.Definition.spec:type_name -> sublet.v1.Spec
-	49, // 3: sublet.v1.Definition.task:type_name -> sublet.v1.Task
-	50, // 4: sublet.v1.Definition.recipe:type_name -> sublet.v1.Recipe
+	48, // 1: sublet.v1.Definition.program:type_name -> sublet.v1.Program
+	49, // 2: sublet.v1.Definition.spec:type_name -> sublet.v1.Spec
+	50, // 3: sublet.v1.Definition.task:type_name -> sublet.v1.Task
+	51, // 4: sublet.v1.Definition.recipe:type_name -> sublet.v1.Recipe
 	0,  // 5: sublet.v1.CordonRequest.cordon:type_name -> sublet.v1.Cordon
-	44, // 6: sublet.v1.SetRequest.values:type_name -> sublet.v1.SetRequest.ValuesEntry
+	45, // 6: sublet.v1.SetRequest.values:type_name -> sublet.v1.SetRequest.ValuesEntry
 	15, // 7: sublet.v1.StoreList.stores:type_name -> sublet.v1.StoreView
 	17, // 8: sublet.v1.Checkup.findings:type_name -> sublet.v1.Finding
 	1,  // 9: sublet.v1.Finding.verdict:type_name -> sublet.v1.Verdict
-	51, // 10: sublet.v1.MemberView.state:type_name -> sublet.v1.MemberState
-	52, // 11: sublet.v1.MemberView.facts:type_name -> sublet.v1.Facts
-	53, // 12: sublet.v1.MemberView.booked:type_name -> sublet.v1.Needs
-	54, // 13: sublet.v1.MemberView.load:type_name -> sublet.v1.Sample
-	18, // 14: sublet.v1.MemberPage.members:type_name -> sublet.v1.MemberView
-	21, // 15: sublet.v1.WorkView.placements:type_name -> sublet.v1.PlacementView
-	55, // 16: sublet.v1.WorkView.summary:type_name -> sublet.v1.TaskSummary
-	56, // 17: sublet.v1.PlacementView.state:type_name -> sublet.v1.PlacementState
-	57, // 18: sublet.v1.PlacementView.snapshot:type_name -> sublet.v1.Snapshot
-	20, // 19: sublet.v1.WorkPage.work:type_name -> sublet.v1.WorkView
-	21, // 20: sublet.v1.WorkDetail.placements:type_name -> sublet.v1.PlacementView
-	47, // 21: sublet.v1.WorkDetail.program:type_name -> sublet.v1.Program
-	48, // 22: sublet.v1.WorkDetail.spec:type_name -> sublet.v1.Spec
-	55, // 23: sublet.v1.WorkDetail.summary:type_name -> sublet.v1.TaskSummary
-	49, // 24: sublet.v1.WorkDetail.task:type_name -> sublet.v1.Task
-	50, // 25: sublet.v1.WorkDetail.recipe:type_name -> sublet.v1.Recipe
-	58, // 26: sublet.v1.WorkDetail.results:type_name -> sublet.v1.Result
-	25, // 27: sublet.v1.Explanation.placements:type_name -> sublet.v1.PlacementExplanation
-	56, // 28: sublet.v1.PlacementExplanation.state:type_name -> sublet.v1.PlacementState
-	26, // 29: sublet.v1.PlacementExplanation.candidates:type_name -> sublet.v1.Candidate
-	45, // 30: sublet.v1.Candidate.terms:type_name -> sublet.v1.Candidate.TermsEntry
-	28, // 31: sublet.v1.SchedView.notes:type_name -> sublet.v1.SchedNote
-	29, // 32: sublet.v1.SettingList.settings:type_name -> sublet.v1.SettingView
-	59, // 33: sublet.v1.MovePage.moves:type_name -> sublet.v1.Move
-	60, // 34: sublet.v1.EventPage.events:type_name -> sublet.v1.Event
-	2,  // 35: sublet.v1.GrantRequest.access:type_name -> sublet.v1.Access
-	39, // 36: sublet.v1.LogPage.pieces:type_name -> sublet.v1.LogPiece
-	3,  // 37: sublet.v1.LogPiece.stream:type_name -> sublet.v1.LogStream
-	61, // 38: sublet.v1.LogPiece.at:type_name -> google.protobuf.Timestamp
-	42, // 39: sublet.v1.Trace.spans:type_name -> sublet.v1.Span
-	61, // 40: sublet.v1.Span.started_at:type_name -> google.protobuf.Timestamp
-	46, // 41: sublet.v1.Span.attributes:type_name -> sublet.v1.Span.AttributesEntry
-	42, // [42:42] is the sub-list for method output_type
-	42, // [42:42] is the sub-list for method input_type
-	42, // [42:42] is the sub-list for extension type_name
-	42, // [42:42] is the sub-list for extension extendee
-	0,  // [0:42] is the sub-list for field type_name
+	52, // 10: sublet.v1.MemberView.state:type_name -> sublet.v1.MemberState
+	53, // 11: sublet.v1.MemberView.facts:type_name -> sublet.v1.Facts
+	54, // 12: sublet.v1.MemberView.booked:type_name -> sublet.v1.Needs
+	55, // 13: sublet.v1.MemberView.load:type_name -> sublet.v1.Sample
+	19, // 14: sublet.v1.MemberView.gpus:type_name -> sublet.v1.GpuView
+	56, // 15: sublet.v1.GpuView.load:type_name -> sublet.v1.GpuLoad
+	18, // 16: sublet.v1.MemberPage.members:type_name -> sublet.v1.MemberView
+	22, // 17: sublet.v1.WorkView.placements:type_name -> sublet.v1.PlacementView
+	57, // 18: sublet.v1.WorkView.summary:type_name -> sublet.v1.TaskSummary
+	58, // 19: sublet.v1.PlacementView.state:type_name -> sublet.v1.PlacementState
+	59, // 20: sublet.v1.PlacementView.snapshot:type_name -> sublet.v1.Snapshot
+	21, // 21: sublet.v1.WorkPage.work:type_name -> sublet.v1.WorkView
+	22, // 22: sublet.v1.WorkDetail.placements:type_name -> sublet.v1.PlacementView
+	48, // 23: sublet.v1.WorkDetail.program:type_name -> sublet.v1.Program
+	49, // 24: sublet.v1.WorkDetail.spec:type_name -> sublet.v1.Spec
+	57, // 25: sublet.v1.WorkDetail.summary:type_name -> sublet.v1.TaskSummary
+	50, // 26: sublet.v1.WorkDetail.task:type_name -> sublet.v1.Task
+	51, // 27: sublet.v1.WorkDetail.recipe:type_name -> sublet.v1.Recipe
+	60, // 28: sublet.v1.WorkDetail.results:type_name -> sublet.v1.Result
+	26, // 29: sublet.v1.Explanation.placements:type_name -> sublet.v1.PlacementExplanation
+	58, // 30: sublet.v1.PlacementExplanation.state:type_name -> sublet.v1.PlacementState
+	27, // 31: sublet.v1.PlacementExplanation.candidates:type_name -> sublet.v1.Candidate
+	46, // 32: sublet.v1.Candidate.terms:type_name -> sublet.v1.Candidate.TermsEntry
+	29, // 33: sublet.v1.SchedView.notes:type_name -> sublet.v1.SchedNote
+	30, // 34: sublet.v1.SettingList.settings:type_name -> sublet.v1.SettingView
+	61, // 35: sublet.v1.MovePage.moves:type_name -> sublet.v1.Move
+	62, // 36: sublet.v1.EventPage.events:type_name -> sublet.v1.Event
+	2,  // 37: sublet.v1.GrantRequest.access:type_name -> sublet.v1.Access
+	40, // 38: sublet.v1.LogPage.pieces:type_name -> sublet.v1.LogPiece
+	3,  // 39: sublet.v1.LogPiece.stream:type_name -> sublet.v1.LogStream
+	63, // 40: sublet.v1.LogPiece.at:type_name -> google.protobuf.Timestamp
+	43, // 41: sublet.v1.Trace.spans:type_name -> sublet.v1.Span
+	63, // 42: sublet.v1.Span.started_at:type_name -> google.protobuf.Timestamp
+	47, // 43: sublet.v1.Span.attributes:type_name -> sublet.v1.Span.AttributesEntry
+	44, // [44:44] is the sub-list for method output_type
+	44, // [44:44] is the sub-list for method input_type
+	44, // [44:44] is the sub-list for extension type_name
+	44, // [44:44] is the sub-list for extension extendee
+	0,  // [0:44] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_api_proto_init() }
@@ -3546,14 +3679,14 @@ func file_sublet_v1_api_proto_init() {
 	file_sublet_v1_document_proto_init()
 	file_sublet_v1_member_proto_init()
 	file_sublet_v1_task_proto_init()
-	file_sublet_v1_api_proto_msgTypes[33].OneofWrappers = []any{}
+	file_sublet_v1_api_proto_msgTypes[34].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_sublet_v1_api_proto_rawDesc), len(file_sublet_v1_api_proto_rawDesc)),
 			NumEnums:      4,
-			NumMessages:   43,
+			NumMessages:   44,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

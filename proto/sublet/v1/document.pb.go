@@ -191,6 +191,8 @@ const (
 	PlacementState_PLACEMENT_STATE_STOPPED     PlacementState = 6
 	// Shown for work on a member that is down. Never stored: the guest may well be running.
 	PlacementState_PLACEMENT_STATE_LOST PlacementState = 7
+	// Shown for a guest that its agent holds still for the owner. Never stored either.
+	PlacementState_PLACEMENT_STATE_PARKED PlacementState = 8
 )
 
 // Enum value maps for PlacementState.
@@ -204,6 +206,7 @@ var (
 		5: "PLACEMENT_STATE_STOPPING",
 		6: "PLACEMENT_STATE_STOPPED",
 		7: "PLACEMENT_STATE_LOST",
+		8: "PLACEMENT_STATE_PARKED",
 	}
 	PlacementState_value = map[string]int32{
 		"PLACEMENT_STATE_UNSPECIFIED": 0,
@@ -214,6 +217,7 @@ var (
 		"PLACEMENT_STATE_STOPPING":    5,
 		"PLACEMENT_STATE_STOPPED":     6,
 		"PLACEMENT_STATE_LOST":        7,
+		"PLACEMENT_STATE_PARKED":      8,
 	}
 )
 
@@ -432,6 +436,8 @@ const (
 	MoveCause_MOVE_CAUSE_MISFIT MoveCause = 5
 	// A stopped subtask carries on, and its member has no room for that.
 	MoveCause_MOVE_CAUSE_RESUME MoveCause = 6
+	// It is parked, and the owner has stayed.
+	MoveCause_MOVE_CAUSE_OWNER MoveCause = 7
 )
 
 // Enum value maps for MoveCause.
@@ -444,6 +450,7 @@ var (
 		4: "MOVE_CAUSE_DRAIN",
 		5: "MOVE_CAUSE_MISFIT",
 		6: "MOVE_CAUSE_RESUME",
+		7: "MOVE_CAUSE_OWNER",
 	}
 	MoveCause_value = map[string]int32{
 		"MOVE_CAUSE_UNSPECIFIED": 0,
@@ -453,6 +460,7 @@ var (
 		"MOVE_CAUSE_DRAIN":       4,
 		"MOVE_CAUSE_MISFIT":      5,
 		"MOVE_CAUSE_RESUME":      6,
+		"MOVE_CAUSE_OWNER":       7,
 	}
 )
 
@@ -776,7 +784,14 @@ type Facts struct {
 	// "v1", "v2" or "hybrid", or empty without cgroups.
 	Cgroups string `protobuf:"bytes,11,opt,name=cgroups,proto3" json:"cgroups,omitempty"`
 	// The least CPU weight on the way to the agent's cgroup, where 100 is ordinary. Zero if none applies.
-	CpuWeight     uint32 `protobuf:"varint,12,opt,name=cpu_weight,json=cpuWeight,proto3" json:"cpu_weight,omitempty"`
+	CpuWeight uint32 `protobuf:"varint,12,opt,name=cpu_weight,json=cpuWeight,proto3" json:"cpu_weight,omitempty"`
+	Gpus      []*Gpu `protobuf:"bytes,13,rep,name=gpus,proto3" json:"gpus,omitempty"`
+	// Why guests on its GPUs cannot be parked, and so are stopped instead.
+	CannotPark string `protobuf:"bytes,14,opt,name=cannot_park,json=cannotPark,proto3" json:"cannot_park,omitempty"`
+	// Why nothing may start there at present. It reads after the member's name.
+	Withheld string `protobuf:"bytes,15,opt,name=withheld,proto3" json:"withheld,omitempty"`
+	// Whose work its owner takes. With none, everyone's.
+	Users         []string `protobuf:"bytes,16,rep,name=users,proto3" json:"users,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -895,6 +910,113 @@ func (x *Facts) GetCpuWeight() uint32 {
 	return 0
 }
 
+func (x *Facts) GetGpus() []*Gpu {
+	if x != nil {
+		return x.Gpus
+	}
+	return nil
+}
+
+func (x *Facts) GetCannotPark() string {
+	if x != nil {
+		return x.CannotPark
+	}
+	return ""
+}
+
+func (x *Facts) GetWithheld() string {
+	if x != nil {
+		return x.Withheld
+	}
+	return ""
+}
+
+func (x *Facts) GetUsers() []string {
+	if x != nil {
+		return x.Users
+	}
+	return nil
+}
+
+// Gpu is a card that a member lends.
+type Gpu struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Uuid  string                 `protobuf:"bytes,1,opt,name=uuid,proto3" json:"uuid,omitempty"`
+	// As nvidia-smi numbers it. It is only for people.
+	Index       uint32 `protobuf:"varint,2,opt,name=index,proto3" json:"index,omitempty"`
+	Model       string `protobuf:"bytes,3,opt,name=model,proto3" json:"model,omitempty"`
+	MemoryBytes uint64 `protobuf:"varint,4,opt,name=memory_bytes,json=memoryBytes,proto3" json:"memory_bytes,omitempty"`
+	// Why nothing may start on it at present. It reads after the card's name.
+	Blocked       string `protobuf:"bytes,5,opt,name=blocked,proto3" json:"blocked,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Gpu) Reset() {
+	*x = Gpu{}
+	mi := &file_sublet_v1_document_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Gpu) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Gpu) ProtoMessage() {}
+
+func (x *Gpu) ProtoReflect() protoreflect.Message {
+	mi := &file_sublet_v1_document_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Gpu.ProtoReflect.Descriptor instead.
+func (*Gpu) Descriptor() ([]byte, []int) {
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *Gpu) GetUuid() string {
+	if x != nil {
+		return x.Uuid
+	}
+	return ""
+}
+
+func (x *Gpu) GetIndex() uint32 {
+	if x != nil {
+		return x.Index
+	}
+	return 0
+}
+
+func (x *Gpu) GetModel() string {
+	if x != nil {
+		return x.Model
+	}
+	return ""
+}
+
+func (x *Gpu) GetMemoryBytes() uint64 {
+	if x != nil {
+		return x.MemoryBytes
+	}
+	return 0
+}
+
+func (x *Gpu) GetBlocked() string {
+	if x != nil {
+		return x.Blocked
+	}
+	return ""
+}
+
 // Confinement is how a member holds in the work of users other than its owner. With neither uids nor namespaces, it takes no such work.
 type Confinement struct {
 	state      protoimpl.MessageState `protogen:"open.v1"`
@@ -914,7 +1036,7 @@ type Confinement struct {
 
 func (x *Confinement) Reset() {
 	*x = Confinement{}
-	mi := &file_sublet_v1_document_proto_msgTypes[4]
+	mi := &file_sublet_v1_document_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -926,7 +1048,7 @@ func (x *Confinement) String() string {
 func (*Confinement) ProtoMessage() {}
 
 func (x *Confinement) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[4]
+	mi := &file_sublet_v1_document_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -939,7 +1061,7 @@ func (x *Confinement) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Confinement.ProtoReflect.Descriptor instead.
 func (*Confinement) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{4}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Confinement) GetUids() bool {
@@ -1001,7 +1123,7 @@ type Share struct {
 
 func (x *Share) Reset() {
 	*x = Share{}
-	mi := &file_sublet_v1_document_proto_msgTypes[5]
+	mi := &file_sublet_v1_document_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1013,7 +1135,7 @@ func (x *Share) String() string {
 func (*Share) ProtoMessage() {}
 
 func (x *Share) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[5]
+	mi := &file_sublet_v1_document_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1026,7 +1148,7 @@ func (x *Share) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Share.ProtoReflect.Descriptor instead.
 func (*Share) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{5}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Share) GetPath() string {
@@ -1053,7 +1175,7 @@ type Release struct {
 
 func (x *Release) Reset() {
 	*x = Release{}
-	mi := &file_sublet_v1_document_proto_msgTypes[6]
+	mi := &file_sublet_v1_document_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1065,7 +1187,7 @@ func (x *Release) String() string {
 func (*Release) ProtoMessage() {}
 
 func (x *Release) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[6]
+	mi := &file_sublet_v1_document_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1078,7 +1200,7 @@ func (x *Release) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Release.ProtoReflect.Descriptor instead.
 func (*Release) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{6}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Release) GetDirectory() string {
@@ -1126,7 +1248,7 @@ type Program struct {
 
 func (x *Program) Reset() {
 	*x = Program{}
-	mi := &file_sublet_v1_document_proto_msgTypes[7]
+	mi := &file_sublet_v1_document_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1138,7 +1260,7 @@ func (x *Program) String() string {
 func (*Program) ProtoMessage() {}
 
 func (x *Program) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[7]
+	mi := &file_sublet_v1_document_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1151,7 +1273,7 @@ func (x *Program) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Program.ProtoReflect.Descriptor instead.
 func (*Program) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{7}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Program) GetKeyspace() string {
@@ -1304,14 +1426,16 @@ type Spec struct {
 	Keyspace string `protobuf:"bytes,14,opt,name=keyspace,proto3" json:"keyspace,omitempty"`
 	User     string `protobuf:"bytes,15,opt,name=user,proto3" json:"user,omitempty"`
 	// Present for a stage of a task.
-	Batch         *Batch `protobuf:"bytes,16,opt,name=batch,proto3" json:"batch,omitempty"`
+	Batch *Batch `protobuf:"bytes,16,opt,name=batch,proto3" json:"batch,omitempty"`
+	// It is stopped once it has left all its GPUs unused for this long. Zero is never.
+	IdleTimeout   *durationpb.Duration `protobuf:"bytes,17,opt,name=idle_timeout,json=idleTimeout,proto3" json:"idle_timeout,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Spec) Reset() {
 	*x = Spec{}
-	mi := &file_sublet_v1_document_proto_msgTypes[8]
+	mi := &file_sublet_v1_document_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1323,7 +1447,7 @@ func (x *Spec) String() string {
 func (*Spec) ProtoMessage() {}
 
 func (x *Spec) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[8]
+	mi := &file_sublet_v1_document_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1336,7 +1460,7 @@ func (x *Spec) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Spec.ProtoReflect.Descriptor instead.
 func (*Spec) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{8}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Spec) GetId() string {
@@ -1451,6 +1575,13 @@ func (x *Spec) GetBatch() *Batch {
 	return nil
 }
 
+func (x *Spec) GetIdleTimeout() *durationpb.Duration {
+	if x != nil {
+		return x.IdleTimeout
+	}
+	return nil
+}
+
 // Batch is what an agent needs in order to run a command to its end.
 type Batch struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
@@ -1477,7 +1608,7 @@ type Batch struct {
 
 func (x *Batch) Reset() {
 	*x = Batch{}
-	mi := &file_sublet_v1_document_proto_msgTypes[9]
+	mi := &file_sublet_v1_document_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1489,7 +1620,7 @@ func (x *Batch) String() string {
 func (*Batch) ProtoMessage() {}
 
 func (x *Batch) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[9]
+	mi := &file_sublet_v1_document_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1502,7 +1633,7 @@ func (x *Batch) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Batch.ProtoReflect.Descriptor instead.
 func (*Batch) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{9}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Batch) GetStage() Stage {
@@ -1590,18 +1721,23 @@ func (x *Batch) GetSaves() bool {
 }
 
 type Needs struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	CpuMillis     uint32                 `protobuf:"varint,1,opt,name=cpu_millis,json=cpuMillis,proto3" json:"cpu_millis,omitempty"`
-	MemoryBytes   uint64                 `protobuf:"varint,2,opt,name=memory_bytes,json=memoryBytes,proto3" json:"memory_bytes,omitempty"`
-	DiskBytes     uint64                 `protobuf:"varint,3,opt,name=disk_bytes,json=diskBytes,proto3" json:"disk_bytes,omitempty"`
-	Ports         uint32                 `protobuf:"varint,4,opt,name=ports,proto3" json:"ports,omitempty"`
+	state       protoimpl.MessageState `protogen:"open.v1"`
+	CpuMillis   uint32                 `protobuf:"varint,1,opt,name=cpu_millis,json=cpuMillis,proto3" json:"cpu_millis,omitempty"`
+	MemoryBytes uint64                 `protobuf:"varint,2,opt,name=memory_bytes,json=memoryBytes,proto3" json:"memory_bytes,omitempty"`
+	DiskBytes   uint64                 `protobuf:"varint,3,opt,name=disk_bytes,json=diskBytes,proto3" json:"disk_bytes,omitempty"`
+	Ports       uint32                 `protobuf:"varint,4,opt,name=ports,proto3" json:"ports,omitempty"`
+	Gpus        uint32                 `protobuf:"varint,5,opt,name=gpus,proto3" json:"gpus,omitempty"`
+	// Of each card. Zero is all of it.
+	GpuMemoryBytes uint64 `protobuf:"varint,6,opt,name=gpu_memory_bytes,json=gpuMemoryBytes,proto3" json:"gpu_memory_bytes,omitempty"`
+	// Part of the model's name, in any case.
+	GpuModel      string `protobuf:"bytes,7,opt,name=gpu_model,json=gpuModel,proto3" json:"gpu_model,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Needs) Reset() {
 	*x = Needs{}
-	mi := &file_sublet_v1_document_proto_msgTypes[10]
+	mi := &file_sublet_v1_document_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1613,7 +1749,7 @@ func (x *Needs) String() string {
 func (*Needs) ProtoMessage() {}
 
 func (x *Needs) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[10]
+	mi := &file_sublet_v1_document_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1626,7 +1762,7 @@ func (x *Needs) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Needs.ProtoReflect.Descriptor instead.
 func (*Needs) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{10}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *Needs) GetCpuMillis() uint32 {
@@ -1657,6 +1793,27 @@ func (x *Needs) GetPorts() uint32 {
 	return 0
 }
 
+func (x *Needs) GetGpus() uint32 {
+	if x != nil {
+		return x.Gpus
+	}
+	return 0
+}
+
+func (x *Needs) GetGpuMemoryBytes() uint64 {
+	if x != nil {
+		return x.GpuMemoryBytes
+	}
+	return 0
+}
+
+func (x *Needs) GetGpuModel() string {
+	if x != nil {
+		return x.GpuModel
+	}
+	return ""
+}
+
 // Ready is how a guest proves ok. Without one, it does so by staying up briefly.
 type Ready struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1669,7 +1826,7 @@ type Ready struct {
 
 func (x *Ready) Reset() {
 	*x = Ready{}
-	mi := &file_sublet_v1_document_proto_msgTypes[11]
+	mi := &file_sublet_v1_document_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1681,7 +1838,7 @@ func (x *Ready) String() string {
 func (*Ready) ProtoMessage() {}
 
 func (x *Ready) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[11]
+	mi := &file_sublet_v1_document_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1694,7 +1851,7 @@ func (x *Ready) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Ready.ProtoReflect.Descriptor instead.
 func (*Ready) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{11}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Ready) GetPort() uint32 {
@@ -1722,7 +1879,7 @@ type Stop struct {
 
 func (x *Stop) Reset() {
 	*x = Stop{}
-	mi := &file_sublet_v1_document_proto_msgTypes[12]
+	mi := &file_sublet_v1_document_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1734,7 +1891,7 @@ func (x *Stop) String() string {
 func (*Stop) ProtoMessage() {}
 
 func (x *Stop) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[12]
+	mi := &file_sublet_v1_document_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1747,7 +1904,7 @@ func (x *Stop) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Stop.ProtoReflect.Descriptor instead.
 func (*Stop) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{12}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Stop) GetSignal() string {
@@ -1793,14 +1950,18 @@ type Placement struct {
 	// How much of a subtask's time its earlier attempts have used.
 	RanFor *durationpb.Duration `protobuf:"bytes,17,opt,name=ran_for,json=ranFor,proto3" json:"ran_for,omitempty"`
 	// How often a subtask has found its directory gone.
-	Reseeds       uint32 `protobuf:"varint,18,opt,name=reseeds,proto3" json:"reseeds,omitempty"`
+	Reseeds uint32 `protobuf:"varint,18,opt,name=reseeds,proto3" json:"reseeds,omitempty"`
+	// By UUID.
+	Gpus []string `protobuf:"bytes,19,rep,name=gpus,proto3" json:"gpus,omitempty"`
+	// Why its agent has parked it, or keeps it from starting.
+	Parked        string `protobuf:"bytes,20,opt,name=parked,proto3" json:"parked,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Placement) Reset() {
 	*x = Placement{}
-	mi := &file_sublet_v1_document_proto_msgTypes[13]
+	mi := &file_sublet_v1_document_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1812,7 +1973,7 @@ func (x *Placement) String() string {
 func (*Placement) ProtoMessage() {}
 
 func (x *Placement) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[13]
+	mi := &file_sublet_v1_document_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1825,7 +1986,7 @@ func (x *Placement) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Placement.ProtoReflect.Descriptor instead.
 func (*Placement) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{13}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Placement) GetKeyspace() string {
@@ -1954,6 +2115,20 @@ func (x *Placement) GetReseeds() uint32 {
 	return 0
 }
 
+func (x *Placement) GetGpus() []string {
+	if x != nil {
+		return x.Gpus
+	}
+	return nil
+}
+
+func (x *Placement) GetParked() string {
+	if x != nil {
+		return x.Parked
+	}
+	return ""
+}
+
 // Directory is one working directory on one member. A name is never used twice.
 type Directory struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1975,7 +2150,7 @@ type Directory struct {
 
 func (x *Directory) Reset() {
 	*x = Directory{}
-	mi := &file_sublet_v1_document_proto_msgTypes[14]
+	mi := &file_sublet_v1_document_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1987,7 +2162,7 @@ func (x *Directory) String() string {
 func (*Directory) ProtoMessage() {}
 
 func (x *Directory) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[14]
+	mi := &file_sublet_v1_document_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2000,7 +2175,7 @@ func (x *Directory) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Directory.ProtoReflect.Descriptor instead.
 func (*Directory) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{14}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *Directory) GetName() string {
@@ -2062,7 +2237,7 @@ type Holder struct {
 
 func (x *Holder) Reset() {
 	*x = Holder{}
-	mi := &file_sublet_v1_document_proto_msgTypes[15]
+	mi := &file_sublet_v1_document_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2074,7 +2249,7 @@ func (x *Holder) String() string {
 func (*Holder) ProtoMessage() {}
 
 func (x *Holder) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[15]
+	mi := &file_sublet_v1_document_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2087,7 +2262,7 @@ func (x *Holder) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Holder.ProtoReflect.Descriptor instead.
 func (*Holder) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{15}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *Holder) GetMember() string {
@@ -2119,7 +2294,7 @@ type Snapshot struct {
 
 func (x *Snapshot) Reset() {
 	*x = Snapshot{}
-	mi := &file_sublet_v1_document_proto_msgTypes[16]
+	mi := &file_sublet_v1_document_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2131,7 +2306,7 @@ func (x *Snapshot) String() string {
 func (*Snapshot) ProtoMessage() {}
 
 func (x *Snapshot) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[16]
+	mi := &file_sublet_v1_document_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2144,7 +2319,7 @@ func (x *Snapshot) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Snapshot.ProtoReflect.Descriptor instead.
 func (*Snapshot) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{16}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *Snapshot) GetManifest() string {
@@ -2220,7 +2395,7 @@ type Move struct {
 
 func (x *Move) Reset() {
 	*x = Move{}
-	mi := &file_sublet_v1_document_proto_msgTypes[17]
+	mi := &file_sublet_v1_document_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2232,7 +2407,7 @@ func (x *Move) String() string {
 func (*Move) ProtoMessage() {}
 
 func (x *Move) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[17]
+	mi := &file_sublet_v1_document_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2245,7 +2420,7 @@ func (x *Move) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Move.ProtoReflect.Descriptor instead.
 func (*Move) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{17}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *Move) GetId() string {
@@ -2390,15 +2565,17 @@ type Leg struct {
 	// The size of the directory, booked on the target's disk.
 	DiskBytes uint64 `protobuf:"varint,4,opt,name=disk_bytes,json=diskBytes,proto3" json:"disk_bytes,omitempty"`
 	// They differ when the move also rolls out a changed spec.
-	SourceSpec    string `protobuf:"bytes,5,opt,name=source_spec,json=sourceSpec,proto3" json:"source_spec,omitempty"`
-	TargetSpec    string `protobuf:"bytes,6,opt,name=target_spec,json=targetSpec,proto3" json:"target_spec,omitempty"`
+	SourceSpec    string   `protobuf:"bytes,5,opt,name=source_spec,json=sourceSpec,proto3" json:"source_spec,omitempty"`
+	TargetSpec    string   `protobuf:"bytes,6,opt,name=target_spec,json=targetSpec,proto3" json:"target_spec,omitempty"`
+	SourceGpus    []string `protobuf:"bytes,7,rep,name=source_gpus,json=sourceGpus,proto3" json:"source_gpus,omitempty"`
+	TargetGpus    []string `protobuf:"bytes,8,rep,name=target_gpus,json=targetGpus,proto3" json:"target_gpus,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Leg) Reset() {
 	*x = Leg{}
-	mi := &file_sublet_v1_document_proto_msgTypes[18]
+	mi := &file_sublet_v1_document_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2410,7 +2587,7 @@ func (x *Leg) String() string {
 func (*Leg) ProtoMessage() {}
 
 func (x *Leg) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[18]
+	mi := &file_sublet_v1_document_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2423,7 +2600,7 @@ func (x *Leg) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Leg.ProtoReflect.Descriptor instead.
 func (*Leg) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{18}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *Leg) GetPlacement() string {
@@ -2468,6 +2645,20 @@ func (x *Leg) GetTargetSpec() string {
 	return ""
 }
 
+func (x *Leg) GetSourceGpus() []string {
+	if x != nil {
+		return x.SourceGpus
+	}
+	return nil
+}
+
+func (x *Leg) GetTargetGpus() []string {
+	if x != nil {
+		return x.TargetGpus
+	}
+	return nil
+}
+
 type StepStart struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Step          MoveStep               `protobuf:"varint,1,opt,name=step,proto3,enum=sublet.v1.MoveStep" json:"step,omitempty"`
@@ -2479,7 +2670,7 @@ type StepStart struct {
 
 func (x *StepStart) Reset() {
 	*x = StepStart{}
-	mi := &file_sublet_v1_document_proto_msgTypes[19]
+	mi := &file_sublet_v1_document_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2491,7 +2682,7 @@ func (x *StepStart) String() string {
 func (*StepStart) ProtoMessage() {}
 
 func (x *StepStart) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[19]
+	mi := &file_sublet_v1_document_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2504,7 +2695,7 @@ func (x *StepStart) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StepStart.ProtoReflect.Descriptor instead.
 func (*StepStart) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{19}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *StepStart) GetStep() MoveStep {
@@ -2549,7 +2740,7 @@ type Event struct {
 
 func (x *Event) Reset() {
 	*x = Event{}
-	mi := &file_sublet_v1_document_proto_msgTypes[20]
+	mi := &file_sublet_v1_document_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2561,7 +2752,7 @@ func (x *Event) String() string {
 func (*Event) ProtoMessage() {}
 
 func (x *Event) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[20]
+	mi := &file_sublet_v1_document_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2574,7 +2765,7 @@ func (x *Event) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Event.ProtoReflect.Descriptor instead.
 func (*Event) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{20}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *Event) GetNumber() uint64 {
@@ -2658,7 +2849,7 @@ type Outbox struct {
 
 func (x *Outbox) Reset() {
 	*x = Outbox{}
-	mi := &file_sublet_v1_document_proto_msgTypes[21]
+	mi := &file_sublet_v1_document_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2670,7 +2861,7 @@ func (x *Outbox) String() string {
 func (*Outbox) ProtoMessage() {}
 
 func (x *Outbox) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[21]
+	mi := &file_sublet_v1_document_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2683,7 +2874,7 @@ func (x *Outbox) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Outbox.ProtoReflect.Descriptor instead.
 func (*Outbox) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{21}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *Outbox) GetVersion() uint64 {
@@ -2712,7 +2903,7 @@ type Receipt struct {
 
 func (x *Receipt) Reset() {
 	*x = Receipt{}
-	mi := &file_sublet_v1_document_proto_msgTypes[22]
+	mi := &file_sublet_v1_document_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2724,7 +2915,7 @@ func (x *Receipt) String() string {
 func (*Receipt) ProtoMessage() {}
 
 func (x *Receipt) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[22]
+	mi := &file_sublet_v1_document_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2737,7 +2928,7 @@ func (x *Receipt) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Receipt.ProtoReflect.Descriptor instead.
 func (*Receipt) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{22}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *Receipt) GetKey() string {
@@ -2775,7 +2966,7 @@ type WriteReply struct {
 
 func (x *WriteReply) Reset() {
 	*x = WriteReply{}
-	mi := &file_sublet_v1_document_proto_msgTypes[23]
+	mi := &file_sublet_v1_document_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2787,7 +2978,7 @@ func (x *WriteReply) String() string {
 func (*WriteReply) ProtoMessage() {}
 
 func (x *WriteReply) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[23]
+	mi := &file_sublet_v1_document_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2800,7 +2991,7 @@ func (x *WriteReply) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WriteReply.ProtoReflect.Descriptor instead.
 func (*WriteReply) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{23}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *WriteReply) GetEffects() []*Effect {
@@ -2843,7 +3034,7 @@ type Effect struct {
 
 func (x *Effect) Reset() {
 	*x = Effect{}
-	mi := &file_sublet_v1_document_proto_msgTypes[24]
+	mi := &file_sublet_v1_document_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2855,7 +3046,7 @@ func (x *Effect) String() string {
 func (*Effect) ProtoMessage() {}
 
 func (x *Effect) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[24]
+	mi := &file_sublet_v1_document_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2868,7 +3059,7 @@ func (x *Effect) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Effect.ProtoReflect.Descriptor instead.
 func (*Effect) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{24}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *Effect) GetName() string {
@@ -2904,7 +3095,7 @@ type Announcement struct {
 
 func (x *Announcement) Reset() {
 	*x = Announcement{}
-	mi := &file_sublet_v1_document_proto_msgTypes[25]
+	mi := &file_sublet_v1_document_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2916,7 +3107,7 @@ func (x *Announcement) String() string {
 func (*Announcement) ProtoMessage() {}
 
 func (x *Announcement) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[25]
+	mi := &file_sublet_v1_document_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2929,7 +3120,7 @@ func (x *Announcement) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Announcement.ProtoReflect.Descriptor instead.
 func (*Announcement) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{25}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *Announcement) GetLeader() string {
@@ -2982,7 +3173,7 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\x05facts\x18\x06 \x01(\v2\x10.sublet.v1.FactsR\x05facts\x12/\n" +
 	"\x05lease\x18\a \x01(\v2\x19.google.protobuf.DurationR\x05lease\x12.\n" +
 	"\breleases\x18\b \x03(\v2\x12.sublet.v1.ReleaseR\breleases\x12\x18\n" +
-	"\aremoved\x18\t \x01(\bR\aremoved\"\xb2\x03\n" +
+	"\aremoved\x18\t \x01(\bR\aremoved\"\xa9\x04\n" +
 	"\x05Facts\x12\x12\n" +
 	"\x04cpus\x18\x01 \x01(\tR\x04cpus\x12\x14\n" +
 	"\x05cores\x18\x02 \x01(\rR\x05cores\x12!\n" +
@@ -2997,10 +3188,21 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	" \x01(\tR\x06kernel\x12\x18\n" +
 	"\acgroups\x18\v \x01(\tR\acgroups\x12\x1d\n" +
 	"\n" +
-	"cpu_weight\x18\f \x01(\rR\tcpuWeight\x1a9\n" +
+	"cpu_weight\x18\f \x01(\rR\tcpuWeight\x12\"\n" +
+	"\x04gpus\x18\r \x03(\v2\x0e.sublet.v1.GpuR\x04gpus\x12\x1f\n" +
+	"\vcannot_park\x18\x0e \x01(\tR\n" +
+	"cannotPark\x12\x1a\n" +
+	"\bwithheld\x18\x0f \x01(\tR\bwithheld\x12\x14\n" +
+	"\x05users\x18\x10 \x03(\tR\x05users\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xc5\x01\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x82\x01\n" +
+	"\x03Gpu\x12\x12\n" +
+	"\x04uuid\x18\x01 \x01(\tR\x04uuid\x12\x14\n" +
+	"\x05index\x18\x02 \x01(\rR\x05index\x12\x14\n" +
+	"\x05model\x18\x03 \x01(\tR\x05model\x12!\n" +
+	"\fmemory_bytes\x18\x04 \x01(\x04R\vmemoryBytes\x12\x18\n" +
+	"\ablocked\x18\x05 \x01(\tR\ablocked\"\xc5\x01\n" +
 	"\vConfinement\x12\x12\n" +
 	"\x04uids\x18\x01 \x01(\bR\x04uids\x12\x1e\n" +
 	"\n" +
@@ -3040,7 +3242,7 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\n" +
 	"created_at\x18\x11 \x01(\v2\x1a.google.protobuf.TimestampR\tcreatedAt\x12\x12\n" +
 	"\x04user\x18\x12 \x01(\tR\x04userB\v\n" +
-	"\t_replicas\"\xd4\x04\n" +
+	"\t_replicas\"\x92\x05\n" +
 	"\x04Spec\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x18\n" +
 	"\acommand\x18\x02 \x03(\tR\acommand\x12*\n" +
@@ -3059,7 +3261,8 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\asecrets\x18\r \x03(\tR\asecrets\x12\x1a\n" +
 	"\bkeyspace\x18\x0e \x01(\tR\bkeyspace\x12\x12\n" +
 	"\x04user\x18\x0f \x01(\tR\x04user\x12&\n" +
-	"\x05batch\x18\x10 \x01(\v2\x10.sublet.v1.BatchR\x05batch\x1a6\n" +
+	"\x05batch\x18\x10 \x01(\v2\x10.sublet.v1.BatchR\x05batch\x12<\n" +
+	"\fidle_timeout\x18\x11 \x01(\v2\x19.google.protobuf.DurationR\vidleTimeout\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xce\x02\n" +
@@ -3076,21 +3279,24 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\x04time\x18\n" +
 	" \x01(\v2\x19.google.protobuf.DurationR\x04time\x12\x12\n" +
 	"\x04once\x18\v \x01(\bR\x04once\x12\x14\n" +
-	"\x05saves\x18\f \x01(\bR\x05saves\"~\n" +
+	"\x05saves\x18\f \x01(\bR\x05saves\"\xd9\x01\n" +
 	"\x05Needs\x12\x1d\n" +
 	"\n" +
 	"cpu_millis\x18\x01 \x01(\rR\tcpuMillis\x12!\n" +
 	"\fmemory_bytes\x18\x02 \x01(\x04R\vmemoryBytes\x12\x1d\n" +
 	"\n" +
 	"disk_bytes\x18\x03 \x01(\x04R\tdiskBytes\x12\x14\n" +
-	"\x05ports\x18\x04 \x01(\rR\x05ports\"C\n" +
+	"\x05ports\x18\x04 \x01(\rR\x05ports\x12\x12\n" +
+	"\x04gpus\x18\x05 \x01(\rR\x04gpus\x12(\n" +
+	"\x10gpu_memory_bytes\x18\x06 \x01(\x04R\x0egpuMemoryBytes\x12\x1b\n" +
+	"\tgpu_model\x18\a \x01(\tR\bgpuModel\"C\n" +
 	"\x05Ready\x12\x17\n" +
 	"\x04port\x18\x01 \x01(\rH\x00R\x04port\x88\x01\x01\x12\x18\n" +
 	"\acommand\x18\x02 \x03(\tR\acommandB\a\n" +
 	"\x05_port\"O\n" +
 	"\x04Stop\x12\x16\n" +
 	"\x06signal\x18\x01 \x01(\tR\x06signal\x12/\n" +
-	"\x05grace\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x05grace\"\xe3\x04\n" +
+	"\x05grace\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x05grace\"\x8f\x05\n" +
 	"\tPlacement\x12\x1a\n" +
 	"\bkeyspace\x18\x01 \x01(\tR\bkeyspace\x12\x18\n" +
 	"\aprogram\x18\x02 \x01(\tR\aprogram\x12\x14\n" +
@@ -3110,7 +3316,9 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\x04move\x18\x0f \x01(\tR\x04move\x12>\n" +
 	"\rearlier_grace\x18\x10 \x01(\v2\x19.google.protobuf.DurationR\fearlierGrace\x122\n" +
 	"\aran_for\x18\x11 \x01(\v2\x19.google.protobuf.DurationR\x06ranFor\x12\x18\n" +
-	"\areseeds\x18\x12 \x01(\rR\areseeds\"\xf5\x01\n" +
+	"\areseeds\x18\x12 \x01(\rR\areseeds\x12\x12\n" +
+	"\x04gpus\x18\x13 \x03(\tR\x04gpus\x12\x16\n" +
+	"\x06parked\x18\x14 \x01(\tR\x06parked\"\xf5\x01\n" +
 	"\tDirectory\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12#\n" +
 	"\rfrom_manifest\x18\x02 \x01(\tR\ffromManifest\x122\n" +
@@ -3153,7 +3361,7 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\x05steps\x18\x11 \x03(\v2\x14.sublet.v1.StepStartR\x05steps\x129\n" +
 	"\n" +
 	"started_at\x18\x12 \x01(\v2\x1a.google.protobuf.TimestampR\tstartedAt\x125\n" +
-	"\bended_at\x18\x13 \x01(\v2\x1a.google.protobuf.TimestampR\aendedAt\"\xe0\x01\n" +
+	"\bended_at\x18\x13 \x01(\v2\x1a.google.protobuf.TimestampR\aendedAt\"\xa2\x02\n" +
 	"\x03Leg\x12\x1c\n" +
 	"\tplacement\x18\x01 \x01(\tR\tplacement\x12,\n" +
 	"\x06source\x18\x02 \x01(\v2\x14.sublet.v1.DirectoryR\x06source\x12,\n" +
@@ -3163,7 +3371,11 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\vsource_spec\x18\x05 \x01(\tR\n" +
 	"sourceSpec\x12\x1f\n" +
 	"\vtarget_spec\x18\x06 \x01(\tR\n" +
-	"targetSpec\"x\n" +
+	"targetSpec\x12\x1f\n" +
+	"\vsource_gpus\x18\a \x03(\tR\n" +
+	"sourceGpus\x12\x1f\n" +
+	"\vtarget_gpus\x18\b \x03(\tR\n" +
+	"targetGpus\"x\n" +
 	"\tStepStart\x12'\n" +
 	"\x04step\x18\x01 \x01(\x0e2\x13.sublet.v1.MoveStepR\x04step\x12\x16\n" +
 	"\x06leader\x18\x02 \x01(\tR\x06leader\x12*\n" +
@@ -3218,7 +3430,7 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"STAGE_PLAN\x10\x01\x12\x0e\n" +
 	"\n" +
 	"STAGE_WORK\x10\x02\x12\x10\n" +
-	"\fSTAGE_REVERT\x10\x03*\xfe\x01\n" +
+	"\fSTAGE_REVERT\x10\x03*\x9a\x02\n" +
 	"\x0ePlacementState\x12\x1f\n" +
 	"\x1bPLACEMENT_STATE_UNSPECIFIED\x10\x00\x12\x1b\n" +
 	"\x17PLACEMENT_STATE_PENDING\x10\x01\x12\x1c\n" +
@@ -3227,7 +3439,8 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\x1aPLACEMENT_STATE_RESTARTING\x10\x04\x12\x1c\n" +
 	"\x18PLACEMENT_STATE_STOPPING\x10\x05\x12\x1b\n" +
 	"\x17PLACEMENT_STATE_STOPPED\x10\x06\x12\x18\n" +
-	"\x14PLACEMENT_STATE_LOST\x10\a*\x8a\x01\n" +
+	"\x14PLACEMENT_STATE_LOST\x10\a\x12\x1a\n" +
+	"\x16PLACEMENT_STATE_PARKED\x10\b*\x8a\x01\n" +
 	"\x04Halt\x12\x14\n" +
 	"\x10HALT_UNSPECIFIED\x10\x00\x12\x13\n" +
 	"\x0fHALT_FORCED_OFF\x10\x01\x12\x10\n" +
@@ -3246,7 +3459,7 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\x0eMOVE_STEP_WARM\x10\x01\x12\x12\n" +
 	"\x0eMOVE_STEP_STOP\x10\x02\x12\x14\n" +
 	"\x10MOVE_STEP_SWITCH\x10\x03\x12\x14\n" +
-	"\x10MOVE_STEP_REVERT\x10\x04*\xac\x01\n" +
+	"\x10MOVE_STEP_REVERT\x10\x04*\xc2\x01\n" +
 	"\tMoveCause\x12\x1a\n" +
 	"\x16MOVE_CAUSE_UNSPECIFIED\x10\x00\x12\x13\n" +
 	"\x0fMOVE_CAUSE_GAIN\x10\x01\x12\x16\n" +
@@ -3254,7 +3467,8 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\x0eMOVE_CAUSE_PIN\x10\x03\x12\x14\n" +
 	"\x10MOVE_CAUSE_DRAIN\x10\x04\x12\x15\n" +
 	"\x11MOVE_CAUSE_MISFIT\x10\x05\x12\x15\n" +
-	"\x11MOVE_CAUSE_RESUME\x10\x06B:Z8github.com/sublet/sublet/proto/sublet/v1;subletv1b\x06proto3"
+	"\x11MOVE_CAUSE_RESUME\x10\x06\x12\x14\n" +
+	"\x10MOVE_CAUSE_OWNER\x10\aB:Z8github.com/sublet/sublet/proto/sublet/v1;subletv1b\x06proto3"
 
 var (
 	file_sublet_v1_document_proto_rawDescOnce sync.Once
@@ -3269,7 +3483,7 @@ func file_sublet_v1_document_proto_rawDescGZIP() []byte {
 }
 
 var file_sublet_v1_document_proto_enumTypes = make([]protoimpl.EnumInfo, 8)
-var file_sublet_v1_document_proto_msgTypes = make([]protoimpl.MessageInfo, 29)
+var file_sublet_v1_document_proto_msgTypes = make([]protoimpl.MessageInfo, 30)
 var file_sublet_v1_document_proto_goTypes = []any{
 	(MemberState)(0),              // 0: sublet.v1.MemberState
 	(Migrate)(0),                  // 1: sublet.v1.Migrate
@@ -3283,87 +3497,90 @@ var file_sublet_v1_document_proto_goTypes = []any{
 	(*Settings)(nil),              // 9: sublet.v1.Settings
 	(*Member)(nil),                // 10: sublet.v1.Member
 	(*Facts)(nil),                 // 11: sublet.v1.Facts
-	(*Confinement)(nil),           // 12: sublet.v1.Confinement
-	(*Share)(nil),                 // 13: sublet.v1.Share
-	(*Release)(nil),               // 14: sublet.v1.Release
-	(*Program)(nil),               // 15: sublet.v1.Program
-	(*Spec)(nil),                  // 16: sublet.v1.Spec
-	(*Batch)(nil),                 // 17: sublet.v1.Batch
-	(*Needs)(nil),                 // 18: sublet.v1.Needs
-	(*Ready)(nil),                 // 19: sublet.v1.Ready
-	(*Stop)(nil),                  // 20: sublet.v1.Stop
-	(*Placement)(nil),             // 21: sublet.v1.Placement
-	(*Directory)(nil),             // 22: sublet.v1.Directory
-	(*Holder)(nil),                // 23: sublet.v1.Holder
-	(*Snapshot)(nil),              // 24: sublet.v1.Snapshot
-	(*Move)(nil),                  // 25: sublet.v1.Move
-	(*Leg)(nil),                   // 26: sublet.v1.Leg
-	(*StepStart)(nil),             // 27: sublet.v1.StepStart
-	(*Event)(nil),                 // 28: sublet.v1.Event
-	(*Outbox)(nil),                // 29: sublet.v1.Outbox
-	(*Receipt)(nil),               // 30: sublet.v1.Receipt
-	(*WriteReply)(nil),            // 31: sublet.v1.WriteReply
-	(*Effect)(nil),                // 32: sublet.v1.Effect
-	(*Announcement)(nil),          // 33: sublet.v1.Announcement
-	nil,                           // 34: sublet.v1.Settings.ValuesEntry
-	nil,                           // 35: sublet.v1.Facts.LabelsEntry
-	nil,                           // 36: sublet.v1.Spec.EnvEntry
-	(*durationpb.Duration)(nil),   // 37: google.protobuf.Duration
-	(*timestamppb.Timestamp)(nil), // 38: google.protobuf.Timestamp
-	(*Invitation)(nil),            // 39: sublet.v1.Invitation
-	(*Identity)(nil),              // 40: sublet.v1.Identity
+	(*Gpu)(nil),                   // 12: sublet.v1.Gpu
+	(*Confinement)(nil),           // 13: sublet.v1.Confinement
+	(*Share)(nil),                 // 14: sublet.v1.Share
+	(*Release)(nil),               // 15: sublet.v1.Release
+	(*Program)(nil),               // 16: sublet.v1.Program
+	(*Spec)(nil),                  // 17: sublet.v1.Spec
+	(*Batch)(nil),                 // 18: sublet.v1.Batch
+	(*Needs)(nil),                 // 19: sublet.v1.Needs
+	(*Ready)(nil),                 // 20: sublet.v1.Ready
+	(*Stop)(nil),                  // 21: sublet.v1.Stop
+	(*Placement)(nil),             // 22: sublet.v1.Placement
+	(*Directory)(nil),             // 23: sublet.v1.Directory
+	(*Holder)(nil),                // 24: sublet.v1.Holder
+	(*Snapshot)(nil),              // 25: sublet.v1.Snapshot
+	(*Move)(nil),                  // 26: sublet.v1.Move
+	(*Leg)(nil),                   // 27: sublet.v1.Leg
+	(*StepStart)(nil),             // 28: sublet.v1.StepStart
+	(*Event)(nil),                 // 29: sublet.v1.Event
+	(*Outbox)(nil),                // 30: sublet.v1.Outbox
+	(*Receipt)(nil),               // 31: sublet.v1.Receipt
+	(*WriteReply)(nil),            // 32: sublet.v1.WriteReply
+	(*Effect)(nil),                // 33: sublet.v1.Effect
+	(*Announcement)(nil),          // 34: sublet.v1.Announcement
+	nil,                           // 35: sublet.v1.Settings.ValuesEntry
+	nil,                           // 36: sublet.v1.Facts.LabelsEntry
+	nil,                           // 37: sublet.v1.Spec.EnvEntry
+	(*durationpb.Duration)(nil),   // 38: google.protobuf.Duration
+	(*timestamppb.Timestamp)(nil), // 39: google.protobuf.Timestamp
+	(*Invitation)(nil),            // 40: sublet.v1.Invitation
+	(*Identity)(nil),              // 41: sublet.v1.Identity
 }
 var file_sublet_v1_document_proto_depIdxs = []int32{
-	34, // 0: sublet.v1.Settings.values:type_name -> sublet.v1.Settings.ValuesEntry
+	35, // 0: sublet.v1.Settings.values:type_name -> sublet.v1.Settings.ValuesEntry
 	0,  // 1: sublet.v1.Member.state:type_name -> sublet.v1.MemberState
 	11, // 2: sublet.v1.Member.facts:type_name -> sublet.v1.Facts
-	37, // 3: sublet.v1.Member.lease:type_name -> google.protobuf.Duration
-	14, // 4: sublet.v1.Member.releases:type_name -> sublet.v1.Release
-	35, // 5: sublet.v1.Facts.labels:type_name -> sublet.v1.Facts.LabelsEntry
-	12, // 6: sublet.v1.Facts.confinement:type_name -> sublet.v1.Confinement
-	13, // 7: sublet.v1.Confinement.shares:type_name -> sublet.v1.Share
-	38, // 8: sublet.v1.Program.created_at:type_name -> google.protobuf.Timestamp
-	36, // 9: sublet.v1.Spec.env:type_name -> sublet.v1.Spec.EnvEntry
-	18, // 10: sublet.v1.Spec.needs:type_name -> sublet.v1.Needs
-	19, // 11: sublet.v1.Spec.ready:type_name -> sublet.v1.Ready
-	20, // 12: sublet.v1.Spec.stop:type_name -> sublet.v1.Stop
-	1,  // 13: sublet.v1.Spec.migrate:type_name -> sublet.v1.Migrate
-	37, // 14: sublet.v1.Spec.snapshot_every:type_name -> google.protobuf.Duration
-	17, // 15: sublet.v1.Spec.batch:type_name -> sublet.v1.Batch
-	2,  // 16: sublet.v1.Batch.stage:type_name -> sublet.v1.Stage
-	37, // 17: sublet.v1.Batch.time:type_name -> google.protobuf.Duration
-	37, // 18: sublet.v1.Stop.grace:type_name -> google.protobuf.Duration
-	3,  // 19: sublet.v1.Placement.state:type_name -> sublet.v1.PlacementState
-	4,  // 20: sublet.v1.Placement.halt:type_name -> sublet.v1.Halt
-	22, // 21: sublet.v1.Placement.directory:type_name -> sublet.v1.Directory
-	24, // 22: sublet.v1.Placement.snapshots:type_name -> sublet.v1.Snapshot
-	37, // 23: sublet.v1.Placement.earlier_grace:type_name -> google.protobuf.Duration
-	37, // 24: sublet.v1.Placement.ran_for:type_name -> google.protobuf.Duration
-	23, // 25: sublet.v1.Directory.from_holder:type_name -> sublet.v1.Holder
-	38, // 26: sublet.v1.Snapshot.taken_at:type_name -> google.protobuf.Timestamp
-	7,  // 27: sublet.v1.Move.cause:type_name -> sublet.v1.MoveCause
-	5,  // 28: sublet.v1.Move.state:type_name -> sublet.v1.MoveState
-	6,  // 29: sublet.v1.Move.step:type_name -> sublet.v1.MoveStep
-	26, // 30: sublet.v1.Move.legs:type_name -> sublet.v1.Leg
-	27, // 31: sublet.v1.Move.steps:type_name -> sublet.v1.StepStart
-	38, // 32: sublet.v1.Move.started_at:type_name -> google.protobuf.Timestamp
-	38, // 33: sublet.v1.Move.ended_at:type_name -> google.protobuf.Timestamp
-	22, // 34: sublet.v1.Leg.source:type_name -> sublet.v1.Directory
-	22, // 35: sublet.v1.Leg.target:type_name -> sublet.v1.Directory
-	6,  // 36: sublet.v1.StepStart.step:type_name -> sublet.v1.MoveStep
-	38, // 37: sublet.v1.StepStart.at:type_name -> google.protobuf.Timestamp
-	38, // 38: sublet.v1.Event.at:type_name -> google.protobuf.Timestamp
-	25, // 39: sublet.v1.Event.move:type_name -> sublet.v1.Move
-	28, // 40: sublet.v1.Outbox.events:type_name -> sublet.v1.Event
-	31, // 41: sublet.v1.Receipt.reply:type_name -> sublet.v1.WriteReply
-	32, // 42: sublet.v1.WriteReply.effects:type_name -> sublet.v1.Effect
-	39, // 43: sublet.v1.WriteReply.invitation:type_name -> sublet.v1.Invitation
-	40, // 44: sublet.v1.WriteReply.identity:type_name -> sublet.v1.Identity
-	45, // [45:45] is the sub-list for method output_type
-	45, // [45:45] is the sub-list for method input_type
-	45, // [45:45] is the sub-list for extension type_name
-	45, // [45:45] is the sub-list for extension extendee
-	0,  // [0:45] is the sub-list for field type_name
+	38, // 3: sublet.v1.Member.lease:type_name -> google.protobuf.Duration
+	15, // 4: sublet.v1.Member.releases:type_name -> sublet.v1.Release
+	36, // 5: sublet.v1.Facts.labels:type_name -> sublet.v1.Facts.LabelsEntry
+	13, // 6: sublet.v1.Facts.confinement:type_name -> sublet.v1.Confinement
+	12, // 7: sublet.v1.Facts.gpus:type_name -> sublet.v1.Gpu
+	14, // 8: sublet.v1.Confinement.shares:type_name -> sublet.v1.Share
+	39, // 9: sublet.v1.Program.created_at:type_name -> google.protobuf.Timestamp
+	37, // 10: sublet.v1.Spec.env:type_name -> sublet.v1.Spec.EnvEntry
+	19, // 11: sublet.v1.Spec.needs:type_name -> sublet.v1.Needs
+	20, // 12: sublet.v1.Spec.ready:type_name -> sublet.v1.Ready
+	21, // 13: sublet.v1.Spec.stop:type_name -> sublet.v1.Stop
+	1,  // 14: sublet.v1.Spec.migrate:type_name -> sublet.v1.Migrate
+	38, // 15: sublet.v1.Spec.snapshot_every:type_name -> google.protobuf.Duration
+	18, // 16: sublet.v1.Spec.batch:type_name -> sublet.v1.Batch
+	38, // 17: sublet.v1.Spec.idle_timeout:type_name -> google.protobuf.Duration
+	2,  // 18: sublet.v1.Batch.stage:type_name -> sublet.v1.Stage
+	38, // 19: sublet.v1.Batch.time:type_name -> google.protobuf.Duration
+	38, // 20: sublet.v1.Stop.grace:type_name -> google.protobuf.Duration
+	3,  // 21: sublet.v1.Placement.state:type_name -> sublet.v1.PlacementState
+	4,  // 22: sublet.v1.Placement.halt:type_name -> sublet.v1.Halt
+	23, // 23: sublet.v1.Placement.directory:type_name -> sublet.v1.Directory
+	25, // 24: sublet.v1.Placement.snapshots:type_name -> sublet.v1.Snapshot
+	38, // 25: sublet.v1.Placement.earlier_grace:type_name -> google.protobuf.Duration
+	38, // 26: sublet.v1.Placement.ran_for:type_name -> google.protobuf.Duration
+	24, // 27: sublet.v1.Directory.from_holder:type_name -> sublet.v1.Holder
+	39, // 28: sublet.v1.Snapshot.taken_at:type_name -> google.protobuf.Timestamp
+	7,  // 29: sublet.v1.Move.cause:type_name -> sublet.v1.MoveCause
+	5,  // 30: sublet.v1.Move.state:type_name -> sublet.v1.MoveState
+	6,  // 31: sublet.v1.Move.step:type_name -> sublet.v1.MoveStep
+	27, // 32: sublet.v1.Move.legs:type_name -> sublet.v1.Leg
+	28, // 33: sublet.v1.Move.steps:type_name -> sublet.v1.StepStart
+	39, // 34: sublet.v1.Move.started_at:type_name -> google.protobuf.Timestamp
+	39, // 35: sublet.v1.Move.ended_at:type_name -> google.protobuf.Timestamp
+	23, // 36: sublet.v1.Leg.source:type_name -> sublet.v1.Directory
+	23, // 37: sublet.v1.Leg.target:type_name -> sublet.v1.Directory
+	6,  // 38: sublet.v1.StepStart.step:type_name -> sublet.v1.MoveStep
+	39, // 39: sublet.v1.StepStart.at:type_name -> google.protobuf.Timestamp
+	39, // 40: sublet.v1.Event.at:type_name -> google.protobuf.Timestamp
+	26, // 41: sublet.v1.Event.move:type_name -> sublet.v1.Move
+	29, // 42: sublet.v1.Outbox.events:type_name -> sublet.v1.Event
+	32, // 43: sublet.v1.Receipt.reply:type_name -> sublet.v1.WriteReply
+	33, // 44: sublet.v1.WriteReply.effects:type_name -> sublet.v1.Effect
+	40, // 45: sublet.v1.WriteReply.invitation:type_name -> sublet.v1.Invitation
+	41, // 46: sublet.v1.WriteReply.identity:type_name -> sublet.v1.Identity
+	47, // [47:47] is the sub-list for method output_type
+	47, // [47:47] is the sub-list for method input_type
+	47, // [47:47] is the sub-list for extension type_name
+	47, // [47:47] is the sub-list for extension extendee
+	0,  // [0:47] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_document_proto_init() }
@@ -3372,15 +3589,15 @@ func file_sublet_v1_document_proto_init() {
 		return
 	}
 	file_sublet_v1_trust_proto_init()
-	file_sublet_v1_document_proto_msgTypes[7].OneofWrappers = []any{}
-	file_sublet_v1_document_proto_msgTypes[11].OneofWrappers = []any{}
+	file_sublet_v1_document_proto_msgTypes[8].OneofWrappers = []any{}
+	file_sublet_v1_document_proto_msgTypes[12].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_sublet_v1_document_proto_rawDesc), len(file_sublet_v1_document_proto_rawDesc)),
 			NumEnums:      8,
-			NumMessages:   29,
+			NumMessages:   30,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

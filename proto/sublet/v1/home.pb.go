@@ -255,14 +255,16 @@ func (x *ServerRecord) GetCertificateLasts() *durationpb.Duration {
 
 // Terms are the flags that a member was joined with, which `serve agent` starts from.
 type Terms struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Format        uint32                 `protobuf:"varint,1,opt,name=format,proto3" json:"format,omitempty"`
-	Cpus          string                 `protobuf:"bytes,2,opt,name=cpus,proto3" json:"cpus,omitempty"`
-	Memory        string                 `protobuf:"bytes,3,opt,name=memory,proto3" json:"memory,omitempty"`
-	Labels        []string               `protobuf:"bytes,4,rep,name=labels,proto3" json:"labels,omitempty"`
-	Shares        []string               `protobuf:"bytes,5,rep,name=shares,proto3" json:"shares,omitempty"`
-	Owner         string                 `protobuf:"bytes,6,opt,name=owner,proto3" json:"owner,omitempty"`
-	Login         string                 `protobuf:"bytes,7,opt,name=login,proto3" json:"login,omitempty"`
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	Format uint32                 `protobuf:"varint,1,opt,name=format,proto3" json:"format,omitempty"`
+	Cpus   string                 `protobuf:"bytes,2,opt,name=cpus,proto3" json:"cpus,omitempty"`
+	Memory string                 `protobuf:"bytes,3,opt,name=memory,proto3" json:"memory,omitempty"`
+	Labels []string               `protobuf:"bytes,4,rep,name=labels,proto3" json:"labels,omitempty"`
+	Shares []string               `protobuf:"bytes,5,rep,name=shares,proto3" json:"shares,omitempty"`
+	Owner  string                 `protobuf:"bytes,6,opt,name=owner,proto3" json:"owner,omitempty"`
+	Login  string                 `protobuf:"bytes,7,opt,name=login,proto3" json:"login,omitempty"`
+	// UUIDs, since a card's number can change with the next boot; or the one word "none". Empty is all.
+	Gpus          []string `protobuf:"bytes,8,rep,name=gpus,proto3" json:"gpus,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -346,6 +348,13 @@ func (x *Terms) GetLogin() string {
 	return ""
 }
 
+func (x *Terms) GetGpus() []string {
+	if x != nil {
+		return x.Gpus
+	}
+	return nil
+}
+
 var File_sublet_v1_home_proto protoreflect.FileDescriptor
 
 const file_sublet_v1_home_proto_rawDesc = "" +
@@ -377,7 +386,7 @@ const file_sublet_v1_home_proto_rawDesc = "" +
 	" \x01(\tR\x02ca\x12\x1f\n" +
 	"\vstore_bytes\x18\v \x01(\x04R\n" +
 	"storeBytes\x12F\n" +
-	"\x11certificate_lasts\x18\f \x01(\v2\x19.google.protobuf.DurationR\x10certificateLasts\"\xa7\x01\n" +
+	"\x11certificate_lasts\x18\f \x01(\v2\x19.google.protobuf.DurationR\x10certificateLasts\"\xbb\x01\n" +
 	"\x05Terms\x12\x16\n" +
 	"\x06format\x18\x01 \x01(\rR\x06format\x12\x12\n" +
 	"\x04cpus\x18\x02 \x01(\tR\x04cpus\x12\x16\n" +
@@ -385,7 +394,8 @@ const file_sublet_v1_home_proto_rawDesc = "" +
 	"\x06labels\x18\x04 \x03(\tR\x06labels\x12\x16\n" +
 	"\x06shares\x18\x05 \x03(\tR\x06shares\x12\x14\n" +
 	"\x05owner\x18\x06 \x01(\tR\x05owner\x12\x14\n" +
-	"\x05login\x18\a \x01(\tR\x05loginB:Z8github.com/sublet/sublet/proto/sublet/v1;subletv1b\x06proto3"
+	"\x05login\x18\a \x01(\tR\x05login\x12\x12\n" +
+	"\x04gpus\x18\b \x03(\tR\x04gpusB:Z8github.com/sublet/sublet/proto/sublet/v1;subletv1b\x06proto3"
 
 var (
 	file_sublet_v1_home_proto_rawDescOnce sync.Once

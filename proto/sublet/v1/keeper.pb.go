@@ -9,6 +9,7 @@ package subletv1
 import (
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
+	durationpb "google.golang.org/protobuf/types/known/durationpb"
 	reflect "reflect"
 	sync "sync"
 	unsafe "unsafe"
@@ -112,6 +113,7 @@ type Launch struct {
 	Patient bool `protobuf:"varint,22,opt,name=patient,proto3" json:"patient,omitempty"`
 	// The step of its task, counting from 1.
 	Step          uint32      `protobuf:"varint,23,opt,name=step,proto3" json:"step,omitempty"`
+	Allowance     *Allowance  `protobuf:"bytes,24,opt,name=allowance,proto3" json:"allowance,omitempty"`
 	Attachment    *Attachment `protobuf:"bytes,30,opt,name=attachment,proto3" json:"attachment,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -308,6 +310,13 @@ func (x *Launch) GetStep() uint32 {
 	return 0
 }
 
+func (x *Launch) GetAllowance() *Allowance {
+	if x != nil {
+		return x.Allowance
+	}
+	return nil
+}
+
 func (x *Launch) GetAttachment() *Attachment {
 	if x != nil {
 		return x.Attachment
@@ -396,6 +405,156 @@ func (x *Attachment) GetTerminal() string {
 	return ""
 }
 
+// Allowance is what a run may use.
+type Allowance struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	User  string                 `protobuf:"bytes,1,opt,name=user,proto3" json:"user,omitempty"`
+	// Zero is no limit.
+	MemoryBytes    uint64               `protobuf:"varint,2,opt,name=memory_bytes,json=memoryBytes,proto3" json:"memory_bytes,omitempty"`
+	Gpus           []string             `protobuf:"bytes,3,rep,name=gpus,proto3" json:"gpus,omitempty"`
+	GpuMemoryBytes uint64               `protobuf:"varint,4,opt,name=gpu_memory_bytes,json=gpuMemoryBytes,proto3" json:"gpu_memory_bytes,omitempty"`
+	IdleTimeout    *durationpb.Duration `protobuf:"bytes,5,opt,name=idle_timeout,json=idleTimeout,proto3" json:"idle_timeout,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
+}
+
+func (x *Allowance) Reset() {
+	*x = Allowance{}
+	mi := &file_sublet_v1_keeper_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Allowance) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Allowance) ProtoMessage() {}
+
+func (x *Allowance) ProtoReflect() protoreflect.Message {
+	mi := &file_sublet_v1_keeper_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Allowance.ProtoReflect.Descriptor instead.
+func (*Allowance) Descriptor() ([]byte, []int) {
+	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *Allowance) GetUser() string {
+	if x != nil {
+		return x.User
+	}
+	return ""
+}
+
+func (x *Allowance) GetMemoryBytes() uint64 {
+	if x != nil {
+		return x.MemoryBytes
+	}
+	return 0
+}
+
+func (x *Allowance) GetGpus() []string {
+	if x != nil {
+		return x.Gpus
+	}
+	return nil
+}
+
+func (x *Allowance) GetGpuMemoryBytes() uint64 {
+	if x != nil {
+		return x.GpuMemoryBytes
+	}
+	return 0
+}
+
+func (x *Allowance) GetIdleTimeout() *durationpb.Duration {
+	if x != nil {
+		return x.IdleTimeout
+	}
+	return nil
+}
+
+// Parking is how a run stands that makes way for the owner.
+type Parking struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Empty once it carries on.
+	Why string `protobuf:"bytes,1,opt,name=why,proto3" json:"why,omitempty"`
+	// It is held still. Until then its processes run, as the driver's calls need them to.
+	Still bool `protobuf:"varint,2,opt,name=still,proto3" json:"still,omitempty"`
+	// The processes that may be locked or off their cards, and the memory that they had on each.
+	GpuProcesses  []int32           `protobuf:"varint,3,rep,packed,name=gpu_processes,json=gpuProcesses,proto3" json:"gpu_processes,omitempty"`
+	GpuBytes      map[string]uint64 `protobuf:"bytes,4,rep,name=gpu_bytes,json=gpuBytes,proto3" json:"gpu_bytes,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Parking) Reset() {
+	*x = Parking{}
+	mi := &file_sublet_v1_keeper_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Parking) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Parking) ProtoMessage() {}
+
+func (x *Parking) ProtoReflect() protoreflect.Message {
+	mi := &file_sublet_v1_keeper_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Parking.ProtoReflect.Descriptor instead.
+func (*Parking) Descriptor() ([]byte, []int) {
+	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *Parking) GetWhy() string {
+	if x != nil {
+		return x.Why
+	}
+	return ""
+}
+
+func (x *Parking) GetStill() bool {
+	if x != nil {
+		return x.Still
+	}
+	return false
+}
+
+func (x *Parking) GetGpuProcesses() []int32 {
+	if x != nil {
+		return x.GpuProcesses
+	}
+	return nil
+}
+
+func (x *Parking) GetGpuBytes() map[string]uint64 {
+	if x != nil {
+		return x.GpuBytes
+	}
+	return nil
+}
+
 // Sandbox is what a confined command may reach, besides its directory and the system's files.
 type Sandbox struct {
 	state       protoimpl.MessageState `protogen:"open.v1"`
@@ -405,14 +564,16 @@ type Sandbox struct {
 	// A new, empty directory for its temporary files.
 	Tmp string `protobuf:"bytes,4,opt,name=tmp,proto3" json:"tmp,omitempty"`
 	// Directories to hide even where they lie in a shared path.
-	Hidden        []string `protobuf:"bytes,5,rep,name=hidden,proto3" json:"hidden,omitempty"`
+	Hidden []string `protobuf:"bytes,5,rep,name=hidden,proto3" json:"hidden,omitempty"`
+	// Those of its GPUs.
+	Devices       []string `protobuf:"bytes,6,rep,name=devices,proto3" json:"devices,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Sandbox) Reset() {
 	*x = Sandbox{}
-	mi := &file_sublet_v1_keeper_proto_msgTypes[2]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -424,7 +585,7 @@ func (x *Sandbox) String() string {
 func (*Sandbox) ProtoMessage() {}
 
 func (x *Sandbox) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_keeper_proto_msgTypes[2]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -437,7 +598,7 @@ func (x *Sandbox) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Sandbox.ProtoReflect.Descriptor instead.
 func (*Sandbox) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{2}
+	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *Sandbox) GetConfinement() *Confinement {
@@ -475,6 +636,13 @@ func (x *Sandbox) GetHidden() []string {
 	return nil
 }
 
+func (x *Sandbox) GetDevices() []string {
+	if x != nil {
+		return x.Devices
+	}
+	return nil
+}
+
 // SandboxNews is what a sandbox's first process tells the keeper, as it happens.
 type SandboxNews struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -490,7 +658,7 @@ type SandboxNews struct {
 
 func (x *SandboxNews) Reset() {
 	*x = SandboxNews{}
-	mi := &file_sublet_v1_keeper_proto_msgTypes[3]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -502,7 +670,7 @@ func (x *SandboxNews) String() string {
 func (*SandboxNews) ProtoMessage() {}
 
 func (x *SandboxNews) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_keeper_proto_msgTypes[3]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -515,7 +683,7 @@ func (x *SandboxNews) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SandboxNews.ProtoReflect.Descriptor instead.
 func (*SandboxNews) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{3}
+	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *SandboxNews) GetNews() isSandboxNews_News {
@@ -600,14 +768,22 @@ type Run struct {
 	Exited    bool `protobuf:"varint,15,opt,name=exited,proto3" json:"exited,omitempty"`
 	Unstarted bool `protobuf:"varint,16,opt,name=unstarted,proto3" json:"unstarted,omitempty"`
 	// In the journal: the run is no more.
-	Forgotten     bool `protobuf:"varint,17,opt,name=forgotten,proto3" json:"forgotten,omitempty"`
+	Forgotten bool     `protobuf:"varint,17,opt,name=forgotten,proto3" json:"forgotten,omitempty"`
+	Parking   *Parking `protobuf:"bytes,18,opt,name=parking,proto3" json:"parking,omitempty"`
+	// When its present parking began, and how long the earlier ones lasted.
+	ParkedAt  int64 `protobuf:"varint,19,opt,name=parked_at,json=parkedAt,proto3" json:"parked_at,omitempty"`
+	ParkedFor int64 `protobuf:"varint,20,opt,name=parked_for,json=parkedFor,proto3" json:"parked_for,omitempty"`
+	// A cgroup enforces its memory limit.
+	Cgroup string `protobuf:"bytes,21,opt,name=cgroup,proto3" json:"cgroup,omitempty"`
+	// On the wall clock, in nanoseconds, for the owner's record of guests.
+	StartedUnix   int64 `protobuf:"varint,22,opt,name=started_unix,json=startedUnix,proto3" json:"started_unix,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Run) Reset() {
 	*x = Run{}
-	mi := &file_sublet_v1_keeper_proto_msgTypes[4]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -619,7 +795,7 @@ func (x *Run) String() string {
 func (*Run) ProtoMessage() {}
 
 func (x *Run) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_keeper_proto_msgTypes[4]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -632,7 +808,7 @@ func (x *Run) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Run.ProtoReflect.Descriptor instead.
 func (*Run) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{4}
+	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Run) GetFormat() uint32 {
@@ -754,6 +930,41 @@ func (x *Run) GetForgotten() bool {
 	return false
 }
 
+func (x *Run) GetParking() *Parking {
+	if x != nil {
+		return x.Parking
+	}
+	return nil
+}
+
+func (x *Run) GetParkedAt() int64 {
+	if x != nil {
+		return x.ParkedAt
+	}
+	return 0
+}
+
+func (x *Run) GetParkedFor() int64 {
+	if x != nil {
+		return x.ParkedFor
+	}
+	return 0
+}
+
+func (x *Run) GetCgroup() string {
+	if x != nil {
+		return x.Cgroup
+	}
+	return ""
+}
+
+func (x *Run) GetStartedUnix() int64 {
+	if x != nil {
+		return x.StartedUnix
+	}
+	return 0
+}
+
 type KeeperRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Id    uint64                 `protobuf:"varint,1,opt,name=id,proto3" json:"id,omitempty"`
@@ -766,6 +977,8 @@ type KeeperRequest struct {
 	//	*KeeperRequest_Thaw
 	//	*KeeperRequest_Forget
 	//	*KeeperRequest_Attach
+	//	*KeeperRequest_Park
+	//	*KeeperRequest_Hush
 	Request       isKeeperRequest_Request `protobuf_oneof:"request"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -773,7 +986,7 @@ type KeeperRequest struct {
 
 func (x *KeeperRequest) Reset() {
 	*x = KeeperRequest{}
-	mi := &file_sublet_v1_keeper_proto_msgTypes[5]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -785,7 +998,7 @@ func (x *KeeperRequest) String() string {
 func (*KeeperRequest) ProtoMessage() {}
 
 func (x *KeeperRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_keeper_proto_msgTypes[5]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -798,7 +1011,7 @@ func (x *KeeperRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use KeeperRequest.ProtoReflect.Descriptor instead.
 func (*KeeperRequest) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{5}
+	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *KeeperRequest) GetId() uint64 {
@@ -878,6 +1091,24 @@ func (x *KeeperRequest) GetAttach() *Launch {
 	return nil
 }
 
+func (x *KeeperRequest) GetPark() *Park {
+	if x != nil {
+		if x, ok := x.Request.(*KeeperRequest_Park); ok {
+			return x.Park
+		}
+	}
+	return nil
+}
+
+func (x *KeeperRequest) GetHush() *Renew {
+	if x != nil {
+		if x, ok := x.Request.(*KeeperRequest_Hush); ok {
+			return x.Hush
+		}
+	}
+	return nil
+}
+
 type isKeeperRequest_Request interface {
 	isKeeperRequest_Request()
 }
@@ -912,6 +1143,15 @@ type KeeperRequest_Attach struct {
 	Attach *Launch `protobuf:"bytes,12,opt,name=attach,proto3,oneof"`
 }
 
+type KeeperRequest_Park struct {
+	Park *Park `protobuf:"bytes,8,opt,name=park,proto3,oneof"`
+}
+
+type KeeperRequest_Hush struct {
+	// They stand still until then, unless something else is asked of them.
+	Hush *Renew `protobuf:"bytes,9,opt,name=hush,proto3,oneof"`
+}
+
 func (*KeeperRequest_Launch) isKeeperRequest_Request() {}
 
 func (*KeeperRequest_Stop) isKeeperRequest_Request() {}
@@ -926,19 +1166,25 @@ func (*KeeperRequest_Forget) isKeeperRequest_Request() {}
 
 func (*KeeperRequest_Attach) isKeeperRequest_Request() {}
 
+func (*KeeperRequest_Park) isKeeperRequest_Request() {}
+
+func (*KeeperRequest_Hush) isKeeperRequest_Request() {}
+
 type StopRun struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Key   string                 `protobuf:"bytes,1,opt,name=key,proto3" json:"key,omitempty"`
 	Why   string                 `protobuf:"bytes,2,opt,name=why,proto3" json:"why,omitempty"`
-	// It has used up its time, which is its own failure and no interruption.
-	Overdue       bool `protobuf:"varint,3,opt,name=overdue,proto3" json:"overdue,omitempty"`
+	// Set if it has gone past a limit, which is its own failure and no interruption.
+	ExitCode uint32 `protobuf:"varint,3,opt,name=exit_code,json=exitCode,proto3" json:"exit_code,omitempty"`
+	// It has no use for its grace.
+	Kill          bool `protobuf:"varint,4,opt,name=kill,proto3" json:"kill,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *StopRun) Reset() {
 	*x = StopRun{}
-	mi := &file_sublet_v1_keeper_proto_msgTypes[6]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -950,7 +1196,7 @@ func (x *StopRun) String() string {
 func (*StopRun) ProtoMessage() {}
 
 func (x *StopRun) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_keeper_proto_msgTypes[6]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -963,7 +1209,7 @@ func (x *StopRun) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StopRun.ProtoReflect.Descriptor instead.
 func (*StopRun) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{6}
+	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *StopRun) GetKey() string {
@@ -980,11 +1226,70 @@ func (x *StopRun) GetWhy() string {
 	return ""
 }
 
-func (x *StopRun) GetOverdue() bool {
+func (x *StopRun) GetExitCode() uint32 {
 	if x != nil {
-		return x.Overdue
+		return x.ExitCode
+	}
+	return 0
+}
+
+func (x *StopRun) GetKill() bool {
+	if x != nil {
+		return x.Kill
 	}
 	return false
+}
+
+type Park struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Key           string                 `protobuf:"bytes,1,opt,name=key,proto3" json:"key,omitempty"`
+	Parking       *Parking               `protobuf:"bytes,2,opt,name=parking,proto3" json:"parking,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Park) Reset() {
+	*x = Park{}
+	mi := &file_sublet_v1_keeper_proto_msgTypes[9]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Park) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Park) ProtoMessage() {}
+
+func (x *Park) ProtoReflect() protoreflect.Message {
+	mi := &file_sublet_v1_keeper_proto_msgTypes[9]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Park.ProtoReflect.Descriptor instead.
+func (*Park) Descriptor() ([]byte, []int) {
+	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{9}
+}
+
+func (x *Park) GetKey() string {
+	if x != nil {
+		return x.Key
+	}
+	return ""
+}
+
+func (x *Park) GetParking() *Parking {
+	if x != nil {
+		return x.Parking
+	}
+	return nil
 }
 
 // Forget drops the records and output of runs that have ended.
@@ -997,7 +1302,7 @@ type Forget struct {
 
 func (x *Forget) Reset() {
 	*x = Forget{}
-	mi := &file_sublet_v1_keeper_proto_msgTypes[7]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1009,7 +1314,7 @@ func (x *Forget) String() string {
 func (*Forget) ProtoMessage() {}
 
 func (x *Forget) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_keeper_proto_msgTypes[7]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1022,7 +1327,7 @@ func (x *Forget) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Forget.ProtoReflect.Descriptor instead.
 func (*Forget) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{7}
+	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Forget) GetKeys() []string {
@@ -1042,7 +1347,7 @@ type Renew struct {
 
 func (x *Renew) Reset() {
 	*x = Renew{}
-	mi := &file_sublet_v1_keeper_proto_msgTypes[8]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1054,7 +1359,7 @@ func (x *Renew) String() string {
 func (*Renew) ProtoMessage() {}
 
 func (x *Renew) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_keeper_proto_msgTypes[8]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1067,7 +1372,7 @@ func (x *Renew) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Renew.ProtoReflect.Descriptor instead.
 func (*Renew) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{8}
+	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *Renew) GetKeys() []string {
@@ -1095,7 +1400,7 @@ type Freeze struct {
 
 func (x *Freeze) Reset() {
 	*x = Freeze{}
-	mi := &file_sublet_v1_keeper_proto_msgTypes[9]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1107,7 +1412,7 @@ func (x *Freeze) String() string {
 func (*Freeze) ProtoMessage() {}
 
 func (x *Freeze) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_keeper_proto_msgTypes[9]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1120,7 +1425,7 @@ func (x *Freeze) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Freeze.ProtoReflect.Descriptor instead.
 func (*Freeze) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{9}
+	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Freeze) GetKey() string {
@@ -1149,7 +1454,7 @@ type KeeperUpdate struct {
 
 func (x *KeeperUpdate) Reset() {
 	*x = KeeperUpdate{}
-	mi := &file_sublet_v1_keeper_proto_msgTypes[10]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1161,7 +1466,7 @@ func (x *KeeperUpdate) String() string {
 func (*KeeperUpdate) ProtoMessage() {}
 
 func (x *KeeperUpdate) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_keeper_proto_msgTypes[10]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1174,7 +1479,7 @@ func (x *KeeperUpdate) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use KeeperUpdate.ProtoReflect.Descriptor instead.
 func (*KeeperUpdate) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{10}
+	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *KeeperUpdate) GetId() uint64 {
@@ -1202,7 +1507,7 @@ var File_sublet_v1_keeper_proto protoreflect.FileDescriptor
 
 const file_sublet_v1_keeper_proto_rawDesc = "" +
 	"\n" +
-	"\x16sublet/v1/keeper.proto\x12\tsublet.v1\x1a\x18sublet/v1/document.proto\"\xb1\x05\n" +
+	"\x16sublet/v1/keeper.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x18sublet/v1/document.proto\"\xe5\x05\n" +
 	"\x06Launch\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12&\n" +
 	"\x04kind\x18\x02 \x01(\x0e2\x12.sublet.v1.RunKindR\x04kind\x12\x1c\n" +
@@ -1230,7 +1535,8 @@ const file_sublet_v1_keeper_proto_rawDesc = "" +
 	"stdoutFile\x12(\n" +
 	"\x10stdout_to_stderr\x18\x15 \x01(\bR\x0estdoutToStderr\x12\x18\n" +
 	"\apatient\x18\x16 \x01(\bR\apatient\x12\x12\n" +
-	"\x04step\x18\x17 \x01(\rR\x04step\x125\n" +
+	"\x04step\x18\x17 \x01(\rR\x04step\x122\n" +
+	"\tallowance\x18\x18 \x01(\v2\x14.sublet.v1.AllowanceR\tallowance\x125\n" +
 	"\n" +
 	"attachment\x18\x1e \x01(\v2\x15.sublet.v1.AttachmentR\n" +
 	"attachment\"\x84\x01\n" +
@@ -1240,18 +1546,33 @@ const file_sublet_v1_keeper_proto_rawDesc = "" +
 	"\x06socket\x18\x02 \x01(\tR\x06socket\x12\x12\n" +
 	"\x04rows\x18\x03 \x01(\rR\x04rows\x12\x18\n" +
 	"\acolumns\x18\x04 \x01(\rR\acolumns\x12\x1a\n" +
-	"\bterminal\x18\x05 \x01(\tR\bterminal\"\x95\x01\n" +
+	"\bterminal\x18\x05 \x01(\tR\bterminal\"\xbe\x01\n" +
+	"\tAllowance\x12\x12\n" +
+	"\x04user\x18\x01 \x01(\tR\x04user\x12!\n" +
+	"\fmemory_bytes\x18\x02 \x01(\x04R\vmemoryBytes\x12\x12\n" +
+	"\x04gpus\x18\x03 \x03(\tR\x04gpus\x12(\n" +
+	"\x10gpu_memory_bytes\x18\x04 \x01(\x04R\x0egpuMemoryBytes\x12<\n" +
+	"\fidle_timeout\x18\x05 \x01(\v2\x19.google.protobuf.DurationR\vidleTimeout\"\xd2\x01\n" +
+	"\aParking\x12\x10\n" +
+	"\x03why\x18\x01 \x01(\tR\x03why\x12\x14\n" +
+	"\x05still\x18\x02 \x01(\bR\x05still\x12#\n" +
+	"\rgpu_processes\x18\x03 \x03(\x05R\fgpuProcesses\x12=\n" +
+	"\tgpu_bytes\x18\x04 \x03(\v2 .sublet.v1.Parking.GpuBytesEntryR\bgpuBytes\x1a;\n" +
+	"\rGpuBytesEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\x04R\x05value:\x028\x01\"\xaf\x01\n" +
 	"\aSandbox\x128\n" +
 	"\vconfinement\x18\x01 \x01(\v2\x16.sublet.v1.ConfinementR\vconfinement\x12\x12\n" +
 	"\x04user\x18\x02 \x01(\tR\x04user\x12\x12\n" +
 	"\x04home\x18\x03 \x01(\tR\x04home\x12\x10\n" +
 	"\x03tmp\x18\x04 \x01(\tR\x03tmp\x12\x16\n" +
-	"\x06hidden\x18\x05 \x03(\tR\x06hidden\"g\n" +
+	"\x06hidden\x18\x05 \x03(\tR\x06hidden\x12\x18\n" +
+	"\adevices\x18\x06 \x03(\tR\adevices\"g\n" +
 	"\vSandboxNews\x12\x1a\n" +
 	"\astarted\x18\x01 \x01(\bH\x00R\astarted\x12\x1a\n" +
 	"\afailure\x18\x02 \x01(\tH\x00R\afailure\x12\x18\n" +
 	"\x06status\x18\x03 \x01(\rH\x00R\x06statusB\x06\n" +
-	"\x04news\"\xe0\x03\n" +
+	"\x04news\"\x85\x05\n" +
 	"\x03Run\x12\x16\n" +
 	"\x06format\x18\x01 \x01(\rR\x06format\x12)\n" +
 	"\x06launch\x18\x02 \x01(\v2\x11.sublet.v1.LaunchR\x06launch\x12\x17\n" +
@@ -1271,7 +1592,13 @@ const file_sublet_v1_keeper_proto_rawDesc = "" +
 	"\texit_code\x18\x0e \x01(\rR\bexitCode\x12\x16\n" +
 	"\x06exited\x18\x0f \x01(\bR\x06exited\x12\x1c\n" +
 	"\tunstarted\x18\x10 \x01(\bR\tunstarted\x12\x1c\n" +
-	"\tforgotten\x18\x11 \x01(\bR\tforgotten\"\xc8\x02\n" +
+	"\tforgotten\x18\x11 \x01(\bR\tforgotten\x12,\n" +
+	"\aparking\x18\x12 \x01(\v2\x12.sublet.v1.ParkingR\aparking\x12\x1b\n" +
+	"\tparked_at\x18\x13 \x01(\x03R\bparkedAt\x12\x1d\n" +
+	"\n" +
+	"parked_for\x18\x14 \x01(\x03R\tparkedFor\x12\x16\n" +
+	"\x06cgroup\x18\x15 \x01(\tR\x06cgroup\x12!\n" +
+	"\fstarted_unix\x18\x16 \x01(\x03R\vstartedUnix\"\x97\x03\n" +
 	"\rKeeperRequest\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12+\n" +
 	"\x06launch\x18\x02 \x01(\v2\x11.sublet.v1.LaunchH\x00R\x06launch\x12(\n" +
@@ -1280,12 +1607,18 @@ const file_sublet_v1_keeper_proto_rawDesc = "" +
 	"\x06freeze\x18\x05 \x01(\v2\x11.sublet.v1.FreezeH\x00R\x06freeze\x12\x14\n" +
 	"\x04thaw\x18\x06 \x01(\tH\x00R\x04thaw\x12+\n" +
 	"\x06forget\x18\a \x01(\v2\x11.sublet.v1.ForgetH\x00R\x06forget\x12+\n" +
-	"\x06attach\x18\f \x01(\v2\x11.sublet.v1.LaunchH\x00R\x06attachB\t\n" +
-	"\arequest\"G\n" +
+	"\x06attach\x18\f \x01(\v2\x11.sublet.v1.LaunchH\x00R\x06attach\x12%\n" +
+	"\x04park\x18\b \x01(\v2\x0f.sublet.v1.ParkH\x00R\x04park\x12&\n" +
+	"\x04hush\x18\t \x01(\v2\x10.sublet.v1.RenewH\x00R\x04hushB\t\n" +
+	"\arequest\"^\n" +
 	"\aStopRun\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x10\n" +
-	"\x03why\x18\x02 \x01(\tR\x03why\x12\x18\n" +
-	"\aoverdue\x18\x03 \x01(\bR\aoverdue\"\x1c\n" +
+	"\x03why\x18\x02 \x01(\tR\x03why\x12\x1b\n" +
+	"\texit_code\x18\x03 \x01(\rR\bexitCode\x12\x12\n" +
+	"\x04kill\x18\x04 \x01(\bR\x04kill\"F\n" +
+	"\x04Park\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12,\n" +
+	"\aparking\x18\x02 \x01(\v2\x12.sublet.v1.ParkingR\aparking\"\x1c\n" +
 	"\x06Forget\x12\x12\n" +
 	"\x04keys\x18\x01 \x03(\tR\x04keys\"1\n" +
 	"\x05Renew\x12\x12\n" +
@@ -1318,42 +1651,54 @@ func file_sublet_v1_keeper_proto_rawDescGZIP() []byte {
 }
 
 var file_sublet_v1_keeper_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_sublet_v1_keeper_proto_msgTypes = make([]protoimpl.MessageInfo, 11)
+var file_sublet_v1_keeper_proto_msgTypes = make([]protoimpl.MessageInfo, 15)
 var file_sublet_v1_keeper_proto_goTypes = []any{
-	(RunKind)(0),          // 0: sublet.v1.RunKind
-	(*Launch)(nil),        // 1: sublet.v1.Launch
-	(*Attachment)(nil),    // 2: sublet.v1.Attachment
-	(*Sandbox)(nil),       // 3: sublet.v1.Sandbox
-	(*SandboxNews)(nil),   // 4: sublet.v1.SandboxNews
-	(*Run)(nil),           // 5: sublet.v1.Run
-	(*KeeperRequest)(nil), // 6: sublet.v1.KeeperRequest
-	(*StopRun)(nil),       // 7: sublet.v1.StopRun
-	(*Forget)(nil),        // 8: sublet.v1.Forget
-	(*Renew)(nil),         // 9: sublet.v1.Renew
-	(*Freeze)(nil),        // 10: sublet.v1.Freeze
-	(*KeeperUpdate)(nil),  // 11: sublet.v1.KeeperUpdate
-	(*Stop)(nil),          // 12: sublet.v1.Stop
-	(*Confinement)(nil),   // 13: sublet.v1.Confinement
+	(RunKind)(0),                // 0: sublet.v1.RunKind
+	(*Launch)(nil),              // 1: sublet.v1.Launch
+	(*Attachment)(nil),          // 2: sublet.v1.Attachment
+	(*Allowance)(nil),           // 3: sublet.v1.Allowance
+	(*Parking)(nil),             // 4: sublet.v1.Parking
+	(*Sandbox)(nil),             // 5: sublet.v1.Sandbox
+	(*SandboxNews)(nil),         // 6: sublet.v1.SandboxNews
+	(*Run)(nil),                 // 7: sublet.v1.Run
+	(*KeeperRequest)(nil),       // 8: sublet.v1.KeeperRequest
+	(*StopRun)(nil),             // 9: sublet.v1.StopRun
+	(*Park)(nil),                // 10: sublet.v1.Park
+	(*Forget)(nil),              // 11: sublet.v1.Forget
+	(*Renew)(nil),               // 12: sublet.v1.Renew
+	(*Freeze)(nil),              // 13: sublet.v1.Freeze
+	(*KeeperUpdate)(nil),        // 14: sublet.v1.KeeperUpdate
+	nil,                         // 15: sublet.v1.Parking.GpuBytesEntry
+	(*Stop)(nil),                // 16: sublet.v1.Stop
+	(*durationpb.Duration)(nil), // 17: google.protobuf.Duration
+	(*Confinement)(nil),         // 18: sublet.v1.Confinement
 }
 var file_sublet_v1_keeper_proto_depIdxs = []int32{
 	0,  // 0: sublet.v1.Launch.kind:type_name -> sublet.v1.RunKind
-	12, // 1: sublet.v1.Launch.stop:type_name -> sublet.v1.Stop
-	3,  // 2: sublet.v1.Launch.sandbox:type_name -> sublet.v1.Sandbox
-	2,  // 3: sublet.v1.Launch.attachment:type_name -> sublet.v1.Attachment
-	13, // 4: sublet.v1.Sandbox.confinement:type_name -> sublet.v1.Confinement
-	1,  // 5: sublet.v1.Run.launch:type_name -> sublet.v1.Launch
-	1,  // 6: sublet.v1.KeeperRequest.launch:type_name -> sublet.v1.Launch
-	7,  // 7: sublet.v1.KeeperRequest.stop:type_name -> sublet.v1.StopRun
-	9,  // 8: sublet.v1.KeeperRequest.renew:type_name -> sublet.v1.Renew
-	10, // 9: sublet.v1.KeeperRequest.freeze:type_name -> sublet.v1.Freeze
-	8,  // 10: sublet.v1.KeeperRequest.forget:type_name -> sublet.v1.Forget
-	1,  // 11: sublet.v1.KeeperRequest.attach:type_name -> sublet.v1.Launch
-	5,  // 12: sublet.v1.KeeperUpdate.runs:type_name -> sublet.v1.Run
-	13, // [13:13] is the sub-list for method output_type
-	13, // [13:13] is the sub-list for method input_type
-	13, // [13:13] is the sub-list for extension type_name
-	13, // [13:13] is the sub-list for extension extendee
-	0,  // [0:13] is the sub-list for field type_name
+	16, // 1: sublet.v1.Launch.stop:type_name -> sublet.v1.Stop
+	5,  // 2: sublet.v1.Launch.sandbox:type_name -> sublet.v1.Sandbox
+	3,  // 3: sublet.v1.Launch.allowance:type_name -> sublet.v1.Allowance
+	2,  // 4: sublet.v1.Launch.attachment:type_name -> sublet.v1.Attachment
+	17, // 5: sublet.v1.Allowance.idle_timeout:type_name -> google.protobuf.Duration
+	15, // 6: sublet.v1.Parking.gpu_bytes:type_name -> sublet.v1.Parking.GpuBytesEntry
+	18, // 7: sublet.v1.Sandbox.confinement:type_name -> sublet.v1.Confinement
+	1,  // 8: sublet.v1.Run.launch:type_name -> sublet.v1.Launch
+	4,  // 9: sublet.v1.Run.parking:type_name -> sublet.v1.Parking
+	1,  // 10: sublet.v1.KeeperRequest.launch:type_name -> sublet.v1.Launch
+	9,  // 11: sublet.v1.KeeperRequest.stop:type_name -> sublet.v1.StopRun
+	12, // 12: sublet.v1.KeeperRequest.renew:type_name -> sublet.v1.Renew
+	13, // 13: sublet.v1.KeeperRequest.freeze:type_name -> sublet.v1.Freeze
+	11, // 14: sublet.v1.KeeperRequest.forget:type_name -> sublet.v1.Forget
+	1,  // 15: sublet.v1.KeeperRequest.attach:type_name -> sublet.v1.Launch
+	10, // 16: sublet.v1.KeeperRequest.park:type_name -> sublet.v1.Park
+	12, // 17: sublet.v1.KeeperRequest.hush:type_name -> sublet.v1.Renew
+	4,  // 18: sublet.v1.Park.parking:type_name -> sublet.v1.Parking
+	7,  // 19: sublet.v1.KeeperUpdate.runs:type_name -> sublet.v1.Run
+	20, // [20:20] is the sub-list for method output_type
+	20, // [20:20] is the sub-list for method input_type
+	20, // [20:20] is the sub-list for extension type_name
+	20, // [20:20] is the sub-list for extension extendee
+	0,  // [0:20] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_keeper_proto_init() }
@@ -1362,12 +1707,12 @@ func file_sublet_v1_keeper_proto_init() {
 		return
 	}
 	file_sublet_v1_document_proto_init()
-	file_sublet_v1_keeper_proto_msgTypes[3].OneofWrappers = []any{
+	file_sublet_v1_keeper_proto_msgTypes[5].OneofWrappers = []any{
 		(*SandboxNews_Started)(nil),
 		(*SandboxNews_Failure)(nil),
 		(*SandboxNews_Status)(nil),
 	}
-	file_sublet_v1_keeper_proto_msgTypes[5].OneofWrappers = []any{
+	file_sublet_v1_keeper_proto_msgTypes[7].OneofWrappers = []any{
 		(*KeeperRequest_Launch)(nil),
 		(*KeeperRequest_Stop)(nil),
 		(*KeeperRequest_Renew)(nil),
@@ -1375,6 +1720,8 @@ func file_sublet_v1_keeper_proto_init() {
 		(*KeeperRequest_Thaw)(nil),
 		(*KeeperRequest_Forget)(nil),
 		(*KeeperRequest_Attach)(nil),
+		(*KeeperRequest_Park)(nil),
+		(*KeeperRequest_Hush)(nil),
 	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
@@ -1382,7 +1729,7 @@ func file_sublet_v1_keeper_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_sublet_v1_keeper_proto_rawDesc), len(file_sublet_v1_keeper_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   11,
+			NumMessages:   15,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -199,7 +199,10 @@ type Assignment struct {
 	Mark   *Mark                  `protobuf:"bytes,1,opt,name=mark,proto3" json:"mark,omitempty"`
 	Orders []*Order               `protobuf:"bytes,2,rep,name=orders,proto3" json:"orders,omitempty"`
 	// Directories to delete. One that is neither ordered nor released is kept for a day.
-	Released      []string `protobuf:"bytes,3,rep,name=released,proto3" json:"released,omitempty"`
+	Released []string `protobuf:"bytes,3,rep,name=released,proto3" json:"released,omitempty"`
+	// The settings of these names.
+	ParkFor       *durationpb.Duration `protobuf:"bytes,4,opt,name=park_for,json=parkFor,proto3" json:"park_for,omitempty"`
+	GpuRest       *durationpb.Duration `protobuf:"bytes,5,opt,name=gpu_rest,json=gpuRest,proto3" json:"gpu_rest,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -255,6 +258,20 @@ func (x *Assignment) GetReleased() []string {
 	return nil
 }
 
+func (x *Assignment) GetParkFor() *durationpb.Duration {
+	if x != nil {
+		return x.ParkFor
+	}
+	return nil
+}
+
+func (x *Assignment) GetGpuRest() *durationpb.Duration {
+	if x != nil {
+		return x.GpuRest
+	}
+	return nil
+}
+
 // Order is what should be true of one directory.
 type Order struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
@@ -282,7 +299,10 @@ type Order struct {
 	// How much of its time its earlier attempts have used.
 	RanFor *durationpb.Duration `protobuf:"bytes,16,opt,name=ran_for,json=ranFor,proto3" json:"ran_for,omitempty"`
 	// The spec's shipment. Its id leaves that out, so one that a member remembers may name another with the same content.
-	Ship          string `protobuf:"bytes,17,opt,name=ship,proto3" json:"ship,omitempty"`
+	Ship string   `protobuf:"bytes,17,opt,name=ship,proto3" json:"ship,omitempty"`
+	Gpus []string `protobuf:"bytes,18,rep,name=gpus,proto3" json:"gpus,omitempty"`
+	// It is being deleted, so a guest that cannot wake to save is not waited for.
+	Discard       bool `protobuf:"varint,19,opt,name=discard,proto3" json:"discard,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -434,6 +454,20 @@ func (x *Order) GetShip() string {
 		return x.Ship
 	}
 	return ""
+}
+
+func (x *Order) GetGpus() []string {
+	if x != nil {
+		return x.Gpus
+	}
+	return nil
+}
+
+func (x *Order) GetDiscard() bool {
+	if x != nil {
+		return x.Discard
+	}
+	return false
 }
 
 type Beat struct {
@@ -617,7 +651,10 @@ type Report struct {
 	Filled   bool   `protobuf:"varint,19,opt,name=filled,proto3" json:"filled,omitempty"`
 	SetUpFor string `protobuf:"bytes,20,opt,name=set_up_for,json=setUpFor,proto3" json:"set_up_for,omitempty"`
 	// Present once a subtask has come to its end, and its files and output are stored.
-	Outcome       *Outcome `protobuf:"bytes,21,opt,name=outcome,proto3" json:"outcome,omitempty"`
+	Outcome *Outcome `protobuf:"bytes,21,opt,name=outcome,proto3" json:"outcome,omitempty"`
+	Yield   *Yield   `protobuf:"bytes,22,opt,name=yield,proto3" json:"yield,omitempty"`
+	// It was killed while parked, after running for this long since it last wrote a file.
+	Unsaved       *durationpb.Duration `protobuf:"bytes,23,opt,name=unsaved,proto3" json:"unsaved,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -799,6 +836,82 @@ func (x *Report) GetOutcome() *Outcome {
 	return nil
 }
 
+func (x *Report) GetYield() *Yield {
+	if x != nil {
+		return x.Yield
+	}
+	return nil
+}
+
+func (x *Report) GetUnsaved() *durationpb.Duration {
+	if x != nil {
+		return x.Unsaved
+	}
+	return nil
+}
+
+// Yield says that a guest is parked, or is kept from starting, for its member's owner.
+type Yield struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Why   string                 `protobuf:"bytes,1,opt,name=why,proto3" json:"why,omitempty"`
+	Since *durationpb.Duration   `protobuf:"bytes,2,opt,name=since,proto3" json:"since,omitempty"`
+	// Its GPU memory does not fit beside the owner's, so it could not wake to save.
+	Stuck         bool `protobuf:"varint,3,opt,name=stuck,proto3" json:"stuck,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Yield) Reset() {
+	*x = Yield{}
+	mi := &file_sublet_v1_member_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Yield) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Yield) ProtoMessage() {}
+
+func (x *Yield) ProtoReflect() protoreflect.Message {
+	mi := &file_sublet_v1_member_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Yield.ProtoReflect.Descriptor instead.
+func (*Yield) Descriptor() ([]byte, []int) {
+	return file_sublet_v1_member_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *Yield) GetWhy() string {
+	if x != nil {
+		return x.Why
+	}
+	return ""
+}
+
+func (x *Yield) GetSince() *durationpb.Duration {
+	if x != nil {
+		return x.Since
+	}
+	return nil
+}
+
+func (x *Yield) GetStuck() bool {
+	if x != nil {
+		return x.Stuck
+	}
+	return false
+}
+
 type Outcome struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
 	Succeeded bool                   `protobuf:"varint,1,opt,name=succeeded,proto3" json:"succeeded,omitempty"`
@@ -824,7 +937,7 @@ type Outcome struct {
 
 func (x *Outcome) Reset() {
 	*x = Outcome{}
-	mi := &file_sublet_v1_member_proto_msgTypes[6]
+	mi := &file_sublet_v1_member_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -836,7 +949,7 @@ func (x *Outcome) String() string {
 func (*Outcome) ProtoMessage() {}
 
 func (x *Outcome) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_member_proto_msgTypes[6]
+	mi := &file_sublet_v1_member_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -849,7 +962,7 @@ func (x *Outcome) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Outcome.ProtoReflect.Descriptor instead.
 func (*Outcome) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_member_proto_rawDescGZIP(), []int{6}
+	return file_sublet_v1_member_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Outcome) GetSucceeded() bool {
@@ -943,13 +1056,14 @@ type Sample struct {
 	// The round trip to the bus.
 	Rtt           *durationpb.Duration `protobuf:"bytes,12,opt,name=rtt,proto3" json:"rtt,omitempty"`
 	Guests        []*GuestUse          `protobuf:"bytes,13,rep,name=guests,proto3" json:"guests,omitempty"`
+	Gpus          []*GpuLoad           `protobuf:"bytes,14,rep,name=gpus,proto3" json:"gpus,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Sample) Reset() {
 	*x = Sample{}
-	mi := &file_sublet_v1_member_proto_msgTypes[7]
+	mi := &file_sublet_v1_member_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -961,7 +1075,7 @@ func (x *Sample) String() string {
 func (*Sample) ProtoMessage() {}
 
 func (x *Sample) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_member_proto_msgTypes[7]
+	mi := &file_sublet_v1_member_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -974,7 +1088,7 @@ func (x *Sample) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Sample.ProtoReflect.Descriptor instead.
 func (*Sample) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_member_proto_rawDescGZIP(), []int{7}
+	return file_sublet_v1_member_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Sample) GetCpuOwner() float64 {
@@ -1068,6 +1182,99 @@ func (x *Sample) GetGuests() []*GuestUse {
 	return nil
 }
 
+func (x *Sample) GetGpus() []*GpuLoad {
+	if x != nil {
+		return x.Gpus
+	}
+	return nil
+}
+
+// GpuLoad is a card's load. Shares are fractions of its time, as means over a few seconds.
+type GpuLoad struct {
+	state       protoimpl.MessageState `protogen:"open.v1"`
+	Uuid        string                 `protobuf:"bytes,1,opt,name=uuid,proto3" json:"uuid,omitempty"`
+	Utilisation float64                `protobuf:"fixed64,2,opt,name=utilisation,proto3" json:"utilisation,omitempty"`
+	OwnerShare  float64                `protobuf:"fixed64,3,opt,name=owner_share,json=ownerShare,proto3" json:"owner_share,omitempty"`
+	GuestsShare float64                `protobuf:"fixed64,4,opt,name=guests_share,json=guestsShare,proto3" json:"guests_share,omitempty"`
+	// All that is not guests', with what the owner keeps in reserve.
+	OwnerMemoryBytes  uint64 `protobuf:"varint,5,opt,name=owner_memory_bytes,json=ownerMemoryBytes,proto3" json:"owner_memory_bytes,omitempty"`
+	GuestsMemoryBytes uint64 `protobuf:"varint,6,opt,name=guests_memory_bytes,json=guestsMemoryBytes,proto3" json:"guests_memory_bytes,omitempty"`
+	unknownFields     protoimpl.UnknownFields
+	sizeCache         protoimpl.SizeCache
+}
+
+func (x *GpuLoad) Reset() {
+	*x = GpuLoad{}
+	mi := &file_sublet_v1_member_proto_msgTypes[9]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GpuLoad) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GpuLoad) ProtoMessage() {}
+
+func (x *GpuLoad) ProtoReflect() protoreflect.Message {
+	mi := &file_sublet_v1_member_proto_msgTypes[9]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GpuLoad.ProtoReflect.Descriptor instead.
+func (*GpuLoad) Descriptor() ([]byte, []int) {
+	return file_sublet_v1_member_proto_rawDescGZIP(), []int{9}
+}
+
+func (x *GpuLoad) GetUuid() string {
+	if x != nil {
+		return x.Uuid
+	}
+	return ""
+}
+
+func (x *GpuLoad) GetUtilisation() float64 {
+	if x != nil {
+		return x.Utilisation
+	}
+	return 0
+}
+
+func (x *GpuLoad) GetOwnerShare() float64 {
+	if x != nil {
+		return x.OwnerShare
+	}
+	return 0
+}
+
+func (x *GpuLoad) GetGuestsShare() float64 {
+	if x != nil {
+		return x.GuestsShare
+	}
+	return 0
+}
+
+func (x *GpuLoad) GetOwnerMemoryBytes() uint64 {
+	if x != nil {
+		return x.OwnerMemoryBytes
+	}
+	return 0
+}
+
+func (x *GpuLoad) GetGuestsMemoryBytes() uint64 {
+	if x != nil {
+		return x.GuestsMemoryBytes
+	}
+	return 0
+}
+
 type GuestUse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Directory     string                 `protobuf:"bytes,1,opt,name=directory,proto3" json:"directory,omitempty"`
@@ -1080,7 +1287,7 @@ type GuestUse struct {
 
 func (x *GuestUse) Reset() {
 	*x = GuestUse{}
-	mi := &file_sublet_v1_member_proto_msgTypes[8]
+	mi := &file_sublet_v1_member_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1092,7 +1299,7 @@ func (x *GuestUse) String() string {
 func (*GuestUse) ProtoMessage() {}
 
 func (x *GuestUse) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_member_proto_msgTypes[8]
+	mi := &file_sublet_v1_member_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1105,7 +1312,7 @@ func (x *GuestUse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GuestUse.ProtoReflect.Descriptor instead.
 func (*GuestUse) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_member_proto_rawDescGZIP(), []int{8}
+	return file_sublet_v1_member_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *GuestUse) GetDirectory() string {
@@ -1147,7 +1354,7 @@ type MemberRecord struct {
 
 func (x *MemberRecord) Reset() {
 	*x = MemberRecord{}
-	mi := &file_sublet_v1_member_proto_msgTypes[9]
+	mi := &file_sublet_v1_member_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1159,7 +1366,7 @@ func (x *MemberRecord) String() string {
 func (*MemberRecord) ProtoMessage() {}
 
 func (x *MemberRecord) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_member_proto_msgTypes[9]
+	mi := &file_sublet_v1_member_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1172,7 +1379,7 @@ func (x *MemberRecord) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MemberRecord.ProtoReflect.Descriptor instead.
 func (*MemberRecord) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_member_proto_rawDescGZIP(), []int{9}
+	return file_sublet_v1_member_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *MemberRecord) GetFormat() uint32 {
@@ -1211,7 +1418,7 @@ type DirectoryRecord struct {
 
 func (x *DirectoryRecord) Reset() {
 	*x = DirectoryRecord{}
-	mi := &file_sublet_v1_member_proto_msgTypes[10]
+	mi := &file_sublet_v1_member_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1223,7 +1430,7 @@ func (x *DirectoryRecord) String() string {
 func (*DirectoryRecord) ProtoMessage() {}
 
 func (x *DirectoryRecord) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_member_proto_msgTypes[10]
+	mi := &file_sublet_v1_member_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1236,7 +1443,7 @@ func (x *DirectoryRecord) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DirectoryRecord.ProtoReflect.Descriptor instead.
 func (*DirectoryRecord) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_member_proto_rawDescGZIP(), []int{10}
+	return file_sublet_v1_member_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *DirectoryRecord) GetFormat() uint32 {
@@ -1303,12 +1510,14 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"\x04Mark\x12 \n" +
 	"\vincarnation\x18\x01 \x01(\tR\vincarnation\x12\x14\n" +
 	"\x05epoch\x18\x02 \x01(\x04R\x05epoch\x12\x18\n" +
-	"\aversion\x18\x03 \x01(\x04R\aversion\"w\n" +
+	"\aversion\x18\x03 \x01(\x04R\aversion\"\xe3\x01\n" +
 	"\n" +
 	"Assignment\x12#\n" +
 	"\x04mark\x18\x01 \x01(\v2\x0f.sublet.v1.MarkR\x04mark\x12(\n" +
 	"\x06orders\x18\x02 \x03(\v2\x10.sublet.v1.OrderR\x06orders\x12\x1a\n" +
-	"\breleased\x18\x03 \x03(\tR\breleased\"\xe8\x03\n" +
+	"\breleased\x18\x03 \x03(\tR\breleased\x124\n" +
+	"\bpark_for\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\aparkFor\x124\n" +
+	"\bgpu_rest\x18\x05 \x01(\v2\x19.google.protobuf.DurationR\agpuRest\"\x96\x04\n" +
 	"\x05Order\x122\n" +
 	"\tdirectory\x18\x01 \x01(\v2\x14.sublet.v1.DirectoryR\tdirectory\x12#\n" +
 	"\x04goal\x18\x02 \x01(\x0e2\x0f.sublet.v1.GoalR\x04goal\x12\x1a\n" +
@@ -1327,7 +1536,9 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"\asubtask\x18\x0e \x01(\bR\asubtask\x12\x18\n" +
 	"\acollect\x18\x0f \x01(\bR\acollect\x122\n" +
 	"\aran_for\x18\x10 \x01(\v2\x19.google.protobuf.DurationR\x06ranFor\x12\x12\n" +
-	"\x04ship\x18\x11 \x01(\tR\x04ship\"\xe1\x01\n" +
+	"\x04ship\x18\x11 \x01(\tR\x04ship\x12\x12\n" +
+	"\x04gpus\x18\x12 \x03(\tR\x04gpus\x12\x18\n" +
+	"\adiscard\x18\x13 \x01(\bR\adiscard\"\xe1\x01\n" +
 	"\x04Beat\x12\x10\n" +
 	"\x03run\x18\x01 \x01(\tR\x03run\x12\x16\n" +
 	"\x06number\x18\x02 \x01(\x04R\x06number\x12)\n" +
@@ -1340,7 +1551,7 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"\x05lease\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x05lease\x125\n" +
 	"\n" +
 	"assignment\x18\x03 \x01(\v2\x15.sublet.v1.AssignmentR\n" +
-	"assignment\"\xcd\x05\n" +
+	"assignment\"\xaa\x06\n" +
 	"\x06Report\x12\x1c\n" +
 	"\tdirectory\x18\x01 \x01(\tR\tdirectory\x12\x18\n" +
 	"\aattempt\x18\x02 \x01(\rR\aattempt\x12#\n" +
@@ -1365,7 +1576,13 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"\x06filled\x18\x13 \x01(\bR\x06filled\x12\x1c\n" +
 	"\n" +
 	"set_up_for\x18\x14 \x01(\tR\bsetUpFor\x12,\n" +
-	"\aoutcome\x18\x15 \x01(\v2\x12.sublet.v1.OutcomeR\aoutcome\"\x93\x02\n" +
+	"\aoutcome\x18\x15 \x01(\v2\x12.sublet.v1.OutcomeR\aoutcome\x12&\n" +
+	"\x05yield\x18\x16 \x01(\v2\x10.sublet.v1.YieldR\x05yield\x123\n" +
+	"\aunsaved\x18\x17 \x01(\v2\x19.google.protobuf.DurationR\aunsaved\"`\n" +
+	"\x05Yield\x12\x10\n" +
+	"\x03why\x18\x01 \x01(\tR\x03why\x12/\n" +
+	"\x05since\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x05since\x12\x14\n" +
+	"\x05stuck\x18\x03 \x01(\bR\x05stuck\"\x93\x02\n" +
 	"\aOutcome\x12\x1c\n" +
 	"\tsucceeded\x18\x01 \x01(\bR\tsucceeded\x12\x1b\n" +
 	"\texit_code\x18\x02 \x01(\rR\bexitCode\x12\x16\n" +
@@ -1377,7 +1594,7 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"\x05items\x18\b \x01(\rR\x05items\x12\x12\n" +
 	"\x04meta\x18\t \x01(\tR\x04meta\x12\x16\n" +
 	"\x06spared\x18\n" +
-	" \x01(\bR\x06spared\"\xe1\x04\n" +
+	" \x01(\bR\x06spared\"\x89\x05\n" +
 	"\x06Sample\x12\x1b\n" +
 	"\tcpu_owner\x18\x01 \x01(\x01R\bcpuOwner\x12\x1d\n" +
 	"\n" +
@@ -1395,11 +1612,20 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	" \x01(\x04R\x11memoryGuestsBytes\x12&\n" +
 	"\x0fdisk_room_bytes\x18\v \x01(\x04R\rdiskRoomBytes\x12+\n" +
 	"\x03rtt\x18\f \x01(\v2\x19.google.protobuf.DurationR\x03rtt\x12+\n" +
-	"\x06guests\x18\r \x03(\v2\x13.sublet.v1.GuestUseR\x06guestsB\x0f\n" +
+	"\x06guests\x18\r \x03(\v2\x13.sublet.v1.GuestUseR\x06guests\x12&\n" +
+	"\x04gpus\x18\x0e \x03(\v2\x12.sublet.v1.GpuLoadR\x04gpusB\x0f\n" +
 	"\r_cpu_pressureB\x12\n" +
 	"\x10_memory_pressureB\x0e\n" +
 	"\f_io_pressureB\x11\n" +
-	"\x0f_owner_pressure\"\x80\x01\n" +
+	"\x0f_owner_pressure\"\xe1\x01\n" +
+	"\aGpuLoad\x12\x12\n" +
+	"\x04uuid\x18\x01 \x01(\tR\x04uuid\x12 \n" +
+	"\vutilisation\x18\x02 \x01(\x01R\vutilisation\x12\x1f\n" +
+	"\vowner_share\x18\x03 \x01(\x01R\n" +
+	"ownerShare\x12!\n" +
+	"\fguests_share\x18\x04 \x01(\x01R\vguestsShare\x12,\n" +
+	"\x12owner_memory_bytes\x18\x05 \x01(\x04R\x10ownerMemoryBytes\x12.\n" +
+	"\x13guests_memory_bytes\x18\x06 \x01(\x04R\x11guestsMemoryBytes\"\x80\x01\n" +
 	"\bGuestUse\x12\x1c\n" +
 	"\tdirectory\x18\x01 \x01(\tR\tdirectory\x12\x14\n" +
 	"\x05cores\x18\x02 \x01(\x01R\x05cores\x12!\n" +
@@ -1446,7 +1672,7 @@ func file_sublet_v1_member_proto_rawDescGZIP() []byte {
 }
 
 var file_sublet_v1_member_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_sublet_v1_member_proto_msgTypes = make([]protoimpl.MessageInfo, 11)
+var file_sublet_v1_member_proto_msgTypes = make([]protoimpl.MessageInfo, 13)
 var file_sublet_v1_member_proto_goTypes = []any{
 	(Goal)(0),                   // 0: sublet.v1.Goal
 	(Phase)(0),                  // 1: sublet.v1.Phase
@@ -1456,44 +1682,52 @@ var file_sublet_v1_member_proto_goTypes = []any{
 	(*Beat)(nil),                // 5: sublet.v1.Beat
 	(*BeatReply)(nil),           // 6: sublet.v1.BeatReply
 	(*Report)(nil),              // 7: sublet.v1.Report
-	(*Outcome)(nil),             // 8: sublet.v1.Outcome
-	(*Sample)(nil),              // 9: sublet.v1.Sample
-	(*GuestUse)(nil),            // 10: sublet.v1.GuestUse
-	(*MemberRecord)(nil),        // 11: sublet.v1.MemberRecord
-	(*DirectoryRecord)(nil),     // 12: sublet.v1.DirectoryRecord
-	(*Directory)(nil),           // 13: sublet.v1.Directory
-	(*durationpb.Duration)(nil), // 14: google.protobuf.Duration
-	(*Facts)(nil),               // 15: sublet.v1.Facts
-	(*Snapshot)(nil),            // 16: sublet.v1.Snapshot
+	(*Yield)(nil),               // 8: sublet.v1.Yield
+	(*Outcome)(nil),             // 9: sublet.v1.Outcome
+	(*Sample)(nil),              // 10: sublet.v1.Sample
+	(*GpuLoad)(nil),             // 11: sublet.v1.GpuLoad
+	(*GuestUse)(nil),            // 12: sublet.v1.GuestUse
+	(*MemberRecord)(nil),        // 13: sublet.v1.MemberRecord
+	(*DirectoryRecord)(nil),     // 14: sublet.v1.DirectoryRecord
+	(*durationpb.Duration)(nil), // 15: google.protobuf.Duration
+	(*Directory)(nil),           // 16: sublet.v1.Directory
+	(*Facts)(nil),               // 17: sublet.v1.Facts
+	(*Snapshot)(nil),            // 18: sublet.v1.Snapshot
 }
 var file_sublet_v1_member_proto_depIdxs = []int32{
 	2,  // 0: sublet.v1.Assignment.mark:type_name -> sublet.v1.Mark
 	4,  // 1: sublet.v1.Assignment.orders:type_name -> sublet.v1.Order
-	13, // 2: sublet.v1.Order.directory:type_name -> sublet.v1.Directory
-	0,  // 3: sublet.v1.Order.goal:type_name -> sublet.v1.Goal
-	14, // 4: sublet.v1.Order.ran_for:type_name -> google.protobuf.Duration
-	2,  // 5: sublet.v1.Beat.applied:type_name -> sublet.v1.Mark
-	15, // 6: sublet.v1.Beat.facts:type_name -> sublet.v1.Facts
-	7,  // 7: sublet.v1.Beat.reports:type_name -> sublet.v1.Report
-	14, // 8: sublet.v1.Beat.lease:type_name -> google.protobuf.Duration
-	2,  // 9: sublet.v1.BeatReply.mark:type_name -> sublet.v1.Mark
-	14, // 10: sublet.v1.BeatReply.lease:type_name -> google.protobuf.Duration
-	3,  // 11: sublet.v1.BeatReply.assignment:type_name -> sublet.v1.Assignment
-	0,  // 12: sublet.v1.Report.goal:type_name -> sublet.v1.Goal
-	1,  // 13: sublet.v1.Report.phase:type_name -> sublet.v1.Phase
-	14, // 14: sublet.v1.Report.ran_for:type_name -> google.protobuf.Duration
-	14, // 15: sublet.v1.Report.since_stop:type_name -> google.protobuf.Duration
-	14, // 16: sublet.v1.Report.since_up:type_name -> google.protobuf.Duration
-	16, // 17: sublet.v1.Report.snapshot:type_name -> sublet.v1.Snapshot
-	8,  // 18: sublet.v1.Report.outcome:type_name -> sublet.v1.Outcome
-	14, // 19: sublet.v1.Sample.rtt:type_name -> google.protobuf.Duration
-	10, // 20: sublet.v1.Sample.guests:type_name -> sublet.v1.GuestUse
-	2,  // 21: sublet.v1.MemberRecord.newest:type_name -> sublet.v1.Mark
-	22, // [22:22] is the sub-list for method output_type
-	22, // [22:22] is the sub-list for method input_type
-	22, // [22:22] is the sub-list for extension type_name
-	22, // [22:22] is the sub-list for extension extendee
-	0,  // [0:22] is the sub-list for field type_name
+	15, // 2: sublet.v1.Assignment.park_for:type_name -> google.protobuf.Duration
+	15, // 3: sublet.v1.Assignment.gpu_rest:type_name -> google.protobuf.Duration
+	16, // 4: sublet.v1.Order.directory:type_name -> sublet.v1.Directory
+	0,  // 5: sublet.v1.Order.goal:type_name -> sublet.v1.Goal
+	15, // 6: sublet.v1.Order.ran_for:type_name -> google.protobuf.Duration
+	2,  // 7: sublet.v1.Beat.applied:type_name -> sublet.v1.Mark
+	17, // 8: sublet.v1.Beat.facts:type_name -> sublet.v1.Facts
+	7,  // 9: sublet.v1.Beat.reports:type_name -> sublet.v1.Report
+	15, // 10: sublet.v1.Beat.lease:type_name -> google.protobuf.Duration
+	2,  // 11: sublet.v1.BeatReply.mark:type_name -> sublet.v1.Mark
+	15, // 12: sublet.v1.BeatReply.lease:type_name -> google.protobuf.Duration
+	3,  // 13: sublet.v1.BeatReply.assignment:type_name -> sublet.v1.Assignment
+	0,  // 14: sublet.v1.Report.goal:type_name -> sublet.v1.Goal
+	1,  // 15: sublet.v1.Report.phase:type_name -> sublet.v1.Phase
+	15, // 16: sublet.v1.Report.ran_for:type_name -> google.protobuf.Duration
+	15, // 17: sublet.v1.Report.since_stop:type_name -> google.protobuf.Duration
+	15, // 18: sublet.v1.Report.since_up:type_name -> google.protobuf.Duration
+	18, // 19: sublet.v1.Report.snapshot:type_name -> sublet.v1.Snapshot
+	9,  // 20: sublet.v1.Report.outcome:type_name -> sublet.v1.Outcome
+	8,  // 21: sublet.v1.Report.yield:type_name -> sublet.v1.Yield
+	15, // 22: sublet.v1.Report.unsaved:type_name -> google.protobuf.Duration
+	15, // 23: sublet.v1.Yield.since:type_name -> google.protobuf.Duration
+	15, // 24: sublet.v1.Sample.rtt:type_name -> google.protobuf.Duration
+	12, // 25: sublet.v1.Sample.guests:type_name -> sublet.v1.GuestUse
+	11, // 26: sublet.v1.Sample.gpus:type_name -> sublet.v1.GpuLoad
+	2,  // 27: sublet.v1.MemberRecord.newest:type_name -> sublet.v1.Mark
+	28, // [28:28] is the sub-list for method output_type
+	28, // [28:28] is the sub-list for method input_type
+	28, // [28:28] is the sub-list for extension type_name
+	28, // [28:28] is the sub-list for extension extendee
+	0,  // [0:28] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_member_proto_init() }
@@ -1502,14 +1736,14 @@ func file_sublet_v1_member_proto_init() {
 		return
 	}
 	file_sublet_v1_document_proto_init()
-	file_sublet_v1_member_proto_msgTypes[7].OneofWrappers = []any{}
+	file_sublet_v1_member_proto_msgTypes[8].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_sublet_v1_member_proto_rawDesc), len(file_sublet_v1_member_proto_rawDesc)),
 			NumEnums:      2,
-			NumMessages:   11,
+			NumMessages:   13,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

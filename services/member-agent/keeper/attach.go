@@ -17,7 +17,7 @@ import (
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
-// ErrNoGuest means that the guest beside which a command was to run is stopping or has ended.
+// ErrNoGuest means that the guest beside which a command was to run is parked, is stopping or has ended.
 var ErrNoGuest = errors.New("its guest is not running")
 
 // Attach launches a command that has an attachment, and returns the other ends of its stdin, stdout and stderr, or only its terminal's.
@@ -88,7 +88,7 @@ func closeAll(files []*os.File) {
 // attach decides in the loop that also stops guests, so that no command can start behind a stop's back.
 func (k *keeper) attach(l *pb.Launch) (*run, error) {
 	guest := k.runs[l.GetAttachment().GetGuest()]
-	if guest == nil || guest.GetEnded() || guest.stopping() {
+	if guest == nil || guest.GetEnded() || guest.stopping() || guest.GetParking() != nil {
 		return nil, ErrNoGuest
 	}
 	r, err := k.launch(l)

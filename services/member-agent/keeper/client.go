@@ -224,18 +224,26 @@ func (c *Client) Launch(launch *pb.Launch) error {
 }
 
 // Stop begins to stop a run. why follows the guest's name, as in "was stopped".
-func (c *Client) Stop(key, why string) error {
-	return c.call(&pb.KeeperRequest{Request: &pb.KeeperRequest_Stop{Stop: &pb.StopRun{Key: key, Why: why}}})
+func (c *Client) Stop(key, why string) error { return c.End(&pb.StopRun{Key: key, Why: why}) }
+
+// End is Stop with all its choices.
+func (c *Client) End(stop *pb.StopRun) error {
+	return c.call(&pb.KeeperRequest{Request: &pb.KeeperRequest_Stop{Stop: stop}})
 }
 
-// Expire is Stop for a run that is out of time, which makes its end a failure.
-func (c *Client) Expire(key, why string) error {
-	return c.call(&pb.KeeperRequest{Request: &pb.KeeperRequest_Stop{Stop: &pb.StopRun{Key: key, Why: why, Overdue: true}}})
+// Park sets how far a run is parked. With nil, it carries on.
+func (c *Client) Park(key string, parking *pb.Parking) error {
+	return c.call(&pb.KeeperRequest{Request: &pb.KeeperRequest_Park{Park: &pb.Park{Key: key, Parking: parking}}})
 }
 
 // Renew sets the end of some runs' leases.
 func (c *Client) Renew(keys []string, until time.Duration) error {
 	return c.call(&pb.KeeperRequest{Request: &pb.KeeperRequest_Renew{Renew: &pb.Renew{Keys: keys, Until: int64(until)}}})
+}
+
+// Hush holds some runs still for a moment. It promises nothing, and gives way to a stop, a freeze or a parking.
+func (c *Client) Hush(keys []string, until time.Duration) error {
+	return c.call(&pb.KeeperRequest{Request: &pb.KeeperRequest_Hush{Hush: &pb.Renew{Keys: keys, Until: int64(until)}}})
 }
 
 // Freeze holds a run still until Thaw, or at the latest until the given time.

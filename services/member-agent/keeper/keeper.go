@@ -15,6 +15,7 @@ import (
 	"os"
 	"os/signal"
 	"runtime"
+	"sync"
 	"sync/atomic"
 	"syscall"
 	"time"
@@ -46,6 +47,8 @@ type keeper struct {
 	finder  proc.Finder
 	runs    map[string]*run
 	journal *journal
+	// cgroups is looked for when a run first has a memory limit.
+	cgroups func() proc.MemoryCgroups
 	// living is read by the goroutines that spool output, to share out the disk.
 	living atomic.Int64
 
@@ -80,6 +83,7 @@ func Run(dir string, log *slog.Logger) error {
 	k := &keeper{
 		dir: dir, log: log, bootID: proc.BootID(), runs: map[string]*run{}, leaveAfter: proc.Now() + firstAgentWithin,
 		arrivals: make(chan *link), requests: make(chan request, requestsAtOnce), news: make(chan sandboxNews), wake: wake.New(),
+		cgroups: sync.OnceValue(proc.FindMemoryCgroups),
 	}
 	if k.tag, err = loadTag(dir); err != nil {
 		return err
@@ -188,18 +192,20 @@ func (k *keeper) perform(req *pb.KeeperRequest) (*run, error) {
 		return k.attach(op.Attach)
 	case *pb.KeeperRequest_Stop:
 		r := k.runs[op.Stop.GetKey()]
-		if fresh := r != nil && !r.GetEnded() && !r.stopping(); fresh {
-			if k.stop(r, op.Stop.GetWhy()); op.Stop.GetOverdue() {
-				r.Interrupted, r.ExitCode = false, exitOverdue
-			}
-		}
+		k.end(r, op.Stop)
 		return r, nil
+	case *pb.KeeperRequest_Park:
+		r := k.runs[op.Park.GetKey()]
+		return r, k.park(r, op.Park.GetParking())
 	case *pb.KeeperRequest_Renew:
 		for _, key := range op.Renew.GetKeys() {
 			if r := k.runs[key]; r != nil && r.leaseUntil != 0 {
 				r.leaseUntil = time.Duration(op.Renew.GetUntil())
 			}
 		}
+		return nil, nil
+	case *pb.KeeperRequest_Hush:
+		k.hush(op.Hush.GetKeys(), time.Duration(op.Hush.GetUntil()))
 		return nil, nil
 	case *pb.KeeperRequest_Freeze:
 		return nil, k.freeze(k.runs[op.Freeze.GetKey()], time.Duration(op.Freeze.GetUntil()))

@@ -29,7 +29,7 @@ func (k *keeper) launch(l *pb.Launch) (*run, error) {
 	kept := proto.CloneOf(l)
 	kept.Command, kept.Env, kept.Masked, kept.Sandbox = nil, nil, nil, nil
 	r := &run{
-		Run:        &pb.Run{Format: recordFormat, Launch: kept, BootId: k.bootID, Tag: uint64(k.unusedTag()), StartedAt: int64(proc.Now())},
+		Run:        &pb.Run{Format: recordFormat, Launch: kept, BootId: k.bootID, Tag: uint64(k.unusedTag()), StartedAt: int64(proc.Now()), StartedUnix: time.Now().UnixNano()},
 		leaseUntil: time.Duration(l.GetLeaseUntil()),
 	}
 	// The record comes first, so that no process ever runs which a successor would not know of.
@@ -87,6 +87,10 @@ func (k *keeper) fork(r *run, l *pb.Launch) error {
 	}
 	r.first = r.pid
 	proc.Begin(r.pid)
+	// A guest that is parked takes its GPU memory into its own, which a cgroup would kill it for.
+	if limit := l.GetAllowance().GetMemoryBytes(); limit > 0 && len(l.GetAllowance().GetGpus()) == 0 {
+		r.Cgroup = k.cgroups().Limit(r.tag(), r.pid, limit)
+	}
 	// Whatever it forked before that is caught by a second look.
 	r.unheld = true
 	if r.tripwire != nil {

@@ -71,7 +71,12 @@ func (k *keeper) forget(keys []string) (err error) {
 			gone = append(gone, &pb.Run{Format: recordFormat, Launch: &pb.Launch{Key: key}, Forgotten: true})
 		}
 	}
-	if err = errors.Join(err, k.journal.add(gone...)); k.journal.overgrown() {
+	return errors.Join(err, k.note(gone...))
+}
+
+func (k *keeper) note(records ...*pb.Run) error {
+	err := k.journal.add(records...)
+	if k.journal.overgrown() {
 		err = errors.Join(err, k.journal.rewrite(k.records()))
 	}
 	return err

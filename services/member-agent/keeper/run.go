@@ -14,6 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/sublet/sublet/internal/units"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/member-agent/proc"
 )
@@ -22,7 +23,11 @@ import (
 const freezeWithin = 300 * time.Millisecond
 
 // The exit codes of shells, and of timeout.
-const exitOverdue, exitUnstarted, exitSignalled = 124, 127, 128
+const (
+	ExitOverdue                  = 124
+	ExitOverLimit                = exitSignalled + 9
+	exitUnstarted, exitSignalled = 127, 128
+)
 
 // run is one launch and all its descendants.
 type run struct {
@@ -36,9 +41,9 @@ type run struct {
 	// reaped is of the first process, and marked says that whatever that forked at once has been made to die first too.
 	reaped, marked bool
 	// unheld asks for its priority to be set again soon.
-	unheld                          bool
-	leaseUntil, frozenUntil, killAt time.Duration
-	signalled                       map[int]bool
+	unheld                                       bool
+	leaseUntil, frozenUntil, hushedUntil, killAt time.Duration
+	signalled                                    map[int]bool
 	// sweep asks for the stop signal to go to processes that have not had it.
 	sweep bool
 	// attached are the runs that end with this one, and caller is the agent that an attached run ends with.
@@ -143,6 +148,24 @@ func (k *keeper) interrupt(r *run, why string, due time.Duration) {
 func (k *keeper) beginStop(r *run, due time.Duration) {
 	r.StopAt, r.killAt = int64(proc.Now()), due+r.GetLaunch().GetStop().GetGrace().AsDuration()
 	r.signalled, r.sweep, r.unheld = map[int]bool{}, true, true
+	if r.GetParking() != nil {
+		r.setParking(r.GetParking())
+		k.agent.send(&pb.KeeperUpdate{Runs: []*pb.Run{r.record()}})
+	}
+}
+
+// end carries out the agent's request for a stop.
+func (k *keeper) end(r *run, req *pb.StopRun) {
+	if r == nil || r.GetEnded() {
+		return
+	}
+	if !r.stopping() {
+		k.stop(r, req.GetWhy())
+		r.Interrupted, r.ExitCode = req.GetExitCode() == 0, req.GetExitCode()
+	}
+	if req.GetKill() {
+		r.killAt = 0
+	}
 }
 
 // tendRun returns how soon the run needs another look.
@@ -151,9 +174,7 @@ func (k *keeper) tendRun(r *run, now time.Duration, holdBack bool, look func(*ru
 		k.interrupt(r, "was stopped, as its lease ran out with no leader in reach", r.leaseUntil)
 	}
 	k.tendAttached(r)
-	if r.frozenUntil != 0 && (now >= r.frozenUntil || r.stopping()) {
-		k.thaw(r)
-	}
+	k.release(r, now, look)
 	age := now - time.Duration(r.GetStartedAt())
 	if r.stopping() && r.pid == 0 && r.reaped && len(r.attached) == 0 && proc.SurelyAlone(r.first, r.tag(), age) {
 		k.finish(r)
@@ -169,20 +190,44 @@ func (k *keeper) tendRun(r *run, now time.Duration, holdBack bool, look func(*ru
 			r.unheld = !proc.Priority(r.stopping()).Set(pids, r.GetLaunch().GetCpus())
 		}
 		if !r.stopping() && !r.marked {
-			r.marked = age >= watchTick
-			r.unheld = r.unheld || !r.marked
-			for _, pid := range pids {
-				proc.DieFirst(pid)
-			}
+			r.mark(pids, age)
+		}
+		if r.GetParking().GetStill() {
+			// Something may have continued it, such as a timer of its own.
+			_ = k.signalAll(r, look, syscall.SIGSTOP) // The look has just succeeded.
 		}
 		if r.stopping() {
 			return k.pressOn(r, pids, now)
 		}
 	}
-	if r.unheld || r.leaseUntil != 0 || r.frozenUntil != 0 {
+	switch {
+	case r.unheld || r.leaseUntil != 0 || r.frozenUntil != 0:
 		return watchTick
+	case r.hushedUntil != 0:
+		return max(r.hushedUntil-now, eagerTick)
 	}
 	return restTick
+}
+
+// release ends a freeze or a hush that is over.
+func (k *keeper) release(r *run, now time.Duration, look func(*run) ([]int, error)) {
+	if r.frozenUntil != 0 && (now >= r.frozenUntil || r.stopping()) {
+		k.thaw(r)
+	}
+	if r.hushedUntil != 0 && (now >= r.hushedUntil || r.stopping()) && k.signalAll(r, look, syscall.SIGCONT) == nil {
+		r.hushedUntil = 0
+	}
+}
+
+// mark catches up with what a new run forked before its first process had been seen to.
+func (r *run) mark(pids []int, age time.Duration) {
+	r.marked = age >= watchTick
+	r.unheld = r.unheld || !r.marked
+	for _, pid := range pids {
+		if proc.DieFirst(pid); r.GetCgroup() != "" && pid != r.first {
+			_ = proc.Enter(r.GetCgroup(), pid) // The agent watches what is left outside.
+		}
+	}
 }
 
 // pressOn carries a stop forward. The signal goes to every process, since the one that saves is often
@@ -234,6 +279,10 @@ func (k *keeper) finish(r *run) {
 	if r.tripwire != nil {
 		_ = r.tripwire.Close() // Nothing was ever written to it.
 	}
+	if r.GetCgroup() != "" && proc.Dissolve(r.GetCgroup()) && !r.GetSucceeded() && !r.GetInterrupted() {
+		r.Detail += ", having run out of the " + units.Size(r.GetLaunch().GetAllowance().GetMemoryBytes()) + " of memory that it booked"
+	}
+	r.setParking(nil)
 	r.Ended, r.EndedAt, r.OutputBytes = true, int64(proc.Now()), max(r.GetOutputBytes(), r.spool.size())
 	k.living.Add(-1)
 	k.agent.send(&pb.KeeperUpdate{Runs: []*pb.Run{r.record()}})
@@ -243,10 +292,10 @@ func (k *keeper) finish(r *run) {
 }
 
 func (k *keeper) freeze(r *run, until time.Duration) error {
-	if r == nil || r.GetEnded() || r.stopping() {
+	if r == nil || r.GetEnded() || r.stopping() || r.GetParking() != nil {
 		return errors.New("the guest is not running")
 	}
-	r.frozenUntil = until
+	r.frozenUntil, r.hushedUntil = until, 0
 	for deadline := proc.Now() + freezeWithin; proc.Now() < deadline; time.Sleep(time.Millisecond) {
 		pids, err := k.looker()(r)
 		if err != nil {
@@ -268,14 +317,10 @@ func (k *keeper) thaw(r *run) bool {
 	if r == nil || r.frozenUntil == 0 {
 		return false
 	}
-	pids, err := k.looker()(r)
-	if err != nil {
+	if k.carryOn(r) != nil {
 		r.frozenUntil = proc.Now() // The next tick tries again.
 		return false
 	}
 	r.frozenUntil = 0
-	for _, pid := range pids {
-		k.signal(r, pid, syscall.SIGCONT)
-	}
 	return true
 }

@@ -169,7 +169,9 @@ func staysOf(present []Guest, now time.Time) (stays []*pb.Stay) {
 		if known[workOf(stay)] == nil {
 			stays, known[workOf(stay)] = append(stays, stay), stay
 		}
-		g.Ended = now
+		if g.Ended.IsZero() {
+			g.Ended = now
+		}
 		fold(known[workOf(stay)], g)
 	}
 	slices.SortFunc(stays, func(x, y *pb.Stay) int { return x.GetStarted().AsTime().Compare(y.GetStarted().AsTime()) })

@@ -20,6 +20,8 @@ type Facts struct {
 	Failed bool
 	// Blocked means that something else must happen first: another guest's start or stop, or a lease.
 	Blocked bool
+	// Held means that nothing may be launched, for the owner's sake or for want of a GPU.
+	Held bool
 	// SnapshotDue is set only for work with state.
 	SnapshotDue bool
 	// Subtask is work that runs to an end. Once Finished, what it has left is to be Collected. Overdue means that it is out of time.
@@ -51,6 +53,13 @@ const (
 
 // Next returns what to do about a directory. order is nil for one that the leader no longer mentions.
 func Next(order *pb.Order, f Facts) Action {
+	if action := next(order, f); !f.Held || action != Start && action != Setup {
+		return action
+	}
+	return Wait
+}
+
+func next(order *pb.Order, f Facts) Action {
 	goal := order.GetGoal()
 	switch {
 	case order == nil && f.Alive, order != nil && f.Leftovers && goal != pb.Goal_GOAL_STOP:
@@ -147,8 +156,8 @@ func watch(order *pb.Order, f Facts) Action {
 
 // Phase is what to tell the leader. It says ENDED only when nothing runs and Next will start nothing.
 func Phase(order *pb.Order, f Facts) pb.Phase {
-	next := Next(order, f)
-	idle := next == Wait || next == Snapshot
+	action := next(order, f)
+	idle := action == Wait || action == Snapshot
 	switch {
 	case f.Alive && f.Started:
 		return pb.Phase_PHASE_ALIVE

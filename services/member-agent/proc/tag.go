@@ -61,7 +61,13 @@ func Wear(t Tag) error {
 	return nil
 }
 
-// tagOf returns 0 for a process that has none. slow reports that it belongs to another user, whose limits only /proc shows.
+// TagOf returns 0 for a process that has none.
+func TagOf(pid int) Tag {
+	tag, _ := tagOf(pid)
+	return tag
+}
+
+// tagOf is TagOf. slow reports that it belongs to another user, whose limits only /proc shows.
 func tagOf(pid int) (tag Tag, slow bool) {
 	var limit unix.Rlimit
 	if slow = errors.Is(unix.Prlimit(pid, unix.RLIMIT_LOCKS, nil, &limit), unix.EPERM); slow {

@@ -132,12 +132,12 @@ const (
 	maxFloor   = 2 << 30
 )
 
-// DiskRoom is how much guests may still write under dir. The owner keeps a floor of 2 % of the disk, up to 2 GiB.
-func DiskRoom(dir string) (uint64, error) {
+// SpareDisk is how much guests may still write under dir. The owner keeps a floor of 2 % of the disk, up to 2 GiB, below which it is negative.
+func SpareDisk(dir string) (int64, error) {
 	var st unix.Statfs_t
 	if err := unix.Statfs(dir, &st); err != nil {
 		return 0, err
 	}
 	free, floor := st.Bavail*uint64(st.Bsize), min(st.Blocks*uint64(st.Bsize)/floorShare, maxFloor)
-	return free - min(free, floor), nil
+	return int64(free) - int64(floor), nil
 }

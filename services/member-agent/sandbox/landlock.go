@@ -6,6 +6,7 @@ import (
 	"errors"
 	"io/fs"
 	"os"
+	"slices"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -51,7 +52,7 @@ func landlockRules(l *pb.Launch) map[string]uint64 {
 	for _, path := range systemPaths {
 		rules[path] = reading
 	}
-	for _, path := range devices {
+	for _, path := range slices.Concat(devices, box.GetDevices()) {
 		rules[path] = writing
 	}
 	if l.GetAttachment().GetTerminal() != "" {

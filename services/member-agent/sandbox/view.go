@@ -80,7 +80,7 @@ func planView(l *pb.Launch) (*view, error) {
 	for _, share := range box.GetConfinement().GetShares() {
 		v.bind(share.GetPath(), !share.GetWritable())
 	}
-	for _, path := range append(slices.Clone(devices), l.GetPath(), box.GetHome()) {
+	for _, path := range slices.Concat(devices, box.GetDevices(), []string{l.GetPath(), box.GetHome()}) {
 		v.bind(path, false)
 	}
 	// A terminal from outside has no name in this /dev/pts, and some programs need one.

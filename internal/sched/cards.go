@@ -1,0 +1,157 @@
+package sched
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/units"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+)
+
+// unobservedShare is what a card is taken to give before its member has reported on it.
+const unobservedShare = 0.75
+
+// CardLoad returns how a card was last seen, or nil.
+func (v View) CardLoad(member, uuid string) *pb.GpuLoad {
+	if load := v.Loads[member]; load != nil {
+		for _, card := range load.Sample.GetGpus() {
+			if card.GetUuid() == uuid {
+				return card
+			}
+		}
+	}
+	return nil
+}
+
+// CardBlock says why nothing new may start on a card, whatever is booked. It reads after the card's name.
+func (v View) CardBlock(member string, card *pb.Gpu) string {
+	if share := clamp(v.CardLoad(member, card.GetUuid()).GetOwnerShare()); card.GetBlocked() == "" && 1-share < v.Doc.Settings().OwnerShare {
+		return "is busy with its owner's work"
+	}
+	return card.GetBlocked()
+}
+
+// suits says what rules a card out for good.
+func suits(card *pb.Gpu, needs *pb.Needs) string {
+	switch {
+	case !strings.Contains(strings.ToLower(card.GetModel()), strings.ToLower(needs.GetGpuModel())):
+		return fmt.Sprintf("is a %s, not a %s", card.GetModel(), needs.GetGpuModel())
+	case needs.GetGpuMemoryBytes() > card.GetMemoryBytes():
+		return fmt.Sprintf("has only %s in all, and needs.gpu_memory is %s", units.Size(card.GetMemoryBytes()), units.Size(needs.GetGpuMemoryBytes()))
+	}
+	return ""
+}
+
+// hasCards is the part of the filter that holds however empty a member is.
+func hasCards(needs *pb.Needs, m *pb.Member) *Refusal {
+	cards, suitable, why := m.GetFacts().GetGpus(), uint32(0), ""
+	for _, card := range cards {
+		if problem := suits(card, needs); problem == "" {
+			suitable++
+		} else {
+			why = cmp.Or(why, fmt.Sprintf(": GPU %d %s", card.GetIndex(), problem))
+		}
+	}
+	switch {
+	case suitable >= needs.GetGpus():
+		return nil
+	case len(cards) == 0:
+		return &Refusal{"without GPUs", "lends no GPU", "add a member that has one"}
+	}
+	return &Refusal{"without such GPUs", fmt.Sprintf("has %s, and needs.gpus is %d%s", units.Count(suitable, "suitable GPU"), needs.GetGpus(), why), "ask for less"}
+}
+
+// Deal chooses cards on a member for a unit's placements, which are to run these specs. Those that it has come first, and then the
+// fullest that will do, which keeps the emptiest for work that needs them.
+func (v View) Deal(unit fleet.Unit, specs []*pb.Spec, m *pb.Member) (dealt [][]string, refusal *Refusal) {
+	dealt = make([][]string, len(specs))
+	if !slices.ContainsFunc(specs, func(spec *pb.Spec) bool { return spec.GetNeeds().GetGpus() > 0 }) {
+		return dealt, nil
+	}
+	booked := v.Doc.Cards(m.GetName(), unit)
+	for i, spec := range specs {
+		if refusal := hasCards(spec.GetNeeds(), m); refusal != nil {
+			return nil, refusal
+		}
+		if dealt[i], refusal = v.dealOne(spec.GetNeeds(), unit[i].GetGpus(), m, booked); refusal != nil {
+			return nil, refusal
+		}
+		booked.Add(dealt[i], spec)
+	}
+	return dealt, nil
+}
+
+func (v View) dealOne(needs *pb.Needs, held []string, m *pb.Member, booked fleet.CardBookings) (uuids []string, _ *Refusal) {
+	left := func(card *pb.Gpu) uint64 {
+		return room(room(card.GetMemoryBytes(), v.CardLoad(m.GetName(), card.GetUuid()).GetOwnerMemoryBytes()), booked[card.GetUuid()].Bytes)
+	}
+	var free []*pb.Gpu
+	var blocks []string
+	for _, card := range m.GetFacts().GetGpus() {
+		booking, block := booked[card.GetUuid()], v.CardBlock(m.GetName(), card)
+		switch {
+		case suits(card, needs) != "":
+			continue
+		case block != "":
+		case booking.Whole || booking.Bytes > 0 && needs.GetGpuMemoryBytes() == 0:
+			block = "is held by " + strings.Join(booking.Users, " and ")
+		case needs.GetGpuMemoryBytes() > left(card):
+			block = "has " + units.Size(left(card)) + " left"
+		default:
+			free = append(free, card)
+			continue
+		}
+		blocks = append(blocks, fmt.Sprintf("GPU %d %s", card.GetIndex(), block))
+	}
+	if len(free) < int(needs.GetGpus()) {
+		return nil, &Refusal{"short of GPUs", "is short of GPUs: " + strings.Join(blocks[:min(len(blocks), 8)], ", "), "wait for a GPU on " + m.GetName()}
+	}
+	isNew := func(card *pb.Gpu) int {
+		if slices.Contains(held, card.GetUuid()) {
+			return 0
+		}
+		return 1
+	}
+	slices.SortStableFunc(free, func(a, b *pb.Gpu) int { return cmp.Or(cmp.Compare(isNew(a), isNew(b)), cmp.Compare(left(a), left(b))) })
+	for _, card := range free[:needs.GetGpus()] {
+		uuids = append(uuids, card.GetUuid())
+	}
+	return uuids, nil
+}
+
+func (v View) fitsCards(d Demand, m *pb.Member) *Refusal {
+	_, refusal := v.Deal(d.unit, d.specs, m)
+	return refusal
+}
+
+// Shut says why a unit that has stopped could not start again on its own member, or returns nil.
+func (v View) Shut(d Demand) *Refusal {
+	m := v.Doc.Members.Get(d.Here)
+	return cmp.Or(lent(m), allowed(d, m), v.fitsCards(d, m))
+}
+
+// gpuShare is the part of its cards that a unit would get on a member. ok is false for one that needs none.
+func (v View) gpuShare(d Demand, m *pb.Member) (share float64, ok bool) {
+	if d.Wants.GPUs == 0 {
+		return 0, false
+	}
+	dealt, _ := v.Deal(d.unit, d.specs, m)
+	if m.GetName() == d.Here {
+		dealt = nil
+		for _, p := range d.unit {
+			dealt = append(dealt, p.GetGpus())
+		}
+	}
+	uuids := slices.Concat(dealt...)
+	for _, uuid := range uuids {
+		if load := v.CardLoad(m.GetName(), uuid); load == nil {
+			share += unobservedShare
+		} else {
+			share += 1 - clamp(load.GetOwnerShare())
+		}
+	}
+	return share / float64(max(len(uuids), 1)), true
+}

@@ -1,0 +1,76 @@
+//go:build linux
+
+package warden
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+
+	"github.com/sublet/sublet/internal/units"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/keeper"
+	"github.com/sublet/sublet/services/member-agent/proc"
+)
+
+// offence returns the stop that a run has earned or that its member needs, or nil. One without an exit code is no fault of the run's.
+func (w *Warden) offence(run *pb.Run, state *ward, all []*pb.Run) *pb.StopRun {
+	if stop := cmp.Or(w.misuseOfCards(run), w.idleness(run, state, all)); stop != nil {
+		return stop
+	}
+	// A parked guest's GPU memory is in its own, so a measurement from then does not count.
+	limit, used := run.GetLaunch().GetAllowance().GetMemoryBytes(), w.measured.memory[proc.Tag(run.GetTag())]
+	if limit > 0 && used > limit && run.GetParking() == nil && w.measured.at > state.actedAt {
+		return &pb.StopRun{Why: fmt.Sprintf("was killed, as it used %s of memory and had booked %s", units.Size(used), units.Size(limit)), ExitCode: keeper.ExitOverLimit, Kill: true}
+	}
+	if e, ok := w.evicted[run.GetLaunch().GetDirectory()]; ok {
+		return &pb.StopRun{Why: "was stopped, as " + e.why}
+	}
+	return nil
+}
+
+func (w *Warden) misuseOfCards(run *pb.Run) *pb.StopRun {
+	has := run.GetLaunch().GetAllowance()
+	if len(w.cardsOf(has.GetGpus())) < len(has.GetGpus()) {
+		return &pb.StopRun{Why: "was stopped, as " + w.Member + " no longer finds its GPU"}
+	}
+	for _, c := range w.cards {
+		given, used := slices.Contains(has.GetGpus(), c.UUID), c.bytes(only(run))
+		switch limit := cmp.Or(has.GetGpuMemoryBytes(), less(c.MemoryBytes, w.Standing().GPUReserveBytes)); {
+		case !given && len(c.processes(proc.Tag(run.GetTag()))) > 0:
+			// The card may be the owner's, who is not to wait out a grace.
+			return &pb.StopRun{Why: "was killed, as it used " + w.name(c) + ", which it was not given; use only those in CUDA_VISIBLE_DEVICES", ExitCode: keeper.ExitOverLimit, Kill: true}
+		case !given:
+		case used > limit:
+			return &pb.StopRun{Why: fmt.Sprintf("was stopped, as it used %s of %s and was given %s", units.Size(used), w.name(c), units.Size(limit)), ExitCode: keeper.ExitOverLimit}
+		case !c.lent || c.reading.Fault != "":
+			return &pb.StopRun{Why: "was stopped, as " + w.name(c) + " " + w.block(c)}
+		}
+	}
+	return nil
+}
+
+// idleness counts whatever runs in the guest's directory, such as a shell beside it. In doubt, a card is in use.
+func (w *Warden) idleness(run *pb.Run, state *ward, all []*pb.Run) *pb.StopRun {
+	has, now := run.GetLaunch().GetAllowance(), proc.Now()
+	timeout := has.GetIdleTimeout().AsDuration()
+	if timeout == 0 || run.GetLaunch().GetKind() != pb.RunKind_RUN_KIND_GUEST {
+		return nil
+	}
+	beside := func(tag proc.Tag) bool {
+		return slices.ContainsFunc(all, func(other *pb.Run) bool {
+			return only(other)(tag) && other.GetLaunch().GetDirectory() == run.GetLaunch().GetDirectory()
+		})
+	}
+	for _, c := range w.cardsOf(has.GetGpus()) {
+		// Some cards do not say which process is busy.
+		unexplained := c.reading.Utilisation > 0 && c.bytes(beside) > 0 && c.shares.Of(func(int) bool { return true }) == 0
+		if run.GetParking() != nil || c.silent() || unexplained || c.shares.Of(func(pid int) bool { return beside(c.seen[pid].tag) }) > 0 {
+			state.usedAt = now
+		}
+	}
+	if now-state.usedAt < timeout {
+		return nil
+	}
+	return &pb.StopRun{Why: "was stopped, as it left its GPU unused for its idle timeout of " + units.Duration(timeout), ExitCode: keeper.ExitOverdue}
+}

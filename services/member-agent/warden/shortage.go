@@ -1,0 +1,136 @@
+//go:build linux
+
+package warden
+
+import (
+	"errors"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/prometheus/procfs"
+
+	"github.com/sublet/sublet/internal/units"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/proc"
+	"github.com/sublet/sublet/services/member-agent/sample"
+)
+
+const (
+	// The owner keeps a twentieth of the memory, up to maxMemoryFloor.
+	memoryFloorShare, maxMemoryFloor = 20, 4 * units.GiB
+	// worthEvicting spares guests whose leaving would help nobody.
+	worthEvicting = 16 * units.MiB
+)
+
+// measurement is the memory of each run, taken only when some run has a limit or the machine is short.
+type measurement struct {
+	at     time.Duration
+	memory map[proc.Tag]uint64
+}
+
+// eviction keeps a guest from starting again here until there is room for what it had.
+type eviction struct {
+	why   string
+	disk  bool
+	bytes uint64
+}
+
+// spareMemory is what is available above the owner's floor, and negative when the machine is short.
+func spareMemory() (int64, error) {
+	fs, err := procfs.NewDefaultFS()
+	if err != nil {
+		return 0, err
+	}
+	info, err := fs.Meminfo()
+	if err != nil || info.MemAvailableBytes == nil || info.MemTotalBytes == nil {
+		return 0, errors.Join(errors.New("the kernel does not say how much memory is available"), err)
+	}
+	return int64(*info.MemAvailableBytes) - int64(min(*info.MemTotalBytes/memoryFloorShare, maxMemoryFloor)), nil
+}
+
+// SpareDisk is what guests may still write, within the owner's floor and cap. It is negative when they are past either.
+func (w *Warden) SpareDisk() (int64, error) {
+	spare, err := sample.SpareDisk(w.Dir)
+	if limit := int64(w.Standing().DiskBytes); limit > 0 {
+		for _, size := range w.Directories() {
+			limit -= int64(size)
+		}
+		spare = min(spare, limit)
+	}
+	return spare, err
+}
+
+func (w *Warden) measure() {
+	runs, _ := w.Keeper.Runs(living)
+	w.mu.Lock()
+	idle := len(runs) == 0 && len(w.evicted) == 0
+	w.mu.Unlock()
+	if idle {
+		return
+	}
+	memory, errMemory := spareMemory()
+	disk, errDisk := w.SpareDisk()
+	if errMemory != nil || errDisk != nil {
+		return
+	}
+	measured, directories := w.weigh(runs, memory < 0), w.Directories()
+	w.mu.Lock()
+	before := maps.Clone(w.evicted)
+	w.measured = measured
+	maps.DeleteFunc(w.evicted, func(name string, e eviction) bool {
+		_, here := directories[name]
+		return !here || e.disk && disk > 0 || !e.disk && memory > int64(e.bytes)
+	})
+	w.relieve(runs, directories, memory, disk)
+	news := !maps.Equal(before, w.evicted)
+	w.mu.Unlock()
+	if news {
+		w.Changed()
+	}
+}
+
+func (w *Warden) weigh(runs []*pb.Run, all bool) measurement {
+	m := measurement{proc.Now(), map[proc.Tag]uint64{}}
+	if !all && !slices.ContainsFunc(runs, func(run *pb.Run) bool { return run.GetLaunch().GetAllowance().GetMemoryBytes() > 0 }) {
+		return m
+	}
+	found, _ := w.finder.Find() // Then nothing is known to be over its limit.
+	for _, run := range runs {
+		if tag, limit := proc.Tag(run.GetTag()), run.GetLaunch().GetAllowance().GetMemoryBytes(); all || limit > 0 {
+			m.memory[tag] = proc.Memory(found[tag], limit)
+		}
+	}
+	return m
+}
+
+// relieve picks the largest guest for each shortage that those already on their way out will not end.
+func (w *Warden) relieve(runs []*pb.Run, directories map[string]uint64, memory, disk int64) {
+	inMemory, onDisk := map[string]uint64{}, map[string]uint64{}
+	for name := range w.evicted {
+		disk += int64(directories[name])
+	}
+	for _, run := range runs {
+		name, size := run.GetLaunch().GetDirectory(), w.measured.memory[proc.Tag(run.GetTag())]
+		if _, leaving := w.evicted[name]; leaving || run.GetStopAt() != 0 {
+			memory += int64(size)
+		} else {
+			inMemory[name], onDisk[name] = inMemory[name]+size, directories[name]
+		}
+	}
+	if name := largest(inMemory); memory < 0 && name != "" {
+		w.evicted[name] = eviction{why: w.Member + " is short of memory", bytes: inMemory[name]}
+	}
+	if name := largest(onDisk); disk < 0 && name != "" {
+		w.evicted[name] = eviction{why: w.Member + " is short of the disk that it lends", disk: true}
+	}
+}
+
+func largest(sizes map[string]uint64) (name string) {
+	for other, size := range sizes {
+		if size >= worthEvicting && size > sizes[name] {
+			name = other
+		}
+	}
+	return name
+}

@@ -1,0 +1,103 @@
+//go:build linux
+
+package agent
+
+import (
+	"cmp"
+	"context"
+	"io/fs"
+	"path/filepath"
+	"time"
+
+	"google.golang.org/protobuf/types/known/durationpb"
+
+	"github.com/sublet/sublet/internal/fleet"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/keeper"
+	"github.com/sublet/sublet/services/member-agent/proc"
+	"github.com/sublet/sublet/services/member-agent/warden"
+)
+
+// passingFor is how long a guest waits for others to clear its card before the leader is asked to find it another.
+const passingFor = 10 * time.Second
+
+func (v view) allowance() *pb.Allowance {
+	needs := v.spec.GetNeeds()
+	return &pb.Allowance{
+		User: v.spec.GetUser(), MemoryBytes: needs.GetMemoryBytes(),
+		Gpus: v.order.GetGpus(), GpuMemoryBytes: needs.GetGpuMemoryBytes(), IdleTimeout: v.spec.GetIdleTimeout(),
+	}
+}
+
+// hold says what keeps a guest that is not running from starting.
+func (w *worker) hold(v view) warden.Hold {
+	if v.facts.Alive || v.facts.Finished {
+		return warden.Hold{}
+	}
+	hold, goal := w.agent.warden.Hold(w.name, v.allowance()), v.order.GetGoal()
+	switch {
+	case hold.Evicted:
+		// The leader can tell the rest from the member's facts, but only this keeps it from starting a stopped guest again.
+		return hold
+	case v.spec == nil || v.facts.Started || goal == pb.Goal_GOAL_STOP || goal == pb.Goal_GOAL_RECEIVE && hold.Passing:
+		return warden.Hold{}
+	case hold.Why == "" && len(v.order.GetGpus()) < int(v.spec.GetNeeds().GetGpus()):
+		return warden.Hold{Why: w.agent.name + " has no GPU free for it"}
+	}
+	return hold
+}
+
+func (w *worker) yield(v view) *pb.Yield {
+	for _, run := range v.alive {
+		if yield := w.agent.warden.Yield(run); yield != nil {
+			return yield
+		}
+	}
+	waited := time.Since(v.attempt.since)
+	if v.hold.Why == "" || v.hold.Passing && waited < passingFor {
+		return nil
+	}
+	return &pb.Yield{Why: brief(v.hold.Why), Since: durationpb.New(waited)}
+}
+
+// awaitRoomToSave holds back the stop of a parked guest that could not wake, for as long as the owner might yet leave.
+// It reports whether the guest is to be killed as it is.
+func (w *worker) awaitRoomToSave(ctx context.Context) (hopeless bool) {
+	for ctx.Err() == nil {
+		v := w.ownView()
+		yield := w.yield(v)
+		if !yield.GetStuck() {
+			return false
+		}
+		w.mu.Lock()
+		unwanted := w.latest == nil || w.latest.GetDiscard() || w.latest.GetCollect()
+		w.mu.Unlock()
+		w.agent.mu.Lock()
+		parkFor := cmp.Or(w.agent.offered.GetParkFor(), durationpb.New(fleet.DefaultSettings().ParkFor)).AsDuration()
+		w.agent.mu.Unlock()
+		if unwanted || yield.GetSince().AsDuration() >= parkFor {
+			unsaved := durationpb.New(w.unsaved(v.lastGuest))
+			w.update(func(s *state) { s.attempt.unsaved = unsaved })
+			return true
+		}
+		w.otherWork.Add(1) // A move is not to time out meanwhile.
+		w.say("is parked, and waits for room on its GPU to wake and save in")
+		w.await(ctx, lookEvery)
+	}
+	return false
+}
+
+// unsaved is how long a parked guest had run since it last wrote a file.
+func (w *worker) unsaved(run *pb.Run) time.Duration {
+	now := proc.Now()
+	parkedAt, since := time.Now().Add(time.Duration(run.GetParkedAt())-now), keeper.Ran(run, now)
+	_ = filepath.WalkDir(w.work, func(_ string, entry fs.DirEntry, err error) error {
+		if err == nil && entry.Type().IsRegular() {
+			if info, err := entry.Info(); err == nil {
+				since = min(since, max(parkedAt.Sub(info.ModTime()), 0))
+			}
+		}
+		return nil // What cannot be read is left out.
+	})
+	return since
+}
