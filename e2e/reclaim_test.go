@@ -15,7 +15,7 @@ import (
 
 func TestReclaimParksAndThenMoves(t *testing.T) {
 	f := calmFleet(t, 2)
-	f.Run("settings", "set", "owner_for=1h")
+	f.Run("settings", "set", "owner_for=1h", "weight.prefer=10")
 	f.Apply("{kind: program, name: a, prefer: [member=m1], command: [setsid, -w, $GUEST]}")
 	f.AwaitRunning("a", "m1")
 	pid := f.AwaitSighting("started", 1).PID
@@ -65,7 +65,7 @@ func TestParkedTimeDoesNotCount(t *testing.T) {
 func TestTheOwnersTermsAreEnforced(t *testing.T) {
 	t.Parallel()
 	f := harness.New(t)
-	f.Up(0, append([]string{"owner_for=1s"}, harness.Calm...)...)
+	f.Up(0, append([]string{"owner_for=1s", "weight.prefer=10"}, harness.Calm...)...)
 	f.Serve("serve", "agent", "--name", "m1", "--owner", "host")
 	f.Agent("m2")
 	f.Apply("{kind: program, name: a, prefer: [member=m1], command: [sleep, '600']}")
@@ -101,7 +101,7 @@ func TestMemoryLimits(t *testing.T) {
 				t.Errorf("within its limit, it exited with %d: %s", code, stderr)
 			}
 			_, stderr, code := f.Try("run", "--no-ship", "--memory", "64MiB", "--", "sh", "-c", "sleep 0.2; "+harness.Guest()+" -hold 200; exit $?")
-			if t.Log(stderr); code != 137 || !strings.Contains(stderr, "64MiB") {
+			if code != 137 || !strings.Contains(stderr, "64MiB") {
 				t.Errorf("past its limit, it exited with %d: %s", code, stderr)
 			}
 		})

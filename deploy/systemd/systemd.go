@@ -75,7 +75,15 @@ func quote(word string) string {
 	return `"` + strings.NewReplacer(`\`, `\\`, `"`, `\"`, "\n", `\n`, "\r", `\r`, "%", "%%").Replace(word) + `"`
 }
 
-func (u Unit) render() ([]byte, error) {
+// hasSubgroups reports whether systemd can start a service in a cgroup below its own, as it can since version 254.
+func hasSubgroups(ctx context.Context) bool {
+	output, _ := exec.CommandContext(ctx, "systemctl", "--version").Output() // Then it is taken to be older.
+	var version int
+	_, _ = fmt.Sscanf(string(output), "systemd %d", &version)
+	return version >= 254
+}
+
+func (u Unit) render(ctx context.Context) ([]byte, error) {
 	var words, environment []string
 	for i, word := range u.Command {
 		// Only arguments have variables put into them.
@@ -90,13 +98,14 @@ func (u Unit) render() ([]byte, error) {
 	var out bytes.Buffer
 	err := template.Must(template.New("").Parse(text)).Execute(&out, map[string]any{
 		"Name": u.Name, "Description": u.Description, "Command": strings.Join(words, " "), "Environment": environment, "Lends": u.Lends, "User": asUser(),
+		"Delegates": u.Lends && hasSubgroups(ctx),
 	})
 	return out.Bytes(), err
 }
 
 // Install writes a unit, has it start at boot, and starts it anew. It returns the file, and whether the unit outlasts the user's logins.
 func (u Unit) Install(ctx context.Context) (file string, lingers bool, err error) {
-	content, errRender := u.render()
+	content, errRender := u.render(ctx)
 	file, errPath := path(u.Name)
 	if err := errors.Join(errRender, errPath); err != nil {
 		return "", false, err

@@ -9,7 +9,9 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"os/signal"
 	"path/filepath"
+	"syscall"
 	"testing"
 )
 
@@ -24,6 +26,10 @@ func Guest() string { return filepath.Join(Bin, "guest") }
 
 // Main builds the binaries and runs a package's tests. With SUBLET_TEST_RACE set, sublet has the race detector.
 func Main(m *testing.M) {
+	// Under nohup, every process that a test starts would ignore being hung up on.
+	if signal.Ignored(syscall.SIGHUP) {
+		signal.Notify(make(chan os.Signal, 1), syscall.SIGHUP)
+	}
 	code, err := run(m)
 	if err != nil {
 		fmt.Fprintln(os.Stderr, err)
