@@ -22,6 +22,7 @@ const (
 	Owners    = "owners"
 	Joining   = "joining"
 	Operators = "operators"
+	WhatIf    = "what if"
 )
 
 // The exit codes besides 0.
@@ -42,7 +43,7 @@ func NewRoot(release string, more ...*cobra.Command) *cobra.Command {
 	root := Parent("sublet", "sublet lends idle machines to each other, and moves guests with their state when an owner returns.")
 	root.Version, root.SilenceErrors, root.SilenceUsage = release, true, true
 	root.AddGroup(&cobra.Group{ID: Trying, Title: "Trying it:"}, &cobra.Group{ID: Work, Title: "Work:"}, &cobra.Group{ID: Owners, Title: "Owners:"},
-		&cobra.Group{ID: Joining, Title: "Joining:"}, &cobra.Group{ID: Operators, Title: "Operators:"})
+		&cobra.Group{ID: Joining, Title: "Joining:"}, &cobra.Group{ID: Operators, Title: "Operators:"}, &cobra.Group{ID: WhatIf, Title: "What if:"})
 	root.AddCommand(more...)
 	for group, commands := range map[string][]*cobra.Command{
 		Work: slices.Concat(
@@ -55,6 +56,7 @@ func NewRoot(release string, more ...*cobra.Command) *cobra.Command {
 			moveCommand(), pinCommand(), unpinCommand(), cordonCommand(), uncordonCommand(), drainCommand(),
 			settingsCommand(), doctorCommand(release), envCommand(), versionCommand(release),
 		},
+		WhatIf: {simCommand()},
 	} {
 		for _, cmd := range commands {
 			cmd.GroupID = group

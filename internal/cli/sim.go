@@ -1,0 +1,22 @@
+package cli
+
+import (
+	"context"
+
+	"github.com/spf13/cobra"
+)
+
+func simCommand() *cobra.Command {
+	cmd := Parent("sim", "Run the real scheduler on a trace or a model, in virtual time; needs no fleet")
+	return cmd
+}
+
+// simulation makes a command that takes --json and talks to no fleet.
+func simulation(use, short string, run func(context.Context, printer) error) *cobra.Command {
+	cmd := &cobra.Command{Use: use, Short: short, Args: Takes}
+	asJSON := cmd.Flags().Bool("json", false, "print JSON")
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		return run(cmd.Context(), printer{stdout: cmd.OutOrStdout(), stderr: cmd.ErrOrStderr(), json: *asJSON})
+	}
+	return cmd
+}
