@@ -44,7 +44,7 @@ func simFleetCommand() *cobra.Command {
 	flags.IntVar(&cfg.Members, "members", 16, "the `NUMBER` of members")
 	flags.IntVar(&cfg.Programs, "programs", 0, "the `NUMBER` of programs (default: one for each member)")
 	flags.Uint64Var(&cfg.Seed, "seed", 1, "the `NUMBER` from which members, programs and owners are drawn")
-	parsed(flags, &cfg.For, "for", simLength, "the `DURATION` to simulate (default 1h, and less for over 32 members or a shorter trace)")
+	parsed(flags, &cfg.For, "for", simLength, "the `DURATION` to simulate (default 1h, and less for over 20 members, many programs or a shorter trace)")
 	flags.StringVar(&cfg.Load, "load", "", "take owners' load from a `CSV` file, plain or gzipped: a header like name,0,300,600 in seconds, then rows of CPU percentages")
 	flags.StringArrayVar(&settings, "set", nil, "change one of the fleet's settings, as `KEY=VALUE`; may be repeated")
 	cmd.PreRunE = func(*cobra.Command, []string) (err error) {

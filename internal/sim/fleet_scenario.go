@@ -49,7 +49,7 @@ func oneOf[T any](rng *rand.Rand, choices ...T) T { return choices[rng.IntN(len(
 
 // defaultLength shrinks as the fleet grows, since the rebalancer weighs every replica against every member each second.
 func defaultLength(members, programs int) time.Duration {
-	const pairsForAnHour, least = 1024, 2 * time.Minute
+	const pairsForAnHour, least = 400, 2 * time.Minute
 	length := time.Hour * pairsForAnHour / time.Duration(members*max(members, programs))
 	return min(max(length.Truncate(time.Minute), least), time.Hour)
 }
