@@ -96,3 +96,8 @@ func (c *Client) AwaitDrained(ctx context.Context, name string) (member *pb.Memb
 func (c *Client) Set(ctx context.Context, values map[string]string) (*pb.WriteReply, error) {
 	return c.write(ctx, bus.Set, &pb.SetRequest{Key: newKey(), Values: values})
 }
+
+// Reform has a lockstep group stop, and start again on the best set of members. It returns once that is decided.
+func (c *Client) Reform(ctx context.Context, name string) (*pb.WriteReply, error) {
+	return c.write(ctx, bus.Reform, &pb.ReformRequest{Key: newKey(), Keyspace: c.keyspace, Name: name})
+}

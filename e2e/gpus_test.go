@@ -209,7 +209,7 @@ func TestCardsAreHandedOutAndHeldTo(t *testing.T) {
 	run := func(flags string, command ...string) (string, string, int) {
 		return f.Try(slices.Concat([]string{"run", "--no-ship"}, strings.Fields(flags), []string{"--"}, command)...)
 	}
-	for flags, want := range map[string][]string{"": {""}, "--gpu-model h100": {m.UUID(1)}, "--gpu-memory 1GiB": {m.UUID(0)}, "--gpus 2": {m.UUID(0), m.UUID(1)}} {
+	for flags, want := range map[string][]string{"": {""}, "--gpu-model h100": {m.UUID(1)}, "--gpu-memory 1GiB --gpu-model t4|a10": {m.UUID(0)}, "--gpus 2": {m.UUID(0), m.UUID(1)}} {
 		if stdout, stderr, _ := run(flags, "printenv", "CUDA_VISIBLE_DEVICES"); stdout != strings.Join(want, ",")+"\n" {
 			t.Errorf("%s gave %q, want %q: %s", flags, stdout, want, stderr)
 		}
@@ -221,7 +221,7 @@ func TestCardsAreHandedOutAndHeldTo(t *testing.T) {
 		code        int
 	}{
 		{"--gpus 3", "has 2 suitable GPUs", nil, 1},
-		{"--gpu-memory 50MiB", "used 100MiB of GPU 0 of m1 and was given 50MiB", nil, 137},
+		{"--gpu-memory 50MiB --gpu-model a10", "used 100MiB of GPU 0 of m1 and was given 50MiB", nil, 137},
 		{"--gpus 1", "used GPU 2 of m1, which it was not given", []string{"-gpu-card", m.UUID(2)}, 137},
 		{"--gpus 1 --idle-timeout 1s", "left its GPU unused", []string{"-gpu-idle"}, 124},
 		{"--gpus 1 --idle-timeout 2s --time 4s", "ran out of its time", nil, 124},

@@ -104,6 +104,12 @@ func TestMemoryLimits(t *testing.T) {
 			if code != 137 || !strings.Contains(stderr, "64MiB") {
 				t.Errorf("past its limit, it exited with %d: %s", code, stderr)
 			}
+			f.Run("run", "--detach", "--no-ship", "--name", "cut", "--memory", "1GiB", "--", harness.Guest(), "-hold", "200", "-witness", f.Path("witness"))
+			f.AwaitSighting("started", 1)
+			f.Run("modify", "cut", "--memory", "100MiB")
+			if stdout, _, code := f.Try("wait", "cut"); code != 137 || !strings.Contains(stdout, "100MiB") {
+				t.Errorf("past its new limit, it exited with %d: %s", code, stdout)
+			}
 		})
 	}
 }

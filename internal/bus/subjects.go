@@ -58,6 +58,10 @@ const (
 	Secret     = "secret"
 	Secrets    = "secrets"
 	Unseal     = "unseal"
+	Accounting = "accounting"
+	Shares     = "shares"
+	Queue      = "queue"
+	Reform     = "reform"
 )
 
 // The verbs that the metrics collector answers.

@@ -107,8 +107,14 @@ func unpinCommand() *cobra.Command {
 	})
 }
 
+func reformCommand() *cobra.Command {
+	return workCommand("reform GROUP", "Stop a lockstep group, and start it again on the best set of members", func(ctx context.Context, s *session) error {
+		return s.effects(s.Reform(ctx, s.args[0]))
+	})
+}
+
 func schedCommand() *cobra.Command {
-	return command("sched", "Print the rebalancer's current notes", func(ctx context.Context, s *session) error {
+	return command("sched", "Print the rebalancer's current notes and proposals", func(ctx context.Context, s *session) error {
 		view, err := s.Sched(ctx)
 		if err != nil {
 			return err

@@ -53,7 +53,7 @@ func NewRoot(release string, more ...*cobra.Command) *cobra.Command {
 		Joining: {loginCommand(), inviteCommand(), revokeCommand(), usersCommand()},
 		Operators: {
 			statusCommand(), membersCommand(), movesCommand(), eventsCommand(), schedCommand(), traceCommand(),
-			moveCommand(), pinCommand(), unpinCommand(), cordonCommand(), uncordonCommand(), drainCommand(),
+			moveCommand(), pinCommand(), unpinCommand(), cordonCommand(), uncordonCommand(), drainCommand(), reformCommand(),
 			settingsCommand(), doctorCommand(release), envCommand(), versionCommand(release),
 		},
 		WhatIf: {simCommand()},
@@ -109,6 +109,10 @@ func flagError(cmd *cobra.Command, err error) error {
 	typed := "--" + unknown.GetSpecifiedName()
 	if short := unknown.GetSpecifiedShortnames(); short != "" {
 		typed = "-" + short
+	}
+	// A flag that was cut short is likelier than one misspelt.
+	if i := slices.Index(names, typed+"s"); i >= 0 {
+		names = names[i : i+1]
 	}
 	return Usage("%s has no flag %.80s; %s", cmd.Name(), typed, suggest.Hint(typed, "flags", names))
 }

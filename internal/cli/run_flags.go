@@ -54,6 +54,8 @@ func (f *runFlags) add(set *pflag.FlagSet) {
 	set.BoolVarP(&f.detach, "detach", "d", false, "print the name, and leave it running")
 	set.StringVar(&f.step.Array, "array", "", "run it once for each index in a `RANGE` such as 1-200, with %8 at most eight at once")
 	set.StringVar(&f.each, "each", "", "run it once for each line of a `FILE`, which it finds in SUBLET_ITEM")
+	parsed(set, &work.Replicas, "members", optional(spec.Whole), "run it in lockstep on this `NUMBER` of members, each with RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT")
+	parsed(set, &work.Reforms, "reform", spec.Reform, "with --members, the `CHOICE` of auto or manual: whether it goes to better members without being asked")
 	parsed(set, &s.Needs.CpuMillis, "cpu", spec.Cores, "the `CORES` to book for each subtask (default 0.1)")
 	parsed(set, &s.Needs.MemoryBytes, "memory", units.ParseSize, "the memory to book, which is also its limit, as a `SIZE`")
 	parsed(set, &s.Needs.Gpus, "gpus", spec.Whole, "the `NUMBER` of GPUs, which it finds in CUDA_VISIBLE_DEVICES")
@@ -62,10 +64,17 @@ func (f *runFlags) add(set *pflag.FlagSet) {
 	parsed(set, &s.IdleTimeout, "idle-timeout", spec.Duration, "stop it once it has left its GPUs unused for this `DURATION`")
 	parsed(set, &s.Needs.DiskBytes, "disk", units.ParseSize, "the disk to book, as a `SIZE`")
 	parsed(set, &s.Needs.Ports, "ports", spec.Whole, "the `NUMBER` of ports that it needs; the first is in SUBLET_PORT")
+	parsed(set, &s.Needs.OpenFiles, "open-files", spec.Whole, "the `NUMBER` of file descriptors that a process of it needs")
+	set.BoolVar(&s.Needs.Revocable, "revocable", false, "run on CPU that others have booked and do not use, and stop when they want it")
 	set.StringArrayVar(&r.Paths, "needs-path", nil, "run only where it can read this `PATH`; may be repeated")
 	set.StringVar(&work.Pin, "on", "", "run only on this `MEMBER`")
 	set.StringArrayVar(&work.Require, "require", nil, "run only on members that match a `TERM` such as room=lab2; may be repeated")
 	set.StringArrayVar(&work.Avoid, "avoid", nil, "keep off a member, or those that match a `TERM`; may be repeated")
+	set.StringArrayVar(&work.Prefer, "prefer", nil, "go first to a member, or those that match a `TERM`; may be repeated")
+	set.StringArrayVar(&work.Labels, "label", nil, "a `KEY=VALUE` for constraints to count; may be repeated")
+	set.StringVar(&work.Constraint, "constraint", "", "an `EXPRESSION` such as 'room=lab2 and work(job=db) < 1'")
+	set.StringVar(&work.Strategy, "strategy", "", "the `NAME` of one of "+strings.Join(fleet.Strategies, ", ")+" (default: the fleet's)")
+	set.StringVar(&work.RankHint, "rank-hint", "", "the `ORDER` among members that are otherwise equal: "+strings.Join(fleet.RankHints, ", "))
 	parsed(set, &r.Time, "time", spec.Duration, "stop a subtask that has run for this `DURATION`, and fail it")
 	parsed(set, &work.Priority, "priority", spec.Priority, "a `NUMBER` from 1 to 1024; lower starts first (default 512)")
 	set.StringSliceVar(&t.After, "after", nil, "start once the task of this `NAME` has succeeded; may be repeated")
@@ -107,11 +116,14 @@ func (f *runFlags) finish(command []string) (err error) {
 		}
 		s.Env[name] = value
 	}
-	for i, term := range work.GetAvoid() {
-		if !strings.Contains(term, "=") {
-			work.Avoid[i] = "member=" + term
+	for _, terms := range [][]string{work.GetAvoid(), work.GetPrefer()} {
+		for i, term := range terms {
+			if !strings.Contains(term, "=") {
+				terms[i] = "member=" + term
+			}
 		}
 	}
+	work.Lockstep = work.Replicas != nil
 	if f.each != "" {
 		if f.lines, err = client.ReadItems(cmp.Or(map[string]string{"-": "/dev/stdin"}[f.each], f.each)); err != nil {
 			return Usage("--each: %v", err)
@@ -131,7 +143,7 @@ func (f *runFlags) finish(command []string) (err error) {
 var flagOf = map[string]string{
 	"needs.cpu": "--cpu", "needs.memory": "--memory", "needs.ports": "--ports", "needs.paths": "--needs-path", "pin": "--on", "secrets": "--secret",
 	"needs.gpus": "--gpus", "needs.gpu_memory": "--gpu-memory", "needs.gpu_model": "--gpu-model", "idle_timeout": "--idle-timeout",
-	"stop.signal": "--stop-signal", "stop.grace": "--grace", "snapshot_every": "--snapshot-every", "on_error": "--on-error",
+	"stop.signal": "--stop-signal", "stop.grace": "--grace", "snapshot_every": "--snapshot-every", "on_error": "--on-error", "labels": "--label", "rank_hint": "--rank-hint", "lockstep": "--members",
 }
 
 // flagProblem rewords a complaint about a definition's key for someone who typed a flag.

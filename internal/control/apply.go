@@ -59,7 +59,7 @@ func (s *State) checkDefinitions(caller string, given []*pb.Definition) (defs []
 			def.Program.User = caller
 		}
 		if def, err = fleet.Complete(def); err == nil {
-			err = cmp.Or(s.checkSecrets(def.GetSpec()), s.checkSubmission(def, defs))
+			err = cmp.Or(s.checkSecrets(def.GetSpec()), s.checkSubmission(def, defs), s.checkLockstep(def.GetProgram()))
 		}
 		if err != nil {
 			return nil, refuseDefinition(i, err)
@@ -72,6 +72,13 @@ func (s *State) checkDefinitions(caller string, given []*pb.Definition) (defs []
 		return nil, refuseDefinition(positions[i], err)
 	}
 	return defs, nil
+}
+
+func (s *State) checkLockstep(program *pb.Program) error {
+	if old := s.doc.Programs.Get(fleet.ProgramID(program)); old != nil && old.GetLockstep() != program.GetLockstep() {
+		return field("lockstep", "cannot be changed while %s exists; fetch its files with `sublet get`, delete it, and apply it again", old.GetName())
+	}
+	return nil
 }
 
 func (s *State) checkSecrets(spec *pb.Spec) error {

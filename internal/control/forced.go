@@ -105,7 +105,8 @@ func (s *State) forceOff(unit fleet.Unit, why string) {
 
 func (s *State) resume(unit fleet.Unit) {
 	for _, p := range unit {
-		if p.GetHalt() == pb.Halt_HALT_FORCED_OFF {
+		// Until it has stopped it holds its cards, and its time has not been counted.
+		if p.GetHalt() == pb.Halt_HALT_FORCED_OFF && p.GetState() == pb.PlacementState_PLACEMENT_STATE_STOPPED {
 			s.emitFor(s.restart(p), "resumed", "resumes on %s", p.GetMember())
 		}
 	}

@@ -63,6 +63,7 @@ func (s *State) remove(t *pb.Task) {
 		s.doc.Results.Delete(page)
 	}
 	s.doc.Recipes.Delete(id)
+	s.forgetGroup(id)
 	s.doc.Tasks.Delete(id)
 	s.emitTask(t, "deleted", "", "is gone, with its files")
 }

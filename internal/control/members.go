@@ -31,6 +31,8 @@ type contact struct {
 	reports    map[string]report
 	owner      sched.OwnerWatch
 	assignment *pb.Assignment
+	// squeezedAt is set while its revocable guests are in others' way.
+	squeezedAt *time.Duration
 }
 
 // report adds the times at which a guest stopped and came up, on the leader's clock.
@@ -183,6 +185,7 @@ func (s *State) takeSample(in Sample) {
 	}
 	member := s.doc.Members.Get(in.Member)
 	s.view.Loads[in.Member] = s.view.Loads[in.Member].Next(in.Sample, s.now.Elapsed)
+	s.planner.Touch(in.Member)
 	busy := s.contact(in.Member).owner.Observe(member.GetBusy(), in.Sample, s.doc.Settings(), s.now.Elapsed)
 	s.setBusy(member, busy, "its owner uses "+percent(in.Sample.GetCpuOwner())+" of its cores and causes "+
 		percent(in.Sample.GetOwnerPressure())+" pressure")
@@ -220,7 +223,10 @@ func (s *State) sweepMembers() {
 		default:
 			continue
 		}
-		delete(s.view.Loads, name)
+		if s.view.Loads[name] != nil {
+			delete(s.view.Loads, name)
+			s.planner.Touch(name)
+		}
 		c.owner = sched.OwnerWatch{}
 	}
 }

@@ -112,10 +112,12 @@ func (s *State) emitMove(move *pb.Move, kind, actor, format string, args ...any)
 }
 
 func (s *State) advanceMoves() {
-	for _, move := range s.doc.Moves.All() {
+	for _, id := range s.doc.Moves.IDs() {
 		if !s.room() {
 			return
 		}
+		// A group's moves switch together, so an earlier one may have changed this.
+		move := s.doc.Moves.Get(id)
 		switch ls := s.legs(move); move.GetStep() {
 		case pb.MoveStep_MOVE_STEP_WARM, pb.MoveStep_MOVE_STEP_STOP:
 			s.prepare(move, ls)
@@ -140,7 +142,12 @@ func (s *State) prepare(move *pb.Move, ls legs) {
 		if ls.all(func(l leg) bool { return l.target.GetPhase() == pb.Phase_PHASE_WARM }) {
 			s.beginStop(move, ls)
 		}
-	case ls.all(func(l leg) bool { return l.source.stopped() }):
+	case !ls.all(func(l leg) bool { return l.source.stopped() }):
+	case s.doc.Program(ls[0].placement).GetLockstep():
+		// Waiting for the other ranks is no lack of progress.
+		delete(s.watches, move.GetId())
+		s.launch(s.doc.Program(ls[0].placement))
+	default:
 		s.beginSwitch(move, ls)
 	}
 }
@@ -156,6 +163,8 @@ func (s *State) failure(move *pb.Move, ls legs) string {
 		switch {
 		case s.doc.Program(l.placement).GetDeleting():
 			return name + " was deleted"
+		case !switched(move) && s.doc.Program(l.placement).GetLockstep() && !s.forming(s.doc.Program(l.placement)):
+			return "its group could not form"
 		case !switched(move) && l.source.GetOutcome() != nil && l.placement.GetState() != pb.PlacementState_PLACEMENT_STATE_STOPPED:
 			return name + " came to its end first"
 		case move.GetStep() == pb.MoveStep_MOVE_STEP_WARM && halting(s.doc.Task(l.placement)):

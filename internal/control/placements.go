@@ -97,6 +97,15 @@ func (s *State) settle(p *pb.Placement, member, why string) {
 
 // relocate starts a placement in a new directory, from its latest snapshot or else its shipped code.
 func (s *State) relocate(p *pb.Placement, member, reason string) *pb.Placement {
+	return s.restart(s.rehouse(p, member, reason))
+}
+
+func (s *State) rehouse(p *pb.Placement, member, reason string) *pb.Placement {
+	return s.doc.Placements.Edit(p, func(p *pb.Placement) { s.house(p, member, reason) })
+}
+
+// house and begin change a record that is being edited.
+func (s *State) house(p *pb.Placement, member, reason string) {
 	spec := s.doc.Specs.Get(s.doc.Program(p).GetSpec())
 	dir := s.newDirectory(p, spec)
 	if snapshot := latestSnapshot(p); snapshot != nil && spec.GetMigrate() == pb.Migrate_MIGRATE_STATE {
@@ -104,12 +113,15 @@ func (s *State) relocate(p *pb.Placement, member, reason string) *pb.Placement {
 	} else if t := s.doc.Task(p); t.GetRetried() > 0 && t.GetStage() == fleet.WorkStage && spec.GetMigrate() != pb.Migrate_MIGRATE_FRESH {
 		dir.CarriedOver = s.doc.Result(t, p.GetIndex()).GetOutput()
 	}
-	return s.restart(s.doc.Placements.Edit(p, func(p *pb.Placement) {
-		if member != p.GetMember() {
-			p.Gpus = nil
-		}
-		p.Member, p.Directory, p.Spec, p.Reason, p.EarlierGrace = member, dir, spec.GetId(), clip(reason), nil
-	}))
+	if member != p.GetMember() {
+		p.Gpus = nil
+	}
+	p.Member, p.Directory, p.Spec, p.Reason, p.EarlierGrace = member, dir, spec.GetId(), clip(reason), nil
+}
+
+func (s *State) begin(p *pb.Placement, gpus []string) {
+	p.Attempt, p.Gpus, p.Parked, p.StartedAt = p.GetAttempt()+1, gpus, "", s.timestamp()
+	p.State, p.Halt, p.Ports = pb.PlacementState_PLACEMENT_STATE_STARTING, pb.Halt_HALT_UNSPECIFIED, nil
 }
 
 // newDirectory names a directory that starts from the shipped code. The version and incarnation keep
@@ -131,11 +143,7 @@ func latestSnapshot(p *pb.Placement) *pb.Snapshot {
 // restart orders the next attempt. The agent ends any earlier one first.
 func (s *State) restart(p *pb.Placement) *pb.Placement {
 	delete(s.restartAt, fleet.PlacementID(p))
-	return s.doc.Placements.Edit(p, func(p *pb.Placement) {
-		p.Attempt++
-		p.Gpus, p.Parked = s.deal(p), ""
-		p.State, p.Halt, p.Ports = pb.PlacementState_PLACEMENT_STATE_STARTING, pb.Halt_HALT_UNSPECIFIED, nil
-	})
+	return s.doc.Placements.Edit(p, func(p *pb.Placement) { s.begin(p, s.deal(p)) })
 }
 
 func (s *State) halt(p *pb.Placement, why pb.Halt) *pb.Placement {

@@ -7,21 +7,30 @@ import (
 
 func (s *State) tendProgram(program *pb.Program) {
 	id := fleet.ProgramID(program)
+	if !program.GetLockstep() {
+		s.tendReplicas(program)
+	} else if s.room() {
+		s.tendRanks(program)
+	}
+	switch {
+	case !s.room():
+		s.due.Add(id)
+	case program.GetDeleting() && len(s.doc.Replicas(id)) == 0:
+		s.doc.Programs.Delete(id)
+		s.forgetGroup(id)
+		s.emit(&pb.Event{Kind: "program.deleted", Keyspace: program.GetKeyspace(), Name: program.GetName()}, "%s is gone", program.GetName())
+	}
+}
+
+func (s *State) tendReplicas(program *pb.Program) {
 	hopeless := map[placing]bool{}
-	for _, replica := range s.doc.Replicas(id) {
+	for _, replica := range s.doc.Replicas(fleet.ProgramID(program)) {
 		if s.room() {
 			// An earlier replica's decision may have replaced this record.
 			s.tend(s.doc.Placements.Get(fleet.PlacementID(replica)), hopeless)
 		}
 	}
 	s.rollOut(program)
-	switch {
-	case !s.room():
-		s.due.Add(id)
-	case program.GetDeleting() && len(s.doc.Replicas(id)) == 0:
-		s.doc.Programs.Delete(id)
-		s.emit(&pb.Event{Kind: "program.deleted", Keyspace: program.GetKeyspace(), Name: program.GetName()}, "%s is gone", program.GetName())
-	}
 }
 
 // scale creates the replicas that are missing and retires those that are not wanted.

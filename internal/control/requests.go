@@ -102,6 +102,9 @@ func (s *State) retryTask(caller string, t *pb.Task, change *pb.Modification) (*
 
 // hopeless says why a retry would end at once.
 func (s *State) hopeless(t *pb.Task) (why, remedy string) {
+	if t.GetWork().GetLockstep() && len(t.GetSubtasks().GetSucceed()) > 0 {
+		return "some of its ranks have succeeded, and a group starts only whole", "run it again under a new name"
+	}
 	for _, name := range t.GetAfter() {
 		if _, never := s.dependency(t.GetWork().GetKeyspace(), name); never != "" {
 			if remedy = "submit " + name + " again first"; fleet.Ended(s.doc.Tasks.Get(fleet.Qualify(t.GetWork().GetKeyspace(), name))) {

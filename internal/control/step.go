@@ -103,6 +103,7 @@ type Output struct {
 type State struct {
 	doc        *fleet.Document
 	view       sched.View
+	planner    *sched.Planner
 	rebalancer *sched.Rebalancer
 	contacts   map[string]*contact
 	watches    map[string]*moveWatch
@@ -134,7 +135,7 @@ func New(doc *fleet.Document, now Clock) *State {
 		retries: map[string]map[string]retry{}, unsettled: fleet.Set{}, due: fleet.Set{}, queue: queue{byID: map[string]*entry{}},
 		now: now, sweptAt: now.Elapsed, gracedAt: now.Elapsed,
 	}
-	doc.Head = proto.CloneOf(doc.Head)
+	s.planner, doc.Head = sched.NewPlanner(s.view), proto.CloneOf(doc.Head)
 	for _, name := range doc.Members.IDs() {
 		s.contact(name)
 	}
@@ -229,7 +230,7 @@ func (s *State) seal() ([]fleet.Change, *pb.Outbox) {
 
 func (s *State) rebalance() {
 	option, ok := s.rebalancer.Tick(s.view, s.now.Elapsed)
-	if !ok {
+	if s.reformDue(s.rebalancer.TickGroups(s.view, s.now.Elapsed)); !ok {
 		return
 	}
 	why := option.String()

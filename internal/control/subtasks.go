@@ -1,6 +1,7 @@
 package control
 
 import (
+	"cmp"
 	"time"
 
 	"google.golang.org/protobuf/types/known/durationpb"
@@ -21,6 +22,7 @@ func (s *State) tendSubtask(t *pb.Task, p *pb.Placement) {
 	p = s.steer(t, p)
 	r := s.reportOf(p)
 	switch abandoned := fleet.StateOf(fleet.Current(t), p.GetIndex()) == fleet.SubCanceled; {
+	case t.GetWork().GetLockstep() && s.tendRank(t, p, r):
 	case fleet.Retired(p):
 		s.finishRetiring(p)
 	case p.GetMember() == "":
@@ -103,9 +105,28 @@ func (s *State) watch(t *pb.Task, p *pb.Placement) {
 		s.shift(t, fleet.One(p.GetIndex()), fleet.SubRunning, fleet.SubPaused)
 	case fleet.Resting(p) && running:
 		s.shift(t, fleet.One(p.GetIndex()), fleet.SubRunning, fleet.SubPending)
+	case t.GetWork().GetLockstep() || s.revoked(p):
 	case p.GetHalt() == pb.Halt_HALT_UNSPECIFIED || p.GetHalt() == pb.Halt_HALT_FORCED_OFF:
 		s.force(fleet.Unit{p})
 	}
+}
+
+// revoked stops a revocable subtask once others have wanted its CPU for owner_for. It reports whether it has.
+func (s *State) revoked(p *pb.Placement) bool {
+	if !s.doc.Spec(p).GetNeeds().GetRevocable() || p.GetHalt() != pb.Halt_HALT_UNSPECIFIED {
+		return false
+	}
+	s.revisit(p)
+	c := s.contact(p.GetMember())
+	if s.view.Slack(s.doc.Members.Get(p.GetMember())) >= 0 {
+		c.squeezedAt = nil
+		return false
+	}
+	if c.squeezedAt = cmp.Or(c.squeezedAt, new(s.now.Elapsed)); s.now.Elapsed-*c.squeezedAt < s.doc.Settings().OwnerFor {
+		return false
+	}
+	s.emitRoutine(s.halt(p, pb.Halt_HALT_QUEUED), "revoked", "stops, since the CPU that it borrowed on %s is wanted back", p.GetMember())
+	return true
 }
 
 // rebook gives a subtask its modified spec. One that cannot grow where it is stops, and competes for room again.

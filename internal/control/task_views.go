@@ -252,6 +252,12 @@ func (s *State) explainTask(t *pb.Task) (now, change string) {
 	case atLimit(t, 0):
 		return fmt.Sprintf("%d more wait, since it runs %d at once", fleet.In(current, fleet.SubPending).Len(), t.GetAtOnce()), "`sublet modify " + name + " --at-once N`"
 	}
+	if t.GetWork().GetLockstep() {
+		return s.explainRank(s.taskRanks(t)[current.GetPending()[0]])
+	}
+	if s.holdsOut(t) {
+		return "it holds out for a member that it prefers", "room there, or the end of prefer_for, which is " + units.Duration(s.doc.Settings().PreferFor)
+	}
 	next := s.doc.Placements.Get(fleet.ReplicaID(fleet.TaskID(t), current.GetPending()[0]))
 	if fleet.Resting(next) {
 		return "it waits for room to carry on in", ""

@@ -21,9 +21,13 @@ func (s *State) tendTask(id string) {
 		// A state that only passes goes first, so that subtasks are judged by the one that follows it.
 		state := s.doc.Tasks.Get(id).GetState()
 		passing := (state == fleet.Resuming || state == fleet.Cancelling) && !s.doc.Tasks.Get(id).GetWork().GetDeleting()
+		if work := s.doc.Work(id); work.GetLockstep() && !passing {
+			s.tendGroup(work)
+		}
 		for _, p := range s.doc.Replicas(id) {
 			if s.room() && !passing {
-				s.tendSubtask(s.doc.Tasks.Get(id), p)
+				// A rank's end changes its peers' records.
+				s.tendSubtask(s.doc.Tasks.Get(id), s.doc.Placements.Get(fleet.PlacementID(p)))
 			}
 		}
 		more = s.room() && s.advance(s.doc.Tasks.Get(id))
@@ -31,7 +35,7 @@ func (s *State) tendTask(id string) {
 	if !s.room() {
 		s.due.Add(id)
 	}
-	s.queue.update(id, s.doc.Tasks.Get(id), s.doc)
+	s.enqueue(id)
 }
 
 // advance reports whether it changed the task's state or stage.

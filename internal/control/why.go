@@ -94,6 +94,11 @@ func (s *State) explain(p *pb.Placement, unit fleet.Unit) (now, change string) {
 	if p.GetParked() != "" && p.GetMove() == "" && p.GetHalt() == pb.Halt_HALT_UNSPECIFIED && s.doc.Up(p.GetMember()) {
 		return s.explainParked(p, unit)
 	}
+	if s.doc.Program(p).GetLockstep() {
+		if now, change = s.explainRank(p); now != "" {
+			return now, change
+		}
+	}
 	if t := s.doc.Task(p); t != nil {
 		if now, change = s.explainSubtask(t, p); now != "" {
 			return now, change
@@ -160,6 +165,13 @@ func (s *State) explainWait(unit fleet.Unit) (now, change string) {
 		return "it waits, since " + awaited, "its anchor having that replica, at rest"
 	}
 	why, remedy := s.whyNowhere(unit)
+	work := s.doc.Program(unit.Head())
+	if _, room := s.choices(unit).Best(); !room && s.doc.Members.Len() > 0 {
+		if s.view.NeverFits(work, s.doc.Task(unit.Head()), s.doc.Specs.Get(work.GetSpec()), s.doc.Members.All()) != "" {
+			return "it waits for a member, and can never fit the present ones: " + why, remedy
+		}
+		return "it waits for a member, and none has room now: " + why, remedy
+	}
 	return "it waits for a member: " + why, remedy
 }
 
@@ -220,6 +232,8 @@ func (s *State) explainForced(p *pb.Placement, unit fleet.Unit, cause string) (n
 func (s *State) freeing(unit fleet.Unit) string {
 	program := s.doc.Program(unit.Head())
 	switch rooted := s.doc.Rooted(unit); {
+	case program.GetLockstep():
+		return "`sublet sched` shows any proposal, and `sublet reform " + program.GetName() + "` carries it out"
 	case program.GetEverywhere():
 		return "require and avoid in its file choose its members"
 	case s.doc.Task(unit.Head()) != nil && program.GetPin() == "":

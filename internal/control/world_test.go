@@ -1,6 +1,7 @@
 package control
 
 import (
+	"cmp"
 	"fmt"
 	"maps"
 	"slices"
@@ -41,6 +42,12 @@ type member struct {
 	exposed, enrolled bool
 	owner             float64
 	labels            map[string]string
+	// cores is 64 if it is zero.
+	cores    uint32
+	gpus     int
+	withheld string
+	// uses gives the cores that the guests of each name use.
+	uses map[string]float64
 	// meddle changes what it reports.
 	meddle func(*pb.Order, *pb.Report)
 }
@@ -97,7 +104,11 @@ func (w *world) step(inputs ...Input) (replies []Reply) {
 
 func (m *member) beat(name string, now time.Duration) Beat {
 	m.beats++
-	beat := &pb.Beat{Run: "r", Number: m.beats, Applied: m.assignment.GetMark(), Lease: durationpb.New(m.lease), Facts: &pb.Facts{Cores: 64, MemoryBytes: 16 << 30, Labels: m.labels}}
+	beat := &pb.Beat{Run: "r", Number: m.beats, Applied: m.assignment.GetMark(), Lease: durationpb.New(m.lease), Facts: &pb.Facts{Cores: cmp.Or(m.cores, 64), MemoryBytes: 16 << 30, Labels: m.labels}}
+	beat.Facts.Address, beat.Facts.Withheld, beat.Facts.OpenFiles = name+".lab", m.withheld, 4096
+	for i := range m.gpus {
+		beat.Facts.Gpus = append(beat.Facts.Gpus, &pb.Gpu{Uuid: fmt.Sprint(name, "-", i), Index: uint32(i), MemoryBytes: testCardBytes})
+	}
 	beat.Facts.Owner, beat.Facts.Confinement, beat.Facts.Enrolled = fleet.Admin, &pb.Confinement{Uids: !m.exposed}, m.enrolled
 	for _, order := range m.assignment.GetOrders() {
 		r := &pb.Report{Directory: order.GetDirectory().GetName(), Attempt: order.GetAttempt(), Goal: order.GetGoal(), Phase: pb.Phase_PHASE_WARM}
@@ -113,6 +124,18 @@ func (m *member) beat(name string, now time.Duration) Beat {
 	return Beat{name, beat, now}
 }
 
+func (m *member) sample() *pb.Sample {
+	sample := &pb.Sample{CpuOwner: m.owner, OwnerPressure: new(0.0), MemoryTotalBytes: 16 << 30}
+	for _, order := range m.assignment.GetOrders() {
+		if cores, ok := m.uses[order.GetName()]; ok {
+			sample.Guests = append(sample.Guests, &pb.GuestUse{Directory: order.GetDirectory().GetName(), Cores: cores})
+		}
+	}
+	return sample
+}
+
+const testCardBytes = 4 << 30
+
 const pace = 250 * time.Millisecond
 
 func (w *world) pass(d time.Duration) {
@@ -122,7 +145,7 @@ func (w *world) pass(d time.Duration) {
 		for _, name := range slices.Sorted(maps.Keys(w.members)) {
 			if m := w.members[name]; !m.silent {
 				if inputs = append(inputs, m.beat(name, w.now.Elapsed)); w.now.Elapsed%time.Second == 0 {
-					inputs = append(inputs, Sample{name, &pb.Sample{CpuOwner: m.owner, OwnerPressure: new(0.0), MemoryTotalBytes: 16 << 30}})
+					inputs = append(inputs, Sample{name, m.sample()})
 				}
 			}
 		}

@@ -49,6 +49,8 @@ func (s *State) write(in Write) (*pb.WriteReply, error) {
 		return s.request(in.Caller, req)
 	case *pb.MoveRequest:
 		return s.requestMove(in.Caller, req)
+	case *pb.ReformRequest:
+		return s.requestReform(in.Caller, req)
 	case *pb.PinRequest:
 		return s.pin(in.Caller, req)
 	case *pb.CordonRequest:
@@ -138,6 +140,8 @@ func (s *State) requestMove(caller string, req *pb.MoveRequest) (*pb.WriteReply,
 	switch {
 	case program.GetEverywhere():
 		return nil, fleet.Refuse(fleet.Conflict, "%s runs everywhere, so it does not move; use avoid to keep it off a member", name)
+	case program.GetLockstep():
+		return nil, fleet.Refuse(fleet.Conflict, "%s is a group, whose ranks do not move one by one; use `sublet reform`, or drain a member", program.GetName())
 	case len(replicas) > 1:
 		return nil, fleet.Refuse(fleet.Invalid, "%s has %d placements; name one, as in %s/%d", name, len(replicas), name, replicas[0].GetIndex())
 	case len(replicas) == 0 || replicas[0].GetMember() == "" || fleet.Retired(replicas[0]):
@@ -227,6 +231,8 @@ func (s *State) checkPin(program *pb.Program, member string) error {
 	switch {
 	case program.GetEverywhere():
 		return fleet.Refuse(fleet.Conflict, "%s runs everywhere, so it cannot be pinned; use require to choose its members", name)
+	case program.GetLockstep():
+		return fleet.Refuse(fleet.Conflict, "%s is a group, with a member for each rank; use require to choose them", name)
 	case program.GetColocateWith() != "":
 		return fleet.Refuse(fleet.Conflict, "%s follows %s; pin that instead", name, program.GetColocateWith())
 	}

@@ -23,6 +23,7 @@ func (b CardBookings) Add(uuids []string, spec *pb.Spec) {
 		card := b[uuid]
 		if card.Whole, card.Bytes = card.Whole || share == 0, card.Bytes+share; !slices.Contains(card.Users, spec.GetUser()) {
 			card.Users = append(card.Users, spec.GetUser())
+			slices.Sort(card.Users)
 		}
 		b[uuid] = card
 	}
@@ -31,14 +32,16 @@ func (b CardBookings) Add(uuids []string, spec *pb.Spec) {
 // Cards is the ledger of a member's GPUs, by the same rules as Booked. It leaves out the placements that are asking.
 func (d *Document) Cards(member string, asking Unit) CardBookings {
 	booked := CardBookings{}
-	for _, p := range d.On(member) {
-		own := slices.ContainsFunc(asking, func(o *pb.Placement) bool { return PlacementID(o) == PlacementID(p) })
-		if len(p.GetGpus()) > 0 && p.GetMove() == "" && !own && d.Holds(p).Placements > 0 {
+	for id := range d.index.onMember[member] {
+		if p := d.Placements.Get(id); len(p.GetGpus()) > 0 && p.GetMove() == "" && !asking.Has(p) && d.Holds(p).Placements > 0 {
 			booked.Add(p.GetGpus(), d.Spec(p))
 		}
 	}
 	for _, move := range d.MovesOf(member) {
 		for _, leg := range move.GetLegs() {
+			if asking.Has(d.Placements.Get(leg.GetPlacement())) {
+				continue
+			}
 			if member == move.GetTo() {
 				booked.Add(leg.GetTargetGpus(), d.Specs.Get(leg.GetTargetSpec()))
 			} else if move.GetCause() != pb.MoveCause_MOVE_CAUSE_RESUME {
@@ -47,6 +50,16 @@ func (d *Document) Cards(member string, asking Unit) CardBookings {
 		}
 	}
 	return booked
+}
+
+// InCardOrder sorts UUIDs as a member lists them.
+func InCardOrder(m *pb.Member, uuids []string) (sorted []string) {
+	for _, card := range m.GetFacts().GetGpus() {
+		if slices.Contains(uuids, card.GetUuid()) {
+			sorted = append(sorted, card.GetUuid())
+		}
+	}
+	return sorted
 }
 
 // CardIndexes gives the numbers by which people know a member's cards.

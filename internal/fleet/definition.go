@@ -75,6 +75,7 @@ func Complete(def *pb.Definition) (*pb.Definition, error) {
 		Prefer: slices.Clone(in.GetPrefer()), Require: slices.Clone(in.GetRequire()), Avoid: slices.Clone(in.GetAvoid()), Pack: in.GetPack(),
 		User: in.GetUser(),
 	}
+	copyPlacing(program, in)
 	if in == nil || in.Replicas == nil || in.GetEverywhere() {
 		program.Replicas = new(uint32(1))
 	}
@@ -85,7 +86,7 @@ func Complete(def *pb.Definition) (*pb.Definition, error) {
 	if err := cmp.Or(checkProgram(program), checkTerms(program), checkSpec(spec), checkSecrets(spec)); err != nil {
 		return nil, err
 	}
-	if err := checkCommands(spec, "command"); err != nil {
+	if err := cmp.Or(checkCommands(spec, "command"), checkPlacing(program, spec, nil)); err != nil {
 		return nil, err
 	}
 	id, err := specID(spec)
@@ -159,8 +160,8 @@ func checkProgram(p *pb.Program) error {
 
 // checkTerms also rewrites each term without its spaces.
 func checkTerms(p *pb.Program) error {
-	for i, terms := range [][]string{p.GetPrefer(), p.GetRequire(), p.GetAvoid()} {
-		key := []string{"prefer", "require", "avoid"}[i]
+	for i, terms := range [][]string{p.GetPrefer(), p.GetRequire(), p.GetAvoid(), p.GetLabels()} {
+		key := []string{"prefer", "require", "avoid", "labels"}[i]
 		if len(terms) > maxTerms {
 			return wrong(key, "has more than %d terms", maxTerms)
 		}

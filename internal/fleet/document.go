@@ -36,6 +36,7 @@ type Document struct {
 	Specs       Table[*pb.Spec]
 	Placements  Table[*pb.Placement]
 	Moves       Table[*pb.Move]
+	Groups      Table[*pb.Group]
 	Receipts    Table[*pb.Receipt]
 	Outboxes    Table[*pb.Outbox]
 	Identities  Table[*pb.Identity]
@@ -59,6 +60,7 @@ func New(head *pb.Head) *Document {
 	d.Specs.init(d.journal, "spec", (*pb.Spec).GetId, nil)
 	d.Placements.init(d.journal, "placement", PlacementID, d.placementChanged)
 	d.Moves.init(d.journal, "move", (*pb.Move).GetId, d.moveChanged)
+	d.Groups.init(d.journal, "group", GroupID, nil)
 	d.Receipts.init(d.journal, "receipt", (*pb.Receipt).GetKey, nil)
 	d.Outboxes.init(d.journal, "outbox", OutboxID, nil)
 	d.Identities.init(d.journal, "identity", (*pb.Identity).GetName, nil)
@@ -92,6 +94,8 @@ func (d *Document) Load(key string, decode func(proto.Message) error) error {
 		err = d.Placements.load(&pb.Placement{}, decode)
 	case d.Moves.kind:
 		err = d.Moves.load(&pb.Move{}, decode)
+	case d.Groups.kind:
+		err = d.Groups.load(&pb.Group{}, decode)
 	case d.Receipts.kind:
 		err = d.Receipts.load(&pb.Receipt{}, decode)
 	case d.Outboxes.kind:

@@ -2,6 +2,7 @@ package fleet
 
 import (
 	"cmp"
+	"iter"
 	"maps"
 	"slices"
 
@@ -66,7 +67,9 @@ type indexes struct {
 	everywhere  Set
 	background  Set // members that are up, and have that scope
 	unusedSpecs Set
-	ledger      map[string]Bookings // a member's entry is dropped when it may be stale
+	ledger      map[string]Bookings       // a member's entry is dropped when it may be stale
+	shipped     map[string]map[string]int // directories by shipment and member
+	roomChanged func(member string)
 
 	taskIndexes
 
@@ -79,7 +82,7 @@ func newIndexes() indexes {
 	return indexes{
 		onMember: multimap{}, ofProgram: multimap{}, companions: multimap{}, movesOf: multimap{}, specUsers: multimap{},
 		everywhere: Set{}, unusedSpecs: Set{}, ledger: map[string]Bookings{}, touchedPrograms: Set{}, touchedMembers: Set{},
-		background: Set{}, taskIndexes: newTaskIndexes(),
+		shipped: map[string]map[string]int{}, roomChanged: func(string) {}, background: Set{}, taskIndexes: newTaskIndexes(),
 	}
 }
 
@@ -95,7 +98,7 @@ func relink[R any](before, after *R, link func(record *R, linked bool)) {
 
 func (d *Document) memberChanged(before, after *pb.Member) {
 	name := cmp.Or(after.GetName(), before.GetName())
-	d.index.touchedMembers.Add(name)
+	d.touchMember(name)
 	if before.GetState() == after.GetState() && before.GetDraining() == after.GetDraining() &&
 		before.GetRemoved() == after.GetRemoved() && proto.Equal(before.GetFacts(), after.GetFacts()) {
 		return
@@ -128,7 +131,7 @@ func (d *Document) placementChanged(before, after *pb.Placement) {
 		d.index.onMember.link(p.GetMember(), id, linked)
 		d.index.ofProgram.link(program, id, linked)
 		d.useSpec(p.GetSpec(), id, linked)
-		d.touchMember(p.GetMember())
+		d.rebook(p, linked)
 		d.index.touchedPrograms.Add(program)
 		maps.Copy(d.index.touchedPrograms, d.index.companions[program])
 	})
@@ -139,6 +142,7 @@ func (d *Document) moveChanged(before, after *pb.Move) {
 		for _, member := range []string{m.GetFrom(), m.GetTo()} {
 			d.index.movesOf.link(member, m.GetId(), linked)
 			d.touchMember(member)
+			delete(d.index.ledger, member)
 		}
 		for _, leg := range m.GetLegs() {
 			d.useSpec(leg.GetSourceSpec(), m.GetId(), linked)
@@ -149,7 +153,36 @@ func (d *Document) moveChanged(before, after *pb.Move) {
 
 func (d *Document) touchMember(name string) {
 	d.index.touchedMembers.Add(name)
-	delete(d.index.ledger, name)
+	d.index.roomChanged(name)
+}
+
+// OnRoomChange has changed called with each member whose facts or bookings change.
+func (d *Document) OnRoomChange(changed func(member string)) { d.index.roomChanged = changed }
+
+// rebook keeps the ledger, and the count of each shipment's directories, in step with one placement.
+func (d *Document) rebook(p *pb.Placement, linked bool) {
+	member, ship := p.GetMember(), p.GetDirectory().GetShipped()
+	d.touchMember(member)
+	switch total, known := d.index.ledger[member]; {
+	case !known || p.GetMove() != "":
+	case linked:
+		d.index.ledger[member] = total.Plus(d.Holds(p))
+	default:
+		d.index.ledger[member] = total.Minus(d.Holds(p))
+	}
+	if ship == "" {
+		return
+	}
+	if d.index.shipped[ship] == nil {
+		d.index.shipped[ship] = map[string]int{}
+	}
+	if counts := d.index.shipped[ship]; linked {
+		counts[member]++
+	} else if counts[member]--; counts[member] == 0 {
+		if delete(counts, member); len(counts) == 0 {
+			delete(d.index.shipped, ship)
+		}
+	}
 }
 
 func (d *Document) useSpec(spec, user string, linked bool) {
@@ -176,6 +209,17 @@ func (d *Document) Replicas(programID string) []*pb.Placement {
 	replicas := d.Placements.pick(slices.Collect(maps.Keys(d.index.ofProgram[programID])))
 	slices.SortFunc(replicas, func(a, b *pb.Placement) int { return cmp.Compare(a.GetIndex(), b.GetIndex()) })
 	return replicas
+}
+
+// EachReplica is Replicas in no order.
+func (d *Document) EachReplica(programID string) iter.Seq[*pb.Placement] {
+	return func(yield func(*pb.Placement) bool) {
+		for id := range d.index.ofProgram[programID] {
+			if !yield(d.Placements.Get(id)) {
+				return
+			}
+		}
+	}
 }
 
 // Companions returns the programs that colocate directly with this one.

@@ -9,24 +9,43 @@ type Bookings struct {
 	CPUMillis, GPUs     uint32
 	MemoryBytes         uint64
 	DiskBytes           uint64
+	// Revocable is the part that revocable work has. Its CPU is no part of CPUMillis.
+	Revocable Revocable
+}
+
+// Revocable is what revocable work has been promised.
+type Revocable struct {
+	Placements             int
+	CPUMillis              uint32
+	MemoryBytes, DiskBytes uint64
 }
 
 // Book is what one placement with these needs books. A share of a GPU books as much memory again, to be parked in.
 func Book(needs *pb.Needs) Bookings {
-	return Bookings{
+	b := Bookings{
 		Placements: 1, CPUMillis: needs.GetCpuMillis(), GPUs: needs.GetGpus(), DiskBytes: needs.GetDiskBytes(),
 		MemoryBytes: needs.GetMemoryBytes() + uint64(needs.GetGpus())*needs.GetGpuMemoryBytes(),
 	}
+	if needs.GetRevocable() {
+		b.CPUMillis, b.Revocable = 0, Revocable{1, b.CPUMillis, b.MemoryBytes, b.DiskBytes}
+	}
+	return b
 }
 
 // Plus adds two bookings.
 func (b Bookings) Plus(o Bookings) Bookings {
-	return Bookings{b.Placements + o.Placements, b.Resting + o.Resting, b.CPUMillis + o.CPUMillis, b.GPUs + o.GPUs, b.MemoryBytes + o.MemoryBytes, b.DiskBytes + o.DiskBytes}
+	return Bookings{
+		b.Placements + o.Placements, b.Resting + o.Resting, b.CPUMillis + o.CPUMillis, b.GPUs + o.GPUs, b.MemoryBytes + o.MemoryBytes, b.DiskBytes + o.DiskBytes,
+		Revocable{b.Revocable.Placements + o.Revocable.Placements, b.Revocable.CPUMillis + o.Revocable.CPUMillis, b.Revocable.MemoryBytes + o.Revocable.MemoryBytes, b.Revocable.DiskBytes + o.Revocable.DiskBytes},
+	}
 }
 
 // Minus takes away a part of b.
 func (b Bookings) Minus(o Bookings) Bookings {
-	return Bookings{b.Placements - o.Placements, b.Resting - o.Resting, b.CPUMillis - o.CPUMillis, b.GPUs - o.GPUs, b.MemoryBytes - o.MemoryBytes, b.DiskBytes - o.DiskBytes}
+	return Bookings{
+		b.Placements - o.Placements, b.Resting - o.Resting, b.CPUMillis - o.CPUMillis, b.GPUs - o.GPUs, b.MemoryBytes - o.MemoryBytes, b.DiskBytes - o.DiskBytes,
+		Revocable{b.Revocable.Placements - o.Revocable.Placements, b.Revocable.CPUMillis - o.Revocable.CPUMillis, b.Revocable.MemoryBytes - o.Revocable.MemoryBytes, b.Revocable.DiskBytes - o.Revocable.DiskBytes},
+	}
 }
 
 // Holds is what a placement that is in no move books.
@@ -63,4 +82,30 @@ func (d *Document) Booked(member string) Bookings {
 	}
 	d.index.ledger[member] = total
 	return total
+}
+
+// Guests returns the placements that book room on a member, those on their way there included, in no order.
+func (d *Document) Guests(member string) (guests []*pb.Placement) {
+	for id := range d.index.onMember[member] {
+		if p := d.Placements.Get(id); d.Holds(p).Placements > 0 {
+			guests = append(guests, p)
+		}
+	}
+	for _, move := range d.MovesOf(member) {
+		for _, leg := range move.GetLegs() {
+			if p := d.Placements.Get(leg.GetPlacement()); p.GetMember() != member && member == move.GetTo() {
+				guests = append(guests, p)
+			}
+		}
+	}
+	return guests
+}
+
+// Holders returns the members that have a directory made from a shipment.
+func (d *Document) Holders(ship string) Set {
+	members := Set{}
+	for member := range d.index.shipped[ship] {
+		members.Add(member)
+	}
+	return members
 }

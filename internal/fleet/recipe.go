@@ -50,6 +50,7 @@ func completeTask(def *pb.Definition) (*pb.Definition, error) {
 		Keyspace: in.GetKeyspace(), Name: cmp.Or(in.GetName(), "unnamed"), User: in.GetUser(), Priority: cmp.Or(in.GetPriority(), defaultPriority), Pin: in.GetPin(),
 		Prefer: slices.Clone(in.GetPrefer()), Require: slices.Clone(in.GetRequire()), Avoid: slices.Clone(in.GetAvoid()), Pack: in.GetPack(),
 	}
+	copyPlacing(work, in)
 	task := &pb.Task{
 		Key: cmp.Or(given.GetKey(), in.GetName()), Type: cmp.Or(given.GetType(), defaultType), Scope: given.GetScope(), MaxMembers: given.GetMaxMembers(),
 		PerMember: given.GetPerMember(), Retries: given.GetRetries(), After: slices.Compact(slices.Sorted(slices.Values(given.GetAfter()))),
@@ -67,7 +68,7 @@ func completeTask(def *pb.Definition) (*pb.Definition, error) {
 	if err := completeSteps(recipe); err != nil {
 		return nil, err
 	}
-	if err := cmp.Or(checkProgram(work), checkTerms(work), checkTask(task), checkSecrets(spec), CheckRecipe(recipe)); err != nil {
+	if err := cmp.Or(completeRanks(work, in, task, recipe), checkProgram(work), checkTerms(work), checkTask(task), checkSecrets(spec), CheckRecipe(recipe), checkPlacing(work, spec, recipe)); err != nil {
 		return nil, err
 	}
 	work.Name = in.GetName()

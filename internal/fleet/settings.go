@@ -16,11 +16,12 @@ import (
 
 // Settings are the fleet's tunable rules. The table below says what each means.
 type Settings struct {
-	Improve, OwnerShare, OwnerPSI, Reserve                       float64
+	Improve, OwnerShare, OwnerPSI, Reserve, RevocableShare       float64
 	Hold, Dwell, OwnerFor, Replace, LostAfter, MoveTimeout, Tick time.Duration
-	ParkFor, GPURest                                             time.Duration
+	ParkFor, GPURest, PreferFor                                  time.Duration
 	PerMin, MaxTasks                                             int
-	Paused                                                       bool
+	Strategy                                                     string
+	Paused, ScarceGPUs, MemberPools                              bool
 	Weights                                                      Weights
 }
 
@@ -28,6 +29,12 @@ type Settings struct {
 type Weights struct {
 	Perf, Load, Mem, Spread, RTT, Prefer, Sticky, Owner float64
 }
+
+// Strategies are the ways of placing subtasks, and RankHints the ways of breaking their ties.
+var (
+	Strategies = []string{"fit", "pack", "spread"}
+	RankHints  = []string{"first", "defrag", "load", "random"}
+)
 
 // BeatEvery is how often an agent beats and samples.
 const BeatEvery = time.Second
@@ -65,6 +72,11 @@ func (s *Settings) table() []setting {
 		{"move_timeout", "60s", "time without progress after which a move is reverted", duration(&s.MoveTimeout, BeatEvery, day)},
 		{"tick", "1s", "how often the rebalancer looks", duration(&s.Tick, 100*time.Millisecond, day)},
 		{"reserve", "0.25", "share of a member's CPU and memory that is never booked", number(&s.Reserve, 1)},
+		{"strategy", "fit", "how subtasks are placed: " + strings.Join(Strategies, ", "), choice(&s.Strategy, Strategies)},
+		{"prefer_for", "100s", "how long a task holds out for a member that it prefers", duration(&s.PreferFor, 0, day)},
+		{"revocable_share", "0.2", "share of a member's memory and disk that revocable work may book", number(&s.RevocableShare, 1)},
+		{"scarce_gpus", "false", "keeps members with GPUs for work that wants one", flag(&s.ScarceGPUs)},
+		{"member_pools", "false", "keeps each kind of work to the members whose label pool names it", flag(&s.MemberPools)},
 		{"max_tasks", "0", "how many tasks may be under way at once; 0 is no limit", count(&s.MaxTasks, 1_000_000)},
 		{"paused", "false", "stops voluntary moves", flag(&s.Paused)},
 		{"weight.perf", "1", "score: the share of the CPU that the program would get", number(&w.Perf, 100)},
@@ -177,6 +189,18 @@ func duration(field *time.Duration, least, most time.Duration) value {
 			}
 			if *field < least || *field > most {
 				return fmt.Errorf("%s is not from %s to %s", text, units.Duration(least), units.Duration(most))
+			}
+			return nil
+		},
+	}
+}
+
+func choice(field *string, choices []string) value {
+	return value{
+		get: func() string { return *field },
+		set: func(text string) error {
+			if *field = strings.ToLower(text); !slices.Contains(choices, *field) {
+				return fmt.Errorf("there is no %.80q; %s", text, suggest.Hint(text, "choices", choices))
 			}
 			return nil
 		},

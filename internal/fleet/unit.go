@@ -14,6 +14,13 @@ type Unit []*pb.Placement
 // Head is the placement that the others follow.
 func (u Unit) Head() *pb.Placement { return u[0] }
 
+// Has reports whether a placement is one of the unit's, in any version.
+func (u Unit) Has(p *pb.Placement) bool {
+	return slices.ContainsFunc(u, func(o *pb.Placement) bool {
+		return o.GetIndex() == p.GetIndex() && o.GetProgram() == p.GetProgram() && o.GetKeyspace() == p.GetKeyspace()
+	})
+}
+
 // Programs returns the names of the unit's programs.
 func (u Unit) Programs() []string {
 	names := make([]string, len(u))

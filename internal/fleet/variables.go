@@ -23,7 +23,7 @@ type Local struct {
 	Item string
 }
 
-// GuestVariables returns the SUBLET_ variables that a guest starts with.
+// GuestVariables returns the variables that sublet sets for a guest.
 func GuestVariables(order *pb.Order, spec *pb.Spec, local Local) map[string]string {
 	batch, slots := spec.GetBatch(), max(1, (spec.GetNeeds().GetCpuMillis()+999)/1000)
 	if batch.GetSlots() > 0 {
@@ -41,6 +41,10 @@ func GuestVariables(order *pb.Order, spec *pb.Spec, local Local) map[string]stri
 		if i == 0 {
 			vars["SUBLET_PORT"] = fmt.Sprint(port)
 		}
+	}
+	if meet := order.GetRendezvous(); meet != nil {
+		vars["RANK"], vars["NODE_RANK"], vars["WORLD_SIZE"] = vars["SUBLET_INDEX"], vars["SUBLET_INDEX"], fmt.Sprint(meet.GetWorldSize())
+		vars["MASTER_ADDR"], vars["MASTER_PORT"] = meet.GetMasterAddr(), fmt.Sprint(meet.GetMasterPort())
 	}
 	if batch != nil {
 		// The paths are relative, so that one which is saved in a checkpoint still holds after a move.

@@ -34,10 +34,38 @@ func (v View) CardBlock(member string, card *pb.Gpu) string {
 	return card.GetBlocked()
 }
 
+// isModel reports whether a name holds one of some words with | between them. An A100 is no A10.
+func isModel(name, wanted string) bool {
+	if wanted == "" {
+		return true
+	}
+	digit := func(text string, i int) bool { return i >= 0 && i < len(text) && text[i] >= '0' && text[i] <= '9' }
+	for word := range strings.SplitSeq(strings.ToLower(wanted), "|") {
+		word = strings.TrimSpace(word)
+		for rest, found := strings.ToLower(name), word != ""; found; {
+			if _, rest, found = strings.Cut(rest, word); found && (!digit(word, len(word)-1) || !digit(rest, 0)) {
+				return true
+			}
+		}
+	}
+	return false
+}
+
+func (v View) cardRoom(member string, card *pb.Gpu, booked fleet.CardBooking) uint64 {
+	return room(room(card.GetMemoryBytes(), v.CardLoad(member, card.GetUuid()).GetOwnerMemoryBytes()), booked.Bytes)
+}
+
+func (v View) cardShare(member, uuid string) float64 {
+	if load := v.CardLoad(member, uuid); load != nil {
+		return 1 - clamp(load.GetOwnerShare())
+	}
+	return unobservedShare
+}
+
 // suits says what rules a card out for good.
 func suits(card *pb.Gpu, needs *pb.Needs) string {
 	switch {
-	case !strings.Contains(strings.ToLower(card.GetModel()), strings.ToLower(needs.GetGpuModel())):
+	case !isModel(card.GetModel(), needs.GetGpuModel()):
 		return fmt.Sprintf("is a %s, not a %s", card.GetModel(), needs.GetGpuModel())
 	case needs.GetGpuMemoryBytes() > card.GetMemoryBytes():
 		return fmt.Sprintf("has only %s in all, and needs.gpu_memory is %s", units.Size(card.GetMemoryBytes()), units.Size(needs.GetGpuMemoryBytes()))
@@ -47,6 +75,9 @@ func suits(card *pb.Gpu, needs *pb.Needs) string {
 
 // hasCards is the part of the filter that holds however empty a member is.
 func hasCards(needs *pb.Needs, m *pb.Member) *Refusal {
+	if needs.GetGpus() == 0 {
+		return nil
+	}
 	cards, suitable, why := m.GetFacts().GetGpus(), uint32(0), ""
 	for _, card := range cards {
 		if problem := suits(card, needs); problem == "" {
@@ -59,19 +90,24 @@ func hasCards(needs *pb.Needs, m *pb.Member) *Refusal {
 	case suitable >= needs.GetGpus():
 		return nil
 	case len(cards) == 0:
-		return &Refusal{"without GPUs", "lends no GPU", "add a member that has one"}
+		return never("without GPUs", "lends no GPU", "add a member that has one")
 	}
-	return &Refusal{"without such GPUs", fmt.Sprintf("has %s, and needs.gpus is %d%s", units.Count(suitable, "suitable GPU"), needs.GetGpus(), why), "ask for less"}
+	return never("without such GPUs", fmt.Sprintf("has %s, and needs.gpus is %d%s", units.Count(suitable, "suitable GPU"), needs.GetGpus(), why), "ask for less")
 }
 
 // Deal chooses cards on a member for a unit's placements, which are to run these specs. Those that it has come first, and then the
 // fullest that will do, which keeps the emptiest for work that needs them.
 func (v View) Deal(unit fleet.Unit, specs []*pb.Spec, m *pb.Member) (dealt [][]string, refusal *Refusal) {
+	return v.deal(Demand{unit: unit, specs: specs}, m)
+}
+
+func (v View) deal(d Demand, m *pb.Member) (dealt [][]string, refusal *Refusal) {
+	unit, specs := d.unit, d.specs
 	dealt = make([][]string, len(specs))
 	if !slices.ContainsFunc(specs, func(spec *pb.Spec) bool { return spec.GetNeeds().GetGpus() > 0 }) {
 		return dealt, nil
 	}
-	booked := v.Doc.Cards(m.GetName(), unit)
+	booked := v.Doc.Cards(m.GetName(), slices.Concat(unit, d.Without))
 	for i, spec := range specs {
 		if refusal := hasCards(spec.GetNeeds(), m); refusal != nil {
 			return nil, refusal
@@ -85,29 +121,31 @@ func (v View) Deal(unit fleet.Unit, specs []*pb.Spec, m *pb.Member) (dealt [][]s
 }
 
 func (v View) dealOne(needs *pb.Needs, held []string, m *pb.Member, booked fleet.CardBookings) (uuids []string, _ *Refusal) {
-	left := func(card *pb.Gpu) uint64 {
-		return room(room(card.GetMemoryBytes(), v.CardLoad(m.GetName(), card.GetUuid()).GetOwnerMemoryBytes()), booked[card.GetUuid()].Bytes)
+	left := func(card *pb.Gpu) uint64 { return v.cardRoom(m.GetName(), card, booked[card.GetUuid()]) }
+	taken := func(card *pb.Gpu) bool {
+		booking := booked[card.GetUuid()]
+		return booking.Whole || booking.Bytes > 0 && needs.GetGpuMemoryBytes() == 0
 	}
-	var free []*pb.Gpu
-	var blocks []string
+	var free, blocked []*pb.Gpu
 	for _, card := range m.GetFacts().GetGpus() {
-		booking, block := booked[card.GetUuid()], v.CardBlock(m.GetName(), card)
 		switch {
 		case suits(card, needs) != "":
-			continue
-		case block != "":
-		case booking.Whole || booking.Bytes > 0 && needs.GetGpuMemoryBytes() == 0:
-			block = "is held by " + strings.Join(booking.Users, " and ")
-		case needs.GetGpuMemoryBytes() > left(card):
-			block = "has " + units.Size(left(card)) + " left"
+		case v.CardBlock(m.GetName(), card) != "" || taken(card) || needs.GetGpuMemoryBytes() > left(card):
+			blocked = append(blocked, card)
 		default:
 			free = append(free, card)
-			continue
 		}
-		blocks = append(blocks, fmt.Sprintf("GPU %d %s", card.GetIndex(), block))
 	}
 	if len(free) < int(needs.GetGpus()) {
-		return nil, &Refusal{"short of GPUs", "is short of GPUs: " + strings.Join(blocks[:min(len(blocks), 8)], ", "), "wait for a GPU on " + m.GetName()}
+		var blocks []string
+		for _, card := range blocked[:min(len(blocked), 8)] {
+			block := "has " + units.Size(left(card)) + " left"
+			if taken(card) {
+				block = "is held by " + strings.Join(booked[card.GetUuid()].Users, " and ")
+			}
+			blocks = append(blocks, fmt.Sprintf("GPU %d %s", card.GetIndex(), cmp.Or(v.CardBlock(m.GetName(), card), block)))
+		}
+		return nil, &Refusal{"short of GPUs", "is short of GPUs: " + strings.Join(blocks, ", "), "wait for a GPU on " + m.GetName(), 1 - float64(len(free))/float64(needs.GetGpus())}
 	}
 	isNew := func(card *pb.Gpu) int {
 		if slices.Contains(held, card.GetUuid()) {
@@ -123,7 +161,10 @@ func (v View) dealOne(needs *pb.Needs, held []string, m *pb.Member, booked fleet
 }
 
 func (v View) fitsCards(d Demand, m *pb.Member) *Refusal {
-	_, refusal := v.Deal(d.unit, d.specs, m)
+	if d.Wants.GPUs == 0 {
+		return nil
+	}
+	_, refusal := v.deal(d, m)
 	return refusal
 }
 
@@ -147,11 +188,7 @@ func (v View) gpuShare(d Demand, m *pb.Member) (share float64, ok bool) {
 	}
 	uuids := slices.Concat(dealt...)
 	for _, uuid := range uuids {
-		if load := v.CardLoad(m.GetName(), uuid); load == nil {
-			share += unobservedShare
-		} else {
-			share += 1 - clamp(load.GetOwnerShare())
-		}
+		share += v.cardShare(m.GetName(), uuid)
 	}
 	return share / float64(max(len(uuids), 1)), true
 }

@@ -21,9 +21,12 @@ type Demand struct {
 	// What it has been seen to use.
 	Cores                  float64
 	MemoryBytes, DiskBytes uint64
+	// Without are placements to be taken as gone, to ask what would fit once they are.
+	Without fleet.Unit
 	// specs are those that the unit's placements are to run.
-	unit  fleet.Unit
-	specs []*pb.Spec
+	unit        fleet.Unit
+	specs       []*pb.Spec
+	constraints []*fleet.Constraint
 	// replicas counts the head's other replicas on each member.
 	replicas map[string]int
 }
@@ -33,8 +36,7 @@ func (v View) Demand(unit fleet.Unit) Demand {
 	d := Demand{Task: v.Doc.Task(unit.Head()), Here: unit.Head().GetMember(), unit: unit, replicas: map[string]int{}}
 	for _, p := range unit {
 		program, use := v.Doc.Program(p), v.Use(p)
-		d.Programs, d.specs = append(d.Programs, program), append(d.specs, v.Doc.Specs.Get(program.GetSpec()))
-		d.Wants = d.Wants.Plus(fleet.Book(v.Doc.Specs.Get(program.GetSpec()).GetNeeds()))
+		d.add(program, v.Doc.Specs.Get(program.GetSpec()))
 		d.Holds = d.Holds.Plus(v.Doc.Holds(p))
 		d.Cores += use.GetCores()
 		d.MemoryBytes += use.GetMemoryBytes()
@@ -42,7 +44,7 @@ func (v View) Demand(unit fleet.Unit) Demand {
 			d.DiskBytes += use.GetDiskBytes()
 		}
 	}
-	for _, other := range v.Doc.Replicas(fleet.ProgramOf(unit.Head())) {
+	for other := range v.Doc.EachReplica(fleet.ProgramOf(unit.Head())) {
 		if other.GetIndex() == unit.Head().GetIndex() || fleet.Retired(other) {
 			continue
 		}
@@ -56,6 +58,17 @@ func (v View) Demand(unit fleet.Unit) Demand {
 	return d
 }
 
+func (d *Demand) add(work *pb.Program, spec *pb.Spec) {
+	constraint, _ := fleet.ParseConstraint(work.GetConstraint()) // It was checked when it was applied.
+	d.Programs, d.specs, d.constraints = append(d.Programs, work), append(d.specs, spec), append(d.constraints, constraint)
+	d.Wants = d.Wants.Plus(fleet.Book(spec.GetNeeds()))
+}
+
+// needs are the head's.
+func (d Demand) needs() *pb.Needs { return d.specs[0].GetNeeds() }
+
+func (d Demand) ignores(p *pb.Placement) bool { return d.unit.Has(p) || d.Without.Has(p) }
+
 // Placed counts one more of the head's like on a member, so that one Demand serves for a run of subtasks.
 func (d Demand) Placed(member string) { d.replicas[member]++ }
 
@@ -63,7 +76,10 @@ func (d Demand) Placed(member string) { d.replicas[member]++ }
 func (v View) others(d Demand, member string) fleet.Bookings {
 	booked := v.Doc.Booked(member)
 	if member == d.Here {
-		return booked.Minus(d.Holds)
+		booked = booked.Minus(d.Holds)
+	}
+	for _, p := range d.Without {
+		booked = booked.Minus(v.Doc.Holds(p))
 	}
 	return booked
 }

@@ -3,22 +3,11 @@ package sched
 import (
 	"cmp"
 	"fmt"
-	"slices"
 
 	"github.com/sublet/sublet/internal/fleet"
 	"github.com/sublet/sublet/internal/units"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
-
-// Refusal is why a member cannot take a unit.
-type Refusal struct {
-	// Kind is a few words by which refusals are counted, such as "short of memory".
-	Kind string
-	// Detail reads after the member's name.
-	Detail string
-	// Remedy is what would lift it.
-	Remedy string
-}
 
 // Fits is the one filter. It returns the first reason why the unit cannot be on the member, or nil.
 // On the unit's own member it asks only whether the unit may stay, which a cordon or a busy owner does not forbid.
@@ -34,7 +23,8 @@ func (v View) Fits(d Demand, m *pb.Member) *Refusal {
 	if m.GetName() == d.Here {
 		d.DiskBytes = 0
 	}
-	return cmp.Or(open(m), lent(m), v.fitsTask(d.Task, m), suits, v.fitsCards(d, m), fitsSpread(d, m), v.fitsMeasured(d, m, others), idle(m))
+	return cmp.Or(open(m), lent(m), v.fitsTask(d.Task, m), fitsTerms(d, m), v.fitsKind(d, m), hasCards(d.needs(), m), suits, v.fitsCards(d, m),
+		fitsSpread(d, m), v.fitsNeighbours(d, m), v.fitsMeasured(d, m, others), v.fitsRevocable(d, m, others), idle(m))
 }
 
 // Misfit says why a unit should leave its member after a change to its programs or the member's labels, or returns nil.
@@ -54,16 +44,24 @@ func (v View) Excluded(program *pb.Program, member string) *Refusal {
 
 // NeverFits gives one member's reason if no member could take some work even when empty, or else "". task is nil for a program.
 func (v View) NeverFits(work *pb.Program, task *pb.Task, spec *pb.Spec, members []*pb.Member) string {
-	d, why := Demand{Programs: []*pb.Program{work}, Wants: fleet.Book(spec.GetNeeds())}, ""
+	d, why, enough := Demand{Task: task}, "", 1
+	if d.add(work, spec); work.GetLockstep() {
+		enough = int(work.GetReplicas())
+	}
+	suitable := 0
 	for _, m := range members {
 		if work.GetPin() != "" && work.GetPin() != m.GetName() {
 			continue
 		}
-		refusal := cmp.Or(fitsTerms(d, m), v.fitsTask(task, m), hasCards(spec.GetNeeds(), m), v.fitsBookings(d, m, fleet.Bookings{}))
-		if refusal == nil {
+		refusal := cmp.Or(fitsTerms(d, m), v.fitsTask(task, m), v.fitsKind(d, m), hasCards(spec.GetNeeds(), m), v.fitsBookings(d, m, fleet.Bookings{}))
+		if refusal != nil {
+			why = cmp.Or(why, m.GetName()+" "+refusal.Detail+"; "+refusal.Remedy)
+		} else if suitable++; suitable >= enough {
 			return ""
 		}
-		why = cmp.Or(why, m.GetName()+" "+refusal.Detail+"; "+refusal.Remedy)
+	}
+	if suitable > 0 {
+		return fmt.Sprintf("its %d ranks need a member each, and only %d would do; %s", enough, suitable, cmp.Or(why, "add members, or ask for fewer"))
 	}
 	return why
 }
@@ -74,56 +72,52 @@ func (v View) fitsTask(t *pb.Task, m *pb.Member) *Refusal {
 		return nil
 	}
 	if why, unfit := t.GetUnfit()[m.GetName()]; unfit {
-		return &Refusal{"unable to start it", "has tried, and there it " + why, "mend that, then cancel and retry the task"}
+		return never("unable to start it", "has tried, and there it "+why, "mend that, then cancel and retry the task")
 	}
 	switch has, wanted := fleet.ScopeOf(m), v.Doc.Scope(t); {
 	case has == wanted:
 		return nil
 	case wanted == "":
-		return &Refusal{"of another scope", "takes only tasks of scope " + has, "give the task that scope"}
+		return never("of another scope", "takes only tasks of scope "+has, "give the task that scope")
 	default:
-		return &Refusal{"of another scope", "is not of scope " + wanted, "start a member with --label scope=" + wanted}
+		return never("of another scope", "is not of scope "+wanted, "start a member with --label scope="+wanted)
 	}
 }
 
 func fitsSpread(d Demand, m *pb.Member) *Refusal {
 	here := d.replicas[m.GetName()]
 	switch perMember, members := int(d.Task.GetPerMember()), int(d.Task.GetMaxMembers()); {
+	case here > 0 && d.Programs[0].GetLockstep():
+		return forNow("with another rank", "already has a rank of this group", "add a member")
 	case perMember > 0 && here >= perMember:
-		return &Refusal{"at per_member", fmt.Sprintf("already has %s of this task, and per_member is %d", units.Count(here, "subtask"), perMember), "wait for one to end"}
+		return forNow("at per_member", fmt.Sprintf("already has %s of this task, and per_member is %d", units.Count(here, "subtask"), perMember), "wait for one to end")
 	case members > 0 && here == 0 && len(d.replicas) >= members:
-		return &Refusal{"beyond max_members", fmt.Sprintf("would be one more than max_members, which is %d", members), "raise that with `sublet modify`"}
+		return forNow("beyond max_members", fmt.Sprintf("would be one more than max_members, which is %d", members), "raise that with `sublet modify`")
 	}
 	return nil
 }
+
+// Open reports whether anything at all may start on a member, which may be nil.
+func Open(m *pb.Member) bool { return cmp.Or(open(m), lent(m), idle(m)) == nil }
 
 func open(m *pb.Member) *Refusal {
 	name := m.GetName()
 	switch {
 	case m.GetState() != pb.MemberState_MEMBER_STATE_UP:
-		return &Refusal{"down", "is down", "start the agent on " + name}
+		return forNow("down", "is down", "start the agent on "+name)
 	case m.GetDraining():
-		return &Refusal{"drained", "is drained", "run `sublet uncordon " + name + "`"}
+		return forNow("drained", "is drained", "run `sublet uncordon "+name+"`")
 	case m.GetCordoned():
-		return &Refusal{"cordoned", "is cordoned", "run `sublet uncordon " + name + "`"}
+		return forNow("cordoned", "is cordoned", "run `sublet uncordon "+name+"`")
 	case m.GetFacts().GetFault() != "":
-		return &Refusal{"unable to run guests", "cannot run guests: " + m.GetFacts().GetFault(), "see the agent's log on " + name}
+		return forNow("unable to run guests", "cannot run guests: "+m.GetFacts().GetFault(), "see the agent's log on "+name)
 	}
 	return nil
 }
 
 func lent(m *pb.Member) *Refusal {
 	if why := m.GetFacts().GetWithheld(); why != "" {
-		return &Refusal{"not lent now", why, "wait for " + m.GetName() + " to be lent again"}
-	}
-	return nil
-}
-
-func allowed(d Demand, m *pb.Member) *Refusal {
-	for _, p := range d.Programs {
-		if facts := m.GetFacts(); len(facts.GetUsers()) > 0 && p.GetUser() != facts.GetOwner() && !slices.Contains(facts.GetUsers(), p.GetUser()) {
-			return &Refusal{"lent to others", "is not lent to " + p.GetUser(), "ask the owner of " + m.GetName()}
-		}
+		return forNow("not lent now", why, "wait for "+m.GetName()+" to be lent again")
 	}
 	return nil
 }
@@ -141,55 +135,39 @@ func (v View) sameCards(d Demand) bool {
 
 func idle(m *pb.Member) *Refusal {
 	if m.GetBusy() {
-		return &Refusal{"busy", "is busy with its owner's work", "wait for the owner of " + m.GetName() + " to finish"}
+		return forNow("busy", "is busy with its owner's work", "wait for the owner of "+m.GetName()+" to finish")
 	}
 	return nil
 }
 
-func fitsTerms(d Demand, m *pb.Member) *Refusal {
-	if m.GetRemoved() {
-		return &Refusal{"revoked", "has been revoked", "invite " + m.GetName() + " again"}
+func (v View) unbooked(m *pb.Member, others fleet.Bookings) (cpuMillis uint32, memoryBytes uint64) {
+	// The reserve yields to work that is alone, or a one-core program would never fit a one-core member.
+	bookable := 1 - v.Doc.Settings().Reserve
+	if others.Placements == others.Revocable.Placements {
+		bookable = 1
 	}
-	for _, p := range d.Programs {
-		if facts := m.GetFacts(); p.GetUser() != facts.GetOwner() && !fleet.Confines(facts.GetConfinement()) {
-			return &Refusal{"unable to confine", "cannot confine guests, so takes only its owner's work", "do as `sublet doctor " + m.GetName() + "` says"}
-		}
-		for _, term := range p.GetRequire() {
-			if !fleet.Matches(term, m) {
-				return &Refusal{"not " + term, fmt.Sprintf("is not %s, which %s requires", term, p.GetName()), "change `require` of " + p.GetName()}
-			}
-		}
-		for _, term := range p.GetAvoid() {
-			if fleet.Matches(term, m) {
-				return &Refusal{"avoided", fmt.Sprintf("is %s, which %s avoids", term, p.GetName()), "change `avoid` of " + p.GetName()}
-			}
-		}
-	}
-	return allowed(d, m)
+	return uint32(room(uint64(float64(m.GetFacts().GetCores()*1000)*bookable+0.5), uint64(others.CPUMillis))),
+		room(uint64(float64(m.GetFacts().GetMemoryBytes())*bookable), others.MemoryBytes)
 }
 
 func (v View) fitsBookings(d Demand, m *pb.Member, others fleet.Bookings) *Refusal {
-	facts := m.GetFacts()
-	// The reserve yields to work that is alone, or a one-core program would never fit a one-core member.
-	bookable := 1 - v.Doc.Settings().Reserve
-	if others.Placements == 0 {
-		bookable = 1
-	}
-	memory := room(uint64(float64(facts.GetMemoryBytes())*bookable), others.MemoryBytes)
-	cpu := uint32(room(uint64(float64(facts.GetCores()*1000)*bookable+0.5), uint64(others.CPUMillis)))
+	facts, cores := m.GetFacts(), d.Wants.CPUMillis+d.Wants.Revocable.CPUMillis
+	cpu, memory := v.unbooked(m, others)
 	switch {
 	case facts.GetMemoryBytes() == 0:
-		return &Refusal{"of unknown memory", "has not reported its memory", "see the agent's log on " + m.GetName()}
+		return forNow("of unknown memory", "has not reported its memory", "see the agent's log on "+m.GetName())
+	case d.Wants.MemoryBytes > facts.GetMemoryBytes() && d.needs().GetGpuMemoryBytes() > 0:
+		return never("too small", "has only "+units.Size(facts.GetMemoryBytes())+" of host memory, and needs.gpu_memory books as much of that to be parked in", "ask for less, or for whole GPUs")
 	case d.Wants.MemoryBytes > facts.GetMemoryBytes():
 		return tooSmall("memory", units.Size(facts.GetMemoryBytes()), units.Size(d.Wants.MemoryBytes))
-	case d.Wants.CPUMillis > facts.GetCores()*1000:
-		return tooSmall("cpu", units.Count(facts.GetCores(), "core"), units.Cores(d.Wants.CPUMillis))
+	case cores > facts.GetCores()*1000:
+		return tooSmall("cpu", units.Count(facts.GetCores(), "core"), units.Cores(cores))
 	case d.Wants.MemoryBytes > memory:
-		return short(m, "memory", units.Size(memory)+" unbooked", units.Size(d.Wants.MemoryBytes))
+		return shortOfBytes(m, "memory", "unbooked", memory, d.Wants.MemoryBytes)
 	case d.Wants.CPUMillis > cpu:
-		return short(m, "cpu", units.Cores(cpu)+" of its cores unbooked", units.Cores(d.Wants.CPUMillis))
+		return short(m, "cpu", units.Cores(cpu)+" of its cores unbooked", units.Cores(d.Wants.CPUMillis), float64(cpu)/float64(d.Wants.CPUMillis))
 	case others.Placements+others.Resting+d.Wants.Placements > fleet.MaxPerMember:
-		return &Refusal{"full", fmt.Sprintf("has the most placements that a member may, %d", fleet.MaxPerMember), "run fewer replicas"}
+		return forNow("full", fmt.Sprintf("has the most placements that a member may, %d", fleet.MaxPerMember), "run fewer replicas")
 	}
 	return nil
 }
@@ -199,14 +177,20 @@ func (v View) fitsMeasured(d Demand, m *pb.Member, others fleet.Bookings) *Refus
 	load := v.Loads[m.GetName()]
 	if load == nil {
 		if d.Wants.DiskBytes > 0 {
-			return &Refusal{"of unknown disk", "has not reported its disk", "wait for its next sample"}
+			return forNow("of unknown disk", "has not reported its disk", "wait for its next sample")
 		}
 		return nil
 	}
-	sample := load.Sample
-	memory := room(room(sample.GetMemoryTotalBytes(), sample.GetMemoryOwnerBytes()), max(others.MemoryBytes, sample.GetMemoryGuestsBytes()))
+	sample, guests := load.Sample, load.Sample.GetMemoryGuestsBytes()
+	for _, p := range d.Without {
+		guests = room(guests, v.Use(p).GetMemoryBytes())
+	}
+	memory := room(room(sample.GetMemoryTotalBytes(), sample.GetMemoryOwnerBytes()), max(others.MemoryBytes, guests))
 	if d.Wants.MemoryBytes > memory {
-		return short(m, "memory", units.Size(memory)+" free beside its owner's use", units.Size(d.Wants.MemoryBytes))
+		return shortOfBytes(m, "memory", "free beside its owner's use", memory, d.Wants.MemoryBytes)
+	}
+	if max(d.Wants.DiskBytes, d.DiskBytes) == 0 {
+		return nil
 	}
 	// Free disk already lacks what guests have written, so only the unused part of their bookings comes off it.
 	promised := others.DiskBytes
@@ -214,20 +198,9 @@ func (v View) fitsMeasured(d Demand, m *pb.Member, others fleet.Bookings) *Refus
 		promised = room(promised, min(v.Use(p).GetDiskBytes(), v.Doc.Spec(p).GetNeeds().GetDiskBytes()))
 	}
 	if disk, wanted := room(sample.GetDiskRoomBytes(), promised), max(d.Wants.DiskBytes, d.DiskBytes); wanted > disk {
-		return short(m, "disk", units.Size(disk)+" free", units.Size(wanted))
+		return shortOfBytes(m, "disk", "free", disk, wanted)
 	}
 	return nil
 }
 
 func room(total, taken uint64) uint64 { return total - min(total, taken) }
-
-func tooSmall(resource, has, wanted string) *Refusal {
-	return &Refusal{"too small", fmt.Sprintf("has only %s in all, and needs.%s is %s", has, resource, wanted), "lower needs." + resource}
-}
-
-func short(m *pb.Member, resource, has, wanted string) *Refusal {
-	return &Refusal{
-		"short of " + resource, fmt.Sprintf("is short of %s: %s, %s needed", resource, has, wanted),
-		fmt.Sprintf("free %s on %s, or lower needs.%s", resource, m.GetName(), resource),
-	}
-}

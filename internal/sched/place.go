@@ -21,7 +21,7 @@ type Candidate struct {
 	Replicas int
 }
 
-// Ranking is every member, best first: those that fit, then those with fewer of the program's
+// Ranking is every member, best first: those that fit or come closest to it, then those with fewer of the program's
 // replicas, then by score. Ties go to the lower name, so any leader gets the same answer.
 type Ranking []Candidate
 
@@ -36,9 +36,9 @@ func (v View) Rank(d Demand) Ranking {
 		terms := v.conditions(d, m, most).Terms(weights)
 		ranking[i] = Candidate{m.GetName(), v.Fits(d, m), terms, terms.Score(), d.replicas[m.GetName()]}
 	}
-	refused := func(c Candidate) int {
+	refused := func(c Candidate) float64 {
 		if c.Refusal != nil {
-			return 1
+			return 1 + c.Refusal.Distance
 		}
 		return 0
 	}
@@ -101,5 +101,5 @@ func (r Ranking) WhyNone() (why, remedy string) {
 	for _, kind := range slices.Sorted(maps.Keys(counts)) {
 		parts = append(parts, fmt.Sprint(counts[kind], " ", kind))
 	}
-	return fmt.Sprintf("0 of %s fit (%s); %s", units.Count(len(r), "member"), strings.Join(parts, ", "), first), r[0].Refusal.Remedy + ", or add a member"
+	return fmt.Sprintf("0 of %s fit (%s); %s", units.Count(len(r), "member"), strings.Join(parts, ", "), "the closest, "+r[0].Member+", "+r[0].Refusal.Detail), r[0].Refusal.Remedy + ", or add a member"
 }

@@ -16,7 +16,9 @@ const budgetWindow = time.Minute
 
 // Rebalancer decides on voluntary moves. Its timers and budget live only in the leader's memory.
 type Rebalancer struct {
-	holds     map[string]hold
+	holds map[string]hold
+	// wanted holds the set that each group would re-form on, in place of a source.
+	wanted    map[string]hold
 	lastMoves map[string]time.Duration
 	starts    []time.Duration
 	dueAt     time.Duration
@@ -67,6 +69,9 @@ func (r *Rebalancer) Recent(now time.Duration) int {
 func (v View) Exempt(unit fleet.Unit) string {
 	if v.Doc.Program(unit.Head()).GetEverywhere() {
 		return "it runs everywhere"
+	}
+	if v.Doc.Program(unit.Head()).GetLockstep() {
+		return "it is a rank of a group, which is only ever re-formed"
 	}
 	if rooted := v.Doc.Rooted(unit); rooted != "" {
 		return rooted + " has migrate: never"

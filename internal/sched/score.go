@@ -1,6 +1,7 @@
 package sched
 
 import (
+	"cmp"
 	"math"
 	"time"
 
@@ -72,23 +73,53 @@ func (t Terms) Map() map[string]float64 {
 
 func round(x float64) float64 { return math.Round(x*1000) / 1000 }
 
+// calm is what a member's owner leaves of it, whatever guests it has.
+func (v View) calm(m *pb.Member) Conditions {
+	load := cmp.Or(v.Loads[m.GetName()], noLoad)
+	c := Conditions{
+		Share: 1 - load.Pressure, CPUUse: load.Owner, CPUPressure: load.Pressure, MemoryPressure: load.Sample.GetMemoryPressure(),
+		MemoryFree: memoryFree(m, load, 0), RTT: load.Sample.GetRtt().AsDuration(), Busy: m.GetBusy(),
+	}
+	if load.Sample.OwnerPressure == nil && load.Sample.GetCpuOwner() >= saturatedCPU {
+		c.Share = 0.5
+	}
+	return c
+}
+
+// foresee adds the pressure that a unit would meet by filling a member's cores. An owner causes none until something waits for them,
+// so without this two half-used members would each look better than the other for ever.
+func (v View) foresee(c *Conditions, d Demand, m *pb.Member) {
+	load := v.Loads[m.GetName()]
+	if load == nil || load.Sample.OwnerPressure == nil {
+		return
+	}
+	cores := float64(max(1, m.GetFacts().GetCores()))
+	guests := max(clamp(load.Sample.GetCpuGuests()), float64(v.others(d, m.GetName()).CPUMillis)/1000/cores)
+	if load.Owner+guests+max(float64(d.Wants.CPUMillis)/1000, d.Cores)/cores >= saturatedCPU && load.Owner > c.CPUPressure {
+		c.Share, c.CPUPressure, c.Busy = 1-load.Owner, load.Owner, c.Busy || load.Owner > v.Doc.Settings().OwnerPSI
+	}
+}
+
+var noLoad = &Load{Sample: &pb.Sample{}}
+
+func memoryFree(m *pb.Member, load *Load, guestBytes uint64) float64 {
+	lent := max(1, m.GetFacts().GetMemoryBytes())
+	available := lent
+	if total := load.Sample.GetMemoryTotalBytes(); total > 0 {
+		available = min(lent, room(total, load.Sample.GetMemoryOwnerBytes()))
+	}
+	return float64(room(available, guestBytes)) / float64(lent)
+}
+
 // conditions works out what a unit would meet on a member. most is the most placements on any member.
 //
 // What guests really use counts against going to a member, but only their bookings count against
 // staying on one. So guests that saturate a member keep new work away and push nothing off it.
 func (v View) conditions(d Demand, m *pb.Member, most int) Conditions {
-	others, load := v.others(d, m.GetName()), v.Loads[m.GetName()]
-	if load == nil {
-		load = &Load{Sample: &pb.Sample{}}
-	}
-	sample, cores := load.Sample, float64(max(1, m.GetFacts().GetCores()))
-	c := Conditions{
-		Share: 1 - load.Pressure, CPUPressure: load.Pressure, MemoryPressure: sample.GetMemoryPressure(),
-		Fill: float64(others.Placements) / float64(most+1), RTT: sample.GetRtt().AsDuration(),
-		Pack: d.Programs[0].GetPack(), Here: m.GetName() == d.Here, Busy: m.GetBusy(),
-	}
-	if sample.OwnerPressure == nil && sample.GetCpuOwner() >= saturatedCPU {
-		c.Share = 0.5
+	c := v.calm(m)
+	c.Here = m.GetName() == d.Here
+	if !c.Here {
+		v.foresee(&c, d, m)
 	}
 	if share, ok := v.gpuShare(d, m); ok {
 		c.Share = share
@@ -98,22 +129,20 @@ func (v View) conditions(d Demand, m *pb.Member, most int) Conditions {
 			c.Prefers++
 		}
 	}
-
-	wanted := float64(d.Wants.CPUMillis) / 1000
+	// How subtasks share members is their strategy's business, which the rebalancer must not undo.
+	if d.Task != nil && !d.Programs[0].GetLockstep() {
+		return c
+	}
+	others, load := v.others(d, m.GetName()), cmp.Or(v.Loads[m.GetName()], noLoad)
+	if c.Pack, c.Fill = d.Programs[0].GetPack(), float64(others.Placements)/float64(most+1); c.Pack {
+		return c
+	}
+	cores, wanted := float64(max(1, m.GetFacts().GetCores())), float64(d.Wants.CPUMillis)/1000
 	guestCores, guestBytes := float64(others.CPUMillis)/1000+wanted, others.MemoryBytes+d.Wants.MemoryBytes
-	switch {
-	case c.Pack:
-		guestCores, guestBytes = 0, 0
-	case !c.Here:
-		guestCores = max(float64(others.CPUMillis)/1000, clamp(sample.GetCpuGuests())*cores) + max(wanted, d.Cores)
-		guestBytes = max(others.MemoryBytes, sample.GetMemoryGuestsBytes()) + max(d.Wants.MemoryBytes, d.MemoryBytes)
+	if !c.Here {
+		guestCores = max(float64(others.CPUMillis)/1000, clamp(load.Sample.GetCpuGuests())*cores) + max(wanted, d.Cores)
+		guestBytes = max(others.MemoryBytes, load.Sample.GetMemoryGuestsBytes()) + max(d.Wants.MemoryBytes, d.MemoryBytes)
 	}
-	c.CPUUse = load.Owner + guestCores/cores
-	lent := max(1, m.GetFacts().GetMemoryBytes())
-	available := lent
-	if total := sample.GetMemoryTotalBytes(); total > 0 {
-		available = min(lent, room(total, sample.GetMemoryOwnerBytes()))
-	}
-	c.MemoryFree = float64(room(available, guestBytes)) / float64(lent)
+	c.CPUUse, c.MemoryFree = load.Owner+guestCores/cores, memoryFree(m, load, guestBytes)
 	return c
 }

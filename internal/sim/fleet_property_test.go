@@ -35,11 +35,7 @@ func anyPrograms(t *rapid.T, maxCores uint32) (programs []program) {
 	return programs
 }
 
-// clearShare is a load that fits within the reserve, or else makes a member busy by itself. One in between
-// shows as pressure only once a guest has arrived, which the score cannot foresee; see docs/simulator.md.
-func clearShare(t *rapid.T) float64 {
-	return float64(rapid.OneOf(rapid.IntRange(0, 25), rapid.IntRange(71, 100)).Draw(t, "owner")) / 100
-}
+func anyShare(t *rapid.T) float64 { return float64(rapid.IntRange(0, 100).Draw(t, "owner")) / 100 }
 
 // withinReserve is the most cores that leave the smallest member its reserve.
 const withinReserve = 3
@@ -57,7 +53,7 @@ func settle(t *rapid.T, w *world) {
 func TestUnderSteadyLoadTheFleetStopsMoving(t *testing.T) {
 	var moves int
 	rapid.Check(t, func(t *rapid.T) {
-		machines := anyMachines(t, func() owner { return owner{{0, clearShare(t)}, {2 * time.Second, clearShare(t)}} })
+		machines := anyMachines(t, func() owner { return owner{{0, anyShare(t)}, {2 * time.Second, anyShare(t)}} })
 		w := start(t, &scenario{machines: machines, programs: anyPrograms(t, withinReserve)}, hasty(nil))
 		settle(t, w)
 		if n := w.leader.Document().Moves.Len(); n > 0 || w.tally.Reverted > 0 {
@@ -102,9 +98,9 @@ func TestLikeProgramsStayPutWhileOwnersDoNotChange(t *testing.T) {
 		for i := range programs {
 			programs[i].replicas, programs[i].cores, programs[i].memoryBytes = 1, programs[0].cores, programs[0].memoryBytes
 		}
-		w := start(t, &scenario{machines: anyMachines(t, func() owner { return owner{{0, clearShare(t)}} }), programs: programs}, hasty(nil))
+		w := start(t, &scenario{machines: anyMachines(t, func() owner { return owner{{0, anyShare(t)}} }), programs: programs}, hasty(nil))
 		if o := run(t, w, 6*time.Second); o.Moves > 0 {
-			t.Fatalf("%d moves", o.Moves)
+			t.Fatalf("%d moves: %v", o.Moves, w.leader.Document().Moves.All())
 		}
 	})
 }
@@ -114,7 +110,7 @@ func TestNothingJustPlacedIsWorthMoving(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		programs := anyPrograms(t, withinReserve)
 		earlier, newcomer := programs[:len(programs)-1], programs[len(programs)-1]
-		w := start(t, &scenario{machines: anyMachines(t, func() owner { return owner{{0, clearShare(t)}} }), programs: earlier}, hasty(nil))
+		w := start(t, &scenario{machines: anyMachines(t, func() owner { return owner{{0, anyShare(t)}} }), programs: earlier}, hasty(nil))
 		settle(t, w)
 		w.members[0].programs[newcomer.name] = newcomer // The members share the map.
 		if err := w.apply([]program{newcomer}); err != nil {

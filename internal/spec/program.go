@@ -19,6 +19,7 @@ func (r *reader) programKeys(def *Definition) keys {
 			})
 		},
 		"colocate_with": scalar(r, &p.ColocateWith, word),
+		"lockstep":      scalar(r, &p.Lockstep, truth),
 		"feeds":         r.list(&p.Feeds),
 	}
 }

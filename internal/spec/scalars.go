@@ -87,3 +87,11 @@ func OnError(text string) (pb.OnError, error) {
 	}
 	return policy, nil
 }
+
+// Reform reads whether a group re-forms by itself.
+func Reform(text string) (bool, error) {
+	if word := strings.ToLower(text); word == "auto" || word == "manual" {
+		return word == "auto", nil
+	}
+	return false, fmt.Errorf("%.80q is neither auto nor manual", text)
+}

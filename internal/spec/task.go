@@ -42,6 +42,13 @@ func (r *reader) task(v value, def *Definition, known keys) {
 		"time":              scalar(r, &recipe.Time, Duration),
 		"output":            r.list(&recipe.Outputs),
 		"meta":              func(v value) { recipe.Meta = r.meta(v) },
+		"revocable":         scalar(r, &def.Spec.Needs.Revocable, truth),
+		"strategy":          scalar(r, &def.Program.Strategy, word),
+		"rank_hint":         scalar(r, &def.Program.RankHint, word),
+		"members": func(v value) {
+			def.Program.Lockstep, def.Program.Replicas = true, new(uint32)
+			scalar(r, def.Program.Replicas, Whole)(v)
+		},
 		// These are as the flags of `run` are named.
 		"on":         known["pin"],
 		"needs_path": r.list(&recipe.Paths),

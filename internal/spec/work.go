@@ -17,7 +17,7 @@ const programKind, taskKind = "program", "task"
 // nested names the key under which each of these belongs, for those who write them at the top.
 var nested = map[string]string{
 	"cpu": "needs", "memory": "needs", "disk": "needs", "ports": "needs", "paths": "needs", "gpus": "needs", "gpu_memory": "needs", "gpu_model": "needs",
-	"signal": "stop", "grace": "stop",
+	"open_files": "needs", "signal": "stop", "grace": "stop",
 }
 
 func (r *reader) definition(v value) *Definition {
@@ -57,6 +57,7 @@ func (r *reader) workKeys(def *Definition) keys {
 				"gpu_memory": scalar(r, &s.Needs.GpuMemoryBytes, units.ParseSize),
 				"gpu_model":  scalar(r, &s.Needs.GpuModel, word),
 				"ports":      scalar(r, &s.Needs.Ports, Whole),
+				"open_files": scalar(r, &s.Needs.OpenFiles, Whole),
 			}
 			if def.GetRecipe() != nil {
 				needs["paths"] = r.list(&def.Recipe.Paths)
@@ -75,6 +76,9 @@ func (r *reader) workKeys(def *Definition) keys {
 		"prefer":         r.list(&p.Prefer),
 		"require":        r.list(&p.Require),
 		"avoid":          r.list(&p.Avoid),
+		"labels":         func(v value) { p.Labels = r.labels(v) },
+		"constraint":     scalar(r, &p.Constraint, word),
+		"reform":         scalar(r, &p.Reforms, Reform),
 	}
 }
 
@@ -122,6 +126,19 @@ func (r *reader) shellCommand(v value) []string {
 		return []string{"sh", "-c", args[0]}
 	}
 	return args
+}
+
+// labels are a map, or a list of KEY=VALUE.
+func (r *reader) labels(v value) (terms []string) {
+	switch v.node.(type) {
+	case *ast.MappingNode, *ast.MappingValueNode:
+		for key, val := range r.env(v) {
+			terms = append(terms, key+"="+val)
+		}
+		slices.Sort(terms)
+		return terms
+	}
+	return r.texts(v)
 }
 
 func (r *reader) env(v value) map[string]string {

@@ -22,6 +22,7 @@ func (t *term) endpoints() []bus.Endpoint {
 		bus.Handle(bus.Delete, "delete programs and tasks", write[*pb.DeleteRequest](t)),
 		bus.Handle(bus.Task, "cancel, pause, resume, modify or retry a task", write[*pb.TaskRequest](t)),
 		bus.Handle(bus.Move, "start a move", write[*pb.MoveRequest](t)),
+		bus.Handle(bus.Reform, "re-form a lockstep group", write[*pb.ReformRequest](t)),
 		bus.Handle(bus.Pin, "pin or unpin a program", write[*pb.PinRequest](t)),
 		bus.Handle(bus.Cordon, "cordon, drain or uncordon a member", write[*pb.CordonRequest](t)),
 		bus.Handle(bus.Set, "change settings", write[*pb.SetRequest](t)),

@@ -66,10 +66,14 @@ type agent struct {
 
 	// housing is held while a user is given a uid and a HOME.
 	housing sync.Mutex
+	// waking is held from the look at a parked guest's room until its stop has begun.
+	waking sync.Mutex
 	// launching is held from the choice of ports until the keeper has the run that shows them as taken.
 	launching sync.Mutex
 	// newest belongs to the goroutine that applies assignments.
 	newest *pb.Mark
+	// reachedFrom belongs to the one that beats.
+	reachedFrom string
 
 	mu      sync.Mutex
 	offered *pb.Assignment

@@ -3,10 +3,12 @@
 package agent
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"fmt"
 	"maps"
+	"net"
 	"runtime"
 	"sync"
 	"time"
@@ -107,7 +109,7 @@ type composed struct {
 func (a *agent) findFacts() *pb.Facts {
 	facts := &pb.Facts{
 		Cpus: units.CPUs(a.CPUs), Cores: uint32(len(a.CPUs)), MemoryBytes: a.MemoryBytes, Labels: map[string]string{"arch": runtime.GOARCH},
-		Release: a.Release, Owner: a.Owner, Confinement: a.confinement, Enrolled: a.Enrolled,
+		Release: a.Release, Owner: a.Owner, Confinement: a.confinement, Enrolled: a.Enrolled, OpenFiles: proc.MostFiles(),
 	}
 	maps.Copy(facts.Labels, a.Labels)
 	facts.Cgroups, facts.CpuWeight = proc.Cgroups()
@@ -117,9 +119,18 @@ func (a *agent) findFacts() *pb.Facts {
 	return facts
 }
 
+// address is the label of that name, or else the one from which this machine last reached the bus.
+func (a *agent) address() string {
+	if host, _, err := net.SplitHostPort(a.control.LocalAddr()); err == nil {
+		a.reachedFrom = host
+	}
+	return cmp.Or(a.Labels["address"], a.reachedFrom, "127.0.0.1")
+}
+
 func (a *agent) compose(run string, number uint64) composed {
 	beat := &pb.Beat{Run: run, Number: number, Facts: proto.CloneOf(a.facts)}
 	a.warden.Describe(beat.Facts)
+	beat.Facts.Address = a.address()
 	if err := a.keeper.Fault(); err != nil {
 		beat.Facts.Fault = brief(err.Error())
 	}

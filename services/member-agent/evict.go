@@ -35,7 +35,8 @@ func evict(ctx context.Context, dir string, keeperCommand []string, waiting func
 	defer release()
 	kept.Go(func() { k.Keep(keeping) })
 	for bus.Pause(ctx, vacateEvery) && k.Fault() == nil {
-		runs, current := k.Runs(living)
+		// One that is parked is out of the way already, and without an agent could not be woken to save.
+		runs, current := k.Runs(func(run *pb.Run) bool { return living(run) && !run.GetParking().GetStill() })
 		if current && len(runs) == 0 {
 			return nil
 		}

@@ -3,7 +3,6 @@
 package agent
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -232,12 +231,10 @@ func (w *worker) stop(ctx context.Context, v view) (err error) {
 	if move := v.order.GetMove(); move != "" {
 		why += " for " + move
 	}
-	hopeless := w.awaitRoomToSave(ctx)
-	if ctx.Err() != nil {
-		return ctx.Err()
-	}
-	for _, run := range v.alive {
-		err = cmp.Or(err, w.agent.keeper.End(&pb.StopRun{Key: run.GetLaunch().GetKey(), Why: why, Kill: hopeless}))
+	for begun := false; !begun; {
+		if begun, err = w.tryStop(why); !begun && !w.await(ctx, lookEvery) {
+			return ctx.Err()
+		}
 	}
 	for err == nil && len(w.ownView().alive) > 0 {
 		if !w.await(ctx, lookEvery) {

@@ -179,6 +179,7 @@ func (w *worker) step(ctx context.Context) (gone bool) {
 		w.blocked.Store(true)
 		v := w.view()
 		w.blocked.Store(v.facts.Blocked)
+		w.passOnLimit(v)
 		if action = plan.Next(v.order, v.facts); action == plan.Wait || !v.current {
 			w.await(ctx, min(lookEvery, max(v.timeLeft(), time.Millisecond)))
 			return false

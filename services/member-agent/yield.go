@@ -4,9 +4,9 @@ package agent
 
 import (
 	"cmp"
-	"context"
 	"io/fs"
 	"path/filepath"
+	"slices"
 	"time"
 
 	"google.golang.org/protobuf/types/known/durationpb"
@@ -26,6 +26,7 @@ func (v view) allowance() *pb.Allowance {
 	return &pb.Allowance{
 		User: v.spec.GetUser(), MemoryBytes: needs.GetMemoryBytes(),
 		Gpus: v.order.GetGpus(), GpuMemoryBytes: needs.GetGpuMemoryBytes(), IdleTimeout: v.spec.GetIdleTimeout(),
+		ManyFiles: needs.GetOpenFiles() > 0, Revocable: needs.GetRevocable(),
 	}
 }
 
@@ -60,31 +61,42 @@ func (w *worker) yield(v view) *pb.Yield {
 	return &pb.Yield{Why: brief(v.hold.Why), Since: durationpb.New(waited)}
 }
 
-// awaitRoomToSave holds back the stop of a parked guest that could not wake, for as long as the owner might yet leave.
-// It reports whether the guest is to be killed as it is.
-func (w *worker) awaitRoomToSave(ctx context.Context) (hopeless bool) {
-	for ctx.Err() == nil {
-		v := w.ownView()
-		yield := w.yield(v)
-		if !yield.GetStuck() {
-			return false
-		}
+// tryStop holds back the stop of a parked guest that could not wake, for as long as the owner might yet leave. Then it is killed as it is.
+func (w *worker) tryStop(why string) (begun bool, err error) {
+	v := w.ownView()
+	if slices.ContainsFunc(v.alive, func(run *pb.Run) bool { return run.GetParking() != nil }) {
+		// Two guests must not both count on the same room.
+		w.agent.waking.Lock()
+		defer w.agent.waking.Unlock()
+	}
+	yield := w.yield(v)
+	if yield.GetStuck() {
 		w.mu.Lock()
 		unwanted := w.latest == nil || w.latest.GetDiscard() || w.latest.GetCollect()
 		w.mu.Unlock()
 		w.agent.mu.Lock()
 		parkFor := cmp.Or(w.agent.offered.GetParkFor(), durationpb.New(fleet.DefaultSettings().ParkFor)).AsDuration()
 		w.agent.mu.Unlock()
-		if unwanted || yield.GetSince().AsDuration() >= parkFor {
-			unsaved := durationpb.New(w.unsaved(v.lastGuest))
-			w.update(func(s *state) { s.attempt.unsaved = unsaved })
-			return true
+		if !unwanted && yield.GetSince().AsDuration() < parkFor {
+			w.otherWork.Add(1) // A move is not to time out meanwhile.
+			w.say("is parked, and waits for room on its GPU to wake and save in")
+			return false, nil
 		}
-		w.otherWork.Add(1) // A move is not to time out meanwhile.
-		w.say("is parked, and waits for room on its GPU to wake and save in")
-		w.await(ctx, lookEvery)
+		unsaved := durationpb.New(w.unsaved(v.lastGuest))
+		w.update(func(s *state) { s.attempt.unsaved = unsaved })
 	}
-	return false
+	for _, run := range v.alive {
+		err = cmp.Or(err, w.agent.keeper.End(&pb.StopRun{Key: run.GetLaunch().GetKey(), Why: why, Kill: yield.GetStuck()}))
+	}
+	return true, err
+}
+
+// passOnLimit gives a running subtask the memory that it has been modified to have.
+func (w *worker) passOnLimit(v view) {
+	limit := v.spec.GetNeeds().GetMemoryBytes()
+	if v.facts.Alive && v.guest != nil && v.spec != nil && v.guest.GetLaunch().GetAllowance().GetMemoryBytes() != limit {
+		_ = w.agent.keeper.Limit(v.guest.GetLaunch().GetKey(), limit) // The next look tries again.
+	}
 }
 
 // unsaved is how long a parked guest had run since it last wrote a file.

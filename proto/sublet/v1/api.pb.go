@@ -427,6 +427,66 @@ func (x *DeleteRequest) GetNames() []string {
 	return nil
 }
 
+type ReformRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Key           string                 `protobuf:"bytes,1,opt,name=key,proto3" json:"key,omitempty"`
+	Keyspace      string                 `protobuf:"bytes,2,opt,name=keyspace,proto3" json:"keyspace,omitempty"`
+	Name          string                 `protobuf:"bytes,3,opt,name=name,proto3" json:"name,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ReformRequest) Reset() {
+	*x = ReformRequest{}
+	mi := &file_sublet_v1_api_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ReformRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ReformRequest) ProtoMessage() {}
+
+func (x *ReformRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_sublet_v1_api_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ReformRequest.ProtoReflect.Descriptor instead.
+func (*ReformRequest) Descriptor() ([]byte, []int) {
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *ReformRequest) GetKey() string {
+	if x != nil {
+		return x.Key
+	}
+	return ""
+}
+
+func (x *ReformRequest) GetKeyspace() string {
+	if x != nil {
+		return x.Keyspace
+	}
+	return ""
+}
+
+func (x *ReformRequest) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
 type MoveRequest struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
 	Key      string                 `protobuf:"bytes,1,opt,name=key,proto3" json:"key,omitempty"`
@@ -440,7 +500,7 @@ type MoveRequest struct {
 
 func (x *MoveRequest) Reset() {
 	*x = MoveRequest{}
-	mi := &file_sublet_v1_api_proto_msgTypes[3]
+	mi := &file_sublet_v1_api_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -452,7 +512,7 @@ func (x *MoveRequest) String() string {
 func (*MoveRequest) ProtoMessage() {}
 
 func (x *MoveRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[3]
+	mi := &file_sublet_v1_api_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -465,7 +525,7 @@ func (x *MoveRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MoveRequest.ProtoReflect.Descriptor instead.
 func (*MoveRequest) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{3}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *MoveRequest) GetKey() string {
@@ -509,7 +569,7 @@ type PinRequest struct {
 
 func (x *PinRequest) Reset() {
 	*x = PinRequest{}
-	mi := &file_sublet_v1_api_proto_msgTypes[4]
+	mi := &file_sublet_v1_api_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -521,7 +581,7 @@ func (x *PinRequest) String() string {
 func (*PinRequest) ProtoMessage() {}
 
 func (x *PinRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[4]
+	mi := &file_sublet_v1_api_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -534,7 +594,7 @@ func (x *PinRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PinRequest.ProtoReflect.Descriptor instead.
 func (*PinRequest) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{4}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *PinRequest) GetKey() string {
@@ -576,7 +636,7 @@ type CordonRequest struct {
 
 func (x *CordonRequest) Reset() {
 	*x = CordonRequest{}
-	mi := &file_sublet_v1_api_proto_msgTypes[5]
+	mi := &file_sublet_v1_api_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -588,7 +648,7 @@ func (x *CordonRequest) String() string {
 func (*CordonRequest) ProtoMessage() {}
 
 func (x *CordonRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[5]
+	mi := &file_sublet_v1_api_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -601,7 +661,7 @@ func (x *CordonRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CordonRequest.ProtoReflect.Descriptor instead.
 func (*CordonRequest) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{5}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *CordonRequest) GetKey() string {
@@ -635,7 +695,7 @@ type SetRequest struct {
 
 func (x *SetRequest) Reset() {
 	*x = SetRequest{}
-	mi := &file_sublet_v1_api_proto_msgTypes[6]
+	mi := &file_sublet_v1_api_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -647,7 +707,7 @@ func (x *SetRequest) String() string {
 func (*SetRequest) ProtoMessage() {}
 
 func (x *SetRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[6]
+	mi := &file_sublet_v1_api_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -660,7 +720,7 @@ func (x *SetRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetRequest.ProtoReflect.Descriptor instead.
 func (*SetRequest) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{6}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *SetRequest) GetKey() string {
@@ -690,7 +750,7 @@ type ListRequest struct {
 
 func (x *ListRequest) Reset() {
 	*x = ListRequest{}
-	mi := &file_sublet_v1_api_proto_msgTypes[7]
+	mi := &file_sublet_v1_api_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -702,7 +762,7 @@ func (x *ListRequest) String() string {
 func (*ListRequest) ProtoMessage() {}
 
 func (x *ListRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[7]
+	mi := &file_sublet_v1_api_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -715,7 +775,7 @@ func (x *ListRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListRequest.ProtoReflect.Descriptor instead.
 func (*ListRequest) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{7}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *ListRequest) GetKeyspace() string {
@@ -749,7 +809,7 @@ type NameRequest struct {
 
 func (x *NameRequest) Reset() {
 	*x = NameRequest{}
-	mi := &file_sublet_v1_api_proto_msgTypes[8]
+	mi := &file_sublet_v1_api_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -761,7 +821,7 @@ func (x *NameRequest) String() string {
 func (*NameRequest) ProtoMessage() {}
 
 func (x *NameRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[8]
+	mi := &file_sublet_v1_api_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -774,7 +834,7 @@ func (x *NameRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use NameRequest.ProtoReflect.Descriptor instead.
 func (*NameRequest) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{8}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *NameRequest) GetKeyspace() string {
@@ -816,7 +876,7 @@ type Status struct {
 
 func (x *Status) Reset() {
 	*x = Status{}
-	mi := &file_sublet_v1_api_proto_msgTypes[9]
+	mi := &file_sublet_v1_api_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -828,7 +888,7 @@ func (x *Status) String() string {
 func (*Status) ProtoMessage() {}
 
 func (x *Status) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[9]
+	mi := &file_sublet_v1_api_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -841,7 +901,7 @@ func (x *Status) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Status.ProtoReflect.Descriptor instead.
 func (*Status) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{9}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Status) GetLeader() string {
@@ -952,7 +1012,7 @@ type StoreList struct {
 
 func (x *StoreList) Reset() {
 	*x = StoreList{}
-	mi := &file_sublet_v1_api_proto_msgTypes[10]
+	mi := &file_sublet_v1_api_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -964,7 +1024,7 @@ func (x *StoreList) String() string {
 func (*StoreList) ProtoMessage() {}
 
 func (x *StoreList) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[10]
+	mi := &file_sublet_v1_api_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -977,7 +1037,7 @@ func (x *StoreList) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StoreList.ProtoReflect.Descriptor instead.
 func (*StoreList) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{10}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *StoreList) GetStores() []*StoreView {
@@ -1003,7 +1063,7 @@ type StoreView struct {
 
 func (x *StoreView) Reset() {
 	*x = StoreView{}
-	mi := &file_sublet_v1_api_proto_msgTypes[11]
+	mi := &file_sublet_v1_api_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1015,7 +1075,7 @@ func (x *StoreView) String() string {
 func (*StoreView) ProtoMessage() {}
 
 func (x *StoreView) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[11]
+	mi := &file_sublet_v1_api_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1028,7 +1088,7 @@ func (x *StoreView) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StoreView.ProtoReflect.Descriptor instead.
 func (*StoreView) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{11}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *StoreView) GetName() string {
@@ -1083,7 +1143,7 @@ type Checkup struct {
 
 func (x *Checkup) Reset() {
 	*x = Checkup{}
-	mi := &file_sublet_v1_api_proto_msgTypes[12]
+	mi := &file_sublet_v1_api_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1095,7 +1155,7 @@ func (x *Checkup) String() string {
 func (*Checkup) ProtoMessage() {}
 
 func (x *Checkup) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[12]
+	mi := &file_sublet_v1_api_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1108,7 +1168,7 @@ func (x *Checkup) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Checkup.ProtoReflect.Descriptor instead.
 func (*Checkup) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{12}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Checkup) GetFindings() []*Finding {
@@ -1132,7 +1192,7 @@ type Finding struct {
 
 func (x *Finding) Reset() {
 	*x = Finding{}
-	mi := &file_sublet_v1_api_proto_msgTypes[13]
+	mi := &file_sublet_v1_api_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1144,7 +1204,7 @@ func (x *Finding) String() string {
 func (*Finding) ProtoMessage() {}
 
 func (x *Finding) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[13]
+	mi := &file_sublet_v1_api_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1157,7 +1217,7 @@ func (x *Finding) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Finding.ProtoReflect.Descriptor instead.
 func (*Finding) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{13}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Finding) GetMember() string {
@@ -1219,7 +1279,7 @@ type MemberView struct {
 
 func (x *MemberView) Reset() {
 	*x = MemberView{}
-	mi := &file_sublet_v1_api_proto_msgTypes[14]
+	mi := &file_sublet_v1_api_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1231,7 +1291,7 @@ func (x *MemberView) String() string {
 func (*MemberView) ProtoMessage() {}
 
 func (x *MemberView) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[14]
+	mi := &file_sublet_v1_api_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1244,7 +1304,7 @@ func (x *MemberView) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MemberView.ProtoReflect.Descriptor instead.
 func (*MemberView) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{14}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *MemberView) GetName() string {
@@ -1355,7 +1415,7 @@ type GpuView struct {
 
 func (x *GpuView) Reset() {
 	*x = GpuView{}
-	mi := &file_sublet_v1_api_proto_msgTypes[15]
+	mi := &file_sublet_v1_api_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1367,7 +1427,7 @@ func (x *GpuView) String() string {
 func (*GpuView) ProtoMessage() {}
 
 func (x *GpuView) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[15]
+	mi := &file_sublet_v1_api_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1380,7 +1440,7 @@ func (x *GpuView) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GpuView.ProtoReflect.Descriptor instead.
 func (*GpuView) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{15}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *GpuView) GetIndex() uint32 {
@@ -1449,7 +1509,7 @@ type MemberPage struct {
 
 func (x *MemberPage) Reset() {
 	*x = MemberPage{}
-	mi := &file_sublet_v1_api_proto_msgTypes[16]
+	mi := &file_sublet_v1_api_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1461,7 +1521,7 @@ func (x *MemberPage) String() string {
 func (*MemberPage) ProtoMessage() {}
 
 func (x *MemberPage) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[16]
+	mi := &file_sublet_v1_api_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1474,7 +1534,7 @@ func (x *MemberPage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MemberPage.ProtoReflect.Descriptor instead.
 func (*MemberPage) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{16}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *MemberPage) GetMembers() []*MemberView {
@@ -1506,7 +1566,7 @@ type WorkView struct {
 
 func (x *WorkView) Reset() {
 	*x = WorkView{}
-	mi := &file_sublet_v1_api_proto_msgTypes[17]
+	mi := &file_sublet_v1_api_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1518,7 +1578,7 @@ func (x *WorkView) String() string {
 func (*WorkView) ProtoMessage() {}
 
 func (x *WorkView) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[17]
+	mi := &file_sublet_v1_api_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1531,7 +1591,7 @@ func (x *WorkView) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WorkView.ProtoReflect.Descriptor instead.
 func (*WorkView) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{17}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *WorkView) GetName() string {
@@ -1605,7 +1665,7 @@ type PlacementView struct {
 
 func (x *PlacementView) Reset() {
 	*x = PlacementView{}
-	mi := &file_sublet_v1_api_proto_msgTypes[18]
+	mi := &file_sublet_v1_api_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1617,7 +1677,7 @@ func (x *PlacementView) String() string {
 func (*PlacementView) ProtoMessage() {}
 
 func (x *PlacementView) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[18]
+	mi := &file_sublet_v1_api_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1630,7 +1690,7 @@ func (x *PlacementView) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PlacementView.ProtoReflect.Descriptor instead.
 func (*PlacementView) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{18}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *PlacementView) GetIndex() uint32 {
@@ -1720,7 +1780,7 @@ type WorkPage struct {
 
 func (x *WorkPage) Reset() {
 	*x = WorkPage{}
-	mi := &file_sublet_v1_api_proto_msgTypes[19]
+	mi := &file_sublet_v1_api_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1732,7 +1792,7 @@ func (x *WorkPage) String() string {
 func (*WorkPage) ProtoMessage() {}
 
 func (x *WorkPage) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[19]
+	mi := &file_sublet_v1_api_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1745,7 +1805,7 @@ func (x *WorkPage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WorkPage.ProtoReflect.Descriptor instead.
 func (*WorkPage) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{19}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *WorkPage) GetWork() []*WorkView {
@@ -1784,7 +1844,7 @@ type WorkDetail struct {
 
 func (x *WorkDetail) Reset() {
 	*x = WorkDetail{}
-	mi := &file_sublet_v1_api_proto_msgTypes[20]
+	mi := &file_sublet_v1_api_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1796,7 +1856,7 @@ func (x *WorkDetail) String() string {
 func (*WorkDetail) ProtoMessage() {}
 
 func (x *WorkDetail) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[20]
+	mi := &file_sublet_v1_api_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1809,7 +1869,7 @@ func (x *WorkDetail) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WorkDetail.ProtoReflect.Descriptor instead.
 func (*WorkDetail) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{20}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *WorkDetail) GetName() string {
@@ -1908,7 +1968,7 @@ type Explanation struct {
 
 func (x *Explanation) Reset() {
 	*x = Explanation{}
-	mi := &file_sublet_v1_api_proto_msgTypes[21]
+	mi := &file_sublet_v1_api_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1920,7 +1980,7 @@ func (x *Explanation) String() string {
 func (*Explanation) ProtoMessage() {}
 
 func (x *Explanation) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[21]
+	mi := &file_sublet_v1_api_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1933,7 +1993,7 @@ func (x *Explanation) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Explanation.ProtoReflect.Descriptor instead.
 func (*Explanation) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{21}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *Explanation) GetName() string {
@@ -1975,7 +2035,7 @@ type PlacementExplanation struct {
 
 func (x *PlacementExplanation) Reset() {
 	*x = PlacementExplanation{}
-	mi := &file_sublet_v1_api_proto_msgTypes[22]
+	mi := &file_sublet_v1_api_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1987,7 +2047,7 @@ func (x *PlacementExplanation) String() string {
 func (*PlacementExplanation) ProtoMessage() {}
 
 func (x *PlacementExplanation) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[22]
+	mi := &file_sublet_v1_api_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2000,7 +2060,7 @@ func (x *PlacementExplanation) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PlacementExplanation.ProtoReflect.Descriptor instead.
 func (*PlacementExplanation) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{22}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *PlacementExplanation) GetIndex() uint32 {
@@ -2065,7 +2125,7 @@ type Candidate struct {
 
 func (x *Candidate) Reset() {
 	*x = Candidate{}
-	mi := &file_sublet_v1_api_proto_msgTypes[23]
+	mi := &file_sublet_v1_api_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2077,7 +2137,7 @@ func (x *Candidate) String() string {
 func (*Candidate) ProtoMessage() {}
 
 func (x *Candidate) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[23]
+	mi := &file_sublet_v1_api_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2090,7 +2150,7 @@ func (x *Candidate) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Candidate.ProtoReflect.Descriptor instead.
 func (*Candidate) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{23}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *Candidate) GetMember() string {
@@ -2133,7 +2193,7 @@ type SchedView struct {
 
 func (x *SchedView) Reset() {
 	*x = SchedView{}
-	mi := &file_sublet_v1_api_proto_msgTypes[24]
+	mi := &file_sublet_v1_api_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2145,7 +2205,7 @@ func (x *SchedView) String() string {
 func (*SchedView) ProtoMessage() {}
 
 func (x *SchedView) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[24]
+	mi := &file_sublet_v1_api_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2158,7 +2218,7 @@ func (x *SchedView) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SchedView.ProtoReflect.Descriptor instead.
 func (*SchedView) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{24}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *SchedView) GetPaused() bool {
@@ -2190,20 +2250,22 @@ func (x *SchedView) GetNotes() []*SchedNote {
 }
 
 type SchedNote struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Keyspace      string                 `protobuf:"bytes,1,opt,name=keyspace,proto3" json:"keyspace,omitempty"`
-	Name          string                 `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
-	From          string                 `protobuf:"bytes,3,opt,name=from,proto3" json:"from,omitempty"`
-	To            string                 `protobuf:"bytes,4,opt,name=to,proto3" json:"to,omitempty"`
-	Gain          float64                `protobuf:"fixed64,5,opt,name=gain,proto3" json:"gain,omitempty"`
-	Text          string                 `protobuf:"bytes,6,opt,name=text,proto3" json:"text,omitempty"`
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	Keyspace string                 `protobuf:"bytes,1,opt,name=keyspace,proto3" json:"keyspace,omitempty"`
+	Name     string                 `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
+	From     string                 `protobuf:"bytes,3,opt,name=from,proto3" json:"from,omitempty"`
+	To       string                 `protobuf:"bytes,4,opt,name=to,proto3" json:"to,omitempty"`
+	Gain     float64                `protobuf:"fixed64,5,opt,name=gain,proto3" json:"gain,omitempty"`
+	Text     string                 `protobuf:"bytes,6,opt,name=text,proto3" json:"text,omitempty"`
+	// It is a re-form that has been wanted for long enough. from and to then list members, with commas.
+	Proposal      bool `protobuf:"varint,7,opt,name=proposal,proto3" json:"proposal,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *SchedNote) Reset() {
 	*x = SchedNote{}
-	mi := &file_sublet_v1_api_proto_msgTypes[25]
+	mi := &file_sublet_v1_api_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2215,7 +2277,7 @@ func (x *SchedNote) String() string {
 func (*SchedNote) ProtoMessage() {}
 
 func (x *SchedNote) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[25]
+	mi := &file_sublet_v1_api_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2228,7 +2290,7 @@ func (x *SchedNote) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SchedNote.ProtoReflect.Descriptor instead.
 func (*SchedNote) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{25}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *SchedNote) GetKeyspace() string {
@@ -2273,6 +2335,13 @@ func (x *SchedNote) GetText() string {
 	return ""
 }
 
+func (x *SchedNote) GetProposal() bool {
+	if x != nil {
+		return x.Proposal
+	}
+	return false
+}
+
 type SettingView struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
@@ -2285,7 +2354,7 @@ type SettingView struct {
 
 func (x *SettingView) Reset() {
 	*x = SettingView{}
-	mi := &file_sublet_v1_api_proto_msgTypes[26]
+	mi := &file_sublet_v1_api_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2297,7 +2366,7 @@ func (x *SettingView) String() string {
 func (*SettingView) ProtoMessage() {}
 
 func (x *SettingView) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[26]
+	mi := &file_sublet_v1_api_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2310,7 +2379,7 @@ func (x *SettingView) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SettingView.ProtoReflect.Descriptor instead.
 func (*SettingView) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{26}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *SettingView) GetName() string {
@@ -2350,7 +2419,7 @@ type SettingList struct {
 
 func (x *SettingList) Reset() {
 	*x = SettingList{}
-	mi := &file_sublet_v1_api_proto_msgTypes[27]
+	mi := &file_sublet_v1_api_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2362,7 +2431,7 @@ func (x *SettingList) String() string {
 func (*SettingList) ProtoMessage() {}
 
 func (x *SettingList) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[27]
+	mi := &file_sublet_v1_api_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2375,7 +2444,7 @@ func (x *SettingList) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SettingList.ProtoReflect.Descriptor instead.
 func (*SettingList) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{27}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *SettingList) GetSettings() []*SettingView {
@@ -2395,7 +2464,7 @@ type MovePage struct {
 
 func (x *MovePage) Reset() {
 	*x = MovePage{}
-	mi := &file_sublet_v1_api_proto_msgTypes[28]
+	mi := &file_sublet_v1_api_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2407,7 +2476,7 @@ func (x *MovePage) String() string {
 func (*MovePage) ProtoMessage() {}
 
 func (x *MovePage) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[28]
+	mi := &file_sublet_v1_api_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2420,7 +2489,7 @@ func (x *MovePage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MovePage.ProtoReflect.Descriptor instead.
 func (*MovePage) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{28}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *MovePage) GetMoves() []*Move {
@@ -2447,7 +2516,7 @@ type EventsRequest struct {
 
 func (x *EventsRequest) Reset() {
 	*x = EventsRequest{}
-	mi := &file_sublet_v1_api_proto_msgTypes[29]
+	mi := &file_sublet_v1_api_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2459,7 +2528,7 @@ func (x *EventsRequest) String() string {
 func (*EventsRequest) ProtoMessage() {}
 
 func (x *EventsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[29]
+	mi := &file_sublet_v1_api_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2472,7 +2541,7 @@ func (x *EventsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EventsRequest.ProtoReflect.Descriptor instead.
 func (*EventsRequest) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{29}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *EventsRequest) GetAfter() uint64 {
@@ -2493,7 +2562,7 @@ type EventPage struct {
 
 func (x *EventPage) Reset() {
 	*x = EventPage{}
-	mi := &file_sublet_v1_api_proto_msgTypes[30]
+	mi := &file_sublet_v1_api_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2505,7 +2574,7 @@ func (x *EventPage) String() string {
 func (*EventPage) ProtoMessage() {}
 
 func (x *EventPage) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[30]
+	mi := &file_sublet_v1_api_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2518,7 +2587,7 @@ func (x *EventPage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EventPage.ProtoReflect.Descriptor instead.
 func (*EventPage) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{30}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *EventPage) GetEvents() []*Event {
@@ -2550,7 +2619,7 @@ type GrantRequest struct {
 
 func (x *GrantRequest) Reset() {
 	*x = GrantRequest{}
-	mi := &file_sublet_v1_api_proto_msgTypes[31]
+	mi := &file_sublet_v1_api_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2562,7 +2631,7 @@ func (x *GrantRequest) String() string {
 func (*GrantRequest) ProtoMessage() {}
 
 func (x *GrantRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[31]
+	mi := &file_sublet_v1_api_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2575,7 +2644,7 @@ func (x *GrantRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GrantRequest.ProtoReflect.Descriptor instead.
 func (*GrantRequest) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{31}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *GrantRequest) GetCaller() string {
@@ -2629,7 +2698,7 @@ type GrantReply struct {
 
 func (x *GrantReply) Reset() {
 	*x = GrantReply{}
-	mi := &file_sublet_v1_api_proto_msgTypes[32]
+	mi := &file_sublet_v1_api_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2641,7 +2710,7 @@ func (x *GrantReply) String() string {
 func (*GrantReply) ProtoMessage() {}
 
 func (x *GrantReply) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[32]
+	mi := &file_sublet_v1_api_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2654,7 +2723,7 @@ func (x *GrantReply) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GrantReply.ProtoReflect.Descriptor instead.
 func (*GrantReply) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{32}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{33}
 }
 
 func (x *GrantReply) GetGranted() bool {
@@ -2676,7 +2745,7 @@ type RootPage struct {
 
 func (x *RootPage) Reset() {
 	*x = RootPage{}
-	mi := &file_sublet_v1_api_proto_msgTypes[33]
+	mi := &file_sublet_v1_api_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2688,7 +2757,7 @@ func (x *RootPage) String() string {
 func (*RootPage) ProtoMessage() {}
 
 func (x *RootPage) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[33]
+	mi := &file_sublet_v1_api_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2701,7 +2770,7 @@ func (x *RootPage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RootPage.ProtoReflect.Descriptor instead.
 func (*RootPage) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{33}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{34}
 }
 
 func (x *RootPage) GetManifests() []string {
@@ -2733,7 +2802,7 @@ type LogsRequest struct {
 
 func (x *LogsRequest) Reset() {
 	*x = LogsRequest{}
-	mi := &file_sublet_v1_api_proto_msgTypes[34]
+	mi := &file_sublet_v1_api_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2745,7 +2814,7 @@ func (x *LogsRequest) String() string {
 func (*LogsRequest) ProtoMessage() {}
 
 func (x *LogsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[34]
+	mi := &file_sublet_v1_api_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2758,7 +2827,7 @@ func (x *LogsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LogsRequest.ProtoReflect.Descriptor instead.
 func (*LogsRequest) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{34}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{35}
 }
 
 func (x *LogsRequest) GetKeyspace() string {
@@ -2806,7 +2875,7 @@ type LogPage struct {
 
 func (x *LogPage) Reset() {
 	*x = LogPage{}
-	mi := &file_sublet_v1_api_proto_msgTypes[35]
+	mi := &file_sublet_v1_api_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2818,7 +2887,7 @@ func (x *LogPage) String() string {
 func (*LogPage) ProtoMessage() {}
 
 func (x *LogPage) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[35]
+	mi := &file_sublet_v1_api_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2831,7 +2900,7 @@ func (x *LogPage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LogPage.ProtoReflect.Descriptor instead.
 func (*LogPage) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{35}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{36}
 }
 
 func (x *LogPage) GetPieces() []*LogPiece {
@@ -2867,7 +2936,7 @@ type LogPiece struct {
 
 func (x *LogPiece) Reset() {
 	*x = LogPiece{}
-	mi := &file_sublet_v1_api_proto_msgTypes[36]
+	mi := &file_sublet_v1_api_proto_msgTypes[37]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2879,7 +2948,7 @@ func (x *LogPiece) String() string {
 func (*LogPiece) ProtoMessage() {}
 
 func (x *LogPiece) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[36]
+	mi := &file_sublet_v1_api_proto_msgTypes[37]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2892,7 +2961,7 @@ func (x *LogPiece) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LogPiece.ProtoReflect.Descriptor instead.
 func (*LogPiece) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{36}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{37}
 }
 
 func (x *LogPiece) GetIndex() uint32 {
@@ -2969,7 +3038,7 @@ type TraceRequest struct {
 
 func (x *TraceRequest) Reset() {
 	*x = TraceRequest{}
-	mi := &file_sublet_v1_api_proto_msgTypes[37]
+	mi := &file_sublet_v1_api_proto_msgTypes[38]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2981,7 +3050,7 @@ func (x *TraceRequest) String() string {
 func (*TraceRequest) ProtoMessage() {}
 
 func (x *TraceRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[37]
+	mi := &file_sublet_v1_api_proto_msgTypes[38]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2994,7 +3063,7 @@ func (x *TraceRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TraceRequest.ProtoReflect.Descriptor instead.
 func (*TraceRequest) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{37}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{38}
 }
 
 func (x *TraceRequest) GetTraceId() string {
@@ -3021,7 +3090,7 @@ type Trace struct {
 
 func (x *Trace) Reset() {
 	*x = Trace{}
-	mi := &file_sublet_v1_api_proto_msgTypes[38]
+	mi := &file_sublet_v1_api_proto_msgTypes[39]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3033,7 +3102,7 @@ func (x *Trace) String() string {
 func (*Trace) ProtoMessage() {}
 
 func (x *Trace) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[38]
+	mi := &file_sublet_v1_api_proto_msgTypes[39]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3046,7 +3115,7 @@ func (x *Trace) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Trace.ProtoReflect.Descriptor instead.
 func (*Trace) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{38}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{39}
 }
 
 func (x *Trace) GetTraceId() string {
@@ -3081,7 +3150,7 @@ type Span struct {
 
 func (x *Span) Reset() {
 	*x = Span{}
-	mi := &file_sublet_v1_api_proto_msgTypes[39]
+	mi := &file_sublet_v1_api_proto_msgTypes[40]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3093,7 +3162,7 @@ func (x *Span) String() string {
 func (*Span) ProtoMessage() {}
 
 func (x *Span) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[39]
+	mi := &file_sublet_v1_api_proto_msgTypes[40]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3106,7 +3175,7 @@ func (x *Span) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Span.ProtoReflect.Descriptor instead.
 func (*Span) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{39}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{40}
 }
 
 func (x *Span) GetSpanId() string {
@@ -3186,7 +3255,7 @@ type Problem struct {
 
 func (x *Problem) Reset() {
 	*x = Problem{}
-	mi := &file_sublet_v1_api_proto_msgTypes[40]
+	mi := &file_sublet_v1_api_proto_msgTypes[41]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3198,7 +3267,7 @@ func (x *Problem) String() string {
 func (*Problem) ProtoMessage() {}
 
 func (x *Problem) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[40]
+	mi := &file_sublet_v1_api_proto_msgTypes[41]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3211,7 +3280,7 @@ func (x *Problem) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Problem.ProtoReflect.Descriptor instead.
 func (*Problem) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{40}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{41}
 }
 
 func (x *Problem) GetCode() uint32 {
@@ -3260,7 +3329,11 @@ const file_sublet_v1_api_proto_rawDesc = "" +
 	"\rDeleteRequest\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x1a\n" +
 	"\bkeyspace\x18\x02 \x01(\tR\bkeyspace\x12\x14\n" +
-	"\x05names\x18\x03 \x03(\tR\x05names\"g\n" +
+	"\x05names\x18\x03 \x03(\tR\x05names\"Q\n" +
+	"\rReformRequest\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x1a\n" +
+	"\bkeyspace\x18\x02 \x01(\tR\bkeyspace\x12\x12\n" +
+	"\x04name\x18\x03 \x01(\tR\x04name\"g\n" +
 	"\vMoveRequest\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x1a\n" +
 	"\bkeyspace\x18\x02 \x01(\tR\bkeyspace\x12\x12\n" +
@@ -3429,14 +3502,15 @@ const file_sublet_v1_api_proto_rawDesc = "" +
 	"\x06paused\x18\x01 \x01(\bR\x06paused\x12*\n" +
 	"\x11moves_last_minute\x18\x02 \x01(\rR\x0fmovesLastMinute\x12\x17\n" +
 	"\aper_min\x18\x03 \x01(\rR\x06perMin\x12*\n" +
-	"\x05notes\x18\x04 \x03(\v2\x14.sublet.v1.SchedNoteR\x05notes\"\x87\x01\n" +
+	"\x05notes\x18\x04 \x03(\v2\x14.sublet.v1.SchedNoteR\x05notes\"\xa3\x01\n" +
 	"\tSchedNote\x12\x1a\n" +
 	"\bkeyspace\x18\x01 \x01(\tR\bkeyspace\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x12\n" +
 	"\x04from\x18\x03 \x01(\tR\x04from\x12\x0e\n" +
 	"\x02to\x18\x04 \x01(\tR\x02to\x12\x12\n" +
 	"\x04gain\x18\x05 \x01(\x01R\x04gain\x12\x12\n" +
-	"\x04text\x18\x06 \x01(\tR\x04text\"v\n" +
+	"\x04text\x18\x06 \x01(\tR\x04text\x12\x1a\n" +
+	"\bproposal\x18\a \x01(\bR\bproposal\"v\n" +
 	"\vSettingView\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value\x12#\n" +
@@ -3552,7 +3626,7 @@ func file_sublet_v1_api_proto_rawDescGZIP() []byte {
 }
 
 var file_sublet_v1_api_proto_enumTypes = make([]protoimpl.EnumInfo, 4)
-var file_sublet_v1_api_proto_msgTypes = make([]protoimpl.MessageInfo, 44)
+var file_sublet_v1_api_proto_msgTypes = make([]protoimpl.MessageInfo, 45)
 var file_sublet_v1_api_proto_goTypes = []any{
 	(Cordon)(0),                   // 0: sublet.v1.Cordon
 	(Verdict)(0),                  // 1: sublet.v1.Verdict
@@ -3561,109 +3635,110 @@ var file_sublet_v1_api_proto_goTypes = []any{
 	(*ApplyRequest)(nil),          // 4: sublet.v1.ApplyRequest
 	(*Definition)(nil),            // 5: sublet.v1.Definition
 	(*DeleteRequest)(nil),         // 6: sublet.v1.DeleteRequest
-	(*MoveRequest)(nil),           // 7: sublet.v1.MoveRequest
-	(*PinRequest)(nil),            // 8: sublet.v1.PinRequest
-	(*CordonRequest)(nil),         // 9: sublet.v1.CordonRequest
-	(*SetRequest)(nil),            // 10: sublet.v1.SetRequest
-	(*ListRequest)(nil),           // 11: sublet.v1.ListRequest
-	(*NameRequest)(nil),           // 12: sublet.v1.NameRequest
-	(*Status)(nil),                // 13: sublet.v1.Status
-	(*StoreList)(nil),             // 14: sublet.v1.StoreList
-	(*StoreView)(nil),             // 15: sublet.v1.StoreView
-	(*Checkup)(nil),               // 16: sublet.v1.Checkup
-	(*Finding)(nil),               // 17: sublet.v1.Finding
-	(*MemberView)(nil),            // 18: sublet.v1.MemberView
-	(*GpuView)(nil),               // 19: sublet.v1.GpuView
-	(*MemberPage)(nil),            // 20: sublet.v1.MemberPage
-	(*WorkView)(nil),              // 21: sublet.v1.WorkView
-	(*PlacementView)(nil),         // 22: sublet.v1.PlacementView
-	(*WorkPage)(nil),              // 23: sublet.v1.WorkPage
-	(*WorkDetail)(nil),            // 24: sublet.v1.WorkDetail
-	(*Explanation)(nil),           // 25: sublet.v1.Explanation
-	(*PlacementExplanation)(nil),  // 26: sublet.v1.PlacementExplanation
-	(*Candidate)(nil),             // 27: sublet.v1.Candidate
-	(*SchedView)(nil),             // 28: sublet.v1.SchedView
-	(*SchedNote)(nil),             // 29: sublet.v1.SchedNote
-	(*SettingView)(nil),           // 30: sublet.v1.SettingView
-	(*SettingList)(nil),           // 31: sublet.v1.SettingList
-	(*MovePage)(nil),              // 32: sublet.v1.MovePage
-	(*EventsRequest)(nil),         // 33: sublet.v1.EventsRequest
-	(*EventPage)(nil),             // 34: sublet.v1.EventPage
-	(*GrantRequest)(nil),          // 35: sublet.v1.GrantRequest
-	(*GrantReply)(nil),            // 36: sublet.v1.GrantReply
-	(*RootPage)(nil),              // 37: sublet.v1.RootPage
-	(*LogsRequest)(nil),           // 38: sublet.v1.LogsRequest
-	(*LogPage)(nil),               // 39: sublet.v1.LogPage
-	(*LogPiece)(nil),              // 40: sublet.v1.LogPiece
-	(*TraceRequest)(nil),          // 41: sublet.v1.TraceRequest
-	(*Trace)(nil),                 // 42: sublet.v1.Trace
-	(*Span)(nil),                  // 43: sublet.v1.Span
-	(*Problem)(nil),               // 44: sublet.v1.Problem
-	nil,                           // 45: sublet.v1.SetRequest.ValuesEntry
-	nil,                           // 46: sublet.v1.Candidate.TermsEntry
-	nil,                           // 47: sublet.v1.Span.AttributesEntry
-	(*Program)(nil),               // 48: sublet.v1.Program
-	(*Spec)(nil),                  // 49: sublet.v1.Spec
-	(*Task)(nil),                  // 50: sublet.v1.Task
-	(*Recipe)(nil),                // 51: sublet.v1.Recipe
-	(MemberState)(0),              // 52: sublet.v1.MemberState
-	(*Facts)(nil),                 // 53: sublet.v1.Facts
-	(*Needs)(nil),                 // 54: sublet.v1.Needs
-	(*Sample)(nil),                // 55: sublet.v1.Sample
-	(*GpuLoad)(nil),               // 56: sublet.v1.GpuLoad
-	(*TaskSummary)(nil),           // 57: sublet.v1.TaskSummary
-	(PlacementState)(0),           // 58: sublet.v1.PlacementState
-	(*Snapshot)(nil),              // 59: sublet.v1.Snapshot
-	(*Result)(nil),                // 60: sublet.v1.Result
-	(*Move)(nil),                  // 61: sublet.v1.Move
-	(*Event)(nil),                 // 62: sublet.v1.Event
-	(*timestamppb.Timestamp)(nil), // 63: google.protobuf.Timestamp
+	(*ReformRequest)(nil),         // 7: sublet.v1.ReformRequest
+	(*MoveRequest)(nil),           // 8: sublet.v1.MoveRequest
+	(*PinRequest)(nil),            // 9: sublet.v1.PinRequest
+	(*CordonRequest)(nil),         // 10: sublet.v1.CordonRequest
+	(*SetRequest)(nil),            // 11: sublet.v1.SetRequest
+	(*ListRequest)(nil),           // 12: sublet.v1.ListRequest
+	(*NameRequest)(nil),           // 13: sublet.v1.NameRequest
+	(*Status)(nil),                // 14: sublet.v1.Status
+	(*StoreList)(nil),             // 15: sublet.v1.StoreList
+	(*StoreView)(nil),             // 16: sublet.v1.StoreView
+	(*Checkup)(nil),               // 17: sublet.v1.Checkup
+	(*Finding)(nil),               // 18: sublet.v1.Finding
+	(*MemberView)(nil),            // 19: sublet.v1.MemberView
+	(*GpuView)(nil),               // 20: sublet.v1.GpuView
+	(*MemberPage)(nil),            // 21: sublet.v1.MemberPage
+	(*WorkView)(nil),              // 22: sublet.v1.WorkView
+	(*PlacementView)(nil),         // 23: sublet.v1.PlacementView
+	(*WorkPage)(nil),              // 24: sublet.v1.WorkPage
+	(*WorkDetail)(nil),            // 25: sublet.v1.WorkDetail
+	(*Explanation)(nil),           // 26: sublet.v1.Explanation
+	(*PlacementExplanation)(nil),  // 27: sublet.v1.PlacementExplanation
+	(*Candidate)(nil),             // 28: sublet.v1.Candidate
+	(*SchedView)(nil),             // 29: sublet.v1.SchedView
+	(*SchedNote)(nil),             // 30: sublet.v1.SchedNote
+	(*SettingView)(nil),           // 31: sublet.v1.SettingView
+	(*SettingList)(nil),           // 32: sublet.v1.SettingList
+	(*MovePage)(nil),              // 33: sublet.v1.MovePage
+	(*EventsRequest)(nil),         // 34: sublet.v1.EventsRequest
+	(*EventPage)(nil),             // 35: sublet.v1.EventPage
+	(*GrantRequest)(nil),          // 36: sublet.v1.GrantRequest
+	(*GrantReply)(nil),            // 37: sublet.v1.GrantReply
+	(*RootPage)(nil),              // 38: sublet.v1.RootPage
+	(*LogsRequest)(nil),           // 39: sublet.v1.LogsRequest
+	(*LogPage)(nil),               // 40: sublet.v1.LogPage
+	(*LogPiece)(nil),              // 41: sublet.v1.LogPiece
+	(*TraceRequest)(nil),          // 42: sublet.v1.TraceRequest
+	(*Trace)(nil),                 // 43: sublet.v1.Trace
+	(*Span)(nil),                  // 44: sublet.v1.Span
+	(*Problem)(nil),               // 45: sublet.v1.Problem
+	nil,                           // 46: sublet.v1.SetRequest.ValuesEntry
+	nil,                           // 47: sublet.v1.Candidate.TermsEntry
+	nil,                           // 48: sublet.v1.Span.AttributesEntry
+	(*Program)(nil),               // 49: sublet.v1.Program
+	(*Spec)(nil),                  // 50: sublet.v1.Spec
+	(*Task)(nil),                  // 51: sublet.v1.Task
+	(*Recipe)(nil),                // 52: sublet.v1.Recipe
+	(MemberState)(0),              // 53: sublet.v1.MemberState
+	(*Facts)(nil),                 // 54: sublet.v1.Facts
+	(*Needs)(nil),                 // 55: sublet.v1.Needs
+	(*Sample)(nil),                // 56: sublet.v1.Sample
+	(*GpuLoad)(nil),               // 57: sublet.v1.GpuLoad
+	(*TaskSummary)(nil),           // 58: sublet.v1.TaskSummary
+	(PlacementState)(0),           // 59: sublet.v1.PlacementState
+	(*Snapshot)(nil),              // 60: sublet.v1.Snapshot
+	(*Result)(nil),                // 61: sublet.v1.Result
+	(*Move)(nil),                  // 62: sublet.v1.Move
+	(*Event)(nil),                 // 63: sublet.v1.Event
+	(*timestamppb.Timestamp)(nil), // 64: google.protobuf.Timestamp
 }
 var file_sublet_v1_api_proto_depIdxs = []int32{
 	5,  // 0: sublet.v1.ApplyRequest.definitions:type_name -> sublet.v1.Definition
-	48, // 1: sublet.v1.Definition.program:type_name -> sublet.v1.Program
-	49, // 2: sublet.v1.Definition.spec:type_name -> sublet.v1.Spec
-	50, // 3: sublet.v1.Definition.task:type_name -> sublet.v1.Task
-	51, // 4: sublet.v1.Definition.recipe:type_name -> sublet.v1.Recipe
+	49, // 1: sublet.v1.Definition.program:type_name -> sublet.v1.Program
+	50, // 2: sublet.v1.Definition.spec:type_name -> sublet.v1.Spec
+	51, // 3: sublet.v1.Definition.task:type_name -> sublet.v1.Task
+	52, // 4: sublet.v1.Definition.recipe:type_name -> sublet.v1.Recipe
 	0,  // 5: sublet.v1.CordonRequest.cordon:type_name -> sublet.v1.Cordon
-	45, // 6: sublet.v1.SetRequest.values:type_name -> sublet.v1.SetRequest.ValuesEntry
-	15, // 7: sublet.v1.StoreList.stores:type_name -> sublet.v1.StoreView
-	17, // 8: sublet.v1.Checkup.findings:type_name -> sublet.v1.Finding
+	46, // 6: sublet.v1.SetRequest.values:type_name -> sublet.v1.SetRequest.ValuesEntry
+	16, // 7: sublet.v1.StoreList.stores:type_name -> sublet.v1.StoreView
+	18, // 8: sublet.v1.Checkup.findings:type_name -> sublet.v1.Finding
 	1,  // 9: sublet.v1.Finding.verdict:type_name -> sublet.v1.Verdict
-	52, // 10: sublet.v1.MemberView.state:type_name -> sublet.v1.MemberState
-	53, // 11: sublet.v1.MemberView.facts:type_name -> sublet.v1.Facts
-	54, // 12: sublet.v1.MemberView.booked:type_name -> sublet.v1.Needs
-	55, // 13: sublet.v1.MemberView.load:type_name -> sublet.v1.Sample
-	19, // 14: sublet.v1.MemberView.gpus:type_name -> sublet.v1.GpuView
-	56, // 15: sublet.v1.GpuView.load:type_name -> sublet.v1.GpuLoad
-	18, // 16: sublet.v1.MemberPage.members:type_name -> sublet.v1.MemberView
-	22, // 17: sublet.v1.WorkView.placements:type_name -> sublet.v1.PlacementView
-	57, // 18: sublet.v1.WorkView.summary:type_name -> sublet.v1.TaskSummary
-	58, // 19: sublet.v1.PlacementView.state:type_name -> sublet.v1.PlacementState
-	59, // 20: sublet.v1.PlacementView.snapshot:type_name -> sublet.v1.Snapshot
-	21, // 21: sublet.v1.WorkPage.work:type_name -> sublet.v1.WorkView
-	22, // 22: sublet.v1.WorkDetail.placements:type_name -> sublet.v1.PlacementView
-	48, // 23: sublet.v1.WorkDetail.program:type_name -> sublet.v1.Program
-	49, // 24: sublet.v1.WorkDetail.spec:type_name -> sublet.v1.Spec
-	57, // 25: sublet.v1.WorkDetail.summary:type_name -> sublet.v1.TaskSummary
-	50, // 26: sublet.v1.WorkDetail.task:type_name -> sublet.v1.Task
-	51, // 27: sublet.v1.WorkDetail.recipe:type_name -> sublet.v1.Recipe
-	60, // 28: sublet.v1.WorkDetail.results:type_name -> sublet.v1.Result
-	26, // 29: sublet.v1.Explanation.placements:type_name -> sublet.v1.PlacementExplanation
-	58, // 30: sublet.v1.PlacementExplanation.state:type_name -> sublet.v1.PlacementState
-	27, // 31: sublet.v1.PlacementExplanation.candidates:type_name -> sublet.v1.Candidate
-	46, // 32: sublet.v1.Candidate.terms:type_name -> sublet.v1.Candidate.TermsEntry
-	29, // 33: sublet.v1.SchedView.notes:type_name -> sublet.v1.SchedNote
-	30, // 34: sublet.v1.SettingList.settings:type_name -> sublet.v1.SettingView
-	61, // 35: sublet.v1.MovePage.moves:type_name -> sublet.v1.Move
-	62, // 36: sublet.v1.EventPage.events:type_name -> sublet.v1.Event
+	53, // 10: sublet.v1.MemberView.state:type_name -> sublet.v1.MemberState
+	54, // 11: sublet.v1.MemberView.facts:type_name -> sublet.v1.Facts
+	55, // 12: sublet.v1.MemberView.booked:type_name -> sublet.v1.Needs
+	56, // 13: sublet.v1.MemberView.load:type_name -> sublet.v1.Sample
+	20, // 14: sublet.v1.MemberView.gpus:type_name -> sublet.v1.GpuView
+	57, // 15: sublet.v1.GpuView.load:type_name -> sublet.v1.GpuLoad
+	19, // 16: sublet.v1.MemberPage.members:type_name -> sublet.v1.MemberView
+	23, // 17: sublet.v1.WorkView.placements:type_name -> sublet.v1.PlacementView
+	58, // 18: sublet.v1.WorkView.summary:type_name -> sublet.v1.TaskSummary
+	59, // 19: sublet.v1.PlacementView.state:type_name -> sublet.v1.PlacementState
+	60, // 20: sublet.v1.PlacementView.snapshot:type_name -> sublet.v1.Snapshot
+	22, // 21: sublet.v1.WorkPage.work:type_name -> sublet.v1.WorkView
+	23, // 22: sublet.v1.WorkDetail.placements:type_name -> sublet.v1.PlacementView
+	49, // 23: sublet.v1.WorkDetail.program:type_name -> sublet.v1.Program
+	50, // 24: sublet.v1.WorkDetail.spec:type_name -> sublet.v1.Spec
+	58, // 25: sublet.v1.WorkDetail.summary:type_name -> sublet.v1.TaskSummary
+	51, // 26: sublet.v1.WorkDetail.task:type_name -> sublet.v1.Task
+	52, // 27: sublet.v1.WorkDetail.recipe:type_name -> sublet.v1.Recipe
+	61, // 28: sublet.v1.WorkDetail.results:type_name -> sublet.v1.Result
+	27, // 29: sublet.v1.Explanation.placements:type_name -> sublet.v1.PlacementExplanation
+	59, // 30: sublet.v1.PlacementExplanation.state:type_name -> sublet.v1.PlacementState
+	28, // 31: sublet.v1.PlacementExplanation.candidates:type_name -> sublet.v1.Candidate
+	47, // 32: sublet.v1.Candidate.terms:type_name -> sublet.v1.Candidate.TermsEntry
+	30, // 33: sublet.v1.SchedView.notes:type_name -> sublet.v1.SchedNote
+	31, // 34: sublet.v1.SettingList.settings:type_name -> sublet.v1.SettingView
+	62, // 35: sublet.v1.MovePage.moves:type_name -> sublet.v1.Move
+	63, // 36: sublet.v1.EventPage.events:type_name -> sublet.v1.Event
 	2,  // 37: sublet.v1.GrantRequest.access:type_name -> sublet.v1.Access
-	40, // 38: sublet.v1.LogPage.pieces:type_name -> sublet.v1.LogPiece
+	41, // 38: sublet.v1.LogPage.pieces:type_name -> sublet.v1.LogPiece
 	3,  // 39: sublet.v1.LogPiece.stream:type_name -> sublet.v1.LogStream
-	63, // 40: sublet.v1.LogPiece.at:type_name -> google.protobuf.Timestamp
-	43, // 41: sublet.v1.Trace.spans:type_name -> sublet.v1.Span
-	63, // 42: sublet.v1.Span.started_at:type_name -> google.protobuf.Timestamp
-	47, // 43: sublet.v1.Span.attributes:type_name -> sublet.v1.Span.AttributesEntry
+	64, // 40: sublet.v1.LogPiece.at:type_name -> google.protobuf.Timestamp
+	44, // 41: sublet.v1.Trace.spans:type_name -> sublet.v1.Span
+	64, // 42: sublet.v1.Span.started_at:type_name -> google.protobuf.Timestamp
+	48, // 43: sublet.v1.Span.attributes:type_name -> sublet.v1.Span.AttributesEntry
 	44, // [44:44] is the sub-list for method output_type
 	44, // [44:44] is the sub-list for method input_type
 	44, // [44:44] is the sub-list for extension type_name
@@ -3679,14 +3754,14 @@ func file_sublet_v1_api_proto_init() {
 	file_sublet_v1_document_proto_init()
 	file_sublet_v1_member_proto_init()
 	file_sublet_v1_task_proto_init()
-	file_sublet_v1_api_proto_msgTypes[34].OneofWrappers = []any{}
+	file_sublet_v1_api_proto_msgTypes[35].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_sublet_v1_api_proto_rawDesc), len(file_sublet_v1_api_proto_rawDesc)),
 			NumEnums:      4,
-			NumMessages:   44,
+			NumMessages:   45,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -791,7 +791,11 @@ type Facts struct {
 	// Why nothing may start there at present. It reads after the member's name.
 	Withheld string `protobuf:"bytes,15,opt,name=withheld,proto3" json:"withheld,omitempty"`
 	// Whose work its owner takes. With none, everyone's.
-	Users         []string `protobuf:"bytes,16,rep,name=users,proto3" json:"users,omitempty"`
+	Users []string `protobuf:"bytes,16,rep,name=users,proto3" json:"users,omitempty"`
+	// The most file descriptors that a guest's process may have.
+	OpenFiles uint32 `protobuf:"varint,17,opt,name=open_files,json=openFiles,proto3" json:"open_files,omitempty"`
+	// Where other members reach it.
+	Address       string `protobuf:"bytes,18,opt,name=address,proto3" json:"address,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -936,6 +940,20 @@ func (x *Facts) GetUsers() []string {
 		return x.Users
 	}
 	return nil
+}
+
+func (x *Facts) GetOpenFiles() uint32 {
+	if x != nil {
+		return x.OpenFiles
+	}
+	return 0
+}
+
+func (x *Facts) GetAddress() string {
+	if x != nil {
+		return x.Address
+	}
+	return ""
 }
 
 // Gpu is a card that a member lends.
@@ -1241,7 +1259,19 @@ type Program struct {
 	Serial    uint64                 `protobuf:"varint,16,opt,name=serial,proto3" json:"serial,omitempty"`
 	CreatedAt *timestamppb.Timestamp `protobuf:"bytes,17,opt,name=created_at,json=createdAt,proto3" json:"created_at,omitempty"`
 	// Who last applied it, and so whose guests it runs as. The leader fills it in.
-	User          string `protobuf:"bytes,18,opt,name=user,proto3" json:"user,omitempty"`
+	User string `protobuf:"bytes,18,opt,name=user,proto3" json:"user,omitempty"`
+	// KEY=VALUE, for other work's constraints to count.
+	Labels     []string `protobuf:"bytes,19,rep,name=labels,proto3" json:"labels,omitempty"`
+	Constraint string   `protobuf:"bytes,20,opt,name=constraint,proto3" json:"constraint,omitempty"`
+	// For a task: the strategy, if not the fleet's, and how it breaks ties.
+	Strategy string `protobuf:"bytes,21,opt,name=strategy,proto3" json:"strategy,omitempty"`
+	RankHint string `protobuf:"bytes,22,opt,name=rank_hint,json=rankHint,proto3" json:"rank_hint,omitempty"`
+	// Its replicas or subtasks are ranks on members of their own, which start and stop together.
+	Lockstep bool `protobuf:"varint,23,opt,name=lockstep,proto3" json:"lockstep,omitempty"`
+	// A proposal to re-form is carried out without being asked for.
+	Reforms bool `protobuf:"varint,24,opt,name=reforms,proto3" json:"reforms,omitempty"`
+	// The account that it is charged to. Empty is the root.
+	Account       string `protobuf:"bytes,25,opt,name=account,proto3" json:"account,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1402,6 +1432,169 @@ func (x *Program) GetUser() string {
 	return ""
 }
 
+func (x *Program) GetLabels() []string {
+	if x != nil {
+		return x.Labels
+	}
+	return nil
+}
+
+func (x *Program) GetConstraint() string {
+	if x != nil {
+		return x.Constraint
+	}
+	return ""
+}
+
+func (x *Program) GetStrategy() string {
+	if x != nil {
+		return x.Strategy
+	}
+	return ""
+}
+
+func (x *Program) GetRankHint() string {
+	if x != nil {
+		return x.RankHint
+	}
+	return ""
+}
+
+func (x *Program) GetLockstep() bool {
+	if x != nil {
+		return x.Lockstep
+	}
+	return false
+}
+
+func (x *Program) GetReforms() bool {
+	if x != nil {
+		return x.Reforms
+	}
+	return false
+}
+
+func (x *Program) GetAccount() string {
+	if x != nil {
+		return x.Account
+	}
+	return ""
+}
+
+// Group is how the ranks of some lockstep work stand.
+type Group struct {
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	Keyspace string                 `protobuf:"bytes,1,opt,name=keyspace,proto3" json:"keyspace,omitempty"`
+	Name     string                 `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
+	// Counts how often it has formed.
+	Generation uint32 `protobuf:"varint,3,opt,name=generation,proto3" json:"generation,omitempty"`
+	MasterAddr string `protobuf:"bytes,4,opt,name=master_addr,json=masterAddr,proto3" json:"master_addr,omitempty"`
+	MasterPort uint32 `protobuf:"varint,5,opt,name=master_port,json=masterPort,proto3" json:"master_port,omitempty"`
+	// While it forms: the member that each rank has booked. All start once those that have to travel are there.
+	FormingOn []string `protobuf:"bytes,6,rep,name=forming_on,json=formingOn,proto3" json:"forming_on,omitempty"`
+	// Members that it is to leave when it next forms.
+	Leaving []string `protobuf:"bytes,7,rep,name=leaving,proto3" json:"leaving,omitempty"`
+	// Why it last stopped.
+	Why string `protobuf:"bytes,8,opt,name=why,proto3" json:"why,omitempty"`
+	// The ranks that it last started with.
+	Size          uint32 `protobuf:"varint,9,opt,name=size,proto3" json:"size,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Group) Reset() {
+	*x = Group{}
+	mi := &file_sublet_v1_document_proto_msgTypes[9]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Group) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Group) ProtoMessage() {}
+
+func (x *Group) ProtoReflect() protoreflect.Message {
+	mi := &file_sublet_v1_document_proto_msgTypes[9]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Group.ProtoReflect.Descriptor instead.
+func (*Group) Descriptor() ([]byte, []int) {
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{9}
+}
+
+func (x *Group) GetKeyspace() string {
+	if x != nil {
+		return x.Keyspace
+	}
+	return ""
+}
+
+func (x *Group) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *Group) GetGeneration() uint32 {
+	if x != nil {
+		return x.Generation
+	}
+	return 0
+}
+
+func (x *Group) GetMasterAddr() string {
+	if x != nil {
+		return x.MasterAddr
+	}
+	return ""
+}
+
+func (x *Group) GetMasterPort() uint32 {
+	if x != nil {
+		return x.MasterPort
+	}
+	return 0
+}
+
+func (x *Group) GetFormingOn() []string {
+	if x != nil {
+		return x.FormingOn
+	}
+	return nil
+}
+
+func (x *Group) GetLeaving() []string {
+	if x != nil {
+		return x.Leaving
+	}
+	return nil
+}
+
+func (x *Group) GetWhy() string {
+	if x != nil {
+		return x.Why
+	}
+	return ""
+}
+
+func (x *Group) GetSize() uint32 {
+	if x != nil {
+		return x.Size
+	}
+	return 0
+}
+
 // Spec says what runs. It never changes: its id is derived from its content.
 type Spec struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
@@ -1435,7 +1628,7 @@ type Spec struct {
 
 func (x *Spec) Reset() {
 	*x = Spec{}
-	mi := &file_sublet_v1_document_proto_msgTypes[9]
+	mi := &file_sublet_v1_document_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1447,7 +1640,7 @@ func (x *Spec) String() string {
 func (*Spec) ProtoMessage() {}
 
 func (x *Spec) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[9]
+	mi := &file_sublet_v1_document_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1460,7 +1653,7 @@ func (x *Spec) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Spec.ProtoReflect.Descriptor instead.
 func (*Spec) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{9}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Spec) GetId() string {
@@ -1608,7 +1801,7 @@ type Batch struct {
 
 func (x *Batch) Reset() {
 	*x = Batch{}
-	mi := &file_sublet_v1_document_proto_msgTypes[10]
+	mi := &file_sublet_v1_document_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1620,7 +1813,7 @@ func (x *Batch) String() string {
 func (*Batch) ProtoMessage() {}
 
 func (x *Batch) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[10]
+	mi := &file_sublet_v1_document_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1633,7 +1826,7 @@ func (x *Batch) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Batch.ProtoReflect.Descriptor instead.
 func (*Batch) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{10}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *Batch) GetStage() Stage {
@@ -1729,15 +1922,18 @@ type Needs struct {
 	Gpus        uint32                 `protobuf:"varint,5,opt,name=gpus,proto3" json:"gpus,omitempty"`
 	// Of each card. Zero is all of it.
 	GpuMemoryBytes uint64 `protobuf:"varint,6,opt,name=gpu_memory_bytes,json=gpuMemoryBytes,proto3" json:"gpu_memory_bytes,omitempty"`
-	// Part of the model's name, in any case.
-	GpuModel      string `protobuf:"bytes,7,opt,name=gpu_model,json=gpuModel,proto3" json:"gpu_model,omitempty"`
+	// Part of the model's name, in any case, or several with | between them.
+	GpuModel  string `protobuf:"bytes,7,opt,name=gpu_model,json=gpuModel,proto3" json:"gpu_model,omitempty"`
+	OpenFiles uint32 `protobuf:"varint,8,opt,name=open_files,json=openFiles,proto3" json:"open_files,omitempty"`
+	// It runs on CPU that others have booked and do not use, and stops when they want it.
+	Revocable     bool `protobuf:"varint,9,opt,name=revocable,proto3" json:"revocable,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Needs) Reset() {
 	*x = Needs{}
-	mi := &file_sublet_v1_document_proto_msgTypes[11]
+	mi := &file_sublet_v1_document_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1749,7 +1945,7 @@ func (x *Needs) String() string {
 func (*Needs) ProtoMessage() {}
 
 func (x *Needs) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[11]
+	mi := &file_sublet_v1_document_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1762,7 +1958,7 @@ func (x *Needs) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Needs.ProtoReflect.Descriptor instead.
 func (*Needs) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{11}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Needs) GetCpuMillis() uint32 {
@@ -1814,6 +2010,20 @@ func (x *Needs) GetGpuModel() string {
 	return ""
 }
 
+func (x *Needs) GetOpenFiles() uint32 {
+	if x != nil {
+		return x.OpenFiles
+	}
+	return 0
+}
+
+func (x *Needs) GetRevocable() bool {
+	if x != nil {
+		return x.Revocable
+	}
+	return false
+}
+
 // Ready is how a guest proves ok. Without one, it does so by staying up briefly.
 type Ready struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1826,7 +2036,7 @@ type Ready struct {
 
 func (x *Ready) Reset() {
 	*x = Ready{}
-	mi := &file_sublet_v1_document_proto_msgTypes[12]
+	mi := &file_sublet_v1_document_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1838,7 +2048,7 @@ func (x *Ready) String() string {
 func (*Ready) ProtoMessage() {}
 
 func (x *Ready) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[12]
+	mi := &file_sublet_v1_document_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1851,7 +2061,7 @@ func (x *Ready) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Ready.ProtoReflect.Descriptor instead.
 func (*Ready) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{12}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Ready) GetPort() uint32 {
@@ -1879,7 +2089,7 @@ type Stop struct {
 
 func (x *Stop) Reset() {
 	*x = Stop{}
-	mi := &file_sublet_v1_document_proto_msgTypes[13]
+	mi := &file_sublet_v1_document_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1891,7 +2101,7 @@ func (x *Stop) String() string {
 func (*Stop) ProtoMessage() {}
 
 func (x *Stop) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[13]
+	mi := &file_sublet_v1_document_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1904,7 +2114,7 @@ func (x *Stop) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Stop.ProtoReflect.Descriptor instead.
 func (*Stop) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{13}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Stop) GetSignal() string {
@@ -1954,14 +2164,18 @@ type Placement struct {
 	// By UUID.
 	Gpus []string `protobuf:"bytes,19,rep,name=gpus,proto3" json:"gpus,omitempty"`
 	// Why its agent has parked it, or keeps it from starting.
-	Parked        string `protobuf:"bytes,20,opt,name=parked,proto3" json:"parked,omitempty"`
+	Parked string `protobuf:"bytes,20,opt,name=parked,proto3" json:"parked,omitempty"`
+	// When its present attempt was ordered.
+	StartedAt *timestamppb.Timestamp `protobuf:"bytes,21,opt,name=started_at,json=startedAt,proto3" json:"started_at,omitempty"`
+	// The tasks that it has filled in ahead of, and is stopped for once one of them can start.
+	FillsFor      []uint64 `protobuf:"varint,22,rep,packed,name=fills_for,json=fillsFor,proto3" json:"fills_for,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Placement) Reset() {
 	*x = Placement{}
-	mi := &file_sublet_v1_document_proto_msgTypes[14]
+	mi := &file_sublet_v1_document_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1973,7 +2187,7 @@ func (x *Placement) String() string {
 func (*Placement) ProtoMessage() {}
 
 func (x *Placement) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[14]
+	mi := &file_sublet_v1_document_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1986,7 +2200,7 @@ func (x *Placement) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Placement.ProtoReflect.Descriptor instead.
 func (*Placement) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{14}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *Placement) GetKeyspace() string {
@@ -2129,6 +2343,20 @@ func (x *Placement) GetParked() string {
 	return ""
 }
 
+func (x *Placement) GetStartedAt() *timestamppb.Timestamp {
+	if x != nil {
+		return x.StartedAt
+	}
+	return nil
+}
+
+func (x *Placement) GetFillsFor() []uint64 {
+	if x != nil {
+		return x.FillsFor
+	}
+	return nil
+}
+
 // Directory is one working directory on one member. A name is never used twice.
 type Directory struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -2150,7 +2378,7 @@ type Directory struct {
 
 func (x *Directory) Reset() {
 	*x = Directory{}
-	mi := &file_sublet_v1_document_proto_msgTypes[15]
+	mi := &file_sublet_v1_document_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2162,7 +2390,7 @@ func (x *Directory) String() string {
 func (*Directory) ProtoMessage() {}
 
 func (x *Directory) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[15]
+	mi := &file_sublet_v1_document_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2175,7 +2403,7 @@ func (x *Directory) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Directory.ProtoReflect.Descriptor instead.
 func (*Directory) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{15}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *Directory) GetName() string {
@@ -2237,7 +2465,7 @@ type Holder struct {
 
 func (x *Holder) Reset() {
 	*x = Holder{}
-	mi := &file_sublet_v1_document_proto_msgTypes[16]
+	mi := &file_sublet_v1_document_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2249,7 +2477,7 @@ func (x *Holder) String() string {
 func (*Holder) ProtoMessage() {}
 
 func (x *Holder) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[16]
+	mi := &file_sublet_v1_document_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2262,7 +2490,7 @@ func (x *Holder) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Holder.ProtoReflect.Descriptor instead.
 func (*Holder) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{16}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *Holder) GetMember() string {
@@ -2294,7 +2522,7 @@ type Snapshot struct {
 
 func (x *Snapshot) Reset() {
 	*x = Snapshot{}
-	mi := &file_sublet_v1_document_proto_msgTypes[17]
+	mi := &file_sublet_v1_document_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2306,7 +2534,7 @@ func (x *Snapshot) String() string {
 func (*Snapshot) ProtoMessage() {}
 
 func (x *Snapshot) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[17]
+	mi := &file_sublet_v1_document_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2319,7 +2547,7 @@ func (x *Snapshot) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Snapshot.ProtoReflect.Descriptor instead.
 func (*Snapshot) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{17}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *Snapshot) GetManifest() string {
@@ -2395,7 +2623,7 @@ type Move struct {
 
 func (x *Move) Reset() {
 	*x = Move{}
-	mi := &file_sublet_v1_document_proto_msgTypes[18]
+	mi := &file_sublet_v1_document_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2407,7 +2635,7 @@ func (x *Move) String() string {
 func (*Move) ProtoMessage() {}
 
 func (x *Move) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[18]
+	mi := &file_sublet_v1_document_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2420,7 +2648,7 @@ func (x *Move) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Move.ProtoReflect.Descriptor instead.
 func (*Move) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{18}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *Move) GetId() string {
@@ -2575,7 +2803,7 @@ type Leg struct {
 
 func (x *Leg) Reset() {
 	*x = Leg{}
-	mi := &file_sublet_v1_document_proto_msgTypes[19]
+	mi := &file_sublet_v1_document_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2587,7 +2815,7 @@ func (x *Leg) String() string {
 func (*Leg) ProtoMessage() {}
 
 func (x *Leg) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[19]
+	mi := &file_sublet_v1_document_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2600,7 +2828,7 @@ func (x *Leg) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Leg.ProtoReflect.Descriptor instead.
 func (*Leg) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{19}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *Leg) GetPlacement() string {
@@ -2670,7 +2898,7 @@ type StepStart struct {
 
 func (x *StepStart) Reset() {
 	*x = StepStart{}
-	mi := &file_sublet_v1_document_proto_msgTypes[20]
+	mi := &file_sublet_v1_document_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2682,7 +2910,7 @@ func (x *StepStart) String() string {
 func (*StepStart) ProtoMessage() {}
 
 func (x *StepStart) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[20]
+	mi := &file_sublet_v1_document_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2695,7 +2923,7 @@ func (x *StepStart) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StepStart.ProtoReflect.Descriptor instead.
 func (*StepStart) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{20}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *StepStart) GetStep() MoveStep {
@@ -2731,16 +2959,18 @@ type Event struct {
 	Name     string `protobuf:"bytes,6,opt,name=name,proto3" json:"name,omitempty"`
 	Member   string `protobuf:"bytes,7,opt,name=member,proto3" json:"member,omitempty"`
 	// Who asked for it; empty for the leader's own decisions.
-	Actor         string `protobuf:"bytes,8,opt,name=actor,proto3" json:"actor,omitempty"`
-	Version       uint64 `protobuf:"varint,9,opt,name=version,proto3" json:"version,omitempty"`
-	Move          *Move  `protobuf:"bytes,10,opt,name=move,proto3" json:"move,omitempty"`
+	Actor   string `protobuf:"bytes,8,opt,name=actor,proto3" json:"actor,omitempty"`
+	Version uint64 `protobuf:"varint,9,opt,name=version,proto3" json:"version,omitempty"`
+	Move    *Move  `protobuf:"bytes,10,opt,name=move,proto3" json:"move,omitempty"`
+	// For usage.charged.
+	Charges       []*Charge `protobuf:"bytes,11,rep,name=charges,proto3" json:"charges,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Event) Reset() {
 	*x = Event{}
-	mi := &file_sublet_v1_document_proto_msgTypes[21]
+	mi := &file_sublet_v1_document_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2752,7 +2982,7 @@ func (x *Event) String() string {
 func (*Event) ProtoMessage() {}
 
 func (x *Event) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[21]
+	mi := &file_sublet_v1_document_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2765,7 +2995,7 @@ func (x *Event) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Event.ProtoReflect.Descriptor instead.
 func (*Event) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{21}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *Event) GetNumber() uint64 {
@@ -2838,6 +3068,13 @@ func (x *Event) GetMove() *Move {
 	return nil
 }
 
+func (x *Event) GetCharges() []*Charge {
+	if x != nil {
+		return x.Charges
+	}
+	return nil
+}
+
 // Outbox holds a commit's events until they are in the EVENTS stream.
 type Outbox struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -2849,7 +3086,7 @@ type Outbox struct {
 
 func (x *Outbox) Reset() {
 	*x = Outbox{}
-	mi := &file_sublet_v1_document_proto_msgTypes[22]
+	mi := &file_sublet_v1_document_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2861,7 +3098,7 @@ func (x *Outbox) String() string {
 func (*Outbox) ProtoMessage() {}
 
 func (x *Outbox) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[22]
+	mi := &file_sublet_v1_document_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2874,7 +3111,7 @@ func (x *Outbox) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Outbox.ProtoReflect.Descriptor instead.
 func (*Outbox) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{22}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *Outbox) GetVersion() uint64 {
@@ -2903,7 +3140,7 @@ type Receipt struct {
 
 func (x *Receipt) Reset() {
 	*x = Receipt{}
-	mi := &file_sublet_v1_document_proto_msgTypes[23]
+	mi := &file_sublet_v1_document_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2915,7 +3152,7 @@ func (x *Receipt) String() string {
 func (*Receipt) ProtoMessage() {}
 
 func (x *Receipt) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[23]
+	mi := &file_sublet_v1_document_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2928,7 +3165,7 @@ func (x *Receipt) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Receipt.ProtoReflect.Descriptor instead.
 func (*Receipt) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{23}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *Receipt) GetKey() string {
@@ -2966,7 +3203,7 @@ type WriteReply struct {
 
 func (x *WriteReply) Reset() {
 	*x = WriteReply{}
-	mi := &file_sublet_v1_document_proto_msgTypes[24]
+	mi := &file_sublet_v1_document_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2978,7 +3215,7 @@ func (x *WriteReply) String() string {
 func (*WriteReply) ProtoMessage() {}
 
 func (x *WriteReply) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[24]
+	mi := &file_sublet_v1_document_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2991,7 +3228,7 @@ func (x *WriteReply) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WriteReply.ProtoReflect.Descriptor instead.
 func (*WriteReply) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{24}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *WriteReply) GetEffects() []*Effect {
@@ -3034,7 +3271,7 @@ type Effect struct {
 
 func (x *Effect) Reset() {
 	*x = Effect{}
-	mi := &file_sublet_v1_document_proto_msgTypes[25]
+	mi := &file_sublet_v1_document_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3046,7 +3283,7 @@ func (x *Effect) String() string {
 func (*Effect) ProtoMessage() {}
 
 func (x *Effect) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[25]
+	mi := &file_sublet_v1_document_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3059,7 +3296,7 @@ func (x *Effect) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Effect.ProtoReflect.Descriptor instead.
 func (*Effect) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{25}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *Effect) GetName() string {
@@ -3095,7 +3332,7 @@ type Announcement struct {
 
 func (x *Announcement) Reset() {
 	*x = Announcement{}
-	mi := &file_sublet_v1_document_proto_msgTypes[26]
+	mi := &file_sublet_v1_document_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3107,7 +3344,7 @@ func (x *Announcement) String() string {
 func (*Announcement) ProtoMessage() {}
 
 func (x *Announcement) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[26]
+	mi := &file_sublet_v1_document_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3120,7 +3357,7 @@ func (x *Announcement) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Announcement.ProtoReflect.Descriptor instead.
 func (*Announcement) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{26}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *Announcement) GetLeader() string {
@@ -3148,7 +3385,7 @@ var File_sublet_v1_document_proto protoreflect.FileDescriptor
 
 const file_sublet_v1_document_proto_rawDesc = "" +
 	"\n" +
-	"\x18sublet/v1/document.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x15sublet/v1/trust.proto\"\xe2\x01\n" +
+	"\x18sublet/v1/document.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18sublet/v1/priority.proto\x1a\x15sublet/v1/trust.proto\"\xe2\x01\n" +
 	"\x04Head\x12\x16\n" +
 	"\x06format\x18\x01 \x01(\rR\x06format\x12 \n" +
 	"\vincarnation\x18\x02 \x01(\tR\vincarnation\x12\x14\n" +
@@ -3173,7 +3410,7 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\x05facts\x18\x06 \x01(\v2\x10.sublet.v1.FactsR\x05facts\x12/\n" +
 	"\x05lease\x18\a \x01(\v2\x19.google.protobuf.DurationR\x05lease\x12.\n" +
 	"\breleases\x18\b \x03(\v2\x12.sublet.v1.ReleaseR\breleases\x12\x18\n" +
-	"\aremoved\x18\t \x01(\bR\aremoved\"\xa9\x04\n" +
+	"\aremoved\x18\t \x01(\bR\aremoved\"\xe2\x04\n" +
 	"\x05Facts\x12\x12\n" +
 	"\x04cpus\x18\x01 \x01(\tR\x04cpus\x12\x14\n" +
 	"\x05cores\x18\x02 \x01(\rR\x05cores\x12!\n" +
@@ -3193,7 +3430,10 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\vcannot_park\x18\x0e \x01(\tR\n" +
 	"cannotPark\x12\x1a\n" +
 	"\bwithheld\x18\x0f \x01(\tR\bwithheld\x12\x14\n" +
-	"\x05users\x18\x10 \x03(\tR\x05users\x1a9\n" +
+	"\x05users\x18\x10 \x03(\tR\x05users\x12\x1d\n" +
+	"\n" +
+	"open_files\x18\x11 \x01(\rR\topenFiles\x12\x18\n" +
+	"\aaddress\x18\x12 \x01(\tR\aaddress\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x82\x01\n" +
@@ -3218,7 +3458,7 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\bwritable\x18\x02 \x01(\bR\bwritable\"A\n" +
 	"\aRelease\x12\x1c\n" +
 	"\tdirectory\x18\x01 \x01(\tR\tdirectory\x12\x18\n" +
-	"\aversion\x18\x02 \x01(\x04R\aversion\"\x89\x04\n" +
+	"\aversion\x18\x02 \x01(\x04R\aversion\"\xca\x05\n" +
 	"\aProgram\x12\x1a\n" +
 	"\bkeyspace\x18\x01 \x01(\tR\bkeyspace\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x12\n" +
@@ -3241,8 +3481,32 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\x06serial\x18\x10 \x01(\x04R\x06serial\x129\n" +
 	"\n" +
 	"created_at\x18\x11 \x01(\v2\x1a.google.protobuf.TimestampR\tcreatedAt\x12\x12\n" +
-	"\x04user\x18\x12 \x01(\tR\x04userB\v\n" +
-	"\t_replicas\"\x92\x05\n" +
+	"\x04user\x18\x12 \x01(\tR\x04user\x12\x16\n" +
+	"\x06labels\x18\x13 \x03(\tR\x06labels\x12\x1e\n" +
+	"\n" +
+	"constraint\x18\x14 \x01(\tR\n" +
+	"constraint\x12\x1a\n" +
+	"\bstrategy\x18\x15 \x01(\tR\bstrategy\x12\x1b\n" +
+	"\trank_hint\x18\x16 \x01(\tR\brankHint\x12\x1a\n" +
+	"\blockstep\x18\x17 \x01(\bR\blockstep\x12\x18\n" +
+	"\areforms\x18\x18 \x01(\bR\areforms\x12\x18\n" +
+	"\aaccount\x18\x19 \x01(\tR\aaccountB\v\n" +
+	"\t_replicas\"\xf8\x01\n" +
+	"\x05Group\x12\x1a\n" +
+	"\bkeyspace\x18\x01 \x01(\tR\bkeyspace\x12\x12\n" +
+	"\x04name\x18\x02 \x01(\tR\x04name\x12\x1e\n" +
+	"\n" +
+	"generation\x18\x03 \x01(\rR\n" +
+	"generation\x12\x1f\n" +
+	"\vmaster_addr\x18\x04 \x01(\tR\n" +
+	"masterAddr\x12\x1f\n" +
+	"\vmaster_port\x18\x05 \x01(\rR\n" +
+	"masterPort\x12\x1d\n" +
+	"\n" +
+	"forming_on\x18\x06 \x03(\tR\tformingOn\x12\x18\n" +
+	"\aleaving\x18\a \x03(\tR\aleaving\x12\x10\n" +
+	"\x03why\x18\b \x01(\tR\x03why\x12\x12\n" +
+	"\x04size\x18\t \x01(\rR\x04size\"\x92\x05\n" +
 	"\x04Spec\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x18\n" +
 	"\acommand\x18\x02 \x03(\tR\acommand\x12*\n" +
@@ -3279,7 +3543,7 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\x04time\x18\n" +
 	" \x01(\v2\x19.google.protobuf.DurationR\x04time\x12\x12\n" +
 	"\x04once\x18\v \x01(\bR\x04once\x12\x14\n" +
-	"\x05saves\x18\f \x01(\bR\x05saves\"\xd9\x01\n" +
+	"\x05saves\x18\f \x01(\bR\x05saves\"\x96\x02\n" +
 	"\x05Needs\x12\x1d\n" +
 	"\n" +
 	"cpu_millis\x18\x01 \x01(\rR\tcpuMillis\x12!\n" +
@@ -3289,14 +3553,17 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\x05ports\x18\x04 \x01(\rR\x05ports\x12\x12\n" +
 	"\x04gpus\x18\x05 \x01(\rR\x04gpus\x12(\n" +
 	"\x10gpu_memory_bytes\x18\x06 \x01(\x04R\x0egpuMemoryBytes\x12\x1b\n" +
-	"\tgpu_model\x18\a \x01(\tR\bgpuModel\"C\n" +
+	"\tgpu_model\x18\a \x01(\tR\bgpuModel\x12\x1d\n" +
+	"\n" +
+	"open_files\x18\b \x01(\rR\topenFiles\x12\x1c\n" +
+	"\trevocable\x18\t \x01(\bR\trevocable\"C\n" +
 	"\x05Ready\x12\x17\n" +
 	"\x04port\x18\x01 \x01(\rH\x00R\x04port\x88\x01\x01\x12\x18\n" +
 	"\acommand\x18\x02 \x03(\tR\acommandB\a\n" +
 	"\x05_port\"O\n" +
 	"\x04Stop\x12\x16\n" +
 	"\x06signal\x18\x01 \x01(\tR\x06signal\x12/\n" +
-	"\x05grace\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x05grace\"\x8f\x05\n" +
+	"\x05grace\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x05grace\"\xe7\x05\n" +
 	"\tPlacement\x12\x1a\n" +
 	"\bkeyspace\x18\x01 \x01(\tR\bkeyspace\x12\x18\n" +
 	"\aprogram\x18\x02 \x01(\tR\aprogram\x12\x14\n" +
@@ -3318,7 +3585,10 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\aran_for\x18\x11 \x01(\v2\x19.google.protobuf.DurationR\x06ranFor\x12\x18\n" +
 	"\areseeds\x18\x12 \x01(\rR\areseeds\x12\x12\n" +
 	"\x04gpus\x18\x13 \x03(\tR\x04gpus\x12\x16\n" +
-	"\x06parked\x18\x14 \x01(\tR\x06parked\"\xf5\x01\n" +
+	"\x06parked\x18\x14 \x01(\tR\x06parked\x129\n" +
+	"\n" +
+	"started_at\x18\x15 \x01(\v2\x1a.google.protobuf.TimestampR\tstartedAt\x12\x1b\n" +
+	"\tfills_for\x18\x16 \x03(\x04R\bfillsFor\"\xf5\x01\n" +
 	"\tDirectory\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12#\n" +
 	"\rfrom_manifest\x18\x02 \x01(\tR\ffromManifest\x122\n" +
@@ -3379,7 +3649,7 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\tStepStart\x12'\n" +
 	"\x04step\x18\x01 \x01(\x0e2\x13.sublet.v1.MoveStepR\x04step\x12\x16\n" +
 	"\x06leader\x18\x02 \x01(\tR\x06leader\x12*\n" +
-	"\x02at\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\x02at\"\x90\x02\n" +
+	"\x02at\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\x02at\"\xbd\x02\n" +
 	"\x05Event\x12\x16\n" +
 	"\x06number\x18\x01 \x01(\x04R\x06number\x12*\n" +
 	"\x02at\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x02at\x12\x12\n" +
@@ -3391,7 +3661,8 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\x05actor\x18\b \x01(\tR\x05actor\x12\x18\n" +
 	"\aversion\x18\t \x01(\x04R\aversion\x12#\n" +
 	"\x04move\x18\n" +
-	" \x01(\v2\x0f.sublet.v1.MoveR\x04move\"L\n" +
+	" \x01(\v2\x0f.sublet.v1.MoveR\x04move\x12+\n" +
+	"\acharges\x18\v \x03(\v2\x11.sublet.v1.ChargeR\acharges\"L\n" +
 	"\x06Outbox\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\x04R\aversion\x12(\n" +
 	"\x06events\x18\x02 \x03(\v2\x10.sublet.v1.EventR\x06events\"b\n" +
@@ -3483,7 +3754,7 @@ func file_sublet_v1_document_proto_rawDescGZIP() []byte {
 }
 
 var file_sublet_v1_document_proto_enumTypes = make([]protoimpl.EnumInfo, 8)
-var file_sublet_v1_document_proto_msgTypes = make([]protoimpl.MessageInfo, 30)
+var file_sublet_v1_document_proto_msgTypes = make([]protoimpl.MessageInfo, 31)
 var file_sublet_v1_document_proto_goTypes = []any{
 	(MemberState)(0),              // 0: sublet.v1.MemberState
 	(Migrate)(0),                  // 1: sublet.v1.Migrate
@@ -3502,85 +3773,89 @@ var file_sublet_v1_document_proto_goTypes = []any{
 	(*Share)(nil),                 // 14: sublet.v1.Share
 	(*Release)(nil),               // 15: sublet.v1.Release
 	(*Program)(nil),               // 16: sublet.v1.Program
-	(*Spec)(nil),                  // 17: sublet.v1.Spec
-	(*Batch)(nil),                 // 18: sublet.v1.Batch
-	(*Needs)(nil),                 // 19: sublet.v1.Needs
-	(*Ready)(nil),                 // 20: sublet.v1.Ready
-	(*Stop)(nil),                  // 21: sublet.v1.Stop
-	(*Placement)(nil),             // 22: sublet.v1.Placement
-	(*Directory)(nil),             // 23: sublet.v1.Directory
-	(*Holder)(nil),                // 24: sublet.v1.Holder
-	(*Snapshot)(nil),              // 25: sublet.v1.Snapshot
-	(*Move)(nil),                  // 26: sublet.v1.Move
-	(*Leg)(nil),                   // 27: sublet.v1.Leg
-	(*StepStart)(nil),             // 28: sublet.v1.StepStart
-	(*Event)(nil),                 // 29: sublet.v1.Event
-	(*Outbox)(nil),                // 30: sublet.v1.Outbox
-	(*Receipt)(nil),               // 31: sublet.v1.Receipt
-	(*WriteReply)(nil),            // 32: sublet.v1.WriteReply
-	(*Effect)(nil),                // 33: sublet.v1.Effect
-	(*Announcement)(nil),          // 34: sublet.v1.Announcement
-	nil,                           // 35: sublet.v1.Settings.ValuesEntry
-	nil,                           // 36: sublet.v1.Facts.LabelsEntry
-	nil,                           // 37: sublet.v1.Spec.EnvEntry
-	(*durationpb.Duration)(nil),   // 38: google.protobuf.Duration
-	(*timestamppb.Timestamp)(nil), // 39: google.protobuf.Timestamp
-	(*Invitation)(nil),            // 40: sublet.v1.Invitation
-	(*Identity)(nil),              // 41: sublet.v1.Identity
+	(*Group)(nil),                 // 17: sublet.v1.Group
+	(*Spec)(nil),                  // 18: sublet.v1.Spec
+	(*Batch)(nil),                 // 19: sublet.v1.Batch
+	(*Needs)(nil),                 // 20: sublet.v1.Needs
+	(*Ready)(nil),                 // 21: sublet.v1.Ready
+	(*Stop)(nil),                  // 22: sublet.v1.Stop
+	(*Placement)(nil),             // 23: sublet.v1.Placement
+	(*Directory)(nil),             // 24: sublet.v1.Directory
+	(*Holder)(nil),                // 25: sublet.v1.Holder
+	(*Snapshot)(nil),              // 26: sublet.v1.Snapshot
+	(*Move)(nil),                  // 27: sublet.v1.Move
+	(*Leg)(nil),                   // 28: sublet.v1.Leg
+	(*StepStart)(nil),             // 29: sublet.v1.StepStart
+	(*Event)(nil),                 // 30: sublet.v1.Event
+	(*Outbox)(nil),                // 31: sublet.v1.Outbox
+	(*Receipt)(nil),               // 32: sublet.v1.Receipt
+	(*WriteReply)(nil),            // 33: sublet.v1.WriteReply
+	(*Effect)(nil),                // 34: sublet.v1.Effect
+	(*Announcement)(nil),          // 35: sublet.v1.Announcement
+	nil,                           // 36: sublet.v1.Settings.ValuesEntry
+	nil,                           // 37: sublet.v1.Facts.LabelsEntry
+	nil,                           // 38: sublet.v1.Spec.EnvEntry
+	(*durationpb.Duration)(nil),   // 39: google.protobuf.Duration
+	(*timestamppb.Timestamp)(nil), // 40: google.protobuf.Timestamp
+	(*Charge)(nil),                // 41: sublet.v1.Charge
+	(*Invitation)(nil),            // 42: sublet.v1.Invitation
+	(*Identity)(nil),              // 43: sublet.v1.Identity
 }
 var file_sublet_v1_document_proto_depIdxs = []int32{
-	35, // 0: sublet.v1.Settings.values:type_name -> sublet.v1.Settings.ValuesEntry
+	36, // 0: sublet.v1.Settings.values:type_name -> sublet.v1.Settings.ValuesEntry
 	0,  // 1: sublet.v1.Member.state:type_name -> sublet.v1.MemberState
 	11, // 2: sublet.v1.Member.facts:type_name -> sublet.v1.Facts
-	38, // 3: sublet.v1.Member.lease:type_name -> google.protobuf.Duration
+	39, // 3: sublet.v1.Member.lease:type_name -> google.protobuf.Duration
 	15, // 4: sublet.v1.Member.releases:type_name -> sublet.v1.Release
-	36, // 5: sublet.v1.Facts.labels:type_name -> sublet.v1.Facts.LabelsEntry
+	37, // 5: sublet.v1.Facts.labels:type_name -> sublet.v1.Facts.LabelsEntry
 	13, // 6: sublet.v1.Facts.confinement:type_name -> sublet.v1.Confinement
 	12, // 7: sublet.v1.Facts.gpus:type_name -> sublet.v1.Gpu
 	14, // 8: sublet.v1.Confinement.shares:type_name -> sublet.v1.Share
-	39, // 9: sublet.v1.Program.created_at:type_name -> google.protobuf.Timestamp
-	37, // 10: sublet.v1.Spec.env:type_name -> sublet.v1.Spec.EnvEntry
-	19, // 11: sublet.v1.Spec.needs:type_name -> sublet.v1.Needs
-	20, // 12: sublet.v1.Spec.ready:type_name -> sublet.v1.Ready
-	21, // 13: sublet.v1.Spec.stop:type_name -> sublet.v1.Stop
+	40, // 9: sublet.v1.Program.created_at:type_name -> google.protobuf.Timestamp
+	38, // 10: sublet.v1.Spec.env:type_name -> sublet.v1.Spec.EnvEntry
+	20, // 11: sublet.v1.Spec.needs:type_name -> sublet.v1.Needs
+	21, // 12: sublet.v1.Spec.ready:type_name -> sublet.v1.Ready
+	22, // 13: sublet.v1.Spec.stop:type_name -> sublet.v1.Stop
 	1,  // 14: sublet.v1.Spec.migrate:type_name -> sublet.v1.Migrate
-	38, // 15: sublet.v1.Spec.snapshot_every:type_name -> google.protobuf.Duration
-	18, // 16: sublet.v1.Spec.batch:type_name -> sublet.v1.Batch
-	38, // 17: sublet.v1.Spec.idle_timeout:type_name -> google.protobuf.Duration
+	39, // 15: sublet.v1.Spec.snapshot_every:type_name -> google.protobuf.Duration
+	19, // 16: sublet.v1.Spec.batch:type_name -> sublet.v1.Batch
+	39, // 17: sublet.v1.Spec.idle_timeout:type_name -> google.protobuf.Duration
 	2,  // 18: sublet.v1.Batch.stage:type_name -> sublet.v1.Stage
-	38, // 19: sublet.v1.Batch.time:type_name -> google.protobuf.Duration
-	38, // 20: sublet.v1.Stop.grace:type_name -> google.protobuf.Duration
+	39, // 19: sublet.v1.Batch.time:type_name -> google.protobuf.Duration
+	39, // 20: sublet.v1.Stop.grace:type_name -> google.protobuf.Duration
 	3,  // 21: sublet.v1.Placement.state:type_name -> sublet.v1.PlacementState
 	4,  // 22: sublet.v1.Placement.halt:type_name -> sublet.v1.Halt
-	23, // 23: sublet.v1.Placement.directory:type_name -> sublet.v1.Directory
-	25, // 24: sublet.v1.Placement.snapshots:type_name -> sublet.v1.Snapshot
-	38, // 25: sublet.v1.Placement.earlier_grace:type_name -> google.protobuf.Duration
-	38, // 26: sublet.v1.Placement.ran_for:type_name -> google.protobuf.Duration
-	24, // 27: sublet.v1.Directory.from_holder:type_name -> sublet.v1.Holder
-	39, // 28: sublet.v1.Snapshot.taken_at:type_name -> google.protobuf.Timestamp
-	7,  // 29: sublet.v1.Move.cause:type_name -> sublet.v1.MoveCause
-	5,  // 30: sublet.v1.Move.state:type_name -> sublet.v1.MoveState
-	6,  // 31: sublet.v1.Move.step:type_name -> sublet.v1.MoveStep
-	27, // 32: sublet.v1.Move.legs:type_name -> sublet.v1.Leg
-	28, // 33: sublet.v1.Move.steps:type_name -> sublet.v1.StepStart
-	39, // 34: sublet.v1.Move.started_at:type_name -> google.protobuf.Timestamp
-	39, // 35: sublet.v1.Move.ended_at:type_name -> google.protobuf.Timestamp
-	23, // 36: sublet.v1.Leg.source:type_name -> sublet.v1.Directory
-	23, // 37: sublet.v1.Leg.target:type_name -> sublet.v1.Directory
-	6,  // 38: sublet.v1.StepStart.step:type_name -> sublet.v1.MoveStep
-	39, // 39: sublet.v1.StepStart.at:type_name -> google.protobuf.Timestamp
-	39, // 40: sublet.v1.Event.at:type_name -> google.protobuf.Timestamp
-	26, // 41: sublet.v1.Event.move:type_name -> sublet.v1.Move
-	29, // 42: sublet.v1.Outbox.events:type_name -> sublet.v1.Event
-	32, // 43: sublet.v1.Receipt.reply:type_name -> sublet.v1.WriteReply
-	33, // 44: sublet.v1.WriteReply.effects:type_name -> sublet.v1.Effect
-	40, // 45: sublet.v1.WriteReply.invitation:type_name -> sublet.v1.Invitation
-	41, // 46: sublet.v1.WriteReply.identity:type_name -> sublet.v1.Identity
-	47, // [47:47] is the sub-list for method output_type
-	47, // [47:47] is the sub-list for method input_type
-	47, // [47:47] is the sub-list for extension type_name
-	47, // [47:47] is the sub-list for extension extendee
-	0,  // [0:47] is the sub-list for field type_name
+	24, // 23: sublet.v1.Placement.directory:type_name -> sublet.v1.Directory
+	26, // 24: sublet.v1.Placement.snapshots:type_name -> sublet.v1.Snapshot
+	39, // 25: sublet.v1.Placement.earlier_grace:type_name -> google.protobuf.Duration
+	39, // 26: sublet.v1.Placement.ran_for:type_name -> google.protobuf.Duration
+	40, // 27: sublet.v1.Placement.started_at:type_name -> google.protobuf.Timestamp
+	25, // 28: sublet.v1.Directory.from_holder:type_name -> sublet.v1.Holder
+	40, // 29: sublet.v1.Snapshot.taken_at:type_name -> google.protobuf.Timestamp
+	7,  // 30: sublet.v1.Move.cause:type_name -> sublet.v1.MoveCause
+	5,  // 31: sublet.v1.Move.state:type_name -> sublet.v1.MoveState
+	6,  // 32: sublet.v1.Move.step:type_name -> sublet.v1.MoveStep
+	28, // 33: sublet.v1.Move.legs:type_name -> sublet.v1.Leg
+	29, // 34: sublet.v1.Move.steps:type_name -> sublet.v1.StepStart
+	40, // 35: sublet.v1.Move.started_at:type_name -> google.protobuf.Timestamp
+	40, // 36: sublet.v1.Move.ended_at:type_name -> google.protobuf.Timestamp
+	24, // 37: sublet.v1.Leg.source:type_name -> sublet.v1.Directory
+	24, // 38: sublet.v1.Leg.target:type_name -> sublet.v1.Directory
+	6,  // 39: sublet.v1.StepStart.step:type_name -> sublet.v1.MoveStep
+	40, // 40: sublet.v1.StepStart.at:type_name -> google.protobuf.Timestamp
+	40, // 41: sublet.v1.Event.at:type_name -> google.protobuf.Timestamp
+	27, // 42: sublet.v1.Event.move:type_name -> sublet.v1.Move
+	41, // 43: sublet.v1.Event.charges:type_name -> sublet.v1.Charge
+	30, // 44: sublet.v1.Outbox.events:type_name -> sublet.v1.Event
+	33, // 45: sublet.v1.Receipt.reply:type_name -> sublet.v1.WriteReply
+	34, // 46: sublet.v1.WriteReply.effects:type_name -> sublet.v1.Effect
+	42, // 47: sublet.v1.WriteReply.invitation:type_name -> sublet.v1.Invitation
+	43, // 48: sublet.v1.WriteReply.identity:type_name -> sublet.v1.Identity
+	49, // [49:49] is the sub-list for method output_type
+	49, // [49:49] is the sub-list for method input_type
+	49, // [49:49] is the sub-list for extension type_name
+	49, // [49:49] is the sub-list for extension extendee
+	0,  // [0:49] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_document_proto_init() }
@@ -3588,16 +3863,17 @@ func file_sublet_v1_document_proto_init() {
 	if File_sublet_v1_document_proto != nil {
 		return
 	}
+	file_sublet_v1_priority_proto_init()
 	file_sublet_v1_trust_proto_init()
 	file_sublet_v1_document_proto_msgTypes[8].OneofWrappers = []any{}
-	file_sublet_v1_document_proto_msgTypes[12].OneofWrappers = []any{}
+	file_sublet_v1_document_proto_msgTypes[13].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_sublet_v1_document_proto_rawDesc), len(file_sublet_v1_document_proto_rawDesc)),
 			NumEnums:      8,
-			NumMessages:   30,
+			NumMessages:   31,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -414,8 +414,11 @@ type Allowance struct {
 	Gpus           []string             `protobuf:"bytes,3,rep,name=gpus,proto3" json:"gpus,omitempty"`
 	GpuMemoryBytes uint64               `protobuf:"varint,4,opt,name=gpu_memory_bytes,json=gpuMemoryBytes,proto3" json:"gpu_memory_bytes,omitempty"`
 	IdleTimeout    *durationpb.Duration `protobuf:"bytes,5,opt,name=idle_timeout,json=idleTimeout,proto3" json:"idle_timeout,omitempty"`
-	unknownFields  protoimpl.UnknownFields
-	sizeCache      protoimpl.SizeCache
+	// It has asked for more file descriptors than are usual.
+	ManyFiles     bool `protobuf:"varint,6,opt,name=many_files,json=manyFiles,proto3" json:"many_files,omitempty"`
+	Revocable     bool `protobuf:"varint,7,opt,name=revocable,proto3" json:"revocable,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Allowance) Reset() {
@@ -481,6 +484,20 @@ func (x *Allowance) GetIdleTimeout() *durationpb.Duration {
 		return x.IdleTimeout
 	}
 	return nil
+}
+
+func (x *Allowance) GetManyFiles() bool {
+	if x != nil {
+		return x.ManyFiles
+	}
+	return false
+}
+
+func (x *Allowance) GetRevocable() bool {
+	if x != nil {
+		return x.Revocable
+	}
+	return false
 }
 
 // Parking is how a run stands that makes way for the owner.
@@ -979,6 +996,7 @@ type KeeperRequest struct {
 	//	*KeeperRequest_Attach
 	//	*KeeperRequest_Park
 	//	*KeeperRequest_Hush
+	//	*KeeperRequest_Limit
 	Request       isKeeperRequest_Request `protobuf_oneof:"request"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1109,6 +1127,15 @@ func (x *KeeperRequest) GetHush() *Renew {
 	return nil
 }
 
+func (x *KeeperRequest) GetLimit() *Limit {
+	if x != nil {
+		if x, ok := x.Request.(*KeeperRequest_Limit); ok {
+			return x.Limit
+		}
+	}
+	return nil
+}
+
 type isKeeperRequest_Request interface {
 	isKeeperRequest_Request()
 }
@@ -1152,6 +1179,10 @@ type KeeperRequest_Hush struct {
 	Hush *Renew `protobuf:"bytes,9,opt,name=hush,proto3,oneof"`
 }
 
+type KeeperRequest_Limit struct {
+	Limit *Limit `protobuf:"bytes,10,opt,name=limit,proto3,oneof"`
+}
+
 func (*KeeperRequest_Launch) isKeeperRequest_Request() {}
 
 func (*KeeperRequest_Stop) isKeeperRequest_Request() {}
@@ -1169,6 +1200,8 @@ func (*KeeperRequest_Attach) isKeeperRequest_Request() {}
 func (*KeeperRequest_Park) isKeeperRequest_Request() {}
 
 func (*KeeperRequest_Hush) isKeeperRequest_Request() {}
+
+func (*KeeperRequest_Limit) isKeeperRequest_Request() {}
 
 type StopRun struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1240,6 +1273,58 @@ func (x *StopRun) GetKill() bool {
 	return false
 }
 
+type Limit struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Key           string                 `protobuf:"bytes,1,opt,name=key,proto3" json:"key,omitempty"`
+	MemoryBytes   uint64                 `protobuf:"varint,2,opt,name=memory_bytes,json=memoryBytes,proto3" json:"memory_bytes,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Limit) Reset() {
+	*x = Limit{}
+	mi := &file_sublet_v1_keeper_proto_msgTypes[9]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Limit) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Limit) ProtoMessage() {}
+
+func (x *Limit) ProtoReflect() protoreflect.Message {
+	mi := &file_sublet_v1_keeper_proto_msgTypes[9]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Limit.ProtoReflect.Descriptor instead.
+func (*Limit) Descriptor() ([]byte, []int) {
+	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{9}
+}
+
+func (x *Limit) GetKey() string {
+	if x != nil {
+		return x.Key
+	}
+	return ""
+}
+
+func (x *Limit) GetMemoryBytes() uint64 {
+	if x != nil {
+		return x.MemoryBytes
+	}
+	return 0
+}
+
 type Park struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Key           string                 `protobuf:"bytes,1,opt,name=key,proto3" json:"key,omitempty"`
@@ -1250,7 +1335,7 @@ type Park struct {
 
 func (x *Park) Reset() {
 	*x = Park{}
-	mi := &file_sublet_v1_keeper_proto_msgTypes[9]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1262,7 +1347,7 @@ func (x *Park) String() string {
 func (*Park) ProtoMessage() {}
 
 func (x *Park) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_keeper_proto_msgTypes[9]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1275,7 +1360,7 @@ func (x *Park) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Park.ProtoReflect.Descriptor instead.
 func (*Park) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{9}
+	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Park) GetKey() string {
@@ -1302,7 +1387,7 @@ type Forget struct {
 
 func (x *Forget) Reset() {
 	*x = Forget{}
-	mi := &file_sublet_v1_keeper_proto_msgTypes[10]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1314,7 +1399,7 @@ func (x *Forget) String() string {
 func (*Forget) ProtoMessage() {}
 
 func (x *Forget) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_keeper_proto_msgTypes[10]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1327,7 +1412,7 @@ func (x *Forget) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Forget.ProtoReflect.Descriptor instead.
 func (*Forget) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{10}
+	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *Forget) GetKeys() []string {
@@ -1347,7 +1432,7 @@ type Renew struct {
 
 func (x *Renew) Reset() {
 	*x = Renew{}
-	mi := &file_sublet_v1_keeper_proto_msgTypes[11]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1359,7 +1444,7 @@ func (x *Renew) String() string {
 func (*Renew) ProtoMessage() {}
 
 func (x *Renew) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_keeper_proto_msgTypes[11]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1372,7 +1457,7 @@ func (x *Renew) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Renew.ProtoReflect.Descriptor instead.
 func (*Renew) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{11}
+	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Renew) GetKeys() []string {
@@ -1400,7 +1485,7 @@ type Freeze struct {
 
 func (x *Freeze) Reset() {
 	*x = Freeze{}
-	mi := &file_sublet_v1_keeper_proto_msgTypes[12]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1412,7 +1497,7 @@ func (x *Freeze) String() string {
 func (*Freeze) ProtoMessage() {}
 
 func (x *Freeze) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_keeper_proto_msgTypes[12]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1425,7 +1510,7 @@ func (x *Freeze) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Freeze.ProtoReflect.Descriptor instead.
 func (*Freeze) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{12}
+	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Freeze) GetKey() string {
@@ -1454,7 +1539,7 @@ type KeeperUpdate struct {
 
 func (x *KeeperUpdate) Reset() {
 	*x = KeeperUpdate{}
-	mi := &file_sublet_v1_keeper_proto_msgTypes[13]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1466,7 +1551,7 @@ func (x *KeeperUpdate) String() string {
 func (*KeeperUpdate) ProtoMessage() {}
 
 func (x *KeeperUpdate) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_keeper_proto_msgTypes[13]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1479,7 +1564,7 @@ func (x *KeeperUpdate) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use KeeperUpdate.ProtoReflect.Descriptor instead.
 func (*KeeperUpdate) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{13}
+	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *KeeperUpdate) GetId() uint64 {
@@ -1546,13 +1631,16 @@ const file_sublet_v1_keeper_proto_rawDesc = "" +
 	"\x06socket\x18\x02 \x01(\tR\x06socket\x12\x12\n" +
 	"\x04rows\x18\x03 \x01(\rR\x04rows\x12\x18\n" +
 	"\acolumns\x18\x04 \x01(\rR\acolumns\x12\x1a\n" +
-	"\bterminal\x18\x05 \x01(\tR\bterminal\"\xbe\x01\n" +
+	"\bterminal\x18\x05 \x01(\tR\bterminal\"\xfb\x01\n" +
 	"\tAllowance\x12\x12\n" +
 	"\x04user\x18\x01 \x01(\tR\x04user\x12!\n" +
 	"\fmemory_bytes\x18\x02 \x01(\x04R\vmemoryBytes\x12\x12\n" +
 	"\x04gpus\x18\x03 \x03(\tR\x04gpus\x12(\n" +
 	"\x10gpu_memory_bytes\x18\x04 \x01(\x04R\x0egpuMemoryBytes\x12<\n" +
-	"\fidle_timeout\x18\x05 \x01(\v2\x19.google.protobuf.DurationR\vidleTimeout\"\xd2\x01\n" +
+	"\fidle_timeout\x18\x05 \x01(\v2\x19.google.protobuf.DurationR\vidleTimeout\x12\x1d\n" +
+	"\n" +
+	"many_files\x18\x06 \x01(\bR\tmanyFiles\x12\x1c\n" +
+	"\trevocable\x18\a \x01(\bR\trevocable\"\xd2\x01\n" +
 	"\aParking\x12\x10\n" +
 	"\x03why\x18\x01 \x01(\tR\x03why\x12\x14\n" +
 	"\x05still\x18\x02 \x01(\bR\x05still\x12#\n" +
@@ -1598,7 +1686,7 @@ const file_sublet_v1_keeper_proto_rawDesc = "" +
 	"\n" +
 	"parked_for\x18\x14 \x01(\x03R\tparkedFor\x12\x16\n" +
 	"\x06cgroup\x18\x15 \x01(\tR\x06cgroup\x12!\n" +
-	"\fstarted_unix\x18\x16 \x01(\x03R\vstartedUnix\"\x97\x03\n" +
+	"\fstarted_unix\x18\x16 \x01(\x03R\vstartedUnix\"\xc1\x03\n" +
 	"\rKeeperRequest\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12+\n" +
 	"\x06launch\x18\x02 \x01(\v2\x11.sublet.v1.LaunchH\x00R\x06launch\x12(\n" +
@@ -1609,13 +1697,18 @@ const file_sublet_v1_keeper_proto_rawDesc = "" +
 	"\x06forget\x18\a \x01(\v2\x11.sublet.v1.ForgetH\x00R\x06forget\x12+\n" +
 	"\x06attach\x18\f \x01(\v2\x11.sublet.v1.LaunchH\x00R\x06attach\x12%\n" +
 	"\x04park\x18\b \x01(\v2\x0f.sublet.v1.ParkH\x00R\x04park\x12&\n" +
-	"\x04hush\x18\t \x01(\v2\x10.sublet.v1.RenewH\x00R\x04hushB\t\n" +
+	"\x04hush\x18\t \x01(\v2\x10.sublet.v1.RenewH\x00R\x04hush\x12(\n" +
+	"\x05limit\x18\n" +
+	" \x01(\v2\x10.sublet.v1.LimitH\x00R\x05limitB\t\n" +
 	"\arequest\"^\n" +
 	"\aStopRun\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x10\n" +
 	"\x03why\x18\x02 \x01(\tR\x03why\x12\x1b\n" +
 	"\texit_code\x18\x03 \x01(\rR\bexitCode\x12\x12\n" +
-	"\x04kill\x18\x04 \x01(\bR\x04kill\"F\n" +
+	"\x04kill\x18\x04 \x01(\bR\x04kill\"<\n" +
+	"\x05Limit\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12!\n" +
+	"\fmemory_bytes\x18\x02 \x01(\x04R\vmemoryBytes\"F\n" +
 	"\x04Park\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12,\n" +
 	"\aparking\x18\x02 \x01(\v2\x12.sublet.v1.ParkingR\aparking\"\x1c\n" +
@@ -1651,7 +1744,7 @@ func file_sublet_v1_keeper_proto_rawDescGZIP() []byte {
 }
 
 var file_sublet_v1_keeper_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_sublet_v1_keeper_proto_msgTypes = make([]protoimpl.MessageInfo, 15)
+var file_sublet_v1_keeper_proto_msgTypes = make([]protoimpl.MessageInfo, 16)
 var file_sublet_v1_keeper_proto_goTypes = []any{
 	(RunKind)(0),                // 0: sublet.v1.RunKind
 	(*Launch)(nil),              // 1: sublet.v1.Launch
@@ -1663,42 +1756,44 @@ var file_sublet_v1_keeper_proto_goTypes = []any{
 	(*Run)(nil),                 // 7: sublet.v1.Run
 	(*KeeperRequest)(nil),       // 8: sublet.v1.KeeperRequest
 	(*StopRun)(nil),             // 9: sublet.v1.StopRun
-	(*Park)(nil),                // 10: sublet.v1.Park
-	(*Forget)(nil),              // 11: sublet.v1.Forget
-	(*Renew)(nil),               // 12: sublet.v1.Renew
-	(*Freeze)(nil),              // 13: sublet.v1.Freeze
-	(*KeeperUpdate)(nil),        // 14: sublet.v1.KeeperUpdate
-	nil,                         // 15: sublet.v1.Parking.GpuBytesEntry
-	(*Stop)(nil),                // 16: sublet.v1.Stop
-	(*durationpb.Duration)(nil), // 17: google.protobuf.Duration
-	(*Confinement)(nil),         // 18: sublet.v1.Confinement
+	(*Limit)(nil),               // 10: sublet.v1.Limit
+	(*Park)(nil),                // 11: sublet.v1.Park
+	(*Forget)(nil),              // 12: sublet.v1.Forget
+	(*Renew)(nil),               // 13: sublet.v1.Renew
+	(*Freeze)(nil),              // 14: sublet.v1.Freeze
+	(*KeeperUpdate)(nil),        // 15: sublet.v1.KeeperUpdate
+	nil,                         // 16: sublet.v1.Parking.GpuBytesEntry
+	(*Stop)(nil),                // 17: sublet.v1.Stop
+	(*durationpb.Duration)(nil), // 18: google.protobuf.Duration
+	(*Confinement)(nil),         // 19: sublet.v1.Confinement
 }
 var file_sublet_v1_keeper_proto_depIdxs = []int32{
 	0,  // 0: sublet.v1.Launch.kind:type_name -> sublet.v1.RunKind
-	16, // 1: sublet.v1.Launch.stop:type_name -> sublet.v1.Stop
+	17, // 1: sublet.v1.Launch.stop:type_name -> sublet.v1.Stop
 	5,  // 2: sublet.v1.Launch.sandbox:type_name -> sublet.v1.Sandbox
 	3,  // 3: sublet.v1.Launch.allowance:type_name -> sublet.v1.Allowance
 	2,  // 4: sublet.v1.Launch.attachment:type_name -> sublet.v1.Attachment
-	17, // 5: sublet.v1.Allowance.idle_timeout:type_name -> google.protobuf.Duration
-	15, // 6: sublet.v1.Parking.gpu_bytes:type_name -> sublet.v1.Parking.GpuBytesEntry
-	18, // 7: sublet.v1.Sandbox.confinement:type_name -> sublet.v1.Confinement
+	18, // 5: sublet.v1.Allowance.idle_timeout:type_name -> google.protobuf.Duration
+	16, // 6: sublet.v1.Parking.gpu_bytes:type_name -> sublet.v1.Parking.GpuBytesEntry
+	19, // 7: sublet.v1.Sandbox.confinement:type_name -> sublet.v1.Confinement
 	1,  // 8: sublet.v1.Run.launch:type_name -> sublet.v1.Launch
 	4,  // 9: sublet.v1.Run.parking:type_name -> sublet.v1.Parking
 	1,  // 10: sublet.v1.KeeperRequest.launch:type_name -> sublet.v1.Launch
 	9,  // 11: sublet.v1.KeeperRequest.stop:type_name -> sublet.v1.StopRun
-	12, // 12: sublet.v1.KeeperRequest.renew:type_name -> sublet.v1.Renew
-	13, // 13: sublet.v1.KeeperRequest.freeze:type_name -> sublet.v1.Freeze
-	11, // 14: sublet.v1.KeeperRequest.forget:type_name -> sublet.v1.Forget
+	13, // 12: sublet.v1.KeeperRequest.renew:type_name -> sublet.v1.Renew
+	14, // 13: sublet.v1.KeeperRequest.freeze:type_name -> sublet.v1.Freeze
+	12, // 14: sublet.v1.KeeperRequest.forget:type_name -> sublet.v1.Forget
 	1,  // 15: sublet.v1.KeeperRequest.attach:type_name -> sublet.v1.Launch
-	10, // 16: sublet.v1.KeeperRequest.park:type_name -> sublet.v1.Park
-	12, // 17: sublet.v1.KeeperRequest.hush:type_name -> sublet.v1.Renew
-	4,  // 18: sublet.v1.Park.parking:type_name -> sublet.v1.Parking
-	7,  // 19: sublet.v1.KeeperUpdate.runs:type_name -> sublet.v1.Run
-	20, // [20:20] is the sub-list for method output_type
-	20, // [20:20] is the sub-list for method input_type
-	20, // [20:20] is the sub-list for extension type_name
-	20, // [20:20] is the sub-list for extension extendee
-	0,  // [0:20] is the sub-list for field type_name
+	11, // 16: sublet.v1.KeeperRequest.park:type_name -> sublet.v1.Park
+	13, // 17: sublet.v1.KeeperRequest.hush:type_name -> sublet.v1.Renew
+	10, // 18: sublet.v1.KeeperRequest.limit:type_name -> sublet.v1.Limit
+	4,  // 19: sublet.v1.Park.parking:type_name -> sublet.v1.Parking
+	7,  // 20: sublet.v1.KeeperUpdate.runs:type_name -> sublet.v1.Run
+	21, // [21:21] is the sub-list for method output_type
+	21, // [21:21] is the sub-list for method input_type
+	21, // [21:21] is the sub-list for extension type_name
+	21, // [21:21] is the sub-list for extension extendee
+	0,  // [0:21] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_keeper_proto_init() }
@@ -1722,6 +1817,7 @@ func file_sublet_v1_keeper_proto_init() {
 		(*KeeperRequest_Attach)(nil),
 		(*KeeperRequest_Park)(nil),
 		(*KeeperRequest_Hush)(nil),
+		(*KeeperRequest_Limit)(nil),
 	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
@@ -1729,7 +1825,7 @@ func file_sublet_v1_keeper_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_sublet_v1_keeper_proto_rawDesc), len(file_sublet_v1_keeper_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   15,
+			NumMessages:   16,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -302,7 +302,8 @@ type Order struct {
 	Ship string   `protobuf:"bytes,17,opt,name=ship,proto3" json:"ship,omitempty"`
 	Gpus []string `protobuf:"bytes,18,rep,name=gpus,proto3" json:"gpus,omitempty"`
 	// It is being deleted, so a guest that cannot wake to save is not waited for.
-	Discard       bool `protobuf:"varint,19,opt,name=discard,proto3" json:"discard,omitempty"`
+	Discard       bool        `protobuf:"varint,19,opt,name=discard,proto3" json:"discard,omitempty"`
+	Rendezvous    *Rendezvous `protobuf:"bytes,20,opt,name=rendezvous,proto3" json:"rendezvous,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -470,6 +471,74 @@ func (x *Order) GetDiscard() bool {
 	return false
 }
 
+func (x *Order) GetRendezvous() *Rendezvous {
+	if x != nil {
+		return x.Rendezvous
+	}
+	return nil
+}
+
+// Rendezvous is how the ranks of a group find each other.
+type Rendezvous struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	WorldSize     uint32                 `protobuf:"varint,1,opt,name=world_size,json=worldSize,proto3" json:"world_size,omitempty"`
+	MasterAddr    string                 `protobuf:"bytes,2,opt,name=master_addr,json=masterAddr,proto3" json:"master_addr,omitempty"`
+	MasterPort    uint32                 `protobuf:"varint,3,opt,name=master_port,json=masterPort,proto3" json:"master_port,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Rendezvous) Reset() {
+	*x = Rendezvous{}
+	mi := &file_sublet_v1_member_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Rendezvous) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Rendezvous) ProtoMessage() {}
+
+func (x *Rendezvous) ProtoReflect() protoreflect.Message {
+	mi := &file_sublet_v1_member_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Rendezvous.ProtoReflect.Descriptor instead.
+func (*Rendezvous) Descriptor() ([]byte, []int) {
+	return file_sublet_v1_member_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *Rendezvous) GetWorldSize() uint32 {
+	if x != nil {
+		return x.WorldSize
+	}
+	return 0
+}
+
+func (x *Rendezvous) GetMasterAddr() string {
+	if x != nil {
+		return x.MasterAddr
+	}
+	return ""
+}
+
+func (x *Rendezvous) GetMasterPort() uint32 {
+	if x != nil {
+		return x.MasterPort
+	}
+	return 0
+}
+
 type Beat struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Numbers count up within one run of the agent, which `run` names.
@@ -486,7 +555,7 @@ type Beat struct {
 
 func (x *Beat) Reset() {
 	*x = Beat{}
-	mi := &file_sublet_v1_member_proto_msgTypes[3]
+	mi := &file_sublet_v1_member_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -498,7 +567,7 @@ func (x *Beat) String() string {
 func (*Beat) ProtoMessage() {}
 
 func (x *Beat) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_member_proto_msgTypes[3]
+	mi := &file_sublet_v1_member_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -511,7 +580,7 @@ func (x *Beat) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Beat.ProtoReflect.Descriptor instead.
 func (*Beat) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_member_proto_rawDescGZIP(), []int{3}
+	return file_sublet_v1_member_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *Beat) GetRun() string {
@@ -569,7 +638,7 @@ type BeatReply struct {
 
 func (x *BeatReply) Reset() {
 	*x = BeatReply{}
-	mi := &file_sublet_v1_member_proto_msgTypes[4]
+	mi := &file_sublet_v1_member_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -581,7 +650,7 @@ func (x *BeatReply) String() string {
 func (*BeatReply) ProtoMessage() {}
 
 func (x *BeatReply) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_member_proto_msgTypes[4]
+	mi := &file_sublet_v1_member_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -594,7 +663,7 @@ func (x *BeatReply) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use BeatReply.ProtoReflect.Descriptor instead.
 func (*BeatReply) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_member_proto_rawDescGZIP(), []int{4}
+	return file_sublet_v1_member_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *BeatReply) GetMark() *Mark {
@@ -661,7 +730,7 @@ type Report struct {
 
 func (x *Report) Reset() {
 	*x = Report{}
-	mi := &file_sublet_v1_member_proto_msgTypes[5]
+	mi := &file_sublet_v1_member_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -673,7 +742,7 @@ func (x *Report) String() string {
 func (*Report) ProtoMessage() {}
 
 func (x *Report) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_member_proto_msgTypes[5]
+	mi := &file_sublet_v1_member_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -686,7 +755,7 @@ func (x *Report) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Report.ProtoReflect.Descriptor instead.
 func (*Report) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_member_proto_rawDescGZIP(), []int{5}
+	return file_sublet_v1_member_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Report) GetDirectory() string {
@@ -863,7 +932,7 @@ type Yield struct {
 
 func (x *Yield) Reset() {
 	*x = Yield{}
-	mi := &file_sublet_v1_member_proto_msgTypes[6]
+	mi := &file_sublet_v1_member_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -875,7 +944,7 @@ func (x *Yield) String() string {
 func (*Yield) ProtoMessage() {}
 
 func (x *Yield) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_member_proto_msgTypes[6]
+	mi := &file_sublet_v1_member_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -888,7 +957,7 @@ func (x *Yield) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Yield.ProtoReflect.Descriptor instead.
 func (*Yield) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_member_proto_rawDescGZIP(), []int{6}
+	return file_sublet_v1_member_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Yield) GetWhy() string {
@@ -937,7 +1006,7 @@ type Outcome struct {
 
 func (x *Outcome) Reset() {
 	*x = Outcome{}
-	mi := &file_sublet_v1_member_proto_msgTypes[7]
+	mi := &file_sublet_v1_member_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -949,7 +1018,7 @@ func (x *Outcome) String() string {
 func (*Outcome) ProtoMessage() {}
 
 func (x *Outcome) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_member_proto_msgTypes[7]
+	mi := &file_sublet_v1_member_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -962,7 +1031,7 @@ func (x *Outcome) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Outcome.ProtoReflect.Descriptor instead.
 func (*Outcome) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_member_proto_rawDescGZIP(), []int{7}
+	return file_sublet_v1_member_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Outcome) GetSucceeded() bool {
@@ -1063,7 +1132,7 @@ type Sample struct {
 
 func (x *Sample) Reset() {
 	*x = Sample{}
-	mi := &file_sublet_v1_member_proto_msgTypes[8]
+	mi := &file_sublet_v1_member_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1075,7 +1144,7 @@ func (x *Sample) String() string {
 func (*Sample) ProtoMessage() {}
 
 func (x *Sample) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_member_proto_msgTypes[8]
+	mi := &file_sublet_v1_member_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1088,7 +1157,7 @@ func (x *Sample) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Sample.ProtoReflect.Descriptor instead.
 func (*Sample) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_member_proto_rawDescGZIP(), []int{8}
+	return file_sublet_v1_member_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Sample) GetCpuOwner() float64 {
@@ -1205,7 +1274,7 @@ type GpuLoad struct {
 
 func (x *GpuLoad) Reset() {
 	*x = GpuLoad{}
-	mi := &file_sublet_v1_member_proto_msgTypes[9]
+	mi := &file_sublet_v1_member_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1217,7 +1286,7 @@ func (x *GpuLoad) String() string {
 func (*GpuLoad) ProtoMessage() {}
 
 func (x *GpuLoad) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_member_proto_msgTypes[9]
+	mi := &file_sublet_v1_member_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1230,7 +1299,7 @@ func (x *GpuLoad) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GpuLoad.ProtoReflect.Descriptor instead.
 func (*GpuLoad) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_member_proto_rawDescGZIP(), []int{9}
+	return file_sublet_v1_member_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *GpuLoad) GetUuid() string {
@@ -1287,7 +1356,7 @@ type GuestUse struct {
 
 func (x *GuestUse) Reset() {
 	*x = GuestUse{}
-	mi := &file_sublet_v1_member_proto_msgTypes[10]
+	mi := &file_sublet_v1_member_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1299,7 +1368,7 @@ func (x *GuestUse) String() string {
 func (*GuestUse) ProtoMessage() {}
 
 func (x *GuestUse) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_member_proto_msgTypes[10]
+	mi := &file_sublet_v1_member_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1312,7 +1381,7 @@ func (x *GuestUse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GuestUse.ProtoReflect.Descriptor instead.
 func (*GuestUse) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_member_proto_rawDescGZIP(), []int{10}
+	return file_sublet_v1_member_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *GuestUse) GetDirectory() string {
@@ -1354,7 +1423,7 @@ type MemberRecord struct {
 
 func (x *MemberRecord) Reset() {
 	*x = MemberRecord{}
-	mi := &file_sublet_v1_member_proto_msgTypes[11]
+	mi := &file_sublet_v1_member_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1366,7 +1435,7 @@ func (x *MemberRecord) String() string {
 func (*MemberRecord) ProtoMessage() {}
 
 func (x *MemberRecord) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_member_proto_msgTypes[11]
+	mi := &file_sublet_v1_member_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1379,7 +1448,7 @@ func (x *MemberRecord) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MemberRecord.ProtoReflect.Descriptor instead.
 func (*MemberRecord) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_member_proto_rawDescGZIP(), []int{11}
+	return file_sublet_v1_member_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *MemberRecord) GetFormat() uint32 {
@@ -1418,7 +1487,7 @@ type DirectoryRecord struct {
 
 func (x *DirectoryRecord) Reset() {
 	*x = DirectoryRecord{}
-	mi := &file_sublet_v1_member_proto_msgTypes[12]
+	mi := &file_sublet_v1_member_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1430,7 +1499,7 @@ func (x *DirectoryRecord) String() string {
 func (*DirectoryRecord) ProtoMessage() {}
 
 func (x *DirectoryRecord) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_member_proto_msgTypes[12]
+	mi := &file_sublet_v1_member_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1443,7 +1512,7 @@ func (x *DirectoryRecord) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DirectoryRecord.ProtoReflect.Descriptor instead.
 func (*DirectoryRecord) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_member_proto_rawDescGZIP(), []int{12}
+	return file_sublet_v1_member_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *DirectoryRecord) GetFormat() uint32 {
@@ -1517,7 +1586,7 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"\x06orders\x18\x02 \x03(\v2\x10.sublet.v1.OrderR\x06orders\x12\x1a\n" +
 	"\breleased\x18\x03 \x03(\tR\breleased\x124\n" +
 	"\bpark_for\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\aparkFor\x124\n" +
-	"\bgpu_rest\x18\x05 \x01(\v2\x19.google.protobuf.DurationR\agpuRest\"\x96\x04\n" +
+	"\bgpu_rest\x18\x05 \x01(\v2\x19.google.protobuf.DurationR\agpuRest\"\xcd\x04\n" +
 	"\x05Order\x122\n" +
 	"\tdirectory\x18\x01 \x01(\v2\x14.sublet.v1.DirectoryR\tdirectory\x12#\n" +
 	"\x04goal\x18\x02 \x01(\x0e2\x0f.sublet.v1.GoalR\x04goal\x12\x1a\n" +
@@ -1538,7 +1607,18 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"\aran_for\x18\x10 \x01(\v2\x19.google.protobuf.DurationR\x06ranFor\x12\x12\n" +
 	"\x04ship\x18\x11 \x01(\tR\x04ship\x12\x12\n" +
 	"\x04gpus\x18\x12 \x03(\tR\x04gpus\x12\x18\n" +
-	"\adiscard\x18\x13 \x01(\bR\adiscard\"\xe1\x01\n" +
+	"\adiscard\x18\x13 \x01(\bR\adiscard\x125\n" +
+	"\n" +
+	"rendezvous\x18\x14 \x01(\v2\x15.sublet.v1.RendezvousR\n" +
+	"rendezvous\"m\n" +
+	"\n" +
+	"Rendezvous\x12\x1d\n" +
+	"\n" +
+	"world_size\x18\x01 \x01(\rR\tworldSize\x12\x1f\n" +
+	"\vmaster_addr\x18\x02 \x01(\tR\n" +
+	"masterAddr\x12\x1f\n" +
+	"\vmaster_port\x18\x03 \x01(\rR\n" +
+	"masterPort\"\xe1\x01\n" +
 	"\x04Beat\x12\x10\n" +
 	"\x03run\x18\x01 \x01(\tR\x03run\x12\x16\n" +
 	"\x06number\x18\x02 \x01(\x04R\x06number\x12)\n" +
@@ -1672,62 +1752,64 @@ func file_sublet_v1_member_proto_rawDescGZIP() []byte {
 }
 
 var file_sublet_v1_member_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_sublet_v1_member_proto_msgTypes = make([]protoimpl.MessageInfo, 13)
+var file_sublet_v1_member_proto_msgTypes = make([]protoimpl.MessageInfo, 14)
 var file_sublet_v1_member_proto_goTypes = []any{
 	(Goal)(0),                   // 0: sublet.v1.Goal
 	(Phase)(0),                  // 1: sublet.v1.Phase
 	(*Mark)(nil),                // 2: sublet.v1.Mark
 	(*Assignment)(nil),          // 3: sublet.v1.Assignment
 	(*Order)(nil),               // 4: sublet.v1.Order
-	(*Beat)(nil),                // 5: sublet.v1.Beat
-	(*BeatReply)(nil),           // 6: sublet.v1.BeatReply
-	(*Report)(nil),              // 7: sublet.v1.Report
-	(*Yield)(nil),               // 8: sublet.v1.Yield
-	(*Outcome)(nil),             // 9: sublet.v1.Outcome
-	(*Sample)(nil),              // 10: sublet.v1.Sample
-	(*GpuLoad)(nil),             // 11: sublet.v1.GpuLoad
-	(*GuestUse)(nil),            // 12: sublet.v1.GuestUse
-	(*MemberRecord)(nil),        // 13: sublet.v1.MemberRecord
-	(*DirectoryRecord)(nil),     // 14: sublet.v1.DirectoryRecord
-	(*durationpb.Duration)(nil), // 15: google.protobuf.Duration
-	(*Directory)(nil),           // 16: sublet.v1.Directory
-	(*Facts)(nil),               // 17: sublet.v1.Facts
-	(*Snapshot)(nil),            // 18: sublet.v1.Snapshot
+	(*Rendezvous)(nil),          // 5: sublet.v1.Rendezvous
+	(*Beat)(nil),                // 6: sublet.v1.Beat
+	(*BeatReply)(nil),           // 7: sublet.v1.BeatReply
+	(*Report)(nil),              // 8: sublet.v1.Report
+	(*Yield)(nil),               // 9: sublet.v1.Yield
+	(*Outcome)(nil),             // 10: sublet.v1.Outcome
+	(*Sample)(nil),              // 11: sublet.v1.Sample
+	(*GpuLoad)(nil),             // 12: sublet.v1.GpuLoad
+	(*GuestUse)(nil),            // 13: sublet.v1.GuestUse
+	(*MemberRecord)(nil),        // 14: sublet.v1.MemberRecord
+	(*DirectoryRecord)(nil),     // 15: sublet.v1.DirectoryRecord
+	(*durationpb.Duration)(nil), // 16: google.protobuf.Duration
+	(*Directory)(nil),           // 17: sublet.v1.Directory
+	(*Facts)(nil),               // 18: sublet.v1.Facts
+	(*Snapshot)(nil),            // 19: sublet.v1.Snapshot
 }
 var file_sublet_v1_member_proto_depIdxs = []int32{
 	2,  // 0: sublet.v1.Assignment.mark:type_name -> sublet.v1.Mark
 	4,  // 1: sublet.v1.Assignment.orders:type_name -> sublet.v1.Order
-	15, // 2: sublet.v1.Assignment.park_for:type_name -> google.protobuf.Duration
-	15, // 3: sublet.v1.Assignment.gpu_rest:type_name -> google.protobuf.Duration
-	16, // 4: sublet.v1.Order.directory:type_name -> sublet.v1.Directory
+	16, // 2: sublet.v1.Assignment.park_for:type_name -> google.protobuf.Duration
+	16, // 3: sublet.v1.Assignment.gpu_rest:type_name -> google.protobuf.Duration
+	17, // 4: sublet.v1.Order.directory:type_name -> sublet.v1.Directory
 	0,  // 5: sublet.v1.Order.goal:type_name -> sublet.v1.Goal
-	15, // 6: sublet.v1.Order.ran_for:type_name -> google.protobuf.Duration
-	2,  // 7: sublet.v1.Beat.applied:type_name -> sublet.v1.Mark
-	17, // 8: sublet.v1.Beat.facts:type_name -> sublet.v1.Facts
-	7,  // 9: sublet.v1.Beat.reports:type_name -> sublet.v1.Report
-	15, // 10: sublet.v1.Beat.lease:type_name -> google.protobuf.Duration
-	2,  // 11: sublet.v1.BeatReply.mark:type_name -> sublet.v1.Mark
-	15, // 12: sublet.v1.BeatReply.lease:type_name -> google.protobuf.Duration
-	3,  // 13: sublet.v1.BeatReply.assignment:type_name -> sublet.v1.Assignment
-	0,  // 14: sublet.v1.Report.goal:type_name -> sublet.v1.Goal
-	1,  // 15: sublet.v1.Report.phase:type_name -> sublet.v1.Phase
-	15, // 16: sublet.v1.Report.ran_for:type_name -> google.protobuf.Duration
-	15, // 17: sublet.v1.Report.since_stop:type_name -> google.protobuf.Duration
-	15, // 18: sublet.v1.Report.since_up:type_name -> google.protobuf.Duration
-	18, // 19: sublet.v1.Report.snapshot:type_name -> sublet.v1.Snapshot
-	9,  // 20: sublet.v1.Report.outcome:type_name -> sublet.v1.Outcome
-	8,  // 21: sublet.v1.Report.yield:type_name -> sublet.v1.Yield
-	15, // 22: sublet.v1.Report.unsaved:type_name -> google.protobuf.Duration
-	15, // 23: sublet.v1.Yield.since:type_name -> google.protobuf.Duration
-	15, // 24: sublet.v1.Sample.rtt:type_name -> google.protobuf.Duration
-	12, // 25: sublet.v1.Sample.guests:type_name -> sublet.v1.GuestUse
-	11, // 26: sublet.v1.Sample.gpus:type_name -> sublet.v1.GpuLoad
-	2,  // 27: sublet.v1.MemberRecord.newest:type_name -> sublet.v1.Mark
-	28, // [28:28] is the sub-list for method output_type
-	28, // [28:28] is the sub-list for method input_type
-	28, // [28:28] is the sub-list for extension type_name
-	28, // [28:28] is the sub-list for extension extendee
-	0,  // [0:28] is the sub-list for field type_name
+	16, // 6: sublet.v1.Order.ran_for:type_name -> google.protobuf.Duration
+	5,  // 7: sublet.v1.Order.rendezvous:type_name -> sublet.v1.Rendezvous
+	2,  // 8: sublet.v1.Beat.applied:type_name -> sublet.v1.Mark
+	18, // 9: sublet.v1.Beat.facts:type_name -> sublet.v1.Facts
+	8,  // 10: sublet.v1.Beat.reports:type_name -> sublet.v1.Report
+	16, // 11: sublet.v1.Beat.lease:type_name -> google.protobuf.Duration
+	2,  // 12: sublet.v1.BeatReply.mark:type_name -> sublet.v1.Mark
+	16, // 13: sublet.v1.BeatReply.lease:type_name -> google.protobuf.Duration
+	3,  // 14: sublet.v1.BeatReply.assignment:type_name -> sublet.v1.Assignment
+	0,  // 15: sublet.v1.Report.goal:type_name -> sublet.v1.Goal
+	1,  // 16: sublet.v1.Report.phase:type_name -> sublet.v1.Phase
+	16, // 17: sublet.v1.Report.ran_for:type_name -> google.protobuf.Duration
+	16, // 18: sublet.v1.Report.since_stop:type_name -> google.protobuf.Duration
+	16, // 19: sublet.v1.Report.since_up:type_name -> google.protobuf.Duration
+	19, // 20: sublet.v1.Report.snapshot:type_name -> sublet.v1.Snapshot
+	10, // 21: sublet.v1.Report.outcome:type_name -> sublet.v1.Outcome
+	9,  // 22: sublet.v1.Report.yield:type_name -> sublet.v1.Yield
+	16, // 23: sublet.v1.Report.unsaved:type_name -> google.protobuf.Duration
+	16, // 24: sublet.v1.Yield.since:type_name -> google.protobuf.Duration
+	16, // 25: sublet.v1.Sample.rtt:type_name -> google.protobuf.Duration
+	13, // 26: sublet.v1.Sample.guests:type_name -> sublet.v1.GuestUse
+	12, // 27: sublet.v1.Sample.gpus:type_name -> sublet.v1.GpuLoad
+	2,  // 28: sublet.v1.MemberRecord.newest:type_name -> sublet.v1.Mark
+	29, // [29:29] is the sub-list for method output_type
+	29, // [29:29] is the sub-list for method input_type
+	29, // [29:29] is the sub-list for extension type_name
+	29, // [29:29] is the sub-list for extension extendee
+	0,  // [0:29] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_member_proto_init() }
@@ -1736,14 +1818,14 @@ func file_sublet_v1_member_proto_init() {
 		return
 	}
 	file_sublet_v1_document_proto_init()
-	file_sublet_v1_member_proto_msgTypes[8].OneofWrappers = []any{}
+	file_sublet_v1_member_proto_msgTypes[9].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_sublet_v1_member_proto_rawDesc), len(file_sublet_v1_member_proto_rawDesc)),
 			NumEnums:      2,
-			NumMessages:   13,
+			NumMessages:   14,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -236,6 +236,11 @@ func (c *Client) Park(key string, parking *pb.Parking) error {
 	return c.call(&pb.KeeperRequest{Request: &pb.KeeperRequest_Park{Park: &pb.Park{Key: key, Parking: parking}}})
 }
 
+// Limit changes a run's limit on memory. Zero lifts it.
+func (c *Client) Limit(key string, bytes uint64) error {
+	return c.call(&pb.KeeperRequest{Request: &pb.KeeperRequest_Limit{Limit: &pb.Limit{Key: key, MemoryBytes: bytes}}})
+}
+
 // Renew sets the end of some runs' leases.
 func (c *Client) Renew(keys []string, until time.Duration) error {
 	return c.call(&pb.KeeperRequest{Request: &pb.KeeperRequest_Renew{Renew: &pb.Renew{Keys: keys, Until: int64(until)}}})

@@ -204,6 +204,14 @@ func (k *keeper) perform(req *pb.KeeperRequest) (*run, error) {
 			}
 		}
 		return nil, nil
+	case *pb.KeeperRequest_Limit:
+		r := k.runs[op.Limit.GetKey()]
+		if r != nil && r.GetLaunch().GetAllowance() != nil {
+			if r.Launch.Allowance.MemoryBytes = op.Limit.GetMemoryBytes(); r.GetCgroup() != "" {
+				_ = proc.SetLimit(r.GetCgroup(), op.Limit.GetMemoryBytes()) // One below what it holds is left to the agent's watch.
+			}
+		}
+		return r, nil
 	case *pb.KeeperRequest_Hush:
 		k.hush(op.Hush.GetKeys(), time.Duration(op.Hush.GetUntil()))
 		return nil, nil

@@ -71,6 +71,9 @@ func (k *keeper) fork(r *run, l *pb.Launch) error {
 	for _, f := range files {
 		fds = append(fds, f.Fd())
 	}
+	if l.GetAllowance().GetManyFiles() {
+		defer proc.AllowMostFiles()()
+	}
 	err = proc.OnCores(l.GetCpus(), func() (err error) {
 		if err := proc.Wear(r.tag()); err != nil {
 			return err

@@ -19,6 +19,9 @@ import (
 	"github.com/sublet/sublet/services/member-agent/proc"
 )
 
+// SaveWithin is the most of its grace that a guest may spend at its host's cost, whatever it has asked for.
+const SaveWithin = 5 * time.Minute
+
 // freezeWithin is short, since the loop enforces no lease meanwhile.
 const freezeWithin = 300 * time.Millisecond
 
@@ -187,7 +190,7 @@ func (k *keeper) tendRun(r *run, now time.Duration, holdBack bool, look func(*ru
 			return watchTick
 		}
 		if holdBack || r.unheld {
-			r.unheld = !proc.Priority(r.stopping()).Set(pids, r.GetLaunch().GetCpus())
+			r.unheld = !proc.Priority(r.stopping() && now-time.Duration(r.GetStopAt()) < SaveWithin).Set(pids, r.GetLaunch().GetCpus())
 		}
 		if !r.stopping() && !r.marked {
 			r.mark(pids, age)

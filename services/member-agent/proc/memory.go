@@ -3,8 +3,9 @@
 package proc
 
 import (
-	"errors"
+	"cmp"
 	"fmt"
+	"math"
 	"os"
 	"path/filepath"
 	"slices"
@@ -72,18 +73,31 @@ func FindMemoryCgroups() MemoryCgroups {
 
 // Limit makes a cgroup for a run and puts its first process there. It returns "" if that cannot be done.
 func (m MemoryCgroups) Limit(tag Tag, pid int, bytes uint64) string {
-	dir, limit := filepath.Join(string(m), fmt.Sprintf("%s%x", cgroupPrefix, uint64(tag))), strconv.FormatUint(bytes, 10)
+	dir := filepath.Join(string(m), fmt.Sprintf("%s%x", cgroupPrefix, uint64(tag)))
 	if m == "" || os.Mkdir(dir, 0o755) != nil {
 		return ""
 	}
-	set := func(file, value string) error { return write(filepath.Join(dir, file), value) }
-	if set("memory.max", limit) != nil && set("memory.limit_in_bytes", limit) != nil || Enter(dir, pid) != nil {
+	if SetLimit(dir, bytes) != nil || Enter(dir, pid) != nil {
 		_ = os.Remove(dir) // The next keeper tries again.
 		return ""
 	}
-	// Swapping would be at the owner's cost. A kernel has one of these at most.
-	_ = errors.Join(set("memory.swap.max", "0"), set("memory.memsw.limit_in_bytes", limit))
 	return dir
+}
+
+// SetLimit sets a cgroup's limit on memory. Zero lifts it. Swapping would be at the owner's cost, so none is allowed where that can be said.
+func SetLimit(cgroup string, bytes uint64) error {
+	set := func(file string, n uint64) error {
+		return write(filepath.Join(cgroup, file), strconv.FormatUint(n, 10))
+	}
+	if bytes = cmp.Or(bytes, math.MaxInt64); set("memory.max", bytes) == nil {
+		_ = set("memory.swap.max", 0)
+		return nil
+	}
+	// Under v1, the limit that includes swap may never be the lower of the two.
+	_ = set("memory.memsw.limit_in_bytes", math.MaxInt64)
+	err := set("memory.limit_in_bytes", bytes)
+	_ = set("memory.memsw.limit_in_bytes", bytes)
+	return err
 }
 
 // Enter moves a process into a cgroup.

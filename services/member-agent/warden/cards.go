@@ -157,6 +157,8 @@ func (w *Warden) block(c *card) string {
 		return "is unhealthy: " + c.reading.Fault
 	case c.silent():
 		return "does not answer"
+	case w.Standing().GPUReserveBytes >= c.MemoryBytes:
+		return "is all kept in reserve by its owner"
 	case claim != "":
 		return claim
 	case c.ownerAt != 0 && proc.Now()-c.ownerAt < w.rest:

@@ -41,9 +41,9 @@ func (w *Warden) misuseOfCards(run *pb.Run) *pb.StopRun {
 			// The card may be the owner's, who is not to wait out a grace.
 			return &pb.StopRun{Why: "was killed, as it used " + w.name(c) + ", which it was not given; use only those in CUDA_VISIBLE_DEVICES", ExitCode: keeper.ExitOverLimit, Kill: true}
 		case !given:
-		case used > limit:
+		case used > limit && limit > 0:
 			return &pb.StopRun{Why: fmt.Sprintf("was stopped, as it used %s of %s and was given %s", units.Size(used), w.name(c), units.Size(limit)), ExitCode: keeper.ExitOverLimit}
-		case !c.lent || c.reading.Fault != "":
+		case !c.lent || limit == 0 || c.reading.Fault != "":
 			return &pb.StopRun{Why: "was stopped, as " + w.name(c) + " " + w.block(c)}
 		}
 	}

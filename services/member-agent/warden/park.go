@@ -118,18 +118,30 @@ func (w *Warden) step(ctx context.Context, within time.Duration, run *pb.Run, pa
 	return calls.Wait()
 }
 
-// fits reports whether a run's GPU memory could go back on its cards. Beside the owner, their reserve must be left over.
-func (w *Warden) fits(run *pb.Run, besideOwner bool) bool {
+// fits reports whether a run's GPU memory could go back on its cards. Beside the owner, their reserve must be left over,
+// and so must room for the runs that are ahead of it.
+func (w *Warden) fits(run *pb.Run, besideOwner bool, ahead ...*pb.Run) bool {
 	for _, c := range w.cards {
-		size := run.GetParking().GetGpuBytes()[c.UUID]
-		if size > 0 && besideOwner {
+		size := c.awaited(run)
+		if size == 0 {
+			continue
+		}
+		if besideOwner {
 			size += w.Standing().GPUReserveBytes
 		}
-		if size > c.free(only(run)) {
+		for _, other := range ahead {
+			size += c.awaited(other)
+		}
+		if size > less(c.MemoryBytes, c.reading.UsedBytes) {
 			return false
 		}
 	}
 	return true
+}
+
+// awaited is how much of a run's memory is to come back to a card.
+func (c *card) awaited(run *pb.Run) uint64 {
+	return less(run.GetParking().GetGpuBytes()[c.UUID], c.bytes(only(run)))
 }
 
 // unpark undoes a parking, however far it had got.

@@ -115,14 +115,22 @@ func (w *Warden) Hold(directory string, wants *pb.Allowance) Hold {
 	return Hold{}
 }
 
+// ownerLoadsWithin is how long a reclaimed card stays empty for its owner before a guest may wake on it to save.
+const ownerLoadsWithin = 2 * time.Minute
+
 // Yield returns nil unless a run is parked, or on its way there or back.
 func (w *Warden) Yield(run *pb.Run) *pb.Yield {
 	if run.GetParking().GetWhy() == "" {
 		return nil
 	}
+	waking, _ := w.Keeper.Runs(func(other *pb.Run) bool { return living(other) && other.GetStopAt() != 0 })
+	since, standing := proc.Now()-time.Duration(run.GetParkedAt()), w.Standing()
+	reclaimed := standing.Withheld != "" || slices.ContainsFunc(w.Indexes(run.GetLaunch().GetAllowance().GetGpus()), func(i int) bool { return slices.Contains(standing.Cards, i) })
+	// Until it is off its cards there is no telling, and what the owner of a reclaimed card is about to allocate does not show yet.
+	unsure := len(run.GetParking().GetGpuBytes()) > 0 && (!run.GetParking().GetStill() || reclaimed && since < ownerLoadsWithin)
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	return &pb.Yield{Why: run.GetParking().GetWhy(), Since: durationpb.New(proc.Now() - time.Duration(run.GetParkedAt())), Stuck: !w.fits(run, true)}
+	return &pb.Yield{Why: run.GetParking().GetWhy(), Since: durationpb.New(since), Stuck: unsure || !w.fits(run, true, waking...)}
 }
 
 // InTheWay lists what is not yet parked or gone on these cards, or with nil on the whole member.

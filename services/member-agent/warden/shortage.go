@@ -10,6 +10,7 @@ import (
 
 	"github.com/prometheus/procfs"
 
+	"github.com/sublet/sublet/internal/fleet"
 	"github.com/sublet/sublet/internal/units"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/member-agent/proc"
@@ -106,7 +107,7 @@ func (w *Warden) weigh(runs []*pb.Run, all bool) measurement {
 
 // relieve picks the largest guest for each shortage that those already on their way out will not end.
 func (w *Warden) relieve(runs []*pb.Run, directories map[string]uint64, memory, disk int64) {
-	inMemory, onDisk := map[string]uint64{}, map[string]uint64{}
+	inMemory, onDisk, revocable := map[string]uint64{}, map[string]uint64{}, fleet.Set{}
 	for name := range w.evicted {
 		disk += int64(directories[name])
 	}
@@ -117,18 +118,22 @@ func (w *Warden) relieve(runs []*pb.Run, directories map[string]uint64, memory, 
 		} else {
 			inMemory[name], onDisk[name] = inMemory[name]+size, directories[name]
 		}
+		if run.GetLaunch().GetAllowance().GetRevocable() {
+			revocable.Add(name)
+		}
 	}
-	if name := largest(inMemory); memory < 0 && name != "" {
+	if name := largest(inMemory, revocable); memory < 0 && name != "" {
 		w.evicted[name] = eviction{why: w.Member + " is short of memory", bytes: inMemory[name]}
 	}
-	if name := largest(onDisk); disk < 0 && name != "" {
+	if name := largest(onDisk, revocable); disk < 0 && name != "" {
 		w.evicted[name] = eviction{why: w.Member + " is short of the disk that it lends", disk: true}
 	}
 }
 
-func largest(sizes map[string]uint64) (name string) {
+// largest takes a revocable guest before any other.
+func largest(sizes map[string]uint64, revocable fleet.Set) (name string) {
 	for other, size := range sizes {
-		if size >= worthEvicting && size > sizes[name] {
+		if alike := revocable.Has(other) == revocable.Has(name); size >= worthEvicting && (alike && size > sizes[name] || !alike && revocable.Has(other)) {
 			name = other
 		}
 	}

@@ -6,6 +6,7 @@
 package warden
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"log/slog"
@@ -68,6 +69,8 @@ type Warden struct {
 type ward struct {
 	busy                     bool
 	actedAt, againAt, usedAt time.Duration
+	// lingersAt is set while it is saving in the owner's way.
+	lingersAt time.Duration
 }
 
 // action is something to be done to one run. It may take long.
@@ -178,6 +181,12 @@ func (w *Warden) next(run *pb.Run, state *ward, all []*pb.Run) action {
 	parking, why := run.GetParking(), w.claim(run.GetLaunch().GetAllowance())
 	wakeUp := func(ctx context.Context) error { return w.unpark(ctx, run, why != "") }
 	if run.GetStopAt() != 0 {
+		if why == "" {
+			state.lingersAt = 0
+		} else if state.lingersAt = cmp.Or(state.lingersAt, proc.Now()); proc.Now()-state.lingersAt > keeper.SaveWithin && !run.GetKilled() {
+			state.againAt = proc.Now() + againAfter
+			return func(context.Context) error { return w.Keeper.End(&pb.StopRun{Key: keyOf(run), Kill: true}) }
+		}
 		if len(parking.GetGpuProcesses()) > 0 && w.fits(run, why != "") {
 			return wakeUp
 		}

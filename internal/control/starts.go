@@ -1,0 +1,138 @@
+package control
+
+import (
+	"iter"
+	"slices"
+
+	"google.golang.org/protobuf/proto"
+
+	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/sched"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+)
+
+// overLimit reports whether max_tasks keeps a task from its first start.
+func (s *State) overLimit(t *pb.Task) bool {
+	_, admitted := s.doc.TaskCounts()
+	most := s.doc.Settings().MaxTasks
+	return t.GetStartedAt() == nil && most > 0 && admitted >= most
+}
+
+func atLimit(t *pb.Task, starting uint32) bool {
+	return t.GetStage() == fleet.WorkStage && t.GetAtOnce() > 0 && fleet.In(t.GetSubtasks(), fleet.SubRunning).Len()+starting >= t.GetAtOnce()
+}
+
+// holdsOut reports whether a task that has yet to start still waits for a member that it names in prefer.
+func (s *State) holdsOut(t *pb.Task) bool {
+	work := t.GetWork()
+	if len(work.GetPrefer()) == 0 || work.GetLockstep() || t.GetStartedAt() != nil || s.now.Wall.Sub(t.GetChangedAt().AsTime()) >= s.doc.Settings().PreferFor {
+		return false
+	}
+	return slices.ContainsFunc(work.GetPrefer(), func(term string) bool {
+		m := s.doc.Members.Get(fleet.NamedMember(term))
+		return sched.Open(m) && (work.GetPin() == "" || work.GetPin() == m.GetName()) && s.view.NeverFits(work, t, s.doc.Specs.Get(work.GetSpec()), []*pb.Member{m}) == ""
+	})
+}
+
+// startSubtasks starts what it can of a task on the members that admit passes. It returns false if it ran out of those.
+func (s *State) startSubtasks(t *pb.Task, admit func(string) bool) (fitted bool) {
+	var started fleet.Ranges
+	if pending := fleet.In(fleet.Current(t), fleet.SubPending); !t.GetWork().GetLockstep() {
+		started, fitted = s.startEach(t, admit)
+	} else if fitted = pending.Len() == t.GetWork().GetReplicas() && s.form(t.GetWork(), s.taskRanks(t), admit); fitted {
+		started = pending
+	}
+	if len(started) == 0 {
+		return fitted
+	}
+	if t = s.shift(t, started, fleet.SubPending, fleet.SubRunning); t.GetStartedAt() == nil {
+		t = s.doc.Tasks.Edit(t, func(t *pb.Task) { t.StartedAt = s.timestamp() })
+	}
+	if t.GetState() == fleet.Pending && t.GetStage() == fleet.WorkStage {
+		s.turn(t, fleet.Stepped, "", "%s", s.describeStep(t))
+	}
+	return fitted
+}
+
+func (s *State) startEach(t *pb.Task, admit func(string) bool) (started fleet.Ranges, fitted bool) {
+	if anywhere := admit; s.holdsOut(t) {
+		admit = func(member string) bool {
+			return anywhere(member) && slices.ContainsFunc(t.GetWork().GetPrefer(), func(term string) bool { return fleet.NamedMember(term) == member })
+		}
+	}
+	// One search serves every subtask that starts afresh.
+	var next func() (sched.Choice, bool)
+	stop := func() {}
+	defer func() { stop() }()
+	for index := range fleet.In(fleet.Current(t), fleet.SubPending).All() {
+		if atLimit(t, started.Len()) || !s.room() {
+			break
+		}
+		p := s.doc.Placements.Get(fleet.ReplicaID(fleet.TaskID(t), index))
+		if p.GetMember() != "" {
+			if next = nil; s.wake(p, admit) {
+				started = started.With(fleet.One(index))
+			}
+			continue
+		}
+		if p == nil {
+			p = s.newSubtask(t, index)
+		}
+		if next == nil {
+			stop()
+			next, stop = iter.Pull(s.planner.Place(s.view.Demand(fleet.Unit{p}), admit))
+		}
+		choice, _ := next()
+		if choice.Member == "" {
+			return started, false
+		}
+		s.placeSubtask(t, p, choice)
+		started = started.With(fleet.One(index))
+	}
+	return started, true
+}
+
+// newSubtask counts attempts on from a retried subtask's last, where that is known.
+func (s *State) newSubtask(t *pb.Task, index uint32) *pb.Placement {
+	p := newReplica(t.GetWork(), index)
+	if p.Attempt = t.GetRetried(); t.GetStage() == fleet.WorkStage && t.GetRetried() > 0 {
+		p.Attempt = max(p.GetAttempt(), s.doc.Result(t, index).GetAttempt())
+	}
+	return p
+}
+
+func (s *State) placeSubtask(t *pb.Task, p *pb.Placement, choice sched.Choice) {
+	if p.GetLastExit() != "" && len(t.GetUnfit()) == 0 {
+		choice.Why += "; before, it " + p.GetLastExit() + ", and " + s.origin(p)
+	}
+	// Most subtasks are placed once and end soon, so the record is made whole and stored once.
+	p = proto.CloneOf(p)
+	s.house(p, choice.Member, "placed on "+choice.Member+": "+choice.Why)
+	s.begin(p, choice.GPUs)
+	s.doc.Placements.Put(p)
+	s.emitRoutine(p, "placed", "%s", p.GetReason())
+}
+
+// wake has a resting subtask carry on: where its directory is, or else by a move.
+func (s *State) wake(p *pb.Placement, admit func(string) bool) bool {
+	unit, here := fleet.Unit{p}, p.GetMember()
+	if !fleet.Resting(p) || p.GetMove() != "" || !s.doc.Up(here) || p.GetSpec() != s.doc.Program(p).GetSpec() {
+		return false
+	}
+	refusal, pin := s.view.Fits(s.view.Demand(unit), s.doc.Members.Get(here)), s.doc.Program(p).GetPin()
+	if refusal == nil && admit(here) && (pin == "" || pin == here) {
+		s.emitRoutine(s.restart(p), "resumed", "resumes on %s", here)
+		return true
+	}
+	best, ok := s.forcedTargets(unit).Where(func(c sched.Candidate) bool { return s.canMove(here, c.Member) && admit(c.Member) }).Best()
+	if why := "it carries on, and is pinned to " + pin; ok {
+		if pin == "" {
+			why = "it carries on, and " + here + " is held for other work"
+		}
+		if refusal != nil {
+			why = "it carries on, and " + here + " " + refusal.Detail
+		}
+		s.startMove(unit, best.Member, pb.MoveCause_MOVE_CAUSE_RESUME, why, "")
+	}
+	return ok
+}

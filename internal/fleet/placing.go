@@ -1,0 +1,68 @@
+package fleet
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/sublet/sublet/internal/suggest"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+)
+
+// MaxRanks lets a group form within one commit.
+const MaxRanks = 64
+
+// GroupID is a group's id in its table, which is also its work's.
+func GroupID(g *pb.Group) string { return Qualify(g.GetKeyspace(), g.GetName()) }
+
+func copyPlacing(to, from *pb.Program) {
+	to.Labels, to.Constraint, to.Account = slices.Clone(from.GetLabels()), strings.TrimSpace(from.GetConstraint()), from.GetAccount()
+	to.Strategy, to.RankHint = strings.ToLower(from.GetStrategy()), strings.ToLower(from.GetRankHint())
+	to.Lockstep, to.Reforms = from.GetLockstep(), from.GetReforms()
+}
+
+// completeRanks makes a task's group an array, with a subtask for each rank.
+func completeRanks(work, given *pb.Program, task *pb.Task, recipe *pb.Recipe) error {
+	if !work.GetLockstep() {
+		return nil
+	}
+	switch ranks := given.GetReplicas(); {
+	case ranks == 0 || ranks > MaxRanks:
+		return wrong("members", "%d is not from 1 to %d", ranks, MaxRanks)
+	case len(recipe.GetSteps()) > 1 || Fans(recipe.GetSteps()[0]) || len(recipe.GetOnRevert()) > 0:
+		return wrong("members", "a group runs one command on each of its members; leave out steps, array, each, plan and on_revert")
+	case !recipe.GetIdempotent():
+		return wrong("members", "a group's ranks stop and start again together, so it must be idempotent")
+	case recipe.GetOnError() > pb.OnError_ON_ERROR_REVERT:
+		return wrong("on_error", "a group stops whole when a rank fails; leave on_error out")
+	case task.GetMaxMembers() > 0 || task.GetPerMember() > 0:
+		return wrong("members", "a group has one rank on each member; leave out max_members and per_member")
+	}
+	work.Replicas, recipe.OnError, recipe.Steps[0].Array = new(given.GetReplicas()), pb.OnError_ON_ERROR_REVERT, fmt.Sprint("0-", given.GetReplicas()-1)
+	return nil
+}
+
+// checkPlacing is given no recipe for a program.
+func checkPlacing(p *pb.Program, spec *pb.Spec, recipe *pb.Recipe) error {
+	if _, err := ParseConstraint(p.GetConstraint()); err != nil {
+		return &FieldError{"constraint", err}
+	}
+	switch needs := spec.GetNeeds(); {
+	case recipe == nil && (needs.GetRevocable() || p.GetStrategy() != "" || p.GetRankHint() != ""):
+		return wrong("kind", "revocable, strategy and rank_hint are for tasks; a program is placed by its score")
+	case p.GetStrategy() != "" && !slices.Contains(Strategies, p.GetStrategy()):
+		return wrong("strategy", "there is no %.80q; %s", p.GetStrategy(), suggest.Hint(p.GetStrategy(), "strategies", Strategies))
+	case p.GetRankHint() != "" && !slices.Contains(RankHints, p.GetRankHint()):
+		return wrong("rank_hint", "there is no %.80q; %s", p.GetRankHint(), suggest.Hint(p.GetRankHint(), "hints", RankHints))
+	case needs.GetRevocable() && (needs.GetGpus() > 0 || !Resumable(spec) || p.GetLockstep()):
+		return wrong("revocable", "is for work that may be stopped at any time, and has neither a GPU nor a group")
+	case p.GetReforms() && !p.GetLockstep():
+		return wrong("reform", "is for a group; add lockstep: true to a program, or members to a task")
+	case !p.GetLockstep():
+	case p.GetEverywhere() || p.GetPin() != "" || p.GetColocateWith() != "" || len(p.GetFeeds()) > 0:
+		return wrong("lockstep", "a group chooses a member for each rank; leave out everywhere, pin, colocate_with and feeds, and use require")
+	case p.GetReplicas() > MaxRanks:
+		return wrong("replicas", "a group has at most %d ranks", MaxRanks)
+	}
+	return nil
+}

@@ -1,0 +1,31 @@
+//go:build linux
+
+package proc
+
+import (
+	"math"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+// MostFiles is how many file descriptors a guest's process could be allowed.
+func MostFiles() uint32 {
+	var limit unix.Rlimit
+	_ = unix.Getrlimit(unix.RLIMIT_NOFILE, &limit) // It cannot fail for ourselves.
+	return uint32(min(limit.Max, math.MaxUint32))
+}
+
+// AllowMostFiles has processes that are started before restore is called inherit that limit.
+// The usual calls would make the Go runtime forget the low limit that it gives every other child.
+func AllowMostFiles() (restore func()) {
+	set := func(limit unix.Rlimit) {
+		_, _, _ = unix.RawSyscall6(unix.SYS_PRLIMIT64, 0, unix.RLIMIT_NOFILE, uintptr(unsafe.Pointer(&limit)), 0, 0, 0)
+	}
+	var before unix.Rlimit
+	if unix.Getrlimit(unix.RLIMIT_NOFILE, &before) != nil {
+		return func() {}
+	}
+	set(unix.Rlimit{Cur: before.Max, Max: before.Max})
+	return func() { set(before) }
+}
