@@ -184,6 +184,8 @@ func call[Reply proto.Message](ctx context.Context, c *Client, verb string, req 
 	switch verb {
 	case bus.Logs, bus.Trace:
 		service = fleet.Metrics
+	case bus.Usage:
+		service = fleet.Priority
 	case bus.Invite, bus.Enforce:
 		service = fleet.Registrar
 	}

@@ -5,6 +5,8 @@ import (
 	"errors"
 	"time"
 
+	"google.golang.org/protobuf/types/known/emptypb"
+
 	"github.com/sublet/sublet/internal/bus"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
@@ -94,4 +96,9 @@ func (c *Client) Watch(ctx context.Context, name string, opts WatchOptions) (tas
 			return task, ctx.Err()
 		}
 	}
+}
+
+// Queue lists the first waiting tasks in order, the caller's own further down, and then the caller's that may not compete yet.
+func (c *Client) Queue(ctx context.Context) (*pb.QueueView, error) {
+	return call(ctx, c, bus.Queue, &emptypb.Empty{}, &pb.QueueView{})
 }

@@ -20,6 +20,7 @@ import (
 	"github.com/sublet/sublet/internal/blob"
 	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/cli"
+	"github.com/sublet/sublet/internal/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	agent "github.com/sublet/sublet/services/member-agent"
 )
@@ -68,7 +69,7 @@ func runDemo(cmd *cobra.Command, _ []string) (err error) {
 		return err
 	}
 	defer func() { err = errors.Join(err, blob.RemoveAll(dir)) }()
-	f := localFleet{}
+	f := localFleet{without: []string{fleet.Priority}}
 	if f.site, err = newSite(dir, slog.New(slog.NewTextHandler(cmd.ErrOrStderr(), &slog.HandlerOptions{Level: slog.LevelWarn}))); err != nil {
 		return err
 	}

@@ -16,15 +16,17 @@ var rules = []struct {
 	deep             bool
 	why              string
 }{
-	{from: `^internal/(fleet|sched|control)$|/plan$`, to: `^(os|net|syscall|io/fs|math/rand|crypto/rand)(/|$)`, why: "the core does no I/O and draws no random numbers"},
-	{from: `^internal/(fleet|sched|control)$|/plan$`, to: `nats-io|^internal/(bus|auth|home|blob|tracing)`, deep: true, why: "the core must run in a simulator"},
+	{from: `^internal/(fleet|sched|sched/queue|control)$|/plan$`, to: `^(os|net|syscall|io/fs|math/rand|crypto/rand)(/|$)`, why: "the core does no I/O and draws no random numbers"},
+	{from: `^internal/(fleet|sched|sched/queue|control)$|/plan$`, to: `nats-io|^internal/(bus|auth|home|blob|tracing)`, deep: true, why: "the core must run in a simulator"},
 	{from: `^internal/fleet$`, to: `^internal/(sched|control)$`, deep: true, why: "imports run control, sched, fleet, proto"},
 	{from: `^internal/sched$`, to: `^internal/control$`, deep: true, why: "imports run control, sched, fleet, proto"},
 	{from: `.`, except: `^cmd/sublet$|^services/`, to: `^services/`, why: "only the command imports services"},
+	{from: `^services/priority`, to: `^services/`, why: "services share nothing but the bus"},
+	{from: `^internal/fairshare$`, to: `^(os|net|syscall|io|math/rand|crypto/rand)(/|$)|^(internal|proto)/|\.`, why: "fair share is arithmetic, which the service and the simulator both run"},
 	{from: `^services/registrar`, to: `^services/`, why: "services share nothing but the bus"},
-	{from: `^services/leader`, to: `^services/(member-agent|metrics-collector|registrar)`, why: "services share nothing but the bus"},
-	{from: `^services/member-agent`, to: `^services/(leader|metrics-collector|registrar)`, why: "services share nothing but the bus"},
-	{from: `^services/metrics-collector`, to: `^services/(leader|member-agent|registrar)`, why: "services share nothing but the bus"},
+	{from: `^services/leader`, to: `^services/(member-agent|metrics-collector|priority|registrar)`, why: "services share nothing but the bus"},
+	{from: `^services/member-agent`, to: `^services/(leader|metrics-collector|priority|registrar)`, why: "services share nothing but the bus"},
+	{from: `^services/metrics-collector`, to: `^services/(leader|member-agent|priority|registrar)`, why: "services share nothing but the bus"},
 	{from: `.`, except: `^services/leader$|^internal/(control|sim)$`, to: `^internal/(control|sched)$`, why: "the leader is the only decider"},
 	{from: `.`, except: `^internal/cli$`, to: `^internal/sim$`, why: "only `sublet sim` may reach the core through the simulator"},
 	{from: `^internal/sim$`, to: `nats-io|^internal/(bus|auth|home|blob|tracing)`, deep: true, why: "a simulation needs no fleet"},

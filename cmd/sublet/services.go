@@ -20,6 +20,7 @@ import (
 	"github.com/sublet/sublet/services/leader"
 	agent "github.com/sublet/sublet/services/member-agent"
 	collector "github.com/sublet/sublet/services/metrics-collector"
+	"github.com/sublet/sublet/services/priority"
 	"github.com/sublet/sublet/services/registrar"
 )
 
@@ -99,6 +100,12 @@ func (s site) metrics() service {
 		}
 		defer lock.Close()
 		return collector.Run(ctx, collector.Config{Identity: id, Log: s.log.With("service", "metrics"), Ready: ready})
+	})
+}
+
+func (s site) priority() service {
+	return s.as(fleet.Priority, func(ctx context.Context, id bus.Identity, ready func()) error {
+		return priority.Run(ctx, priority.Config{Identity: id, Log: s.log.With("service", "priority"), Ready: ready})
 	})
 }
 

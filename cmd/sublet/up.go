@@ -48,7 +48,7 @@ func upCommand() *cobra.Command {
 	var flags upFlags
 	cmd := &cobra.Command{
 		Use: "up", Short: "Run a whole fleet on this machine, in the foreground", GroupID: cli.Operators, Args: cli.Takes,
-		Long: "Run the bus, a leader, the metrics collector and members m1, m2 and so on, which share out the cores in turn.\n\n" +
+		Long: "Run the bus, a leader, the metrics collector, the priority service and members m1, m2 and so on, which share out the cores in turn.\n\n" +
 			"With --advertise, other machines can join. Ctrl-C has the members' guests save and stop, and the next `sublet up` resumes them.",
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			if err := f.configure(cmd, &flags); err != nil {
@@ -65,7 +65,7 @@ func upCommand() *cobra.Command {
 	cmd.Flags().StringVar(&flags.http, "http", "", httpHelp)
 	cmd.Flags().StringArrayVar(&flags.settings, "set", nil, "a setting, as `KEY=VALUE`; may be repeated")
 	cmd.Flags().StringArrayVar(&flags.shares, "share", nil, shareHelp)
-	cmd.Flags().StringSliceVar(&f.without, "without", nil, "a `SERVICE` to leave out, leader or metrics; may be repeated")
+	cmd.Flags().StringSliceVar(&f.without, "without", nil, "a `SERVICE` to leave out, leader, metrics or priority; may be repeated")
 	cmd.Flags().BoolVar(&flags.install, "install", false, installHelp)
 	return cmd
 }
@@ -84,7 +84,7 @@ func (f *localFleet) configure(cmd *cobra.Command, flags *upFlags) (err error) {
 		return err
 	}
 	if _, err := auth.Stored(f.home, auth.File(f.home, pb.Role_ROLE_SERVER, "")); err == nil {
-		if f.without = append(f.without, fleet.Metrics); flags.members > 0 || len(f.settings) > 0 {
+		if f.without = append(f.without, fleet.Metrics, fleet.Priority); flags.members > 0 || len(f.settings) > 0 {
 			return cli.Usage("%s is a server that has joined, where up takes neither --members nor --set; lend this machine with `sublet join`", f.home)
 		}
 		return nil
@@ -165,7 +165,7 @@ func (f *localFleet) recordMembers(cmd *cobra.Command) error {
 }
 
 func (f *localFleet) checkWithout() error {
-	optional := []string{fleet.Leader, fleet.Metrics}
+	optional := []string{fleet.Leader, fleet.Metrics, fleet.Priority}
 	for _, name := range f.without {
 		if !slices.Contains(optional, name) {
 			return cli.Usage("--without: %.80q is no service that up can leave out; %s", name, suggest.Hint(name, "services", optional))
@@ -225,6 +225,9 @@ func (f *localFleet) run(parent context.Context, use func(context.Context) error
 	}
 	if !slices.Contains(f.without, fleet.Metrics) {
 		collectors.start(f.metrics())
+	}
+	if !slices.Contains(f.without, fleet.Priority) {
+		collectors.start(f.priority())
 	}
 	// A server that has joined may be what the others are waiting for, and so cannot wait for a leader.
 	if !auth.Founded(f.home) {

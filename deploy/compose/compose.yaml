@@ -83,6 +83,10 @@ services:
     environment:
       OTEL_EXPORTER_OTLP_ENDPOINT: http://jaeger:4318
 
+  priority:
+    <<: *trusted
+    command: sublet serve priority --http :8080
+
   jaeger:
     image: ${SUBLET_JAEGER_IMAGE:-jaegertracing/jaeger:2.12.0}
     restart: unless-stopped

@@ -15,9 +15,11 @@ type config struct {
 	Name     string
 	Volumes  any
 	Services map[string]struct {
-		Image  string
-		Build  struct{ Args map[string]string }
-		Deploy struct {
+		Image       string
+		Command     []string
+		Healthcheck struct{ Test []string }
+		Build       struct{ Args map[string]string }
+		Deploy      struct {
 			Resources struct {
 				Reservations struct {
 					Devices []struct {
@@ -65,6 +67,16 @@ func TestEveryImageCanBeOverridden(t *testing.T) {
 	}
 	if args := services["bus"].Build.Args; args["GO_IMAGE"] != "mine" || args["BASE_IMAGE"] != "mine" {
 		t.Errorf("the image is built with %v", args)
+	}
+}
+
+func TestServicesAreProbedWhereTheyListen(t *testing.T) {
+	services := load(t, mainFile).Services
+	for name, serves := range map[string]string{"leader-a": "leader", "leader-b": "leader", "metrics": "metrics", "priority": "priority"} {
+		command, probe := strings.Join(services[name].Command, " "), strings.Join(services[name].Healthcheck.Test, " ")
+		if !strings.HasPrefix(command, "sublet serve "+serves+" ") || !strings.HasSuffix(command, "--http :8080") || !strings.HasSuffix(probe, ":8080/readyz") {
+			t.Errorf("%s runs %q, and is probed with %q", name, command, probe)
+		}
 	}
 }
 

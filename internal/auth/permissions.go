@@ -18,7 +18,7 @@ const (
 	invitationRole role = "invitation"
 )
 
-var roles = []role{adminRole, memberRole, userRole, serverRole, invitationRole, fleet.Leader, fleet.Metrics, fleet.Registrar}
+var roles = []role{adminRole, memberRole, userRole, serverRole, invitationRole, fleet.Leader, fleet.Metrics, fleet.Priority, fleet.Registrar}
 
 // permissions lists what a role may publish and subscribe to. Which verbs a caller may use is the leader's to say as well.
 func (r role) permissions() jwt.Permissions {
@@ -45,6 +45,13 @@ func (r role) permissions() jwt.Permissions {
 		return allow(
 			append(asks(bus.Grant, bus.Roots), "$JS.API.>", "$JS.ACK.>", "$JS.FC.>", "$O."+bus.BlobsBucket+rest, inboxes),
 			bus.API(bus.Any, bus.Logs), bus.API(bus.Any, bus.Trace), bus.Blob(bus.Any, fleet.Store), discovery,
+		)
+	case fleet.Priority:
+		const ledger, usageStream = "$KV." + bus.UsageBucket + "." + bus.LedgerKey, "KV_" + bus.UsageBucket
+		return allow(
+			append(asks(bus.Accounting, bus.Shares), ledger, "$JS.API.STREAM.INFO."+usageStream, "$JS.API.DIRECT.GET."+usageStream+"."+ledger,
+				"$JS.API.STREAM.INFO."+bus.EventsStream, "$JS.API.DIRECT.GET."+bus.EventsStream, inboxes),
+			bus.API(bus.Any, bus.Usage), discovery,
 		)
 	case fleet.Registrar:
 		return allow(

@@ -16,6 +16,9 @@ const (
 	SamplesStream = "SAMPLES"
 	LogsStream    = "LOGS"
 	SpansStream   = "SPANS"
+	UsageBucket   = "usage"
+	// LedgerKey is the usage bucket's only key.
+	LedgerKey = "ledger"
 )
 
 // Any stands for every member or caller in a subscription.
@@ -69,6 +72,9 @@ const (
 	Logs  = "logs"
 	Trace = "trace"
 )
+
+// Usage is the verb that the priority service answers.
+const Usage = "usage"
 
 // The verbs that the registrar answers.
 const (

@@ -67,8 +67,11 @@ func applyCommand() *cobra.Command {
 
 func describeApplied(a client.Applied, ownKeyspace string, dryRun bool) string {
 	result, what := a.GetResult(), describeNeeds(a.Definition.GetSpec().GetNeeds())
-	if keyspace := a.Definition.GetProgram().GetKeyspace(); keyspace != ownKeyspace {
+	if keyspace := a.Definition.GetProgram().GetKeyspace(); keyspace != ownKeyspace && keyspace != "" {
 		result += " in keyspace " + keyspace
+	}
+	if account := a.Definition.GetAccount(); account != nil {
+		what = "an account of " + units.Count(account.GetShares(), "share") + " and " + units.Count(len(account.GetUsers()), "user")
 	}
 	if dryRun {
 		result = "would be " + result
@@ -120,7 +123,7 @@ func (p printer) warnOfLinks(s *client.Shipment) {
 
 func deleteCommand() *cobra.Command {
 	var detach bool
-	cmd := workCommand("delete NAME…", "Stop programs or tasks, and remove their directories, outputs and history", func(ctx context.Context, s *session) error {
+	cmd := workCommand("delete NAME…", "Stop programs or tasks, and remove their directories, outputs and history; or remove accounts", func(ctx context.Context, s *session) error {
 		reply, err := s.Delete(ctx, s.args...)
 		for _, effect := range reply.GetEffects() {
 			if detach {

@@ -48,7 +48,7 @@ func NewRoot(release string, more ...*cobra.Command) *cobra.Command {
 	for group, commands := range map[string][]*cobra.Command{
 		Work: slices.Concat(
 			[]*cobra.Command{runCommand(), applyCommand(), psCommand(), showCommand(), whyCommand(), logsCommand(), waitCommand(), getCommand(), execCommand(), forwardCommand()},
-			taskCommands(), []*cobra.Command{deleteCommand(), secretCommand()},
+			taskCommands(), []*cobra.Command{deleteCommand(), secretCommand(), queueCommand(), usageCommand()},
 		),
 		Joining: {loginCommand(), inviteCommand(), revokeCommand(), usersCommand()},
 		Operators: {

@@ -36,7 +36,7 @@ func psCommand() *cobra.Command {
 				if s := w.GetSummary(); s != nil {
 					running = fmt.Sprintf("%d/%d", s.GetRunning(), s.GetTotal())
 				}
-				rows = append(rows, []string{w.GetKeyspace(), w.GetName(), w.GetKind(), cmp.Or(w.GetSummary().GetWords(), w.GetState()), running, where, progress(w.GetSummary())})
+				rows = append(rows, []string{w.GetKeyspace(), w.GetName(), w.GetKind(), stateOf(w), running, where, progress(w.GetSummary())})
 			}
 			if !slices.ContainsFunc(rows[1:], func(row []string) bool { return row[len(row)-1] != "" }) {
 				rows = mapped(rows, func(row []string) []string { return row[:len(row)-1] })
@@ -49,6 +49,14 @@ func psCommand() *cobra.Command {
 	})
 	cmd.Flags().BoolVarP(&opts.All, "all", "a", false, "include tasks that have ended, and every keyspace that you may see")
 	return cmd
+}
+
+// stateOf adds the stage of a task of which nothing runs.
+func stateOf(w *pb.WorkView) string {
+	if s := w.GetSummary(); s.GetQueueStage() != "" && s.GetRunning() == 0 {
+		return s.GetWords() + " (" + s.GetQueueStage() + ")"
+	}
+	return cmp.Or(w.GetSummary().GetWords(), w.GetState())
 }
 
 func whereabouts(placements []*pb.PlacementView) (running, where string) {

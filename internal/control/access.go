@@ -13,7 +13,11 @@ func (s *State) permit(in Write) error {
 	switch req := in.Request.(type) {
 	case *pb.ApplyRequest:
 		for _, def := range req.GetDefinitions() {
-			if err := rights.NeedKeyspace(def.GetProgram().GetKeyspace()); err != nil {
+			err := rights.NeedKeyspace(def.GetProgram().GetKeyspace())
+			if def.GetAccount() != nil {
+				err = rights.NeedAdmin("change accounts")
+			}
+			if err != nil {
 				return err
 			}
 		}
@@ -33,6 +37,10 @@ func (s *State) permit(in Write) error {
 			return nil
 		}
 		return rights.NeedAdmin("revoke")
+	case *pb.FairShares:
+		if in.Caller == fleet.Priority {
+			return nil
+		}
 	case *pb.InviteRequest, *pb.AdmitRequest:
 		if in.Caller == fleet.Registrar {
 			return nil

@@ -27,6 +27,10 @@ func (s *State) apply(caller string, req *pb.ApplyRequest) (*pb.WriteReply, erro
 		reserved.Add(def.GetTask().GetKey())
 	}
 	for _, def := range defs {
+		if def.GetAccount() != nil {
+			reply.Effects = append(reply.Effects, s.applyAccount(caller, def.GetAccount(), req.GetDryRun()))
+			continue
+		}
 		if def.GetTask() != nil {
 			reply.Effects = append(reply.Effects, s.submit(caller, def, reserved, req.GetDryRun()))
 			continue
@@ -58,20 +62,20 @@ func (s *State) checkDefinitions(caller string, given []*pb.Definition) (defs []
 		if def = proto.CloneOf(def); def.GetProgram() != nil {
 			def.Program.User = caller
 		}
-		if def, err = fleet.Complete(def); err == nil {
-			err = cmp.Or(s.checkSecrets(def.GetSpec()), s.checkSubmission(def, defs), s.checkLockstep(def.GetProgram()))
+		if def, err = fleet.Complete(def); err == nil && def.GetAccount() == nil {
+			err = cmp.Or(s.checkSecrets(def.GetSpec()), s.checkStanding(caller, def.GetProgram(), defs), s.checkSubmission(def, defs, given), s.checkLockstep(def.GetProgram()))
 		}
 		if err != nil {
 			return nil, refuseDefinition(i, err)
 		}
-		if defs = append(defs, def); def.GetTask() == nil {
+		if defs = append(defs, def); def.GetTask() == nil && def.GetAccount() == nil {
 			programs, positions = append(programs, def.GetProgram()), append(positions, i)
 		}
 	}
 	if i, err := s.doc.CheckLinks(programs); err != nil {
 		return nil, refuseDefinition(positions[i], err)
 	}
-	return defs, nil
+	return defs, s.checkAccounts(defs)
 }
 
 func (s *State) checkLockstep(program *pb.Program) error {
@@ -152,7 +156,15 @@ func (s *State) delete(caller string, req *pb.DeleteRequest) (*pb.WriteReply, er
 		return nil, fleet.Refuse(fleet.Invalid, "one delete takes from 1 to %d names, not %d", fleet.MaxDefinitions, len(names))
 	}
 	var programs []*pb.Program
+	var accounts []string
 	for _, name := range names {
+		if s.doc.Accounts.Get(name) != nil && s.doc.Work(fleet.Qualify(req.GetKeyspace(), name)) == nil {
+			if err := s.checkAccountDeletion(caller, name, names); err != nil {
+				return nil, err
+			}
+			accounts = append(accounts, name)
+			continue
+		}
 		if bare, _, ok := strings.Cut(name, "/"); ok {
 			return nil, fleet.Refuse(fleet.Invalid, "one replica cannot be deleted, nor one subtask; name %.63s, or lower its replicas and apply it again", bare)
 		}
@@ -168,6 +180,11 @@ func (s *State) delete(caller string, req *pb.DeleteRequest) (*pb.WriteReply, er
 		programs = append(programs, program)
 	}
 	reply := &pb.WriteReply{}
+	for _, name := range accounts {
+		s.doc.Accounts.Delete(name)
+		s.accountChanged(caller, name, "deleted")
+		reply.Effects = append(reply.Effects, &pb.Effect{Name: name, Result: "deleted"})
+	}
 	for _, program := range programs {
 		effect := &pb.Effect{Name: program.GetName(), Result: "deleting"}
 		for _, p := range s.doc.Replicas(fleet.ProgramID(program)) {

@@ -29,6 +29,11 @@ func (s *State) loadHistory() {
 		}
 	}
 	slices.SortStableFunc(s.history, func(a, b ending) int { return a.at.Compare(b.at) })
+	for _, ended := range s.history {
+		if t := s.doc.Tasks.Get(ended.id); t.GetState() == fleet.Succeed && t.GetLastStartAt() != nil && t.GetSteps() == 1 && fleet.Total(t.GetSubtasks()) == 1 {
+			s.runs.Ran(t.GetWork().GetUser(), s.doc.Recipe(t).GetTime().AsDuration(), ended.at.Sub(t.GetLastStartAt().AsTime()))
+		}
+	}
 }
 
 // expire deletes the oldest tasks in history. The newest always stays, however large, so that its files can be fetched.
@@ -63,7 +68,7 @@ func (s *State) remove(t *pb.Task) {
 		s.doc.Results.Delete(page)
 	}
 	s.doc.Recipes.Delete(id)
-	s.forgetGroup(id)
 	s.doc.Tasks.Delete(id)
+	s.forgetGroup(id)
 	s.emitTask(t, "deleted", "", "is gone, with its files")
 }

@@ -69,6 +69,7 @@ func (s *State) recoverLost(unit fleet.Unit) {
 		return
 	}
 	for _, p := range unit {
+		s.refundLoss(p)
 		reason := fmt.Sprintf("placed anew on %s after %s was silent for %s; %s", best.Member, member, units.Seconds(s.silence(member)), s.origin(p))
 		s.emitFor(s.relocate(p, best.Member, reason), "replaced", "is %s", reason)
 	}

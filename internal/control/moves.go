@@ -215,6 +215,9 @@ func (s *State) beginSwitch(move *pb.Move, ls legs) {
 	move = s.doc.Moves.Edit(move, func(m *pb.Move) {
 		s.markStep(m, pb.MoveStep_MOVE_STEP_SWITCH)
 		for i, l := range ls {
+			if l.placement.GetState() != pb.PlacementState_PLACEMENT_STATE_STOPPED {
+				s.refundStop(l.placement, l.source)
+			}
 			p := s.doc.Placements.Edit(l.placement, func(p *pb.Placement) {
 				if absorbDirectory(p, l.source); s.doc.Task(p) != nil && p.GetState() != pb.PlacementState_PLACEMENT_STATE_STOPPED {
 					addRunTime(p, l.source)

@@ -56,6 +56,7 @@ func (s *State) retriesOf(t *pb.Task) uint32 {
 func (s *State) retry(t *pb.Task, p *pb.Placement, r report) {
 	id, wait := fleet.PlacementID(p), doubling(p.GetFailures()+1, firstBackOff, maxBackOff)
 	if p.GetState() != pb.PlacementState_PLACEMENT_STATE_RESTARTING {
+		s.charge(p)
 		p = s.doc.Placements.Edit(p, func(p *pb.Placement) {
 			absorbDirectory(p, r)
 			p.State, p.LastExit, p.Ports = pb.PlacementState_PLACEMENT_STATE_RESTARTING, clip(r.GetDetail()), nil
@@ -121,6 +122,9 @@ func (s *State) conclude(t *pb.Task, p *pb.Placement, outcome *pb.Outcome, detai
 	what := s.describeEnd(t, p, detail)
 	if to == fleet.SubFailed && fleet.In(fleet.Current(t), to).Len() <= detailedFailures || narrow(t) {
 		s.emit(&pb.Event{Kind: "subtask." + fleet.Word(to), Keyspace: p.GetKeyspace(), Name: p.GetProgram(), Member: p.GetMember()}, "%s", what)
+	}
+	if s.charge(p); outcome.GetExited() && t.GetStage() == fleet.WorkStage {
+		s.runs.Ran(t.GetWork().GetUser(), s.doc.Spec(p).GetBatch().GetTime().AsDuration(), p.GetRanFor().AsDuration()+s.ranFor(p))
 	}
 	// A directory that may hold the only copy of some files is left to be kept for a day.
 	onlyCopy := outcome.GetUnstored() || outcome.GetSpared() || outcome.GetUnstarted() && p.GetDirectory().GetEstablished()

@@ -1,77 +1,158 @@
 package control
 
 import (
-	"slices"
+	"cmp"
+	"fmt"
+	"sync"
+	"time"
 
 	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/sched/queue"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
-// queue holds the tasks that have subtasks to start, in order of rank.
-type queue struct {
-	entries []*entry
-	byID    map[string]*entry
-}
-
-type entry struct {
-	id string
-	// task is the record as it was when it was queued, which is enough for its rank.
-	task *pb.Task
-	// needs is equal for tasks that fit the same members, so that one search that fails answers for them all.
-	needs string
-}
-
-func compareEntries(a, b *entry) int { return fleet.CompareRank(a.task, b.task) }
+const (
+	// recomputedAtOnce keeps a change of plugins or accounts from holding up the leader.
+	recomputedAtOnce = 500
+	// storeSharesEvery spares the store a table that changes every second. A new leader gets a fresh one from the service.
+	storeSharesEvery = time.Minute
+)
 
 func wantsRoom(t *pb.Task) bool {
 	open := t.GetState() == fleet.Pending || t.GetState() == fleet.Running
 	return t != nil && !t.GetWork().GetDeleting() && len(fleet.Current(t).GetPending()) > 0 &&
-		(open && len(t.GetAfter()) == 0 || t.GetState() == fleet.Reverting && t.GetStage() == fleet.RevertStage)
+		(open && !depends(t) || t.GetState() == fleet.Reverting && t.GetStage() == fleet.RevertStage)
 }
 
-// enqueue keeps a task's place in step with its record.
-func (s *State) enqueue(id string) {
-	q, t := &s.queue, s.doc.Tasks.Get(id)
-	old, work := q.byID[id], t.GetWork()
-	if old != nil {
-		if wantsRoom(t) && fleet.CompareRank(old.task, t) == 0 && old.task.GetWork().GetSpec() == work.GetSpec() && old.task.GetWork().GetPin() == work.GetPin() {
-			return
+func depends(t *pb.Task) bool { return len(t.GetAfter()) > 0 || t.GetBegin() != nil }
+
+func (s *State) ticket(t *pb.Task, work *pb.Program, spec *pb.Spec) queue.Ticket {
+	return queue.Ticket{
+		Association: queue.Association{User: work.GetUser(), Account: s.doc.AccountOf(work)}, ID: fleet.ProgramID(work), Number: t.GetId(), Work: work, Type: t.GetType(),
+		Needs: spec.GetNeeds(), Time: spec.GetBatch().GetTime().AsDuration(), Since: cmp.Or(t.GetLastStartAt(), work.GetCreatedAt()).AsTime(), Started: t.GetStartedAt() != nil,
+		Width: s.planner.Width(spec.GetNeeds()) * float64(max(work.GetReplicas(), 1)),
+	}
+}
+
+func (s *State) stageOf(t *pb.Task) queue.Stage {
+	switch {
+	case wantsRoom(t):
+		return queue.Sched
+	case depends(t) && (t.GetState() == fleet.Pending || t.GetState() == fleet.Running) && !t.GetWork().GetDeleting():
+		return queue.Depend
+	case len(fleet.Current(t).GetRunning()) > 0:
+		return queue.Run
+	}
+	return queue.Inactive
+}
+
+// enqueue keeps a task's place in step with its record. anew has its precedence worked out again even if that has not changed.
+func (s *State) enqueue(id string, anew bool) {
+	t, old := s.doc.Tasks.Get(id), s.queue.Get(id)
+	stage, work := s.stageOf(t), t.GetWork()
+	if stage == queue.Inactive {
+		if old != nil {
+			s.queue.Put(old.Ticket, "", stage)
 		}
-		at, _ := slices.BinarySearchFunc(q.entries, old, compareEntries)
-		q.entries = slices.Delete(q.entries, at, at+1)
-		delete(q.byID, id)
+		return
 	}
-	if wantsRoom(t) {
-		pending := fleet.In(fleet.Current(t), fleet.SubPending)
-		s.planner.Observe(s.doc.Specs.Get(work.GetSpec()).GetNeeds(), int(min(pending.Len(), narrowStep)))
-		e := &entry{id, t, s.planner.Strategy(work).Group(s.view.Demand(fleet.Unit{s.newSubtask(t, pending[0])}))}
-		at, _ := slices.BinarySearchFunc(q.entries, e, compareEntries)
-		q.entries, q.byID[id] = slices.Insert(q.entries, at, e), e
+	spec, group := s.doc.Specs.Get(work.GetSpec()), ""
+	alike := old != nil && old.Group != "" && old.Work.GetSpec() == work.GetSpec() && old.Work.GetPin() == work.GetPin()
+	ticket := s.ticket(t, work, spec)
+	switch pending := fleet.In(fleet.Current(t), fleet.SubPending); {
+	case alike && !anew && old.Stage == stage && old.Since.Equal(ticket.Since) && old.Work.GetPriority() == work.GetPriority():
+		return
+	case alike:
+		group = old.Group
+	case stage == queue.Sched:
+		s.planner.Observe(spec.GetNeeds(), int(min(pending.Len(), narrowStep)))
+		group = s.planner.Strategy(work).Group(s.view.Demand(fleet.Unit{s.newSubtask(t, pending[0])}))
 	}
+	s.noteStage(t, s.queue.Put(ticket, group, stage))
 }
 
-// stir says that room may have come free.
-func (s *State) stir() { s.stirred = true }
+// noteStage tells of a task that has to wait before it may compete for room, and of the end of that. Most never do, and cost no event.
+func (s *State) noteStage(t *pb.Task, stage queue.Stage) {
+	held := ""
+	if stage == queue.Depend || stage == queue.Priority {
+		held = string(stage)
+	}
+	if held == t.GetHeldIn() {
+		return
+	}
+	t = s.doc.Tasks.Edit(t, func(t *pb.Task) { t.HeldIn = held })
+	text, _ := s.explainHold(t)
+	s.emit(&pb.Event{Kind: "queue." + string(stage), Keyspace: t.GetWork().GetKeyspace(), Name: t.GetWork().GetName()},
+		"%s is in the stage %s: %s", t.GetWork().GetName(), stage, cmp.Or(text, "it waits only for its turn"))
+}
 
-// dispatch starts subtasks in order of rank. A task that does not fit holds up no other.
-func (s *State) dispatch() {
-	hopeless := fleet.Set{}
-	for _, e := range s.queue.entries {
+// tendQueue follows a change of plugins, and recomputes some of the tasks that are due. It reports whether the order is complete.
+func (s *State) tendQueue() bool {
+	if settings := s.doc.Settings().Queue; settings != s.queueSettings {
+		s.queueSettings, s.queue = settings, s.queue.Replace(queue.Plugins(s.doc, &s.runs, s.now.Wall)...)
+		s.queue.Receive(s.shares)
+	}
+	for range recomputedAtOnce {
 		if !s.room() {
-			s.stir()
-			return
+			return false
 		}
-		t := s.doc.Tasks.Get(e.id)
-		if !wantsRoom(t) || s.overLimit(t) {
-			continue
+		id := s.queue.Stale()
+		if id == "" {
+			return true
 		}
-		// What a task has placed already bears on where the rest may go.
-		alone := s.doc.Placed(e.id) == 0
-		if alone && hopeless.Has(e.needs) {
-			continue
-		}
-		if !s.startSubtasks(t, func(string) bool { return true }) && alone && len(t.GetUnfit()) == 0 && !t.GetWork().GetLockstep() && !s.holdsOut(t) {
-			hopeless.Add(e.needs)
-		}
+		s.enqueue(id, true)
+		s.stir()
+	}
+	return false
+}
+
+func (s *State) takeShares(req *pb.FairShares) *pb.WriteReply {
+	s.shares = &pb.FairShares{Digest: req.GetDigest(), Values: req.GetValues()}
+	s.queue.Receive(s.shares)
+	s.storeShares()
+	return &pb.WriteReply{}
+}
+
+func (s *State) storeShares() {
+	if stored := s.doc.Shares.Get(fleet.SharesID); stored.GetDigest() != s.shares.GetDigest() && (stored == nil || s.now.Elapsed-s.sharesStoredAt >= storeSharesEvery) {
+		s.sharesStoredAt = s.now.Elapsed
+		s.doc.Shares.Put(s.shares)
 	}
 }
+
+// running adds up what tasks have booked, when that is first asked for.
+func (s *State) running() queue.Running {
+	return sync.OnceValue(func() map[queue.Association]fleet.Bookings {
+		booked := map[queue.Association]fleet.Bookings{}
+		for t := range s.doc.PlacedTasks() {
+			a := queue.Association{User: t.GetWork().GetUser(), Account: s.doc.AccountOf(t.GetWork())}
+			for p := range s.doc.EachReplica(fleet.TaskID(t)) {
+				if p.GetMember() != "" && (!fleet.Resting(p) || p.GetMove() != "") {
+					booked[a] = booked[a].Plus(fleet.Book(s.doc.Spec(p).GetNeeds()))
+				}
+			}
+		}
+		return booked
+	})
+}
+
+// explainHold says what keeps a task from competing for room, or returns "".
+func (s *State) explainHold(t *pb.Task) (now, change string) {
+	e := s.queue.Get(fleet.TaskID(t))
+	switch {
+	case e == nil:
+	case e.Stage == queue.Depend:
+		return s.explainDependency(t)
+	case e.Stage == queue.Priority:
+		return "it has no precedence yet, and waits for " + e.Waits, "an admin mending that"
+	case e.Stage == queue.Sched && s.overLimit(t):
+		return fmt.Sprintf("it waits, since max_tasks is %d and that many are under way", s.doc.Settings().MaxTasks), "one of those ending, or an admin raising max_tasks"
+	case e.Stage == queue.Sched:
+		if most, why := s.queue.Allow(&e.Ticket, s.running()); most < ranksOf(t) {
+			return "it waits, since " + why, "some of that ending, or an admin raising the limit"
+		}
+	}
+	return "", ""
+}
+
+func ranksOf(t *pb.Task) int { return int(max(t.GetWork().GetReplicas(), 1)) }

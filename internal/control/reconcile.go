@@ -13,7 +13,7 @@ import (
 const maxRounds = 4
 
 // reconcile brings the programs and tasks that something has borne on closer to what they ask for, and then gives out the room that is left.
-func (s *State) reconcile(sweep bool) {
+func (s *State) reconcile(sweep, ordered bool) {
 	dispatch, lookAgain := sweep, sweep
 	for round := 0; round < maxRounds && s.room(); round++ {
 		// What has been waiting for room gets the first look at it, or a stream of subtasks would take it all.
@@ -36,7 +36,8 @@ func (s *State) reconcile(sweep bool) {
 			break
 		}
 	}
-	if dispatch {
+	// Nothing starts while the order is being worked out again.
+	if dispatch && ordered {
 		s.dispatch()
 	}
 }

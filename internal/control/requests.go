@@ -44,7 +44,7 @@ func (s *State) request(caller string, req *pb.TaskRequest) (*pb.WriteReply, err
 	}
 	if _, ok := fleet.Next(t, cause); !ok {
 		advice := ""
-		if _, retriable := fleet.Next(t, fleet.Retry); retriable && cause == fleet.Modify {
+		if fleet.Retriable(t) && cause == fleet.Modify {
 			advice = "; `sublet retry` takes the same flags"
 		}
 		return nil, fleet.Refuse(fleet.Conflict, "cannot %s %s: its state is %s, and %s takes one of %s%s",
@@ -60,7 +60,7 @@ func (s *State) request(caller string, req *pb.TaskRequest) (*pb.WriteReply, err
 		}
 		t = s.turn(t, cause, caller, "is pausing")
 	case fleet.Modify:
-		if note, err = s.checkModification(t, req.GetModification()); err == nil && note == "" {
+		if note, err = s.checkModification(caller, t, req.GetModification()); err == nil && note == "" {
 			err = fleet.Refuse(fleet.Invalid, "there is nothing to modify in %s; `sublet modify --help` lists what can change", name)
 		}
 		if err != nil {
@@ -89,7 +89,7 @@ func (s *State) retryTask(caller string, t *pb.Task, change *pb.Modification) (*
 	if why, remedy := s.hopeless(t); why != "" {
 		return nil, fleet.Refuse(fleet.Conflict, "cannot retry %s: %s; %s", name, why, remedy)
 	}
-	note, err := s.checkModification(t, change)
+	note, err := s.checkModification(caller, t, change)
 	if err != nil {
 		return nil, err
 	}
@@ -105,12 +105,13 @@ func (s *State) hopeless(t *pb.Task) (why, remedy string) {
 	if t.GetWork().GetLockstep() && len(t.GetSubtasks().GetSucceed()) > 0 {
 		return "some of its ranks have succeeded, and a group starts only whole", "run it again under a new name"
 	}
-	for _, name := range t.GetAfter() {
-		if _, never := s.dependency(t.GetWork().GetKeyspace(), name); never != "" {
-			if remedy = "submit " + name + " again first"; fleet.Ended(s.doc.Tasks.Get(fleet.Qualify(t.GetWork().GetKeyspace(), name))) {
+	for _, entry := range t.GetAfter() {
+		if _, never := s.dependency(t.GetWork().GetKeyspace(), entry); never != "" {
+			_, name := fleet.SplitAfter(entry)
+			if remedy = "submit " + name + " again first"; fleet.Retriable(s.doc.Tasks.Get(fleet.Qualify(t.GetWork().GetKeyspace(), name))) {
 				remedy = "`sublet retry " + name + "` first"
 			}
-			return "it is to run after " + name + ", and " + never, remedy
+			return "it is to run after " + entry + ", and " + never, remedy
 		}
 	}
 	return "", ""
@@ -131,7 +132,7 @@ func (s *State) reopen(caller string, t *pb.Task) *pb.Task {
 }
 
 // checkModification says what a modification would change, which may be nothing.
-func (s *State) checkModification(t *pb.Task, change *pb.Modification) (note string, err error) {
+func (s *State) checkModification(caller string, t *pb.Task, change *pb.Modification) (note string, err error) {
 	name, edited, recipe := t.GetWork().GetName(), proto.CloneOf(t), proto.CloneOf(s.doc.Recipe(t))
 	changes := alter(edited, recipe, cmp.Or(change, &pb.Modification{}))
 	if len(changes) == 0 {
@@ -140,6 +141,9 @@ func (s *State) checkModification(t *pb.Task, change *pb.Modification) (note str
 	err = cmp.Or(fleet.CheckRecipe(recipe), fleet.CheckRetries(edited.GetRetries()))
 	if priority := edited.GetWork().GetPriority(); priority == 0 || priority > fleet.MaxPriority {
 		err = field("priority", "%d is not from 1 to %d", priority, fleet.MaxPriority)
+	}
+	if err == nil && edited.GetWork().GetPriority() < t.GetWork().GetPriority() {
+		err = s.checkStanding(caller, edited.GetWork(), nil)
 	}
 	if err == nil && !proto.Equal(recipe.GetSpec(), s.doc.Recipe(t).GetSpec()) {
 		if why := s.view.NeverFits(edited.GetWork(), edited, recipe.GetSpec(), s.doc.Members.All()); why != "" {

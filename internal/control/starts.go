@@ -1,6 +1,7 @@
 package control
 
 import (
+	"cmp"
 	"iter"
 	"slices"
 
@@ -34,27 +35,28 @@ func (s *State) holdsOut(t *pb.Task) bool {
 	})
 }
 
-// startSubtasks starts what it can of a task on the members that admit passes. It returns false if it ran out of those.
-func (s *State) startSubtasks(t *pb.Task, admit func(string) bool) (fitted bool) {
+// startSubtasks starts up to most of a task's subtasks, on the members that admit passes. fitted is false if it ran out of those.
+func (s *State) startSubtasks(t *pb.Task, most int, admit func(string) bool) (indexes []uint32, fitted bool) {
 	var started fleet.Ranges
 	if pending := fleet.In(fleet.Current(t), fleet.SubPending); !t.GetWork().GetLockstep() {
-		started, fitted = s.startEach(t, admit)
+		started, fitted = s.startEach(t, most, admit)
 	} else if fitted = pending.Len() == t.GetWork().GetReplicas() && s.form(t.GetWork(), s.taskRanks(t), admit); fitted {
 		started = pending
 	}
 	if len(started) == 0 {
-		return fitted
+		return nil, fitted
 	}
-	if t = s.shift(t, started, fleet.SubPending, fleet.SubRunning); t.GetStartedAt() == nil {
-		t = s.doc.Tasks.Edit(t, func(t *pb.Task) { t.StartedAt = s.timestamp() })
-	}
+	t = s.doc.Tasks.Edit(s.shift(t, started, fleet.SubPending, fleet.SubRunning), func(t *pb.Task) {
+		t.StartedAt, t.LastStartAt = cmp.Or(t.GetStartedAt(), s.timestamp()), s.timestamp()
+	})
+	s.worstPriority = max(s.worstPriority, s.standingOf(t))
 	if t.GetState() == fleet.Pending && t.GetStage() == fleet.WorkStage {
 		s.turn(t, fleet.Stepped, "", "%s", s.describeStep(t))
 	}
-	return fitted
+	return slices.Collect(started.All()), fitted
 }
 
-func (s *State) startEach(t *pb.Task, admit func(string) bool) (started fleet.Ranges, fitted bool) {
+func (s *State) startEach(t *pb.Task, most int, admit func(string) bool) (started fleet.Ranges, fitted bool) {
 	if anywhere := admit; s.holdsOut(t) {
 		admit = func(member string) bool {
 			return anywhere(member) && slices.ContainsFunc(t.GetWork().GetPrefer(), func(term string) bool { return fleet.NamedMember(term) == member })
@@ -65,7 +67,7 @@ func (s *State) startEach(t *pb.Task, admit func(string) bool) (started fleet.Ra
 	stop := func() {}
 	defer func() { stop() }()
 	for index := range fleet.In(fleet.Current(t), fleet.SubPending).All() {
-		if atLimit(t, started.Len()) || !s.room() {
+		if atLimit(t, started.Len()) || int(started.Len()) >= most || !s.room() {
 			break
 		}
 		p := s.doc.Placements.Get(fleet.ReplicaID(fleet.TaskID(t), index))

@@ -15,6 +15,7 @@ import (
 
 	"github.com/sublet/sublet/internal/fleet"
 	"github.com/sublet/sublet/internal/sched"
+	"github.com/sublet/sublet/internal/sched/queue"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
@@ -112,7 +113,18 @@ type State struct {
 	// unsettled programs wait for time or for room, so every sweep looks at them. due ones are looked at next.
 	unsettled, due fleet.Set
 	published      uint64
-	queue          queue
+	// queue was made with queueSettings. shares is the latest table, which may be newer than the stored one.
+	queue           *queue.Queue
+	queueSettings   fleet.QueueSettings
+	shares          *pb.FairShares
+	sharesStoredAt  time.Duration
+	accountsChanged bool
+	reservation     reservation
+	// worstPriority is among the tasks that run, as it was at most a second ago.
+	worstPriority uint32
+	runs          queue.History
+	begins        map[string]time.Time
+	meter         meter
 	// stirred is set when room may have come free since the last dispatch.
 	stirred bool
 	// history is oldest first, and roots is the list that is being read page by page.
@@ -121,10 +133,10 @@ type State struct {
 	// blackout is set while most members are newly silent.
 	blackout bool
 
-	now               Clock
-	sweptAt, gracedAt time.Duration
-	events            []*pb.Event
-	eventBytes        int
+	now                         Clock
+	sweptAt, gracedAt, choresAt time.Duration
+	events                      []*pb.Event
+	eventBytes                  int
 }
 
 // New takes over a document. Every member gets a full grace period from now.
@@ -132,7 +144,8 @@ func New(doc *fleet.Document, now Clock) *State {
 	s := &State{
 		doc: doc, view: sched.View{Doc: doc, Loads: map[string]*sched.Load{}}, rebalancer: sched.NewRebalancer(),
 		contacts: map[string]*contact{}, watches: map[string]*moveWatch{}, restartAt: map[string]time.Duration{},
-		retries: map[string]map[string]retry{}, unsettled: fleet.Set{}, due: fleet.Set{}, queue: queue{byID: map[string]*entry{}},
+		retries: map[string]map[string]retry{}, unsettled: fleet.Set{}, due: fleet.Set{},
+		queueSettings: doc.Settings().Queue, shares: doc.Shares.Get(fleet.SharesID), begins: map[string]time.Time{}, meter: meter{map[payer]*pb.Charge{}, now.Elapsed},
 		now: now, sweptAt: now.Elapsed, gracedAt: now.Elapsed,
 	}
 	s.planner, doc.Head = sched.NewPlanner(s.view), proto.CloneOf(doc.Head)
@@ -142,6 +155,8 @@ func New(doc *fleet.Document, now Clock) *State {
 	for _, move := range doc.Moves.All() {
 		s.rebalancer.Began(move, now.Elapsed)
 	}
+	s.queue = queue.New(queue.Plugins(doc, &s.runs, now.Wall)...)
+	s.queue.Receive(s.shares)
 	s.loadHistory()
 	s.emit(&pb.Event{Kind: "leader.elected"}, "%s leads epoch %d", doc.Head.GetLeader(), doc.Head.GetEpoch())
 	return s
@@ -167,13 +182,18 @@ func Step(s *State, inputs []Input, now Clock) Output {
 		s.sweepMembers()
 		s.blackout = s.manySilent()
 		s.expire()
+		s.doChores()
 	}
 	s.advanceMoves()
-	s.reconcile(sweep)
+	s.followAccounts()
+	ordered := s.tendQueue()
+	if s.reconcile(sweep, ordered); sweep {
+		s.publishCharges()
+	}
 	if sweep && s.room() && s.rebalancer.Due(now.Elapsed) {
 		s.rebalance()
 	}
-	out.More = !s.room()
+	out.More = !s.room() || !ordered
 	out.Changes, out.Outbox = s.seal()
 	out.Deliveries = s.assign()
 	for i, reply := range out.Replies {
@@ -182,6 +202,17 @@ func Step(s *State, inputs []Input, now Clock) Output {
 		}
 	}
 	return out
+}
+
+// doChores does what is too slow for every sweep.
+func (s *State) doChores() {
+	if s.now.Elapsed < s.choresAt {
+		return
+	}
+	s.choresAt = s.now.Elapsed + time.Second
+	s.wakeBegun()
+	s.findWorstPriority()
+	s.storeShares()
 }
 
 func (s *State) take(in Input) Reply {

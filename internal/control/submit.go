@@ -20,8 +20,8 @@ func field(key, format string, args ...any) error {
 	return &fleet.FieldError{Key: key, Err: fmt.Errorf(format, args...)}
 }
 
-// checkSubmission is given the definitions that come before this one in its request.
-func (s *State) checkSubmission(def *pb.Definition, earlier []*pb.Definition) error {
+// checkSubmission is given the definitions that come before this one, and its whole request.
+func (s *State) checkSubmission(def *pb.Definition, earlier, request []*pb.Definition) error {
 	work, key := def.GetProgram(), def.GetTask().GetKey()
 	keyspace, name := work.GetKeyspace(), work.GetName()
 	beside := func(same func(*pb.Definition) bool) bool {
@@ -42,15 +42,21 @@ func (s *State) checkSubmission(def *pb.Definition, earlier []*pb.Definition) er
 	case key != "" && beside(func(o *pb.Definition) bool { return o.GetTask().GetKey() == key }):
 		return field("key", "%q is given twice; give each task its own", key)
 	}
-	for _, after := range def.GetTask().GetAfter() {
-		if beside(func(o *pb.Definition) bool { return o.GetTask() != nil && o.GetProgram().GetName() == after }) {
+	if way := circle(work, request); way != nil {
+		return field("after", "makes a circle, %s; break it", strings.Join(way, " after "))
+	}
+	for _, entry := range def.GetTask().GetAfter() {
+		_, after := fleet.SplitAfter(entry)
+		if slices.ContainsFunc(request, func(o *pb.Definition) bool {
+			return o.GetTask() != nil && o.GetProgram().GetKeyspace() == keyspace && o.GetProgram().GetName() == after
+		}) {
 			continue
 		}
 		if s.doc.Tasks.Get(fleet.Qualify(keyspace, after)) == nil {
 			return field("after", "no task %q; %s", after, suggest.Hint(after, "tasks", s.taskNames(keyspace)))
 		}
-		if _, why := s.dependency(keyspace, after); why != "" {
-			return field("after", "%s, so this could never start; retry that first", why)
+		if _, why := s.dependency(keyspace, entry); why != "" {
+			return field("after", "%s, so this could never start; retry that first, or wait for something else", why)
 		}
 	}
 	return s.checkFeasible(def)
@@ -73,6 +79,9 @@ func (s *State) checkFeasible(def *pb.Definition) error {
 		if _, err := s.findMember(pin); err != nil {
 			return field("pin", "%w", err)
 		}
+	}
+	if err := s.queue.Validate(new(s.ticket(def.GetTask(), def.GetProgram(), def.GetSpec()))); err != nil {
+		return &fleet.FieldError{Key: "needs", Err: err}
 	}
 	if why := s.view.NeverFits(def.GetProgram(), def.GetTask(), def.GetSpec(), s.doc.Members.All()); why != "" {
 		return field("needs", "no member could take %s even when empty: %s", cmp.Or(def.GetProgram().GetName(), "it"), why)

@@ -75,6 +75,9 @@ func (s *State) observeSubtask(p *pb.Placement, r report) *pb.Placement {
 	if !r.GetWhole() && !r.GetProved() && !r.stopped() {
 		return p
 	}
+	if r.stopped() && before != pb.PlacementState_PLACEMENT_STATE_STOPPED {
+		s.refundStop(p, r)
+	}
 	p = s.doc.Placements.Edit(p, func(p *pb.Placement) {
 		absorb(p, r)
 		if p.GetState() == pb.PlacementState_PLACEMENT_STATE_STOPPED && before != p.GetState() {
@@ -156,6 +159,7 @@ func (s *State) requeue(t *pb.Task, p *pb.Placement) {
 
 // subtaskInterrupted starts again what sublet, or a restart of its machine, has cut short. That spends no retry.
 func (s *State) subtaskInterrupted(t *pb.Task, p *pb.Placement, r report) {
+	s.refundStop(p, r)
 	p = s.doc.Placements.Edit(p, func(p *pb.Placement) {
 		absorbDirectory(p, r)
 		if p.LastExit = clip(r.GetDetail()); r.GetLost() {
@@ -188,10 +192,12 @@ func (s *State) subtaskLost(t *pb.Task, p *pb.Placement) {
 	case cancelled:
 		s.conclude(t, p, &pb.Outcome{ExitCode: exitCancelled, Unstored: true}, "was cancelled while "+silent)
 	case s.doc.Spec(p).GetBatch().GetOnce():
+		s.refundLoss(p)
 		s.conclude(t, p, &pb.Outcome{ExitCode: exitFailure, Unstored: true}, "was lost, as "+silent+notIdempotent)
 	default:
 		// Until there is somewhere else to go it stays assigned, and simply carries on if its member returns.
 		if _, ok := s.choices(fleet.Unit{p}).Best(); ok || p.GetHalt() == pb.Halt_HALT_PAUSED || !s.isMember(member) {
+			s.refundLoss(p)
 			s.emitFor(p, "requeued", "is queued again, as %s; %s", silent, s.origin(p))
 			s.requeue(t, s.doc.Placements.Edit(p, func(p *pb.Placement) { p.LastExit = "was lost, as " + silent }))
 		}

@@ -9,6 +9,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/sched/queue"
 	"github.com/sublet/sublet/internal/units"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
@@ -51,14 +52,14 @@ func (s *State) errorWords(t *pb.Task) string {
 	return "error"
 }
 
-func (s *State) taskView(t *pb.Task, placements []*pb.Placement) *pb.WorkView {
+func (s *State) taskView(t *pb.Task, placements []*pb.Placement, running queue.Running) *pb.WorkView {
 	step, subtasks := s.doc.Step(t), t.GetSubtasks()
 	count := func(state pb.SubtaskState) uint32 { return fleet.In(subtasks, state).Len() }
 	summary := &pb.TaskSummary{
 		Words: s.words(t), Ended: fleet.Ended(t), Step: t.GetStep(), Steps: t.GetSteps(), StepName: step.GetName(), Stage: t.GetStage(),
 		Total: fleet.Total(subtasks), Pending: count(fleet.SubPending), Running: count(fleet.SubRunning), Succeed: count(fleet.SubSucceed),
 		Failed: count(fleet.SubFailed), Canceled: count(fleet.SubCanceled), Paused: count(fleet.SubPaused),
-		Error: t.GetError(), Single: t.GetSteps() == 1 && !fleet.Fans(step), Serial: t.GetWork().GetSerial(),
+		Error: t.GetError(), Single: t.GetSteps() == 1 && !fleet.Fans(step), Serial: t.GetWork().GetSerial(), QueueStage: s.shownStage(t, running),
 	}
 	if t.GetStage() == fleet.WorkStage {
 		stranded := s.stranded(t)
@@ -133,7 +134,7 @@ func (s *State) findSubtasks(keyspace, text string) (t *pb.Task, index *uint32, 
 }
 
 func (s *State) taskDetail(t *pb.Task, index *uint32, placements []*pb.Placement) *pb.WorkDetail {
-	view := s.taskView(t, placements)
+	view := s.taskView(t, placements, s.running())
 	detail := &pb.WorkDetail{
 		Name: view.GetName(), Keyspace: view.GetKeyspace(), Kind: view.GetKind(), State: view.GetState(), Result: view.GetResult(), Placements: view.GetPlacements(),
 		Program: t.GetWork(), Spec: s.doc.Specs.Get(t.GetWork().GetSpec()), Summary: view.GetSummary(), Task: t, Recipe: s.doc.Recipe(t), Results: s.stepResults(t),
@@ -155,7 +156,7 @@ func (s *State) Progress(req *pb.NameRequest) (*pb.WorkView, error) {
 	}
 	const shown = 8
 	placements := s.doc.Replicas(fleet.TaskID(t))
-	view := s.taskView(t, placements[:min(len(placements), shown)])
+	view := s.taskView(t, placements[:min(len(placements), shown)], s.running())
 	switch {
 	case len(placements) == 0 || placements[0].GetMember() == "" || view.GetSummary().GetRunning() == 0 && s.stranded(t) > 0:
 		view.Summary.Waiting, _ = s.explainTask(t)
@@ -206,6 +207,8 @@ func (s *State) whyTask(t *pb.Task, index *uint32, placements []*pb.Placement) *
 		why.Notes = append(why.Notes, "to change that: "+change)
 	}
 	pending := fleet.In(fleet.Current(t), fleet.SubPending)
+	hold, _ := s.explainHold(t)
+	held := hold != "" || wantsRoom(t) && !t.GetWork().GetLockstep() && s.keptOut(t) != ""
 	switch {
 	case index != nil && len(placements) == 0:
 		note := fmt.Sprintf("subtask %d is %s", *index, cmp.Or(fleet.Word(fleet.StateOf(t.GetSubtasks(), *index)), "not in its current step"))
@@ -213,7 +216,7 @@ func (s *State) whyTask(t *pb.Task, index *uint32, placements []*pb.Placement) *
 			note += "; on " + r.GetMember() + " it " + r.GetDetail()
 		}
 		why.Notes = append(why.Notes, note)
-	case len(placements) == 0 && wantsRoom(t):
+	case len(placements) == 0 && wantsRoom(t) && !held:
 		placements = []*pb.Placement{s.newSubtask(t, pending[0])}
 	}
 	return s.explainAll(why, placements)
@@ -241,17 +244,32 @@ func (s *State) explainTask(t *pb.Task) (now, change string) {
 		return "it is paused once these subtasks have stopped: " + fleet.In(current, fleet.SubRunning).String(), ""
 	case state == fleet.Reverting && t.GetStage() != fleet.RevertStage:
 		return "it ends once its subtasks have stopped: " + t.GetError().GetText(), ""
-	case len(t.GetAfter()) > 0 && state != fleet.Reverting:
-		return "it waits for " + strings.Join(t.GetAfter(), " and ") + " to succeed", "`sublet why " + t.GetAfter()[0] + "` says what that waits for"
+	case depends(t) && state != fleet.Reverting:
+		return s.explainDependency(t)
 	case s.stranded(t) > 0:
 		return units.Count(s.stranded(t), "subtask") + " had to stop, and no member has room to carry on in", ""
 	case len(current.GetPending()) == 0:
 		return "all that it has left in this step is running", ""
-	case s.overLimit(t):
-		return fmt.Sprintf("it waits, since max_tasks is %d and that many are under way", s.doc.Settings().MaxTasks), "one of those ending, or an admin raising max_tasks"
 	case atLimit(t, 0):
 		return fmt.Sprintf("%d more wait, since it runs %d at once", fleet.In(current, fleet.SubPending).Len(), t.GetAtOnce()), "`sublet modify " + name + " --at-once N`"
 	}
+	return s.explainQueued(t)
+}
+
+func (s *State) explainQueued(t *pb.Task) (now, change string) {
+	if now, change = s.explainHold(t); now != "" {
+		return now, change
+	}
+	reserved, remedy := s.explainReservation(t)
+	if remedy != "" {
+		return reserved, remedy
+	}
+	now, change = s.explainRoom(t)
+	return reserved + now, change
+}
+
+func (s *State) explainRoom(t *pb.Task) (now, change string) {
+	current := fleet.Current(t)
 	if t.GetWork().GetLockstep() {
 		return s.explainRank(s.taskRanks(t)[current.GetPending()[0]])
 	}

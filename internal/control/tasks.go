@@ -2,7 +2,6 @@ package control
 
 import (
 	"fmt"
-	"slices"
 
 	"github.com/sublet/sublet/internal/fleet"
 	"github.com/sublet/sublet/internal/units"
@@ -35,7 +34,7 @@ func (s *State) tendTask(id string) {
 	if !s.room() {
 		s.due.Add(id)
 	}
-	s.enqueue(id)
+	s.enqueue(id, false)
 }
 
 // advance reports whether it changed the task's state or stage.
@@ -66,7 +65,7 @@ func (s *State) advance(t *pb.Task) bool {
 
 // proceed is the life of a task that nobody has asked anything of.
 func (s *State) proceed(t *pb.Task) bool {
-	if len(t.GetAfter()) > 0 {
+	if depends(t) {
 		return s.awaitOthers(t)
 	}
 	current, placed := fleet.Current(t), s.doc.Placed(fleet.TaskID(t)) > 0
@@ -104,37 +103,6 @@ func (s *State) describeStep(t *pb.Task) string {
 		return "runs its " + units.Count(total, "subtask")
 	}
 	return "is running"
-}
-
-// dependency says whether a task that another waits for has succeeded, or why it never will.
-func (s *State) dependency(keyspace, name string) (met bool, never string) {
-	switch other := s.doc.Tasks.Get(fleet.Qualify(keyspace, name)); {
-	case other.GetState() == fleet.Succeed:
-		return true, ""
-	case other == nil || other.GetWork().GetDeleting():
-		return false, name + " was deleted"
-	case fleet.Ended(other):
-		return false, name + " ended as " + s.words(other)
-	}
-	return false, ""
-}
-
-func (s *State) awaitOthers(t *pb.Task) bool {
-	var left []string
-	for _, name := range t.GetAfter() {
-		met, never := s.dependency(t.GetWork().GetKeyspace(), name)
-		if never != "" {
-			t = s.fault(s.shiftAll(t, fleet.SubPending, fleet.SubCanceled), &pb.TaskError{Text: "it was to run after " + name + ", and " + never, ExitCode: exitFailure, Unrunnable: true})
-			s.turn(t, fleet.Broke, "", "has failed: %s", t.GetError().GetText())
-			return true
-		}
-		if !met {
-			left = append(left, name)
-		}
-	}
-	changed := !slices.Equal(left, t.GetAfter())
-	s.doc.Tasks.Edit(t, func(t *pb.Task) { t.After = left })
-	return changed
 }
 
 // windDown ends a task that is reverting: its subtasks stop, and then on_revert runs.

@@ -93,10 +93,10 @@ func (s *State) Work(rights fleet.Rights, req *pb.ListRequest) (*pb.WorkPage, er
 	ids, next := page(ids, req.GetAfter(), func(id string) int {
 		return 2 + s.doc.Placed(id) + int(min(fleet.Total(s.doc.Tasks.Get(id).GetSubtasks()), narrowStep))
 	})
-	list := &pb.WorkPage{Next: next}
+	list, running := &pb.WorkPage{Next: next}, s.running()
 	for _, id := range ids {
 		if t := s.doc.Tasks.Get(id); t != nil {
-			list.Work = append(list.Work, s.taskView(t, s.doc.Replicas(id)))
+			list.Work = append(list.Work, s.taskView(t, s.doc.Replicas(id), running))
 		} else {
 			list.Work = append(list.Work, s.workView(s.doc.Programs.Get(id), s.doc.Replicas(id)))
 		}

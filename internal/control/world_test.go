@@ -208,7 +208,9 @@ func (w *world) cordon(member string, how pb.Cordon) {
 func (w *world) story() string {
 	var kinds []string
 	for _, e := range w.events[w.read:] {
-		kinds = append(kinds, e.GetKind())
+		if e.GetKind() != ChargeEvent {
+			kinds = append(kinds, e.GetKind())
+		}
 	}
 	w.read = len(w.events)
 	return strings.Join(kinds, " ")

@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/sched/queue"
 	"github.com/sublet/sublet/internal/suggest"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
@@ -51,6 +52,8 @@ func (s *State) write(in Write) (*pb.WriteReply, error) {
 		return s.requestMove(in.Caller, req)
 	case *pb.ReformRequest:
 		return s.requestReform(in.Caller, req)
+	case *pb.FairShares:
+		return s.takeShares(req), nil
 	case *pb.PinRequest:
 		return s.pin(in.Caller, req)
 	case *pb.CordonRequest:
@@ -275,6 +278,11 @@ func (s *State) cordon(caller string, req *pb.CordonRequest) (*pb.WriteReply, er
 
 func (s *State) set(caller string, req *pb.SetRequest) (*pb.WriteReply, error) {
 	before := s.doc.Settings()
+	if formula := strings.TrimSpace(req.GetValues()["formula"]); formula != "" {
+		if err := queue.CheckFormula(formula); err != nil {
+			return nil, fleet.Refuse(fleet.Invalid, "setting formula: %s", clip(err.Error()))
+		}
+	}
 	if err := s.doc.Set(req.GetValues()); err != nil {
 		return nil, fleet.Refuse(fleet.Invalid, "%v", err)
 	}

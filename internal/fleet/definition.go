@@ -20,23 +20,23 @@ import (
 
 // Limits on what may be applied. They keep every decision within one commit and every message within the bus's payload.
 const (
-	MaxDefinitions = 100
-	MaxReplicas    = 1000
-	MaxUnit        = 16
-	MaxPorts       = 16
-	MaxPerMember   = 400
-	MaxPriority    = 1024
-	maxTerms       = 32
-	maxSpecBytes   = 128 * units.KiB
-	maxGPUs        = 64
-	maxCores       = 4096
-	maxGrace       = 24 * time.Hour
+	MaxDefinitions  = 100
+	MaxReplicas     = 1000
+	MaxUnit         = 16
+	MaxPorts        = 16
+	MaxPerMember    = 400
+	MaxPriority     = 1024
+	DefaultPriority = 512
+	maxTerms        = 32
+	maxSpecBytes    = 128 * units.KiB
+	maxGPUs         = 64
+	maxCores        = 4096
+	maxGrace        = 24 * time.Hour
 )
 
 // What a definition gets for the keys that it leaves out.
 const (
 	defaultCPUMillis     = 100
-	defaultPriority      = 512
 	defaultGrace         = 30 * time.Second
 	defaultSnapshotEvery = 10 * time.Minute
 )
@@ -65,6 +65,9 @@ func wrong(key, format string, args ...any) error {
 
 // Complete checks a definition, and returns a copy with its defaults and its spec's id filled in.
 func Complete(def *pb.Definition) (*pb.Definition, error) {
+	if def.GetAccount() != nil {
+		return completeAccount(def.GetAccount())
+	}
 	if def.GetTask() != nil || def.GetRecipe() != nil {
 		return completeTask(def)
 	}
@@ -80,7 +83,7 @@ func Complete(def *pb.Definition) (*pb.Definition, error) {
 		program.Replicas = new(uint32(1))
 	}
 	if program.Priority == 0 {
-		program.Priority = defaultPriority
+		program.Priority = DefaultPriority
 	}
 	spec := withDefaults(def.GetSpec(), program)
 	if err := cmp.Or(checkProgram(program), checkTerms(program), checkSpec(spec), checkSecrets(spec)); err != nil {

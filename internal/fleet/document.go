@@ -23,6 +23,9 @@ const Format = 1
 // HeadKey is the key that ends every commit.
 const HeadKey = "head"
 
+// SharesID is the id of the one table of fair shares.
+const SharesID = "fair"
+
 const settingsKey = "settings"
 
 // Document is the fleet's stored state, indexed. Read it through its tables and change it through their Put, Edit and Delete.
@@ -37,11 +40,16 @@ type Document struct {
 	Placements  Table[*pb.Placement]
 	Moves       Table[*pb.Move]
 	Groups      Table[*pb.Group]
+	Accounts    Table[*pb.Account]
+	Shares      Table[*pb.FairShares]
 	Receipts    Table[*pb.Receipt]
 	Outboxes    Table[*pb.Outbox]
 	Identities  Table[*pb.Identity]
 	Invitations Table[*pb.Invitation]
 	Secrets     Table[*pb.Secret]
+
+	// PerMember is the most placements that a member may have. Only a simulation changes it.
+	PerMember int
 
 	stored   *pb.Settings
 	settings Settings
@@ -51,7 +59,7 @@ type Document struct {
 
 // New returns an empty document.
 func New(head *pb.Head) *Document {
-	d := &Document{Head: head, stored: &pb.Settings{}, settings: DefaultSettings(), index: newIndexes(), journal: journal{}}
+	d := &Document{Head: head, PerMember: MaxPerMember, stored: &pb.Settings{}, settings: DefaultSettings(), index: newIndexes(), journal: journal{}}
 	d.Members.init(d.journal, "member", (*pb.Member).GetName, d.memberChanged)
 	d.Programs.init(d.journal, "program", ProgramID, d.programChanged)
 	d.Tasks.init(d.journal, "task", TaskID, d.taskChanged)
@@ -61,6 +69,8 @@ func New(head *pb.Head) *Document {
 	d.Placements.init(d.journal, "placement", PlacementID, d.placementChanged)
 	d.Moves.init(d.journal, "move", (*pb.Move).GetId, d.moveChanged)
 	d.Groups.init(d.journal, "group", GroupID, nil)
+	d.Accounts.init(d.journal, "account", (*pb.Account).GetName, d.accountChanged)
+	d.Shares.init(d.journal, "shares", func(*pb.FairShares) string { return SharesID }, nil)
 	d.Receipts.init(d.journal, "receipt", (*pb.Receipt).GetKey, nil)
 	d.Outboxes.init(d.journal, "outbox", OutboxID, nil)
 	d.Identities.init(d.journal, "identity", (*pb.Identity).GetName, nil)
@@ -96,6 +106,10 @@ func (d *Document) Load(key string, decode func(proto.Message) error) error {
 		err = d.Moves.load(&pb.Move{}, decode)
 	case d.Groups.kind:
 		err = d.Groups.load(&pb.Group{}, decode)
+	case d.Accounts.kind:
+		err = d.Accounts.load(&pb.Account{}, decode)
+	case d.Shares.kind:
+		err = d.Shares.load(&pb.FairShares{}, decode)
 	case d.Receipts.kind:
 		err = d.Receipts.load(&pb.Receipt{}, decode)
 	case d.Outboxes.kind:

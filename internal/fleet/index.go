@@ -71,6 +71,8 @@ type indexes struct {
 	shipped     map[string]map[string]int // directories by shipment and member
 	roomChanged func(member string)
 
+	accountsOf multimap
+
 	taskIndexes
 
 	// touchedPrograms holds tasks too.
@@ -82,7 +84,7 @@ func newIndexes() indexes {
 	return indexes{
 		onMember: multimap{}, ofProgram: multimap{}, companions: multimap{}, movesOf: multimap{}, specUsers: multimap{},
 		everywhere: Set{}, unusedSpecs: Set{}, ledger: map[string]Bookings{}, touchedPrograms: Set{}, touchedMembers: Set{},
-		shipped: map[string]map[string]int{}, roomChanged: func(string) {}, background: Set{}, taskIndexes: newTaskIndexes(),
+		accountsOf: multimap{}, shipped: map[string]map[string]int{}, roomChanged: func(string) {}, background: Set{}, taskIndexes: newTaskIndexes(),
 	}
 }
 
@@ -209,6 +211,20 @@ func (d *Document) Replicas(programID string) []*pb.Placement {
 	replicas := d.Placements.pick(slices.Collect(maps.Keys(d.index.ofProgram[programID])))
 	slices.SortFunc(replicas, func(a, b *pb.Placement) int { return cmp.Compare(a.GetIndex(), b.GetIndex()) })
 	return replicas
+}
+
+// PlacedWork counts the programs and tasks that have placements.
+func (d *Document) PlacedWork() int { return len(d.index.ofProgram) }
+
+// PlacedTasks lists those tasks, in no order.
+func (d *Document) PlacedTasks() iter.Seq[*pb.Task] {
+	return func(yield func(*pb.Task) bool) {
+		for id := range d.index.ofProgram {
+			if t := d.Tasks.Get(id); t != nil && !yield(t) {
+				return
+			}
+		}
+	}
 }
 
 // EachReplica is Replicas in no order.

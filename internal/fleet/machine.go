@@ -103,6 +103,12 @@ func StatesFor(cause Cause) (words []string) {
 	return words
 }
 
+// Retriable reports whether a task is in a state that retry takes.
+func Retriable(t *pb.Task) bool {
+	_, ok := Next(t, Retry)
+	return ok
+}
+
 // Ended reports whether a task is in history, which only a retry takes it out of.
 func Ended(t *pb.Task) bool {
 	return t.GetState() == Succeed || t.GetState() == Failed || t.GetState() == Reverted

@@ -47,13 +47,13 @@ const (
 func completeTask(def *pb.Definition) (*pb.Definition, error) {
 	in, given := def.GetProgram(), def.GetTask()
 	work := &pb.Program{
-		Keyspace: in.GetKeyspace(), Name: cmp.Or(in.GetName(), "unnamed"), User: in.GetUser(), Priority: cmp.Or(in.GetPriority(), defaultPriority), Pin: in.GetPin(),
+		Keyspace: in.GetKeyspace(), Name: cmp.Or(in.GetName(), "unnamed"), User: in.GetUser(), Priority: cmp.Or(in.GetPriority(), DefaultPriority), Pin: in.GetPin(),
 		Prefer: slices.Clone(in.GetPrefer()), Require: slices.Clone(in.GetRequire()), Avoid: slices.Clone(in.GetAvoid()), Pack: in.GetPack(),
 	}
 	copyPlacing(work, in)
 	task := &pb.Task{
 		Key: cmp.Or(given.GetKey(), in.GetName()), Type: cmp.Or(given.GetType(), defaultType), Scope: given.GetScope(), MaxMembers: given.GetMaxMembers(),
-		PerMember: given.GetPerMember(), Retries: given.GetRetries(), After: slices.Compact(slices.Sorted(slices.Values(given.GetAfter()))),
+		PerMember: given.GetPerMember(), Begin: given.GetBegin(), Retries: given.GetRetries(), After: slices.Compact(slices.Sorted(slices.Values(given.GetAfter()))),
 	}
 	recipe, spec := &pb.Recipe{}, withDefaults(def.GetSpec(), work)
 	proto.Merge(recipe, def.GetRecipe())
@@ -93,8 +93,8 @@ func completeSteps(r *pb.Recipe) error {
 }
 
 func checkTask(t *pb.Task) error {
-	for _, name := range t.GetAfter() {
-		if err := CheckName(name); err != nil {
+	for _, entry := range t.GetAfter() {
+		if err := checkAfter(entry); err != nil {
 			return &FieldError{"after", err}
 		}
 	}

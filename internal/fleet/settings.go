@@ -18,10 +18,12 @@ import (
 type Settings struct {
 	Improve, OwnerShare, OwnerPSI, Reserve, RevocableShare       float64
 	Hold, Dwell, OwnerFor, Replace, LostAfter, MoveTimeout, Tick time.Duration
-	ParkFor, GPURest, PreferFor                                  time.Duration
+	ParkFor, GPURest, PreferFor, PreemptAfter                    time.Duration
 	PerMin, MaxTasks                                             int
 	Strategy                                                     string
-	Paused, ScarceGPUs, MemberPools                              bool
+	Paused, ScarceGPUs, MemberPools, Backfill                    bool
+	Queue                                                        QueueSettings
+	Usage                                                        UsageSettings
 	Weights                                                      Weights
 }
 
@@ -57,7 +59,7 @@ type value struct {
 func (s *Settings) table() []setting {
 	const day = 24 * time.Hour
 	w := &s.Weights
-	return []setting{
+	return append([]setting{
 		{"improve", "0.25", "gain in score that a voluntary move needs", number(&s.Improve, 10)},
 		{"hold", "10s", "how long that gain must last", duration(&s.Hold, 0, day)},
 		{"dwell", "60s", "rest between one move of a program and the next", duration(&s.Dwell, 0, 30*day)},
@@ -87,7 +89,7 @@ func (s *Settings) table() []setting {
 		{"weight.prefer", "0.25", "score: each matching preference", number(&w.Prefer, 100)},
 		{"weight.sticky", "0.1", "score: being there already", number(&w.Sticky, 100)},
 		{"weight.owner", "0.6", "score: taken off on a busy member", number(&w.Owner, 100)},
-	}
+	}, s.queueTable()...)
 }
 
 // DefaultSettings returns the settings of a new fleet.

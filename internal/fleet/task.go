@@ -63,11 +63,6 @@ func Fans(step *pb.Step) bool {
 	return step.GetArray() != "" || step.GetEach() != nil || len(step.GetPlan()) > 0
 }
 
-// CompareRank orders tasks by priority, then by creation. Ids count up with that, and no step of the clock can reorder them.
-func CompareRank(a, b *pb.Task) int {
-	return cmp.Or(cmp.Compare(a.GetWork().GetPriority(), b.GetWork().GetPriority()), cmp.Compare(a.GetId(), b.GetId()))
-}
-
 // Admitted reports whether a task counts towards max_tasks.
 func Admitted(t *pb.Task) bool {
 	return t.GetStartedAt() != nil && (t.GetState() == Pending || t.GetState() == Running)
@@ -131,10 +126,11 @@ func (d *Document) taskChanged(before, after *pb.Task) {
 		if delete(index.keys, Qualify(keyspace, t.GetKey())); linked {
 			index.keys[Qualify(keyspace, t.GetKey())] = id
 		}
-		for _, name := range t.GetAfter() {
+		for _, entry := range t.GetAfter() {
+			_, name := SplitAfter(entry)
 			index.dependents.link(Qualify(keyspace, name), id, linked)
 		}
-		if before.GetState() != after.GetState() || after.GetWork().GetDeleting() {
+		if before.GetState() != after.GetState() || (before.GetStartedAt() == nil) != (after.GetStartedAt() == nil) || after.GetWork().GetDeleting() {
 			maps.Copy(index.touchedPrograms, index.dependents[id])
 		}
 	})

@@ -23,6 +23,8 @@ type Demand struct {
 	MemoryBytes, DiskBytes uint64
 	// Without are placements to be taken as gone, to ask what would fit once they are.
 	Without fleet.Unit
+	// beside is taken as booked too.
+	beside fleet.Bookings
 	// specs are those that the unit's placements are to run.
 	unit        fleet.Unit
 	specs       []*pb.Spec
@@ -81,7 +83,7 @@ func (v View) others(d Demand, member string) fleet.Bookings {
 	for _, p := range d.Without {
 		booked = booked.Minus(v.Doc.Holds(p))
 	}
-	return booked
+	return booked.Plus(d.beside)
 }
 
 // Bound returns the one member that a unit may be on and why, or "" if it is free to go anywhere.

@@ -53,8 +53,7 @@ func (v View) NeverFits(work *pb.Program, task *pb.Task, spec *pb.Spec, members 
 		if work.GetPin() != "" && work.GetPin() != m.GetName() {
 			continue
 		}
-		refusal := cmp.Or(fitsTerms(d, m), v.fitsTask(task, m), v.fitsKind(d, m), hasCards(spec.GetNeeds(), m), v.fitsBookings(d, m, fleet.Bookings{}))
-		if refusal != nil {
+		if refusal := v.neverFitsOn(d, m); refusal != nil {
 			why = cmp.Or(why, m.GetName()+" "+refusal.Detail+"; "+refusal.Remedy)
 		} else if suitable++; suitable >= enough {
 			return ""
@@ -64,6 +63,16 @@ func (v View) NeverFits(work *pb.Program, task *pb.Task, spec *pb.Spec, members 
 		return fmt.Sprintf("its %d ranks need a member each, and only %d would do; %s", enough, suitable, cmp.Or(why, "add members, or ask for fewer"))
 	}
 	return why
+}
+
+func (v View) neverFitsOn(d Demand, m *pb.Member) *Refusal {
+	return cmp.Or(fitsTerms(d, m), v.fitsTask(d.Task, m), v.fitsKind(d, m), hasCards(d.needs(), m), v.fitsBookings(d, m, fleet.Bookings{}))
+}
+
+// Holds is a rough Fits for estimates, in which every card that is asked for counts as taken whole.
+func (v View) Holds(m *pb.Member, others, wants fleet.Bookings) bool {
+	cpu, memory := v.unbooked(m, others)
+	return wants.CPUMillis <= cpu && wants.MemoryBytes <= memory && (wants.GPUs == 0 || int(others.GPUs+wants.GPUs) <= len(m.GetFacts().GetGpus()))
 }
 
 // fitsTask holds only for a start, so that a background member which comes or goes moves nothing.
@@ -166,8 +175,8 @@ func (v View) fitsBookings(d Demand, m *pb.Member, others fleet.Bookings) *Refus
 		return shortOfBytes(m, "memory", "unbooked", memory, d.Wants.MemoryBytes)
 	case d.Wants.CPUMillis > cpu:
 		return short(m, "cpu", units.Cores(cpu)+" of its cores unbooked", units.Cores(d.Wants.CPUMillis), float64(cpu)/float64(d.Wants.CPUMillis))
-	case others.Placements+others.Resting+d.Wants.Placements > fleet.MaxPerMember:
-		return forNow("full", fmt.Sprintf("has the most placements that a member may, %d", fleet.MaxPerMember), "run fewer replicas")
+	case others.Placements+others.Resting+d.Wants.Placements > v.Doc.PerMember:
+		return forNow("full", fmt.Sprintf("has the most placements that a member may, %d", v.Doc.PerMember), "run fewer replicas")
 	}
 	return nil
 }

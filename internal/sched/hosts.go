@@ -59,6 +59,8 @@ type Planner struct {
 	stale      fleet.Set
 	models     []Model
 	suits      map[string][]bool
+	// cores and cards are all that members have.
+	cores, cards float64
 	// offers is kept between searches for its room.
 	offers []offer
 }
@@ -99,6 +101,9 @@ func (p *Planner) refresh() {
 			p.stale.Add(name)
 		}
 	}
+	if len(p.stale) == 0 {
+		return
+	}
 	for _, name := range p.stale.Take() {
 		at, known := slices.BinarySearchFunc(p.hosts, name, func(h *Host, name string) int { return cmp.Compare(h.member.GetName(), name) })
 		switch m := p.view.Doc.Members.Get(name); {
@@ -117,6 +122,7 @@ func (p *Planner) refresh() {
 }
 
 func (p *Planner) count(h *Host, sign float64) {
+	p.cores, p.cards = p.cores+sign*h.Cores, p.cards+sign*float64(len(h.member.GetFacts().GetGpus()))
 	for _, card := range h.Cards {
 		p.models[card.Model].Free += sign * float64(card.Left)
 	}
@@ -125,6 +131,7 @@ func (p *Planner) count(h *Host, sign float64) {
 func (p *Planner) describe(h *Host, m *pb.Member) {
 	v, name, booked := p.view, m.GetName(), p.view.Doc.Booked(m.GetName())
 	p.count(h, -1)
+	defer p.count(h, 1)
 	cpu, memory := v.unbooked(m, booked)
 	*h = Host{CPU: float64(cpu), Memory: float64(memory), Cores: float64(m.GetFacts().GetCores()), Cards: h.Cards[:0], distinct: h.distinct[:0], member: m}
 	if h.open = Open(m); !h.open {
@@ -158,7 +165,6 @@ func (p *Planner) describe(h *Host, m *pb.Member) {
 		}
 	}
 	h.calm[1] = calm.Terms(p.settings.Weights).Score()
-	p.count(h, 1)
 }
 
 func (p *Planner) model(name string) int {

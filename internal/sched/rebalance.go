@@ -136,11 +136,13 @@ func (v View) worst(program *pb.Program) (Option, bool) {
 // movable lists the programs, and the tasks that are known to save.
 func (v View) movable() []*pb.Program {
 	work := v.Doc.Programs.All()
-	for _, t := range v.Doc.ActiveTasks() {
+	programs := len(work)
+	for t := range v.Doc.PlacedTasks() {
 		if t.GetState() == fleet.Running && v.Doc.Specs.Get(t.GetWork().GetSpec()).GetBatch().GetSaves() {
 			work = append(work, t.GetWork())
 		}
 	}
+	slices.SortFunc(work[programs:], func(a, b *pb.Program) int { return cmp.Compare(fleet.ProgramID(a), fleet.ProgramID(b)) })
 	return work
 }
 

@@ -6,8 +6,10 @@ import (
 	"math"
 	"strconv"
 	"strings"
+	"time"
 
 	"google.golang.org/protobuf/types/known/durationpb"
+	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/sublet/sublet/internal/fleet"
 	"github.com/sublet/sublet/internal/suggest"
@@ -94,4 +96,25 @@ func Reform(text string) (bool, error) {
 		return word == "auto", nil
 	}
 	return false, fmt.Errorf("%.80q is neither auto nor manual", text)
+}
+
+// Moment reads a date and time, a time of day that is still to come, or a duration from now. One without a zone is local.
+func Moment(text string) (*timestamppb.Timestamp, error) {
+	now := time.Now()
+	if after, err := units.ParseDuration(strings.TrimPrefix(text, "+")); err == nil {
+		return timestamppb.New(now.Add(after)), nil
+	}
+	if clock, err := time.Parse("15:04", text); err == nil {
+		at := time.Date(now.Year(), now.Month(), now.Day(), clock.Hour(), clock.Minute(), 0, 0, time.Local)
+		if at.Before(now) {
+			at = at.AddDate(0, 0, 1)
+		}
+		return timestamppb.New(at), nil
+	}
+	for _, layout := range []string{time.RFC3339, "2006-01-02T15:04:05", "2006-01-02T15:04", time.DateOnly} {
+		if at, err := time.ParseInLocation(layout, strings.Replace(strings.ToUpper(text), " ", "T", 1), time.Local); err == nil && at.Year() > 0 {
+			return timestamppb.New(at), nil
+		}
+	}
+	return nil, fmt.Errorf("%.80q is not a time; write one such as 19:00, +2h or 2030-01-31 19:00", text)
 }

@@ -33,6 +33,7 @@ func (r *reader) task(v value, def *Definition, known keys) {
 		"per_member":        scalar(r, &t.PerMember, Whole),
 		"retries":           scalar(r, &t.Retries, Whole),
 		"after":             r.list(&t.After),
+		"begin":             scalar(r, &t.Begin, Moment),
 		"slots":             scalar(r, &slots, Cores),
 		"max_runtime_slots": scalar(r, &recipe.MaxRuntimeSlots, Whole),
 		"target_steps":      r.list(&recipe.TargetSteps),

@@ -12,7 +12,7 @@ import (
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
-const programKind, taskKind = "program", "task"
+const programKind, taskKind, accountKind = "program", "task", "account"
 
 // nested names the key under which each of these belongs, for those who write them at the top.
 var nested = map[string]string{
@@ -31,6 +31,8 @@ func (r *reader) definition(v value) *Definition {
 		r.read(v, "", known)
 	case taskKind:
 		r.task(v, def, known)
+	case accountKind:
+		r.account(v, def)
 	}
 	return def
 }
@@ -71,6 +73,7 @@ func (r *reader) workKeys(def *Definition) keys {
 		"snapshot_every": scalar(r, &s.SnapshotEvery, Duration),
 		"idle_timeout":   scalar(r, &s.IdleTimeout, Duration),
 		"priority":       scalar(r, &p.Priority, Priority),
+		"account":        scalar(r, &p.Account, word),
 		"pin":            scalar(r, &p.Pin, word),
 		"pack":           scalar(r, &p.Pack, truth),
 		"prefer":         r.list(&p.Prefer),
@@ -103,7 +106,7 @@ func (r *reader) kind(v value) string {
 		return ""
 	}
 	text, ok := r.text(pairs[i].value)
-	kind, kinds := strings.ToLower(strings.TrimSpace(text)), []string{programKind, taskKind}
+	kind, kinds := strings.ToLower(strings.TrimSpace(text)), []string{programKind, taskKind, accountKind}
 	if ok && !slices.Contains(kinds, kind) {
 		r.wrong(pairs[i].value, "there is no kind %.80q; %s", text, suggest.Hint(text, "kinds", kinds))
 	}

@@ -15,6 +15,8 @@ import (
 const (
 	maxFleetBytes = 1 * units.GiB
 	maxBlobBytes  = 256 * units.GiB
+	// maxUsageBytes has room for a new ledger beside the old, each of at most one message.
+	maxUsageBytes = 4 * units.MiB
 )
 
 // Layout is what the bus has to keep stores on.
@@ -59,6 +61,11 @@ func Ensure(ctx context.Context, js jetstream.JetStream, layout Layout) error {
 			return err
 		}
 	}
+	if err := ensureBucket(ctx, js, jetstream.KeyValueConfig{
+		Bucket: bus.UsageBucket, Description: "each user's decaying usage", MaxBytes: maxUsageBytes, Replicas: layout.Replicas,
+	}); err != nil {
+		return err
+	}
 	// Leaders start once this exists.
 	return ensureFleet(ctx, js, layout)
 }
@@ -70,14 +77,18 @@ func (l Layout) apply(cfg jetstream.StreamConfig) jetstream.StreamConfig {
 	return cfg
 }
 
-func ensureFleet(ctx context.Context, js jetstream.JetStream, layout Layout) error {
-	_, err := js.KeyValue(ctx, bus.FleetBucket)
+func ensureBucket(ctx context.Context, js jetstream.JetStream, cfg jetstream.KeyValueConfig) error {
+	_, err := js.KeyValue(ctx, cfg.Bucket)
 	if errors.Is(err, jetstream.ErrBucketNotFound) {
-		_, err = js.CreateKeyValue(ctx, jetstream.KeyValueConfig{
-			Bucket: bus.FleetBucket, Description: "the fleet document", MaxBytes: maxFleetBytes, Replicas: layout.Replicas,
-		})
+		_, err = js.CreateKeyValue(ctx, cfg)
 	}
-	if err != nil {
+	return err
+}
+
+func ensureFleet(ctx context.Context, js jetstream.JetStream, layout Layout) error {
+	if err := ensureBucket(ctx, js, jetstream.KeyValueConfig{
+		Bucket: bus.FleetBucket, Description: "the fleet document", MaxBytes: maxFleetBytes, Replicas: layout.Replicas,
+	}); err != nil {
 		return err
 	}
 	// The KV API has no switch for atomic batches.

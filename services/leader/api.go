@@ -31,6 +31,11 @@ func (t *term) endpoints() []bus.Endpoint {
 		bus.Handle(bus.Invitation, "for the registrar: record an invitation", write[*pb.InviteRequest](t)),
 		bus.Handle(bus.Admit, "for the registrar: spend an invitation", write[*pb.AdmitRequest](t)),
 
+		bus.Handle(bus.Shares, "for the priority service: replace the table of fair shares", write[*pb.FairShares](t)),
+		bus.Handle(bus.Accounting, "for the priority service: accounts, users and weights", forService(t, fleet.Priority, func(s *control.State, _ *none) *pb.Accounting {
+			return s.Accounting()
+		})),
+		bus.Handle(bus.Queue, "list waiting tasks in order", forUsers(t, func(s *control.State, rights fleet.Rights, _ *none) *pb.QueueView { return s.Queue(rights) })),
 		bus.Handle(bus.Status, "sum up the fleet", forOnlookers(t, func(s *control.State, _ *none) *pb.Status {
 			status := s.Status()
 			status.Release = t.Release

@@ -56,7 +56,7 @@ func (t *term) events(ctx context.Context, caller string, req *pb.EventsRequest)
 	}
 	page := &pb.EventPage{Through: req.GetAfter()}
 	for _, e := range events[:min(len(events), eventsPerPage)] {
-		if page.Through = e.GetNumber(); e.GetKeyspace() == "" || rights.Reach(e.GetKeyspace()) {
+		if page.Through = e.GetNumber(); e.GetKind() != control.ChargeEvent && (e.GetKeyspace() == "" || rights.Reach(e.GetKeyspace())) {
 			page.Events = append(page.Events, e)
 		}
 	}

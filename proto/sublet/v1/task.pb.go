@@ -288,7 +288,7 @@ type Task struct {
 	MaxMembers uint32 `protobuf:"varint,4,opt,name=max_members,json=maxMembers,proto3" json:"max_members,omitempty"`
 	PerMember  uint32 `protobuf:"varint,5,opt,name=per_member,json=perMember,proto3" json:"per_member,omitempty"`
 	Retries    uint32 `protobuf:"varint,6,opt,name=retries,proto3" json:"retries,omitempty"`
-	// Tasks that have yet to succeed before this one starts.
+	// What has yet to happen before it starts: NAME for a success, or start:NAME, any:NAME or failed:NAME.
 	After []string `protobuf:"bytes,7,rep,name=after,proto3" json:"after,omitempty"`
 	// Its name, user, priority and terms, which are as a program's, and the spec of its current stage.
 	Work *Program `protobuf:"bytes,8,opt,name=work,proto3" json:"work,omitempty"`
@@ -317,10 +317,15 @@ type Task struct {
 	// Members that could not start the current stage, each with its reason.
 	Unfit map[string]string `protobuf:"bytes,22,rep,name=unfit,proto3" json:"unfit,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// How often `retry` has been used.
-	Retried       uint32                 `protobuf:"varint,23,opt,name=retried,proto3" json:"retried,omitempty"`
-	StartedAt     *timestamppb.Timestamp `protobuf:"bytes,24,opt,name=started_at,json=startedAt,proto3" json:"started_at,omitempty"`
-	ChangedAt     *timestamppb.Timestamp `protobuf:"bytes,25,opt,name=changed_at,json=changedAt,proto3" json:"changed_at,omitempty"`
-	EndedAt       *timestamppb.Timestamp `protobuf:"bytes,26,opt,name=ended_at,json=endedAt,proto3" json:"ended_at,omitempty"`
+	Retried   uint32                 `protobuf:"varint,23,opt,name=retried,proto3" json:"retried,omitempty"`
+	StartedAt *timestamppb.Timestamp `protobuf:"bytes,24,opt,name=started_at,json=startedAt,proto3" json:"started_at,omitempty"`
+	ChangedAt *timestamppb.Timestamp `protobuf:"bytes,25,opt,name=changed_at,json=changedAt,proto3" json:"changed_at,omitempty"`
+	EndedAt   *timestamppb.Timestamp `protobuf:"bytes,26,opt,name=ended_at,json=endedAt,proto3" json:"ended_at,omitempty"`
+	// From a definition: it does not start before this. It is cleared once that has passed.
+	Begin       *timestamppb.Timestamp `protobuf:"bytes,27,opt,name=begin,proto3" json:"begin,omitempty"`
+	LastStartAt *timestamppb.Timestamp `protobuf:"bytes,28,opt,name=last_start_at,json=lastStartAt,proto3" json:"last_start_at,omitempty"`
+	// "depend" or "priority", while it may not compete for room.
+	HeldIn        string `protobuf:"bytes,29,opt,name=held_in,json=heldIn,proto3" json:"held_in,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -535,6 +540,27 @@ func (x *Task) GetEndedAt() *timestamppb.Timestamp {
 		return x.EndedAt
 	}
 	return nil
+}
+
+func (x *Task) GetBegin() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Begin
+	}
+	return nil
+}
+
+func (x *Task) GetLastStartAt() *timestamppb.Timestamp {
+	if x != nil {
+		return x.LastStartAt
+	}
+	return nil
+}
+
+func (x *Task) GetHeldIn() string {
+	if x != nil {
+		return x.HeldIn
+	}
+	return ""
 }
 
 // Subtasks gives the indexes in each state as pairs: a first index, then the one after the last.
@@ -1371,8 +1397,10 @@ type TaskSummary struct {
 	// Why none of it is running, or what it is doing besides. Only `progress` fills it in.
 	Waiting string `protobuf:"bytes,16,opt,name=waiting,proto3" json:"waiting,omitempty"`
 	// Some command of it has been seen to start.
-	Launched      bool   `protobuf:"varint,17,opt,name=launched,proto3" json:"launched,omitempty"`
-	Serial        uint64 `protobuf:"varint,18,opt,name=serial,proto3" json:"serial,omitempty"`
+	Launched bool   `protobuf:"varint,17,opt,name=launched,proto3" json:"launched,omitempty"`
+	Serial   uint64 `protobuf:"varint,18,opt,name=serial,proto3" json:"serial,omitempty"`
+	// While some of it waits: depend, priority or sched.
+	QueueStage    string `protobuf:"bytes,19,opt,name=queue_stage,json=queueStage,proto3" json:"queue_stage,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1533,6 +1561,279 @@ func (x *TaskSummary) GetSerial() uint64 {
 	return 0
 }
 
+func (x *TaskSummary) GetQueueStage() string {
+	if x != nil {
+		return x.QueueStage
+	}
+	return ""
+}
+
+type QueueView struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Tasks         []*QueuedTask          `protobuf:"bytes,1,rep,name=tasks,proto3" json:"tasks,omitempty"`
+	Unlisted      uint32                 `protobuf:"varint,2,opt,name=unlisted,proto3" json:"unlisted,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *QueueView) Reset() {
+	*x = QueueView{}
+	mi := &file_sublet_v1_task_proto_msgTypes[11]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *QueueView) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*QueueView) ProtoMessage() {}
+
+func (x *QueueView) ProtoReflect() protoreflect.Message {
+	mi := &file_sublet_v1_task_proto_msgTypes[11]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use QueueView.ProtoReflect.Descriptor instead.
+func (*QueueView) Descriptor() ([]byte, []int) {
+	return file_sublet_v1_task_proto_rawDescGZIP(), []int{11}
+}
+
+func (x *QueueView) GetTasks() []*QueuedTask {
+	if x != nil {
+		return x.Tasks
+	}
+	return nil
+}
+
+func (x *QueueView) GetUnlisted() uint32 {
+	if x != nil {
+		return x.Unlisted
+	}
+	return 0
+}
+
+type QueuedTask struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// From 1. Zero for a task that has no precedence yet.
+	Position uint32 `protobuf:"varint,1,opt,name=position,proto3" json:"position,omitempty"`
+	// Both are empty for a task that the caller may not see.
+	Keyspace string `protobuf:"bytes,2,opt,name=keyspace,proto3" json:"keyspace,omitempty"`
+	Name     string `protobuf:"bytes,3,opt,name=name,proto3" json:"name,omitempty"`
+	User     string `protobuf:"bytes,4,opt,name=user,proto3" json:"user,omitempty"`
+	Account  string `protobuf:"bytes,5,opt,name=account,proto3" json:"account,omitempty"`
+	Stage    string `protobuf:"bytes,6,opt,name=stage,proto3" json:"stage,omitempty"`
+	// How many of its subtasks wait.
+	Waiting  uint32 `protobuf:"varint,7,opt,name=waiting,proto3" json:"waiting,omitempty"`
+	Needs    *Needs `protobuf:"bytes,8,opt,name=needs,proto3" json:"needs,omitempty"`
+	Priority uint32 `protobuf:"varint,9,opt,name=priority,proto3" json:"priority,omitempty"`
+	// In hours of head start: the sum of the factors.
+	Precedence float64   `protobuf:"fixed64,10,opt,name=precedence,proto3" json:"precedence,omitempty"`
+	Factors    []*Factor `protobuf:"bytes,11,rep,name=factors,proto3" json:"factors,omitempty"`
+	// How long each subtask is expected to run.
+	Predicted      *durationpb.Duration   `protobuf:"bytes,12,opt,name=predicted,proto3" json:"predicted,omitempty"`
+	EstimatedStart *timestamppb.Timestamp `protobuf:"bytes,13,opt,name=estimated_start,json=estimatedStart,proto3" json:"estimated_start,omitempty"`
+	Reserved       []string               `protobuf:"bytes,14,rep,name=reserved,proto3" json:"reserved,omitempty"`
+	// What it waits for, outside the stage sched.
+	Why           string `protobuf:"bytes,15,opt,name=why,proto3" json:"why,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *QueuedTask) Reset() {
+	*x = QueuedTask{}
+	mi := &file_sublet_v1_task_proto_msgTypes[12]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *QueuedTask) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*QueuedTask) ProtoMessage() {}
+
+func (x *QueuedTask) ProtoReflect() protoreflect.Message {
+	mi := &file_sublet_v1_task_proto_msgTypes[12]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use QueuedTask.ProtoReflect.Descriptor instead.
+func (*QueuedTask) Descriptor() ([]byte, []int) {
+	return file_sublet_v1_task_proto_rawDescGZIP(), []int{12}
+}
+
+func (x *QueuedTask) GetPosition() uint32 {
+	if x != nil {
+		return x.Position
+	}
+	return 0
+}
+
+func (x *QueuedTask) GetKeyspace() string {
+	if x != nil {
+		return x.Keyspace
+	}
+	return ""
+}
+
+func (x *QueuedTask) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *QueuedTask) GetUser() string {
+	if x != nil {
+		return x.User
+	}
+	return ""
+}
+
+func (x *QueuedTask) GetAccount() string {
+	if x != nil {
+		return x.Account
+	}
+	return ""
+}
+
+func (x *QueuedTask) GetStage() string {
+	if x != nil {
+		return x.Stage
+	}
+	return ""
+}
+
+func (x *QueuedTask) GetWaiting() uint32 {
+	if x != nil {
+		return x.Waiting
+	}
+	return 0
+}
+
+func (x *QueuedTask) GetNeeds() *Needs {
+	if x != nil {
+		return x.Needs
+	}
+	return nil
+}
+
+func (x *QueuedTask) GetPriority() uint32 {
+	if x != nil {
+		return x.Priority
+	}
+	return 0
+}
+
+func (x *QueuedTask) GetPrecedence() float64 {
+	if x != nil {
+		return x.Precedence
+	}
+	return 0
+}
+
+func (x *QueuedTask) GetFactors() []*Factor {
+	if x != nil {
+		return x.Factors
+	}
+	return nil
+}
+
+func (x *QueuedTask) GetPredicted() *durationpb.Duration {
+	if x != nil {
+		return x.Predicted
+	}
+	return nil
+}
+
+func (x *QueuedTask) GetEstimatedStart() *timestamppb.Timestamp {
+	if x != nil {
+		return x.EstimatedStart
+	}
+	return nil
+}
+
+func (x *QueuedTask) GetReserved() []string {
+	if x != nil {
+		return x.Reserved
+	}
+	return nil
+}
+
+func (x *QueuedTask) GetWhy() string {
+	if x != nil {
+		return x.Why
+	}
+	return ""
+}
+
+type Factor struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Plugin        string                 `protobuf:"bytes,1,opt,name=plugin,proto3" json:"plugin,omitempty"`
+	Hours         float64                `protobuf:"fixed64,2,opt,name=hours,proto3" json:"hours,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Factor) Reset() {
+	*x = Factor{}
+	mi := &file_sublet_v1_task_proto_msgTypes[13]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Factor) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Factor) ProtoMessage() {}
+
+func (x *Factor) ProtoReflect() protoreflect.Message {
+	mi := &file_sublet_v1_task_proto_msgTypes[13]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Factor.ProtoReflect.Descriptor instead.
+func (*Factor) Descriptor() ([]byte, []int) {
+	return file_sublet_v1_task_proto_rawDescGZIP(), []int{13}
+}
+
+func (x *Factor) GetPlugin() string {
+	if x != nil {
+		return x.Plugin
+	}
+	return ""
+}
+
+func (x *Factor) GetHours() float64 {
+	if x != nil {
+		return x.Hours
+	}
+	return 0
+}
+
 type ResultsRequest struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
 	Keyspace string                 `protobuf:"bytes,1,opt,name=keyspace,proto3" json:"keyspace,omitempty"`
@@ -1546,7 +1847,7 @@ type ResultsRequest struct {
 
 func (x *ResultsRequest) Reset() {
 	*x = ResultsRequest{}
-	mi := &file_sublet_v1_task_proto_msgTypes[11]
+	mi := &file_sublet_v1_task_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1558,7 +1859,7 @@ func (x *ResultsRequest) String() string {
 func (*ResultsRequest) ProtoMessage() {}
 
 func (x *ResultsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_task_proto_msgTypes[11]
+	mi := &file_sublet_v1_task_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1571,7 +1872,7 @@ func (x *ResultsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResultsRequest.ProtoReflect.Descriptor instead.
 func (*ResultsRequest) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_task_proto_rawDescGZIP(), []int{11}
+	return file_sublet_v1_task_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *ResultsRequest) GetKeyspace() string {
@@ -1612,7 +1913,7 @@ type ResultPage struct {
 
 func (x *ResultPage) Reset() {
 	*x = ResultPage{}
-	mi := &file_sublet_v1_task_proto_msgTypes[12]
+	mi := &file_sublet_v1_task_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1624,7 +1925,7 @@ func (x *ResultPage) String() string {
 func (*ResultPage) ProtoMessage() {}
 
 func (x *ResultPage) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_task_proto_msgTypes[12]
+	mi := &file_sublet_v1_task_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1637,7 +1938,7 @@ func (x *ResultPage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResultPage.ProtoReflect.Descriptor instead.
 func (*ResultPage) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_task_proto_rawDescGZIP(), []int{12}
+	return file_sublet_v1_task_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *ResultPage) GetResults() []*Result {
@@ -1658,7 +1959,7 @@ var File_sublet_v1_task_proto protoreflect.FileDescriptor
 
 const file_sublet_v1_task_proto_rawDesc = "" +
 	"\n" +
-	"\x14sublet/v1/task.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18sublet/v1/document.proto\"\xe1\a\n" +
+	"\x14sublet/v1/task.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18sublet/v1/document.proto\"\xec\b\n" +
 	"\x04Task\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x12\n" +
 	"\x04type\x18\x02 \x01(\tR\x04type\x12\x14\n" +
@@ -1690,7 +1991,10 @@ const file_sublet_v1_task_proto_rawDesc = "" +
 	"started_at\x18\x18 \x01(\v2\x1a.google.protobuf.TimestampR\tstartedAt\x129\n" +
 	"\n" +
 	"changed_at\x18\x19 \x01(\v2\x1a.google.protobuf.TimestampR\tchangedAt\x125\n" +
-	"\bended_at\x18\x1a \x01(\v2\x1a.google.protobuf.TimestampR\aendedAt\x1a8\n" +
+	"\bended_at\x18\x1a \x01(\v2\x1a.google.protobuf.TimestampR\aendedAt\x120\n" +
+	"\x05begin\x18\x1b \x01(\v2\x1a.google.protobuf.TimestampR\x05begin\x12>\n" +
+	"\rlast_start_at\x18\x1c \x01(\v2\x1a.google.protobuf.TimestampR\vlastStartAt\x12\x17\n" +
+	"\aheld_in\x18\x1d \x01(\tR\x06heldIn\x1a8\n" +
 	"\n" +
 	"UnfitEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
@@ -1779,7 +2083,7 @@ const file_sublet_v1_task_proto_rawDesc = "" +
 	"\bkeyspace\x18\x02 \x01(\tR\bkeyspace\x12\x12\n" +
 	"\x04name\x18\x03 \x01(\tR\x04name\x12-\n" +
 	"\x06action\x18\x04 \x01(\x0e2\x15.sublet.v1.TaskActionR\x06action\x12;\n" +
-	"\fmodification\x18\x05 \x01(\v2\x17.sublet.v1.ModificationR\fmodification\"\xea\x03\n" +
+	"\fmodification\x18\x05 \x01(\v2\x17.sublet.v1.ModificationR\fmodification\"\x8b\x04\n" +
 	"\vTaskSummary\x12\x14\n" +
 	"\x05words\x18\x01 \x01(\tR\x05words\x12\x14\n" +
 	"\x05ended\x18\x02 \x01(\bR\x05ended\x12\x12\n" +
@@ -1799,7 +2103,35 @@ const file_sublet_v1_task_proto_rawDesc = "" +
 	"\x06single\x18\x0f \x01(\bR\x06single\x12\x18\n" +
 	"\awaiting\x18\x10 \x01(\tR\awaiting\x12\x1a\n" +
 	"\blaunched\x18\x11 \x01(\bR\blaunched\x12\x16\n" +
-	"\x06serial\x18\x12 \x01(\x04R\x06serial\"w\n" +
+	"\x06serial\x18\x12 \x01(\x04R\x06serial\x12\x1f\n" +
+	"\vqueue_stage\x18\x13 \x01(\tR\n" +
+	"queueStage\"T\n" +
+	"\tQueueView\x12+\n" +
+	"\x05tasks\x18\x01 \x03(\v2\x15.sublet.v1.QueuedTaskR\x05tasks\x12\x1a\n" +
+	"\bunlisted\x18\x02 \x01(\rR\bunlisted\"\xf3\x03\n" +
+	"\n" +
+	"QueuedTask\x12\x1a\n" +
+	"\bposition\x18\x01 \x01(\rR\bposition\x12\x1a\n" +
+	"\bkeyspace\x18\x02 \x01(\tR\bkeyspace\x12\x12\n" +
+	"\x04name\x18\x03 \x01(\tR\x04name\x12\x12\n" +
+	"\x04user\x18\x04 \x01(\tR\x04user\x12\x18\n" +
+	"\aaccount\x18\x05 \x01(\tR\aaccount\x12\x14\n" +
+	"\x05stage\x18\x06 \x01(\tR\x05stage\x12\x18\n" +
+	"\awaiting\x18\a \x01(\rR\awaiting\x12&\n" +
+	"\x05needs\x18\b \x01(\v2\x10.sublet.v1.NeedsR\x05needs\x12\x1a\n" +
+	"\bpriority\x18\t \x01(\rR\bpriority\x12\x1e\n" +
+	"\n" +
+	"precedence\x18\n" +
+	" \x01(\x01R\n" +
+	"precedence\x12+\n" +
+	"\afactors\x18\v \x03(\v2\x11.sublet.v1.FactorR\afactors\x127\n" +
+	"\tpredicted\x18\f \x01(\v2\x19.google.protobuf.DurationR\tpredicted\x12C\n" +
+	"\x0festimated_start\x18\r \x01(\v2\x1a.google.protobuf.TimestampR\x0eestimatedStart\x12\x1a\n" +
+	"\breserved\x18\x0e \x03(\tR\breserved\x12\x10\n" +
+	"\x03why\x18\x0f \x01(\tR\x03why\"6\n" +
+	"\x06Factor\x12\x16\n" +
+	"\x06plugin\x18\x01 \x01(\tR\x06plugin\x12\x14\n" +
+	"\x05hours\x18\x02 \x01(\x01R\x05hours\"w\n" +
 	"\x0eResultsRequest\x12\x1a\n" +
 	"\bkeyspace\x18\x01 \x01(\tR\bkeyspace\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x14\n" +
@@ -1860,7 +2192,7 @@ func file_sublet_v1_task_proto_rawDescGZIP() []byte {
 }
 
 var file_sublet_v1_task_proto_enumTypes = make([]protoimpl.EnumInfo, 4)
-var file_sublet_v1_task_proto_msgTypes = make([]protoimpl.MessageInfo, 14)
+var file_sublet_v1_task_proto_msgTypes = make([]protoimpl.MessageInfo, 17)
 var file_sublet_v1_task_proto_goTypes = []any{
 	(TaskState)(0),                // 0: sublet.v1.TaskState
 	(SubtaskState)(0),             // 1: sublet.v1.SubtaskState
@@ -1877,46 +2209,57 @@ var file_sublet_v1_task_proto_goTypes = []any{
 	(*Result)(nil),                // 12: sublet.v1.Result
 	(*TaskRequest)(nil),           // 13: sublet.v1.TaskRequest
 	(*TaskSummary)(nil),           // 14: sublet.v1.TaskSummary
-	(*ResultsRequest)(nil),        // 15: sublet.v1.ResultsRequest
-	(*ResultPage)(nil),            // 16: sublet.v1.ResultPage
-	nil,                           // 17: sublet.v1.Task.UnfitEntry
-	(*Program)(nil),               // 18: sublet.v1.Program
-	(Stage)(0),                    // 19: sublet.v1.Stage
-	(*timestamppb.Timestamp)(nil), // 20: google.protobuf.Timestamp
-	(*durationpb.Duration)(nil),   // 21: google.protobuf.Duration
-	(*Spec)(nil),                  // 22: sublet.v1.Spec
+	(*QueueView)(nil),             // 15: sublet.v1.QueueView
+	(*QueuedTask)(nil),            // 16: sublet.v1.QueuedTask
+	(*Factor)(nil),                // 17: sublet.v1.Factor
+	(*ResultsRequest)(nil),        // 18: sublet.v1.ResultsRequest
+	(*ResultPage)(nil),            // 19: sublet.v1.ResultPage
+	nil,                           // 20: sublet.v1.Task.UnfitEntry
+	(*Program)(nil),               // 21: sublet.v1.Program
+	(Stage)(0),                    // 22: sublet.v1.Stage
+	(*timestamppb.Timestamp)(nil), // 23: google.protobuf.Timestamp
+	(*durationpb.Duration)(nil),   // 24: google.protobuf.Duration
+	(*Spec)(nil),                  // 25: sublet.v1.Spec
+	(*Needs)(nil),                 // 26: sublet.v1.Needs
 }
 var file_sublet_v1_task_proto_depIdxs = []int32{
-	18, // 0: sublet.v1.Task.work:type_name -> sublet.v1.Program
+	21, // 0: sublet.v1.Task.work:type_name -> sublet.v1.Program
 	0,  // 1: sublet.v1.Task.state:type_name -> sublet.v1.TaskState
-	19, // 2: sublet.v1.Task.stage:type_name -> sublet.v1.Stage
+	22, // 2: sublet.v1.Task.stage:type_name -> sublet.v1.Stage
 	5,  // 3: sublet.v1.Task.subtasks:type_name -> sublet.v1.Subtasks
 	5,  // 4: sublet.v1.Task.errand:type_name -> sublet.v1.Subtasks
 	2,  // 5: sublet.v1.Task.on_error:type_name -> sublet.v1.OnError
 	6,  // 6: sublet.v1.Task.error:type_name -> sublet.v1.TaskError
 	0,  // 7: sublet.v1.Task.modified_from:type_name -> sublet.v1.TaskState
-	17, // 8: sublet.v1.Task.unfit:type_name -> sublet.v1.Task.UnfitEntry
-	20, // 9: sublet.v1.Task.started_at:type_name -> google.protobuf.Timestamp
-	20, // 10: sublet.v1.Task.changed_at:type_name -> google.protobuf.Timestamp
-	20, // 11: sublet.v1.Task.ended_at:type_name -> google.protobuf.Timestamp
-	8,  // 12: sublet.v1.Recipe.steps:type_name -> sublet.v1.Step
-	2,  // 13: sublet.v1.Recipe.on_error:type_name -> sublet.v1.OnError
-	21, // 14: sublet.v1.Recipe.time:type_name -> google.protobuf.Duration
-	22, // 15: sublet.v1.Recipe.spec:type_name -> sublet.v1.Spec
-	9,  // 16: sublet.v1.Step.each:type_name -> sublet.v1.Items
-	21, // 17: sublet.v1.Modification.time:type_name -> google.protobuf.Duration
-	12, // 18: sublet.v1.Results.results:type_name -> sublet.v1.Result
-	1,  // 19: sublet.v1.Result.state:type_name -> sublet.v1.SubtaskState
-	3,  // 20: sublet.v1.TaskRequest.action:type_name -> sublet.v1.TaskAction
-	10, // 21: sublet.v1.TaskRequest.modification:type_name -> sublet.v1.Modification
-	19, // 22: sublet.v1.TaskSummary.stage:type_name -> sublet.v1.Stage
-	6,  // 23: sublet.v1.TaskSummary.error:type_name -> sublet.v1.TaskError
-	12, // 24: sublet.v1.ResultPage.results:type_name -> sublet.v1.Result
-	25, // [25:25] is the sub-list for method output_type
-	25, // [25:25] is the sub-list for method input_type
-	25, // [25:25] is the sub-list for extension type_name
-	25, // [25:25] is the sub-list for extension extendee
-	0,  // [0:25] is the sub-list for field type_name
+	20, // 8: sublet.v1.Task.unfit:type_name -> sublet.v1.Task.UnfitEntry
+	23, // 9: sublet.v1.Task.started_at:type_name -> google.protobuf.Timestamp
+	23, // 10: sublet.v1.Task.changed_at:type_name -> google.protobuf.Timestamp
+	23, // 11: sublet.v1.Task.ended_at:type_name -> google.protobuf.Timestamp
+	23, // 12: sublet.v1.Task.begin:type_name -> google.protobuf.Timestamp
+	23, // 13: sublet.v1.Task.last_start_at:type_name -> google.protobuf.Timestamp
+	8,  // 14: sublet.v1.Recipe.steps:type_name -> sublet.v1.Step
+	2,  // 15: sublet.v1.Recipe.on_error:type_name -> sublet.v1.OnError
+	24, // 16: sublet.v1.Recipe.time:type_name -> google.protobuf.Duration
+	25, // 17: sublet.v1.Recipe.spec:type_name -> sublet.v1.Spec
+	9,  // 18: sublet.v1.Step.each:type_name -> sublet.v1.Items
+	24, // 19: sublet.v1.Modification.time:type_name -> google.protobuf.Duration
+	12, // 20: sublet.v1.Results.results:type_name -> sublet.v1.Result
+	1,  // 21: sublet.v1.Result.state:type_name -> sublet.v1.SubtaskState
+	3,  // 22: sublet.v1.TaskRequest.action:type_name -> sublet.v1.TaskAction
+	10, // 23: sublet.v1.TaskRequest.modification:type_name -> sublet.v1.Modification
+	22, // 24: sublet.v1.TaskSummary.stage:type_name -> sublet.v1.Stage
+	6,  // 25: sublet.v1.TaskSummary.error:type_name -> sublet.v1.TaskError
+	16, // 26: sublet.v1.QueueView.tasks:type_name -> sublet.v1.QueuedTask
+	26, // 27: sublet.v1.QueuedTask.needs:type_name -> sublet.v1.Needs
+	17, // 28: sublet.v1.QueuedTask.factors:type_name -> sublet.v1.Factor
+	24, // 29: sublet.v1.QueuedTask.predicted:type_name -> google.protobuf.Duration
+	23, // 30: sublet.v1.QueuedTask.estimated_start:type_name -> google.protobuf.Timestamp
+	12, // 31: sublet.v1.ResultPage.results:type_name -> sublet.v1.Result
+	32, // [32:32] is the sub-list for method output_type
+	32, // [32:32] is the sub-list for method input_type
+	32, // [32:32] is the sub-list for extension type_name
+	32, // [32:32] is the sub-list for extension extendee
+	0,  // [0:32] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_task_proto_init() }
@@ -1933,7 +2276,7 @@ func file_sublet_v1_task_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_sublet_v1_task_proto_rawDesc), len(file_sublet_v1_task_proto_rawDesc)),
 			NumEnums:      4,
-			NumMessages:   14,
+			NumMessages:   17,
 			NumExtensions: 0,
 			NumServices:   0,
 		},
