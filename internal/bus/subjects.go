@@ -65,6 +65,9 @@ const (
 	Shares     = "shares"
 	Queue      = "queue"
 	Reform     = "reform"
+	Runners    = "runners"
+	Runner     = "runner"
+	Reach      = "reach"
 )
 
 // The verbs that the metrics collector answers.
@@ -75,6 +78,12 @@ const (
 
 // Usage is the verb that the priority service answers.
 const Usage = "usage"
+
+// The verbs that the warm-pool service answers.
+const (
+	Pools = "pools"
+	Jit   = "jit"
+)
 
 // The verbs that the registrar answers.
 const (

@@ -3,6 +3,7 @@ package cli
 import (
 	"cmp"
 	"context"
+	"fmt"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -73,6 +74,9 @@ func describeApplied(a client.Applied, ownKeyspace string, dryRun bool) string {
 	if account := a.Definition.GetAccount(); account != nil {
 		what = "an account of " + units.Count(account.GetShares(), "share") + " and " + units.Count(len(account.GetUsers()), "user")
 	}
+	if pool := a.Definition.GetPool(); pool != nil {
+		what = fmt.Sprintf("up to %s for %s, each of %s", units.Count(pool.GetMax(), "runner"), pool.GetRepository(), what)
+	}
 	if dryRun {
 		result = "would be " + result
 	}
@@ -123,11 +127,11 @@ func (p printer) warnOfLinks(s *client.Shipment) {
 
 func deleteCommand() *cobra.Command {
 	var detach bool
-	cmd := workCommand("delete NAME…", "Stop programs or tasks, and remove their directories, outputs and history; or remove accounts", func(ctx context.Context, s *session) error {
+	cmd := workCommand("delete NAME…", "Stop programs or tasks, and remove their directories, outputs and history; or remove pools and accounts", func(ctx context.Context, s *session) error {
 		reply, err := s.Delete(ctx, s.args...)
 		for _, effect := range reply.GetEffects() {
-			if detach {
-				break
+			if detach || effect.GetResult() != "deleting" {
+				continue
 			}
 			gone, err := s.AwaitDeleted(ctx, effect.GetName())
 			if err != nil {

@@ -37,6 +37,10 @@ func (s *State) permit(in Write) error {
 			return nil
 		}
 		return rights.NeedAdmin("revoke")
+	case *pb.RunnerRequest:
+		if in.Caller == fleet.WarmPool {
+			return nil
+		}
 	case *pb.FairShares:
 		if in.Caller == fleet.Priority {
 			return nil

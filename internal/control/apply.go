@@ -31,6 +31,10 @@ func (s *State) apply(caller string, req *pb.ApplyRequest) (*pb.WriteReply, erro
 			reply.Effects = append(reply.Effects, s.applyAccount(caller, def.GetAccount(), req.GetDryRun()))
 			continue
 		}
+		if def.GetPool() != nil {
+			reply.Effects = append(reply.Effects, s.applyPool(caller, def.GetPool(), req.GetDryRun()))
+			continue
+		}
 		if def.GetTask() != nil {
 			reply.Effects = append(reply.Effects, s.submit(caller, def, reserved, req.GetDryRun()))
 			continue
@@ -63,12 +67,12 @@ func (s *State) checkDefinitions(caller string, given []*pb.Definition) (defs []
 			def.Program.User = caller
 		}
 		if def, err = fleet.Complete(def); err == nil && def.GetAccount() == nil {
-			err = cmp.Or(s.checkSecrets(def.GetSpec()), s.checkStanding(caller, def.GetProgram(), defs), s.checkSubmission(def, defs, given), s.checkLockstep(def.GetProgram()))
+			err = cmp.Or(s.checkSecrets(def.GetSpec()), s.checkStanding(caller, def.GetProgram(), defs), s.checkSubmission(def, defs, given), s.checkLockstep(def.GetProgram()), s.checkPool(def))
 		}
 		if err != nil {
 			return nil, refuseDefinition(i, err)
 		}
-		if defs = append(defs, def); def.GetTask() == nil && def.GetAccount() == nil {
+		if defs = append(defs, def); def.GetTask() == nil && def.GetAccount() == nil && def.GetPool() == nil {
 			programs, positions = append(programs, def.GetProgram()), append(positions, i)
 		}
 	}
@@ -148,57 +152,4 @@ func (s *State) warning(program *pb.Program, spec *pb.Spec) string {
 		return clip("it will wait, since no member could take it even when empty: " + refusal)
 	}
 	return ""
-}
-
-func (s *State) delete(caller string, req *pb.DeleteRequest) (*pb.WriteReply, error) {
-	names := slices.Compact(slices.Sorted(slices.Values(req.GetNames())))
-	if len(names) == 0 || len(names) > fleet.MaxDefinitions {
-		return nil, fleet.Refuse(fleet.Invalid, "one delete takes from 1 to %d names, not %d", fleet.MaxDefinitions, len(names))
-	}
-	var programs []*pb.Program
-	var accounts []string
-	for _, name := range names {
-		if s.doc.Accounts.Get(name) != nil && s.doc.Work(fleet.Qualify(req.GetKeyspace(), name)) == nil {
-			if err := s.checkAccountDeletion(caller, name, names); err != nil {
-				return nil, err
-			}
-			accounts = append(accounts, name)
-			continue
-		}
-		if bare, _, ok := strings.Cut(name, "/"); ok {
-			return nil, fleet.Refuse(fleet.Invalid, "one replica cannot be deleted, nor one subtask; name %.63s, or lower its replicas and apply it again", bare)
-		}
-		program, err := s.findWork(req.GetKeyspace(), name)
-		if err != nil {
-			return nil, err
-		}
-		for _, companion := range s.doc.Companions(fleet.ProgramID(program)) {
-			if other := companion.GetName(); !companion.GetDeleting() && !slices.Contains(names, other) {
-				return nil, fleet.Refuse(fleet.Conflict, "%s colocates with %s; delete both with `sublet delete %s %s`", other, name, name, other)
-			}
-		}
-		programs = append(programs, program)
-	}
-	reply := &pb.WriteReply{}
-	for _, name := range accounts {
-		s.doc.Accounts.Delete(name)
-		s.accountChanged(caller, name, "deleted")
-		reply.Effects = append(reply.Effects, &pb.Effect{Name: name, Result: "deleted"})
-	}
-	for _, program := range programs {
-		effect := &pb.Effect{Name: program.GetName(), Result: "deleting"}
-		for _, p := range s.doc.Replicas(fleet.ProgramID(program)) {
-			if s.shownState(p) == pb.PlacementState_PLACEMENT_STATE_LOST {
-				effect.Note = "(" + p.GetMember() + " is down, and the guest may run on there until its agent is back)"
-			}
-		}
-		reply.Effects = append(reply.Effects, effect)
-		if !program.GetDeleting() {
-			// A deleted program's links go now, so that it can be no part of a circle that a later apply closes.
-			s.editWork(program, func(p *pb.Program) { p.Deleting, p.ColocateWith = true, "" })
-			s.emit(&pb.Event{Kind: s.kind(program) + ".deleting", Keyspace: program.GetKeyspace(), Name: program.GetName(), Actor: caller},
-				"%s is being deleted", program.GetName())
-		}
-	}
-	return reply, nil
 }

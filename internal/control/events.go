@@ -30,9 +30,11 @@ func (s *State) emitFor(p *pb.Placement, kind, format string, args ...any) {
 func (s *State) timestamp() *timestamppb.Timestamp { return timestamppb.New(s.now.Wall) }
 
 // clip bounds text that members or users had a hand in.
-func clip(text string) string {
-	if len(text) <= maxText {
+func clip(text string) string { return clipTo(text, maxText) }
+
+func clipTo(text string, most int) string {
+	if len(text) <= most {
 		return text
 	}
-	return strings.ToValidUTF8(text[:maxText], "") + "…"
+	return strings.ToValidUTF8(text[:most], "") + "…"
 }

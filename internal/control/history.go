@@ -71,4 +71,5 @@ func (s *State) remove(t *pb.Task) {
 	s.doc.Tasks.Delete(id)
 	s.forgetGroup(id)
 	s.emitTask(t, "deleted", "", "is gone, with its files")
+	s.dropPool(fleet.Qualify(t.GetWork().GetKeyspace(), t.GetRunner().GetPool()))
 }

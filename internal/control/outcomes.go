@@ -116,6 +116,9 @@ func (s *State) conclude(t *pb.Task, p *pb.Placement, outcome *pb.Outcome, detai
 	case p.GetHalt() == pb.Halt_HALT_CANCELLED || from == fleet.SubPaused || from == fleet.SubCanceled:
 		to = fleet.SubCanceled
 	}
+	if t.GetRunner() != nil && (s.reportOf(p).GetInterrupted() || !s.doc.Up(p.GetMember()) || s.reportOf(p).GetLost()) {
+		t = s.doc.Tasks.Edit(t, func(t *pb.Task) { t.Runner.Interrupted = true })
+	}
 	if from != to {
 		t = s.shift(t, fleet.One(p.GetIndex()), from, to)
 	}
@@ -123,12 +126,12 @@ func (s *State) conclude(t *pb.Task, p *pb.Placement, outcome *pb.Outcome, detai
 	if to == fleet.SubFailed && fleet.In(fleet.Current(t), to).Len() <= detailedFailures || narrow(t) {
 		s.emit(&pb.Event{Kind: "subtask." + fleet.Word(to), Keyspace: p.GetKeyspace(), Name: p.GetProgram(), Member: p.GetMember()}, "%s", what)
 	}
-	if s.charge(p); outcome.GetExited() && t.GetStage() == fleet.WorkStage {
+	if s.charge(p); outcome.GetExited() && t.GetStage() == fleet.WorkStage && t.GetRunner() == nil {
 		s.runs.Ran(t.GetWork().GetUser(), s.doc.Spec(p).GetBatch().GetTime().AsDuration(), p.GetRanFor().AsDuration()+s.ranFor(p))
 	}
 	// A directory that may hold the only copy of some files is left to be kept for a day.
 	onlyCopy := outcome.GetUnstored() || outcome.GetSpared() || outcome.GetUnstarted() && p.GetDirectory().GetEstablished()
-	s.drop(p, !onlyCopy)
+	s.drop(p, !onlyCopy || t.GetRunner() != nil && p.GetMember() != "")
 	switch {
 	case t.GetStage() == fleet.WorkStage:
 		s.record(t, p, to, outcome, detail)

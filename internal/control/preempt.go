@@ -9,9 +9,9 @@ import (
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
-// standingOf is a task's priority as a victim. Revocable work gives way to anything that is not.
+// standingOf is a task's priority as a victim. Revocable work and idle runners give way to anything that is not.
 func (s *State) standingOf(t *pb.Task) uint32 {
-	if s.doc.Specs.Get(t.GetWork().GetSpec()).GetNeeds().GetRevocable() {
+	if s.doc.Specs.Get(t.GetWork().GetSpec()).GetNeeds().GetRevocable() || fleet.Idle(t) {
 		return fleet.MaxPriority + 1
 	}
 	return t.GetWork().GetPriority()
@@ -30,7 +30,7 @@ func (s *State) yields(p *pb.Placement, waiting *pb.Task) bool {
 	switch standing := s.standingOf(t); {
 	case stopping(p):
 		return true
-	case t.GetId() == waiting.GetId() || !fleet.Resumable(s.doc.Spec(p)) || t.GetStage() == fleet.RevertStage || s.forming(t.GetWork()):
+	case t.GetId() == waiting.GetId() || !fleet.Resumable(s.doc.Spec(p)) && !fleet.Idle(t) || t.GetStage() == fleet.RevertStage || s.forming(t.GetWork()):
 		return false
 	case slices.Contains(p.GetFillsFor(), waiting.GetId()):
 		return true
@@ -43,8 +43,10 @@ func (s *State) yields(p *pb.Placement, waiting *pb.Task) bool {
 func (s *State) loss(p *pb.Placement) float64 {
 	spec, lost := s.doc.Spec(p), s.ranFor(p)
 	switch {
-	case stopping(p):
+	case stopping(p) || s.doc.Task(p).GetRunner().GetYield() != "":
 		return 0
+	case fleet.Idle(s.doc.Task(p)):
+		return 1
 	case spec.GetBatch().GetSaves():
 		lost = 0
 	}
@@ -97,6 +99,10 @@ func (p *pass) preempt(t *pb.Task, members []*pb.Member) bool {
 
 // stopFor does not name the other task, which may be another user's.
 func (s *State) stopFor(p *pb.Placement, waiting *pb.Task) {
+	if t := s.doc.Task(p); t.GetRunner() != nil {
+		s.yield(t, "a task waits for its room", false)
+		return
+	}
 	why := "for a task of a better priority"
 	if slices.Contains(p.GetFillsFor(), waiting.GetId()) {
 		why = "since it filled in ahead of a task that can now start"

@@ -42,6 +42,9 @@ func (s *State) request(caller string, req *pb.TaskRequest) (*pb.WriteReply, err
 	if t.GetWork().GetDeleting() {
 		return nil, fleet.Refuse(fleet.Conflict, "cannot %s %s: it is being deleted", cause, name)
 	}
+	if t.GetRunner() != nil && cause != fleet.Cancel {
+		return nil, fleet.Refuse(fleet.Conflict, "cannot %s %s: it is a runner, which runs once; change its pool %s", cause, name, t.GetRunner().GetPool())
+	}
 	if _, ok := fleet.Next(t, cause); !ok {
 		advice := ""
 		if fleet.Retriable(t) && cause == fleet.Modify {

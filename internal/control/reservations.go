@@ -63,14 +63,14 @@ func stopping(p *pb.Placement) bool {
 	return p.GetHalt() != pb.Halt_HALT_UNSPECIFIED && p.GetHalt() != pb.Halt_HALT_FORCED_OFF
 }
 
-// leavers lists a member's subtasks. Those that are stopping, or have filled in ahead of this task, count as gone already.
+// leavers lists a member's subtasks. Those that are stopping, are idle runners, or have filled in ahead of this task, count as gone already.
 func (s *State) leavers(member string, waiting *pb.Task) (leavers sched.Leavers) {
 	for _, p := range s.doc.On(member) {
 		if s.doc.Task(p) == nil || p.GetMove() != "" || s.doc.Holds(p).Placements == 0 {
 			continue
 		}
 		l := sched.Leaver{Placement: p}
-		if !stopping(p) && !slices.Contains(p.GetFillsFor(), waiting.GetId()) {
+		if !stopping(p) && !slices.Contains(p.GetFillsFor(), waiting.GetId()) && !fleet.Idle(s.doc.Task(p)) {
 			l.By, l.Likely = s.timeLeft(p)
 		}
 		leavers = append(leavers, l)
@@ -119,7 +119,7 @@ func (s *State) holdsOn(t *pb.Task, members []*pb.Member) (holds []*hold) {
 func (p *pass) makeRoom(t *pb.Task) {
 	alone := p.queue.Len() == 1 && p.doc.PlacedWork() <= min(p.doc.Placed(fleet.TaskID(t)), 1)
 	mayPreempt := p.preemptors < maxPreemptors && t.GetWork().GetPriority() < p.worstPriority
-	if alone || p.reserved && !mayPreempt || !wantsRoom(t) || p.holdsOut(t) || t.GetWork().GetLockstep() && len(fleet.Current(t).GetRunning()) > 0 {
+	if alone || fleet.Idle(t) || p.reserved && !mayPreempt || !wantsRoom(t) || p.holdsOut(t) || t.GetWork().GetLockstep() && len(fleet.Current(t).GetRunning()) > 0 {
 		return
 	}
 	if mayPreempt {

@@ -40,6 +40,9 @@ func (s *State) findRoots() []string {
 	for _, spec := range s.doc.Specs.All() {
 		keep(spec.GetKeyspace(), spec.GetShip())
 	}
+	for _, pool := range s.doc.Pools.All() {
+		keep(pool.GetWork().GetKeyspace(), pool.GetSpec().GetShip())
+	}
 	for _, p := range s.doc.Placements.All() {
 		keep(p.GetKeyspace(), p.GetDirectory().GetFromManifest(), p.GetDirectory().GetShipped())
 		for _, snapshot := range p.GetSnapshots() {

@@ -56,6 +56,11 @@ func (s *State) secretUser(keyspace, name string) string {
 			return program
 		}
 	}
+	for _, pool := range s.doc.Pools.All() {
+		if pool.GetWork().GetKeyspace() == keyspace && slices.Contains(append([]string{pool.GetCredential(), pool.GetWebhookSecret()}, pool.GetSpec().GetSecrets()...), name) {
+			return pool.GetWork().GetName()
+		}
+	}
 	for _, t := range s.doc.ActiveTasks() {
 		if t.GetWork().GetKeyspace() == keyspace && uses(t.GetWork().GetSpec()) {
 			return t.GetWork().GetName()

@@ -108,6 +108,8 @@ func (s *State) watch(t *pb.Task, p *pb.Placement) {
 		s.shift(t, fleet.One(p.GetIndex()), fleet.SubRunning, fleet.SubPaused)
 	case fleet.Resting(p) && running:
 		s.shift(t, fleet.One(p.GetIndex()), fleet.SubRunning, fleet.SubPending)
+	case t.GetRunner() != nil:
+		s.tendRunner(t, p)
 	case t.GetWork().GetLockstep() || s.revoked(p):
 	case p.GetHalt() == pb.Halt_HALT_UNSPECIFIED || p.GetHalt() == pb.Halt_HALT_FORCED_OFF:
 		s.force(fleet.Unit{p})

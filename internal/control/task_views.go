@@ -66,7 +66,7 @@ func (s *State) taskView(t *pb.Task, placements []*pb.Placement, running queue.R
 		summary.Running, summary.Pending = summary.GetRunning()-stranded, summary.GetPending()+stranded
 	}
 	view := &pb.WorkView{
-		Name: t.GetWork().GetName(), Keyspace: t.GetWork().GetKeyspace(), Kind: "task", State: fleet.Word(t.GetState()), Result: result(t),
+		Name: t.GetWork().GetName(), Keyspace: t.GetWork().GetKeyspace(), Kind: kindOf(t), State: fleet.Word(t.GetState()), Result: result(t),
 		Summary: summary, Placements: s.placementViews(t.GetWork(), placements[:min(len(placements), fleet.MaxListed)]),
 	}
 	summary.Launched = summary.GetSucceed() > 0 || t.GetStep() > 1 || t.GetError().GetExited() ||
@@ -81,6 +81,13 @@ func (s *State) taskView(t *pb.Task, placements []*pb.Placement, running queue.R
 		})
 	}
 	return view
+}
+
+func kindOf(t *pb.Task) string {
+	if t.GetRunner() != nil {
+		return "runner"
+	}
+	return "task"
 }
 
 // stranded counts the subtasks that were forced off and have nowhere to go. To the state machine they are running, and to people they wait.

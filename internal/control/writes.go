@@ -54,6 +54,8 @@ func (s *State) write(in Write) (*pb.WriteReply, error) {
 		return s.requestReform(in.Caller, req)
 	case *pb.FairShares:
 		return s.takeShares(req), nil
+	case *pb.RunnerRequest:
+		return s.runnerRequest(req)
 	case *pb.PinRequest:
 		return s.pin(in.Caller, req)
 	case *pb.CordonRequest:

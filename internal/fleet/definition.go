@@ -68,6 +68,9 @@ func Complete(def *pb.Definition) (*pb.Definition, error) {
 	if def.GetAccount() != nil {
 		return completeAccount(def.GetAccount())
 	}
+	if def.GetPool() != nil {
+		return completePool(def)
+	}
 	if def.GetTask() != nil || def.GetRecipe() != nil {
 		return completeTask(def)
 	}
@@ -100,7 +103,7 @@ func Complete(def *pb.Definition) (*pb.Definition, error) {
 func withDefaults(given *pb.Spec, work *pb.Program) *pb.Spec {
 	spec := &pb.Spec{Needs: &pb.Needs{CpuMillis: defaultCPUMillis}, Migrate: pb.Migrate_MIGRATE_STATE, Stop: &pb.Stop{Signal: Signals[0]}}
 	proto.Merge(spec, given)
-	spec.Keyspace, spec.User, spec.Batch = work.GetKeyspace(), work.GetUser(), nil
+	spec.Keyspace, spec.User, spec.Batch, spec.Pool = work.GetKeyspace(), work.GetUser(), nil, ""
 	if needs := spec.GetNeeds(); needs.GetGpuMemoryBytes() > 0 || needs.GetGpuModel() != "" {
 		needs.Gpus = max(needs.GetGpus(), 1)
 	}

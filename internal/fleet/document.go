@@ -42,6 +42,7 @@ type Document struct {
 	Groups      Table[*pb.Group]
 	Accounts    Table[*pb.Account]
 	Shares      Table[*pb.FairShares]
+	Pools       Table[*pb.Pool]
 	Receipts    Table[*pb.Receipt]
 	Outboxes    Table[*pb.Outbox]
 	Identities  Table[*pb.Identity]
@@ -71,6 +72,7 @@ func New(head *pb.Head) *Document {
 	d.Groups.init(d.journal, "group", GroupID, nil)
 	d.Accounts.init(d.journal, "account", (*pb.Account).GetName, d.accountChanged)
 	d.Shares.init(d.journal, "shares", func(*pb.FairShares) string { return SharesID }, nil)
+	d.Pools.init(d.journal, "pool", PoolID, nil)
 	d.Receipts.init(d.journal, "receipt", (*pb.Receipt).GetKey, nil)
 	d.Outboxes.init(d.journal, "outbox", OutboxID, nil)
 	d.Identities.init(d.journal, "identity", (*pb.Identity).GetName, nil)
@@ -110,6 +112,8 @@ func (d *Document) Load(key string, decode func(proto.Message) error) error {
 		err = d.Accounts.load(&pb.Account{}, decode)
 	case d.Shares.kind:
 		err = d.Shares.load(&pb.FairShares{}, decode)
+	case d.Pools.kind:
+		err = d.Pools.load(&pb.Pool{}, decode)
 	case d.Receipts.kind:
 		err = d.Receipts.load(&pb.Receipt{}, decode)
 	case d.Outboxes.kind:

@@ -4,6 +4,8 @@ import (
 	"crypto/sha256"
 	"encoding/hex"
 
+	"google.golang.org/protobuf/proto"
+
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
@@ -24,6 +26,12 @@ func Traceparent(move *pb.Move) string {
 
 // ReceiptID is the id under which a caller's write is remembered.
 func ReceiptID(caller, key string) string { return digest(caller+"/"+key, 12) }
+
+// Digest tells one message from another. It is not promised to be the same in another release.
+func Digest(m proto.Message) string {
+	encoded, _ := proto.MarshalOptions{Deterministic: true}.Marshal(m) // What is in the document has been checked.
+	return digest(string(encoded), 8)
+}
 
 func digest(text string, size int) string {
 	sum := sha256.Sum256([]byte(text))

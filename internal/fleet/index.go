@@ -102,7 +102,7 @@ func (d *Document) memberChanged(before, after *pb.Member) {
 	name := cmp.Or(after.GetName(), before.GetName())
 	d.touchMember(name)
 	if before.GetState() == after.GetState() && before.GetDraining() == after.GetDraining() &&
-		before.GetRemoved() == after.GetRemoved() && proto.Equal(before.GetFacts(), after.GetFacts()) {
+		before.GetRemoved() == after.GetRemoved() && before.GetBusy() == after.GetBusy() && proto.Equal(before.GetFacts(), after.GetFacts()) {
 		return
 	}
 	d.index.background.put(name, d.Up(name) && !after.GetRemoved() && ScopeOf(after) == backgroundScope)

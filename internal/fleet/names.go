@@ -18,6 +18,7 @@ const (
 	Leader   = "leader"
 	Metrics  = "metrics"
 	Priority = "priority"
+	WarmPool = "warmpool"
 	// Registrar signs for those whom the leader admits.
 	Registrar = "registrar"
 	// Store is the holder of stored files.
@@ -28,7 +29,7 @@ var (
 	// Names become parts of subjects, keys and paths, so they hold nothing that any of those would read.
 	namePattern  = bounded(`^[A-Za-z0-9][A-Za-z0-9_-]*$`, 1, 63)
 	labelPattern = bounded(`^[A-Za-z0-9][A-Za-z0-9_./-]*$`, 1, 63)
-	reserved     = []string{Admin, Leader, Metrics, Registrar, Store, Priority, "warmpool", "dashboard"}
+	reserved     = []string{Admin, Leader, Metrics, Registrar, Store, Priority, WarmPool, "dashboard"}
 )
 
 const (

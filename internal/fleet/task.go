@@ -107,13 +107,13 @@ type taskIndexes struct {
 	active, admitted Set
 	keys             map[string]string // tasks by keyspace and key
 	dependents       multimap
-	pages            multimap
+	pages, runners   multimap
 	outputs          map[string]int // by task and manifest
 	results          int
 }
 
 func newTaskIndexes() taskIndexes {
-	return taskIndexes{active: Set{}, admitted: Set{}, keys: map[string]string{}, dependents: multimap{}, pages: multimap{}, outputs: map[string]int{}}
+	return taskIndexes{active: Set{}, admitted: Set{}, keys: map[string]string{}, dependents: multimap{}, pages: multimap{}, runners: multimap{}, outputs: map[string]int{}}
 }
 
 func (d *Document) taskChanged(before, after *pb.Task) {
@@ -122,6 +122,9 @@ func (d *Document) taskChanged(before, after *pb.Task) {
 		index.touchedPrograms.Add(id)
 		d.useSpec(t.GetWork().GetSpec(), id, linked)
 		index.active.put(id, linked && !Ended(t))
+		if t.GetRunner() != nil {
+			index.runners.link(Qualify(keyspace, t.GetRunner().GetPool()), id, linked)
+		}
 		index.admitted.put(id, linked && Admitted(t))
 		if delete(index.keys, Qualify(keyspace, t.GetKey())); linked {
 			index.keys[Qualify(keyspace, t.GetKey())] = id

@@ -16,7 +16,7 @@ func fitsTerms(d Demand, m *pb.Member) *Refusal {
 		return never("revoked", "has been revoked", "invite "+m.GetName()+" again")
 	}
 	for _, p := range d.Programs {
-		if facts := m.GetFacts(); p.GetUser() != facts.GetOwner() && !fleet.Confines(facts.GetConfinement()) {
+		if facts := m.GetFacts(); (p.GetUser() != facts.GetOwner() || d.Task.GetRunner() != nil) && !fleet.Confines(facts.GetConfinement()) {
 			return never("unable to confine", "cannot confine guests, so takes only its owner's work", "do as `sublet doctor "+m.GetName()+"` says")
 		}
 		for _, term := range p.GetRequire() {

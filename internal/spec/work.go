@@ -12,7 +12,7 @@ import (
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
-const programKind, taskKind, accountKind = "program", "task", "account"
+const programKind, taskKind, poolKind, accountKind = "program", "task", "pool", "account"
 
 // nested names the key under which each of these belongs, for those who write them at the top.
 var nested = map[string]string{
@@ -31,6 +31,8 @@ func (r *reader) definition(v value) *Definition {
 		r.read(v, "", known)
 	case taskKind:
 		r.task(v, def, known)
+	case poolKind:
+		r.pool(v, def, known)
 	case accountKind:
 		r.account(v, def)
 	}
@@ -106,7 +108,7 @@ func (r *reader) kind(v value) string {
 		return ""
 	}
 	text, ok := r.text(pairs[i].value)
-	kind, kinds := strings.ToLower(strings.TrimSpace(text)), []string{programKind, taskKind, accountKind}
+	kind, kinds := strings.ToLower(strings.TrimSpace(text)), []string{programKind, taskKind, poolKind, accountKind}
 	if ok && !slices.Contains(kinds, kind) {
 		r.wrong(pairs[i].value, "there is no kind %.80q; %s", text, suggest.Hint(text, "kinds", kinds))
 	}

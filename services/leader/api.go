@@ -36,6 +36,15 @@ func (t *term) endpoints() []bus.Endpoint {
 			return s.Accounting()
 		})),
 		bus.Handle(bus.Queue, "list waiting tasks in order", forUsers(t, func(s *control.State, rights fleet.Rights, _ *none) *pb.QueueView { return s.Queue(rights) })),
+		bus.Handle(bus.Runner, "for the warm-pool service: start, mark, stop or forget a runner", write[*pb.RunnerRequest](t)),
+		bus.Handle(bus.Runners, "for the warm-pool service: list pools and their runners", t.pools),
+		bus.Handle(bus.Reach, "for the warm-pool service: a user's keyspaces", guarded(t,
+			func(_ *control.State, caller string, _ *pb.NameRequest) error {
+				return needService(caller, fleet.WarmPool)
+			},
+			func(s *control.State, _ string, req *pb.NameRequest) (*pb.Reach, error) {
+				return s.Reach(req.GetName())
+			})),
 		bus.Handle(bus.Status, "sum up the fleet", forOnlookers(t, func(s *control.State, _ *none) *pb.Status {
 			status := s.Status()
 			status.Release = t.Release

@@ -17,12 +17,42 @@ func (t *term) unseal(ctx context.Context, member string, req *pb.UnsealRequest)
 	}
 	all := &pb.SecretValues{Values: map[string][]byte{}}
 	for _, secret := range secrets {
-		name, one := secret.GetName(), &pb.SecretValues{}
-		if t.SecretsKey.Open(secret.GetSealed(), one) != nil || one.GetKeyspace() != secret.GetKeyspace() || fleet.CheckSecretValue(one.GetValues()[name]) != nil {
-			return nil, fleet.Refuse(fleet.Conflict, "the secret %s cannot be opened; set it again with `sublet secret set %s`", name, name)
+		if all.Values[secret.GetName()], err = t.open(secret); err != nil {
+			return nil, err
 		}
-		all.Values[name] = one.GetValues()[name]
 	}
 	sealed, err := seal.To(req.GetBoxKey(), all)
 	return &pb.UnsealReply{Sealed: sealed}, err
+}
+
+func (t *term) open(secret *pb.Secret) ([]byte, error) {
+	name, one := secret.GetName(), &pb.SecretValues{}
+	if t.SecretsKey.Open(secret.GetSealed(), one) != nil || one.GetKeyspace() != secret.GetKeyspace() || fleet.CheckSecretValue(one.GetValues()[name]) != nil {
+		return nil, fleet.Refuse(fleet.Conflict, "the secret %s cannot be opened; set it again with `sublet secret set %s`", name, name)
+	}
+	return one.GetValues()[name], nil
+}
+
+// pools is for the warm-pool service alone. Not even an admin is given a secret's value.
+func (t *term) pools(ctx context.Context, caller string, _ *none) (*pb.PoolList, error) {
+	if caller != fleet.WarmPool {
+		return nil, fleet.Refuse(fleet.Forbidden, "only the %s service may ask that", fleet.WarmPool)
+	}
+	var secrets map[string]*pb.Secret
+	list, err := read(ctx, t, func(s *control.State) (list *pb.PoolList, _ error) {
+		list, secrets = s.Pools()
+		return list, nil
+	})
+	for _, entry := range list.GetPools() {
+		pool := entry.GetPool()
+		open := func(name string) []byte {
+			value, err := t.open(secrets[fleet.Qualify(pool.GetWork().GetKeyspace(), name)])
+			if name != "" && err != nil {
+				entry.Problem = err.Error()
+			}
+			return value
+		}
+		entry.Credential, entry.WebhookSecret = open(pool.GetCredential()), open(pool.GetWebhookSecret())
+	}
+	return list, err
 }

@@ -49,7 +49,7 @@ func (w *worker) collect(ctx context.Context, v view) error {
 	case !v.interrupted:
 		end.Succeeded, end.ExitCode, end.Exited, end.Unstarted = guest.GetSucceeded(), guest.GetExitCode(), guest.GetExited(), guest.GetUnstarted()
 	}
-	if v.facts.Filled && (!end.GetUnstarted() || v.facts.Whole) {
+	if v.facts.Filled && v.spec.GetPool() == "" && (!end.GetUnstarted() || v.facts.Whole) {
 		if err := w.keep(ctx, v, end); ctx.Err() != nil {
 			return ctx.Err()
 		} else if err != nil {

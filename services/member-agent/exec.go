@@ -87,7 +87,7 @@ func (r *reacher) execLaunch(v visit, req *pb.ExecRequest) (*pb.Launch, error) {
 		return nil, fleet.Refuse(fleet.Invalid, "the command is empty; name a program to run")
 	}
 	user := v.view.spec.GetUser()
-	t, err := r.tenant(user)
+	t, err := r.tenant(v.view.spec)
 	if err != nil {
 		return nil, fmt.Errorf("the command %w", err)
 	}

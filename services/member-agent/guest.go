@@ -29,7 +29,7 @@ const defaultPath = "/usr/local/bin:/usr/bin:/bin"
 
 // house makes the working directory the tenant's, as it must be before anything is written to it or run in it.
 func (w *worker) house(v view) (tenant, error) {
-	t, err := w.agent.tenant(v.spec.GetUser())
+	t, err := w.agent.tenant(v.spec)
 	if err != nil {
 		return t, err
 	}
@@ -138,6 +138,10 @@ func (w *worker) start(ctx context.Context, v view) (err error) {
 	if w.hold(v).Why != "" {
 		return nil
 	}
+	config, err := w.jitConfig(ctx, v)
+	if err != nil {
+		return err
+	}
 	ports, release, err := w.agent.reservePorts(ctx, v.spec.GetNeeds().GetPorts(), v.lastGuest.GetLaunch().GetPorts())
 	if err != nil {
 		return err
@@ -146,6 +150,9 @@ func (w *worker) start(ctx context.Context, v view) (err error) {
 	l, err := w.launch(ctx, v, pb.RunKind_RUN_KIND_GUEST, w.work, ports)
 	if err != nil {
 		return err
+	}
+	if config != "" {
+		l.Env, l.Masked = append(l.Env, jitVariable+"="+config), append(l.Masked, []byte(config))
 	}
 	if v.spec.GetExclusive() {
 		if l.LeaseUntil = int64(w.agent.leaseFor(w, v.order.GetAttempt())); l.GetLeaseUntil() == 0 {

@@ -4,6 +4,7 @@ package agent
 
 import (
 	"context"
+	"errors"
 	"fmt"
 
 	"github.com/sublet/sublet/internal/bus"
@@ -36,4 +37,24 @@ func (w *worker) secrets(ctx context.Context, v view) (map[string][]byte, error)
 		}
 	})
 	return opened.GetValues(), nil
+}
+
+// jitVariable is where GitHub's runner looks for its configuration. An argument would show it to everyone on the machine.
+const jitVariable = "ACTIONS_RUNNER_INPUT_JITCONFIG"
+
+// jitConfig has a runner registered, as late as can be. It returns "" for other work.
+func (w *worker) jitConfig(ctx context.Context, v view) (string, error) {
+	if v.spec.GetPool() == "" {
+		return "", nil
+	}
+	w.say("waits for the warm-pool service to register it")
+	reply := &pb.JitReply{}
+	err := bus.Call(ctx, w.agent.control, bus.API(w.agent.name, bus.Jit), &pb.JitRequest{Keyspace: v.order.GetKeyspace(), Name: v.order.GetName()}, reply)
+	if fleet.CodeOf(err) == fleet.TryLater {
+		return "", errors.Join(errAgain, err)
+	}
+	if err != nil {
+		return "", fmt.Errorf("could not be registered: %w", err)
+	}
+	return reply.GetConfig(), nil
 }

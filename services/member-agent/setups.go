@@ -49,6 +49,7 @@ func (a *agent) setups() string { return filepath.Join(a.Dir, "setups") }
 func (a *agent) setupDir(spec *pb.Spec) string {
 	content, _ := proto.MarshalOptions{Deterministic: true}.Marshal(&pb.Spec{ // It came to us encoded.
 		Keyspace: spec.GetKeyspace(), User: spec.GetUser(), Setup: spec.GetSetup(), Env: spec.GetEnv(), Secrets: spec.GetSecrets(), ShipDigest: spec.GetShipDigest(),
+		Pool: spec.GetPool(),
 	})
 	if spec.GetShipDigest() == "" {
 		content = append(content, spec.GetShip()...)
@@ -148,7 +149,7 @@ func (w *worker) laySetup(ctx context.Context, v view, work string) error {
 		}
 	}
 	w.say(waitsForStore)
-	t, errTenant := w.agent.tenant(v.spec.GetUser())
+	t, errTenant := w.agent.tenant(v.spec)
 	shipped, errShipped := w.shipment(ctx, v.spec)
 	if err := errors.Join(errTenant, errShipped, ctx.Err()); err != nil {
 		return err

@@ -3,6 +3,7 @@
 package agent
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -41,9 +42,14 @@ type tenant struct {
 func (a *agent) homes() string { return filepath.Join(a.Dir, "homes") }
 
 // tenant refuses others' work on a member that cannot confine, whatever the leader says.
-func (a *agent) tenant(user string) (t tenant, err error) {
-	if err := fleet.CheckName(user); err != nil {
+func (a *agent) tenant(spec *pb.Spec) (t tenant, err error) {
+	user := spec.GetUser()
+	if err := cmp.Or(fleet.CheckName(user), fleet.CheckName(cmp.Or(spec.GetPool(), user))); err != nil {
 		return t, fmt.Errorf("has no user: %w", err)
+	}
+	// A pool runs whatever is pushed to its repository, so it is a tenant of its own, and never the owner.
+	if spec.GetPool() != "" {
+		user += "." + spec.GetPool()
 	}
 	switch {
 	case user == a.Owner && a.ownersOwn != nil:

@@ -306,7 +306,9 @@ type Definition struct {
 	Task    *Task                  `protobuf:"bytes,3,opt,name=task,proto3" json:"task,omitempty"`
 	Recipe  *Recipe                `protobuf:"bytes,4,opt,name=recipe,proto3" json:"recipe,omitempty"`
 	// With this, the rest is left out.
-	Account       *Account `protobuf:"bytes,5,opt,name=account,proto3" json:"account,omitempty"`
+	Account *Account `protobuf:"bytes,5,opt,name=account,proto3" json:"account,omitempty"`
+	// With this, program and spec describe its runners.
+	Pool          *Pool `protobuf:"bytes,6,opt,name=pool,proto3" json:"pool,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -372,6 +374,13 @@ func (x *Definition) GetRecipe() *Recipe {
 func (x *Definition) GetAccount() *Account {
 	if x != nil {
 		return x.Account
+	}
+	return nil
+}
+
+func (x *Definition) GetPool() *Pool {
+	if x != nil {
+		return x.Pool
 	}
 	return nil
 }
@@ -3324,18 +3333,19 @@ var File_sublet_v1_api_proto protoreflect.FileDescriptor
 
 const file_sublet_v1_api_proto_rawDesc = "" +
 	"\n" +
-	"\x13sublet/v1/api.proto\x12\tsublet.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18sublet/v1/document.proto\x1a\x16sublet/v1/member.proto\x1a\x18sublet/v1/priority.proto\x1a\x14sublet/v1/task.proto\"r\n" +
+	"\x13sublet/v1/api.proto\x12\tsublet.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18sublet/v1/document.proto\x1a\x16sublet/v1/member.proto\x1a\x14sublet/v1/pool.proto\x1a\x18sublet/v1/priority.proto\x1a\x14sublet/v1/task.proto\"r\n" +
 	"\fApplyRequest\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x127\n" +
 	"\vdefinitions\x18\x02 \x03(\v2\x15.sublet.v1.DefinitionR\vdefinitions\x12\x17\n" +
-	"\adry_run\x18\x03 \x01(\bR\x06dryRun\"\xdd\x01\n" +
+	"\adry_run\x18\x03 \x01(\bR\x06dryRun\"\x82\x02\n" +
 	"\n" +
 	"Definition\x12,\n" +
 	"\aprogram\x18\x01 \x01(\v2\x12.sublet.v1.ProgramR\aprogram\x12#\n" +
 	"\x04spec\x18\x02 \x01(\v2\x0f.sublet.v1.SpecR\x04spec\x12#\n" +
 	"\x04task\x18\x03 \x01(\v2\x0f.sublet.v1.TaskR\x04task\x12)\n" +
 	"\x06recipe\x18\x04 \x01(\v2\x11.sublet.v1.RecipeR\x06recipe\x12,\n" +
-	"\aaccount\x18\x05 \x01(\v2\x12.sublet.v1.AccountR\aaccount\"S\n" +
+	"\aaccount\x18\x05 \x01(\v2\x12.sublet.v1.AccountR\aaccount\x12#\n" +
+	"\x04pool\x18\x06 \x01(\v2\x0f.sublet.v1.PoolR\x04pool\"S\n" +
 	"\rDeleteRequest\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x1a\n" +
 	"\bkeyspace\x18\x02 \x01(\tR\bkeyspace\x12\x14\n" +
@@ -3692,18 +3702,19 @@ var file_sublet_v1_api_proto_goTypes = []any{
 	(*Task)(nil),                  // 51: sublet.v1.Task
 	(*Recipe)(nil),                // 52: sublet.v1.Recipe
 	(*Account)(nil),               // 53: sublet.v1.Account
-	(MemberState)(0),              // 54: sublet.v1.MemberState
-	(*Facts)(nil),                 // 55: sublet.v1.Facts
-	(*Needs)(nil),                 // 56: sublet.v1.Needs
-	(*Sample)(nil),                // 57: sublet.v1.Sample
-	(*GpuLoad)(nil),               // 58: sublet.v1.GpuLoad
-	(*TaskSummary)(nil),           // 59: sublet.v1.TaskSummary
-	(PlacementState)(0),           // 60: sublet.v1.PlacementState
-	(*Snapshot)(nil),              // 61: sublet.v1.Snapshot
-	(*Result)(nil),                // 62: sublet.v1.Result
-	(*Move)(nil),                  // 63: sublet.v1.Move
-	(*Event)(nil),                 // 64: sublet.v1.Event
-	(*timestamppb.Timestamp)(nil), // 65: google.protobuf.Timestamp
+	(*Pool)(nil),                  // 54: sublet.v1.Pool
+	(MemberState)(0),              // 55: sublet.v1.MemberState
+	(*Facts)(nil),                 // 56: sublet.v1.Facts
+	(*Needs)(nil),                 // 57: sublet.v1.Needs
+	(*Sample)(nil),                // 58: sublet.v1.Sample
+	(*GpuLoad)(nil),               // 59: sublet.v1.GpuLoad
+	(*TaskSummary)(nil),           // 60: sublet.v1.TaskSummary
+	(PlacementState)(0),           // 61: sublet.v1.PlacementState
+	(*Snapshot)(nil),              // 62: sublet.v1.Snapshot
+	(*Result)(nil),                // 63: sublet.v1.Result
+	(*Move)(nil),                  // 64: sublet.v1.Move
+	(*Event)(nil),                 // 65: sublet.v1.Event
+	(*timestamppb.Timestamp)(nil), // 66: google.protobuf.Timestamp
 }
 var file_sublet_v1_api_proto_depIdxs = []int32{
 	5,  // 0: sublet.v1.ApplyRequest.definitions:type_name -> sublet.v1.Definition
@@ -3712,50 +3723,51 @@ var file_sublet_v1_api_proto_depIdxs = []int32{
 	51, // 3: sublet.v1.Definition.task:type_name -> sublet.v1.Task
 	52, // 4: sublet.v1.Definition.recipe:type_name -> sublet.v1.Recipe
 	53, // 5: sublet.v1.Definition.account:type_name -> sublet.v1.Account
-	0,  // 6: sublet.v1.CordonRequest.cordon:type_name -> sublet.v1.Cordon
-	46, // 7: sublet.v1.SetRequest.values:type_name -> sublet.v1.SetRequest.ValuesEntry
-	16, // 8: sublet.v1.StoreList.stores:type_name -> sublet.v1.StoreView
-	18, // 9: sublet.v1.Checkup.findings:type_name -> sublet.v1.Finding
-	1,  // 10: sublet.v1.Finding.verdict:type_name -> sublet.v1.Verdict
-	54, // 11: sublet.v1.MemberView.state:type_name -> sublet.v1.MemberState
-	55, // 12: sublet.v1.MemberView.facts:type_name -> sublet.v1.Facts
-	56, // 13: sublet.v1.MemberView.booked:type_name -> sublet.v1.Needs
-	57, // 14: sublet.v1.MemberView.load:type_name -> sublet.v1.Sample
-	20, // 15: sublet.v1.MemberView.gpus:type_name -> sublet.v1.GpuView
-	58, // 16: sublet.v1.GpuView.load:type_name -> sublet.v1.GpuLoad
-	19, // 17: sublet.v1.MemberPage.members:type_name -> sublet.v1.MemberView
-	23, // 18: sublet.v1.WorkView.placements:type_name -> sublet.v1.PlacementView
-	59, // 19: sublet.v1.WorkView.summary:type_name -> sublet.v1.TaskSummary
-	60, // 20: sublet.v1.PlacementView.state:type_name -> sublet.v1.PlacementState
-	61, // 21: sublet.v1.PlacementView.snapshot:type_name -> sublet.v1.Snapshot
-	22, // 22: sublet.v1.WorkPage.work:type_name -> sublet.v1.WorkView
-	23, // 23: sublet.v1.WorkDetail.placements:type_name -> sublet.v1.PlacementView
-	49, // 24: sublet.v1.WorkDetail.program:type_name -> sublet.v1.Program
-	50, // 25: sublet.v1.WorkDetail.spec:type_name -> sublet.v1.Spec
-	59, // 26: sublet.v1.WorkDetail.summary:type_name -> sublet.v1.TaskSummary
-	51, // 27: sublet.v1.WorkDetail.task:type_name -> sublet.v1.Task
-	52, // 28: sublet.v1.WorkDetail.recipe:type_name -> sublet.v1.Recipe
-	62, // 29: sublet.v1.WorkDetail.results:type_name -> sublet.v1.Result
-	27, // 30: sublet.v1.Explanation.placements:type_name -> sublet.v1.PlacementExplanation
-	60, // 31: sublet.v1.PlacementExplanation.state:type_name -> sublet.v1.PlacementState
-	28, // 32: sublet.v1.PlacementExplanation.candidates:type_name -> sublet.v1.Candidate
-	47, // 33: sublet.v1.Candidate.terms:type_name -> sublet.v1.Candidate.TermsEntry
-	30, // 34: sublet.v1.SchedView.notes:type_name -> sublet.v1.SchedNote
-	31, // 35: sublet.v1.SettingList.settings:type_name -> sublet.v1.SettingView
-	63, // 36: sublet.v1.MovePage.moves:type_name -> sublet.v1.Move
-	64, // 37: sublet.v1.EventPage.events:type_name -> sublet.v1.Event
-	2,  // 38: sublet.v1.GrantRequest.access:type_name -> sublet.v1.Access
-	41, // 39: sublet.v1.LogPage.pieces:type_name -> sublet.v1.LogPiece
-	3,  // 40: sublet.v1.LogPiece.stream:type_name -> sublet.v1.LogStream
-	65, // 41: sublet.v1.LogPiece.at:type_name -> google.protobuf.Timestamp
-	44, // 42: sublet.v1.Trace.spans:type_name -> sublet.v1.Span
-	65, // 43: sublet.v1.Span.started_at:type_name -> google.protobuf.Timestamp
-	48, // 44: sublet.v1.Span.attributes:type_name -> sublet.v1.Span.AttributesEntry
-	45, // [45:45] is the sub-list for method output_type
-	45, // [45:45] is the sub-list for method input_type
-	45, // [45:45] is the sub-list for extension type_name
-	45, // [45:45] is the sub-list for extension extendee
-	0,  // [0:45] is the sub-list for field type_name
+	54, // 6: sublet.v1.Definition.pool:type_name -> sublet.v1.Pool
+	0,  // 7: sublet.v1.CordonRequest.cordon:type_name -> sublet.v1.Cordon
+	46, // 8: sublet.v1.SetRequest.values:type_name -> sublet.v1.SetRequest.ValuesEntry
+	16, // 9: sublet.v1.StoreList.stores:type_name -> sublet.v1.StoreView
+	18, // 10: sublet.v1.Checkup.findings:type_name -> sublet.v1.Finding
+	1,  // 11: sublet.v1.Finding.verdict:type_name -> sublet.v1.Verdict
+	55, // 12: sublet.v1.MemberView.state:type_name -> sublet.v1.MemberState
+	56, // 13: sublet.v1.MemberView.facts:type_name -> sublet.v1.Facts
+	57, // 14: sublet.v1.MemberView.booked:type_name -> sublet.v1.Needs
+	58, // 15: sublet.v1.MemberView.load:type_name -> sublet.v1.Sample
+	20, // 16: sublet.v1.MemberView.gpus:type_name -> sublet.v1.GpuView
+	59, // 17: sublet.v1.GpuView.load:type_name -> sublet.v1.GpuLoad
+	19, // 18: sublet.v1.MemberPage.members:type_name -> sublet.v1.MemberView
+	23, // 19: sublet.v1.WorkView.placements:type_name -> sublet.v1.PlacementView
+	60, // 20: sublet.v1.WorkView.summary:type_name -> sublet.v1.TaskSummary
+	61, // 21: sublet.v1.PlacementView.state:type_name -> sublet.v1.PlacementState
+	62, // 22: sublet.v1.PlacementView.snapshot:type_name -> sublet.v1.Snapshot
+	22, // 23: sublet.v1.WorkPage.work:type_name -> sublet.v1.WorkView
+	23, // 24: sublet.v1.WorkDetail.placements:type_name -> sublet.v1.PlacementView
+	49, // 25: sublet.v1.WorkDetail.program:type_name -> sublet.v1.Program
+	50, // 26: sublet.v1.WorkDetail.spec:type_name -> sublet.v1.Spec
+	60, // 27: sublet.v1.WorkDetail.summary:type_name -> sublet.v1.TaskSummary
+	51, // 28: sublet.v1.WorkDetail.task:type_name -> sublet.v1.Task
+	52, // 29: sublet.v1.WorkDetail.recipe:type_name -> sublet.v1.Recipe
+	63, // 30: sublet.v1.WorkDetail.results:type_name -> sublet.v1.Result
+	27, // 31: sublet.v1.Explanation.placements:type_name -> sublet.v1.PlacementExplanation
+	61, // 32: sublet.v1.PlacementExplanation.state:type_name -> sublet.v1.PlacementState
+	28, // 33: sublet.v1.PlacementExplanation.candidates:type_name -> sublet.v1.Candidate
+	47, // 34: sublet.v1.Candidate.terms:type_name -> sublet.v1.Candidate.TermsEntry
+	30, // 35: sublet.v1.SchedView.notes:type_name -> sublet.v1.SchedNote
+	31, // 36: sublet.v1.SettingList.settings:type_name -> sublet.v1.SettingView
+	64, // 37: sublet.v1.MovePage.moves:type_name -> sublet.v1.Move
+	65, // 38: sublet.v1.EventPage.events:type_name -> sublet.v1.Event
+	2,  // 39: sublet.v1.GrantRequest.access:type_name -> sublet.v1.Access
+	41, // 40: sublet.v1.LogPage.pieces:type_name -> sublet.v1.LogPiece
+	3,  // 41: sublet.v1.LogPiece.stream:type_name -> sublet.v1.LogStream
+	66, // 42: sublet.v1.LogPiece.at:type_name -> google.protobuf.Timestamp
+	44, // 43: sublet.v1.Trace.spans:type_name -> sublet.v1.Span
+	66, // 44: sublet.v1.Span.started_at:type_name -> google.protobuf.Timestamp
+	48, // 45: sublet.v1.Span.attributes:type_name -> sublet.v1.Span.AttributesEntry
+	46, // [46:46] is the sub-list for method output_type
+	46, // [46:46] is the sub-list for method input_type
+	46, // [46:46] is the sub-list for extension type_name
+	46, // [46:46] is the sub-list for extension extendee
+	0,  // [0:46] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_api_proto_init() }
@@ -3765,6 +3777,7 @@ func file_sublet_v1_api_proto_init() {
 	}
 	file_sublet_v1_document_proto_init()
 	file_sublet_v1_member_proto_init()
+	file_sublet_v1_pool_proto_init()
 	file_sublet_v1_priority_proto_init()
 	file_sublet_v1_task_proto_init()
 	file_sublet_v1_api_proto_msgTypes[35].OneofWrappers = []any{}

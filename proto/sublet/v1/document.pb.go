@@ -1621,7 +1621,9 @@ type Spec struct {
 	// Present for a stage of a task.
 	Batch *Batch `protobuf:"bytes,16,opt,name=batch,proto3" json:"batch,omitempty"`
 	// It is stopped once it has left all its GPUs unused for this long. Zero is never.
-	IdleTimeout   *durationpb.Duration `protobuf:"bytes,17,opt,name=idle_timeout,json=idleTimeout,proto3" json:"idle_timeout,omitempty"`
+	IdleTimeout *durationpb.Duration `protobuf:"bytes,17,opt,name=idle_timeout,json=idleTimeout,proto3" json:"idle_timeout,omitempty"`
+	// Set for a runner, which is always confined, is given its configuration at launch, and leaves no files.
+	Pool          string `protobuf:"bytes,18,opt,name=pool,proto3" json:"pool,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1773,6 +1775,13 @@ func (x *Spec) GetIdleTimeout() *durationpb.Duration {
 		return x.IdleTimeout
 	}
 	return nil
+}
+
+func (x *Spec) GetPool() string {
+	if x != nil {
+		return x.Pool
+	}
+	return ""
 }
 
 // Batch is what an agent needs in order to run a command to its end.
@@ -3506,7 +3515,7 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"forming_on\x18\x06 \x03(\tR\tformingOn\x12\x18\n" +
 	"\aleaving\x18\a \x03(\tR\aleaving\x12\x10\n" +
 	"\x03why\x18\b \x01(\tR\x03why\x12\x12\n" +
-	"\x04size\x18\t \x01(\rR\x04size\"\x92\x05\n" +
+	"\x04size\x18\t \x01(\rR\x04size\"\xa6\x05\n" +
 	"\x04Spec\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x18\n" +
 	"\acommand\x18\x02 \x03(\tR\acommand\x12*\n" +
@@ -3526,7 +3535,8 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\bkeyspace\x18\x0e \x01(\tR\bkeyspace\x12\x12\n" +
 	"\x04user\x18\x0f \x01(\tR\x04user\x12&\n" +
 	"\x05batch\x18\x10 \x01(\v2\x10.sublet.v1.BatchR\x05batch\x12<\n" +
-	"\fidle_timeout\x18\x11 \x01(\v2\x19.google.protobuf.DurationR\vidleTimeout\x1a6\n" +
+	"\fidle_timeout\x18\x11 \x01(\v2\x19.google.protobuf.DurationR\vidleTimeout\x12\x12\n" +
+	"\x04pool\x18\x12 \x01(\tR\x04pool\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xce\x02\n" +

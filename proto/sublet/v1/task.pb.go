@@ -325,7 +325,8 @@ type Task struct {
 	Begin       *timestamppb.Timestamp `protobuf:"bytes,27,opt,name=begin,proto3" json:"begin,omitempty"`
 	LastStartAt *timestamppb.Timestamp `protobuf:"bytes,28,opt,name=last_start_at,json=lastStartAt,proto3" json:"last_start_at,omitempty"`
 	// "depend" or "priority", while it may not compete for room.
-	HeldIn        string `protobuf:"bytes,29,opt,name=held_in,json=heldIn,proto3" json:"held_in,omitempty"`
+	HeldIn        string  `protobuf:"bytes,29,opt,name=held_in,json=heldIn,proto3" json:"held_in,omitempty"`
+	Runner        *Runner `protobuf:"bytes,30,opt,name=runner,proto3" json:"runner,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -561,6 +562,13 @@ func (x *Task) GetHeldIn() string {
 		return x.HeldIn
 	}
 	return ""
+}
+
+func (x *Task) GetRunner() *Runner {
+	if x != nil {
+		return x.Runner
+	}
+	return nil
 }
 
 // Subtasks gives the indexes in each state as pairs: a first index, then the one after the last.
@@ -1959,7 +1967,7 @@ var File_sublet_v1_task_proto protoreflect.FileDescriptor
 
 const file_sublet_v1_task_proto_rawDesc = "" +
 	"\n" +
-	"\x14sublet/v1/task.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18sublet/v1/document.proto\"\xec\b\n" +
+	"\x14sublet/v1/task.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18sublet/v1/document.proto\x1a\x14sublet/v1/pool.proto\"\x97\t\n" +
 	"\x04Task\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x12\n" +
 	"\x04type\x18\x02 \x01(\tR\x04type\x12\x14\n" +
@@ -1994,7 +2002,8 @@ const file_sublet_v1_task_proto_rawDesc = "" +
 	"\bended_at\x18\x1a \x01(\v2\x1a.google.protobuf.TimestampR\aendedAt\x120\n" +
 	"\x05begin\x18\x1b \x01(\v2\x1a.google.protobuf.TimestampR\x05begin\x12>\n" +
 	"\rlast_start_at\x18\x1c \x01(\v2\x1a.google.protobuf.TimestampR\vlastStartAt\x12\x17\n" +
-	"\aheld_in\x18\x1d \x01(\tR\x06heldIn\x1a8\n" +
+	"\aheld_in\x18\x1d \x01(\tR\x06heldIn\x12)\n" +
+	"\x06runner\x18\x1e \x01(\v2\x11.sublet.v1.RunnerR\x06runner\x1a8\n" +
 	"\n" +
 	"UnfitEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
@@ -2218,9 +2227,10 @@ var file_sublet_v1_task_proto_goTypes = []any{
 	(*Program)(nil),               // 21: sublet.v1.Program
 	(Stage)(0),                    // 22: sublet.v1.Stage
 	(*timestamppb.Timestamp)(nil), // 23: google.protobuf.Timestamp
-	(*durationpb.Duration)(nil),   // 24: google.protobuf.Duration
-	(*Spec)(nil),                  // 25: sublet.v1.Spec
-	(*Needs)(nil),                 // 26: sublet.v1.Needs
+	(*Runner)(nil),                // 24: sublet.v1.Runner
+	(*durationpb.Duration)(nil),   // 25: google.protobuf.Duration
+	(*Spec)(nil),                  // 26: sublet.v1.Spec
+	(*Needs)(nil),                 // 27: sublet.v1.Needs
 }
 var file_sublet_v1_task_proto_depIdxs = []int32{
 	21, // 0: sublet.v1.Task.work:type_name -> sublet.v1.Program
@@ -2237,29 +2247,30 @@ var file_sublet_v1_task_proto_depIdxs = []int32{
 	23, // 11: sublet.v1.Task.ended_at:type_name -> google.protobuf.Timestamp
 	23, // 12: sublet.v1.Task.begin:type_name -> google.protobuf.Timestamp
 	23, // 13: sublet.v1.Task.last_start_at:type_name -> google.protobuf.Timestamp
-	8,  // 14: sublet.v1.Recipe.steps:type_name -> sublet.v1.Step
-	2,  // 15: sublet.v1.Recipe.on_error:type_name -> sublet.v1.OnError
-	24, // 16: sublet.v1.Recipe.time:type_name -> google.protobuf.Duration
-	25, // 17: sublet.v1.Recipe.spec:type_name -> sublet.v1.Spec
-	9,  // 18: sublet.v1.Step.each:type_name -> sublet.v1.Items
-	24, // 19: sublet.v1.Modification.time:type_name -> google.protobuf.Duration
-	12, // 20: sublet.v1.Results.results:type_name -> sublet.v1.Result
-	1,  // 21: sublet.v1.Result.state:type_name -> sublet.v1.SubtaskState
-	3,  // 22: sublet.v1.TaskRequest.action:type_name -> sublet.v1.TaskAction
-	10, // 23: sublet.v1.TaskRequest.modification:type_name -> sublet.v1.Modification
-	22, // 24: sublet.v1.TaskSummary.stage:type_name -> sublet.v1.Stage
-	6,  // 25: sublet.v1.TaskSummary.error:type_name -> sublet.v1.TaskError
-	16, // 26: sublet.v1.QueueView.tasks:type_name -> sublet.v1.QueuedTask
-	26, // 27: sublet.v1.QueuedTask.needs:type_name -> sublet.v1.Needs
-	17, // 28: sublet.v1.QueuedTask.factors:type_name -> sublet.v1.Factor
-	24, // 29: sublet.v1.QueuedTask.predicted:type_name -> google.protobuf.Duration
-	23, // 30: sublet.v1.QueuedTask.estimated_start:type_name -> google.protobuf.Timestamp
-	12, // 31: sublet.v1.ResultPage.results:type_name -> sublet.v1.Result
-	32, // [32:32] is the sub-list for method output_type
-	32, // [32:32] is the sub-list for method input_type
-	32, // [32:32] is the sub-list for extension type_name
-	32, // [32:32] is the sub-list for extension extendee
-	0,  // [0:32] is the sub-list for field type_name
+	24, // 14: sublet.v1.Task.runner:type_name -> sublet.v1.Runner
+	8,  // 15: sublet.v1.Recipe.steps:type_name -> sublet.v1.Step
+	2,  // 16: sublet.v1.Recipe.on_error:type_name -> sublet.v1.OnError
+	25, // 17: sublet.v1.Recipe.time:type_name -> google.protobuf.Duration
+	26, // 18: sublet.v1.Recipe.spec:type_name -> sublet.v1.Spec
+	9,  // 19: sublet.v1.Step.each:type_name -> sublet.v1.Items
+	25, // 20: sublet.v1.Modification.time:type_name -> google.protobuf.Duration
+	12, // 21: sublet.v1.Results.results:type_name -> sublet.v1.Result
+	1,  // 22: sublet.v1.Result.state:type_name -> sublet.v1.SubtaskState
+	3,  // 23: sublet.v1.TaskRequest.action:type_name -> sublet.v1.TaskAction
+	10, // 24: sublet.v1.TaskRequest.modification:type_name -> sublet.v1.Modification
+	22, // 25: sublet.v1.TaskSummary.stage:type_name -> sublet.v1.Stage
+	6,  // 26: sublet.v1.TaskSummary.error:type_name -> sublet.v1.TaskError
+	16, // 27: sublet.v1.QueueView.tasks:type_name -> sublet.v1.QueuedTask
+	27, // 28: sublet.v1.QueuedTask.needs:type_name -> sublet.v1.Needs
+	17, // 29: sublet.v1.QueuedTask.factors:type_name -> sublet.v1.Factor
+	25, // 30: sublet.v1.QueuedTask.predicted:type_name -> google.protobuf.Duration
+	23, // 31: sublet.v1.QueuedTask.estimated_start:type_name -> google.protobuf.Timestamp
+	12, // 32: sublet.v1.ResultPage.results:type_name -> sublet.v1.Result
+	33, // [33:33] is the sub-list for method output_type
+	33, // [33:33] is the sub-list for method input_type
+	33, // [33:33] is the sub-list for extension type_name
+	33, // [33:33] is the sub-list for extension extendee
+	0,  // [0:33] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_task_proto_init() }
@@ -2268,6 +2279,7 @@ func file_sublet_v1_task_proto_init() {
 		return
 	}
 	file_sublet_v1_document_proto_init()
+	file_sublet_v1_pool_proto_init()
 	file_sublet_v1_task_proto_msgTypes[3].OneofWrappers = []any{}
 	file_sublet_v1_task_proto_msgTypes[6].OneofWrappers = []any{}
 	type x struct{}

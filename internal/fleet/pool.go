@@ -1,0 +1,112 @@
+package fleet
+
+import (
+	"cmp"
+	"slices"
+	"strings"
+	"unicode"
+
+	"google.golang.org/protobuf/proto"
+
+	"github.com/sublet/sublet/internal/units"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+)
+
+// Limits on pools. They keep the list of them all within one message.
+const (
+	MaxPools = 100
+	// MaxRunners counts a fleet's, those that have ended and are not yet forgotten included.
+	MaxRunners        = 1000
+	defaultMaxRunners = 10
+	maxRunnerLabels   = 32
+	maxPoolName       = 48
+)
+
+var repositoryPart = bounded(`^[A-Za-z0-9_.-]*[A-Za-z0-9_-][A-Za-z0-9_.-]*$`, 1, 100)
+
+// PoolID is a pool's id in its table. Pools share their names with programs and tasks.
+func PoolID(p *pb.Pool) string { return ProgramID(p.GetWork()) }
+
+// completePool checks the pool's runners as the task that each of them will be.
+func completePool(def *pb.Definition) (*pb.Definition, error) {
+	pool, spec := proto.CloneOf(def.GetPool()), proto.CloneOf(cmp.Or(def.GetSpec(), &pb.Spec{}))
+	pool.Repository = strings.TrimSuffix(strings.Trim(strings.TrimPrefix(pool.GetRepository(), "https://github.com/"), "/"), ".git")
+	pool.Max, pool.Forecast = cmp.Or(pool.GetMax(), max(defaultMaxRunners, pool.GetWarm())), new(pool.Forecast == nil || pool.GetForecast())
+	if len(pool.GetLabels()) == 0 {
+		pool.Labels = []string{"self-hosted"}
+	}
+	own := len(spec.GetCommand()) > 0
+	switch name := def.GetProgram().GetName(); {
+	case name == "" || len(name) > maxPoolName:
+		return nil, wrong("name", "every pool needs one, of up to %d letters", maxPoolName)
+	case !own && len(spec.GetSetup()) > 0:
+		return nil, wrong("setup", "goes with a command of your own; without one, the setup fetches GitHub's runner")
+	case spec.GetMigrate() != pb.Migrate_MIGRATE_UNSPECIFIED || def.GetProgram().GetLockstep():
+		return nil, wrong("migrate", "a runner never moves; leave that out")
+	case !own:
+		spec.Command = []string{"./run.sh"}
+	}
+	runner, err := completeTask(&pb.Definition{Program: def.GetProgram(), Spec: spec, Recipe: &pb.Recipe{Idempotent: new(false)}})
+	if err = cmp.Or(err, checkPool(pool)); err != nil {
+		return nil, err
+	}
+	if pool.Work, pool.Spec = runner.GetProgram(), spec; !own {
+		spec.Command = nil
+	}
+	spec.Needs, spec.Keyspace = runner.GetSpec().GetNeeds(), pool.GetWork().GetKeyspace()
+	return &pb.Definition{Program: pool.GetWork(), Spec: spec, Pool: pool}, nil
+}
+
+func checkPool(p *pb.Pool) error {
+	parts := strings.Split(p.GetRepository(), "/")
+	switch {
+	case len(parts) > 2 || slices.ContainsFunc(parts, func(part string) bool { return !repositoryPart.MatchString(part) }):
+		return wrong("repository", "%.80q is neither OWNER/REPOSITORY nor an organisation's name", p.GetRepository())
+	case p.GetCredential() == "":
+		return wrong("credential", "is missing; store a token with `sublet secret set NAME`, and give that name here")
+	case CheckSecretName(p.GetCredential()) != nil || strings.HasPrefix(p.GetCredential(), "ghp_") || strings.HasPrefix(p.GetCredential(), "github_pat_"):
+		return wrong("credential", "must be the name of a secret, and never the token itself; store that with `sublet secret set NAME`")
+	case p.GetWebhookSecret() != "" && CheckSecretName(p.GetWebhookSecret()) != nil:
+		return wrong("webhook_secret", "must be the name of a secret; store it with `sublet secret set NAME`")
+	case !apiURL.MatchString(p.GetApiUrl()):
+		return wrong("api_url", "is not an https address such as https://github.example.com/api/v3")
+	case p.GetMax() > MaxRunners:
+		return wrong("max", "%d is more than the limit of %d", p.GetMax(), MaxRunners)
+	case p.GetWarm() > p.GetMax():
+		return wrong("warm", "%d is more than max, which is %d", p.GetWarm(), p.GetMax())
+	case len(p.GetLabels()) > maxRunnerLabels || len(p.GetHours()) > maxTerms:
+		return wrong("labels", "or hours has more than %d entries", maxRunnerLabels)
+	}
+	for _, label := range p.GetLabels() {
+		if label == "" || len(label) > maxLabelLength || strings.ContainsFunc(label, func(r rune) bool { return r == ',' || unicode.IsControl(r) }) {
+			return wrong("labels", "%.80q is not a label; write a list such as [self-hosted, gpu]", label)
+		}
+	}
+	for _, at := range p.GetHours() {
+		if hours, err := units.ParseHours(at.GetHours()); err != nil || len(hours) == 0 || at.GetWarm() > p.GetMax() {
+			return wrong("hours", "%.80q: %d is not a range and a count up to max; write one such as {08:00-19:00: 2}", at.GetHours(), at.GetWarm())
+		}
+	}
+	return nil
+}
+
+// apiURL keeps a token from crossing a network in the clear.
+var apiURL = bounded(`^(|https://[^/@?#\s]+(/\S*)?|http://(localhost|127\.[0-9]+\.[0-9]+\.[0-9]+|\[::1\])(:[0-9]+)?(/\S*)?)$`, 0, maxConstraintBytes)
+
+// Runners returns a pool's runners, those that have ended included.
+func (d *Document) Runners(poolID string) []*pb.Task {
+	return d.Tasks.pick(d.index.runners[poolID].Sorted())
+}
+
+// RunnerCount counts those of all pools.
+func (d *Document) RunnerCount() (n int) {
+	for _, runners := range d.index.runners {
+		n += len(runners)
+	}
+	return n
+}
+
+// Idle reports whether a task is a runner that no job has taken or waits for.
+func Idle(t *pb.Task) bool {
+	return t.GetRunner() != nil && t.GetRunner().GetJobId() == 0 && !t.GetRunner().GetWanted()
+}
