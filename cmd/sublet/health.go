@@ -22,8 +22,10 @@ const (
 // health answers a supervisor's probes: /healthz once the process has started, and /readyz while it is of use.
 type health struct {
 	address string
-	alive   atomic.Bool
-	ready   atomic.Pointer[func(context.Context) error]
+	// mux is where services add their own routes.
+	mux   *http.ServeMux
+	alive atomic.Bool
+	ready atomic.Pointer[func(context.Context) error]
 }
 
 func (h *health) becomeReady(check func(context.Context) error) { h.ready.Store(&check) }
@@ -38,7 +40,7 @@ func (h *health) listen(ctx context.Context, address string) (stop func(), err e
 		return nil, cli.Usage("--http: %v; give a free HOST:PORT, such as 127.0.0.1:8080", err)
 	}
 	h.address = listener.Addr().String()
-	mux := http.NewServeMux()
+	mux := h.mux
 	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) {
 		if !h.alive.Load() {
 			http.Error(w, "starting", http.StatusServiceUnavailable)

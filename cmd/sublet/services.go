@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io/fs"
 	"log/slog"
+	"net/http"
 	"os"
 	"strings"
 	"sync"
@@ -42,7 +43,7 @@ func newSite(dir string, log *slog.Logger) (site, error) {
 		log.Warn("members on this machine will take this process's load for their owner's", "error", err)
 	}
 	h, err := home.At(dir)
-	return site{h, log, &health{}}, err
+	return site{h, log, &health{mux: http.NewServeMux()}}, err
 }
 
 // bus also runs the registrar, in the home that has the keys.
