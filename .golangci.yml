@@ -25,6 +25,8 @@ linters:
       exclude-functions:
         - (*os.File).Close
         - (*os.Root).Close
+        - (io.ReadCloser).Close
+        - (io.Closer).Close
         - (net.Conn).Close
         - (*net.UnixListener).Close
         - (*github.com/gofrs/flock.Flock).Close
@@ -49,5 +51,6 @@ issues:
   max-issues-per-linter: 0
   max-same-issues: 0
 run:
+  allow-parallel-runners: true
   build-tags: [gpu]
   relative-path-mode: gitroot

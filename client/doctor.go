@@ -91,21 +91,24 @@ func (c *Client) checkBus() *pb.Finding {
 
 func (c *Client) checkServices(ctx context.Context) []*pb.Finding {
 	// A refusal shows as well as an answer that a service is there.
-	answers := func(service, verb string, req proto.Message, without, fix string) *pb.Finding {
+	answers := func(verdict func(check, detail, fix string) *pb.Finding, service, verb string, req proto.Message, without, fix string) *pb.Finding {
 		ctx, cancel := context.WithTimeout(ctx, serviceWithin)
 		defer cancel()
 		if _, err := call(ctx, c, verb, req, &emptypb.Empty{}); err != nil && Code(err) == 0 {
-			return doctor.Fail(service, "it does not answer, so "+without, fix)
+			return verdict(service, "it does not answer, so "+without, fix)
 		}
 		return doctor.OK(service, "it answers")
 	}
-	findings := make([]*pb.Finding, 3)
+	findings := make([]*pb.Finding, 4)
 	var checks sync.WaitGroup
 	checks.Go(func() {
-		findings[0] = answers("metrics", bus.Logs, &pb.LogsRequest{}, "nothing can be shipped, snapshotted or read from logs", "run `sublet serve metrics` in the fleet's own home")
+		findings[0] = answers(doctor.Fail, "metrics", bus.Logs, &pb.LogsRequest{}, "nothing can be shipped, snapshotted or read from logs", "run `sublet serve metrics` in the fleet's own home")
 	})
 	checks.Go(func() {
-		findings[1] = answers("registrar", bus.Enforce, &emptypb.Empty{}, "nobody can enrol or be cut off", "run `sublet up` or `sublet serve bus` in the fleet's own home")
+		findings[1] = answers(doctor.Fail, "registrar", bus.Enforce, &emptypb.Empty{}, "nobody can enrol or be cut off", "run `sublet up` or `sublet serve bus` in the fleet's own home")
+	})
+	checks.Go(func() {
+		findings[3] = answers(doctor.Warn, "priority", bus.Usage, &pb.ListRequest{}, "fair shares stay as they were", "run `sublet serve priority` in the fleet's own home")
 	})
 	checks.Go(func() {
 		list, err := call(ctx, c, bus.Stores, &emptypb.Empty{}, &pb.StoreList{})

@@ -112,11 +112,7 @@ func TestLeaderKilledInEachStep(t *testing.T) {
 			t.Errorf("the gap is %v", move.GetGapMs())
 		}
 		checkOneTrace(t, f, move, first)
-		for i, e := range f.Events() {
-			if e.GetNumber() != uint64(i+1) {
-				t.Fatalf("event %d has number %d", i+1, e.GetNumber())
-			}
-		}
+		f.CheckEachEventOnce()
 	})
 }
 

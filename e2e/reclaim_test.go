@@ -138,6 +138,7 @@ func TestGuestsGiveWayWhenMemoryIsShort(t *testing.T) {
 	f.guest("small", "")
 	f.Apply("{kind: program, name: large, command: [$GUEST, -hold, 60]}")
 	f.AwaitRunning("large", "m1")
+	f.AwaitSighting("started", 2)
 
 	available(990)
 	if first := f.AwaitSighting("saved", 1); first.Name != "large" {

@@ -16,9 +16,11 @@ import (
 	"time"
 
 	"github.com/nats-io/nats.go"
+	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/sublet/sublet/client"
 	"github.com/sublet/sublet/internal/blob"
+	"github.com/sublet/sublet/internal/bus"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
@@ -152,6 +154,16 @@ func (f *Fleet) Apart(settings ...string) map[string]*Process {
 	return services
 }
 
+// User enrols a user of this fleet, and returns their own home.
+func (f *Fleet) User(name string) *Fleet {
+	f.t.Helper()
+	// Their guests run under another uid, which has to reach the member's directory.
+	f.Must(os.Chmod(f.Dir, 0o755))
+	user := New(f.t)
+	user.Run("login", strings.TrimSpace(f.Run("invite", "user", name)))
+	return user
+}
+
 // Agent runs one member's agent.
 func (f *Fleet) Agent(name string) *Process {
 	f.t.Helper()
@@ -203,7 +215,11 @@ func (f *Fleet) Bus() *nats.Conn {
 	f.t.Helper()
 	env, err := f.Client().Env()
 	f.Must(err)
-	nc, err := nats.Connect(env["NATS_URL"], nats.UserCredentials(env["NATS_CREDS"]))
+	options := []nats.Option{nats.UserCredentials(env["NATS_CREDS"])}
+	if env["NATS_CA"] != "" {
+		options = append(options, nats.RootCAs(env["NATS_CA"]))
+	}
+	nc, err := nats.Connect(env["NATS_URL"], options...)
 	f.Must(err)
 	f.t.Cleanup(nc.Close)
 	return nc
@@ -230,6 +246,23 @@ func (f *Fleet) Events() (events []*pb.Event) {
 	f.t.Helper()
 	f.Must(f.Client().Events(f.t.Context(), client.EventOptions{}, func(e *pb.Event) error { events = append(events, e); return nil }))
 	return events
+}
+
+// CheckEachEventOnce reads the stream itself, since the API leaves charges out.
+func (f *Fleet) CheckEachEventOnce() {
+	f.t.Helper()
+	js, err := jetstream.New(f.Bus())
+	f.Must(err)
+	stream, err := js.Stream(f.t.Context(), bus.EventsStream)
+	f.Must(err)
+	for i := uint64(1); i <= stream.CachedInfo().State.LastSeq; i++ {
+		msg, err := stream.GetMsg(f.t.Context(), i)
+		f.Must(err)
+		e := &pb.Event{}
+		if f.Must(bus.Decode(msg.Data, e)); e.GetNumber() != i {
+			f.t.Fatalf("event %d has number %d", i, e.GetNumber())
+		}
+	}
 }
 
 // AwaitPlacement waits until the first replica of NAME or NAME/INDEX passes.

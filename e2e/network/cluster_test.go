@@ -165,10 +165,8 @@ func TestAnyOneServerMayBeKilled(t *testing.T) {
 	if after := admin.Status().GetEpoch(); after == epoch {
 		t.Errorf("no leader was killed: it is still epoch %d", epoch)
 	}
+	admin.CheckEachEventOnce()
 	for i, e := range admin.Events() {
-		if e.GetNumber() != uint64(i+1) {
-			t.Fatalf("event %d has number %d", i+1, e.GetNumber())
-		}
 		if i >= len(before) && e.GetKind() == "member.down" {
 			t.Errorf("event %d: %s", i+1, e.GetText())
 		}

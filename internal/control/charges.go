@@ -27,7 +27,9 @@ type payer struct{ user, account, lender string }
 // meter gathers charges between events. A takeover loses what it holds, so nothing is ever counted twice.
 type meter struct {
 	charges map[payer]*pb.Charge
-	at      time.Duration
+	// Everything has been charged up to at, and the placements in ahead further.
+	at    time.Duration
+	ahead map[string]time.Duration
 }
 
 // bill charges for a placement's bookings over some time. A negative one is a refund.
@@ -50,10 +52,22 @@ func (s *State) bill(p *pb.Placement, length time.Duration) {
 	}
 }
 
-// charge bills a placement for the time since the last event. Time on a member that is down, and parked time, are free.
+// charge bills a placement up to now. Time on a member that is down, and parked time, are free, so call it before either begins or ends.
 func (s *State) charge(p *pb.Placement) {
+	id := fleet.PlacementID(p)
+	s.chargeSince(p, max(s.meter.at, s.meter.ahead[id]))
+	s.meter.ahead[id] = s.now.Elapsed
+}
+
+func (s *State) chargeMember(member string) {
+	for _, p := range s.doc.Guests(member) {
+		s.charge(p)
+	}
+}
+
+func (s *State) chargeSince(p *pb.Placement, since time.Duration) {
 	if p.GetParked() == "" && s.doc.Up(p.GetMember()) && p.GetState() != pb.PlacementState_PLACEMENT_STATE_RESTARTING {
-		s.bill(p, min(s.ranFor(p), s.now.Elapsed-s.meter.at))
+		s.bill(p, min(s.ranFor(p), s.now.Elapsed-since))
 	}
 }
 
@@ -75,7 +89,7 @@ func (s *State) refundLoss(p *pb.Placement) {
 		lost = min(lost, s.now.Wall.Sub(snapshot.GetTakenAt().AsTime()))
 	}
 	if s.doc.Task(p) != nil || s.doc.Mode(p) == pb.Migrate_MIGRATE_STATE {
-		s.bill(p, -max(lost-s.silence(p.GetMember()), 0))
+		s.bill(p, -max(lost-max(s.silence(p.GetMember())-s.doc.Settings().Replace, 0), 0))
 	}
 }
 
@@ -88,9 +102,9 @@ func (s *State) publishCharges() {
 		return
 	}
 	for _, p := range s.doc.Placements.All() {
-		s.charge(p)
+		s.chargeSince(p, max(s.meter.at, s.meter.ahead[fleet.PlacementID(p)]))
 	}
-	s.meter.at = s.now.Elapsed
+	s.meter.at, s.meter.ahead = s.now.Elapsed, map[string]time.Duration{}
 	payers := slices.SortedFunc(maps.Keys(s.meter.charges), func(a, b payer) int {
 		return cmp.Or(cmp.Compare(a.user, b.user), cmp.Compare(a.account, b.account), cmp.Compare(a.lender, b.lender))
 	})

@@ -17,7 +17,8 @@ type pass struct {
 	hopeless fleet.Set
 	roomless map[bareNeeds]bool
 	holds    map[string]*hold
-	reserved bool
+
+	reserved, pruned bool
 
 	tries, preemptors int
 }
@@ -41,6 +42,11 @@ func (s *State) dispatch() {
 		}
 		if p.offer(turn); p.reserved && !s.doc.Settings().Backfill || p.tries >= maxBackfillTries {
 			break
+		}
+		// From here on, a task for which no member has room can neither start nor make any.
+		if p.reserved && !p.pruned && !p.mayPreempt(turn.Work) {
+			p.pruned = true
+			turn.SkipAll(func(e *queue.Entry) bool { return p.isRoomless(e.Needs) })
 		}
 	}
 	if !p.reserved {

@@ -22,9 +22,9 @@ func (s *State) groupOf(work *pb.Program) *pb.Group {
 	return cmp.Or(s.doc.Groups.Get(fleet.ProgramID(work)), &pb.Group{Keyspace: work.GetKeyspace(), Name: work.GetName()})
 }
 
-func (s *State) editGroup(work *pb.Program, change func(*pb.Group)) *pb.Group {
+func (s *State) editGroup(work *pb.Program, change func(*pb.Group)) {
 	s.doc.Groups.Put(s.groupOf(work))
-	return s.doc.Groups.Edit(s.groupOf(work), change)
+	s.doc.Groups.Edit(s.groupOf(work), change)
 }
 
 func (s *State) forgetGroup(id string) {

@@ -106,6 +106,7 @@ func (s *State) takeBeat(in Beat) Reply {
 		s.emit(&pb.Event{Kind: "member.joined", Member: in.Member}, "%s joined, lending %s and %s",
 			in.Member, units.Count(in.Beat.GetFacts().GetCores(), "core"), units.Size(in.Beat.GetFacts().GetMemoryBytes()))
 	case !s.doc.Up(in.Member):
+		s.chargeMember(in.Member)
 		s.emit(&pb.Event{Kind: "member.up", Member: in.Member}, "%s is back", in.Member)
 	}
 	applied, lease := in.Beat.GetApplied(), s.doc.Settings().Lease()
@@ -216,6 +217,7 @@ func (s *State) sweepMembers() {
 		c := s.contact(name)
 		switch {
 		case s.silence(name) >= s.doc.Settings().Replace:
+			s.chargeMember(name)
 			s.doc.Members.Edit(member, func(m *pb.Member) { m.State, m.Busy = pb.MemberState_MEMBER_STATE_DOWN, false })
 			s.emit(&pb.Event{Kind: "member.down", Member: name}, "%s is down: silent for %s", name, units.Seconds(s.silence(name)))
 		case s.now.Elapsed-max(s.gracedAt, s.view.Loads[name].Time()) >= loadLasts:

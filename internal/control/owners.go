@@ -21,6 +21,7 @@ func (s *State) noteParking(unit fleet.Unit) fleet.Unit {
 		if r.Report == nil || why == p.GetParked() {
 			continue
 		}
+		s.charge(p)
 		switch unit[i] = s.doc.Placements.Edit(p, func(p *pb.Placement) { p.Parked = why }); {
 		case why == "" && p.GetHalt() == pb.Halt_HALT_UNSPECIFIED && !r.ended():
 			s.emitRoutine(p, "unparked", "carries on where it is, on %s", p.GetMember())

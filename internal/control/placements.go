@@ -177,6 +177,9 @@ func (s *State) observe(p *pb.Placement) *pb.Placement {
 	if r.Report == nil {
 		return p
 	}
+	if r.ended() {
+		s.charge(p)
+	}
 	before := p.GetState()
 	p = s.doc.Placements.Edit(p, func(p *pb.Placement) { absorb(p, r) })
 	switch now := p.GetState(); now {

@@ -200,7 +200,7 @@ func TestSubtasksAreNeverOverbookedNorWorthMoving(t *testing.T) {
 			t.Fatalf("it was worth moving: %v", l.lastMove().GetWhy())
 		}
 		for range 3 {
-			l.end(exit(0), func(r *fakeRun) bool { return rapid.Bool().Draw(t, "ends") })
+			l.end(exit(0), func(*fakeRun) bool { return rapid.Bool().Draw(t, "ends") })
 			l.checkBookings()
 		}
 	})

@@ -9,6 +9,8 @@ import (
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
+const wasPreempted = "was stopped "
+
 // standingOf is a task's priority as a victim. Revocable work gives way to anything that is not.
 func (s *State) standingOf(t *pb.Task) uint32 {
 	if s.doc.Specs.Get(t.GetWork().GetSpec()).GetNeeds().GetRevocable() {
@@ -101,6 +103,6 @@ func (s *State) stopFor(p *pb.Placement, waiting *pb.Task) {
 	if slices.Contains(p.GetFillsFor(), waiting.GetId()) {
 		why = "since it filled in ahead of a task that can now start"
 	}
-	p = s.doc.Placements.Edit(s.halt(p, pb.Halt_HALT_QUEUED), func(p *pb.Placement) { p.LastExit = "was stopped " + why })
+	p = s.doc.Placements.Edit(s.halt(p, pb.Halt_HALT_QUEUED), func(p *pb.Placement) { p.LastExit = wasPreempted + why })
 	s.emitRoutine(p, "preempted", "stops on %s %s; its directory is kept", p.GetMember(), why)
 }

@@ -93,7 +93,7 @@ func TestRestartBacksOff(t *testing.T) {
 	// A long run starts the back-off afresh, and an interruption is no failure at all.
 	w.members["m1"].meddle = func(o *pb.Order, r *pb.Report) { crash(o, r); r.RanFor = durationpb.New(minute) }
 	w.pass(minute)
-	w.has(w.events[len(w.events)-1].GetText(), "restarts in 1s")
+	w.has(w.lastEvent("placement.ended").GetText(), "restarts in 1s")
 	w.members["m1"].meddle = func(o *pb.Order, r *pb.Report) { crash(o, r); r.Interrupted = true }
 	w.pass(3 * second)
 	w.has(w.events[len(w.events)-1].GetText(), "restarts in 0s")

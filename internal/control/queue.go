@@ -60,7 +60,7 @@ func (s *State) enqueue(id string, anew bool) {
 	alike := old != nil && old.Group != "" && old.Work.GetSpec() == work.GetSpec() && old.Work.GetPin() == work.GetPin()
 	ticket := s.ticket(t, work, spec)
 	switch pending := fleet.In(fleet.Current(t), fleet.SubPending); {
-	case alike && !anew && old.Stage == stage && old.Since.Equal(ticket.Since) && old.Work.GetPriority() == work.GetPriority():
+	case alike && !anew && old.Stage == stage && old.Since.Equal(ticket.Since) && old.Started == ticket.Started && old.Work.GetPriority() == work.GetPriority():
 		return
 	case alike:
 		group = old.Group

@@ -115,10 +115,14 @@ func (s *State) holdsOn(t *pb.Task, members []*pb.Member) (holds []*hold) {
 	return holds
 }
 
+func (p *pass) mayPreempt(work *pb.Program) bool {
+	return p.preemptors < maxPreemptors && work.GetPriority() < p.worstPriority
+}
+
 // makeRoom is for a task that has found none. It stops what it may if that is enough, and otherwise gives the first such task a reservation.
 func (p *pass) makeRoom(t *pb.Task) {
 	alone := p.queue.Len() == 1 && p.doc.PlacedWork() <= min(p.doc.Placed(fleet.TaskID(t)), 1)
-	mayPreempt := p.preemptors < maxPreemptors && t.GetWork().GetPriority() < p.worstPriority
+	mayPreempt := p.mayPreempt(t.GetWork())
 	if alone || p.reserved && !mayPreempt || !wantsRoom(t) || p.holdsOut(t) || t.GetWork().GetLockstep() && len(fleet.Current(t).GetRunning()) > 0 {
 		return
 	}
@@ -192,6 +196,9 @@ func (s *State) explainReservation(t *pb.Task) (now, change string) {
 	}
 	if member := s.keptOut(t); member != "" {
 		return "it fits " + member + ", but could delay a task that is ahead of it", "that task starting; or a --time short enough for it to end first"
+	}
+	if r.task != 0 {
+		return fmt.Sprintf("another task has reserved %s (see `sublet queue`); ", strings.Join(r.members, ", ")), ""
 	}
 	return "", ""
 }

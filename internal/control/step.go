@@ -145,8 +145,8 @@ func New(doc *fleet.Document, now Clock) *State {
 		doc: doc, view: sched.View{Doc: doc, Loads: map[string]*sched.Load{}}, rebalancer: sched.NewRebalancer(),
 		contacts: map[string]*contact{}, watches: map[string]*moveWatch{}, restartAt: map[string]time.Duration{},
 		retries: map[string]map[string]retry{}, unsettled: fleet.Set{}, due: fleet.Set{},
-		queueSettings: doc.Settings().Queue, shares: doc.Shares.Get(fleet.SharesID), begins: map[string]time.Time{}, meter: meter{map[payer]*pb.Charge{}, now.Elapsed},
-		now: now, sweptAt: now.Elapsed, gracedAt: now.Elapsed,
+		queueSettings: doc.Settings().Queue, shares: doc.Shares.Get(fleet.SharesID), begins: map[string]time.Time{},
+		meter: meter{map[payer]*pb.Charge{}, now.Elapsed, map[string]time.Duration{}}, now: now, sweptAt: now.Elapsed, gracedAt: now.Elapsed,
 	}
 	s.planner, doc.Head = sched.NewPlanner(s.view), proto.CloneOf(doc.Head)
 	for _, name := range doc.Members.IDs() {

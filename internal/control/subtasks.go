@@ -218,6 +218,7 @@ func (s *State) drop(p *pb.Placement, release bool) {
 	if release {
 		s.release(p.GetMember(), p.GetDirectory())
 	}
+	s.charge(p)
 	id := fleet.PlacementID(p)
 	delete(s.retries, id)
 	delete(s.restartAt, id)

@@ -301,7 +301,10 @@ func (s *State) explainSubtask(t *pb.Task, p *pb.Placement) (now, change string)
 		return "", ""
 	case fleet.Resting(p):
 		why, remedy := s.whyNowhere(fleet.Unit{p})
-		return "it waits for room, with its directory kept on " + member + "; elsewhere, " + why, "room on " + member + ", or " + remedy
+		if p.GetHalt() == pb.Halt_HALT_QUEUED && strings.HasPrefix(p.GetLastExit(), wasPreempted) {
+			now = p.GetLastExit() + ", and "
+		}
+		return "it " + now + "waits for room, with its directory kept on " + member + "; elsewhere, " + why, "room on " + member + ", or " + remedy
 	case p.GetHalt() != pb.Halt_HALT_UNSPECIFIED && (p.GetHalt() != pb.Halt_HALT_FORCED_OFF || s.collected(p)):
 		return "it " + cmp.Or(r.GetDetail(), "has been asked to save and stop"), "its stopping, or its grace running out"
 	case p.GetState() == pb.PlacementState_PLACEMENT_STATE_RESTARTING:

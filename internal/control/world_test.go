@@ -256,6 +256,15 @@ func (w *world) why(name string) string {
 	return text
 }
 
+func (w *world) lastEvent(kind string) *pb.Event {
+	for _, e := range slices.Backward(w.events) {
+		if e.GetKind() == kind {
+			return e
+		}
+	}
+	return nil
+}
+
 func (w *world) lastMove() *pb.Move {
 	for _, e := range slices.Backward(w.events) {
 		if e.GetMove() != nil {

@@ -92,7 +92,7 @@ func readLoad(path string) (*loadTrace, error) {
 	for t.next() {
 		row := make([]float32, len(columns))
 		for i, column := range columns {
-			row[i] = float32(t.number(column, 0, 100) / 100)
+			row[i] = float32(t.number(column, 100) / 100)
 		}
 		trace.rows = append(trace.rows, row)
 	}

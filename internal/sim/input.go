@@ -159,13 +159,12 @@ func (t *table) text(column int) string {
 	return strings.TrimSpace(t.row[column])
 }
 
-// number returns a cell that must lie from least to most.
-func (t *table) number(column int, least, most float64) float64 {
+// number returns a cell that must lie from 0 to most.
+func (t *table) number(column int, most float64) float64 {
 	n, err := strconv.ParseFloat(t.text(column), 64)
-	if err != nil || math.IsNaN(n) || n < least || n > most {
-		t.fail(column, "%.40q is not a number from %s to %s; mend or remove the row",
-			t.text(column), strconv.FormatFloat(least, 'f', -1, 64), strconv.FormatFloat(most, 'f', -1, 64))
-		return least
+	if err != nil || math.IsNaN(n) || n < 0 || n > most {
+		t.fail(column, "%.40q is not a number from 0 to %s; mend or remove the row", t.text(column), strconv.FormatFloat(most, 'f', -1, 64))
+		return 0
 	}
 	return n
 }

@@ -85,7 +85,7 @@ func TestTableFindsColumnsAndBlamesCells(t *testing.T) {
 		rows, err := openTable(file(t, []byte(content)))
 		if err == nil {
 			for cpu := rows.column("cpu"); rows.next(); {
-				sum += rows.number(cpu, 0, 8)
+				sum += rows.number(cpu, 8)
 			}
 			err, _ = rows.err, rows.Close()
 		}

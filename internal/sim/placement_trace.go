@@ -51,7 +51,7 @@ func readNodes(path string) (nodes []*pb.Facts, err error) {
 	defer t.Close()
 	cpu, memory, gpus, model := t.column("cpu_milli"), t.column("memory_mib"), t.column("gpu"), t.optional("model")
 	for t.next() && len(nodes) <= maxNodes {
-		if node := Node(uint32(t.number(cpu, 0, 4e6)), uint32(t.number(memory, 0, 1e9)), uint32(t.number(gpus, 0, 64)), t.text(model)); len(node.GetGpus()) > 0 {
+		if node := Node(uint32(t.number(cpu, 4e6)), uint32(t.number(memory, 1e9)), uint32(t.number(gpus, 64)), t.text(model)); len(node.GetGpus()) > 0 {
 			nodes = append(nodes, node)
 		}
 	}
@@ -69,8 +69,8 @@ func readPods(path string) (pods []*pb.Needs, err error) {
 	defer t.Close()
 	cpu, memory, gpus, share, models := t.column("cpu_milli"), t.column("memory_mib"), t.column("num_gpu"), t.column("gpu_milli"), t.optional("gpu_spec")
 	for t.next() && len(pods) <= maxPods {
-		needs := &pb.Needs{CpuMillis: uint32(t.number(cpu, 0, 4e6)), MemoryBytes: uint64(t.number(memory, 0, 1e9)) * units.MiB, Gpus: uint32(t.number(gpus, 0, 64))}
-		if milli := uint64(t.number(share, 0, cardBytes)); milli == 0 {
+		needs := &pb.Needs{CpuMillis: uint32(t.number(cpu, 4e6)), MemoryBytes: uint64(t.number(memory, 1e9)) * units.MiB, Gpus: uint32(t.number(gpus, 64))}
+		if milli := uint64(t.number(share, cardBytes)); milli == 0 {
 			needs.Gpus = 0
 		} else if needs.GetGpus() > 0 {
 			needs.GpuMemoryBytes = milli % cardBytes

@@ -2,7 +2,6 @@ package queue
 
 import (
 	"cmp"
-	"container/heap"
 	"iter"
 	"maps"
 	"slices"
@@ -226,42 +225,4 @@ func (q *Queue) Factors(e *Entry, now time.Time) (factors []*pb.Factor) {
 		}
 	}
 	return factors
-}
-
-// Turn is a task's turn in a walk.
-type Turn struct {
-	*Entry
-	rest []*Entry
-}
-
-// SkipLike leaves out the same association's later tasks that need the same.
-func (t *Turn) SkipLike() { t.rest = nil }
-
-type turns []*Turn
-
-func (h turns) Len() int      { return len(h) }
-func (h turns) Swap(i, j int) { h[i], h[j] = h[j], h[i] }
-func (h turns) Less(i, j int) bool {
-	a, b := h[i], h[j]
-	return cmp.Or(cmp.Compare(a.Work.GetPriority(), b.Work.GetPriority()), cmp.Compare(b.term+b.lane.standing.hours, a.term+a.lane.standing.hours), cmp.Compare(a.Number, b.Number)) < 0
-}
-func (h *turns) Push(t any) { *h = append(*h, t.(*Turn)) } //nolint:forcetypeassert // Only Walk pushes.
-func (h *turns) Pop() any   { *h = (*h)[:len(*h)-1]; return nil }
-
-// Walk gives the tasks in Sched in order. The queue must not be changed meanwhile.
-func (q *Queue) Walk() iter.Seq[*Turn] {
-	return func(yield func(*Turn) bool) {
-		next := make(turns, 0, len(q.lanes))
-		for _, l := range q.lanes {
-			next = append(next, &Turn{l.entries[0], l.entries[1:]})
-		}
-		for heap.Init(&next); len(next) > 0 && yield(next[0]); {
-			if turn := next[0]; len(turn.rest) > 0 {
-				turn.Entry, turn.rest = turn.rest[0], turn.rest[1:]
-				heap.Fix(&next, 0)
-			} else {
-				heap.Pop(&next)
-			}
-		}
-	}
 }
