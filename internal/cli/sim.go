@@ -8,7 +8,7 @@ import (
 
 func simCommand() *cobra.Command {
 	cmd := Parent("sim", "Run the real scheduler on a trace or a model, in virtual time; needs no fleet")
-	cmd.AddCommand(simPlacementCommand(), simQueueCommand(), simFairShareCommand(), simFleetCommand())
+	cmd.AddCommand(simPlacementCommand(), simQueueCommand(), simFairShareCommand(), simWarmCommand(), simFleetCommand())
 	return cmd
 }
 
