@@ -40,7 +40,7 @@ func ReadCIHistory(path string) (*CIHistory, error) {
 	if err != nil {
 		return nil, err
 	}
-	defer t.Close()
+	defer func() { _ = t.Close() }() // It is only read.
 	repository, run, created := t.column("repository"), t.column("run_id"), t.column("run_created")
 	workflow, labels, started, completed := t.optional("workflow"), t.optional("labels"), t.optional("started"), t.optional("completed")
 
