@@ -37,7 +37,7 @@ linters:
   exclusions:
     rules:
       - linters: [forbidigo]
-        path-except: (internal/(fleet|sched|control|fairshare)|member-agent/plan)/
+        path-except: (internal/(fleet|sched|control|fairshare|forecast)|member-agent/plan)/
       - linters: [gocognit]
         path: _test\.go
 formatters:

@@ -23,6 +23,7 @@ var rules = []struct {
 	{from: `.`, except: `^cmd/sublet$|^services/`, to: `^services/`, why: "only the command imports services"},
 	{from: `^services/priority`, to: `^services/`, why: "services share nothing but the bus"},
 	{from: `^internal/fairshare$`, to: `^(os|net|syscall|io|math/rand|crypto/rand)(/|$)|^(internal|proto)/|\.`, why: "fair share is arithmetic, which the service and the simulator both run"},
+	{from: `^internal/forecast$`, to: `^(os|net|syscall|io|math/rand|crypto/rand)(/|$)|^(internal|proto)/|\.`, why: "the forecast is pure, so that the service and the simulator both run it"},
 	{from: `^services/registrar`, to: `^services/`, why: "services share nothing but the bus"},
 	{from: `^services/leader`, to: `^services/(member-agent|metrics-collector|priority|registrar)`, why: "services share nothing but the bus"},
 	{from: `^services/member-agent`, to: `^services/(leader|metrics-collector|priority|registrar)`, why: "services share nothing but the bus"},

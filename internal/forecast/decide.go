@@ -44,6 +44,9 @@ type Decision struct {
 
 // Decide keeps a free runner for each queued job and Target more, within Max. Room, and the order between pools, are
 // left to the caller. The order of the runners does not matter.
+//
+// Warm runners start together, since one at a time would not be ready for a burst. They take no room from jobs as long
+// as the caller ranks those that are not Wanted last.
 func Decide(d Demand, now time.Time) Decision {
 	free := slices.DeleteFunc(slices.Clone(d.Runners), func(r Runner) bool { return r.State == Busy })
 	slices.SortFunc(free, worthKeeping)

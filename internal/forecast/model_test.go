@@ -247,6 +247,45 @@ func TestCorrectionLeavesAForgottenRunForgotten(t *testing.T) {
 	wantTarget(t, m, cpu, at("12:00:00"), 0)
 }
 
+func TestCorrectionToTheSameAttemptChangesNothing(t *testing.T) {
+	m := learned(both, fourIn200s())
+	m.See(job(1, 1, 1, at("12:00:00")))
+	m.Correct(job(1, 1, 1, at("11:00:00")))
+	m.Correct(job(1, 2, 2, at("12:00:00")))
+	wantTarget(t, m, cpu, at("12:08:19"), 1+3)
+}
+
+func TestCorrectedJobKeepsTheGivenTimeIfThatIsEarlier(t *testing.T) {
+	m := learned(both, fourIn200s())
+	m.See(taken(1, 'c', at("10:00:00")))
+	m.Correct(job(1, 2, 'c', at("09:59:00")))
+	wantTarget(t, m, cpu, at("10:07:19.999"), 1+3)
+	wantTarget(t, m, cpu, at("10:07:20"), 1)
+}
+
+func TestRunWithoutAForecastAddsNothingUntilThereIsOne(t *testing.T) {
+	m, now := learned(both, pastRuns([]int{4, 4}, []int{200, 200})), at("12:00:00")
+	m.See(job(1, 1, 1, now))
+	wantTarget(t, m, cpu, now, 1)
+	m.Learn(both, fourIn200s(), now)
+	wantTarget(t, m, cpu, now, 1+3)
+	wantTarget(t, m, gpu, now, 1)
+}
+
+func TestUsualHourOutlastsTheHourAfterAJobUntilItsOldestDayLeaves(t *testing.T) {
+	var history []Job
+	for _, daysAgo := range []int{14, 2, 1} {
+		history = append(history, Job{Repository: repo, At: at("13:30:00").AddDate(0, 0, -daysAgo)})
+	}
+	m := learned(both, history)
+	m.See(job(1, 1, 1, at("12:00:00")))
+	wantTarget(t, m, cpu, at("13:00:00"), 1)
+	for clock, want := range map[string]int{"13:30:00": 1, "13:30:00.001": 0} {
+		m.Learn(both, history, at(clock))
+		wantTarget(t, m, cpu, at(clock), want)
+	}
+}
+
 func TestOrganisationsPoolSumsItsRepositories(t *testing.T) {
 	org := Pool{Name: "org", Repository: "LAB", Labels: cpu.Labels, Warm: 2}
 	in := func(repository string, jobs ...Job) []Job {
