@@ -186,6 +186,8 @@ func call[Reply proto.Message](ctx context.Context, c *Client, verb string, req 
 		service = fleet.Metrics
 	case bus.Usage:
 		service = fleet.Priority
+	case bus.Pools:
+		service = fleet.WarmPool
 	case bus.Invite, bus.Enforce:
 		service = fleet.Registrar
 	}
