@@ -69,7 +69,7 @@ func runDemo(cmd *cobra.Command, _ []string) (err error) {
 		return err
 	}
 	defer func() { err = errors.Join(err, blob.RemoveAll(dir)) }()
-	f := localFleet{without: []string{fleet.Priority}}
+	f := localFleet{without: []string{fleet.Priority, fleet.WarmPool}}
 	if f.site, err = newSite(dir, slog.New(slog.NewTextHandler(cmd.ErrOrStderr(), &slog.HandlerOptions{Level: slog.LevelWarn}))); err != nil {
 		return err
 	}

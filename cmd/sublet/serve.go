@@ -39,9 +39,14 @@ func serveCommand() *cobra.Command {
 	agentCmd := serving("agent", "Lend this machine, or part of it, as a member", func(s site) (service, error) { return s.flaggedAgent(&flags) })
 	flags.add(agentCmd.Flags())
 
+	var pools poolFlags
+	poolsCmd := serving("warmpool", "Run the warm-pool service, which keeps CI runners ready for pools' jobs", func(s site) (service, error) { return s.warmPool(pools), pools.check() })
+	pools.add(poolsCmd.Flags())
+
 	cmd.AddCommand(busCmd, leaderCmd, agentCmd,
 		serving("metrics", "Run the metrics collector, which keeps logs, stored files and traces", func(s site) (service, error) { return s.metrics(), nil }),
-		serving("priority", "Run the priority service, which keeps usage and computes fair share", func(s site) (service, error) { return s.priority(), nil }))
+		serving("priority", "Run the priority service, which keeps usage and computes fair share", func(s site) (service, error) { return s.priority(), nil }),
+		poolsCmd)
 	return cmd
 }
 

@@ -32,6 +32,7 @@ type localFleet struct {
 	members  []agent.Config
 	settings map[string]string
 	without  []string
+	pools    poolFlags
 }
 
 // upFlags are what `up` needs besides a localFleet's own fields.
@@ -48,7 +49,7 @@ func upCommand() *cobra.Command {
 	var flags upFlags
 	cmd := &cobra.Command{
 		Use: "up", Short: "Run a whole fleet on this machine, in the foreground", GroupID: cli.Operators, Args: cli.Takes,
-		Long: "Run the bus, a leader, the metrics collector, the priority service and members m1, m2 and so on, which share out the cores in turn.\n\n" +
+		Long: "Run the bus, a leader, the metrics collector, the priority and warm-pool services and members m1, m2 and so on, which share out the cores in turn.\n\n" +
 			"With --advertise, other machines can join. Ctrl-C has the members' guests save and stop, and the next `sublet up` resumes them.",
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			if err := f.configure(cmd, &flags); err != nil {
@@ -65,7 +66,8 @@ func upCommand() *cobra.Command {
 	cmd.Flags().StringVar(&flags.http, "http", "", httpHelp)
 	cmd.Flags().StringArrayVar(&flags.settings, "set", nil, "a setting, as `KEY=VALUE`; may be repeated")
 	cmd.Flags().StringArrayVar(&flags.shares, "share", nil, shareHelp)
-	cmd.Flags().StringSliceVar(&f.without, "without", nil, "a `SERVICE` to leave out, leader, metrics or priority; may be repeated")
+	cmd.Flags().StringSliceVar(&f.without, "without", nil, "a `SERVICE` to leave out, leader, metrics, priority or warmpool; may be repeated")
+	f.pools.add(cmd.Flags())
 	cmd.Flags().BoolVar(&flags.install, "install", false, installHelp)
 	return cmd
 }
@@ -77,14 +79,14 @@ func (f *localFleet) configure(cmd *cobra.Command, flags *upFlags) (err error) {
 	if f.server, err = flags.server.change(); err != nil {
 		return err
 	}
-	if err := f.checkWithout(); err != nil {
+	if err := cmp.Or(f.checkWithout(), f.pools.check()); err != nil {
 		return err
 	}
 	if f.site, err = siteFor(cmd, flags.install); err != nil {
 		return err
 	}
 	if _, err := auth.Stored(f.home, auth.File(f.home, pb.Role_ROLE_SERVER, "")); err == nil {
-		if f.without = append(f.without, fleet.Metrics, fleet.Priority); flags.members > 0 || len(f.settings) > 0 {
+		if f.without = append(f.without, fleet.Metrics, fleet.Priority, fleet.WarmPool); flags.members > 0 || len(f.settings) > 0 {
 			return cli.Usage("%s is a server that has joined, where up takes neither --members nor --set; lend this machine with `sublet join`", f.home)
 		}
 		return nil
@@ -120,7 +122,7 @@ func (f *localFleet) installUp(cmd *cobra.Command) error {
 		return cli.Usage("%v", err)
 	}
 	return f.install(cmd, fleetUnit, append([]string{"up"}, passedOn(cmd.Flags(),
-		"members", "listen", "advertise", "peers", "peer-listen", "certificate-lasts", "http", "set", "share", "without")...))
+		"members", "listen", "advertise", "peers", "peer-listen", "certificate-lasts", "http", "set", "share", "without", "webhook", "poll-every")...))
 }
 
 func (f *localFleet) stayUp(cmd *cobra.Command, http string) error {
@@ -165,11 +167,14 @@ func (f *localFleet) recordMembers(cmd *cobra.Command) error {
 }
 
 func (f *localFleet) checkWithout() error {
-	optional := []string{fleet.Leader, fleet.Metrics, fleet.Priority}
+	optional := []string{fleet.Leader, fleet.Metrics, fleet.Priority, fleet.WarmPool}
 	for _, name := range f.without {
 		if !slices.Contains(optional, name) {
 			return cli.Usage("--without: %.80q is no service that up can leave out; %s", name, suggest.Hint(name, "services", optional))
 		}
+	}
+	if f.pools.webhook != "" && slices.Contains(f.without, fleet.WarmPool) {
+		return cli.Usage("--webhook needs the warm-pool service; give it to `sublet serve warmpool`")
 	}
 	if len(f.settings) > 0 && slices.Contains(f.without, fleet.Leader) {
 		return cli.Usage("--set needs a leader; start one, then run `sublet settings set`")
@@ -228,6 +233,9 @@ func (f *localFleet) run(parent context.Context, use func(context.Context) error
 	}
 	if !slices.Contains(f.without, fleet.Priority) {
 		collectors.start(f.priority())
+	}
+	if !slices.Contains(f.without, fleet.WarmPool) {
+		collectors.start(f.warmPool(f.pools))
 	}
 	// A server that has joined may be what the others are waiting for, and so cannot wait for a leader.
 	if !auth.Founded(f.home) {

@@ -87,6 +87,10 @@ services:
     <<: *trusted
     command: sublet serve priority --http :8080
 
+  warmpool:
+    <<: *trusted
+    command: sublet serve warmpool --http :8080
+
   jaeger:
     image: ${SUBLET_JAEGER_IMAGE:-jaegertracing/jaeger:2.12.0}
     restart: unless-stopped

@@ -18,7 +18,7 @@ const (
 	invitationRole role = "invitation"
 )
 
-var roles = []role{adminRole, memberRole, userRole, serverRole, invitationRole, fleet.Leader, fleet.Metrics, fleet.Priority, fleet.Registrar}
+var roles = []role{adminRole, memberRole, userRole, serverRole, invitationRole, fleet.Leader, fleet.Metrics, fleet.Priority, fleet.WarmPool, fleet.Registrar}
 
 // permissions lists what a role may publish and subscribe to. Which verbs a caller may use is the leader's to say as well.
 func (r role) permissions() jwt.Permissions {
@@ -43,7 +43,7 @@ func (r role) permissions() jwt.Permissions {
 		)
 	case fleet.Metrics:
 		return allow(
-			append(asks(bus.Grant, bus.Roots), "$JS.API.>", "$JS.ACK.>", "$JS.FC.>", "$O."+bus.BlobsBucket+rest, inboxes),
+			append(asks(bus.Grant, bus.Roots, bus.Pools), "$JS.API.>", "$JS.ACK.>", "$JS.FC.>", "$O."+bus.BlobsBucket+rest, inboxes),
 			bus.API(bus.Any, bus.Logs), bus.API(bus.Any, bus.Trace), bus.Blob(bus.Any, fleet.Store), discovery,
 		)
 	case fleet.Priority:
@@ -52,6 +52,12 @@ func (r role) permissions() jwt.Permissions {
 			append(asks(bus.Accounting, bus.Shares), ledger, "$JS.API.STREAM.INFO."+usageStream, "$JS.API.DIRECT.GET."+usageStream+"."+ledger,
 				"$JS.API.STREAM.INFO."+bus.EventsStream, "$JS.API.DIRECT.GET."+bus.EventsStream, inboxes),
 			bus.API(bus.Any, bus.Usage), discovery,
+		)
+	case fleet.WarmPool:
+		const records, ciStream = "$KV." + bus.CIBucket + ".*", "KV_" + bus.CIBucket
+		return allow(
+			append(asks(bus.Runners, bus.Runner, bus.Reach), records, "$JS.API.STREAM.INFO."+ciStream, "$JS.API.DIRECT.GET."+ciStream+"."+records, inboxes),
+			bus.API(bus.Any, bus.Pools), bus.API(bus.Any, bus.Jit), bus.Event("pool.>"), bus.Event("task.>"), discovery,
 		)
 	case fleet.Registrar:
 		return allow(
@@ -62,7 +68,7 @@ func (r role) permissions() jwt.Permissions {
 	case memberRole:
 		// A member has no general right to reply: by asking itself, it could then publish anywhere.
 		return allow(
-			append(asks(bus.Spec, bus.Unseal, bus.Results, bus.Visitor, bus.Status, bus.Members, bus.Cordon, bus.Revoke, bus.Enforce),
+			append(asks(bus.Spec, bus.Unseal, bus.Results, bus.Visitor, bus.Status, bus.Members, bus.Cordon, bus.Revoke, bus.Enforce, bus.Jit),
 				bus.Beat(name), bus.Sample(name), bus.Span(name), bus.MemberLogs(name), bus.Blob(name, bus.Any), bus.BlobInbox(bus.Any, name)+rest,
 				bus.TunnelInbox(bus.Any, name, bus.Any)),
 			bus.Assign(name), bus.Blob(bus.Any, name), bus.StoredLogs(name), bus.Tunnel(bus.Any, name, bus.Any),

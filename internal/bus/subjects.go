@@ -19,6 +19,7 @@ const (
 	UsageBucket   = "usage"
 	// LedgerKey is the usage bucket's only key.
 	LedgerKey = "ledger"
+	CIBucket  = "ci"
 )
 
 // Any stands for every member or caller in a subscription.

@@ -52,7 +52,7 @@ func NewRoot(release string, more ...*cobra.Command) *cobra.Command {
 		),
 		Joining: {loginCommand(), inviteCommand(), revokeCommand(), usersCommand()},
 		Operators: {
-			statusCommand(), membersCommand(), movesCommand(), eventsCommand(), schedCommand(), traceCommand(),
+			statusCommand(), membersCommand(), movesCommand(), eventsCommand(), schedCommand(), traceCommand(), poolsCommand(),
 			moveCommand(), pinCommand(), unpinCommand(), cordonCommand(), uncordonCommand(), drainCommand(), reformCommand(),
 			settingsCommand(), doctorCommand(release), envCommand(), versionCommand(release),
 		},

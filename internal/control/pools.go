@@ -9,8 +9,8 @@ import (
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
-// maxRunnerDetail keeps the list of all runners within one message.
-const maxRunnerDetail = 300
+// These keep a page within one message, even when its last pool has most of the fleet's runners.
+const maxRunnerDetail, poolPageBytes = 300, 64 << 10
 
 func (s *State) checkPool(def *pb.Definition) error {
 	pool, old := def.GetPool(), s.doc.Pools.Get(fleet.ProgramID(def.GetProgram()))
@@ -91,10 +91,18 @@ func (s *State) dropPool(id string) bool {
 	return true
 }
 
-// Pools lists every pool with its runners, and the secrets that they name, still sealed.
-func (s *State) Pools() (list *pb.PoolList, secrets map[string]*pb.Secret) {
+// Pools lists a page of pools with their runners, and the secrets that they name, still sealed.
+func (s *State) Pools(after string) (list *pb.PoolList, secrets map[string]*pb.Secret) {
 	list, secrets = &pb.PoolList{Incarnation: s.doc.Head.GetIncarnation()}, map[string]*pb.Secret{}
+	size := 0
 	for _, pool := range s.doc.Pools.All() {
+		if fleet.PoolID(pool) <= after {
+			continue
+		}
+		if size > poolPageBytes {
+			list.Next = fleet.PoolID(list.GetPools()[len(list.GetPools())-1].GetPool())
+			break
+		}
 		entry, command := &pb.PoolEntry{Pool: proto.CloneOf(pool)}, pool.GetSpec().GetCommand()
 		entry.Pool.Spec = &pb.Spec{Needs: pool.GetSpec().GetNeeds(), Command: command[:min(len(command), 1)]}
 		for _, t := range s.doc.Runners(fleet.PoolID(pool)) {
@@ -103,8 +111,9 @@ func (s *State) Pools() (list *pb.PoolList, secrets map[string]*pb.Secret) {
 		for _, name := range []string{pool.GetCredential(), pool.GetWebhookSecret()} {
 			id := fleet.Qualify(pool.GetWork().GetKeyspace(), name)
 			secrets[id] = s.doc.Secrets.Get(id)
+			size += len(secrets[id].GetSealed())
 		}
-		list.Pools = append(list.Pools, entry)
+		list.Pools, size = append(list.Pools, entry), size+proto.Size(entry)
 	}
 	return list, secrets
 }

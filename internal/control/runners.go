@@ -1,7 +1,9 @@
 package control
 
 import (
+	"cmp"
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 
@@ -32,6 +34,9 @@ func runnerOf(pool *pb.Pool, downloads []*pb.RunnerDownload) (*pb.Definition, er
 	spec := proto.CloneOf(pool.GetSpec())
 	if len(spec.GetCommand()) == 0 {
 		spec.Command, spec.Setup = []string{"./run.sh"}, []string{"sh", "-c", fetchRunner, "fetch"}
+		// Without it, run.sh does not pass a stop signal on.
+		spec.Env = map[string]string{"RUNNER_MANUALLY_TRAP_SIG": "1"}
+		maps.Copy(spec.GetEnv(), pool.GetSpec().GetEnv())
 		for _, d := range downloads {
 			spec.Setup = append(spec.Setup, d.GetArchitecture(), d.GetUrl(), strings.ToLower(d.GetSha256()))
 		}
@@ -61,7 +66,9 @@ func (s *State) runnerRequest(req *pb.RunnerRequest) (*pb.WriteReply, error) {
 	}
 	_, cancellable := fleet.Next(t, fleet.Cancel)
 	switch action := req.GetAction(); {
-	case action == pb.RunnerAction_RUNNER_ACTION_UPDATE:
+	case action == pb.RunnerAction_RUNNER_ACTION_STOP && req.GetRunner().GetId() != t.GetRunner().GetId():
+		return nil, fleet.Refuse(fleet.Conflict, "the runner %s has been registered since, and may have a job", req.GetName())
+	case action == pb.RunnerAction_RUNNER_ACTION_UPDATE && (cancellable || req.GetRunner().GetId() == 0):
 		s.doc.Tasks.Edit(t, func(t *pb.Task) { s.updateRunner(t, req.GetRunner()) })
 	case action == pb.RunnerAction_RUNNER_ACTION_STOP && cancellable:
 		s.turn(s.doc.Tasks.Edit(t, func(t *pb.Task) { t.Error = cancellation("its pool", nil) }), fleet.Cancel, fleet.WarmPool, "is stopped%s", aside(t.GetRunner().GetYield()))
@@ -77,7 +84,8 @@ func (s *State) runnerRequest(req *pb.RunnerRequest) (*pb.WriteReply, error) {
 // updateRunner changes a record that is being edited.
 func (s *State) updateRunner(t *pb.Task, news *pb.Runner) {
 	r := t.GetRunner()
-	if r.Id, r.JobId, r.RunId, r.Wanted = news.GetId(), news.GetJobId(), news.GetRunId(), news.GetWanted(); r.GetJobId() != 0 && !r.GetOusted() {
+	r.Id, r.JobId, r.RunId = cmp.Or(news.GetId(), r.GetId()), cmp.Or(news.GetJobId(), r.GetJobId()), cmp.Or(news.GetRunId(), r.GetRunId())
+	if r.Wanted, r.Busy = news.GetWanted(), r.GetBusy() || news.GetBusy() || r.GetJobId() != 0; r.GetBusy() && !r.GetOusted() {
 		r.Yield = ""
 	}
 	t.Work.Priority = fleet.MaxPriority
@@ -128,7 +136,7 @@ func (s *State) tendRunner(t *pb.Task, p *pb.Placement) {
 	switch member := s.doc.Members.Get(p.GetMember()); {
 	case s.ousted(unit) != "":
 		s.yield(t, s.ousted(unit), true)
-	case t.GetRunner().GetJobId() != 0:
+	case t.GetRunner().GetBusy():
 	case cause != pb.MoveCause_MOVE_CAUSE_UNSPECIFIED:
 		s.yield(t, why, false)
 	case unit.Head().GetParked() != "":

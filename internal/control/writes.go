@@ -83,6 +83,9 @@ func (s *State) findWork(keyspace, name string) (*pb.Program, error) {
 	if program := s.doc.Work(fleet.Qualify(keyspace, name)); program != nil {
 		return program, nil
 	}
+	if s.doc.Pools.Get(fleet.Qualify(keyspace, name)) != nil {
+		return nil, fleet.Refuse(fleet.NotFound, "%s is a pool; `sublet pools` shows how it stands, and names its runners", name)
+	}
 	hint := "`sublet ps --all` lists none in this keyspace"
 	if names := s.doc.WorkNames(keyspace); len(names) > 0 {
 		hint = suggest.Hint(name, "names", names)

@@ -12,7 +12,7 @@ import (
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
-// Limits on pools. They keep the list of them all within one message.
+// Limits on pools.
 const (
 	MaxPools = 100
 	// MaxRunners counts a fleet's, those that have ended and are not yet forgotten included.
@@ -47,7 +47,7 @@ func completePool(def *pb.Definition) (*pb.Definition, error) {
 		spec.Command = []string{"./run.sh"}
 	}
 	runner, err := completeTask(&pb.Definition{Program: def.GetProgram(), Spec: spec, Recipe: &pb.Recipe{Idempotent: new(false)}})
-	if err = cmp.Or(err, checkPool(pool)); err != nil {
+	if err = cmp.Or(err, checkPool(pool, spec.GetSecrets())); err != nil {
 		return nil, err
 	}
 	if pool.Work, pool.Spec = runner.GetProgram(), spec; !own {
@@ -57,7 +57,7 @@ func completePool(def *pb.Definition) (*pb.Definition, error) {
 	return &pb.Definition{Program: pool.GetWork(), Spec: spec, Pool: pool}, nil
 }
 
-func checkPool(p *pb.Pool) error {
+func checkPool(p *pb.Pool, secrets []string) error {
 	parts := strings.Split(p.GetRepository(), "/")
 	switch {
 	case len(parts) > 2 || slices.ContainsFunc(parts, func(part string) bool { return !repositoryPart.MatchString(part) }):
@@ -68,8 +68,12 @@ func checkPool(p *pb.Pool) error {
 		return wrong("credential", "must be the name of a secret, and never the token itself; store that with `sublet secret set NAME`")
 	case p.GetWebhookSecret() != "" && CheckSecretName(p.GetWebhookSecret()) != nil:
 		return wrong("webhook_secret", "must be the name of a secret; store it with `sublet secret set NAME`")
+	case slices.Contains(secrets, p.GetCredential()) || slices.Contains(secrets, p.GetWebhookSecret()):
+		return wrong("secrets", "would give every job the pool's own credential or webhook secret; store another for the jobs")
 	case !apiURL.MatchString(p.GetApiUrl()):
 		return wrong("api_url", "is not an https address such as https://github.example.com/api/v3")
+	case p.GetRunnerGroup() != 0 && len(parts) == 2:
+		return wrong("runner_group", "is for an organisation's pool, and %s is a repository; leave it out", p.GetRepository())
 	case p.GetMax() > MaxRunners:
 		return wrong("max", "%d is more than the limit of %d", p.GetMax(), MaxRunners)
 	case p.GetWarm() > p.GetMax():
@@ -108,5 +112,5 @@ func (d *Document) RunnerCount() (n int) {
 
 // Idle reports whether a task is a runner that no job has taken or waits for.
 func Idle(t *pb.Task) bool {
-	return t.GetRunner() != nil && t.GetRunner().GetJobId() == 0 && !t.GetRunner().GetWanted()
+	return t.GetRunner() != nil && !t.GetRunner().GetBusy() && !t.GetRunner().GetWanted()
 }

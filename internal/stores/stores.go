@@ -17,6 +17,9 @@ const (
 	maxBlobBytes  = 256 * units.GiB
 	// maxUsageBytes has room for a new ledger beside the old, each of at most one message.
 	maxUsageBytes = 4 * units.MiB
+	maxCIBytes    = 64 * units.MiB
+	// ciLasts is a day longer than the history that a record holds, after which a deleted pool's is gone.
+	ciLasts = 15 * 24 * time.Hour
 )
 
 // Layout is what the bus has to keep stores on.
@@ -63,6 +66,11 @@ func Ensure(ctx context.Context, js jetstream.JetStream, layout Layout) error {
 	}
 	if err := ensureBucket(ctx, js, jetstream.KeyValueConfig{
 		Bucket: bus.UsageBucket, Description: "each user's decaying usage", MaxBytes: maxUsageBytes, Replicas: layout.Replicas,
+	}); err != nil {
+		return err
+	}
+	if err := ensureBucket(ctx, js, jetstream.KeyValueConfig{
+		Bucket: bus.CIBucket, Description: "the jobs of pools' repositories", MaxBytes: share(64, maxCIBytes), TTL: ciLasts, Replicas: layout.Replicas,
 	}); err != nil {
 		return err
 	}

@@ -34,25 +34,26 @@ func (t *term) open(secret *pb.Secret) ([]byte, error) {
 }
 
 // pools is for the warm-pool service alone. Not even an admin is given a secret's value.
-func (t *term) pools(ctx context.Context, caller string, _ *none) (*pb.PoolList, error) {
+func (t *term) pools(ctx context.Context, caller string, req *pb.PoolListRequest) (*pb.PoolList, error) {
 	if caller != fleet.WarmPool {
 		return nil, fleet.Refuse(fleet.Forbidden, "only the %s service may ask that", fleet.WarmPool)
 	}
 	var secrets map[string]*pb.Secret
 	list, err := read(ctx, t, func(s *control.State) (list *pb.PoolList, _ error) {
-		list, secrets = s.Pools()
+		list, secrets = s.Pools(req.GetAfter())
 		return list, nil
 	})
 	for _, entry := range list.GetPools() {
-		pool := entry.GetPool()
-		open := func(name string) []byte {
+		pool, opened := entry.GetPool(), &pb.SecretValues{Values: map[string][]byte{}}
+		for _, name := range []string{pool.GetCredential(), pool.GetWebhookSecret()} {
 			value, err := t.open(secrets[fleet.Qualify(pool.GetWork().GetKeyspace(), name)])
-			if name != "" && err != nil {
+			if opened.Values[name] = value; name != "" && err != nil {
 				entry.Problem = err.Error()
 			}
-			return value
 		}
-		entry.Credential, entry.WebhookSecret = open(pool.GetCredential()), open(pool.GetWebhookSecret())
+		if entry.Sealed, err = seal.To(req.GetBoxKey(), opened); err != nil {
+			return nil, fleet.Refuse(fleet.Invalid, "%v", err)
+		}
 	}
 	return list, err
 }

@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"time"
 
 	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/fleet"
@@ -42,19 +43,30 @@ func (w *worker) secrets(ctx context.Context, v view) (map[string][]byte, error)
 // jitVariable is where GitHub's runner looks for its configuration. An argument would show it to everyone on the machine.
 const jitVariable = "ACTIONS_RUNNER_INPUT_JITCONFIG"
 
+// A registration is asked for once in each try at starting, so that the owner is looked at anew after any long wait.
+const registerWithin, registerAgainAfter = 2 * time.Second, 500 * time.Millisecond
+
 // jitConfig has a runner registered, as late as can be. It returns "" for other work.
 func (w *worker) jitConfig(ctx context.Context, v view) (string, error) {
 	if v.spec.GetPool() == "" {
 		return "", nil
 	}
 	w.say("waits for the warm-pool service to register it")
-	reply := &pb.JitReply{}
-	err := bus.Call(ctx, w.agent.control, bus.API(w.agent.name, bus.Jit), &pb.JitRequest{Keyspace: v.order.GetKeyspace(), Name: v.order.GetName()}, reply)
-	if fleet.CodeOf(err) == fleet.TryLater {
+	asking, cancel := context.WithTimeout(ctx, registerWithin)
+	defer cancel()
+	key, reply, opened := seal.NewKey(), &pb.JitReply{}, &pb.JitConfig{}
+	err := bus.Request(asking, w.agent.control, bus.API(w.agent.name, bus.Jit),
+		&pb.JitRequest{Keyspace: v.order.GetKeyspace(), Name: v.order.GetName(), BoxKey: key.Public()}, reply)
+	if fleet.CodeOf(err) == fleet.TryLater || bus.Transient(err) {
+		// After a silence it asks again at once, so as to be there when a slow GitHub answers.
+		bus.Pause(asking, registerAgainAfter)
 		return "", errors.Join(errAgain, err)
+	}
+	if err == nil {
+		err = key.Open(reply.GetSealed(), opened)
 	}
 	if err != nil {
 		return "", fmt.Errorf("could not be registered: %w", err)
 	}
-	return reply.GetConfig(), nil
+	return opened.GetConfig(), nil
 }

@@ -87,9 +87,10 @@ const (
 	RunnerAction_RUNNER_ACTION_UNSPECIFIED RunnerAction = 0
 	// The reply's one effect has its name.
 	RunnerAction_RUNNER_ACTION_START RunnerAction = 1
-	// Replaces id, job_id, run_id and wanted.
+	// Replaces wanted, and id, job_id, run_id and busy where they are given.
 	RunnerAction_RUNNER_ACTION_UPDATE RunnerAction = 2
-	RunnerAction_RUNNER_ACTION_STOP   RunnerAction = 3
+	// Has the id that was deregistered, and is refused if the runner has since got another.
+	RunnerAction_RUNNER_ACTION_STOP RunnerAction = 3
 	// Removes one that has ended, with its log.
 	RunnerAction_RUNNER_ACTION_FORGET RunnerAction = 4
 )
@@ -347,10 +348,12 @@ func (x *WarmHours) GetWarm() uint32 {
 type Runner struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Pool  string                 `protobuf:"bytes,1,opt,name=pool,proto3" json:"pool,omitempty"`
-	// These are the service's to set. id is GitHub's, once it is registered, and the job is the one that it has taken.
+	// The next five are the service's to set. id is GitHub's, and is here before any member has the runner's configuration.
 	Id    int64 `protobuf:"varint,2,opt,name=id,proto3" json:"id,omitempty"`
 	JobId int64 `protobuf:"varint,3,opt,name=job_id,json=jobId,proto3" json:"job_id,omitempty"`
 	RunId int64 `protobuf:"varint,4,opt,name=run_id,json=runId,proto3" json:"run_id,omitempty"`
+	// A runner can be known to be busy before its job is.
+	Busy bool `protobuf:"varint,10,opt,name=busy,proto3" json:"busy,omitempty"`
 	// Some job is waiting for it. Such a runner is queued like any task; one that is only warm takes room that nothing else wants.
 	Wanted bool `protobuf:"varint,5,opt,name=wanted,proto3" json:"wanted,omitempty"`
 	// The leader sets this to say why it wants the runner gone. It stops none by itself, since one must be deregistered first.
@@ -421,6 +424,13 @@ func (x *Runner) GetRunId() int64 {
 		return x.RunId
 	}
 	return 0
+}
+
+func (x *Runner) GetBusy() bool {
+	if x != nil {
+		return x.Busy
+	}
+	return false
 }
 
 func (x *Runner) GetWanted() bool {
@@ -585,19 +595,74 @@ func (x *RunnerView) GetEndedAt() *timestamppb.Timestamp {
 	return nil
 }
 
+// PoolListRequest is for the warm-pool service alone.
+type PoolListRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The key to which each pool's secrets are sealed.
+	BoxKey        []byte `protobuf:"bytes,1,opt,name=box_key,json=boxKey,proto3" json:"box_key,omitempty"`
+	After         string `protobuf:"bytes,2,opt,name=after,proto3" json:"after,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *PoolListRequest) Reset() {
+	*x = PoolListRequest{}
+	mi := &file_sublet_v1_pool_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *PoolListRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*PoolListRequest) ProtoMessage() {}
+
+func (x *PoolListRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_sublet_v1_pool_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use PoolListRequest.ProtoReflect.Descriptor instead.
+func (*PoolListRequest) Descriptor() ([]byte, []int) {
+	return file_sublet_v1_pool_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *PoolListRequest) GetBoxKey() []byte {
+	if x != nil {
+		return x.BoxKey
+	}
+	return nil
+}
+
+func (x *PoolListRequest) GetAfter() string {
+	if x != nil {
+		return x.After
+	}
+	return ""
+}
+
 // PoolList is all that the warm-pool service needs of the leader.
 type PoolList struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Pools []*PoolEntry           `protobuf:"bytes,1,rep,name=pools,proto3" json:"pools,omitempty"`
 	// Tells this fleet's registrations from another's.
 	Incarnation   string `protobuf:"bytes,2,opt,name=incarnation,proto3" json:"incarnation,omitempty"`
+	Next          string `protobuf:"bytes,3,opt,name=next,proto3" json:"next,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *PoolList) Reset() {
 	*x = PoolList{}
-	mi := &file_sublet_v1_pool_proto_msgTypes[4]
+	mi := &file_sublet_v1_pool_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -609,7 +674,7 @@ func (x *PoolList) String() string {
 func (*PoolList) ProtoMessage() {}
 
 func (x *PoolList) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_pool_proto_msgTypes[4]
+	mi := &file_sublet_v1_pool_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -622,7 +687,7 @@ func (x *PoolList) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PoolList.ProtoReflect.Descriptor instead.
 func (*PoolList) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_pool_proto_rawDescGZIP(), []int{4}
+	return file_sublet_v1_pool_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *PoolList) GetPools() []*PoolEntry {
@@ -639,22 +704,28 @@ func (x *PoolList) GetIncarnation() string {
 	return ""
 }
 
+func (x *PoolList) GetNext() string {
+	if x != nil {
+		return x.Next
+	}
+	return ""
+}
+
 type PoolEntry struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Its spec has only its needs and the first word of its command.
 	Pool    *Pool         `protobuf:"bytes,1,opt,name=pool,proto3" json:"pool,omitempty"`
 	Runners []*RunnerView `protobuf:"bytes,2,rep,name=runners,proto3" json:"runners,omitempty"`
-	// The values of its secrets, or why they cannot be had.
-	Credential    []byte `protobuf:"bytes,3,opt,name=credential,proto3" json:"credential,omitempty"`
-	WebhookSecret []byte `protobuf:"bytes,4,opt,name=webhook_secret,json=webhookSecret,proto3" json:"webhook_secret,omitempty"`
-	Problem       string `protobuf:"bytes,5,opt,name=problem,proto3" json:"problem,omitempty"`
+	// Its credential and its webhook's secret as a SecretValues, or why they cannot be had.
+	Sealed        []byte `protobuf:"bytes,3,opt,name=sealed,proto3" json:"sealed,omitempty"`
+	Problem       string `protobuf:"bytes,4,opt,name=problem,proto3" json:"problem,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *PoolEntry) Reset() {
 	*x = PoolEntry{}
-	mi := &file_sublet_v1_pool_proto_msgTypes[5]
+	mi := &file_sublet_v1_pool_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -666,7 +737,7 @@ func (x *PoolEntry) String() string {
 func (*PoolEntry) ProtoMessage() {}
 
 func (x *PoolEntry) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_pool_proto_msgTypes[5]
+	mi := &file_sublet_v1_pool_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -679,7 +750,7 @@ func (x *PoolEntry) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PoolEntry.ProtoReflect.Descriptor instead.
 func (*PoolEntry) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_pool_proto_rawDescGZIP(), []int{5}
+	return file_sublet_v1_pool_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *PoolEntry) GetPool() *Pool {
@@ -696,16 +767,9 @@ func (x *PoolEntry) GetRunners() []*RunnerView {
 	return nil
 }
 
-func (x *PoolEntry) GetCredential() []byte {
+func (x *PoolEntry) GetSealed() []byte {
 	if x != nil {
-		return x.Credential
-	}
-	return nil
-}
-
-func (x *PoolEntry) GetWebhookSecret() []byte {
-	if x != nil {
-		return x.WebhookSecret
+		return x.Sealed
 	}
 	return nil
 }
@@ -734,7 +798,7 @@ type RunnerRequest struct {
 
 func (x *RunnerRequest) Reset() {
 	*x = RunnerRequest{}
-	mi := &file_sublet_v1_pool_proto_msgTypes[6]
+	mi := &file_sublet_v1_pool_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -746,7 +810,7 @@ func (x *RunnerRequest) String() string {
 func (*RunnerRequest) ProtoMessage() {}
 
 func (x *RunnerRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_pool_proto_msgTypes[6]
+	mi := &file_sublet_v1_pool_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -759,7 +823,7 @@ func (x *RunnerRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RunnerRequest.ProtoReflect.Descriptor instead.
 func (*RunnerRequest) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_pool_proto_rawDescGZIP(), []int{6}
+	return file_sublet_v1_pool_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *RunnerRequest) GetKey() string {
@@ -816,7 +880,7 @@ type RunnerDownload struct {
 
 func (x *RunnerDownload) Reset() {
 	*x = RunnerDownload{}
-	mi := &file_sublet_v1_pool_proto_msgTypes[7]
+	mi := &file_sublet_v1_pool_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -828,7 +892,7 @@ func (x *RunnerDownload) String() string {
 func (*RunnerDownload) ProtoMessage() {}
 
 func (x *RunnerDownload) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_pool_proto_msgTypes[7]
+	mi := &file_sublet_v1_pool_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -841,7 +905,7 @@ func (x *RunnerDownload) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RunnerDownload.ProtoReflect.Descriptor instead.
 func (*RunnerDownload) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_pool_proto_rawDescGZIP(), []int{7}
+	return file_sublet_v1_pool_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *RunnerDownload) GetArchitecture() string {
@@ -867,16 +931,18 @@ func (x *RunnerDownload) GetSha256() string {
 
 // JitRequest is what a member asks the service as it launches a runner. The answer is given only to the runner's member, and is stored nowhere.
 type JitRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Keyspace      string                 `protobuf:"bytes,1,opt,name=keyspace,proto3" json:"keyspace,omitempty"`
-	Name          string                 `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	Keyspace string                 `protobuf:"bytes,1,opt,name=keyspace,proto3" json:"keyspace,omitempty"`
+	Name     string                 `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
+	// The key to which the answer is sealed.
+	BoxKey        []byte `protobuf:"bytes,3,opt,name=box_key,json=boxKey,proto3" json:"box_key,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *JitRequest) Reset() {
 	*x = JitRequest{}
-	mi := &file_sublet_v1_pool_proto_msgTypes[8]
+	mi := &file_sublet_v1_pool_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -888,7 +954,7 @@ func (x *JitRequest) String() string {
 func (*JitRequest) ProtoMessage() {}
 
 func (x *JitRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_pool_proto_msgTypes[8]
+	mi := &file_sublet_v1_pool_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -901,7 +967,7 @@ func (x *JitRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use JitRequest.ProtoReflect.Descriptor instead.
 func (*JitRequest) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_pool_proto_rawDescGZIP(), []int{8}
+	return file_sublet_v1_pool_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *JitRequest) GetKeyspace() string {
@@ -918,16 +984,24 @@ func (x *JitRequest) GetName() string {
 	return ""
 }
 
+func (x *JitRequest) GetBoxKey() []byte {
+	if x != nil {
+		return x.BoxKey
+	}
+	return nil
+}
+
 type JitReply struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Config        string                 `protobuf:"bytes,1,opt,name=config,proto3" json:"config,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// A JitConfig.
+	Sealed        []byte `protobuf:"bytes,1,opt,name=sealed,proto3" json:"sealed,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *JitReply) Reset() {
 	*x = JitReply{}
-	mi := &file_sublet_v1_pool_proto_msgTypes[9]
+	mi := &file_sublet_v1_pool_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -939,7 +1013,7 @@ func (x *JitReply) String() string {
 func (*JitReply) ProtoMessage() {}
 
 func (x *JitReply) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_pool_proto_msgTypes[9]
+	mi := &file_sublet_v1_pool_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -952,10 +1026,54 @@ func (x *JitReply) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use JitReply.ProtoReflect.Descriptor instead.
 func (*JitReply) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_pool_proto_rawDescGZIP(), []int{9}
+	return file_sublet_v1_pool_proto_rawDescGZIP(), []int{10}
 }
 
-func (x *JitReply) GetConfig() string {
+func (x *JitReply) GetSealed() []byte {
+	if x != nil {
+		return x.Sealed
+	}
+	return nil
+}
+
+type JitConfig struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Config        string                 `protobuf:"bytes,1,opt,name=config,proto3" json:"config,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *JitConfig) Reset() {
+	*x = JitConfig{}
+	mi := &file_sublet_v1_pool_proto_msgTypes[11]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *JitConfig) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*JitConfig) ProtoMessage() {}
+
+func (x *JitConfig) ProtoReflect() protoreflect.Message {
+	mi := &file_sublet_v1_pool_proto_msgTypes[11]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use JitConfig.ProtoReflect.Descriptor instead.
+func (*JitConfig) Descriptor() ([]byte, []int) {
+	return file_sublet_v1_pool_proto_rawDescGZIP(), []int{11}
+}
+
+func (x *JitConfig) GetConfig() string {
 	if x != nil {
 		return x.Config
 	}
@@ -973,7 +1091,7 @@ type Reach struct {
 
 func (x *Reach) Reset() {
 	*x = Reach{}
-	mi := &file_sublet_v1_pool_proto_msgTypes[10]
+	mi := &file_sublet_v1_pool_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -985,7 +1103,7 @@ func (x *Reach) String() string {
 func (*Reach) ProtoMessage() {}
 
 func (x *Reach) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_pool_proto_msgTypes[10]
+	mi := &file_sublet_v1_pool_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -998,7 +1116,7 @@ func (x *Reach) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Reach.ProtoReflect.Descriptor instead.
 func (*Reach) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_pool_proto_rawDescGZIP(), []int{10}
+	return file_sublet_v1_pool_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Reach) GetAll() bool {
@@ -1042,12 +1160,14 @@ const file_sublet_v1_pool_proto_rawDesc = "" +
 	"\t_forecast\"5\n" +
 	"\tWarmHours\x12\x14\n" +
 	"\x05hours\x18\x01 \x01(\tR\x05hours\x12\x12\n" +
-	"\x04warm\x18\x02 \x01(\rR\x04warm\"\xdc\x01\n" +
+	"\x04warm\x18\x02 \x01(\rR\x04warm\"\xf0\x01\n" +
 	"\x06Runner\x12\x12\n" +
 	"\x04pool\x18\x01 \x01(\tR\x04pool\x12\x0e\n" +
 	"\x02id\x18\x02 \x01(\x03R\x02id\x12\x15\n" +
 	"\x06job_id\x18\x03 \x01(\x03R\x05jobId\x12\x15\n" +
-	"\x06run_id\x18\x04 \x01(\x03R\x05runId\x12\x16\n" +
+	"\x06run_id\x18\x04 \x01(\x03R\x05runId\x12\x12\n" +
+	"\x04busy\x18\n" +
+	" \x01(\bR\x04busy\x12\x16\n" +
 	"\x06wanted\x18\x05 \x01(\bR\x06wanted\x12\x14\n" +
 	"\x05yield\x18\x06 \x01(\tR\x05yield\x12\x16\n" +
 	"\x06ousted\x18\a \x01(\bR\x06ousted\x12\x18\n" +
@@ -1068,18 +1188,19 @@ const file_sublet_v1_pool_proto_rawDesc = "" +
 	"\n" +
 	"started_at\x18\n" +
 	" \x01(\v2\x1a.google.protobuf.TimestampR\tstartedAt\x125\n" +
-	"\bended_at\x18\v \x01(\v2\x1a.google.protobuf.TimestampR\aendedAt\"X\n" +
+	"\bended_at\x18\v \x01(\v2\x1a.google.protobuf.TimestampR\aendedAt\"@\n" +
+	"\x0fPoolListRequest\x12\x17\n" +
+	"\abox_key\x18\x01 \x01(\fR\x06boxKey\x12\x14\n" +
+	"\x05after\x18\x02 \x01(\tR\x05after\"l\n" +
 	"\bPoolList\x12*\n" +
 	"\x05pools\x18\x01 \x03(\v2\x14.sublet.v1.PoolEntryR\x05pools\x12 \n" +
-	"\vincarnation\x18\x02 \x01(\tR\vincarnation\"\xc2\x01\n" +
+	"\vincarnation\x18\x02 \x01(\tR\vincarnation\x12\x12\n" +
+	"\x04next\x18\x03 \x01(\tR\x04next\"\x93\x01\n" +
 	"\tPoolEntry\x12#\n" +
 	"\x04pool\x18\x01 \x01(\v2\x0f.sublet.v1.PoolR\x04pool\x12/\n" +
-	"\arunners\x18\x02 \x03(\v2\x15.sublet.v1.RunnerViewR\arunners\x12\x1e\n" +
-	"\n" +
-	"credential\x18\x03 \x01(\fR\n" +
-	"credential\x12%\n" +
-	"\x0ewebhook_secret\x18\x04 \x01(\fR\rwebhookSecret\x12\x18\n" +
-	"\aproblem\x18\x05 \x01(\tR\aproblem\"\xef\x01\n" +
+	"\arunners\x18\x02 \x03(\v2\x15.sublet.v1.RunnerViewR\arunners\x12\x16\n" +
+	"\x06sealed\x18\x03 \x01(\fR\x06sealed\x12\x18\n" +
+	"\aproblem\x18\x04 \x01(\tR\aproblem\"\xef\x01\n" +
 	"\rRunnerRequest\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12#\n" +
 	"\rpool_keyspace\x18\x02 \x01(\tR\fpoolKeyspace\x12\x12\n" +
@@ -1090,12 +1211,15 @@ const file_sublet_v1_pool_proto_rawDesc = "" +
 	"\x0eRunnerDownload\x12\"\n" +
 	"\farchitecture\x18\x01 \x01(\tR\farchitecture\x12\x10\n" +
 	"\x03url\x18\x02 \x01(\tR\x03url\x12\x16\n" +
-	"\x06sha256\x18\x03 \x01(\tR\x06sha256\"<\n" +
+	"\x06sha256\x18\x03 \x01(\tR\x06sha256\"U\n" +
 	"\n" +
 	"JitRequest\x12\x1a\n" +
 	"\bkeyspace\x18\x01 \x01(\tR\bkeyspace\x12\x12\n" +
-	"\x04name\x18\x02 \x01(\tR\x04name\"\"\n" +
+	"\x04name\x18\x02 \x01(\tR\x04name\x12\x17\n" +
+	"\abox_key\x18\x03 \x01(\fR\x06boxKey\"\"\n" +
 	"\bJitReply\x12\x16\n" +
+	"\x06sealed\x18\x01 \x01(\fR\x06sealed\"#\n" +
+	"\tJitConfig\x12\x16\n" +
 	"\x06config\x18\x01 \x01(\tR\x06config\"7\n" +
 	"\x05Reach\x12\x10\n" +
 	"\x03all\x18\x01 \x01(\bR\x03all\x12\x1c\n" +
@@ -1127,7 +1251,7 @@ func file_sublet_v1_pool_proto_rawDescGZIP() []byte {
 }
 
 var file_sublet_v1_pool_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_sublet_v1_pool_proto_msgTypes = make([]protoimpl.MessageInfo, 11)
+var file_sublet_v1_pool_proto_msgTypes = make([]protoimpl.MessageInfo, 13)
 var file_sublet_v1_pool_proto_goTypes = []any{
 	(RunnerState)(0),              // 0: sublet.v1.RunnerState
 	(RunnerAction)(0),             // 1: sublet.v1.RunnerAction
@@ -1135,32 +1259,34 @@ var file_sublet_v1_pool_proto_goTypes = []any{
 	(*WarmHours)(nil),             // 3: sublet.v1.WarmHours
 	(*Runner)(nil),                // 4: sublet.v1.Runner
 	(*RunnerView)(nil),            // 5: sublet.v1.RunnerView
-	(*PoolList)(nil),              // 6: sublet.v1.PoolList
-	(*PoolEntry)(nil),             // 7: sublet.v1.PoolEntry
-	(*RunnerRequest)(nil),         // 8: sublet.v1.RunnerRequest
-	(*RunnerDownload)(nil),        // 9: sublet.v1.RunnerDownload
-	(*JitRequest)(nil),            // 10: sublet.v1.JitRequest
-	(*JitReply)(nil),              // 11: sublet.v1.JitReply
-	(*Reach)(nil),                 // 12: sublet.v1.Reach
-	(*Program)(nil),               // 13: sublet.v1.Program
-	(*Spec)(nil),                  // 14: sublet.v1.Spec
-	(*timestamppb.Timestamp)(nil), // 15: google.protobuf.Timestamp
+	(*PoolListRequest)(nil),       // 6: sublet.v1.PoolListRequest
+	(*PoolList)(nil),              // 7: sublet.v1.PoolList
+	(*PoolEntry)(nil),             // 8: sublet.v1.PoolEntry
+	(*RunnerRequest)(nil),         // 9: sublet.v1.RunnerRequest
+	(*RunnerDownload)(nil),        // 10: sublet.v1.RunnerDownload
+	(*JitRequest)(nil),            // 11: sublet.v1.JitRequest
+	(*JitReply)(nil),              // 12: sublet.v1.JitReply
+	(*JitConfig)(nil),             // 13: sublet.v1.JitConfig
+	(*Reach)(nil),                 // 14: sublet.v1.Reach
+	(*Program)(nil),               // 15: sublet.v1.Program
+	(*Spec)(nil),                  // 16: sublet.v1.Spec
+	(*timestamppb.Timestamp)(nil), // 17: google.protobuf.Timestamp
 }
 var file_sublet_v1_pool_proto_depIdxs = []int32{
 	3,  // 0: sublet.v1.Pool.hours:type_name -> sublet.v1.WarmHours
-	13, // 1: sublet.v1.Pool.work:type_name -> sublet.v1.Program
-	14, // 2: sublet.v1.Pool.spec:type_name -> sublet.v1.Spec
+	15, // 1: sublet.v1.Pool.work:type_name -> sublet.v1.Program
+	16, // 2: sublet.v1.Pool.spec:type_name -> sublet.v1.Spec
 	4,  // 3: sublet.v1.RunnerView.runner:type_name -> sublet.v1.Runner
 	0,  // 4: sublet.v1.RunnerView.state:type_name -> sublet.v1.RunnerState
-	15, // 5: sublet.v1.RunnerView.created_at:type_name -> google.protobuf.Timestamp
-	15, // 6: sublet.v1.RunnerView.started_at:type_name -> google.protobuf.Timestamp
-	15, // 7: sublet.v1.RunnerView.ended_at:type_name -> google.protobuf.Timestamp
-	7,  // 8: sublet.v1.PoolList.pools:type_name -> sublet.v1.PoolEntry
+	17, // 5: sublet.v1.RunnerView.created_at:type_name -> google.protobuf.Timestamp
+	17, // 6: sublet.v1.RunnerView.started_at:type_name -> google.protobuf.Timestamp
+	17, // 7: sublet.v1.RunnerView.ended_at:type_name -> google.protobuf.Timestamp
+	8,  // 8: sublet.v1.PoolList.pools:type_name -> sublet.v1.PoolEntry
 	2,  // 9: sublet.v1.PoolEntry.pool:type_name -> sublet.v1.Pool
 	5,  // 10: sublet.v1.PoolEntry.runners:type_name -> sublet.v1.RunnerView
 	1,  // 11: sublet.v1.RunnerRequest.action:type_name -> sublet.v1.RunnerAction
 	4,  // 12: sublet.v1.RunnerRequest.runner:type_name -> sublet.v1.Runner
-	9,  // 13: sublet.v1.RunnerRequest.downloads:type_name -> sublet.v1.RunnerDownload
+	10, // 13: sublet.v1.RunnerRequest.downloads:type_name -> sublet.v1.RunnerDownload
 	14, // [14:14] is the sub-list for method output_type
 	14, // [14:14] is the sub-list for method input_type
 	14, // [14:14] is the sub-list for extension type_name
@@ -1181,7 +1307,7 @@ func file_sublet_v1_pool_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_sublet_v1_pool_proto_rawDesc), len(file_sublet_v1_pool_proto_rawDesc)),
 			NumEnums:      2,
-			NumMessages:   11,
+			NumMessages:   13,
 			NumExtensions: 0,
 			NumServices:   0,
 		},
