@@ -56,7 +56,7 @@ func (s *service) poll(ctx context.Context, src *source) {
 		return
 	}
 	r := &round{
-		client: src.client, began: now, slow: src.err != nil || now.Sub(ps.slowAt) >= slowEvery, open: map[string][]int64{}, settled: maps.Clone(ps.settled), access: src.access,
+		client: src.client, began: now, slow: src.err != nil || slices.ContainsFunc(src.pools, (*pool).refused) || now.Sub(ps.slowAt) >= slowEvery, open: map[string][]int64{}, settled: maps.Clone(ps.settled), access: src.access,
 	}
 	r.listRunners = r.slow || slices.ContainsFunc(src.pools, (*pool).hasRegistrations)
 	for _, j := range src.jobs.open {

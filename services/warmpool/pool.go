@@ -104,11 +104,13 @@ func (p *pool) refusal() string {
 	return p.source.access.Public
 }
 
+func (p *pool) refused() bool { return p.refusal() != "" }
+
 func (p *pool) target(now time.Time) forecast.Target {
 	switch {
 	case p.deleting():
 		return forecast.Target{Reason: "none, since it is being deleted"}
-	case p.refusal() != "":
+	case p.refused():
 		return forecast.Target{Reason: "none, since it is open to strangers"}
 	}
 	profile := p.profile()
@@ -166,8 +168,10 @@ func (s *service) tend(ctx context.Context, p *pool) {
 	if p.source.polls.from.IsZero() {
 		return
 	}
-	// Runners that exit at once would otherwise be replaced as fast as they can be, until a poll shows that they had no job.
-	demand.Held = p.deleting() || p.refusal() != "" || p.source.err != nil || now.Before(p.heldUntil()) || now.Before(p.startAt) || unjudged > int(p.GetMax())
+	// A runner that has just ended has probably done a job that still seems queued. If not, the poll that it hurries will tell.
+	demand.Queued -= unjudged
+	// Runners that exit at once would otherwise be replaced as fast as they can be until then.
+	demand.Held = p.deleting() || p.refused() || p.source.err != nil || now.Before(p.heldUntil()) || now.Before(p.startAt) || unjudged > int(p.GetMax())
 	decision := forecast.Decide(demand, now)
 	if p.failures >= probeAfter {
 		decision.Start = min(decision.Start, max(1-unproved, 0))

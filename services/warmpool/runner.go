@@ -100,7 +100,7 @@ func (r *runner) stuckOffline() bool {
 func (p *pool) unwanted(r *runner) bool {
 	// One that has just done a job is unlisted too, and the poll after shows that job.
 	dropped := !r.unlistedAt.IsZero() && p.source.polls.from.After(r.unlistedAt)
-	return p.deleting() || p.refusal() != "" || r.GetRunner().GetYield() != "" || r.GetRunner().GetOusted() || dropped || r.stuckOffline()
+	return p.deleting() || p.refused() || r.GetRunner().GetYield() != "" || r.GetRunner().GetOusted() || dropped || r.stuckOffline()
 }
 
 // noteJob finds the job that a runner has taken, and whether the runner shows that the pool works.

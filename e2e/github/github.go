@@ -1,0 +1,128 @@
+//go:build linux
+
+// Package github stands in for the parts of GitHub Actions that pools use. It is written from the REST API's description and shares
+// no code with the service. The runners' own protocol is not GitHub's: it has just enough to route a job to a process.
+package github
+
+import (
+	"crypto/rsa"
+	"net/http"
+	"net/http/httptest"
+	"slices"
+	"sync"
+	"testing"
+	"time"
+)
+
+// Token is the one personal token that works, and AppID the one App.
+const Token, AppID = "stand-in-token-4711", "1234"
+
+// Options are fixed when the stand-in starts.
+type Options struct {
+	// PageSize, if not 0, is the most that a page holds, whatever was asked for.
+	PageSize int
+	// Disorder has webhook events come late, twice and out of order.
+	Disorder bool
+	AppKey   *rsa.PublicKey
+}
+
+// Fault is an answer given in place of the API's.
+type Fault struct {
+	Status  int
+	Message string
+	Header  map[string]string
+}
+
+// Counts are what the stand-in has seen.
+type Counts struct {
+	Requests, NotModified, LaterPages, Faults int
+	// Processes are the runners that are connected now, registered or not.
+	Processes int
+	// Abandoned runners went away while a job could still have been given to them.
+	Abandoned         int
+	Downloads, Reruns int
+	RefusedAsBusy     int
+}
+
+// Server is the stand-in.
+type Server struct {
+	// API is the api_url for pools. It has a path, as an Enterprise Server's does.
+	API string
+
+	options Options
+	http    *httptest.Server
+	closed  chan struct{}
+	senders sync.WaitGroup
+
+	mu sync.Mutex
+	// public has every repository.
+	public       map[string]bool
+	publicGroups bool
+	runs         []*run
+	runners      []*runner
+	configs      []string
+	lastID       int64
+	fault        *Fault
+	used         int
+	reset        time.Time
+	counts       Counts
+	hook, secret string
+	archive      []byte
+	checksum     string
+}
+
+// Start serves until the test ends, with these private repositories.
+func Start(t testing.TB, options Options, repositories ...string) *Server {
+	s := &Server{options: options, closed: make(chan struct{}), public: map[string]bool{}, lastID: 1000, reset: time.Now().Add(time.Hour)}
+	for _, name := range repositories {
+		s.public[name] = false
+	}
+	mux := http.NewServeMux()
+	s.routeAPI(mux)
+	mux.HandleFunc("POST /runner/listen", s.listen)
+	mux.HandleFunc("POST /runner/work", s.work)
+	mux.HandleFunc("GET /releases/runner.tar.gz", s.download)
+	s.http = httptest.NewServer(mux)
+	s.API = s.http.URL + apiPath
+	t.Cleanup(func() {
+		s.locked(func() { s.hook = "" })
+		close(s.closed)
+		s.http.Close()
+		s.senders.Wait()
+	})
+	return s
+}
+
+func (s *Server) locked(do func()) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	do()
+}
+
+func (s *Server) newID() int64 {
+	s.lastID++
+	return s.lastID
+}
+
+// SetPublic makes a repository public or private.
+func (s *Server) SetPublic(repository string, public bool) {
+	s.locked(func() { s.public[repository] = public })
+}
+
+// AdmitPublic says whether organisations' runner groups admit public repositories.
+func (s *Server) AdmitPublic(admit bool) { s.locked(func() { s.publicGroups = admit }) }
+
+// Fail has every call of the API fail, until it is given nil. Runners and webhooks carry on.
+func (s *Server) Fail(fault *Fault) { s.locked(func() { s.fault = fault }) }
+
+// Counts returns what has been seen so far.
+func (s *Server) Counts() (counts Counts) {
+	s.locked(func() { counts = s.counts })
+	return counts
+}
+
+// Configs returns every just-in-time configuration that was given out.
+func (s *Server) Configs() (configs []string) {
+	s.locked(func() { configs = slices.Clone(s.configs) })
+	return configs
+}
