@@ -38,6 +38,14 @@ func (s *State) checkPool(def *pb.Definition) error {
 	return nil
 }
 
+// notAPool explains a pool's name given in place of a program's or a task's.
+func (s *State) notAPool(keyspace, name string) error {
+	if s.doc.Pools.Get(fleet.Qualify(keyspace, name)) == nil {
+		return nil
+	}
+	return fleet.Refuse(fleet.NotFound, "%s is a pool; `sublet pools` shows how it stands, and `sublet ps` its runners", name)
+}
+
 func (s *State) applyPool(caller string, pool *pb.Pool, dryRun bool) *pb.Effect {
 	work, old := pool.GetWork(), s.doc.Pools.Get(fleet.PoolID(pool))
 	work.Serial, work.CreatedAt = cmp.Or(old.GetWork().GetSerial(), s.version()), cmp.Or(old.GetWork().GetCreatedAt(), s.timestamp())

@@ -26,6 +26,9 @@ func (s *State) findTask(keyspace, name string) (*pb.Task, error) {
 	if s.doc.Programs.Get(id) != nil {
 		return nil, fleet.Refuse(fleet.Invalid, "%s is a program, which runs until `sublet delete %s`; this is for tasks", name, name)
 	}
+	if err := s.notAPool(keyspace, name); err != nil {
+		return nil, err
+	}
 	return nil, fleet.Refuse(fleet.NotFound, "no task %.80q; %s", name, suggest.Hint(name, "tasks", s.taskNames(keyspace)))
 }
 

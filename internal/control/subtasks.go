@@ -185,6 +185,11 @@ func (s *State) subtaskLost(t *pb.Task, p *pb.Placement) {
 		s.watch(t, p)
 		return
 	}
+	// Until it is given up for lost, the service would count on it for the next job.
+	if t.GetRunner() != nil && !t.GetRunner().GetBusy() && !cancelled {
+		s.yield(t, member+" is down", false)
+		t = s.doc.Tasks.Get(fleet.TaskID(t))
+	}
 	s.revisit(p)
 	if s.silence(member) < s.subtaskPatience(p) {
 		return

@@ -83,8 +83,8 @@ func (s *State) findWork(keyspace, name string) (*pb.Program, error) {
 	if program := s.doc.Work(fleet.Qualify(keyspace, name)); program != nil {
 		return program, nil
 	}
-	if s.doc.Pools.Get(fleet.Qualify(keyspace, name)) != nil {
-		return nil, fleet.Refuse(fleet.NotFound, "%s is a pool; `sublet pools` shows how it stands, and names its runners", name)
+	if err := s.notAPool(keyspace, name); err != nil {
+		return nil, err
 	}
 	hint := "`sublet ps --all` lists none in this keyspace"
 	if names := s.doc.WorkNames(keyspace); len(names) > 0 {
@@ -146,6 +146,8 @@ func (s *State) requestMove(caller string, req *pb.MoveRequest) (*pb.WriteReply,
 	}
 	name, to := req.GetName(), target.GetName()
 	switch {
+	case s.doc.Tasks.Get(fleet.ProgramID(program)).GetRunner() != nil:
+		return nil, fleet.Refuse(fleet.Conflict, "%s is a runner, which never moves; cancel it, and its pool starts another", name)
 	case program.GetEverywhere():
 		return nil, fleet.Refuse(fleet.Conflict, "%s runs everywhere, so it does not move; use avoid to keep it off a member", name)
 	case program.GetLockstep():
@@ -209,6 +211,9 @@ func (s *State) pin(caller string, req *pb.PinRequest) (*pb.WriteReply, error) {
 		return nil, err
 	}
 	name, member, result := program.GetName(), req.GetMember(), "unpinned"
+	if r := s.doc.Tasks.Get(fleet.ProgramID(program)).GetRunner(); r != nil {
+		return nil, fleet.Refuse(fleet.Conflict, "%s is a runner, which never moves; give its pool %s a require", name, r.GetPool())
+	}
 	if member != "" {
 		if err := s.checkPin(program, member); err != nil {
 			return nil, err
