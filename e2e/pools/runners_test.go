@@ -12,6 +12,8 @@ import (
 	"testing"
 
 	"github.com/sublet/sublet/e2e/github"
+	"github.com/sublet/sublet/internal/bus"
+	"github.com/sublet/sublet/internal/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
@@ -89,6 +91,10 @@ func TestDeletedPoolLetsItsJobFinish(t *testing.T) {
 	pool := l.awaitCalm("ci", 1, 1)
 	l.AwaitOutput("listening for a job", "logs", pool.GetRunners()[0].GetName())
 
+	jit := &pb.JitRequest{Keyspace: pool.GetKeyspace(), Name: pool.GetRunners()[0].GetName()}
+	if err := bus.Request(t.Context(), l.Bus(), bus.API(fleet.Admin, bus.Jit), jit, &pb.JitReply{}); fleet.CodeOf(err) != fleet.Forbidden {
+		t.Errorf("asking for the configuration of m1's runner as the admin gives %v", err)
+	}
 	secrets := append(l.hub.Configs(), github.Token, hookSecret)
 	l.Must(filepath.WalkDir(l.Dir, func(path string, entry fs.DirEntry, _ error) error {
 		if entry == nil || !entry.Type().IsRegular() {

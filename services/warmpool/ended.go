@@ -48,7 +48,7 @@ func (p *pool) judge(r *runner) {
 			return
 		}
 		src.noteInterrupted(r.job, p.id.name)
-		r.awaitsSave = src.history.changes
+		r.awaitsSave, src.history.storeAt = src.history.changes, time.Time{}
 	case r.leaving && r.stuckOffline():
 		p.fail(r, "it did not connect to GitHub for "+units.Duration(connectWithin))
 	case r.GetSucceeded() && !r.leaving && !r.busy():

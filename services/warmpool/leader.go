@@ -102,7 +102,14 @@ func (s *service) record(ctx context.Context, p *pool, r *runner, id int64, want
 
 // order stops or forgets a runner. If that fails, the next pass finds it still to be done.
 func (s *service) order(ctx context.Context, p *pool, r *runner, action pb.RunnerAction) {
+	// A runner stays listed for as long as its member takes to clean up.
+	if r.ordered == action {
+		return
+	}
 	err := s.write(ctx, p, &pb.RunnerRequest{Action: action, Name: r.GetName(), Runner: r.GetRunner()})
+	if err == nil {
+		r.ordered = action
+	}
 	if err != nil && !bus.Transient(err) && ctx.Err() == nil && err.Error() != r.complaint {
 		r.complaint = err.Error()
 		s.Log.Warn("the leader refuses a change to a runner", "runner", r.GetName(), "error", err)

@@ -41,7 +41,6 @@ func (src *source) noteInterrupted(j *job, pool string) {
 		Repository: j.Repository, Run: j.Run, Attempt: j.Attempt, JobName: j.Name, Runner: j.Runner, Pool: pool, At: timestamppb.Now(),
 	})
 	src.history.changes++
-	src.history.storeAt = time.Time{}
 }
 
 // rerun tries the first job due of each run; a second has to wait for the attempt that the first begins.

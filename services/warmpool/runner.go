@@ -50,6 +50,7 @@ type runner struct {
 	judged, failed bool
 	// awaitsSave is the change to the history that must be stored before it is forgotten.
 	awaitsSave uint64
+	ordered    pb.RunnerAction
 	complaint  string
 }
 
