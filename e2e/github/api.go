@@ -33,8 +33,8 @@ type call struct {
 	header http.Header
 }
 
-func (c call) number(name string) int64 {
-	n, _ := strconv.ParseInt(c.PathValue(name), 10, 64) // Nothing has the id 0.
+func (c call) id() int64 {
+	n, _ := strconv.ParseInt(c.PathValue("id"), 10, 64) // Nothing has the id 0.
 	return n
 }
 
@@ -72,7 +72,7 @@ func (s *Server) routeAPI(mux *http.ServeMux) {
 		return http.StatusOK, s.page(c, all)
 	})
 	route("GET", organisation+"/actions/runner-groups/{id}", func(c call) (int, any) {
-		if c.number("id") != 1 {
+		if c.id() != 1 {
 			return notFound()
 		}
 		return http.StatusOK, object{"id": 1, "name": "Default", "default": true, "visibility": "all", "allows_public_repositories": s.publicGroups}

@@ -14,8 +14,11 @@ import (
 	"time"
 )
 
-// Token is the one personal token that works, and AppID the one App.
-const Token, AppID = "stand-in-token-4711", "1234"
+// The one personal token that works, and the one App.
+const (
+	Token = "stand-in-token-4711"
+	AppID = "1234"
+)
 
 // Options are fixed when the stand-in starts.
 type Options struct {

@@ -100,7 +100,7 @@ func (s *Server) generateConfig(c call) (int, any) {
 
 func (s *Server) deleteRunner(c call) (int, any) {
 	for _, r := range s.runners {
-		if r.id != c.number("id") || r.scope != c.scope {
+		if r.id != c.id() || r.scope != c.scope {
 			continue
 		}
 		if r.Busy {

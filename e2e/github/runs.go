@@ -179,14 +179,14 @@ func (s *Server) listRuns(c call) (int, any) {
 }
 
 func (s *Server) getRun(c call) (int, any) {
-	if r := s.findRun(c.number("id")); r != nil && r.repository == c.scope {
+	if r := s.findRun(c.id()); r != nil && r.repository == c.scope {
 		return http.StatusOK, r.json()
 	}
 	return notFound()
 }
 
 func (s *Server) listJobs(c call) (int, any) {
-	r := s.findRun(c.number("id"))
+	r := s.findRun(c.id())
 	if r == nil || r.repository != c.scope {
 		return notFound()
 	}
@@ -203,7 +203,7 @@ func (s *Server) listJobs(c call) (int, any) {
 func (s *Server) rerunJob(c call) (int, any) {
 	for _, r := range s.runs {
 		old := r.latest()
-		if r.repository != c.scope || !slices.ContainsFunc(old, func(j *Job) bool { return j.ID == c.number("id") }) {
+		if r.repository != c.scope || !slices.ContainsFunc(old, func(j *Job) bool { return j.ID == c.id() }) {
 			continue
 		}
 		if r.status() != "completed" {
@@ -214,7 +214,7 @@ func (s *Server) rerunJob(c call) (int, any) {
 		var again *Job
 		for _, j := range old {
 			next := new(*j)
-			if j.ID == c.number("id") {
+			if j.ID == c.id() {
 				next = &Job{Name: j.Name, Status: "queued", Stage: j.Stage, run: r}
 				again = next
 			}

@@ -28,7 +28,9 @@ func TestWrongTokenAndMissingOrPublicRepository(t *testing.T) {
 	private, public := l.hub.Run(repository, "CI", jobs(1)), l.hub.Run("lab/open", "CI", jobs(1))
 	l.awaitProblem("ci", "401")
 	l.awaitProblem("missing", "404")
-	l.awaitPolls("open")
+	if open := l.awaitPolls("open"); open.GetQueued() != 1 || len(open.GetRunners()) > 0 {
+		t.Errorf("the public repository's pool is %v", open)
+	}
 	contains(t, l.Run("pools"), "ci: GitHub refuses the credential in the secret OTHER (401 Bad credentials); replace it with `sublet secret set OTHER`",
 		"missing: cannot read the repository lab/typo: it does not exist", "open: lab/open is public", "allow_public: true")
 	if configs := l.hub.Configs(); len(configs) > 0 {
@@ -39,6 +41,7 @@ func TestWrongTokenAndMissingOrPublicRepository(t *testing.T) {
 	l.apply("open", "repository: lab/open", "allow_public: true")
 	l.awaitSuccess(private)
 	l.awaitSuccess(public)
+	l.awaitCalm("open", 0, 0)
 
 	// Turning public is noticed before the next runner is registered.
 	l.awaitCalm("ci", 0, 0)
