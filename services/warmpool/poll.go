@@ -112,6 +112,12 @@ func (r *round) run(ctx context.Context) (err error) {
 		}
 		r.tellAccess(r.access)
 	}
+	// Runners go first. Otherwise one could be seen busy with a job that still seems queued, and that job would get a second.
+	if r.listRunners {
+		if r.registrations, err = r.client.Registrations(ctx, ""); err != nil {
+			return err
+		}
+	}
 	settled := map[string][]actions.Run{}
 	for i, repository := range r.access.Repositories {
 		if i >= maxPolled && len(r.open[repository]) == 0 {
@@ -124,10 +130,7 @@ func (r *round) run(ctx context.Context) (err error) {
 			return err
 		}
 	}
-	if r.settled = settled; r.listRunners {
-		r.registrations, err = r.client.Registrations(ctx, "")
-		return err
-	}
+	r.settled = settled
 	return nil
 }
 
