@@ -17,10 +17,6 @@ const maxAskers = 8
 
 // jit seals a runner's configuration for its member, so that it is never on the bus in the clear.
 func (s *service) jit(ctx context.Context, caller string, req *pb.JitRequest) (*pb.JitReply, error) {
-	// A key that cannot be used must not cost a registration.
-	if _, err := seal.To(req.GetBoxKey(), &pb.JitConfig{}); err != nil {
-		return nil, fleet.Refuse(fleet.Invalid, "%v", err)
-	}
 	config, err := s.configure(ctx, caller, req)
 	if err != nil {
 		return nil, err
@@ -31,6 +27,8 @@ func (s *service) jit(ctx context.Context, caller string, req *pb.JitRequest) (*
 
 // configure registers a runner as its member launches it. Silence has the member ask again.
 func (s *service) configure(ctx context.Context, caller string, req *pb.JitRequest) (*pb.JitConfig, error) {
+	// A key that cannot be used must not cost a registration.
+	_, errKey := seal.To(req.GetBoxKey(), &pb.JitConfig{})
 	return inLoop(ctx, s, func(answer func(*pb.JitConfig, error)) {
 		s.list(ctx)
 		p, r := s.find(req.GetKeyspace(), req.GetName())
@@ -39,6 +37,8 @@ func (s *service) configure(ctx context.Context, caller string, req *pb.JitReque
 			answer(nil, bus.ErrNoAnswer)
 		case r == nil || r.GetMember() != caller:
 			answer(nil, fleet.Refuse(fleet.Forbidden, "%.80s has no runner %.80s to launch", caller, req.GetName()))
+		case errKey != nil:
+			answer(nil, fleet.Refuse(fleet.Invalid, "%v", errKey))
 		case r.leaving || p.deleting() || len(r.askers) >= maxAskers || r.ended() || r.GetState() == pb.RunnerState_RUNNER_STATE_STOPPING:
 			answer(nil, bus.ErrNoAnswer)
 		case r.busy() || r.online:
