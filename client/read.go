@@ -79,6 +79,9 @@ func (c *Client) Work(ctx context.Context, opts WorkOptions) ([]*pb.WorkView, er
 // Moves lists the moves under way and those still in history, oldest first.
 func (c *Client) Moves(ctx context.Context) ([]*pb.Move, error) {
 	moves, err := gather(ctx, c, bus.Moves, &pb.ListRequest{}, &pb.MovePage{}, (*pb.MovePage).GetMoves)
+	if err == nil {
+		moves = append(moves, c.earlierMoves(ctx, moves)...)
+	}
 	byID := map[string]*pb.Move{}
 	for _, move := range moves {
 		if byID[move.GetId()].GetEndedAt() == nil {

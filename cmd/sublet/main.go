@@ -10,6 +10,7 @@ import (
 	"syscall"
 
 	"github.com/sublet/sublet/internal/cli"
+	"github.com/sublet/sublet/internal/tracing"
 	agent "github.com/sublet/sublet/services/member-agent"
 )
 
@@ -31,4 +32,9 @@ func release() string {
 	return "devel"
 }
 
-func newLog() *slog.Logger { return slog.New(slog.NewTextHandler(os.Stderr, nil)) }
+func newLog() *slog.Logger {
+	if os.Getenv("SUBLET_LOG") == "json" {
+		return slog.New(tracing.Logging(slog.NewJSONHandler(os.Stderr, nil)))
+	}
+	return slog.New(tracing.Logging(slog.NewTextHandler(os.Stderr, nil)))
+}

@@ -44,7 +44,7 @@ func serveCommand() *cobra.Command {
 	pools.add(poolsCmd.Flags())
 
 	cmd.AddCommand(busCmd, leaderCmd, agentCmd,
-		serving("metrics", "Run the metrics collector, which keeps logs, stored files and traces", func(s site) (service, error) { return s.metrics(), nil }),
+		serving("metrics", "Run the metrics collector, which keeps logs, files, traces and history, and serves /metrics", func(s site) (service, error) { return s.metrics(), nil }),
 		serving("priority", "Run the priority service, which keeps usage and computes fair share", func(s site) (service, error) { return s.priority(), nil }),
 		poolsCmd)
 	return cmd

@@ -100,7 +100,7 @@ func (s site) metrics() service {
 			return err
 		}
 		defer lock.Close()
-		return collector.Run(ctx, collector.Config{Identity: id, Log: s.log.With("service", "metrics"), Ready: ready})
+		return collector.Run(ctx, collector.Config{Identity: id, Log: s.log.With("service", "metrics"), Mux: s.health.mux, Ready: ready})
 	})
 }
 

@@ -99,6 +99,21 @@ services:
       <<: *health
       test: [CMD, wget, -q, -O, /dev/null, "http://127.0.0.1:13133/status"]
 
+  # docker compose --profile prometheus up
+  prometheus:
+    image: ${SUBLET_PROMETHEUS_IMAGE:-prom/prometheus:v3.13.5}
+    profiles: [prometheus]
+    command:
+      - --config.file=/etc/sublet-prometheus/prometheus.yml
+      - --storage.tsdb.path=/prometheus
+      - --storage.tsdb.retention.size=2GB
+    restart: unless-stopped
+    ports: ["127.0.0.1:${SUBLET_PROMETHEUS_PORT:-9090}:9090"]
+    volumes: ["./prometheus:/etc/sublet-prometheus:ro", "prometheus:/prometheus"]
+    healthcheck:
+      <<: *health
+      test: [CMD, wget, -q, -O, /dev/null, "http://127.0.0.1:9090/-/ready"]
+
   # Leaves a token in each member's volume, and applies the sample. Each happens once, so a deleted sample stays deleted.
   setup:
     <<: *sublet
@@ -154,5 +169,6 @@ volumes:
   fleet:
   nats-config:
   nats:
+  prometheus:
   m1:
   m2:

@@ -37,7 +37,7 @@ func load(t *testing.T, files ...string) (c config) {
 	if exec.CommandContext(t.Context(), "docker", "compose", "version").Run() != nil {
 		t.Skip("docker compose is not installed")
 	}
-	cmd := exec.CommandContext(t.Context(), "docker", "compose", "--profile", "cli", "config", "--format", "json")
+	cmd := exec.CommandContext(t.Context(), "docker", "compose", "--profile", "cli", "--profile", "prometheus", "config", "--format", "json")
 	cmd.Dir, cmd.Env, cmd.Stderr = root, append(os.Environ(), "COMPOSE_FILE="+strings.Join(files, ":")), t.Output()
 	output, err := cmd.Output()
 	if err == nil {
@@ -56,7 +56,7 @@ func TestRootFileIsTheSameProject(t *testing.T) {
 }
 
 func TestEveryImageCanBeOverridden(t *testing.T) {
-	for _, kind := range []string{"", "GO_", "BASE_", "NATS_", "CLI_", "JAEGER_"} {
+	for _, kind := range []string{"", "GO_", "BASE_", "NATS_", "CLI_", "JAEGER_", "PROMETHEUS_"} {
 		t.Setenv("SUBLET_"+kind+"IMAGE", "mine")
 	}
 	services := load(t, mainFile, clusterFile).Services

@@ -43,7 +43,8 @@ func (r role) permissions() jwt.Permissions {
 		)
 	case fleet.Metrics:
 		return allow(
-			append(asks(bus.Grant, bus.Roots, bus.Pools), "$JS.API.>", "$JS.ACK.>", "$JS.FC.>", "$O."+bus.BlobsBucket+rest, inboxes),
+			append(asks(bus.Grant, bus.Roots, bus.Pools, bus.Vitals, bus.Reach), "$JS.API.>", "$JS.ACK.>", "$JS.FC.>", "$O."+bus.BlobsBucket+rest, bus.History(bus.Any), inboxes),
+			bus.API(bus.Any, bus.Gained), bus.API(bus.Any, bus.Use), bus.API(bus.Any, bus.Finished),
 			bus.API(bus.Any, bus.Logs), bus.API(bus.Any, bus.Trace), bus.Blob(bus.Any, fleet.Store), discovery,
 		)
 	case fleet.Priority:

@@ -16,6 +16,7 @@ const (
 	SamplesStream = "SAMPLES"
 	LogsStream    = "LOGS"
 	SpansStream   = "SPANS"
+	HistoryStream = "HISTORY"
 	UsageBucket   = "usage"
 	// LedgerKey is the usage bucket's only key.
 	LedgerKey = "ledger"
@@ -69,12 +70,20 @@ const (
 	Runners    = "runners"
 	Runner     = "runner"
 	Reach      = "reach"
+	Vitals     = "vitals"
 )
 
 // The verbs that the metrics collector answers.
 const (
 	Logs  = "logs"
 	Trace = "trace"
+)
+
+// The verbs that the metrics collector answers from history.
+const (
+	Gained   = "gained"
+	Use      = "use"
+	Finished = "finished"
 )
 
 // Usage is the verb that the priority service answers.
@@ -124,6 +133,9 @@ func Event(kind string) string { return "sublet.event." + kind }
 
 // Span is the subject of a caller's spans.
 func Span(caller string) string { return "sublet.span." + caller }
+
+// History is the subject of one part of the collector's history.
+func History(part string) string { return "sublet.history." + part }
 
 func logPrefix(member string) string { return "sublet.log." + member + "." }
 

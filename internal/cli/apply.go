@@ -127,7 +127,7 @@ func (p printer) warnOfLinks(s *client.Shipment) {
 
 func deleteCommand() *cobra.Command {
 	var detach bool
-	cmd := workCommand("delete NAME…", "Stop programs or tasks, and remove their directories, outputs and history; or remove pools and accounts", func(ctx context.Context, s *session) error {
+	cmd := workCommand("delete NAME…", "Stop programs or tasks, and remove their directories, outputs and results; or remove pools and accounts", func(ctx context.Context, s *session) error {
 		reply, err := s.Delete(ctx, s.args...)
 		for _, effect := range reply.GetEffects() {
 			if detach || effect.GetResult() != "deleting" {

@@ -21,6 +21,7 @@ func statusCommand() *cobra.Command {
 		if err != nil {
 			return err
 		}
+		st.Gained, err = s.Gained(ctx)
 		return s.result(st, func(out *page) {
 			moves := fmt.Sprint(st.GetMovesRunning(), " under way")
 			if st.GetPaused() {
@@ -32,6 +33,7 @@ func statusCommand() *cobra.Command {
 				[]string{"work", fmt.Sprintf("%s, %d of %s running",
 					units.Count(st.GetPrograms(), "program")+", "+units.Count(st.GetTasks(), "task"), st.GetPlacementsRunning(), units.Count(st.GetPlacements(), "placement"))},
 				[]string{"moves", moves},
+				[]string{"gained", headline(st.GetGained(), err)},
 			)
 		})
 	})

@@ -11,13 +11,19 @@ import (
 )
 
 func usageCommand() *cobra.Command {
-	return command("usage", "Show everyone's usage and fair share, and what they lent and borrowed", func(ctx context.Context, s *session) error {
+	var history export
+	cmd := command("usage", "Show everyone's usage and fair share, and what they lent and borrowed; or export history", func(ctx context.Context, s *session) error {
+		if history.csv {
+			return history.run(ctx, s)
+		}
 		report, err := s.Usage(ctx)
 		if err != nil {
 			return err
 		}
 		return s.result(report, func(out *page) { drawUsage(out, report) })
 	})
+	history.addTo(cmd)
+	return cmd
 }
 
 func drawUsage(out *page, report *pb.UsageReport) {

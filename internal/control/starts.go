@@ -8,6 +8,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/histogram"
 	"github.com/sublet/sublet/internal/sched"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
@@ -45,6 +46,9 @@ func (s *State) startSubtasks(t *pb.Task, most int, admit func(string) bool) (in
 	}
 	if len(started) == 0 {
 		return nil, fitted
+	}
+	if t.GetStartedAt() == nil {
+		histogram.Observe(s.waits, s.now.Wall.Sub(t.GetWork().GetCreatedAt().AsTime()))
 	}
 	t = s.doc.Tasks.Edit(s.shift(t, started, fleet.SubPending, fleet.SubRunning), func(t *pb.Task) {
 		t.StartedAt, t.LastStartAt = cmp.Or(t.GetStartedAt(), s.timestamp()), s.timestamp()

@@ -14,6 +14,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/histogram"
 	"github.com/sublet/sublet/internal/sched"
 	"github.com/sublet/sublet/internal/sched/queue"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
@@ -125,6 +126,8 @@ type State struct {
 	runs          queue.History
 	begins        map[string]time.Time
 	meter         meter
+	// waits are from submission to first start.
+	waits *pb.Histogram
 	// stirred is set when room may have come free since the last dispatch.
 	stirred bool
 	// history is oldest first, and roots is the list that is being read page by page.
@@ -146,7 +149,7 @@ func New(doc *fleet.Document, now Clock) *State {
 		contacts: map[string]*contact{}, watches: map[string]*moveWatch{}, restartAt: map[string]time.Duration{},
 		retries: map[string]map[string]retry{}, unsettled: fleet.Set{}, due: fleet.Set{},
 		queueSettings: doc.Settings().Queue, shares: doc.Shares.Get(fleet.SharesID), begins: map[string]time.Time{},
-		meter: meter{map[payer]*pb.Charge{}, now.Elapsed, map[string]time.Duration{}}, now: now, sweptAt: now.Elapsed, gracedAt: now.Elapsed,
+		meter: meter{map[payer]*pb.Charge{}, now.Elapsed, map[string]time.Duration{}}, now: now, sweptAt: now.Elapsed, gracedAt: now.Elapsed, waits: histogram.Long(),
 	}
 	s.planner, doc.Head = sched.NewPlanner(s.view), proto.CloneOf(doc.Head)
 	for _, name := range doc.Members.IDs() {

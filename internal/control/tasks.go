@@ -202,5 +202,9 @@ func (s *State) fault(t *pb.Task, err *pb.TaskError) *pb.Task {
 
 func (s *State) emitTask(t *pb.Task, kind, actor, format string, args ...any) {
 	work := t.GetWork()
-	s.emit(&pb.Event{Kind: "task." + kind, Keyspace: work.GetKeyspace(), Name: work.GetName(), Actor: actor}, "%s %s", work.GetName(), fmt.Sprintf(format, args...))
+	e := &pb.Event{Kind: "task." + kind, Keyspace: work.GetKeyspace(), Name: work.GetName(), Actor: actor}
+	if kind == fleet.Word(t.GetState()) {
+		e.Finished = s.finished(t)
+	}
+	s.emit(e, "%s %s", work.GetName(), fmt.Sprintf(format, args...))
 }

@@ -55,6 +55,7 @@ func Ensure(ctx context.Context, js jetstream.JetStream, layout Layout) error {
 		open(bus.SamplesStream, bus.Sample(bus.Any), share(32, 64*units.MiB), time.Hour),
 		open(bus.SpansStream, bus.Span(bus.Any), share(32, 64*units.MiB), 0),
 		logs,
+		{Name: bus.HistoryStream, Subjects: []string{bus.History(bus.Any)}, MaxBytes: share(32, 512*units.MiB), AllowDirect: true, AllowAtomicPublish: true},
 	} {
 		_, err := js.Stream(ctx, cfg.Name)
 		if errors.Is(err, jetstream.ErrStreamNotFound) {

@@ -38,8 +38,11 @@ func (t *term) endpoints() []bus.Endpoint {
 		bus.Handle(bus.Queue, "list waiting tasks in order", forUsers(t, func(s *control.State, rights fleet.Rights, _ *none) *pb.QueueView { return s.Queue(rights) })),
 		bus.Handle(bus.Runner, "for the warm-pool service: start, mark, stop or forget a runner", write[*pb.RunnerRequest](t)),
 		bus.Handle(bus.Runners, "for the warm-pool service: list pools and their runners", t.pools),
-		bus.Handle(bus.Reach, "for the warm-pool service: a user's keyspaces", guarded(t,
+		bus.Handle(bus.Reach, "for the warm-pool service and the metrics collector: a user's keyspaces", guarded(t,
 			func(_ *control.State, caller string, _ *pb.NameRequest) error {
+				if caller == fleet.Metrics {
+					return nil
+				}
 				return needService(caller, fleet.WarmPool)
 			},
 			func(s *control.State, _ string, req *pb.NameRequest) (*pb.Reach, error) {
@@ -85,6 +88,11 @@ func (t *term) endpoints() []bus.Endpoint {
 		bus.Handle(bus.Grant, "for the metrics collector: what a caller may reach", t.grant),
 		bus.Handle(bus.Roots, "for the metrics collector: list the manifests in use", forService(t, fleet.Metrics, func(s *control.State, req *pb.ListRequest) *pb.RootPage {
 			return s.Roots(req.GetAfter())
+		})),
+		bus.Handle(bus.Vitals, "for the metrics collector: counts and timings", forService(t, fleet.Metrics, func(s *control.State, _ *none) *pb.Vitals {
+			vitals := s.Vitals()
+			vitals.Commits = proto.CloneOf(t.commits)
+			return vitals
 		})),
 		bus.Handle(bus.Revoked, "for the registrar: list revoked keys", forService(t, fleet.Registrar, func(s *control.State, _ *none) *pb.RevokedKeys {
 			return s.RevokedKeys()

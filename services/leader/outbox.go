@@ -102,6 +102,7 @@ func (o *outbox) publish(ctx context.Context) error {
 		}
 		// Spans go first: a crash in between then repeats one, which the collector ignores, and loses none.
 		o.spans.record(ctx, e)
+		logMove(ctx, o.term.Log, e)
 		msg := nats.NewMsg(bus.Event(e.GetKind()))
 		if msg.Data, err = bus.Encode(e); err != nil {
 			return err

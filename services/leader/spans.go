@@ -2,6 +2,7 @@ package leader
 
 import (
 	"context"
+	"log/slog"
 	"strings"
 
 	"github.com/nats-io/nats.go"
@@ -42,6 +43,20 @@ func spanContext(move *pb.Move, step pb.MoveStep) trace.SpanContext {
 	traceID, _ := trace.TraceIDFromHex(move.GetTraceId())
 	spanID, _ := trace.SpanIDFromHex(fleet.SpanID(move, step))
 	return trace.NewSpanContext(trace.SpanContextConfig{TraceID: traceID, SpanID: spanID, TraceFlags: trace.FlagsSampled})
+}
+
+// logMove leads from the leader's log to a move's trace.
+func logMove(ctx context.Context, log *slog.Logger, e *pb.Event) {
+	move := e.GetMove()
+	if move.GetEndedAt() == nil {
+		return
+	}
+	level := slog.LevelInfo
+	if move.GetState() == pb.MoveState_MOVE_STATE_REVERTED {
+		level = slog.LevelWarn
+	}
+	log.Log(trace.ContextWithSpanContext(ctx, spanContext(move, pb.MoveStep_MOVE_STEP_UNSPECIFIED)), level, "a move has ended",
+		"move", move.GetId(), "from", move.GetFrom(), "to", move.GetTo(), "cause", fleet.Word(move.GetCause()), "result", fleet.Word(move.GetState()), "gap_ms", move.GetGapMs())
 }
 
 // record emits the spans that an event ends.

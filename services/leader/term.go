@@ -12,6 +12,7 @@ import (
 
 	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/control"
+	"github.com/sublet/sublet/internal/histogram"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
@@ -36,6 +37,7 @@ type term struct {
 	reads     chan func(*control.State)
 	state     *control.State
 	outbox    *outbox
+	commits   *pb.Histogram
 }
 
 // pending is an input, and where its reply goes.
@@ -46,6 +48,7 @@ type pending struct {
 
 func runTerm(parent context.Context, c *candidate, epoch uint64) error {
 	t := &term{candidate: c, epoch: epoch, began: time.Now(), inputs: make(chan pending, maxInputs), reads: make(chan func(*control.State))}
+	t.commits = histogram.Brief()
 	t.confirmed.Store(-int64(confirmedFor))
 	// The term outlives a shutdown for as long as it takes to publish its last events.
 	ctx, end := context.WithCancelCause(context.WithoutCancel(parent))
@@ -211,9 +214,11 @@ func (t *term) step(ctx context.Context, queue []pending) (control.Output, error
 	}
 	out := control.Step(t.state, inputs, t.clock())
 	if len(out.Changes) > 0 {
+		began := time.Now()
 		if err := t.store.commit(ctx, out.Changes); err != nil {
 			return out, fmt.Errorf("committing: %w", err)
 		}
+		histogram.Observe(t.commits, time.Since(began))
 	}
 	for _, delivery := range out.Deliveries {
 		_ = bus.Publish(t.nc, bus.Assign(delivery.Member), delivery.Assignment) // The answer to its next beat carries it too.

@@ -70,6 +70,7 @@ func (a *agent) keepSampling(ctx context.Context) error {
 			s.Rtt = durationpb.New(slices.Min(trips))
 		}
 		s.Guests, s.Gpus = a.guestUses(uses), a.warden.Loads(tag)
+		s.Cores, s.Handbacks = uint32(len(a.CPUs)), a.warden.Handbacks()
 		if bus.Publish(a.control, bus.Sample(a.name), s) == nil {
 			a.Ready()
 		}

@@ -218,7 +218,8 @@ func (w *worker) changed(done plan.Action) {
 }
 
 func (w *worker) fail(err error) {
-	w.agent.Log.Warn("cannot carry out an order", "directory", w.name, "error", err)
+	move := tracing.Within(context.Background(), w.currentOrder().GetTraceparent())
+	w.agent.Log.WarnContext(move, "cannot carry out an order", "directory", w.name, "error", err)
 	w.update(func(s *state) { s.attempt.failure = err })
 }
 

@@ -1,4 +1,4 @@
-// Package collector keeps what members send and users read: guests' output, stored files and traces.
+// Package collector keeps what members send and users read: guests' output, stored files, traces, metrics and history.
 //
 // Output and spans go straight into streams, so none is lost while the collector is down.
 package collector
@@ -6,6 +6,8 @@ package collector
 import (
 	"context"
 	"log/slog"
+	"net/http"
+	"sync"
 	"time"
 
 	"github.com/nats-io/nats.go/jetstream"
@@ -14,7 +16,9 @@ import (
 	"github.com/sublet/sublet/internal/bus"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/metrics-collector/grants"
+	"github.com/sublet/sublet/services/metrics-collector/history"
 	"github.com/sublet/sublet/services/metrics-collector/logs"
+	"github.com/sublet/sublet/services/metrics-collector/metrics"
 	"github.com/sublet/sublet/services/metrics-collector/store"
 	"github.com/sublet/sublet/services/metrics-collector/traces"
 )
@@ -23,6 +27,8 @@ import (
 type Config struct {
 	Identity bus.Identity
 	Log      *slog.Logger
+	// Mux is given its routes.
+	Mux *http.ServeMux
 	// Ready is called once it answers.
 	Ready func()
 }
@@ -44,8 +50,14 @@ func Run(ctx context.Context, cfg Config) error {
 	if err != nil {
 		return err
 	}
+	members := &metrics.Members{}
+	book := history.New(js, cfg.Log, members.Watch)
+	cfg.Mux.Handle("GET /metrics", metrics.Handler(ctx, js, book, members))
+	var keeping sync.WaitGroup
+	defer keeping.Wait()
+	keeping.Go(func() { book.Run(ctx) })
 	for {
-		err := serve(ctx, cfg, js, exporter)
+		err := serve(ctx, cfg, js, exporter, book)
 		if ctx.Err() == nil && nc.IsConnected() {
 			cfg.Log.Warn("cannot serve; trying again", "error", err)
 		}
@@ -55,21 +67,21 @@ func Run(ctx context.Context, cfg Config) error {
 	}
 }
 
-func serve(ctx context.Context, cfg Config, js jetstream.JetStream, exporter traces.Exporter) error {
+func serve(ctx context.Context, cfg Config, js jetstream.JetStream, exporter traces.Exporter, book *history.Book) error {
 	checker := grants.New(js.Conn())
 	files, err := store.Open(ctx, js, checker, cfg.Log)
 	if err != nil {
 		return err
 	}
 	group, ctx := errgroup.WithContext(ctx)
-	stop, err := bus.Serve(ctx, js.Conn(), "sublet-metrics", "keeps sublet's logs, stored files and traces", []bus.Endpoint{
+	stop, err := bus.Serve(ctx, js.Conn(), "sublet-metrics", "keeps sublet's logs, stored files, traces and history", append(book.Endpoints(),
 		bus.Handle(bus.Logs, "read a program's output", grants.Guard(checker, func(req *pb.LogsRequest) *pb.GrantRequest {
 			return &pb.GrantRequest{Access: pb.Access_ACCESS_LOGS, Keyspace: req.GetKeyspace()}
 		}, logs.Reader{JS: js}.Read)),
 		bus.Handle(bus.Trace, "read a trace", grants.Guard(checker, func(req *pb.TraceRequest) *pb.GrantRequest {
 			return &pb.GrantRequest{Access: pb.Access_ACCESS_TRACE, Move: req.GetMove(), TraceId: req.GetTraceId()}
 		}, traces.NewIndex(js).Read)),
-	})
+	))
 	if err != nil {
 		return err
 	}

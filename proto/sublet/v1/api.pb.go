@@ -887,7 +887,9 @@ type Status struct {
 	// The leader's release of sublet.
 	Release string `protobuf:"bytes,13,opt,name=release,proto3" json:"release,omitempty"`
 	// Those that have not ended.
-	Tasks         uint32 `protobuf:"varint,14,opt,name=tasks,proto3" json:"tasks,omitempty"`
+	Tasks uint32 `protobuf:"varint,14,opt,name=tasks,proto3" json:"tasks,omitempty"`
+	// `sublet status` adds this if the metrics collector answers.
+	Gained        *Gained `protobuf:"bytes,15,opt,name=gained,proto3" json:"gained,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1018,6 +1020,13 @@ func (x *Status) GetTasks() uint32 {
 		return x.Tasks
 	}
 	return 0
+}
+
+func (x *Status) GetGained() *Gained {
+	if x != nil {
+		return x.Gained
+	}
+	return nil
 }
 
 // StoreList is how the bus holds the fleet's data.
@@ -3333,7 +3342,7 @@ var File_sublet_v1_api_proto protoreflect.FileDescriptor
 
 const file_sublet_v1_api_proto_rawDesc = "" +
 	"\n" +
-	"\x13sublet/v1/api.proto\x12\tsublet.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18sublet/v1/document.proto\x1a\x16sublet/v1/member.proto\x1a\x14sublet/v1/pool.proto\x1a\x18sublet/v1/priority.proto\x1a\x14sublet/v1/task.proto\"r\n" +
+	"\x13sublet/v1/api.proto\x12\tsublet.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18sublet/v1/document.proto\x1a\x17sublet/v1/history.proto\x1a\x16sublet/v1/member.proto\x1a\x14sublet/v1/pool.proto\x1a\x18sublet/v1/priority.proto\x1a\x14sublet/v1/task.proto\"r\n" +
 	"\fApplyRequest\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x127\n" +
 	"\vdefinitions\x18\x02 \x03(\v2\x15.sublet.v1.DefinitionR\vdefinitions\x12\x17\n" +
@@ -3382,7 +3391,7 @@ const file_sublet_v1_api_proto_rawDesc = "" +
 	"\x03all\x18\x03 \x01(\bR\x03all\"=\n" +
 	"\vNameRequest\x12\x1a\n" +
 	"\bkeyspace\x18\x01 \x01(\tR\bkeyspace\x12\x12\n" +
-	"\x04name\x18\x02 \x01(\tR\x04name\"\x9c\x03\n" +
+	"\x04name\x18\x02 \x01(\tR\x04name\"\xc7\x03\n" +
 	"\x06Status\x12\x16\n" +
 	"\x06leader\x18\x01 \x01(\tR\x06leader\x12\x14\n" +
 	"\x05epoch\x18\x02 \x01(\x04R\x05epoch\x12\x18\n" +
@@ -3401,7 +3410,8 @@ const file_sublet_v1_api_proto_rawDesc = "" +
 	"\x06paused\x18\v \x01(\bR\x06paused\x12\x16\n" +
 	"\x06events\x18\f \x01(\x04R\x06events\x12\x18\n" +
 	"\arelease\x18\r \x01(\tR\arelease\x12\x14\n" +
-	"\x05tasks\x18\x0e \x01(\rR\x05tasks\"9\n" +
+	"\x05tasks\x18\x0e \x01(\rR\x05tasks\x12)\n" +
+	"\x06gained\x18\x0f \x01(\v2\x11.sublet.v1.GainedR\x06gained\"9\n" +
 	"\tStoreList\x12,\n" +
 	"\x06stores\x18\x01 \x03(\v2\x14.sublet.v1.StoreViewR\x06stores\"\xab\x01\n" +
 	"\tStoreView\x12\x12\n" +
@@ -3703,18 +3713,19 @@ var file_sublet_v1_api_proto_goTypes = []any{
 	(*Recipe)(nil),                // 52: sublet.v1.Recipe
 	(*Account)(nil),               // 53: sublet.v1.Account
 	(*Pool)(nil),                  // 54: sublet.v1.Pool
-	(MemberState)(0),              // 55: sublet.v1.MemberState
-	(*Facts)(nil),                 // 56: sublet.v1.Facts
-	(*Needs)(nil),                 // 57: sublet.v1.Needs
-	(*Sample)(nil),                // 58: sublet.v1.Sample
-	(*GpuLoad)(nil),               // 59: sublet.v1.GpuLoad
-	(*TaskSummary)(nil),           // 60: sublet.v1.TaskSummary
-	(PlacementState)(0),           // 61: sublet.v1.PlacementState
-	(*Snapshot)(nil),              // 62: sublet.v1.Snapshot
-	(*Result)(nil),                // 63: sublet.v1.Result
-	(*Move)(nil),                  // 64: sublet.v1.Move
-	(*Event)(nil),                 // 65: sublet.v1.Event
-	(*timestamppb.Timestamp)(nil), // 66: google.protobuf.Timestamp
+	(*Gained)(nil),                // 55: sublet.v1.Gained
+	(MemberState)(0),              // 56: sublet.v1.MemberState
+	(*Facts)(nil),                 // 57: sublet.v1.Facts
+	(*Needs)(nil),                 // 58: sublet.v1.Needs
+	(*Sample)(nil),                // 59: sublet.v1.Sample
+	(*GpuLoad)(nil),               // 60: sublet.v1.GpuLoad
+	(*TaskSummary)(nil),           // 61: sublet.v1.TaskSummary
+	(PlacementState)(0),           // 62: sublet.v1.PlacementState
+	(*Snapshot)(nil),              // 63: sublet.v1.Snapshot
+	(*Result)(nil),                // 64: sublet.v1.Result
+	(*Move)(nil),                  // 65: sublet.v1.Move
+	(*Event)(nil),                 // 66: sublet.v1.Event
+	(*timestamppb.Timestamp)(nil), // 67: google.protobuf.Timestamp
 }
 var file_sublet_v1_api_proto_depIdxs = []int32{
 	5,  // 0: sublet.v1.ApplyRequest.definitions:type_name -> sublet.v1.Definition
@@ -3726,48 +3737,49 @@ var file_sublet_v1_api_proto_depIdxs = []int32{
 	54, // 6: sublet.v1.Definition.pool:type_name -> sublet.v1.Pool
 	0,  // 7: sublet.v1.CordonRequest.cordon:type_name -> sublet.v1.Cordon
 	46, // 8: sublet.v1.SetRequest.values:type_name -> sublet.v1.SetRequest.ValuesEntry
-	16, // 9: sublet.v1.StoreList.stores:type_name -> sublet.v1.StoreView
-	18, // 10: sublet.v1.Checkup.findings:type_name -> sublet.v1.Finding
-	1,  // 11: sublet.v1.Finding.verdict:type_name -> sublet.v1.Verdict
-	55, // 12: sublet.v1.MemberView.state:type_name -> sublet.v1.MemberState
-	56, // 13: sublet.v1.MemberView.facts:type_name -> sublet.v1.Facts
-	57, // 14: sublet.v1.MemberView.booked:type_name -> sublet.v1.Needs
-	58, // 15: sublet.v1.MemberView.load:type_name -> sublet.v1.Sample
-	20, // 16: sublet.v1.MemberView.gpus:type_name -> sublet.v1.GpuView
-	59, // 17: sublet.v1.GpuView.load:type_name -> sublet.v1.GpuLoad
-	19, // 18: sublet.v1.MemberPage.members:type_name -> sublet.v1.MemberView
-	23, // 19: sublet.v1.WorkView.placements:type_name -> sublet.v1.PlacementView
-	60, // 20: sublet.v1.WorkView.summary:type_name -> sublet.v1.TaskSummary
-	61, // 21: sublet.v1.PlacementView.state:type_name -> sublet.v1.PlacementState
-	62, // 22: sublet.v1.PlacementView.snapshot:type_name -> sublet.v1.Snapshot
-	22, // 23: sublet.v1.WorkPage.work:type_name -> sublet.v1.WorkView
-	23, // 24: sublet.v1.WorkDetail.placements:type_name -> sublet.v1.PlacementView
-	49, // 25: sublet.v1.WorkDetail.program:type_name -> sublet.v1.Program
-	50, // 26: sublet.v1.WorkDetail.spec:type_name -> sublet.v1.Spec
-	60, // 27: sublet.v1.WorkDetail.summary:type_name -> sublet.v1.TaskSummary
-	51, // 28: sublet.v1.WorkDetail.task:type_name -> sublet.v1.Task
-	52, // 29: sublet.v1.WorkDetail.recipe:type_name -> sublet.v1.Recipe
-	63, // 30: sublet.v1.WorkDetail.results:type_name -> sublet.v1.Result
-	27, // 31: sublet.v1.Explanation.placements:type_name -> sublet.v1.PlacementExplanation
-	61, // 32: sublet.v1.PlacementExplanation.state:type_name -> sublet.v1.PlacementState
-	28, // 33: sublet.v1.PlacementExplanation.candidates:type_name -> sublet.v1.Candidate
-	47, // 34: sublet.v1.Candidate.terms:type_name -> sublet.v1.Candidate.TermsEntry
-	30, // 35: sublet.v1.SchedView.notes:type_name -> sublet.v1.SchedNote
-	31, // 36: sublet.v1.SettingList.settings:type_name -> sublet.v1.SettingView
-	64, // 37: sublet.v1.MovePage.moves:type_name -> sublet.v1.Move
-	65, // 38: sublet.v1.EventPage.events:type_name -> sublet.v1.Event
-	2,  // 39: sublet.v1.GrantRequest.access:type_name -> sublet.v1.Access
-	41, // 40: sublet.v1.LogPage.pieces:type_name -> sublet.v1.LogPiece
-	3,  // 41: sublet.v1.LogPiece.stream:type_name -> sublet.v1.LogStream
-	66, // 42: sublet.v1.LogPiece.at:type_name -> google.protobuf.Timestamp
-	44, // 43: sublet.v1.Trace.spans:type_name -> sublet.v1.Span
-	66, // 44: sublet.v1.Span.started_at:type_name -> google.protobuf.Timestamp
-	48, // 45: sublet.v1.Span.attributes:type_name -> sublet.v1.Span.AttributesEntry
-	46, // [46:46] is the sub-list for method output_type
-	46, // [46:46] is the sub-list for method input_type
-	46, // [46:46] is the sub-list for extension type_name
-	46, // [46:46] is the sub-list for extension extendee
-	0,  // [0:46] is the sub-list for field type_name
+	55, // 9: sublet.v1.Status.gained:type_name -> sublet.v1.Gained
+	16, // 10: sublet.v1.StoreList.stores:type_name -> sublet.v1.StoreView
+	18, // 11: sublet.v1.Checkup.findings:type_name -> sublet.v1.Finding
+	1,  // 12: sublet.v1.Finding.verdict:type_name -> sublet.v1.Verdict
+	56, // 13: sublet.v1.MemberView.state:type_name -> sublet.v1.MemberState
+	57, // 14: sublet.v1.MemberView.facts:type_name -> sublet.v1.Facts
+	58, // 15: sublet.v1.MemberView.booked:type_name -> sublet.v1.Needs
+	59, // 16: sublet.v1.MemberView.load:type_name -> sublet.v1.Sample
+	20, // 17: sublet.v1.MemberView.gpus:type_name -> sublet.v1.GpuView
+	60, // 18: sublet.v1.GpuView.load:type_name -> sublet.v1.GpuLoad
+	19, // 19: sublet.v1.MemberPage.members:type_name -> sublet.v1.MemberView
+	23, // 20: sublet.v1.WorkView.placements:type_name -> sublet.v1.PlacementView
+	61, // 21: sublet.v1.WorkView.summary:type_name -> sublet.v1.TaskSummary
+	62, // 22: sublet.v1.PlacementView.state:type_name -> sublet.v1.PlacementState
+	63, // 23: sublet.v1.PlacementView.snapshot:type_name -> sublet.v1.Snapshot
+	22, // 24: sublet.v1.WorkPage.work:type_name -> sublet.v1.WorkView
+	23, // 25: sublet.v1.WorkDetail.placements:type_name -> sublet.v1.PlacementView
+	49, // 26: sublet.v1.WorkDetail.program:type_name -> sublet.v1.Program
+	50, // 27: sublet.v1.WorkDetail.spec:type_name -> sublet.v1.Spec
+	61, // 28: sublet.v1.WorkDetail.summary:type_name -> sublet.v1.TaskSummary
+	51, // 29: sublet.v1.WorkDetail.task:type_name -> sublet.v1.Task
+	52, // 30: sublet.v1.WorkDetail.recipe:type_name -> sublet.v1.Recipe
+	64, // 31: sublet.v1.WorkDetail.results:type_name -> sublet.v1.Result
+	27, // 32: sublet.v1.Explanation.placements:type_name -> sublet.v1.PlacementExplanation
+	62, // 33: sublet.v1.PlacementExplanation.state:type_name -> sublet.v1.PlacementState
+	28, // 34: sublet.v1.PlacementExplanation.candidates:type_name -> sublet.v1.Candidate
+	47, // 35: sublet.v1.Candidate.terms:type_name -> sublet.v1.Candidate.TermsEntry
+	30, // 36: sublet.v1.SchedView.notes:type_name -> sublet.v1.SchedNote
+	31, // 37: sublet.v1.SettingList.settings:type_name -> sublet.v1.SettingView
+	65, // 38: sublet.v1.MovePage.moves:type_name -> sublet.v1.Move
+	66, // 39: sublet.v1.EventPage.events:type_name -> sublet.v1.Event
+	2,  // 40: sublet.v1.GrantRequest.access:type_name -> sublet.v1.Access
+	41, // 41: sublet.v1.LogPage.pieces:type_name -> sublet.v1.LogPiece
+	3,  // 42: sublet.v1.LogPiece.stream:type_name -> sublet.v1.LogStream
+	67, // 43: sublet.v1.LogPiece.at:type_name -> google.protobuf.Timestamp
+	44, // 44: sublet.v1.Trace.spans:type_name -> sublet.v1.Span
+	67, // 45: sublet.v1.Span.started_at:type_name -> google.protobuf.Timestamp
+	48, // 46: sublet.v1.Span.attributes:type_name -> sublet.v1.Span.AttributesEntry
+	47, // [47:47] is the sub-list for method output_type
+	47, // [47:47] is the sub-list for method input_type
+	47, // [47:47] is the sub-list for extension type_name
+	47, // [47:47] is the sub-list for extension extendee
+	0,  // [0:47] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_api_proto_init() }
@@ -3776,6 +3788,7 @@ func file_sublet_v1_api_proto_init() {
 		return
 	}
 	file_sublet_v1_document_proto_init()
+	file_sublet_v1_history_proto_init()
 	file_sublet_v1_member_proto_init()
 	file_sublet_v1_pool_proto_init()
 	file_sublet_v1_priority_proto_init()

@@ -2972,7 +2972,9 @@ type Event struct {
 	Version uint64 `protobuf:"varint,9,opt,name=version,proto3" json:"version,omitempty"`
 	Move    *Move  `protobuf:"bytes,10,opt,name=move,proto3" json:"move,omitempty"`
 	// For usage.charged.
-	Charges       []*Charge `protobuf:"bytes,11,rep,name=charges,proto3" json:"charges,omitempty"`
+	Charges []*Charge `protobuf:"bytes,11,rep,name=charges,proto3" json:"charges,omitempty"`
+	// For the event with which a task ends.
+	Finished      *FinishedTask `protobuf:"bytes,12,opt,name=finished,proto3" json:"finished,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -3080,6 +3082,13 @@ func (x *Event) GetMove() *Move {
 func (x *Event) GetCharges() []*Charge {
 	if x != nil {
 		return x.Charges
+	}
+	return nil
+}
+
+func (x *Event) GetFinished() *FinishedTask {
+	if x != nil {
+		return x.Finished
 	}
 	return nil
 }
@@ -3394,7 +3403,7 @@ var File_sublet_v1_document_proto protoreflect.FileDescriptor
 
 const file_sublet_v1_document_proto_rawDesc = "" +
 	"\n" +
-	"\x18sublet/v1/document.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18sublet/v1/priority.proto\x1a\x15sublet/v1/trust.proto\"\xe2\x01\n" +
+	"\x18sublet/v1/document.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18sublet/v1/finished.proto\x1a\x18sublet/v1/priority.proto\x1a\x15sublet/v1/trust.proto\"\xe2\x01\n" +
 	"\x04Head\x12\x16\n" +
 	"\x06format\x18\x01 \x01(\rR\x06format\x12 \n" +
 	"\vincarnation\x18\x02 \x01(\tR\vincarnation\x12\x14\n" +
@@ -3659,7 +3668,7 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\tStepStart\x12'\n" +
 	"\x04step\x18\x01 \x01(\x0e2\x13.sublet.v1.MoveStepR\x04step\x12\x16\n" +
 	"\x06leader\x18\x02 \x01(\tR\x06leader\x12*\n" +
-	"\x02at\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\x02at\"\xbd\x02\n" +
+	"\x02at\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\x02at\"\xf2\x02\n" +
 	"\x05Event\x12\x16\n" +
 	"\x06number\x18\x01 \x01(\x04R\x06number\x12*\n" +
 	"\x02at\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x02at\x12\x12\n" +
@@ -3672,7 +3681,8 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\aversion\x18\t \x01(\x04R\aversion\x12#\n" +
 	"\x04move\x18\n" +
 	" \x01(\v2\x0f.sublet.v1.MoveR\x04move\x12+\n" +
-	"\acharges\x18\v \x03(\v2\x11.sublet.v1.ChargeR\acharges\"L\n" +
+	"\acharges\x18\v \x03(\v2\x11.sublet.v1.ChargeR\acharges\x123\n" +
+	"\bfinished\x18\f \x01(\v2\x17.sublet.v1.FinishedTaskR\bfinished\"L\n" +
 	"\x06Outbox\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\x04R\aversion\x12(\n" +
 	"\x06events\x18\x02 \x03(\v2\x10.sublet.v1.EventR\x06events\"b\n" +
@@ -3808,8 +3818,9 @@ var file_sublet_v1_document_proto_goTypes = []any{
 	(*durationpb.Duration)(nil),   // 39: google.protobuf.Duration
 	(*timestamppb.Timestamp)(nil), // 40: google.protobuf.Timestamp
 	(*Charge)(nil),                // 41: sublet.v1.Charge
-	(*Invitation)(nil),            // 42: sublet.v1.Invitation
-	(*Identity)(nil),              // 43: sublet.v1.Identity
+	(*FinishedTask)(nil),          // 42: sublet.v1.FinishedTask
+	(*Invitation)(nil),            // 43: sublet.v1.Invitation
+	(*Identity)(nil),              // 44: sublet.v1.Identity
 }
 var file_sublet_v1_document_proto_depIdxs = []int32{
 	36, // 0: sublet.v1.Settings.values:type_name -> sublet.v1.Settings.ValuesEntry
@@ -3856,16 +3867,17 @@ var file_sublet_v1_document_proto_depIdxs = []int32{
 	40, // 41: sublet.v1.Event.at:type_name -> google.protobuf.Timestamp
 	27, // 42: sublet.v1.Event.move:type_name -> sublet.v1.Move
 	41, // 43: sublet.v1.Event.charges:type_name -> sublet.v1.Charge
-	30, // 44: sublet.v1.Outbox.events:type_name -> sublet.v1.Event
-	33, // 45: sublet.v1.Receipt.reply:type_name -> sublet.v1.WriteReply
-	34, // 46: sublet.v1.WriteReply.effects:type_name -> sublet.v1.Effect
-	42, // 47: sublet.v1.WriteReply.invitation:type_name -> sublet.v1.Invitation
-	43, // 48: sublet.v1.WriteReply.identity:type_name -> sublet.v1.Identity
-	49, // [49:49] is the sub-list for method output_type
-	49, // [49:49] is the sub-list for method input_type
-	49, // [49:49] is the sub-list for extension type_name
-	49, // [49:49] is the sub-list for extension extendee
-	0,  // [0:49] is the sub-list for field type_name
+	42, // 44: sublet.v1.Event.finished:type_name -> sublet.v1.FinishedTask
+	30, // 45: sublet.v1.Outbox.events:type_name -> sublet.v1.Event
+	33, // 46: sublet.v1.Receipt.reply:type_name -> sublet.v1.WriteReply
+	34, // 47: sublet.v1.WriteReply.effects:type_name -> sublet.v1.Effect
+	43, // 48: sublet.v1.WriteReply.invitation:type_name -> sublet.v1.Invitation
+	44, // 49: sublet.v1.WriteReply.identity:type_name -> sublet.v1.Identity
+	50, // [50:50] is the sub-list for method output_type
+	50, // [50:50] is the sub-list for method input_type
+	50, // [50:50] is the sub-list for extension type_name
+	50, // [50:50] is the sub-list for extension extendee
+	0,  // [0:50] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_document_proto_init() }
@@ -3873,6 +3885,7 @@ func file_sublet_v1_document_proto_init() {
 	if File_sublet_v1_document_proto != nil {
 		return
 	}
+	file_sublet_v1_finished_proto_init()
 	file_sublet_v1_priority_proto_init()
 	file_sublet_v1_trust_proto_init()
 	file_sublet_v1_document_proto_msgTypes[8].OneofWrappers = []any{}

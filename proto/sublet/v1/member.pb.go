@@ -1123,9 +1123,13 @@ type Sample struct {
 	// What guests may still use, after the owner's floor.
 	DiskRoomBytes uint64 `protobuf:"varint,11,opt,name=disk_room_bytes,json=diskRoomBytes,proto3" json:"disk_room_bytes,omitempty"`
 	// The round trip to the bus.
-	Rtt           *durationpb.Duration `protobuf:"bytes,12,opt,name=rtt,proto3" json:"rtt,omitempty"`
-	Guests        []*GuestUse          `protobuf:"bytes,13,rep,name=guests,proto3" json:"guests,omitempty"`
-	Gpus          []*GpuLoad           `protobuf:"bytes,14,rep,name=gpus,proto3" json:"gpus,omitempty"`
+	Rtt    *durationpb.Duration `protobuf:"bytes,12,opt,name=rtt,proto3" json:"rtt,omitempty"`
+	Guests []*GuestUse          `protobuf:"bytes,13,rep,name=guests,proto3" json:"guests,omitempty"`
+	Gpus   []*GpuLoad           `protobuf:"bytes,14,rep,name=gpus,proto3" json:"gpus,omitempty"`
+	// How many cores are lent.
+	Cores uint32 `protobuf:"varint,15,opt,name=cores,proto3" json:"cores,omitempty"`
+	// Since the last sample.
+	Handbacks     []*Handback `protobuf:"bytes,16,rep,name=handbacks,proto3" json:"handbacks,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1258,6 +1262,20 @@ func (x *Sample) GetGpus() []*GpuLoad {
 	return nil
 }
 
+func (x *Sample) GetCores() uint32 {
+	if x != nil {
+		return x.Cores
+	}
+	return 0
+}
+
+func (x *Sample) GetHandbacks() []*Handback {
+	if x != nil {
+		return x.Handbacks
+	}
+	return nil
+}
+
 // GpuLoad is a card's load. Shares are fractions of its time, as means over a few seconds.
 type GpuLoad struct {
 	state       protoimpl.MessageState `protogen:"open.v1"`
@@ -1268,6 +1286,8 @@ type GpuLoad struct {
 	// All that is not guests', with what the owner keeps in reserve.
 	OwnerMemoryBytes  uint64 `protobuf:"varint,5,opt,name=owner_memory_bytes,json=ownerMemoryBytes,proto3" json:"owner_memory_bytes,omitempty"`
 	GuestsMemoryBytes uint64 `protobuf:"varint,6,opt,name=guests_memory_bytes,json=guestsMemoryBytes,proto3" json:"guests_memory_bytes,omitempty"`
+	Index             uint32 `protobuf:"varint,7,opt,name=index,proto3" json:"index,omitempty"`
+	MemoryBytes       uint64 `protobuf:"varint,8,opt,name=memory_bytes,json=memoryBytes,proto3" json:"memory_bytes,omitempty"`
 	unknownFields     protoimpl.UnknownFields
 	sizeCache         protoimpl.SizeCache
 }
@@ -1340,6 +1360,20 @@ func (x *GpuLoad) GetOwnerMemoryBytes() uint64 {
 func (x *GpuLoad) GetGuestsMemoryBytes() uint64 {
 	if x != nil {
 		return x.GuestsMemoryBytes
+	}
+	return 0
+}
+
+func (x *GpuLoad) GetIndex() uint32 {
+	if x != nil {
+		return x.Index
+	}
+	return 0
+}
+
+func (x *GpuLoad) GetMemoryBytes() uint64 {
+	if x != nil {
+		return x.MemoryBytes
 	}
 	return 0
 }
@@ -1575,7 +1609,7 @@ var File_sublet_v1_member_proto protoreflect.FileDescriptor
 
 const file_sublet_v1_member_proto_rawDesc = "" +
 	"\n" +
-	"\x16sublet/v1/member.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x18sublet/v1/document.proto\"X\n" +
+	"\x16sublet/v1/member.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x18sublet/v1/document.proto\x1a\x17sublet/v1/metrics.proto\"X\n" +
 	"\x04Mark\x12 \n" +
 	"\vincarnation\x18\x01 \x01(\tR\vincarnation\x12\x14\n" +
 	"\x05epoch\x18\x02 \x01(\x04R\x05epoch\x12\x18\n" +
@@ -1674,7 +1708,7 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"\x05items\x18\b \x01(\rR\x05items\x12\x12\n" +
 	"\x04meta\x18\t \x01(\tR\x04meta\x12\x16\n" +
 	"\x06spared\x18\n" +
-	" \x01(\bR\x06spared\"\x89\x05\n" +
+	" \x01(\bR\x06spared\"\xd2\x05\n" +
 	"\x06Sample\x12\x1b\n" +
 	"\tcpu_owner\x18\x01 \x01(\x01R\bcpuOwner\x12\x1d\n" +
 	"\n" +
@@ -1693,11 +1727,13 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"\x0fdisk_room_bytes\x18\v \x01(\x04R\rdiskRoomBytes\x12+\n" +
 	"\x03rtt\x18\f \x01(\v2\x19.google.protobuf.DurationR\x03rtt\x12+\n" +
 	"\x06guests\x18\r \x03(\v2\x13.sublet.v1.GuestUseR\x06guests\x12&\n" +
-	"\x04gpus\x18\x0e \x03(\v2\x12.sublet.v1.GpuLoadR\x04gpusB\x0f\n" +
+	"\x04gpus\x18\x0e \x03(\v2\x12.sublet.v1.GpuLoadR\x04gpus\x12\x14\n" +
+	"\x05cores\x18\x0f \x01(\rR\x05cores\x121\n" +
+	"\thandbacks\x18\x10 \x03(\v2\x13.sublet.v1.HandbackR\thandbacksB\x0f\n" +
 	"\r_cpu_pressureB\x12\n" +
 	"\x10_memory_pressureB\x0e\n" +
 	"\f_io_pressureB\x11\n" +
-	"\x0f_owner_pressure\"\xe1\x01\n" +
+	"\x0f_owner_pressure\"\x9a\x02\n" +
 	"\aGpuLoad\x12\x12\n" +
 	"\x04uuid\x18\x01 \x01(\tR\x04uuid\x12 \n" +
 	"\vutilisation\x18\x02 \x01(\x01R\vutilisation\x12\x1f\n" +
@@ -1705,7 +1741,9 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"ownerShare\x12!\n" +
 	"\fguests_share\x18\x04 \x01(\x01R\vguestsShare\x12,\n" +
 	"\x12owner_memory_bytes\x18\x05 \x01(\x04R\x10ownerMemoryBytes\x12.\n" +
-	"\x13guests_memory_bytes\x18\x06 \x01(\x04R\x11guestsMemoryBytes\"\x80\x01\n" +
+	"\x13guests_memory_bytes\x18\x06 \x01(\x04R\x11guestsMemoryBytes\x12\x14\n" +
+	"\x05index\x18\a \x01(\rR\x05index\x12!\n" +
+	"\fmemory_bytes\x18\b \x01(\x04R\vmemoryBytes\"\x80\x01\n" +
 	"\bGuestUse\x12\x1c\n" +
 	"\tdirectory\x18\x01 \x01(\tR\tdirectory\x12\x14\n" +
 	"\x05cores\x18\x02 \x01(\x01R\x05cores\x12!\n" +
@@ -1774,6 +1812,7 @@ var file_sublet_v1_member_proto_goTypes = []any{
 	(*Directory)(nil),           // 17: sublet.v1.Directory
 	(*Facts)(nil),               // 18: sublet.v1.Facts
 	(*Snapshot)(nil),            // 19: sublet.v1.Snapshot
+	(*Handback)(nil),            // 20: sublet.v1.Handback
 }
 var file_sublet_v1_member_proto_depIdxs = []int32{
 	2,  // 0: sublet.v1.Assignment.mark:type_name -> sublet.v1.Mark
@@ -1804,12 +1843,13 @@ var file_sublet_v1_member_proto_depIdxs = []int32{
 	16, // 25: sublet.v1.Sample.rtt:type_name -> google.protobuf.Duration
 	13, // 26: sublet.v1.Sample.guests:type_name -> sublet.v1.GuestUse
 	12, // 27: sublet.v1.Sample.gpus:type_name -> sublet.v1.GpuLoad
-	2,  // 28: sublet.v1.MemberRecord.newest:type_name -> sublet.v1.Mark
-	29, // [29:29] is the sub-list for method output_type
-	29, // [29:29] is the sub-list for method input_type
-	29, // [29:29] is the sub-list for extension type_name
-	29, // [29:29] is the sub-list for extension extendee
-	0,  // [0:29] is the sub-list for field type_name
+	20, // 28: sublet.v1.Sample.handbacks:type_name -> sublet.v1.Handback
+	2,  // 29: sublet.v1.MemberRecord.newest:type_name -> sublet.v1.Mark
+	30, // [30:30] is the sub-list for method output_type
+	30, // [30:30] is the sub-list for method input_type
+	30, // [30:30] is the sub-list for extension type_name
+	30, // [30:30] is the sub-list for extension extendee
+	0,  // [0:30] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_member_proto_init() }
@@ -1818,6 +1858,7 @@ func file_sublet_v1_member_proto_init() {
 		return
 	}
 	file_sublet_v1_document_proto_init()
+	file_sublet_v1_metrics_proto_init()
 	file_sublet_v1_member_proto_msgTypes[9].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{

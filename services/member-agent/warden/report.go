@@ -43,7 +43,7 @@ func (w *Warden) Loads(ours proc.Tag) (loads []*pb.GpuLoad) {
 	for _, c := range w.cards {
 		if c.lent && !c.silent() {
 			loads = append(loads, &pb.GpuLoad{
-				Uuid: c.UUID, Utilisation: c.reading.Utilisation,
+				Uuid: c.UUID, Index: uint32(c.Index), MemoryBytes: c.MemoryBytes, Utilisation: c.reading.Utilisation,
 				OwnerShare: c.shares.Of(c.isOwners), GuestsShare: c.shares.Of(func(pid int) bool { return guests(c.seen[pid].tag) }),
 				OwnerMemoryBytes: c.MemoryBytes - c.free(guests) + w.Standing().GPUReserveBytes, GuestsMemoryBytes: c.bytes(guests),
 			})

@@ -63,6 +63,8 @@ type Warden struct {
 	measured measurement
 	// evicted holds the directories whose guests have given way to a shortage that lasts.
 	evicted map[string]eviction
+	// handbacks wait for the next sample.
+	handbacks []*pb.Handback
 }
 
 // ward is what is known of one run besides its record. Times are on the boot clock.
@@ -71,6 +73,7 @@ type ward struct {
 	actedAt, againAt, usedAt time.Duration
 	// lingersAt is set while it is saving in the owner's way.
 	lingersAt time.Duration
+	handback  handback
 }
 
 // action is something to be done to one run. It may take long.
@@ -143,12 +146,18 @@ func (w *Warden) round(ctx context.Context) {
 			state = &ward{usedAt: now}
 			w.expect(ctx, run)
 		}
+		w.timeHandback(run, &state.handback, now)
 		if wards[keyOf(run)] = state; state.busy || now < state.againAt {
 			continue
 		}
 		if act := w.next(run, state, runs); act != nil {
 			state.busy = true
 			w.acting.Go(func() { w.finish(state, run, act(ctx)) })
+		}
+	}
+	for key, state := range w.wards {
+		if wards[key] == nil {
+			w.endHandback(&state.handback, now, true)
 		}
 	}
 	w.wards = wards
