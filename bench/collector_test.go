@@ -59,6 +59,7 @@ func figure(b *testing.B, text, pattern string) float64 {
 
 // BenchmarkCollector has 5,000 members' samples cross the bus each second, over one connection, for long enough to end two minutes
 // of history. Meanwhile the collector is scraped every 15 s, and at the end all its history is exported.
+// The target is to miss no sample, with a peak resident size (VmHWM) within 300 MiB.
 func BenchmarkCollector(b *testing.B) {
 	const members, seconds, slots, scrapeEvery, targetMiB = 5000, 135, 50, 15 * time.Second, 300
 	f := harness.New(b)

@@ -26,6 +26,18 @@ type health struct {
 	mux   *http.ServeMux
 	alive atomic.Bool
 	ready atomic.Pointer[func(context.Context) error]
+	// connected is nil in a process that only serves the bus.
+	connected atomic.Pointer[func() bool]
+}
+
+func (h *health) follow(connected func() bool) { h.connected.Store(&connected) }
+
+// onBus is the check of a service that runs alone.
+func (h *health) onBus(context.Context) error {
+	if connected := h.connected.Load(); connected != nil && !(*connected)() {
+		return errors.New("the bus is out of reach")
+	}
+	return nil
 }
 
 func (h *health) becomeReady(check func(context.Context) error) { h.ready.Store(&check) }

@@ -2,7 +2,6 @@ package main
 
 import (
 	"cmp"
-	"context"
 	"fmt"
 	"strings"
 
@@ -77,7 +76,7 @@ func (s site) runAlone(cmd *cobra.Command, name, http string, run service) error
 	}
 	defer stop()
 	return run(cmd.Context(), func() {
-		s.health.becomeReady(func(context.Context) error { return nil })
+		s.health.becomeReady(s.health.onBus)
 		say(cmd, "ready: %s, %s", name, s.where())
 	})
 }

@@ -65,6 +65,7 @@ func (s site) as(name string, run func(ctx context.Context, id bus.Identity, rea
 			id, err := auth.Issue(s.home, name)
 			switch {
 			case err == nil:
+				id.Probe = s.health.follow
 				return run(ctx, id, sync.OnceFunc(ready))
 			case errors.Is(err, auth.ErrNotEnrolled) && fleet.CheckIdentityName(name) == nil:
 				return fmt.Errorf("%s has %w in %s; use `sublet join TOKEN`, with a token from an admin's `sublet invite member`", name, err, s.home)

@@ -132,7 +132,7 @@ func (f *localFleet) stayUp(cmd *cobra.Command, http string) error {
 	}
 	defer stop()
 	return f.run(cmd.Context(), func(ctx context.Context) error {
-		what, check := "server", func(context.Context) error { return nil }
+		what, check := "server", f.health.onBus
 		if auth.Founded(f.home) {
 			c, err := client.Connect(client.Options{Home: string(f.home)})
 			if err != nil {

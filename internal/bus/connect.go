@@ -34,6 +34,8 @@ type Identity struct {
 	Credentials []byte
 	Bearer      string
 	Locator
+	// Probe, if set, is given a way to ask whether a service's connection is up.
+	Probe func(connected func() bool)
 }
 
 const (
@@ -170,6 +172,9 @@ func ConnectService(id Identity, log *slog.Logger, more ...nats.Option) (*nats.C
 	nc, err := Connect(id, append(options, more...)...)
 	if err != nil {
 		return nil, fmt.Errorf("connecting to the bus as %s: %w", id.Name, err)
+	}
+	if id.Probe != nil {
+		id.Probe(nc.IsConnected)
 	}
 	if !nc.IsConnected() {
 		addresses, _ := id.Addresses() // Only for show.
