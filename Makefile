@@ -4,15 +4,21 @@ export PATH := $(CURDIR)/.tools:$(PATH)
 
 GO_TEST ?= go test
 MODULES := . e2e bench
-NATIVE_E2E = $(filter-out %/compose,$(shell go list ./e2e/...))
+NATIVE_E2E = $(filter-out %/compose %/install,$(shell go list ./e2e/...))
 
-.PHONY: build demo test test-native test-compose test-gpu guards race bench lint generate tools engine-tools clean
+.PHONY: build demo release test test-native test-compose test-install test-gpu guards race bench lint generate tools engine-tools clean
 
 build:
 	go build -o bin/sublet ./cmd/sublet
 
 demo: build
 	bin/sublet demo
+
+# Writes archives, Debian packages and their checksums into dist. Needs a git clone, GNU tar and dpkg-deb.
+PLATFORMS ?= linux/amd64 linux/arm64 darwin/amd64 darwin/arm64
+RELEASE_FLAGS ?= -trimpath
+release:
+	RELEASE_FLAGS='$(RELEASE_FLAGS)' deploy/release/build $(PLATFORMS)
 
 # The end-to-end tests run by themselves, since they read real load and would take other tests for an owner.
 test: test-native
@@ -29,6 +35,10 @@ test-compose:
 	else \
 		echo '--- SKIP: e2e/compose needs a Docker engine and `docker compose`; see docs/compose.md'; \
 	fi
+
+# Installs this machine's package and a clone outside the checkout, and runs the demo from each. Needs dpkg, and two idle cores.
+test-install:
+	$(GO_TEST) -count=1 -timeout 20m ./e2e/install
 
 # Needs an idle NVIDIA card, and python3 with PyTorch.
 test-gpu:
@@ -86,4 +96,4 @@ engine-tools: .tools/nats .tools/nats-server .tools/jaeger .tools/docker-compose
 	GOWORK=off go build -C "$$(go env GOMODCACHE)/$(TOOL)" -ldflags '-s -w' -o $(CURDIR)/$@ ./cmd/jaeger
 
 clean:
-	rm -rf bin .tools
+	rm -rf bin dist .tools

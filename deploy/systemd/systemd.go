@@ -29,7 +29,12 @@ type Unit struct {
 	Environment []string
 	// Lends is set for an agent alone, which then runs with a low CPU weight.
 	Lends bool
+	// Needs is a pattern. While no file matches it, the unit does not start.
+	Needs string
 }
+
+// setting is where a unit is to run.
+type setting struct{ user, subgroups, packaged bool }
 
 func asUser() bool { return os.Geteuid() != 0 }
 
@@ -83,7 +88,10 @@ func hasSubgroups(ctx context.Context) bool {
 	return version >= 254
 }
 
-func (u Unit) render(ctx context.Context) ([]byte, error) {
+// Packaged returns the unit's file for a package. A systemd that has no subgroups ignores that line, with a warning.
+func (u Unit) Packaged() ([]byte, error) { return u.render(setting{subgroups: true, packaged: true}) }
+
+func (u Unit) render(in setting) ([]byte, error) {
 	var words, environment []string
 	for i, word := range u.Command {
 		// Only arguments have variables put into them.
@@ -97,15 +105,15 @@ func (u Unit) render(ctx context.Context) ([]byte, error) {
 	}
 	var out bytes.Buffer
 	err := template.Must(template.New("").Parse(text)).Execute(&out, map[string]any{
-		"Name": u.Name, "Description": u.Description, "Command": strings.Join(words, " "), "Environment": environment, "Lends": u.Lends, "User": asUser(),
-		"Delegates": u.Lends && hasSubgroups(ctx),
+		"Name": u.Name, "Description": u.Description, "Command": strings.Join(words, " "), "Environment": environment, "Lends": u.Lends, "Needs": u.Needs,
+		"User": in.user, "Delegates": in.subgroups, "Packaged": in.packaged,
 	})
 	return out.Bytes(), err
 }
 
 // Install writes a unit, has it start at boot, and starts it anew. It returns the file, and whether the unit outlasts the user's logins.
 func (u Unit) Install(ctx context.Context) (file string, lingers bool, err error) {
-	content, errRender := u.render(ctx)
+	content, errRender := u.render(setting{user: asUser(), subgroups: u.Lends && hasSubgroups(ctx)})
 	file, errPath := path(u.Name)
 	if err := errors.Join(errRender, errPath); err != nil {
 		return "", false, err

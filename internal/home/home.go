@@ -27,8 +27,8 @@ func At(dir string) (Home, error) {
 	}
 	if dir == "" {
 		usual, err := usual()
-		if dir = string(usual); os.Geteuid() == 0 && !usual.inUse() && installed.inUse() {
-			return installed, nil
+		if dir = string(usual); os.Geteuid() == 0 && !usual.inUse() && Installed.inUse() {
+			return Installed, nil
 		}
 		if err != nil {
 			return "", fmt.Errorf("cannot tell where to keep state: %w; set %s", err, Env)
@@ -38,8 +38,8 @@ func At(dir string) (Home, error) {
 	return Home(abs), err
 }
 
-// installed is where root's systemd units keep their state, since other accounts cannot pass through /root.
-const installed Home = "/var/lib/sublet"
+// Installed is where root's systemd units keep their state, since other accounts cannot pass through /root.
+const Installed Home = "/var/lib/sublet"
 
 func usual() (Home, error) {
 	user, err := os.UserHomeDir()
@@ -54,7 +54,7 @@ func (h Home) inUse() bool {
 // ToInstall returns the directory to give At for a home that systemd is to run from.
 func ToInstall() string {
 	if usual, _ := usual(); os.Geteuid() == 0 && os.Getenv(Env) == "" && !usual.inUse() {
-		return string(installed)
+		return string(Installed)
 	}
 	return ""
 }

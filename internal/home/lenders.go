@@ -12,7 +12,7 @@ func Lenders() ([]Home, error) {
 		return []Home{h}, err
 	}
 	if usual, err := usual(); err == nil {
-		return slices.Compact([]Home{Home(Resolve(string(usual))), Home(Resolve(string(installed)))}), nil
+		return slices.Compact([]Home{Home(Resolve(string(usual))), Home(Resolve(string(Installed)))}), nil
 	}
-	return []Home{installed}, nil
+	return []Home{Installed}, nil
 }
