@@ -120,7 +120,7 @@ func (f forecast) book(t *pb.Task, lasts time.Duration) *timestamppb.Timestamp {
 	}
 	var starts []start
 	demand := f.nextDemand(t)
-	for _, m := range f.planner.Promising(demand) {
+	for _, m := range f.reachable(t) {
 		spans := f.of(m)
 		slices.SortFunc(spans, func(a, b span) int { return cmp.Compare(a.to, b.to) })
 		// What is left after each end, counting all that is yet to start there.

@@ -82,15 +82,54 @@ func sure(l sched.Leaver) time.Duration { return l.By }
 
 func likely(l sched.Leaver) time.Duration { return l.Likely }
 
+// nextSubtask is the first that waits only for room. It is nil if each has its directory on a member that is down.
+func (s *State) nextSubtask(t *pb.Task) *pb.Placement {
+	for index := range fleet.In(fleet.Current(t), fleet.SubPending).All() {
+		switch p := s.doc.Placements.Get(fleet.ReplicaID(fleet.TaskID(t), index)); {
+		// A rank stands for all its group's, any of which may have the member that it rests on.
+		case p == nil || t.GetWork().GetLockstep():
+			return s.newSubtask(t, index)
+		case p.GetMember() == "" || s.doc.Up(p.GetMember()):
+			return p
+		}
+	}
+	return nil
+}
+
 // nextDemand is what a task's next subtask asks for.
 func (s *State) nextDemand(t *pb.Task) sched.Demand {
-	index := fleet.In(fleet.Current(t), fleet.SubPending)[0]
-	p := s.doc.Placements.Get(fleet.ReplicaID(fleet.TaskID(t), index))
-	// A rank stands for all its group's, any of which may have the member that it rests on.
-	if p == nil || t.GetWork().GetLockstep() {
-		p = s.newSubtask(t, index)
+	p := s.nextSubtask(t)
+	if p == nil {
+		p = s.newSubtask(t, fleet.In(fleet.Current(t), fleet.SubPending)[0])
 	}
 	return s.view.Demand(fleet.Unit{p})
+}
+
+// lacksOnlyRoom reports whether a task could use room at once if some were made.
+func (s *State) lacksOnlyRoom(t *pb.Task) bool {
+	work := t.GetWork()
+	if !wantsRoom(t) || s.holdsOut(t) {
+		return false
+	}
+	if !work.GetLockstep() {
+		return s.nextSubtask(t) != nil
+	}
+	return len(fleet.Current(t).GetRunning()) == 0 && !slices.ContainsFunc(s.ranks(work), func(p *pb.Placement) bool { return !s.atRest(p, s.groupOf(work)) })
+}
+
+// reachable lists the members worth waiting for. What has stopped and may not move has only those that it is on.
+func (s *State) reachable(t *pb.Task) (members []*pb.Member) {
+	next := []*pb.Placement{s.nextSubtask(t)}
+	if t.GetWork().GetLockstep() {
+		next = s.taskRanks(t)
+	}
+	for _, p := range next {
+		if p == nil || !s.doc.Up(p.GetMember()) || s.doc.Rooted(fleet.Unit{p}) == "" {
+			return s.planner.Promising(s.nextDemand(t))
+		}
+		members = append(members, s.doc.Members.Get(p.GetMember()))
+	}
+	return members
 }
 
 // holdsOn returns the members on which a task can start soonest, enough for all its ranks, or nil.
@@ -123,11 +162,11 @@ func (p *pass) mayPreempt(work *pb.Program) bool {
 func (p *pass) makeRoom(t *pb.Task) {
 	alone := p.queue.Len() == 1 && p.doc.PlacedWork() <= min(p.doc.Placed(fleet.TaskID(t)), 1)
 	mayPreempt := p.mayPreempt(t.GetWork())
-	if alone || p.reserved && !mayPreempt || !wantsRoom(t) || p.holdsOut(t) || t.GetWork().GetLockstep() && len(fleet.Current(t).GetRunning()) > 0 {
+	if alone || p.reserved && !mayPreempt || !p.lacksOnlyRoom(t) {
 		return
 	}
 	if mayPreempt {
-		if p.preemptors++; p.preempt(t, p.planner.Promising(p.nextDemand(t))) {
+		if p.preemptors++; p.preempt(t, p.reachable(t)) {
 			return
 		}
 	}
@@ -147,7 +186,7 @@ func (p *pass) reserve(t *pb.Task) {
 	}
 	chosenAt := p.reservation.chosenAt
 	if holds == nil {
-		holds, chosenAt = p.holdsOn(t, p.planner.Promising(p.nextDemand(t))), p.now.Elapsed
+		holds, chosenAt = p.holdsOn(t, p.reachable(t)), p.now.Elapsed
 	}
 	if holds == nil {
 		return

@@ -2,6 +2,7 @@ package control
 
 import (
 	"fmt"
+	"strings"
 	"testing"
 	"time"
 
@@ -160,4 +161,34 @@ func TestParkedTimeIsFree(t *testing.T) {
 	l.finish("t", 0)
 	l.pass(3 * time.Second)
 	l.same(l.charged(), "50")
+}
+
+func TestNothingIsStoppedForATaskThatCannotGoThere(t *testing.T) {
+	for _, c := range []struct{ keys, down string }{{", migrate: never", ""}, {"", "m1"}, {", members: 2, migrate: never", ""}, {", members: 2", "m1"}} {
+		l := queueLab(t, "m1", "m2", "m3")
+		l.set("preempt_after", "1s")
+		l.submit("name: t, slots: 4, priority: 1" + c.keys)
+		l.ask(fleet.Pause)
+		l.submit("name: once, slots: 4, pin: m1, idempotent: false")
+		l.submit("name: other, slots: 4, array: 1-2")
+		l.members["m1"].silent = c.down == "m1"
+		l.pass(5 * time.Second)
+		l.do(asking("t", fleet.Resume))
+		if l.pass(5 * time.Second); strings.Contains(l.story(), "preempted") {
+			t.Errorf("%+v: work is stopped in vain", c)
+		}
+	}
+}
+
+func TestATaskThatWasStoppedReservesLikeAnyOther(t *testing.T) {
+	l := queueLab(t, "m1", "m2")
+	l.set("plugins", "none")
+	l.submit("name: t, slots: 4, avoid: [member=m2]")
+	l.ask(fleet.Pause)
+	l.submit("name: ahead, slots: 2, time: 10m, pin: m1")
+	l.ask(fleet.Resume)
+	l.submit("name: long, slots: 2, time: 1h, pin: m1")
+	l.has(l.why("t"), "has reserved m1")
+	l.finish("ahead", 0)
+	l.wantRunning("t")
 }

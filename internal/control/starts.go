@@ -64,7 +64,7 @@ func (s *State) startEach(t *pb.Task, most int, admit func(string) bool) (starte
 	}
 	// One search serves every subtask that starts afresh.
 	var next func() (sched.Choice, bool)
-	stop := func() {}
+	stop, fitted := func() {}, true
 	defer func() { stop() }()
 	for index := range fleet.In(fleet.Current(t), fleet.SubPending).All() {
 		if atLimit(t, started.Len()) || int(started.Len()) >= most || !s.room() {
@@ -74,6 +74,8 @@ func (s *State) startEach(t *pb.Task, most int, admit func(string) bool) (starte
 		if p.GetMember() != "" {
 			if next = nil; s.wake(p, admit) {
 				started = started.With(fleet.One(index))
+			} else {
+				fitted = false
 			}
 			continue
 		}
@@ -91,7 +93,7 @@ func (s *State) startEach(t *pb.Task, most int, admit func(string) bool) (starte
 		s.placeSubtask(t, p, choice)
 		started = started.With(fleet.One(index))
 	}
-	return started, true
+	return started, fitted
 }
 
 // newSubtask counts attempts on from a retried subtask's last, where that is known.
