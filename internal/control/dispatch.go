@@ -106,11 +106,12 @@ func (p *pass) start(t *pb.Task, turn *queue.Turn, most int) (fitted, keptOut bo
 		return ok
 	}
 	started, fitted := p.startSubtasks(t, most, admit)
+	p.markFillers(turn.ID, started, filling)
 	if !fitted && keptOut && fleet.Resumable(spec) && most-len(started) >= ranksOf(t) {
 		var fillers []uint32
 		filling = true
 		fillers, fitted = p.startSubtasks(p.doc.Tasks.Get(turn.ID), most-len(started), admit)
-		p.markFillers(turn.ID, fillers)
+		p.markFillers(turn.ID, fillers, filling)
 		started = append(started, fillers...)
 	}
 	if len(started) > 0 {

@@ -17,7 +17,6 @@ const (
 	reserveAgainAfter = 30 * time.Second
 	// unpredictable is what a run is taken to last when nothing says.
 	unpredictable = time.Hour
-	maxFillsFor   = 8
 )
 
 // reservation is the members that the first task without room waits for.
@@ -216,13 +215,16 @@ func (h *hold) takesFiller(spec *pb.Spec) bool {
 	return h.by > 0 && (h.by == sched.Unknown || spec.GetBatch().GetTime().AsDuration() == 0)
 }
 
-func (p *pass) markFillers(id string, indexes []uint32) {
+// markFillers notes for whom each of these starts has to give way. What was noted at an earlier start no longer holds.
+func (p *pass) markFillers(id string, indexes []uint32, filling bool) {
 	for _, index := range indexes {
-		filler := p.doc.Placements.Get(fleet.ReplicaID(id, index))
-		if h := p.holds[cmp.Or(p.doc.Moves.Get(filler.GetMove()).GetTo(), filler.GetMember())]; h != nil && !slices.Contains(filler.GetFillsFor(), h.task.GetId()) {
-			p.doc.Placements.Edit(filler, func(f *pb.Placement) {
-				f.FillsFor = append(f.FillsFor[max(0, len(f.FillsFor)-maxFillsFor+1):], h.task.GetId())
-			})
+		started := p.doc.Placements.Get(fleet.ReplicaID(id, index))
+		var fillsFor []uint64
+		if h := p.holds[cmp.Or(p.doc.Moves.Get(started.GetMove()).GetTo(), started.GetMember())]; h != nil && filling {
+			fillsFor = append(fillsFor, h.task.GetId())
+		}
+		if !slices.Equal(fillsFor, started.GetFillsFor()) {
+			p.doc.Placements.Edit(started, func(f *pb.Placement) { f.FillsFor = fillsFor })
 		}
 	}
 }

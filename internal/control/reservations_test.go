@@ -192,3 +192,20 @@ func TestATaskThatWasStoppedReservesLikeAnyOther(t *testing.T) {
 	l.finish("ahead", 0)
 	l.wantRunning("t")
 }
+
+func TestAFillerThatResumesInItsTurnIsLeftToRun(t *testing.T) {
+	l := queueLab(t, "m1")
+	l.submitAs("ann", "name: ahead, slots: 2, time: 10m")
+	l.submitAs("ann", "name: sweep, slots: 4, array: 0-9")
+	l.submitAs("bob", "name: open, slots: 1")
+	l.wantRunning("ahead open")
+	l.finish("ahead", 0)
+	l.pass(time.Second)
+	l.wantRunning("sweep")
+	l.push(0.5, 1)
+	l.story()
+	l.end(exit(0), first)
+	l.pass(5 * time.Second)
+	l.wantStory("subtask.succeed placement.resumed")
+	l.wantRunning("open")
+}
