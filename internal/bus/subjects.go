@@ -16,9 +16,11 @@ const (
 	SamplesStream = "SAMPLES"
 	LogsStream    = "LOGS"
 	SpansStream   = "SPANS"
+	HistoryStream = "HISTORY"
 	UsageBucket   = "usage"
 	// LedgerKey is the usage bucket's only key.
 	LedgerKey = "ledger"
+	CIBucket  = "ci"
 )
 
 // Any stands for every member or caller in a subscription.
@@ -65,6 +67,10 @@ const (
 	Shares     = "shares"
 	Queue      = "queue"
 	Reform     = "reform"
+	Runners    = "runners"
+	Runner     = "runner"
+	Reach      = "reach"
+	Vitals     = "vitals"
 )
 
 // The verbs that the metrics collector answers.
@@ -73,8 +79,21 @@ const (
 	Trace = "trace"
 )
 
+// The verbs that the metrics collector answers from history.
+const (
+	Gained   = "gained"
+	Use      = "use"
+	Finished = "finished"
+)
+
 // Usage is the verb that the priority service answers.
 const Usage = "usage"
+
+// The verbs that the warm-pool service answers.
+const (
+	Pools = "pools"
+	Jit   = "jit"
+)
 
 // The verbs that the registrar answers.
 const (
@@ -114,6 +133,9 @@ func Event(kind string) string { return "sublet.event." + kind }
 
 // Span is the subject of a caller's spans.
 func Span(caller string) string { return "sublet.span." + caller }
+
+// History is the subject of one part of the collector's history.
+func History(part string) string { return "sublet.history." + part }
 
 func logPrefix(member string) string { return "sublet.log." + member + "." }
 

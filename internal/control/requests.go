@@ -26,6 +26,9 @@ func (s *State) findTask(keyspace, name string) (*pb.Task, error) {
 	if s.doc.Programs.Get(id) != nil {
 		return nil, fleet.Refuse(fleet.Invalid, "%s is a program, which runs until `sublet delete %s`; this is for tasks", name, name)
 	}
+	if err := s.notAPool(keyspace, name); err != nil {
+		return nil, err
+	}
 	return nil, fleet.Refuse(fleet.NotFound, "no task %.80q; %s", name, suggest.Hint(name, "tasks", s.taskNames(keyspace)))
 }
 
@@ -41,6 +44,9 @@ func (s *State) request(caller string, req *pb.TaskRequest) (*pb.WriteReply, err
 	}
 	if t.GetWork().GetDeleting() {
 		return nil, fleet.Refuse(fleet.Conflict, "cannot %s %s: it is being deleted", cause, name)
+	}
+	if t.GetRunner() != nil && cause != fleet.Cancel {
+		return nil, fleet.Refuse(fleet.Conflict, "cannot %s %s: it is a runner, which runs once; change its pool %s", cause, name, t.GetRunner().GetPool())
 	}
 	if _, ok := fleet.Next(t, cause); !ok {
 		advice := ""

@@ -108,6 +108,8 @@ func (s *State) watch(t *pb.Task, p *pb.Placement) {
 		s.shift(t, fleet.One(p.GetIndex()), fleet.SubRunning, fleet.SubPaused)
 	case fleet.Resting(p) && running:
 		s.shift(t, fleet.One(p.GetIndex()), fleet.SubRunning, fleet.SubPending)
+	case t.GetRunner() != nil:
+		s.tendRunner(t, p)
 	case t.GetWork().GetLockstep() || s.revoked(p):
 	case p.GetHalt() == pb.Halt_HALT_UNSPECIFIED || p.GetHalt() == pb.Halt_HALT_FORCED_OFF:
 		s.force(fleet.Unit{p})
@@ -182,6 +184,11 @@ func (s *State) subtaskLost(t *pb.Task, p *pb.Placement) {
 	if fleet.Resting(p) && p.GetHalt() == pb.Halt_HALT_PAUSED && s.isMember(member) {
 		s.watch(t, p)
 		return
+	}
+	// Until it is given up for lost, the service would count on it for the next job.
+	if t.GetRunner() != nil && !t.GetRunner().GetBusy() && !cancelled {
+		s.yield(t, member+" is down", false)
+		t = s.doc.Tasks.Get(fleet.TaskID(t))
 	}
 	s.revisit(p)
 	if s.silence(member) < s.subtaskPatience(p) {
