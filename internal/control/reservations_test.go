@@ -204,7 +204,7 @@ func TestAFillerThatResumesInItsTurnIsLeftToRun(t *testing.T) {
 	l.wantRunning("sweep")
 	l.push(0.5, 1)
 	l.story()
-	l.end(exit(0), first)
+	l.end(exit(0), func(r *fakeRun) bool { return first(r) && r.order.GetName() == "sweep" })
 	l.pass(5 * time.Second)
 	l.wantStory("subtask.succeed placement.resumed")
 	l.wantRunning("open")
