@@ -17,17 +17,19 @@ const (
 )
 
 func simWarmCommand() *cobra.Command {
-	var path string
+	var path, arrival string
 	var warm int
 	coldStart := time.Minute
 	cmd := simulation("warm --jobs CSV", "Show what warm CI runners save in waiting, and cost in idle time", func(ctx context.Context, p printer) error {
 		switch {
 		case path == "":
 			return Usage("--jobs is missing; name a CSV file with the columns repository, run_id and run_created")
+		case arrival == "":
+			return Usage("--arrival is empty; name a column, or leave it out for %s", sim.CIArrival)
 		case warm < 0 || warm > maxSimWarm:
 			return Usage("--warm is %d; give a number from 0 to %d", warm, maxSimWarm)
 		}
-		history, err := sim.ReadCIHistory(path)
+		history, err := sim.ReadCIHistory(path, arrival)
 		if err != nil {
 			return err
 		}
@@ -40,9 +42,10 @@ func simWarmCommand() *cobra.Command {
 	cmd.Example = "  sublet sim warm --jobs jobs.csv.gz --cold-start 90s --warm 4"
 	flags := cmd.Flags()
 	flags.SortFlags = false
-	flags.StringVar(&path, "jobs", "", "a `CSV` file, plain or gzipped, with a row for each job: repository, run_id, run_created in Unix seconds, and optionally workflow and labels")
+	flags.StringVar(&path, "jobs", "", "a `CSV` file, plain or gzipped, with a row for each job: repository, run_id, run_created, and optionally workflow and labels")
 	parsed(flags, &coldStart, "cold-start", simColdStart, "the `DURATION` from starting a runner until it can take a job (default 60s)")
 	flags.IntVar(&warm, "warm", 1, "the `NUMBER` of runners that each pool keeps waiting")
+	flags.StringVar(&arrival, "arrival", sim.CIArrival, "the `COLUMN` that says when a job was queued, in Unix seconds or RFC 3339")
 	return cmd
 }
 
@@ -59,6 +62,9 @@ func drawWarm(out *page, r sim.WarmResult, coldStart time.Duration, warm int) {
 		units.Count(r.Jobs, "job"), units.Count(r.Pools, "pool"), r.Hours, warm, units.Duration(coldStart))
 	if r.Dropped > 0 {
 		out.line("left out: %s that never ran", units.Count(r.Dropped, "job"))
+	}
+	if r.Repeats > 0 {
+		out.line("left out: %s with the job_id of an earlier one", units.Count(r.Repeats, "row"))
 	}
 	out.line("")
 	row := func(name string, o sim.WarmOutcome) []string {

@@ -4,21 +4,15 @@ import (
 	"bufio"
 	"bytes"
 	"compress/gzip"
-	"encoding/csv"
 	"errors"
 	"fmt"
 	"io"
 	"io/fs"
-	"math"
 	"os"
-	"slices"
-	"strconv"
-	"strings"
 
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
 
-	"github.com/sublet/sublet/internal/suggest"
 	"github.com/sublet/sublet/internal/units"
 )
 
@@ -85,95 +79,4 @@ func (b *bounded) Read(p []byte) (int, error) {
 		return 0, fmt.Errorf("it holds more than %s of text; use a part of it", units.Size(uint64(b.limit)))
 	}
 	return n, damaged(err)
-}
-
-// table reads a CSV file with a header, a row at a time. As with bufio.Scanner, the first error
-// sticks and ends the reading, so a caller checks err once, after its loop.
-type table struct {
-	io.Closer
-	path        string
-	reader      *csv.Reader
-	header, row []string
-	err         error
-}
-
-func openTable(path string) (*table, error) {
-	file, err := Open(path)
-	if err != nil {
-		return nil, err
-	}
-	t := &table{Closer: file, path: path, reader: csv.NewReader(file)}
-	t.reader.ReuseRecord, t.reader.TrimLeadingSpace = true, true
-	if !t.next() {
-		_ = file.Close() // It was only read.
-		if t.err == nil {
-			t.err = fmt.Errorf("%s is empty; it should be CSV, with the columns' names in its first line", path)
-		}
-		return nil, t.err
-	}
-	for i := range t.row {
-		t.header = append(t.header, t.text(i))
-	}
-	return t, nil
-}
-
-// next moves to the next row, and reports whether there is one.
-func (t *table) next() bool {
-	if t.err != nil {
-		return false
-	}
-	row, err := t.reader.Read()
-	switch syntax, isSyntax := errors.AsType[*csv.ParseError](err); {
-	case err == nil:
-		t.row = row
-	case errors.Is(err, csv.ErrFieldCount):
-		t.err = fmt.Errorf("%s:%d: this row has %s, and the header %d; mend or remove the row",
-			t.path, syntax.Line, units.Count(len(row), "column"), len(t.header))
-	case isSyntax:
-		t.err = fmt.Errorf("%s:%d:%d: %w; check that the file is CSV", t.path, syntax.Line, syntax.Column, syntax.Err)
-	case !errors.Is(err, io.EOF):
-		t.err = unreadable(t.path, err)
-	}
-	return err == nil
-}
-
-// optional returns the index of the column with this name in any case, or -1.
-func (t *table) optional(name string) int {
-	return slices.IndexFunc(t.header, func(title string) bool { return strings.EqualFold(title, name) })
-}
-
-// column is optional for a column that must be there.
-func (t *table) column(name string) int {
-	i := t.optional(name)
-	if i < 0 && t.err == nil {
-		t.err = fmt.Errorf("%s:1: there is no column %q; %.300s", t.path, name, suggest.Hint(name, "columns", t.header))
-	}
-	return i
-}
-
-// text returns a cell of the current row, or "" for a column that is not there.
-func (t *table) text(column int) string {
-	if column < 0 {
-		return ""
-	}
-	return strings.TrimSpace(t.row[column])
-}
-
-// number returns a cell that must lie from least to most.
-func (t *table) number(column int, least, most float64) float64 {
-	n, err := strconv.ParseFloat(t.text(column), 64)
-	if err != nil || math.IsNaN(n) || n < least || n > most {
-		t.fail(column, "%.40q is not a number from %s to %s; mend or remove the row",
-			t.text(column), strconv.FormatFloat(least, 'f', -1, 64), strconv.FormatFloat(most, 'f', -1, 64))
-		return least
-	}
-	return n
-}
-
-// fail blames a cell of the current row.
-func (t *table) fail(column int, format string, args ...any) {
-	if t.err == nil {
-		line, _ := t.reader.FieldPos(column)
-		t.err = fmt.Errorf("%s:%d: column %.40q: %s", t.path, line, t.header[column], fmt.Sprintf(format, args...))
-	}
 }

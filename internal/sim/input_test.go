@@ -72,17 +72,24 @@ func TestOpenRefusesWhatItCannotReadWhole(t *testing.T) {
 
 func TestTableFindsColumnsAndBlamesCells(t *testing.T) {
 	for content, want := range map[string]string{
-		"Name, CPU \r\na, 1\r\n\r\nb,2.5 \r\n": "",
-		"":                                     "in.csv is empty",
-		"name,cpus\na,1\n":                     `in.csv:1: there is no column "cpu"; did you mean "cpus"?`,
-		"name,cpu\na,1\n\nb,x\n":               `in.csv:4: column "cpu": "x" is not a number from 0 to 8`,
-		"name,cpu\na,9\n":                      `in.csv:2: column "cpu": "9" is not`,
-		"name,cpu\na,NaN\n":                    `in.csv:2: column "cpu": "NaN" is not`,
-		"name,cpu\na\n":                        "in.csv:2: this row has 1 column, and the header 2",
-		"name,cpu\na\"b,1\n":                   "in.csv:2:2: bare \"",
+		"Name, CPU \r\na, 1\r\n\r\nb,2.5 \r\n":     "",
+		"name;cpu\na,b;1\n;\n \nb;2.5\n":           "",
+		"name\tnote\tcpu\na\t\t3.5\n":              "",
+		"Cores, by \"name\"\n,\nname,cpu\na,3.5\n": "",
+		"Cores\n\nname;cpu\na;3,5\n":               `in.csv:4: column "cpu": "3,5" is not`,
+		"Cores\nname,gpu\n":                        `in.csv:2: there is no column "cpu"`,
+		"name,cpu\ra,1\rb,2.5\r":                   "",
+		"name,cpu,CPU\na,1,2\n":                    `in.csv:1: there are two columns "cpu"`,
+		"":                                         "in.csv is empty",
+		"name,cpus\na,1\n":                         `in.csv:1: there is no column "cpu"; did you mean "cpus"?`,
+		"name,cpu\na,1\n\nb,x\n":                   `in.csv:4: column "cpu": "x" is not a number from 0 to 8`,
+		"name,cpu\na,9\n":                          `in.csv:2: column "cpu": "9" is not`,
+		"name,cpu\na,NaN\n":                        `in.csv:2: column "cpu": "NaN" is not`,
+		"name,cpu\na\n":                            "in.csv:2: this row has 1 column, and the header 2",
+		"name,cpu\na\"b,1\n":                       "in.csv:2:2: bare \"",
 	} {
 		var sum float64
-		rows, err := openTable(file(t, []byte(content)))
+		rows, err := openTable(file(t, []byte(content)), "name")
 		if err == nil {
 			for cpu := rows.column("cpu"); rows.next(); {
 				sum += rows.number(cpu, 0, 8)

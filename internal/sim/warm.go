@@ -13,6 +13,7 @@ import (
 type WarmResult struct {
 	Jobs     int         `json:"jobs"`
 	Dropped  int         `json:"dropped"` // Rows of jobs that never ran.
+	Repeats  int         `json:"repeats"` // Rows of jobs that an earlier row gave.
 	Pools    int         `json:"pools"`
 	Hours    float64     `json:"hours"`
 	None     WarmOutcome `json:"none"`
@@ -32,7 +33,7 @@ type WarmOutcome struct {
 // to one after the last, when every job has been taken.
 func Warm(ctx context.Context, h *CIHistory, coldStart time.Duration, warm int) (WarmResult, error) {
 	begin, end := h.first.Add(-coldStart), h.last.Add(coldStart)
-	result := WarmResult{Jobs: h.jobs, Dropped: h.dropped, Pools: h.pools, Hours: thousandths(end.Sub(begin).Hours())}
+	result := WarmResult{Jobs: h.jobs, Dropped: h.dropped, Repeats: h.repeats, Pools: h.pools, Hours: thousandths(end.Sub(begin).Hours())}
 	for _, way := range []struct {
 		outcome  *WarmOutcome
 		warm     int

@@ -4,16 +4,21 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"testing"
 	"time"
+
+	"pgregory.net/rapid"
+
+	"github.com/sublet/sublet/internal/forecast"
 )
 
 const ciHeader = "repository,run_id,run_created\n"
 
 func replayWarm(t *testing.T, csv string, coldStart time.Duration, warm int) WarmResult {
 	t.Helper()
-	history, err := ReadCIHistory(file(t, gzipped([]byte(csv))))
+	history, err := ReadCIHistory(file(t, gzipped([]byte(csv))), CIArrival)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -91,8 +96,69 @@ func TestWarmKeepsPoolsAndWorkflowsApart(t *testing.T) {
 	}
 }
 
+func TestWarmTakesAReRunForARunOfItsOwn(t *testing.T) {
+	csv := "run_attempt," + ciHeader
+	for i, row := range strings.Fields(stagedRuns(4))[1:] {
+		csv += fmt.Sprintf("%d,a/b,7,%s\n", i/4+1, strings.Split(row, ",")[2])
+	}
+	if got, want := replayWarm(t, csv, time.Minute, 1), replayWarm(t, stagedRuns(4), time.Minute, 1); got != want {
+		t.Errorf("got %+v, want %+v", got, want)
+	}
+}
+
+func TestCIHistoryReadsAlikeHoweverItIsSaved(t *testing.T) {
+	want := replayWarm(t, ciHeader+"a/b,1,1800000000\na/b,1,1800000000\na/b,2,1800036000\n", time.Minute, 1)
+	for _, csv := range []string{
+		"\ufeffsep=;\r\nRepository;Run ID;Run created\r\na/b;1;1800000000\r\n;;\r\na/b;1.0;1800000000.0\r\na/b;2;1800036000\r\n",
+		ciHeader + "a/b,1,2027-01-15T08:00:00Z\na/b,1,2027-01-15T10:00:00+02:00\na/b,2,2027-01-15 18:00:00\n",
+	} {
+		if got := replayWarm(t, csv, time.Minute, 1); got != want {
+			t.Errorf("%q: got %+v, want %+v", csv, got, want)
+		}
+	}
+}
+
+func TestCIHistoryLeavesOutRepeatsAndJobsThatNeverRan(t *testing.T) {
+	got := replayWarm(t, "job_id,started,completed,"+ciHeader+"1,5,9,a/b,1,0\n2,5,9,a/b,1,0\n1,5,9,a/b,1,0\n3,,,a/b,1,0\n4,5,5,a/b,1,0\n", time.Minute, 1)
+	if got.Jobs != 2 || got.Repeats != 1 || got.Dropped != 2 {
+		t.Errorf("got %+v, want two jobs, one repeat and two dropped", got)
+	}
+}
+
+// Jobs that are still to come must not change how earlier ones fare.
+func TestWarmDoesNotLookAhead(t *testing.T) {
+	rapid.Check(t, func(rt *rapid.T) {
+		pool := forecast.Pool{Repository: "a/b"}
+		var jobs []forecast.Job
+		begin := time.Unix(0, 0)
+		for run := range rapid.Int64Range(2, 12).Draw(rt, "runs") {
+			for stage, n := range rapid.SliceOfN(rapid.IntRange(1, 4), 1, 3).Draw(rt, "stages") {
+				for range n {
+					at := begin.Add(time.Duration(run)*8*time.Hour + time.Duration(stage)*100*time.Second)
+					jobs = append(jobs, forecast.Job{Repository: "a/b", Workflow: "CI", Run: run, Attempt: 1, ID: int64(len(jobs)), At: at})
+				}
+			}
+		}
+		end := jobs[rapid.IntRange(0, len(jobs)-1).Draw(rt, "last")].At.Add(99 * time.Second)
+		play := func(jobs []forecast.Job) (tally warmTally) {
+			replay := warmReplay{
+				ciRepository: &ciRepository{[]forecast.Pool{pool}, jobs}, warm: 1, model: &forecast.Model{},
+				byName: map[string]*warmPool{pool.Name: {coldStart: time.Minute, tally: &tally}},
+			}
+			if err := replay.run(t.Context(), begin, end); err != nil {
+				rt.Fatal(err)
+			}
+			return tally
+		}
+		past := slices.DeleteFunc(slices.Clone(jobs), func(j forecast.Job) bool { return j.At.After(end) })
+		if got, want := play(jobs), play(past); got != want {
+			rt.Fatalf("with later jobs in the file it is %+v, and without %+v", got, want)
+		}
+	})
+}
+
 func TestWarmStopsWhenCancelled(t *testing.T) {
-	history, err := ReadCIHistory(file(t, []byte(stagedRuns(1))))
+	history, err := ReadCIHistory(file(t, []byte(stagedRuns(1))), CIArrival)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -109,15 +175,20 @@ func TestBadCIHistory(t *testing.T) {
 		crowd += fmt.Sprintf("a/%d,1,0\n", i)
 	}
 	for csv, want := range map[string]string{
-		"repository,run_id\na/b,1\n":             `:1: there is no column "run_created"`,
-		ciHeader:                                 "has no job that ran",
-		ciHeader + ",1,0\n":                      `:2: column "repository": it is empty`,
-		ciHeader + "a/b,x,0\n":                   `:2: column "run_id": "x" is not a number`,
-		ciHeader + "a/b,1,1757006747000\n":       `:2: column "run_created"`,
-		ciHeader + "a/b,1,0\na/b,2,1757006747\n": "from 1970-01-01 to 2025-09-04",
-		crowd:                                    "500 pools",
+		"repository,run_id\na/b,1\n":                     `:1: there is no column "run_created"`,
+		ciHeader:                                         "has no job that ran",
+		ciHeader + ",1,0\n":                              `:2: column "repository": it is empty`,
+		ciHeader + "a/b,x,0\n":                           `:2: column "run_id": "x" is not a whole number`,
+		ciHeader + "a/b,1.74718E+10,0\n":                 `:2: column "run_id": "1.74718E+10" may have been rounded`,
+		ciHeader + "a/b,12.000,0\n":                      `:2: column "run_id": "12.000" is not`,
+		ciHeader + "a/b,1,1.75701E+09\n":                 `:2: column "run_created": "1.75701E+09" may have been rounded`,
+		ciHeader + "a/b,1,45904.72\n":                    `:2: column "run_created": "45904.72" is not a time`,
+		"Jobs\n" + ciHeader + "a/b,1,04/09/2025 17:25\n": `:3: column "run_created": "04/09/2025 17:25" is not a time`,
+		ciHeader + "a/b,1,1757006747000\n":               `:2: column "run_created": "1757006747000" in Unix seconds is after 2096`,
+		ciHeader + "a/b,1,0\na/b,2,1757006747\n":         "from 1970-01-01 to 2025-09-04",
+		crowd:                                            "500 pools",
 	} {
-		if _, err := ReadCIHistory(file(t, []byte(csv))); err == nil || !strings.Contains(err.Error(), want) {
+		if _, err := ReadCIHistory(file(t, []byte(csv)), CIArrival); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%.60q: got %v, want %q", csv, err, want)
 		}
 	}

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"fmt"
 	"maps"
-	"math"
 	"slices"
 	"strings"
 	"time"
@@ -13,11 +12,10 @@ import (
 )
 
 const (
-	maxCIJobs  = 1_000_000
-	maxCIPools = 500
-	maxCIDays  = 731
-	// The year 2096, which is low enough to catch milliseconds.
-	maxUnixSeconds = 4e9
+	maxCIJobs    = 1_000_000
+	maxCIPools   = 500
+	maxCIDays    = 731
+	maxCIAttempt = 1000
 )
 
 // CIHistory is a record of CI jobs, with a pool for each repository and set of labels in it.
@@ -26,6 +24,7 @@ type CIHistory struct {
 	first, last  time.Time
 	jobs, pools  int
 	dropped      int
+	repeats      int
 }
 
 type ciRepository struct {
@@ -33,26 +32,41 @@ type ciRepository struct {
 	jobs  []forecast.Job // Oldest first.
 }
 
-// ReadCIHistory reads a CSV file with a row for each job: repository, run_id and run_created, which is taken for the
-// job's arrival, and optionally workflow, labels, started and completed. Jobs that never ran are dropped.
-func ReadCIHistory(path string) (*CIHistory, error) {
-	t, err := openTable(path)
+// CIArrival is the column that says when a job arrives, unless another is named.
+const CIArrival = "run_created"
+
+// ReadCIHistory reads a CSV file with a row for each job: repository, run_id and the arrival, and optionally job_id,
+// run_attempt, workflow, labels, started and completed. Jobs that never ran are dropped, and so are repeats.
+func ReadCIHistory(path, arrival string) (*CIHistory, error) {
+	t, err := openTable(path, "repository", "run_id")
 	if err != nil {
 		return nil, err
 	}
 	defer func() { _ = t.Close() }() // It is only read.
-	repository, run, created := t.column("repository"), t.column("run_id"), t.column("run_created")
+	repository, run, arrived := t.column("repository"), t.column("run_id"), t.column(arrival)
 	workflow, labels, started, completed := t.optional("workflow"), t.optional("labels"), t.optional("started"), t.optional("completed")
+	id, attempt := t.optional("job_id"), t.optional("run_attempt")
 
-	h, byName := &CIHistory{}, map[string]*ciRepository{}
+	h, byName, seen := &CIHistory{}, map[string]*ciRepository{}, map[[3]int64]bool{}
 	for t.next() {
-		if started >= 0 && completed >= 0 && !unixTime(t, started).Before(unixTime(t, completed)) {
+		if neverRan(t, started, completed) {
 			h.dropped++
 			continue
 		}
 		job := forecast.Job{
 			Repository: strings.ToLower(t.text(repository)), Labels: labelSet(t.text(labels)), Workflow: "CI",
-			Run: int64(t.number(run, 0, 1<<53)), Attempt: 1, ID: int64(h.jobs), At: unixTime(t, created),
+			Run: t.id(run), Attempt: 1, ID: int64(h.jobs), At: t.time(arrived),
+		}
+		if t.text(attempt) != "" {
+			job.Attempt = int(t.number(attempt, 1, maxCIAttempt))
+		}
+		if t.text(id) != "" {
+			key := [3]int64{job.Run, int64(job.Attempt), t.id(id)}
+			if seen[key] {
+				h.repeats++
+				continue
+			}
+			seen[key] = true
 		}
 		if workflow >= 0 {
 			job.Workflow = t.text(workflow)
@@ -71,8 +85,8 @@ func ReadCIHistory(path string) (*CIHistory, error) {
 	case h.jobs == 0:
 		return nil, fmt.Errorf("%s has no job that ran; give a row for each, with completed later than started", path)
 	case h.last.Sub(h.first) > maxCIDays*24*time.Hour:
-		return nil, fmt.Errorf("%s runs from %s to %s, which is over two years; check run_created, or use a part of it",
-			path, h.first.Format(time.DateOnly), h.last.Format(time.DateOnly))
+		return nil, fmt.Errorf("%s runs from %s to %s, which is over two years; check %s, or use a part of it",
+			path, h.first.Format(time.DateOnly), h.last.Format(time.DateOnly), arrival)
 	}
 	for _, name := range slices.Sorted(maps.Keys(byName)) {
 		slices.SortStableFunc(byName[name].jobs, func(a, b forecast.Job) int { return a.At.Compare(b.At) })
@@ -95,8 +109,8 @@ func (h *CIHistory) add(r *ciRepository, job forecast.Job) {
 	}
 }
 
-func unixTime(t *table, column int) time.Time {
-	return time.UnixMilli(int64(math.Round(t.number(column, 0, maxUnixSeconds) * 1000))).UTC()
+func neverRan(t *table, started, completed int) bool {
+	return started >= 0 && completed >= 0 && (t.text(started) == "" || t.text(completed) == "" || !t.time(started).Before(t.time(completed)))
 }
 
 // labelSet spells equal sets alike, so that they make one pool.
