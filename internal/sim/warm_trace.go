@@ -58,7 +58,7 @@ func ReadCIHistory(path, arrival string) (*CIHistory, error) {
 			Run: t.id(run), Attempt: 1, ID: int64(h.jobs), At: t.time(arrived),
 		}
 		if t.text(attempt) != "" {
-			job.Attempt = int(t.number(attempt, 1, maxCIAttempt))
+			job.Attempt = max(int(t.number(attempt, maxCIAttempt)), 1)
 		}
 		if t.text(id) != "" {
 			key := [3]int64{job.Run, int64(job.Attempt), t.id(id)}
