@@ -39,7 +39,7 @@ linters:
   exclusions:
     rules:
       - linters: [forbidigo]
-        path-except: (internal/(fleet|sched|control|fairshare|forecast)|member-agent/plan)/
+        path-except: internal/(fleet|sched|control|fairshare|forecast|plan)/
       - linters: [gocognit]
         path: _test\.go
 formatters:

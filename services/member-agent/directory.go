@@ -16,9 +16,9 @@ import (
 	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/fleet"
 	"github.com/sublet/sublet/internal/home"
+	"github.com/sublet/sublet/internal/plan"
 	"github.com/sublet/sublet/internal/tracing"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/plan"
 )
 
 // errLost makes the leader give the placement a new directory.

@@ -17,11 +17,11 @@ import (
 
 	"github.com/sublet/sublet/internal/blob"
 	"github.com/sublet/sublet/internal/bus"
+	"github.com/sublet/sublet/internal/plan"
 	"github.com/sublet/sublet/internal/tracing"
 	"github.com/sublet/sublet/internal/wake"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/member-agent/keeper"
-	"github.com/sublet/sublet/services/member-agent/plan"
 )
 
 const (
