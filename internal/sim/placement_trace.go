@@ -44,7 +44,7 @@ func ReadPlacementTrace(nodes, pods string) (trace PlacementTrace, err error) {
 }
 
 func readNodes(path string) (nodes []*pb.Facts, err error) {
-	t, err := openTable(path)
+	t, err := openTable(path, "cpu_milli")
 	if err != nil {
 		return nil, err
 	}
@@ -62,7 +62,7 @@ func readNodes(path string) (nodes []*pb.Facts, err error) {
 }
 
 func readPods(path string) (pods []*pb.Needs, err error) {
-	t, err := openTable(path)
+	t, err := openTable(path, "cpu_milli")
 	if err != nil {
 		return nil, err
 	}
