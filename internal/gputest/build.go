@@ -22,6 +22,7 @@ type libraries map[string][]byte
 var (
 	current = sync.OnceValues(func() (libraries, error) { return build("-UOLD") })
 	old     = sync.OnceValues(func() (libraries, error) { return build("-DOLD") })
+	wide    = sync.OnceValues(func() (libraries, error) { return build("-DWIDE") })
 )
 
 func build(variant string) (built libraries, err error) {

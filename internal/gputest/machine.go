@@ -53,6 +53,12 @@ func NewOld(t testing.TB, cards ...Card) *Machine {
 	return newMachine(t, old, cards)
 }
 
+// NewWide makes a machine whose driver lists processes in longer entries than its header says.
+func NewWide(t testing.TB, cards ...Card) *Machine {
+	t.Helper()
+	return newMachine(t, wide, cards)
+}
+
 func newMachine(t testing.TB, compile func() (libraries, error), cards []Card) *Machine {
 	t.Helper()
 	built, err := compile()
@@ -118,6 +124,9 @@ const (
 	NeedsReset Ailment = "reset"
 	BadMemory  Ailment = "ecc"
 	MIGMode    Ailment = "mig"
+	Exclusive  Ailment = "exclusive"
+	// Unified memory is the host's.
+	Unified Ailment = "unified"
 )
 
 // Fault makes a card fall off the bus.

@@ -17,6 +17,8 @@ type Process struct {
 	// PID must be a live process's, since a dead one vanishes.
 	PID, Card, MiB int
 	Busy, Graphics bool
+	// Both is for one that draws and has a compute context too.
+	Both bool
 }
 
 // State is how far a process is from running.
@@ -109,5 +111,5 @@ func stateIn(dir string) State {
 
 func writeUse(dir string, p Process) error {
 	digit := map[bool]int{true: 1}
-	return write(filepath.Join(dir, fmt.Sprint("card", p.Card)), fmt.Sprintln(p.MiB, digit[p.Busy], digit[p.Graphics]))
+	return write(filepath.Join(dir, fmt.Sprint("card", p.Card)), fmt.Sprintln(p.MiB, digit[p.Busy], max(digit[p.Graphics], 2*digit[p.Both])))
 }

@@ -1,7 +1,7 @@
 // A stand-in for libcuda.so.1. With OLD it has no checkpoint calls.
 #include "machine.h"
 
-enum { OK = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NOT_INITIALIZED = 3, OPERATING_SYSTEM = 304, ILLEGAL_STATE = 401 };
+enum { OK = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NOT_INITIALIZED = 3, NO_DEVICE = 100, OPERATING_SYSTEM = 304, ILLEGAL_STATE = 401 };
 
 typedef struct { unsigned timeout_ms, reserved0; u64 reserved1[7]; } lock_args;
 typedef struct { u64 reserved[8]; } other_args;
@@ -11,6 +11,8 @@ static _Atomic int initialized;
 int cuInit(unsigned flags) {
 	hang_if_told(__func__);
 	if (flags) return INVALID_VALUE;
+	const char *visible = getenv("CUDA_VISIBLE_DEVICES");
+	if (visible && !*visible) return NO_DEVICE;
 	initialized = 1;
 	return OK;
 }
@@ -53,7 +55,7 @@ static int only_draws(struct process *p) {
 	int draws = 0;
 	for (int i = 0; read_card(i, &c); i++) {
 		if (!read_use(p, i)) continue;
-		if (!p->graphics) return 0;
+		if (p->graphics != 1) return 0;
 		draws = 1;
 	}
 	return draws;

@@ -1,15 +1,23 @@
 // A stand-in for libnvidia-ml.so.1. With OLD it has only the calls of a driver from before 510.
+// With WIDE its lists of processes are laid out as those of drivers 535.43 to 535.86 are.
 #include "machine.h"
 
 enum { OK = 0, UNINITIALIZED = 1, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7,
 	GPU_IS_LOST = 15, RESET_REQUIRED = 16, ARGUMENT_VERSION_MISMATCH = 25 };
-enum { SAMPLE_MICROS = 200000, SAMPLES_KEPT = 100, BUSY_PERCENT = 99 };
+enum { SAMPLE_MICROS = 200000, SAMPLES_KEPT = 100, BUSY_PERCENT = 99, BOTH_KINDS = 2, EXCLUSIVE_PROCESS = 3 };
 
 typedef struct opaque *device;
 typedef struct { u64 total, free, used; } memory_v1;
 typedef struct { unsigned version; u64 total, reserved, free, used; } memory_v2;
 typedef struct { unsigned gpu, memory; } utilization;
-typedef struct { unsigned pid; u64 memory; unsigned gpu_instance, compute_instance; } process_info;
+typedef struct {
+	unsigned pid;
+	u64 memory;
+	unsigned gpu_instance, compute_instance;
+#ifdef WIDE
+	u64 protected_memory;
+#endif
+} process_info;
 typedef struct { unsigned pid; u64 at; unsigned sm, memory, encoder, decoder; } process_sample;
 
 #ifdef OLD
@@ -88,6 +96,7 @@ static memory_v2 memory_of(device d, const struct card *c) {
 
 int nvmlDeviceGetMemoryInfo(device d, memory_v1 *memory) {
 	ENTER(d);
+	if (!strcmp(c.fault, "unified")) return NOT_SUPPORTED;
 	memory_v2 m = memory_of(d, &c);
 	*memory = (memory_v1){m.total, m.free, m.used + m.reserved};
 	return OK;
@@ -96,6 +105,7 @@ int nvmlDeviceGetMemoryInfo(device d, memory_v1 *memory) {
 #ifndef OLD
 int nvmlDeviceGetMemoryInfo_v2(device d, memory_v2 *memory) {
 	ENTER(d);
+	if (!strcmp(c.fault, "unified")) return NOT_SUPPORTED;
 	memory_v2 m = memory_of(d, &c);
 	if (memory->version != m.version) return ARGUMENT_VERSION_MISMATCH;
 	*memory = m;
@@ -119,7 +129,7 @@ static int list(device d, int graphics, unsigned *count, process_info *infos) {
 	unsigned room = *count;
 	*count = 0;
 	for (int i = 0, n = on_card(index_of(d), found); i < n; i++)
-		if (found[i].graphics == graphics && ++*count <= room) infos[*count - 1] = (process_info){found[i].pid, found[i].mib << 20, ~0U, ~0U};
+		if ((found[i].graphics == graphics || found[i].graphics == BOTH_KINDS) && ++*count <= room) infos[*count - 1] = (process_info){found[i].pid, found[i].mib << 20, ~0U, ~0U};
 	return *count > room ? INSUFFICIENT_SIZE : OK;
 }
 
@@ -200,5 +210,11 @@ int nvmlDeviceGetTotalEccErrors(device d, int uncorrected, int aggregate, u64 *c
 int nvmlDeviceGetMigMode(device d, unsigned *current, unsigned *pending) {
 	ENTER(d);
 	*current = *pending = in_mig_mode(&c);
+	return OK;
+}
+
+int nvmlDeviceGetComputeMode(device d, int *mode) {
+	ENTER(d);
+	*mode = strcmp(c.fault, "exclusive") ? 0 : EXCLUSIVE_PROCESS;
 	return OK;
 }

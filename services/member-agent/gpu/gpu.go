@@ -17,7 +17,7 @@ type Card struct {
 type Process struct {
 	PID         int
 	MemoryBytes uint64
-	// Graphics means that it has only a graphics context.
+	// Graphics means that it draws, and computes no more than a desktop does.
 	Graphics bool
 }
 
@@ -73,8 +73,8 @@ type Driver interface {
 	// CanPark returns nil, or why processes cannot be parked. It is cheap, and
 	// does not initialise the compute library.
 	CanPark() error
-	// Prepare initialises the compute library, once. That is slow, so call it
-	// ahead of need.
+	// Prepare initialises the compute library, once, even where nothing can be
+	// parked. That is slow, so call it ahead of need.
 	Prepare(ctx context.Context) error
 	State(ctx context.Context, pid int) (State, error)
 	// Lock takes a process from Running to Locked.

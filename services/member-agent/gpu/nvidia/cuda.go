@@ -15,11 +15,15 @@ var cudaWords = map[cudaCode]string{
 	1:   "invalid value",
 	2:   "out of memory",
 	3:   "not initialised",
+	34:  "the library is only a stub",
 	100: "no device",
 	304: "a system call failed",
 	401: "the process is in the wrong state",
 	600: "not ready in time",
+	800: "not permitted",
 	801: "not supported",
+	802: "the system is not ready, as when its fabric manager is not running",
+	803: "CUDA and the kernel's module differ in version, as they do between an upgrade and a reboot",
 }
 
 func (c cudaCode) Error() string {
@@ -59,6 +63,7 @@ type cuda struct {
 	lock, checkpoint, restore, unlock step
 }
 
+// loadCUDA leaves init set for a driver that lacks only the checkpoint calls.
 func loadCUDA(path string) (c cuda, err error) {
 	lib, err := load(path)
 	if err != nil {

@@ -15,17 +15,18 @@ var errNoDriver = errors.New("there is no driver")
 type nvmlCode int32
 
 const (
-	nvmlOK               nvmlCode = 0
-	nvmlNotSupported     nvmlCode = 3
-	nvmlNoPermission     nvmlCode = 4
-	nvmlNotFound         nvmlCode = 6
-	nvmlInsufficientSize nvmlCode = 7
-	nvmlDriverNotLoaded  nvmlCode = 9
-	nvmlLibraryNotFound  nvmlCode = 12
-	nvmlGPULost          nvmlCode = 15
-	nvmlResetRequired    nvmlCode = 16
-	nvmlVersionMismatch  nvmlCode = 18
-	nvmlGPUNotFound      nvmlCode = 28
+	nvmlOK                nvmlCode = 0
+	nvmlNotSupported      nvmlCode = 3
+	nvmlNoPermission      nvmlCode = 4
+	nvmlNotFound          nvmlCode = 6
+	nvmlInsufficientSize  nvmlCode = 7
+	nvmlInsufficientPower nvmlCode = 8
+	nvmlDriverNotLoaded   nvmlCode = 9
+	nvmlLibraryNotFound   nvmlCode = 12
+	nvmlGPULost           nvmlCode = 15
+	nvmlResetRequired     nvmlCode = 16
+	nvmlVersionMismatch   nvmlCode = 18
+	nvmlGPUNotFound       nvmlCode = 28
 )
 
 const (
@@ -34,6 +35,7 @@ const (
 	eccUncorrected = 1
 	eccVolatile    = 0
 	migEnabled     = 1
+	computeShared  = 0
 	memoryVersion2 = uint32(unsafe.Sizeof(memoryV2{})) | 2<<24
 )
 
@@ -41,6 +43,8 @@ func (c nvmlCode) Error() string {
 	switch c {
 	case nvmlNoPermission:
 		return "NVML has no permission to use the card"
+	case nvmlInsufficientPower:
+		return "the card's power cables are not properly attached"
 	case nvmlGPULost:
 		return faultLost
 	case nvmlVersionMismatch:
@@ -79,13 +83,8 @@ type (
 		_      structs.HostLayout
 		gpu, _ uint32
 	}
-	// processInfo serves the _v2 and _v3 calls. Those with no suffix take a shorter one.
-	processInfo struct {
-		_      structs.HostLayout
-		pid    uint32
-		memory uint64
-		_, _   uint32
-	}
+	// processRoom is room for one entry of a list of processes, in the longer of the forms that processesIn reads.
+	processRoom   [4]uint64
 	processSample struct {
 		_           structs.HostLayout
 		pid         uint32
@@ -101,8 +100,9 @@ type nvml struct {
 	minor             func(device, *uint32) nvmlCode
 	memoryV1          func(device, *memoryV1) nvmlCode
 	utilisation       func(device, *utilisation) nvmlCode
-	compute, graphics func(device, *uint32, *processInfo) nvmlCode
+	compute, graphics func(device, *uint32, *processRoom) nvmlCode
 	samples           func(device, *processSample, *uint32, uint64) nvmlCode
+	computeMode       func(device, *int32) nvmlCode
 	eccErrors         func(d device, kind, counter int32, count *uint64) nvmlCode
 	// An older driver leaves these nil.
 	memoryV2 func(device, *memoryV2) nvmlCode
@@ -132,6 +132,7 @@ func loadNVML(path string) (*nvml, error) {
 	need(&n.compute, "nvmlDeviceGetComputeRunningProcesses_v3", "nvmlDeviceGetComputeRunningProcesses_v2")
 	need(&n.graphics, "nvmlDeviceGetGraphicsRunningProcesses_v3", "nvmlDeviceGetGraphicsRunningProcesses_v2")
 	need(&n.samples, "nvmlDeviceGetProcessUtilization")
+	need(&n.computeMode, "nvmlDeviceGetComputeMode")
 	need(&n.eccErrors, "nvmlDeviceGetTotalEccErrors")
 	lib.bind(&n.memoryV2, "nvmlDeviceGetMemoryInfo_v2")
 	lib.bind(&n.migMode, "nvmlDeviceGetMigMode")

@@ -3,9 +3,11 @@
 package nvidia
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"math"
+	"os"
 	"sync"
 	"time"
 
@@ -31,19 +33,22 @@ func newParker(path string) *parker {
 func (p *parker) CanPark() error {
 	select {
 	case <-p.prepared:
-		return p.errInit
+		return cmp.Or(p.errLoad, p.errInit)
 	default:
 		return p.errLoad
 	}
 }
 
+// Prepare also loads the uvm module and makes its nodes, which takes a setuid helper that no confined guest can run.
 func (p *parker) Prepare(ctx context.Context) error {
-	if p.errLoad != nil {
+	if p.lib.init == nil {
 		return p.errLoad
 	}
 	p.once.Do(func() {
 		go func() {
 			defer close(p.prepared)
+			// An owner's shell may set this, and CUDA would then hide from us the cards that it leaves out.
+			_ = os.Unsetenv("CUDA_VISIBLE_DEVICES") // It fails only for a malformed name.
 			if err := p.lib.init(0).err(); err != nil {
 				p.errInit = fmt.Errorf("initialising CUDA: %w", err)
 			}
@@ -51,7 +56,7 @@ func (p *parker) Prepare(ctx context.Context) error {
 	})
 	select {
 	case <-p.prepared:
-		return p.errInit
+		return p.CanPark()
 	case <-ctx.Done():
 		return fmt.Errorf("initialising CUDA: %w", ctx.Err())
 	}

@@ -18,6 +18,9 @@ const (
 	faultReset = "the card needs a reset"
 	faultECC   = "the card has uncorrected ECC errors"
 	faultMIG   = "the card is in MIG mode"
+	// In any other mode, a guest's context would make the owner's program fail before it was ever listed.
+	faultMode   = "the card cannot be shared in its compute mode; `nvidia-smi -c DEFAULT` changes that"
+	faultMemory = "the card reports no memory of its own"
 
 	// Readings are taken many times a second, and these faults are rare.
 	examineEvery = 2 * time.Second
@@ -58,30 +61,16 @@ func (m *monitor) examine(c *card) string {
 	if m.lib.migMode != nil && m.lib.migMode(c.device, &mode, &pending) == nvmlOK && mode == migEnabled {
 		return faultMIG
 	}
+	if mode := int32(0); m.lib.computeMode(c.device, &mode) == nvmlOK && mode != computeShared {
+		return faultMode
+	}
+	if c.MemoryBytes == 0 {
+		return faultMemory
+	}
 	if count := uint64(0); m.lib.eccErrors(c.device, eccUncorrected, eccVolatile, &count) == nvmlOK && count > 0 {
 		return faultECC
 	}
 	return ""
-}
-
-func (m *monitor) processes(c *card) (found []gpu.Process, err error) {
-	add := func(infos []processInfo, graphics bool) {
-		for _, info := range infos {
-			if info.memory == notAvailable {
-				info.memory = 0
-			}
-			// One with both kinds of context is in both lists, each time with all its memory.
-			if !slices.ContainsFunc(found, func(p gpu.Process) bool { return p.PID == int(info.pid) }) {
-				found = append(found, gpu.Process{PID: int(info.pid), MemoryBytes: info.memory, Graphics: graphics})
-			}
-		}
-	}
-	compute, computeCode := list(func(count *uint32, first *processInfo) nvmlCode { return m.lib.compute(c.device, count, first) })
-	graphics, graphicsCode := list(func(count *uint32, first *processInfo) nvmlCode { return m.lib.graphics(c.device, count, first) })
-	add(compute, false)
-	add(graphics, true)
-	// A card that cannot say who computes on it must not pass for an empty one.
-	return found, cmp.Or(computeCode.err(), graphicsCode.optional())
 }
 
 func (m *monitor) samples(c *card) (uses []gpu.Use, err error) {

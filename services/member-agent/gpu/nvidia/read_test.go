@@ -33,12 +33,12 @@ func TestNoDriverAndNoCardAreNoErrors(t *testing.T) {
 }
 
 func TestCardsAndTheirProcesses(t *testing.T) {
-	for name, machine := range map[string]func(testing.TB, ...gputest.Card) *gputest.Machine{"new": gputest.New, "old": gputest.NewOld} {
+	for name, machine := range map[string]func(testing.TB, ...gputest.Card) *gputest.Machine{"new": gputest.New, "old": gputest.NewOld, "wide": gputest.NewWide} {
 		t.Run(name, func(t *testing.T) {
 			m := machine(t, gputest.Card{}, gputest.Card{Model: "NVIDIA RTX A5000", MiB: 24 << 10})
 			d := mustOpen(t, m)
-			equal(t, d.CanPark() == nil, name == "new")
-			equal(t, d.Prepare(t.Context()) == nil, name == "new")
+			equal(t, d.CanPark() == nil, name != "old")
+			equal(t, d.Prepare(t.Context()) == nil, name != "old")
 			equal(t, d.Cards()[1], gpu.Card{
 				UUID: m.UUID(1), Model: "NVIDIA RTX A5000", Index: 1, MemoryBytes: 24 << 30,
 				Devices: []string{"/dev/nvidia1", "/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools"},
@@ -59,19 +59,54 @@ func TestCardsAndTheirProcesses(t *testing.T) {
 	}
 }
 
-func TestACrowdedCard(t *testing.T) {
-	m := gputest.New(t, gputest.Card{})
-	for range 130 {
-		m.Put(gputest.Process{PID: sleeper(t).Pid, MiB: 1})
+func TestACrowdedCardInEitherLayout(t *testing.T) {
+	machines, want := []*gputest.Machine{gputest.New(t, gputest.Card{}), gputest.NewWide(t, gputest.Card{})}, map[int]uint64{}
+	for i := 1; i <= 130; i++ {
+		pid := sleeper(t).Pid
+		want[pid] = uint64(i) << 20
+		for _, m := range machines {
+			if m.Put(gputest.Process{PID: pid, MiB: i}); i > 3 && i < 130 {
+				continue
+			}
+			got := map[int]uint64{}
+			for _, p := range mustRead(t, mustOpen(t, m), m.UUID(0)).Processes {
+				got[p.PID] = p.MemoryBytes
+			}
+			equal(t, got, want)
+		}
 	}
-	r := mustRead(t, mustOpen(t, m), m.UUID(0))
-	equal(t, len(r.Processes), 130)
-	equal(t, r.Processes[129].MemoryBytes, 1<<20)
+}
+
+func TestADesktopWithAComputeContextOnlyDraws(t *testing.T) {
+	m := gputest.New(t, gputest.Card{})
+	d, pid := mustOpen(t, m), sleeper(t).Pid
+	for mib, draws := range map[int]bool{85: true, 596: true, 4096: false} {
+		m.Put(gputest.Process{PID: pid, MiB: mib, Both: true})
+		equal(t, mustRead(t, d, m.UUID(0)).Processes, []gpu.Process{{PID: pid, MemoryBytes: uint64(mib) << 20, Graphics: draws}})
+	}
+}
+
+func TestCUDAIsInitialisedEvenWhereNothingCanBeParked(t *testing.T) {
+	m := gputest.NewOld(t, gputest.Card{})
+	defer m.Hang("cuInit")()
+	fails(t, mustOpen(t, m).Prepare(briefly(t)), context.DeadlineExceeded)
+}
+
+func TestTheOwnersChoiceOfCardsDoesNotHideThem(t *testing.T) {
+	t.Setenv("CUDA_VISIBLE_DEVICES", "")
+	must(t, mustOpen(t, gputest.New(t, gputest.Card{})).Prepare(t.Context()))
+}
+
+func TestACardWithoutMemoryOfItsOwn(t *testing.T) {
+	m := gputest.New(t, gputest.Card{})
+	m.Afflict(0, gputest.Unified)
+	equal(t, mustRead(t, mustOpen(t, m), m.UUID(0)).Fault, faultMemory)
 }
 
 func TestFaults(t *testing.T) {
 	for ailment, fault := range map[gputest.Ailment]string{
 		gputest.Lost: faultLost, gputest.NeedsReset: faultReset, gputest.BadMemory: faultECC, gputest.MIGMode: faultMIG,
+		gputest.Exclusive: faultMode,
 	} {
 		m := gputest.New(t, gputest.Card{}, gputest.Card{})
 		d := mustOpen(t, m)
