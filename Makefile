@@ -11,8 +11,9 @@ NATIVE_E2E = $(filter-out %/compose,$(shell go list ./e2e/...))
 build:
 	go build -o bin/sublet ./cmd/sublet
 
+# With STAY=1 its dashboard stays open until Ctrl-C.
 demo: build
-	bin/sublet demo
+	bin/sublet demo $(if $(STAY),--stay)
 
 # The end-to-end tests run by themselves, since they read real load and would take other tests for an owner.
 test: test-native

@@ -75,7 +75,7 @@ type Client struct {
 	caller   string
 	keyspace string
 	asMember bool
-	refused  atomic.Bool
+	refused  *atomic.Bool
 }
 
 // Connect reaches a fleet, or says why it cannot.
@@ -99,7 +99,7 @@ func Connect(opts Options) (*Client, error) {
 	case err != nil:
 		return nil, err
 	}
-	c := &Client{home: h, id: id, caller: id.Name, keyspace: cmp.Or(opts.Keyspace, id.Name), asMember: opts.Member != ""}
+	c := &Client{home: h, id: id, caller: id.Name, keyspace: cmp.Or(opts.Keyspace, id.Name), asMember: opts.Member != "", refused: new(atomic.Bool)}
 	c.conn, err = bus.Connect(id, nats.ErrorHandler(func(_ *nats.Conn, _ *nats.Subscription, err error) {
 		if bus.Refused(err) {
 			c.refused.Store(true)
@@ -186,6 +186,8 @@ func call[Reply proto.Message](ctx context.Context, c *Client, verb string, req 
 		service = fleet.Metrics
 	case bus.Usage:
 		service = fleet.Priority
+	case bus.SignIn:
+		service = fleet.Dashboard
 	case bus.Invite, bus.Enforce:
 		service = fleet.Registrar
 	}
@@ -208,6 +210,8 @@ func (c *Client) explain(ctx context.Context, service string, err error) error {
 		return fmt.Errorf("%w: the bus in %s has gone away; start it again with `sublet up`", ErrUnavailable, c.home)
 	case !c.conn.IsConnected():
 		return fmt.Errorf("%w: the bus at %s has gone out of reach; check the network, and ask an admin", ErrUnavailable, c.where())
+	case service == fleet.Dashboard:
+		return fmt.Errorf("%w from the dashboard, which needs a leader and a metrics service with --http; `sublet dashboard --here` serves one on this machine", ErrUnavailable)
 	case service == fleet.Registrar:
 		return fmt.Errorf("%w from the registrar; it needs a leader, and `sublet up` or `sublet serve bus` in the fleet's own home", ErrUnavailable)
 	}

@@ -69,11 +69,13 @@ func (c *Client) Members(ctx context.Context) ([]*pb.MemberView, error) {
 type WorkOptions struct {
 	// All includes tasks that have ended, and every keyspace that the user may see.
 	All bool
+	// Unended leaves the ended tasks out of All.
+	Unended bool
 }
 
 // Work lists work, by name.
 func (c *Client) Work(ctx context.Context, opts WorkOptions) ([]*pb.WorkView, error) {
-	return gather(ctx, c, bus.Work, &pb.ListRequest{Keyspace: c.keyspace, All: opts.All}, &pb.WorkPage{}, (*pb.WorkPage).GetWork)
+	return gather(ctx, c, bus.Work, &pb.ListRequest{Keyspace: c.keyspace, All: opts.All, Unended: opts.Unended}, &pb.WorkPage{}, (*pb.WorkPage).GetWork)
 }
 
 // Moves lists the moves under way and those still in history, oldest first.

@@ -21,6 +21,8 @@ import (
 	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/cli"
 	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/home"
+	"github.com/sublet/sublet/internal/words"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	agent "github.com/sublet/sublet/services/member-agent"
 )
@@ -36,6 +38,7 @@ func demoCommand() *cobra.Command {
 		Use: "demo", Short: "Watch a guest move when its machine's owner returns, on a throw-away fleet", GroupID: cli.Trying, Args: cli.Takes,
 		RunE: runDemo,
 	}
+	cmd.Flags().Bool("stay", false, "keep the fleet and its dashboard up afterwards, until Ctrl-C")
 	cmd.AddCommand(demoGuestCommand(), demoOwnerCommand())
 	return cmd
 }
@@ -69,7 +72,11 @@ func runDemo(cmd *cobra.Command, _ []string) (err error) {
 		return err
 	}
 	defer func() { err = errors.Join(err, blob.RemoveAll(dir)) }()
-	f := localFleet{without: []string{fleet.Priority}}
+	var f localFleet
+	stay, _ := cmd.Flags().GetBool("stay") // The flag exists.
+	if !stay {
+		f.without = []string{fleet.Priority}
+	}
 	if f.site, err = newSite(dir, slog.New(slog.NewTextHandler(cmd.ErrOrStderr(), &slog.HandlerOptions{Level: slog.LevelWarn}))); err != nil {
 		return err
 	}
@@ -77,12 +84,27 @@ func runDemo(cmd *cobra.Command, _ []string) (err error) {
 		d.cores[memberName(i)] = cpu
 		f.members = append(f.members, agent.Config{CPUs: []int{cpu}, MemoryBytes: machine.MemoryBytes / 2, StopGuests: true})
 	}
+	stop, err := f.health.listenUnasked(cmd.Context())
+	if err != nil {
+		return err
+	}
+	defer stop()
 	return f.run(cmd.Context(), func(ctx context.Context) error {
 		if d.client, err = client.Connect(client.Options{Home: dir}); err != nil {
 			return err
 		}
 		defer d.client.Close()
-		return d.play(ctx, dir)
+		link, err := d.client.SignInLink(ctx, false)
+		if err != nil {
+			return err
+		}
+		d.say("demo", "watch it at %s", link.GetUrl())
+		if err := d.play(ctx, dir); err != nil || !stay {
+			return err
+		}
+		d.say("demo", "staying up until Ctrl-C; for another link, run: %s=%s %s dashboard", home.Env, words.Quoted(dir), words.Quoted(d.self))
+		<-ctx.Done()
+		return nil
 	})
 }
 

@@ -33,7 +33,7 @@ func findDesks() (desks []cli.Desk, err error) {
 		}
 	}
 	if len(desks) == 0 {
-		return nil, fmt.Errorf("this account has no member in %s; run this on the machine that is lent, with sudo or %s if its agent has another account or home",
+		return nil, fmt.Errorf("this account has no member in %s; name a MEMBER that you own elsewhere, or run this on the machine that is lent, with sudo or %s if its agent has another account or home",
 			strings.Join(searched, " or "), home.Env)
 	}
 	return desks, nil

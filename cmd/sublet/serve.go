@@ -39,8 +39,13 @@ func serveCommand() *cobra.Command {
 	agentCmd := serving("agent", "Lend this machine, or part of it, as a member", func(s site) (service, error) { return s.flaggedAgent(&flags) })
 	flags.add(agentCmd.Flags())
 
-	cmd.AddCommand(busCmd, leaderCmd, agentCmd,
-		serving("metrics", "Run the metrics collector, which keeps logs, stored files and traces", func(s site) (service, error) { return s.metrics(), nil }),
+	var url dashboardURL
+	metricsCmd := serving("metrics", "Run the metrics collector, which keeps logs, stored files and traces, and with --http serves the dashboard", func(s site) (service, error) {
+		return s.withDashboard(s.metrics(), url), nil
+	})
+	url.addTo(metricsCmd)
+
+	cmd.AddCommand(busCmd, leaderCmd, agentCmd, metricsCmd,
 		serving("priority", "Run the priority service, which keeps usage and computes fair share", func(s site) (service, error) { return s.priority(), nil }))
 	return cmd
 }

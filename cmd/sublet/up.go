@@ -32,6 +32,7 @@ type localFleet struct {
 	members  []agent.Config
 	settings map[string]string
 	without  []string
+	url      dashboardURL
 }
 
 // upFlags are what `up` needs besides a localFleet's own fields.
@@ -62,7 +63,8 @@ func upCommand() *cobra.Command {
 	}
 	cmd.Flags().IntVar(&flags.members, "members", 0, "how many members to run (default: as many as last time, or 1)")
 	flags.server.addServer(cmd.Flags())
-	cmd.Flags().StringVar(&flags.http, "http", "", httpHelp)
+	cmd.Flags().StringVar(&flags.http, "http", "", upHTTPHelp)
+	f.url.addTo(cmd)
 	cmd.Flags().StringArrayVar(&flags.settings, "set", nil, "a setting, as `KEY=VALUE`; may be repeated")
 	cmd.Flags().StringArrayVar(&flags.shares, "share", nil, shareHelp)
 	cmd.Flags().StringSliceVar(&f.without, "without", nil, "a `SERVICE` to leave out, leader, metrics or priority; may be repeated")
@@ -120,11 +122,15 @@ func (f *localFleet) installUp(cmd *cobra.Command) error {
 		return cli.Usage("%v", err)
 	}
 	return f.install(cmd, fleetUnit, append([]string{"up"}, passedOn(cmd.Flags(),
-		"members", "listen", "advertise", "peers", "peer-listen", "certificate-lasts", "http", "set", "share", "without")...))
+		"members", "listen", "advertise", "peers", "peer-listen", "certificate-lasts", "http", "dashboard-url", "set", "share", "without")...))
 }
 
 func (f *localFleet) stayUp(cmd *cobra.Command, http string) error {
 	stop, err := f.health.listen(cmd.Context(), http)
+	shown := !slices.Contains(f.without, fleet.Metrics)
+	if shown && !cmd.Flags().Changed("http") {
+		stop, err = f.health.listenUnasked(cmd.Context())
+	}
 	if err != nil {
 		return err
 	}
@@ -149,6 +155,9 @@ func (f *localFleet) stayUp(cmd *cobra.Command, http string) error {
 		}
 		f.health.becomeReady(check)
 		say(cmd, "ready: %s %s", what, f.where())
+		if at := f.dashboardAt(f.url); shown && at != "" {
+			say(cmd, "the dashboard is at %s; `sublet dashboard` prints a link that signs you in", at)
+		}
 		if <-ctx.Done(); len(f.members) > 0 {
 			cmd.PrintErrln("stopping: guests are saving; press Ctrl-C again not to wait for them")
 		}
@@ -224,7 +233,7 @@ func (f *localFleet) run(parent context.Context, use func(context.Context) error
 		leaders.start(f.leader(defaultLeaderName()))
 	}
 	if !slices.Contains(f.without, fleet.Metrics) {
-		collectors.start(f.metrics())
+		collectors.start(f.withDashboard(f.metrics(), f.url))
 	}
 	if !slices.Contains(f.without, fleet.Priority) {
 		collectors.start(f.priority())

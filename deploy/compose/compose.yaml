@@ -79,7 +79,8 @@ services:
 
   metrics:
     <<: *trusted
-    command: sublet serve metrics --http :8080
+    command: sublet serve metrics --dashboard-url http://127.0.0.1:${SUBLET_DASHBOARD_PORT:-7420} --http :8080
+    ports: ["127.0.0.1:${SUBLET_DASHBOARD_PORT:-7420}:8080"]
     environment:
       OTEL_EXPORTER_OTLP_ENDPOINT: http://jaeger:4318
 

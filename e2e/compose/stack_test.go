@@ -50,6 +50,7 @@ func newStack(t *testing.T) *stack {
 	t.Setenv("SUBLET_IMAGE", s.name)
 	t.Setenv("SUBLET_NATS_PORT", "0")
 	t.Setenv("SUBLET_JAEGER_PORT", "0")
+	t.Setenv("SUBLET_DASHBOARD_PORT", "0")
 	t.Setenv("SUBLET_TEST_NETWORK", s.name)
 	s.run("docker network create " + s.name)
 	t.Cleanup(func() {

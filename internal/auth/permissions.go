@@ -18,7 +18,7 @@ const (
 	invitationRole role = "invitation"
 )
 
-var roles = []role{adminRole, memberRole, userRole, serverRole, invitationRole, fleet.Leader, fleet.Metrics, fleet.Priority, fleet.Registrar}
+var roles = []role{adminRole, memberRole, userRole, serverRole, invitationRole, fleet.Leader, fleet.Metrics, fleet.Priority, fleet.Registrar, fleet.Dashboard}
 
 // permissions lists what a role may publish and subscribe to. Which verbs a caller may use is the leader's to say as well.
 func (r role) permissions() jwt.Permissions {
@@ -59,16 +59,18 @@ func (r role) permissions() jwt.Permissions {
 			bus.API(bus.Any, bus.Invite), bus.API(bus.Any, bus.Enrol), bus.API(bus.Any, bus.Renew), bus.API(bus.Any, bus.Enforce),
 			bus.Event("identity.revoked"), discovery,
 		)
+	case fleet.Dashboard:
+		return allow(append(deputed(), inboxes), bus.API(bus.Any, bus.SignIn), bus.DashboardInbox(bus.Any)+rest, bus.OwnerInbox(bus.Any, bus.Any)+rest, discovery)
 	case memberRole:
 		// A member has no general right to reply: by asking itself, it could then publish anywhere.
 		return allow(
 			append(asks(bus.Spec, bus.Unseal, bus.Results, bus.Visitor, bus.Status, bus.Members, bus.Cordon, bus.Revoke, bus.Enforce),
 				bus.Beat(name), bus.Sample(name), bus.Span(name), bus.MemberLogs(name), bus.Blob(name, bus.Any), bus.BlobInbox(bus.Any, name)+rest,
-				bus.TunnelInbox(bus.Any, name, bus.Any)),
-			bus.Assign(name), bus.Blob(bus.Any, name), bus.StoredLogs(name), bus.Tunnel(bus.Any, name, bus.Any),
+				bus.TunnelInbox(bus.Any, name, bus.Any), bus.OwnerInbox(bus.Any, name)+rest),
+			bus.Assign(name), bus.Blob(bus.Any, name), bus.StoredLogs(name), bus.Tunnel(bus.Any, name, bus.Any), bus.Owner(bus.Any, name),
 		)
 	case userRole:
-		permissions := allow(append(asks(bus.Any), bus.Blob(name, bus.Any), bus.Tunnel(name, bus.Any, bus.Any)))
+		permissions := allow(append(asks(bus.Any), bus.Blob(name, bus.Any), bus.Tunnel(name, bus.Any, bus.Any), bus.Owner(name, bus.Any)))
 		// The registrar takes the bus's word that whoever asks for a certificate is a server.
 		permissions.Pub.Deny = asks(bus.Renew)
 		return permissions

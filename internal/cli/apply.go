@@ -10,6 +10,7 @@ import (
 
 	"github.com/sublet/sublet/client"
 	"github.com/sublet/sublet/internal/units"
+	"github.com/sublet/sublet/internal/words"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
@@ -48,7 +49,7 @@ func applyCommand() *cobra.Command {
 	cmd.Args = func(_ *cobra.Command, args []string) error {
 		switch {
 		case len(args) > 0:
-			return Usage("name the file with -f, as in `sublet apply -f %s`", quoted(args[0]))
+			return Usage("name the file with -f, as in `sublet apply -f %s`", words.Quoted(args[0]))
 		case len(paths) != 1:
 			return Usage("apply takes one -f FILE; a file may hold several definitions, with --- between them")
 		}
@@ -67,7 +68,7 @@ func applyCommand() *cobra.Command {
 }
 
 func describeApplied(a client.Applied, ownKeyspace string, dryRun bool) string {
-	result, what := a.GetResult(), describeNeeds(a.Definition.GetSpec().GetNeeds())
+	result, what := a.GetResult(), words.Needs(a.Definition.GetSpec().GetNeeds())
 	if keyspace := a.Definition.GetProgram().GetKeyspace(); keyspace != ownKeyspace && keyspace != "" {
 		result += " in keyspace " + keyspace
 	}
@@ -86,28 +87,7 @@ func describeApplied(a client.Applied, ownKeyspace string, dryRun bool) string {
 	return a.GetName() + " " + result + " (" + what + ")"
 }
 
-// describeNeeds shows sizes back as they were understood.
-func describeNeeds(needs *pb.Needs) string {
-	parts := []string{units.Cores(needs.GetCpuMillis()) + " cpu"}
-	if n := needs.GetMemoryBytes(); n > 0 {
-		parts = append(parts, units.Size(n)+" memory")
-	}
-	if n := needs.GetGpus(); n > 0 {
-		cards := units.Count(n, strings.TrimSpace(needs.GetGpuModel()+" GPU"))
-		if share := needs.GetGpuMemoryBytes(); share > 0 {
-			cards = units.Size(share) + " of " + cards
-		}
-		parts = append(parts, cards)
-	}
-	if n := needs.GetDiskBytes(); n > 0 {
-		parts = append(parts, units.Size(n)+" disk")
-	}
-	if n := needs.GetPorts(); n > 0 {
-		parts = append(parts, units.Count(n, "port"))
-	}
-	return strings.Join(parts, ", ")
-}
-
+// words.Needs shows sizes back as they were understood.
 func describeShipment(s *client.Shipment, dryRun bool) string {
 	text := "ships " + units.Count(s.Files, "file") + " of " + units.Size(s.Bytes)
 	if !dryRun {

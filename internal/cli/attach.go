@@ -14,6 +14,7 @@ import (
 	"github.com/sublet/sublet/client"
 	"github.com/sublet/sublet/internal/fleet"
 	"github.com/sublet/sublet/internal/units"
+	"github.com/sublet/sublet/internal/words"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
@@ -144,7 +145,7 @@ func (a *attachment) conclude(ctx context.Context, task *pb.WorkView, shipment *
 	} else {
 		var fetched []client.Fetched
 		fetched, errFiles = a.Get(ctx, a.name, client.OutDir(a.name), client.GetOptions{})
-		a.tell("%s: %s; %s", a.name, counts(summary), describeFetched(fetched, client.OutDir(a.name)))
+		a.tell("%s: %s; %s", a.name, words.Counts(summary), describeFetched(fetched, client.OutDir(a.name)))
 		for _, f := range fetched {
 			made = append(made, f.Names...)
 		}

@@ -12,6 +12,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/sublet/sublet/client"
 	"github.com/sublet/sublet/internal/suggest"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
@@ -19,7 +20,7 @@ import (
 // A wait is mentioned once it is long enough to notice, and then no more often than it can be read.
 const mentionAfter, mentionEvery = 200 * time.Millisecond, time.Second
 
-// Desk takes the owner's orders for one member of this machine.
+// Desk takes the owner's orders for one member.
 type Desk struct {
 	Member string
 	Ask    func(ctx context.Context, req *pb.OwnerRequest, waiting func([]string)) (*pb.OwnerReply, error)
@@ -28,7 +29,7 @@ type Desk struct {
 // FindDesks lists this machine's members, and fails if there is none.
 type FindDesks func() ([]Desk, error)
 
-// visit is one owner's command, which needs no fleet.
+// visit is one owner's command, which needs a fleet only for a member of another machine.
 type visit struct {
 	printer
 	find   FindDesks
@@ -36,13 +37,15 @@ type visit struct {
 	// command is what follows a --.
 	command []string
 	desks   []Desk
+	hangUp  func()
 }
 
 func ownerCommand(use, short string, find FindDesks, run func(context.Context, *visit) error) *cobra.Command {
 	cmd := &cobra.Command{Use: use, Short: short, GroupID: Owners, Args: Takes}
 	asJSON := cmd.Flags().Bool("json", false, "print JSON")
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
-		v := &visit{printer: printer{stdout: cmd.OutOrStdout(), stderr: cmd.ErrOrStderr(), json: *asJSON}, find: find}
+		v := &visit{printer: printer{stdout: cmd.OutOrStdout(), stderr: cmd.ErrOrStderr(), json: *asJSON}, find: find, hangUp: func() {}}
+		defer func() { v.hangUp() }()
 		if dash := cmd.ArgsLenAtDash(); dash >= 0 && strings.Contains(use, "--") {
 			args, v.command = args[:dash], args[dash:]
 		}
@@ -67,10 +70,25 @@ func ownerCommand(use, short string, find FindDesks, run func(context.Context, *
 func (v *visit) findDesks() error {
 	all, err := v.find()
 	v.desks = slices.DeleteFunc(slices.Clone(all), func(d Desk) bool { return v.member != "" && d.Member != v.member })
-	if err == nil && len(v.desks) == 0 {
-		return fmt.Errorf("this machine has no member %.80q; %s", v.member, suggest.Hint(v.member, "members", mapped(all, func(d Desk) string { return d.Member })))
+	if len(v.desks) > 0 || v.member == "" {
+		return err
 	}
-	return err
+	if err == nil {
+		err = fmt.Errorf("this machine has no member %.80q; %s", v.member, suggest.Hint(v.member, "members", mapped(all, func(d Desk) string { return d.Member })))
+	}
+	// A command runs here, so a reclaim of another machine cannot be tied to it.
+	if len(v.command) > 0 {
+		return err
+	}
+	c, errFleet := client.Connect(client.Options{})
+	if errFleet != nil {
+		return errors.Join(err, fmt.Errorf("nor can the order go over the bus: %w", errFleet))
+	}
+	v.hangUp = c.Close
+	v.desks = []Desk{{v.member, func(ctx context.Context, req *pb.OwnerRequest, waiting func([]string)) (*pb.OwnerReply, error) {
+		return c.Order(ctx, v.member, req, waiting)
+	}}}
+	return nil
 }
 
 // ask gives each desk its order at the same moment, and keeps in v.desks those that obeyed. Other people's members are passed over if any is the caller's.

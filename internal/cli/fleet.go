@@ -12,6 +12,7 @@ import (
 
 	"github.com/sublet/sublet/internal/fleet"
 	"github.com/sublet/sublet/internal/units"
+	"github.com/sublet/sublet/internal/words"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
@@ -168,7 +169,7 @@ func envCommand() *cobra.Command {
 		}
 		return s.result(env, func(out *page) {
 			for _, name := range slices.Sorted(maps.Keys(env)) {
-				out.WriteString("export " + name + "=" + quoted(env[name]) + "\n")
+				out.WriteString("export " + name + "=" + words.Quoted(env[name]) + "\n")
 			}
 		})
 	})

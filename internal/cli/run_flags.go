@@ -12,6 +12,7 @@ import (
 	"github.com/sublet/sublet/internal/fleet"
 	"github.com/sublet/sublet/internal/spec"
 	"github.com/sublet/sublet/internal/units"
+	"github.com/sublet/sublet/internal/words"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
@@ -104,7 +105,7 @@ func (f *runFlags) finish(command []string) (err error) {
 	}
 	s, work := f.def.GetSpec(), f.def.GetProgram()
 	if _, err := os.Stat(command[0]); len(command) == 1 && strings.ContainsAny(command[0], " |;&<>") && err != nil {
-		return Usage("%.60q is one word, and no shell reads it; drop the quotes, or write `sublet run -- sh -c %s`", command[0], quoted(command[0]))
+		return Usage("%.60q is one word, and no shell reads it; drop the quotes, or write `sublet run -- sh -c %s`", command[0], words.Quoted(command[0]))
 	}
 	if s.Command, f.def.Recipe.Idempotent = command, &f.idempotent; f.setup != "" {
 		s.Setup = []string{"sh", "-c", f.setup}

@@ -9,36 +9,13 @@ import (
 
 	"github.com/sublet/sublet/internal/fleet"
 	"github.com/sublet/sublet/internal/units"
+	"github.com/sublet/sublet/internal/words"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
-// counts is how a step's subtasks stand.
-func counts(s *pb.TaskSummary) string {
-	if s.GetStage() == fleet.PlanStage {
-		return "planning"
-	}
-	parts := []string{fmt.Sprintf("%d of %d ok", s.GetSucceed(), s.GetTotal())}
-	for i, n := range []uint32{s.GetFailed(), s.GetCanceled(), s.GetPaused(), s.GetRunning(), s.GetPending()} {
-		if n > 0 {
-			parts = append(parts, fmt.Sprint(n, " ", []string{"failed", "cancelled", "paused", "running", "waiting"}[i]))
-		}
-	}
-	return strings.Join(parts, ", ")
-}
-
-func progress(s *pb.TaskSummary) string {
-	switch {
-	case s == nil || s.GetSingle():
-		return ""
-	case s.GetSteps() > 1:
-		return fmt.Sprintf("step %d of %d (%s): %s", s.GetStep(), s.GetSteps(), s.GetStepName(), counts(s))
-	}
-	return counts(s)
-}
-
 func showTask(out *page, work *pb.WorkDetail) {
 	summary, t := work.GetSummary(), work.GetTask()
-	out.line("%s is a task: %s", work.GetName(), strings.TrimSuffix(summary.GetWords()+"; "+progress(summary), "; "))
+	out.line("%s is a task: %s", work.GetName(), strings.TrimSuffix(summary.GetWords()+"; "+words.Progress(summary), "; "))
 	out.table("  ", taskRows(work)...)
 	if !summary.GetSingle() {
 		out.line("")
@@ -84,7 +61,7 @@ func taskRows(work *pb.WorkDetail) [][]string {
 		{"max_runtime_slots", count(r.GetMaxRuntimeSlots())},
 		{"idempotent", when(!r.GetIdempotent(), "no")},
 		{"on_error", fleet.Word(t.GetOnError())},
-		{"on_revert", commandLine(r.GetOnRevert())},
+		{"on_revert", words.Command(r.GetOnRevert())},
 		{"meta", when(r.GetMeta() != "{}", fmt.Sprintf("%.200s", r.GetMeta()))},
 		{"state", work.GetState()},
 		{"failed", when(!work.GetSummary().GetSingle(), fleet.In(t.GetSubtasks(), fleet.SubFailed).String())},
@@ -110,9 +87,9 @@ func stepRows(t *pb.Task, r *pb.Recipe) [][]string {
 		case step.GetEach() != nil:
 			subtasks = "each of " + units.Count(step.GetEach().GetCount(), "line")
 		case len(step.GetPlan()) > 0:
-			subtasks = fmt.Sprintf("planned by %.40s", commandLine(step.GetPlan()))
+			subtasks = fmt.Sprintf("planned by %.40s", words.Command(step.GetPlan()))
 		}
-		rows = append(rows, []string{step.GetName(), state, subtasks, fmt.Sprintf("%.80s", commandLine(step.GetCommand()))})
+		rows = append(rows, []string{step.GetName(), state, subtasks, fmt.Sprintf("%.80s", words.Command(step.GetCommand()))})
 	}
 	return rows
 }

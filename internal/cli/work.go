@@ -13,6 +13,7 @@ import (
 	"github.com/sublet/sublet/client"
 	"github.com/sublet/sublet/internal/fleet"
 	"github.com/sublet/sublet/internal/units"
+	"github.com/sublet/sublet/internal/words"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
@@ -36,7 +37,7 @@ func psCommand() *cobra.Command {
 				if s := w.GetSummary(); s != nil {
 					running = fmt.Sprintf("%d/%d", s.GetRunning(), s.GetTotal())
 				}
-				rows = append(rows, []string{w.GetKeyspace(), w.GetName(), w.GetKind(), stateOf(w), running, where, progress(w.GetSummary())})
+				rows = append(rows, []string{w.GetKeyspace(), w.GetName(), w.GetKind(), stateOf(w), running, where, words.Progress(w.GetSummary())})
 			}
 			if !slices.ContainsFunc(rows[1:], func(row []string) bool { return row[len(row)-1] != "" }) {
 				rows = mapped(rows, func(row []string) []string { return row[:len(row)-1] })
@@ -119,8 +120,6 @@ func showProgram(out *page, work *pb.WorkDetail) {
 	}
 }
 
-func commandLine(args []string) string { return strings.Join(mapped(args, quoted), " ") }
-
 func definitionRows(p *pb.Program, s *pb.Spec) [][]string {
 	replicas, ready, migrate := number(p.GetReplicas()), "after staying up for a second", fleet.Word(s.GetMigrate())
 	if p.GetEverywhere() {
@@ -129,21 +128,21 @@ func definitionRows(p *pb.Program, s *pb.Spec) [][]string {
 	if check := s.GetReady(); check != nil && check.Port != nil {
 		ready = fmt.Sprintf("when port %d accepts connections", check.GetPort())
 	} else if check != nil {
-		ready = "when this succeeds: " + commandLine(check.GetCommand())
+		ready = "when this succeeds: " + words.Command(check.GetCommand())
 	}
 	if every := s.GetSnapshotEvery().AsDuration(); every > 0 && s.GetMigrate() == pb.Migrate_MIGRATE_STATE {
 		migrate += ", with a snapshot every " + units.Duration(every)
 	}
 	yes := map[bool]string{true: "yes"}
 	rows := [][]string{
-		{"command", commandLine(s.GetCommand())},
-		{"setup", commandLine(s.GetSetup())},
-		{"env", commandLine(mapped(slices.Sorted(maps.Keys(s.GetEnv())), func(name string) string { return name + "=" + s.GetEnv()[name] }))},
+		{"command", words.Command(s.GetCommand())},
+		{"setup", words.Command(s.GetSetup())},
+		{"env", words.Command(mapped(slices.Sorted(maps.Keys(s.GetEnv())), func(name string) string { return name + "=" + s.GetEnv()[name] }))},
 		{"secrets", strings.Join(s.GetSecrets(), ", ")},
 		{"user", p.GetUser()},
 		{"ship", fmt.Sprintf("%.12s", s.GetShip())},
 		{"replicas", replicas},
-		{"needs", describeNeeds(s.GetNeeds())},
+		{"needs", words.Needs(s.GetNeeds())},
 		{"migrate", migrate},
 		{"exclusive", yes[s.GetExclusive()]},
 		{"ready", ready},

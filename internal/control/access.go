@@ -100,8 +100,17 @@ func (s *State) Visitor(member string, req *pb.GrantRequest) bool {
 	return s.ordered(member, func(o *pb.Order) bool { return o.GetKeyspace() == req.GetKeyspace() }) && s.doc.Rights(req.GetCaller()).Reach(req.GetKeyspace())
 }
 
+// Caller describes a user to themselves.
+func (s *State) Caller(rights fleet.Rights) *pb.Caller {
+	return &pb.Caller{Name: rights.Name, Admin: rights.Admin, RevokedKeys: uint32(len(s.doc.Identities.Get(rights.Name).GetRevokedKeys()))}
+}
+
 // Onlooker refuses anyone but a user or a member, who may both see how the fleet is.
 func (s *State) Onlooker(caller string) error {
+	// The dashboard asks once for all its users, since each would get the same answer.
+	if caller == fleet.Dashboard {
+		return nil
+	}
 	if s.isMember(caller) || s.doc.Identities.Get(caller).GetRole() == pb.Role_ROLE_MEMBER && !fleet.Revoked(s.doc.Identities.Get(caller)) {
 		return nil
 	}

@@ -23,7 +23,7 @@ func (s *State) emit(e *pb.Event, format string, args ...any) {
 
 // emitFor emits an event about a placement. Its text follows the placement's name.
 func (s *State) emitFor(p *pb.Placement, kind, format string, args ...any) {
-	e := &pb.Event{Kind: "placement." + kind, Keyspace: p.GetKeyspace(), Name: p.GetProgram(), Member: p.GetMember()}
+	e := &pb.Event{Kind: "placement." + kind, Keyspace: p.GetKeyspace(), Name: p.GetProgram(), Member: p.GetMember(), Index: p.GetIndex()}
 	s.emit(e, "%s %s", s.doc.Label(p), fmt.Sprintf(format, args...))
 }
 

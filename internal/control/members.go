@@ -108,6 +108,7 @@ func (s *State) takeBeat(in Beat) Reply {
 	case !s.doc.Up(in.Member):
 		s.emit(&pb.Event{Kind: "member.up", Member: in.Member}, "%s is back", in.Member)
 	}
+	s.noteOwner(member, in.Beat.GetFacts())
 	applied, lease := in.Beat.GetApplied(), s.doc.Settings().Lease()
 	s.doc.Members.Edit(member, func(m *pb.Member) {
 		m.State, m.Facts, m.Removed = pb.MemberState_MEMBER_STATE_UP, in.Beat.GetFacts(), false

@@ -124,7 +124,7 @@ func (s *State) conclude(t *pb.Task, p *pb.Placement, outcome *pb.Outcome, detai
 	}
 	what := s.describeEnd(t, p, detail)
 	if to == fleet.SubFailed && fleet.In(fleet.Current(t), to).Len() <= detailedFailures || narrow(t) {
-		s.emit(&pb.Event{Kind: "subtask." + fleet.Word(to), Keyspace: p.GetKeyspace(), Name: p.GetProgram(), Member: p.GetMember()}, "%s", what)
+		s.emit(&pb.Event{Kind: "subtask." + fleet.Word(to), Keyspace: p.GetKeyspace(), Name: p.GetProgram(), Member: p.GetMember(), Index: p.GetIndex()}, "%s", what)
 	}
 	if s.charge(p); outcome.GetExited() && t.GetStage() == fleet.WorkStage && t.GetRunner() == nil {
 		s.runs.Ran(t.GetWork().GetUser(), s.doc.Spec(p).GetBatch().GetTime().AsDuration(), p.GetRanFor().AsDuration()+s.ranFor(p))

@@ -31,6 +31,17 @@ func (s *State) noteParking(unit fleet.Unit) fleet.Unit {
 	return unit
 }
 
+// noteOwner tells when an owner takes back a member or a first card of it, and when all is lent again.
+func (s *State) noteOwner(member *pb.Member, facts *pb.Facts) {
+	name := member.GetName()
+	switch before, now := fleet.Taken(name, member.GetFacts()), fleet.Taken(name, facts); {
+	case before == "" && now != "":
+		s.emit(&pb.Event{Kind: "member.withheld", Member: name}, "%s", now)
+	case before != "" && now == "":
+		s.emit(&pb.Event{Kind: "member.lent", Member: name}, "%s is lent again", name)
+	}
+}
+
 // ousted says why a unit has to make way for its member's owner, or returns "".
 func (s *State) ousted(unit fleet.Unit) string {
 	settings := s.doc.Settings()

@@ -69,6 +69,9 @@ func (s *State) Members(after string) *pb.MemberPage {
 			if p.GetState() != pb.PlacementState_PLACEMENT_STATE_STOPPED && p.GetMove() == "" {
 				view.Guests++
 			}
+			if s.shownState(p) == pb.PlacementState_PLACEMENT_STATE_PARKED {
+				view.Parked++
+			}
 		}
 		view.Guests += uint32(len(s.doc.MovesOf(name)))
 		if load := s.view.Loads[name]; load != nil {
@@ -87,7 +90,7 @@ func (s *State) Work(rights fleet.Rights, req *pb.ListRequest) (*pb.WorkPage, er
 	}
 	ids := slices.DeleteFunc(append(s.doc.Programs.IDs(), s.doc.Tasks.IDs()...), func(id string) bool {
 		keyspace := s.doc.Work(id).GetKeyspace()
-		return !rights.Reach(keyspace) || !req.GetAll() && (keyspace != req.GetKeyspace() || fleet.Ended(s.doc.Tasks.Get(id)))
+		return !rights.Reach(keyspace) || !req.GetAll() && keyspace != req.GetKeyspace() || (!req.GetAll() || req.GetUnended()) && fleet.Ended(s.doc.Tasks.Get(id))
 	})
 	slices.Sort(ids)
 	ids, next := page(ids, req.GetAfter(), func(id string) int {

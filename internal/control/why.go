@@ -3,6 +3,7 @@ package control
 import (
 	"cmp"
 	"fmt"
+	"slices"
 	"strings"
 	"time"
 
@@ -56,6 +57,17 @@ func candidates(ranking sched.Ranking, here string) []*pb.Candidate {
 			row.Refusal = c.Refusal.Detail
 		}
 		list = append(list, row)
+	}
+	return list
+}
+
+// compared keeps few candidates, since each of a move's events holds them.
+func compared(ranking sched.Ranking, move *pb.Move) []*pb.Candidate {
+	const others = 2
+	rest := ranking.Without(move.GetFrom()).Without(move.GetTo())
+	list := candidates(slices.Concat(ranking.Only(move.GetFrom()), ranking.Only(move.GetTo()), rest[:min(len(rest), others)]), "")
+	for _, c := range list {
+		c.Refusal = clip(c.GetRefusal())
 	}
 	return list
 }

@@ -23,13 +23,15 @@ const (
 	Registrar = "registrar"
 	// Store is the holder of stored files.
 	Store = "store"
+	// Dashboard asks in the names of the users who have signed in to it.
+	Dashboard = "dashboard"
 )
 
 var (
 	// Names become parts of subjects, keys and paths, so they hold nothing that any of those would read.
 	namePattern  = bounded(`^[A-Za-z0-9][A-Za-z0-9_-]*$`, 1, 63)
 	labelPattern = bounded(`^[A-Za-z0-9][A-Za-z0-9_./-]*$`, 1, 63)
-	reserved     = []string{Admin, Leader, Metrics, Registrar, Store, Priority, WarmPool, "dashboard"}
+	reserved     = []string{Admin, Leader, Metrics, Registrar, Store, Priority, WarmPool, Dashboard}
 )
 
 const (

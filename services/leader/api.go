@@ -58,6 +58,7 @@ func (t *term) endpoints() []bus.Endpoint {
 		bus.Handle(bus.Identities, "list those who have enrolled", forUsers(t, func(s *control.State, rights fleet.Rights, req *pb.ListRequest) *pb.IdentityPage {
 			return s.Identities(rights, req.GetAfter())
 		})),
+		bus.Handle(bus.WhoAmI, "describe the user who asks", forUsers(t, func(s *control.State, rights fleet.Rights, _ *none) *pb.Caller { return s.Caller(rights) })),
 		bus.Handle(bus.Work, "list programs and tasks", t.work),
 		bus.Handle(bus.Show, "describe a program or task", inKeyspace(t, (*control.State).Show)),
 		bus.Handle(bus.Why, "explain a program or task", inKeyspace(t, (*control.State).Why)),

@@ -187,6 +187,7 @@ func (a *agent) serve(ctx context.Context) error {
 	}
 	group.Go(func() error { return remote.Serve(ctx, a.chunks, a.name, a.serveChunks) })
 	group.Go(func() error { return a.serveTunnels(ctx) })
+	group.Go(func() error { return a.desk.Hear(ctx, a.control, a.Owner) })
 	group.Go(func() error { return a.keepSampling(ctx) })
 	for _, loop := range []func(context.Context){a.keepApplying, a.keepBeating, a.keepMeasuring, a.shipper.run} {
 		group.Go(func() error { loop(ctx); return nil })

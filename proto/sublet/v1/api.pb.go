@@ -761,7 +761,9 @@ type ListRequest struct {
 	Keyspace string                 `protobuf:"bytes,1,opt,name=keyspace,proto3" json:"keyspace,omitempty"`
 	After    string                 `protobuf:"bytes,2,opt,name=after,proto3" json:"after,omitempty"`
 	// Every keyspace, and tasks that have ended.
-	All           bool `protobuf:"varint,3,opt,name=all,proto3" json:"all,omitempty"`
+	All bool `protobuf:"varint,3,opt,name=all,proto3" json:"all,omitempty"`
+	// With all: leave out tasks that have ended.
+	Unended       bool `protobuf:"varint,4,opt,name=unended,proto3" json:"unended,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -813,6 +815,13 @@ func (x *ListRequest) GetAfter() string {
 func (x *ListRequest) GetAll() bool {
 	if x != nil {
 		return x.All
+	}
+	return false
+}
+
+func (x *ListRequest) GetUnended() bool {
+	if x != nil {
+		return x.Unended
 	}
 	return false
 }
@@ -1289,8 +1298,10 @@ type MemberView struct {
 	Guests uint32  `protobuf:"varint,10,opt,name=guests,proto3" json:"guests,omitempty"`
 	Load   *Sample `protobuf:"bytes,11,opt,name=load,proto3" json:"load,omitempty"`
 	// It was revoked or has left.
-	Removed       bool       `protobuf:"varint,12,opt,name=removed,proto3" json:"removed,omitempty"`
-	Gpus          []*GpuView `protobuf:"bytes,13,rep,name=gpus,proto3" json:"gpus,omitempty"`
+	Removed bool       `protobuf:"varint,12,opt,name=removed,proto3" json:"removed,omitempty"`
+	Gpus    []*GpuView `protobuf:"bytes,13,rep,name=gpus,proto3" json:"gpus,omitempty"`
+	// Guests that are held still for its owner.
+	Parked        uint32 `protobuf:"varint,14,opt,name=parked,proto3" json:"parked,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1414,6 +1425,13 @@ func (x *MemberView) GetGpus() []*GpuView {
 		return x.Gpus
 	}
 	return nil
+}
+
+func (x *MemberView) GetParked() uint32 {
+	if x != nil {
+		return x.Parked
+	}
+	return 0
 }
 
 type GpuView struct {
@@ -2130,75 +2148,6 @@ func (x *PlacementExplanation) GetCandidates() []*Candidate {
 	return nil
 }
 
-// Candidate is how one member looks to one placement: a score, or the reason why it cannot go there.
-type Candidate struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Member        string                 `protobuf:"bytes,1,opt,name=member,proto3" json:"member,omitempty"`
-	Score         float64                `protobuf:"fixed64,2,opt,name=score,proto3" json:"score,omitempty"`
-	Terms         map[string]float64     `protobuf:"bytes,3,rep,name=terms,proto3" json:"terms,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"fixed64,2,opt,name=value"`
-	Refusal       string                 `protobuf:"bytes,4,opt,name=refusal,proto3" json:"refusal,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
-}
-
-func (x *Candidate) Reset() {
-	*x = Candidate{}
-	mi := &file_sublet_v1_api_proto_msgTypes[24]
-	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-	ms.StoreMessageInfo(mi)
-}
-
-func (x *Candidate) String() string {
-	return protoimpl.X.MessageStringOf(x)
-}
-
-func (*Candidate) ProtoMessage() {}
-
-func (x *Candidate) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[24]
-	if x != nil {
-		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-		if ms.LoadMessageInfo() == nil {
-			ms.StoreMessageInfo(mi)
-		}
-		return ms
-	}
-	return mi.MessageOf(x)
-}
-
-// Deprecated: Use Candidate.ProtoReflect.Descriptor instead.
-func (*Candidate) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{24}
-}
-
-func (x *Candidate) GetMember() string {
-	if x != nil {
-		return x.Member
-	}
-	return ""
-}
-
-func (x *Candidate) GetScore() float64 {
-	if x != nil {
-		return x.Score
-	}
-	return 0
-}
-
-func (x *Candidate) GetTerms() map[string]float64 {
-	if x != nil {
-		return x.Terms
-	}
-	return nil
-}
-
-func (x *Candidate) GetRefusal() string {
-	if x != nil {
-		return x.Refusal
-	}
-	return ""
-}
-
 type SchedView struct {
 	state           protoimpl.MessageState `protogen:"open.v1"`
 	Paused          bool                   `protobuf:"varint,1,opt,name=paused,proto3" json:"paused,omitempty"`
@@ -2211,7 +2160,7 @@ type SchedView struct {
 
 func (x *SchedView) Reset() {
 	*x = SchedView{}
-	mi := &file_sublet_v1_api_proto_msgTypes[25]
+	mi := &file_sublet_v1_api_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2223,7 +2172,7 @@ func (x *SchedView) String() string {
 func (*SchedView) ProtoMessage() {}
 
 func (x *SchedView) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[25]
+	mi := &file_sublet_v1_api_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2236,7 +2185,7 @@ func (x *SchedView) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SchedView.ProtoReflect.Descriptor instead.
 func (*SchedView) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{25}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *SchedView) GetPaused() bool {
@@ -2283,7 +2232,7 @@ type SchedNote struct {
 
 func (x *SchedNote) Reset() {
 	*x = SchedNote{}
-	mi := &file_sublet_v1_api_proto_msgTypes[26]
+	mi := &file_sublet_v1_api_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2295,7 +2244,7 @@ func (x *SchedNote) String() string {
 func (*SchedNote) ProtoMessage() {}
 
 func (x *SchedNote) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[26]
+	mi := &file_sublet_v1_api_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2308,7 +2257,7 @@ func (x *SchedNote) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SchedNote.ProtoReflect.Descriptor instead.
 func (*SchedNote) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{26}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *SchedNote) GetKeyspace() string {
@@ -2372,7 +2321,7 @@ type SettingView struct {
 
 func (x *SettingView) Reset() {
 	*x = SettingView{}
-	mi := &file_sublet_v1_api_proto_msgTypes[27]
+	mi := &file_sublet_v1_api_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2384,7 +2333,7 @@ func (x *SettingView) String() string {
 func (*SettingView) ProtoMessage() {}
 
 func (x *SettingView) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[27]
+	mi := &file_sublet_v1_api_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2397,7 +2346,7 @@ func (x *SettingView) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SettingView.ProtoReflect.Descriptor instead.
 func (*SettingView) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{27}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *SettingView) GetName() string {
@@ -2437,7 +2386,7 @@ type SettingList struct {
 
 func (x *SettingList) Reset() {
 	*x = SettingList{}
-	mi := &file_sublet_v1_api_proto_msgTypes[28]
+	mi := &file_sublet_v1_api_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2449,7 +2398,7 @@ func (x *SettingList) String() string {
 func (*SettingList) ProtoMessage() {}
 
 func (x *SettingList) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[28]
+	mi := &file_sublet_v1_api_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2462,7 +2411,7 @@ func (x *SettingList) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SettingList.ProtoReflect.Descriptor instead.
 func (*SettingList) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{28}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *SettingList) GetSettings() []*SettingView {
@@ -2482,7 +2431,7 @@ type MovePage struct {
 
 func (x *MovePage) Reset() {
 	*x = MovePage{}
-	mi := &file_sublet_v1_api_proto_msgTypes[29]
+	mi := &file_sublet_v1_api_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2494,7 +2443,7 @@ func (x *MovePage) String() string {
 func (*MovePage) ProtoMessage() {}
 
 func (x *MovePage) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[29]
+	mi := &file_sublet_v1_api_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2507,7 +2456,7 @@ func (x *MovePage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MovePage.ProtoReflect.Descriptor instead.
 func (*MovePage) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{29}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *MovePage) GetMoves() []*Move {
@@ -2534,7 +2483,7 @@ type EventsRequest struct {
 
 func (x *EventsRequest) Reset() {
 	*x = EventsRequest{}
-	mi := &file_sublet_v1_api_proto_msgTypes[30]
+	mi := &file_sublet_v1_api_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2546,7 +2495,7 @@ func (x *EventsRequest) String() string {
 func (*EventsRequest) ProtoMessage() {}
 
 func (x *EventsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[30]
+	mi := &file_sublet_v1_api_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2559,7 +2508,7 @@ func (x *EventsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EventsRequest.ProtoReflect.Descriptor instead.
 func (*EventsRequest) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{30}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *EventsRequest) GetAfter() uint64 {
@@ -2580,7 +2529,7 @@ type EventPage struct {
 
 func (x *EventPage) Reset() {
 	*x = EventPage{}
-	mi := &file_sublet_v1_api_proto_msgTypes[31]
+	mi := &file_sublet_v1_api_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2592,7 +2541,7 @@ func (x *EventPage) String() string {
 func (*EventPage) ProtoMessage() {}
 
 func (x *EventPage) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[31]
+	mi := &file_sublet_v1_api_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2605,7 +2554,7 @@ func (x *EventPage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EventPage.ProtoReflect.Descriptor instead.
 func (*EventPage) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{31}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *EventPage) GetEvents() []*Event {
@@ -2637,7 +2586,7 @@ type GrantRequest struct {
 
 func (x *GrantRequest) Reset() {
 	*x = GrantRequest{}
-	mi := &file_sublet_v1_api_proto_msgTypes[32]
+	mi := &file_sublet_v1_api_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2649,7 +2598,7 @@ func (x *GrantRequest) String() string {
 func (*GrantRequest) ProtoMessage() {}
 
 func (x *GrantRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[32]
+	mi := &file_sublet_v1_api_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2662,7 +2611,7 @@ func (x *GrantRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GrantRequest.ProtoReflect.Descriptor instead.
 func (*GrantRequest) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{32}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *GrantRequest) GetCaller() string {
@@ -2716,7 +2665,7 @@ type GrantReply struct {
 
 func (x *GrantReply) Reset() {
 	*x = GrantReply{}
-	mi := &file_sublet_v1_api_proto_msgTypes[33]
+	mi := &file_sublet_v1_api_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2728,7 +2677,7 @@ func (x *GrantReply) String() string {
 func (*GrantReply) ProtoMessage() {}
 
 func (x *GrantReply) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[33]
+	mi := &file_sublet_v1_api_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2741,7 +2690,7 @@ func (x *GrantReply) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GrantReply.ProtoReflect.Descriptor instead.
 func (*GrantReply) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{33}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *GrantReply) GetGranted() bool {
@@ -2763,7 +2712,7 @@ type RootPage struct {
 
 func (x *RootPage) Reset() {
 	*x = RootPage{}
-	mi := &file_sublet_v1_api_proto_msgTypes[34]
+	mi := &file_sublet_v1_api_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2775,7 +2724,7 @@ func (x *RootPage) String() string {
 func (*RootPage) ProtoMessage() {}
 
 func (x *RootPage) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[34]
+	mi := &file_sublet_v1_api_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2788,7 +2737,7 @@ func (x *RootPage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RootPage.ProtoReflect.Descriptor instead.
 func (*RootPage) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{34}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{33}
 }
 
 func (x *RootPage) GetManifests() []string {
@@ -2820,7 +2769,7 @@ type LogsRequest struct {
 
 func (x *LogsRequest) Reset() {
 	*x = LogsRequest{}
-	mi := &file_sublet_v1_api_proto_msgTypes[35]
+	mi := &file_sublet_v1_api_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2832,7 +2781,7 @@ func (x *LogsRequest) String() string {
 func (*LogsRequest) ProtoMessage() {}
 
 func (x *LogsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[35]
+	mi := &file_sublet_v1_api_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2845,7 +2794,7 @@ func (x *LogsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LogsRequest.ProtoReflect.Descriptor instead.
 func (*LogsRequest) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{35}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{34}
 }
 
 func (x *LogsRequest) GetKeyspace() string {
@@ -2893,7 +2842,7 @@ type LogPage struct {
 
 func (x *LogPage) Reset() {
 	*x = LogPage{}
-	mi := &file_sublet_v1_api_proto_msgTypes[36]
+	mi := &file_sublet_v1_api_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2905,7 +2854,7 @@ func (x *LogPage) String() string {
 func (*LogPage) ProtoMessage() {}
 
 func (x *LogPage) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[36]
+	mi := &file_sublet_v1_api_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2918,7 +2867,7 @@ func (x *LogPage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LogPage.ProtoReflect.Descriptor instead.
 func (*LogPage) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{36}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{35}
 }
 
 func (x *LogPage) GetPieces() []*LogPiece {
@@ -2954,7 +2903,7 @@ type LogPiece struct {
 
 func (x *LogPiece) Reset() {
 	*x = LogPiece{}
-	mi := &file_sublet_v1_api_proto_msgTypes[37]
+	mi := &file_sublet_v1_api_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2966,7 +2915,7 @@ func (x *LogPiece) String() string {
 func (*LogPiece) ProtoMessage() {}
 
 func (x *LogPiece) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[37]
+	mi := &file_sublet_v1_api_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2979,7 +2928,7 @@ func (x *LogPiece) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LogPiece.ProtoReflect.Descriptor instead.
 func (*LogPiece) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{37}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{36}
 }
 
 func (x *LogPiece) GetIndex() uint32 {
@@ -3056,7 +3005,7 @@ type TraceRequest struct {
 
 func (x *TraceRequest) Reset() {
 	*x = TraceRequest{}
-	mi := &file_sublet_v1_api_proto_msgTypes[38]
+	mi := &file_sublet_v1_api_proto_msgTypes[37]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3068,7 +3017,7 @@ func (x *TraceRequest) String() string {
 func (*TraceRequest) ProtoMessage() {}
 
 func (x *TraceRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[38]
+	mi := &file_sublet_v1_api_proto_msgTypes[37]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3081,7 +3030,7 @@ func (x *TraceRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TraceRequest.ProtoReflect.Descriptor instead.
 func (*TraceRequest) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{38}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{37}
 }
 
 func (x *TraceRequest) GetTraceId() string {
@@ -3108,7 +3057,7 @@ type Trace struct {
 
 func (x *Trace) Reset() {
 	*x = Trace{}
-	mi := &file_sublet_v1_api_proto_msgTypes[39]
+	mi := &file_sublet_v1_api_proto_msgTypes[38]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3120,7 +3069,7 @@ func (x *Trace) String() string {
 func (*Trace) ProtoMessage() {}
 
 func (x *Trace) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[39]
+	mi := &file_sublet_v1_api_proto_msgTypes[38]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3133,7 +3082,7 @@ func (x *Trace) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Trace.ProtoReflect.Descriptor instead.
 func (*Trace) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{39}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{38}
 }
 
 func (x *Trace) GetTraceId() string {
@@ -3168,7 +3117,7 @@ type Span struct {
 
 func (x *Span) Reset() {
 	*x = Span{}
-	mi := &file_sublet_v1_api_proto_msgTypes[40]
+	mi := &file_sublet_v1_api_proto_msgTypes[39]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3180,7 +3129,7 @@ func (x *Span) String() string {
 func (*Span) ProtoMessage() {}
 
 func (x *Span) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[40]
+	mi := &file_sublet_v1_api_proto_msgTypes[39]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3193,7 +3142,7 @@ func (x *Span) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Span.ProtoReflect.Descriptor instead.
 func (*Span) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{40}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{39}
 }
 
 func (x *Span) GetSpanId() string {
@@ -3273,7 +3222,7 @@ type Problem struct {
 
 func (x *Problem) Reset() {
 	*x = Problem{}
-	mi := &file_sublet_v1_api_proto_msgTypes[41]
+	mi := &file_sublet_v1_api_proto_msgTypes[40]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3285,7 +3234,7 @@ func (x *Problem) String() string {
 func (*Problem) ProtoMessage() {}
 
 func (x *Problem) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_api_proto_msgTypes[41]
+	mi := &file_sublet_v1_api_proto_msgTypes[40]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3298,7 +3247,7 @@ func (x *Problem) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Problem.ProtoReflect.Descriptor instead.
 func (*Problem) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_api_proto_rawDescGZIP(), []int{41}
+	return file_sublet_v1_api_proto_rawDescGZIP(), []int{40}
 }
 
 func (x *Problem) GetCode() uint32 {
@@ -3375,11 +3324,12 @@ const file_sublet_v1_api_proto_rawDesc = "" +
 	"\x06values\x18\x02 \x03(\v2!.sublet.v1.SetRequest.ValuesEntryR\x06values\x1a9\n" +
 	"\vValuesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"Q\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"k\n" +
 	"\vListRequest\x12\x1a\n" +
 	"\bkeyspace\x18\x01 \x01(\tR\bkeyspace\x12\x14\n" +
 	"\x05after\x18\x02 \x01(\tR\x05after\x12\x10\n" +
-	"\x03all\x18\x03 \x01(\bR\x03all\"=\n" +
+	"\x03all\x18\x03 \x01(\bR\x03all\x12\x18\n" +
+	"\aunended\x18\x04 \x01(\bR\aunended\"=\n" +
 	"\vNameRequest\x12\x1a\n" +
 	"\bkeyspace\x18\x01 \x01(\tR\bkeyspace\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\"\x9c\x03\n" +
@@ -3418,7 +3368,7 @@ const file_sublet_v1_api_proto_rawDesc = "" +
 	"\x05check\x18\x02 \x01(\tR\x05check\x12,\n" +
 	"\averdict\x18\x03 \x01(\x0e2\x12.sublet.v1.VerdictR\averdict\x12\x16\n" +
 	"\x06detail\x18\x04 \x01(\tR\x06detail\x12\x10\n" +
-	"\x03fix\x18\x05 \x01(\tR\x03fix\"\xa7\x03\n" +
+	"\x03fix\x18\x05 \x01(\tR\x03fix\"\xbf\x03\n" +
 	"\n" +
 	"MemberView\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12,\n" +
@@ -3436,7 +3386,8 @@ const file_sublet_v1_api_proto_rawDesc = "" +
 	" \x01(\rR\x06guests\x12%\n" +
 	"\x04load\x18\v \x01(\v2\x11.sublet.v1.SampleR\x04load\x12\x18\n" +
 	"\aremoved\x18\f \x01(\bR\aremoved\x12&\n" +
-	"\x04gpus\x18\r \x03(\v2\x12.sublet.v1.GpuViewR\x04gpus\"\xe7\x01\n" +
+	"\x04gpus\x18\r \x03(\v2\x12.sublet.v1.GpuViewR\x04gpus\x12\x16\n" +
+	"\x06parked\x18\x0e \x01(\rR\x06parked\"\xe7\x01\n" +
 	"\aGpuView\x12\x14\n" +
 	"\x05index\x18\x01 \x01(\rR\x05index\x12\x12\n" +
 	"\x04uuid\x18\x02 \x01(\tR\x04uuid\x12\x14\n" +
@@ -3508,16 +3459,7 @@ const file_sublet_v1_api_proto_rawDesc = "" +
 	"\x06change\x18\x06 \x01(\tR\x06change\x124\n" +
 	"\n" +
 	"candidates\x18\a \x03(\v2\x14.sublet.v1.CandidateR\n" +
-	"candidates\"\xc4\x01\n" +
-	"\tCandidate\x12\x16\n" +
-	"\x06member\x18\x01 \x01(\tR\x06member\x12\x14\n" +
-	"\x05score\x18\x02 \x01(\x01R\x05score\x125\n" +
-	"\x05terms\x18\x03 \x03(\v2\x1f.sublet.v1.Candidate.TermsEntryR\x05terms\x12\x18\n" +
-	"\arefusal\x18\x04 \x01(\tR\arefusal\x1a8\n" +
-	"\n" +
-	"TermsEntry\x12\x10\n" +
-	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\x01R\x05value:\x028\x01\"\x94\x01\n" +
+	"candidates\"\x94\x01\n" +
 	"\tSchedView\x12\x16\n" +
 	"\x06paused\x18\x01 \x01(\bR\x06paused\x12*\n" +
 	"\x11moves_last_minute\x18\x02 \x01(\rR\x0fmovesLastMinute\x12\x17\n" +
@@ -3646,7 +3588,7 @@ func file_sublet_v1_api_proto_rawDescGZIP() []byte {
 }
 
 var file_sublet_v1_api_proto_enumTypes = make([]protoimpl.EnumInfo, 4)
-var file_sublet_v1_api_proto_msgTypes = make([]protoimpl.MessageInfo, 45)
+var file_sublet_v1_api_proto_msgTypes = make([]protoimpl.MessageInfo, 43)
 var file_sublet_v1_api_proto_goTypes = []any{
 	(Cordon)(0),                   // 0: sublet.v1.Cordon
 	(Verdict)(0),                  // 1: sublet.v1.Verdict
@@ -3676,98 +3618,96 @@ var file_sublet_v1_api_proto_goTypes = []any{
 	(*WorkDetail)(nil),            // 25: sublet.v1.WorkDetail
 	(*Explanation)(nil),           // 26: sublet.v1.Explanation
 	(*PlacementExplanation)(nil),  // 27: sublet.v1.PlacementExplanation
-	(*Candidate)(nil),             // 28: sublet.v1.Candidate
-	(*SchedView)(nil),             // 29: sublet.v1.SchedView
-	(*SchedNote)(nil),             // 30: sublet.v1.SchedNote
-	(*SettingView)(nil),           // 31: sublet.v1.SettingView
-	(*SettingList)(nil),           // 32: sublet.v1.SettingList
-	(*MovePage)(nil),              // 33: sublet.v1.MovePage
-	(*EventsRequest)(nil),         // 34: sublet.v1.EventsRequest
-	(*EventPage)(nil),             // 35: sublet.v1.EventPage
-	(*GrantRequest)(nil),          // 36: sublet.v1.GrantRequest
-	(*GrantReply)(nil),            // 37: sublet.v1.GrantReply
-	(*RootPage)(nil),              // 38: sublet.v1.RootPage
-	(*LogsRequest)(nil),           // 39: sublet.v1.LogsRequest
-	(*LogPage)(nil),               // 40: sublet.v1.LogPage
-	(*LogPiece)(nil),              // 41: sublet.v1.LogPiece
-	(*TraceRequest)(nil),          // 42: sublet.v1.TraceRequest
-	(*Trace)(nil),                 // 43: sublet.v1.Trace
-	(*Span)(nil),                  // 44: sublet.v1.Span
-	(*Problem)(nil),               // 45: sublet.v1.Problem
-	nil,                           // 46: sublet.v1.SetRequest.ValuesEntry
-	nil,                           // 47: sublet.v1.Candidate.TermsEntry
-	nil,                           // 48: sublet.v1.Span.AttributesEntry
-	(*Program)(nil),               // 49: sublet.v1.Program
-	(*Spec)(nil),                  // 50: sublet.v1.Spec
-	(*Task)(nil),                  // 51: sublet.v1.Task
-	(*Recipe)(nil),                // 52: sublet.v1.Recipe
-	(*Account)(nil),               // 53: sublet.v1.Account
-	(*Pool)(nil),                  // 54: sublet.v1.Pool
-	(MemberState)(0),              // 55: sublet.v1.MemberState
-	(*Facts)(nil),                 // 56: sublet.v1.Facts
-	(*Needs)(nil),                 // 57: sublet.v1.Needs
-	(*Sample)(nil),                // 58: sublet.v1.Sample
-	(*GpuLoad)(nil),               // 59: sublet.v1.GpuLoad
-	(*TaskSummary)(nil),           // 60: sublet.v1.TaskSummary
-	(PlacementState)(0),           // 61: sublet.v1.PlacementState
-	(*Snapshot)(nil),              // 62: sublet.v1.Snapshot
-	(*Result)(nil),                // 63: sublet.v1.Result
-	(*Move)(nil),                  // 64: sublet.v1.Move
-	(*Event)(nil),                 // 65: sublet.v1.Event
-	(*timestamppb.Timestamp)(nil), // 66: google.protobuf.Timestamp
+	(*SchedView)(nil),             // 28: sublet.v1.SchedView
+	(*SchedNote)(nil),             // 29: sublet.v1.SchedNote
+	(*SettingView)(nil),           // 30: sublet.v1.SettingView
+	(*SettingList)(nil),           // 31: sublet.v1.SettingList
+	(*MovePage)(nil),              // 32: sublet.v1.MovePage
+	(*EventsRequest)(nil),         // 33: sublet.v1.EventsRequest
+	(*EventPage)(nil),             // 34: sublet.v1.EventPage
+	(*GrantRequest)(nil),          // 35: sublet.v1.GrantRequest
+	(*GrantReply)(nil),            // 36: sublet.v1.GrantReply
+	(*RootPage)(nil),              // 37: sublet.v1.RootPage
+	(*LogsRequest)(nil),           // 38: sublet.v1.LogsRequest
+	(*LogPage)(nil),               // 39: sublet.v1.LogPage
+	(*LogPiece)(nil),              // 40: sublet.v1.LogPiece
+	(*TraceRequest)(nil),          // 41: sublet.v1.TraceRequest
+	(*Trace)(nil),                 // 42: sublet.v1.Trace
+	(*Span)(nil),                  // 43: sublet.v1.Span
+	(*Problem)(nil),               // 44: sublet.v1.Problem
+	nil,                           // 45: sublet.v1.SetRequest.ValuesEntry
+	nil,                           // 46: sublet.v1.Span.AttributesEntry
+	(*Program)(nil),               // 47: sublet.v1.Program
+	(*Spec)(nil),                  // 48: sublet.v1.Spec
+	(*Task)(nil),                  // 49: sublet.v1.Task
+	(*Recipe)(nil),                // 50: sublet.v1.Recipe
+	(*Account)(nil),               // 51: sublet.v1.Account
+	(*Pool)(nil),                  // 52: sublet.v1.Pool
+	(MemberState)(0),              // 53: sublet.v1.MemberState
+	(*Facts)(nil),                 // 54: sublet.v1.Facts
+	(*Needs)(nil),                 // 55: sublet.v1.Needs
+	(*Sample)(nil),                // 56: sublet.v1.Sample
+	(*GpuLoad)(nil),               // 57: sublet.v1.GpuLoad
+	(*TaskSummary)(nil),           // 58: sublet.v1.TaskSummary
+	(PlacementState)(0),           // 59: sublet.v1.PlacementState
+	(*Snapshot)(nil),              // 60: sublet.v1.Snapshot
+	(*Result)(nil),                // 61: sublet.v1.Result
+	(*Candidate)(nil),             // 62: sublet.v1.Candidate
+	(*Move)(nil),                  // 63: sublet.v1.Move
+	(*Event)(nil),                 // 64: sublet.v1.Event
+	(*timestamppb.Timestamp)(nil), // 65: google.protobuf.Timestamp
 }
 var file_sublet_v1_api_proto_depIdxs = []int32{
 	5,  // 0: sublet.v1.ApplyRequest.definitions:type_name -> sublet.v1.Definition
-	49, // 1: sublet.v1.Definition.program:type_name -> sublet.v1.Program
-	50, // 2: sublet.v1.Definition.spec:type_name -> sublet.v1.Spec
-	51, // 3: sublet.v1.Definition.task:type_name -> sublet.v1.Task
-	52, // 4: sublet.v1.Definition.recipe:type_name -> sublet.v1.Recipe
-	53, // 5: sublet.v1.Definition.account:type_name -> sublet.v1.Account
-	54, // 6: sublet.v1.Definition.pool:type_name -> sublet.v1.Pool
+	47, // 1: sublet.v1.Definition.program:type_name -> sublet.v1.Program
+	48, // 2: sublet.v1.Definition.spec:type_name -> sublet.v1.Spec
+	49, // 3: sublet.v1.Definition.task:type_name -> sublet.v1.Task
+	50, // 4: sublet.v1.Definition.recipe:type_name -> sublet.v1.Recipe
+	51, // 5: sublet.v1.Definition.account:type_name -> sublet.v1.Account
+	52, // 6: sublet.v1.Definition.pool:type_name -> sublet.v1.Pool
 	0,  // 7: sublet.v1.CordonRequest.cordon:type_name -> sublet.v1.Cordon
-	46, // 8: sublet.v1.SetRequest.values:type_name -> sublet.v1.SetRequest.ValuesEntry
+	45, // 8: sublet.v1.SetRequest.values:type_name -> sublet.v1.SetRequest.ValuesEntry
 	16, // 9: sublet.v1.StoreList.stores:type_name -> sublet.v1.StoreView
 	18, // 10: sublet.v1.Checkup.findings:type_name -> sublet.v1.Finding
 	1,  // 11: sublet.v1.Finding.verdict:type_name -> sublet.v1.Verdict
-	55, // 12: sublet.v1.MemberView.state:type_name -> sublet.v1.MemberState
-	56, // 13: sublet.v1.MemberView.facts:type_name -> sublet.v1.Facts
-	57, // 14: sublet.v1.MemberView.booked:type_name -> sublet.v1.Needs
-	58, // 15: sublet.v1.MemberView.load:type_name -> sublet.v1.Sample
+	53, // 12: sublet.v1.MemberView.state:type_name -> sublet.v1.MemberState
+	54, // 13: sublet.v1.MemberView.facts:type_name -> sublet.v1.Facts
+	55, // 14: sublet.v1.MemberView.booked:type_name -> sublet.v1.Needs
+	56, // 15: sublet.v1.MemberView.load:type_name -> sublet.v1.Sample
 	20, // 16: sublet.v1.MemberView.gpus:type_name -> sublet.v1.GpuView
-	59, // 17: sublet.v1.GpuView.load:type_name -> sublet.v1.GpuLoad
+	57, // 17: sublet.v1.GpuView.load:type_name -> sublet.v1.GpuLoad
 	19, // 18: sublet.v1.MemberPage.members:type_name -> sublet.v1.MemberView
 	23, // 19: sublet.v1.WorkView.placements:type_name -> sublet.v1.PlacementView
-	60, // 20: sublet.v1.WorkView.summary:type_name -> sublet.v1.TaskSummary
-	61, // 21: sublet.v1.PlacementView.state:type_name -> sublet.v1.PlacementState
-	62, // 22: sublet.v1.PlacementView.snapshot:type_name -> sublet.v1.Snapshot
+	58, // 20: sublet.v1.WorkView.summary:type_name -> sublet.v1.TaskSummary
+	59, // 21: sublet.v1.PlacementView.state:type_name -> sublet.v1.PlacementState
+	60, // 22: sublet.v1.PlacementView.snapshot:type_name -> sublet.v1.Snapshot
 	22, // 23: sublet.v1.WorkPage.work:type_name -> sublet.v1.WorkView
 	23, // 24: sublet.v1.WorkDetail.placements:type_name -> sublet.v1.PlacementView
-	49, // 25: sublet.v1.WorkDetail.program:type_name -> sublet.v1.Program
-	50, // 26: sublet.v1.WorkDetail.spec:type_name -> sublet.v1.Spec
-	60, // 27: sublet.v1.WorkDetail.summary:type_name -> sublet.v1.TaskSummary
-	51, // 28: sublet.v1.WorkDetail.task:type_name -> sublet.v1.Task
-	52, // 29: sublet.v1.WorkDetail.recipe:type_name -> sublet.v1.Recipe
-	63, // 30: sublet.v1.WorkDetail.results:type_name -> sublet.v1.Result
+	47, // 25: sublet.v1.WorkDetail.program:type_name -> sublet.v1.Program
+	48, // 26: sublet.v1.WorkDetail.spec:type_name -> sublet.v1.Spec
+	58, // 27: sublet.v1.WorkDetail.summary:type_name -> sublet.v1.TaskSummary
+	49, // 28: sublet.v1.WorkDetail.task:type_name -> sublet.v1.Task
+	50, // 29: sublet.v1.WorkDetail.recipe:type_name -> sublet.v1.Recipe
+	61, // 30: sublet.v1.WorkDetail.results:type_name -> sublet.v1.Result
 	27, // 31: sublet.v1.Explanation.placements:type_name -> sublet.v1.PlacementExplanation
-	61, // 32: sublet.v1.PlacementExplanation.state:type_name -> sublet.v1.PlacementState
-	28, // 33: sublet.v1.PlacementExplanation.candidates:type_name -> sublet.v1.Candidate
-	47, // 34: sublet.v1.Candidate.terms:type_name -> sublet.v1.Candidate.TermsEntry
-	30, // 35: sublet.v1.SchedView.notes:type_name -> sublet.v1.SchedNote
-	31, // 36: sublet.v1.SettingList.settings:type_name -> sublet.v1.SettingView
-	64, // 37: sublet.v1.MovePage.moves:type_name -> sublet.v1.Move
-	65, // 38: sublet.v1.EventPage.events:type_name -> sublet.v1.Event
-	2,  // 39: sublet.v1.GrantRequest.access:type_name -> sublet.v1.Access
-	41, // 40: sublet.v1.LogPage.pieces:type_name -> sublet.v1.LogPiece
-	3,  // 41: sublet.v1.LogPiece.stream:type_name -> sublet.v1.LogStream
-	66, // 42: sublet.v1.LogPiece.at:type_name -> google.protobuf.Timestamp
-	44, // 43: sublet.v1.Trace.spans:type_name -> sublet.v1.Span
-	66, // 44: sublet.v1.Span.started_at:type_name -> google.protobuf.Timestamp
-	48, // 45: sublet.v1.Span.attributes:type_name -> sublet.v1.Span.AttributesEntry
-	46, // [46:46] is the sub-list for method output_type
-	46, // [46:46] is the sub-list for method input_type
-	46, // [46:46] is the sub-list for extension type_name
-	46, // [46:46] is the sub-list for extension extendee
-	0,  // [0:46] is the sub-list for field type_name
+	59, // 32: sublet.v1.PlacementExplanation.state:type_name -> sublet.v1.PlacementState
+	62, // 33: sublet.v1.PlacementExplanation.candidates:type_name -> sublet.v1.Candidate
+	29, // 34: sublet.v1.SchedView.notes:type_name -> sublet.v1.SchedNote
+	30, // 35: sublet.v1.SettingList.settings:type_name -> sublet.v1.SettingView
+	63, // 36: sublet.v1.MovePage.moves:type_name -> sublet.v1.Move
+	64, // 37: sublet.v1.EventPage.events:type_name -> sublet.v1.Event
+	2,  // 38: sublet.v1.GrantRequest.access:type_name -> sublet.v1.Access
+	40, // 39: sublet.v1.LogPage.pieces:type_name -> sublet.v1.LogPiece
+	3,  // 40: sublet.v1.LogPiece.stream:type_name -> sublet.v1.LogStream
+	65, // 41: sublet.v1.LogPiece.at:type_name -> google.protobuf.Timestamp
+	43, // 42: sublet.v1.Trace.spans:type_name -> sublet.v1.Span
+	65, // 43: sublet.v1.Span.started_at:type_name -> google.protobuf.Timestamp
+	46, // 44: sublet.v1.Span.attributes:type_name -> sublet.v1.Span.AttributesEntry
+	45, // [45:45] is the sub-list for method output_type
+	45, // [45:45] is the sub-list for method input_type
+	45, // [45:45] is the sub-list for extension type_name
+	45, // [45:45] is the sub-list for extension extendee
+	0,  // [0:45] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_api_proto_init() }
@@ -3780,14 +3720,14 @@ func file_sublet_v1_api_proto_init() {
 	file_sublet_v1_pool_proto_init()
 	file_sublet_v1_priority_proto_init()
 	file_sublet_v1_task_proto_init()
-	file_sublet_v1_api_proto_msgTypes[35].OneofWrappers = []any{}
+	file_sublet_v1_api_proto_msgTypes[34].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_sublet_v1_api_proto_rawDesc), len(file_sublet_v1_api_proto_rawDesc)),
 			NumEnums:      4,
-			NumMessages:   45,
+			NumMessages:   43,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

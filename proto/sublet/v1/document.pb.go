@@ -2621,11 +2621,13 @@ type Move struct {
 	Bytes   uint64 `protobuf:"varint,13,opt,name=bytes,proto3" json:"bytes,omitempty"`
 	TraceId string `protobuf:"bytes,14,opt,name=trace_id,json=traceId,proto3" json:"trace_id,omitempty"`
 	// The version that started it.
-	Version       uint64                 `protobuf:"varint,15,opt,name=version,proto3" json:"version,omitempty"`
-	Legs          []*Leg                 `protobuf:"bytes,16,rep,name=legs,proto3" json:"legs,omitempty"`
-	Steps         []*StepStart           `protobuf:"bytes,17,rep,name=steps,proto3" json:"steps,omitempty"`
-	StartedAt     *timestamppb.Timestamp `protobuf:"bytes,18,opt,name=started_at,json=startedAt,proto3" json:"started_at,omitempty"`
-	EndedAt       *timestamppb.Timestamp `protobuf:"bytes,19,opt,name=ended_at,json=endedAt,proto3" json:"ended_at,omitempty"`
+	Version   uint64                 `protobuf:"varint,15,opt,name=version,proto3" json:"version,omitempty"`
+	Legs      []*Leg                 `protobuf:"bytes,16,rep,name=legs,proto3" json:"legs,omitempty"`
+	Steps     []*StepStart           `protobuf:"bytes,17,rep,name=steps,proto3" json:"steps,omitempty"`
+	StartedAt *timestamppb.Timestamp `protobuf:"bytes,18,opt,name=started_at,json=startedAt,proto3" json:"started_at,omitempty"`
+	EndedAt   *timestamppb.Timestamp `protobuf:"bytes,19,opt,name=ended_at,json=endedAt,proto3" json:"ended_at,omitempty"`
+	// How its source, its target and the best of the rest looked when it began.
+	Scores        []*Candidate `protobuf:"bytes,30,rep,name=scores,proto3" json:"scores,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2793,6 +2795,82 @@ func (x *Move) GetEndedAt() *timestamppb.Timestamp {
 	return nil
 }
 
+func (x *Move) GetScores() []*Candidate {
+	if x != nil {
+		return x.Scores
+	}
+	return nil
+}
+
+// Candidate is how one member looks to one placement: a score, or the reason why it cannot go there.
+type Candidate struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Member        string                 `protobuf:"bytes,1,opt,name=member,proto3" json:"member,omitempty"`
+	Score         float64                `protobuf:"fixed64,2,opt,name=score,proto3" json:"score,omitempty"`
+	Terms         map[string]float64     `protobuf:"bytes,3,rep,name=terms,proto3" json:"terms,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"fixed64,2,opt,name=value"`
+	Refusal       string                 `protobuf:"bytes,4,opt,name=refusal,proto3" json:"refusal,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Candidate) Reset() {
+	*x = Candidate{}
+	mi := &file_sublet_v1_document_proto_msgTypes[20]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Candidate) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Candidate) ProtoMessage() {}
+
+func (x *Candidate) ProtoReflect() protoreflect.Message {
+	mi := &file_sublet_v1_document_proto_msgTypes[20]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Candidate.ProtoReflect.Descriptor instead.
+func (*Candidate) Descriptor() ([]byte, []int) {
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{20}
+}
+
+func (x *Candidate) GetMember() string {
+	if x != nil {
+		return x.Member
+	}
+	return ""
+}
+
+func (x *Candidate) GetScore() float64 {
+	if x != nil {
+		return x.Score
+	}
+	return 0
+}
+
+func (x *Candidate) GetTerms() map[string]float64 {
+	if x != nil {
+		return x.Terms
+	}
+	return nil
+}
+
+func (x *Candidate) GetRefusal() string {
+	if x != nil {
+		return x.Refusal
+	}
+	return ""
+}
+
 // Leg is one placement's part in a move.
 type Leg struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
@@ -2812,7 +2890,7 @@ type Leg struct {
 
 func (x *Leg) Reset() {
 	*x = Leg{}
-	mi := &file_sublet_v1_document_proto_msgTypes[20]
+	mi := &file_sublet_v1_document_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2824,7 +2902,7 @@ func (x *Leg) String() string {
 func (*Leg) ProtoMessage() {}
 
 func (x *Leg) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[20]
+	mi := &file_sublet_v1_document_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2837,7 +2915,7 @@ func (x *Leg) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Leg.ProtoReflect.Descriptor instead.
 func (*Leg) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{20}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *Leg) GetPlacement() string {
@@ -2907,7 +2985,7 @@ type StepStart struct {
 
 func (x *StepStart) Reset() {
 	*x = StepStart{}
-	mi := &file_sublet_v1_document_proto_msgTypes[21]
+	mi := &file_sublet_v1_document_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2919,7 +2997,7 @@ func (x *StepStart) String() string {
 func (*StepStart) ProtoMessage() {}
 
 func (x *StepStart) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[21]
+	mi := &file_sublet_v1_document_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2932,7 +3010,7 @@ func (x *StepStart) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StepStart.ProtoReflect.Descriptor instead.
 func (*StepStart) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{21}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *StepStart) GetStep() MoveStep {
@@ -2967,6 +3045,8 @@ type Event struct {
 	Keyspace string `protobuf:"bytes,5,opt,name=keyspace,proto3" json:"keyspace,omitempty"`
 	Name     string `protobuf:"bytes,6,opt,name=name,proto3" json:"name,omitempty"`
 	Member   string `protobuf:"bytes,7,opt,name=member,proto3" json:"member,omitempty"`
+	// For an event about a placement.
+	Index uint32 `protobuf:"varint,20,opt,name=index,proto3" json:"index,omitempty"`
 	// Who asked for it; empty for the leader's own decisions.
 	Actor   string `protobuf:"bytes,8,opt,name=actor,proto3" json:"actor,omitempty"`
 	Version uint64 `protobuf:"varint,9,opt,name=version,proto3" json:"version,omitempty"`
@@ -2979,7 +3059,7 @@ type Event struct {
 
 func (x *Event) Reset() {
 	*x = Event{}
-	mi := &file_sublet_v1_document_proto_msgTypes[22]
+	mi := &file_sublet_v1_document_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2991,7 +3071,7 @@ func (x *Event) String() string {
 func (*Event) ProtoMessage() {}
 
 func (x *Event) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[22]
+	mi := &file_sublet_v1_document_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3004,7 +3084,7 @@ func (x *Event) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Event.ProtoReflect.Descriptor instead.
 func (*Event) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{22}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *Event) GetNumber() uint64 {
@@ -3056,6 +3136,13 @@ func (x *Event) GetMember() string {
 	return ""
 }
 
+func (x *Event) GetIndex() uint32 {
+	if x != nil {
+		return x.Index
+	}
+	return 0
+}
+
 func (x *Event) GetActor() string {
 	if x != nil {
 		return x.Actor
@@ -3095,7 +3182,7 @@ type Outbox struct {
 
 func (x *Outbox) Reset() {
 	*x = Outbox{}
-	mi := &file_sublet_v1_document_proto_msgTypes[23]
+	mi := &file_sublet_v1_document_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3107,7 +3194,7 @@ func (x *Outbox) String() string {
 func (*Outbox) ProtoMessage() {}
 
 func (x *Outbox) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[23]
+	mi := &file_sublet_v1_document_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3120,7 +3207,7 @@ func (x *Outbox) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Outbox.ProtoReflect.Descriptor instead.
 func (*Outbox) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{23}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *Outbox) GetVersion() uint64 {
@@ -3149,7 +3236,7 @@ type Receipt struct {
 
 func (x *Receipt) Reset() {
 	*x = Receipt{}
-	mi := &file_sublet_v1_document_proto_msgTypes[24]
+	mi := &file_sublet_v1_document_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3161,7 +3248,7 @@ func (x *Receipt) String() string {
 func (*Receipt) ProtoMessage() {}
 
 func (x *Receipt) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[24]
+	mi := &file_sublet_v1_document_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3174,7 +3261,7 @@ func (x *Receipt) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Receipt.ProtoReflect.Descriptor instead.
 func (*Receipt) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{24}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *Receipt) GetKey() string {
@@ -3212,7 +3299,7 @@ type WriteReply struct {
 
 func (x *WriteReply) Reset() {
 	*x = WriteReply{}
-	mi := &file_sublet_v1_document_proto_msgTypes[25]
+	mi := &file_sublet_v1_document_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3224,7 +3311,7 @@ func (x *WriteReply) String() string {
 func (*WriteReply) ProtoMessage() {}
 
 func (x *WriteReply) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[25]
+	mi := &file_sublet_v1_document_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3237,7 +3324,7 @@ func (x *WriteReply) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WriteReply.ProtoReflect.Descriptor instead.
 func (*WriteReply) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{25}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *WriteReply) GetEffects() []*Effect {
@@ -3280,7 +3367,7 @@ type Effect struct {
 
 func (x *Effect) Reset() {
 	*x = Effect{}
-	mi := &file_sublet_v1_document_proto_msgTypes[26]
+	mi := &file_sublet_v1_document_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3292,7 +3379,7 @@ func (x *Effect) String() string {
 func (*Effect) ProtoMessage() {}
 
 func (x *Effect) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[26]
+	mi := &file_sublet_v1_document_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3305,7 +3392,7 @@ func (x *Effect) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Effect.ProtoReflect.Descriptor instead.
 func (*Effect) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{26}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *Effect) GetName() string {
@@ -3341,7 +3428,7 @@ type Announcement struct {
 
 func (x *Announcement) Reset() {
 	*x = Announcement{}
-	mi := &file_sublet_v1_document_proto_msgTypes[27]
+	mi := &file_sublet_v1_document_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3353,7 +3440,7 @@ func (x *Announcement) String() string {
 func (*Announcement) ProtoMessage() {}
 
 func (x *Announcement) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[27]
+	mi := &file_sublet_v1_document_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3366,7 +3453,7 @@ func (x *Announcement) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Announcement.ProtoReflect.Descriptor instead.
 func (*Announcement) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{27}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *Announcement) GetLeader() string {
@@ -3619,7 +3706,7 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\ashipped\x18\x04 \x01(\tR\ashipped\x12\x1d\n" +
 	"\n" +
 	"open_files\x18\x05 \x03(\tR\topenFiles\x125\n" +
-	"\btaken_at\x18\x06 \x01(\v2\x1a.google.protobuf.TimestampR\atakenAt\"\xdb\x04\n" +
+	"\btaken_at\x18\x06 \x01(\v2\x1a.google.protobuf.TimestampR\atakenAt\"\x89\x05\n" +
 	"\x04Move\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x1a\n" +
 	"\bkeyspace\x18\x02 \x01(\tR\bkeyspace\x12\x1a\n" +
@@ -3641,7 +3728,17 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\x05steps\x18\x11 \x03(\v2\x14.sublet.v1.StepStartR\x05steps\x129\n" +
 	"\n" +
 	"started_at\x18\x12 \x01(\v2\x1a.google.protobuf.TimestampR\tstartedAt\x125\n" +
-	"\bended_at\x18\x13 \x01(\v2\x1a.google.protobuf.TimestampR\aendedAt\"\xa2\x02\n" +
+	"\bended_at\x18\x13 \x01(\v2\x1a.google.protobuf.TimestampR\aendedAt\x12,\n" +
+	"\x06scores\x18\x1e \x03(\v2\x14.sublet.v1.CandidateR\x06scores\"\xc4\x01\n" +
+	"\tCandidate\x12\x16\n" +
+	"\x06member\x18\x01 \x01(\tR\x06member\x12\x14\n" +
+	"\x05score\x18\x02 \x01(\x01R\x05score\x125\n" +
+	"\x05terms\x18\x03 \x03(\v2\x1f.sublet.v1.Candidate.TermsEntryR\x05terms\x12\x18\n" +
+	"\arefusal\x18\x04 \x01(\tR\arefusal\x1a8\n" +
+	"\n" +
+	"TermsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\x01R\x05value:\x028\x01\"\xa2\x02\n" +
 	"\x03Leg\x12\x1c\n" +
 	"\tplacement\x18\x01 \x01(\tR\tplacement\x12,\n" +
 	"\x06source\x18\x02 \x01(\v2\x14.sublet.v1.DirectoryR\x06source\x12,\n" +
@@ -3659,7 +3756,7 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\tStepStart\x12'\n" +
 	"\x04step\x18\x01 \x01(\x0e2\x13.sublet.v1.MoveStepR\x04step\x12\x16\n" +
 	"\x06leader\x18\x02 \x01(\tR\x06leader\x12*\n" +
-	"\x02at\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\x02at\"\xbd\x02\n" +
+	"\x02at\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\x02at\"\xd3\x02\n" +
 	"\x05Event\x12\x16\n" +
 	"\x06number\x18\x01 \x01(\x04R\x06number\x12*\n" +
 	"\x02at\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x02at\x12\x12\n" +
@@ -3668,6 +3765,7 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\bkeyspace\x18\x05 \x01(\tR\bkeyspace\x12\x12\n" +
 	"\x04name\x18\x06 \x01(\tR\x04name\x12\x16\n" +
 	"\x06member\x18\a \x01(\tR\x06member\x12\x14\n" +
+	"\x05index\x18\x14 \x01(\rR\x05index\x12\x14\n" +
 	"\x05actor\x18\b \x01(\tR\x05actor\x12\x18\n" +
 	"\aversion\x18\t \x01(\x04R\aversion\x12#\n" +
 	"\x04move\x18\n" +
@@ -3764,7 +3862,7 @@ func file_sublet_v1_document_proto_rawDescGZIP() []byte {
 }
 
 var file_sublet_v1_document_proto_enumTypes = make([]protoimpl.EnumInfo, 8)
-var file_sublet_v1_document_proto_msgTypes = make([]protoimpl.MessageInfo, 31)
+var file_sublet_v1_document_proto_msgTypes = make([]protoimpl.MessageInfo, 33)
 var file_sublet_v1_document_proto_goTypes = []any{
 	(MemberState)(0),              // 0: sublet.v1.MemberState
 	(Migrate)(0),                  // 1: sublet.v1.Migrate
@@ -3794,78 +3892,82 @@ var file_sublet_v1_document_proto_goTypes = []any{
 	(*Holder)(nil),                // 25: sublet.v1.Holder
 	(*Snapshot)(nil),              // 26: sublet.v1.Snapshot
 	(*Move)(nil),                  // 27: sublet.v1.Move
-	(*Leg)(nil),                   // 28: sublet.v1.Leg
-	(*StepStart)(nil),             // 29: sublet.v1.StepStart
-	(*Event)(nil),                 // 30: sublet.v1.Event
-	(*Outbox)(nil),                // 31: sublet.v1.Outbox
-	(*Receipt)(nil),               // 32: sublet.v1.Receipt
-	(*WriteReply)(nil),            // 33: sublet.v1.WriteReply
-	(*Effect)(nil),                // 34: sublet.v1.Effect
-	(*Announcement)(nil),          // 35: sublet.v1.Announcement
-	nil,                           // 36: sublet.v1.Settings.ValuesEntry
-	nil,                           // 37: sublet.v1.Facts.LabelsEntry
-	nil,                           // 38: sublet.v1.Spec.EnvEntry
-	(*durationpb.Duration)(nil),   // 39: google.protobuf.Duration
-	(*timestamppb.Timestamp)(nil), // 40: google.protobuf.Timestamp
-	(*Charge)(nil),                // 41: sublet.v1.Charge
-	(*Invitation)(nil),            // 42: sublet.v1.Invitation
-	(*Identity)(nil),              // 43: sublet.v1.Identity
+	(*Candidate)(nil),             // 28: sublet.v1.Candidate
+	(*Leg)(nil),                   // 29: sublet.v1.Leg
+	(*StepStart)(nil),             // 30: sublet.v1.StepStart
+	(*Event)(nil),                 // 31: sublet.v1.Event
+	(*Outbox)(nil),                // 32: sublet.v1.Outbox
+	(*Receipt)(nil),               // 33: sublet.v1.Receipt
+	(*WriteReply)(nil),            // 34: sublet.v1.WriteReply
+	(*Effect)(nil),                // 35: sublet.v1.Effect
+	(*Announcement)(nil),          // 36: sublet.v1.Announcement
+	nil,                           // 37: sublet.v1.Settings.ValuesEntry
+	nil,                           // 38: sublet.v1.Facts.LabelsEntry
+	nil,                           // 39: sublet.v1.Spec.EnvEntry
+	nil,                           // 40: sublet.v1.Candidate.TermsEntry
+	(*durationpb.Duration)(nil),   // 41: google.protobuf.Duration
+	(*timestamppb.Timestamp)(nil), // 42: google.protobuf.Timestamp
+	(*Charge)(nil),                // 43: sublet.v1.Charge
+	(*Invitation)(nil),            // 44: sublet.v1.Invitation
+	(*Identity)(nil),              // 45: sublet.v1.Identity
 }
 var file_sublet_v1_document_proto_depIdxs = []int32{
-	36, // 0: sublet.v1.Settings.values:type_name -> sublet.v1.Settings.ValuesEntry
+	37, // 0: sublet.v1.Settings.values:type_name -> sublet.v1.Settings.ValuesEntry
 	0,  // 1: sublet.v1.Member.state:type_name -> sublet.v1.MemberState
 	11, // 2: sublet.v1.Member.facts:type_name -> sublet.v1.Facts
-	39, // 3: sublet.v1.Member.lease:type_name -> google.protobuf.Duration
+	41, // 3: sublet.v1.Member.lease:type_name -> google.protobuf.Duration
 	15, // 4: sublet.v1.Member.releases:type_name -> sublet.v1.Release
-	37, // 5: sublet.v1.Facts.labels:type_name -> sublet.v1.Facts.LabelsEntry
+	38, // 5: sublet.v1.Facts.labels:type_name -> sublet.v1.Facts.LabelsEntry
 	13, // 6: sublet.v1.Facts.confinement:type_name -> sublet.v1.Confinement
 	12, // 7: sublet.v1.Facts.gpus:type_name -> sublet.v1.Gpu
 	14, // 8: sublet.v1.Confinement.shares:type_name -> sublet.v1.Share
-	40, // 9: sublet.v1.Program.created_at:type_name -> google.protobuf.Timestamp
-	38, // 10: sublet.v1.Spec.env:type_name -> sublet.v1.Spec.EnvEntry
+	42, // 9: sublet.v1.Program.created_at:type_name -> google.protobuf.Timestamp
+	39, // 10: sublet.v1.Spec.env:type_name -> sublet.v1.Spec.EnvEntry
 	20, // 11: sublet.v1.Spec.needs:type_name -> sublet.v1.Needs
 	21, // 12: sublet.v1.Spec.ready:type_name -> sublet.v1.Ready
 	22, // 13: sublet.v1.Spec.stop:type_name -> sublet.v1.Stop
 	1,  // 14: sublet.v1.Spec.migrate:type_name -> sublet.v1.Migrate
-	39, // 15: sublet.v1.Spec.snapshot_every:type_name -> google.protobuf.Duration
+	41, // 15: sublet.v1.Spec.snapshot_every:type_name -> google.protobuf.Duration
 	19, // 16: sublet.v1.Spec.batch:type_name -> sublet.v1.Batch
-	39, // 17: sublet.v1.Spec.idle_timeout:type_name -> google.protobuf.Duration
+	41, // 17: sublet.v1.Spec.idle_timeout:type_name -> google.protobuf.Duration
 	2,  // 18: sublet.v1.Batch.stage:type_name -> sublet.v1.Stage
-	39, // 19: sublet.v1.Batch.time:type_name -> google.protobuf.Duration
-	39, // 20: sublet.v1.Stop.grace:type_name -> google.protobuf.Duration
+	41, // 19: sublet.v1.Batch.time:type_name -> google.protobuf.Duration
+	41, // 20: sublet.v1.Stop.grace:type_name -> google.protobuf.Duration
 	3,  // 21: sublet.v1.Placement.state:type_name -> sublet.v1.PlacementState
 	4,  // 22: sublet.v1.Placement.halt:type_name -> sublet.v1.Halt
 	24, // 23: sublet.v1.Placement.directory:type_name -> sublet.v1.Directory
 	26, // 24: sublet.v1.Placement.snapshots:type_name -> sublet.v1.Snapshot
-	39, // 25: sublet.v1.Placement.earlier_grace:type_name -> google.protobuf.Duration
-	39, // 26: sublet.v1.Placement.ran_for:type_name -> google.protobuf.Duration
-	40, // 27: sublet.v1.Placement.started_at:type_name -> google.protobuf.Timestamp
+	41, // 25: sublet.v1.Placement.earlier_grace:type_name -> google.protobuf.Duration
+	41, // 26: sublet.v1.Placement.ran_for:type_name -> google.protobuf.Duration
+	42, // 27: sublet.v1.Placement.started_at:type_name -> google.protobuf.Timestamp
 	25, // 28: sublet.v1.Directory.from_holder:type_name -> sublet.v1.Holder
-	40, // 29: sublet.v1.Snapshot.taken_at:type_name -> google.protobuf.Timestamp
+	42, // 29: sublet.v1.Snapshot.taken_at:type_name -> google.protobuf.Timestamp
 	7,  // 30: sublet.v1.Move.cause:type_name -> sublet.v1.MoveCause
 	5,  // 31: sublet.v1.Move.state:type_name -> sublet.v1.MoveState
 	6,  // 32: sublet.v1.Move.step:type_name -> sublet.v1.MoveStep
-	28, // 33: sublet.v1.Move.legs:type_name -> sublet.v1.Leg
-	29, // 34: sublet.v1.Move.steps:type_name -> sublet.v1.StepStart
-	40, // 35: sublet.v1.Move.started_at:type_name -> google.protobuf.Timestamp
-	40, // 36: sublet.v1.Move.ended_at:type_name -> google.protobuf.Timestamp
-	24, // 37: sublet.v1.Leg.source:type_name -> sublet.v1.Directory
-	24, // 38: sublet.v1.Leg.target:type_name -> sublet.v1.Directory
-	6,  // 39: sublet.v1.StepStart.step:type_name -> sublet.v1.MoveStep
-	40, // 40: sublet.v1.StepStart.at:type_name -> google.protobuf.Timestamp
-	40, // 41: sublet.v1.Event.at:type_name -> google.protobuf.Timestamp
-	27, // 42: sublet.v1.Event.move:type_name -> sublet.v1.Move
-	41, // 43: sublet.v1.Event.charges:type_name -> sublet.v1.Charge
-	30, // 44: sublet.v1.Outbox.events:type_name -> sublet.v1.Event
-	33, // 45: sublet.v1.Receipt.reply:type_name -> sublet.v1.WriteReply
-	34, // 46: sublet.v1.WriteReply.effects:type_name -> sublet.v1.Effect
-	42, // 47: sublet.v1.WriteReply.invitation:type_name -> sublet.v1.Invitation
-	43, // 48: sublet.v1.WriteReply.identity:type_name -> sublet.v1.Identity
-	49, // [49:49] is the sub-list for method output_type
-	49, // [49:49] is the sub-list for method input_type
-	49, // [49:49] is the sub-list for extension type_name
-	49, // [49:49] is the sub-list for extension extendee
-	0,  // [0:49] is the sub-list for field type_name
+	29, // 33: sublet.v1.Move.legs:type_name -> sublet.v1.Leg
+	30, // 34: sublet.v1.Move.steps:type_name -> sublet.v1.StepStart
+	42, // 35: sublet.v1.Move.started_at:type_name -> google.protobuf.Timestamp
+	42, // 36: sublet.v1.Move.ended_at:type_name -> google.protobuf.Timestamp
+	28, // 37: sublet.v1.Move.scores:type_name -> sublet.v1.Candidate
+	40, // 38: sublet.v1.Candidate.terms:type_name -> sublet.v1.Candidate.TermsEntry
+	24, // 39: sublet.v1.Leg.source:type_name -> sublet.v1.Directory
+	24, // 40: sublet.v1.Leg.target:type_name -> sublet.v1.Directory
+	6,  // 41: sublet.v1.StepStart.step:type_name -> sublet.v1.MoveStep
+	42, // 42: sublet.v1.StepStart.at:type_name -> google.protobuf.Timestamp
+	42, // 43: sublet.v1.Event.at:type_name -> google.protobuf.Timestamp
+	27, // 44: sublet.v1.Event.move:type_name -> sublet.v1.Move
+	43, // 45: sublet.v1.Event.charges:type_name -> sublet.v1.Charge
+	31, // 46: sublet.v1.Outbox.events:type_name -> sublet.v1.Event
+	34, // 47: sublet.v1.Receipt.reply:type_name -> sublet.v1.WriteReply
+	35, // 48: sublet.v1.WriteReply.effects:type_name -> sublet.v1.Effect
+	44, // 49: sublet.v1.WriteReply.invitation:type_name -> sublet.v1.Invitation
+	45, // 50: sublet.v1.WriteReply.identity:type_name -> sublet.v1.Identity
+	51, // [51:51] is the sub-list for method output_type
+	51, // [51:51] is the sub-list for method input_type
+	51, // [51:51] is the sub-list for extension type_name
+	51, // [51:51] is the sub-list for extension extendee
+	0,  // [0:51] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_document_proto_init() }
@@ -3883,7 +3985,7 @@ func file_sublet_v1_document_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_sublet_v1_document_proto_rawDesc), len(file_sublet_v1_document_proto_rawDesc)),
 			NumEnums:      8,
-			NumMessages:   31,
+			NumMessages:   33,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -545,6 +545,69 @@ func (*OwnerRequest_Lend) isOwnerRequest_Order() {}
 
 func (*OwnerRequest_GuestsSince) isOwnerRequest_Order() {}
 
+// RemoteOrder is an order that comes over the bus. It is answered at once, with what is then in a reclaim's way.
+type RemoteOrder struct {
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Request *OwnerRequest          `protobuf:"bytes,1,opt,name=request,proto3" json:"request,omitempty"`
+	// In place of a reclaim's until, since the two machines' clocks may differ.
+	Lasts *durationpb.Duration `protobuf:"bytes,2,opt,name=lasts,proto3" json:"lasts,omitempty"`
+	// The reclaim has been made, and this only asks what is still in its way.
+	Waiting       bool `protobuf:"varint,3,opt,name=waiting,proto3" json:"waiting,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RemoteOrder) Reset() {
+	*x = RemoteOrder{}
+	mi := &file_sublet_v1_owner_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RemoteOrder) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RemoteOrder) ProtoMessage() {}
+
+func (x *RemoteOrder) ProtoReflect() protoreflect.Message {
+	mi := &file_sublet_v1_owner_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RemoteOrder.ProtoReflect.Descriptor instead.
+func (*RemoteOrder) Descriptor() ([]byte, []int) {
+	return file_sublet_v1_owner_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *RemoteOrder) GetRequest() *OwnerRequest {
+	if x != nil {
+		return x.Request
+	}
+	return nil
+}
+
+func (x *RemoteOrder) GetLasts() *durationpb.Duration {
+	if x != nil {
+		return x.Lasts
+	}
+	return nil
+}
+
+func (x *RemoteOrder) GetWaiting() bool {
+	if x != nil {
+		return x.Waiting
+	}
+	return false
+}
+
 type LendingChange struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Terms *Lending               `protobuf:"bytes,1,opt,name=terms,proto3" json:"terms,omitempty"`
@@ -556,7 +619,7 @@ type LendingChange struct {
 
 func (x *LendingChange) Reset() {
 	*x = LendingChange{}
-	mi := &file_sublet_v1_owner_proto_msgTypes[6]
+	mi := &file_sublet_v1_owner_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -568,7 +631,7 @@ func (x *LendingChange) String() string {
 func (*LendingChange) ProtoMessage() {}
 
 func (x *LendingChange) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_owner_proto_msgTypes[6]
+	mi := &file_sublet_v1_owner_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -581,7 +644,7 @@ func (x *LendingChange) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LendingChange.ProtoReflect.Descriptor instead.
 func (*LendingChange) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_owner_proto_rawDescGZIP(), []int{6}
+	return file_sublet_v1_owner_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *LendingChange) GetTerms() *Lending {
@@ -613,7 +676,7 @@ type OwnerReply struct {
 
 func (x *OwnerReply) Reset() {
 	*x = OwnerReply{}
-	mi := &file_sublet_v1_owner_proto_msgTypes[7]
+	mi := &file_sublet_v1_owner_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -625,7 +688,7 @@ func (x *OwnerReply) String() string {
 func (*OwnerReply) ProtoMessage() {}
 
 func (x *OwnerReply) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_owner_proto_msgTypes[7]
+	mi := &file_sublet_v1_owner_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -638,7 +701,7 @@ func (x *OwnerReply) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OwnerReply.ProtoReflect.Descriptor instead.
 func (*OwnerReply) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_owner_proto_rawDescGZIP(), []int{7}
+	return file_sublet_v1_owner_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *OwnerReply) GetLoan() *Loan {
@@ -695,7 +758,7 @@ type Loan struct {
 
 func (x *Loan) Reset() {
 	*x = Loan{}
-	mi := &file_sublet_v1_owner_proto_msgTypes[8]
+	mi := &file_sublet_v1_owner_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -707,7 +770,7 @@ func (x *Loan) String() string {
 func (*Loan) ProtoMessage() {}
 
 func (x *Loan) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_owner_proto_msgTypes[8]
+	mi := &file_sublet_v1_owner_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -720,7 +783,7 @@ func (x *Loan) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Loan.ProtoReflect.Descriptor instead.
 func (*Loan) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_owner_proto_rawDescGZIP(), []int{8}
+	return file_sublet_v1_owner_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Loan) GetMember() string {
@@ -820,7 +883,11 @@ const file_sublet_v1_owner_proto_rawDesc = "" +
 	"\areclaim\x18\x02 \x01(\v2\x12.sublet.v1.ReclaimH\x00R\areclaim\x12.\n" +
 	"\x04lend\x18\x03 \x01(\v2\x18.sublet.v1.LendingChangeH\x00R\x04lend\x12?\n" +
 	"\fguests_since\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampH\x00R\vguestsSinceB\a\n" +
-	"\x05order\"Q\n" +
+	"\x05order\"\x8b\x01\n" +
+	"\vRemoteOrder\x121\n" +
+	"\arequest\x18\x01 \x01(\v2\x17.sublet.v1.OwnerRequestR\arequest\x12/\n" +
+	"\x05lasts\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x05lasts\x12\x18\n" +
+	"\awaiting\x18\x03 \x01(\bR\awaiting\"Q\n" +
 	"\rLendingChange\x12(\n" +
 	"\x05terms\x18\x01 \x01(\v2\x12.sublet.v1.LendingR\x05terms\x12\x16\n" +
 	"\x06fields\x18\x02 \x03(\tR\x06fields\"\x9b\x01\n" +
@@ -853,7 +920,7 @@ func file_sublet_v1_owner_proto_rawDescGZIP() []byte {
 	return file_sublet_v1_owner_proto_rawDescData
 }
 
-var file_sublet_v1_owner_proto_msgTypes = make([]protoimpl.MessageInfo, 10)
+var file_sublet_v1_owner_proto_msgTypes = make([]protoimpl.MessageInfo, 11)
 var file_sublet_v1_owner_proto_goTypes = []any{
 	(*Lending)(nil),               // 0: sublet.v1.Lending
 	(*Reclaim)(nil),               // 1: sublet.v1.Reclaim
@@ -861,36 +928,39 @@ var file_sublet_v1_owner_proto_goTypes = []any{
 	(*Stay)(nil),                  // 3: sublet.v1.Stay
 	(*GuestBook)(nil),             // 4: sublet.v1.GuestBook
 	(*OwnerRequest)(nil),          // 5: sublet.v1.OwnerRequest
-	(*LendingChange)(nil),         // 6: sublet.v1.LendingChange
-	(*OwnerReply)(nil),            // 7: sublet.v1.OwnerReply
-	(*Loan)(nil),                  // 8: sublet.v1.Loan
-	nil,                           // 9: sublet.v1.Stay.StatesEntry
-	(*durationpb.Duration)(nil),   // 10: google.protobuf.Duration
-	(*timestamppb.Timestamp)(nil), // 11: google.protobuf.Timestamp
+	(*RemoteOrder)(nil),           // 6: sublet.v1.RemoteOrder
+	(*LendingChange)(nil),         // 7: sublet.v1.LendingChange
+	(*OwnerReply)(nil),            // 8: sublet.v1.OwnerReply
+	(*Loan)(nil),                  // 9: sublet.v1.Loan
+	nil,                           // 10: sublet.v1.Stay.StatesEntry
+	(*durationpb.Duration)(nil),   // 11: google.protobuf.Duration
+	(*timestamppb.Timestamp)(nil), // 12: google.protobuf.Timestamp
 }
 var file_sublet_v1_owner_proto_depIdxs = []int32{
-	10, // 0: sublet.v1.Lending.idle:type_name -> google.protobuf.Duration
-	11, // 1: sublet.v1.Reclaim.until:type_name -> google.protobuf.Timestamp
+	11, // 0: sublet.v1.Lending.idle:type_name -> google.protobuf.Duration
+	12, // 1: sublet.v1.Reclaim.until:type_name -> google.protobuf.Timestamp
 	0,  // 2: sublet.v1.LendingRecord.terms:type_name -> sublet.v1.Lending
 	1,  // 3: sublet.v1.LendingRecord.reclaims:type_name -> sublet.v1.Reclaim
-	9,  // 4: sublet.v1.Stay.states:type_name -> sublet.v1.Stay.StatesEntry
-	11, // 5: sublet.v1.Stay.started:type_name -> google.protobuf.Timestamp
-	11, // 6: sublet.v1.Stay.ended:type_name -> google.protobuf.Timestamp
-	10, // 7: sublet.v1.Stay.time:type_name -> google.protobuf.Duration
+	10, // 4: sublet.v1.Stay.states:type_name -> sublet.v1.Stay.StatesEntry
+	12, // 5: sublet.v1.Stay.started:type_name -> google.protobuf.Timestamp
+	12, // 6: sublet.v1.Stay.ended:type_name -> google.protobuf.Timestamp
+	11, // 7: sublet.v1.Stay.time:type_name -> google.protobuf.Duration
 	3,  // 8: sublet.v1.GuestBook.stays:type_name -> sublet.v1.Stay
 	1,  // 9: sublet.v1.OwnerRequest.reclaim:type_name -> sublet.v1.Reclaim
-	6,  // 10: sublet.v1.OwnerRequest.lend:type_name -> sublet.v1.LendingChange
-	11, // 11: sublet.v1.OwnerRequest.guests_since:type_name -> google.protobuf.Timestamp
-	0,  // 12: sublet.v1.LendingChange.terms:type_name -> sublet.v1.Lending
-	8,  // 13: sublet.v1.OwnerReply.loan:type_name -> sublet.v1.Loan
-	0,  // 14: sublet.v1.Loan.terms:type_name -> sublet.v1.Lending
-	1,  // 15: sublet.v1.Loan.reclaims:type_name -> sublet.v1.Reclaim
-	3,  // 16: sublet.v1.Loan.guests:type_name -> sublet.v1.Stay
-	17, // [17:17] is the sub-list for method output_type
-	17, // [17:17] is the sub-list for method input_type
-	17, // [17:17] is the sub-list for extension type_name
-	17, // [17:17] is the sub-list for extension extendee
-	0,  // [0:17] is the sub-list for field type_name
+	7,  // 10: sublet.v1.OwnerRequest.lend:type_name -> sublet.v1.LendingChange
+	12, // 11: sublet.v1.OwnerRequest.guests_since:type_name -> google.protobuf.Timestamp
+	5,  // 12: sublet.v1.RemoteOrder.request:type_name -> sublet.v1.OwnerRequest
+	11, // 13: sublet.v1.RemoteOrder.lasts:type_name -> google.protobuf.Duration
+	0,  // 14: sublet.v1.LendingChange.terms:type_name -> sublet.v1.Lending
+	9,  // 15: sublet.v1.OwnerReply.loan:type_name -> sublet.v1.Loan
+	0,  // 16: sublet.v1.Loan.terms:type_name -> sublet.v1.Lending
+	1,  // 17: sublet.v1.Loan.reclaims:type_name -> sublet.v1.Reclaim
+	3,  // 18: sublet.v1.Loan.guests:type_name -> sublet.v1.Stay
+	19, // [19:19] is the sub-list for method output_type
+	19, // [19:19] is the sub-list for method input_type
+	19, // [19:19] is the sub-list for extension type_name
+	19, // [19:19] is the sub-list for extension extendee
+	0,  // [0:19] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_owner_proto_init() }
@@ -911,7 +981,7 @@ func file_sublet_v1_owner_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_sublet_v1_owner_proto_rawDesc), len(file_sublet_v1_owner_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   10,
+			NumMessages:   11,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -5,6 +5,7 @@ package owner
 import (
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 	"time"
 
@@ -54,14 +55,10 @@ func (d *Desk) edit(change func() error) error {
 // awaitFree tells of what is in the way whenever that changes.
 func (d *Desk) awaitFree(ctx context.Context, cards []int, tell func([]string)) error {
 	for told := []string(nil); ; {
-		way := d.cfg.InTheWay(cards)
-		switch {
-		case len(way) == 0:
-			return nil
-		case !d.Standing().covers(cards):
-			return errors.New("the reclaim lapsed or was ended by `sublet lend` before it was free; reclaim it again")
+		way, err := d.inTheWay(cards)
+		if len(way) == 0 {
+			return err
 		}
-		way = slices.Sorted(slices.Values(way))
 		if !slices.Equal(way, told) {
 			tell(way)
 		}
@@ -69,6 +66,21 @@ func (d *Desk) awaitFree(ctx context.Context, cards []int, tell func([]string)) 
 			return ctx.Err()
 		}
 	}
+}
+
+func (d *Desk) inTheWay(cards []int) ([]string, error) {
+	way := d.cfg.InTheWay(cards)
+	if len(way) > 0 && !d.Standing().covers(cards) {
+		return nil, errors.New("the reclaim lapsed or was ended by `sublet lend` before it was free; reclaim it again")
+	}
+	return slices.Sorted(slices.Values(way)), nil
+}
+
+func (d *Desk) saveOrWarn() string {
+	if err := d.saveTerms(); err != nil {
+		return fmt.Sprintf("its terms hold, but would not outlast its agent, which cannot save them yet (%v)", err)
+	}
+	return ""
 }
 
 func (d *Desk) loan(req *pb.OwnerRequest, present func() []Guest) *pb.Loan {

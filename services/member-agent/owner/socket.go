@@ -136,10 +136,7 @@ func (d *Desk) serve(ctx context.Context, conn net.Conn, pid int) {
 		send(conn, &pb.OwnerReply{Error: err.Error()})
 		return
 	}
-	reply := &pb.OwnerReply{}
-	if err := d.saveTerms(); err != nil {
-		reply.Warning = fmt.Sprintf("its terms hold, but would not outlast its agent, which cannot save them yet (%v)", err)
-	}
+	reply := &pb.OwnerReply{Warning: d.saveOrWarn()}
 	if r := req.GetReclaim(); r != nil {
 		go func() { _, _ = io.Copy(io.Discard, conn); hangUp() }()
 		err := d.awaitFree(ctx, converted[int](r.GetGpus()), func(way []string) { send(conn, &pb.OwnerReply{InTheWay: summary(way)}) })

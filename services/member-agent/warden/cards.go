@@ -9,6 +9,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/sublet/sublet/internal/fleet"
 	"github.com/sublet/sublet/internal/wake"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/member-agent/gpu"
@@ -141,9 +142,9 @@ func (c *card) silent() bool { return proc.Now()-c.readAt > silentAfter }
 func (c *card) claim(standing owner.Standing) string {
 	switch {
 	case slices.Contains(standing.Cards, c.Index):
-		return "is reclaimed by its owner"
+		return fleet.CardReclaimed
 	case c.ownerOn:
-		return "is in use by its owner"
+		return fleet.CardInUse
 	}
 	return ""
 }

@@ -1,0 +1,44 @@
+package cli
+
+import (
+	"context"
+	"net/url"
+
+	"github.com/spf13/cobra"
+
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+)
+
+// ServeHere serves a dashboard for one user until ctx ends, and shows its link first.
+type ServeHere func(ctx context.Context, user string, readOnly bool, show func(*pb.SignInLink) error) error
+
+// DashboardCommand prints a sign-in link.
+func DashboardCommand(serve ServeHere) *cobra.Command {
+	var here, readOnly bool
+	cmd := command("dashboard", "Print a link that signs a browser in to the dashboard", func(ctx context.Context, s *session) error {
+		show := func(link *pb.SignInLink) error {
+			err := s.result(link, func(out *page) { out.line("%s", link.GetUrl()) })
+			s.remark("it signs one browser in as %s, if opened by %s", s.Name(), clock(link.GetExpiresAt()))
+			switch u, _ := url.Parse(link.GetUrl()); {
+			case here:
+				s.remark("serving it from this machine until Ctrl-C")
+			case u != nil && !reachable(u.Host) && !s.Founder():
+				s.remark("that address works only on the fleet's own machine; on any other, run `sublet dashboard --here`")
+			}
+			return err
+		}
+		if here {
+			return serve(ctx, s.Name(), readOnly, show)
+		}
+		link, err := s.SignInLink(ctx, readOnly)
+		if err != nil {
+			return err
+		}
+		return show(link)
+	})
+	cmd.GroupID = Operators
+	cmd.Long = cmd.Short + ".\n\nOnly the link goes to stdout. Whoever opens it first acts as you, so keep it as you would a password."
+	cmd.Flags().BoolVar(&here, "here", false, "serve the dashboard from this machine, which reaches the fleet over the bus")
+	cmd.Flags().BoolVar(&readOnly, "read-only", false, "let the browser change nothing, as for a screen on a wall")
+	return cmd
+}

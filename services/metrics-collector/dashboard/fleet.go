@@ -1,0 +1,227 @@
+package dashboard
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/units"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+)
+
+const (
+	cardsPerPage  = 48
+	guestsPerCard = 6
+	latestEvents  = 12
+)
+
+// standing is how a member is at a glance. Name is also its class in the style sheet.
+type standing struct{ Name, Label string }
+
+var (
+	hosting  = standing{"lending", "Lending"}
+	idle     = standing{"idle", "Idle"}
+	busy     = standing{"busy", "Owner busy"}
+	parked   = standing{"parked", "Guest parked"}
+	cordoned = standing{"cordoned", "Cordoned"}
+	down     = standing{"down", "Down"}
+
+	standings = []standing{hosting, idle, busy, parked, cordoned, down}
+)
+
+func isUp(m *pb.MemberView) bool {
+	return m.GetState() == pb.MemberState_MEMBER_STATE_UP && !m.GetRemoved()
+}
+
+func standingOf(m *pb.MemberView) standing {
+	switch {
+	case !isUp(m):
+		return down
+	case m.GetParked() > 0:
+		return parked
+	case m.GetBusy() || fleet.Taken(m.GetName(), m.GetFacts()) != "":
+		return busy
+	case m.GetCordoned():
+		return cordoned
+	case m.GetGuests() > 0:
+		return hosting
+	}
+	return idle
+}
+
+// meter is the owner's and the guests' shares of one resource.
+type meter struct {
+	Name, Detail, Note string
+	Owner, Guests      float64
+	// Taken marks a card that its owner has, and Unknown a member that has not reported.
+	Taken, Unknown bool
+}
+
+// Both is where the guests' part of the bar ends.
+func (m meter) Both() float64 { return m.Owner + m.Guests }
+
+type guest struct {
+	*pb.PlacementView
+	Keyspace, Name, Label string
+}
+
+type card struct {
+	*pb.MemberView
+	Standing standing
+	Note     string
+	Meters   []meter
+	Named    []guest
+	// Others counts the guests that are not named, being too many or in keyspaces that are not the viewer's.
+	Others int
+}
+
+func cardOf(m *pb.MemberView, guests []guest, most int) card {
+	facts, load := m.GetFacts(), m.GetLoad()
+	c := card{MemberView: m, Standing: standingOf(m), Note: noteOn(m), Named: guests[:min(len(guests), most)]}
+	c.Others = max(int(m.GetGuests())-len(c.Named), 0)
+	memory := load.GetMemoryTotalBytes()
+	c.Meters = []meter{
+		{Name: "CPU", Detail: units.Count(facts.GetCores(), "core"), Owner: clamp(load.GetCpuOwner()), Guests: clamp(load.GetCpuGuests()), Unknown: load == nil},
+		{Name: "Memory", Detail: units.Size(cmp.Or(memory, facts.GetMemoryBytes())), Owner: share(load.GetMemoryOwnerBytes(), memory), Guests: share(load.GetMemoryGuestsBytes(), memory), Unknown: load == nil},
+	}
+	for _, gpu := range m.GetGpus() {
+		c.Meters = append(c.Meters, meterOf(gpu))
+	}
+	return c
+}
+
+func meterOf(gpu *pb.GpuView) meter {
+	load, model := gpu.GetLoad(), strings.TrimPrefix(strings.TrimPrefix(gpu.GetModel(), "NVIDIA "), "GeForce ")
+	m := meter{
+		Name: fmt.Sprint("GPU ", gpu.GetIndex()), Owner: clamp(load.GetOwnerShare()), Guests: clamp(load.GetGuestsShare()),
+		Detail: model, Taken: fleet.OwnerHas(gpu.GetBlocked()), Unknown: load == nil, Note: strings.TrimPrefix(gpu.GetBlocked(), "is "),
+	}
+	if users := gpu.GetUsers(); m.Note == "" && len(users) > 0 {
+		m.Note = fmt.Sprintf("%s · %s of %s", strings.Join(users, ", "), units.Size(load.GetGuestsMemoryBytes()), units.Size(gpu.GetMemoryBytes()))
+	}
+	return m
+}
+
+func noteOn(m *pb.MemberView) string {
+	switch facts := m.GetFacts(); {
+	case m.GetRemoved():
+		return "It has left the fleet."
+	case !isUp(m):
+		return "Its agent has fallen silent."
+	case facts.GetFault() != "":
+		return "It cannot run guests: " + facts.GetFault()
+	case facts.GetWithheld() != "":
+		return "It " + facts.GetWithheld() + "."
+	case m.GetDraining():
+		return "It is drained."
+	}
+	return ""
+}
+
+// guestsByMember names the guests that the viewer may see.
+func guestsByMember(work []*pb.WorkView) map[string][]guest {
+	guests := map[string][]guest{}
+	for _, w := range work {
+		for _, p := range w.GetPlacements() {
+			if p.GetState() != pb.PlacementState_PLACEMENT_STATE_STOPPED || p.GetMove() != "" {
+				guests[p.GetMember()] = append(guests[p.GetMember()], guest{p, w.GetKeyspace(), w.GetName(), label(w.GetName(), p.GetIndex())})
+			}
+		}
+	}
+	return guests
+}
+
+func label(name string, index uint32) string {
+	if index == 0 {
+		return name
+	}
+	return fmt.Sprintf("%s/%d", name, index)
+}
+
+type tally struct {
+	standing
+	Count int
+}
+
+type dot struct{ Name, Standing string }
+
+type fleetPage struct {
+	*visit
+	Status                    *pb.Status
+	GPUs, GPUsLent, GPUsTaken int
+	Tallies                   []tally
+	// Dots stand for every member, once there are too many for a card each.
+	Dots   []dot
+	Cards  []card
+	Pager  pager
+	Events []*pb.Event
+}
+
+func (p *fleetPage) count(members []*pb.MemberView) {
+	counts := map[standing]int{}
+	for _, m := range members {
+		s := standingOf(m)
+		if counts[s]++; len(members) > cardsPerPage {
+			p.Dots = append(p.Dots, dot{m.GetName(), s.Name})
+		}
+		for _, gpu := range m.GetGpus() {
+			switch p.GPUs++; {
+			case s == down:
+			case fleet.OwnerHas(gpu.GetBlocked()) || m.GetFacts().GetWithheld() != "":
+				p.GPUsTaken++
+			case gpu.GetBookedBytes() > 0:
+				p.GPUsLent++
+			}
+		}
+	}
+	for _, s := range standings {
+		p.Tallies = append(p.Tallies, tally{s, counts[s]})
+	}
+}
+
+// sought keeps the members that the page's search and filter ask for.
+func (v *visit) sought(members []*pb.MemberView) []*pb.MemberView {
+	search, only := v.Query("q"), v.Query("only")
+	return slices.DeleteFunc(slices.Clone(members), func(m *pb.MemberView) bool {
+		return only != "" && standingOf(m).Name != only || search != "" && !matches(search, keywords(m)...)
+	})
+}
+
+func keywords(m *pb.MemberView) []string {
+	texts := []string{m.GetName(), m.GetFacts().GetOwner()}
+	for key, value := range m.GetFacts().GetLabels() {
+		texts = append(texts, key+"="+value)
+	}
+	for _, gpu := range m.GetGpus() {
+		texts = append(texts, gpu.GetModel())
+	}
+	return texts
+}
+
+func drawFleet(ctx context.Context, v *visit) (page, error) {
+	members, err := v.members(ctx)
+	if err != nil {
+		return page{}, err
+	}
+	p := &fleetPage{visit: v}
+	if p.Status, err = recall(ctx, v.shared, "status", v.shared.Status); err != nil {
+		return page{}, err
+	}
+	// Names and events are filled in by a later frame, if they are slow to come.
+	extras, cancel := context.WithTimeout(ctx, hurry)
+	defer cancel()
+	work, _ := v.own.presentWork(extras)
+	_ = v.catchUp(extras)
+	p.Events = v.own.past.latest(latestEvents)
+
+	p.count(members)
+	members, p.Pager = paged(v, v.sought(members), cardsPerPage)
+	guests := guestsByMember(work)
+	for _, m := range members {
+		p.Cards = append(p.Cards, cardOf(m, guests[m.GetName()], guestsPerCard))
+	}
+	return page{"Fleet", "fleet", p}, nil
+}

@@ -1,0 +1,124 @@
+package dashboard
+
+import (
+	"context"
+	"maps"
+	"net/http"
+	"net/url"
+	"strconv"
+	"strings"
+	"time"
+
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	"github.com/sublet/sublet/client"
+	"github.com/sublet/sublet/internal/units"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+)
+
+// visit is the drawing of one frame for one browser.
+type visit struct {
+	own, shared *viewer
+	request     *http.Request
+	Caller      *pb.Caller
+	ReadOnly    bool
+	// Now is in the browser's time zone.
+	Now time.Time
+}
+
+func zoneOf(r *http.Request) *time.Location {
+	minutes, err := strconv.ParseInt(r.Header.Get("Sublet-Zone"), 10, 12)
+	if err != nil {
+		return time.Local
+	}
+	return time.FixedZone("", int(minutes)*60)
+}
+
+func (v *visit) who() string {
+	if v.ReadOnly {
+		return v.Caller.GetName() + " (read-only)"
+	}
+	return v.Caller.GetName()
+}
+
+func (v *visit) members(ctx context.Context) ([]*pb.MemberView, error) {
+	return recall(ctx, v.shared, "members", v.shared.Members)
+}
+
+func (v *viewer) presentWork(ctx context.Context) ([]*pb.WorkView, error) {
+	return recall(ctx, v, "work", func(ctx context.Context) ([]*pb.WorkView, error) {
+		return v.Work(ctx, client.WorkOptions{All: true, Unended: true})
+	})
+}
+
+// Query returns a parameter of the page's address.
+func (v *visit) Query(name string) string { return v.request.URL.Query().Get(name) }
+
+// With links to this page with one parameter changed, which also goes back to the start of its list.
+func (v *visit) With(name, value string) string {
+	query := v.request.URL.Query()
+	query.Del("page")
+	query.Set(name, value)
+	maps.DeleteFunc(query, func(_ string, values []string) bool { return values[0] == "" })
+	return (&url.URL{Path: strings.TrimPrefix(v.request.URL.Path, "/live"), RawQuery: query.Encode()}).String()
+}
+
+// matches reports whether each word of the search is in one of these texts.
+func matches(search string, texts ...string) bool {
+	all := strings.ToLower(strings.Join(texts, " "))
+	for word := range strings.FieldsSeq(strings.ToLower(search)) {
+		if !strings.Contains(all, word) {
+			return false
+		}
+	}
+	return true
+}
+
+// Clock gives the date only when it is not today.
+func (v *visit) Clock(at *timestamppb.Timestamp) string {
+	if at == nil {
+		return ""
+	}
+	return v.clock(at.AsTime())
+}
+
+func (v *visit) clock(t time.Time) string {
+	if t = t.In(v.Now.Location()); t.Format(time.DateOnly) == v.Now.Format(time.DateOnly) {
+		return t.Format(time.TimeOnly)
+	}
+	return t.Format("2 Jan 15:04")
+}
+
+// Until words an estimate.
+func (v *visit) Until(at *timestamppb.Timestamp) string {
+	switch wait := at.AsTime().Sub(v.Now); {
+	case at == nil:
+		return ""
+	case wait < time.Second:
+		return "now"
+	case wait > 2*time.Minute:
+		return "in about " + units.Duration(wait.Round(time.Minute))
+	default:
+		return "in about " + units.Seconds(wait)
+	}
+}
+
+// pager says which part of a list is shown, and links to the parts beside it.
+type pager struct {
+	First, Last, Total int
+	Previous, Next     string
+}
+
+func paged[T any](v *visit, all []T, size int) ([]T, pager) {
+	number, _ := strconv.Atoi(v.Query("page")) // Then it is the first.
+	last := max((len(all)+size-1)/size, 1)
+	number = min(max(number, 1), last)
+	p := pager{First: (number-1)*size + 1, Last: min(number*size, len(all)), Total: len(all)}
+	if number > 1 {
+		p.Previous = v.With("page", strconv.Itoa(number-1))
+	}
+	if number < last {
+		p.Next = v.With("page", strconv.Itoa(number+1))
+	}
+	return all[p.First-1 : p.Last], p
+}

@@ -1,0 +1,120 @@
+package dashboard
+
+import (
+	"cmp"
+	"context"
+	"slices"
+	"strings"
+
+	"github.com/sublet/sublet/client"
+	"github.com/sublet/sublet/internal/units"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+)
+
+const (
+	queueShown = 25
+	// The leader says why a task waits for room only when asked about that task, so only the first few are asked about.
+	queueExplained = 8
+	membersNamed   = 3
+)
+
+type queued struct {
+	*pb.QueuedTask
+	Reason string
+}
+
+type workRow struct {
+	*pb.WorkView
+	Words, Where string
+}
+
+type workPage struct {
+	*visit
+	Ended    bool
+	Queue    []queued
+	Unlisted int
+	Rows     []workRow
+	Pager    pager
+}
+
+func wordsOf(state string, summary *pb.TaskSummary) string { return cmp.Or(summary.GetWords(), state) }
+
+func whereIs(w *pb.WorkView) string {
+	var members []string
+	for _, p := range w.GetPlacements() {
+		members = append(members, p.GetMember())
+	}
+	members = slices.Compact(slices.Sorted(slices.Values(slices.DeleteFunc(members, func(m string) bool { return m == "" }))))
+	if len(members) > membersNamed {
+		return units.Count(len(members), "member")
+	}
+	return strings.Join(members, ", ")
+}
+
+func (v *viewer) why(ctx context.Context, keyspace, name string) (*pb.Explanation, error) {
+	return recall(ctx, v, "why "+keyspace+" "+name, func(ctx context.Context) (*pb.Explanation, error) { return v.In(keyspace).Why(ctx, name) })
+}
+
+func (p *workPage) addQueue(ctx context.Context) error {
+	view, err := recall(ctx, p.own, "queue", p.own.Queue)
+	search := p.Query("q")
+	tasks := slices.DeleteFunc(slices.Clone(view.GetTasks()), func(t *pb.QueuedTask) bool { return !matches(search, t.GetName(), t.GetKeyspace(), t.GetUser()) })
+	p.Unlisted = int(view.GetUnlisted()) + max(len(tasks)-queueShown, 0)
+	explained := 0
+	for _, t := range tasks[:min(len(tasks), queueShown)] {
+		row := queued{t, t.GetWhy()}
+		if row.Reason == "" && t.GetName() != "" && explained < queueExplained {
+			explained++
+			// It may have been deleted since, which the next frame shows.
+			if why, _ := p.own.why(ctx, t.GetKeyspace(), t.GetName()); len(why.GetNotes()) > 0 {
+				row.Reason = why.GetNotes()[0]
+			}
+		}
+		if row.Reason == "" && len(t.GetReserved()) > 0 {
+			row.Reason = "it has reserved " + strings.Join(t.GetReserved(), ", ")
+		}
+		row.Reason = cmp.Or(row.Reason, "it waits for room")
+		p.Queue = append(p.Queue, row)
+	}
+	return err
+}
+
+func drawWork(ctx context.Context, v *visit) (page, error) {
+	p := &workPage{visit: v, Ended: v.Query("show") == "ended"}
+	var work []*pb.WorkView
+	var err error
+	if p.Ended {
+		work, err = recall(ctx, v.own, "all work", func(ctx context.Context) ([]*pb.WorkView, error) {
+			return v.own.Work(ctx, client.WorkOptions{All: true})
+		})
+	} else if err = p.addQueue(ctx); err == nil {
+		work, err = v.own.presentWork(ctx)
+	}
+	search := v.Query("q")
+	work = slices.DeleteFunc(slices.Clone(work), func(w *pb.WorkView) bool {
+		return w.GetSummary().GetEnded() != p.Ended || !matches(search, w.GetName(), w.GetKeyspace(), w.GetKind(), wordsOf(w.GetState(), w.GetSummary()))
+	})
+	slices.SortStableFunc(work, func(a, b *pb.WorkView) int {
+		return cmp.Compare(b.GetSummary().GetSerial(), a.GetSummary().GetSerial())
+	})
+	work, p.Pager = paged(v, work, rowsPerPage)
+	for _, w := range work {
+		p.Rows = append(p.Rows, workRow{w, wordsOf(w.GetState(), w.GetSummary()), whereIs(w)})
+	}
+	return page{"Work", "work", p}, err
+}
+
+// segment is part of a task's progress bar.
+type segment struct {
+	Tone     string
+	X, Width float64
+}
+
+func segments(s *pb.TaskSummary) (bar []segment) {
+	x := 0.0
+	for i, n := range []uint32{s.GetSucceed(), s.GetFailed(), s.GetCanceled() + s.GetPaused(), s.GetRunning()} {
+		width := share(n, s.GetTotal())
+		bar, x = append(bar, segment{[]string{"good", "bad", "quiet", "guest"}[i], x, width}), x+width
+	}
+	return bar
+}
