@@ -75,7 +75,7 @@ func runDemo(cmd *cobra.Command, _ []string) (err error) {
 	var f localFleet
 	stay, _ := cmd.Flags().GetBool("stay") // The flag exists.
 	if !stay {
-		f.without = []string{fleet.Priority}
+		f.without = []string{fleet.Priority, fleet.WarmPool}
 	}
 	if f.site, err = newSite(dir, slog.New(slog.NewTextHandler(cmd.ErrOrStderr(), &slog.HandlerOptions{Level: slog.LevelWarn}))); err != nil {
 		return err

@@ -40,13 +40,17 @@ func serveCommand() *cobra.Command {
 	flags.add(agentCmd.Flags())
 
 	var url dashboardURL
-	metricsCmd := serving("metrics", "Run the metrics collector, which keeps logs, stored files and traces, and with --http serves the dashboard", func(s site) (service, error) {
-		return s.withDashboard(s.metrics(), url), nil
-	})
+	metricsCmd := serving("metrics", "Run the metrics collector, which keeps logs, files, traces and history, and serves /metrics and the dashboard",
+		func(s site) (service, error) { return s.withDashboard(s.metrics(), url), nil })
 	url.addTo(metricsCmd)
 
+	var pools poolFlags
+	poolsCmd := serving("warmpool", "Run the warm-pool service, which keeps CI runners ready for pools' jobs", func(s site) (service, error) { return s.warmPool(pools), pools.check() })
+	pools.add(poolsCmd.Flags())
+
 	cmd.AddCommand(busCmd, leaderCmd, agentCmd, metricsCmd,
-		serving("priority", "Run the priority service, which keeps usage and computes fair share", func(s site) (service, error) { return s.priority(), nil }))
+		serving("priority", "Run the priority service, which keeps usage and computes fair share", func(s site) (service, error) { return s.priority(), nil }),
+		poolsCmd)
 	return cmd
 }
 
