@@ -87,7 +87,6 @@ func describeApplied(a client.Applied, ownKeyspace string, dryRun bool) string {
 	return a.GetName() + " " + result + " (" + what + ")"
 }
 
-// words.Needs shows sizes back as they were understood.
 func describeShipment(s *client.Shipment, dryRun bool) string {
 	text := "ships " + units.Count(s.Files, "file") + " of " + units.Size(s.Bytes)
 	if !dryRun {

@@ -152,6 +152,9 @@ type fleetPage struct {
 	*visit
 	Status                    *pb.Status
 	GPUs, GPUsLent, GPUsTaken int
+	Waiting                   int
+	Gained                    *pb.Gained
+	Use                       useChart
 	Tallies                   []tally
 	// Dots stand for every member, once there are too many for a card each.
 	Dots   []dot
@@ -210,10 +213,12 @@ func drawFleet(ctx context.Context, v *visit) (page, error) {
 	if p.Status, err = recall(ctx, v.shared, "status", v.shared.Status); err != nil {
 		return page{}, err
 	}
-	// Names and events are filled in by a later frame, if they are slow to come.
+	// The rest is filled in by a later frame, if it is slow to come.
 	extras, cancel := context.WithTimeout(ctx, hurry)
 	defer cancel()
 	work, _ := v.own.presentWork(extras)
+	queue, _ := recall(extras, v.own, "queue", v.own.Queue)
+	p.Waiting, p.Gained, p.Use = len(queue.GetTasks())+int(queue.GetUnlisted()), v.gained(extras), v.useOf(extras, "")
 	_ = v.catchUp(extras)
 	p.Events = v.own.past.latest(latestEvents)
 

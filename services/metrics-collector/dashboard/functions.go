@@ -1,6 +1,7 @@
 package dashboard
 
 import (
+	"cmp"
 	"fmt"
 	"html/template"
 	"math"
@@ -21,7 +22,7 @@ var functions = template.FuncMap{
 	"percent": percent, "length": length, "millis": millis, "hours": hours, "tone": tone, "numbers": numbers,
 	"join":    func(parts []string) string { return strings.Join(parts, ", ") },
 	"seconds": func(d *durationpb.Duration) string { return units.Seconds(d.AsDuration()) },
-	"ticked":  ticked, "segments": segments, "eventTone": eventTone, "result": result,
+	"ticked":  ticked, "segments": segments, "eventTone": eventTone, "runnerTone": runnerTone, "result": result, "count": units.Count[uint32],
 }
 
 func clamp(fraction float64) float64 {
@@ -115,4 +116,27 @@ func ticked(text string) (phrases []phrase) {
 		phrases = append(phrases, phrase{part, i%2 == 1})
 	}
 	return phrases
+}
+
+// segment is part of a bar.
+type segment struct {
+	Tone     string
+	X, Width float64
+}
+
+func stacked(whole uint32, counts []uint32, tones ...string) (bar []segment) {
+	x := 0.0
+	for i, n := range counts {
+		width := share(n, whole)
+		bar, x = append(bar, segment{tones[i], x, width}), x+width
+	}
+	return bar
+}
+
+func segments(s *pb.TaskSummary) []segment {
+	return stacked(s.GetTotal(), []uint32{s.GetSucceed(), s.GetFailed(), s.GetCanceled() + s.GetPaused(), s.GetRunning()}, "good", "bad", "quiet", "guest")
+}
+
+func runnerTone(state string) string {
+	return cmp.Or(map[string]string{"busy": "guest", "idle": "good", "waiting": "owner", "failed": "bad"}[state], "quiet")
 }

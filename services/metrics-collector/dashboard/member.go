@@ -26,6 +26,7 @@ var examples = map[string]string{"hours": "19:00-08:00", "idle": "15m", "users":
 type machine struct {
 	*visit
 	Card    card
+	Use     useChart
 	Owned   bool
 	Loan    *pb.Loan
 	Problem string
@@ -36,7 +37,7 @@ type machine struct {
 func (v *visit) owns(m *pb.MemberView) bool { return m.GetFacts().GetOwner() == v.Caller.GetName() }
 
 func (v *visit) machineOf(ctx context.Context, m *pb.MemberView, guests []guest) machine {
-	mc := machine{visit: v, Card: cardOf(m, guests, fleet.MaxPerMember), Owned: v.owns(m)}
+	mc := machine{visit: v, Card: cardOf(m, guests, fleet.MaxPerMember), Use: v.useOf(ctx, m.GetName()), Owned: v.owns(m)}
 	if !mc.Owned {
 		return mc
 	}

@@ -32,6 +32,7 @@ var pages = map[string]drawer{
 	"/work/{keyspace}/{name}": drawOneWork,
 	"/moves":                  drawMoves,
 	"/moves/{move}":           drawMove,
+	"/pools":                  drawPools,
 	"/share":                  drawShare,
 }
 

@@ -33,6 +33,11 @@ type answer struct {
 // recall asks a question, unless that was done a moment ago. If ctx ends first it returns the last answer beside errSlow.
 // Pages share what it returns, and must not change it.
 func recall[T any](ctx context.Context, v *viewer, question string, ask func(context.Context) (T, error)) (T, error) {
+	return recallEvery(ctx, v, question, leastRest, ask)
+}
+
+// recallEvery is recall with a longer rest after each good answer.
+func recallEvery[T any](ctx context.Context, v *viewer, question string, rest time.Duration, ask func(context.Context) (T, error)) (T, error) {
 	v.mu.Lock()
 	a, known := v.answers.Get(question)
 	if !known {
@@ -41,7 +46,7 @@ func recall[T any](ctx context.Context, v *viewer, question string, ask func(con
 	}
 	if a.asking == nil && !time.Now().Before(a.due) {
 		a.asking = make(chan struct{})
-		go a.renew(v, func() (any, error) { return ask(v.ctx) })
+		go a.renew(v, rest, func() (any, error) { return ask(v.ctx) })
 	}
 	asking, recent := a.asking, time.Since(a.due) < staleFor
 	v.mu.Unlock()
@@ -68,17 +73,20 @@ func recall[T any](ctx context.Context, v *viewer, question string, ask func(con
 	return value, late
 }
 
-func (a *answer) renew(v *viewer, ask func() (any, error)) {
+func (a *answer) renew(v *viewer, rest time.Duration, ask func() (any, error)) {
 	began := time.Now()
 	value, err := ask()
 	took := time.Since(began)
 	if errors.Is(err, client.ErrUnavailable) {
 		took = 0
 	}
+	if err != nil {
+		rest = leastRest
+	}
 	v.mu.Lock()
 	defer v.mu.Unlock()
 	// One slow answer may only have met a takeover.
-	rest := min(max(restFactor*min(took, a.took), leastRest), mostRest)
+	rest = max(min(restFactor*min(took, a.took), mostRest), rest)
 	close(a.asking)
 	*a = answer{value: value, err: err, took: took, due: began.Add(max(rest, time.Since(began)))}
 }

@@ -89,6 +89,11 @@ func (v *visit) clock(t time.Time) string {
 	return t.Format("2 Jan 15:04")
 }
 
+// Day gives only the date.
+func (v *visit) Day(at *timestamppb.Timestamp) string {
+	return at.AsTime().In(v.Now.Location()).Format("2 Jan 2006")
+}
+
 // Until words an estimate.
 func (v *visit) Until(at *timestamppb.Timestamp) string {
 	switch wait := at.AsTime().Sub(v.Now); {

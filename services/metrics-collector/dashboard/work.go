@@ -103,18 +103,3 @@ func drawWork(ctx context.Context, v *visit) (page, error) {
 	}
 	return page{"Work", "work", p}, err
 }
-
-// segment is part of a task's progress bar.
-type segment struct {
-	Tone     string
-	X, Width float64
-}
-
-func segments(s *pb.TaskSummary) (bar []segment) {
-	x := 0.0
-	for i, n := range []uint32{s.GetSucceed(), s.GetFailed(), s.GetCanceled() + s.GetPaused(), s.GetRunning()} {
-		width := share(n, s.GetTotal())
-		bar, x = append(bar, segment{[]string{"good", "bad", "quiet", "guest"}[i], x, width}), x+width
-	}
-	return bar
-}

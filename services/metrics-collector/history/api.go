@@ -55,6 +55,10 @@ func (b *Book) reach(ctx context.Context, caller string) (*pb.Reach, error) {
 	if caller == fleet.Admin {
 		return &pb.Reach{All: true}, nil
 	}
+	// The dashboard asks for use once for all its users, and has no keyspace.
+	if caller == fleet.Dashboard {
+		return &pb.Reach{}, nil
+	}
 	ctx, cancel := context.WithTimeout(ctx, leaderWithin)
 	defer cancel()
 	reach := &pb.Reach{}
