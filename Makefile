@@ -4,9 +4,9 @@ export PATH := $(CURDIR)/.tools:$(PATH)
 
 GO_TEST ?= go test
 MODULES := . e2e bench
-NATIVE_E2E = $(filter-out %/compose,$(shell go list ./e2e/...))
+NATIVE_E2E = $(filter-out %/compose %/screenshots,$(shell go list ./e2e/...))
 
-.PHONY: build demo test test-native test-compose test-gpu guards race bench lint generate tools engine-tools clean
+.PHONY: build demo test test-native test-compose test-gpu guards race screenshots bench lint generate tools engine-tools clean
 
 build:
 	go build -o bin/sublet ./cmd/sublet
@@ -43,6 +43,10 @@ guards:
 race:
 	CGO_ENABLED=1 $(GO_TEST) -race ./...
 	CGO_ENABLED=1 SUBLET_TEST_RACE=1 $(GO_TEST) -count=1 -p 1 -parallel 3 $(NATIVE_E2E)
+
+# Every page of the dashboard, light, dark and on a phone. Needs Chromium.
+screenshots:
+	go test -count=1 -timeout 20m ./e2e/screenshots -out $(CURDIR)/bin/screenshots
 
 bench:
 	go test -run '^$$' -bench . -benchtime 1x -timeout 30m ./bench
