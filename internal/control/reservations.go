@@ -17,7 +17,6 @@ const (
 	reserveAgainAfter = 30 * time.Second
 	// unpredictable is what a run is taken to last when nothing says.
 	unpredictable = time.Hour
-	maxFillsFor   = 8
 )
 
 // reservation is the members that the first task without room waits for.
@@ -82,15 +81,54 @@ func sure(l sched.Leaver) time.Duration { return l.By }
 
 func likely(l sched.Leaver) time.Duration { return l.Likely }
 
+// nextSubtask is the first that waits only for room. It is nil if each has its directory on a member that is down.
+func (s *State) nextSubtask(t *pb.Task) *pb.Placement {
+	for index := range fleet.In(fleet.Current(t), fleet.SubPending).All() {
+		switch p := s.doc.Placements.Get(fleet.ReplicaID(fleet.TaskID(t), index)); {
+		// A rank stands for all its group's, any of which may have the member that it rests on.
+		case p == nil || t.GetWork().GetLockstep():
+			return s.newSubtask(t, index)
+		case p.GetMember() == "" || s.doc.Up(p.GetMember()):
+			return p
+		}
+	}
+	return nil
+}
+
 // nextDemand is what a task's next subtask asks for.
 func (s *State) nextDemand(t *pb.Task) sched.Demand {
-	index := fleet.In(fleet.Current(t), fleet.SubPending)[0]
-	p := s.doc.Placements.Get(fleet.ReplicaID(fleet.TaskID(t), index))
-	// A rank stands for all its group's, any of which may have the member that it rests on.
-	if p == nil || t.GetWork().GetLockstep() {
-		p = s.newSubtask(t, index)
+	p := s.nextSubtask(t)
+	if p == nil {
+		p = s.newSubtask(t, fleet.In(fleet.Current(t), fleet.SubPending)[0])
 	}
 	return s.view.Demand(fleet.Unit{p})
+}
+
+// lacksOnlyRoom reports whether a task could use room at once if some were made.
+func (s *State) lacksOnlyRoom(t *pb.Task) bool {
+	work := t.GetWork()
+	if !wantsRoom(t) || s.holdsOut(t) {
+		return false
+	}
+	if !work.GetLockstep() {
+		return s.nextSubtask(t) != nil
+	}
+	return len(fleet.Current(t).GetRunning()) == 0 && !slices.ContainsFunc(s.ranks(work), func(p *pb.Placement) bool { return !s.atRest(p, s.groupOf(work)) })
+}
+
+// reachable lists the members worth waiting for. What has stopped and may not move has only those that it is on.
+func (s *State) reachable(t *pb.Task) (members []*pb.Member) {
+	next := []*pb.Placement{s.nextSubtask(t)}
+	if t.GetWork().GetLockstep() {
+		next = s.taskRanks(t)
+	}
+	for _, p := range next {
+		if p == nil || !s.doc.Up(p.GetMember()) || s.doc.Rooted(fleet.Unit{p}) == "" {
+			return s.planner.Promising(s.nextDemand(t))
+		}
+		members = append(members, s.doc.Members.Get(p.GetMember()))
+	}
+	return members
 }
 
 // holdsOn returns the members on which a task can start soonest, enough for all its ranks, or nil.
@@ -123,11 +161,11 @@ func (p *pass) mayPreempt(work *pb.Program) bool {
 func (p *pass) makeRoom(t *pb.Task) {
 	alone := p.queue.Len() == 1 && p.doc.PlacedWork() <= min(p.doc.Placed(fleet.TaskID(t)), 1)
 	mayPreempt := p.mayPreempt(t.GetWork())
-	if alone || fleet.Idle(t) || p.reserved && !mayPreempt || !wantsRoom(t) || p.holdsOut(t) || t.GetWork().GetLockstep() && len(fleet.Current(t).GetRunning()) > 0 {
+	if alone || fleet.Idle(t) || p.reserved && !mayPreempt || !p.lacksOnlyRoom(t) {
 		return
 	}
 	if mayPreempt {
-		if p.preemptors++; p.preempt(t, p.planner.Promising(p.nextDemand(t))) {
+		if p.preemptors++; p.preempt(t, p.reachable(t)) {
 			return
 		}
 	}
@@ -147,7 +185,7 @@ func (p *pass) reserve(t *pb.Task) {
 	}
 	chosenAt := p.reservation.chosenAt
 	if holds == nil {
-		holds, chosenAt = p.holdsOn(t, p.planner.Promising(p.nextDemand(t))), p.now.Elapsed
+		holds, chosenAt = p.holdsOn(t, p.reachable(t)), p.now.Elapsed
 	}
 	if holds == nil {
 		return
@@ -177,13 +215,16 @@ func (h *hold) takesFiller(spec *pb.Spec) bool {
 	return h.by > 0 && (h.by == sched.Unknown || spec.GetBatch().GetTime().AsDuration() == 0)
 }
 
-func (p *pass) markFillers(id string, indexes []uint32) {
+// markFillers notes for whom each of these starts has to give way. What was noted at an earlier start no longer holds.
+func (p *pass) markFillers(id string, indexes []uint32, filling bool) {
 	for _, index := range indexes {
-		filler := p.doc.Placements.Get(fleet.ReplicaID(id, index))
-		if h := p.holds[cmp.Or(p.doc.Moves.Get(filler.GetMove()).GetTo(), filler.GetMember())]; h != nil && !slices.Contains(filler.GetFillsFor(), h.task.GetId()) {
-			p.doc.Placements.Edit(filler, func(f *pb.Placement) {
-				f.FillsFor = append(f.FillsFor[max(0, len(f.FillsFor)-maxFillsFor+1):], h.task.GetId())
-			})
+		started := p.doc.Placements.Get(fleet.ReplicaID(id, index))
+		var fillsFor []uint64
+		if h := p.holds[cmp.Or(p.doc.Moves.Get(started.GetMove()).GetTo(), started.GetMember())]; h != nil && filling {
+			fillsFor = append(fillsFor, h.task.GetId())
+		}
+		if !slices.Equal(fillsFor, started.GetFillsFor()) {
+			p.doc.Placements.Edit(started, func(f *pb.Placement) { f.FillsFor = fillsFor })
 		}
 	}
 }
