@@ -4,15 +4,16 @@ export PATH := $(CURDIR)/.tools:$(PATH)
 
 GO_TEST ?= go test
 MODULES := . e2e bench
-NATIVE_E2E = $(filter-out %/compose %/install,$(shell go list ./e2e/...))
+NATIVE_E2E = $(filter-out %/compose %/install %/screenshots,$(shell go list ./e2e/...))
 
-.PHONY: build demo release test test-native test-compose test-install test-gpu guards race bench lint generate tools engine-tools clean
+.PHONY: build demo release test test-native test-compose test-install test-gpu guards race screenshots bench lint generate tools engine-tools clean
 
 build:
 	go build -o bin/sublet ./cmd/sublet
 
+# With STAY=1 its dashboard stays open until Ctrl-C.
 demo: build
-	bin/sublet demo
+	bin/sublet demo $(if $(STAY),--stay)
 
 # Writes archives, Debian packages and their checksums into dist. Needs a git clone, GNU tar and dpkg-deb.
 PLATFORMS ?= linux/amd64 linux/arm64 darwin/amd64 darwin/arm64
@@ -52,6 +53,10 @@ guards:
 race:
 	CGO_ENABLED=1 $(GO_TEST) -race ./...
 	CGO_ENABLED=1 SUBLET_TEST_RACE=1 $(GO_TEST) -count=1 -p 1 -parallel 3 $(NATIVE_E2E)
+
+# Every page of the dashboard, light, dark and on a phone. Needs Chromium.
+screenshots:
+	go test -count=1 -timeout 20m ./e2e/screenshots -out $(CURDIR)/bin/screenshots
 
 bench:
 	go test -run '^$$' -bench . -benchtime 1x -timeout 30m ./bench
