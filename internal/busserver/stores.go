@@ -13,7 +13,6 @@ import (
 	"github.com/nats-io/nats-server/v2/server"
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
-	"golang.org/x/sys/unix"
 
 	"github.com/sublet/sublet/internal/auth"
 	"github.com/sublet/sublet/internal/bus"
@@ -74,9 +73,8 @@ func (s *site) layout() (stores.Layout, error) {
 			layout.Replicas = 1
 		}
 	}
-	var disk unix.Statfs_t
-	err := unix.Statfs(s.Home.Store(""), &disk)
-	layout.Bytes = cmp.Or(layout.Bytes, disk.Bavail*uint64(disk.Bsize))
+	_, free, err := home.Disk(s.Home.Store(""))
+	layout.Bytes = cmp.Or(layout.Bytes, free)
 	return layout, err
 }
 

@@ -21,8 +21,9 @@ func Memory(pids []int, doubt uint64) uint64 {
 	var processes []procfs.Proc
 	for _, pid := range pids {
 		if process, err := procfs.NewProc(pid); err == nil {
-			statm, _ := process.Statm() // A process that has gone holds nothing.
-			processes, resident = append(processes, process), resident+(statm.Resident-min(statm.Resident, statm.Shared))*uint64(os.Getpagesize())
+			// statm would count shared memory, in which data loaders pass their batches, among the pages of files.
+			status, _ := process.NewStatus() // A process that has gone holds nothing.
+			processes, resident = append(processes, process), resident+status.RssAnon+status.RssShmem
 		}
 	}
 	if doubt == 0 || resident <= doubt {

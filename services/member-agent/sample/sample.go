@@ -11,8 +11,8 @@ import (
 	"os"
 
 	"github.com/prometheus/procfs"
-	"golang.org/x/sys/unix"
 
+	"github.com/sublet/sublet/internal/home"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/member-agent/proc"
 )
@@ -134,10 +134,6 @@ const (
 
 // SpareDisk is how much guests may still write under dir. The owner keeps a floor of 2 % of the disk, up to 2 GiB, below which it is negative.
 func SpareDisk(dir string) (int64, error) {
-	var st unix.Statfs_t
-	if err := unix.Statfs(dir, &st); err != nil {
-		return 0, err
-	}
-	free, floor := st.Bavail*uint64(st.Bsize), min(st.Blocks*uint64(st.Bsize)/floorShare, maxFloor)
-	return int64(free) - int64(floor), nil
+	size, free, err := home.Disk(dir)
+	return int64(free) - int64(min(size/floorShare, maxFloor)), err
 }

@@ -1,0 +1,5 @@
+package home
+
+import "golang.org/x/sys/unix"
+
+func blockBytes(st *unix.Statfs_t) uint64 { return uint64(st.Bsize) }
