@@ -20,7 +20,7 @@ func main() {
 	// A second Ctrl-C ends the process at once.
 	context.AfterFunc(ctx, stop)
 	os.Exit(cli.Execute(ctx, cli.NewRoot(release(), demoCommand(), cli.ReclaimCommand(findDesks), cli.LendCommand(findDesks), cli.GuestsCommand(findDesks), leaveCommand(),
-		lasting(joinCommand()), lasting(upCommand()), lasting(serveCommand()), keeperCommand(), probeCommand())))
+		backupCommand(), restoreCommand(), lasting(joinCommand()), lasting(upCommand()), lasting(serveCommand()), keeperCommand(), probeCommand())))
 }
 
 // release is the module's version, which the go command derives from the tag or commit that it builds.

@@ -160,6 +160,18 @@ func (s *site) remember() error { return Remember(s.Home, s.record) }
 // Remember makes a record the one that the next run starts from.
 func Remember(h home.Home, r *pb.ServerRecord) error { return home.WriteRecord(recordFile(h), r) }
 
+// Single has a home run one embedded server from now on, where the first of its servers was.
+func Single(h home.Home) error {
+	r := &pb.ServerRecord{}
+	if err := home.ReadRecord(recordFile(h), r); err != nil {
+		return err
+	}
+	if len(r.GetExisting()) > 0 || r.GetConfigDir() != "" {
+		r.Listen, r.Advertise = "", nil
+	}
+	return Remember(h, &pb.ServerRecord{Format: home.Format, Listen: r.GetListen(), Advertise: r.GetAdvertise(), CertificateLasts: r.GetCertificateLasts()})
+}
+
 // ownHosts guesses how others reach a machine that listens on all its addresses.
 func ownHosts() []string {
 	var hosts []string

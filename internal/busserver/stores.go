@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"log/slog"
 	"os"
 	"path/filepath"
 	"time"
@@ -128,30 +129,34 @@ func (s *site) checkPlacement(ctx context.Context, js jetstream.JetStream, layou
 	return js.DeleteStream(ctx, name)
 }
 
-// copyFromSingle reads the old store through a server that listens nowhere.
 func (s *site) copyFromSingle(ctx context.Context, to jetstream.JetStream, layout stores.Layout) error {
-	claims, err := s.authority.Claims()
+	return Offline(s.Home, s.authority, s.Log, func(from jetstream.JetStream) error { return stores.Copy(ctx, from, to, layout, s.Log) })
+}
+
+// Offline opens a home's single store through a server that listens nowhere.
+func Offline(h home.Home, authority *auth.Authority, log *slog.Logger, use func(jetstream.JetStream) error) error {
+	claims, err := authority.Claims()
 	if err != nil {
 		return err
 	}
-	opts, err := baseOptions(claims, &server.MemAccResolver{}, s.Home.Store(singleStore))
+	opts, err := baseOptions(claims, &server.MemAccResolver{}, h.Store(singleStore))
 	if err != nil {
 		return err
 	}
 	opts.DontListen = true
-	old, err := start(opts, s.Log)
+	old, err := start(opts, log)
 	if err != nil {
 		return err
 	}
 	defer old.stop()
-	nc, err := nats.Connect("", nats.InProcessServer(old), nats.UserCredentials(auth.AdminFile(s.Home)))
+	nc, err := nats.Connect("", nats.InProcessServer(old), nats.UserCredentials(auth.AdminFile(h)))
 	if err != nil {
 		return err
 	}
 	defer nc.Close()
-	from, err := jetstream.New(nc)
+	js, err := jetstream.New(nc)
 	if err != nil {
 		return err
 	}
-	return stores.Copy(ctx, from, to, layout, s.Log)
+	return use(js)
 }

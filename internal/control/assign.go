@@ -20,6 +20,7 @@ func (s *State) assign() []Delivery {
 		}
 		c := s.contact(member)
 		next := &pb.Assignment{Mark: c.assignment.GetMark(), Orders: s.orders(member)}
+		next.Adopted, next.Spared = s.doc.Members.Get(member).GetAdopted(), s.doc.Members.Get(member).GetStrays()
 		if settings := s.doc.Settings(); len(s.doc.Members.Get(member).GetFacts().GetGpus()) > 0 {
 			next.ParkFor, next.GpuRest = durationpb.New(settings.ParkFor), durationpb.New(settings.GPURest)
 		}

@@ -1,6 +1,7 @@
 package control
 
 import (
+	"cmp"
 	"slices"
 	"time"
 
@@ -118,6 +119,7 @@ func (s *State) takeBeat(in Beat) Reply {
 			return applied.GetIncarnation() == s.doc.Head.GetIncarnation() && r.GetVersion() <= applied.GetVersion()
 		})
 	})
+	s.takeHoldings(in)
 	return Reply{Message: &pb.BeatReply{Lease: durationpb.New(lease)}}
 }
 
@@ -171,7 +173,7 @@ func (s *State) finishBeatReply(reply *pb.BeatReply, in Input, committed bool) {
 		return
 	}
 	assignment := s.contact(beat.Member).assignment
-	reply.Mark = assignment.GetMark()
+	reply.Mark = cmp.Or(assignment.GetMark(), &pb.Mark{Incarnation: s.doc.Head.GetIncarnation()})
 	// One that this very commit has changed is on its way already. If that is lost, the next beat gets it.
 	applied, mark := beat.Beat.GetApplied(), reply.GetMark()
 	underWay := committed && mark.GetVersion() == s.doc.Head.GetVersion() && mark.GetEpoch() == applied.GetEpoch()

@@ -46,6 +46,11 @@ func (s *State) startSubtasks(t *pb.Task, most int, admit func(string) bool) (in
 	if len(started) == 0 {
 		return nil, fitted
 	}
+	s.noteStarted(t, started)
+	return slices.Collect(started.All()), fitted
+}
+
+func (s *State) noteStarted(t *pb.Task, started fleet.Ranges) {
 	t = s.doc.Tasks.Edit(s.shift(t, started, fleet.SubPending, fleet.SubRunning), func(t *pb.Task) {
 		t.StartedAt, t.LastStartAt = cmp.Or(t.GetStartedAt(), s.timestamp()), s.timestamp()
 	})
@@ -53,7 +58,6 @@ func (s *State) startSubtasks(t *pb.Task, most int, admit func(string) bool) (in
 	if t.GetState() == fleet.Pending && t.GetStage() == fleet.WorkStage {
 		s.turn(t, fleet.Stepped, "", "%s", s.describeStep(t))
 	}
-	return slices.Collect(started.All()), fitted
 }
 
 func (s *State) startEach(t *pb.Task, most int, admit func(string) bool) (started fleet.Ranges, fitted bool) {

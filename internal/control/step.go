@@ -159,6 +159,9 @@ func New(doc *fleet.Document, now Clock) *State {
 	s.queue.Receive(s.shares)
 	s.loadHistory()
 	s.emit(&pb.Event{Kind: "leader.elected"}, "%s leads epoch %d", doc.Head.GetLeader(), doc.Head.GetEpoch())
+	if doc.Head.GetRestored() {
+		s.emit(&pb.Event{Kind: "fleet.restoring"}, "the fleet comes from a backup, and starts nothing until its members have said what they hold, or lost_after has passed")
+	}
 	return s
 }
 
@@ -175,10 +178,27 @@ func Step(s *State, inputs []Input, now Clock) Output {
 		}
 		out.Replies = append(out.Replies, s.take(in))
 	}
-	// With inputs left over, a silent member's beat may be among them.
-	sweep := len(out.Replies) == len(inputs) && now.Elapsed-s.sweptAt >= SweepEvery/2
+	if s.awaitHoldings() {
+		out.More = !s.room()
+		out.Changes, out.Outbox = s.seal()
+	} else {
+		// With inputs left over, a silent member's beat may be among them.
+		out.More = !s.decide(len(out.Replies) == len(inputs) && now.Elapsed-s.sweptAt >= SweepEvery/2)
+		out.Changes, out.Outbox = s.seal()
+		out.Deliveries = s.assign()
+	}
+	for i, reply := range out.Replies {
+		if answer, ok := reply.Message.(*pb.BeatReply); ok {
+			s.finishBeatReply(answer, inputs[i], len(out.Changes) > 0)
+		}
+	}
+	return out
+}
+
+// decide reports whether it has done all that there is to do.
+func (s *State) decide(sweep bool) bool {
 	if sweep {
-		s.sweptAt = now.Elapsed
+		s.sweptAt = s.now.Elapsed
 		s.sweepMembers()
 		s.blackout = s.manySilent()
 		s.expire()
@@ -190,18 +210,10 @@ func Step(s *State, inputs []Input, now Clock) Output {
 	if s.reconcile(sweep, ordered); sweep {
 		s.publishCharges()
 	}
-	if sweep && s.room() && s.rebalancer.Due(now.Elapsed) {
+	if sweep && s.room() && s.rebalancer.Due(s.now.Elapsed) {
 		s.rebalance()
 	}
-	out.More = !s.room() || !ordered
-	out.Changes, out.Outbox = s.seal()
-	out.Deliveries = s.assign()
-	for i, reply := range out.Replies {
-		if answer, ok := reply.Message.(*pb.BeatReply); ok {
-			s.finishBeatReply(answer, inputs[i], len(out.Changes) > 0)
-		}
-	}
-	return out
+	return s.room() && ordered
 }
 
 // doChores does what is too slow for every sweep.

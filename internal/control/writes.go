@@ -273,7 +273,11 @@ func (s *State) cordon(caller string, req *pb.CordonRequest) (*pb.WriteReply, er
 	case member.GetCordoned() == cordoned && member.GetDraining() == draining:
 		return effect(member.GetName(), "unchanged", ""), nil
 	}
-	s.doc.Members.Edit(member, func(m *pb.Member) { m.Cordoned, m.Draining = cordoned, draining })
+	s.doc.Members.Edit(member, func(m *pb.Member) {
+		if m.Cordoned, m.Draining = cordoned, draining; draining {
+			m.Strays = nil
+		}
+	})
 	s.emit(&pb.Event{Kind: "member." + result, Member: member.GetName(), Actor: caller}, "%s is %s", member.GetName(), result)
 	return effect(member.GetName(), result, ""), nil
 }

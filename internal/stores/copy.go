@@ -2,7 +2,6 @@ package stores
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -13,12 +12,6 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/sublet/sublet/internal/bus"
-)
-
-const (
-	answerWithin = 15 * time.Second
-	// A server may work through all of a restored stream before it answers the last chunk.
-	restoreWithin = 30 * time.Minute
 )
 
 // Copy copies a fleet's stores to a bus that has none of its data, and returns once every replica has them.
@@ -82,74 +75,16 @@ func awaitReplicas(ctx context.Context, js jetstream.JetStream, original *jetstr
 	}
 }
 
-// copyStream pipes a snapshot into a restore. The client library has neither.
 func copyStream(ctx context.Context, from *nats.Conn, to jetstream.JetStream, cfg jetstream.StreamConfig) error {
 	deleting, cancel := context.WithTimeout(ctx, answerWithin)
 	defer cancel()
 	if err := to.DeleteStream(deleting, cfg.Name); err != nil && !errors.Is(err, jetstream.ErrStreamNotFound) {
 		return err
 	}
-	chunks, err := from.SubscribeSync(from.NewInbox())
+	snapshot, err := OpenSnapshot(ctx, from, cfg.Name)
 	if err != nil {
 		return err
 	}
-	defer func() { _ = chunks.Unsubscribe() }() // It fails only on a closed connection.
-	snapshot, err := ask(ctx, from, "$JS.API.STREAM.SNAPSHOT."+cfg.Name, map[string]any{"deliver_subject": chunks.Subject, "no_consumers": true}, answerWithin)
-	if err != nil {
-		return err
-	}
-	restore, err := ask(ctx, to.Conn(), "$JS.API.STREAM.RESTORE."+cfg.Name, map[string]any{"config": cfg, "state": snapshot.State}, answerWithin)
-	if err != nil {
-		return err
-	}
-	for {
-		chunk, err := chunks.NextMsg(answerWithin)
-		if err != nil {
-			return err
-		}
-		if len(chunk.Data) == 0 {
-			if status := chunk.Header.Get("Status"); status != "" && status != "204" {
-				return fmt.Errorf("the snapshot broke off: %s", chunk.Header.Get("Description"))
-			}
-			_, err := ask(ctx, to.Conn(), restore.DeliverSubject, []byte(nil), restoreWithin)
-			return err
-		}
-		if _, err := ask(ctx, to.Conn(), restore.DeliverSubject, chunk.Data, answerWithin); err != nil {
-			return err
-		}
-		if chunk.Reply != "" {
-			if err := chunk.Respond(nil); err != nil {
-				return err
-			}
-		}
-	}
-}
-
-type answer struct {
-	Error          *jetstream.APIError `json:"error"`
-	State          json.RawMessage     `json:"state"`
-	DeliverSubject string              `json:"deliver_subject"`
-}
-
-// ask sends bytes as they are, and anything else as JSON.
-func ask(ctx context.Context, nc *nats.Conn, subject string, body any, within time.Duration) (reply answer, err error) {
-	data, raw := body.([]byte)
-	if !raw {
-		if data, err = json.Marshal(body); err != nil {
-			return reply, err
-		}
-	}
-	ctx, cancel := context.WithTimeout(ctx, within)
-	defer cancel()
-	msg, err := nc.RequestWithContext(ctx, subject, data)
-	if err != nil || len(msg.Data) == 0 {
-		return reply, err
-	}
-	if json.Unmarshal(msg.Data, &reply) != nil {
-		return reply, fmt.Errorf("the server says %.200q", msg.Data)
-	}
-	if reply.Error != nil {
-		return reply, reply.Error
-	}
-	return reply, nil
+	defer snapshot.Close()
+	return Restore(ctx, to.Conn(), cfg, snapshot.State, snapshot)
 }

@@ -71,7 +71,8 @@ type agent struct {
 	// launching is held from the choice of ports until the keeper has the run that shows them as taken.
 	launching sync.Mutex
 	// newest belongs to the goroutine that applies assignments.
-	newest *pb.Mark
+	newest  *pb.Mark
+	lineage lineage
 	// reachedFrom belongs to the one that beats.
 	reachedFrom string
 
@@ -166,7 +167,7 @@ func (a *agent) open(ctx context.Context) (err error) {
 	}
 	record := &pb.MemberRecord{}
 	err = a.readRecord(a.memberFile(), record)
-	a.newest = record.GetNewest()
+	a.newest, a.lineage.obeyed = record.GetNewest(), record.GetNewest().GetIncarnation()
 	return err
 }
 

@@ -48,7 +48,7 @@ func (a *agent) keepApplying(ctx context.Context) {
 // apply hands an assignment's orders to the workers, unless a newer one has been seen.
 func (a *agent) apply(ctx context.Context, assignment *pb.Assignment) {
 	mark, applied := assignment.GetMark(), a.appliedMark()
-	if mark == nil || older(mark, a.newest) || proto.Equal(mark, applied) {
+	if mark == nil || older(mark, a.newest) || proto.Equal(mark, applied) || !a.lineage.admits(assignment) {
 		return
 	}
 	// Until the keeper has said what runs, an order could start a second copy. The next beat brings the assignment again.
@@ -72,6 +72,7 @@ func (a *agent) apply(ctx context.Context, assignment *pb.Assignment) {
 		names.Add(order.GetDirectory().GetName())
 		orders[order.GetDirectory().GetName()] = order
 	}
+	a.lineage.obey(assignment)
 	if applied == nil {
 		a.addLeftBehind(names, runs)
 	}

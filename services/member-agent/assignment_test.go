@@ -38,7 +38,7 @@ func TestOlderAssignmentIsRefusedAcrossRestarts(t *testing.T) {
 	b.Must(err)
 
 	// applied runs an agent, answers up to this many beats with one assignment, and returns the mark that it then has.
-	applied := func(beatsAtMost int, mark *pb.Mark) *pb.Mark {
+	applied := func(beatsAtMost int, mark *pb.Mark, adopted string) *pb.Mark {
 		ctx, stop := context.WithCancel(t.Context())
 		ended := make(chan error)
 		go func() {
@@ -59,16 +59,19 @@ func TestOlderAssignmentIsRefusedAcrossRestarts(t *testing.T) {
 			if answered++; beat.GetApplied() != nil || answered > beatsAtMost {
 				return beat.GetApplied()
 			}
-			b.Must(bus.Answer(leader, msg.Reply, &pb.BeatReply{Mark: mark, Assignment: &pb.Assignment{Mark: mark}}, nil))
+			b.Must(bus.Answer(leader, msg.Reply, &pb.BeatReply{Mark: mark, Assignment: &pb.Assignment{Mark: mark, Adopted: adopted}}, nil))
 		}
 	}
-	if applied(60, &pb.Mark{Incarnation: "x", Epoch: 2, Version: 5}) == nil {
+	if applied(60, &pb.Mark{Incarnation: "x", Epoch: 2, Version: 5}, "") == nil {
 		t.Fatal("a first assignment was refused")
 	}
-	if mark := applied(5, &pb.Mark{Incarnation: "x", Epoch: 1, Version: 9}); mark != nil {
+	if mark := applied(5, &pb.Mark{Incarnation: "x", Epoch: 1, Version: 9}, ""); mark != nil {
 		t.Errorf("a deposed leader's %v was applied", mark)
 	}
-	if applied(60, &pb.Mark{Incarnation: "y", Epoch: 1, Version: 1}) == nil {
+	if applied(5, &pb.Mark{Incarnation: "y", Epoch: 1, Version: 1}, "") != nil {
+		t.Error("a new incarnation was obeyed before it knew what runs here")
+	}
+	if applied(60, &pb.Mark{Incarnation: "y", Epoch: 1, Version: 1}, "x") == nil {
 		t.Error("a new incarnation was refused")
 	}
 }

@@ -137,6 +137,7 @@ func (a *agent) compose(run string, number uint64) composed {
 	a.mu.Lock()
 	beat.Applied, beat.Lease = a.applied, durationpb.New(a.lease.length)
 	a.mu.Unlock()
+	a.addHoldings(beat)
 	metas := 0
 	for _, w := range a.allWorkers() {
 		report := w.report()
@@ -166,6 +167,9 @@ func (a *agent) send(ctx context.Context, beat composed) bool {
 		return fleet.CodeOf(err) != 0
 	}
 	a.accepted.Store(true)
+	if a.lineage.hear(reply.GetMark()) {
+		a.beatNow.Raise()
+	}
 	if reply.GetAssignment() != nil {
 		a.offer(reply.GetAssignment())
 	}

@@ -46,7 +46,7 @@ func (w *worker) prepare(ctx context.Context) error {
 	if s.failed() || s.order == nil && released {
 		return nil
 	}
-	if orphan := s.order == nil; orphan != (s.record.GetOrphanedAt() != 0) {
+	if orphan := s.order == nil && !w.agent.lineage.spares(w.name); orphan != (s.record.GetOrphanedAt() != 0) {
 		if orphan {
 			w.agent.Log.Warn("the leader no longer mentions a directory; it is kept for a day", "directory", w.work)
 		}

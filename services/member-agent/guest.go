@@ -100,7 +100,7 @@ func (w *worker) launch(ctx context.Context, v view, kind pb.RunKind, dir string
 	l := &pb.Launch{
 		Key: fmt.Sprintf("%s.%d.%s", w.name, order.GetAttempt(), name), Kind: kind, Directory: w.name,
 		Placement: placementID(order), Attempt: order.GetAttempt(), Path: dir, Ports: ports, Stop: v.spec.GetStop(),
-		Paths: batch.GetPaths(), Patient: batch != nil, Step: batch.GetStep(), Allowance: v.allowance(),
+		Paths: batch.GetPaths(), Patient: batch != nil, Step: batch.GetStep(), Allowance: v.allowance(), Serial: order.GetSerial(), Spec: order.GetSpec(),
 		LogSubject: bus.Log(a.name, order.GetKeyspace(), order.GetName(), order.GetSerial(), strconv.Itoa(int(order.GetIndex()))),
 	}
 	for _, arg := range commandOf(v.spec, kind) {

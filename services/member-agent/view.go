@@ -88,6 +88,7 @@ func (w *worker) ownView() view {
 	if f.SnapshotDue = v.snapshotDue(); v.order.GetSubtask() {
 		v.addSubtask(w.agent.bootID)
 	}
+	f.Spared = v.order == nil && w.agent.lineage.spares(w.name)
 	orphanedAt := v.record.GetOrphanedAt()
 	f.Released, f.Expired = released, orphanedAt != 0 && time.Since(time.Unix(orphanedAt, 0)) > keepOrphans
 	return v

@@ -508,7 +508,9 @@ type Head struct {
 	// Every key of the document has at least this revision. Anything older in the bucket was removed.
 	Floor uint64 `protobuf:"varint,8,opt,name=floor,proto3" json:"floor,omitempty"`
 	// How many tasks have been numbered.
-	Tasks         uint64 `protobuf:"varint,9,opt,name=tasks,proto3" json:"tasks,omitempty"`
+	Tasks uint64 `protobuf:"varint,9,opt,name=tasks,proto3" json:"tasks,omitempty"`
+	// It comes from a backup, and nothing is decided until members have said what they hold.
+	Restored      bool `protobuf:"varint,10,opt,name=restored,proto3" json:"restored,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -606,6 +608,13 @@ func (x *Head) GetTasks() uint64 {
 	return 0
 }
 
+func (x *Head) GetRestored() bool {
+	if x != nil {
+		return x.Restored
+	}
+	return false
+}
+
 // Settings holds only what an admin has set, so a release can add a setting without a migration.
 type Settings struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -665,7 +674,11 @@ type Member struct {
 	// Directories that it may delete. An entry goes once a beat shows that it was seen.
 	Releases []*Release `protobuf:"bytes,8,rep,name=releases,proto3" json:"releases,omitempty"`
 	// It was revoked or has left, and is forgotten once nothing is placed on it.
-	Removed       bool `protobuf:"varint,9,opt,name=removed,proto3" json:"removed,omitempty"`
+	Removed bool `protobuf:"varint,9,opt,name=removed,proto3" json:"removed,omitempty"`
+	// The earlier incarnation under which it ran what has been adopted.
+	Adopted string `protobuf:"bytes,30,opt,name=adopted,proto3" json:"adopted,omitempty"`
+	// Directories whose guests that incarnation started, and this one has no record of.
+	Strays        []string `protobuf:"bytes,31,rep,name=strays,proto3" json:"strays,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -761,6 +774,20 @@ func (x *Member) GetRemoved() bool {
 		return x.Removed
 	}
 	return false
+}
+
+func (x *Member) GetAdopted() string {
+	if x != nil {
+		return x.Adopted
+	}
+	return ""
+}
+
+func (x *Member) GetStrays() []string {
+	if x != nil {
+		return x.Strays
+	}
+	return nil
 }
 
 // Facts are what an agent says about its member.
@@ -3394,7 +3421,7 @@ var File_sublet_v1_document_proto protoreflect.FileDescriptor
 
 const file_sublet_v1_document_proto_rawDesc = "" +
 	"\n" +
-	"\x18sublet/v1/document.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18sublet/v1/priority.proto\x1a\x15sublet/v1/trust.proto\"\xe2\x01\n" +
+	"\x18sublet/v1/document.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18sublet/v1/priority.proto\x1a\x15sublet/v1/trust.proto\"\xfe\x01\n" +
 	"\x04Head\x12\x16\n" +
 	"\x06format\x18\x01 \x01(\rR\x06format\x12 \n" +
 	"\vincarnation\x18\x02 \x01(\tR\vincarnation\x12\x14\n" +
@@ -3404,12 +3431,14 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\x06events\x18\x06 \x01(\x04R\x06events\x12\x14\n" +
 	"\x05moves\x18\a \x01(\x04R\x05moves\x12\x14\n" +
 	"\x05floor\x18\b \x01(\x04R\x05floor\x12\x14\n" +
-	"\x05tasks\x18\t \x01(\x04R\x05tasks\"~\n" +
+	"\x05tasks\x18\t \x01(\x04R\x05tasks\x12\x1a\n" +
+	"\brestored\x18\n" +
+	" \x01(\bR\brestored\"~\n" +
 	"\bSettings\x127\n" +
 	"\x06values\x18\x01 \x03(\v2\x1f.sublet.v1.Settings.ValuesEntryR\x06values\x1a9\n" +
 	"\vValuesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xb9\x02\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xeb\x02\n" +
 	"\x06Member\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12,\n" +
 	"\x05state\x18\x02 \x01(\x0e2\x16.sublet.v1.MemberStateR\x05state\x12\x12\n" +
@@ -3419,7 +3448,9 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\x05facts\x18\x06 \x01(\v2\x10.sublet.v1.FactsR\x05facts\x12/\n" +
 	"\x05lease\x18\a \x01(\v2\x19.google.protobuf.DurationR\x05lease\x12.\n" +
 	"\breleases\x18\b \x03(\v2\x12.sublet.v1.ReleaseR\breleases\x12\x18\n" +
-	"\aremoved\x18\t \x01(\bR\aremoved\"\xe2\x04\n" +
+	"\aremoved\x18\t \x01(\bR\aremoved\x12\x18\n" +
+	"\aadopted\x18\x1e \x01(\tR\aadopted\x12\x16\n" +
+	"\x06strays\x18\x1f \x03(\tR\x06strays\"\xe2\x04\n" +
 	"\x05Facts\x12\x12\n" +
 	"\x04cpus\x18\x01 \x01(\tR\x04cpus\x12\x14\n" +
 	"\x05cores\x18\x02 \x01(\rR\x05cores\x12!\n" +

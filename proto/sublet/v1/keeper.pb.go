@@ -112,9 +112,12 @@ type Launch struct {
 	// It is slowed down rather than have output dropped, for as long as that is being sent.
 	Patient bool `protobuf:"varint,22,opt,name=patient,proto3" json:"patient,omitempty"`
 	// The step of its task, counting from 1.
-	Step          uint32      `protobuf:"varint,23,opt,name=step,proto3" json:"step,omitempty"`
-	Allowance     *Allowance  `protobuf:"bytes,24,opt,name=allowance,proto3" json:"allowance,omitempty"`
-	Attachment    *Attachment `protobuf:"bytes,30,opt,name=attachment,proto3" json:"attachment,omitempty"`
+	Step       uint32      `protobuf:"varint,23,opt,name=step,proto3" json:"step,omitempty"`
+	Allowance  *Allowance  `protobuf:"bytes,24,opt,name=allowance,proto3" json:"allowance,omitempty"`
+	Attachment *Attachment `protobuf:"bytes,30,opt,name=attachment,proto3" json:"attachment,omitempty"`
+	// From its order, for a leader that has been restored from a backup.
+	Serial        uint64 `protobuf:"varint,50,opt,name=serial,proto3" json:"serial,omitempty"`
+	Spec          string `protobuf:"bytes,51,opt,name=spec,proto3" json:"spec,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -322,6 +325,20 @@ func (x *Launch) GetAttachment() *Attachment {
 		return x.Attachment
 	}
 	return nil
+}
+
+func (x *Launch) GetSerial() uint64 {
+	if x != nil {
+		return x.Serial
+	}
+	return 0
+}
+
+func (x *Launch) GetSpec() string {
+	if x != nil {
+		return x.Spec
+	}
+	return ""
 }
 
 // Attachment is for a command whose input and output are the agent's, and which lasts no longer than that agent or its guest.
@@ -1592,7 +1609,7 @@ var File_sublet_v1_keeper_proto protoreflect.FileDescriptor
 
 const file_sublet_v1_keeper_proto_rawDesc = "" +
 	"\n" +
-	"\x16sublet/v1/keeper.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x18sublet/v1/document.proto\"\xe5\x05\n" +
+	"\x16sublet/v1/keeper.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x18sublet/v1/document.proto\"\x91\x06\n" +
 	"\x06Launch\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12&\n" +
 	"\x04kind\x18\x02 \x01(\x0e2\x12.sublet.v1.RunKindR\x04kind\x12\x1c\n" +
@@ -1624,7 +1641,9 @@ const file_sublet_v1_keeper_proto_rawDesc = "" +
 	"\tallowance\x18\x18 \x01(\v2\x14.sublet.v1.AllowanceR\tallowance\x125\n" +
 	"\n" +
 	"attachment\x18\x1e \x01(\v2\x15.sublet.v1.AttachmentR\n" +
-	"attachment\"\x84\x01\n" +
+	"attachment\x12\x16\n" +
+	"\x06serial\x182 \x01(\x04R\x06serial\x12\x12\n" +
+	"\x04spec\x183 \x01(\tR\x04spec\"\x84\x01\n" +
 	"\n" +
 	"Attachment\x12\x14\n" +
 	"\x05guest\x18\x01 \x01(\tR\x05guest\x12\x16\n" +

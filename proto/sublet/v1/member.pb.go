@@ -201,8 +201,12 @@ type Assignment struct {
 	// Directories to delete. One that is neither ordered nor released is kept for a day.
 	Released []string `protobuf:"bytes,3,rep,name=released,proto3" json:"released,omitempty"`
 	// The settings of these names.
-	ParkFor       *durationpb.Duration `protobuf:"bytes,4,opt,name=park_for,json=parkFor,proto3" json:"park_for,omitempty"`
-	GpuRest       *durationpb.Duration `protobuf:"bytes,5,opt,name=gpu_rest,json=gpuRest,proto3" json:"gpu_rest,omitempty"`
+	ParkFor *durationpb.Duration `protobuf:"bytes,4,opt,name=park_for,json=parkFor,proto3" json:"park_for,omitempty"`
+	GpuRest *durationpb.Duration `protobuf:"bytes,5,opt,name=gpu_rest,json=gpuRest,proto3" json:"gpu_rest,omitempty"`
+	// A member takes a new incarnation's assignment only if this names the one that it last obeyed.
+	Adopted string `protobuf:"bytes,30,opt,name=adopted,proto3" json:"adopted,omitempty"`
+	// Directories that have no order, and whose guests are left to run.
+	Spared        []string `protobuf:"bytes,31,rep,name=spared,proto3" json:"spared,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -268,6 +272,20 @@ func (x *Assignment) GetParkFor() *durationpb.Duration {
 func (x *Assignment) GetGpuRest() *durationpb.Duration {
 	if x != nil {
 		return x.GpuRest
+	}
+	return nil
+}
+
+func (x *Assignment) GetAdopted() string {
+	if x != nil {
+		return x.Adopted
+	}
+	return ""
+}
+
+func (x *Assignment) GetSpared() []string {
+	if x != nil {
+		return x.Spared
 	}
 	return nil
 }
@@ -548,7 +566,11 @@ type Beat struct {
 	Facts   *Facts    `protobuf:"bytes,4,opt,name=facts,proto3" json:"facts,omitempty"`
 	Reports []*Report `protobuf:"bytes,5,rep,name=reports,proto3" json:"reports,omitempty"`
 	// The length of the lease that the member holds.
-	Lease         *durationpb.Duration `protobuf:"bytes,6,opt,name=lease,proto3" json:"lease,omitempty"`
+	Lease *durationpb.Duration `protobuf:"bytes,6,opt,name=lease,proto3" json:"lease,omitempty"`
+	// The incarnation that it last obeyed, even before its agent restarted.
+	Incarnation string `protobuf:"bytes,30,opt,name=incarnation,proto3" json:"incarnation,omitempty"`
+	// Present while the leader is of another, or has it spare something.
+	Holdings      *Holdings `protobuf:"bytes,31,opt,name=holdings,proto3" json:"holdings,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -625,6 +647,157 @@ func (x *Beat) GetLease() *durationpb.Duration {
 	return nil
 }
 
+func (x *Beat) GetIncarnation() string {
+	if x != nil {
+		return x.Incarnation
+	}
+	return ""
+}
+
+func (x *Beat) GetHoldings() *Holdings {
+	if x != nil {
+		return x.Holdings
+	}
+	return nil
+}
+
+type Holdings struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Directories   []*Holding             `protobuf:"bytes,1,rep,name=directories,proto3" json:"directories,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Holdings) Reset() {
+	*x = Holdings{}
+	mi := &file_sublet_v1_member_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Holdings) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Holdings) ProtoMessage() {}
+
+func (x *Holdings) ProtoReflect() protoreflect.Message {
+	mi := &file_sublet_v1_member_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Holdings.ProtoReflect.Descriptor instead.
+func (*Holdings) Descriptor() ([]byte, []int) {
+	return file_sublet_v1_member_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *Holdings) GetDirectories() []*Holding {
+	if x != nil {
+		return x.Directories
+	}
+	return nil
+}
+
+// Holding is the latest guest that was launched in a directory.
+type Holding struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Directory     string                 `protobuf:"bytes,1,opt,name=directory,proto3" json:"directory,omitempty"`
+	Placement     string                 `protobuf:"bytes,2,opt,name=placement,proto3" json:"placement,omitempty"`
+	Serial        uint64                 `protobuf:"varint,3,opt,name=serial,proto3" json:"serial,omitempty"`
+	Spec          string                 `protobuf:"bytes,4,opt,name=spec,proto3" json:"spec,omitempty"`
+	Attempt       uint32                 `protobuf:"varint,5,opt,name=attempt,proto3" json:"attempt,omitempty"`
+	Gpus          []string               `protobuf:"bytes,6,rep,name=gpus,proto3" json:"gpus,omitempty"`
+	Alive         bool                   `protobuf:"varint,7,opt,name=alive,proto3" json:"alive,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Holding) Reset() {
+	*x = Holding{}
+	mi := &file_sublet_v1_member_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Holding) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Holding) ProtoMessage() {}
+
+func (x *Holding) ProtoReflect() protoreflect.Message {
+	mi := &file_sublet_v1_member_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Holding.ProtoReflect.Descriptor instead.
+func (*Holding) Descriptor() ([]byte, []int) {
+	return file_sublet_v1_member_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *Holding) GetDirectory() string {
+	if x != nil {
+		return x.Directory
+	}
+	return ""
+}
+
+func (x *Holding) GetPlacement() string {
+	if x != nil {
+		return x.Placement
+	}
+	return ""
+}
+
+func (x *Holding) GetSerial() uint64 {
+	if x != nil {
+		return x.Serial
+	}
+	return 0
+}
+
+func (x *Holding) GetSpec() string {
+	if x != nil {
+		return x.Spec
+	}
+	return ""
+}
+
+func (x *Holding) GetAttempt() uint32 {
+	if x != nil {
+		return x.Attempt
+	}
+	return 0
+}
+
+func (x *Holding) GetGpus() []string {
+	if x != nil {
+		return x.Gpus
+	}
+	return nil
+}
+
+func (x *Holding) GetAlive() bool {
+	if x != nil {
+		return x.Alive
+	}
+	return false
+}
+
 type BeatReply struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Mark  *Mark                  `protobuf:"bytes,1,opt,name=mark,proto3" json:"mark,omitempty"`
@@ -638,7 +811,7 @@ type BeatReply struct {
 
 func (x *BeatReply) Reset() {
 	*x = BeatReply{}
-	mi := &file_sublet_v1_member_proto_msgTypes[5]
+	mi := &file_sublet_v1_member_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -650,7 +823,7 @@ func (x *BeatReply) String() string {
 func (*BeatReply) ProtoMessage() {}
 
 func (x *BeatReply) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_member_proto_msgTypes[5]
+	mi := &file_sublet_v1_member_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -663,7 +836,7 @@ func (x *BeatReply) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use BeatReply.ProtoReflect.Descriptor instead.
 func (*BeatReply) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_member_proto_rawDescGZIP(), []int{5}
+	return file_sublet_v1_member_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *BeatReply) GetMark() *Mark {
@@ -730,7 +903,7 @@ type Report struct {
 
 func (x *Report) Reset() {
 	*x = Report{}
-	mi := &file_sublet_v1_member_proto_msgTypes[6]
+	mi := &file_sublet_v1_member_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -742,7 +915,7 @@ func (x *Report) String() string {
 func (*Report) ProtoMessage() {}
 
 func (x *Report) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_member_proto_msgTypes[6]
+	mi := &file_sublet_v1_member_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -755,7 +928,7 @@ func (x *Report) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Report.ProtoReflect.Descriptor instead.
 func (*Report) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_member_proto_rawDescGZIP(), []int{6}
+	return file_sublet_v1_member_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Report) GetDirectory() string {
@@ -932,7 +1105,7 @@ type Yield struct {
 
 func (x *Yield) Reset() {
 	*x = Yield{}
-	mi := &file_sublet_v1_member_proto_msgTypes[7]
+	mi := &file_sublet_v1_member_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -944,7 +1117,7 @@ func (x *Yield) String() string {
 func (*Yield) ProtoMessage() {}
 
 func (x *Yield) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_member_proto_msgTypes[7]
+	mi := &file_sublet_v1_member_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -957,7 +1130,7 @@ func (x *Yield) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Yield.ProtoReflect.Descriptor instead.
 func (*Yield) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_member_proto_rawDescGZIP(), []int{7}
+	return file_sublet_v1_member_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Yield) GetWhy() string {
@@ -1006,7 +1179,7 @@ type Outcome struct {
 
 func (x *Outcome) Reset() {
 	*x = Outcome{}
-	mi := &file_sublet_v1_member_proto_msgTypes[8]
+	mi := &file_sublet_v1_member_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1018,7 +1191,7 @@ func (x *Outcome) String() string {
 func (*Outcome) ProtoMessage() {}
 
 func (x *Outcome) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_member_proto_msgTypes[8]
+	mi := &file_sublet_v1_member_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1031,7 +1204,7 @@ func (x *Outcome) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Outcome.ProtoReflect.Descriptor instead.
 func (*Outcome) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_member_proto_rawDescGZIP(), []int{8}
+	return file_sublet_v1_member_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Outcome) GetSucceeded() bool {
@@ -1132,7 +1305,7 @@ type Sample struct {
 
 func (x *Sample) Reset() {
 	*x = Sample{}
-	mi := &file_sublet_v1_member_proto_msgTypes[9]
+	mi := &file_sublet_v1_member_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1144,7 +1317,7 @@ func (x *Sample) String() string {
 func (*Sample) ProtoMessage() {}
 
 func (x *Sample) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_member_proto_msgTypes[9]
+	mi := &file_sublet_v1_member_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1157,7 +1330,7 @@ func (x *Sample) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Sample.ProtoReflect.Descriptor instead.
 func (*Sample) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_member_proto_rawDescGZIP(), []int{9}
+	return file_sublet_v1_member_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *Sample) GetCpuOwner() float64 {
@@ -1274,7 +1447,7 @@ type GpuLoad struct {
 
 func (x *GpuLoad) Reset() {
 	*x = GpuLoad{}
-	mi := &file_sublet_v1_member_proto_msgTypes[10]
+	mi := &file_sublet_v1_member_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1286,7 +1459,7 @@ func (x *GpuLoad) String() string {
 func (*GpuLoad) ProtoMessage() {}
 
 func (x *GpuLoad) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_member_proto_msgTypes[10]
+	mi := &file_sublet_v1_member_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1299,7 +1472,7 @@ func (x *GpuLoad) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GpuLoad.ProtoReflect.Descriptor instead.
 func (*GpuLoad) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_member_proto_rawDescGZIP(), []int{10}
+	return file_sublet_v1_member_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *GpuLoad) GetUuid() string {
@@ -1356,7 +1529,7 @@ type GuestUse struct {
 
 func (x *GuestUse) Reset() {
 	*x = GuestUse{}
-	mi := &file_sublet_v1_member_proto_msgTypes[11]
+	mi := &file_sublet_v1_member_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1368,7 +1541,7 @@ func (x *GuestUse) String() string {
 func (*GuestUse) ProtoMessage() {}
 
 func (x *GuestUse) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_member_proto_msgTypes[11]
+	mi := &file_sublet_v1_member_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1381,7 +1554,7 @@ func (x *GuestUse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GuestUse.ProtoReflect.Descriptor instead.
 func (*GuestUse) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_member_proto_rawDescGZIP(), []int{11}
+	return file_sublet_v1_member_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *GuestUse) GetDirectory() string {
@@ -1423,7 +1596,7 @@ type MemberRecord struct {
 
 func (x *MemberRecord) Reset() {
 	*x = MemberRecord{}
-	mi := &file_sublet_v1_member_proto_msgTypes[12]
+	mi := &file_sublet_v1_member_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1435,7 +1608,7 @@ func (x *MemberRecord) String() string {
 func (*MemberRecord) ProtoMessage() {}
 
 func (x *MemberRecord) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_member_proto_msgTypes[12]
+	mi := &file_sublet_v1_member_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1448,7 +1621,7 @@ func (x *MemberRecord) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MemberRecord.ProtoReflect.Descriptor instead.
 func (*MemberRecord) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_member_proto_rawDescGZIP(), []int{12}
+	return file_sublet_v1_member_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *MemberRecord) GetFormat() uint32 {
@@ -1487,7 +1660,7 @@ type DirectoryRecord struct {
 
 func (x *DirectoryRecord) Reset() {
 	*x = DirectoryRecord{}
-	mi := &file_sublet_v1_member_proto_msgTypes[13]
+	mi := &file_sublet_v1_member_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1499,7 +1672,7 @@ func (x *DirectoryRecord) String() string {
 func (*DirectoryRecord) ProtoMessage() {}
 
 func (x *DirectoryRecord) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_member_proto_msgTypes[13]
+	mi := &file_sublet_v1_member_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1512,7 +1685,7 @@ func (x *DirectoryRecord) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DirectoryRecord.ProtoReflect.Descriptor instead.
 func (*DirectoryRecord) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_member_proto_rawDescGZIP(), []int{13}
+	return file_sublet_v1_member_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *DirectoryRecord) GetFormat() uint32 {
@@ -1579,14 +1752,16 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"\x04Mark\x12 \n" +
 	"\vincarnation\x18\x01 \x01(\tR\vincarnation\x12\x14\n" +
 	"\x05epoch\x18\x02 \x01(\x04R\x05epoch\x12\x18\n" +
-	"\aversion\x18\x03 \x01(\x04R\aversion\"\xe3\x01\n" +
+	"\aversion\x18\x03 \x01(\x04R\aversion\"\x95\x02\n" +
 	"\n" +
 	"Assignment\x12#\n" +
 	"\x04mark\x18\x01 \x01(\v2\x0f.sublet.v1.MarkR\x04mark\x12(\n" +
 	"\x06orders\x18\x02 \x03(\v2\x10.sublet.v1.OrderR\x06orders\x12\x1a\n" +
 	"\breleased\x18\x03 \x03(\tR\breleased\x124\n" +
 	"\bpark_for\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\aparkFor\x124\n" +
-	"\bgpu_rest\x18\x05 \x01(\v2\x19.google.protobuf.DurationR\agpuRest\"\xcd\x04\n" +
+	"\bgpu_rest\x18\x05 \x01(\v2\x19.google.protobuf.DurationR\agpuRest\x12\x18\n" +
+	"\aadopted\x18\x1e \x01(\tR\aadopted\x12\x16\n" +
+	"\x06spared\x18\x1f \x03(\tR\x06spared\"\xcd\x04\n" +
 	"\x05Order\x122\n" +
 	"\tdirectory\x18\x01 \x01(\v2\x14.sublet.v1.DirectoryR\tdirectory\x12#\n" +
 	"\x04goal\x18\x02 \x01(\x0e2\x0f.sublet.v1.GoalR\x04goal\x12\x1a\n" +
@@ -1618,14 +1793,26 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"\vmaster_addr\x18\x02 \x01(\tR\n" +
 	"masterAddr\x12\x1f\n" +
 	"\vmaster_port\x18\x03 \x01(\rR\n" +
-	"masterPort\"\xe1\x01\n" +
+	"masterPort\"\xb4\x02\n" +
 	"\x04Beat\x12\x10\n" +
 	"\x03run\x18\x01 \x01(\tR\x03run\x12\x16\n" +
 	"\x06number\x18\x02 \x01(\x04R\x06number\x12)\n" +
 	"\aapplied\x18\x03 \x01(\v2\x0f.sublet.v1.MarkR\aapplied\x12&\n" +
 	"\x05facts\x18\x04 \x01(\v2\x10.sublet.v1.FactsR\x05facts\x12+\n" +
 	"\areports\x18\x05 \x03(\v2\x11.sublet.v1.ReportR\areports\x12/\n" +
-	"\x05lease\x18\x06 \x01(\v2\x19.google.protobuf.DurationR\x05lease\"\x98\x01\n" +
+	"\x05lease\x18\x06 \x01(\v2\x19.google.protobuf.DurationR\x05lease\x12 \n" +
+	"\vincarnation\x18\x1e \x01(\tR\vincarnation\x12/\n" +
+	"\bholdings\x18\x1f \x01(\v2\x13.sublet.v1.HoldingsR\bholdings\"@\n" +
+	"\bHoldings\x124\n" +
+	"\vdirectories\x18\x01 \x03(\v2\x12.sublet.v1.HoldingR\vdirectories\"\xb5\x01\n" +
+	"\aHolding\x12\x1c\n" +
+	"\tdirectory\x18\x01 \x01(\tR\tdirectory\x12\x1c\n" +
+	"\tplacement\x18\x02 \x01(\tR\tplacement\x12\x16\n" +
+	"\x06serial\x18\x03 \x01(\x04R\x06serial\x12\x12\n" +
+	"\x04spec\x18\x04 \x01(\tR\x04spec\x12\x18\n" +
+	"\aattempt\x18\x05 \x01(\rR\aattempt\x12\x12\n" +
+	"\x04gpus\x18\x06 \x03(\tR\x04gpus\x12\x14\n" +
+	"\x05alive\x18\a \x01(\bR\x05alive\"\x98\x01\n" +
 	"\tBeatReply\x12#\n" +
 	"\x04mark\x18\x01 \x01(\v2\x0f.sublet.v1.MarkR\x04mark\x12/\n" +
 	"\x05lease\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x05lease\x125\n" +
@@ -1752,7 +1939,7 @@ func file_sublet_v1_member_proto_rawDescGZIP() []byte {
 }
 
 var file_sublet_v1_member_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_sublet_v1_member_proto_msgTypes = make([]protoimpl.MessageInfo, 14)
+var file_sublet_v1_member_proto_msgTypes = make([]protoimpl.MessageInfo, 16)
 var file_sublet_v1_member_proto_goTypes = []any{
 	(Goal)(0),                   // 0: sublet.v1.Goal
 	(Phase)(0),                  // 1: sublet.v1.Phase
@@ -1761,55 +1948,59 @@ var file_sublet_v1_member_proto_goTypes = []any{
 	(*Order)(nil),               // 4: sublet.v1.Order
 	(*Rendezvous)(nil),          // 5: sublet.v1.Rendezvous
 	(*Beat)(nil),                // 6: sublet.v1.Beat
-	(*BeatReply)(nil),           // 7: sublet.v1.BeatReply
-	(*Report)(nil),              // 8: sublet.v1.Report
-	(*Yield)(nil),               // 9: sublet.v1.Yield
-	(*Outcome)(nil),             // 10: sublet.v1.Outcome
-	(*Sample)(nil),              // 11: sublet.v1.Sample
-	(*GpuLoad)(nil),             // 12: sublet.v1.GpuLoad
-	(*GuestUse)(nil),            // 13: sublet.v1.GuestUse
-	(*MemberRecord)(nil),        // 14: sublet.v1.MemberRecord
-	(*DirectoryRecord)(nil),     // 15: sublet.v1.DirectoryRecord
-	(*durationpb.Duration)(nil), // 16: google.protobuf.Duration
-	(*Directory)(nil),           // 17: sublet.v1.Directory
-	(*Facts)(nil),               // 18: sublet.v1.Facts
-	(*Snapshot)(nil),            // 19: sublet.v1.Snapshot
+	(*Holdings)(nil),            // 7: sublet.v1.Holdings
+	(*Holding)(nil),             // 8: sublet.v1.Holding
+	(*BeatReply)(nil),           // 9: sublet.v1.BeatReply
+	(*Report)(nil),              // 10: sublet.v1.Report
+	(*Yield)(nil),               // 11: sublet.v1.Yield
+	(*Outcome)(nil),             // 12: sublet.v1.Outcome
+	(*Sample)(nil),              // 13: sublet.v1.Sample
+	(*GpuLoad)(nil),             // 14: sublet.v1.GpuLoad
+	(*GuestUse)(nil),            // 15: sublet.v1.GuestUse
+	(*MemberRecord)(nil),        // 16: sublet.v1.MemberRecord
+	(*DirectoryRecord)(nil),     // 17: sublet.v1.DirectoryRecord
+	(*durationpb.Duration)(nil), // 18: google.protobuf.Duration
+	(*Directory)(nil),           // 19: sublet.v1.Directory
+	(*Facts)(nil),               // 20: sublet.v1.Facts
+	(*Snapshot)(nil),            // 21: sublet.v1.Snapshot
 }
 var file_sublet_v1_member_proto_depIdxs = []int32{
 	2,  // 0: sublet.v1.Assignment.mark:type_name -> sublet.v1.Mark
 	4,  // 1: sublet.v1.Assignment.orders:type_name -> sublet.v1.Order
-	16, // 2: sublet.v1.Assignment.park_for:type_name -> google.protobuf.Duration
-	16, // 3: sublet.v1.Assignment.gpu_rest:type_name -> google.protobuf.Duration
-	17, // 4: sublet.v1.Order.directory:type_name -> sublet.v1.Directory
+	18, // 2: sublet.v1.Assignment.park_for:type_name -> google.protobuf.Duration
+	18, // 3: sublet.v1.Assignment.gpu_rest:type_name -> google.protobuf.Duration
+	19, // 4: sublet.v1.Order.directory:type_name -> sublet.v1.Directory
 	0,  // 5: sublet.v1.Order.goal:type_name -> sublet.v1.Goal
-	16, // 6: sublet.v1.Order.ran_for:type_name -> google.protobuf.Duration
+	18, // 6: sublet.v1.Order.ran_for:type_name -> google.protobuf.Duration
 	5,  // 7: sublet.v1.Order.rendezvous:type_name -> sublet.v1.Rendezvous
 	2,  // 8: sublet.v1.Beat.applied:type_name -> sublet.v1.Mark
-	18, // 9: sublet.v1.Beat.facts:type_name -> sublet.v1.Facts
-	8,  // 10: sublet.v1.Beat.reports:type_name -> sublet.v1.Report
-	16, // 11: sublet.v1.Beat.lease:type_name -> google.protobuf.Duration
-	2,  // 12: sublet.v1.BeatReply.mark:type_name -> sublet.v1.Mark
-	16, // 13: sublet.v1.BeatReply.lease:type_name -> google.protobuf.Duration
-	3,  // 14: sublet.v1.BeatReply.assignment:type_name -> sublet.v1.Assignment
-	0,  // 15: sublet.v1.Report.goal:type_name -> sublet.v1.Goal
-	1,  // 16: sublet.v1.Report.phase:type_name -> sublet.v1.Phase
-	16, // 17: sublet.v1.Report.ran_for:type_name -> google.protobuf.Duration
-	16, // 18: sublet.v1.Report.since_stop:type_name -> google.protobuf.Duration
-	16, // 19: sublet.v1.Report.since_up:type_name -> google.protobuf.Duration
-	19, // 20: sublet.v1.Report.snapshot:type_name -> sublet.v1.Snapshot
-	10, // 21: sublet.v1.Report.outcome:type_name -> sublet.v1.Outcome
-	9,  // 22: sublet.v1.Report.yield:type_name -> sublet.v1.Yield
-	16, // 23: sublet.v1.Report.unsaved:type_name -> google.protobuf.Duration
-	16, // 24: sublet.v1.Yield.since:type_name -> google.protobuf.Duration
-	16, // 25: sublet.v1.Sample.rtt:type_name -> google.protobuf.Duration
-	13, // 26: sublet.v1.Sample.guests:type_name -> sublet.v1.GuestUse
-	12, // 27: sublet.v1.Sample.gpus:type_name -> sublet.v1.GpuLoad
-	2,  // 28: sublet.v1.MemberRecord.newest:type_name -> sublet.v1.Mark
-	29, // [29:29] is the sub-list for method output_type
-	29, // [29:29] is the sub-list for method input_type
-	29, // [29:29] is the sub-list for extension type_name
-	29, // [29:29] is the sub-list for extension extendee
-	0,  // [0:29] is the sub-list for field type_name
+	20, // 9: sublet.v1.Beat.facts:type_name -> sublet.v1.Facts
+	10, // 10: sublet.v1.Beat.reports:type_name -> sublet.v1.Report
+	18, // 11: sublet.v1.Beat.lease:type_name -> google.protobuf.Duration
+	7,  // 12: sublet.v1.Beat.holdings:type_name -> sublet.v1.Holdings
+	8,  // 13: sublet.v1.Holdings.directories:type_name -> sublet.v1.Holding
+	2,  // 14: sublet.v1.BeatReply.mark:type_name -> sublet.v1.Mark
+	18, // 15: sublet.v1.BeatReply.lease:type_name -> google.protobuf.Duration
+	3,  // 16: sublet.v1.BeatReply.assignment:type_name -> sublet.v1.Assignment
+	0,  // 17: sublet.v1.Report.goal:type_name -> sublet.v1.Goal
+	1,  // 18: sublet.v1.Report.phase:type_name -> sublet.v1.Phase
+	18, // 19: sublet.v1.Report.ran_for:type_name -> google.protobuf.Duration
+	18, // 20: sublet.v1.Report.since_stop:type_name -> google.protobuf.Duration
+	18, // 21: sublet.v1.Report.since_up:type_name -> google.protobuf.Duration
+	21, // 22: sublet.v1.Report.snapshot:type_name -> sublet.v1.Snapshot
+	12, // 23: sublet.v1.Report.outcome:type_name -> sublet.v1.Outcome
+	11, // 24: sublet.v1.Report.yield:type_name -> sublet.v1.Yield
+	18, // 25: sublet.v1.Report.unsaved:type_name -> google.protobuf.Duration
+	18, // 26: sublet.v1.Yield.since:type_name -> google.protobuf.Duration
+	18, // 27: sublet.v1.Sample.rtt:type_name -> google.protobuf.Duration
+	15, // 28: sublet.v1.Sample.guests:type_name -> sublet.v1.GuestUse
+	14, // 29: sublet.v1.Sample.gpus:type_name -> sublet.v1.GpuLoad
+	2,  // 30: sublet.v1.MemberRecord.newest:type_name -> sublet.v1.Mark
+	31, // [31:31] is the sub-list for method output_type
+	31, // [31:31] is the sub-list for method input_type
+	31, // [31:31] is the sub-list for extension type_name
+	31, // [31:31] is the sub-list for extension extendee
+	0,  // [0:31] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_member_proto_init() }
@@ -1818,14 +2009,14 @@ func file_sublet_v1_member_proto_init() {
 		return
 	}
 	file_sublet_v1_document_proto_init()
-	file_sublet_v1_member_proto_msgTypes[9].OneofWrappers = []any{}
+	file_sublet_v1_member_proto_msgTypes[11].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_sublet_v1_member_proto_rawDesc), len(file_sublet_v1_member_proto_rawDesc)),
 			NumEnums:      2,
-			NumMessages:   14,
+			NumMessages:   16,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -28,6 +28,8 @@ type Facts struct {
 	Subtask, Finished, Collected, Overdue bool
 	// Released and Expired apply when there is no order: it may be deleted, or has been kept for its day.
 	Released, Expired bool
+	// Spared means that it has no order because the fleet was restored from a backup, and is to be left as it is.
+	Spared bool
 }
 
 // Action is one thing to do. Each ends by changing some fact, or with the order failed.
@@ -62,6 +64,8 @@ func Next(order *pb.Order, f Facts) Action {
 func next(order *pb.Order, f Facts) Action {
 	goal := order.GetGoal()
 	switch {
+	case order == nil && f.Spared:
+		return Wait
 	case order == nil && f.Alive, order != nil && f.Leftovers && goal != pb.Goal_GOAL_STOP:
 		return Stop
 	case order == nil && (f.Released || f.Expired):
