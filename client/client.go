@@ -182,10 +182,12 @@ func call[Reply proto.Message](ctx context.Context, c *Client, verb string, req 
 	}
 	service := fleet.Leader
 	switch verb {
-	case bus.Logs, bus.Trace:
+	case bus.Logs, bus.Trace, bus.Use, bus.Finished:
 		service = fleet.Metrics
 	case bus.Usage:
 		service = fleet.Priority
+	case bus.Pools:
+		service = fleet.WarmPool
 	case bus.Invite, bus.Enforce:
 		service = fleet.Registrar
 	}
