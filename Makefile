@@ -4,9 +4,9 @@ export PATH := $(CURDIR)/.tools:$(PATH)
 
 GO_TEST ?= go test
 MODULES := . e2e bench
-NATIVE_E2E = $(filter-out %/compose,$(shell go list ./e2e/...))
+NATIVE_E2E = $(filter-out %/compose %/chaos,$(shell go list ./e2e/...))
 
-.PHONY: build demo test test-native test-compose test-gpu guards race bench lint generate tools engine-tools clean
+.PHONY: build demo test test-native test-compose test-gpu guards chaos race bench lint generate tools engine-tools clean
 
 build:
 	go build -o bin/sublet ./cmd/sublet
@@ -37,6 +37,12 @@ test-gpu:
 # Takes each guard out in turn, and checks that its tests notice. Needs root; GUARD picks by part of a name.
 guards:
 	go run ./e2e/trust/guards $(GUARD)
+
+# Needs root or user namespaces. docs/promises.md says what it does.
+SEED ?= 1
+DURATION ?= 30s
+chaos: build
+	go test -count=1 -timeout 0 -v ./e2e/chaos -seed $(SEED) -duration $(DURATION)
 
 # Needs a C compiler.
 race:

@@ -6,18 +6,26 @@ import (
 	"fmt"
 	"net"
 	"net/http"
+	"regexp"
 	"sync/atomic"
 	"time"
 
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/collectors"
+	"github.com/prometheus/client_golang/prometheus/promhttp"
 	"github.com/spf13/cobra"
 
 	"github.com/sublet/sublet/internal/cli"
 )
 
 const (
-	healthWithin = 2 * time.Second
-	httpHelp     = "serve /healthz and /readyz on `HOST:PORT`; port 0 picks a free one"
+	healthWithin  = 2 * time.Second
+	scrapesAtOnce = 2
+	httpHelp      = "serve /healthz and /readyz on `HOST:PORT`; port 0 picks a free one"
 )
+
+// liveHeap is what the last collection left, in which a leak shows sooner than in the resident size.
+var liveHeap = collectors.GoRuntimeMetricsRule{Matcher: regexp.MustCompile(`^/gc/heap/live:bytes$`)}
 
 // health answers a supervisor's probes: /healthz once the process has started, and /readyz while it is of use.
 type health struct {
@@ -57,6 +65,9 @@ func (h *health) listen(ctx context.Context, address string) (stop func(), err e
 			http.Error(w, err.Error(), http.StatusServiceUnavailable)
 		}
 	})
+	process := prometheus.NewRegistry()
+	process.MustRegister(collectors.NewGoCollector(collectors.WithGoCollectorRuntimeMetrics(liveHeap)), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+	mux.Handle("GET /metrics/process", promhttp.HandlerFor(process, promhttp.HandlerOpts{MaxRequestsInFlight: scrapesAtOnce}))
 	server := &http.Server{Handler: mux, ReadTimeout: healthWithin, IdleTimeout: time.Minute}
 	// If it fails, so do the probes, which is what they are for.
 	go func() { _ = server.Serve(listener) }()

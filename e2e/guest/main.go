@@ -43,6 +43,12 @@ var (
 
 func main() {
 	flag.Parse()
+	if *journalUntil > 0 {
+		if err := keepJournal(); err != nil {
+			log.Fatal(err)
+		}
+		return
+	}
 	run := count
 	if *spinOn >= -1 {
 		run = spin

@@ -1,0 +1,194 @@
+//go:build linux
+
+package chaos
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/sublet/sublet/e2e/harness"
+)
+
+const diskSize = "size=1g"
+
+// machine is a network namespace on the lab's bridge, with a small disk for its home.
+type machine struct {
+	*lab
+	name, address string
+	home, network string
+	services      []*service
+}
+
+// service is a process that a machine keeps running.
+type service struct {
+	*machine
+	role string
+	args []string
+	http string
+	cmd  *exec.Cmd
+	// exited is closed when cmd has ended, and ended says that this was meant.
+	exited chan struct{}
+	ended  bool
+}
+
+func (l *lab) addMachine(name string) *machine {
+	m := &machine{
+		lab: l, name: name, address: fmt.Sprint("192.0.2.", len(l.machines)+1),
+		home: l.path("machines", name), network: l.path("machines", name+".net"),
+	}
+	l.machines[name] = m
+	l.must(errors.Join(os.MkdirAll(m.home, 0o700), os.WriteFile(m.network, nil, 0o600), unix.Mount("tmpfs", m.home, "tmpfs", 0, diskSize)))
+	l.execute("unshare", "--net="+m.network, "true")
+	l.ip("link add "+name+" type veth peer name eth0 netns "+m.network, "link set "+name+" master lab up")
+	m.ip("link set lo up", "address add "+m.address+"/24 dev eth0", "link set eth0 up")
+	return m
+}
+
+func (m *machine) ip(commands ...string) {
+	for _, command := range commands {
+		m.execute("nsenter", append([]string{"--net=" + m.network, "ip"}, strings.Fields(command)...)...)
+	}
+}
+
+func (m *machine) command(args ...string) *exec.Cmd {
+	cmd := exec.CommandContext(context.Background(), "nsenter", append([]string{"--net=" + m.network, harness.Sublet()}, args...)...)
+	cmd.Env = append(os.Environ(), "SUBLET_HOME="+m.home)
+	return cmd
+}
+
+func (m *machine) sublet(args ...string) string {
+	output, err := m.command(args...).Output()
+	if exit, ok := errors.AsType[*exec.ExitError](err); ok {
+		err = fmt.Errorf("sublet %v: %s", args, exit.Stderr)
+	}
+	m.must(err)
+	return strings.TrimSpace(string(output))
+}
+
+// serve starts a service, which from then on is started again with the same arguments.
+func (m *machine) serve(role string, args ...string) *service {
+	s := &service{machine: m, role: role, args: args, http: fmt.Sprintf("%s:%d", m.address, 8000+len(m.services))}
+	m.services = append(m.services, s)
+	s.start()
+	return s
+}
+
+func (s *service) String() string { return s.name + "." + s.role }
+
+func (s *service) logFile() string { return s.path(s.String() + ".log") }
+
+func (s *service) log() string {
+	text, err := os.ReadFile(s.logFile())
+	s.must(err)
+	return string(text)
+}
+
+func (s *service) start() {
+	log, err := os.OpenFile(s.logFile(), os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o644)
+	s.must(err)
+	defer log.Close()
+	cmd, exited := s.command(append(s.args, "--http", s.http)...), make(chan struct{})
+	cmd.Stdout, cmd.Stderr = log, log
+	s.must(cmd.Start())
+	s.cmd, s.exited, s.ended = cmd, exited, false
+	go func() {
+		_ = cmd.Wait() // supervise tells.
+		close(exited)
+	}()
+}
+
+func (s *service) awaitReady(times int) {
+	s.await(s.String()+" to be ready", func() bool { return strings.Count("\n"+s.log(), "\nready") >= times })
+}
+
+func (s *service) end(signal syscall.Signal) {
+	s.ended = true
+	_ = s.cmd.Process.Signal(signal) // It has ended already.
+	<-s.exited
+}
+
+// supervise reports a service that has ended by itself, and starts it again so that the run can go on.
+func (s *service) supervise() {
+	select {
+	case <-s.exited:
+		if !s.ended {
+			log := s.log()
+			s.t.Errorf("%s ended by itself at %s, with %s: …%s", s, time.Now().Format(time.TimeOnly), s.cmd.ProcessState, log[max(len(log)-300, 0):])
+			s.start()
+		}
+	default:
+	}
+}
+
+// processes lists all that runs on the machine: services, the keeper and guests.
+func (m *machine) processes() (pids []int) {
+	network, err := os.Stat(m.network)
+	m.must(err)
+	paths, _ := filepath.Glob("/proc/[0-9]*/ns/net") // The pattern is sound.
+	for _, path := range paths {
+		if info, err := os.Stat(path); err == nil && os.SameFile(info, network) {
+			pid, _ := strconv.Atoi(strings.Split(path, "/")[2])
+			pids = append(pids, pid)
+		}
+	}
+	return pids
+}
+
+// keeper returns 0 if there is none.
+func (m *machine) keeper() int {
+	for _, pid := range m.processes() {
+		if cmdline, _ := os.ReadFile(fmt.Sprintf("/proc/%d/cmdline", pid)); strings.Contains(string(cmdline), "\x00keeper\x00") {
+			return pid
+		}
+	}
+	return 0
+}
+
+// signalAll goes round until it finds no process that has not had the signal.
+func (m *machine) signalAll(signal syscall.Signal) {
+	for done, more := map[int]bool{}, true; more; {
+		more = false
+		for _, pid := range m.processes() {
+			if !done[pid] {
+				done[pid], more = true, true
+				_ = syscall.Kill(pid, signal) // It has ended already.
+			}
+		}
+	}
+}
+
+func (m *machine) diskUsed() uint64 {
+	var fs unix.Statfs_t
+	m.must(unix.Statfs(m.home, &fs))
+	return (fs.Blocks - fs.Bfree) * uint64(fs.Bsize)
+}
+
+// fillDisk shrinks the disk to what it holds. That fails if it has just grown.
+func (m *machine) fillDisk() {
+	m.await("the disk of "+m.name+" to be full", func() bool { return m.resizeDisk(fmt.Sprint("size=", m.diskUsed())) == nil })
+}
+
+func (m *machine) resizeDisk(size string) error {
+	return unix.Mount("", m.home, "", unix.MS_REMOUNT, size)
+}
+
+// plug takes the machine off the bridge or puts it back. Its own link stays up, so it is told nothing.
+func (m *machine) plug(in bool) {
+	m.lab.ip("link set " + m.name + map[bool]string{true: " master lab", false: " nomaster"}[in])
+}
+
+// loseTo sends the machine's packets for another to an address that nobody has.
+func (m *machine) loseTo(other *machine) (heal func()) {
+	m.ip("neighbour replace " + other.address + " dev eth0 lladdr 02:00:00:00:00:00 nud permanent")
+	return func() { m.ip("neighbour delete " + other.address + " dev eth0") }
+}
