@@ -131,8 +131,11 @@ func definitionRows(p *pb.Program, s *pb.Spec) [][]string {
 	} else if check != nil {
 		ready = "when this succeeds: " + commandLine(check.GetCommand())
 	}
-	if every := s.GetSnapshotEvery().AsDuration(); every > 0 && s.GetMigrate() == pb.Migrate_MIGRATE_STATE {
+	if every := s.GetSnapshotEvery().AsDuration(); every > 0 && fleet.Carries(s.GetMigrate()) {
 		migrate += ", with a snapshot every " + units.Duration(every)
+	}
+	if s.GetMigrate() == pb.Migrate_MIGRATE_PROCESS {
+		migrate += "; its fallback is to " + fleet.Word(max(s.GetFallback(), pb.Fallback_FALLBACK_STAY))
 	}
 	yes := map[bool]string{true: "yes"}
 	rows := [][]string{

@@ -74,7 +74,7 @@ func (s *State) refundLoss(p *pb.Placement) {
 	if snapshot := latestSnapshot(p); snapshot != nil {
 		lost = min(lost, s.now.Wall.Sub(snapshot.GetTakenAt().AsTime()))
 	}
-	if s.doc.Task(p) != nil || s.doc.Mode(p) == pb.Migrate_MIGRATE_STATE {
+	if s.doc.Task(p) != nil || fleet.Carries(s.doc.Mode(p)) {
 		s.bill(p, -max(lost-s.silence(p.GetMember()), 0))
 	}
 }

@@ -98,7 +98,7 @@ func (s *State) origin(p *pb.Placement) string {
 		start = "it starts from its shipped code"
 	}
 	switch {
-	case spec.GetMigrate() != pb.Migrate_MIGRATE_STATE:
+	case !fleet.Carries(spec.GetMigrate()):
 		return start
 	case snapshot == nil:
 		return "there is no snapshot, so " + start

@@ -143,7 +143,7 @@ func (s *State) recordReports(in Beat, c *contact) {
 // sound bounds what a report can put into the document, since a record that outgrew a message would stop every commit.
 func sound(r *pb.Report) bool {
 	const maxSnapshotBytes, maxIDBytes = 4 << 10, 64
-	return proto.Size(r.GetSnapshot()) <= maxSnapshotBytes && len(r.GetPorts()) <= fleet.MaxPorts && max(len(r.GetShipped()), len(r.GetSetUpFor())) <= maxIDBytes
+	return max(proto.Size(r.GetSnapshot()), proto.Size(r.GetProcess())) <= maxSnapshotBytes && len(r.GetPorts()) <= fleet.MaxPorts && max(len(r.GetShipped()), len(r.GetSetUpFor())) <= maxIDBytes
 }
 
 // earliest places a moment on the leader's clock. A beat's travel can only make it seem later, so the earliest estimate is the best.
@@ -161,7 +161,8 @@ func earliest(known *time.Duration, arrived time.Duration, ago *durationpb.Durat
 func sameNews(a, b *pb.Report) bool {
 	return a.GetAttempt() == b.GetAttempt() && a.GetGoal() == b.GetGoal() && a.GetPhase() == b.GetPhase() &&
 		a.GetWhole() == b.GetWhole() && a.GetProved() == b.GetProved() && a.GetShipped() == b.GetShipped() &&
-		a.GetYield().GetWhy() == b.GetYield().GetWhy() && (a.GetOutcome() == nil) == (b.GetOutcome() == nil) && proto.Equal(a.GetSnapshot(), b.GetSnapshot())
+		a.GetYield().GetWhy() == b.GetYield().GetWhy() && (a.GetOutcome() == nil) == (b.GetOutcome() == nil) && proto.Equal(a.GetSnapshot(), b.GetSnapshot()) &&
+		proto.Equal(a.GetProcess(), b.GetProcess())
 }
 
 func (s *State) finishBeatReply(reply *pb.BeatReply, in Input, committed bool) {

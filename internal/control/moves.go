@@ -85,10 +85,10 @@ func (s *State) startMove(unit fleet.Unit, to string, cause pb.MoveCause, why, a
 		if l.Target.Name += id; dealt != nil {
 			l.SourceGpus, l.TargetGpus = p.GetGpus(), dealt[i]
 		}
-		if s.doc.Mode(p) == pb.Migrate_MIGRATE_STATE {
+		if fleet.Carries(s.doc.Mode(p)) {
 			l.Target.FromManifest, l.Target.Shipped = "", p.GetDirectory().GetShipped()
 			l.Target.FromHolder = &pb.Holder{Member: p.GetMember(), Directory: p.GetDirectory().GetName()}
-			l.DiskBytes = s.view.Use(p).GetDiskBytes()
+			l.DiskBytes = s.view.Carried(p)
 		}
 		move.Legs = append(move.Legs, l)
 		s.doc.Placements.Edit(p, func(p *pb.Placement) { p.Move = id })
@@ -169,6 +169,8 @@ func (s *State) failure(move *pb.Move, ls legs) string {
 			return name + " came to its end first"
 		case move.GetStep() == pb.MoveStep_MOVE_STEP_WARM && halting(s.doc.Task(l.placement)):
 			return name + " was paused or cancelled"
+		case !switched(move) && l.source.stopped() && l.source.GetProcess().GetStays():
+			return name + " stays: " + l.source.GetProcess().GetTrouble()
 		case l.target.GetYield() != nil && !l.target.GetProved():
 			return "the target had to make way: " + clip(l.target.GetYield().GetWhy())
 		case l.target.ended() && (!l.target.GetProved() || !l.target.GetWhole()):
@@ -225,6 +227,9 @@ func (s *State) beginSwitch(move *pb.Move, ls legs) {
 			})
 			if m.Legs[i].Source = p.GetDirectory(); l.carries() {
 				m.Legs[i].Target.Shipped, m.Legs[i].Target.SetUpFor = p.GetDirectory().GetShipped(), l.source.GetSetUpFor()
+			}
+			if process := l.source.GetProcess(); process.GetTrouble() != "" && !process.GetImaged() {
+				m.Outcome = clip(s.doc.Label(p) + " restarts from its directory: " + process.GetTrouble())
 			}
 			if l.source.GetKilled() {
 				m.Outcome = s.doc.Label(p) + " " + l.source.killedNote()

@@ -108,8 +108,8 @@ func (s *State) rehouse(p *pb.Placement, member, reason string) *pb.Placement {
 func (s *State) house(p *pb.Placement, member, reason string) {
 	spec := s.doc.Specs.Get(s.doc.Program(p).GetSpec())
 	dir := s.newDirectory(p, spec)
-	if snapshot := latestSnapshot(p); snapshot != nil && spec.GetMigrate() == pb.Migrate_MIGRATE_STATE {
-		dir.FromManifest, dir.Shipped = snapshot.GetManifest(), snapshot.GetShipped()
+	if snapshot := latestSnapshot(p); snapshot != nil && fleet.Carries(spec.GetMigrate()) {
+		dir.FromManifest, dir.FromImage, dir.Shipped = snapshot.GetManifest(), snapshot.GetImage(), snapshot.GetShipped()
 	} else if t := s.doc.Task(p); t.GetRetried() > 0 && t.GetStage() == fleet.WorkStage && spec.GetMigrate() != pb.Migrate_MIGRATE_FRESH {
 		dir.CarriedOver = s.doc.Result(t, p.GetIndex()).GetOutput()
 	}
@@ -199,6 +199,7 @@ func absorbDirectory(p *pb.Placement, r report) {
 
 func absorb(p *pb.Placement, r report) {
 	absorbDirectory(p, r)
+	absorbProcess(p, r)
 	if r.ended() || r.GetProved() && p.GetHalt() == pb.Halt_HALT_UNSPECIFIED {
 		p.EarlierGrace = nil
 	}
@@ -248,6 +249,8 @@ func (s *State) backOff(p *pb.Placement, r report, justEnded bool) *pb.Placement
 		return p
 	case r.GetLost():
 		return s.reseed(p)
+	case r.GetInterrupted() && s.lostProcess(p, r):
+		return s.rollBack(p)
 	}
 	return s.restart(p)
 }

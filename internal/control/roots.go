@@ -44,9 +44,9 @@ func (s *State) findRoots() []string {
 		keep(pool.GetWork().GetKeyspace(), pool.GetSpec().GetShip())
 	}
 	for _, p := range s.doc.Placements.All() {
-		keep(p.GetKeyspace(), p.GetDirectory().GetFromManifest(), p.GetDirectory().GetShipped())
+		keep(p.GetKeyspace(), p.GetDirectory().GetFromManifest(), p.GetDirectory().GetFromImage(), p.GetDirectory().GetShipped())
 		for _, snapshot := range p.GetSnapshots() {
-			keep(p.GetKeyspace(), snapshot.GetManifest(), snapshot.GetShipped())
+			keep(p.GetKeyspace(), snapshot.GetManifest(), snapshot.GetImage(), snapshot.GetShipped())
 		}
 	}
 	for _, move := range s.doc.Moves.All() {

@@ -80,11 +80,15 @@ func (s *State) startEach(t *pb.Task, most int, admit func(string) bool) (starte
 		if p == nil {
 			p = s.newSubtask(t, index)
 		}
-		if next == nil {
+		// One that resumes from an image fits fewer members than the rest.
+		if next == nil || p.GetProcess() != nil {
 			stop()
 			next, stop = iter.Pull(s.planner.Place(s.view.Demand(fleet.Unit{p}), admit))
 		}
 		choice, _ := next()
+		if p.GetProcess() != nil {
+			next = nil
+		}
 		if choice.Member == "" {
 			return started, false
 		}

@@ -170,6 +170,8 @@ func (s *State) subtaskInterrupted(t *pb.Task, p *pb.Placement, r report) {
 		addRunTime(p, r)
 	})
 	switch once := s.doc.Spec(p).GetBatch().GetOnce(); {
+	case !once && !r.GetLost() && s.lostProcess(p, r):
+		s.rollBack(p)
 	case !r.GetLost() && !once:
 		s.emitFor(s.restart(p), "interrupted", "on %s %s; it starts again there", p.GetMember(), p.GetLastExit())
 	case once || p.GetReseeds() > maxReseeds:

@@ -105,6 +105,8 @@ func (s *State) revert(move *pb.Move, ls legs, outcome string, releaseTarget boo
 			s.release(move.GetTo(), l.GetTarget())
 		}
 		p := s.doc.Placements.Edit(l.placement, func(p *pb.Placement) {
+			absorbProcess(p, l.source)
+			noteMisfit(p, move.GetTo(), l.target)
 			if p.Move = ""; switched(move) {
 				p.Member, p.Directory, p.Spec, p.Gpus = move.GetFrom(), l.GetSource(), l.GetSourceSpec(), l.GetSourceGpus()
 			}
@@ -122,6 +124,9 @@ func (s *State) revert(move *pb.Move, ls legs, outcome string, releaseTarget boo
 			})
 		case !switched(move) && l.source.GetOutcome() != nil && p.GetState() != pb.PlacementState_PLACEMENT_STATE_STOPPED:
 			// Another attempt would hide that it has ended.
+		case move.GetStep() != pb.MoveStep_MOVE_STEP_WARM && s.doc.Spec(p).GetMigrate() == pb.Migrate_MIGRATE_PROCESS:
+			// Its process is thawed first, whatever forces it off next.
+			s.restart(p)
 		case draining || move.GetCause() == pb.MoveCause_MOVE_CAUSE_OWNER && move.GetStep() != pb.MoveStep_MOVE_STEP_WARM:
 			s.halt(p, pb.Halt_HALT_FORCED_OFF)
 		case move.GetStep() != pb.MoveStep_MOVE_STEP_WARM:

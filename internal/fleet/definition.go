@@ -212,7 +212,9 @@ func checkSpec(s *pb.Spec) error {
 		return wrong("ready.port", "is an index into the program's ports, counting from 0, and needs.ports is %d; write needs: {ports: 1} and ready: {port: 0}",
 			needs.GetPorts())
 	case pb.Migrate_name[int32(s.GetMigrate())] == "":
-		return wrong("migrate", "is none of state, fresh and never")
+		return wrong("migrate", "is none of state, process, fresh and never")
+	case s.GetFallback() != pb.Fallback_FALLBACK_UNSPECIFIED && (s.GetMigrate() != pb.Migrate_MIGRATE_PROCESS || pb.Fallback_name[int32(s.GetFallback())] == ""):
+		return wrong("fallback", "is stay or restart, for work with migrate: process")
 	case !slices.Contains(Signals, s.GetStop().GetSignal()):
 		return wrong("stop.signal", "no signal %.20q; %s", s.GetStop().GetSignal(), suggest.Hint(s.GetStop().GetSignal(), "signals", Signals))
 	case grace < 0 || grace > maxGrace:

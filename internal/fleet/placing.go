@@ -59,6 +59,8 @@ func checkPlacing(p *pb.Program, spec *pb.Spec, recipe *pb.Recipe) error {
 	case p.GetReforms() && !p.GetLockstep():
 		return wrong("reform", "is for a group; add lockstep: true to a program, or members to a task")
 	case !p.GetLockstep():
+	case spec.GetMigrate() == pb.Migrate_MIGRATE_PROCESS:
+		return wrong("migrate", "a group's ranks are connected to each other, and connections cannot be carried; use state")
 	case p.GetEverywhere() || p.GetPin() != "" || p.GetColocateWith() != "" || len(p.GetFeeds()) > 0:
 		return wrong("lockstep", "a group chooses a member for each rank; leave out everywhere, pin, colocate_with and feeds, and use require")
 	case p.GetReplicas() > MaxRanks:

@@ -58,7 +58,7 @@ func completeTask(def *pb.Definition) (*pb.Definition, error) {
 	recipe, spec := &pb.Recipe{}, withDefaults(def.GetSpec(), work)
 	proto.Merge(recipe, def.GetRecipe())
 	recipe.Spec, recipe.Meta, recipe.Idempotent = spec, cmp.Or(recipe.GetMeta(), emptyMeta), new(recipe.Idempotent == nil || recipe.GetIdempotent())
-	spec.Batch = &pb.Batch{Once: !recipe.GetIdempotent(), Saves: def.GetSpec().GetMigrate() == pb.Migrate_MIGRATE_STATE}
+	spec.Batch = &pb.Batch{Once: !recipe.GetIdempotent(), Saves: Carries(def.GetSpec().GetMigrate())}
 	if spec.Exclusive = spec.GetExclusive() || spec.GetBatch().GetOnce(); !Resumable(spec) {
 		if spec.GetMigrate() == pb.Migrate_MIGRATE_FRESH {
 			return nil, wrong("migrate", "fresh starts a subtask over, which one that is not idempotent may not do; use state if it saves, or leave migrate out")

@@ -42,8 +42,8 @@ func (v View) Demand(unit fleet.Unit) Demand {
 		d.Holds = d.Holds.Plus(v.Doc.Holds(p))
 		d.Cores += use.GetCores()
 		d.MemoryBytes += use.GetMemoryBytes()
-		if v.Doc.Mode(p) == pb.Migrate_MIGRATE_STATE {
-			d.DiskBytes += use.GetDiskBytes()
+		if fleet.Carries(v.Doc.Mode(p)) {
+			d.DiskBytes += v.Carried(p)
 		}
 	}
 	for other := range v.Doc.EachReplica(fleet.ProgramOf(unit.Head())) {

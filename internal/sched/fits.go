@@ -23,7 +23,7 @@ func (v View) Fits(d Demand, m *pb.Member) *Refusal {
 	if m.GetName() == d.Here {
 		d.DiskBytes = 0
 	}
-	return cmp.Or(open(m), lent(m), v.fitsTask(d.Task, m), fitsTerms(d, m), v.fitsKind(d, m), hasCards(d.needs(), m), suits, v.fitsCards(d, m),
+	return cmp.Or(open(m), lent(m), v.fitsTask(d.Task, m), fitsTerms(d, m), v.fitsKind(d, m), v.fitsProcess(d, m), hasCards(d.needs(), m), suits, v.fitsCards(d, m),
 		fitsSpread(d, m), v.fitsNeighbours(d, m), v.fitsMeasured(d, m, others), v.fitsRevocable(d, m, others), idle(m))
 }
 
@@ -66,7 +66,7 @@ func (v View) NeverFits(work *pb.Program, task *pb.Task, spec *pb.Spec, members 
 }
 
 func (v View) neverFitsOn(d Demand, m *pb.Member) *Refusal {
-	return cmp.Or(fitsTerms(d, m), v.fitsTask(d.Task, m), v.fitsKind(d, m), hasCards(d.needs(), m), v.fitsBookings(d, m, fleet.Bookings{}))
+	return cmp.Or(fitsTerms(d, m), v.fitsTask(d.Task, m), v.fitsKind(d, m), v.fitsProcess(d, m), hasCards(d.needs(), m), v.fitsBookings(d, m, fleet.Bookings{}))
 }
 
 // Holds is a rough Fits for estimates, in which every card that is asked for counts as taken whole.

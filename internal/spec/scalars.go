@@ -76,9 +76,18 @@ func Signal(text string) (string, error) {
 func Migrate(text string) (pb.Migrate, error) {
 	mode := pb.Migrate(pb.Migrate_value["MIGRATE_"+strings.ToUpper(text)])
 	if mode == pb.Migrate_MIGRATE_UNSPECIFIED {
-		return mode, fmt.Errorf("there is no mode %.80q; %s", text, suggest.Hint(text, "modes", []string{"state", "fresh", "never"}))
+		return mode, fmt.Errorf("there is no mode %.80q; %s", text, suggest.Hint(text, "modes", []string{"state", "process", "fresh", "never"}))
 	}
 	return mode, nil
+}
+
+// Fallback reads what becomes of a process that cannot be carried.
+func Fallback(text string) (pb.Fallback, error) {
+	choice := pb.Fallback(pb.Fallback_value["FALLBACK_"+strings.ToUpper(text)])
+	if choice == pb.Fallback_FALLBACK_UNSPECIFIED {
+		return choice, fmt.Errorf("there is no fallback %.80q; %s", text, suggest.Hint(text, "fallbacks", []string{"stay", "restart"}))
+	}
+	return choice, nil
 }
 
 // OnError reads what is to follow a failure.

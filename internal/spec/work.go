@@ -52,6 +52,7 @@ func (r *reader) workKeys(def *Definition) keys {
 		"secrets":  r.list(&s.Secrets),
 		"ship":     scalar(r, &def.Ship, word),
 		"migrate":  scalar(r, &s.Migrate, Migrate),
+		"fallback": scalar(r, &s.Fallback, Fallback),
 		"needs": func(v value) {
 			needs := keys{
 				"cpu":        scalar(r, &s.Needs.CpuMillis, Cores),

@@ -26,6 +26,7 @@ import (
 	"github.com/sublet/sublet/internal/tracing"
 	"github.com/sublet/sublet/internal/wake"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/image"
 	"github.com/sublet/sublet/services/member-agent/keeper"
 	"github.com/sublet/sublet/services/member-agent/owner"
 	"github.com/sublet/sublet/services/member-agent/proc"
@@ -58,6 +59,7 @@ type agent struct {
 	facts       *pb.Facts
 	confinement *pb.Confinement
 	ownersOwn   *tenant
+	support     *image.Support
 	loginUID    uint32
 	// expel ends the agent, and accepted is set once a leader has taken a beat.
 	expel    context.CancelCauseFunc
@@ -129,6 +131,9 @@ func Run(ctx context.Context, cfg Config) error {
 	if cause := context.Cause(ctx); errors.Is(cause, ErrExpelled) || errors.Is(cause, errNoDesk) {
 		err = cause
 	}
+	if cfg.StopGuests && !errors.Is(err, ErrExpelled) {
+		a.shelveGuests(keeping)
+	}
 	if cfg.StopGuests || errors.Is(err, ErrExpelled) {
 		a.stopGuests()
 	}
@@ -154,7 +159,7 @@ func (a *agent) open(ctx context.Context) (err error) {
 	if err := a.findConfinement(ctx); err != nil {
 		return err
 	}
-	a.facts = a.findFacts()
+	a.facts, a.support = a.findFacts(), image.Probe(ctx, a.confinement)
 	if a.specs, err = lru.New[string, *pb.Spec](2 * fleet.MaxPerMember); err != nil {
 		return err
 	}

@@ -114,7 +114,7 @@ func (a *agent) spec(ctx context.Context, order *pb.Order) (*pb.Spec, error) {
 func (w *worker) persist(ctx context.Context, v view) (err error) {
 	_, end := tracing.Start(ctx, w.agent.tracer, "make durable", v.attributes()...)
 	defer func() { end(err) }()
-	if err := errors.Join(w.tree.Flush(), home.SyncDir(w.dir), home.SyncDir(w.agent.directories())); err != nil {
+	if err := errors.Join(w.tree.Flush(), w.image.Persist(), home.SyncDir(w.dir), home.SyncDir(w.agent.directories())); err != nil {
 		return fmt.Errorf("could not make its directory durable: %w", err)
 	}
 	return w.amend(func(r *pb.DirectoryRecord) { r.Whole, r.Shipped = true, v.shipped() })

@@ -20,6 +20,7 @@ import (
 	"github.com/sublet/sublet/internal/fleet"
 	"github.com/sublet/sublet/internal/tracing"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/sandbox"
 )
 
 // passedOn are the only variables of the agent's own that a guest sees.
@@ -107,7 +108,11 @@ func (w *worker) launch(ctx context.Context, v view, kind pb.RunKind, dir string
 		l.Command = append(l.Command, fleet.Expand(arg, vars))
 	}
 	vars["CUDA_VISIBLE_DEVICES"] = strings.Join(order.GetGpus(), ",")
-	l.Env, l.Masked = environment(t, v.spec, dir, tmp, vars, secrets), slices.Collect(maps.Values(secrets))
+	seen, seenDir := t, dir
+	if portable(v.spec) {
+		seen.home, seenDir, vars["TMPDIR"] = sandbox.HomePath, sandbox.WorkPath, sandbox.TmpPath
+	}
+	l.Env, l.Masked = environment(seen, v.spec, seenDir, tmp, vars, secrets), slices.Collect(maps.Values(secrets))
 	for _, cpu := range a.CPUs {
 		l.Cpus = append(l.Cpus, uint32(cpu))
 	}
@@ -118,11 +123,14 @@ func (w *worker) launch(ctx context.Context, v view, kind pb.RunKind, dir string
 	if l.GetSandbox() != nil {
 		l.Sandbox.Devices = a.warden.Devices(order.GetGpus())
 	}
+	if portable(v.spec) {
+		return l, w.makePortable(l, v, t, tmp, !launched)
+	}
 	return l, nil
 }
 
 func (w *worker) start(ctx context.Context, v view) (err error) {
-	_, end := tracing.Start(ctx, w.agent.tracer, "start", v.attributes()...)
+	ctx, end := tracing.Start(ctx, w.agent.tracer, "start", v.attributes()...)
 	defer func() { end(err) }()
 	// This may wait for a leader, which must not be done while other guests wait for ports.
 	if _, err := w.secrets(ctx, v); err != nil {
@@ -138,25 +146,41 @@ func (w *worker) start(ctx context.Context, v view) (err error) {
 	if w.hold(v).Why != "" {
 		return nil
 	}
-	config, err := w.jitConfig(ctx, v)
-	if err != nil {
+	if v.kept != nil {
+		return w.thaw(v)
+	}
+	if found, err := w.carryOn(ctx, v); found || err != nil {
 		return err
 	}
-	ports, release, err := w.agent.reservePorts(ctx, v.spec.GetNeeds().GetPorts(), v.lastGuest.GetLaunch().GetPorts())
+	_, err = w.launchGuest(ctx, v, nil)
+	return err
+}
+
+// launchGuest starts the command, or restores an image. It returns no launch if there is no lease for one.
+func (w *worker) launchGuest(ctx context.Context, v view, image *pb.Image) (*pb.Launch, error) {
+	config, err := w.jitConfig(ctx, v)
 	if err != nil {
-		return err
+		return nil, err
+	}
+	before := v.lastGuest.GetLaunch().GetPorts()
+	if image != nil {
+		before = image.GetPorts()
+	}
+	ports, release, err := w.agent.reservePorts(ctx, v.spec.GetNeeds().GetPorts(), before)
+	if err != nil {
+		return nil, err
 	}
 	defer release()
 	l, err := w.launch(ctx, v, pb.RunKind_RUN_KIND_GUEST, w.work, ports)
 	if err != nil {
-		return err
+		return nil, err
 	}
 	if config != "" {
 		l.Env, l.Masked = append(l.Env, jitVariable+"="+config), append(l.Masked, []byte(config))
 	}
 	if v.spec.GetExclusive() {
 		if l.LeaseUntil = int64(w.agent.leaseFor(w, v.order.GetAttempt())); l.GetLeaseUntil() == 0 {
-			return nil
+			return nil, nil
 		}
 	}
 	if v.spec.GetBatch().GetStage() == fleet.PlanStage {
@@ -165,13 +189,18 @@ func (w *worker) start(ctx context.Context, v view) (err error) {
 	// The keeper's own record does not outlast a power cut.
 	if v.spec.GetBatch().GetOnce() {
 		if err := w.amend(func(r *pb.DirectoryRecord) { r.BegunAttempt = v.order.GetAttempt() }); err != nil {
-			return err
+			return nil, err
+		}
+	}
+	if image != nil {
+		if err := w.dress(l, image); err != nil {
+			return nil, err
 		}
 	}
 	if err := w.handOver(l); err != nil {
-		return fmt.Errorf("could not start: %w", err)
+		return nil, fmt.Errorf("could not start: %w", err)
 	}
-	return nil
+	return l, nil
 }
 
 // handOver launches what may be the first process to write to the directory since it was filled.

@@ -10,6 +10,7 @@ import (
 	"github.com/prometheus/procfs"
 	"golang.org/x/sys/unix"
 
+	"github.com/sublet/sublet/services/member-agent/image"
 	"github.com/sublet/sublet/services/member-agent/keeper"
 	"github.com/sublet/sublet/services/member-agent/proc"
 	"github.com/sublet/sublet/services/member-agent/sample"
@@ -28,10 +29,17 @@ func ThisMachine() (Machine, error) {
 // Keep is the main function of a keeper's process.
 func Keep(dir string, log *slog.Logger) error { return keeper.Run(dir, log) }
 
-// RunAsSandbox takes over a process that a keeper started as a sandbox, and returns in any other.
+// RunAsSandbox takes over a process that was started as a sandbox or to call CRIU in one, and returns in any other.
 func RunAsSandbox() {
 	if len(os.Args) == 2 && os.Args[1] == sandbox.Argument {
 		sandbox.Main()
+		os.Exit(0)
+	}
+	if len(os.Args) > 2 && os.Args[1] == sandbox.CRIUArgument {
+		if err := image.Main(os.Args[2:]); err != nil {
+			_, _ = os.Stdout.WriteString(err.Error())
+			os.Exit(1)
+		}
 		os.Exit(0)
 	}
 }

@@ -3,6 +3,7 @@
 package agent
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -12,6 +13,7 @@ import (
 	"time"
 
 	"go.opentelemetry.io/otel/attribute"
+	"golang.org/x/sync/errgroup"
 
 	"github.com/sublet/sublet/internal/blob"
 	"github.com/sublet/sublet/internal/blob/remote"
@@ -113,6 +115,9 @@ func (w *worker) pull(ctx context.Context, v view, spanName string, final bool) 
 // copyAhead pulls in rounds while the guest still runs at the source. Each round is flushed,
 // and a further one catches up with what was written meanwhile, so that little is left for the gap.
 func (w *worker) copyAhead(ctx context.Context, v view) error {
+	if err := w.copyImageAhead(ctx, v); err != nil {
+		return err
+	}
 	for round, last := 1, uint64(math.MaxUint64); ; round++ {
 		synced, err := w.pull(ctx, v, "copy ahead", false)
 		if err != nil {
@@ -136,10 +141,13 @@ func (w *worker) fill(ctx context.Context, v view) (err error) {
 	switch {
 	case dir.GetFromHolder() != nil:
 		// The copy has replaced whatever our own setup wrote, so that stands only if the source had finished the same one.
-		if _, err = w.pull(ctx, v, "copy the rest", true); err == nil && dir.GetSetUpFor() != v.order.GetSpec() {
+		var process errgroup.Group
+		process.Go(func() error { return w.pullImage(ctx, v, "copy the rest of the process", true) })
+		_, err = w.pull(ctx, v, "copy the rest", true)
+		if err = cmp.Or(process.Wait(), err); err == nil && dir.GetSetUpFor() != v.order.GetSpec() {
 			err = w.forgetSetup(v)
 		}
-	case v.facts.Subtask && v.spec != nil && dir.GetFromManifest() == v.spec.GetShip():
+	case v.facts.Subtask && v.spec != nil && dir.GetFromManifest() == v.spec.GetShip() && dir.GetFromImage() == "":
 		err = w.seed(ctx, v)
 	case dir.GetFromManifest() != "":
 		err = w.restore(ctx, v, dir.GetFromManifest())
@@ -171,6 +179,9 @@ func (w *worker) restore(ctx context.Context, v view, id string) (err error) {
 	manifest, err := w.stored(ctx, id)
 	if err == nil {
 		_, err = w.sync(ctx, v, manifest, w.holder(fleet.Store, id), blob.SyncOptions{})
+	}
+	if err == nil {
+		err = w.fetchImage(ctx, v.order.GetDirectory().GetFromImage())
 	}
 	if errors.Is(err, blob.ErrGone) {
 		return fmt.Errorf("%w: its files are not in the store (%w); if they were shipped, change one and apply it again", errLost, err)

@@ -47,14 +47,21 @@ func (w *worker) prove(ctx context.Context, v view) error {
 
 func (w *worker) awaitProof(ctx context.Context, v view) (upAt time.Duration, err error) {
 	ready := v.spec.GetReady()
+	// back is when it was last seen on its way to its cards.
+	var back time.Duration
 	for w.ownView().facts.Alive {
-		waited := age(v.guest, proc.Now())
+		// A portable guest is launched some time before it runs.
+		guest := w.ownView().guest
+		since := time.Duration(max(guest.GetStartedAt(), guest.GetUpAt()))
+		waited := proc.Now() - since
 		ok, pause := waited >= stayUpFor, stayUpFor-waited
 		switch {
-		case w.ownView().guest.GetParking() != nil:
+		case guest.GetParking().GetWhy() != "":
 			ok, pause = false, lookEvery
+		case guest.GetParking() != nil || guest.GetLaunch().GetPortable() != nil && guest.GetUpAt() == 0:
+			ok, pause, back = false, firstCommandCheck, proc.Now()
 		case ready == nil:
-			upAt = time.Duration(v.guest.GetStartedAt())
+			upAt = max(since, back)
 		case ready.Port != nil:
 			port := v.guest.GetLaunch().GetPorts()[ready.GetPort()]
 			w.say("does not yet accept connections on port %d", port)

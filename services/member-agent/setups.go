@@ -17,6 +17,7 @@ import (
 	"github.com/sublet/sublet/internal/fleet"
 	"github.com/sublet/sublet/internal/tracing"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/sandbox"
 )
 
 // A task's setup runs once on each member for the same code and command, in a directory of its own.
@@ -51,6 +52,9 @@ func (a *agent) setupDir(spec *pb.Spec) string {
 		Keyspace: spec.GetKeyspace(), User: spec.GetUser(), Setup: spec.GetSetup(), Env: spec.GetEnv(), Secrets: spec.GetSecrets(), ShipDigest: spec.GetShipDigest(),
 		Pool: spec.GetPool(),
 	})
+	if portable(spec) {
+		content = append(content, sandbox.Root...)
+	}
 	if spec.GetShipDigest() == "" {
 		content = append(content, spec.GetShip()...)
 	}

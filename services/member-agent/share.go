@@ -5,6 +5,7 @@ package agent
 import (
 	"cmp"
 	"context"
+	"strings"
 	"sync"
 	"time"
 
@@ -39,9 +40,12 @@ type sharedScan struct {
 
 // serveChunks answers the one member that a directory's order names as its reader, and the users of its keyspace.
 func (a *agent) serveChunks(ctx context.Context, req remote.Request) ([]byte, error) {
-	w := a.worker(req.GetGrant())
+	name, ofImage := strings.CutSuffix(req.GetGrant(), imageGrant)
+	w := a.worker(name)
 	var s *share
 	switch order := w.currentOrder(); {
+	case order.GetReader() == req.Caller && ofImage:
+		s = &w.imageShare
 	case order.GetReader() == req.Caller:
 		s = &w.share
 	case order != nil && a.admits(ctx, req.Caller, order.GetKeyspace()):
@@ -60,9 +64,16 @@ func (a *agent) serveChunks(ctx context.Context, req remote.Request) ([]byte, er
 			w.beginScan(ctx, s, "", false)
 			return nil, fleet.Refuse(fleet.TryLater, "%s is scanning the directory", a.name)
 		}
-		return req.Answer(ctx, blob.FirstOf(scan.encoded.Read, w.tree.Read))
+		return req.Answer(ctx, blob.FirstOf(scan.encoded.Read, w.treeOf(s).Read))
 	}
 	return nil, fleet.Refuse(fleet.Invalid, "a member has no operation %.20q", req.Op)
+}
+
+func (w *worker) treeOf(s *share) *blob.Tree {
+	if s == &w.imageShare {
+		return w.image.Tree
+	}
+	return w.tree
 }
 
 func (s *share) finished() *sharedScan {
@@ -100,7 +111,7 @@ func (w *worker) visible(ctx context.Context, now *pb.Manifest) (*pb.Manifest, e
 func (w *worker) serveScan(ctx context.Context, s *share, req remote.Request) ([]byte, error) {
 	v := w.ownView()
 	stopped := v.current && v.order.GetGoal() == pb.Goal_GOAL_STOP && !v.facts.Alive
-	if !v.facts.Filled || req.GetFinal() && !stopped {
+	if !v.facts.Filled || req.GetFinal() && !stopped || s == &w.imageShare && v.facts.ImageDue {
 		return nil, fleet.Refuse(fleet.TryLater, "the directory is not ready to be read")
 	}
 	scan := w.beginScan(ctx, s, req.GetScan(), req.GetFinal())
@@ -133,7 +144,13 @@ func (w *worker) beginScan(ctx context.Context, s *share, id string, final bool)
 		defer cancel()
 		defer close(scan.done)
 		ctx, end := tracing.Start(ctx, w.agent.tracer, "scan", attribute.String("program", w.currentOrder().GetName()), attribute.Bool("final", final))
-		scanned, err := w.tree.Scan(ctx, blob.ScanOptions{Writing: w.writing})
+		var scanned *blob.Scanned
+		var err error
+		if s == &w.imageShare {
+			scanned, err = w.scanImage(ctx, final)
+		} else {
+			scanned, err = w.tree.Scan(ctx, blob.ScanOptions{Writing: w.writing})
+		}
 		if err == nil && s == &w.visit {
 			scanned.Manifest, err = w.visible(ctx, scanned.Manifest)
 		}
@@ -149,7 +166,11 @@ func (w *worker) beginScan(ctx context.Context, s *share, id string, final bool)
 
 // writing lists the files that the directory's processes have open for writing.
 func (w *worker) writing() (files map[blob.FileID]bool, complete bool) {
-	alive := w.ownView().alive
+	v := w.ownView()
+	alive := v.alive
+	if v.kept != nil {
+		alive = append(alive, v.kept)
+	}
 	if len(alive) == 0 {
 		return nil, true
 	}

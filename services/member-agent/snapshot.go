@@ -30,7 +30,7 @@ const (
 )
 
 func snapshotEvery(spec *pb.Spec) time.Duration {
-	if spec.GetMigrate() != pb.Migrate_MIGRATE_STATE {
+	if !fleet.Carries(spec.GetMigrate()) {
 		return 0
 	}
 	return spec.GetSnapshotEvery().AsDuration()
@@ -59,13 +59,18 @@ func (w *worker) snapshot(ctx context.Context, v view) {
 // takeSnapshot uploads in rounds while the guest runs, then freezes it for a last look. What that finds
 // new is only copied aside, so the guest never stands still for the network.
 func (w *worker) takeSnapshot(ctx context.Context, v view) (*pb.Snapshot, error) {
+	if portable(v.spec) {
+		if snapshot, err := w.takeProcessSnapshot(ctx, v); snapshot != nil || err != nil {
+			return snapshot, err
+		}
+	}
 	store := w.holder(fleet.Store, "")
 	store.Patience = storePatience
 	previous, err := w.stored(ctx, cmp.Or(v.order.GetSnapshot(), v.shipped()))
 	if err != nil && !errors.Is(err, blob.ErrGone) {
 		return nil, err
 	}
-	stored, err := w.uploadAhead(ctx, store)
+	stored, err := w.uploadAhead(ctx, store, true)
 	if err != nil {
 		return nil, err
 	}
@@ -82,8 +87,7 @@ func (w *worker) takeSnapshot(ctx context.Context, v view) (*pb.Snapshot, error)
 	takenAt := timestamppb.Now()
 	scanned, err := w.tree.Scan(ctx, blob.ScanOptions{Writing: w.writing, SkipOpen: true})
 	if err == nil {
-		fresh := slices.DeleteFunc(blob.Chunks(scanned.Manifest), func(c *pb.Chunk) bool { return stored[blob.HashOf(c.GetHash())] })
-		err = w.setAside(ctx, aside, fresh)
+		err = w.setAside(ctx, aside, unstored(scanned.Manifest, stored))
 	}
 	if err = errors.Join(err, thaw()); err != nil {
 		return nil, err
@@ -101,18 +105,26 @@ func (w *worker) takeSnapshot(ctx context.Context, v view) (*pb.Snapshot, error)
 	return snapshot, nil
 }
 
+func unstored(manifest *pb.Manifest, stored map[blob.Hash]bool) []*pb.Chunk {
+	return slices.DeleteFunc(blob.Chunks(manifest), func(c *pb.Chunk) bool { return stored[blob.HashOf(c.GetHash())] })
+}
+
 func (w *worker) freeze(v view) (thaw func() error, err error) {
 	if !v.facts.Alive {
 		return func() error { return nil }, nil
 	}
 	key := v.guest.GetLaunch().GetKey()
+	// A guest whose dump has just failed is still being woken.
+	for deadline := time.Now().Add(stillWithin); portable(v.spec) && w.ownView().guest.GetParking() != nil && time.Now().Before(deadline); {
+		time.Sleep(settleEvery)
+	}
 	return func() error { return w.agent.keeper.Thaw(key) }, w.agent.keeper.Freeze(key, proc.Now()+frozenAtMost)
 }
 
 // uploadAhead returns the chunks that the store is then known to have.
-func (w *worker) uploadAhead(ctx context.Context, store remote.Client) (map[blob.Hash]bool, error) {
+func (w *worker) uploadAhead(ctx context.Context, store remote.Client, skipOpen bool) (map[blob.Hash]bool, error) {
 	for round := 1; ; round++ {
-		scanned, err := w.tree.Scan(ctx, blob.ScanOptions{Writing: w.writing, SkipOpen: true})
+		scanned, err := w.tree.Scan(ctx, blob.ScanOptions{Writing: w.writing, SkipOpen: skipOpen})
 		if err != nil {
 			return nil, err
 		}

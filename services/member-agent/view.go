@@ -32,8 +32,10 @@ type view struct {
 	alive   []*pb.Run
 	// guest is this attempt's, and lastGuest the latest of any.
 	guest, lastGuest, setup *pb.Run
-	blockedBy               string
-	hold                    warden.Hold
+	// kept is a process that was frozen in place of a stop.
+	kept      *pb.Run
+	blockedBy string
+	hold      warden.Hold
 	// interrupted says that a subtask's attempt was cut short.
 	interrupted bool
 	facts       plan.Facts
@@ -56,7 +58,9 @@ func (w *worker) ownView() view {
 			v.blockedBy = "waits for an earlier copy on this member to stop"
 			continue
 		}
-		if living(run) {
+		if living(run) && run.GetHold().GetKept() {
+			v.kept = run
+		} else if living(run) {
 			v.alive, f.Leftovers = append(v.alive, run), f.Leftovers || launch.GetAttempt() != attempt
 		}
 		if launch.GetKind() == pb.RunKind_RUN_KIND_GUEST {
@@ -88,6 +92,7 @@ func (w *worker) ownView() view {
 	if f.SnapshotDue = v.snapshotDue(); v.order.GetSubtask() {
 		v.addSubtask(w.agent.bootID)
 	}
+	v.addProcess()
 	orphanedAt := v.record.GetOrphanedAt()
 	f.Released, f.Expired = released, orphanedAt != 0 && time.Since(time.Unix(orphanedAt, 0)) > keepOrphans
 	return v
@@ -128,6 +133,7 @@ func (w *worker) view() view {
 		v.facts.Held, v.blockedBy = true, "waits, as "+v.hold.Why
 	}
 	v.facts.Blocked = v.blockedBy != ""
+	v.facts.Evicted = v.facts.Dumpable && w.agent.warden.Evicts(w.name) != ""
 	return v
 }
 
@@ -147,9 +153,9 @@ func (w *worker) report() *pb.Report {
 		Directory: w.name, Attempt: v.order.GetAttempt(), Goal: v.order.GetGoal(), Phase: plan.Phase(v.order, v.facts),
 		Filled: v.facts.Filled, Whole: v.facts.Whole, Proved: v.facts.Proved, Lost: errors.Is(v.attempt.failure, errLost), Shipped: v.shipped(),
 		SetUpFor: v.record.GetSetUpFor(),
-		Progress: w.tree.Progress() + w.otherWork.Load() + v.setup.GetOutputBytes(), ReceivedBytes: w.receivedBytes.Load(),
-		Ports: v.guest.GetLaunch().GetPorts(), Snapshot: v.attempt.snapshot, Killed: v.guest.GetKilled(), Detail: v.attempt.waiting,
-		Yield: w.yield(v), Unsaved: v.attempt.unsaved,
+		Progress: w.tree.Progress() + w.image.Tree.Progress() + w.otherWork.Load() + v.setup.GetOutputBytes(), ReceivedBytes: w.receivedBytes.Load(),
+		Ports: v.guest.GetLaunch().GetPorts(), Snapshot: v.attempt.snapshot, Killed: v.guest.GetKilled() && v.guest.GetHold() == nil, Detail: v.attempt.waiting,
+		Yield: w.yield(v), Unsaved: v.attempt.unsaved, Process: w.processReport(v),
 	}
 	if !v.current || v.spec == nil && !v.facts.Failed && v.order.GetGoal() != pb.Goal_GOAL_STOP {
 		r.Phase = min(r.GetPhase(), pb.Phase_PHASE_PREPARING)
@@ -168,8 +174,8 @@ func (w *worker) report() *pb.Report {
 	} else if !v.facts.Started {
 		r.Detail = cmp.Or(r.GetDetail(), v.blockedBy)
 	}
-	if v.lastGuest.GetStopAt() != 0 && v.lastGuest.GetBootId() == w.agent.bootID && v.order.GetGoal() == pb.Goal_GOAL_STOP {
-		r.SinceStop = durationpb.New(now - time.Duration(v.lastGuest.GetStopAt()))
+	if stopAt := cmp.Or(v.lastGuest.GetHold().GetSince(), v.lastGuest.GetStopAt()); stopAt != 0 && v.lastGuest.GetBootId() == w.agent.bootID && v.order.GetGoal() == pb.Goal_GOAL_STOP {
+		r.SinceStop = durationpb.New(now - time.Duration(stopAt))
 	}
 	if v.attempt.upAt != 0 && v.order.GetMove() != "" {
 		r.SinceUp = durationpb.New(now - v.attempt.upAt)

@@ -20,6 +20,7 @@ import (
 	"github.com/sublet/sublet/internal/tracing"
 	"github.com/sublet/sublet/internal/wake"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/image"
 	"github.com/sublet/sublet/services/member-agent/keeper"
 	"github.com/sublet/sublet/services/member-agent/plan"
 )
@@ -40,6 +41,9 @@ type worker struct {
 	wake      wake.Signal
 	// share is the scan for a move's target, and visit the one for a user.
 	share, visit share
+	// image is its process's, and imageShare the scan of that for a move's target.
+	image      *image.Dir
+	imageShare share
 	// inherited tells a worker whether the one that it offered its directory to has taken it.
 	inherited chan bool
 	// blocked is set while it may be waiting for another directory, a lease or the owner.
@@ -70,7 +74,9 @@ type state struct {
 	// seeded is the spec for which the directory was first filled, if it is a subtask's.
 	seeded     string
 	snapshotAt time.Time
-	attempt    attemptState
+	// imagedFor is the move that the image was made ahead of, and trouble why the last dump or restore failed.
+	imagedFor, trouble string
+	attempt            attemptState
 }
 
 // attemptState starts afresh with each attempt.
@@ -88,12 +94,13 @@ type attemptState struct {
 	secrets  map[string][]byte
 	// unsaved is set if it was killed while parked.
 	unsaved *durationpb.Duration
+	misfit  *pb.Misfit
 }
 
 func newWorker(a *agent, name string) *worker {
 	dir := filepath.Join(a.directories(), name)
 	work := filepath.Join(dir, "work")
-	return &worker{agent: a, name: name, dir: dir, work: work, tree: blob.NewTree(work), wake: wake.New(), inherited: make(chan bool, 1), interrupt: func() {}}
+	return &worker{agent: a, name: name, dir: dir, work: work, tree: blob.NewTree(work), image: image.At(filepath.Join(dir, "process")), wake: wake.New(), inherited: make(chan bool, 1), interrupt: func() {}}
 }
 
 // give passes on the leader's word. Work in hand is broken off only if the order asks for something else.
@@ -280,6 +287,16 @@ func (w *worker) do(ctx context.Context, action plan.Action, v view) error {
 		return w.prove(ctx, v)
 	case plan.Snapshot:
 		w.snapshot(ctx, v)
+	case plan.Freeze:
+		return w.freezeForGood(ctx, v)
+	case plan.Thaw:
+		return w.thaw(v)
+	case plan.Image:
+		return w.imageAhead(ctx, v)
+	case plan.Discard:
+		return w.discard(ctx, v, v.kept, "was stopped")
+	case plan.Shelve:
+		return w.shelve(ctx, v, "was stopped, as "+w.agent.warden.Evicts(w.name))
 	case plan.Wait, plan.Remove:
 	}
 	return nil

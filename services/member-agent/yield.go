@@ -51,6 +51,8 @@ func (w *worker) hold(v view) warden.Hold {
 func (w *worker) yield(v view) *pb.Yield {
 	for _, run := range v.alive {
 		if yield := w.agent.warden.Yield(run); yield != nil {
+			// A process that can be dumped need not wake to leave.
+			yield.Stuck = yield.GetStuck() && (!v.facts.Dumpable || v.trouble != "")
 			return yield
 		}
 	}

@@ -79,6 +79,7 @@ const (
 	Migrate_MIGRATE_STATE       Migrate = 1
 	Migrate_MIGRATE_FRESH       Migrate = 2
 	Migrate_MIGRATE_NEVER       Migrate = 3
+	Migrate_MIGRATE_PROCESS     Migrate = 4
 )
 
 // Enum value maps for Migrate.
@@ -88,12 +89,14 @@ var (
 		1: "MIGRATE_STATE",
 		2: "MIGRATE_FRESH",
 		3: "MIGRATE_NEVER",
+		4: "MIGRATE_PROCESS",
 	}
 	Migrate_value = map[string]int32{
 		"MIGRATE_UNSPECIFIED": 0,
 		"MIGRATE_STATE":       1,
 		"MIGRATE_FRESH":       2,
 		"MIGRATE_NEVER":       3,
+		"MIGRATE_PROCESS":     4,
 	}
 )
 
@@ -795,7 +798,8 @@ type Facts struct {
 	// The most file descriptors that a guest's process may have.
 	OpenFiles uint32 `protobuf:"varint,17,opt,name=open_files,json=openFiles,proto3" json:"open_files,omitempty"`
 	// Where other members reach it.
-	Address       string `protobuf:"bytes,18,opt,name=address,proto3" json:"address,omitempty"`
+	Address       string     `protobuf:"bytes,18,opt,name=address,proto3" json:"address,omitempty"`
+	Restoring     *Restoring `protobuf:"bytes,40,opt,name=restoring,proto3" json:"restoring,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -954,6 +958,13 @@ func (x *Facts) GetAddress() string {
 		return x.Address
 	}
 	return ""
+}
+
+func (x *Facts) GetRestoring() *Restoring {
+	if x != nil {
+		return x.Restoring
+	}
+	return nil
 }
 
 // Gpu is a card that a member lends.
@@ -1623,7 +1634,8 @@ type Spec struct {
 	// It is stopped once it has left all its GPUs unused for this long. Zero is never.
 	IdleTimeout *durationpb.Duration `protobuf:"bytes,17,opt,name=idle_timeout,json=idleTimeout,proto3" json:"idle_timeout,omitempty"`
 	// Set for a runner, which is always confined, is given its configuration at launch, and leaves no files.
-	Pool          string `protobuf:"bytes,18,opt,name=pool,proto3" json:"pool,omitempty"`
+	Pool          string   `protobuf:"bytes,18,opt,name=pool,proto3" json:"pool,omitempty"`
+	Fallback      Fallback `protobuf:"varint,40,opt,name=fallback,proto3,enum=sublet.v1.Fallback" json:"fallback,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1782,6 +1794,13 @@ func (x *Spec) GetPool() string {
 		return x.Pool
 	}
 	return ""
+}
+
+func (x *Spec) GetFallback() Fallback {
+	if x != nil {
+		return x.Fallback
+	}
+	return Fallback_FALLBACK_UNSPECIFIED
 }
 
 // Batch is what an agent needs in order to run a command to its end.
@@ -2178,6 +2197,7 @@ type Placement struct {
 	StartedAt *timestamppb.Timestamp `protobuf:"bytes,21,opt,name=started_at,json=startedAt,proto3" json:"started_at,omitempty"`
 	// The tasks that it has filled in ahead of, and is stopped for once one of them can start.
 	FillsFor      []uint64 `protobuf:"varint,22,rep,packed,name=fills_for,json=fillsFor,proto3" json:"fills_for,omitempty"`
+	Process       *Process `protobuf:"bytes,40,opt,name=process,proto3" json:"process,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2366,6 +2386,13 @@ func (x *Placement) GetFillsFor() []uint64 {
 	return nil
 }
 
+func (x *Placement) GetProcess() *Process {
+	if x != nil {
+		return x.Process
+	}
+	return nil
+}
+
 // Directory is one working directory on one member. A name is never used twice.
 type Directory struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -2380,7 +2407,9 @@ type Directory struct {
 	// For a move's target: the spec whose setup had finished in the source's directory.
 	SetUpFor string `protobuf:"bytes,6,opt,name=set_up_for,json=setUpFor,proto3" json:"set_up_for,omitempty"`
 	// For a subtask that is retried: the output of its last try, to lay over the shipped code.
-	CarriedOver   string `protobuf:"bytes,7,opt,name=carried_over,json=carriedOver,proto3" json:"carried_over,omitempty"`
+	CarriedOver string `protobuf:"bytes,7,opt,name=carried_over,json=carriedOver,proto3" json:"carried_over,omitempty"`
+	// The image of the process that goes with from_manifest.
+	FromImage     string `protobuf:"bytes,40,opt,name=from_image,json=fromImage,proto3" json:"from_image,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2464,6 +2493,13 @@ func (x *Directory) GetCarriedOver() string {
 	return ""
 }
 
+func (x *Directory) GetFromImage() string {
+	if x != nil {
+		return x.FromImage
+	}
+	return ""
+}
+
 type Holder struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Member        string                 `protobuf:"bytes,1,opt,name=member,proto3" json:"member,omitempty"`
@@ -2523,8 +2559,10 @@ type Snapshot struct {
 	Bytes    uint64                 `protobuf:"varint,3,opt,name=bytes,proto3" json:"bytes,omitempty"`
 	Shipped  string                 `protobuf:"bytes,4,opt,name=shipped,proto3" json:"shipped,omitempty"`
 	// Some of the files that were open for writing, and so kept their previous version.
-	OpenFiles     []string               `protobuf:"bytes,5,rep,name=open_files,json=openFiles,proto3" json:"open_files,omitempty"`
-	TakenAt       *timestamppb.Timestamp `protobuf:"bytes,6,opt,name=taken_at,json=takenAt,proto3" json:"taken_at,omitempty"`
+	OpenFiles []string               `protobuf:"bytes,5,rep,name=open_files,json=openFiles,proto3" json:"open_files,omitempty"`
+	TakenAt   *timestamppb.Timestamp `protobuf:"bytes,6,opt,name=taken_at,json=takenAt,proto3" json:"taken_at,omitempty"`
+	// The manifest of its process's image.
+	Image         string `protobuf:"bytes,40,opt,name=image,proto3" json:"image,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2599,6 +2637,13 @@ func (x *Snapshot) GetTakenAt() *timestamppb.Timestamp {
 		return x.TakenAt
 	}
 	return nil
+}
+
+func (x *Snapshot) GetImage() string {
+	if x != nil {
+		return x.Image
+	}
+	return ""
 }
 
 // Move is a unit's journey. It holds all that a new leader needs to finish it and its trace.
@@ -3394,7 +3439,7 @@ var File_sublet_v1_document_proto protoreflect.FileDescriptor
 
 const file_sublet_v1_document_proto_rawDesc = "" +
 	"\n" +
-	"\x18sublet/v1/document.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18sublet/v1/priority.proto\x1a\x15sublet/v1/trust.proto\"\xe2\x01\n" +
+	"\x18sublet/v1/document.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18sublet/v1/priority.proto\x1a\x17sublet/v1/process.proto\x1a\x15sublet/v1/trust.proto\"\xe2\x01\n" +
 	"\x04Head\x12\x16\n" +
 	"\x06format\x18\x01 \x01(\rR\x06format\x12 \n" +
 	"\vincarnation\x18\x02 \x01(\tR\vincarnation\x12\x14\n" +
@@ -3419,7 +3464,7 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\x05facts\x18\x06 \x01(\v2\x10.sublet.v1.FactsR\x05facts\x12/\n" +
 	"\x05lease\x18\a \x01(\v2\x19.google.protobuf.DurationR\x05lease\x12.\n" +
 	"\breleases\x18\b \x03(\v2\x12.sublet.v1.ReleaseR\breleases\x12\x18\n" +
-	"\aremoved\x18\t \x01(\bR\aremoved\"\xe2\x04\n" +
+	"\aremoved\x18\t \x01(\bR\aremoved\"\x96\x05\n" +
 	"\x05Facts\x12\x12\n" +
 	"\x04cpus\x18\x01 \x01(\tR\x04cpus\x12\x14\n" +
 	"\x05cores\x18\x02 \x01(\rR\x05cores\x12!\n" +
@@ -3442,7 +3487,8 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\x05users\x18\x10 \x03(\tR\x05users\x12\x1d\n" +
 	"\n" +
 	"open_files\x18\x11 \x01(\rR\topenFiles\x12\x18\n" +
-	"\aaddress\x18\x12 \x01(\tR\aaddress\x1a9\n" +
+	"\aaddress\x18\x12 \x01(\tR\aaddress\x122\n" +
+	"\trestoring\x18( \x01(\v2\x14.sublet.v1.RestoringR\trestoring\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x82\x01\n" +
@@ -3515,7 +3561,7 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"forming_on\x18\x06 \x03(\tR\tformingOn\x12\x18\n" +
 	"\aleaving\x18\a \x03(\tR\aleaving\x12\x10\n" +
 	"\x03why\x18\b \x01(\tR\x03why\x12\x12\n" +
-	"\x04size\x18\t \x01(\rR\x04size\"\xa6\x05\n" +
+	"\x04size\x18\t \x01(\rR\x04size\"\xd7\x05\n" +
 	"\x04Spec\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x18\n" +
 	"\acommand\x18\x02 \x03(\tR\acommand\x12*\n" +
@@ -3536,7 +3582,8 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\x04user\x18\x0f \x01(\tR\x04user\x12&\n" +
 	"\x05batch\x18\x10 \x01(\v2\x10.sublet.v1.BatchR\x05batch\x12<\n" +
 	"\fidle_timeout\x18\x11 \x01(\v2\x19.google.protobuf.DurationR\vidleTimeout\x12\x12\n" +
-	"\x04pool\x18\x12 \x01(\tR\x04pool\x1a6\n" +
+	"\x04pool\x18\x12 \x01(\tR\x04pool\x12/\n" +
+	"\bfallback\x18( \x01(\x0e2\x13.sublet.v1.FallbackR\bfallback\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xce\x02\n" +
@@ -3573,7 +3620,7 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\x05_port\"O\n" +
 	"\x04Stop\x12\x16\n" +
 	"\x06signal\x18\x01 \x01(\tR\x06signal\x12/\n" +
-	"\x05grace\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x05grace\"\xe7\x05\n" +
+	"\x05grace\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x05grace\"\x95\x06\n" +
 	"\tPlacement\x12\x1a\n" +
 	"\bkeyspace\x18\x01 \x01(\tR\bkeyspace\x12\x18\n" +
 	"\aprogram\x18\x02 \x01(\tR\aprogram\x12\x14\n" +
@@ -3598,7 +3645,8 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\x06parked\x18\x14 \x01(\tR\x06parked\x129\n" +
 	"\n" +
 	"started_at\x18\x15 \x01(\v2\x1a.google.protobuf.TimestampR\tstartedAt\x12\x1b\n" +
-	"\tfills_for\x18\x16 \x03(\x04R\bfillsFor\"\xf5\x01\n" +
+	"\tfills_for\x18\x16 \x03(\x04R\bfillsFor\x12,\n" +
+	"\aprocess\x18( \x01(\v2\x12.sublet.v1.ProcessR\aprocess\"\x94\x02\n" +
 	"\tDirectory\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12#\n" +
 	"\rfrom_manifest\x18\x02 \x01(\tR\ffromManifest\x122\n" +
@@ -3608,10 +3656,12 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\ashipped\x18\x05 \x01(\tR\ashipped\x12\x1c\n" +
 	"\n" +
 	"set_up_for\x18\x06 \x01(\tR\bsetUpFor\x12!\n" +
-	"\fcarried_over\x18\a \x01(\tR\vcarriedOver\">\n" +
+	"\fcarried_over\x18\a \x01(\tR\vcarriedOver\x12\x1d\n" +
+	"\n" +
+	"from_image\x18( \x01(\tR\tfromImage\">\n" +
 	"\x06Holder\x12\x16\n" +
 	"\x06member\x18\x01 \x01(\tR\x06member\x12\x1c\n" +
-	"\tdirectory\x18\x02 \x01(\tR\tdirectory\"\xc6\x01\n" +
+	"\tdirectory\x18\x02 \x01(\tR\tdirectory\"\xdc\x01\n" +
 	"\bSnapshot\x12\x1a\n" +
 	"\bmanifest\x18\x01 \x01(\tR\bmanifest\x12\x18\n" +
 	"\aattempt\x18\x02 \x01(\rR\aattempt\x12\x14\n" +
@@ -3619,7 +3669,8 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\ashipped\x18\x04 \x01(\tR\ashipped\x12\x1d\n" +
 	"\n" +
 	"open_files\x18\x05 \x03(\tR\topenFiles\x125\n" +
-	"\btaken_at\x18\x06 \x01(\v2\x1a.google.protobuf.TimestampR\atakenAt\"\xdb\x04\n" +
+	"\btaken_at\x18\x06 \x01(\v2\x1a.google.protobuf.TimestampR\atakenAt\x12\x14\n" +
+	"\x05image\x18( \x01(\tR\x05image\"\xdb\x04\n" +
 	"\x04Move\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x1a\n" +
 	"\bkeyspace\x18\x02 \x01(\tR\bkeyspace\x12\x1a\n" +
@@ -3699,12 +3750,13 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\vMemberState\x12\x1c\n" +
 	"\x18MEMBER_STATE_UNSPECIFIED\x10\x00\x12\x13\n" +
 	"\x0fMEMBER_STATE_UP\x10\x01\x12\x15\n" +
-	"\x11MEMBER_STATE_DOWN\x10\x02*[\n" +
+	"\x11MEMBER_STATE_DOWN\x10\x02*p\n" +
 	"\aMigrate\x12\x17\n" +
 	"\x13MIGRATE_UNSPECIFIED\x10\x00\x12\x11\n" +
 	"\rMIGRATE_STATE\x10\x01\x12\x11\n" +
 	"\rMIGRATE_FRESH\x10\x02\x12\x11\n" +
-	"\rMIGRATE_NEVER\x10\x03*P\n" +
+	"\rMIGRATE_NEVER\x10\x03\x12\x13\n" +
+	"\x0fMIGRATE_PROCESS\x10\x04*P\n" +
 	"\x05Stage\x12\x15\n" +
 	"\x11STAGE_UNSPECIFIED\x10\x00\x12\x0e\n" +
 	"\n" +
@@ -3806,10 +3858,13 @@ var file_sublet_v1_document_proto_goTypes = []any{
 	nil,                           // 37: sublet.v1.Facts.LabelsEntry
 	nil,                           // 38: sublet.v1.Spec.EnvEntry
 	(*durationpb.Duration)(nil),   // 39: google.protobuf.Duration
-	(*timestamppb.Timestamp)(nil), // 40: google.protobuf.Timestamp
-	(*Charge)(nil),                // 41: sublet.v1.Charge
-	(*Invitation)(nil),            // 42: sublet.v1.Invitation
-	(*Identity)(nil),              // 43: sublet.v1.Identity
+	(*Restoring)(nil),             // 40: sublet.v1.Restoring
+	(*timestamppb.Timestamp)(nil), // 41: google.protobuf.Timestamp
+	(Fallback)(0),                 // 42: sublet.v1.Fallback
+	(*Process)(nil),               // 43: sublet.v1.Process
+	(*Charge)(nil),                // 44: sublet.v1.Charge
+	(*Invitation)(nil),            // 45: sublet.v1.Invitation
+	(*Identity)(nil),              // 46: sublet.v1.Identity
 }
 var file_sublet_v1_document_proto_depIdxs = []int32{
 	36, // 0: sublet.v1.Settings.values:type_name -> sublet.v1.Settings.ValuesEntry
@@ -3820,52 +3875,55 @@ var file_sublet_v1_document_proto_depIdxs = []int32{
 	37, // 5: sublet.v1.Facts.labels:type_name -> sublet.v1.Facts.LabelsEntry
 	13, // 6: sublet.v1.Facts.confinement:type_name -> sublet.v1.Confinement
 	12, // 7: sublet.v1.Facts.gpus:type_name -> sublet.v1.Gpu
-	14, // 8: sublet.v1.Confinement.shares:type_name -> sublet.v1.Share
-	40, // 9: sublet.v1.Program.created_at:type_name -> google.protobuf.Timestamp
-	38, // 10: sublet.v1.Spec.env:type_name -> sublet.v1.Spec.EnvEntry
-	20, // 11: sublet.v1.Spec.needs:type_name -> sublet.v1.Needs
-	21, // 12: sublet.v1.Spec.ready:type_name -> sublet.v1.Ready
-	22, // 13: sublet.v1.Spec.stop:type_name -> sublet.v1.Stop
-	1,  // 14: sublet.v1.Spec.migrate:type_name -> sublet.v1.Migrate
-	39, // 15: sublet.v1.Spec.snapshot_every:type_name -> google.protobuf.Duration
-	19, // 16: sublet.v1.Spec.batch:type_name -> sublet.v1.Batch
-	39, // 17: sublet.v1.Spec.idle_timeout:type_name -> google.protobuf.Duration
-	2,  // 18: sublet.v1.Batch.stage:type_name -> sublet.v1.Stage
-	39, // 19: sublet.v1.Batch.time:type_name -> google.protobuf.Duration
-	39, // 20: sublet.v1.Stop.grace:type_name -> google.protobuf.Duration
-	3,  // 21: sublet.v1.Placement.state:type_name -> sublet.v1.PlacementState
-	4,  // 22: sublet.v1.Placement.halt:type_name -> sublet.v1.Halt
-	24, // 23: sublet.v1.Placement.directory:type_name -> sublet.v1.Directory
-	26, // 24: sublet.v1.Placement.snapshots:type_name -> sublet.v1.Snapshot
-	39, // 25: sublet.v1.Placement.earlier_grace:type_name -> google.protobuf.Duration
-	39, // 26: sublet.v1.Placement.ran_for:type_name -> google.protobuf.Duration
-	40, // 27: sublet.v1.Placement.started_at:type_name -> google.protobuf.Timestamp
-	25, // 28: sublet.v1.Directory.from_holder:type_name -> sublet.v1.Holder
-	40, // 29: sublet.v1.Snapshot.taken_at:type_name -> google.protobuf.Timestamp
-	7,  // 30: sublet.v1.Move.cause:type_name -> sublet.v1.MoveCause
-	5,  // 31: sublet.v1.Move.state:type_name -> sublet.v1.MoveState
-	6,  // 32: sublet.v1.Move.step:type_name -> sublet.v1.MoveStep
-	28, // 33: sublet.v1.Move.legs:type_name -> sublet.v1.Leg
-	29, // 34: sublet.v1.Move.steps:type_name -> sublet.v1.StepStart
-	40, // 35: sublet.v1.Move.started_at:type_name -> google.protobuf.Timestamp
-	40, // 36: sublet.v1.Move.ended_at:type_name -> google.protobuf.Timestamp
-	24, // 37: sublet.v1.Leg.source:type_name -> sublet.v1.Directory
-	24, // 38: sublet.v1.Leg.target:type_name -> sublet.v1.Directory
-	6,  // 39: sublet.v1.StepStart.step:type_name -> sublet.v1.MoveStep
-	40, // 40: sublet.v1.StepStart.at:type_name -> google.protobuf.Timestamp
-	40, // 41: sublet.v1.Event.at:type_name -> google.protobuf.Timestamp
-	27, // 42: sublet.v1.Event.move:type_name -> sublet.v1.Move
-	41, // 43: sublet.v1.Event.charges:type_name -> sublet.v1.Charge
-	30, // 44: sublet.v1.Outbox.events:type_name -> sublet.v1.Event
-	33, // 45: sublet.v1.Receipt.reply:type_name -> sublet.v1.WriteReply
-	34, // 46: sublet.v1.WriteReply.effects:type_name -> sublet.v1.Effect
-	42, // 47: sublet.v1.WriteReply.invitation:type_name -> sublet.v1.Invitation
-	43, // 48: sublet.v1.WriteReply.identity:type_name -> sublet.v1.Identity
-	49, // [49:49] is the sub-list for method output_type
-	49, // [49:49] is the sub-list for method input_type
-	49, // [49:49] is the sub-list for extension type_name
-	49, // [49:49] is the sub-list for extension extendee
-	0,  // [0:49] is the sub-list for field type_name
+	40, // 8: sublet.v1.Facts.restoring:type_name -> sublet.v1.Restoring
+	14, // 9: sublet.v1.Confinement.shares:type_name -> sublet.v1.Share
+	41, // 10: sublet.v1.Program.created_at:type_name -> google.protobuf.Timestamp
+	38, // 11: sublet.v1.Spec.env:type_name -> sublet.v1.Spec.EnvEntry
+	20, // 12: sublet.v1.Spec.needs:type_name -> sublet.v1.Needs
+	21, // 13: sublet.v1.Spec.ready:type_name -> sublet.v1.Ready
+	22, // 14: sublet.v1.Spec.stop:type_name -> sublet.v1.Stop
+	1,  // 15: sublet.v1.Spec.migrate:type_name -> sublet.v1.Migrate
+	39, // 16: sublet.v1.Spec.snapshot_every:type_name -> google.protobuf.Duration
+	19, // 17: sublet.v1.Spec.batch:type_name -> sublet.v1.Batch
+	39, // 18: sublet.v1.Spec.idle_timeout:type_name -> google.protobuf.Duration
+	42, // 19: sublet.v1.Spec.fallback:type_name -> sublet.v1.Fallback
+	2,  // 20: sublet.v1.Batch.stage:type_name -> sublet.v1.Stage
+	39, // 21: sublet.v1.Batch.time:type_name -> google.protobuf.Duration
+	39, // 22: sublet.v1.Stop.grace:type_name -> google.protobuf.Duration
+	3,  // 23: sublet.v1.Placement.state:type_name -> sublet.v1.PlacementState
+	4,  // 24: sublet.v1.Placement.halt:type_name -> sublet.v1.Halt
+	24, // 25: sublet.v1.Placement.directory:type_name -> sublet.v1.Directory
+	26, // 26: sublet.v1.Placement.snapshots:type_name -> sublet.v1.Snapshot
+	39, // 27: sublet.v1.Placement.earlier_grace:type_name -> google.protobuf.Duration
+	39, // 28: sublet.v1.Placement.ran_for:type_name -> google.protobuf.Duration
+	41, // 29: sublet.v1.Placement.started_at:type_name -> google.protobuf.Timestamp
+	43, // 30: sublet.v1.Placement.process:type_name -> sublet.v1.Process
+	25, // 31: sublet.v1.Directory.from_holder:type_name -> sublet.v1.Holder
+	41, // 32: sublet.v1.Snapshot.taken_at:type_name -> google.protobuf.Timestamp
+	7,  // 33: sublet.v1.Move.cause:type_name -> sublet.v1.MoveCause
+	5,  // 34: sublet.v1.Move.state:type_name -> sublet.v1.MoveState
+	6,  // 35: sublet.v1.Move.step:type_name -> sublet.v1.MoveStep
+	28, // 36: sublet.v1.Move.legs:type_name -> sublet.v1.Leg
+	29, // 37: sublet.v1.Move.steps:type_name -> sublet.v1.StepStart
+	41, // 38: sublet.v1.Move.started_at:type_name -> google.protobuf.Timestamp
+	41, // 39: sublet.v1.Move.ended_at:type_name -> google.protobuf.Timestamp
+	24, // 40: sublet.v1.Leg.source:type_name -> sublet.v1.Directory
+	24, // 41: sublet.v1.Leg.target:type_name -> sublet.v1.Directory
+	6,  // 42: sublet.v1.StepStart.step:type_name -> sublet.v1.MoveStep
+	41, // 43: sublet.v1.StepStart.at:type_name -> google.protobuf.Timestamp
+	41, // 44: sublet.v1.Event.at:type_name -> google.protobuf.Timestamp
+	27, // 45: sublet.v1.Event.move:type_name -> sublet.v1.Move
+	44, // 46: sublet.v1.Event.charges:type_name -> sublet.v1.Charge
+	30, // 47: sublet.v1.Outbox.events:type_name -> sublet.v1.Event
+	33, // 48: sublet.v1.Receipt.reply:type_name -> sublet.v1.WriteReply
+	34, // 49: sublet.v1.WriteReply.effects:type_name -> sublet.v1.Effect
+	45, // 50: sublet.v1.WriteReply.invitation:type_name -> sublet.v1.Invitation
+	46, // 51: sublet.v1.WriteReply.identity:type_name -> sublet.v1.Identity
+	52, // [52:52] is the sub-list for method output_type
+	52, // [52:52] is the sub-list for method input_type
+	52, // [52:52] is the sub-list for extension type_name
+	52, // [52:52] is the sub-list for extension extendee
+	0,  // [0:52] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_document_proto_init() }
@@ -3874,6 +3932,7 @@ func file_sublet_v1_document_proto_init() {
 		return
 	}
 	file_sublet_v1_priority_proto_init()
+	file_sublet_v1_process_proto_init()
 	file_sublet_v1_trust_proto_init()
 	file_sublet_v1_document_proto_msgTypes[8].OneofWrappers = []any{}
 	file_sublet_v1_document_proto_msgTypes[13].OneofWrappers = []any{}

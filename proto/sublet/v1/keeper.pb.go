@@ -115,6 +115,7 @@ type Launch struct {
 	Step          uint32      `protobuf:"varint,23,opt,name=step,proto3" json:"step,omitempty"`
 	Allowance     *Allowance  `protobuf:"bytes,24,opt,name=allowance,proto3" json:"allowance,omitempty"`
 	Attachment    *Attachment `protobuf:"bytes,30,opt,name=attachment,proto3" json:"attachment,omitempty"`
+	Portable      *Portable   `protobuf:"bytes,40,opt,name=portable,proto3" json:"portable,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -324,6 +325,13 @@ func (x *Launch) GetAttachment() *Attachment {
 	return nil
 }
 
+func (x *Launch) GetPortable() *Portable {
+	if x != nil {
+		return x.Portable
+	}
+	return nil
+}
+
 // Attachment is for a command whose input and output are the agent's, and which lasts no longer than that agent or its guest.
 type Attachment struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -508,8 +516,10 @@ type Parking struct {
 	// It is held still. Until then its processes run, as the driver's calls need them to.
 	Still bool `protobuf:"varint,2,opt,name=still,proto3" json:"still,omitempty"`
 	// The processes that may be locked or off their cards, and the memory that they had on each.
-	GpuProcesses  []int32           `protobuf:"varint,3,rep,packed,name=gpu_processes,json=gpuProcesses,proto3" json:"gpu_processes,omitempty"`
-	GpuBytes      map[string]uint64 `protobuf:"bytes,4,rep,name=gpu_bytes,json=gpuBytes,proto3" json:"gpu_bytes,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
+	GpuProcesses []int32           `protobuf:"varint,3,rep,packed,name=gpu_processes,json=gpuProcesses,proto3" json:"gpu_processes,omitempty"`
+	GpuBytes     map[string]uint64 `protobuf:"bytes,4,rep,name=gpu_bytes,json=gpuBytes,proto3" json:"gpu_bytes,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
+	// For processes that were restored from an image: the card that each of its cards takes the place of.
+	GpusBefore    map[string]string `protobuf:"bytes,40,rep,name=gpus_before,json=gpusBefore,proto3" json:"gpus_before,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -568,6 +578,13 @@ func (x *Parking) GetGpuProcesses() []int32 {
 func (x *Parking) GetGpuBytes() map[string]uint64 {
 	if x != nil {
 		return x.GpuBytes
+	}
+	return nil
+}
+
+func (x *Parking) GetGpusBefore() map[string]string {
+	if x != nil {
+		return x.GpusBefore
 	}
 	return nil
 }
@@ -668,7 +685,9 @@ type SandboxNews struct {
 	//	*SandboxNews_Started
 	//	*SandboxNews_Failure
 	//	*SandboxNews_Status
-	News          isSandboxNews_News `protobuf_oneof:"news"`
+	News isSandboxNews_News `protobuf_oneof:"news"`
+	// With started: the command's process id in the sandbox.
+	Pid           int32 `protobuf:"varint,40,opt,name=pid,proto3" json:"pid,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -737,6 +756,13 @@ func (x *SandboxNews) GetStatus() uint32 {
 	return 0
 }
 
+func (x *SandboxNews) GetPid() int32 {
+	if x != nil {
+		return x.Pid
+	}
+	return 0
+}
+
 type isSandboxNews_News interface {
 	isSandboxNews_News()
 }
@@ -793,7 +819,13 @@ type Run struct {
 	// A cgroup enforces its memory limit.
 	Cgroup string `protobuf:"bytes,21,opt,name=cgroup,proto3" json:"cgroup,omitempty"`
 	// On the wall clock, in nanoseconds, for the owner's record of guests.
-	StartedUnix   int64 `protobuf:"varint,22,opt,name=started_unix,json=startedUnix,proto3" json:"started_unix,omitempty"`
+	StartedUnix int64 `protobuf:"varint,22,opt,name=started_unix,json=startedUnix,proto3" json:"started_unix,omitempty"`
+	// The rest are for a portable run: the id of its sandbox's first process, and that of its command as seen from inside.
+	SandboxPid int32 `protobuf:"varint,40,opt,name=sandbox_pid,json=sandboxPid,proto3" json:"sandbox_pid,omitempty"`
+	InnerPid   int32 `protobuf:"varint,41,opt,name=inner_pid,json=innerPid,proto3" json:"inner_pid,omitempty"`
+	// When its command was started or restored.
+	UpAt          int64 `protobuf:"varint,42,opt,name=up_at,json=upAt,proto3" json:"up_at,omitempty"`
+	Hold          *Hold `protobuf:"bytes,43,opt,name=hold,proto3" json:"hold,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -982,6 +1014,34 @@ func (x *Run) GetStartedUnix() int64 {
 	return 0
 }
 
+func (x *Run) GetSandboxPid() int32 {
+	if x != nil {
+		return x.SandboxPid
+	}
+	return 0
+}
+
+func (x *Run) GetInnerPid() int32 {
+	if x != nil {
+		return x.InnerPid
+	}
+	return 0
+}
+
+func (x *Run) GetUpAt() int64 {
+	if x != nil {
+		return x.UpAt
+	}
+	return 0
+}
+
+func (x *Run) GetHold() *Hold {
+	if x != nil {
+		return x.Hold
+	}
+	return nil
+}
+
 type KeeperRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Id    uint64                 `protobuf:"varint,1,opt,name=id,proto3" json:"id,omitempty"`
@@ -997,6 +1057,8 @@ type KeeperRequest struct {
 	//	*KeeperRequest_Park
 	//	*KeeperRequest_Hush
 	//	*KeeperRequest_Limit
+	//	*KeeperRequest_Portable
+	//	*KeeperRequest_Hold
 	Request       isKeeperRequest_Request `protobuf_oneof:"request"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1136,6 +1198,24 @@ func (x *KeeperRequest) GetLimit() *Limit {
 	return nil
 }
 
+func (x *KeeperRequest) GetPortable() *Launch {
+	if x != nil {
+		if x, ok := x.Request.(*KeeperRequest_Portable); ok {
+			return x.Portable
+		}
+	}
+	return nil
+}
+
+func (x *KeeperRequest) GetHold() *HoldRun {
+	if x != nil {
+		if x, ok := x.Request.(*KeeperRequest_Hold); ok {
+			return x.Hold
+		}
+	}
+	return nil
+}
+
 type isKeeperRequest_Request interface {
 	isKeeperRequest_Request()
 }
@@ -1183,6 +1263,15 @@ type KeeperRequest_Limit struct {
 	Limit *Limit `protobuf:"bytes,10,opt,name=limit,proto3,oneof"`
 }
 
+type KeeperRequest_Portable struct {
+	// A portable launch, which an older keeper must refuse and not overlook.
+	Portable *Launch `protobuf:"bytes,40,opt,name=portable,proto3,oneof"`
+}
+
+type KeeperRequest_Hold struct {
+	Hold *HoldRun `protobuf:"bytes,41,opt,name=hold,proto3,oneof"`
+}
+
 func (*KeeperRequest_Launch) isKeeperRequest_Request() {}
 
 func (*KeeperRequest_Stop) isKeeperRequest_Request() {}
@@ -1202,6 +1291,10 @@ func (*KeeperRequest_Park) isKeeperRequest_Request() {}
 func (*KeeperRequest_Hush) isKeeperRequest_Request() {}
 
 func (*KeeperRequest_Limit) isKeeperRequest_Request() {}
+
+func (*KeeperRequest_Portable) isKeeperRequest_Request() {}
+
+func (*KeeperRequest_Hold) isKeeperRequest_Request() {}
 
 type StopRun struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1592,7 +1685,7 @@ var File_sublet_v1_keeper_proto protoreflect.FileDescriptor
 
 const file_sublet_v1_keeper_proto_rawDesc = "" +
 	"\n" +
-	"\x16sublet/v1/keeper.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x18sublet/v1/document.proto\"\xe5\x05\n" +
+	"\x16sublet/v1/keeper.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x18sublet/v1/document.proto\x1a\x17sublet/v1/process.proto\"\x96\x06\n" +
 	"\x06Launch\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12&\n" +
 	"\x04kind\x18\x02 \x01(\x0e2\x12.sublet.v1.RunKindR\x04kind\x12\x1c\n" +
@@ -1624,7 +1717,8 @@ const file_sublet_v1_keeper_proto_rawDesc = "" +
 	"\tallowance\x18\x18 \x01(\v2\x14.sublet.v1.AllowanceR\tallowance\x125\n" +
 	"\n" +
 	"attachment\x18\x1e \x01(\v2\x15.sublet.v1.AttachmentR\n" +
-	"attachment\"\x84\x01\n" +
+	"attachment\x12/\n" +
+	"\bportable\x18( \x01(\v2\x13.sublet.v1.PortableR\bportable\"\x84\x01\n" +
 	"\n" +
 	"Attachment\x12\x14\n" +
 	"\x05guest\x18\x01 \x01(\tR\x05guest\x12\x16\n" +
@@ -1640,27 +1734,33 @@ const file_sublet_v1_keeper_proto_rawDesc = "" +
 	"\fidle_timeout\x18\x05 \x01(\v2\x19.google.protobuf.DurationR\vidleTimeout\x12\x1d\n" +
 	"\n" +
 	"many_files\x18\x06 \x01(\bR\tmanyFiles\x12\x1c\n" +
-	"\trevocable\x18\a \x01(\bR\trevocable\"\xd2\x01\n" +
+	"\trevocable\x18\a \x01(\bR\trevocable\"\xd6\x02\n" +
 	"\aParking\x12\x10\n" +
 	"\x03why\x18\x01 \x01(\tR\x03why\x12\x14\n" +
 	"\x05still\x18\x02 \x01(\bR\x05still\x12#\n" +
 	"\rgpu_processes\x18\x03 \x03(\x05R\fgpuProcesses\x12=\n" +
-	"\tgpu_bytes\x18\x04 \x03(\v2 .sublet.v1.Parking.GpuBytesEntryR\bgpuBytes\x1a;\n" +
+	"\tgpu_bytes\x18\x04 \x03(\v2 .sublet.v1.Parking.GpuBytesEntryR\bgpuBytes\x12C\n" +
+	"\vgpus_before\x18( \x03(\v2\".sublet.v1.Parking.GpusBeforeEntryR\n" +
+	"gpusBefore\x1a;\n" +
 	"\rGpuBytesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\x04R\x05value:\x028\x01\"\xaf\x01\n" +
+	"\x05value\x18\x02 \x01(\x04R\x05value:\x028\x01\x1a=\n" +
+	"\x0fGpusBeforeEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xaf\x01\n" +
 	"\aSandbox\x128\n" +
 	"\vconfinement\x18\x01 \x01(\v2\x16.sublet.v1.ConfinementR\vconfinement\x12\x12\n" +
 	"\x04user\x18\x02 \x01(\tR\x04user\x12\x12\n" +
 	"\x04home\x18\x03 \x01(\tR\x04home\x12\x10\n" +
 	"\x03tmp\x18\x04 \x01(\tR\x03tmp\x12\x16\n" +
 	"\x06hidden\x18\x05 \x03(\tR\x06hidden\x12\x18\n" +
-	"\adevices\x18\x06 \x03(\tR\adevices\"g\n" +
+	"\adevices\x18\x06 \x03(\tR\adevices\"y\n" +
 	"\vSandboxNews\x12\x1a\n" +
 	"\astarted\x18\x01 \x01(\bH\x00R\astarted\x12\x1a\n" +
 	"\afailure\x18\x02 \x01(\tH\x00R\afailure\x12\x18\n" +
-	"\x06status\x18\x03 \x01(\rH\x00R\x06statusB\x06\n" +
-	"\x04news\"\x85\x05\n" +
+	"\x06status\x18\x03 \x01(\rH\x00R\x06status\x12\x10\n" +
+	"\x03pid\x18( \x01(\x05R\x03pidB\x06\n" +
+	"\x04news\"\xfd\x05\n" +
 	"\x03Run\x12\x16\n" +
 	"\x06format\x18\x01 \x01(\rR\x06format\x12)\n" +
 	"\x06launch\x18\x02 \x01(\v2\x11.sublet.v1.LaunchR\x06launch\x12\x17\n" +
@@ -1686,7 +1786,12 @@ const file_sublet_v1_keeper_proto_rawDesc = "" +
 	"\n" +
 	"parked_for\x18\x14 \x01(\x03R\tparkedFor\x12\x16\n" +
 	"\x06cgroup\x18\x15 \x01(\tR\x06cgroup\x12!\n" +
-	"\fstarted_unix\x18\x16 \x01(\x03R\vstartedUnix\"\xc1\x03\n" +
+	"\fstarted_unix\x18\x16 \x01(\x03R\vstartedUnix\x12\x1f\n" +
+	"\vsandbox_pid\x18( \x01(\x05R\n" +
+	"sandboxPid\x12\x1b\n" +
+	"\tinner_pid\x18) \x01(\x05R\binnerPid\x12\x13\n" +
+	"\x05up_at\x18* \x01(\x03R\x04upAt\x12#\n" +
+	"\x04hold\x18+ \x01(\v2\x0f.sublet.v1.HoldR\x04hold\"\x9c\x04\n" +
 	"\rKeeperRequest\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12+\n" +
 	"\x06launch\x18\x02 \x01(\v2\x11.sublet.v1.LaunchH\x00R\x06launch\x12(\n" +
@@ -1699,7 +1804,9 @@ const file_sublet_v1_keeper_proto_rawDesc = "" +
 	"\x04park\x18\b \x01(\v2\x0f.sublet.v1.ParkH\x00R\x04park\x12&\n" +
 	"\x04hush\x18\t \x01(\v2\x10.sublet.v1.RenewH\x00R\x04hush\x12(\n" +
 	"\x05limit\x18\n" +
-	" \x01(\v2\x10.sublet.v1.LimitH\x00R\x05limitB\t\n" +
+	" \x01(\v2\x10.sublet.v1.LimitH\x00R\x05limit\x12/\n" +
+	"\bportable\x18( \x01(\v2\x11.sublet.v1.LaunchH\x00R\bportable\x12(\n" +
+	"\x04hold\x18) \x01(\v2\x12.sublet.v1.HoldRunH\x00R\x04holdB\t\n" +
 	"\arequest\"^\n" +
 	"\aStopRun\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x10\n" +
@@ -1744,7 +1851,7 @@ func file_sublet_v1_keeper_proto_rawDescGZIP() []byte {
 }
 
 var file_sublet_v1_keeper_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_sublet_v1_keeper_proto_msgTypes = make([]protoimpl.MessageInfo, 16)
+var file_sublet_v1_keeper_proto_msgTypes = make([]protoimpl.MessageInfo, 17)
 var file_sublet_v1_keeper_proto_goTypes = []any{
 	(RunKind)(0),                // 0: sublet.v1.RunKind
 	(*Launch)(nil),              // 1: sublet.v1.Launch
@@ -1763,37 +1870,46 @@ var file_sublet_v1_keeper_proto_goTypes = []any{
 	(*Freeze)(nil),              // 14: sublet.v1.Freeze
 	(*KeeperUpdate)(nil),        // 15: sublet.v1.KeeperUpdate
 	nil,                         // 16: sublet.v1.Parking.GpuBytesEntry
-	(*Stop)(nil),                // 17: sublet.v1.Stop
-	(*durationpb.Duration)(nil), // 18: google.protobuf.Duration
-	(*Confinement)(nil),         // 19: sublet.v1.Confinement
+	nil,                         // 17: sublet.v1.Parking.GpusBeforeEntry
+	(*Stop)(nil),                // 18: sublet.v1.Stop
+	(*Portable)(nil),            // 19: sublet.v1.Portable
+	(*durationpb.Duration)(nil), // 20: google.protobuf.Duration
+	(*Confinement)(nil),         // 21: sublet.v1.Confinement
+	(*Hold)(nil),                // 22: sublet.v1.Hold
+	(*HoldRun)(nil),             // 23: sublet.v1.HoldRun
 }
 var file_sublet_v1_keeper_proto_depIdxs = []int32{
 	0,  // 0: sublet.v1.Launch.kind:type_name -> sublet.v1.RunKind
-	17, // 1: sublet.v1.Launch.stop:type_name -> sublet.v1.Stop
+	18, // 1: sublet.v1.Launch.stop:type_name -> sublet.v1.Stop
 	5,  // 2: sublet.v1.Launch.sandbox:type_name -> sublet.v1.Sandbox
 	3,  // 3: sublet.v1.Launch.allowance:type_name -> sublet.v1.Allowance
 	2,  // 4: sublet.v1.Launch.attachment:type_name -> sublet.v1.Attachment
-	18, // 5: sublet.v1.Allowance.idle_timeout:type_name -> google.protobuf.Duration
-	16, // 6: sublet.v1.Parking.gpu_bytes:type_name -> sublet.v1.Parking.GpuBytesEntry
-	19, // 7: sublet.v1.Sandbox.confinement:type_name -> sublet.v1.Confinement
-	1,  // 8: sublet.v1.Run.launch:type_name -> sublet.v1.Launch
-	4,  // 9: sublet.v1.Run.parking:type_name -> sublet.v1.Parking
-	1,  // 10: sublet.v1.KeeperRequest.launch:type_name -> sublet.v1.Launch
-	9,  // 11: sublet.v1.KeeperRequest.stop:type_name -> sublet.v1.StopRun
-	13, // 12: sublet.v1.KeeperRequest.renew:type_name -> sublet.v1.Renew
-	14, // 13: sublet.v1.KeeperRequest.freeze:type_name -> sublet.v1.Freeze
-	12, // 14: sublet.v1.KeeperRequest.forget:type_name -> sublet.v1.Forget
-	1,  // 15: sublet.v1.KeeperRequest.attach:type_name -> sublet.v1.Launch
-	11, // 16: sublet.v1.KeeperRequest.park:type_name -> sublet.v1.Park
-	13, // 17: sublet.v1.KeeperRequest.hush:type_name -> sublet.v1.Renew
-	10, // 18: sublet.v1.KeeperRequest.limit:type_name -> sublet.v1.Limit
-	4,  // 19: sublet.v1.Park.parking:type_name -> sublet.v1.Parking
-	7,  // 20: sublet.v1.KeeperUpdate.runs:type_name -> sublet.v1.Run
-	21, // [21:21] is the sub-list for method output_type
-	21, // [21:21] is the sub-list for method input_type
-	21, // [21:21] is the sub-list for extension type_name
-	21, // [21:21] is the sub-list for extension extendee
-	0,  // [0:21] is the sub-list for field type_name
+	19, // 5: sublet.v1.Launch.portable:type_name -> sublet.v1.Portable
+	20, // 6: sublet.v1.Allowance.idle_timeout:type_name -> google.protobuf.Duration
+	16, // 7: sublet.v1.Parking.gpu_bytes:type_name -> sublet.v1.Parking.GpuBytesEntry
+	17, // 8: sublet.v1.Parking.gpus_before:type_name -> sublet.v1.Parking.GpusBeforeEntry
+	21, // 9: sublet.v1.Sandbox.confinement:type_name -> sublet.v1.Confinement
+	1,  // 10: sublet.v1.Run.launch:type_name -> sublet.v1.Launch
+	4,  // 11: sublet.v1.Run.parking:type_name -> sublet.v1.Parking
+	22, // 12: sublet.v1.Run.hold:type_name -> sublet.v1.Hold
+	1,  // 13: sublet.v1.KeeperRequest.launch:type_name -> sublet.v1.Launch
+	9,  // 14: sublet.v1.KeeperRequest.stop:type_name -> sublet.v1.StopRun
+	13, // 15: sublet.v1.KeeperRequest.renew:type_name -> sublet.v1.Renew
+	14, // 16: sublet.v1.KeeperRequest.freeze:type_name -> sublet.v1.Freeze
+	12, // 17: sublet.v1.KeeperRequest.forget:type_name -> sublet.v1.Forget
+	1,  // 18: sublet.v1.KeeperRequest.attach:type_name -> sublet.v1.Launch
+	11, // 19: sublet.v1.KeeperRequest.park:type_name -> sublet.v1.Park
+	13, // 20: sublet.v1.KeeperRequest.hush:type_name -> sublet.v1.Renew
+	10, // 21: sublet.v1.KeeperRequest.limit:type_name -> sublet.v1.Limit
+	1,  // 22: sublet.v1.KeeperRequest.portable:type_name -> sublet.v1.Launch
+	23, // 23: sublet.v1.KeeperRequest.hold:type_name -> sublet.v1.HoldRun
+	4,  // 24: sublet.v1.Park.parking:type_name -> sublet.v1.Parking
+	7,  // 25: sublet.v1.KeeperUpdate.runs:type_name -> sublet.v1.Run
+	26, // [26:26] is the sub-list for method output_type
+	26, // [26:26] is the sub-list for method input_type
+	26, // [26:26] is the sub-list for extension type_name
+	26, // [26:26] is the sub-list for extension extendee
+	0,  // [0:26] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_keeper_proto_init() }
@@ -1802,6 +1918,7 @@ func file_sublet_v1_keeper_proto_init() {
 		return
 	}
 	file_sublet_v1_document_proto_init()
+	file_sublet_v1_process_proto_init()
 	file_sublet_v1_keeper_proto_msgTypes[5].OneofWrappers = []any{
 		(*SandboxNews_Started)(nil),
 		(*SandboxNews_Failure)(nil),
@@ -1818,6 +1935,8 @@ func file_sublet_v1_keeper_proto_init() {
 		(*KeeperRequest_Park)(nil),
 		(*KeeperRequest_Hush)(nil),
 		(*KeeperRequest_Limit)(nil),
+		(*KeeperRequest_Portable)(nil),
+		(*KeeperRequest_Hold)(nil),
 	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
@@ -1825,7 +1944,7 @@ func file_sublet_v1_keeper_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_sublet_v1_keeper_proto_rawDesc), len(file_sublet_v1_keeper_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   16,
+			NumMessages:   17,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -724,6 +724,7 @@ type Report struct {
 	Yield   *Yield   `protobuf:"bytes,22,opt,name=yield,proto3" json:"yield,omitempty"`
 	// It was killed while parked, after running for this long since it last wrote a file.
 	Unsaved       *durationpb.Duration `protobuf:"bytes,23,opt,name=unsaved,proto3" json:"unsaved,omitempty"`
+	Process       *ProcessReport       `protobuf:"bytes,40,opt,name=process,proto3" json:"process,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -915,6 +916,13 @@ func (x *Report) GetYield() *Yield {
 func (x *Report) GetUnsaved() *durationpb.Duration {
 	if x != nil {
 		return x.Unsaved
+	}
+	return nil
+}
+
+func (x *Report) GetProcess() *ProcessReport {
+	if x != nil {
+		return x.Process
 	}
 	return nil
 }
@@ -1575,7 +1583,7 @@ var File_sublet_v1_member_proto protoreflect.FileDescriptor
 
 const file_sublet_v1_member_proto_rawDesc = "" +
 	"\n" +
-	"\x16sublet/v1/member.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x18sublet/v1/document.proto\"X\n" +
+	"\x16sublet/v1/member.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x18sublet/v1/document.proto\x1a\x17sublet/v1/process.proto\"X\n" +
 	"\x04Mark\x12 \n" +
 	"\vincarnation\x18\x01 \x01(\tR\vincarnation\x12\x14\n" +
 	"\x05epoch\x18\x02 \x01(\x04R\x05epoch\x12\x18\n" +
@@ -1631,7 +1639,7 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"\x05lease\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x05lease\x125\n" +
 	"\n" +
 	"assignment\x18\x03 \x01(\v2\x15.sublet.v1.AssignmentR\n" +
-	"assignment\"\xaa\x06\n" +
+	"assignment\"\xde\x06\n" +
 	"\x06Report\x12\x1c\n" +
 	"\tdirectory\x18\x01 \x01(\tR\tdirectory\x12\x18\n" +
 	"\aattempt\x18\x02 \x01(\rR\aattempt\x12#\n" +
@@ -1658,7 +1666,8 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"set_up_for\x18\x14 \x01(\tR\bsetUpFor\x12,\n" +
 	"\aoutcome\x18\x15 \x01(\v2\x12.sublet.v1.OutcomeR\aoutcome\x12&\n" +
 	"\x05yield\x18\x16 \x01(\v2\x10.sublet.v1.YieldR\x05yield\x123\n" +
-	"\aunsaved\x18\x17 \x01(\v2\x19.google.protobuf.DurationR\aunsaved\"`\n" +
+	"\aunsaved\x18\x17 \x01(\v2\x19.google.protobuf.DurationR\aunsaved\x122\n" +
+	"\aprocess\x18( \x01(\v2\x18.sublet.v1.ProcessReportR\aprocess\"`\n" +
 	"\x05Yield\x12\x10\n" +
 	"\x03why\x18\x01 \x01(\tR\x03why\x12/\n" +
 	"\x05since\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x05since\x12\x14\n" +
@@ -1774,6 +1783,7 @@ var file_sublet_v1_member_proto_goTypes = []any{
 	(*Directory)(nil),           // 17: sublet.v1.Directory
 	(*Facts)(nil),               // 18: sublet.v1.Facts
 	(*Snapshot)(nil),            // 19: sublet.v1.Snapshot
+	(*ProcessReport)(nil),       // 20: sublet.v1.ProcessReport
 }
 var file_sublet_v1_member_proto_depIdxs = []int32{
 	2,  // 0: sublet.v1.Assignment.mark:type_name -> sublet.v1.Mark
@@ -1800,16 +1810,17 @@ var file_sublet_v1_member_proto_depIdxs = []int32{
 	10, // 21: sublet.v1.Report.outcome:type_name -> sublet.v1.Outcome
 	9,  // 22: sublet.v1.Report.yield:type_name -> sublet.v1.Yield
 	16, // 23: sublet.v1.Report.unsaved:type_name -> google.protobuf.Duration
-	16, // 24: sublet.v1.Yield.since:type_name -> google.protobuf.Duration
-	16, // 25: sublet.v1.Sample.rtt:type_name -> google.protobuf.Duration
-	13, // 26: sublet.v1.Sample.guests:type_name -> sublet.v1.GuestUse
-	12, // 27: sublet.v1.Sample.gpus:type_name -> sublet.v1.GpuLoad
-	2,  // 28: sublet.v1.MemberRecord.newest:type_name -> sublet.v1.Mark
-	29, // [29:29] is the sub-list for method output_type
-	29, // [29:29] is the sub-list for method input_type
-	29, // [29:29] is the sub-list for extension type_name
-	29, // [29:29] is the sub-list for extension extendee
-	0,  // [0:29] is the sub-list for field type_name
+	20, // 24: sublet.v1.Report.process:type_name -> sublet.v1.ProcessReport
+	16, // 25: sublet.v1.Yield.since:type_name -> google.protobuf.Duration
+	16, // 26: sublet.v1.Sample.rtt:type_name -> google.protobuf.Duration
+	13, // 27: sublet.v1.Sample.guests:type_name -> sublet.v1.GuestUse
+	12, // 28: sublet.v1.Sample.gpus:type_name -> sublet.v1.GpuLoad
+	2,  // 29: sublet.v1.MemberRecord.newest:type_name -> sublet.v1.Mark
+	30, // [30:30] is the sub-list for method output_type
+	30, // [30:30] is the sub-list for method input_type
+	30, // [30:30] is the sub-list for extension type_name
+	30, // [30:30] is the sub-list for extension extendee
+	0,  // [0:30] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_member_proto_init() }
@@ -1818,6 +1829,7 @@ func file_sublet_v1_member_proto_init() {
 		return
 	}
 	file_sublet_v1_document_proto_init()
+	file_sublet_v1_process_proto_init()
 	file_sublet_v1_member_proto_msgTypes[9].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{

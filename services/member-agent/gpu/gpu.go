@@ -65,6 +65,9 @@ func (s State) String() string {
 	return "unknown"
 }
 
+// Swap names a card, by UUID, and the one that takes its place.
+type Swap struct{ Before, After string }
+
 // Driver is safe for concurrent use. Every call returns when its context ends,
 // but what it asked of the vendor's library may still take effect afterwards.
 type Driver interface {
@@ -81,8 +84,8 @@ type Driver interface {
 	Lock(ctx context.Context, pid int) error
 	// Checkpoint takes a process from Locked to Parked.
 	Checkpoint(ctx context.Context, pid int) error
-	// Restore takes a process from Parked to Locked.
-	Restore(ctx context.Context, pid int) error
+	// Restore takes a process from Parked to Locked. With swaps, it is put on other cards than it was taken off.
+	Restore(ctx context.Context, pid int, swaps ...Swap) error
 	// Unlock takes a process from Locked to Running.
 	Unlock(ctx context.Context, pid int) error
 }

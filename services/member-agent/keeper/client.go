@@ -143,7 +143,7 @@ func (c *Client) absorb(conn net.Conn, update *pb.KeeperUpdate) (directories []s
 	for _, run := range update.GetRuns() {
 		l := run.GetLaunch()
 		old := c.runs[l.GetKey()]
-		if c.runs[l.GetKey()] = run; old == nil || old.GetEnded() != run.GetEnded() {
+		if c.runs[l.GetKey()] = run; old == nil || old.GetEnded() != run.GetEnded() || old.GetUpAt() != run.GetUpAt() {
 			directories = append(directories, l.GetDirectory())
 		}
 		for _, name := range []string{l.GetDirectory(), l.GetPlacement()} {
@@ -220,6 +220,9 @@ func (c *Client) call(req *pb.KeeperRequest) error {
 
 // Launch starts a command. When it returns without an error, Runs has it.
 func (c *Client) Launch(launch *pb.Launch) error {
+	if launch.GetPortable() != nil {
+		return c.call(&pb.KeeperRequest{Request: &pb.KeeperRequest_Portable{Portable: launch}})
+	}
 	return c.call(&pb.KeeperRequest{Request: &pb.KeeperRequest_Launch{Launch: launch}})
 }
 

@@ -188,6 +188,11 @@ func (k *keeper) perform(req *pb.KeeperRequest) (*run, error) {
 	switch op := req.GetRequest().(type) {
 	case *pb.KeeperRequest_Launch:
 		return k.launch(op.Launch)
+	case *pb.KeeperRequest_Portable:
+		return k.launch(op.Portable)
+	case *pb.KeeperRequest_Hold:
+		r := k.runs[op.Hold.GetKey()]
+		return r, k.hold(r, op.Hold)
 	case *pb.KeeperRequest_Attach:
 		return k.attach(op.Attach)
 	case *pb.KeeperRequest_Stop:

@@ -78,7 +78,7 @@ func (k *keeper) fork(r *run, l *pb.Launch) error {
 		if err := proc.Wear(r.tag()); err != nil {
 			return err
 		}
-		if r.confined = l.GetSandbox() != nil; r.confined {
+		if r.confined = l.GetSandbox() != nil || l.GetPortable() != nil; r.confined {
 			err = k.forkConfined(r, l, fds)
 		} else {
 			r.pid, err = forkPlain(l, fds)
@@ -88,7 +88,9 @@ func (k *keeper) fork(r *run, l *pb.Launch) error {
 	if r.pid == 0 {
 		return err
 	}
-	r.first = r.pid
+	if r.first = r.pid; l.GetPortable() != nil {
+		r.SandboxPid = int32(r.pid)
+	}
 	proc.Begin(r.pid)
 	// A guest that is parked takes its GPU memory into its own, which a cgroup would kill it for.
 	if limit := l.GetAllowance().GetMemoryBytes(); limit > 0 && len(l.GetAllowance().GetGpus()) == 0 {

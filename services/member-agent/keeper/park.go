@@ -91,7 +91,7 @@ func (k *keeper) signalAll(r *run, look func(*run) ([]int, error), signal syscal
 func (k *keeper) hush(keys []string, until time.Duration) {
 	look := k.looker()
 	for _, key := range keys {
-		if r := k.runs[key]; r != nil && !r.GetEnded() && !r.stopping() && r.GetParking() == nil && r.frozenUntil == 0 && k.signalAll(r, look, syscall.SIGSTOP) == nil {
+		if r := k.runs[key]; r != nil && !r.GetEnded() && !r.stopping() && r.GetParking() == nil && r.frozenUntil == 0 && !InCRIU(r.Run) && k.signalAll(r, look, syscall.SIGSTOP) == nil {
 			r.hushedUntil = until
 		}
 	}

@@ -110,7 +110,9 @@ func (k *keeper) hear(r *run, news *pb.SandboxNews) {
 	case r.GetEnded():
 	case news.GetStarted():
 		// A stop may have begun before there was a command to signal.
-		r.sweep, r.unheld = true, true
+		if r.sweep, r.unheld = true, true; r.GetLaunch().GetPortable() != nil {
+			k.up(r, news.GetPid())
+		}
 	case news.GetFailure() != "" && !r.stopping():
 		r.neverStarted(news.GetFailure())
 		k.beginStop(r, proc.Now())
@@ -150,6 +152,11 @@ func (k *keeper) interrupt(r *run, why string, due time.Duration) {
 // beginStop counts the grace from when the stop was due, which after a sleep may be long ago.
 func (k *keeper) beginStop(r *run, due time.Duration) {
 	r.StopAt, r.killAt = int64(proc.Now()), due+r.GetLaunch().GetStop().GetGrace().AsDuration()
+	if r.GetHold().GetKept() || Restoring(r.Run) {
+		r.killAt = 0
+	} else {
+		r.Hold = nil
+	}
 	r.signalled, r.sweep, r.unheld = map[int]bool{}, true, true
 	if r.GetParking() != nil {
 		r.setParking(r.GetParking())
@@ -190,12 +197,12 @@ func (k *keeper) tendRun(r *run, now time.Duration, holdBack bool, look func(*ru
 			return watchTick
 		}
 		if holdBack || r.unheld {
-			r.unheld = !proc.Priority(r.stopping() && now-time.Duration(r.GetStopAt()) < SaveWithin).Set(pids, r.GetLaunch().GetCpus())
+			r.unheld = !proc.Priority(r.saving(now)).Set(pids, r.GetLaunch().GetCpus())
 		}
 		if !r.stopping() && !r.marked {
 			r.mark(pids, age)
 		}
-		if r.GetParking().GetStill() {
+		if r.GetParking().GetStill() && !InCRIU(r.Run) {
 			// Something may have continued it, such as a timer of its own.
 			_ = k.signalAll(r, look, syscall.SIGSTOP) // The look has just succeeded.
 		}
@@ -210,6 +217,14 @@ func (k *keeper) tendRun(r *run, now time.Duration, holdBack bool, look func(*ru
 		return max(r.hushedUntil-now, eagerTick)
 	}
 	return restTick
+}
+
+// saving covers a dump, part of which runs in the guest's own threads.
+func (r *run) saving(now time.Duration) bool {
+	if hold := r.GetHold(); hold != nil && !hold.GetKept() {
+		return now-time.Duration(hold.GetSince()) < SaveWithin
+	}
+	return r.stopping() && now-time.Duration(r.GetStopAt()) < SaveWithin
 }
 
 // release ends a freeze or a hush that is over.

@@ -26,6 +26,12 @@ type Facts struct {
 	SnapshotDue bool
 	// Subtask is work that runs to an end. Once Finished, what it has left is to be Collected. Overdue means that it is out of time.
 	Subtask, Finished, Collected, Overdue bool
+	// Dumpable is a guest that moves as a process. Frozen means that it is to carry on as this attempt, and ImageDue that its image is to be made ahead of a move, or removed.
+	Dumpable, Frozen, ImageDue bool
+	// Superfluous is a frozen process that nothing will thaw. It does not count as Alive.
+	Superfluous bool
+	// Evicted means that a Dumpable guest has to give way to a shortage.
+	Evicted bool
 	// Released and Expired apply when there is no order: it may be deleted, or has been kept for its day.
 	Released, Expired bool
 }
@@ -49,6 +55,11 @@ const (
 	Collect
 	Expire
 	Remove
+	Freeze
+	Thaw
+	Image
+	Discard
+	Shelve
 )
 
 // Next returns what to do about a directory. order is nil for one that the leader no longer mentions.
@@ -62,8 +73,12 @@ func Next(order *pb.Order, f Facts) Action {
 func next(order *pb.Order, f Facts) Action {
 	goal := order.GetGoal()
 	switch {
+	case f.Frozen:
+		return Thaw
 	case order == nil && f.Alive, order != nil && f.Leftovers && goal != pb.Goal_GOAL_STOP:
 		return Stop
+	case f.Superfluous:
+		return Discard
 	case order == nil && (f.Released || f.Expired):
 		return Remove
 	case order != nil && f.Laying && !f.Failed:
@@ -92,6 +107,8 @@ func stop(order *pb.Order, f Facts) Action {
 	switch {
 	case f.Alive && f.Blocked:
 		return Wait
+	case f.Dumpable:
+		return Freeze
 	case f.Alive:
 		return Stop
 	case f.Failed:
@@ -144,10 +161,16 @@ func start(order *pb.Order, f Facts) Action {
 
 func watch(order *pb.Order, f Facts) Action {
 	switch {
+	case f.Evicted:
+		return Shelve
+	case f.ImageDue && order.GetReader() != "":
+		return Image
 	case f.Alive && !f.Proved:
 		return Prove
 	case f.Filled && !f.Whole && (!f.Finished || order.GetMove() != ""):
 		return Persist
+	case f.ImageDue:
+		return Image
 	case f.Alive && f.SnapshotDue && order.GetMove() == "":
 		return Snapshot
 	}

@@ -37,7 +37,7 @@ func Main() {
 		tell(&pb.SandboxNews{News: &pb.SandboxNews_Failure{Failure: strings.ToValidUTF8(err.Error(), "?")}})
 		return
 	}
-	tell(&pb.SandboxNews{News: &pb.SandboxNews_Started{Started: true}})
+	tell(&pb.SandboxNews{News: &pb.SandboxNews_Started{Started: true}, Pid: int32(guest)})
 	for {
 		var status syscall.WaitStatus
 		pid, err := syscall.Wait4(-1, &status, 0, nil)
@@ -58,30 +58,32 @@ func setUp() (guest int, err error) {
 	}
 	proc.DieFirst(os.Getpid())
 	c := l.GetSandbox().GetConfinement()
-	c.Shares = safeShares(c.GetShares())
+	if c != nil {
+		c.Shares = safeShares(c.GetShares())
+	}
+	if l.GetPortable() != nil {
+		return setUpPortable(l)
+	}
 	if err := enter(l); err != nil {
 		return 0, fmt.Errorf("its sandbox failed: %w", err)
 	}
-	// Landlock and seccomp bind only the thread that asks. This one forks the guest, and ends with its goroutine.
-	done := make(chan struct{})
-	go func() {
-		defer close(done)
-		runtime.LockOSThread()
-		if err = restrictThread(l); err != nil {
-			err = fmt.Errorf("its sandbox failed: %w", err)
-			return
+	return startCommand(l, &syscall.ProcAttr{Files: []uintptr{0, 1, 2}, Sys: &syscall.SysProcAttr{Setpgid: c.GetNamespaces()}})
+}
+
+// Landlock and seccomp bind only the thread that asks, so the guest is forked from one that ends with that.
+func startCommand(l *pb.Launch, attr *syscall.ProcAttr) (int, error) {
+	return proc.OnSpareThread(func() (int, error) {
+		if err := restrictThread(l); err != nil {
+			return 0, fmt.Errorf("its sandbox failed: %w", err)
 		}
-		attr := &syscall.ProcAttr{Files: []uintptr{0, 1, 2}, Sys: &syscall.SysProcAttr{Setpgid: c.GetNamespaces()}}
 		if l.GetAttachment().GetTerminal() != "" {
 			attr.Sys = &syscall.SysProcAttr{Setsid: true, Setctty: true}
 		}
-		guest, err = proc.Exec(l, func(program string) (int, error) {
+		return proc.Exec(l, func(program string) (int, error) {
 			attr.Dir, attr.Env = l.GetPath(), l.GetEnv()
 			return syscall.ForkExec(program, l.GetCommand(), attr)
 		})
-	}()
-	<-done
-	return guest, err
+	})
 }
 
 // enter does what holds for the first process too.
@@ -94,7 +96,15 @@ func enter(l *pb.Launch) error {
 	} else if err := unix.Prctl(unix.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0); err != nil {
 		return err
 	}
-	if c.GetUids() {
+	return becomeTenant(l)
+}
+
+func becomeTenant(l *pb.Launch) error {
+	if l.GetSandbox() == nil {
+		if err := becomeOwner(l); err != nil {
+			return err
+		}
+	} else if l.GetSandbox().GetConfinement().GetUids() {
 		if l.GetUid() == 0 {
 			return errors.New("it was given no uid")
 		}
@@ -114,6 +124,9 @@ func enter(l *pb.Launch) error {
 }
 
 func restrictThread(l *pb.Launch) error {
+	if l.GetSandbox() == nil {
+		return nil
+	}
 	c := l.GetSandbox().GetConfinement()
 	if err := unix.Prctl(unix.PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0); err != nil {
 		return err

@@ -58,6 +58,9 @@ func landlockRules(l *pb.Launch) map[string]uint64 {
 	if l.GetAttachment().GetTerminal() != "" {
 		rules["/proc/self/fd/0"] = writing
 	}
+	if l.GetPortable().GetImage() != nil {
+		rules[self] = reading
+	}
 	for _, share := range box.GetConfinement().GetShares() {
 		if rules[share.GetPath()] |= reading; share.GetWritable() {
 			rules[share.GetPath()] = everything

@@ -10,6 +10,8 @@
 //   - Landlock, which holds the same line without namespaces, from version 6 for signals and abstract sockets too, and from 9 for all sockets.
 //   - A seccomp filter, which keeps the guest's tag on it and the kernel's keyrings from it.
 //   - A broker of connections, where Landlock is too old to guard abstract sockets.
+//
+// Work that moves as a process is started in the same way even if it is the owner's, for the sake of the namespaces alone.
 package sandbox
 
 import (
@@ -27,6 +29,9 @@ import (
 
 // Argument is the one argument with which the program must call Main before it does anything else.
 const Argument = "--as-sandbox"
+
+// Namespaces are those that a sandbox has of its own.
+const Namespaces = unix.CLONE_NEWNS | unix.CLONE_NEWPID | unix.CLONE_NEWIPC
 
 // The first process's descriptors, after the standard three.
 const (
@@ -49,8 +54,10 @@ func Start(l *pb.Launch, files []uintptr) (pid int, news *os.File, err error) {
 	}
 	defer telling.Close()
 	sys := &syscall.SysProcAttr{Setsid: true}
-	if c := l.GetSandbox().GetConfinement(); c.GetNamespaces() {
-		if sys.Cloneflags = unix.CLONE_NEWNS | unix.CLONE_NEWPID | unix.CLONE_NEWIPC; !c.GetUids() {
+	if c := l.GetSandbox().GetConfinement(); l.GetPortable() != nil {
+		sys.Cloneflags = Namespaces
+	} else if c.GetNamespaces() {
+		if sys.Cloneflags = Namespaces; !c.GetUids() {
 			sys.Cloneflags |= unix.CLONE_NEWUSER
 			sys.UidMappings = []syscall.SysProcIDMap{{ContainerID: os.Geteuid(), HostID: os.Geteuid(), Size: 1}}
 			sys.GidMappings = []syscall.SysProcIDMap{{ContainerID: os.Getegid(), HostID: os.Getegid(), Size: 1}}

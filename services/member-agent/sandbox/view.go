@@ -92,6 +92,9 @@ func planView(l *pb.Launch) (*view, error) {
 			v.mounts = append(v.mounts, mount{at: resolved, fs: "tmpfs", options: small, readOnly: true})
 		}
 	}
+	if err := v.addPortable(l.GetPortable()); err != nil {
+		return nil, err
+	}
 	// A parent's path is shorter than its children's, and must be mounted before them.
 	slices.SortStableFunc(v.mounts, func(a, b mount) int { return cmp.Compare(len(a.at), len(b.at)) })
 	return v, nil
@@ -125,6 +128,11 @@ func buildView(l *pb.Launch) error {
 	if l.GetUid() != 0 {
 		nameUID(l)
 	}
+	return v.seal()
+}
+
+// seal makes the file systems read-only that had to be written to while the view was built.
+func (v *view) seal() (err error) {
 	for _, m := range v.mounts {
 		if m.fs != "" && m.readOnly {
 			err = errors.Join(err, unix.Mount("", m.at, "", unix.MS_REMOUNT|unix.MS_BIND|unix.MS_RDONLY|unix.MS_NOSUID, ""))

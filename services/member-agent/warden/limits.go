@@ -23,7 +23,7 @@ func (w *Warden) offence(run *pb.Run, state *ward, all []*pb.Run) *pb.StopRun {
 	if limit > 0 && used > limit && run.GetParking() == nil && w.measured.at > state.actedAt {
 		return &pb.StopRun{Why: fmt.Sprintf("was killed, as it used %s of memory and had booked %s", units.Size(used), units.Size(limit)), ExitCode: keeper.ExitOverLimit, Kill: true}
 	}
-	if e, ok := w.evicted[run.GetLaunch().GetDirectory()]; ok {
+	if e, ok := w.evicted[run.GetLaunch().GetDirectory()]; ok && (run.GetUpAt() == 0 || run.GetHold() != nil || run.GetLaunch().GetKind() != pb.RunKind_RUN_KIND_GUEST) {
 		return &pb.StopRun{Why: "was stopped, as " + e.why}
 	}
 	return nil

@@ -27,6 +27,12 @@ const (
 
 // park takes a run off its cards and then holds it still. The order matters: the driver's calls hang on a stopped process.
 func (w *Warden) park(ctx context.Context, run *pb.Run, why string) error {
+	return w.takeAside(ctx, run, why, func(err error) error {
+		return cmp.Or(ctx.Err(), w.Keeper.Stop(keyOf(run), fmt.Sprintf("was stopped, as %s and it could not be parked: %v", why, err)))
+	})
+}
+
+func (w *Warden) takeAside(ctx context.Context, run *pb.Run, why string, refused func(error) error) error {
 	parking := proto.CloneOf(cmp.Or(run.GetParking(), &pb.Parking{}))
 	w.mu.Lock()
 	fresh, sizes := w.unparked(run), map[string]uint64{}
@@ -46,7 +52,7 @@ func (w *Warden) park(ctx context.Context, run *pb.Run, why string) error {
 			err = w.takeOff(ctx, run, parking)
 		}
 		if err != nil {
-			return cmp.Or(ctx.Err(), w.Keeper.Stop(keyOf(run), fmt.Sprintf("was stopped, as %s and it could not be parked: %v", why, err)))
+			return refused(err)
 		}
 	}
 	parking.Still = true
@@ -163,7 +169,11 @@ func (w *Warden) unpark(ctx context.Context, run *pb.Run, besideOwner bool) erro
 		if err := w.Keeper.Park(keyOf(run), parking); err != nil {
 			return err
 		}
-		err := w.step(ctx, copyTime(parking), run, parking, gpu.Parked, w.Driver.Restore)
+		var swaps []gpu.Swap
+		for card, before := range parking.GetGpusBefore() {
+			swaps = append(swaps, gpu.Swap{Before: before, After: card})
+		}
+		err := w.step(ctx, copyTime(parking), run, parking, gpu.Parked, func(ctx context.Context, pid int) error { return w.Driver.Restore(ctx, pid, swaps...) })
 		if err == nil {
 			err = w.step(ctx, lockWithin, run, parking, gpu.Locked, w.Driver.Unlock)
 		}

@@ -6,6 +6,7 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"strings"
 	"time"
 
 	"google.golang.org/protobuf/types/known/durationpb"
@@ -58,6 +59,15 @@ func (w *Warden) Indexes(uuids []string) (indexes []int) {
 		indexes = append(indexes, c.Index)
 	}
 	return indexes
+}
+
+// Model names these cards' models, each once.
+func (w *Warden) Model(uuids []string) string {
+	models := fleet.Set{}
+	for _, c := range w.cardsOf(uuids) {
+		models.Add(c.Model)
+	}
+	return strings.Join(models.Sorted(), "|")
 }
 
 // Devices lists the nodes that a sandbox must show for these cards.

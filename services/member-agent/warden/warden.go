@@ -192,6 +192,9 @@ func (w *Warden) next(run *pb.Run, state *ward, all []*pb.Run) action {
 		}
 		return nil
 	}
+	if _, evicted := w.evicted[run.GetLaunch().GetDirectory()]; keeper.InCRIU(run) || run.GetHold() != nil && !evicted {
+		return nil
+	}
 	if stop := w.offence(run, state, all); stop != nil {
 		stop.Key = keyOf(run)
 		return func(context.Context) error { return w.Keeper.End(stop) }

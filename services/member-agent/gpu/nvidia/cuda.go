@@ -44,19 +44,31 @@ const (
 	cudaFailed
 )
 
-// arguments stands for the four calls' structures, which all have 64 bytes. Only Lock's begins with a timeout; the rest must be zero.
+// arguments stands for the four calls' structures, which all have 64 bytes. Only Lock's begins with a timeout, and Restore has its own; the rest must be zero.
 type arguments struct {
 	_                structs.HostLayout
 	timeoutMillis, _ uint32
 	_                [7]uint64
 }
 
+// restoreArguments has its swaps from driver 580. Before that it must be zero like the others.
+type restoreArguments struct {
+	_        structs.HostLayout
+	swaps    *swap
+	count, _ uint32
+	_        [6]uint64
+}
+
+// swap is CUcheckpointGpuPair: the UUID before, and the one after.
+type swap [2][16]byte
+
 type step func(pid int32, args *arguments) cudaCode
 
 type cuda struct {
-	init                              func(flags uint32) cudaCode
-	state                             func(pid int32, state *int32) cudaCode
-	lock, checkpoint, restore, unlock step
+	init                     func(flags uint32) cudaCode
+	state                    func(pid int32, state *int32) cudaCode
+	lock, checkpoint, unlock step
+	restore                  func(pid int32, args *restoreArguments) cudaCode
 }
 
 func loadCUDA(path string) (c cuda, err error) {

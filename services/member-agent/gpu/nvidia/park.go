@@ -4,8 +4,11 @@ package nvidia
 
 import (
 	"context"
+	"encoding/hex"
 	"fmt"
 	"math"
+	"runtime"
+	"strings"
 	"sync"
 	"time"
 
@@ -92,8 +95,27 @@ func (p *parker) Checkpoint(ctx context.Context, pid int) error {
 }
 
 // Restore must wait until the memory is known to fit. Driver 580 is reported to refuse every later attempt after one that ran out.
-func (p *parker) Restore(ctx context.Context, pid int) error {
-	return p.call(ctx, "restoring", pid, func() cudaCode { return p.lib.restore(int32(pid), &arguments{}) })
+func (p *parker) Restore(ctx context.Context, pid int, swaps ...gpu.Swap) error {
+	pairs := make([]swap, len(swaps))
+	for i, s := range swaps {
+		for side, uuid := range []string{s.Before, s.After} {
+			raw, err := hex.DecodeString(strings.ReplaceAll(strings.TrimPrefix(uuid, "GPU-"), "-", ""))
+			if err != nil || len(raw) != len(pairs[i][side]) {
+				return fmt.Errorf("%.60q is no card's UUID", uuid)
+			}
+			copy(pairs[i][side][:], raw)
+		}
+	}
+	return p.call(ctx, "restoring", pid, func() cudaCode {
+		args := &restoreArguments{count: uint32(len(pairs))}
+		if len(pairs) > 0 {
+			var pinned runtime.Pinner
+			defer pinned.Unpin()
+			pinned.Pin(&pairs[0])
+			args.swaps = &pairs[0]
+		}
+		return p.lib.restore(int32(pid), args)
+	})
 }
 
 func (p *parker) Unlock(ctx context.Context, pid int) error {

@@ -25,7 +25,7 @@ func TestParkAndResume(t *testing.T) {
 	}{
 		{"Lock", d.Lock, gpu.Locked, 1 << 30},
 		{"Checkpoint", d.Checkpoint, gpu.Parked, 0},
-		{"Restore", d.Restore, gpu.Locked, 1 << 30},
+		{"Restore", func(ctx context.Context, pid int) error { return d.Restore(ctx, pid) }, gpu.Locked, 1 << 30},
 		{"Unlock", d.Unlock, gpu.Running, 1 << 30},
 	} {
 		must(t, step.call(t.Context(), pid))

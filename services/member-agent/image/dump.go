@@ -1,0 +1,126 @@
+//go:build linux
+
+package image
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+	"google.golang.org/protobuf/proto"
+
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/proc"
+	"github.com/sublet/sublet/services/member-agent/sandbox"
+)
+
+// A dump is never called off, since CRIU runs code of its own in the guest and only it can take that out again. This bound is for one that hangs.
+const dumpWithin = 30 * time.Minute
+
+// A dump runs under the guest's uid, since root may read another's limits only with a capability that not every root has.
+var dumpCapabilities = []uintptr{unix.CAP_SYS_ADMIN, unix.CAP_SYS_PTRACE, unix.CAP_CHECKPOINT_RESTORE}
+
+// Dump replaces the image with one of a portable run whose processes, which are these, stand still. It leaves them so. Its errors read after "as".
+func (d *Dir) Dump(run *pb.Run, pids []int) error {
+	pids = slices.DeleteFunc(slices.Clone(pids), func(pid int) bool { return pid == int(run.GetSandboxPid()) || !proc.Living(pid) })
+	if err := Obstacle(run, pids); err != nil {
+		return err
+	}
+	if err := d.Make(); err != nil {
+		return err
+	}
+	dir, err := d.lock()
+	if err != nil {
+		return err
+	}
+	defer dir.Close()
+	l := run.GetLaunch()
+	if err := cmp.Or(d.clear(), dir.Chown(int(l.GetUid()), int(l.GetGid()))); err != nil {
+		return err
+	}
+	image, err := describe(run, pids)
+	if err == nil {
+		err = dumpInto(dir, run)
+	}
+	if err == nil {
+		err = d.finish(image)
+	}
+	if err = errors.Join(err, dir.Chown(0, 0)); err != nil {
+		return errors.Join(err, d.clear())
+	}
+	return nil
+}
+
+func dumpInto(dir *os.File, run *pb.Run) error {
+	first, err := unix.PidfdOpen(int(run.GetSandboxPid()), 0)
+	if err != nil || proc.TagOf(int(run.GetSandboxPid())) != proc.Tag(run.GetTag()) {
+		return errEnded
+	}
+	defer func() { _ = unix.Close(first) }()
+	complaints, stdout, err := os.Pipe()
+	if err != nil {
+		return err
+	}
+	defer complaints.Close()
+	// CRIU takes whatever namespaces differ from its own for part of the guest.
+	pid, err := proc.OnSpareThread(func() (int, error) {
+		defer stdout.Close()
+		if err := cmp.Or(unix.Unshare(unix.CLONE_FS), unix.Setns(first, sandbox.Namespaces)); err != nil {
+			return 0, err
+		}
+		return sandbox.CallCRIU(run.GetLaunch(), dumpCapabilities, stdout, []uintptr{dir.Fd()}, "dump", fmt.Sprint(run.GetInnerPid()))
+	})
+	if err != nil {
+		return fmt.Errorf("CRIU could not be started beside it: %w", err)
+	}
+	defer time.AfterFunc(dumpWithin, func() { _ = syscall.Kill(-pid, syscall.SIGKILL) }).Stop()
+	return sandbox.AwaitCRIU(pid, complaints)
+}
+
+func describe(run *pb.Run, pids []int) (*pb.Image, error) {
+	l, parking := run.GetLaunch(), run.GetParking()
+	image := &pb.Image{
+		Format: format, Work: l.GetPortable().GetDigest(), Platform: l.GetPortable().GetPlatform(), Pid: run.GetInnerPid(), Ports: l.GetPorts(),
+		Monotonic: proc.Clock(pids[0], unix.CLOCK_MONOTONIC), Boottime: proc.Clock(pids[0], unix.CLOCK_BOOTTIME),
+		Mapped: mappedFiles(pids), GpuBytes: map[string]uint64{},
+	}
+	for _, fd := range []int{unix.Stdout, unix.Stderr} {
+		pipe, err := os.Readlink(fmt.Sprintf("/proc/%d/fd/%d", run.GetSandboxPid(), fd))
+		if err != nil {
+			return nil, errEnded
+		}
+		image.Pipes = append(image.Pipes, pipe)
+	}
+	for _, card := range l.GetAllowance().GetGpus() {
+		// It may not have been put back on a card since its last restore.
+		known := cmp.Or(parking.GetGpusBefore()[card], card)
+		image.Gpus, image.GpuBytes[known] = append(image.Gpus, known), parking.GetGpuBytes()[card]
+	}
+	for _, pid := range parking.GetGpuProcesses() {
+		image.GpuProcesses = append(image.GpuProcesses, proc.InnerID(int(pid)))
+	}
+	return image, nil
+}
+
+// finish takes the files from the guest's uid, and adds the description, without which they are no image.
+func (d *Dir) finish(image *pb.Image) error {
+	entries, err := os.ReadDir(d.files())
+	for _, entry := range entries {
+		if !entry.Type().IsRegular() {
+			return fmt.Errorf("CRIU has left %s, which is no plain file", entry.Name())
+		}
+		name := filepath.Join(d.files(), entry.Name())
+		err = errors.Join(err, os.Lchown(name, 0, 0), os.Chmod(name, 0o644))
+	}
+	data, errEncode := proto.Marshal(image)
+	if err = errors.Join(err, errEncode); err != nil {
+		return err
+	}
+	return os.WriteFile(filepath.Join(d.files(), descriptionFile), data, 0o644)
+}

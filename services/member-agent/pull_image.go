@@ -1,0 +1,90 @@
+//go:build linux
+
+package agent
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/sublet/sublet/internal/blob"
+	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/tracing"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/image"
+)
+
+// imageGrant follows a directory's name, to ask for its image.
+const imageGrant = "/image"
+
+func (w *worker) syncImage(ctx context.Context, want *pb.Manifest, source blob.Source, rough bool) (synced blob.Synced, err error) {
+	if want, err = image.Plain(want); err == nil {
+		err = errors.Join(w.image.Make(), w.image.Outdate())
+	}
+	if err != nil {
+		return synced, err
+	}
+	synced, err = w.image.Tree.Sync(ctx, want, source, blob.SyncOptions{Rough: rough, Room: w.room})
+	if w.receivedBytes.Add(synced.FetchedBytes); err != nil || rough {
+		return synced, err
+	}
+	return synced, w.image.MarkCurrent()
+}
+
+// pullImage makes the image match the source's, which is empty if that has no process.
+func (w *worker) pullImage(ctx context.Context, v view, spanName string, final bool) (err error) {
+	// An order to stop comes with no spec, and such work may have an image too.
+	if !portable(v.spec) && (v.spec != nil || !w.agent.support.Facts().GetOwners()) {
+		return nil
+	}
+	var synced blob.Synced
+	ctx, end := tracing.Start(ctx, w.agent.tracer, spanName, v.attributes()...)
+	defer func() { end(err, tracing.Bytes("bytes", synced.FetchedBytes)) }()
+	from := v.order.GetDirectory().GetFromHolder()
+	source := w.holder(from.GetMember(), from.GetDirectory()+imageGrant)
+	w.say("is copying its process from %s", from.GetMember())
+	for range maxRescans {
+		var manifest *pb.Manifest
+		if manifest, err = source.Scan(ctx, final); err == nil {
+			synced, err = w.syncImage(ctx, manifest, source, !final)
+		}
+		if !errors.Is(err, blob.ErrGone) {
+			break
+		}
+	}
+	if err != nil {
+		return fmt.Errorf("could not be given its process by %s: %w", from.GetMember(), err)
+	}
+	return nil
+}
+
+// copyImageAhead turns a process away that could not be restored here, before it has been stopped for nothing.
+func (w *worker) copyImageAhead(ctx context.Context, v view) error {
+	if err := w.pullImage(ctx, v, "copy the process ahead", false); err != nil || !portable(v.spec) {
+		return err
+	}
+	// One that is damaged may only be half copied.
+	if description, _ := w.image.Describe(); description != nil && description.GetWork() == digest(v.spec) {
+		if err := w.checkFit(v, description); err != nil {
+			return fmt.Errorf("could not start: %w", err)
+		}
+	}
+	return nil
+}
+
+// fetchImage gives a directory that comes from a snapshot the image that was taken with it.
+func (w *worker) fetchImage(ctx context.Context, id string) error {
+	manifest, err := w.stored(ctx, id)
+	if manifest != nil {
+		_, err = w.syncImage(ctx, manifest, w.holder(fleet.Store, id), false)
+	}
+	return err
+}
+
+// scanImage lists a first image whatever has run since, and a final one only if nothing has.
+func (w *worker) scanImage(ctx context.Context, final bool) (*blob.Scanned, error) {
+	if description, _ := w.image.Describe(); description == nil || final && !w.image.Current() {
+		return &blob.Scanned{Manifest: blob.Empty(0)}, nil
+	}
+	return w.image.Tree.Scan(ctx, blob.ScanOptions{})
+}

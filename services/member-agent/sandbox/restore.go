@@ -1,0 +1,128 @@
+//go:build linux
+
+package sandbox
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/proc"
+)
+
+// An image is another machine's word, and CRIU does as it says. So CRIU is run as the guest would be: under its uid, in its view,
+// and behind Landlock and the filter, which whatever it makes inherits. All that it has besides is the capability to choose process ids.
+
+// CRIUArgument is the first argument with which this program calls on CRIU, and self is how it is found from inside a sandbox.
+const (
+	CRIUArgument = "--as-criu"
+	self         = "/proc/self/exe"
+)
+
+const (
+	restoreWithin = 30 * time.Minute
+	maxComplaint  = 4 << 10
+)
+
+// CallCRIU starts this program with a job for CRIU. It runs as a launch does, with some capabilities. What it writes to stdout is why it failed.
+func CallCRIU(l *pb.Launch, capabilities []uintptr, stdout *os.File, files []uintptr, args ...string) (pid int, err error) {
+	null, err := os.OpenFile(os.DevNull, os.O_RDWR, 0)
+	if err != nil {
+		return 0, err
+	}
+	defer null.Close()
+	sys := &syscall.SysProcAttr{Setsid: true}
+	if l.GetUid() != 0 {
+		sys.Credential, sys.AmbientCaps = &syscall.Credential{Uid: l.GetUid(), Gid: l.GetGid(), Groups: l.GetGroups()}, capabilities
+	}
+	// The directory of plugins is one that has none: NVIDIA's would make the driver's calls a second time.
+	env := []string{"GOMAXPROCS=2", "PATH=/usr/sbin:/usr/bin:/sbin:/bin", "CRIU_LIBS_DIR=" + Root}
+	return syscall.ForkExec(self, append([]string{"sublet", CRIUArgument}, args...), &syscall.ProcAttr{
+		Dir: "/", Env: env, Sys: sys, Files: append([]uintptr{null.Fd(), stdout.Fd(), null.Fd()}, files...),
+	})
+}
+
+// AwaitCRIU reaps what CallCRIU has started.
+func AwaitCRIU(pid int, stdout *os.File) error {
+	var status syscall.WaitStatus
+	err := error(syscall.EINTR)
+	for errors.Is(err, syscall.EINTR) {
+		_, err = syscall.Wait4(pid, &status, 0, nil)
+	}
+	if err != nil || status == 0 {
+		return err
+	}
+	_ = stdout.SetReadDeadline(time.Now().Add(time.Second)) // Every pipe takes deadlines.
+	complaint := make([]byte, maxComplaint)
+	n, _ := io.ReadAtLeast(stdout, complaint, 1) // It may have been killed.
+	return errors.New(cmp.Or(string(complaint[:n]), "CRIU was cut short"))
+}
+
+// restore leaves the processes stopped.
+func restore(l *pb.Launch) (guest int, err error) {
+	image := l.GetPortable().GetImage()
+	complaints, stdout, err := os.Pipe()
+	if err != nil {
+		return 0, err
+	}
+	defer complaints.Close()
+	pid, err := proc.OnSpareThread(func() (int, error) {
+		defer stdout.Close()
+		if err := cmp.Or(continueClocks(image), restrictThread(l)); err != nil {
+			return 0, err
+		}
+		return CallCRIU(l, []uintptr{unix.CAP_CHECKPOINT_RESTORE}, stdout, []uintptr{1, 2}, append([]string{"restore"}, image.GetPipes()...)...)
+	})
+	if err = errors.Join(err, becomeTenant(l)); err != nil {
+		return 0, fmt.Errorf("its sandbox failed: %w", err)
+	}
+	// This process takes all the others with it.
+	defer time.AfterFunc(restoreWithin, func() { os.Exit(1) }).Stop()
+	if err = AwaitCRIU(pid, complaints); err == nil {
+		err = inspectRestored(l)
+	}
+	if err != nil {
+		return 0, fmt.Errorf("its process could not be restored: %w", err)
+	}
+	return int(image.GetPid()), nil
+}
+
+// continueClocks has the calling thread's children find the clocks where the image left them. Each machine counts from its own boot,
+// and a sleep that was to end at some reading would otherwise last for days.
+func continueClocks(image *pb.Image) error {
+	if err := unix.Unshare(unix.CLONE_NEWTIME); err != nil {
+		return fmt.Errorf("making a time namespace: %w", err)
+	}
+	var offsets []byte
+	for clock, then := range map[int32]int64{unix.CLOCK_MONOTONIC: image.GetMonotonic(), unix.CLOCK_BOOTTIME: image.GetBoottime()} {
+		offset := unix.NsecToTimespec(then - proc.Clock(0, clock))
+		offsets = fmt.Appendln(offsets, clock, offset.Sec, offset.Nsec)
+	}
+	return os.WriteFile(fmt.Sprintf("/proc/%d/timens_offsets", unix.Gettid()), offsets, 0)
+}
+
+// inspectRestored makes sure that CRIU's capability has gone with it.
+func inspectRestored(l *pb.Launch) error {
+	if err := errors.Join(unix.Kill(-1, unix.SIGSTOP), unix.Kill(int(l.GetPortable().GetImage().GetPid()), 0)); err != nil || l.GetPortable().GetImage().GetPid() <= reservedPIDs {
+		return errors.New("the image does not hold its first process")
+	}
+	threads, err := filepath.Glob("/proc/[0-9]*/task/*")
+	for _, thread := range threads {
+		id, _ := strconv.Atoi(filepath.Base(thread)) // The kernel named it.
+		if l.GetUid() != 0 && slices.ContainsFunc(proc.Status(id)["CapPrm"], func(set string) bool { return strings.Trim(set, "0") != "" }) {
+			return errors.New("the image has kept a privilege")
+		}
+	}
+	return err
+}

@@ -1,0 +1,73 @@
+//go:build linux
+
+package agent
+
+import (
+	"context"
+	"errors"
+
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	"github.com/sublet/sublet/internal/blob"
+	"github.com/sublet/sublet/internal/fleet"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/keeper"
+)
+
+// takeProcessSnapshot stores a directory and the image that goes with it. Open files are taken as they are, since the process knows how far it had got.
+// It returns neither a snapshot nor an error for work that would rather have one of its directory alone.
+func (w *worker) takeProcessSnapshot(ctx context.Context, v view) (*pb.Snapshot, error) {
+	store := w.holder(fleet.Store, "")
+	store.Patience = storePatience
+	stored, err := w.uploadAhead(ctx, store, false)
+	if err != nil {
+		return nil, err
+	}
+	aside, err := newAside(w.dir)
+	if err != nil {
+		return nil, err
+	}
+	defer aside.file.Close()
+
+	run, takenAt := v.process(), timestamppb.Now()
+	var errDump error
+	if run != nil {
+		w.update(func(s *state) { s.imagedFor = restored })
+		errDump = w.dump(ctx, v, run, "dump")
+	} else if !w.image.Current() {
+		errDump = errors.New("its process has no image")
+	}
+	var scanned *blob.Scanned
+	if errDump == nil {
+		if scanned, err = w.tree.Scan(ctx, blob.ScanOptions{Writing: w.writing}); err == nil {
+			err = w.setAside(ctx, aside, unstored(scanned.Manifest, stored))
+		}
+	}
+	if run != nil {
+		if w.ownView().process() == nil {
+			err = keeper.ErrNoGuest // It has been let run, to stop.
+		}
+		err = errors.Join(err, w.letGo(&pb.HoldRun{Key: keyOf(run), Attempt: run.GetLaunch().GetAttempt()}))
+	}
+	if errDump != nil && err == nil && v.spec.GetFallback() == pb.Fallback_FALLBACK_RESTART {
+		return nil, nil
+	}
+	if err = errors.Join(errDump, err); err != nil {
+		return nil, err
+	}
+
+	w.say("")
+	snapshot := &pb.Snapshot{Attempt: v.order.GetAttempt(), Shipped: v.shipped(), TakenAt: takenAt}
+	if snapshot.Manifest, _, err = store.Store(ctx, scanned.Manifest, blob.FirstOf(aside.read, w.tree.Read)); err != nil {
+		return nil, err
+	}
+	process, err := w.image.Tree.Scan(ctx, blob.ScanOptions{})
+	if err == nil {
+		snapshot.Bytes = blob.Bytes(scanned.Manifest) + blob.Bytes(process.Manifest)
+		snapshot.Image, _, err = store.Store(ctx, process.Manifest, w.image.Tree.Read)
+	}
+	if err != nil {
+		return nil, err
+	}
+	return snapshot, nil
+}
