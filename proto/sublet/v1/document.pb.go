@@ -3017,7 +3017,9 @@ type Event struct {
 	Version uint64 `protobuf:"varint,9,opt,name=version,proto3" json:"version,omitempty"`
 	Move    *Move  `protobuf:"bytes,10,opt,name=move,proto3" json:"move,omitempty"`
 	// For usage.charged.
-	Charges       []*Charge `protobuf:"bytes,11,rep,name=charges,proto3" json:"charges,omitempty"`
+	Charges []*Charge `protobuf:"bytes,11,rep,name=charges,proto3" json:"charges,omitempty"`
+	// For the event with which a task ends.
+	Finished      *FinishedTask `protobuf:"bytes,12,opt,name=finished,proto3" json:"finished,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -3125,6 +3127,13 @@ func (x *Event) GetMove() *Move {
 func (x *Event) GetCharges() []*Charge {
 	if x != nil {
 		return x.Charges
+	}
+	return nil
+}
+
+func (x *Event) GetFinished() *FinishedTask {
+	if x != nil {
+		return x.Finished
 	}
 	return nil
 }
@@ -3439,7 +3448,7 @@ var File_sublet_v1_document_proto protoreflect.FileDescriptor
 
 const file_sublet_v1_document_proto_rawDesc = "" +
 	"\n" +
-	"\x18sublet/v1/document.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18sublet/v1/priority.proto\x1a\x17sublet/v1/process.proto\x1a\x15sublet/v1/trust.proto\"\xe2\x01\n" +
+	"\x18sublet/v1/document.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18sublet/v1/finished.proto\x1a\x18sublet/v1/priority.proto\x1a\x17sublet/v1/process.proto\x1a\x15sublet/v1/trust.proto\"\xe2\x01\n" +
 	"\x04Head\x12\x16\n" +
 	"\x06format\x18\x01 \x01(\rR\x06format\x12 \n" +
 	"\vincarnation\x18\x02 \x01(\tR\vincarnation\x12\x14\n" +
@@ -3710,7 +3719,7 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\tStepStart\x12'\n" +
 	"\x04step\x18\x01 \x01(\x0e2\x13.sublet.v1.MoveStepR\x04step\x12\x16\n" +
 	"\x06leader\x18\x02 \x01(\tR\x06leader\x12*\n" +
-	"\x02at\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\x02at\"\xbd\x02\n" +
+	"\x02at\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\x02at\"\xf2\x02\n" +
 	"\x05Event\x12\x16\n" +
 	"\x06number\x18\x01 \x01(\x04R\x06number\x12*\n" +
 	"\x02at\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x02at\x12\x12\n" +
@@ -3723,7 +3732,8 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\aversion\x18\t \x01(\x04R\aversion\x12#\n" +
 	"\x04move\x18\n" +
 	" \x01(\v2\x0f.sublet.v1.MoveR\x04move\x12+\n" +
-	"\acharges\x18\v \x03(\v2\x11.sublet.v1.ChargeR\acharges\"L\n" +
+	"\acharges\x18\v \x03(\v2\x11.sublet.v1.ChargeR\acharges\x123\n" +
+	"\bfinished\x18\f \x01(\v2\x17.sublet.v1.FinishedTaskR\bfinished\"L\n" +
 	"\x06Outbox\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\x04R\aversion\x12(\n" +
 	"\x06events\x18\x02 \x03(\v2\x10.sublet.v1.EventR\x06events\"b\n" +
@@ -3863,8 +3873,9 @@ var file_sublet_v1_document_proto_goTypes = []any{
 	(Fallback)(0),                 // 42: sublet.v1.Fallback
 	(*Process)(nil),               // 43: sublet.v1.Process
 	(*Charge)(nil),                // 44: sublet.v1.Charge
-	(*Invitation)(nil),            // 45: sublet.v1.Invitation
-	(*Identity)(nil),              // 46: sublet.v1.Identity
+	(*FinishedTask)(nil),          // 45: sublet.v1.FinishedTask
+	(*Invitation)(nil),            // 46: sublet.v1.Invitation
+	(*Identity)(nil),              // 47: sublet.v1.Identity
 }
 var file_sublet_v1_document_proto_depIdxs = []int32{
 	36, // 0: sublet.v1.Settings.values:type_name -> sublet.v1.Settings.ValuesEntry
@@ -3914,16 +3925,17 @@ var file_sublet_v1_document_proto_depIdxs = []int32{
 	41, // 44: sublet.v1.Event.at:type_name -> google.protobuf.Timestamp
 	27, // 45: sublet.v1.Event.move:type_name -> sublet.v1.Move
 	44, // 46: sublet.v1.Event.charges:type_name -> sublet.v1.Charge
-	30, // 47: sublet.v1.Outbox.events:type_name -> sublet.v1.Event
-	33, // 48: sublet.v1.Receipt.reply:type_name -> sublet.v1.WriteReply
-	34, // 49: sublet.v1.WriteReply.effects:type_name -> sublet.v1.Effect
-	45, // 50: sublet.v1.WriteReply.invitation:type_name -> sublet.v1.Invitation
-	46, // 51: sublet.v1.WriteReply.identity:type_name -> sublet.v1.Identity
-	52, // [52:52] is the sub-list for method output_type
-	52, // [52:52] is the sub-list for method input_type
-	52, // [52:52] is the sub-list for extension type_name
-	52, // [52:52] is the sub-list for extension extendee
-	0,  // [0:52] is the sub-list for field type_name
+	45, // 47: sublet.v1.Event.finished:type_name -> sublet.v1.FinishedTask
+	30, // 48: sublet.v1.Outbox.events:type_name -> sublet.v1.Event
+	33, // 49: sublet.v1.Receipt.reply:type_name -> sublet.v1.WriteReply
+	34, // 50: sublet.v1.WriteReply.effects:type_name -> sublet.v1.Effect
+	46, // 51: sublet.v1.WriteReply.invitation:type_name -> sublet.v1.Invitation
+	47, // 52: sublet.v1.WriteReply.identity:type_name -> sublet.v1.Identity
+	53, // [53:53] is the sub-list for method output_type
+	53, // [53:53] is the sub-list for method input_type
+	53, // [53:53] is the sub-list for extension type_name
+	53, // [53:53] is the sub-list for extension extendee
+	0,  // [0:53] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_document_proto_init() }
@@ -3931,6 +3943,7 @@ func file_sublet_v1_document_proto_init() {
 	if File_sublet_v1_document_proto != nil {
 		return
 	}
+	file_sublet_v1_finished_proto_init()
 	file_sublet_v1_priority_proto_init()
 	file_sublet_v1_process_proto_init()
 	file_sublet_v1_trust_proto_init()
