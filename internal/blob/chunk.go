@@ -93,8 +93,8 @@ func FirstOf(readers ...Reader) Reader {
 	}
 }
 
-// getVerified gets a batch and checks it against its hashes.
-func getVerified(ctx context.Context, source Source, chunks []*pb.Chunk) ([][]byte, error) {
+// GetVerified gets a batch and checks it against its hashes.
+func GetVerified(ctx context.Context, source Source, chunks []*pb.Chunk) ([][]byte, error) {
 	hashes := make([]Hash, len(chunks))
 	for i, chunk := range chunks {
 		hashes[i] = HashOf(chunk.GetHash())

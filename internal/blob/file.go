@@ -16,13 +16,13 @@ import (
 
 type extent struct{ from, to int64 }
 
-// dataExtents lists the parts of a file that are not holes.
-func dataExtents(f *os.File, size int64) ([]extent, error) {
+// dataExtents lists the parts of a file from some offset on that are not holes.
+func dataExtents(f *os.File, start, size int64) ([]extent, error) {
 	var extents []extent
-	for at := int64(0); at < size; {
+	for at := start; at < size; {
 		from, err := f.Seek(at, unix.SEEK_DATA)
 		if errors.Is(err, syscall.EINVAL) {
-			return []extent{{0, size}}, nil // The file system cannot tell.
+			return []extent{{start, size}}, nil // The file system cannot tell.
 		}
 		if err == nil {
 			at, err = f.Seek(from, unix.SEEK_HOLE)
@@ -38,10 +38,10 @@ func dataExtents(f *os.File, size int64) ([]extent, error) {
 	return extents, nil
 }
 
-// chunkFile cuts a file into chunks. hints are its earlier chunks: finding boundaries cannot be done
+// chunkFile cuts a file into chunks, from start on. hints are its earlier chunks: finding boundaries cannot be done
 // in parallel but checking old chunks can, so only the stretches where they no longer hold are cut anew.
-func chunkFile(ctx context.Context, f *os.File, size int64, hints []*pb.Chunk, progress *atomic.Uint64) ([]*pb.Chunk, error) {
-	extents, err := dataExtents(f, size)
+func chunkFile(ctx context.Context, f *os.File, start, size int64, hints []*pb.Chunk, progress *atomic.Uint64) ([]*pb.Chunk, error) {
+	extents, err := dataExtents(f, start, size)
 	if err != nil {
 		return nil, err
 	}

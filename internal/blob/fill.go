@@ -58,7 +58,7 @@ func (f *filler) fillBatch(ctx context.Context, batch []*pb.Chunk) error {
 	if len(remote) == 0 {
 		return nil
 	}
-	pieces, err := getVerified(ctx, f.source, remote)
+	pieces, err := GetVerified(ctx, f.source, remote)
 	if err != nil {
 		return err
 	}

@@ -92,7 +92,7 @@ func fetchInto(ctx context.Context, source Source, chunks []*pb.Chunk, into prot
 
 func fetchAll(ctx context.Context, source Source, chunks []*pb.Chunk) (raw []byte, err error) {
 	for _, batch := range Batches(chunks) {
-		pieces, err := getVerified(ctx, source, batch)
+		pieces, err := GetVerified(ctx, source, batch)
 		if err != nil {
 			return nil, err
 		}

@@ -259,7 +259,7 @@ func (s *scan) read(ctx context.Context, e *pb.Entry) error {
 			hints = hints[:len(hints)-1]
 		}
 	}
-	e.Chunks, err = chunkFile(ctx, f, e.GetSize(), hints, &s.tree.progress)
+	e.Chunks, err = chunkFile(ctx, f, 0, e.GetSize(), hints, &s.tree.progress)
 	s.files[name].chunks = e.GetChunks()
 	return err
 }

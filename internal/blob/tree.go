@@ -88,6 +88,12 @@ func (t *Tree) locate(hash Hash) (location, bool) {
 	return at, ok
 }
 
+// Has reports whether the last scan or sync saw a chunk.
+func (t *Tree) Has(hash Hash) bool {
+	_, ok := t.locate(hash)
+	return ok
+}
+
 // Read returns a chunk that the last scan or sync saw, or nil if it is not there any more.
 func (t *Tree) Read(hash Hash) []byte {
 	at, ok := t.locate(hash)

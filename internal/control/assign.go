@@ -61,7 +61,7 @@ func (s *State) order(p *pb.Placement) *pb.Order {
 	order := &pb.Order{
 		Directory: p.GetDirectory(), Goal: pb.Goal_GOAL_RUN, Keyspace: p.GetKeyspace(), Name: p.GetProgram(), Index: p.GetIndex(),
 		Serial: s.doc.Program(p).GetSerial(), Attempt: p.GetAttempt(), Spec: p.GetSpec(), Snapshot: latestSnapshot(p).GetManifest(),
-		Gpus: p.GetGpus(), Discard: fleet.Retired(p), Rendezvous: s.rendezvous(p),
+		Gpus: p.GetGpus(), Discard: fleet.Retired(p), Rendezvous: s.rendezvous(p), Privilege: p.GetProcess().GetPrivilege(),
 	}
 	if p.GetHalt() != pb.Halt_HALT_UNSPECIFIED {
 		order.Goal = pb.Goal_GOAL_STOP

@@ -67,7 +67,7 @@ func (s *State) force(unit fleet.Unit) {
 	}
 	targets := s.forcedTargets(unit)
 	if _, ok := targets.Best(); !ok {
-		if draining && !s.staysPut(unit) || ousted && s.stopsForOwner(unit) {
+		if (draining || ousted && s.stopsForOwner(unit)) && !s.staysPut(unit) {
 			s.forceOff(unit, "since "+why+" and it cannot move now")
 		}
 		return

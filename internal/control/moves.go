@@ -221,6 +221,7 @@ func (s *State) beginSwitch(move *pb.Move, ls legs) {
 				s.refundStop(l.placement, l.source)
 			}
 			p := s.doc.Placements.Edit(l.placement, func(p *pb.Placement) {
+				absorbProcess(p, l.source)
 				if absorbDirectory(p, l.source); s.doc.Task(p) != nil && p.GetState() != pb.PlacementState_PLACEMENT_STATE_STOPPED {
 					addRunTime(p, l.source)
 				}

@@ -58,7 +58,7 @@ func (s *State) ousted(unit fleet.Unit) string {
 func (s *State) stopsForOwner(unit fleet.Unit) bool {
 	return !slices.ContainsFunc(unit, func(p *pb.Placement) bool {
 		r, batch := s.reportOf(p), s.doc.Spec(p).GetBatch()
-		return r.GetPhase() == pb.Phase_PHASE_ALIVE && (r.GetYield().GetStuck() || s.doc.Mode(p) != pb.Migrate_MIGRATE_STATE || batch != nil && !batch.GetSaves())
+		return r.GetPhase() == pb.Phase_PHASE_ALIVE && (r.GetYield().GetStuck() || !fleet.Carries(s.doc.Mode(p)) || batch != nil && !batch.GetSaves())
 	})
 }
 

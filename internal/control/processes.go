@@ -17,7 +17,11 @@ const maxMisfits = 16
 // absorbProcess and noteMisfit change a record that is being edited.
 func absorbProcess(p *pb.Placement, r report) {
 	if news := r.GetProcess(); news.GetPlatform() != nil {
-		p.Process = &pb.Process{Platform: news.GetPlatform(), Misfits: p.GetProcess().GetMisfits(), Trouble: clip(news.GetTrouble())}
+		has := max(news.GetPrivilege(), pb.Privilege_PRIVILEGE_CONFINED)
+		p.Process = &pb.Process{
+			Platform: news.GetPlatform(), Misfits: p.GetProcess().GetMisfits(), Trouble: clip(news.GetTrouble()), Stays: news.GetStays(),
+			Privilege: min(has, cmp.Or(p.GetProcess().GetPrivilege(), has)),
+		}
 	}
 }
 

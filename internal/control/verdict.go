@@ -72,6 +72,7 @@ func (s *State) finish(move *pb.Move, ls legs, outcome string) {
 		}
 		p := s.doc.Placements.Edit(l.placement, func(p *pb.Placement) {
 			absorbDirectory(p, l.target)
+			absorbProcess(p, l.target)
 			if p.Move = ""; s.doc.Task(p) == nil {
 				p.Failures = 0
 			}

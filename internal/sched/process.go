@@ -36,6 +36,12 @@ func (v View) fitsProcess(d Demand, m *pb.Member) *Refusal {
 			continue
 		}
 		process := d.unit[i].GetProcess()
+		if process.GetStays() && name != d.unit[i].GetMember() {
+			return never("not where its process is frozen", "cannot be given the process, which is frozen on "+d.unit[i].GetMember()+": "+process.GetTrouble(), "wait for room there, or cancel it")
+		}
+		if !can.GetOthers() && process.GetPrivilege() < can.GetPrivilege() {
+			return never("unable to confine processes", "would give the process more privilege than it has had, as "+can.GetLack(), "do as `sublet doctor "+name+"` says")
+		}
 		if why := lacks(m.GetFacts(), process.GetPlatform()); why != "" {
 			return never("unlike the process's machine", why, "add a member like the one on which it started")
 		}
@@ -48,7 +54,7 @@ func (v View) fitsProcess(d Demand, m *pb.Member) *Refusal {
 
 // hasProcess reports whether a placement would carry on from an image elsewhere, and not start anew.
 func (v View) hasProcess(p *pb.Placement) bool {
-	return p.GetProcess() != nil && (v.Doc.Up(p.GetMember()) || len(p.GetSnapshots()) > 0 && p.GetSnapshots()[0].GetImage() != "")
+	return p.GetProcess().GetPlatform() != nil && (v.Doc.Up(p.GetMember()) || len(p.GetSnapshots()) > 0 && p.GetSnapshots()[0].GetImage() != "")
 }
 
 func lacks(facts *pb.Facts, needs *pb.Platform) string {

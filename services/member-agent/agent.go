@@ -159,7 +159,7 @@ func (a *agent) open(ctx context.Context) (err error) {
 	if err := a.findConfinement(ctx); err != nil {
 		return err
 	}
-	a.facts, a.support = a.findFacts(), image.Probe(ctx, a.confinement)
+	a.facts, a.support = a.findFacts(), image.Probe(ctx, a.confinement, a.ownersOwn.privilege())
 	if a.specs, err = lru.New[string, *pb.Spec](2 * fleet.MaxPerMember); err != nil {
 		return err
 	}

@@ -71,7 +71,7 @@ func (w *worker) prepare(ctx context.Context) error {
 	}
 	spec, err := w.agent.spec(ctx, s.order)
 	if err == nil {
-		w.update(func(s *state) { s.spec = spec })
+		w.update(func(s *state) { s.spec = w.agent.demote(spec, s.order) })
 		w.changed(plan.Wait)
 	}
 	return err

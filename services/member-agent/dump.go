@@ -15,6 +15,7 @@ import (
 	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/tracing"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/image"
 	"github.com/sublet/sublet/services/member-agent/keeper"
 	"github.com/sublet/sublet/services/member-agent/proc"
 )
@@ -51,9 +52,21 @@ func (w *worker) dump(ctx context.Context, v view, run *pb.Run, spanName string)
 		}
 	}
 	if err == nil {
-		err = w.image.Dump(w.ownView().lastGuest, pids)
+		err = w.writeImage(ctx, v, pids)
 	}
 	return w.undumped(err)
+}
+
+// writeImage lets a move's target follow the last dump, whose time is part of the gap.
+func (w *worker) writeImage(ctx context.Context, v view, pids []int) error {
+	var follow func(written <-chan struct{})
+	if v.order.GetGoal() == pb.Goal_GOAL_STOP && v.order.GetReader() != "" {
+		defer w.dumped.Store(nil)
+		follow = func(written <-chan struct{}) {
+			_ = w.image.Tree.Follow(ctx, image.Memory, written, w.dumped.Store) // Then the final scan reads it all.
+		}
+	}
+	return w.image.Dump(w.ownView().lastGuest, pids, follow)
 }
 
 func (w *worker) undumped(err error) error {

@@ -36,10 +36,25 @@ func keyOf(run *pb.Run) string { return run.GetLaunch().GetKey() }
 func digest(spec *pb.Spec) string {
 	fixed := proto.CloneOf(spec)
 	fixed.Id, fixed.Ship, fixed.ShipDigest = "", "", cmp.Or(spec.GetShipDigest(), spec.GetShip())
-	fixed.Batch, fixed.Fallback, fixed.SnapshotEvery = nil, pb.Fallback_FALLBACK_UNSPECIFIED, nil
+	fixed.Batch, fixed.Fallback, fixed.SnapshotEvery, fixed.Demoted = nil, pb.Fallback_FALLBACK_UNSPECIFIED, nil, false
 	fixed.Needs = &pb.Needs{Ports: spec.GetNeeds().GetPorts(), Gpus: spec.GetNeeds().GetGpus()}
 	content, _ := proto.MarshalOptions{Deterministic: true}.Marshal(fixed) // It came to us encoded.
 	return blob.Sum(content).String()[:24]
+}
+
+// demotes reports whether the owner's own work has to be confined here, lest its process get more than it has had on another member.
+// That is the leader's word, and never the image's.
+func (a *agent) demotes(spec *pb.Spec, order *pb.Order) bool {
+	most := order.GetPrivilege()
+	return portable(spec) && spec.GetUser() == a.Owner && most != pb.Privilege_PRIVILEGE_UNSPECIFIED && most < a.ownersOwn.privilege()
+}
+
+func (a *agent) demote(spec *pb.Spec, order *pb.Order) *pb.Spec {
+	if demoted := a.demotes(spec, order); demoted != spec.GetDemoted() {
+		spec = proto.CloneOf(spec)
+		spec.Demoted = demoted
+	}
+	return spec
 }
 
 // makePortable refuses work that this member could not restore, whatever the leader says.
@@ -53,7 +68,7 @@ func (w *worker) makePortable(l *pb.Launch, v view, t tenant, tmp string, fresh 
 		platform.GpuDriver = ""
 	}
 	l.Portable = &pb.Portable{
-		Work: l.GetPath(), Home: t.home, Tmp: tmp, Criu: w.agent.support.CRIU, Confined: t.confinement != nil,
+		Work: l.GetPath(), Home: t.home, Tmp: tmp, Criu: w.agent.support.CRIU, Privilege: t.privilege(),
 		Fallback: v.spec.GetFallback(), Digest: digest(v.spec), Platform: platform,
 	}
 	if t.confinement == nil && fresh {
@@ -74,7 +89,7 @@ func (v *view) addProcess() {
 			imaged && order.GetGoal() == pb.Goal_GOAL_RUN && !slices.Equal(order.GetGpus(), kept.GetLaunch().GetAllowance().GetGpus()))
 		f.Superfluous = unwanted || outdated || imaged && order.GetGoal() == pb.Goal_GOAL_STOP && order.GetMove() == ""
 	}
-	f.Dumpable = !unwanted && v.process() != nil
+	f.Portable, f.Dumpable = portable(v.spec), !unwanted && v.process() != nil
 	if order.GetGoal() == pb.Goal_GOAL_RUN {
 		// A move can be reverted before its order to stop has been seen.
 		l := v.lastGuest.GetLaunch()
@@ -107,7 +122,7 @@ func (w *worker) processReport(v view) *pb.ProcessReport {
 	}
 	r := &pb.ProcessReport{Imaged: w.image.Current(), Trouble: brief(v.trouble), Misfit: v.attempt.misfit}
 	if v.lastGuest.GetUpAt() != 0 {
-		r.Platform = launched.GetPlatform()
+		r.Platform, r.Privilege = launched.GetPlatform(), launched.GetPrivilege()
 	}
 	if trouble := v.kept.GetHold().GetTrouble(); trouble != "" {
 		r.Trouble, r.Stays = trouble, true

@@ -6,16 +6,26 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
+	"time"
+
+	"golang.org/x/sync/errgroup"
 
 	"github.com/sublet/sublet/internal/blob"
+	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/fleet"
 	"github.com/sublet/sublet/internal/tracing"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/member-agent/image"
 )
 
-// imageGrant follows a directory's name, to ask for its image.
-const imageGrant = "/image"
+// These follow a directory's name and a slash, to ask for its image, or for as much of its last one as has been written.
+const imagePart, dumpPart = "image", "dump"
+
+const (
+	followEvery     = 100 * time.Millisecond
+	fetchesInFlight = 4
+)
 
 func (w *worker) syncImage(ctx context.Context, want *pb.Manifest, source blob.Source, rough bool) (synced blob.Synced, err error) {
 	if want, err = image.Plain(want); err == nil {
@@ -24,7 +34,7 @@ func (w *worker) syncImage(ctx context.Context, want *pb.Manifest, source blob.S
 	if err != nil {
 		return synced, err
 	}
-	synced, err = w.image.Tree.Sync(ctx, want, source, blob.SyncOptions{Rough: rough, Room: w.room})
+	synced, err = w.image.Tree.Sync(ctx, want, source, blob.SyncOptions{Rough: rough, Room: w.room, Local: w.early.read})
 	if w.receivedBytes.Add(synced.FetchedBytes); err != nil || rough {
 		return synced, err
 	}
@@ -41,7 +51,7 @@ func (w *worker) pullImage(ctx context.Context, v view, spanName string, final b
 	ctx, end := tracing.Start(ctx, w.agent.tracer, spanName, v.attributes()...)
 	defer func() { end(err, tracing.Bytes("bytes", synced.FetchedBytes)) }()
 	from := v.order.GetDirectory().GetFromHolder()
-	source := w.holder(from.GetMember(), from.GetDirectory()+imageGrant)
+	source := w.holder(from.GetMember(), from.GetDirectory()+"/"+imagePart)
 	w.say("is copying its process from %s", from.GetMember())
 	for range maxRescans {
 		var manifest *pb.Manifest
@@ -55,7 +65,58 @@ func (w *worker) pullImage(ctx context.Context, v view, spanName string, final b
 	if err != nil {
 		return fmt.Errorf("could not be given its process by %s: %w", from.GetMember(), err)
 	}
+	if w.early != nil {
+		_ = w.early.file.Close() // It has no name, and is not read again.
+		w.early = nil
+	}
 	return nil
+}
+
+// followDump fetches what is new in the source's last image while that is still being written, until the order changes.
+// The chunks are kept aside: the first image may yet supply others, from places that these would overwrite. Whatever it misses is left for pullImage.
+func (w *worker) followDump(ctx context.Context, v view) {
+	from := v.order.GetDirectory().GetFromHolder()
+	source := w.holder(from.GetMember(), from.GetDirectory()+"/"+dumpPart)
+	var fetched uint64
+	traced, end := tracing.Start(ctx, w.agent.tracer, "copy the process as it is dumped", v.attributes()...)
+	defer func() { end(nil, tracing.Bytes("bytes", fetched)) }()
+	for bus.Pause(ctx, followEvery) {
+		before := w.receivedBytes.Load()
+		if manifest, err := source.Scan(traced, false); err == nil {
+			_ = w.fetchEarly(traced, source, blob.Chunks(manifest))
+		}
+		fetched += w.receivedBytes.Load() - before
+	}
+}
+
+func (w *worker) fetchEarly(ctx context.Context, source blob.Source, chunks []*pb.Chunk) (err error) {
+	chunks = slices.DeleteFunc(chunks, func(chunk *pb.Chunk) bool {
+		hash := blob.HashOf(chunk.GetHash())
+		return w.image.Tree.Has(hash) || w.early.find(hash) != nil
+	})
+	// Each will be on the disk twice for a moment.
+	if err = w.room(2 * blob.Size(chunks)); err == nil && w.early == nil {
+		w.early, err = newAside(w.dir)
+	}
+	if err != nil {
+		return err
+	}
+	fetches, ctx := errgroup.WithContext(ctx)
+	fetches.SetLimit(fetchesInFlight)
+	for _, batch := range blob.Batches(chunks) {
+		fetches.Go(func() error {
+			pieces, err := blob.GetVerified(ctx, source, batch)
+			for i, data := range pieces {
+				if data != nil && err == nil {
+					err = w.early.add(blob.HashOf(batch[i].GetHash()), data)
+					w.receivedBytes.Add(uint64(len(data)))
+					w.otherWork.Add(1)
+				}
+			}
+			return err
+		})
+	}
+	return fetches.Wait()
 }
 
 // copyImageAhead turns a process away that could not be restored here, before it has been stopped for nothing.

@@ -50,7 +50,7 @@ func (a *agent) setups() string { return filepath.Join(a.Dir, "setups") }
 func (a *agent) setupDir(spec *pb.Spec) string {
 	content, _ := proto.MarshalOptions{Deterministic: true}.Marshal(&pb.Spec{ // It came to us encoded.
 		Keyspace: spec.GetKeyspace(), User: spec.GetUser(), Setup: spec.GetSetup(), Env: spec.GetEnv(), Secrets: spec.GetSecrets(), ShipDigest: spec.GetShipDigest(),
-		Pool: spec.GetPool(),
+		Pool: spec.GetPool(), Demoted: spec.GetDemoted(),
 	})
 	if portable(spec) {
 		content = append(content, sandbox.Root...)

@@ -40,12 +40,14 @@ type sharedScan struct {
 
 // serveChunks answers the one member that a directory's order names as its reader, and the users of its keyspace.
 func (a *agent) serveChunks(ctx context.Context, req remote.Request) ([]byte, error) {
-	name, ofImage := strings.CutSuffix(req.GetGrant(), imageGrant)
+	name, part, _ := strings.Cut(req.GetGrant(), "/")
 	w := a.worker(name)
 	var s *share
 	switch order := w.currentOrder(); {
-	case order.GetReader() == req.Caller && ofImage:
+	case order.GetReader() == req.Caller && part == imagePart:
 		s = &w.imageShare
+	case order.GetReader() == req.Caller && part == dumpPart:
+		s = &w.dumpShare
 	case order.GetReader() == req.Caller:
 		s = &w.share
 	case order != nil && a.admits(ctx, req.Caller, order.GetKeyspace()):
@@ -70,7 +72,7 @@ func (a *agent) serveChunks(ctx context.Context, req remote.Request) ([]byte, er
 }
 
 func (w *worker) treeOf(s *share) *blob.Tree {
-	if s == &w.imageShare {
+	if s == &w.imageShare || s == &w.dumpShare {
 		return w.image.Tree
 	}
 	return w.tree
@@ -111,7 +113,7 @@ func (w *worker) visible(ctx context.Context, now *pb.Manifest) (*pb.Manifest, e
 func (w *worker) serveScan(ctx context.Context, s *share, req remote.Request) ([]byte, error) {
 	v := w.ownView()
 	stopped := v.current && v.order.GetGoal() == pb.Goal_GOAL_STOP && !v.facts.Alive
-	if !v.facts.Filled || req.GetFinal() && !stopped || s == &w.imageShare && v.facts.ImageDue {
+	if !v.facts.Filled || req.GetFinal() && !stopped || s == &w.imageShare && v.facts.ImageDue || s == &w.dumpShare && w.dumped.Load() == nil {
 		return nil, fleet.Refuse(fleet.TryLater, "the directory is not ready to be read")
 	}
 	scan := w.beginScan(ctx, s, req.GetScan(), req.GetFinal())
@@ -143,6 +145,10 @@ func (w *worker) beginScan(ctx context.Context, s *share, id string, final bool)
 	go func() {
 		defer cancel()
 		defer close(scan.done)
+		if s == &w.dumpShare {
+			scan.encoded, scan.err = blob.Encode(cmp.Or(w.dumped.Load(), blob.Empty(0)))
+			return
+		}
 		ctx, end := tracing.Start(ctx, w.agent.tracer, "scan", attribute.String("program", w.currentOrder().GetName()), attribute.Bool("final", final))
 		var scanned *blob.Scanned
 		var err error

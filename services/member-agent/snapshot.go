@@ -6,7 +6,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"os"
 	"slices"
 	"time"
 
@@ -148,51 +147,19 @@ func (w *worker) uploadAhead(ctx context.Context, store remote.Client, skipOpen 
 	}
 }
 
-// aside holds chunks in a file that has no name, so that nothing is left behind.
-type aside struct {
-	file   *os.File
-	chunks map[blob.Hash]*pb.Chunk
-}
-
-func newAside(dir string) (*aside, error) {
-	file, err := os.CreateTemp(dir, "snapshot")
-	if err != nil {
-		return nil, err
-	}
-	if err := os.Remove(file.Name()); err != nil {
-		return nil, errors.Join(err, file.Close())
-	}
-	return &aside{file, map[blob.Hash]*pb.Chunk{}}, nil
-}
-
 func (w *worker) setAside(ctx context.Context, aside *aside, chunks []*pb.Chunk) error {
 	if err := w.room(blob.Size(chunks)); err != nil {
 		return err
 	}
-	var offset int64
 	for _, chunk := range chunks {
 		hash := blob.HashOf(chunk.GetHash())
 		data := w.tree.Read(hash)
 		if data == nil {
 			return errors.New("a file changed while the guest was frozen")
 		}
-		if _, err := aside.file.Write(data); err != nil || ctx.Err() != nil {
-			return cmp.Or(err, ctx.Err())
+		if err := cmp.Or(aside.add(hash, data), ctx.Err()); err != nil {
+			return err
 		}
-		aside.chunks[hash] = &pb.Chunk{Size: chunk.GetSize(), Offset: offset}
-		offset += int64(len(data))
 	}
 	return nil
-}
-
-func (a *aside) read(hash blob.Hash) []byte {
-	chunk := a.chunks[hash]
-	if chunk == nil {
-		return nil
-	}
-	data := make([]byte, chunk.GetSize())
-	if _, err := a.file.ReadAt(data, chunk.GetOffset()); err != nil {
-		return nil
-	}
-	return data
 }

@@ -39,6 +39,17 @@ type tenant struct {
 	confinement *pb.Confinement
 }
 
+// privilege allows a nil t, which is the owner's where their work is confined like anyone's.
+func (t *tenant) privilege() pb.Privilege {
+	switch {
+	case t == nil || t.confinement != nil:
+		return pb.Privilege_PRIVILEGE_CONFINED
+	case t.owner != nil && t.owner.UID == 0:
+		return pb.Privilege_PRIVILEGE_ROOT
+	}
+	return pb.Privilege_PRIVILEGE_ACCOUNT
+}
+
 func (a *agent) homes() string { return filepath.Join(a.Dir, "homes") }
 
 // tenant refuses others' work on a member that cannot confine, whatever the leader says.
@@ -50,6 +61,10 @@ func (a *agent) tenant(spec *pb.Spec) (t tenant, err error) {
 	// A pool runs whatever is pushed to its repository, so it is a tenant of its own, and never the owner.
 	if spec.GetPool() != "" {
 		user += "." + spec.GetPool()
+	}
+	// It must not share a HOME with what runs unconfined. No name has this character.
+	if spec.GetDemoted() {
+		user += "+confined"
 	}
 	switch {
 	case user == a.Owner && a.ownersOwn != nil:

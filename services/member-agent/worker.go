@@ -41,9 +41,12 @@ type worker struct {
 	wake      wake.Signal
 	// share is the scan for a move's target, and visit the one for a user.
 	share, visit share
-	// image is its process's, and imageShare the scan of that for a move's target.
-	image      *image.Dir
-	imageShare share
+	// image is its process's. imageShare is the scan of that for a move's target, and dumpShare of as much as a dump has written, which is dumped.
+	image                 *image.Dir
+	imageShare, dumpShare share
+	dumped                atomic.Pointer[pb.Manifest]
+	// early is what a target has fetched of a dump under way. Only the worker's own goroutine uses it.
+	early *aside
 	// inherited tells a worker whether the one that it offered its directory to has taken it.
 	inherited chan bool
 	// blocked is set while it may be waiting for another directory, a lease or the owner.
@@ -235,7 +238,7 @@ func (w *worker) adopt(interrupt context.CancelFunc) bool {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	s, old := &w.state, w.state.order
-	if s.order, w.interrupt = w.latest, interrupt; s.spec.GetId() != s.order.GetSpec() {
+	if s.order, w.interrupt = w.latest, interrupt; s.spec.GetId() != s.order.GetSpec() || s.spec.GetDemoted() != w.agent.demotes(s.spec, s.order) {
 		s.spec = nil
 	}
 	switch {
@@ -294,6 +297,8 @@ func (w *worker) do(ctx context.Context, action plan.Action, v view) error {
 		return w.thaw(v)
 	case plan.Image:
 		return w.imageAhead(ctx, v)
+	case plan.Follow:
+		w.followDump(ctx, v)
 	case plan.Discard:
 		return w.discard(ctx, v, v.kept, "was stopped")
 	case plan.Shelve:

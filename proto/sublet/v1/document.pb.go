@@ -1634,8 +1634,10 @@ type Spec struct {
 	// It is stopped once it has left all its GPUs unused for this long. Zero is never.
 	IdleTimeout *durationpb.Duration `protobuf:"bytes,17,opt,name=idle_timeout,json=idleTimeout,proto3" json:"idle_timeout,omitempty"`
 	// Set for a runner, which is always confined, is given its configuration at launch, and leaves no files.
-	Pool          string   `protobuf:"bytes,18,opt,name=pool,proto3" json:"pool,omitempty"`
-	Fallback      Fallback `protobuf:"varint,40,opt,name=fallback,proto3,enum=sublet.v1.Fallback" json:"fallback,omitempty"`
+	Pool     string   `protobuf:"bytes,18,opt,name=pool,proto3" json:"pool,omitempty"`
+	Fallback Fallback `protobuf:"varint,40,opt,name=fallback,proto3,enum=sublet.v1.Fallback" json:"fallback,omitempty"`
+	// Set only by an agent, in its own copy: the owner's work is confined here, since its process has had less elsewhere.
+	Demoted       bool `protobuf:"varint,41,opt,name=demoted,proto3" json:"demoted,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1801,6 +1803,13 @@ func (x *Spec) GetFallback() Fallback {
 		return x.Fallback
 	}
 	return Fallback_FALLBACK_UNSPECIFIED
+}
+
+func (x *Spec) GetDemoted() bool {
+	if x != nil {
+		return x.Demoted
+	}
+	return false
 }
 
 // Batch is what an agent needs in order to run a command to its end.
@@ -3570,7 +3579,7 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"forming_on\x18\x06 \x03(\tR\tformingOn\x12\x18\n" +
 	"\aleaving\x18\a \x03(\tR\aleaving\x12\x10\n" +
 	"\x03why\x18\b \x01(\tR\x03why\x12\x12\n" +
-	"\x04size\x18\t \x01(\rR\x04size\"\xd7\x05\n" +
+	"\x04size\x18\t \x01(\rR\x04size\"\xf1\x05\n" +
 	"\x04Spec\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x18\n" +
 	"\acommand\x18\x02 \x03(\tR\acommand\x12*\n" +
@@ -3592,7 +3601,8 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\x05batch\x18\x10 \x01(\v2\x10.sublet.v1.BatchR\x05batch\x12<\n" +
 	"\fidle_timeout\x18\x11 \x01(\v2\x19.google.protobuf.DurationR\vidleTimeout\x12\x12\n" +
 	"\x04pool\x18\x12 \x01(\tR\x04pool\x12/\n" +
-	"\bfallback\x18( \x01(\x0e2\x13.sublet.v1.FallbackR\bfallback\x1a6\n" +
+	"\bfallback\x18( \x01(\x0e2\x13.sublet.v1.FallbackR\bfallback\x12\x18\n" +
+	"\ademoted\x18) \x01(\bR\ademoted\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xce\x02\n" +

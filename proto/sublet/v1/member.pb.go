@@ -302,8 +302,10 @@ type Order struct {
 	Ship string   `protobuf:"bytes,17,opt,name=ship,proto3" json:"ship,omitempty"`
 	Gpus []string `protobuf:"bytes,18,rep,name=gpus,proto3" json:"gpus,omitempty"`
 	// It is being deleted, so a guest that cannot wake to save is not waited for.
-	Discard       bool        `protobuf:"varint,19,opt,name=discard,proto3" json:"discard,omitempty"`
-	Rendezvous    *Rendezvous `protobuf:"bytes,20,opt,name=rendezvous,proto3" json:"rendezvous,omitempty"`
+	Discard    bool        `protobuf:"varint,19,opt,name=discard,proto3" json:"discard,omitempty"`
+	Rendezvous *Rendezvous `protobuf:"bytes,20,opt,name=rendezvous,proto3" json:"rendezvous,omitempty"`
+	// The most that its process may be given, if it has had one.
+	Privilege     Privilege `protobuf:"varint,40,opt,name=privilege,proto3,enum=sublet.v1.Privilege" json:"privilege,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -476,6 +478,13 @@ func (x *Order) GetRendezvous() *Rendezvous {
 		return x.Rendezvous
 	}
 	return nil
+}
+
+func (x *Order) GetPrivilege() Privilege {
+	if x != nil {
+		return x.Privilege
+	}
+	return Privilege_PRIVILEGE_UNSPECIFIED
 }
 
 // Rendezvous is how the ranks of a group find each other.
@@ -1628,7 +1637,7 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"\x06orders\x18\x02 \x03(\v2\x10.sublet.v1.OrderR\x06orders\x12\x1a\n" +
 	"\breleased\x18\x03 \x03(\tR\breleased\x124\n" +
 	"\bpark_for\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\aparkFor\x124\n" +
-	"\bgpu_rest\x18\x05 \x01(\v2\x19.google.protobuf.DurationR\agpuRest\"\xcd\x04\n" +
+	"\bgpu_rest\x18\x05 \x01(\v2\x19.google.protobuf.DurationR\agpuRest\"\x81\x05\n" +
 	"\x05Order\x122\n" +
 	"\tdirectory\x18\x01 \x01(\v2\x14.sublet.v1.DirectoryR\tdirectory\x12#\n" +
 	"\x04goal\x18\x02 \x01(\x0e2\x0f.sublet.v1.GoalR\x04goal\x12\x1a\n" +
@@ -1652,7 +1661,8 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"\adiscard\x18\x13 \x01(\bR\adiscard\x125\n" +
 	"\n" +
 	"rendezvous\x18\x14 \x01(\v2\x15.sublet.v1.RendezvousR\n" +
-	"rendezvous\"m\n" +
+	"rendezvous\x122\n" +
+	"\tprivilege\x18( \x01(\x0e2\x14.sublet.v1.PrivilegeR\tprivilege\"m\n" +
 	"\n" +
 	"Rendezvous\x12\x1d\n" +
 	"\n" +
@@ -1819,10 +1829,11 @@ var file_sublet_v1_member_proto_goTypes = []any{
 	(*DirectoryRecord)(nil),     // 15: sublet.v1.DirectoryRecord
 	(*durationpb.Duration)(nil), // 16: google.protobuf.Duration
 	(*Directory)(nil),           // 17: sublet.v1.Directory
-	(*Facts)(nil),               // 18: sublet.v1.Facts
-	(*Snapshot)(nil),            // 19: sublet.v1.Snapshot
-	(*ProcessReport)(nil),       // 20: sublet.v1.ProcessReport
-	(*Handback)(nil),            // 21: sublet.v1.Handback
+	(Privilege)(0),              // 18: sublet.v1.Privilege
+	(*Facts)(nil),               // 19: sublet.v1.Facts
+	(*Snapshot)(nil),            // 20: sublet.v1.Snapshot
+	(*ProcessReport)(nil),       // 21: sublet.v1.ProcessReport
+	(*Handback)(nil),            // 22: sublet.v1.Handback
 }
 var file_sublet_v1_member_proto_depIdxs = []int32{
 	2,  // 0: sublet.v1.Assignment.mark:type_name -> sublet.v1.Mark
@@ -1833,34 +1844,35 @@ var file_sublet_v1_member_proto_depIdxs = []int32{
 	0,  // 5: sublet.v1.Order.goal:type_name -> sublet.v1.Goal
 	16, // 6: sublet.v1.Order.ran_for:type_name -> google.protobuf.Duration
 	5,  // 7: sublet.v1.Order.rendezvous:type_name -> sublet.v1.Rendezvous
-	2,  // 8: sublet.v1.Beat.applied:type_name -> sublet.v1.Mark
-	18, // 9: sublet.v1.Beat.facts:type_name -> sublet.v1.Facts
-	8,  // 10: sublet.v1.Beat.reports:type_name -> sublet.v1.Report
-	16, // 11: sublet.v1.Beat.lease:type_name -> google.protobuf.Duration
-	2,  // 12: sublet.v1.BeatReply.mark:type_name -> sublet.v1.Mark
-	16, // 13: sublet.v1.BeatReply.lease:type_name -> google.protobuf.Duration
-	3,  // 14: sublet.v1.BeatReply.assignment:type_name -> sublet.v1.Assignment
-	0,  // 15: sublet.v1.Report.goal:type_name -> sublet.v1.Goal
-	1,  // 16: sublet.v1.Report.phase:type_name -> sublet.v1.Phase
-	16, // 17: sublet.v1.Report.ran_for:type_name -> google.protobuf.Duration
-	16, // 18: sublet.v1.Report.since_stop:type_name -> google.protobuf.Duration
-	16, // 19: sublet.v1.Report.since_up:type_name -> google.protobuf.Duration
-	19, // 20: sublet.v1.Report.snapshot:type_name -> sublet.v1.Snapshot
-	10, // 21: sublet.v1.Report.outcome:type_name -> sublet.v1.Outcome
-	9,  // 22: sublet.v1.Report.yield:type_name -> sublet.v1.Yield
-	16, // 23: sublet.v1.Report.unsaved:type_name -> google.protobuf.Duration
-	20, // 24: sublet.v1.Report.process:type_name -> sublet.v1.ProcessReport
-	16, // 25: sublet.v1.Yield.since:type_name -> google.protobuf.Duration
-	16, // 26: sublet.v1.Sample.rtt:type_name -> google.protobuf.Duration
-	13, // 27: sublet.v1.Sample.guests:type_name -> sublet.v1.GuestUse
-	12, // 28: sublet.v1.Sample.gpus:type_name -> sublet.v1.GpuLoad
-	21, // 29: sublet.v1.Sample.handbacks:type_name -> sublet.v1.Handback
-	2,  // 30: sublet.v1.MemberRecord.newest:type_name -> sublet.v1.Mark
-	31, // [31:31] is the sub-list for method output_type
-	31, // [31:31] is the sub-list for method input_type
-	31, // [31:31] is the sub-list for extension type_name
-	31, // [31:31] is the sub-list for extension extendee
-	0,  // [0:31] is the sub-list for field type_name
+	18, // 8: sublet.v1.Order.privilege:type_name -> sublet.v1.Privilege
+	2,  // 9: sublet.v1.Beat.applied:type_name -> sublet.v1.Mark
+	19, // 10: sublet.v1.Beat.facts:type_name -> sublet.v1.Facts
+	8,  // 11: sublet.v1.Beat.reports:type_name -> sublet.v1.Report
+	16, // 12: sublet.v1.Beat.lease:type_name -> google.protobuf.Duration
+	2,  // 13: sublet.v1.BeatReply.mark:type_name -> sublet.v1.Mark
+	16, // 14: sublet.v1.BeatReply.lease:type_name -> google.protobuf.Duration
+	3,  // 15: sublet.v1.BeatReply.assignment:type_name -> sublet.v1.Assignment
+	0,  // 16: sublet.v1.Report.goal:type_name -> sublet.v1.Goal
+	1,  // 17: sublet.v1.Report.phase:type_name -> sublet.v1.Phase
+	16, // 18: sublet.v1.Report.ran_for:type_name -> google.protobuf.Duration
+	16, // 19: sublet.v1.Report.since_stop:type_name -> google.protobuf.Duration
+	16, // 20: sublet.v1.Report.since_up:type_name -> google.protobuf.Duration
+	20, // 21: sublet.v1.Report.snapshot:type_name -> sublet.v1.Snapshot
+	10, // 22: sublet.v1.Report.outcome:type_name -> sublet.v1.Outcome
+	9,  // 23: sublet.v1.Report.yield:type_name -> sublet.v1.Yield
+	16, // 24: sublet.v1.Report.unsaved:type_name -> google.protobuf.Duration
+	21, // 25: sublet.v1.Report.process:type_name -> sublet.v1.ProcessReport
+	16, // 26: sublet.v1.Yield.since:type_name -> google.protobuf.Duration
+	16, // 27: sublet.v1.Sample.rtt:type_name -> google.protobuf.Duration
+	13, // 28: sublet.v1.Sample.guests:type_name -> sublet.v1.GuestUse
+	12, // 29: sublet.v1.Sample.gpus:type_name -> sublet.v1.GpuLoad
+	22, // 30: sublet.v1.Sample.handbacks:type_name -> sublet.v1.Handback
+	2,  // 31: sublet.v1.MemberRecord.newest:type_name -> sublet.v1.Mark
+	32, // [32:32] is the sub-list for method output_type
+	32, // [32:32] is the sub-list for method input_type
+	32, // [32:32] is the sub-list for extension type_name
+	32, // [32:32] is the sub-list for extension extendee
+	0,  // [0:32] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_member_proto_init() }

@@ -73,6 +73,60 @@ func (Fallback) EnumDescriptor() ([]byte, []int) {
 	return file_sublet_v1_process_proto_rawDescGZIP(), []int{0}
 }
 
+// Privilege is what a process runs as. They are in rising order.
+type Privilege int32
+
+const (
+	Privilege_PRIVILEGE_UNSPECIFIED Privilege = 0
+	Privilege_PRIVILEGE_CONFINED    Privilege = 1
+	// Unconfined, as the owner's account.
+	Privilege_PRIVILEGE_ACCOUNT Privilege = 2
+	Privilege_PRIVILEGE_ROOT    Privilege = 3
+)
+
+// Enum value maps for Privilege.
+var (
+	Privilege_name = map[int32]string{
+		0: "PRIVILEGE_UNSPECIFIED",
+		1: "PRIVILEGE_CONFINED",
+		2: "PRIVILEGE_ACCOUNT",
+		3: "PRIVILEGE_ROOT",
+	}
+	Privilege_value = map[string]int32{
+		"PRIVILEGE_UNSPECIFIED": 0,
+		"PRIVILEGE_CONFINED":    1,
+		"PRIVILEGE_ACCOUNT":     2,
+		"PRIVILEGE_ROOT":        3,
+	}
+)
+
+func (x Privilege) Enum() *Privilege {
+	p := new(Privilege)
+	*p = x
+	return p
+}
+
+func (x Privilege) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (Privilege) Descriptor() protoreflect.EnumDescriptor {
+	return file_sublet_v1_process_proto_enumTypes[1].Descriptor()
+}
+
+func (Privilege) Type() protoreflect.EnumType {
+	return &file_sublet_v1_process_proto_enumTypes[1]
+}
+
+func (x Privilege) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use Privilege.Descriptor instead.
+func (Privilege) EnumDescriptor() ([]byte, []int) {
+	return file_sublet_v1_process_proto_rawDescGZIP(), []int{1}
+}
+
 // Platform is what a member offers a process, and so what one that has started there may have come to rely on.
 type Platform struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -157,7 +211,9 @@ type Restoring struct {
 	Criu     string    `protobuf:"bytes,5,opt,name=criu,proto3" json:"criu,omitempty"`
 	Platform *Platform `protobuf:"bytes,6,opt,name=platform,proto3" json:"platform,omitempty"`
 	// Changes whenever its libraries may have.
-	Stamp         string `protobuf:"bytes,7,opt,name=stamp,proto3" json:"stamp,omitempty"`
+	Stamp string `protobuf:"bytes,7,opt,name=stamp,proto3" json:"stamp,omitempty"`
+	// What its owner's work is given.
+	Privilege     Privilege `protobuf:"varint,8,opt,name=privilege,proto3,enum=sublet.v1.Privilege" json:"privilege,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -241,6 +297,13 @@ func (x *Restoring) GetStamp() string {
 	return ""
 }
 
+func (x *Restoring) GetPrivilege() Privilege {
+	if x != nil {
+		return x.Privilege
+	}
+	return Privilege_PRIVILEGE_UNSPECIFIED
+}
+
 // Process is what the leader knows of a placement's live process.
 type Process struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
@@ -248,7 +311,11 @@ type Process struct {
 	// By member.
 	Misfits map[string]*Misfit `protobuf:"bytes,2,rep,name=misfits,proto3" json:"misfits,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// Why it could not be carried when that was last tried.
-	Trouble       string `protobuf:"bytes,3,opt,name=trouble,proto3" json:"trouble,omitempty"`
+	Trouble string `protobuf:"bytes,3,opt,name=trouble,proto3" json:"trouble,omitempty"`
+	// The least that it has had.
+	Privilege Privilege `protobuf:"varint,4,opt,name=privilege,proto3,enum=sublet.v1.Privilege" json:"privilege,omitempty"`
+	// It rests frozen on its member, with no image.
+	Stays         bool `protobuf:"varint,5,opt,name=stays,proto3" json:"stays,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -302,6 +369,20 @@ func (x *Process) GetTrouble() string {
 		return x.Trouble
 	}
 	return ""
+}
+
+func (x *Process) GetPrivilege() Privilege {
+	if x != nil {
+		return x.Privilege
+	}
+	return Privilege_PRIVILEGE_UNSPECIFIED
+}
+
+func (x *Process) GetStays() bool {
+	if x != nil {
+		return x.Stays
+	}
+	return false
 }
 
 // Misfit is a member's word that it lacks a file which a process has mapped.
@@ -367,8 +448,9 @@ type ProcessReport struct {
 	// Why it could not be dumped or restored.
 	Trouble string `protobuf:"bytes,3,opt,name=trouble,proto3" json:"trouble,omitempty"`
 	// It is frozen and has no image, so it can carry on only where it is.
-	Stays         bool    `protobuf:"varint,4,opt,name=stays,proto3" json:"stays,omitempty"`
-	Misfit        *Misfit `protobuf:"bytes,5,opt,name=misfit,proto3" json:"misfit,omitempty"`
+	Stays         bool      `protobuf:"varint,4,opt,name=stays,proto3" json:"stays,omitempty"`
+	Misfit        *Misfit   `protobuf:"bytes,5,opt,name=misfit,proto3" json:"misfit,omitempty"`
+	Privilege     Privilege `protobuf:"varint,6,opt,name=privilege,proto3,enum=sublet.v1.Privilege" json:"privilege,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -436,6 +518,13 @@ func (x *ProcessReport) GetMisfit() *Misfit {
 		return x.Misfit
 	}
 	return nil
+}
+
+func (x *ProcessReport) GetPrivilege() Privilege {
+	if x != nil {
+		return x.Privilege
+	}
+	return Privilege_PRIVILEGE_UNSPECIFIED
 }
 
 // Image describes CRIU's files, and lies among them.
@@ -642,9 +731,9 @@ type Portable struct {
 	Digest   string    `protobuf:"bytes,6,opt,name=digest,proto3" json:"digest,omitempty"`
 	Platform *Platform `protobuf:"bytes,7,opt,name=platform,proto3" json:"platform,omitempty"`
 	// With these, a process is restored and no command is started.
-	ImageDir      string `protobuf:"bytes,8,opt,name=image_dir,json=imageDir,proto3" json:"image_dir,omitempty"`
-	Image         *Image `protobuf:"bytes,9,opt,name=image,proto3" json:"image,omitempty"`
-	Confined      bool   `protobuf:"varint,10,opt,name=confined,proto3" json:"confined,omitempty"`
+	ImageDir      string    `protobuf:"bytes,8,opt,name=image_dir,json=imageDir,proto3" json:"image_dir,omitempty"`
+	Image         *Image    `protobuf:"bytes,9,opt,name=image,proto3" json:"image,omitempty"`
+	Privilege     Privilege `protobuf:"varint,10,opt,name=privilege,proto3,enum=sublet.v1.Privilege" json:"privilege,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -742,11 +831,11 @@ func (x *Portable) GetImage() *Image {
 	return nil
 }
 
-func (x *Portable) GetConfined() bool {
+func (x *Portable) GetPrivilege() Privilege {
 	if x != nil {
-		return x.Confined
+		return x.Privilege
 	}
-	return false
+	return Privilege_PRIVILEGE_UNSPECIFIED
 }
 
 // Hold is how a run stands that is being dumped, or has been.
@@ -892,7 +981,7 @@ const file_sublet_v1_process_proto_rawDesc = "" +
 	"\x04libc\x18\x02 \x01(\tR\x04libc\x12\x1d\n" +
 	"\n" +
 	"gpu_driver\x18\x03 \x01(\tR\tgpuDriver\x12\x1b\n" +
-	"\tgpu_model\x18\x04 \x01(\tR\bgpuModel\"\xbc\x01\n" +
+	"\tgpu_model\x18\x04 \x01(\tR\bgpuModel\"\xf0\x01\n" +
 	"\tRestoring\x12\x12\n" +
 	"\x04lack\x18\x01 \x01(\tR\x04lack\x12\x10\n" +
 	"\x03fix\x18\x02 \x01(\tR\x03fix\x12\x16\n" +
@@ -900,23 +989,27 @@ const file_sublet_v1_process_proto_rawDesc = "" +
 	"\x06others\x18\x04 \x01(\bR\x06others\x12\x12\n" +
 	"\x04criu\x18\x05 \x01(\tR\x04criu\x12/\n" +
 	"\bplatform\x18\x06 \x01(\v2\x13.sublet.v1.PlatformR\bplatform\x12\x14\n" +
-	"\x05stamp\x18\a \x01(\tR\x05stamp\"\xde\x01\n" +
+	"\x05stamp\x18\a \x01(\tR\x05stamp\x122\n" +
+	"\tprivilege\x18\b \x01(\x0e2\x14.sublet.v1.PrivilegeR\tprivilege\"\xa8\x02\n" +
 	"\aProcess\x12/\n" +
 	"\bplatform\x18\x01 \x01(\v2\x13.sublet.v1.PlatformR\bplatform\x129\n" +
 	"\amisfits\x18\x02 \x03(\v2\x1f.sublet.v1.Process.MisfitsEntryR\amisfits\x12\x18\n" +
-	"\atrouble\x18\x03 \x01(\tR\atrouble\x1aM\n" +
+	"\atrouble\x18\x03 \x01(\tR\atrouble\x122\n" +
+	"\tprivilege\x18\x04 \x01(\x0e2\x14.sublet.v1.PrivilegeR\tprivilege\x12\x14\n" +
+	"\x05stays\x18\x05 \x01(\bR\x05stays\x1aM\n" +
 	"\fMisfitsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12'\n" +
 	"\x05value\x18\x02 \x01(\v2\x11.sublet.v1.MisfitR\x05value:\x028\x01\"0\n" +
 	"\x06Misfit\x12\x10\n" +
 	"\x03why\x18\x01 \x01(\tR\x03why\x12\x14\n" +
-	"\x05stamp\x18\x02 \x01(\tR\x05stamp\"\xb3\x01\n" +
+	"\x05stamp\x18\x02 \x01(\tR\x05stamp\"\xe7\x01\n" +
 	"\rProcessReport\x12/\n" +
 	"\bplatform\x18\x01 \x01(\v2\x13.sublet.v1.PlatformR\bplatform\x12\x16\n" +
 	"\x06imaged\x18\x02 \x01(\bR\x06imaged\x12\x18\n" +
 	"\atrouble\x18\x03 \x01(\tR\atrouble\x12\x14\n" +
 	"\x05stays\x18\x04 \x01(\bR\x05stays\x12)\n" +
-	"\x06misfit\x18\x05 \x01(\v2\x11.sublet.v1.MisfitR\x06misfit\"\xbe\x03\n" +
+	"\x06misfit\x18\x05 \x01(\v2\x11.sublet.v1.MisfitR\x06misfit\x122\n" +
+	"\tprivilege\x18\x06 \x01(\x0e2\x14.sublet.v1.PrivilegeR\tprivilege\"\xbe\x03\n" +
 	"\x05Image\x12\x16\n" +
 	"\x06format\x18\x01 \x01(\rR\x06format\x12\x12\n" +
 	"\x04work\x18\x02 \x01(\tR\x04work\x12/\n" +
@@ -937,7 +1030,7 @@ const file_sublet_v1_process_proto_rawDesc = "" +
 	"\n" +
 	"MappedFile\x12\x12\n" +
 	"\x04path\x18\x01 \x01(\fR\x04path\x12 \n" +
-	"\vfingerprint\x18\x02 \x01(\tR\vfingerprint\"\xb3\x02\n" +
+	"\vfingerprint\x18\x02 \x01(\tR\vfingerprint\"\xcb\x02\n" +
 	"\bPortable\x12\x12\n" +
 	"\x04work\x18\x01 \x01(\tR\x04work\x12\x12\n" +
 	"\x04home\x18\x02 \x01(\tR\x04home\x12\x10\n" +
@@ -947,9 +1040,9 @@ const file_sublet_v1_process_proto_rawDesc = "" +
 	"\x06digest\x18\x06 \x01(\tR\x06digest\x12/\n" +
 	"\bplatform\x18\a \x01(\v2\x13.sublet.v1.PlatformR\bplatform\x12\x1b\n" +
 	"\timage_dir\x18\b \x01(\tR\bimageDir\x12&\n" +
-	"\x05image\x18\t \x01(\v2\x10.sublet.v1.ImageR\x05image\x12\x1a\n" +
-	"\bconfined\x18\n" +
-	" \x01(\bR\bconfined\"J\n" +
+	"\x05image\x18\t \x01(\v2\x10.sublet.v1.ImageR\x05image\x122\n" +
+	"\tprivilege\x18\n" +
+	" \x01(\x0e2\x14.sublet.v1.PrivilegeR\tprivilege\"J\n" +
 	"\x04Hold\x12\x14\n" +
 	"\x05since\x18\x01 \x01(\x03R\x05since\x12\x12\n" +
 	"\x04kept\x18\x02 \x01(\bR\x04kept\x12\x18\n" +
@@ -963,7 +1056,12 @@ const file_sublet_v1_process_proto_rawDesc = "" +
 	"\bFallback\x12\x18\n" +
 	"\x14FALLBACK_UNSPECIFIED\x10\x00\x12\x11\n" +
 	"\rFALLBACK_STAY\x10\x01\x12\x14\n" +
-	"\x10FALLBACK_RESTART\x10\x02B:Z8github.com/sublet/sublet/proto/sublet/v1;subletv1b\x06proto3"
+	"\x10FALLBACK_RESTART\x10\x02*i\n" +
+	"\tPrivilege\x12\x19\n" +
+	"\x15PRIVILEGE_UNSPECIFIED\x10\x00\x12\x16\n" +
+	"\x12PRIVILEGE_CONFINED\x10\x01\x12\x15\n" +
+	"\x11PRIVILEGE_ACCOUNT\x10\x02\x12\x12\n" +
+	"\x0ePRIVILEGE_ROOT\x10\x03B:Z8github.com/sublet/sublet/proto/sublet/v1;subletv1b\x06proto3"
 
 var (
 	file_sublet_v1_process_proto_rawDescOnce sync.Once
@@ -977,42 +1075,47 @@ func file_sublet_v1_process_proto_rawDescGZIP() []byte {
 	return file_sublet_v1_process_proto_rawDescData
 }
 
-var file_sublet_v1_process_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
+var file_sublet_v1_process_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
 var file_sublet_v1_process_proto_msgTypes = make([]protoimpl.MessageInfo, 12)
 var file_sublet_v1_process_proto_goTypes = []any{
 	(Fallback)(0),         // 0: sublet.v1.Fallback
-	(*Platform)(nil),      // 1: sublet.v1.Platform
-	(*Restoring)(nil),     // 2: sublet.v1.Restoring
-	(*Process)(nil),       // 3: sublet.v1.Process
-	(*Misfit)(nil),        // 4: sublet.v1.Misfit
-	(*ProcessReport)(nil), // 5: sublet.v1.ProcessReport
-	(*Image)(nil),         // 6: sublet.v1.Image
-	(*MappedFile)(nil),    // 7: sublet.v1.MappedFile
-	(*Portable)(nil),      // 8: sublet.v1.Portable
-	(*Hold)(nil),          // 9: sublet.v1.Hold
-	(*HoldRun)(nil),       // 10: sublet.v1.HoldRun
-	nil,                   // 11: sublet.v1.Process.MisfitsEntry
-	nil,                   // 12: sublet.v1.Image.GpuBytesEntry
+	(Privilege)(0),        // 1: sublet.v1.Privilege
+	(*Platform)(nil),      // 2: sublet.v1.Platform
+	(*Restoring)(nil),     // 3: sublet.v1.Restoring
+	(*Process)(nil),       // 4: sublet.v1.Process
+	(*Misfit)(nil),        // 5: sublet.v1.Misfit
+	(*ProcessReport)(nil), // 6: sublet.v1.ProcessReport
+	(*Image)(nil),         // 7: sublet.v1.Image
+	(*MappedFile)(nil),    // 8: sublet.v1.MappedFile
+	(*Portable)(nil),      // 9: sublet.v1.Portable
+	(*Hold)(nil),          // 10: sublet.v1.Hold
+	(*HoldRun)(nil),       // 11: sublet.v1.HoldRun
+	nil,                   // 12: sublet.v1.Process.MisfitsEntry
+	nil,                   // 13: sublet.v1.Image.GpuBytesEntry
 }
 var file_sublet_v1_process_proto_depIdxs = []int32{
-	1,  // 0: sublet.v1.Restoring.platform:type_name -> sublet.v1.Platform
-	1,  // 1: sublet.v1.Process.platform:type_name -> sublet.v1.Platform
-	11, // 2: sublet.v1.Process.misfits:type_name -> sublet.v1.Process.MisfitsEntry
-	1,  // 3: sublet.v1.ProcessReport.platform:type_name -> sublet.v1.Platform
-	4,  // 4: sublet.v1.ProcessReport.misfit:type_name -> sublet.v1.Misfit
-	1,  // 5: sublet.v1.Image.platform:type_name -> sublet.v1.Platform
-	7,  // 6: sublet.v1.Image.mapped:type_name -> sublet.v1.MappedFile
-	12, // 7: sublet.v1.Image.gpu_bytes:type_name -> sublet.v1.Image.GpuBytesEntry
-	0,  // 8: sublet.v1.Portable.fallback:type_name -> sublet.v1.Fallback
-	1,  // 9: sublet.v1.Portable.platform:type_name -> sublet.v1.Platform
-	6,  // 10: sublet.v1.Portable.image:type_name -> sublet.v1.Image
-	9,  // 11: sublet.v1.HoldRun.hold:type_name -> sublet.v1.Hold
-	4,  // 12: sublet.v1.Process.MisfitsEntry.value:type_name -> sublet.v1.Misfit
-	13, // [13:13] is the sub-list for method output_type
-	13, // [13:13] is the sub-list for method input_type
-	13, // [13:13] is the sub-list for extension type_name
-	13, // [13:13] is the sub-list for extension extendee
-	0,  // [0:13] is the sub-list for field type_name
+	2,  // 0: sublet.v1.Restoring.platform:type_name -> sublet.v1.Platform
+	1,  // 1: sublet.v1.Restoring.privilege:type_name -> sublet.v1.Privilege
+	2,  // 2: sublet.v1.Process.platform:type_name -> sublet.v1.Platform
+	12, // 3: sublet.v1.Process.misfits:type_name -> sublet.v1.Process.MisfitsEntry
+	1,  // 4: sublet.v1.Process.privilege:type_name -> sublet.v1.Privilege
+	2,  // 5: sublet.v1.ProcessReport.platform:type_name -> sublet.v1.Platform
+	5,  // 6: sublet.v1.ProcessReport.misfit:type_name -> sublet.v1.Misfit
+	1,  // 7: sublet.v1.ProcessReport.privilege:type_name -> sublet.v1.Privilege
+	2,  // 8: sublet.v1.Image.platform:type_name -> sublet.v1.Platform
+	8,  // 9: sublet.v1.Image.mapped:type_name -> sublet.v1.MappedFile
+	13, // 10: sublet.v1.Image.gpu_bytes:type_name -> sublet.v1.Image.GpuBytesEntry
+	0,  // 11: sublet.v1.Portable.fallback:type_name -> sublet.v1.Fallback
+	2,  // 12: sublet.v1.Portable.platform:type_name -> sublet.v1.Platform
+	7,  // 13: sublet.v1.Portable.image:type_name -> sublet.v1.Image
+	1,  // 14: sublet.v1.Portable.privilege:type_name -> sublet.v1.Privilege
+	10, // 15: sublet.v1.HoldRun.hold:type_name -> sublet.v1.Hold
+	5,  // 16: sublet.v1.Process.MisfitsEntry.value:type_name -> sublet.v1.Misfit
+	17, // [17:17] is the sub-list for method output_type
+	17, // [17:17] is the sub-list for method input_type
+	17, // [17:17] is the sub-list for extension type_name
+	17, // [17:17] is the sub-list for extension extendee
+	0,  // [0:17] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_process_proto_init() }
@@ -1025,7 +1128,7 @@ func file_sublet_v1_process_proto_init() {
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_sublet_v1_process_proto_rawDesc), len(file_sublet_v1_process_proto_rawDesc)),
-			NumEnums:      1,
+			NumEnums:      2,
 			NumMessages:   12,
 			NumExtensions: 0,
 			NumServices:   0,

@@ -9,6 +9,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"sync"
 	"syscall"
 	"time"
 
@@ -20,6 +21,9 @@ import (
 	"github.com/sublet/sublet/services/member-agent/sandbox"
 )
 
+// Memory matches the files that hold nearly all of an image. CRIU only ever adds to their ends.
+const Memory = "pages-*.img"
+
 // A dump is never called off, since CRIU runs code of its own in the guest and only it can take that out again. This bound is for one that hangs.
 const dumpWithin = 30 * time.Minute
 
@@ -27,7 +31,8 @@ const dumpWithin = 30 * time.Minute
 var dumpCapabilities = []uintptr{unix.CAP_SYS_ADMIN, unix.CAP_SYS_PTRACE, unix.CAP_CHECKPOINT_RESTORE}
 
 // Dump replaces the image with one of a portable run whose processes, which are these, stand still. It leaves them so. Its errors read after "as".
-func (d *Dir) Dump(run *pb.Run, pids []int) error {
+// follow, if given, runs beside it from when the last image is gone, and must return soon after written is closed.
+func (d *Dir) Dump(run *pb.Run, pids []int, follow func(written <-chan struct{})) error {
 	pids = slices.DeleteFunc(slices.Clone(pids), func(pid int) bool { return pid == int(run.GetSandboxPid()) || !proc.Living(pid) })
 	if err := Obstacle(run, pids); err != nil {
 		return err
@@ -44,6 +49,11 @@ func (d *Dir) Dump(run *pb.Run, pids []int) error {
 	if err := cmp.Or(d.clear(), dir.Chown(int(l.GetUid()), int(l.GetGid()))); err != nil {
 		return err
 	}
+	written := make(chan struct{})
+	var following sync.WaitGroup
+	if follow != nil {
+		following.Go(func() { follow(written) })
+	}
 	image, err := describe(run, pids)
 	if err == nil {
 		err = dumpInto(dir, run)
@@ -51,6 +61,8 @@ func (d *Dir) Dump(run *pb.Run, pids []int) error {
 	if err == nil {
 		err = d.finish(image)
 	}
+	close(written)
+	following.Wait()
 	if err = errors.Join(err, dir.Chown(0, 0)); err != nil {
 		return errors.Join(err, d.clear())
 	}

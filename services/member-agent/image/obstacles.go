@@ -40,18 +40,20 @@ func Obstacle(run *pb.Run, pids []int) error {
 		return errEnded
 	}
 	filters := ownFilters()
-	if run.GetLaunch().GetPortable().GetConfined() {
+	if run.GetLaunch().GetPortable().GetPrivilege() == pb.Privilege_PRIVILEGE_CONFINED {
 		filters++
 	}
-	sockets := map[string]bool{}
+	sockets, given := map[string]bool{}, proc.Status(int(run.GetSandboxPid()))
 	for _, pid := range pids {
 		status := proc.Status(pid)
 		name := strings.Join(status["Name"], " ")
 		switch {
 		case number(status["PPid"]) == int(run.GetSandboxPid()) && proc.InnerID(pid) != run.GetInnerPid():
 			return fmt.Errorf("its process %s has outlived the one that started it, as a daemon does", name)
-		case mostFilters(pid) > filters:
+		case anyThread(pid, func(has map[string][]string) bool { return number(has["Seccomp_filters"]) > filters }):
 			return fmt.Errorf("its process %s has a seccomp filter of its own, which it would lose", name)
+		case anyThread(pid, func(has map[string][]string) bool { return !sameCredentials(has, given) }):
+			return fmt.Errorf("its process %s has changed its user or capabilities, which a restore would undo", name)
 		}
 		if err := errors.Join(openObstacle(pid, sockets), mappedObstacle(pid)); err != nil {
 			return err
@@ -67,12 +69,13 @@ func number(words []string) int {
 
 func ownFilters() int { return number(proc.Status(os.Getpid())["Seccomp_filters"]) }
 
-func mostFilters(pid int) (most int) {
+func anyThread(pid int, is func(status map[string][]string) bool) bool {
 	threads, _ := procfs.AllThreads(pid) // It has ended.
-	for _, thread := range threads {
-		most = max(most, number(proc.Status(thread.PID)["Seccomp_filters"]))
-	}
-	return most
+	return slices.ContainsFunc(threads, func(thread procfs.Proc) bool { return is(proc.Status(thread.PID)) })
+}
+
+func sameCredentials(a, b map[string][]string) bool {
+	return !slices.ContainsFunc([]string{"Uid", "Gid", "Groups", "CapPrm", "CapEff", "CapBnd"}, func(line string) bool { return !slices.Equal(a[line], b[line]) })
 }
 
 func openObstacle(pid int, sockets map[string]bool) error {

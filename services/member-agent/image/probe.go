@@ -47,8 +47,8 @@ type Support struct {
 }
 
 // Probe only looks, since a trial would hold up every start of an agent.
-func Probe(ctx context.Context, c *pb.Confinement) *Support {
-	s := &Support{restoring: &pb.Restoring{}, since: time.Now()}
+func Probe(ctx context.Context, c *pb.Confinement, owners pb.Privilege) *Support {
+	s := &Support{restoring: &pb.Restoring{Privilege: owners}, since: time.Now()}
 	r := s.restoring
 	if r.Lack, r.Fix = lackOfRights(c); r.GetLack() != "" {
 		return s

@@ -28,6 +28,8 @@ type Facts struct {
 	Subtask, Finished, Collected, Overdue bool
 	// Dumpable is a guest that moves as a process. Frozen means that it is to carry on as this attempt, and ImageDue that its image is to be made ahead of a move, or removed.
 	Dumpable, Frozen, ImageDue bool
+	// Portable is work that moves as a process, whose last image a target can follow while it is being written.
+	Portable bool
 	// Superfluous is a frozen process that nothing will thaw. It does not count as Alive.
 	Superfluous bool
 	// Evicted means that a Dumpable guest has to give way to a shortage.
@@ -36,7 +38,7 @@ type Facts struct {
 	Released, Expired bool
 }
 
-// Action is one thing to do. Each ends by changing some fact, or with the order failed.
+// Action is one thing to do. Each ends by changing some fact, or with the order failed; Follow lasts until the order changes.
 type Action int
 
 // The actions.
@@ -60,6 +62,7 @@ const (
 	Image
 	Discard
 	Shelve
+	Follow
 )
 
 // Next returns what to do about a directory. order is nil for one that the leader no longer mentions.
@@ -137,6 +140,8 @@ func receive(order *pb.Order, f Facts) Action {
 		return Persist
 	case !f.SetUp && f.ShipCurrent:
 		return Setup
+	case carried(order) && f.Portable:
+		return Follow
 	}
 	return Wait
 }
@@ -180,7 +185,7 @@ func watch(order *pb.Order, f Facts) Action {
 // Phase is what to tell the leader. It says ENDED only when nothing runs and Next will start nothing.
 func Phase(order *pb.Order, f Facts) pb.Phase {
 	action := next(order, f)
-	idle := action == Wait || action == Snapshot
+	idle := action == Wait || action == Snapshot || action == Follow
 	switch {
 	case f.Alive && f.Started:
 		return pb.Phase_PHASE_ALIVE
