@@ -26,13 +26,21 @@ type Facts struct {
 	SnapshotDue bool
 	// Subtask is work that runs to an end. Once Finished, what it has left is to be Collected. Overdue means that it is out of time.
 	Subtask, Finished, Collected, Overdue bool
+	// Dumpable is a guest that moves as a process. Frozen means that it is to carry on as this attempt, and ImageDue that its image is to be made ahead of a move, or removed.
+	Dumpable, Frozen, ImageDue bool
+	// Portable is work that moves as a process, whose last image a target can follow while it is being written.
+	Portable bool
+	// Superfluous is a frozen process that nothing will thaw. It does not count as Alive.
+	Superfluous bool
+	// Evicted means that a Dumpable guest has to give way to a shortage.
+	Evicted bool
 	// Released and Expired apply when there is no order: it may be deleted, or has been kept for its day.
 	Released, Expired bool
 	// Spared means that it has no order because the fleet was restored from a backup, and is to be left as it is.
 	Spared bool
 }
 
-// Action is one thing to do. Each ends by changing some fact, or with the order failed.
+// Action is one thing to do. Each ends by changing some fact, or with the order failed; Follow lasts until the order changes.
 type Action int
 
 // The actions.
@@ -51,6 +59,12 @@ const (
 	Collect
 	Expire
 	Remove
+	Freeze
+	Thaw
+	Image
+	Discard
+	Shelve
+	Follow
 )
 
 // Next returns what to do about a directory. order is nil for one that the leader no longer mentions.
@@ -66,8 +80,12 @@ func next(order *pb.Order, f Facts) Action {
 	switch {
 	case order == nil && f.Spared:
 		return Wait
+	case f.Frozen:
+		return Thaw
 	case order == nil && f.Alive, order != nil && f.Leftovers && goal != pb.Goal_GOAL_STOP:
 		return Stop
+	case f.Superfluous:
+		return Discard
 	case order == nil && (f.Released || f.Expired):
 		return Remove
 	case order != nil && f.Laying && !f.Failed:
@@ -96,6 +114,8 @@ func stop(order *pb.Order, f Facts) Action {
 	switch {
 	case f.Alive && f.Blocked:
 		return Wait
+	case f.Dumpable:
+		return Freeze
 	case f.Alive:
 		return Stop
 	case f.Failed:
@@ -124,6 +144,8 @@ func receive(order *pb.Order, f Facts) Action {
 		return Persist
 	case !f.SetUp && f.ShipCurrent:
 		return Setup
+	case carried(order) && f.Portable:
+		return Follow
 	}
 	return Wait
 }
@@ -148,10 +170,16 @@ func start(order *pb.Order, f Facts) Action {
 
 func watch(order *pb.Order, f Facts) Action {
 	switch {
+	case f.Evicted:
+		return Shelve
+	case f.ImageDue && order.GetReader() != "":
+		return Image
 	case f.Alive && !f.Proved:
 		return Prove
 	case f.Filled && !f.Whole && (!f.Finished || order.GetMove() != ""):
 		return Persist
+	case f.ImageDue:
+		return Image
 	case f.Alive && f.SnapshotDue && order.GetMove() == "":
 		return Snapshot
 	}
@@ -161,7 +189,7 @@ func watch(order *pb.Order, f Facts) Action {
 // Phase is what to tell the leader. It says ENDED only when nothing runs and Next will start nothing.
 func Phase(order *pb.Order, f Facts) pb.Phase {
 	action := next(order, f)
-	idle := action == Wait || action == Snapshot
+	idle := action == Wait || action == Snapshot || action == Follow
 	switch {
 	case f.Alive && f.Started:
 		return pb.Phase_PHASE_ALIVE

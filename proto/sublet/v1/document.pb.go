@@ -79,6 +79,7 @@ const (
 	Migrate_MIGRATE_STATE       Migrate = 1
 	Migrate_MIGRATE_FRESH       Migrate = 2
 	Migrate_MIGRATE_NEVER       Migrate = 3
+	Migrate_MIGRATE_PROCESS     Migrate = 4
 )
 
 // Enum value maps for Migrate.
@@ -88,12 +89,14 @@ var (
 		1: "MIGRATE_STATE",
 		2: "MIGRATE_FRESH",
 		3: "MIGRATE_NEVER",
+		4: "MIGRATE_PROCESS",
 	}
 	Migrate_value = map[string]int32{
 		"MIGRATE_UNSPECIFIED": 0,
 		"MIGRATE_STATE":       1,
 		"MIGRATE_FRESH":       2,
 		"MIGRATE_NEVER":       3,
+		"MIGRATE_PROCESS":     4,
 	}
 )
 
@@ -822,7 +825,8 @@ type Facts struct {
 	// The most file descriptors that a guest's process may have.
 	OpenFiles uint32 `protobuf:"varint,17,opt,name=open_files,json=openFiles,proto3" json:"open_files,omitempty"`
 	// Where other members reach it.
-	Address       string `protobuf:"bytes,18,opt,name=address,proto3" json:"address,omitempty"`
+	Address       string     `protobuf:"bytes,18,opt,name=address,proto3" json:"address,omitempty"`
+	Restoring     *Restoring `protobuf:"bytes,40,opt,name=restoring,proto3" json:"restoring,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -981,6 +985,13 @@ func (x *Facts) GetAddress() string {
 		return x.Address
 	}
 	return ""
+}
+
+func (x *Facts) GetRestoring() *Restoring {
+	if x != nil {
+		return x.Restoring
+	}
+	return nil
 }
 
 // Gpu is a card that a member lends.
@@ -1650,7 +1661,10 @@ type Spec struct {
 	// It is stopped once it has left all its GPUs unused for this long. Zero is never.
 	IdleTimeout *durationpb.Duration `protobuf:"bytes,17,opt,name=idle_timeout,json=idleTimeout,proto3" json:"idle_timeout,omitempty"`
 	// Set for a runner, which is always confined, is given its configuration at launch, and leaves no files.
-	Pool          string `protobuf:"bytes,18,opt,name=pool,proto3" json:"pool,omitempty"`
+	Pool     string   `protobuf:"bytes,18,opt,name=pool,proto3" json:"pool,omitempty"`
+	Fallback Fallback `protobuf:"varint,40,opt,name=fallback,proto3,enum=sublet.v1.Fallback" json:"fallback,omitempty"`
+	// Set only by an agent, in its own copy: the owner's work is confined here, since its process has had less elsewhere.
+	Demoted       bool `protobuf:"varint,41,opt,name=demoted,proto3" json:"demoted,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1809,6 +1823,20 @@ func (x *Spec) GetPool() string {
 		return x.Pool
 	}
 	return ""
+}
+
+func (x *Spec) GetFallback() Fallback {
+	if x != nil {
+		return x.Fallback
+	}
+	return Fallback_FALLBACK_UNSPECIFIED
+}
+
+func (x *Spec) GetDemoted() bool {
+	if x != nil {
+		return x.Demoted
+	}
+	return false
 }
 
 // Batch is what an agent needs in order to run a command to its end.
@@ -2205,6 +2233,7 @@ type Placement struct {
 	StartedAt *timestamppb.Timestamp `protobuf:"bytes,21,opt,name=started_at,json=startedAt,proto3" json:"started_at,omitempty"`
 	// The tasks that it has filled in ahead of, and is stopped for once one of them can start.
 	FillsFor      []uint64 `protobuf:"varint,22,rep,packed,name=fills_for,json=fillsFor,proto3" json:"fills_for,omitempty"`
+	Process       *Process `protobuf:"bytes,40,opt,name=process,proto3" json:"process,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2393,6 +2422,13 @@ func (x *Placement) GetFillsFor() []uint64 {
 	return nil
 }
 
+func (x *Placement) GetProcess() *Process {
+	if x != nil {
+		return x.Process
+	}
+	return nil
+}
+
 // Directory is one working directory on one member. A name is never used twice.
 type Directory struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -2407,7 +2443,9 @@ type Directory struct {
 	// For a move's target: the spec whose setup had finished in the source's directory.
 	SetUpFor string `protobuf:"bytes,6,opt,name=set_up_for,json=setUpFor,proto3" json:"set_up_for,omitempty"`
 	// For a subtask that is retried: the output of its last try, to lay over the shipped code.
-	CarriedOver   string `protobuf:"bytes,7,opt,name=carried_over,json=carriedOver,proto3" json:"carried_over,omitempty"`
+	CarriedOver string `protobuf:"bytes,7,opt,name=carried_over,json=carriedOver,proto3" json:"carried_over,omitempty"`
+	// The image of the process that goes with from_manifest.
+	FromImage     string `protobuf:"bytes,40,opt,name=from_image,json=fromImage,proto3" json:"from_image,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2491,6 +2529,13 @@ func (x *Directory) GetCarriedOver() string {
 	return ""
 }
 
+func (x *Directory) GetFromImage() string {
+	if x != nil {
+		return x.FromImage
+	}
+	return ""
+}
+
 type Holder struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Member        string                 `protobuf:"bytes,1,opt,name=member,proto3" json:"member,omitempty"`
@@ -2550,8 +2595,10 @@ type Snapshot struct {
 	Bytes    uint64                 `protobuf:"varint,3,opt,name=bytes,proto3" json:"bytes,omitempty"`
 	Shipped  string                 `protobuf:"bytes,4,opt,name=shipped,proto3" json:"shipped,omitempty"`
 	// Some of the files that were open for writing, and so kept their previous version.
-	OpenFiles     []string               `protobuf:"bytes,5,rep,name=open_files,json=openFiles,proto3" json:"open_files,omitempty"`
-	TakenAt       *timestamppb.Timestamp `protobuf:"bytes,6,opt,name=taken_at,json=takenAt,proto3" json:"taken_at,omitempty"`
+	OpenFiles []string               `protobuf:"bytes,5,rep,name=open_files,json=openFiles,proto3" json:"open_files,omitempty"`
+	TakenAt   *timestamppb.Timestamp `protobuf:"bytes,6,opt,name=taken_at,json=takenAt,proto3" json:"taken_at,omitempty"`
+	// The manifest of its process's image.
+	Image         string `protobuf:"bytes,40,opt,name=image,proto3" json:"image,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2626,6 +2673,13 @@ func (x *Snapshot) GetTakenAt() *timestamppb.Timestamp {
 		return x.TakenAt
 	}
 	return nil
+}
+
+func (x *Snapshot) GetImage() string {
+	if x != nil {
+		return x.Image
+	}
+	return ""
 }
 
 // Move is a unit's journey. It holds all that a new leader needs to finish it and its trace.
@@ -3517,7 +3571,7 @@ var File_sublet_v1_document_proto protoreflect.FileDescriptor
 
 const file_sublet_v1_document_proto_rawDesc = "" +
 	"\n" +
-	"\x18sublet/v1/document.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18sublet/v1/finished.proto\x1a\x18sublet/v1/priority.proto\x1a\x15sublet/v1/trust.proto\"\xfe\x01\n" +
+	"\x18sublet/v1/document.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18sublet/v1/finished.proto\x1a\x18sublet/v1/priority.proto\x1a\x17sublet/v1/process.proto\x1a\x15sublet/v1/trust.proto\"\xfe\x01\n" +
 	"\x04Head\x12\x16\n" +
 	"\x06format\x18\x01 \x01(\rR\x06format\x12 \n" +
 	"\vincarnation\x18\x02 \x01(\tR\vincarnation\x12\x14\n" +
@@ -3546,7 +3600,7 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\breleases\x18\b \x03(\v2\x12.sublet.v1.ReleaseR\breleases\x12\x18\n" +
 	"\aremoved\x18\t \x01(\bR\aremoved\x12\x18\n" +
 	"\aadopted\x18\x1e \x01(\tR\aadopted\x12\x16\n" +
-	"\x06strays\x18\x1f \x03(\tR\x06strays\"\xe2\x04\n" +
+	"\x06strays\x18\x1f \x03(\tR\x06strays\"\x96\x05\n" +
 	"\x05Facts\x12\x12\n" +
 	"\x04cpus\x18\x01 \x01(\tR\x04cpus\x12\x14\n" +
 	"\x05cores\x18\x02 \x01(\rR\x05cores\x12!\n" +
@@ -3569,7 +3623,8 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\x05users\x18\x10 \x03(\tR\x05users\x12\x1d\n" +
 	"\n" +
 	"open_files\x18\x11 \x01(\rR\topenFiles\x12\x18\n" +
-	"\aaddress\x18\x12 \x01(\tR\aaddress\x1a9\n" +
+	"\aaddress\x18\x12 \x01(\tR\aaddress\x122\n" +
+	"\trestoring\x18( \x01(\v2\x14.sublet.v1.RestoringR\trestoring\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x82\x01\n" +
@@ -3642,7 +3697,7 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"forming_on\x18\x06 \x03(\tR\tformingOn\x12\x18\n" +
 	"\aleaving\x18\a \x03(\tR\aleaving\x12\x10\n" +
 	"\x03why\x18\b \x01(\tR\x03why\x12\x12\n" +
-	"\x04size\x18\t \x01(\rR\x04size\"\xa6\x05\n" +
+	"\x04size\x18\t \x01(\rR\x04size\"\xf1\x05\n" +
 	"\x04Spec\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x18\n" +
 	"\acommand\x18\x02 \x03(\tR\acommand\x12*\n" +
@@ -3663,7 +3718,9 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\x04user\x18\x0f \x01(\tR\x04user\x12&\n" +
 	"\x05batch\x18\x10 \x01(\v2\x10.sublet.v1.BatchR\x05batch\x12<\n" +
 	"\fidle_timeout\x18\x11 \x01(\v2\x19.google.protobuf.DurationR\vidleTimeout\x12\x12\n" +
-	"\x04pool\x18\x12 \x01(\tR\x04pool\x1a6\n" +
+	"\x04pool\x18\x12 \x01(\tR\x04pool\x12/\n" +
+	"\bfallback\x18( \x01(\x0e2\x13.sublet.v1.FallbackR\bfallback\x12\x18\n" +
+	"\ademoted\x18) \x01(\bR\ademoted\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xce\x02\n" +
@@ -3700,7 +3757,7 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\x05_port\"O\n" +
 	"\x04Stop\x12\x16\n" +
 	"\x06signal\x18\x01 \x01(\tR\x06signal\x12/\n" +
-	"\x05grace\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x05grace\"\xe7\x05\n" +
+	"\x05grace\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x05grace\"\x95\x06\n" +
 	"\tPlacement\x12\x1a\n" +
 	"\bkeyspace\x18\x01 \x01(\tR\bkeyspace\x12\x18\n" +
 	"\aprogram\x18\x02 \x01(\tR\aprogram\x12\x14\n" +
@@ -3725,7 +3782,8 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\x06parked\x18\x14 \x01(\tR\x06parked\x129\n" +
 	"\n" +
 	"started_at\x18\x15 \x01(\v2\x1a.google.protobuf.TimestampR\tstartedAt\x12\x1b\n" +
-	"\tfills_for\x18\x16 \x03(\x04R\bfillsFor\"\xf5\x01\n" +
+	"\tfills_for\x18\x16 \x03(\x04R\bfillsFor\x12,\n" +
+	"\aprocess\x18( \x01(\v2\x12.sublet.v1.ProcessR\aprocess\"\x94\x02\n" +
 	"\tDirectory\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12#\n" +
 	"\rfrom_manifest\x18\x02 \x01(\tR\ffromManifest\x122\n" +
@@ -3735,10 +3793,12 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\ashipped\x18\x05 \x01(\tR\ashipped\x12\x1c\n" +
 	"\n" +
 	"set_up_for\x18\x06 \x01(\tR\bsetUpFor\x12!\n" +
-	"\fcarried_over\x18\a \x01(\tR\vcarriedOver\">\n" +
+	"\fcarried_over\x18\a \x01(\tR\vcarriedOver\x12\x1d\n" +
+	"\n" +
+	"from_image\x18( \x01(\tR\tfromImage\">\n" +
 	"\x06Holder\x12\x16\n" +
 	"\x06member\x18\x01 \x01(\tR\x06member\x12\x1c\n" +
-	"\tdirectory\x18\x02 \x01(\tR\tdirectory\"\xc6\x01\n" +
+	"\tdirectory\x18\x02 \x01(\tR\tdirectory\"\xdc\x01\n" +
 	"\bSnapshot\x12\x1a\n" +
 	"\bmanifest\x18\x01 \x01(\tR\bmanifest\x12\x18\n" +
 	"\aattempt\x18\x02 \x01(\rR\aattempt\x12\x14\n" +
@@ -3746,7 +3806,8 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\ashipped\x18\x04 \x01(\tR\ashipped\x12\x1d\n" +
 	"\n" +
 	"open_files\x18\x05 \x03(\tR\topenFiles\x125\n" +
-	"\btaken_at\x18\x06 \x01(\v2\x1a.google.protobuf.TimestampR\atakenAt\"\x89\x05\n" +
+	"\btaken_at\x18\x06 \x01(\v2\x1a.google.protobuf.TimestampR\atakenAt\x12\x14\n" +
+	"\x05image\x18( \x01(\tR\x05image\"\x89\x05\n" +
 	"\x04Move\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x1a\n" +
 	"\bkeyspace\x18\x02 \x01(\tR\bkeyspace\x12\x1a\n" +
@@ -3838,12 +3899,13 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\vMemberState\x12\x1c\n" +
 	"\x18MEMBER_STATE_UNSPECIFIED\x10\x00\x12\x13\n" +
 	"\x0fMEMBER_STATE_UP\x10\x01\x12\x15\n" +
-	"\x11MEMBER_STATE_DOWN\x10\x02*[\n" +
+	"\x11MEMBER_STATE_DOWN\x10\x02*p\n" +
 	"\aMigrate\x12\x17\n" +
 	"\x13MIGRATE_UNSPECIFIED\x10\x00\x12\x11\n" +
 	"\rMIGRATE_STATE\x10\x01\x12\x11\n" +
 	"\rMIGRATE_FRESH\x10\x02\x12\x11\n" +
-	"\rMIGRATE_NEVER\x10\x03*P\n" +
+	"\rMIGRATE_NEVER\x10\x03\x12\x13\n" +
+	"\x0fMIGRATE_PROCESS\x10\x04*P\n" +
 	"\x05Stage\x12\x15\n" +
 	"\x11STAGE_UNSPECIFIED\x10\x00\x12\x0e\n" +
 	"\n" +
@@ -3947,11 +4009,14 @@ var file_sublet_v1_document_proto_goTypes = []any{
 	nil,                           // 39: sublet.v1.Spec.EnvEntry
 	nil,                           // 40: sublet.v1.Candidate.TermsEntry
 	(*durationpb.Duration)(nil),   // 41: google.protobuf.Duration
-	(*timestamppb.Timestamp)(nil), // 42: google.protobuf.Timestamp
-	(*Charge)(nil),                // 43: sublet.v1.Charge
-	(*FinishedTask)(nil),          // 44: sublet.v1.FinishedTask
-	(*Invitation)(nil),            // 45: sublet.v1.Invitation
-	(*Identity)(nil),              // 46: sublet.v1.Identity
+	(*Restoring)(nil),             // 42: sublet.v1.Restoring
+	(*timestamppb.Timestamp)(nil), // 43: google.protobuf.Timestamp
+	(Fallback)(0),                 // 44: sublet.v1.Fallback
+	(*Process)(nil),               // 45: sublet.v1.Process
+	(*Charge)(nil),                // 46: sublet.v1.Charge
+	(*FinishedTask)(nil),          // 47: sublet.v1.FinishedTask
+	(*Invitation)(nil),            // 48: sublet.v1.Invitation
+	(*Identity)(nil),              // 49: sublet.v1.Identity
 }
 var file_sublet_v1_document_proto_depIdxs = []int32{
 	37, // 0: sublet.v1.Settings.values:type_name -> sublet.v1.Settings.ValuesEntry
@@ -3962,55 +4027,58 @@ var file_sublet_v1_document_proto_depIdxs = []int32{
 	38, // 5: sublet.v1.Facts.labels:type_name -> sublet.v1.Facts.LabelsEntry
 	13, // 6: sublet.v1.Facts.confinement:type_name -> sublet.v1.Confinement
 	12, // 7: sublet.v1.Facts.gpus:type_name -> sublet.v1.Gpu
-	14, // 8: sublet.v1.Confinement.shares:type_name -> sublet.v1.Share
-	42, // 9: sublet.v1.Program.created_at:type_name -> google.protobuf.Timestamp
-	39, // 10: sublet.v1.Spec.env:type_name -> sublet.v1.Spec.EnvEntry
-	20, // 11: sublet.v1.Spec.needs:type_name -> sublet.v1.Needs
-	21, // 12: sublet.v1.Spec.ready:type_name -> sublet.v1.Ready
-	22, // 13: sublet.v1.Spec.stop:type_name -> sublet.v1.Stop
-	1,  // 14: sublet.v1.Spec.migrate:type_name -> sublet.v1.Migrate
-	41, // 15: sublet.v1.Spec.snapshot_every:type_name -> google.protobuf.Duration
-	19, // 16: sublet.v1.Spec.batch:type_name -> sublet.v1.Batch
-	41, // 17: sublet.v1.Spec.idle_timeout:type_name -> google.protobuf.Duration
-	2,  // 18: sublet.v1.Batch.stage:type_name -> sublet.v1.Stage
-	41, // 19: sublet.v1.Batch.time:type_name -> google.protobuf.Duration
-	41, // 20: sublet.v1.Stop.grace:type_name -> google.protobuf.Duration
-	3,  // 21: sublet.v1.Placement.state:type_name -> sublet.v1.PlacementState
-	4,  // 22: sublet.v1.Placement.halt:type_name -> sublet.v1.Halt
-	24, // 23: sublet.v1.Placement.directory:type_name -> sublet.v1.Directory
-	26, // 24: sublet.v1.Placement.snapshots:type_name -> sublet.v1.Snapshot
-	41, // 25: sublet.v1.Placement.earlier_grace:type_name -> google.protobuf.Duration
-	41, // 26: sublet.v1.Placement.ran_for:type_name -> google.protobuf.Duration
-	42, // 27: sublet.v1.Placement.started_at:type_name -> google.protobuf.Timestamp
-	25, // 28: sublet.v1.Directory.from_holder:type_name -> sublet.v1.Holder
-	42, // 29: sublet.v1.Snapshot.taken_at:type_name -> google.protobuf.Timestamp
-	7,  // 30: sublet.v1.Move.cause:type_name -> sublet.v1.MoveCause
-	5,  // 31: sublet.v1.Move.state:type_name -> sublet.v1.MoveState
-	6,  // 32: sublet.v1.Move.step:type_name -> sublet.v1.MoveStep
-	29, // 33: sublet.v1.Move.legs:type_name -> sublet.v1.Leg
-	30, // 34: sublet.v1.Move.steps:type_name -> sublet.v1.StepStart
-	42, // 35: sublet.v1.Move.started_at:type_name -> google.protobuf.Timestamp
-	42, // 36: sublet.v1.Move.ended_at:type_name -> google.protobuf.Timestamp
-	28, // 37: sublet.v1.Move.scores:type_name -> sublet.v1.Candidate
-	40, // 38: sublet.v1.Candidate.terms:type_name -> sublet.v1.Candidate.TermsEntry
-	24, // 39: sublet.v1.Leg.source:type_name -> sublet.v1.Directory
-	24, // 40: sublet.v1.Leg.target:type_name -> sublet.v1.Directory
-	6,  // 41: sublet.v1.StepStart.step:type_name -> sublet.v1.MoveStep
-	42, // 42: sublet.v1.StepStart.at:type_name -> google.protobuf.Timestamp
-	42, // 43: sublet.v1.Event.at:type_name -> google.protobuf.Timestamp
-	27, // 44: sublet.v1.Event.move:type_name -> sublet.v1.Move
-	43, // 45: sublet.v1.Event.charges:type_name -> sublet.v1.Charge
-	44, // 46: sublet.v1.Event.finished:type_name -> sublet.v1.FinishedTask
-	31, // 47: sublet.v1.Outbox.events:type_name -> sublet.v1.Event
-	34, // 48: sublet.v1.Receipt.reply:type_name -> sublet.v1.WriteReply
-	35, // 49: sublet.v1.WriteReply.effects:type_name -> sublet.v1.Effect
-	45, // 50: sublet.v1.WriteReply.invitation:type_name -> sublet.v1.Invitation
-	46, // 51: sublet.v1.WriteReply.identity:type_name -> sublet.v1.Identity
-	52, // [52:52] is the sub-list for method output_type
-	52, // [52:52] is the sub-list for method input_type
-	52, // [52:52] is the sub-list for extension type_name
-	52, // [52:52] is the sub-list for extension extendee
-	0,  // [0:52] is the sub-list for field type_name
+	42, // 8: sublet.v1.Facts.restoring:type_name -> sublet.v1.Restoring
+	14, // 9: sublet.v1.Confinement.shares:type_name -> sublet.v1.Share
+	43, // 10: sublet.v1.Program.created_at:type_name -> google.protobuf.Timestamp
+	39, // 11: sublet.v1.Spec.env:type_name -> sublet.v1.Spec.EnvEntry
+	20, // 12: sublet.v1.Spec.needs:type_name -> sublet.v1.Needs
+	21, // 13: sublet.v1.Spec.ready:type_name -> sublet.v1.Ready
+	22, // 14: sublet.v1.Spec.stop:type_name -> sublet.v1.Stop
+	1,  // 15: sublet.v1.Spec.migrate:type_name -> sublet.v1.Migrate
+	41, // 16: sublet.v1.Spec.snapshot_every:type_name -> google.protobuf.Duration
+	19, // 17: sublet.v1.Spec.batch:type_name -> sublet.v1.Batch
+	41, // 18: sublet.v1.Spec.idle_timeout:type_name -> google.protobuf.Duration
+	44, // 19: sublet.v1.Spec.fallback:type_name -> sublet.v1.Fallback
+	2,  // 20: sublet.v1.Batch.stage:type_name -> sublet.v1.Stage
+	41, // 21: sublet.v1.Batch.time:type_name -> google.protobuf.Duration
+	41, // 22: sublet.v1.Stop.grace:type_name -> google.protobuf.Duration
+	3,  // 23: sublet.v1.Placement.state:type_name -> sublet.v1.PlacementState
+	4,  // 24: sublet.v1.Placement.halt:type_name -> sublet.v1.Halt
+	24, // 25: sublet.v1.Placement.directory:type_name -> sublet.v1.Directory
+	26, // 26: sublet.v1.Placement.snapshots:type_name -> sublet.v1.Snapshot
+	41, // 27: sublet.v1.Placement.earlier_grace:type_name -> google.protobuf.Duration
+	41, // 28: sublet.v1.Placement.ran_for:type_name -> google.protobuf.Duration
+	43, // 29: sublet.v1.Placement.started_at:type_name -> google.protobuf.Timestamp
+	45, // 30: sublet.v1.Placement.process:type_name -> sublet.v1.Process
+	25, // 31: sublet.v1.Directory.from_holder:type_name -> sublet.v1.Holder
+	43, // 32: sublet.v1.Snapshot.taken_at:type_name -> google.protobuf.Timestamp
+	7,  // 33: sublet.v1.Move.cause:type_name -> sublet.v1.MoveCause
+	5,  // 34: sublet.v1.Move.state:type_name -> sublet.v1.MoveState
+	6,  // 35: sublet.v1.Move.step:type_name -> sublet.v1.MoveStep
+	29, // 36: sublet.v1.Move.legs:type_name -> sublet.v1.Leg
+	30, // 37: sublet.v1.Move.steps:type_name -> sublet.v1.StepStart
+	43, // 38: sublet.v1.Move.started_at:type_name -> google.protobuf.Timestamp
+	43, // 39: sublet.v1.Move.ended_at:type_name -> google.protobuf.Timestamp
+	28, // 40: sublet.v1.Move.scores:type_name -> sublet.v1.Candidate
+	40, // 41: sublet.v1.Candidate.terms:type_name -> sublet.v1.Candidate.TermsEntry
+	24, // 42: sublet.v1.Leg.source:type_name -> sublet.v1.Directory
+	24, // 43: sublet.v1.Leg.target:type_name -> sublet.v1.Directory
+	6,  // 44: sublet.v1.StepStart.step:type_name -> sublet.v1.MoveStep
+	43, // 45: sublet.v1.StepStart.at:type_name -> google.protobuf.Timestamp
+	43, // 46: sublet.v1.Event.at:type_name -> google.protobuf.Timestamp
+	27, // 47: sublet.v1.Event.move:type_name -> sublet.v1.Move
+	46, // 48: sublet.v1.Event.charges:type_name -> sublet.v1.Charge
+	47, // 49: sublet.v1.Event.finished:type_name -> sublet.v1.FinishedTask
+	31, // 50: sublet.v1.Outbox.events:type_name -> sublet.v1.Event
+	34, // 51: sublet.v1.Receipt.reply:type_name -> sublet.v1.WriteReply
+	35, // 52: sublet.v1.WriteReply.effects:type_name -> sublet.v1.Effect
+	48, // 53: sublet.v1.WriteReply.invitation:type_name -> sublet.v1.Invitation
+	49, // 54: sublet.v1.WriteReply.identity:type_name -> sublet.v1.Identity
+	55, // [55:55] is the sub-list for method output_type
+	55, // [55:55] is the sub-list for method input_type
+	55, // [55:55] is the sub-list for extension type_name
+	55, // [55:55] is the sub-list for extension extendee
+	0,  // [0:55] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_document_proto_init() }
@@ -4020,6 +4088,7 @@ func file_sublet_v1_document_proto_init() {
 	}
 	file_sublet_v1_finished_proto_init()
 	file_sublet_v1_priority_proto_init()
+	file_sublet_v1_process_proto_init()
 	file_sublet_v1_trust_proto_init()
 	file_sublet_v1_document_proto_msgTypes[8].OneofWrappers = []any{}
 	file_sublet_v1_document_proto_msgTypes[13].OneofWrappers = []any{}

@@ -320,8 +320,10 @@ type Order struct {
 	Ship string   `protobuf:"bytes,17,opt,name=ship,proto3" json:"ship,omitempty"`
 	Gpus []string `protobuf:"bytes,18,rep,name=gpus,proto3" json:"gpus,omitempty"`
 	// It is being deleted, so a guest that cannot wake to save is not waited for.
-	Discard       bool        `protobuf:"varint,19,opt,name=discard,proto3" json:"discard,omitempty"`
-	Rendezvous    *Rendezvous `protobuf:"bytes,20,opt,name=rendezvous,proto3" json:"rendezvous,omitempty"`
+	Discard    bool        `protobuf:"varint,19,opt,name=discard,proto3" json:"discard,omitempty"`
+	Rendezvous *Rendezvous `protobuf:"bytes,20,opt,name=rendezvous,proto3" json:"rendezvous,omitempty"`
+	// The most that its process may be given, if it has had one.
+	Privilege     Privilege `protobuf:"varint,40,opt,name=privilege,proto3,enum=sublet.v1.Privilege" json:"privilege,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -494,6 +496,13 @@ func (x *Order) GetRendezvous() *Rendezvous {
 		return x.Rendezvous
 	}
 	return nil
+}
+
+func (x *Order) GetPrivilege() Privilege {
+	if x != nil {
+		return x.Privilege
+	}
+	return Privilege_PRIVILEGE_UNSPECIFIED
 }
 
 // Rendezvous is how the ranks of a group find each other.
@@ -897,6 +906,7 @@ type Report struct {
 	Yield   *Yield   `protobuf:"bytes,22,opt,name=yield,proto3" json:"yield,omitempty"`
 	// It was killed while parked, after running for this long since it last wrote a file.
 	Unsaved       *durationpb.Duration `protobuf:"bytes,23,opt,name=unsaved,proto3" json:"unsaved,omitempty"`
+	Process       *ProcessReport       `protobuf:"bytes,40,opt,name=process,proto3" json:"process,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1088,6 +1098,13 @@ func (x *Report) GetYield() *Yield {
 func (x *Report) GetUnsaved() *durationpb.Duration {
 	if x != nil {
 		return x.Unsaved
+	}
+	return nil
+}
+
+func (x *Report) GetProcess() *ProcessReport {
+	if x != nil {
+		return x.Process
 	}
 	return nil
 }
@@ -1782,7 +1799,7 @@ var File_sublet_v1_member_proto protoreflect.FileDescriptor
 
 const file_sublet_v1_member_proto_rawDesc = "" +
 	"\n" +
-	"\x16sublet/v1/member.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x18sublet/v1/document.proto\x1a\x17sublet/v1/metrics.proto\"X\n" +
+	"\x16sublet/v1/member.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x18sublet/v1/document.proto\x1a\x17sublet/v1/metrics.proto\x1a\x17sublet/v1/process.proto\"X\n" +
 	"\x04Mark\x12 \n" +
 	"\vincarnation\x18\x01 \x01(\tR\vincarnation\x12\x14\n" +
 	"\x05epoch\x18\x02 \x01(\x04R\x05epoch\x12\x18\n" +
@@ -1795,7 +1812,7 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"\bpark_for\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\aparkFor\x124\n" +
 	"\bgpu_rest\x18\x05 \x01(\v2\x19.google.protobuf.DurationR\agpuRest\x12\x18\n" +
 	"\aadopted\x18\x1e \x01(\tR\aadopted\x12\x16\n" +
-	"\x06spared\x18\x1f \x03(\tR\x06spared\"\xcd\x04\n" +
+	"\x06spared\x18\x1f \x03(\tR\x06spared\"\x81\x05\n" +
 	"\x05Order\x122\n" +
 	"\tdirectory\x18\x01 \x01(\v2\x14.sublet.v1.DirectoryR\tdirectory\x12#\n" +
 	"\x04goal\x18\x02 \x01(\x0e2\x0f.sublet.v1.GoalR\x04goal\x12\x1a\n" +
@@ -1819,7 +1836,8 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"\adiscard\x18\x13 \x01(\bR\adiscard\x125\n" +
 	"\n" +
 	"rendezvous\x18\x14 \x01(\v2\x15.sublet.v1.RendezvousR\n" +
-	"rendezvous\"m\n" +
+	"rendezvous\x122\n" +
+	"\tprivilege\x18( \x01(\x0e2\x14.sublet.v1.PrivilegeR\tprivilege\"m\n" +
 	"\n" +
 	"Rendezvous\x12\x1d\n" +
 	"\n" +
@@ -1852,7 +1870,7 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"\x05lease\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x05lease\x125\n" +
 	"\n" +
 	"assignment\x18\x03 \x01(\v2\x15.sublet.v1.AssignmentR\n" +
-	"assignment\"\xaa\x06\n" +
+	"assignment\"\xde\x06\n" +
 	"\x06Report\x12\x1c\n" +
 	"\tdirectory\x18\x01 \x01(\tR\tdirectory\x12\x18\n" +
 	"\aattempt\x18\x02 \x01(\rR\aattempt\x12#\n" +
@@ -1879,7 +1897,8 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"set_up_for\x18\x14 \x01(\tR\bsetUpFor\x12,\n" +
 	"\aoutcome\x18\x15 \x01(\v2\x12.sublet.v1.OutcomeR\aoutcome\x12&\n" +
 	"\x05yield\x18\x16 \x01(\v2\x10.sublet.v1.YieldR\x05yield\x123\n" +
-	"\aunsaved\x18\x17 \x01(\v2\x19.google.protobuf.DurationR\aunsaved\"`\n" +
+	"\aunsaved\x18\x17 \x01(\v2\x19.google.protobuf.DurationR\aunsaved\x122\n" +
+	"\aprocess\x18( \x01(\v2\x18.sublet.v1.ProcessReportR\aprocess\"`\n" +
 	"\x05Yield\x12\x10\n" +
 	"\x03why\x18\x01 \x01(\tR\x03why\x12/\n" +
 	"\x05since\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x05since\x12\x14\n" +
@@ -1999,9 +2018,11 @@ var file_sublet_v1_member_proto_goTypes = []any{
 	(*DirectoryRecord)(nil),     // 17: sublet.v1.DirectoryRecord
 	(*durationpb.Duration)(nil), // 18: google.protobuf.Duration
 	(*Directory)(nil),           // 19: sublet.v1.Directory
-	(*Facts)(nil),               // 20: sublet.v1.Facts
-	(*Snapshot)(nil),            // 21: sublet.v1.Snapshot
-	(*Handback)(nil),            // 22: sublet.v1.Handback
+	(Privilege)(0),              // 20: sublet.v1.Privilege
+	(*Facts)(nil),               // 21: sublet.v1.Facts
+	(*Snapshot)(nil),            // 22: sublet.v1.Snapshot
+	(*ProcessReport)(nil),       // 23: sublet.v1.ProcessReport
+	(*Handback)(nil),            // 24: sublet.v1.Handback
 }
 var file_sublet_v1_member_proto_depIdxs = []int32{
 	2,  // 0: sublet.v1.Assignment.mark:type_name -> sublet.v1.Mark
@@ -2012,35 +2033,37 @@ var file_sublet_v1_member_proto_depIdxs = []int32{
 	0,  // 5: sublet.v1.Order.goal:type_name -> sublet.v1.Goal
 	18, // 6: sublet.v1.Order.ran_for:type_name -> google.protobuf.Duration
 	5,  // 7: sublet.v1.Order.rendezvous:type_name -> sublet.v1.Rendezvous
-	2,  // 8: sublet.v1.Beat.applied:type_name -> sublet.v1.Mark
-	20, // 9: sublet.v1.Beat.facts:type_name -> sublet.v1.Facts
-	10, // 10: sublet.v1.Beat.reports:type_name -> sublet.v1.Report
-	18, // 11: sublet.v1.Beat.lease:type_name -> google.protobuf.Duration
-	7,  // 12: sublet.v1.Beat.holdings:type_name -> sublet.v1.Holdings
-	8,  // 13: sublet.v1.Holdings.directories:type_name -> sublet.v1.Holding
-	2,  // 14: sublet.v1.BeatReply.mark:type_name -> sublet.v1.Mark
-	18, // 15: sublet.v1.BeatReply.lease:type_name -> google.protobuf.Duration
-	3,  // 16: sublet.v1.BeatReply.assignment:type_name -> sublet.v1.Assignment
-	0,  // 17: sublet.v1.Report.goal:type_name -> sublet.v1.Goal
-	1,  // 18: sublet.v1.Report.phase:type_name -> sublet.v1.Phase
-	18, // 19: sublet.v1.Report.ran_for:type_name -> google.protobuf.Duration
-	18, // 20: sublet.v1.Report.since_stop:type_name -> google.protobuf.Duration
-	18, // 21: sublet.v1.Report.since_up:type_name -> google.protobuf.Duration
-	21, // 22: sublet.v1.Report.snapshot:type_name -> sublet.v1.Snapshot
-	12, // 23: sublet.v1.Report.outcome:type_name -> sublet.v1.Outcome
-	11, // 24: sublet.v1.Report.yield:type_name -> sublet.v1.Yield
-	18, // 25: sublet.v1.Report.unsaved:type_name -> google.protobuf.Duration
-	18, // 26: sublet.v1.Yield.since:type_name -> google.protobuf.Duration
-	18, // 27: sublet.v1.Sample.rtt:type_name -> google.protobuf.Duration
-	15, // 28: sublet.v1.Sample.guests:type_name -> sublet.v1.GuestUse
-	14, // 29: sublet.v1.Sample.gpus:type_name -> sublet.v1.GpuLoad
-	22, // 30: sublet.v1.Sample.handbacks:type_name -> sublet.v1.Handback
-	2,  // 31: sublet.v1.MemberRecord.newest:type_name -> sublet.v1.Mark
-	32, // [32:32] is the sub-list for method output_type
-	32, // [32:32] is the sub-list for method input_type
-	32, // [32:32] is the sub-list for extension type_name
-	32, // [32:32] is the sub-list for extension extendee
-	0,  // [0:32] is the sub-list for field type_name
+	20, // 8: sublet.v1.Order.privilege:type_name -> sublet.v1.Privilege
+	2,  // 9: sublet.v1.Beat.applied:type_name -> sublet.v1.Mark
+	21, // 10: sublet.v1.Beat.facts:type_name -> sublet.v1.Facts
+	10, // 11: sublet.v1.Beat.reports:type_name -> sublet.v1.Report
+	18, // 12: sublet.v1.Beat.lease:type_name -> google.protobuf.Duration
+	7,  // 13: sublet.v1.Beat.holdings:type_name -> sublet.v1.Holdings
+	8,  // 14: sublet.v1.Holdings.directories:type_name -> sublet.v1.Holding
+	2,  // 15: sublet.v1.BeatReply.mark:type_name -> sublet.v1.Mark
+	18, // 16: sublet.v1.BeatReply.lease:type_name -> google.protobuf.Duration
+	3,  // 17: sublet.v1.BeatReply.assignment:type_name -> sublet.v1.Assignment
+	0,  // 18: sublet.v1.Report.goal:type_name -> sublet.v1.Goal
+	1,  // 19: sublet.v1.Report.phase:type_name -> sublet.v1.Phase
+	18, // 20: sublet.v1.Report.ran_for:type_name -> google.protobuf.Duration
+	18, // 21: sublet.v1.Report.since_stop:type_name -> google.protobuf.Duration
+	18, // 22: sublet.v1.Report.since_up:type_name -> google.protobuf.Duration
+	22, // 23: sublet.v1.Report.snapshot:type_name -> sublet.v1.Snapshot
+	12, // 24: sublet.v1.Report.outcome:type_name -> sublet.v1.Outcome
+	11, // 25: sublet.v1.Report.yield:type_name -> sublet.v1.Yield
+	18, // 26: sublet.v1.Report.unsaved:type_name -> google.protobuf.Duration
+	23, // 27: sublet.v1.Report.process:type_name -> sublet.v1.ProcessReport
+	18, // 28: sublet.v1.Yield.since:type_name -> google.protobuf.Duration
+	18, // 29: sublet.v1.Sample.rtt:type_name -> google.protobuf.Duration
+	15, // 30: sublet.v1.Sample.guests:type_name -> sublet.v1.GuestUse
+	14, // 31: sublet.v1.Sample.gpus:type_name -> sublet.v1.GpuLoad
+	24, // 32: sublet.v1.Sample.handbacks:type_name -> sublet.v1.Handback
+	2,  // 33: sublet.v1.MemberRecord.newest:type_name -> sublet.v1.Mark
+	34, // [34:34] is the sub-list for method output_type
+	34, // [34:34] is the sub-list for method input_type
+	34, // [34:34] is the sub-list for extension type_name
+	34, // [34:34] is the sub-list for extension extendee
+	0,  // [0:34] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_member_proto_init() }
@@ -2050,6 +2073,7 @@ func file_sublet_v1_member_proto_init() {
 	}
 	file_sublet_v1_document_proto_init()
 	file_sublet_v1_metrics_proto_init()
+	file_sublet_v1_process_proto_init()
 	file_sublet_v1_member_proto_msgTypes[11].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
