@@ -22,7 +22,11 @@ const (
 
 func simFleetCommand() *cobra.Command {
 	var cfg sim.FleetConfig
-	cmd := simulation("fleet", "Show what the rebalancer gains for guests as owners come and go", func(ctx context.Context, p printer) error {
+	var faulty faultFlags
+	cmd := simulation("fleet", "Show what the rebalancer gains for guests as owners come and go, or try the fleet under faults", func(ctx context.Context, p printer) error {
+		if faulty.wanted {
+			return faulty.run(ctx, p, cfg)
+		}
 		began := time.Now()
 		result, err := sim.Fleet(ctx, cfg)
 		if err != nil {
@@ -37,7 +41,7 @@ func simFleetCommand() *cobra.Command {
 		}
 		return nil
 	})
-	cmd.Example = "  sublet sim fleet --members 20 --seed 7\n  sublet sim fleet --for 8h --set hold=1m --set per_min=10"
+	cmd.Example = "  sublet sim fleet --members 20 --seed 7\n  sublet sim fleet --for 8h --set hold=1m --set per_min=10\n  sublet sim fleet --faults --seeds 1000"
 	var settings []string
 	flags := cmd.Flags()
 	flags.SortFlags = false
@@ -47,7 +51,11 @@ func simFleetCommand() *cobra.Command {
 	parsed(flags, &cfg.For, "for", simLength, "the `DURATION` to simulate (default 1h, and less for over 20 members, many programs or a shorter trace)")
 	flags.StringVar(&cfg.Load, "load", "", "take owners' load from a `CSV` file, plain or gzipped: a header like name,0,300,600 in seconds, then rows of CPU percentages")
 	flags.StringArrayVar(&settings, "set", nil, "change one of the fleet's settings, as `KEY=VALUE`; may be repeated")
+	faulty.add(flags)
 	cmd.PreRunE = func(*cobra.Command, []string) (err error) {
+		if err := faulty.check(cmd, cfg); err != nil {
+			return err
+		}
 		if !flags.Changed("programs") {
 			cfg.Programs = cfg.Members
 		}

@@ -20,6 +20,8 @@ func follow(order *pb.Order, f Facts) (actions []Action, end Facts) {
 		Start:         func() { f.Started, f.Alive = true, true }, Snapshot: func() { f.SnapshotDue = false },
 		Collect: func() { f.Collected = true }, Expire: func() { f.Overdue = false },
 		Remove: func() { f.Released, f.Expired = false, false },
+		Freeze: func() { f.Alive, f.Dumpable = false, false }, Shelve: func() { f.Alive, f.Dumpable, f.Evicted = false, false, false },
+		Thaw: func() { f.Frozen = false }, Image: func() { f.ImageDue = false }, Discard: func() { f.Superfluous = false }, Follow: func() { f.Portable = false },
 	}
 	for action := Next(order, f); action != Wait && len(actions) < 20; action = Next(order, f) {
 		actions = append(actions, action)
@@ -51,6 +53,8 @@ func TestCourses(t *testing.T) {
 		"a brief subtask's end": {&pb.Order{Goal: pb.Goal_GOAL_RUN}, Facts{Subtask: true, Started: true, Filled: true, Finished: true}, []Action{Collect}, pb.Phase_PHASE_ENDED},
 		"a cancel":              {&pb.Order{Goal: pb.Goal_GOAL_STOP, Collect: true}, Facts{Subtask: true, Alive: true, Filled: true, Finished: true}, []Action{Stop, Collect}, pb.Phase_PHASE_ENDED},
 		"a pause":               {&pb.Order{Goal: pb.Goal_GOAL_STOP}, Facts{Subtask: true, Alive: true, Filled: true, SnapshotDue: true}, []Action{Stop, Persist, Snapshot}, pb.Phase_PHASE_ENDED},
+		"a process's stop":      {&pb.Order{Goal: pb.Goal_GOAL_STOP}, Facts{Alive: true, Dumpable: true, Filled: true, Whole: true}, []Action{Freeze}, pb.Phase_PHASE_ENDED},
+		"unknown to a backup":   {nil, Facts{Alive: true, Started: true, Spared: true}, nil, pb.Phase_PHASE_ALIVE},
 		"replaced while away":   {nil, running, []Action{Stop}, pb.Phase_PHASE_ENDED},
 		"released":              {nil, Facts{Alive: true, Released: true}, []Action{Stop, Remove}, pb.Phase_PHASE_PREPARING},
 	} {
@@ -64,7 +68,7 @@ func TestWhateverTheFacts(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		order := &pb.Order{Goal: pb.Goal(rapid.IntRange(1, 3).Draw(t, "goal"))}
 		f := rapid.Make[Facts]().Draw(t, "facts")
-		f.Alive = f.Alive || f.Leftovers || f.SettingUp
+		f.Alive, f.Spared = f.Alive || f.Leftovers || f.SettingUp || f.Dumpable, false
 		if Next(order, f) == Start && (order.GetGoal() != pb.Goal_GOAL_RUN || !f.Filled || f.Laying || f.Leftovers || f.Started || f.Blocked) {
 			t.Fatal("it starts a guest that it must not")
 		}

@@ -23,6 +23,7 @@ import (
 	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/fleet"
 	"github.com/sublet/sublet/internal/home"
+	"github.com/sublet/sublet/internal/plan"
 	"github.com/sublet/sublet/internal/tracing"
 	"github.com/sublet/sublet/internal/wake"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
@@ -82,7 +83,7 @@ type agent struct {
 	offered *pb.Assignment
 	applied *pb.Mark
 	workers map[string]*worker
-	lease   lease
+	lease   plan.Lease
 }
 
 // Run lends the member until ctx ends.

@@ -3,7 +3,6 @@
 package agent
 
 import (
-	"cmp"
 	"context"
 	"os"
 	"path/filepath"
@@ -12,20 +11,16 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/plan"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/proc"
 )
-
-// older reports whether a comes before b. Marks of different incarnations do not compare.
-func older(a, b *pb.Mark) bool {
-	return a.GetIncarnation() == b.GetIncarnation() &&
-		cmp.Or(cmp.Compare(a.GetEpoch(), b.GetEpoch()), cmp.Compare(a.GetVersion(), b.GetVersion())) < 0
-}
 
 // offer leaves the newest assignment to be applied. Applying one waits for the disk, which no beat may do.
 func (a *agent) offer(assignment *pb.Assignment) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	if !older(assignment.GetMark(), a.offered.GetMark()) {
+	if !plan.Older(assignment.GetMark(), a.offered.GetMark()) {
 		a.offered = assignment
 	}
 	a.applyNow.Raise()
@@ -48,7 +43,7 @@ func (a *agent) keepApplying(ctx context.Context) {
 // apply hands an assignment's orders to the workers, unless a newer one has been seen.
 func (a *agent) apply(ctx context.Context, assignment *pb.Assignment) {
 	mark, applied := assignment.GetMark(), a.appliedMark()
-	if mark == nil || older(mark, a.newest) || proto.Equal(mark, applied) || !a.lineage.admits(assignment) {
+	if mark == nil || plan.Older(mark, a.newest) || proto.Equal(mark, applied) || !a.lineage.admits(assignment) {
 		return
 	}
 	// Until the keeper has said what runs, an order could start a second copy. The next beat brings the assignment again.
@@ -88,7 +83,7 @@ func (a *agent) apply(ctx context.Context, assignment *pb.Assignment) {
 		w.give(orders[name], slices.Contains(assignment.GetReleased(), name))
 	}
 	a.applied = mark
-	leased := a.lease.good()
+	leased := a.lease.Good(proc.Now())
 	a.mu.Unlock()
 	for _, w := range started {
 		a.running.Go(func() { w.run(ctx) })

@@ -36,9 +36,6 @@ const (
 	metaPerBeat = 4 * fleet.MaxMetaBytes
 )
 
-// lease is how long exclusive guests may run, on the boot clock.
-type lease struct{ until, length time.Duration }
-
 func (a *agent) keepBeating(ctx context.Context) {
 	var inFlight sync.WaitGroup
 	defer inFlight.Wait()
@@ -135,7 +132,7 @@ func (a *agent) compose(run string, number uint64) composed {
 		beat.Facts.Fault = brief(err.Error())
 	}
 	a.mu.Lock()
-	beat.Applied, beat.Lease = a.applied, durationpb.New(a.lease.length)
+	beat.Applied, beat.Lease = a.applied, durationpb.New(a.lease.Length)
 	a.mu.Unlock()
 	a.addHoldings(beat)
 	metas := 0
@@ -177,18 +174,15 @@ func (a *agent) send(ctx context.Context, beat composed) bool {
 	return true
 }
 
-// renew extends the lease of the guests that the leader still knows to be here. The lease counts from the
-// beat's sending, which is before the leader heard it, so it ends no later than the leader thinks.
+// renew extends the lease of the guests that the leader still knows to be here.
 func (a *agent) renew(reply *pb.BeatReply, sentAt time.Duration) {
 	a.mu.Lock()
-	mark, length := reply.GetMark(), reply.GetLease().AsDuration()
-	current := mark.GetIncarnation() == a.applied.GetIncarnation() && mark.GetEpoch() == a.applied.GetEpoch() && !older(a.applied, mark)
-	if !current || sentAt < a.lease.until-a.lease.length {
+	lapsed := !a.lease.Good(proc.Now())
+	if !a.lease.Renew(reply, a.applied, sentAt) {
 		a.mu.Unlock()
 		return
 	}
-	lapsed := !a.lease.good()
-	a.lease = lease{sentAt + length, length}
+	until := a.lease.Until
 	runs, _ := a.keeper.Runs(func(run *pb.Run) bool { return living(run) && run.GetLaunch().GetLeaseUntil() != 0 })
 	var keys []string
 	for _, run := range runs {
@@ -199,23 +193,20 @@ func (a *agent) renew(reply *pb.BeatReply, sentAt time.Duration) {
 	a.mu.Unlock()
 	a.known.Raise()
 	if len(keys) > 0 {
-		_ = a.keeper.Renew(keys, sentAt+length) // The next beat renews it, and a keeper that is gone has taken the guest with it.
+		_ = a.keeper.Renew(keys, until) // The next beat renews it, and a keeper that is gone has taken the guest with it.
 	}
 	if lapsed {
 		a.rouse()
 	}
 }
 
-// good reports whether enough of the lease is left to start a guest on.
-func (l lease) good() bool { return l.until-proc.Now() > fleet.BeatEvery+fleet.BeatEvery/2 }
-
 // leaseFor returns the lease on which an attempt may start, or 0. The order is checked under the same
 // lock as the lease is read, so a lease that came with a newer assignment cannot cover an order that it withdrew.
 func (a *agent) leaseFor(w *worker, attempt uint32) time.Duration {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	if !a.lease.good() || w.goalFor(attempt) != pb.Goal_GOAL_RUN {
+	if !a.lease.Good(proc.Now()) || w.goalFor(attempt) != pb.Goal_GOAL_RUN {
 		return 0
 	}
-	return a.lease.until
+	return a.lease.Until
 }

@@ -19,6 +19,7 @@ import (
 	"github.com/sublet/sublet/internal/blob/remote"
 	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/plan"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
@@ -31,23 +32,16 @@ const (
 // ending is how a subtask's attempt ended.
 type ending struct {
 	*pb.Outcome
-	detail      string
-	interrupted bool
+	detail string
 }
 
 func (w *worker) planFile() string { return filepath.Join(w.dir, "plan") }
 
 // collect stores what a subtask has left, and waits for its output to be stored. Only then is the leader told that it has ended.
 func (w *worker) collect(ctx context.Context, v view) error {
-	guest := v.guest
-	end := &ending{&pb.Outcome{ExitCode: 1}, guest.GetDetail(), v.interrupted}
-	switch {
-	case guest == nil && v.facts.Started:
+	end := &ending{plan.Outcome(v.Runs, v.facts), cmp.Or(v.Guest.GetDetail(), "was stopped")}
+	if v.Guest == nil && v.facts.Started {
 		end.detail = "may have been started, but its member has lost track of it"
-	case guest == nil:
-		end.Unstarted, end.detail = v.lastGuest == nil, "was stopped"
-	case !v.interrupted:
-		end.Succeeded, end.ExitCode, end.Exited, end.Unstarted = guest.GetSucceeded(), guest.GetExitCode(), guest.GetExited(), guest.GetUnstarted()
 	}
 	if v.facts.Filled && v.spec.GetPool() == "" && (!end.GetUnstarted() || v.facts.Whole) {
 		if err := w.keep(ctx, v, end); ctx.Err() != nil {

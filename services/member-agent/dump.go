@@ -66,7 +66,7 @@ func (w *worker) writeImage(ctx context.Context, v view, pids []int) error {
 			_ = w.image.Tree.Follow(ctx, image.Memory, written, w.dumped.Store) // Then the final scan reads it all.
 		}
 	}
-	return w.image.Dump(w.ownView().lastGuest, pids, follow)
+	return w.image.Dump(w.ownView().LastGuest, pids, follow)
 }
 
 func (w *worker) undumped(err error) error {
@@ -86,7 +86,7 @@ func (w *worker) awaitStill(ctx context.Context, run *pb.Run) ([]int, error) {
 		// One that has called vfork cannot stop until its child has got on a little.
 		if time.Since(began) > nudgeAfter {
 			nudgeAfter *= 2
-			still := w.ownView().lastGuest.GetParking()
+			still := w.ownView().LastGuest.GetParking()
 			moving := proto.CloneOf(cmp.Or(still, &pb.Parking{}))
 			moving.Still = false
 			err := w.agent.keeper.Park(keyOf(run), moving)
@@ -139,7 +139,7 @@ func (w *worker) dumpAlone(ctx context.Context, v view) error {
 	run := v.process()
 	err := w.dump(ctx, v, run, "dump")
 	beside := func() []*pb.Run {
-		return slices.DeleteFunc(w.ownView().alive, func(other *pb.Run) bool { return keyOf(other) == keyOf(run) })
+		return slices.DeleteFunc(w.ownView().Alive, func(other *pb.Run) bool { return keyOf(other) == keyOf(run) })
 	}
 	for others := beside(); len(others) > 0; others = beside() {
 		if err := w.agent.keeper.Stop(keyOf(others[0]), "was stopped, as its guest was frozen"); err != nil {
@@ -181,7 +181,7 @@ func (a *agent) shelveGuests(ctx context.Context) {
 	for _, w := range a.allWorkers() {
 		if v := w.ownView(); v.facts.Dumpable {
 			_ = w.shelve(ctx, v, "was stopped, as its member was shut down") // Then it is stopped like any other.
-		} else if v.kept != nil {
+		} else if v.Kept != nil {
 			_ = w.image.Persist()
 		}
 	}

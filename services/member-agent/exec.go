@@ -95,7 +95,7 @@ func (r *reacher) execLaunch(v visit, req *pb.ExecRequest) (*pb.Launch, error) {
 		return nil, fleet.Refuse(fleet.Forbidden, "%s runs unconfined on %s, as its owner %s, so only %[3]s may run commands there; "+
 			"use `sublet logs` or `sublet forward`, or move it to another member", v.label(), r.name, user)
 	}
-	guest := v.view.guest.GetLaunch()
+	guest := v.view.Guest.GetLaunch()
 	v.view.spec = proto.CloneOf(v.view.spec)
 	v.view.spec.Command = req.GetCommand()
 	l, err := v.worker.launch(v.Context(), v.view, pb.RunKind_RUN_KIND_EXEC, v.worker.work, guest.GetPorts())

@@ -25,7 +25,7 @@ const (
 var loopbacks = []netip.Addr{netip.AddrFrom4([4]byte{127, 0, 0, 1}), netip.IPv6Loopback()}
 
 func (r *reacher) forward(v visit, req *pb.ForwardRequest) error {
-	allotted, port := v.view.guest.GetLaunch().GetPorts(), req.GetNumber()
+	allotted, port := v.view.Guest.GetLaunch().GetPorts(), req.GetNumber()
 	switch index := req.GetIndex(); {
 	case port > math.MaxUint16:
 		return fleet.Refuse(fleet.Invalid, "there is no port %d; ports go up to %d", port, math.MaxUint16)
@@ -55,7 +55,7 @@ func (r *reacher) forward(v visit, req *pb.ForwardRequest) error {
 		_ = tcp.Close()
 	}
 	code := uint32(fleet.Conflict)
-	if !v.view.facts.Proved || age(v.view.guest, proc.Now()) < listensWithin {
+	if !v.view.facts.Proved || age(v.view.Guest, proc.Now()) < listensWithin {
 		code = fleet.TryLater
 	}
 	return fleet.Refuse(code, "no process of %s listens on port %d of %s's loopback; `sublet logs %[1]s` may show which port it uses", v.label(), port, r.name)
@@ -70,7 +70,7 @@ func connect(ctx context.Context, address netip.AddrPort) *net.TCPConn {
 func (r *reacher) listens(w *worker, address netip.AddrPort) bool {
 	found, err := r.finder.Find()
 	var pids []int
-	for _, run := range w.ownView().alive {
+	for _, run := range w.ownView().Alive {
 		pids = append(pids, found[proc.Tag(run.GetTag())]...)
 	}
 	return err == nil && proc.SoleListeners(pids, address)

@@ -146,7 +146,7 @@ func (w *worker) start(ctx context.Context, v view) (err error) {
 	if w.hold(v).Why != "" {
 		return nil
 	}
-	if v.kept != nil {
+	if v.Kept != nil {
 		return w.thaw(v)
 	}
 	if found, err := w.carryOn(ctx, v); found || err != nil {
@@ -162,7 +162,7 @@ func (w *worker) launchGuest(ctx context.Context, v view, image *pb.Image) (*pb.
 	if err != nil {
 		return nil, err
 	}
-	before := v.lastGuest.GetLaunch().GetPorts()
+	before := v.LastGuest.GetLaunch().GetPorts()
 	if image != nil {
 		before = image.GetPorts()
 	}
@@ -272,12 +272,12 @@ func (w *worker) stop(ctx context.Context, v view) (err error) {
 			return ctx.Err()
 		}
 	}
-	for err == nil && len(w.ownView().alive) > 0 {
+	for err == nil && len(w.ownView().Alive) > 0 {
 		if !w.await(ctx, lookEvery) {
 			return ctx.Err()
 		}
 	}
-	killed = w.ownView().lastGuest.GetKilled()
+	killed = w.ownView().LastGuest.GetKilled()
 	return err
 }
 

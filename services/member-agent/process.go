@@ -83,7 +83,7 @@ func (w *worker) makePortable(l *pb.Launch, v view, t tenant, tmp string, fresh 
 func (v *view) addProcess() {
 	f, order := &v.facts, v.order
 	unwanted := order == nil || order.GetDiscard() || order.GetCollect()
-	if kept := v.kept; kept != nil {
+	if kept := v.Kept; kept != nil {
 		imaged := kept.GetHold().GetTrouble() == ""
 		outdated := v.spec != nil && (digest(v.spec) != kept.GetLaunch().GetPortable().GetDigest() ||
 			imaged && order.GetGoal() == pb.Goal_GOAL_RUN && !slices.Equal(order.GetGpus(), kept.GetLaunch().GetAllowance().GetGpus()))
@@ -92,16 +92,16 @@ func (v *view) addProcess() {
 	f.Portable, f.Dumpable = portable(v.spec), !unwanted && v.process() != nil
 	if order.GetGoal() == pb.Goal_GOAL_RUN {
 		// A move can be reverted before its order to stop has been seen.
-		l := v.lastGuest.GetLaunch()
+		l := v.LastGuest.GetLaunch()
 		overtaken := f.Dumpable && !f.Started && v.spec != nil && digest(v.spec) == l.GetPortable().GetDigest() && slices.Equal(order.GetGpus(), l.GetAllowance().GetGpus())
-		f.Frozen = overtaken || v.guest.GetHold() != nil && living(v.guest) && v.guest.GetStopAt() == 0
+		f.Frozen = overtaken || v.Guest.GetHold() != nil && living(v.Guest) && v.Guest.GetStopAt() == 0
 	}
 	f.ImageDue = f.Dumpable && v.imagedFor != v.imageWanted()
 }
 
 // process returns the guest that is running, if it is portable.
 func (v view) process() *pb.Run {
-	if run := v.lastGuest; run.GetUpAt() != 0 && living(run) && run.GetStopAt() == 0 && run != v.kept {
+	if run := v.LastGuest; run.GetUpAt() != 0 && living(run) && run.GetStopAt() == 0 && run != v.Kept {
 		return run
 	}
 	return nil
@@ -116,15 +116,15 @@ func (v view) imageWanted() string {
 }
 
 func (w *worker) processReport(v view) *pb.ProcessReport {
-	launched := v.lastGuest.GetLaunch().GetPortable()
+	launched := v.LastGuest.GetLaunch().GetPortable()
 	if launched == nil && !portable(v.spec) {
 		return nil
 	}
 	r := &pb.ProcessReport{Imaged: w.image.Current(), Trouble: brief(v.trouble), Misfit: v.attempt.misfit}
-	if v.lastGuest.GetUpAt() != 0 {
+	if v.LastGuest.GetUpAt() != 0 {
 		r.Platform, r.Privilege = launched.GetPlatform(), launched.GetPrivilege()
 	}
-	if trouble := v.kept.GetHold().GetTrouble(); trouble != "" {
+	if trouble := v.Kept.GetHold().GetTrouble(); trouble != "" {
 		r.Trouble, r.Stays = trouble, true
 	}
 	return r
@@ -140,7 +140,7 @@ func (w *worker) noteTrouble(err error) {
 
 // thaw lets a guest that is held carry on, as the order's attempt.
 func (w *worker) thaw(v view) error {
-	run := v.lastGuest
+	run := v.LastGuest
 	req := &pb.HoldRun{Key: keyOf(run), Attempt: v.order.GetAttempt()}
 	if run.GetLaunch().GetLeaseUntil() != 0 {
 		req.LeaseUntil = int64(w.agent.leaseFor(w, v.order.GetAttempt()))
@@ -162,7 +162,7 @@ func (w *worker) letGo(req *pb.HoldRun) error {
 
 // carryOn starts the guest from its image, and reports whether there was one to start from.
 func (w *worker) carryOn(ctx context.Context, v view) (found bool, err error) {
-	if !portable(v.spec) && v.lastGuest.GetLaunch().GetPortable() == nil {
+	if !portable(v.spec) && v.LastGuest.GetLaunch().GetPortable() == nil {
 		return false, nil
 	}
 	if !w.image.Current() {

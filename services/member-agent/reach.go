@@ -58,7 +58,7 @@ func (r *reacher) serveTunnel(c *tunnel.Conn, caller string, request []byte) err
 		return fleet.Refuse(fleet.Forbidden, "%s has no word from the leader that %s may reach that work; `sublet users` lists each user's keyspaces", r.name, caller)
 	}
 	v := visit{c, caller, w, w.ownView()}
-	if guest := v.view.guest; guest == nil || guest.GetEnded() || guest.GetStopAt() != 0 || v.view.spec == nil || !v.view.current {
+	if guest := v.view.Guest; guest == nil || guest.GetEnded() || guest.GetStopAt() != 0 || v.view.spec == nil || !v.view.current {
 		return v.notRunning()
 	}
 	switch purpose := req.GetPurpose().(type) {

@@ -51,7 +51,7 @@ func (w *worker) awaitProof(ctx context.Context, v view) (upAt time.Duration, er
 	var back time.Duration
 	for w.ownView().facts.Alive {
 		// A portable guest is launched some time before it runs.
-		guest := w.ownView().guest
+		guest := w.ownView().Guest
 		since := time.Duration(max(guest.GetStartedAt(), guest.GetUpAt()))
 		waited := proc.Now() - since
 		ok, pause := waited >= stayUpFor, stayUpFor-waited
@@ -63,7 +63,7 @@ func (w *worker) awaitProof(ctx context.Context, v view) (upAt time.Duration, er
 		case ready == nil:
 			upAt = max(since, back)
 		case ready.Port != nil:
-			port := v.guest.GetLaunch().GetPorts()[ready.GetPort()]
+			port := v.Guest.GetLaunch().GetPorts()[ready.GetPort()]
 			w.say("does not yet accept connections on port %d", port)
 			ok, pause, upAt = accepts(ctx, port), min(max(firstPortCheck, waited/10), slowestCheck), proc.Now()
 		default:
@@ -73,7 +73,7 @@ func (w *worker) awaitProof(ctx context.Context, v view) (upAt time.Duration, er
 			pause, upAt = min(max(firstCommandCheck, waited/10), slowestCheck), proc.Now()
 		}
 		// A guest whose first process has gone proves nothing, however long the rest take to stop.
-		if ending := w.ownView().guest.GetStopAt() != 0; ending {
+		if ending := w.ownView().Guest.GetStopAt() != 0; ending {
 			pause = lookEvery
 		} else if ok {
 			return upAt, nil
@@ -100,7 +100,7 @@ func accepts(ctx context.Context, port uint32) bool {
 
 // check runs the ready command once, as a guest like any other.
 func (w *worker) check(ctx context.Context, v view) (ok bool, err error) {
-	l, err := w.launch(ctx, v, pb.RunKind_RUN_KIND_CHECK, w.work, v.guest.GetLaunch().GetPorts())
+	l, err := w.launch(ctx, v, pb.RunKind_RUN_KIND_CHECK, w.work, v.Guest.GetLaunch().GetPorts())
 	if err != nil {
 		return false, err
 	}

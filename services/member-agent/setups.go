@@ -116,7 +116,7 @@ func (w *worker) runSetup(ctx context.Context, v view, dir string) (err error) {
 	defer func() { end(err) }()
 	work := filepath.Join(dir, "work")
 	// One that an earlier run of the agent launched may still be going.
-	if v.setup == nil {
+	if v.Setup == nil {
 		if err := w.laySetup(ctx, v, work); err != nil {
 			return fmt.Errorf("could not be given its files: %w", err)
 		}
@@ -126,7 +126,7 @@ func (w *worker) runSetup(ctx context.Context, v view, dir string) (err error) {
 	if err != nil {
 		return err
 	}
-	if l.StdoutToStderr = true; v.setup == nil {
+	if l.StdoutToStderr = true; v.Setup == nil {
 		if err := w.agent.keeper.Launch(l); err != nil {
 			return fmt.Errorf("could not start its setup: %w", err)
 		}

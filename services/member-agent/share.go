@@ -173,9 +173,9 @@ func (w *worker) beginScan(ctx context.Context, s *share, id string, final bool)
 // writing lists the files that the directory's processes have open for writing.
 func (w *worker) writing() (files map[blob.FileID]bool, complete bool) {
 	v := w.ownView()
-	alive := v.alive
-	if v.kept != nil {
-		alive = append(alive, v.kept)
+	alive := v.Alive
+	if v.Kept != nil {
+		alive = append(alive, v.Kept)
 	}
 	if len(alive) == 0 {
 		return nil, true

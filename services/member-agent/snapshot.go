@@ -37,7 +37,7 @@ func snapshotEvery(spec *pb.Spec) time.Duration {
 
 func (v view) snapshotDue() bool {
 	every := snapshotEvery(v.spec)
-	return every > 0 && v.guest != nil && v.guest.GetParking() == nil && age(v.guest, proc.Now()) >= min(every, firstSnapshotAfter) && time.Now().After(v.snapshotAt)
+	return every > 0 && v.Guest != nil && v.Guest.GetParking() == nil && age(v.Guest, proc.Now()) >= min(every, firstSnapshotAfter) && time.Now().After(v.snapshotAt)
 }
 
 // snapshot stores the directory. A failure costs the guest nothing, so it is only logged and tried again.
@@ -112,9 +112,9 @@ func (w *worker) freeze(v view) (thaw func() error, err error) {
 	if !v.facts.Alive {
 		return func() error { return nil }, nil
 	}
-	key := v.guest.GetLaunch().GetKey()
+	key := v.Guest.GetLaunch().GetKey()
 	// A guest whose dump has just failed is still being woken.
-	for deadline := time.Now().Add(stillWithin); portable(v.spec) && w.ownView().guest.GetParking() != nil && time.Now().Before(deadline); {
+	for deadline := time.Now().Add(stillWithin); portable(v.spec) && w.ownView().Guest.GetParking() != nil && time.Now().Before(deadline); {
 		time.Sleep(settleEvery)
 	}
 	return func() error { return w.agent.keeper.Thaw(key) }, w.agent.keeper.Freeze(key, proc.Now()+frozenAtMost)

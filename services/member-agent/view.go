@@ -29,16 +29,10 @@ type view struct {
 	state
 	// current is false while the keeper is out of reach.
 	current bool
-	alive   []*pb.Run
-	// guest is this attempt's, and lastGuest the latest of any.
-	guest, lastGuest, setup *pb.Run
-	// kept is a process that was frozen in place of a stop.
-	kept      *pb.Run
+	plan.Runs
 	blockedBy string
 	hold      warden.Hold
-	// interrupted says that a subtask's attempt was cut short.
-	interrupted bool
-	facts       plan.Facts
+	facts     plan.Facts
 }
 
 func placementID(order *pb.Order) string {
@@ -50,47 +44,16 @@ func (w *worker) ownView() view {
 	w.mu.Lock()
 	v, released := view{state: w.state}, w.released
 	w.mu.Unlock()
-	f, attempt := &v.facts, v.order.GetAttempt()
 	runs, current := w.agent.keeper.RunsOf(w.name, placementID(v.order))
-	for _, run := range runs {
-		launch := run.GetLaunch()
-		if launch.GetDirectory() != w.name {
-			v.blockedBy = "waits for an earlier copy on this member to stop"
-			continue
-		}
-		if living(run) && run.GetHold().GetKept() {
-			v.kept = run
-		} else if living(run) {
-			v.alive, f.Leftovers = append(v.alive, run), f.Leftovers || launch.GetAttempt() != attempt
-		}
-		if launch.GetKind() == pb.RunKind_RUN_KIND_GUEST {
-			if launch.GetAttempt() >= v.lastGuest.GetLaunch().GetAttempt() {
-				v.lastGuest = run
-			}
-			// A guest is launched only in a filled directory, but what was not durable does not outlast the boot.
-			f.Filled = f.Filled || run.GetBootId() == w.agent.bootID
-		}
-		if launch.GetAttempt() == attempt && launch.GetKind() == pb.RunKind_RUN_KIND_GUEST {
-			v.guest = run
-		} else if launch.GetAttempt() == attempt && launch.GetKind() == pb.RunKind_RUN_KIND_SETUP {
-			v.setup = run
-		}
+	v.Runs, v.facts = plan.Observe(
+		plan.Directory{Name: w.name, BootID: w.agent.bootID, Order: v.order, Spec: v.spec, Record: v.record, Runs: runs},
+		plan.Facts{Copied: v.attempt.copied, Filled: v.filled, SetUp: v.setUp, Proved: v.attempt.upAt != 0, Failed: v.failed(), Collected: v.attempt.ending != nil})
+	if v.current = current; v.Rivalled {
+		v.blockedBy = "waits for an earlier copy on this member to stop"
 	}
-	v.current, f.Alive, f.Started = current, len(v.alive) > 0, v.guest != nil
-	if f.Started && v.order.GetGoal() == pb.Goal_GOAL_RUN {
-		f.Alive = living(v.guest) // A ready check may linger after it.
-	}
-	f.SettingUp = v.setup != nil && living(v.setup)
-	f.Whole = v.record.GetWhole()
-	f.Copied, f.Filled = v.attempt.copied, f.Filled || v.filled || f.Whole
-	if f.Laying = v.record.GetLaying(); f.Laying {
-		f.Filled, f.Whole = false, false
-	}
-	f.ShipCurrent = v.shipped() == v.spec.GetShip()
-	f.SetUp = len(v.spec.GetSetup()) == 0 || v.record.GetSetUpFor() == v.spec.GetId()
-	f.Proved, f.Failed = v.attempt.upAt != 0 || f.Started && v.record.GetProvedAttempt() == attempt, v.failed()
+	f := &v.facts
 	if f.SnapshotDue = v.snapshotDue(); v.order.GetSubtask() {
-		v.addSubtask(w.agent.bootID)
+		v.addTimes()
 	}
 	f.Spared = v.order == nil && w.agent.lineage.spares(w.name)
 	v.addProcess()
@@ -101,13 +64,7 @@ func (w *worker) ownView() view {
 
 func (s state) failed() bool { return s.attempt.failure != nil }
 
-// shipped is the shipment that the directory holds.
-func (s state) shipped() string {
-	if s.record.GetWhole() {
-		return s.record.GetShipped()
-	}
-	return s.order.GetDirectory().GetShipped()
-}
+func (s state) shipped() string { return plan.Shipped(s.order, s.record) }
 
 func (w *worker) view() view {
 	v := w.ownView()
@@ -140,7 +97,7 @@ func (w *worker) view() view {
 
 // serving reports whether a consumer is ready to be fed: its ready check has passed or, if it has none, it has started.
 func (v view) serving() bool {
-	return v.order.GetGoal() == pb.Goal_GOAL_RUN && v.facts.Started && v.facts.Alive && v.guest.GetStopAt() == 0 &&
+	return v.order.GetGoal() == pb.Goal_GOAL_RUN && v.facts.Started && v.facts.Alive && v.Guest.GetStopAt() == 0 &&
 		(v.facts.Proved || v.spec != nil && v.spec.GetReady() == nil)
 }
 
@@ -154,8 +111,8 @@ func (w *worker) report() *pb.Report {
 		Directory: w.name, Attempt: v.order.GetAttempt(), Goal: v.order.GetGoal(), Phase: plan.Phase(v.order, v.facts),
 		Filled: v.facts.Filled, Whole: v.facts.Whole, Proved: v.facts.Proved, Lost: errors.Is(v.attempt.failure, errLost), Shipped: v.shipped(),
 		SetUpFor: v.record.GetSetUpFor(),
-		Progress: w.tree.Progress() + w.image.Tree.Progress() + w.otherWork.Load() + v.setup.GetOutputBytes(), ReceivedBytes: w.receivedBytes.Load(),
-		Ports: v.guest.GetLaunch().GetPorts(), Snapshot: v.attempt.snapshot, Killed: v.guest.GetKilled() && v.guest.GetHold() == nil, Detail: v.attempt.waiting,
+		Progress: w.tree.Progress() + w.image.Tree.Progress() + w.otherWork.Load() + v.Setup.GetOutputBytes(), ReceivedBytes: w.receivedBytes.Load(),
+		Ports: v.Guest.GetLaunch().GetPorts(), Snapshot: v.attempt.snapshot, Killed: v.Guest.GetKilled() && v.Guest.GetHold() == nil, Detail: v.attempt.waiting,
 		Yield: w.yield(v), Unsaved: v.attempt.unsaved, Process: w.processReport(v),
 	}
 	if !v.current || v.spec == nil && !v.facts.Failed && v.order.GetGoal() != pb.Goal_GOAL_STOP {
@@ -163,11 +120,11 @@ func (w *worker) report() *pb.Report {
 	}
 	now := proc.Now()
 	if r.GetPhase() == pb.Phase_PHASE_ENDED {
-		if r.Detail, r.Interrupted = v.guest.GetDetail(), v.guest.GetInterrupted() && !v.facts.Failed; v.facts.Failed {
+		if r.Detail, r.Interrupted = v.Guest.GetDetail(), v.Guest.GetInterrupted() && !v.facts.Failed; v.facts.Failed {
 			r.Detail = v.attempt.failure.Error()
 		}
-		if v.guest.GetBootId() == w.agent.bootID {
-			r.RanFor = durationpb.New(keeper.Ran(v.guest, now))
+		if v.Guest.GetBootId() == w.agent.bootID {
+			r.RanFor = durationpb.New(keeper.Ran(v.Guest, now))
 		}
 		if v.facts.Subtask {
 			v.addEnding(r)
@@ -175,7 +132,7 @@ func (w *worker) report() *pb.Report {
 	} else if !v.facts.Started {
 		r.Detail = cmp.Or(r.GetDetail(), v.blockedBy)
 	}
-	if stopAt := cmp.Or(v.lastGuest.GetHold().GetSince(), v.lastGuest.GetStopAt()); stopAt != 0 && v.lastGuest.GetBootId() == w.agent.bootID && v.order.GetGoal() == pb.Goal_GOAL_STOP {
+	if stopAt := cmp.Or(v.LastGuest.GetHold().GetSince(), v.LastGuest.GetStopAt()); stopAt != 0 && v.LastGuest.GetBootId() == w.agent.bootID && v.order.GetGoal() == pb.Goal_GOAL_STOP {
 		r.SinceStop = durationpb.New(now - time.Duration(stopAt))
 	}
 	if v.attempt.upAt != 0 && v.order.GetMove() != "" {
@@ -200,5 +157,5 @@ func (w *worker) needs(run *pb.Run) bool {
 	}
 	v := w.ownView()
 	return v.record == nil || isExec(run) || run.GetLaunch().GetAttempt() >= v.order.GetAttempt() ||
-		run.GetLaunch().GetKey() == v.lastGuest.GetLaunch().GetKey()
+		run.GetLaunch().GetKey() == v.LastGuest.GetLaunch().GetKey()
 }

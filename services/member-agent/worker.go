@@ -110,8 +110,7 @@ func newWorker(a *agent, name string) *worker {
 func (w *worker) give(order *pb.Order, released bool) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if old := w.latest; order.GetAttempt() != old.GetAttempt() || order.GetGoal() != old.GetGoal() || order.GetMove() != old.GetMove() ||
-		order.GetCollect() != old.GetCollect() {
+	if plan.Supersedes(order, w.latest) {
 		w.interrupt()
 	}
 	if released && !w.released || !proto.Equal(order, w.latest) {
@@ -300,7 +299,7 @@ func (w *worker) do(ctx context.Context, action plan.Action, v view) error {
 	case plan.Follow:
 		w.followDump(ctx, v)
 	case plan.Discard:
-		return w.discard(ctx, v, v.kept, "was stopped")
+		return w.discard(ctx, v, v.Kept, "was stopped")
 	case plan.Shelve:
 		return w.shelve(ctx, v, "was stopped, as "+w.agent.warden.Evicts(w.name))
 	case plan.Wait, plan.Remove:

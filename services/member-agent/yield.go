@@ -49,7 +49,7 @@ func (w *worker) hold(v view) warden.Hold {
 }
 
 func (w *worker) yield(v view) *pb.Yield {
-	for _, run := range v.alive {
+	for _, run := range v.Alive {
 		if yield := w.agent.warden.Yield(run); yield != nil {
 			// A process that can be dumped need not wake to leave.
 			yield.Stuck = yield.GetStuck() && (!v.facts.Dumpable || v.trouble != "")
@@ -66,7 +66,7 @@ func (w *worker) yield(v view) *pb.Yield {
 // tryStop holds back the stop of a parked guest that could not wake, for as long as the owner might yet leave. Then it is killed as it is.
 func (w *worker) tryStop(why string) (begun bool, err error) {
 	v := w.ownView()
-	if slices.ContainsFunc(v.alive, func(run *pb.Run) bool { return run.GetParking() != nil }) {
+	if slices.ContainsFunc(v.Alive, func(run *pb.Run) bool { return run.GetParking() != nil }) {
 		// Two guests must not both count on the same room.
 		w.agent.waking.Lock()
 		defer w.agent.waking.Unlock()
@@ -84,10 +84,10 @@ func (w *worker) tryStop(why string) (begun bool, err error) {
 			w.say("is parked, and waits for room on its GPU to wake and save in")
 			return false, nil
 		}
-		unsaved := durationpb.New(w.unsaved(v.lastGuest))
+		unsaved := durationpb.New(w.unsaved(v.LastGuest))
 		w.update(func(s *state) { s.attempt.unsaved = unsaved })
 	}
-	for _, run := range v.alive {
+	for _, run := range v.Alive {
 		err = cmp.Or(err, w.agent.keeper.End(&pb.StopRun{Key: run.GetLaunch().GetKey(), Why: why, Kill: yield.GetStuck()}))
 	}
 	return true, err
@@ -96,8 +96,8 @@ func (w *worker) tryStop(why string) (begun bool, err error) {
 // passOnLimit gives a running subtask the memory that it has been modified to have.
 func (w *worker) passOnLimit(v view) {
 	limit := v.spec.GetNeeds().GetMemoryBytes()
-	if v.facts.Alive && v.guest != nil && v.spec != nil && v.guest.GetLaunch().GetAllowance().GetMemoryBytes() != limit {
-		_ = w.agent.keeper.Limit(v.guest.GetLaunch().GetKey(), limit) // The next look tries again.
+	if v.facts.Alive && v.Guest != nil && v.spec != nil && v.Guest.GetLaunch().GetAllowance().GetMemoryBytes() != limit {
+		_ = w.agent.keeper.Limit(v.Guest.GetLaunch().GetKey(), limit) // The next look tries again.
 	}
 }
 

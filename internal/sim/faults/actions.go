@@ -1,0 +1,153 @@
+package faults
+
+import (
+	"fmt"
+	"math"
+	"slices"
+	"strconv"
+	"time"
+
+	"google.golang.org/protobuf/proto"
+
+	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/plan"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+)
+
+const diskFull = "could not write: no space left on device"
+
+// takes is drawn, so that faults fall between any two actions.
+func (w *worker) takes() time.Duration {
+	if w.doing == plan.Stop || w.doing == plan.Start {
+		return 0
+	}
+	return oneOf(w.world, 0, 0, tick, w.upTo(2*time.Second))
+}
+
+// do reports whether the action is over, be it by a failure.
+func (w *worker) do(v view) bool {
+	switch w.doing {
+	case plan.Stop:
+		for _, record := range v.Alive {
+			w.stop(w.runOf(record), "was stopped", w.clock())
+		}
+		return len(v.Alive) == 0
+	case plan.Copy, plan.Fill:
+		return w.pull(w.doing == plan.Fill)
+	case plan.Persist:
+		w.amend(func(r *pb.DirectoryRecord) { r.Whole = true })
+	case plan.Start:
+		w.start(v)
+	case plan.Prove:
+		return w.prove(v)
+	case plan.Snapshot:
+		w.snapshot(v)
+	case plan.Collect:
+		if !w.connected() {
+			return false
+		}
+		w.attempt.outcome = plan.Outcome(v.Runs, v.facts)
+	case plan.Remove:
+		w.checkRemoval(w.dir)
+		w.dir.removed = true
+		w.directories = slices.DeleteFunc(w.directories, func(d *directory) bool { return d == w.dir })
+		w.runs = slices.DeleteFunc(w.runs, func(r *run) bool { return r.dir == w.dir })
+	default:
+		w.violate("%s is to take action %d, which no simulated work needs", w.dir.name, w.doing)
+	}
+	return true
+}
+
+func (w *worker) writable() bool {
+	if w.full > 0 {
+		w.attempt.failure = diskFull
+	}
+	return w.full == 0
+}
+
+func (w *worker) amend(change func(*pb.DirectoryRecord)) bool {
+	if !w.writable() {
+		return false
+	}
+	w.dir.record = proto.CloneOf(w.dir.record)
+	change(w.dir.record)
+	return true
+}
+
+func (w *worker) pull(final bool) bool {
+	from, found := w.order.GetDirectory(), state{}
+	var source *directory
+	if holder := from.GetFromHolder(); holder != nil {
+		if source = w.byName[holder.GetMember()].serve(holder.GetDirectory(), w.name, final); source == nil || !w.connected() {
+			return false
+		}
+		found = source.state
+	} else if from.GetFromManifest() != "" {
+		if !w.connected() {
+			return false
+		}
+		found = w.snapshots[from.GetFromManifest()]
+	}
+	if w.writable() {
+		w.dir.state, w.dir.source, w.dir.torn = found, source, !final || source != nil && source.torn
+		w.filled, w.attempt.copied = final, w.attempt.copied || !final
+	}
+	return true
+}
+
+// serve returns a directory that this reader may copy now, or nil.
+func (m *member) serve(name, reader string, final bool) *directory {
+	if !m.connected() {
+		return nil
+	}
+	w := m.agent.worker(name)
+	if w == nil || w.order.GetReader() != reader {
+		return nil
+	}
+	if f := w.view().facts; !f.Filled || final && (f.Alive || w.order.GetGoal() != pb.Goal_GOAL_STOP) {
+		return nil
+	}
+	return w.dir
+}
+
+func (w *worker) start(v view) {
+	attempt := w.order.GetAttempt()
+	if v.spec.GetBatch().GetOnce() && !w.amend(func(r *pb.DirectoryRecord) { r.BegunAttempt = attempt }) || !w.writable() {
+		return
+	}
+	r := &run{dir: w.dir, spec: v.spec, steps: math.MaxInt, Run: &pb.Run{
+		BootId: w.bootID(), StartedAt: int64(w.clock()),
+		Launch: &pb.Launch{Kind: pb.RunKind_RUN_KIND_GUEST, Directory: w.dir.name, Placement: placementOf(w.order), Attempt: attempt},
+	}}
+	if w.order.GetSubtask() {
+		r.steps, _ = strconv.Atoi(v.spec.GetCommand()[0]) // The users write it.
+	}
+	if v.spec.GetExclusive() {
+		r.leaseUntil = w.lease.Until
+	}
+	w.say("%s: attempt %d in %s starts, at step %d", w.name, attempt, w.dir.name, w.dir.state.steps)
+	w.checkStart(r, w.order, w.applied)
+	w.dir.state.line, w.runs = &line{from: w.dir.state}, append(w.runs, r)
+	w.Placements++
+}
+
+func (w *worker) prove(v view) bool {
+	if !v.facts.Alive {
+		return true
+	}
+	if v.Guest.GetStopAt() != 0 || w.reclaimed > 0 {
+		return false
+	}
+	if w.attempt.upAt = w.clock(); w.order.GetMove() != "" {
+		w.amend(func(r *pb.DirectoryRecord) { r.ProvedAttempt = w.order.GetAttempt() })
+	}
+	return true
+}
+
+func (w *worker) snapshot(v view) {
+	w.snapshotAt, w.attempt.rested = w.now+v.spec.GetSnapshotEvery().AsDuration(), !v.facts.Alive
+	if w.connected() && fleet.Carries(v.spec.GetMigrate()) {
+		id := fmt.Sprintf("%064x", len(w.snapshots))
+		w.snapshots[id], w.attempt.snapshot = w.dir.state, &pb.Snapshot{Manifest: id, Attempt: w.order.GetAttempt()}
+	}
+}

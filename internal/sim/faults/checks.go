@@ -1,0 +1,227 @@
+package faults
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/sublet/sublet/internal/control"
+	"github.com/sublet/sublet/internal/fleet"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+)
+
+// checks go by what members hold and by what was committed, never by a leader's ledger, so that a mistake there cannot hide itself.
+type checks struct {
+	version, events uint64
+	voluntary       []time.Duration
+	specs           map[string]*pb.Spec
+	// latest is the start of each placement's highest attempt.
+	latest map[string]start
+	// finished has the version that recorded each subtask's success.
+	finished map[string]uint64
+	// reverted are the targets of moves that were.
+	reverted fleet.Set
+}
+
+type start struct {
+	*run
+	at time.Duration
+}
+
+func newChecks() checks {
+	return checks{specs: map[string]*pb.Spec{}, latest: map[string]start{}, finished: map[string]uint64{}, reverted: fleet.Set{}}
+}
+
+func (w *world) checkCommit(changes []fleet.Change) {
+	c := &w.checks
+	if c.version++; w.store.head().GetVersion() != c.version {
+		w.violate("two leaders have written: version %d follows %d", w.store.head().GetVersion(), c.version-1)
+	}
+	for _, change := range changes {
+		switch record := change.Record.(type) {
+		case *pb.Spec:
+			c.specs[record.GetId()] = record
+		case *pb.Outbox:
+			for _, e := range record.GetEvents() {
+				w.checkEvent(e)
+			}
+		case *pb.Task:
+			for index := range fleet.In(record.GetSubtasks(), fleet.SubSucceed).All() {
+				w.checkFinished(fleet.ReplicaID(fleet.TaskID(record), index))
+			}
+		}
+	}
+	for _, key := range w.users.accepted {
+		if w.store.records[key] == nil && !w.users.dropped.Has(key[strings.LastIndexByte(key, '.')+1:]) {
+			w.violate("%s was accepted, and is gone", key)
+		}
+	}
+}
+
+func (w *world) checkFinished(id string) {
+	if w.checks.finished[id] != 0 {
+		return
+	}
+	w.checks.finished[id] = w.checks.version
+	if !slices.ContainsFunc(w.successes, func(r *run) bool { return r.GetLaunch().GetPlacement() == id }) {
+		w.violate("%s is recorded as a success, and never had one", id)
+	}
+}
+
+func (w *world) checkEvent(e *pb.Event) {
+	c := &w.checks
+	if c.events++; e.GetNumber() != c.events {
+		w.violate("event %d follows event %d", e.GetNumber(), c.events-1)
+	}
+	if e.GetKind() != control.ChargeEvent {
+		w.say("event: %s", e.GetText())
+	}
+	switch move := e.GetMove(); e.GetKind() {
+	case "move.reverted":
+		w.Reverted++
+		c.reverted.Add(move.GetLegs()[0].GetTarget().GetName())
+	case "move.started":
+		if w.Moves++; move.GetForced() {
+			return
+		}
+		w.Voluntary++
+		c.voluntary = append(slices.DeleteFunc(c.voluntary, func(at time.Duration) bool { return w.now-at >= time.Minute }), w.decidedAt)
+		if len(c.voluntary) > w.settings.PerMin {
+			w.violate("%s is over the budget: %d voluntary moves in a minute", move.GetId(), len(c.voluntary))
+		}
+	}
+}
+
+// checkBookings counts every guest that an assignment lets run, or that has yet to obey its order to stop.
+func (w *world) checkBookings(m *member, assignment *pb.Assignment) {
+	var guests, millis uint32
+	cards := fleet.Set{}
+	for _, order := range assignment.GetOrders() {
+		lives := slices.ContainsFunc(m.runs, func(r *run) bool { return !r.GetEnded() && r.dir.name == order.GetDirectory().GetName() })
+		if order.GetGoal() == pb.Goal_GOAL_STOP && !lives {
+			continue
+		}
+		guests, millis = guests+1, millis+w.checks.specs[order.GetSpec()].GetNeeds().GetCpuMillis()
+		for _, card := range order.GetGpus() {
+			if cards.Has(card) {
+				w.violate("%s is overbooked: %s goes to two guests", m.name, card)
+			}
+			cards.Add(card)
+		}
+	}
+	if guests > 1 && float64(millis) > (1-w.settings.Reserve)*float64(m.facts.GetCores())*1000 {
+		w.violate("%s is overbooked: %d thousandths of its %d cores go to %d guests", m.name, millis, m.facts.GetCores(), guests)
+	}
+}
+
+func (w *world) checkExclusive() {
+	var running []*run
+	for _, m := range w.members {
+		for _, r := range m.runs {
+			if r.GetEnded() || !m.running() || !r.spec.GetExclusive() {
+				continue
+			}
+			id := r.GetLaunch().GetPlacement()
+			if i := slices.IndexFunc(running, func(other *run) bool { return other.GetLaunch().GetPlacement() == id }); i >= 0 {
+				w.violate("%s is exclusive, and runs on %s and on %s", id, running[i].dir.member.name, m.name)
+			}
+			running = append(running, r)
+		}
+	}
+}
+
+func (w *world) checkStart(r *run, order *pb.Order, applied *pb.Mark) {
+	id := r.GetLaunch().GetPlacement()
+	last, finishedIn := w.checks.latest[id], w.checks.finished[id]
+	sameSuccess := func(done *run) bool { return done.dir == r.dir && done.GetBootId() == r.GetBootId() }
+	switch {
+	case r.dir.torn:
+		w.violate("%s starts on part of its files, in %s", id, r.dir.name)
+	case finishedIn != 0 && (applied.GetVersion() >= finishedIn || r.spec.GetExclusive()), slices.ContainsFunc(w.successes, sameSuccess):
+		w.violate("%s has finished, and runs again in %s", id, r.dir.name)
+	case last.run == nil:
+	case r.spec.GetBatch().GetOnce() && (last.dir.torn || !r.dir.state.includes(last.dir.state)):
+		w.violate("%s is not idempotent, and does again in %s what it did in %s", id, r.dir.name, last.dir.name)
+	case order.GetAttempt() < last.GetLaunch().GetAttempt():
+		// Its member has yet to hear that it was given up on.
+		return
+	case fleet.Carries(r.spec.GetMigrate()):
+		if owed := w.owed(last); owed != nil && !r.dir.state.includes(owed.state) {
+			w.violate("%s starts in %s at step %d, without what it saved in %s up to step %d", id, r.dir.name, r.dir.state.steps, owed.name, owed.state.steps)
+		}
+	}
+	w.checks.latest[id] = start{r, w.now}
+}
+
+// owed is the directory whose state the next start must find. A lost member excuses its own, and a revert the target's.
+func (w *world) owed(last start) *directory {
+	d := last.dir
+	if w.checks.reverted.Has(d.name) {
+		d = d.source
+	}
+	if d == nil || d.torn || d.member.silent() || d.member.lostAt >= last.at {
+		return nil
+	}
+	return d
+}
+
+// checkRemoval holds that work which is still wanted never loses the last durable copy of its state.
+func (w *world) checkRemoval(d *directory) {
+	for id, last := range w.checks.latest {
+		p := stored[*pb.Placement](w.store, "placement."+id)
+		if w.owed(last) != d && last.dir.source != d || p == nil || !fleet.Carries(last.spec.GetMigrate()) || !d.record.GetWhole() || d.state.steps == 0 {
+			continue
+		}
+		if !slices.ContainsFunc(w.members, func(m *member) bool {
+			return slices.ContainsFunc(m.directories, func(other *directory) bool {
+				return other != d && other.record.GetWhole() && other.state.includes(d.state)
+			})
+		}) {
+			w.violate("%s deletes %s, the last copy of its state", d.member.name, d.name)
+		}
+	}
+}
+
+// unsettled says what keeps the fleet from being at rest with all its work done, or returns "".
+func (w *world) unsettled() string {
+	if w.active() == nil || len(w.users.open) > 0 {
+		return "no leader answers"
+	}
+	doc, living := w.active().Document(), 0
+	if doc.Moves.Len() > 0 {
+		return doc.Moves.IDs()[0] + " is under way"
+	}
+	for _, t := range doc.ActiveTasks() {
+		return fmt.Sprintf("%s is %s", fleet.TaskID(t), fleet.Word(t.GetState()))
+	}
+	for _, program := range doc.Programs.All() {
+		if placed := doc.Placed(fleet.ProgramID(program)); placed != int(program.GetReplicas()) {
+			return fmt.Sprintf("%s has %d placements", program.GetName(), placed)
+		}
+	}
+	for _, m := range w.members {
+		for _, r := range m.living() {
+			p := doc.Placements.Get(r.GetLaunch().GetPlacement())
+			if living++; p.GetDirectory().GetName() != r.dir.name || p.GetAttempt() != r.GetLaunch().GetAttempt() || p.GetState() != pb.PlacementState_PLACEMENT_STATE_RUNNING {
+				return fmt.Sprintf("%s runs on %s, and the document does not say so", r.dir.name, m.name)
+			}
+		}
+	}
+	if living != doc.Placements.Len() {
+		return fmt.Sprintf("%d of %d placements run", living, doc.Placements.Len())
+	}
+	w.checkResults(doc)
+	return ""
+}
+
+// checkResults lets a task fail only for a reason that its user could accept.
+func (w *world) checkResults(doc *fleet.Document) {
+	for _, t := range doc.Tasks.All() {
+		name, text := t.GetWork().GetName(), t.GetError().GetText()
+		halfDone := t.GetWork().GetLockstep() && len(t.GetSubtasks().GetSucceed()) > 0
+		if t.GetState() != fleet.Succeed && doc.Recipe(t).GetIdempotent() && !w.users.dropped.Has(name) && !halfDone {
+			w.violate("%s was accepted, is idempotent, and has not succeeded: %s", name, text)
+		}
+	}
+}
