@@ -39,7 +39,7 @@ func TestARestoredFleetAdoptsWhatRunsAndStopsNothing(t *testing.T) {
 		t.Errorf("it ran as attempt %d, and is now %v", moved.Attempt, p)
 	}
 	f.Run("get", "early", f.Path("fetched"))
-	contains(t, f.Run("logs", "early")+read(f.Path("fetched/out.txt"))+f.Run("run", "--", "echo", "afresh"), "said", "kept", "afresh")
+	contains(t, f.Run("logs", "early")+read(f.Path("fetched/0/out.txt"))+f.Run("run", "--", "echo", "afresh"), "said", "kept", "afresh")
 	if started := f.Witnessed("started"); len(started) != 3 || !harness.Alive(moved.PID) || !harness.Alive(stray.PID) {
 		t.Fatalf("a guest was stopped or started: %+v", f.Witnessed())
 	}

@@ -111,17 +111,26 @@ func (tab *Tab) AwaitGone(selector string) {
 	tab.await(selector+" to go", func() bool { return tab.Text(selector) == "" })
 }
 
-// Click clicks the middle of an element, once it is shown.
+// Click clicks the middle of an element, once it is shown. A live page may shift meanwhile, so a click that lands elsewhere is swallowed, and made again.
 func (tab *Tab) Click(selector string) {
 	tab.t.Helper()
-	tab.Await(selector)
-	at := Eval[[2]float64](tab, `{
-		const e = document.querySelector(%q);
-		e.scrollIntoView({block: "center"});
-		const box = e.getBoundingClientRect();
-		[box.x + box.width / 2, box.y + box.height / 2];
-	}`, selector)
-	run(tab, chromedp.MouseClickXY(at[0], at[1]))
+	tab.await("a click on "+selector, func() bool {
+		tab.Await(selector)
+		at := Eval[[2]float64](tab, `{
+			window.missed = true;
+			addEventListener("click", (click) => {
+				if ((window.missed = !click.target.closest(%[1]q))) { click.preventDefault(); click.stopPropagation(); }
+			}, {capture: true, once: true});
+			const e = document.querySelector(%[1]q);
+			e.scrollIntoView({block: "center"});
+			const box = e.getClientRects()[0];
+			[box.x + box.width / 2, box.y + box.height / 2];
+		}`, selector)
+		run(tab, chromedp.MouseClickXY(at[0], at[1]))
+		// That fails if the click has led to another document.
+		missed, err := chromedp.Run(tab.ctx, chromedp.Evaluate[bool]("window.missed === true"))
+		return err != nil || !missed
+	})
 }
 
 // Press types on the keyboard.

@@ -129,7 +129,7 @@ func (u user) finishComputing(name string, rolledBack bool) {
 	if !rolledBack && string(printed) != logs {
 		u.t.Errorf("its log is not an undisturbed run's:\n%s", logs)
 	}
-	u.sameBytes(filepath.Join(u.Path(name), "result"), filepath.Join(undisturbed.Dir, "result"))
+	u.sameBytes(filepath.Join(u.Path(name), "0", "result"), filepath.Join(undisturbed.Dir, "result"))
 }
 
 func (u user) sameBytes(got, want string) {

@@ -5,9 +5,12 @@ package processes
 import (
 	"fmt"
 	"math/rand/v2"
+	"net"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"strings"
+	"syscall"
 	"testing"
 )
 
@@ -45,8 +48,53 @@ func TestXzIsMovedFiveTimes(t *testing.T) {
 	want, err := exec.CommandContext(t.Context(), "xz", "-0", "-T2", "--block-size=1MiB", "-c", large).Output()
 	l.admin.Must(err)
 	l.admin.Must(os.WriteFile(l.admin.Path("want.xz"), want, 0o600))
-	l.admin.sameBytes(l.admin.Path("got/large.xz"), l.admin.Path("want.xz"))
+	l.admin.sameBytes(l.admin.Path("got/0/large.xz"), l.admin.Path("want.xz"))
 	if starts := strings.Count(l.admin.Run("logs", "xz"), "started"); starts != 1 {
 		t.Errorf("it started %d times", starts)
+	}
+}
+
+func TestAPausedProcessResumesElsewhereAndOutlastsItsMember(t *testing.T) {
+	l, up := newLab(t, 2)
+	member := l.alice.run("sum", "--", python, "compute.py")
+	l.alice.Run("pause", "sum")
+	l.alice.Await("its process to be gone", func() bool { return l.alice.pid(l.admin, "sum", member) == 0 })
+	l.admin.Run("cordon", member)
+	l.alice.Run("resume", "sum")
+	l.alice.AwaitRunning("sum", other(member))
+	l.alice.awaitProgress("sum")
+
+	up.End(syscall.SIGINT)
+	l.admin.Serve("up")
+	l.alice.finishComputing("sum", false)
+}
+
+func TestAParkedProcessLeavesWithoutWaking(t *testing.T) {
+	l, _ := newLab(t, 2, "owner_for=1s")
+	member := l.alice.run("sum", "--", python, "compute.py")
+	l.admin.Run("reclaim", member)
+	l.alice.AwaitRunning("sum", other(member))
+	l.alice.finishComputing("sum", false)
+}
+
+func TestARestoredProcessIsAsConfinedAsBefore(t *testing.T) {
+	l, _ := newLab(t, 2)
+	secret, socket := l.admin.Write("owners", "private"), fmt.Sprint("@sublet-test-", os.Getpid())
+	listener, err := new(net.ListenConfig).Listen(t.Context(), "unix", socket)
+	l.admin.Must(err)
+	defer func() { _ = listener.Close() }()
+	member := l.alice.run("probe", "--", python, "probe.py", secret, socket[1:])
+	l.alice.Run("move", "probe", other(member))
+	l.alice.awaitProgress("probe")
+
+	const confined = "root=False capabilities=0 no_new_privs=1 seccomp=2 file=refused socket=refused first=refused rename=done"
+	for line := range strings.Lines(l.alice.Run("logs", "probe")) {
+		if line != "step "+confined+"\n" {
+			t.Fatalf("it found %s", line)
+		}
+	}
+	images, _ := filepath.Glob(filepath.Join(l.admin.Home, "members", other(member), "directories", "*.probe.*", "process"))
+	if info, err := os.Stat(strings.Join(images, "")); err != nil || info.Mode().Perm() != 0o700 {
+		t.Errorf("its images lie in %v: %v", info, err)
 	}
 }

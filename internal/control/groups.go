@@ -138,7 +138,7 @@ func (s *State) atRest(p *pb.Placement, g *pb.Group) bool {
 	case s.doc.Up(member):
 		return fleet.Resting(p)
 	}
-	return (slices.Contains(g.GetLeaving(), member) || !s.isMember(member)) && s.silence(member) >= s.leaseRunsOut(member, p)
+	return (slices.Contains(g.GetGivenUp(), member) || !s.isMember(member)) && s.silence(member) >= s.leaseRunsOut(member, p)
 }
 
 // seat finds a member for each rank, or says why it cannot.
@@ -171,7 +171,7 @@ func (s *State) seat(ranks []*pb.Placement, g *pb.Group, admit func(string) bool
 		case stays(p):
 			members[i] = p.GetMember()
 		default:
-			why, _ = others.WhyNone()
+			why, _ = others.Where(func(c sched.Candidate) bool { return c.Refusal != nil }).WhyNone()
 			return nil, fmt.Sprintf("all %d ranks need a member each, and for rank %d, %s", len(ranks), i, why)
 		}
 	}
@@ -189,7 +189,7 @@ func (s *State) form(work *pb.Program, ranks []*pb.Placement, admit func(string)
 		return false
 	}
 	delete(s.restartAt, fleet.ProgramID(work))
-	s.editGroup(work, func(g *pb.Group) { g.FormingOn, g.Leaving = members, nil })
+	s.editGroup(work, func(g *pb.Group) { g.FormingOn, g.Leaving, g.GivenUp = members, nil, nil })
 	for i, p := range ranks {
 		s.doc.Placements.Put(p)
 		s.book(p, members[i], "its group "+cmp.Or(map[bool]string{true: "forms"}[g.GetWhy() == ""], "forms again, after "+g.GetWhy()))

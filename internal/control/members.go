@@ -67,8 +67,6 @@ func (s *State) reportOf(p *pb.Placement) report {
 
 func (r report) ended() bool { return r.GetPhase() == pb.Phase_PHASE_ENDED }
 
-func (r report) ran() bool { return r.GetRanFor().AsDuration() > 0 && !r.GetOutcome().GetUnstarted() }
-
 func (r report) killedNote() string {
 	if r.GetUnsaved() != nil {
 		return "could not wake to save, and lost the " + units.Seconds(r.GetUnsaved().AsDuration()) + " that it had run since it last wrote a file"

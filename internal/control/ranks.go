@@ -10,6 +10,8 @@ import (
 
 // What is particular to the ranks of a task, which come to an end and are started by the queue.
 
+const notWhole = ", and another rank has ended, so the group cannot start again"
+
 // taskRanks returns a placement for every rank of a task, making up those that have none yet.
 func (s *State) taskRanks(t *pb.Task) []*pb.Placement {
 	ranks := make([]*pb.Placement, t.GetWork().GetReplicas())
@@ -25,6 +27,9 @@ func (s *State) taskRanks(t *pb.Task) []*pb.Placement {
 func (s *State) tendRank(t *pb.Task, p *pb.Placement, r report) bool {
 	work, outcome, over := t.GetWork(), r.GetOutcome(), len(t.GetSubtasks().GetSucceed()) > 0
 	switch {
+	case p.GetMember() == "" && over && fleet.In(t.GetSubtasks(), fleet.SubPending).Has(p.GetIndex()) && !work.GetDeleting():
+		s.conclude(s.shift(t, fleet.One(p.GetIndex()), fleet.SubPending, fleet.SubRunning), p, &pb.Outcome{ExitCode: exitFailure, Unstored: true}, "was waiting"+notWhole)
+		return true
 	case p.GetMember() == "" || fleet.Retired(p) || halting(t) || p.GetHalt() == pb.Halt_HALT_CANCELLED || p.GetHalt() == pb.Halt_HALT_PAUSED:
 		return false
 	case s.forming(work):
@@ -36,7 +41,7 @@ func (s *State) tendRank(t *pb.Task, p *pb.Placement, r report) bool {
 		return false
 	case over:
 		s.conclude(t, p, &pb.Outcome{ExitCode: max(outcome.GetExitCode(), exitFailure), Exited: outcome.GetExited(), Output: outcome.GetOutput(), Unstored: outcome == nil},
-			clip(r.GetDetail())+", and another rank has ended, so the group cannot start again")
+			clip(r.GetDetail())+notWhole)
 		return true
 	case !started(p):
 		// Ranks crash when their peers stop, which is no failure of theirs.
@@ -92,7 +97,7 @@ func (s *State) excuse(t *pb.Task, failed *pb.Placement) (why string, known bool
 func (s *State) rankLost(t *pb.Task, p *pb.Placement, over bool) {
 	member := p.GetMember()
 	s.revisit(p)
-	leaving := slices.Contains(s.groupOf(t.GetWork()).GetLeaving(), member) && s.silence(member) >= s.leaseRunsOut(member, p)
+	leaving := slices.Contains(s.groupOf(t.GetWork()).GetGivenUp(), member) && s.silence(member) >= s.leaseRunsOut(member, p)
 	if !leaving && s.silence(member) < s.subtaskPatience(p) {
 		return
 	}

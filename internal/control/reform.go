@@ -36,7 +36,7 @@ func (s *State) requestReform(caller string, req *pb.ReformRequest) (*pb.WriteRe
 }
 
 func (s *State) reform(p sched.Proposal, actor string) {
-	s.editGroup(p.Work, func(g *pb.Group) { g.Leaving = p.Leaving })
+	s.editGroup(p.Work, func(g *pb.Group) { g.Leaving, g.GivenUp = p.Leaving, p.Lost })
 	s.rebalancer.Reformed(p.Work, s.now.Elapsed)
 	s.emitGroup(p.Work, "reforming", actor, "%s", p.String())
 	s.disband(p.Work, cmp.Or(actor, "the rebalancer")+" re-formed it", actor)
@@ -60,7 +60,7 @@ func (s *State) explainRank(p *pb.Placement) (now, change string) {
 	switch {
 	case p.GetMove() != "" || fleet.Retired(p) || halting(s.doc.Task(p)) || p.GetHalt() == pb.Halt_HALT_PAUSED:
 		return "", ""
-	case member != "" && !s.doc.Up(member) && !slices.Contains(g.GetLeaving(), member):
+	case member != "" && !s.doc.Up(member) && !slices.Contains(g.GetGivenUp(), member):
 		return member + " is down, and the group needs every rank", member + " returning; or `sublet reform " + work.GetName() + "`, after which " + s.origin(p)
 	case started(p):
 		return "", ""

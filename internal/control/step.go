@@ -158,6 +158,7 @@ func New(doc *fleet.Document, now Clock) *State {
 	for _, move := range doc.Moves.All() {
 		s.rebalancer.Began(move, now.Elapsed)
 	}
+	s.rebalancer.Inherit(doc.Head.GetMoveAges(), now.Elapsed)
 	s.queue = queue.New(queue.Plugins(doc, &s.runs, now.Wall)...)
 	s.queue.Receive(s.shares)
 	s.loadHistory()
@@ -255,9 +256,11 @@ func (s *State) version() uint64 { return s.doc.Head.GetVersion() + 1 }
 
 // seal turns what has changed into a commit.
 func (s *State) seal() ([]fleet.Change, *pb.Outbox) {
-	if s.doc.Pending() == 0 && len(s.events) == 0 {
+	// Once the budget is whole again, that is worth a commit of its own.
+	if s.doc.Pending() == 0 && len(s.events) == 0 && (len(s.doc.Head.GetMoveAges()) == 0 || s.rebalancer.Recent(s.now.Elapsed) > 0) {
 		return nil, nil
 	}
+	s.doc.Head.MoveAges = s.rebalancer.Ages(s.doc.Settings().PerMin, s.now.Elapsed)
 	// Published outboxes go with the next commit; one of their own could hold up a move.
 	for _, outbox := range s.doc.Outboxes.All() {
 		if outbox.GetVersion() <= s.published && s.room() {

@@ -102,8 +102,7 @@ func (s *State) watch(t *pb.Task, p *pb.Placement) {
 	}
 	switch {
 	case stopped && !p.GetDirectory().GetEstablished():
-		s.release(p.GetMember(), p.GetDirectory())
-		s.requeue(t, p)
+		s.startOver(t, p)
 	case fleet.Resting(p) && running && p.GetHalt() == pb.Halt_HALT_PAUSED:
 		s.shift(t, fleet.One(p.GetIndex()), fleet.SubRunning, fleet.SubPaused)
 	case fleet.Resting(p) && running:
@@ -114,6 +113,22 @@ func (s *State) watch(t *pb.Task, p *pb.Placement) {
 	case p.GetHalt() == pb.Halt_HALT_UNSPECIFIED || p.GetHalt() == pb.Halt_HALT_FORCED_OFF:
 		s.force(fleet.Unit{p})
 	}
+}
+
+// startOver is for a subtask that was stopped before its directory was durable. If it had begun, that is left to be kept for a day.
+func (s *State) startOver(t *pb.Task, p *pb.Placement) {
+	r := s.reportOf(p)
+	switch {
+	case r.Report == nil:
+		s.revisit(p)
+		return
+	case !r.GetBegun():
+		s.release(p.GetMember(), p.GetDirectory())
+	case s.doc.Spec(p).GetBatch().GetOnce():
+		s.conclude(t, p, &pb.Outcome{ExitCode: exitFailure, Unstored: true}, "was stopped before its directory had reached the disk"+notIdempotent)
+		return
+	}
+	s.requeue(t, p)
 }
 
 // revoked stops a revocable subtask once others have wanted its CPU for owner_for. It reports whether it has.

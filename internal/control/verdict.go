@@ -113,7 +113,7 @@ func (s *State) revert(move *pb.Move, ls legs, outcome string, releaseTarget boo
 			}
 		})
 		switch {
-		case switched(move) && s.doc.Spec(p).GetBatch().GetOnce() && (!releaseTarget || l.target.ran()):
+		case switched(move) && s.doc.Spec(p).GetBatch().GetOnce() && (!releaseTarget || l.target.GetBegun()):
 			// Starting from the source's copy would do again whatever it did on the target.
 			s.doc.Placements.Edit(s.halt(p, pb.Halt_HALT_SPOILT), func(p *pb.Placement) {
 				p.LastExit = clip("may have run on " + move.GetTo() + " in a move that failed (" + outcome + ")")

@@ -32,6 +32,7 @@ func Observe(d Directory, f Facts) (Runs, Facts) {
 	if f.Started && d.Order.GetGoal() == pb.Goal_GOAL_RUN {
 		f.Alive = !runs.Guest.GetEnded() // A ready check may linger after it.
 	}
+	f.Begun = runs.LastGuest != nil && !runs.LastGuest.GetUnstarted() || runs.LastGuest == nil && d.Record.GetBegunAttempt() > 0
 	f.SettingUp = runs.Setup != nil && !runs.Setup.GetEnded()
 	f.Laying = d.Record.GetLaying()
 	f.Whole = d.Record.GetWhole() && !f.Laying

@@ -9,6 +9,8 @@ type Facts struct {
 	Leftovers, Alive bool
 	// SettingUp and Started say that this attempt's setup is running, and that its guest has been launched.
 	SettingUp, Started bool
+	// Begun means that a guest of any attempt has been started here, or may have been.
+	Begun bool
 	// Copied is a rough copy from a running source. Filled is complete, and Whole is durable as well.
 	Copied, Filled, Whole bool
 	// ShipCurrent and SetUp say that the spec's shipped code is in place and its setup has run.
@@ -123,7 +125,7 @@ func stop(order *pb.Order, f Facts) Action {
 	case !f.Filled && order.GetReader() != "":
 		// A move can overtake a first start. Its target still needs something to copy.
 		return Fill
-	case f.Filled && !f.Whole && !order.GetCollect():
+	case f.Filled && !f.Whole && !order.GetCollect() && !order.GetDiscard():
 		return Persist
 	case f.Subtask && f.Whole && f.SnapshotDue && order.GetMove() == "":
 		// It may rest for days, on a machine that is switched off meanwhile.
@@ -185,6 +187,10 @@ func watch(order *pb.Order, f Facts) Action {
 	}
 	return Wait
 }
+
+// OutwaitsFullDisk reports whether an action that finds the disk full is tried again. A subtask would otherwise fail, or lose its
+// directory, for a passing cause. A program is restarted anyway, and a move reverted.
+func OutwaitsFullDisk(order *pb.Order) bool { return order.GetSubtask() && order.GetMove() == "" }
 
 // Phase is what to tell the leader. It says ENDED only when nothing runs and Next will start nothing.
 func Phase(order *pb.Order, f Facts) pb.Phase {

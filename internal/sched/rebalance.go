@@ -12,9 +12,13 @@ import (
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
-const budgetWindow = time.Minute
+const (
+	budgetWindow = time.Minute
+	// maxAges bounds what every commit carries.
+	maxAges = 100
+)
 
-// Rebalancer decides on voluntary moves. Its timers and budget live only in the leader's memory.
+// Rebalancer decides on voluntary moves. Its timers live only in the leader's memory.
 type Rebalancer struct {
 	holds map[string]hold
 	// wanted holds the set that each group would re-form on, in place of a source.
@@ -63,6 +67,23 @@ func (r *Rebalancer) Began(move *pb.Move, now time.Duration) {
 func (r *Rebalancer) Recent(now time.Duration) int {
 	r.starts = slices.DeleteFunc(r.starts, func(at time.Duration) bool { return now-at >= budgetWindow })
 	return len(r.starts)
+}
+
+// Ages says how many whole seconds ago the moves began that count against a budget, oldest first.
+func (r *Rebalancer) Ages(budget int, now time.Duration) (ages []uint32) {
+	recent := r.Recent(now)
+	for _, at := range r.starts[recent-min(recent, budget, maxAges):] {
+		ages = append(ages, uint32((now-at)/time.Second))
+	}
+	return ages
+}
+
+// Inherit takes over the Ages of an earlier leader's last commit. How long ago that was is unknown, so it counts as now.
+func (r *Rebalancer) Inherit(ages []uint32, now time.Duration) {
+	r.starts = nil
+	for _, age := range ages {
+		r.starts = append(r.starts, now-time.Duration(age)*time.Second)
+	}
 }
 
 // Exempt says why the rebalancer leaves a unit alone, or "" if it does not.

@@ -8,8 +8,10 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"strings"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"time"
 
 	"google.golang.org/protobuf/proto"
@@ -98,6 +100,8 @@ type attemptState struct {
 	// unsaved is set if it was killed while parked.
 	unsaved *durationpb.Duration
 	misfit  *pb.Misfit
+	// starvedAt is when it last found the disk full.
+	starvedAt time.Time
 }
 
 func newWorker(a *agent, name string) *worker {
@@ -202,6 +206,10 @@ func (w *worker) step(ctx context.Context) (gone bool) {
 	case err == nil || ctx.Err() != nil:
 	case errors.Is(err, keeper.ErrUnreachable) || errors.Is(err, errAgain) || bus.Transient(err):
 		bus.Pause(ctx, beatAgainAfter)
+	case diskIsFull(err) && plan.OutwaitsFullDisk(w.currentOrder()):
+		w.update(func(s *state) { s.attempt.starvedAt = time.Now() })
+		w.say("waits for room on the disk of %s", w.agent.name)
+		bus.Pause(ctx, lookEvery)
 	default:
 		w.fail(err)
 	}
@@ -224,6 +232,11 @@ func (w *worker) changed(done plan.Action) {
 	case done == plan.Start:
 		w.agent.beatSoon()
 	}
+}
+
+// diskIsFull goes by the text, which is all that is left of a keeper's error.
+func diskIsFull(err error) bool {
+	return strings.Contains(err.Error(), syscall.ENOSPC.Error()) || strings.Contains(err.Error(), syscall.EDQUOT.Error())
 }
 
 func (w *worker) fail(err error) {

@@ -57,6 +57,9 @@ func (w *worker) yield(v view) *pb.Yield {
 		}
 	}
 	waited := time.Since(v.attempt.since)
+	if !v.facts.Started && v.order.GetGoal() == pb.Goal_GOAL_RUN && time.Since(v.attempt.starvedAt) < 2*lookEvery {
+		return &pb.Yield{Why: "the disk of " + w.agent.name + " is full", Since: durationpb.New(waited)}
+	}
 	if v.hold.Why == "" || v.hold.Passing && waited < passingFor {
 		return nil
 	}

@@ -59,7 +59,7 @@ func (w *worker) do(v view) bool {
 }
 
 func (w *worker) writable() bool {
-	if w.full > 0 {
+	if w.attempt.starved = w.full > 0 && plan.OutwaitsFullDisk(w.order); w.full > 0 && !w.attempt.starved {
 		w.attempt.failure = diskFull
 	}
 	return w.full == 0

@@ -78,6 +78,13 @@ func (w *world) checkEvent(e *pb.Event) {
 		w.say("event: %s", e.GetText())
 	}
 	switch move := e.GetMove(); e.GetKind() {
+	case "group.reforming":
+		// Whoever re-forms a group without a member that is down has chosen not to wait for it.
+		for _, m := range w.members {
+			if e.GetActor() != "" && stored[*pb.Member](w.store, "member."+m.name).GetState() != pb.MemberState_MEMBER_STATE_UP {
+				m.lostAt = w.now
+			}
+		}
 	case "move.reverted":
 		w.Reverted++
 		c.reverted.Add(move.GetLegs()[0].GetTarget().GetName())

@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"io"
 	"math/rand/v2"
+	"runtime/debug"
 	"time"
 
 	"github.com/sublet/sublet/internal/fleet"
@@ -85,6 +86,7 @@ func Run(ctx context.Context, cfg Config) (result Result, err error) {
 	// The core panics on a broken invariant of its own, and the seed is as much wanted then.
 	defer func() {
 		if broken := recover(); broken != nil {
+			w.say("%s", debug.Stack())
 			w.violate("it panicked: %v", broken)
 		}
 		result = w.Result

@@ -30,11 +30,11 @@ type worker struct {
 
 // attempt starts afresh with each.
 type attempt struct {
-	since, upAt    time.Duration
-	copied, rested bool
-	failure        string
-	outcome        *pb.Outcome
-	snapshot       *pb.Snapshot
+	since, upAt             time.Duration
+	copied, rested, starved bool
+	failure                 string
+	outcome                 *pb.Outcome
+	snapshot                *pb.Snapshot
 }
 
 type view struct {
@@ -125,14 +125,14 @@ func (w *worker) report() *pb.Report {
 	v, a := w.view(), w.attempt
 	r := &pb.Report{
 		Directory: w.dir.name, Attempt: w.order.GetAttempt(), Goal: w.order.GetGoal(), Phase: plan.Phase(w.order, v.facts),
-		Filled: v.facts.Filled, Whole: v.facts.Whole, Proved: v.facts.Proved, Progress: w.progress, Snapshot: a.snapshot,
+		Filled: v.facts.Filled, Whole: v.facts.Whole, Proved: v.facts.Proved, Begun: v.facts.Begun, Progress: w.progress, Snapshot: a.snapshot,
 	}
 	if v.spec == nil && !v.facts.Failed && r.GetGoal() != pb.Goal_GOAL_STOP {
 		r.Phase = pb.Phase_PHASE_PREPARING
 	}
 	if len(v.Alive) > 0 && w.runOf(v.Alive[0]).parkedAt != 0 {
 		r.Yield = &pb.Yield{Why: reclaimed, Since: durationpb.New(w.clock() - w.runOf(v.Alive[0]).parkedAt)}
-	} else if v.facts.Held {
+	} else if v.facts.Held || a.starved && !v.facts.Started && r.GetGoal() == pb.Goal_GOAL_RUN {
 		r.Yield = &pb.Yield{Why: reclaimed, Since: durationpb.New(w.now - a.since)}
 	}
 	if r.GetPhase() != pb.Phase_PHASE_ENDED {

@@ -513,7 +513,9 @@ type Head struct {
 	// How many tasks have been numbered.
 	Tasks uint64 `protobuf:"varint,9,opt,name=tasks,proto3" json:"tasks,omitempty"`
 	// It comes from a backup, and nothing is decided until members have said what they hold.
-	Restored      bool `protobuf:"varint,10,opt,name=restored,proto3" json:"restored,omitempty"`
+	Restored bool `protobuf:"varint,10,opt,name=restored,proto3" json:"restored,omitempty"`
+	// How many whole seconds ago each move of the last minute began, so that the next leader keeps to the budget.
+	MoveAges      []uint32 `protobuf:"varint,11,rep,packed,name=move_ages,json=moveAges,proto3" json:"move_ages,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -616,6 +618,13 @@ func (x *Head) GetRestored() bool {
 		return x.Restored
 	}
 	return false
+}
+
+func (x *Head) GetMoveAges() []uint32 {
+	if x != nil {
+		return x.MoveAges
+	}
+	return nil
 }
 
 // Settings holds only what an admin has set, so a release can add a setting without a migration.
@@ -1532,6 +1541,8 @@ type Group struct {
 	FormingOn []string `protobuf:"bytes,6,rep,name=forming_on,json=formingOn,proto3" json:"forming_on,omitempty"`
 	// Members that it is to leave when it next forms.
 	Leaving []string `protobuf:"bytes,7,rep,name=leaving,proto3" json:"leaving,omitempty"`
+	// Those of them that were down when that was decided, and so are not waited for.
+	GivenUp []string `protobuf:"bytes,10,rep,name=given_up,json=givenUp,proto3" json:"given_up,omitempty"`
 	// Why it last stopped.
 	Why string `protobuf:"bytes,8,opt,name=why,proto3" json:"why,omitempty"`
 	// The ranks that it last started with.
@@ -1615,6 +1626,13 @@ func (x *Group) GetFormingOn() []string {
 func (x *Group) GetLeaving() []string {
 	if x != nil {
 		return x.Leaving
+	}
+	return nil
+}
+
+func (x *Group) GetGivenUp() []string {
+	if x != nil {
+		return x.GivenUp
 	}
 	return nil
 }
@@ -3571,7 +3589,7 @@ var File_sublet_v1_document_proto protoreflect.FileDescriptor
 
 const file_sublet_v1_document_proto_rawDesc = "" +
 	"\n" +
-	"\x18sublet/v1/document.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18sublet/v1/finished.proto\x1a\x18sublet/v1/priority.proto\x1a\x17sublet/v1/process.proto\x1a\x15sublet/v1/trust.proto\"\xfe\x01\n" +
+	"\x18sublet/v1/document.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18sublet/v1/finished.proto\x1a\x18sublet/v1/priority.proto\x1a\x17sublet/v1/process.proto\x1a\x15sublet/v1/trust.proto\"\x9b\x02\n" +
 	"\x04Head\x12\x16\n" +
 	"\x06format\x18\x01 \x01(\rR\x06format\x12 \n" +
 	"\vincarnation\x18\x02 \x01(\tR\vincarnation\x12\x14\n" +
@@ -3583,7 +3601,8 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\x05floor\x18\b \x01(\x04R\x05floor\x12\x14\n" +
 	"\x05tasks\x18\t \x01(\x04R\x05tasks\x12\x1a\n" +
 	"\brestored\x18\n" +
-	" \x01(\bR\brestored\"~\n" +
+	" \x01(\bR\brestored\x12\x1b\n" +
+	"\tmove_ages\x18\v \x03(\rR\bmoveAges\"~\n" +
 	"\bSettings\x127\n" +
 	"\x06values\x18\x01 \x03(\v2\x1f.sublet.v1.Settings.ValuesEntryR\x06values\x1a9\n" +
 	"\vValuesEntry\x12\x10\n" +
@@ -3682,7 +3701,7 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\blockstep\x18\x17 \x01(\bR\blockstep\x12\x18\n" +
 	"\areforms\x18\x18 \x01(\bR\areforms\x12\x18\n" +
 	"\aaccount\x18\x19 \x01(\tR\aaccountB\v\n" +
-	"\t_replicas\"\xf8\x01\n" +
+	"\t_replicas\"\x93\x02\n" +
 	"\x05Group\x12\x1a\n" +
 	"\bkeyspace\x18\x01 \x01(\tR\bkeyspace\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x1e\n" +
@@ -3695,7 +3714,9 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"masterPort\x12\x1d\n" +
 	"\n" +
 	"forming_on\x18\x06 \x03(\tR\tformingOn\x12\x18\n" +
-	"\aleaving\x18\a \x03(\tR\aleaving\x12\x10\n" +
+	"\aleaving\x18\a \x03(\tR\aleaving\x12\x19\n" +
+	"\bgiven_up\x18\n" +
+	" \x03(\tR\agivenUp\x12\x10\n" +
 	"\x03why\x18\b \x01(\tR\x03why\x12\x12\n" +
 	"\x04size\x18\t \x01(\rR\x04size\"\xf1\x05\n" +
 	"\x04Spec\x12\x0e\n" +

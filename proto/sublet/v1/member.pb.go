@@ -905,8 +905,10 @@ type Report struct {
 	Outcome *Outcome `protobuf:"bytes,21,opt,name=outcome,proto3" json:"outcome,omitempty"`
 	Yield   *Yield   `protobuf:"bytes,22,opt,name=yield,proto3" json:"yield,omitempty"`
 	// It was killed while parked, after running for this long since it last wrote a file.
-	Unsaved       *durationpb.Duration `protobuf:"bytes,23,opt,name=unsaved,proto3" json:"unsaved,omitempty"`
-	Process       *ProcessReport       `protobuf:"bytes,40,opt,name=process,proto3" json:"process,omitempty"`
+	Unsaved *durationpb.Duration `protobuf:"bytes,23,opt,name=unsaved,proto3" json:"unsaved,omitempty"`
+	// A guest has been started in the directory, or may have been before the machine restarted.
+	Begun         bool           `protobuf:"varint,24,opt,name=begun,proto3" json:"begun,omitempty"`
+	Process       *ProcessReport `protobuf:"bytes,40,opt,name=process,proto3" json:"process,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1100,6 +1102,13 @@ func (x *Report) GetUnsaved() *durationpb.Duration {
 		return x.Unsaved
 	}
 	return nil
+}
+
+func (x *Report) GetBegun() bool {
+	if x != nil {
+		return x.Begun
+	}
+	return false
 }
 
 func (x *Report) GetProcess() *ProcessReport {
@@ -1870,7 +1879,7 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"\x05lease\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x05lease\x125\n" +
 	"\n" +
 	"assignment\x18\x03 \x01(\v2\x15.sublet.v1.AssignmentR\n" +
-	"assignment\"\xde\x06\n" +
+	"assignment\"\xf4\x06\n" +
 	"\x06Report\x12\x1c\n" +
 	"\tdirectory\x18\x01 \x01(\tR\tdirectory\x12\x18\n" +
 	"\aattempt\x18\x02 \x01(\rR\aattempt\x12#\n" +
@@ -1897,7 +1906,8 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"set_up_for\x18\x14 \x01(\tR\bsetUpFor\x12,\n" +
 	"\aoutcome\x18\x15 \x01(\v2\x12.sublet.v1.OutcomeR\aoutcome\x12&\n" +
 	"\x05yield\x18\x16 \x01(\v2\x10.sublet.v1.YieldR\x05yield\x123\n" +
-	"\aunsaved\x18\x17 \x01(\v2\x19.google.protobuf.DurationR\aunsaved\x122\n" +
+	"\aunsaved\x18\x17 \x01(\v2\x19.google.protobuf.DurationR\aunsaved\x12\x14\n" +
+	"\x05begun\x18\x18 \x01(\bR\x05begun\x122\n" +
 	"\aprocess\x18( \x01(\v2\x18.sublet.v1.ProcessReportR\aprocess\"`\n" +
 	"\x05Yield\x12\x10\n" +
 	"\x03why\x18\x01 \x01(\tR\x03why\x12/\n" +

@@ -16,6 +16,7 @@ import (
 	"strconv"
 	"strings"
 	"syscall"
+	"time"
 
 	criu "github.com/checkpoint-restore/go-criu/v8"
 	"github.com/checkpoint-restore/go-criu/v8/rpc"
@@ -30,12 +31,14 @@ const (
 	logFile = "criu.log"
 	// maxDeletedFile is the largest open file without a name that is copied into an image.
 	maxDeletedFile = 1<<32 - 1
+	// A dump is never called off, since CRIU runs code of its own in the guest and only it can take that out again. This bound is for one that hangs.
+	dumpWithin = 30 * time.Minute
 )
 
 // scratch are the directories that travel in an image, by the name of their archive.
 var scratch = map[string]string{"tmp.tar": sandbox.TmpPath, "shm.tar": sandbox.ShmPath}
 
-// Main is the process that sandbox.CallCRIU starts, inside a guest's namespaces.
+// Main is the process that a sandbox starts for a dump or a restore.
 func Main(args []string) error {
 	// Capabilities belong to a thread.
 	runtime.LockOSThread()
@@ -50,7 +53,11 @@ func Main(args []string) error {
 		if err != nil {
 			return err
 		}
-		return dump(int32(pid))
+		time.AfterFunc(dumpWithin, func() { _ = syscall.Kill(0, syscall.SIGKILL) })
+		if err = dump(int32(pid)); err == nil {
+			_, err = fmt.Print(sandbox.Dumped)
+		}
+		return err
 	case len(args) == 3 && args[0] == "restore":
 		return restore(args[1:])
 	}
@@ -59,7 +66,7 @@ func Main(args []string) error {
 
 func dump(pid int32) error {
 	err := call((*criu.Criu).Dump, &rpc.CriuOpts{
-		ImagesDirFd: new(int32(firstFD)), Pid: &pid, LeaveRunning: new(true), LinkRemap: new(true), GhostLimit: new(uint32(maxDeletedFile)),
+		ImagesDirFd: new(int32(firstFD)), Pid: &pid, LeaveStopped: new(true), LinkRemap: new(true), GhostLimit: new(uint32(maxDeletedFile)),
 	})
 	// CRIU gives an open file that has lost one of its names another, which only the image needs. Python's semaphores are such files.
 	defer func() {
@@ -72,13 +79,26 @@ func dump(pid int32) error {
 		return err
 	}
 	for archive, dir := range scratch {
-		if entries, _ := os.ReadDir(dir); len(entries) > 0 {
-			if err := tar(dir, "--create", "--sparse", "--format=posix", fmt.Sprintf("--file=/proc/self/fd/%d/%s", firstFD, archive), "."); err != nil {
+		if names := ownEntries(dir); len(names) > 0 {
+			create := []string{"--create", "--sparse", "--format=posix", fmt.Sprintf("--file=/proc/self/fd/%d/%s", firstFD, archive)}
+			if err := tar(dir, append(create, names...)...); err != nil {
 				return err
 			}
 		}
 	}
 	return nil
+}
+
+// ownEntries leaves out what a sandbox has made to mount things on.
+func ownEntries(dir string) (names []string) {
+	entries, _ := os.ReadDir(dir) // Then it has none.
+	for _, entry := range entries {
+		var stat unix.Stat_t
+		if unix.Lstat(filepath.Join(dir, entry.Name()), &stat) == nil && int(stat.Uid) == os.Geteuid() {
+			names = append(names, "./"+entry.Name())
+		}
+	}
+	return names
 }
 
 func restore(pipes []string) error {
@@ -136,7 +156,8 @@ var (
 	complaint = regexp.MustCompile(`(?m)Error \([^)]*\): (.*)$`)
 	// plainly rewords the complaints that a user can do something about. One that has no wording is no failure.
 	plainly = []struct{ pattern, words string }{
-		{`RLIMIT_NOFILE for self`, ""},
+		// The filter turns down its trial of 32-bit calls.
+		{`RLIMIT_NOFILE for self|ia32 `, ""},
 		{`External socket is used|Can't dump half of stream unix`, "it is connected to a socket of a program outside it"},
 		{`Can't open file (.*) on restore`, "it has /$1 open, which is missing here or may not be opened"},
 		{`File (.*) has bad (size|build-ID|mode)`, "it has /$1 open, which has another $2 here"},

@@ -10,8 +10,6 @@ import (
 	"path/filepath"
 	"slices"
 	"sync"
-	"syscall"
-	"time"
 
 	"golang.org/x/sys/unix"
 	"google.golang.org/protobuf/proto"
@@ -23,12 +21,6 @@ import (
 
 // Memory matches the files that hold nearly all of an image. CRIU only ever adds to their ends.
 const Memory = "pages-*.img"
-
-// A dump is never called off, since CRIU runs code of its own in the guest and only it can take that out again. This bound is for one that hangs.
-const dumpWithin = 30 * time.Minute
-
-// A dump runs under the guest's uid, since root may read another's limits only with a capability that not every root has.
-var dumpCapabilities = []uintptr{unix.CAP_SYS_ADMIN, unix.CAP_SYS_PTRACE, unix.CAP_CHECKPOINT_RESTORE}
 
 // Dump replaces the image with one of a portable run whose processes, which are these, stand still. It leaves them so. Its errors read after "as".
 // follow, if given, runs beside it from when the last image is gone, and must return soon after written is closed.
@@ -75,24 +67,7 @@ func dumpInto(dir *os.File, run *pb.Run) error {
 		return errEnded
 	}
 	defer func() { _ = unix.Close(first) }()
-	complaints, stdout, err := os.Pipe()
-	if err != nil {
-		return err
-	}
-	defer complaints.Close()
-	// CRIU takes whatever namespaces differ from its own for part of the guest.
-	pid, err := proc.OnSpareThread(func() (int, error) {
-		defer stdout.Close()
-		if err := cmp.Or(unix.Unshare(unix.CLONE_FS), unix.Setns(first, sandbox.Namespaces)); err != nil {
-			return 0, err
-		}
-		return sandbox.CallCRIU(run.GetLaunch(), dumpCapabilities, stdout, []uintptr{dir.Fd()}, "dump", fmt.Sprint(run.GetInnerPid()))
-	})
-	if err != nil {
-		return fmt.Errorf("CRIU could not be started beside it: %w", err)
-	}
-	defer time.AfterFunc(dumpWithin, func() { _ = syscall.Kill(-pid, syscall.SIGKILL) }).Stop()
-	return sandbox.AwaitCRIU(pid, complaints)
+	return sandbox.Dump(first, run.GetInnerPid(), dir)
 }
 
 func describe(run *pb.Run, pids []int) (*pb.Image, error) {

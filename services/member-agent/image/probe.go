@@ -24,6 +24,7 @@ import (
 	"github.com/sublet/sublet/internal/blob"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/member-agent/proc"
+	"github.com/sublet/sublet/services/member-agent/sandbox"
 )
 
 const (
@@ -86,7 +87,7 @@ func lackOfRights(c *pb.Confinement) (lack, fix string) {
 		return "its agent is not root, and only root may dump a process that is confined", "join with `sudo sublet join … --install`"
 	case !c.GetNamespaces():
 		return "it cannot give a guest namespaces", bare
-	case ownFilters() > 0 || slices.ContainsFunc(dumpCapabilities, func(capability uintptr) bool { return has&(1<<capability) == 0 }):
+	case ownFilters() > 0 || slices.ContainsFunc(sandbox.DumpCapabilities, func(capability uintptr) bool { return has&(1<<capability) == 0 }):
 		return "its agent has a seccomp filter, or lacks CAP_SYS_PTRACE or CAP_CHECKPOINT_RESTORE", bare
 	case cmp.Or(major-leastMajor, minor-leastMinor) < 0 || cmp.Or(errPIDs, errClocks) != nil:
 		return "its kernel is too old, or was built without what CRIU needs", "use Linux 6.1 or later, with CONFIG_CHECKPOINT_RESTORE and CONFIG_TIME_NS"

@@ -80,6 +80,7 @@ func Run(dir string, log *slog.Logger) error {
 	runtime.LockOSThread()
 	syscall.Umask(0o022)
 	proc.UsualTimers()
+	proc.KeepDescriptors()
 	k := &keeper{
 		dir: dir, log: log, bootID: proc.BootID(), runs: map[string]*run{}, leaveAfter: proc.Now() + firstAgentWithin,
 		arrivals: make(chan *link), requests: make(chan request, requestsAtOnce), news: make(chan sandboxNews), wake: wake.New(),

@@ -12,6 +12,16 @@ import (
 	"golang.org/x/sys/unix"
 )
 
+// KeepDescriptors keeps what this process has inherited, such as a shell's open files, from going on to its children.
+func KeepDescriptors() {
+	open, _ := os.ReadDir("/proc/self/fd") // Nothing works without /proc.
+	for _, entry := range open {
+		if fd, _ := strconv.Atoi(entry.Name()); fd > unix.Stderr {
+			unix.CloseOnExec(fd)
+		}
+	}
+}
+
 // OnSpareThread runs do on a thread that ends with it, so that it may change what belongs to a thread for good.
 func OnSpareThread[T any](do func() (T, error)) (result T, err error) {
 	done := make(chan struct{})

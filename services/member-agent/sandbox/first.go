@@ -3,9 +3,9 @@
 package sandbox
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
-	"io"
 	"os"
 	"os/signal"
 	"runtime"
@@ -51,9 +51,8 @@ func Main() {
 }
 
 func setUp() (guest int, err error) {
-	l, launch := &pb.Launch{}, os.NewFile(launchFD, "launch")
-	data, err := io.ReadAll(launch)
-	if err = errors.Join(err, launch.Close(), proto.Unmarshal(data, l)); err != nil {
+	l, err := readLaunch()
+	if err != nil {
 		return 0, err
 	}
 	proc.DieFirst(os.Getpid())
@@ -64,10 +63,21 @@ func setUp() (guest int, err error) {
 	if l.GetPortable() != nil {
 		return setUpPortable(l)
 	}
-	if err := enter(l); err != nil {
+	if err := cmp.Or(unix.Close(launchFD), enter(l)); err != nil {
 		return 0, fmt.Errorf("its sandbox failed: %w", err)
 	}
 	return startCommand(l, &syscall.ProcAttr{Files: []uintptr{0, 1, 2}, Sys: &syscall.SysProcAttr{Setpgid: c.GetNamespaces()}})
+}
+
+// readLaunch leaves its descriptor open, and where it was.
+func readLaunch() (*pb.Launch, error) {
+	var stat unix.Stat_t
+	if err := unix.Fstat(launchFD, &stat); err != nil {
+		return nil, err
+	}
+	l, data := &pb.Launch{}, make([]byte, stat.Size)
+	_, err := unix.Pread(launchFD, data, 0)
+	return l, errors.Join(err, proto.Unmarshal(data, l))
 }
 
 // Landlock and seccomp bind only the thread that asks, so the guest is forked from one that ends with that.

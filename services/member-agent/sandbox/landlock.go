@@ -81,13 +81,20 @@ func restrictWithLandlock(l *pb.Launch) error {
 	if version >= landlockScopes {
 		attr.Scoped = unix.LANDLOCK_SCOPE_ABSTRACT_UNIX_SOCKET | unix.LANDLOCK_SCOPE_SIGNAL
 	}
+	if l.GetPortable() != nil {
+		attr.Scoped &^= unix.LANDLOCK_SCOPE_ABSTRACT_UNIX_SOCKET // It has that from enterScope.
+	}
+	return restrict(attr, landlockRules(l))
+}
+
+func restrict(attr unix.LandlockRulesetAttr, rules map[string]uint64) error {
 	fd, _, errno := unix.Syscall(unix.SYS_LANDLOCK_CREATE_RULESET, uintptr(unsafe.Pointer(&attr)), unsafe.Sizeof(attr), 0)
 	if errno != 0 {
 		return errno
 	}
 	ruleset := os.NewFile(fd, "ruleset")
 	defer ruleset.Close()
-	for path, rights := range landlockRules(l) {
+	for path, rights := range rules {
 		if err := allow(fd, path, rights&attr.Handled_access_fs); err != nil {
 			return err
 		}

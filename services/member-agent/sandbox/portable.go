@@ -95,9 +95,13 @@ func becomeOwner(l *pb.Launch) error {
 func setUpPortable(l *pb.Launch) (guest int, err error) {
 	if l.Path = WorkPath; l.GetSandbox() == nil {
 		err = buildOwnersView(l)
-	} else {
-		l.Sandbox.Home = HomePath
-		err = buildView(l)
+	} else if l.Sandbox.Home = HomePath; os.Getenv(scoped) == "" {
+		if err = buildView(l); err == nil {
+			err = enterScope(l)
+		}
+	}
+	if err == nil {
+		err = serveDumps(l)
 	}
 	if err == nil && l.GetPortable().GetImage() != nil {
 		return restore(l)

@@ -35,8 +35,8 @@ const (
 	maxComplaint  = 4 << 10
 )
 
-// CallCRIU starts this program with a job for CRIU. It runs as a launch does, with some capabilities. What it writes to stdout is why it failed.
-func CallCRIU(l *pb.Launch, capabilities []uintptr, stdout *os.File, files []uintptr, args ...string) (pid int, err error) {
+// callCRIU starts this program with a job for CRIU. It runs as a launch does, with some capabilities. What it writes to stdout is why it failed.
+func callCRIU(l *pb.Launch, capabilities []uintptr, stdout *os.File, files []uintptr, args ...string) (pid int, err error) {
 	null, err := os.OpenFile(os.DevNull, os.O_RDWR, 0)
 	if err != nil {
 		return 0, err
@@ -44,7 +44,10 @@ func CallCRIU(l *pb.Launch, capabilities []uintptr, stdout *os.File, files []uin
 	defer null.Close()
 	sys := &syscall.SysProcAttr{Setsid: true}
 	if l.GetUid() != 0 {
-		sys.Credential, sys.AmbientCaps = &syscall.Credential{Uid: l.GetUid(), Gid: l.GetGid(), Groups: l.GetGroups()}, capabilities
+		sys.AmbientCaps = capabilities
+	}
+	if int(l.GetUid()) != os.Geteuid() {
+		sys.Credential = &syscall.Credential{Uid: l.GetUid(), Gid: l.GetGid(), Groups: l.GetGroups()}
 	}
 	// The directory of plugins is one that has none: NVIDIA's would make the driver's calls a second time.
 	env := []string{"GOMAXPROCS=2", "PATH=/usr/sbin:/usr/bin:/sbin:/bin", "CRIU_LIBS_DIR=" + Root}
@@ -53,8 +56,8 @@ func CallCRIU(l *pb.Launch, capabilities []uintptr, stdout *os.File, files []uin
 	})
 }
 
-// AwaitCRIU reaps what CallCRIU has started.
-func AwaitCRIU(pid int, stdout *os.File) error {
+// awaitCRIU reaps what callCRIU has started.
+func awaitCRIU(pid int, stdout *os.File) error {
 	var status syscall.WaitStatus
 	err := error(syscall.EINTR)
 	for errors.Is(err, syscall.EINTR) {
@@ -82,14 +85,14 @@ func restore(l *pb.Launch) (guest int, err error) {
 		if err := cmp.Or(continueClocks(image), restrictThread(l)); err != nil {
 			return 0, err
 		}
-		return CallCRIU(l, []uintptr{unix.CAP_CHECKPOINT_RESTORE}, stdout, []uintptr{1, 2}, append([]string{"restore"}, image.GetPipes()...)...)
+		return callCRIU(l, []uintptr{unix.CAP_CHECKPOINT_RESTORE}, stdout, []uintptr{1, 2}, append([]string{"restore"}, image.GetPipes()...)...)
 	})
 	if err = errors.Join(err, becomeTenant(l)); err != nil {
 		return 0, fmt.Errorf("its sandbox failed: %w", err)
 	}
 	// This process takes all the others with it.
 	defer time.AfterFunc(restoreWithin, func() { os.Exit(1) }).Stop()
-	if err = AwaitCRIU(pid, complaints); err == nil {
+	if err = awaitCRIU(pid, complaints); err == nil {
 		err = inspectRestored(l)
 	}
 	if err != nil {
@@ -120,7 +123,7 @@ func inspectRestored(l *pb.Launch) error {
 	threads, err := filepath.Glob("/proc/[0-9]*/task/*")
 	for _, thread := range threads {
 		id, _ := strconv.Atoi(filepath.Base(thread)) // The kernel named it.
-		if l.GetUid() != 0 && slices.ContainsFunc(proc.Status(id)["CapPrm"], func(set string) bool { return strings.Trim(set, "0") != "" }) {
+		if l.GetUid() != 0 && !strings.HasPrefix(thread, "/proc/1/") && slices.ContainsFunc(proc.Status(id)["CapPrm"], func(set string) bool { return strings.Trim(set, "0") != "" }) {
 			return errors.New("the image has kept a privilege")
 		}
 	}

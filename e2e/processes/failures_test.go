@@ -1,0 +1,125 @@
+//go:build linux
+
+package processes
+
+import (
+	"fmt"
+	"net"
+	"os"
+	"os/exec"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/sublet/sublet/e2e/harness"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+)
+
+func (u user) wantRevert(name, to string, says ...string) {
+	u.t.Helper()
+	_, stderr, code := u.Try("move", name, to)
+	if u.contains(stderr, says...); code != 1 {
+		u.t.Fatalf("the move exited with %d", code)
+	}
+}
+
+func (l lab) wantOriginal(u user, name, member string, pid int) {
+	u.t.Helper()
+	u.AwaitRunning(name, member)
+	if u.awaitProgress(name); pid == 0 || u.pid(l.admin, name, member) != pid {
+		u.t.Errorf("it was process %d, and is now %d", pid, u.pid(l.admin, name, member))
+	}
+}
+
+// agentWithCRIU runs a member whose CRIU is a script, which ends by running the real one.
+func (l lab) agentWithCRIU(name, script string) *harness.Process {
+	program, err := exec.LookPath("criu")
+	l.admin.Must(err)
+	dir := l.admin.Path("criu-" + name)
+	// A sandbox shows a CRIU only with the directory beside it.
+	l.admin.Must(os.MkdirAll(dir+"/criu.d", 0o755))
+	l.admin.Must(exec.CommandContext(l.admin.t.Context(), "sh", "-c", `cp -a "$0" "$1/real" && { [ ! -d "$0.d" ] || cp -a "$0.d" "$1/real.d"; }`, program, dir+"/criu.d").Run())
+	l.admin.Write("criu-"+name+"/criu", "#!/bin/sh\n[ \"$1\" = --version ] || { "+script+"; }\nexec \"$0.d/real\" \"$@\"\n")
+	l.admin.Env = []string{"PATH=" + dir + ":" + os.Getenv("PATH")}
+	defer func() { l.admin.Env = nil }()
+	return l.admin.Agent(name)
+}
+
+func TestAFailedRestoreThawsTheOriginal(t *testing.T) {
+	l, _ := newLab(t, 1)
+	l.alice.run("sum", "--", python, "compute.py")
+	pid := l.alice.pid(l.admin, "sum", "m1")
+	l.agentWithCRIU("m2", "exit 1")
+	l.alice.wantRevert("sum", "m2", "could not be restored")
+	l.wantOriginal(l.alice, "sum", "m1", pid)
+	l.alice.finishComputing("sum", false)
+}
+
+func TestATargetKilledHalfwayLeavesTheOriginal(t *testing.T) {
+	l, _ := newLab(t, 1, "lost_after=6s")
+	l.admin.run("sum", "--", python, "compute.py")
+	pid, restoring := l.admin.pid(l.admin, "sum", "m1"), l.admin.Path("restoring")
+	agent := l.agentWithCRIU("m2", "touch "+restoring+"; sleep 600")
+	moving := l.admin.Start(harness.Sublet(), "move", "sum", "m2")
+	l.admin.Await("the restore to begin", func() bool { _, err := os.Stat(restoring); return err == nil })
+	if !harness.Stopped(pid) {
+		t.Errorf("process %d was not frozen meanwhile", pid)
+	}
+	agent.Kill()
+	for _, keeper := range l.admin.Keepers("m2") {
+		for _, sandbox := range harness.Children(keeper) {
+			l.admin.Must(syscall.Kill(sandbox, syscall.SIGKILL))
+		}
+		l.admin.Must(syscall.Kill(keeper, syscall.SIGKILL))
+	}
+	if moving.Wait() != 1 {
+		t.Fatal(moving.Output())
+	}
+	l.wantOriginal(l.admin, "sum", "m1", pid)
+	l.admin.finishComputing("sum", false)
+}
+
+func TestAnOpenConnectionIsNamedAndTheUserChooses(t *testing.T) {
+	l, _ := newLab(t, 2)
+	listener, err := new(net.ListenConfig).Listen(t.Context(), "tcp", "127.0.0.1:0")
+	l.admin.Must(err)
+	defer func() { _ = listener.Close() }()
+	script := fmt.Sprintf("exec 3<>/dev/tcp/%s; echo started; until [ -e finish ]; do echo step .; sleep 0.05; done", strings.Replace(listener.Addr().String(), ":", "/", 1))
+	connection := "an open connection to " + listener.Addr().String()
+
+	member := l.alice.run("stays", "--", "bash", "-c", script)
+	pid := l.alice.pid(l.admin, "stays", member)
+	l.alice.wantRevert("stays", other(member), connection)
+	l.wantOriginal(l.alice, "stays", member, pid)
+	l.alice.contains(l.alice.Run("why", "stays"), connection, "fallback restart")
+
+	member = l.alice.run("restarts", "--fallback", "restart", "--", "bash", "-c", script)
+	l.alice.Run("move", "restarts", other(member))
+	l.alice.contains(l.alice.lastMove().GetOutcome(), "restarts from its directory", connection)
+	l.alice.AwaitOutput(`(?s)started.*started`, "logs", "restarts")
+}
+
+func TestALostMemberCostsOnlyTheTimeSinceTheSnapshot(t *testing.T) {
+	l, _ := newLab(t, 0, "lost_after=6s")
+	agent := l.admin.Agent("m1")
+	l.alice.Run("apply", "-f", l.alice.Write("project/sum.yaml", "{kind: task, name: sum, ship: ., migrate: process, snapshot_every: 10s, command: ["+python+", compute.py]}"))
+	l.alice.AwaitPlacement("sum", "to have a snapshot", func(p *pb.PlacementView) bool { return p.GetSnapshot().GetImage() != "" })
+	l.admin.Agent("m2")
+	agent.Kill()
+	l.admin.Must(syscall.Kill(l.alice.pid(l.admin, "sum", "m1"), syscall.SIGKILL))
+	l.alice.AwaitRunning("sum", "m2")
+	l.alice.finishComputing("sum", true)
+}
+
+func TestWhatCannotRestoreSaysSo(t *testing.T) {
+	t.Parallel()
+	u := user{harness.New(t), t}
+	u.Rootless()
+	u.Up(1, harness.Calm...)
+	_, stderr, code := u.Try("run", "--no-ship", "--migrate", "process", "--", "true")
+	if u.contains(stderr, "migrate: process", "is not root", "sublet doctor m1"); code == 0 {
+		t.Error("it was accepted")
+	}
+	stdout, _, _ := u.Try("doctor", "m1")
+	u.contains(stdout, "takes no work with migrate: process", "--install")
+}

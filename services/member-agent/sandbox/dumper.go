@@ -1,0 +1,118 @@
+//go:build linux
+
+package sandbox
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"strconv"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/proc"
+)
+
+// In a dump, code that CRIU has put into the guest connects to an abstract socket of CRIU's. Landlock allows that only within one
+// domain, and a domain cannot be joined. So the first process holds a portable guest's scope for such sockets, and starts every dump.
+
+// DumpCapabilities are all that a dump has. It runs under the guest's uid, since root may read another's limits only with a capability that not every root has.
+var DumpCapabilities = []uintptr{unix.CAP_SYS_ADMIN, unix.CAP_SYS_PTRACE, unix.CAP_CHECKPOINT_RESTORE}
+
+// Dumped is what a dump writes once it has succeeded. Anything else is why it has not.
+const Dumped = "dumped"
+
+const (
+	// requestFD takes the launch's place. Only who may trace the first process can get at it.
+	requestFD = launchFD
+	// scoped is set for the first process once it has started itself again.
+	scoped = "SUBLET_SCOPED"
+)
+
+// Dump has a sandbox's first process, given by its pidfd, dump one of its children into a directory.
+func Dump(first int, pid int32, dir *os.File) error {
+	requests, err := unix.PidfdGetfd(first, requestFD, 0)
+	if err != nil {
+		return fmt.Errorf("its sandbox is out of reach: %w", err)
+	}
+	defer func() { _ = unix.Close(requests) }()
+	said, stdout, err := os.Pipe()
+	if err != nil {
+		return err
+	}
+	defer said.Close()
+	err = unix.Sendmsg(requests, fmt.Append(nil, pid), unix.UnixRights(int(stdout.Fd()), int(dir.Fd())), nil, unix.MSG_NOSIGNAL)
+	// It was stopped with the rest.
+	if err = errors.Join(err, stdout.Close(), unix.PidfdSendSignal(first, unix.SIGCONT, nil, 0)); err != nil {
+		return err
+	}
+	if text, _ := io.ReadAll(io.LimitReader(said, maxComplaint)); string(text) != Dumped {
+		return errors.New(cmp.Or(string(text), "CRIU was cut short"))
+	}
+	return nil
+}
+
+// enterScope starts the first process again, since Landlock binds only the thread that asks. It returns only if it fails.
+func enterScope(l *pb.Launch) error {
+	// Before Linux 6.14, a layer that is silent about renames between directories forbids them.
+	attr := unix.LandlockRulesetAttr{Handled_access_fs: unix.LANDLOCK_ACCESS_FS_REFER, Scoped: unix.LANDLOCK_SCOPE_ABSTRACT_UNIX_SOCKET}
+	err := restrict(attr, map[string]uint64{"/": unix.LANDLOCK_ACCESS_FS_REFER})
+	for fd := launchFD; fd <= tripwireFD; fd++ {
+		if fd < tripwireFD || l.GetLeaseUntil() != 0 {
+			_, errKeep := unix.FcntlInt(uintptr(fd), unix.F_SETFD, 0)
+			err = errors.Join(err, errKeep)
+		}
+	}
+	if err != nil {
+		return err
+	}
+	return syscall.Exec(self, os.Args, append(os.Environ(), scoped+"=1"))
+}
+
+// serveDumps must be called while the process is root. One thread keeps its capabilities through the change of uid that follows.
+func serveDumps(l *pb.Launch) error {
+	pair, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_SEQPACKET|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return err
+	}
+	if err := errors.Join(unix.Dup3(pair[1], requestFD, unix.O_CLOEXEC), unix.Close(pair[1])); err != nil {
+		return err
+	}
+	kept := make(chan error)
+	go func() {
+		_, _ = proc.OnSpareThread(func() (struct{}, error) {
+			for kept <- unix.Prctl(unix.PR_SET_KEEPCAPS, 1, 0, 0, 0); ; {
+				startDump(l, pair[0])
+			}
+		})
+	}()
+	return <-kept
+}
+
+// startDump waits for one request. The first process reaps the dump as it does any child.
+func startDump(l *pb.Launch, requests int) {
+	pid, rights := make([]byte, 16), make([]byte, unix.CmsgSpace(2*4))
+	n, rightsBytes, _, _, err := unix.Recvmsg(requests, pid, rights, unix.MSG_CMSG_CLOEXEC)
+	if err != nil {
+		return
+	}
+	var files []*os.File
+	messages, _ := unix.ParseSocketControlMessage(rights[:rightsBytes]) // Then there are no files.
+	for _, message := range messages {
+		fds, _ := unix.ParseUnixRights(&message)
+		for _, fd := range fds {
+			files = append(files, os.NewFile(uintptr(fd), strconv.Itoa(fd)))
+			defer files[len(files)-1].Close()
+		}
+	}
+	if len(files) != 2 {
+		return
+	}
+	if _, err := callCRIU(l, DumpCapabilities, files[0], []uintptr{files[1].Fd()}, "dump", string(pid[:n])); err != nil {
+		_, _ = fmt.Fprint(files[0], "CRIU could not be started beside it: ", err)
+	}
+}
