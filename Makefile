@@ -6,7 +6,7 @@ GO_TEST ?= go test
 MODULES := . e2e bench
 NATIVE_E2E = $(filter-out %/chaos %/compose %/install %/screenshots,$(shell go list ./e2e/...))
 
-.PHONY: build demo release test test-native test-compose test-install test-gpu guards chaos race screenshots bench lint generate tools engine-tools clean
+.PHONY: build demo release test test-native test-compose test-install test-gpu guards planted chaos race screenshots bench lint generate tools engine-tools clean
 
 build:
 	go build -o bin/sublet ./cmd/sublet
@@ -48,6 +48,10 @@ test-gpu:
 # Takes each guard out in turn, and checks that its tests notice. Needs root; GUARD picks by part of a name.
 guards:
 	go run ./e2e/trust/guards $(GUARD)
+
+# Puts bugs in one at a time, and checks that the simulation of faults catches each.
+planted:
+	go run ./e2e/planted
 
 # Needs root or user namespaces. docs/promises.md says what it does.
 SEED ?= 1

@@ -65,7 +65,9 @@ func (l *lab) train(user, name string, mib int, flags ...string) {
 	l.users[user].Run(append(args, "--", "sh", "-c", training, "train", harness.Guest(), "-tick", "1s", "-gpu-dir", l.machines["atlas"].Root, "-gpu", fmt.Sprint(mib))...)
 }
 
-func (l *lab) awaitTraining(user, name string) *pb.PlacementView { return l.users[user].AwaitRunning(name, "") }
+func (l *lab) awaitTraining(user, name string) *pb.PlacementView {
+	return l.users[user].AwaitRunning(name, "")
+}
 
 func (l *lab) ownerReturns(to *pb.PlacementView) {
 	l.machines[to.GetMember()].Put(gputest.Process{PID: l.Start("sleep", "3600").PID(), Card: int(to.GetGpus()[0]), MiB: 9000, Busy: true})

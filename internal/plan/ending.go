@@ -6,7 +6,7 @@ import pb "github.com/sublet/sublet/proto/sublet/v1"
 func Outcome(runs Runs, f Facts) *pb.Outcome {
 	switch guest := runs.Guest; {
 	case guest == nil:
-		return &pb.Outcome{ExitCode: 1, Unstarted: !f.Started && runs.LastGuest == nil}
+		return &pb.Outcome{ExitCode: 1, Unstarted: !f.Started && !f.Begun}
 	case runs.Interrupted:
 		return &pb.Outcome{ExitCode: 1}
 	default:

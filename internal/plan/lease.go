@@ -14,6 +14,10 @@ func Older(a, b *pb.Mark) bool {
 		cmp.Or(cmp.Compare(a.GetEpoch(), b.GetEpoch()), cmp.Compare(a.GetVersion(), b.GetVersion())) < 0
 }
 
+// TakesUnasked reports whether an agent heeds an assignment that answers no beat of its own. One that has just started knows only the
+// epoch that it last obeyed, and could take a straggler from before its restart for news.
+func TakesUnasked(applied *pb.Mark) bool { return applied != nil }
+
 // Lease is how long exclusive guests may run, on a clock that counts sleep.
 type Lease struct{ Until, Length time.Duration }
 

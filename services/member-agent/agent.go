@@ -62,10 +62,9 @@ type agent struct {
 	ownersOwn   *tenant
 	support     *image.Support
 	loginUID    uint32
-	// expel ends the agent, and accepted is set once a leader has taken a beat.
-	expel    context.CancelCauseFunc
-	accepted atomic.Bool
-	beatDue  atomic.Bool
+	// expel ends the agent.
+	expel   context.CancelCauseFunc
+	beatDue atomic.Bool
 
 	// housing is held while a user is given a uid and a HOME.
 	housing sync.Mutex
@@ -181,7 +180,7 @@ func (a *agent) serve(ctx context.Context) error {
 	group, ctx := errgroup.WithContext(ctx)
 	sub, err := a.control.Subscribe(bus.Assign(a.name), func(msg *nats.Msg) {
 		// Until a leader has accepted this agent, the name may be another machine's. The answer to a beat brings the assignment too.
-		if assignment := (&pb.Assignment{}); a.accepted.Load() && bus.Decode(msg.Data, assignment) == nil {
+		if assignment := (&pb.Assignment{}); plan.TakesUnasked(a.appliedMark()) && bus.Decode(msg.Data, assignment) == nil {
 			a.offer(assignment)
 		}
 	})

@@ -163,7 +163,6 @@ func (a *agent) send(ctx context.Context, beat composed) bool {
 	if err != nil {
 		return fleet.CodeOf(err) != 0
 	}
-	a.accepted.Store(true)
 	if a.lineage.hear(reply.GetMark()) {
 		a.beatNow.Raise()
 	}

@@ -4,9 +4,7 @@
 package main
 
 import (
-	"cmp"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"os"
@@ -15,6 +13,8 @@ import (
 	"slices"
 	"strings"
 	"time"
+
+	"github.com/sublet/sublet/e2e/overlay"
 )
 
 const testsDir = "e2e/trust"
@@ -38,7 +38,7 @@ func run(pick string) error {
 	defer func() { _ = os.RemoveAll(dir) }()
 	overlays, errs, all := make([]string, len(picked)), []error{}, []string{}
 	for i, g := range picked {
-		if overlays[i], err = writeOverlay(dir, g.edits); err != nil {
+		if overlays[i], err = overlay.Write(dir, g.edits); err != nil {
 			errs = append(errs, fmt.Errorf("%s: %w", g.name, err))
 		}
 		all = append(all, g.tests...)
@@ -67,15 +67,15 @@ func run(pick string) error {
 }
 
 // test runs the top-level tests that these belong to.
-func test(binary, overlay string, tests []string) (string, error) {
+func test(binary, edited string, tests []string) (string, error) {
 	var tops []string
 	for _, name := range tests {
 		top, _, _ := strings.Cut(name, "/")
 		tops = append(tops, top)
 	}
 	cmd := exec.CommandContext(context.Background(), binary, "-test.v", "-test.timeout=5m", "-test.parallel=6", "-test.run=^("+strings.Join(tops, "|")+")$")
-	if cmd.Dir = testsDir; overlay != "" {
-		cmd.Env = append(cmd.Environ(), "GOFLAGS="+os.Getenv("GOFLAGS")+" -overlay="+overlay)
+	if cmd.Dir = testsDir; edited != "" {
+		cmd.Env = append(cmd.Environ(), "GOFLAGS="+os.Getenv("GOFLAGS")+" -overlay="+edited)
 	}
 	output, err := cmd.CombinedOutput()
 	return string(output), err
@@ -84,49 +84,4 @@ func test(binary, overlay string, tests []string) (string, error) {
 // without returns the tests whose line is not in the output.
 func without(output, line string, tests []string) []string {
 	return slices.DeleteFunc(slices.Clone(tests), func(name string) bool { return strings.Contains(output, fmt.Sprintf(line, name)) })
-}
-
-// writeOverlay writes edited copies of files, and returns the file that has the go command use them.
-func writeOverlay(parent string, edits []edit) (string, error) {
-	dir, err := os.MkdirTemp(parent, "")
-	if err != nil {
-		return "", err
-	}
-	copies := map[string]string{}
-	for i, e := range edits {
-		path, text, err := e.find(copies)
-		if err != nil {
-			return "", err
-		}
-		copies[path] = filepath.Join(dir, fmt.Sprint(i, ".go"))
-		if err := os.WriteFile(copies[path], []byte(strings.Replace(text, e.old, e.with, 1)), 0o600); err != nil {
-			return "", err
-		}
-	}
-	overlay := filepath.Join(dir, "overlay.json")
-	data, err := json.Marshal(map[string]any{"Replace": copies})
-	return overlay, errors.Join(err, os.WriteFile(overlay, data, 0o600))
-}
-
-// find returns the file that has the edit's text, as earlier edits have left it.
-func (e edit) find(copies map[string]string) (path, text string, err error) {
-	dir, err := filepath.Abs(e.dir)
-	if err != nil {
-		return "", "", err
-	}
-	files, _ := filepath.Glob(filepath.Join(dir, "*.go")) // Then nothing matches.
-	found := 0
-	for _, file := range slices.DeleteFunc(files, func(file string) bool { return strings.HasSuffix(file, "_test.go") }) {
-		data, err := os.ReadFile(cmp.Or(copies[file], file))
-		if err != nil {
-			return "", "", err
-		}
-		if n := strings.Count(string(data), e.old); n > 0 {
-			path, text, found = file, string(data), found+n
-		}
-	}
-	if found != 1 {
-		return "", "", fmt.Errorf("%q is in %s %d times, not once; bring %s/guards/table.go up to date", e.old, e.dir, found, testsDir)
-	}
-	return path, text, nil
 }

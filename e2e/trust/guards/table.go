@@ -1,15 +1,14 @@
 package main
 
+import "github.com/sublet/sublet/e2e/overlay"
+
 // guard is one line of defence. Where several layers hold it, its edits remove them all.
 type guard struct {
 	name  string
-	edits []edit
+	edits []overlay.Edit
 	// tests must each report a breach once the edits are made.
 	tests []string
 }
-
-// edit replaces text that must occur exactly once in a package's files.
-type edit struct{ dir, old, with string }
 
 const (
 	agent   = "services/member-agent"
@@ -22,13 +21,13 @@ const (
 )
 
 var (
-	operatorMode = edit{"internal/busserver", "TrustedOperators: []*jwt.OperatorClaims{operator}, SystemAccount: operator.SystemAccount, AccountResolver: accounts,", "ServerName: operator.Name,"}
+	operatorMode = overlay.Replace("internal/busserver", "TrustedOperators: []*jwt.OperatorClaims{operator}, SystemAccount: operator.SystemAccount, AccountResolver: accounts,", "ServerName: operator.Name,")
 
-	view     = edit{sandbox, "func buildView(l *pb.Launch) error {", "func buildView(l *pb.Launch) error { return nil;"}
-	landlock = edit{sandbox, "func restrictWithLandlock(l *pb.Launch) error {", "func restrictWithLandlock(l *pb.Launch) error { return nil;"}
-	uid      = edit{sandbox, "errors.Join(syscall.Setgroups(nil), syscall.Setgid(int(l.GetGid())), syscall.Setuid(int(l.GetUid())))", "error(nil)"}
-	broker   = edit{sandbox, "Broker: landlock < landlockScopes", "Broker: false"}
-	scopes   = edit{sandbox, "attr.Scoped = unix.LANDLOCK_SCOPE_ABSTRACT_UNIX_SOCKET | unix.LANDLOCK_SCOPE_SIGNAL", ""}
+	view     = overlay.Replace(sandbox, "func buildView(l *pb.Launch) error {", "func buildView(l *pb.Launch) error { return nil;")
+	landlock = overlay.Replace(sandbox, "func restrictWithLandlock(l *pb.Launch) error {", "func restrictWithLandlock(l *pb.Launch) error { return nil;")
+	uid      = overlay.Replace(sandbox, "errors.Join(syscall.Setgroups(nil), syscall.Setgid(int(l.GetGid())), syscall.Setuid(int(l.GetUid())))", "error(nil)")
+	broker   = overlay.Replace(sandbox, "Broker: landlock < landlockScopes", "Broker: false")
+	scopes   = overlay.Replace(sandbox, "attr.Scoped = unix.LANDLOCK_SCOPE_ABSTRACT_UNIX_SOCKET | unix.LANDLOCK_SCOPE_SIGNAL", "")
 )
 
 // confined names these lines' tests under every kind of agent.
@@ -42,49 +41,49 @@ func confined(lines ...string) (tests []string) {
 }
 
 var guards = []guard{
-	{"credentials and signatures", []edit{operatorMode}, []string{"TestNoCredentials", "TestTokens/forged"}},
-	{"a token's uses", []edit{{"internal/control", "i.UsesLeft--", ""}}, []string{"TestTokens/used"}},
-	{"a token's expiry", []edit{
-		{"internal/auth", "claims.Expires = expires.Unix()", ""},
-		{"internal/control", "!s.now.Wall.Before(i.GetExpiresAt().AsTime())", "false"},
+	{"credentials and signatures", []overlay.Edit{operatorMode}, []string{"TestNoCredentials", "TestTokens/forged"}},
+	{"a token's uses", []overlay.Edit{overlay.Replace("internal/control", "i.UsesLeft--", "")}, []string{"TestTokens/used"}},
+	{"a token's expiry", []overlay.Edit{
+		overlay.Replace("internal/auth", "claims.Expires = expires.Unix()", ""),
+		overlay.Replace("internal/control", "!s.now.Wall.Before(i.GetExpiresAt().AsTime())", "false"),
 	}, []string{"TestTokens/expired"}},
-	{"a token's checksum", []edit{{"internal/auth", "binary.BigEndian.Uint32(sum) != crc32.ChecksumIEEE(raw)", "sum == nil"}}, []string{"TestTokens/altered"}},
-	{"a token's name", []edit{{"internal/control", "cmp.Or(invitation.GetName(), req.GetName())", "req.GetName()"}}, []string{"TestTokens/renamed"}},
-	{"a token's pin", []edit{{"internal/auth", "ca := pki.Pinned(chain, t.GetPin())", "ca := chain[len(chain)-1]"}}, []string{"TestTokens/mispinned"}},
+	{"a token's checksum", []overlay.Edit{overlay.Replace("internal/auth", "binary.BigEndian.Uint32(sum) != crc32.ChecksumIEEE(raw)", "sum == nil")}, []string{"TestTokens/altered"}},
+	{"a token's name", []overlay.Edit{overlay.Replace("internal/control", "cmp.Or(invitation.GetName(), req.GetName())", "req.GetName()")}, []string{"TestTokens/renamed"}},
+	{"a token's pin", []overlay.Edit{overlay.Replace("internal/auth", "ca := pki.Pinned(chain, t.GetPin())", "ca := chain[len(chain)-1]")}, []string{"TestTokens/mispinned"}},
 
-	{"subjects under one's own name", []edit{{"internal/auth", `"{{name()}}"`, `"*"`}}, []string{itself + "speaking", itself + "listening", reaching + "subjects"}},
-	{"each role's subjects", []edit{
-		{"internal/auth", "jwt.Permissions{Pub: jwt.Permission{Allow: publish}, Sub: jwt.Permission{Allow: append(subscribe, bus.Inbox(name)+rest)}}", "jwt.Permissions{}"},
+	{"subjects under one's own name", []overlay.Edit{overlay.Replace("internal/auth", `"{{name()}}"`, `"*"`)}, []string{itself + "speaking", itself + "listening", reaching + "subjects"}},
+	{"each role's subjects", []overlay.Edit{
+		overlay.Replace("internal/auth", "jwt.Permissions{Pub: jwt.Permission{Allow: publish}, Sub: jwt.Permission{Allow: append(subscribe, bus.Inbox(name)+rest)}}", "jwt.Permissions{}"),
 	}, []string{"TestUsersAndMembersCannotGoRoundTheServices"}},
-	{"streams do not acknowledge", []edit{{"internal/stores", "NoAck: true", "NoAck: false"}}, []string{replies + "streams"}},
-	{"answers go to the caller's inbox", []edit{
-		{"internal/bus", "func OwnInbox(subject, reply string) bool {", "func OwnInbox(subject, reply string) bool { return true;"},
+	{"streams do not acknowledge", []overlay.Edit{overlay.Replace("internal/stores", "NoAck: true", "NoAck: false")}, []string{replies + "streams"}},
+	{"answers go to the caller's inbox", []overlay.Edit{
+		overlay.Replace("internal/bus", "func OwnInbox(subject, reply string) bool {", "func OwnInbox(subject, reply string) bool { return true;"),
 	}, []string{replies + "services"}},
 
-	{"keyspaces", []edit{{"internal/fleet", "func (r Rights) Reach(keyspace string) bool {", "func (r Rights) Reach(keyspace string) bool { return true;"}},
+	{"keyspaces", []overlay.Edit{overlay.Replace("internal/fleet", "func (r Rights) Reach(keyspace string) bool {", "func (r Rights) Reach(keyspace string) bool { return true;")},
 		[]string{keyspaces + "logs", keyspaces + "chunks", keyspaces + "traces", keyspaces + "lists", keyspaces + "work"}},
-	{"the collector's grants", []edit{{"services/metrics-collector/grants", "case reply.GetGranted():", "case true:"}}, []string{keyspaces + "logs", keyspaces + "chunks"}},
-	{"admins", []edit{{"internal/fleet", "func (r Rights) NeedAdmin(what string) error {", "func (r Rights) NeedAdmin(what string) error { return nil;"}},
+	{"the collector's grants", []overlay.Edit{overlay.Replace("services/metrics-collector/grants", "case reply.GetGranted():", "case true:")}, []string{keyspaces + "logs", keyspaces + "chunks"}},
+	{"admins", []overlay.Edit{overlay.Replace("internal/fleet", "func (r Rights) NeedAdmin(what string) error {", "func (r Rights) NeedAdmin(what string) error { return nil;")},
 		[]string{"TestOnlyAnAdminRunsTheFleetAndEventsSayWho"}},
 
-	{"secrets go only with an order", []edit{{"internal/control", "if !s.ordered(member, func(", "if false && !s.ordered(member, func("}}, []string{"TestSecrets/members"}},
-	{"secrets are sealed", []edit{
-		{"internal/seal", "return box.SealAnonymous(", "return plain, nil; return box.SealAnonymous("},
-		{"internal/seal", "func (k Key) Open(sealed []byte, into proto.Message) error {", "func (k Key) Open(sealed []byte, into proto.Message) error { return proto.Unmarshal(sealed, into);"},
+	{"secrets go only with an order", []overlay.Edit{overlay.Replace("internal/control", "if !s.ordered(member, func(", "if false && !s.ordered(member, func(")}, []string{"TestSecrets/members"}},
+	{"secrets are sealed", []overlay.Edit{
+		overlay.Replace("internal/seal", "return box.SealAnonymous(", "return plain, nil; return box.SealAnonymous("),
+		overlay.Replace("internal/seal", "func (k Key) Open(sealed []byte, into proto.Message) error {", "func (k Key) Open(sealed []byte, into proto.Message) error { return proto.Unmarshal(sealed, into);"),
 	}, []string{"TestSecrets/bus", "TestSecrets/disk"}},
-	{"secrets are masked", []edit{{agent + "/keeper", "if len(m.values) == 0 {", "if true {"}}, []string{"TestSecrets/logs"}},
+	{"secrets are masked", []overlay.Edit{overlay.Replace(agent+"/keeper", "if len(m.values) == 0 {", "if true {")}, []string{"TestSecrets/logs"}},
 
-	{"a guest's files", []edit{view, landlock, uid, broker}, confined("home", "keys", "guest", "path", "share")},
-	{"a guest's signals", []edit{
-		{sandbox, "unix.CLONE_NEWPID | ", ""}, {sandbox, `{at: "/proc", fs: "proc"},`, ""}, scopes, uid, broker,
+	{"a guest's files", []overlay.Edit{view, landlock, uid, broker}, confined("home", "keys", "guest", "path", "share")},
+	{"a guest's signals", []overlay.Edit{
+		overlay.Replace(sandbox, "unix.CLONE_NEWPID | ", ""), overlay.Replace(sandbox, `{at: "/proc", fs: "proc"},`, ""), scopes, uid, broker,
 		// Without a PID namespace there is no new /proc to mount.
-		{sandbox, "for _, path := range systemPaths {\n\t\tv.bind(", "for _, path := range append(systemPaths, \"/proc\") {\n\t\tv.bind("},
+		overlay.Replace(sandbox, "for _, path := range systemPaths {\n\t\tv.bind(", "for _, path := range append(systemPaths, \"/proc\") {\n\t\tv.bind("),
 	}, confined("signal")},
-	{"a guest's abstract sockets", []edit{scopes, broker}, confined("abstract")},
-	{"who may reach into a guest", []edit{{agent, "if !r.admits(", "if false && !r.admits("}}, []string{reaching + "strangers"}},
-	{"only its user runs commands in unconfined work", []edit{{agent, "t.confinement == nil && v.caller != user", "t.confinement == nil && false"}}, []string{reaching + "unconfined"}},
-	{"only a guest's own ports", []edit{{agent + "/proc", "for _, pid := range pids {\n\t\tfds, _ :=", "return true; for _, pid := range pids {\n\t\tfds, _ :="}}, []string{reaching + "ports"}},
-	{"no sandbox, no guests", []edit{
-		{"internal/fleet", "return c.GetUids() || c.GetNamespaces()", "return true"},
+	{"a guest's abstract sockets", []overlay.Edit{scopes, broker}, confined("abstract")},
+	{"who may reach into a guest", []overlay.Edit{overlay.Replace(agent, "if !r.admits(", "if false && !r.admits(")}, []string{reaching + "strangers"}},
+	{"only its user runs commands in unconfined work", []overlay.Edit{overlay.Replace(agent, "t.confinement == nil && v.caller != user", "t.confinement == nil && false")}, []string{reaching + "unconfined"}},
+	{"only a guest's own ports", []overlay.Edit{overlay.Replace(agent+"/proc", "for _, pid := range pids {\n\t\tfds, _ :=", "return true; for _, pid := range pids {\n\t\tfds, _ :=")}, []string{reaching + "ports"}},
+	{"no sandbox, no guests", []overlay.Edit{
+		overlay.Replace("internal/fleet", "return c.GetUids() || c.GetNamespaces()", "return true"),
 	}, []string{"TestAMemberThatCannotConfineTakesOnlyItsOwnersWork"}},
 }

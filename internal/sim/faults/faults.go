@@ -28,7 +28,7 @@ const (
 )
 
 // hasty shortens the timers, so that seconds show what minutes would.
-var hasty = map[string]string{"lost_after": "10s", "move_timeout": "8s", "hold": "1s", "dwell": "3s", "owner_for": "2s", "per_min": "6", "preempt_after": "2s"}
+var hasty = map[string]string{"lost_after": "10s", "move_timeout": "8s", "hold": "1s", "dwell": "3s", "owner_for": "2s", "preempt_after": "2s"}
 
 // Config describes one run.
 type Config struct {

@@ -7,6 +7,7 @@ import (
 
 	"github.com/sublet/sublet/internal/control"
 	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/plan"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
@@ -164,10 +165,14 @@ func (l *leader) conclude() bool {
 	}
 	for _, delivery := range out.Deliveries {
 		m := l.byName[delivery.Member]
-		l.send(l, m, func() { m.agent.offer(delivery.Assignment) })
+		l.send(l, m, func() {
+			if plan.TakesUnasked(m.agent.applied) {
+				m.agent.offer(delivery.Assignment)
+			}
+		})
 	}
 	for i, reply := range out.Replies {
-		if beat, ok := t.inbox[i].Input.(control.Beat); ok && reply.Err == nil {
+		if beat, ok := t.inbox[i].Input.(control.Beat); ok && reply.Err == nil && t.epoch == l.store.head().GetEpoch() {
 			l.byName[beat.Member].noteHeard()
 		}
 		if answer := t.inbox[i].answer; answer != nil {

@@ -35,6 +35,8 @@ type users struct {
 	// accepted has the key of all work that the fleet has said it took, and dropped the names that have been deleted or cancelled.
 	accepted []string
 	dropped  fleet.Set
+	// content users ask for no moves.
+	content bool
 }
 
 type asked struct {
@@ -46,7 +48,7 @@ type asked struct {
 type program struct{ name, keys string }
 
 func newUsers(w *world) users {
-	u := users{world: w, dropped: fleet.Set{}}
+	u := users{world: w, dropped: fleet.Set{}, content: w.chance(0.3)}
 	kinds := []string{stateful + ", exclusive: true", "migrate: fresh, exclusive: true", stateful + ", needs: {gpus: 1, cpu: 0.5}", stateful + ", lockstep: true, replicas: 2", stateful}
 	for i := range len(w.members) + 1 {
 		u.programs = append(u.programs, program{fmt.Sprint("p", i), kinds[i%len(kinds)]})
@@ -137,6 +139,10 @@ func (u *users) meddle() {
 	case 4:
 		u.applyProgram(p)
 	case 5, 6, 7:
+		// These use up the budget, so some runs go without.
+		if u.content {
+			return
+		}
 		req = &pb.MoveRequest{Keyspace: keyspace, Name: oneOf(u.world, p.name, p.name, task), Member: member}
 	case 8:
 		req = &pb.CordonRequest{Member: member, Cordon: pb.Cordon_CORDON_DRAIN}
