@@ -21,7 +21,7 @@ import (
 
 const (
 	// patience is only ever used up by a run that fails.
-	patience  = 3 * time.Minute
+	patience  = 2 * time.Minute
 	pollEvery = 200 * time.Millisecond
 	lostAfter = 15 * time.Second
 )

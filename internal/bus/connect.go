@@ -15,6 +15,8 @@ import (
 	"time"
 
 	"github.com/nats-io/nats.go"
+
+	"github.com/sublet/sublet/internal/fleet"
 )
 
 // Locator finds a fleet's bus, and tells it from any other.
@@ -190,6 +192,9 @@ func Refused(err error) bool {
 
 // Transient reports an error that means only that nobody answered this time.
 func Transient(err error) bool {
+	if fleet.CodeOf(err) == fleet.Busy {
+		return true
+	}
 	for _, known := range []error{
 		nats.ErrNoResponders, nats.ErrTimeout, context.DeadlineExceeded,
 		nats.ErrReconnectBufExceeded, nats.ErrConnectionReconnecting, nats.ErrDisconnected, nats.ErrHeadersNotSupported,

@@ -54,14 +54,20 @@ func Serve(ctx context.Context, nc *nats.Conn, name, about string, endpoints []E
 		return nil, err
 	}
 	stop = sync.OnceFunc(func() { _ = service.Stop() }) // It fails only on a closed connection, which has no subscriptions left.
-	slots := make(chan struct{}, maxInFlight)
+	slots, quota := make(chan struct{}, maxInFlight), &Quota{}
 	for _, endpoint := range endpoints {
 		handler := micro.HandlerFunc(func(req micro.Request) {
 			if !OwnInbox(req.Subject(), req.Reply()) {
 				return
 			}
+			caller := Sender(req.Subject())
+			if err := quota.Take(caller); err != nil {
+				_ = Answer(nc, req.Reply(), nil, err) // Its caller asks again either way.
+				return
+			}
 			slots <- struct{}{}
 			go func() {
+				defer quota.Give(caller)
 				defer func() { <-slots }()
 				endpoint.answer(ctx, nc, req)
 			}()

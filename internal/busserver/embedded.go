@@ -12,6 +12,7 @@ import (
 	"os"
 	"slices"
 	"strconv"
+	"strings"
 	"time"
 
 	"github.com/nats-io/jwt/v2"
@@ -19,6 +20,7 @@ import (
 
 	"github.com/sublet/sublet/internal/auth"
 	"github.com/sublet/sublet/internal/pki"
+	"github.com/sublet/sublet/internal/wake"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
@@ -51,34 +53,30 @@ func (s *site) embed(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	opts, err := s.options(host, port, certificate)
+	listen := func(host string, port int) (*embedded, error) {
+		opts, err := s.options(host, port, certificate)
+		if err == nil && replicas(s.record) > 1 {
+			opts.ClientAdvertise, err = advertise[0], s.addPeers(opts, certificate)
+		}
+		if err != nil {
+			return nil, err
+		}
+		return start(opts, s.Log)
+	}
+	running, err := listen(host, port)
 	if err != nil {
 		return err
 	}
-	if replicas(s.record) > 1 {
-		opts.ClientAdvertise = advertise[0]
-		if err := s.addPeers(opts, certificate); err != nil {
-			return err
-		}
-	}
-	running, err := start(opts, s.Log)
-	if err != nil {
-		return err
-	}
-	s.group.Go(func() error {
-		defer running.stop()
-		select {
-		case <-ctx.Done():
-			return nil
-		case text := <-running.fatal:
-			return fmt.Errorf("the bus failed: %s", text)
-		}
-	})
 	_, bound, _ := net.SplitHostPort(running.Addr().String())
+	port, _ = strconv.Atoi(bound)
+	listening, plain := host, loopback(host)
+	s.group.Go(func() error {
+		return s.keepRunning(ctx, running, func() (*embedded, error) { return listen(listening, port) })
+	})
 	if s.record.Listen = net.JoinHostPort(host, bound); net.ParseIP(host).IsUnspecified() {
 		host = "127.0.0.1"
 	}
-	return s.publish([]string{net.JoinHostPort(host, bound)}, withPorts(advertise, bound), s.ownCA(), opts.AllowNonTLS)
+	return s.publish([]string{net.JoinHostPort(host, bound)}, withPorts(advertise, bound), s.ownCA(), plain)
 }
 
 // listenAddress keeps the last port, which tokens and the exports of `sublet env` name. Only a bus that nobody
@@ -167,6 +165,8 @@ func (s *site) addPeers(opts *server.Options, certificate *certificate) error {
 type embedded struct {
 	*server.Server
 	fatal chan string
+	// unwritable is raised once a store has failed to write.
+	unwritable wake.Signal
 }
 
 func start(opts *server.Options, log *slog.Logger) (*embedded, error) {
@@ -174,8 +174,8 @@ func start(opts *server.Options, log *slog.Logger) (*embedded, error) {
 	if err != nil {
 		return nil, fmt.Errorf("setting up the bus: %w", err)
 	}
-	e := &embedded{s, make(chan string, 1)}
-	s.SetLogger(logger{log, e.fatal}, false, false)
+	e := &embedded{s, make(chan string, 1), wake.New()}
+	s.SetLogger(logger{log, e}, false, false)
 	s.Start()
 	for deadline := time.Now().Add(startTimeout); !s.ReadyForConnections(50 * time.Millisecond); {
 		select {
@@ -198,19 +198,26 @@ func (e *embedded) stop() {
 }
 
 type logger struct {
-	log   *slog.Logger
-	fatal chan string
+	log    *slog.Logger
+	server *embedded
 }
 
-func (l logger) Noticef(string, ...any)            {}
-func (l logger) Debugf(string, ...any)             {}
-func (l logger) Tracef(string, ...any)             {}
-func (l logger) Warnf(format string, args ...any)  { l.log.Warn(fmt.Sprintf(format, args...)) }
-func (l logger) Errorf(format string, args ...any) { l.log.Error(fmt.Sprintf(format, args...)) }
+func (l logger) Noticef(string, ...any)           {}
+func (l logger) Debugf(string, ...any)            {}
+func (l logger) Tracef(string, ...any)            {}
+func (l logger) Warnf(format string, args ...any) { l.log.Warn(fmt.Sprintf(format, args...)) }
+
+func (l logger) Errorf(format string, args ...any) {
+	text := fmt.Sprintf(format, args...)
+	// The log is the only place where the server tells of this.
+	if l.log.Error(text); strings.Contains(strings.ToLower(text), "critical write error") || strings.Contains(text, "will be DISABLED") {
+		l.server.unwritable.Raise()
+	}
+}
 
 func (l logger) Fatalf(format string, args ...any) {
 	select {
-	case l.fatal <- fmt.Sprintf(format, args...):
+	case l.server.fatal <- fmt.Sprintf(format, args...):
 	default:
 	}
 }

@@ -41,6 +41,9 @@ const (
 	MaxLabels = 64
 )
 
+// IsService reports whether a name is that of one of the fleet's own services.
+func IsService(name string) bool { return name != Admin && slices.Contains(reserved, name) }
+
 // pattern checks the length apart. Counted repeats are slow to compile, and every command would wait for that.
 type pattern struct {
 	shape       *regexp.Regexp

@@ -15,6 +15,8 @@ const (
 	Conflict  = 409
 	// TryLater means that the same request may succeed shortly.
 	TryLater = 429
+	// Busy means that the request was not looked at, as its caller has too many under way.
+	Busy     = 503
 	Internal = 500
 )
 

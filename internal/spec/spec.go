@@ -111,7 +111,8 @@ func Text(data []byte) (string, error) {
 	if err != nil || !utf8.Valid(data) || bytes.IndexByte(data, 0) >= 0 {
 		return "", errors.New("it is not UTF-8 text; save it as UTF-8")
 	}
-	return strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(string(data)), nil
+	// Files that were joined have a byte-order mark at each seam.
+	return strings.NewReplacer("\r\n", "\n", "\r", "\n", "\ufeff", "").Replace(string(data)), nil
 }
 
 var (
@@ -135,7 +136,7 @@ func (r *reader) documents(text string) []value {
 			continue
 		}
 		for _, node := range r.parse(lines[start:end], start) {
-			top := r.resolve(value{node: node, shift: start, anchors: anchorsIn(node)})
+			top := r.resolve(value{node: node, shift: start, anchors: r.anchorsIn(node, start)})
 			if list, ok := top.node.(*ast.SequenceNode); ok {
 				for _, item := range list.Values {
 					values = append(values, top.child(item, ""))

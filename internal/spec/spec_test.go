@@ -86,9 +86,12 @@ func TestAnchorsAndMerges(t *testing.T) {
 func TestRefusals(t *testing.T) {
 	const head = "kind: program\nname: x\ncommand: [a]\n"
 	for text, want := range map[string]string{
-		"":                                       "f.yaml defines nothing",
-		"kind:\u00a0program\nname: x":            "no-break space",
-		"```yaml\n" + head:                       "Markdown fence",
+		"":                                      "f.yaml defines nothing",
+		"kind:\u00a0program\nname: x":           "no-break space",
+		"```yaml\n" + head:                      "Markdown fence",
+		head + "env: {A: &a x, B: *a, C: &a y}": "f.yaml:4: the anchor &a is defined twice",
+		head + "env:\n  A: x\ty":                "f.yaml:5: env.A: has a tab inside it",
+		"kind: task\ncommand: [a]\nmeta:\n " + strings.Repeat("- ", 70) + "x": "f.yaml:4: meta: is nested more than 64 deep",
 		"hello":                                  "f.yaml:1: should be keys with values",
 		"name: x":                                "f.yaml:1: kind is missing",
 		"name: x\nknid: program":                 `f.yaml:2: unknown key "knid"; did you mean "kind"?`,

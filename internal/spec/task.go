@@ -125,7 +125,12 @@ func (r *reader) meta(v value) string {
 
 // plain keeps a number as it was typed. What JSON would not read as a number or a truth value, such as 010 or no, stays text.
 func (r *reader) plain(v value, depth int) any {
-	if v = r.resolve(v); v.absent() || depth > maxNesting {
+	if v = r.resolve(v); v.absent() {
+		return nil
+	}
+	if depth > maxNesting {
+		r.wrong(v, "is nested more than %d deep; flatten it", maxNesting)
+		r.steps = maxSteps
 		return nil
 	}
 	switch node := v.node.(type) {

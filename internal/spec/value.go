@@ -3,16 +3,20 @@ package spec
 import (
 	"fmt"
 	"maps"
+	"regexp"
 	"slices"
 	"strings"
 
 	"github.com/goccy/go-yaml/ast"
+	"github.com/goccy/go-yaml/token"
 
 	"github.com/sublet/sublet/internal/suggest"
 )
 
 // maxSteps bounds the work that aliases can multiply.
 const maxSteps = 200_000
+
+var innerTab = regexp.MustCompile(`\S *\t[ \t]*\S`)
 
 // reader gathers a file's problems, so that one run shows them all.
 type reader struct {
@@ -53,11 +57,15 @@ func (v value) line() int {
 
 func (v value) absent() bool { return v.node == nil || v.node.Type() == ast.NullType }
 
-func anchorsIn(root ast.Node) map[string]ast.Node {
+func (r *reader) anchorsIn(root ast.Node, shift int) map[string]ast.Node {
 	anchors := map[string]ast.Node{}
 	for _, node := range ast.Filter(ast.AnchorType, root) {
 		if anchor, ok := node.(*ast.AnchorNode); ok {
-			anchors[anchor.Name.GetToken().Value] = anchor.Value
+			name := anchor.Name.GetToken().Value
+			if anchors[name] != nil {
+				r.wrong(value{node: anchor, shift: shift}, "the anchor &%.80s is defined twice; give each its own name", name)
+			}
+			anchors[name] = anchor.Value
 		}
 	}
 	return anchors
@@ -98,6 +106,10 @@ func (r *reader) text(v value) (string, bool) {
 	case nil:
 		return "", false
 	case *ast.StringNode:
+		// The parser drops these.
+		if node.Token.Type == token.StringType && innerTab.MatchString(node.Token.Origin) {
+			r.wrong(v, "has a tab inside it; put quotes around it, or use a space")
+		}
 		return node.Value, true
 	case *ast.LiteralNode:
 		return node.Value.Value, true

@@ -38,6 +38,7 @@ type term struct {
 	state     *control.State
 	outbox    *outbox
 	commits   *pb.Histogram
+	quota     bus.Quota
 }
 
 // pending is an input, and where its reply goes.
@@ -135,19 +136,39 @@ func (t *term) offer(p pending) bool {
 	}
 }
 
-func (t *term) onBeat(msg *nats.Msg) {
-	at, beat := time.Since(t.began), &pb.Beat{}
-	if bus.OwnInbox(msg.Subject, msg.Reply) && bus.Decode(msg.Data, beat) == nil {
-		t.offer(pending{control.Beat{Member: bus.Sender(msg.Subject), Beat: beat, At: at}, func(reply control.Reply) {
+// fromMember drops, unread, what a member sends beyond its share of the queue. read returns a nil input for what it cannot use.
+func (t *term) fromMember(msg *nats.Msg, read func(member string) control.Input) {
+	member := bus.Sender(msg.Subject)
+	if t.quota.Take(member) != nil {
+		return
+	}
+	if in := read(member); in == nil || !t.offer(pending{in, func(reply control.Reply) {
+		if t.quota.Give(member); reply != (control.Reply{}) {
 			_ = bus.Answer(t.nc, msg.Reply, reply.Message, reply.Err) // The member beats again.
-		}})
+		}
+	}}) {
+		t.quota.Give(member)
 	}
 }
 
+func (t *term) onBeat(msg *nats.Msg) {
+	t.fromMember(msg, func(member string) control.Input {
+		at, beat := time.Since(t.began), &pb.Beat{}
+		if !bus.OwnInbox(msg.Subject, msg.Reply) || bus.Decode(msg.Data, beat) != nil {
+			return nil
+		}
+		return control.Beat{Member: member, Beat: beat, At: at}
+	})
+}
+
 func (t *term) onSample(msg *nats.Msg) {
-	if sample := (&pb.Sample{}); bus.Decode(msg.Data, sample) == nil {
-		t.offer(pending{Input: control.Sample{Member: bus.Sender(msg.Subject), Sample: sample}})
-	}
+	t.fromMember(msg, func(member string) control.Input {
+		sample := &pb.Sample{}
+		if bus.Decode(msg.Data, sample) != nil {
+			return nil
+		}
+		return control.Sample{Member: member, Sample: sample}
+	})
 }
 
 func (t *term) loop(ctx context.Context, shutdown <-chan struct{}) error {

@@ -15,7 +15,9 @@ import (
 )
 
 const (
-	maxInFlight    = 16
+	maxInFlight = 16
+	// maxHeld is more than one caller may have, so that another's request gets in line.
+	maxHeld        = 2 * bus.PerCaller
 	maxQueued      = 1024
 	maxQueuedBytes = 64 << 20
 )
@@ -33,15 +35,20 @@ type Handler func(ctx context.Context, req Request) ([]byte, error)
 
 // Serve answers a holder's requests until ctx ends.
 func Serve(ctx context.Context, nc *nats.Conn, holder string, handle Handler) error {
-	slots := make(chan struct{}, maxInFlight)
+	slots, held, quota := make(chan struct{}, maxInFlight), make(chan struct{}, maxHeld), &bus.Quota{}
 	sub, err := nc.Subscribe(bus.Blob(bus.Any, holder), func(msg *nats.Msg) {
 		caller := bus.Sender(msg.Subject)
 		if !strings.HasPrefix(msg.Reply, bus.BlobInbox(caller, holder)+".") {
 			return
 		}
-		slots <- struct{}{}
+		if err := quota.Take(caller); err != nil {
+			_ = nc.PublishMsg(bus.Refusal(msg.Reply, err)) // Its caller asks again either way.
+			return
+		}
+		held <- struct{}{}
 		go func() {
-			defer func() { <-slots }()
+			slots <- struct{}{}
+			defer func() { <-slots; <-held; quota.Give(caller) }()
 			reply := &nats.Msg{Subject: msg.Reply}
 			req, err := parse(caller, msg)
 			if err == nil {

@@ -1,0 +1,45 @@
+package busserver
+
+import (
+	"context"
+	"fmt"
+	"time"
+
+	"github.com/sublet/sublet/internal/bus"
+	"github.com/sublet/sublet/internal/home"
+	"github.com/sublet/sublet/internal/units"
+)
+
+const (
+	// roomToRevive keeps a server from being started again only to fail at its next write.
+	roomToRevive = 32 * units.MiB
+	lookForRoom  = time.Second
+)
+
+// keepRunning starts a server again whose stores have met a full disk, once there is room. By itself it would never write to them again.
+func (s *site) keepRunning(ctx context.Context, running *embedded, startAgain func() (*embedded, error)) (err error) {
+	for {
+		select {
+		case <-ctx.Done():
+		case text := <-running.fatal:
+			err = fmt.Errorf("the bus failed: %s", text)
+		case <-running.unwritable:
+			s.Log.Error("the bus cannot write to its stores; it starts again once their disk has room", "directory", s.storeDir(), "room", units.Size(roomToRevive))
+			s.awaitRoom(ctx)
+		}
+		if running.stop(); err != nil || ctx.Err() != nil {
+			return err
+		}
+		if running, err = startAgain(); err != nil {
+			return err
+		}
+	}
+}
+
+func (s *site) awaitRoom(ctx context.Context) {
+	for bus.Pause(ctx, lookForRoom) {
+		if _, free, err := home.Disk(s.storeDir()); err == nil && free >= roomToRevive {
+			return
+		}
+	}
+}
