@@ -6,7 +6,7 @@ GO_TEST ?= go test
 MODULES := . e2e bench
 NATIVE_E2E = $(filter-out %/chaos %/compose %/install %/screenshots,$(shell go list ./e2e/...))
 
-.PHONY: build demo release test test-native test-compose test-install test-gpu guards planted chaos race screenshots bench lint generate tools engine-tools clean
+.PHONY: build demo release test test-native test-compose test-install test-gpu guards planted chaos race screenshots bench lint fixture generate tools engine-tools clean
 
 build:
 	go build -o bin/sublet ./cmd/sublet
@@ -75,9 +75,16 @@ lint: tools
 	for module in $(MODULES); do (cd $$module && golangci-lint run ./... && go vet -tags gpu ./...) || exit 1; done
 	GOOS=darwin go vet ./cmd/... ./client/...
 	buf lint
+	for fixture in e2e/formats/testdata/*; do buf breaking --against "$$fixture/messages.binpb" || exit 1; done
 	buf format --diff --exit-code
 	fresh=$$(mktemp -d) && buf generate --output "$$fresh" && diff -r -x '*.proto' "$$fresh/proto" proto; \
 		status=$$?; rm -rf "$$fresh"; exit $$status
+
+# Keeps what this release stores, for later ones to be tested on.
+fixture: .tools/buf
+	test -n "$(FORMAT)" && mkdir e2e/formats/testdata/$(FORMAT)
+	go test -count=1 ./e2e/formats -run Earlier -record $(CURDIR)/e2e/formats/testdata/$(FORMAT)
+	buf build --exclude-source-info --output e2e/formats/testdata/$(FORMAT)/messages.binpb
 
 generate: .tools/buf .tools/protoc-gen-go
 	buf format --write

@@ -97,7 +97,9 @@ func (l *lab) becomeBusy(hub *github.Server) {
 	l.lend("fjord", "bob", rtx)
 	l.addPool(hub)
 	l.train("bob", "finetune", 14000, "--on", "atlas")
-	l.train("cho", "diffusion", 11000, "--avoid", "member=atlas")
+	l.train("cho", "diffusion", 11000, "--on", "delta")
+	l.awaitTraining("cho", "diffusion")
+	l.users["cho"].Run("unpin", "diffusion")
 	l.train("ann", "protein-fold", 8000, "--on", "cedar")
 	l.train("cho", "ablation", 6000, "--on", "ember")
 	l.Apply(`{kind: task, name: sweep, needs: {cpu: 0.01}, on_error: continue, steps: [{name: prepare, command: ['true']},

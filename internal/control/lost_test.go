@@ -150,3 +150,17 @@ func TestDownMemberLosesItsBusyFlag(t *testing.T) {
 	w.pass(4 * second)
 	w.same(fmt.Sprint(w.state.Members("").GetMembers()[0].GetBusy()), "false")
 }
+
+func TestAStepOfTheWallClockDeclaresNothingDead(t *testing.T) {
+	w := newWorld(t, "m1", "m2")
+	w.start("name: a, migrate: fresh, prefer: [member=m1]")
+	for _, step := range []time.Duration{24 * time.Hour, -48 * time.Hour} {
+		w.now.Wall = w.now.Wall.Add(step)
+		w.step()
+		w.pass(second)
+		w.wantStory("")
+	}
+	w.members["m1"].silent = true
+	w.pass(4 * second)
+	w.want("a@m2:running#2")
+}
