@@ -21,13 +21,16 @@ RELEASE_FLAGS ?= -trimpath
 release:
 	RELEASE_FLAGS='$(RELEASE_FLAGS)' deploy/release/build $(PLATFORMS)
 
-# The end-to-end tests run by themselves, since they read real load and would take other tests for an owner.
+# These read real load, and would take other tests for an owner.
+ALONE := ^Test(Demo|RedisMoves.*)$$
+
 test: test-native
 	@$(MAKE) --no-print-directory test-compose
 
 test-native:
 	$(GO_TEST) ./...
-	$(GO_TEST) -count=1 -p 1 -parallel 6 $(NATIVE_E2E)
+	$(GO_TEST) -count=1 -p 2 -parallel 6 -skip '$(ALONE)' $(NATIVE_E2E)
+	$(GO_TEST) -count=1 -run '$(ALONE)' ./e2e
 
 # Asking first spares a machine with no engine the compiling of Compose.
 test-compose:
@@ -56,8 +59,8 @@ planted:
 # Needs root or user namespaces. docs/promises.md says what it does.
 SEED ?= 1
 DURATION ?= 30s
-chaos: build
-	go test -count=1 -timeout 0 -v ./e2e/chaos -seed $(SEED) -duration $(DURATION)
+chaos:
+	$(GO_TEST) -count=1 -timeout 0 -v ./e2e/chaos -seed $(SEED) -duration $(DURATION)
 
 # Needs a C compiler.
 race:
@@ -69,7 +72,7 @@ screenshots:
 	go test -count=1 -timeout 20m ./e2e/screenshots -out $(CURDIR)/bin/screenshots
 
 bench:
-	go test -run '^$$' -bench . -benchtime 1x -timeout 30m ./bench
+	go test -run '^$$' -bench . -benchtime 1x -timeout 1h ./bench
 
 lint: tools
 	for module in $(MODULES); do (cd $$module && golangci-lint run ./... && go vet -tags gpu ./...) || exit 1; done

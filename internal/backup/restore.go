@@ -57,7 +57,7 @@ func (f *File) read(name string, use func(io.Reader) error) error {
 	if err != nil {
 		return err
 	}
-	defer file.Close()
+	defer func() { _ = file.Close() }() // It was only read.
 	if err := use(file); err != nil {
 		return err
 	}

@@ -44,8 +44,9 @@ func (l *lab) accounts(accounts ...string) *pb.ApplyRequest {
 	return req
 }
 
-func (l *lab) push(ann, bob float64) {
+func (l *lab) favourBob() {
 	l.t.Helper()
+	const ann, bob = 0.5, 1.0
 	l.wantCode(l.writeAs(fleet.Priority, &pb.FairShares{Digest: fmt.Sprint(ann, bob), Values: []*pb.FairShare{{User: "ann", Value: ann}, {User: "bob", Value: bob}}}), 0)
 }
 
@@ -83,7 +84,7 @@ func TestTheOrderIsPriorityThenFairShareThenAge(t *testing.T) {
 	l.submitAs("ann", "name: a2, slots: 4")
 	l.submitAs("bob", "name: humble, slots: 4, priority: 600")
 	l.wantQueue("a1 b1 a2 humble")
-	l.push(0.5, 1)
+	l.favourBob()
 	l.wantQueue("b1 a1 a2 humble")
 
 	// The table outlives both the service and the leader.
@@ -101,7 +102,7 @@ func TestAgeMakesUpForAPoorShare(t *testing.T) {
 	l := queueLab(t, "m1")
 	l.set("precedence.fairshare", "20s")
 	l.submit("name: hog, slots: 4")
-	l.push(0.5, 1)
+	l.favourBob()
 	l.submitAs("ann", "name: old, slots: 4")
 	l.pass(7 * time.Second)
 	l.submitAs("bob", "name: soon, slots: 4")
@@ -114,7 +115,7 @@ func TestASweepDoesNotKeepANewcomerWaiting(t *testing.T) {
 	l := queueLab(t, "m1")
 	l.submitAs("ann", "name: sweep, array: 0-999, slots: 2, time: 1m")
 	l.submitAs("bob", "name: one, slots: 2")
-	l.push(0.5, 1)
+	l.favourBob()
 	l.end(exit(0), func(r *fakeRun) bool { return r.subtask() == "sweep/1/work/0" })
 	l.wantRunning("one sweep")
 }

@@ -202,7 +202,7 @@ func TestAFillerThatResumesInItsTurnIsLeftToRun(t *testing.T) {
 	l.finish("ahead", 0)
 	l.pass(time.Second)
 	l.wantRunning("sweep")
-	l.push(0.5, 1)
+	l.favourBob()
 	l.story()
 	l.end(exit(0), func(r *fakeRun) bool { return first(r) && r.order.GetName() == "sweep" })
 	l.pass(5 * time.Second)

@@ -45,7 +45,7 @@ func (p *page) add(format string, texts ...string) {
 	for i, text := range texts {
 		args[i] = escape(text)
 	}
-	p.WriteString(fmt.Sprintf(format+"\n", args...))
+	_, _ = fmt.Fprintf(p, format+"\n", args...) // It is in memory.
 }
 
 func render(cmd *cobra.Command, date time.Time) string {

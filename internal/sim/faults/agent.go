@@ -71,7 +71,7 @@ func (a *agent) beat() {
 	sentAt := a.clock()
 	a.ask(a.member, control.Beat{Member: a.name, Beat: beat}, func(l *leader, reply control.Reply) {
 		a.send(l, a.member, func() {
-			if a.member.agent == a && reply.Err == nil {
+			if a.agent == a && reply.Err == nil {
 				a.hear(beatReply(reply), sentAt)
 			}
 		})

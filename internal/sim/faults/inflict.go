@@ -58,7 +58,8 @@ var fleetFaults = []struct {
 
 // spell is mostly short of lost_after, and sometimes well beyond it.
 func (w *world) spell() time.Duration {
-	return tick + w.upTo(oneOf[time.Duration](w, 1, 1, 2, 6)*w.settings.LostAfter/2)
+	lost := w.settings.LostAfter
+	return tick + w.upTo(oneOf(w, lost/2, lost/2, lost, 3*lost))
 }
 
 func (w *world) lasting(heal func()) {

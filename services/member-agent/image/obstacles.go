@@ -114,8 +114,8 @@ func connection(sockets map[string]bool) error {
 	if len(sockets) == 0 || err != nil {
 		return err
 	}
-	v4, _ := fs.NetTCP() // The kernel lacks that family.
-	v6, _ := fs.NetTCP6()
+	v4, _ := fs.NetTCP()  //nolint:staticcheck // Some containers lack netlink's diagnostics. An error means that the kernel lacks the family.
+	v6, _ := fs.NetTCP6() //nolint:staticcheck // The same.
 	for _, socket := range slices.Concat(v4, v6) {
 		if sockets[fmt.Sprintf("socket:[%d]", socket.Inode)] && socket.St != tcpListening {
 			return fmt.Errorf("it has an open connection to %s", net.JoinHostPort(socket.RemAddr.String(), fmt.Sprint(socket.RemPort)))

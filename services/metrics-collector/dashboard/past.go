@@ -126,9 +126,10 @@ func (p *past) take(e *pb.Event) {
 		delete(p.stepped, work)
 		p.finishAll(at, func(s *stretch) bool { return s.keyspace == work.keyspace && s.name == work.name })
 	default:
-		if family == "member" {
+		switch family {
+		case "member":
 			p.takeMember(e, at)
-		} else if family == "move" {
+		case "move":
 			p.takeMove(e, at)
 		}
 	}

@@ -90,8 +90,11 @@ func (b *Book) Run(ctx context.Context) {
 	last, cancel := context.WithTimeout(context.WithoutCancel(ctx), lastSaveWithin)
 	defer cancel()
 	_ = b.locked(last, func() error { // What is not saved is read again.
-		if b.state == nil || !b.js.Conn().IsConnected() || b.round(last) != nil {
+		if b.state == nil || !b.js.Conn().IsConnected() {
 			return nil
+		}
+		if err := b.round(last); err != nil {
+			return err
 		}
 		return b.save(last)
 	})

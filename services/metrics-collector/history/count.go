@@ -71,7 +71,7 @@ func addHours(sum *pb.Hours, seconds []float64) {
 func (b *Book) takeEvent(ctx context.Context, msg *jetstream.RawStreamMsg) error {
 	e := &pb.Event{}
 	if !slices.Contains(counted, strings.TrimPrefix(msg.Subject, bus.Event(""))) || bus.Decode(msg.Data, e) != nil {
-		return nil
+		return nil //nolint:nilerr // What is no event must not hold up those after it.
 	}
 	if b.state.waiting() >= maxWaitingBytes {
 		if err := b.save(ctx); err != nil {

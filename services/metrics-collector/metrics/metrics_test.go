@@ -52,8 +52,8 @@ func TestMembersSeriesAreBoundedAndEnd(t *testing.T) {
 
 func TestASampleThatIsReadAgainCountsOnce(t *testing.T) {
 	ms, now := &Members{}, time.Now()
-	for _, second := range []time.Duration{0, 1, 0, 1, 2} {
-		ms.Watch("m1", now.Add(second*time.Second), time.Second, &pb.Sample{Cores: 4, CpuGuests: 0.5})
+	for _, second := range []int{0, 1, 0, 1, 2} {
+		ms.Watch("m1", now.Add(time.Duration(second)*time.Second), time.Second, &pb.Sample{Cores: 4, CpuGuests: 0.5})
 	}
 	if got := ms.byName["m1"].guests; got != 6 {
 		t.Errorf("guests used %g core-seconds, want 6", got)
