@@ -28,7 +28,7 @@ func signIn(t *testing.T, f *harness.Fleet) (tab *browser.Tab, address string) {
 }
 
 // postFromElsewhere has other sites' pages post a form to the dashboard, and waits for its answers. The first is on the same host, and so sends its cookie.
-func postFromElsewhere(t *testing.T, tab *browser.Tab, action string, fields ...string) {
+func postFromElsewhere(tab *browser.Tab, action string, fields ...string) {
 	other := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
 		_, _ = fmt.Fprintf(w, `<!doctype html><form method="post" action="%s">%s<button>Post</button></form>`, action, strings.Join(fields, ""))
 	}))
@@ -89,7 +89,7 @@ func TestTheDashboardInABrowser(t *testing.T) {
 		t.Error("the page was loaded again")
 	}
 
-	postFromElsewhere(t, tab, address+"/do/cancel", `<input name="keyspace" value="admin">`, `<input name="name" value="job">`)
+	postFromElsewhere(tab, address+"/do/cancel", `<input name="keyspace" value="admin">`, `<input name="name" value="job">`)
 	contains(t, f.Run("show", "job"), "job is a task: running")
 
 	// The rest needs no mouse.

@@ -86,7 +86,7 @@ func TestTheDriverParksAndResumes(t *testing.T) {
 	}{
 		{"Lock", r.driver.Lock, gpu.Locked},
 		{"Checkpoint", r.driver.Checkpoint, gpu.Parked},
-		{"Restore", r.driver.Restore, gpu.Locked},
+		{"Restore", func(ctx context.Context, pid int) error { return r.driver.Restore(ctx, pid) }, gpu.Locked},
 		{"Unlock", r.driver.Unlock, gpu.Running},
 	} {
 		began := time.Now()

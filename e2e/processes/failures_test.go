@@ -52,7 +52,7 @@ func TestAFailedRestoreThawsTheOriginal(t *testing.T) {
 	l.agentWithCRIU("m2", "exit 1")
 	l.alice.wantRevert("sum", "m2", "could not be restored")
 	l.wantOriginal(l.alice, "sum", "m1", pid)
-	l.alice.finishComputing("sum", false)
+	l.alice.finishComputing(false)
 }
 
 func TestATargetKilledHalfwayLeavesTheOriginal(t *testing.T) {
@@ -76,7 +76,7 @@ func TestATargetKilledHalfwayLeavesTheOriginal(t *testing.T) {
 		t.Fatal(moving.Output())
 	}
 	l.wantOriginal(l.admin, "sum", "m1", pid)
-	l.admin.finishComputing("sum", false)
+	l.admin.finishComputing(false)
 }
 
 func TestAnOpenConnectionIsNamedAndTheUserChooses(t *testing.T) {
@@ -108,7 +108,7 @@ func TestALostMemberCostsOnlyTheTimeSinceTheSnapshot(t *testing.T) {
 	agent.Kill()
 	l.admin.Must(syscall.Kill(l.alice.pid(l.admin, "sum", "m1"), syscall.SIGKILL))
 	l.alice.AwaitRunning("sum", "m2")
-	l.alice.finishComputing("sum", true)
+	l.alice.finishComputing(true)
 }
 
 func TestWhatCannotRestoreSaysSo(t *testing.T) {

@@ -109,8 +109,9 @@ func (u user) finish(name string) {
 	u.Run("wait", name)
 }
 
-// finishComputing lets compute.py end, and compares what it has made with an undisturbed run's. Unless it was rolled back, it must have printed each step once.
-func (u user) finishComputing(name string, rolledBack bool) {
+// finishComputing lets the task sum, which runs compute.py, end, and compares what it has made with an undisturbed run's. Unless it was rolled back, it must have printed each step once.
+func (u user) finishComputing(rolledBack bool) {
+	const name = "sum"
 	u.t.Helper()
 	u.awaitProgress(name)
 	u.finish(name)

@@ -27,7 +27,7 @@ func TestAComputationIsMovedFiveTimes(t *testing.T) {
 	l, _ := newLab(t, 2)
 	l.alice.moveFiveTimes("sum", l.alice.run("sum", "--", python, "compute.py"))
 	l.alice.contains(l.alice.Run("trace", "mv5"), "dump", "copy the rest of the process", "restore")
-	l.alice.finishComputing("sum", false)
+	l.alice.finishComputing(false)
 }
 
 func TestXzIsMovedFiveTimes(t *testing.T) {
@@ -66,7 +66,7 @@ func TestAPausedProcessResumesElsewhereAndOutlastsItsMember(t *testing.T) {
 
 	up.End(syscall.SIGINT)
 	l.admin.Serve("up")
-	l.alice.finishComputing("sum", false)
+	l.alice.finishComputing(false)
 }
 
 func TestAParkedProcessLeavesWithoutWaking(t *testing.T) {
@@ -74,7 +74,7 @@ func TestAParkedProcessLeavesWithoutWaking(t *testing.T) {
 	member := l.alice.run("sum", "--", python, "compute.py")
 	l.admin.Run("reclaim", member)
 	l.alice.AwaitRunning("sum", other(member))
-	l.alice.finishComputing("sum", false)
+	l.alice.finishComputing(false)
 }
 
 func TestARestoredProcessIsAsConfinedAsBefore(t *testing.T) {
