@@ -26,6 +26,7 @@ func TestChaos(t *testing.T) {
 	w, faults := l.newWorkload("", programs), schedule(*seed, *duration)
 	stop := w.run(l)
 	t.Cleanup(stop)
+	began := time.Now()
 	l.inflict(faults)
 	stop()
 
@@ -43,7 +44,7 @@ func TestChaos(t *testing.T) {
 		t.Error("the fleet did too little for the run to show anything")
 	}
 	t.Logf("seed %d, %s: %d faults; %d moves done and %d reverted; %d tasks accepted, of which %d were not idempotent and were cut short; %d starts",
-		*seed, *duration, len(faults), v.Moves, v.Reverts, len(w.accepted), givenUp, v.Starts)
+		*seed, healed.Sub(began).Round(time.Second), len(faults), v.Moves, v.Reverts, len(w.accepted), givenUp, v.Starts)
 	t.Logf("%d records saved; %d stayed on lost members, which %d guests left; %d on the targets of reverted moves",
 		v.Saved, v.OnLostMembers, v.Losses, v.OnRevertedTargets)
 	l.checkAtRest(before, events)

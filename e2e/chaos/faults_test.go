@@ -66,6 +66,9 @@ func schedule(seed uint64, length time.Duration) (faults []fault) {
 	gap := min(max(length/16, time.Second), 7*time.Second)
 	var deck []kind
 	for at := upTo(gap); at < length; at += gap/2 + upTo(gap) {
+		if at >= length*4/5 {
+			deck = slices.DeleteFunc(deck, func(k kind) bool { return k.kills })
+		}
 		if len(deck) < len(kinds)/3 {
 			for _, i := range random.Perm(len(kinds)) {
 				deck = append(deck, kinds[i])
@@ -112,6 +115,7 @@ func (l *lab) inflict(faults []fault) {
 			}
 		}})
 	}
+	steps = append(steps, step{*duration, func() {}})
 	slices.SortStableFunc(steps, func(a, b step) int { return cmp.Compare(a.at, b.at) })
 	began := time.Now()
 	for _, s := range steps {
