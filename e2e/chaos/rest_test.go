@@ -33,6 +33,9 @@ func (l *lab) measure() sizes {
 		figures, slack := s.scrape(), 1.0
 		if s.role != "agent" {
 			slack = 10
+		} else {
+			// One looks after each directory that is kept for its day.
+			figures["go_goroutines"] -= float64(len(s.orphans()))
 		}
 		all[s.String()+" goroutines"] = size{figures["go_goroutines"], 6 * slack}
 		all[s.String()+" descriptors"] = size{figures["process_open_fds"], 3 * slack}
