@@ -64,6 +64,7 @@ func (l *lab) report(member string, order *pb.Order, r *pb.Report) {
 			l.succeeded[run.subtask()]++
 		}
 	}
+	r.Begun = !run.outcome.GetUnstarted()
 	if r.RanFor = durationpb.New(time.Second); run.interrupted {
 		r.Phase, r.Interrupted, r.Detail = pb.Phase_PHASE_ENDED, true, "ended when its machine restarted"
 	}
