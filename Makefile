@@ -4,7 +4,7 @@ export PATH := $(CURDIR)/.tools:$(PATH)
 
 GO_TEST ?= go test
 MODULES := . e2e bench
-NATIVE_E2E = $(filter-out %/chaos %/compose %/install %/screenshots,$(shell go list ./e2e/...))
+NATIVE_E2E = $(filter-out %/e2e %/chaos %/compose %/install %/screenshots,$(shell go list ./e2e/...))
 
 .PHONY: build demo release test test-native test-compose test-install test-gpu guards planted chaos race screenshots bench lint fixture generate tools engine-tools clean
 
@@ -29,7 +29,8 @@ test: test-native
 
 test-native:
 	$(GO_TEST) ./...
-	$(GO_TEST) -count=1 -p 2 -parallel 6 -skip '$(ALONE)' $(NATIVE_E2E)
+	$(GO_TEST) -count=1 -parallel 6 -skip '$(ALONE)' ./e2e
+	$(GO_TEST) -count=1 -p 2 -parallel 6 $(NATIVE_E2E)
 	$(GO_TEST) -count=1 -run '$(ALONE)' ./e2e
 
 # Asking first spares a machine with no engine the compiling of Compose.
@@ -65,7 +66,7 @@ chaos:
 # Needs a C compiler.
 race:
 	CGO_ENABLED=1 $(GO_TEST) -race ./...
-	CGO_ENABLED=1 SUBLET_TEST_RACE=1 $(GO_TEST) -count=1 -p 1 -parallel 3 $(NATIVE_E2E)
+	CGO_ENABLED=1 SUBLET_TEST_RACE=1 $(GO_TEST) -count=1 -p 1 -parallel 3 -timeout 30m ./e2e $(NATIVE_E2E)
 
 # Every page of the dashboard, light, dark and on a phone. Needs Chromium.
 screenshots:

@@ -31,6 +31,8 @@ func TestWordCountOverGosSource(t *testing.T) {
 	root, err := filepath.EvalSymlinks(filepath.Join(strings.TrimSpace(string(goroot)), "src"))
 	f.Must(err)
 	f.Write("project/wordcount.yaml", strings.ReplaceAll(f.Read("wordcount.yaml"), "/usr/local/go/src", root))
+	// By default, other tests' load could send every subtask to one member.
+	f.Run("settings", "set", "strategy=spread")
 	f.Run("apply", "-f", "wordcount.yaml")
 
 	want, words, files := map[string]int{}, 0, 0

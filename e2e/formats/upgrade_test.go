@@ -43,8 +43,9 @@ func TestServicesUpgradeOneAtATime(t *testing.T) {
 	replace("m1", "agent", "--name", "m1")
 
 	// m2 is still a release behind.
-	f.Apply("{kind: program, name: mover, prefer: [member=m2], command: [$GUEST]}")
+	f.Apply("{kind: program, name: mover, pin: m2, command: [$GUEST]}")
 	f.AwaitRunning("mover", "m2")
+	f.Run("unpin", "mover")
 	f.Run("move", "mover", "m1")
 	f.Run("move", "mover", "m2")
 	f.Run("run", "--no-ship", "--on", "m2", "--", "true")
