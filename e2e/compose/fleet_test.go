@@ -69,7 +69,7 @@ func publishesOnLoopback(s *stack) {
 		}
 	}
 	slices.Sort(published)
-	if want := []string{"jaeger 16686/tcp on 127.0.0.1", "nats 4222/tcp on 127.0.0.1"}; !slices.Equal(published, want) {
+	if want := []string{"jaeger 16686/tcp on 127.0.0.1", "metrics 8080/tcp on 127.0.0.1", "nats 4222/tcp on 127.0.0.1"}; !slices.Equal(published, want) {
 		s.t.Errorf("published %q, want %q", published, want)
 	}
 }
