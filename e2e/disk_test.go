@@ -41,6 +41,7 @@ func TestTheBusOutlivesAFullDisk(t *testing.T) {
 	fill()
 	up.AwaitOutput("starts again once their disk has room")
 	empty()
+	up.AwaitOutput("the bus has started again")
 	f.AwaitOutput("written", "run", "--no-ship", "--", "echo", "written")
 	if f.AwaitRunning("counter", "m1"); !harness.Alive(guest.PID) {
 		t.Error("the guest was disturbed")

@@ -31,8 +31,8 @@ func TestWordCountOverGosSource(t *testing.T) {
 	root, err := filepath.EvalSymlinks(filepath.Join(strings.TrimSpace(string(goroot)), "src"))
 	f.Must(err)
 	f.Write("project/wordcount.yaml", strings.ReplaceAll(f.Read("wordcount.yaml"), "/usr/local/go/src", root))
-	// By default, other tests' load could send every subtask to one member.
-	f.Run("settings", "set", "strategy=spread")
+	// Other tests' load could send every subtask to one member.
+	f.Write("project/wordcount.yaml", f.Read("wordcount.yaml")+"per_member: 3\n")
 	f.Run("apply", "-f", "wordcount.yaml")
 
 	want, words, files := map[string]int{}, 0, 0

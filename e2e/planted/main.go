@@ -52,7 +52,7 @@ func run() error {
 			return fmt.Errorf("%s: %w", bug.name, err)
 		}
 		// The test fails if all is well.
-		output, _ := exec.CommandContext(context.Background(), "go", "test", "-overlay="+edited, "-vet=off", "-count=1", "-run=^TestSeeds$", "./"+simulation, "-seeds=3000").CombinedOutput()
+		output, _ := exec.CommandContext(context.Background(), "go", "test", "-overlay="+edited, "-vet=off", "-count=1", "-run=^TestSeeds$", "./"+simulation, "-seeds=2000").CombinedOutput()
 		found := regexp.MustCompile(`seed \d+: at [^;]*(` + bug.caught + `)[^;]*`).Find(output)
 		if found == nil {
 			missed, found = append(missed, fmt.Errorf("%s\nthe bug %q was missed", output, bug.name)), []byte("MISSED")

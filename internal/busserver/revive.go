@@ -33,6 +33,7 @@ func (s *site) keepRunning(ctx context.Context, running *embedded, startAgain fu
 		if running, err = startAgain(); err != nil {
 			return err
 		}
+		s.Log.Info("the bus has started again")
 	}
 }
 
