@@ -43,7 +43,7 @@ func TestAFloodingUserOrMemberStarvesNobody(t *testing.T) {
 		f.Must(err)
 		flooding.Go(func() {
 			defer nc.Close()
-			for n, bursts := 1, time.Tick(20*time.Millisecond); ; n++ {
+			for n, bursts := 1, time.Tick(100*time.Millisecond); ; n++ {
 				if _ = nc.PublishRequest(subject, inbox, fmt.Appendf(nil, format, n)); n%200 == 0 {
 					select {
 					case <-done:

@@ -2,8 +2,11 @@ package bus
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
+	"fmt"
 
+	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
 	"github.com/synadia-io/orbit.go/jetstreamext"
 )
@@ -51,4 +54,27 @@ func Lagging(info *jetstream.StreamInfo) []string {
 		}
 	}
 	return names
+}
+
+// Last reads a subject's last message from the stream's own leader. A direct get, which the library prefers, may be answered by a
+// follower that is behind. The sequence is 0 if there is none.
+func Last(ctx context.Context, nc *nats.Conn, stream, subject string) (sequence uint64, data []byte, err error) {
+	msg, err := nc.RequestWithContext(ctx, "$JS.API.STREAM.MSG.GET."+stream, fmt.Appendf(nil, `{"last_by_subj":%q}`, subject))
+	if err != nil {
+		return 0, nil, err
+	}
+	var reply struct {
+		Error   *jetstream.APIError `json:"error"`
+		Message struct {
+			Sequence uint64 `json:"seq"`
+			Data     []byte `json:"data"`
+		} `json:"message"`
+	}
+	switch err := json.Unmarshal(msg.Data, &reply); {
+	case err != nil:
+		return 0, nil, err
+	case reply.Error == nil || reply.Error.ErrorCode == jetstream.JSErrCodeMessageNotFound:
+		return reply.Message.Sequence, reply.Message.Data, nil
+	}
+	return 0, nil, reply.Error
 }

@@ -3,7 +3,6 @@ package leader
 import (
 	"context"
 	"crypto/rand"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"strconv"
@@ -42,30 +41,14 @@ type store struct {
 	compaction compaction
 }
 
-// lastMessage reads from the stream's own leader. A direct get, which the library prefers, may be answered by a follower that is behind.
 func lastMessage(ctx context.Context, nc *nats.Conn, stream, subject string, into proto.Message) (sequence uint64, err error) {
 	ctx, cancel := whileConnected(ctx, nc, readTimeout)
 	defer cancel()
-	msg, err := nc.RequestWithContext(ctx, "$JS.API.STREAM.MSG.GET."+stream, fmt.Appendf(nil, `{"last_by_subj":%q}`, subject))
-	if err != nil {
+	sequence, data, err := bus.Last(ctx, nc, stream, subject)
+	if sequence == 0 {
 		return 0, err
 	}
-	var reply struct {
-		Error   *jetstream.APIError `json:"error"`
-		Message struct {
-			Sequence uint64 `json:"seq"`
-			Data     []byte `json:"data"`
-		} `json:"message"`
-	}
-	switch err := json.Unmarshal(msg.Data, &reply); {
-	case err != nil:
-		return 0, err
-	case reply.Error == nil:
-		return reply.Message.Sequence, bus.Decode(reply.Message.Data, into)
-	case reply.Error.ErrorCode == jetstream.JSErrCodeMessageNotFound:
-		return 0, nil
-	}
-	return 0, reply.Error
+	return sequence, bus.Decode(data, into)
 }
 
 func currentHead(ctx context.Context, nc *nats.Conn) (*pb.Head, uint64, error) {

@@ -2,7 +2,6 @@ package store
 
 import (
 	"context"
-	"encoding/base64"
 	"errors"
 	"maps"
 	"slices"
@@ -124,13 +123,12 @@ func (s *Store) deletePack(ctx context.Context, pack string) error {
 	if err != nil {
 		return err
 	}
-	stream, err := s.js.Stream(ctx, "OBJ_"+bus.BlobsBucket)
+	stream, err := s.js.Stream(ctx, objectsStream)
 	if err != nil {
 		return err
 	}
-	const prefix = "$O." + bus.BlobsBucket
-	if err := stream.Purge(ctx, jetstream.WithPurgeSubject(prefix+".M."+base64.URLEncoding.EncodeToString([]byte(pack)))); err != nil {
+	if err := stream.Purge(ctx, jetstream.WithPurgeSubject(metaSubject(pack))); err != nil {
 		return err
 	}
-	return stream.Purge(ctx, jetstream.WithPurgeSubject(prefix+".C."+info.NUID))
+	return stream.Purge(ctx, jetstream.WithPurgeSubject(objectsPrefix+".C."+info.NUID))
 }

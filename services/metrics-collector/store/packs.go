@@ -14,6 +14,7 @@ import (
 
 	"github.com/sublet/sublet/internal/blob"
 	"github.com/sublet/sublet/internal/blob/remote"
+	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/fleet"
 )
 
@@ -27,6 +28,8 @@ const (
 	keyspaceKey = "keyspace"
 	// A pack goes as one message, and so takes one synced write.
 	packMessageBytes = 1000 << 10
+
+	objectsStream, objectsPrefix = "OBJ_" + bus.BlobsBucket, "$O." + bus.BlobsBucket
 )
 
 // shelf is one keyspace's part of the store, and a blob.Source.
@@ -126,6 +129,9 @@ func (s *Store) readPack(ctx context.Context, name string) ([][]byte, error) {
 		return chunks, nil
 	}
 	body, err := s.objects.GetBytes(ctx, name)
+	if errors.Is(err, jetstream.ErrObjectNotFound) && !s.surelyGone(ctx, name) {
+		return nil, fleet.Refuse(fleet.TryLater, "a server of the bus is behind, and has yet to get some stored files")
+	}
 	if err != nil {
 		return nil, fmt.Errorf("pack %s: %w", name, err)
 	}
@@ -134,6 +140,16 @@ func (s *Store) readPack(ctx context.Context, name string) ([][]byte, error) {
 		s.recent.Add(name, chunks)
 	}
 	return chunks, err
+}
+
+// surelyGone asks the stream's leader, since a pack that is taken for gone is forgotten, and what it belonged to is collected.
+func (s *Store) surelyGone(ctx context.Context, pack string) bool {
+	sequence, _, err := bus.Last(ctx, s.js.Conn(), objectsStream, metaSubject(pack))
+	return err == nil && sequence == 0
+}
+
+func metaSubject(pack string) string {
+	return objectsPrefix + ".M." + base64.URLEncoding.EncodeToString([]byte(pack))
 }
 
 // Get returns nil for each chunk that the keyspace lacks.

@@ -10,6 +10,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/nats-io/nats.go/jetstream"
+
 	"github.com/sublet/sublet/internal/blob"
 	"github.com/sublet/sublet/internal/blob/remote"
 	"github.com/sublet/sublet/internal/bus"
@@ -130,5 +132,33 @@ func TestCollectionKeepsWhatIsInUseOrJustWanted(t *testing.T) {
 	r.Must(r.restore(restarted, kept))
 	if err := r.restore(restarted, old); !errors.Is(err, blob.ErrGone) {
 		t.Errorf("what was collected gave %v", err)
+	}
+}
+
+// behind answers as a server does that has yet to hear of any pack.
+type behind struct{ jetstream.ObjectStore }
+
+func (behind) GetBytes(context.Context, string, ...jetstream.GetObjectOpt) ([]byte, error) {
+	return nil, jetstream.ErrObjectNotFound
+}
+
+func TestAPackIsForgottenOnlyIfItIsReallyGone(t *testing.T) {
+	r := newRig(t)
+	id, _ := r.upload(0, 3)
+	s := r.open()
+	current := s.objects
+	s.objects = behind{current}
+	if err := r.restore(shelf{s, "k"}, id); fleet.CodeOf(err) != fleet.TryLater {
+		t.Errorf("a server that is behind gave %v", err)
+	}
+	s.objects = current
+	r.Must(r.restore(shelf{s, "k"}, id))
+
+	s.recent.Purge()
+	for pack := range s.packs {
+		r.Must(s.deletePack(t.Context(), pack))
+	}
+	if err := r.restore(shelf{s, "k"}, id); !errors.Is(err, blob.ErrGone) {
+		t.Errorf("what is gone gave %v", err)
 	}
 }
