@@ -5,6 +5,7 @@ package network
 import (
 	"context"
 	"fmt"
+	"net"
 	"os"
 	"path/filepath"
 	"slices"
@@ -197,6 +198,28 @@ func TestWritesResumeWhenTheLeadersServerFreezes(t *testing.T) {
 	_, err := admin.Client().SetSecret(t.Context(), "WRITTEN", []byte("x"))
 	admin.Must(err)
 	t.Logf("the write took %s", time.Since(frozen))
+}
+
+func TestThoseOnAServerThatIsCutOffTurnToAnother(t *testing.T) {
+	t.Parallel()
+	c := newTrio(t)
+	admin := c.machines[0]
+	c.processes[0] = admin.up("--listen", c.hosts[0]+clientPort)
+	c.grow(words("up"))
+	admin.awaitReplicated()
+	member, agent := admin.addMember("m1")
+	agent.End(syscall.SIGINT)
+
+	// Everyone dials the first server first. On another port for peers it takes clients, and neither finds the others nor is found.
+	c.processes[0].End(syscall.SIGINT)
+	admin.start(harness.Sublet(), "up", "--members", "0", "--peer-listen", c.hosts[0]+":16223", "--peers", c.hosts[1]+":1,"+c.hosts[2]+":1")
+	admin.Await("it to take clients", func() bool {
+		conn, err := new(net.Dialer).DialContext(t.Context(), "tcp", c.hosts[0]+clientPort)
+		return err == nil && conn.Close() == nil
+	})
+	member.serve("serve", "agent")
+	admin.Apply(counter)
+	admin.AwaitRunning("counter", "m1")
 }
 
 func TestOneServerGrowsToThree(t *testing.T) {

@@ -53,6 +53,7 @@ const (
 // dialer starts each dial with the next server, so that one which accepts connections and is of no use is passed over.
 type dialer struct {
 	Locator
+	detour
 	turn atomic.Uint32
 }
 

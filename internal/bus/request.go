@@ -30,7 +30,7 @@ func Request(ctx context.Context, nc *nats.Conn, subject string, req, reply prot
 		return err
 	}
 	msg, err := nc.RequestWithContext(ctx, subject, data)
-	if err != nil {
+	if noteOutcome(nc, err); err != nil {
 		return err
 	}
 	if err := ProblemIn(msg); err != nil {

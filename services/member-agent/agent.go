@@ -109,6 +109,7 @@ func Run(ctx context.Context, cfg Config) error {
 		return err
 	}
 	defer a.chunks.Close()
+	bus.Follow(a.chunks, a.control)
 	a.tracer = tracing.NewTracer(a.control, a.name, "sublet-agent-"+a.name, a.name)
 	a.keeper = &keeper.Client{Dir: filepath.Join(cfg.Dir, "keeper"), Command: cfg.KeeperCommand, Changed: a.runsChanged}
 	a.shipper = newShipper(a)

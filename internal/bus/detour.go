@@ -1,0 +1,69 @@
+package bus
+
+import (
+	"errors"
+	"math/rand/v2"
+	"sync"
+	"time"
+
+	"github.com/nats-io/nats.go"
+)
+
+// The first wait outlasts a takeover, and up to as much again is added, so that a whole fleet does not reconnect at once.
+const detourAfter, detourAfterAtMost = 2500 * time.Millisecond, time.Minute
+
+// detour takes a connection to the next server when this one has long had nobody to answer requests. A server that is cut off
+// from the others still answers pings, so nothing else would.
+type detour struct {
+	mu sync.Mutex
+	// due is zero while requests are answered.
+	due       time.Time
+	wait      time.Duration
+	followers []*nats.Conn
+}
+
+// Follow has a connection leave a server whenever another, which makes more requests, finds it to be of no use.
+func Follow(follower, first *nats.Conn) {
+	if d, ok := first.Opts.CustomDialer.(*dialer); ok {
+		d.mu.Lock()
+		defer d.mu.Unlock()
+		d.followers = append(d.followers, follower)
+	}
+}
+
+// noteOutcome is told how each request ended. A time-out counts for nothing, since reconnecting would only add to a service's load.
+func noteOutcome(nc *nats.Conn, err error) {
+	d, ok := nc.Opts.CustomDialer.(*dialer)
+	if !ok || err != nil && !errors.Is(err, nats.ErrNoResponders) {
+		return
+	}
+	followers, due := d.note(err == nil)
+	if !due {
+		return
+	}
+	if addresses, _ := d.Addresses(); len(addresses) < 2 {
+		return
+	}
+	useless := nc.ConnectedServerId()
+	for _, conn := range append([]*nats.Conn{nc}, followers...) {
+		if conn.ConnectedServerId() == useless {
+			_ = conn.ForceReconnect() // It fails only once the connection is closed.
+		}
+	}
+}
+
+func (d *detour) note(answered bool) (followers []*nats.Conn, due bool) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if answered {
+		d.due, d.wait = time.Time{}, 0
+		return nil, false
+	}
+	if time.Now().Before(d.due) {
+		return nil, false
+	}
+	due = !d.due.IsZero()
+	d.wait = min(max(2*d.wait, detourAfter), detourAfterAtMost)
+	d.due = time.Now().Add(d.wait + rand.N(d.wait))
+	return d.followers, due
+}
