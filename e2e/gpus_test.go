@@ -109,7 +109,10 @@ func TestOnlyTheGuestOnTheOwnersCardGivesWay(t *testing.T) {
 	if got := f.calls(a); !slices.Equal(got, slices.Concat(round, round)) {
 		t.Errorf("the calls for the guest were %v", got)
 	}
-	if len(f.calls(b)) > 0 || harness.Stopped(b) || f.AwaitRunning("b", "m1").GetAttempt() != 1 {
+	// Other tests' load may have it hushed for most of a second, so one look at its state would say nothing.
+	f.awaitResumed(b)
+	wasParked := slices.ContainsFunc(f.Events(), func(e *pb.Event) bool { return e.GetKind() == "placement.parked" && e.GetName() == "b" })
+	if len(f.calls(b)) > 0 || wasParked || f.AwaitRunning("b", "m1").GetAttempt() != 1 {
 		t.Errorf("the other card's guest was disturbed: %v", f.calls(b))
 	}
 }
