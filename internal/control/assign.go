@@ -19,6 +19,7 @@ func (s *State) assign() []Delivery {
 			continue
 		}
 		c := s.contact(member)
+		c.shown = nil
 		next := &pb.Assignment{Mark: c.assignment.GetMark(), Orders: s.orders(member)}
 		next.Adopted, next.Spared = s.doc.Members.Get(member).GetAdopted(), s.doc.Members.Get(member).GetStrays()
 		if settings := s.doc.Settings(); len(s.doc.Members.Get(member).GetFacts().GetGpus()) > 0 {

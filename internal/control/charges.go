@@ -17,6 +17,8 @@ const (
 	// Charges go out often only while they could change who is next, or once something has ended.
 	chargeOften, chargeSeldom = 2 * time.Second, time.Minute
 	chargesPerEvent           = 400
+	// chargedAtOnce spreads a large fleet's round over several sweeps.
+	chargedAtOnce = 2000
 )
 
 // ChargeEvent is the kind of the events that carry charges.
@@ -30,6 +32,13 @@ type meter struct {
 	// Everything has been charged up to at, and the placements in ahead further.
 	at    time.Duration
 	ahead map[string]time.Duration
+	// round is what is left to charge of the placements that there were at roundAt.
+	round   []string
+	roundAt time.Duration
+}
+
+func newMeter(now time.Duration) meter {
+	return meter{charges: map[payer]*pb.Charge{}, at: now, ahead: map[string]time.Duration{}}
 }
 
 // bill charges for a placement's bookings over some time. A negative one is a refund.
@@ -55,19 +64,15 @@ func (s *State) bill(p *pb.Placement, length time.Duration) {
 // charge bills a placement up to now. Time on a member that is down, and parked time, are free, so call it before either begins or ends.
 func (s *State) charge(p *pb.Placement) {
 	id := fleet.PlacementID(p)
-	s.chargeSince(p, max(s.meter.at, s.meter.ahead[id]))
+	if p.GetParked() == "" && s.doc.Up(p.GetMember()) && p.GetState() != pb.PlacementState_PLACEMENT_STATE_RESTARTING {
+		s.bill(p, min(s.ranFor(p), s.now.Elapsed-max(s.meter.at, s.meter.ahead[id])))
+	}
 	s.meter.ahead[id] = s.now.Elapsed
 }
 
 func (s *State) chargeMember(member string) {
 	for _, p := range s.doc.Guests(member) {
 		s.charge(p)
-	}
-}
-
-func (s *State) chargeSince(p *pb.Placement, since time.Duration) {
-	if p.GetParked() == "" && s.doc.Up(p.GetMember()) && p.GetState() != pb.PlacementState_PLACEMENT_STATE_RESTARTING {
-		s.bill(p, min(s.ranFor(p), s.now.Elapsed-since))
 	}
 }
 
@@ -93,18 +98,36 @@ func (s *State) refundLoss(p *pb.Placement) {
 	}
 }
 
-func (s *State) publishCharges() {
-	every := chargeSeldom
-	if s.queue.Len() > 0 || len(s.meter.charges) > 0 {
+// chargeRound goes on with charging every placement, if that is due, and reports whether it has come to the end.
+func (s *State) chargeRound() bool {
+	m, every := &s.meter, chargeSeldom
+	if s.queue.Len() > 0 || len(m.charges) > 0 {
 		every = chargeOften
 	}
-	if s.now.Elapsed-s.meter.at < every || !s.room() {
+	if len(m.round) == 0 {
+		if s.now.Elapsed-m.at < every {
+			return false
+		}
+		m.round, m.roundAt = s.doc.Placements.IDs(), s.now.Elapsed
+	}
+	some := min(len(m.round), chargedAtOnce)
+	for _, id := range m.round[:some] {
+		if p := s.doc.Placements.Get(id); p != nil {
+			s.charge(p)
+		}
+	}
+	if m.round = m.round[some:]; len(m.round) > 0 {
+		return false
+	}
+	m.at = m.roundAt
+	maps.DeleteFunc(m.ahead, func(_ string, to time.Duration) bool { return to <= m.at })
+	return true
+}
+
+func (s *State) publishCharges() {
+	if !s.room() || !s.chargeRound() {
 		return
 	}
-	for _, p := range s.doc.Placements.All() {
-		s.chargeSince(p, max(s.meter.at, s.meter.ahead[fleet.PlacementID(p)]))
-	}
-	s.meter.at, s.meter.ahead = s.now.Elapsed, map[string]time.Duration{}
 	payers := slices.SortedFunc(maps.Keys(s.meter.charges), func(a, b payer) int {
 		return cmp.Or(cmp.Compare(a.user, b.user), cmp.Compare(a.account, b.account), cmp.Compare(a.lender, b.lender))
 	})

@@ -35,7 +35,7 @@ func (s *State) compulsion(unit fleet.Unit) (pb.MoveCause, string) {
 	if why := s.ousted(unit); why != "" {
 		return pb.MoveCause_MOVE_CAUSE_OWNER, why
 	}
-	if misfit := s.view.Misfit(s.view.Demand(unit)); misfit != nil {
+	if misfit := s.view.Misfit(unit); misfit != nil {
 		return pb.MoveCause_MOVE_CAUSE_MISFIT, here + " " + misfit.Detail
 	}
 	return pb.MoveCause_MOVE_CAUSE_UNSPECIFIED, ""

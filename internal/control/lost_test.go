@@ -5,6 +5,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/sublet/sublet/internal/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
@@ -163,4 +164,27 @@ func TestAStepOfTheWallClockDeclaresNothingDead(t *testing.T) {
 	w.members["m1"].silent = true
 	w.pass(4 * second)
 	w.want("a@m2:running#2")
+}
+
+func TestABeatThatRepeatsKeepsAMemberUpOnlyWithTheLeaderThatReadIt(t *testing.T) {
+	w := newWorld(t, "m1")
+	w.start("name: a")
+	m := w.members["m1"]
+	full := m.beats
+	repeat := func() error {
+		m.beats++
+		return w.step(Beat{"m1", &pb.Beat{Run: "r", Number: m.beats, Repeats: full}, w.now.Elapsed})[0].Err
+	}
+	m.silent = true
+	for range 10 {
+		if w.pass(time.Second); repeat() != nil {
+			t.Fatal("a repeat was refused")
+		}
+	}
+	w.wantStory("")
+	w.want("a@m1:running#1")
+	w.takeOver()
+	if err := repeat(); fleet.CodeOf(err) != fleet.Conflict {
+		t.Fatalf("a new leader answered a repeat with %v", err)
+	}
 }

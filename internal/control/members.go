@@ -27,8 +27,12 @@ const (
 // contact is what a leader has heard from one member.
 type contact struct {
 	// heardAt starts at the takeover, so a new leader judges nobody by silence that it did not witness.
-	heardAt    time.Duration
-	beat       *pb.Beat
+	heardAt time.Duration
+	// beat is the latest that came in full, and number that of the latest of all.
+	beat   *pb.Beat
+	number uint64
+	// shown counts its placements by the state in which they are shown. It is nil once that may have changed.
+	shown      map[pb.PlacementState]uint32
 	reports    map[string]report
 	owner      sched.OwnerWatch
 	assignment *pb.Assignment
@@ -84,18 +88,26 @@ func (s *State) takeBeat(in Beat) Reply {
 	if err := fleet.CheckIdentityName(in.Member); err != nil {
 		return Reply{Err: fleet.Refuse(fleet.Invalid, "%v", err)}
 	}
-	if proto.Size(in.Beat.GetFacts()) > maxFactBytes {
+	number, repeats := in.Beat.GetNumber(), in.Beat.GetRepeats()
+	if repeats != 0 {
+		c := s.contacts[in.Member]
+		if c == nil || c.beat.GetRun() != in.Beat.GetRun() || c.beat.GetNumber() != repeats {
+			return Reply{Err: fleet.Refuse(fleet.Conflict, "beat %d is not the latest that came in full", repeats)}
+		}
+		in.Beat = c.beat
+	} else if proto.Size(in.Beat.GetFacts()) > maxFactBytes {
 		return Reply{Err: fleet.Refuse(fleet.Invalid, "the labels and shares of %s are over %s; give it fewer", in.Member, units.Size(maxFactBytes))}
 	}
 	if err := s.checkBeat(in); err != nil {
 		return Reply{Err: err}
 	}
 	c := s.contact(in.Member)
-	if c.beat != nil && in.Beat.GetRun() == c.beat.GetRun() && in.Beat.GetNumber() <= c.beat.GetNumber() {
+	if c.beat != nil && in.Beat.GetRun() == c.beat.GetRun() && number <= c.number {
 		return Reply{Err: fleet.Refuse(fleet.Conflict, "a later beat has arrived")}
 	}
-	c.heardAt, c.beat = max(c.heardAt, in.At), in.Beat
-	s.recordReports(in, c)
+	if c.heardAt, c.beat, c.number = max(c.heardAt, in.At), in.Beat, number; repeats == 0 {
+		s.recordReports(in, c)
+	}
 
 	member := s.doc.Members.Get(in.Member)
 	switch {
@@ -108,23 +120,29 @@ func (s *State) takeBeat(in Beat) Reply {
 		s.chargeMember(in.Member)
 		s.emit(&pb.Event{Kind: "member.up", Member: in.Member}, "%s is back", in.Member)
 	}
-	s.noteOwner(member, in.Beat.GetFacts())
-	applied, lease := in.Beat.GetApplied(), s.doc.Settings().Lease()
-	s.doc.Members.Edit(member, func(m *pb.Member) {
-		m.State, m.Facts, m.Removed = pb.MemberState_MEMBER_STATE_UP, in.Beat.GetFacts(), false
-		// A lowered setting does not shorten a lease that is already out.
-		m.Lease = durationpb.New(max(lease, in.Beat.GetLease().AsDuration()))
-		m.Releases = slices.DeleteFunc(m.Releases, func(r *pb.Release) bool {
-			return applied.GetIncarnation() == s.doc.Head.GetIncarnation() && r.GetVersion() <= applied.GetVersion()
-		})
-	})
+	// A lowered setting does not shorten a lease that is already out.
+	lease := s.doc.Settings().Lease()
+	if longest := max(lease, in.Beat.GetLease().AsDuration()); repeats == 0 || !s.doc.Up(in.Member) || member.GetRemoved() || member.GetLease().AsDuration() != longest {
+		s.recordMember(member, in.Beat, longest)
+	}
 	s.takeHoldings(in)
 	return Reply{Message: &pb.BeatReply{Lease: durationpb.New(lease)}}
 }
 
+func (s *State) recordMember(member *pb.Member, beat *pb.Beat, lease time.Duration) {
+	s.noteOwner(member, beat.GetFacts())
+	applied := beat.GetApplied()
+	s.doc.Members.Edit(member, func(m *pb.Member) {
+		m.State, m.Facts, m.Removed, m.Lease = pb.MemberState_MEMBER_STATE_UP, beat.GetFacts(), false, durationpb.New(lease)
+		m.Releases = slices.DeleteFunc(m.Releases, func(r *pb.Release) bool {
+			return applied.GetIncarnation() == s.doc.Head.GetIncarnation() && r.GetVersion() <= applied.GetVersion()
+		})
+	})
+}
+
 func (s *State) recordReports(in Beat, c *contact) {
 	before := c.reports
-	c.reports = make(map[string]report, len(in.Beat.GetReports()))
+	c.reports, c.shown = make(map[string]report, len(in.Beat.GetReports())), nil
 	for _, r := range in.Beat.GetReports() {
 		if !sound(r) {
 			continue
@@ -137,7 +155,7 @@ func (s *State) recordReports(in Beat, c *contact) {
 	}
 	for _, p := range s.doc.On(in.Member) {
 		if name := p.GetDirectory().GetName(); !sameNews(before[name].Report, c.reports[name].Report) {
-			s.due.Add(fleet.ProgramOf(p))
+			s.doc.Touch(p)
 		}
 	}
 }
@@ -172,10 +190,11 @@ func (s *State) finishBeatReply(reply *pb.BeatReply, in Input, committed bool) {
 	if !s.isMember(beat.Member) {
 		return
 	}
-	assignment := s.contact(beat.Member).assignment
+	c := s.contact(beat.Member)
+	assignment := c.assignment
 	reply.Mark = cmp.Or(assignment.GetMark(), &pb.Mark{Incarnation: s.doc.Head.GetIncarnation()})
 	// One that this very commit has changed is on its way already. If that is lost, the next beat gets it.
-	applied, mark := beat.Beat.GetApplied(), reply.GetMark()
+	applied, mark := c.beat.GetApplied(), reply.GetMark()
 	underWay := committed && mark.GetVersion() == s.doc.Head.GetVersion() && mark.GetEpoch() == applied.GetEpoch()
 	if !underWay && !proto.Equal(applied, mark) {
 		reply.Assignment = assignment
@@ -190,8 +209,10 @@ func (s *State) takeSample(in Sample) {
 	s.view.Loads[in.Member] = s.view.Loads[in.Member].Next(in.Sample, s.now.Elapsed)
 	s.planner.Touch(in.Member)
 	busy := s.contact(in.Member).owner.Observe(member.GetBusy(), in.Sample, s.doc.Settings(), s.now.Elapsed)
-	s.setBusy(member, busy, "its owner uses "+percent(in.Sample.GetCpuOwner())+" of its cores and causes "+
-		percent(in.Sample.GetOwnerPressure())+" pressure")
+	if busy != member.GetBusy() {
+		s.setBusy(member, busy, "its owner uses "+percent(in.Sample.GetCpuOwner())+" of its cores and causes "+
+			percent(in.Sample.GetOwnerPressure())+" pressure")
+	}
 }
 
 func (s *State) setBusy(member *pb.Member, busy bool, why string) {

@@ -58,7 +58,7 @@ func (s *State) ousted(unit fleet.Unit) string {
 		}
 	}
 	if slices.ContainsFunc(unit, func(p *pb.Placement) bool { return p.GetHalt() == pb.Halt_HALT_FORCED_OFF }) {
-		if shut := s.view.Shut(s.view.Demand(unit)); shut != nil {
+		if shut := s.view.Shut(unit); shut != nil {
 			return unit.Head().GetMember() + " " + shut.Detail
 		}
 	}
@@ -75,11 +75,11 @@ func (s *State) stopsForOwner(unit fleet.Unit) bool {
 
 // hasOtherCards reports whether a unit need only stop, to start again on other cards of the same member.
 func (s *State) hasOtherCards(unit fleet.Unit) bool {
-	demand, m := s.view.Demand(unit), s.doc.Members.Get(unit.Head().GetMember())
+	m := s.doc.Members.Get(unit.Head().GetMember())
 	blocked := slices.ContainsFunc(m.GetFacts().GetGpus(), func(card *pb.Gpu) bool {
 		return card.GetBlocked() != "" && slices.ContainsFunc(unit, func(p *pb.Placement) bool { return slices.Contains(p.GetGpus(), card.GetUuid()) })
 	})
-	return blocked && s.doc.Rooted(unit) == "" && !m.GetCordoned() && s.view.Shut(demand) == nil
+	return blocked && s.doc.Rooted(unit) == "" && !m.GetCordoned() && s.view.Shut(unit) == nil
 }
 
 // deal gives a placement that is about to start its cards. If none are to be had it keeps what it has, and its agent holds it back.

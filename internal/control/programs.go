@@ -97,7 +97,7 @@ func (s *State) rollOut(program *pb.Program) {
 		case p.GetSpec() == program.GetSpec() || fleet.Retired(p) || !s.room():
 		case p.GetMember() == "":
 			s.doc.Placements.Edit(p, func(p *pb.Placement) { p.Spec = program.GetSpec() })
-		case p.GetMove() != "" || !s.doc.Up(p.GetMember()) || s.view.Misfit(s.view.Demand(s.doc.UnitOf(p))) != nil:
+		case p.GetMove() != "" || !s.doc.Up(p.GetMember()) || s.view.Misfit(s.doc.UnitOf(p)) != nil:
 			s.revisit(p)
 		case p.GetState() == pb.PlacementState_PLACEMENT_STATE_RUNNING:
 			running = append(running, p)

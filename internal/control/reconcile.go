@@ -2,10 +2,8 @@ package control
 
 import (
 	"cmp"
-	"maps"
 	"slices"
 
-	"github.com/sublet/sublet/internal/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
@@ -18,7 +16,7 @@ func (s *State) reconcile(sweep, ordered bool) {
 	for round := 0; round < maxRounds && s.room(); round++ {
 		// What has been waiting for room gets the first look at it, or a stream of subtasks would take it all.
 		if lookAgain {
-			maps.Copy(s.due, s.unsettled)
+			s.recall()
 		}
 		programs, tasks := s.takeDue()
 		// All replicas exist before any is placed, so that a unit is placed whole.
@@ -57,6 +55,3 @@ func (s *State) takeDue() (programs []*pb.Program, tasks []string) {
 	slices.SortStableFunc(programs, func(a, b *pb.Program) int { return cmp.Compare(a.GetPriority(), b.GetPriority()) })
 	return programs, tasks
 }
-
-// revisit has every sweep look at a placement's program or task, until a look finds nothing to wait for.
-func (s *State) revisit(p *pb.Placement) { s.unsettled.Add(fleet.ProgramOf(p)) }

@@ -20,8 +20,13 @@ func (s *State) overLimit(t *pb.Task) bool {
 	return t.GetStartedAt() == nil && most > 0 && admitted >= most
 }
 
+// atOnce is how many of a step's subtasks may run. Each can leave a gap in the ranges of a record that must fit one message.
+func atOnce(t *pb.Task) uint32 {
+	return min(cmp.Or(t.GetAtOnce(), fleet.MaxStretches), fleet.MaxStretches)
+}
+
 func atLimit(t *pb.Task, starting uint32) bool {
-	return t.GetStage() == fleet.WorkStage && t.GetAtOnce() > 0 && fleet.In(t.GetSubtasks(), fleet.SubRunning).Len()+starting >= t.GetAtOnce()
+	return t.GetStage() == fleet.WorkStage && fleet.In(t.GetSubtasks(), fleet.SubRunning).Len()+starting >= atOnce(t)
 }
 
 // holdsOut reports whether a task that has yet to start still waits for a member that it names in prefer.

@@ -23,6 +23,9 @@ import (
 // SweepEvery is how often timers are looked at. Call Step at least this often.
 const SweepEvery = 100 * time.Millisecond
 
+// sweepPerMember spaces out the looks for silent members, so that they take the same small part of the time in any large fleet.
+const sweepPerMember = 50 * time.Microsecond
+
 // A decision starts only while the commit is under these, which leaves room for the largest one
 // within the bus's limits of 1,000 messages a batch and 1 MiB a message.
 const (
@@ -111,9 +114,11 @@ type State struct {
 	watches    map[string]*moveWatch
 	restartAt  map[string]time.Duration
 	retries    map[string]map[string]retry
-	// unsettled programs wait for time or for room, so every sweep looks at them. due ones are looked at next.
-	unsettled, due fleet.Set
-	published      uint64
+	// unsettled programs, and the placements in revisits, wait for time or for room, so every sweep looks at them. due programs are looked at next.
+	unsettled, revisits, due fleet.Set
+	// tendedAs holds each wide task as it was when all its placements were last looked at.
+	tendedAs  map[string]*pb.Task
+	published uint64
 	// queue was made with queueSettings. shares is the latest table, which may be newer than the stored one.
 	queue           *queue.Queue
 	queueSettings   fleet.QueueSettings
@@ -136,10 +141,10 @@ type State struct {
 	// blackout is set while most members are newly silent.
 	blackout bool
 
-	now                         Clock
-	sweptAt, gracedAt, choresAt time.Duration
-	events                      []*pb.Event
-	eventBytes                  int
+	now                                         Clock
+	sweptAt, membersSweptAt, gracedAt, choresAt time.Duration
+	events                                      []*pb.Event
+	eventBytes                                  int
 }
 
 // New takes over a document. Every member gets a full grace period from now.
@@ -147,9 +152,9 @@ func New(doc *fleet.Document, now Clock) *State {
 	s := &State{
 		doc: doc, view: sched.View{Doc: doc, Loads: map[string]*sched.Load{}}, rebalancer: sched.NewRebalancer(),
 		contacts: map[string]*contact{}, watches: map[string]*moveWatch{}, restartAt: map[string]time.Duration{},
-		retries: map[string]map[string]retry{}, unsettled: fleet.Set{}, due: fleet.Set{},
+		retries: map[string]map[string]retry{}, unsettled: fleet.Set{}, revisits: fleet.Set{}, due: fleet.Set{}, tendedAs: map[string]*pb.Task{},
 		queueSettings: doc.Settings().Queue, shares: doc.Shares.Get(fleet.SharesID), begins: map[string]time.Time{},
-		meter: meter{map[payer]*pb.Charge{}, now.Elapsed, map[string]time.Duration{}}, now: now, sweptAt: now.Elapsed, gracedAt: now.Elapsed, waits: histogram.Long(),
+		meter: newMeter(now.Elapsed), now: now, sweptAt: now.Elapsed, gracedAt: now.Elapsed, waits: histogram.Long(),
 	}
 	s.planner, doc.Head = sched.NewPlanner(s.view), proto.CloneOf(doc.Head)
 	for _, name := range doc.Members.IDs() {
@@ -203,8 +208,11 @@ func Step(s *State, inputs []Input, now Clock) Output {
 func (s *State) decide(sweep bool) bool {
 	if sweep {
 		s.sweptAt = s.now.Elapsed
-		s.sweepMembers()
-		s.blackout = s.manySilent()
+		if s.now.Elapsed-s.membersSweptAt >= time.Duration(s.doc.Members.Len())*sweepPerMember {
+			s.membersSweptAt = s.now.Elapsed
+			s.sweepMembers()
+			s.blackout = s.manySilent()
+		}
 		s.expire()
 		s.doChores()
 	}

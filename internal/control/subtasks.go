@@ -152,12 +152,14 @@ func (s *State) revoked(p *pb.Placement) bool {
 // rebook gives a subtask its modified spec. One that cannot grow where it is stops, and competes for room again.
 func (s *State) rebook(t *pb.Task, p *pb.Placement) *pb.Placement {
 	switch {
-	case s.view.Misfit(s.view.Demand(fleet.Unit{p})) == nil || fleet.Resting(p):
+	case s.view.Misfit(fleet.Unit{p}) == nil || fleet.Resting(p):
 		s.stir()
 		return s.doc.Placements.Edit(p, func(p *pb.Placement) { p.Spec = t.GetWork().GetSpec() })
 	case p.GetHalt() != pb.Halt_HALT_PAUSED && p.GetHalt() != pb.Halt_HALT_QUEUED && fleet.Resumable(s.doc.Spec(p)):
 		p = s.halt(p, pb.Halt_HALT_QUEUED)
 		s.emitFor(p, "stopping", "stops, since %s has no room for what it now needs", p.GetMember())
+	default:
+		s.revisit(p)
 	}
 	return p
 }

@@ -257,6 +257,8 @@ func (s *State) explainTask(t *pb.Task) (now, change string) {
 		return units.Count(s.stranded(t), "subtask") + " had to stop, and no member has room to carry on in", ""
 	case len(current.GetPending()) == 0:
 		return "all that it has left in this step is running", ""
+	case atLimit(t, 0) && atOnce(t) == fleet.MaxStretches:
+		return fmt.Sprintf("%d more wait, since no task runs more than %d at once", fleet.In(current, fleet.SubPending).Len(), atOnce(t)), "splitting it into several tasks"
 	case atLimit(t, 0):
 		return fmt.Sprintf("%d more wait, since it runs %d at once", fleet.In(current, fleet.SubPending).Len(), t.GetAtOnce()), "`sublet modify " + name + " --at-once N`"
 	}

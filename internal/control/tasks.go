@@ -23,16 +23,23 @@ func (s *State) tendTask(id string) {
 		if work := s.doc.Work(id); work.GetLockstep() && !passing {
 			s.tendGroup(work)
 		}
-		for _, p := range s.doc.Replicas(id) {
-			if s.room() && !passing {
+		for _, p := range s.toTend(id) {
+			switch {
+			case passing:
+			case s.room():
 				// A rank's end changes its peers' records.
 				s.tendSubtask(s.doc.Tasks.Get(id), s.doc.Placements.Get(fleet.PlacementID(p)))
+			default:
+				s.doc.Touch(p)
 			}
 		}
 		more = s.room() && s.advance(s.doc.Tasks.Get(id))
 	}
 	if !s.room() {
 		s.due.Add(id)
+	}
+	if !s.wide(id) {
+		delete(s.tendedAs, id)
 	}
 	s.enqueue(id, false)
 }

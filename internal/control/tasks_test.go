@@ -276,3 +276,15 @@ func TestAReportCannotSwellTheDocument(t *testing.T) {
 		t.Errorf("its placement has %d bytes", size)
 	}
 }
+
+func TestNoMoreSubtasksRunThanTheirRecordCanTellApart(t *testing.T) {
+	var members []string
+	for i := range 30 {
+		members = append(members, fmt.Sprint("m", i))
+	}
+	l := newLab(t, members...)
+	l.submit("name: t, array: 1-11000, needs: {cpu: 0.01}")
+	if placed := l.state.doc.Placed("k.t"); placed != fleet.MaxStretches {
+		t.Errorf("%d are placed", placed)
+	}
+}

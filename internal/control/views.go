@@ -44,13 +44,21 @@ func (s *State) Status() *pb.Status {
 		if status.MembersUp++; m.GetBusy() {
 			status.MembersBusy++
 		}
-		for _, p := range s.doc.On(m.GetName()) {
-			if s.shownState(p) == pb.PlacementState_PLACEMENT_STATE_RUNNING {
-				status.PlacementsRunning++
-			}
-		}
+		status.PlacementsRunning += s.shownOn(m.GetName())[pb.PlacementState_PLACEMENT_STATE_RUNNING]
 	}
 	return status
+}
+
+// shownOn counts a member's placements by state. While a fleet is being restored, no assignment marks the counts as stale.
+func (s *State) shownOn(member string) map[pb.PlacementState]uint32 {
+	c := s.contact(member)
+	if c.shown == nil || s.doc.Head.GetRestored() {
+		c.shown = map[pb.PlacementState]uint32{}
+		for _, p := range s.doc.On(member) {
+			c.shown[s.shownState(p)]++
+		}
+	}
+	return c.shown
 }
 
 // Members lists a page of members.
@@ -76,7 +84,7 @@ func (s *State) Members(after string) *pb.MemberPage {
 		view.Guests += uint32(len(s.doc.MovesOf(name)))
 		if load := s.view.Loads[name]; load != nil {
 			view.Load = proto.CloneOf(load.Sample)
-			view.Load.Guests = nil
+			view.Load.Guests, view.Load.SameGuests = nil, false
 		}
 		list.Members = append(list.Members, view)
 	}

@@ -31,9 +31,9 @@ func (s *State) Vitals() *pb.Vitals {
 				v.MemberStates[m.GetName()] = state
 			}
 		}
-		for _, p := range s.doc.On(m.GetName()) {
-			placements[s.shownState(p)]++
-			placed++
+		for state, count := range s.shownOn(m.GetName()) {
+			placements[state] += count
+			placed += int(count)
 		}
 	}
 	placements[pb.PlacementState_PLACEMENT_STATE_PENDING] += uint32(max(s.doc.Placements.Len()-placed, 0))

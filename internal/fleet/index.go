@@ -77,6 +77,7 @@ type indexes struct {
 
 	// touchedPrograms holds tasks too.
 	touchedPrograms Set
+	touchedReplicas multimap
 	touchedMembers  Set
 }
 
@@ -84,7 +85,8 @@ func newIndexes() indexes {
 	return indexes{
 		onMember: multimap{}, ofProgram: multimap{}, companions: multimap{}, movesOf: multimap{}, specUsers: multimap{},
 		everywhere: Set{}, unusedSpecs: Set{}, ledger: map[string]Bookings{}, touchedPrograms: Set{}, touchedMembers: Set{},
-		accountsOf: multimap{}, shipped: map[string]map[string]int{}, roomChanged: func(string) {}, background: Set{}, taskIndexes: newTaskIndexes(),
+		touchedReplicas: multimap{},
+		accountsOf:      multimap{}, shipped: map[string]map[string]int{}, roomChanged: func(string) {}, background: Set{}, taskIndexes: newTaskIndexes(),
 	}
 }
 
@@ -107,7 +109,7 @@ func (d *Document) memberChanged(before, after *pb.Member) {
 	}
 	d.index.background.put(name, d.Up(name) && !after.GetRemoved() && ScopeOf(after) == backgroundScope)
 	for _, p := range d.On(name) {
-		d.index.touchedPrograms.Add(ProgramOf(p))
+		d.Touch(p)
 	}
 	maps.Copy(d.index.touchedPrograms, d.index.everywhere)
 }
@@ -135,6 +137,7 @@ func (d *Document) placementChanged(before, after *pb.Placement) {
 		d.useSpec(p.GetSpec(), id, linked)
 		d.rebook(p, linked)
 		d.index.touchedPrograms.Add(program)
+		d.index.touchedReplicas.link(program, id, linked)
 		maps.Copy(d.index.touchedPrograms, d.index.companions[program])
 	})
 }
@@ -195,6 +198,19 @@ func (d *Document) useSpec(spec, user string, linked bool) {
 // TouchedPrograms returns the programs that a change has borne on since it was last called.
 func (d *Document) TouchedPrograms() []string { return d.index.touchedPrograms.Take() }
 
+// Touch says that something outside the document bears on a placement.
+func (d *Document) Touch(p *pb.Placement) {
+	program := ProgramOf(p)
+	d.index.touchedPrograms.Add(program)
+	d.index.touchedReplicas.link(program, ReplicaID(program, p.GetIndex()), true)
+}
+
+// TouchedReplicas returns those of Replicas that a change has borne on since it was last called.
+func (d *Document) TouchedReplicas(programID string) []*pb.Placement {
+	defer delete(d.index.touchedReplicas, programID)
+	return d.byIndex(d.index.touchedReplicas[programID])
+}
+
 // TouchedMembers returns the members whose assignment may have changed since it was last called.
 func (d *Document) TouchedMembers() []string { return d.index.touchedMembers.Take() }
 
@@ -208,7 +224,11 @@ func (d *Document) Placed(id string) int { return len(d.index.ofProgram[id]) }
 
 // Replicas returns a program's or task's placements, by index.
 func (d *Document) Replicas(programID string) []*pb.Placement {
-	replicas := d.Placements.pick(slices.Collect(maps.Keys(d.index.ofProgram[programID])))
+	return d.byIndex(d.index.ofProgram[programID])
+}
+
+func (d *Document) byIndex(ids Set) []*pb.Placement {
+	replicas := d.Placements.pick(slices.Collect(maps.Keys(ids)))
 	slices.SortFunc(replicas, func(a, b *pb.Placement) int { return cmp.Compare(a.GetIndex(), b.GetIndex()) })
 	return replicas
 }

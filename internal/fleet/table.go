@@ -14,6 +14,8 @@ type Table[R proto.Message] struct {
 	id      func(R) string
 	changed func(before, after R)
 	journal journal
+	// sorted is nil until it is asked for, and again once an id has come or gone.
+	sorted []string
 }
 
 func (t *Table[R]) init(j journal, kind string, id func(R) string, changed func(before, after R)) {
@@ -27,10 +29,17 @@ func (t *Table[R]) Get(id string) R { return t.rows[id] }
 func (t *Table[R]) Len() int { return len(t.rows) }
 
 // IDs returns every id, sorted.
-func (t *Table[R]) IDs() []string { return slices.Sorted(maps.Keys(t.rows)) }
+func (t *Table[R]) IDs() []string { return slices.Clone(t.ids()) }
+
+func (t *Table[R]) ids() []string {
+	if t.sorted == nil {
+		t.sorted = slices.Sorted(maps.Keys(t.rows))
+	}
+	return t.sorted
+}
 
 // All returns every record, sorted by id.
-func (t *Table[R]) All() []R { return t.pick(t.IDs()) }
+func (t *Table[R]) All() []R { return t.pick(t.ids()) }
 
 func (t *Table[R]) pick(ids []string) []R {
 	rows := make([]R, len(ids))
@@ -65,7 +74,7 @@ func (t *Table[R]) Delete(id string) {
 		return
 	}
 	delete(t.rows, id)
-	t.journal[t.kind+"."+id] = nil
+	t.journal[t.kind+"."+id], t.sorted = nil, nil
 	if t.changed != nil {
 		var none R
 		t.changed(old, none)
@@ -73,8 +82,10 @@ func (t *Table[R]) Delete(id string) {
 }
 
 func (t *Table[R]) set(id string, record R) {
-	old := t.rows[id]
-	t.rows[id] = record
+	old, known := t.rows[id]
+	if t.rows[id] = record; !known {
+		t.sorted = nil
+	}
 	if t.changed != nil {
 		t.changed(old, record)
 	}

@@ -169,7 +169,8 @@ func (v View) fitsCards(d Demand, m *pb.Member) *Refusal {
 }
 
 // Shut says why a unit that has stopped could not start again on its own member, or returns nil.
-func (v View) Shut(d Demand) *Refusal {
+func (v View) Shut(unit fleet.Unit) *Refusal {
+	d := v.ownDemand(unit)
 	m := v.Doc.Members.Get(d.Here)
 	return cmp.Or(lent(m), allowed(d, m), v.fitsCards(d, m))
 }

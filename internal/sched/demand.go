@@ -33,9 +33,9 @@ type Demand struct {
 	replicas map[string]int
 }
 
-// Demand describes a unit.
-func (v View) Demand(unit fleet.Unit) Demand {
-	d := Demand{Task: v.Doc.Task(unit.Head()), Here: unit.Head().GetMember(), unit: unit, replicas: map[string]int{}}
+// ownDemand is enough to judge a unit where it is, and costs the same however many replicas there are.
+func (v View) ownDemand(unit fleet.Unit) Demand {
+	d := Demand{Task: v.Doc.Task(unit.Head()), Here: unit.Head().GetMember(), Resting: fleet.Resting(unit.Head()), unit: unit}
 	for _, p := range unit {
 		program, use := v.Doc.Program(p), v.Use(p)
 		d.add(program, v.Doc.Specs.Get(program.GetSpec()))
@@ -46,6 +46,13 @@ func (v View) Demand(unit fleet.Unit) Demand {
 			d.DiskBytes += v.Carried(p)
 		}
 	}
+	return d
+}
+
+// Demand describes a unit.
+func (v View) Demand(unit fleet.Unit) Demand {
+	d := v.ownDemand(unit)
+	d.replicas = map[string]int{}
 	for other := range v.Doc.EachReplica(fleet.ProgramOf(unit.Head())) {
 		if other.GetIndex() == unit.Head().GetIndex() || fleet.Retired(other) {
 			continue
@@ -56,7 +63,6 @@ func (v View) Demand(unit fleet.Unit) Demand {
 			d.Placed(other.GetMember())
 		}
 	}
-	d.Resting = fleet.Resting(unit.Head())
 	return d
 }
 

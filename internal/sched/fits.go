@@ -23,13 +23,17 @@ func (v View) Fits(d Demand, m *pb.Member) *Refusal {
 	if m.GetName() == d.Here {
 		d.DiskBytes = 0
 	}
-	return cmp.Or(open(m), lent(m), v.fitsTask(d.Task, m), fitsTerms(d, m), v.fitsKind(d, m), v.fitsProcess(d, m), hasCards(d.needs(), m), suits, v.fitsCards(d, m),
-		fitsSpread(d, m), v.fitsNeighbours(d, m), v.fitsMeasured(d, m, others), v.fitsRevocable(d, m, others), idle(m))
+	if refusal := cmp.Or(open(m), lent(m), v.fitsTask(d.Task, m), fitsTerms(d, m), v.fitsKind(d, m), v.fitsProcess(d, m), hasCards(d.needs(), m), suits); refusal != nil {
+		return refusal
+	}
+	// These look at each of the member's guests.
+	return cmp.Or(v.fitsCards(d, m), fitsSpread(d, m), v.fitsNeighbours(d, m), v.fitsMeasured(d, m, others), v.fitsRevocable(d, m, others), idle(m))
 }
 
 // Misfit says why a unit should leave its member after a change to its programs or the member's labels, or returns nil.
 // Bookings count only if the unit asks for other ones: raising the reserve evicts nothing.
-func (v View) Misfit(d Demand) *Refusal {
+func (v View) Misfit(unit fleet.Unit) *Refusal {
+	d := v.ownDemand(unit)
 	m := v.Doc.Members.Get(d.Here)
 	if d.Wants == d.Holds && v.sameCards(d) || d.Resting {
 		return fitsTerms(d, m)

@@ -21,6 +21,8 @@ type View struct {
 // Load is a member's recent load.
 type Load struct {
 	Sample *pb.Sample
+	// Guests is from the latest sample that had them.
+	Guests []*pb.GuestUse
 	at     time.Duration
 	// Owner and Pressure are smoothed, so that one odd second does not restart a move's hold.
 	Owner, Pressure float64
@@ -31,7 +33,10 @@ const smoothing = 0.5
 
 // Next returns the load after one more sample. l may be nil.
 func (l *Load) Next(sample *pb.Sample, now time.Duration) *Load {
-	next := &Load{Sample: sample, at: now, Owner: clamp(sample.GetCpuOwner()), Pressure: clamp(sample.GetOwnerPressure())}
+	next := &Load{Sample: sample, Guests: sample.GetGuests(), at: now, Owner: clamp(sample.GetCpuOwner()), Pressure: clamp(sample.GetOwnerPressure())}
+	if l != nil && sample.GetSameGuests() {
+		next.Guests = l.Guests
+	}
 	if l != nil {
 		next.Owner = smoothing*next.Owner + (1-smoothing)*l.Owner
 		next.Pressure = smoothing*next.Pressure + (1-smoothing)*l.Pressure
@@ -50,7 +55,7 @@ func (l *Load) Time() time.Duration {
 // Use returns what one guest was last seen to use, or nil.
 func (v View) Use(p *pb.Placement) *pb.GuestUse {
 	if load := v.Loads[p.GetMember()]; load != nil {
-		for _, use := range load.Sample.GetGuests() {
+		for _, use := range load.Guests {
 			if use.GetDirectory() == p.GetDirectory().GetName() {
 				return use
 			}

@@ -25,12 +25,33 @@ type Candidate struct {
 // replicas, then by score. Ties go to the lower name, so any leader gets the same answer.
 type Ranking []Candidate
 
+// fullest names the two members that have the most placements.
+func (v View) fullest() (names [2]string) {
+	var counts [2]int
+	for _, name := range v.Doc.Members.IDs() {
+		switch count := v.Doc.Booked(name).Placements; {
+		case count > counts[0]:
+			names, counts = [2]string{name, names[0]}, [2]int{count, counts[0]}
+		case count > counts[1]:
+			names[1], counts[1] = name, count
+		}
+	}
+	return names
+}
+
+// most is the most placements on any member, without the unit's own. They are on only one of the two fullest.
+func (v View) most(d Demand, fullest [2]string) (most int) {
+	for _, name := range fullest {
+		if name != "" {
+			most = max(most, v.others(d, name).Placements)
+		}
+	}
+	return most
+}
+
 // Rank judges every member for a unit.
 func (v View) Rank(d Demand) Ranking {
-	members, most := v.Doc.Members.All(), 0
-	for _, m := range members {
-		most = max(most, v.others(d, m.GetName()).Placements)
-	}
+	members, most := v.Doc.Members.All(), v.most(d, v.fullest())
 	ranking, weights := make(Ranking, len(members)), v.Doc.Settings().Weights
 	for i, m := range members {
 		terms := v.conditions(d, m, most).Terms(weights)

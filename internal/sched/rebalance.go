@@ -16,6 +16,8 @@ const (
 	budgetWindow = time.Minute
 	// maxAges bounds what every commit carries.
 	maxAges = 100
+	// weighedAtOnce bounds the members and replicas that a tick looks at, so that a large fleet's leader stays quick.
+	weighedAtOnce = 5000
 )
 
 // Rebalancer decides on voluntary moves. Its timers live only in the leader's memory.
@@ -26,6 +28,7 @@ type Rebalancer struct {
 	lastMoves map[string]time.Duration
 	starts    []time.Duration
 	dueAt     time.Duration
+	turn      int
 	// Notes are the reasons that the last tick left.
 	Notes []*pb.SchedNote
 }
@@ -136,22 +139,24 @@ func (v View) Weigh(unit fleet.Unit) Option {
 }
 
 // worst returns the option of a program's worst-scoring replica. A tie goes to the higher member.
-func (v View) worst(program *pb.Program) (Option, bool) {
+func (v View) worst(program *pb.Program, fullest [2]string) (Option, bool) {
 	var options []Option
 	for _, p := range v.Doc.Replicas(fleet.ProgramID(program)) {
 		if p.GetMove() != "" {
 			return Option{}, false
 		}
 		if unit := v.Doc.UnitOf(p); unit.Head() == p && v.Exempt(unit) == "" {
-			options = append(options, v.Weigh(unit))
+			d := v.ownDemand(unit)
+			terms := v.conditions(d, v.Doc.Members.Get(d.Here), v.most(d, fullest)).Terms(v.Doc.Settings().Weights)
+			options = append(options, Option{Unit: unit, From: Candidate{Member: d.Here, Score: terms.Score()}})
 		}
 	}
 	if len(options) == 0 {
 		return Option{}, false
 	}
-	return slices.MinFunc(options, func(a, b Option) int {
+	return v.Weigh(slices.MinFunc(options, func(a, b Option) int {
 		return cmp.Or(cmp.Compare(a.From.Score, b.From.Score), cmp.Compare(b.From.Member, a.From.Member))
-	}), true
+	}).Unit), true
 }
 
 // movable lists the programs, and the tasks that are known to save.
@@ -167,13 +172,35 @@ func (v View) movable() []*pb.Program {
 	return work
 }
 
+// inTurn is all that is movable, or else as much as one tick can weigh: some of what is being held, and the next of the rest.
+func (r *Rebalancer) inTurn(v View, held map[string]hold) []*pb.Program {
+	all, chosen, left := v.movable(), fleet.Set{}, weighedAtOnce
+	choose := func(id string) {
+		if left > 0 && !chosen.Has(id) {
+			chosen.Add(id)
+			left -= v.Doc.Members.Len() + v.Doc.Placed(id)
+		}
+	}
+	for _, id := range slices.Sorted(maps.Keys(held)) {
+		choose(id)
+	}
+	left = weighedAtOnce
+	for range all {
+		if left > 0 {
+			r.turn = (r.turn + 1) % len(all)
+			choose(fleet.ProgramID(all[r.turn]))
+		}
+	}
+	return slices.DeleteFunc(all, func(p *pb.Program) bool { return !chosen.Has(fleet.ProgramID(p)) })
+}
+
 // Due reports whether it is time for a tick: one has passed, a hold has just run its course, or Wake was called.
 func (r *Rebalancer) Due(now time.Duration) bool { return now >= r.dueAt }
 
 // Wake makes a tick due now, as when a member turns busy or the settings change.
 func (r *Rebalancer) Wake() { r.dueAt = 0 }
 
-// Tick looks at every program once, and returns the move to start, if there is one.
+// Tick looks at the programs whose turn it is, and returns the move to start, if there is one.
 func (r *Rebalancer) Tick(v View, now time.Duration) (Option, bool) {
 	s := v.Doc.Settings()
 	r.Notes, r.dueAt = nil, now+s.Tick
@@ -185,9 +212,10 @@ func (r *Rebalancer) Tick(v View, now time.Duration) (Option, bool) {
 	}
 
 	var ready []Option
-	for _, program := range v.movable() {
+	fullest := v.fullest()
+	for _, program := range r.inTurn(v, held) {
 		id := fleet.ProgramID(program)
-		option, ok := v.worst(program)
+		option, ok := v.worst(program, fullest)
 		if !ok || option.To.Member == "" || option.Gain <= s.Improve {
 			continue
 		}

@@ -287,3 +287,17 @@ func TestWhatTheRebalancerLeavesAlone(t *testing.T) {
 	w.busy("m1", true)
 	w.want(w.firstMove(NewRebalancer(), 0, 100), "none")
 }
+
+func TestInALargeFleetEveryProgramGetsItsTurn(t *testing.T) {
+	var members []string
+	for i := range weighedAtOnce / 4 {
+		members = append(members, fmt.Sprintf("m%04d", i))
+	}
+	w := newWorld(t, members...)
+	for i := range 12 {
+		w.run(fmt.Sprintf("p%02d", i), members[i])
+	}
+	w.busy("m0011", true)
+	// It is in the third turn of four programs, and is then held for ten seconds without a break.
+	w.want(w.firstMove(&Rebalancer{}, 0, 20), "p11 m0011>m0012 at 12")
+}

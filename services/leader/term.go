@@ -8,11 +8,10 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/nats-io/nats.go"
-
 	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/control"
 	"github.com/sublet/sublet/internal/histogram"
+	"github.com/sublet/sublet/internal/wake"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
@@ -20,9 +19,12 @@ const (
 	// confirmedFor is how long a sight of our own epoch in the head lets us answer. Answers need no
 	// commit but do grant leases, so control.LeaseSlack must cover it.
 	confirmedFor = control.LeaseSlack / 2
-	// stallAfter is a gap between steps long enough to have hidden a member's beats.
+	// stallAfter is a gap between steps, or a delay in reading, long enough to have hidden a member's beats.
 	stallAfter = time.Second
 	maxInputs  = 16 << 10
+	// When more assignments than this change at once, members get them with the answers to their beats. That takes up
+	// to a second, in which a member's may change many times over.
+	maxPushes = 200
 )
 
 var errShutDown = errors.New("shutting down")
@@ -39,6 +41,9 @@ type term struct {
 	outbox    *outbox
 	commits   *pb.Histogram
 	quota     bus.Quota
+	// mail is raised for either mailbox.
+	beats, samples mailbox
+	mail           wake.Signal
 }
 
 // pending is an input, and where its reply goes.
@@ -49,7 +54,7 @@ type pending struct {
 
 func runTerm(parent context.Context, c *candidate, epoch uint64) error {
 	t := &term{candidate: c, epoch: epoch, began: time.Now(), inputs: make(chan pending, maxInputs), reads: make(chan func(*control.State))}
-	t.commits = histogram.Brief()
+	t.commits, t.mail = histogram.Brief(), wake.New()
 	t.confirmed.Store(-int64(confirmedFor))
 	// The term outlives a shutdown for as long as it takes to publish its last events.
 	ctx, end := context.WithCancelCause(context.WithoutCancel(parent))
@@ -65,6 +70,7 @@ func runTerm(parent context.Context, c *candidate, epoch uint64) error {
 	}
 	t.state, t.outbox = control.New(doc, t.clock()), newOutbox(t, doc.Outboxes.All())
 	helpers.Go(func() { t.outbox.run(ctx) })
+	helpers.Go(func() { t.keepReading(ctx) })
 	stop, err := t.listen(ctx)
 	if err != nil {
 		return err
@@ -136,41 +142,6 @@ func (t *term) offer(p pending) bool {
 	}
 }
 
-// fromMember drops, unread, what a member sends beyond its share of the queue. read returns a nil input for what it cannot use.
-func (t *term) fromMember(msg *nats.Msg, read func(member string) control.Input) {
-	member := bus.Sender(msg.Subject)
-	if t.quota.Take(member) != nil {
-		return
-	}
-	if in := read(member); in == nil || !t.offer(pending{in, func(reply control.Reply) {
-		if t.quota.Give(member); reply != (control.Reply{}) {
-			_ = bus.Answer(t.nc, msg.Reply, reply.Message, reply.Err) // The member beats again.
-		}
-	}}) {
-		t.quota.Give(member)
-	}
-}
-
-func (t *term) onBeat(msg *nats.Msg) {
-	t.fromMember(msg, func(member string) control.Input {
-		at, beat := time.Since(t.began), &pb.Beat{}
-		if !bus.OwnInbox(msg.Subject, msg.Reply) || bus.Decode(msg.Data, beat) != nil {
-			return nil
-		}
-		return control.Beat{Member: member, Beat: beat, At: at}
-	})
-}
-
-func (t *term) onSample(msg *nats.Msg) {
-	t.fromMember(msg, func(member string) control.Input {
-		sample := &pb.Sample{}
-		if bus.Decode(msg.Data, sample) != nil {
-			return nil
-		}
-		return control.Sample{Member: member, Sample: sample}
-	})
-}
-
 func (t *term) loop(ctx context.Context, shutdown <-chan struct{}) error {
 	ticker := time.NewTicker(control.SweepEvery)
 	defer ticker.Stop()
@@ -201,7 +172,7 @@ func (t *term) loop(ctx context.Context, shutdown <-chan struct{}) error {
 		for range min(len(t.inputs), maxInputs-len(queue)) {
 			queue = append(queue, <-t.inputs)
 		}
-		if now := t.nc.Stats().Reconnects; now != reconnects || time.Since(steppedAt) > stallAfter {
+		if now := t.nc.Stats().Reconnects; now != reconnects || max(time.Since(steppedAt), t.beats.lag(time.Since(t.began))) > stallAfter {
 			queue, reconnects = append([]pending{{Input: control.Regrace{}}}, queue...), now
 		}
 		steppedAt = time.Now()
@@ -241,8 +212,10 @@ func (t *term) step(ctx context.Context, queue []pending) (control.Output, error
 		}
 		histogram.Observe(t.commits, time.Since(began))
 	}
-	for _, delivery := range out.Deliveries {
-		_ = bus.Publish(t.nc, bus.Assign(delivery.Member), delivery.Assignment) // The answer to its next beat carries it too.
+	if len(out.Deliveries) <= maxPushes {
+		for _, delivery := range out.Deliveries {
+			_ = bus.Publish(t.nc, bus.Assign(delivery.Member), delivery.Assignment) // The answer to its next beat carries it too.
+		}
 	}
 	for i, reply := range out.Replies {
 		if queue[i].reply != nil {

@@ -78,6 +78,10 @@ type agent struct {
 	// reachedFrom belongs to the one that beats.
 	reachedFrom string
 
+	beats     atomic.Uint64
+	repeating sync.Mutex
+	repeater  plan.Repeater
+
 	mu      sync.Mutex
 	offered *pb.Assignment
 	applied *pb.Mark

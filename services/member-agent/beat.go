@@ -10,6 +10,7 @@ import (
 	"maps"
 	"net"
 	"runtime"
+	"slices"
 	"sync"
 	"time"
 
@@ -19,6 +20,7 @@ import (
 
 	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/plan"
 	"github.com/sublet/sublet/internal/units"
 	"github.com/sublet/sublet/internal/wake"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
@@ -26,10 +28,7 @@ import (
 )
 
 const (
-	// A beat that finds no leader is repeated soon, so that a new leader hears of the member at once.
-	beatAgainAfter = 100 * time.Millisecond
-	beatSoonAfter  = 20 * time.Millisecond
-	answerWithin   = 2 * time.Second
+	beatSoonAfter = 20 * time.Millisecond
 	// beatsInFlight lets news go out while an earlier beat waits for a commit.
 	beatsInFlight = 8
 	// metaPerBeat keeps a beat within one message. Further plans wait their turn.
@@ -42,19 +41,24 @@ func (a *agent) keepBeating(ctx context.Context) {
 	run, slots, answered := rand.Text(), make(chan struct{}, beatsInFlight), wake.New()
 	ticker := time.NewTicker(fleet.BeatEvery)
 	defer ticker.Stop()
-	for number := uint64(1); ; number++ {
+	var retries plan.Retries
+	for {
 		select {
 		case slots <- struct{}{}:
 		case <-ctx.Done():
 			return
 		}
-		beat := a.compose(run, number)
+		beat := a.compose(run, a.beats.Add(1))
 		// A guest's last words reach the log before the leader can start its successor.
 		a.shipper.shipEnded()
 		inFlight.Go(func() {
 			defer answered.Raise()
 			defer func() { <-slots }()
-			if !a.send(ctx, beat) && bus.Pause(ctx, beatAgainAfter) {
+			heard := a.send(ctx, beat)
+			a.repeating.Lock()
+			wait, again := retries.After(heard)
+			a.repeating.Unlock()
+			if again && bus.Pause(ctx, wait) {
 				a.beatNow.Raise()
 			}
 		})
@@ -136,7 +140,7 @@ func (a *agent) compose(run string, number uint64) composed {
 	a.mu.Unlock()
 	a.addHoldings(beat)
 	metas := 0
-	for _, w := range a.allWorkers() {
+	for _, w := range slices.SortedFunc(slices.Values(a.allWorkers()), func(a, b *worker) int { return cmp.Compare(a.name, b.name) }) {
 		report := w.report()
 		if metas += len(report.GetOutcome().GetMeta()); metas > metaPerBeat && report.GetOutcome().GetMeta() != "" {
 			report.Phase, report.Outcome = pb.Phase_PHASE_PREPARING, nil
@@ -150,10 +154,20 @@ func (a *agent) compose(run string, number uint64) composed {
 
 // send reports whether a leader answered.
 func (a *agent) send(ctx context.Context, beat composed) bool {
-	asking, cancel := context.WithTimeout(ctx, answerWithin)
+	asking, cancel := context.WithTimeout(ctx, plan.AnswerWithin)
 	defer cancel()
 	reply := &pb.BeatReply{}
-	err := bus.Request(asking, a.control, bus.Beat(a.name), beat.Beat, reply)
+	a.repeating.Lock()
+	sent := a.repeater.Shorten(beat.Beat)
+	a.repeating.Unlock()
+	err := bus.Request(asking, a.control, bus.Beat(a.name), sent, reply)
+	a.repeating.Lock()
+	// Two beats can change places on their way, and a leader that has read neither keeps only the one that came last.
+	overtaken := fleet.CodeOf(err) == fleet.Conflict && sent.GetNumber() == a.beats.Load()
+	if a.repeater.Answered(sent, err == nil) || overtaken {
+		a.beatNow.Raise()
+	}
+	a.repeating.Unlock()
 	if fleet.CodeOf(err) == fleet.Invalid {
 		a.Log.Error("the leader refuses this member", "error", err)
 	}

@@ -15,6 +15,7 @@ import (
 	"github.com/sublet/sublet/internal/blob"
 	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/plan"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/member-agent/keeper"
 	"github.com/sublet/sublet/services/member-agent/proc"
@@ -45,6 +46,8 @@ func (a *agent) keepSampling(ctx context.Context) error {
 	tag := keeper.Tag(a.keeper.Dir)
 	var trips []time.Duration
 	var hush husher
+	var abridger plan.Abridger
+	taken := 0
 	for next := time.Now().Add(firstSampleOver); bus.Pause(ctx, time.Until(next)); {
 		if next = next.Add(fleet.BeatEvery); time.Until(next) < fleet.BeatEvery/2 {
 			next = time.Now().Add(fleet.BeatEvery)
@@ -61,7 +64,11 @@ func (a *agent) keepSampling(ctx context.Context) error {
 		if keys := hush.choose(proc.Now(), s, runs, uses); len(keys) > 0 {
 			_ = a.keeper.Hush(keys, proc.Now()+hushFor) // They are still at idle priority.
 		}
-		for range max(1, roundTrips/2-len(trips)) {
+		missing := roundTrips/2 - len(trips)
+		if taken++; taken%plan.InFullEvery == 0 {
+			missing = max(missing, 1)
+		}
+		for range missing {
 			if began := time.Now(); a.control.FlushTimeout(roundTripCap) == nil {
 				trips = append(trips[max(0, len(trips)-roundTrips+1):], time.Since(began))
 			}
@@ -71,7 +78,7 @@ func (a *agent) keepSampling(ctx context.Context) error {
 		}
 		s.Guests, s.Gpus = a.guestUses(uses), a.warden.Loads(tag)
 		s.Cores, s.Handbacks = uint32(len(a.CPUs)), a.warden.Handbacks()
-		if bus.Publish(a.control, bus.Sample(a.name), s) == nil {
+		if abridger.Abridge(s); bus.Publish(a.control, bus.Sample(a.name), s) == nil {
 			a.Ready()
 		}
 	}

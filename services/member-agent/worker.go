@@ -31,6 +31,8 @@ const (
 	keepOrphans = 24 * time.Hour
 	// lookEvery bounds a wait that no event ends, such as for a snapshot to fall due.
 	lookEvery = time.Second
+	// tryAgainAfter is the pause after the keeper or a service was out of reach.
+	tryAgainAfter = 100 * time.Millisecond
 )
 
 // worker looks after one directory. Its goroutine alone acts; others read its state to report and to serve chunks.
@@ -205,7 +207,7 @@ func (w *worker) step(ctx context.Context) (gone bool) {
 	switch {
 	case err == nil || ctx.Err() != nil:
 	case errors.Is(err, keeper.ErrUnreachable) || errors.Is(err, errAgain) || bus.Transient(err):
-		bus.Pause(ctx, beatAgainAfter)
+		bus.Pause(ctx, tryAgainAfter)
 	case diskIsFull(err) && plan.OutwaitsFullDisk(w.currentOrder()):
 		w.update(func(s *state) { s.attempt.starvedAt = time.Now() })
 		w.say("waits for room on the disk of %s", w.agent.name)

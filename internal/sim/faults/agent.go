@@ -24,6 +24,7 @@ type agent struct {
 	beatAt                 time.Duration
 	applied, latest        *pb.Mark
 	lease                  plan.Lease
+	repeater               plan.Repeater
 	specs                  map[string]*pb.Spec
 	workers                []*worker
 	changed, wasUnanswered bool
@@ -69,8 +70,12 @@ func (a *agent) beat() {
 		}
 	}
 	sentAt := a.clock()
+	beat = a.repeater.Shorten(beat)
 	a.ask(a.member, control.Beat{Member: a.name, Beat: beat}, func(l *leader, reply control.Reply) {
 		a.send(l, a.member, func() {
+			if a.repeater.Answered(beat, reply.Err == nil) {
+				a.changed = true
+			}
 			if a.agent == a && reply.Err == nil {
 				a.hear(beatReply(reply), sentAt)
 			}

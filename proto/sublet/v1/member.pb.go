@@ -576,6 +576,8 @@ type Beat struct {
 	Reports []*Report `protobuf:"bytes,5,rep,name=reports,proto3" json:"reports,omitempty"`
 	// The length of the lease that the member holds.
 	Lease *durationpb.Duration `protobuf:"bytes,6,opt,name=lease,proto3" json:"lease,omitempty"`
+	// The number of an earlier beat of this run that says all the rest. A leader that does not hold that one refuses this.
+	Repeats uint64 `protobuf:"varint,7,opt,name=repeats,proto3" json:"repeats,omitempty"`
 	// The incarnation that it last obeyed, even before its agent restarted.
 	Incarnation string `protobuf:"bytes,30,opt,name=incarnation,proto3" json:"incarnation,omitempty"`
 	// Present while the leader is of another, or has it spare something.
@@ -654,6 +656,13 @@ func (x *Beat) GetLease() *durationpb.Duration {
 		return x.Lease
 	}
 	return nil
+}
+
+func (x *Beat) GetRepeats() uint64 {
+	if x != nil {
+		return x.Repeats
+	}
+	return 0
 }
 
 func (x *Beat) GetIncarnation() string {
@@ -1328,7 +1337,9 @@ type Sample struct {
 	// How many cores are lent.
 	Cores uint32 `protobuf:"varint,15,opt,name=cores,proto3" json:"cores,omitempty"`
 	// Since the last sample.
-	Handbacks     []*Handback `protobuf:"bytes,16,rep,name=handbacks,proto3" json:"handbacks,omitempty"`
+	Handbacks []*Handback `protobuf:"bytes,16,rep,name=handbacks,proto3" json:"handbacks,omitempty"`
+	// `guests` is left out, since it would say much the same as the last sample that had it.
+	SameGuests    bool `protobuf:"varint,17,opt,name=same_guests,json=sameGuests,proto3" json:"same_guests,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1473,6 +1484,13 @@ func (x *Sample) GetHandbacks() []*Handback {
 		return x.Handbacks
 	}
 	return nil
+}
+
+func (x *Sample) GetSameGuests() bool {
+	if x != nil {
+		return x.SameGuests
+	}
+	return false
 }
 
 // GpuLoad is a card's load. Shares are fractions of its time, as means over a few seconds.
@@ -1854,14 +1872,15 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"\vmaster_addr\x18\x02 \x01(\tR\n" +
 	"masterAddr\x12\x1f\n" +
 	"\vmaster_port\x18\x03 \x01(\rR\n" +
-	"masterPort\"\xb4\x02\n" +
+	"masterPort\"\xce\x02\n" +
 	"\x04Beat\x12\x10\n" +
 	"\x03run\x18\x01 \x01(\tR\x03run\x12\x16\n" +
 	"\x06number\x18\x02 \x01(\x04R\x06number\x12)\n" +
 	"\aapplied\x18\x03 \x01(\v2\x0f.sublet.v1.MarkR\aapplied\x12&\n" +
 	"\x05facts\x18\x04 \x01(\v2\x10.sublet.v1.FactsR\x05facts\x12+\n" +
 	"\areports\x18\x05 \x03(\v2\x11.sublet.v1.ReportR\areports\x12/\n" +
-	"\x05lease\x18\x06 \x01(\v2\x19.google.protobuf.DurationR\x05lease\x12 \n" +
+	"\x05lease\x18\x06 \x01(\v2\x19.google.protobuf.DurationR\x05lease\x12\x18\n" +
+	"\arepeats\x18\a \x01(\x04R\arepeats\x12 \n" +
 	"\vincarnation\x18\x1e \x01(\tR\vincarnation\x12/\n" +
 	"\bholdings\x18\x1f \x01(\v2\x13.sublet.v1.HoldingsR\bholdings\"@\n" +
 	"\bHoldings\x124\n" +
@@ -1924,7 +1943,7 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"\x05items\x18\b \x01(\rR\x05items\x12\x12\n" +
 	"\x04meta\x18\t \x01(\tR\x04meta\x12\x16\n" +
 	"\x06spared\x18\n" +
-	" \x01(\bR\x06spared\"\xd2\x05\n" +
+	" \x01(\bR\x06spared\"\xf3\x05\n" +
 	"\x06Sample\x12\x1b\n" +
 	"\tcpu_owner\x18\x01 \x01(\x01R\bcpuOwner\x12\x1d\n" +
 	"\n" +
@@ -1945,7 +1964,9 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"\x06guests\x18\r \x03(\v2\x13.sublet.v1.GuestUseR\x06guests\x12&\n" +
 	"\x04gpus\x18\x0e \x03(\v2\x12.sublet.v1.GpuLoadR\x04gpus\x12\x14\n" +
 	"\x05cores\x18\x0f \x01(\rR\x05cores\x121\n" +
-	"\thandbacks\x18\x10 \x03(\v2\x13.sublet.v1.HandbackR\thandbacksB\x0f\n" +
+	"\thandbacks\x18\x10 \x03(\v2\x13.sublet.v1.HandbackR\thandbacks\x12\x1f\n" +
+	"\vsame_guests\x18\x11 \x01(\bR\n" +
+	"sameGuestsB\x0f\n" +
 	"\r_cpu_pressureB\x12\n" +
 	"\x10_memory_pressureB\x0e\n" +
 	"\f_io_pressureB\x11\n" +
