@@ -1,0 +1,207 @@
+package crowd
+
+import (
+	"context"
+	"math/rand/v2"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/nats-io/nats.go"
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/durationpb"
+
+	"github.com/sublet/sublet/internal/bus"
+	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/plan"
+	"github.com/sublet/sublet/internal/units"
+	"github.com/sublet/sublet/internal/wake"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+)
+
+type guest struct {
+	order  *pb.Order
+	endsAt time.Time
+	ended  bool
+}
+
+type member struct {
+	*Crowd
+	name      string
+	nc        *nats.Conn
+	facts     *pb.Facts
+	news      wake.Signal
+	renewedAt atomic.Int64
+	repeater  plan.Repeater
+	lease     plan.Lease
+	specs     fleet.Set
+
+	mu      sync.Mutex
+	applied *pb.Mark
+	guests  []*guest
+	// The crowd shares the machine with what it measures, so it works out nothing twice. These are nil once something has changed.
+	quiet          *pb.Beat
+	full, abridged []byte
+}
+
+func newMember(c *Crowd, name string, nc *nats.Conn) *member {
+	return &member{Crowd: c, name: name, nc: nc, news: wake.New(), specs: fleet.Set{}, facts: &pb.Facts{
+		Cores: uint32(c.Cores), MemoryBytes: uint64(c.Cores) * 4 * units.GiB, Owner: fleet.Admin, Address: "127.0.0.1", OpenFiles: 1 << 20,
+		Labels: map[string]string{"arch": "amd64"}, Kernel: "6.12.0", Cgroups: "v2", Release: "crowd",
+	}}
+}
+
+func (m *member) listen() error {
+	_, err := m.nc.Subscribe(bus.Assign(m.name), func(msg *nats.Msg) {
+		if assignment := (&pb.Assignment{}); bus.Decode(msg.Data, assignment) == nil {
+			m.apply(assignment)
+		}
+	})
+	return err
+}
+
+func (m *member) live(ctx context.Context) {
+	defer m.nc.Close()
+	if !bus.Pause(ctx, rand.N(fleet.BeatEvery)) {
+		return
+	}
+	ticks := time.NewTicker(fleet.BeatEvery)
+	defer ticks.Stop()
+	var retries plan.Retries
+	for number, samples := uint64(1), rand.N(plan.InFullEvery); ctx.Err() == nil; number++ {
+		var again <-chan time.Time
+		if wait, ok := retries.After(m.beat(ctx, number)); ok {
+			again = time.After(wait)
+		}
+		select {
+		case <-ticks.C:
+			if samples++; samples%plan.InFullEvery == 0 {
+				_ = m.nc.FlushTimeout(200 * time.Millisecond) // An agent times this.
+			}
+			_ = m.nc.Publish(bus.Sample(m.name), m.sample(samples%plan.InFullEvery == 0)) // Another follows.
+		case <-m.news:
+		case <-again:
+		case <-ctx.Done():
+		}
+	}
+}
+
+func (m *member) apply(assignment *pb.Assignment) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if plan.Older(assignment.GetMark(), m.applied) || proto.Equal(assignment.GetMark(), m.applied) {
+		return
+	}
+	before := map[string]*guest{}
+	for _, g := range m.guests {
+		before[g.order.GetDirectory().GetName()] = g
+	}
+	m.applied, m.guests, m.quiet, m.full = assignment.GetMark(), nil, nil, nil
+	for _, order := range assignment.GetOrders() {
+		g := before[order.GetDirectory().GetName()]
+		if g != nil && g.order.GetAttempt() == order.GetAttempt() && order.GetGoal() == pb.Goal_GOAL_RUN {
+			delete(before, order.GetDirectory().GetName())
+		} else if g = (&guest{endsAt: time.Now().Add(rand.N(m.Longest)), ended: order.GetGoal() != pb.Goal_GOAL_RUN}); !g.ended {
+			m.Running.Add(1)
+			m.Started.Add(1)
+		}
+		g.order, m.guests = order, append(m.guests, g)
+	}
+	for _, g := range before {
+		if !g.ended {
+			m.Running.Add(-1)
+			m.Stopped.Add(1)
+		}
+	}
+	m.news.Raise()
+}
+
+// compose also returns the specs that have yet to be fetched.
+func (m *member) compose(number uint64) (beat *pb.Beat, applied *pb.Mark, specs []string) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	now := time.Now()
+	due := func(g *guest) bool { return g.order.GetSubtask() && !g.ended && now.After(g.endsAt) }
+	if m.quiet != nil && !slices.ContainsFunc(m.guests, due) {
+		m.quiet.Number = number
+		return m.quiet, m.applied, nil
+	}
+	beat = &pb.Beat{Run: "crowd", Number: number, Applied: m.applied, Facts: m.facts, Lease: durationpb.New(m.lease.Length)}
+	for _, g := range m.guests {
+		r := &pb.Report{
+			Directory: g.order.GetDirectory().GetName(), Attempt: g.order.GetAttempt(), Goal: g.order.GetGoal(), Phase: pb.Phase_PHASE_ALIVE,
+			Filled: true, Whole: true, Proved: true, Begun: true,
+		}
+		if due(g) {
+			g.ended = true
+			m.Running.Add(-1)
+		}
+		if g.ended {
+			r.Phase = pb.Phase_PHASE_ENDED
+		}
+		if g.ended && r.GetGoal() == pb.Goal_GOAL_RUN {
+			r.Detail, r.Outcome = "exited with code 0", &pb.Outcome{Succeeded: true, Exited: true}
+		}
+		if beat.Reports = append(beat.Reports, r); !m.specs.Has(g.order.GetSpec()) {
+			m.specs.Add(g.order.GetSpec())
+			specs = append(specs, g.order.GetSpec())
+		}
+	}
+	if beat, m.quiet = m.repeater.Shorten(beat), nil; beat.GetRepeats() != 0 {
+		m.quiet = beat
+	}
+	return beat, m.applied, specs
+}
+
+// beat reports whether a leader answered.
+func (m *member) beat(ctx context.Context, number uint64) bool {
+	sent, applied, specs := m.compose(number)
+	ctx, cancel := context.WithTimeout(ctx, plan.AnswerWithin)
+	defer cancel()
+	sentAt, reply := time.Since(epoch), &pb.BeatReply{}
+	err := bus.Request(ctx, m.nc, bus.Beat(m.name), sent, reply)
+	if m.repeater.Answered(sent, err == nil) {
+		m.mu.Lock()
+		m.quiet = nil
+		m.mu.Unlock()
+		m.news.Raise()
+	}
+	if reply.GetAssignment() != nil {
+		m.apply(reply.GetAssignment())
+	}
+	if err == nil && m.lease.Renew(reply, applied, sentAt) {
+		m.renewedAt.Store(int64(sentAt))
+	}
+	for _, id := range specs {
+		if bus.Request(ctx, m.nc, bus.API(m.name, bus.Spec), &pb.NameRequest{Name: id}, &pb.Spec{}) != nil {
+			delete(m.specs, id)
+		}
+	}
+	return err == nil || fleet.CodeOf(err) != 0
+}
+
+func (m *member) sample(inFull bool) []byte {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.full != nil && inFull {
+		return m.full
+	} else if m.full != nil {
+		return m.abridged
+	}
+	s := &pb.Sample{
+		CpuOwner: rand.Float64() / 50, CpuSublet: rand.Float64() / 1000, CpuPressure: new(rand.Float64() / 100), MemoryPressure: new(0.0), IoPressure: new(0.0),
+		OwnerPressure: new(0.0), MemoryTotalBytes: m.facts.GetMemoryBytes(), MemoryOwnerBytes: units.GiB, DiskRoomBytes: 500 * units.GiB,
+		Rtt: durationpb.New(200 * time.Microsecond), Cores: uint32(m.Cores),
+	}
+	for _, g := range m.guests {
+		use := &pb.GuestUse{Directory: g.order.GetDirectory().GetName(), Cores: 0.9 + rand.Float64()/10, MemoryBytes: units.GiB + rand.Uint64N(units.MiB), DiskBytes: units.MiB}
+		s.CpuGuests, s.MemoryGuestsBytes = s.GetCpuGuests()+use.GetCores()/float64(m.Cores), s.GetMemoryGuestsBytes()+use.GetMemoryBytes()
+		s.Guests = append(s.Guests, use)
+	}
+	// Nothing in it can fail to encode.
+	m.full, _ = bus.Encode(s)
+	s.Guests, s.SameGuests = nil, true
+	m.abridged, _ = bus.Encode(s)
+	return m.full
+}
