@@ -26,7 +26,7 @@ func TestNatsCLIReadsTheFleet(t *testing.T) {
 	for script, field := range map[string]string{
 		"nats kv get fleet head --raw":                      "epoch",
 		"nats kv get fleet placement.admin.counter.0 --raw": "member",
-		"nats sub 'sublet.beat.>' --count 1 --raw":          "reports",
+		"nats sub 'sublet.beat.>' --count 1 --raw":          "number",
 		"nats sub 'sublet.sample.>' --count 1 --raw":        "memory_total_bytes",
 		"nats request sublet.api.admin.status '' --raw":     "leader",
 	} {
