@@ -1,0 +1,134 @@
+//go:build linux
+
+// Package guides runs the commands of docs/guides, and checks the output that they show.
+package guides
+
+import (
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"testing"
+
+	"github.com/sublet/sublet/e2e/github"
+	"github.com/sublet/sublet/e2e/harness"
+)
+
+func TestMain(m *testing.M) { harness.Main(m) }
+
+var (
+	block  = regexp.MustCompile("(?s)```(\\w*)\n(.*?)```")
+	prompt = regexp.MustCompile(`(?m)^(\w*)\$ (.*)\n((?:[^$\n]*\n)*)`)
+	// A reader would run these again if what they show had not happened yet.
+	reading = regexp.MustCompile(`^sublet (logs|members|usage|events|pools)\b`)
+	serving = regexp.MustCompile(`^sublet (up|join)\b`)
+	invite  = regexp.MustCompile(`^sublet invite (\w+)`)
+)
+
+var upFlags = " --listen 127.0.0.1:0 --http '' --set " + strings.Join(harness.Calm, " --set ")
+
+// reader follows a guide. Each name before a prompt is a home of its own.
+type reader struct {
+	t     *testing.T
+	homes map[string]*harness.Fleet
+	dir   string
+	// words stand for what a reader would fill in, and extra is added to each file.
+	words map[string]string
+	extra string
+}
+
+func newReader(t *testing.T) *reader {
+	t.Parallel()
+	r := &reader{t: t, homes: map[string]*harness.Fleet{}, words: map[string]string{"lab1.example.org": "127.0.0.1" + upFlags}}
+	r.dir = r.home("lab1").Path("project")
+	r.home("lab1").Must(os.CopyFS(filepath.Join(r.dir, "examples"), os.DirFS("../../examples")))
+	return r
+}
+
+func (r *reader) home(name string) *harness.Fleet {
+	if r.homes[name] == nil {
+		f := harness.New(r.t)
+		f.Env, r.homes[name] = []string{"PATH=" + harness.Bin + ":" + os.Getenv("PATH")}, f
+		// Others' guests run under other uids, which have to reach the member's directory.
+		f.Must(os.Chmod(f.Dir, 0o755))
+	}
+	return r.homes[name]
+}
+
+// invited starts a fleet, and has tokens ready for a user and her machine.
+func (r *reader) invited() *reader {
+	r.run("lab1", "sublet up --members 2 --share "+harness.Bin+upFlags, "ready")
+	r.run("lab1", "sublet invite user alice", "")
+	r.run("lab1", "sublet invite member desk", "")
+	return r
+}
+
+func (r *reader) follow(guide string) {
+	text, err := os.ReadFile("../../docs/guides/" + guide + ".md")
+	r.home("lab1").Must(err)
+	for _, found := range block.FindAllStringSubmatch(string(text), -1) {
+		switch kind, body := found[1], found[2]; {
+		case kind == "yaml":
+			name, _, _ := strings.Cut(strings.TrimPrefix(body, "# "), "\n")
+			r.home("lab1").Must(os.WriteFile(filepath.Join(r.dir, name), []byte(body+r.extra), 0o600))
+		case kind == "console" && prompt.ReplaceAllString(body, "") == "":
+			for _, step := range prompt.FindAllStringSubmatch(body, -1) {
+				r.run(step[1], step[2], step[3])
+			}
+		default:
+			r.t.Fatalf("this would go untested:\n%s", found[0])
+		}
+	}
+}
+
+// run checks that a command succeeds and prints what is shown, in which … is any text.
+func (r *reader) run(home, command, shown string) {
+	if dir, ok := strings.CutPrefix(command, "cd "); ok {
+		r.dir = filepath.Join(r.dir, dir)
+		return
+	}
+	for word, with := range r.words {
+		command = strings.ReplaceAll(command, word, with)
+	}
+	f, pattern := r.home(home), "(?m)^"+strings.ReplaceAll(regexp.QuoteMeta(strings.TrimSpace(shown)), "…", ".*")
+	f.Await(fmt.Sprintf("%s to print %q", command, shown), func() bool {
+		p := f.Start("sh", "-c", "cd "+r.dir+" && exec "+command)
+		if serving.MatchString(command) {
+			p.AwaitOutput(pattern)
+			return true
+		}
+		code, printed := p.Wait(), regexp.MustCompile(pattern).MatchString(p.Output())
+		if code != 0 || !printed && !reading.MatchString(command) {
+			r.t.Fatalf("%s exited with %d, and was to print %q:\n%s", command, code, shown, p.Output())
+		}
+		if role := invite.FindStringSubmatch(command); role != nil {
+			r.words[strings.ToUpper(role[1])+"_TOKEN"] = p.AwaitOutput(`(?m)^(\S+)$`)
+		}
+		return printed
+	})
+}
+
+func TestResearcher(t *testing.T) {
+	if _, err := exec.LookPath("python3"); err != nil {
+		t.Skip("python3 is not installed; the examples are written for it")
+	}
+	newReader(t).invited().follow("researcher")
+}
+
+func TestOwner(t *testing.T) { newReader(t).invited().follow("owner") }
+
+func TestAdmin(t *testing.T) { newReader(t).follow("admin") }
+
+func TestCI(t *testing.T) {
+	// The stand-in must outlast the fleet.
+	hub := github.Start(t, github.Options{}, "lab/code")
+	r := newReader(t).invited()
+	r.run("", "sublet login USER_TOKEN", "")
+	r.home("lab1").Write("project/token.txt", github.Token+"\n")
+	r.extra = fmt.Sprintf("api_url: %s\ncommand: [%s]\n", hub.API, github.Program(t))
+	r.follow("ci")
+	run := hub.Run("lab/code", "CI", github.Stage{Jobs: 1, Labels: []string{"self-hosted", "lab"}})
+	r.home("").Await("the job to be run", func() bool { return hub.Succeeded(run) })
+}
