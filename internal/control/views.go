@@ -63,32 +63,38 @@ func (s *State) shownOn(member string) map[pb.PlacementState]uint32 {
 
 // Members lists a page of members.
 func (s *State) Members(after string) *pb.MemberPage {
-	names, next := page(s.doc.Members.IDs(), after, func(name string) int { return 1 + proto.Size(s.doc.Members.Get(name).GetFacts())/512 })
-	list := &pb.MemberPage{Next: next}
-	for _, name := range names {
-		m, booked, c := s.doc.Members.Get(name), s.doc.Booked(name), s.contact(name)
-		view := &pb.MemberView{
-			Name: name, State: m.GetState(), Busy: m.GetBusy(), Cordoned: m.GetCordoned(), Draining: m.GetDraining(), Removed: m.GetRemoved(),
-			Version: c.beat.GetApplied().GetVersion(), Facts: m.GetFacts(), Placements: uint32(booked.Placements + booked.Resting),
-			Booked: &pb.Needs{CpuMillis: booked.CPUMillis, MemoryBytes: booked.MemoryBytes, DiskBytes: booked.DiskBytes, Gpus: booked.GPUs},
-			Gpus:   s.cardViews(m),
-		}
-		for _, p := range s.doc.On(name) {
-			if p.GetState() != pb.PlacementState_PLACEMENT_STATE_STOPPED && p.GetMove() == "" {
-				view.Guests++
-			}
-			if s.shownState(p) == pb.PlacementState_PLACEMENT_STATE_PARKED {
-				view.Parked++
-			}
-		}
-		view.Guests += uint32(len(s.doc.MovesOf(name)))
-		if load := s.view.Loads[name]; load != nil {
-			view.Load = proto.CloneOf(load.Sample)
-			view.Load.Guests, view.Load.SameGuests = nil, false
-		}
-		list.Members = append(list.Members, view)
+	var views []*pb.MemberView
+	names, next := page(s.doc.Members.IDs(), after, func(name string) int {
+		view := s.memberView(name)
+		views = append(views, view)
+		// Most of a view is numbers, which take several times as much room in JSON.
+		return 1 + proto.Size(view)/256
+	})
+	return &pb.MemberPage{Members: views[:len(names)], Next: next}
+}
+
+func (s *State) memberView(name string) *pb.MemberView {
+	m, booked, c := s.doc.Members.Get(name), s.doc.Booked(name), s.contact(name)
+	view := &pb.MemberView{
+		Name: name, State: m.GetState(), Busy: m.GetBusy(), Cordoned: m.GetCordoned(), Draining: m.GetDraining(), Removed: m.GetRemoved(),
+		Version: c.beat.GetApplied().GetVersion(), Facts: m.GetFacts(), Placements: uint32(booked.Placements + booked.Resting),
+		Booked: &pb.Needs{CpuMillis: booked.CPUMillis, MemoryBytes: booked.MemoryBytes, DiskBytes: booked.DiskBytes, Gpus: booked.GPUs},
+		Gpus:   s.cardViews(m),
 	}
-	return list
+	for _, p := range s.doc.On(name) {
+		if p.GetState() != pb.PlacementState_PLACEMENT_STATE_STOPPED && p.GetMove() == "" {
+			view.Guests++
+		}
+		if s.shownState(p) == pb.PlacementState_PLACEMENT_STATE_PARKED {
+			view.Parked++
+		}
+	}
+	view.Guests += uint32(len(s.doc.MovesOf(name)))
+	if load := s.view.Loads[name]; load != nil {
+		view.Load = proto.CloneOf(load.Sample)
+		view.Load.Guests, view.Load.SameGuests = nil, false
+	}
+	return view
 }
 
 // Work lists a page of the programs and tasks that a caller may see.
