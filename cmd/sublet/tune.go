@@ -3,23 +3,32 @@ package main
 import (
 	"crypto/ed25519"
 	"os"
+	"runtime/debug"
+	"time"
 
 	"github.com/spf13/cobra"
 
 	agent "github.com/sublet/sublet/services/member-agent"
 )
 
-// ballast is never touched, and so takes no memory itself. It spares a command its one collection, and a service dozens a second.
+// ballast is never touched, and so takes no memory itself. It spares a service dozens of collections a second.
 var ballast []byte
+
+// uncollectedFor is longer than most commands take.
+const uncollectedFor = 50 * time.Millisecond
 
 // tune is for every process but a keeper, which should stay small.
 func tune() {
 	if len(os.Args) > 1 && os.Args[1] == "keeper" {
 		return
 	}
-	ballast = make([]byte, 8<<20)
+	percent := debug.SetGCPercent(-1)
+	time.AfterFunc(uncollectedFor, func() {
+		ballast = make([]byte, 8<<20)
+		debug.SetGCPercent(percent)
+	})
 	// The first signature builds a table, which another core can do while the command is being read and the bus dialled.
-	go ed25519.NewKeyFromSeed(ballast[:ed25519.SeedSize])
+	go ed25519.NewKeyFromSeed(make([]byte, ed25519.SeedSize))
 }
 
 // lasting marks a command that runs services.

@@ -149,7 +149,7 @@ func TestDownMemberLosesItsBusyFlag(t *testing.T) {
 	w.has(w.why("p"), "m1 is busy with its owner's work")
 	w.members["m1"].silent = true
 	w.pass(4 * second)
-	w.same(fmt.Sprint(w.state.Members("").GetMembers()[0].GetBusy()), "false")
+	w.same(fmt.Sprint(w.state.Members(nil).GetMembers()[0].GetBusy()), "false")
 }
 
 func TestAStepOfTheWallClockDeclaresNothingDead(t *testing.T) {

@@ -62,10 +62,20 @@ func (s *State) shownOn(member string) map[pb.PlacementState]uint32 {
 }
 
 // Members lists a page of members.
-func (s *State) Members(after string) *pb.MemberPage {
+func (s *State) Members(req *pb.ListRequest) *pb.MemberPage {
+	names := s.doc.Members.IDs()
+	if len(req.GetNames()) > 0 {
+		names = slices.DeleteFunc(slices.Compact(slices.Sorted(slices.Values(req.GetNames()))), func(name string) bool { return s.doc.Members.Get(name) == nil })
+	}
 	var views []*pb.MemberView
-	names, next := page(s.doc.Members.IDs(), after, func(name string) int {
+	names, next := page(names, req.GetAfter(), func(name string) int {
 		view := s.memberView(name)
+		if req.GetBrief() {
+			abridge(view)
+		} else if load := s.view.Loads[name]; load != nil {
+			view.Load = proto.CloneOf(load.Sample)
+			view.Load.Guests, view.Load.SameGuests = nil, false
+		}
 		views = append(views, view)
 		// Most of a view is numbers, which take several times as much room in JSON.
 		return 1 + proto.Size(view)/256
@@ -90,11 +100,19 @@ func (s *State) memberView(name string) *pb.MemberView {
 		}
 	}
 	view.Guests += uint32(len(s.doc.MovesOf(name)))
-	if load := s.view.Loads[name]; load != nil {
-		view.Load = proto.CloneOf(load.Sample)
-		view.Load.Guests, view.Load.SameGuests = nil, false
-	}
 	return view
+}
+
+// abridge keeps what a member can be sought by, and what tells whether it and its cards are lent.
+func abridge(view *pb.MemberView) {
+	facts := view.GetFacts()
+	view.Booked, view.Facts = nil, &pb.Facts{
+		Owner: facts.GetOwner(), Labels: facts.GetLabels(), Withheld: facts.GetWithheld(), Fault: facts.GetFault(),
+		Gpus: slices.DeleteFunc(slices.Clone(facts.GetGpus()), func(card *pb.Gpu) bool { return card.GetBlocked() == "" }),
+	}
+	for i, card := range view.GetGpus() {
+		view.Gpus[i] = &pb.GpuView{Index: card.GetIndex(), Model: card.GetModel(), BookedBytes: card.GetBookedBytes(), Blocked: card.GetBlocked()}
+	}
 }
 
 // Work lists a page of the programs and tasks that a caller may see.

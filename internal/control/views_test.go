@@ -3,6 +3,7 @@ package control
 import (
 	"fmt"
 	"testing"
+	"time"
 
 	"google.golang.org/protobuf/encoding/protojson"
 
@@ -25,7 +26,7 @@ func TestEachPageOfMembersWithGPUsFitsAMessage(t *testing.T) {
 	}
 	listed := 0
 	for after, more := "", true; more; more = after != "" {
-		page := w.state.Members(after)
+		page := w.state.Members(&pb.ListRequest{After: after})
 		if text, err := protojson.Marshal(page); err != nil || len(text) > 900<<10 {
 			t.Fatalf("a page of %d members has %d bytes: %v", len(page.GetMembers()), len(text), err)
 		}
@@ -34,4 +35,18 @@ func TestEachPageOfMembersWithGPUsFitsAMessage(t *testing.T) {
 	if listed != members {
 		t.Errorf("%d were listed", listed)
 	}
+}
+
+func TestMembersAreListedInBriefOrByName(t *testing.T) {
+	w := newWorld(t, "m1", "m2", "m3")
+	w.members["m2"].withheld = "is reclaimed"
+	w.pass(time.Second)
+	describe := func(req *pb.ListRequest) (text string) {
+		for _, m := range w.state.Members(req).GetMembers() {
+			text += fmt.Sprintf("%s:%d:%v:%s ", m.GetName(), m.GetFacts().GetCores(), m.GetLoad() != nil, m.GetFacts().GetWithheld())
+		}
+		return text
+	}
+	w.same(describe(&pb.ListRequest{Brief: true}), "m1:0:false: m2:0:false:is reclaimed m3:0:false: ")
+	w.same(describe(&pb.ListRequest{Names: []string{"m3", "m9", "m1", "m3"}}), "m1:64:true: m3:64:true: ")
 }

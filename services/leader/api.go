@@ -53,7 +53,7 @@ func (t *term) endpoints() []bus.Endpoint {
 			status.Release = t.Release
 			return status
 		})),
-		bus.Handle(bus.Members, "list members", forOnlookers(t, func(s *control.State, req *pb.ListRequest) *pb.MemberPage { return s.Members(req.GetAfter()) })),
+		bus.Handle(bus.Members, "list members", forOnlookers(t, (*control.State).Members)),
 		bus.Handle(bus.Sched, "the rebalancer's notes", forUsers(t, func(s *control.State, rights fleet.Rights, _ *none) *pb.SchedView { return s.Sched(rights) })),
 		bus.Handle(bus.Settings, "list the settings", forUsers(t, func(s *control.State, _ fleet.Rights, _ *none) *pb.SettingList {
 			return s.Document().Settings().View()

@@ -763,7 +763,11 @@ type ListRequest struct {
 	// Every keyspace, and tasks that have ended.
 	All bool `protobuf:"varint,3,opt,name=all,proto3" json:"all,omitempty"`
 	// With all: leave out tasks that have ended.
-	Unended       bool `protobuf:"varint,4,opt,name=unended,proto3" json:"unended,omitempty"`
+	Unended bool `protobuf:"varint,4,opt,name=unended,proto3" json:"unended,omitempty"`
+	// For members: only how each stands, without its load or its sizes.
+	Brief bool `protobuf:"varint,5,opt,name=brief,proto3" json:"brief,omitempty"`
+	// For members: only these.
+	Names         []string `protobuf:"bytes,6,rep,name=names,proto3" json:"names,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -824,6 +828,20 @@ func (x *ListRequest) GetUnended() bool {
 		return x.Unended
 	}
 	return false
+}
+
+func (x *ListRequest) GetBrief() bool {
+	if x != nil {
+		return x.Brief
+	}
+	return false
+}
+
+func (x *ListRequest) GetNames() []string {
+	if x != nil {
+		return x.Names
+	}
+	return nil
 }
 
 type NameRequest struct {
@@ -3333,12 +3351,14 @@ const file_sublet_v1_api_proto_rawDesc = "" +
 	"\x06values\x18\x02 \x03(\v2!.sublet.v1.SetRequest.ValuesEntryR\x06values\x1a9\n" +
 	"\vValuesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"k\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x97\x01\n" +
 	"\vListRequest\x12\x1a\n" +
 	"\bkeyspace\x18\x01 \x01(\tR\bkeyspace\x12\x14\n" +
 	"\x05after\x18\x02 \x01(\tR\x05after\x12\x10\n" +
 	"\x03all\x18\x03 \x01(\bR\x03all\x12\x18\n" +
-	"\aunended\x18\x04 \x01(\bR\aunended\"=\n" +
+	"\aunended\x18\x04 \x01(\bR\aunended\x12\x14\n" +
+	"\x05brief\x18\x05 \x01(\bR\x05brief\x12\x14\n" +
+	"\x05names\x18\x06 \x03(\tR\x05names\"=\n" +
 	"\vNameRequest\x12\x1a\n" +
 	"\bkeyspace\x18\x01 \x01(\tR\bkeyspace\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\"\xc7\x03\n" +

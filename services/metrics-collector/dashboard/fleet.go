@@ -224,6 +224,9 @@ func drawFleet(ctx context.Context, v *visit) (page, error) {
 
 	p.count(members)
 	members, p.Pager = paged(v, v.sought(members), cardsPerPage)
+	if members, err = v.inFull(ctx, members); err != nil {
+		return page{}, err
+	}
 	guests := guestsByMember(work)
 	for _, m := range members {
 		p.Cards = append(p.Cards, cardOf(m, guests[m.GetName()], guestsPerCard))

@@ -75,6 +75,9 @@ func (v *visit) machines(ctx context.Context, keep func(*pb.MemberView) bool) (m
 	}
 	guests := guestsByMember(work)
 	members, p.Pager = paged(v, slices.DeleteFunc(slices.Clone(members), func(m *pb.MemberView) bool { return !keep(m) }), machinesPerPage)
+	if members, err = v.inFull(ctx, members); err != nil {
+		return p, err
+	}
 	for _, m := range members {
 		p.Machines = append(p.Machines, v.machineOf(ctx, m, guests[m.GetName()]))
 	}

@@ -2,6 +2,7 @@ package dashboard
 
 import (
 	"context"
+	"fmt"
 	"maps"
 	"net/http"
 	"net/url"
@@ -41,8 +42,25 @@ func (v *visit) who() string {
 	return v.Caller.GetName()
 }
 
+// members lists them all in brief.
 func (v *visit) members(ctx context.Context) ([]*pb.MemberView, error) {
-	return recall(ctx, v.shared, "members", v.shared.Members)
+	return recall(ctx, v.shared, "members", func(ctx context.Context) ([]*pb.MemberView, error) {
+		return v.shared.ListMembers(ctx, client.MemberOptions{Brief: true})
+	})
+}
+
+// inFull asks again for the few that a page shows.
+func (v *visit) inFull(ctx context.Context, members []*pb.MemberView) ([]*pb.MemberView, error) {
+	if len(members) == 0 {
+		return nil, nil
+	}
+	var names []string
+	for _, m := range members {
+		names = append(names, m.GetName())
+	}
+	return recall(ctx, v.shared, fmt.Sprint("members ", names), func(ctx context.Context) ([]*pb.MemberView, error) {
+		return v.shared.ListMembers(ctx, client.MemberOptions{Names: names})
+	})
 }
 
 func (v *viewer) presentWork(ctx context.Context) ([]*pb.WorkView, error) {
