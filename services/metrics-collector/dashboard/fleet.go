@@ -204,30 +204,34 @@ func keywords(m *pb.MemberView) []string {
 	return texts
 }
 
+// addExtras leaves to a later frame whatever is slow to come.
+func (p *fleetPage) addExtras(ctx context.Context) (work []*pb.WorkView) {
+	ctx, cancel := context.WithTimeout(ctx, hurry)
+	defer cancel()
+	work, _ = p.own.presentWork(ctx)
+	queue, _ := recall(ctx, p.own, "queue", p.own.Queue)
+	p.Waiting, p.Gained, p.Use = len(queue.GetTasks())+int(queue.GetUnlisted()), p.gained(ctx), p.useOf(ctx, "")
+	_ = p.catchUp(ctx)
+	p.Events = p.own.past.latest(latestEvents)
+	return work
+}
+
 func drawFleet(ctx context.Context, v *visit) (page, error) {
+	p, work := &fleetPage{visit: v}, make(chan []*pb.WorkView, 1)
+	go func() { work <- p.addExtras(ctx) }()
 	members, err := v.members(ctx)
 	if err != nil {
 		return page{}, err
 	}
-	p := &fleetPage{visit: v}
 	if p.Status, err = recall(ctx, v.shared, "status", v.shared.Status); err != nil {
 		return page{}, err
 	}
-	// The rest is filled in by a later frame, if it is slow to come.
-	extras, cancel := context.WithTimeout(ctx, hurry)
-	defer cancel()
-	work, _ := v.own.presentWork(extras)
-	queue, _ := recall(extras, v.own, "queue", v.own.Queue)
-	p.Waiting, p.Gained, p.Use = len(queue.GetTasks())+int(queue.GetUnlisted()), v.gained(extras), v.useOf(extras, "")
-	_ = v.catchUp(extras)
-	p.Events = v.own.past.latest(latestEvents)
-
 	p.count(members)
 	members, p.Pager = paged(v, v.sought(members), cardsPerPage)
 	if members, err = v.inFull(ctx, members); err != nil {
 		return page{}, err
 	}
-	guests := guestsByMember(work)
+	guests := guestsByMember(<-work)
 	for _, m := range members {
 		p.Cards = append(p.Cards, cardOf(m, guests[m.GetName()], guestsPerCard))
 	}
