@@ -6,7 +6,7 @@ GO_TEST ?= go test
 MODULES := . e2e bench
 NATIVE_E2E = $(filter-out %/e2e %/chaos %/compose %/install %/screenshots,$(shell go list ./e2e/...))
 
-.PHONY: build demo release test test-native test-compose test-install test-gpu guards planted chaos race screenshots bench lint fixture generate tools engine-tools clean
+.PHONY: build demo release test test-native test-long test-compose test-install test-gpu guards planted chaos race screenshots bench lint fixture generate tools engine-tools clean
 
 build:
 	go build -o bin/sublet ./cmd/sublet
@@ -30,6 +30,8 @@ test: test-native
 test-native:
 	$(GO_TEST) ./...
 	$(GO_TEST) -count=1 -parallel 6 -skip '$(ALONE)' ./e2e
+
+test-long:
 	$(GO_TEST) -count=1 -p 2 -parallel 6 $(NATIVE_E2E)
 	$(GO_TEST) -count=1 -run '$(ALONE)' ./e2e
 
