@@ -25,6 +25,8 @@ const (
 	// When more assignments than this change at once, members get them with the answers to their beats. That takes up
 	// to a second, in which a member's may change many times over.
 	maxPushes = 200
+	// A read waits for the leader to be idle, so as to see all that follows from a write, but no longer than this.
+	readsWaitFor = 40 * time.Millisecond
 )
 
 var errShutDown = errors.New("shutting down")
@@ -146,7 +148,7 @@ func (t *term) loop(ctx context.Context, shutdown <-chan struct{}) error {
 	ticker := time.NewTicker(control.SweepEvery)
 	defer ticker.Stop()
 	var queue []pending
-	steppedAt, reconnects, more := time.Now(), t.nc.Stats().Reconnects, true
+	steppedAt, readAt, reconnects, more := time.Now(), time.Now(), t.nc.Stats().Reconnects, true
 	for {
 		switch {
 		case ctx.Err() != nil:
@@ -167,7 +169,11 @@ func (t *term) loop(ctx context.Context, shutdown <-chan struct{}) error {
 			case read := <-t.reads:
 				read(t.state)
 			}
+			readAt = time.Now()
 			continue
+		case time.Since(readAt) > readsWaitFor:
+			t.readWaiting()
+			readAt = time.Now()
 		}
 		for range min(len(t.inputs), maxInputs-len(queue)) {
 			queue = append(queue, <-t.inputs)
@@ -186,6 +192,18 @@ func (t *term) loop(ctx context.Context, shutdown <-chan struct{}) error {
 		queue = queue[len(out.Replies):]
 		more = out.More || len(queue) > 0
 		t.Ready()
+	}
+}
+
+// readWaiting lets reads in between the steps of a leader that is never idle, for a bounded part of its time.
+func (t *term) readWaiting() {
+	for began := time.Now(); time.Since(began) < readsWaitFor/2; {
+		select {
+		case read := <-t.reads:
+			read(t.state)
+		default:
+			return
+		}
 	}
 }
 
