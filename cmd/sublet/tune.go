@@ -3,6 +3,7 @@ package main
 import (
 	"crypto/ed25519"
 	"os"
+	"runtime"
 	"runtime/debug"
 	"time"
 
@@ -26,6 +27,7 @@ func tune() {
 	time.AfterFunc(uncollectedFor, func() {
 		ballast = make([]byte, 8<<20)
 		debug.SetGCPercent(percent)
+		runtime.KeepAlive(ballast)
 	})
 	// The first signature builds a table, which another core can do while the command is being read and the bus dialled.
 	go ed25519.NewKeyFromSeed(make([]byte, ed25519.SeedSize))
