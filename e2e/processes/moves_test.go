@@ -12,6 +12,8 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+
+	"github.com/sublet/sublet/services/member-agent/proc"
 )
 
 func (u user) moveFiveTimes(name, member string) {
@@ -96,5 +98,22 @@ func TestARestoredProcessIsAsConfinedAsBefore(t *testing.T) {
 	images, _ := filepath.Glob(filepath.Join(l.admin.Home, "members", other(member), "directories", "*.probe.*", "process"))
 	if info, err := os.Stat(strings.Join(images, "")); err != nil || info.Mode().Perm() != 0o700 {
 		t.Errorf("its images lie in %v: %v", info, err)
+	}
+}
+
+func TestAProcessWithSignalsWaitingIsDumpedAndLosesNone(t *testing.T) {
+	l, _ := newLab(t, 2)
+	member := l.alice.run("loop", "--", "sh", "-c", `echo started; trap "echo signalled" USR1; while :; do echo step .; sleep 0.05; done`)
+	pid := l.alice.pid(l.admin, "loop", member)
+	l.admin.Must(syscall.Kill(pid, syscall.SIGSTOP))
+	l.admin.Await("it to stop", func() bool { return proc.Frozen(pid) })
+	l.admin.Must(syscall.Kill(pid, syscall.SIGUSR1))
+
+	l.alice.Run("pause", "loop")
+	l.alice.Await("its process to be gone", func() bool { return !proc.Living(pid) })
+	l.alice.Run("resume", "loop")
+	l.alice.awaitProgress("loop")
+	if logs := l.alice.Run("logs", "loop"); strings.Count(logs, "started") != 1 || strings.Count(logs, "signalled") != 1 {
+		t.Errorf("want one start and one signal, got:\n%s", logs)
 	}
 }

@@ -80,11 +80,14 @@ func (w *worker) undumped(err error) error {
 func (w *worker) awaitStill(ctx context.Context, run *pb.Run) ([]int, error) {
 	for began, nudgeAfter := time.Now(), firstNudge; time.Since(began) < stillWithin; bus.Pause(ctx, settleEvery) {
 		found, err := w.agent.finder.Find()
-		if pids := found[proc.Tag(run.GetTag())]; err != nil || !slices.ContainsFunc(pids, func(pid int) bool { return !proc.Frozen(pid) }) {
+		pids := found[proc.Tag(run.GetTag())]
+		frozen := !slices.ContainsFunc(pids, func(pid int) bool { return !proc.Frozen(pid) })
+		// CRIU drops whichever signal comes first in place of a waiting SIGSTOP, and then fails. Continuing the process takes that SIGSTOP away.
+		if err != nil || frozen && !slices.ContainsFunc(pids, proc.StoppedTwice) {
 			return pids, err
 		}
 		// One that has called vfork cannot stop until its child has got on a little.
-		if time.Since(began) > nudgeAfter {
+		if frozen || time.Since(began) > nudgeAfter {
 			nudgeAfter *= 2
 			still := w.ownView().LastGuest.GetParking()
 			moving := proto.CloneOf(cmp.Or(still, &pb.Parking{}))

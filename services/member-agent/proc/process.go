@@ -7,6 +7,7 @@ import (
 	"errors"
 	"io/fs"
 	"os"
+	"slices"
 	"strconv"
 	"strings"
 	"syscall"
@@ -62,6 +63,13 @@ func Frozen(pid int) bool {
 		}
 	}
 	return true
+}
+
+// StoppedTwice reports whether a process is stopped, and has another SIGSTOP waiting.
+func StoppedTwice(pid int) bool {
+	status := Status(pid)
+	waiting, _ := strconv.ParseUint(strings.Join(status["ShdPnd"], ""), 16, 64) // One that has gone has none.
+	return slices.Contains(status["State"], "T") && waiting&(1<<(syscall.SIGSTOP-1)) != 0
 }
 
 // Writing lists the files that processes have open or mapped for writing, and whether it could see them all.
