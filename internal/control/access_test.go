@@ -204,3 +204,29 @@ func TestTheBoundsOnSecrets(t *testing.T) {
 	w.do(secretIn("k", "S0", "newer"))
 	w.do(secretIn("other", "A", "sealed"))
 }
+
+func TestOneKeyspaceCannotFillTheDocument(t *testing.T) {
+	l := newLab(t, "m1")
+	l.start("name: cache")
+	large := func(n int) *pb.ApplyRequest {
+		req := l.submitting(fmt.Sprint("slots: 64, name: t", n))
+		req.Definitions[0].Spec.Env = map[string]string{"PADDING": strings.Repeat("x", 100<<10), "N": fmt.Sprint(n)}
+		return req
+	}
+	accepted := 0
+	for accepted < 5000 && l.try(large(accepted)).Err == nil {
+		accepted++
+	}
+	if accepted < 500 || accepted > 1400 {
+		t.Fatalf("%d tasks of 100 KiB were accepted", accepted)
+	}
+	l.takeOver()
+	l.refused(l.submitting("name: small"), "keyspace k", "128MiB")
+	l.apply("name: cache, replicas: 2")
+	other := l.submitting("name: small")
+	other.Definitions[0].Program.Keyspace = "other"
+	l.do(other)
+	l.do(&pb.DeleteRequest{Keyspace: "k", Names: []string{"t10", "t11"}})
+	l.pass(time.Second)
+	l.submit("name: small")
+}

@@ -67,7 +67,7 @@ func (s *State) checkDefinitions(caller string, given []*pb.Definition) (defs []
 			def.Program.User = caller
 		}
 		if def, err = fleet.Complete(def); err == nil && def.GetAccount() == nil {
-			err = cmp.Or(s.checkSecrets(def.GetSpec()), s.checkStanding(caller, def.GetProgram(), defs), s.checkSubmission(def, defs, given), s.checkLockstep(def.GetProgram()), s.checkPool(def))
+			err = cmp.Or(s.checkSecrets(def.GetSpec()), s.checkStanding(caller, def.GetProgram(), defs), s.checkSubmission(def, defs, given), s.checkLockstep(def.GetProgram()), s.checkPool(def), s.checkWeight(def.GetProgram()))
 		}
 		if err != nil {
 			return nil, refuseDefinition(i, err)
@@ -80,6 +80,18 @@ func (s *State) checkDefinitions(caller string, given []*pb.Definition) (defs []
 		return nil, refuseDefinition(positions[i], err)
 	}
 	return defs, s.checkAccounts(defs)
+}
+
+// maxWeight keeps one keyspace from filling the bucket, or the queue: it comes to about 60,000 small tasks.
+const maxWeight = 128 * units.MiB
+
+// checkWeight lets what exists be changed, which may be how it gets smaller.
+func (s *State) checkWeight(work *pb.Program) error {
+	if s.doc.Weight(work.GetKeyspace()) < maxWeight || s.doc.Work(fleet.ProgramID(work)) != nil {
+		return nil
+	}
+	return field("name", "the programs and tasks of keyspace %s take %s to describe, which is the limit; delete some that `sublet ps --all` lists, "+
+		"and use arrays for many like commands", work.GetKeyspace(), units.Size(maxWeight))
 }
 
 func (s *State) checkLockstep(program *pb.Program) error {

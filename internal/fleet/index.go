@@ -72,6 +72,7 @@ type indexes struct {
 	roomChanged func(member string)
 
 	accountsOf multimap
+	weights    map[string]int // by keyspace
 
 	taskIndexes
 
@@ -85,8 +86,8 @@ func newIndexes() indexes {
 	return indexes{
 		onMember: multimap{}, ofProgram: multimap{}, companions: multimap{}, movesOf: multimap{}, specUsers: multimap{},
 		everywhere: Set{}, unusedSpecs: Set{}, ledger: map[string]Bookings{}, touchedPrograms: Set{}, touchedMembers: Set{},
-		touchedReplicas: multimap{},
-		accountsOf:      multimap{}, shipped: map[string]map[string]int{}, roomChanged: func(string) {}, background: Set{}, taskIndexes: newTaskIndexes(),
+		touchedReplicas: multimap{}, weights: map[string]int{},
+		accountsOf: multimap{}, shipped: map[string]map[string]int{}, roomChanged: func(string) {}, background: Set{}, taskIndexes: newTaskIndexes(),
 	}
 }
 
@@ -119,6 +120,7 @@ func (d *Document) programChanged(before, after *pb.Program) {
 		id := ProgramID(p)
 		d.index.touchedPrograms.Add(id)
 		d.useSpec(p.GetSpec(), id, linked)
+		d.weigh(p.GetKeyspace(), workWeight, linked)
 		if anchor := p.GetColocateWith(); anchor != "" {
 			d.index.companions.link(Qualify(p.GetKeyspace(), anchor), id, linked)
 		}
