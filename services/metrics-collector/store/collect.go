@@ -3,8 +3,6 @@ package store
 import (
 	"context"
 	"errors"
-	"maps"
-	"slices"
 	"strings"
 	"time"
 
@@ -27,14 +25,11 @@ const (
 func (s *Store) collect(ctx context.Context, cutOff time.Time) error {
 	ctx, cancel := context.WithTimeout(ctx, keepWanted/2)
 	defer cancel()
-	live, err := s.liveChunks(ctx)
+	live, unknown, err := s.liveChunks(ctx)
 	if err != nil {
 		return err
 	}
-	s.mu.Lock()
-	packs := slices.Collect(maps.Keys(s.packs))
-	s.mu.Unlock()
-	for _, pack := range packs {
+	for _, pack := range s.packsOutside(unknown) {
 		if err := s.collectPack(ctx, pack, live, cutOff); err != nil {
 			return err
 		}
@@ -42,25 +37,43 @@ func (s *Store) collect(ctx context.Context, cutOff time.Time) error {
 	return nil
 }
 
-func (s *Store) liveChunks(ctx context.Context) (map[chunkID]bool, error) {
-	live := map[chunkID]bool{}
+func (s *Store) packsOutside(keyspaces fleet.Set) (names []string) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for name, pack := range s.packs {
+		if !keyspaces.Has(pack.keyspace) {
+			names = append(names, name)
+		}
+	}
+	return names
+}
+
+// liveChunks also returns the keyspaces with a manifest that cannot be read, which might need any of their chunks.
+// One such manifest must not let the store fill up for everyone else.
+func (s *Store) liveChunks(ctx context.Context) (live map[chunkID]bool, unknown fleet.Set, err error) {
+	live, unknown = map[chunkID]bool{}, fleet.Set{}
 	for req := (&pb.ListRequest{}); ; {
 		page := &pb.RootPage{}
 		if err := bus.Call(ctx, s.js.Conn(), bus.API(fleet.Metrics, bus.Roots), req, page); err != nil {
-			return nil, err
+			return nil, nil, err
 		}
 		for _, root := range page.GetManifests() {
 			keyspace, id, _ := strings.Cut(root, ".")
 			hashes, err := shelf{s, keyspace}.chunksOf(ctx, id)
-			if err != nil && !errors.Is(err, blob.ErrGone) {
-				return nil, err
+			switch {
+			case err == nil || errors.Is(err, blob.ErrGone):
+			case ctx.Err() != nil || bus.Transient(err):
+				return nil, nil, err
+			default:
+				s.log.Warn("keeping all of a keyspace's files while its work refers to a manifest that cannot be read", "keyspace", keyspace, "error", err)
+				unknown.Add(keyspace)
 			}
 			for hash := range hashes {
 				live[chunkID{keyspace, hash}] = true
 			}
 		}
 		if req.After = page.GetNext(); req.GetAfter() == "" {
-			return live, nil
+			return live, unknown, nil
 		}
 	}
 }
@@ -87,6 +100,9 @@ func (s *Store) collectPack(ctx context.Context, pack string, live map[chunkID]b
 	}
 	if len(keep) > 0 {
 		chunks, err := s.readPack(ctx, pack)
+		if errors.Is(err, errPackLost) {
+			return nil
+		}
 		if err != nil || len(chunks) != total {
 			return err
 		}

@@ -124,6 +124,9 @@ func (s shelf) writePack(ctx context.Context, chunks [][]byte) error {
 	return err
 }
 
+var errPackLost = errors.New("the pack is damaged or gone")
+
+// readPack forgets a pack that is lost, which lets the next upload mend it.
 func (s *Store) readPack(ctx context.Context, name string) ([][]byte, error) {
 	if chunks, ok := s.recent.Get(name); ok {
 		return chunks, nil
@@ -131,6 +134,11 @@ func (s *Store) readPack(ctx context.Context, name string) ([][]byte, error) {
 	body, err := s.objects.GetBytes(ctx, name)
 	if errors.Is(err, jetstream.ErrObjectNotFound) && !s.surelyGone(ctx, name) {
 		return nil, fleet.Refuse(fleet.TryLater, "a server of the bus is behind, and has yet to get some stored files")
+	}
+	if errors.Is(err, jetstream.ErrObjectNotFound) || errors.Is(err, jetstream.ErrDigestMismatch) {
+		s.log.Error("a pack is damaged or gone", "pack", name, "error", err)
+		s.forget(name)
+		return nil, errPackLost
 	}
 	if err != nil {
 		return nil, fmt.Errorf("pack %s: %w", name, err)
@@ -167,10 +175,7 @@ func (s shelf) Get(ctx context.Context, hashes []blob.Hash) ([][]byte, error) {
 		}
 		chunks, err := s.readPack(ctx, at.pack)
 		switch {
-		case errors.Is(err, jetstream.ErrObjectNotFound) || errors.Is(err, jetstream.ErrDigestMismatch):
-			// Forgetting it lets the next upload mend it.
-			s.log.Error("a pack is damaged or gone", "error", err)
-			s.forget(at.pack)
+		case errors.Is(err, errPackLost):
 		case err != nil:
 			return nil, err
 		case at.position < len(chunks):

@@ -162,3 +162,34 @@ func TestAPackIsForgottenOnlyIfItIsReallyGone(t *testing.T) {
 		t.Errorf("what is gone gave %v", err)
 	}
 }
+
+func TestAnUnreadableManifestHoldsUpOnlyItsOwnKeyspace(t *testing.T) {
+	r := newRig(t)
+	unused, _ := r.upload(0, 3)
+	junk, beside, elsewhere := []byte("no manifest"), []byte("perhaps one of its files"), []byte("another's")
+	own, other := shelf{r.store, "k"}, shelf{r.store, "other"}
+	r.Must(errors.Join(own.writePack(t.Context(), [][]byte{junk}), own.writePack(t.Context(), [][]byte{beside}), other.writePack(t.Context(), [][]byte{elsewhere})))
+	r.inUse <- blob.Sum(junk).String()
+
+	r.Must(r.store.collect(t.Context(), time.Now()))
+	if other.want(blob.Sum(elsewhere)) || !own.want(blob.Sum(beside)) {
+		t.Error("only the other keyspace should have been collected")
+	}
+	r.Must(r.restore(own, unused))
+}
+
+func TestALostPackDoesNotHoldUpCollection(t *testing.T) {
+	r := newRig(t)
+	own := shelf{r.store, "k"}
+	r.Must(own.writePack(t.Context(), [][]byte{[]byte("wanted"), []byte("dead"), []byte("dead too")}))
+	r.Must(r.store.deletePack(t.Context(), own.places[chunkID{"k", blob.Sum([]byte("wanted"))}].pack))
+	r.store.recent.Purge()
+	cutOff := time.Now()
+	own.want(blob.Sum([]byte("wanted")))
+	r.inUse <- blob.Sum(nil).String()
+
+	r.Must(r.store.collect(t.Context(), cutOff))
+	if own.want(blob.Sum([]byte("wanted"))) {
+		t.Error("an upload would be told that a lost chunk is stored")
+	}
+}
