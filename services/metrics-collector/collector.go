@@ -56,8 +56,10 @@ func Run(ctx context.Context, cfg Config) error {
 	var keeping sync.WaitGroup
 	defer keeping.Wait()
 	keeping.Go(func() { book.Run(ctx) })
+	// Its cache has a goroutine that never ends, so all tries share one.
+	checker := grants.New(nc)
 	for {
-		err := serve(ctx, cfg, js, exporter, book)
+		err := serve(ctx, cfg, js, exporter, book, checker)
 		if ctx.Err() == nil && nc.IsConnected() {
 			cfg.Log.Warn("cannot serve; trying again", "error", err)
 		}
@@ -67,8 +69,7 @@ func Run(ctx context.Context, cfg Config) error {
 	}
 }
 
-func serve(ctx context.Context, cfg Config, js jetstream.JetStream, exporter traces.Exporter, book *history.Book) error {
-	checker := grants.New(js.Conn())
+func serve(ctx context.Context, cfg Config, js jetstream.JetStream, exporter traces.Exporter, book *history.Book, checker *grants.Checker) error {
 	files, err := store.Open(ctx, js, checker, cfg.Log)
 	if err != nil {
 		return err

@@ -12,7 +12,6 @@ import (
 	"time"
 
 	lru "github.com/hashicorp/golang-lru/v2"
-	"github.com/hashicorp/golang-lru/v2/expirable"
 	"github.com/nats-io/nats.go/jetstream"
 	"golang.org/x/sync/errgroup"
 
@@ -27,7 +26,6 @@ import (
 const (
 	recentPacks    = 16
 	openManifests  = 32
-	manifestLasts  = time.Minute
 	requestTimeout = time.Minute
 )
 
@@ -38,8 +36,8 @@ type Store struct {
 	log     *slog.Logger
 	recent  *lru.Cache[string, [][]byte]
 	grants  *grants.Checker
-	// manifests holds the chunks of those being read, by keyspace and id.
-	manifests *expirable.LRU[[2]string, map[blob.Hash]bool]
+	// manifests holds the chunks of those being read, by keyspace and id. Each collection empties it, since one can be large.
+	manifests *lru.Cache[[2]string, map[blob.Hash]bool]
 
 	deleting sync.RWMutex
 	mu       sync.Mutex
@@ -55,15 +53,13 @@ func Open(ctx context.Context, js jetstream.JetStream, checker *grants.Checker, 
 	if err != nil {
 		return nil, err
 	}
-	recent, err := lru.New[string, [][]byte](recentPacks)
-	if err != nil {
-		return nil, err
-	}
-	s := &Store{js: js, objects: objects, log: log, grants: checker, recent: recent, packs: map[string]pack{}, places: map[chunkID]place{}}
+	s := &Store{js: js, objects: objects, log: log, grants: checker, packs: map[string]pack{}, places: map[chunkID]place{}}
+	// These fail only for a size under one.
+	s.recent, _ = lru.New[string, [][]byte](recentPacks)
+	s.manifests, _ = lru.New[[2]string, map[blob.Hash]bool](openManifests)
 	if err := s.loadIndex(ctx); err != nil {
 		return nil, err
 	}
-	s.manifests = expirable.NewLRU[[2]string, map[blob.Hash]bool](openManifests, nil, manifestLasts)
 	return s, nil
 }
 
@@ -72,6 +68,7 @@ func (s *Store) Run(ctx context.Context) error {
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error { return remote.Serve(ctx, s.js.Conn(), fleet.Store, s.handle) })
 	for bus.Pause(ctx, collectEvery) {
+		s.manifests.Purge()
 		if err := s.collect(ctx, time.Now().Add(-keepWanted)); err != nil && ctx.Err() == nil {
 			s.log.Warn("cannot collect unused chunks this time", "error", err)
 		}
