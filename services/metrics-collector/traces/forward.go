@@ -52,25 +52,41 @@ func ExporterFromEnvironment() (Exporter, error) {
 
 // Forward sends spans on until ctx ends. Its place in the stream is durable, so spans wait out a stopped collector or endpoint.
 func Forward(ctx context.Context, js jetstream.JetStream, exporter Exporter, log *slog.Logger) error {
+	client := exporter()
+	if err := client.Start(ctx); err != nil {
+		return err
+	}
+	defer func() { _ = client.Stop(ctx) }() // Nothing is buffered in it.
+	// A restore, or a move to three servers, leaves the consumer behind, so after any failure it is made again.
+	for complaint := ""; ; {
+		err := consume(ctx, js, client, log)
+		if !bus.Pause(ctx, gatherFor) {
+			return nil
+		}
+		if err != nil && !bus.Transient(err) && err.Error() != complaint {
+			complaint = err.Error()
+			log.Warn("cannot read the spans to export; trying again", "error", err)
+		}
+	}
+}
+
+func consume(ctx context.Context, js jetstream.JetStream, client otlptrace.Client, log *slog.Logger) error {
 	consumer, err := js.CreateOrUpdateConsumer(ctx, bus.SpansStream, jetstream.ConsumerConfig{
 		Durable: "otlp", AckPolicy: jetstream.AckExplicitPolicy, AckWait: 2 * uploadTimeout, MaxDeliver: maxDeliveries,
 	})
 	if err != nil {
 		return err
 	}
-	client := exporter()
-	if err := client.Start(ctx); err != nil {
-		return err
-	}
-	defer func() { _ = client.Stop(ctx) }() // Nothing is buffered in it.
 	for ctx.Err() == nil {
 		batch, err := consumer.Fetch(spansPerUpload, jetstream.FetchMaxWait(gatherFor))
 		if err != nil {
-			bus.Pause(ctx, gatherFor)
-			continue
+			return err
 		}
 		if err := upload(ctx, client, batch); err != nil && ctx.Err() == nil {
 			log.Warn("cannot export spans; they will be sent again", "error", err)
+		}
+		if err := batch.Error(); err != nil {
+			return err
 		}
 	}
 	return nil

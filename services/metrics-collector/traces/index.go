@@ -32,10 +32,12 @@ const (
 
 // Index remembers which messages hold each trace. It catches up with the stream when asked, so it is never behind and costs nothing while idle.
 type Index struct {
-	js     jetstream.JetStream
-	mu     sync.Mutex
-	seen   uint64
-	traces *lru.Cache[string, []uint64]
+	js jetstream.JetStream
+	mu sync.Mutex
+	// seen is a sequence in the stream that was made at streamCreatedAt.
+	seen            uint64
+	streamCreatedAt time.Time
+	traces          *lru.Cache[string, []uint64]
 }
 
 // NewIndex returns an empty index.
@@ -48,11 +50,19 @@ func NewIndex(js jetstream.JetStream) *Index {
 func (x *Index) Read(ctx context.Context, req *pb.TraceRequest) (*pb.Trace, error) {
 	ctx, cancel := context.WithTimeout(ctx, readTimeout)
 	defer cancel()
-	sequences, err := x.find(ctx, req.GetTraceId())
+	trace, err := x.trace(ctx, req.GetTraceId())
+	if bus.Transient(err) {
+		return nil, bus.ErrNoAnswer
+	}
+	return trace, err
+}
+
+func (x *Index) trace(ctx context.Context, id string) (*pb.Trace, error) {
+	sequences, err := x.find(ctx, id)
 	if err != nil {
 		return nil, err
 	}
-	trace, seen := &pb.Trace{TraceId: req.GetTraceId()}, fleet.Set{}
+	trace, seen := &pb.Trace{TraceId: id}, fleet.Set{}
 	for _, sequence := range sequences {
 		msgs, err := x.read(ctx, sequence-1, 1)
 		if err != nil {
@@ -60,7 +70,7 @@ func (x *Index) Read(ctx context.Context, req *pb.TraceRequest) (*pb.Trace, erro
 		}
 		for _, msg := range msgs {
 			eachSpan(msg.Data, func(traceID string, span *pb.Span) {
-				if traceID == req.GetTraceId() && !seen.Has(span.GetSpanId()) {
+				if traceID == id && !seen.Has(span.GetSpanId()) {
 					seen.Add(span.GetSpanId())
 					trace.Spans = append(trace.Spans, span)
 				}
@@ -74,16 +84,21 @@ func (x *Index) Read(ctx context.Context, req *pb.TraceRequest) (*pb.Trace, erro
 }
 
 func (x *Index) read(ctx context.Context, after uint64, messages int) ([]*jetstream.RawStreamMsg, error) {
-	msgs, err := bus.Read(ctx, x.js, bus.Page{Stream: bus.SpansStream, Subject: bus.Span(bus.Any), After: after, Messages: messages, MaxBytes: 4 << 20})
-	if bus.Transient(err) {
-		return nil, bus.ErrNoAnswer
-	}
-	return msgs, err
+	return bus.Read(ctx, x.js, bus.Page{Stream: bus.SpansStream, Subject: bus.Span(bus.Any), After: after, Messages: messages, MaxBytes: 4 << 20})
 }
 
 func (x *Index) find(ctx context.Context, id string) ([]uint64, error) {
 	x.mu.Lock()
 	defer x.mu.Unlock()
+	stream, err := x.js.Stream(ctx, bus.SpansStream)
+	if err != nil {
+		return nil, err
+	}
+	// The stream was made anew, or a power cut took its end.
+	if info := stream.CachedInfo(); info.State.LastSeq < x.seen || !info.Created.Equal(x.streamCreatedAt) {
+		x.seen, x.streamCreatedAt = 0, info.Created
+		x.traces.Purge()
+	}
 	for {
 		msgs, err := x.read(ctx, x.seen, 1000)
 		if len(msgs) == 0 {
