@@ -140,7 +140,9 @@ func (s *service) loop(ctx context.Context) {
 		case <-s.changed:
 			s.stale = true
 		case input := <-s.inputs:
-			for input(); len(s.inputs) > 0; {
+			input()
+			// Only those that wait now, or callers who ask again at once would put the pass off for ever.
+			for range len(s.inputs) {
 				(<-s.inputs)()
 			}
 		}
