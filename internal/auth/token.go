@@ -14,6 +14,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/sublet/sublet/internal/bus"
+	"github.com/sublet/sublet/internal/fleet"
 	"github.com/sublet/sublet/internal/pki"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
@@ -84,6 +85,10 @@ func ParseToken(text string) (*Token, error) {
 	}
 	token.jwt = string(bytes.Join(parts, []byte(".")))
 	if token.claims, err = jwt.DecodeUserClaims(token.jwt); err != nil || len(token.GetAddresses()) == 0 {
+		return nil, altered
+	}
+	// Files in the home are named after it, and anyone can sign a JWT.
+	if !fleet.IsInvitation(token.claims.Name) || fleet.CheckName(token.claims.Name) != nil {
 		return nil, altered
 	}
 	return token, nil

@@ -2,11 +2,14 @@ package auth
 
 import (
 	"encoding/binary"
+	"errors"
 	"hash/crc32"
 	"testing"
 
 	"google.golang.org/protobuf/proto"
 
+	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/home"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
@@ -22,4 +25,22 @@ func FuzzToken(f *testing.F) {
 			}
 		}
 	})
+}
+
+func TestATokenCannotNameAFile(t *testing.T) {
+	h := home.Home(t.TempDir())
+	a, err := Establish(h)
+	if err = errors.Join(err, h.EditSite(func(site *pb.Site) { site.Advertised = []string{"bus.invalid:4222"} })); err != nil {
+		t.Fatal(err)
+	}
+	good := fleet.InvitationID(fleet.Admin, "key")
+	for _, id := range []string{good, good + "/../../elsewhere", "../elsewhere", "account", ""} {
+		text, _, err := a.Token(&pb.Invitation{Id: id})
+		if err != nil {
+			t.Fatal(err)
+		}
+		if _, err := ParseToken(text); (err == nil) != (id == good) {
+			t.Errorf("the invitation %q gave %v", id, err)
+		}
+	}
 }
