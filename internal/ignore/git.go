@@ -78,7 +78,3 @@ func mark(names map[string]bool, name string) {
 		names[name] = true
 	}
 }
-
-// dialect turns what only git's patterns have into what path.Match takes.
-var dialect = strings.NewReplacer(`\\`, `\\`, `\[`, `\[`, "[!]", `[^\]`, "[]", `[\]`, "[!", "[^",
-	"[:digit:]", "0-9", "[:alpha:]", "a-zA-Z", "[:alnum:]", "a-zA-Z0-9", "[:lower:]", "a-z", "[:upper:]", "A-Z", "[:xdigit:]", "0-9a-fA-F", "[:space:]", " \t\r\n", "[:blank:]", " \t")

@@ -14,8 +14,6 @@ import (
 	"sync"
 	"syscall"
 
-	"github.com/go-git/go-git/v5/plumbing/format/gitignore"
-
 	"github.com/sublet/sublet/internal/blob"
 	"github.com/sublet/sublet/internal/spec"
 )
@@ -23,47 +21,61 @@ import (
 // OutDir is where results are put, and so is never shipped.
 const OutDir = "sublet-out"
 
-// files are in order of strength, so a line with ! in .subletignore ships what git ignores.
-var files = [...]string{".gitignore", ".subletignore"}
+// The kinds of rules, in order of strength, so a line with ! in .subletignore ships what git ignores.
+const gits, own = 0, 1
 
-// Rules follows a walk that comes to each directory before what is in it.
+var files = [...]string{gits: ".gitignore", own: ".subletignore"}
+
+// Rules follows a walk that comes to each directory before what is in it. It keeps names as they are from the top of the repository.
 type Rules struct {
 	dir string
 	// above leads from the top of the repository to dir.
-	above    []string
-	patterns [len(files)][]gitignore.Pattern
-	// ignored holds directories that are entered only for the sake of something tracked or wanted; wanted, the way to what a ! in .subletignore names.
-	ignored, wanted map[string]bool
-	tracked         func() map[string]bool
-	err             error
+	above    string
+	patterns [len(files)][]pattern
+	// entered holds directories that are excluded, and entered only for the sake of something tracked or wanted, and those that .subletignore has kept.
+	entered map[string]verdict
+	// wanted holds the way to what a ! in .subletignore names.
+	wanted  map[string]bool
+	tracked func() map[string]bool
+	err     error
 }
 
 // New reads the rules that hold at the top of dir: its own and, inside a git repository, those of the directories above it.
 func New(dir string) *Rules {
-	r := &Rules{dir: dir, ignored: map[string]bool{}, wanted: map[string]bool{}, tracked: func() map[string]bool { return nil }}
-	if top, above := repository(dir); top != "" {
-		r.above, r.tracked = above, sync.OnceValue(func() map[string]bool { return tracked(top) })
-		r.read(0, excludesFile(top), nil)
-		r.read(0, filepath.Join(gitDir(top), "info", "exclude"), nil)
-		for depth := range above {
-			r.enter(filepath.Join(top, filepath.Join(above[:depth]...)), above[:depth])
-		}
-		// A directory that was asked for by name is shipped, even if it is itself ignored.
-		for i := range r.patterns {
-			r.patterns[i] = slices.DeleteFunc(r.patterns[i], func(p gitignore.Pattern) bool { return len(above) > 0 && p.Match(above, true) == gitignore.Exclude })
+	r := &Rules{dir: dir, above: ".", entered: map[string]verdict{}, wanted: map[string]bool{}, tracked: func() map[string]bool { return nil }}
+	if top, steps := repository(dir); top != "" {
+		r.tracked = sync.OnceValue(func() map[string]bool { return tracked(top) })
+		r.read(gits, excludesFile(top), ".")
+		r.read(gits, filepath.Join(gitDir(top), "info", "exclude"), ".")
+		for _, step := range steps {
+			r.enter(filepath.Join(top, r.above), r.above)
+			r.above = path.Join(r.above, step)
+			r.admit(r.above)
 		}
 	}
 	r.enter(dir, r.above)
 	return r
 }
 
-func (r *Rules) enter(dir string, domain []string) {
-	for i, name := range files {
-		r.read(i, filepath.Join(dir, name), domain)
+// admit drops the patterns that exclude a directory on the way to the one that was asked for, which is shipped even if it is ignored.
+func (r *Rules) admit(name string) {
+	for kind, patterns := range r.patterns {
+		if judge(patterns, name, true) == excluded {
+			r.patterns[kind] = slices.DeleteFunc(patterns, func(p pattern) bool { return !p.keeps && p.matches(name, true) })
+		}
+	}
+	if judge(r.patterns[own], name, true) == kept || r.entered[path.Dir(name)] == kept {
+		r.entered[name] = kept
 	}
 }
 
-func (r *Rules) read(kind int, file string, domain []string) {
+func (r *Rules) enter(dir, name string) {
+	for kind, file := range files {
+		r.read(kind, filepath.Join(dir, file), name)
+	}
+}
+
+func (r *Rules) read(kind int, file, under string) {
 	data, err := os.ReadFile(file)
 	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ENOTDIR) {
 		return
@@ -77,11 +89,11 @@ func (r *Rules) read(kind int, file string, domain []string) {
 		text = strings.ReplaceAll(string(data), "\r\n", "\n") // Git takes names in any encoding.
 	}
 	for line := range strings.SplitSeq(text, "\n") {
-		if strings.TrimSpace(line) != "" && !strings.HasPrefix(line, "#") {
-			r.patterns[kind] = append(r.patterns[kind], gitignore.ParsePattern(dialect.Replace(line), domain))
+		if p, ok := parsePattern(line, under); ok {
+			r.patterns[kind] = append(r.patterns[kind], p)
 		}
-		if named, ok := strings.CutPrefix(strings.TrimSpace(line), "!"); ok && kind == 1 {
-			mark(r.wanted, path.Dir(path.Join(path.Join(domain...), strings.Trim(named, "/"))))
+		if named, ok := strings.CutPrefix(strings.TrimSpace(line), "!"); ok && kind == own {
+			mark(r.wanted, path.Dir(path.Join(under, strings.Trim(named, "/"))))
 		}
 	}
 }
@@ -91,26 +103,23 @@ func (r *Rules) Skip(name string, isDir bool) bool {
 	if base := path.Base(name); base == ".git" || base == OutDir || strings.HasPrefix(base, blob.StagingPrefix) {
 		return true
 	}
-	parts := append(slices.Clone(r.above), strings.Split(name, "/")...)
-	whole, own := path.Join(parts...), r.verdict(1, parts, isDir)
-	ignored := r.ignored[path.Dir(whole)] || r.verdict(0, parts, isDir) == gitignore.Exclude
-	if own == gitignore.Exclude || own == gitignore.NoMatch && ignored && !r.wanted[whole] && !r.tracked()[whole] {
+	whole := path.Join(r.above, name)
+	said := judge(r.patterns[own], whole, isDir)
+	if said == excluded {
+		return true
+	}
+	// A directory's verdict holds for all that is in it, whatever git's rules say of that.
+	if said = cmp.Or(said, r.entered[path.Dir(whole)]); said == unnamed && judge(r.patterns[gits], whole, isDir) == excluded {
+		said = excluded
+	}
+	if said == excluded && !r.wanted[whole] && !r.tracked()[whole] {
 		return true
 	}
 	if isDir {
-		r.ignored[whole] = ignored && own == gitignore.NoMatch
-		r.enter(filepath.Join(r.dir, name), parts)
+		r.entered[whole] = said
+		r.enter(filepath.Join(r.dir, name), whole)
 	}
 	return false
-}
-
-func (r *Rules) verdict(kind int, parts []string, isDir bool) gitignore.MatchResult {
-	for _, pattern := range slices.Backward(r.patterns[kind]) {
-		if verdict := pattern.Match(parts, isDir); verdict != gitignore.NoMatch {
-			return verdict
-		}
-	}
-	return gitignore.NoMatch
 }
 
 // Err tells of a file of rules that could not be read.

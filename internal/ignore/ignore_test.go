@@ -65,3 +65,41 @@ func TestSubletignoreHasTheLastWord(t *testing.T) {
 		t.Errorf("it ships %q", got)
 	}
 }
+
+func TestAPatternThatMatchesADirectoryDoesNotSpeakForItsFiles(t *testing.T) {
+	t.Setenv("HOME", t.TempDir())
+	t.Setenv("XDG_CONFIG_HOME", "")
+	for _, lines := range []string{
+		`'*.key' '!src/'`, `'*' '!*/' '!*.py'`, `'src/**' '!src/deep/' '!*.py'`, `'/*' '!/src' '*.key'`,
+		`'**/deep/*.key' '{a,b}' '\#c' 'main.py  '`, `'src/**/id.key' 'deep/*' 'main.py/'`, `'src/*' '!src/deep' '[' 'a\'`,
+	} {
+		dir := t.TempDir()
+		shell(t, dir, `git init -q . 2>/dev/null; mkdir -p src/deep
+			touch id.key a '{a,b}' '#c' src/id.key src/main.py src/deep/id.key src/deep/more.py
+			printf '%s\n' `+lines+` >.gitignore`)
+		for _, at := range []string{".", "src"} {
+			if got, want := shipped(t, filepath.Join(dir, at)), shell(t, filepath.Join(dir, at), "git ls-files --others --exclude-standard"); !slices.Equal(got, want) {
+				t.Errorf("with %s, %s ships %q, and git keeps %q", lines, at, got, want)
+			}
+		}
+	}
+}
+
+func TestAnIgnoredDirectoryIsShippedWhenItIsAskedFor(t *testing.T) {
+	for _, line := range []string{"out/", "out/**", "*"} {
+		dir := t.TempDir()
+		shell(t, dir, `git init -q . 2>/dev/null; mkdir -p out/try; touch out/try/main.py out/try/id.key; printf '%s\n' '`+line+`' '*.key' >.gitignore`)
+		if got := shipped(t, filepath.Join(dir, "out/try")); !slices.Equal(got, []string{"main.py"}) {
+			t.Errorf("with %s it ships %q", line, got)
+		}
+	}
+}
+
+func TestSubletignoreBringsBackAWholeDirectory(t *testing.T) {
+	dir := t.TempDir()
+	shell(t, dir, `mkdir -p data/deep; touch b.csv data/a.tmp data/deep/a.csv
+		printf '%s\n' '*.csv' data/ >.gitignore; printf '%s\n' '!data/' '*.tmp' '.*ignore' >.subletignore`)
+	if got := shipped(t, dir); !slices.Equal(got, []string{"data/deep/a.csv"}) {
+		t.Errorf("it ships %q", got)
+	}
+}
