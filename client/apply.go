@@ -110,10 +110,10 @@ func (f *File) readEach(def *spec.Definition) error {
 }
 
 // withItems returns a copy of a definition whose steps name their stored lines.
-func (c *Client) withItems(ctx context.Context, keyspace string, def *spec.Definition) (*pb.Definition, error) {
+func (c *Client) withItems(ctx context.Context, keyspace string, def *spec.Definition, dryRun bool) (*pb.Definition, error) {
 	stored := proto.CloneOf(def.Definition)
 	for _, each := range def.Each {
-		items, err := c.storeItems(ctx, keyspace, each.Text)
+		items, err := c.storeItems(ctx, keyspace, each.Text, dryRun)
 		if err != nil {
 			return nil, err
 		}
@@ -138,7 +138,7 @@ func (c *Client) ApplyFile(ctx context.Context, file *File, opts ApplyOptions) (
 	for i, def := range file.parsed.Definitions {
 		keyspace := cmp.Or(def.GetProgram().GetKeyspace(), c.keyspace)
 		var err error
-		if definitions[i], err = c.withItems(ctx, keyspace, def); err != nil {
+		if definitions[i], err = c.withItems(ctx, keyspace, def, opts.DryRun); err != nil {
 			return nil, file.parsed.Errorf(def, "each", "each: %w", err)
 		}
 		definitions[i].Program.Keyspace = keyspace

@@ -1,6 +1,7 @@
 package client
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -34,7 +35,7 @@ func (c *Client) Invite(ctx context.Context, role pb.Role, opts InviteOptions) (
 }
 
 // Login spends a user's token, and keeps the credentials in a home, or with "" in $SUBLET_HOME.
-// name counts only if the token names nobody. A token that this home has used before returns a nil identity.
+// name counts only if the token names nobody. With a token that this home has used before, it only looks the user up.
 func Login(ctx context.Context, dir, token, name string) (*pb.Identity, error) {
 	h, err := home.At(dir)
 	if err != nil {
@@ -47,7 +48,7 @@ func Login(ctx context.Context, dir, token, name string) (*pb.Identity, error) {
 	case parsed.GetRole() != pb.Role_ROLE_USER:
 		return nil, fmt.Errorf("that token invites a %s, not a user; use it with `sublet join`", fleet.Word(parsed.GetRole()))
 	case parsed.SpentIn(h) != "":
-		return nil, nil
+		return loggedIn(ctx, dir)
 	}
 	if parsed.GetName() != "" {
 		name = parsed.GetName()
@@ -61,6 +62,21 @@ func Login(ctx context.Context, dir, token, name string) (*pb.Identity, error) {
 		c.Close()
 	}
 	return auth.Enrol(ctx, h, parsed, name)
+}
+
+func loggedIn(ctx context.Context, dir string) (*pb.Identity, error) {
+	c, err := Connect(Options{Home: dir})
+	if err != nil {
+		return nil, err
+	}
+	defer c.Close()
+	all, err := c.Identities(ctx)
+	for _, identity := range all.GetIdentities() {
+		if identity.GetName() == c.caller {
+			return identity, nil
+		}
+	}
+	return nil, cmp.Or(err, c.revoked())
 }
 
 // ErrNotCutOff means that a revocation is recorded and the leader acts on it, but the bus has yet to be told.

@@ -207,10 +207,10 @@ func ReadItems(path string) (string, error) {
 
 // StoreItems stores a list for a step's Each. Every line that is not blank becomes a subtask.
 func (c *Client) StoreItems(ctx context.Context, text string) (*pb.Items, error) {
-	return c.storeItems(ctx, c.keyspace, text)
+	return c.storeItems(ctx, c.keyspace, text, false)
 }
 
-func (c *Client) storeItems(ctx context.Context, keyspace, text string) (*pb.Items, error) {
+func (c *Client) storeItems(ctx context.Context, keyspace, text string, dryRun bool) (*pb.Items, error) {
 	lines, err := fleet.ParseItems([]byte(text))
 	if err != nil || len(lines) == 0 {
 		return &pb.Items{}, err
@@ -218,6 +218,10 @@ func (c *Client) storeItems(ctx context.Context, keyspace, text string) (*pb.Ite
 	manifest, read, err := blob.Wrap([]byte(text))
 	if err != nil {
 		return nil, err
+	}
+	if dryRun {
+		encoded, err := blob.Encode(manifest)
+		return &pb.Items{Manifest: encoded.ID, Count: uint32(len(lines))}, err
 	}
 	id, err := c.store(ctx, keyspace, manifest, read, func(uint64) {})
 	return &pb.Items{Manifest: id, Count: uint32(len(lines))}, err

@@ -47,14 +47,8 @@ func takeBackup(ctx context.Context, h home.Home, path string) (version, size ui
 	if !auth.Founded(h) {
 		return 0, 0, fmt.Errorf("no fleet was founded in %s, and a backup needs its keys; run this where `sublet up` or `sublet serve bus` first ran", h)
 	}
-	if info, err := os.Stat(path); err == nil {
-		earlier, err := backup.Open(path)
-		if !info.Mode().IsRegular() || err != nil && info.Size() > 0 {
-			return 0, 0, fmt.Errorf("%s exists, and is no backup that could be replaced; name another file", path)
-		}
-		if err == nil {
-			_ = earlier.Close() // It was only read.
-		}
+	if !replaceable(path) {
+		return 0, 0, fmt.Errorf("%s exists, and is no backup that could be replaced; name another file", path)
 	}
 	admin, err := auth.User(h)
 	if err != nil {
@@ -80,6 +74,19 @@ func takeBackup(ctx context.Context, h home.Home, path string) (version, size ui
 		return 0, 0, fmt.Errorf("no backup was written: %w", err)
 	}
 	return manifest.Version, uint64(info.Size()), cmp.Or(file.CloseAtomicallyReplace(), home.SyncDir(filepath.Dir(path)))
+}
+
+// replaceable opens only a regular file, since opening a pipe waits for a writer.
+func replaceable(path string) bool {
+	info, err := os.Stat(path)
+	if err != nil || !info.Mode().IsRegular() {
+		return err != nil
+	}
+	earlier, err := backup.Open(path)
+	if err == nil {
+		_ = earlier.Close() // It was only read.
+	}
+	return err == nil || info.Size() == 0
 }
 
 func restoreCommand() *cobra.Command {

@@ -116,12 +116,9 @@ func (f *agentFlags) merged(h home.Home, member string) (*pb.Terms, error) {
 			terms.Login = os.Getenv("SUDO_USER")
 		}
 	}
-	given := func(values []string) []string {
-		return slices.DeleteFunc(slices.Clone(values), func(v string) bool { return v == "" })
-	}
 	for flag, take := range map[string]func(){
 		"cpus": func() { terms.Cpus = f.terms.GetCpus() }, "memory": func() { terms.Memory = f.terms.GetMemory() },
-		"label": func() { terms.Labels = given(f.terms.GetLabels()) }, "share": func() { terms.Shares = absolute(given(f.terms.GetShares())) },
+		"label": func() { terms.Labels = given(f.terms.GetLabels()) }, "share": func() { terms.Shares = absoluteShares(f.terms.GetShares()) },
 		"owner": func() { terms.Owner = f.terms.GetOwner() }, "run-as": func() { terms.Login = f.terms.GetLogin() },
 	} {
 		if f.set.Changed(flag) {
@@ -133,6 +130,11 @@ func (f *agentFlags) merged(h home.Home, member string) (*pb.Terms, error) {
 		terms.Gpus, err = resolveGPUs(given(f.terms.GetGpus()))
 	}
 	return terms, err
+}
+
+// given leaves out the "" with which a flag is cleared.
+func given(values []string) []string {
+	return slices.DeleteFunc(slices.Clone(values), func(v string) bool { return v == "" })
 }
 
 const noGPUs = "none"
@@ -164,7 +166,9 @@ func resolveGPUs(list []string) (uuids []string, err error) {
 	return uuids, nil
 }
 
-func absolute(paths []string) []string {
+// absoluteShares is for what is remembered, and so will be read in another working directory.
+func absoluteShares(texts []string) []string {
+	paths := given(texts)
 	for i, path := range paths {
 		if abs, err := filepath.Abs(path); err == nil {
 			paths[i] = abs
@@ -235,6 +239,9 @@ func parseShares(h home.Home, texts []string) (shares []*pb.Share, err error) {
 	}
 	for _, text := range texts {
 		path, writable := strings.CutSuffix(strings.TrimSuffix(text, ":ro"), ":rw")
+		if path == "" {
+			return nil, cli.Usage("--share: %q has no path; write PATH or PATH:rw", text)
+		}
 		if path, err = filepath.Abs(path); err != nil {
 			return nil, err
 		}
@@ -264,7 +271,7 @@ func unshareable(path string, writable bool, private []string) string {
 }
 
 func checkShares(h home.Home, texts []string) error {
-	shares, err := parseShares(h, slices.DeleteFunc(slices.Clone(texts), func(text string) bool { return text == "" }))
+	shares, err := parseShares(h, given(texts))
 	for _, share := range shares {
 		if _, err := os.Stat(share.GetPath()); err != nil {
 			return cli.Usage("--share: %v; write PATH or PATH:rw", err)

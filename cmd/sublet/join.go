@@ -95,9 +95,9 @@ func (j *joining) enrol(name string) error {
 }
 
 func (j *joining) asMember() error {
-	given := j.agent.name
-	name := cmp.Or(j.token.GetName(), j.token.SpentIn(j.home), given, hostName())
-	if given != "" && given != name {
+	asked := j.agent.name
+	name := cmp.Or(j.token.GetName(), j.token.SpentIn(j.home), asked, hostName())
+	if asked != "" && asked != name {
 		return cli.Usage("--name: this token is for %s; leave --name out, or ask for another token", name)
 	}
 	if err := fleet.CheckIdentityName(name); err != nil {

@@ -103,13 +103,16 @@ func (f *localFleet) configure(cmd *cobra.Command, flags *upFlags) (err error) {
 	if f.members, err = shareOut(flags.members); err != nil {
 		return err
 	}
+	if err := checkShares(f.home, flags.shares); err != nil {
+		return err
+	}
 	// The unit gets these, and has another working directory.
-	flags.shares = absolute(flags.shares)
+	flags.shares = absoluteShares(flags.shares)
 	shares, err := parseShares(f.home, flags.shares)
 	for i := range f.members {
 		f.members[i].Shares = shares
 	}
-	return cmp.Or(err, checkShares(f.home, flags.shares))
+	return err
 }
 
 func (f *localFleet) installUp(cmd *cobra.Command) error {

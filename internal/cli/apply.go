@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"slices"
 
 	"github.com/spf13/cobra"
 
@@ -31,7 +32,10 @@ func applyCommand() *cobra.Command {
 			}
 		})
 		var submitted []string
-		for _, a := range applied {
+		for i, a := range applied {
+			if a.Shipment != nil && !slices.ContainsFunc(applied[:i], func(earlier client.Applied) bool { return earlier.Shipment == a.Shipment }) {
+				s.warnOfLinks(a.Shipment)
+			}
 			if a.GetNote() != "" {
 				s.remark("warning: %s: %s", a.GetName(), a.GetNote())
 			}

@@ -104,10 +104,6 @@ func loginCommand() *cobra.Command {
 			return err
 		}
 		p := printer{stdout: cmd.OutOrStdout(), stderr: cmd.ErrOrStderr(), json: *asJSON}
-		if identity == nil {
-			p.remark("you have already logged in here with this token")
-			return nil
-		}
 		if *name != "" && *name != identity.GetName() {
 			p.remark("warning: the token is for %s, so --name is not used", identity.GetName())
 		}

@@ -80,7 +80,8 @@ func Parent(use, short string) *cobra.Command {
 
 func asParent(cmd *cobra.Command) *cobra.Command {
 	// The misspelt command is the mistake to name, not the flags that follow it.
-	cmd.Args, cmd.FParseErrWhitelist.UnknownFlags = cobra.ArbitraryArgs, true
+	cmd.Flags().SetInterspersed(false)
+	cmd.Args = cobra.ArbitraryArgs
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		var names []string
 		for _, sub := range cmd.Commands() {
@@ -109,6 +110,9 @@ func flagError(cmd *cobra.Command, err error) error {
 	typed := "--" + unknown.GetSpecifiedName()
 	if short := unknown.GetSpecifiedShortnames(); short != "" {
 		typed = "-" + short
+	}
+	if cmd.HasAvailableSubCommands() && suggest.Nearest(typed, names) == "" {
+		return Usage("%s has no flag %.80s; flags go after the command, and `%s --help` lists the commands", cmd.Name(), typed, cmd.CommandPath())
 	}
 	// A flag that was cut short is likelier than one misspelt.
 	if i := slices.Index(names, typed+"s"); i >= 0 {

@@ -43,6 +43,9 @@ func (s *session) run(ctx context.Context, flags *runFlags) error {
 	for _, pattern := range flags.def.GetRecipe().GetOutputs() {
 		attached.outputs = append(attached.outputs, path.Clean(pattern))
 	}
+	if ctx.Err() != nil {
+		return ctx.Err()
+	}
 	// A Ctrl-C from here on must find out the task's name in order to cancel it.
 	reply, err := s.Apply(context.WithoutCancel(ctx), []*pb.Definition{flags.def}, client.ApplyOptions{})
 	if err != nil {
@@ -101,7 +104,8 @@ func (s *session) prepare(ctx context.Context, flags *runFlags) (shipment *clien
 		flags.def.Spec.Ship, flags.def.Spec.ShipDigest = shipment.Manifest, shipment.Digest
 		return nil
 	})
-	return shipment, group.Wait()
+	err = group.Wait()
+	return shipment, err
 }
 
 // slowAfter is when shipping has taken long enough to be worth a second request.
