@@ -12,6 +12,7 @@ import (
 
 	"google.golang.org/protobuf/encoding/protojson"
 
+	"github.com/sublet/sublet/client"
 	"github.com/sublet/sublet/e2e/harness"
 	"github.com/sublet/sublet/internal/control"
 	"github.com/sublet/sublet/internal/fleet"
@@ -102,7 +103,7 @@ func BenchmarkFairSharePush(b *testing.B) {
 func BenchmarkEqualUsers(b *testing.B) {
 	f := harness.New(b)
 	f.Up(1, append([]string{"reserve=0"}, harness.Calm...)...)
-	members, err := f.Client().Members(b.Context())
+	members, err := f.Client().Members(b.Context(), client.MemberOptions{})
 	f.Must(err)
 	users, seconds := []*harness.Fleet{f.User("ann"), f.User("bob")}, []float64{0, 0}
 	for i, length := range []string{"1.7", "0.3"} {

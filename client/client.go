@@ -36,7 +36,7 @@ var (
 	ErrUnavailable = errors.New("no answer")
 )
 
-// The codes of a refused request.
+// The codes of a refused request, which follow HTTP's. A fault in a service gives one of 500 or more.
 const (
 	Invalid   = fleet.Invalid
 	Forbidden = fleet.Forbidden
@@ -60,6 +60,7 @@ const (
 
 // Options says which fleet to reach. The zero value reaches the one in $SUBLET_HOME, as whoever has logged in there.
 type Options struct {
+	// Home is the directory that holds the credentials.
 	Home string
 	// Keyspace defaults to the user's own.
 	Keyspace string
@@ -137,6 +138,13 @@ func (c *Client) Name() string { return c.caller }
 
 // Keyspace is the keyspace that names are looked up in.
 func (c *Client) Keyspace() string { return c.keyspace }
+
+// In returns a client that looks names up in another keyspace. The two share a connection, so closing either closes both.
+func (c *Client) In(keyspace string) *Client {
+	other := *c
+	other.keyspace = keyspace
+	return &other
+}
 
 // Env returns the variables with which the nats CLI reaches this fleet as the same user.
 func (c *Client) Env() (map[string]string, error) {

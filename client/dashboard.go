@@ -42,13 +42,6 @@ func ConnectFor(dir, user string) (*Client, error) {
 	return c, nil
 }
 
-// In returns a client on the same connection that looks names up in another keyspace.
-func (c *Client) In(keyspace string) *Client {
-	other := *c
-	other.keyspace = keyspace
-	return &other
-}
-
 // LogPages is Logs for a caller that keeps its own pace. Each call of next passes one page to each, and reports whether that held anything.
 func (c *Client) LogPages(work *pb.WorkDetail, index *uint32, each func(*pb.LogPiece) error) (next func(context.Context) (more bool, err error)) {
 	logs := c.In(work.GetKeyspace()).newLogReader(work.GetName(), work.GetProgram().GetSerial(), index, each)
@@ -59,6 +52,3 @@ func (c *Client) LogPages(work *pb.WorkDetail, index *uint32, each func(*pb.LogP
 func (c *Client) EventPage(ctx context.Context, after uint64) (*pb.EventPage, error) {
 	return call(ctx, c, bus.Events, &pb.EventsRequest{After: after}, &pb.EventPage{})
 }
-
-// Founder reports whether the client's home is the one in which the fleet was founded, and its collector runs.
-func (c *Client) Founder() bool { return auth.Founded(c.home) }

@@ -47,7 +47,7 @@ func (c *Client) Doctor(ctx context.Context, opts DoctorOptions) (*pb.Checkup, e
 	if opts.Release != "" {
 		findings = append(findings, doctor.Version(opts.Release, status.GetRelease(), "here"))
 	}
-	members, err := c.Members(ctx)
+	members, err := c.Members(ctx, MemberOptions{})
 	if err != nil {
 		return nil, err
 	}

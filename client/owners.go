@@ -78,7 +78,7 @@ func (c *Client) order(ctx context.Context, member string, order *pb.RemoteOrder
 }
 
 func (c *Client) noAgent(ctx context.Context, member string) error {
-	members, err := c.Members(ctx)
+	members, err := c.Members(ctx, MemberOptions{Brief: true})
 	var names []string
 	for _, m := range members {
 		names = append(names, m.GetName())

@@ -60,11 +60,6 @@ func gather[Page page, Row any](ctx context.Context, c *Client, verb string, req
 	}
 }
 
-// Members lists the members, by name.
-func (c *Client) Members(ctx context.Context) ([]*pb.MemberView, error) {
-	return c.ListMembers(ctx, MemberOptions{})
-}
-
 // MemberOptions asks for less than all of every member, which in a large fleet is megabytes.
 type MemberOptions struct {
 	// Brief leaves out loads and sizes.
@@ -73,8 +68,8 @@ type MemberOptions struct {
 	Names []string
 }
 
-// ListMembers is Members with options.
-func (c *Client) ListMembers(ctx context.Context, opts MemberOptions) ([]*pb.MemberView, error) {
+// Members lists the members, by name.
+func (c *Client) Members(ctx context.Context, opts MemberOptions) ([]*pb.MemberView, error) {
 	return gather(ctx, c, bus.Members, &pb.ListRequest{Brief: opts.Brief, Names: opts.Names}, &pb.MemberPage{}, (*pb.MemberPage).GetMembers)
 }
 

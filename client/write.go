@@ -81,9 +81,11 @@ func (c *Client) Drain(ctx context.Context, member string) (*pb.WriteReply, erro
 }
 
 // AwaitDrained waits until no guest runs on a member, or it is down or no longer drained, and returns it as it is then.
+// That is nil if it is no longer in the fleet.
 func (c *Client) AwaitDrained(ctx context.Context, name string) (member *pb.MemberView, err error) {
 	err = poll(ctx, pollEvery, func() (bool, error) {
-		members, err := c.Members(ctx)
+		members, err := c.Members(ctx, MemberOptions{Names: []string{name}})
+		member = nil
 		if i := slices.IndexFunc(members, func(m *pb.MemberView) bool { return m.GetName() == name }); i >= 0 {
 			member = members[i]
 		}

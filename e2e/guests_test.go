@@ -14,6 +14,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sublet/sublet/client"
 	"github.com/sublet/sublet/e2e/harness"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
@@ -118,7 +119,7 @@ func TestGuestIsIdleExceptWhileItSaves(t *testing.T) {
 				return err == nil && attr.Policy == policy && strings.HasSuffix(read(fmt.Sprintf("/proc/%d/autogroup", pid)), " nice "+nice+"\n")
 			}
 			f.Await("idle priority", func() bool { return has(unix.SCHED_IDLE, "19") })
-			members, err := f.Client().Members(t.Context())
+			members, err := f.Client().Members(t.Context(), client.MemberOptions{})
 			f.Must(err)
 			contains(t, read(fmt.Sprintf("/proc/%d/status", pid)), "Cpus_allowed_list:\t"+members[0].GetFacts().GetCpus()+"\n")
 			contains(t, read(fmt.Sprintf("/proc/%d/oom_score_adj", pid)), "1000")

@@ -13,6 +13,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/sublet/sublet/client"
 	"github.com/sublet/sublet/e2e/harness"
 	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/units"
@@ -70,7 +71,7 @@ func TestRedisMovesWhenTheOwnerReturnsAndNotForGuests(t *testing.T) {
 	before := f.AwaitRunning("cache", "m1")
 	value := func(i int) string { return fmt.Sprintf("value-%d", i*7) }
 	redis(t, before.GetPorts()[0], func(i int) string { return fmt.Sprintf("SET key-%d %s", i, value(i)) }, func(int) string { return "+OK" })
-	members, err := f.Client().Members(t.Context())
+	members, err := f.Client().Members(t.Context(), client.MemberOptions{})
 	f.Must(err)
 	cores, err := units.ParseCPUs(members[0].GetFacts().GetCpus())
 	f.Must(err)

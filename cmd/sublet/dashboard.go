@@ -9,9 +9,11 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/sublet/sublet/client"
+	"github.com/sublet/sublet/internal/auth"
 	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/cli"
 	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/home"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/metrics-collector/dashboard"
 )
@@ -98,4 +100,9 @@ func serveHere(ctx context.Context, user string, readOnly bool, show func(*pb.Si
 	return err
 }
 
-func dashboardCommand() *cobra.Command { return cli.DashboardCommand(serveHere) }
+func dashboardCommand() *cobra.Command {
+	return cli.DashboardCommand(serveHere, func() bool {
+		h, err := home.At("")
+		return err == nil && auth.Founded(h)
+	})
+}

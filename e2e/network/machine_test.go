@@ -10,6 +10,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/sublet/sublet/client"
 	"github.com/sublet/sublet/e2e/harness"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
@@ -125,7 +126,7 @@ func (m *machine) addUser(name string, flags ...string) *machine {
 // member returns nil for one that the fleet does not have.
 func (m *machine) member(name string) *pb.MemberView {
 	m.t.Helper()
-	members, err := m.Client().Members(m.t.Context())
+	members, err := m.Client().Members(m.t.Context(), client.MemberOptions{})
 	m.Must(err)
 	if i := slices.IndexFunc(members, func(v *pb.MemberView) bool { return v.GetName() == name }); i >= 0 {
 		return members[i]

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"testing"
 
+	"github.com/sublet/sublet/client"
 	"github.com/sublet/sublet/e2e/github"
 	"github.com/sublet/sublet/internal/units"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
@@ -13,7 +14,7 @@ import (
 
 func TestATaskWaitsForABusyRunnerButNotForAnIdleOne(t *testing.T) {
 	l := newLab(t, github.Options{})
-	members, err := l.Client().Members(t.Context())
+	members, err := l.Client().Members(t.Context(), client.MemberOptions{})
 	l.Must(err)
 	// Only one of them fits at a time.
 	cores := units.Cores(members[0].GetFacts().GetCores() * 600)

@@ -34,7 +34,7 @@ func complete(cmd *cobra.Command, args []string, _ string) ([]string, cobra.Shel
 		work = slices.DeleteFunc(work, func(w *pb.WorkView) bool { return w.GetKeyspace() != c.Keyspace() })
 		return mapped(work, getName), cobra.ShellCompDirectiveNoFileComp
 	case "MEMBER":
-		members, _ := c.Members(ctx)
+		members, _ := c.Members(ctx, client.MemberOptions{Brief: true})
 		return mapped(members, getName), cobra.ShellCompDirectiveNoFileComp
 	case "MOVE":
 		moves, _ := c.Moves(ctx)

@@ -12,8 +12,8 @@ import (
 // ServeHere serves a dashboard for one user until ctx ends, and shows its link first.
 type ServeHere func(ctx context.Context, user string, readOnly bool, show func(*pb.SignInLink) error) error
 
-// DashboardCommand prints a sign-in link.
-func DashboardCommand(serve ServeHere) *cobra.Command {
+// DashboardCommand prints a sign-in link. founded reports whether this is the fleet's own home, where its collector runs.
+func DashboardCommand(serve ServeHere, founded func() bool) *cobra.Command {
 	var here, readOnly bool
 	cmd := command("dashboard", "Print a link that signs a browser in to the dashboard", func(ctx context.Context, s *session) error {
 		show := func(link *pb.SignInLink) error {
@@ -22,7 +22,7 @@ func DashboardCommand(serve ServeHere) *cobra.Command {
 			switch u, _ := url.Parse(link.GetUrl()); {
 			case here:
 				s.remark("serving it from this machine until Ctrl-C")
-			case u != nil && !reachable(u.Host) && !s.Founder():
+			case u != nil && !reachable(u.Host) && !founded():
 				s.remark("that address works only on the fleet's own machine; on any other, run `sublet dashboard --here`")
 			}
 			return err

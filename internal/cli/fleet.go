@@ -10,6 +10,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/sublet/sublet/client"
 	"github.com/sublet/sublet/internal/fleet"
 	"github.com/sublet/sublet/internal/units"
 	"github.com/sublet/sublet/internal/words"
@@ -42,7 +43,7 @@ func statusCommand() *cobra.Command {
 
 func membersCommand() *cobra.Command {
 	return command("members", "List members, with their owners' and guests' load", func(ctx context.Context, s *session) error {
-		members, err := s.Members(ctx)
+		members, err := s.Members(ctx, client.MemberOptions{})
 		if err != nil {
 			return err
 		}
@@ -149,6 +150,8 @@ func drainCommand() *cobra.Command {
 		switch {
 		case err != nil:
 			return err
+		case member == nil:
+			return fmt.Errorf("%s has left the fleet meanwhile; `sublet ps` shows where its guests are", name)
 		case !member.GetDraining():
 			return fmt.Errorf("%s was uncordoned before it was empty", name)
 		case member.GetGuests() > 0:

@@ -45,7 +45,7 @@ func (v *visit) who() string {
 // members lists them all in brief.
 func (v *visit) members(ctx context.Context) ([]*pb.MemberView, error) {
 	return recall(ctx, v.shared, "members", func(ctx context.Context) ([]*pb.MemberView, error) {
-		return v.shared.ListMembers(ctx, client.MemberOptions{Brief: true})
+		return v.shared.Members(ctx, client.MemberOptions{Brief: true})
 	})
 }
 
@@ -59,7 +59,7 @@ func (v *visit) inFull(ctx context.Context, members []*pb.MemberView) ([]*pb.Mem
 		names = append(names, m.GetName())
 	}
 	return recall(ctx, v.shared, fmt.Sprint("members ", names), func(ctx context.Context) ([]*pb.MemberView, error) {
-		return v.shared.ListMembers(ctx, client.MemberOptions{Names: names})
+		return v.shared.Members(ctx, client.MemberOptions{Names: names})
 	})
 }
 
