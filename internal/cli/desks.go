@@ -42,9 +42,9 @@ type visit struct {
 
 func ownerCommand(use, short string, find FindDesks, run func(context.Context, *visit) error) *cobra.Command {
 	cmd := &cobra.Command{Use: use, Short: short, GroupID: Owners, Args: Takes}
-	asJSON := cmd.Flags().Bool("json", false, "print JSON")
+	jsonFlag(cmd)
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
-		v := &visit{printer: printer{stdout: cmd.OutOrStdout(), stderr: cmd.ErrOrStderr(), json: *asJSON}, find: find, hangUp: func() {}}
+		v := &visit{printer: printerOf(cmd), find: find, hangUp: func() {}}
 		defer func() { v.hangUp() }()
 		if dash := cmd.ArgsLenAtDash(); dash >= 0 && strings.Contains(use, "--") {
 			args, v.command = args[:dash], args[dash:]

@@ -23,7 +23,6 @@ func doctorCommand(release string) *cobra.Command {
 		if err != nil {
 			return err
 		}
-		asJSON, _ := cmd.Flags().GetBool("json") // Every command has it.
 		failed := 0
 		rows := heading("WHERE|CHECK|RESULT|DETAIL")
 		for _, f := range checkup.GetFindings() {
@@ -35,7 +34,7 @@ func doctorCommand(release string) *cobra.Command {
 				failed++
 			}
 		}
-		err = printer{stdout: cmd.OutOrStdout(), stderr: cmd.ErrOrStderr(), json: asJSON}.result(jsonList(checkup.GetFindings()), func(out *page) { out.table("", rows...) })
+		err = printerOf(cmd).result(jsonList(checkup.GetFindings()), func(out *page) { out.table("", rows...) })
 		if err == nil && failed > 0 {
 			return fmt.Errorf("%s failed", units.Count(failed, "check"))
 		}

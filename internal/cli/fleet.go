@@ -184,10 +184,10 @@ func envCommand() *cobra.Command {
 
 func versionCommand(release string) *cobra.Command {
 	cmd := &cobra.Command{Use: "version", Short: "Print this program's release", Args: Takes}
-	asJSON := cmd.Flags().Bool("json", false, "print JSON")
+	jsonFlag(cmd)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		platform := runtime.GOOS + "/" + runtime.GOARCH
-		return printer{stdout: cmd.OutOrStdout(), json: *asJSON}.result(
+		return printerOf(cmd).result(
 			object{{"version", release}, {"go", runtime.Version()}, {"platform", platform}, {"format", fleet.Format}},
 			func(out *page) { out.line("sublet %s (%s, %s)", release, runtime.Version(), platform) },
 		)

@@ -90,7 +90,7 @@ func Token(cmd *cobra.Command, arg string) (string, error) {
 func loginCommand() *cobra.Command {
 	cmd := &cobra.Command{Use: "login TOKEN", Short: "Enrol as a user, with a token from `sublet invite user`", Args: Takes}
 	name := cmd.Flags().String("name", "", "your `NAME`, if the token gives none (default: your login name here)")
-	asJSON := cmd.Flags().Bool("json", false, "print JSON")
+	jsonFlag(cmd)
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		token, err := Token(cmd, args[0])
 		if err != nil {
@@ -103,7 +103,7 @@ func loginCommand() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		p := printer{stdout: cmd.OutOrStdout(), stderr: cmd.ErrOrStderr(), json: *asJSON}
+		p := printerOf(cmd)
 		if *name != "" && *name != identity.GetName() {
 			p.remark("warning: the token is for %s, so --name is not used", identity.GetName())
 		}

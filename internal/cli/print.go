@@ -10,6 +10,7 @@ import (
 	"time"
 	"unicode"
 
+	"github.com/spf13/cobra"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/sublet/sublet/proto/sublet/v1"
@@ -19,6 +20,13 @@ import (
 type printer struct {
 	stdout, stderr io.Writer
 	json, quiet    bool
+}
+
+func jsonFlag(cmd *cobra.Command) { cmd.Flags().Bool("json", false, "print JSON") }
+
+func printerOf(cmd *cobra.Command) printer {
+	asJSON, _ := cmd.Flags().GetBool("json") // Without the flag, it prints text.
+	return printer{stdout: cmd.OutOrStdout(), stderr: cmd.ErrOrStderr(), json: asJSON}
 }
 
 // plain keeps text that users or guests wrote from driving the terminal or breaking a table.

@@ -167,14 +167,14 @@ type session struct {
 // command makes one that talks to a fleet, and takes --json.
 func command(use, short string, run func(context.Context, *session) error) *cobra.Command {
 	cmd := &cobra.Command{Use: use, Short: short, Args: Takes}
-	asJSON := cmd.Flags().Bool("json", false, "print JSON")
+	jsonFlag(cmd)
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		c, err := connect(cmd)
 		if err != nil {
 			return err
 		}
 		defer c.Close()
-		return run(cmd.Context(), &session{c, printer{stdout: cmd.OutOrStdout(), stderr: cmd.ErrOrStderr(), json: *asJSON}, args})
+		return run(cmd.Context(), &session{c, printerOf(cmd), args})
 	}
 	cmd.ValidArgsFunction = complete
 	return cmd

@@ -15,9 +15,9 @@ func simCommand() *cobra.Command {
 // simulation makes a command that takes --json and talks to no fleet.
 func simulation(use, short string, run func(context.Context, printer) error) *cobra.Command {
 	cmd := &cobra.Command{Use: use, Short: short, Args: Takes}
-	asJSON := cmd.Flags().Bool("json", false, "print JSON")
+	jsonFlag(cmd)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		return run(cmd.Context(), printer{stdout: cmd.OutOrStdout(), stderr: cmd.ErrOrStderr(), json: *asJSON})
+		return run(cmd.Context(), printerOf(cmd))
 	}
 	return cmd
 }
