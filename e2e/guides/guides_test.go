@@ -1,6 +1,6 @@
 //go:build linux
 
-// Package guides runs the commands of docs/guides, and checks the output that they show.
+// Package guides runs the commands of the README and docs/guides, and holds the rest of the manual against the program.
 package guides
 
 import (
@@ -66,9 +66,7 @@ func (r *reader) invited() *reader {
 }
 
 func (r *reader) follow(guide string) {
-	text, err := os.ReadFile("../../docs/guides/" + guide + ".md")
-	r.home("lab1").Must(err)
-	for _, found := range block.FindAllStringSubmatch(string(text), -1) {
+	for _, found := range block.FindAllStringSubmatch(read(r.t, docs+"guides/"+guide+".md"), -1) {
 		switch kind, body := found[1], found[2]; {
 		case kind == "yaml":
 			name, _, _ := strings.Cut(strings.TrimPrefix(body, "# "), "\n")
@@ -83,6 +81,10 @@ func (r *reader) follow(guide string) {
 	}
 }
 
+func (r *reader) start(home, command string) *harness.Process {
+	return r.home(home).Start("sh", "-c", "cd "+r.dir+" && exec "+command)
+}
+
 // run checks that a command succeeds and prints what is shown, in which … is any text.
 func (r *reader) run(home, command, shown string) {
 	if dir, ok := strings.CutPrefix(command, "cd "); ok {
@@ -94,7 +96,7 @@ func (r *reader) run(home, command, shown string) {
 	}
 	f, pattern := r.home(home), "(?m)^"+strings.ReplaceAll(regexp.QuoteMeta(strings.TrimSpace(shown)), "…", ".*")
 	f.Await(fmt.Sprintf("%s to print %q", command, shown), func() bool {
-		p := f.Start("sh", "-c", "cd "+r.dir+" && exec "+command)
+		p := r.start(home, command)
 		if serving.MatchString(command) {
 			p.AwaitOutput(pattern)
 			return true
@@ -110,10 +112,14 @@ func (r *reader) run(home, command, shown string) {
 	})
 }
 
-func TestResearcher(t *testing.T) {
+func needPython(t *testing.T) {
 	if _, err := exec.LookPath("python3"); err != nil {
 		t.Skip("python3 is not installed; the examples are written for it")
 	}
+}
+
+func TestResearcher(t *testing.T) {
+	needPython(t)
 	newReader(t).invited().follow("researcher")
 }
 
