@@ -115,17 +115,17 @@ func (w *worker) start(v view) {
 	if v.spec.GetBatch().GetOnce() && !w.amend(func(r *pb.DirectoryRecord) { r.BegunAttempt = attempt }) || !w.writable() {
 		return
 	}
-	r := &run{dir: w.dir, spec: v.spec, steps: math.MaxInt, Run: &pb.Run{
+	r := &run{dir: w.dir, spec: v.spec, saves: math.MaxInt, Run: &pb.Run{
 		BootId: w.bootID(), StartedAt: int64(w.clock()),
 		Launch: &pb.Launch{Kind: pb.RunKind_RUN_KIND_GUEST, Directory: w.dir.name, Placement: placementOf(w.order), Attempt: attempt},
 	}}
 	if w.order.GetSubtask() {
-		r.steps, _ = strconv.Atoi(v.spec.GetCommand()[0]) // The users write it.
+		r.saves, _ = strconv.Atoi(v.spec.GetCommand()[0]) // The users write it.
 	}
 	if v.spec.GetExclusive() {
 		r.leaseUntil = w.lease.Until
 	}
-	w.say("%s: attempt %d in %s starts, at step %d", w.name, attempt, w.dir.name, w.dir.state.steps)
+	w.say("%s: attempt %d in %s starts, at save %d", w.name, attempt, w.dir.name, w.dir.state.saves)
 	w.checkStart(r, w.order, w.applied)
 	w.dir.state.line, w.runs = &line{from: w.dir.state}, append(w.runs, r)
 	w.Placements++

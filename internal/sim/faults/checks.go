@@ -155,7 +155,7 @@ func (w *world) checkStart(r *run, order *pb.Order, applied *pb.Mark) {
 		return
 	case fleet.Carries(r.spec.GetMigrate()):
 		if owed := w.owed(last); owed != nil && !r.dir.state.includes(owed.state) {
-			w.violate("%s starts in %s at step %d, without what it saved in %s up to step %d", id, r.dir.name, r.dir.state.steps, owed.name, owed.state.steps)
+			w.violate("%s starts in %s at save %d, without what it saved in %s up to save %d", id, r.dir.name, r.dir.state.saves, owed.name, owed.state.saves)
 		}
 	}
 	w.checks.latest[id] = start{r, w.now}
@@ -177,7 +177,7 @@ func (w *world) owed(last start) *directory {
 func (w *world) checkRemoval(d *directory) {
 	for id, last := range w.checks.latest {
 		p := stored[*pb.Placement](w.store, "placement."+id)
-		if w.owed(last) != d && last.dir.source != d || p == nil || !fleet.Carries(last.spec.GetMigrate()) || !d.record.GetWhole() || d.state.steps == 0 {
+		if w.owed(last) != d && last.dir.source != d || p == nil || !fleet.Carries(last.spec.GetMigrate()) || !d.record.GetWhole() || d.state.saves == 0 {
 			continue
 		}
 		if !slices.ContainsFunc(w.members, func(m *member) bool {

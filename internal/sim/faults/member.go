@@ -46,8 +46,8 @@ type run struct {
 	*pb.Run
 	dir  *directory
 	spec *pb.Spec
-	// steps is how many its work has in all. A program never ends.
-	steps int
+	// saves is how many its work has in all. A program never ends.
+	saves int
 	// These are on its member's clock.
 	parkedAt, leaseUntil, endsAt time.Duration
 }
@@ -99,7 +99,7 @@ func (m *member) tick() {
 	}
 }
 
-// keep is a tick of a guest's life. It saves at every step.
+// keep is a tick of a guest's life. It saves in each.
 func (m *member) keep(r *run) {
 	if r.leaseUntil != 0 && m.clock() >= r.leaseUntil {
 		m.stop(r, "was stopped, as its lease ran out", r.leaseUntil)
@@ -111,11 +111,11 @@ func (m *member) keep(r *run) {
 		if r.parkedAt == 0 {
 			r.parkedAt = m.clock()
 		}
-	case r.GetStopAt() == 0 && r.dir.state.steps >= r.steps:
+	case r.GetStopAt() == 0 && r.dir.state.saves >= r.saves:
 		m.exit(r, 0)
 	case m.full == 0:
 		r.parkedAt = 0
-		r.dir.state.steps++
+		r.dir.state.saves++
 	}
 }
 
@@ -139,7 +139,7 @@ func (m *member) exit(r *run, code uint32) {
 
 func (m *member) end(r *run) {
 	r.Ended, r.EndedAt = true, int64(m.clock())
-	m.say("%s: attempt %d in %s %s, at step %d", m.name, r.GetLaunch().GetAttempt(), r.dir.name, r.GetDetail(), r.dir.state.steps)
+	m.say("%s: attempt %d in %s %s, at save %d", m.name, r.GetLaunch().GetAttempt(), r.dir.name, r.GetDetail(), r.dir.state.saves)
 }
 
 func (m *member) living() []*run {

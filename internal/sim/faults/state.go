@@ -1,9 +1,9 @@
 package faults
 
-// state is what a working directory holds: so many steps of a line of work. The zero state is an empty directory.
+// state is what a working directory holds: a line of work, up to one of its saves. The zero state is an empty directory.
 type state struct {
 	line  *line
-	steps int
+	saves int
 }
 
 // line is the work of one run of a guest, which carried on from what it found.
@@ -11,11 +11,11 @@ type line struct{ from state }
 
 // includes reports whether nothing of other would be lost by keeping only s.
 func (s state) includes(other state) bool {
-	for other.line != nil && other.steps == other.line.from.steps {
+	for other.line != nil && other.saves == other.line.from.saves {
 		other = other.line.from
 	}
 	for s.line != other.line && s.line != nil {
 		s = s.line.from
 	}
-	return s.line == other.line && s.steps >= other.steps
+	return s.line == other.line && s.saves >= other.saves
 }

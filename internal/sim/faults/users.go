@@ -77,13 +77,13 @@ func (u *users) applyProgram(p program) {
 	u.apply("{kind: program, name: %s, command: [serve, v%d], %s, %s}", p.name, u.rng.IntN(2), common, p.keys)
 }
 
-// submit gives as the command how many steps the work has.
+// submit gives as the command how many saves the work has.
 func (u *users) submit() {
-	name, steps := fmt.Sprint("t", len(u.tasks)), 1+u.rng.IntN(80)
+	name, saves := fmt.Sprint("t", len(u.tasks)), 1+u.rng.IntN(80)
 	keys := oneOf(u.world, "array: 0-2, "+retries, stateful+", "+retries, "migrate: fresh, "+retries, stateful+", idempotent: false", "idempotent: false", stateful+", members: 2, "+retries)
 	needs := oneOf(u.world, "cpu: 1", "cpu: 1", "cpu: 2", "cpu: 0.5, gpus: 1")
 	u.tasks = append(u.tasks, name)
-	u.apply("{kind: task, name: %s, command: [%d], needs: {%s}, priority: %d, %s, %s}", name, steps, needs, oneOf(u.world, 100, 512, 512), common, keys)
+	u.apply("{kind: task, name: %s, command: [%d], needs: {%s}, priority: %d, %s, %s}", name, saves, needs, oneOf(u.world, 100, 512, 512), common, keys)
 }
 
 func (u *users) tick() {
