@@ -27,6 +27,8 @@ var bugs = []struct {
 	{"an agent obeys older orders", overlay.Replace(plan, "b.GetVersion())) < 0", "b.GetVersion())) < -1"), ""},
 	{"a guest starts before its copy is whole", overlay.Replace(plan, "case !f.Filled:\n\t\treturn Fill", "case !f.Filled && !carried(order):\n\t\treturn Fill"), "on part of its files"},
 	{"a subtask that has succeeded is started again", overlay.Replace(plan, "last.GetEnded() && last.GetSucceeded() && !cutShort(last)", "last == nil && last != nil"), "has finished, and runs again"},
+	{"a step ends while its subtasks still run", overlay.Replace(control, "case placed || len(current.GetPending()) > 0:",
+		"case placed && t.GetStep() == t.GetSteps() || len(current.GetPending()) > 0:"), "of step . is recorded as a success"},
 	{"a guest that is stopping books nothing", overlay.Replace("internal/fleet", "if p.GetState() == pb.PlacementState_PLACEMENT_STATE_STOPPED && p.GetHalt() != pb.Halt_HALT_FORCED_OFF {\n\t\treturn Bookings{",
 		"if p.GetHalt() != pb.Halt_HALT_UNSPECIFIED {\n\t\treturn Bookings{"), "is overbooked"},
 	{"a new leader forgets the move budget", overlay.Replace(control, "s.rebalancer.Inherit(doc.Head.GetMoveAges(), now.Elapsed)", ""), "over the budget"},

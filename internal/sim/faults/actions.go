@@ -1,7 +1,6 @@
 package faults
 
 import (
-	"fmt"
 	"math"
 	"slices"
 	"strconv"
@@ -43,10 +42,13 @@ func (w *worker) do(v view) bool {
 	case plan.Snapshot:
 		w.snapshot(v)
 	case plan.Collect:
-		if !w.connected() {
+		// After a restart, an agent that was told to stop has had no need of the spec until now.
+		spec := w.spec(w.order.GetSpec())
+		if spec == nil || !w.connected() {
 			return false
 		}
 		w.attempt.outcome = plan.Outcome(v.Runs, v.facts)
+		addLines(w.attempt.outcome, spec)
 	case plan.Remove:
 		w.checkRemoval(w.dir)
 		w.dir.removed = true
@@ -115,7 +117,8 @@ func (w *worker) start(v view) {
 	if v.spec.GetBatch().GetOnce() && !w.amend(func(r *pb.DirectoryRecord) { r.BegunAttempt = attempt }) || !w.writable() {
 		return
 	}
-	r := &run{dir: w.dir, spec: v.spec, saves: math.MaxInt, Run: &pb.Run{
+	d := dutyOf(fleet.Qualify(w.order.GetKeyspace(), w.order.GetName()), w.order.GetIndex(), v.spec)
+	r := &run{duty: d, dir: w.dir, spec: v.spec, saves: math.MaxInt, Run: &pb.Run{
 		BootId: w.bootID(), StartedAt: int64(w.clock()),
 		Launch: &pb.Launch{Kind: pb.RunKind_RUN_KIND_GUEST, Directory: w.dir.name, Placement: placementOf(w.order), Attempt: attempt},
 	}}
@@ -147,7 +150,7 @@ func (w *worker) prove(v view) bool {
 func (w *worker) snapshot(v view) {
 	w.snapshotAt, w.attempt.rested = w.now+v.spec.GetSnapshotEvery().AsDuration(), !v.facts.Alive
 	if w.connected() && fleet.Carries(v.spec.GetMigrate()) {
-		id := fmt.Sprintf("%064x", len(w.snapshots))
+		id := manifest(len(w.snapshots))
 		w.snapshots[id], w.attempt.snapshot = w.dir.state, &pb.Snapshot{Manifest: id, Attempt: w.order.GetAttempt()}
 	}
 }

@@ -16,10 +16,10 @@ type checks struct {
 	version, events uint64
 	voluntary       []time.Duration
 	specs           map[string]*pb.Spec
-	// latest is the start of each placement's highest attempt.
-	latest map[string]start
+	// latest is the start of each duty's highest attempt.
+	latest map[duty]start
 	// finished has the version that recorded each subtask's success.
-	finished map[string]uint64
+	finished map[duty]uint64
 	// reverted are the targets of moves that were.
 	reverted fleet.Set
 }
@@ -30,7 +30,7 @@ type start struct {
 }
 
 func newChecks() checks {
-	return checks{specs: map[string]*pb.Spec{}, latest: map[string]start{}, finished: map[string]uint64{}, reverted: fleet.Set{}}
+	return checks{specs: map[string]*pb.Spec{}, latest: map[duty]start{}, finished: map[duty]uint64{}, reverted: fleet.Set{}}
 }
 
 func (w *world) checkCommit(changes []fleet.Change) {
@@ -47,25 +47,13 @@ func (w *world) checkCommit(changes []fleet.Change) {
 				w.checkEvent(e)
 			}
 		case *pb.Task:
-			for index := range fleet.In(record.GetSubtasks(), fleet.SubSucceed).All() {
-				w.checkFinished(fleet.ReplicaID(fleet.TaskID(record), index))
-			}
+			w.checkTask(record)
 		}
 	}
 	for _, key := range w.users.accepted {
 		if w.store.records[key] == nil && !w.users.dropped.Has(key[strings.LastIndexByte(key, '.')+1:]) {
 			w.violate("%s was accepted, and is gone", key)
 		}
-	}
-}
-
-func (w *world) checkFinished(id string) {
-	if w.checks.finished[id] != 0 {
-		return
-	}
-	w.checks.finished[id] = w.checks.version
-	if !slices.ContainsFunc(w.successes, func(r *run) bool { return r.GetLaunch().GetPlacement() == id }) {
-		w.violate("%s is recorded as a success, and never had one", id)
 	}
 }
 
@@ -129,9 +117,12 @@ func (w *world) checkExclusive() {
 			if r.GetEnded() || !m.running() || !r.spec.GetExclusive() {
 				continue
 			}
-			id := r.GetLaunch().GetPlacement()
-			if i := slices.IndexFunc(running, func(other *run) bool { return other.GetLaunch().GetPlacement() == id }); i >= 0 {
-				w.violate("%s is exclusive, and runs on %s and on %s", id, running[i].dir.member.name, m.name)
+			for _, other := range running {
+				if other.duty == r.duty {
+					w.violate("%s is exclusive, and runs on %s and on %s", r.duty, other.dir.member.name, m.name)
+				} else if other.duty.work == r.duty.work && other.duty.step != r.duty.step {
+					w.violate("%s is exclusive, and runs beside %s", r.duty, other.duty)
+				}
 			}
 			running = append(running, r)
 		}
@@ -139,7 +130,8 @@ func (w *world) checkExclusive() {
 }
 
 func (w *world) checkStart(r *run, order *pb.Order, applied *pb.Mark) {
-	id := r.GetLaunch().GetPlacement()
+	w.checkTurn(r)
+	id := r.duty
 	last, finishedIn := w.checks.latest[id], w.checks.finished[id]
 	sameSuccess := func(done *run) bool { return done.dir == r.dir && done.GetBootId() == r.GetBootId() }
 	switch {
@@ -176,8 +168,9 @@ func (w *world) owed(last start) *directory {
 // checkRemoval holds that work which is still wanted never loses the last durable copy of its state.
 func (w *world) checkRemoval(d *directory) {
 	for id, last := range w.checks.latest {
-		p := stored[*pb.Placement](w.store, "placement."+id)
-		if w.owed(last) != d && last.dir.source != d || p == nil || !fleet.Carries(last.spec.GetMigrate()) || !d.record.GetWhole() || d.state.saves == 0 {
+		p := stored[*pb.Placement](w.store, "placement."+id.placement())
+		wanted := p != nil && dutyOf(id.work, id.index, w.checks.specs[p.GetSpec()]) == id
+		if w.owed(last) != d && last.dir.source != d || !wanted || !fleet.Carries(last.spec.GetMigrate()) || !d.record.GetWhole() || d.state.saves == 0 {
 			continue
 		}
 		if !slices.ContainsFunc(w.members, func(m *member) bool {

@@ -44,6 +44,7 @@ type directory struct {
 // run is a guest, and its keeper's record of it.
 type run struct {
 	*pb.Run
+	duty duty
 	dir  *directory
 	spec *pb.Spec
 	// saves is how many its work has in all. A program never ends.

@@ -21,8 +21,6 @@ const (
 	askAgainIn   = time.Second
 	common       = "keyspace: sim, stop: {grace: 2s}"
 	stateful     = "migrate: state, snapshot_every: 10s"
-	// retries outlast the crashes that a run inflicts.
-	retries = "retries: 50"
 )
 
 // users keep asking for things, and repeat each request until it is answered.
@@ -31,7 +29,8 @@ type users struct {
 	keys     int
 	open     []*asked
 	programs []program
-	tasks    []string
+	// tasks has what each is to do in all, by its id.
+	tasks map[string][]duty
 	// accepted has the key of all work that the fleet has said it took, and dropped the names that have been deleted or cancelled.
 	accepted []string
 	dropped  fleet.Set
@@ -48,7 +47,7 @@ type asked struct {
 type program struct{ name, keys string }
 
 func newUsers(w *world) users {
-	u := users{world: w, dropped: fleet.Set{}, content: w.chance(0.3)}
+	u := users{world: w, tasks: map[string][]duty{}, dropped: fleet.Set{}, content: w.chance(0.3)}
 	kinds := []string{stateful + ", exclusive: true", "migrate: fresh, exclusive: true", stateful + ", needs: {gpus: 1, cpu: 0.5}", stateful + ", lockstep: true, replicas: 2", stateful}
 	for i := range len(w.members) + 1 {
 		u.programs = append(u.programs, program{fmt.Sprint("p", i), kinds[i%len(kinds)]})
@@ -75,15 +74,6 @@ func (u *users) apply(text string, args ...any) {
 
 func (u *users) applyProgram(p program) {
 	u.apply("{kind: program, name: %s, command: [serve, v%d], %s, %s}", p.name, u.rng.IntN(2), common, p.keys)
-}
-
-// submit gives as the command how many saves the work has.
-func (u *users) submit() {
-	name, saves := fmt.Sprint("t", len(u.tasks)), 1+u.rng.IntN(80)
-	keys := oneOf(u.world, "array: 0-2, "+retries, stateful+", "+retries, "migrate: fresh, "+retries, stateful+", idempotent: false", "idempotent: false", stateful+", members: 2, "+retries)
-	needs := oneOf(u.world, "cpu: 1", "cpu: 1", "cpu: 2", "cpu: 0.5, gpus: 1")
-	u.tasks = append(u.tasks, name)
-	u.apply("{kind: task, name: %s, command: [%d], needs: {%s}, priority: %d, %s, %s}", name, saves, needs, oneOf(u.world, 100, 512, 512), common, keys)
 }
 
 func (u *users) tick() {
