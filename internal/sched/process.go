@@ -35,9 +35,10 @@ func (v View) fitsProcess(d Demand, m *pb.Member) *Refusal {
 		if i >= len(d.unit) || name == d.Here || !v.hasProcess(d.unit[i]) {
 			continue
 		}
-		process := d.unit[i].GetProcess()
-		if process.GetStays() && name != d.unit[i].GetMember() {
-			return never("not where its process is frozen", "cannot be given the process, which is frozen on "+d.unit[i].GetMember()+": "+process.GetTrouble(), "wait for room there, or cancel it")
+		process, frozenOn := d.unit[i].GetProcess(), d.unit[i].GetMember()
+		// With its member lost, what carries on is a snapshot's image.
+		if process.GetStays() && name != frozenOn && v.Doc.Up(frozenOn) {
+			return never("not where its process is frozen", "cannot be given the process, which is frozen on "+frozenOn+": "+process.GetTrouble(), "wait for room there, or cancel it")
 		}
 		if !can.GetOthers() && process.GetPrivilege() < can.GetPrivilege() {
 			return never("unable to confine processes", "would give the process more privilege than it has had, as "+can.GetLack(), "do as `sublet doctor "+name+"` says")

@@ -69,7 +69,9 @@ func (p *Planner) Place(d Demand, admit func(member string) bool) iter.Seq[Choic
 	p.refresh()
 	work, needs := d.Programs[0], d.needs()
 	// It speaks for each subtask in turn, so the first must count against the rest once it is placed.
-	d.unit = fleet.Unit{{Keyspace: work.GetKeyspace(), Program: work.GetName(), Index: math.MaxUint32}}
+	// The image that it would resume from is kept, since that fits fewer members.
+	head := d.unit.Head()
+	d.unit = fleet.Unit{{Keyspace: work.GetKeyspace(), Program: work.GetName(), Index: math.MaxUint32, Process: head.GetProcess(), Snapshots: head.GetSnapshots()}}
 	strategy := p.Strategy(work)
 	s := &Search{
 		CPU: float64(d.Wants.CPUMillis), Memory: float64(d.Wants.MemoryBytes), GPUs: int(needs.GetGpus()), Hosts: p.hosts, Models: p.models,
