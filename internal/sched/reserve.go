@@ -73,16 +73,27 @@ func (v View) Spares(d Demand, m *pb.Member, gone fleet.Unit, other *pb.Needs) b
 	return v.fitsWithout(d, m, gone)
 }
 
+// fitsOnceStopped leaves a subtask that is stopped to carry on later what it still books then: its disk, and its place in the count.
+func (v View) fitsOnceStopped(d Demand, m *pb.Member, stopped fleet.Unit) bool {
+	for _, p := range stopped {
+		halt := p.GetHalt()
+		if ends := halt == pb.Halt_HALT_CANCELLED || halt == pb.Halt_HALT_SPOILT || fleet.Retired(p) || v.Doc.Task(p).GetRunner() != nil; !ends {
+			d.beside = d.beside.Plus(fleet.Bookings{Resting: 1, DiskBytes: v.Doc.Holds(p).DiskBytes})
+		}
+	}
+	return v.fitsWithout(d, m, stopped)
+}
+
 // Victims returns the subtasks to stop so that a demand fits: none unless that is enough, and none that it can do without.
 // candidates are in order of what they would lose, least first.
 func (v View) Victims(d Demand, m *pb.Member, candidates fleet.Unit) (victims fleet.Unit, enough bool) {
-	n := sort.Search(len(candidates)+1, func(n int) bool { return v.fitsWithout(d, m, candidates[:n]) })
+	n := sort.Search(len(candidates)+1, func(n int) bool { return v.fitsOnceStopped(d, m, candidates[:n]) })
 	if n > len(candidates) {
 		return nil, false
 	}
 	victims = slices.Clone(candidates[:n])
 	for i := n - 2; i >= 0; i-- {
-		if fewer := slices.Delete(slices.Clone(victims), i, i+1); v.fitsWithout(d, m, fewer) {
+		if fewer := slices.Delete(slices.Clone(victims), i, i+1); v.fitsOnceStopped(d, m, fewer) {
 			victims = fewer
 		}
 	}
