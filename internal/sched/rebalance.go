@@ -29,6 +29,8 @@ type Rebalancer struct {
 	starts    []time.Duration
 	dueAt     time.Duration
 	turn      int
+	// chose says that the last tick returned a move, which may not be in the document yet.
+	chose bool
 	// Notes are the reasons that the last tick left.
 	Notes []*pb.SchedNote
 }
@@ -203,7 +205,7 @@ func (r *Rebalancer) Wake() { r.dueAt = 0 }
 // Tick looks at the programs whose turn it is, and returns the move to start, if there is one.
 func (r *Rebalancer) Tick(v View, now time.Duration) (Option, bool) {
 	s := v.Doc.Settings()
-	r.Notes, r.dueAt = nil, now+s.Tick
+	r.Notes, r.dueAt, r.chose = nil, now+s.Tick, false
 	maps.DeleteFunc(r.lastMoves, func(id string, _ time.Duration) bool { return v.Doc.Work(id) == nil })
 	recent, held := r.Recent(now), r.holds
 	r.holds = map[string]hold{}
@@ -250,6 +252,7 @@ func (r *Rebalancer) Tick(v View, now time.Duration) (Option, bool) {
 	case recent >= s.PerMin:
 		r.note(v, winner, fmt.Sprintf("ready, waiting for the budget: %s began in the last minute, and per_min is %d", units.Count(recent, "move"), s.PerMin))
 	default:
+		r.chose = true
 		return winner, true
 	}
 	return Option{}, false

@@ -93,12 +93,18 @@ func (r *Rebalancer) TickGroups(v View, now time.Duration) (allowed []Proposal) 
 		if note.Text = p.String() + ": proposed; `sublet reform " + g.GetName() + "` carries it out"; len(p.Lost) == 0 {
 			note.Gain = round(p.Gain)
 		}
-		last, moved := r.lastMoves[id]
 		if r.Notes = append(r.Notes, note); !note.GetProposal() {
 			note.Text = fmt.Sprintf("%s: holding, %s of %s", p, units.Seconds(now-h.since), units.Duration(s.Hold))
-		} else if rested := (!moved || now-last >= s.Dwell) && v.Doc.Moves.Len() == 0 && r.Recent(now)+len(allowed) < s.PerMin; work.GetReforms() && (len(p.Lost) > 0 || rested) {
+		} else if work.GetReforms() && (len(p.Lost) > 0 || r.mayReform(v, id, len(allowed), now)) {
 			allowed = append(allowed, p)
 		}
 	}
 	return allowed
+}
+
+// mayReform holds a re-form for gain to the rules of a voluntary move. ahead counts those that this tick has allowed already.
+func (r *Rebalancer) mayReform(v View, id string, ahead int, now time.Duration) bool {
+	s := v.Doc.Settings()
+	last, moved := r.lastMoves[id]
+	return (!moved || now-last >= s.Dwell) && !r.chose && v.Doc.Moves.Len() == 0 && r.Recent(now)+ahead < s.PerMin
 }
