@@ -1,6 +1,8 @@
 package faults
 
 import (
+	"context"
+	"errors"
 	"flag"
 	"strings"
 	"testing"
@@ -20,6 +22,14 @@ func TestSeeds(t *testing.T) {
 	}
 	if min(sum.Faults, sum.Takeovers, sum.Tasks, sum.Voluntary, sum.Reverted, sum.Moves-sum.Reverted) < *seeds/10 {
 		t.Errorf("too little happened for that to show much: %+v", sum)
+	}
+}
+
+func TestSeedsThatWereNeverTriedAreNoPass(t *testing.T) {
+	ctx, cancel := context.WithCancel(t.Context())
+	cancel()
+	if _, err := RunSeeds(ctx, Config{For: DefaultLength}, 5); !errors.Is(err, context.Canceled) {
+		t.Errorf("got %v", err)
 	}
 }
 

@@ -1,6 +1,7 @@
 package faults
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"runtime"
@@ -33,7 +34,8 @@ func RunSeeds(ctx context.Context, cfg Config, seeds int) (Result, error) {
 		})
 	}
 	err := runs.Wait()
-	return sum, err
+	// An interrupt between two runs is the error of neither.
+	return sum, cmp.Or(err, ctx.Err())
 }
 
 func (sum *Result) add(r Result, cfg Config) {
