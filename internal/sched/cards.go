@@ -62,8 +62,8 @@ func (v View) cardShare(member, uuid string) float64 {
 	return unobservedShare
 }
 
-// suits says what rules a card out for good.
-func suits(card *pb.Gpu, needs *pb.Needs) string {
+// unsuitable says what rules a card out for good.
+func unsuitable(card *pb.Gpu, needs *pb.Needs) string {
 	switch {
 	case !isModel(card.GetModel(), needs.GetGpuModel()):
 		return fmt.Sprintf("is a %s, not a %s", card.GetModel(), needs.GetGpuModel())
@@ -80,7 +80,7 @@ func hasCards(needs *pb.Needs, m *pb.Member) *Refusal {
 	}
 	cards, suitable, why := m.GetFacts().GetGpus(), uint32(0), ""
 	for _, card := range cards {
-		if problem := suits(card, needs); problem == "" {
+		if problem := unsuitable(card, needs); problem == "" {
 			suitable++
 		} else {
 			why = cmp.Or(why, fmt.Sprintf(": GPU %d %s", card.GetIndex(), problem))
@@ -129,7 +129,7 @@ func (v View) dealOne(needs *pb.Needs, held []string, m *pb.Member, booked fleet
 	var free, blocked []*pb.Gpu
 	for _, card := range m.GetFacts().GetGpus() {
 		switch {
-		case suits(card, needs) != "":
+		case unsuitable(card, needs) != "":
 		case v.CardBlock(m.GetName(), card) != "" || taken(card) || needs.GetGpuMemoryBytes() > left(card):
 			blocked = append(blocked, card)
 		default:

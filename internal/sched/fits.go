@@ -13,17 +13,17 @@ import (
 // On the unit's own member it asks only whether the unit may stay, which a cordon or a busy owner does not forbid.
 func (v View) Fits(d Demand, m *pb.Member) *Refusal {
 	others := v.others(d, m.GetName())
-	suits := cmp.Or(fitsTerms(d, m), v.fitsBookings(d, m, others))
+	terms, bookings := fitsTerms(d, m), v.fitsBookings(d, m, others)
 	if m.GetName() == d.Here && !d.Resting {
 		if v.sameCards(d) {
-			return suits
+			return cmp.Or(terms, bookings)
 		}
-		return cmp.Or(suits, v.fitsCards(d, m))
+		return cmp.Or(terms, bookings, v.fitsCards(d, m))
 	}
 	if m.GetName() == d.Here {
 		d.DiskBytes = 0
 	}
-	if refusal := cmp.Or(open(m), lent(m), v.fitsTask(d.Task, m), fitsTerms(d, m), v.fitsKind(d, m), v.fitsProcess(d, m), hasCards(d.needs(), m), suits); refusal != nil {
+	if refusal := cmp.Or(open(m), lent(m), v.fitsTask(d.Task, m), terms, v.fitsKind(d, m), v.fitsProcess(d, m), hasCards(d.needs(), m), bookings); refusal != nil {
 		return refusal
 	}
 	// These look at each of the member's guests.

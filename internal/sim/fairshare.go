@@ -9,9 +9,6 @@ import (
 	"math"
 	"strings"
 
-	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
-
 	"github.com/sublet/sublet/internal/fairshare"
 )
 
@@ -34,7 +31,7 @@ type shareFile struct {
 	}
 }
 
-// FairShare reads a JSON file of accounts and users, and returns each user's value.
+// FairShare reads a JSON file of accounts and users, as Open gives it, and returns each user's value.
 // Someone who is in several accounts has a value for each, under USER/ACCOUNT.
 func FairShare(r io.Reader) (map[string]float64, error) {
 	file, err := readShareFile(r)
@@ -68,7 +65,7 @@ func FairShare(r io.Reader) (map[string]float64, error) {
 }
 
 func readShareFile(r io.Reader) (file shareFile, err error) {
-	data, err := io.ReadAll(io.LimitReader(transform.NewReader(r, unicode.BOMOverride(transform.Nop)), maxShareFileBytes+1))
+	data, err := io.ReadAll(io.LimitReader(r, maxShareFileBytes+1))
 	if err != nil {
 		return file, err
 	}

@@ -7,7 +7,7 @@ import (
 )
 
 func TestFairShareReadsAFile(t *testing.T) {
-	got, err := FairShare(strings.NewReader("\ufeff" + `{"note": "ignored",
+	got, err := FairShare(strings.NewReader(`{"note": "ignored",
 		"accounts": [{"name": "root"}, {"name": "X", "parent": "root", "shares": 2}, {"name": "Y"}],
 		"users": [{"name": "a", "account": "X", "usage": 30}, {"name": "b", "account": "X", "shares": 1, "usage": 10},
 			{"name": "c", "account": "Y", "usage": 15}, {"name": "a", "account": "Y", "usage": 5}]}`))

@@ -69,7 +69,7 @@ func readLoad(path string) (*loadTrace, error) {
 	if err != nil {
 		return nil, err
 	}
-	defer func() { _ = t.Close() }() // It is only read.
+	defer t.Close()
 
 	trace, name := &loadTrace{}, t.optional("name")
 	var columns []int

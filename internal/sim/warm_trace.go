@@ -42,7 +42,7 @@ func ReadCIHistory(path, arrival string) (*CIHistory, error) {
 	if err != nil {
 		return nil, err
 	}
-	defer func() { _ = t.Close() }() // It is only read.
+	defer t.Close()
 	repository, run, arrived := t.column("repository"), t.column("run_id"), t.column(arrival)
 	workflow, labels, started, completed := t.optional("workflow"), t.optional("labels"), t.optional("started"), t.optional("completed")
 	id, attempt := t.optional("job_id"), t.optional("run_attempt")
