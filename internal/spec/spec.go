@@ -15,7 +15,9 @@ import (
 
 	"github.com/goccy/go-yaml"
 	"github.com/goccy/go-yaml/ast"
+	"github.com/goccy/go-yaml/lexer"
 	"github.com/goccy/go-yaml/parser"
+	"github.com/goccy/go-yaml/token"
 	"golang.org/x/text/encoding"
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
@@ -150,12 +152,12 @@ func (r *reader) documents(text string) []value {
 }
 
 func (r *reader) parse(lines []string, shift int) (nodes []ast.Node) {
-	text := strings.Join(lines, "")
-	if nesting(text) > maxNesting {
+	tokens := lexer.Tokenize(strings.Join(lines, ""))
+	if nesting(tokens) > maxNesting {
 		r.complain(shift+1, "brackets are nested more than %d deep; is it the right file?", maxNesting)
 		return nil
 	}
-	file, err := parser.ParseBytes([]byte(text), 0)
+	file, err := parser.Parse(tokens, 0)
 	if err != nil {
 		line, message := 1, err.Error()
 		if syntax, ok := errors.AsType[yaml.Error](err); ok && syntax.GetToken() != nil {
@@ -172,13 +174,13 @@ func (r *reader) parse(lines []string, shift int) (nodes []ast.Node) {
 	return nodes
 }
 
-func nesting(text string) (deepest int) {
+func nesting(tokens token.Tokens) (deepest int) {
 	depth := 0
-	for _, c := range text {
-		switch c {
-		case '[', '{':
+	for _, t := range tokens {
+		switch t.Type {
+		case token.SequenceStartType, token.MappingStartType:
 			depth++
-		case ']', '}':
+		case token.SequenceEndType, token.MappingEndType:
 			depth = max(depth-1, 0)
 		}
 		deepest = max(deepest, depth)

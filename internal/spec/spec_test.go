@@ -157,3 +157,10 @@ func FuzzParse(f *testing.F) {
 		}
 	})
 }
+
+func TestBracketsInTextAreNotNesting(t *testing.T) {
+	script := strings.Repeat(`printf "\033[1m"; `, 2*maxNesting)
+	if _, err := Parse("f", []byte("kind: task\ncommand: [sh, -c, '"+script+"']")); err != nil {
+		t.Error(err)
+	}
+}
