@@ -2,6 +2,7 @@
 package remote
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"fmt"
@@ -169,7 +170,7 @@ func (c Client) Upload(ctx context.Context, chunks []*pb.Chunk, read blob.Reader
 	if err != nil {
 		return 0, err
 	}
-	group, ctx := errgroup.WithContext(ctx)
+	group, putting := errgroup.WithContext(ctx)
 	group.SetLimit(putsInFlight)
 	var sent uint64
 	for _, batch := range blob.Batches(missing) {
@@ -179,15 +180,15 @@ func (c Client) Upload(ctx context.Context, chunks []*pb.Chunk, read blob.Reader
 				body, sent = AppendFrame(body, data), sent+uint64(len(data))
 			}
 		}
-		if ctx.Err() != nil {
+		if putting.Err() != nil {
 			break
 		}
 		group.Go(func() error {
-			_, err := c.ask(ctx, OpPut, body)
+			_, err := c.ask(putting, OpPut, body)
 			return err
 		})
 	}
-	return sent, group.Wait()
+	return sent, cmp.Or(group.Wait(), ctx.Err())
 }
 
 // Store uploads a manifest with all that it lists, and returns its id and the bytes sent.
