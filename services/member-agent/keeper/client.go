@@ -72,23 +72,29 @@ func (c *Client) reach(ctx context.Context) (net.Conn, error) {
 	if conn, err := dial(ctx, c.Dir); err == nil {
 		return conn, nil
 	}
-	logPath := filepath.Join(c.Dir, "keeper.log")
-	exited, err := c.start(logPath)
-	if err != nil {
-		return nil, fmt.Errorf("starting its keeper: %w", err)
-	}
-	for deadline := time.Now().Add(startWithin); time.Now().Before(deadline) && bus.Pause(ctx, dialEvery); {
+	logPath, pause := filepath.Join(c.Dir, "keeper.log"), dialEvery
+	var exited <-chan error
+	for deadline := time.Now().Add(startWithin); time.Now().Before(deadline); {
+		if exited == nil {
+			var err error
+			if exited, err = c.start(logPath); err != nil {
+				return nil, fmt.Errorf("starting its keeper: %w", err)
+			}
+		}
+		if !bus.Pause(ctx, pause) {
+			break
+		}
 		if conn, err := dial(ctx, c.Dir); err == nil {
 			return conn, nil
 		}
 		select {
 		case err := <-exited:
-			if err == nil {
-				// It found its predecessor still on the way out.
-				return c.reach(ctx)
+			if err != nil {
+				said, _ := os.ReadFile(logPath)
+				return nil, fmt.Errorf("its keeper failed (%w): %.300s", err, bytes.TrimSpace(said))
 			}
-			said, _ := os.ReadFile(logPath)
-			return nil, fmt.Errorf("its keeper failed (%w): %.300s", err, bytes.TrimSpace(said))
+			// Another has the lock. That one is most likely on its way out, but one that has lost its socket stays.
+			exited, pause = nil, min(2*pause, time.Second)
 		default:
 		}
 	}
