@@ -6,6 +6,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"maps"
 	"math"
 	"slices"
 	"strconv"
@@ -38,21 +39,27 @@ type shipper struct {
 	// hurry cuts short the pause in which output gathers.
 	wake, hurry wake.Signal
 
-	mu       sync.Mutex
+	mu sync.Mutex
+	// progress is by runID. A key would not do, since a setup or a restore that is tried again has the same one.
 	progress map[string]*shipment
 	heard    wake.Signal
 }
 
 type shipment struct {
-	cursor    keeper.Cursor
-	confirmed uint64
-	directory string
+	// spool holds the output of a run in this working directory.
+	spool, directory string
+	cursor           keeper.Cursor
+	confirmed        uint64
 	// awaited are the offsets of the pieces that have been published since stored, which they follow in order.
 	awaited []uint64
-	// id is the run's name in headers, and stored the end of its last piece that the stream has told of.
-	id     string
+	// stored is the end of the last piece that the stream has told of.
 	stored uint64
 }
+
+// runID is a run's name in headers.
+func runID(run *pb.Run) string { return strconv.FormatUint(run.GetTag()&0xffffffffffff, 16) }
+
+func printed(run *pb.Run) bool { return run.GetOutputBytes() > 0 }
 
 func (sh *shipment) rewind() {
 	sh.cursor, sh.stored, sh.awaited = keeper.Cursor{Offset: sh.confirmed}, sh.confirmed, nil
@@ -100,12 +107,12 @@ func (s *shipper) await(ctx context.Context, w *worker) {
 }
 
 func (s *shipper) unsent(run *pb.Run) uint64 {
-	if run.GetOutputBytes() == 0 {
+	if !printed(run) {
 		return 0
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return run.GetOutputBytes() - min(run.GetOutputBytes(), s.shipment(run.GetLaunch().GetKey()).confirmed)
+	return run.GetOutputBytes() - min(run.GetOutputBytes(), s.shipment(run).confirmed)
 }
 
 // finish sends what is left, as far as that goes quickly. The rest waits on disk for the next agent.
@@ -116,36 +123,35 @@ func (s *shipper) finish() {
 }
 
 // shipment must be called with the lock held.
-func (s *shipper) shipment(key string) *shipment {
-	if s.progress[key] == nil {
-		offset := keeper.Sent(keeper.RunDir(s.agent.keeper.Dir, key))
-		s.progress[key] = &shipment{cursor: keeper.Cursor{Offset: offset}, confirmed: offset, stored: offset}
+func (s *shipper) shipment(run *pb.Run) *shipment {
+	id := runID(run)
+	if s.progress[id] == nil {
+		spool := keeper.RunDir(s.agent.keeper.Dir, keyOf(run))
+		sh := &shipment{spool: spool, directory: run.GetLaunch().GetDirectory(), confirmed: keeper.Sent(spool)}
+		sh.rewind()
+		s.progress[id] = sh
 	}
-	return s.progress[key]
+	return s.progress[id]
 }
 
 func (s *shipper) shipEnded() {
-	s.ship(func(run *pb.Run) bool { return run.GetEnded() && run.GetOutputBytes() > 0 })
+	s.ship(func(run *pb.Run) bool { return run.GetEnded() && printed(run) })
 }
 
 // ship publishes some output of each run that passes, and returns the offsets reached beyond those confirmed.
-func (s *shipper) ship(keep func(*pb.Run) bool) map[string]uint64 {
+func (s *shipper) ship(keep func(*pb.Run) bool) map[*shipment]uint64 {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	runs, _ := s.agent.keeper.Runs(keep)
 	slices.SortFunc(runs, func(a, b *pb.Run) int { return cmp.Compare(a.GetStartedAt(), b.GetStartedAt()) })
-	reached := map[string]uint64{}
+	reached := map[*shipment]uint64{}
 	for _, run := range runs {
-		if run.GetOutputBytes() == 0 {
-			continue
-		}
-		key := run.GetLaunch().GetKey()
-		sh := s.shipment(key)
+		sh := s.shipment(run)
 		if sh.cursor.Offset < run.GetOutputBytes() && s.agent.control.IsConnected() {
 			s.publish(run, sh)
 		}
 		if sh.confirmed < max(sh.cursor.Offset, run.GetOutputBytes()) {
-			reached[key] = sh.cursor.Offset
+			reached[sh] = sh.cursor.Offset
 		}
 	}
 	return reached
@@ -153,11 +159,11 @@ func (s *shipper) ship(keep func(*pb.Run) bool) map[string]uint64 {
 
 func (s *shipper) publish(run *pb.Run, sh *shipment) {
 	launch := run.GetLaunch()
-	pieces := sh.cursor.Read(keeper.RunDir(s.agent.keeper.Dir, launch.GetKey()), shipAtOnce)
-	if sh.directory = launch.GetDirectory(); run.GetOutputBytes() > sh.cursor.Offset+shipAtOnce {
+	pieces := sh.cursor.Read(sh.spool, shipAtOnce)
+	if run.GetOutputBytes() > sh.cursor.Offset+shipAtOnce {
 		s.hurry.Raise()
 	}
-	if sh.id = fmt.Sprintf("%x", run.GetTag()&0xffffffffffff); len(pieces) == 0 {
+	if len(pieces) == 0 {
 		// The disk did not take it.
 		if sh.stored >= sh.cursor.Offset {
 			sh.stored = run.GetOutputBytes()
@@ -167,7 +173,7 @@ func (s *shipper) publish(run *pb.Run, sh *shipment) {
 	for _, piece := range pieces {
 		err := s.agent.control.PublishMsg(&nats.Msg{Subject: launch.GetLogSubject(), Data: piece.Data, Header: nats.Header{
 			bus.LogStreamHeader: {fleet.Word(piece.Stream)}, bus.LogAttemptHeader: {fmt.Sprint(launch.GetAttempt())},
-			bus.LogStepHeader: {fmt.Sprint(launch.GetStep())}, bus.LogRunHeader: {sh.id}, bus.LogOffsetHeader: {fmt.Sprint(piece.Offset)},
+			bus.LogStepHeader: {fmt.Sprint(launch.GetStep())}, bus.LogRunHeader: {runID(run)}, bus.LogOffsetHeader: {fmt.Sprint(piece.Offset)},
 		}})
 		if err != nil {
 			sh.rewind()
@@ -182,21 +188,19 @@ func (s *shipper) noteStored(msg *nats.Msg) {
 	size, _ := strconv.ParseUint(msg.Header.Get(nats.MsgSize), 10, 64)
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for _, sh := range s.progress {
-		if sh.id == msg.Header.Get(bus.LogRunHeader) && len(sh.awaited) > 0 && sh.awaited[0] == offset {
-			sh.stored, sh.awaited = max(sh.stored, offset+size), sh.awaited[1:]
-		}
+	if sh := s.progress[msg.Header.Get(bus.LogRunHeader)]; sh != nil && len(sh.awaited) > 0 && sh.awaited[0] == offset {
+		sh.stored, sh.awaited = max(sh.stored, offset+size), sh.awaited[1:]
 	}
 	s.heard.Raise()
 }
 
 // awaitStored reports whether the stream took everything. It takes nothing while the bus's servers choose a leader for it.
-func (s *shipper) awaitStored(reached map[string]uint64) bool {
+func (s *shipper) awaitStored(reached map[*shipment]uint64) bool {
 	for limit := time.After(confirmWithin); s.agent.control.IsConnected(); {
 		all := true
 		s.mu.Lock()
-		for key, offset := range reached {
-			all = all && s.shipment(key).stored >= offset
+		for sh, offset := range reached {
+			all = all && sh.stored >= offset
 		}
 		s.mu.Unlock()
 		if all {
@@ -213,14 +217,14 @@ func (s *shipper) awaitStored(reached map[string]uint64) bool {
 
 // round reports whether there is more to do.
 func (s *shipper) round() bool {
-	reached := s.ship(func(*pb.Run) bool { return true })
+	reached := s.ship(printed)
 	arrived := len(reached) > 0 && s.awaitStored(reached)
 	var confirmed []string
 	s.mu.Lock()
-	for key, offset := range reached {
-		if sh := s.shipment(key); arrived {
+	for sh, offset := range reached {
+		if arrived {
 			sh.confirmed = offset
-			keeper.RecordSent(keeper.RunDir(s.agent.keeper.Dir, key), offset)
+			keeper.RecordSent(sh.spool, offset)
 			confirmed = append(confirmed, sh.directory)
 		} else {
 			sh.rewind()
@@ -232,9 +236,8 @@ func (s *shipper) round() bool {
 			w.wake.Raise()
 		}
 	}
-	if len(reached) == 0 || arrived {
-		s.forgetDone()
-	}
+	s.forgetDone()
+	s.dropForgotten()
 	return len(reached) > 0
 }
 
@@ -256,9 +259,16 @@ func (s *shipper) forgetDone() {
 	for _, guest := range s.agent.stays(done) {
 		s.agent.desk.Record(guest)
 	}
+}
+
+// dropForgotten also covers the runs that a worker has had the keeper forget.
+func (s *shipper) dropForgotten() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for _, key := range keys {
-		delete(s.progress, key)
+	runs, _ := s.agent.keeper.Runs(printed)
+	known := fleet.Set{}
+	for _, run := range runs {
+		known.Add(runID(run))
 	}
+	maps.DeleteFunc(s.progress, func(id string, _ *shipment) bool { return !known.Has(id) })
 }
