@@ -163,9 +163,13 @@ func (w *worker) fill(ctx context.Context, v view) (err error) {
 }
 
 // stored fetches a manifest from the store. The id "" stands for none.
-func (w *worker) stored(ctx context.Context, id string) (manifest *pb.Manifest, err error) {
-	if id != "" {
-		manifest, _, err = blob.Fetch(ctx, w.holder(fleet.Store, id), id)
+func (w *worker) stored(ctx context.Context, id string) (*pb.Manifest, error) {
+	return fetchManifest(ctx, w.holder(fleet.Store, ""), id)
+}
+
+func fetchManifest(ctx context.Context, store remote.Client, id string) (manifest *pb.Manifest, err error) {
+	if store.Grant = id; id != "" {
+		manifest, _, err = blob.Fetch(ctx, store, id)
 	}
 	return manifest, err
 }

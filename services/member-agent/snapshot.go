@@ -35,13 +35,18 @@ func snapshotEvery(spec *pb.Spec) time.Duration {
 	return spec.GetSnapshotEvery().AsDuration()
 }
 
+// snapshotDue is false for a guest that is stopping or parked, which the keeper would not freeze.
 func (v view) snapshotDue() bool {
 	every := snapshotEvery(v.spec)
-	return every > 0 && v.Guest != nil && v.Guest.GetParking() == nil && age(v.Guest, proc.Now()) >= min(every, firstSnapshotAfter) && time.Now().After(v.snapshotAt)
+	return every > 0 && v.Guest != nil && v.Guest.GetStopAt() == 0 && v.Guest.GetParking() == nil &&
+		age(v.Guest, proc.Now()) >= min(every, firstSnapshotAfter) && time.Now().After(v.snapshotAt)
 }
 
 // snapshot stores the directory. A failure costs the guest nothing, so it is only logged and tried again.
 func (w *worker) snapshot(ctx context.Context, v view) {
+	// The worker does nothing else meanwhile, and it alone ends a subtask that is out of time.
+	ctx, cancel := context.WithTimeout(ctx, v.timeLeft())
+	defer cancel()
 	snapshot, err := w.takeSnapshot(ctx, v)
 	next := snapshotEvery(v.spec)
 	if err != nil {
@@ -58,14 +63,14 @@ func (w *worker) snapshot(ctx context.Context, v view) {
 // takeSnapshot uploads in rounds while the guest runs, then freezes it for a last look. What that finds
 // new is only copied aside, so the guest never stands still for the network.
 func (w *worker) takeSnapshot(ctx context.Context, v view) (*pb.Snapshot, error) {
+	store := w.holder(fleet.Store, "")
+	store.Patience = storePatience
 	if portable(v.spec) {
-		if snapshot, err := w.takeProcessSnapshot(ctx, v); snapshot != nil || err != nil {
+		if snapshot, err := w.takeProcessSnapshot(ctx, v, store); snapshot != nil || err != nil {
 			return snapshot, err
 		}
 	}
-	store := w.holder(fleet.Store, "")
-	store.Patience = storePatience
-	previous, err := w.stored(ctx, cmp.Or(v.order.GetSnapshot(), v.shipped()))
+	previous, err := fetchManifest(ctx, store, cmp.Or(v.order.GetSnapshot(), v.shipped()))
 	if err != nil && !errors.Is(err, blob.ErrGone) {
 		return nil, err
 	}

@@ -9,16 +9,14 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/sublet/sublet/internal/blob"
-	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/blob/remote"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/member-agent/keeper"
 )
 
 // takeProcessSnapshot stores a directory and the image that goes with it. Open files are taken as they are, since the process knows how far it had got.
 // It returns neither a snapshot nor an error for work that would rather have one of its directory alone.
-func (w *worker) takeProcessSnapshot(ctx context.Context, v view) (*pb.Snapshot, error) {
-	store := w.holder(fleet.Store, "")
-	store.Patience = storePatience
+func (w *worker) takeProcessSnapshot(ctx context.Context, v view, store remote.Client) (*pb.Snapshot, error) {
 	stored, err := w.uploadAhead(ctx, store, false)
 	if err != nil {
 		return nil, err
