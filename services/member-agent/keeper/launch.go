@@ -59,11 +59,7 @@ func (k *keeper) unusedTag() proc.Tag {
 
 func (k *keeper) fork(r *run, l *pb.Launch) error {
 	files, err := k.connect(r, l)
-	defer func() {
-		for _, f := range files {
-			_ = f.Close() // These are the child's ends.
-		}
-	}()
+	defer closeAll(files)
 	if err != nil {
 		return err
 	}
@@ -139,7 +135,7 @@ func (k *keeper) connect(r *run, l *pb.Launch) (files []*os.File, err error) {
 		var f *os.File
 		switch input := stream == pb.LogStream_LOG_STREAM_UNSPECIFIED; {
 		case input || r.spool == nil:
-			if f, err = os.OpenFile(os.DevNull, os.O_RDWR, 0); err != nil {
+			if f, err = openNull(); err != nil {
 				return files, err
 			}
 			files = append(files, f)
@@ -167,6 +163,15 @@ func (k *keeper) connect(r *run, l *pb.Launch) (files []*os.File, err error) {
 		}
 	}
 	return files, err
+}
+
+// openNull spares the calls with which os.OpenFile would try to give it to the runtime's poller.
+func openNull() (*os.File, error) {
+	fd, err := unix.Open(os.DevNull, unix.O_RDWR|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return nil, &os.PathError{Op: "open", Path: os.DevNull, Err: err}
+	}
+	return os.NewFile(uintptr(fd), os.DevNull), nil
 }
 
 // arm has the kernel kill a process group when the keeper's end of a pipe closes. A dead keeper enforces no lease,
