@@ -63,10 +63,13 @@ func (d *Dir) Dump(run *pb.Run, pids []int, follow func(written <-chan struct{})
 
 func dumpInto(dir *os.File, run *pb.Run) error {
 	first, err := unix.PidfdOpen(int(run.GetSandboxPid()), 0)
-	if err != nil || proc.TagOf(int(run.GetSandboxPid())) != proc.Tag(run.GetTag()) {
+	if err != nil {
 		return errEnded
 	}
 	defer func() { _ = unix.Close(first) }()
+	if proc.TagOf(int(run.GetSandboxPid())) != proc.Tag(run.GetTag()) {
+		return errEnded
+	}
 	return sandbox.Dump(first, run.GetInnerPid(), dir)
 }
 
