@@ -115,7 +115,7 @@ func Run(ctx context.Context, cfg Config) error {
 	defer a.chunks.Close()
 	bus.Follow(a.chunks, a.control)
 	a.tracer = tracing.NewTracer(a.control, a.name, "sublet-agent-"+a.name, a.name)
-	a.keeper = &keeper.Client{Dir: filepath.Join(cfg.Dir, "keeper"), Command: cfg.KeeperCommand, Changed: a.runsChanged}
+	a.keeper = &keeper.Client{Dir: keeperDir(cfg.Dir), Command: cfg.KeeperCommand, Changed: a.runsChanged}
 	a.shipper = newShipper(a)
 	if err := a.openLending(ctx); err != nil {
 		return err
@@ -207,6 +207,8 @@ func (a *agent) serve(ctx context.Context) error {
 	a.running.Wait()
 	return err
 }
+
+func keeperDir(memberDir string) string { return filepath.Join(memberDir, "keeper") }
 
 func (a *agent) directories() string { return filepath.Join(a.Dir, "directories") }
 

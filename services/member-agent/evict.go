@@ -3,18 +3,13 @@
 package agent
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"io/fs"
 	"os"
-	"path/filepath"
-	"sync"
 
-	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/units"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/keeper"
 	"github.com/sublet/sublet/services/member-agent/owner"
 )
 
@@ -25,29 +20,12 @@ func Order(ctx context.Context, dir string, keeperCommand []string, req *pb.Owne
 
 // evict has all guests save and stop, since only an agent can park them. Its caller holds the agent's lock.
 func evict(ctx context.Context, dir string, keeperCommand []string, waiting func([]string)) error {
-	k := &keeper.Client{Dir: filepath.Join(dir, "keeper"), Command: keeperCommand, Changed: func([]string, bool) {}}
-	if _, err := os.Stat(k.Dir); errors.Is(err, fs.ErrNotExist) {
+	if _, err := os.Stat(keeperDir(dir)); errors.Is(err, fs.ErrNotExist) {
 		return nil
 	}
-	keeping, release := context.WithCancel(ctx)
-	var kept sync.WaitGroup
-	defer kept.Wait()
-	defer release()
-	kept.Go(func() { k.Keep(keeping) })
-	for bus.Pause(ctx, vacateEvery) && k.Fault() == nil {
-		// One that is parked is out of the way already, and without an agent could not be woken to save.
-		runs, current := k.Runs(func(run *pb.Run) bool { return living(run) && !run.GetParking().GetStill() })
-		if current && len(runs) == 0 {
-			return nil
-		}
-		for _, run := range runs {
-			if run.GetStopAt() == 0 {
-				_ = k.Stop(run.GetLaunch().GetKey(), "was stopped, as its member was reclaimed by its owner") // The next round tries again.
-			}
-		}
-		if current {
-			waiting([]string{units.Count(len(runs), "guest") + " to save and stop"})
-		}
-	}
-	return cmp.Or(ctx.Err(), k.Fault())
+	// One that is parked is out of the way already, and without an agent could not be woken to save.
+	inTheWay := func(run *pb.Run) bool { return living(run) && !run.GetParking().GetStill() }
+	return stopWithoutAgent(ctx, dir, keeperCommand, inTheWay, "was stopped, as its member was reclaimed by its owner", func(left int) {
+		waiting([]string{units.Count(left, "guest") + " to save and stop"})
+	})
 }

@@ -96,20 +96,27 @@ func (w *worker) pull(ctx context.Context, v view, spanName string, final bool) 
 	from := v.order.GetDirectory().GetFromHolder()
 	source := w.holder(from.GetMember(), from.GetDirectory())
 	w.say("is copying its directory from %s", from.GetMember())
-	// A source whose agent restarts forgets the scan that it gave us.
+	synced, err = scanAndSync(ctx, source, final, func(manifest *pb.Manifest) (blob.Synced, error) {
+		return w.sync(ctx, v, manifest, source, blob.SyncOptions{Rough: !final})
+	})
+	if err != nil {
+		return synced, fmt.Errorf("could not be copied from %s: %w", from.GetMember(), err)
+	}
+	return synced, nil
+}
+
+// scanAndSync starts over if chunks have gone, since a source whose agent restarts forgets the scan that it gave us.
+func scanAndSync(ctx context.Context, source remote.Client, final bool, match func(*pb.Manifest) (blob.Synced, error)) (synced blob.Synced, err error) {
 	for range maxRescans {
 		var manifest *pb.Manifest
 		if manifest, err = source.Scan(ctx, final); err == nil {
-			synced, err = w.sync(ctx, v, manifest, source, blob.SyncOptions{Rough: !final})
+			synced, err = match(manifest)
 		}
 		if !errors.Is(err, blob.ErrGone) {
 			break
 		}
 	}
-	if err != nil {
-		return synced, fmt.Errorf("could not be copied from %s: %w", from.GetMember(), err)
-	}
-	return synced, nil
+	return synced, err
 }
 
 // copyAhead pulls in rounds while the guest still runs at the source. Each round is flushed,

@@ -53,15 +53,7 @@ func (w *worker) pullImage(ctx context.Context, v view, spanName string, final b
 	from := v.order.GetDirectory().GetFromHolder()
 	source := w.holder(from.GetMember(), from.GetDirectory()+"/"+imagePart)
 	w.say("is copying its process from %s", from.GetMember())
-	for range maxRescans {
-		var manifest *pb.Manifest
-		if manifest, err = source.Scan(ctx, final); err == nil {
-			synced, err = w.syncImage(ctx, manifest, source, !final)
-		}
-		if !errors.Is(err, blob.ErrGone) {
-			break
-		}
-	}
+	synced, err = scanAndSync(ctx, source, final, func(manifest *pb.Manifest) (blob.Synced, error) { return w.syncImage(ctx, manifest, source, !final) })
 	if err != nil {
 		return fmt.Errorf("could not be given its process by %s: %w", from.GetMember(), err)
 	}

@@ -27,10 +27,7 @@ const (
 	keepSetupsFor = 14 * 24 * time.Hour
 )
 
-var (
-	errSetup = errors.New("failed in its setup")
-	errAgain = errors.New("its setup was interrupted")
-)
+var errSetup = errors.New("failed in its setup")
 
 // setupRun is a setup that one worker runs and others wait for. err may be read once done is closed.
 type setupRun struct {

@@ -4,7 +4,6 @@ package agent
 
 import (
 	"context"
-	"path/filepath"
 	"slices"
 	"testing"
 
@@ -19,7 +18,7 @@ var logSubject = bus.Log("m1", "ann", "task", 1, "0")
 // shippingAgent has a keeper, and a shipper whose rounds are the test's to call.
 func (r *rig) shippingAgent() *agent {
 	a := &agent{Config: r.cfg, control: r.Connect("m1").Conn()}
-	a.keeper = &keeper.Client{Dir: filepath.Join(a.Dir, "keeper"), Command: a.KeeperCommand, Changed: func([]string, bool) {}}
+	a.keeper = &keeper.Client{Dir: keeperDir(a.Dir), Command: a.KeeperCommand, Changed: func([]string, bool) {}}
 	a.shipper = newShipper(a)
 	_, err := a.control.Subscribe(bus.StoredLogs("m1"), a.shipper.noteStored)
 	r.Must(err)

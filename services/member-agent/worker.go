@@ -35,6 +35,9 @@ const (
 	tryAgainAfter = 100 * time.Millisecond
 )
 
+// errAgain marks a failure that passes, after which the action is tried again.
+var errAgain = errors.New("it is to be tried again")
+
 // worker looks after one directory. Its goroutine alone acts; others read its state to report and to serve chunks.
 type worker struct {
 	agent *agent
@@ -328,7 +331,7 @@ func (w *worker) remove(ctx context.Context) (gone bool) {
 	w.update(func(s *state) {
 		s.record, s.filled, s.seeded = &pb.DirectoryRecord{OrphanedAt: s.record.GetOrphanedAt()}, false, ""
 	})
-	if brief := before.seeded != "" && before.record.GetFormat() == 0; !brief || !w.bequeath(ctx, before.seeded) {
+	if spare := before.seeded != "" && before.record.GetFormat() == 0; !spare || !w.bequeath(ctx, before.seeded) {
 		if err := errors.Join(os.RemoveAll(w.recordFile()), blob.RemoveAll(w.dir)); err != nil {
 			w.agent.Log.Error("cannot remove a directory", "directory", w.name, "error", err)
 			bus.Pause(ctx, time.Minute)

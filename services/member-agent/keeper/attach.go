@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/proc"
 )
 
 // ErrNoGuest means that the guest beside which a command was to run is parked, is stopping or has ended.
@@ -45,9 +46,7 @@ func (c *Client) Attach(l *pb.Launch) (ends []*os.File, err error) {
 }
 
 func atAttachment(dir string, l *pb.Launch, use func(unix.Sockaddr) error) error {
-	_, err := atSocket(dir, func(path string) (any, error) {
-		return nil, use(&unix.SockaddrUnix{Name: filepath.Join(filepath.Dir(path), l.GetAttachment().GetSocket())})
-	})
+	_, err := proc.AtSocket(dir, l.GetAttachment().GetSocket(), func(path string) (any, error) { return nil, use(&unix.SockaddrUnix{Name: path}) })
 	return err
 }
 

@@ -5,7 +5,6 @@ package keeper
 import (
 	"bufio"
 	"context"
-	"fmt"
 	"net"
 	"os"
 	"path/filepath"
@@ -13,6 +12,7 @@ import (
 	"google.golang.org/protobuf/encoding/protodelim"
 
 	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/proc"
 )
 
 const (
@@ -20,21 +20,11 @@ const (
 	maxUnsent  = 4096
 )
 
-// atSocket names the socket through a descriptor of its directory, since a socket's path may have only 107 bytes.
-func atSocket[T any](dir string, use func(path string) (T, error)) (result T, err error) {
-	f, err := os.Open(dir)
-	if err != nil {
-		return result, err
-	}
-	defer f.Close()
-	return use(fmt.Sprintf("/proc/self/fd/%d/%s", f.Fd(), socketName))
-}
-
 func listen(dir string) (*net.UnixListener, error) {
 	if err := os.RemoveAll(filepath.Join(dir, socketName)); err != nil {
 		return nil, err
 	}
-	listener, err := atSocket(dir, func(path string) (*net.UnixListener, error) { return net.ListenUnix("unix", &net.UnixAddr{Name: path}) })
+	listener, err := proc.AtSocket(dir, socketName, func(path string) (*net.UnixListener, error) { return net.ListenUnix("unix", &net.UnixAddr{Name: path}) })
 	if err == nil {
 		listener.SetUnlinkOnClose(false)
 	}
@@ -42,7 +32,7 @@ func listen(dir string) (*net.UnixListener, error) {
 }
 
 func dial(ctx context.Context, dir string) (net.Conn, error) {
-	return atSocket(dir, func(path string) (net.Conn, error) { return new(net.Dialer).DialContext(ctx, "unix", path) })
+	return proc.AtSocket(dir, socketName, func(path string) (net.Conn, error) { return new(net.Dialer).DialContext(ctx, "unix", path) })
 }
 
 // request has no KeeperRequest when its link has closed.

@@ -56,7 +56,7 @@ func Ask(ctx context.Context, dir string, req *pb.OwnerRequest, waiting func([]s
 }
 
 func call(ctx context.Context, dir string, req *pb.OwnerRequest, waiting func([]string)) (_ *pb.OwnerReply, heard bool, _ error) {
-	conn, err := atSocket(dir, func(path string) (net.Conn, error) { return new(net.Dialer).DialContext(ctx, "unix", path) })
+	conn, err := proc.AtSocket(dir, socketName, func(path string) (net.Conn, error) { return new(net.Dialer).DialContext(ctx, "unix", path) })
 	if err != nil {
 		return nil, false, err
 	}

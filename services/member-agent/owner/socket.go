@@ -31,21 +31,10 @@ const (
 
 var errGuest = errors.New("a guest may not give its owner's orders; run this in a shell of your own on that machine, not through `sublet run` or `sublet exec`")
 
-// atSocket names the socket through a descriptor of its directory, since a socket's path may have only 107 bytes.
-// O_PATH needs no right to list it.
-func atSocket[T any](dir string, use func(path string) (T, error)) (result T, err error) {
-	f, err := os.OpenFile(dir, unix.O_PATH|unix.O_DIRECTORY, 0)
-	if err != nil {
-		return result, err
-	}
-	defer f.Close()
-	return use(fmt.Sprintf("/proc/self/fd/%d/%s", f.Fd(), socketName))
-}
-
 func (d *Desk) listen(ctx context.Context) (*net.UnixListener, error) {
 	path := filepath.Join(d.cfg.Dir, socketName)
 	_ = os.Remove(path) // Listening finds out.
-	listener, err := atSocket(d.cfg.Dir, func(at string) (net.Listener, error) { return new(net.ListenConfig).Listen(ctx, "unix", at) })
+	listener, err := proc.AtSocket(d.cfg.Dir, socketName, func(at string) (net.Listener, error) { return new(net.ListenConfig).Listen(ctx, "unix", at) })
 	if err != nil {
 		return nil, fmt.Errorf("listening for the owner at %s: %w", path, err)
 	}
