@@ -2,7 +2,8 @@
 
 // Package formats holds this release to what earlier ones have stored, and to running beside them.
 //
-// testdata has a directory for each release whose formats differ: a stopped home, a backup of it, and its messages for `buf breaking`.
+// testdata has a directory for each release whose formats differ: a stopped home, a backup of it, a user's home, and its messages
+// for `buf breaking`.
 // Their keys belong to no real fleet. Never change one that has been released; add another with `make fixture FORMAT=N`.
 package formats
 
@@ -17,13 +18,15 @@ import (
 	"testing"
 
 	"github.com/sublet/sublet/e2e/harness"
+	"github.com/sublet/sublet/internal/home"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
 var record = flag.String("record", "", "write a new fixture into this directory")
 
 func TestMain(m *testing.M) { harness.Main(m) }
 
-// Nothing here may lapse with age, as ended tasks and logs do.
+// Nothing here may lapse with age, as ended tasks do.
 const work = `
 kind: account
 name: vision
@@ -43,10 +46,9 @@ migrate: state
 command: [sh, -c, 'test -e half && exec cp half whole; echo halfway > half; echo begun; exec sleep 9999']
 `
 
-func fill(t *testing.T) (*harness.Fleet, *harness.Process) {
-	f := harness.New(t)
-	up := f.Up(1, append([]string{"dwell=77s"}, harness.Calm...)...)
-	f.User("alice")
+func fill(t *testing.T, f *harness.Fleet) *harness.Process {
+	up := f.Serve("up", "--without", "warmpool", "--set", "dwell=77s")
+	keepFromLapsing(t, f)
 	_, err := f.Client().SetSecret(t.Context(), "WORD", []byte("eleven-long"))
 	f.Must(err)
 	f.Write("code/shipped", "code")
@@ -56,23 +58,30 @@ func fill(t *testing.T) (*harness.Fleet, *harness.Process) {
 	f.AwaitRunning("resting", "m1")
 	f.Run("pause", "resting")
 	f.AwaitOutput("snapshot", "show", "resting")
-	f.Run("lend", "--users", "admin,alice")
-	return f, up
+	f.Run("lend", "m1", "--users", "admin,alice")
+	return up
 }
 
 func store(t *testing.T, dir string) {
-	f, up := fill(t)
+	f := harness.New(t)
+	alice := makeHistory(t, f)
+	up := fill(t, f)
 	f.Must(os.MkdirAll(dir, 0o755))
 	f.Run("backup", filepath.Join(dir, "fleet.backup"))
 	up.End(syscall.SIGINT)
 	f.Await("the keeper to leave", func() bool { return len(f.Keepers("")) == 0 })
+	pack(f, filepath.Join(dir, "home.zip"))
+	pack(alice, filepath.Join(dir, "user.zip"))
+}
+
+func pack(f *harness.Fleet, path string) {
 	f.Must(filepath.WalkDir(f.Home, func(path string, entry fs.DirEntry, err error) error {
 		if err == nil && (entry.Type() == fs.ModeSocket || entry.Type() == fs.ModeSymlink) {
 			err = os.Remove(path)
 		}
 		return err
 	}))
-	file, err := os.Create(filepath.Join(dir, "home.zip"))
+	file, err := os.Create(path)
 	f.Must(err)
 	archive := zip.NewWriter(file)
 	f.Must(archive.AddFS(os.DirFS(f.Home)))
@@ -80,7 +89,22 @@ func store(t *testing.T, dir string) {
 	f.Must(file.Close())
 }
 
-func check(t *testing.T, f *harness.Fleet, hasMembers bool) {
+func unpack(t *testing.T, path string) *harness.Fleet {
+	f := harness.New(t)
+	archive, err := zip.OpenReader(path)
+	f.Must(err)
+	f.Must(os.CopyFS(f.Home, archive))
+	f.Must(archive.Close())
+	return f
+}
+
+func restore(t *testing.T, path string) *harness.Fleet {
+	f := harness.New(t)
+	f.Run("restore", path)
+	return f
+}
+
+func checkWork(t *testing.T, f *harness.Fleet, hasMembers bool) {
 	began := f.Path("began")
 	f.Serve("up", "--listen", "127.0.0.1:0")
 	f.AwaitRunning("keeper-of-state", "m1")
@@ -94,12 +118,22 @@ func check(t *testing.T, f *harness.Fleet, hasMembers bool) {
 		"saved code 11": string(found), "halfway": string(whole), "1m17s": f.Run("settings"), "alice": f.Run("users"), "vision": f.Run("usage"),
 	}
 	if hasMembers {
-		want[`"alice"`] = f.Run("guests", "--json")
+		want[`"alice"`] = f.Run("guests", "m1", "--json")
 	}
 	for part, text := range want {
 		if !strings.Contains(text, part) {
 			t.Errorf("%q is not in %q", part, text)
 		}
+	}
+}
+
+// checkUser tells a user's home where the bus is now, which is all that has changed.
+func checkUser(t *testing.T, f, user *harness.Fleet) {
+	site, err := home.Home(f.Home).Site()
+	f.Must(err)
+	f.Must(home.Home(user.Home).EditSite(func(own *pb.Site) { own.Addresses = site.GetAddresses() }))
+	if caller, err := user.Client().WhoAmI(t.Context()); caller.GetName() != "alice" {
+		t.Errorf("alice's home is taken for %v: %v", caller, err)
 	}
 }
 
@@ -115,18 +149,21 @@ func TestWhatEarlierReleasesStoredOpensWhole(t *testing.T) {
 		dir, _ = filepath.Abs(dir)
 		t.Run(filepath.Base(dir)+"/home", func(t *testing.T) {
 			t.Parallel()
-			f := harness.New(t)
-			archive, err := zip.OpenReader(filepath.Join(dir, "home.zip"))
-			f.Must(err)
-			f.Must(os.CopyFS(f.Home, archive))
-			f.Must(archive.Close())
-			check(t, f, true)
+			f := unpack(t, filepath.Join(dir, "home.zip"))
+			checkWork(t, f, true)
+			checkUser(t, f, unpack(t, filepath.Join(dir, "user.zip")))
 		})
 		t.Run(filepath.Base(dir)+"/backup", func(t *testing.T) {
 			t.Parallel()
-			f := harness.New(t)
-			f.Run("restore", filepath.Join(dir, "fleet.backup"))
-			check(t, f, false)
+			checkWork(t, restore(t, filepath.Join(dir, "fleet.backup")), false)
+		})
+		t.Run(filepath.Base(dir)+"/history in the home", func(t *testing.T) {
+			t.Parallel()
+			checkHistory(t, unpack(t, filepath.Join(dir, "home.zip")))
+		})
+		t.Run(filepath.Base(dir)+"/history in the backup", func(t *testing.T) {
+			t.Parallel()
+			checkHistory(t, restore(t, filepath.Join(dir, "fleet.backup")))
 		})
 	}
 }
