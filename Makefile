@@ -6,7 +6,7 @@ GO_TEST ?= go test
 MODULES := . e2e bench
 NATIVE_E2E = $(filter-out %/e2e %/chaos %/compose %/install %/screenshots,$(shell go list ./e2e/...))
 
-.PHONY: build demo release test test-native test-long test-compose test-install test-gpu guards planted chaos race screenshots bench lint fixture generate tools engine-tools clean
+.PHONY: build demo release test test-native test-long test-compose test-install test-gpu guards planted chaos race screenshots bench bench-peers lint fixture generate tools engine-tools clean
 
 build:
 	go build -o bin/sublet ./cmd/sublet
@@ -74,8 +74,14 @@ race:
 screenshots:
 	go test -count=1 -timeout 20m ./e2e/screenshots -out $(CURDIR)/bin/screenshots
 
-bench:
+bench: bench-peers
 	go test -run '^$$' -bench . -benchtime 1x -timeout 1h ./bench
+
+# Installs Slurm, Nomad and HTCondor, and measures sublet beside them. Needs root, Debian and micromamba.
+bench-peers: build
+	bench/peers/get
+	go build -o bin/guest ./e2e/guest
+	go run ./bench/peers
 
 lint: tools
 	for module in $(MODULES); do (cd $$module && golangci-lint run ./... && go vet -tags gpu ./...) || exit 1; done

@@ -109,10 +109,17 @@ func printTable(names []string, all map[string]figures) {
 	for _, row := range rows {
 		cells := []string{row.measure}
 		for _, name := range names {
-			cells = append(cells, number(all[name][row.measure]))
+			cell := ""
+			if figure, taken := all[name][row.measure]; taken {
+				cell = number(figure)
+			}
+			cells = append(cells, cell)
 		}
 		target, own := row.target(all, row.measure), all["sublet"][row.measure]
-		verdict := number(target)
+		verdict := ""
+		if target != 0 {
+			verdict = number(target)
+		}
 		if target != 0 && own != 0 && (row.atLeast && own < target || !row.atLeast && own > target) {
 			verdict += ", missed"
 		}
@@ -121,10 +128,7 @@ func printTable(names []string, all map[string]figures) {
 }
 
 func number(x float64) string {
-	switch {
-	case x == 0:
-		return ""
-	case x >= 100:
+	if x >= 100 {
 		return fmt.Sprintf("%.0f", x)
 	}
 	return fmt.Sprintf("%.3g", x)

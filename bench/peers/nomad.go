@@ -65,7 +65,7 @@ autopilot {
 const nomadClient = `
 client {
   enabled = true
-  servers = ["127.0.0.1:4607", "127.0.0.1:4617", "127.0.0.1:4627"]
+  servers = ["127.0.0.1:4607"]
   network_interface = "lo"
   cpu_total_compute = %d
   memory_total_mb = 1000000
@@ -85,9 +85,15 @@ func newNomad(l *lab) system {
 	n := &nomad{lab: l, binary: l.write("nomad", string(value(os.ReadFile(tool("nomad/bin/nomad"))))), processes: map[int]*os.Process{}}
 	// As root it would make cgroups, which no namespace takes away again.
 	l.user, l.env = &syscall.Credential{Uid: nobody, Gid: nobody}, []string{"NOMAD_ADDR=" + nomadAPI, "HOME=" + l.dir}
-	n.start(0, fmt.Sprintf(nomadServer, 1))
-	n.addClient(firstClient, clientMHz)
+	n.found()
 	return n
+}
+
+// found waits for the server's keys, since a client that comes before them backs off for a long time.
+func (n *nomad) found() {
+	n.start(0, fmt.Sprintf(nomadServer, 1))
+	n.awaitOutput("active", 1, n.binary, "operator", "root", "keyring", "list", "-address", "http://127.0.0.1:4606")
+	n.addClient(firstClient, clientMHz)
 }
 
 // Commands go through the first client, which outlives any server.
@@ -129,6 +135,7 @@ func (n *nomad) job(kind string, count, mhz int, group string, command ...string
     %s
     task "t" {
       driver = "raw_exec"
+      kill_signal = "SIGTERM"
       config {
         command = %q
         args = %s
@@ -147,7 +154,7 @@ func (n *nomad) job(kind string, count, mhz int, group string, command ...string
 	return name, []string{n.binary, "job", "run", "-detach", n.write(name+".hcl", text)}
 }
 
-var onFirstClient = fmt.Sprintf("ephemeral_disk { size = 2 }\nconstraint {\nattribute = \"${node.unique.name}\"\nvalue = \"n%d\"\n}", firstClient)
+var onFirstClient = fmt.Sprintf("ephemeral_disk { size = 10 }\nconstraint {\nattribute = \"${node.unique.name}\"\nvalue = \"n%d\"\n}", firstClient)
 
 func (n *nomad) awaitJob(name, state string, count int) {
 	n.await(fmt.Sprint(count, " of ", name, " to be ", state), func() bool {
@@ -246,8 +253,7 @@ func (n *nomad) prepare(count int) func() {
 	for _, name := range []string{"n0", "n3", "n4"} {
 		must(os.RemoveAll(n.path(name)))
 	}
-	n.start(0, fmt.Sprintf(nomadServer, 1))
-	n.addClient(firstClient, clientMHz)
+	n.found()
 	for number := secondClient; number <= lastClient; number++ {
 		n.addClient(number, 2*count)
 		must(n.processes[number].Signal(syscall.SIGSTOP))

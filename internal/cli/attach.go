@@ -154,7 +154,7 @@ func (a *attachment) conclude(ctx context.Context, task *pb.WorkView, shipment *
 		}
 	}
 	if unmatched := fleet.Unmatched(a.outputs, made); len(unmatched) > 0 && errFiles == nil && exitOf(task) == 0 {
-		a.remark("sublet: warning: it made nothing that --output %s names; `sublet show %s` says where any other files are kept", some(unmatched), a.name)
+		a.remark("sublet: warning: it made or changed nothing that --output %s names; `sublet show %s` says where any other files are kept", some(unmatched), a.name)
 	}
 	if errFiles != nil {
 		errFiles = fmt.Errorf("cannot bring its files back: %w; `sublet get %s` tries again", errFiles, a.name)

@@ -18,7 +18,11 @@ func DashboardCommand(serve ServeHere, founded func() bool) *cobra.Command {
 	cmd := command("dashboard", "Print a link that signs a browser in to the dashboard", func(ctx context.Context, s *session) error {
 		show := func(link *pb.SignInLink) error {
 			err := s.result(link, func(out *page) { out.line("%s", link.GetUrl()) })
-			s.remark("it signs one browser in as %s, if opened by %s", s.Name(), clock(link.GetExpiresAt()))
+			as := s.Name()
+			if readOnly {
+				as += ", to look and not to act"
+			}
+			s.remark("it signs one browser in as %s, if opened by %s", as, clock(link.GetExpiresAt()))
 			switch u, _ := url.Parse(link.GetUrl()); {
 			case here:
 				s.remark("serving it from this machine until Ctrl-C")

@@ -12,6 +12,7 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/sublet/sublet/client"
+	"github.com/sublet/sublet/internal/fleet"
 	"github.com/sublet/sublet/internal/suggest"
 )
 
@@ -69,8 +70,21 @@ func NewRoot(release string, more ...*cobra.Command) *cobra.Command {
 	if completion, _, err := root.Find([]string{"completion"}); err == nil {
 		asParent(completion)
 	}
+	root.InitDefaultHelpCmd()
+	if help, _, err := root.Find([]string{"help"}); err == nil {
+		help.Args = knownTopic
+	}
 	root.SetFlagErrorFunc(flagError)
 	return root
+}
+
+// knownTopic refuses `help NONSENSE` as NONSENSE itself is refused.
+func knownTopic(help *cobra.Command, args []string) error {
+	topic, rest, err := help.Root().Find(args)
+	if err == nil && len(rest) > 0 && topic.HasSubCommands() {
+		return topic.RunE(topic, rest)
+	}
+	return err
 }
 
 // Parent returns a command that only holds others.
@@ -189,5 +203,8 @@ func workCommand(use, short string, run func(context.Context, *session) error) *
 
 func connect(cmd *cobra.Command) (*client.Client, error) {
 	keyspace, _ := cmd.Flags().GetString("keyspace") // A command without the flag uses the default.
+	if err := fleet.CheckName(keyspace); err != nil && keyspace != "" {
+		return nil, Usage("--keyspace: %v", err)
+	}
 	return client.Connect(client.Options{Keyspace: keyspace})
 }

@@ -303,7 +303,7 @@ func (s *State) set(caller string, req *pb.SetRequest) (*pb.WriteReply, error) {
 	s.rebalancer.Wake()
 	reply := &pb.WriteReply{}
 	for _, name := range slices.Sorted(maps.Keys(req.GetValues())) {
-		was, now := before.Text(name), s.doc.Settings().Text(name)
+		was, now := cmp.Or(before.Text(name), "none"), cmp.Or(s.doc.Settings().Text(name), "none")
 		result, note := "unchanged", now
 		if was != now {
 			result, note = "set", "to "+now

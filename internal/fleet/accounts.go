@@ -68,7 +68,8 @@ func (d *Document) CheckAccounts(applied []*pb.Account) (int, error) {
 		for path := []string{a.GetName()}; a.GetParent() != ""; a = tree[a.GetParent()] {
 			switch parent := a.GetParent(); {
 			case tree[parent] == nil:
-				return i, wrong("parent", "there is no account %.80q; %s", parent, suggest.Hint(parent, "accounts", names))
+				others := slices.DeleteFunc(names, func(name string) bool { return slices.Contains(path, name) })
+				return i, wrong("parent", "there is no account %.80q; %s", parent, suggest.Hint(parent, "accounts", others))
 			case slices.Contains(path, parent):
 				return i, wrong("parent", "makes a circle, %s; break it", strings.Join(append(path, parent), " in "))
 			case len(path) == maxAccountDepth:

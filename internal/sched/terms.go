@@ -1,6 +1,7 @@
 package sched
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 
@@ -10,6 +11,9 @@ import (
 
 // The labels of members that sublet reads itself.
 const exclusiveLabel, poolLabel = "exclusive", "pool"
+
+// nameOf allows for a task that is judged before it has been given a name.
+func nameOf(p *pb.Program) string { return cmp.Or(p.GetName(), "the task") }
 
 func fitsTerms(d Demand, m *pb.Member) *Refusal {
 	if m.GetRemoved() {
@@ -21,12 +25,12 @@ func fitsTerms(d Demand, m *pb.Member) *Refusal {
 		}
 		for _, term := range p.GetRequire() {
 			if !fleet.Matches(term, m) {
-				return never("not "+term, fmt.Sprintf("is not %s, which %s requires", term, p.GetName()), "change `require` of "+p.GetName())
+				return never("not "+term, fmt.Sprintf("is not %s, which %s requires", term, nameOf(p)), "change `require` of "+nameOf(p))
 			}
 		}
 		for _, term := range p.GetAvoid() {
 			if fleet.Matches(term, m) {
-				return never("avoided", fmt.Sprintf("is %s, which %s avoids", term, p.GetName()), "change `avoid` of "+p.GetName())
+				return never("avoided", fmt.Sprintf("is %s, which %s avoids", term, nameOf(p)), "change `avoid` of "+nameOf(p))
 			}
 		}
 	}
@@ -47,7 +51,7 @@ func (v View) fitsKind(d Demand, m *pb.Member) *Refusal {
 	settings, facts, work := v.Doc.Settings(), m.GetFacts(), d.Programs[0]
 	for i, p := range d.Programs {
 		if !d.constraints[i].Holds(m, nil) {
-			return never("against its constraint", "does not meet "+p.GetConstraint(), "change `constraint` of "+p.GetName())
+			return never("against its constraint", "does not meet "+p.GetConstraint(), "change `constraint` of "+nameOf(p))
 		}
 		if files := d.specs[i].GetNeeds().GetOpenFiles(); files > facts.GetOpenFiles() {
 			return tooSmall("open_files", fmt.Sprint(facts.GetOpenFiles(), " file descriptors"), fmt.Sprint(files))
@@ -58,7 +62,7 @@ func (v View) fitsKind(d Demand, m *pb.Member) *Refusal {
 	}
 	if value := facts.GetLabels()[exclusiveLabel]; value != "" {
 		if term := exclusiveLabel + "=" + value; !slices.Contains(work.GetRequire(), term) && !d.constraints[0].Names(term) {
-			return never("exclusive", "takes only work that requires "+term, "add that to `require` of "+work.GetName())
+			return never("exclusive", "takes only work that requires "+term, "add that to `require` of "+nameOf(work))
 		}
 	}
 	if settings.ScarceGPUs && len(facts.GetGpus()) > 0 && d.Wants.GPUs == 0 {

@@ -215,6 +215,10 @@ func (w *worker) step(ctx context.Context) (gone bool) {
 		w.update(func(s *state) { s.attempt.starvedAt = time.Now() })
 		w.say("waits for room on the disk of %s", w.agent.name)
 		bus.Pause(ctx, lookEvery)
+	case w.currentState().failed():
+		// Some actions, such as a thaw, are tried whatever has failed, and a read-only disk would fail them without a pause.
+		w.fail(err)
+		bus.Pause(ctx, lookEvery)
 	default:
 		w.fail(err)
 	}
