@@ -3,8 +3,8 @@
 // Package formats holds this release to what earlier ones have stored, and to running beside them.
 //
 // testdata has a directory for each release whose formats differ: a stopped home, a backup of it, a user's home, and its messages
-// for `buf breaking`.
-// Their keys belong to no real fleet. Never change one that has been released; add another with `make fixture FORMAT=N`.
+// for `buf breaking`. Their keys belong to no real fleet. Never change one that has been released; add another with
+// `make fixture FORMAT=N`.
 package formats
 
 import (
