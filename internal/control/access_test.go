@@ -230,3 +230,22 @@ func TestOneKeyspaceCannotFillTheDocument(t *testing.T) {
 	l.pass(time.Second)
 	l.submit("name: small")
 }
+
+func TestAnOpenInvitationGainsNoTasksOrUrgency(t *testing.T) {
+	l := newLab(t, "m1")
+	l.submit("name: t")
+	l.do(l.accounts("name: oncall, urgent: true", "name: night, parent: oncall, users: [nora]", "name: class, users: [sam]"))
+	invite := &pb.InviteRequest{Role: pb.Role_ROLE_USER, Uses: 5, Actor: fleet.Admin, Key: "open"}
+	l.wantCode(l.writeAs(fleet.Registrar, invite), 0)
+	for name, code := range map[string]uint32{"k": fleet.Conflict, "nora": fleet.Conflict, "sam": 0} {
+		admit := &pb.AdmitRequest{Invitation: fleet.InvitationID(fleet.Admin, "open"), Name: name, PublicKey: "key of " + name}
+		l.wantCode(l.writeAs(fleet.Registrar, admit), code, name)
+	}
+}
+
+func TestRevokingAUserTellsOfTheirTasks(t *testing.T) {
+	l := newLab(t, "m1")
+	l.enrolling(&pb.InviteRequest{Name: "alice", Role: pb.Role_ROLE_USER, Keyspaces: []string{"k"}})
+	l.wantCode(l.writeAs("alice", l.submitting("name: t")), 0)
+	l.has(l.do(&pb.RevokeRequest{Name: "alice"}).GetEffects()[0].GetNote(), "1 task will carry on")
+}

@@ -71,6 +71,10 @@ func (s *State) checkAccountDeletion(caller, name string, with []string) error {
 	return s.doc.Rights(caller).NeedAdmin("delete an account")
 }
 
+func (s *State) urgent(account string) bool {
+	return slices.ContainsFunc(s.doc.Lineage(account), (*pb.Account).GetUrgent)
+}
+
 // checkStanding says why some work may not have its account or its priority. earlier are the definitions before it in its request.
 func (s *State) checkStanding(caller string, work *pb.Program, earlier []*pb.Definition) error {
 	name, user := work.GetAccount(), work.GetUser()
@@ -80,7 +84,7 @@ func (s *State) checkStanding(caller string, work *pb.Program, earlier []*pb.Def
 	if name != "" && !listed {
 		return field("account", "%s is in no account %.80q; %s", user, name, suggest.Hint(name, "accounts of theirs", s.doc.AccountsOf(user)))
 	}
-	if work.GetPriority() < fleet.DefaultPriority && !s.doc.Rights(caller).Admin && !slices.ContainsFunc(s.doc.Lineage(s.doc.AccountOf(work)), (*pb.Account).GetUrgent) {
+	if work.GetPriority() < fleet.DefaultPriority && !s.doc.Rights(caller).Admin && !s.urgent(s.doc.AccountOf(work)) {
 		return field("priority", "under %d is for admins, and for accounts that have urgent: true; use %[1]d or more", fleet.DefaultPriority)
 	}
 	return nil

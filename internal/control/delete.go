@@ -22,9 +22,6 @@ func (s *State) delete(caller string, req *pb.DeleteRequest) (*pb.WriteReply, er
 			continue
 		}
 		if s.doc.Accounts.Get(name) != nil && s.doc.Work(fleet.Qualify(req.GetKeyspace(), name)) == nil {
-			if err := s.checkAccountDeletion(caller, name, names); err != nil {
-				return nil, err
-			}
 			accounts = append(accounts, name)
 			continue
 		}
@@ -33,6 +30,11 @@ func (s *State) delete(caller string, req *pb.DeleteRequest) (*pb.WriteReply, er
 			return nil, err
 		}
 		programs = append(programs, program)
+	}
+	for _, name := range accounts {
+		if err := s.checkAccountDeletion(caller, name, accounts); err != nil {
+			return nil, err
+		}
 	}
 	reply := &pb.WriteReply{}
 	for _, name := range accounts {

@@ -51,7 +51,7 @@ func (s *State) awaitOthers(t *pb.Task) bool {
 	return changed
 }
 
-// wakeBegun looks once a second for tasks whose time has come. Only here does the wall clock decide anything.
+// wakeBegun looks once a second for tasks whose time has come.
 func (s *State) wakeBegun() {
 	for id, at := range s.begins {
 		if !s.now.Wall.Before(at) || s.doc.Tasks.Get(id) == nil {

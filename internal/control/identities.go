@@ -149,9 +149,10 @@ func (s *State) sharedKeyspace(name string) bool {
 		})
 }
 
-// spokenFor reports whether a user of this name would gain work, secrets or a machine, or is expected.
+// spokenFor reports whether a user of this name would gain work, secrets, urgency or a machine, or is expected.
+// An ordinary account is no bar, so that a class can be listed in one and then share an invitation.
 func (s *State) spokenFor(name string) bool {
-	return len(s.doc.ProgramNames(name)) > 0 || len(s.doc.SecretsIn(name)) > 0 ||
+	return s.doc.Weight(name) > 0 || len(s.doc.SecretsIn(name)) > 0 || slices.ContainsFunc(s.doc.AccountsOf(name), s.urgent) ||
 		slices.ContainsFunc(s.doc.Members.All(), func(m *pb.Member) bool { return m.GetFacts().GetOwner() == name }) ||
 		slices.ContainsFunc(s.doc.Invitations.All(), func(i *pb.Invitation) bool { return i.GetName() == name && !s.expired(i) })
 }

@@ -268,3 +268,18 @@ func TestLimits(t *testing.T) {
 	l.pass(time.Second)
 	l.wantRunning("a a b b c c c")
 }
+
+func TestATaskCannotBeModifiedPastALimit(t *testing.T) {
+	l := newLab(t, "m1")
+	l.set("limit.cpu", "4")
+	l.submit("name: t, slots: 2")
+	l.refused(modifying(&pb.Modification{CpuMillis: new(uint32(8000))}), "cannot modify t")
+	l.do(modifying(&pb.Modification{CpuMillis: new(uint32(4000))}))
+}
+
+func TestAnAccountIsNotOrphanedByWorkOfItsName(t *testing.T) {
+	l := newLab(t, "m1")
+	l.do(l.accounts("name: lab", "name: vision, parent: lab"))
+	l.start("name: vision")
+	l.refused(&pb.DeleteRequest{Keyspace: "k", Names: []string{"lab", "vision"}}, "the account lab has vision in it")
+}

@@ -154,6 +154,8 @@ func (s *State) checkModification(caller string, t *pb.Task, change *pb.Modifica
 	if err == nil && !proto.Equal(recipe.GetSpec(), s.doc.Recipe(t).GetSpec()) {
 		if why := s.view.NeverFits(edited.GetWork(), edited, recipe.GetSpec(), s.doc.Members.All()); why != "" {
 			err = field("needs", "no member could then take it even when empty: %s", why)
+		} else {
+			err = s.queue.Validate(new(s.ticket(edited, edited.GetWork(), recipe.GetSpec())))
 		}
 	}
 	if err != nil {

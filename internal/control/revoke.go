@@ -50,11 +50,12 @@ func (s *State) revoke(caller string, req *pb.RevokeRequest) (*pb.WriteReply, er
 
 func (s *State) leftBehind(identity *pb.Identity, name string) string {
 	programs := slices.DeleteFunc(s.doc.Programs.All(), func(p *pb.Program) bool { return p.GetUser() != name })
+	tasks := slices.DeleteFunc(s.doc.Tasks.All(), func(t *pb.Task) bool { return t.GetWork().GetUser() != name || fleet.Ended(t) })
 	switch placed := len(s.doc.On(name)); {
 	case placed > 0:
 		return fmt.Sprintf("(its %s will be placed anew, as a lost member's are)", units.Count(placed, "placement"))
-	case len(programs) > 0:
-		return fmt.Sprintf("(their %s will carry on; `sublet ps --all` lists them)", units.Count(len(programs), "program"))
+	case len(programs)+len(tasks) > 0:
+		return fmt.Sprintf("(their %s and %s will carry on; `sublet ps --all` lists them)", units.Count(len(programs), "program"), units.Count(len(tasks), "task"))
 	case identity.GetRole() == pb.Role_ROLE_SERVER:
 		return "(its leader is cut off, but its server is trusted until its certificate ends; stop it, and block its address)"
 	}

@@ -33,7 +33,7 @@ const (
 	maxPendingEventBytes = 100 << 10
 )
 
-// Clock is the time of a step. Every timer uses Elapsed; Wall only labels records.
+// Clock is the time of a step. Whatever safety hangs on is timed by Elapsed. Wall labels records, and gives the ages of stored ones.
 type Clock struct {
 	Elapsed time.Duration
 	Wall    time.Time

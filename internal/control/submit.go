@@ -101,7 +101,7 @@ func (s *State) nameFor(def *pb.Definition, reserved fleet.Set) string {
 	word = strings.Trim(notInNames.ReplaceAllString(strings.TrimSuffix(word, path.Ext(word)), "-"), "-_")
 	for keyspace, n := def.GetProgram().GetKeyspace(), s.doc.Head.GetTasks()+1; ; n++ {
 		name := fmt.Sprintf("%.40s-%d", cmp.Or(word, "task"), n)
-		if s.doc.Work(fleet.Qualify(keyspace, name)) == nil && s.doc.TaskByKey(keyspace, name) == nil && !reserved.Has(name) {
+		if id := fleet.Qualify(keyspace, name); s.doc.Work(id) == nil && s.doc.Pools.Get(id) == nil && s.doc.TaskByKey(keyspace, name) == nil && !reserved.Has(name) {
 			return name
 		}
 	}
