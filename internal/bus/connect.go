@@ -186,6 +186,16 @@ func ConnectService(id Identity, log *slog.Logger, more ...nats.Option) (*nats.C
 	return nc, nil
 }
 
+// AwaitHeard waits until a server has all that was sent, subscriptions included, and reports whether ctx is still alive.
+func AwaitHeard(ctx context.Context, nc *nats.Conn) bool {
+	for !nc.IsConnected() || nc.FlushTimeout(dialTimeout) != nil {
+		if !Pause(ctx, reconnectWait) {
+			return false
+		}
+	}
+	return true
+}
+
 // Refused reports that a server was reached, and turned the credentials down.
 func Refused(err error) bool {
 	return errors.Is(err, nats.ErrAuthorization) || errors.Is(err, nats.ErrAuthRevoked) || errors.Is(err, nats.ErrAuthExpired)

@@ -70,6 +70,9 @@ func runTerm(parent context.Context, c *candidate, epoch uint64) error {
 	if err != nil {
 		return fmt.Errorf("loading the document: %w", err)
 	}
+	if doc.Head.GetRestored() {
+		c.Log.Warn("the fleet comes from a backup, so nothing starts until every member has said what it holds", "waits_at_most", doc.Settings().LostAfter)
+	}
 	t.state, t.outbox = control.New(doc, t.clock()), newOutbox(t, doc.Outboxes.All())
 	helpers.Go(func() { t.outbox.run(ctx) })
 	helpers.Go(func() { t.keepReading(ctx) })

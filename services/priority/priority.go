@@ -36,7 +36,6 @@ const (
 	// saveEvery only decides how many events are read again after a crash.
 	saveEvery      = 10 * time.Second
 	lastSaveWithin = time.Second
-	connectEvery   = 100 * time.Millisecond
 )
 
 type service struct {
@@ -71,10 +70,8 @@ func Run(ctx context.Context, cfg Config) error {
 		return err
 	}
 	defer stop()
-	for !nc.IsConnected() || nc.FlushTimeout(askWithin) != nil {
-		if !bus.Pause(ctx, connectEvery) {
-			return nil
-		}
+	if !bus.AwaitHeard(ctx, nc) {
+		return nil
 	}
 	cfg.Ready()
 	s.loop(ctx)

@@ -41,7 +41,6 @@ const (
 	// Events wake the service, so these only make up for lost ones and move its clocks on.
 	passEvery, idlePassEvery = 250 * time.Millisecond, 10 * time.Second
 	askWithin                = 2 * time.Second
-	connectEvery             = 100 * time.Millisecond
 	maxInputs                = 256
 )
 
@@ -105,10 +104,8 @@ func Run(ctx context.Context, cfg Config) error {
 		return err
 	}
 	defer stop()
-	for !nc.IsConnected() || nc.FlushTimeout(askWithin) != nil {
-		if !bus.Pause(ctx, connectEvery) {
-			return nil
-		}
+	if !bus.AwaitHeard(ctx, nc) {
+		return nil
 	}
 	cfg.Ready()
 	s.loop(ctx)

@@ -46,6 +46,7 @@ type chunkID struct {
 type pack struct {
 	keyspace string
 	hashes   []blob.Hash
+	bytes    uint64
 }
 
 // place is where a chunk is kept.
@@ -71,15 +72,16 @@ func (s *Store) loadIndex(ctx context.Context) error {
 		for hash := range slices.Chunk(raw, len(blob.Hash{})) {
 			hashes = append(hashes, blob.HashOf(hash))
 		}
-		shelf{s, pack.Metadata[keyspaceKey]}.index(pack.Name, hashes)
+		shelf{s, pack.Metadata[keyspaceKey]}.index(pack.Name, hashes, pack.Size)
 	}
 	return nil
 }
 
-func (s shelf) index(name string, hashes []blob.Hash) {
+func (s shelf) index(name string, hashes []blob.Hash, bytes uint64) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.packs[name] = pack{s.keyspace, hashes}
+	s.packs[name] = pack{s.keyspace, hashes, bytes}
+	s.held[s.keyspace] += bytes
 	for i, hash := range hashes {
 		s.places[chunkID{s.keyspace, hash}] = place{name, i, time.Now()}
 	}
@@ -119,7 +121,7 @@ func (s shelf) writePack(ctx context.Context, chunks [][]byte) error {
 	if err == nil {
 		// It is about to be read: by the seal, and by whoever runs it.
 		s.recent.Add(name, chunks)
-		s.index(name, hashes)
+		s.index(name, hashes, uint64(len(body)))
 	}
 	return err
 }
@@ -196,6 +198,10 @@ func (s *Store) forgetLocked(pack string) {
 		if id := (chunkID{s.packs[pack].keyspace, hash}); s.places[id].pack == pack {
 			delete(s.places, id)
 		}
+	}
+	keyspace := s.packs[pack].keyspace
+	if s.held[keyspace] -= s.packs[pack].bytes; s.held[keyspace] == 0 {
+		delete(s.held, keyspace)
 	}
 	delete(s.packs, pack)
 }

@@ -9,6 +9,7 @@ import (
 	"log/slog"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	lru "github.com/hashicorp/golang-lru/v2"
@@ -43,6 +44,9 @@ type Store struct {
 	mu       sync.Mutex
 	packs    map[string]pack
 	places   map[chunkID]place
+	// held is each keyspace's bytes, and share the most that one could hold when that was last looked up.
+	held  map[string]uint64
+	share atomic.Uint64
 }
 
 // Open reads the index of what is stored.
@@ -53,7 +57,7 @@ func Open(ctx context.Context, js jetstream.JetStream, checker *grants.Checker, 
 	if err != nil {
 		return nil, err
 	}
-	s := &Store{js: js, objects: objects, log: log, grants: checker, packs: map[string]pack{}, places: map[chunkID]place{}}
+	s := &Store{js: js, objects: objects, log: log, grants: checker, packs: map[string]pack{}, places: map[chunkID]place{}, held: map[string]uint64{}}
 	// These fail only for a size under one.
 	s.recent, _ = lru.New[string, [][]byte](recentPacks)
 	s.manifests, _ = lru.New[[2]string, map[blob.Hash]bool](openManifests)
@@ -69,6 +73,7 @@ func (s *Store) Run(ctx context.Context) error {
 	group.Go(func() error { return remote.Serve(ctx, s.js.Conn(), fleet.Store, s.handle) })
 	for bus.Pause(ctx, collectEvery) {
 		s.manifests.Purge()
+		s.share.Store(0)
 		if err := s.collect(ctx, time.Now().Add(-keepWanted)); err != nil && ctx.Err() == nil {
 			s.log.Warn("cannot collect unused chunks this time", "error", err)
 		}
@@ -122,6 +127,9 @@ func (s *Store) perform(ctx context.Context, req remote.Request) ([]byte, error)
 	case remote.OpPut:
 		if len(req.Chunks) > blob.MaxBatchChunks {
 			return nil, fleet.Refuse(fleet.Invalid, "a put holds at most %d chunks", blob.MaxBatchChunks)
+		}
+		if err := shelf.checkShare(ctx); err != nil {
+			return nil, err
 		}
 		return nil, shelf.writePack(ctx, slices.DeleteFunc(req.Chunks, func(data []byte) bool { return data == nil || shelf.want(blob.Sum(data)) }))
 	case remote.OpSeal:

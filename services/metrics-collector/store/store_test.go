@@ -193,3 +193,35 @@ func TestALostPackDoesNotHoldUpCollection(t *testing.T) {
 		t.Error("an upload would be told that a lost chunk is stored")
 	}
 }
+
+func TestOneKeyspaceLeavesRoomForOthers(t *testing.T) {
+	r := newRig(t)
+	setCap := func(bytes int64) {
+		stream, err := r.store.js.Stream(t.Context(), objectsStream)
+		r.Must(err)
+		cfg := stream.CachedInfo().Config
+		cfg.MaxBytes = bytes
+		_, err = r.store.js.UpdateStream(t.Context(), cfg)
+		r.Must(err)
+	}
+	setCap(1 << 20)
+	small, _ := r.upload(0, 1)
+	r.inUse <- small
+	r.upload(1, 750)
+	put := func(store *Store, keyspace string) error {
+		_, err := store.perform(t.Context(), remote.Request{Caller: fleet.Admin, Op: remote.OpPut, Keyspace: keyspace, Chunks: [][]byte{[]byte("more")}})
+		return err
+	}
+	for _, store := range []*Store{r.store, r.open()} {
+		if err := put(store, "k"); fleet.CodeOf(err) != fleet.Conflict {
+			t.Errorf("past its share, got %v", err)
+		}
+		r.Must(put(store, "other"))
+	}
+	setCap(2 << 20)
+	r.Must(put(r.store, "k"))
+	r.Must(r.store.collect(t.Context(), time.Now()))
+	if held := r.store.held; len(held) != 1 || held["k"] > 10_000 {
+		t.Errorf("after a collection it counts %v", held)
+	}
+}
