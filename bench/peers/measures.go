@@ -30,7 +30,7 @@ const (
 )
 
 const (
-	sleepers, placements = 40, 10_000
+	sleepers, perMachine = 40, 100
 	idleFor, noOpsFor    = 20 * time.Second, 5 * time.Second
 )
 
@@ -52,8 +52,8 @@ type fleet interface {
 	serve(name string, command []string) (move, end func())
 	// standBy waits until the leader's death would be survived, and returns a way to cause it.
 	standBy() (kill func())
-	// prepare makes room for that many placements, on machines that will not run them. place returns once they are committed.
-	prepare(count int) (place func())
+	// prepare adds machines that have room for so many placements each, and will not run them. place returns once all are committed.
+	prepare(each int) (count int, place func())
 }
 
 func measure(l *lab, start func(*lab) system, wanted *regexp.Regexp) figures {
@@ -86,7 +86,7 @@ func measure(l *lab, start func(*lab) system, wanted *regexp.Regexp) figures {
 	take(guestMiB, func() float64 { return l.perGuest(s) })
 	if ok {
 		take(failoverMS, func() float64 { return medianMS(5, func() time.Duration { return l.timeStart(s, more.standBy()) }) })
-		take(placingRate, func() float64 { return rate(placements, more.prepare(placements)) })
+		take(placingRate, func() float64 { return rate(more.prepare(perMachine)) })
 	}
 	return f
 }

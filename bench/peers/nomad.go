@@ -21,7 +21,7 @@ type nomad struct {
 }
 
 const (
-	firstClient, secondClient, lastClient = 3, 4, 9
+	firstClient, secondClient, lastClient = 3, 4, 23
 	// clientMHz is what a client is said to have, so that work can be sized to run eight at a time.
 	clientMHz = 8000
 )
@@ -33,9 +33,9 @@ bind_addr = "127.0.0.1"
 log_level = "WARN"
 disable_update_check = true
 ports {
-  http = 46%[1]d6
-  rpc = 46%[1]d7
-  serf = 46%[1]d8
+  http = 2%03[1]d6
+  rpc = 2%03[1]d7
+  serf = 2%03[1]d8
 }
 advertise {
   http = "127.0.0.1"
@@ -54,7 +54,7 @@ server {
   enabled = true
   bootstrap_expect = %d
   heartbeat_grace = "1h"
-  server_join { retry_join = ["127.0.0.1:4608", "127.0.0.1:4618", "127.0.0.1:4628"] }
+  server_join { retry_join = ["127.0.0.1:20008", "127.0.0.1:20018", "127.0.0.1:20028"] }
 }
 autopilot {
   cleanup_dead_servers = false
@@ -65,7 +65,7 @@ autopilot {
 const nomadClient = `
 client {
   enabled = true
-  servers = ["127.0.0.1:4607"]
+  servers = ["127.0.0.1:20007"]
   network_interface = "lo"
   cpu_total_compute = %d
   memory_total_mb = 1000000
@@ -92,12 +92,12 @@ func newNomad(l *lab) system {
 // found waits for the server's keys, since a client that comes before them backs off for a long time.
 func (n *nomad) found() {
 	n.start(0, fmt.Sprintf(nomadServer, 1))
-	n.awaitOutput("active", 1, n.binary, "operator", "root", "keyring", "list", "-address", "http://127.0.0.1:4606")
+	n.awaitOutput("active", 1, n.binary, "operator", "root", "keyring", "list", "-address", "http://127.0.0.1:20006")
 	n.addClient(firstClient, clientMHz)
 }
 
 // Commands go through the first client, which outlives any server.
-const nomadAPI = "http://127.0.0.1:4636"
+const nomadAPI = "http://127.0.0.1:20036"
 
 func (n *nomad) start(number int, role string) {
 	name := fmt.Sprint("n", number)
@@ -236,7 +236,7 @@ func (n *nomad) standBy() func() {
 // allAnswer reports whether each server knows the leader. One that has just been started again counts as healthy before that.
 func (n *nomad) allAnswer() bool {
 	for number := range 3 {
-		if _, err := n.try(n.binary, "node", "status", "-address", fmt.Sprintf("http://127.0.0.1:46%d6", number)); err != nil {
+		if _, err := n.try(n.binary, "node", "status", "-address", fmt.Sprintf("http://127.0.0.1:2%03d6", number)); err != nil {
 			return false
 		}
 	}
@@ -244,7 +244,9 @@ func (n *nomad) allAnswer() bool {
 }
 
 // prepare starts afresh with one server. The clients that it places on are frozen, since starting so many tasks would take both cores.
-func (n *nomad) prepare(count int) func() {
+// Each is a process of 100 MiB, so there are fewer of them than of sublet's.
+func (n *nomad) prepare(each int) (count int, place func()) {
+	count = each * (lastClient - firstClient)
 	for number, p := range n.processes {
 		must(p.Kill())
 		delete(n.processes, number)
@@ -255,11 +257,11 @@ func (n *nomad) prepare(count int) func() {
 	}
 	n.found()
 	for number := secondClient; number <= lastClient; number++ {
-		n.addClient(number, 2*count)
+		n.addClient(number, each)
 		must(n.processes[number].Signal(syscall.SIGSTOP))
 	}
 	name, words := n.job("batch", count, 1, strings.Replace(onFirstClient, "value", "operator = \"!=\"\nvalue", 1), "/bin/true")
-	return func() {
+	return count, func() {
 		n.run(words...)
 		n.awaitJob(name, "Starting", count)
 	}

@@ -87,13 +87,13 @@ func (s *sublet) standBy() func() {
 	}
 }
 
-func (s *sublet) prepare(count int) func() {
-	const each = 100
+func (s *sublet) prepare(each int) (count int, place func()) {
+	count = 100 * each
 	members := value(crowd.Start(context.Background(), crowd.Config{Home: s.path("home"), Members: count / each, Cores: each, Longest: 1000 * time.Hour}))
 	s.await("the crowd to join", func() bool { return members.AnsweredSince(time.Now().Add(-2*time.Second)) == count/each })
 	fleet := value(client.Connect(client.Options{Home: s.path("home")}))
 	before := value(fleet.Status(context.Background())).GetPlacements()
-	return func() {
+	return count, func() {
 		s.cli("run", "--no-ship", "--detach", "--cpu", "1", "--avoid", "member=m1", "--avoid", "member=m2", "--array", fmt.Sprint("1-", count), "--", "true")
 		s.await("all to be placed", func() bool { return int(value(fleet.Status(context.Background())).GetPlacements()-before) == count })
 	}
