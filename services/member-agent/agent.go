@@ -47,6 +47,7 @@ type agent struct {
 	warden          *warden.Warden
 	shipper         *shipper
 	finder          proc.Finder
+	trimmer         proc.Trimmer
 	bootID          string
 	specs           *lru.Cache[string, *pb.Spec]
 	visitors        *lru.Cache[[2]string, time.Time]
@@ -116,7 +117,8 @@ func Run(ctx context.Context, cfg Config) error {
 	bus.Follow(a.chunks, a.control)
 	a.tracer = tracing.NewTracer(a.control, a.name, "sublet-agent-"+a.name, a.name)
 	a.keeper = &keeper.Client{Dir: keeperDir(cfg.Dir), Command: cfg.KeeperCommand, Changed: a.runsChanged}
-	a.shipper = newShipper(a)
+	a.shipper, a.trimmer = newShipper(a), proc.NewTrimmer()
+	defer a.trimmer.Stop()
 	if err := a.openLending(ctx); err != nil {
 		return err
 	}
@@ -240,6 +242,7 @@ func (a *agent) rouse() {
 
 // runsChanged leaves it to a subtask's worker to tell the leader, since it has more to do first.
 func (a *agent) runsChanged(directories []string, connection bool) {
+	a.trimmer.Postpone()
 	a.shipper.wake.Raise()
 	a.warden.RunsChanged()
 	workers := a.allWorkers

@@ -129,6 +129,8 @@ func (k *keeper) accept(listener net.Listener) {
 }
 
 func (k *keeper) loop(signals <-chan os.Signal) {
+	trimmer := proc.NewTrimmer()
+	defer trimmer.Stop()
 	for {
 		sleep := k.tend()
 		if k.living.Load() == 0 && (k.closing || k.agent == nil && proc.Now() >= k.leaveAfter) {
@@ -146,6 +148,8 @@ func (k *keeper) loop(signals <-chan os.Signal) {
 		case news := <-k.news:
 			k.hear(news.run, news.SandboxNews)
 		case sig := <-signals:
+			// Every guest's end comes this way.
+			trimmer.Postpone()
 			if sig == syscall.SIGTERM {
 				k.closing = true
 				for _, r := range k.runs {
