@@ -68,7 +68,7 @@ func (s *scale) awaitAll(since time.Time) {
 	s.Await("every member to be answered", func() bool { return s.crowd.AnsweredSince(since) == s.crowd.Members })
 }
 
-// fill counts from the first array's submission until 99 % of the cores are booked. Programs go first, and one array in ten saves.
+// fill counts from the first array's submission until 99 % of the cores have been booked. Programs go first, and one array in ten saves.
 func (s *scale) fill() {
 	room := s.crowd.Members * coresEach
 	for i := range s.crowd.Members / 500 {
@@ -86,7 +86,12 @@ func (s *scale) fill() {
 	}
 	before, began := int(s.Status().GetPlacements()), time.Now()
 	submit(arrays[:room/arraySize])
-	s.Await("the fleet to be full", func() bool { return int(s.Status().GetPlacements()) >= room*99/100 })
+	s.Await("the fleet to be full", func() bool {
+		// Counting a fleet that is all changing takes the leader's time.
+		time.Sleep(time.Since(began) / 50)
+		ended := s.crowd.Started.Load() - s.crowd.Running.Load()
+		return int(s.Status().GetPlacements())+int(ended) >= room*99/100
+	})
 	s.report("committed/s", float64(room*99/100-before)/time.Since(began).Seconds())
 	s.Await("all to run", func() bool { return int(s.crowd.Started.Load()) >= room*99/100 })
 	s.report("all-running-s", time.Since(began).Seconds())

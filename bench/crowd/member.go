@@ -161,7 +161,7 @@ func (m *member) beat(ctx context.Context, number uint64) bool {
 	defer cancel()
 	sentAt, reply := time.Since(epoch), &pb.BeatReply{}
 	err := bus.Request(ctx, m.nc, bus.Beat(m.name), sent, reply)
-	if m.repeater.Answered(sent, err == nil) {
+	if m.repeater.Answered(sent, err) {
 		m.mu.Lock()
 		m.quiet = nil
 		m.mu.Unlock()

@@ -10,12 +10,13 @@ import (
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
-// assign returns the assignments that the commit has changed.
-func (s *State) assign() []Delivery {
+// assign returns the assignments that the commit has changed. swamped says that it had no room for all that there is to decide.
+func (s *State) assign(swamped bool) []Delivery {
 	var deliveries []Delivery
-	for _, member := range s.doc.TouchedMembers() {
+	for _, member := range s.dueMembers(swamped) {
 		if s.doc.Members.Get(member) == nil {
 			delete(s.contacts, member)
+			delete(s.gathering, member)
 			continue
 		}
 		c := s.contact(member)
@@ -28,7 +29,10 @@ func (s *State) assign() []Delivery {
 		for _, release := range s.doc.Members.Get(member).GetReleases() {
 			next.Released = append(next.Released, release.GetDirectory())
 		}
-		if c.assignment != nil && proto.Equal(next, c.assignment) {
+		if swamped && s.gathers(member, c.assignment, next) {
+			continue
+		}
+		if delete(s.gathering, member); c.assignment != nil && sameAssignment(next, c.assignment) {
 			continue
 		}
 		head := s.doc.Head
@@ -40,20 +44,38 @@ func (s *State) assign() []Delivery {
 	return deliveries
 }
 
+// sameAssignment is quick where orders have been kept, since the library sees at once that a message equals itself.
+func sameAssignment(a, b *pb.Assignment) bool {
+	return slices.EqualFunc(a.GetOrders(), b.GetOrders(), func(x, y *pb.Order) bool { return proto.Equal(x, y) }) && sameButOrders(a, b)
+}
+
+func sameButOrders(a, b *pb.Assignment) bool {
+	return slices.Equal(a.GetReleased(), b.GetReleased()) && slices.Equal(a.GetSpared(), b.GetSpared()) && a.GetAdopted() == b.GetAdopted() &&
+		proto.Equal(a.GetParkFor(), b.GetParkFor()) && proto.Equal(a.GetGpuRest(), b.GetGpuRest())
+}
+
 func (s *State) orders(member string) []*pb.Order {
-	var orders []*pb.Order
-	for _, p := range s.doc.On(member) {
-		if p.GetMove() == "" {
-			orders = append(orders, s.order(p))
+	c, placements := s.contact(member), s.doc.On(member)
+	orders, kept := make([]*pb.Order, 0, len(placements)), make(map[*pb.Placement]*pb.Order, len(placements))
+	for _, p := range placements {
+		if p.GetMove() != "" {
+			continue
+		}
+		order := c.orders[p]
+		if order == nil {
+			order = s.order(p)
+			order.Ship = s.doc.Specs.Get(order.GetSpec()).GetShip()
+		}
+		if orders = append(orders, order); c.orders[p] != nil || order.GetSubtask() && !s.doc.Program(p).GetLockstep() {
+			kept[p] = order
 		}
 	}
+	c.orders = kept
 	for _, move := range s.doc.MovesOf(member) {
 		for _, l := range move.GetLegs() {
-			orders = append(orders, s.moveOrder(move, l, member == move.GetTo()))
+			order := s.moveOrder(move, l, member == move.GetTo())
+			order.Ship, orders = s.doc.Specs.Get(order.GetSpec()).GetShip(), append(orders, order)
 		}
-	}
-	for _, order := range orders {
-		order.Ship = s.doc.Specs.Get(order.GetSpec()).GetShip()
 	}
 	s.sequence(orders)
 	return orders

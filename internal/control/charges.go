@@ -18,7 +18,7 @@ const (
 	chargeOften, chargeSeldom = 2 * time.Second, time.Minute
 	chargesPerEvent           = 400
 	// chargedAtOnce spreads a large fleet's round over several sweeps.
-	chargedAtOnce = 2000
+	chargedAtOnce = 1000
 )
 
 // ChargeEvent is the kind of the events that carry charges.
@@ -32,7 +32,7 @@ type meter struct {
 	// Everything has been charged up to at, and the placements in ahead further.
 	at    time.Duration
 	ahead map[string]time.Duration
-	// round is what is left to charge of the placements that there were at roundAt.
+	// round is the members whose placements are yet to be charged up to roundAt.
 	round   []string
 	roundAt time.Duration
 }
@@ -108,15 +108,15 @@ func (s *State) chargeRound() bool {
 		if s.now.Elapsed-m.at < every {
 			return false
 		}
-		m.round, m.roundAt = s.doc.Placements.IDs(), s.now.Elapsed
+		m.round, m.roundAt = s.doc.Members.IDs(), s.now.Elapsed
 	}
-	some := min(len(m.round), chargedAtOnce)
-	for _, id := range m.round[:some] {
-		if p := s.doc.Placements.Get(id); p != nil {
+	for charged := 0; len(m.round) > 0 && charged < chargedAtOnce; m.round = m.round[1:] {
+		for _, p := range s.doc.On(m.round[0]) {
 			s.charge(p)
+			charged++
 		}
 	}
-	if m.round = m.round[some:]; len(m.round) > 0 {
+	if len(m.round) > 0 {
 		return false
 	}
 	m.at = m.roundAt

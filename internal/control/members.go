@@ -28,6 +28,8 @@ const (
 type contact struct {
 	// heardAt starts at the takeover, so a new leader judges nobody by silence that it did not witness.
 	heardAt time.Duration
+	// awaited is set until it is heard after a takeover or an outage.
+	awaited bool
 	// beat is the latest that came in full, and number that of the latest of all.
 	beat   *pb.Beat
 	number uint64
@@ -36,6 +38,8 @@ type contact struct {
 	reports    map[string]report
 	owner      sched.OwnerWatch
 	assignment *pb.Assignment
+	// orders are those that follow from a placement's record alone, which is never changed in place.
+	orders map[*pb.Placement]*pb.Order
 	// squeezedAt is set while its revocable guests are in others' way.
 	squeezedAt *time.Duration
 }
@@ -48,7 +52,7 @@ type report struct {
 
 func (s *State) contact(member string) *contact {
 	if s.contacts[member] == nil {
-		s.contacts[member] = &contact{heardAt: s.now.Elapsed}
+		s.contacts[member] = &contact{heardAt: s.now.Elapsed, awaited: s.doc.Up(member)}
 	}
 	return s.contacts[member]
 }
@@ -104,6 +108,9 @@ func (s *State) takeBeat(in Beat) Reply {
 	c := s.contact(in.Member)
 	if c.beat != nil && in.Beat.GetRun() == c.beat.GetRun() && number <= c.number {
 		return Reply{Err: fleet.Refuse(fleet.Conflict, "a later beat has arrived")}
+	}
+	if c.awaited {
+		c.awaited, s.returnedAt = false, new(s.now.Elapsed)
 	}
 	if c.heardAt, c.beat, c.number = max(c.heardAt, in.At), in.Beat, number; repeats == 0 {
 		s.recordReports(in, c)
@@ -228,7 +235,16 @@ func (s *State) setBusy(member *pb.Member, busy bool, why string) {
 	}
 }
 
+// returning reports that members are still finding their way back after an outage. Thousands take a while to connect, and
+// slow down those that have. Those of a small fleet are all back within a beat, so there it delays nothing.
+func (s *State) returning() bool {
+	return s.returnedAt != nil && s.now.Elapsed-*s.returnedAt < s.doc.Settings().Replace-fleet.BeatEvery
+}
+
 func (s *State) sweepMembers() {
+	if s.returning() {
+		return
+	}
 	for _, member := range s.doc.Members.All() {
 		name := member.GetName()
 		if s.room() {
@@ -258,8 +274,8 @@ func (s *State) sweepMembers() {
 
 func (s *State) regrace() {
 	s.gracedAt = s.now.Elapsed
-	for _, c := range s.contacts {
-		c.heardAt, c.owner = s.now.Elapsed, sched.OwnerWatch{}
+	for member, c := range s.contacts {
+		c.heardAt, c.owner, c.awaited = s.now.Elapsed, sched.OwnerWatch{}, s.doc.Up(member)
 	}
 	for _, watch := range s.watches {
 		watch.progressAt = s.now.Elapsed

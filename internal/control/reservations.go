@@ -17,6 +17,8 @@ const (
 	reserveAgainAfter = 30 * time.Second
 	// unpredictable is what a run is taken to last when nothing says.
 	unpredictable = time.Hour
+	// In a large fleet the first in line changes many times a second. For this long a member, the next one inherits what was reserved.
+	inheritPerMember, largeFleet = 200 * time.Microsecond, 100
 )
 
 // reservation is the members that the first task without room waits for.
@@ -176,7 +178,13 @@ func (p *pass) makeRoom(t *pb.Task) {
 
 func (p *pass) reserve(t *pb.Task) {
 	var holds []*hold
-	if r := p.reservation; r.task == t.GetId() && p.now.Elapsed-r.chosenAt < reserveAgainAfter {
+	r, lasts := p.reservation, time.Duration(p.doc.Members.Len())*inheritPerMember
+	if r.task == t.GetId() {
+		lasts = reserveAgainAfter
+	} else if p.doc.Members.Len() < largeFleet {
+		lasts = 0
+	}
+	if p.now.Elapsed-r.chosenAt < lasts {
 		var members []*pb.Member
 		for _, name := range r.members {
 			members = append(members, p.doc.Members.Get(name))

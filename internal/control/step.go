@@ -113,7 +113,9 @@ type State struct {
 	contacts   map[string]*contact
 	watches    map[string]*moveWatch
 	restartAt  map[string]time.Duration
-	retries    map[string]map[string]retry
+	// gathering holds the members whose assignments are being kept back, and since when.
+	gathering map[string]time.Duration
+	retries   map[string]map[string]retry
 	// unsettled programs, and the placements in revisits, wait for time or for room, so every sweep looks at them. due programs are looked at next.
 	unsettled, revisits, due fleet.Set
 	// tendedAs holds each wide task as it was when all its placements were last looked at.
@@ -138,6 +140,8 @@ type State struct {
 	// history is oldest first, and roots is the list that is being read page by page.
 	history []ending
 	roots   []string
+	// returnedAt is when the latest member that was awaited was heard.
+	returnedAt *time.Duration
 	// blackout is set while most members are newly silent.
 	blackout bool
 
@@ -151,7 +155,7 @@ type State struct {
 func New(doc *fleet.Document, now Clock) *State {
 	s := &State{
 		doc: doc, view: sched.View{Doc: doc, Loads: map[string]*sched.Load{}}, rebalancer: sched.NewRebalancer(),
-		contacts: map[string]*contact{}, watches: map[string]*moveWatch{}, restartAt: map[string]time.Duration{},
+		contacts: map[string]*contact{}, watches: map[string]*moveWatch{}, restartAt: map[string]time.Duration{}, gathering: map[string]time.Duration{},
 		retries: map[string]map[string]retry{}, unsettled: fleet.Set{}, revisits: fleet.Set{}, due: fleet.Set{}, tendedAs: map[string]*pb.Task{},
 		queueSettings: doc.Settings().Queue, shares: doc.Shares.Get(fleet.SharesID), begins: map[string]time.Time{},
 		meter: newMeter(now.Elapsed), now: now, sweptAt: now.Elapsed, gracedAt: now.Elapsed, waits: histogram.Long(),
@@ -194,7 +198,7 @@ func Step(s *State, inputs []Input, now Clock) Output {
 		// With inputs left over, a silent member's beat may be among them.
 		out.More = !s.decide(len(out.Replies) == len(inputs) && now.Elapsed-s.sweptAt >= SweepEvery/2)
 		out.Changes, out.Outbox = s.seal()
-		out.Deliveries = s.assign()
+		out.Deliveries = s.assign(out.More)
 	}
 	for i, reply := range out.Replies {
 		if answer, ok := reply.Message.(*pb.BeatReply); ok {

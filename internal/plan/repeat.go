@@ -23,13 +23,14 @@ func (r *Repeater) Shorten(beat *pb.Beat) *pb.Beat {
 	return &pb.Beat{Run: beat.GetRun(), Number: number, Repeats: r.taken.GetNumber()}
 }
 
-// Answered notes whether the leader took what was sent. It reports whether to beat again at once, in full.
-func (r *Repeater) Answered(sent *pb.Beat, taken bool) (again bool) {
+// Answered notes what came of a beat. It reports whether to beat again at once, in full. Only a refusal calls for that:
+// while there is no leader, a fleet's full beats would be in the way of the next one.
+func (r *Repeater) Answered(sent *pb.Beat, err error) (again bool) {
 	switch repeated := sent.GetRepeats() != 0; {
-	case repeated && !taken:
+	case repeated && fleet.CodeOf(err) != 0:
 		r.taken = nil
 		return true
-	case !repeated && taken && sent.GetNumber() > r.taken.GetNumber():
+	case !repeated && err == nil && sent.GetNumber() > r.taken.GetNumber():
 		r.taken = sent
 	}
 	return false

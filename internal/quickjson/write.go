@@ -22,7 +22,7 @@ func Marshal(m proto.Message) (data []byte, ok bool) {
 	if err != nil {
 		return nil, false
 	}
-	w := writer{out: make([]byte, 0, 3*len(wire)+16)}
+	w := writer{out: make([]byte, 0, 2*len(wire)+64)}
 	w.message(layoutOf(m.ProtoReflect().Descriptor()), wire)
 	return w.out, !w.declined
 }

@@ -27,6 +27,9 @@ const (
 	maxPushes = 200
 	// A read waits for the leader to be idle, so as to see all that follows from a write, but no longer than this.
 	readsWaitFor = 40 * time.Millisecond
+	// A commit costs the bus milliseconds however little it holds, and a large fleet always has news. So members' messages
+	// gather for this long a member, which is 100 ms at 5,000. A user's write is taken at once.
+	pacePerMember, leastPace = 20 * time.Microsecond, 2 * time.Millisecond
 )
 
 var errShutDown = errors.New("shutting down")
@@ -151,6 +154,7 @@ func (t *term) loop(ctx context.Context, shutdown <-chan struct{}) error {
 	ticker := time.NewTicker(control.SweepEvery)
 	defer ticker.Stop()
 	var queue []pending
+	var paced <-chan time.Time
 	steppedAt, readAt, reconnects, more := time.Now(), time.Now(), t.nc.Stats().Reconnects, true
 	for {
 		switch {
@@ -167,8 +171,14 @@ func (t *term) loop(ctx context.Context, shutdown <-chan struct{}) error {
 			case <-shutdown:
 			case <-ticker.C:
 				more = true
+			case <-paced:
+				more = true
 			case p := <-t.inputs:
-				queue, more = append(queue, p), true
+				_, written := p.Input.(control.Write)
+				wait := min(time.Duration(t.state.Document().Members.Len())*pacePerMember, control.SweepEvery) - time.Since(steppedAt)
+				if queue, more = append(queue, p), written || wait < leastPace || len(queue) >= maxInputs-1; !more && paced == nil {
+					paced = time.After(wait)
+				}
 			case read := <-t.reads:
 				read(t.state)
 			}
@@ -184,7 +194,7 @@ func (t *term) loop(ctx context.Context, shutdown <-chan struct{}) error {
 		if now := t.nc.Stats().Reconnects; now != reconnects || max(time.Since(steppedAt), t.beats.lag(time.Since(t.began))) > stallAfter {
 			queue, reconnects = append([]pending{{Input: control.Regrace{}}}, queue...), now
 		}
-		steppedAt = time.Now()
+		steppedAt, paced = time.Now(), nil
 		out, err := t.step(ctx, queue)
 		if err != nil {
 			return err

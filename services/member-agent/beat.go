@@ -164,7 +164,7 @@ func (a *agent) send(ctx context.Context, beat composed) bool {
 	a.repeating.Lock()
 	// Two beats can change places on their way, and a leader that has read neither keeps only the one that came last.
 	overtaken := fleet.CodeOf(err) == fleet.Conflict && sent.GetNumber() == a.beats.Load()
-	if a.repeater.Answered(sent, err == nil) || overtaken {
+	if a.repeater.Answered(sent, err) || overtaken {
 		a.beatNow.Raise()
 	}
 	a.repeating.Unlock()

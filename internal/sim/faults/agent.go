@@ -73,7 +73,7 @@ func (a *agent) beat() {
 	beat = a.repeater.Shorten(beat)
 	a.ask(a.member, control.Beat{Member: a.name, Beat: beat}, func(l *leader, reply control.Reply) {
 		a.send(l, a.member, func() {
-			if a.repeater.Answered(beat, reply.Err == nil) {
+			if a.repeater.Answered(beat, reply.Err) {
 				a.changed = true
 			}
 			if a.agent == a && reply.Err == nil {
