@@ -5,6 +5,7 @@ import (
 	"os"
 	"runtime"
 	"runtime/debug"
+	"slices"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -25,7 +26,10 @@ func tune() {
 	}
 	percent := debug.SetGCPercent(-1)
 	time.AfterFunc(uncollectedFor, func() {
-		ballast = make([]byte, 8<<20)
+		// An agent has its own, which it drops when it is idle.
+		if !slices.Contains(os.Args, "agent") && !slices.Contains(os.Args, "join") {
+			ballast = make([]byte, 8<<20)
+		}
 		debug.SetGCPercent(percent)
 		runtime.KeepAlive(ballast)
 	})

@@ -34,6 +34,8 @@ import (
 	"github.com/sublet/sublet/services/member-agent/warden"
 )
 
+const ballastBytes = 8 << 20
+
 var errNoDesk = errors.New("a machine is not lent unless its owner can reclaim it")
 
 type agent struct {
@@ -47,7 +49,7 @@ type agent struct {
 	warden          *warden.Warden
 	shipper         *shipper
 	finder          proc.Finder
-	trimmer         proc.Trimmer
+	trimmer         *proc.Trimmer
 	bootID          string
 	specs           *lru.Cache[string, *pb.Spec]
 	visitors        *lru.Cache[[2]string, time.Time]
@@ -117,7 +119,7 @@ func Run(ctx context.Context, cfg Config) error {
 	bus.Follow(a.chunks, a.control)
 	a.tracer = tracing.NewTracer(a.control, a.name, "sublet-agent-"+a.name, a.name)
 	a.keeper = &keeper.Client{Dir: keeperDir(cfg.Dir), Command: cfg.KeeperCommand, Changed: a.runsChanged}
-	a.shipper, a.trimmer = newShipper(a), proc.NewTrimmer()
+	a.shipper, a.trimmer = newShipper(a), proc.NewTrimmer(ballastBytes)
 	defer a.trimmer.Stop()
 	if err := a.openLending(ctx); err != nil {
 		return err

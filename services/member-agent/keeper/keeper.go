@@ -129,7 +129,7 @@ func (k *keeper) accept(listener net.Listener) {
 }
 
 func (k *keeper) loop(signals <-chan os.Signal) {
-	trimmer := proc.NewTrimmer()
+	trimmer := proc.NewTrimmer(0)
 	defer trimmer.Stop()
 	for {
 		sleep := k.tend()

@@ -7,6 +7,7 @@ import (
 	"os"
 	"runtime/debug"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -16,16 +17,33 @@ import (
 const trimAfter = 10 * time.Second
 
 // Trimmer gives memory back to the machine's owner once no guest has come or gone for a while.
-type Trimmer struct{ timer *time.Timer }
+type Trimmer struct {
+	timer *time.Timer
+	// ballast spares a process that is at work dozens of collections a second, by letting that much more garbage gather.
+	ballastBytes int
+	ballast      atomic.Pointer[[]byte]
+}
 
 // NewTrimmer starts its first wait.
-func NewTrimmer() Trimmer { return Trimmer{time.AfterFunc(trimAfter, trim)} }
+func NewTrimmer(ballastBytes int) *Trimmer {
+	t := &Trimmer{ballastBytes: ballastBytes}
+	t.timer = time.AfterFunc(trimAfter, func() {
+		t.ballast.Store(nil)
+		trim()
+	})
+	return t
+}
 
 // Postpone says that the process is at work.
-func (t Trimmer) Postpone() { t.timer.Reset(trimAfter) }
+func (t *Trimmer) Postpone() {
+	if t.timer.Reset(trimAfter); t.ballast.Load() == nil && t.ballast.CompareAndSwap(nil, new([]byte)) {
+		// Clearing it can take milliseconds, and a guest may be waiting.
+		go func() { t.ballast.Store(new(make([]byte, t.ballastBytes))) }()
+	}
+}
 
 // Stop calls off a trim that is waiting.
-func (t Trimmer) Stop() { t.timer.Stop() }
+func (t *Trimmer) Stop() { t.timer.Stop() }
 
 // trim frees the heap's spare pages, and lets go of the program's own. Starting maps half of those, for services that this process
 // will never run. They stay in the page cache, so one that is needed again costs a minor fault.
