@@ -59,7 +59,7 @@ func (s *Sampler) read() (reading, error) {
 	}
 	for tag, pids := range found {
 		for _, pid := range pids {
-			s.readProcess(tag, pid, r.tasks)
+			s.readProcess(tag, pid, len(s.cpus) >= len(stat.CPU), r.tasks)
 		}
 	}
 	for _, resource := range []string{"cpu", "memory", "io"} {
@@ -75,7 +75,7 @@ func (s *Sampler) read() (reading, error) {
 }
 
 // readProcess skips whatever ends while it is being read.
-func (s *Sampler) readProcess(tag proc.Tag, pid int, tasks map[taskID]task) {
+func (s *Sampler) readProcess(tag proc.Tag, pid int, allLent bool, tasks map[taskID]task) {
 	process, err := procfs.NewProc(pid)
 	if err != nil {
 		return
@@ -93,6 +93,11 @@ func (s *Sampler) readProcess(tag proc.Tag, pid int, tasks map[taskID]task) {
 		tasks[taskID{pid, stat.Starttime}] = task{
 			tag, stat.CPUTime(), float64(stat.CUTime+stat.CSTime) / ticksPerSecond, float64(len(lent)) / float64(max(len(allowed), 1)), memory,
 		}
+		return
+	}
+	if allLent {
+		// The negative id keeps it apart from its first thread, should a core come online.
+		tasks[taskID{-pid, stat.Starttime}] = task{tag: tag, own: stat.CPUTime(), onLent: 1, memory: memory}
 		return
 	}
 	// sublet's services run on any core, so each thread's time goes to the core that it last ran on.
