@@ -83,7 +83,7 @@ func (c *Client) Watch(ctx context.Context, name string, opts WatchOptions) (tas
 		// A subtask ends only once its output is stored, so what is read after the end is all there is.
 		ended, more := err == nil && task.GetSummary().GetEnded(), false
 		if logs != nil && (err == nil || errors.Is(err, ErrUnavailable)) {
-			for more, err = logs.next(ctx, ended); more && ended; {
+			for more, err = logs.next(ctx, ended); more && ended && err == nil; {
 				more, err = logs.next(ctx, true)
 			}
 		}

@@ -19,9 +19,8 @@ import (
 )
 
 const (
-	apiPath           = "/api/v3"
-	hourlyQuota       = 5000
-	installationToken = "stand-in-installation-token"
+	apiPath     = "/api/v3"
+	hourlyQuota = 5000
 )
 
 type object = map[string]any
@@ -57,7 +56,7 @@ func (s *Server) routeAPI(mux *http.ServeMux) {
 		route("DELETE", scope+"/actions/runners/{id}", s.deleteRunner)
 	}
 	route("POST", "/app/installations/7/access_tokens", func(call) (int, any) {
-		return http.StatusCreated, object{"token": installationToken, "expires_at": stamp(time.Now().Add(time.Hour))}
+		return http.StatusCreated, object{"token": s.installationToken(), "expires_at": stamp(time.Now().Add(time.Hour))}
 	})
 	route("GET", repository, func(c call) (int, any) { return http.StatusOK, s.repositoryJSON(c.scope) })
 	route("GET", repository+"/actions/runs", s.listRuns)
@@ -130,7 +129,7 @@ func (s *Server) answer(w http.ResponseWriter, r *http.Request, handle func(call
 func (s *Server) authorised(r *http.Request) bool {
 	bearer, ok := strings.CutPrefix(r.Header.Get("Authorization"), "Bearer ")
 	if !strings.HasSuffix(r.URL.Path, "/installation") && !strings.HasSuffix(r.URL.Path, "/access_tokens") {
-		return ok && (bearer == Token || bearer == installationToken)
+		return ok && (bearer == Token || bearer == s.installationToken())
 	}
 	parts := strings.Split(bearer, ".")
 	if len(parts) != 3 || s.options.AppKey == nil {
@@ -173,3 +172,10 @@ func stamp(t time.Time) any {
 	}
 	return t.UTC().Format(time.RFC3339)
 }
+
+func (s *Server) installationToken() string {
+	return "stand-in-installation-token-" + strconv.FormatInt(s.revocations.Load(), 10)
+}
+
+// RevokeAppTokens ends the tokens that the App has been given so far.
+func (s *Server) RevokeAppTokens() { s.revocations.Add(1) }

@@ -10,6 +10,7 @@ import (
 	"net/http/httptest"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 )
@@ -56,6 +57,8 @@ type Server struct {
 	http    *httptest.Server
 	closed  chan struct{}
 	senders sync.WaitGroup
+	// revocations counts how often the App's tokens have been ended.
+	revocations atomic.Int64
 
 	mu sync.Mutex
 	// public has every repository.

@@ -102,6 +102,7 @@ func TestOrganisationWithAnApp(t *testing.T) {
 	l.hub.AdmitPublic(false)
 	stranger, unfit := l.hub.Run("lab/open", "CI", jobs(1)), l.hub.Run(repository, "CI", github.Stage{Jobs: 1, Labels: []string{"windows"}})
 	l.awaitSuccess(l.hub.Run("lab/paper", "CI", jobs(1)))
+	l.hub.RevokeAppTokens()
 	l.awaitSuccess(l.hub.Run(repository, "CI", jobs(1)))
 	l.awaitCalm("ci", 0, 0)
 	if l.hub.Jobs(stranger)[0].Status != "queued" || l.hub.Jobs(unfit)[0].Status != "queued" || len(l.hub.Configs()) != 2 {

@@ -43,6 +43,13 @@ func (c *Client) newApp(base *url.URL, credential string) (*app, error) {
 	return &app{client: c, api: api}, err
 }
 
+// forgetToken is for one that ends early, as when the App is installed anew.
+func (a *app) forgetToken() {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	a.expires = time.Time{}
+}
+
 func (a *app) installationToken(ctx context.Context) (string, error) {
 	a.mu.Lock()
 	defer a.mu.Unlock()

@@ -56,19 +56,21 @@ func New(target Target, quotas *Quotas) (*Client, error) {
 	c := &Client{target: target, host: base.Host, group: int64(cmp.Or(target.Group, defaultGroup))}
 	c.owner, c.repository, _ = strings.Cut(target.Name, "/")
 	credential := strings.TrimSpace(target.Credential)
-	token, payer := func(context.Context) (string, error) { return credential, nil }, base.String()+" "+credential
+	t := &transport{base: base, token: func(context.Context) (string, error) { return credential, nil }, cache: newCache()}
+	payer := base.String() + " " + credential
 	if strings.Contains(credential, "PRIVATE KEY") {
 		app, err := c.newApp(base, credential)
 		if err != nil {
 			return nil, err
 		}
 		// Each installation has a quota of its own.
-		token, payer = app.installationToken, payer+" "+strings.ToLower(c.owner)
+		t.token, t.refused, payer = app.installationToken, app.forgetToken, payer+" "+strings.ToLower(c.owner)
 	} else if credential == "" || strings.ContainsFunc(credential, func(r rune) bool { return r <= ' ' || r > '~' }) {
 		return nil, c.malformed()
 	}
 	c.quota = quotas.of(payer)
-	c.api, err = newAPI(&transport{base: base, token: token, quota: c.quota, cache: newCache()})
+	t.quota = c.quota
+	c.api, err = newAPI(t)
 	return c, err
 }
 

@@ -15,8 +15,10 @@ const maxAnswerBytes = 16 << 20
 type transport struct {
 	base  *url.URL
 	token func(context.Context) (string, error)
-	quota *quota
-	cache *cache
+	// refused may be nil, and is told when GitHub does not know the token.
+	refused func()
+	quota   *quota
+	cache   *cache
 }
 
 type onceKey struct{}
@@ -59,6 +61,8 @@ func (t *transport) RoundTrip(req *http.Request) (*http.Response, error) {
 		return nil, err
 	}
 	switch etag := response.Header.Get("ETag"); {
+	case response.StatusCode == http.StatusUnauthorized && t.refused != nil:
+		t.refused()
 	case read && have && response.StatusCode == http.StatusNotModified:
 		response.StatusCode, body = http.StatusOK, kept.body
 		response.Header.Set("Link", kept.link)
