@@ -14,11 +14,11 @@ import (
 // member of each subtask as it is placed costs many times the placing. So while the leader has more to decide than its commits can
 // hold, it lets the starts of wide steps gather. To a member that is a late message, and anything else that it must hear ends the wait.
 
-// gatherPerMember bounds the wait by about what a fill takes: 10 s at 5,000 members, and nothing to speak of in a lab.
-const gatherPerMember = 2 * time.Millisecond
+// The wait ends with the fill, and is bounded by about what one takes: a second, and 10 more at 5,000 members.
+const gatherFor, gatherPerMember = time.Second, 2 * time.Millisecond
 
 func (s *State) gatheredEnough(since time.Duration) bool {
-	return s.now.Elapsed-since >= time.Duration(s.doc.Members.Len())*gatherPerMember
+	return s.now.Elapsed-since >= gatherFor+time.Duration(s.doc.Members.Len())*gatherPerMember
 }
 
 // dueMembers lists those whose assignment may have changed, and those that have waited enough for one that has.

@@ -29,7 +29,7 @@ func TestAFillTellsEachMemberOnceUnlessItCannotWait(t *testing.T) {
 	if told, _ := step(Write{fleet.Admin, l.submitting("name: single, priority: 1")}); told != 1 {
 		t.Fatalf("%d members were told when a single task was placed", told)
 	}
-	l.now.Elapsed += 200 * gatherPerMember
+	l.now.Elapsed += gatherFor + 200*gatherPerMember
 	if told, more := step(); told < 199 || !more {
 		t.Fatalf("after the longest wait %d were told, and more is %v", told, more)
 	}
