@@ -173,10 +173,10 @@ func (s *stack) awaitText(text string, read func() string) {
 	})
 }
 
-// documented returns a line that the manual must show.
-func (s *stack) documented(line string) string {
+// documented returns a line that a page of the manual must show.
+func (s *stack) documented(page, line string) string {
 	s.t.Helper()
-	manual, err := os.ReadFile(filepath.Join(root, "docs/compose.md"))
+	manual, err := os.ReadFile(filepath.Join(root, "docs", page))
 	s.must(err)
 	if !strings.Contains(string(manual), line) {
 		s.t.Errorf("the manual does not show: %s", line)
