@@ -1,7 +1,6 @@
 package bus
 
 import (
-	"cmp"
 	"context"
 	"crypto/tls"
 	"crypto/x509"
@@ -9,7 +8,6 @@ import (
 	"fmt"
 	"log/slog"
 	"math/rand/v2"
-	"net"
 	"strings"
 	"sync/atomic"
 	"time"
@@ -49,28 +47,6 @@ const (
 	// complainEvery spaces out the reasons why a service cannot connect.
 	complainEvery = time.Minute
 )
-
-// dialer starts each dial with the next server, so that one which accepts connections and is of no use is passed over.
-type dialer struct {
-	Locator
-	detour
-	turn atomic.Uint32
-}
-
-func (d *dialer) Dial(network, _ string) (net.Conn, error) {
-	addresses, err := d.Addresses()
-	if len(addresses) == 0 {
-		return nil, cmp.Or(err, errors.New("the bus has no address yet"))
-	}
-	for range addresses {
-		var conn net.Conn
-		address := addresses[int(d.turn.Add(1)-1)%len(addresses)]
-		if conn, err = (&net.Dialer{Timeout: dialTimeout}).DialContext(context.Background(), network, address); err == nil {
-			return conn, nil
-		}
-	}
-	return nil, err
-}
 
 // Connect connects now or fails, and from then on reconnects for ever.
 //

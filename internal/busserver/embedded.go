@@ -19,6 +19,7 @@ import (
 	"github.com/nats-io/nats-server/v2/server"
 
 	"github.com/sublet/sublet/internal/auth"
+	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/pki"
 	"github.com/sublet/sublet/internal/wake"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
@@ -32,7 +33,7 @@ const (
 	// Each store has its own cap. A limit taken from today's free space would stop the server from starting on a fuller day.
 	maxStore, maxMemory = math.MaxInt64 / 2, 64 << 20
 	// handshakeSeconds is longer than the server's default, which a member whose owner is busy can miss.
-	handshakeSeconds = 10
+	handshakeSeconds = float64(bus.LongestHandshake / time.Second)
 	// A server that loses power closes no connection, and by default its peers would send it their requests for over a minute.
 	peerPingEvery, peerPingsMissed = time.Second, 4
 )
