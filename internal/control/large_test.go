@@ -64,3 +64,29 @@ func TestNobodyIsDownWhileOthersAreStillComingBack(t *testing.T) {
 	w.wantStory("member.down")
 	w.same(fleet.Word(w.state.doc.Members.Get(names[0]).GetState()), fleet.Word(pb.MemberState_MEMBER_STATE_DOWN))
 }
+
+func TestSilenceCountsForLessWhileManyBeatsAreLate(t *testing.T) {
+	for late, patience := range map[int]time.Duration{leastLate - 1: 3 * time.Second, leastLate: 12 * time.Second} {
+		names := manyMembers(30)
+		w := newWorld(t, names...)
+		delay := func() {
+			for _, silent := range []bool{true, false} {
+				for _, name := range names[1 : 1+late] {
+					w.members[name].silent = silent
+				}
+				w.pass(map[bool]time.Duration{true: 9 * pace, false: pace}[silent])
+			}
+		}
+		delay()
+		w.members[names[0]].silent = true
+		for range patience / (10 * pace) {
+			delay()
+		}
+		if !w.state.doc.Up(names[0]) {
+			t.Errorf("with %d late, a member is down before %s", late, patience)
+		}
+		if delay(); w.state.doc.Up(names[0]) {
+			t.Errorf("with %d late, a member is still up after %s", late, patience)
+		}
+	}
+}

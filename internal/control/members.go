@@ -30,6 +30,8 @@ type contact struct {
 	heardAt time.Duration
 	// awaited is set until it is heard after a takeover or an outage.
 	awaited bool
+	// lateAt is when it was last heard after missing a beat.
+	lateAt *time.Duration
 	// beat is the latest that came in full, and number that of the latest of all.
 	beat   *pb.Beat
 	number uint64
@@ -111,6 +113,9 @@ func (s *State) takeBeat(in Beat) Reply {
 	}
 	if c.awaited {
 		c.awaited, s.returnedAt = false, new(s.now.Elapsed)
+	}
+	if in.At-c.heardAt >= 2*fleet.BeatEvery {
+		c.lateAt = new(s.now.Elapsed)
 	}
 	if c.heardAt, c.beat, c.number = max(c.heardAt, in.At), in.Beat, number; repeats == 0 {
 		s.recordReports(in, c)
@@ -235,14 +240,9 @@ func (s *State) setBusy(member *pb.Member, busy bool, why string) {
 	}
 }
 
-// returning reports that members are still finding their way back after an outage. Thousands take a while to connect, and
-// slow down those that have. Those of a small fleet are all back within a beat, so there it delays nothing.
-func (s *State) returning() bool {
-	return s.returnedAt != nil && s.now.Elapsed-*s.returnedAt < s.doc.Settings().Replace-fleet.BeatEvery
-}
-
 func (s *State) sweepMembers() {
-	if s.returning() {
+	downAfter := s.downAfter()
+	if s.returning(downAfter) {
 		return
 	}
 	for _, member := range s.doc.Members.All() {
@@ -255,7 +255,7 @@ func (s *State) sweepMembers() {
 		}
 		c := s.contact(name)
 		switch {
-		case s.silence(name) >= s.doc.Settings().Replace:
+		case s.silence(name) >= downAfter:
 			s.chargeMember(name)
 			s.doc.Members.Edit(member, func(m *pb.Member) { m.State, m.Busy = pb.MemberState_MEMBER_STATE_DOWN, false })
 			s.emit(&pb.Event{Kind: "member.down", Member: name}, "%s is down: silent for %s", name, units.Seconds(s.silence(name)))
