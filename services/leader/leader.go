@@ -113,8 +113,9 @@ func (c *candidate) standBy(ctx context.Context) error {
 		if err := c.store.readHead(ctx); err != nil {
 			return err
 		}
-		// A later epoch means that another standby was quicker, and deserves its own second.
-		if c.store.head.GetEpoch() <= epoch {
+		// A later epoch means that another standby was quicker, and deserves its own second. So does a leader that was heard during
+		// the read: a bus that is behind delays both alike, and a takeover would only add to its load.
+		if c.store.head.GetEpoch() <= epoch && len(c.heard) == 0 {
 			break
 		}
 	}
