@@ -36,6 +36,8 @@ func BenchmarkScale(b *testing.B) {
 	for _, members := range []int{500, 5000} {
 		b.Run(fmt.Sprint(members), func(b *testing.B) {
 			s := &scale{Fleet: harness.New(b), b: b, services: map[string]*harness.Process{}}
+			// With both cores full, a slower machine takes many times as long.
+			s.Patience = 5 * time.Minute
 			for _, service := range []string{"bus", "leader --name a", "leader --name b", "metrics", "priority"} {
 				words := strings.Fields(service)
 				s.services[words[len(words)-1]] = s.Serve(append([]string{"serve"}, words...)...)

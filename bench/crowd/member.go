@@ -35,9 +35,9 @@ type member struct {
 	renewedAt atomic.Int64
 	repeater  plan.Repeater
 	lease     plan.Lease
-	specs     fleet.Set
 
 	mu      sync.Mutex
+	specs   fleet.Set
 	applied *pb.Mark
 	guests  []*guest
 	// The crowd shares the machine with what it measures, so it works out nothing twice. These are nil once something has changed.
@@ -157,10 +157,14 @@ func (m *member) compose(number uint64) (beat *pb.Beat, applied *pb.Mark, specs 
 // beat reports whether a leader answered.
 func (m *member) beat(ctx context.Context, number uint64) bool {
 	sent, applied, specs := m.compose(number)
-	ctx, cancel := context.WithTimeout(ctx, plan.AnswerWithin)
+	if len(specs) > 0 {
+		// An agent's beats do not wait for this either.
+		m.living.Go(func() { m.fetch(ctx, specs) })
+	}
+	asking, cancel := context.WithTimeout(ctx, plan.AnswerWithin)
 	defer cancel()
 	sentAt, reply := time.Since(epoch), &pb.BeatReply{}
-	err := bus.Request(ctx, m.nc, bus.Beat(m.name), sent, reply)
+	err := bus.Request(asking, m.nc, bus.Beat(m.name), sent, reply)
 	if m.repeater.Answered(sent, err) {
 		m.mu.Lock()
 		m.quiet = nil
@@ -173,12 +177,17 @@ func (m *member) beat(ctx context.Context, number uint64) bool {
 	if err == nil && m.lease.Renew(reply, applied, sentAt) {
 		m.renewedAt.Store(int64(sentAt))
 	}
+	return err == nil || fleet.CodeOf(err) != 0
+}
+
+func (m *member) fetch(ctx context.Context, specs []string) {
 	for _, id := range specs {
-		if bus.Request(ctx, m.nc, bus.API(m.name, bus.Spec), &pb.NameRequest{Name: id}, &pb.Spec{}) != nil {
+		if bus.Call(ctx, m.nc, bus.API(m.name, bus.Spec), &pb.NameRequest{Name: id}, &pb.Spec{}) != nil {
+			m.mu.Lock()
 			delete(m.specs, id)
+			m.mu.Unlock()
 		}
 	}
-	return err == nil || fleet.CodeOf(err) != 0
 }
 
 func (m *member) sample(inFull bool) []byte {

@@ -39,6 +39,8 @@ type Fleet struct {
 	Dir, Home string
 	// Env is added to every process's environment.
 	Env []string
+	// Patience is how long Await waits.
+	Patience time.Duration
 
 	t         testing.TB
 	cwd       string
@@ -50,7 +52,7 @@ type Fleet struct {
 // New makes an empty home. When the test ends, everything started in it is stopped.
 func New(t testing.TB) *Fleet {
 	dir, err := os.MkdirTemp("", "sublet-test-")
-	f := &Fleet{t: t, Dir: dir, Home: filepath.Join(dir, "home")}
+	f := &Fleet{t: t, Dir: dir, Home: filepath.Join(dir, "home"), Patience: patience}
 	f.Must(err)
 	t.Cleanup(f.close)
 	return f
@@ -111,7 +113,7 @@ func (f *Fleet) Must(err error) {
 // Await waits for a condition.
 func (f *Fleet) Await(what string, done func() bool) {
 	f.t.Helper()
-	for deadline, pause := time.Now().Add(patience), time.Millisecond; !done(); pause = min(2*pause, pollEvery) {
+	for deadline, pause := time.Now().Add(f.Patience), time.Millisecond; !done(); pause = min(2*pause, pollEvery) {
 		if time.Now().After(deadline) {
 			f.t.Fatalf("gave up waiting for %s", what)
 		}
