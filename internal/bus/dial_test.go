@@ -34,7 +34,7 @@ func connectThrough(t *testing.T, meddle func(client, server net.Conn)) {
 	b.Must(err)
 	proxy, err := new(net.ListenConfig).Listen(t.Context(), "tcp", "127.0.0.1:0")
 	b.Must(err)
-	defer proxy.Close()
+	defer func() { b.Must(proxy.Close()) }()
 	go func() {
 		for client, err := proxy.Accept(); err == nil; client, err = proxy.Accept() {
 			go func() {
