@@ -75,7 +75,7 @@ var guards = []guard{
 
 	{"a guest's files", []overlay.Edit{view, landlock, uid, broker}, confined("home", "keys", "guest", "path", "share")},
 	{"a guest's signals", []overlay.Edit{
-		overlay.Replace(sandbox, "unix.CLONE_NEWPID | ", ""), overlay.Replace(sandbox, `{at: "/proc", fs: "proc"},`, ""), scopes, uid, broker,
+		overlay.Replace(sandbox, "unix.CLONE_NEWPID | ", ""), overlay.Replace(sandbox, `{at: "/proc", fs: "proc"},`+"\n", ""), scopes, uid, broker,
 		// Without a PID namespace there is no new /proc to mount.
 		overlay.Replace(sandbox, "for _, path := range systemPaths {\n\t\tv.bind(", "for _, path := range append(systemPaths, \"/proc\") {\n\t\tv.bind("),
 	}, confined("signal")},
