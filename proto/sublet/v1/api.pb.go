@@ -1721,7 +1721,9 @@ type PlacementView struct {
 	// The latest snapshot.
 	Snapshot *Snapshot `protobuf:"bytes,10,opt,name=snapshot,proto3" json:"snapshot,omitempty"`
 	// The indexes of its cards on its member.
-	Gpus          []uint32 `protobuf:"varint,11,rep,packed,name=gpus,proto3" json:"gpus,omitempty"`
+	Gpus          []uint32        `protobuf:"varint,11,rep,packed,name=gpus,proto3" json:"gpus,omitempty"`
+	Interruptions []*Interruption `protobuf:"bytes,60,rep,name=interruptions,proto3" json:"interruptions,omitempty"`
+	SnapshotError string          `protobuf:"bytes,61,opt,name=snapshot_error,json=snapshotError,proto3" json:"snapshot_error,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1831,6 +1833,20 @@ func (x *PlacementView) GetGpus() []uint32 {
 		return x.Gpus
 	}
 	return nil
+}
+
+func (x *PlacementView) GetInterruptions() []*Interruption {
+	if x != nil {
+		return x.Interruptions
+	}
+	return nil
+}
+
+func (x *PlacementView) GetSnapshotError() string {
+	if x != nil {
+		return x.SnapshotError
+	}
+	return ""
 }
 
 type WorkPage struct {
@@ -3440,7 +3456,7 @@ const file_sublet_v1_api_proto_rawDesc = "" +
 	"\n" +
 	"placements\x18\x06 \x03(\v2\x18.sublet.v1.PlacementViewR\n" +
 	"placements\x120\n" +
-	"\asummary\x18\a \x01(\v2\x16.sublet.v1.TaskSummaryR\asummary\"\xcc\x02\n" +
+	"\asummary\x18\a \x01(\v2\x16.sublet.v1.TaskSummaryR\asummary\"\xb2\x03\n" +
 	"\rPlacementView\x12\x14\n" +
 	"\x05index\x18\x01 \x01(\rR\x05index\x12\x16\n" +
 	"\x06member\x18\x02 \x01(\tR\x06member\x12/\n" +
@@ -3453,7 +3469,9 @@ const file_sublet_v1_api_proto_rawDesc = "" +
 	"\tdirectory\x18\t \x01(\tR\tdirectory\x12/\n" +
 	"\bsnapshot\x18\n" +
 	" \x01(\v2\x13.sublet.v1.SnapshotR\bsnapshot\x12\x12\n" +
-	"\x04gpus\x18\v \x03(\rR\x04gpus\"G\n" +
+	"\x04gpus\x18\v \x03(\rR\x04gpus\x12=\n" +
+	"\rinterruptions\x18< \x03(\v2\x17.sublet.v1.InterruptionR\rinterruptions\x12%\n" +
+	"\x0esnapshot_error\x18= \x01(\tR\rsnapshotError\"G\n" +
 	"\bWorkPage\x12'\n" +
 	"\x04work\x18\x01 \x03(\v2\x13.sublet.v1.WorkViewR\x04work\x12\x12\n" +
 	"\x04next\x18\x02 \x01(\tR\x04next\"\xba\x03\n" +
@@ -3682,11 +3700,12 @@ var file_sublet_v1_api_proto_goTypes = []any{
 	(*TaskSummary)(nil),           // 59: sublet.v1.TaskSummary
 	(PlacementState)(0),           // 60: sublet.v1.PlacementState
 	(*Snapshot)(nil),              // 61: sublet.v1.Snapshot
-	(*Result)(nil),                // 62: sublet.v1.Result
-	(*Candidate)(nil),             // 63: sublet.v1.Candidate
-	(*Move)(nil),                  // 64: sublet.v1.Move
-	(*Event)(nil),                 // 65: sublet.v1.Event
-	(*timestamppb.Timestamp)(nil), // 66: google.protobuf.Timestamp
+	(*Interruption)(nil),          // 62: sublet.v1.Interruption
+	(*Result)(nil),                // 63: sublet.v1.Result
+	(*Candidate)(nil),             // 64: sublet.v1.Candidate
+	(*Move)(nil),                  // 65: sublet.v1.Move
+	(*Event)(nil),                 // 66: sublet.v1.Event
+	(*timestamppb.Timestamp)(nil), // 67: google.protobuf.Timestamp
 }
 var file_sublet_v1_api_proto_depIdxs = []int32{
 	5,  // 0: sublet.v1.ApplyRequest.definitions:type_name -> sublet.v1.Definition
@@ -3713,33 +3732,34 @@ var file_sublet_v1_api_proto_depIdxs = []int32{
 	59, // 21: sublet.v1.WorkView.summary:type_name -> sublet.v1.TaskSummary
 	60, // 22: sublet.v1.PlacementView.state:type_name -> sublet.v1.PlacementState
 	61, // 23: sublet.v1.PlacementView.snapshot:type_name -> sublet.v1.Snapshot
-	22, // 24: sublet.v1.WorkPage.work:type_name -> sublet.v1.WorkView
-	23, // 25: sublet.v1.WorkDetail.placements:type_name -> sublet.v1.PlacementView
-	47, // 26: sublet.v1.WorkDetail.program:type_name -> sublet.v1.Program
-	48, // 27: sublet.v1.WorkDetail.spec:type_name -> sublet.v1.Spec
-	59, // 28: sublet.v1.WorkDetail.summary:type_name -> sublet.v1.TaskSummary
-	49, // 29: sublet.v1.WorkDetail.task:type_name -> sublet.v1.Task
-	50, // 30: sublet.v1.WorkDetail.recipe:type_name -> sublet.v1.Recipe
-	62, // 31: sublet.v1.WorkDetail.results:type_name -> sublet.v1.Result
-	27, // 32: sublet.v1.Explanation.placements:type_name -> sublet.v1.PlacementExplanation
-	60, // 33: sublet.v1.PlacementExplanation.state:type_name -> sublet.v1.PlacementState
-	63, // 34: sublet.v1.PlacementExplanation.candidates:type_name -> sublet.v1.Candidate
-	29, // 35: sublet.v1.SchedView.notes:type_name -> sublet.v1.SchedNote
-	30, // 36: sublet.v1.SettingList.settings:type_name -> sublet.v1.SettingView
-	64, // 37: sublet.v1.MovePage.moves:type_name -> sublet.v1.Move
-	65, // 38: sublet.v1.EventPage.events:type_name -> sublet.v1.Event
-	2,  // 39: sublet.v1.GrantRequest.access:type_name -> sublet.v1.Access
-	40, // 40: sublet.v1.LogPage.pieces:type_name -> sublet.v1.LogPiece
-	3,  // 41: sublet.v1.LogPiece.stream:type_name -> sublet.v1.LogStream
-	66, // 42: sublet.v1.LogPiece.at:type_name -> google.protobuf.Timestamp
-	43, // 43: sublet.v1.Trace.spans:type_name -> sublet.v1.Span
-	66, // 44: sublet.v1.Span.started_at:type_name -> google.protobuf.Timestamp
-	46, // 45: sublet.v1.Span.attributes:type_name -> sublet.v1.Span.AttributesEntry
-	46, // [46:46] is the sub-list for method output_type
-	46, // [46:46] is the sub-list for method input_type
-	46, // [46:46] is the sub-list for extension type_name
-	46, // [46:46] is the sub-list for extension extendee
-	0,  // [0:46] is the sub-list for field type_name
+	62, // 24: sublet.v1.PlacementView.interruptions:type_name -> sublet.v1.Interruption
+	22, // 25: sublet.v1.WorkPage.work:type_name -> sublet.v1.WorkView
+	23, // 26: sublet.v1.WorkDetail.placements:type_name -> sublet.v1.PlacementView
+	47, // 27: sublet.v1.WorkDetail.program:type_name -> sublet.v1.Program
+	48, // 28: sublet.v1.WorkDetail.spec:type_name -> sublet.v1.Spec
+	59, // 29: sublet.v1.WorkDetail.summary:type_name -> sublet.v1.TaskSummary
+	49, // 30: sublet.v1.WorkDetail.task:type_name -> sublet.v1.Task
+	50, // 31: sublet.v1.WorkDetail.recipe:type_name -> sublet.v1.Recipe
+	63, // 32: sublet.v1.WorkDetail.results:type_name -> sublet.v1.Result
+	27, // 33: sublet.v1.Explanation.placements:type_name -> sublet.v1.PlacementExplanation
+	60, // 34: sublet.v1.PlacementExplanation.state:type_name -> sublet.v1.PlacementState
+	64, // 35: sublet.v1.PlacementExplanation.candidates:type_name -> sublet.v1.Candidate
+	29, // 36: sublet.v1.SchedView.notes:type_name -> sublet.v1.SchedNote
+	30, // 37: sublet.v1.SettingList.settings:type_name -> sublet.v1.SettingView
+	65, // 38: sublet.v1.MovePage.moves:type_name -> sublet.v1.Move
+	66, // 39: sublet.v1.EventPage.events:type_name -> sublet.v1.Event
+	2,  // 40: sublet.v1.GrantRequest.access:type_name -> sublet.v1.Access
+	40, // 41: sublet.v1.LogPage.pieces:type_name -> sublet.v1.LogPiece
+	3,  // 42: sublet.v1.LogPiece.stream:type_name -> sublet.v1.LogStream
+	67, // 43: sublet.v1.LogPiece.at:type_name -> google.protobuf.Timestamp
+	43, // 44: sublet.v1.Trace.spans:type_name -> sublet.v1.Span
+	67, // 45: sublet.v1.Span.started_at:type_name -> google.protobuf.Timestamp
+	46, // 46: sublet.v1.Span.attributes:type_name -> sublet.v1.Span.AttributesEntry
+	47, // [47:47] is the sub-list for method output_type
+	47, // [47:47] is the sub-list for method input_type
+	47, // [47:47] is the sub-list for extension type_name
+	47, // [47:47] is the sub-list for extension extendee
+	0,  // [0:47] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_api_proto_init() }

@@ -319,6 +319,62 @@ func (Halt) EnumDescriptor() ([]byte, []int) {
 	return file_sublet_v1_document_proto_rawDescGZIP(), []int{4}
 }
 
+// How is what work carries on from after it has had to leave.
+type How int32
+
+const (
+	How_HOW_UNSPECIFIED How = 0
+	// Its live process.
+	How_HOW_PROCESS How = 1
+	// Files that it has written.
+	How_HOW_STATE How = 2
+	// Its shipped code.
+	How_HOW_FRESH How = 3
+)
+
+// Enum value maps for How.
+var (
+	How_name = map[int32]string{
+		0: "HOW_UNSPECIFIED",
+		1: "HOW_PROCESS",
+		2: "HOW_STATE",
+		3: "HOW_FRESH",
+	}
+	How_value = map[string]int32{
+		"HOW_UNSPECIFIED": 0,
+		"HOW_PROCESS":     1,
+		"HOW_STATE":       2,
+		"HOW_FRESH":       3,
+	}
+)
+
+func (x How) Enum() *How {
+	p := new(How)
+	*p = x
+	return p
+}
+
+func (x How) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (How) Descriptor() protoreflect.EnumDescriptor {
+	return file_sublet_v1_document_proto_enumTypes[5].Descriptor()
+}
+
+func (How) Type() protoreflect.EnumType {
+	return &file_sublet_v1_document_proto_enumTypes[5]
+}
+
+func (x How) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use How.Descriptor instead.
+func (How) EnumDescriptor() ([]byte, []int) {
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{5}
+}
+
 type MoveState int32
 
 const (
@@ -355,11 +411,11 @@ func (x MoveState) String() string {
 }
 
 func (MoveState) Descriptor() protoreflect.EnumDescriptor {
-	return file_sublet_v1_document_proto_enumTypes[5].Descriptor()
+	return file_sublet_v1_document_proto_enumTypes[6].Descriptor()
 }
 
 func (MoveState) Type() protoreflect.EnumType {
-	return &file_sublet_v1_document_proto_enumTypes[5]
+	return &file_sublet_v1_document_proto_enumTypes[6]
 }
 
 func (x MoveState) Number() protoreflect.EnumNumber {
@@ -368,7 +424,7 @@ func (x MoveState) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use MoveState.Descriptor instead.
 func (MoveState) EnumDescriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{5}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{6}
 }
 
 type MoveStep int32
@@ -411,11 +467,11 @@ func (x MoveStep) String() string {
 }
 
 func (MoveStep) Descriptor() protoreflect.EnumDescriptor {
-	return file_sublet_v1_document_proto_enumTypes[6].Descriptor()
+	return file_sublet_v1_document_proto_enumTypes[7].Descriptor()
 }
 
 func (MoveStep) Type() protoreflect.EnumType {
-	return &file_sublet_v1_document_proto_enumTypes[6]
+	return &file_sublet_v1_document_proto_enumTypes[7]
 }
 
 func (x MoveStep) Number() protoreflect.EnumNumber {
@@ -424,7 +480,7 @@ func (x MoveStep) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use MoveStep.Descriptor instead.
 func (MoveStep) EnumDescriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{6}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{7}
 }
 
 type MoveCause int32
@@ -478,11 +534,11 @@ func (x MoveCause) String() string {
 }
 
 func (MoveCause) Descriptor() protoreflect.EnumDescriptor {
-	return file_sublet_v1_document_proto_enumTypes[7].Descriptor()
+	return file_sublet_v1_document_proto_enumTypes[8].Descriptor()
 }
 
 func (MoveCause) Type() protoreflect.EnumType {
-	return &file_sublet_v1_document_proto_enumTypes[7]
+	return &file_sublet_v1_document_proto_enumTypes[8]
 }
 
 func (x MoveCause) Number() protoreflect.EnumNumber {
@@ -491,7 +547,65 @@ func (x MoveCause) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use MoveCause.Descriptor instead.
 func (MoveCause) EnumDescriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{7}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{8}
+}
+
+type Interruption_Cause int32
+
+const (
+	Interruption_CAUSE_UNSPECIFIED Interruption_Cause = 0
+	// It did not catch its stop signal, or wrote nothing after it.
+	Interruption_CAUSE_UNSAVED Interruption_Cause = 1
+	// It outlasted its grace.
+	Interruption_CAUSE_KILLED      Interruption_Cause = 2
+	Interruption_CAUSE_MEMBER_LOST Interruption_Cause = 3
+	// It was given an earlier attempt's files, and began again from the start without reading them.
+	Interruption_CAUSE_NOT_RESUMED Interruption_Cause = 4
+)
+
+// Enum value maps for Interruption_Cause.
+var (
+	Interruption_Cause_name = map[int32]string{
+		0: "CAUSE_UNSPECIFIED",
+		1: "CAUSE_UNSAVED",
+		2: "CAUSE_KILLED",
+		3: "CAUSE_MEMBER_LOST",
+		4: "CAUSE_NOT_RESUMED",
+	}
+	Interruption_Cause_value = map[string]int32{
+		"CAUSE_UNSPECIFIED": 0,
+		"CAUSE_UNSAVED":     1,
+		"CAUSE_KILLED":      2,
+		"CAUSE_MEMBER_LOST": 3,
+		"CAUSE_NOT_RESUMED": 4,
+	}
+)
+
+func (x Interruption_Cause) Enum() *Interruption_Cause {
+	p := new(Interruption_Cause)
+	*p = x
+	return p
+}
+
+func (x Interruption_Cause) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (Interruption_Cause) Descriptor() protoreflect.EnumDescriptor {
+	return file_sublet_v1_document_proto_enumTypes[9].Descriptor()
+}
+
+func (Interruption_Cause) Type() protoreflect.EnumType {
+	return &file_sublet_v1_document_proto_enumTypes[9]
+}
+
+func (x Interruption_Cause) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use Interruption_Cause.Descriptor instead.
+func (Interruption_Cause) EnumDescriptor() ([]byte, []int) {
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{19, 0}
 }
 
 // Head is the last key of every commit. Its compare-and-set fences a deposed leader.
@@ -1546,7 +1660,9 @@ type Group struct {
 	// Why it last stopped.
 	Why string `protobuf:"bytes,8,opt,name=why,proto3" json:"why,omitempty"`
 	// The ranks that it last started with.
-	Size          uint32 `protobuf:"varint,9,opt,name=size,proto3" json:"size,omitempty"`
+	Size uint32 `protobuf:"varint,9,opt,name=size,proto3" json:"size,omitempty"`
+	// The manifest of the files that rank 0 had made when the group last formed.
+	Checkpoint    string `protobuf:"bytes,11,opt,name=checkpoint,proto3" json:"checkpoint,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1649,6 +1765,13 @@ func (x *Group) GetSize() uint32 {
 		return x.Size
 	}
 	return 0
+}
+
+func (x *Group) GetCheckpoint() string {
+	if x != nil {
+		return x.Checkpoint
+	}
+	return ""
 }
 
 // Spec says what runs. It never changes: its id is derived from its content.
@@ -2163,8 +2286,10 @@ func (x *Ready) GetCommand() []string {
 type Stop struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// A name without its SIG, since numbers differ between machines.
-	Signal        string               `protobuf:"bytes,1,opt,name=signal,proto3" json:"signal,omitempty"`
-	Grace         *durationpb.Duration `protobuf:"bytes,2,opt,name=grace,proto3" json:"grace,omitempty"`
+	Signal string               `protobuf:"bytes,1,opt,name=signal,proto3" json:"signal,omitempty"`
+	Grace  *durationpb.Duration `protobuf:"bytes,2,opt,name=grace,proto3" json:"grace,omitempty"`
+	// "all" sends the signal to every process at once. Otherwise those that can act on it get it first.
+	To            string `protobuf:"bytes,3,opt,name=to,proto3" json:"to,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2213,6 +2338,13 @@ func (x *Stop) GetGrace() *durationpb.Duration {
 	return nil
 }
 
+func (x *Stop) GetTo() string {
+	if x != nil {
+		return x.To
+	}
+	return ""
+}
+
 // Placement is one replica or subtask on one member.
 type Placement struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
@@ -2250,8 +2382,14 @@ type Placement struct {
 	// When its present attempt was ordered.
 	StartedAt *timestamppb.Timestamp `protobuf:"bytes,21,opt,name=started_at,json=startedAt,proto3" json:"started_at,omitempty"`
 	// The tasks that it has filled in ahead of, and is stopped for once one of them can start.
-	FillsFor      []uint64 `protobuf:"varint,22,rep,packed,name=fills_for,json=fillsFor,proto3" json:"fills_for,omitempty"`
-	Process       *Process `protobuf:"bytes,40,opt,name=process,proto3" json:"process,omitempty"`
+	FillsFor []uint64 `protobuf:"varint,22,rep,packed,name=fills_for,json=fillsFor,proto3" json:"fills_for,omitempty"`
+	Process  *Process `protobuf:"bytes,40,opt,name=process,proto3" json:"process,omitempty"`
+	// The latest few, oldest first.
+	Interruptions []*Interruption `protobuf:"bytes,60,rep,name=interruptions,proto3" json:"interruptions,omitempty"`
+	// Its last attempt was stopped or lost without having saved.
+	Unsaved bool `protobuf:"varint,61,opt,name=unsaved,proto3" json:"unsaved,omitempty"`
+	// Why its last snapshot failed.
+	SnapshotError string `protobuf:"bytes,62,opt,name=snapshot_error,json=snapshotError,proto3" json:"snapshot_error,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2447,6 +2585,27 @@ func (x *Placement) GetProcess() *Process {
 	return nil
 }
 
+func (x *Placement) GetInterruptions() []*Interruption {
+	if x != nil {
+		return x.Interruptions
+	}
+	return nil
+}
+
+func (x *Placement) GetUnsaved() bool {
+	if x != nil {
+		return x.Unsaved
+	}
+	return false
+}
+
+func (x *Placement) GetSnapshotError() string {
+	if x != nil {
+		return x.SnapshotError
+	}
+	return ""
+}
+
 // Directory is one working directory on one member. A name is never used twice.
 type Directory struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -2612,11 +2771,13 @@ type Snapshot struct {
 	Attempt  uint32                 `protobuf:"varint,2,opt,name=attempt,proto3" json:"attempt,omitempty"`
 	Bytes    uint64                 `protobuf:"varint,3,opt,name=bytes,proto3" json:"bytes,omitempty"`
 	Shipped  string                 `protobuf:"bytes,4,opt,name=shipped,proto3" json:"shipped,omitempty"`
-	// Some of the files that were open for writing, and so kept their previous version.
+	// Some of the files that were halfway through being rewritten, and so kept their previous version.
 	OpenFiles []string               `protobuf:"bytes,5,rep,name=open_files,json=openFiles,proto3" json:"open_files,omitempty"`
 	TakenAt   *timestamppb.Timestamp `protobuf:"bytes,6,opt,name=taken_at,json=takenAt,proto3" json:"taken_at,omitempty"`
 	// The manifest of its process's image.
-	Image         string `protobuf:"bytes,40,opt,name=image,proto3" json:"image,omitempty"`
+	Image string `protobuf:"bytes,40,opt,name=image,proto3" json:"image,omitempty"`
+	// For a group's rank 0: the manifest of the files that it has made or changed.
+	Changes       string `protobuf:"bytes,60,opt,name=changes,proto3" json:"changes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2700,6 +2861,109 @@ func (x *Snapshot) GetImage() string {
 	return ""
 }
 
+func (x *Snapshot) GetChanges() string {
+	if x != nil {
+		return x.Changes
+	}
+	return ""
+}
+
+// Interruption is an attempt that was stopped or lost without having saved.
+type Interruption struct {
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Attempt uint32                 `protobuf:"varint,1,opt,name=attempt,proto3" json:"attempt,omitempty"`
+	Member  string                 `protobuf:"bytes,2,opt,name=member,proto3" json:"member,omitempty"`
+	How     How                    `protobuf:"varint,3,opt,name=how,proto3,enum=sublet.v1.How" json:"how,omitempty"`
+	// The run time that has to be repeated.
+	Lost *durationpb.Duration `protobuf:"bytes,4,opt,name=lost,proto3" json:"lost,omitempty"`
+	// The manifest of what it had made or changed.
+	Output string `protobuf:"bytes,5,opt,name=output,proto3" json:"output,omitempty"`
+	// Some of the files that it had not finished, and that went back to an earlier version or away.
+	Unfinished    []string           `protobuf:"bytes,6,rep,name=unfinished,proto3" json:"unfinished,omitempty"`
+	Cause         Interruption_Cause `protobuf:"varint,7,opt,name=cause,proto3,enum=sublet.v1.Interruption_Cause" json:"cause,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Interruption) Reset() {
+	*x = Interruption{}
+	mi := &file_sublet_v1_document_proto_msgTypes[19]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Interruption) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Interruption) ProtoMessage() {}
+
+func (x *Interruption) ProtoReflect() protoreflect.Message {
+	mi := &file_sublet_v1_document_proto_msgTypes[19]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Interruption.ProtoReflect.Descriptor instead.
+func (*Interruption) Descriptor() ([]byte, []int) {
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{19}
+}
+
+func (x *Interruption) GetAttempt() uint32 {
+	if x != nil {
+		return x.Attempt
+	}
+	return 0
+}
+
+func (x *Interruption) GetMember() string {
+	if x != nil {
+		return x.Member
+	}
+	return ""
+}
+
+func (x *Interruption) GetHow() How {
+	if x != nil {
+		return x.How
+	}
+	return How_HOW_UNSPECIFIED
+}
+
+func (x *Interruption) GetLost() *durationpb.Duration {
+	if x != nil {
+		return x.Lost
+	}
+	return nil
+}
+
+func (x *Interruption) GetOutput() string {
+	if x != nil {
+		return x.Output
+	}
+	return ""
+}
+
+func (x *Interruption) GetUnfinished() []string {
+	if x != nil {
+		return x.Unfinished
+	}
+	return nil
+}
+
+func (x *Interruption) GetCause() Interruption_Cause {
+	if x != nil {
+		return x.Cause
+	}
+	return Interruption_CAUSE_UNSPECIFIED
+}
+
 // Move is a unit's journey. It holds all that a new leader needs to finish it and its trace.
 type Move struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
@@ -2726,14 +2990,17 @@ type Move struct {
 	StartedAt *timestamppb.Timestamp `protobuf:"bytes,18,opt,name=started_at,json=startedAt,proto3" json:"started_at,omitempty"`
 	EndedAt   *timestamppb.Timestamp `protobuf:"bytes,19,opt,name=ended_at,json=endedAt,proto3" json:"ended_at,omitempty"`
 	// How its source, its target and the best of the rest looked when it began.
-	Scores        []*Candidate `protobuf:"bytes,30,rep,name=scores,proto3" json:"scores,omitempty"`
+	Scores []*Candidate `protobuf:"bytes,30,rep,name=scores,proto3" json:"scores,omitempty"`
+	// What the work carries on from, and the run time that it lost. Both are known from the switch.
+	How           How     `protobuf:"varint,60,opt,name=how,proto3,enum=sublet.v1.How" json:"how,omitempty"`
+	LostMs        float64 `protobuf:"fixed64,61,opt,name=lost_ms,json=lostMs,proto3" json:"lost_ms,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Move) Reset() {
 	*x = Move{}
-	mi := &file_sublet_v1_document_proto_msgTypes[19]
+	mi := &file_sublet_v1_document_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2745,7 +3012,7 @@ func (x *Move) String() string {
 func (*Move) ProtoMessage() {}
 
 func (x *Move) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[19]
+	mi := &file_sublet_v1_document_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2758,7 +3025,7 @@ func (x *Move) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Move.ProtoReflect.Descriptor instead.
 func (*Move) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{19}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *Move) GetId() string {
@@ -2901,6 +3168,20 @@ func (x *Move) GetScores() []*Candidate {
 	return nil
 }
 
+func (x *Move) GetHow() How {
+	if x != nil {
+		return x.How
+	}
+	return How_HOW_UNSPECIFIED
+}
+
+func (x *Move) GetLostMs() float64 {
+	if x != nil {
+		return x.LostMs
+	}
+	return 0
+}
+
 // Candidate is how one member looks to one placement: a score, or the reason why it cannot go there.
 type Candidate struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -2914,7 +3195,7 @@ type Candidate struct {
 
 func (x *Candidate) Reset() {
 	*x = Candidate{}
-	mi := &file_sublet_v1_document_proto_msgTypes[20]
+	mi := &file_sublet_v1_document_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2926,7 +3207,7 @@ func (x *Candidate) String() string {
 func (*Candidate) ProtoMessage() {}
 
 func (x *Candidate) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[20]
+	mi := &file_sublet_v1_document_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2939,7 +3220,7 @@ func (x *Candidate) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Candidate.ProtoReflect.Descriptor instead.
 func (*Candidate) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{20}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *Candidate) GetMember() string {
@@ -2989,7 +3270,7 @@ type Leg struct {
 
 func (x *Leg) Reset() {
 	*x = Leg{}
-	mi := &file_sublet_v1_document_proto_msgTypes[21]
+	mi := &file_sublet_v1_document_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3001,7 +3282,7 @@ func (x *Leg) String() string {
 func (*Leg) ProtoMessage() {}
 
 func (x *Leg) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[21]
+	mi := &file_sublet_v1_document_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3014,7 +3295,7 @@ func (x *Leg) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Leg.ProtoReflect.Descriptor instead.
 func (*Leg) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{21}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *Leg) GetPlacement() string {
@@ -3084,7 +3365,7 @@ type StepStart struct {
 
 func (x *StepStart) Reset() {
 	*x = StepStart{}
-	mi := &file_sublet_v1_document_proto_msgTypes[22]
+	mi := &file_sublet_v1_document_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3096,7 +3377,7 @@ func (x *StepStart) String() string {
 func (*StepStart) ProtoMessage() {}
 
 func (x *StepStart) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[22]
+	mi := &file_sublet_v1_document_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3109,7 +3390,7 @@ func (x *StepStart) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StepStart.ProtoReflect.Descriptor instead.
 func (*StepStart) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{22}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *StepStart) GetStep() MoveStep {
@@ -3160,7 +3441,7 @@ type Event struct {
 
 func (x *Event) Reset() {
 	*x = Event{}
-	mi := &file_sublet_v1_document_proto_msgTypes[23]
+	mi := &file_sublet_v1_document_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3172,7 +3453,7 @@ func (x *Event) String() string {
 func (*Event) ProtoMessage() {}
 
 func (x *Event) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[23]
+	mi := &file_sublet_v1_document_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3185,7 +3466,7 @@ func (x *Event) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Event.ProtoReflect.Descriptor instead.
 func (*Event) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{23}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *Event) GetNumber() uint64 {
@@ -3290,7 +3571,7 @@ type Outbox struct {
 
 func (x *Outbox) Reset() {
 	*x = Outbox{}
-	mi := &file_sublet_v1_document_proto_msgTypes[24]
+	mi := &file_sublet_v1_document_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3302,7 +3583,7 @@ func (x *Outbox) String() string {
 func (*Outbox) ProtoMessage() {}
 
 func (x *Outbox) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[24]
+	mi := &file_sublet_v1_document_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3315,7 +3596,7 @@ func (x *Outbox) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Outbox.ProtoReflect.Descriptor instead.
 func (*Outbox) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{24}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *Outbox) GetVersion() uint64 {
@@ -3344,7 +3625,7 @@ type Receipt struct {
 
 func (x *Receipt) Reset() {
 	*x = Receipt{}
-	mi := &file_sublet_v1_document_proto_msgTypes[25]
+	mi := &file_sublet_v1_document_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3356,7 +3637,7 @@ func (x *Receipt) String() string {
 func (*Receipt) ProtoMessage() {}
 
 func (x *Receipt) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[25]
+	mi := &file_sublet_v1_document_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3369,7 +3650,7 @@ func (x *Receipt) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Receipt.ProtoReflect.Descriptor instead.
 func (*Receipt) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{25}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *Receipt) GetKey() string {
@@ -3407,7 +3688,7 @@ type WriteReply struct {
 
 func (x *WriteReply) Reset() {
 	*x = WriteReply{}
-	mi := &file_sublet_v1_document_proto_msgTypes[26]
+	mi := &file_sublet_v1_document_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3419,7 +3700,7 @@ func (x *WriteReply) String() string {
 func (*WriteReply) ProtoMessage() {}
 
 func (x *WriteReply) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[26]
+	mi := &file_sublet_v1_document_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3432,7 +3713,7 @@ func (x *WriteReply) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WriteReply.ProtoReflect.Descriptor instead.
 func (*WriteReply) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{26}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *WriteReply) GetEffects() []*Effect {
@@ -3475,7 +3756,7 @@ type Effect struct {
 
 func (x *Effect) Reset() {
 	*x = Effect{}
-	mi := &file_sublet_v1_document_proto_msgTypes[27]
+	mi := &file_sublet_v1_document_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3487,7 +3768,7 @@ func (x *Effect) String() string {
 func (*Effect) ProtoMessage() {}
 
 func (x *Effect) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[27]
+	mi := &file_sublet_v1_document_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3500,7 +3781,7 @@ func (x *Effect) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Effect.ProtoReflect.Descriptor instead.
 func (*Effect) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{27}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *Effect) GetName() string {
@@ -3536,7 +3817,7 @@ type Announcement struct {
 
 func (x *Announcement) Reset() {
 	*x = Announcement{}
-	mi := &file_sublet_v1_document_proto_msgTypes[28]
+	mi := &file_sublet_v1_document_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3548,7 +3829,7 @@ func (x *Announcement) String() string {
 func (*Announcement) ProtoMessage() {}
 
 func (x *Announcement) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[28]
+	mi := &file_sublet_v1_document_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3561,7 +3842,7 @@ func (x *Announcement) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Announcement.ProtoReflect.Descriptor instead.
 func (*Announcement) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{28}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *Announcement) GetLeader() string {
@@ -3701,7 +3982,7 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\blockstep\x18\x17 \x01(\bR\blockstep\x12\x18\n" +
 	"\areforms\x18\x18 \x01(\bR\areforms\x12\x18\n" +
 	"\aaccount\x18\x19 \x01(\tR\aaccountB\v\n" +
-	"\t_replicas\"\x93\x02\n" +
+	"\t_replicas\"\xb3\x02\n" +
 	"\x05Group\x12\x1a\n" +
 	"\bkeyspace\x18\x01 \x01(\tR\bkeyspace\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x1e\n" +
@@ -3718,7 +3999,10 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\bgiven_up\x18\n" +
 	" \x03(\tR\agivenUp\x12\x10\n" +
 	"\x03why\x18\b \x01(\tR\x03why\x12\x12\n" +
-	"\x04size\x18\t \x01(\rR\x04size\"\xf1\x05\n" +
+	"\x04size\x18\t \x01(\rR\x04size\x12\x1e\n" +
+	"\n" +
+	"checkpoint\x18\v \x01(\tR\n" +
+	"checkpoint\"\xf1\x05\n" +
 	"\x04Spec\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x18\n" +
 	"\acommand\x18\x02 \x03(\tR\acommand\x12*\n" +
@@ -3775,10 +4059,11 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\x05Ready\x12\x17\n" +
 	"\x04port\x18\x01 \x01(\rH\x00R\x04port\x88\x01\x01\x12\x18\n" +
 	"\acommand\x18\x02 \x03(\tR\acommandB\a\n" +
-	"\x05_port\"O\n" +
+	"\x05_port\"_\n" +
 	"\x04Stop\x12\x16\n" +
 	"\x06signal\x18\x01 \x01(\tR\x06signal\x12/\n" +
-	"\x05grace\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x05grace\"\x95\x06\n" +
+	"\x05grace\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x05grace\x12\x0e\n" +
+	"\x02to\x18\x03 \x01(\tR\x02to\"\x95\a\n" +
 	"\tPlacement\x12\x1a\n" +
 	"\bkeyspace\x18\x01 \x01(\tR\bkeyspace\x12\x18\n" +
 	"\aprogram\x18\x02 \x01(\tR\aprogram\x12\x14\n" +
@@ -3804,7 +4089,10 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\n" +
 	"started_at\x18\x15 \x01(\v2\x1a.google.protobuf.TimestampR\tstartedAt\x12\x1b\n" +
 	"\tfills_for\x18\x16 \x03(\x04R\bfillsFor\x12,\n" +
-	"\aprocess\x18( \x01(\v2\x12.sublet.v1.ProcessR\aprocess\"\x94\x02\n" +
+	"\aprocess\x18( \x01(\v2\x12.sublet.v1.ProcessR\aprocess\x12=\n" +
+	"\rinterruptions\x18< \x03(\v2\x17.sublet.v1.InterruptionR\rinterruptions\x12\x18\n" +
+	"\aunsaved\x18= \x01(\bR\aunsaved\x12%\n" +
+	"\x0esnapshot_error\x18> \x01(\tR\rsnapshotError\"\x94\x02\n" +
 	"\tDirectory\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12#\n" +
 	"\rfrom_manifest\x18\x02 \x01(\tR\ffromManifest\x122\n" +
@@ -3819,7 +4107,7 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"from_image\x18( \x01(\tR\tfromImage\">\n" +
 	"\x06Holder\x12\x16\n" +
 	"\x06member\x18\x01 \x01(\tR\x06member\x12\x1c\n" +
-	"\tdirectory\x18\x02 \x01(\tR\tdirectory\"\xdc\x01\n" +
+	"\tdirectory\x18\x02 \x01(\tR\tdirectory\"\xf6\x01\n" +
 	"\bSnapshot\x12\x1a\n" +
 	"\bmanifest\x18\x01 \x01(\tR\bmanifest\x12\x18\n" +
 	"\aattempt\x18\x02 \x01(\rR\aattempt\x12\x14\n" +
@@ -3828,7 +4116,24 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\n" +
 	"open_files\x18\x05 \x03(\tR\topenFiles\x125\n" +
 	"\btaken_at\x18\x06 \x01(\v2\x1a.google.protobuf.TimestampR\atakenAt\x12\x14\n" +
-	"\x05image\x18( \x01(\tR\x05image\"\x89\x05\n" +
+	"\x05image\x18( \x01(\tR\x05image\x12\x18\n" +
+	"\achanges\x18< \x01(\tR\achanges\"\xf1\x02\n" +
+	"\fInterruption\x12\x18\n" +
+	"\aattempt\x18\x01 \x01(\rR\aattempt\x12\x16\n" +
+	"\x06member\x18\x02 \x01(\tR\x06member\x12 \n" +
+	"\x03how\x18\x03 \x01(\x0e2\x0e.sublet.v1.HowR\x03how\x12-\n" +
+	"\x04lost\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\x04lost\x12\x16\n" +
+	"\x06output\x18\x05 \x01(\tR\x06output\x12\x1e\n" +
+	"\n" +
+	"unfinished\x18\x06 \x03(\tR\n" +
+	"unfinished\x123\n" +
+	"\x05cause\x18\a \x01(\x0e2\x1d.sublet.v1.Interruption.CauseR\x05cause\"q\n" +
+	"\x05Cause\x12\x15\n" +
+	"\x11CAUSE_UNSPECIFIED\x10\x00\x12\x11\n" +
+	"\rCAUSE_UNSAVED\x10\x01\x12\x10\n" +
+	"\fCAUSE_KILLED\x10\x02\x12\x15\n" +
+	"\x11CAUSE_MEMBER_LOST\x10\x03\x12\x15\n" +
+	"\x11CAUSE_NOT_RESUMED\x10\x04\"\xc4\x05\n" +
 	"\x04Move\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x1a\n" +
 	"\bkeyspace\x18\x02 \x01(\tR\bkeyspace\x12\x1a\n" +
@@ -3851,7 +4156,9 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\n" +
 	"started_at\x18\x12 \x01(\v2\x1a.google.protobuf.TimestampR\tstartedAt\x125\n" +
 	"\bended_at\x18\x13 \x01(\v2\x1a.google.protobuf.TimestampR\aendedAt\x12,\n" +
-	"\x06scores\x18\x1e \x03(\v2\x14.sublet.v1.CandidateR\x06scores\"\xc4\x01\n" +
+	"\x06scores\x18\x1e \x03(\v2\x14.sublet.v1.CandidateR\x06scores\x12 \n" +
+	"\x03how\x18< \x01(\x0e2\x0e.sublet.v1.HowR\x03how\x12\x17\n" +
+	"\alost_ms\x18= \x01(\x01R\x06lostMs\"\xc4\x01\n" +
 	"\tCandidate\x12\x16\n" +
 	"\x06member\x18\x01 \x01(\tR\x06member\x12\x14\n" +
 	"\x05score\x18\x02 \x01(\x01R\x05score\x125\n" +
@@ -3951,7 +4258,12 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\vHALT_PAUSED\x10\x03\x12\x0f\n" +
 	"\vHALT_QUEUED\x10\x04\x12\x12\n" +
 	"\x0eHALT_CANCELLED\x10\x05\x12\x0f\n" +
-	"\vHALT_SPOILT\x10\x06*m\n" +
+	"\vHALT_SPOILT\x10\x06*I\n" +
+	"\x03How\x12\x13\n" +
+	"\x0fHOW_UNSPECIFIED\x10\x00\x12\x0f\n" +
+	"\vHOW_PROCESS\x10\x01\x12\r\n" +
+	"\tHOW_STATE\x10\x02\x12\r\n" +
+	"\tHOW_FRESH\x10\x03*m\n" +
 	"\tMoveState\x12\x1a\n" +
 	"\x16MOVE_STATE_UNSPECIFIED\x10\x00\x12\x16\n" +
 	"\x12MOVE_STATE_RUNNING\x10\x01\x12\x13\n" +
@@ -3985,121 +4297,129 @@ func file_sublet_v1_document_proto_rawDescGZIP() []byte {
 	return file_sublet_v1_document_proto_rawDescData
 }
 
-var file_sublet_v1_document_proto_enumTypes = make([]protoimpl.EnumInfo, 8)
-var file_sublet_v1_document_proto_msgTypes = make([]protoimpl.MessageInfo, 33)
+var file_sublet_v1_document_proto_enumTypes = make([]protoimpl.EnumInfo, 10)
+var file_sublet_v1_document_proto_msgTypes = make([]protoimpl.MessageInfo, 34)
 var file_sublet_v1_document_proto_goTypes = []any{
 	(MemberState)(0),              // 0: sublet.v1.MemberState
 	(Migrate)(0),                  // 1: sublet.v1.Migrate
 	(Stage)(0),                    // 2: sublet.v1.Stage
 	(PlacementState)(0),           // 3: sublet.v1.PlacementState
 	(Halt)(0),                     // 4: sublet.v1.Halt
-	(MoveState)(0),                // 5: sublet.v1.MoveState
-	(MoveStep)(0),                 // 6: sublet.v1.MoveStep
-	(MoveCause)(0),                // 7: sublet.v1.MoveCause
-	(*Head)(nil),                  // 8: sublet.v1.Head
-	(*Settings)(nil),              // 9: sublet.v1.Settings
-	(*Member)(nil),                // 10: sublet.v1.Member
-	(*Facts)(nil),                 // 11: sublet.v1.Facts
-	(*Gpu)(nil),                   // 12: sublet.v1.Gpu
-	(*Confinement)(nil),           // 13: sublet.v1.Confinement
-	(*Share)(nil),                 // 14: sublet.v1.Share
-	(*Release)(nil),               // 15: sublet.v1.Release
-	(*Program)(nil),               // 16: sublet.v1.Program
-	(*Group)(nil),                 // 17: sublet.v1.Group
-	(*Spec)(nil),                  // 18: sublet.v1.Spec
-	(*Batch)(nil),                 // 19: sublet.v1.Batch
-	(*Needs)(nil),                 // 20: sublet.v1.Needs
-	(*Ready)(nil),                 // 21: sublet.v1.Ready
-	(*Stop)(nil),                  // 22: sublet.v1.Stop
-	(*Placement)(nil),             // 23: sublet.v1.Placement
-	(*Directory)(nil),             // 24: sublet.v1.Directory
-	(*Holder)(nil),                // 25: sublet.v1.Holder
-	(*Snapshot)(nil),              // 26: sublet.v1.Snapshot
-	(*Move)(nil),                  // 27: sublet.v1.Move
-	(*Candidate)(nil),             // 28: sublet.v1.Candidate
-	(*Leg)(nil),                   // 29: sublet.v1.Leg
-	(*StepStart)(nil),             // 30: sublet.v1.StepStart
-	(*Event)(nil),                 // 31: sublet.v1.Event
-	(*Outbox)(nil),                // 32: sublet.v1.Outbox
-	(*Receipt)(nil),               // 33: sublet.v1.Receipt
-	(*WriteReply)(nil),            // 34: sublet.v1.WriteReply
-	(*Effect)(nil),                // 35: sublet.v1.Effect
-	(*Announcement)(nil),          // 36: sublet.v1.Announcement
-	nil,                           // 37: sublet.v1.Settings.ValuesEntry
-	nil,                           // 38: sublet.v1.Facts.LabelsEntry
-	nil,                           // 39: sublet.v1.Spec.EnvEntry
-	nil,                           // 40: sublet.v1.Candidate.TermsEntry
-	(*durationpb.Duration)(nil),   // 41: google.protobuf.Duration
-	(*Restoring)(nil),             // 42: sublet.v1.Restoring
-	(*timestamppb.Timestamp)(nil), // 43: google.protobuf.Timestamp
-	(Fallback)(0),                 // 44: sublet.v1.Fallback
-	(*Process)(nil),               // 45: sublet.v1.Process
-	(*Charge)(nil),                // 46: sublet.v1.Charge
-	(*FinishedTask)(nil),          // 47: sublet.v1.FinishedTask
-	(*Invitation)(nil),            // 48: sublet.v1.Invitation
-	(*Identity)(nil),              // 49: sublet.v1.Identity
+	(How)(0),                      // 5: sublet.v1.How
+	(MoveState)(0),                // 6: sublet.v1.MoveState
+	(MoveStep)(0),                 // 7: sublet.v1.MoveStep
+	(MoveCause)(0),                // 8: sublet.v1.MoveCause
+	(Interruption_Cause)(0),       // 9: sublet.v1.Interruption.Cause
+	(*Head)(nil),                  // 10: sublet.v1.Head
+	(*Settings)(nil),              // 11: sublet.v1.Settings
+	(*Member)(nil),                // 12: sublet.v1.Member
+	(*Facts)(nil),                 // 13: sublet.v1.Facts
+	(*Gpu)(nil),                   // 14: sublet.v1.Gpu
+	(*Confinement)(nil),           // 15: sublet.v1.Confinement
+	(*Share)(nil),                 // 16: sublet.v1.Share
+	(*Release)(nil),               // 17: sublet.v1.Release
+	(*Program)(nil),               // 18: sublet.v1.Program
+	(*Group)(nil),                 // 19: sublet.v1.Group
+	(*Spec)(nil),                  // 20: sublet.v1.Spec
+	(*Batch)(nil),                 // 21: sublet.v1.Batch
+	(*Needs)(nil),                 // 22: sublet.v1.Needs
+	(*Ready)(nil),                 // 23: sublet.v1.Ready
+	(*Stop)(nil),                  // 24: sublet.v1.Stop
+	(*Placement)(nil),             // 25: sublet.v1.Placement
+	(*Directory)(nil),             // 26: sublet.v1.Directory
+	(*Holder)(nil),                // 27: sublet.v1.Holder
+	(*Snapshot)(nil),              // 28: sublet.v1.Snapshot
+	(*Interruption)(nil),          // 29: sublet.v1.Interruption
+	(*Move)(nil),                  // 30: sublet.v1.Move
+	(*Candidate)(nil),             // 31: sublet.v1.Candidate
+	(*Leg)(nil),                   // 32: sublet.v1.Leg
+	(*StepStart)(nil),             // 33: sublet.v1.StepStart
+	(*Event)(nil),                 // 34: sublet.v1.Event
+	(*Outbox)(nil),                // 35: sublet.v1.Outbox
+	(*Receipt)(nil),               // 36: sublet.v1.Receipt
+	(*WriteReply)(nil),            // 37: sublet.v1.WriteReply
+	(*Effect)(nil),                // 38: sublet.v1.Effect
+	(*Announcement)(nil),          // 39: sublet.v1.Announcement
+	nil,                           // 40: sublet.v1.Settings.ValuesEntry
+	nil,                           // 41: sublet.v1.Facts.LabelsEntry
+	nil,                           // 42: sublet.v1.Spec.EnvEntry
+	nil,                           // 43: sublet.v1.Candidate.TermsEntry
+	(*durationpb.Duration)(nil),   // 44: google.protobuf.Duration
+	(*Restoring)(nil),             // 45: sublet.v1.Restoring
+	(*timestamppb.Timestamp)(nil), // 46: google.protobuf.Timestamp
+	(Fallback)(0),                 // 47: sublet.v1.Fallback
+	(*Process)(nil),               // 48: sublet.v1.Process
+	(*Charge)(nil),                // 49: sublet.v1.Charge
+	(*FinishedTask)(nil),          // 50: sublet.v1.FinishedTask
+	(*Invitation)(nil),            // 51: sublet.v1.Invitation
+	(*Identity)(nil),              // 52: sublet.v1.Identity
 }
 var file_sublet_v1_document_proto_depIdxs = []int32{
-	37, // 0: sublet.v1.Settings.values:type_name -> sublet.v1.Settings.ValuesEntry
+	40, // 0: sublet.v1.Settings.values:type_name -> sublet.v1.Settings.ValuesEntry
 	0,  // 1: sublet.v1.Member.state:type_name -> sublet.v1.MemberState
-	11, // 2: sublet.v1.Member.facts:type_name -> sublet.v1.Facts
-	41, // 3: sublet.v1.Member.lease:type_name -> google.protobuf.Duration
-	15, // 4: sublet.v1.Member.releases:type_name -> sublet.v1.Release
-	38, // 5: sublet.v1.Facts.labels:type_name -> sublet.v1.Facts.LabelsEntry
-	13, // 6: sublet.v1.Facts.confinement:type_name -> sublet.v1.Confinement
-	12, // 7: sublet.v1.Facts.gpus:type_name -> sublet.v1.Gpu
-	42, // 8: sublet.v1.Facts.restoring:type_name -> sublet.v1.Restoring
-	14, // 9: sublet.v1.Confinement.shares:type_name -> sublet.v1.Share
-	43, // 10: sublet.v1.Program.created_at:type_name -> google.protobuf.Timestamp
-	39, // 11: sublet.v1.Spec.env:type_name -> sublet.v1.Spec.EnvEntry
-	20, // 12: sublet.v1.Spec.needs:type_name -> sublet.v1.Needs
-	21, // 13: sublet.v1.Spec.ready:type_name -> sublet.v1.Ready
-	22, // 14: sublet.v1.Spec.stop:type_name -> sublet.v1.Stop
+	13, // 2: sublet.v1.Member.facts:type_name -> sublet.v1.Facts
+	44, // 3: sublet.v1.Member.lease:type_name -> google.protobuf.Duration
+	17, // 4: sublet.v1.Member.releases:type_name -> sublet.v1.Release
+	41, // 5: sublet.v1.Facts.labels:type_name -> sublet.v1.Facts.LabelsEntry
+	15, // 6: sublet.v1.Facts.confinement:type_name -> sublet.v1.Confinement
+	14, // 7: sublet.v1.Facts.gpus:type_name -> sublet.v1.Gpu
+	45, // 8: sublet.v1.Facts.restoring:type_name -> sublet.v1.Restoring
+	16, // 9: sublet.v1.Confinement.shares:type_name -> sublet.v1.Share
+	46, // 10: sublet.v1.Program.created_at:type_name -> google.protobuf.Timestamp
+	42, // 11: sublet.v1.Spec.env:type_name -> sublet.v1.Spec.EnvEntry
+	22, // 12: sublet.v1.Spec.needs:type_name -> sublet.v1.Needs
+	23, // 13: sublet.v1.Spec.ready:type_name -> sublet.v1.Ready
+	24, // 14: sublet.v1.Spec.stop:type_name -> sublet.v1.Stop
 	1,  // 15: sublet.v1.Spec.migrate:type_name -> sublet.v1.Migrate
-	41, // 16: sublet.v1.Spec.snapshot_every:type_name -> google.protobuf.Duration
-	19, // 17: sublet.v1.Spec.batch:type_name -> sublet.v1.Batch
-	41, // 18: sublet.v1.Spec.idle_timeout:type_name -> google.protobuf.Duration
-	44, // 19: sublet.v1.Spec.fallback:type_name -> sublet.v1.Fallback
+	44, // 16: sublet.v1.Spec.snapshot_every:type_name -> google.protobuf.Duration
+	21, // 17: sublet.v1.Spec.batch:type_name -> sublet.v1.Batch
+	44, // 18: sublet.v1.Spec.idle_timeout:type_name -> google.protobuf.Duration
+	47, // 19: sublet.v1.Spec.fallback:type_name -> sublet.v1.Fallback
 	2,  // 20: sublet.v1.Batch.stage:type_name -> sublet.v1.Stage
-	41, // 21: sublet.v1.Batch.time:type_name -> google.protobuf.Duration
-	41, // 22: sublet.v1.Stop.grace:type_name -> google.protobuf.Duration
+	44, // 21: sublet.v1.Batch.time:type_name -> google.protobuf.Duration
+	44, // 22: sublet.v1.Stop.grace:type_name -> google.protobuf.Duration
 	3,  // 23: sublet.v1.Placement.state:type_name -> sublet.v1.PlacementState
 	4,  // 24: sublet.v1.Placement.halt:type_name -> sublet.v1.Halt
-	24, // 25: sublet.v1.Placement.directory:type_name -> sublet.v1.Directory
-	26, // 26: sublet.v1.Placement.snapshots:type_name -> sublet.v1.Snapshot
-	41, // 27: sublet.v1.Placement.earlier_grace:type_name -> google.protobuf.Duration
-	41, // 28: sublet.v1.Placement.ran_for:type_name -> google.protobuf.Duration
-	43, // 29: sublet.v1.Placement.started_at:type_name -> google.protobuf.Timestamp
-	45, // 30: sublet.v1.Placement.process:type_name -> sublet.v1.Process
-	25, // 31: sublet.v1.Directory.from_holder:type_name -> sublet.v1.Holder
-	43, // 32: sublet.v1.Snapshot.taken_at:type_name -> google.protobuf.Timestamp
-	7,  // 33: sublet.v1.Move.cause:type_name -> sublet.v1.MoveCause
-	5,  // 34: sublet.v1.Move.state:type_name -> sublet.v1.MoveState
-	6,  // 35: sublet.v1.Move.step:type_name -> sublet.v1.MoveStep
-	29, // 36: sublet.v1.Move.legs:type_name -> sublet.v1.Leg
-	30, // 37: sublet.v1.Move.steps:type_name -> sublet.v1.StepStart
-	43, // 38: sublet.v1.Move.started_at:type_name -> google.protobuf.Timestamp
-	43, // 39: sublet.v1.Move.ended_at:type_name -> google.protobuf.Timestamp
-	28, // 40: sublet.v1.Move.scores:type_name -> sublet.v1.Candidate
-	40, // 41: sublet.v1.Candidate.terms:type_name -> sublet.v1.Candidate.TermsEntry
-	24, // 42: sublet.v1.Leg.source:type_name -> sublet.v1.Directory
-	24, // 43: sublet.v1.Leg.target:type_name -> sublet.v1.Directory
-	6,  // 44: sublet.v1.StepStart.step:type_name -> sublet.v1.MoveStep
-	43, // 45: sublet.v1.StepStart.at:type_name -> google.protobuf.Timestamp
-	43, // 46: sublet.v1.Event.at:type_name -> google.protobuf.Timestamp
-	27, // 47: sublet.v1.Event.move:type_name -> sublet.v1.Move
-	46, // 48: sublet.v1.Event.charges:type_name -> sublet.v1.Charge
-	47, // 49: sublet.v1.Event.finished:type_name -> sublet.v1.FinishedTask
-	31, // 50: sublet.v1.Outbox.events:type_name -> sublet.v1.Event
-	34, // 51: sublet.v1.Receipt.reply:type_name -> sublet.v1.WriteReply
-	35, // 52: sublet.v1.WriteReply.effects:type_name -> sublet.v1.Effect
-	48, // 53: sublet.v1.WriteReply.invitation:type_name -> sublet.v1.Invitation
-	49, // 54: sublet.v1.WriteReply.identity:type_name -> sublet.v1.Identity
-	55, // [55:55] is the sub-list for method output_type
-	55, // [55:55] is the sub-list for method input_type
-	55, // [55:55] is the sub-list for extension type_name
-	55, // [55:55] is the sub-list for extension extendee
-	0,  // [0:55] is the sub-list for field type_name
+	26, // 25: sublet.v1.Placement.directory:type_name -> sublet.v1.Directory
+	28, // 26: sublet.v1.Placement.snapshots:type_name -> sublet.v1.Snapshot
+	44, // 27: sublet.v1.Placement.earlier_grace:type_name -> google.protobuf.Duration
+	44, // 28: sublet.v1.Placement.ran_for:type_name -> google.protobuf.Duration
+	46, // 29: sublet.v1.Placement.started_at:type_name -> google.protobuf.Timestamp
+	48, // 30: sublet.v1.Placement.process:type_name -> sublet.v1.Process
+	29, // 31: sublet.v1.Placement.interruptions:type_name -> sublet.v1.Interruption
+	27, // 32: sublet.v1.Directory.from_holder:type_name -> sublet.v1.Holder
+	46, // 33: sublet.v1.Snapshot.taken_at:type_name -> google.protobuf.Timestamp
+	5,  // 34: sublet.v1.Interruption.how:type_name -> sublet.v1.How
+	44, // 35: sublet.v1.Interruption.lost:type_name -> google.protobuf.Duration
+	9,  // 36: sublet.v1.Interruption.cause:type_name -> sublet.v1.Interruption.Cause
+	8,  // 37: sublet.v1.Move.cause:type_name -> sublet.v1.MoveCause
+	6,  // 38: sublet.v1.Move.state:type_name -> sublet.v1.MoveState
+	7,  // 39: sublet.v1.Move.step:type_name -> sublet.v1.MoveStep
+	32, // 40: sublet.v1.Move.legs:type_name -> sublet.v1.Leg
+	33, // 41: sublet.v1.Move.steps:type_name -> sublet.v1.StepStart
+	46, // 42: sublet.v1.Move.started_at:type_name -> google.protobuf.Timestamp
+	46, // 43: sublet.v1.Move.ended_at:type_name -> google.protobuf.Timestamp
+	31, // 44: sublet.v1.Move.scores:type_name -> sublet.v1.Candidate
+	5,  // 45: sublet.v1.Move.how:type_name -> sublet.v1.How
+	43, // 46: sublet.v1.Candidate.terms:type_name -> sublet.v1.Candidate.TermsEntry
+	26, // 47: sublet.v1.Leg.source:type_name -> sublet.v1.Directory
+	26, // 48: sublet.v1.Leg.target:type_name -> sublet.v1.Directory
+	7,  // 49: sublet.v1.StepStart.step:type_name -> sublet.v1.MoveStep
+	46, // 50: sublet.v1.StepStart.at:type_name -> google.protobuf.Timestamp
+	46, // 51: sublet.v1.Event.at:type_name -> google.protobuf.Timestamp
+	30, // 52: sublet.v1.Event.move:type_name -> sublet.v1.Move
+	49, // 53: sublet.v1.Event.charges:type_name -> sublet.v1.Charge
+	50, // 54: sublet.v1.Event.finished:type_name -> sublet.v1.FinishedTask
+	34, // 55: sublet.v1.Outbox.events:type_name -> sublet.v1.Event
+	37, // 56: sublet.v1.Receipt.reply:type_name -> sublet.v1.WriteReply
+	38, // 57: sublet.v1.WriteReply.effects:type_name -> sublet.v1.Effect
+	51, // 58: sublet.v1.WriteReply.invitation:type_name -> sublet.v1.Invitation
+	52, // 59: sublet.v1.WriteReply.identity:type_name -> sublet.v1.Identity
+	60, // [60:60] is the sub-list for method output_type
+	60, // [60:60] is the sub-list for method input_type
+	60, // [60:60] is the sub-list for extension type_name
+	60, // [60:60] is the sub-list for extension extendee
+	0,  // [0:60] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_document_proto_init() }
@@ -4118,8 +4438,8 @@ func file_sublet_v1_document_proto_init() {
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_sublet_v1_document_proto_rawDesc), len(file_sublet_v1_document_proto_rawDesc)),
-			NumEnums:      8,
-			NumMessages:   33,
+			NumEnums:      10,
+			NumMessages:   34,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

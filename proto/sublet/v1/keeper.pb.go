@@ -117,8 +117,10 @@ type Launch struct {
 	Attachment *Attachment `protobuf:"bytes,30,opt,name=attachment,proto3" json:"attachment,omitempty"`
 	Portable   *Portable   `protobuf:"bytes,40,opt,name=portable,proto3" json:"portable,omitempty"`
 	// From its order, for a leader that has been restored from a backup.
-	Serial        uint64 `protobuf:"varint,50,opt,name=serial,proto3" json:"serial,omitempty"`
-	Spec          string `protobuf:"bytes,51,opt,name=spec,proto3" json:"spec,omitempty"`
+	Serial uint64 `protobuf:"varint,50,opt,name=serial,proto3" json:"serial,omitempty"`
+	Spec   string `protobuf:"bytes,51,opt,name=spec,proto3" json:"spec,omitempty"`
+	// It names no mode, so unless it saves when it is stopped, the files that it had not finished go back.
+	Rewinds       bool `protobuf:"varint,60,opt,name=rewinds,proto3" json:"rewinds,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -347,6 +349,13 @@ func (x *Launch) GetSpec() string {
 		return x.Spec
 	}
 	return ""
+}
+
+func (x *Launch) GetRewinds() bool {
+	if x != nil {
+		return x.Rewinds
+	}
+	return false
 }
 
 // Attachment is for a command whose input and output are the agent's, and which lasts no longer than that agent or its guest.
@@ -841,8 +850,14 @@ type Run struct {
 	SandboxPid int32 `protobuf:"varint,40,opt,name=sandbox_pid,json=sandboxPid,proto3" json:"sandbox_pid,omitempty"`
 	InnerPid   int32 `protobuf:"varint,41,opt,name=inner_pid,json=innerPid,proto3" json:"inner_pid,omitempty"`
 	// When its command was started or restored.
-	UpAt          int64 `protobuf:"varint,42,opt,name=up_at,json=upAt,proto3" json:"up_at,omitempty"`
-	Hold          *Hold `protobuf:"bytes,43,opt,name=hold,proto3" json:"hold,omitempty"`
+	UpAt int64 `protobuf:"varint,42,opt,name=up_at,json=upAt,proto3" json:"up_at,omitempty"`
+	Hold *Hold `protobuf:"bytes,43,opt,name=hold,proto3" json:"hold,omitempty"`
+	// When sublet sent it its stop signal, on the clock that stamps files.
+	SignalledUnix int64 `protobuf:"varint,60,opt,name=signalled_unix,json=signalledUnix,proto3" json:"signalled_unix,omitempty"`
+	// It caught that signal, and exited by itself.
+	Caught bool `protobuf:"varint,61,opt,name=caught,proto3" json:"caught,omitempty"`
+	// What its processes had open for writing when a signal ended them.
+	OpenFiles     []*OpenFile `protobuf:"bytes,62,rep,name=open_files,json=openFiles,proto3" json:"open_files,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1059,6 +1074,88 @@ func (x *Run) GetHold() *Hold {
 	return nil
 }
 
+func (x *Run) GetSignalledUnix() int64 {
+	if x != nil {
+		return x.SignalledUnix
+	}
+	return 0
+}
+
+func (x *Run) GetCaught() bool {
+	if x != nil {
+		return x.Caught
+	}
+	return false
+}
+
+func (x *Run) GetOpenFiles() []*OpenFile {
+	if x != nil {
+		return x.OpenFiles
+	}
+	return nil
+}
+
+type OpenFile struct {
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	Device uint64                 `protobuf:"varint,1,opt,name=device,proto3" json:"device,omitempty"`
+	Inode  uint64                 `protobuf:"varint,2,opt,name=inode,proto3" json:"inode,omitempty"`
+	// It was being written from its start to its end, and not appended to or changed in place.
+	Sequential    bool `protobuf:"varint,3,opt,name=sequential,proto3" json:"sequential,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *OpenFile) Reset() {
+	*x = OpenFile{}
+	mi := &file_sublet_v1_keeper_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *OpenFile) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*OpenFile) ProtoMessage() {}
+
+func (x *OpenFile) ProtoReflect() protoreflect.Message {
+	mi := &file_sublet_v1_keeper_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use OpenFile.ProtoReflect.Descriptor instead.
+func (*OpenFile) Descriptor() ([]byte, []int) {
+	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *OpenFile) GetDevice() uint64 {
+	if x != nil {
+		return x.Device
+	}
+	return 0
+}
+
+func (x *OpenFile) GetInode() uint64 {
+	if x != nil {
+		return x.Inode
+	}
+	return 0
+}
+
+func (x *OpenFile) GetSequential() bool {
+	if x != nil {
+		return x.Sequential
+	}
+	return false
+}
+
 type KeeperRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Id    uint64                 `protobuf:"varint,1,opt,name=id,proto3" json:"id,omitempty"`
@@ -1083,7 +1180,7 @@ type KeeperRequest struct {
 
 func (x *KeeperRequest) Reset() {
 	*x = KeeperRequest{}
-	mi := &file_sublet_v1_keeper_proto_msgTypes[7]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1095,7 +1192,7 @@ func (x *KeeperRequest) String() string {
 func (*KeeperRequest) ProtoMessage() {}
 
 func (x *KeeperRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_keeper_proto_msgTypes[7]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1108,7 +1205,7 @@ func (x *KeeperRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use KeeperRequest.ProtoReflect.Descriptor instead.
 func (*KeeperRequest) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{7}
+	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *KeeperRequest) GetId() uint64 {
@@ -1327,7 +1424,7 @@ type StopRun struct {
 
 func (x *StopRun) Reset() {
 	*x = StopRun{}
-	mi := &file_sublet_v1_keeper_proto_msgTypes[8]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1339,7 +1436,7 @@ func (x *StopRun) String() string {
 func (*StopRun) ProtoMessage() {}
 
 func (x *StopRun) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_keeper_proto_msgTypes[8]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1352,7 +1449,7 @@ func (x *StopRun) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StopRun.ProtoReflect.Descriptor instead.
 func (*StopRun) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{8}
+	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *StopRun) GetKey() string {
@@ -1393,7 +1490,7 @@ type Limit struct {
 
 func (x *Limit) Reset() {
 	*x = Limit{}
-	mi := &file_sublet_v1_keeper_proto_msgTypes[9]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1405,7 +1502,7 @@ func (x *Limit) String() string {
 func (*Limit) ProtoMessage() {}
 
 func (x *Limit) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_keeper_proto_msgTypes[9]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1418,7 +1515,7 @@ func (x *Limit) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Limit.ProtoReflect.Descriptor instead.
 func (*Limit) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{9}
+	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Limit) GetKey() string {
@@ -1445,7 +1542,7 @@ type Park struct {
 
 func (x *Park) Reset() {
 	*x = Park{}
-	mi := &file_sublet_v1_keeper_proto_msgTypes[10]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1457,7 +1554,7 @@ func (x *Park) String() string {
 func (*Park) ProtoMessage() {}
 
 func (x *Park) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_keeper_proto_msgTypes[10]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1470,7 +1567,7 @@ func (x *Park) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Park.ProtoReflect.Descriptor instead.
 func (*Park) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{10}
+	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *Park) GetKey() string {
@@ -1497,7 +1594,7 @@ type Forget struct {
 
 func (x *Forget) Reset() {
 	*x = Forget{}
-	mi := &file_sublet_v1_keeper_proto_msgTypes[11]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1509,7 +1606,7 @@ func (x *Forget) String() string {
 func (*Forget) ProtoMessage() {}
 
 func (x *Forget) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_keeper_proto_msgTypes[11]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1522,7 +1619,7 @@ func (x *Forget) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Forget.ProtoReflect.Descriptor instead.
 func (*Forget) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{11}
+	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Forget) GetKeys() []string {
@@ -1542,7 +1639,7 @@ type Renew struct {
 
 func (x *Renew) Reset() {
 	*x = Renew{}
-	mi := &file_sublet_v1_keeper_proto_msgTypes[12]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1554,7 +1651,7 @@ func (x *Renew) String() string {
 func (*Renew) ProtoMessage() {}
 
 func (x *Renew) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_keeper_proto_msgTypes[12]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1567,7 +1664,7 @@ func (x *Renew) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Renew.ProtoReflect.Descriptor instead.
 func (*Renew) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{12}
+	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Renew) GetKeys() []string {
@@ -1595,7 +1692,7 @@ type Freeze struct {
 
 func (x *Freeze) Reset() {
 	*x = Freeze{}
-	mi := &file_sublet_v1_keeper_proto_msgTypes[13]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1607,7 +1704,7 @@ func (x *Freeze) String() string {
 func (*Freeze) ProtoMessage() {}
 
 func (x *Freeze) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_keeper_proto_msgTypes[13]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1620,7 +1717,7 @@ func (x *Freeze) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Freeze.ProtoReflect.Descriptor instead.
 func (*Freeze) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{13}
+	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Freeze) GetKey() string {
@@ -1649,7 +1746,7 @@ type KeeperUpdate struct {
 
 func (x *KeeperUpdate) Reset() {
 	*x = KeeperUpdate{}
-	mi := &file_sublet_v1_keeper_proto_msgTypes[14]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1661,7 +1758,7 @@ func (x *KeeperUpdate) String() string {
 func (*KeeperUpdate) ProtoMessage() {}
 
 func (x *KeeperUpdate) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_keeper_proto_msgTypes[14]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1674,7 +1771,7 @@ func (x *KeeperUpdate) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use KeeperUpdate.ProtoReflect.Descriptor instead.
 func (*KeeperUpdate) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{14}
+	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *KeeperUpdate) GetId() uint64 {
@@ -1702,7 +1799,7 @@ var File_sublet_v1_keeper_proto protoreflect.FileDescriptor
 
 const file_sublet_v1_keeper_proto_rawDesc = "" +
 	"\n" +
-	"\x16sublet/v1/keeper.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x18sublet/v1/document.proto\x1a\x17sublet/v1/process.proto\"\xc2\x06\n" +
+	"\x16sublet/v1/keeper.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x18sublet/v1/document.proto\x1a\x17sublet/v1/process.proto\"\xdc\x06\n" +
 	"\x06Launch\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12&\n" +
 	"\x04kind\x18\x02 \x01(\x0e2\x12.sublet.v1.RunKindR\x04kind\x12\x1c\n" +
@@ -1737,7 +1834,8 @@ const file_sublet_v1_keeper_proto_rawDesc = "" +
 	"attachment\x12/\n" +
 	"\bportable\x18( \x01(\v2\x13.sublet.v1.PortableR\bportable\x12\x16\n" +
 	"\x06serial\x182 \x01(\x04R\x06serial\x12\x12\n" +
-	"\x04spec\x183 \x01(\tR\x04spec\"\x84\x01\n" +
+	"\x04spec\x183 \x01(\tR\x04spec\x12\x18\n" +
+	"\arewinds\x18< \x01(\bR\arewinds\"\x84\x01\n" +
 	"\n" +
 	"Attachment\x12\x14\n" +
 	"\x05guest\x18\x01 \x01(\tR\x05guest\x12\x16\n" +
@@ -1779,7 +1877,7 @@ const file_sublet_v1_keeper_proto_rawDesc = "" +
 	"\afailure\x18\x02 \x01(\tH\x00R\afailure\x12\x18\n" +
 	"\x06status\x18\x03 \x01(\rH\x00R\x06status\x12\x10\n" +
 	"\x03pid\x18( \x01(\x05R\x03pidB\x06\n" +
-	"\x04news\"\xfd\x05\n" +
+	"\x04news\"\xf0\x06\n" +
 	"\x03Run\x12\x16\n" +
 	"\x06format\x18\x01 \x01(\rR\x06format\x12)\n" +
 	"\x06launch\x18\x02 \x01(\v2\x11.sublet.v1.LaunchR\x06launch\x12\x17\n" +
@@ -1810,7 +1908,17 @@ const file_sublet_v1_keeper_proto_rawDesc = "" +
 	"sandboxPid\x12\x1b\n" +
 	"\tinner_pid\x18) \x01(\x05R\binnerPid\x12\x13\n" +
 	"\x05up_at\x18* \x01(\x03R\x04upAt\x12#\n" +
-	"\x04hold\x18+ \x01(\v2\x0f.sublet.v1.HoldR\x04hold\"\x9c\x04\n" +
+	"\x04hold\x18+ \x01(\v2\x0f.sublet.v1.HoldR\x04hold\x12%\n" +
+	"\x0esignalled_unix\x18< \x01(\x03R\rsignalledUnix\x12\x16\n" +
+	"\x06caught\x18= \x01(\bR\x06caught\x122\n" +
+	"\n" +
+	"open_files\x18> \x03(\v2\x13.sublet.v1.OpenFileR\topenFiles\"X\n" +
+	"\bOpenFile\x12\x16\n" +
+	"\x06device\x18\x01 \x01(\x04R\x06device\x12\x14\n" +
+	"\x05inode\x18\x02 \x01(\x04R\x05inode\x12\x1e\n" +
+	"\n" +
+	"sequential\x18\x03 \x01(\bR\n" +
+	"sequential\"\x9c\x04\n" +
 	"\rKeeperRequest\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12+\n" +
 	"\x06launch\x18\x02 \x01(\v2\x11.sublet.v1.LaunchH\x00R\x06launch\x12(\n" +
@@ -1870,7 +1978,7 @@ func file_sublet_v1_keeper_proto_rawDescGZIP() []byte {
 }
 
 var file_sublet_v1_keeper_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_sublet_v1_keeper_proto_msgTypes = make([]protoimpl.MessageInfo, 17)
+var file_sublet_v1_keeper_proto_msgTypes = make([]protoimpl.MessageInfo, 18)
 var file_sublet_v1_keeper_proto_goTypes = []any{
 	(RunKind)(0),                // 0: sublet.v1.RunKind
 	(*Launch)(nil),              // 1: sublet.v1.Launch
@@ -1880,55 +1988,57 @@ var file_sublet_v1_keeper_proto_goTypes = []any{
 	(*Sandbox)(nil),             // 5: sublet.v1.Sandbox
 	(*SandboxNews)(nil),         // 6: sublet.v1.SandboxNews
 	(*Run)(nil),                 // 7: sublet.v1.Run
-	(*KeeperRequest)(nil),       // 8: sublet.v1.KeeperRequest
-	(*StopRun)(nil),             // 9: sublet.v1.StopRun
-	(*Limit)(nil),               // 10: sublet.v1.Limit
-	(*Park)(nil),                // 11: sublet.v1.Park
-	(*Forget)(nil),              // 12: sublet.v1.Forget
-	(*Renew)(nil),               // 13: sublet.v1.Renew
-	(*Freeze)(nil),              // 14: sublet.v1.Freeze
-	(*KeeperUpdate)(nil),        // 15: sublet.v1.KeeperUpdate
-	nil,                         // 16: sublet.v1.Parking.GpuBytesEntry
-	nil,                         // 17: sublet.v1.Parking.GpusBeforeEntry
-	(*Stop)(nil),                // 18: sublet.v1.Stop
-	(*Portable)(nil),            // 19: sublet.v1.Portable
-	(*durationpb.Duration)(nil), // 20: google.protobuf.Duration
-	(*Confinement)(nil),         // 21: sublet.v1.Confinement
-	(*Hold)(nil),                // 22: sublet.v1.Hold
-	(*HoldRun)(nil),             // 23: sublet.v1.HoldRun
+	(*OpenFile)(nil),            // 8: sublet.v1.OpenFile
+	(*KeeperRequest)(nil),       // 9: sublet.v1.KeeperRequest
+	(*StopRun)(nil),             // 10: sublet.v1.StopRun
+	(*Limit)(nil),               // 11: sublet.v1.Limit
+	(*Park)(nil),                // 12: sublet.v1.Park
+	(*Forget)(nil),              // 13: sublet.v1.Forget
+	(*Renew)(nil),               // 14: sublet.v1.Renew
+	(*Freeze)(nil),              // 15: sublet.v1.Freeze
+	(*KeeperUpdate)(nil),        // 16: sublet.v1.KeeperUpdate
+	nil,                         // 17: sublet.v1.Parking.GpuBytesEntry
+	nil,                         // 18: sublet.v1.Parking.GpusBeforeEntry
+	(*Stop)(nil),                // 19: sublet.v1.Stop
+	(*Portable)(nil),            // 20: sublet.v1.Portable
+	(*durationpb.Duration)(nil), // 21: google.protobuf.Duration
+	(*Confinement)(nil),         // 22: sublet.v1.Confinement
+	(*Hold)(nil),                // 23: sublet.v1.Hold
+	(*HoldRun)(nil),             // 24: sublet.v1.HoldRun
 }
 var file_sublet_v1_keeper_proto_depIdxs = []int32{
 	0,  // 0: sublet.v1.Launch.kind:type_name -> sublet.v1.RunKind
-	18, // 1: sublet.v1.Launch.stop:type_name -> sublet.v1.Stop
+	19, // 1: sublet.v1.Launch.stop:type_name -> sublet.v1.Stop
 	5,  // 2: sublet.v1.Launch.sandbox:type_name -> sublet.v1.Sandbox
 	3,  // 3: sublet.v1.Launch.allowance:type_name -> sublet.v1.Allowance
 	2,  // 4: sublet.v1.Launch.attachment:type_name -> sublet.v1.Attachment
-	19, // 5: sublet.v1.Launch.portable:type_name -> sublet.v1.Portable
-	20, // 6: sublet.v1.Allowance.idle_timeout:type_name -> google.protobuf.Duration
-	16, // 7: sublet.v1.Parking.gpu_bytes:type_name -> sublet.v1.Parking.GpuBytesEntry
-	17, // 8: sublet.v1.Parking.gpus_before:type_name -> sublet.v1.Parking.GpusBeforeEntry
-	21, // 9: sublet.v1.Sandbox.confinement:type_name -> sublet.v1.Confinement
+	20, // 5: sublet.v1.Launch.portable:type_name -> sublet.v1.Portable
+	21, // 6: sublet.v1.Allowance.idle_timeout:type_name -> google.protobuf.Duration
+	17, // 7: sublet.v1.Parking.gpu_bytes:type_name -> sublet.v1.Parking.GpuBytesEntry
+	18, // 8: sublet.v1.Parking.gpus_before:type_name -> sublet.v1.Parking.GpusBeforeEntry
+	22, // 9: sublet.v1.Sandbox.confinement:type_name -> sublet.v1.Confinement
 	1,  // 10: sublet.v1.Run.launch:type_name -> sublet.v1.Launch
 	4,  // 11: sublet.v1.Run.parking:type_name -> sublet.v1.Parking
-	22, // 12: sublet.v1.Run.hold:type_name -> sublet.v1.Hold
-	1,  // 13: sublet.v1.KeeperRequest.launch:type_name -> sublet.v1.Launch
-	9,  // 14: sublet.v1.KeeperRequest.stop:type_name -> sublet.v1.StopRun
-	13, // 15: sublet.v1.KeeperRequest.renew:type_name -> sublet.v1.Renew
-	14, // 16: sublet.v1.KeeperRequest.freeze:type_name -> sublet.v1.Freeze
-	12, // 17: sublet.v1.KeeperRequest.forget:type_name -> sublet.v1.Forget
-	1,  // 18: sublet.v1.KeeperRequest.attach:type_name -> sublet.v1.Launch
-	11, // 19: sublet.v1.KeeperRequest.park:type_name -> sublet.v1.Park
-	13, // 20: sublet.v1.KeeperRequest.hush:type_name -> sublet.v1.Renew
-	10, // 21: sublet.v1.KeeperRequest.limit:type_name -> sublet.v1.Limit
-	1,  // 22: sublet.v1.KeeperRequest.portable:type_name -> sublet.v1.Launch
-	23, // 23: sublet.v1.KeeperRequest.hold:type_name -> sublet.v1.HoldRun
-	4,  // 24: sublet.v1.Park.parking:type_name -> sublet.v1.Parking
-	7,  // 25: sublet.v1.KeeperUpdate.runs:type_name -> sublet.v1.Run
-	26, // [26:26] is the sub-list for method output_type
-	26, // [26:26] is the sub-list for method input_type
-	26, // [26:26] is the sub-list for extension type_name
-	26, // [26:26] is the sub-list for extension extendee
-	0,  // [0:26] is the sub-list for field type_name
+	23, // 12: sublet.v1.Run.hold:type_name -> sublet.v1.Hold
+	8,  // 13: sublet.v1.Run.open_files:type_name -> sublet.v1.OpenFile
+	1,  // 14: sublet.v1.KeeperRequest.launch:type_name -> sublet.v1.Launch
+	10, // 15: sublet.v1.KeeperRequest.stop:type_name -> sublet.v1.StopRun
+	14, // 16: sublet.v1.KeeperRequest.renew:type_name -> sublet.v1.Renew
+	15, // 17: sublet.v1.KeeperRequest.freeze:type_name -> sublet.v1.Freeze
+	13, // 18: sublet.v1.KeeperRequest.forget:type_name -> sublet.v1.Forget
+	1,  // 19: sublet.v1.KeeperRequest.attach:type_name -> sublet.v1.Launch
+	12, // 20: sublet.v1.KeeperRequest.park:type_name -> sublet.v1.Park
+	14, // 21: sublet.v1.KeeperRequest.hush:type_name -> sublet.v1.Renew
+	11, // 22: sublet.v1.KeeperRequest.limit:type_name -> sublet.v1.Limit
+	1,  // 23: sublet.v1.KeeperRequest.portable:type_name -> sublet.v1.Launch
+	24, // 24: sublet.v1.KeeperRequest.hold:type_name -> sublet.v1.HoldRun
+	4,  // 25: sublet.v1.Park.parking:type_name -> sublet.v1.Parking
+	7,  // 26: sublet.v1.KeeperUpdate.runs:type_name -> sublet.v1.Run
+	27, // [27:27] is the sub-list for method output_type
+	27, // [27:27] is the sub-list for method input_type
+	27, // [27:27] is the sub-list for extension type_name
+	27, // [27:27] is the sub-list for extension extendee
+	0,  // [0:27] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_keeper_proto_init() }
@@ -1943,7 +2053,7 @@ func file_sublet_v1_keeper_proto_init() {
 		(*SandboxNews_Failure)(nil),
 		(*SandboxNews_Status)(nil),
 	}
-	file_sublet_v1_keeper_proto_msgTypes[7].OneofWrappers = []any{
+	file_sublet_v1_keeper_proto_msgTypes[8].OneofWrappers = []any{
 		(*KeeperRequest_Launch)(nil),
 		(*KeeperRequest_Stop)(nil),
 		(*KeeperRequest_Renew)(nil),
@@ -1963,7 +2073,7 @@ func file_sublet_v1_keeper_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_sublet_v1_keeper_proto_rawDesc), len(file_sublet_v1_keeper_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   17,
+			NumMessages:   18,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

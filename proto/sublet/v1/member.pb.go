@@ -323,7 +323,9 @@ type Order struct {
 	Discard    bool        `protobuf:"varint,19,opt,name=discard,proto3" json:"discard,omitempty"`
 	Rendezvous *Rendezvous `protobuf:"bytes,20,opt,name=rendezvous,proto3" json:"rendezvous,omitempty"`
 	// The most that its process may be given, if it has had one.
-	Privilege     Privilege `protobuf:"varint,40,opt,name=privilege,proto3,enum=sublet.v1.Privilege" json:"privilege,omitempty"`
+	Privilege Privilege `protobuf:"varint,40,opt,name=privilege,proto3,enum=sublet.v1.Privilege" json:"privilege,omitempty"`
+	// The last attempt was stopped or lost without having saved, so this one may not know to resume from its files.
+	Unsaved       bool `protobuf:"varint,60,opt,name=unsaved,proto3" json:"unsaved,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -505,12 +507,21 @@ func (x *Order) GetPrivilege() Privilege {
 	return Privilege_PRIVILEGE_UNSPECIFIED
 }
 
+func (x *Order) GetUnsaved() bool {
+	if x != nil {
+		return x.Unsaved
+	}
+	return false
+}
+
 // Rendezvous is how the ranks of a group find each other.
 type Rendezvous struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	WorldSize     uint32                 `protobuf:"varint,1,opt,name=world_size,json=worldSize,proto3" json:"world_size,omitempty"`
-	MasterAddr    string                 `protobuf:"bytes,2,opt,name=master_addr,json=masterAddr,proto3" json:"master_addr,omitempty"`
-	MasterPort    uint32                 `protobuf:"varint,3,opt,name=master_port,json=masterPort,proto3" json:"master_port,omitempty"`
+	state      protoimpl.MessageState `protogen:"open.v1"`
+	WorldSize  uint32                 `protobuf:"varint,1,opt,name=world_size,json=worldSize,proto3" json:"world_size,omitempty"`
+	MasterAddr string                 `protobuf:"bytes,2,opt,name=master_addr,json=masterAddr,proto3" json:"master_addr,omitempty"`
+	MasterPort uint32                 `protobuf:"varint,3,opt,name=master_port,json=masterPort,proto3" json:"master_port,omitempty"`
+	// The manifest of the files that rank 0 had made, which the other ranks are given too.
+	Checkpoint    string `protobuf:"bytes,4,opt,name=checkpoint,proto3" json:"checkpoint,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -564,6 +575,13 @@ func (x *Rendezvous) GetMasterPort() uint32 {
 		return x.MasterPort
 	}
 	return 0
+}
+
+func (x *Rendezvous) GetCheckpoint() string {
+	if x != nil {
+		return x.Checkpoint
+	}
+	return ""
 }
 
 type Beat struct {
@@ -916,8 +934,13 @@ type Report struct {
 	// It was killed while parked, after running for this long since it last wrote a file.
 	Unsaved *durationpb.Duration `protobuf:"bytes,23,opt,name=unsaved,proto3" json:"unsaved,omitempty"`
 	// A guest has been started in the directory, or may have been before the machine restarted.
-	Begun         bool           `protobuf:"varint,24,opt,name=begun,proto3" json:"begun,omitempty"`
-	Process       *ProcessReport `protobuf:"bytes,40,opt,name=process,proto3" json:"process,omitempty"`
+	Begun   bool           `protobuf:"varint,24,opt,name=begun,proto3" json:"begun,omitempty"`
+	Process *ProcessReport `protobuf:"bytes,40,opt,name=process,proto3" json:"process,omitempty"`
+	// The latest in this directory, which may be of an earlier attempt.
+	Interruption *Interruption `protobuf:"bytes,60,opt,name=interruption,proto3" json:"interruption,omitempty"`
+	// For a running subtask with no mode: its run time since it last finished a file. Absent, all of it is at risk.
+	AtRisk        *durationpb.Duration `protobuf:"bytes,61,opt,name=at_risk,json=atRisk,proto3" json:"at_risk,omitempty"`
+	SnapshotError string               `protobuf:"bytes,62,opt,name=snapshot_error,json=snapshotError,proto3" json:"snapshot_error,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1127,6 +1150,27 @@ func (x *Report) GetProcess() *ProcessReport {
 	return nil
 }
 
+func (x *Report) GetInterruption() *Interruption {
+	if x != nil {
+		return x.Interruption
+	}
+	return nil
+}
+
+func (x *Report) GetAtRisk() *durationpb.Duration {
+	if x != nil {
+		return x.AtRisk
+	}
+	return nil
+}
+
+func (x *Report) GetSnapshotError() string {
+	if x != nil {
+		return x.SnapshotError
+	}
+	return ""
+}
+
 // Yield says that a guest is parked, or is kept from starting, for its member's owner.
 type Yield struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1207,7 +1251,10 @@ type Outcome struct {
 	Items uint32 `protobuf:"varint,8,opt,name=items,proto3" json:"items,omitempty"`
 	Meta  string `protobuf:"bytes,9,opt,name=meta,proto3" json:"meta,omitempty"`
 	// One of its output patterns named nothing, so its directory is left to be kept for a day.
-	Spared        bool `protobuf:"varint,10,opt,name=spared,proto3" json:"spared,omitempty"`
+	Spared bool `protobuf:"varint,10,opt,name=spared,proto3" json:"spared,omitempty"`
+	// As in Result.
+	Changes       string `protobuf:"bytes,60,opt,name=changes,proto3" json:"changes,omitempty"`
+	Resume        string `protobuf:"bytes,61,opt,name=resume,proto3" json:"resume,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1310,6 +1357,20 @@ func (x *Outcome) GetSpared() bool {
 		return x.Spared
 	}
 	return false
+}
+
+func (x *Outcome) GetChanges() string {
+	if x != nil {
+		return x.Changes
+	}
+	return ""
+}
+
+func (x *Outcome) GetResume() string {
+	if x != nil {
+		return x.Resume
+	}
+	return ""
 }
 
 // Sample is a member's load over the last second. CPU figures are fractions of the lent cores.
@@ -1731,7 +1792,11 @@ type DirectoryRecord struct {
 	// `shipped` is still being laid in. Until that is finished, the directory is of no use.
 	Laying bool `protobuf:"varint,7,opt,name=laying,proto3" json:"laying,omitempty"`
 	// The attempt of work that is not idempotent which may have been started here.
-	BegunAttempt  uint32 `protobuf:"varint,8,opt,name=begun_attempt,json=begunAttempt,proto3" json:"begun_attempt,omitempty"`
+	BegunAttempt uint32 `protobuf:"varint,8,opt,name=begun_attempt,json=begunAttempt,proto3" json:"begun_attempt,omitempty"`
+	// The latest. The files that it had not finished have gone back.
+	Interruption *Interruption `protobuf:"bytes,60,opt,name=interruption,proto3" json:"interruption,omitempty"`
+	// An attempt that began again from the start among an earlier one's files, and so does not count.
+	VoidAttempt   uint32 `protobuf:"varint,61,opt,name=void_attempt,json=voidAttempt,proto3" json:"void_attempt,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1822,6 +1887,20 @@ func (x *DirectoryRecord) GetBegunAttempt() uint32 {
 	return 0
 }
 
+func (x *DirectoryRecord) GetInterruption() *Interruption {
+	if x != nil {
+		return x.Interruption
+	}
+	return nil
+}
+
+func (x *DirectoryRecord) GetVoidAttempt() uint32 {
+	if x != nil {
+		return x.VoidAttempt
+	}
+	return 0
+}
+
 var File_sublet_v1_member_proto protoreflect.FileDescriptor
 
 const file_sublet_v1_member_proto_rawDesc = "" +
@@ -1839,7 +1918,7 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"\bpark_for\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\aparkFor\x124\n" +
 	"\bgpu_rest\x18\x05 \x01(\v2\x19.google.protobuf.DurationR\agpuRest\x12\x18\n" +
 	"\aadopted\x18\x1e \x01(\tR\aadopted\x12\x16\n" +
-	"\x06spared\x18\x1f \x03(\tR\x06spared\"\x81\x05\n" +
+	"\x06spared\x18\x1f \x03(\tR\x06spared\"\x9b\x05\n" +
 	"\x05Order\x122\n" +
 	"\tdirectory\x18\x01 \x01(\v2\x14.sublet.v1.DirectoryR\tdirectory\x12#\n" +
 	"\x04goal\x18\x02 \x01(\x0e2\x0f.sublet.v1.GoalR\x04goal\x12\x1a\n" +
@@ -1864,7 +1943,8 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"\n" +
 	"rendezvous\x18\x14 \x01(\v2\x15.sublet.v1.RendezvousR\n" +
 	"rendezvous\x122\n" +
-	"\tprivilege\x18( \x01(\x0e2\x14.sublet.v1.PrivilegeR\tprivilege\"m\n" +
+	"\tprivilege\x18( \x01(\x0e2\x14.sublet.v1.PrivilegeR\tprivilege\x12\x18\n" +
+	"\aunsaved\x18< \x01(\bR\aunsaved\"\x8d\x01\n" +
 	"\n" +
 	"Rendezvous\x12\x1d\n" +
 	"\n" +
@@ -1872,7 +1952,10 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"\vmaster_addr\x18\x02 \x01(\tR\n" +
 	"masterAddr\x12\x1f\n" +
 	"\vmaster_port\x18\x03 \x01(\rR\n" +
-	"masterPort\"\xce\x02\n" +
+	"masterPort\x12\x1e\n" +
+	"\n" +
+	"checkpoint\x18\x04 \x01(\tR\n" +
+	"checkpoint\"\xce\x02\n" +
 	"\x04Beat\x12\x10\n" +
 	"\x03run\x18\x01 \x01(\tR\x03run\x12\x16\n" +
 	"\x06number\x18\x02 \x01(\x04R\x06number\x12)\n" +
@@ -1898,7 +1981,7 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"\x05lease\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x05lease\x125\n" +
 	"\n" +
 	"assignment\x18\x03 \x01(\v2\x15.sublet.v1.AssignmentR\n" +
-	"assignment\"\xf4\x06\n" +
+	"assignment\"\x8c\b\n" +
 	"\x06Report\x12\x1c\n" +
 	"\tdirectory\x18\x01 \x01(\tR\tdirectory\x12\x18\n" +
 	"\aattempt\x18\x02 \x01(\rR\aattempt\x12#\n" +
@@ -1927,11 +2010,14 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"\x05yield\x18\x16 \x01(\v2\x10.sublet.v1.YieldR\x05yield\x123\n" +
 	"\aunsaved\x18\x17 \x01(\v2\x19.google.protobuf.DurationR\aunsaved\x12\x14\n" +
 	"\x05begun\x18\x18 \x01(\bR\x05begun\x122\n" +
-	"\aprocess\x18( \x01(\v2\x18.sublet.v1.ProcessReportR\aprocess\"`\n" +
+	"\aprocess\x18( \x01(\v2\x18.sublet.v1.ProcessReportR\aprocess\x12;\n" +
+	"\finterruption\x18< \x01(\v2\x17.sublet.v1.InterruptionR\finterruption\x122\n" +
+	"\aat_risk\x18= \x01(\v2\x19.google.protobuf.DurationR\x06atRisk\x12%\n" +
+	"\x0esnapshot_error\x18> \x01(\tR\rsnapshotError\"`\n" +
 	"\x05Yield\x12\x10\n" +
 	"\x03why\x18\x01 \x01(\tR\x03why\x12/\n" +
 	"\x05since\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x05since\x12\x14\n" +
-	"\x05stuck\x18\x03 \x01(\bR\x05stuck\"\x93\x02\n" +
+	"\x05stuck\x18\x03 \x01(\bR\x05stuck\"\xc5\x02\n" +
 	"\aOutcome\x12\x1c\n" +
 	"\tsucceeded\x18\x01 \x01(\bR\tsucceeded\x12\x1b\n" +
 	"\texit_code\x18\x02 \x01(\rR\bexitCode\x12\x16\n" +
@@ -1943,7 +2029,9 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"\x05items\x18\b \x01(\rR\x05items\x12\x12\n" +
 	"\x04meta\x18\t \x01(\tR\x04meta\x12\x16\n" +
 	"\x06spared\x18\n" +
-	" \x01(\bR\x06spared\"\xf3\x05\n" +
+	" \x01(\bR\x06spared\x12\x18\n" +
+	"\achanges\x18< \x01(\tR\achanges\x12\x16\n" +
+	"\x06resume\x18= \x01(\tR\x06resume\"\xf3\x05\n" +
 	"\x06Sample\x12\x1b\n" +
 	"\tcpu_owner\x18\x01 \x01(\x01R\bcpuOwner\x12\x1d\n" +
 	"\n" +
@@ -1989,7 +2077,7 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"disk_bytes\x18\x04 \x01(\x04R\tdiskBytes\"O\n" +
 	"\fMemberRecord\x12\x16\n" +
 	"\x06format\x18\x01 \x01(\rR\x06format\x12'\n" +
-	"\x06newest\x18\x02 \x01(\v2\x0f.sublet.v1.MarkR\x06newest\"\xfc\x01\n" +
+	"\x06newest\x18\x02 \x01(\v2\x0f.sublet.v1.MarkR\x06newest\"\xdc\x02\n" +
 	"\x0fDirectoryRecord\x12\x16\n" +
 	"\x06format\x18\x01 \x01(\rR\x06format\x12\x14\n" +
 	"\x05whole\x18\x02 \x01(\bR\x05whole\x12\x18\n" +
@@ -2000,7 +2088,9 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"orphanedAt\x12%\n" +
 	"\x0eproved_attempt\x18\x06 \x01(\rR\rprovedAttempt\x12\x16\n" +
 	"\x06laying\x18\a \x01(\bR\x06laying\x12#\n" +
-	"\rbegun_attempt\x18\b \x01(\rR\fbegunAttempt*K\n" +
+	"\rbegun_attempt\x18\b \x01(\rR\fbegunAttempt\x12;\n" +
+	"\finterruption\x18< \x01(\v2\x17.sublet.v1.InterruptionR\finterruption\x12!\n" +
+	"\fvoid_attempt\x18= \x01(\rR\vvoidAttempt*K\n" +
 	"\x04Goal\x12\x14\n" +
 	"\x10GOAL_UNSPECIFIED\x10\x00\x12\f\n" +
 	"\bGOAL_RUN\x10\x01\x12\r\n" +
@@ -2053,7 +2143,8 @@ var file_sublet_v1_member_proto_goTypes = []any{
 	(*Facts)(nil),               // 21: sublet.v1.Facts
 	(*Snapshot)(nil),            // 22: sublet.v1.Snapshot
 	(*ProcessReport)(nil),       // 23: sublet.v1.ProcessReport
-	(*Handback)(nil),            // 24: sublet.v1.Handback
+	(*Interruption)(nil),        // 24: sublet.v1.Interruption
+	(*Handback)(nil),            // 25: sublet.v1.Handback
 }
 var file_sublet_v1_member_proto_depIdxs = []int32{
 	2,  // 0: sublet.v1.Assignment.mark:type_name -> sublet.v1.Mark
@@ -2084,17 +2175,20 @@ var file_sublet_v1_member_proto_depIdxs = []int32{
 	11, // 25: sublet.v1.Report.yield:type_name -> sublet.v1.Yield
 	18, // 26: sublet.v1.Report.unsaved:type_name -> google.protobuf.Duration
 	23, // 27: sublet.v1.Report.process:type_name -> sublet.v1.ProcessReport
-	18, // 28: sublet.v1.Yield.since:type_name -> google.protobuf.Duration
-	18, // 29: sublet.v1.Sample.rtt:type_name -> google.protobuf.Duration
-	15, // 30: sublet.v1.Sample.guests:type_name -> sublet.v1.GuestUse
-	14, // 31: sublet.v1.Sample.gpus:type_name -> sublet.v1.GpuLoad
-	24, // 32: sublet.v1.Sample.handbacks:type_name -> sublet.v1.Handback
-	2,  // 33: sublet.v1.MemberRecord.newest:type_name -> sublet.v1.Mark
-	34, // [34:34] is the sub-list for method output_type
-	34, // [34:34] is the sub-list for method input_type
-	34, // [34:34] is the sub-list for extension type_name
-	34, // [34:34] is the sub-list for extension extendee
-	0,  // [0:34] is the sub-list for field type_name
+	24, // 28: sublet.v1.Report.interruption:type_name -> sublet.v1.Interruption
+	18, // 29: sublet.v1.Report.at_risk:type_name -> google.protobuf.Duration
+	18, // 30: sublet.v1.Yield.since:type_name -> google.protobuf.Duration
+	18, // 31: sublet.v1.Sample.rtt:type_name -> google.protobuf.Duration
+	15, // 32: sublet.v1.Sample.guests:type_name -> sublet.v1.GuestUse
+	14, // 33: sublet.v1.Sample.gpus:type_name -> sublet.v1.GpuLoad
+	25, // 34: sublet.v1.Sample.handbacks:type_name -> sublet.v1.Handback
+	2,  // 35: sublet.v1.MemberRecord.newest:type_name -> sublet.v1.Mark
+	24, // 36: sublet.v1.DirectoryRecord.interruption:type_name -> sublet.v1.Interruption
+	37, // [37:37] is the sub-list for method output_type
+	37, // [37:37] is the sub-list for method input_type
+	37, // [37:37] is the sub-list for extension type_name
+	37, // [37:37] is the sub-list for extension extendee
+	0,  // [0:37] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_member_proto_init() }

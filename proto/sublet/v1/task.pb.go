@@ -1214,7 +1214,12 @@ type Result struct {
 	// The manifest of the files that it made or changed.
 	Output string `protobuf:"bytes,7,opt,name=output,proto3" json:"output,omitempty"`
 	// Filled in for a reader.
-	Step          string `protobuf:"bytes,8,opt,name=step,proto3" json:"step,omitempty"`
+	Step string `protobuf:"bytes,8,opt,name=step,proto3" json:"step,omitempty"`
+	// The manifest of all that it made or changed, if its output patterns left some out and it may yet be needed.
+	Changes string `protobuf:"bytes,60,opt,name=changes,proto3" json:"changes,omitempty"`
+	// What a retry starts from, if that is not all that it made or changed.
+	Resume        string          `protobuf:"bytes,61,opt,name=resume,proto3" json:"resume,omitempty"`
+	Interruptions []*Interruption `protobuf:"bytes,62,rep,name=interruptions,proto3" json:"interruptions,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1303,6 +1308,27 @@ func (x *Result) GetStep() string {
 		return x.Step
 	}
 	return ""
+}
+
+func (x *Result) GetChanges() string {
+	if x != nil {
+		return x.Changes
+	}
+	return ""
+}
+
+func (x *Result) GetResume() string {
+	if x != nil {
+		return x.Resume
+	}
+	return ""
+}
+
+func (x *Result) GetInterruptions() []*Interruption {
+	if x != nil {
+		return x.Interruptions
+	}
+	return nil
 }
 
 type TaskRequest struct {
@@ -2077,7 +2103,7 @@ const file_sublet_v1_task_proto_rawDesc = "" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x12\n" +
 	"\x04step\x18\x03 \x01(\rR\x04step\x12\x12\n" +
 	"\x04page\x18\x04 \x01(\rR\x04page\x12+\n" +
-	"\aresults\x18\x05 \x03(\v2\x11.sublet.v1.ResultR\aresults\"\xe0\x01\n" +
+	"\aresults\x18\x05 \x03(\v2\x11.sublet.v1.ResultR\aresults\"\xd1\x02\n" +
 	"\x06Result\x12\x14\n" +
 	"\x05index\x18\x01 \x01(\rR\x05index\x12-\n" +
 	"\x05state\x18\x02 \x01(\x0e2\x17.sublet.v1.SubtaskStateR\x05state\x12\x16\n" +
@@ -2086,7 +2112,10 @@ const file_sublet_v1_task_proto_rawDesc = "" +
 	"\texit_code\x18\x05 \x01(\rR\bexitCode\x12\x16\n" +
 	"\x06detail\x18\x06 \x01(\tR\x06detail\x12\x16\n" +
 	"\x06output\x18\a \x01(\tR\x06output\x12\x12\n" +
-	"\x04step\x18\b \x01(\tR\x04step\"\xbb\x01\n" +
+	"\x04step\x18\b \x01(\tR\x04step\x12\x18\n" +
+	"\achanges\x18< \x01(\tR\achanges\x12\x16\n" +
+	"\x06resume\x18= \x01(\tR\x06resume\x12=\n" +
+	"\rinterruptions\x18> \x03(\v2\x17.sublet.v1.InterruptionR\rinterruptions\"\xbb\x01\n" +
 	"\vTaskRequest\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x1a\n" +
 	"\bkeyspace\x18\x02 \x01(\tR\bkeyspace\x12\x12\n" +
@@ -2230,7 +2259,8 @@ var file_sublet_v1_task_proto_goTypes = []any{
 	(*Runner)(nil),                // 24: sublet.v1.Runner
 	(*durationpb.Duration)(nil),   // 25: google.protobuf.Duration
 	(*Spec)(nil),                  // 26: sublet.v1.Spec
-	(*Needs)(nil),                 // 27: sublet.v1.Needs
+	(*Interruption)(nil),          // 27: sublet.v1.Interruption
+	(*Needs)(nil),                 // 28: sublet.v1.Needs
 }
 var file_sublet_v1_task_proto_depIdxs = []int32{
 	21, // 0: sublet.v1.Task.work:type_name -> sublet.v1.Program
@@ -2256,21 +2286,22 @@ var file_sublet_v1_task_proto_depIdxs = []int32{
 	25, // 20: sublet.v1.Modification.time:type_name -> google.protobuf.Duration
 	12, // 21: sublet.v1.Results.results:type_name -> sublet.v1.Result
 	1,  // 22: sublet.v1.Result.state:type_name -> sublet.v1.SubtaskState
-	3,  // 23: sublet.v1.TaskRequest.action:type_name -> sublet.v1.TaskAction
-	10, // 24: sublet.v1.TaskRequest.modification:type_name -> sublet.v1.Modification
-	22, // 25: sublet.v1.TaskSummary.stage:type_name -> sublet.v1.Stage
-	6,  // 26: sublet.v1.TaskSummary.error:type_name -> sublet.v1.TaskError
-	16, // 27: sublet.v1.QueueView.tasks:type_name -> sublet.v1.QueuedTask
-	27, // 28: sublet.v1.QueuedTask.needs:type_name -> sublet.v1.Needs
-	17, // 29: sublet.v1.QueuedTask.factors:type_name -> sublet.v1.Factor
-	25, // 30: sublet.v1.QueuedTask.predicted:type_name -> google.protobuf.Duration
-	23, // 31: sublet.v1.QueuedTask.estimated_start:type_name -> google.protobuf.Timestamp
-	12, // 32: sublet.v1.ResultPage.results:type_name -> sublet.v1.Result
-	33, // [33:33] is the sub-list for method output_type
-	33, // [33:33] is the sub-list for method input_type
-	33, // [33:33] is the sub-list for extension type_name
-	33, // [33:33] is the sub-list for extension extendee
-	0,  // [0:33] is the sub-list for field type_name
+	27, // 23: sublet.v1.Result.interruptions:type_name -> sublet.v1.Interruption
+	3,  // 24: sublet.v1.TaskRequest.action:type_name -> sublet.v1.TaskAction
+	10, // 25: sublet.v1.TaskRequest.modification:type_name -> sublet.v1.Modification
+	22, // 26: sublet.v1.TaskSummary.stage:type_name -> sublet.v1.Stage
+	6,  // 27: sublet.v1.TaskSummary.error:type_name -> sublet.v1.TaskError
+	16, // 28: sublet.v1.QueueView.tasks:type_name -> sublet.v1.QueuedTask
+	28, // 29: sublet.v1.QueuedTask.needs:type_name -> sublet.v1.Needs
+	17, // 30: sublet.v1.QueuedTask.factors:type_name -> sublet.v1.Factor
+	25, // 31: sublet.v1.QueuedTask.predicted:type_name -> google.protobuf.Duration
+	23, // 32: sublet.v1.QueuedTask.estimated_start:type_name -> google.protobuf.Timestamp
+	12, // 33: sublet.v1.ResultPage.results:type_name -> sublet.v1.Result
+	34, // [34:34] is the sub-list for method output_type
+	34, // [34:34] is the sub-list for method input_type
+	34, // [34:34] is the sub-list for extension type_name
+	34, // [34:34] is the sub-list for extension extendee
+	0,  // [0:34] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_task_proto_init() }
