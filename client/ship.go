@@ -43,6 +43,8 @@ type ShipOptions struct {
 
 // Shipment is a directory in the fleet's store.
 type Shipment struct {
+	// Dir is the directory here, as it was named.
+	Dir string
 	// Manifest and Digest are what a spec's Ship and ShipDigest take.
 	Manifest, Digest string
 	Files            int
@@ -62,7 +64,7 @@ func (c *Client) Ship(ctx context.Context, dir string, opts ShipOptions) (*Shipm
 }
 
 func (c *Client) ship(ctx context.Context, keyspace, dir string, opts ShipOptions, dryRun bool) (*Shipment, error) {
-	shipment, tree := &Shipment{}, blob.NewTree(dir)
+	shipment, tree := &Shipment{Dir: dir}, blob.NewTree(dir)
 	var found, sent, toSend atomic.Uint64
 	defer opts.report(func() (bool, uint64, uint64) {
 		if toSend.Load() > 0 {

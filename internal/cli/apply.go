@@ -36,6 +36,11 @@ func applyCommand() *cobra.Command {
 			if a.Shipment != nil && !slices.ContainsFunc(applied[:i], func(earlier client.Applied) bool { return earlier.Shipment == a.Shipment }) {
 				s.warnOfLinks(a.Shipment)
 			}
+			for _, step := range a.Definition.GetRecipe().GetSteps() {
+				if a.Shipment != nil {
+					s.warnOfDirectives(a.Shipment.Dir, step.GetCommand())
+				}
+			}
 			if a.GetNote() != "" {
 				s.remark("warning: %s: %s", a.GetName(), a.GetNote())
 			}

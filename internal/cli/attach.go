@@ -1,10 +1,10 @@
 package cli
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"os"
 	"os/signal"
 	"strings"
@@ -23,7 +23,7 @@ type attachment struct {
 	*session
 	name               string
 	interrupts, others chan os.Signal
-	labels             labeller
+	labels             *labeller
 	outputs            []string
 	// dropped is set once a piece of output has been missed.
 	dropped bool
@@ -33,7 +33,7 @@ type attachment struct {
 }
 
 func (s *session) attach(stays bool) *attachment {
-	a := &attachment{session: s, interrupts: make(chan os.Signal, 1), others: make(chan os.Signal, 1), labels: labeller{}, waitingSince: time.Now()}
+	a := &attachment{session: s, interrupts: make(chan os.Signal, 1), others: make(chan os.Signal, 1), labels: s.labeller(), waitingSince: time.Now()}
 	if stays {
 		signal.Notify(a.interrupts, os.Interrupt)
 		// A closed pipe is then an error like any other, and can be explained.
@@ -69,7 +69,7 @@ func (a *attachment) see(ctx context.Context, name string, shipment *client.Ship
 		Output: func(p *pb.LogPiece) error { return a.print(task, p) },
 		Until:  func(seen *pb.WorkView) bool { task = seen; a.narrate(seen); return false },
 	})
-	if !task.GetSummary().GetEnded() {
+	if err = cmp.Or(err, a.labels.flush()); !task.GetSummary().GetEnded() {
 		if client.Code(err) == client.NotFound {
 			return fmt.Errorf("%s was deleted", name)
 		}
@@ -85,18 +85,9 @@ func (a *attachment) print(task *pb.WorkView, p *pb.LogPiece) error {
 		return writeJSON(a.stdout, pieceJSON(p), "")
 	}
 	if task.GetSummary().GetSingle() {
-		return a.writePiece(p, p.GetData())
+		return a.write(p.GetStream(), p.GetData())
 	}
-	return a.writePiece(p, a.labels.label(fmt.Sprintf("%s/%d| ", a.name, p.GetIndex()), p))
-}
-
-// endLines keeps a remark off the end of a subtask's unfinished line.
-func (a *attachment) endLines() {
-	for stdout, w := range map[bool]io.Writer{true: a.stdout, false: a.stderr} {
-		if a.labels[stdout] != "" {
-			_, _ = fmt.Fprintln(w) // A closed pipe has been reported already.
-		}
-	}
+	return a.labels.print(fmt.Sprint(a.name, "/", p.GetIndex()), p)
 }
 
 // waitShownAfter keeps a quick start quiet.
@@ -133,7 +124,6 @@ func dropDigits(r rune) rune {
 func (a *attachment) conclude(ctx context.Context, task *pb.WorkView, shipment *client.Shipment, errOutput error) error {
 	var errFiles error
 	var made []string
-	a.endLines()
 	if summary := task.GetSummary(); summary.GetSingle() {
 		var back client.Fetched
 		if back, errFiles = a.BringBack(ctx, a.name, ".", shipment); len(back.Files) > 0 {

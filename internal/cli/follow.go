@@ -1,7 +1,7 @@
 package cli
 
 import (
-	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -86,9 +86,9 @@ func logsCommand() *cobra.Command {
 		if step != "" && !slices.Contains(steps[1:], step) {
 			return fmt.Errorf("%s has no step %.80q; %s", name, step, suggest.Hint(step, "steps", steps[1:]))
 		}
-		out, lines := &stream{printer: s.printer, follow: opts.Follow}, labeller{}
+		out, lines := &stream{printer: s.printer, follow: opts.Follow}, s.labeller()
 		several := work.GetProgram().GetReplicas() > 1 || work.GetProgram().GetEverywhere() || work.GetTask() != nil && !work.GetSummary().GetSingle()
-		return out.end(s.Logs(ctx, s.args[0], opts, func(p *pb.LogPiece) error {
+		err = out.end(s.Logs(ctx, s.args[0], opts, func(p *pb.LogPiece) error {
 			own, label := steps[min(int(p.GetStep()), len(steps)-1)], name
 			if len(steps) > 2 {
 				label = own
@@ -99,10 +99,11 @@ func logsCommand() *cobra.Command {
 			case s.json:
 				return out.add(pieceJSON(p))
 			case several && !oneIndex:
-				return s.writePiece(p, lines.label(fmt.Sprintf("%s/%d| ", label, p.GetIndex()), p))
+				return lines.print(fmt.Sprint(label, "/", p.GetIndex()), p)
 			}
-			return s.writePiece(p, p.GetData())
+			return s.write(p.GetStream(), p.GetData())
 		}))
+		return cmp.Or(err, lines.flush())
 	})
 	cmd.Long = cmd.Short + ".\n\nThe guest's stdout and stderr stay apart. With several replicas or subtasks each line says which wrote it; NAME/INDEX gives one, unmarked."
 	cmd.Flags().BoolVarP(&opts.Follow, "follow", "f", false, "keep printing new output, until a task ends; with --json, one piece a line")
@@ -117,31 +118,11 @@ func pieceJSON(p *pb.LogPiece) object {
 	}
 }
 
-func (p printer) writePiece(piece *pb.LogPiece, data []byte) error {
+func (p printer) write(stream pb.LogStream, data []byte) error {
 	w := p.stderr
-	if piece.GetStream() == pb.LogStream_LOG_STREAM_STDOUT {
+	if stream == pb.LogStream_LOG_STREAM_STDOUT {
 		w = p.stdout
 	}
 	_, err := w.Write(data)
 	return err
-}
-
-// labeller remembers, for stdout and for stderr, whose line is unfinished.
-type labeller map[bool]string
-
-func (open labeller) label(prefix string, p *pb.LogPiece) []byte {
-	var out []byte
-	stdout := p.GetStream() == pb.LogStream_LOG_STREAM_STDOUT
-	for line := range bytes.Lines(p.GetData()) {
-		if open[stdout] != prefix {
-			if open[stdout] != "" {
-				out = append(out, '\n')
-			}
-			out = append(out, prefix...)
-		}
-		if out, open[stdout] = append(out, line...), prefix; line[len(line)-1] == '\n' {
-			open[stdout] = ""
-		}
-	}
-	return out
 }

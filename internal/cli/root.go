@@ -75,6 +75,7 @@ func NewRoot(release string, more ...*cobra.Command) *cobra.Command {
 		help.Args = knownTopic
 	}
 	root.SetFlagErrorFunc(flagError)
+	root.SetGlobalNormalizationFunc(ownName)
 	return root
 }
 
@@ -127,6 +128,9 @@ func flagError(cmd *cobra.Command, err error) error {
 	}
 	if cmd.HasAvailableSubCommands() && suggest.Nearest(typed, names) == "" {
 		return Usage("%s has no flag %.80s; flags go after the command, and `%s --help` lists the commands", cmd.Name(), typed, cmd.CommandPath())
+	}
+	if own, ok := slurmAdvice[typed]; ok && cmd.Name() == "run" {
+		return Usage("run has no flag %s, which is Slurm's; %s", typed, own)
 	}
 	// A flag that was cut short is likelier than one misspelt.
 	if i := slices.Index(names, typed+"s"); i >= 0 {

@@ -34,6 +34,11 @@ func runCommand() *cobra.Command {
 }
 
 func (s *session) run(ctx context.Context, flags *runFlags) error {
+	s.warnOfDirectives(".", flags.def.GetSpec().GetCommand())
+	// Input that is slow to come is there by the end.
+	if !s.warnOfInput() {
+		defer s.warnOfInput()
+	}
 	shipment, err := s.prepare(ctx, flags)
 	if err != nil {
 		return err

@@ -42,6 +42,16 @@ func parsed[T any](set *pflag.FlagSet, into *T, name string, parse func(string) 
 	})
 }
 
+func word(text string) (string, error) { return text, nil }
+
+// given keeps a variable that is not set from turning a sweep into one subtask.
+func given(text string) (string, error) {
+	if text == "" {
+		return "", errors.New("it is empty")
+	}
+	return text, nil
+}
+
 func shipLimitFlag(set *pflag.FlagSet, into *uint64) {
 	parsed(set, into, "ship-limit", units.ParseSize, "ship a directory of up to this `SIZE` (default "+units.Size(client.DefaultShipLimit)+")")
 }
@@ -51,36 +61,36 @@ func (f *runFlags) add(set *pflag.FlagSet) {
 	// What follows the command is the command's, with or without the --.
 	set.SetInterspersed(false)
 	set.SortFlags = false
-	set.StringVar(&work.Name, "name", "", "the task's `NAME` (default: made from the command)")
+	parsed(set, &work.Name, "name", word, "the task's `NAME` (default: made from the command)")
 	set.BoolVarP(&f.detach, "detach", "d", false, "print the name, and leave it running")
-	set.StringVar(&f.step.Array, "array", "", "run it once for each index in a `RANGE` such as 1-200, with %8 at most eight at once")
-	set.StringVar(&f.each, "each", "", "run it once for each line of a `FILE`, which it finds in SUBLET_ITEM")
+	parsed(set, &f.step.Array, "array", given, "run it once for each index in a `RANGE` such as 1-200, with %8 at most eight at once")
+	parsed(set, &f.each, "each", given, "run it once for each line of a `FILE`, which it finds in SUBLET_ITEM")
 	parsed(set, &work.Replicas, "members", optional(spec.Whole), "run it in lockstep on this `NUMBER` of members, each with RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT")
 	parsed(set, &work.Reforms, "reform", spec.Reform, "with --members, the `CHOICE` of auto or manual: whether it goes to better members without being asked")
 	parsed(set, &s.Needs.CpuMillis, "cpu", spec.Cores, "the `CORES` to book for each subtask (default 0.1)")
 	parsed(set, &s.Needs.MemoryBytes, "memory", units.ParseSize, "the memory to book, which is also its limit, as a `SIZE`")
 	parsed(set, &s.Needs.Gpus, "gpus", spec.Whole, "the `NUMBER` of GPUs, which it finds in CUDA_VISIBLE_DEVICES")
 	parsed(set, &s.Needs.GpuMemoryBytes, "gpu-memory", units.ParseSize, "take only this `SIZE` of each GPU, and share the rest")
-	set.StringVar(&s.Needs.GpuModel, "gpu-model", "", "part of the `NAME` that its GPUs must have, such as H100")
+	parsed(set, &s.Needs.GpuModel, "gpu-model", word, "part of the `NAME` that its GPUs must have, such as H100")
 	parsed(set, &s.IdleTimeout, "idle-timeout", spec.Duration, "stop it once it has left its GPUs unused for this `DURATION`")
 	parsed(set, &s.Needs.DiskBytes, "disk", units.ParseSize, "the disk to book, as a `SIZE`")
 	parsed(set, &s.Needs.Ports, "ports", spec.Whole, "the `NUMBER` of ports that it needs; the first is in SUBLET_PORT")
 	parsed(set, &s.Needs.OpenFiles, "open-files", spec.Whole, "the `NUMBER` of file descriptors that a process of it needs")
 	set.BoolVar(&s.Needs.Revocable, "revocable", false, "run on CPU that others have booked and do not use, and stop when they want it")
 	set.StringArrayVar(&r.Paths, "needs-path", nil, "run only where it can read this `PATH`; may be repeated")
-	set.StringVar(&work.Pin, "on", "", "run only on this `MEMBER`")
+	parsed(set, &work.Pin, "on", word, "run only on this `MEMBER`")
 	set.StringArrayVar(&work.Require, "require", nil, "run only on members that match a `TERM` such as room=lab2; may be repeated")
 	set.StringArrayVar(&work.Avoid, "avoid", nil, "keep off a member, or those that match a `TERM`; may be repeated")
 	set.StringArrayVar(&work.Prefer, "prefer", nil, "go first to a member, or those that match a `TERM`; may be repeated")
 	set.StringArrayVar(&work.Labels, "label", nil, "a `KEY=VALUE` for constraints to count; may be repeated")
 	set.StringVar(&work.Constraint, "constraint", "", "an `EXPRESSION` such as 'room=lab2 and work(job=db) < 1'")
-	set.StringVar(&work.Strategy, "strategy", "", "the `NAME` of one of "+strings.Join(fleet.Strategies, ", ")+" (default: the fleet's)")
-	set.StringVar(&work.RankHint, "rank-hint", "", "the `ORDER` among members that are otherwise equal: "+strings.Join(fleet.RankHints, ", "))
-	parsed(set, &r.Time, "time", spec.Duration, "stop a subtask that has run for this `DURATION`, and fail it")
+	parsed(set, &work.Strategy, "strategy", word, "the `NAME` of one of "+strings.Join(fleet.Strategies, ", ")+" (default: the fleet's)")
+	parsed(set, &work.RankHint, "rank-hint", word, "the `ORDER` among members that are otherwise equal: "+strings.Join(fleet.RankHints, ", "))
+	parsed(set, &r.Time, "time", spec.TimeLimit, "stop a subtask that has run for this `DURATION`, and fail it")
 	parsed(set, &work.Priority, "priority", spec.Priority, "a `NUMBER` from 1 to 1024; lower starts first (default 512)")
 	set.StringSliceVar(&t.After, "after", nil, "start once the task of this `NAME` has succeeded; or start:NAME, any:NAME or failed:NAME; may be repeated")
 	parsed(set, &t.Begin, "begin", spec.Moment, "do not start before a `TIME` such as 19:00 or +2h")
-	set.StringVar(&work.Account, "account", "", "the `ACCOUNT` to charge, if you are in several")
+	parsed(set, &work.Account, "account", word, "the `ACCOUNT` to charge, if you are in several")
 	parsed(set, &t.Retries, "retries", spec.Whole, "run a subtask that fails up to this `NUMBER` of times more")
 	parsed(set, &r.OnError, "on-error", spec.OnError, "the `CHOICE` of revert, continue or wait when a subtask fails (default for an array: continue)")
 	set.BoolVar(&f.idempotent, "idempotent", true, "with =false, fail a subtask that is interrupted rather than run it again")
@@ -95,7 +105,7 @@ func (f *runFlags) add(set *pflag.FlagSet) {
 	set.StringArrayVar(&r.Outputs, "output", nil, "bring back only this `PATH` or pattern; may be repeated")
 	set.BoolVar(&f.noShip, "no-ship", false, "start in an empty directory")
 	shipLimitFlag(set, &f.shipLimit)
-	set.StringVar(&t.Key, "key", "", "refuse it if a task with this `KEY` exists, history included (default: its name)")
+	parsed(set, &t.Key, "key", word, "refuse it if a task with this `KEY` exists, history included (default: its name)")
 	set.BoolVarP(&f.quiet, "quiet", "q", false, "add nothing to the command's stderr unless something goes wrong")
 }
 
@@ -119,6 +129,13 @@ func (f *runFlags) finish(command []string) (err error) {
 			}
 		}
 		s.Env[name] = value
+	}
+	recipe := f.def.GetRecipe()
+	for _, list := range [][]string{
+		work.GetRequire(), work.GetAvoid(), work.GetPrefer(), work.GetLabels(), s.GetSecrets(),
+		recipe.GetPaths(), recipe.GetOutputs(), f.def.GetTask().GetAfter(),
+	} {
+		copy(list, mapped(list, strings.TrimSpace))
 	}
 	for _, terms := range [][]string{work.GetAvoid(), work.GetPrefer()} {
 		for i, term := range terms {

@@ -6,12 +6,16 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"strings"
+	"unicode"
+	"unicode/utf8"
 
 	"github.com/spf13/cobra"
 	"golang.org/x/term"
 
 	"github.com/sublet/sublet/client"
 	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/spec"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
@@ -20,6 +24,7 @@ const shortestMasked = 4
 
 func secretCommand() *cobra.Command {
 	var file string
+	var raw bool
 	var value []byte
 	set := workCommand("set NAME", "Store a value, encrypted, for work that lists it under secrets", func(ctx context.Context, s *session) error {
 		err := s.effects(s.SetSecret(ctx, s.args[0], value))
@@ -28,9 +33,12 @@ func secretCommand() *cobra.Command {
 		}
 		return err
 	})
-	set.Long = set.Short + ".\n\nThe value is asked for, or read from standard input less a last line end, or from --file as it is."
+	set.Long = set.Short + ".\n\nThe value is asked for, or read from standard input or --file. " +
+		"Text loses its byte-order mark and Windows line ends, and a single line the white space around it. " +
+		"Anything else is stored as it is."
 	set.Example = "  sublet secret set HF_TOKEN\n  sublet secret set DEPLOY_KEY --file ~/.ssh/deploy"
 	set.Flags().StringVar(&file, "file", "", "read the value from this `FILE`")
+	set.Flags().BoolVar(&raw, "raw", false, "store exactly the bytes that are given")
 	set.Args = func(cmd *cobra.Command, args []string) error {
 		if len(args) > 1 || len(args) == 1 && bytes.ContainsRune([]byte(args[0]), '=') {
 			return Usage("give only the name, and type or pipe the value in: on the command line, your shell's history and `ps` would show it")
@@ -44,7 +52,9 @@ func secretCommand() *cobra.Command {
 		return nil
 	}
 	set.PreRunE = func(cmd *cobra.Command, args []string) (err error) {
-		value, err = readSecret(cmd, args[0], file)
+		if value, err = readSecret(cmd, args[0], file); !raw {
+			value = secretText(value, file == "")
+		}
 		return err
 	}
 
@@ -74,22 +84,41 @@ func secretCommand() *cobra.Command {
 	return cmd
 }
 
+// secretText takes from a value what an editor or a shell has added to it. A file of several lines keeps its last
+// line end, without which ssh refuses a key.
+func secretText(value []byte, piped bool) []byte {
+	text, err := spec.Text(value)
+	// Random bytes may begin like UTF-16, but only with NULs are they of no use as they are.
+	decoded := utf8.Valid(value) || bytes.IndexByte(value, 0) >= 0
+	control := func(r rune) bool { return unicode.IsControl(r) && r != '\n' && r != '\t' }
+	if err != nil || !decoded || len(value) == secretReadBytes || strings.ContainsFunc(text, control) {
+		return value
+	}
+	if line := strings.TrimSpace(text); !strings.Contains(line, "\n") {
+		text = line
+	} else if piped {
+		text = strings.TrimSuffix(text, "\n")
+	}
+	return []byte(text)
+}
+
+// secretReadBytes leaves room for UTF-16 and line ends, and for any excess to be noticed.
+const secretReadBytes = 4 * client.MaxSecretBytes
+
 func readSecret(cmd *cobra.Command, name, file string) ([]byte, error) {
-	// Enough more than the limit for a line end, and for the excess to be noticed.
-	const most = client.MaxSecretBytes + 3
 	if file != "" {
 		f, err := os.Open(file)
 		if err != nil {
 			return nil, fmt.Errorf("--file: %w", err)
 		}
 		defer f.Close()
-		value, err := io.ReadAll(io.LimitReader(f, most))
+		value, err := io.ReadAll(io.LimitReader(f, secretReadBytes))
 		if err != nil {
 			return nil, fmt.Errorf("--file: %w", err)
 		}
 		return value, nil
 	}
-	read := func() ([]byte, error) { return io.ReadAll(io.LimitReader(cmd.InOrStdin(), most)) }
+	read := func() ([]byte, error) { return io.ReadAll(io.LimitReader(cmd.InOrStdin(), secretReadBytes)) }
 	if f, ok := cmd.InOrStdin().(*os.File); ok && term.IsTerminal(int(f.Fd())) {
 		before, err := term.GetState(int(f.Fd()))
 		if err != nil {
@@ -110,7 +139,7 @@ func readSecret(cmd *cobra.Command, name, file string) ([]byte, error) {
 	}()
 	select {
 	case err := <-done:
-		return bytes.TrimSuffix(bytes.TrimSuffix(value, []byte("\n")), []byte("\r")), err
+		return value, err
 	case <-cmd.Context().Done():
 		return nil, cmd.Context().Err()
 	}

@@ -143,7 +143,7 @@ func modificationFlags(set *pflag.FlagSet, change *pb.Modification) {
 	parsed(set, &change.MaxRuntimeSlots, "max-runtime-slots", optional(spec.Whole), "a cap on SUBLET_SLOTS, as a `NUMBER`; 0 is none")
 	parsed(set, &change.Priority, "priority", optional(spec.Priority), "a `NUMBER` from 1 to 1024; lower starts first")
 	parsed(set, &change.Retries, "retries", optional(spec.Whole), "the `NUMBER` of retries that each subtask has")
-	parsed(set, &change.Time, "time", spec.Duration, "the `DURATION` for which each subtask may run; 0 is no limit")
+	parsed(set, &change.Time, "time", spec.TimeLimit, "the `DURATION` for which each subtask may run; 0 is no limit")
 	parsed(set, &change.Meta, "meta", optional(func(text string) (string, error) { return text, fleet.CheckMeta(text) }), "its meta, as `JSON`")
 }
 

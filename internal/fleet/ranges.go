@@ -103,9 +103,14 @@ const (
 	maxIndex     = 999_999_999
 )
 
+// dashes are those of shells and of word processors.
+var dashes = strings.NewReplacer("..", "-", "–", "-")
+
 // ParseArray reads indexes such as 1-200, 0-90:10 or 1,5,7-9, and after a % how many may run at once.
 func ParseArray(text string) (indexes Ranges, atOnce uint32, err error) {
-	list, limit, limited := strings.Cut(text, "%")
+	var count uint32
+	// Slurm lists an array in brackets, and a shell's range has braces.
+	list, limit, limited := strings.Cut(dashes.Replace(strings.Trim(text, "[]{} ")), "%")
 	if limited {
 		if atOnce, err = index(limit); err != nil || atOnce == 0 {
 			return nil, 0, fmt.Errorf("%.40q after %% is not how many may run at once; write one such as 1-200%%8", limit)
@@ -116,7 +121,14 @@ func ParseArray(text string) (indexes Ranges, atOnce uint32, err error) {
 		if err != nil {
 			return nil, 0, err
 		}
-		if indexes = indexes.With(more); indexes.Len() > MaxSubtasks {
+		// A long list is nearly always in order, and then costs no more than its length.
+		if n := len(indexes); n > 0 && more[0] > indexes[n-1] {
+			indexes, count = append(indexes, more...), count+more.Len()
+		} else {
+			indexes = indexes.With(more)
+			count = indexes.Len()
+		}
+		if count > MaxSubtasks {
 			return nil, 0, fmt.Errorf("%.40q is more than %d subtasks; have each do several", list, MaxSubtasks)
 		}
 		if len(indexes) > 2*MaxStretches {
@@ -139,6 +151,9 @@ func parseStretch(text string) (indexes Ranges, err error) {
 	last, errLast := index(to)
 	stride, errStride := index(by)
 	switch {
+	case strided && !ranged:
+		// Python's leaves the end out, and R's does not.
+		return nil, fmt.Errorf("%.40q has a colon, which is for a step as in 0-90:10; write FIRST-LAST, as in 1-10", text)
 	case errFirst != nil || errLast != nil || errStride != nil || stride == 0:
 		return nil, fmt.Errorf("%.40q is not a range of whole numbers from 0 to %d; write one such as 1-200, 0-90:10 or 1,5,7", text, maxIndex)
 	case last < first:

@@ -43,7 +43,8 @@ func TestRangesAgreeWithAPlainSet(t *testing.T) {
 func TestParseArray(t *testing.T) {
 	for text, want := range map[string]string{
 		"1-200%8": "1-200", "7": "7", "0-25:10": "0,10,20", "9, 1-3,2-4": "1-4,9",
-		"5-1": "write 1-5", "1..5": "not a range", "1-5%0": "at once", "-1": "not a range", "1-5:0": "not a range", "": "not a range",
+		"5-1": "write 1-5", "1-5%0": "at once", "-1": "not a range", "1-5:0": "not a range", "": "not a range",
+		"{1..5}": "1-5", "[1-5%2]": "1-5", "1–5": "1-5", "1,2,4": "1-2,4", "1:10": "FIRST-LAST", "1-3,5:2": "FIRST-LAST",
 		"0-2000000": "more than 2000000", "0-99999:2": "gaps", "1-4294967296": "not a range",
 	} {
 		got, _, err := ParseArray(text)

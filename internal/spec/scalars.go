@@ -1,6 +1,7 @@
 package spec
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"math"
@@ -64,6 +65,14 @@ func Duration(text string) (*durationpb.Duration, error) {
 	return durationpb.New(d), err
 }
 
+// TimeLimit reads a duration, or one of Slurm's words for no limit.
+func TimeLimit(text string) (*durationpb.Duration, error) {
+	if word := strings.ToLower(text); word == "unlimited" || word == "infinite" {
+		text = "0"
+	}
+	return Duration(text)
+}
+
 // Signal reads a signal's name.
 func Signal(text string) (string, error) {
 	if text == "" {
@@ -109,16 +118,27 @@ func Reform(text string) (bool, error) {
 
 // Moment reads a date and time, a time of day that is still to come, or a duration from now. One without a zone is local.
 func Moment(text string) (*timestamppb.Timestamp, error) {
-	now := time.Now()
-	if after, err := units.ParseDuration(strings.TrimPrefix(text, "+")); err == nil {
-		return timestamppb.New(now.Add(after)), nil
-	}
-	if clock, err := time.Parse("15:04", text); err == nil {
-		at := time.Date(now.Year(), now.Month(), now.Day(), clock.Hour(), clock.Minute(), 0, 0, time.Local)
-		if at.Before(now) {
-			at = at.AddDate(0, 0, 1)
+	return momentAfter(time.Now(), text)
+}
+
+var namedTimes = map[string]string{"now": "0", "noon": "12:00", "midnight": "00:00", "tomorrow": "00:00"}
+
+func momentAfter(now time.Time, text string) (*timestamppb.Timestamp, error) {
+	typed := strings.ToLower(strings.ReplaceAll(text, " ", ""))
+	typed = cmp.Or(namedTimes[typed], typed)
+	for _, layout := range []string{"15:04", time.TimeOnly, "3pm", "3:04pm"} {
+		if clock, err := time.Parse(layout, typed); err == nil {
+			at := time.Date(now.Year(), now.Month(), now.Day(), clock.Hour(), clock.Minute(), clock.Second(), 0, time.Local)
+			if at.Before(now) {
+				at = at.AddDate(0, 0, 1)
+			}
+			return timestamppb.New(at), nil
 		}
-		return timestamppb.New(at), nil
+	}
+	// Without a plus, 25:00:00 or 12-24 is likelier to be a mistaken time or date than a duration.
+	length, relative := strings.CutPrefix(strings.TrimPrefix(typed, "now"), "+")
+	if after, err := units.ParseDuration(length); relative || err == nil && !strings.ContainsAny(length, ":-") {
+		return timestamppb.New(now.Add(after)), err
 	}
 	for _, layout := range []string{time.RFC3339, "2006-01-02T15:04:05", "2006-01-02T15:04", time.DateOnly} {
 		if at, err := time.ParseInLocation(layout, strings.Replace(strings.ToUpper(text), " ", "T", 1), time.Local); err == nil && at.Year() > 0 {

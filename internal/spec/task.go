@@ -40,7 +40,7 @@ func (r *reader) task(v value, def *Definition, known keys) {
 		"on_error":          scalar(r, &recipe.OnError, OnError),
 		"on_revert":         func(v value) { recipe.OnRevert = r.shellCommand(v) },
 		"idempotent":        func(v value) { recipe.Idempotent = new(bool); scalar(r, recipe.Idempotent, truth)(v) },
-		"time":              scalar(r, &recipe.Time, Duration),
+		"time":              scalar(r, &recipe.Time, TimeLimit),
 		"output":            r.list(&recipe.Outputs),
 		"meta":              func(v value) { recipe.Meta = r.meta(v) },
 		"revocable":         scalar(r, &def.Spec.Needs.Revocable, truth),
@@ -78,12 +78,13 @@ func (r *reader) fanKeys(def *Definition, step *pb.Step) keys {
 			if _, isList := v.node.(*ast.SequenceNode); !isList {
 				each.File, _ = r.text(v)
 			}
-			for _, line := range r.texts(v) {
+			lines := r.texts(v)
+			for _, line := range lines {
 				if strings.TrimSpace(line) == "" || strings.ContainsAny(line, "\r\n") {
 					r.wrong(v, "takes a file's name, or a list of values of one line each")
 				}
-				each.Text += line + "\n"
 			}
+			each.Text = strings.Join(lines, "\n") + strings.Repeat("\n", min(1, len(lines)))
 			step.Each, def.Each = &pb.Items{}, append(def.Each, each)
 		},
 	}

@@ -88,7 +88,15 @@ func (r *reader) workKeys(def *Definition) keys {
 	}
 }
 
-func (r *reader) list(into *[]string) func(value) { return func(v value) { *into = r.texts(v) } }
+// list reads names, terms or paths, none of which begins or ends with a space.
+func (r *reader) list(into *[]string) func(value) {
+	return func(v value) {
+		*into = r.texts(v)
+		for i, text := range *into {
+			(*into)[i] = strings.TrimSpace(text)
+		}
+	}
+}
 
 // kind is read first, since another kind's keys would only make noise. It is "" once it has been complained of.
 func (r *reader) kind(v value) string {

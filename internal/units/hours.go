@@ -21,7 +21,7 @@ func ParseHours(text string) (hours Hours, err error) {
 		return nil, nil
 	}
 	for part := range strings.SplitSeq(text, ",") {
-		first, last, _ := strings.Cut(part, "-")
+		first, last, _ := strings.Cut(strings.ReplaceAll(part, "–", "-"), "-")
 		from, to := minuteOfDay(first), minuteOfDay(last)
 		switch {
 		case from < 0 || to < 0 || from == minutesInDay:
@@ -49,6 +49,7 @@ func minuteOfDay(text string) int {
 
 // Include goes by the clock on the wall in t's zone. No ranges include every time.
 func (h Hours) Include(t time.Time) bool {
+	t = withoutRepeats(t)
 	minute := t.Hour()*60 + t.Minute()
 	return len(h) == 0 || slices.ContainsFunc(h, func(r [2]int) bool {
 		if r[0] < r[1] {
@@ -56,6 +57,19 @@ func (h Hours) Include(t time.Time) bool {
 		}
 		return r[0] <= minute || minute < r[1]
 	})
+}
+
+// withoutRepeats holds the clock still while it repeats an hour at the end of daylight saving,
+// so that no range begins or ends twice.
+func withoutRepeats(t time.Time) time.Time {
+	changed, _ := t.ZoneBounds()
+	last := changed.Add(-time.Second)
+	_, before := last.Zone()
+	_, after := t.Zone()
+	if !changed.IsZero() && t.Sub(changed) < time.Duration(before-after)*time.Second {
+		return last
+	}
+	return t
 }
 
 func (h Hours) String() string {

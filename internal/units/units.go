@@ -8,7 +8,6 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-	"time"
 )
 
 // Binary sizes.
@@ -20,9 +19,8 @@ const (
 )
 
 const (
-	maxSize     = 1024 * TiB
-	maxDuration = 10 * 365 * 24 * time.Hour
-	maxCore     = 1023
+	maxSize = 1024 * TiB
+	maxCore = 1023
 )
 
 var (
@@ -33,9 +31,6 @@ var (
 		"m": MiB, "mi": MiB, "mib": MiB, "mb": 1e6,
 		"g": GiB, "gi": GiB, "gib": GiB, "gb": 1e9,
 		"t": TiB, "ti": TiB, "tib": TiB, "tb": 1e12,
-	}
-	durationUnits = map[string]time.Duration{
-		"ms": time.Millisecond, "s": time.Second, "m": time.Minute, "h": time.Hour, "d": 24 * time.Hour,
 	}
 )
 
@@ -75,53 +70,6 @@ func Size(n uint64) string {
 	}
 	return strings.TrimSuffix(strconv.FormatFloat(value, 'f', 1, 64), ".0") + unit
 }
-
-// ParseDuration reads a duration such as 90s, 2h30m or 3d.
-func ParseDuration(text string) (time.Duration, error) {
-	rest := strings.TrimSpace(text)
-	if rest == "0" {
-		return 0, nil
-	}
-	var total float64
-	for first := true; first || rest != ""; first = false {
-		m := quantity.FindStringSubmatch(rest)
-		if m == nil {
-			return 0, fmt.Errorf("%q is not a duration; write one such as 90s, 2h30m or 3d", text)
-		}
-		unit, ok := durationUnits[strings.ToLower(m[2])]
-		if !ok {
-			return 0, fmt.Errorf("%q needs a unit of ms, s, m, h or d, as in %ss", text, m[1])
-		}
-		n, err := strconv.ParseFloat(m[1], 64)
-		if total += n * float64(unit); err != nil || total > float64(maxDuration) {
-			return 0, fmt.Errorf("%q is too long; the most is %s", text, Duration(maxDuration))
-		}
-		rest = rest[len(m[0]):]
-	}
-	return time.Duration(math.Round(total)), nil
-}
-
-// Duration writes a duration, to the millisecond, in the form that ParseDuration reads.
-func Duration(d time.Duration) string {
-	d = d.Round(time.Millisecond)
-	if d > 0 && d < time.Second {
-		return d.String()
-	}
-	var text string
-	for _, unit := range []string{"d", "h", "m"} {
-		if size := durationUnits[unit]; d >= size {
-			text += strconv.FormatInt(int64(d/size), 10) + unit
-			d %= size
-		}
-	}
-	if d > 0 || text == "" {
-		text += strconv.FormatFloat(float64(max(d, 0).Milliseconds())/1000, 'f', -1, 64) + "s"
-	}
-	return text
-}
-
-// Seconds writes a duration rounded to whole seconds.
-func Seconds(d time.Duration) string { return Duration(d.Round(time.Second)) }
 
 // Cores writes thousandths of a core as a decimal.
 func Cores(millis uint32) string { return strconv.FormatFloat(float64(millis)/1000, 'f', -1, 64) }

@@ -29,14 +29,21 @@ func TestParseSize(t *testing.T) {
 func TestParseDuration(t *testing.T) {
 	for text, want := range map[string]time.Duration{
 		"90s": 90 * time.Second, "2h30m": 150 * time.Minute, "3d": 72 * time.Hour, "1.5S": 1500 * time.Millisecond, "100ms": 100 * time.Millisecond, "0": 0, "1h 5m": 65 * time.Minute,
+		"30min": 30 * time.Minute, "2 hours": 2 * time.Hour, "1hr30mins": 90 * time.Minute, "10secs": 10 * time.Second,
+		"1 week": 7 * day, "2:00:00": 2 * time.Hour, "00:90:05": 5405 * time.Second, "120:00:00": 5 * day,
+		"1-12": 36 * time.Hour, "0-1:30": 90 * time.Minute, "2-00:00:01": 2*day + time.Second,
 	} {
 		if got, err := ParseDuration(text); got != want || err != nil {
 			t.Errorf("%s: got %v, %v; want %v", text, got, err, want)
 		}
 	}
-	for _, text := range []string{"", "30", "1h30", "-5s", "soon", "5 weeks", "99999999d"} {
-		if got, err := ParseDuration(text); err == nil {
-			t.Errorf("%q was read as %v", text, got)
+	for text, want := range map[string]string{
+		"": "not a duration", "-5s": "not a duration", "soon": "not a duration", "1,5h": "not a duration",
+		"1:2:3:4": "not a duration", "2030-01-31": "not a duration", "30": "30s, 30m or 30h", "1h30": "unit after 30",
+		"2:30": "2m30s or 2h30m", "5 months": `unit "months"`, "99999999d": "too long", "99999-00": "too long",
+	} {
+		if got, err := ParseDuration(text); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("%q: got %v, %v; want %q", text, got, err, want)
 		}
 	}
 }

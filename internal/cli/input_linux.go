@@ -1,0 +1,6 @@
+package cli
+
+import "golang.org/x/sys/unix"
+
+// bytesWaiting is FIONREAD.
+const bytesWaiting = unix.TIOCINQ
