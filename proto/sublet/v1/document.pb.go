@@ -948,8 +948,10 @@ type Facts struct {
 	// The most file descriptors that a guest's process may have.
 	OpenFiles uint32 `protobuf:"varint,17,opt,name=open_files,json=openFiles,proto3" json:"open_files,omitempty"`
 	// Where other members reach it.
-	Address       string     `protobuf:"bytes,18,opt,name=address,proto3" json:"address,omitempty"`
-	Restoring     *Restoring `protobuf:"bytes,40,opt,name=restoring,proto3" json:"restoring,omitempty"`
+	Address   string     `protobuf:"bytes,18,opt,name=address,proto3" json:"address,omitempty"`
+	Restoring *Restoring `protobuf:"bytes,40,opt,name=restoring,proto3" json:"restoring,omitempty"`
+	// Guests there see their working directory and HOME at the same paths as on every other such member.
+	FixedPaths    bool `protobuf:"varint,70,opt,name=fixed_paths,json=fixedPaths,proto3" json:"fixed_paths,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1115,6 +1117,13 @@ func (x *Facts) GetRestoring() *Restoring {
 		return x.Restoring
 	}
 	return nil
+}
+
+func (x *Facts) GetFixedPaths() bool {
+	if x != nil {
+		return x.FixedPaths
+	}
+	return false
 }
 
 // Gpu is a card that a member lends.
@@ -1805,7 +1814,9 @@ type Spec struct {
 	Pool     string   `protobuf:"bytes,18,opt,name=pool,proto3" json:"pool,omitempty"`
 	Fallback Fallback `protobuf:"varint,40,opt,name=fallback,proto3,enum=sublet.v1.Fallback" json:"fallback,omitempty"`
 	// Set only by an agent, in its own copy: the owner's work is confined here, since its process has had less elsewhere.
-	Demoted       bool `protobuf:"varint,41,opt,name=demoted,proto3" json:"demoted,omitempty"`
+	Demoted bool `protobuf:"varint,41,opt,name=demoted,proto3" json:"demoted,omitempty"`
+	// The absolute path of the shipped directory on the submitter's machine, at which its guests see theirs.
+	Workdir       string `protobuf:"bytes,70,opt,name=workdir,proto3" json:"workdir,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1978,6 +1989,13 @@ func (x *Spec) GetDemoted() bool {
 		return x.Demoted
 	}
 	return false
+}
+
+func (x *Spec) GetWorkdir() string {
+	if x != nil {
+		return x.Workdir
+	}
+	return ""
 }
 
 // Batch is what an agent needs in order to run a command to its end.
@@ -2390,6 +2408,8 @@ type Placement struct {
 	Unsaved bool `protobuf:"varint,61,opt,name=unsaved,proto3" json:"unsaved,omitempty"`
 	// Why its last snapshot failed.
 	SnapshotError string `protobuf:"bytes,62,opt,name=snapshot_error,json=snapshotError,proto3" json:"snapshot_error,omitempty"`
+	// It has been started on a member with fixed paths, which its files may hold.
+	FixedPaths    bool `protobuf:"varint,70,opt,name=fixed_paths,json=fixedPaths,proto3" json:"fixed_paths,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2604,6 +2624,13 @@ func (x *Placement) GetSnapshotError() string {
 		return x.SnapshotError
 	}
 	return ""
+}
+
+func (x *Placement) GetFixedPaths() bool {
+	if x != nil {
+		return x.FixedPaths
+	}
+	return false
 }
 
 // Directory is one working directory on one member. A name is never used twice.
@@ -3900,7 +3927,7 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\breleases\x18\b \x03(\v2\x12.sublet.v1.ReleaseR\breleases\x12\x18\n" +
 	"\aremoved\x18\t \x01(\bR\aremoved\x12\x18\n" +
 	"\aadopted\x18\x1e \x01(\tR\aadopted\x12\x16\n" +
-	"\x06strays\x18\x1f \x03(\tR\x06strays\"\x96\x05\n" +
+	"\x06strays\x18\x1f \x03(\tR\x06strays\"\xb7\x05\n" +
 	"\x05Facts\x12\x12\n" +
 	"\x04cpus\x18\x01 \x01(\tR\x04cpus\x12\x14\n" +
 	"\x05cores\x18\x02 \x01(\rR\x05cores\x12!\n" +
@@ -3924,7 +3951,9 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\n" +
 	"open_files\x18\x11 \x01(\rR\topenFiles\x12\x18\n" +
 	"\aaddress\x18\x12 \x01(\tR\aaddress\x122\n" +
-	"\trestoring\x18( \x01(\v2\x14.sublet.v1.RestoringR\trestoring\x1a9\n" +
+	"\trestoring\x18( \x01(\v2\x14.sublet.v1.RestoringR\trestoring\x12\x1f\n" +
+	"\vfixed_paths\x18F \x01(\bR\n" +
+	"fixedPaths\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x82\x01\n" +
@@ -4002,7 +4031,7 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\x04size\x18\t \x01(\rR\x04size\x12\x1e\n" +
 	"\n" +
 	"checkpoint\x18\v \x01(\tR\n" +
-	"checkpoint\"\xf1\x05\n" +
+	"checkpoint\"\x8b\x06\n" +
 	"\x04Spec\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x18\n" +
 	"\acommand\x18\x02 \x03(\tR\acommand\x12*\n" +
@@ -4025,7 +4054,8 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\fidle_timeout\x18\x11 \x01(\v2\x19.google.protobuf.DurationR\vidleTimeout\x12\x12\n" +
 	"\x04pool\x18\x12 \x01(\tR\x04pool\x12/\n" +
 	"\bfallback\x18( \x01(\x0e2\x13.sublet.v1.FallbackR\bfallback\x12\x18\n" +
-	"\ademoted\x18) \x01(\bR\ademoted\x1a6\n" +
+	"\ademoted\x18) \x01(\bR\ademoted\x12\x18\n" +
+	"\aworkdir\x18F \x01(\tR\aworkdir\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xce\x02\n" +
@@ -4063,7 +4093,7 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\x04Stop\x12\x16\n" +
 	"\x06signal\x18\x01 \x01(\tR\x06signal\x12/\n" +
 	"\x05grace\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x05grace\x12\x0e\n" +
-	"\x02to\x18\x03 \x01(\tR\x02to\"\x95\a\n" +
+	"\x02to\x18\x03 \x01(\tR\x02to\"\xb6\a\n" +
 	"\tPlacement\x12\x1a\n" +
 	"\bkeyspace\x18\x01 \x01(\tR\bkeyspace\x12\x18\n" +
 	"\aprogram\x18\x02 \x01(\tR\aprogram\x12\x14\n" +
@@ -4092,7 +4122,9 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\aprocess\x18( \x01(\v2\x12.sublet.v1.ProcessR\aprocess\x12=\n" +
 	"\rinterruptions\x18< \x03(\v2\x17.sublet.v1.InterruptionR\rinterruptions\x12\x18\n" +
 	"\aunsaved\x18= \x01(\bR\aunsaved\x12%\n" +
-	"\x0esnapshot_error\x18> \x01(\tR\rsnapshotError\"\x94\x02\n" +
+	"\x0esnapshot_error\x18> \x01(\tR\rsnapshotError\x12\x1f\n" +
+	"\vfixed_paths\x18F \x01(\bR\n" +
+	"fixedPaths\"\x94\x02\n" +
 	"\tDirectory\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12#\n" +
 	"\rfrom_manifest\x18\x02 \x01(\tR\ffromManifest\x122\n" +

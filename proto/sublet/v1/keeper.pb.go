@@ -120,7 +120,9 @@ type Launch struct {
 	Serial uint64 `protobuf:"varint,50,opt,name=serial,proto3" json:"serial,omitempty"`
 	Spec   string `protobuf:"bytes,51,opt,name=spec,proto3" json:"spec,omitempty"`
 	// It names no mode, so unless it saves when it is stopped, the files that it had not finished go back.
-	Rewinds       bool `protobuf:"varint,60,opt,name=rewinds,proto3" json:"rewinds,omitempty"`
+	Rewinds bool `protobuf:"varint,60,opt,name=rewinds,proto3" json:"rewinds,omitempty"`
+	// Absent on a member without fixed paths.
+	View          *View `protobuf:"bytes,70,opt,name=view,proto3" json:"view,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -356,6 +358,13 @@ func (x *Launch) GetRewinds() bool {
 		return x.Rewinds
 	}
 	return false
+}
+
+func (x *Launch) GetView() *View {
+	if x != nil {
+		return x.View
+	}
+	return nil
 }
 
 // Attachment is for a command whose input and output are the agent's, and which lasts no longer than that agent or its guest.
@@ -1736,10 +1745,12 @@ func (x *Freeze) GetUntil() int64 {
 
 // KeeperUpdate answers a request, tells of changed runs, or both. The first on a connection lists every run.
 type KeeperUpdate struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Id            uint64                 `protobuf:"varint,1,opt,name=id,proto3" json:"id,omitempty"`
-	Error         string                 `protobuf:"bytes,2,opt,name=error,proto3" json:"error,omitempty"`
-	Runs          []*Run                 `protobuf:"bytes,3,rep,name=runs,proto3" json:"runs,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Id    uint64                 `protobuf:"varint,1,opt,name=id,proto3" json:"id,omitempty"`
+	Error string                 `protobuf:"bytes,2,opt,name=error,proto3" json:"error,omitempty"`
+	Runs  []*Run                 `protobuf:"bytes,3,rep,name=runs,proto3" json:"runs,omitempty"`
+	// In the first update: the keeper can make mount namespaces, and so heeds a launch's view.
+	Mounts        bool `protobuf:"varint,70,opt,name=mounts,proto3" json:"mounts,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1795,11 +1806,82 @@ func (x *KeeperUpdate) GetRuns() []*Run {
 	return nil
 }
 
+func (x *KeeperUpdate) GetMounts() bool {
+	if x != nil {
+		return x.Mounts
+	}
+	return false
+}
+
+// View is where a command sees its directories.
+type View struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Where it sees the launch's path.
+	Workdir string `protobuf:"bytes,1,opt,name=workdir,proto3" json:"workdir,omitempty"`
+	// The directory that it sees as HOME.
+	Home string `protobuf:"bytes,2,opt,name=home,proto3" json:"home,omitempty"`
+	// Set if what the member has at workdir is to show through. The file lists the names that must not, NULs between.
+	CoveredFile   string `protobuf:"bytes,3,opt,name=covered_file,json=coveredFile,proto3" json:"covered_file,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *View) Reset() {
+	*x = View{}
+	mi := &file_sublet_v1_keeper_proto_msgTypes[16]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *View) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*View) ProtoMessage() {}
+
+func (x *View) ProtoReflect() protoreflect.Message {
+	mi := &file_sublet_v1_keeper_proto_msgTypes[16]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use View.ProtoReflect.Descriptor instead.
+func (*View) Descriptor() ([]byte, []int) {
+	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{16}
+}
+
+func (x *View) GetWorkdir() string {
+	if x != nil {
+		return x.Workdir
+	}
+	return ""
+}
+
+func (x *View) GetHome() string {
+	if x != nil {
+		return x.Home
+	}
+	return ""
+}
+
+func (x *View) GetCoveredFile() string {
+	if x != nil {
+		return x.CoveredFile
+	}
+	return ""
+}
+
 var File_sublet_v1_keeper_proto protoreflect.FileDescriptor
 
 const file_sublet_v1_keeper_proto_rawDesc = "" +
 	"\n" +
-	"\x16sublet/v1/keeper.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x18sublet/v1/document.proto\x1a\x17sublet/v1/process.proto\"\xdc\x06\n" +
+	"\x16sublet/v1/keeper.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x18sublet/v1/document.proto\x1a\x17sublet/v1/process.proto\"\x81\a\n" +
 	"\x06Launch\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12&\n" +
 	"\x04kind\x18\x02 \x01(\x0e2\x12.sublet.v1.RunKindR\x04kind\x12\x1c\n" +
@@ -1835,7 +1917,8 @@ const file_sublet_v1_keeper_proto_rawDesc = "" +
 	"\bportable\x18( \x01(\v2\x13.sublet.v1.PortableR\bportable\x12\x16\n" +
 	"\x06serial\x182 \x01(\x04R\x06serial\x12\x12\n" +
 	"\x04spec\x183 \x01(\tR\x04spec\x12\x18\n" +
-	"\arewinds\x18< \x01(\bR\arewinds\"\x84\x01\n" +
+	"\arewinds\x18< \x01(\bR\arewinds\x12#\n" +
+	"\x04view\x18F \x01(\v2\x0f.sublet.v1.ViewR\x04view\"\x84\x01\n" +
 	"\n" +
 	"Attachment\x12\x14\n" +
 	"\x05guest\x18\x01 \x01(\tR\x05guest\x12\x16\n" +
@@ -1953,11 +2036,16 @@ const file_sublet_v1_keeper_proto_rawDesc = "" +
 	"\x05until\x18\x02 \x01(\x03R\x05until\"0\n" +
 	"\x06Freeze\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05until\x18\x02 \x01(\x03R\x05until\"X\n" +
+	"\x05until\x18\x02 \x01(\x03R\x05until\"p\n" +
 	"\fKeeperUpdate\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x14\n" +
 	"\x05error\x18\x02 \x01(\tR\x05error\x12\"\n" +
-	"\x04runs\x18\x03 \x03(\v2\x0e.sublet.v1.RunR\x04runs*r\n" +
+	"\x04runs\x18\x03 \x03(\v2\x0e.sublet.v1.RunR\x04runs\x12\x16\n" +
+	"\x06mounts\x18F \x01(\bR\x06mounts\"W\n" +
+	"\x04View\x12\x18\n" +
+	"\aworkdir\x18\x01 \x01(\tR\aworkdir\x12\x12\n" +
+	"\x04home\x18\x02 \x01(\tR\x04home\x12!\n" +
+	"\fcovered_file\x18\x03 \x01(\tR\vcoveredFile*r\n" +
 	"\aRunKind\x12\x18\n" +
 	"\x14RUN_KIND_UNSPECIFIED\x10\x00\x12\x12\n" +
 	"\x0eRUN_KIND_GUEST\x10\x01\x12\x12\n" +
@@ -1978,7 +2066,7 @@ func file_sublet_v1_keeper_proto_rawDescGZIP() []byte {
 }
 
 var file_sublet_v1_keeper_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_sublet_v1_keeper_proto_msgTypes = make([]protoimpl.MessageInfo, 18)
+var file_sublet_v1_keeper_proto_msgTypes = make([]protoimpl.MessageInfo, 19)
 var file_sublet_v1_keeper_proto_goTypes = []any{
 	(RunKind)(0),                // 0: sublet.v1.RunKind
 	(*Launch)(nil),              // 1: sublet.v1.Launch
@@ -1997,48 +2085,50 @@ var file_sublet_v1_keeper_proto_goTypes = []any{
 	(*Renew)(nil),               // 14: sublet.v1.Renew
 	(*Freeze)(nil),              // 15: sublet.v1.Freeze
 	(*KeeperUpdate)(nil),        // 16: sublet.v1.KeeperUpdate
-	nil,                         // 17: sublet.v1.Parking.GpuBytesEntry
-	nil,                         // 18: sublet.v1.Parking.GpusBeforeEntry
-	(*Stop)(nil),                // 19: sublet.v1.Stop
-	(*Portable)(nil),            // 20: sublet.v1.Portable
-	(*durationpb.Duration)(nil), // 21: google.protobuf.Duration
-	(*Confinement)(nil),         // 22: sublet.v1.Confinement
-	(*Hold)(nil),                // 23: sublet.v1.Hold
-	(*HoldRun)(nil),             // 24: sublet.v1.HoldRun
+	(*View)(nil),                // 17: sublet.v1.View
+	nil,                         // 18: sublet.v1.Parking.GpuBytesEntry
+	nil,                         // 19: sublet.v1.Parking.GpusBeforeEntry
+	(*Stop)(nil),                // 20: sublet.v1.Stop
+	(*Portable)(nil),            // 21: sublet.v1.Portable
+	(*durationpb.Duration)(nil), // 22: google.protobuf.Duration
+	(*Confinement)(nil),         // 23: sublet.v1.Confinement
+	(*Hold)(nil),                // 24: sublet.v1.Hold
+	(*HoldRun)(nil),             // 25: sublet.v1.HoldRun
 }
 var file_sublet_v1_keeper_proto_depIdxs = []int32{
 	0,  // 0: sublet.v1.Launch.kind:type_name -> sublet.v1.RunKind
-	19, // 1: sublet.v1.Launch.stop:type_name -> sublet.v1.Stop
+	20, // 1: sublet.v1.Launch.stop:type_name -> sublet.v1.Stop
 	5,  // 2: sublet.v1.Launch.sandbox:type_name -> sublet.v1.Sandbox
 	3,  // 3: sublet.v1.Launch.allowance:type_name -> sublet.v1.Allowance
 	2,  // 4: sublet.v1.Launch.attachment:type_name -> sublet.v1.Attachment
-	20, // 5: sublet.v1.Launch.portable:type_name -> sublet.v1.Portable
-	21, // 6: sublet.v1.Allowance.idle_timeout:type_name -> google.protobuf.Duration
-	17, // 7: sublet.v1.Parking.gpu_bytes:type_name -> sublet.v1.Parking.GpuBytesEntry
-	18, // 8: sublet.v1.Parking.gpus_before:type_name -> sublet.v1.Parking.GpusBeforeEntry
-	22, // 9: sublet.v1.Sandbox.confinement:type_name -> sublet.v1.Confinement
-	1,  // 10: sublet.v1.Run.launch:type_name -> sublet.v1.Launch
-	4,  // 11: sublet.v1.Run.parking:type_name -> sublet.v1.Parking
-	23, // 12: sublet.v1.Run.hold:type_name -> sublet.v1.Hold
-	8,  // 13: sublet.v1.Run.open_files:type_name -> sublet.v1.OpenFile
-	1,  // 14: sublet.v1.KeeperRequest.launch:type_name -> sublet.v1.Launch
-	10, // 15: sublet.v1.KeeperRequest.stop:type_name -> sublet.v1.StopRun
-	14, // 16: sublet.v1.KeeperRequest.renew:type_name -> sublet.v1.Renew
-	15, // 17: sublet.v1.KeeperRequest.freeze:type_name -> sublet.v1.Freeze
-	13, // 18: sublet.v1.KeeperRequest.forget:type_name -> sublet.v1.Forget
-	1,  // 19: sublet.v1.KeeperRequest.attach:type_name -> sublet.v1.Launch
-	12, // 20: sublet.v1.KeeperRequest.park:type_name -> sublet.v1.Park
-	14, // 21: sublet.v1.KeeperRequest.hush:type_name -> sublet.v1.Renew
-	11, // 22: sublet.v1.KeeperRequest.limit:type_name -> sublet.v1.Limit
-	1,  // 23: sublet.v1.KeeperRequest.portable:type_name -> sublet.v1.Launch
-	24, // 24: sublet.v1.KeeperRequest.hold:type_name -> sublet.v1.HoldRun
-	4,  // 25: sublet.v1.Park.parking:type_name -> sublet.v1.Parking
-	7,  // 26: sublet.v1.KeeperUpdate.runs:type_name -> sublet.v1.Run
-	27, // [27:27] is the sub-list for method output_type
-	27, // [27:27] is the sub-list for method input_type
-	27, // [27:27] is the sub-list for extension type_name
-	27, // [27:27] is the sub-list for extension extendee
-	0,  // [0:27] is the sub-list for field type_name
+	21, // 5: sublet.v1.Launch.portable:type_name -> sublet.v1.Portable
+	17, // 6: sublet.v1.Launch.view:type_name -> sublet.v1.View
+	22, // 7: sublet.v1.Allowance.idle_timeout:type_name -> google.protobuf.Duration
+	18, // 8: sublet.v1.Parking.gpu_bytes:type_name -> sublet.v1.Parking.GpuBytesEntry
+	19, // 9: sublet.v1.Parking.gpus_before:type_name -> sublet.v1.Parking.GpusBeforeEntry
+	23, // 10: sublet.v1.Sandbox.confinement:type_name -> sublet.v1.Confinement
+	1,  // 11: sublet.v1.Run.launch:type_name -> sublet.v1.Launch
+	4,  // 12: sublet.v1.Run.parking:type_name -> sublet.v1.Parking
+	24, // 13: sublet.v1.Run.hold:type_name -> sublet.v1.Hold
+	8,  // 14: sublet.v1.Run.open_files:type_name -> sublet.v1.OpenFile
+	1,  // 15: sublet.v1.KeeperRequest.launch:type_name -> sublet.v1.Launch
+	10, // 16: sublet.v1.KeeperRequest.stop:type_name -> sublet.v1.StopRun
+	14, // 17: sublet.v1.KeeperRequest.renew:type_name -> sublet.v1.Renew
+	15, // 18: sublet.v1.KeeperRequest.freeze:type_name -> sublet.v1.Freeze
+	13, // 19: sublet.v1.KeeperRequest.forget:type_name -> sublet.v1.Forget
+	1,  // 20: sublet.v1.KeeperRequest.attach:type_name -> sublet.v1.Launch
+	12, // 21: sublet.v1.KeeperRequest.park:type_name -> sublet.v1.Park
+	14, // 22: sublet.v1.KeeperRequest.hush:type_name -> sublet.v1.Renew
+	11, // 23: sublet.v1.KeeperRequest.limit:type_name -> sublet.v1.Limit
+	1,  // 24: sublet.v1.KeeperRequest.portable:type_name -> sublet.v1.Launch
+	25, // 25: sublet.v1.KeeperRequest.hold:type_name -> sublet.v1.HoldRun
+	4,  // 26: sublet.v1.Park.parking:type_name -> sublet.v1.Parking
+	7,  // 27: sublet.v1.KeeperUpdate.runs:type_name -> sublet.v1.Run
+	28, // [28:28] is the sub-list for method output_type
+	28, // [28:28] is the sub-list for method input_type
+	28, // [28:28] is the sub-list for extension type_name
+	28, // [28:28] is the sub-list for extension extendee
+	0,  // [0:28] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_keeper_proto_init() }
@@ -2073,7 +2163,7 @@ func file_sublet_v1_keeper_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_sublet_v1_keeper_proto_rawDesc), len(file_sublet_v1_keeper_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   18,
+			NumMessages:   19,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

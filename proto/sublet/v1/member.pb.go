@@ -325,7 +325,9 @@ type Order struct {
 	// The most that its process may be given, if it has had one.
 	Privilege Privilege `protobuf:"varint,40,opt,name=privilege,proto3,enum=sublet.v1.Privilege" json:"privilege,omitempty"`
 	// The last attempt was stopped or lost without having saved, so this one may not know to resume from its files.
-	Unsaved       bool `protobuf:"varint,60,opt,name=unsaved,proto3" json:"unsaved,omitempty"`
+	Unsaved bool `protobuf:"varint,60,opt,name=unsaved,proto3" json:"unsaved,omitempty"`
+	// When its task was submitted, in Unix nanoseconds. What the submitter's directory has gained since is hidden.
+	SubmittedAt   int64 `protobuf:"varint,70,opt,name=submitted_at,json=submittedAt,proto3" json:"submitted_at,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -512,6 +514,13 @@ func (x *Order) GetUnsaved() bool {
 		return x.Unsaved
 	}
 	return false
+}
+
+func (x *Order) GetSubmittedAt() int64 {
+	if x != nil {
+		return x.SubmittedAt
+	}
+	return 0
 }
 
 // Rendezvous is how the ranks of a group find each other.
@@ -1796,7 +1805,9 @@ type DirectoryRecord struct {
 	// The latest. The files that it had not finished have gone back.
 	Interruption *Interruption `protobuf:"bytes,60,opt,name=interruption,proto3" json:"interruption,omitempty"`
 	// An attempt that began again from the start among an earlier one's files, and so does not count.
-	VoidAttempt   uint32 `protobuf:"varint,61,opt,name=void_attempt,json=voidAttempt,proto3" json:"void_attempt,omitempty"`
+	VoidAttempt uint32 `protobuf:"varint,61,opt,name=void_attempt,json=voidAttempt,proto3" json:"void_attempt,omitempty"`
+	// Names the HOME in which the setup of set_up_for ran. With none, that was its user's.
+	SetupHome     string `protobuf:"bytes,70,opt,name=setup_home,json=setupHome,proto3" json:"setup_home,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1901,6 +1912,13 @@ func (x *DirectoryRecord) GetVoidAttempt() uint32 {
 	return 0
 }
 
+func (x *DirectoryRecord) GetSetupHome() string {
+	if x != nil {
+		return x.SetupHome
+	}
+	return ""
+}
+
 var File_sublet_v1_member_proto protoreflect.FileDescriptor
 
 const file_sublet_v1_member_proto_rawDesc = "" +
@@ -1918,7 +1936,7 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"\bpark_for\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\aparkFor\x124\n" +
 	"\bgpu_rest\x18\x05 \x01(\v2\x19.google.protobuf.DurationR\agpuRest\x12\x18\n" +
 	"\aadopted\x18\x1e \x01(\tR\aadopted\x12\x16\n" +
-	"\x06spared\x18\x1f \x03(\tR\x06spared\"\x9b\x05\n" +
+	"\x06spared\x18\x1f \x03(\tR\x06spared\"\xbe\x05\n" +
 	"\x05Order\x122\n" +
 	"\tdirectory\x18\x01 \x01(\v2\x14.sublet.v1.DirectoryR\tdirectory\x12#\n" +
 	"\x04goal\x18\x02 \x01(\x0e2\x0f.sublet.v1.GoalR\x04goal\x12\x1a\n" +
@@ -1944,7 +1962,8 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"rendezvous\x18\x14 \x01(\v2\x15.sublet.v1.RendezvousR\n" +
 	"rendezvous\x122\n" +
 	"\tprivilege\x18( \x01(\x0e2\x14.sublet.v1.PrivilegeR\tprivilege\x12\x18\n" +
-	"\aunsaved\x18< \x01(\bR\aunsaved\"\x8d\x01\n" +
+	"\aunsaved\x18< \x01(\bR\aunsaved\x12!\n" +
+	"\fsubmitted_at\x18F \x01(\x03R\vsubmittedAt\"\x8d\x01\n" +
 	"\n" +
 	"Rendezvous\x12\x1d\n" +
 	"\n" +
@@ -2077,7 +2096,7 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"disk_bytes\x18\x04 \x01(\x04R\tdiskBytes\"O\n" +
 	"\fMemberRecord\x12\x16\n" +
 	"\x06format\x18\x01 \x01(\rR\x06format\x12'\n" +
-	"\x06newest\x18\x02 \x01(\v2\x0f.sublet.v1.MarkR\x06newest\"\xdc\x02\n" +
+	"\x06newest\x18\x02 \x01(\v2\x0f.sublet.v1.MarkR\x06newest\"\xfb\x02\n" +
 	"\x0fDirectoryRecord\x12\x16\n" +
 	"\x06format\x18\x01 \x01(\rR\x06format\x12\x14\n" +
 	"\x05whole\x18\x02 \x01(\bR\x05whole\x12\x18\n" +
@@ -2090,7 +2109,9 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"\x06laying\x18\a \x01(\bR\x06laying\x12#\n" +
 	"\rbegun_attempt\x18\b \x01(\rR\fbegunAttempt\x12;\n" +
 	"\finterruption\x18< \x01(\v2\x17.sublet.v1.InterruptionR\finterruption\x12!\n" +
-	"\fvoid_attempt\x18= \x01(\rR\vvoidAttempt*K\n" +
+	"\fvoid_attempt\x18= \x01(\rR\vvoidAttempt\x12\x1d\n" +
+	"\n" +
+	"setup_home\x18F \x01(\tR\tsetupHome*K\n" +
 	"\x04Goal\x12\x14\n" +
 	"\x10GOAL_UNSPECIFIED\x10\x00\x12\f\n" +
 	"\bGOAL_RUN\x10\x01\x12\r\n" +
