@@ -1328,7 +1328,9 @@ type MemberView struct {
 	Removed bool       `protobuf:"varint,12,opt,name=removed,proto3" json:"removed,omitempty"`
 	Gpus    []*GpuView `protobuf:"bytes,13,rep,name=gpus,proto3" json:"gpus,omitempty"`
 	// Guests that are held still for its owner.
-	Parked        uint32 `protobuf:"varint,14,opt,name=parked,proto3" json:"parked,omitempty"`
+	Parked uint32 `protobuf:"varint,14,opt,name=parked,proto3" json:"parked,omitempty"`
+	// Why it is given no new work for a while. It reads after the member's name.
+	Failing       string `protobuf:"bytes,90,opt,name=failing,proto3" json:"failing,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1459,6 +1461,13 @@ func (x *MemberView) GetParked() uint32 {
 		return x.Parked
 	}
 	return 0
+}
+
+func (x *MemberView) GetFailing() string {
+	if x != nil {
+		return x.Failing
+	}
+	return ""
 }
 
 type GpuView struct {
@@ -3414,7 +3423,7 @@ const file_sublet_v1_api_proto_rawDesc = "" +
 	"\x05check\x18\x02 \x01(\tR\x05check\x12,\n" +
 	"\averdict\x18\x03 \x01(\x0e2\x12.sublet.v1.VerdictR\averdict\x12\x16\n" +
 	"\x06detail\x18\x04 \x01(\tR\x06detail\x12\x10\n" +
-	"\x03fix\x18\x05 \x01(\tR\x03fix\"\xbf\x03\n" +
+	"\x03fix\x18\x05 \x01(\tR\x03fix\"\xd9\x03\n" +
 	"\n" +
 	"MemberView\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12,\n" +
@@ -3433,7 +3442,8 @@ const file_sublet_v1_api_proto_rawDesc = "" +
 	"\x04load\x18\v \x01(\v2\x11.sublet.v1.SampleR\x04load\x12\x18\n" +
 	"\aremoved\x18\f \x01(\bR\aremoved\x12&\n" +
 	"\x04gpus\x18\r \x03(\v2\x12.sublet.v1.GpuViewR\x04gpus\x12\x16\n" +
-	"\x06parked\x18\x0e \x01(\rR\x06parked\"\xe7\x01\n" +
+	"\x06parked\x18\x0e \x01(\rR\x06parked\x12\x18\n" +
+	"\afailing\x18Z \x01(\tR\afailing\"\xe7\x01\n" +
 	"\aGpuView\x12\x14\n" +
 	"\x05index\x18\x01 \x01(\rR\x05index\x12\x12\n" +
 	"\x04uuid\x18\x02 \x01(\tR\x04uuid\x12\x14\n" +

@@ -605,7 +605,7 @@ func (x Interruption_Cause) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Interruption_Cause.Descriptor instead.
 func (Interruption_Cause) EnumDescriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{19, 0}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{20, 0}
 }
 
 // Head is the last key of every commit. Its compare-and-set fences a deposed leader.
@@ -804,7 +804,8 @@ type Member struct {
 	// The earlier incarnation under which it ran what has been adopted.
 	Adopted string `protobuf:"bytes,30,opt,name=adopted,proto3" json:"adopted,omitempty"`
 	// Directories whose guests that incarnation started, and this one has no record of.
-	Strays        []string `protobuf:"bytes,31,rep,name=strays,proto3" json:"strays,omitempty"`
+	Strays        []string   `protobuf:"bytes,31,rep,name=strays,proto3" json:"strays,omitempty"`
+	Failing       []*Failing `protobuf:"bytes,90,rep,name=failing,proto3" json:"failing,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -916,6 +917,76 @@ func (x *Member) GetStrays() []string {
 	return nil
 }
 
+func (x *Member) GetFailing() []*Failing {
+	if x != nil {
+		return x.Failing
+	}
+	return nil
+}
+
+// Failing keeps new work off a member, or off one of its cards, on which different users' work has kept failing.
+type Failing struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The card's UUID, or empty for the whole member.
+	Gpu string `protobuf:"bytes,1,opt,name=gpu,proto3" json:"gpu,omitempty"`
+	// It reads after the member's or the card's name.
+	Why           string                 `protobuf:"bytes,2,opt,name=why,proto3" json:"why,omitempty"`
+	Until         *timestamppb.Timestamp `protobuf:"bytes,3,opt,name=until,proto3" json:"until,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Failing) Reset() {
+	*x = Failing{}
+	mi := &file_sublet_v1_document_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Failing) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Failing) ProtoMessage() {}
+
+func (x *Failing) ProtoReflect() protoreflect.Message {
+	mi := &file_sublet_v1_document_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Failing.ProtoReflect.Descriptor instead.
+func (*Failing) Descriptor() ([]byte, []int) {
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *Failing) GetGpu() string {
+	if x != nil {
+		return x.Gpu
+	}
+	return ""
+}
+
+func (x *Failing) GetWhy() string {
+	if x != nil {
+		return x.Why
+	}
+	return ""
+}
+
+func (x *Failing) GetUntil() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Until
+	}
+	return nil
+}
+
 // Facts are what an agent says about its member.
 type Facts struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -958,7 +1029,7 @@ type Facts struct {
 
 func (x *Facts) Reset() {
 	*x = Facts{}
-	mi := &file_sublet_v1_document_proto_msgTypes[3]
+	mi := &file_sublet_v1_document_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -970,7 +1041,7 @@ func (x *Facts) String() string {
 func (*Facts) ProtoMessage() {}
 
 func (x *Facts) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[3]
+	mi := &file_sublet_v1_document_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -983,7 +1054,7 @@ func (x *Facts) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Facts.ProtoReflect.Descriptor instead.
 func (*Facts) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{3}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *Facts) GetCpus() string {
@@ -1142,7 +1213,7 @@ type Gpu struct {
 
 func (x *Gpu) Reset() {
 	*x = Gpu{}
-	mi := &file_sublet_v1_document_proto_msgTypes[4]
+	mi := &file_sublet_v1_document_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1154,7 +1225,7 @@ func (x *Gpu) String() string {
 func (*Gpu) ProtoMessage() {}
 
 func (x *Gpu) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[4]
+	mi := &file_sublet_v1_document_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1167,7 +1238,7 @@ func (x *Gpu) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Gpu.ProtoReflect.Descriptor instead.
 func (*Gpu) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{4}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Gpu) GetUuid() string {
@@ -1224,7 +1295,7 @@ type Confinement struct {
 
 func (x *Confinement) Reset() {
 	*x = Confinement{}
-	mi := &file_sublet_v1_document_proto_msgTypes[5]
+	mi := &file_sublet_v1_document_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1236,7 +1307,7 @@ func (x *Confinement) String() string {
 func (*Confinement) ProtoMessage() {}
 
 func (x *Confinement) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[5]
+	mi := &file_sublet_v1_document_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1249,7 +1320,7 @@ func (x *Confinement) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Confinement.ProtoReflect.Descriptor instead.
 func (*Confinement) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{5}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Confinement) GetUids() bool {
@@ -1311,7 +1382,7 @@ type Share struct {
 
 func (x *Share) Reset() {
 	*x = Share{}
-	mi := &file_sublet_v1_document_proto_msgTypes[6]
+	mi := &file_sublet_v1_document_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1323,7 +1394,7 @@ func (x *Share) String() string {
 func (*Share) ProtoMessage() {}
 
 func (x *Share) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[6]
+	mi := &file_sublet_v1_document_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1336,7 +1407,7 @@ func (x *Share) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Share.ProtoReflect.Descriptor instead.
 func (*Share) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{6}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Share) GetPath() string {
@@ -1363,7 +1434,7 @@ type Release struct {
 
 func (x *Release) Reset() {
 	*x = Release{}
-	mi := &file_sublet_v1_document_proto_msgTypes[7]
+	mi := &file_sublet_v1_document_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1375,7 +1446,7 @@ func (x *Release) String() string {
 func (*Release) ProtoMessage() {}
 
 func (x *Release) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[7]
+	mi := &file_sublet_v1_document_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1388,7 +1459,7 @@ func (x *Release) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Release.ProtoReflect.Descriptor instead.
 func (*Release) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{7}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Release) GetDirectory() string {
@@ -1448,7 +1519,7 @@ type Program struct {
 
 func (x *Program) Reset() {
 	*x = Program{}
-	mi := &file_sublet_v1_document_proto_msgTypes[8]
+	mi := &file_sublet_v1_document_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1460,7 +1531,7 @@ func (x *Program) String() string {
 func (*Program) ProtoMessage() {}
 
 func (x *Program) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[8]
+	mi := &file_sublet_v1_document_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1473,7 +1544,7 @@ func (x *Program) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Program.ProtoReflect.Descriptor instead.
 func (*Program) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{8}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Program) GetKeyspace() string {
@@ -1678,7 +1749,7 @@ type Group struct {
 
 func (x *Group) Reset() {
 	*x = Group{}
-	mi := &file_sublet_v1_document_proto_msgTypes[9]
+	mi := &file_sublet_v1_document_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1690,7 +1761,7 @@ func (x *Group) String() string {
 func (*Group) ProtoMessage() {}
 
 func (x *Group) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[9]
+	mi := &file_sublet_v1_document_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1703,7 +1774,7 @@ func (x *Group) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Group.ProtoReflect.Descriptor instead.
 func (*Group) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{9}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Group) GetKeyspace() string {
@@ -1823,7 +1894,7 @@ type Spec struct {
 
 func (x *Spec) Reset() {
 	*x = Spec{}
-	mi := &file_sublet_v1_document_proto_msgTypes[10]
+	mi := &file_sublet_v1_document_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1835,7 +1906,7 @@ func (x *Spec) String() string {
 func (*Spec) ProtoMessage() {}
 
 func (x *Spec) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[10]
+	mi := &file_sublet_v1_document_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1848,7 +1919,7 @@ func (x *Spec) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Spec.ProtoReflect.Descriptor instead.
 func (*Spec) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{10}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *Spec) GetId() string {
@@ -2024,7 +2095,7 @@ type Batch struct {
 
 func (x *Batch) Reset() {
 	*x = Batch{}
-	mi := &file_sublet_v1_document_proto_msgTypes[11]
+	mi := &file_sublet_v1_document_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2036,7 +2107,7 @@ func (x *Batch) String() string {
 func (*Batch) ProtoMessage() {}
 
 func (x *Batch) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[11]
+	mi := &file_sublet_v1_document_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2049,7 +2120,7 @@ func (x *Batch) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Batch.ProtoReflect.Descriptor instead.
 func (*Batch) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{11}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Batch) GetStage() Stage {
@@ -2149,14 +2220,16 @@ type Needs struct {
 	GpuModel  string `protobuf:"bytes,7,opt,name=gpu_model,json=gpuModel,proto3" json:"gpu_model,omitempty"`
 	OpenFiles uint32 `protobuf:"varint,8,opt,name=open_files,json=openFiles,proto3" json:"open_files,omitempty"`
 	// It runs on CPU that others have booked and do not use, and stops when they want it.
-	Revocable     bool `protobuf:"varint,9,opt,name=revocable,proto3" json:"revocable,omitempty"`
+	Revocable bool `protobuf:"varint,9,opt,name=revocable,proto3" json:"revocable,omitempty"`
+	// cpu_millis was given, though it equals the default. The leader fills it in.
+	CpuNamed      bool `protobuf:"varint,90,opt,name=cpu_named,json=cpuNamed,proto3" json:"cpu_named,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Needs) Reset() {
 	*x = Needs{}
-	mi := &file_sublet_v1_document_proto_msgTypes[12]
+	mi := &file_sublet_v1_document_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2168,7 +2241,7 @@ func (x *Needs) String() string {
 func (*Needs) ProtoMessage() {}
 
 func (x *Needs) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[12]
+	mi := &file_sublet_v1_document_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2181,7 +2254,7 @@ func (x *Needs) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Needs.ProtoReflect.Descriptor instead.
 func (*Needs) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{12}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Needs) GetCpuMillis() uint32 {
@@ -2247,6 +2320,13 @@ func (x *Needs) GetRevocable() bool {
 	return false
 }
 
+func (x *Needs) GetCpuNamed() bool {
+	if x != nil {
+		return x.CpuNamed
+	}
+	return false
+}
+
 // Ready is how a guest proves ok. Without one, it does so by staying up briefly.
 type Ready struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -2259,7 +2339,7 @@ type Ready struct {
 
 func (x *Ready) Reset() {
 	*x = Ready{}
-	mi := &file_sublet_v1_document_proto_msgTypes[13]
+	mi := &file_sublet_v1_document_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2271,7 +2351,7 @@ func (x *Ready) String() string {
 func (*Ready) ProtoMessage() {}
 
 func (x *Ready) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[13]
+	mi := &file_sublet_v1_document_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2284,7 +2364,7 @@ func (x *Ready) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Ready.ProtoReflect.Descriptor instead.
 func (*Ready) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{13}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Ready) GetPort() uint32 {
@@ -2314,7 +2394,7 @@ type Stop struct {
 
 func (x *Stop) Reset() {
 	*x = Stop{}
-	mi := &file_sublet_v1_document_proto_msgTypes[14]
+	mi := &file_sublet_v1_document_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2326,7 +2406,7 @@ func (x *Stop) String() string {
 func (*Stop) ProtoMessage() {}
 
 func (x *Stop) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[14]
+	mi := &file_sublet_v1_document_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2339,7 +2419,7 @@ func (x *Stop) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Stop.ProtoReflect.Descriptor instead.
 func (*Stop) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{14}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *Stop) GetSignal() string {
@@ -2401,6 +2481,12 @@ type Placement struct {
 	StartedAt *timestamppb.Timestamp `protobuf:"bytes,21,opt,name=started_at,json=startedAt,proto3" json:"started_at,omitempty"`
 	// The tasks that it has filled in ahead of, and is stopped for once one of them can start.
 	FillsFor []uint64 `protobuf:"varint,22,rep,packed,name=fills_for,json=fillsFor,proto3" json:"fills_for,omitempty"`
+	// For work that names no cores: what it books, if that is more than the default.
+	CpuMillis uint32 `protobuf:"varint,90,opt,name=cpu_millis,json=cpuMillis,proto3" json:"cpu_millis,omitempty"`
+	// That is what it has been seen to want, and not what was expected of it.
+	CpuMeasured bool `protobuf:"varint,91,opt,name=cpu_measured,json=cpuMeasured,proto3" json:"cpu_measured,omitempty"`
+	// The last few members on which a subtask has spent a retry.
+	FailedOn []string `protobuf:"bytes,92,rep,name=failed_on,json=failedOn,proto3" json:"failed_on,omitempty"`
 	Process  *Process `protobuf:"bytes,40,opt,name=process,proto3" json:"process,omitempty"`
 	// The latest few, oldest first.
 	Interruptions []*Interruption `protobuf:"bytes,60,rep,name=interruptions,proto3" json:"interruptions,omitempty"`
@@ -2416,7 +2502,7 @@ type Placement struct {
 
 func (x *Placement) Reset() {
 	*x = Placement{}
-	mi := &file_sublet_v1_document_proto_msgTypes[15]
+	mi := &file_sublet_v1_document_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2428,7 +2514,7 @@ func (x *Placement) String() string {
 func (*Placement) ProtoMessage() {}
 
 func (x *Placement) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[15]
+	mi := &file_sublet_v1_document_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2441,7 +2527,7 @@ func (x *Placement) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Placement.ProtoReflect.Descriptor instead.
 func (*Placement) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{15}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *Placement) GetKeyspace() string {
@@ -2598,6 +2684,27 @@ func (x *Placement) GetFillsFor() []uint64 {
 	return nil
 }
 
+func (x *Placement) GetCpuMillis() uint32 {
+	if x != nil {
+		return x.CpuMillis
+	}
+	return 0
+}
+
+func (x *Placement) GetCpuMeasured() bool {
+	if x != nil {
+		return x.CpuMeasured
+	}
+	return false
+}
+
+func (x *Placement) GetFailedOn() []string {
+	if x != nil {
+		return x.FailedOn
+	}
+	return nil
+}
+
 func (x *Placement) GetProcess() *Process {
 	if x != nil {
 		return x.Process
@@ -2656,7 +2763,7 @@ type Directory struct {
 
 func (x *Directory) Reset() {
 	*x = Directory{}
-	mi := &file_sublet_v1_document_proto_msgTypes[16]
+	mi := &file_sublet_v1_document_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2668,7 +2775,7 @@ func (x *Directory) String() string {
 func (*Directory) ProtoMessage() {}
 
 func (x *Directory) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[16]
+	mi := &file_sublet_v1_document_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2681,7 +2788,7 @@ func (x *Directory) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Directory.ProtoReflect.Descriptor instead.
 func (*Directory) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{16}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *Directory) GetName() string {
@@ -2750,7 +2857,7 @@ type Holder struct {
 
 func (x *Holder) Reset() {
 	*x = Holder{}
-	mi := &file_sublet_v1_document_proto_msgTypes[17]
+	mi := &file_sublet_v1_document_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2762,7 +2869,7 @@ func (x *Holder) String() string {
 func (*Holder) ProtoMessage() {}
 
 func (x *Holder) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[17]
+	mi := &file_sublet_v1_document_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2775,7 +2882,7 @@ func (x *Holder) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Holder.ProtoReflect.Descriptor instead.
 func (*Holder) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{17}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *Holder) GetMember() string {
@@ -2811,7 +2918,7 @@ type Snapshot struct {
 
 func (x *Snapshot) Reset() {
 	*x = Snapshot{}
-	mi := &file_sublet_v1_document_proto_msgTypes[18]
+	mi := &file_sublet_v1_document_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2823,7 +2930,7 @@ func (x *Snapshot) String() string {
 func (*Snapshot) ProtoMessage() {}
 
 func (x *Snapshot) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[18]
+	mi := &file_sublet_v1_document_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2836,7 +2943,7 @@ func (x *Snapshot) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Snapshot.ProtoReflect.Descriptor instead.
 func (*Snapshot) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{18}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *Snapshot) GetManifest() string {
@@ -2914,7 +3021,7 @@ type Interruption struct {
 
 func (x *Interruption) Reset() {
 	*x = Interruption{}
-	mi := &file_sublet_v1_document_proto_msgTypes[19]
+	mi := &file_sublet_v1_document_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2926,7 +3033,7 @@ func (x *Interruption) String() string {
 func (*Interruption) ProtoMessage() {}
 
 func (x *Interruption) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[19]
+	mi := &file_sublet_v1_document_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2939,7 +3046,7 @@ func (x *Interruption) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Interruption.ProtoReflect.Descriptor instead.
 func (*Interruption) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{19}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *Interruption) GetAttempt() uint32 {
@@ -3027,7 +3134,7 @@ type Move struct {
 
 func (x *Move) Reset() {
 	*x = Move{}
-	mi := &file_sublet_v1_document_proto_msgTypes[20]
+	mi := &file_sublet_v1_document_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3039,7 +3146,7 @@ func (x *Move) String() string {
 func (*Move) ProtoMessage() {}
 
 func (x *Move) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[20]
+	mi := &file_sublet_v1_document_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3052,7 +3159,7 @@ func (x *Move) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Move.ProtoReflect.Descriptor instead.
 func (*Move) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{20}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *Move) GetId() string {
@@ -3222,7 +3329,7 @@ type Candidate struct {
 
 func (x *Candidate) Reset() {
 	*x = Candidate{}
-	mi := &file_sublet_v1_document_proto_msgTypes[21]
+	mi := &file_sublet_v1_document_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3234,7 +3341,7 @@ func (x *Candidate) String() string {
 func (*Candidate) ProtoMessage() {}
 
 func (x *Candidate) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[21]
+	mi := &file_sublet_v1_document_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3247,7 +3354,7 @@ func (x *Candidate) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Candidate.ProtoReflect.Descriptor instead.
 func (*Candidate) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{21}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *Candidate) GetMember() string {
@@ -3297,7 +3404,7 @@ type Leg struct {
 
 func (x *Leg) Reset() {
 	*x = Leg{}
-	mi := &file_sublet_v1_document_proto_msgTypes[22]
+	mi := &file_sublet_v1_document_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3309,7 +3416,7 @@ func (x *Leg) String() string {
 func (*Leg) ProtoMessage() {}
 
 func (x *Leg) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[22]
+	mi := &file_sublet_v1_document_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3322,7 +3429,7 @@ func (x *Leg) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Leg.ProtoReflect.Descriptor instead.
 func (*Leg) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{22}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *Leg) GetPlacement() string {
@@ -3392,7 +3499,7 @@ type StepStart struct {
 
 func (x *StepStart) Reset() {
 	*x = StepStart{}
-	mi := &file_sublet_v1_document_proto_msgTypes[23]
+	mi := &file_sublet_v1_document_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3404,7 +3511,7 @@ func (x *StepStart) String() string {
 func (*StepStart) ProtoMessage() {}
 
 func (x *StepStart) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[23]
+	mi := &file_sublet_v1_document_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3417,7 +3524,7 @@ func (x *StepStart) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StepStart.ProtoReflect.Descriptor instead.
 func (*StepStart) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{23}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *StepStart) GetStep() MoveStep {
@@ -3468,7 +3575,7 @@ type Event struct {
 
 func (x *Event) Reset() {
 	*x = Event{}
-	mi := &file_sublet_v1_document_proto_msgTypes[24]
+	mi := &file_sublet_v1_document_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3480,7 +3587,7 @@ func (x *Event) String() string {
 func (*Event) ProtoMessage() {}
 
 func (x *Event) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[24]
+	mi := &file_sublet_v1_document_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3493,7 +3600,7 @@ func (x *Event) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Event.ProtoReflect.Descriptor instead.
 func (*Event) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{24}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *Event) GetNumber() uint64 {
@@ -3598,7 +3705,7 @@ type Outbox struct {
 
 func (x *Outbox) Reset() {
 	*x = Outbox{}
-	mi := &file_sublet_v1_document_proto_msgTypes[25]
+	mi := &file_sublet_v1_document_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3610,7 +3717,7 @@ func (x *Outbox) String() string {
 func (*Outbox) ProtoMessage() {}
 
 func (x *Outbox) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[25]
+	mi := &file_sublet_v1_document_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3623,7 +3730,7 @@ func (x *Outbox) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Outbox.ProtoReflect.Descriptor instead.
 func (*Outbox) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{25}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *Outbox) GetVersion() uint64 {
@@ -3652,7 +3759,7 @@ type Receipt struct {
 
 func (x *Receipt) Reset() {
 	*x = Receipt{}
-	mi := &file_sublet_v1_document_proto_msgTypes[26]
+	mi := &file_sublet_v1_document_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3664,7 +3771,7 @@ func (x *Receipt) String() string {
 func (*Receipt) ProtoMessage() {}
 
 func (x *Receipt) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[26]
+	mi := &file_sublet_v1_document_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3677,7 +3784,7 @@ func (x *Receipt) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Receipt.ProtoReflect.Descriptor instead.
 func (*Receipt) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{26}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *Receipt) GetKey() string {
@@ -3715,7 +3822,7 @@ type WriteReply struct {
 
 func (x *WriteReply) Reset() {
 	*x = WriteReply{}
-	mi := &file_sublet_v1_document_proto_msgTypes[27]
+	mi := &file_sublet_v1_document_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3727,7 +3834,7 @@ func (x *WriteReply) String() string {
 func (*WriteReply) ProtoMessage() {}
 
 func (x *WriteReply) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[27]
+	mi := &file_sublet_v1_document_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3740,7 +3847,7 @@ func (x *WriteReply) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WriteReply.ProtoReflect.Descriptor instead.
 func (*WriteReply) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{27}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *WriteReply) GetEffects() []*Effect {
@@ -3783,7 +3890,7 @@ type Effect struct {
 
 func (x *Effect) Reset() {
 	*x = Effect{}
-	mi := &file_sublet_v1_document_proto_msgTypes[28]
+	mi := &file_sublet_v1_document_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3795,7 +3902,7 @@ func (x *Effect) String() string {
 func (*Effect) ProtoMessage() {}
 
 func (x *Effect) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[28]
+	mi := &file_sublet_v1_document_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3808,7 +3915,7 @@ func (x *Effect) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Effect.ProtoReflect.Descriptor instead.
 func (*Effect) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{28}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *Effect) GetName() string {
@@ -3844,7 +3951,7 @@ type Announcement struct {
 
 func (x *Announcement) Reset() {
 	*x = Announcement{}
-	mi := &file_sublet_v1_document_proto_msgTypes[29]
+	mi := &file_sublet_v1_document_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3856,7 +3963,7 @@ func (x *Announcement) String() string {
 func (*Announcement) ProtoMessage() {}
 
 func (x *Announcement) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[29]
+	mi := &file_sublet_v1_document_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3869,7 +3976,7 @@ func (x *Announcement) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Announcement.ProtoReflect.Descriptor instead.
 func (*Announcement) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{29}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *Announcement) GetLeader() string {
@@ -3915,7 +4022,7 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\x06values\x18\x01 \x03(\v2\x1f.sublet.v1.Settings.ValuesEntryR\x06values\x1a9\n" +
 	"\vValuesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xeb\x02\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x99\x03\n" +
 	"\x06Member\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12,\n" +
 	"\x05state\x18\x02 \x01(\x0e2\x16.sublet.v1.MemberStateR\x05state\x12\x12\n" +
@@ -3927,7 +4034,12 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\breleases\x18\b \x03(\v2\x12.sublet.v1.ReleaseR\breleases\x12\x18\n" +
 	"\aremoved\x18\t \x01(\bR\aremoved\x12\x18\n" +
 	"\aadopted\x18\x1e \x01(\tR\aadopted\x12\x16\n" +
-	"\x06strays\x18\x1f \x03(\tR\x06strays\"\xb7\x05\n" +
+	"\x06strays\x18\x1f \x03(\tR\x06strays\x12,\n" +
+	"\afailing\x18Z \x03(\v2\x12.sublet.v1.FailingR\afailing\"_\n" +
+	"\aFailing\x12\x10\n" +
+	"\x03gpu\x18\x01 \x01(\tR\x03gpu\x12\x10\n" +
+	"\x03why\x18\x02 \x01(\tR\x03why\x120\n" +
+	"\x05until\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\x05until\"\xb7\x05\n" +
 	"\x05Facts\x12\x12\n" +
 	"\x04cpus\x18\x01 \x01(\tR\x04cpus\x12\x14\n" +
 	"\x05cores\x18\x02 \x01(\rR\x05cores\x12!\n" +
@@ -4072,7 +4184,7 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\x04time\x18\n" +
 	" \x01(\v2\x19.google.protobuf.DurationR\x04time\x12\x12\n" +
 	"\x04once\x18\v \x01(\bR\x04once\x12\x14\n" +
-	"\x05saves\x18\f \x01(\bR\x05saves\"\x96\x02\n" +
+	"\x05saves\x18\f \x01(\bR\x05saves\"\xb3\x02\n" +
 	"\x05Needs\x12\x1d\n" +
 	"\n" +
 	"cpu_millis\x18\x01 \x01(\rR\tcpuMillis\x12!\n" +
@@ -4085,7 +4197,8 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\tgpu_model\x18\a \x01(\tR\bgpuModel\x12\x1d\n" +
 	"\n" +
 	"open_files\x18\b \x01(\rR\topenFiles\x12\x1c\n" +
-	"\trevocable\x18\t \x01(\bR\trevocable\"C\n" +
+	"\trevocable\x18\t \x01(\bR\trevocable\x12\x1b\n" +
+	"\tcpu_named\x18Z \x01(\bR\bcpuNamed\"C\n" +
 	"\x05Ready\x12\x17\n" +
 	"\x04port\x18\x01 \x01(\rH\x00R\x04port\x88\x01\x01\x12\x18\n" +
 	"\acommand\x18\x02 \x03(\tR\acommandB\a\n" +
@@ -4093,7 +4206,7 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\x04Stop\x12\x16\n" +
 	"\x06signal\x18\x01 \x01(\tR\x06signal\x12/\n" +
 	"\x05grace\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x05grace\x12\x0e\n" +
-	"\x02to\x18\x03 \x01(\tR\x02to\"\xb6\a\n" +
+	"\x02to\x18\x03 \x01(\tR\x02to\"\x95\b\n" +
 	"\tPlacement\x12\x1a\n" +
 	"\bkeyspace\x18\x01 \x01(\tR\bkeyspace\x12\x18\n" +
 	"\aprogram\x18\x02 \x01(\tR\aprogram\x12\x14\n" +
@@ -4118,7 +4231,11 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\x06parked\x18\x14 \x01(\tR\x06parked\x129\n" +
 	"\n" +
 	"started_at\x18\x15 \x01(\v2\x1a.google.protobuf.TimestampR\tstartedAt\x12\x1b\n" +
-	"\tfills_for\x18\x16 \x03(\x04R\bfillsFor\x12,\n" +
+	"\tfills_for\x18\x16 \x03(\x04R\bfillsFor\x12\x1d\n" +
+	"\n" +
+	"cpu_millis\x18Z \x01(\rR\tcpuMillis\x12!\n" +
+	"\fcpu_measured\x18[ \x01(\bR\vcpuMeasured\x12\x1b\n" +
+	"\tfailed_on\x18\\ \x03(\tR\bfailedOn\x12,\n" +
 	"\aprocess\x18( \x01(\v2\x12.sublet.v1.ProcessR\aprocess\x12=\n" +
 	"\rinterruptions\x18< \x03(\v2\x17.sublet.v1.InterruptionR\rinterruptions\x12\x18\n" +
 	"\aunsaved\x18= \x01(\bR\aunsaved\x12%\n" +
@@ -4330,7 +4447,7 @@ func file_sublet_v1_document_proto_rawDescGZIP() []byte {
 }
 
 var file_sublet_v1_document_proto_enumTypes = make([]protoimpl.EnumInfo, 10)
-var file_sublet_v1_document_proto_msgTypes = make([]protoimpl.MessageInfo, 34)
+var file_sublet_v1_document_proto_msgTypes = make([]protoimpl.MessageInfo, 35)
 var file_sublet_v1_document_proto_goTypes = []any{
 	(MemberState)(0),              // 0: sublet.v1.MemberState
 	(Migrate)(0),                  // 1: sublet.v1.Migrate
@@ -4345,113 +4462,116 @@ var file_sublet_v1_document_proto_goTypes = []any{
 	(*Head)(nil),                  // 10: sublet.v1.Head
 	(*Settings)(nil),              // 11: sublet.v1.Settings
 	(*Member)(nil),                // 12: sublet.v1.Member
-	(*Facts)(nil),                 // 13: sublet.v1.Facts
-	(*Gpu)(nil),                   // 14: sublet.v1.Gpu
-	(*Confinement)(nil),           // 15: sublet.v1.Confinement
-	(*Share)(nil),                 // 16: sublet.v1.Share
-	(*Release)(nil),               // 17: sublet.v1.Release
-	(*Program)(nil),               // 18: sublet.v1.Program
-	(*Group)(nil),                 // 19: sublet.v1.Group
-	(*Spec)(nil),                  // 20: sublet.v1.Spec
-	(*Batch)(nil),                 // 21: sublet.v1.Batch
-	(*Needs)(nil),                 // 22: sublet.v1.Needs
-	(*Ready)(nil),                 // 23: sublet.v1.Ready
-	(*Stop)(nil),                  // 24: sublet.v1.Stop
-	(*Placement)(nil),             // 25: sublet.v1.Placement
-	(*Directory)(nil),             // 26: sublet.v1.Directory
-	(*Holder)(nil),                // 27: sublet.v1.Holder
-	(*Snapshot)(nil),              // 28: sublet.v1.Snapshot
-	(*Interruption)(nil),          // 29: sublet.v1.Interruption
-	(*Move)(nil),                  // 30: sublet.v1.Move
-	(*Candidate)(nil),             // 31: sublet.v1.Candidate
-	(*Leg)(nil),                   // 32: sublet.v1.Leg
-	(*StepStart)(nil),             // 33: sublet.v1.StepStart
-	(*Event)(nil),                 // 34: sublet.v1.Event
-	(*Outbox)(nil),                // 35: sublet.v1.Outbox
-	(*Receipt)(nil),               // 36: sublet.v1.Receipt
-	(*WriteReply)(nil),            // 37: sublet.v1.WriteReply
-	(*Effect)(nil),                // 38: sublet.v1.Effect
-	(*Announcement)(nil),          // 39: sublet.v1.Announcement
-	nil,                           // 40: sublet.v1.Settings.ValuesEntry
-	nil,                           // 41: sublet.v1.Facts.LabelsEntry
-	nil,                           // 42: sublet.v1.Spec.EnvEntry
-	nil,                           // 43: sublet.v1.Candidate.TermsEntry
-	(*durationpb.Duration)(nil),   // 44: google.protobuf.Duration
-	(*Restoring)(nil),             // 45: sublet.v1.Restoring
+	(*Failing)(nil),               // 13: sublet.v1.Failing
+	(*Facts)(nil),                 // 14: sublet.v1.Facts
+	(*Gpu)(nil),                   // 15: sublet.v1.Gpu
+	(*Confinement)(nil),           // 16: sublet.v1.Confinement
+	(*Share)(nil),                 // 17: sublet.v1.Share
+	(*Release)(nil),               // 18: sublet.v1.Release
+	(*Program)(nil),               // 19: sublet.v1.Program
+	(*Group)(nil),                 // 20: sublet.v1.Group
+	(*Spec)(nil),                  // 21: sublet.v1.Spec
+	(*Batch)(nil),                 // 22: sublet.v1.Batch
+	(*Needs)(nil),                 // 23: sublet.v1.Needs
+	(*Ready)(nil),                 // 24: sublet.v1.Ready
+	(*Stop)(nil),                  // 25: sublet.v1.Stop
+	(*Placement)(nil),             // 26: sublet.v1.Placement
+	(*Directory)(nil),             // 27: sublet.v1.Directory
+	(*Holder)(nil),                // 28: sublet.v1.Holder
+	(*Snapshot)(nil),              // 29: sublet.v1.Snapshot
+	(*Interruption)(nil),          // 30: sublet.v1.Interruption
+	(*Move)(nil),                  // 31: sublet.v1.Move
+	(*Candidate)(nil),             // 32: sublet.v1.Candidate
+	(*Leg)(nil),                   // 33: sublet.v1.Leg
+	(*StepStart)(nil),             // 34: sublet.v1.StepStart
+	(*Event)(nil),                 // 35: sublet.v1.Event
+	(*Outbox)(nil),                // 36: sublet.v1.Outbox
+	(*Receipt)(nil),               // 37: sublet.v1.Receipt
+	(*WriteReply)(nil),            // 38: sublet.v1.WriteReply
+	(*Effect)(nil),                // 39: sublet.v1.Effect
+	(*Announcement)(nil),          // 40: sublet.v1.Announcement
+	nil,                           // 41: sublet.v1.Settings.ValuesEntry
+	nil,                           // 42: sublet.v1.Facts.LabelsEntry
+	nil,                           // 43: sublet.v1.Spec.EnvEntry
+	nil,                           // 44: sublet.v1.Candidate.TermsEntry
+	(*durationpb.Duration)(nil),   // 45: google.protobuf.Duration
 	(*timestamppb.Timestamp)(nil), // 46: google.protobuf.Timestamp
-	(Fallback)(0),                 // 47: sublet.v1.Fallback
-	(*Process)(nil),               // 48: sublet.v1.Process
-	(*Charge)(nil),                // 49: sublet.v1.Charge
-	(*FinishedTask)(nil),          // 50: sublet.v1.FinishedTask
-	(*Invitation)(nil),            // 51: sublet.v1.Invitation
-	(*Identity)(nil),              // 52: sublet.v1.Identity
+	(*Restoring)(nil),             // 47: sublet.v1.Restoring
+	(Fallback)(0),                 // 48: sublet.v1.Fallback
+	(*Process)(nil),               // 49: sublet.v1.Process
+	(*Charge)(nil),                // 50: sublet.v1.Charge
+	(*FinishedTask)(nil),          // 51: sublet.v1.FinishedTask
+	(*Invitation)(nil),            // 52: sublet.v1.Invitation
+	(*Identity)(nil),              // 53: sublet.v1.Identity
 }
 var file_sublet_v1_document_proto_depIdxs = []int32{
-	40, // 0: sublet.v1.Settings.values:type_name -> sublet.v1.Settings.ValuesEntry
+	41, // 0: sublet.v1.Settings.values:type_name -> sublet.v1.Settings.ValuesEntry
 	0,  // 1: sublet.v1.Member.state:type_name -> sublet.v1.MemberState
-	13, // 2: sublet.v1.Member.facts:type_name -> sublet.v1.Facts
-	44, // 3: sublet.v1.Member.lease:type_name -> google.protobuf.Duration
-	17, // 4: sublet.v1.Member.releases:type_name -> sublet.v1.Release
-	41, // 5: sublet.v1.Facts.labels:type_name -> sublet.v1.Facts.LabelsEntry
-	15, // 6: sublet.v1.Facts.confinement:type_name -> sublet.v1.Confinement
-	14, // 7: sublet.v1.Facts.gpus:type_name -> sublet.v1.Gpu
-	45, // 8: sublet.v1.Facts.restoring:type_name -> sublet.v1.Restoring
-	16, // 9: sublet.v1.Confinement.shares:type_name -> sublet.v1.Share
-	46, // 10: sublet.v1.Program.created_at:type_name -> google.protobuf.Timestamp
-	42, // 11: sublet.v1.Spec.env:type_name -> sublet.v1.Spec.EnvEntry
-	22, // 12: sublet.v1.Spec.needs:type_name -> sublet.v1.Needs
-	23, // 13: sublet.v1.Spec.ready:type_name -> sublet.v1.Ready
-	24, // 14: sublet.v1.Spec.stop:type_name -> sublet.v1.Stop
-	1,  // 15: sublet.v1.Spec.migrate:type_name -> sublet.v1.Migrate
-	44, // 16: sublet.v1.Spec.snapshot_every:type_name -> google.protobuf.Duration
-	21, // 17: sublet.v1.Spec.batch:type_name -> sublet.v1.Batch
-	44, // 18: sublet.v1.Spec.idle_timeout:type_name -> google.protobuf.Duration
-	47, // 19: sublet.v1.Spec.fallback:type_name -> sublet.v1.Fallback
-	2,  // 20: sublet.v1.Batch.stage:type_name -> sublet.v1.Stage
-	44, // 21: sublet.v1.Batch.time:type_name -> google.protobuf.Duration
-	44, // 22: sublet.v1.Stop.grace:type_name -> google.protobuf.Duration
-	3,  // 23: sublet.v1.Placement.state:type_name -> sublet.v1.PlacementState
-	4,  // 24: sublet.v1.Placement.halt:type_name -> sublet.v1.Halt
-	26, // 25: sublet.v1.Placement.directory:type_name -> sublet.v1.Directory
-	28, // 26: sublet.v1.Placement.snapshots:type_name -> sublet.v1.Snapshot
-	44, // 27: sublet.v1.Placement.earlier_grace:type_name -> google.protobuf.Duration
-	44, // 28: sublet.v1.Placement.ran_for:type_name -> google.protobuf.Duration
-	46, // 29: sublet.v1.Placement.started_at:type_name -> google.protobuf.Timestamp
-	48, // 30: sublet.v1.Placement.process:type_name -> sublet.v1.Process
-	29, // 31: sublet.v1.Placement.interruptions:type_name -> sublet.v1.Interruption
-	27, // 32: sublet.v1.Directory.from_holder:type_name -> sublet.v1.Holder
-	46, // 33: sublet.v1.Snapshot.taken_at:type_name -> google.protobuf.Timestamp
-	5,  // 34: sublet.v1.Interruption.how:type_name -> sublet.v1.How
-	44, // 35: sublet.v1.Interruption.lost:type_name -> google.protobuf.Duration
-	9,  // 36: sublet.v1.Interruption.cause:type_name -> sublet.v1.Interruption.Cause
-	8,  // 37: sublet.v1.Move.cause:type_name -> sublet.v1.MoveCause
-	6,  // 38: sublet.v1.Move.state:type_name -> sublet.v1.MoveState
-	7,  // 39: sublet.v1.Move.step:type_name -> sublet.v1.MoveStep
-	32, // 40: sublet.v1.Move.legs:type_name -> sublet.v1.Leg
-	33, // 41: sublet.v1.Move.steps:type_name -> sublet.v1.StepStart
-	46, // 42: sublet.v1.Move.started_at:type_name -> google.protobuf.Timestamp
-	46, // 43: sublet.v1.Move.ended_at:type_name -> google.protobuf.Timestamp
-	31, // 44: sublet.v1.Move.scores:type_name -> sublet.v1.Candidate
-	5,  // 45: sublet.v1.Move.how:type_name -> sublet.v1.How
-	43, // 46: sublet.v1.Candidate.terms:type_name -> sublet.v1.Candidate.TermsEntry
-	26, // 47: sublet.v1.Leg.source:type_name -> sublet.v1.Directory
-	26, // 48: sublet.v1.Leg.target:type_name -> sublet.v1.Directory
-	7,  // 49: sublet.v1.StepStart.step:type_name -> sublet.v1.MoveStep
-	46, // 50: sublet.v1.StepStart.at:type_name -> google.protobuf.Timestamp
-	46, // 51: sublet.v1.Event.at:type_name -> google.protobuf.Timestamp
-	30, // 52: sublet.v1.Event.move:type_name -> sublet.v1.Move
-	49, // 53: sublet.v1.Event.charges:type_name -> sublet.v1.Charge
-	50, // 54: sublet.v1.Event.finished:type_name -> sublet.v1.FinishedTask
-	34, // 55: sublet.v1.Outbox.events:type_name -> sublet.v1.Event
-	37, // 56: sublet.v1.Receipt.reply:type_name -> sublet.v1.WriteReply
-	38, // 57: sublet.v1.WriteReply.effects:type_name -> sublet.v1.Effect
-	51, // 58: sublet.v1.WriteReply.invitation:type_name -> sublet.v1.Invitation
-	52, // 59: sublet.v1.WriteReply.identity:type_name -> sublet.v1.Identity
-	60, // [60:60] is the sub-list for method output_type
-	60, // [60:60] is the sub-list for method input_type
-	60, // [60:60] is the sub-list for extension type_name
-	60, // [60:60] is the sub-list for extension extendee
-	0,  // [0:60] is the sub-list for field type_name
+	14, // 2: sublet.v1.Member.facts:type_name -> sublet.v1.Facts
+	45, // 3: sublet.v1.Member.lease:type_name -> google.protobuf.Duration
+	18, // 4: sublet.v1.Member.releases:type_name -> sublet.v1.Release
+	13, // 5: sublet.v1.Member.failing:type_name -> sublet.v1.Failing
+	46, // 6: sublet.v1.Failing.until:type_name -> google.protobuf.Timestamp
+	42, // 7: sublet.v1.Facts.labels:type_name -> sublet.v1.Facts.LabelsEntry
+	16, // 8: sublet.v1.Facts.confinement:type_name -> sublet.v1.Confinement
+	15, // 9: sublet.v1.Facts.gpus:type_name -> sublet.v1.Gpu
+	47, // 10: sublet.v1.Facts.restoring:type_name -> sublet.v1.Restoring
+	17, // 11: sublet.v1.Confinement.shares:type_name -> sublet.v1.Share
+	46, // 12: sublet.v1.Program.created_at:type_name -> google.protobuf.Timestamp
+	43, // 13: sublet.v1.Spec.env:type_name -> sublet.v1.Spec.EnvEntry
+	23, // 14: sublet.v1.Spec.needs:type_name -> sublet.v1.Needs
+	24, // 15: sublet.v1.Spec.ready:type_name -> sublet.v1.Ready
+	25, // 16: sublet.v1.Spec.stop:type_name -> sublet.v1.Stop
+	1,  // 17: sublet.v1.Spec.migrate:type_name -> sublet.v1.Migrate
+	45, // 18: sublet.v1.Spec.snapshot_every:type_name -> google.protobuf.Duration
+	22, // 19: sublet.v1.Spec.batch:type_name -> sublet.v1.Batch
+	45, // 20: sublet.v1.Spec.idle_timeout:type_name -> google.protobuf.Duration
+	48, // 21: sublet.v1.Spec.fallback:type_name -> sublet.v1.Fallback
+	2,  // 22: sublet.v1.Batch.stage:type_name -> sublet.v1.Stage
+	45, // 23: sublet.v1.Batch.time:type_name -> google.protobuf.Duration
+	45, // 24: sublet.v1.Stop.grace:type_name -> google.protobuf.Duration
+	3,  // 25: sublet.v1.Placement.state:type_name -> sublet.v1.PlacementState
+	4,  // 26: sublet.v1.Placement.halt:type_name -> sublet.v1.Halt
+	27, // 27: sublet.v1.Placement.directory:type_name -> sublet.v1.Directory
+	29, // 28: sublet.v1.Placement.snapshots:type_name -> sublet.v1.Snapshot
+	45, // 29: sublet.v1.Placement.earlier_grace:type_name -> google.protobuf.Duration
+	45, // 30: sublet.v1.Placement.ran_for:type_name -> google.protobuf.Duration
+	46, // 31: sublet.v1.Placement.started_at:type_name -> google.protobuf.Timestamp
+	49, // 32: sublet.v1.Placement.process:type_name -> sublet.v1.Process
+	30, // 33: sublet.v1.Placement.interruptions:type_name -> sublet.v1.Interruption
+	28, // 34: sublet.v1.Directory.from_holder:type_name -> sublet.v1.Holder
+	46, // 35: sublet.v1.Snapshot.taken_at:type_name -> google.protobuf.Timestamp
+	5,  // 36: sublet.v1.Interruption.how:type_name -> sublet.v1.How
+	45, // 37: sublet.v1.Interruption.lost:type_name -> google.protobuf.Duration
+	9,  // 38: sublet.v1.Interruption.cause:type_name -> sublet.v1.Interruption.Cause
+	8,  // 39: sublet.v1.Move.cause:type_name -> sublet.v1.MoveCause
+	6,  // 40: sublet.v1.Move.state:type_name -> sublet.v1.MoveState
+	7,  // 41: sublet.v1.Move.step:type_name -> sublet.v1.MoveStep
+	33, // 42: sublet.v1.Move.legs:type_name -> sublet.v1.Leg
+	34, // 43: sublet.v1.Move.steps:type_name -> sublet.v1.StepStart
+	46, // 44: sublet.v1.Move.started_at:type_name -> google.protobuf.Timestamp
+	46, // 45: sublet.v1.Move.ended_at:type_name -> google.protobuf.Timestamp
+	32, // 46: sublet.v1.Move.scores:type_name -> sublet.v1.Candidate
+	5,  // 47: sublet.v1.Move.how:type_name -> sublet.v1.How
+	44, // 48: sublet.v1.Candidate.terms:type_name -> sublet.v1.Candidate.TermsEntry
+	27, // 49: sublet.v1.Leg.source:type_name -> sublet.v1.Directory
+	27, // 50: sublet.v1.Leg.target:type_name -> sublet.v1.Directory
+	7,  // 51: sublet.v1.StepStart.step:type_name -> sublet.v1.MoveStep
+	46, // 52: sublet.v1.StepStart.at:type_name -> google.protobuf.Timestamp
+	46, // 53: sublet.v1.Event.at:type_name -> google.protobuf.Timestamp
+	31, // 54: sublet.v1.Event.move:type_name -> sublet.v1.Move
+	50, // 55: sublet.v1.Event.charges:type_name -> sublet.v1.Charge
+	51, // 56: sublet.v1.Event.finished:type_name -> sublet.v1.FinishedTask
+	35, // 57: sublet.v1.Outbox.events:type_name -> sublet.v1.Event
+	38, // 58: sublet.v1.Receipt.reply:type_name -> sublet.v1.WriteReply
+	39, // 59: sublet.v1.WriteReply.effects:type_name -> sublet.v1.Effect
+	52, // 60: sublet.v1.WriteReply.invitation:type_name -> sublet.v1.Invitation
+	53, // 61: sublet.v1.WriteReply.identity:type_name -> sublet.v1.Identity
+	62, // [62:62] is the sub-list for method output_type
+	62, // [62:62] is the sub-list for method input_type
+	62, // [62:62] is the sub-list for extension type_name
+	62, // [62:62] is the sub-list for extension extendee
+	0,  // [0:62] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_document_proto_init() }
@@ -4463,15 +4583,15 @@ func file_sublet_v1_document_proto_init() {
 	file_sublet_v1_priority_proto_init()
 	file_sublet_v1_process_proto_init()
 	file_sublet_v1_trust_proto_init()
-	file_sublet_v1_document_proto_msgTypes[8].OneofWrappers = []any{}
-	file_sublet_v1_document_proto_msgTypes[13].OneofWrappers = []any{}
+	file_sublet_v1_document_proto_msgTypes[9].OneofWrappers = []any{}
+	file_sublet_v1_document_proto_msgTypes[14].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_sublet_v1_document_proto_rawDesc), len(file_sublet_v1_document_proto_rawDesc)),
 			NumEnums:      10,
-			NumMessages:   34,
+			NumMessages:   35,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

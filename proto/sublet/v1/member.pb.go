@@ -1666,11 +1666,13 @@ func (x *GpuLoad) GetMemoryBytes() uint64 {
 }
 
 type GuestUse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Directory     string                 `protobuf:"bytes,1,opt,name=directory,proto3" json:"directory,omitempty"`
-	Cores         float64                `protobuf:"fixed64,2,opt,name=cores,proto3" json:"cores,omitempty"`
-	MemoryBytes   uint64                 `protobuf:"varint,3,opt,name=memory_bytes,json=memoryBytes,proto3" json:"memory_bytes,omitempty"`
-	DiskBytes     uint64                 `protobuf:"varint,4,opt,name=disk_bytes,json=diskBytes,proto3" json:"disk_bytes,omitempty"`
+	state       protoimpl.MessageState `protogen:"open.v1"`
+	Directory   string                 `protobuf:"bytes,1,opt,name=directory,proto3" json:"directory,omitempty"`
+	Cores       float64                `protobuf:"fixed64,2,opt,name=cores,proto3" json:"cores,omitempty"`
+	MemoryBytes uint64                 `protobuf:"varint,3,opt,name=memory_bytes,json=memoryBytes,proto3" json:"memory_bytes,omitempty"`
+	DiskBytes   uint64                 `protobuf:"varint,4,opt,name=disk_bytes,json=diskBytes,proto3" json:"disk_bytes,omitempty"`
+	// The cores that its command would use if nothing held it back. Absent until that can be told.
+	WantedCores   *float64 `protobuf:"fixed64,90,opt,name=wanted_cores,json=wantedCores,proto3,oneof" json:"wanted_cores,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1729,6 +1731,13 @@ func (x *GuestUse) GetMemoryBytes() uint64 {
 func (x *GuestUse) GetDiskBytes() uint64 {
 	if x != nil {
 		return x.DiskBytes
+	}
+	return 0
+}
+
+func (x *GuestUse) GetWantedCores() float64 {
+	if x != nil && x.WantedCores != nil {
+		return *x.WantedCores
 	}
 	return 0
 }
@@ -2087,13 +2096,15 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"\x12owner_memory_bytes\x18\x05 \x01(\x04R\x10ownerMemoryBytes\x12.\n" +
 	"\x13guests_memory_bytes\x18\x06 \x01(\x04R\x11guestsMemoryBytes\x12\x14\n" +
 	"\x05index\x18\a \x01(\rR\x05index\x12!\n" +
-	"\fmemory_bytes\x18\b \x01(\x04R\vmemoryBytes\"\x80\x01\n" +
+	"\fmemory_bytes\x18\b \x01(\x04R\vmemoryBytes\"\xb9\x01\n" +
 	"\bGuestUse\x12\x1c\n" +
 	"\tdirectory\x18\x01 \x01(\tR\tdirectory\x12\x14\n" +
 	"\x05cores\x18\x02 \x01(\x01R\x05cores\x12!\n" +
 	"\fmemory_bytes\x18\x03 \x01(\x04R\vmemoryBytes\x12\x1d\n" +
 	"\n" +
-	"disk_bytes\x18\x04 \x01(\x04R\tdiskBytes\"O\n" +
+	"disk_bytes\x18\x04 \x01(\x04R\tdiskBytes\x12&\n" +
+	"\fwanted_cores\x18Z \x01(\x01H\x00R\vwantedCores\x88\x01\x01B\x0f\n" +
+	"\r_wanted_cores\"O\n" +
 	"\fMemberRecord\x12\x16\n" +
 	"\x06format\x18\x01 \x01(\rR\x06format\x12'\n" +
 	"\x06newest\x18\x02 \x01(\v2\x0f.sublet.v1.MarkR\x06newest\"\xfb\x02\n" +
@@ -2221,6 +2232,7 @@ func file_sublet_v1_member_proto_init() {
 	file_sublet_v1_metrics_proto_init()
 	file_sublet_v1_process_proto_init()
 	file_sublet_v1_member_proto_msgTypes[11].OneofWrappers = []any{}
+	file_sublet_v1_member_proto_msgTypes[13].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
