@@ -18,6 +18,7 @@ import (
 
 	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/script"
 	"github.com/sublet/sublet/internal/tracing"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/member-agent/sandbox"
@@ -104,8 +105,9 @@ func (w *worker) launch(ctx context.Context, v view, kind pb.RunKind, dir string
 		Paths: batch.GetPaths(), Patient: batch != nil, Step: batch.GetStep(), Allowance: v.allowance(), Serial: order.GetSerial(), Spec: order.GetSpec(),
 		LogSubject: bus.Log(a.name, order.GetKeyspace(), order.GetName(), order.GetSerial(), strconv.Itoa(int(order.GetIndex()))),
 	}
-	for _, arg := range commandOf(v.spec, kind) {
-		l.Command = append(l.Command, fleet.Expand(arg, vars))
+	if l.Command, err = script.Expand(commandOf(v.spec, kind), vars); err != nil {
+		// The fault is in one line of the list, and a launch that failed would count against the member or the whole task.
+		l.Command = []string{"/bin/sh", "-c", `printf 'sublet: %s\n' "$0" >&2; exit 2`, err.Error()}
 	}
 	vars["CUDA_VISIBLE_DEVICES"] = strings.Join(order.GetGpus(), ",")
 	seen, seenDir := t, dir
