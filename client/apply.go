@@ -151,6 +151,9 @@ func (c *Client) ApplyFile(ctx context.Context, file *File, opts ApplyOptions) (
 			}
 			applied[i].Shipment = shipments[key]
 			definitions[i].Spec.Ship, definitions[i].Spec.ShipDigest = shipments[key].Manifest, shipments[key].Digest
+			if def.GetPool() == nil {
+				definitions[i].Spec.Workdir = shipments[key].Workdir
+			}
 		}
 		if applied[i].Definition, err = fleet.Complete(definitions[i]); err != nil {
 			return nil, file.parsed.Errorf(def, "", "%w", err)

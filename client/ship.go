@@ -19,6 +19,7 @@ import (
 	"github.com/sublet/sublet/internal/blob/remote"
 	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/home"
 	"github.com/sublet/sublet/internal/ignore"
 	"github.com/sublet/sublet/internal/spec"
 	"github.com/sublet/sublet/internal/units"
@@ -47,7 +48,9 @@ type Shipment struct {
 	Dir string
 	// Manifest and Digest are what a spec's Ship and ShipDigest take.
 	Manifest, Digest string
-	Files            int
+	// Workdir is what a spec's takes: the directory's absolute path, at which guests then see their copy.
+	Workdir string
+	Files   int
 	// SentBytes leaves out what the store already had.
 	Bytes, SentBytes uint64
 	// Skipped lists what was left out: what .gitignore and .subletignore name, .git, sublet-out and the fleet's own home.
@@ -64,7 +67,7 @@ func (c *Client) Ship(ctx context.Context, dir string, opts ShipOptions) (*Shipm
 }
 
 func (c *Client) ship(ctx context.Context, keyspace, dir string, opts ShipOptions, dryRun bool) (*Shipment, error) {
-	shipment, tree := &Shipment{Dir: dir}, blob.NewTree(dir)
+	shipment, tree := &Shipment{Dir: dir, Workdir: workdir(dir)}, blob.NewTree(dir)
 	var found, sent, toSend atomic.Uint64
 	defer opts.report(func() (bool, uint64, uint64) {
 		if toSend.Load() > 0 {
@@ -86,6 +89,15 @@ func (c *Client) ship(ctx context.Context, keyspace, dir string, opts ShipOption
 	}, toSend.Store)
 	shipment.SentBytes = sent.Load()
 	return shipment, err
+}
+
+// workdir is the path that a program in dir would find for it, or "" if a spec cannot hold that.
+func workdir(dir string) string {
+	path, err := filepath.Abs(dir)
+	if path = home.Resolve(path); err != nil || fleet.CheckWorkdir(path) != nil {
+		return ""
+	}
+	return path
 }
 
 func (o ShipOptions) report(state func() (sending bool, done, total uint64)) (stop func()) {

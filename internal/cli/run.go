@@ -107,6 +107,7 @@ func (s *session) prepare(ctx context.Context, flags *runFlags) (shipment *clien
 			return fmt.Errorf("cannot ship this directory: %w; --no-ship runs without it", err)
 		}
 		flags.def.Spec.Ship, flags.def.Spec.ShipDigest = shipment.Manifest, shipment.Digest
+		flags.def.Spec.Workdir = shipment.Workdir
 		return nil
 	})
 	err = group.Wait()

@@ -65,6 +65,7 @@ func (s *State) checkDefinitions(caller string, given []*pb.Definition) (defs []
 	for i, def := range given {
 		if def = proto.CloneOf(def); def.GetProgram() != nil {
 			def.Program.User = caller
+			s.keepWorkdir(def)
 		}
 		if def, err = fleet.Complete(def); err == nil && def.GetAccount() == nil {
 			err = cmp.Or(s.checkSecrets(def.GetSpec()), s.checkStanding(caller, def.GetProgram(), defs), s.checkSubmission(def, defs, given), s.checkLockstep(def.GetProgram()), s.checkPool(def), s.checkWeight(def.GetProgram()))
@@ -80,6 +81,14 @@ func (s *State) checkDefinitions(caller string, given []*pb.Definition) (defs []
 		return nil, refuseDefinition(positions[i], err)
 	}
 	return defs, s.checkAccounts(defs)
+}
+
+// keepWorkdir leaves a program at the path that its files may hold, whichever clone it is applied from.
+func (s *State) keepWorkdir(def *pb.Definition) {
+	old := s.doc.Programs.Get(fleet.ProgramID(def.GetProgram()))
+	if old != nil && !old.GetDeleting() && def.GetSpec() != nil {
+		def.Spec.Workdir = s.doc.Specs.Get(old.GetSpec()).GetWorkdir()
+	}
 }
 
 // maxWeight keeps one keyspace from filling the bucket, or the queue: it comes to about 60,000 small tasks.

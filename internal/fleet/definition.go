@@ -188,6 +188,8 @@ func checkSpec(s *pb.Spec) error {
 	switch {
 	case proto.Size(s) > maxSpecBytes:
 		return wrong("command", "with env and setup it is over %s; ship long text as a file", units.Size(maxSpecBytes))
+	case CheckWorkdir(s.GetWorkdir()) != nil:
+		return &FieldError{"ship", CheckWorkdir(s.GetWorkdir())}
 	case s.GetShip() != "" && !IsManifest(s.GetShip()):
 		return wrong("ship", "%.80q is not the id of a stored directory", s.GetShip())
 	case needs.GetCpuMillis() > maxCores*1000:
