@@ -605,7 +605,7 @@ func (x Interruption_Cause) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Interruption_Cause.Descriptor instead.
 func (Interruption_Cause) EnumDescriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{20, 0}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{21, 0}
 }
 
 // Head is the last key of every commit. Its compare-and-set fences a deposed leader.
@@ -1512,7 +1512,9 @@ type Program struct {
 	// A proposal to re-form is carried out without being asked for.
 	Reforms bool `protobuf:"varint,24,opt,name=reforms,proto3" json:"reforms,omitempty"`
 	// The account that it is charged to. Empty is the root.
-	Account       string `protobuf:"bytes,25,opt,name=account,proto3" json:"account,omitempty"`
+	Account string `protobuf:"bytes,25,opt,name=account,proto3" json:"account,omitempty"`
+	// Of the shipped directory. It is no part of the spec, so that a new commit of the same files restarts nothing.
+	Revision      *Revision `protobuf:"bytes,90,opt,name=revision,proto3" json:"revision,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1722,6 +1724,67 @@ func (x *Program) GetAccount() string {
 	return ""
 }
 
+func (x *Program) GetRevision() *Revision {
+	if x != nil {
+		return x.Revision
+	}
+	return nil
+}
+
+// Revision is the git commit that a directory was a checkout of.
+type Revision struct {
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	Commit string                 `protobuf:"bytes,1,opt,name=commit,proto3" json:"commit,omitempty"`
+	// It had changes that were not committed.
+	Dirty         bool `protobuf:"varint,2,opt,name=dirty,proto3" json:"dirty,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Revision) Reset() {
+	*x = Revision{}
+	mi := &file_sublet_v1_document_proto_msgTypes[10]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Revision) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Revision) ProtoMessage() {}
+
+func (x *Revision) ProtoReflect() protoreflect.Message {
+	mi := &file_sublet_v1_document_proto_msgTypes[10]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Revision.ProtoReflect.Descriptor instead.
+func (*Revision) Descriptor() ([]byte, []int) {
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{10}
+}
+
+func (x *Revision) GetCommit() string {
+	if x != nil {
+		return x.Commit
+	}
+	return ""
+}
+
+func (x *Revision) GetDirty() bool {
+	if x != nil {
+		return x.Dirty
+	}
+	return false
+}
+
 // Group is how the ranks of some lockstep work stand.
 type Group struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
@@ -1749,7 +1812,7 @@ type Group struct {
 
 func (x *Group) Reset() {
 	*x = Group{}
-	mi := &file_sublet_v1_document_proto_msgTypes[10]
+	mi := &file_sublet_v1_document_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1761,7 +1824,7 @@ func (x *Group) String() string {
 func (*Group) ProtoMessage() {}
 
 func (x *Group) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[10]
+	mi := &file_sublet_v1_document_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1774,7 +1837,7 @@ func (x *Group) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Group.ProtoReflect.Descriptor instead.
 func (*Group) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{10}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *Group) GetKeyspace() string {
@@ -1894,7 +1957,7 @@ type Spec struct {
 
 func (x *Spec) Reset() {
 	*x = Spec{}
-	mi := &file_sublet_v1_document_proto_msgTypes[11]
+	mi := &file_sublet_v1_document_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1906,7 +1969,7 @@ func (x *Spec) String() string {
 func (*Spec) ProtoMessage() {}
 
 func (x *Spec) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[11]
+	mi := &file_sublet_v1_document_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1919,7 +1982,7 @@ func (x *Spec) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Spec.ProtoReflect.Descriptor instead.
 func (*Spec) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{11}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Spec) GetId() string {
@@ -2095,7 +2158,7 @@ type Batch struct {
 
 func (x *Batch) Reset() {
 	*x = Batch{}
-	mi := &file_sublet_v1_document_proto_msgTypes[12]
+	mi := &file_sublet_v1_document_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2107,7 +2170,7 @@ func (x *Batch) String() string {
 func (*Batch) ProtoMessage() {}
 
 func (x *Batch) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[12]
+	mi := &file_sublet_v1_document_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2120,7 +2183,7 @@ func (x *Batch) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Batch.ProtoReflect.Descriptor instead.
 func (*Batch) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{12}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Batch) GetStage() Stage {
@@ -2229,7 +2292,7 @@ type Needs struct {
 
 func (x *Needs) Reset() {
 	*x = Needs{}
-	mi := &file_sublet_v1_document_proto_msgTypes[13]
+	mi := &file_sublet_v1_document_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2241,7 +2304,7 @@ func (x *Needs) String() string {
 func (*Needs) ProtoMessage() {}
 
 func (x *Needs) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[13]
+	mi := &file_sublet_v1_document_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2254,7 +2317,7 @@ func (x *Needs) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Needs.ProtoReflect.Descriptor instead.
 func (*Needs) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{13}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Needs) GetCpuMillis() uint32 {
@@ -2339,7 +2402,7 @@ type Ready struct {
 
 func (x *Ready) Reset() {
 	*x = Ready{}
-	mi := &file_sublet_v1_document_proto_msgTypes[14]
+	mi := &file_sublet_v1_document_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2351,7 +2414,7 @@ func (x *Ready) String() string {
 func (*Ready) ProtoMessage() {}
 
 func (x *Ready) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[14]
+	mi := &file_sublet_v1_document_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2364,7 +2427,7 @@ func (x *Ready) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Ready.ProtoReflect.Descriptor instead.
 func (*Ready) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{14}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *Ready) GetPort() uint32 {
@@ -2394,7 +2457,7 @@ type Stop struct {
 
 func (x *Stop) Reset() {
 	*x = Stop{}
-	mi := &file_sublet_v1_document_proto_msgTypes[15]
+	mi := &file_sublet_v1_document_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2406,7 +2469,7 @@ func (x *Stop) String() string {
 func (*Stop) ProtoMessage() {}
 
 func (x *Stop) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[15]
+	mi := &file_sublet_v1_document_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2419,7 +2482,7 @@ func (x *Stop) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Stop.ProtoReflect.Descriptor instead.
 func (*Stop) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{15}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *Stop) GetSignal() string {
@@ -2502,7 +2565,7 @@ type Placement struct {
 
 func (x *Placement) Reset() {
 	*x = Placement{}
-	mi := &file_sublet_v1_document_proto_msgTypes[16]
+	mi := &file_sublet_v1_document_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2514,7 +2577,7 @@ func (x *Placement) String() string {
 func (*Placement) ProtoMessage() {}
 
 func (x *Placement) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[16]
+	mi := &file_sublet_v1_document_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2527,7 +2590,7 @@ func (x *Placement) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Placement.ProtoReflect.Descriptor instead.
 func (*Placement) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{16}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *Placement) GetKeyspace() string {
@@ -2756,14 +2819,18 @@ type Directory struct {
 	// For a subtask that is retried: the output of its last try, to lay over the shipped code.
 	CarriedOver string `protobuf:"bytes,7,opt,name=carried_over,json=carriedOver,proto3" json:"carried_over,omitempty"`
 	// The image of the process that goes with from_manifest.
-	FromImage     string `protobuf:"bytes,40,opt,name=from_image,json=fromImage,proto3" json:"from_image,omitempty"`
+	FromImage string `protobuf:"bytes,40,opt,name=from_image,json=fromImage,proto3" json:"from_image,omitempty"`
+	// The shipment that the last try ran on, if the retry has another. It is empty if that try had none.
+	CarriedFrom *string `protobuf:"bytes,90,opt,name=carried_from,json=carriedFrom,proto3,oneof" json:"carried_from,omitempty"`
+	// As in Report.
+	KeptFiles     []string `protobuf:"bytes,91,rep,name=kept_files,json=keptFiles,proto3" json:"kept_files,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Directory) Reset() {
 	*x = Directory{}
-	mi := &file_sublet_v1_document_proto_msgTypes[17]
+	mi := &file_sublet_v1_document_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2775,7 +2842,7 @@ func (x *Directory) String() string {
 func (*Directory) ProtoMessage() {}
 
 func (x *Directory) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[17]
+	mi := &file_sublet_v1_document_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2788,7 +2855,7 @@ func (x *Directory) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Directory.ProtoReflect.Descriptor instead.
 func (*Directory) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{17}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *Directory) GetName() string {
@@ -2847,6 +2914,20 @@ func (x *Directory) GetFromImage() string {
 	return ""
 }
 
+func (x *Directory) GetCarriedFrom() string {
+	if x != nil && x.CarriedFrom != nil {
+		return *x.CarriedFrom
+	}
+	return ""
+}
+
+func (x *Directory) GetKeptFiles() []string {
+	if x != nil {
+		return x.KeptFiles
+	}
+	return nil
+}
+
 type Holder struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Member        string                 `protobuf:"bytes,1,opt,name=member,proto3" json:"member,omitempty"`
@@ -2857,7 +2938,7 @@ type Holder struct {
 
 func (x *Holder) Reset() {
 	*x = Holder{}
-	mi := &file_sublet_v1_document_proto_msgTypes[18]
+	mi := &file_sublet_v1_document_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2869,7 +2950,7 @@ func (x *Holder) String() string {
 func (*Holder) ProtoMessage() {}
 
 func (x *Holder) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[18]
+	mi := &file_sublet_v1_document_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2882,7 +2963,7 @@ func (x *Holder) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Holder.ProtoReflect.Descriptor instead.
 func (*Holder) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{18}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *Holder) GetMember() string {
@@ -2918,7 +2999,7 @@ type Snapshot struct {
 
 func (x *Snapshot) Reset() {
 	*x = Snapshot{}
-	mi := &file_sublet_v1_document_proto_msgTypes[19]
+	mi := &file_sublet_v1_document_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2930,7 +3011,7 @@ func (x *Snapshot) String() string {
 func (*Snapshot) ProtoMessage() {}
 
 func (x *Snapshot) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[19]
+	mi := &file_sublet_v1_document_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2943,7 +3024,7 @@ func (x *Snapshot) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Snapshot.ProtoReflect.Descriptor instead.
 func (*Snapshot) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{19}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *Snapshot) GetManifest() string {
@@ -3021,7 +3102,7 @@ type Interruption struct {
 
 func (x *Interruption) Reset() {
 	*x = Interruption{}
-	mi := &file_sublet_v1_document_proto_msgTypes[20]
+	mi := &file_sublet_v1_document_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3033,7 +3114,7 @@ func (x *Interruption) String() string {
 func (*Interruption) ProtoMessage() {}
 
 func (x *Interruption) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[20]
+	mi := &file_sublet_v1_document_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3046,7 +3127,7 @@ func (x *Interruption) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Interruption.ProtoReflect.Descriptor instead.
 func (*Interruption) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{20}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *Interruption) GetAttempt() uint32 {
@@ -3134,7 +3215,7 @@ type Move struct {
 
 func (x *Move) Reset() {
 	*x = Move{}
-	mi := &file_sublet_v1_document_proto_msgTypes[21]
+	mi := &file_sublet_v1_document_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3146,7 +3227,7 @@ func (x *Move) String() string {
 func (*Move) ProtoMessage() {}
 
 func (x *Move) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[21]
+	mi := &file_sublet_v1_document_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3159,7 +3240,7 @@ func (x *Move) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Move.ProtoReflect.Descriptor instead.
 func (*Move) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{21}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *Move) GetId() string {
@@ -3329,7 +3410,7 @@ type Candidate struct {
 
 func (x *Candidate) Reset() {
 	*x = Candidate{}
-	mi := &file_sublet_v1_document_proto_msgTypes[22]
+	mi := &file_sublet_v1_document_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3341,7 +3422,7 @@ func (x *Candidate) String() string {
 func (*Candidate) ProtoMessage() {}
 
 func (x *Candidate) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[22]
+	mi := &file_sublet_v1_document_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3354,7 +3435,7 @@ func (x *Candidate) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Candidate.ProtoReflect.Descriptor instead.
 func (*Candidate) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{22}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *Candidate) GetMember() string {
@@ -3404,7 +3485,7 @@ type Leg struct {
 
 func (x *Leg) Reset() {
 	*x = Leg{}
-	mi := &file_sublet_v1_document_proto_msgTypes[23]
+	mi := &file_sublet_v1_document_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3416,7 +3497,7 @@ func (x *Leg) String() string {
 func (*Leg) ProtoMessage() {}
 
 func (x *Leg) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[23]
+	mi := &file_sublet_v1_document_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3429,7 +3510,7 @@ func (x *Leg) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Leg.ProtoReflect.Descriptor instead.
 func (*Leg) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{23}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *Leg) GetPlacement() string {
@@ -3499,7 +3580,7 @@ type StepStart struct {
 
 func (x *StepStart) Reset() {
 	*x = StepStart{}
-	mi := &file_sublet_v1_document_proto_msgTypes[24]
+	mi := &file_sublet_v1_document_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3511,7 +3592,7 @@ func (x *StepStart) String() string {
 func (*StepStart) ProtoMessage() {}
 
 func (x *StepStart) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[24]
+	mi := &file_sublet_v1_document_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3524,7 +3605,7 @@ func (x *StepStart) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StepStart.ProtoReflect.Descriptor instead.
 func (*StepStart) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{24}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *StepStart) GetStep() MoveStep {
@@ -3575,7 +3656,7 @@ type Event struct {
 
 func (x *Event) Reset() {
 	*x = Event{}
-	mi := &file_sublet_v1_document_proto_msgTypes[25]
+	mi := &file_sublet_v1_document_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3587,7 +3668,7 @@ func (x *Event) String() string {
 func (*Event) ProtoMessage() {}
 
 func (x *Event) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[25]
+	mi := &file_sublet_v1_document_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3600,7 +3681,7 @@ func (x *Event) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Event.ProtoReflect.Descriptor instead.
 func (*Event) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{25}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *Event) GetNumber() uint64 {
@@ -3705,7 +3786,7 @@ type Outbox struct {
 
 func (x *Outbox) Reset() {
 	*x = Outbox{}
-	mi := &file_sublet_v1_document_proto_msgTypes[26]
+	mi := &file_sublet_v1_document_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3717,7 +3798,7 @@ func (x *Outbox) String() string {
 func (*Outbox) ProtoMessage() {}
 
 func (x *Outbox) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[26]
+	mi := &file_sublet_v1_document_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3730,7 +3811,7 @@ func (x *Outbox) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Outbox.ProtoReflect.Descriptor instead.
 func (*Outbox) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{26}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *Outbox) GetVersion() uint64 {
@@ -3759,7 +3840,7 @@ type Receipt struct {
 
 func (x *Receipt) Reset() {
 	*x = Receipt{}
-	mi := &file_sublet_v1_document_proto_msgTypes[27]
+	mi := &file_sublet_v1_document_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3771,7 +3852,7 @@ func (x *Receipt) String() string {
 func (*Receipt) ProtoMessage() {}
 
 func (x *Receipt) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[27]
+	mi := &file_sublet_v1_document_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3784,7 +3865,7 @@ func (x *Receipt) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Receipt.ProtoReflect.Descriptor instead.
 func (*Receipt) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{27}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *Receipt) GetKey() string {
@@ -3822,7 +3903,7 @@ type WriteReply struct {
 
 func (x *WriteReply) Reset() {
 	*x = WriteReply{}
-	mi := &file_sublet_v1_document_proto_msgTypes[28]
+	mi := &file_sublet_v1_document_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3834,7 +3915,7 @@ func (x *WriteReply) String() string {
 func (*WriteReply) ProtoMessage() {}
 
 func (x *WriteReply) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[28]
+	mi := &file_sublet_v1_document_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3847,7 +3928,7 @@ func (x *WriteReply) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WriteReply.ProtoReflect.Descriptor instead.
 func (*WriteReply) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{28}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *WriteReply) GetEffects() []*Effect {
@@ -3890,7 +3971,7 @@ type Effect struct {
 
 func (x *Effect) Reset() {
 	*x = Effect{}
-	mi := &file_sublet_v1_document_proto_msgTypes[29]
+	mi := &file_sublet_v1_document_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3902,7 +3983,7 @@ func (x *Effect) String() string {
 func (*Effect) ProtoMessage() {}
 
 func (x *Effect) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[29]
+	mi := &file_sublet_v1_document_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3915,7 +3996,7 @@ func (x *Effect) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Effect.ProtoReflect.Descriptor instead.
 func (*Effect) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{29}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *Effect) GetName() string {
@@ -3951,7 +4032,7 @@ type Announcement struct {
 
 func (x *Announcement) Reset() {
 	*x = Announcement{}
-	mi := &file_sublet_v1_document_proto_msgTypes[30]
+	mi := &file_sublet_v1_document_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3963,7 +4044,7 @@ func (x *Announcement) String() string {
 func (*Announcement) ProtoMessage() {}
 
 func (x *Announcement) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[30]
+	mi := &file_sublet_v1_document_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3976,7 +4057,7 @@ func (x *Announcement) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Announcement.ProtoReflect.Descriptor instead.
 func (*Announcement) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{30}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *Announcement) GetLeader() string {
@@ -4090,7 +4171,7 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\bwritable\x18\x02 \x01(\bR\bwritable\"A\n" +
 	"\aRelease\x12\x1c\n" +
 	"\tdirectory\x18\x01 \x01(\tR\tdirectory\x12\x18\n" +
-	"\aversion\x18\x02 \x01(\x04R\aversion\"\xca\x05\n" +
+	"\aversion\x18\x02 \x01(\x04R\aversion\"\xfb\x05\n" +
 	"\aProgram\x12\x1a\n" +
 	"\bkeyspace\x18\x01 \x01(\tR\bkeyspace\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x12\n" +
@@ -4122,8 +4203,12 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\trank_hint\x18\x16 \x01(\tR\brankHint\x12\x1a\n" +
 	"\blockstep\x18\x17 \x01(\bR\blockstep\x12\x18\n" +
 	"\areforms\x18\x18 \x01(\bR\areforms\x12\x18\n" +
-	"\aaccount\x18\x19 \x01(\tR\aaccountB\v\n" +
-	"\t_replicas\"\xb3\x02\n" +
+	"\aaccount\x18\x19 \x01(\tR\aaccount\x12/\n" +
+	"\brevision\x18Z \x01(\v2\x13.sublet.v1.RevisionR\brevisionB\v\n" +
+	"\t_replicas\"8\n" +
+	"\bRevision\x12\x16\n" +
+	"\x06commit\x18\x01 \x01(\tR\x06commit\x12\x14\n" +
+	"\x05dirty\x18\x02 \x01(\bR\x05dirty\"\xb3\x02\n" +
 	"\x05Group\x12\x1a\n" +
 	"\bkeyspace\x18\x01 \x01(\tR\bkeyspace\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x1e\n" +
@@ -4241,7 +4326,7 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\aunsaved\x18= \x01(\bR\aunsaved\x12%\n" +
 	"\x0esnapshot_error\x18> \x01(\tR\rsnapshotError\x12\x1f\n" +
 	"\vfixed_paths\x18F \x01(\bR\n" +
-	"fixedPaths\"\x94\x02\n" +
+	"fixedPaths\"\xec\x02\n" +
 	"\tDirectory\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12#\n" +
 	"\rfrom_manifest\x18\x02 \x01(\tR\ffromManifest\x122\n" +
@@ -4253,7 +4338,11 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"set_up_for\x18\x06 \x01(\tR\bsetUpFor\x12!\n" +
 	"\fcarried_over\x18\a \x01(\tR\vcarriedOver\x12\x1d\n" +
 	"\n" +
-	"from_image\x18( \x01(\tR\tfromImage\">\n" +
+	"from_image\x18( \x01(\tR\tfromImage\x12&\n" +
+	"\fcarried_from\x18Z \x01(\tH\x00R\vcarriedFrom\x88\x01\x01\x12\x1d\n" +
+	"\n" +
+	"kept_files\x18[ \x03(\tR\tkeptFilesB\x0f\n" +
+	"\r_carried_from\">\n" +
 	"\x06Holder\x12\x16\n" +
 	"\x06member\x18\x01 \x01(\tR\x06member\x12\x1c\n" +
 	"\tdirectory\x18\x02 \x01(\tR\tdirectory\"\xf6\x01\n" +
@@ -4447,7 +4536,7 @@ func file_sublet_v1_document_proto_rawDescGZIP() []byte {
 }
 
 var file_sublet_v1_document_proto_enumTypes = make([]protoimpl.EnumInfo, 10)
-var file_sublet_v1_document_proto_msgTypes = make([]protoimpl.MessageInfo, 35)
+var file_sublet_v1_document_proto_msgTypes = make([]protoimpl.MessageInfo, 36)
 var file_sublet_v1_document_proto_goTypes = []any{
 	(MemberState)(0),              // 0: sublet.v1.MemberState
 	(Migrate)(0),                  // 1: sublet.v1.Migrate
@@ -4469,109 +4558,111 @@ var file_sublet_v1_document_proto_goTypes = []any{
 	(*Share)(nil),                 // 17: sublet.v1.Share
 	(*Release)(nil),               // 18: sublet.v1.Release
 	(*Program)(nil),               // 19: sublet.v1.Program
-	(*Group)(nil),                 // 20: sublet.v1.Group
-	(*Spec)(nil),                  // 21: sublet.v1.Spec
-	(*Batch)(nil),                 // 22: sublet.v1.Batch
-	(*Needs)(nil),                 // 23: sublet.v1.Needs
-	(*Ready)(nil),                 // 24: sublet.v1.Ready
-	(*Stop)(nil),                  // 25: sublet.v1.Stop
-	(*Placement)(nil),             // 26: sublet.v1.Placement
-	(*Directory)(nil),             // 27: sublet.v1.Directory
-	(*Holder)(nil),                // 28: sublet.v1.Holder
-	(*Snapshot)(nil),              // 29: sublet.v1.Snapshot
-	(*Interruption)(nil),          // 30: sublet.v1.Interruption
-	(*Move)(nil),                  // 31: sublet.v1.Move
-	(*Candidate)(nil),             // 32: sublet.v1.Candidate
-	(*Leg)(nil),                   // 33: sublet.v1.Leg
-	(*StepStart)(nil),             // 34: sublet.v1.StepStart
-	(*Event)(nil),                 // 35: sublet.v1.Event
-	(*Outbox)(nil),                // 36: sublet.v1.Outbox
-	(*Receipt)(nil),               // 37: sublet.v1.Receipt
-	(*WriteReply)(nil),            // 38: sublet.v1.WriteReply
-	(*Effect)(nil),                // 39: sublet.v1.Effect
-	(*Announcement)(nil),          // 40: sublet.v1.Announcement
-	nil,                           // 41: sublet.v1.Settings.ValuesEntry
-	nil,                           // 42: sublet.v1.Facts.LabelsEntry
-	nil,                           // 43: sublet.v1.Spec.EnvEntry
-	nil,                           // 44: sublet.v1.Candidate.TermsEntry
-	(*durationpb.Duration)(nil),   // 45: google.protobuf.Duration
-	(*timestamppb.Timestamp)(nil), // 46: google.protobuf.Timestamp
-	(*Restoring)(nil),             // 47: sublet.v1.Restoring
-	(Fallback)(0),                 // 48: sublet.v1.Fallback
-	(*Process)(nil),               // 49: sublet.v1.Process
-	(*Charge)(nil),                // 50: sublet.v1.Charge
-	(*FinishedTask)(nil),          // 51: sublet.v1.FinishedTask
-	(*Invitation)(nil),            // 52: sublet.v1.Invitation
-	(*Identity)(nil),              // 53: sublet.v1.Identity
+	(*Revision)(nil),              // 20: sublet.v1.Revision
+	(*Group)(nil),                 // 21: sublet.v1.Group
+	(*Spec)(nil),                  // 22: sublet.v1.Spec
+	(*Batch)(nil),                 // 23: sublet.v1.Batch
+	(*Needs)(nil),                 // 24: sublet.v1.Needs
+	(*Ready)(nil),                 // 25: sublet.v1.Ready
+	(*Stop)(nil),                  // 26: sublet.v1.Stop
+	(*Placement)(nil),             // 27: sublet.v1.Placement
+	(*Directory)(nil),             // 28: sublet.v1.Directory
+	(*Holder)(nil),                // 29: sublet.v1.Holder
+	(*Snapshot)(nil),              // 30: sublet.v1.Snapshot
+	(*Interruption)(nil),          // 31: sublet.v1.Interruption
+	(*Move)(nil),                  // 32: sublet.v1.Move
+	(*Candidate)(nil),             // 33: sublet.v1.Candidate
+	(*Leg)(nil),                   // 34: sublet.v1.Leg
+	(*StepStart)(nil),             // 35: sublet.v1.StepStart
+	(*Event)(nil),                 // 36: sublet.v1.Event
+	(*Outbox)(nil),                // 37: sublet.v1.Outbox
+	(*Receipt)(nil),               // 38: sublet.v1.Receipt
+	(*WriteReply)(nil),            // 39: sublet.v1.WriteReply
+	(*Effect)(nil),                // 40: sublet.v1.Effect
+	(*Announcement)(nil),          // 41: sublet.v1.Announcement
+	nil,                           // 42: sublet.v1.Settings.ValuesEntry
+	nil,                           // 43: sublet.v1.Facts.LabelsEntry
+	nil,                           // 44: sublet.v1.Spec.EnvEntry
+	nil,                           // 45: sublet.v1.Candidate.TermsEntry
+	(*durationpb.Duration)(nil),   // 46: google.protobuf.Duration
+	(*timestamppb.Timestamp)(nil), // 47: google.protobuf.Timestamp
+	(*Restoring)(nil),             // 48: sublet.v1.Restoring
+	(Fallback)(0),                 // 49: sublet.v1.Fallback
+	(*Process)(nil),               // 50: sublet.v1.Process
+	(*Charge)(nil),                // 51: sublet.v1.Charge
+	(*FinishedTask)(nil),          // 52: sublet.v1.FinishedTask
+	(*Invitation)(nil),            // 53: sublet.v1.Invitation
+	(*Identity)(nil),              // 54: sublet.v1.Identity
 }
 var file_sublet_v1_document_proto_depIdxs = []int32{
-	41, // 0: sublet.v1.Settings.values:type_name -> sublet.v1.Settings.ValuesEntry
+	42, // 0: sublet.v1.Settings.values:type_name -> sublet.v1.Settings.ValuesEntry
 	0,  // 1: sublet.v1.Member.state:type_name -> sublet.v1.MemberState
 	14, // 2: sublet.v1.Member.facts:type_name -> sublet.v1.Facts
-	45, // 3: sublet.v1.Member.lease:type_name -> google.protobuf.Duration
+	46, // 3: sublet.v1.Member.lease:type_name -> google.protobuf.Duration
 	18, // 4: sublet.v1.Member.releases:type_name -> sublet.v1.Release
 	13, // 5: sublet.v1.Member.failing:type_name -> sublet.v1.Failing
-	46, // 6: sublet.v1.Failing.until:type_name -> google.protobuf.Timestamp
-	42, // 7: sublet.v1.Facts.labels:type_name -> sublet.v1.Facts.LabelsEntry
+	47, // 6: sublet.v1.Failing.until:type_name -> google.protobuf.Timestamp
+	43, // 7: sublet.v1.Facts.labels:type_name -> sublet.v1.Facts.LabelsEntry
 	16, // 8: sublet.v1.Facts.confinement:type_name -> sublet.v1.Confinement
 	15, // 9: sublet.v1.Facts.gpus:type_name -> sublet.v1.Gpu
-	47, // 10: sublet.v1.Facts.restoring:type_name -> sublet.v1.Restoring
+	48, // 10: sublet.v1.Facts.restoring:type_name -> sublet.v1.Restoring
 	17, // 11: sublet.v1.Confinement.shares:type_name -> sublet.v1.Share
-	46, // 12: sublet.v1.Program.created_at:type_name -> google.protobuf.Timestamp
-	43, // 13: sublet.v1.Spec.env:type_name -> sublet.v1.Spec.EnvEntry
-	23, // 14: sublet.v1.Spec.needs:type_name -> sublet.v1.Needs
-	24, // 15: sublet.v1.Spec.ready:type_name -> sublet.v1.Ready
-	25, // 16: sublet.v1.Spec.stop:type_name -> sublet.v1.Stop
-	1,  // 17: sublet.v1.Spec.migrate:type_name -> sublet.v1.Migrate
-	45, // 18: sublet.v1.Spec.snapshot_every:type_name -> google.protobuf.Duration
-	22, // 19: sublet.v1.Spec.batch:type_name -> sublet.v1.Batch
-	45, // 20: sublet.v1.Spec.idle_timeout:type_name -> google.protobuf.Duration
-	48, // 21: sublet.v1.Spec.fallback:type_name -> sublet.v1.Fallback
-	2,  // 22: sublet.v1.Batch.stage:type_name -> sublet.v1.Stage
-	45, // 23: sublet.v1.Batch.time:type_name -> google.protobuf.Duration
-	45, // 24: sublet.v1.Stop.grace:type_name -> google.protobuf.Duration
-	3,  // 25: sublet.v1.Placement.state:type_name -> sublet.v1.PlacementState
-	4,  // 26: sublet.v1.Placement.halt:type_name -> sublet.v1.Halt
-	27, // 27: sublet.v1.Placement.directory:type_name -> sublet.v1.Directory
-	29, // 28: sublet.v1.Placement.snapshots:type_name -> sublet.v1.Snapshot
-	45, // 29: sublet.v1.Placement.earlier_grace:type_name -> google.protobuf.Duration
-	45, // 30: sublet.v1.Placement.ran_for:type_name -> google.protobuf.Duration
-	46, // 31: sublet.v1.Placement.started_at:type_name -> google.protobuf.Timestamp
-	49, // 32: sublet.v1.Placement.process:type_name -> sublet.v1.Process
-	30, // 33: sublet.v1.Placement.interruptions:type_name -> sublet.v1.Interruption
-	28, // 34: sublet.v1.Directory.from_holder:type_name -> sublet.v1.Holder
-	46, // 35: sublet.v1.Snapshot.taken_at:type_name -> google.protobuf.Timestamp
-	5,  // 36: sublet.v1.Interruption.how:type_name -> sublet.v1.How
-	45, // 37: sublet.v1.Interruption.lost:type_name -> google.protobuf.Duration
-	9,  // 38: sublet.v1.Interruption.cause:type_name -> sublet.v1.Interruption.Cause
-	8,  // 39: sublet.v1.Move.cause:type_name -> sublet.v1.MoveCause
-	6,  // 40: sublet.v1.Move.state:type_name -> sublet.v1.MoveState
-	7,  // 41: sublet.v1.Move.step:type_name -> sublet.v1.MoveStep
-	33, // 42: sublet.v1.Move.legs:type_name -> sublet.v1.Leg
-	34, // 43: sublet.v1.Move.steps:type_name -> sublet.v1.StepStart
-	46, // 44: sublet.v1.Move.started_at:type_name -> google.protobuf.Timestamp
-	46, // 45: sublet.v1.Move.ended_at:type_name -> google.protobuf.Timestamp
-	32, // 46: sublet.v1.Move.scores:type_name -> sublet.v1.Candidate
-	5,  // 47: sublet.v1.Move.how:type_name -> sublet.v1.How
-	44, // 48: sublet.v1.Candidate.terms:type_name -> sublet.v1.Candidate.TermsEntry
-	27, // 49: sublet.v1.Leg.source:type_name -> sublet.v1.Directory
-	27, // 50: sublet.v1.Leg.target:type_name -> sublet.v1.Directory
-	7,  // 51: sublet.v1.StepStart.step:type_name -> sublet.v1.MoveStep
-	46, // 52: sublet.v1.StepStart.at:type_name -> google.protobuf.Timestamp
-	46, // 53: sublet.v1.Event.at:type_name -> google.protobuf.Timestamp
-	31, // 54: sublet.v1.Event.move:type_name -> sublet.v1.Move
-	50, // 55: sublet.v1.Event.charges:type_name -> sublet.v1.Charge
-	51, // 56: sublet.v1.Event.finished:type_name -> sublet.v1.FinishedTask
-	35, // 57: sublet.v1.Outbox.events:type_name -> sublet.v1.Event
-	38, // 58: sublet.v1.Receipt.reply:type_name -> sublet.v1.WriteReply
-	39, // 59: sublet.v1.WriteReply.effects:type_name -> sublet.v1.Effect
-	52, // 60: sublet.v1.WriteReply.invitation:type_name -> sublet.v1.Invitation
-	53, // 61: sublet.v1.WriteReply.identity:type_name -> sublet.v1.Identity
-	62, // [62:62] is the sub-list for method output_type
-	62, // [62:62] is the sub-list for method input_type
-	62, // [62:62] is the sub-list for extension type_name
-	62, // [62:62] is the sub-list for extension extendee
-	0,  // [0:62] is the sub-list for field type_name
+	47, // 12: sublet.v1.Program.created_at:type_name -> google.protobuf.Timestamp
+	20, // 13: sublet.v1.Program.revision:type_name -> sublet.v1.Revision
+	44, // 14: sublet.v1.Spec.env:type_name -> sublet.v1.Spec.EnvEntry
+	24, // 15: sublet.v1.Spec.needs:type_name -> sublet.v1.Needs
+	25, // 16: sublet.v1.Spec.ready:type_name -> sublet.v1.Ready
+	26, // 17: sublet.v1.Spec.stop:type_name -> sublet.v1.Stop
+	1,  // 18: sublet.v1.Spec.migrate:type_name -> sublet.v1.Migrate
+	46, // 19: sublet.v1.Spec.snapshot_every:type_name -> google.protobuf.Duration
+	23, // 20: sublet.v1.Spec.batch:type_name -> sublet.v1.Batch
+	46, // 21: sublet.v1.Spec.idle_timeout:type_name -> google.protobuf.Duration
+	49, // 22: sublet.v1.Spec.fallback:type_name -> sublet.v1.Fallback
+	2,  // 23: sublet.v1.Batch.stage:type_name -> sublet.v1.Stage
+	46, // 24: sublet.v1.Batch.time:type_name -> google.protobuf.Duration
+	46, // 25: sublet.v1.Stop.grace:type_name -> google.protobuf.Duration
+	3,  // 26: sublet.v1.Placement.state:type_name -> sublet.v1.PlacementState
+	4,  // 27: sublet.v1.Placement.halt:type_name -> sublet.v1.Halt
+	28, // 28: sublet.v1.Placement.directory:type_name -> sublet.v1.Directory
+	30, // 29: sublet.v1.Placement.snapshots:type_name -> sublet.v1.Snapshot
+	46, // 30: sublet.v1.Placement.earlier_grace:type_name -> google.protobuf.Duration
+	46, // 31: sublet.v1.Placement.ran_for:type_name -> google.protobuf.Duration
+	47, // 32: sublet.v1.Placement.started_at:type_name -> google.protobuf.Timestamp
+	50, // 33: sublet.v1.Placement.process:type_name -> sublet.v1.Process
+	31, // 34: sublet.v1.Placement.interruptions:type_name -> sublet.v1.Interruption
+	29, // 35: sublet.v1.Directory.from_holder:type_name -> sublet.v1.Holder
+	47, // 36: sublet.v1.Snapshot.taken_at:type_name -> google.protobuf.Timestamp
+	5,  // 37: sublet.v1.Interruption.how:type_name -> sublet.v1.How
+	46, // 38: sublet.v1.Interruption.lost:type_name -> google.protobuf.Duration
+	9,  // 39: sublet.v1.Interruption.cause:type_name -> sublet.v1.Interruption.Cause
+	8,  // 40: sublet.v1.Move.cause:type_name -> sublet.v1.MoveCause
+	6,  // 41: sublet.v1.Move.state:type_name -> sublet.v1.MoveState
+	7,  // 42: sublet.v1.Move.step:type_name -> sublet.v1.MoveStep
+	34, // 43: sublet.v1.Move.legs:type_name -> sublet.v1.Leg
+	35, // 44: sublet.v1.Move.steps:type_name -> sublet.v1.StepStart
+	47, // 45: sublet.v1.Move.started_at:type_name -> google.protobuf.Timestamp
+	47, // 46: sublet.v1.Move.ended_at:type_name -> google.protobuf.Timestamp
+	33, // 47: sublet.v1.Move.scores:type_name -> sublet.v1.Candidate
+	5,  // 48: sublet.v1.Move.how:type_name -> sublet.v1.How
+	45, // 49: sublet.v1.Candidate.terms:type_name -> sublet.v1.Candidate.TermsEntry
+	28, // 50: sublet.v1.Leg.source:type_name -> sublet.v1.Directory
+	28, // 51: sublet.v1.Leg.target:type_name -> sublet.v1.Directory
+	7,  // 52: sublet.v1.StepStart.step:type_name -> sublet.v1.MoveStep
+	47, // 53: sublet.v1.StepStart.at:type_name -> google.protobuf.Timestamp
+	47, // 54: sublet.v1.Event.at:type_name -> google.protobuf.Timestamp
+	32, // 55: sublet.v1.Event.move:type_name -> sublet.v1.Move
+	51, // 56: sublet.v1.Event.charges:type_name -> sublet.v1.Charge
+	52, // 57: sublet.v1.Event.finished:type_name -> sublet.v1.FinishedTask
+	36, // 58: sublet.v1.Outbox.events:type_name -> sublet.v1.Event
+	39, // 59: sublet.v1.Receipt.reply:type_name -> sublet.v1.WriteReply
+	40, // 60: sublet.v1.WriteReply.effects:type_name -> sublet.v1.Effect
+	53, // 61: sublet.v1.WriteReply.invitation:type_name -> sublet.v1.Invitation
+	54, // 62: sublet.v1.WriteReply.identity:type_name -> sublet.v1.Identity
+	63, // [63:63] is the sub-list for method output_type
+	63, // [63:63] is the sub-list for method input_type
+	63, // [63:63] is the sub-list for extension type_name
+	63, // [63:63] is the sub-list for extension extendee
+	0,  // [0:63] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_document_proto_init() }
@@ -4584,14 +4675,15 @@ func file_sublet_v1_document_proto_init() {
 	file_sublet_v1_process_proto_init()
 	file_sublet_v1_trust_proto_init()
 	file_sublet_v1_document_proto_msgTypes[9].OneofWrappers = []any{}
-	file_sublet_v1_document_proto_msgTypes[14].OneofWrappers = []any{}
+	file_sublet_v1_document_proto_msgTypes[15].OneofWrappers = []any{}
+	file_sublet_v1_document_proto_msgTypes[18].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_sublet_v1_document_proto_rawDesc), len(file_sublet_v1_document_proto_rawDesc)),
 			NumEnums:      10,
-			NumMessages:   35,
+			NumMessages:   36,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

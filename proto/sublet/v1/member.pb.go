@@ -950,6 +950,8 @@ type Report struct {
 	// For a running subtask with no mode: its run time since it last finished a file. Absent, all of it is at risk.
 	AtRisk        *durationpb.Duration `protobuf:"bytes,61,opt,name=at_risk,json=atRisk,proto3" json:"at_risk,omitempty"`
 	SnapshotError string               `protobuf:"bytes,62,opt,name=snapshot_error,json=snapshotError,proto3" json:"snapshot_error,omitempty"`
+	// Some of the files that the last shipment did not replace, since the guest had changed them.
+	KeptFiles     []string `protobuf:"bytes,90,rep,name=kept_files,json=keptFiles,proto3" json:"kept_files,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1178,6 +1180,13 @@ func (x *Report) GetSnapshotError() string {
 		return x.SnapshotError
 	}
 	return ""
+}
+
+func (x *Report) GetKeptFiles() []string {
+	if x != nil {
+		return x.KeptFiles
+	}
+	return nil
 }
 
 // Yield says that a guest is parked, or is kept from starting, for its member's owner.
@@ -1816,7 +1825,9 @@ type DirectoryRecord struct {
 	// An attempt that began again from the start among an earlier one's files, and so does not count.
 	VoidAttempt uint32 `protobuf:"varint,61,opt,name=void_attempt,json=voidAttempt,proto3" json:"void_attempt,omitempty"`
 	// Names the HOME in which the setup of set_up_for ran. With none, that was its user's.
-	SetupHome     string `protobuf:"bytes,70,opt,name=setup_home,json=setupHome,proto3" json:"setup_home,omitempty"`
+	SetupHome string `protobuf:"bytes,70,opt,name=setup_home,json=setupHome,proto3" json:"setup_home,omitempty"`
+	// As in Report.
+	KeptFiles     []string `protobuf:"bytes,90,rep,name=kept_files,json=keptFiles,proto3" json:"kept_files,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1928,6 +1939,13 @@ func (x *DirectoryRecord) GetSetupHome() string {
 	return ""
 }
 
+func (x *DirectoryRecord) GetKeptFiles() []string {
+	if x != nil {
+		return x.KeptFiles
+	}
+	return nil
+}
+
 var File_sublet_v1_member_proto protoreflect.FileDescriptor
 
 const file_sublet_v1_member_proto_rawDesc = "" +
@@ -2009,7 +2027,7 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"\x05lease\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x05lease\x125\n" +
 	"\n" +
 	"assignment\x18\x03 \x01(\v2\x15.sublet.v1.AssignmentR\n" +
-	"assignment\"\x8c\b\n" +
+	"assignment\"\xab\b\n" +
 	"\x06Report\x12\x1c\n" +
 	"\tdirectory\x18\x01 \x01(\tR\tdirectory\x12\x18\n" +
 	"\aattempt\x18\x02 \x01(\rR\aattempt\x12#\n" +
@@ -2041,7 +2059,9 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"\aprocess\x18( \x01(\v2\x18.sublet.v1.ProcessReportR\aprocess\x12;\n" +
 	"\finterruption\x18< \x01(\v2\x17.sublet.v1.InterruptionR\finterruption\x122\n" +
 	"\aat_risk\x18= \x01(\v2\x19.google.protobuf.DurationR\x06atRisk\x12%\n" +
-	"\x0esnapshot_error\x18> \x01(\tR\rsnapshotError\"`\n" +
+	"\x0esnapshot_error\x18> \x01(\tR\rsnapshotError\x12\x1d\n" +
+	"\n" +
+	"kept_files\x18Z \x03(\tR\tkeptFiles\"`\n" +
 	"\x05Yield\x12\x10\n" +
 	"\x03why\x18\x01 \x01(\tR\x03why\x12/\n" +
 	"\x05since\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x05since\x12\x14\n" +
@@ -2107,7 +2127,7 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"\r_wanted_cores\"O\n" +
 	"\fMemberRecord\x12\x16\n" +
 	"\x06format\x18\x01 \x01(\rR\x06format\x12'\n" +
-	"\x06newest\x18\x02 \x01(\v2\x0f.sublet.v1.MarkR\x06newest\"\xfb\x02\n" +
+	"\x06newest\x18\x02 \x01(\v2\x0f.sublet.v1.MarkR\x06newest\"\x9a\x03\n" +
 	"\x0fDirectoryRecord\x12\x16\n" +
 	"\x06format\x18\x01 \x01(\rR\x06format\x12\x14\n" +
 	"\x05whole\x18\x02 \x01(\bR\x05whole\x12\x18\n" +
@@ -2122,7 +2142,9 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"\finterruption\x18< \x01(\v2\x17.sublet.v1.InterruptionR\finterruption\x12!\n" +
 	"\fvoid_attempt\x18= \x01(\rR\vvoidAttempt\x12\x1d\n" +
 	"\n" +
-	"setup_home\x18F \x01(\tR\tsetupHome*K\n" +
+	"setup_home\x18F \x01(\tR\tsetupHome\x12\x1d\n" +
+	"\n" +
+	"kept_files\x18Z \x03(\tR\tkeptFiles*K\n" +
 	"\x04Goal\x12\x14\n" +
 	"\x10GOAL_UNSPECIFIED\x10\x00\x12\f\n" +
 	"\bGOAL_RUN\x10\x01\x12\r\n" +

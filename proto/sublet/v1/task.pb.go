@@ -759,7 +759,9 @@ type Recipe struct {
 	Keyspace string `protobuf:"bytes,11,opt,name=keyspace,proto3" json:"keyspace,omitempty"`
 	Name     string `protobuf:"bytes,12,opt,name=name,proto3" json:"name,omitempty"`
 	// What every stage's spec is made from.
-	Spec          *Spec `protobuf:"bytes,13,opt,name=spec,proto3" json:"spec,omitempty"`
+	Spec *Spec `protobuf:"bytes,13,opt,name=spec,proto3" json:"spec,omitempty"`
+	// The manifests that retries have replaced as its shipped code, oldest first.
+	EarlierShips  []string `protobuf:"bytes,90,rep,name=earlier_ships,json=earlierShips,proto3" json:"earlier_ships,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -881,6 +883,13 @@ func (x *Recipe) GetName() string {
 func (x *Recipe) GetSpec() *Spec {
 	if x != nil {
 		return x.Spec
+	}
+	return nil
+}
+
+func (x *Recipe) GetEarlierShips() []string {
+	if x != nil {
+		return x.EarlierShips
 	}
 	return nil
 }
@@ -1028,8 +1037,10 @@ type Modification struct {
 	AtOnce          *uint32                `protobuf:"varint,7,opt,name=at_once,json=atOnce,proto3,oneof" json:"at_once,omitempty"`
 	Time            *durationpb.Duration   `protobuf:"bytes,8,opt,name=time,proto3" json:"time,omitempty"`
 	Meta            *string                `protobuf:"bytes,9,opt,name=meta,proto3,oneof" json:"meta,omitempty"`
-	unknownFields   protoimpl.UnknownFields
-	sizeCache       protoimpl.SizeCache
+	// Only with a retry: the code to run from now on.
+	Code          *Code `protobuf:"bytes,90,opt,name=code,proto3" json:"code,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Modification) Reset() {
@@ -1125,6 +1136,74 @@ func (x *Modification) GetMeta() string {
 	return ""
 }
 
+func (x *Modification) GetCode() *Code {
+	if x != nil {
+		return x.Code
+	}
+	return nil
+}
+
+// Code is a shipped directory, as in Spec and Program.
+type Code struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Ship          string                 `protobuf:"bytes,1,opt,name=ship,proto3" json:"ship,omitempty"`
+	ShipDigest    string                 `protobuf:"bytes,2,opt,name=ship_digest,json=shipDigest,proto3" json:"ship_digest,omitempty"`
+	Revision      *Revision              `protobuf:"bytes,3,opt,name=revision,proto3" json:"revision,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Code) Reset() {
+	*x = Code{}
+	mi := &file_sublet_v1_task_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Code) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Code) ProtoMessage() {}
+
+func (x *Code) ProtoReflect() protoreflect.Message {
+	mi := &file_sublet_v1_task_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Code.ProtoReflect.Descriptor instead.
+func (*Code) Descriptor() ([]byte, []int) {
+	return file_sublet_v1_task_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *Code) GetShip() string {
+	if x != nil {
+		return x.Ship
+	}
+	return ""
+}
+
+func (x *Code) GetShipDigest() string {
+	if x != nil {
+		return x.ShipDigest
+	}
+	return ""
+}
+
+func (x *Code) GetRevision() *Revision {
+	if x != nil {
+		return x.Revision
+	}
+	return nil
+}
+
 // Results holds those of a few neighbouring subtasks.
 type Results struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -1139,7 +1218,7 @@ type Results struct {
 
 func (x *Results) Reset() {
 	*x = Results{}
-	mi := &file_sublet_v1_task_proto_msgTypes[7]
+	mi := &file_sublet_v1_task_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1151,7 +1230,7 @@ func (x *Results) String() string {
 func (*Results) ProtoMessage() {}
 
 func (x *Results) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_task_proto_msgTypes[7]
+	mi := &file_sublet_v1_task_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1164,7 +1243,7 @@ func (x *Results) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Results.ProtoReflect.Descriptor instead.
 func (*Results) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_task_proto_rawDescGZIP(), []int{7}
+	return file_sublet_v1_task_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Results) GetKeyspace() string {
@@ -1220,13 +1299,15 @@ type Result struct {
 	// What a retry starts from, if that is not all that it made or changed.
 	Resume        string          `protobuf:"bytes,61,opt,name=resume,proto3" json:"resume,omitempty"`
 	Interruptions []*Interruption `protobuf:"bytes,62,rep,name=interruptions,proto3" json:"interruptions,omitempty"`
+	// How many earlier_ships its recipe had when its files were made.
+	Shipment      uint32 `protobuf:"varint,90,opt,name=shipment,proto3" json:"shipment,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Result) Reset() {
 	*x = Result{}
-	mi := &file_sublet_v1_task_proto_msgTypes[8]
+	mi := &file_sublet_v1_task_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1238,7 +1319,7 @@ func (x *Result) String() string {
 func (*Result) ProtoMessage() {}
 
 func (x *Result) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_task_proto_msgTypes[8]
+	mi := &file_sublet_v1_task_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1251,7 +1332,7 @@ func (x *Result) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Result.ProtoReflect.Descriptor instead.
 func (*Result) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_task_proto_rawDescGZIP(), []int{8}
+	return file_sublet_v1_task_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Result) GetIndex() uint32 {
@@ -1331,6 +1412,13 @@ func (x *Result) GetInterruptions() []*Interruption {
 	return nil
 }
 
+func (x *Result) GetShipment() uint32 {
+	if x != nil {
+		return x.Shipment
+	}
+	return 0
+}
+
 type TaskRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Key           string                 `protobuf:"bytes,1,opt,name=key,proto3" json:"key,omitempty"`
@@ -1344,7 +1432,7 @@ type TaskRequest struct {
 
 func (x *TaskRequest) Reset() {
 	*x = TaskRequest{}
-	mi := &file_sublet_v1_task_proto_msgTypes[9]
+	mi := &file_sublet_v1_task_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1356,7 +1444,7 @@ func (x *TaskRequest) String() string {
 func (*TaskRequest) ProtoMessage() {}
 
 func (x *TaskRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_task_proto_msgTypes[9]
+	mi := &file_sublet_v1_task_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1369,7 +1457,7 @@ func (x *TaskRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TaskRequest.ProtoReflect.Descriptor instead.
 func (*TaskRequest) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_task_proto_rawDescGZIP(), []int{9}
+	return file_sublet_v1_task_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *TaskRequest) GetKey() string {
@@ -1441,7 +1529,7 @@ type TaskSummary struct {
 
 func (x *TaskSummary) Reset() {
 	*x = TaskSummary{}
-	mi := &file_sublet_v1_task_proto_msgTypes[10]
+	mi := &file_sublet_v1_task_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1453,7 +1541,7 @@ func (x *TaskSummary) String() string {
 func (*TaskSummary) ProtoMessage() {}
 
 func (x *TaskSummary) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_task_proto_msgTypes[10]
+	mi := &file_sublet_v1_task_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1466,7 +1554,7 @@ func (x *TaskSummary) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TaskSummary.ProtoReflect.Descriptor instead.
 func (*TaskSummary) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_task_proto_rawDescGZIP(), []int{10}
+	return file_sublet_v1_task_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *TaskSummary) GetWords() string {
@@ -1612,7 +1700,7 @@ type QueueView struct {
 
 func (x *QueueView) Reset() {
 	*x = QueueView{}
-	mi := &file_sublet_v1_task_proto_msgTypes[11]
+	mi := &file_sublet_v1_task_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1624,7 +1712,7 @@ func (x *QueueView) String() string {
 func (*QueueView) ProtoMessage() {}
 
 func (x *QueueView) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_task_proto_msgTypes[11]
+	mi := &file_sublet_v1_task_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1637,7 +1725,7 @@ func (x *QueueView) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use QueueView.ProtoReflect.Descriptor instead.
 func (*QueueView) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_task_proto_rawDescGZIP(), []int{11}
+	return file_sublet_v1_task_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *QueueView) GetTasks() []*QueuedTask {
@@ -1683,7 +1771,7 @@ type QueuedTask struct {
 
 func (x *QueuedTask) Reset() {
 	*x = QueuedTask{}
-	mi := &file_sublet_v1_task_proto_msgTypes[12]
+	mi := &file_sublet_v1_task_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1695,7 +1783,7 @@ func (x *QueuedTask) String() string {
 func (*QueuedTask) ProtoMessage() {}
 
 func (x *QueuedTask) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_task_proto_msgTypes[12]
+	mi := &file_sublet_v1_task_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1708,7 +1796,7 @@ func (x *QueuedTask) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use QueuedTask.ProtoReflect.Descriptor instead.
 func (*QueuedTask) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_task_proto_rawDescGZIP(), []int{12}
+	return file_sublet_v1_task_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *QueuedTask) GetPosition() uint32 {
@@ -1826,7 +1914,7 @@ type Factor struct {
 
 func (x *Factor) Reset() {
 	*x = Factor{}
-	mi := &file_sublet_v1_task_proto_msgTypes[13]
+	mi := &file_sublet_v1_task_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1838,7 +1926,7 @@ func (x *Factor) String() string {
 func (*Factor) ProtoMessage() {}
 
 func (x *Factor) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_task_proto_msgTypes[13]
+	mi := &file_sublet_v1_task_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1851,7 +1939,7 @@ func (x *Factor) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Factor.ProtoReflect.Descriptor instead.
 func (*Factor) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_task_proto_rawDescGZIP(), []int{13}
+	return file_sublet_v1_task_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Factor) GetPlugin() string {
@@ -1881,7 +1969,7 @@ type ResultsRequest struct {
 
 func (x *ResultsRequest) Reset() {
 	*x = ResultsRequest{}
-	mi := &file_sublet_v1_task_proto_msgTypes[14]
+	mi := &file_sublet_v1_task_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1893,7 +1981,7 @@ func (x *ResultsRequest) String() string {
 func (*ResultsRequest) ProtoMessage() {}
 
 func (x *ResultsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_task_proto_msgTypes[14]
+	mi := &file_sublet_v1_task_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1906,7 +1994,7 @@ func (x *ResultsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResultsRequest.ProtoReflect.Descriptor instead.
 func (*ResultsRequest) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_task_proto_rawDescGZIP(), []int{14}
+	return file_sublet_v1_task_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *ResultsRequest) GetKeyspace() string {
@@ -1947,7 +2035,7 @@ type ResultPage struct {
 
 func (x *ResultPage) Reset() {
 	*x = ResultPage{}
-	mi := &file_sublet_v1_task_proto_msgTypes[15]
+	mi := &file_sublet_v1_task_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1959,7 +2047,7 @@ func (x *ResultPage) String() string {
 func (*ResultPage) ProtoMessage() {}
 
 func (x *ResultPage) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_task_proto_msgTypes[15]
+	mi := &file_sublet_v1_task_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1972,7 +2060,7 @@ func (x *ResultPage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResultPage.ProtoReflect.Descriptor instead.
 func (*ResultPage) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_task_proto_rawDescGZIP(), []int{15}
+	return file_sublet_v1_task_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *ResultPage) GetResults() []*Result {
@@ -2048,7 +2136,7 @@ const file_sublet_v1_task_proto_rawDesc = "" +
 	"\n" +
 	"unrunnable\x18\x04 \x01(\bR\n" +
 	"unrunnable\x12\x16\n" +
-	"\x06exited\x18\x05 \x01(\bR\x06exited\"\xc6\x03\n" +
+	"\x06exited\x18\x05 \x01(\bR\x06exited\"\xeb\x03\n" +
 	"\x06Recipe\x12%\n" +
 	"\x05steps\x18\x01 \x03(\v2\x0f.sublet.v1.StepR\x05steps\x12-\n" +
 	"\bon_error\x18\x02 \x01(\x0e2\x12.sublet.v1.OnErrorR\aonError\x12\x1b\n" +
@@ -2065,7 +2153,8 @@ const file_sublet_v1_task_proto_rawDesc = "" +
 	" \x01(\tR\x04meta\x12\x1a\n" +
 	"\bkeyspace\x18\v \x01(\tR\bkeyspace\x12\x12\n" +
 	"\x04name\x18\f \x01(\tR\x04name\x12#\n" +
-	"\x04spec\x18\r \x01(\v2\x0f.sublet.v1.SpecR\x04specB\r\n" +
+	"\x04spec\x18\r \x01(\v2\x0f.sublet.v1.SpecR\x04spec\x12#\n" +
+	"\rearlier_ships\x18Z \x03(\tR\fearlierShipsB\r\n" +
 	"\v_idempotent\"\x84\x01\n" +
 	"\x04Step\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n" +
@@ -2075,7 +2164,7 @@ const file_sublet_v1_task_proto_rawDesc = "" +
 	"\x04plan\x18\x05 \x03(\tR\x04plan\"9\n" +
 	"\x05Items\x12\x1a\n" +
 	"\bmanifest\x18\x01 \x01(\tR\bmanifest\x12\x14\n" +
-	"\x05count\x18\x02 \x01(\rR\x05count\"\xcb\x03\n" +
+	"\x05count\x18\x02 \x01(\rR\x05count\"\xf0\x03\n" +
 	"\fModification\x12\"\n" +
 	"\n" +
 	"cpu_millis\x18\x01 \x01(\rH\x00R\tcpuMillis\x88\x01\x01\x12&\n" +
@@ -2087,7 +2176,8 @@ const file_sublet_v1_task_proto_rawDesc = "" +
 	"\aretries\x18\x06 \x01(\rH\x05R\aretries\x88\x01\x01\x12\x1c\n" +
 	"\aat_once\x18\a \x01(\rH\x06R\x06atOnce\x88\x01\x01\x12-\n" +
 	"\x04time\x18\b \x01(\v2\x19.google.protobuf.DurationR\x04time\x12\x17\n" +
-	"\x04meta\x18\t \x01(\tH\aR\x04meta\x88\x01\x01B\r\n" +
+	"\x04meta\x18\t \x01(\tH\aR\x04meta\x88\x01\x01\x12#\n" +
+	"\x04code\x18Z \x01(\v2\x0f.sublet.v1.CodeR\x04codeB\r\n" +
 	"\v_cpu_millisB\x0f\n" +
 	"\r_memory_bytesB\x0e\n" +
 	"\f_max_membersB\x14\n" +
@@ -2097,13 +2187,18 @@ const file_sublet_v1_task_proto_rawDesc = "" +
 	"\b_retriesB\n" +
 	"\n" +
 	"\b_at_onceB\a\n" +
-	"\x05_meta\"\x8e\x01\n" +
+	"\x05_meta\"l\n" +
+	"\x04Code\x12\x12\n" +
+	"\x04ship\x18\x01 \x01(\tR\x04ship\x12\x1f\n" +
+	"\vship_digest\x18\x02 \x01(\tR\n" +
+	"shipDigest\x12/\n" +
+	"\brevision\x18\x03 \x01(\v2\x13.sublet.v1.RevisionR\brevision\"\x8e\x01\n" +
 	"\aResults\x12\x1a\n" +
 	"\bkeyspace\x18\x01 \x01(\tR\bkeyspace\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x12\n" +
 	"\x04step\x18\x03 \x01(\rR\x04step\x12\x12\n" +
 	"\x04page\x18\x04 \x01(\rR\x04page\x12+\n" +
-	"\aresults\x18\x05 \x03(\v2\x11.sublet.v1.ResultR\aresults\"\xd1\x02\n" +
+	"\aresults\x18\x05 \x03(\v2\x11.sublet.v1.ResultR\aresults\"\xed\x02\n" +
 	"\x06Result\x12\x14\n" +
 	"\x05index\x18\x01 \x01(\rR\x05index\x12-\n" +
 	"\x05state\x18\x02 \x01(\x0e2\x17.sublet.v1.SubtaskStateR\x05state\x12\x16\n" +
@@ -2115,7 +2210,8 @@ const file_sublet_v1_task_proto_rawDesc = "" +
 	"\x04step\x18\b \x01(\tR\x04step\x12\x18\n" +
 	"\achanges\x18< \x01(\tR\achanges\x12\x16\n" +
 	"\x06resume\x18= \x01(\tR\x06resume\x12=\n" +
-	"\rinterruptions\x18> \x03(\v2\x17.sublet.v1.InterruptionR\rinterruptions\"\xbb\x01\n" +
+	"\rinterruptions\x18> \x03(\v2\x17.sublet.v1.InterruptionR\rinterruptions\x12\x1a\n" +
+	"\bshipment\x18Z \x01(\rR\bshipment\"\xbb\x01\n" +
 	"\vTaskRequest\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x1a\n" +
 	"\bkeyspace\x18\x02 \x01(\tR\bkeyspace\x12\x12\n" +
@@ -2230,7 +2326,7 @@ func file_sublet_v1_task_proto_rawDescGZIP() []byte {
 }
 
 var file_sublet_v1_task_proto_enumTypes = make([]protoimpl.EnumInfo, 4)
-var file_sublet_v1_task_proto_msgTypes = make([]protoimpl.MessageInfo, 17)
+var file_sublet_v1_task_proto_msgTypes = make([]protoimpl.MessageInfo, 18)
 var file_sublet_v1_task_proto_goTypes = []any{
 	(TaskState)(0),                // 0: sublet.v1.TaskState
 	(SubtaskState)(0),             // 1: sublet.v1.SubtaskState
@@ -2243,65 +2339,69 @@ var file_sublet_v1_task_proto_goTypes = []any{
 	(*Step)(nil),                  // 8: sublet.v1.Step
 	(*Items)(nil),                 // 9: sublet.v1.Items
 	(*Modification)(nil),          // 10: sublet.v1.Modification
-	(*Results)(nil),               // 11: sublet.v1.Results
-	(*Result)(nil),                // 12: sublet.v1.Result
-	(*TaskRequest)(nil),           // 13: sublet.v1.TaskRequest
-	(*TaskSummary)(nil),           // 14: sublet.v1.TaskSummary
-	(*QueueView)(nil),             // 15: sublet.v1.QueueView
-	(*QueuedTask)(nil),            // 16: sublet.v1.QueuedTask
-	(*Factor)(nil),                // 17: sublet.v1.Factor
-	(*ResultsRequest)(nil),        // 18: sublet.v1.ResultsRequest
-	(*ResultPage)(nil),            // 19: sublet.v1.ResultPage
-	nil,                           // 20: sublet.v1.Task.UnfitEntry
-	(*Program)(nil),               // 21: sublet.v1.Program
-	(Stage)(0),                    // 22: sublet.v1.Stage
-	(*timestamppb.Timestamp)(nil), // 23: google.protobuf.Timestamp
-	(*Runner)(nil),                // 24: sublet.v1.Runner
-	(*durationpb.Duration)(nil),   // 25: google.protobuf.Duration
-	(*Spec)(nil),                  // 26: sublet.v1.Spec
-	(*Interruption)(nil),          // 27: sublet.v1.Interruption
-	(*Needs)(nil),                 // 28: sublet.v1.Needs
+	(*Code)(nil),                  // 11: sublet.v1.Code
+	(*Results)(nil),               // 12: sublet.v1.Results
+	(*Result)(nil),                // 13: sublet.v1.Result
+	(*TaskRequest)(nil),           // 14: sublet.v1.TaskRequest
+	(*TaskSummary)(nil),           // 15: sublet.v1.TaskSummary
+	(*QueueView)(nil),             // 16: sublet.v1.QueueView
+	(*QueuedTask)(nil),            // 17: sublet.v1.QueuedTask
+	(*Factor)(nil),                // 18: sublet.v1.Factor
+	(*ResultsRequest)(nil),        // 19: sublet.v1.ResultsRequest
+	(*ResultPage)(nil),            // 20: sublet.v1.ResultPage
+	nil,                           // 21: sublet.v1.Task.UnfitEntry
+	(*Program)(nil),               // 22: sublet.v1.Program
+	(Stage)(0),                    // 23: sublet.v1.Stage
+	(*timestamppb.Timestamp)(nil), // 24: google.protobuf.Timestamp
+	(*Runner)(nil),                // 25: sublet.v1.Runner
+	(*durationpb.Duration)(nil),   // 26: google.protobuf.Duration
+	(*Spec)(nil),                  // 27: sublet.v1.Spec
+	(*Revision)(nil),              // 28: sublet.v1.Revision
+	(*Interruption)(nil),          // 29: sublet.v1.Interruption
+	(*Needs)(nil),                 // 30: sublet.v1.Needs
 }
 var file_sublet_v1_task_proto_depIdxs = []int32{
-	21, // 0: sublet.v1.Task.work:type_name -> sublet.v1.Program
+	22, // 0: sublet.v1.Task.work:type_name -> sublet.v1.Program
 	0,  // 1: sublet.v1.Task.state:type_name -> sublet.v1.TaskState
-	22, // 2: sublet.v1.Task.stage:type_name -> sublet.v1.Stage
+	23, // 2: sublet.v1.Task.stage:type_name -> sublet.v1.Stage
 	5,  // 3: sublet.v1.Task.subtasks:type_name -> sublet.v1.Subtasks
 	5,  // 4: sublet.v1.Task.errand:type_name -> sublet.v1.Subtasks
 	2,  // 5: sublet.v1.Task.on_error:type_name -> sublet.v1.OnError
 	6,  // 6: sublet.v1.Task.error:type_name -> sublet.v1.TaskError
 	0,  // 7: sublet.v1.Task.modified_from:type_name -> sublet.v1.TaskState
-	20, // 8: sublet.v1.Task.unfit:type_name -> sublet.v1.Task.UnfitEntry
-	23, // 9: sublet.v1.Task.started_at:type_name -> google.protobuf.Timestamp
-	23, // 10: sublet.v1.Task.changed_at:type_name -> google.protobuf.Timestamp
-	23, // 11: sublet.v1.Task.ended_at:type_name -> google.protobuf.Timestamp
-	23, // 12: sublet.v1.Task.begin:type_name -> google.protobuf.Timestamp
-	23, // 13: sublet.v1.Task.last_start_at:type_name -> google.protobuf.Timestamp
-	24, // 14: sublet.v1.Task.runner:type_name -> sublet.v1.Runner
+	21, // 8: sublet.v1.Task.unfit:type_name -> sublet.v1.Task.UnfitEntry
+	24, // 9: sublet.v1.Task.started_at:type_name -> google.protobuf.Timestamp
+	24, // 10: sublet.v1.Task.changed_at:type_name -> google.protobuf.Timestamp
+	24, // 11: sublet.v1.Task.ended_at:type_name -> google.protobuf.Timestamp
+	24, // 12: sublet.v1.Task.begin:type_name -> google.protobuf.Timestamp
+	24, // 13: sublet.v1.Task.last_start_at:type_name -> google.protobuf.Timestamp
+	25, // 14: sublet.v1.Task.runner:type_name -> sublet.v1.Runner
 	8,  // 15: sublet.v1.Recipe.steps:type_name -> sublet.v1.Step
 	2,  // 16: sublet.v1.Recipe.on_error:type_name -> sublet.v1.OnError
-	25, // 17: sublet.v1.Recipe.time:type_name -> google.protobuf.Duration
-	26, // 18: sublet.v1.Recipe.spec:type_name -> sublet.v1.Spec
+	26, // 17: sublet.v1.Recipe.time:type_name -> google.protobuf.Duration
+	27, // 18: sublet.v1.Recipe.spec:type_name -> sublet.v1.Spec
 	9,  // 19: sublet.v1.Step.each:type_name -> sublet.v1.Items
-	25, // 20: sublet.v1.Modification.time:type_name -> google.protobuf.Duration
-	12, // 21: sublet.v1.Results.results:type_name -> sublet.v1.Result
-	1,  // 22: sublet.v1.Result.state:type_name -> sublet.v1.SubtaskState
-	27, // 23: sublet.v1.Result.interruptions:type_name -> sublet.v1.Interruption
-	3,  // 24: sublet.v1.TaskRequest.action:type_name -> sublet.v1.TaskAction
-	10, // 25: sublet.v1.TaskRequest.modification:type_name -> sublet.v1.Modification
-	22, // 26: sublet.v1.TaskSummary.stage:type_name -> sublet.v1.Stage
-	6,  // 27: sublet.v1.TaskSummary.error:type_name -> sublet.v1.TaskError
-	16, // 28: sublet.v1.QueueView.tasks:type_name -> sublet.v1.QueuedTask
-	28, // 29: sublet.v1.QueuedTask.needs:type_name -> sublet.v1.Needs
-	17, // 30: sublet.v1.QueuedTask.factors:type_name -> sublet.v1.Factor
-	25, // 31: sublet.v1.QueuedTask.predicted:type_name -> google.protobuf.Duration
-	23, // 32: sublet.v1.QueuedTask.estimated_start:type_name -> google.protobuf.Timestamp
-	12, // 33: sublet.v1.ResultPage.results:type_name -> sublet.v1.Result
-	34, // [34:34] is the sub-list for method output_type
-	34, // [34:34] is the sub-list for method input_type
-	34, // [34:34] is the sub-list for extension type_name
-	34, // [34:34] is the sub-list for extension extendee
-	0,  // [0:34] is the sub-list for field type_name
+	26, // 20: sublet.v1.Modification.time:type_name -> google.protobuf.Duration
+	11, // 21: sublet.v1.Modification.code:type_name -> sublet.v1.Code
+	28, // 22: sublet.v1.Code.revision:type_name -> sublet.v1.Revision
+	13, // 23: sublet.v1.Results.results:type_name -> sublet.v1.Result
+	1,  // 24: sublet.v1.Result.state:type_name -> sublet.v1.SubtaskState
+	29, // 25: sublet.v1.Result.interruptions:type_name -> sublet.v1.Interruption
+	3,  // 26: sublet.v1.TaskRequest.action:type_name -> sublet.v1.TaskAction
+	10, // 27: sublet.v1.TaskRequest.modification:type_name -> sublet.v1.Modification
+	23, // 28: sublet.v1.TaskSummary.stage:type_name -> sublet.v1.Stage
+	6,  // 29: sublet.v1.TaskSummary.error:type_name -> sublet.v1.TaskError
+	17, // 30: sublet.v1.QueueView.tasks:type_name -> sublet.v1.QueuedTask
+	30, // 31: sublet.v1.QueuedTask.needs:type_name -> sublet.v1.Needs
+	18, // 32: sublet.v1.QueuedTask.factors:type_name -> sublet.v1.Factor
+	26, // 33: sublet.v1.QueuedTask.predicted:type_name -> google.protobuf.Duration
+	24, // 34: sublet.v1.QueuedTask.estimated_start:type_name -> google.protobuf.Timestamp
+	13, // 35: sublet.v1.ResultPage.results:type_name -> sublet.v1.Result
+	36, // [36:36] is the sub-list for method output_type
+	36, // [36:36] is the sub-list for method input_type
+	36, // [36:36] is the sub-list for extension type_name
+	36, // [36:36] is the sub-list for extension extendee
+	0,  // [0:36] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_task_proto_init() }
@@ -2319,7 +2419,7 @@ func file_sublet_v1_task_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_sublet_v1_task_proto_rawDesc), len(file_sublet_v1_task_proto_rawDesc)),
 			NumEnums:      4,
-			NumMessages:   17,
+			NumMessages:   18,
 			NumExtensions: 0,
 			NumServices:   0,
 		},
