@@ -170,7 +170,8 @@ func (s *scan) visit(ctx context.Context, dir *os.Root, base, name string, depth
 		s.entries[name] = &pb.Entry{Path: []byte(name), Kind: pb.EntryKind_ENTRY_KIND_SYMLINK, ModifiedNs: info.ModTime().UnixNano(), Target: []byte(target)}
 	case fs.ModeNamedPipe:
 		s.entries[name] = newEntry(name, pb.EntryKind_ENTRY_KIND_FIFO, info)
-	case fs.ModeSocket:
+	// An overlay leaves a character device in place of a name that was deleted.
+	case fs.ModeSocket, fs.ModeDevice | fs.ModeCharDevice:
 		if s.opts.dropSockets {
 			_ = dir.Remove(base) // Its directory is read-only, so nothing could be bound there anyway.
 		}

@@ -87,6 +87,10 @@ func (s *State) order(p *pb.Placement) *pb.Order {
 		Serial: s.doc.Program(p).GetSerial(), Attempt: p.GetAttempt(), Spec: p.GetSpec(), Snapshot: latestSnapshot(p).GetManifest(),
 		Gpus: p.GetGpus(), Discard: fleet.Retired(p), Rendezvous: s.rendezvous(p), Privilege: p.GetProcess().GetPrivilege(),
 	}
+	// A retry may be for the sake of a file that was missing.
+	if t := s.doc.Task(p); t != nil && t.GetRetried() == 0 {
+		order.SubmittedAt = t.GetWork().GetCreatedAt().AsTime().UnixNano()
+	}
 	if p.GetHalt() != pb.Halt_HALT_UNSPECIFIED {
 		order.Goal = pb.Goal_GOAL_STOP
 	}

@@ -122,6 +122,7 @@ func (s *State) house(p *pb.Placement, member, reason string) {
 func (s *State) begin(p *pb.Placement, gpus []string) {
 	p.Attempt, p.Gpus, p.Parked, p.StartedAt = p.GetAttempt()+1, gpus, "", s.timestamp()
 	p.State, p.Halt, p.Ports = pb.PlacementState_PLACEMENT_STATE_STARTING, pb.Halt_HALT_UNSPECIFIED, nil
+	p.FixedPaths = s.doc.Members.Get(p.GetMember()).GetFacts().GetFixedPaths()
 }
 
 // newDirectory names a directory that starts from the shipped code. The version and incarnation keep

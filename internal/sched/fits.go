@@ -23,7 +23,8 @@ func (v View) Fits(d Demand, m *pb.Member) *Refusal {
 	if m.GetName() == d.Here {
 		d.DiskBytes = 0
 	}
-	if refusal := cmp.Or(open(m), lent(m), v.fitsTask(d.Task, m), terms, v.fitsKind(d, m), v.fitsProcess(d, m), hasCards(d.needs(), m), bookings); refusal != nil {
+	if refusal := cmp.Or(open(m), lent(m), v.fitsTask(d.Task, m), terms, v.fitsKind(d, m), v.fitsProcess(d, m),
+		v.fitsPaths(d, m), hasCards(d.needs(), m), bookings); refusal != nil {
 		return refusal
 	}
 	// These look at each of the member's guests.

@@ -119,6 +119,7 @@ func Run(ctx context.Context, cfg Config) error {
 	bus.Follow(a.chunks, a.control)
 	a.tracer = tracing.NewTracer(a.control, a.name, "sublet-agent-"+a.name, a.name)
 	a.keeper = &keeper.Client{Dir: keeperDir(cfg.Dir), Command: cfg.KeeperCommand, Changed: a.runsChanged}
+	a.keeper.UserNamespace = a.confinement.GetNamespaces() && os.Geteuid() != 0
 	a.shipper, a.trimmer = newShipper(a), proc.NewTrimmer(ballastBytes)
 	defer a.trimmer.Stop()
 	if err := a.openLending(ctx); err != nil {

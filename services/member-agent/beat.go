@@ -132,6 +132,7 @@ func (a *agent) compose(run string, number uint64) composed {
 	beat := &pb.Beat{Run: run, Number: number, Facts: proto.CloneOf(a.facts)}
 	a.warden.Describe(beat.Facts)
 	beat.Facts.Address, beat.Facts.Restoring = a.address(), a.support.Facts()
+	beat.Facts.FixedPaths = a.fixedPaths()
 	if err := a.keeper.Fault(); err != nil {
 		beat.Facts.Fault = brief(err.Error())
 	}

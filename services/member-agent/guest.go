@@ -3,6 +3,7 @@
 package agent
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -26,6 +27,12 @@ import (
 
 // passedOn are the only variables of the agent's own that a guest sees.
 var passedOn = []string{"PATH", "LANG", "TZ", "USER"}
+
+// threadVariables tell numerical libraries how many threads to start. Left unset, each starts one for every core.
+var threadVariables = []string{
+	"OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "BLIS_NUM_THREADS", "NUMEXPR_NUM_THREADS",
+	"NUMBA_NUM_THREADS", "RAYON_NUM_THREADS", "POLARS_MAX_THREADS", "JULIA_NUM_THREADS",
+}
 
 const defaultPath = "/usr/local/bin:/usr/bin:/bin"
 
@@ -55,6 +62,12 @@ func environment(t tenant, spec *pb.Spec, work, tmp string, vars map[string]stri
 	if t.confinement != nil {
 		if env["USER"] = t.user; !t.confinement.GetNamespaces() {
 			env["TMPDIR"] = tmp
+		}
+	}
+	// Several libraries prefer their own variable to OpenMP's, and would overrule a user who has set only that.
+	if _, chosen := spec.GetEnv()[threadVariables[0]]; !chosen && fleet.NamesCores(spec) {
+		for _, name := range threadVariables {
+			env[name] = vars["SUBLET_SLOTS"]
 		}
 	}
 	for name, value := range spec.GetEnv() {
@@ -110,9 +123,19 @@ func (w *worker) launch(ctx context.Context, v view, kind pb.RunKind, dir string
 		l.Command = []string{"/bin/sh", "-c", `printf 'sublet: %s\n' "$0" >&2; exit 2`, err.Error()}
 	}
 	vars["CUDA_VISIBLE_DEVICES"] = strings.Join(order.GetGpus(), ",")
+	if err := w.addView(ctx, l, v, t); err != nil {
+		return nil, fmt.Errorf("could not be given its directory: %w", err)
+	}
 	seen, seenDir := t, dir
+	if l.GetView() != nil || portable(v.spec) {
+		seen.home, seenDir = sandbox.HomePath, cmp.Or(l.GetView().GetWorkdir(), sandbox.WorkPath)
+	}
 	if portable(v.spec) {
-		seen.home, seenDir, vars["TMPDIR"] = sandbox.HomePath, sandbox.WorkPath, sandbox.TmpPath
+		vars["TMPDIR"] = sandbox.TmpPath
+	}
+	if t.confinement == nil {
+		// A container engine, or any other service of the member's, does not share the guest's view.
+		vars["SUBLET_HOST_DIR"] = dir
 	}
 	l.Env, l.Masked = environment(seen, v.spec, seenDir, tmp, vars, secrets), slices.Collect(maps.Values(secrets))
 	for _, cpu := range a.CPUs {

@@ -76,7 +76,7 @@ func (w *worker) makePortable(l *pb.Launch, v view, t tenant, tmp string, fresh 
 			return err
 		}
 	}
-	return os.MkdirAll(sandbox.Root, 0o755)
+	return nil
 }
 
 // addProcess adds the facts of work that moves as a process.

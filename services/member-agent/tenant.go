@@ -161,6 +161,7 @@ func (a *agent) findConfinement(ctx context.Context) error {
 	}
 	if a.ownersOwn = (&tenant{}); os.Geteuid() == 0 {
 		a.ownersOwn.owner = &blob.Owner{}
+		_ = os.MkdirAll(sandbox.Root, 0o755) // Without it, each of the owner's guests needs a stand-in for /run.
 	}
 	if a.Login != "" {
 		if err := a.findLogin(ctx); err != nil {

@@ -3,6 +3,7 @@
 package image
 
 import (
+	"cmp"
 	"fmt"
 	"io"
 	"os"
@@ -45,12 +46,12 @@ func fingerprint(path string, resolve uint64) string {
 }
 
 // mappedFiles lists the code that processes have from outside their own directories.
-func mappedFiles(pids []int) (files []*pb.MappedFile) {
+func mappedFiles(pids []int, workdir string) (files []*pb.MappedFile) {
 	seen := map[string]bool{}
 	for _, pid := range pids {
 		for _, m := range mappings(pid) {
 			path := m.Pathname
-			if !m.Perms.Execute || !strings.HasPrefix(path, "/") || strings.HasSuffix(path, deleted) || within(path, sandbox.Root, "/tmp", "/dev") || seen[path] {
+			if !m.Perms.Execute || !strings.HasPrefix(path, "/") || strings.HasSuffix(path, deleted) || within(path, cmp.Or(workdir, sandbox.Root), sandbox.Root, "/tmp", "/dev") || seen[path] {
 				continue
 			}
 			if seen[path] = true; len(files) < maxMapped {

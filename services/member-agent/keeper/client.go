@@ -22,6 +22,7 @@ import (
 
 	"github.com/sublet/sublet/internal/bus"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/sandbox"
 )
 
 const (
@@ -40,12 +41,16 @@ type Client struct {
 	// Changed is called, from one goroutine, after runs have changed or printed, or the connection has come or gone.
 	// It is given the directories of those that have started or ended.
 	Changed func(directories []string, connection bool)
+	// UserNamespace starts a keeper in one, where it can mount without being root.
+	UserNamespace bool
 
 	writing sync.Mutex
 	mu      sync.Mutex
 	conn    net.Conn
 	fault   error
-	runs    map[string]*pb.Run
+	// noMounts is true of a keeper that would overlook a launch's view, or fail it.
+	noMounts bool
+	runs     map[string]*pb.Run
 	// keys lists the runs of each directory, and of each placement.
 	keys    map[string][]string
 	lastID  uint64
@@ -114,6 +119,9 @@ func (c *Client) start(logPath string) (<-chan error, error) {
 	cmd := exec.CommandContext(context.Background(), c.Command[0], append(slices.Clone(c.Command[1:]), c.Dir)...)
 	cmd.Dir, cmd.Stderr, cmd.Env = "/", log, append(os.Environ(), "GOMAXPROCS=2")
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
+	if c.UserNamespace {
+		sandbox.InUserNamespace(cmd.SysProcAttr, sandbox.MountCapabilities...)
+	}
 	if err := cmd.Start(); err != nil {
 		return nil, err
 	}
@@ -145,6 +153,7 @@ func (c *Client) absorb(conn net.Conn, update *pb.KeeperUpdate) (directories []s
 	defer c.mu.Unlock()
 	if connected = c.conn == nil; connected {
 		c.conn, c.runs, c.keys, c.waiting = conn, map[string]*pb.Run{}, map[string][]string{}, map[uint64]chan error{}
+		c.noMounts = !update.GetMounts()
 	}
 	for _, run := range update.GetRuns() {
 		l := run.GetLaunch()
@@ -174,6 +183,13 @@ func (c *Client) Fault() error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	return c.fault
+}
+
+// Mounts reports whether the keeper that was last reached can give a launch its view.
+func (c *Client) Mounts() bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return !c.noMounts
 }
 
 // Runs returns the runs that pass. current is false while the keeper is out of reach, when they may be out of date.

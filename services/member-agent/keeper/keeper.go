@@ -14,7 +14,6 @@ import (
 	"net"
 	"os"
 	"os/signal"
-	"runtime"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -26,6 +25,7 @@ import (
 	"github.com/sublet/sublet/internal/wake"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/member-agent/proc"
+	"github.com/sublet/sublet/services/member-agent/sandbox"
 )
 
 const (
@@ -51,6 +51,8 @@ type keeper struct {
 	cgroups func() proc.MemoryCgroups
 	// living is read by the goroutines that spool output, to share out the disk.
 	living atomic.Int64
+	// overlays is shared with the threads that fork guests.
+	overlays overlays
 
 	agent    *link
 	arrivals chan *link
@@ -76,15 +78,12 @@ func Run(dir string, log *slog.Logger) error {
 		return err
 	}
 	defer lock.Close()
-	// Guests are forked from this one thread: its affinity is theirs, and their parent-death signal is tied to it.
-	runtime.LockOSThread()
 	syscall.Umask(0o022)
-	proc.UsualTimers()
 	proc.KeepDescriptors()
 	k := &keeper{
 		dir: dir, log: log, bootID: proc.BootID(), runs: map[string]*run{}, leaveAfter: proc.Now() + firstAgentWithin,
 		arrivals: make(chan *link), requests: make(chan request, requestsAtOnce), news: make(chan sandboxNews), wake: wake.New(),
-		cgroups: sync.OnceValue(proc.FindMemoryCgroups),
+		cgroups: sync.OnceValue(proc.FindMemoryCgroups), overlays: overlays{of: map[string]*os.File{}},
 	}
 	if k.tag, err = loadTag(dir); err != nil {
 		return err
@@ -165,7 +164,7 @@ func (k *keeper) loop(signals <-chan os.Signal) {
 func (k *keeper) welcome(l *link) {
 	k.agent.close()
 	k.agent, k.leaveAfter = l, 0
-	l.send(&pb.KeeperUpdate{Runs: k.records()})
+	l.send(&pb.KeeperUpdate{Runs: k.records(), Mounts: sandbox.CanMount()})
 }
 
 func (k *keeper) serve(req request) {

@@ -70,16 +70,17 @@ func (k *keeper) fork(r *run, l *pb.Launch) error {
 	if l.GetAllowance().GetManyFiles() {
 		defer proc.AllowMostFiles()()
 	}
-	err = proc.OnCores(l.GetCpus(), func() (err error) {
+	r.confined = l.GetSandbox() != nil || l.GetPortable() != nil
+	r.pid, err = k.onOwnThread(l, func() (pid int, err error) {
 		if err := proc.Wear(r.tag()); err != nil {
-			return err
+			return 0, err
 		}
-		if r.confined = l.GetSandbox() != nil || l.GetPortable() != nil; r.confined {
-			err = k.forkConfined(r, l, fds)
+		if r.confined {
+			pid, err = k.forkConfined(r, l, fds)
 		} else {
-			r.pid, err = forkPlain(l, fds)
+			pid, err = forkPlain(l, fds)
 		}
-		return errors.Join(err, proc.Wear(k.tag))
+		return pid, errors.Join(err, proc.Wear(k.tag))
 	})
 	if r.pid == 0 {
 		return err
@@ -101,6 +102,11 @@ func (k *keeper) fork(r *run, l *pb.Launch) error {
 }
 
 func forkPlain(l *pb.Launch, fds []uintptr) (int, error) {
+	if l.GetView() != nil {
+		if err := sandbox.EnterOwnersView(l); err != nil {
+			return 0, fmt.Errorf("it could not be given its directory at %s: %w", l.GetView().GetWorkdir(), err)
+		}
+	}
 	attr := &syscall.ProcAttr{Dir: l.GetPath(), Env: l.GetEnv(), Files: fds, Sys: &syscall.SysProcAttr{Setsid: true, Setctty: l.GetAttachment().GetTerminal() != ""}}
 	if l.GetLeaseUntil() != 0 {
 		attr.Sys.Pdeathsig = syscall.SIGKILL
@@ -112,14 +118,13 @@ func forkPlain(l *pb.Launch, fds []uintptr) (int, error) {
 }
 
 // forkConfined does not wait for the sandbox, which at idle priority may take long to start its command.
-func (k *keeper) forkConfined(r *run, l *pb.Launch, fds []uintptr) error {
+func (k *keeper) forkConfined(r *run, l *pb.Launch, fds []uintptr) (int, error) {
 	pid, news, err := sandbox.Start(l, fds)
 	if err != nil {
-		return fmt.Errorf("its sandbox failed: %w", err)
+		return 0, fmt.Errorf("its sandbox failed: %w", err)
 	}
-	r.pid = pid
 	go sandbox.Follow(news, func(item *pb.SandboxNews) { k.news <- sandboxNews{r, item} })
-	return nil
+	return pid, nil
 }
 
 // connect returns the child's descriptors: stdin, stdout, stderr, and for a run with a lease, a tripwire.

@@ -120,16 +120,8 @@ func DieFirst(pid int) {
 	_ = write(path(pid, "oom_score_adj"), "1000") // It has ended, or is setuid.
 }
 
-// OnCores runs start with the calling thread on these cores, so that a process which it forks is there from its first instruction.
-// The goroutine must be locked to its thread.
-func OnCores(cpus []uint32, start func() error) error {
-	var before unix.CPUSet
-	if err := unix.SchedGetaffinity(0, &before); err != nil {
-		return err
-	}
+// UseCores puts the calling thread on these cores, so that a process which it forks is there from its first instruction.
+func UseCores(cpus []uint32) error {
 	lent := cpuSet(cpus)
-	if err := unix.SchedSetaffinity(0, &lent); err != nil {
-		return err
-	}
-	return errors.Join(start(), unix.SchedSetaffinity(0, &before))
+	return unix.SchedSetaffinity(0, &lent)
 }

@@ -7,20 +7,14 @@ import (
 	"fmt"
 	"os"
 	"slices"
-	"strings"
 	"syscall"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/sublet/sublet/internal/home"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
-// Where a portable guest finds its things, on every member. Only Root exists outside its namespace, as an empty directory.
+// What a portable guest has besides its directory and HOME.
 const (
-	Root      = "/run/sublet-guest"
-	WorkPath  = Root + "/work"
-	HomePath  = Root + "/home"
 	TmpPath   = Root + "/tmp"
 	CRIUPath  = Root + "/criu"
 	ImagePath = Root + "/image"
@@ -48,8 +42,7 @@ func (v *view) addPortable(p *pb.Portable) error {
 	if p == nil {
 		return nil
 	}
-	v.mounts = append(v.mounts, mount{at: Root, fs: "tmpfs", options: "mode=755,size=1m", readOnly: true})
-	sources := map[string]string{WorkPath: p.GetWork(), HomePath: p.GetHome(), TmpPath: p.GetTmp(), CRIUPath: p.GetCriu(), ImagePath: p.GetImageDir()}
+	sources := map[string]string{TmpPath: p.GetTmp(), CRIUPath: p.GetCriu(), ImagePath: p.GetImageDir()}
 	// A CRIU that brings its own libraries has them beside it.
 	if _, err := os.Stat(p.GetCriu() + ".d"); err == nil {
 		sources[CRIUPath+".d"] = p.GetCriu() + ".d"
@@ -58,44 +51,20 @@ func (v *view) addPortable(p *pb.Portable) error {
 		if path == "" {
 			continue
 		}
-		source, err := os.OpenFile(path, unix.O_PATH, 0)
-		if err != nil {
+		if err := v.mustBind(mount{at: at, readOnly: at != TmpPath, shallow: at == TmpPath}, path); err != nil {
 			return err
 		}
-		v.mounts = append(v.mounts, mount{at: at, source: source, readOnly: at == ImagePath || strings.HasPrefix(at, CRIUPath), shallow: at == TmpPath})
 	}
 	return nil
 }
 
-// buildOwnersView leaves the owner's work all that the machine has, and later mounts.
-func buildOwnersView(l *pb.Launch) error {
-	v := &view{mounts: []mount{{at: "/proc", fs: "proc"}, {at: ShmPath, fs: "tmpfs", options: "mode=1777"}}}
-	if err := errors.Join(unix.Mount("", "/", "", unix.MS_REC|unix.MS_SLAVE, ""), v.addPortable(l.GetPortable())); err != nil {
-		return err
-	}
-	for _, m := range v.mounts {
-		if err := m.make(m.at); err != nil {
-			return fmt.Errorf("mounting %s: %w", m.at, err)
-		}
-	}
-	return v.seal()
-}
-
-func becomeOwner(l *pb.Launch) error {
-	if l.GetUid() == 0 {
-		return nil
-	}
-	var groups []int
-	for _, group := range l.GetGroups() {
-		groups = append(groups, int(group))
-	}
-	return errors.Join(syscall.Setgroups(groups), syscall.Setgid(int(l.GetGid())), syscall.Setuid(int(l.GetUid())))
-}
-
 func setUpPortable(l *pb.Launch) (guest int, err error) {
-	if l.Path = WorkPath; l.GetSandbox() == nil {
+	switch {
+	case l.GetSandbox() == nil:
 		err = buildOwnersView(l)
-	} else if l.Sandbox.Home = HomePath; os.Getenv(scoped) == "" {
+	case os.Getenv(scoped) != "":
+		lookFromInside(l)
+	default:
 		if err = buildView(l); err == nil {
 			err = enterScope(l)
 		}

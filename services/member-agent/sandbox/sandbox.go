@@ -1,6 +1,6 @@
 //go:build linux
 
-// Package sandbox confines the work of users other than a member's owner.
+// Package sandbox gives guests the same paths on every member, and confines the work of users other than its owner.
 //
 // A confined command is started by a small first process, this same program run with Argument. That process sets up
 // whichever layers the member has, starts the command, reaps what it leaves, and tells the keeper how it ended.
@@ -12,6 +12,7 @@
 //   - A broker of connections, where Landlock is too old to guard abstract sockets.
 //
 // Work that moves as a process is started in the same way even if it is the owner's, for the sake of the namespaces alone.
+// The rest of the owner's work has only a mount namespace, which the keeper builds with EnterOwnersView.
 package sandbox
 
 import (
@@ -58,11 +59,8 @@ func Start(l *pb.Launch, files []uintptr) (pid int, news *os.File, err error) {
 		sys.Cloneflags = Namespaces
 	} else if c.GetNamespaces() {
 		if sys.Cloneflags = Namespaces; !c.GetUids() {
-			sys.Cloneflags |= unix.CLONE_NEWUSER
-			sys.UidMappings = []syscall.SysProcIDMap{{ContainerID: os.Geteuid(), HostID: os.Geteuid(), Size: 1}}
-			sys.GidMappings = []syscall.SysProcIDMap{{ContainerID: os.Getegid(), HostID: os.Getegid(), Size: 1}}
 			// Having capabilities that the guest lacks is also what keeps the guest from tracing it.
-			sys.AmbientCaps = []uintptr{unix.CAP_SYS_ADMIN, unix.CAP_SYS_PTRACE}
+			InUserNamespace(sys, unix.CAP_SYS_ADMIN, unix.CAP_SYS_CHROOT, unix.CAP_SYS_PTRACE)
 		}
 	}
 	// The guest's environment travels in the launch, since it must have no say in a process that is still privileged.
@@ -73,6 +71,13 @@ func Start(l *pb.Launch, files []uintptr) (pid int, news *os.File, err error) {
 		return 0, nil, errors.Join(err, news.Close())
 	}
 	return pid, news, nil
+}
+
+// InUserNamespace has a process start in a user namespace of its own, with our ids and some capabilities.
+func InUserNamespace(sys *syscall.SysProcAttr, capabilities ...uintptr) {
+	sys.Cloneflags, sys.AmbientCaps = sys.Cloneflags|unix.CLONE_NEWUSER, capabilities
+	sys.UidMappings = []syscall.SysProcIDMap{{ContainerID: os.Geteuid(), HostID: os.Geteuid(), Size: 1}}
+	sys.GidMappings = []syscall.SysProcIDMap{{ContainerID: os.Getegid(), HostID: os.Getegid(), Size: 1}}
 }
 
 func inMemory(l *pb.Launch) (*os.File, error) {

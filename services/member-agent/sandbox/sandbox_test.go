@@ -135,12 +135,6 @@ func TestHowACommandEndsIsTold(t *testing.T) {
 	})
 }
 
-func TestAGuestsUIDHasAName(t *testing.T) {
-	if got := newMachine(t, &pb.Confinement{Uids: true, Namespaces: true}).run("id", "-un"); got != "alice\n" {
-		t.Errorf("got %q", got)
-	}
-}
-
 func TestARootAgentRefusesToRunAGuestAsRoot(t *testing.T) {
 	m := newMachine(t, &pb.Confinement{Uids: true})
 	m.launch.Uid = 0

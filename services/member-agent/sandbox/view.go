@@ -9,6 +9,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 
 	"golang.org/x/sys/unix"
 
@@ -24,7 +25,10 @@ var (
 	devices = []string{"/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"}
 )
 
-// mount is one part of a guest's view. Paths inside are the same as outside, but for /tmp.
+// small are the options of a file system that holds only mount points.
+const small = "mode=755,size=1m"
+
+// mount is one part of a guest's view.
 type mount struct {
 	at string
 	// Either a file system is made, or source is bound. source is opened before anything is mounted over it.
@@ -54,8 +58,21 @@ func (v *view) bind(path string, readOnly bool) {
 	}
 }
 
+// mustBind adds a mount of a path that has to be there.
+func (v *view) mustBind(m mount, path string) (err error) {
+	if m.source, err = os.OpenFile(path, unix.O_PATH, 0); err == nil {
+		v.mounts = append(v.mounts, m)
+	}
+	return err
+}
+
+func (v *view) close() {
+	for _, m := range v.mounts {
+		_ = m.source.Close() // It may have none.
+	}
+}
+
 func planView(l *pb.Launch) (*view, error) {
-	const small = "mode=755,size=1m"
 	box := l.GetSandbox()
 	tmp, err := os.OpenFile(box.GetTmp(), unix.O_PATH, 0)
 	if err != nil {
@@ -80,6 +97,7 @@ func planView(l *pb.Launch) (*view, error) {
 	for _, share := range box.GetConfinement().GetShares() {
 		v.bind(share.GetPath(), !share.GetWritable())
 	}
+	// Its directories are at their real paths too, which what was set up without fixed paths may hold.
 	for _, path := range slices.Concat(devices, box.GetDevices(), []string{l.GetPath(), box.GetHome()}) {
 		v.bind(path, false)
 	}
@@ -92,12 +110,19 @@ func planView(l *pb.Launch) (*view, error) {
 			v.mounts = append(v.mounts, mount{at: resolved, fs: "tmpfs", options: small, readOnly: true})
 		}
 	}
-	if err := v.addPortable(l.GetPortable()); err != nil {
-		return nil, err
-	}
+	return v, v.addRoot(l)
+}
+
+// make mounts the view beneath root.
+func (v *view) make(root string) error {
 	// A parent's path is shorter than its children's, and must be mounted before them.
 	slices.SortStableFunc(v.mounts, func(a, b mount) int { return cmp.Compare(len(a.at), len(b.at)) })
-	return v, nil
+	for _, m := range v.mounts {
+		if err := m.make(filepath.Join(root, m.at)); err != nil {
+			return fmt.Errorf("mounting %s: %w", m.at, err)
+		}
+	}
+	return nil
 }
 
 // buildView gives this process, alone in a new mount namespace, a root that holds only what the guest may reach.
@@ -109,12 +134,11 @@ func buildView(l *pb.Launch) error {
 	if err != nil {
 		return err
 	}
+	defer v.close()
 	// Any directory serves to build in, and this one is ours.
 	root := l.GetSandbox().GetTmp()
-	for _, m := range v.mounts {
-		if err := m.make(filepath.Join(root, m.at)); err != nil {
-			return fmt.Errorf("mounting %s: %w", m.at, err)
-		}
+	if err := v.make(root); err != nil {
+		return err
 	}
 	if err := errors.Join(os.Chdir(root), unix.PivotRoot(".", "."), unix.Unmount(".", unix.MNT_DETACH), os.Chdir("/")); err != nil {
 		return fmt.Errorf("changing its root: %w", err)
@@ -125,20 +149,33 @@ func buildView(l *pb.Launch) error {
 			_ = os.Symlink(target, path) // It came along with its directory.
 		}
 	}
-	if l.GetUid() != 0 {
-		nameUID(l)
+	nameGuest(l)
+	// The root is still writable, which spares it a stand-in.
+	if workdir := l.GetView().GetWorkdir(); workdir != "" {
+		top, _, _ := strings.Cut(workdir[1:], "/")
+		if os.Mkdir("/"+top, 0o755) == nil {
+			_ = os.MkdirAll(workdir, 0o755) // placeWorkdir says what is wrong with it.
+		}
 	}
-	return v.seal()
+	if err := cmp.Or(v.seal(), placeWorkdir(l)); err != nil {
+		return err
+	}
+	lookFromInside(l)
+	return nil
 }
 
 // seal makes the file systems read-only that had to be written to while the view was built.
 func (v *view) seal() (err error) {
 	for _, m := range v.mounts {
 		if m.fs != "" && m.readOnly {
-			err = errors.Join(err, unix.Mount("", m.at, "", unix.MS_REMOUNT|unix.MS_BIND|unix.MS_RDONLY|unix.MS_NOSUID, ""))
+			err = errors.Join(err, seal(m.at))
 		}
 	}
 	return err
+}
+
+func seal(at string) error {
+	return unix.Mount("", at, "", unix.MS_REMOUNT|unix.MS_BIND|unix.MS_RDONLY|unix.MS_NOSUID, "")
 }
 
 func (m mount) make(target string) error {
@@ -148,7 +185,6 @@ func (m mount) make(target string) error {
 		}
 		return unix.Mount(m.fs, target, m.fs, unix.MS_NOSUID, m.options)
 	}
-	defer m.source.Close()
 	info, err := m.source.Stat()
 	if err != nil {
 		return err
@@ -164,24 +200,17 @@ func (m mount) make(target string) error {
 	if m.shallow {
 		flags = unix.MS_BIND
 	}
-	if err = cmp.Or(err, unix.Mount(fmt.Sprint("/proc/self/fd/", m.source.Fd()), target, "", flags, "")); err != nil || !m.readOnly {
+	if err = cmp.Or(err, unix.Mount(byFD(m.source), target, "", flags, "")); err != nil || !m.readOnly {
 		return err
 	}
-	err = unix.MountSetattr(unix.AT_FDCWD, target, unix.AT_RECURSIVE, &unix.MountAttr{Attr_set: unix.MOUNT_ATTR_RDONLY})
+	return makeReadOnly(target)
+}
+
+func makeReadOnly(target string) error {
+	err := unix.MountSetattr(unix.AT_FDCWD, target, unix.AT_RECURSIVE, &unix.MountAttr{Attr_set: unix.MOUNT_ATTR_RDONLY})
 	// Before Linux 5.12 only the top mount can be changed at once. That is enough where the guest's uid may write nothing there anyway.
 	if errors.Is(err, unix.ENOSYS) && os.Geteuid() == 0 {
 		return unix.Mount("", target, "", unix.MS_REMOUNT|unix.MS_BIND|unix.MS_RDONLY, "")
 	}
 	return err
-}
-
-// nameUID adds the guest's uid to its own copy of /etc/passwd, without which ssh and git refuse to run. Other programs do not mind a failure.
-func nameUID(l *pb.Launch) {
-	const passwd, copied = "/etc/passwd", "/dev/.passwd"
-	box := l.GetSandbox()
-	known, _ := os.ReadFile(passwd)
-	entry := fmt.Appendf(nil, "%s:x:%d:%d:guest of sublet:%s:/bin/sh\n", box.GetUser(), l.GetUid(), l.GetGid(), box.GetHome())
-	if os.WriteFile(copied, append(entry, known...), 0o644) == nil {
-		_ = unix.Mount(copied, passwd, "", unix.MS_BIND, "")
-	}
 }

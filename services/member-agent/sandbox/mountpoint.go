@@ -1,0 +1,165 @@
+//go:build linux
+
+package sandbox
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+)
+
+// asGuest has the calling thread reach files as the launch's user would. The thread keeps that user's groups.
+func asGuest(l *pb.Launch, do func() error) error {
+	if l.GetUid() == 0 {
+		return do()
+	}
+	// Unlike syscall's, this call is for one thread.
+	if err := unix.Setgroups(groupsOf(l)); err != nil {
+		return err
+	}
+	if err := errors.Join(unix.Setfsgid(int(l.GetGid())), unix.Setfsuid(int(l.GetUid()))); err != nil {
+		return err
+	}
+	defer func() { _, _ = unix.Setfsuid(0), unix.Setfsgid(os.Getegid()) }() // They are our own.
+	return do()
+}
+
+func groupsOf(l *pb.Launch) (groups []int) {
+	for _, group := range l.GetGroups() {
+		groups = append(groups, int(group))
+	}
+	return groups
+}
+
+func openAsGuest(l *pb.Launch, dir string) (f *os.File, err error) {
+	err = asGuest(l, func() error {
+		f, err = os.OpenFile(dir, unix.O_PATH|unix.O_DIRECTORY, 0)
+		return err
+	})
+	return f, err
+}
+
+func byFD(f *os.File) string { return fmt.Sprint("/proc/self/fd/", f.Fd()) }
+
+// openExactly refuses a path with a link in it, by which a guest could choose what is mounted over.
+func openExactly(dir string) (*os.File, error) {
+	f, err := os.OpenFile(dir, unix.O_PATH|unix.O_DIRECTORY, 0)
+	if err != nil {
+		return nil, err
+	}
+	if found, err := os.Readlink(byFD(f)); err != nil || found != dir {
+		return nil, errors.Join(errors.New("the path leads through a link"), f.Close())
+	}
+	return f, nil
+}
+
+func mountAt(dir, source, fs string, flags uintptr, options string) error {
+	target, err := openExactly(dir)
+	if err != nil {
+		return err
+	}
+	defer target.Close()
+	return unix.Mount(source, byFD(target), fs, flags, options)
+}
+
+// makeMountPoint makes path a directory that the guest can reach through no link. What is missing is made for good only
+// where the guest could make it anyway. Elsewhere it is made in a stand-in for its parent, which only this view has.
+func makeMountPoint(l *pb.Launch, path string) error {
+	parent := "/"
+	for name := range strings.SplitSeq(path[1:], "/") {
+		dir, isDir := filepath.Join(parent, name), false
+		err := asGuest(l, func() error {
+			info, err := os.Lstat(dir)
+			if errors.Is(err, fs.ErrNotExist) {
+				_ = os.Mkdir(dir, 0o755) // Another guest may have been first, so the second look decides.
+				info, err = os.Lstat(dir)
+			}
+			isDir = err == nil && info.IsDir()
+			return err
+		})
+		if !isDir {
+			if err := standIn(l, dir, path, !errors.Is(err, fs.ErrPermission)); err != nil {
+				return err
+			}
+		}
+		parent = dir
+	}
+	return nil
+}
+
+// standIn covers the parent of dir with a read-only one in which dir is a directory, on the way to path.
+// It has the parent's other entries too, if the guest could reach those.
+func standIn(l *pb.Launch, dir, path string, reachable bool) error {
+	parent, options := filepath.Dir(dir), small
+	old, err := openExactly(parent)
+	if err != nil {
+		return err
+	}
+	defer old.Close()
+	var entries []fs.DirEntry
+	if reachable {
+		entries, _ = os.ReadDir(byFD(old)) // An agent that is not root may not be let to list it.
+		if asGuest(l, func() error { _, err := os.ReadDir(parent); return err }) != nil {
+			options += ",mode=711"
+		}
+	}
+	// Where dir is a link, the guest keeps what that led to.
+	linked, errLinked := openAsGuest(l, dir)
+	if errLinked == nil {
+		defer linked.Close()
+	}
+	if err := unix.Mount("tmpfs", byFD(old), "tmpfs", unix.MS_NOSUID, options); err != nil {
+		return err
+	}
+	// A path's first slash leads beneath what is mounted on the root, but its parent leads on top.
+	top := parent
+	if parent == "/" {
+		top = "/.."
+	}
+	for _, entry := range entries {
+		if entry.Name() == filepath.Base(dir) {
+			continue
+		}
+		err := showEntry(byFD(old)+"/"+entry.Name(), top+"/"+entry.Name(), entry.Type())
+		if err != nil && !errors.Is(err, fs.ErrNotExist) && !errors.Is(err, fs.ErrPermission) {
+			return fmt.Errorf("%s: %w", entry.Name(), err)
+		}
+	}
+	if parent == "/" {
+		if err := errors.Join(unix.Chroot(top), unix.Chdir("/")); err != nil {
+			return err
+		}
+	}
+	if errLinked == nil {
+		err = showEntry(byFD(linked), dir, fs.ModeDir)
+	} else {
+		err = os.MkdirAll(path, 0o755)
+	}
+	return errors.Join(err, seal(parent))
+}
+
+func showEntry(source, target string, kind fs.FileMode) (err error) {
+	switch kind {
+	case fs.ModeSymlink:
+		to, err := os.Readlink(source)
+		if err != nil {
+			return err
+		}
+		return os.Symlink(to, target)
+	case fs.ModeDir:
+		err = unix.Mkdir(target, 0o755)
+	default:
+		err = unix.Mknod(target, unix.S_IFREG, 0)
+	}
+	if err != nil {
+		return err
+	}
+	return unix.Mount(source, target, "", unix.MS_BIND|unix.MS_REC, "")
+}

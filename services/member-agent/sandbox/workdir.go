@@ -1,0 +1,144 @@
+//go:build linux
+
+package sandbox
+
+import (
+	"cmp"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+
+	"github.com/prometheus/procfs"
+	"golang.org/x/sys/unix"
+
+	"github.com/sublet/sublet/internal/home"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/proc"
+)
+
+// Where a guest finds its things, on every member. Only Root may exist outside its namespace, as an empty directory.
+const (
+	Root     = "/run/sublet-guest"
+	WorkPath = Root + "/work"
+	HomePath = Root + "/home"
+)
+
+// A working directory may be neither in nor above a reserved path, unless it is in one of those that hold projects.
+// It may be beneath a needed one. The lists are the same on every member, and so is the path that follows from them.
+var (
+	reserved = []string{
+		"/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc", "/sys", "/proc", "/dev", "/nix",
+		"/run/systemd", "/run/resolvconf", Root,
+	}
+	needed       = []string{"/opt", "/tmp", "/var/tmp", "/var/lib"}
+	holdProjects = []string{"/usr/src", "/usr/local/src", "/usr/home"}
+)
+
+// Workdir is where work sees its directory: at its submitter's path, unless it has none or would cover system files.
+func Workdir(submitted string) string {
+	in := func(top string) bool { return home.Within(top, submitted) }
+	above := func(path string) bool { return home.Within(submitted, path) }
+	if !filepath.IsAbs(submitted) || filepath.Clean(submitted) != submitted ||
+		slices.ContainsFunc(reserved, above) || slices.ContainsFunc(needed, above) ||
+		slices.ContainsFunc(reserved, in) && !slices.ContainsFunc(holdProjects, in) {
+		return WorkPath
+	}
+	return submitted
+}
+
+// addRoot adds what a guest has beneath Root.
+func (v *view) addRoot(l *pb.Launch) error {
+	if l.GetView() == nil && l.GetPortable() == nil {
+		return nil
+	}
+	v.mounts = append(v.mounts, mount{at: Root, fs: "tmpfs", options: small, readOnly: true})
+	for at, path := range map[string]string{
+		WorkPath: l.GetPath(), HomePath: cmp.Or(l.GetView().GetHome(), l.GetPortable().GetHome()),
+	} {
+		if err := v.mustBind(mount{at: at}, path); err != nil {
+			return err
+		}
+	}
+	return v.addPortable(l.GetPortable())
+}
+
+// lookFromInside changes a launch's paths to those of its view, once that is built.
+func lookFromInside(l *pb.Launch) {
+	if l.GetView() == nil && l.GetPortable() == nil {
+		return
+	}
+	if l.Path = cmp.Or(l.GetView().GetWorkdir(), WorkPath); l.GetSandbox() != nil {
+		l.Sandbox.Home = HomePath
+	}
+}
+
+// placeWorkdir binds WorkPath at the view's workdir. It comes last, so that it covers whatever else is there.
+func placeWorkdir(l *pb.Launch) error {
+	workdir := cmp.Or(l.GetView().GetWorkdir(), WorkPath)
+	if workdir == WorkPath {
+		return nil
+	}
+	kept := map[string]*os.File{}
+	for _, dir := range wanted(l) {
+		if dir == workdir || !home.Within(workdir, dir) || kept[dir] != nil {
+			continue
+		}
+		if source, err := openAsGuest(l, dir); err == nil {
+			defer source.Close()
+			kept[dir] = source
+		}
+	}
+	if err := makeMountPoint(l, workdir); err != nil {
+		return fmt.Errorf("making %s: %w", workdir, err)
+	}
+	if err := mountAt(workdir, WorkPath, "", unix.MS_BIND, ""); err != nil {
+		return fmt.Errorf("mounting %s: %w", workdir, err)
+	}
+	for dir, source := range kept {
+		if err := showInside(l, dir, source); err != nil {
+			return fmt.Errorf("mounting %s: %w", dir, err)
+		}
+	}
+	return nil
+}
+
+// wanted lists directories that the working directory must not hide: shares, those that the work needs, and other
+// file systems, which an overlay leaves out.
+func wanted(l *pb.Launch) (dirs []string) {
+	for _, share := range l.GetSandbox().GetConfinement().GetShares() {
+		dirs = append(dirs, share.GetPath())
+	}
+	for _, path := range l.GetPaths() {
+		if info, err := os.Stat(path); err == nil && !info.IsDir() {
+			path = filepath.Dir(path)
+		}
+		dirs = append(dirs, filepath.Clean(path))
+	}
+	if l.GetView().GetCoveredFile() != "" {
+		mounts, _ := procfs.GetMounts() // Nothing works without /proc.
+		for _, m := range mounts {
+			dirs = append(dirs, proc.Unescape(m.MountPoint))
+		}
+	}
+	return dirs
+}
+
+// showInside shows a directory inside the working one, unless the guest has files of its own by that name.
+func showInside(l *pb.Launch, dir string, source *os.File) error {
+	vacant := false
+	_ = asGuest(l, func() error { // Then it is not vacant.
+		_ = os.MkdirAll(dir, 0o755)
+		entries, err := os.ReadDir(dir)
+		vacant = err == nil && len(entries) == 0
+		return err
+	})
+	if !vacant {
+		return nil
+	}
+	// A confined guest's view has already made read-only what is to be.
+	if err := mountAt(dir, byFD(source), "", unix.MS_BIND|unix.MS_REC, ""); err != nil || l.GetSandbox() != nil {
+		return err
+	}
+	return makeReadOnly(dir)
+}
