@@ -55,7 +55,7 @@ func TestExecRunsAsTheGuestDoes(t *testing.T) {
 	p := f.AwaitRunning("idle", "")
 
 	got := f.Run("exec", "idle/0", "--", "sh", "-c", `echo "$PWD $COLOUR $SUBLET_NAME $SUBLET_PORT $0"; cat`, "${SUBLET_PORT}")
-	if want := fmt.Sprintf("%s green idle %d %[2]d\n", f.Work(p), p.GetPorts()[0]); got != want {
+	if want := fmt.Sprintf("/run/sublet-guest/work green idle %d %[1]d\n", p.GetPorts()[0]); got != want {
 		t.Errorf("got %q, want %q", got, want)
 	}
 	// Field 41 of stat is the scheduling policy.

@@ -25,11 +25,11 @@ func keepJournal() error {
 	signal.Notify(stop, syscall.SIGTERM)
 	// Its keeper may be killed, and its output then has no reader.
 	signal.Ignore(syscall.SIGPIPE)
-	work, errWork := os.Getwd()
+	work := os.Getenv("SUBLET_HOST_DIR")
 	attempt, errAttempt := strconv.ParseUint(os.Getenv("SUBLET_ATTEMPT"), 10, 32)
 	notes, errNotes := os.OpenFile(*witnessPath, os.O_WRONLY|os.O_APPEND|os.O_CREATE, 0o666)
 	lock, errLock := unix.Open(".", unix.O_RDONLY, 0)
-	if err := errors.Join(errWork, errAttempt, errNotes, errLock); err != nil {
+	if err := errors.Join(errAttempt, errNotes, errLock); err != nil {
 		return err
 	}
 	note := func(what string, head journal.Head) {
