@@ -14,6 +14,7 @@ import (
 	"strings"
 	"sync/atomic"
 	"time"
+	"unicode"
 
 	"github.com/sublet/sublet/internal/blob"
 	"github.com/sublet/sublet/internal/blob/remote"
@@ -55,8 +56,12 @@ type Shipment struct {
 	Bytes, SentBytes uint64
 	// Skipped lists what was left out: what .gitignore and .subletignore name, .git, sublet-out and the fleet's own home.
 	Skipped []string
-	// Outward lists the relative symbolic links that lead out of the directory. They are shipped as links.
+	// Outward lists the symbolic links that lead out of the directory. They are shipped as links.
 	Outward []string
+	// Revision is what a program's takes. It is nil outside a git repository.
+	Revision *pb.Revision
+	// GitErr says why git could not be asked what it tracks. Files that .gitignore names were then left out, tracked or not.
+	GitErr error
 
 	listing *pb.Manifest
 }
@@ -165,10 +170,8 @@ func (c *Client) scan(ctx context.Context, tree *blob.Tree, dir string, limit ui
 			shipment.Files, weight = shipment.Files+1, max(weight, size)
 			found.Add(size)
 		}
-		if info.Mode()&fs.ModeSymlink != 0 {
-			if to, _ := os.Readlink(filepath.Join(dir, name)); !filepath.IsAbs(to) && !filepath.IsLocal(filepath.Join(filepath.Dir(name), to)) {
-				shipment.Outward = append(shipment.Outward, name)
-			}
+		if info.Mode()&fs.ModeSymlink != 0 && leadsOut(dir, name) {
+			shipment.Outward = append(shipment.Outward, name)
 		}
 		top, _, _ := strings.Cut(name, "/")
 		if weights[top], total = weights[top]+weight, total+weight; total > limit && ctx.Err() == nil {
@@ -186,7 +189,20 @@ func (c *Client) scan(ctx context.Context, tree *blob.Tree, dir string, limit ui
 		return err
 	}
 	shipment.listing, shipment.Bytes = scanned.Manifest, blob.Bytes(scanned.Manifest)
+	shipment.Revision = rules.Revision(ctx)
+	shipment.GitErr = rules.GitErr()
 	return nil
+}
+
+// leadsOut lets an absolute link into the directory pass, since guests see their copy at the same path.
+func leadsOut(dir, link string) bool {
+	to, err := os.Readlink(filepath.Join(dir, link))
+	if filepath.IsAbs(to) {
+		to, err = filepath.Rel(workdir(dir), to)
+	} else {
+		to = filepath.Join(filepath.Dir(link), to)
+	}
+	return err != nil || !filepath.IsLocal(to)
 }
 
 func tooLarge(weights map[string]uint64, limit uint64) error {
@@ -195,7 +211,7 @@ func tooLarge(weights map[string]uint64, limit uint64) error {
 		units.Size(limit), limit/bytesPerName, largest)
 }
 
-// ReadItems reads a file with a line for each subtask of a step.
+// ReadItems reads a file with a line for each subtask of a step. Lines lose the white space at their ends.
 func ReadItems(path string) (string, error) {
 	f, err := os.Open(path)
 	if err != nil {
@@ -209,6 +225,7 @@ func ReadItems(path string) (string, error) {
 	text := string(data)
 	if len(data) <= fleet.MaxItemsBytes {
 		text, err = spec.Text(data)
+		text = trimLines(text)
 	}
 	if err == nil {
 		_, err = fleet.ParseItems([]byte(text))
@@ -217,6 +234,23 @@ func ReadItems(path string) (string, error) {
 		return "", fmt.Errorf("%s: %w", path, err)
 	}
 	return text, nil
+}
+
+// trimLines leaves the last tabs of a line that has others, since they stand for empty columns.
+func trimLines(text string) string {
+	var trimmed strings.Builder
+	for line := range strings.Lines(text) {
+		body, ended := strings.CutSuffix(line, "\n")
+		if short := strings.TrimRightFunc(body, unicode.IsSpace); strings.Contains(short, "\t") {
+			trimmed.WriteString(strings.TrimRight(body, " \u00a0"))
+		} else {
+			trimmed.WriteString(short)
+		}
+		if ended {
+			trimmed.WriteByte('\n')
+		}
+	}
+	return trimmed.String()
 }
 
 // StoreItems stores a list for a step's Each. Every line that is not blank becomes a subtask.

@@ -11,7 +11,6 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
-	"sync"
 	"syscall"
 
 	"github.com/sublet/sublet/internal/blob"
@@ -35,23 +34,23 @@ type Rules struct {
 	// entered holds directories that are excluded, and entered only for the sake of something tracked or wanted, and those that .subletignore has kept.
 	entered map[string]verdict
 	// wanted holds the way to what a ! in .subletignore names.
-	wanted  map[string]bool
-	tracked func() map[string]bool
-	err     error
+	wanted      map[string]bool
+	tracked     map[string]bool
+	err, gitErr error
 }
 
 // New reads the rules that hold at the top of dir: its own and, inside a git repository, those of the directories above it.
 func New(dir string) *Rules {
-	r := &Rules{dir: dir, above: ".", entered: map[string]verdict{}, wanted: map[string]bool{}, tracked: func() map[string]bool { return nil }}
+	r := &Rules{dir: dir, above: ".", entered: map[string]verdict{}, wanted: map[string]bool{}, tracked: map[string]bool{}}
 	if top, steps := repository(dir); top != "" {
-		r.tracked = sync.OnceValue(func() map[string]bool { return tracked(top) })
 		r.read(gits, excludesFile(top), ".")
-		r.read(gits, filepath.Join(gitDir(top), "info", "exclude"), ".")
+		r.read(gits, filepath.Join(commonDir(top), "info", "exclude"), ".")
 		for _, step := range steps {
 			r.enter(filepath.Join(top, r.above), r.above)
 			r.above = path.Join(r.above, step)
 			r.admit(r.above)
 		}
+		r.track(dir, r.above)
 	}
 	r.enter(dir, r.above)
 	return r
@@ -112,12 +111,18 @@ func (r *Rules) Skip(name string, isDir bool) bool {
 	if said = cmp.Or(said, r.entered[path.Dir(whole)]); said == unnamed && judge(r.patterns[gits], whole, isDir) == excluded {
 		said = excluded
 	}
-	if said == excluded && !r.wanted[whole] && !r.tracked()[whole] {
+	if said == excluded && !r.wanted[whole] && !r.tracked[whole] {
 		return true
 	}
 	if isDir {
 		r.entered[whole] = said
-		r.enter(filepath.Join(r.dir, name), whole)
+		dir := filepath.Join(r.dir, name)
+		// A submodule, or any repository inside another, has an index of its own.
+		if _, err := os.Lstat(filepath.Join(dir, ".git")); err == nil {
+			r.read(gits, filepath.Join(commonDir(dir), "info", "exclude"), whole)
+			r.track(dir, whole)
+		}
+		r.enter(dir, whole)
 	}
 	return false
 }

@@ -103,3 +103,40 @@ func TestSubletignoreBringsBackAWholeDirectory(t *testing.T) {
 		t.Errorf("it ships %q", got)
 	}
 }
+
+const commit = "git -c user.name=t -c user.email=t@example.com commit -qm m"
+
+func TestShipsWhatASubmoduleTracks(t *testing.T) {
+	dir := t.TempDir()
+	shell(t, dir, `git init -q lib 2>/dev/null; git init -q top 2>/dev/null
+		cd lib; mkdir build; touch a.csv build/make.py; git add .; `+commit+`
+		cd ../top; git -c protocol.file.allow=always submodule -q add ../lib vendor/lib
+		printf '%s\n' '*.csv' build/ >.gitignore; touch b.csv kept.csv vendor/lib/build/junk
+		git add -f .gitignore kept.csv; git update-index --split-index`)
+	dir = filepath.Join(dir, "top")
+	if got, want := shipped(t, dir), shell(t, dir, "git ls-files --recurse-submodules"); !slices.Equal(got, want) {
+		t.Errorf("it ships %q, and git tracks %q", got, want)
+	}
+}
+
+func TestRevision(t *testing.T) {
+	dir := t.TempDir()
+	head := shell(t, dir, `git init -q . 2>/dev/null; mkdir src scratch; touch src/a; echo scratch >.gitignore
+		git add .; `+commit+`; git rev-parse HEAD`)[0]
+	for _, step := range []struct {
+		script, at, commit string
+		dirty              bool
+	}{
+		{"mkdir -p sublet-out/t src/sublet-out; touch sublet-out/t/a src/sublet-out/a scratch/a", ".", head, false},
+		{"true", "scratch", "", false},
+		{"touch new.py", ".", head, true},
+		{"true", "src", head, false},
+		{"echo fix >src/a", "src", head, true},
+	} {
+		shell(t, dir, step.script)
+		rules := New(filepath.Join(dir, step.at))
+		if got := rules.Revision(t.Context()); got.GetCommit() != step.commit || got.GetDirty() != step.dirty || rules.GitErr() != nil {
+			t.Errorf("after %s, %s is at %v, %v", step.script, step.at, got, rules.GitErr())
+		}
+	}
+}

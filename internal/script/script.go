@@ -45,18 +45,19 @@ func Expand(command []string, vars map[string]string) ([]string, error) {
 type filler func(script string, vars map[string]string) (string, error)
 
 var (
-	shells       = regexp.MustCompile(`^(sh|r?bash|dash|ash|zsh|m?ksh)$`)
+	shells       = regexp.MustCompile(`^(sh|r?bash|dash|ash|zsh|m?ksh|\$\{?(SHELL|BASH)\}?)$`)
 	shellOption  = regexp.MustCompile(`^[-+][a-zA-Z]*[oO]$|^--(rcfile|init-file)$`)
 	shellFlag    = regexp.MustCompile(`^-[a-zA-Z]*c[a-zA-Z]*$`)
-	pythons      = regexp.MustCompile(`^(i?python|pypy)[\d.]*$`)
+	pythons      = regexp.MustCompile(`^((i?python|pypy)[\d.]*|\$\{?PYTHON\}?)$`)
 	pythonOption = regexp.MustCompile(`^-[WX]$`)
 	pythonFlag   = regexp.MustCompile(`^-[a-zA-Z]*c$`)
 	others       = regexp.MustCompile(`^(perl|ruby|node|R|Rscript|julia|lua|php|octave|matlab|fish|t?csh|pwsh)$`)
 	otherFlag    = regexp.MustCompile(`^-[a-zA-Z]*[ceEpr]$|^--(eval|print)$|^-(batch|[cC]ommand)$`)
 	awks         = regexp.MustCompile(`^[gmn]?awk$`)
 	awkOption    = regexp.MustCompile(`^-[vFf]$`)
-	// These hand what follows their -c to a shell.
-	shellRunners = regexp.MustCompile(`^(su|runuser|flock|script)$`)
+	// These hand what follows their -c to a shell, after the name of a user or a file.
+	shellRunners = regexp.MustCompile(`^(su|runuser|flock)$`)
+	flagOrNumber = regexp.MustCompile(`^-|^[\d.]+$`)
 )
 
 // fillerFor returns nil unless arg is a script and holds users' text. The interpreter may be anywhere before it,
@@ -70,7 +71,8 @@ func fillerFor(before []string, arg string) filler {
 		name, flags, last := path.Base(word), before[i+1:], before[len(before)-1]
 		switch {
 		case shells.MatchString(name) && onlyFlags(flags, shellOption) && slices.ContainsFunc(flags, shellFlag.MatchString),
-			shellRunners.MatchString(name) && (shellFlag.MatchString(last) || last == "--command"):
+			shellRunners.MatchString(name) && (shellFlag.MatchString(last) || last == "--command") &&
+				len(slices.DeleteFunc(slices.Clone(flags), flagOrNumber.MatchString)) <= 1:
 			return fillShell
 		case pythons.MatchString(name) && onlyFlags(flags, pythonOption) && pythonFlag.MatchString(last):
 			return fillPython

@@ -42,6 +42,7 @@ func TestUsersTextStaysText(t *testing.T) {
 		{"sh", "-c", `trap 'printf %s "<${SUBLET_ITEM}>"' EXIT`},
 		{"sh", "-c", `eval "printf %s \"<${SUBLET_ITEM}>\""`},
 		{"flock", ".", "-c", `printf %s '<${SUBLET_ITEM}>'`},
+		{"flock", ".", "sh", "-c", `printf %s "$1"`, "-c", "<${SUBLET_ITEM}>"},
 		{"python3", "-uc", "# it's\nprint('<${SUBLET_ITEM}>')"},
 		{"python3", "-W", "ignore", "-c", `print(f"""{'<'}${SUBLET_ITEM}>""")`},
 		{"python3", "-c", `import sys; print("<%s>" % sys.argv[2])`, "-c", item},
@@ -63,6 +64,7 @@ func TestWhatCannotBeQuotedTakesOnlyPlainValues(t *testing.T) {
 		{"python3", "-c", "print(f'{${SUBLET_ITEM}}')"},
 		{"perl", "-le", `print "${SUBLET_ITEM}"`},
 		{"awk", "-v", "a=b", `BEGIN { print "${SUBLET_ITEM}" }`},
+		{"sh", "-c", "python3 - <<END\nprint('${SUBLET_ITEM}')\nEND\n"},
 		{"sh", "-c", "cat <<'END'\n${SUBLET_ITEM}\nEND\n"},
 		{"sh", "-c", `sh -c ": $PWD; echo ${SUBLET_ITEM}"`},
 	} {

@@ -2,6 +2,7 @@ package script
 
 import (
 	"cmp"
+	"path"
 	"regexp"
 	"slices"
 	"strings"
@@ -71,14 +72,31 @@ func (s *shellScript) visit(node syntax.Node) bool {
 		if reopen := map[bool]string{false: "'", true: "$$'"}[n.Dollar]; placeholder.MatchString(n.Value) {
 			s.replace(n, placeholder.ReplaceAllString(s.text(n), `'"$0"`+reopen), nil)
 		}
-	case *syntax.Redirect:
-		// Under a quoted delimiter the shell expands nothing, and what reads the document may be an interpreter.
-		if n.Hdoc != nil && strings.ContainsAny(s.text(n.Word), `'"\`) && placeholder.MatchString(s.text(n.Hdoc)) {
-			text, err := fillPlain(s.text(n.Hdoc), s.vars)
-			s.replace(n.Hdoc, text, err)
+	case *syntax.Stmt:
+		for _, r := range n.Redirs {
+			// Under a quoted delimiter the shell expands nothing, and to an interpreter the document is code.
+			if r.Hdoc != nil && placeholder.MatchString(s.text(r.Hdoc)) &&
+				(strings.ContainsAny(s.text(r.Word), `'"\`) || s.runsItsInput(n.Cmd)) {
+				text, err := fillPlain(s.text(r.Hdoc), s.vars)
+				s.replace(r.Hdoc, text, err)
+				s.done[r.Hdoc] = true
+			}
 		}
 	}
 	return true
+}
+
+// runsItsInput reports whether a command ends with an interpreter that is given no script.
+func (s *shellScript) runsItsInput(command syntax.Command) bool {
+	if call, ok := command.(*syntax.CallExpr); ok {
+		for _, word := range slices.Backward(call.Args) {
+			if value, _ := s.value(word.Parts, unquotedEscape); !strings.HasPrefix(value, "-") {
+				name := path.Base(value)
+				return shells.MatchString(name) || pythons.MatchString(name) || others.MatchString(name)
+			}
+		}
+	}
+	return false
 }
 
 // innerScripts fills in the arguments that are scripts in their turn, as in `python -c '…'`.

@@ -140,8 +140,9 @@ func momentAfter(now time.Time, text string) (*timestamppb.Timestamp, error) {
 	if after, err := units.ParseDuration(length); relative || err == nil && !strings.ContainsAny(length, ":-") {
 		return timestamppb.New(now.Add(after)), err
 	}
+	typed = strings.NewReplacer(" ", "T", "/", "-").Replace(strings.ToUpper(text))
 	for _, layout := range []string{time.RFC3339, "2006-01-02T15:04:05", "2006-01-02T15:04", time.DateOnly} {
-		if at, err := time.ParseInLocation(layout, strings.Replace(strings.ToUpper(text), " ", "T", 1), time.Local); err == nil && at.Year() > 0 {
+		if at, err := time.ParseInLocation(layout, typed, time.Local); err == nil && at.Year() > 0 {
 			return timestamppb.New(at), nil
 		}
 	}

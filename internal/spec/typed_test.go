@@ -13,7 +13,7 @@ func TestMoments(t *testing.T) {
 	for text, want := range map[string]time.Duration{
 		"19:00": 4 * time.Hour, "19:00:30": 4*time.Hour + 30*time.Second, "7 PM": 4 * time.Hour, "noon": 21 * time.Hour,
 		"tomorrow": 9 * time.Hour, "now": 0, "now+1hour": time.Hour, "+2:00:00": 2 * time.Hour, "90min": 90 * time.Minute,
-		"2030-02-01": 9 * time.Hour, "2030-01-31 16:00": time.Hour,
+		"2030/02/01": 9 * time.Hour, "2030-01-31 16:00": time.Hour,
 	} {
 		if at, err := momentAfter(now, text); err != nil || at.AsTime().Sub(now) != want {
 			t.Errorf("%q is %v, %v; want %v from now", text, at.AsTime(), err, want)
