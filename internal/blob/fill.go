@@ -6,8 +6,6 @@ import (
 	"fmt"
 	"sync"
 
-	"golang.org/x/sync/errgroup"
-
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
@@ -16,6 +14,8 @@ type filler struct {
 	*syncer
 	source Source
 	places map[Hash][]location
+	// disk admits the batches that read or write. More than those may be waiting for the source.
+	disk chan struct{}
 
 	mu     sync.Mutex
 	missed map[Hash]bool
@@ -24,6 +24,7 @@ type filler struct {
 
 func (s *syncer) fill(ctx context.Context, source Source) (map[Hash]bool, Synced, error) {
 	f := &filler{syncer: s, source: source, places: map[Hash][]location{}, missed: map[Hash]bool{}}
+	f.disk = make(chan struct{}, workers)
 	var distinct []*pb.Chunk
 	for _, job := range s.patches {
 		for _, chunk := range job.missing {
@@ -34,34 +35,23 @@ func (s *syncer) fill(ctx context.Context, source Source) (map[Hash]bool, Synced
 			f.places[hash] = append(f.places[hash], location{pathOf(job.entry), chunk})
 		}
 	}
-	group, ctx := errgroup.WithContext(ctx)
-	group.SetLimit(workers)
-	for _, batch := range Batches(distinct) {
-		group.Go(func() error { return f.fillBatch(ctx, batch) })
-	}
-	err := group.Wait()
+	err := Pipeline(ctx, distinct, func(batch []*pb.Chunk) func(context.Context) error {
+		return func(ctx context.Context) error { return f.fillBatch(ctx, batch) }
+	})
 	return f.missed, f.synced, err
 }
 
 func (f *filler) fillBatch(ctx context.Context, batch []*pb.Chunk) error {
-	if err := ctx.Err(); err != nil {
+	remote, err := f.fillLocally(ctx, batch)
+	if err != nil || len(remote) == 0 {
 		return err
-	}
-	var remote []*pb.Chunk
-	for _, chunk := range batch {
-		if data := f.local(HashOf(chunk.GetHash())); data == nil {
-			remote = append(remote, chunk)
-		} else if err := f.write(chunk, data); err != nil {
-			return err
-		}
-	}
-	if len(remote) == 0 {
-		return nil
 	}
 	pieces, err := GetVerified(ctx, f.source, remote)
 	if err != nil {
 		return err
 	}
+	f.disk <- struct{}{}
+	defer func() { <-f.disk }()
 	for i, chunk := range remote {
 		hash := HashOf(chunk.GetHash())
 		if pieces[i] == nil && !f.opts.Rough {
@@ -73,6 +63,23 @@ func (f *filler) fillBatch(ctx context.Context, batch []*pb.Chunk) error {
 		}
 	}
 	return nil
+}
+
+// fillLocally returns the chunks that this machine lacks.
+func (f *filler) fillLocally(ctx context.Context, batch []*pb.Chunk) (remote []*pb.Chunk, err error) {
+	f.disk <- struct{}{}
+	defer func() { <-f.disk }()
+	if err := ctx.Err(); err != nil {
+		return nil, err
+	}
+	for _, chunk := range batch {
+		if data := f.local(HashOf(chunk.GetHash())); data == nil {
+			remote = append(remote, chunk)
+		} else if err := f.write(chunk, data); err != nil {
+			return nil, err
+		}
+	}
+	return remote, nil
 }
 
 func (f *filler) count(chunk *pb.Chunk, fetched bool) {

@@ -1,6 +1,7 @@
-// Package tunnel carries ordered, flow-controlled streams over the bus, between a user and a member.
+// Package tunnel carries ordered, flow-controlled streams over the bus: from a user to a guest's member, and from
+// anyone to a holder of chunks.
 //
-// Both subjects of a tunnel name the two ends, so the bus's permissions keep everyone else out, and no reply subject is ever followed.
+// Both subjects of a tunnel name the two ends, so the bus's permissions keep everyone else out.
 // Nothing is sent twice: a frame that the bus loses, or a peer that falls silent, ends the tunnel with an error.
 package tunnel
 
@@ -9,7 +10,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"strconv"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -17,23 +17,16 @@ import (
 	"github.com/nats-io/nats.go"
 
 	"github.com/sublet/sublet/internal/bus"
+	"github.com/sublet/sublet/internal/wake"
 )
 
 const (
-	// MaxFrame bounds a frame, and window the frames that are on their way or unread.
-	MaxFrame = 32 << 10
-	window   = 16
 	// Silence is counted in pings and not by the clock, so that an end which was itself held up does not blame its peer.
 	pingEvery   = time.Second
 	silentPings = 8
-)
-
-// Every message says how many frames its sender has sent and taken, so even a ping shows a gap, and makes up for a lost one.
-const (
-	opHeader, channelHeader = "Sublet-Op", "Sublet-Channel"
-	sentHeader, takenHeader = "Sublet-Sent", "Sublet-Taken"
-
-	opOpen, opFrame, opNote, opPing, opClose = "open", "frame", "note", "ping", "close"
+	// maxUnread bounds what waits in all the tunnels that one caller has to one server.
+	maxUnread = 128 << 20
+	readBytes = 32 << 10
 )
 
 // Channel says what a frame holds. All channels share one order and one window.
@@ -47,6 +40,10 @@ const (
 	End
 	Stderr
 	Result
+
+	shortMessage
+	messagePart
+	lastMessagePart
 )
 
 // ErrBroken means that data may have been lost.
@@ -59,31 +56,44 @@ type frame struct {
 
 // Conn is one end of a tunnel. One goroutine may receive while any number send.
 type Conn struct {
-	nc            *nats.Conn
-	peer, subject string
+	nc                   *nats.Conn
+	peer, subject, reply string
 	// user is the context of whoever dialled or serves, who may still be receiving after the tunnel's end.
 	user context.Context
 	// The cause of ctx's end is io.EOF if either end closed the tunnel in good order.
 	ctx    context.Context
 	cancel context.CancelCauseFunc
 
-	frames chan frame
-	notes  chan []byte
-	// unacknowledged holds a token for each frame that the peer has yet to take.
-	unacknowledged chan struct{}
-	taken          atomic.Uint64
-	silence        atomic.Int32
-	// These belong to the subscription's goroutine.
-	received, acknowledged uint64
+	notes         chan []byte
+	arrived, room wake.Signal
+	// Senders line up for these, first come first served: one frame at a time, and one long message.
+	frameTurn, messageTurn chan struct{}
+	silence                atomic.Int32
+	spoke                  atomic.Bool
+	// allUnread is shared with the peer's other tunnels.
+	allUnread *atomic.Int64
+	// The long message so far belongs to the receiver.
+	parts     [][]byte
+	partBytes int
+
+	// mu is never held while publishing, which can block.
+	mu                            sync.Mutex
+	window                        window
+	unread                        []frame
+	unreadBytes                   int
+	received, taken, acknowledged uint32
+	moved                         time.Time
 
 	sending sync.Mutex
-	sent    uint64
+	sent    uint32
+	buffer  []byte
 }
 
-func newConn(ctx context.Context, nc *nats.Conn, peer, subject string) *Conn {
+func newConn(ctx context.Context, nc *nats.Conn, k kind, peer, subject string) *Conn {
 	c := &Conn{
-		nc: nc, peer: peer, subject: subject, user: ctx,
-		frames: make(chan frame, window), notes: make(chan []byte, 1), unacknowledged: make(chan struct{}, window),
+		nc: nc, peer: peer, subject: subject, user: ctx, notes: make(chan []byte, 1), allUnread: new(atomic.Int64),
+		arrived: wake.New(), room: wake.New(), frameTurn: make(chan struct{}, 1), messageTurn: make(chan struct{}, 1),
+		window: window{size: firstWindow, most: float64(k.window)},
 	}
 	c.ctx, c.cancel = context.WithCancelCause(context.WithoutCancel(ctx))
 	return c
@@ -92,24 +102,49 @@ func newConn(ctx context.Context, nc *nats.Conn, peer, subject string) *Conn {
 // Context ends with the tunnel, perhaps while frames are still to be received.
 func (c *Conn) Context() context.Context { return c.ctx }
 
+// Moved is when a frame last arrived, or the peer last took one. It is zero until one has, after the opening.
+func (c *Conn) Moved() time.Time {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.moved
+}
+
 // Send waits until the peer has room for a frame of at most MaxFrame bytes.
 func (c *Conn) Send(channel Channel, data []byte) error {
-	select {
-	case c.unacknowledged <- struct{}{}:
-	case <-c.ctx.Done():
-	}
-	if c.ctx.Err() == nil {
-		if err := c.publish(opFrame, &nats.Msg{Data: data, Header: nats.Header{channelHeader: {strconv.Itoa(int(channel))}}}); err != nil {
-			c.breakOff("the bus went out of reach")
+	c.frameTurn <- struct{}{}
+	defer func() { <-c.frameTurn }()
+	for c.ctx.Err() == nil && !c.reserve(len(data)) {
+		select {
+		case <-c.room:
+		case <-c.ctx.Done():
 		}
+	}
+	if c.ctx.Err() == nil && c.publish(opFrame, channel, data) != nil {
+		c.breakOff("the bus went out of reach")
 	}
 	return context.Cause(c.ctx)
 }
 
+func (c *Conn) reserve(length int) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if !c.window.open() {
+		return false
+	}
+	c.window.add(length, time.Now())
+	return true
+}
+
+func (c *Conn) frameSize() int {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.window.frameSize()
+}
+
 // SendAll sends what r holds. It returns only r's errors: the tunnel's are for the receiver to find.
 func (c *Conn) SendAll(channel Channel, r io.Reader) error {
-	for buffer := make([]byte, MaxFrame); c.ctx.Err() == nil; {
-		n, err := r.Read(buffer)
+	for buffer := make([]byte, readBytes); c.ctx.Err() == nil; {
+		n, err := r.Read(buffer[:min(len(buffer), c.frameSize())])
 		if n > 0 {
 			_ = c.Send(channel, buffer[:n])
 		}
@@ -125,24 +160,40 @@ func (c *Conn) SendAll(channel Channel, r io.Reader) error {
 
 // Receive returns the next frame. After the last it returns why the tunnel ended, which is io.EOF if nothing went wrong.
 func (c *Conn) Receive() (Channel, []byte, error) {
-	var f frame
-	select {
-	case f = <-c.frames:
-	case <-c.ctx.Done():
-		if len(c.frames) == 0 {
-			return 0, nil, context.Cause(c.ctx)
+	for {
+		ended := context.Cause(c.ctx)
+		if f, ok := c.take(); ok {
+			if ended == nil {
+				c.ping()
+			}
+			return f.channel, f.data, nil
 		}
-		f = <-c.frames
+		if ended != nil {
+			return 0, nil, ended
+		}
+		select {
+		case <-c.arrived:
+		case <-c.ctx.Done():
+		}
 	}
-	if c.taken.Add(1)%(window/4) == 0 && c.ctx.Err() == nil {
-		c.ping()
+}
+
+func (c *Conn) take() (f frame, ok bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if len(c.unread) == 0 {
+		return frame{}, false
 	}
-	return f.channel, f.data, nil
+	f, c.unread[0] = c.unread[0], frame{}
+	c.unread, c.unreadBytes = c.unread[1:], c.unreadBytes-len(f.data)-frameCost
+	c.allUnread.Add(-int64(len(f.data) + frameCost))
+	c.taken++
+	return f, true
 }
 
 // Note sends a small message that does not wait behind frames. Of those that are unread, only the latest is kept.
 func (c *Conn) Note(data []byte) {
-	_ = c.publish(opNote, &nats.Msg{Data: data}) // Nothing depends on a note.
+	_ = c.publish(opNote, 0, data) // Nothing depends on a note.
 }
 
 // Notes gives the peer's notes.
@@ -153,13 +204,14 @@ func (c *Conn) Close(err error) {
 	if c.ctx.Err() != nil {
 		return
 	}
-	msg := &nats.Msg{}
+	// If this cannot be sent, the peer finds out from the silence.
 	if err == nil {
-		err = io.EOF
+		_, err = c.publish(opClose, 0, nil), io.EOF
 	} else {
-		msg = bus.Refusal("", err)
+		refusal := bus.Refusal(c.subject, err)
+		refusal.Reply = c.reply
+		_ = c.nc.PublishMsg(refusal)
 	}
-	_ = c.publish(opClose, msg) // Then the peer finds out from the silence.
 	c.cancel(err)
 }
 
@@ -168,22 +220,21 @@ func (c *Conn) breakOff(format string, args ...any) {
 }
 
 func (c *Conn) ping() {
-	_ = c.publish(opPing, &nats.Msg{}) // The next one says the same.
+	_ = c.publish(opPing, 0, nil) // The next one says the same.
 }
 
-func (c *Conn) publish(op string, msg *nats.Msg) error {
+func (c *Conn) publish(op op, channel Channel, data []byte) error {
 	c.sending.Lock()
 	defer c.sending.Unlock()
-	if msg.Subject = c.subject; msg.Header == nil {
-		msg.Header = nats.Header{}
-	}
-	msg.Header.Set(opHeader, op)
-	msg.Header.Set(sentHeader, strconv.FormatUint(c.sent, 10))
-	msg.Header.Set(takenHeader, strconv.FormatUint(c.taken.Load(), 10))
+	c.mu.Lock()
+	h := header{op, channel, c.sent, c.taken}
+	c.mu.Unlock()
 	if op == opFrame {
 		c.sent++
 	}
-	return c.nc.PublishMsg(msg)
+	c.spoke.Store(true)
+	c.buffer = append(h.append(c.buffer[:0]), data...)
+	return c.nc.PublishMsg(&nats.Msg{Subject: c.subject, Reply: c.reply, Data: c.buffer})
 }
 
 func (c *Conn) keepAlive() {
@@ -192,11 +243,14 @@ func (c *Conn) keepAlive() {
 			c.breakOff("nothing has come from %s for %s", c.peer, silentPings*pingEvery)
 			return
 		}
-		c.ping()
+		if !c.spoke.Load() {
+			c.ping()
+		}
+		c.spoke.Store(false)
 	}
 }
 
-// deliver never waits for the receiver, since on a member all tunnels share one subscription.
+// deliver never waits for the receiver, since on a server all tunnels share one subscription.
 func (c *Conn) deliver(msg *nats.Msg) {
 	if c.ctx.Err() != nil {
 		return
@@ -206,31 +260,49 @@ func (c *Conn) deliver(msg *nats.Msg) {
 		return
 	}
 	c.silence.Store(0)
-	sent, errSent := strconv.ParseUint(msg.Header.Get(sentHeader), 10, 64)
-	taken, errTaken := strconv.ParseUint(msg.Header.Get(takenHeader), 10, 64)
-	if errSent != nil || errTaken != nil || sent != c.received {
+	h, data, ok := parse(msg.Data)
+	switch {
+	case !ok || !c.follow(h):
 		c.breakOff("the bus lost some of what %s sent", c.peer)
-		return
-	}
-	for ; c.acknowledged < taken && len(c.unacknowledged) > 0; c.acknowledged++ {
-		<-c.unacknowledged
-	}
-	switch msg.Header.Get(opHeader) {
-	case opFrame:
-		channel, err := strconv.ParseUint(msg.Header.Get(channelHeader), 10, 8)
-		if err != nil || len(msg.Data) > MaxFrame || len(c.frames) == window {
-			c.breakOff("%s sent more than there is room for", c.peer)
-			return
-		}
-		c.received++
-		c.frames <- frame{Channel(channel), msg.Data}
-	case opNote:
+	case h.op == opFrame && !c.keep(frame{h.channel, data}):
+		c.breakOff("%s sent more than there is room for", c.peer)
+	case h.op == opNote:
 		select {
 		case <-c.notes:
 		default:
 		}
-		c.notes <- msg.Data[:min(len(msg.Data), MaxFrame)]
-	case opClose:
+		c.notes <- data[:min(len(data), MaxFrame)]
+	case h.op == opClose:
 		c.cancel(io.EOF)
 	}
+}
+
+// follow takes in the peer's counts, and reports whether all of its frames have arrived.
+func (c *Conn) follow(h header) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for now := time.Now(); c.acknowledged != h.taken && len(c.window.frames) > 0; c.acknowledged++ {
+		c.window.acknowledge(now)
+		c.moved = now
+		c.room.Raise()
+	}
+	return h.sent == c.received
+}
+
+func (c *Conn) keep(f frame) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.ctx.Err() != nil {
+		return true
+	}
+	if len(f.data) > MaxFrame || float64(c.unreadBytes) >= c.window.most || c.allUnread.Load() >= maxUnread {
+		return false
+	}
+	c.unread, c.unreadBytes = append(c.unread, f), c.unreadBytes+len(f.data)+frameCost
+	c.allUnread.Add(int64(len(f.data) + frameCost))
+	if c.received++; f.channel != accepted {
+		c.moved = time.Now()
+	}
+	c.arrived.Raise()
+	return true
 }

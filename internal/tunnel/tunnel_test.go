@@ -30,7 +30,7 @@ func newRig(t *testing.T) rig {
 	t.Parallel()
 	b := bustest.Start(t)
 	ctx, stop := context.WithCancel(t.Context())
-	r := rig{b, t, b.Connect(fleet.Admin).Conn(), b.Connect("m1").Conn(), make(chan *Conn, maxOpen), stop}
+	r := rig{b, t, b.Connect(fleet.Admin).Conn(), b.Connect("m1").Conn(), make(chan *Conn, toGuests.maxOpen), stop}
 	ended := make(chan error, 1)
 	go func() {
 		ended <- Serve(ctx, r.member, "m1", func(c *Conn, _ string, request []byte) error {
@@ -90,11 +90,15 @@ func TestASlowReaderHoldsBackOnlyItsOwnSender(t *testing.T) {
 	r := newRig(t)
 	user, member := r.pair()
 	var data []byte
-	for i := 0; len(data) < 8*window*MaxFrame; i++ {
+	for i := 0; len(data) < 8*toGuests.window; i++ {
 		data = strconv.AppendInt(data, int64(i), 36)
 	}
 	go func() { user.Close(user.SendAll(Data, bytes.NewReader(data))) }()
-	r.await("the window to fill", func() bool { return len(member.frames) == window })
+	r.await("the window to fill", func() bool {
+		user.mu.Lock()
+		defer user.mu.Unlock()
+		return !user.window.open()
+	})
 
 	user.Note([]byte("note"))
 	if note := <-member.Notes(); string(note) != "note" {
@@ -128,11 +132,11 @@ func TestALostFrameIsAnError(t *testing.T) {
 func TestASenderThatIgnoresTheWindowIsCutOff(t *testing.T) {
 	r := newRig(t)
 	user, member := r.pair()
-	for range window + 1 {
-		r.Must(user.publish(opFrame, &nats.Msg{Data: []byte("x"), Header: nats.Header{channelHeader: {"1"}}}))
+	for range toGuests.window/MaxFrame + 1 {
+		r.Must(user.publish(opFrame, Data, bytes.Repeat([]byte("x"), MaxFrame)))
 	}
 	wantEnd(t, user, "", "more than there is room for")
-	wantEnd(t, member, strings.Repeat("x", window), "more than there is room for")
+	wantEnd(t, member, strings.Repeat("x", toGuests.window), "more than there is room for")
 }
 
 func TestSilenceEndsATunnelAndIdlenessDoesNot(t *testing.T) {
@@ -159,7 +163,7 @@ func TestRefusalsAndBounds(t *testing.T) {
 		if c, err := r.dial(""); err == nil {
 			open = append(open, c)
 		}
-		return len(open) == maxPerCaller
+		return len(open) == toGuests.maxPerCaller
 	})
 	if _, err := r.dial(""); fleet.CodeOf(err) != fleet.TryLater {
 		t.Errorf("one tunnel too many gave %v", err)

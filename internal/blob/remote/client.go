@@ -1,15 +1,17 @@
-// Package remote carries chunks over the bus, between a caller and a holder: a member, or the store.
+// Package remote carries chunks through a tunnel, between a caller and a holder: a member, or the store.
+//
+// A request is sent again only if its tunnel broke or its holder said "later", and never because it takes long.
 package remote
 
 import (
 	"cmp"
 	"context"
 	"crypto/rand"
+	"encoding/binary"
 	"fmt"
 	"time"
 
 	"github.com/nats-io/nats.go"
-	"golang.org/x/sync/errgroup"
 
 	"github.com/sublet/sublet/internal/blob"
 	"github.com/sublet/sublet/internal/bus"
@@ -33,12 +35,8 @@ const (
 	OpSeal = "seal"
 )
 
-const (
-	tryTimeout = 5 * time.Second
-	// hashesPerQuestion keeps a question about missing chunks within one message.
-	hashesPerQuestion = 10_000
-	putsInFlight      = 4
-)
+// hashesPerQuestion keeps a question about missing chunks within one message.
+const hashesPerQuestion = 10_000
 
 // Client speaks to one holder about one grant. It is a blob.Source.
 type Client struct {
@@ -48,52 +46,44 @@ type Client struct {
 	Grant string
 	// Keyspace is the part of the store that is meant.
 	Keyspace string
-	// Patience is how long one request may go unanswered; zero waits for as long as the context lasts.
+	// Patience is how long nothing may move, or the holder say "later". Zero waits for as long as the context lasts.
 	Patience time.Duration
 }
 
-// ask also waits out a holder that says "later", as one does whose assignment has yet to name the caller.
+func (c Client) outOfPatience(since time.Time) bool {
+	return c.Patience > 0 && time.Since(since) >= c.Patience
+}
+
+// ask waits out a holder that is away, and one that says "later", as it does if its assignment has yet to name the caller.
 func (c Client) ask(ctx context.Context, op string, body []byte) ([]byte, error) {
-	if c.Patience > 0 {
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(ctx, c.Patience)
-		defer cancel()
-	}
+	request := &nats.Msg{Data: body, Header: nats.Header{opHeader: {op}, keyspaceHeader: {c.Keyspace}}}
+	tracing.Inject(ctx, request.Header)
+	moved, putOff := time.Now(), time.Time{}
 	for pause := time.Millisecond; ; pause = min(2*pause, 200*time.Millisecond) {
-		var reply *nats.Msg
-		err := bus.Retry(ctx, tryTimeout, func(ctx context.Context) (err error) {
-			reply, err = c.exchange(ctx, op, body)
-			return err
-		})
-		if err == nil {
-			return reply.Data, nil
+		reply, err := c.exchange(ctx, request, &moved)
+		switch code := fleet.CodeOf(err); {
+		case err == nil:
+			if err = bus.ProblemIn(reply); err == nil {
+				return reply.Data, nil
+			}
+			putOff = cmp.Or(putOff, time.Now())
+			if fleet.CodeOf(err) != fleet.TryLater && !bus.Transient(err) || c.outOfPatience(putOff) {
+				return nil, err
+			}
+		case ctx.Err() != nil:
+			return nil, ctx.Err()
+		case c.Conn.IsClosed():
+			return nil, nats.ErrConnectionClosed
+		case code == fleet.Invalid:
+			return nil, err
+		case !bus.Transient(err):
+			// To the caller, a tunnel that breaks is a holder that does not answer.
+			err = fmt.Errorf("%w: %s", nats.ErrTimeout, err.Error())
 		}
-		if fleet.CodeOf(err) != fleet.TryLater || !bus.Pause(ctx, pause) {
+		if !bus.Pause(ctx, pause) || c.outOfPatience(moved) {
 			return nil, err
 		}
 	}
-}
-
-// exchange does not use the connection's shared inbox, since a holder may write only to its own part of it.
-func (c Client) exchange(ctx context.Context, op string, body []byte) (*nats.Msg, error) {
-	msg := nats.NewMsg(bus.Blob(c.Caller, c.Holder))
-	msg.Reply, msg.Data = bus.BlobInbox(c.Caller, c.Holder)+"."+rand.Text(), body
-	msg.Header.Set(opHeader, op)
-	msg.Header.Set(keyspaceHeader, c.Keyspace)
-	tracing.Inject(ctx, msg.Header)
-	sub, err := c.Conn.SubscribeSync(msg.Reply)
-	if err != nil {
-		return nil, err
-	}
-	defer func() { _ = sub.Unsubscribe() }() // It fails only on a closed connection.
-	if err := c.Conn.PublishMsg(msg); err != nil {
-		return nil, err
-	}
-	reply, err := sub.NextMsgWithContext(ctx)
-	if err != nil {
-		return nil, err
-	}
-	return reply, bus.ProblemIn(reply)
 }
 
 func (c Client) askWith(ctx context.Context, op string, req *pb.BlobRequest) ([]byte, error) {
@@ -170,25 +160,20 @@ func (c Client) Upload(ctx context.Context, chunks []*pb.Chunk, read blob.Reader
 	if err != nil {
 		return 0, err
 	}
-	group, putting := errgroup.WithContext(ctx)
-	group.SetLimit(putsInFlight)
 	var sent uint64
-	for _, batch := range blob.Batches(missing) {
-		var body []byte
+	err = blob.Pipeline(ctx, missing, func(batch []*pb.Chunk) func(context.Context) error {
+		body := make([]byte, 0, int(blob.Size(batch))+len(batch)*binary.MaxVarintLen32)
 		for _, chunk := range batch {
 			if data := read(blob.HashOf(chunk.GetHash())); data != nil {
 				body, sent = AppendFrame(body, data), sent+uint64(len(data))
 			}
 		}
-		if putting.Err() != nil {
-			break
-		}
-		group.Go(func() error {
-			_, err := c.ask(putting, OpPut, body)
+		return func(ctx context.Context) error {
+			_, err := c.ask(ctx, OpPut, body)
 			return err
-		})
-	}
-	return sent, cmp.Or(group.Wait(), ctx.Err())
+		}
+	})
+	return sent, err
 }
 
 // Store uploads a manifest with all that it lists, and returns its id and the bytes sent.

@@ -2,8 +2,8 @@ package remote
 
 import (
 	"context"
-	"errors"
-	"strings"
+	"encoding/binary"
+	"sync"
 
 	"github.com/nats-io/nats.go"
 
@@ -11,15 +11,17 @@ import (
 	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/fleet"
 	"github.com/sublet/sublet/internal/tracing"
+	"github.com/sublet/sublet/internal/tunnel"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
 const (
+	// maxInFlight bounds the requests that a holder works on. Of each caller's, bus.PerCaller are in line for that.
 	maxInFlight = 16
-	// maxHeld is more than one caller may have, so that another's request gets in line.
-	maxHeld        = 2 * bus.PerCaller
-	maxQueued      = 1024
-	maxQueuedBytes = 64 << 20
+	// One tunnel's requests that have no answer yet, and of those, the long ones and the gets whose chunks are in memory.
+	maxWaiting, maxLong, maxGets = 128, 4, 3
+	// longRequest is more than a get takes.
+	longRequest = 64 << 10
 )
 
 // Request is one operation, as a holder sees it.
@@ -33,47 +35,117 @@ type Request struct {
 // Handler answers a request with the body of its reply.
 type Handler func(ctx context.Context, req Request) ([]byte, error)
 
+type server struct {
+	handle Handler
+	slots  slots
+
+	mu      sync.Mutex
+	callers map[string]*line
+}
+
+// line is shared by one caller's tunnels.
+type line struct {
+	slots
+	tunnels int
+}
+
+// slots is a semaphore that serves first who came first.
+type slots chan struct{}
+
+func (s slots) take(ctx context.Context) bool {
+	select {
+	case s <- struct{}{}:
+		return true
+	case <-ctx.Done():
+		return false
+	}
+}
+
+func (s slots) give() { <-s }
+
 // Serve answers a holder's requests until ctx ends.
 func Serve(ctx context.Context, nc *nats.Conn, holder string, handle Handler) error {
-	slots, held, quota := make(chan struct{}, maxInFlight), make(chan struct{}, maxHeld), &bus.Quota{}
-	sub, err := nc.Subscribe(bus.Blob(bus.Any, holder), func(msg *nats.Msg) {
-		caller := bus.Sender(msg.Subject)
-		if !strings.HasPrefix(msg.Reply, bus.BlobInbox(caller, holder)+".") {
-			return
+	s := &server{handle: handle, slots: make(slots, maxInFlight), callers: map[string]*line{}}
+	return tunnel.ServeHolder(ctx, nc, holder, func(c *tunnel.Conn, caller string, _ []byte) error {
+		if err := c.Accept(); err != nil {
+			return err
 		}
-		if err := quota.Take(caller); err != nil {
-			_ = nc.PublishMsg(bus.Refusal(msg.Reply, err)) // Its caller asks again either way.
-			return
+		return s.serve(ctx, c, caller)
+	})
+}
+
+func (s *server) enter(caller string) (own slots, leave func()) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	l := s.callers[caller]
+	if l == nil {
+		l = &line{slots: make(slots, bus.PerCaller)}
+		s.callers[caller] = l
+	}
+	l.tunnels++
+	return l.slots, func() {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		if l.tunnels--; l.tunnels == 0 {
+			delete(s.callers, caller)
 		}
-		held <- struct{}{}
+	}
+}
+
+// serve turns nothing away for want of room, since it would be sent again. It stops reading, and the caller waits.
+func (s *server) serve(ctx context.Context, c *tunnel.Conn, caller string) error {
+	own, leave := s.enter(caller)
+	defer leave()
+	open := c.Context()
+	waiting, longs, gets := make(slots, maxWaiting), make(slots, maxLong), make(slots, maxGets)
+	for waiting.take(open) {
+		number, msg, err := receive(c)
+		if err != nil {
+			return err
+		}
+		op := msg.Header.Get(opHeader)
+		long := op == OpPut || len(msg.Data) > longRequest
+		if long && !longs.take(open) {
+			break
+		}
 		go func() {
-			slots <- struct{}{}
-			defer func() { <-slots; <-held; quota.Give(caller) }()
-			reply := &nats.Msg{Subject: msg.Reply}
-			req, err := parse(caller, msg)
-			if err == nil {
-				reply.Data, err = handle(tracing.Extract(ctx, msg.Header), req)
+			defer waiting.give()
+			if long {
+				defer longs.give()
 			}
-			if err != nil {
-				reply = bus.Refusal(msg.Reply, err)
+			if op == OpGet {
+				if !gets.take(open) {
+					return
+				}
+				defer gets.give()
 			}
 			// A holder that is stopping stays silent, so that the caller asks its successor.
-			if ctx.Err() == nil {
-				_ = nc.PublishMsg(reply) // The caller asks again.
+			if reply := s.answer(ctx, open, own, caller, msg); reply != nil && ctx.Err() == nil {
+				_ = send(open, c, number, reply) // The caller asks again.
 			}
 		}()
-	})
+	}
+	return context.Cause(open)
+}
+
+// answer returns nil if the tunnel ends before the request's turn. The reply is sent without a slot, so that a slow
+// link holds up nobody else.
+func (s *server) answer(ctx, open context.Context, own slots, caller string, msg *nats.Msg) *nats.Msg {
+	for _, turn := range []slots{own, s.slots} {
+		if !turn.take(open) {
+			return nil
+		}
+		defer turn.give()
+	}
+	reply := &nats.Msg{}
+	req, err := parse(caller, msg)
+	if err == nil {
+		reply.Data, err = s.handle(tracing.Extract(ctx, msg.Header), req)
+	}
 	if err != nil {
-		return err
+		return bus.Refusal("", err)
 	}
-	if err := sub.SetPendingLimits(maxQueued, maxQueuedBytes); err != nil {
-		return err
-	}
-	<-ctx.Done()
-	if err := sub.Unsubscribe(); !errors.Is(err, nats.ErrConnectionClosed) {
-		return err
-	}
-	return nil
+	return reply
 }
 
 func parse(caller string, msg *nats.Msg) (Request, error) {
@@ -96,7 +168,7 @@ func (r Request) Answer(ctx context.Context, source blob.Source) ([]byte, error)
 	if len(r.GetHashes()) > blob.MaxBatchChunks {
 		return nil, tooMany
 	}
-	var body []byte
+	var chunks [][]byte
 	var total int
 	for _, raw := range r.GetHashes() {
 		data, err := source.Get(ctx, []blob.Hash{blob.HashOf(raw)})
@@ -106,7 +178,11 @@ func (r Request) Answer(ctx context.Context, source blob.Source) ([]byte, error)
 		if total += len(data[0]); total > blob.MaxBatchBytes {
 			return nil, tooMany
 		}
-		body = AppendFrame(body, data[0])
+		chunks = append(chunks, data[0])
+	}
+	body := make([]byte, 0, total+len(chunks)*binary.MaxVarintLen32)
+	for _, data := range chunks {
+		body = AppendFrame(body, data)
 	}
 	return body, nil
 }
