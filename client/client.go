@@ -19,6 +19,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/sublet/sublet/internal/auth"
+	"github.com/sublet/sublet/internal/blob/remote"
 	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/fleet"
 	"github.com/sublet/sublet/internal/home"
@@ -131,7 +132,10 @@ func (c *Client) where() string {
 }
 
 // Close ends the connection.
-func (c *Client) Close() { c.conn.Close() }
+func (c *Client) Close() {
+	remote.HangUp(c.conn)
+	c.conn.Close()
+}
 
 // Name is who the client acts as.
 func (c *Client) Name() string { return c.caller }

@@ -36,7 +36,7 @@ var rules = []struct {
 	{from: `^client$|^services/`, to: `nats-server|^internal/busserver$`, deep: true, why: "only the command links a server"},
 	{from: `^internal/cli$`, to: `nats-io|^internal/(bus|auth)$`, why: "the CLI reaches a fleet only through the public client"},
 	{from: `.`, except: `^e2e/`, to: `^internal/gputest$`, why: "it is for tests"},
-	{from: `.`, to: `^internal/bustest$`, why: "it is for tests"},
+	{from: `.`, to: `^internal/(bustest|linktest)$`, why: "it is for tests"},
 }
 
 func TestImportRules(t *testing.T) {
