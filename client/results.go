@@ -9,7 +9,6 @@ import (
 	"path"
 	"path/filepath"
 	"slices"
-	"strings"
 
 	"golang.org/x/sync/errgroup"
 
@@ -72,6 +71,10 @@ func (c *Client) BringBack(ctx context.Context, name, dir string, shipment *Ship
 type GetOptions struct {
 	// Step names a task's step. The default is the last one that it has reached.
 	Step string
+	// All asks for a subtask's whole directory: its shipped code, and whatever has been kept of the rest.
+	All bool
+	// Attempt asks for what an earlier attempt had written when it was stopped without saving.
+	Attempt uint32
 }
 
 // Get writes the files of NAME or NAME/INDEX to dir/INDEX. Of a subtask those are what it has made or changed, so far if it is still running.
@@ -81,7 +84,12 @@ func (c *Client) Get(ctx context.Context, name, dir string, opts GetOptions) ([]
 	if err != nil {
 		return nil, err
 	}
-	jobs, err := c.sources(ctx, name, work, cmp.Or(opts.Step, work.GetSummary().GetStepName()))
+	opts.Step = cmp.Or(opts.Step, work.GetSummary().GetStepName())
+	jobs, err := c.sources(ctx, name, work, opts)
+	if err == nil && opts.Attempt > 0 && len(jobs) == 0 {
+		err = fleet.Refuse(fleet.NotFound, "nothing is kept apart from attempt %d of %s; `sublet show %[2]s` lists the attempts "+
+			"that were stopped without saving, and the files of any other went on to the next", opts.Attempt, name)
+	}
 	if err != nil {
 		return nil, err
 	}
@@ -109,8 +117,8 @@ func (c *Client) Get(ctx context.Context, name, dir string, opts GetOptions) ([]
 type fetch func(context.Context, blob.Delivery) (Fetched, error)
 
 // sources says how to fetch each index. The results are read after the placements, so a subtask that ends in between is not missed.
-func (c *Client) sources(ctx context.Context, name string, work *pb.WorkDetail, step string) (map[uint32]fetch, error) {
-	jobs, summary := map[uint32]fetch{}, work.GetSummary()
+func (c *Client) sources(ctx context.Context, name string, work *pb.WorkDetail, opts GetOptions) (map[uint32]fetch, error) {
+	jobs, summary, step := map[uint32]fetch{}, work.GetSummary(), opts.Step
 	_, only, _ := fleet.ParseReplica(name) // Show has taken it.
 	if work.GetTask() != nil {
 		var steps []string
@@ -125,26 +133,79 @@ func (c *Client) sources(ctx context.Context, name string, work *pb.WorkDetail, 
 			return nil, err
 		}
 		for _, r := range results {
-			if r.GetStep() == step && r.GetOutput() != "" && (only == nil || *only == r.GetIndex()) {
-				jobs[r.GetIndex()] = func(ctx context.Context, to blob.Delivery) (Fetched, error) {
-					return c.fetchStored(ctx, r.GetOutput(), to, nil)
-				}
+			if job := c.resultSource(work, r, opts); job != nil && r.GetStep() == step && (only == nil || *only == r.GetIndex()) {
+				jobs[r.GetIndex()] = job
 			}
 		}
 	}
 	for _, p := range work.GetPlacements() {
-		if (p.GetDirectory() != "" || p.GetSnapshot() != nil) && (summary == nil || step == summary.GetStepName() && summary.GetStage() == fleet.WorkStage) {
-			jobs[p.GetIndex()] = func(ctx context.Context, to blob.Delivery) (Fetched, error) { return c.fetchPlaced(ctx, work, p, to) }
+		current := summary == nil || step == summary.GetStepName() && summary.GetStage() == fleet.WorkStage
+		switch job := c.attemptSource(p.GetInterruptions(), opts.Attempt); {
+		case !current:
+		case job != nil:
+			jobs[p.GetIndex()] = job
+		case (p.GetDirectory() != "" || p.GetSnapshot() != nil) && (opts.Attempt == 0 || opts.Attempt == p.GetAttempt()):
+			jobs[p.GetIndex()] = func(ctx context.Context, to blob.Delivery) (Fetched, error) {
+				return c.fetchPlaced(ctx, work, p, to, opts)
+			}
 		}
 	}
 	return jobs, nil
 }
 
-func (c *Client) fetchPlaced(ctx context.Context, work *pb.WorkDetail, p *pb.PlacementView, to blob.Delivery) (Fetched, error) {
+func (c *Client) storedSource(id string) fetch {
+	if id == "" {
+		return nil
+	}
+	return func(ctx context.Context, to blob.Delivery) (Fetched, error) { return c.fetchStored(ctx, id, to, nil) }
+}
+
+func (c *Client) attemptSource(interruptions []*pb.Interruption, attempt uint32) fetch {
+	for _, i := range interruptions {
+		if i.GetAttempt() == attempt {
+			return c.storedSource(i.GetOutput())
+		}
+	}
+	return nil
+}
+
+// resultSource returns nil if there is nothing to fetch.
+func (c *Client) resultSource(work *pb.WorkDetail, r *pb.Result, opts GetOptions) fetch {
+	if opts.Attempt > 0 && opts.Attempt != r.GetAttempt() {
+		return c.attemptSource(r.GetInterruptions(), opts.Attempt)
+	}
+	if !opts.All && opts.Attempt == 0 {
+		return c.storedSource(r.GetOutput())
+	}
+	id, ship := cmp.Or(r.GetChanges(), r.GetOutput()), work.GetRecipe().GetSpec().GetShip()
+	if !opts.All || ship == "" || id == "" {
+		return c.storedSource(cmp.Or(id, map[bool]string{true: ship}[opts.All]))
+	}
+	return func(ctx context.Context, to blob.Delivery) (Fetched, error) {
+		made, err := c.fetchStored(ctx, id, to, nil)
+		if err != nil {
+			return made, err
+		}
+		changed := fleet.Set{}
+		for _, name := range made.Names {
+			changed.Add(name)
+		}
+		rest, err := c.fetchStored(ctx, ship, to, func(shipped *pb.Manifest) *pb.Manifest {
+			return blob.Changes(nil, shipped, func(name string) bool { return !changed.Has(name) })
+		})
+		made.Dir, made.Files, made.Bytes = to.Dir, append(made.Files, rest.Files...), made.Bytes+rest.Bytes
+		return made, err
+	}
+}
+
+func (c *Client) fetchPlaced(ctx context.Context, work *pb.WorkDetail, p *pb.PlacementView, to blob.Delivery, opts GetOptions) (Fetched, error) {
 	if p.GetState() == pb.PlacementState_PLACEMENT_STATE_LOST || p.GetDirectory() == "" {
-		return c.fetchSnapshot(ctx, work, p, to)
+		return c.fetchSnapshot(ctx, work, p, to, opts.All)
 	}
 	member := c.holder(p.GetMember(), c.keyspace, p.GetDirectory())
+	if opts.All {
+		member.Grant += "/" + fleet.WholeDirectory
+	}
 	member.Patience = c.patience(absentFor)
 	var err error
 	for range liveTries {
@@ -163,7 +224,7 @@ func (c *Client) fetchPlaced(ctx context.Context, work *pb.WorkDetail, p *pb.Pla
 	name := fmt.Sprint(work.GetName(), "/", p.GetIndex())
 	now, errNow := c.Show(ctx, name)
 	if errNow == nil && (len(now.GetPlacements()) == 0 || now.GetPlacements()[0].GetDirectory() != p.GetDirectory()) {
-		jobs, err := c.sources(ctx, name, now, work.GetSummary().GetStepName())
+		jobs, err := c.sources(ctx, name, now, opts)
 		if job := jobs[p.GetIndex()]; job != nil {
 			return job(ctx, to)
 		}
@@ -175,17 +236,17 @@ func (c *Client) fetchPlaced(ctx context.Context, work *pb.WorkDetail, p *pb.Pla
 	return Fetched{}, fmt.Errorf("%w; if it keeps rewriting its files, pause it first", err)
 }
 
-func (c *Client) fetchSnapshot(ctx context.Context, work *pb.WorkDetail, p *pb.PlacementView, to blob.Delivery) (Fetched, error) {
+func (c *Client) fetchSnapshot(ctx context.Context, work *pb.WorkDetail, p *pb.PlacementView, to blob.Delivery, whole bool) (Fetched, error) {
 	if p.GetSnapshot() == nil {
 		return Fetched{}, fmt.Errorf("%w from %s, which is down, and there is no snapshot", ErrUnavailable, p.GetMember())
 	}
 	fetched, err := c.fetchStored(ctx, p.GetSnapshot().GetManifest(), to, func(all *pb.Manifest) *pb.Manifest {
-		if work.GetTask() == nil {
+		if work.GetTask() == nil || whole {
 			return all
 		}
 		// Without the shipment, its files come too.
 		shipped, _, _ := blob.Fetch(ctx, c.holder(fleet.Store, c.keyspace, work.GetSpec().GetShip()), work.GetSpec().GetShip())
-		return blob.Changes(shipped, all, func(name string) bool { return !strings.HasPrefix(name+"/", fleet.InputsDir+"/") })
+		return blob.Changes(shipped, all, func(name string) bool { return fleet.IsOutput(nil, name) })
 	})
 	fetched.Note = "its member is down or was lost, so this is its snapshot of " + p.GetSnapshot().GetTakenAt().AsTime().Local().Format("15:04:05")
 	return fetched, err

@@ -236,7 +236,7 @@ func TestStampsDoNotHideChanges(t *testing.T) {
 	for !stampOf(info).settled(time.Now()) {
 		time.Sleep(fineTick / 4)
 	}
-	open := p.scan(ScanOptions{Writing: func() (map[FileID]bool, bool) { return map[FileID]bool{IDOf(info): true}, true }}).Open
+	open := p.scan(ScanOptions{Writing: func() (Writers, bool) { return Writers{IDOf(info): pb.WriteMode_WRITE_MODE_RANDOM}, true }}).Open
 	page[1] = 'B'
 	must(t, syscall.Munmap(page))
 	if p.sync(); len(open) != 1 {

@@ -65,13 +65,16 @@ func Graft(base *pb.Manifest, others map[string]*pb.Manifest, modifiedNs int64) 
 const onlyFile = "content"
 
 // Wrap makes bytes a manifest of one file, so that they can be stored like any directory.
-func Wrap(data []byte) (*pb.Manifest, Reader, error) {
-	e, chunks := &pb.Entry{Path: []byte(onlyFile), Kind: pb.EntryKind_ENTRY_KIND_FILE, Mode: 0o644, Size: int64(len(data))}, map[Hash][]byte{}
+func Wrap(data []byte) (*pb.Manifest, Reader, error) { return WrapAs(onlyFile, data) }
+
+// WrapAs is Wrap with a name for the file.
+func WrapAs(name string, data []byte) (*pb.Manifest, Reader, error) {
+	e, chunks := &pb.Entry{Path: []byte(name), Kind: pb.EntryKind_ENTRY_KIND_FILE, Mode: 0o644, Size: int64(len(data))}, map[Hash][]byte{}
 	err := split(bytes.NewReader(data), 0, int64(len(data)), func(chunk *pb.Chunk, _ []byte) error {
 		e.Chunks, chunks[HashOf(chunk.GetHash())] = append(e.Chunks, chunk), data[chunk.GetOffset():end(chunk)]
 		return nil
 	})
-	return listing{rootPath: directory(rootPath, 0), onlyFile: e}.manifest(), func(hash Hash) []byte { return chunks[hash] }, err
+	return listing{rootPath: directory(rootPath, 0), name: e}.manifest(), func(hash Hash) []byte { return chunks[hash] }, err
 }
 
 // Unwrap fetches the bytes that Wrap made a manifest of.

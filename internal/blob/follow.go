@@ -63,7 +63,7 @@ func (t *Tree) Follow(ctx context.Context, pattern string, written <-chan struct
 }
 
 func (f follower) catchUp(ctx context.Context, name string, last bool) error {
-	opened, err := openToRead(f.root, name)
+	opened, err := OpenToRead(f.root, name)
 	if err != nil {
 		return err
 	}

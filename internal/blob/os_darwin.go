@@ -7,6 +7,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
+const noAccessTime = 0
+
 func changeTime(st *syscall.Stat_t) int64 { return st.Ctimespec.Nano() }
 
 func stampsTell(string) bool { return true }

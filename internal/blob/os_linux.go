@@ -7,6 +7,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
+const noAccessTime = unix.O_NOATIME
+
 func changeTime(st *syscall.Stat_t) int64 { return st.Ctim.Nano() }
 
 // stampsTell reports whether the file system stamps every write. tmpfs misses those made through a mapping.

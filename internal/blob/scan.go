@@ -22,14 +22,15 @@ const (
 	maxDepth = 256
 )
 
+// Writers says how each file that is open for writing is being written.
+type Writers map[FileID]pb.WriteMode
+
 // ScanOptions tunes a scan. The zero value suits a directory that nothing is writing to.
 type ScanOptions struct {
 	// Writing lists the files that are open or mapped for writing. Their stamps prove nothing:
 	// a write in progress, or one to a page that is already dirty, leaves the stamp as it is.
 	// If it cannot see them all it says so, and no stamp is trusted.
-	Writing func() (files map[FileID]bool, complete bool)
-	// SkipOpen lists those files without their content, for a caller that will not use it.
-	SkipOpen bool
+	Writing func() (files Writers, complete bool)
 	// Skip leaves a name out, with all beneath it.
 	Skip func(name string, info fs.FileInfo) bool
 
@@ -40,8 +41,8 @@ type ScanOptions struct {
 // Scanned is what a scan found.
 type Scanned struct {
 	Manifest *pb.Manifest
-	// Open lists the files that were open for writing.
-	Open []string
+	// Open holds the files that were open for writing, by name.
+	Open map[string]pb.WriteMode
 	// ReadBytes is how much had to be read.
 	ReadBytes uint64
 }
@@ -52,12 +53,12 @@ type scan struct {
 	root    *os.Root
 	started time.Time
 	tell    bool
-	writing map[FileID]bool
+	writing Writers
 	before  map[string]*file
 	files   map[string]*file
 	firsts  map[FileID]string
 	entries listing
-	open    []string
+	open    map[string]pb.WriteMode
 	stale   []*pb.Entry
 }
 
@@ -91,6 +92,7 @@ func (t *Tree) scan(ctx context.Context, opts ScanOptions) (*Scanned, error) {
 	s := &scan{
 		tree: t, opts: opts, root: root, started: time.Now(), tell: stampsTell(t.dir),
 		before: t.known(), files: map[string]*file{}, firsts: map[FileID]string{}, entries: listing{},
+		open: map[string]pb.WriteMode{},
 	}
 	// Asked after the start, so that a file opened later is caught by its stamp instead.
 	if opts.Writing != nil {
@@ -201,19 +203,15 @@ func (s *scan) visitFile(name string, info fs.FileInfo) {
 	e := newEntry(name, pb.EntryKind_ENTRY_KIND_FILE, info)
 	e.Size, s.entries[name] = now.size, e
 	old := s.before[name]
-	if s.writing[now.id] {
-		if s.open = append(s.open, name); s.opts.SkipOpen {
-			if old != nil {
-				s.files[name] = old
-			}
-			return
-		}
+	mode, open := s.writing[now.id]
+	if open {
+		s.open[name] = mode
 	}
 	if old != nil && old.trusted && old.stamp == now {
 		e.Chunks, s.files[name] = old.chunks, old
 		return
 	}
-	s.files[name] = &file{stamp: now, trusted: s.tell && now.settled(s.started) && !s.writing[now.id]}
+	s.files[name] = &file{stamp: now, trusted: s.tell && now.settled(s.started) && !open}
 	s.stale = append(s.stale, e)
 }
 
@@ -245,7 +243,7 @@ func (s *scan) read(ctx context.Context, e *pb.Entry) error {
 		return nil
 	}
 	name := pathOf(e)
-	f, err := openToRead(s.root, name)
+	f, err := OpenToRead(s.root, name)
 	if err != nil {
 		return err
 	}

@@ -20,6 +20,9 @@ type stamp struct {
 // IDOf identifies the file that info describes.
 func IDOf(info fs.FileInfo) FileID { return stampOf(info).id }
 
+// ChangedAt is when a file's content or attributes last changed, in Unix nanoseconds.
+func ChangedAt(info fs.FileInfo) int64 { return stampOf(info).changed }
+
 // DiskBytes is the space that a file takes, in which holes are free.
 func DiskBytes(info fs.FileInfo) int64 {
 	st, _ := info.Sys().(*syscall.Stat_t)

@@ -118,7 +118,7 @@ func readChunk(dir string, at location) []byte {
 		return nil
 	}
 	defer root.Close()
-	f, err := openToRead(root, at.path)
+	f, err := OpenToRead(root, at.path)
 	if err != nil {
 		return nil
 	}
@@ -130,9 +130,14 @@ func readChunk(dir string, at location) []byte {
 	return data
 }
 
-// openToRead does not block if the name has become a FIFO.
-func openToRead(root *os.Root, name string) (*os.File, error) {
-	return root.OpenFile(name, os.O_RDONLY|syscall.O_NONBLOCK, 0)
+// OpenToRead does not block if the name has become a FIFO. Where it may, it leaves the access time as it is,
+// which then tells whether a guest has read the file.
+func OpenToRead(root *os.Root, name string) (*os.File, error) {
+	f, err := root.OpenFile(name, os.O_RDONLY|syscall.O_NONBLOCK|noAccessTime, 0)
+	if errors.Is(err, syscall.EPERM) {
+		return root.OpenFile(name, os.O_RDONLY|syscall.O_NONBLOCK, 0)
+	}
+	return f, err
 }
 
 // holds reports whether a file has a chunk at the chunk's offset, which it reads into buf.
@@ -180,7 +185,7 @@ func (t *Tree) flush(names map[string]bool) error {
 			break
 		}
 		// The guest may be running by now, and have renamed the file.
-		f, err := openToRead(root, name)
+		f, err := OpenToRead(root, name)
 		if everything = err != nil; everything {
 			break
 		}

@@ -30,10 +30,13 @@ type attachment struct {
 	// place and waiting are what has last been said of it, and waitingSince when it was last not waiting.
 	place, waiting string
 	waitingSince   time.Time
+	// toldLost holds, by index, the last attempt whose loss has been told.
+	toldLost map[uint32]uint32
 }
 
 func (s *session) attach(stays bool) *attachment {
 	a := &attachment{session: s, interrupts: make(chan os.Signal, 1), others: make(chan os.Signal, 1), labels: s.labeller(), waitingSince: time.Now()}
+	a.toldLost = map[uint32]uint32{}
 	if stays {
 		signal.Notify(a.interrupts, os.Interrupt)
 		// A closed pipe is then an error like any other, and can be explained.
@@ -96,6 +99,7 @@ const waitShownAfter = time.Second
 // narrate says why nothing is happening, and when a single subtask starts over somewhere.
 func (a *attachment) narrate(task *pb.WorkView) {
 	summary := task.GetSummary()
+	a.tellLosses(task)
 	if waiting := summary.GetWaiting(); waiting == "" {
 		a.waitingSince = time.Now()
 	} else if gist := strings.Map(dropDigits, waiting); gist != a.waiting && time.Since(a.waitingSince) > waitShownAfter {
@@ -111,6 +115,21 @@ func (a *attachment) narrate(task *pb.WorkView) {
 		a.tell("%s now runs on %s", a.name, place)
 	}
 	a.place = place
+}
+
+// tellLosses speaks even under --quiet, since lost work is no routine matter.
+func (a *attachment) tellLosses(task *pb.WorkView) {
+	for _, p := range task.GetPlacements() {
+		for _, i := range p.GetInterruptions() {
+			// The end of the last attempt is the task's own, and is told as that.
+			last := task.GetSummary().GetEnded() && i.GetAttempt() == p.GetAttempt() || task.GetState() == fleet.Word(fleet.Reverting)
+			if i.GetAttempt() > a.toldLost[p.GetIndex()] && (!last || i.GetCause() == pb.Interruption_CAUSE_KILLED) {
+				label := fmt.Sprint(a.name, "/", p.GetIndex())
+				a.toldLost[p.GetIndex()] = i.GetAttempt()
+				a.remark("sublet: %s: %s", label, words.Interruption(label, i))
+			}
+		}
+	}
 }
 
 // dropDigits keeps a figure that drifts from making the same reason news again.
@@ -144,7 +163,7 @@ func (a *attachment) conclude(ctx context.Context, task *pb.WorkView, shipment *
 		}
 	}
 	if unmatched := fleet.Unmatched(a.outputs, made); len(unmatched) > 0 && errFiles == nil && exitOf(task) == 0 {
-		a.remark("sublet: warning: it made or changed nothing that --output %s names; `sublet show %s` says where any other files are kept", some(unmatched), a.name)
+		a.remark("sublet: warning: it made or changed nothing that --output %s names; `sublet get %s --all` fetches what it did make", some(unmatched), a.name)
 	}
 	if errFiles != nil {
 		errFiles = fmt.Errorf("cannot bring its files back: %w; `sublet get %s` tries again", errFiles, a.name)

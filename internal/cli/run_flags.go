@@ -98,6 +98,7 @@ func (f *runFlags) add(set *pflag.FlagSet) {
 	parsed(set, &s.Fallback, "fallback", spec.Fallback, "the `CHOICE` of stay or restart for a process that cannot be moved live (default stay)")
 	parsed(set, &s.SnapshotEvery, "snapshot-every", spec.Duration, "the `DURATION` between snapshots of its directory (default 10m)")
 	parsed(set, &s.Stop.Signal, "stop-signal", spec.Signal, "the `SIGNAL` that asks it to save and stop (default TERM)")
+	set.StringVar(&s.Stop.To, "stop-to", "", "`all` sends that signal to every process, and not first to those that catch it")
 	parsed(set, &s.Stop.Grace, "grace", spec.Duration, "the `DURATION` that it has for that (default 30s)")
 	set.StringArrayVar(&f.env, "env", nil, "a variable as `KEY=VALUE`, or as KEY for its value here; may be repeated")
 	set.StringSliceVar(&s.Secrets, "secret", nil, "give it the secret of this `NAME` as a variable; may be repeated")
@@ -164,6 +165,7 @@ func (f *runFlags) finish(command []string) (err error) {
 var flagOf = map[string]string{
 	"needs.cpu": "--cpu", "needs.memory": "--memory", "needs.ports": "--ports", "needs.paths": "--needs-path", "pin": "--on", "secrets": "--secret",
 	"needs.gpus": "--gpus", "needs.gpu_memory": "--gpu-memory", "needs.gpu_model": "--gpu-model", "idle_timeout": "--idle-timeout",
+	"stop.to":     "--stop-to",
 	"stop.signal": "--stop-signal", "stop.grace": "--grace", "snapshot_every": "--snapshot-every", "on_error": "--on-error", "labels": "--label", "rank_hint": "--rank-hint", "lockstep": "--members",
 }
 

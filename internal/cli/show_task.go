@@ -93,3 +93,24 @@ func stepRows(t *pb.Task, r *pb.Recipe) [][]string {
 	}
 	return rows
 }
+
+func showLosses(out *page, work *pb.WorkDetail) {
+	tell := func(index uint32, interruptions []*pb.Interruption) {
+		label := fmt.Sprint(work.GetName(), "/", index)
+		for _, i := range interruptions {
+			out.line("%s: %s", label, words.Interruption(label, i))
+		}
+	}
+	for _, p := range work.GetPlacements() {
+		if p.GetSnapshotError() != "" {
+			out.line("%s/%d: its last snapshot failed: %s", work.GetName(), p.GetIndex(), p.GetSnapshotError())
+		}
+		// An ended task's placements are made from its results.
+		if !work.GetSummary().GetEnded() {
+			tell(p.GetIndex(), p.GetInterruptions())
+		}
+	}
+	for _, r := range work.GetResults() {
+		tell(r.GetIndex(), r.GetInterruptions())
+	}
+}

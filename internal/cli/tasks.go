@@ -172,6 +172,8 @@ func getCommand() *cobra.Command {
 	})
 	cmd.Long = cmd.Short + ".\n\nEach subtask's go to DIR/INDEX, where DIR is sublet-out/NAME by default, or sublet-out/NAME/STEP with --step. For a program, it fetches each replica's whole directory."
 	cmd.Flags().StringVar(&opts.Step, "step", "", "the `STEP` to fetch (default: the last that it has reached)")
+	cmd.Flags().BoolVar(&opts.All, "all", false, "fetch the whole directory, with its shipped code and what --output left out")
+	parsed(cmd.Flags(), &opts.Attempt, "attempt", spec.Whole, "fetch what the attempt of this `NUMBER` had written when it was stopped")
 	return cmd
 }
 

@@ -104,9 +104,10 @@ func showCommand() *cobra.Command {
 			}
 			for _, p := range work.GetPlacements() {
 				if open := p.GetSnapshot().GetOpenFiles(); len(open) > 0 {
-					out.line("index %d had files open for writing, so its snapshot lacks their latest content: %s", p.GetIndex(), strings.Join(open, ", "))
+					out.line("index %d had half-written files open for writing, so its snapshot has their earlier versions: %s", p.GetIndex(), strings.Join(open, ", "))
 				}
 			}
+			showLosses(out, work)
 		})
 	})
 }

@@ -90,6 +90,7 @@ func (s *State) Granted(req *pb.GrantRequest) bool {
 	return s.ordered(req.GetCaller(), func(o *pb.Order) bool {
 		dir, spec, manifest := o.GetDirectory(), s.doc.Specs.Get(o.GetSpec()), req.GetManifest()
 		needed := slices.Contains([]string{dir.GetFromManifest(), dir.GetFromImage(), dir.GetShipped(), o.GetSnapshot(), spec.GetShip(), spec.GetBatch().GetItems()}, manifest) ||
+			manifest == dir.GetCarriedOver() || manifest == o.GetRendezvous().GetCheckpoint() ||
 			s.doc.IsOutput(fleet.Qualify(o.GetKeyspace(), o.GetName()), manifest)
 		return o.GetKeyspace() == req.GetKeyspace() && (req.GetAccess() == pb.Access_ACCESS_UPLOAD || req.GetAccess() == pb.Access_ACCESS_FILES && manifest != "" && needed)
 	})

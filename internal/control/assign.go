@@ -96,6 +96,7 @@ func (s *State) order(p *pb.Placement) *pb.Order {
 	}
 	if s.doc.Task(p) != nil {
 		order.Subtask, order.Collect, order.RanFor = true, s.collected(p), p.GetRanFor()
+		order.Unsaved = p.GetUnsaved()
 	}
 	return order
 }

@@ -79,12 +79,15 @@ func (s *State) chargeMember(member string) {
 // refundStop gives back what an attempt has lost by being cut short.
 func (s *State) refundStop(p *pb.Placement, r report) {
 	s.charge(p)
-	switch batch := s.doc.Spec(p).GetBatch(); {
-	case r.GetUnsaved() != nil:
-		s.bill(p, -r.GetUnsaved().AsDuration())
-	case batch != nil && !batch.GetSaves() && p.GetHalt() != pb.Halt_HALT_PAUSED && p.GetHalt() != pb.Halt_HALT_CANCELLED && !fleet.Retired(p):
-		s.bill(p, -min(r.GetRanFor().AsDuration(), s.ranFor(p)))
+	lost := r.GetUnsaved().AsDuration()
+	switch {
+	case p.GetHalt() == pb.Halt_HALT_PAUSED || p.GetHalt() == pb.Halt_HALT_CANCELLED || fleet.Retired(p):
+	case r.interruption() != nil:
+		lost = min(r.interruption().GetLost().AsDuration(), s.ranFor(p))
+	case s.doc.Task(p) != nil && s.doc.Mode(p) == pb.Migrate_MIGRATE_FRESH:
+		lost = min(r.GetRanFor().AsDuration(), s.ranFor(p))
 	}
+	s.bill(p, -max(lost, 0))
 }
 
 // refundLoss gives back what ran after a lost placement's latest snapshot.

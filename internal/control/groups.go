@@ -233,6 +233,7 @@ func (s *State) launch(work *pb.Program) {
 	s.editGroup(work, func(g *pb.Group) {
 		// A new port each time gets round one that is taken, and keeps a straggler from joining.
 		g.Generation, g.Size, g.FormingOn = g.GetGeneration()+1, uint32(len(ranks)), nil
+		g.Checkpoint = cmp.Or(latestSnapshot(ranks[0]).GetChanges(), ranks[0].GetDirectory().GetCarriedOver())
 		g.MasterAddr = s.doc.Members.Get(members[0]).GetFacts().GetAddress()
 		g.MasterPort = firstMasterPort + (crc32.ChecksumIEEE(fmt.Append(nil, s.doc.Head.GetIncarnation(), fleet.ProgramID(work)))+g.GetGeneration())%masterPorts
 	})
@@ -256,7 +257,7 @@ func (s *State) tendRanks(program *pb.Program) {
 		case r.GetLost() && started(p):
 			s.doc.Placements.Edit(p, func(p *pb.Placement) { absorb(p, r); forgetOrigin(p) })
 		case r.Report != nil && !s.forming(program):
-			s.doc.Placements.Edit(p, func(p *pb.Placement) { absorb(p, r) })
+			s.doc.Placements.Edit(s.noteLosses(p, r), func(p *pb.Placement) { absorb(p, r) })
 		}
 	}
 	s.tendGroup(program)
@@ -276,5 +277,7 @@ func (s *State) rendezvous(p *pb.Placement) *pb.Rendezvous {
 		return nil
 	}
 	g := s.groupOf(s.doc.Program(p))
-	return &pb.Rendezvous{WorldSize: g.GetSize(), MasterAddr: g.GetMasterAddr(), MasterPort: g.GetMasterPort()}
+	return &pb.Rendezvous{
+		WorldSize: g.GetSize(), MasterAddr: g.GetMasterAddr(), MasterPort: g.GetMasterPort(), Checkpoint: g.GetCheckpoint(),
+	}
 }

@@ -194,7 +194,8 @@ func sameNews(a, b *pb.Report) bool {
 	return a.GetAttempt() == b.GetAttempt() && a.GetGoal() == b.GetGoal() && a.GetPhase() == b.GetPhase() &&
 		a.GetWhole() == b.GetWhole() && a.GetProved() == b.GetProved() && a.GetShipped() == b.GetShipped() &&
 		a.GetYield().GetWhy() == b.GetYield().GetWhy() && (a.GetOutcome() == nil) == (b.GetOutcome() == nil) && proto.Equal(a.GetSnapshot(), b.GetSnapshot()) &&
-		proto.Equal(a.GetProcess(), b.GetProcess())
+		proto.Equal(a.GetProcess(), b.GetProcess()) && a.GetSnapshotError() == b.GetSnapshotError() &&
+		a.GetInterruption().GetAttempt() == b.GetInterruption().GetAttempt()
 }
 
 func (s *State) finishBeatReply(reply *pb.BeatReply, in Input, committed bool) {

@@ -8,6 +8,7 @@ import (
 
 	"github.com/sublet/sublet/internal/fleet"
 	"github.com/sublet/sublet/internal/units"
+	"github.com/sublet/sublet/internal/words"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
@@ -221,7 +222,8 @@ func (s *State) beginSwitch(move *pb.Move, ls legs) {
 			if l.placement.GetState() != pb.PlacementState_PLACEMENT_STATE_STOPPED {
 				s.refundStop(l.placement, l.source)
 			}
-			p := s.doc.Placements.Edit(l.placement, func(p *pb.Placement) {
+			noteHow(m, l)
+			p := s.doc.Placements.Edit(s.noteLosses(l.placement, l.source), func(p *pb.Placement) {
 				absorbProcess(p, l.source)
 				if absorbDirectory(p, l.source); s.doc.Task(p) != nil && p.GetState() != pb.PlacementState_PLACEMENT_STATE_STOPPED {
 					addRunTime(p, l.source)
@@ -233,7 +235,9 @@ func (s *State) beginSwitch(move *pb.Move, ls legs) {
 			if process := l.source.GetProcess(); process.GetTrouble() != "" && !process.GetImaged() {
 				m.Outcome = clip(s.doc.Label(p) + " restarts from its directory: " + process.GetTrouble())
 			}
-			if l.source.GetKilled() {
+			if i := l.source.interruption(); i != nil {
+				m.Outcome = clip(s.doc.Label(p) + ": " + words.Interruption(s.doc.Label(p), i))
+			} else if l.source.GetKilled() {
 				m.Outcome = s.doc.Label(p) + " " + l.source.killedNote()
 			}
 			s.restart(s.doc.Placements.Edit(p, func(p *pb.Placement) {

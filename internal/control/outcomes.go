@@ -1,7 +1,6 @@
 package control
 
 import (
-	"cmp"
 	"fmt"
 	"slices"
 
@@ -169,9 +168,18 @@ func (s *State) record(t *pb.Task, p *pb.Placement, state pb.SubtaskState, outco
 		result.Output = outcome.GetOutput()
 	case outcome.GetUnstarted() || outcome.GetUnstored():
 		// With its directory out of reach, the latest that there is of it stands in.
-		result.Output = cmp.Or(latestSnapshot(p).GetManifest(), s.doc.Result(t, p.GetIndex()).GetOutput())
+		result.Output = latestSnapshot(p).GetManifest()
+		if last := s.doc.Result(t, p.GetIndex()); result.GetOutput() == "" {
+			result.Output, result.Changes, result.Resume = last.GetOutput(), last.GetChanges(), last.GetResume()
+		}
 	}
-	if result.GetOutput() == "" && !narrow(t) && (state != fleet.SubFailed || fleet.In(t.GetSubtasks(), state).Len() > detailedFailures) {
+	if fleet.IsManifest(outcome.GetChanges()) {
+		result.Changes = outcome.GetChanges()
+	}
+	if result.Interruptions = p.GetInterruptions(); fleet.IsManifest(outcome.GetResume()) {
+		result.Resume = outcome.GetResume()
+	}
+	if len(fleet.ManifestsOf(result)) == 0 && !narrow(t) && (state != fleet.SubFailed || fleet.In(t.GetSubtasks(), state).Len() > detailedFailures) {
 		result = nil
 	}
 	s.doc.SetResult(t, p.GetIndex(), result)

@@ -111,7 +111,7 @@ func (s *State) house(p *pb.Placement, member, reason string) {
 	if snapshot := latestSnapshot(p); snapshot != nil && fleet.Carries(spec.GetMigrate()) {
 		dir.FromManifest, dir.FromImage, dir.Shipped = snapshot.GetManifest(), snapshot.GetImage(), snapshot.GetShipped()
 	} else if t := s.doc.Task(p); t.GetRetried() > 0 && t.GetStage() == fleet.WorkStage && spec.GetMigrate() != pb.Migrate_MIGRATE_FRESH {
-		dir.CarriedOver = s.doc.Result(t, p.GetIndex()).GetOutput()
+		resumeFrom(p, dir, s.doc.Result(t, p.GetIndex()))
 	}
 	if member != p.GetMember() {
 		p.Gpus = nil
@@ -182,7 +182,7 @@ func (s *State) observe(p *pb.Placement) *pb.Placement {
 		s.charge(p)
 	}
 	before := p.GetState()
-	p = s.doc.Placements.Edit(p, func(p *pb.Placement) { absorb(p, r) })
+	p = s.doc.Placements.Edit(s.noteLosses(p, r), func(p *pb.Placement) { absorb(p, r) })
 	switch now := p.GetState(); now {
 	case pb.PlacementState_PLACEMENT_STATE_RESTARTING:
 		return s.backOff(p, r, before != now)

@@ -108,7 +108,6 @@ func (s *State) rankLost(t *pb.Task, p *pb.Placement, over bool) {
 	// Until there is somewhere else to go it keeps its directory, in case its member returns.
 	if _, ok := s.choices(fleet.Unit{p}).Best(); ok || !s.isMember(member) {
 		s.disband(t.GetWork(), member+" was lost", "")
-		s.refundLoss(p)
-		s.requeue(t, p)
+		s.requeue(t, s.noteLost(p))
 	}
 }

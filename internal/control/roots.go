@@ -46,8 +46,14 @@ func (s *State) findRoots() []string {
 	for _, p := range s.doc.Placements.All() {
 		keep(p.GetKeyspace(), p.GetDirectory().GetFromManifest(), p.GetDirectory().GetFromImage(), p.GetDirectory().GetShipped())
 		for _, snapshot := range p.GetSnapshots() {
-			keep(p.GetKeyspace(), snapshot.GetManifest(), snapshot.GetImage(), snapshot.GetShipped())
+			keep(p.GetKeyspace(), snapshot.GetManifest(), snapshot.GetImage(), snapshot.GetShipped(), snapshot.GetChanges())
 		}
+		for _, i := range p.GetInterruptions() {
+			keep(p.GetKeyspace(), i.GetOutput())
+		}
+	}
+	for _, g := range s.doc.Groups.All() {
+		keep(g.GetKeyspace(), g.GetCheckpoint())
 	}
 	for _, move := range s.doc.Moves.All() {
 		for _, l := range move.GetLegs() {
@@ -62,7 +68,7 @@ func (s *State) findRoots() []string {
 	}
 	for _, page := range s.doc.Results.All() {
 		for _, result := range page.GetResults() {
-			keep(page.GetKeyspace(), result.GetOutput())
+			keep(page.GetKeyspace(), fleet.ManifestsOf(result)...)
 		}
 	}
 	return roots.Sorted()

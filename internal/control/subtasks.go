@@ -19,8 +19,8 @@ func (s *State) tendSubtask(t *pb.Task, p *pb.Placement) {
 	if p.GetMove() != "" {
 		return
 	}
-	p = s.steer(t, p)
 	r := s.reportOf(p)
+	p = s.noteLosses(s.steer(t, p), r)
 	switch abandoned := fleet.StateOf(fleet.Current(t), p.GetIndex()) == fleet.SubCanceled; {
 	case t.GetWork().GetLockstep() && s.tendRank(t, p, r):
 	case fleet.Retired(p):
@@ -65,8 +65,10 @@ func (s *State) collected(p *pb.Placement) bool {
 	return p.GetHalt() == pb.Halt_HALT_CANCELLED || p.GetHalt() == pb.Halt_HALT_SPOILT || p.GetHalt() == pb.Halt_HALT_FORCED_OFF && !fleet.Resumable(s.doc.Spec(p))
 }
 
+// addRunTime leaves out what has to be repeated, which must not count against a time limit.
 func addRunTime(p *pb.Placement, r report) {
-	p.RanFor = durationpb.New(p.GetRanFor().AsDuration() + max(r.GetRanFor().AsDuration(), 0))
+	ran := max(r.GetRanFor().AsDuration(), 0) - max(r.interruption().GetLost().AsDuration(), 0)
+	p.RanFor = durationpb.New(max(p.GetRanFor().AsDuration()+ran, 0))
 }
 
 func (s *State) observeSubtask(p *pb.Placement, r report) *pb.Placement {
@@ -223,7 +225,7 @@ func (s *State) subtaskLost(t *pb.Task, p *pb.Placement) {
 	default:
 		// Until there is somewhere else to go it stays assigned, and simply carries on if its member returns.
 		if _, ok := s.choices(fleet.Unit{p}).Best(); ok || p.GetHalt() == pb.Halt_HALT_PAUSED || !s.isMember(member) {
-			s.refundLoss(p)
+			p = s.noteLost(p)
 			s.emitFor(p, "requeued", "is queued again, as %s; %s", silent, s.origin(p))
 			s.requeue(t, s.doc.Placements.Edit(p, func(p *pb.Placement) { p.LastExit = "was lost, as " + silent }))
 		}

@@ -78,6 +78,7 @@ func (s *State) taskView(t *pb.Task, placements []*pb.Placement, running queue.R
 	for _, r := range s.stepResults(t) {
 		view.Placements = append(view.Placements, &pb.PlacementView{
 			Index: r.GetIndex(), Member: r.GetMember(), State: pb.PlacementState_PLACEMENT_STATE_STOPPED, Attempt: r.GetAttempt(), Current: true, LastExit: r.GetDetail(),
+			Interruptions: latestOnly(r.GetInterruptions()),
 		})
 	}
 	return view
@@ -145,6 +146,9 @@ func (s *State) taskDetail(t *pb.Task, index *uint32, placements []*pb.Placement
 	detail := &pb.WorkDetail{
 		Name: view.GetName(), Keyspace: view.GetKeyspace(), Kind: view.GetKind(), State: view.GetState(), Result: view.GetResult(), Placements: view.GetPlacements(),
 		Program: t.GetWork(), Spec: s.doc.Specs.Get(t.GetWork().GetSpec()), Summary: view.GetSummary(), Task: t, Recipe: s.doc.Recipe(t), Results: s.stepResults(t),
+	}
+	for i, p := range placements[:min(len(placements), detailedRows)] {
+		detail.Placements[i].Interruptions = p.GetInterruptions()
 	}
 	if index != nil {
 		detail.Placements = slices.DeleteFunc(detail.Placements, func(p *pb.PlacementView) bool { return p.GetIndex() != *index })
@@ -225,6 +229,12 @@ func (s *State) whyTask(t *pb.Task, index *uint32, placements []*pb.Placement) *
 		why.Notes = append(why.Notes, note)
 	case len(placements) == 0 && wantsRoom(t) && !held:
 		placements = []*pb.Placement{s.newSubtask(t, pending[0])}
+	}
+	for _, r := range s.stepResults(t) {
+		if index == nil || *index == r.GetIndex() {
+			label := s.doc.Label(newReplica(t.GetWork(), r.GetIndex()))
+			why.Notes = append(why.Notes, interruptionNotes(label, r.GetInterruptions())...)
+		}
 	}
 	return s.explainAll(why, placements)
 }

@@ -178,6 +178,7 @@ func (s *State) placementViews(work *pb.Program, placements []*pb.Placement) (ro
 		}
 		if i < detailedRows {
 			row.LastExit, row.Snapshot = p.GetLastExit(), latestSnapshot(p)
+			row.Interruptions, row.SnapshotError = latestOnly(p.GetInterruptions()), p.GetSnapshotError()
 		}
 		rows = append(rows, row)
 	}

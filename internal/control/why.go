@@ -38,7 +38,7 @@ func (s *State) explainAll(why *pb.Explanation, replicas []*pb.Placement) *pb.Ex
 		unit := s.doc.UnitOf(p)
 		e := &pb.PlacementExplanation{Index: p.GetIndex(), Member: p.GetMember(), State: s.shownState(p), Reason: p.GetReason()}
 		e.Now, e.Change = s.explain(p, unit)
-		why.Notes = append(why.Notes, s.processNotes(p)...)
+		why.Notes = slices.Concat(why.Notes, s.processNotes(p), s.lossNotes(p))
 		if p.GetMove() == "" && !s.doc.Program(p).GetEverywhere() {
 			e.Candidates = candidates(s.view.Rank(s.view.Demand(unit)), p.GetMember())
 		}

@@ -217,6 +217,8 @@ func checkSpec(s *pb.Spec) error {
 		return wrong("migrate", "is none of state, process, fresh and never")
 	case s.GetFallback() != pb.Fallback_FALLBACK_UNSPECIFIED && (s.GetMigrate() != pb.Migrate_MIGRATE_PROCESS || pb.Fallback_name[int32(s.GetFallback())] == ""):
 		return wrong("fallback", "is stay or restart, for work with migrate: process")
+	case s.GetStop().GetTo() != "" && s.GetStop().GetTo() != StopAll:
+		return wrong("stop.to", "is %.20q; write all, or leave it out to signal first those that catch it", s.GetStop().GetTo())
 	case !slices.Contains(Signals, s.GetStop().GetSignal()):
 		return wrong("stop.signal", "no signal %.20q; %s", s.GetStop().GetSignal(), suggest.Hint(s.GetStop().GetSignal(), "signals", Signals))
 	case grace < 0 || grace > maxGrace:

@@ -6,11 +6,22 @@ import (
 	"strings"
 
 	"github.com/bmatcuk/doublestar/v4"
+
+	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
+
+// MirroredFile lists the files that a rank has been given from rank 0.
+const MirroredFile = ".sublet-rank0"
+
+// WholeDirectory follows a directory's name and a slash, to ask its member for all of it and not only a subtask's output.
+const WholeDirectory = "all"
+
+// IsInput reports whether a name is among the outputs of earlier steps.
+func IsInput(name string) bool { return strings.HasPrefix(name+"/", InputsDir+"/") }
 
 // IsOutput reports whether a name matches one of a task's patterns, or is in a directory that does. With no patterns, all but its inputs is output.
 func IsOutput(patterns []string, name string) bool {
-	if top, _, _ := strings.Cut(name, "/"); top == InputsDir {
+	if IsInput(name) || name == MirroredFile {
 		return false
 	}
 	for ; len(patterns) > 0; name = path.Dir(name) {
@@ -31,4 +42,13 @@ func Unmatched(patterns, names []string) []string {
 	return slices.DeleteFunc(slices.Clone(patterns), func(pattern string) bool {
 		return slices.ContainsFunc(names, func(name string) bool { return IsOutput([]string{pattern}, name) })
 	})
+}
+
+// ManifestsOf lists the stored files that a result names.
+func ManifestsOf(r *pb.Result) []string {
+	ids := []string{r.GetOutput(), r.GetChanges(), r.GetResume()}
+	for _, i := range r.GetInterruptions() {
+		ids = append(ids, i.GetOutput())
+	}
+	return slices.DeleteFunc(ids, func(id string) bool { return id == "" })
 }

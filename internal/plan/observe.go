@@ -83,7 +83,10 @@ func (d Directory) sortRuns(f *Facts) (runs Runs) {
 func (d Directory) observeSubtask(runs *Runs, f *Facts) {
 	once, attempt := d.Spec.GetBatch().GetOnce(), d.Order.GetAttempt()
 	// A restart of the machine may have cut off the files of a run that had ended, so that run does not count.
-	cutShort := func(run *pb.Run) bool { return run.GetInterrupted() || run.GetBootId() != d.BootID }
+	cutShort := func(run *pb.Run) bool {
+		void := d.Record.GetVoidAttempt() > 0 && d.Record.GetVoidAttempt() == run.GetLaunch().GetAttempt()
+		return run.GetInterrupted() || run.GetBootId() != d.BootID || void
+	}
 	// The leader may order another attempt before it has heard that one succeeded.
 	if last := runs.LastGuest; last.GetEnded() && last.GetSucceeded() && !cutShort(last) {
 		runs.Guest, f.Started, f.Proved = last, true, true

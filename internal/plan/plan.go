@@ -26,6 +26,10 @@ type Facts struct {
 	Held bool
 	// SnapshotDue is set only for work with state.
 	SnapshotDue bool
+	// RewindDue means that a guest which sublet has stopped may have left files unfinished.
+	RewindDue bool
+	// CheckpointDue means that a group's rank 0 has yet to store its files for the other ranks.
+	CheckpointDue bool
 	// Subtask is work that runs to an end. Once Finished, what it has left is to be Collected. Overdue means that it is out of time.
 	Subtask, Finished, Collected, Overdue bool
 	// Dumpable is a guest that moves as a process. Frozen means that it is to carry on as this attempt, and ImageDue that its image is to be made ahead of a move, or removed.
@@ -67,6 +71,7 @@ const (
 	Discard
 	Shelve
 	Follow
+	Rewind
 )
 
 // Next returns what to do about a directory. order is nil for one that the leader no longer mentions.
@@ -92,6 +97,8 @@ func next(order *pb.Order, f Facts) Action {
 		return Remove
 	case order != nil && f.Laying && !f.Failed:
 		return FinishOverlay
+	case f.RewindDue && !f.Alive:
+		return Rewind
 	case f.Finished && !f.Collected && !f.Alive:
 		return Collect
 	case goal == pb.Goal_GOAL_STOP:
@@ -127,6 +134,8 @@ func stop(order *pb.Order, f Facts) Action {
 		return Fill
 	case f.Filled && !f.Whole && !order.GetCollect() && !order.GetDiscard():
 		return Persist
+	case f.Whole && f.CheckpointDue:
+		return Snapshot
 	case f.Subtask && f.Whole && f.SnapshotDue && order.GetMove() == "":
 		// It may rest for days, on a machine that is switched off meanwhile.
 		return Snapshot
@@ -195,7 +204,7 @@ func OutwaitsFullDisk(order *pb.Order) bool { return order.GetSubtask() && order
 // Phase is what to tell the leader. It says ENDED only when nothing runs and Next will start nothing.
 func Phase(order *pb.Order, f Facts) pb.Phase {
 	action := next(order, f)
-	idle := action == Wait || action == Snapshot || action == Follow
+	idle := action == Wait || action == Snapshot && !f.CheckpointDue || action == Follow
 	switch {
 	case f.Alive && f.Started:
 		return pb.Phase_PHASE_ALIVE

@@ -70,7 +70,10 @@ func (r *reader) workKeys(def *Definition) keys {
 			r.read(v, "{cpu: 0.5, memory: 256MiB}", needs)
 		},
 		"stop": func(v value) {
-			r.read(v, "{signal: TERM, grace: 30s}", keys{"signal": scalar(r, &s.Stop.Signal, Signal), "grace": scalar(r, &s.Stop.Grace, Duration)})
+			r.read(v, "{signal: TERM, grace: 30s}", keys{
+				"signal": scalar(r, &s.Stop.Signal, Signal), "grace": scalar(r, &s.Stop.Grace, Duration),
+				"to": scalar(r, &s.Stop.To, word),
+			})
 		},
 		"exclusive":      scalar(r, &s.Exclusive, truth),
 		"snapshot_every": scalar(r, &s.SnapshotEvery, Duration),

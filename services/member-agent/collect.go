@@ -69,15 +69,10 @@ func (w *worker) keep(ctx context.Context, v view, end *ending) error {
 		store.Patience = cancelledPatience
 	}
 	for {
-		var unmatched []string
 		switch spec.GetBatch().GetStage() {
 		case fleet.WorkStage:
-			if end.Output, unmatched, err = w.storeOutput(ctx, spec, store); err != nil {
+			if err = w.storeOutput(ctx, v, spec, store, end); err != nil {
 				err = fmt.Errorf("its files could not be stored (%w); they stay for a day in %s", err, w.work)
-			} else if len(unmatched) > 0 && end.GetSucceeded() {
-				// A misspelt pattern must not cost three days' work.
-				end.Spared = true
-				end.detail += fmt.Sprintf(", but made nothing that output %q names; its directory stays for a day in %s", unmatched[0], w.work)
 			}
 		case fleet.PlanStage:
 			err = w.storePlan(ctx, store, end)
@@ -92,40 +87,82 @@ func (w *worker) keep(ctx context.Context, v view, end *ending) error {
 	}
 }
 
-// changes returns nil if a subtask has made or changed nothing that counts as output.
-func (w *worker) changes(ctx context.Context, spec *pb.Spec, now *pb.Manifest) (*pb.Manifest, error) {
+// changes returns nil if a subtask has made or changed nothing that these patterns name.
+func (w *worker) changes(ctx context.Context, spec *pb.Spec, now *pb.Manifest, patterns []string) (*pb.Manifest, error) {
 	if len(now.GetEntries()) <= 1 {
 		return nil, nil
 	}
 	base, _, err := w.base(ctx, spec)
-	return blob.Changes(base, now, func(name string) bool { return fleet.IsOutput(spec.GetBatch().GetOutputs(), name) }), err
+	own := w.ownChanges(now)
+	return blob.Changes(base, now, func(name string) bool { return own(name) && fleet.IsOutput(patterns, name) }), err
 }
 
-func (w *worker) storeOutput(ctx context.Context, spec *pb.Spec, store remote.Client) (id string, unmatched []string, err error) {
-	patterns, filtered := spec.GetBatch().GetOutputs(), false
+// scanChanges reads only the files that the patterns name, and reports whether there are others.
+func (w *worker) scanChanges(ctx context.Context, spec *pb.Spec, patterns []string) (changes *pb.Manifest, others bool, err error) {
 	scanned, err := w.tree.Scan(ctx, blob.ScanOptions{Skip: func(name string, info fs.FileInfo) bool {
 		other := !info.IsDir() && !fleet.IsOutput(patterns, name)
-		filtered = filtered || other
+		others = others || other && len(patterns) > 0
 		return name == fleet.InputsDir || other
 	}})
 	if errors.Is(err, fs.ErrNotExist) {
-		return "", nil, nil
+		return nil, false, nil
 	}
-	if err != nil {
-		return "", nil, err
+	if err == nil {
+		changes, err = w.changes(ctx, spec, scanned.Manifest, patterns)
 	}
-	output, err := w.changes(ctx, spec, scanned.Manifest)
-	if filtered {
-		unmatched = fleet.Unmatched(patterns, blob.Names(output))
+	return changes, others, err
+}
+
+func (w *worker) storeFiles(ctx context.Context, store remote.Client, files *pb.Manifest) (id string, err error) {
+	if files != nil {
+		w.say("has ended, and is sending its files to the store, which the metrics service keeps")
+		id, _, err = store.Store(ctx, files, w.tree.Read)
 	}
-	if output == nil || err != nil {
-		return "", unmatched, err
+	return id, err
+}
+
+// storeOutput keeps only what the output patterns name if the subtask has succeeded and they all name something.
+// Otherwise the rest may be three days' checkpoints, or the results under another name.
+func (w *worker) storeOutput(ctx context.Context, v view, spec *pb.Spec, store remote.Client, end *ending) error {
+	patterns := spec.GetBatch().GetOutputs()
+	if last := v.record.GetInterruption(); last.GetAttempt() == v.order.GetAttempt() && last.GetOutput() != "" {
+		return w.storeRewound(ctx, spec, store, last.GetOutput(), end)
 	}
-	w.say("has ended, and is sending its files to the store, which the metrics service keeps")
-	if id, _, err = store.Store(ctx, output, w.tree.Read); err != nil {
-		return "", nil, err
+	output, others, err := w.scanChanges(ctx, spec, patterns)
+	if err == nil {
+		end.Output, err = w.storeFiles(ctx, store, output)
 	}
-	return id, unmatched, nil
+	unmatched := fleet.Unmatched(patterns, blob.Names(output))
+	if err != nil || !others || end.GetSucceeded() && len(unmatched) == 0 {
+		return err
+	}
+	if end.GetSucceeded() {
+		end.detail += fmt.Sprintf(", but made nothing that output %q names", unmatched[0])
+	}
+	all, _, err := w.scanChanges(ctx, spec, nil)
+	if err == nil {
+		end.Changes, err = w.storeFiles(ctx, store, all)
+	}
+	// What its user did not ask for is no reason to wait for room in the store.
+	if end.Spared = err != nil; err != nil {
+		end.detail += fmt.Sprintf("; its other files could not be stored (%v), and stay for a day in %s", err, w.work)
+	}
+	return nil
+}
+
+// storeRewound gives the user all that the attempt wrote, which is in the store, and a retry only what it had finished.
+func (w *worker) storeRewound(ctx context.Context, spec *pb.Spec, store remote.Client, written string, end *ending) error {
+	finished, _, errScan := w.scanChanges(ctx, spec, nil)
+	all, errStored := readManifest(w.writtenFile())
+	if err := cmp.Or(errScan, errStored); err != nil {
+		return err
+	}
+	var errResume, errOutput error
+	end.Resume, errResume = w.storeFiles(ctx, store, cmp.Or(finished, blob.Empty(0)))
+	output := blob.Changes(nil, all, func(name string) bool { return fleet.IsOutput(spec.GetBatch().GetOutputs(), name) })
+	end.Output, errOutput = w.storeFiles(ctx, store, output)
+	end.Changes = written
+	return cmp.Or(errResume, errOutput)
 }
 
 func (w *worker) storePlan(ctx context.Context, store remote.Client, end *ending) error {

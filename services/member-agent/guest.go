@@ -116,6 +116,7 @@ func (w *worker) launch(ctx context.Context, v view, kind pb.RunKind, dir string
 		Key: fmt.Sprintf("%s.%d.%s", w.name, order.GetAttempt(), name), Kind: kind, Directory: w.name,
 		Placement: placementID(order), Attempt: order.GetAttempt(), Path: dir, Ports: ports, Stop: v.spec.GetStop(),
 		Paths: batch.GetPaths(), Patient: batch != nil, Step: batch.GetStep(), Allowance: v.allowance(), Serial: order.GetSerial(), Spec: order.GetSpec(),
+		Rewinds:    kind == pb.RunKind_RUN_KIND_GUEST && fleet.Rewinds(v.spec),
 		LogSubject: bus.Log(a.name, order.GetKeyspace(), order.GetName(), order.GetSerial(), strconv.Itoa(int(order.GetIndex()))),
 	}
 	if l.Command, err = script.Expand(commandOf(v.spec, kind), vars); err != nil {

@@ -51,7 +51,9 @@ func (a *agent) serveChunks(ctx context.Context, req remote.Request) ([]byte, er
 	case order.GetReader() == req.Caller:
 		s = &w.share
 	case order != nil && a.admits(ctx, req.Caller, order.GetKeyspace()):
-		s = &w.visit
+		if s = &w.visit; part == fleet.WholeDirectory {
+			s = &w.wholeVisit
+		}
 	default:
 		// The target's assignment can arrive before ours.
 		return nil, fleet.Refuse(fleet.TryLater, "%s has no order to let %s read %.200q", a.name, req.Caller, req.GetGrant())
@@ -106,7 +108,7 @@ func (w *worker) visible(ctx context.Context, now *pb.Manifest) (*pb.Manifest, e
 	if err != nil {
 		return nil, err
 	}
-	output, err := w.changes(ctx, spec, now)
+	output, err := w.changes(ctx, spec, now, spec.GetBatch().GetOutputs())
 	return cmp.Or(output, blob.Empty(0)), err
 }
 
@@ -134,7 +136,7 @@ func (w *worker) beginScan(ctx context.Context, s *share, id string, final bool)
 	defer s.mu.Unlock()
 	if last := s.latest; last != nil {
 		// Users who ask at the same time share a scan.
-		if last.id == id || id == "" || s == &w.visit && !last.isDone() {
+		if last.id == id || id == "" || (s == &w.visit || s == &w.wholeVisit) && !last.isDone() {
 			return last
 		}
 		last.cancel()
@@ -171,7 +173,7 @@ func (w *worker) beginScan(ctx context.Context, s *share, id string, final bool)
 }
 
 // writing lists the files that the directory's processes have open for writing.
-func (w *worker) writing() (files map[blob.FileID]bool, complete bool) {
+func (w *worker) writing() (files blob.Writers, complete bool) {
 	v := w.ownView()
 	alive := v.Alive
 	if v.Kept != nil {

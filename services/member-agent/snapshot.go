@@ -13,6 +13,7 @@ import (
 
 	"github.com/sublet/sublet/internal/blob"
 	"github.com/sublet/sublet/internal/blob/remote"
+	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/member-agent/proc"
@@ -25,7 +26,6 @@ const (
 	snapshotRounds     = 3
 	frozenAtMost       = 30 * time.Second
 	storePatience      = time.Minute
-	namedOpenFiles     = 3
 )
 
 func snapshotEvery(spec *pb.Spec) time.Duration {
@@ -42,22 +42,34 @@ func (v view) snapshotDue() bool {
 		age(v.Guest, proc.Now()) >= min(every, firstSnapshotAfter) && time.Now().After(v.snapshotAt)
 }
 
-// snapshot stores the directory. A failure costs the guest nothing, so it is only logged and tried again.
+// snapshot stores the directory. A failure costs the guest nothing yet, so it is reported and tried again.
 func (w *worker) snapshot(ctx context.Context, v view) {
 	// The worker does nothing else meanwhile, and it alone ends a subtask that is out of time.
 	ctx, cancel := context.WithTimeout(ctx, v.timeLeft())
 	defer cancel()
 	snapshot, err := w.takeSnapshot(ctx, v)
-	next := snapshotEvery(v.spec)
-	if err != nil {
-		if next = min(next, retrySnapshotAfter); ctx.Err() == nil {
-			w.agent.Log.Warn("cannot take a snapshot", "directory", w.name, "error", err)
-		}
+	next, after := snapshotEvery(v.spec), w.ownView()
+	if err != nil || len(snapshot.GetOpenFiles()) > 0 {
+		next = min(next, retrySnapshotAfter)
+	}
+	// It is no fault that the guest has been parked or has ended meanwhile, or that its order is out of date.
+	failed := err != nil && ctx.Err() == nil && (!v.facts.Alive || after.snapshotDue()) && fleet.CodeOf(err) != fleet.Forbidden
+	if failed {
+		w.agent.Log.Warn("cannot take a snapshot", "directory", w.name, "error", err)
 	}
 	w.update(func(s *state) {
 		s.snapshotAt, s.attempt.snapshot = time.Now().Add(next), cmp.Or(snapshot, s.attempt.snapshot)
-		s.attempt.rested = !v.facts.Alive
+		s.attempt.rested = !v.facts.Alive && (err == nil || !v.facts.CheckpointDue)
+		if err == nil {
+			s.snapshotError = ""
+		} else if failed {
+			s.snapshotError = err.Error()
+		}
 	})
+	if err != nil && v.facts.CheckpointDue {
+		w.say("has stopped, and waits for the store to take its files for the other ranks: %v", err)
+		bus.Pause(ctx, lookEvery)
+	}
 }
 
 // takeSnapshot uploads in rounds while the guest runs, then freezes it for a last look. What that finds
@@ -70,11 +82,11 @@ func (w *worker) takeSnapshot(ctx context.Context, v view) (*pb.Snapshot, error)
 			return snapshot, err
 		}
 	}
-	previous, err := fetchManifest(ctx, store, cmp.Or(v.order.GetSnapshot(), v.shipped()))
-	if err != nil && !errors.Is(err, blob.ErrGone) {
+	previous, _, err := w.storedVersion(ctx, v, storePatience)
+	if err != nil {
 		return nil, err
 	}
-	stored, err := w.uploadAhead(ctx, store, true)
+	stored, err := w.uploadAhead(ctx, store)
 	if err != nil {
 		return nil, err
 	}
@@ -89,24 +101,37 @@ func (w *worker) takeSnapshot(ctx context.Context, v view) (*pb.Snapshot, error)
 		return nil, err
 	}
 	takenAt := timestamppb.Now()
-	scanned, err := w.tree.Scan(ctx, blob.ScanOptions{Writing: w.writing, SkipOpen: true})
+	manifest, torn, err := w.wholeFiles(ctx, v, previous)
 	if err == nil {
-		err = w.setAside(ctx, aside, unstored(scanned.Manifest, stored))
+		for _, chunk := range blob.Chunks(previous) {
+			stored[blob.HashOf(chunk.GetHash())] = true
+		}
+		err = w.setAside(ctx, aside, unstored(manifest, stored))
 	}
 	if err = errors.Join(err, thaw()); err != nil {
 		return nil, err
 	}
-
-	manifest := blob.KeepPrevious(scanned.Manifest, previous, scanned.Open)
 	id, _, err := store.Store(ctx, manifest, blob.FirstOf(aside.read, w.tree.Read))
 	if err != nil {
 		return nil, err
 	}
 	snapshot := &pb.Snapshot{Manifest: id, Attempt: v.order.GetAttempt(), Bytes: blob.Bytes(manifest), Shipped: v.shipped(), TakenAt: takenAt}
-	for _, name := range scanned.Open[:min(len(scanned.Open), namedOpenFiles)] {
-		snapshot.OpenFiles = append(snapshot.OpenFiles, brief(name))
+	if snapshot.OpenFiles = someNames(torn); v.leadsGroup() {
+		if snapshot.Changes, err = w.storeCheckpoint(ctx, v, store, manifest); err != nil {
+			return nil, err
+		}
 	}
 	return snapshot, nil
+}
+
+// wholeFiles is the directory as a power cut would leave it, but that a half-written file keeps its previous version.
+func (w *worker) wholeFiles(ctx context.Context, v view, previous *pb.Manifest) (*pb.Manifest, []string, error) {
+	scanned, err := w.tree.Scan(ctx, blob.ScanOptions{Writing: w.writing})
+	if err != nil {
+		return nil, nil, err
+	}
+	torn := w.halfWritten(ctx, v.Guest, scanned.Open, previous)
+	return blob.KeepPrevious(scanned.Manifest, previous, torn), torn, nil
 }
 
 func unstored(manifest *pb.Manifest, stored map[blob.Hash]bool) []*pb.Chunk {
@@ -126,9 +151,9 @@ func (w *worker) freeze(v view) (thaw func() error, err error) {
 }
 
 // uploadAhead returns the chunks that the store is then known to have.
-func (w *worker) uploadAhead(ctx context.Context, store remote.Client, skipOpen bool) (map[blob.Hash]bool, error) {
+func (w *worker) uploadAhead(ctx context.Context, store remote.Client) (map[blob.Hash]bool, error) {
 	for round := 1; ; round++ {
-		scanned, err := w.tree.Scan(ctx, blob.ScanOptions{Writing: w.writing, SkipOpen: skipOpen})
+		scanned, err := w.tree.Scan(ctx, blob.ScanOptions{Writing: w.writing})
 		if err != nil {
 			return nil, err
 		}

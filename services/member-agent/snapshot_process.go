@@ -17,7 +17,7 @@ import (
 // takeProcessSnapshot stores a directory and the image that goes with it. Open files are taken as they are, since the process knows how far it had got.
 // It returns neither a snapshot nor an error for work that would rather have one of its directory alone.
 func (w *worker) takeProcessSnapshot(ctx context.Context, v view, store remote.Client) (*pb.Snapshot, error) {
-	stored, err := w.uploadAhead(ctx, store, false)
+	stored, err := w.uploadAhead(ctx, store)
 	if err != nil {
 		return nil, err
 	}

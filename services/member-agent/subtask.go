@@ -45,5 +45,8 @@ func (v view) addEnding(r *pb.Report) {
 	} else if r.GetOutcome() != nil {
 		r.Outcome.SetupFailed = errors.Is(v.attempt.failure, errSetup)
 	}
+	if v.Guest != nil && v.record.GetVoidAttempt() == v.order.GetAttempt() {
+		r.Detail = voided
+	}
 	r.Detail = cmp.Or(r.GetDetail(), "was stopped")
 }

@@ -55,6 +55,7 @@ func (w *worker) ownView() view {
 	if f.SnapshotDue = v.snapshotDue(); v.order.GetSubtask() {
 		v.addTimes()
 	}
+	f.RewindDue, f.CheckpointDue = v.rewindDue(), v.checkpointDue()
 	f.Spared = v.order == nil && w.agent.lineage.spares(w.name)
 	v.addProcess()
 	orphanedAt := v.record.GetOrphanedAt()
@@ -114,6 +115,7 @@ func (w *worker) report() *pb.Report {
 		Progress: w.tree.Progress() + w.image.Tree.Progress() + w.otherWork.Load() + v.Setup.GetOutputBytes(), ReceivedBytes: w.receivedBytes.Load(),
 		Ports: v.Guest.GetLaunch().GetPorts(), Snapshot: v.attempt.snapshot, Killed: v.Guest.GetKilled() && v.Guest.GetHold() == nil, Detail: v.attempt.waiting,
 		Yield: w.yield(v), Unsaved: v.attempt.unsaved, Process: w.processReport(v),
+		Interruption: v.record.GetInterruption(), AtRisk: w.atRisk(v), SnapshotError: brief(v.snapshotError),
 	}
 	if !v.current || v.spec == nil && !v.facts.Failed && v.order.GetGoal() != pb.Goal_GOAL_STOP {
 		r.Phase = min(r.GetPhase(), pb.Phase_PHASE_PREPARING)

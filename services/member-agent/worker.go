@@ -25,6 +25,7 @@ import (
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/member-agent/image"
 	"github.com/sublet/sublet/services/member-agent/keeper"
+	"github.com/sublet/sublet/services/member-agent/writes"
 )
 
 const (
@@ -46,14 +47,19 @@ type worker struct {
 	dir, work string
 	tree      *blob.Tree
 	wake      wake.Signal
-	// share is the scan for a move's target, and visit the one for a user.
-	share, visit share
+	// share is the scan for a move's target. visit is the one for a user, and wholeVisit for one who wants every file.
+	share, visit, wholeVisit share
 	// image is its process's. imageShare is the scan of that for a move's target, and dumpShare of as much as a dump has written, which is dumped.
 	image                 *image.Dir
 	imageShare, dumpShare share
 	dumped                atomic.Pointer[pb.Manifest]
 	// early is what a target has fetched of a dump under way. Only the worker's own goroutine uses it.
 	early *aside
+	// history is what the running attempt has written, if its work names no mode.
+	history atomic.Pointer[writes.History]
+	// leftovers and copied belong to the worker's own goroutine. copied says that there may be copies from before a stop.
+	leftovers *leftovers
+	copied    bool
 	// inherited tells a worker whether the one that it offered its directory to has taken it.
 	inherited chan bool
 	// blocked is set while it may be waiting for another directory, a lease or the owner.
@@ -86,7 +92,10 @@ type state struct {
 	snapshotAt time.Time
 	// imagedFor is the move that the image was made ahead of, and trouble why the last dump or restore failed.
 	imagedFor, trouble string
-	attempt            attemptState
+	// rewound is the key of the last run whose unfinished files have been seen to.
+	rewound       string
+	snapshotError string
+	attempt       attemptState
 }
 
 // attemptState starts afresh with each attempt.
@@ -101,6 +110,8 @@ type attemptState struct {
 	// rested says that the snapshot of a stopped subtask has been tried.
 	rested   bool
 	snapshot *pb.Snapshot
+	// mirrored says that a rank has been given rank 0's files.
+	mirrored bool
 	secrets  map[string][]byte
 	// unsaved is set if it was killed while parked.
 	unsaved *durationpb.Duration
@@ -177,6 +188,7 @@ func (w *worker) run(ctx context.Context) {
 		return
 	}
 	w.update(func(s *state) { s.record = record })
+	defer w.stopWatching()
 	for ctx.Err() == nil {
 		if gone := w.step(ctx); gone {
 			return
@@ -197,8 +209,11 @@ func (w *worker) step(ctx context.Context) (gone bool) {
 		w.blocked.Store(true)
 		v := w.view()
 		w.blocked.Store(v.facts.Blocked)
-		w.passOnLimit(v)
+		if w.passOnLimit(v); w.voidRepeat(v) {
+			return false
+		}
 		if action = plan.Next(v.order, v.facts); action == plan.Wait || !v.current {
+			w.dropCopies(v)
 			w.await(ctx, min(lookEvery, max(v.timeLeft(), time.Millisecond)))
 			return false
 		}
@@ -286,6 +301,7 @@ func (w *worker) await(ctx context.Context, most time.Duration) bool {
 func (w *worker) do(ctx context.Context, action plan.Action, v view) error {
 	switch action {
 	case plan.Stop:
+		w.beforeStop(ctx, v)
 		return w.stop(ctx, v)
 	case plan.Copy:
 		return w.copyAhead(ctx, v)
@@ -299,7 +315,10 @@ func (w *worker) do(ctx context.Context, action plan.Action, v view) error {
 		return w.finishOverlay(ctx)
 	case plan.Collect:
 		return w.collect(ctx, v)
+	case plan.Rewind:
+		return w.rewind(ctx, v)
 	case plan.Expire:
+		w.beforeStop(ctx, v)
 		return w.expire(v)
 	case plan.Setup:
 		if v.facts.Subtask {
@@ -307,6 +326,10 @@ func (w *worker) do(ctx context.Context, action plan.Action, v view) error {
 		}
 		return w.setUp(ctx, v)
 	case plan.Start:
+		if err := w.takeCheckpoint(ctx, v); err != nil {
+			return err
+		}
+		w.watchWrites(ctx, v)
 		return w.start(ctx, v)
 	case plan.Prove:
 		return w.prove(ctx, v)
@@ -331,6 +354,7 @@ func (w *worker) do(ctx context.Context, action plan.Action, v view) error {
 
 // remove deletes the record first, so that a directory which is half gone can never pass for whole.
 func (w *worker) remove(ctx context.Context) (gone bool) {
+	w.stopWatching()
 	before := w.currentState()
 	w.update(func(s *state) {
 		s.record, s.filled, s.seeded = &pb.DirectoryRecord{OrphanedAt: s.record.GetOrphanedAt()}, false, ""

@@ -77,6 +77,61 @@ func (RunKind) EnumDescriptor() ([]byte, []int) {
 	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{0}
 }
 
+// WriteMode is how an open file is being written.
+type WriteMode int32
+
+const (
+	WriteMode_WRITE_MODE_UNSPECIFIED WriteMode = 0
+	// At any offset, as by a database.
+	WriteMode_WRITE_MODE_RANDOM WriteMode = 1
+	WriteMode_WRITE_MODE_APPEND WriteMode = 2
+	// From its start to its end, as by torch.save or a shell's >.
+	WriteMode_WRITE_MODE_SEQUENTIAL WriteMode = 3
+)
+
+// Enum value maps for WriteMode.
+var (
+	WriteMode_name = map[int32]string{
+		0: "WRITE_MODE_UNSPECIFIED",
+		1: "WRITE_MODE_RANDOM",
+		2: "WRITE_MODE_APPEND",
+		3: "WRITE_MODE_SEQUENTIAL",
+	}
+	WriteMode_value = map[string]int32{
+		"WRITE_MODE_UNSPECIFIED": 0,
+		"WRITE_MODE_RANDOM":      1,
+		"WRITE_MODE_APPEND":      2,
+		"WRITE_MODE_SEQUENTIAL":  3,
+	}
+)
+
+func (x WriteMode) Enum() *WriteMode {
+	p := new(WriteMode)
+	*p = x
+	return p
+}
+
+func (x WriteMode) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (WriteMode) Descriptor() protoreflect.EnumDescriptor {
+	return file_sublet_v1_keeper_proto_enumTypes[1].Descriptor()
+}
+
+func (WriteMode) Type() protoreflect.EnumType {
+	return &file_sublet_v1_keeper_proto_enumTypes[1]
+}
+
+func (x WriteMode) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use WriteMode.Descriptor instead.
+func (WriteMode) EnumDescriptor() ([]byte, []int) {
+	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{1}
+}
+
 // Launch describes one command to run.
 type Launch struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -866,7 +921,9 @@ type Run struct {
 	// It caught that signal, and exited by itself.
 	Caught bool `protobuf:"varint,61,opt,name=caught,proto3" json:"caught,omitempty"`
 	// What its processes had open for writing when a signal ended them.
-	OpenFiles     []*OpenFile `protobuf:"bytes,62,rep,name=open_files,json=openFiles,proto3" json:"open_files,omitempty"`
+	OpenFiles []*OpenFile `protobuf:"bytes,62,rep,name=open_files,json=openFiles,proto3" json:"open_files,omitempty"`
+	// The same at the signal, for a launch that rewinds.
+	OpenAtSignal  []*OpenFile `protobuf:"bytes,63,rep,name=open_at_signal,json=openAtSignal,proto3" json:"open_at_signal,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1104,12 +1161,18 @@ func (x *Run) GetOpenFiles() []*OpenFile {
 	return nil
 }
 
+func (x *Run) GetOpenAtSignal() []*OpenFile {
+	if x != nil {
+		return x.OpenAtSignal
+	}
+	return nil
+}
+
 type OpenFile struct {
-	state  protoimpl.MessageState `protogen:"open.v1"`
-	Device uint64                 `protobuf:"varint,1,opt,name=device,proto3" json:"device,omitempty"`
-	Inode  uint64                 `protobuf:"varint,2,opt,name=inode,proto3" json:"inode,omitempty"`
-	// It was being written from its start to its end, and not appended to or changed in place.
-	Sequential    bool `protobuf:"varint,3,opt,name=sequential,proto3" json:"sequential,omitempty"`
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Device        uint64                 `protobuf:"varint,1,opt,name=device,proto3" json:"device,omitempty"`
+	Inode         uint64                 `protobuf:"varint,2,opt,name=inode,proto3" json:"inode,omitempty"`
+	Mode          WriteMode              `protobuf:"varint,3,opt,name=mode,proto3,enum=sublet.v1.WriteMode" json:"mode,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1158,11 +1221,11 @@ func (x *OpenFile) GetInode() uint64 {
 	return 0
 }
 
-func (x *OpenFile) GetSequential() bool {
+func (x *OpenFile) GetMode() WriteMode {
 	if x != nil {
-		return x.Sequential
+		return x.Mode
 	}
-	return false
+	return WriteMode_WRITE_MODE_UNSPECIFIED
 }
 
 type KeeperRequest struct {
@@ -1960,7 +2023,7 @@ const file_sublet_v1_keeper_proto_rawDesc = "" +
 	"\afailure\x18\x02 \x01(\tH\x00R\afailure\x12\x18\n" +
 	"\x06status\x18\x03 \x01(\rH\x00R\x06status\x12\x10\n" +
 	"\x03pid\x18( \x01(\x05R\x03pidB\x06\n" +
-	"\x04news\"\xf0\x06\n" +
+	"\x04news\"\xab\a\n" +
 	"\x03Run\x12\x16\n" +
 	"\x06format\x18\x01 \x01(\rR\x06format\x12)\n" +
 	"\x06launch\x18\x02 \x01(\v2\x11.sublet.v1.LaunchR\x06launch\x12\x17\n" +
@@ -1995,13 +2058,12 @@ const file_sublet_v1_keeper_proto_rawDesc = "" +
 	"\x0esignalled_unix\x18< \x01(\x03R\rsignalledUnix\x12\x16\n" +
 	"\x06caught\x18= \x01(\bR\x06caught\x122\n" +
 	"\n" +
-	"open_files\x18> \x03(\v2\x13.sublet.v1.OpenFileR\topenFiles\"X\n" +
+	"open_files\x18> \x03(\v2\x13.sublet.v1.OpenFileR\topenFiles\x129\n" +
+	"\x0eopen_at_signal\x18? \x03(\v2\x13.sublet.v1.OpenFileR\fopenAtSignal\"b\n" +
 	"\bOpenFile\x12\x16\n" +
 	"\x06device\x18\x01 \x01(\x04R\x06device\x12\x14\n" +
-	"\x05inode\x18\x02 \x01(\x04R\x05inode\x12\x1e\n" +
-	"\n" +
-	"sequential\x18\x03 \x01(\bR\n" +
-	"sequential\"\x9c\x04\n" +
+	"\x05inode\x18\x02 \x01(\x04R\x05inode\x12(\n" +
+	"\x04mode\x18\x03 \x01(\x0e2\x14.sublet.v1.WriteModeR\x04mode\"\x9c\x04\n" +
 	"\rKeeperRequest\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12+\n" +
 	"\x06launch\x18\x02 \x01(\v2\x11.sublet.v1.LaunchH\x00R\x06launch\x12(\n" +
@@ -2051,7 +2113,12 @@ const file_sublet_v1_keeper_proto_rawDesc = "" +
 	"\x0eRUN_KIND_GUEST\x10\x01\x12\x12\n" +
 	"\x0eRUN_KIND_SETUP\x10\x02\x12\x12\n" +
 	"\x0eRUN_KIND_CHECK\x10\x03\x12\x11\n" +
-	"\rRUN_KIND_EXEC\x10\x04B:Z8github.com/sublet/sublet/proto/sublet/v1;subletv1b\x06proto3"
+	"\rRUN_KIND_EXEC\x10\x04*p\n" +
+	"\tWriteMode\x12\x1a\n" +
+	"\x16WRITE_MODE_UNSPECIFIED\x10\x00\x12\x15\n" +
+	"\x11WRITE_MODE_RANDOM\x10\x01\x12\x15\n" +
+	"\x11WRITE_MODE_APPEND\x10\x02\x12\x19\n" +
+	"\x15WRITE_MODE_SEQUENTIAL\x10\x03B:Z8github.com/sublet/sublet/proto/sublet/v1;subletv1b\x06proto3"
 
 var (
 	file_sublet_v1_keeper_proto_rawDescOnce sync.Once
@@ -2065,70 +2132,73 @@ func file_sublet_v1_keeper_proto_rawDescGZIP() []byte {
 	return file_sublet_v1_keeper_proto_rawDescData
 }
 
-var file_sublet_v1_keeper_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
+var file_sublet_v1_keeper_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
 var file_sublet_v1_keeper_proto_msgTypes = make([]protoimpl.MessageInfo, 19)
 var file_sublet_v1_keeper_proto_goTypes = []any{
 	(RunKind)(0),                // 0: sublet.v1.RunKind
-	(*Launch)(nil),              // 1: sublet.v1.Launch
-	(*Attachment)(nil),          // 2: sublet.v1.Attachment
-	(*Allowance)(nil),           // 3: sublet.v1.Allowance
-	(*Parking)(nil),             // 4: sublet.v1.Parking
-	(*Sandbox)(nil),             // 5: sublet.v1.Sandbox
-	(*SandboxNews)(nil),         // 6: sublet.v1.SandboxNews
-	(*Run)(nil),                 // 7: sublet.v1.Run
-	(*OpenFile)(nil),            // 8: sublet.v1.OpenFile
-	(*KeeperRequest)(nil),       // 9: sublet.v1.KeeperRequest
-	(*StopRun)(nil),             // 10: sublet.v1.StopRun
-	(*Limit)(nil),               // 11: sublet.v1.Limit
-	(*Park)(nil),                // 12: sublet.v1.Park
-	(*Forget)(nil),              // 13: sublet.v1.Forget
-	(*Renew)(nil),               // 14: sublet.v1.Renew
-	(*Freeze)(nil),              // 15: sublet.v1.Freeze
-	(*KeeperUpdate)(nil),        // 16: sublet.v1.KeeperUpdate
-	(*View)(nil),                // 17: sublet.v1.View
-	nil,                         // 18: sublet.v1.Parking.GpuBytesEntry
-	nil,                         // 19: sublet.v1.Parking.GpusBeforeEntry
-	(*Stop)(nil),                // 20: sublet.v1.Stop
-	(*Portable)(nil),            // 21: sublet.v1.Portable
-	(*durationpb.Duration)(nil), // 22: google.protobuf.Duration
-	(*Confinement)(nil),         // 23: sublet.v1.Confinement
-	(*Hold)(nil),                // 24: sublet.v1.Hold
-	(*HoldRun)(nil),             // 25: sublet.v1.HoldRun
+	(WriteMode)(0),              // 1: sublet.v1.WriteMode
+	(*Launch)(nil),              // 2: sublet.v1.Launch
+	(*Attachment)(nil),          // 3: sublet.v1.Attachment
+	(*Allowance)(nil),           // 4: sublet.v1.Allowance
+	(*Parking)(nil),             // 5: sublet.v1.Parking
+	(*Sandbox)(nil),             // 6: sublet.v1.Sandbox
+	(*SandboxNews)(nil),         // 7: sublet.v1.SandboxNews
+	(*Run)(nil),                 // 8: sublet.v1.Run
+	(*OpenFile)(nil),            // 9: sublet.v1.OpenFile
+	(*KeeperRequest)(nil),       // 10: sublet.v1.KeeperRequest
+	(*StopRun)(nil),             // 11: sublet.v1.StopRun
+	(*Limit)(nil),               // 12: sublet.v1.Limit
+	(*Park)(nil),                // 13: sublet.v1.Park
+	(*Forget)(nil),              // 14: sublet.v1.Forget
+	(*Renew)(nil),               // 15: sublet.v1.Renew
+	(*Freeze)(nil),              // 16: sublet.v1.Freeze
+	(*KeeperUpdate)(nil),        // 17: sublet.v1.KeeperUpdate
+	(*View)(nil),                // 18: sublet.v1.View
+	nil,                         // 19: sublet.v1.Parking.GpuBytesEntry
+	nil,                         // 20: sublet.v1.Parking.GpusBeforeEntry
+	(*Stop)(nil),                // 21: sublet.v1.Stop
+	(*Portable)(nil),            // 22: sublet.v1.Portable
+	(*durationpb.Duration)(nil), // 23: google.protobuf.Duration
+	(*Confinement)(nil),         // 24: sublet.v1.Confinement
+	(*Hold)(nil),                // 25: sublet.v1.Hold
+	(*HoldRun)(nil),             // 26: sublet.v1.HoldRun
 }
 var file_sublet_v1_keeper_proto_depIdxs = []int32{
 	0,  // 0: sublet.v1.Launch.kind:type_name -> sublet.v1.RunKind
-	20, // 1: sublet.v1.Launch.stop:type_name -> sublet.v1.Stop
-	5,  // 2: sublet.v1.Launch.sandbox:type_name -> sublet.v1.Sandbox
-	3,  // 3: sublet.v1.Launch.allowance:type_name -> sublet.v1.Allowance
-	2,  // 4: sublet.v1.Launch.attachment:type_name -> sublet.v1.Attachment
-	21, // 5: sublet.v1.Launch.portable:type_name -> sublet.v1.Portable
-	17, // 6: sublet.v1.Launch.view:type_name -> sublet.v1.View
-	22, // 7: sublet.v1.Allowance.idle_timeout:type_name -> google.protobuf.Duration
-	18, // 8: sublet.v1.Parking.gpu_bytes:type_name -> sublet.v1.Parking.GpuBytesEntry
-	19, // 9: sublet.v1.Parking.gpus_before:type_name -> sublet.v1.Parking.GpusBeforeEntry
-	23, // 10: sublet.v1.Sandbox.confinement:type_name -> sublet.v1.Confinement
-	1,  // 11: sublet.v1.Run.launch:type_name -> sublet.v1.Launch
-	4,  // 12: sublet.v1.Run.parking:type_name -> sublet.v1.Parking
-	24, // 13: sublet.v1.Run.hold:type_name -> sublet.v1.Hold
-	8,  // 14: sublet.v1.Run.open_files:type_name -> sublet.v1.OpenFile
-	1,  // 15: sublet.v1.KeeperRequest.launch:type_name -> sublet.v1.Launch
-	10, // 16: sublet.v1.KeeperRequest.stop:type_name -> sublet.v1.StopRun
-	14, // 17: sublet.v1.KeeperRequest.renew:type_name -> sublet.v1.Renew
-	15, // 18: sublet.v1.KeeperRequest.freeze:type_name -> sublet.v1.Freeze
-	13, // 19: sublet.v1.KeeperRequest.forget:type_name -> sublet.v1.Forget
-	1,  // 20: sublet.v1.KeeperRequest.attach:type_name -> sublet.v1.Launch
-	12, // 21: sublet.v1.KeeperRequest.park:type_name -> sublet.v1.Park
-	14, // 22: sublet.v1.KeeperRequest.hush:type_name -> sublet.v1.Renew
-	11, // 23: sublet.v1.KeeperRequest.limit:type_name -> sublet.v1.Limit
-	1,  // 24: sublet.v1.KeeperRequest.portable:type_name -> sublet.v1.Launch
-	25, // 25: sublet.v1.KeeperRequest.hold:type_name -> sublet.v1.HoldRun
-	4,  // 26: sublet.v1.Park.parking:type_name -> sublet.v1.Parking
-	7,  // 27: sublet.v1.KeeperUpdate.runs:type_name -> sublet.v1.Run
-	28, // [28:28] is the sub-list for method output_type
-	28, // [28:28] is the sub-list for method input_type
-	28, // [28:28] is the sub-list for extension type_name
-	28, // [28:28] is the sub-list for extension extendee
-	0,  // [0:28] is the sub-list for field type_name
+	21, // 1: sublet.v1.Launch.stop:type_name -> sublet.v1.Stop
+	6,  // 2: sublet.v1.Launch.sandbox:type_name -> sublet.v1.Sandbox
+	4,  // 3: sublet.v1.Launch.allowance:type_name -> sublet.v1.Allowance
+	3,  // 4: sublet.v1.Launch.attachment:type_name -> sublet.v1.Attachment
+	22, // 5: sublet.v1.Launch.portable:type_name -> sublet.v1.Portable
+	18, // 6: sublet.v1.Launch.view:type_name -> sublet.v1.View
+	23, // 7: sublet.v1.Allowance.idle_timeout:type_name -> google.protobuf.Duration
+	19, // 8: sublet.v1.Parking.gpu_bytes:type_name -> sublet.v1.Parking.GpuBytesEntry
+	20, // 9: sublet.v1.Parking.gpus_before:type_name -> sublet.v1.Parking.GpusBeforeEntry
+	24, // 10: sublet.v1.Sandbox.confinement:type_name -> sublet.v1.Confinement
+	2,  // 11: sublet.v1.Run.launch:type_name -> sublet.v1.Launch
+	5,  // 12: sublet.v1.Run.parking:type_name -> sublet.v1.Parking
+	25, // 13: sublet.v1.Run.hold:type_name -> sublet.v1.Hold
+	9,  // 14: sublet.v1.Run.open_files:type_name -> sublet.v1.OpenFile
+	9,  // 15: sublet.v1.Run.open_at_signal:type_name -> sublet.v1.OpenFile
+	1,  // 16: sublet.v1.OpenFile.mode:type_name -> sublet.v1.WriteMode
+	2,  // 17: sublet.v1.KeeperRequest.launch:type_name -> sublet.v1.Launch
+	11, // 18: sublet.v1.KeeperRequest.stop:type_name -> sublet.v1.StopRun
+	15, // 19: sublet.v1.KeeperRequest.renew:type_name -> sublet.v1.Renew
+	16, // 20: sublet.v1.KeeperRequest.freeze:type_name -> sublet.v1.Freeze
+	14, // 21: sublet.v1.KeeperRequest.forget:type_name -> sublet.v1.Forget
+	2,  // 22: sublet.v1.KeeperRequest.attach:type_name -> sublet.v1.Launch
+	13, // 23: sublet.v1.KeeperRequest.park:type_name -> sublet.v1.Park
+	15, // 24: sublet.v1.KeeperRequest.hush:type_name -> sublet.v1.Renew
+	12, // 25: sublet.v1.KeeperRequest.limit:type_name -> sublet.v1.Limit
+	2,  // 26: sublet.v1.KeeperRequest.portable:type_name -> sublet.v1.Launch
+	26, // 27: sublet.v1.KeeperRequest.hold:type_name -> sublet.v1.HoldRun
+	5,  // 28: sublet.v1.Park.parking:type_name -> sublet.v1.Parking
+	8,  // 29: sublet.v1.KeeperUpdate.runs:type_name -> sublet.v1.Run
+	30, // [30:30] is the sub-list for method output_type
+	30, // [30:30] is the sub-list for method input_type
+	30, // [30:30] is the sub-list for extension type_name
+	30, // [30:30] is the sub-list for extension extendee
+	0,  // [0:30] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_keeper_proto_init() }
@@ -2162,7 +2232,7 @@ func file_sublet_v1_keeper_proto_init() {
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_sublet_v1_keeper_proto_rawDesc), len(file_sublet_v1_keeper_proto_rawDesc)),
-			NumEnums:      1,
+			NumEnums:      2,
 			NumMessages:   19,
 			NumExtensions: 0,
 			NumServices:   0,

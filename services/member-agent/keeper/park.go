@@ -82,9 +82,7 @@ func (k *keeper) carryOn(r *run) error { return k.signalAll(r, k.looker(), sysca
 
 func (k *keeper) signalAll(r *run, look func(*run) ([]int, error), signal syscall.Signal) error {
 	pids, err := look(r)
-	for _, pid := range pids {
-		k.signal(r, pid, signal)
-	}
+	k.signalEach(r, pids, signal)
 	return err
 }
 

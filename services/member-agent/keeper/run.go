@@ -46,9 +46,7 @@ type run struct {
 	// unheld asks for its priority to be set again soon.
 	unheld                                       bool
 	leaseUntil, frozenUntil, hushedUntil, killAt time.Duration
-	signalled                                    map[int]bool
-	// sweep asks for the stop signal to go to processes that have not had it.
-	sweep bool
+	stopper
 	// attached are the runs that end with this one, and caller is the agent that an attached run ends with.
 	attached []*run
 	caller   *link
@@ -147,6 +145,7 @@ func (k *keeper) interrupt(r *run, why string, due time.Duration) {
 	}
 	r.Interrupted, r.Detail = true, why
 	k.beginStop(r, due)
+	r.asked = r.GetLaunch().GetKind() == pb.RunKind_RUN_KIND_GUEST
 }
 
 // beginStop counts the grace from when the stop was due, which after a sleep may be long ago.
@@ -157,7 +156,7 @@ func (k *keeper) beginStop(r *run, due time.Duration) {
 	} else {
 		r.Hold = nil
 	}
-	r.signalled, r.sweep, r.unheld = map[int]bool{}, true, true
+	r.stopper, r.unheld = stopper{signalled: map[int]bool{}, sweep: true}, true
 	if r.GetParking() != nil {
 		r.setParking(r.GetParking())
 		k.agent.send(&pb.KeeperUpdate{Runs: []*pb.Run{r.record()}})
@@ -248,41 +247,6 @@ func (r *run) mark(pids []int, age time.Duration) {
 	}
 }
 
-// pressOn carries a stop forward. The signal goes to every process, since the one that saves is often
-// a shell's child. Processes started after it are left to help with the saving, until the first process has gone.
-func (k *keeper) pressOn(r *run, pids []int, now time.Duration) time.Duration {
-	pids = slices.DeleteFunc(slices.Clone(pids), func(pid int) bool { return !proc.Living(pid) })
-	if r.pid != 0 {
-		pids = append([]int{r.pid}, slices.DeleteFunc(pids, func(pid int) bool { return pid == r.pid })...)
-	}
-	if len(pids) == 0 && r.killAttached(now) {
-		return eagerTick
-	}
-	if len(pids) == 0 {
-		// One search can miss a process that forks and exits while it is under way.
-		if again, err := k.looker()(r); err == nil && !slices.ContainsFunc(again, proc.Living) {
-			k.finish(r)
-			return restTick
-		}
-	}
-	for _, pid := range pids {
-		switch {
-		case now >= r.killAt:
-			r.Killed = true
-			k.signal(r, pid, syscall.SIGKILL)
-		case r.sweep && !r.signalled[pid]:
-			r.signalled[pid] = true
-			k.signal(r, pid, unix.SignalNum("SIG"+r.GetLaunch().GetStop().GetSignal()))
-			k.signal(r, pid, syscall.SIGCONT)
-		}
-	}
-	r.sweep = false
-	if now-time.Duration(r.GetStopAt()) < restTick && (r.pid == 0 || r.unheld) {
-		return eagerTick
-	}
-	return watchTick
-}
-
 // signal needs no tag for the first process: until we reap it, its id cannot be anyone else's.
 func (k *keeper) signal(r *run, pid int, signal syscall.Signal) {
 	if pid == r.pid {
@@ -300,6 +264,7 @@ func (k *keeper) finish(r *run) {
 	if r.GetCgroup() != "" && proc.Dissolve(r.GetCgroup()) && !r.GetSucceeded() && !r.GetInterrupted() {
 		r.Detail += ", having run out of the " + units.Size(r.GetLaunch().GetAllowance().GetMemoryBytes()) + " of memory that it booked"
 	}
+	r.noteSaved()
 	r.setParking(nil)
 	r.Ended, r.EndedAt, r.OutputBytes = true, int64(proc.Now()), max(r.GetOutputBytes(), r.spool.size())
 	k.living.Add(-1)

@@ -4,19 +4,14 @@ package proc
 
 import (
 	"bytes"
-	"errors"
-	"io/fs"
 	"os"
 	"slices"
-	"strconv"
 	"strings"
 	"syscall"
 	"time"
 
 	"github.com/prometheus/procfs"
 	"golang.org/x/sys/unix"
-
-	"github.com/sublet/sublet/internal/blob"
 )
 
 // Now reads the boot clock. Go's monotonic clock stops while the machine sleeps; a lease must not.
@@ -68,39 +63,7 @@ func Frozen(pid int) bool {
 // StoppedTwice reports whether a process is stopped, and has another SIGSTOP waiting.
 func StoppedTwice(pid int) bool {
 	status := Status(pid)
-	waiting, _ := strconv.ParseUint(strings.Join(status["ShdPnd"], ""), 16, 64) // One that has gone has none.
-	return slices.Contains(status["State"], "T") && waiting&(1<<(syscall.SIGSTOP-1)) != 0
-}
-
-// Writing lists the files that processes have open or mapped for writing, and whether it could see them all.
-func Writing(pids []int) (files map[blob.FileID]bool, complete bool) {
-	files, complete = map[blob.FileID]bool{}, true
-	add := func(name string) {
-		if info, err := os.Stat(name); err == nil && info.Mode().IsRegular() {
-			files[blob.IDOf(info)] = true
-		}
-	}
-	for _, pid := range pids {
-		fds, errFDs := numbersIn(path(pid, "fd"))
-		for _, fd := range fds {
-			// The link's own permission bits show how the file was opened.
-			link := path(pid, "fd/"+strconv.Itoa(fd))
-			if info, err := os.Lstat(link); err == nil && info.Mode()&0o200 != 0 {
-				add(link)
-			}
-		}
-		maps, errMaps := os.ReadFile(path(pid, "maps"))
-		for line := range strings.Lines(string(maps)) {
-			_, perms, _ := strings.Cut(line, " ")
-			if at := strings.IndexByte(line, '/'); at > 0 && len(perms) > 4 && perms[1] == 'w' && perms[3] == 's' {
-				add(strings.TrimSuffix(line[at:], "\n"))
-			}
-		}
-		if errors.Is(errors.Join(errFDs, errMaps), fs.ErrPermission) && Living(pid) {
-			complete = false
-		}
-	}
-	return files, complete
+	return slices.Contains(status["State"], "T") && has(mask(status["ShdPnd"]), syscall.SIGSTOP)
 }
 
 // Affinity returns the cores on which a process may run; 0 is this one.

@@ -1,0 +1,196 @@
+//go:build linux
+
+package writes
+
+import (
+	"bytes"
+	"os"
+	"slices"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/sublet/sublet/internal/blob"
+)
+
+const (
+	tailBytes = 32
+	// A file's sizes are kept one by one just after another file is finished, where it may have to be cut.
+	exactSizes, maxSizes = 8, 1024
+)
+
+// History is what one attempt has written. Its methods allow a nil receiver, which knows nothing.
+type History struct {
+	watcher *watcher
+	root    *os.Root
+	clock   func() time.Duration
+
+	// The rest is under the watcher's lock.
+	watches []int32
+	// incomplete means that events have been missed.
+	incomplete bool
+	// before holds the sizes at the start.
+	before map[string]int64
+	files  map[string]*file
+	// closes numbers the times that any file was closed, which orders events more exactly than the clock does.
+	closes int
+}
+
+type file struct {
+	// closed is zero while it is being written.
+	closed Moment
+	// id, size and tail are as they were when it was last closed.
+	id   blob.FileID
+	size int64
+	tail []byte
+	// appended means that it was opened again and only grew. rewritten means that its content has been replaced.
+	appended, rewritten bool
+	sizes               []size
+	dropped             bool
+}
+
+// Moment is a point in an attempt. The zero value is its start.
+type Moment struct {
+	closes int
+	// Ran is the guest's run time.
+	Ran time.Duration
+}
+
+type size struct {
+	// at is of the first write that this covers, and last of the last.
+	at    Moment
+	last  time.Duration
+	bytes int64
+}
+
+func (h *History) note(name string, event uint32, ran time.Duration) {
+	info, err := h.root.Lstat(name)
+	if err != nil || !info.Mode().IsRegular() {
+		delete(h.files, name)
+		return
+	}
+	f := h.files[name]
+	if f == nil {
+		f, h.incomplete = &file{}, h.incomplete || len(h.files) >= maxFiles
+		h.files[name] = f
+	}
+	replaced := event&unix.IN_MOVED_TO != 0 || f.size > 0 && f.id != blob.IDOf(info)
+	if f.rewritten = f.rewritten || replaced || info.Size() < f.size; event&unix.IN_MODIFY != 0 {
+		f.closed = Moment{}
+		f.grow(Moment{h.closes, ran}, info.Size())
+		return
+	}
+	if f.size > 0 && !f.rewritten {
+		f.rewritten = !bytes.Equal(Tail(h.root, name, f.size), f.tail)
+		f.appended = f.appended || info.Size() > f.size && (bytes.HasSuffix(f.tail, []byte("\n")) || Log(name))
+	}
+	if len(f.sizes) == 0 {
+		f.grow(Moment{h.closes, ran}, info.Size())
+	}
+	if !f.isLog(name) {
+		h.closes++
+	}
+	f.closed, f.id, f.size, f.tail = Moment{h.closes, ran}, blob.IDOf(info), info.Size(), Tail(h.root, name, info.Size())
+}
+
+func (f *file) isLog(name string) bool { return f.appended && !f.rewritten && !Checkpoint(name) }
+
+// Tail reads the few bytes before an offset, by which a file that has only grown can be known again.
+func Tail(root *os.Root, name string, end int64) []byte {
+	f, err := blob.OpenToRead(root, name)
+	if err != nil {
+		return nil
+	}
+	defer f.Close()
+	tail := make([]byte, min(end, tailBytes))
+	n, _ := f.ReadAt(tail, end-int64(len(tail))) // It has shrunk.
+	return tail[:n]
+}
+
+func (f *file) grow(at Moment, bytes int64) {
+	if n := len(f.sizes); n >= exactSizes && f.sizes[n-exactSizes].at.closes == at.closes {
+		f.sizes[n-1].last, f.sizes[n-1].bytes = at.Ran, bytes
+		return
+	}
+	if f.sizes = append(f.sizes, size{at, at.Ran, bytes}); len(f.sizes) > maxSizes {
+		f.sizes, f.dropped = slices.Clone(f.sizes[maxSizes/2:]), true
+	}
+}
+
+// Close ends the history with all that has happened so far. It can still be read.
+func (h *History) Close() {
+	if h != nil {
+		h.watcher.catchUp()
+		h.watcher.mu.Lock()
+		defer h.watcher.mu.Unlock()
+		h.watcher.forget(h)
+		_ = h.root.Close() // It was only read.
+	}
+}
+
+func (h *History) read(use func()) {
+	if h != nil {
+		h.watcher.mu.Lock()
+		defer h.watcher.mu.Unlock()
+		use()
+	}
+}
+
+// Complete reports whether nothing has been missed.
+func (h *History) Complete() (complete bool) {
+	h.read(func() { complete = !h.incomplete })
+	return complete
+}
+
+// Appended reports whether a file has been opened again and again, and has only grown.
+func (h *History) Appended(name string) (appended bool) {
+	h.read(func() { appended = h.files[name] != nil && h.files[name].isLog(name) })
+	return appended
+}
+
+// Rewritten reports whether a file has had its content replaced.
+func (h *History) Rewritten(name string) (rewritten bool) {
+	h.read(func() { rewritten = h.files[name] != nil && h.files[name].rewritten })
+	return rewritten
+}
+
+// LastFinished is when the guest last closed a file that passes and that it does not append to.
+func (h *History) LastFinished(passes func(name string) bool) (last Moment) {
+	h.read(func() {
+		for name, f := range h.files {
+			if f.closed.closes > last.closes && !f.isLog(name) && passes(name) {
+				last = f.closed
+			}
+		}
+	})
+	return last
+}
+
+// SizeAt is the size that a growing file had at a moment, or -1 if it did not exist. Programs log a step either just
+// before they save it or just after, so the writes that came sooner after the moment than the last came before it count too.
+func (h *History) SizeAt(name string, at Moment) (bytes int64, known bool) {
+	h.read(func() {
+		var existed bool
+		if bytes, existed = h.before[name]; !existed {
+			bytes = -1
+		}
+		f := h.files[name]
+		if known = !h.incomplete; f == nil {
+			return
+		}
+		next := slices.IndexFunc(f.sizes, func(s size) bool { return s.at.closes >= at.closes })
+		if next == 0 {
+			known = known && (!f.dropped || at == Moment{})
+			return
+		}
+		if next < 0 {
+			next = len(f.sizes)
+		}
+		until := 2*at.Ran - f.sizes[next-1].last
+		for next < len(f.sizes) && f.sizes[next].at.Ran <= until {
+			next++
+		}
+		bytes = f.sizes[next-1].bytes
+	})
+	return bytes, known
+}
