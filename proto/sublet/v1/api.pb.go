@@ -1734,7 +1734,9 @@ type PlacementView struct {
 	Interruptions []*Interruption `protobuf:"bytes,60,rep,name=interruptions,proto3" json:"interruptions,omitempty"`
 	SnapshotError string          `protobuf:"bytes,61,opt,name=snapshot_error,json=snapshotError,proto3" json:"snapshot_error,omitempty"`
 	// Some of the files that the last update did not replace, since the replica had changed them.
-	KeptFiles     []string `protobuf:"bytes,90,rep,name=kept_files,json=keptFiles,proto3" json:"kept_files,omitempty"`
+	KeptFiles []string `protobuf:"bytes,90,rep,name=kept_files,json=keptFiles,proto3" json:"kept_files,omitempty"`
+	// The subtask's line of its step's list. The client fills it in, if asked to.
+	Item          string `protobuf:"bytes,120,opt,name=item,proto3" json:"item,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1865,6 +1867,13 @@ func (x *PlacementView) GetKeptFiles() []string {
 		return x.KeptFiles
 	}
 	return nil
+}
+
+func (x *PlacementView) GetItem() string {
+	if x != nil {
+		return x.Item
+	}
+	return ""
 }
 
 type WorkPage struct {
@@ -3475,7 +3484,7 @@ const file_sublet_v1_api_proto_rawDesc = "" +
 	"\n" +
 	"placements\x18\x06 \x03(\v2\x18.sublet.v1.PlacementViewR\n" +
 	"placements\x120\n" +
-	"\asummary\x18\a \x01(\v2\x16.sublet.v1.TaskSummaryR\asummary\"\xd1\x03\n" +
+	"\asummary\x18\a \x01(\v2\x16.sublet.v1.TaskSummaryR\asummary\"\xe5\x03\n" +
 	"\rPlacementView\x12\x14\n" +
 	"\x05index\x18\x01 \x01(\rR\x05index\x12\x16\n" +
 	"\x06member\x18\x02 \x01(\tR\x06member\x12/\n" +
@@ -3492,7 +3501,8 @@ const file_sublet_v1_api_proto_rawDesc = "" +
 	"\rinterruptions\x18< \x03(\v2\x17.sublet.v1.InterruptionR\rinterruptions\x12%\n" +
 	"\x0esnapshot_error\x18= \x01(\tR\rsnapshotError\x12\x1d\n" +
 	"\n" +
-	"kept_files\x18Z \x03(\tR\tkeptFiles\"G\n" +
+	"kept_files\x18Z \x03(\tR\tkeptFiles\x12\x12\n" +
+	"\x04item\x18x \x01(\tR\x04item\"G\n" +
 	"\bWorkPage\x12'\n" +
 	"\x04work\x18\x01 \x03(\v2\x13.sublet.v1.WorkViewR\x04work\x12\x12\n" +
 	"\x04next\x18\x02 \x01(\tR\x04next\"\xba\x03\n" +

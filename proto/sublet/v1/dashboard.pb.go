@@ -182,6 +182,157 @@ func (x *Caller) GetRevokedKeys() uint32 {
 	return 0
 }
 
+type ItemsRequest struct {
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	Keyspace string                 `protobuf:"bytes,1,opt,name=keyspace,proto3" json:"keyspace,omitempty"`
+	// The stored list.
+	Manifest      string   `protobuf:"bytes,2,opt,name=manifest,proto3" json:"manifest,omitempty"`
+	Indexes       []uint32 `protobuf:"varint,3,rep,packed,name=indexes,proto3" json:"indexes,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ItemsRequest) Reset() {
+	*x = ItemsRequest{}
+	mi := &file_sublet_v1_dashboard_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ItemsRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ItemsRequest) ProtoMessage() {}
+
+func (x *ItemsRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_sublet_v1_dashboard_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ItemsRequest.ProtoReflect.Descriptor instead.
+func (*ItemsRequest) Descriptor() ([]byte, []int) {
+	return file_sublet_v1_dashboard_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *ItemsRequest) GetKeyspace() string {
+	if x != nil {
+		return x.Keyspace
+	}
+	return ""
+}
+
+func (x *ItemsRequest) GetManifest() string {
+	if x != nil {
+		return x.Manifest
+	}
+	return ""
+}
+
+func (x *ItemsRequest) GetIndexes() []uint32 {
+	if x != nil {
+		return x.Indexes
+	}
+	return nil
+}
+
+type ItemsReply struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// By index. Long ones are cut short if many were asked for.
+	Items         map[uint32]string `protobuf:"bytes,1,rep,name=items,proto3" json:"items,omitempty" protobuf_key:"varint,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ItemsReply) Reset() {
+	*x = ItemsReply{}
+	mi := &file_sublet_v1_dashboard_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ItemsReply) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ItemsReply) ProtoMessage() {}
+
+func (x *ItemsReply) ProtoReflect() protoreflect.Message {
+	mi := &file_sublet_v1_dashboard_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ItemsReply.ProtoReflect.Descriptor instead.
+func (*ItemsReply) Descriptor() ([]byte, []int) {
+	return file_sublet_v1_dashboard_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *ItemsReply) GetItems() map[uint32]string {
+	if x != nil {
+		return x.Items
+	}
+	return nil
+}
+
+// UserNames asks which of some names are no user's, and answers with those.
+type UserNames struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Names         []string               `protobuf:"bytes,1,rep,name=names,proto3" json:"names,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *UserNames) Reset() {
+	*x = UserNames{}
+	mi := &file_sublet_v1_dashboard_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *UserNames) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*UserNames) ProtoMessage() {}
+
+func (x *UserNames) ProtoReflect() protoreflect.Message {
+	mi := &file_sublet_v1_dashboard_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use UserNames.ProtoReflect.Descriptor instead.
+func (*UserNames) Descriptor() ([]byte, []int) {
+	return file_sublet_v1_dashboard_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *UserNames) GetNames() []string {
+	if x != nil {
+		return x.Names
+	}
+	return nil
+}
+
 var File_sublet_v1_dashboard_proto protoreflect.FileDescriptor
 
 const file_sublet_v1_dashboard_proto_rawDesc = "" +
@@ -197,7 +348,20 @@ const file_sublet_v1_dashboard_proto_rawDesc = "" +
 	"\x06Caller\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
 	"\x05admin\x18\x02 \x01(\bR\x05admin\x12!\n" +
-	"\frevoked_keys\x18\x03 \x01(\rR\vrevokedKeysB:Z8github.com/sublet/sublet/proto/sublet/v1;subletv1b\x06proto3"
+	"\frevoked_keys\x18\x03 \x01(\rR\vrevokedKeys\"`\n" +
+	"\fItemsRequest\x12\x1a\n" +
+	"\bkeyspace\x18\x01 \x01(\tR\bkeyspace\x12\x1a\n" +
+	"\bmanifest\x18\x02 \x01(\tR\bmanifest\x12\x18\n" +
+	"\aindexes\x18\x03 \x03(\rR\aindexes\"~\n" +
+	"\n" +
+	"ItemsReply\x126\n" +
+	"\x05items\x18\x01 \x03(\v2 .sublet.v1.ItemsReply.ItemsEntryR\x05items\x1a8\n" +
+	"\n" +
+	"ItemsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\rR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"!\n" +
+	"\tUserNames\x12\x14\n" +
+	"\x05names\x18\x01 \x03(\tR\x05namesB:Z8github.com/sublet/sublet/proto/sublet/v1;subletv1b\x06proto3"
 
 var (
 	file_sublet_v1_dashboard_proto_rawDescOnce sync.Once
@@ -211,20 +375,25 @@ func file_sublet_v1_dashboard_proto_rawDescGZIP() []byte {
 	return file_sublet_v1_dashboard_proto_rawDescData
 }
 
-var file_sublet_v1_dashboard_proto_msgTypes = make([]protoimpl.MessageInfo, 3)
+var file_sublet_v1_dashboard_proto_msgTypes = make([]protoimpl.MessageInfo, 7)
 var file_sublet_v1_dashboard_proto_goTypes = []any{
 	(*SignInRequest)(nil),         // 0: sublet.v1.SignInRequest
 	(*SignInLink)(nil),            // 1: sublet.v1.SignInLink
 	(*Caller)(nil),                // 2: sublet.v1.Caller
-	(*timestamppb.Timestamp)(nil), // 3: google.protobuf.Timestamp
+	(*ItemsRequest)(nil),          // 3: sublet.v1.ItemsRequest
+	(*ItemsReply)(nil),            // 4: sublet.v1.ItemsReply
+	(*UserNames)(nil),             // 5: sublet.v1.UserNames
+	nil,                           // 6: sublet.v1.ItemsReply.ItemsEntry
+	(*timestamppb.Timestamp)(nil), // 7: google.protobuf.Timestamp
 }
 var file_sublet_v1_dashboard_proto_depIdxs = []int32{
-	3, // 0: sublet.v1.SignInLink.expires_at:type_name -> google.protobuf.Timestamp
-	1, // [1:1] is the sub-list for method output_type
-	1, // [1:1] is the sub-list for method input_type
-	1, // [1:1] is the sub-list for extension type_name
-	1, // [1:1] is the sub-list for extension extendee
-	0, // [0:1] is the sub-list for field type_name
+	7, // 0: sublet.v1.SignInLink.expires_at:type_name -> google.protobuf.Timestamp
+	6, // 1: sublet.v1.ItemsReply.items:type_name -> sublet.v1.ItemsReply.ItemsEntry
+	2, // [2:2] is the sub-list for method output_type
+	2, // [2:2] is the sub-list for method input_type
+	2, // [2:2] is the sub-list for extension type_name
+	2, // [2:2] is the sub-list for extension extendee
+	0, // [0:2] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_dashboard_proto_init() }
@@ -238,7 +407,7 @@ func file_sublet_v1_dashboard_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_sublet_v1_dashboard_proto_rawDesc), len(file_sublet_v1_dashboard_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   3,
+			NumMessages:   7,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -1300,7 +1300,9 @@ type Result struct {
 	Resume        string          `protobuf:"bytes,61,opt,name=resume,proto3" json:"resume,omitempty"`
 	Interruptions []*Interruption `protobuf:"bytes,62,rep,name=interruptions,proto3" json:"interruptions,omitempty"`
 	// How many earlier_ships its recipe had when its files were made.
-	Shipment      uint32 `protobuf:"varint,90,opt,name=shipment,proto3" json:"shipment,omitempty"`
+	Shipment uint32 `protobuf:"varint,90,opt,name=shipment,proto3" json:"shipment,omitempty"`
+	// The subtask's line of its step's list. The client fills it in, if asked to.
+	Item          string `protobuf:"bytes,120,opt,name=item,proto3" json:"item,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1417,6 +1419,13 @@ func (x *Result) GetShipment() uint32 {
 		return x.Shipment
 	}
 	return 0
+}
+
+func (x *Result) GetItem() string {
+	if x != nil {
+		return x.Item
+	}
+	return ""
 }
 
 type TaskRequest struct {
@@ -2198,7 +2207,7 @@ const file_sublet_v1_task_proto_rawDesc = "" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x12\n" +
 	"\x04step\x18\x03 \x01(\rR\x04step\x12\x12\n" +
 	"\x04page\x18\x04 \x01(\rR\x04page\x12+\n" +
-	"\aresults\x18\x05 \x03(\v2\x11.sublet.v1.ResultR\aresults\"\xed\x02\n" +
+	"\aresults\x18\x05 \x03(\v2\x11.sublet.v1.ResultR\aresults\"\x81\x03\n" +
 	"\x06Result\x12\x14\n" +
 	"\x05index\x18\x01 \x01(\rR\x05index\x12-\n" +
 	"\x05state\x18\x02 \x01(\x0e2\x17.sublet.v1.SubtaskStateR\x05state\x12\x16\n" +
@@ -2211,7 +2220,8 @@ const file_sublet_v1_task_proto_rawDesc = "" +
 	"\achanges\x18< \x01(\tR\achanges\x12\x16\n" +
 	"\x06resume\x18= \x01(\tR\x06resume\x12=\n" +
 	"\rinterruptions\x18> \x03(\v2\x17.sublet.v1.InterruptionR\rinterruptions\x12\x1a\n" +
-	"\bshipment\x18Z \x01(\rR\bshipment\"\xbb\x01\n" +
+	"\bshipment\x18Z \x01(\rR\bshipment\x12\x12\n" +
+	"\x04item\x18x \x01(\tR\x04item\"\xbb\x01\n" +
 	"\vTaskRequest\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x1a\n" +
 	"\bkeyspace\x18\x02 \x01(\tR\bkeyspace\x12\x12\n" +
