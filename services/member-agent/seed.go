@@ -66,7 +66,9 @@ func (w *worker) shipment(ctx context.Context, spec *pb.Spec) (*pb.Manifest, err
 
 // base is what a subtask's output is told from. It is nil for an empty directory.
 func (w *worker) base(ctx context.Context, spec *pb.Spec) (*pb.Manifest, blob.Reader, error) {
-	if made := w.agent.prepared(ctx, spec); made != nil {
+	if made, err := w.prepared(ctx, spec); err != nil {
+		return nil, blob.FirstOf(), err
+	} else if made != nil {
 		return made.manifest, made.read, nil
 	}
 	shipped, err := w.shipment(ctx, spec)

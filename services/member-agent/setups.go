@@ -3,25 +3,29 @@
 package agent
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 	"time"
 
 	"google.golang.org/protobuf/proto"
 
 	"github.com/sublet/sublet/internal/blob"
 	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/home"
 	"github.com/sublet/sublet/internal/tracing"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/member-agent/sandbox"
 )
 
-// A task's setup runs once on each member for the same code and command, in a directory of its own.
-// Every subtask then starts from a copy of what it left there.
+// A task's setup runs in a directory and a HOME of its own, once on each member for the same command and inputs.
+// Every subtask then starts from a copy of that directory, and shares that HOME, so no other setup can undo this one.
 const (
 	keptSetups    = 8
 	keepSetupsFor = 14 * 24 * time.Hour
@@ -35,55 +39,136 @@ type setupRun struct {
 	err  error
 }
 
-// preparation is what a setup left.
+// preparation is what a setup left in dir, with the edits that have been shipped since and that it does not depend on.
 type preparation struct {
+	dir      string
 	manifest *pb.Manifest
 	read     blob.Reader
 }
 
 func (a *agent) setups() string { return filepath.Join(a.Dir, "setups") }
 
-// setupDir is named by all that could change what a setup does, and by who it runs as.
-func (a *agent) setupDir(spec *pb.Spec) string {
-	content, _ := proto.MarshalOptions{Deterministic: true}.Marshal(&pb.Spec{ // It came to us encoded.
-		Keyspace: spec.GetKeyspace(), User: spec.GetUser(), Setup: spec.GetSetup(), Env: spec.GetEnv(), Secrets: spec.GetSecrets(), ShipDigest: spec.GetShipDigest(),
-		Pool: spec.GetPool(), Demoted: spec.GetDemoted(),
-	})
-	if portable(spec) {
-		content = append(content, sandbox.Root...)
+// setupPrefix is named by all but the shipped files that could change what a setup does, and by who it runs as.
+func (a *agent) setupPrefix(spec *pb.Spec) string {
+	key := &pb.Spec{
+		Keyspace: spec.GetKeyspace(), User: spec.GetUser(), Pool: spec.GetPool(), Demoted: spec.GetDemoted(),
+		Setup: spec.GetSetup(), Env: spec.GetEnv(), Secrets: spec.GetSecrets(),
 	}
-	if spec.GetShipDigest() == "" {
-		content = append(content, spec.GetShip()...)
+	if a.fixedPaths() {
+		key.Workdir = sandbox.Workdir(spec.GetWorkdir())
+	} else if portable(spec) {
+		key.Workdir = sandbox.WorkPath
 	}
-	return filepath.Join(a.setups(), blob.Sum(content).String()[:24])
+	content, _ := proto.MarshalOptions{Deterministic: true}.Marshal(key) // It came to us encoded.
+	return filepath.Join(a.setups(), blob.Sum(content).String()[:24]+"-")
 }
 
+// setupDir is where a spec's setup runs, if no earlier one will do.
+func (a *agent) setupDir(spec *pb.Spec) string {
+	return a.setupPrefix(spec) + blob.Sum([]byte(cmp.Or(spec.GetShipDigest(), spec.GetShip()))).String()[:24]
+}
+
+// Beside a setup's directory and HOME lie what it was given, the names of that which it used, and last what it left.
+func shippedFile(dir string) string  { return filepath.Join(dir, "shipped") }
+func inputsFile(dir string) string   { return filepath.Join(dir, "inputs") }
 func finishedFile(dir string) string { return filepath.Join(dir, "manifest") }
 
+var errUnprepared = errors.New("its setup has not finished here")
+
 // prepared returns nil for a spec whose setup has not finished here, or that has none.
-func (a *agent) prepared(ctx context.Context, spec *pb.Spec) *preparation {
+func (w *worker) prepared(ctx context.Context, spec *pb.Spec) (*preparation, error) {
 	if len(spec.GetSetup()) == 0 {
-		return nil
+		return nil, nil
 	}
-	dir, now := a.setupDir(spec), time.Now()
-	if os.Chtimes(finishedFile(dir), now, now) != nil {
-		a.memos.Remove(dir)
-		return nil
+	key := w.agent.setupDir(spec)
+	made, err := recall(ctx, w.agent, key, func() (*preparation, error) { return w.findSetup(ctx, spec) })
+	if errors.Is(err, errUnprepared) {
+		return nil, nil
+	} else if err != nil {
+		return nil, err
 	}
-	made, _ := recall(ctx, a, dir, func() (*preparation, error) { // Then it is run again.
-		manifest, err := readManifest(finishedFile(dir))
-		if err = errors.Join(err, blob.Check(manifest)); err != nil {
+	if err := os.Chtimes(finishedFile(made.dir), time.Now(), time.Now()); errors.Is(err, fs.ErrNotExist) {
+		w.agent.memos.Remove(key)
+		return w.prepared(ctx, spec)
+	}
+	return made, nil
+}
+
+// findSetup takes the oldest that will do, so that a subtask is given the same one for as long as it runs.
+func (w *worker) findSetup(ctx context.Context, spec *pb.Spec) (*preparation, error) {
+	own, prefix := w.agent.setupDir(spec), w.agent.setupPrefix(spec)
+	if result, err := readResult(own); err == nil {
+		return &preparation{own, result, blob.ReaderOf(filepath.Join(own, "work"), result)}, nil
+	}
+	dirs := slices.DeleteFunc(w.agent.setupDirs(), func(dir string) bool { return !strings.HasPrefix(dir, prefix) })
+	slices.SortFunc(dirs, func(x, y string) int { return modified(inputsFile(x)).Compare(modified(inputsFile(y))) })
+	for _, dir := range dirs {
+		result, errResult := readResult(dir)
+		before, errBefore := readManifest(shippedFile(dir))
+		used, errUsed := os.ReadFile(inputsFile(dir))
+		if errors.Join(errResult, errBefore, errUsed) != nil {
+			continue
+		}
+		after, err := w.shipment(ctx, spec)
+		if err != nil {
 			return nil, err
 		}
-		return &preparation{manifest, blob.ReaderOf(filepath.Join(dir, "work"), manifest)}, nil
-	})
-	return made
+		if edited := withEdits(result, before, after, strings.Split(string(used), "\x00")); edited != nil {
+			return &preparation{dir, edited, blob.ReaderOf(filepath.Join(dir, "work"), result)}, nil
+		}
+	}
+	return nil, errUnprepared
+}
+
+func readResult(dir string) (*pb.Manifest, error) {
+	manifest, err := readManifest(finishedFile(dir))
+	return manifest, errors.Join(err, blob.Check(manifest))
+}
+
+func (a *agent) setupDirs() (dirs []string) {
+	entries, _ := os.ReadDir(a.setups()) // No setup has run yet.
+	for _, entry := range entries {
+		dirs = append(dirs, filepath.Join(a.setups(), entry.Name()))
+	}
+	return dirs
+}
+
+func modified(path string) (at time.Time) {
+	if info, err := os.Stat(path); err == nil {
+		at = info.ModTime()
+	}
+	return at
+}
+
+// setupHome names the HOME that lies beside the directory in which a setup runs.
+const setupHome = "home"
+
+// homeFor returns the HOME of a command in dir if that is its setup's, and "" if it is its user's.
+func (w *worker) homeFor(ctx context.Context, v view, kind pb.RunKind, dir string) (string, error) {
+	switch {
+	case len(v.spec.GetSetup()) == 0:
+		return "", nil
+	case kind == pb.RunKind_RUN_KIND_SETUP || v.record.GetSetupHome() != "":
+		return filepath.Join(filepath.Dir(dir), setupHome), nil
+	case !v.facts.Subtask:
+		return "", nil
+	}
+	made, err := w.prepared(ctx, v.spec)
+	if made == nil {
+		return "", err
+	}
+	return filepath.Join(made.dir, setupHome), nil
 }
 
 // setUpOnce returns once the spec's setup has finished on this member, whoever ran it.
 func (w *worker) setUpOnce(ctx context.Context, v view) error {
 	a, dir := w.agent, w.agent.setupDir(v.spec)
-	for a.prepared(ctx, v.spec) == nil && ctx.Err() == nil {
+	for ctx.Err() == nil {
+		if made, err := w.prepared(ctx, v.spec); err != nil {
+			return fmt.Errorf("could not be given its files: %w", err)
+		} else if made != nil {
+			break
+		}
 		own := &setupRun{done: make(chan struct{})}
 		theirs, waiting := a.settingUp.LoadOrStore(dir, own)
 		run, _ := theirs.(*setupRun)
@@ -113,10 +198,14 @@ func (w *worker) runSetup(ctx context.Context, v view, dir string) (err error) {
 	defer func() { end(err) }()
 	work := filepath.Join(dir, "work")
 	// One that an earlier run of the agent launched may still be going.
+	var watch *inputWatch
 	if v.Setup == nil {
-		if err := w.laySetup(ctx, v, work); err != nil {
+		shipped, err := w.laySetup(ctx, v, work)
+		if err != nil {
 			return fmt.Errorf("could not be given its files: %w", err)
 		}
+		watch = watchInputs(work, shipped)
+		defer watch.close()
 	}
 	w.say("is running its setup")
 	l, err := w.launch(ctx, v, pb.RunKind_RUN_KIND_SETUP, work, nil)
@@ -140,10 +229,10 @@ func (w *worker) runSetup(ctx context.Context, v view, dir string) (err error) {
 	case !run.GetSucceeded():
 		return fmt.Errorf("%w, which %s", errSetup, run.GetDetail())
 	}
-	return w.agent.keepSetup(ctx, dir)
+	return keepSetup(ctx, dir, watch.used())
 }
 
-func (w *worker) laySetup(ctx context.Context, v view, work string) error {
+func (w *worker) laySetup(ctx context.Context, v view, work string) (*pb.Manifest, error) {
 	for w.say("waits for an earlier setup to stop"); ; w.await(ctx, lookEvery) {
 		if runs, _ := w.agent.keeper.Runs(func(run *pb.Run) bool { return living(run) && run.GetLaunch().GetPath() == work }); len(runs) == 0 || ctx.Err() != nil {
 			break
@@ -153,24 +242,24 @@ func (w *worker) laySetup(ctx context.Context, v view, work string) error {
 	t, errTenant := w.agent.tenant(v.spec)
 	shipped, errShipped := w.shipment(ctx, v.spec)
 	if err := errors.Join(errTenant, errShipped, ctx.Err()); err != nil {
-		return err
+		return nil, err
 	}
-	w.agent.evictSetups()
+	w.agent.evictSetups(ctx)
 	dir := filepath.Dir(work)
 	if err := errors.Join(blob.RemoveAll(dir), os.MkdirAll(w.agent.setups(), 0o711), os.Mkdir(dir, 0o700), t.takeOver(work)); err != nil {
-		return err
+		return nil, err
 	}
 	opts := blob.SyncOptions{Local: w.held(v.order.GetKeyspace()), Room: w.room, Owner: t.owner}
 	_, err := blob.NewTree(work).Sync(ctx, blob.Graft(shipped, nil, time.Now().UnixNano()), w.holder(fleet.Store, v.spec.GetShip()), opts)
-	return err
+	return shipped, errors.Join(err, writeManifest(shippedFile(dir), shipped))
 }
 
 // keepSetup flushes the whole file system, which covers what the setup put in HOME.
-func (a *agent) keepSetup(ctx context.Context, dir string) error {
+func keepSetup(ctx context.Context, dir string, used []string) error {
 	tree := blob.NewTree(filepath.Join(dir, "work"))
 	scanned, err := tree.Scan(ctx, blob.ScanOptions{})
 	if err == nil {
-		err = tree.Flush()
+		err = errors.Join(tree.Flush(), home.WriteFile(inputsFile(dir), []byte(strings.Join(used, "\x00"))))
 	}
 	if err == nil {
 		err = writeManifest(finishedFile(dir), scanned.Manifest)
@@ -182,22 +271,22 @@ func (a *agent) keepSetup(ctx context.Context, dir string) error {
 }
 
 // evictSetups keeps those in use, and the few that were used last.
-func (a *agent) evictSetups() {
+func (a *agent) evictSetups(ctx context.Context) {
 	inUse := fleet.Set{}
 	for _, w := range a.allWorkers() {
 		s := w.currentState()
 		if s.order.GetSubtask() && s.spec == nil {
 			return
 		}
-		inUse.Add(a.setupDir(s.spec))
-	}
-	dirs, _ := filepath.Glob(filepath.Join(a.setups(), "*")) // The pattern is sound.
-	usedAt := func(dir string) (at time.Time) {
-		if info, err := os.Stat(finishedFile(dir)); err == nil {
-			at = info.ModTime()
+		made, err := w.prepared(ctx, s.spec)
+		if err != nil {
+			return
 		}
-		return at
+		if inUse.Add(a.setupDir(s.spec)); made != nil {
+			inUse.Add(made.dir)
+		}
 	}
+	dirs, usedAt := a.setupDirs(), func(dir string) time.Time { return modified(finishedFile(dir)) }
 	slices.SortFunc(dirs, func(x, y string) int { return usedAt(y).Compare(usedAt(x)) })
 	for i, dir := range dirs {
 		if !inUse.Has(dir) && (i >= keptSetups || time.Since(usedAt(dir)) > keepSetupsFor) {

@@ -31,7 +31,8 @@ func (w *worker) addView(ctx context.Context, l *pb.Launch, v view, t tenant) er
 		return nil
 	}
 	l.View = &pb.View{Workdir: sandbox.Workdir(v.spec.GetWorkdir()), Home: t.home}
-	if t.confinement != nil || l.GetView().GetWorkdir() == sandbox.WorkPath {
+	// What a setup leaves must be whole wherever it is taken, so it may not build on, say, a local virtual environment.
+	if t.confinement != nil || l.GetView().GetWorkdir() == sandbox.WorkPath || l.GetKind() == pb.RunKind_RUN_KIND_SETUP {
 		return nil
 	}
 	original, err := os.OpenRoot(l.GetView().GetWorkdir())
@@ -54,6 +55,14 @@ func (w *worker) addView(ctx context.Context, l *pb.Launch, v view, t tenant) er
 	}
 	for _, entry := range shipment.GetEntries() {
 		c.shipped[string(entry.GetPath())] = entry.GetKind()
+	}
+	if made, _ := w.prepared(ctx, v.spec); made != nil { // Likewise.
+		for _, entry := range made.manifest.GetEntries() {
+			if name := string(entry.GetPath()); c.shipped[name] == pb.EntryKind_ENTRY_KIND_UNSPECIFIED {
+				// A directory that the setup made is covered whole, as a file is.
+				c.shipped[name] = pb.EntryKind_ENTRY_KIND_FILE
+			}
+		}
 	}
 	covered, shows := c.walk(".")
 	if !shows {
