@@ -5,6 +5,7 @@ package e2e
 import (
 	"os"
 	"os/exec"
+	"path/filepath"
 	"strings"
 	"testing"
 
@@ -105,4 +106,14 @@ func TestAGuestsThreadsFitItsCores(t *testing.T) {
 		args := append(strings.Fields("run --no-ship "+flags), "--", "sh", "-c", `echo "$OMP_NUM_THREADS $MKL_NUM_THREADS"`)
 		equal(t, flags, f.Run(args...), want+"\n")
 	}
+}
+
+// The engine is no part of the guest, so it is stood in for by a docker that prints what it would be asked to mount.
+func TestAContainerIsGivenTheGuestsDirectoryAndNotTheOriginal(t *testing.T) {
+	f := calmFleet(t, 1)
+	project(f, map[string]string{"code": ""})
+	bin := filepath.Dir(f.Write("bin/docker", "#!/bin/sh\necho \"$*\" | sed \"s|$SUBLET_HOST_DIR|REAL|g\""))
+	equal(t, "the arguments", f.Run("run", "--env", "PATH="+bin+":/usr/bin:/bin", "--", "sh", "-c",
+		`docker run -v "$PWD:/work" --volume=./a:/a -v /etc:/b --mount "type=bind,src=$PWD/c,dst=/c" image grep -v .`),
+		"run -v REAL:/work --volume=REAL/a:/a -v /etc:/b --mount type=bind,src=REAL/c,dst=/c image grep -v .\n")
 }

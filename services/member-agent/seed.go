@@ -205,7 +205,7 @@ func (w *worker) seed(ctx context.Context, v view) error {
 		if len(inputs.at) > 0 {
 			want = blob.Graft(want, inputs.at, time.Now().UnixNano())
 		}
-		w.inherit(ctx, v.spec.GetId())
+		w.inherit(ctx, v.spec.GetId(), blob.Bytes(want))
 		_, err = w.sync(ctx, v, want, layered{w, v.spec.GetShip(), []layers{inputs, carried}}, blob.SyncOptions{Local: local})
 	}
 	if err != nil {

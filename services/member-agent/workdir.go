@@ -32,7 +32,15 @@ func (w *worker) addView(ctx context.Context, l *pb.Launch, v view, t tenant) er
 	}
 	l.View = &pb.View{Workdir: sandbox.Workdir(v.spec.GetWorkdir()), Home: t.home}
 	// What a setup leaves must be whole wherever it is taken, so it may not build on, say, a local virtual environment.
-	if t.confinement != nil || l.GetView().GetWorkdir() == sandbox.WorkPath || l.GetKind() == pb.RunKind_RUN_KIND_SETUP {
+	if l.GetKind() == pb.RunKind_RUN_KIND_SETUP {
+		// It is shown the directories that the work needs, but a file beside its own is left to the command to ask for.
+		l.Paths = slices.DeleteFunc(slices.Clone(l.GetPaths()), func(needed string) bool {
+			info, err := os.Stat(needed)
+			return err == nil && !info.IsDir() && filepath.Dir(needed) == l.GetView().GetWorkdir()
+		})
+		return nil
+	}
+	if t.confinement != nil || l.GetView().GetWorkdir() == sandbox.WorkPath {
 		return nil
 	}
 	original, err := os.OpenRoot(l.GetView().GetWorkdir())

@@ -359,7 +359,7 @@ func (w *worker) remove(ctx context.Context) (gone bool) {
 	w.update(func(s *state) {
 		s.record, s.filled, s.seeded = &pb.DirectoryRecord{OrphanedAt: s.record.GetOrphanedAt()}, false, ""
 	})
-	if spare := before.seeded != "" && before.record.GetFormat() == 0; !spare || !w.bequeath(ctx, before.seeded) {
+	if !w.bequeath(ctx, before) {
 		if err := errors.Join(os.RemoveAll(w.recordFile()), blob.RemoveAll(w.dir)); err != nil {
 			w.agent.Log.Error("cannot remove a directory", "directory", w.name, "error", err)
 			bus.Pause(ctx, time.Minute)

@@ -46,35 +46,45 @@ func readable(paths []string) error {
 	return nil
 }
 
-// lookUp finds the program as a shell in the working directory would, by the guest's PATH and not ours.
-func lookUp(l *pb.Launch) (string, error) {
-	name := l.GetCommand()[0]
-	inside := func(path string) string {
-		if filepath.IsAbs(path) {
-			return path
-		}
-		return filepath.Join(l.GetPath(), path)
+func inside(l *pb.Launch, path string) string {
+	if filepath.IsAbs(path) {
+		return path
 	}
-	runnable := func(path string) bool {
-		info, err := os.Stat(path)
-		return err == nil && info.Mode().IsRegular() && unix.Access(path, unix.X_OK) == nil
-	}
-	if strings.Contains(name, "/") {
-		if _, err := os.Stat(inside(name)); errors.Is(err, fs.ErrNotExist) {
-			return "", fmt.Errorf("there is no %s on this member; check its name, and that it is shipped", name)
-		}
-		return inside(name), nil
-	}
+	return filepath.Join(l.GetPath(), path)
+}
+
+func runnable(path string) bool {
+	info, err := os.Stat(path)
+	return err == nil && info.Mode().IsRegular() && unix.Access(path, unix.X_OK) == nil
+}
+
+// OnPath finds a program by the guest's PATH and not ours, or returns "".
+func OnPath(l *pb.Launch, name string) string {
 	var search string
 	if i := slices.IndexFunc(l.GetEnv(), func(pair string) bool { return strings.HasPrefix(pair, "PATH=") }); i >= 0 {
 		search = l.GetEnv()[i][len("PATH="):]
 	}
 	for _, dir := range filepath.SplitList(search) {
-		if path := inside(filepath.Join(dir, name)); runnable(path) {
-			return path, nil
+		if path := inside(l, filepath.Join(dir, name)); runnable(path) {
+			return path
 		}
 	}
-	if runnable(inside(name)) {
+	return ""
+}
+
+// lookUp finds the program as a shell in the working directory would.
+func lookUp(l *pb.Launch) (string, error) {
+	name := l.GetCommand()[0]
+	if strings.Contains(name, "/") {
+		if _, err := os.Stat(inside(l, name)); errors.Is(err, fs.ErrNotExist) {
+			return "", fmt.Errorf("there is no %s on this member; check its name, and that it is shipped", name)
+		}
+		return inside(l, name), nil
+	}
+	if path := OnPath(l, name); path != "" {
+		return path, nil
+	}
+	if runnable(inside(l, name)) {
 		return "", fmt.Errorf("%q is not on the PATH; for the shipped file, write ./%s", name, name)
 	}
 	return "", fmt.Errorf("%q is not on this member's PATH; install it there, or give its full path", name)

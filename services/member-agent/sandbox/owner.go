@@ -51,7 +51,7 @@ func buildOwnersView(l *pb.Launch) error {
 	if err := v.make("/"); err != nil {
 		return err
 	}
-	if err := cmp.Or(v.seal(), placeWorkdir(l)); err != nil {
+	if err := cmp.Or(wrapDocker(l), v.seal(), placeWorkdir(l)); err != nil {
 		return err
 	}
 	lookFromInside(l)

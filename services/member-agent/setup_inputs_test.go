@@ -1,0 +1,65 @@
+//go:build linux
+
+package agent
+
+import (
+	"errors"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"testing"
+
+	"github.com/sublet/sublet/internal/blob"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+)
+
+func TestWhichEditsASetupDependsOn(t *testing.T) {
+	for _, c := range []struct {
+		setup, edit string
+		depends     bool
+	}{
+		{"cat b; ls -R; mkdir made", "echo new >src/a", false},
+		{"cat src/a", "echo new >src/a", true},
+		{"cat link", "echo new >src/a", true},
+		{"ln src/a other", "echo new >src/a", true},
+		{"mv src moved", "echo new >src/a", true},
+		{"rm b", "echo new >b", true},
+		{"echo mine >b", "echo new >b", true},
+		{"cat Makefile", "echo new >b", true},
+		{"true", "touch added", true},
+		{"true", "rm b", true},
+		{"true", "chmod +x b", true},
+		{"true", ": >b", true},
+	} {
+		var manifests []*pb.Manifest
+		run := func(dir, script string) {
+			if output, err := exec.Command("sh", "-ec", "cd "+dir+"; "+script).CombinedOutput(); err != nil {
+				t.Fatalf("%s: %v: %s", script, err, output)
+			}
+		}
+		scan := func(dir string) {
+			scanned, err := blob.NewTree(dir).Scan(t.Context(), blob.ScanOptions{})
+			if err != nil {
+				t.Fatal(err)
+			}
+			manifests = append(manifests, scanned.Manifest)
+		}
+		work, local := filepath.Join(t.TempDir(), "work"), filepath.Join(t.TempDir(), "local")
+		if err := errors.Join(os.Mkdir(work, 0o755), os.Mkdir(local, 0o755)); err != nil {
+			t.Fatal(err)
+		}
+		const shipped = "mkdir src; echo a >src/a; echo b >b; echo all: >Makefile; ln -s src/a link; "
+		run(work, shipped)
+		scan(work)
+		run(local, shipped+c.edit)
+		scan(local)
+		watch := watchInputs(work, manifests[0])
+		run(work, c.setup)
+		used := watch.used()
+		watch.close()
+		scan(work)
+		if got := withEdits(manifests[2], manifests[0], manifests[1], used) == nil; got != c.depends {
+			t.Errorf("%+v: got %v, having used %q", c, got, used)
+		}
+	}
+}
