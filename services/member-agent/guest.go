@@ -64,6 +64,11 @@ func environment(t tenant, spec *pb.Spec, work, tmp string, vars map[string]stri
 			env["TMPDIR"] = tmp
 		}
 	}
+	for name, dir := range downloads {
+		if t.userHome != "" {
+			env[name] = filepath.Join(t.userHome, dir)
+		}
+	}
 	// Several libraries prefer their own variable to OpenMP's, and would overrule a user who has set only that.
 	if _, chosen := spec.GetEnv()[threadVariables[0]]; !chosen && fleet.NamesCores(spec) {
 		for _, name := range threadVariables {
@@ -102,6 +107,9 @@ func (w *worker) launch(ctx context.Context, v view, kind pb.RunKind, dir string
 	if err != nil {
 		return nil, err
 	}
+	if t, err = w.withSetupHome(ctx, t, v, kind, dir); err != nil {
+		return nil, err
+	}
 	secrets, err := w.secrets(ctx, v)
 	if err != nil {
 		return nil, err
@@ -128,6 +136,11 @@ func (w *worker) launch(ctx context.Context, v view, kind pb.RunKind, dir string
 		return nil, fmt.Errorf("could not be given its directory: %w", err)
 	}
 	seen, seenDir := t, dir
+	if l.GetView().GetUserHome() != "" {
+		seen.userHome = sandbox.UserHomePath
+	} else if t.confinement != nil || portable(v.spec) {
+		seen.userHome = ""
+	}
 	if l.GetView() != nil || portable(v.spec) {
 		seen.home, seenDir = sandbox.HomePath, cmp.Or(l.GetView().GetWorkdir(), sandbox.WorkPath)
 	}
@@ -274,7 +287,7 @@ func (w *worker) setUp(ctx context.Context, v view) (err error) {
 	}
 	// What the setup wrote in the directory is squared with the source's before the gap, not in it.
 	w.update(func(s *state) { s.attempt.copied = false })
-	return w.amend(func(r *pb.DirectoryRecord) { r.SetUpFor = v.spec.GetId() })
+	return w.amend(func(r *pb.DirectoryRecord) { r.SetUpFor, r.SetupHome = v.spec.GetId(), setupHome })
 }
 
 func (w *worker) forgetSetup(v view) error {

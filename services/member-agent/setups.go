@@ -140,26 +140,6 @@ func modified(path string) (at time.Time) {
 	return at
 }
 
-// setupHome names the HOME that lies beside the directory in which a setup runs.
-const setupHome = "home"
-
-// homeFor returns the HOME of a command in dir if that is its setup's, and "" if it is its user's.
-func (w *worker) homeFor(ctx context.Context, v view, kind pb.RunKind, dir string) (string, error) {
-	switch {
-	case len(v.spec.GetSetup()) == 0:
-		return "", nil
-	case kind == pb.RunKind_RUN_KIND_SETUP || v.record.GetSetupHome() != "":
-		return filepath.Join(filepath.Dir(dir), setupHome), nil
-	case !v.facts.Subtask:
-		return "", nil
-	}
-	made, err := w.prepared(ctx, v.spec)
-	if made == nil {
-		return "", err
-	}
-	return filepath.Join(made.dir, setupHome), nil
-}
-
 // setUpOnce returns once the spec's setup has finished on this member, whoever ran it.
 func (w *worker) setUpOnce(ctx context.Context, v view) error {
 	a, dir := w.agent, w.agent.setupDir(v.spec)

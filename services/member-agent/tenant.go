@@ -30,6 +30,8 @@ const firstUID, uidCount = 0x7000_0000, 0x0800_0000
 // tenant is how one user's work runs on this member.
 type tenant struct {
 	user, home string
+	// userHome is the HOME of the user's other work, where home is a setup's.
+	userHome string
 	// login is the owner's account, where that is not the agent's.
 	login string
 	// owner is nil unless the agent is root, and so can give files away.

@@ -30,7 +30,7 @@ func (w *worker) addView(ctx context.Context, l *pb.Launch, v view, t tenant) er
 	if !w.agent.fixedPaths() {
 		return nil
 	}
-	l.View = &pb.View{Workdir: sandbox.Workdir(v.spec.GetWorkdir()), Home: t.home}
+	l.View = &pb.View{Workdir: sandbox.Workdir(v.spec.GetWorkdir()), Home: t.home, UserHome: t.userHome}
 	// What a setup leaves must be whole wherever it is taken, so it may not build on, say, a local virtual environment.
 	if l.GetKind() == pb.RunKind_RUN_KIND_SETUP {
 		// It is shown the directories that the work needs, but a file beside its own is left to the command to ask for.

@@ -1884,7 +1884,9 @@ type View struct {
 	// The directory that it sees as HOME.
 	Home string `protobuf:"bytes,2,opt,name=home,proto3" json:"home,omitempty"`
 	// Set if what the member has at workdir is to show through. The file lists the names that must not, NULs between.
-	CoveredFile   string `protobuf:"bytes,3,opt,name=covered_file,json=coveredFile,proto3" json:"covered_file,omitempty"`
+	CoveredFile string `protobuf:"bytes,3,opt,name=covered_file,json=coveredFile,proto3" json:"covered_file,omitempty"`
+	// Its user's HOME, where its own is a setup's.
+	UserHome      string `protobuf:"bytes,4,opt,name=user_home,json=userHome,proto3" json:"user_home,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1936,6 +1938,13 @@ func (x *View) GetHome() string {
 func (x *View) GetCoveredFile() string {
 	if x != nil {
 		return x.CoveredFile
+	}
+	return ""
+}
+
+func (x *View) GetUserHome() string {
+	if x != nil {
+		return x.UserHome
 	}
 	return ""
 }
@@ -2103,11 +2112,12 @@ const file_sublet_v1_keeper_proto_rawDesc = "" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x14\n" +
 	"\x05error\x18\x02 \x01(\tR\x05error\x12\"\n" +
 	"\x04runs\x18\x03 \x03(\v2\x0e.sublet.v1.RunR\x04runs\x12\x16\n" +
-	"\x06mounts\x18F \x01(\bR\x06mounts\"W\n" +
+	"\x06mounts\x18F \x01(\bR\x06mounts\"t\n" +
 	"\x04View\x12\x18\n" +
 	"\aworkdir\x18\x01 \x01(\tR\aworkdir\x12\x12\n" +
 	"\x04home\x18\x02 \x01(\tR\x04home\x12!\n" +
-	"\fcovered_file\x18\x03 \x01(\tR\vcoveredFile*r\n" +
+	"\fcovered_file\x18\x03 \x01(\tR\vcoveredFile\x12\x1b\n" +
+	"\tuser_home\x18\x04 \x01(\tR\buserHome*r\n" +
 	"\aRunKind\x12\x18\n" +
 	"\x14RUN_KIND_UNSPECIFIED\x10\x00\x12\x12\n" +
 	"\x0eRUN_KIND_GUEST\x10\x01\x12\x12\n" +

@@ -29,7 +29,7 @@ func Writing(pids []int) (files blob.Writers, complete bool) {
 				continue
 			}
 			// The name is the one that the process knows the file by.
-			info, err := os.Stat(path(pid, "root") + strings.TrimSuffix(line[at:], "\n"))
+			info, err := statBeneath(pid, path(pid, "root")+strings.TrimSuffix(line[at:], "\n"))
 			if err == nil && info.Mode().IsRegular() {
 				files[blob.IDOf(info)] = pb.WriteMode_WRITE_MODE_RANDOM
 			}
@@ -56,7 +56,7 @@ func addDescriptors(files blob.Writers, pid, from int) error {
 		if info, err := os.Lstat(link); fd < from || err != nil || info.Mode()&0o200 == 0 {
 			continue
 		}
-		if info, err := os.Stat(link); err == nil && info.Mode().IsRegular() {
+		if info, err := statBeneath(pid, link); err == nil && info.Mode().IsRegular() {
 			files[blob.IDOf(info)] = max(files[blob.IDOf(info)], writeMode(pid, fd, info.Size()))
 		}
 	}

@@ -28,6 +28,7 @@ func wrapDocker(l *pb.Launch) error {
 	for name, value := range map[string]string{
 		"docker": docker, "seen_work": l.GetView().GetWorkdir(), "real_work": l.GetPath(),
 		"seen_home": HomePath, "real_home": l.GetView().GetHome(),
+		"seen_user": UserHomePath, "real_user": l.GetView().GetUserHome(),
 	} {
 		script += fmt.Sprintf("%s='%s'\n", name, strings.ReplaceAll(value, "'", `'\''`))
 	}

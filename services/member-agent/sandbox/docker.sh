@@ -8,6 +8,7 @@ outside() {
 	case $path/ in
 	"$seen_work"[/:,]*) path=$real_work${path#"$seen_work"} ;;
 	"$seen_home"[/:,]*) path=$real_home${path#"$seen_home"} ;;
+	"$seen_user"[/:,]*) path=$real_user${path#"$seen_user"} ;;
 	esac
 }
 

@@ -66,6 +66,9 @@ func landlockRules(l *pb.Launch) map[string]uint64 {
 			rules[share.GetPath()] = everything
 		}
 	}
+	if l.GetView().GetUserHome() != "" {
+		rules[UserHomePath] = everything
+	}
 	rules[l.GetPath()], rules[box.GetHome()] = everything, everything
 	return rules
 }

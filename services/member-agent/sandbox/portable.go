@@ -48,9 +48,6 @@ func (v *view) addPortable(p *pb.Portable) error {
 		sources[CRIUPath+".d"] = p.GetCriu() + ".d"
 	}
 	for at, path := range sources {
-		if path == "" {
-			continue
-		}
 		if err := v.mustBind(mount{at: at, readOnly: at != TmpPath, shallow: at == TmpPath}, path); err != nil {
 			return err
 		}

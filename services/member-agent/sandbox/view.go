@@ -58,8 +58,11 @@ func (v *view) bind(path string, readOnly bool) {
 	}
 }
 
-// mustBind adds a mount of a path that has to be there.
+// mustBind adds a mount of a path that has to be there, unless that is "".
 func (v *view) mustBind(m mount, path string) (err error) {
+	if path == "" {
+		return nil
+	}
 	if m.source, err = os.OpenFile(path, unix.O_PATH, 0); err == nil {
 		v.mounts = append(v.mounts, m)
 	}

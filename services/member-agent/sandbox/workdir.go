@@ -22,6 +22,8 @@ const (
 	Root     = "/run/sublet-guest"
 	WorkPath = Root + "/work"
 	HomePath = Root + "/home"
+	// UserHomePath has the HOME of its user's other work, where its own is a setup's.
+	UserHomePath = Root + "/user"
 )
 
 // A working directory may be neither in nor above a reserved path, unless it is in one of those that hold projects.
@@ -55,6 +57,7 @@ func (v *view) addRoot(l *pb.Launch) error {
 	v.mounts = append(v.mounts, mount{at: Root, fs: "tmpfs", options: small, readOnly: true})
 	for at, path := range map[string]string{
 		WorkPath: l.GetPath(), HomePath: cmp.Or(l.GetView().GetHome(), l.GetPortable().GetHome()),
+		UserHomePath: l.GetView().GetUserHome(),
 	} {
 		if err := v.mustBind(mount{at: at}, path); err != nil {
 			return err
