@@ -152,7 +152,7 @@ func (c *Client) ApplyFile(ctx context.Context, file *File, opts ApplyOptions) (
 			applied[i].Shipment = shipments[key]
 			definitions[i].Spec.Ship, definitions[i].Spec.ShipDigest = shipments[key].Manifest, shipments[key].Digest
 			if def.GetPool() == nil {
-				definitions[i].Spec.Workdir = shipments[key].Workdir
+				definitions[i].Spec.Workdir, definitions[i].Program.Revision = shipments[key].Workdir, shipments[key].Revision
 			}
 		}
 		if applied[i].Definition, err = fleet.Complete(definitions[i]); err != nil {

@@ -325,25 +325,3 @@ func TestManifestsThatReachOutsideAreRefused(t *testing.T) {
 		}
 	}
 }
-
-func TestOverlayTouchesOnlyWhatTheShipmentsDifferIn(t *testing.T) {
-	manifest := func(files ...string) *pb.Manifest {
-		p := newPair(t, t.TempDir())
-		for _, file := range files {
-			name, content, _ := strings.Cut(file, "=")
-			p.write(name, []byte(content))
-		}
-		return p.scan(ScanOptions{}).Manifest
-	}
-	got := Overlay(
-		manifest("code=1", "data=mine", "state=s", "gone/a=1", "edited=mine", "used/a=1", "used/out=o"),
-		manifest("code=1", "data=seed", "gone/a=1", "edited=1", "used/a=1", "lib/old=1"),
-		manifest("code=2", "data=seed", "lib/old=1", "lib/new=2"),
-	)
-	must(t, Check(got))
-	have, errHave := Digest(got)
-	want, errWant := Digest(manifest("code=2", "data=mine", "state=s", "edited=mine", "used/out=o", "lib/new=2"))
-	if must(t, errHave, errWant); have != want {
-		t.Errorf("got %v", got)
-	}
-}

@@ -4,7 +4,10 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"os"
+	"path/filepath"
 	"slices"
+	"time"
 
 	"github.com/spf13/cobra"
 
@@ -31,23 +34,28 @@ func applyCommand() *cobra.Command {
 				out.line("%s", describeApplied(a, s.Keyspace(), opts.DryRun))
 			}
 		})
-		var submitted []string
+		var submitted, updated []string
 		for i, a := range applied {
 			if a.Shipment != nil && !slices.ContainsFunc(applied[:i], func(earlier client.Applied) bool { return earlier.Shipment == a.Shipment }) {
-				s.warnOfLinks(a.Shipment)
+				s.warnOfShipment(a.Shipment)
 			}
 			for _, step := range a.Definition.GetRecipe().GetSteps() {
 				if a.Shipment != nil {
 					s.warnOfDirectives(a.Shipment.Dir, step.GetCommand())
 				}
 			}
+			own := a.Definition.GetProgram().GetKeyspace() == s.Keyspace()
+			if own && a.GetResult() == "updated" && a.Shipment != nil && a.Definition.GetPool() == nil && !opts.DryRun {
+				updated = append(updated, a.GetName())
+			}
 			if a.GetNote() != "" {
 				s.remark("warning: %s: %s", a.GetName(), a.GetNote())
 			}
-			if def := a.Definition; def.GetTask() != nil && !opts.DryRun && len(def.GetSpec().GetSetup()) == 0 && def.GetProgram().GetKeyspace() == s.Keyspace() {
+			if def := a.Definition; def.GetTask() != nil && !opts.DryRun && len(def.GetSpec().GetSetup()) == 0 && own {
 				submitted = append(submitted, a.GetName())
 			}
 		}
+		s.warnOfKept(ctx, updated)
 		return cmp.Or(err, s.confirmStart(ctx, submitted...))
 	})
 	cmd.Example = "  sublet apply -f examples/redis.yaml"
@@ -106,10 +114,46 @@ func describeShipment(s *client.Shipment, dryRun bool) string {
 	return text
 }
 
-func (p printer) warnOfLinks(s *client.Shipment) {
+func (p printer) warnOfShipment(s *client.Shipment) {
 	if len(s.Outward) > 0 {
-		p.remark("sublet: warning: a link that leads out of the directory will dangle on a member: %s", some(s.Outward))
+		p.remark("sublet: warning: a link that leads out of the directory is shipped without what it leads to, "+
+			"and may dangle on a member: %s", some(mapped(s.Outward, func(name string) string {
+			to, _ := os.Readlink(filepath.Join(s.Dir, name)) // Its name is enough.
+			return name + " -> " + to
+		})))
 	}
+	if s.GitErr != nil {
+		p.remark("sublet: warning: cannot ask git what it tracks, so all that .gitignore names is left out: %v", s.GitErr)
+	}
+}
+
+// warnOfKept stays for a moment to hear whether an update has met files that the program had changed.
+// Of a replica that takes longer, `show`, `why` and the events tell.
+func (s *session) warnOfKept(ctx context.Context, names []string) {
+	ctx, cancel := context.WithTimeout(ctx, startWithin)
+	defer cancel()
+	for _, name := range names {
+		var placements []*pb.PlacementView
+		for ctx.Err() == nil {
+			work, err := s.Show(ctx, name)
+			if err != nil {
+				break // It has been applied, whatever becomes of this look at it.
+			}
+			if placements = work.GetPlacements(); !slices.ContainsFunc(placements, updating) {
+				break
+			}
+			time.Sleep(slowAfter / 4)
+		}
+		for _, p := range placements {
+			if len(p.GetKeptFiles()) > 0 && !updating(p) {
+				s.remark("sublet: warning: %s/%d %s", name, p.GetIndex(), words.Kept(p.GetKeptFiles()))
+			}
+		}
+	}
+}
+
+func updating(p *pb.PlacementView) bool {
+	return p.GetDirectory() != "" && (!p.GetCurrent() || p.GetState() == pb.PlacementState_PLACEMENT_STATE_STARTING)
 }
 
 func deleteCommand() *cobra.Command {

@@ -64,6 +64,8 @@ func execute(ctx context.Context, s *session, input, terminal bool) (*pb.ExecRes
 	opts := client.ExecOptions{Command: s.args[1:], Stdout: s.stdout, Stderr: s.stderr}
 	if input {
 		opts.Stdin = os.Stdin
+	} else {
+		defer s.watchInput("pass it on with -i")()
 	}
 	if terminal {
 		opts.Terminal = &client.Terminal{Term: cmp.Or(os.Getenv("TERM"), "xterm"), Resized: followSize(ctx), Size: terminalSize()}

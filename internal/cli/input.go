@@ -1,20 +1,21 @@
 package cli
 
 import (
-	"os"
-
 	"golang.org/x/sys/unix"
 	"golang.org/x/term"
 )
 
-// warnOfInput reports whether bytes wait on standard input. It neither reads nor refuses them, since they may be
-// the rest of a `while read` loop's list, and it does not wait, since a CI job's input is often an idle pipe.
-func (p printer) warnOfInput() bool {
-	fd := int(os.Stdin.Fd())
-	if n, err := unix.IoctlGetInt(fd, bytesWaiting); err != nil || int32(n) == 0 || term.IsTerminal(fd) {
-		return false
+// watchInput warns if bytes wait on standard input: at once or, since they may be slow to come, when done is called.
+// It neither reads nor refuses them, since they may be the rest of a `while read` loop's list,
+// and it does not wait, since a CI job's input is often an idle pipe.
+func (p printer) watchInput(advice string) (done func()) {
+	var warned bool
+	look := func() {
+		if n, err := unix.IoctlGetInt(unix.Stdin, bytesWaiting); err == nil && n != 0 && !warned && !term.IsTerminal(unix.Stdin) {
+			warned = true
+			p.remark("sublet: warning: standard input does not reach the command; %s, or add `< /dev/null` if it is not meant to", advice)
+		}
 	}
-	p.remark("sublet: warning: standard input does not reach the command; ship it as a file and write " +
-		"`sh -c 'COMMAND < FILE'`, or use `--each -` for a subtask a line. `< /dev/null` says that it is not meant for it")
-	return true
+	look()
+	return look
 }

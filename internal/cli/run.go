@@ -35,10 +35,7 @@ func runCommand() *cobra.Command {
 
 func (s *session) run(ctx context.Context, flags *runFlags) error {
 	s.warnOfDirectives(".", flags.def.GetSpec().GetCommand())
-	// Input that is slow to come is there by the end.
-	if !s.warnOfInput() {
-		defer s.warnOfInput()
-	}
+	defer s.watchInput("ship it as a file and write `sh -c 'COMMAND < FILE'`, use `--each -` for a subtask a line")()
 	shipment, err := s.prepare(ctx, flags)
 	if err != nil {
 		return err
@@ -60,7 +57,7 @@ func (s *session) run(ctx context.Context, flags *runFlags) error {
 	name := effect.GetName()
 	if shipment != nil {
 		s.tell("%s %s", name, describeShipment(shipment, false))
-		s.warnOfLinks(shipment)
+		s.warnOfShipment(shipment)
 	}
 	if effect.GetNote() != "" {
 		s.remark("sublet: warning: %s", effect.GetNote())
@@ -84,9 +81,6 @@ func (s *session) prepare(ctx context.Context, flags *runFlags) (shipment *clien
 	if flags.noShip {
 		return nil, nil
 	}
-	if err := checkShippable(); err != nil {
-		return nil, err
-	}
 	group, ctx := errgroup.WithContext(ctx)
 	shipping, shipped := context.WithCancel(ctx)
 	trial := proto.CloneOf(flags.def)
@@ -101,13 +95,11 @@ func (s *session) prepare(ctx context.Context, flags *runFlags) (shipment *clien
 	})
 	group.Go(func() (err error) {
 		defer shipped()
-		bar := s.progressBar()
-		defer bar.clear()
-		if shipment, err = s.Ship(ctx, ".", client.ShipOptions{Limit: flags.shipLimit, Progress: bar.shipping}); err != nil {
-			return fmt.Errorf("cannot ship this directory: %w; --no-ship runs without it", err)
+		if shipment, err = s.shipHere(ctx, client.ShipOptions{Limit: flags.shipLimit}); err != nil {
+			return fmt.Errorf("%w; --no-ship runs without it", err)
 		}
 		flags.def.Spec.Ship, flags.def.Spec.ShipDigest = shipment.Manifest, shipment.Digest
-		flags.def.Spec.Workdir = shipment.Workdir
+		flags.def.Spec.Workdir, flags.def.Program.Revision = shipment.Workdir, shipment.Revision
 		return nil
 	})
 	err = group.Wait()
@@ -129,7 +121,7 @@ func checkShippable() error {
 	}
 	for _, dir := range []string{home, "/"} {
 		if info, err := os.Stat(dir); err == nil && os.SameFile(here, info) {
-			return fmt.Errorf("this would ship all of %s, its keys included; go to the project's own directory, or use --no-ship", dir)
+			return fmt.Errorf("this would ship all of %s, its keys included; go to the project's own directory", dir)
 		}
 	}
 	return nil

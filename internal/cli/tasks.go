@@ -64,37 +64,41 @@ func (s *session) noticeHold() func(*pb.WorkView) bool {
 
 type taskRequest func(*client.Client, context.Context, string) (*pb.WriteReply, error)
 
-// requestCommand waits for as long as the task is in one of the passing states.
 func requestCommand(verb, short string, request taskRequest, passing ...pb.TaskState) *cobra.Command {
 	var detach bool
 	cmd := workCommand(verb+" NAME…", short, func(ctx context.Context, s *session) error {
-		all := &pb.WriteReply{}
-		var refused error
-		for _, name := range s.args {
-			reply, err := request(s.Client, ctx, name)
-			all.Effects, refused = append(all.Effects, reply.GetEffects()...), errors.Join(refused, err)
-		}
-		for _, effect := range all.GetEffects() {
-			if detach || effect.GetNote() != "" {
-				continue
-			}
-			task, err := s.Watch(ctx, effect.GetName(), client.WatchOptions{Until: func(task *pb.WorkView) bool {
-				return !slices.ContainsFunc(passing, func(state pb.TaskState) bool { return fleet.Word(state) == task.GetState() })
-			}})
-			if err != nil {
-				return err
-			}
-			effect.Result = task.GetSummary().GetWords()
-		}
-		if len(all.GetEffects()) == 0 {
-			return refused
-		}
-		return errors.Join(s.effects(all, nil), refused)
+		return s.requestEach(ctx, request, detach, passing...)
 	})
 	if len(passing) > 0 {
 		cmd.Flags().BoolVar(&detach, "detach", false, "do not wait for its subtasks to stop")
 	}
 	return cmd
+}
+
+// requestEach waits for as long as each task is in one of the passing states.
+func (s *session) requestEach(ctx context.Context, request taskRequest, detach bool, passing ...pb.TaskState) error {
+	all := &pb.WriteReply{}
+	var refused error
+	for _, name := range s.args {
+		reply, err := request(s.Client, ctx, name)
+		all.Effects, refused = append(all.Effects, reply.GetEffects()...), errors.Join(refused, err)
+	}
+	for _, effect := range all.GetEffects() {
+		if detach || effect.GetNote() != "" {
+			continue
+		}
+		task, err := s.Watch(ctx, effect.GetName(), client.WatchOptions{Until: func(task *pb.WorkView) bool {
+			return !slices.ContainsFunc(passing, func(state pb.TaskState) bool { return fleet.Word(state) == task.GetState() })
+		}})
+		if err != nil {
+			return err
+		}
+		effect.Result = task.GetSummary().GetWords()
+	}
+	if len(all.GetEffects()) == 0 {
+		return refused
+	}
+	return errors.Join(s.effects(all, nil), refused)
 }
 
 func taskCommands() []*cobra.Command {
@@ -105,16 +109,6 @@ func taskCommands() []*cobra.Command {
 		retryCommand(),
 		modifyCommand(),
 	}
-}
-
-func retryCommand() *cobra.Command {
-	change := &pb.Modification{}
-	cmd := requestCommand("retry", "Run again the subtasks that failed or were cancelled", func(c *client.Client, ctx context.Context, name string) (*pb.WriteReply, error) {
-		return c.RetryWith(ctx, name, change)
-	})
-	cmd.Example = "  sublet retry train --time 4h --memory 16GiB"
-	modificationFlags(cmd.Flags(), change)
-	return cmd
 }
 
 func optional[T any](parse func(string) (T, error)) func(string) (*T, error) {

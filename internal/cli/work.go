@@ -103,6 +103,9 @@ func showCommand() *cobra.Command {
 				showProgram(out, work)
 			}
 			for _, p := range work.GetPlacements() {
+				if kept := p.GetKeptFiles(); len(kept) > 0 {
+					out.line("index %d %s", p.GetIndex(), words.Kept(kept))
+				}
 				if open := p.GetSnapshot().GetOpenFiles(); len(open) > 0 {
 					out.line("index %d had half-written files open for writing, so its snapshot has their earlier versions: %s", p.GetIndex(), strings.Join(open, ", "))
 				}
@@ -145,6 +148,7 @@ func definitionRows(p *pb.Program, s *pb.Spec) [][]string {
 		{"secrets", strings.Join(s.GetSecrets(), ", ")},
 		{"user", p.GetUser()},
 		{"ship", fmt.Sprintf("%.12s", s.GetShip())},
+		{"commit", words.Revision(p.GetRevision())},
 		{"replicas", replicas},
 		{"needs", words.Needs(s.GetNeeds())},
 		{"migrate", migrate},

@@ -91,6 +91,7 @@ func (s *State) Granted(req *pb.GrantRequest) bool {
 		dir, spec, manifest := o.GetDirectory(), s.doc.Specs.Get(o.GetSpec()), req.GetManifest()
 		needed := slices.Contains([]string{dir.GetFromManifest(), dir.GetFromImage(), dir.GetShipped(), o.GetSnapshot(), spec.GetShip(), spec.GetBatch().GetItems()}, manifest) ||
 			manifest == dir.GetCarriedOver() || manifest == o.GetRendezvous().GetCheckpoint() ||
+			manifest == dir.GetCarriedFrom() || manifest == o.GetRendezvous().GetCheckpointFrom() ||
 			s.doc.IsOutput(fleet.Qualify(o.GetKeyspace(), o.GetName()), manifest)
 		return o.GetKeyspace() == req.GetKeyspace() && (req.GetAccess() == pb.Access_ACCESS_UPLOAD || req.GetAccess() == pb.Access_ACCESS_FILES && manifest != "" && needed)
 	})

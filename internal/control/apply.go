@@ -42,7 +42,11 @@ func (s *State) apply(caller string, req *pb.ApplyRequest) (*pb.WriteReply, erro
 		program := def.GetProgram()
 		result := s.inherit(program)
 		reply.Effects = append(reply.Effects, &pb.Effect{Name: program.GetName(), Result: result, Note: s.warning(program, def.GetSpec())})
-		if req.GetDryRun() || result == "unchanged" {
+		if req.GetDryRun() {
+			continue
+		}
+		if result == "unchanged" {
+			s.noteRevision(program)
 			continue
 		}
 		if s.doc.Specs.Get(program.GetSpec()) == nil {
@@ -139,7 +143,7 @@ func (s *State) inherit(program *pb.Program) string {
 	if old.GetPinnedByHand() && program.GetPin() == "" && program.GetColocateWith() == "" && !program.GetEverywhere() {
 		program.Pin, program.PinnedByHand = old.GetPin(), true
 	}
-	if proto.Equal(old, program) {
+	if unchanged(old, program) {
 		return "unchanged"
 	}
 	return "updated"

@@ -234,6 +234,9 @@ func (s *State) launch(work *pb.Program) {
 		// A new port each time gets round one that is taken, and keeps a straggler from joining.
 		g.Generation, g.Size, g.FormingOn = g.GetGeneration()+1, uint32(len(ranks)), nil
 		g.Checkpoint = cmp.Or(latestSnapshot(ranks[0]).GetChanges(), ranks[0].GetDirectory().GetCarriedOver())
+		if g.CheckpointFrom = nil; latestSnapshot(ranks[0]).GetChanges() == "" {
+			g.CheckpointFrom = cmp.Or(ranks[0].GetDirectory(), &pb.Directory{}).CarriedFrom
+		}
 		g.MasterAddr = s.doc.Members.Get(members[0]).GetFacts().GetAddress()
 		g.MasterPort = firstMasterPort + (crc32.ChecksumIEEE(fmt.Append(nil, s.doc.Head.GetIncarnation(), fleet.ProgramID(work)))+g.GetGeneration())%masterPorts
 	})
@@ -279,5 +282,6 @@ func (s *State) rendezvous(p *pb.Placement) *pb.Rendezvous {
 	g := s.groupOf(s.doc.Program(p))
 	return &pb.Rendezvous{
 		WorldSize: g.GetSize(), MasterAddr: g.GetMasterAddr(), MasterPort: g.GetMasterPort(), Checkpoint: g.GetCheckpoint(),
+		CheckpointFrom: g.CheckpointFrom,
 	}
 }

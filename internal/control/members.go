@@ -3,6 +3,7 @@ package control
 import (
 	"cmp"
 	"slices"
+	"strings"
 	"time"
 
 	"google.golang.org/protobuf/proto"
@@ -175,6 +176,9 @@ func (s *State) recordReports(in Beat, c *contact) {
 // sound bounds what a report can put into the document, since a record that outgrew a message would stop every commit.
 func sound(r *pb.Report) bool {
 	const maxSnapshotBytes, maxIDBytes = 4 << 10, 64
+	if kept := r.GetKeptFiles(); len(kept) > fleet.MaxKeptFiles || len(strings.Join(kept, "")) > len(kept)*fleet.MaxKeptBytes {
+		return false
+	}
 	return max(proto.Size(r.GetSnapshot()), proto.Size(r.GetProcess())) <= maxSnapshotBytes && len(r.GetPorts()) <= fleet.MaxPorts && max(len(r.GetShipped()), len(r.GetSetUpFor())) <= maxIDBytes
 }
 
@@ -193,6 +197,7 @@ func earliest(known *time.Duration, arrived time.Duration, ago *durationpb.Durat
 func sameNews(a, b *pb.Report) bool {
 	return a.GetAttempt() == b.GetAttempt() && a.GetGoal() == b.GetGoal() && a.GetPhase() == b.GetPhase() &&
 		a.GetWhole() == b.GetWhole() && a.GetProved() == b.GetProved() && a.GetShipped() == b.GetShipped() &&
+		slices.Equal(a.GetKeptFiles(), b.GetKeptFiles()) &&
 		a.GetYield().GetWhy() == b.GetYield().GetWhy() && (a.GetOutcome() == nil) == (b.GetOutcome() == nil) && proto.Equal(a.GetSnapshot(), b.GetSnapshot()) &&
 		proto.Equal(a.GetProcess(), b.GetProcess()) && a.GetSnapshotError() == b.GetSnapshotError() &&
 		a.GetInterruption().GetAttempt() == b.GetInterruption().GetAttempt()

@@ -163,6 +163,7 @@ func (s *State) describeEnd(t *pb.Task, p *pb.Placement, detail string) string {
 
 func (s *State) record(t *pb.Task, p *pb.Placement, state pb.SubtaskState, outcome *pb.Outcome, detail string) {
 	result := &pb.Result{Index: p.GetIndex(), State: state, Member: p.GetMember(), Attempt: p.GetAttempt(), ExitCode: outcome.GetExitCode(), Detail: detail}
+	result.Shipment = uint32(len(s.doc.Recipe(t).GetEarlierShips()))
 	switch {
 	case fleet.IsManifest(outcome.GetOutput()):
 		result.Output = outcome.GetOutput()
@@ -171,6 +172,7 @@ func (s *State) record(t *pb.Task, p *pb.Placement, state pb.SubtaskState, outco
 		result.Output = latestSnapshot(p).GetManifest()
 		if last := s.doc.Result(t, p.GetIndex()); result.GetOutput() == "" {
 			result.Output, result.Changes, result.Resume = last.GetOutput(), last.GetChanges(), last.GetResume()
+			result.Shipment = last.GetShipment()
 		}
 	}
 	if fleet.IsManifest(outcome.GetChanges()) {

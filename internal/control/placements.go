@@ -112,6 +112,7 @@ func (s *State) house(p *pb.Placement, member, reason string) {
 		dir.FromManifest, dir.FromImage, dir.Shipped = snapshot.GetManifest(), snapshot.GetImage(), snapshot.GetShipped()
 	} else if t := s.doc.Task(p); t.GetRetried() > 0 && t.GetStage() == fleet.WorkStage && spec.GetMigrate() != pb.Migrate_MIGRATE_FRESH {
 		resumeFrom(p, dir, s.doc.Result(t, p.GetIndex()))
+		dir.CarriedFrom = s.carriedFrom(t, s.doc.Result(t, p.GetIndex()))
 	}
 	if member != p.GetMember() {
 		p.Gpus = nil
@@ -181,8 +182,9 @@ func (s *State) observe(p *pb.Placement) *pb.Placement {
 	if r.ended() {
 		s.charge(p)
 	}
-	before := p.GetState()
+	before, dir := p.GetState(), p.GetDirectory()
 	p = s.doc.Placements.Edit(s.noteLosses(p, r), func(p *pb.Placement) { absorb(p, r) })
+	s.tellOfKept(p, dir)
 	switch now := p.GetState(); now {
 	case pb.PlacementState_PLACEMENT_STATE_RESTARTING:
 		return s.backOff(p, r, before != now)
@@ -198,6 +200,7 @@ func (s *State) observe(p *pb.Placement) *pb.Placement {
 func absorbDirectory(p *pb.Placement, r report) {
 	if r.GetWhole() {
 		p.Directory = &pb.Directory{Name: p.GetDirectory().GetName(), Established: true, Shipped: r.GetShipped()}
+		p.Directory.KeptFiles = r.GetKeptFiles()
 	}
 }
 

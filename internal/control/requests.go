@@ -56,6 +56,9 @@ func (s *State) request(caller string, req *pb.TaskRequest) (*pb.WriteReply, err
 		return nil, fleet.Refuse(fleet.Conflict, "cannot %s %s: its state is %s, and %s takes one of %s%s",
 			cause, name, fleet.Word(t.GetState()), cause, strings.Join(fleet.StatesFor(cause), ", "), advice)
 	}
+	if err := s.checkCode(t, cause, req.GetModification().GetCode()); err != nil {
+		return nil, err
+	}
 	note := ""
 	switch cause {
 	case fleet.Cancel:
@@ -201,5 +204,5 @@ func alter(t *pb.Task, r *pb.Recipe, m *pb.Modification) (changes []string) {
 	if m.Meta != nil {
 		r.Meta, changes = m.GetMeta(), append(changes, "a new meta")
 	}
-	return changes
+	return append(changes, reship(t, r, m.GetCode())...)
 }

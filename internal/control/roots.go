@@ -62,6 +62,7 @@ func (s *State) findRoots() []string {
 	}
 	for _, t := range s.doc.Tasks.All() {
 		keep(t.GetWork().GetKeyspace(), t.GetItems(), s.doc.Recipe(t).GetSpec().GetShip())
+		keep(t.GetWork().GetKeyspace(), s.doc.Recipe(t).GetEarlierShips()...)
 		for _, step := range s.doc.Recipe(t).GetSteps() {
 			keep(t.GetWork().GetKeyspace(), step.GetEach().GetManifest())
 		}

@@ -179,6 +179,7 @@ func (s *State) placementViews(work *pb.Program, placements []*pb.Placement) (ro
 		if i < detailedRows {
 			row.LastExit, row.Snapshot = p.GetLastExit(), latestSnapshot(p)
 			row.Interruptions, row.SnapshotError = latestOnly(p.GetInterruptions()), p.GetSnapshotError()
+			row.KeptFiles = p.GetDirectory().GetKeptFiles()
 		}
 		rows = append(rows, row)
 	}

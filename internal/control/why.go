@@ -10,6 +10,7 @@ import (
 	"github.com/sublet/sublet/internal/fleet"
 	"github.com/sublet/sublet/internal/sched"
 	"github.com/sublet/sublet/internal/units"
+	"github.com/sublet/sublet/internal/words"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
@@ -38,6 +39,9 @@ func (s *State) explainAll(why *pb.Explanation, replicas []*pb.Placement) *pb.Ex
 		unit := s.doc.UnitOf(p)
 		e := &pb.PlacementExplanation{Index: p.GetIndex(), Member: p.GetMember(), State: s.shownState(p), Reason: p.GetReason()}
 		e.Now, e.Change = s.explain(p, unit)
+		if kept := p.GetDirectory().GetKeptFiles(); len(kept) > 0 {
+			why.Notes = append(why.Notes, fmt.Sprint("index ", p.GetIndex(), " ", words.Kept(kept)))
+		}
 		why.Notes = slices.Concat(why.Notes, s.processNotes(p), s.lossNotes(p))
 		if p.GetMove() == "" && !s.doc.Program(p).GetEverywhere() {
 			e.Candidates = candidates(s.view.Rank(s.view.Demand(unit)), p.GetMember())

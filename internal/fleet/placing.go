@@ -5,6 +5,8 @@ import (
 	"slices"
 	"strings"
 
+	"google.golang.org/protobuf/proto"
+
 	"github.com/sublet/sublet/internal/suggest"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
@@ -19,6 +21,7 @@ func copyPlacing(to, from *pb.Program) {
 	to.Labels, to.Constraint, to.Account = slices.Clone(from.GetLabels()), strings.TrimSpace(from.GetConstraint()), from.GetAccount()
 	to.Strategy, to.RankHint = strings.ToLower(from.GetStrategy()), strings.ToLower(from.GetRankHint())
 	to.Lockstep, to.Reforms = from.GetLockstep(), from.GetReforms()
+	to.Revision = proto.CloneOf(from.GetRevision())
 }
 
 // completeRanks makes a task's group an array, with a subtask for each rank.
@@ -44,6 +47,9 @@ func completeRanks(work, given *pb.Program, task *pb.Task, recipe *pb.Recipe) er
 
 // checkPlacing is given no recipe for a program.
 func checkPlacing(p *pb.Program, spec *pb.Spec, recipe *pb.Recipe) error {
+	if err := CheckRevision(p.GetRevision()); err != nil {
+		return err
+	}
 	if _, err := ParseConstraint(p.GetConstraint()); err != nil {
 		return &FieldError{"constraint", err}
 	}

@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"strings"
 
 	"google.golang.org/protobuf/proto"
 
@@ -24,6 +25,9 @@ import (
 
 func (w *worker) staged(name string) string { return filepath.Join(w.dir, "shipment", name) }
 
+// laid holds the manifest of the last shipment that was laid in.
+func (w *worker) laid() string { return filepath.Join(w.dir, "laid") }
+
 func overlayFailed(err error) error {
 	return fmt.Errorf("could not be given its newly shipped files: %w", err)
 }
@@ -34,12 +38,18 @@ func (w *worker) overlay(ctx context.Context, v view) error {
 	if err := w.stage(ctx, v); err != nil {
 		return overlayFailed(errors.Join(err, blob.RemoveAll(w.staged(""))))
 	}
-	return w.amend(func(r *pb.DirectoryRecord) { r.Laying, r.Shipped, r.SetUpFor = true, v.spec.GetShip(), "" })
+	return w.amend(func(r *pb.DirectoryRecord) {
+		r.Laying, r.Shipped, r.SetUpFor, r.KeptFiles = true, v.spec.GetShip(), "", nil
+	})
 }
 
 func (w *worker) stage(ctx context.Context, v view) error {
-	// Without the earlier shipment, everything in the new one counts as new.
-	before, err := w.stored(ctx, v.shipped())
+	// Without the earlier shipment, every file that differs from the new one counts as the guest's own. The store
+	// refuses it after an update that the leader never heard the end of, but then it is still here.
+	before, err := readManifest(w.laid())
+	if laid, errLaid := blob.Encode(before); err != nil || errLaid != nil || laid.ID != v.shipped() {
+		before, err = w.stored(ctx, v.shipped())
+	}
 	if err != nil && !errors.Is(err, blob.ErrGone) && fleet.CodeOf(err) != fleet.Forbidden {
 		return err
 	}
@@ -70,27 +80,43 @@ func (w *worker) stage(ctx context.Context, v view) error {
 
 // finishOverlay is the second part.
 func (w *worker) finishOverlay(ctx context.Context) error {
-	if err := w.layIn(context.WithoutCancel(ctx)); err != nil {
+	kept, err := w.layIn(context.WithoutCancel(ctx))
+	if err != nil {
 		return overlayFailed(err)
 	}
-	if err := w.amend(func(r *pb.DirectoryRecord) { r.Laying = false }); err != nil {
+	kept = kept[:min(len(kept), fleet.MaxKeptFiles)]
+	for i, name := range kept {
+		kept[i] = strings.ToValidUTF8(name[:min(len(name), fleet.MaxKeptBytes)], "?")
+	}
+	if err := w.amend(func(r *pb.DirectoryRecord) { r.Laying, r.KeptFiles = false, kept }); err != nil {
 		return err
 	}
 	return blob.RemoveAll(w.staged(""))
 }
 
 // layIn works from a scan made just now, so that the guest's own files match what is asked for and are left alone.
-func (w *worker) layIn(ctx context.Context) error {
+func (w *worker) layIn(ctx context.Context) (kept []string, err error) {
 	before, errBefore := readManifest(w.staged("before"))
 	after, errAfter := readManifest(w.staged("after"))
 	working, err := w.tree.Scan(ctx, blob.ScanOptions{})
 	if err := errors.Join(errBefore, errAfter, err); err != nil {
-		return err
+		return nil, err
 	}
-	if _, err := w.tree.Sync(ctx, blob.Overlay(working.Manifest, before, after), blob.ReaderOf(w.staged("files"), after), blob.SyncOptions{}); err != nil {
-		return err
+	merged, kept := blob.Overlay(working.Manifest, before, after)
+	if _, err := w.tree.Sync(ctx, merged, blob.ReaderOf(w.staged("files"), after), blob.SyncOptions{}); err != nil {
+		return nil, err
 	}
-	return w.tree.Flush()
+	return kept, errors.Join(w.tree.Flush(), writeManifest(w.laid(), after))
+}
+
+// lastTry is what a retried subtask had made. If it ran on another shipment, nothing of that is laid over the new base.
+func (w *worker) lastTry(ctx context.Context, id string, ranOn *string, base *pb.Manifest) (*pb.Manifest, error) {
+	last, err := w.stored(ctx, id)
+	if last == nil || err != nil || ranOn == nil {
+		return last, err
+	}
+	before, err := w.stored(ctx, *ranOn)
+	return blob.Outlasting(last, before, base), err
 }
 
 func writeManifest(path string, manifest *pb.Manifest) error {

@@ -81,8 +81,8 @@ func (w *worker) takeCheckpoint(ctx context.Context, v view) error {
 		return nil
 	}
 	w.say("is fetching rank 0's files from the store")
-	changes, errChanges := w.stored(ctx, id)
 	base, errBase := w.shippedBase(ctx, v)
+	changes, errChanges := w.lastTry(ctx, id, cmp.Or(v.order.GetRendezvous(), &pb.Rendezvous{}).CheckpointFrom, base)
 	working, errScan := w.tree.Scan(ctx, blob.ScanOptions{})
 	err := errors.Join(errChanges, errBase, errScan)
 	if err == nil {

@@ -3,6 +3,7 @@
 package agent
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -196,7 +197,7 @@ func (w *worker) seed(ctx context.Context, v view) error {
 	want, local, errBase := w.base(ctx, v.spec)
 	inputs, errInputs := w.inputs(ctx, v)
 	id, carried := v.order.GetDirectory().GetCarriedOver(), newLayers()
-	last, errLast := w.stored(ctx, id)
+	last, errLast := w.lastTry(ctx, id, cmp.Or(v.order.GetDirectory(), &pb.Directory{}).CarriedFrom, want)
 	err := errors.Join(errBase, errInputs, errLast)
 	if err == nil {
 		if carried.add(".", id, last); want == nil || last != nil {

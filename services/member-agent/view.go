@@ -111,7 +111,7 @@ func (w *worker) report() *pb.Report {
 	r := &pb.Report{
 		Directory: w.name, Attempt: v.order.GetAttempt(), Goal: v.order.GetGoal(), Phase: plan.Phase(v.order, v.facts),
 		Filled: v.facts.Filled, Whole: v.facts.Whole, Proved: v.facts.Proved, Lost: errors.Is(v.attempt.failure, errLost), Shipped: v.shipped(),
-		SetUpFor: v.record.GetSetUpFor(), Begun: v.facts.Begun,
+		SetUpFor: v.record.GetSetUpFor(), Begun: v.facts.Begun, KeptFiles: v.record.GetKeptFiles(),
 		Progress: w.tree.Progress() + w.image.Tree.Progress() + w.otherWork.Load() + v.Setup.GetOutputBytes(), ReceivedBytes: w.receivedBytes.Load(),
 		Ports: v.Guest.GetLaunch().GetPorts(), Snapshot: v.attempt.snapshot, Killed: v.Guest.GetKilled() && v.Guest.GetHold() == nil, Detail: v.attempt.waiting,
 		Yield: w.yield(v), Unsaved: v.attempt.unsaved, Process: w.processReport(v),

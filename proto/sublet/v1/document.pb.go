@@ -1805,9 +1805,11 @@ type Group struct {
 	// The ranks that it last started with.
 	Size uint32 `protobuf:"varint,9,opt,name=size,proto3" json:"size,omitempty"`
 	// The manifest of the files that rank 0 had made when the group last formed.
-	Checkpoint    string `protobuf:"bytes,11,opt,name=checkpoint,proto3" json:"checkpoint,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Checkpoint string `protobuf:"bytes,11,opt,name=checkpoint,proto3" json:"checkpoint,omitempty"`
+	// As carried_from in Directory.
+	CheckpointFrom *string `protobuf:"bytes,90,opt,name=checkpoint_from,json=checkpointFrom,proto3,oneof" json:"checkpoint_from,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *Group) Reset() {
@@ -1913,6 +1915,13 @@ func (x *Group) GetSize() uint32 {
 func (x *Group) GetCheckpoint() string {
 	if x != nil {
 		return x.Checkpoint
+	}
+	return ""
+}
+
+func (x *Group) GetCheckpointFrom() string {
+	if x != nil && x.CheckpointFrom != nil {
+		return *x.CheckpointFrom
 	}
 	return ""
 }
@@ -4208,7 +4217,7 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\t_replicas\"8\n" +
 	"\bRevision\x12\x16\n" +
 	"\x06commit\x18\x01 \x01(\tR\x06commit\x12\x14\n" +
-	"\x05dirty\x18\x02 \x01(\bR\x05dirty\"\xb3\x02\n" +
+	"\x05dirty\x18\x02 \x01(\bR\x05dirty\"\xf5\x02\n" +
 	"\x05Group\x12\x1a\n" +
 	"\bkeyspace\x18\x01 \x01(\tR\bkeyspace\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x1e\n" +
@@ -4228,7 +4237,9 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\x04size\x18\t \x01(\rR\x04size\x12\x1e\n" +
 	"\n" +
 	"checkpoint\x18\v \x01(\tR\n" +
-	"checkpoint\"\x8b\x06\n" +
+	"checkpoint\x12,\n" +
+	"\x0fcheckpoint_from\x18Z \x01(\tH\x00R\x0echeckpointFrom\x88\x01\x01B\x12\n" +
+	"\x10_checkpoint_from\"\x8b\x06\n" +
 	"\x04Spec\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x18\n" +
 	"\acommand\x18\x02 \x03(\tR\acommand\x12*\n" +
@@ -4675,6 +4686,7 @@ func file_sublet_v1_document_proto_init() {
 	file_sublet_v1_process_proto_init()
 	file_sublet_v1_trust_proto_init()
 	file_sublet_v1_document_proto_msgTypes[9].OneofWrappers = []any{}
+	file_sublet_v1_document_proto_msgTypes[11].OneofWrappers = []any{}
 	file_sublet_v1_document_proto_msgTypes[15].OneofWrappers = []any{}
 	file_sublet_v1_document_proto_msgTypes[18].OneofWrappers = []any{}
 	type x struct{}

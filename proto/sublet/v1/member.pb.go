@@ -530,9 +530,11 @@ type Rendezvous struct {
 	MasterAddr string                 `protobuf:"bytes,2,opt,name=master_addr,json=masterAddr,proto3" json:"master_addr,omitempty"`
 	MasterPort uint32                 `protobuf:"varint,3,opt,name=master_port,json=masterPort,proto3" json:"master_port,omitempty"`
 	// The manifest of the files that rank 0 had made, which the other ranks are given too.
-	Checkpoint    string `protobuf:"bytes,4,opt,name=checkpoint,proto3" json:"checkpoint,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Checkpoint string `protobuf:"bytes,4,opt,name=checkpoint,proto3" json:"checkpoint,omitempty"`
+	// As carried_from in Directory.
+	CheckpointFrom *string `protobuf:"bytes,90,opt,name=checkpoint_from,json=checkpointFrom,proto3,oneof" json:"checkpoint_from,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *Rendezvous) Reset() {
@@ -589,6 +591,13 @@ func (x *Rendezvous) GetMasterPort() uint32 {
 func (x *Rendezvous) GetCheckpoint() string {
 	if x != nil {
 		return x.Checkpoint
+	}
+	return ""
+}
+
+func (x *Rendezvous) GetCheckpointFrom() string {
+	if x != nil && x.CheckpointFrom != nil {
+		return *x.CheckpointFrom
 	}
 	return ""
 }
@@ -1990,7 +1999,7 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"rendezvous\x122\n" +
 	"\tprivilege\x18( \x01(\x0e2\x14.sublet.v1.PrivilegeR\tprivilege\x12\x18\n" +
 	"\aunsaved\x18< \x01(\bR\aunsaved\x12!\n" +
-	"\fsubmitted_at\x18F \x01(\x03R\vsubmittedAt\"\x8d\x01\n" +
+	"\fsubmitted_at\x18F \x01(\x03R\vsubmittedAt\"\xcf\x01\n" +
 	"\n" +
 	"Rendezvous\x12\x1d\n" +
 	"\n" +
@@ -2001,7 +2010,9 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"masterPort\x12\x1e\n" +
 	"\n" +
 	"checkpoint\x18\x04 \x01(\tR\n" +
-	"checkpoint\"\xce\x02\n" +
+	"checkpoint\x12,\n" +
+	"\x0fcheckpoint_from\x18Z \x01(\tH\x00R\x0echeckpointFrom\x88\x01\x01B\x12\n" +
+	"\x10_checkpoint_from\"\xce\x02\n" +
 	"\x04Beat\x12\x10\n" +
 	"\x03run\x18\x01 \x01(\tR\x03run\x12\x16\n" +
 	"\x06number\x18\x02 \x01(\x04R\x06number\x12)\n" +
@@ -2253,6 +2264,7 @@ func file_sublet_v1_member_proto_init() {
 	file_sublet_v1_document_proto_init()
 	file_sublet_v1_metrics_proto_init()
 	file_sublet_v1_process_proto_init()
+	file_sublet_v1_member_proto_msgTypes[3].OneofWrappers = []any{}
 	file_sublet_v1_member_proto_msgTypes[11].OneofWrappers = []any{}
 	file_sublet_v1_member_proto_msgTypes[13].OneofWrappers = []any{}
 	type x struct{}
