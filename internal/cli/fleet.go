@@ -57,6 +57,9 @@ func membersCommand() *cobra.Command {
 				if why := m.GetFacts().GetWithheld(); why != "" {
 					out.line("%s %s", m.GetName(), why)
 				}
+				if why := m.GetFailing(); why != "" {
+					out.line("%s %s", m.GetName(), why)
+				}
 				if users := m.GetFacts().GetUsers(); len(users) > 0 {
 					out.line("%s is lent only to %s", m.GetName(), strings.Join(users, ", "))
 				}
@@ -78,6 +81,9 @@ func memberRow(m *pb.MemberView) []string {
 	facts, state := m.GetFacts(), fleet.Word(m.GetState())
 	if m.GetBusy() {
 		state += ",busy"
+	}
+	if m.GetFailing() != "" {
+		state += ",failing"
 	}
 	if facts.GetWithheld() != "" {
 		state += ",withheld"

@@ -53,6 +53,9 @@ func (s *State) bill(p *pb.Placement, length time.Duration) {
 	}
 	c, needs, seconds := s.meter.charges[who], s.doc.Spec(p).GetNeeds(), length.Seconds()
 	c.CoreSeconds += seconds * float64(needs.GetCpuMillis()) / 1000
+	if p.GetCpuMeasured() {
+		c.CoreSeconds += seconds * float64(fleet.BookFor(s.doc.Spec(p), p.GetCpuMillis()).MeasuredMillis) / 1000
+	}
 	c.MemoryGibSeconds += seconds * float64(needs.GetMemoryBytes()) / units.GiB
 	for _, card := range member.GetFacts().GetGpus() {
 		if size := max(card.GetMemoryBytes(), 1); slices.Contains(p.GetGpus(), card.GetUuid()) {

@@ -45,6 +45,9 @@ type contact struct {
 	orders map[*pb.Placement]*pb.Order
 	// squeezedAt is set while its revocable guests are in others' way.
 	squeezedAt *time.Duration
+	// reportedAt is when the reports came. lighterAt has, by directory, since when a guest wants less than it books.
+	reportedAt time.Duration
+	lighterAt  map[string]time.Duration
 }
 
 // report adds the times at which a guest stopped and came up, on the leader's clock.
@@ -155,6 +158,7 @@ func (s *State) recordMember(member *pb.Member, beat *pb.Beat, lease time.Durati
 
 func (s *State) recordReports(in Beat, c *contact) {
 	before := c.reports
+	c.reportedAt = in.At
 	c.reports, c.shown = make(map[string]report, len(in.Beat.GetReports())), nil
 	for _, r := range in.Beat.GetReports() {
 		if !sound(r) {
@@ -224,7 +228,9 @@ func (s *State) takeSample(in Sample) {
 		return
 	}
 	member := s.doc.Members.Get(in.Member)
-	s.view.Loads[in.Member] = s.view.Loads[in.Member].Next(in.Sample, s.now.Elapsed)
+	before := s.view.Loads[in.Member]
+	s.view.Loads[in.Member] = before.Next(in.Sample, s.now.Elapsed)
+	s.takeUses(member, before)
 	s.planner.Touch(in.Member)
 	busy := s.contact(in.Member).owner.Observe(member.GetBusy(), in.Sample, s.doc.Settings(), s.now.Elapsed)
 	if busy != member.GetBusy() {
@@ -254,6 +260,7 @@ func (s *State) sweepMembers() {
 	for _, member := range s.doc.Members.All() {
 		name := member.GetName()
 		if s.room() {
+			s.readmit(member)
 			s.forget(member)
 		}
 		if !s.doc.Up(name) || !s.room() {

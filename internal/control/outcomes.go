@@ -21,6 +21,11 @@ const (
 // takeOutcome deals with a subtask that has come to an end. It returns false for one that is left to rest, and be tried again later.
 func (s *State) takeOutcome(t *pb.Task, p *pb.Placement, r report) bool {
 	outcome, detail := r.GetOutcome(), clip(r.GetDetail())
+	// An outcome is seen again for as long as a retry waits, and what was asked to stop says nothing of its member.
+	if p.GetHalt() == pb.Halt_HALT_UNSPECIFIED && p.GetState() != pb.PlacementState_PLACEMENT_STATE_RESTARTING {
+		s.learnFromEnd(p, outcome)
+		s.judgeMember(t, p, outcome)
+	}
 	switch {
 	case p.GetHalt() == pb.Halt_HALT_CANCELLED:
 		s.conclude(t, p, outcome, detail)
@@ -49,32 +54,6 @@ func (s *State) retriesOf(t *pb.Task) uint32 {
 		return max(t.GetRetries(), revertRetries)
 	}
 	return t.GetRetries()
-}
-
-// retry starts a failed subtask again after a back-off, in the same directory so that it finds its checkpoints.
-func (s *State) retry(t *pb.Task, p *pb.Placement, r report) {
-	id, wait := fleet.PlacementID(p), doubling(p.GetFailures()+1, firstBackOff, maxBackOff)
-	if p.GetState() != pb.PlacementState_PLACEMENT_STATE_RESTARTING {
-		s.charge(p)
-		p = s.doc.Placements.Edit(p, func(p *pb.Placement) {
-			absorbDirectory(p, r)
-			p.State, p.LastExit, p.Ports = pb.PlacementState_PLACEMENT_STATE_RESTARTING, clip(r.GetDetail()), nil
-		})
-		s.emitRoutine(p, "ended", "on %s %s; retry %d of %d is in %s", p.GetMember(), p.GetLastExit(), p.GetFailures()+1, s.retriesOf(t), units.Duration(wait))
-	}
-	if _, timing := s.restartAt[id]; !timing {
-		s.restartAt[id] = s.now.Elapsed + wait
-	}
-	if s.now.Elapsed < s.restartAt[id] {
-		s.revisit(p)
-		return
-	}
-	if p = s.doc.Placements.Edit(p, func(p *pb.Placement) { p.Failures, p.RanFor = p.GetFailures()+1, nil }); s.doc.Mode(p) != pb.Migrate_MIGRATE_FRESH {
-		s.restart(p)
-		return
-	}
-	s.release(p.GetMember(), p.GetDirectory())
-	s.requeue(t, p)
 }
 
 // tryElsewhere takes a subtask back from a member that never started it. Once no member is left to try, the task cannot run.

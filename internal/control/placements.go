@@ -110,7 +110,8 @@ func (s *State) house(p *pb.Placement, member, reason string) {
 	dir := s.newDirectory(p, spec)
 	if snapshot := latestSnapshot(p); snapshot != nil && fleet.Carries(spec.GetMigrate()) {
 		dir.FromManifest, dir.FromImage, dir.Shipped = snapshot.GetManifest(), snapshot.GetImage(), snapshot.GetShipped()
-	} else if t := s.doc.Task(p); t.GetRetried() > 0 && t.GetStage() == fleet.WorkStage && spec.GetMigrate() != pb.Migrate_MIGRATE_FRESH {
+	} else if t, retried := s.doc.Task(p), s.doc.Task(p).GetRetried()+p.GetFailures() > 0; retried &&
+		t.GetStage() == fleet.WorkStage && spec.GetMigrate() != pb.Migrate_MIGRATE_FRESH {
 		resumeFrom(p, dir, s.doc.Result(t, p.GetIndex()))
 		dir.CarriedFrom = s.carriedFrom(t, s.doc.Result(t, p.GetIndex()))
 	}
@@ -121,6 +122,7 @@ func (s *State) house(p *pb.Placement, member, reason string) {
 }
 
 func (s *State) begin(p *pb.Placement, gpus []string) {
+	delete(s.view.Stalls, fleet.PlacementID(p))
 	p.Attempt, p.Gpus, p.Parked, p.StartedAt = p.GetAttempt()+1, gpus, "", s.timestamp()
 	p.State, p.Halt, p.Ports = pb.PlacementState_PLACEMENT_STATE_STARTING, pb.Halt_HALT_UNSPECIFIED, nil
 	p.FixedPaths = s.doc.Members.Get(p.GetMember()).GetFacts().GetFixedPaths()

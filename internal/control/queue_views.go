@@ -103,7 +103,7 @@ func (f forecast) of(m *pb.Member) []span {
 			if f.doc.Task(p) != nil {
 				_, to = f.timeLeft(p)
 			}
-			f.spans[name] = append(f.spans[name], span{to, fleet.Book(f.doc.Spec(p).GetNeeds())})
+			f.spans[name] = append(f.spans[name], span{to, fleet.BookFor(f.doc.Spec(p), p.GetCpuMillis())})
 		}
 	}
 	return f.spans[name]

@@ -186,7 +186,8 @@ func alter(t *pb.Task, r *pb.Recipe, m *pb.Modification) (changes []string) {
 		}
 	}
 	if m.GetCpuMillis() > 0 {
-		r.Spec.Needs.CpuMillis, changes = m.GetCpuMillis(), append(changes, "cpu "+units.Cores(m.GetCpuMillis()))
+		fleet.NameCores(r.GetSpec().GetNeeds(), m.GetCpuMillis())
+		changes = append(changes, "cpu "+units.Cores(m.GetCpuMillis()))
 	}
 	if m.MemoryBytes != nil {
 		r.Spec.Needs.MemoryBytes, changes = m.GetMemoryBytes(), append(changes, "memory "+units.Size(m.GetMemoryBytes()))

@@ -95,13 +95,27 @@ func (s *State) startEach(t *pb.Task, most int, admit func(string) bool) (starte
 		if p == nil {
 			p = s.newSubtask(t, index)
 		}
-		// One that resumes from an image fits fewer members than the rest.
-		if next == nil || p.GetProcess() != nil {
+		// One that resumes from an image fits fewer members than the rest, and one that has run may book more.
+		unlike, failedOn := p.GetProcess() != nil || p.GetCpuMeasured(), s.failedOn(t, p)
+		search := func(admit func(string) bool) sched.Choice {
 			stop()
 			next, stop = iter.Pull(s.planner.Place(s.view.Demand(fleet.Unit{p}), admit))
+			choice, _ := next()
+			return choice
 		}
-		choice, _ := next()
-		if p.GetProcess() != nil {
+		var choice sched.Choice
+		switch {
+		case len(failedOn) > 0:
+			choice = search(func(member string) bool { return !slices.Contains(failedOn, member) && admit(member) })
+			if choice.Member == "" {
+				choice = search(admit)
+			}
+		case next == nil || unlike:
+			choice = search(admit)
+		default:
+			choice, _ = next()
+		}
+		if unlike || len(failedOn) > 0 {
 			next = nil
 		}
 		if choice.Member == "" {
@@ -128,6 +142,7 @@ func (s *State) placeSubtask(t *pb.Task, p *pb.Placement, choice sched.Choice) {
 	}
 	// Most subtasks are placed once and end soon, so the record is made whole and stored once.
 	p = proto.CloneOf(p)
+	p.CpuMillis, _ = s.view.Wanted(p)
 	s.house(p, choice.Member, "placed on "+choice.Member+": "+choice.Why)
 	s.begin(p, choice.GPUs)
 	s.doc.Placements.Put(p)

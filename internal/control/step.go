@@ -142,6 +142,7 @@ type State struct {
 	roots   []string
 	// returnedAt is when the latest member that was awaited was heard.
 	returnedAt *time.Duration
+	health     health
 	// blackout is set while most members are newly silent.
 	blackout bool
 
@@ -154,7 +155,7 @@ type State struct {
 // New takes over a document. Every member gets a full grace period from now.
 func New(doc *fleet.Document, now Clock) *State {
 	s := &State{
-		doc: doc, view: sched.View{Doc: doc, Loads: map[string]*sched.Load{}}, rebalancer: sched.NewRebalancer(),
+		doc: doc, view: newView(doc), health: newHealth(), rebalancer: sched.NewRebalancer(),
 		contacts: map[string]*contact{}, watches: map[string]*moveWatch{}, restartAt: map[string]time.Duration{}, gathering: map[string]time.Duration{},
 		retries: map[string]map[string]retry{}, unsettled: fleet.Set{}, revisits: fleet.Set{}, due: fleet.Set{}, tendedAs: map[string]*pb.Task{},
 		queueSettings: doc.Settings().Queue, shares: doc.Shares.Get(fleet.SharesID), begins: map[string]time.Time{},

@@ -249,6 +249,7 @@ func (s *State) drop(p *pb.Placement, release bool) {
 	s.charge(p)
 	id := fleet.PlacementID(p)
 	delete(s.retries, id)
+	delete(s.view.Stalls, id)
 	delete(s.restartAt, id)
 	s.doc.Placements.Delete(id)
 	s.stir()

@@ -212,7 +212,7 @@ func TestAMillionSubtasksAreARange(t *testing.T) {
 	l.submit("name: t, array: 1-1000000%100")
 	l.story()
 	l.end(exit(0), all)
-	l.wantSubtasks("pending:501-1000000 running:401-500 succeed:1-400")
+	l.wantSubtasks("pending:465-1000000 running:365-464 succeed:1-364")
 	if l.wantStory(""); len(l.stored) > 120 || proto.Size(l.task("t")) > 300 {
 		t.Errorf("it takes %d keys, and a record of %d bytes", len(l.stored), proto.Size(l.task("t")))
 	}

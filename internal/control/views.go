@@ -88,8 +88,8 @@ func (s *State) memberView(name string) *pb.MemberView {
 	view := &pb.MemberView{
 		Name: name, State: m.GetState(), Busy: m.GetBusy(), Cordoned: m.GetCordoned(), Draining: m.GetDraining(), Removed: m.GetRemoved(),
 		Version: c.beat.GetApplied().GetVersion(), Facts: m.GetFacts(), Placements: uint32(booked.Placements + booked.Resting),
-		Booked: &pb.Needs{CpuMillis: booked.CPUMillis, MemoryBytes: booked.MemoryBytes, DiskBytes: booked.DiskBytes, Gpus: booked.GPUs},
-		Gpus:   s.cardViews(m),
+		Booked: &pb.Needs{CpuMillis: booked.CPUMillis + booked.MeasuredMillis, MemoryBytes: booked.MemoryBytes, DiskBytes: booked.DiskBytes, Gpus: booked.GPUs},
+		Gpus:   s.cardViews(m), Failing: fleet.Failing(m, ""),
 	}
 	for _, p := range s.doc.On(name) {
 		if p.GetState() != pb.PlacementState_PLACEMENT_STATE_STOPPED && p.GetMove() == "" {

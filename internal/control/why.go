@@ -117,6 +117,9 @@ func (s *State) explain(p *pb.Placement, unit fleet.Unit) (now, change string) {
 		}
 	}
 	if t := s.doc.Task(p); t != nil {
+		if now, change = s.explainRetry(t, p); now != "" {
+			return now, change
+		}
 		if now, change = s.explainSubtask(t, p); now != "" {
 			return now, change
 		}

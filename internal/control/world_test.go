@@ -48,6 +48,8 @@ type member struct {
 	withheld string
 	// uses gives the cores that the guests of each name use.
 	uses map[string]float64
+	// wants gives the cores that they would use. Of the rest that cannot be told.
+	wants map[string]float64
 	// meddle changes what it reports.
 	meddle func(*pb.Order, *pb.Report)
 }
@@ -127,8 +129,13 @@ func (m *member) beat(name string, now time.Duration) Beat {
 func (m *member) sample() *pb.Sample {
 	sample := &pb.Sample{CpuOwner: m.owner, OwnerPressure: new(0.0), MemoryTotalBytes: 16 << 30}
 	for _, order := range m.assignment.GetOrders() {
-		if cores, ok := m.uses[order.GetName()]; ok {
-			sample.Guests = append(sample.Guests, &pb.GuestUse{Directory: order.GetDirectory().GetName(), Cores: cores})
+		cores, uses := m.uses[order.GetName()]
+		use := &pb.GuestUse{Directory: order.GetDirectory().GetName(), Cores: cores}
+		if wanted, ok := m.wants[order.GetName()]; ok {
+			use.WantedCores = &wanted
+		}
+		if uses || use.WantedCores != nil {
+			sample.Guests = append(sample.Guests, use)
 		}
 	}
 	return sample

@@ -278,12 +278,14 @@ func (s *State) cordon(caller string, req *pb.CordonRequest) (*pb.WriteReply, er
 	switch {
 	case result == "":
 		return nil, fleet.Refuse(fleet.Invalid, "cordon must be CORDON_LIFT, CORDON_SET or CORDON_DRAIN")
-	case member.GetCordoned() == cordoned && member.GetDraining() == draining:
+	case member.GetCordoned() == cordoned && member.GetDraining() == draining && (cordoned || len(member.GetFailing()) == 0):
 		return effect(member.GetName(), "unchanged", ""), nil
 	}
 	s.doc.Members.Edit(member, func(m *pb.Member) {
 		if m.Cordoned, m.Draining = cordoned, draining; draining {
 			m.Strays = nil
+		} else if !cordoned {
+			m.Failing = nil
 		}
 	})
 	s.emit(&pb.Event{Kind: "member." + result, Member: member.GetName(), Actor: caller}, "%s is %s", member.GetName(), result)

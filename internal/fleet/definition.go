@@ -104,6 +104,9 @@ func withDefaults(given *pb.Spec, work *pb.Program) *pb.Spec {
 	spec := &pb.Spec{Needs: &pb.Needs{CpuMillis: defaultCPUMillis}, Migrate: pb.Migrate_MIGRATE_STATE, Stop: &pb.Stop{Signal: Signals[0]}}
 	proto.Merge(spec, given)
 	spec.Keyspace, spec.User, spec.Batch, spec.Pool = work.GetKeyspace(), work.GetUser(), nil, ""
+	if millis := given.GetNeeds().GetCpuMillis(); millis > 0 {
+		NameCores(spec.GetNeeds(), millis)
+	}
 	if needs := spec.GetNeeds(); needs.GetGpuMemoryBytes() > 0 || needs.GetGpuModel() != "" {
 		needs.Gpus = max(needs.GetGpus(), 1)
 	}

@@ -11,6 +11,8 @@ type Bookings struct {
 	DiskBytes           uint64
 	// Revocable is the part that revocable work has. Its CPU is no part of CPUMillis.
 	Revocable Revocable
+	// MeasuredMillis is the CPU that work which names no cores books beyond CPUMillis, by what it is seen to want.
+	MeasuredMillis uint32
 }
 
 // Revocable is what revocable work has been promised.
@@ -32,11 +34,21 @@ func Book(needs *pb.Needs) Bookings {
 	return b
 }
 
+// BookFor is Book for a placement that is known or expected to want some CPU, which counts if it is booked by use.
+func BookFor(spec *pb.Spec, wantedMillis uint32) Bookings {
+	b := Book(spec.GetNeeds())
+	if wantedMillis > b.CPUMillis && BookedByUse(spec) {
+		b.MeasuredMillis = wantedMillis - b.CPUMillis
+	}
+	return b
+}
+
 // Plus adds two bookings.
 func (b Bookings) Plus(o Bookings) Bookings {
 	return Bookings{
 		b.Placements + o.Placements, b.Resting + o.Resting, b.CPUMillis + o.CPUMillis, b.GPUs + o.GPUs, b.MemoryBytes + o.MemoryBytes, b.DiskBytes + o.DiskBytes,
 		Revocable{b.Revocable.Placements + o.Revocable.Placements, b.Revocable.CPUMillis + o.Revocable.CPUMillis, b.Revocable.MemoryBytes + o.Revocable.MemoryBytes, b.Revocable.DiskBytes + o.Revocable.DiskBytes},
+		b.MeasuredMillis + o.MeasuredMillis,
 	}
 }
 
@@ -45,6 +57,7 @@ func (b Bookings) Minus(o Bookings) Bookings {
 	return Bookings{
 		b.Placements - o.Placements, b.Resting - o.Resting, b.CPUMillis - o.CPUMillis, b.GPUs - o.GPUs, b.MemoryBytes - o.MemoryBytes, b.DiskBytes - o.DiskBytes,
 		Revocable{b.Revocable.Placements - o.Revocable.Placements, b.Revocable.CPUMillis - o.Revocable.CPUMillis, b.Revocable.MemoryBytes - o.Revocable.MemoryBytes, b.Revocable.DiskBytes - o.Revocable.DiskBytes},
+		b.MeasuredMillis - o.MeasuredMillis,
 	}
 }
 
@@ -53,7 +66,7 @@ func (d *Document) Holds(p *pb.Placement) Bookings {
 	if p.GetState() == pb.PlacementState_PLACEMENT_STATE_STOPPED && p.GetHalt() != pb.Halt_HALT_FORCED_OFF {
 		return Bookings{Resting: 1, DiskBytes: d.Spec(p).GetNeeds().GetDiskBytes()}
 	}
-	return Book(d.Spec(p).GetNeeds())
+	return BookFor(d.Spec(p), p.GetCpuMillis())
 }
 
 // Booked is the ledger: everything promised on a member. A move books both of its ends until
@@ -70,9 +83,10 @@ func (d *Document) Booked(member string) Bookings {
 	}
 	for _, move := range d.MovesOf(member) {
 		for _, leg := range move.GetLegs() {
-			booking := Book(d.Specs.Get(leg.GetSourceSpec()).GetNeeds())
+			wanted := d.Placements.Get(leg.GetPlacement()).GetCpuMillis()
+			booking := BookFor(d.Specs.Get(leg.GetSourceSpec()), wanted)
 			if member == move.GetTo() {
-				booking = Book(d.Specs.Get(leg.GetTargetSpec()).GetNeeds())
+				booking = BookFor(d.Specs.Get(leg.GetTargetSpec()), wanted)
 				booking.DiskBytes = max(booking.DiskBytes, leg.GetDiskBytes())
 			} else if move.GetCause() == pb.MoveCause_MOVE_CAUSE_RESUME {
 				booking = Bookings{Resting: 1, DiskBytes: booking.DiskBytes}

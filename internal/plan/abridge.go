@@ -30,6 +30,8 @@ func (a *Abridger) Abridge(s *pb.Sample) {
 
 func alike(a, b *pb.GuestUse) bool {
 	near := func(a, b uint64) bool { return max(a, b)-min(a, b) <= units.MiB+a/50 }
-	return a.GetDirectory() == b.GetDirectory() && math.Abs(a.GetCores()-b.GetCores()) <= 0.02+a.GetCores()/10 &&
+	nearCores := func(a, b float64) bool { return math.Abs(a-b) <= 0.02+a/10 }
+	return a.GetDirectory() == b.GetDirectory() && nearCores(a.GetCores(), b.GetCores()) &&
+		(a.WantedCores == nil) == (b.WantedCores == nil) && nearCores(a.GetWantedCores(), b.GetWantedCores()) &&
 		near(a.GetMemoryBytes(), b.GetMemoryBytes()) && near(a.GetDiskBytes(), b.GetDiskBytes())
 }

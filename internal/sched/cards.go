@@ -31,7 +31,7 @@ func (v View) CardBlock(member string, card *pb.Gpu) string {
 	if share := clamp(v.CardLoad(member, card.GetUuid()).GetOwnerShare()); card.GetBlocked() == "" && 1-share < v.Doc.Settings().OwnerShare {
 		return "is busy with its owner's work"
 	}
-	return card.GetBlocked()
+	return cmp.Or(card.GetBlocked(), fleet.Failing(v.Doc.Members.Get(member), card.GetUuid()))
 }
 
 // isModel reports whether a name holds one of some words with | between them. An A100 is no A10.
@@ -112,7 +112,7 @@ func (v View) deal(d Demand, m *pb.Member) (dealt [][]string, refusal *Refusal) 
 		if refusal := hasCards(spec.GetNeeds(), m); refusal != nil {
 			return nil, refusal
 		}
-		if dealt[i], refusal = v.dealOne(spec.GetNeeds(), unit[i].GetGpus(), m, booked); refusal != nil {
+		if dealt[i], refusal = v.dealOne(spec.GetNeeds(), unit[i], m, booked); refusal != nil {
 			return nil, refusal
 		}
 		booked.Add(dealt[i], spec)
@@ -120,7 +120,8 @@ func (v View) deal(d Demand, m *pb.Member) (dealt [][]string, refusal *Refusal) 
 	return dealt, nil
 }
 
-func (v View) dealOne(needs *pb.Needs, held []string, m *pb.Member, booked fleet.CardBookings) (uuids []string, _ *Refusal) {
+func (v View) dealOne(needs *pb.Needs, p *pb.Placement, m *pb.Member, booked fleet.CardBookings) ([]string, *Refusal) {
+	var uuids []string
 	left := func(card *pb.Gpu) uint64 { return v.cardRoom(m.GetName(), card, booked[card.GetUuid()]) }
 	taken := func(card *pb.Gpu) bool {
 		booking := booked[card.GetUuid()]
@@ -147,13 +148,17 @@ func (v View) dealOne(needs *pb.Needs, held []string, m *pb.Member, booked fleet
 		}
 		return nil, &Refusal{"short of GPUs", "is short of GPUs: " + strings.Join(blocks, ", "), "wait for a GPU on " + m.GetName(), 1 - float64(len(free))/float64(needs.GetGpus())}
 	}
-	isNew := func(card *pb.Gpu) int {
-		if slices.Contains(held, card.GetUuid()) {
+	// A subtask that has failed tries other cards, in case the fault is in those that it has.
+	failed := p.GetState() == pb.PlacementState_PLACEMENT_STATE_RESTARTING && v.Doc.Task(p) != nil
+	second := func(card *pb.Gpu) int {
+		if slices.Contains(p.GetGpus(), card.GetUuid()) != failed {
 			return 0
 		}
 		return 1
 	}
-	slices.SortStableFunc(free, func(a, b *pb.Gpu) int { return cmp.Or(cmp.Compare(isNew(a), isNew(b)), cmp.Compare(left(a), left(b))) })
+	slices.SortStableFunc(free, func(a, b *pb.Gpu) int {
+		return cmp.Or(cmp.Compare(second(a), second(b)), cmp.Compare(left(a), left(b)))
+	})
 	for _, card := range free[:needs.GetGpus()] {
 		uuids = append(uuids, card.GetUuid())
 	}

@@ -23,6 +23,8 @@ type Demand struct {
 	MemoryBytes, DiskBytes uint64
 	// Without are placements to be taken as gone, to ask what would fit once they are.
 	Without fleet.Unit
+	// Starts is set for a subtask that waits to start, and not to move.
+	Starts bool
 	// beside is taken as booked too.
 	beside fleet.Bookings
 	// specs are those that the unit's placements are to run.
@@ -31,15 +33,21 @@ type Demand struct {
 	constraints []*fleet.Constraint
 	// replicas counts the head's other replicas on each member.
 	replicas map[string]int
+	// untried is set while it is only assumed to be busy.
+	untried bool
 }
 
 // ownDemand is enough to judge a unit where it is, and costs the same however many replicas there are.
 func (v View) ownDemand(unit fleet.Unit) Demand {
 	d := Demand{Task: v.Doc.Task(unit.Head()), Here: unit.Head().GetMember(), Resting: fleet.Resting(unit.Head()), unit: unit}
+	d.Starts = d.Task != nil && waits(unit.Head())
 	for _, p := range unit {
 		program, use := v.Doc.Program(p), v.Use(p)
 		d.add(program, v.Doc.Specs.Get(program.GetSpec()))
 		d.Holds = d.Holds.Plus(v.Doc.Holds(p))
+		wanted, untried := v.Wanted(p)
+		d.Wants.MeasuredMillis += fleet.BookFor(v.Doc.Specs.Get(program.GetSpec()), wanted).MeasuredMillis
+		d.untried = untried
 		d.Cores += use.GetCores()
 		d.MemoryBytes += use.GetMemoryBytes()
 		if fleet.Carries(v.Doc.Mode(p)) {

@@ -24,7 +24,7 @@ func (v View) Fits(d Demand, m *pb.Member) *Refusal {
 		d.DiskBytes = 0
 	}
 	if refusal := cmp.Or(open(m), lent(m), v.fitsTask(d.Task, m), terms, v.fitsKind(d, m), v.fitsProcess(d, m),
-		v.fitsPaths(d, m), hasCards(d.needs(), m), bookings); refusal != nil {
+		v.fitsPaths(d, m), hasCards(d.needs(), m), sound(d, m), bookings, v.fitsUse(d, m, others)); refusal != nil {
 		return refusal
 	}
 	// These look at each of the member's guests.
@@ -77,6 +77,10 @@ func (v View) neverFitsOn(d Demand, m *pb.Member) *Refusal {
 // Holds is a rough Fits for estimates, in which every card that is asked for counts as taken whole.
 func (v View) Holds(m *pb.Member, others, wants fleet.Bookings) bool {
 	cpu, memory := v.unbooked(m, others)
+	busy := min(wants.CPUMillis+wants.MeasuredMillis, m.GetFacts().GetCores()*oneCore)
+	if busy > lightMillis && wants.MeasuredMillis+others.MeasuredMillis > 0 && float64(busy) > unwanted(m, others) {
+		return false
+	}
 	return wants.CPUMillis <= cpu && wants.MemoryBytes <= memory && (wants.GPUs == 0 || int(others.GPUs+wants.GPUs) <= len(m.GetFacts().GetGpus()))
 }
 
@@ -127,6 +131,16 @@ func open(m *pb.Member) *Refusal {
 		return forNow("unable to run guests", "cannot run guests: "+m.GetFacts().GetFault(), "see the agent's log on "+name)
 	}
 	return nil
+}
+
+// sound lets in work that names the member, since that has no other to go to and may show that the fault is mended.
+func sound(d Demand, m *pb.Member) *Refusal {
+	work := d.Programs[0]
+	why := fleet.Failing(m, "")
+	if why == "" || work.GetPin() != "" || work.GetEverywhere() || work.GetColocateWith() != "" {
+		return nil
+	}
+	return forNow("failing", why, "wait for that to pass, or mend "+m.GetName()+" and run `sublet uncordon "+m.GetName()+"`")
 }
 
 func lent(m *pb.Member) *Refusal {

@@ -27,6 +27,8 @@ type Host struct {
 	open    bool
 	largest uint64
 	empty   int
+	// unwanted is the CPU that neither bookings nor measured use take.
+	unwanted float64
 	// load is the share of its cores that is booked or in use.
 	load float64
 	// calm is its score for packed work, without a GPU and with one.
@@ -137,9 +139,11 @@ func (p *Planner) describe(h *Host, m *pb.Member) {
 	if h.open = Open(m); !h.open {
 		return
 	}
+	h.unwanted = unwanted(m, v.lessFillers(m, booked, func(*pb.Placement) bool { return true }))
 	calm := v.calm(m)
 	guests := clamp(cmp.Or(v.Loads[name], noLoad).Sample.GetCpuGuests())
-	h.load = calm.CPUUse + max(guests, float64(booked.CPUMillis+booked.Revocable.CPUMillis)/1000/max(h.Cores, 1))
+	millis := booked.CPUMillis + booked.MeasuredMillis + booked.Revocable.CPUMillis
+	h.load = calm.CPUUse + max(guests, float64(millis)/1000/max(h.Cores, 1))
 	h.calm[0] = calm.Terms(p.settings.Weights).Score()
 	if len(m.GetFacts().GetGpus()) == 0 {
 		return

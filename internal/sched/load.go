@@ -16,6 +16,10 @@ type View struct {
 	Doc *fleet.Document
 	// Loads lacks a member that is down or has not reported lately.
 	Loads map[string]*Load
+	// Expected is by spec, for subtasks that name no cores.
+	Expected map[string]Expectation
+	// Stalls has the subtasks, by id, that do not save and that an owner has held up.
+	Stalls map[string]Stall
 }
 
 // Load is a member's recent load.

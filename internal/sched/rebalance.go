@@ -102,8 +102,9 @@ func (v View) Exempt(unit fleet.Unit) string {
 	if rooted := v.Doc.Rooted(unit); rooted != "" {
 		return rooted + " has migrate: never"
 	}
-	if batch := v.Doc.Spec(unit.Head()).GetBatch(); batch != nil && !batch.GetSaves() {
-		return "it names no migrate: state, so a move might cost it its progress"
+	stall := v.Stalls[fleet.PlacementID(unit.Head())]
+	if batch := v.Doc.Spec(unit.Head()).GetBatch(); batch != nil && !batch.GetSaves() && !stall.Over() {
+		return stall.why(v.Doc.Settings().Hold)
 	} else if batch != nil && !unit.Head().GetDirectory().GetEstablished() {
 		return "it has only just started"
 	}
@@ -161,12 +162,18 @@ func (v View) worst(program *pb.Program, fullest [2]string) (Option, bool) {
 	}).Unit), true
 }
 
-// movable lists the programs, and the tasks that are known to save.
+// movable lists the programs, and the tasks that are known to save or that have waited long enough for an owner.
 func (v View) movable() []*pb.Program {
 	work := v.Doc.Programs.All()
-	programs := len(work)
+	programs, starved := len(work), fleet.Set{}
+	for id, stall := range v.Stalls {
+		if stall.Over() {
+			starved.Add(fleet.ProgramOf(v.Doc.Placements.Get(id)))
+		}
+	}
 	for t := range v.Doc.PlacedTasks() {
-		if t.GetState() == fleet.Running && v.Doc.Specs.Get(t.GetWork().GetSpec()).GetBatch().GetSaves() {
+		saves := v.Doc.Specs.Get(t.GetWork().GetSpec()).GetBatch().GetSaves()
+		if t.GetState() == fleet.Running && (saves || starved.Has(fleet.TaskID(t))) {
 			work = append(work, t.GetWork())
 		}
 	}

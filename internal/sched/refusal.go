@@ -2,6 +2,7 @@ package sched
 
 import (
 	"fmt"
+	"strings"
 
 	"github.com/sublet/sublet/internal/units"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
@@ -18,6 +19,9 @@ type Refusal struct {
 	// Distance is the part of some resource that is lacking, or 1 for anything else that may pass, or 2 for what will not.
 	Distance float64
 }
+
+// Short reports whether all that a member lacks is room, which comes when other work ends.
+func (r *Refusal) Short() bool { return strings.HasPrefix(r.Kind, "short of ") }
 
 func forNow(kind, detail, remedy string) *Refusal { return &Refusal{kind, detail, remedy, 1} }
 

@@ -20,7 +20,7 @@ type world struct {
 }
 
 func newWorld(t *testing.T, members ...string) world {
-	w := world{View{fleet.New(&pb.Head{}), map[string]*Load{}}, t}
+	w := world{View{Doc: fleet.New(&pb.Head{}), Loads: map[string]*Load{}}, t}
 	for _, name := range members {
 		w.Doc.Members.Put(&pb.Member{Name: name, State: pb.MemberState_MEMBER_STATE_UP, Facts: &pb.Facts{Cores: 4, MemoryBytes: 16 * gib, Labels: map[string]string{"arch": "amd64"}}})
 		w.load(name, &pb.Sample{})

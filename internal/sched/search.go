@@ -26,8 +26,10 @@ type Search struct {
 	Hosts       []*Host
 	Models      []Model
 
-	planner    *Planner
-	demand     Demand
+	planner *Planner
+	demand  Demand
+	// busy is the CPU that each is known to want, or 0.
+	busy       float64
 	gpuBytes   uint64
 	suits      []bool
 	admit      func(member string) bool
@@ -78,6 +80,9 @@ func (p *Planner) Place(d Demand, admit func(member string) bool) iter.Seq[Choic
 		planner: p, demand: d, gpuBytes: needs.GetGpuMemoryBytes(), suits: p.suiting(needs.GetGpuModel()), admit: admit, order: work.GetRankHint(), prefer: work.GetPrefer(),
 		concurrent: strategy.Concurrent(), holders: p.view.Doc.Holders(d.specs[0].GetShip()),
 	}
+	if d.Wants.MeasuredMillis > 0 && !d.untried {
+		s.busy = float64(d.Wants.CPUMillis + d.Wants.MeasuredMillis)
+	}
 	if pin := work.GetPin(); pin != "" {
 		s.Hosts = slices.DeleteFunc([]*Host{p.byName[pin]}, func(h *Host) bool { return h == nil })
 	}
@@ -107,7 +112,7 @@ func (s *Search) Takes(cards []*Slot) (total float64) {
 // roomy appends the cards that would do.
 func (s *Search) roomy(h *Host, cards []*Slot) ([]*Slot, bool) {
 	switch {
-	case !h.open || h.CPU < s.CPU || h.Memory < s.Memory:
+	case !h.open || h.CPU < s.CPU || h.Memory < s.Memory || s.busy > 0 && h.unwanted < min(s.busy, h.Cores*1000):
 		return cards, false
 	case s.GPUs == 0:
 		return cards, true

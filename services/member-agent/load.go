@@ -97,6 +97,9 @@ func (a *agent) guestUses(byTag map[proc.Tag]*pb.GuestUse) []*pb.GuestUse {
 		for _, run := range w.runs() {
 			used := byTag[proc.Tag(run.GetTag())]
 			use.Cores, use.MemoryBytes = use.GetCores()+used.GetCores(), use.GetMemoryBytes()+used.GetMemoryBytes()
+			if run.GetLaunch().GetKind() == pb.RunKind_RUN_KIND_GUEST && used != nil {
+				use.WantedCores = used.WantedCores
+			}
 			if (run.GetLaunch().GetKind() == pb.RunKind_RUN_KIND_SETUP || keeper.Restoring(run)) && used.GetCores() > 0 {
 				w.otherWork.Add(1)
 			}

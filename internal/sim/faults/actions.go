@@ -1,6 +1,7 @@
 package faults
 
 import (
+	"cmp"
 	"math"
 	"slices"
 	"strconv"
@@ -49,6 +50,11 @@ func (w *worker) do(v view) bool {
 		}
 		w.attempt.outcome = plan.Outcome(v.Runs, v.facts)
 		addLines(w.attempt.outcome, spec)
+		// Only a retry has a use for a subtask's files.
+		outcome := w.attempt.outcome
+		if spec.GetBatch().GetStage() == fleet.WorkStage && outcome.GetExited() && !outcome.GetSucceeded() {
+			outcome.Output = w.keep()
+		}
 	case plan.Remove:
 		w.checkRemoval(w.dir)
 		w.dir.removed = true
@@ -84,11 +90,11 @@ func (w *worker) pull(final bool) bool {
 			return false
 		}
 		found = source.state
-	} else if from.GetFromManifest() != "" {
+	} else if id := cmp.Or(from.GetCarriedOver(), from.GetFromManifest()); id != "" {
 		if !w.connected() {
 			return false
 		}
-		found = w.snapshots[from.GetFromManifest()]
+		found = w.snapshots[id]
 	}
 	if w.writable() {
 		w.dir.state, w.dir.source, w.dir.torn = found, source, !final || source != nil && source.torn
@@ -150,7 +156,13 @@ func (w *worker) prove(v view) bool {
 func (w *worker) snapshot(v view) {
 	w.snapshotAt, w.attempt.rested = w.now+v.spec.GetSnapshotEvery().AsDuration(), !v.facts.Alive
 	if w.connected() && fleet.Carries(v.spec.GetMigrate()) {
-		id := manifest(len(w.snapshots))
-		w.snapshots[id], w.attempt.snapshot = w.dir.state, &pb.Snapshot{Manifest: id, Attempt: w.order.GetAttempt()}
+		w.attempt.snapshot = &pb.Snapshot{Manifest: w.keep(), Attempt: w.order.GetAttempt()}
 	}
+}
+
+// keep puts the directory into the store.
+func (w *worker) keep() string {
+	id := manifest(len(w.snapshots))
+	w.snapshots[id] = w.dir.state
+	return id
 }

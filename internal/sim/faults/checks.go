@@ -173,6 +173,9 @@ func (w *world) checkRemoval(d *directory) {
 		if w.owed(last) != d && last.dir.source != d || !wanted || !fleet.Carries(last.spec.GetMigrate()) || !d.record.GetWhole() || d.state.saves == 0 {
 			continue
 		}
+		if carried := p.GetDirectory().GetCarriedOver(); carried != "" && w.snapshots[carried].includes(d.state) {
+			continue
+		}
 		if !slices.ContainsFunc(w.members, func(m *member) bool {
 			return slices.ContainsFunc(m.directories, func(other *directory) bool {
 				return other != d && other.record.GetWhole() && other.state.includes(d.state)

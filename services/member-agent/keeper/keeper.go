@@ -49,6 +49,7 @@ type keeper struct {
 	journal *journal
 	// cgroups is looked for when a run first has a memory limit.
 	cgroups func() proc.MemoryCgroups
+	oom     *proc.OOMWatch
 	// living is read by the goroutines that spool output, to share out the disk.
 	living atomic.Int64
 	// overlays is shared with the threads that fork guests.
@@ -84,6 +85,7 @@ func Run(dir string, log *slog.Logger) error {
 		dir: dir, log: log, bootID: proc.BootID(), runs: map[string]*run{}, leaveAfter: proc.Now() + firstAgentWithin,
 		arrivals: make(chan *link), requests: make(chan request, requestsAtOnce), news: make(chan sandboxNews), wake: wake.New(),
 		cgroups: sync.OnceValue(proc.FindMemoryCgroups), overlays: overlays{of: map[string]*os.File{}},
+		oom: proc.NewOOMWatch(),
 	}
 	if k.tag, err = loadTag(dir); err != nil {
 		return err
@@ -249,6 +251,7 @@ func (k *keeper) tend() time.Duration {
 	if holdBack {
 		k.heldBackAt = now
 	}
+	sleep = min(sleep, k.watchMemory(now, holdBack))
 	look := k.looker()
 	for _, r := range k.runs {
 		if !r.GetEnded() {

@@ -91,7 +91,7 @@ func (k *keeper) fork(r *run, l *pb.Launch) error {
 	proc.Begin(r.pid)
 	// A guest that is parked takes its GPU memory into its own, which a cgroup would kill it for.
 	if limit := l.GetAllowance().GetMemoryBytes(); limit > 0 && len(l.GetAllowance().GetGpus()) == 0 {
-		r.Cgroup = k.cgroups().Limit(r.tag(), r.pid, limit)
+		k.limit(r, limit)
 	}
 	// Whatever it forked before that is caught by a second look.
 	r.unheld = true

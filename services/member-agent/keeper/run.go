@@ -8,6 +8,7 @@ import (
 	"os"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -47,6 +48,10 @@ type run struct {
 	unheld                                       bool
 	leaseUntil, frozenUntil, hushedUntil, killAt time.Duration
 	stopper
+	// peakBytes is the most that any of its processes held, from when the first is reaped until that has been weighed.
+	peakBytes uint64
+	// warnedUntil is set from another goroutine, when the kernel says that its cgroup is out of memory.
+	warnedUntil atomic.Int64
 	// attached are the runs that end with this one, and caller is the agent that an attached run ends with.
 	attached []*run
 	caller   *link
@@ -81,7 +86,8 @@ func (k *keeper) looker() func(*run) ([]int, error) {
 func (k *keeper) reap() {
 	for {
 		var status syscall.WaitStatus
-		pid, err := syscall.Wait4(-1, &status, syscall.WNOHANG, nil)
+		var usage syscall.Rusage
+		pid, err := syscall.Wait4(-1, &status, syscall.WNOHANG, &usage)
 		if errors.Is(err, syscall.EINTR) {
 			continue
 		}
@@ -89,6 +95,9 @@ func (k *keeper) reap() {
 			return
 		}
 		for _, r := range k.runs {
+			if r.first == pid {
+				r.peakBytes = uint64(usage.Maxrss) * units.KiB
+			}
 			if r.reaped = r.reaped || r.first == pid; r.pid == pid && r.confined {
 				r.pid = 0
 			} else if r.pid == pid {
@@ -261,9 +270,7 @@ func (k *keeper) finish(r *run) {
 	if r.tripwire != nil {
 		_ = r.tripwire.Close() // Nothing was ever written to it.
 	}
-	if r.GetCgroup() != "" && proc.Dissolve(r.GetCgroup()) && !r.GetSucceeded() && !r.GetInterrupted() {
-		r.Detail += ", having run out of the " + units.Size(r.GetLaunch().GetAllowance().GetMemoryBytes()) + " of memory that it booked"
-	}
+	k.settleMemory(r)
 	r.noteSaved()
 	r.setParking(nil)
 	r.Ended, r.EndedAt, r.OutputBytes = true, int64(proc.Now()), max(r.GetOutputBytes(), r.spool.size())

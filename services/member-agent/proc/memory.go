@@ -11,32 +11,49 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-
-	"github.com/prometheus/procfs"
 )
 
-// Memory is what some processes hold that no file backs. Pages that they share are counted once only if the sum is over doubt, as that is slow.
-func Memory(pids []int, doubt uint64) uint64 {
-	var resident, proportional uint64
-	var processes []procfs.Proc
+// Memory is what some processes hold that no file backs. Pages that they share are counted once only if the sum is
+// over doubt, as that is slow.
+func Memory(pids []int, doubt uint64) (total uint64) {
 	for _, pid := range pids {
-		if process, err := procfs.NewProc(pid); err == nil {
-			// statm would count shared memory, in which data loaders pass their batches, among the pages of files.
-			status, _ := process.NewStatus() // A process that has gone holds nothing.
-			processes, resident = append(processes, process), resident+status.RssAnon+status.RssShmem
+		total += resident(pid)
+	}
+	if doubt == 0 || total <= doubt || len(pids) == 1 {
+		return total
+	}
+	total = 0
+	for _, pid := range pids {
+		total += proportional(pid)
+	}
+	return total
+}
+
+func resident(pid int) uint64 {
+	// statm would count shared memory, in which data loaders pass their batches, among the pages of files.
+	bytes, _ := sumKiB(path(pid, "status"), "RssAnon", "RssShmem") // A process that has gone holds nothing.
+	return bytes
+}
+
+// proportional shares each page out among the processes that map it.
+func proportional(pid int) uint64 {
+	if bytes, ok := sumKiB(path(pid, "smaps_rollup"), "Pss_Anon", "Pss_Shmem"); ok {
+		return bytes
+	}
+	// A process can keep its maps from an agent that is not root, and must not gain by that.
+	return resident(pid)
+}
+
+// sumKiB adds up some rows of a file of /proc. The library has none of those of smaps_rollup that leave files out.
+func sumKiB(file string, rows ...string) (bytes uint64, found bool) {
+	text, _ := os.ReadFile(file) // Then no row is found.
+	for line := range strings.Lines(string(text)) {
+		if name, value, _ := strings.Cut(line, ":"); slices.Contains(rows, name) {
+			kib, err := strconv.ParseUint(strings.Trim(value, " \tkB\n"), 10, 64)
+			bytes, found = bytes+kib<<10, err == nil
 		}
 	}
-	if doubt == 0 || resident <= doubt {
-		return resident
-	}
-	for _, process := range processes {
-		rollup, err := process.ProcSMapsRollup()
-		if err != nil && Living(process.PID) {
-			return resident
-		}
-		proportional += rollup.Pss
-	}
-	return min(resident, proportional)
+	return bytes, found
 }
 
 const (
@@ -91,7 +108,8 @@ func SetLimit(cgroup string, bytes uint64) error {
 		return write(filepath.Join(cgroup, file), strconv.FormatUint(n, 10))
 	}
 	if bytes = cmp.Or(bytes, math.MaxInt64); set("memory.max", bytes) == nil {
-		_ = set("memory.swap.max", 0)
+		// When one of its processes has to go, they all do.
+		_, _ = set("memory.swap.max", 0), set("memory.oom.group", 1)
 		return nil
 	}
 	// Under v1, the limit that includes swap may never be the lower of the two.
@@ -106,13 +124,7 @@ func Enter(cgroup string, pid int) error {
 	return write(filepath.Join(cgroup, "cgroup.procs"), strconv.Itoa(pid))
 }
 
-// Dissolve removes a cgroup, and reports whether the kernel killed anything in it for want of memory.
-func Dissolve(cgroup string) (killed bool) {
-	for _, file := range []string{"memory.events", "memory.oom_control"} {
-		text, _ := os.ReadFile(filepath.Join(cgroup, file)) // Each version has one of the two.
-		_, count, found := strings.Cut(string(text), "\noom_kill ")
-		killed = killed || found && !strings.HasPrefix(count, "0")
-	}
+// Dissolve removes a cgroup.
+func Dissolve(cgroup string) {
 	_ = os.Remove(cgroup) // The next keeper tries again.
-	return killed
 }

@@ -20,6 +20,10 @@ type reading struct {
 	stalled                      map[string]float64
 	memoryTotal, memoryAvailable uint64
 	tasks                        map[taskID]task
+	// waiting counts each run's threads that want a core. It is taken only while the lent cores are full.
+	waiting map[proc.Tag]int
+	// doubled is the memory that each run's tasks count more than once.
+	doubled map[proc.Tag]uint64
 }
 
 // taskID tells a process or thread from a later one with the same number.
@@ -41,7 +45,7 @@ type task struct {
 // ticksPerSecond is USER_HZ, which is the same on every architecture that Go supports.
 const ticksPerSecond = 100
 
-func (s *Sampler) read() (reading, error) {
+func (s *Sampler) read(keeper proc.Tag) (reading, error) {
 	r := reading{at: proc.Now(), stalled: map[string]float64{}, tasks: map[taskID]task{}}
 	stat, err := s.fs.Stat()
 	if err != nil {
@@ -62,6 +66,10 @@ func (s *Sampler) read() (reading, error) {
 			s.readProcess(tag, pid, len(s.cpus) >= len(stat.CPU), r.tasks)
 		}
 	}
+	if s.last.tasks != nil && r.busy-s.last.busy >= fullAbove*(r.total-s.last.total) {
+		r.waiting = waitingThreads(found, keeper)
+	}
+	r.doubled = s.doubled(found, r)
 	for _, resource := range []string{"cpu", "memory", "io"} {
 		if psi, err := s.fs.PSIStatsForResource(resource); err == nil && psi.Some != nil {
 			r.stalled[resource] = float64(psi.Some.Total) / 1e6

@@ -9,6 +9,7 @@ package sample
 import (
 	"errors"
 	"os"
+	"time"
 
 	"github.com/prometheus/procfs"
 
@@ -26,6 +27,9 @@ type Sampler struct {
 	last      reading
 	// neighbours remembers how much of each other keeper's cores are ours, for the moments between its short-lived guests.
 	neighbours map[proc.Tag]float64
+	// sharing is the part of each run's memory that its processes count more than once, to be measured again at shareAt.
+	sharing map[proc.Tag]float64
+	shareAt time.Duration
 }
 
 // New takes a first reading of these cores from the proc file system at root.
@@ -35,7 +39,7 @@ func New(root string, cpus []int) (*Sampler, error) {
 		return nil, err
 	}
 	s := &Sampler{fs: fs, cpus: cpus, pageBytes: uint64(os.Getpagesize())}
-	s.last, err = s.read()
+	s.last, err = s.read(0)
 	return s, err
 }
 
@@ -44,7 +48,7 @@ func (s *Sampler) MemoryBytes() uint64 { return s.last.memoryTotal }
 
 // Take returns the load since the last call, and what each run of this keeper used.
 func (s *Sampler) Take(keeper proc.Tag) (*pb.Sample, map[proc.Tag]*pb.GuestUse, error) {
-	now, err := s.read()
+	now, err := s.read(keeper)
 	if err != nil {
 		return nil, nil, err
 	}
@@ -100,6 +104,12 @@ func (s *Sampler) compare(before, now reading, keeper proc.Tag) (*pb.Sample, map
 			uses[t.tag] = &pb.GuestUse{Cores: min(byRun[t.tag].seconds(), capacity) / elapsed, MemoryBytes: uses[t.tag].GetMemoryBytes() + t.memory}
 		}
 	}
+	for tag, bytes := range now.doubled {
+		if tagged -= bytes; uses[tag] != nil {
+			sample.MemoryGuestsBytes, uses[tag].MemoryBytes = sample.GetMemoryGuestsBytes()-bytes, uses[tag].GetMemoryBytes()-bytes
+		}
+	}
+	addWanted(uses, before, now, len(s.cpus))
 	s.neighbours = neighbours
 	byKeeper := spending(before, now, proc.Tag.Keeper)
 	for tag, onLent := range neighbours {

@@ -74,3 +74,37 @@ func TestMachineWithoutPSI(t *testing.T) {
 		t.Errorf("got %v, %v", sample, err)
 	}
 }
+
+func TestWhatAGuestWants(t *testing.T) {
+	keeper := proc.NewKeeperTag()
+	guest := keeper.NewRun()
+	type waiting = map[proc.Tag]int
+	for name, c := range map[string]struct {
+		isNew       bool
+		used        float64
+		before, now waiting
+		want        string
+	}{
+		"with cores to spare":        {used: 0.4, want: "0.4"},
+		"starved":                    {used: 0.01, before: waiting{guest: 1}, now: waiting{guest: 1}, want: "1.0"},
+		"more threads than cores":    {before: waiting{guest: 9}, now: waiting{guest: 9}, want: "2.0"},
+		"a sleeper caught awake":     {before: waiting{}, now: waiting{guest: 1}, want: "0.0"},
+		"the cores have just filled": {now: waiting{guest: 1}, want: "unknown"},
+		"only starting up":           {isNew: true, used: 0.05, want: "unknown"},
+		"busy from its start":        {isNew: true, used: 0.7, want: "0.7"},
+	} {
+		before := reading{tasks: map[taskID]task{{id: 1}: {tag: guest}}, waiting: c.before}
+		if c.isNew {
+			before.tasks = nil
+		}
+		now := reading{at: time.Second, total: 2, tasks: map[taskID]task{{id: 1}: {tag: guest, own: c.used}}, waiting: c.now}
+		_, uses := (&Sampler{cpus: []int{0, 1}}).compare(before, now, keeper)
+		got := "unknown"
+		if wanted := uses[guest].WantedCores; wanted != nil {
+			got = fmt.Sprintf("%.1f", *wanted)
+		}
+		if got != c.want {
+			t.Errorf("%s: it wants %s, not %s", name, got, c.want)
+		}
+	}
+}

@@ -3,6 +3,7 @@
 package warden
 
 import (
+	"cmp"
 	"errors"
 	"maps"
 	"slices"
@@ -99,7 +100,10 @@ func (w *Warden) weigh(runs []*pb.Run, all bool) measurement {
 	found, _ := w.finder.Find() // Then nothing is known to be over its limit.
 	for _, run := range runs {
 		if tag, limit := proc.Tag(run.GetTag()), run.GetLaunch().GetAllowance().GetMemoryBytes(); all || limit > 0 {
-			m.memory[tag] = proc.Memory(found[tag], limit)
+			// Workers that come or go during a count have their shared pages counted again, so one count kills nobody.
+			if m.memory[tag] = proc.Memory(found[tag], cmp.Or(limit, worthEvicting)); limit > 0 && m.memory[tag] > limit {
+				m.memory[tag] = min(m.memory[tag], proc.Memory(found[tag], limit))
+			}
 		}
 	}
 	return m

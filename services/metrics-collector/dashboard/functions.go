@@ -89,7 +89,7 @@ func eventTone(kind string) string {
 		return "owner"
 	case "placement.parked":
 		return "parked"
-	case "member.down", "move.reverted", "subtask.failed", "task.failed":
+	case "member.down", "member.failing", "move.reverted", "subtask.failed", "task.failed":
 		return "bad"
 	case "move.started", "move.done":
 		return "guest"
