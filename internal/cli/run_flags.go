@@ -67,7 +67,7 @@ func (f *runFlags) add(set *pflag.FlagSet) {
 	parsed(set, &f.each, "each", given, "run it once for each line of a `FILE`, which it finds in SUBLET_ITEM")
 	parsed(set, &work.Replicas, "members", optional(spec.Whole), "run it in lockstep on this `NUMBER` of members, each with RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT")
 	parsed(set, &work.Reforms, "reform", spec.Reform, "with --members, the `CHOICE` of auto or manual: whether it goes to better members without being asked")
-	parsed(set, &s.Needs.CpuMillis, "cpu", spec.Cores, "the `CORES` to book for each subtask (default 0.1)")
+	parsed(set, &s.Needs.CpuMillis, "cpu", spec.Cores, "the `CORES` to book for each subtask (default: what it is seen to use)")
 	parsed(set, &s.Needs.MemoryBytes, "memory", units.ParseSize, "the memory to book, which is also its limit, as a `SIZE`")
 	parsed(set, &s.Needs.Gpus, "gpus", spec.Whole, "the `NUMBER` of GPUs, which it finds in CUDA_VISIBLE_DEVICES")
 	parsed(set, &s.Needs.GpuMemoryBytes, "gpu-memory", units.ParseSize, "take only this `SIZE` of each GPU, and share the rest")

@@ -75,7 +75,7 @@ func (s *Settings) table() []setting {
 		{"tick", "1s", "how often the rebalancer looks", duration(&s.Tick, 100*time.Millisecond, day)},
 		{"reserve", "0.25", "share of a member's CPU and memory that is never booked", number(&s.Reserve, 1)},
 		{"strategy", "fit", "how subtasks are placed: " + strings.Join(Strategies, ", "), choice(&s.Strategy, Strategies)},
-		{"prefer_for", "100s", "how long a task holds out for a member that it prefers", duration(&s.PreferFor, 0, day)},
+		{"prefer_for", "100s", "how long a task holds out for a member that it prefers, and a retry for another member", duration(&s.PreferFor, 0, day)},
 		{"revocable_share", "0.2", "share of a member's memory and disk that revocable work may book", number(&s.RevocableShare, 1)},
 		{"scarce_gpus", "false", "keeps members with GPUs for work that wants one", flag(&s.ScarceGPUs)},
 		{"member_pools", "false", "keeps each kind of work to the members whose label pool names it", flag(&s.MemberPools)},
