@@ -4,7 +4,7 @@ export PATH := $(CURDIR)/.tools:$(PATH)
 
 GO_TEST ?= go test
 MODULES := . e2e bench
-NATIVE_E2E = $(filter-out %/e2e %/chaos %/compose %/install %/screenshots,$(shell go list ./e2e/...))
+NATIVE_E2E = $(filter-out %/e2e %/chaos %/compose %/install %/screenshots %/training,$(shell go list ./e2e/...))
 
 .PHONY: build demo release test test-native test-long test-compose test-install test-gpu guards planted chaos race screenshots bench bench-peers lint fixture generate tools engine-tools clean
 
@@ -34,6 +34,7 @@ test-native:
 test-long:
 	$(GO_TEST) -count=1 -p 2 -parallel 6 $(NATIVE_E2E)
 	$(GO_TEST) -count=1 -run '$(ALONE)' ./e2e
+	$(GO_TEST) -count=1 -parallel 4 -timeout 20m ./e2e/training
 
 # Asking first spares a machine with no engine the compiling of Compose.
 test-compose:

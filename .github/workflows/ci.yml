@@ -21,6 +21,7 @@ jobs:
         with:
           go-version: "1.26"
           cache-dependency-path: "**/go.sum"
+      - uses: mamba-org/setup-micromamba@v2
       - name: Allow the user namespaces in which a rootless member confines guests
         run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       # Several tests need root, and a skipped one fails the run. The caches stay where setup-go looks for them.
