@@ -114,6 +114,12 @@ func TestTheDashboardInABrowser(t *testing.T) {
 	tab.Press("soon\r")
 	tab.Await("#toast.failed", "idle", "soon")
 	tab.Press("\b\b\b\b\tann\r")
+	tab.Await("#toast.failed", "no user ann")
+	f.User("ann")
+	tab.Press("\r")
+	tab.Await("#toast", "m2 has new terms")
+	contains(t, f.Run("guests", "m2"), "m2 is reclaimed")
+	tab.Click("#lend-m2 button")
 	tab.Await("#loan-m2 h2", "m2 is lent")
 	contains(t, f.Run("lend", "m2"), "ann")
 

@@ -46,7 +46,7 @@ func promtool(t *testing.T, stdin string, args ...string) string {
 
 func TestAlertRules(t *testing.T) {
 	t.Parallel()
-	promtool(t, "", "check", "config", "prometheus.yml")
+	promtool(t, "", "check", "config", "--syntax-only", "prometheus.yml")
 	promtool(t, "", "check", "rules", "--lint-fatal", "alerts.yml")
 	promtool(t, "", "test", "rules", "alerts_test.yml")
 }
@@ -57,9 +57,14 @@ type scraped struct {
 	metrics, prometheus string
 }
 
+func (f *scraped) tokenFile() string { return filepath.Join(f.Home, "auth", "metrics.token") }
+
 func (f *scraped) get(address string) string {
 	req, err := http.NewRequestWithContext(f.t.Context(), http.MethodGet, address, nil)
 	f.Must(err)
+	token, err := os.ReadFile(f.tokenFile())
+	f.Must(err)
+	req.Header.Set("Authorization", "Bearer "+strings.TrimSpace(string(token)))
 	resp, err := http.DefaultClient.Do(req)
 	f.Must(err)
 	body, err := io.ReadAll(resp.Body)
@@ -73,7 +78,8 @@ func (f *scraped) startPrometheus(program, target string) {
 	f.Must(err)
 	alerts, err := filepath.Abs(prometheusDir + "alerts.yml")
 	f.Must(err)
-	text := strings.NewReplacer("metrics:8080", target, "scrape_interval: 15s", "scrape_interval: 1s", "alerts.yml", alerts).Replace(string(config))
+	text := strings.NewReplacer("metrics:8080", target, "scrape_interval: 15s", "scrape_interval: 1s", "alerts.yml", alerts,
+		"/etc/sublet-metrics/token", f.tokenFile()).Replace(string(config))
 	p := f.Start(program, "--config.file", f.Write("prometheus.yml", text), "--storage.tsdb.path", f.Path("tsdb"), "--web.listen-address", "127.0.0.1:0")
 	listening := regexp.MustCompile(`Listening on.* address=(127\.0\.0\.1:[1-9]\d*)`)
 	f.Await("Prometheus to listen", func() bool { return listening.MatchString(p.Output()) })

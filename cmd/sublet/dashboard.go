@@ -4,6 +4,7 @@ import (
 	"context"
 	"log/slog"
 	"net/http"
+	"strings"
 	"sync"
 
 	"github.com/spf13/cobra"
@@ -23,12 +24,20 @@ const (
 	upHTTPHelp = "serve the dashboard, /healthz and /readyz on `HOST:PORT`, or with '' not at all (default: " + usualHTTP + ", or a free port if that is taken)"
 )
 
-// listenUnasked takes the usual port, so that bookmarks last, or else any.
-func (h *health) listenUnasked(ctx context.Context) (stop func(), err error) {
-	if stop, err = h.listen(ctx, usualHTTP); err != nil {
-		return h.listen(ctx, "127.0.0.1:0")
+func signInsFile(h home.Home) string { return h.Auth("read-only-sign-ins.json") }
+
+// listenUnasked takes the port that wall screens are open at, or the usual one, so that bookmarks last, or else any.
+func (s site) listenUnasked(ctx context.Context) (stop func(), err error) {
+	addresses := []string{usualHTTP, "127.0.0.1:0"}
+	if watched, ok := strings.CutPrefix(dashboard.Watched(signInsFile(s.home)), "http://"); ok && dashboard.Loopback(watched) {
+		addresses = append([]string{watched}, addresses...)
 	}
-	return stop, nil
+	for _, address := range addresses {
+		if stop, err = s.health.listen(ctx, address); err == nil {
+			break
+		}
+	}
+	return stop, err
 }
 
 // dashboardURL is the value of --dashboard-url.
@@ -57,6 +66,7 @@ func (s site) dashboardAt(given dashboardURL) string {
 
 // withDashboard serves the dashboard for as long as the collector runs. It starts once that is ready, and so is known to be the only one.
 func (s site) withDashboard(collector service, given dashboardURL) service {
+	s.health.proxied.Store(strings.HasPrefix(string(given), "https:"))
 	return func(parent context.Context, ready func()) error {
 		var running sync.WaitGroup
 		defer running.Wait()
@@ -65,7 +75,8 @@ func (s site) withDashboard(collector service, given dashboardURL) service {
 		log := s.log.With("service", "dashboard")
 		return collector(ctx, func() {
 			d := dashboard.New(dashboard.Config{
-				URL: s.dashboardAt(given), Log: log, Connect: func(user string) (*client.Client, error) { return client.ConnectFor(string(s.home), user) },
+				URL: s.dashboardAt(given), SignInsFile: signInsFile(s.home), Log: log,
+				Connect: func(user string) (*client.Client, error) { return client.ConnectFor(string(s.home), user) },
 			}, s.health.mux)
 			answer := s.as(fleet.Dashboard, func(ctx context.Context, id bus.Identity, _ func()) error { return d.Answer(ctx, id) })
 			running.Go(func() { d.Run(ctx) })

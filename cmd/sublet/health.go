@@ -31,9 +31,12 @@ var liveHeap = collectors.GoRuntimeMetricsRule{Matcher: regexp.MustCompile(`^/gc
 type health struct {
 	address string
 	// mux is where services add their own routes.
-	mux   *http.ServeMux
-	alive atomic.Bool
-	ready atomic.Pointer[func(context.Context) error]
+	mux *http.ServeMux
+	// tokenFile guards the metrics. proxied is set if requests from afar may arrive over loopback.
+	tokenFile string
+	proxied   atomic.Bool
+	alive     atomic.Bool
+	ready     atomic.Pointer[func(context.Context) error]
 	// connected is nil in a process that only serves the bus.
 	connected atomic.Pointer[func() bool]
 }
@@ -80,7 +83,7 @@ func (h *health) listen(ctx context.Context, address string) (stop func(), err e
 	process := prometheus.NewRegistry()
 	process.MustRegister(collectors.NewGoCollector(collectors.WithGoCollectorRuntimeMetrics(liveHeap)), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	mux.Handle("GET /metrics/process", promhttp.HandlerFor(process, promhttp.HandlerOpts{MaxRequestsInFlight: scrapesAtOnce}))
-	server := &http.Server{Handler: mux, ReadTimeout: healthWithin, IdleTimeout: time.Minute}
+	server := &http.Server{Handler: h.guardMetrics(mux), ReadTimeout: healthWithin, IdleTimeout: time.Minute}
 	// If it fails, so do the probes, which is what they are for.
 	go func() { _ = server.Serve(listener) }()
 	return func() { _ = server.Close() }, nil

@@ -43,7 +43,7 @@ func newSite(dir string, log *slog.Logger) (site, error) {
 		log.Warn("members on this machine will take this process's load for their owner's", "error", err)
 	}
 	h, err := home.At(dir)
-	return site{h, log, &health{mux: http.NewServeMux()}}, err
+	return site{h, log, &health{mux: http.NewServeMux(), tokenFile: h.Auth(metricsTokenFile)}}, err
 }
 
 // bus also runs the registrar, in the home that has the keys.
@@ -101,6 +101,9 @@ func (s site) metrics() service {
 			return err
 		}
 		defer lock.Close()
+		if err := makeMetricsToken(s.home); err != nil {
+			s.log.Warn("cannot make a token, so /metrics answers only on loopback", "error", err)
+		}
 		return collector.Run(ctx, collector.Config{Identity: id, Log: s.log.With("service", "metrics"), Mux: s.health.mux, Ready: ready})
 	})
 }

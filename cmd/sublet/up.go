@@ -134,7 +134,7 @@ func (f *localFleet) stayUp(cmd *cobra.Command, http string) error {
 	stop, err := f.health.listen(cmd.Context(), http)
 	shown := !slices.Contains(f.without, fleet.Metrics)
 	if shown && !cmd.Flags().Changed("http") {
-		stop, err = f.health.listenUnasked(cmd.Context())
+		stop, err = f.listenUnasked(cmd.Context())
 	}
 	if err != nil {
 		return err

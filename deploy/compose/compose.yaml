@@ -110,7 +110,9 @@ services:
       - --storage.tsdb.retention.size=2GB
     restart: unless-stopped
     ports: ["127.0.0.1:${SUBLET_PROMETHEUS_PORT:-9090}:9090"]
-    volumes: ["./prometheus:/etc/sublet-prometheus:ro", "prometheus:/prometheus"]
+    volumes: ["./prometheus:/etc/sublet-prometheus:ro", "prometheus:/prometheus", "metrics-token:/etc/sublet-metrics:ro"]
+    depends_on:
+      setup: {condition: service_completed_successfully}
     healthcheck:
       <<: *health
       test: [CMD, wget, -q, -O, /dev/null, "http://127.0.0.1:9090/-/ready"]
@@ -128,11 +130,13 @@ services:
         for member in /members/*; do
           [ -s "$$member/token" ] || sublet invite member "$${member##*/}" >"$$member/token"
         done
+        # Prometheus runs as nobody, and gets no other key.
+        install -m 644 "$$SUBLET_HOME/auth/metrics.token" /metrics-token/token
         if [ ! -e "$$SUBLET_HOME/sample-applied" ]; then
           sublet apply -f /usr/share/sublet/examples/counter.yaml
           touch "$$SUBLET_HOME/sample-applied"
         fi
-    volumes: ["fleet:/var/lib/sublet", "m1:/members/m1", "m2:/members/m2"]
+    volumes: ["fleet:/var/lib/sublet", "m1:/members/m1", "m2:/members/m2", "metrics-token:/metrics-token"]
     depends_on:
       leader-a: {condition: service_healthy}
       leader-b: {condition: service_healthy}
@@ -171,5 +175,6 @@ volumes:
   nats-config:
   nats:
   prometheus:
+  metrics-token:
   m1:
   m2:

@@ -143,7 +143,8 @@ func TestTheDashboardGivesNobodyMoreThanTheyHave(t *testing.T) {
 
 		contains(t, alice.Run("reclaim", "m1", "--for", "1h"), "m1 is reclaimed")
 		contains(t, admin.Run("guests", "m1"), "m1 is reclaimed")
-		contains(t, alice.Run("lend", "m1", "--disk", "9GiB"), "m1 is lent", "9GiB")
+		contains(t, alice.Run("lend", "m1", "--disk", "9GiB"), "m1 is reclaimed", "9GiB")
+		contains(t, alice.Run("lend", "m1"), "m1 is lent", "9GiB")
 		contains(t, asAlice.see("/mine", "9GiB"), "hidden")
 		asAlice.may("reclaim", member)
 		asAlice.may("lend", member)

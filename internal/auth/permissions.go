@@ -45,7 +45,8 @@ func (r role) permissions() jwt.Permissions {
 		return allow(
 			append(asks(bus.Grant, bus.Roots, bus.Pools, bus.Vitals, bus.Reach), "$JS.API.>", "$JS.ACK.>", "$JS.FC.>", "$O."+bus.BlobsBucket+rest, bus.History(bus.Any), inboxes),
 			bus.API(bus.Any, bus.Gained), bus.API(bus.Any, bus.Use), bus.API(bus.Any, bus.Finished),
-			bus.API(bus.Any, bus.Logs), bus.API(bus.Any, bus.Trace), bus.Blob(bus.Any, fleet.Store), discovery,
+			bus.API(bus.Any, bus.Logs), bus.API(bus.Any, bus.Trace), bus.API(bus.Any, bus.Items),
+			bus.Blob(bus.Any, fleet.Store), discovery,
 		)
 	case fleet.Priority:
 		const ledger, usageStream = "$KV." + bus.UsageBucket + "." + bus.LedgerKey, "KV_" + bus.UsageBucket
@@ -71,7 +72,7 @@ func (r role) permissions() jwt.Permissions {
 	case memberRole:
 		// A member has no general right to reply: by asking itself, it could then publish anywhere.
 		return allow(
-			append(asks(bus.Spec, bus.Unseal, bus.Results, bus.Visitor, bus.Status, bus.Members, bus.Cordon, bus.Revoke, bus.Enforce, bus.Jit),
+			append(asks(bus.Spec, bus.Unseal, bus.Results, bus.Visitor, bus.UnknownUsers, bus.Status, bus.Members, bus.Cordon, bus.Revoke, bus.Enforce, bus.Jit),
 				bus.Beat(name), bus.Sample(name), bus.Span(name), bus.MemberLogs(name), bus.Blob(name, bus.Any), bus.BlobInbox(bus.Any, name)+rest,
 				bus.TunnelInbox(bus.Any, name, bus.Any), bus.OwnerInbox(bus.Any, name)+rest),
 			bus.Assign(name), bus.Blob(bus.Any, name), bus.StoredLogs(name), bus.Tunnel(bus.Any, name, bus.Any), bus.Owner(bus.Any, name),

@@ -77,6 +77,7 @@ const (
 const (
 	Logs  = "logs"
 	Trace = "trace"
+	Items = "items"
 )
 
 // The verbs that the metrics collector answers from history.
@@ -85,6 +86,9 @@ const (
 	Use      = "use"
 	Finished = "finished"
 )
+
+// UnknownUsers is the verb by which a member has the leader check the names in its owner's terms.
+const UnknownUsers = "unknown-users"
 
 // Usage is the verb that the priority service answers.
 const Usage = "usage"

@@ -13,7 +13,7 @@ import (
 // LendCommand ends reclaims and sets the terms.
 func LendCommand(find FindDesks) *cobra.Command {
 	var cmd *cobra.Command
-	cmd = ownerCommand("lend [MEMBER]", "Lend this machine again, and set the terms", find, func(ctx context.Context, v *visit) error {
+	cmd = ownerCommand("lend [MEMBER]", "Lend this machine again, or change its terms", find, func(ctx context.Context, v *visit) error {
 		change := &pb.LendingChange{Terms: &pb.Lending{}}
 		for _, term := range lending.Terms {
 			if flag := cmd.Flags().Lookup(term.Name); flag.Changed {
@@ -30,7 +30,8 @@ func LendCommand(find FindDesks) *cobra.Command {
 			}
 		})
 	})
-	cmd.Long = "End every reclaim, change the terms that are named, and print them all. A flag given as '' clears its term."
+	cmd.Long = "With no flags, end every reclaim. With flags, change those terms, and leave the reclaims as they are. " +
+		"Either way, print the terms. A flag given as '' clears its term."
 	for _, term := range lending.Terms {
 		cmd.Flags().String(term.Name, "", term.Help)
 	}

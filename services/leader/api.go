@@ -80,6 +80,10 @@ func (t *term) endpoints() []bus.Endpoint {
 		bus.Handle(bus.Spec, "for members: fetch a spec", func(ctx context.Context, caller string, req *pb.NameRequest) (*pb.Spec, error) {
 			return read(ctx, t, func(s *control.State) (*pb.Spec, error) { return s.SpecFor(caller, req.GetName()) })
 		}),
+		bus.Handle(bus.UnknownUsers, "for members: which names in an owner's terms are no user's",
+			func(ctx context.Context, caller string, req *pb.UserNames) (*pb.UserNames, error) {
+				return read(ctx, t, func(s *control.State) (*pb.UserNames, error) { return s.UnknownUsers(req), s.Onlooker(caller) })
+			}),
 		bus.Handle(bus.Visitor, "for members: whether a user may reach into a guest", func(ctx context.Context, caller string, req *pb.GrantRequest) (*pb.GrantReply, error) {
 			return read(ctx, t, func(s *control.State) (*pb.GrantReply, error) {
 				return &pb.GrantReply{Granted: s.Visitor(caller, req)}, nil

@@ -75,7 +75,7 @@ func serve(ctx context.Context, cfg Config, js jetstream.JetStream, exporter tra
 		return err
 	}
 	group, ctx := errgroup.WithContext(ctx)
-	stop, err := bus.Serve(ctx, js.Conn(), "sublet-metrics", "keeps sublet's logs, stored files, traces and history", append(book.Endpoints(),
+	stop, err := bus.Serve(ctx, js.Conn(), "sublet-metrics", "keeps sublet's logs, stored files, traces and history", append(book.Endpoints(), files.Items(),
 		bus.Handle(bus.Logs, "read a program's output", grants.Guard(checker, func(req *pb.LogsRequest) *pb.GrantRequest {
 			return &pb.GrantRequest{Access: pb.Access_ACCESS_LOGS, Keyspace: req.GetKeyspace()}
 		}, logs.Reader{JS: js}.Read)),

@@ -63,6 +63,8 @@ var guards = []guard{
 	{"keyspaces", []overlay.Edit{overlay.Replace("internal/fleet", "func (r Rights) Reach(keyspace string) bool {", "func (r Rights) Reach(keyspace string) bool { return true;")},
 		[]string{keyspaces + "logs", keyspaces + "chunks", keyspaces + "traces", keyspaces + "lists", keyspaces + "work"}},
 	{"the collector's grants", []overlay.Edit{overlay.Replace("services/metrics-collector/grants", "case reply.GetGranted():", "case true:")}, []string{keyspaces + "logs", keyspaces + "chunks"}},
+	{"the token for metrics", []overlay.Edit{overlay.Replace("cmd/sublet", "!h.fromThisMachine(r) && !h.hasToken(r)", "false")},
+		[]string{"TestMetricsTakeATokenOffLoopback"}},
 	{"admins", []overlay.Edit{overlay.Replace("internal/fleet", "func (r Rights) NeedAdmin(what string) error {", "func (r Rights) NeedAdmin(what string) error { return nil;")},
 		[]string{"TestOnlyAnAdminRunsTheFleetAndEventsSayWho"}},
 

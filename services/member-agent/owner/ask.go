@@ -98,7 +98,8 @@ func actAlone(ctx context.Context, dir string, req *pb.OwnerRequest, evict func(
 	if err != nil {
 		return nil, err
 	}
-	if err = d.obey(ctx, req, os.Getpid()); err == nil && changes {
+	warning, err := d.obey(ctx, req, os.Getpid())
+	if err == nil && changes {
 		if err = d.saveTerms(); err != nil {
 			err = fmt.Errorf("its terms cannot be saved (%w); mend that, and try again", err)
 		}
@@ -109,5 +110,5 @@ func actAlone(ctx context.Context, dir string, req *pb.OwnerRequest, evict func(
 	}
 	d.lookAtKeyboard(ctx)
 	d.review()
-	return &pb.OwnerReply{Loan: d.loan(req, func() []Guest { return nil })}, err
+	return &pb.OwnerReply{Loan: d.loan(req, func() []Guest { return nil }), Warning: warning}, err
 }

@@ -12,6 +12,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/nats-io/nats.go"
+
 	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/wake"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
@@ -33,6 +35,8 @@ type Desk struct {
 	book     *book
 	standing atomic.Pointer[Standing]
 	ordered  wake.Signal
+	// fleet is nil until Hear has been given it.
+	fleet atomic.Pointer[nats.Conn]
 
 	// saving is apart from mu, so that no reclaim waits for the disk before it takes effect.
 	saving sync.Mutex

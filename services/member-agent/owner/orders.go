@@ -19,29 +19,32 @@ import (
 const freeEvery = 5 * time.Millisecond
 
 // obey puts the order of a process into effect. Saving it is left to the caller.
-func (d *Desk) obey(ctx context.Context, req *pb.OwnerRequest, pid int) (err error) {
+func (d *Desk) obey(ctx context.Context, req *pb.OwnerRequest, pid int) (warning string, err error) {
 	switch order := req.GetOrder().(type) {
 	case *pb.OwnerRequest_Look, *pb.OwnerRequest_GuestsSince:
 	case *pb.OwnerRequest_Reclaim:
 		r := &pb.Reclaim{Gpus: union(order.Reclaim.GetGpus(), nil), Until: order.Reclaim.GetUntil(), Command: clipped(order.Reclaim.GetCommand())}
 		if r.GetCommand() != "" {
 			if r.Pid, r.Birth = uint32(pid), proc.Birth(pid); r.GetBirth() == "" {
-				return errors.New("the command has ended")
+				return "", errors.New("the command has ended")
 			}
 		}
 		err = d.edit(func() error { return addReclaim(d.record, r) })
 	case *pb.OwnerRequest_Lend:
+		if warning, err = d.checkUsers(ctx, order.Lend.GetTerms()); err != nil {
+			return "", err
+		}
 		// Looking first keeps the member from being lent for a moment to guests that the new terms exclude.
 		if order.Lend.GetTerms().GetIdle().AsDuration() > 0 {
 			d.keyboard.look(ctx, d.now())
 		}
 		err = d.edit(func() error { return lend(d.record, order.Lend) })
 	default:
-		return errors.New("its agent does not know this order; restart it with this release")
+		return "", errors.New("its agent does not know this order; restart it with this release")
 	}
 	d.review()
 	d.ordered.Raise()
-	return err
+	return warning, err
 }
 
 func (d *Desk) edit(change func() error) error {

@@ -26,6 +26,7 @@ const (
 
 // Hear takes one user's orders from the bus, until ctx ends. The bus vouches for the name, so this needs no leader.
 func (d *Desk) Hear(ctx context.Context, nc *nats.Conn, user string) error {
+	d.fleet.Store(nc)
 	sub, err := nc.Subscribe(bus.Owner(bus.Any, d.cfg.Member), func(msg *nats.Msg) {
 		caller := bus.Sender(msg.Subject)
 		if strings.HasPrefix(msg.Reply, bus.OwnerInbox(caller, d.cfg.Member)+".") {
@@ -58,10 +59,11 @@ func (d *Desk) hear(ctx context.Context, user, caller string, data []byte) (*pb.
 		reclaim.Until = timestamppb.New(d.now().Add(order.GetLasts().AsDuration()))
 	}
 	if !order.GetWaiting() {
-		if err := d.obey(ctx, req, 0); err != nil {
+		warning, err := d.obey(ctx, req, 0)
+		if err != nil {
 			return nil, fleet.Refuse(fleet.Invalid, "%v", err)
 		}
-		reply.Warning = d.saveOrWarn()
+		reply.Warning = cmp.Or(d.saveOrWarn(), warning)
 	}
 	if reclaim != nil {
 		way, err := d.inTheWay(converted[int](reclaim.GetGpus()))

@@ -4,6 +4,7 @@ package owner
 
 import (
 	"bufio"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -121,11 +122,12 @@ func (d *Desk) serve(ctx context.Context, conn net.Conn, pid int) {
 	if (protodelim.UnmarshalOptions{MaxSize: maxRequest}).UnmarshalFrom(bufio.NewReader(conn), req) != nil || !silent.Stop() {
 		return
 	}
-	if err := d.obey(ctx, req, pid); err != nil {
+	warning, err := d.obey(ctx, req, pid)
+	if err != nil {
 		send(conn, &pb.OwnerReply{Error: err.Error()})
 		return
 	}
-	reply := &pb.OwnerReply{Warning: d.saveOrWarn()}
+	reply := &pb.OwnerReply{Warning: cmp.Or(d.saveOrWarn(), warning)}
 	if r := req.GetReclaim(); r != nil {
 		go func() { _, _ = io.Copy(io.Discard, conn); hangUp() }()
 		err := d.awaitFree(ctx, converted[int](r.GetGpus()), func(way []string) { send(conn, &pb.OwnerReply{InTheWay: summary(way)}) })

@@ -90,6 +90,9 @@ func lend(record *pb.LendingRecord, change *pb.LendingChange) error {
 	if _, err := units.ParseHours(terms.GetHours()); err != nil {
 		return err
 	}
-	record.Terms, record.Reclaims = terms, nil
+	// Whoever changes a term may well be at work on the machine, so only an order that names none gives it back.
+	if record.Terms = terms; len(change.GetFields()) == 0 {
+		record.Reclaims = nil
+	}
 	return nil
 }

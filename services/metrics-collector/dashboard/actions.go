@@ -93,7 +93,14 @@ func lend(ctx context.Context, c *client.Client, form url.Values) (string, error
 			return "", fleet.Refuse(fleet.Invalid, "%s: %v", term.Name, err)
 		}
 	}
-	return order(ctx, c, form.Get("member"), &pb.OwnerRequest{Order: &pb.OwnerRequest_Lend{Lend: change}}, "is lent, on its terms")
+	outcome := "has new terms"
+	if len(change.GetFields()) == 0 {
+		// An order that names no term ends the reclaims, which the form of terms never means.
+		if outcome = "is lent, on its terms"; form.Has("terms") {
+			return "no term was changed", nil
+		}
+	}
+	return order(ctx, c, form.Get("member"), &pb.OwnerRequest{Order: &pb.OwnerRequest_Lend{Lend: change}}, outcome)
 }
 
 func order(ctx context.Context, c *client.Client, member string, req *pb.OwnerRequest, outcome string) (string, error) {

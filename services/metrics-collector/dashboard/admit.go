@@ -45,6 +45,7 @@ func (d *Dashboard) signIn(w http.ResponseWriter, r *http.Request) {
 		return
 	}
 	d.signIns.end(credentialsOf(r))
+	d.saveSignIns()
 	setCookie(w, r, c.cookie, cookieLasts)
 	say(w, c.key)
 }
@@ -55,6 +56,7 @@ func (d *Dashboard) signOut(w http.ResponseWriter, r *http.Request) {
 		return
 	}
 	d.signIns.end(credentialsOf(r))
+	d.saveSignIns()
 	setCookie(w, r, "", -time.Second)
 }
 

@@ -8,6 +8,7 @@ import (
 	"context"
 	"log/slog"
 	"net/http"
+	"sync"
 	"time"
 
 	"github.com/sublet/sublet/client"
@@ -24,7 +25,9 @@ type Config struct {
 	Connect func(user string) (*client.Client, error)
 	// URL is where browsers reach it, and has passed CheckURL. It is empty if they cannot do so safely.
 	URL string
-	Log *slog.Logger
+	// SignInsFile is where read-only sign-ins outlast a restart. With none, they do not.
+	SignInsFile string
+	Log         *slog.Logger
 }
 
 // Dashboard serves the pages, and keeps the sign-ins.
@@ -32,11 +35,14 @@ type Dashboard struct {
 	Config
 	signIns *signIns
 	viewers *viewers
+	saving  sync.Mutex
 }
 
 // New adds a dashboard's routes to mux. Run must follow.
 func New(cfg Config, mux *http.ServeMux) *Dashboard {
-	d := &Dashboard{cfg, newSignIns(time.Now), &viewers{connect: cfg.Connect, byUser: map[person]*viewer{}}}
+	d := &Dashboard{Config: cfg, signIns: newSignIns(time.Now)}
+	d.viewers = &viewers{connect: cfg.Connect, byUser: map[person]*viewer{}}
+	d.loadSignIns()
 	handle := func(pattern string, handler http.HandlerFunc) { mux.Handle(pattern, d.guard(handler)) }
 	for pattern, draw := range pages {
 		handle("GET "+pattern, serveShell)
@@ -56,6 +62,7 @@ func (d *Dashboard) Run(ctx context.Context) {
 	for bus.Pause(ctx, tidyEvery) {
 		d.viewers.dropIdle(viewerLasts)
 		d.signIns.dropLapsed()
+		d.saveSignIns()
 	}
 	d.viewers.close()
 }

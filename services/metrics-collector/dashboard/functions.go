@@ -22,7 +22,7 @@ var functions = template.FuncMap{
 	"percent": percent, "length": length, "millis": millis, "hours": hours, "tone": tone, "numbers": numbers,
 	"join":    func(parts []string) string { return strings.Join(parts, ", ") },
 	"seconds": func(d *durationpb.Duration) string { return units.Seconds(d.AsDuration()) },
-	"ticked":  ticked, "segments": segments, "eventTone": eventTone, "runnerTone": runnerTone, "result": result, "count": units.Count[uint32],
+	"ticked":  ticked, "segments": segments, "eventTone": eventTone, "runnerTone": runnerTone, "count": units.Count[uint32],
 }
 
 func clamp(fraction float64) float64 {

@@ -39,43 +39,41 @@ func stepsOf(work *pb.WorkDetail) (rows []stepRow) {
 	return rows
 }
 
-type placementRow struct {
-	*pb.PlacementView
-	Why *pb.PlacementExplanation
-}
-
 type oneWorkPage struct {
 	*visit
-	Work       *pb.WorkDetail
-	Words      string
-	Actions    []fleet.Cause
-	Notes      []string
-	Steps      []stepRow
-	Placements []placementRow
-	Pager      pager
-	Moves      []*pb.Move
-	Log        []line
-	LogNote    string
+	Work      *pb.WorkDetail
+	Words     string
+	Actions   []fleet.Cause
+	Notes     []string
+	Steps     []stepRow
+	Subtasks  []subtaskRow
+	HasItems  bool
+	ItemsNote string
+	Pager     pager
+	Moves     []*pb.Move
+	Log       logPart
 }
 
-func (p *oneWorkPage) addPlacements(why *pb.Explanation) {
-	if p.Work.GetSummary().GetEnded() {
-		return
+func (v *viewer) show(ctx context.Context, keyspace, name string) (*pb.WorkDetail, error) {
+	return recall(ctx, v, "show "+keyspace+" "+name, func(ctx context.Context) (*pb.WorkDetail, error) {
+		return v.In(keyspace).Show(ctx, name)
+	})
+}
+
+// OnlyIndex links to this page with the output of one index, or with "" of all. The list stays at its page.
+func (p *oneWorkPage) OnlyIndex(index string) string { return p.link("index", index, "upto", "") }
+
+// UpTo links to this page with the output that ends at a line, or with 0 the latest.
+func (p *oneWorkPage) UpTo(line int) string {
+	if line == 0 {
+		return p.link("upto", "")
 	}
-	var placements []*pb.PlacementView
-	placements, p.Pager = paged(p.visit, p.Work.GetPlacements(), rowsPerPage)
-	for _, placement := range placements {
-		row := placementRow{PlacementView: placement}
-		if i := slices.IndexFunc(why.GetPlacements(), func(e *pb.PlacementExplanation) bool { return e.GetIndex() == placement.GetIndex() }); i >= 0 {
-			row.Why = why.GetPlacements()[i]
-		}
-		p.Placements = append(p.Placements, row)
-	}
+	return p.link("upto", strconv.Itoa(line))
 }
 
 func drawOneWork(ctx context.Context, v *visit) (page, error) {
 	keyspace, name := v.request.PathValue("keyspace"), v.request.PathValue("name")
-	work, err := recall(ctx, v.own, "show "+keyspace+" "+name, func(ctx context.Context) (*pb.WorkDetail, error) { return v.own.In(keyspace).Show(ctx, name) })
+	work, err := v.own.show(ctx, keyspace, name)
 	if err != nil {
 		return page{}, err
 	}
@@ -89,13 +87,17 @@ func drawOneWork(ctx context.Context, v *visit) (page, error) {
 	defer cancel()
 	why, _ := v.own.why(extras, keyspace, name) // A later frame has what is slow to come.
 	p.Notes = why.GetNotes()
-	p.addPlacements(why)
 
 	var index *uint32
+	known := work.GetResults()
 	if n, err := strconv.ParseUint(v.Query("index"), 10, 32); err == nil {
 		index = new(uint32(n))
+		one, _ := v.own.show(extras, keyspace, fmt.Sprint(work.GetName(), "/", n)) // Then its row says less.
+		known = slices.Concat(known, one.GetResults())
 	}
-	p.Log, p.LogNote = v.own.logOf(extras, work, index)
+	p.addSubtasks(extras, known, why)
+	upTo, _ := strconv.Atoi(v.Query("upto")) // Then it is the latest.
+	p.Log = v.own.logOf(extras, work, index, max(upTo, 0))
 
 	_ = v.catchUp(extras)
 	_, moves := v.own.past.since(v.Now)

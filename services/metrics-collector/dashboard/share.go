@@ -16,8 +16,8 @@ type shareRow struct {
 	Depth   int
 	Shares  uint32
 	Used    *pb.ResourceHours
-	// Usage is a fraction of everyone's.
-	Usage, Value float64
+	// Weighted is the hours weighed into one figure, and Usage is that as a fraction of everyone's.
+	Weighted, Usage, Value float64
 }
 
 type balance struct {
@@ -48,10 +48,12 @@ func shareRows(report *pb.UsageReport) (rows []shareRow) {
 	var add func(account string, depth int)
 	add = func(account string, depth int) {
 		for _, u := range users[account] {
-			rows = append(rows, shareRow{u.GetName(), false, depth, u.GetShares(), u.GetUsed(), share(u.GetUsage(), total), u.GetValue()})
+			rows = append(rows, shareRow{u.GetName(), false, depth, u.GetShares(), u.GetUsed(),
+				u.GetUsage(), share(u.GetUsage(), total), u.GetValue()})
 		}
 		for _, a := range accounts[account] {
-			rows = append(rows, shareRow{a.GetName(), true, depth, a.GetShares(), a.GetUsed(), share(a.GetUsage(), total), 0})
+			rows = append(rows, shareRow{a.GetName(), true, depth, a.GetShares(), a.GetUsed(),
+				a.GetUsage(), share(a.GetUsage(), total), 0})
 			add(a.GetName(), min(depth+1, maxIndent))
 		}
 	}

@@ -68,8 +68,8 @@ type credentials struct{ cookie, key string }
 
 func (c credentials) secret() string { return c.cookie + " " + c.key }
 
-// signIns live only in memory. An open page offers its credentials to whatever takes the port while the dashboard is away,
-// and they must be worthless by then.
+// signIns that can act live only in memory. An open page offers its credentials to whatever takes the port while the
+// dashboard is away, and they must be worthless by then. Read-only ones are saved, since nobody attends a wall screen.
 type signIns struct {
 	now func() time.Time
 

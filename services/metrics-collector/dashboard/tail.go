@@ -37,8 +37,9 @@ type rawLine struct {
 	whole, returned bool
 }
 
-// tail is the last lines of some work's output.
+// tail is the last lines of some work's output, or the last up to some line.
 type tail struct {
+	upTo    int
 	reading sync.Mutex
 	next    func(context.Context) (more bool, err error)
 
@@ -58,7 +59,9 @@ func (t *tail) take(piece *pb.LogPiece) error {
 	}
 	for text := range bytes.Lines(piece.GetData()) {
 		if open == nil || open.whole {
-			t.count++
+			if t.count++; t.upTo > 0 && t.count > t.upTo {
+				return nil
+			}
 			open = &rawLine{line: line{ID: t.count, Index: piece.GetIndex(), Stream: stream}, run: piece.GetRun()}
 			t.lines = append(t.lines[max(len(t.lines)-tailLines+1, 0):], open)
 		}
@@ -93,28 +96,41 @@ func (l *rawLine) shown() line {
 	return shown
 }
 
+// passed reports that there are lines after those wanted. Only a reader changes that.
+func (t *tail) passed() bool { return t.upTo > 0 && t.count > t.upTo }
+
 func (t *tail) read(ctx context.Context) (none struct{}, err error) {
 	t.reading.Lock()
 	defer t.reading.Unlock()
-	for began, more := time.Now(), true; more && time.Since(began) < readFor; {
+	for began, more := time.Now(), true; more && !t.passed() && time.Since(began) < readFor; {
 		more, err = t.next(ctx)
 		t.mu.Lock()
-		t.behind = more && (t.behind || time.Since(began) > frameEvery)
+		t.behind = more && !t.passed() && (t.behind || time.Since(began) > frameEvery)
 		t.mu.Unlock()
 	}
 	return none, err
 }
 
-// logOf returns the end of some work's output, and a note if that is not up to date.
-func (v *viewer) logOf(ctx context.Context, work *pb.WorkDetail, index *uint32) (lines []line, note string) {
-	key := fmt.Sprint("log ", work.GetKeyspace(), " ", work.GetName(), " ", work.GetProgram().GetSerial())
+// logPart is what a page shows of some output.
+type logPart struct {
+	Lines []line
+	// Note says if they are not up to date.
+	Note        string
+	First, Last int
+	// Earlier and Later are where the parts beside this one end, or 0 if there is none.
+	Earlier, Later int
+}
+
+// logOf returns some work's output up to a line, or with 0 up to its end.
+func (v *viewer) logOf(ctx context.Context, work *pb.WorkDetail, index *uint32, upTo int) (part logPart) {
+	key := fmt.Sprint("log ", work.GetKeyspace(), " ", work.GetName(), " ", work.GetProgram().GetSerial(), " ", upTo)
 	if index != nil {
 		key += fmt.Sprint(" ", *index)
 	}
 	v.mu.Lock()
 	t, known := v.tails.Get(key)
 	if !known {
-		t = &tail{}
+		t = &tail{upTo: upTo}
 		t.next = v.LogPages(work, index, t.take)
 		v.tails.Add(key, t)
 	}
@@ -124,13 +140,20 @@ func (v *viewer) logOf(ctx context.Context, work *pb.WorkDetail, index *uint32) 
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	for _, l := range t.lines {
-		lines = append(lines, l.shown())
+		part.Lines = append(part.Lines, l.shown())
+	}
+	if len(t.lines) > 0 {
+		part.First, part.Last = t.lines[0].ID, t.lines[len(t.lines)-1].ID
+		part.Earlier = part.First - 1
+	}
+	if t.passed() {
+		part.Later = upTo + tailLines
 	}
 	switch {
 	case t.behind:
-		note = "Still reading; these are not its last lines."
-	case err != nil && (len(lines) == 0 || !errors.Is(err, errSlow)):
-		note = excuse(err, "its output")
+		part.Note = "Still reading; these are not its last lines."
+	case err != nil && (len(t.lines) == 0 || !errors.Is(err, errSlow)):
+		part.Note = excuse(err, "its output")
 	}
-	return lines, note
+	return part
 }

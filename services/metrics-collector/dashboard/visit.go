@@ -6,6 +6,7 @@ import (
 	"maps"
 	"net/http"
 	"net/url"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -73,10 +74,14 @@ func (v *viewer) presentWork(ctx context.Context) ([]*pb.WorkView, error) {
 func (v *visit) Query(name string) string { return v.request.URL.Query().Get(name) }
 
 // With links to this page with one parameter changed, which also goes back to the start of its list.
-func (v *visit) With(name, value string) string {
+func (v *visit) With(name, value string) string { return v.link("page", "", name, value) }
+
+// link takes names and values in turn. An empty value takes its parameter off.
+func (v *visit) link(changes ...string) string {
 	query := v.request.URL.Query()
-	query.Del("page")
-	query.Set(name, value)
+	for change := range slices.Chunk(changes, 2) {
+		query.Set(change[0], change[1])
+	}
 	maps.DeleteFunc(query, func(_ string, values []string) bool { return values[0] == "" })
 	return (&url.URL{Path: strings.TrimPrefix(v.request.URL.Path, "/live"), RawQuery: query.Encode()}).String()
 }
@@ -133,15 +138,20 @@ type pager struct {
 }
 
 func paged[T any](v *visit, all []T, size int) ([]T, pager) {
+	p := pagerOf(v, len(all), size)
+	return all[p.First-1 : p.Last], p
+}
+
+func pagerOf(v *visit, total, size int) pager {
 	number, _ := strconv.Atoi(v.Query("page")) // Then it is the first.
-	last := max((len(all)+size-1)/size, 1)
+	last := max((total+size-1)/size, 1)
 	number = min(max(number, 1), last)
-	p := pager{First: (number-1)*size + 1, Last: min(number*size, len(all)), Total: len(all)}
+	p := pager{First: (number-1)*size + 1, Last: min(number*size, total), Total: total}
 	if number > 1 {
 		p.Previous = v.With("page", strconv.Itoa(number-1))
 	}
 	if number < last {
 		p.Next = v.With("page", strconv.Itoa(number+1))
 	}
-	return all[p.First-1 : p.Last], p
+	return p
 }

@@ -39,6 +39,19 @@ type workPage struct {
 
 func wordsOf(state string, summary *pb.TaskSummary) string { return cmp.Or(summary.GetWords(), state) }
 
+// searchedIn is all that a row shows, and the word that people use for what it shows as an error.
+func searchedIn(w *pb.WorkView) []string {
+	summary := w.GetSummary()
+	texts := []string{w.GetName(), w.GetKeyspace(), w.GetKind(), wordsOf(w.GetState(), summary), whereIs(w)}
+	if w.GetResult() == "error" || summary.GetFailed() > 0 {
+		texts = append(texts, "failed")
+	}
+	if w.GetResult() == "ok" {
+		texts = append(texts, "succeeded")
+	}
+	return texts
+}
+
 func whereIs(w *pb.WorkView) string {
 	var members []string
 	for _, p := range w.GetPlacements() {
@@ -83,16 +96,21 @@ func drawWork(ctx context.Context, v *visit) (page, error) {
 	p := &workPage{visit: v, Ended: v.Query("show") == "ended"}
 	var work []*pb.WorkView
 	var err error
-	if p.Ended {
+	if !p.Ended {
+		err = p.addQueue(ctx)
+	}
+	// A search also looks among what has ended, where the failures are.
+	search := strings.TrimSpace(v.Query("q"))
+	if err == nil && (p.Ended || search != "") {
 		work, err = recall(ctx, v.own, "all work", func(ctx context.Context) ([]*pb.WorkView, error) {
 			return v.own.Work(ctx, client.WorkOptions{All: true})
 		})
-	} else if err = p.addQueue(ctx); err == nil {
+	} else if err == nil {
 		work, err = v.own.presentWork(ctx)
 	}
-	search := v.Query("q")
 	work = slices.DeleteFunc(slices.Clone(work), func(w *pb.WorkView) bool {
-		return w.GetSummary().GetEnded() != p.Ended || !matches(search, w.GetName(), w.GetKeyspace(), w.GetKind(), wordsOf(w.GetState(), w.GetSummary()))
+		ended := w.GetSummary().GetEnded()
+		return p.Ended && !ended || !p.Ended && ended && search == "" || !matches(search, searchedIn(w)...)
 	})
 	slices.SortStableFunc(work, func(a, b *pb.WorkView) int {
 		return cmp.Compare(b.GetSummary().GetSerial(), a.GetSummary().GetSerial())

@@ -152,7 +152,8 @@ async function submit(form, action) {
   if (form.dataset.confirm && !(await confirmed(form.dataset.confirm))) return;
   const outcome = await post(action, body);
   toast(outcome);
-  if (outcome.ok) form.reset();
+  // Typed text gives way to what the server now has. A choice stays, so that a second tap means what the first did.
+  if (outcome.ok && form.querySelector("input:not([type])")) form.reset();
   follow();
 }
 

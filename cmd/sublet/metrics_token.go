@@ -1,0 +1,54 @@
+package main
+
+import (
+	"bytes"
+	"crypto/rand"
+	"crypto/subtle"
+	"net/http"
+	"os"
+	"strings"
+
+	"github.com/sublet/sublet/internal/home"
+	"github.com/sublet/sublet/services/metrics-collector/dashboard"
+)
+
+const metricsTokenFile = "metrics.token"
+
+// metricsToken is read for each request, so that a new one needs no restart. It is empty if there is none.
+func metricsToken(path string) []byte {
+	text, _ := os.ReadFile(path) // Then nobody is let in by it.
+	return bytes.TrimSpace(text)
+}
+
+func makeMetricsToken(h home.Home) error {
+	if len(metricsToken(h.Auth(metricsTokenFile))) > 0 {
+		return nil
+	}
+	return home.WriteFile(h.Auth(metricsTokenFile), []byte(rand.Text()+"\n"))
+}
+
+// fromThisMachine reports whether a request has crossed no network. A proxy's come over loopback too, but are marked
+// as forwarded, or are for the host that the browser asked for, or have been announced by --dashboard-url.
+func (h *health) fromThisMachine(r *http.Request) bool {
+	forwarded := h.proxied.Load() || r.Header.Get("Forwarded") != "" || r.Header.Get("X-Forwarded-For") != ""
+	return dashboard.Loopback(r.RemoteAddr) && dashboard.Loopback(r.Host) && !forwarded
+}
+
+func (h *health) hasToken(r *http.Request) bool {
+	scheme, given, _ := strings.Cut(r.Header.Get("Authorization"), " ")
+	token := metricsToken(h.tokenFile)
+	return len(token) > 0 && strings.EqualFold(scheme, "Bearer") && subtle.ConstantTimeCompare([]byte(given), token) == 1
+}
+
+// guardMetrics covers /metrics and all beneath it.
+func (h *health) guardMetrics(next http.Handler) http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if strings.HasPrefix(r.URL.Path, "/metrics") && !h.fromThisMachine(r) && !h.hasToken(r) {
+			w.Header().Set("WWW-Authenticate", "Bearer")
+			http.Error(w, "from another machine this takes a token; send that of auth/"+metricsTokenFile+
+				" in this service's home as `Authorization: Bearer TOKEN`", http.StatusUnauthorized)
+			return
+		}
+		next.ServeHTTP(w, r)
+	})
+}
