@@ -33,6 +33,8 @@ func TestTheDashboardAsAnInvitedUserAndOwner(t *testing.T) {
 	tab.Await("#user", "ann")
 
 	ann.AwaitTask("sweep")
+	contains(t, ann.Run("show", "sweep"), "rate-66", "64 of the 70")
+	contains(t, ann.Run("show", "sweep/69", "--json"), `"item": "rate-69"`)
 	tab.Load(address + "/work?q=failed")
 	tab.Click(`#list a[href="/work/ann/sweep"]`)
 	tab.Await("#placements tbody tr", "rate-66", "error (exit 1)")

@@ -147,7 +147,8 @@ func TestPrometheusSeesAKnownLoad(t *testing.T) {
 	f.Serve("up", "--members", "0", "--without", "leader,metrics")
 	f.Fleet.Env = []string{"SUBLET_LOG=json"}
 	leader := f.Serve("serve", "leader")
-	collector := f.Serve("serve", "metrics", "--http", "127.0.0.1:0")
+	// Behind a proxy it takes its token on loopback too, so Prometheus needs it as in compose.
+	collector := f.Serve("serve", "metrics", "--http", "127.0.0.1:0", "--dashboard-url", "https://sublet.example.org")
 	target := regexp.MustCompile(`http://([\d.:]+)`).FindStringSubmatch(collector.Output())[1]
 	f.startPrometheus(program, target)
 	f.Run(slices.Concat([]string{"settings", "set", "owner_for=1h", "replace=1h", "lost_after=2h"}, harness.Calm)...)

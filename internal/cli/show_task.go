@@ -23,7 +23,7 @@ func showTask(out *page, work *pb.WorkDetail) {
 	}
 	if !summary.GetEnded() && len(work.GetPlacements()) > 0 {
 		out.line("")
-		out.table("", placementRows(work.GetPlacements())...)
+		out.table("", withItems(work, placementRows(work.GetPlacements()), work.GetPlacements())...)
 	}
 	if len(work.GetResults()) == 0 {
 		return
@@ -34,7 +34,29 @@ func showTask(out *page, work *pb.WorkDetail) {
 		rows = append(rows, []string{number(r.GetIndex()), r.GetMember(), result, number(r.GetAttempt()), map[bool]string{true: "yes"}[r.GetOutput() != ""], r.GetDetail()})
 	}
 	out.line("")
-	out.table("", rows...)
+	out.table("", withItems(work, rows, work.GetResults())...)
+	ended := summary.GetSucceed() + summary.GetFailed() + summary.GetCanceled()
+	if listed := len(work.GetResults()); listed > 1 && listed < int(ended) {
+		out.line("These are %d of the %d that have ended, failures first; `sublet show %s/INDEX` shows another.",
+			listed, ended, work.GetName())
+	}
+}
+
+// withItems puts each subtask's line after its index, if its step has a list.
+func withItems[T interface{ GetItem() string }](work *pb.WorkDetail, rows [][]string, subtasks []T) [][]string {
+	const most = 60
+	if work.GetTask().GetItems() == "" {
+		return rows
+	}
+	rows[0] = slices.Insert(rows[0], 1, "ITEM")
+	for i, subtask := range subtasks {
+		item := []rune(subtask.GetItem())
+		if len(item) > most && len(subtasks) > 1 {
+			item = append(item[:most], '…')
+		}
+		rows[i+1] = slices.Insert(rows[i+1], 1, string(item))
+	}
+	return rows
 }
 
 func taskRows(work *pb.WorkDetail) [][]string {

@@ -96,6 +96,9 @@ func showCommand() *cobra.Command {
 		if err != nil {
 			return err
 		}
+		if err := s.AddItems(ctx, work); err != nil {
+			s.remark("warning: its subtasks' items are left out: %v", err)
+		}
 		return s.result(work, func(out *page) {
 			if work.GetTask() != nil {
 				showTask(out, work)

@@ -72,7 +72,7 @@ func (s *State) startMove(unit fleet.Unit, to string, cause pb.MoveCause, why, a
 	}
 	// A move keeps the spec that a roll-out has yet to replace, unless that roll-out cannot happen here, or would book differently there.
 	demand := s.view.Demand(unit)
-	move.Scores = compared(s.view.Rank(demand), move)
+	move.Scores = compared(s.shownRanking(unit), move)
 	updates := s.view.Misfit(unit) != nil || demand.Wants != demand.Holds
 	specs := make([]*pb.Spec, len(unit))
 	for i, p := range unit {

@@ -111,16 +111,22 @@ func (f forecast) of(m *pb.Member) []span {
 
 // book returns nil if no end that can be foreseen would make room.
 func (f forecast) book(t *pb.Task, lasts time.Duration) *timestamppb.Timestamp {
+	if !wantsRoom(t) {
+		return nil
+	}
+	return f.bookOn(f.reachable(t), f.nextDemand(t), ranksOf(t), lasts)
+}
+
+func (f forecast) bookOn(members []*pb.Member, demand sched.Demand, ranks int, lasts time.Duration) *timestamppb.Timestamp {
 	type start struct {
 		member string
 		at     time.Duration
 	}
-	if !wantsRoom(t) {
-		return nil
-	}
 	var starts []start
-	demand := f.nextDemand(t)
-	for _, m := range f.reachable(t) {
+	for _, m := range members {
+		if !sched.Open(m) {
+			continue
+		}
 		spans := f.of(m)
 		slices.SortFunc(spans, func(a, b span) int { return cmp.Compare(a.to, b.to) })
 		// What is left after each end, counting all that is yet to start there.
@@ -136,12 +142,12 @@ func (f forecast) book(t *pb.Task, lasts time.Duration) *timestamppb.Timestamp {
 			starts = append(starts, start{m.GetName(), at})
 		}
 	}
-	if len(starts) < ranksOf(t) {
+	if len(starts) < ranks {
 		return nil
 	}
 	slices.SortStableFunc(starts, func(a, b start) int { return cmp.Compare(a.at, b.at) })
-	at := starts[ranksOf(t)-1].at
-	for _, s := range starts[:ranksOf(t)] {
+	at := starts[ranks-1].at
+	for _, s := range starts[:ranks] {
 		f.spans[s.member] = append(f.spans[s.member], span{at + lasts, demand.Wants})
 	}
 	return timestamppb.New(f.now.Wall.Add(at).Truncate(time.Second))

@@ -95,11 +95,16 @@ func kindOf(t *pb.Task) string {
 func (s *State) stranded(t *pb.Task) (n uint32) {
 	running := fleet.In(fleet.Current(t), fleet.SubRunning)
 	for _, p := range s.doc.Replicas(fleet.TaskID(t)) {
-		if p.GetHalt() == pb.Halt_HALT_FORCED_OFF && p.GetState() == pb.PlacementState_PLACEMENT_STATE_STOPPED && p.GetMove() == "" && running.Has(p.GetIndex()) {
+		if isStranded(p) && running.Has(p.GetIndex()) {
 			n++
 		}
 	}
 	return n
+}
+
+func isStranded(p *pb.Placement) bool {
+	stopped := p.GetState() == pb.PlacementState_PLACEMENT_STATE_STOPPED
+	return p.GetHalt() == pb.Halt_HALT_FORCED_OFF && stopped && p.GetMove() == ""
 }
 
 // stepResults returns some results of the current step, failures first.
@@ -217,6 +222,7 @@ func (s *State) whyTask(t *pb.Task, index *uint32, placements []*pb.Placement) *
 	if change != "" {
 		why.Notes = append(why.Notes, "to change that: "+change)
 	}
+	why.Notes = append(why.Notes, s.estimateNotes(t)...)
 	pending := fleet.In(fleet.Current(t), fleet.SubPending)
 	hold, _ := s.explainHold(t)
 	held := hold != "" || wantsRoom(t) && !t.GetWork().GetLockstep() && s.keptOut(t) != ""

@@ -44,11 +44,22 @@ func (s *State) explainAll(why *pb.Explanation, replicas []*pb.Placement) *pb.Ex
 		}
 		why.Notes = slices.Concat(why.Notes, s.processNotes(p), s.lossNotes(p))
 		if p.GetMove() == "" && !s.doc.Program(p).GetEverywhere() {
-			e.Candidates = candidates(s.view.Rank(s.view.Demand(unit)), p.GetMember())
+			e.Candidates = candidates(s.shownRanking(unit), p.GetMember())
 		}
 		why.Placements = append(why.Placements, e)
 	}
 	return why
+}
+
+// shownRanking also rules out the member that a unit has to leave. Fits asks of that one only whether it has room.
+func (s *State) shownRanking(unit fleet.Unit) sched.Ranking {
+	ranking, here := s.view.Rank(s.view.Demand(unit)), unit.Head().GetMember()
+	if i := slices.IndexFunc(ranking, func(c sched.Candidate) bool { return c.Member == here }); i >= 0 {
+		if cause, _ := s.compulsion(unit); cause != pb.MoveCause_MOVE_CAUSE_UNSPECIFIED {
+			ranking[i].Refusal = cmp.Or(ranking[i].Refusal, sched.Closed(s.doc.Members.Get(here)))
+		}
+	}
+	return ranking
 }
 
 func candidates(ranking sched.Ranking, here string) []*pb.Candidate {

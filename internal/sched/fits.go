@@ -116,7 +116,10 @@ func fitsSpread(d Demand, m *pb.Member) *Refusal {
 }
 
 // Open reports whether anything at all may start on a member, which may be nil.
-func Open(m *pb.Member) bool { return cmp.Or(open(m), lent(m), idle(m)) == nil }
+func Open(m *pb.Member) bool { return Closed(m) == nil }
+
+// Closed says why nothing may, or returns nil.
+func Closed(m *pb.Member) *Refusal { return cmp.Or(open(m), lent(m), idle(m)) }
 
 func open(m *pb.Member) *Refusal {
 	name := m.GetName()
