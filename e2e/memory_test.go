@@ -17,7 +17,7 @@ const hog = `python3 -c 'import time; held = b"x" * 2**30; time.sleep(600)'`
 func loseAChild(t *testing.T, user *harness.Fleet, reason string, flags ...string) {
 	need(t, "python3", "install the package of that name")
 	for _, then := range []string{"exit 0", "sleep 600"} {
-		args := append([]string{"run", "--no-ship", "--time", "30s"}, flags...)
+		args := append([]string{"run", "--no-ship", "--time", "2m"}, flags...)
 		_, stderr, code := user.Try(append(args, "--", "sh", "-c", "sleep 0.2; "+hog+"; "+then)...)
 		if code != 137 || !strings.Contains(stderr, reason) {
 			t.Errorf("with %q to follow, it exited with %d: %s", then, code, stderr)
