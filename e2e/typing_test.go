@@ -121,3 +121,13 @@ func TestEveryRankOfARetriedGroupGetsTheNewCode(t *testing.T) {
 	ann.Write("project/train.sh", "echo saw $(cat config ckpt)\n")
 	contains(t, shell(t, ann, "sublet retry t --ship; sublet wait t; sublet logs t"), "t/0| saw new saved\n", "t/1| saw new saved\n")
 }
+
+func TestNewCodeIsRefusedWhileASubtaskRunsTheOld(t *testing.T) {
+	ann := invited(t)
+	ann.Run("run", "-d", "--name", "t", "--array", "0-1", "--cpu", "0.1", "--on-error", "wait", "--",
+		"sh", "-c", "test $SUBLET_INDEX = 0 && exec sleep 600")
+	ann.AwaitOutput(`"state": "awaiting`, "show", "t", "--json")
+	ann.Write("project/fix", "")
+	_, stderr, _ := ann.Try("retry", "t", "--ship")
+	contains(t, stderr, "cannot give t new code with 1 subtask under way")
+}
