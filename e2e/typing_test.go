@@ -43,13 +43,15 @@ func TestAListsLinesStayTextAndComeOutWhole(t *testing.T) {
 		touch "$HOME/$SUBLET_INDEX"; printf '%s|%s>\n' "${SUBLET_ITEM}" '${SUBLET_ITEM}'`
 	stdout := ann.Run("run", "--name", "t", "--cpu", "0.1", "--each", "items", "--", "env", "bash", "-ec", script)
 	lines := slices.Sorted(strings.Lines(stdout))
-	if want := []string{"t/0| <$(echo ran)|$(echo ran)>\n", "t/1| <it's \"so\"|it's \"so\">\n"}; !slices.Equal(lines, want) {
+	if want := []string{"t/0| <$(echo ran)|$(echo ran)>\n", "t/1| <it's \"so\"|it's \"so\">\n"}; !slices.Equal(lines,
+		want) {
 		t.Errorf("it printed %q, want %q", lines, want)
 	}
 
 	ann.Write("project/items", "1+1\nexit(0)\n")
 	stdout, stderr, _ := ann.Try("run", "--name", "u", "--each", "items", "--", "awk", "BEGIN { print ${SUBLET_ITEM} }")
-	contains(t, stdout+stderr, "u/0| 2\n", `u/1| sublet: ${SUBLET_ITEM} is "exit(0)", which would run as code`, "1 of 2 ok")
+	contains(t, stdout+stderr, "u/0| 2\n", `u/1| sublet: ${SUBLET_ITEM} is "exit(0)", which would run as code`,
+		"1 of 2 ok")
 }
 
 func TestSlurmsHabitsWorkOrAreNamed(t *testing.T) {
@@ -58,7 +60,8 @@ func TestSlurmsHabitsWorkOrAreNamed(t *testing.T) {
 	contains(t, shell(t, ann, "sublet run --job-name j --time 2:00:00 --mem 64M -- sh -e job.sh; sublet show j"),
 		"#SBATCH lines of job.sh have no effect (--gres=gpu:1)", "ran\n", " 2h\n", "64MiB")
 	for flag, want := range map[string]string{
-		"--array=1:10": "FIRST-LAST", "--array=": "empty", "--time=2:30": "2m30s or 2h30m", "--gres=gpu:1": "use --gpus",
+		"--array=1:10": "FIRST-LAST", "--array=": "empty", "--time=2:30": "2m30s or 2h30m",
+		"--gres=gpu:1": "use --gpus",
 	} {
 		if _, stderr, code := ann.Try("run", flag, "--", "true"); code != 2 || !strings.Contains(stderr, want) {
 			t.Errorf("%s gave %d and %s", flag, code, stderr)
@@ -67,8 +70,10 @@ func TestSlurmsHabitsWorkOrAreNamed(t *testing.T) {
 
 	const warning = "standard input does not reach"
 	contains(t, shell(t, ann, "echo rows | sublet run -- true"), warning)
-	contains(t, shell(t, ann, `printf 'a\nb\n' | while read x; do sublet run -q -- echo "got $x"; done`), "got a\n", "got b\n")
-	lacks(t, shell(t, ann, "mkfifo ../idle; sublet run -- true <>../idle; echo a | sublet run --each - -- true"), warning)
+	contains(t, shell(t, ann, `printf 'a\nb\n' | while read x; do sublet run -q -- echo "got $x"; done`), "got a\n",
+		"got b\n")
+	lacks(t, shell(t, ann, "mkfifo ../idle; sublet run -- true <>../idle; echo a | sublet run --each - -- true"),
+		warning)
 
 	ann.Run("secret", "set", "TOKEN", "--file", ann.Write("token", "\ufeffhunter2\r\n"))
 	ann.Run("run", "--secret", "TOKEN", "--", "sh", "-c", `test "$TOKEN" = hunter2`)
@@ -84,7 +89,8 @@ func TestRetryTellsOfNewCodeAndShipsIt(t *testing.T) {
 	ann.Write("project/config", "new\n")
 	ann.Write("project/train.sh", "echo saw $(cat config steps) $(ls)\n")
 	ann.Must(os.Remove(ann.Path("project/gone.sh")))
-	contains(t, shell(t, ann, "sublet retry t; ! sublet wait t"), "has changed since (config, gone.sh, train.sh)", "--ship")
+	contains(t, shell(t, ann, "sublet retry t; ! sublet wait t"), "has changed since (config, gone.sh, train.sh)",
+		"--ship")
 	lacks(t, shell(t, ann, "mkdir ../other; cd ../other; sublet retry t; ! sublet wait t"), "has changed")
 	contains(t, shell(t, ann, "sublet retry t --ship; sublet wait t; sublet logs t"),
 		"new code", "saw new old old old old config steps train.sh\n")
@@ -95,7 +101,8 @@ func TestAnUpdateKeepsWhatTheServiceChangedAndShowsItsCommit(t *testing.T) {
 	const commit = "git add .; git -c user.name=ann -c user.email=ann@example.com commit -qm m; "
 	ann.Write("project/app.yaml", "{kind: program, name: app, command: [sh, run.sh], ship: .}")
 	ann.Write("project/run.sh", "echo row >>db; echo $(cat db*); exec sleep 600\n")
-	said := shell(t, ann, "git init -q .; echo seed >db; ln -s /data/set data; "+commit+"echo new >>notes; sublet apply -f app.yaml")
+	said := shell(t, ann,
+		"git init -q .; echo seed >db; ln -s /data/set data; "+commit+"echo new >>notes; sublet apply -f app.yaml")
 	contains(t, said, "leads out of the directory", "data -> /data/set")
 	contains(t, ann.Run("show", "app"), strings.TrimSpace(shell(t, ann, "git rev-parse HEAD"))+" (dirty")
 	ann.AwaitOutput("seed row\n", "logs", "app")
@@ -119,7 +126,8 @@ func TestEveryRankOfARetriedGroupGetsTheNewCode(t *testing.T) {
 	shell(t, ann, "! sublet run --name t --members 2 -- sh train.sh")
 	ann.Write("project/config", "new\n")
 	ann.Write("project/train.sh", "echo saw $(cat config ckpt)\n")
-	contains(t, shell(t, ann, "sublet retry t --ship; sublet wait t; sublet logs t"), "t/0| saw new saved\n", "t/1| saw new saved\n")
+	contains(t, shell(t, ann, "sublet retry t --ship; sublet wait t; sublet logs t"), "t/0| saw new saved\n",
+		"t/1| saw new saved\n")
 }
 
 func TestNewCodeIsRefusedWhileASubtaskRunsTheOld(t *testing.T) {

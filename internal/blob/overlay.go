@@ -29,7 +29,8 @@ func Overlay(working, before, after *pb.Manifest) (merged *pb.Manifest, kept []s
 		at := inTheWay(name, own, have, next)
 		if at == "" {
 			result.place(name, name, next)
-			if stale := beside(name); have[stale] != nil && next[stale] == nil && sameContent(have[stale], old.content(name)) {
+			if stale := beside(name); have[stale] != nil && next[stale] == nil && sameContent(have[stale],
+				old.content(name)) {
 				delete(result, stale)
 			}
 			continue
@@ -43,7 +44,8 @@ func Overlay(working, before, after *pb.Manifest) (merged *pb.Manifest, kept []s
 	}
 	// Children sort after their parents, so going backwards empties a directory before judging it.
 	for _, name := range slices.Backward(slices.Sorted(maps.Keys(old))) {
-		if next[name] == nil && children[name] == 0 && have[name] != nil && sameContent(have.content(name), old.content(name)) {
+		if next[name] == nil && children[name] == 0 && have[name] != nil && sameContent(have.content(name),
+			old.content(name)) {
 			delete(result, name)
 			children[path.Dir(name)]--
 		}
@@ -62,7 +64,8 @@ func Overlay(working, before, after *pb.Manifest) (merged *pb.Manifest, kept []s
 func ownNames(have, shipped listing) map[string]bool {
 	own := map[string]bool{}
 	for name := range have {
-		if e := have.content(name); e.GetKind() != pb.EntryKind_ENTRY_KIND_DIRECTORY && !sameBytes(e, shipped.content(name)) {
+		if e := have.content(name); e.GetKind() != pb.EntryKind_ENTRY_KIND_DIRECTORY && !sameBytes(e,
+			shipped.content(name)) {
 			for ; name != rootPath && !own[name]; name = path.Dir(name) {
 				own[name] = true
 			}
@@ -122,7 +125,8 @@ func Outlasting(output, before, after *pb.Manifest) *pb.Manifest {
 	return result.manifest()
 }
 
-// Edited lists the files that have been changed, added or removed since a shipment, but for those that are as made has them.
+// Edited lists the files that have been changed, added or removed since a shipment, but for those that are as made
+// has them.
 func Edited(shipped, now, made *pb.Manifest) (names []string) {
 	old, have, brought := list(shipped), list(now), list(made)
 	all := maps.Clone(old)

@@ -41,12 +41,14 @@ func TestOverlayTouchesOnlyWhatTheShipmentsDifferIn(t *testing.T) {
 func TestOverlayPutsTheShippedVersionBesideWhatTheGuestChanged(t *testing.T) {
 	before := manifestOf(t, "db=seed", "both=1", "lib/a=1", "pkg/a=1", "taken=2")
 	after := manifestOf(t, "db=seed2", "both=2", "lib/a=2", "pkg=2", "taken=3", "made=2", "logs=2")
-	got := manifestOf(t, "db=rows", "both=2", "lib=mine", "pkg/a=1", "taken=2", "taken.sublet-new=2", "made=mine", "logs/1=mine")
+	got := manifestOf(t, "db=rows", "both=2", "lib=mine", "pkg/a=1", "taken=2", "taken.sublet-new=2", "made=mine",
+		"logs/1=mine")
 	// An agent that is cut short does it again.
 	for range 2 {
 		var kept []string
 		got, kept = Overlay(got, before, after)
-		wantFiles(t, got, "db=rows", "db.sublet-new=seed2", "both=2", "lib=mine", "lib.sublet-new/a=2", "pkg=2", "taken=3",
+		wantFiles(t, got, "db=rows", "db.sublet-new=seed2", "both=2", "lib=mine", "lib.sublet-new/a=2", "pkg=2",
+			"taken=3",
 			"made=mine", "made.sublet-new=2", "logs/1=mine", "logs.sublet-new=2")
 		if !slices.Equal(kept, []string{"db", "lib", "logs", "made"}) {
 			t.Errorf("it tells of %q", kept)

@@ -34,29 +34,7 @@ func applyCommand() *cobra.Command {
 				out.line("%s", describeApplied(a, s.Keyspace(), opts.DryRun))
 			}
 		})
-		var submitted, updated []string
-		for i, a := range applied {
-			if a.Shipment != nil && !slices.ContainsFunc(applied[:i], func(earlier client.Applied) bool { return earlier.Shipment == a.Shipment }) {
-				s.warnOfShipment(a.Shipment)
-			}
-			for _, step := range a.Definition.GetRecipe().GetSteps() {
-				if a.Shipment != nil {
-					s.warnOfDirectives(a.Shipment.Dir, step.GetCommand())
-				}
-			}
-			own := a.Definition.GetProgram().GetKeyspace() == s.Keyspace()
-			if own && a.GetResult() == "updated" && a.Shipment != nil && a.Definition.GetPool() == nil && !opts.DryRun {
-				updated = append(updated, a.GetName())
-			}
-			if a.GetNote() != "" {
-				s.remark("warning: %s: %s", a.GetName(), a.GetNote())
-			}
-			if def := a.Definition; def.GetTask() != nil && !opts.DryRun && len(def.GetSpec().GetSetup()) == 0 && own {
-				submitted = append(submitted, a.GetName())
-			}
-		}
-		s.warnOfKept(ctx, updated)
-		return cmp.Or(err, s.confirmStart(ctx, submitted...))
+		return cmp.Or(err, s.followUp(ctx, applied, opts.DryRun))
 	})
 	cmd.Example = "  sublet apply -f examples/redis.yaml"
 	cmd.Flags().StringArrayVarP(&paths, "file", "f", nil, "the `FILE` to apply, or - for standard input")
@@ -81,6 +59,33 @@ func applyCommand() *cobra.Command {
 		return err
 	}
 	return cmd
+}
+
+// followUp gives the warnings of an apply, and fails if a task could not start.
+func (s *session) followUp(ctx context.Context, applied []client.Applied, dryRun bool) error {
+	var submitted, updated []string
+	for i, a := range applied {
+		if a.Shipment != nil && !slices.ContainsFunc(applied[:i], func(earlier client.Applied) bool { return earlier.Shipment == a.Shipment }) {
+			s.warnOfShipment(a.Shipment)
+		}
+		for _, step := range a.Definition.GetRecipe().GetSteps() {
+			if a.Shipment != nil {
+				s.warnOfDirectives(a.Shipment.Dir, step.GetCommand())
+			}
+		}
+		own := a.Definition.GetProgram().GetKeyspace() == s.Keyspace()
+		if own && a.GetResult() == "updated" && a.Shipment != nil && a.Definition.GetPool() == nil && !dryRun {
+			updated = append(updated, a.GetName())
+		}
+		if a.GetNote() != "" {
+			s.remark("warning: %s: %s", a.GetName(), a.GetNote())
+		}
+		if def := a.Definition; def.GetTask() != nil && !dryRun && len(def.GetSpec().GetSetup()) == 0 && own {
+			submitted = append(submitted, a.GetName())
+		}
+	}
+	s.warnOfKept(ctx, updated)
+	return s.confirmStart(ctx, submitted...)
 }
 
 func describeApplied(a client.Applied, ownKeyspace string, dryRun bool) string {

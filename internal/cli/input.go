@@ -11,7 +11,8 @@ import (
 func (p printer) watchInput(advice string) (done func()) {
 	var warned bool
 	look := func() {
-		if n, err := unix.IoctlGetInt(unix.Stdin, bytesWaiting); err == nil && n != 0 && !warned && !term.IsTerminal(unix.Stdin) {
+		if n, err := unix.IoctlGetInt(unix.Stdin, bytesWaiting); err == nil && n != 0 && !warned &&
+			!term.IsTerminal(unix.Stdin) {
 			warned = true
 			p.remark("sublet: warning: standard input does not reach the command; %s, or add `< /dev/null` if it is not meant to", advice)
 		}

@@ -73,7 +73,8 @@ func (s *session) staleCode(ctx context.Context, name string) string {
 	here, errHere := os.Getwd()
 	spec := task.GetRecipe().GetSpec()
 	dir, here := spec.GetWorkdir(), home.Resolve(here)
-	if _, err := os.Stat(dir); err != nil || errShow != nil || errHere != nil || !inside(here, dir) && !inside(dir, here) {
+	if _, err := os.Stat(dir); err != nil || errShow != nil || errHere != nil || !inside(here, dir) && !inside(dir,
+		here) {
 		return ""
 	}
 	edited, err := s.Edited(ctx, task, dir)
@@ -83,7 +84,8 @@ func (s *session) staleCode(ctx context.Context, name string) string {
 		return ""
 	}
 	return fmt.Sprintf("%s runs the code that was shipped, and %s has changed since (%s); "+
-		"for the new code, `sublet cancel %[1]s` and then, in that directory, `sublet retry %[1]s --ship`", name, dir, some(edited))
+		"for the new code, `sublet cancel %[1]s` and then, in that directory, `sublet retry %[1]s --ship`", name, dir,
+		some(edited))
 }
 
 func inside(path, dir string) bool {

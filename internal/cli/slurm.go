@@ -53,7 +53,8 @@ func (p printer) warnOfDirectives(dir string, command []string) {
 		}
 		if found := directives(file); len(found) > 0 {
 			p.remark("sublet: warning: the #SBATCH lines of %s have no effect (%s); "+
-				"ask for what it needs with --time, --cpu, --memory, --gpus and --array, or their keys", name, some(found))
+				"ask for what it needs with --time, --cpu, --memory, --gpus and --array, or their keys", name,
+				some(found))
 		}
 		if i > 0 {
 			return

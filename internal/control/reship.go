@@ -19,12 +19,15 @@ func (s *State) checkCode(t *pb.Task, cause fleet.Cause, code *pb.Code) error {
 	case code == nil:
 		return nil
 	case cause != fleet.Retry:
-		return fleet.Refuse(fleet.Invalid, "only a retry can give %s new code; cancel it, then `sublet retry %[1]s --ship`", name)
+		return fleet.Refuse(fleet.Invalid,
+			"only a retry can give %s new code; cancel it, then `sublet retry %[1]s --ship`", name)
 	case placed > 0:
-		return fleet.Refuse(fleet.Conflict, "cannot give %s new code with %s under way; wait for that or cancel it, and then retry",
+		return fleet.Refuse(fleet.Conflict,
+			"cannot give %s new code with %s under way; wait for that or cancel it, and then retry",
 			name, units.Count(placed, "subtask"))
 	case !fleet.IsManifest(code.GetShip()) || fleet.CheckRevision(code.GetRevision()) != nil:
-		return fleet.Refuse(fleet.Invalid, "the new code of %s is not a stored directory with a commit's id; ship it first", name)
+		return fleet.Refuse(fleet.Invalid,
+			"the new code of %s is not a stored directory with a commit's id; ship it first", name)
 	}
 	return nil
 }

@@ -7,8 +7,9 @@ import (
 const (
 	// NewSuffix marks the shipped version of a file that a guest has changed.
 	NewSuffix = ".sublet-new"
-	// MaxKeptFiles is how many such files a report names, each within MaxKeptBytes.
+	// MaxKeptFiles is how many such files a report names.
 	MaxKeptFiles = 8
+	// MaxKeptBytes bounds each of those names.
 	MaxKeptBytes = 256
 )
 

@@ -9,7 +9,8 @@ var (
 	// pythonToken matches a comment, or a string and its prefix.
 	pythonToken = regexp.MustCompile(`(?s)#[^\n]*|(\b[a-zA-Z]{1,2})?` +
 		`(?:"""(?:\\.|[^\\])*?"""|'''(?:\\.|[^\\])*?'''|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')`)
-	pythonEscapes = strings.NewReplacer(`\`, `\\`, `"`, `\x22`, `'`, `\x27`, "{", `\x7b`, "}", `\x7d`, "\n", `\n`, "\r", `\r`)
+	pythonEscapes = strings.NewReplacer(`\`, `\\`, `"`, `\x22`, `'`, `\x27`, "{", `\x7b`, "}", `\x7d`, "\n", `\n`,
+		"\r", `\r`)
 )
 
 // fillPython escapes a value inside a string. Anywhere else, it must be a number or a name.

@@ -70,14 +70,16 @@ func fillerFor(before []string, arg string) filler {
 	for i, word := range before {
 		name, flags, last := path.Base(word), before[i+1:], before[len(before)-1]
 		switch {
-		case shells.MatchString(name) && onlyFlags(flags, shellOption) && slices.ContainsFunc(flags, shellFlag.MatchString),
+		case shells.MatchString(name) && onlyFlags(flags, shellOption) && slices.ContainsFunc(flags,
+			shellFlag.MatchString),
 			shellRunners.MatchString(name) && (shellFlag.MatchString(last) || last == "--command") &&
 				len(slices.DeleteFunc(slices.Clone(flags), flagOrNumber.MatchString)) <= 1:
 			return fillShell
 		case pythons.MatchString(name) && onlyFlags(flags, pythonOption) && pythonFlag.MatchString(last):
 			return fillPython
 		case others.MatchString(name) && onlyFlags(flags, otherFlag) && otherFlag.MatchString(last),
-			awks.MatchString(name) && onlyFlags(flags, awkOption) && !awkOption.MatchString(last) && !slices.Contains(flags, "-f"):
+			awks.MatchString(name) && onlyFlags(flags, awkOption) && !awkOption.MatchString(last) &&
+				!slices.Contains(flags, "-f"):
 			return fillPlain
 		}
 	}
@@ -87,7 +89,8 @@ func fillerFor(before []string, arg string) filler {
 // onlyFlags reports whether the words are flags, and the values of those that option matches.
 func onlyFlags(words []string, option *regexp.Regexp) bool {
 	for i, word := range words {
-		if !strings.HasPrefix(word, "-") && !strings.HasPrefix(word, "+") && (i == 0 || !option.MatchString(words[i-1])) {
+		if !strings.HasPrefix(word, "-") && !strings.HasPrefix(word, "+") && (i == 0 ||
+			!option.MatchString(words[i-1])) {
 			return false
 		}
 	}

@@ -35,8 +35,9 @@ func ParseDuration(text string) (time.Duration, error) {
 	if rest == "0" {
 		return 0, nil
 	} else if m := twoParts.FindStringSubmatch(rest); m != nil {
-		return 0, fmt.Errorf("%q is minutes and seconds to Slurm, and hours and minutes to others; write %sm%ss or %[2]sh%[3]sm",
-			text, m[1], m[2])
+		return 0,
+			fmt.Errorf("%q is minutes and seconds to Slurm, and hours and minutes to others; write %sm%ss or %[2]sh%[3]sm",
+				text, m[1], m[2])
 	} else if m := threeParts.FindStringSubmatch(rest); m != nil {
 		rest = m[1] + "h" + m[2] + "m" + m[3] + "s"
 	} else if m := withDays.FindStringSubmatch(rest); m != nil {
