@@ -9,7 +9,9 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/sublet/sublet/client"
 	"github.com/sublet/sublet/e2e/harness"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
 // onEachAgent runs a test on two members, under an agent that is root, if the test is, and under one that is not.
@@ -116,4 +118,20 @@ func TestAContainerIsGivenTheGuestsDirectoryAndNotTheOriginal(t *testing.T) {
 	equal(t, "the arguments", f.Run("run", "--env", "PATH="+bin+":/usr/bin:/bin", "--", "sh", "-c",
 		`docker run -v "$PWD:/work" --volume=./a:/a -v /etc:/b --mount "type=bind,src=$PWD/c,dst=/c" image grep -v .`),
 		"run -v REAL:/work --volume=REAL/a:/a -v /etc:/b --mount type=bind,src=REAL/c,dst=/c image grep -v .\n")
+}
+
+func TestTheOwnersWorkNeedsNoRightToMakeItsPath(t *testing.T) {
+	t.Parallel()
+	f := harness.New(t)
+	f.Rootless()
+	f.Up(1, harness.Calm...)
+	const workdir, script = "/Users of another machine/ann", `echo "$(pwd -P) $(grep -c '^Cap[EPA].*:.*[1-9a-f]' /proc/$$/status)"`
+	_, err := f.Client().Apply(t.Context(), []*pb.Definition{{
+		Program: &pb.Program{Keyspace: "admin", Name: "far"},
+		Spec:    &pb.Spec{Workdir: workdir, Command: []string{"sleep", "600"}},
+	}}, client.ApplyOptions{})
+	f.Must(err)
+	f.AwaitRunning("far", "")
+	equal(t, "its path and its sets of capabilities", f.Run("exec", "far", "--", "sh", "-c", script+" | tee "+f.Path("outside")), workdir+" 0\n")
+	equal(t, "what it wrote elsewhere", read(f.Path("outside")), workdir+" 0\n")
 }

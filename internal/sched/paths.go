@@ -1,7 +1,7 @@
 package sched
 
 import (
-	"slices"
+	"fmt"
 
 	"github.com/sublet/sublet/internal/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
@@ -23,9 +23,11 @@ func (v View) fitsPaths(d Demand, m *pb.Member) *Refusal {
 }
 
 // pathsKey keeps such work out of the groups of work that fits more members.
-func pathsKey(d Demand) string {
-	if slices.ContainsFunc(d.unit, (*pb.Placement).GetFixedPaths) {
-		return fleet.PlacementID(d.unit.Head())
+func pathsKey(d Demand) (key string) {
+	for _, p := range d.unit {
+		if p.GetFixedPaths() {
+			key += fmt.Sprintln(p.GetMember(), len(p.GetSnapshots()) > 0)
+		}
 	}
-	return ""
+	return key
 }

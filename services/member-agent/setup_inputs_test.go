@@ -33,7 +33,7 @@ func TestWhichEditsASetupDependsOn(t *testing.T) {
 	} {
 		var manifests []*pb.Manifest
 		run := func(dir, script string) {
-			if output, err := exec.Command("sh", "-ec", "cd "+dir+"; "+script).CombinedOutput(); err != nil {
+			if output, err := exec.CommandContext(t.Context(), "sh", "-ec", "cd "+dir+"; "+script).CombinedOutput(); err != nil {
 				t.Fatalf("%s: %v: %s", script, err, output)
 			}
 		}

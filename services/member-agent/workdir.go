@@ -45,7 +45,7 @@ func (w *worker) addView(ctx context.Context, l *pb.Launch, v view, t tenant) er
 	}
 	original, err := os.OpenRoot(l.GetView().GetWorkdir())
 	if err != nil {
-		return nil //nolint:nilerr // It is on another machine.
+		return nil // It is on another machine.
 	}
 	defer original.Close()
 	file := filepath.Join(filepath.Dir(l.GetPath()), "covered")

@@ -6,10 +6,13 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"testing"
 
+	"github.com/sublet/sublet/internal/blob"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/proc"
 )
 
 func TestAWorkdirCoversNoSystemFiles(t *testing.T) {
@@ -73,4 +76,39 @@ func TestAGuestsUserAndGroupHaveNames(t *testing.T) {
 			t.Errorf("got %q", got)
 		}
 	})
+}
+
+func TestAFileOpenOnAnOverlayIsKnownAsTheGuestsOwn(t *testing.T) {
+	m := newMachine(t, &pb.Confinement{Uids: true})
+	work, original := m.mkdir("a b,c:d"), m.mkdir("the original")
+	view := &pb.View{Workdir: original, Home: m.mkdir("own home"), CoveredFile: m.mkdir("list") + "/file"}
+	m.must(os.WriteFile(original+"/unshipped", []byte("old"), 0o644))
+	guest := exec.CommandContext(t.Context(), "sh", "-c", "exec 3>new 4>>unshipped; echo; read line")
+	stdin, errIn := guest.StdinPipe()
+	stdout, errOut := guest.StdoutPipe()
+	m.must(errors.Join(errIn, errOut))
+	_, err := proc.OnSpareThread(func() (*os.File, error) {
+		l := &pb.Launch{Path: work, View: view}
+		namespace, err := MountOverlay(l)
+		if err != nil {
+			return nil, err
+		}
+		if err := errors.Join(namespace.Close(), EnterOwnersView(l)); err != nil {
+			return nil, err
+		}
+		guest.Dir = l.GetPath()
+		return nil, guest.Start()
+	})
+	m.must(err)
+	defer func() { _, _ = stdin.Close(), guest.Wait() }()
+	_, err = stdout.Read(make([]byte, 1))
+	m.must(err)
+	open, _ := proc.Writing([]int{guest.Process.Pid})
+	for _, name := range []string{"new", "unshipped"} {
+		info, err := os.Stat(filepath.Join(work, name))
+		m.must(err)
+		if _, known := open[blob.IDOf(info)]; !known {
+			t.Errorf("%s is not seen to be open", name)
+		}
+	}
 }
