@@ -68,8 +68,11 @@ func (w *worker) atRisk(v view) *durationpb.Duration {
 		return nil
 	}
 	// A figure that changed with every beat would keep each from being a repeat of the last.
-	const step = 5 * time.Second
-	return durationpb.New((keeper.Ran(v.Guest, proc.Now()) - last.Ran).Truncate(step) + step)
+	rounded := 5 * time.Second
+	for rounded < keeper.Ran(v.Guest, proc.Now())-last.Ran {
+		rounded += rounded / 4
+	}
+	return durationpb.New(rounded)
 }
 
 // rewindDue reports whether the last guest may have left files unfinished that have yet to be seen to.

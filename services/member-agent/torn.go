@@ -173,7 +173,7 @@ func (w *worker) dropCopies(v view) {
 func copyWhole(ctx context.Context, root *os.Root, f namedFile, to string) error {
 	from, err := blob.OpenToRead(root, f.name)
 	if err != nil {
-		return nil //nolint:nilerr // The guest has removed it.
+		return nil // The guest has removed it.
 	}
 	defer from.Close()
 	if err := os.MkdirAll(filepath.Dir(to), 0o700); err != nil {
