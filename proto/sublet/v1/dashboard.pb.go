@@ -290,8 +290,10 @@ func (x *ItemsReply) GetItems() map[uint32]string {
 
 // UserNames asks which of some names are no user's, and answers with those.
 type UserNames struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Names         []string               `protobuf:"bytes,1,rep,name=names,proto3" json:"names,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Names []string               `protobuf:"bytes,1,rep,name=names,proto3" json:"names,omitempty"`
+	// In the answer: the id that a name stands for, where the two differ.
+	Ids           map[string]string `protobuf:"bytes,2,rep,name=ids,proto3" json:"ids,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -333,6 +335,13 @@ func (x *UserNames) GetNames() []string {
 	return nil
 }
 
+func (x *UserNames) GetIds() map[string]string {
+	if x != nil {
+		return x.Ids
+	}
+	return nil
+}
+
 var File_sublet_v1_dashboard_proto protoreflect.FileDescriptor
 
 const file_sublet_v1_dashboard_proto_rawDesc = "" +
@@ -359,9 +368,13 @@ const file_sublet_v1_dashboard_proto_rawDesc = "" +
 	"\n" +
 	"ItemsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\rR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"!\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x8a\x01\n" +
 	"\tUserNames\x12\x14\n" +
-	"\x05names\x18\x01 \x03(\tR\x05namesB:Z8github.com/sublet/sublet/proto/sublet/v1;subletv1b\x06proto3"
+	"\x05names\x18\x01 \x03(\tR\x05names\x12/\n" +
+	"\x03ids\x18\x02 \x03(\v2\x1d.sublet.v1.UserNames.IdsEntryR\x03ids\x1a6\n" +
+	"\bIdsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01B:Z8github.com/sublet/sublet/proto/sublet/v1;subletv1b\x06proto3"
 
 var (
 	file_sublet_v1_dashboard_proto_rawDescOnce sync.Once
@@ -375,7 +388,7 @@ func file_sublet_v1_dashboard_proto_rawDescGZIP() []byte {
 	return file_sublet_v1_dashboard_proto_rawDescData
 }
 
-var file_sublet_v1_dashboard_proto_msgTypes = make([]protoimpl.MessageInfo, 7)
+var file_sublet_v1_dashboard_proto_msgTypes = make([]protoimpl.MessageInfo, 8)
 var file_sublet_v1_dashboard_proto_goTypes = []any{
 	(*SignInRequest)(nil),         // 0: sublet.v1.SignInRequest
 	(*SignInLink)(nil),            // 1: sublet.v1.SignInLink
@@ -384,16 +397,18 @@ var file_sublet_v1_dashboard_proto_goTypes = []any{
 	(*ItemsReply)(nil),            // 4: sublet.v1.ItemsReply
 	(*UserNames)(nil),             // 5: sublet.v1.UserNames
 	nil,                           // 6: sublet.v1.ItemsReply.ItemsEntry
-	(*timestamppb.Timestamp)(nil), // 7: google.protobuf.Timestamp
+	nil,                           // 7: sublet.v1.UserNames.IdsEntry
+	(*timestamppb.Timestamp)(nil), // 8: google.protobuf.Timestamp
 }
 var file_sublet_v1_dashboard_proto_depIdxs = []int32{
-	7, // 0: sublet.v1.SignInLink.expires_at:type_name -> google.protobuf.Timestamp
+	8, // 0: sublet.v1.SignInLink.expires_at:type_name -> google.protobuf.Timestamp
 	6, // 1: sublet.v1.ItemsReply.items:type_name -> sublet.v1.ItemsReply.ItemsEntry
-	2, // [2:2] is the sub-list for method output_type
-	2, // [2:2] is the sub-list for method input_type
-	2, // [2:2] is the sub-list for extension type_name
-	2, // [2:2] is the sub-list for extension extendee
-	0, // [0:2] is the sub-list for field type_name
+	7, // 2: sublet.v1.UserNames.ids:type_name -> sublet.v1.UserNames.IdsEntry
+	3, // [3:3] is the sub-list for method output_type
+	3, // [3:3] is the sub-list for method input_type
+	3, // [3:3] is the sub-list for extension type_name
+	3, // [3:3] is the sub-list for extension extendee
+	0, // [0:3] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_dashboard_proto_init() }
@@ -407,7 +422,7 @@ func file_sublet_v1_dashboard_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_sublet_v1_dashboard_proto_rawDesc), len(file_sublet_v1_dashboard_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   7,
+			NumMessages:   8,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

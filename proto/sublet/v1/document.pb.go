@@ -1022,7 +1022,11 @@ type Facts struct {
 	Address   string     `protobuf:"bytes,18,opt,name=address,proto3" json:"address,omitempty"`
 	Restoring *Restoring `protobuf:"bytes,40,opt,name=restoring,proto3" json:"restoring,omitempty"`
 	// Guests there see their working directory and HOME at the same paths as on every other such member.
-	FixedPaths    bool `protobuf:"varint,70,opt,name=fixed_paths,json=fixedPaths,proto3" json:"fixed_paths,omitempty"`
+	FixedPaths bool `protobuf:"varint,70,opt,name=fixed_paths,json=fixedPaths,proto3" json:"fixed_paths,omitempty"`
+	// Tells the member's directory from a copy of it. It outlasts the agent, but not a reboot.
+	Instance string `protobuf:"bytes,100,opt,name=instance,proto3" json:"instance,omitempty"`
+	// Tells its machine from another, and outlasts a reboot.
+	Machine       string `protobuf:"bytes,101,opt,name=machine,proto3" json:"machine,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1195,6 +1199,20 @@ func (x *Facts) GetFixedPaths() bool {
 		return x.FixedPaths
 	}
 	return false
+}
+
+func (x *Facts) GetInstance() string {
+	if x != nil {
+		return x.Instance
+	}
+	return ""
+}
+
+func (x *Facts) GetMachine() string {
+	if x != nil {
+		return x.Machine
+	}
+	return ""
 }
 
 // Gpu is a card that a member lends.
@@ -4129,7 +4147,7 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\aFailing\x12\x10\n" +
 	"\x03gpu\x18\x01 \x01(\tR\x03gpu\x12\x10\n" +
 	"\x03why\x18\x02 \x01(\tR\x03why\x120\n" +
-	"\x05until\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\x05until\"\xb7\x05\n" +
+	"\x05until\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\x05until\"\xed\x05\n" +
 	"\x05Facts\x12\x12\n" +
 	"\x04cpus\x18\x01 \x01(\tR\x04cpus\x12\x14\n" +
 	"\x05cores\x18\x02 \x01(\rR\x05cores\x12!\n" +
@@ -4155,7 +4173,9 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\aaddress\x18\x12 \x01(\tR\aaddress\x122\n" +
 	"\trestoring\x18( \x01(\v2\x14.sublet.v1.RestoringR\trestoring\x12\x1f\n" +
 	"\vfixed_paths\x18F \x01(\bR\n" +
-	"fixedPaths\x1a9\n" +
+	"fixedPaths\x12\x1a\n" +
+	"\binstance\x18d \x01(\tR\binstance\x12\x18\n" +
+	"\amachine\x18e \x01(\tR\amachine\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x82\x01\n" +

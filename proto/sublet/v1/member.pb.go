@@ -1955,6 +1955,78 @@ func (x *DirectoryRecord) GetKeptFiles() []string {
 	return nil
 }
 
+// InstanceRecord is what has come of asking to be the member from this directory.
+type InstanceRecord struct {
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	Format uint32                 `protobuf:"varint,1,opt,name=format,proto3" json:"format,omitempty"`
+	// The instance that a leader last accepted.
+	Accepted string `protobuf:"bytes,2,opt,name=accepted,proto3" json:"accepted,omitempty"`
+	// A digest of the credentials with which it was refused as a copy.
+	Refused string `protobuf:"bytes,3,opt,name=refused,proto3" json:"refused,omitempty"`
+	// The directory of the original's keeper, if that was found on this machine.
+	Original      string `protobuf:"bytes,4,opt,name=original,proto3" json:"original,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *InstanceRecord) Reset() {
+	*x = InstanceRecord{}
+	mi := &file_sublet_v1_member_proto_msgTypes[16]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *InstanceRecord) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*InstanceRecord) ProtoMessage() {}
+
+func (x *InstanceRecord) ProtoReflect() protoreflect.Message {
+	mi := &file_sublet_v1_member_proto_msgTypes[16]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use InstanceRecord.ProtoReflect.Descriptor instead.
+func (*InstanceRecord) Descriptor() ([]byte, []int) {
+	return file_sublet_v1_member_proto_rawDescGZIP(), []int{16}
+}
+
+func (x *InstanceRecord) GetFormat() uint32 {
+	if x != nil {
+		return x.Format
+	}
+	return 0
+}
+
+func (x *InstanceRecord) GetAccepted() string {
+	if x != nil {
+		return x.Accepted
+	}
+	return ""
+}
+
+func (x *InstanceRecord) GetRefused() string {
+	if x != nil {
+		return x.Refused
+	}
+	return ""
+}
+
+func (x *InstanceRecord) GetOriginal() string {
+	if x != nil {
+		return x.Original
+	}
+	return ""
+}
+
 var File_sublet_v1_member_proto protoreflect.FileDescriptor
 
 const file_sublet_v1_member_proto_rawDesc = "" +
@@ -2155,7 +2227,12 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"\n" +
 	"setup_home\x18F \x01(\tR\tsetupHome\x12\x1d\n" +
 	"\n" +
-	"kept_files\x18Z \x03(\tR\tkeptFiles*K\n" +
+	"kept_files\x18Z \x03(\tR\tkeptFiles\"z\n" +
+	"\x0eInstanceRecord\x12\x16\n" +
+	"\x06format\x18\x01 \x01(\rR\x06format\x12\x1a\n" +
+	"\baccepted\x18\x02 \x01(\tR\baccepted\x12\x18\n" +
+	"\arefused\x18\x03 \x01(\tR\arefused\x12\x1a\n" +
+	"\boriginal\x18\x04 \x01(\tR\boriginal*K\n" +
 	"\x04Goal\x12\x14\n" +
 	"\x10GOAL_UNSPECIFIED\x10\x00\x12\f\n" +
 	"\bGOAL_RUN\x10\x01\x12\r\n" +
@@ -2182,7 +2259,7 @@ func file_sublet_v1_member_proto_rawDescGZIP() []byte {
 }
 
 var file_sublet_v1_member_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_sublet_v1_member_proto_msgTypes = make([]protoimpl.MessageInfo, 16)
+var file_sublet_v1_member_proto_msgTypes = make([]protoimpl.MessageInfo, 17)
 var file_sublet_v1_member_proto_goTypes = []any{
 	(Goal)(0),                   // 0: sublet.v1.Goal
 	(Phase)(0),                  // 1: sublet.v1.Phase
@@ -2202,53 +2279,54 @@ var file_sublet_v1_member_proto_goTypes = []any{
 	(*GuestUse)(nil),            // 15: sublet.v1.GuestUse
 	(*MemberRecord)(nil),        // 16: sublet.v1.MemberRecord
 	(*DirectoryRecord)(nil),     // 17: sublet.v1.DirectoryRecord
-	(*durationpb.Duration)(nil), // 18: google.protobuf.Duration
-	(*Directory)(nil),           // 19: sublet.v1.Directory
-	(Privilege)(0),              // 20: sublet.v1.Privilege
-	(*Facts)(nil),               // 21: sublet.v1.Facts
-	(*Snapshot)(nil),            // 22: sublet.v1.Snapshot
-	(*ProcessReport)(nil),       // 23: sublet.v1.ProcessReport
-	(*Interruption)(nil),        // 24: sublet.v1.Interruption
-	(*Handback)(nil),            // 25: sublet.v1.Handback
+	(*InstanceRecord)(nil),      // 18: sublet.v1.InstanceRecord
+	(*durationpb.Duration)(nil), // 19: google.protobuf.Duration
+	(*Directory)(nil),           // 20: sublet.v1.Directory
+	(Privilege)(0),              // 21: sublet.v1.Privilege
+	(*Facts)(nil),               // 22: sublet.v1.Facts
+	(*Snapshot)(nil),            // 23: sublet.v1.Snapshot
+	(*ProcessReport)(nil),       // 24: sublet.v1.ProcessReport
+	(*Interruption)(nil),        // 25: sublet.v1.Interruption
+	(*Handback)(nil),            // 26: sublet.v1.Handback
 }
 var file_sublet_v1_member_proto_depIdxs = []int32{
 	2,  // 0: sublet.v1.Assignment.mark:type_name -> sublet.v1.Mark
 	4,  // 1: sublet.v1.Assignment.orders:type_name -> sublet.v1.Order
-	18, // 2: sublet.v1.Assignment.park_for:type_name -> google.protobuf.Duration
-	18, // 3: sublet.v1.Assignment.gpu_rest:type_name -> google.protobuf.Duration
-	19, // 4: sublet.v1.Order.directory:type_name -> sublet.v1.Directory
+	19, // 2: sublet.v1.Assignment.park_for:type_name -> google.protobuf.Duration
+	19, // 3: sublet.v1.Assignment.gpu_rest:type_name -> google.protobuf.Duration
+	20, // 4: sublet.v1.Order.directory:type_name -> sublet.v1.Directory
 	0,  // 5: sublet.v1.Order.goal:type_name -> sublet.v1.Goal
-	18, // 6: sublet.v1.Order.ran_for:type_name -> google.protobuf.Duration
+	19, // 6: sublet.v1.Order.ran_for:type_name -> google.protobuf.Duration
 	5,  // 7: sublet.v1.Order.rendezvous:type_name -> sublet.v1.Rendezvous
-	20, // 8: sublet.v1.Order.privilege:type_name -> sublet.v1.Privilege
+	21, // 8: sublet.v1.Order.privilege:type_name -> sublet.v1.Privilege
 	2,  // 9: sublet.v1.Beat.applied:type_name -> sublet.v1.Mark
-	21, // 10: sublet.v1.Beat.facts:type_name -> sublet.v1.Facts
+	22, // 10: sublet.v1.Beat.facts:type_name -> sublet.v1.Facts
 	10, // 11: sublet.v1.Beat.reports:type_name -> sublet.v1.Report
-	18, // 12: sublet.v1.Beat.lease:type_name -> google.protobuf.Duration
+	19, // 12: sublet.v1.Beat.lease:type_name -> google.protobuf.Duration
 	7,  // 13: sublet.v1.Beat.holdings:type_name -> sublet.v1.Holdings
 	8,  // 14: sublet.v1.Holdings.directories:type_name -> sublet.v1.Holding
 	2,  // 15: sublet.v1.BeatReply.mark:type_name -> sublet.v1.Mark
-	18, // 16: sublet.v1.BeatReply.lease:type_name -> google.protobuf.Duration
+	19, // 16: sublet.v1.BeatReply.lease:type_name -> google.protobuf.Duration
 	3,  // 17: sublet.v1.BeatReply.assignment:type_name -> sublet.v1.Assignment
 	0,  // 18: sublet.v1.Report.goal:type_name -> sublet.v1.Goal
 	1,  // 19: sublet.v1.Report.phase:type_name -> sublet.v1.Phase
-	18, // 20: sublet.v1.Report.ran_for:type_name -> google.protobuf.Duration
-	18, // 21: sublet.v1.Report.since_stop:type_name -> google.protobuf.Duration
-	18, // 22: sublet.v1.Report.since_up:type_name -> google.protobuf.Duration
-	22, // 23: sublet.v1.Report.snapshot:type_name -> sublet.v1.Snapshot
+	19, // 20: sublet.v1.Report.ran_for:type_name -> google.protobuf.Duration
+	19, // 21: sublet.v1.Report.since_stop:type_name -> google.protobuf.Duration
+	19, // 22: sublet.v1.Report.since_up:type_name -> google.protobuf.Duration
+	23, // 23: sublet.v1.Report.snapshot:type_name -> sublet.v1.Snapshot
 	12, // 24: sublet.v1.Report.outcome:type_name -> sublet.v1.Outcome
 	11, // 25: sublet.v1.Report.yield:type_name -> sublet.v1.Yield
-	18, // 26: sublet.v1.Report.unsaved:type_name -> google.protobuf.Duration
-	23, // 27: sublet.v1.Report.process:type_name -> sublet.v1.ProcessReport
-	24, // 28: sublet.v1.Report.interruption:type_name -> sublet.v1.Interruption
-	18, // 29: sublet.v1.Report.at_risk:type_name -> google.protobuf.Duration
-	18, // 30: sublet.v1.Yield.since:type_name -> google.protobuf.Duration
-	18, // 31: sublet.v1.Sample.rtt:type_name -> google.protobuf.Duration
+	19, // 26: sublet.v1.Report.unsaved:type_name -> google.protobuf.Duration
+	24, // 27: sublet.v1.Report.process:type_name -> sublet.v1.ProcessReport
+	25, // 28: sublet.v1.Report.interruption:type_name -> sublet.v1.Interruption
+	19, // 29: sublet.v1.Report.at_risk:type_name -> google.protobuf.Duration
+	19, // 30: sublet.v1.Yield.since:type_name -> google.protobuf.Duration
+	19, // 31: sublet.v1.Sample.rtt:type_name -> google.protobuf.Duration
 	15, // 32: sublet.v1.Sample.guests:type_name -> sublet.v1.GuestUse
 	14, // 33: sublet.v1.Sample.gpus:type_name -> sublet.v1.GpuLoad
-	25, // 34: sublet.v1.Sample.handbacks:type_name -> sublet.v1.Handback
+	26, // 34: sublet.v1.Sample.handbacks:type_name -> sublet.v1.Handback
 	2,  // 35: sublet.v1.MemberRecord.newest:type_name -> sublet.v1.Mark
-	24, // 36: sublet.v1.DirectoryRecord.interruption:type_name -> sublet.v1.Interruption
+	25, // 36: sublet.v1.DirectoryRecord.interruption:type_name -> sublet.v1.Interruption
 	37, // [37:37] is the sub-list for method output_type
 	37, // [37:37] is the sub-list for method input_type
 	37, // [37:37] is the sub-list for extension type_name
@@ -2273,7 +2351,7 @@ func file_sublet_v1_member_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_sublet_v1_member_proto_rawDesc), len(file_sublet_v1_member_proto_rawDesc)),
 			NumEnums:      2,
-			NumMessages:   16,
+			NumMessages:   17,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -86,8 +86,10 @@ type Identity struct {
 	RevokedKeys []string `protobuf:"bytes,4,rep,name=revoked_keys,json=revokedKeys,proto3" json:"revoked_keys,omitempty"`
 	Admin       bool     `protobuf:"varint,5,opt,name=admin,proto3" json:"admin,omitempty"`
 	// A user's shared keyspaces.
-	Keyspaces     []string               `protobuf:"bytes,6,rep,name=keyspaces,proto3" json:"keyspaces,omitempty"`
-	EnrolledAt    *timestamppb.Timestamp `protobuf:"bytes,7,opt,name=enrolled_at,json=enrolledAt,proto3" json:"enrolled_at,omitempty"`
+	Keyspaces  []string               `protobuf:"bytes,6,rep,name=keyspaces,proto3" json:"keyspaces,omitempty"`
+	EnrolledAt *timestamppb.Timestamp `protobuf:"bytes,7,opt,name=enrolled_at,json=enrolledAt,proto3" json:"enrolled_at,omitempty"`
+	// What the bus, work, keyspaces and members know it by. It is the name, unless an earlier user had that. Absent, it is the name.
+	Id            string `protobuf:"bytes,8,opt,name=id,proto3" json:"id,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -171,18 +173,27 @@ func (x *Identity) GetEnrolledAt() *timestamppb.Timestamp {
 	return nil
 }
 
+func (x *Identity) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
 type Invitation struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The name under which its token connects.
 	Id   string `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
 	Role Role   `protobuf:"varint,2,opt,name=role,proto3,enum=sublet.v1.Role" json:"role,omitempty"`
 	// Empty if whoever uses it chooses.
-	Name          string                 `protobuf:"bytes,3,opt,name=name,proto3" json:"name,omitempty"`
-	UsesLeft      uint32                 `protobuf:"varint,4,opt,name=uses_left,json=usesLeft,proto3" json:"uses_left,omitempty"`
-	ExpiresAt     *timestamppb.Timestamp `protobuf:"bytes,5,opt,name=expires_at,json=expiresAt,proto3" json:"expires_at,omitempty"`
-	Admin         bool                   `protobuf:"varint,6,opt,name=admin,proto3" json:"admin,omitempty"`
-	Keyspaces     []string               `protobuf:"bytes,7,rep,name=keyspaces,proto3" json:"keyspaces,omitempty"`
-	InvitedBy     string                 `protobuf:"bytes,8,opt,name=invited_by,json=invitedBy,proto3" json:"invited_by,omitempty"`
+	Name      string                 `protobuf:"bytes,3,opt,name=name,proto3" json:"name,omitempty"`
+	UsesLeft  uint32                 `protobuf:"varint,4,opt,name=uses_left,json=usesLeft,proto3" json:"uses_left,omitempty"`
+	ExpiresAt *timestamppb.Timestamp `protobuf:"bytes,5,opt,name=expires_at,json=expiresAt,proto3" json:"expires_at,omitempty"`
+	Admin     bool                   `protobuf:"varint,6,opt,name=admin,proto3" json:"admin,omitempty"`
+	Keyspaces []string               `protobuf:"bytes,7,rep,name=keyspaces,proto3" json:"keyspaces,omitempty"`
+	InvitedBy string                 `protobuf:"bytes,8,opt,name=invited_by,json=invitedBy,proto3" json:"invited_by,omitempty"`
+	// The id of the user whom it names.
+	UserId        string `protobuf:"bytes,9,opt,name=user_id,json=userId,proto3" json:"user_id,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -273,6 +284,13 @@ func (x *Invitation) GetInvitedBy() string {
 	return ""
 }
 
+func (x *Invitation) GetUserId() string {
+	if x != nil {
+		return x.UserId
+	}
+	return ""
+}
+
 type InviteRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Key   string                 `protobuf:"bytes,1,opt,name=key,proto3" json:"key,omitempty"`
@@ -285,7 +303,9 @@ type InviteRequest struct {
 	Admin     bool                 `protobuf:"varint,6,opt,name=admin,proto3" json:"admin,omitempty"`
 	Keyspaces []string             `protobuf:"bytes,7,rep,name=keyspaces,proto3" json:"keyspaces,omitempty"`
 	// Set by the registrar as it passes the request on.
-	Actor         string `protobuf:"bytes,8,opt,name=actor,proto3" json:"actor,omitempty"`
+	Actor string `protobuf:"bytes,8,opt,name=actor,proto3" json:"actor,omitempty"`
+	// The id of a user who was revoked, and is to have a new key. Without it, a revoked user's name goes to a new person.
+	UserId        string `protobuf:"bytes,9,opt,name=user_id,json=userId,proto3" json:"user_id,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -372,6 +392,13 @@ func (x *InviteRequest) GetKeyspaces() []string {
 func (x *InviteRequest) GetActor() string {
 	if x != nil {
 		return x.Actor
+	}
+	return ""
+}
+
+func (x *InviteRequest) GetUserId() string {
+	if x != nil {
+		return x.UserId
 	}
 	return ""
 }
@@ -1339,9 +1366,11 @@ func (x *SecretList) GetBoxKey() []byte {
 
 // UnsealRequest asks for a spec's secrets, sealed to a key that the member has just made.
 type UnsealRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Spec          string                 `protobuf:"bytes,1,opt,name=spec,proto3" json:"spec,omitempty"`
-	BoxKey        []byte                 `protobuf:"bytes,2,opt,name=box_key,json=boxKey,proto3" json:"box_key,omitempty"`
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	Spec   string                 `protobuf:"bytes,1,opt,name=spec,proto3" json:"spec,omitempty"`
+	BoxKey []byte                 `protobuf:"bytes,2,opt,name=box_key,json=boxKey,proto3" json:"box_key,omitempty"`
+	// In place of a spec: asks for the key to the stored dumps of the work in this directory.
+	Directory     string `protobuf:"bytes,3,opt,name=directory,proto3" json:"directory,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1388,6 +1417,13 @@ func (x *UnsealRequest) GetBoxKey() []byte {
 		return x.BoxKey
 	}
 	return nil
+}
+
+func (x *UnsealRequest) GetDirectory() string {
+	if x != nil {
+		return x.Directory
+	}
+	return ""
 }
 
 type UnsealReply struct {
@@ -1438,7 +1474,7 @@ var File_sublet_v1_trust_proto protoreflect.FileDescriptor
 
 const file_sublet_v1_trust_proto_rawDesc = "" +
 	"\n" +
-	"\x15sublet/v1/trust.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xeb\x01\n" +
+	"\x15sublet/v1/trust.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xfb\x01\n" +
 	"\bIdentity\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12#\n" +
 	"\x04role\x18\x02 \x01(\x0e2\x0f.sublet.v1.RoleR\x04role\x12\x12\n" +
@@ -1447,7 +1483,8 @@ const file_sublet_v1_trust_proto_rawDesc = "" +
 	"\x05admin\x18\x05 \x01(\bR\x05admin\x12\x1c\n" +
 	"\tkeyspaces\x18\x06 \x03(\tR\tkeyspaces\x12;\n" +
 	"\venrolled_at\x18\a \x01(\v2\x1a.google.protobuf.TimestampR\n" +
-	"enrolledAt\"\x80\x02\n" +
+	"enrolledAt\x12\x0e\n" +
+	"\x02id\x18\b \x01(\tR\x02id\"\x99\x02\n" +
 	"\n" +
 	"Invitation\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12#\n" +
@@ -1459,7 +1496,8 @@ const file_sublet_v1_trust_proto_rawDesc = "" +
 	"\x05admin\x18\x06 \x01(\bR\x05admin\x12\x1c\n" +
 	"\tkeyspaces\x18\a \x03(\tR\tkeyspaces\x12\x1d\n" +
 	"\n" +
-	"invited_by\x18\b \x01(\tR\tinvitedBy\"\xe9\x01\n" +
+	"invited_by\x18\b \x01(\tR\tinvitedBy\x12\x17\n" +
+	"\auser_id\x18\t \x01(\tR\x06userId\"\x82\x02\n" +
 	"\rInviteRequest\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12#\n" +
 	"\x04role\x18\x02 \x01(\x0e2\x0f.sublet.v1.RoleR\x04role\x12\x12\n" +
@@ -1468,7 +1506,8 @@ const file_sublet_v1_trust_proto_rawDesc = "" +
 	"\x05lasts\x18\x05 \x01(\v2\x19.google.protobuf.DurationR\x05lasts\x12\x14\n" +
 	"\x05admin\x18\x06 \x01(\bR\x05admin\x12\x1c\n" +
 	"\tkeyspaces\x18\a \x03(\tR\tkeyspaces\x12\x14\n" +
-	"\x05actor\x18\b \x01(\tR\x05actor\"x\n" +
+	"\x05actor\x18\b \x01(\tR\x05actor\x12\x17\n" +
+	"\auser_id\x18\t \x01(\tR\x06userId\"x\n" +
 	"\vInviteReply\x12\x14\n" +
 	"\x05token\x18\x01 \x01(\tR\x05token\x125\n" +
 	"\n" +
@@ -1548,10 +1587,11 @@ const file_sublet_v1_trust_proto_rawDesc = "" +
 	"\n" +
 	"SecretList\x12+\n" +
 	"\asecrets\x18\x01 \x03(\v2\x11.sublet.v1.SecretR\asecrets\x12\x17\n" +
-	"\abox_key\x18\x02 \x01(\fR\x06boxKey\"<\n" +
+	"\abox_key\x18\x02 \x01(\fR\x06boxKey\"Z\n" +
 	"\rUnsealRequest\x12\x12\n" +
 	"\x04spec\x18\x01 \x01(\tR\x04spec\x12\x17\n" +
-	"\abox_key\x18\x02 \x01(\fR\x06boxKey\"%\n" +
+	"\abox_key\x18\x02 \x01(\fR\x06boxKey\x12\x1c\n" +
+	"\tdirectory\x18\x03 \x01(\tR\tdirectory\"%\n" +
 	"\vUnsealReply\x12\x16\n" +
 	"\x06sealed\x18\x01 \x01(\fR\x06sealed*M\n" +
 	"\x04Role\x12\x14\n" +
