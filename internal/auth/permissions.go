@@ -43,7 +43,8 @@ func (r role) permissions() jwt.Permissions {
 		)
 	case fleet.Metrics:
 		return allow(
-			append(asks(bus.Grant, bus.Roots, bus.Pools, bus.Vitals, bus.Reach), "$JS.API.>", "$JS.ACK.>", "$JS.FC.>", "$O."+bus.BlobsBucket+rest, bus.History(bus.Any), inboxes),
+			append(asks(bus.Grant, bus.Roots, bus.StoreReport, bus.Pools, bus.Vitals, bus.Reach),
+				"$JS.API.>", "$JS.ACK.>", "$JS.FC.>", "$O."+bus.BlobsBucket+rest, bus.History(bus.Any), inboxes),
 			bus.API(bus.Any, bus.Gained), bus.API(bus.Any, bus.Use), bus.API(bus.Any, bus.Finished),
 			bus.API(bus.Any, bus.Logs), bus.API(bus.Any, bus.Trace), bus.API(bus.Any, bus.Items),
 			bus.Blob(bus.Any, fleet.Store), discovery,

@@ -87,6 +87,12 @@ const (
 	Finished = "finished"
 )
 
+// The verbs by which the leader hears that a task's files were fetched, and who has filled their share of the store.
+const (
+	Fetched     = "fetched"
+	StoreReport = "store-report"
+)
+
 // UnknownUsers is the verb by which a member has the leader check the names in its owner's terms.
 const UnknownUsers = "unknown-users"
 

@@ -3861,6 +3861,7 @@ type Receipt struct {
 	Key           string                 `protobuf:"bytes,1,opt,name=key,proto3" json:"key,omitempty"`
 	Version       uint64                 `protobuf:"varint,2,opt,name=version,proto3" json:"version,omitempty"`
 	Reply         *WriteReply            `protobuf:"bytes,3,opt,name=reply,proto3" json:"reply,omitempty"`
+	Caller        string                 `protobuf:"bytes,4,opt,name=caller,proto3" json:"caller,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -3914,6 +3915,13 @@ func (x *Receipt) GetReply() *WriteReply {
 		return x.Reply
 	}
 	return nil
+}
+
+func (x *Receipt) GetCaller() string {
+	if x != nil {
+		return x.Caller
+	}
+	return ""
 }
 
 type WriteReply struct {
@@ -4472,11 +4480,12 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\bfinished\x18\f \x01(\v2\x17.sublet.v1.FinishedTaskR\bfinished\"L\n" +
 	"\x06Outbox\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\x04R\aversion\x12(\n" +
-	"\x06events\x18\x02 \x03(\v2\x10.sublet.v1.EventR\x06events\"b\n" +
+	"\x06events\x18\x02 \x03(\v2\x10.sublet.v1.EventR\x06events\"z\n" +
 	"\aReceipt\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x18\n" +
 	"\aversion\x18\x02 \x01(\x04R\aversion\x12+\n" +
-	"\x05reply\x18\x03 \x01(\v2\x15.sublet.v1.WriteReplyR\x05reply\"\xb5\x01\n" +
+	"\x05reply\x18\x03 \x01(\v2\x15.sublet.v1.WriteReplyR\x05reply\x12\x16\n" +
+	"\x06caller\x18\x04 \x01(\tR\x06caller\"\xb5\x01\n" +
 	"\n" +
 	"WriteReply\x12+\n" +
 	"\aeffects\x18\x01 \x03(\v2\x11.sublet.v1.EffectR\aeffects\x12\x12\n" +

@@ -325,8 +325,10 @@ type Task struct {
 	Begin       *timestamppb.Timestamp `protobuf:"bytes,27,opt,name=begin,proto3" json:"begin,omitempty"`
 	LastStartAt *timestamppb.Timestamp `protobuf:"bytes,28,opt,name=last_start_at,json=lastStartAt,proto3" json:"last_start_at,omitempty"`
 	// "depend" or "priority", while it may not compete for room.
-	HeldIn        string  `protobuf:"bytes,29,opt,name=held_in,json=heldIn,proto3" json:"held_in,omitempty"`
-	Runner        *Runner `protobuf:"bytes,30,opt,name=runner,proto3" json:"runner,omitempty"`
+	HeldIn string  `protobuf:"bytes,29,opt,name=held_in,json=heldIn,proto3" json:"held_in,omitempty"`
+	Runner *Runner `protobuf:"bytes,30,opt,name=runner,proto3" json:"runner,omitempty"`
+	// Its files have been fetched since it ended, so it may leave history early.
+	Fetched       bool `protobuf:"varint,150,opt,name=fetched,proto3" json:"fetched,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -569,6 +571,13 @@ func (x *Task) GetRunner() *Runner {
 		return x.Runner
 	}
 	return nil
+}
+
+func (x *Task) GetFetched() bool {
+	if x != nil {
+		return x.Fetched
+	}
+	return false
 }
 
 // Subtasks gives the indexes in each state as pairs: a first index, then the one after the last.
@@ -2090,7 +2099,7 @@ var File_sublet_v1_task_proto protoreflect.FileDescriptor
 
 const file_sublet_v1_task_proto_rawDesc = "" +
 	"\n" +
-	"\x14sublet/v1/task.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18sublet/v1/document.proto\x1a\x14sublet/v1/pool.proto\"\x97\t\n" +
+	"\x14sublet/v1/task.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18sublet/v1/document.proto\x1a\x14sublet/v1/pool.proto\"\xb2\t\n" +
 	"\x04Task\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x12\n" +
 	"\x04type\x18\x02 \x01(\tR\x04type\x12\x14\n" +
@@ -2126,7 +2135,8 @@ const file_sublet_v1_task_proto_rawDesc = "" +
 	"\x05begin\x18\x1b \x01(\v2\x1a.google.protobuf.TimestampR\x05begin\x12>\n" +
 	"\rlast_start_at\x18\x1c \x01(\v2\x1a.google.protobuf.TimestampR\vlastStartAt\x12\x17\n" +
 	"\aheld_in\x18\x1d \x01(\tR\x06heldIn\x12)\n" +
-	"\x06runner\x18\x1e \x01(\v2\x11.sublet.v1.RunnerR\x06runner\x1a8\n" +
+	"\x06runner\x18\x1e \x01(\v2\x11.sublet.v1.RunnerR\x06runner\x12\x19\n" +
+	"\afetched\x18\x96\x01 \x01(\bR\afetched\x1a8\n" +
 	"\n" +
 	"UnfitEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
