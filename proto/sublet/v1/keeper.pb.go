@@ -177,7 +177,9 @@ type Launch struct {
 	// It names no mode, so unless it saves when it is stopped, the files that it had not finished go back.
 	Rewinds bool `protobuf:"varint,60,opt,name=rewinds,proto3" json:"rewinds,omitempty"`
 	// Absent on a member without fixed paths.
-	View          *View `protobuf:"bytes,70,opt,name=view,proto3" json:"view,omitempty"`
+	View *View `protobuf:"bytes,70,opt,name=view,proto3" json:"view,omitempty"`
+	// Tells its output from that of every other run. A key comes again when a setup is, and a tag by chance.
+	Id            string `protobuf:"bytes,110,opt,name=id,proto3" json:"id,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -422,6 +424,13 @@ func (x *Launch) GetView() *View {
 	return nil
 }
 
+func (x *Launch) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
 // Attachment is for a command whose input and output are the agent's, and which lasts no longer than that agent or its guest.
 type Attachment struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -513,8 +522,10 @@ type Allowance struct {
 	GpuMemoryBytes uint64               `protobuf:"varint,4,opt,name=gpu_memory_bytes,json=gpuMemoryBytes,proto3" json:"gpu_memory_bytes,omitempty"`
 	IdleTimeout    *durationpb.Duration `protobuf:"bytes,5,opt,name=idle_timeout,json=idleTimeout,proto3" json:"idle_timeout,omitempty"`
 	// It has asked for more file descriptors than are usual.
-	ManyFiles     bool `protobuf:"varint,6,opt,name=many_files,json=manyFiles,proto3" json:"many_files,omitempty"`
-	Revocable     bool `protobuf:"varint,7,opt,name=revocable,proto3" json:"revocable,omitempty"`
+	ManyFiles bool `protobuf:"varint,6,opt,name=many_files,json=manyFiles,proto3" json:"many_files,omitempty"`
+	Revocable bool `protobuf:"varint,7,opt,name=revocable,proto3" json:"revocable,omitempty"`
+	// The processes and threads at which the kernel refuses a confined guest another. Zero is no limit.
+	Processes     uint64 `protobuf:"varint,110,opt,name=processes,proto3" json:"processes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -596,6 +607,13 @@ func (x *Allowance) GetRevocable() bool {
 		return x.Revocable
 	}
 	return false
+}
+
+func (x *Allowance) GetProcesses() uint64 {
+	if x != nil {
+		return x.Processes
+	}
+	return 0
 }
 
 // Parking is how a run stands that makes way for the owner.
@@ -1953,7 +1971,7 @@ var File_sublet_v1_keeper_proto protoreflect.FileDescriptor
 
 const file_sublet_v1_keeper_proto_rawDesc = "" +
 	"\n" +
-	"\x16sublet/v1/keeper.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x18sublet/v1/document.proto\x1a\x17sublet/v1/process.proto\"\x81\a\n" +
+	"\x16sublet/v1/keeper.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x18sublet/v1/document.proto\x1a\x17sublet/v1/process.proto\"\x91\a\n" +
 	"\x06Launch\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12&\n" +
 	"\x04kind\x18\x02 \x01(\x0e2\x12.sublet.v1.RunKindR\x04kind\x12\x1c\n" +
@@ -1990,14 +2008,15 @@ const file_sublet_v1_keeper_proto_rawDesc = "" +
 	"\x06serial\x182 \x01(\x04R\x06serial\x12\x12\n" +
 	"\x04spec\x183 \x01(\tR\x04spec\x12\x18\n" +
 	"\arewinds\x18< \x01(\bR\arewinds\x12#\n" +
-	"\x04view\x18F \x01(\v2\x0f.sublet.v1.ViewR\x04view\"\x84\x01\n" +
+	"\x04view\x18F \x01(\v2\x0f.sublet.v1.ViewR\x04view\x12\x0e\n" +
+	"\x02id\x18n \x01(\tR\x02id\"\x84\x01\n" +
 	"\n" +
 	"Attachment\x12\x14\n" +
 	"\x05guest\x18\x01 \x01(\tR\x05guest\x12\x16\n" +
 	"\x06socket\x18\x02 \x01(\tR\x06socket\x12\x12\n" +
 	"\x04rows\x18\x03 \x01(\rR\x04rows\x12\x18\n" +
 	"\acolumns\x18\x04 \x01(\rR\acolumns\x12\x1a\n" +
-	"\bterminal\x18\x05 \x01(\tR\bterminal\"\xfb\x01\n" +
+	"\bterminal\x18\x05 \x01(\tR\bterminal\"\x99\x02\n" +
 	"\tAllowance\x12\x12\n" +
 	"\x04user\x18\x01 \x01(\tR\x04user\x12!\n" +
 	"\fmemory_bytes\x18\x02 \x01(\x04R\vmemoryBytes\x12\x12\n" +
@@ -2006,7 +2025,8 @@ const file_sublet_v1_keeper_proto_rawDesc = "" +
 	"\fidle_timeout\x18\x05 \x01(\v2\x19.google.protobuf.DurationR\vidleTimeout\x12\x1d\n" +
 	"\n" +
 	"many_files\x18\x06 \x01(\bR\tmanyFiles\x12\x1c\n" +
-	"\trevocable\x18\a \x01(\bR\trevocable\"\xd6\x02\n" +
+	"\trevocable\x18\a \x01(\bR\trevocable\x12\x1c\n" +
+	"\tprocesses\x18n \x01(\x04R\tprocesses\"\xd6\x02\n" +
 	"\aParking\x12\x10\n" +
 	"\x03why\x18\x01 \x01(\tR\x03why\x12\x14\n" +
 	"\x05still\x18\x02 \x01(\bR\x05still\x12#\n" +

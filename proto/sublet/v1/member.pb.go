@@ -1836,7 +1836,9 @@ type DirectoryRecord struct {
 	// Names the HOME in which the setup of set_up_for ran. With none, that was its user's.
 	SetupHome string `protobuf:"bytes,70,opt,name=setup_home,json=setupHome,proto3" json:"setup_home,omitempty"`
 	// As in Report.
-	KeptFiles     []string `protobuf:"bytes,90,rep,name=kept_files,json=keptFiles,proto3" json:"kept_files,omitempty"`
+	KeptFiles []string `protobuf:"bytes,90,rep,name=kept_files,json=keptFiles,proto3" json:"kept_files,omitempty"`
+	// Whose disk it counts as, once it has no order.
+	User          string `protobuf:"bytes,110,opt,name=user,proto3" json:"user,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1953,6 +1955,13 @@ func (x *DirectoryRecord) GetKeptFiles() []string {
 		return x.KeptFiles
 	}
 	return nil
+}
+
+func (x *DirectoryRecord) GetUser() string {
+	if x != nil {
+		return x.User
+	}
+	return ""
 }
 
 // InstanceRecord is what has come of asking to be the member from this directory.
@@ -2210,7 +2219,7 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"\r_wanted_cores\"O\n" +
 	"\fMemberRecord\x12\x16\n" +
 	"\x06format\x18\x01 \x01(\rR\x06format\x12'\n" +
-	"\x06newest\x18\x02 \x01(\v2\x0f.sublet.v1.MarkR\x06newest\"\x9a\x03\n" +
+	"\x06newest\x18\x02 \x01(\v2\x0f.sublet.v1.MarkR\x06newest\"\xae\x03\n" +
 	"\x0fDirectoryRecord\x12\x16\n" +
 	"\x06format\x18\x01 \x01(\rR\x06format\x12\x14\n" +
 	"\x05whole\x18\x02 \x01(\bR\x05whole\x12\x18\n" +
@@ -2227,7 +2236,8 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"\n" +
 	"setup_home\x18F \x01(\tR\tsetupHome\x12\x1d\n" +
 	"\n" +
-	"kept_files\x18Z \x03(\tR\tkeptFiles\"z\n" +
+	"kept_files\x18Z \x03(\tR\tkeptFiles\x12\x12\n" +
+	"\x04user\x18n \x01(\tR\x04user\"z\n" +
 	"\x0eInstanceRecord\x12\x16\n" +
 	"\x06format\x18\x01 \x01(\rR\x06format\x12\x1a\n" +
 	"\baccepted\x18\x02 \x01(\tR\baccepted\x12\x18\n" +
