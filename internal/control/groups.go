@@ -238,7 +238,7 @@ func (s *State) launch(work *pb.Program) {
 			g.CheckpointFrom = cmp.Or(ranks[0].GetDirectory(), &pb.Directory{}).CarriedFrom
 		}
 		g.MasterAddr = s.doc.Members.Get(members[0]).GetFacts().GetAddress()
-		g.MasterPort = firstMasterPort + (crc32.ChecksumIEEE(fmt.Append(nil, s.doc.Head.GetIncarnation(), fleet.ProgramID(work)))+g.GetGeneration())%masterPorts
+		g.MasterPort = s.masterPort(work, g)
 	})
 	for _, p := range ranks {
 		if move := s.doc.Moves.Get(p.GetMove()); move != nil {
@@ -248,6 +248,21 @@ func (s *State) launch(work *pb.Program) {
 		}
 	}
 	s.emitGroup(work, "formed", "", "starts on %s", strings.Join(members, ", "))
+}
+
+// masterPort passes over the ports of other groups at the same address, whose ranks would otherwise meet this one's.
+func (s *State) masterPort(work *pb.Program, g *pb.Group) uint32 {
+	taken := map[uint32]bool{}
+	for _, other := range s.doc.Groups.All() {
+		if other.GetMasterAddr() == g.GetMasterAddr() {
+			taken[other.GetMasterPort()] = true
+		}
+	}
+	n := crc32.ChecksumIEEE(fmt.Append(nil, s.doc.Head.GetIncarnation(), fleet.ProgramID(work))) + g.GetGeneration()
+	for len(taken) < masterPorts && taken[firstMasterPort+n%masterPorts] {
+		n++
+	}
+	return firstMasterPort + n%masterPorts
 }
 
 // tendRanks is tendProgram's part for a program in lockstep.

@@ -29,6 +29,8 @@ const (
 type contact struct {
 	// heardAt starts at the takeover, so a new leader judges nobody by silence that it did not witness.
 	heardAt time.Duration
+	// listened is how long the leader had listened when it last heard the member.
+	listened time.Duration
 	// awaited is set until it is heard after a takeover or an outage.
 	awaited bool
 	// lateAt is when it was last heard after missing a beat.
@@ -58,7 +60,7 @@ type report struct {
 
 func (s *State) contact(member string) *contact {
 	if s.contacts[member] == nil {
-		s.contacts[member] = &contact{heardAt: s.now.Elapsed, awaited: s.doc.Up(member)}
+		s.contacts[member] = &contact{heardAt: s.now.Elapsed, listened: s.listened(), awaited: s.doc.Up(member)}
 	}
 	return s.contacts[member]
 }
@@ -115,12 +117,7 @@ func (s *State) takeBeat(in Beat) Reply {
 	if c.beat != nil && in.Beat.GetRun() == c.beat.GetRun() && number <= c.number {
 		return Reply{Err: fleet.Refuse(fleet.Conflict, "a later beat has arrived")}
 	}
-	if c.awaited {
-		c.awaited, s.returnedAt = false, new(s.now.Elapsed)
-	}
-	if in.At-c.heardAt >= 2*fleet.BeatEvery {
-		c.lateAt = new(s.now.Elapsed)
-	}
+	s.noteReturn(c, in.At)
 	if c.heardAt, c.beat, c.number = max(c.heardAt, in.At), in.Beat, number; repeats == 0 {
 		s.recordReports(in, c)
 	}
@@ -232,7 +229,7 @@ func (s *State) takeSample(in Sample) {
 	s.view.Loads[in.Member] = before.Next(in.Sample, s.now.Elapsed)
 	s.takeUses(member, before)
 	s.planner.Touch(in.Member)
-	busy := s.contact(in.Member).owner.Observe(member.GetBusy(), in.Sample, s.doc.Settings(), s.now.Elapsed)
+	busy := s.contact(in.Member).owner.Observe(member.GetBusy(), in.Sample, s.doc.Settings(), s.listened())
 	if busy != member.GetBusy() {
 		s.setBusy(member, busy, "its owner uses "+percent(in.Sample.GetCpuOwner())+" of its cores and causes "+
 			percent(in.Sample.GetOwnerPressure())+" pressure")
@@ -255,7 +252,7 @@ func (s *State) setBusy(member *pb.Member, busy bool, why string) {
 func (s *State) sweepMembers() {
 	downAfter := s.downAfter()
 	if s.returning(downAfter) {
-		return
+		downAfter = max(downAfter, s.doc.Settings().LostAfter)
 	}
 	for _, member := range s.doc.Members.All() {
 		name := member.GetName()
@@ -282,16 +279,6 @@ func (s *State) sweepMembers() {
 			s.planner.Touch(name)
 		}
 		c.owner = sched.OwnerWatch{}
-	}
-}
-
-func (s *State) regrace() {
-	s.gracedAt = s.now.Elapsed
-	for member, c := range s.contacts {
-		c.heardAt, c.owner, c.awaited = s.now.Elapsed, sched.OwnerWatch{}, s.doc.Up(member)
-	}
-	for _, watch := range s.watches {
-		watch.progressAt = s.now.Elapsed
 	}
 }
 

@@ -16,6 +16,8 @@ import (
 type moveWatch struct {
 	progress   uint64
 	progressAt time.Duration
+	// listened is how long the leader had listened by then.
+	listened time.Duration
 }
 
 // leg is one placement's part in a move, with what each end says of it.
@@ -187,7 +189,7 @@ func (s *State) failure(move *pb.Move, ls legs) string {
 	}
 	watch := s.watches[move.GetId()]
 	if watch == nil || watch.progress != progress {
-		watch = &moveWatch{progress, s.now.Elapsed}
+		watch = &moveWatch{progress, s.now.Elapsed, s.listened()}
 		s.watches[move.GetId()] = watch
 	}
 	if s.now.Elapsed-watch.progressAt <= limit {

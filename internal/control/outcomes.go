@@ -78,8 +78,23 @@ func (s *State) tryElsewhere(t *pb.Task, p *pb.Placement, r report) {
 			s.emitFor(p, "requeued", "on %s %s; other members are tried", member, detail)
 		}
 	}
-	s.release(member, p.GetDirectory())
-	s.requeue(t, s.doc.Placements.Edit(p, func(p *pb.Placement) { p.LastExit = detail }))
+	s.takeBack(t, s.doc.Placements.Edit(p, func(p *pb.Placement) { p.LastExit = detail }))
+}
+
+// takeBack parts a subtask from a member on which it never began. If that member has kept it waiting, as for disk, it
+// goes straight to another with room: the queue would choose the same one again, whose cores stand idle.
+func (s *State) takeBack(t *pb.Task, p *pb.Placement) {
+	s.release(p.GetMember(), p.GetDirectory())
+	unit := fleet.Unit{p}
+	if p.GetParked() != "" && p.GetHalt() == pb.Halt_HALT_FORCED_OFF && s.doc.Rooted(unit) == "" &&
+		t.GetRunner() == nil && !t.GetWork().GetLockstep() {
+		if best, ok := s.unreserved(t, unit).Best(); ok {
+			reason := fmt.Sprintf("placed on %s, as %s", best.Member, p.GetParked())
+			s.emitRoutine(s.relocate(p, best.Member, reason), "replaced", "is %s", reason)
+			return
+		}
+	}
+	s.requeue(t, p)
 }
 
 // conclude is the end of a subtask, a plan or an on_revert.

@@ -132,7 +132,7 @@ func (s *State) begin(p *pb.Placement, gpus []string) {
 // it apart from any that a member still holds from an earlier life of the placement.
 func (s *State) newDirectory(p *pb.Placement, spec *pb.Spec) *pb.Directory {
 	return &pb.Directory{
-		Name:         fmt.Sprintf("%s.%.4s%d-%d", fleet.PlacementID(p), s.doc.Head.GetIncarnation(), s.version(), p.GetAttempt()),
+		Name:         fmt.Sprintf("%s.%.8s%d-%d", fleet.PlacementID(p), s.doc.Head.GetIncarnation(), s.version(), p.GetAttempt()),
 		FromManifest: spec.GetShip(), Shipped: spec.GetShip(),
 	}
 }

@@ -29,7 +29,7 @@ func (s *State) awaitHoldings() bool {
 	unheard := slices.DeleteFunc(s.doc.Members.IDs(), func(name string) bool {
 		return s.knowsHoldings(name) || !s.isMember(name) || !s.doc.Up(name) && len(s.doc.On(name)) == 0
 	})
-	if len(unheard) > 0 && s.now.Elapsed-s.gracedAt < s.doc.Settings().LostAfter {
+	if len(unheard) > 0 && s.listened() < s.doc.Settings().LostAfter {
 		return true
 	}
 	if s.pauseUnrepeatable(); !s.room() {

@@ -60,9 +60,7 @@ func (s *State) retryTarget(t *pb.Task, p *pb.Placement) (to, awaited string) {
 	if s.doc.Rooted(unit) != "" || unstored && s.doc.Mode(p) != pb.Migrate_MIGRATE_FRESH {
 		return "", ""
 	}
-	choices := s.choices(unit).Where(func(c sched.Candidate) bool {
-		return s.reservation.task == t.GetId() || !slices.Contains(s.reservation.members, c.Member)
-	})
+	choices := s.unreserved(t, unit)
 	untried := choices.Where(func(c sched.Candidate) bool { return !slices.Contains(p.GetFailedOn(), c.Member) })
 	if best, ok := untried.Best(); ok {
 		return best.Member, ""
@@ -79,6 +77,13 @@ func (s *State) retryTarget(t *pb.Task, p *pb.Placement) (to, awaited string) {
 	}
 	best, _ := choices.Best()
 	return best.Member, ""
+}
+
+// unreserved ranks the other members that a subtask may be sent to without passing through the queue.
+func (s *State) unreserved(t *pb.Task, unit fleet.Unit) sched.Ranking {
+	return s.choices(unit).Where(func(c sched.Candidate) bool {
+		return s.reservation.task == t.GetId() || !slices.Contains(s.reservation.members, c.Member)
+	})
 }
 
 // retryOn hands a failed subtask's files on as `sublet retry` does, by its result.

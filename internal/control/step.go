@@ -9,6 +9,7 @@
 package control
 
 import (
+	"slices"
 	"time"
 
 	"google.golang.org/protobuf/proto"
@@ -70,7 +71,7 @@ type WriteRequest interface {
 // Published says that the events of every commit up to this version are in the stream.
 type Published struct{ Version uint64 }
 
-// Regrace says that the leader was stalled or cut off, so the silence since then tells nothing about members.
+// Regrace says that the leader was slow, stalled or cut off since its last step, and so may have missed beats.
 type Regrace struct{}
 
 func (Beat) input()      {}
@@ -142,7 +143,9 @@ type State struct {
 	roots   []string
 	// returnedAt is when the latest member that was awaited was heard.
 	returnedAt *time.Duration
-	health     health
+	// unheard is the part of the elapsed time in which the leader could hear nobody.
+	unheard time.Duration
+	health  health
 	// blackout is set while most members are newly silent.
 	blackout bool
 
@@ -159,7 +162,7 @@ func New(doc *fleet.Document, now Clock) *State {
 		contacts: map[string]*contact{}, watches: map[string]*moveWatch{}, restartAt: map[string]time.Duration{}, gathering: map[string]time.Duration{},
 		retries: map[string]map[string]retry{}, unsettled: fleet.Set{}, revisits: fleet.Set{}, due: fleet.Set{}, tendedAs: map[string]*pb.Task{},
 		queueSettings: doc.Settings().Queue, shares: doc.Shares.Get(fleet.SharesID), begins: map[string]time.Time{},
-		meter: newMeter(now.Elapsed), now: now, sweptAt: now.Elapsed, gracedAt: now.Elapsed, waits: histogram.Long(),
+		unheard: now.Elapsed, meter: newMeter(now.Elapsed), now: now, sweptAt: now.Elapsed, gracedAt: now.Elapsed, waits: histogram.Long(),
 	}
 	s.planner, doc.Head = sched.NewPlanner(s.view), proto.CloneOf(doc.Head)
 	for _, name := range doc.Members.IDs() {
@@ -184,7 +187,10 @@ func (s *State) Document() *fleet.Document { return s.doc }
 
 // Step takes inputs, as many as one commit has room for, and decides.
 func Step(s *State, inputs []Input, now Clock) Output {
-	s.now = now
+	last := s.now.Elapsed
+	if s.now = now; slices.Contains(inputs, Input(Regrace{})) {
+		s.regrace(last, inputs)
+	}
 	var out Output
 	for _, in := range inputs {
 		if !s.room() {
@@ -254,8 +260,6 @@ func (s *State) take(in Input) Reply {
 		return s.takeWrite(in)
 	case Published:
 		s.published = max(s.published, in.Version)
-	case Regrace:
-		s.regrace()
 	}
 	return Reply{}
 }

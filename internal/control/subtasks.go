@@ -125,7 +125,8 @@ func (s *State) startOver(t *pb.Task, p *pb.Placement) {
 		s.revisit(p)
 		return
 	case !r.GetBegun():
-		s.release(p.GetMember(), p.GetDirectory())
+		s.takeBack(t, p)
+		return
 	case s.doc.Spec(p).GetBatch().GetOnce():
 		s.conclude(t, p, &pb.Outcome{ExitCode: exitFailure, Unstored: true}, "was stopped before its directory had reached the disk"+notIdempotent)
 		return
