@@ -75,7 +75,7 @@ func (c Client) ask(ctx context.Context, op string, body []byte) ([]byte, error)
 		case c.Conn.IsClosed():
 			return nil, nats.ErrConnectionClosed
 		case code == fleet.Invalid:
-			return nil, err
+			return nil, fleet.Refuse(fleet.Invalid, "%s runs a release that sends files otherwise; upgrade sublet there and here", c.Holder)
 		case !bus.Transient(err):
 			// To the caller, a tunnel that breaks is a holder that does not answer.
 			err = fmt.Errorf("%w: %s", nats.ErrTimeout, err.Error())

@@ -162,11 +162,13 @@ func parse(caller string, msg *nats.Msg) (Request, error) {
 	return req, nil
 }
 
+// ErrTooMany refuses a get that is more than a batch.
+var ErrTooMany error = fleet.Refuse(fleet.Invalid, "more chunks were asked for than one message holds")
+
 // Answer is the reply to a get.
 func (r Request) Answer(ctx context.Context, source blob.Source) ([]byte, error) {
-	tooMany := fleet.Refuse(fleet.Invalid, "more chunks were asked for than one message holds")
 	if len(r.GetHashes()) > blob.MaxBatchChunks {
-		return nil, tooMany
+		return nil, ErrTooMany
 	}
 	var chunks [][]byte
 	var total int
@@ -176,7 +178,7 @@ func (r Request) Answer(ctx context.Context, source blob.Source) ([]byte, error)
 			return nil, err
 		}
 		if total += len(data[0]); total > blob.MaxBatchBytes {
-			return nil, tooMany
+			return nil, ErrTooMany
 		}
 		chunks = append(chunks, data[0])
 	}

@@ -16,6 +16,7 @@ import (
 	"github.com/sublet/sublet/internal/blob/remote"
 	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/tunnel"
 )
 
 // A pack is one object holding one batch of chunks. Every object costs two synced writes,
@@ -162,26 +163,38 @@ func metaSubject(pack string) string {
 	return objectsPrefix + ".M." + base64.URLEncoding.EncodeToString([]byte(pack))
 }
 
-// Get returns nil for each chunk that the keyspace lacks.
+// Get returns nil for each chunk that the keyspace lacks. It reads each pack once, however the chunks are scattered.
 func (s shelf) Get(ctx context.Context, hashes []blob.Hash) ([][]byte, error) {
 	// A collection must not delete a pack between the look-up and the read.
 	s.deleting.RLock()
 	defer s.deleting.RUnlock()
-	data := make([][]byte, len(hashes))
+	// wanted has, for each pack, the position of each chunk in it by the chunk's index in hashes.
+	wanted := map[string]map[int]int{}
+	s.mu.Lock()
 	for i, hash := range hashes {
-		s.mu.Lock()
-		at, ok := s.places[chunkID{s.keyspace, hash}]
-		s.mu.Unlock()
-		if !ok {
-			continue
+		if at, ok := s.places[chunkID{s.keyspace, hash}]; ok {
+			if wanted[at.pack] == nil {
+				wanted[at.pack] = map[int]int{}
+			}
+			wanted[at.pack][i] = at.position
 		}
-		chunks, err := s.readPack(ctx, at.pack)
-		switch {
-		case errors.Is(err, errPackLost):
-		case err != nil:
+	}
+	s.mu.Unlock()
+	data, total := make([][]byte, len(hashes)), 0
+	for pack, positions := range wanted {
+		chunks, err := s.readPack(ctx, pack)
+		if err != nil && !errors.Is(err, errPackLost) {
 			return nil, err
-		case at.position < len(chunks):
-			data[i] = chunks[at.position]
+		}
+		for i, position := range positions {
+			if position >= len(chunks) {
+				continue
+			}
+			if total += len(chunks[position]); total > tunnel.MaxMessage {
+				return nil, remote.ErrTooMany
+			}
+			// Without a copy, each chunk would keep its whole pack in memory.
+			data[i] = bytes.Clone(chunks[position])
 		}
 	}
 	return data, nil

@@ -25,7 +25,6 @@ import (
 )
 
 const (
-	recentPacks    = 16
 	openManifests  = 32
 	requestTimeout = time.Minute
 )
@@ -35,7 +34,7 @@ type Store struct {
 	js      jetstream.JetStream
 	objects jetstream.ObjectStore
 	log     *slog.Logger
-	recent  *lru.Cache[string, [][]byte]
+	recent  *cache
 	grants  *grants.Checker
 	// manifests holds the chunks of those being read, by keyspace and id. Each collection empties it, since one can be large.
 	manifests *lru.Cache[[2]string, map[blob.Hash]bool]
@@ -58,8 +57,8 @@ func Open(ctx context.Context, js jetstream.JetStream, checker *grants.Checker, 
 		return nil, err
 	}
 	s := &Store{js: js, objects: objects, log: log, grants: checker, packs: map[string]pack{}, places: map[chunkID]place{}, held: map[string]uint64{}}
-	// These fail only for a size under one.
-	s.recent, _ = lru.New[string, [][]byte](recentPacks)
+	s.recent = newCache()
+	// It fails only for a size under one.
 	s.manifests, _ = lru.New[[2]string, map[blob.Hash]bool](openManifests)
 	if err := s.loadIndex(ctx); err != nil {
 		return nil, err
@@ -115,7 +114,7 @@ func (s *Store) perform(ctx context.Context, req remote.Request) ([]byte, error)
 		if slices.ContainsFunc(req.GetHashes(), func(raw []byte) bool { return !allowed[blob.HashOf(raw)] }) {
 			return nil, fleet.Refuse(fleet.Forbidden, "%s asked for a chunk outside its grant", req.Caller)
 		}
-		return req.Answer(ctx, shelf)
+		return shelf.answer(ctx, req)
 	case remote.OpMissing:
 		reply := &pb.BlobReply{}
 		for i, raw := range req.GetHashes() {
@@ -136,6 +135,22 @@ func (s *Store) perform(ctx context.Context, req remote.Request) ([]byte, error)
 		return nil, shelf.seal(ctx, req.GetGrant())
 	}
 	return nil, fleet.Refuse(fleet.Invalid, "the store has no operation %.20q", req.Op)
+}
+
+// answer gathers a get's chunks at once, since one by one each could cost the reading of a pack.
+func (s shelf) answer(ctx context.Context, req remote.Request) ([]byte, error) {
+	if len(req.GetHashes()) > blob.MaxBatchChunks {
+		return nil, remote.ErrTooMany
+	}
+	var hashes []blob.Hash
+	for _, raw := range req.GetHashes() {
+		hashes = append(hashes, blob.HashOf(raw))
+	}
+	chunks, err := s.Get(ctx, hashes)
+	if err != nil {
+		return nil, err
+	}
+	return req.Answer(ctx, blob.Reader(func(hash blob.Hash) []byte { return chunks[slices.Index(hashes, hash)] }))
 }
 
 // chunksOf returns every chunk that a stored manifest needs, its own included.

@@ -154,7 +154,7 @@ func TestAPackIsForgottenOnlyIfItIsReallyGone(t *testing.T) {
 	s.objects = current
 	r.Must(r.restore(shelf{s, "k"}, id))
 
-	s.recent.Purge()
+	s.recent.packs.Purge()
 	for pack := range s.packs {
 		r.Must(s.deletePack(t.Context(), pack))
 	}
@@ -183,7 +183,7 @@ func TestALostPackDoesNotHoldUpCollection(t *testing.T) {
 	own := shelf{r.store, "k"}
 	r.Must(own.writePack(t.Context(), [][]byte{[]byte("wanted"), []byte("dead"), []byte("dead too")}))
 	r.Must(r.store.deletePack(t.Context(), own.places[chunkID{"k", blob.Sum([]byte("wanted"))}].pack))
-	r.store.recent.Purge()
+	r.store.recent.packs.Purge()
 	cutOff := time.Now()
 	own.want(blob.Sum([]byte("wanted")))
 	r.inUse <- blob.Sum(nil).String()
