@@ -45,11 +45,12 @@ func TestServicesUpgradeOneAtATime(t *testing.T) {
 	// m2 is still a release behind.
 	f.Apply("{kind: program, name: mover, pin: m2, command: [$GUEST]}")
 	f.AwaitRunning("mover", "m2")
+	f.Run("run", "--no-ship", "--on", "m2", "--", "true")
+	replace("m2", "agent", "--name", "m2")
+	// Files move only between programs that send them alike.
 	f.Run("unpin", "mover")
 	f.Run("move", "mover", "m1")
 	f.Run("move", "mover", "m2")
-	f.Run("run", "--no-ship", "--on", "m2", "--", "true")
-	replace("m2", "agent", "--name", "m2")
 	f.Run("run", "--no-ship", "--on", "m2", "--", "true")
 	if last := f.AwaitSighting("started", 4); len(f.Witnessed("started")) != 4 || !harness.Alive(steady.PID) || !harness.Alive(last.PID) || last.Count == 0 {
 		t.Errorf("a guest was disturbed: %+v", f.Witnessed())
