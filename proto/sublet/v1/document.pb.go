@@ -1301,12 +1301,17 @@ type Confinement struct {
 	Namespaces bool                   `protobuf:"varint,2,opt,name=namespaces,proto3" json:"namespaces,omitempty"`
 	// The version of Landlock in use.
 	Landlock uint32 `protobuf:"varint,3,opt,name=landlock,proto3" json:"landlock,omitempty"`
-	// Connections are checked one by one, since this Landlock cannot guard abstract sockets.
+	// Set only by earlier releases.
 	Broker bool `protobuf:"varint,4,opt,name=broker,proto3" json:"broker,omitempty"`
 	// Why there is no confinement or less than there could be, and what would mend that.
-	Lack          string   `protobuf:"bytes,5,opt,name=lack,proto3" json:"lack,omitempty"`
-	Fix           string   `protobuf:"bytes,6,opt,name=fix,proto3" json:"fix,omitempty"`
-	Shares        []*Share `protobuf:"bytes,7,rep,name=shares,proto3" json:"shares,omitempty"`
+	Lack   string   `protobuf:"bytes,5,opt,name=lack,proto3" json:"lack,omitempty"`
+	Fix    string   `protobuf:"bytes,6,opt,name=fix,proto3" json:"fix,omitempty"`
+	Shares []*Share `protobuf:"bytes,7,rep,name=shares,proto3" json:"shares,omitempty"`
+	// Guests have networks of their own, in which these ports of the member's loopback are open.
+	Network     bool     `protobuf:"varint,20,opt,name=network,proto3" json:"network,omitempty"`
+	SharedPorts []uint32 `protobuf:"varint,21,rep,packed,name=shared_ports,json=sharedPorts,proto3" json:"shared_ports,omitempty"`
+	// They cannot be given any, and the owner has not opened the machine's to them. So it takes none.
+	NeedsNetwork  bool `protobuf:"varint,22,opt,name=needs_network,json=needsNetwork,proto3" json:"needs_network,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1388,6 +1393,27 @@ func (x *Confinement) GetShares() []*Share {
 		return x.Shares
 	}
 	return nil
+}
+
+func (x *Confinement) GetNetwork() bool {
+	if x != nil {
+		return x.Network
+	}
+	return false
+}
+
+func (x *Confinement) GetSharedPorts() []uint32 {
+	if x != nil {
+		return x.SharedPorts
+	}
+	return nil
+}
+
+func (x *Confinement) GetNeedsNetwork() bool {
+	if x != nil {
+		return x.NeedsNetwork
+	}
+	return false
 }
 
 type Share struct {
@@ -4192,7 +4218,7 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\x05index\x18\x02 \x01(\rR\x05index\x12\x14\n" +
 	"\x05model\x18\x03 \x01(\tR\x05model\x12!\n" +
 	"\fmemory_bytes\x18\x04 \x01(\x04R\vmemoryBytes\x12\x18\n" +
-	"\ablocked\x18\x05 \x01(\tR\ablocked\"\xc5\x01\n" +
+	"\ablocked\x18\x05 \x01(\tR\ablocked\"\xa7\x02\n" +
 	"\vConfinement\x12\x12\n" +
 	"\x04uids\x18\x01 \x01(\bR\x04uids\x12\x1e\n" +
 	"\n" +
@@ -4202,7 +4228,10 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\x06broker\x18\x04 \x01(\bR\x06broker\x12\x12\n" +
 	"\x04lack\x18\x05 \x01(\tR\x04lack\x12\x10\n" +
 	"\x03fix\x18\x06 \x01(\tR\x03fix\x12(\n" +
-	"\x06shares\x18\a \x03(\v2\x10.sublet.v1.ShareR\x06shares\"7\n" +
+	"\x06shares\x18\a \x03(\v2\x10.sublet.v1.ShareR\x06shares\x12\x18\n" +
+	"\anetwork\x18\x14 \x01(\bR\anetwork\x12!\n" +
+	"\fshared_ports\x18\x15 \x03(\rR\vsharedPorts\x12#\n" +
+	"\rneeds_network\x18\x16 \x01(\bR\fneedsNetwork\"7\n" +
 	"\x05Share\x12\x12\n" +
 	"\x04path\x18\x01 \x01(\tR\x04path\x12\x1a\n" +
 	"\bwritable\x18\x02 \x01(\bR\bwritable\"A\n" +

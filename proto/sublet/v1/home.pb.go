@@ -266,7 +266,9 @@ type Terms struct {
 	// UUIDs, since a card's number can change with the next boot; or the one word "none". Empty is all.
 	Gpus []string `protobuf:"bytes,8,rep,name=gpus,proto3" json:"gpus,omitempty"`
 	// The name that was given for the owner, whose id is in owner.
-	OwnerName     string `protobuf:"bytes,30,opt,name=owner_name,json=ownerName,proto3" json:"owner_name,omitempty"`
+	OwnerName string `protobuf:"bytes,30,opt,name=owner_name,json=ownerName,proto3" json:"owner_name,omitempty"`
+	// Numbers, or the word "all".
+	SharedPorts   []string `protobuf:"bytes,20,rep,name=shared_ports,json=sharedPorts,proto3" json:"shared_ports,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -364,6 +366,13 @@ func (x *Terms) GetOwnerName() string {
 	return ""
 }
 
+func (x *Terms) GetSharedPorts() []string {
+	if x != nil {
+		return x.SharedPorts
+	}
+	return nil
+}
+
 var File_sublet_v1_home_proto protoreflect.FileDescriptor
 
 const file_sublet_v1_home_proto_rawDesc = "" +
@@ -395,7 +404,7 @@ const file_sublet_v1_home_proto_rawDesc = "" +
 	" \x01(\tR\x02ca\x12\x1f\n" +
 	"\vstore_bytes\x18\v \x01(\x04R\n" +
 	"storeBytes\x12F\n" +
-	"\x11certificate_lasts\x18\f \x01(\v2\x19.google.protobuf.DurationR\x10certificateLasts\"\xda\x01\n" +
+	"\x11certificate_lasts\x18\f \x01(\v2\x19.google.protobuf.DurationR\x10certificateLasts\"\xfd\x01\n" +
 	"\x05Terms\x12\x16\n" +
 	"\x06format\x18\x01 \x01(\rR\x06format\x12\x12\n" +
 	"\x04cpus\x18\x02 \x01(\tR\x04cpus\x12\x16\n" +
@@ -406,7 +415,8 @@ const file_sublet_v1_home_proto_rawDesc = "" +
 	"\x05login\x18\a \x01(\tR\x05login\x12\x12\n" +
 	"\x04gpus\x18\b \x03(\tR\x04gpus\x12\x1d\n" +
 	"\n" +
-	"owner_name\x18\x1e \x01(\tR\townerNameB:Z8github.com/sublet/sublet/proto/sublet/v1;subletv1b\x06proto3"
+	"owner_name\x18\x1e \x01(\tR\townerName\x12!\n" +
+	"\fshared_ports\x18\x14 \x03(\tR\vsharedPortsB:Z8github.com/sublet/sublet/proto/sublet/v1;subletv1b\x06proto3"
 
 var (
 	file_sublet_v1_home_proto_rawDescOnce sync.Once

@@ -179,7 +179,9 @@ type Launch struct {
 	// Absent on a member without fixed paths.
 	View *View `protobuf:"bytes,70,opt,name=view,proto3" json:"view,omitempty"`
 	// Tells its output from that of every other run. A key comes again when a setup is, and a tag by chance.
-	Id            string `protobuf:"bytes,110,opt,name=id,proto3" json:"id,omitempty"`
+	Id string `protobuf:"bytes,110,opt,name=id,proto3" json:"id,omitempty"`
+	// Absent for what runs in the machine's own network.
+	Network       *Network `protobuf:"bytes,120,opt,name=network,proto3" json:"network,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -431,6 +433,13 @@ func (x *Launch) GetId() string {
 	return ""
 }
 
+func (x *Launch) GetNetwork() *Network {
+	if x != nil {
+		return x.Network
+	}
+	return nil
+}
+
 // Attachment is for a command whose input and output are the agent's, and which lasts no longer than that agent or its guest.
 type Attachment struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -512,6 +521,149 @@ func (x *Attachment) GetTerminal() string {
 	return ""
 }
 
+// Network is a network of a guest's own.
+type Network struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Runs that give the same name share it.
+	Name        string   `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	SharedPorts []uint32 `protobuf:"varint,2,rep,packed,name=shared_ports,json=sharedPorts,proto3" json:"shared_ports,omitempty"`
+	// For a rank: the address at which the others reach it.
+	RankAddress string `protobuf:"bytes,3,opt,name=rank_address,json=rankAddress,proto3" json:"rank_address,omitempty"`
+	// For a rank whose group is all on this machine: a name that only that group's ranks have.
+	LocalGroup string `protobuf:"bytes,4,opt,name=local_group,json=localGroup,proto3" json:"local_group,omitempty"`
+	// The sandbox only finds out whether one can be made.
+	Trial         bool `protobuf:"varint,5,opt,name=trial,proto3" json:"trial,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Network) Reset() {
+	*x = Network{}
+	mi := &file_sublet_v1_keeper_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Network) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Network) ProtoMessage() {}
+
+func (x *Network) ProtoReflect() protoreflect.Message {
+	mi := &file_sublet_v1_keeper_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Network.ProtoReflect.Descriptor instead.
+func (*Network) Descriptor() ([]byte, []int) {
+	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *Network) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *Network) GetSharedPorts() []uint32 {
+	if x != nil {
+		return x.SharedPorts
+	}
+	return nil
+}
+
+func (x *Network) GetRankAddress() string {
+	if x != nil {
+		return x.RankAddress
+	}
+	return ""
+}
+
+func (x *Network) GetLocalGroup() string {
+	if x != nil {
+		return x.LocalGroup
+	}
+	return ""
+}
+
+func (x *Network) GetTrial() bool {
+	if x != nil {
+		return x.Trial
+	}
+	return false
+}
+
+// OpenSocket asks for a TCP socket in a guest's network.
+type OpenSocket struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Guest string                 `protobuf:"bytes,1,opt,name=guest,proto3" json:"guest,omitempty"`
+	// As socket in Attachment.
+	ReplyTo       string `protobuf:"bytes,2,opt,name=reply_to,json=replyTo,proto3" json:"reply_to,omitempty"`
+	Ipv6          bool   `protobuf:"varint,3,opt,name=ipv6,proto3" json:"ipv6,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *OpenSocket) Reset() {
+	*x = OpenSocket{}
+	mi := &file_sublet_v1_keeper_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *OpenSocket) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*OpenSocket) ProtoMessage() {}
+
+func (x *OpenSocket) ProtoReflect() protoreflect.Message {
+	mi := &file_sublet_v1_keeper_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use OpenSocket.ProtoReflect.Descriptor instead.
+func (*OpenSocket) Descriptor() ([]byte, []int) {
+	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *OpenSocket) GetGuest() string {
+	if x != nil {
+		return x.Guest
+	}
+	return ""
+}
+
+func (x *OpenSocket) GetReplyTo() string {
+	if x != nil {
+		return x.ReplyTo
+	}
+	return ""
+}
+
+func (x *OpenSocket) GetIpv6() bool {
+	if x != nil {
+		return x.Ipv6
+	}
+	return false
+}
+
 // Allowance is what a run may use.
 type Allowance struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -532,7 +684,7 @@ type Allowance struct {
 
 func (x *Allowance) Reset() {
 	*x = Allowance{}
-	mi := &file_sublet_v1_keeper_proto_msgTypes[2]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -544,7 +696,7 @@ func (x *Allowance) String() string {
 func (*Allowance) ProtoMessage() {}
 
 func (x *Allowance) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_keeper_proto_msgTypes[2]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -557,7 +709,7 @@ func (x *Allowance) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Allowance.ProtoReflect.Descriptor instead.
 func (*Allowance) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{2}
+	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *Allowance) GetUser() string {
@@ -634,7 +786,7 @@ type Parking struct {
 
 func (x *Parking) Reset() {
 	*x = Parking{}
-	mi := &file_sublet_v1_keeper_proto_msgTypes[3]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -646,7 +798,7 @@ func (x *Parking) String() string {
 func (*Parking) ProtoMessage() {}
 
 func (x *Parking) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_keeper_proto_msgTypes[3]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -659,7 +811,7 @@ func (x *Parking) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Parking.ProtoReflect.Descriptor instead.
 func (*Parking) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{3}
+	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Parking) GetWhy() string {
@@ -715,7 +867,7 @@ type Sandbox struct {
 
 func (x *Sandbox) Reset() {
 	*x = Sandbox{}
-	mi := &file_sublet_v1_keeper_proto_msgTypes[4]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -727,7 +879,7 @@ func (x *Sandbox) String() string {
 func (*Sandbox) ProtoMessage() {}
 
 func (x *Sandbox) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_keeper_proto_msgTypes[4]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -740,7 +892,7 @@ func (x *Sandbox) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Sandbox.ProtoReflect.Descriptor instead.
 func (*Sandbox) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{4}
+	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Sandbox) GetConfinement() *Confinement {
@@ -802,7 +954,7 @@ type SandboxNews struct {
 
 func (x *SandboxNews) Reset() {
 	*x = SandboxNews{}
-	mi := &file_sublet_v1_keeper_proto_msgTypes[5]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -814,7 +966,7 @@ func (x *SandboxNews) String() string {
 func (*SandboxNews) ProtoMessage() {}
 
 func (x *SandboxNews) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_keeper_proto_msgTypes[5]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -827,7 +979,7 @@ func (x *SandboxNews) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SandboxNews.ProtoReflect.Descriptor instead.
 func (*SandboxNews) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{5}
+	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *SandboxNews) GetNews() isSandboxNews_News {
@@ -948,7 +1100,7 @@ type Run struct {
 
 func (x *Run) Reset() {
 	*x = Run{}
-	mi := &file_sublet_v1_keeper_proto_msgTypes[6]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -960,7 +1112,7 @@ func (x *Run) String() string {
 func (*Run) ProtoMessage() {}
 
 func (x *Run) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_keeper_proto_msgTypes[6]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -973,7 +1125,7 @@ func (x *Run) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Run.ProtoReflect.Descriptor instead.
 func (*Run) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{6}
+	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Run) GetFormat() uint32 {
@@ -1197,7 +1349,7 @@ type OpenFile struct {
 
 func (x *OpenFile) Reset() {
 	*x = OpenFile{}
-	mi := &file_sublet_v1_keeper_proto_msgTypes[7]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1209,7 +1361,7 @@ func (x *OpenFile) String() string {
 func (*OpenFile) ProtoMessage() {}
 
 func (x *OpenFile) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_keeper_proto_msgTypes[7]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1222,7 +1374,7 @@ func (x *OpenFile) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OpenFile.ProtoReflect.Descriptor instead.
 func (*OpenFile) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{7}
+	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *OpenFile) GetDevice() uint64 {
@@ -1263,6 +1415,7 @@ type KeeperRequest struct {
 	//	*KeeperRequest_Limit
 	//	*KeeperRequest_Portable
 	//	*KeeperRequest_Hold
+	//	*KeeperRequest_OpenSocket
 	Request       isKeeperRequest_Request `protobuf_oneof:"request"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1270,7 +1423,7 @@ type KeeperRequest struct {
 
 func (x *KeeperRequest) Reset() {
 	*x = KeeperRequest{}
-	mi := &file_sublet_v1_keeper_proto_msgTypes[8]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1282,7 +1435,7 @@ func (x *KeeperRequest) String() string {
 func (*KeeperRequest) ProtoMessage() {}
 
 func (x *KeeperRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_keeper_proto_msgTypes[8]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1295,7 +1448,7 @@ func (x *KeeperRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use KeeperRequest.ProtoReflect.Descriptor instead.
 func (*KeeperRequest) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{8}
+	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *KeeperRequest) GetId() uint64 {
@@ -1420,6 +1573,15 @@ func (x *KeeperRequest) GetHold() *HoldRun {
 	return nil
 }
 
+func (x *KeeperRequest) GetOpenSocket() *OpenSocket {
+	if x != nil {
+		if x, ok := x.Request.(*KeeperRequest_OpenSocket); ok {
+			return x.OpenSocket
+		}
+	}
+	return nil
+}
+
 type isKeeperRequest_Request interface {
 	isKeeperRequest_Request()
 }
@@ -1476,6 +1638,10 @@ type KeeperRequest_Hold struct {
 	Hold *HoldRun `protobuf:"bytes,41,opt,name=hold,proto3,oneof"`
 }
 
+type KeeperRequest_OpenSocket struct {
+	OpenSocket *OpenSocket `protobuf:"bytes,110,opt,name=open_socket,json=openSocket,proto3,oneof"`
+}
+
 func (*KeeperRequest_Launch) isKeeperRequest_Request() {}
 
 func (*KeeperRequest_Stop) isKeeperRequest_Request() {}
@@ -1500,6 +1666,8 @@ func (*KeeperRequest_Portable) isKeeperRequest_Request() {}
 
 func (*KeeperRequest_Hold) isKeeperRequest_Request() {}
 
+func (*KeeperRequest_OpenSocket) isKeeperRequest_Request() {}
+
 type StopRun struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Key   string                 `protobuf:"bytes,1,opt,name=key,proto3" json:"key,omitempty"`
@@ -1514,7 +1682,7 @@ type StopRun struct {
 
 func (x *StopRun) Reset() {
 	*x = StopRun{}
-	mi := &file_sublet_v1_keeper_proto_msgTypes[9]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1526,7 +1694,7 @@ func (x *StopRun) String() string {
 func (*StopRun) ProtoMessage() {}
 
 func (x *StopRun) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_keeper_proto_msgTypes[9]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1539,7 +1707,7 @@ func (x *StopRun) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StopRun.ProtoReflect.Descriptor instead.
 func (*StopRun) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{9}
+	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *StopRun) GetKey() string {
@@ -1580,7 +1748,7 @@ type Limit struct {
 
 func (x *Limit) Reset() {
 	*x = Limit{}
-	mi := &file_sublet_v1_keeper_proto_msgTypes[10]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1592,7 +1760,7 @@ func (x *Limit) String() string {
 func (*Limit) ProtoMessage() {}
 
 func (x *Limit) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_keeper_proto_msgTypes[10]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1605,7 +1773,7 @@ func (x *Limit) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Limit.ProtoReflect.Descriptor instead.
 func (*Limit) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{10}
+	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Limit) GetKey() string {
@@ -1632,7 +1800,7 @@ type Park struct {
 
 func (x *Park) Reset() {
 	*x = Park{}
-	mi := &file_sublet_v1_keeper_proto_msgTypes[11]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1644,7 +1812,7 @@ func (x *Park) String() string {
 func (*Park) ProtoMessage() {}
 
 func (x *Park) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_keeper_proto_msgTypes[11]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1657,7 +1825,7 @@ func (x *Park) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Park.ProtoReflect.Descriptor instead.
 func (*Park) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{11}
+	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Park) GetKey() string {
@@ -1684,7 +1852,7 @@ type Forget struct {
 
 func (x *Forget) Reset() {
 	*x = Forget{}
-	mi := &file_sublet_v1_keeper_proto_msgTypes[12]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1696,7 +1864,7 @@ func (x *Forget) String() string {
 func (*Forget) ProtoMessage() {}
 
 func (x *Forget) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_keeper_proto_msgTypes[12]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1709,7 +1877,7 @@ func (x *Forget) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Forget.ProtoReflect.Descriptor instead.
 func (*Forget) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{12}
+	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Forget) GetKeys() []string {
@@ -1729,7 +1897,7 @@ type Renew struct {
 
 func (x *Renew) Reset() {
 	*x = Renew{}
-	mi := &file_sublet_v1_keeper_proto_msgTypes[13]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1741,7 +1909,7 @@ func (x *Renew) String() string {
 func (*Renew) ProtoMessage() {}
 
 func (x *Renew) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_keeper_proto_msgTypes[13]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1754,7 +1922,7 @@ func (x *Renew) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Renew.ProtoReflect.Descriptor instead.
 func (*Renew) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{13}
+	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *Renew) GetKeys() []string {
@@ -1782,7 +1950,7 @@ type Freeze struct {
 
 func (x *Freeze) Reset() {
 	*x = Freeze{}
-	mi := &file_sublet_v1_keeper_proto_msgTypes[14]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1794,7 +1962,7 @@ func (x *Freeze) String() string {
 func (*Freeze) ProtoMessage() {}
 
 func (x *Freeze) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_keeper_proto_msgTypes[14]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1807,7 +1975,7 @@ func (x *Freeze) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Freeze.ProtoReflect.Descriptor instead.
 func (*Freeze) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{14}
+	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *Freeze) GetKey() string {
@@ -1831,14 +1999,16 @@ type KeeperUpdate struct {
 	Error string                 `protobuf:"bytes,2,opt,name=error,proto3" json:"error,omitempty"`
 	Runs  []*Run                 `protobuf:"bytes,3,rep,name=runs,proto3" json:"runs,omitempty"`
 	// In the first update: the keeper can make mount namespaces, and so heeds a launch's view.
-	Mounts        bool `protobuf:"varint,70,opt,name=mounts,proto3" json:"mounts,omitempty"`
+	Mounts bool `protobuf:"varint,70,opt,name=mounts,proto3" json:"mounts,omitempty"`
+	// In the first update: it heeds a launch's network.
+	Networks      bool `protobuf:"varint,110,opt,name=networks,proto3" json:"networks,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *KeeperUpdate) Reset() {
 	*x = KeeperUpdate{}
-	mi := &file_sublet_v1_keeper_proto_msgTypes[15]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1850,7 +2020,7 @@ func (x *KeeperUpdate) String() string {
 func (*KeeperUpdate) ProtoMessage() {}
 
 func (x *KeeperUpdate) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_keeper_proto_msgTypes[15]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1863,7 +2033,7 @@ func (x *KeeperUpdate) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use KeeperUpdate.ProtoReflect.Descriptor instead.
 func (*KeeperUpdate) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{15}
+	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *KeeperUpdate) GetId() uint64 {
@@ -1894,6 +2064,13 @@ func (x *KeeperUpdate) GetMounts() bool {
 	return false
 }
 
+func (x *KeeperUpdate) GetNetworks() bool {
+	if x != nil {
+		return x.Networks
+	}
+	return false
+}
+
 // View is where a command sees its directories.
 type View struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1911,7 +2088,7 @@ type View struct {
 
 func (x *View) Reset() {
 	*x = View{}
-	mi := &file_sublet_v1_keeper_proto_msgTypes[16]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1923,7 +2100,7 @@ func (x *View) String() string {
 func (*View) ProtoMessage() {}
 
 func (x *View) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_keeper_proto_msgTypes[16]
+	mi := &file_sublet_v1_keeper_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1936,7 +2113,7 @@ func (x *View) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use View.ProtoReflect.Descriptor instead.
 func (*View) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{16}
+	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *View) GetWorkdir() string {
@@ -1971,7 +2148,7 @@ var File_sublet_v1_keeper_proto protoreflect.FileDescriptor
 
 const file_sublet_v1_keeper_proto_rawDesc = "" +
 	"\n" +
-	"\x16sublet/v1/keeper.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x18sublet/v1/document.proto\x1a\x17sublet/v1/process.proto\"\x91\a\n" +
+	"\x16sublet/v1/keeper.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x18sublet/v1/document.proto\x1a\x17sublet/v1/process.proto\"\xbf\a\n" +
 	"\x06Launch\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12&\n" +
 	"\x04kind\x18\x02 \x01(\x0e2\x12.sublet.v1.RunKindR\x04kind\x12\x1c\n" +
@@ -2009,14 +2186,27 @@ const file_sublet_v1_keeper_proto_rawDesc = "" +
 	"\x04spec\x183 \x01(\tR\x04spec\x12\x18\n" +
 	"\arewinds\x18< \x01(\bR\arewinds\x12#\n" +
 	"\x04view\x18F \x01(\v2\x0f.sublet.v1.ViewR\x04view\x12\x0e\n" +
-	"\x02id\x18n \x01(\tR\x02id\"\x84\x01\n" +
+	"\x02id\x18n \x01(\tR\x02id\x12,\n" +
+	"\anetwork\x18x \x01(\v2\x12.sublet.v1.NetworkR\anetwork\"\x84\x01\n" +
 	"\n" +
 	"Attachment\x12\x14\n" +
 	"\x05guest\x18\x01 \x01(\tR\x05guest\x12\x16\n" +
 	"\x06socket\x18\x02 \x01(\tR\x06socket\x12\x12\n" +
 	"\x04rows\x18\x03 \x01(\rR\x04rows\x12\x18\n" +
 	"\acolumns\x18\x04 \x01(\rR\acolumns\x12\x1a\n" +
-	"\bterminal\x18\x05 \x01(\tR\bterminal\"\x99\x02\n" +
+	"\bterminal\x18\x05 \x01(\tR\bterminal\"\x9a\x01\n" +
+	"\aNetwork\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12!\n" +
+	"\fshared_ports\x18\x02 \x03(\rR\vsharedPorts\x12!\n" +
+	"\frank_address\x18\x03 \x01(\tR\vrankAddress\x12\x1f\n" +
+	"\vlocal_group\x18\x04 \x01(\tR\n" +
+	"localGroup\x12\x14\n" +
+	"\x05trial\x18\x05 \x01(\bR\x05trial\"Q\n" +
+	"\n" +
+	"OpenSocket\x12\x14\n" +
+	"\x05guest\x18\x01 \x01(\tR\x05guest\x12\x19\n" +
+	"\breply_to\x18\x02 \x01(\tR\areplyTo\x12\x12\n" +
+	"\x04ipv6\x18\x03 \x01(\bR\x04ipv6\"\x99\x02\n" +
 	"\tAllowance\x12\x12\n" +
 	"\x04user\x18\x01 \x01(\tR\x04user\x12!\n" +
 	"\fmemory_bytes\x18\x02 \x01(\x04R\vmemoryBytes\x12\x12\n" +
@@ -2092,7 +2282,7 @@ const file_sublet_v1_keeper_proto_rawDesc = "" +
 	"\bOpenFile\x12\x16\n" +
 	"\x06device\x18\x01 \x01(\x04R\x06device\x12\x14\n" +
 	"\x05inode\x18\x02 \x01(\x04R\x05inode\x12(\n" +
-	"\x04mode\x18\x03 \x01(\x0e2\x14.sublet.v1.WriteModeR\x04mode\"\x9c\x04\n" +
+	"\x04mode\x18\x03 \x01(\x0e2\x14.sublet.v1.WriteModeR\x04mode\"\xd6\x04\n" +
 	"\rKeeperRequest\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12+\n" +
 	"\x06launch\x18\x02 \x01(\v2\x11.sublet.v1.LaunchH\x00R\x06launch\x12(\n" +
@@ -2107,7 +2297,9 @@ const file_sublet_v1_keeper_proto_rawDesc = "" +
 	"\x05limit\x18\n" +
 	" \x01(\v2\x10.sublet.v1.LimitH\x00R\x05limit\x12/\n" +
 	"\bportable\x18( \x01(\v2\x11.sublet.v1.LaunchH\x00R\bportable\x12(\n" +
-	"\x04hold\x18) \x01(\v2\x12.sublet.v1.HoldRunH\x00R\x04holdB\t\n" +
+	"\x04hold\x18) \x01(\v2\x12.sublet.v1.HoldRunH\x00R\x04hold\x128\n" +
+	"\vopen_socket\x18n \x01(\v2\x15.sublet.v1.OpenSocketH\x00R\n" +
+	"openSocketB\t\n" +
 	"\arequest\"^\n" +
 	"\aStopRun\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x10\n" +
@@ -2127,12 +2319,13 @@ const file_sublet_v1_keeper_proto_rawDesc = "" +
 	"\x05until\x18\x02 \x01(\x03R\x05until\"0\n" +
 	"\x06Freeze\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05until\x18\x02 \x01(\x03R\x05until\"p\n" +
+	"\x05until\x18\x02 \x01(\x03R\x05until\"\x8c\x01\n" +
 	"\fKeeperUpdate\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x14\n" +
 	"\x05error\x18\x02 \x01(\tR\x05error\x12\"\n" +
 	"\x04runs\x18\x03 \x03(\v2\x0e.sublet.v1.RunR\x04runs\x12\x16\n" +
-	"\x06mounts\x18F \x01(\bR\x06mounts\"t\n" +
+	"\x06mounts\x18F \x01(\bR\x06mounts\x12\x1a\n" +
+	"\bnetworks\x18n \x01(\bR\bnetworks\"t\n" +
 	"\x04View\x12\x18\n" +
 	"\aworkdir\x18\x01 \x01(\tR\aworkdir\x12\x12\n" +
 	"\x04home\x18\x02 \x01(\tR\x04home\x12!\n" +
@@ -2163,72 +2356,76 @@ func file_sublet_v1_keeper_proto_rawDescGZIP() []byte {
 }
 
 var file_sublet_v1_keeper_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_sublet_v1_keeper_proto_msgTypes = make([]protoimpl.MessageInfo, 19)
+var file_sublet_v1_keeper_proto_msgTypes = make([]protoimpl.MessageInfo, 21)
 var file_sublet_v1_keeper_proto_goTypes = []any{
 	(RunKind)(0),                // 0: sublet.v1.RunKind
 	(WriteMode)(0),              // 1: sublet.v1.WriteMode
 	(*Launch)(nil),              // 2: sublet.v1.Launch
 	(*Attachment)(nil),          // 3: sublet.v1.Attachment
-	(*Allowance)(nil),           // 4: sublet.v1.Allowance
-	(*Parking)(nil),             // 5: sublet.v1.Parking
-	(*Sandbox)(nil),             // 6: sublet.v1.Sandbox
-	(*SandboxNews)(nil),         // 7: sublet.v1.SandboxNews
-	(*Run)(nil),                 // 8: sublet.v1.Run
-	(*OpenFile)(nil),            // 9: sublet.v1.OpenFile
-	(*KeeperRequest)(nil),       // 10: sublet.v1.KeeperRequest
-	(*StopRun)(nil),             // 11: sublet.v1.StopRun
-	(*Limit)(nil),               // 12: sublet.v1.Limit
-	(*Park)(nil),                // 13: sublet.v1.Park
-	(*Forget)(nil),              // 14: sublet.v1.Forget
-	(*Renew)(nil),               // 15: sublet.v1.Renew
-	(*Freeze)(nil),              // 16: sublet.v1.Freeze
-	(*KeeperUpdate)(nil),        // 17: sublet.v1.KeeperUpdate
-	(*View)(nil),                // 18: sublet.v1.View
-	nil,                         // 19: sublet.v1.Parking.GpuBytesEntry
-	nil,                         // 20: sublet.v1.Parking.GpusBeforeEntry
-	(*Stop)(nil),                // 21: sublet.v1.Stop
-	(*Portable)(nil),            // 22: sublet.v1.Portable
-	(*durationpb.Duration)(nil), // 23: google.protobuf.Duration
-	(*Confinement)(nil),         // 24: sublet.v1.Confinement
-	(*Hold)(nil),                // 25: sublet.v1.Hold
-	(*HoldRun)(nil),             // 26: sublet.v1.HoldRun
+	(*Network)(nil),             // 4: sublet.v1.Network
+	(*OpenSocket)(nil),          // 5: sublet.v1.OpenSocket
+	(*Allowance)(nil),           // 6: sublet.v1.Allowance
+	(*Parking)(nil),             // 7: sublet.v1.Parking
+	(*Sandbox)(nil),             // 8: sublet.v1.Sandbox
+	(*SandboxNews)(nil),         // 9: sublet.v1.SandboxNews
+	(*Run)(nil),                 // 10: sublet.v1.Run
+	(*OpenFile)(nil),            // 11: sublet.v1.OpenFile
+	(*KeeperRequest)(nil),       // 12: sublet.v1.KeeperRequest
+	(*StopRun)(nil),             // 13: sublet.v1.StopRun
+	(*Limit)(nil),               // 14: sublet.v1.Limit
+	(*Park)(nil),                // 15: sublet.v1.Park
+	(*Forget)(nil),              // 16: sublet.v1.Forget
+	(*Renew)(nil),               // 17: sublet.v1.Renew
+	(*Freeze)(nil),              // 18: sublet.v1.Freeze
+	(*KeeperUpdate)(nil),        // 19: sublet.v1.KeeperUpdate
+	(*View)(nil),                // 20: sublet.v1.View
+	nil,                         // 21: sublet.v1.Parking.GpuBytesEntry
+	nil,                         // 22: sublet.v1.Parking.GpusBeforeEntry
+	(*Stop)(nil),                // 23: sublet.v1.Stop
+	(*Portable)(nil),            // 24: sublet.v1.Portable
+	(*durationpb.Duration)(nil), // 25: google.protobuf.Duration
+	(*Confinement)(nil),         // 26: sublet.v1.Confinement
+	(*Hold)(nil),                // 27: sublet.v1.Hold
+	(*HoldRun)(nil),             // 28: sublet.v1.HoldRun
 }
 var file_sublet_v1_keeper_proto_depIdxs = []int32{
 	0,  // 0: sublet.v1.Launch.kind:type_name -> sublet.v1.RunKind
-	21, // 1: sublet.v1.Launch.stop:type_name -> sublet.v1.Stop
-	6,  // 2: sublet.v1.Launch.sandbox:type_name -> sublet.v1.Sandbox
-	4,  // 3: sublet.v1.Launch.allowance:type_name -> sublet.v1.Allowance
+	23, // 1: sublet.v1.Launch.stop:type_name -> sublet.v1.Stop
+	8,  // 2: sublet.v1.Launch.sandbox:type_name -> sublet.v1.Sandbox
+	6,  // 3: sublet.v1.Launch.allowance:type_name -> sublet.v1.Allowance
 	3,  // 4: sublet.v1.Launch.attachment:type_name -> sublet.v1.Attachment
-	22, // 5: sublet.v1.Launch.portable:type_name -> sublet.v1.Portable
-	18, // 6: sublet.v1.Launch.view:type_name -> sublet.v1.View
-	23, // 7: sublet.v1.Allowance.idle_timeout:type_name -> google.protobuf.Duration
-	19, // 8: sublet.v1.Parking.gpu_bytes:type_name -> sublet.v1.Parking.GpuBytesEntry
-	20, // 9: sublet.v1.Parking.gpus_before:type_name -> sublet.v1.Parking.GpusBeforeEntry
-	24, // 10: sublet.v1.Sandbox.confinement:type_name -> sublet.v1.Confinement
-	2,  // 11: sublet.v1.Run.launch:type_name -> sublet.v1.Launch
-	5,  // 12: sublet.v1.Run.parking:type_name -> sublet.v1.Parking
-	25, // 13: sublet.v1.Run.hold:type_name -> sublet.v1.Hold
-	9,  // 14: sublet.v1.Run.open_files:type_name -> sublet.v1.OpenFile
-	9,  // 15: sublet.v1.Run.open_at_signal:type_name -> sublet.v1.OpenFile
-	1,  // 16: sublet.v1.OpenFile.mode:type_name -> sublet.v1.WriteMode
-	2,  // 17: sublet.v1.KeeperRequest.launch:type_name -> sublet.v1.Launch
-	11, // 18: sublet.v1.KeeperRequest.stop:type_name -> sublet.v1.StopRun
-	15, // 19: sublet.v1.KeeperRequest.renew:type_name -> sublet.v1.Renew
-	16, // 20: sublet.v1.KeeperRequest.freeze:type_name -> sublet.v1.Freeze
-	14, // 21: sublet.v1.KeeperRequest.forget:type_name -> sublet.v1.Forget
-	2,  // 22: sublet.v1.KeeperRequest.attach:type_name -> sublet.v1.Launch
-	13, // 23: sublet.v1.KeeperRequest.park:type_name -> sublet.v1.Park
-	15, // 24: sublet.v1.KeeperRequest.hush:type_name -> sublet.v1.Renew
-	12, // 25: sublet.v1.KeeperRequest.limit:type_name -> sublet.v1.Limit
-	2,  // 26: sublet.v1.KeeperRequest.portable:type_name -> sublet.v1.Launch
-	26, // 27: sublet.v1.KeeperRequest.hold:type_name -> sublet.v1.HoldRun
-	5,  // 28: sublet.v1.Park.parking:type_name -> sublet.v1.Parking
-	8,  // 29: sublet.v1.KeeperUpdate.runs:type_name -> sublet.v1.Run
-	30, // [30:30] is the sub-list for method output_type
-	30, // [30:30] is the sub-list for method input_type
-	30, // [30:30] is the sub-list for extension type_name
-	30, // [30:30] is the sub-list for extension extendee
-	0,  // [0:30] is the sub-list for field type_name
+	24, // 5: sublet.v1.Launch.portable:type_name -> sublet.v1.Portable
+	20, // 6: sublet.v1.Launch.view:type_name -> sublet.v1.View
+	4,  // 7: sublet.v1.Launch.network:type_name -> sublet.v1.Network
+	25, // 8: sublet.v1.Allowance.idle_timeout:type_name -> google.protobuf.Duration
+	21, // 9: sublet.v1.Parking.gpu_bytes:type_name -> sublet.v1.Parking.GpuBytesEntry
+	22, // 10: sublet.v1.Parking.gpus_before:type_name -> sublet.v1.Parking.GpusBeforeEntry
+	26, // 11: sublet.v1.Sandbox.confinement:type_name -> sublet.v1.Confinement
+	2,  // 12: sublet.v1.Run.launch:type_name -> sublet.v1.Launch
+	7,  // 13: sublet.v1.Run.parking:type_name -> sublet.v1.Parking
+	27, // 14: sublet.v1.Run.hold:type_name -> sublet.v1.Hold
+	11, // 15: sublet.v1.Run.open_files:type_name -> sublet.v1.OpenFile
+	11, // 16: sublet.v1.Run.open_at_signal:type_name -> sublet.v1.OpenFile
+	1,  // 17: sublet.v1.OpenFile.mode:type_name -> sublet.v1.WriteMode
+	2,  // 18: sublet.v1.KeeperRequest.launch:type_name -> sublet.v1.Launch
+	13, // 19: sublet.v1.KeeperRequest.stop:type_name -> sublet.v1.StopRun
+	17, // 20: sublet.v1.KeeperRequest.renew:type_name -> sublet.v1.Renew
+	18, // 21: sublet.v1.KeeperRequest.freeze:type_name -> sublet.v1.Freeze
+	16, // 22: sublet.v1.KeeperRequest.forget:type_name -> sublet.v1.Forget
+	2,  // 23: sublet.v1.KeeperRequest.attach:type_name -> sublet.v1.Launch
+	15, // 24: sublet.v1.KeeperRequest.park:type_name -> sublet.v1.Park
+	17, // 25: sublet.v1.KeeperRequest.hush:type_name -> sublet.v1.Renew
+	14, // 26: sublet.v1.KeeperRequest.limit:type_name -> sublet.v1.Limit
+	2,  // 27: sublet.v1.KeeperRequest.portable:type_name -> sublet.v1.Launch
+	28, // 28: sublet.v1.KeeperRequest.hold:type_name -> sublet.v1.HoldRun
+	5,  // 29: sublet.v1.KeeperRequest.open_socket:type_name -> sublet.v1.OpenSocket
+	7,  // 30: sublet.v1.Park.parking:type_name -> sublet.v1.Parking
+	10, // 31: sublet.v1.KeeperUpdate.runs:type_name -> sublet.v1.Run
+	32, // [32:32] is the sub-list for method output_type
+	32, // [32:32] is the sub-list for method input_type
+	32, // [32:32] is the sub-list for extension type_name
+	32, // [32:32] is the sub-list for extension extendee
+	0,  // [0:32] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_keeper_proto_init() }
@@ -2238,12 +2435,12 @@ func file_sublet_v1_keeper_proto_init() {
 	}
 	file_sublet_v1_document_proto_init()
 	file_sublet_v1_process_proto_init()
-	file_sublet_v1_keeper_proto_msgTypes[5].OneofWrappers = []any{
+	file_sublet_v1_keeper_proto_msgTypes[7].OneofWrappers = []any{
 		(*SandboxNews_Started)(nil),
 		(*SandboxNews_Failure)(nil),
 		(*SandboxNews_Status)(nil),
 	}
-	file_sublet_v1_keeper_proto_msgTypes[8].OneofWrappers = []any{
+	file_sublet_v1_keeper_proto_msgTypes[10].OneofWrappers = []any{
 		(*KeeperRequest_Launch)(nil),
 		(*KeeperRequest_Stop)(nil),
 		(*KeeperRequest_Renew)(nil),
@@ -2256,6 +2453,7 @@ func file_sublet_v1_keeper_proto_init() {
 		(*KeeperRequest_Limit)(nil),
 		(*KeeperRequest_Portable)(nil),
 		(*KeeperRequest_Hold)(nil),
+		(*KeeperRequest_OpenSocket)(nil),
 	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
@@ -2263,7 +2461,7 @@ func file_sublet_v1_keeper_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_sublet_v1_keeper_proto_rawDesc), len(file_sublet_v1_keeper_proto_rawDesc)),
 			NumEnums:      2,
-			NumMessages:   19,
+			NumMessages:   21,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -327,7 +327,9 @@ type Order struct {
 	// The last attempt was stopped or lost without having saved, so this one may not know to resume from its files.
 	Unsaved bool `protobuf:"varint,60,opt,name=unsaved,proto3" json:"unsaved,omitempty"`
 	// When its task was submitted, in Unix nanoseconds. What the submitter's directory has gained since is hidden.
-	SubmittedAt   int64 `protobuf:"varint,70,opt,name=submitted_at,json=submittedAt,proto3" json:"submitted_at,omitempty"`
+	SubmittedAt int64 `protobuf:"varint,70,opt,name=submitted_at,json=submittedAt,proto3" json:"submitted_at,omitempty"`
+	// For a program: what it has in common with those that it is linked to by colocate_with and feeds.
+	Unit          string `protobuf:"bytes,110,opt,name=unit,proto3" json:"unit,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -521,6 +523,13 @@ func (x *Order) GetSubmittedAt() int64 {
 		return x.SubmittedAt
 	}
 	return 0
+}
+
+func (x *Order) GetUnit() string {
+	if x != nil {
+		return x.Unit
+	}
+	return ""
 }
 
 // Rendezvous is how the ranks of a group find each other.
@@ -2053,7 +2062,7 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"\bpark_for\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\aparkFor\x124\n" +
 	"\bgpu_rest\x18\x05 \x01(\v2\x19.google.protobuf.DurationR\agpuRest\x12\x18\n" +
 	"\aadopted\x18\x1e \x01(\tR\aadopted\x12\x16\n" +
-	"\x06spared\x18\x1f \x03(\tR\x06spared\"\xbe\x05\n" +
+	"\x06spared\x18\x1f \x03(\tR\x06spared\"\xd2\x05\n" +
 	"\x05Order\x122\n" +
 	"\tdirectory\x18\x01 \x01(\v2\x14.sublet.v1.DirectoryR\tdirectory\x12#\n" +
 	"\x04goal\x18\x02 \x01(\x0e2\x0f.sublet.v1.GoalR\x04goal\x12\x1a\n" +
@@ -2080,7 +2089,8 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"rendezvous\x122\n" +
 	"\tprivilege\x18( \x01(\x0e2\x14.sublet.v1.PrivilegeR\tprivilege\x12\x18\n" +
 	"\aunsaved\x18< \x01(\bR\aunsaved\x12!\n" +
-	"\fsubmitted_at\x18F \x01(\x03R\vsubmittedAt\"\xcf\x01\n" +
+	"\fsubmitted_at\x18F \x01(\x03R\vsubmittedAt\x12\x12\n" +
+	"\x04unit\x18n \x01(\tR\x04unit\"\xcf\x01\n" +
 	"\n" +
 	"Rendezvous\x12\x1d\n" +
 	"\n" +
