@@ -54,27 +54,31 @@ func membersCommand() *cobra.Command {
 				out.table("", append(heading("MEMBER|GPU|MODEL|MEMORY BOOKED|HELD BY|OWNER USES|GUESTS USE|STATE"), rows...)...)
 			}
 			for _, m := range members {
-				if why := m.GetFacts().GetWithheld(); why != "" {
-					out.line("%s %s", m.GetName(), why)
-				}
-				if why := m.GetFailing(); why != "" {
-					out.line("%s %s", m.GetName(), why)
-				}
-				if users := m.GetFacts().GetUsers(); len(users) > 0 {
-					out.line("%s is lent only to %s", m.GetName(), strings.Join(users, ", "))
-				}
-				if why := m.GetFacts().GetCannotPark(); why != "" {
-					out.line("%s stops GPU guests instead of parking them: %s", m.GetName(), why)
-				}
-				if fault := m.GetFacts().GetFault(); fault != "" {
-					out.line("%s cannot run guests: %s", m.GetName(), fault)
-				}
-				if !fleet.Confines(m.GetFacts().GetConfinement()) {
-					out.line("%s cannot confine guests, so it takes only its owner's work; `sublet doctor %s` says why", m.GetName(), m.GetName())
-				}
+				memberNotes(out, m)
 			}
 		})
 	})
+}
+
+func memberNotes(out *page, m *pb.MemberView) {
+	if why := m.GetFacts().GetWithheld(); why != "" {
+		out.line("%s %s", m.GetName(), why)
+	}
+	if why := m.GetFailing(); why != "" {
+		out.line("%s %s", m.GetName(), why)
+	}
+	if users := m.GetFacts().GetUsers(); len(users) > 0 {
+		out.line("%s is lent only to %s", m.GetName(), strings.Join(users, ", "))
+	}
+	if why := m.GetFacts().GetCannotPark(); why != "" {
+		out.line("%s stops GPU guests instead of parking them: %s", m.GetName(), why)
+	}
+	if fault := m.GetFacts().GetFault(); fault != "" {
+		out.line("%s cannot run guests: %s", m.GetName(), fault)
+	}
+	if !fleet.Confines(m.GetFacts().GetConfinement()) {
+		out.line("%s cannot confine guests, so it takes only its owner's work; `sublet doctor %s` says why", m.GetName(), m.GetName())
+	}
 }
 
 func memberRow(m *pb.MemberView) []string {
