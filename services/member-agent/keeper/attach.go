@@ -23,20 +23,26 @@ var ErrNoGuest = errors.New("its guest is not running")
 
 // Attach launches a command that has an attachment, and returns the other ends of its stdin, stdout and stderr, or only its terminal's.
 // It returns none for a run that ended before it had any.
-//
-// The ends come by a socket of their own, on which the keeper can send without waiting for an agent that may be frozen.
 func (c *Client) Attach(l *pb.Launch) (ends []*os.File, err error) {
+	return c.callForFiles(func(replyTo string) *pb.KeeperRequest {
+		l.Attachment.Socket = replyTo
+		return &pb.KeeperRequest{Request: &pb.KeeperRequest_Attach{Attach: l}}
+	})
+}
+
+// callForFiles takes them by a socket of their own, on which the keeper need not wait for an agent that may be frozen.
+func (c *Client) callForFiles(request func(replyTo string) *pb.KeeperRequest) ([]*os.File, error) {
 	socket, err := unix.Socket(unix.AF_UNIX, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, 0)
 	if err != nil {
 		return nil, err
 	}
 	defer func() { _ = unix.Close(socket) }()
-	l.Attachment.Socket = rand.Text() + ".sock"
-	if err := atAttachment(c.Dir, l, func(at unix.Sockaddr) error { return unix.Bind(socket, at) }); err != nil {
+	name := rand.Text() + ".sock"
+	if err := atSocket(c.Dir, name, func(at unix.Sockaddr) error { return unix.Bind(socket, at) }); err != nil {
 		return nil, err
 	}
-	defer func() { _ = os.Remove(filepath.Join(c.Dir, l.GetAttachment().GetSocket())) }()
-	if err := c.call(&pb.KeeperRequest{Request: &pb.KeeperRequest_Attach{Attach: l}}); err != nil {
+	defer func() { _ = os.Remove(filepath.Join(c.Dir, name)) }()
+	if err := c.call(request(name)); err != nil {
 		if err.Error() == ErrNoGuest.Error() {
 			return nil, ErrNoGuest
 		}
@@ -45,8 +51,8 @@ func (c *Client) Attach(l *pb.Launch) (ends []*os.File, err error) {
 	return receiveEnds(socket)
 }
 
-func atAttachment(dir string, l *pb.Launch, use func(unix.Sockaddr) error) error {
-	_, err := proc.AtSocket(dir, l.GetAttachment().GetSocket(), func(path string) (any, error) { return nil, use(&unix.SockaddrUnix{Name: path}) })
+func atSocket(dir, name string, use func(unix.Sockaddr) error) error {
+	_, err := proc.AtSocket(dir, name, func(path string) (any, error) { return nil, use(&unix.SockaddrUnix{Name: path}) })
 	return err
 }
 
@@ -109,16 +115,23 @@ func (k *keeper) connectToAgent(l *pb.Launch) ([]*os.File, error) {
 			_ = f.Chown(int(l.GetUid()), int(l.GetGid())) // Only opening it anew, as /dev/stdout, needs this.
 		}
 	}
+	return files, k.sendFiles(l.GetAttachment().GetSocket(), ends)
+}
+
+// sendFiles answers callForFiles.
+func (k *keeper) sendFiles(replyTo string, files []*os.File) error {
 	var fds []int
-	for _, end := range ends {
-		fds = append(fds, int(end.Fd()))
+	for _, f := range files {
+		fds = append(fds, int(f.Fd()))
 	}
 	socket, err := unix.Socket(unix.AF_UNIX, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, 0)
 	if err != nil {
-		return files, err
+		return err
 	}
 	defer func() { _ = unix.Close(socket) }()
-	return files, atAttachment(k.dir, l, func(at unix.Sockaddr) error { return unix.Sendmsg(socket, []byte{0}, unix.UnixRights(fds...), at, 0) })
+	return atSocket(k.dir, replyTo, func(at unix.Sockaddr) error {
+		return unix.Sendmsg(socket, []byte{0}, unix.UnixRights(fds...), at, 0)
+	})
 }
 
 func openEnds(a *pb.Attachment) (child, agent []*os.File, err error) {

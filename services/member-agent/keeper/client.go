@@ -5,6 +5,7 @@ package keeper
 import (
 	"bufio"
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -22,6 +23,7 @@ import (
 
 	"github.com/sublet/sublet/internal/bus"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/network"
 	"github.com/sublet/sublet/services/member-agent/sandbox"
 )
 
@@ -50,7 +52,9 @@ type Client struct {
 	fault   error
 	// noMounts is true of a keeper that would overlook a launch's view, or fail it.
 	noMounts bool
-	runs     map[string]*pb.Run
+	// noNetworks is true of one that would leave a confined guest in the machine's network.
+	noNetworks bool
+	runs       map[string]*pb.Run
 	// keys lists the runs of each directory, and of each placement.
 	keys    map[string][]string
 	lastID  uint64
@@ -120,7 +124,7 @@ func (c *Client) start(logPath string) (<-chan error, error) {
 	cmd.Dir, cmd.Stderr, cmd.Env = "/", log, append(os.Environ(), "GOMAXPROCS=2")
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
 	if c.UserNamespace {
-		sandbox.InUserNamespace(cmd.SysProcAttr, sandbox.MountCapabilities...)
+		sandbox.InUserNamespace(cmd.SysProcAttr, slices.Concat(sandbox.MountCapabilities, network.Capabilities)...)
 	}
 	if err := cmd.Start(); err != nil {
 		return nil, err
@@ -153,7 +157,7 @@ func (c *Client) absorb(conn net.Conn, update *pb.KeeperUpdate) (directories []s
 	defer c.mu.Unlock()
 	if connected = c.conn == nil; connected {
 		c.conn, c.runs, c.keys, c.waiting = conn, map[string]*pb.Run{}, map[string][]string{}, map[uint64]chan error{}
-		c.noMounts = !update.GetMounts()
+		c.noMounts, c.noNetworks = !update.GetMounts(), !update.GetNetworks()
 	}
 	for _, run := range update.GetRuns() {
 		l := run.GetLaunch()
@@ -224,6 +228,10 @@ func (c *Client) call(req *pb.KeeperRequest) error {
 	reply := make(chan error, 1)
 	c.mu.Lock()
 	conn := c.conn
+	if conn != nil && c.noNetworks && cmp.Or(req.GetLaunch(), req.GetPortable()).GetNetwork() != nil {
+		c.mu.Unlock()
+		return errNoNetworks
+	}
 	if conn != nil {
 		c.lastID++
 		req.Id, c.waiting[c.lastID] = c.lastID, reply

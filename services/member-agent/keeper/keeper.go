@@ -54,6 +54,7 @@ type keeper struct {
 	living atomic.Int64
 	// overlays is shared with the threads that fork guests.
 	overlays overlays
+	networks map[string]*sharedNetwork
 
 	agent    *link
 	arrivals chan *link
@@ -85,7 +86,7 @@ func Run(dir string, log *slog.Logger) error {
 		dir: dir, log: log, bootID: proc.BootID(), runs: map[string]*run{}, leaveAfter: proc.Now() + firstAgentWithin,
 		arrivals: make(chan *link), requests: make(chan request, requestsAtOnce), news: make(chan sandboxNews), wake: wake.New(),
 		cgroups: sync.OnceValue(proc.FindMemoryCgroups), overlays: overlays{of: map[string]*os.File{}},
-		oom: proc.NewOOMWatch(),
+		oom: proc.NewOOMWatch(), networks: map[string]*sharedNetwork{},
 	}
 	if k.tag, err = loadTag(dir); err != nil {
 		return err
@@ -166,7 +167,7 @@ func (k *keeper) loop(signals <-chan os.Signal) {
 func (k *keeper) welcome(l *link) {
 	k.agent.close()
 	k.agent, k.leaveAfter = l, 0
-	l.send(&pb.KeeperUpdate{Runs: k.records(), Mounts: sandbox.CanMount()})
+	l.send(&pb.KeeperUpdate{Runs: k.records(), Mounts: sandbox.CanMount(), Networks: true})
 }
 
 func (k *keeper) serve(req request) {
@@ -201,6 +202,8 @@ func (k *keeper) perform(req *pb.KeeperRequest) (*run, error) {
 		return r, k.hold(r, op.Hold)
 	case *pb.KeeperRequest_Attach:
 		return k.attach(op.Attach)
+	case *pb.KeeperRequest_OpenSocket:
+		return nil, k.openSocket(op.OpenSocket)
 	case *pb.KeeperRequest_Stop:
 		r := k.runs[op.Stop.GetKey()]
 		k.end(r, op.Stop)

@@ -60,6 +60,9 @@ func (k *keeper) unusedTag() proc.Tag {
 func (k *keeper) fork(r *run, l *pb.Launch) error {
 	files, err := k.connect(r, l)
 	defer closeAll(files)
+	if err == nil {
+		err = k.joinNetwork(r)
+	}
 	if err != nil {
 		return err
 	}
@@ -72,6 +75,11 @@ func (k *keeper) fork(r *run, l *pb.Launch) error {
 	}
 	r.confined = l.GetSandbox() != nil || l.GetPortable() != nil
 	r.pid, err = k.onOwnThread(l, func() (pid int, err error) {
+		if r.network != nil {
+			if err := r.network.Enter(); err != nil {
+				return 0, err
+			}
+		}
 		if err := proc.Wear(r.tag()); err != nil {
 			return 0, err
 		}

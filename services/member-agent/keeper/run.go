@@ -42,6 +42,9 @@ type run struct {
 	confined bool
 	spool    *spool
 	tripwire *os.File
+	// network is nil for the machine's own.
+	network       *sharedNetwork
+	withdrawPorts func()
 	// reaped is of the first process, and marked says that whatever that forked at once has been made to die first too.
 	reaped, marked bool
 	// unheld asks for its priority to be set again soon.
@@ -270,6 +273,7 @@ func (k *keeper) finish(r *run) {
 	if r.tripwire != nil {
 		_ = r.tripwire.Close() // Nothing was ever written to it.
 	}
+	k.leaveNetwork(r)
 	k.settleMemory(r)
 	r.noteSaved()
 	r.setParking(nil)
