@@ -165,7 +165,8 @@ func BenchmarkLink(b *testing.B) {
 		}{
 			{"ship", func(d *distant, b *testing.B) { d.ship(b, 1, link.bytes) }},
 			{"ships", func(d *distant, b *testing.B) { d.ship(b, atOnce, link.bytes) }},
-			{"results", func(d *distant, b *testing.B) { d.results(b, link.bytes) }},
+			// The end of each subtask costs a beat and an assignment, about 40 KB, whatever the size of its files.
+			{"results", func(d *distant, b *testing.B) { d.results(b, max(link.bytes, atOnce*800_000)) }},
 			{"move", func(d *distant, b *testing.B) { d.move(b, link.bytes) }},
 		} {
 			b.Run(fmt.Sprint(link.megabits, "Mbit/", c.name), func(b *testing.B) {

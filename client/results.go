@@ -21,7 +21,8 @@ import (
 )
 
 const (
-	fetchesAtOnce = 4
+	// fetchesAtOnce covers the round trips with which each fetch begins.
+	fetchesAtOnce = 16
 	// liveTries covers a guest that rewrites a file while it is being fetched.
 	liveTries = 4
 )

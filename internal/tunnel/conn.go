@@ -128,7 +128,7 @@ func (c *Conn) Send(channel Channel, data []byte) error {
 func (c *Conn) reserve(length int) bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if !c.window.open() {
+	if !c.window.admits(length) {
 		return false
 	}
 	c.window.add(length, time.Now())

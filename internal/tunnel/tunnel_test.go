@@ -97,7 +97,7 @@ func TestASlowReaderHoldsBackOnlyItsOwnSender(t *testing.T) {
 	r.await("the window to fill", func() bool {
 		user.mu.Lock()
 		defer user.mu.Unlock()
-		return !user.window.open()
+		return !user.window.admits(leastWindow)
 	})
 
 	user.Note([]byte("note"))

@@ -39,7 +39,10 @@ type sentFrame struct {
 	pressed bool
 }
 
-func (w *window) open() bool { return float64(w.bytes) < w.size }
+// admits lets any one frame through, however small the window.
+func (w *window) admits(length int) bool {
+	return w.bytes == 0 || float64(w.bytes+length+frameCost) <= w.size
+}
 
 // frameSize keeps several frames on their way at once.
 func (w *window) frameSize() int { return min(max(int(w.size)/8, leastWindow), MaxFrame) }

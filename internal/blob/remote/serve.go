@@ -19,7 +19,7 @@ const (
 	// maxInFlight bounds the requests that a holder works on. Of each caller's, bus.PerCaller are in line for that.
 	maxInFlight = 16
 	// One tunnel's requests that have no answer yet, and of those, the long ones and the gets whose chunks are in memory.
-	maxWaiting, maxLong, maxGets = 128, 4, 3
+	maxWaiting, maxLong, maxGets = 128, 8, 6
 	// longRequest is more than a get takes.
 	longRequest = 64 << 10
 )
