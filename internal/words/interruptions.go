@@ -3,6 +3,7 @@ package words
 import (
 	"fmt"
 	"strings"
+	"time"
 
 	"github.com/sublet/sublet/internal/units"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
@@ -22,8 +23,12 @@ func Interruption(label string, i *pb.Interruption) string {
 	} else if i.GetCause() == pb.Interruption_CAUSE_MEMBER_LOST {
 		from = "its latest snapshot"
 	}
+	lost := units.Duration(i.GetLost().AsDuration())
+	if i.GetLost().AsDuration() > time.Second {
+		lost = units.Seconds(i.GetLost().AsDuration())
+	}
 	text := fmt.Sprintf("attempt %d on %s %s, and lost %s of work: it goes back to %s",
-		i.GetAttempt(), i.GetMember(), cause, units.Seconds(i.GetLost().AsDuration()), from)
+		i.GetAttempt(), i.GetMember(), cause, lost, from)
 	if names := i.GetUnfinished(); len(names) > 0 {
 		text += ", without what it had not finished of " + strings.Join(names, ", ")
 	}
