@@ -60,12 +60,27 @@ func OutDir(name string) string { return filepath.Join(ignore.OutDir, name) }
 // BringBack puts the files that a task of one subtask made or changed into the directory that it was shipped from.
 // It replaces only what is still as it was shipped. shipment is nil if nothing was.
 func (c *Client) BringBack(ctx context.Context, name, dir string, shipment *Shipment) (Fetched, error) {
+	work, err := c.Show(ctx, name)
+	if err != nil {
+		return Fetched{Dir: dir}, err
+	}
 	results, err := c.Results(ctx, name)
 	if err != nil || len(results) == 0 || results[0].GetOutput() == "" {
 		return Fetched{Dir: dir}, err
 	}
 	to := blob.Delivery{Dir: dir, Aside: path.Join(ignore.OutDir, name, "0"), Base: cmp.Or(shipment, &Shipment{}).listing}
-	return c.fetchStored(ctx, results[0].GetOutput(), to, nil)
+	fetched, err := c.fetchStored(ctx, results[0].GetOutput(), to, nil)
+	if err == nil && len(results) == 1 {
+		c.noteFetched(ctx, work)
+	}
+	return fetched, err
+}
+
+// noteFetched lets a task that had ended leave history early. If the leader does not hear of it, the task is only kept longer.
+func (c *Client) noteFetched(ctx context.Context, work *pb.WorkDetail) {
+	if t := work.GetTask(); fleet.Ended(t) && !t.GetFetched() {
+		_, _ = c.write(ctx, bus.Fetched, &pb.FetchedRequest{Keyspace: c.keyspace, Name: work.GetName(), EndedAt: t.GetEndedAt()})
+	}
 }
 
 // GetOptions says which files to fetch.
@@ -80,13 +95,14 @@ type GetOptions struct {
 
 // Get writes the files of NAME or NAME/INDEX to dir/INDEX. Of a subtask those are what it has made or changed, so far if it is still running.
 // Of a replica they are its whole directory. Files of the same names are replaced, and no others are touched.
+// Once all the files of an ended task's last step have been fetched, the task may leave history before its 14 days are over.
 func (c *Client) Get(ctx context.Context, name, dir string, opts GetOptions) ([]Fetched, error) {
 	work, err := c.Show(ctx, name)
 	if err != nil {
 		return nil, err
 	}
 	opts.Step = cmp.Or(opts.Step, work.GetSummary().GetStepName())
-	jobs, err := c.sources(ctx, name, work, opts)
+	jobs, whole, err := c.sources(ctx, name, work, opts)
 	if err == nil && opts.Attempt > 0 && len(jobs) == 0 {
 		err = fleet.Refuse(fleet.NotFound, "nothing is kept apart from attempt %d of %s; `sublet show %[2]s` lists the attempts "+
 			"that were stopped without saving, and the files of any other went on to the next", opts.Attempt, name)
@@ -112,14 +128,20 @@ func (c *Client) Get(ctx context.Context, name, dir string, opts GetOptions) ([]
 	if listed := len(work.GetPlacements()); err == nil && work.GetTask() != nil && listed == fleet.MaxListed {
 		err = fmt.Errorf("of the subtasks that have not ended, only the first %d were fetched; name another as %s/INDEX", listed, work.GetName())
 	}
+	if err == nil && whole && len(jobs) > 0 {
+		c.noteFetched(ctx, work)
+	}
 	return slices.DeleteFunc(fetched, func(f Fetched) bool { return f.Dir == "" }), err
 }
 
 type fetch func(context.Context, blob.Delivery) (Fetched, error)
 
 // sources says how to fetch each index. The results are read after the placements, so a subtask that ends in between is not missed.
-func (c *Client) sources(ctx context.Context, name string, work *pb.WorkDetail, opts GetOptions) (map[uint32]fetch, error) {
-	jobs, summary, step := map[uint32]fetch{}, work.GetSummary(), opts.Step
+// whole says that no subtask's files are left out, of this step or of a later one.
+func (c *Client) sources(ctx context.Context, name string, work *pb.WorkDetail, opts GetOptions,
+) (jobs map[uint32]fetch, whole bool, err error) {
+	jobs, whole = map[uint32]fetch{}, opts.Attempt == 0
+	summary, step := work.GetSummary(), opts.Step
 	_, only, _ := fleet.ParseReplica(name) // Show has taken it.
 	if work.GetTask() != nil {
 		var steps []string
@@ -127,15 +149,17 @@ func (c *Client) sources(ctx context.Context, name string, work *pb.WorkDetail, 
 			steps = append(steps, s.GetName())
 		}
 		if !slices.Contains(steps, step) {
-			return nil, fleet.Refuse(fleet.NotFound, "%s has no step %.80q; %s", work.GetName(), step, suggest.Hint(step, "steps", steps))
+			return nil, false, fleet.Refuse(fleet.NotFound, "%s has no step %.80q; %s", work.GetName(), step, suggest.Hint(step, "steps", steps))
 		}
 		results, err := c.Results(ctx, work.GetName())
 		if err != nil {
-			return nil, err
+			return nil, false, err
 		}
 		for _, r := range results {
 			if job := c.resultSource(work, r, opts); job != nil && r.GetStep() == step && (only == nil || *only == r.GetIndex()) {
 				jobs[r.GetIndex()] = job
+			} else if fleet.HasFiles(r) && slices.Index(steps, r.GetStep()) >= slices.Index(steps, step) {
+				whole = false
 			}
 		}
 	}
@@ -151,7 +175,7 @@ func (c *Client) sources(ctx context.Context, name string, work *pb.WorkDetail, 
 			}
 		}
 	}
-	return jobs, nil
+	return jobs, whole, nil
 }
 
 func (c *Client) storedSource(id string) fetch {
@@ -225,7 +249,7 @@ func (c *Client) fetchPlaced(ctx context.Context, work *pb.WorkDetail, p *pb.Pla
 	name := fmt.Sprint(work.GetName(), "/", p.GetIndex())
 	now, errNow := c.Show(ctx, name)
 	if errNow == nil && (len(now.GetPlacements()) == 0 || now.GetPlacements()[0].GetDirectory() != p.GetDirectory()) {
-		jobs, err := c.sources(ctx, name, now, opts)
+		jobs, _, err := c.sources(ctx, name, now, opts)
 		if job := jobs[p.GetIndex()]; job != nil {
 			return job(ctx, to)
 		}

@@ -152,6 +152,9 @@ func logPrefix(member string) string { return "sublet.log." + member + "." }
 // MemberLogs matches everything that a member's guests print.
 func MemberLogs(member string) string { return logPrefix(member) + ">" }
 
+// KeyspaceLogs matches everything that a keyspace's guests print.
+func KeyspaceLogs(keyspace string) string { return logPrefix(Any) + keyspace + ".>" }
+
 // StoredLogs matches the headers of a member's output, which the stream sends back once it has stored each piece.
 func StoredLogs(member string) string { return "sublet.stored." + member + ".>" }
 

@@ -41,6 +41,10 @@ func (s *State) permit(in Write) error {
 		if in.Caller == fleet.WarmPool {
 			return nil
 		}
+	case *pb.StoreReport:
+		if in.Caller == fleet.Metrics {
+			return nil
+		}
 	case *pb.FairShares:
 		if in.Caller == fleet.Priority {
 			return nil

@@ -221,14 +221,14 @@ func TestOneKeyspaceCannotFillTheDocument(t *testing.T) {
 		t.Fatalf("%d tasks of 100 KiB were accepted", accepted)
 	}
 	l.takeOver()
-	l.refused(l.submitting("name: small"), "keyspace k", "128MiB")
+	l.refused(large(accepted), "keyspace k", "192MiB")
 	l.apply("name: cache, replicas: 2")
 	other := l.submitting("name: small")
 	other.Definitions[0].Program.Keyspace = "other"
 	l.do(other)
 	l.do(&pb.DeleteRequest{Keyspace: "k", Names: []string{"t10", "t11"}})
 	l.pass(time.Second)
-	l.submit("name: small")
+	l.do(large(accepted))
 }
 
 func TestAnOpenInvitationGainsNoTasksOrUrgency(t *testing.T) {

@@ -72,7 +72,7 @@ func (s *State) checkDefinitions(caller string, given []*pb.Definition) (defs []
 			s.keepWorkdir(def)
 		}
 		if def, err = fleet.Complete(def); err == nil && def.GetAccount() == nil {
-			err = cmp.Or(s.checkSecrets(def.GetSpec()), s.checkStanding(caller, def.GetProgram(), defs), s.checkSubmission(def, defs, given), s.checkLockstep(def.GetProgram()), s.checkPool(def), s.checkWeight(def.GetProgram()))
+			err = cmp.Or(s.checkSecrets(def.GetSpec()), s.checkStanding(caller, def.GetProgram(), defs), s.checkSubmission(def, defs, given), s.checkLockstep(def.GetProgram()), s.checkPool(def))
 		}
 		if err != nil {
 			return nil, refuseDefinition(i, err)
@@ -84,7 +84,7 @@ func (s *State) checkDefinitions(caller string, given []*pb.Definition) (defs []
 	if i, err := s.doc.CheckLinks(programs); err != nil {
 		return nil, refuseDefinition(positions[i], err)
 	}
-	return defs, s.checkAccounts(defs)
+	return defs, cmp.Or(s.checkAccounts(defs), s.checkRoom(defs))
 }
 
 // keepWorkdir leaves a program at the path that its files may hold, whichever clone it is applied from.
@@ -93,18 +93,6 @@ func (s *State) keepWorkdir(def *pb.Definition) {
 	if old != nil && !old.GetDeleting() && def.GetSpec() != nil {
 		def.Spec.Workdir = s.doc.Specs.Get(old.GetSpec()).GetWorkdir()
 	}
-}
-
-// maxWeight keeps one keyspace from filling the bucket, or the queue: it comes to about 60,000 small tasks.
-const maxWeight = 128 * units.MiB
-
-// checkWeight lets what exists be changed, which may be how it gets smaller.
-func (s *State) checkWeight(work *pb.Program) error {
-	if s.doc.Weight(work.GetKeyspace()) < maxWeight || s.doc.Work(fleet.ProgramID(work)) != nil {
-		return nil
-	}
-	return field("name", "the programs and tasks of keyspace %s take %s to describe, which is the limit; delete some that `sublet ps --all` lists, "+
-		"and use arrays for many like commands", work.GetKeyspace(), units.Size(maxWeight))
 }
 
 func (s *State) checkLockstep(program *pb.Program) error {

@@ -60,7 +60,7 @@ func (p *pass) offer(turn *queue.Turn) {
 		return
 	}
 	most, _ := p.queue.Allow(&turn.Ticket, p.running)
-	if most < ranksOf(t) {
+	if most < ranksOf(t) || p.heldBack(t) {
 		turn.SkipLike()
 		return
 	}

@@ -67,6 +67,10 @@ func (s *State) enqueue(id string, anew bool) {
 	case stage == queue.Sched:
 		s.planner.Observe(spec.GetNeeds(), int(min(pending.Len(), narrowStep)))
 		group = s.planner.Strategy(work).Group(s.view.Demand(fleet.Unit{s.newSubtask(t, pending[0])}))
+		// It must not be passed over with others that are held back.
+		if t.GetStage() == fleet.RevertStage {
+			group += " on_revert"
+		}
 	}
 	s.noteStage(t, s.queue.Put(ticket, group, stage))
 }
@@ -145,6 +149,8 @@ func (s *State) explainHold(t *pb.Task) (now, change string) {
 		return s.explainDependency(t)
 	case e.Stage == queue.Priority:
 		return "it has no precedence yet, and waits for " + e.Waits, "an admin mending that"
+	case e.Stage == queue.Sched && s.heldBack(t):
+		return s.explainHeldBack(t)
 	case e.Stage == queue.Sched && s.overLimit(t):
 		return fmt.Sprintf("it waits, since max_tasks is %d and that many are under way", s.doc.Settings().MaxTasks), "one of those ending, or an admin raising max_tasks"
 	case e.Stage == queue.Sched:

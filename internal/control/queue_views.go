@@ -23,7 +23,8 @@ func (s *State) shownStage(t *pb.Task, running queue.Running) string {
 	if e == nil || e.Stage == queue.Run {
 		return ""
 	}
-	if most, _ := s.queue.Allow(&e.Ticket, running); e.Stage == queue.Sched && (most < ranksOf(t) || s.overLimit(t)) {
+	most, _ := s.queue.Allow(&e.Ticket, running)
+	if e.Stage == queue.Sched && (most < ranksOf(t) || s.overLimit(t) || s.heldBack(t)) {
 		return string(queue.Depend)
 	}
 	return string(e.Stage)

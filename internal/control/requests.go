@@ -154,6 +154,9 @@ func (s *State) checkModification(caller string, t *pb.Task, change *pb.Modifica
 	if err == nil && edited.GetWork().GetPriority() < t.GetWork().GetPriority() {
 		err = s.checkStanding(caller, edited.GetWork(), nil)
 	}
+	if grows := len(recipe.GetMeta()) - len(s.doc.Recipe(t).GetMeta()); err == nil && grows > 0 {
+		err = s.checkGrowth(t.GetWork().GetKeyspace(), grows)
+	}
 	if err == nil && !proto.Equal(recipe.GetSpec(), s.doc.Recipe(t).GetSpec()) {
 		if why := s.view.NeverFits(edited.GetWork(), edited, recipe.GetSpec(), s.doc.Members.All()); why != "" {
 			err = field("needs", "no member could then take it even when empty: %s", why)

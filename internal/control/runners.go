@@ -115,7 +115,7 @@ func (s *State) startRunner(req *pb.RunnerRequest) (*pb.WriteReply, error) {
 	}
 	def, err := runnerOf(pool, downloads)
 	if err == nil {
-		err = s.checkFeasible(def)
+		err = cmp.Or(s.checkWaiting(req.GetPoolKeyspace(), 1), s.checkFeasible(def))
 	}
 	if err != nil {
 		return nil, fleet.Refuse(fleet.Invalid, "%v", err)

@@ -40,7 +40,7 @@ type Clock struct {
 	Wall    time.Time
 }
 
-// Input is something that has arrived: a Beat, Sample, Write, Published or Regrace.
+// Input is something that has arrived: a Beat, Sample, Write, Published or EventBacklog.
 type Input interface{ input() }
 
 // Beat is a member's beat, and when it arrived. Its reply is a BeatReply.
@@ -137,10 +137,12 @@ type State struct {
 	// waits are from submission to first start.
 	waits *pb.Histogram
 	// stirred is set when room may have come free since the last dispatch.
-	stirred bool
-	// history is oldest first, and roots is the list that is being read page by page.
-	history []ending
-	roots   []string
+	stirred  bool
+	history  history
+	receipts receipts
+	bounds   bounds
+	// roots is the list that is being read page by page.
+	roots []string
 	// returnedAt is when the latest member that was awaited was heard.
 	returnedAt *time.Duration
 	// unheard is the part of the elapsed time in which the leader could hear nobody.
@@ -174,7 +176,9 @@ func New(doc *fleet.Document, now Clock) *State {
 	s.rebalancer.Inherit(doc.Head.GetMoveAges(), now.Elapsed)
 	s.queue = queue.New(queue.Plugins(doc, &s.runs, now.Wall)...)
 	s.queue.Receive(s.shares)
+	s.bounds.advice = map[[2]string]string{}
 	s.loadHistory()
+	s.loadReceipts()
 	s.emit(&pb.Event{Kind: "leader.elected"}, "%s leads epoch %d", doc.Head.GetLeader(), doc.Head.GetEpoch())
 	if doc.Head.GetRestored() {
 		s.emit(&pb.Event{Kind: "fleet.restoring"}, "the fleet comes from a backup, and starts nothing until its members have said what they hold, or lost_after has passed")
@@ -224,8 +228,9 @@ func (s *State) decide(sweep bool) bool {
 			s.sweepMembers()
 			s.blackout = s.manySilent()
 		}
-		s.expire()
 		s.doChores()
+		s.expire()
+		s.expireReceipts()
 	}
 	s.advanceMoves()
 	s.followAccounts()
@@ -245,6 +250,8 @@ func (s *State) doChores() {
 		return
 	}
 	s.choresAt = s.now.Elapsed + time.Second
+	clear(s.bounds.advice)
+	s.findExpired()
 	s.wakeBegun()
 	s.findWorstPriority()
 	s.storeShares()
@@ -260,6 +267,8 @@ func (s *State) take(in Input) Reply {
 		return s.takeWrite(in)
 	case Published:
 		s.published = max(s.published, in.Version)
+	case EventBacklog:
+		s.bounds.eventBacklog = reported{in.Keyspaces, s.now.Elapsed + eventBacklogLasts}
 	}
 	return Reply{}
 }

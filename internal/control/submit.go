@@ -13,9 +13,6 @@ import (
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
-// maxActiveTasks bounds the queue. An array counts as one.
-const maxActiveTasks = 100_000
-
 func field(key, format string, args ...any) error {
 	return &fleet.FieldError{Key: key, Err: fmt.Errorf(format, args...)}
 }
@@ -67,9 +64,6 @@ func (s *State) taskNames(keyspace string) []string {
 }
 
 func (s *State) checkFeasible(def *pb.Definition) error {
-	if active, _ := s.doc.TaskCounts(); active >= maxActiveTasks {
-		return field("name", "the fleet has %d tasks that have not ended, which is the limit; wait, or use an array", active)
-	}
 	for i, step := range def.GetRecipe().GetSteps() {
 		if each := step.GetEach(); each.GetCount() > 0 && each.GetManifest() == "" {
 			return field(fmt.Sprintf("steps.%d.each", i+1), "its lines have not been stored")

@@ -171,13 +171,10 @@ func (s *State) turn(t *pb.Task, cause fleet.Cause, actor, format string, args .
 		if t.ModifiedFrom = pb.TaskState_TASK_STATE_UNSPECIFIED; cause == fleet.Modify {
 			t.ModifiedFrom = t.GetState()
 		}
-		if t.State, t.ChangedAt, t.EndedAt = next, s.timestamp(), nil; fleet.Ended(t) {
+		if t.State, t.ChangedAt, t.EndedAt, t.Fetched = next, s.timestamp(), nil, false; fleet.Ended(t) {
 			t.EndedAt = s.timestamp()
 		}
 	})
-	if fleet.Ended(t) {
-		s.history = append(s.history, ending{fleet.TaskID(t), s.now.Wall})
-	}
 	s.emitTask(t, fleet.Word(t.GetState()), actor, format, args...)
 	return t
 }

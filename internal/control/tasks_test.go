@@ -225,7 +225,7 @@ func TestHistoryKeepsOutputsForTwoWeeks(t *testing.T) {
 	l.takeOver()
 	l.now.Wall = l.now.Wall.Add(13 * 24 * time.Hour)
 	l.pass(time.Second)
-	l.same(fmt.Sprint(l.state.Roots("").GetManifests(), l.state.doc.ResultCount()), "[k."+someManifest+"] 100")
+	l.same(fmt.Sprint(l.state.Roots("").GetManifests(), l.state.doc.Results.Len()), "[k."+someManifest+"] 4")
 	l.now.Wall = l.now.Wall.Add(24 * time.Hour)
 	l.pass(time.Second)
 	doc := l.state.doc

@@ -13,16 +13,13 @@ import (
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
-// maxReceipts is far more writes than land within one client's retries.
-const maxReceipts = 256
-
 // takeWrite runs a write at most once. Each handler checks everything before it changes anything.
 func (s *State) takeWrite(in Write) Reply {
 	id := fleet.ReceiptID(in.Caller, in.Request.GetKey())
 	if receipt := s.doc.Receipts.Get(id); receipt != nil {
 		return Reply{Message: receipt.GetReply()}
 	}
-	if err := s.permit(in); err != nil {
+	if err := cmp.Or(s.permit(in), s.checkReceipts(in), s.checkBacklog(in.Request)); err != nil {
 		return Reply{Err: err}
 	}
 	events := len(s.events)
@@ -31,11 +28,9 @@ func (s *State) takeWrite(in Write) Reply {
 		return Reply{Err: err}
 	}
 	if in.Request.GetKey() != "" && len(s.events) > events {
-		if s.doc.Receipts.Len() >= maxReceipts {
-			oldest := slices.MinFunc(s.doc.Receipts.All(), func(a, b *pb.Receipt) int { return cmp.Compare(a.GetVersion(), b.GetVersion()) })
-			s.doc.Receipts.Delete(oldest.GetKey())
-		}
-		s.doc.Receipts.Put(&pb.Receipt{Key: id, Version: s.version(), Reply: reply})
+		receipt := &pb.Receipt{Key: id, Caller: in.Caller, Version: s.version(), Reply: reply}
+		s.doc.Receipts.Put(receipt)
+		s.noteReceipt(receipt)
 	}
 	return Reply{Message: reply}
 }
@@ -48,6 +43,10 @@ func (s *State) write(in Write) (*pb.WriteReply, error) {
 		return s.delete(in.Caller, req)
 	case *pb.TaskRequest:
 		return s.request(in.Caller, req)
+	case *pb.FetchedRequest:
+		return s.takeFetched(req), nil
+	case *pb.StoreReport:
+		return s.takeStoreReport(req), nil
 	case *pb.MoveRequest:
 		return s.requestMove(in.Caller, req)
 	case *pb.ReformRequest:

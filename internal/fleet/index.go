@@ -72,7 +72,7 @@ type indexes struct {
 	roomChanged func(member string)
 
 	accountsOf multimap
-	weights    map[string]int // by keyspace
+	weights    weights
 
 	taskIndexes
 
@@ -86,7 +86,7 @@ func newIndexes() indexes {
 	return indexes{
 		onMember: multimap{}, ofProgram: multimap{}, companions: multimap{}, movesOf: multimap{}, specUsers: multimap{},
 		everywhere: Set{}, unusedSpecs: Set{}, ledger: map[string]Bookings{}, touchedPrograms: Set{}, touchedMembers: Set{},
-		touchedReplicas: multimap{}, weights: map[string]int{},
+		touchedReplicas: multimap{}, weights: weights{holdings: map[string]Holding{}, tasks: map[string]map[string]*TaskWeight{}},
 		accountsOf: multimap{}, shipped: map[string]map[string]int{}, roomChanged: func(string) {}, background: Set{}, taskIndexes: newTaskIndexes(),
 	}
 }

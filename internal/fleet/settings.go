@@ -25,6 +25,7 @@ type Settings struct {
 	Queue                                                        QueueSettings
 	Usage                                                        UsageSettings
 	Weights                                                      Weights
+	Caps                                                         Caps
 }
 
 // Weights scale the terms of the score. Owner is subtracted.
@@ -89,7 +90,7 @@ func (s *Settings) table() []setting {
 		{"weight.prefer", "0.25", "score: each matching preference", number(&w.Prefer, 100)},
 		{"weight.sticky", "0.1", "score: being there already", number(&w.Sticky, 100)},
 		{"weight.owner", "0.6", "score: taken off on a busy member", number(&w.Owner, 100)},
-	}, s.queueTable()...)
+	}, slices.Concat(s.queueTable(), s.Caps.table())...)
 }
 
 // DefaultSettings returns the settings of a new fleet.

@@ -109,7 +109,6 @@ type taskIndexes struct {
 	dependents       multimap
 	pages, runners   multimap
 	outputs          map[string]int // by task and manifest
-	results          int
 }
 
 func newTaskIndexes() taskIndexes {
@@ -117,6 +116,7 @@ func newTaskIndexes() taskIndexes {
 }
 
 func (d *Document) taskChanged(before, after *pb.Task) {
+	d.weighTask(before, after)
 	relink(before, after, func(t *pb.Task, linked bool) {
 		id, keyspace, index := TaskID(t), t.GetWork().GetKeyspace(), &d.index
 		index.touchedPrograms.Add(id)
@@ -141,16 +141,14 @@ func (d *Document) taskChanged(before, after *pb.Task) {
 
 func (d *Document) resultsChanged(before, after *pb.Results) {
 	relink(before, after, func(page *pb.Results, linked bool) {
-		task, change := Qualify(page.GetKeyspace(), page.GetName()), 1
-		if d.index.pages.link(task, ResultsID(page), linked); !linked {
-			change = -1
-		}
+		task := Qualify(page.GetKeyspace(), page.GetName())
+		d.index.pages.link(task, ResultsID(page), linked)
+		d.weighResults(page, linked)
 		for _, result := range page.GetResults() {
 			key := Qualify(task, result.GetOutput())
-			if d.index.outputs[key] += change; d.index.outputs[key] == 0 {
+			if d.index.outputs[key] += sign(linked); d.index.outputs[key] == 0 {
 				delete(d.index.outputs, key)
 			}
-			d.index.results += change
 		}
 	})
 }
@@ -170,9 +168,6 @@ func (d *Document) TaskByKey(keyspace, key string) *pb.Task {
 
 // PagesOf returns the ids of a task's pages of results, in order.
 func (d *Document) PagesOf(taskID string) []string { return d.index.pages[taskID].Sorted() }
-
-// ResultCount counts every task's results.
-func (d *Document) ResultCount() int { return d.index.results }
 
 // IsOutput reports whether a manifest is the output of one of a task's subtasks.
 func (d *Document) IsOutput(taskID, manifest string) bool {

@@ -49,6 +49,8 @@ func Ensure(ctx context.Context, js jetstream.JetStream, layout Layout) error {
 		}
 	}
 	logs := open(bus.LogsStream, bus.MemberLogs(bus.Any), share(8, 2*units.GiB), 30*24*time.Hour)
+	// Were the bus to make room, it would take anyone's oldest output. The collector does that, and members send again.
+	logs.Discard = jetstream.DiscardNew
 	logs.RePublish = &jetstream.RePublish{Source: bus.MemberLogs(bus.Any), Destination: bus.StoredLogs("{{wildcard(1)}}"), HeadersOnly: true}
 	for _, cfg := range []jetstream.StreamConfig{
 		{Name: bus.EventsStream, Subjects: []string{bus.Event(">")}, MaxBytes: share(32, 256*units.MiB), AllowDirect: true, AllowAtomicPublish: true},
@@ -57,9 +59,13 @@ func Ensure(ctx context.Context, js jetstream.JetStream, layout Layout) error {
 		logs,
 		{Name: bus.HistoryStream, Subjects: []string{bus.History(bus.Any)}, MaxBytes: share(32, 512*units.MiB), AllowDirect: true, AllowAtomicPublish: true},
 	} {
-		_, err := js.Stream(ctx, cfg.Name)
+		stream, err := js.Stream(ctx, cfg.Name)
 		if errors.Is(err, jetstream.ErrStreamNotFound) {
 			_, err = js.CreateStream(ctx, layout.apply(cfg))
+		} else if err == nil && stream.CachedInfo().Config.Discard != cfg.Discard {
+			existing := stream.CachedInfo().Config
+			existing.Discard = cfg.Discard
+			_, err = js.UpdateStream(ctx, existing)
 		}
 		if err != nil {
 			return err

@@ -21,6 +21,7 @@ func (t *term) endpoints() []bus.Endpoint {
 		bus.Handle(bus.Apply, "create or change programs, and submit tasks", write[*pb.ApplyRequest](t)),
 		bus.Handle(bus.Delete, "delete programs and tasks", write[*pb.DeleteRequest](t)),
 		bus.Handle(bus.Task, "cancel, pause, resume, modify or retry a task", write[*pb.TaskRequest](t)),
+		bus.Handle(bus.Fetched, "record that a task's files have been fetched", write[*pb.FetchedRequest](t)),
 		bus.Handle(bus.Move, "start a move", write[*pb.MoveRequest](t)),
 		bus.Handle(bus.Reform, "re-form a lockstep group", write[*pb.ReformRequest](t)),
 		bus.Handle(bus.Pin, "pin or unpin a program", write[*pb.PinRequest](t)),
@@ -91,6 +92,7 @@ func (t *term) endpoints() []bus.Endpoint {
 		}),
 		bus.Handle(bus.Unseal, "for members: fetch a spec's secrets", t.unseal),
 		bus.Handle(bus.Grant, "for the metrics collector: what a caller may reach", t.grant),
+		bus.Handle(bus.StoreReport, "for the metrics collector: who has too much stored", write[*pb.StoreReport](t)),
 		bus.Handle(bus.Roots, "for the metrics collector: list the manifests in use", forService(t, fleet.Metrics, func(s *control.State, req *pb.ListRequest) *pb.RootPage {
 			return s.Roots(req.GetAfter())
 		})),

@@ -29,7 +29,8 @@ const (
 type outbox struct {
 	term  *term
 	spans *spans
-	wake  wake.Signal
+	// published is raised after each batch.
+	wake, published wake.Signal
 
 	mu sync.Mutex
 	// queue mirrors the document's outbox keys, so the bucket's cap bounds it.
@@ -39,7 +40,7 @@ type outbox struct {
 }
 
 func newOutbox(t *term, stored []*pb.Outbox) *outbox {
-	o := &outbox{term: t, spans: newSpans(t.nc, t.Name), wake: wake.New()}
+	o := &outbox{term: t, spans: newSpans(t.nc, t.Name), wake: wake.New(), published: wake.New()}
 	for _, box := range slices.SortedFunc(slices.Values(stored), func(a, b *pb.Outbox) int { return cmp.Compare(a.GetVersion(), b.GetVersion()) }) {
 		o.add(box)
 	}
@@ -124,6 +125,7 @@ func (o *outbox) publish(ctx context.Context) error {
 		version--
 	}
 	o.term.offer(pending{Input: control.Published{Version: version}})
+	o.published.Raise()
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	o.queue, o.shift = o.queue[len(events):], int64(sequence)-int64(last.GetNumber())

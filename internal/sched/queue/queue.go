@@ -28,10 +28,12 @@ type Entry struct {
 
 type laneKey struct {
 	Association
-	group string
+	keyspace, group string
 }
 
-// lane holds one association's tasks that need the same, in order. What stops its first from starting stops them all.
+func (e *Entry) laneKey() laneKey { return laneKey{e.Association, e.Work.GetKeyspace(), e.Group} }
+
+// lane holds one association's tasks in one keyspace that need the same, in order. What stops its first from starting stops them all.
 type lane struct {
 	entries  []*Entry
 	standing *standing
@@ -134,7 +136,7 @@ func (q *Queue) weigh(e *Entry) {
 }
 
 func (q *Queue) join(e *Entry) {
-	key := laneKey{e.Association, e.Group}
+	key := e.laneKey()
 	if q.lanes[key] == nil {
 		if q.standings[e.Association] == nil {
 			q.standings[e.Association] = &standing{hours: q.standing(e.Association)}
@@ -156,7 +158,7 @@ func (q *Queue) leave(e *Entry) {
 	if l.entries, q.waiting = slices.Delete(l.entries, at, at+1), q.waiting-1; len(l.entries) > 0 {
 		return
 	}
-	delete(q.lanes, laneKey{e.Association, e.Group})
+	delete(q.lanes, e.laneKey())
 	if l.standing.lanes--; l.standing.lanes == 0 {
 		delete(q.standings, e.Association)
 	}

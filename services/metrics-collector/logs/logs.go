@@ -1,15 +1,13 @@
-// Package logs reads guests' output from the LOGS stream, and keeps one loud guest from pushing out the rest.
+// Package logs reads guests' output from the LOGS stream, and keeps a loud guest or keyspace from pushing out the rest.
 package logs
 
 import (
 	"context"
 	"errors"
-	"log/slog"
 	"strconv"
 	"strings"
 	"time"
 
-	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
@@ -25,9 +23,6 @@ const (
 	piecesPerPage = 1000
 	bytesPerPage  = 400 << 10
 	readTimeout   = 5 * time.Second
-	// A piece's header counts too, or a stream of single bytes would never reach the cap.
-	pieceOverhead = 160
-	maxTallies    = 100_000
 )
 
 // Reader answers requests for output.
@@ -68,54 +63,4 @@ func (r Reader) Read(ctx context.Context, req *pb.LogsRequest) (*pb.LogPage, err
 func number(text string) uint32 {
 	n, _ := strconv.ParseUint(text, 10, 32)
 	return uint32(n)
-}
-
-// tally splits a subject's output at the point where half of the cap had been written.
-type tally struct {
-	bytes int
-	// half is the sequence at which the bytes began to count, and halved whether an older half lies before it.
-	half   uint64
-	halved bool
-}
-
-// Trim drops the older half of a subject's output each time it reaches the cap. It runs until ctx ends.
-func Trim(ctx context.Context, js jetstream.JetStream, log *slog.Logger, maxBytes int) error {
-	stream, err := js.Stream(ctx, bus.LogsStream)
-	if err != nil {
-		return err
-	}
-	consumer, err := stream.OrderedConsumer(ctx, jetstream.OrderedConsumerConfig{HeadersOnly: true})
-	if err != nil {
-		return err
-	}
-	tallies := map[string]tally{}
-	consuming, err := consumer.Consume(func(msg jetstream.Msg) {
-		meta, err := msg.Metadata()
-		if err != nil {
-			return
-		}
-		if len(tallies) >= maxTallies {
-			clear(tallies) // The stream's own cap still holds.
-		}
-		t := tallies[msg.Subject()]
-		if t.bytes += int(number(msg.Headers().Get(nats.MsgSize))) + pieceOverhead; t.bytes >= maxBytes/2 {
-			if t.halved {
-				if err := stream.Purge(ctx, jetstream.WithPurgeSubject(msg.Subject()), jetstream.WithPurgeSequence(t.half)); err != nil {
-					log.Warn("cannot trim a log", "subject", msg.Subject(), "error", err)
-				}
-			}
-			t = tally{half: meta.Sequence.Stream, halved: true}
-		}
-		tallies[msg.Subject()] = t
-	})
-	if err != nil {
-		return err
-	}
-	defer consuming.Stop()
-	select {
-	case <-ctx.Done():
-		return nil
-	case <-consuming.Closed():
-		return errors.New("the consumer of LOGS was closed")
-	}
 }

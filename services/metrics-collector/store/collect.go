@@ -34,7 +34,7 @@ func (s *Store) collect(ctx context.Context, cutOff time.Time) error {
 			return err
 		}
 	}
-	return nil
+	return s.reportCrowded(ctx, live)
 }
 
 func (s *Store) packsOutside(keyspaces fleet.Set) (names []string) {

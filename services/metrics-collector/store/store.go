@@ -20,6 +20,7 @@ import (
 	"github.com/sublet/sublet/internal/blob/remote"
 	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/wake"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/metrics-collector/grants"
 )
@@ -43,9 +44,11 @@ type Store struct {
 	mu       sync.Mutex
 	packs    map[string]pack
 	places   map[chunkID]place
-	// held is each keyspace's bytes, and share the most that one could hold when that was last looked up.
-	held  map[string]uint64
-	share atomic.Uint64
+	// held is each keyspace's bytes, and maxBytes the store's cap when that was last looked up.
+	held     map[string]uint64
+	maxBytes atomic.Int64
+	// filled is raised when a keyspace has come to be over its share.
+	filled wake.Signal
 }
 
 // Open reads the index of what is stored.
@@ -60,6 +63,7 @@ func Open(ctx context.Context, js jetstream.JetStream, checker *grants.Checker, 
 	s.recent = newCache()
 	// It fails only for a size under one.
 	s.manifests, _ = lru.New[[2]string, map[blob.Hash]bool](openManifests)
+	s.filled = wake.New()
 	if err := s.loadIndex(ctx); err != nil {
 		return nil, err
 	}
@@ -70,14 +74,19 @@ func Open(ctx context.Context, js jetstream.JetStream, checker *grants.Checker, 
 func (s *Store) Run(ctx context.Context) error {
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error { return remote.Serve(ctx, s.js.Conn(), fleet.Store, s.handle) })
-	for bus.Pause(ctx, collectEvery) {
+	group.Go(func() error { s.keepReporting(ctx); return nil })
+	for {
+		select {
+		case <-ctx.Done():
+			return group.Wait()
+		case <-s.filled:
+		case <-time.After(collectEvery):
+		}
 		s.manifests.Purge()
-		s.share.Store(0)
 		if err := s.collect(ctx, time.Now().Add(-keepWanted)); err != nil && ctx.Err() == nil {
 			s.log.Warn("cannot collect unused chunks this time", "error", err)
 		}
 	}
-	return group.Wait()
 }
 
 func (s *Store) handle(ctx context.Context, req remote.Request) ([]byte, error) {

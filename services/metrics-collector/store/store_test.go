@@ -196,15 +196,8 @@ func TestALostPackDoesNotHoldUpCollection(t *testing.T) {
 
 func TestOneKeyspaceLeavesRoomForOthers(t *testing.T) {
 	r := newRig(t)
-	setCap := func(bytes int64) {
-		stream, err := r.store.js.Stream(t.Context(), objectsStream)
-		r.Must(err)
-		cfg := stream.CachedInfo().Config
-		cfg.MaxBytes = bytes
-		_, err = r.store.js.UpdateStream(t.Context(), cfg)
-		r.Must(err)
-	}
-	setCap(1 << 20)
+	r.setCap(1 << 20)
+	r.Must(r.store.lookUpCap(t.Context()))
 	small, _ := r.upload(0, 1)
 	r.inUse <- small
 	r.upload(1, 750)
@@ -218,7 +211,7 @@ func TestOneKeyspaceLeavesRoomForOthers(t *testing.T) {
 		}
 		r.Must(put(store, "other"))
 	}
-	setCap(2 << 20)
+	r.setCap(2 << 20)
 	r.Must(put(r.store, "k"))
 	r.Must(r.store.collect(t.Context(), time.Now()))
 	if held := r.store.held; len(held) != 1 || held["k"] > 10_000 {
