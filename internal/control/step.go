@@ -40,7 +40,7 @@ type Clock struct {
 	Wall    time.Time
 }
 
-// Input is something that has arrived: a Beat, Sample, Write, Published or EventBacklog.
+// Input is something that has arrived: a Beat, Sample, Write, Published, EventBacklog or Regrace.
 type Input interface{ input() }
 
 // Beat is a member's beat, and when it arrived. Its reply is a BeatReply.
