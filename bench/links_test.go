@@ -70,8 +70,7 @@ func (d *distant) noteBeat() []time.Time {
 func (d *distant) measure(b *testing.B, bytes int, transfer func()) {
 	first, before, began := len(d.noteBeat()), d.link.Bytes(), make(chan time.Time, 1)
 	go func() {
-		for d.link.Bytes() < before+bytes/1000 && bus.Pause(b.Context(), time.Millisecond) {
-		}
+		d.link.Await(b.Context(), before+bytes/1000)
 		began <- time.Now()
 	}()
 	transfer()
@@ -177,22 +176,24 @@ func BenchmarkLink(b *testing.B) {
 }
 
 // BenchmarkBringBack times an attached run from the end of its command, which has made many small files, to its exit.
+// A second run makes the same contents in another order, so that each batch is scattered over all of the store's packs.
 func BenchmarkBringBack(b *testing.B) {
 	for _, files := range []int{5000, 50_000} {
 		b.Run(fmt.Sprint(files), func(b *testing.B) {
 			f := harness.New(b)
 			f.Up(1, harness.Calm...)
 			f.InProject("")
-			script := fmt.Sprintf("mkdir out; cd out; for i in $(seq %d); do echo $i >$i; done; date +%%s%%N", files)
-			var ended int64
-			_, err := fmt.Sscan(f.Run("run", "--", "sh", "-c", script), &ended)
-			took := time.Since(time.Unix(0, ended))
-			if f.Must(err); f.Read(fmt.Sprint("out/", files)) != fmt.Sprintln(files) {
-				b.Fatal("the last file has not come back")
-			}
 			b.ReportMetric(0, "ns/op")
-			b.ReportMetric(took.Seconds(), "s")
-			b.ReportMetric(1000*millis(took)/float64(files), "µs/file")
+			for _, run := range [][2]string{{"new", "cat"}, {"scattered", "shuf"}} {
+				script := fmt.Sprintf("mkdir %s; cd %[1]s; seq %d | %s", run[0], files, run[1]) +
+					" | while read i; do n=$((n + 1)); echo $i >$n; done; date +%s%N"
+				var ended int64
+				_, err := fmt.Sscan(f.Run("run", "--no-ship", "--", "bash", "-c", script), &ended)
+				b.ReportMetric(time.Since(time.Unix(0, ended)).Seconds(), run[0]+"-s")
+				if f.Must(err); f.Read(fmt.Sprint(run[0], "/", files)) == "" {
+					b.Fatal("the last file has not come back")
+				}
+			}
 		})
 	}
 }

@@ -29,7 +29,8 @@ func signInsFile(h home.Home) string { return h.Auth("read-only-sign-ins.json") 
 // listenUnasked takes the port that wall screens are open at, or the usual one, so that bookmarks last, or else any.
 func (s site) listenUnasked(ctx context.Context) (stop func(), err error) {
 	addresses := []string{usualHTTP, "127.0.0.1:0"}
-	if watched, ok := strings.CutPrefix(dashboard.Watched(signInsFile(s.home)), "http://"); ok && dashboard.Loopback(watched) {
+	watched, ok := strings.CutPrefix(dashboard.Watched(signInsFile(s.home)), "http://")
+	if ok && dashboard.Loopback(watched) {
 		addresses = append([]string{watched}, addresses...)
 	}
 	for _, address := range addresses {

@@ -13,7 +13,8 @@ import (
 
 // e2e/network has the same from another machine. Here a request comes as it would through a proxy.
 func TestMetricsTakeATokenOffLoopback(t *testing.T) {
-	for name, flags := range map[string][]string{"direct": nil, "proxied": {"--dashboard-url", "https://sublet.example.org"}} {
+	proxied := []string{"--dashboard-url", "https://sublet.example.org"}
+	for name, flags := range map[string][]string{"direct": nil, "proxied": proxied} {
 		f := newHome(t)
 		f.Serve("serve", "bus")
 		service := f.Serve(append([]string{"serve", "metrics", "--http", "127.0.0.1:0"}, flags...)...)

@@ -98,6 +98,13 @@ func (l *Link) Bytes() int {
 	return l.up.bytes + l.down.bytes
 }
 
+// Await returns once Bytes has reached a number, or ctx has ended.
+func (l *Link) Await(ctx context.Context, bytes int) {
+	for l.Bytes() < bytes && ctx.Err() == nil {
+		time.Sleep(time.Millisecond)
+	}
+}
+
 // LongestQueue is the most that anything has had before it, as the time that the link needs for that.
 func (l *Link) LongestQueue() time.Duration {
 	l.mu.Lock()

@@ -54,7 +54,7 @@ func (c Client) outOfPatience(since time.Time) bool {
 	return c.Patience > 0 && time.Since(since) >= c.Patience
 }
 
-// ask waits out a holder that is away, and one that says "later", as it does if its assignment has yet to name the caller.
+// ask waits out a holder that is away, and one that says "later", as one does that has yet to be told of the caller.
 func (c Client) ask(ctx context.Context, op string, body []byte) ([]byte, error) {
 	request := &nats.Msg{Data: body, Header: nats.Header{opHeader: {op}, keyspaceHeader: {c.Keyspace}}}
 	tracing.Inject(ctx, request.Header)
@@ -75,7 +75,7 @@ func (c Client) ask(ctx context.Context, op string, body []byte) ([]byte, error)
 		case c.Conn.IsClosed():
 			return nil, nats.ErrConnectionClosed
 		case code == fleet.Invalid:
-			return nil, fleet.Refuse(fleet.Invalid, "%s runs a release that sends files otherwise; upgrade sublet there and here", c.Holder)
+			return nil, fleet.Refuse(fleet.Invalid, "%s runs another release; upgrade sublet there and here", c.Holder)
 		case !bus.Transient(err):
 			// To the caller, a tunnel that breaks is a holder that does not answer.
 			err = fmt.Errorf("%w: %s", nats.ErrTimeout, err.Error())

@@ -147,8 +147,7 @@ func TestATransferCarriesOnAfterItsLinkIsCut(t *testing.T) {
 	manifest, read := randomFile(t, size)
 	var cut atomic.Bool
 	go func() {
-		for f.link.Bytes() < size*3/4 && bus.Pause(t.Context(), time.Millisecond) {
-		}
+		f.link.Await(t.Context(), size*3/4)
 		cut.Store(true)
 		f.link.Cut()
 	}()

@@ -24,7 +24,8 @@ func (d *Desk) checkUsers(ctx context.Context, terms *pb.Lending) (warning strin
 	d.mu.Lock()
 	before := d.record.GetTerms().GetUsers()
 	d.mu.Unlock()
-	added := slices.DeleteFunc(slices.Clone(terms.GetUsers()), func(user string) bool { return slices.Contains(before, user) })
+	named := func(user string) bool { return slices.Contains(before, user) }
+	added := slices.DeleteFunc(slices.Clone(terms.GetUsers()), named)
 	if len(added) == 0 {
 		return "", nil
 	}

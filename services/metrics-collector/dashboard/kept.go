@@ -69,7 +69,8 @@ func (d *Dashboard) saveSignIns() {
 	}
 	d.signIns.mu.Unlock()
 	text, err := json.Marshal(k)
-	if before, _ := os.ReadFile(d.SignInsFile); d.SignInsFile == "" || bytes.Equal(text, before) || len(before)+len(k.SignIns) == 0 {
+	before, _ := os.ReadFile(d.SignInsFile) // Then it is written anew.
+	if d.SignInsFile == "" || bytes.Equal(text, before) || len(before)+len(k.SignIns) == 0 {
 		return
 	}
 	if err = errors.Join(err, home.WriteFile(d.SignInsFile, text)); err != nil {

@@ -59,7 +59,8 @@ func (p *oneWorkPage) addSubtasks(ctx context.Context, known []*pb.Result, why *
 		} else if position < p.Pager.First {
 			continue
 		}
-		if i := slices.IndexFunc(known, func(r *pb.Result) bool { return r.GetIndex() == row.Index }); i >= 0 && row.Ended != "" {
+		i := slices.IndexFunc(known, func(r *pb.Result) bool { return r.GetIndex() == row.Index })
+		if i >= 0 && row.Ended != "" {
 			row.Result, row.Ended = known[i], result(known[i])
 		}
 		for _, e := range why.GetPlacements() {

@@ -50,7 +50,8 @@ func TestFilesThatAreScatteredOverManyPacksReadEachOnce(t *testing.T) {
 	restarted := r.open()
 	counted := &countedReads{ObjectStore: restarted.objects}
 	restarted.objects = counted
-	body, err := restarted.perform(t.Context(), remote.Request{BlobRequest: get, Caller: fleet.Admin, Op: remote.OpGet, Keyspace: "k"})
+	req := remote.Request{BlobRequest: get, Caller: fleet.Admin, Op: remote.OpGet, Keyspace: "k"}
+	body, err := restarted.perform(t.Context(), req)
 	r.Must(err)
 	chunks, err := remote.Unframe(body)
 	r.Must(err)
