@@ -25,12 +25,15 @@ type InviteOptions struct {
 	// Admin and Keyspaces are for users. They add to what a user of that name already has.
 	Admin     bool
 	Keyspaces []string
+	// UserID lets a revoked user back in, with all that was theirs. Without it, their name goes to a new person.
+	UserID string
 }
 
 // Invite makes a token with which a member, user or server enrols.
 func (c *Client) Invite(ctx context.Context, role pb.Role, opts InviteOptions) (*pb.InviteReply, error) {
 	return call(ctx, c, bus.Invite, &pb.InviteRequest{
 		Key: newKey(), Role: role, Name: opts.Name, Uses: opts.Uses, Lasts: durationpb.New(opts.Lasts), Admin: opts.Admin, Keyspaces: opts.Keyspaces,
+		UserId: opts.UserID,
 	}, &pb.InviteReply{})
 }
 
@@ -55,13 +58,18 @@ func Login(ctx context.Context, dir, token, name string) (*pb.Identity, error) {
 	}
 	// Replacing another user's only key could lock them out.
 	if c, err := Connect(Options{Home: dir}); err == nil && !auth.Founded(h) {
-		if c.Close(); c.Name() != name {
+		if c.Close(); c.Name() != name && !loggedInAs(ctx, dir, name) {
 			return nil, fmt.Errorf("%s is logged in in %s; to be %s as well, set %s to another directory", c.Name(), h, name, home.Env)
 		}
 	} else if err == nil {
 		c.Close()
 	}
 	return auth.Enrol(ctx, h, parsed, name)
+}
+
+func loggedInAs(ctx context.Context, dir, name string) bool {
+	identity, err := loggedIn(ctx, dir)
+	return err == nil && identity.GetName() == name
 }
 
 func loggedIn(ctx context.Context, dir string) (*pb.Identity, error) {
@@ -72,7 +80,7 @@ func loggedIn(ctx context.Context, dir string) (*pb.Identity, error) {
 	defer c.Close()
 	all, err := c.Identities(ctx)
 	for _, identity := range all.GetIdentities() {
-		if identity.GetName() == c.caller {
+		if fleet.IdentityID(identity) == c.caller {
 			return identity, nil
 		}
 	}
@@ -104,6 +112,12 @@ func (c *Client) Identities(ctx context.Context) (*pb.IdentityPage, error) {
 	})
 	all.Identities = identities
 	return all, err
+}
+
+// UserID returns the id that a user's name stands for at present, and whether that user has logged in and is not revoked.
+func (c *Client) UserID(ctx context.Context, name string) (id string, known bool, err error) {
+	reply, err := call(ctx, c, bus.UnknownUsers, &pb.UserNames{Names: []string{name}}, &pb.UserNames{})
+	return cmp.Or(reply.GetIds()[name], name), err == nil && len(reply.GetNames()) == 0, err
 }
 
 // Joined lists the members that have joined in a home, or with "" in $SUBLET_HOME.

@@ -119,7 +119,7 @@ func (f *agentFlags) merged(h home.Home, member string) (*pb.Terms, error) {
 	for flag, take := range map[string]func(){
 		"cpus": func() { terms.Cpus = f.terms.GetCpus() }, "memory": func() { terms.Memory = f.terms.GetMemory() },
 		"label": func() { terms.Labels = given(f.terms.GetLabels()) }, "share": func() { terms.Shares = absoluteShares(f.terms.GetShares()) },
-		"owner": func() { terms.Owner = f.terms.GetOwner() }, "run-as": func() { terms.Login = f.terms.GetLogin() },
+		"owner": func() { nameOwner(terms, f.terms.GetOwner()) }, "run-as": func() { terms.Login = f.terms.GetLogin() },
 	} {
 		if f.set.Changed(flag) {
 			take()
@@ -130,6 +130,14 @@ func (f *agentFlags) merged(h home.Home, member string) (*pb.Terms, error) {
 		terms.Gpus, err = resolveGPUs(given(f.terms.GetGpus()))
 	}
 	return terms, err
+}
+
+// nameOwner keeps the id that a name was found to stand for, or a command that is repeated at each start would hand
+// the machine to the next person of that name.
+func nameOwner(terms *pb.Terms, name string) {
+	if name == "" || name != terms.GetOwnerName() {
+		terms.Owner, terms.OwnerName = name, ""
+	}
 }
 
 // given leaves out the "" with which a flag is cleared.

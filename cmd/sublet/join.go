@@ -9,6 +9,7 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
+	"github.com/sublet/sublet/client"
 	"github.com/sublet/sublet/deploy/systemd"
 	"github.com/sublet/sublet/internal/auth"
 	"github.com/sublet/sublet/internal/busserver"
@@ -111,8 +112,13 @@ func (j *joining) asMember() error {
 	if err != nil {
 		return err
 	}
-	if err := j.enrol(name); err != nil {
+	before, again := &pb.Terms{}, j.token.SpentIn(j.home) != ""
+	if err := cmp.Or(home.ReadRecord(termsFile(j.home, name), before), j.enrol(name)); err != nil {
 		return err
+	}
+	if owner := j.agent.terms.GetOwner(); owner != "" && (!again || terms.GetOwner() != before.GetOwner()) {
+		terms.Owner, terms.OwnerName = j.findOwner(name, owner), owner
+		cfg.Owner = terms.GetOwner()
 	}
 	if err := errors.Join(os.MkdirAll(j.home.Member(name), 0o700), home.WriteRecord(termsFile(j.home, name), terms)); err != nil {
 		return err
@@ -126,6 +132,23 @@ func (j *joining) asMember() error {
 	}
 	cfg.StopGuests = j.agent.stopGuests
 	return j.runAlone(j.cmd, "member "+name, j.http, j.site.agent(name, cfg))
+}
+
+// findOwner returns the id of a user. Taken as an id, a name is that of the first to have had it, so that is safe.
+func (j *joining) findOwner(member, name string) string {
+	c, err := client.Connect(client.Options{Home: string(j.home), Member: member})
+	id, known := name, false
+	if err == nil {
+		defer c.Close()
+		id, known, err = c.UserID(j.cmd.Context(), name)
+	}
+	switch {
+	case err != nil:
+		j.cmd.PrintErrf("warning: the fleet is out of reach, so --owner %s is taken as an id; `sublet users` lists them\n", name)
+	case !known:
+		j.cmd.PrintErrf("its owner is the user with the id %s, who has yet to log in or has been revoked\n", id)
+	}
+	return id
 }
 
 func (j *joining) asServer() error {

@@ -69,7 +69,12 @@ func (l *leaving) leave(ctx context.Context) (err error) {
 	if !slices.Contains(known, l.name) {
 		return fmt.Errorf("no member %s has joined in %s; if it was installed with sudo, leave with sudo too, and for one of `sublet up` use `sublet drain`", l.name, l.home)
 	}
-	if l.enrolled(l.name) {
+	// A copy has the original's key and its keeper's tag, and must take neither the original out nor its guests.
+	credentials, _ := os.ReadFile(auth.File(l.home, pb.Role_ROLE_MEMBER, l.name)) // It has left before.
+	copied := agent.IsCopy(l.home.Member(l.name), credentials)
+	if copied {
+		l.cmd.PrintErrf("this home is a copy, so only it leaves, and the original %s stays in the fleet\n", l.name)
+	} else if l.enrolled(l.name) {
 		if err := l.handOver(ctx); err != nil && (!l.force || ctx.Err() != nil) {
 			return fmt.Errorf("%w\nto leave all the same, add --force; guests then resume elsewhere from their last snapshots", err)
 		} else if err != nil {
@@ -80,7 +85,10 @@ func (l *leaving) leave(ctx context.Context) (err error) {
 	if err := os.Remove(auth.File(l.home, pb.Role_ROLE_MEMBER, l.name)); err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
-	if err := errors.Join(systemd.Remove(ctx, agentUnit(l.name), homePair(l.home)), agent.Vacate(ctx, l.home.Member(l.name), keeperArgs())); err != nil {
+	if err = systemd.Remove(ctx, agentUnit(l.name), homePair(l.home)); !copied {
+		err = errors.Join(err, agent.Vacate(ctx, l.home.Member(l.name), keeperArgs()))
+	}
+	if err != nil {
 		return err
 	}
 	if !l.purge {

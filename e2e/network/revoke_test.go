@@ -58,7 +58,7 @@ func TestRevokedAreCutOffForGood(t *testing.T) {
 	alice.says(1, words("ps"), "revoked")
 	bob.run("ps")
 
-	alice.run("login", admin.invite("user", "alice"))
+	alice.run("login", admin.invite("user", "alice", "--id", "alice"))
 	alice.run("ps")
 	member.serve("join", admin.invite("member", "m1"))
 	admin.checkResumed("m1")

@@ -153,7 +153,7 @@ func (a *Authority) sign(r role, name, public string, adjust func(*jwt.UserClaim
 
 // Sign returns the JWT of an identity's key.
 func (a *Authority) Sign(identity *pb.Identity, public string) (string, error) {
-	return a.sign(role(fleet.Word(identity.GetRole())), identity.GetName(), public, func(*jwt.UserClaims) {})
+	return a.sign(role(fleet.Word(identity.GetRole())), fleet.IdentityID(identity), public, func(*jwt.UserClaims) {})
 }
 
 // SignLeader returns the JWT under which a server's key runs a leader.

@@ -127,7 +127,7 @@ func (t *Token) settle(h home.Home, reply *pb.EnrolReply, own key, box seal.Key)
 			return err
 		}
 	}
-	if err := home.WriteFile(h.Auth(t.claims.Name), []byte(identity.GetName())); err != nil {
+	if err := home.WriteFile(h.Auth(t.claims.Name), []byte(fleet.IdentityID(identity))); err != nil {
 		return err
 	}
 	return writeCredentials(File(h, identity.GetRole(), identity.GetName()), reply.GetJwt(), own)

@@ -41,6 +41,9 @@ func inviting(role pb.Role, use, short, next string) *cobra.Command {
 		invitation := reply.GetInvitation()
 		err = s.result(reply, func(out *page) { out.line("%s", reply.GetToken()) })
 		s.remark("good for %s until %s; %s", units.Count(invitation.GetUsesLeft(), "use"), clock(invitation.GetExpiresAt()), next)
+		if reply.GetNote() != "" {
+			s.remark("%s", reply.GetNote())
+		}
 		if !slices.ContainsFunc(reply.GetAddresses(), reachable) {
 			s.remark("warning: the bus is on %s, so the token works only on this machine; for others, start it with --advertise HOST", strings.Join(reply.GetAddresses(), ", "))
 		}
@@ -54,6 +57,7 @@ func inviting(role pb.Role, use, short, next string) *cobra.Command {
 	if role == pb.Role_ROLE_USER {
 		cmd.Flags().StringSliceVar(&opts.Keyspaces, "keyspace", nil, "a shared `KEYSPACE` to add them to; may be repeated")
 		cmd.Flags().BoolVar(&opts.Admin, "admin", false, "make them an admin")
+		cmd.Flags().StringVar(&opts.UserID, "id", "", "let the revoked user with this `ID` back in, with all that was theirs")
 	}
 	cmd.PreRunE = func(_ *cobra.Command, args []string) (err error) {
 		if len(args) > 0 {
@@ -108,7 +112,7 @@ func loginCommand() *cobra.Command {
 			p.remark("warning: the token is for %s, so --name is not used", identity.GetName())
 		}
 		return p.result(identity, func(out *page) {
-			out.line("logged in as %s; your keyspaces: %s", identity.GetName(), strings.Join(append([]string{identity.GetName()}, identity.GetKeyspaces()...), ", "))
+			out.line("logged in as %s; your keyspaces: %s", identity.GetName(), strings.Join(append([]string{fleet.IdentityID(identity)}, identity.GetKeyspaces()...), ", "))
 		})
 	}
 	return cmd
@@ -126,7 +130,9 @@ func revokeCommand() *cobra.Command {
 	cmd := command("revoke NAME", "Cut off a member, user or server at once, or withdraw an invitation", func(ctx context.Context, s *session) error {
 		return s.effects(s.Revoke(ctx, s.args[0]))
 	})
-	cmd.Long = cmd.Short + ".\n\nA member's work resumes elsewhere from its snapshots; drain it first to keep its latest state. A user's work carries on."
+	cmd.Long = cmd.Short + ".\n\nA member's work resumes elsewhere from its snapshots; drain it first to keep its latest state. A user's work carries on." +
+		"\n\nNothing of a user's is deleted, and whoever is next invited under the name gets none of it. " +
+		"After a lost laptop, `sublet invite user NAME --id ID` gives the same person a new key."
 	cmd.ValidArgsFunction = cobra.NoFileCompletions
 	return cmd
 }
@@ -139,15 +145,15 @@ func usersCommand() *cobra.Command {
 		}
 		return s.result(object{{"you", s.Name()}, {"identities", jsonList(all.GetIdentities())}, {"invitations", jsonList(all.GetInvitations())}}, func(out *page) {
 			out.line("you are %s", s.Name())
-			rows := append(heading("NAME|ROLE|KEYS|SHARED KEYSPACES|ENROLLED"), []string{fleet.Admin, "admin", "the fleet's own"})
+			rows := append(heading("NAME|ROLE|KEYS|SHARED KEYSPACES|ENROLLED|ID"), []string{fleet.Admin, "admin", "the fleet's own"})
 			for _, i := range all.GetIdentities() {
 				keys := number(uint32(len(i.GetKeys())))
 				if fleet.Revoked(i) {
 					keys = "revoked"
 				}
-				rows = append(rows, []string{i.GetName(), roleWord(i.GetRole(), i.GetAdmin()), keys, strings.Join(i.GetKeyspaces(), ","), clock(i.GetEnrolledAt())})
+				rows = append(rows, []string{i.GetName(), roleWord(i.GetRole(), i.GetAdmin()), keys, strings.Join(i.GetKeyspaces(), ","), clock(i.GetEnrolledAt()), fleet.IdentityID(i)})
 			}
-			rows[1] = append(rows[1], "", "")
+			rows[1] = append(rows[1], "", "", fleet.Admin)
 			if out.table("", rows...); len(all.GetInvitations()) == 0 {
 				return
 			}

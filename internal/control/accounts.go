@@ -1,6 +1,7 @@
 package control
 
 import (
+	"cmp"
 	"slices"
 
 	"google.golang.org/protobuf/proto"
@@ -31,9 +32,7 @@ func (s *State) checkAccounts(defs []*pb.Definition) error {
 func (s *State) applyAccount(caller string, a *pb.Account, dryRun bool) *pb.Effect {
 	effect := &pb.Effect{Name: a.GetName(), Result: "updated"}
 	for _, user := range a.GetUsers() {
-		if !s.doc.Rights(user.GetName()).User {
-			effect.Note = user.GetName() + " is no user of this fleet yet; `sublet users` lists them"
-		}
+		effect.Note = cmp.Or(s.noUserNote(user.GetName()), effect.GetNote())
 	}
 	switch old := s.doc.Accounts.Get(a.GetName()); {
 	case old == nil:

@@ -77,6 +77,9 @@ func (s *State) checkDefinitions(caller string, given []*pb.Definition) (defs []
 		if err != nil {
 			return nil, refuseDefinition(i, err)
 		}
+		if def.GetAccount() != nil {
+			s.identifyUsers(def.GetAccount())
+		}
 		if defs = append(defs, def); def.GetTask() == nil && def.GetAccount() == nil && def.GetPool() == nil {
 			programs, positions = append(programs, def.GetProgram()), append(positions, i)
 		}

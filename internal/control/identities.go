@@ -27,14 +27,27 @@ const (
 // invite records an invitation. Users may invite only themselves, to log in on another machine.
 func (s *State) invite(req *pb.InviteRequest) (*pb.WriteReply, error) {
 	rights, lasts := s.doc.Rights(req.GetActor()), cmp.Or(req.GetLasts().AsDuration(), invitationLasts)
-	self := rights.User && req.GetRole() == pb.Role_ROLE_USER && req.GetName() == rights.Name && !req.GetAdmin() && len(req.GetKeyspaces()) == 0
+	name := req.GetName()
+	if name == rights.Name {
+		name = cmp.Or(s.doc.Identities.Get(name).GetName(), name)
+	}
+	self := rights.User && req.GetRole() == pb.Role_ROLE_USER && s.userID(name) == rights.Name &&
+		!req.GetAdmin() && len(req.GetKeyspaces()) == 0 && req.GetUserId() == ""
 	if err := rights.NeedAdmin("invite others"); err != nil && !self {
 		return nil, err
 	}
 	invitation := &pb.Invitation{
-		Id: fleet.InvitationID(req.GetActor(), req.GetKey()), Role: req.GetRole(), Name: req.GetName(), UsesLeft: max(req.GetUses(), 1),
+		Id: fleet.InvitationID(req.GetActor(), req.GetKey()), Role: req.GetRole(), Name: name, UsesLeft: max(req.GetUses(), 1),
 		ExpiresAt: timestamppb.New(s.now.Wall.Add(lasts).Truncate(time.Second)), Admin: req.GetAdmin(),
 		Keyspaces: slices.Compact(slices.Sorted(slices.Values(req.GetKeyspaces()))), InvitedBy: req.GetActor(),
+		UserId: req.GetUserId(),
+	}
+	named := req.GetRole() == pb.Role_ROLE_USER && name != ""
+	if id := req.GetUserId(); id != "" && (!named || s.doc.Identities.Get(id).GetRole() != pb.Role_ROLE_USER) {
+		return nil, fleet.Refuse(fleet.NotFound, "no user %s has had the id %.80q; `sublet users` lists names and ids", clip(name), id)
+	}
+	if named && fleet.CheckIdentityName(name) == nil {
+		invitation.UserId = s.idToEnrol(invitation, name)
 	}
 	if lasts < time.Second || lasts > invitationLastsAtMost {
 		return nil, fleet.Refuse(fleet.Invalid, "an invitation lasts from 1s to %s", units.Duration(invitationLastsAtMost))
@@ -47,6 +60,11 @@ func (s *State) invite(req *pb.InviteRequest) (*pb.WriteReply, error) {
 		"%s invites %s", invitation.GetId(), invited(invitation))
 	reply := effect(invitation.GetId(), "created", "")
 	reply.Invitation = invitation
+	if last := s.doc.Named(name); named && fleet.Revoked(last) && req.GetUserId() == "" {
+		reply.Effects[0].Note = fmt.Sprintf("this is for a new person, with the id %s, who gets nothing of the %s who was revoked; "+
+			"to let that one back in, withdraw it with `sublet revoke %s`, and invite with --id %s",
+			invitation.GetUserId(), name, invitation.GetId(), fleet.IdentityID(last))
+	}
 	return reply, nil
 }
 
@@ -89,7 +107,7 @@ func (s *State) checkInvited(i *pb.Invitation) error {
 // checkShared keeps a user's private keyspace private.
 func (s *State) checkShared(i *pb.Invitation, newcomer string) error {
 	for _, keyspace := range i.GetKeyspaces() {
-		if keyspace == newcomer || s.doc.Identities.Get(keyspace).GetRole() == pb.Role_ROLE_USER {
+		if keyspace == newcomer || keyspace == i.GetUserId() || s.doc.Identities.Get(keyspace).GetRole() == pb.Role_ROLE_USER {
 			return fleet.Refuse(fleet.Conflict, "keyspace %s is that user's own, and cannot be shared; choose another name", keyspace)
 		}
 	}
@@ -123,6 +141,9 @@ func (s *State) checkNewcomer(i *pb.Invitation, name string) error {
 	taken := func(format string, args ...any) error {
 		return fleet.Refuse(fleet.Conflict, "the name %s is taken: %s", name, fmt.Sprintf(format, args...))
 	}
+	if err := s.checkID(i, name); err != nil {
+		return err
+	}
 	old, user, open := s.doc.Identities.Get(name), i.GetRole() == pb.Role_ROLE_USER, i.GetName() == ""
 	member := s.doc.Members.Get(name)
 	switch {
@@ -134,7 +155,7 @@ func (s *State) checkNewcomer(i *pb.Invitation, name string) error {
 		return taken("it is a member's; choose another")
 	case open && member != nil:
 		return taken("work is still placed on it; choose another, or ask an admin for `sublet invite member %s`", name)
-	case user && s.sharedKeyspace(name):
+	case user && s.sharedKeyspace(s.idToEnrol(i, name)):
 		return taken("it is a shared keyspace's; choose another")
 	case user && open && (old != nil || s.spokenFor(name)):
 		return taken("if it is yours, ask an admin for `sublet invite user %s`; else choose another", name)
@@ -154,21 +175,24 @@ func (s *State) sharedKeyspace(name string) bool {
 func (s *State) spokenFor(name string) bool {
 	return s.doc.Weight(name) > 0 || len(s.doc.SecretsIn(name)) > 0 || slices.ContainsFunc(s.doc.AccountsOf(name), s.urgent) ||
 		slices.ContainsFunc(s.doc.Members.All(), func(m *pb.Member) bool { return m.GetFacts().GetOwner() == name }) ||
-		slices.ContainsFunc(s.doc.Invitations.All(), func(i *pb.Invitation) bool { return i.GetName() == name && !s.expired(i) })
+		slices.ContainsFunc(s.doc.Invitations.All(), func(i *pb.Invitation) bool {
+			return (i.GetName() == name || i.GetUserId() == name) && !s.expired(i)
+		})
 }
 
 // admit spends one use of an invitation. A key that was admitted gets the same answer again, since its first may have been lost.
 func (s *State) admit(req *pb.AdmitRequest) (*pb.WriteReply, error) {
 	invitation := s.doc.Invitations.Get(req.GetInvitation())
 	name := cmp.Or(invitation.GetName(), req.GetName())
-	old := s.doc.Identities.Get(name)
+	id := s.idToEnrol(invitation, name)
+	old := s.doc.Identities.Get(id)
 	if invitation != nil && old.GetRole() == invitation.GetRole() && slices.Contains(old.GetKeys(), req.GetPublicKey()) {
 		return &pb.WriteReply{Identity: old}, nil
 	}
 	if err := cmp.Or(s.checkUsable(invitation), s.checkNewcomer(invitation, name), s.checkShared(invitation, name), s.roomForKey(old)); err != nil {
 		return nil, err
 	}
-	identity := proto.CloneOf(cmp.Or(old, &pb.Identity{Name: name, Role: invitation.GetRole()}))
+	identity := proto.CloneOf(cmp.Or(old, &pb.Identity{Name: name, Id: id, Role: invitation.GetRole()}))
 	if len(identity.GetKeys()) == 0 {
 		identity.EnrolledAt = s.timestamp()
 	}
@@ -179,9 +203,16 @@ func (s *State) admit(req *pb.AdmitRequest) (*pb.WriteReply, error) {
 	}
 	s.doc.Identities.Put(identity)
 	s.doc.Invitations.Edit(invitation, func(i *pb.Invitation) { i.UsesLeft-- })
-	s.emit(&pb.Event{Kind: "identity.enrolled", Name: name, Actor: name},
-		"%s has enrolled as a %s, invited by %s", name, fleet.Word(identity.GetRole()), invitation.GetInvitedBy())
+	s.emit(&pb.Event{Kind: "identity.enrolled", Name: id, Actor: id},
+		"%s has enrolled as a %s, invited by %s", nameAndID(identity), fleet.Word(identity.GetRole()), invitation.GetInvitedBy())
 	return &pb.WriteReply{Identity: identity}, nil
+}
+
+func nameAndID(i *pb.Identity) string {
+	if id := fleet.IdentityID(i); id != i.GetName() {
+		return i.GetName() + " (id " + id + ")"
+	}
+	return i.GetName()
 }
 
 func (s *State) checkUsable(i *pb.Invitation) error {
@@ -204,7 +235,8 @@ func (s *State) roomForKey(old *pb.Identity) error {
 	}
 	switch {
 	case len(old.GetKeys()) >= maxLogins:
-		return fleet.Refuse(fleet.Conflict, "%s has logged in %d times; have an admin revoke that user and invite them again", old.GetName(), maxLogins)
+		return fleet.Refuse(fleet.Conflict, "%s has logged in %d times; have an admin revoke that user and invite them with --id %s",
+			old.GetName(), maxLogins, fleet.IdentityID(old))
 	case total >= maxKeys:
 		return fleet.Refuse(fleet.Conflict, "this fleet has enrolled %d keys, which is the most that its bus can revoke", maxKeys)
 	}
@@ -217,6 +249,7 @@ func (s *State) Identities(rights fleet.Rights, after string) *pb.IdentityPage {
 	list := &pb.IdentityPage{Next: next}
 	for _, name := range names {
 		identity := proto.CloneOf(s.doc.Identities.Get(name))
+		identity.Id = name
 		identity.Keyspaces = slices.DeleteFunc(identity.Keyspaces, func(keyspace string) bool { return !rights.Reach(keyspace) })
 		list.Identities = append(list.Identities, identity)
 	}

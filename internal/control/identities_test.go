@@ -187,7 +187,7 @@ func TestRevokedUserKeepsNothing(t *testing.T) {
 	r.refused(r.admit(hers, "", "key"), "withdrawn")
 	r.same(r.granted(r.revoke(fleet.Admin, "alice")).GetEffects()[0].GetResult(), "unchanged")
 
-	r.granted(r.admit(r.invite(forUser("alice")), "", "new-key"))
+	r.granted(r.admit(r.invite(returning("alice", "alice")), "", "new-key"))
 	r.wantRevokedKeys("alice-key")
 	if rights := r.state.doc.Rights("alice"); !rights.User || rights.Admin || rights.Reach("vision") {
 		t.Errorf("invited again, she has %+v", rights)

@@ -38,6 +38,9 @@ type contact struct {
 	// beat is the latest that came in full, and number that of the latest of all.
 	beat   *pb.Beat
 	number uint64
+	// beatAt is when that one came. rivals has, by run, since when other instances have asked to be the member.
+	beatAt, tellOfCopyAt time.Duration
+	rivals               map[string]time.Duration
 	// shown counts its placements by the state in which they are shown. It is nil once that may have changed.
 	shown      map[pb.PlacementState]uint32
 	reports    map[string]report
@@ -113,11 +116,15 @@ func (s *State) takeBeat(in Beat) Reply {
 	if err := s.checkBeat(in); err != nil {
 		return Reply{Err: err}
 	}
+	if err := s.checkInstance(in); err != nil {
+		return Reply{Err: err}
+	}
 	c := s.contact(in.Member)
 	if c.beat != nil && in.Beat.GetRun() == c.beat.GetRun() && number <= c.number {
 		return Reply{Err: fleet.Refuse(fleet.Conflict, "a later beat has arrived")}
 	}
 	s.noteReturn(c, in.At)
+	c.beatAt = in.At
 	if c.heardAt, c.beat, c.number = max(c.heardAt, in.At), in.Beat, number; repeats == 0 {
 		s.recordReports(in, c)
 	}

@@ -1,8 +1,10 @@
 package control
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
+	"strings"
 
 	"github.com/sublet/sublet/internal/fleet"
 	"github.com/sublet/sublet/internal/suggest"
@@ -13,9 +15,11 @@ import (
 // revoke takes away an identity's keys, withdraws its invitations, and removes its member. A member that revokes itself is leaving.
 func (s *State) revoke(caller string, req *pb.RevokeRequest) (*pb.WriteReply, error) {
 	name := req.GetName()
-	identity, member := s.doc.Identities.Get(name), s.doc.Members.Get(name)
+	identity, member := s.doc.Named(name), s.doc.Members.Get(name)
+	id := cmp.Or(fleet.IdentityID(identity), name)
 	invitations := slices.DeleteFunc(s.doc.Invitations.All(), func(i *pb.Invitation) bool {
-		return i.GetId() != name && i.GetName() != name && i.GetInvitedBy() != name
+		return i.GetId() != name && i.GetName() != name && i.GetUserId() != name && i.GetUserId() != id &&
+			i.GetInvitedBy() != id
 	})
 	switch {
 	case name == fleet.Admin:
@@ -40,26 +44,40 @@ func (s *State) revoke(caller string, req *pb.RevokeRequest) (*pb.WriteReply, er
 	if member != nil {
 		s.doc.Members.Edit(member, func(m *pb.Member) { m.Removed, m.Cordoned, m.Draining = true, false, false })
 	}
-	text := name + " is revoked"
+	text := cmp.Or(nameAndID(identity), name) + " is revoked"
 	if caller == name {
 		text = name + " has left"
 	}
-	s.emit(&pb.Event{Kind: "identity.revoked", Name: name, Member: member.GetName(), Actor: caller}, "%s", text)
-	return effect(name, "revoked", s.leftBehind(identity, name)), nil
+	s.emit(&pb.Event{Kind: "identity.revoked", Name: id, Member: member.GetName(), Actor: caller}, "%s", text)
+	return effect(name, "revoked", s.leftBehind(identity, id)), nil
 }
 
-func (s *State) leftBehind(identity *pb.Identity, name string) string {
-	programs := slices.DeleteFunc(s.doc.Programs.All(), func(p *pb.Program) bool { return p.GetUser() != name })
-	tasks := slices.DeleteFunc(s.doc.Tasks.All(), func(t *pb.Task) bool { return t.GetWork().GetUser() != name || fleet.Ended(t) })
-	switch placed := len(s.doc.On(name)); {
+func (s *State) leftBehind(identity *pb.Identity, id string) string {
+	switch placed := len(s.doc.On(id)); {
 	case placed > 0:
 		return fmt.Sprintf("(its %s will be placed anew, as a lost member's are)", units.Count(placed, "placement"))
-	case len(programs)+len(tasks) > 0:
-		return fmt.Sprintf("(their %s and %s will carry on; `sublet ps --all` lists them)", units.Count(len(programs), "program"), units.Count(len(tasks), "task"))
+	case identity.GetRole() == pb.Role_ROLE_USER:
+		return s.leftByUser(identity.GetName(), id)
 	case identity.GetRole() == pb.Role_ROLE_SERVER:
 		return "(its leader is cut off, but its server is trusted until its certificate ends; stop it, and block its address)"
 	}
 	return ""
+}
+
+func (s *State) leftByUser(name, id string) string {
+	programs := slices.DeleteFunc(s.doc.Programs.All(), func(p *pb.Program) bool { return p.GetUser() != id })
+	tasks := slices.DeleteFunc(s.doc.Tasks.All(), func(t *pb.Task) bool { return t.GetWork().GetUser() != id || fleet.Ended(t) })
+	members := slices.DeleteFunc(s.doc.Members.IDs(), func(member string) bool {
+		return !s.isMember(member) || s.doc.Members.Get(member).GetFacts().GetOwner() != id
+	})
+	note := "(nothing of theirs is deleted: admins reach it with --keyspace " + id
+	if len(programs)+len(tasks) > 0 {
+		note += fmt.Sprintf("; their %s and %s will carry on", units.Count(len(programs), "program"), units.Count(len(tasks), "task"))
+	}
+	if len(members) > 0 {
+		note += "; their machines are members until they are revoked too: " + clip(strings.Join(members, ", "))
+	}
+	return note + fmt.Sprintf("; `sublet invite user %s --id %s` lets the same person back in)", name, id)
 }
 
 // forget drops a removed member once nothing refers to it.

@@ -2,6 +2,7 @@ package control
 
 import (
 	"cmp"
+	"fmt"
 	"slices"
 
 	"google.golang.org/protobuf/proto"
@@ -85,6 +86,18 @@ func (s *State) Secrets(keyspace string) []*pb.Secret {
 		secrets[i].Sealed = nil
 	}
 	return secrets
+}
+
+// DumpsOf names the work whose stored dumps a member may open, by the directory for which it has an order.
+func (s *State) DumpsOf(member, directory string) (work string, err error) {
+	found := s.ordered(member, func(o *pb.Order) bool {
+		work = fmt.Sprintf("%s.%d", fleet.Qualify(o.GetKeyspace(), o.GetName()), o.GetSerial())
+		return o.GetDirectory().GetName() == directory
+	})
+	if !found {
+		return "", fleet.Refuse(fleet.Forbidden, "%s has no order for the directory %.80q", member, directory)
+	}
+	return work, nil
 }
 
 // SecretsFor returns a spec's secrets, still sealed, to a member that has been ordered to run it or its setup.

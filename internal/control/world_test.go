@@ -42,6 +42,7 @@ type member struct {
 	exposed, enrolled bool
 	owner             float64
 	labels            map[string]string
+	instance          string
 	// cores is 64 if it is zero.
 	cores    uint32
 	gpus     int
@@ -108,6 +109,7 @@ func (m *member) beat(name string, now time.Duration) Beat {
 	m.beats++
 	beat := &pb.Beat{Run: "r", Number: m.beats, Applied: m.assignment.GetMark(), Lease: durationpb.New(m.lease), Facts: &pb.Facts{Cores: cmp.Or(m.cores, 64), MemoryBytes: 16 << 30, Labels: m.labels}}
 	beat.Facts.Address, beat.Facts.Withheld, beat.Facts.OpenFiles = name+".lab", m.withheld, 4096
+	beat.Facts.Instance = m.instance
 	for i := range m.gpus {
 		beat.Facts.Gpus = append(beat.Facts.Gpus, &pb.Gpu{Uuid: fmt.Sprint(name, "-", i), Index: uint32(i), MemoryBytes: testCardBytes})
 	}

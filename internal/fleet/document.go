@@ -75,7 +75,7 @@ func New(head *pb.Head) *Document {
 	d.Pools.init(d.journal, "pool", PoolID, nil)
 	d.Receipts.init(d.journal, "receipt", (*pb.Receipt).GetKey, nil)
 	d.Outboxes.init(d.journal, "outbox", OutboxID, nil)
-	d.Identities.init(d.journal, "identity", (*pb.Identity).GetName, nil)
+	d.Identities.init(d.journal, "identity", IdentityID, nil)
 	d.Invitations.init(d.journal, "invitation", (*pb.Invitation).GetId, nil)
 	d.Secrets.init(d.journal, "secret", SecretID, nil)
 	return d

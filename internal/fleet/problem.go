@@ -13,6 +13,8 @@ const (
 	Forbidden = 403
 	NotFound  = 404
 	Conflict  = 409
+	// Duplicate means that another agent is the member in whose name a beat came.
+	Duplicate = 423
 	// TryLater means that the same request may succeed shortly.
 	TryLater = 429
 	// Busy means that the request was not looked at, as its caller has too many under way.

@@ -3,6 +3,8 @@ package leader
 import (
 	"context"
 
+	"google.golang.org/protobuf/types/known/wrapperspb"
+
 	"github.com/sublet/sublet/internal/control"
 	"github.com/sublet/sublet/internal/fleet"
 	"github.com/sublet/sublet/internal/seal"
@@ -11,6 +13,9 @@ import (
 
 // unseal opens a spec's secrets and seals them again for one member, so that they are never on the bus in the clear.
 func (t *term) unseal(ctx context.Context, member string, req *pb.UnsealRequest) (*pb.UnsealReply, error) {
+	if req.GetDirectory() != "" {
+		return t.dumpKey(ctx, member, req)
+	}
 	secrets, err := read(ctx, t, func(s *control.State) ([]*pb.Secret, error) { return s.SecretsFor(member, req.GetSpec()) })
 	if err != nil {
 		return nil, err
@@ -22,6 +27,16 @@ func (t *term) unseal(ctx context.Context, member string, req *pb.UnsealRequest)
 		}
 	}
 	sealed, err := seal.To(req.GetBoxKey(), all)
+	return &pb.UnsealReply{Sealed: sealed}, err
+}
+
+// dumpKey derives the key to one program's or task's dumps from the fleet's, so that it is stored nowhere.
+func (t *term) dumpKey(ctx context.Context, member string, req *pb.UnsealRequest) (*pb.UnsealReply, error) {
+	work, err := read(ctx, t, func(s *control.State) (string, error) { return s.DumpsOf(member, req.GetDirectory()) })
+	if err != nil {
+		return nil, err
+	}
+	sealed, err := seal.To(req.GetBoxKey(), wrapperspb.Bytes(t.SecretsKey.Derive("dumps of "+work)))
 	return &pb.UnsealReply{Sealed: sealed}, err
 }
 

@@ -51,6 +51,7 @@ type agent struct {
 	finder          proc.Finder
 	trimmer         *proc.Trimmer
 	bootID          string
+	instance        instance
 	specs           *lru.Cache[string, *pb.Spec]
 	visitors        *lru.Cache[[2]string, time.Time]
 	memos           *lru.Cache[string, *memo]
@@ -103,6 +104,9 @@ func Run(ctx context.Context, cfg Config) error {
 		return err
 	}
 	defer lock.Close()
+	if err := a.findInstance(); err != nil {
+		return err
+	}
 	if err := a.open(ctx); err != nil {
 		return err
 	}
@@ -142,13 +146,19 @@ func Run(ctx context.Context, cfg Config) error {
 	if cause := context.Cause(ctx); errors.Is(cause, ErrExpelled) || errors.Is(cause, errNoDesk) {
 		err = cause
 	}
-	if cfg.StopGuests && !errors.Is(err, ErrExpelled) {
+	ousted := errors.Is(err, ErrExpelled)
+	if errors.Is(context.Cause(ctx), errCopy) {
+		err, ousted = a.refuseCopy(""), true
+	}
+	if cfg.StopGuests && !ousted {
 		a.shelveGuests(keeping)
 	}
-	if cfg.StopGuests || errors.Is(err, ErrExpelled) {
+	if cfg.StopGuests || ousted {
 		a.stopGuests()
 	}
-	a.shipper.finish()
+	if a.isAccepted() {
+		a.shipper.finish()
+	}
 	return err
 }
 
@@ -201,11 +211,12 @@ func (a *agent) serve(ctx context.Context) error {
 	if _, err := a.control.Subscribe(bus.StoredLogs(a.name), a.shipper.noteStored); err != nil {
 		return err
 	}
-	group.Go(func() error { return remote.Serve(ctx, a.chunks, a.name, a.serveChunks) })
-	group.Go(func() error { return a.serveTunnels(ctx) })
-	group.Go(func() error { return a.desk.Hear(ctx, a.control, a.Owner) })
+	group.Go(a.onceAccepted(ctx, func() error { return remote.Serve(ctx, a.chunks, a.name, a.serveChunks) }))
+	group.Go(a.onceAccepted(ctx, func() error { return a.serveTunnels(ctx) }))
+	group.Go(a.onceAccepted(ctx, func() error { return a.desk.Hear(ctx, a.control, a.Owner) }))
+	group.Go(a.onceAccepted(ctx, func() error { a.shipper.run(ctx); return nil }))
 	group.Go(func() error { return a.keepSampling(ctx) })
-	for _, loop := range []func(context.Context){a.keepApplying, a.keepBeating, a.keepMeasuring, a.shipper.run} {
+	for _, loop := range []func(context.Context){a.keepApplying, a.keepBeating, a.keepMeasuring} {
 		group.Go(func() error { loop(ctx); return nil })
 	}
 	err = errors.Join(group.Wait(), sub.Unsubscribe())

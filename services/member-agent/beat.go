@@ -50,7 +50,9 @@ func (a *agent) keepBeating(ctx context.Context) {
 		}
 		beat := a.compose(run, a.beats.Add(1))
 		// A guest's last words reach the log before the leader can start its successor.
-		a.shipper.shipEnded()
+		if a.isAccepted() {
+			a.shipper.shipEnded()
+		}
 		inFlight.Go(func() {
 			defer answered.Raise()
 			defer func() { <-slots }()
@@ -112,6 +114,7 @@ func (a *agent) findFacts() *pb.Facts {
 		Cpus: units.CPUs(a.CPUs), Cores: uint32(len(a.CPUs)), MemoryBytes: a.MemoryBytes, Labels: map[string]string{"arch": runtime.GOARCH},
 		Release: a.Release, Owner: a.Owner, Confinement: a.confinement, Enrolled: a.Enrolled, OpenFiles: proc.MostFiles(),
 	}
+	facts.Instance, facts.Machine = a.instance.id, a.instance.machine
 	maps.Copy(facts.Labels, a.Labels)
 	facts.Cgroups, facts.CpuWeight = proc.Cgroups()
 	if name := new(unix.Utsname); unix.Uname(name) == nil {
@@ -169,15 +172,20 @@ func (a *agent) send(ctx context.Context, beat composed) bool {
 		a.beatNow.Raise()
 	}
 	a.repeating.Unlock()
-	if fleet.CodeOf(err) == fleet.Invalid {
+	switch fleet.CodeOf(err) {
+	case fleet.Invalid:
 		a.Log.Error("the leader refuses this member", "error", err)
-	}
-	if fleet.CodeOf(err) == fleet.Forbidden {
+	case fleet.Forbidden:
 		a.expel(fmt.Errorf("%w: %w", ErrExpelled, err))
+	case fleet.Duplicate:
+		a.expel(errCopy)
+	case fleet.TryLater:
+		a.instance.toldWait.Do(func() { a.Log.Info(err.Error()) })
 	}
 	if err != nil {
 		return fleet.CodeOf(err) != 0
 	}
+	a.accept()
 	if a.lineage.hear(reply.GetMark()) {
 		a.beatNow.Raise()
 	}

@@ -128,9 +128,20 @@ func (w *worker) copyImageAhead(ctx context.Context, v view) error {
 // fetchImage gives a directory that comes from a snapshot the image that was taken with it.
 func (w *worker) fetchImage(ctx context.Context, id string) error {
 	manifest, err := w.stored(ctx, id)
-	if manifest != nil {
-		_, err = w.syncImage(ctx, manifest, w.holder(fleet.Store, id), false)
+	if manifest == nil {
+		return err
 	}
+	var source blob.Source = w.holder(fleet.Store, id)
+	if image.IsSealed(manifest) {
+		key, err := w.dumpKey(ctx)
+		if err == nil {
+			manifest, source, err = image.Unseal(ctx, key, manifest, source)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	_, err = w.syncImage(ctx, manifest, source, false)
 	return err
 }
 

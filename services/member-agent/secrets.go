@@ -8,6 +8,9 @@ import (
 	"fmt"
 	"time"
 
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/wrapperspb"
+
 	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/fleet"
 	"github.com/sublet/sublet/internal/seal"
@@ -19,16 +22,8 @@ func (w *worker) secrets(ctx context.Context, v view) (map[string][]byte, error)
 	if known := w.currentState().attempt.secrets; len(v.spec.GetSecrets()) == 0 || known != nil {
 		return known, nil
 	}
-	key, reply, opened := seal.NewKey(), &pb.UnsealReply{}, &pb.SecretValues{}
-	err := bus.Call(ctx, w.agent.control, bus.API(w.agent.name, bus.Unseal), &pb.UnsealRequest{Spec: v.spec.GetId(), BoxKey: key.Public()}, reply)
-	if fleet.CodeOf(err) == fleet.Forbidden {
-		// The order has been withdrawn, and word of that is on its way.
-		<-ctx.Done()
-	}
-	if err == nil {
-		err = key.Open(reply.GetSealed(), opened)
-	}
-	if err != nil {
+	opened := &pb.SecretValues{}
+	if err := w.unseal(ctx, &pb.UnsealRequest{Spec: v.spec.GetId()}, opened); err != nil {
 		return nil, fmt.Errorf("could not be given its secrets: %w", err)
 	}
 	w.update(func(s *state) {
@@ -38,6 +33,29 @@ func (w *worker) secrets(ctx context.Context, v view) (map[string][]byte, error)
 		}
 	})
 	return opened.GetValues(), nil
+}
+
+// dumpKey fetches the key under which the directory's images are stored.
+func (w *worker) dumpKey(ctx context.Context) (seal.Key, error) {
+	key := &wrapperspb.BytesValue{}
+	if err := w.unseal(ctx, &pb.UnsealRequest{Directory: w.name}, key); err != nil {
+		return nil, fmt.Errorf("could not be given the key to its dumps: %w", err)
+	}
+	return key.GetValue(), nil
+}
+
+func (w *worker) unseal(ctx context.Context, req *pb.UnsealRequest, into proto.Message) error {
+	key, reply := seal.NewKey(), &pb.UnsealReply{}
+	req.BoxKey = key.Public()
+	err := bus.Call(ctx, w.agent.control, bus.API(w.agent.name, bus.Unseal), req, reply)
+	if fleet.CodeOf(err) == fleet.Forbidden {
+		// The order has been withdrawn, and word of that is on its way.
+		<-ctx.Done()
+	}
+	if err != nil {
+		return err
+	}
+	return key.Open(reply.GetSealed(), into)
 }
 
 // jitVariable is where GitHub's runner looks for its configuration. An argument would show it to everyone on the machine.

@@ -11,12 +11,19 @@ import (
 	"github.com/sublet/sublet/internal/blob"
 	"github.com/sublet/sublet/internal/blob/remote"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/image"
 	"github.com/sublet/sublet/services/member-agent/keeper"
 )
 
 // takeProcessSnapshot stores a directory and the image that goes with it. Open files are taken as they are, since the process knows how far it had got.
 // It returns neither a snapshot nor an error for work that would rather have one of its directory alone.
 func (w *worker) takeProcessSnapshot(ctx context.Context, v view, store remote.Client) (*pb.Snapshot, error) {
+	asking, cancel := context.WithTimeout(ctx, storePatience)
+	defer cancel()
+	key, err := w.dumpKey(asking)
+	if err != nil {
+		return nil, err
+	}
 	stored, err := w.uploadAhead(ctx, store)
 	if err != nil {
 		return nil, err
@@ -60,11 +67,16 @@ func (w *worker) takeProcessSnapshot(ctx context.Context, v view, store remote.C
 		return nil, err
 	}
 	process, err := w.image.Tree.Scan(ctx, blob.ScanOptions{})
-	if err == nil {
-		snapshot.Bytes = blob.Bytes(scanned.Manifest) + blob.Bytes(process.Manifest)
-		snapshot.Image, _, err = store.Store(ctx, process.Manifest, w.image.Tree.Read)
-	}
 	if err != nil {
+		return nil, err
+	}
+	// A process's memory holds its secrets.
+	sealed, read, err := image.Seal(ctx, key, process.Manifest, w.image.Tree.Read)
+	if err != nil {
+		return nil, err
+	}
+	snapshot.Bytes = blob.Bytes(scanned.Manifest) + blob.Bytes(process.Manifest)
+	if snapshot.Image, _, err = store.Store(ctx, sealed, read); err != nil {
 		return nil, err
 	}
 	return snapshot, nil

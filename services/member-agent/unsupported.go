@@ -38,3 +38,6 @@ func ActAsOwner(int) error { return errUnsupported }
 
 // SlackenTimers does nothing here.
 func SlackenTimers() {}
+
+// IsCopy is false, as nothing here is a member.
+func IsCopy(string, []byte) bool { return false }

@@ -408,7 +408,9 @@ type InviteReply struct {
 	Token      string                 `protobuf:"bytes,1,opt,name=token,proto3" json:"token,omitempty"`
 	Invitation *Invitation            `protobuf:"bytes,2,opt,name=invitation,proto3" json:"invitation,omitempty"`
 	// Where the token says that the bus is.
-	Addresses     []string `protobuf:"bytes,3,rep,name=addresses,proto3" json:"addresses,omitempty"`
+	Addresses []string `protobuf:"bytes,3,rep,name=addresses,proto3" json:"addresses,omitempty"`
+	// What whoever invites should know.
+	Note          string `protobuf:"bytes,4,opt,name=note,proto3" json:"note,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -462,6 +464,13 @@ func (x *InviteReply) GetAddresses() []string {
 		return x.Addresses
 	}
 	return nil
+}
+
+func (x *InviteReply) GetNote() string {
+	if x != nil {
+		return x.Note
+	}
+	return ""
 }
 
 // Token is what an invitation's text encodes. It holds no private key.
@@ -1507,13 +1516,14 @@ const file_sublet_v1_trust_proto_rawDesc = "" +
 	"\x05admin\x18\x06 \x01(\bR\x05admin\x12\x1c\n" +
 	"\tkeyspaces\x18\a \x03(\tR\tkeyspaces\x12\x14\n" +
 	"\x05actor\x18\b \x01(\tR\x05actor\x12\x17\n" +
-	"\auser_id\x18\t \x01(\tR\x06userId\"x\n" +
+	"\auser_id\x18\t \x01(\tR\x06userId\"\x8c\x01\n" +
 	"\vInviteReply\x12\x14\n" +
 	"\x05token\x18\x01 \x01(\tR\x05token\x125\n" +
 	"\n" +
 	"invitation\x18\x02 \x01(\v2\x15.sublet.v1.InvitationR\n" +
 	"invitation\x12\x1c\n" +
-	"\taddresses\x18\x03 \x03(\tR\taddresses\"\x94\x01\n" +
+	"\taddresses\x18\x03 \x03(\tR\taddresses\x12\x12\n" +
+	"\x04note\x18\x04 \x01(\tR\x04note\"\x94\x01\n" +
 	"\x05Token\x12\x1c\n" +
 	"\taddresses\x18\x01 \x03(\tR\taddresses\x12\x10\n" +
 	"\x03pin\x18\x02 \x01(\fR\x03pin\x12\x10\n" +

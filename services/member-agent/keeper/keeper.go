@@ -80,6 +80,9 @@ func Run(dir string, log *slog.Logger) error {
 		return err
 	}
 	defer lock.Close()
+	if original := Original(dir); original != "" {
+		return fmt.Errorf("%s is a copy of %s, whose keeper is running", dir, original)
+	}
 	syscall.Umask(0o022)
 	proc.KeepDescriptors()
 	k := &keeper{

@@ -3,6 +3,7 @@
 package owner
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -18,8 +19,8 @@ import (
 // leaderAnswersWithin outlasts a takeover, and is well within what the owner's command waits.
 const leaderAnswersWithin = 2 * time.Second
 
-// checkUsers refuses terms that add someone whom the fleet does not know. An owner needs no fleet to set terms, so
-// without an answer they hold, with a warning.
+// checkUsers refuses terms that add someone whom the fleet does not know, and puts ids in place of their names.
+// An owner needs no fleet to set terms, so without an answer they hold, with a warning.
 func (d *Desk) checkUsers(ctx context.Context, terms *pb.Lending) (warning string, err error) {
 	d.mu.Lock()
 	before := d.record.GetTerms().GetUsers()
@@ -41,6 +42,9 @@ func (d *Desk) checkUsers(ctx context.Context, terms *pb.Lending) (warning strin
 	if names := unknown.GetNames(); len(names) > 0 {
 		return "", fmt.Errorf("the fleet has no user %s, so no term was changed; `sublet users` lists them",
 			strings.Join(summary(names), ", "))
+	}
+	for i, name := range terms.GetUsers() {
+		terms.Users[i] = cmp.Or(unknown.GetIds()[name], name)
 	}
 	return "", nil
 }
