@@ -90,11 +90,11 @@ func (s *State) Secrets(keyspace string) []*pb.Secret {
 
 // DumpsOf names the work whose stored dumps a member may open, by the directory for which it has an order.
 func (s *State) DumpsOf(member, directory string) (work string, err error) {
-	found := s.ordered(member, func(o *pb.Order) bool {
+	hasOrder := s.ordered(member, func(o *pb.Order) bool {
 		work = fmt.Sprintf("%s.%d", fleet.Qualify(o.GetKeyspace(), o.GetName()), o.GetSerial())
 		return o.GetDirectory().GetName() == directory
 	})
-	if !found {
+	if !hasOrder {
 		return "", fleet.Refuse(fleet.Forbidden, "%s has no order for the directory %.80q", member, directory)
 	}
 	return work, nil
