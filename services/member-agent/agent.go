@@ -49,6 +49,7 @@ type agent struct {
 	warden          *warden.Warden
 	shipper         *shipper
 	finder          proc.Finder
+	disk            disk
 	trimmer         *proc.Trimmer
 	bootID          string
 	instance        instance

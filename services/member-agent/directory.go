@@ -3,6 +3,7 @@
 package agent
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -29,7 +30,7 @@ func (w *worker) recordFile() string { return filepath.Join(w.dir, "directory.js
 // amend changes the directory's record, on disk first.
 func (w *worker) amend(change func(*pb.DirectoryRecord)) error {
 	record := proto.CloneOf(w.currentState().record)
-	record.Format = recordFormat
+	record.Format, record.User = recordFormat, cmp.Or(w.currentState().user, record.GetUser())
 	change(record)
 	if err := errors.Join(os.MkdirAll(w.dir, 0o700), writeRecord(w.recordFile(), record)); err != nil {
 		return fmt.Errorf("could not write its record: %w", err)
@@ -71,7 +72,7 @@ func (w *worker) prepare(ctx context.Context) error {
 	}
 	spec, err := w.agent.spec(ctx, s.order)
 	if err == nil {
-		w.update(func(s *state) { s.spec = w.agent.demote(spec, s.order) })
+		w.update(func(s *state) { s.spec, s.user = w.agent.demote(spec, s.order), spec.GetUser() })
 		w.changed(plan.Wait)
 	}
 	return err
@@ -102,8 +103,8 @@ func (a *agent) spec(ctx context.Context, order *pb.Order) (*pb.Spec, error) {
 	spec := &pb.Spec{}
 	err := bus.Call(ctx, a.control, bus.API(a.name, bus.Spec), &pb.NameRequest{Name: id}, spec)
 	if fleet.CodeOf(err) == fleet.Forbidden {
-		// The order has been withdrawn, and word of that is on its way.
-		<-ctx.Done()
+		// The order has been withdrawn or given another spec, and word of that is on its way.
+		err = errors.Join(errAgain, err)
 	}
 	if err == nil {
 		a.specs.Add(id, spec)

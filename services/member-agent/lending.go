@@ -43,7 +43,8 @@ func (a *agent) openLending(ctx context.Context) error {
 	news := func() { a.rouse(); a.beatNow.Raise() }
 	a.warden = warden.New(warden.Config{
 		Member: a.name, Owner: a.Owner, Dir: a.Dir, Driver: driver, Lent: lent, Keeper: a.keeper,
-		Standing: func() owner.Standing { return a.desk.Standing() }, Directories: a.directorySizes, Changed: news, Log: a.Log,
+		Standing: func() owner.Standing { return a.desk.Standing() }, Changed: news, Log: a.Log,
+		Has: func(directory string) bool { return a.worker(directory) != nil }, Filled: a.filledBytes,
 	})
 	cfg := owner.Config{
 		Dir: a.Dir, Member: a.name, Changed: func() { a.warden.Review(); news() }, InTheWay: a.warden.InTheWay, Log: a.Log,
@@ -62,14 +63,6 @@ func (a *agent) openLending(ctx context.Context) error {
 	}
 	a.desk, err = owner.Open(cfg)
 	return err
-}
-
-func (a *agent) directorySizes() map[string]uint64 {
-	sizes := map[string]uint64{}
-	for _, w := range a.allWorkers() {
-		sizes[w.name] = w.diskBytes.Load()
-	}
-	return sizes
 }
 
 // stays describes the guests among these runs for their host.

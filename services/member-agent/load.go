@@ -4,15 +4,12 @@ package agent
 
 import (
 	"context"
-	"io/fs"
-	"path/filepath"
 	"slices"
 	"time"
 
 	"github.com/prometheus/procfs"
 	"google.golang.org/protobuf/types/known/durationpb"
 
-	"github.com/sublet/sublet/internal/blob"
 	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/fleet"
 	"github.com/sublet/sublet/internal/plan"
@@ -28,9 +25,6 @@ const (
 	roundTripCap = 200 * time.Millisecond
 	// firstSampleOver is short, so that a new member is placed on with its load known.
 	firstSampleOver = 100 * time.Millisecond
-	// Directories are measured this often, or as seldom as keeps the walk under a hundredth of a core.
-	measureEvery = 5 * time.Second
-	measureDuty  = 100
 )
 
 func (a *agent) keepSampling(ctx context.Context) error {
@@ -54,7 +48,7 @@ func (a *agent) keepSampling(ctx context.Context) error {
 		}
 		s, uses, err := sampler.Take(tag)
 		if err == nil {
-			s.DiskRoomBytes, err = a.diskRoom()
+			s.DiskRoomBytes, err = a.diskRoom(true)
 		}
 		if err != nil {
 			a.Log.Warn("cannot sample the load", "error", err)
@@ -85,11 +79,6 @@ func (a *agent) keepSampling(ctx context.Context) error {
 	return nil
 }
 
-func (a *agent) diskRoom() (uint64, error) {
-	spare, err := a.warden.SpareDisk()
-	return uint64(max(spare, 0)), err
-}
-
 func (a *agent) guestUses(byTag map[proc.Tag]*pb.GuestUse) []*pb.GuestUse {
 	var uses []*pb.GuestUse
 	for _, w := range a.allWorkers() {
@@ -109,28 +98,4 @@ func (a *agent) guestUses(byTag map[proc.Tag]*pb.GuestUse) []*pb.GuestUse {
 		}
 	}
 	return uses
-}
-
-func (a *agent) keepMeasuring(ctx context.Context) {
-	for pause := measureEvery; bus.Pause(ctx, pause); {
-		began := time.Now()
-		for _, w := range a.allWorkers() {
-			w.diskBytes.Store(diskUse(ctx, w.work))
-		}
-		pause = max(measureEvery, measureDuty*time.Since(began))
-	}
-}
-
-// diskUse leaves out what it cannot read.
-func diskUse(ctx context.Context, dir string) (total uint64) {
-	_ = filepath.WalkDir(dir, func(_ string, entry fs.DirEntry, err error) error {
-		if err != nil {
-			return ctx.Err()
-		}
-		if info, err := entry.Info(); err == nil {
-			total += uint64(blob.DiskBytes(info))
-		}
-		return ctx.Err()
-	})
-	return total
 }

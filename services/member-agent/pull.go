@@ -19,7 +19,6 @@ import (
 	"github.com/sublet/sublet/internal/blob/remote"
 	"github.com/sublet/sublet/internal/fleet"
 	"github.com/sublet/sublet/internal/tracing"
-	"github.com/sublet/sublet/internal/units"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
@@ -28,8 +27,6 @@ const (
 	littleLeft = 1 << 20
 	maxRounds  = 8
 	maxRescans = 3
-	// alwaysRoom lets small directories be made on a disk that is at its floor, as long as the disk itself takes them.
-	alwaysRoom = 1 << 20
 )
 
 func (v view) attributes() []attribute.KeyValue {
@@ -55,17 +52,6 @@ func (w *worker) held(keyspace string) blob.Reader {
 	return func(hash blob.Hash) []byte { return others()(hash) }
 }
 
-func (w *worker) room(bytes uint64) error {
-	if bytes <= alwaysRoom {
-		return nil
-	}
-	room, err := w.agent.diskRoom()
-	if err == nil && bytes > room {
-		return fmt.Errorf("it needs %s more, and the disk has %s of what its owner lends", units.Size(bytes), units.Size(room))
-	}
-	return err
-}
-
 func (w *worker) sync(ctx context.Context, v view, want *pb.Manifest, source blob.Source, opts blob.SyncOptions) (blob.Synced, error) {
 	if err := os.MkdirAll(w.dir, 0o700); err != nil {
 		return blob.Synced{}, err
@@ -74,7 +60,8 @@ func (w *worker) sync(ctx context.Context, v view, want *pb.Manifest, source blo
 	if opts.Local != nil {
 		local = append(local, opts.Local)
 	}
-	opts.Local, opts.Room = blob.FirstOf(local...), w.room
+	opts.Local, opts.Room = blob.FirstOf(local...), w.reserve
+	defer w.reservedBytes.Store(0)
 	// An order to stop comes with no spec. Nothing runs under it, and a later launch hands the files over.
 	if v.spec != nil {
 		t, err := w.house(v)
@@ -85,7 +72,9 @@ func (w *worker) sync(ctx context.Context, v view, want *pb.Manifest, source blo
 	}
 	synced, err := w.tree.Sync(ctx, want, source, opts)
 	w.receivedBytes.Add(synced.FetchedBytes)
-	w.diskBytes.Store(blob.Bytes(want))
+	if !errors.Is(err, errNoRoom) {
+		w.diskBytes.Store(blob.Bytes(want))
+	}
 	return synced, err
 }
 

@@ -95,8 +95,8 @@ func (w *worker) rewind(ctx context.Context, v view) error {
 			err = w.amend(func(r *pb.DirectoryRecord) { r.Interruption = interruption })
 		}
 	}
-	if end(err); ctx.Err() != nil {
-		return ctx.Err()
+	if end(err); ctx.Err() != nil || errors.Is(err, errAgain) {
+		return cmp.Or(ctx.Err(), err)
 	}
 	if err != nil {
 		// The directory is still the only copy of its state, and must not be held back for this.

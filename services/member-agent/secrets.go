@@ -49,8 +49,8 @@ func (w *worker) unseal(ctx context.Context, req *pb.UnsealRequest, into proto.M
 	req.BoxKey = key.Public()
 	err := bus.Call(ctx, w.agent.control, bus.API(w.agent.name, bus.Unseal), req, reply)
 	if fleet.CodeOf(err) == fleet.Forbidden {
-		// The order has been withdrawn, and word of that is on its way.
-		<-ctx.Done()
+		// The order has been withdrawn or given another spec, and word of that is on its way.
+		err = errors.Join(errAgain, err)
 	}
 	if err != nil {
 		return err

@@ -250,29 +250,71 @@ func keepSetup(ctx context.Context, dir string, used []string) error {
 	return nil
 }
 
-// evictSetups keeps those in use, and the few that were used last.
-func (a *agent) evictSetups(ctx context.Context) {
-	inUse := fleet.Set{}
+// keptSetup is a setup's directory, and the workers that use it.
+type keptSetup struct {
+	dir    string
+	usedAt time.Time
+	users  []*worker
+	// remove is nil unless it is surely unused. It reports whether it has gone.
+	remove func() bool
+}
+
+// keptSetups puts those first that were used last.
+func (a *agent) keptSetups(ctx context.Context) (setups []keptSetup) {
+	for _, dir := range a.setupDirs() {
+		setups = append(setups, keptSetup{dir: dir, usedAt: modified(finishedFile(dir))})
+	}
+	if len(setups) == 0 {
+		return nil
+	}
+	ctx, cancel := context.WithTimeout(ctx, shipmentWithin)
+	defer cancel()
+	users, sure := map[string][]*worker{}, true
 	for _, w := range a.allWorkers() {
 		s := w.currentState()
-		if s.order.GetSubtask() && s.spec == nil {
-			return
+		if !s.order.GetSubtask() {
+			continue
 		}
 		made, err := w.prepared(ctx, s.spec)
-		if err != nil {
-			return
+		sure = sure && err == nil && (s.spec != nil || s.record.GetFormat() == 0 && len(w.runs()) == 0)
+		dir := a.setupDir(s.spec)
+		if made != nil {
+			dir = made.dir
 		}
-		if inUse.Add(a.setupDir(s.spec)); made != nil {
-			inUse.Add(made.dir)
+		users[dir] = append(users[dir], w)
+	}
+	for i, setup := range setups {
+		if setups[i].users = users[setup.dir]; sure && setups[i].users == nil {
+			setups[i].remove = func() bool { return a.removeSetup(setup) }
 		}
 	}
-	dirs, usedAt := a.setupDirs(), func(dir string) time.Time { return modified(finishedFile(dir)) }
-	slices.SortFunc(dirs, func(x, y string) int { return usedAt(y).Compare(usedAt(x)) })
-	for i, dir := range dirs {
-		if !inUse.Has(dir) && (i >= keptSetups || time.Since(usedAt(dir)) > keepSetupsFor) {
-			if err := errors.Join(os.RemoveAll(finishedFile(dir)), blob.RemoveAll(dir)); err != nil {
-				a.Log.Warn("cannot remove what a setup left", "directory", dir, "error", err)
-			}
+	slices.SortFunc(setups, func(x, y keptSetup) int { return y.usedAt.Compare(x.usedAt) })
+	return setups
+}
+
+// removeSetup spares one that has been taken up since it was listed. A subtask that wants it meanwhile waits, and runs it again.
+func (a *agent) removeSetup(setup keptSetup) bool {
+	own := &setupRun{done: make(chan struct{})}
+	if _, running := a.settingUp.LoadOrStore(setup.dir, own); running {
+		return false
+	}
+	defer close(own.done)
+	defer a.settingUp.Delete(setup.dir)
+	if !modified(finishedFile(setup.dir)).Equal(setup.usedAt) {
+		return false
+	}
+	err := errors.Join(os.RemoveAll(finishedFile(setup.dir)), blob.RemoveAll(setup.dir))
+	if err != nil {
+		a.Log.Warn("cannot remove what a setup left", "directory", setup.dir, "error", err)
+	}
+	return err == nil
+}
+
+// evictSetups keeps those in use, and the few that were used last.
+func (a *agent) evictSetups(ctx context.Context) {
+	for i, setup := range a.keptSetups(ctx) {
+		if setup.remove != nil && (i >= keptSetups || time.Since(setup.usedAt) > keepSetupsFor) {
+			setup.remove()
 		}
 	}
 }

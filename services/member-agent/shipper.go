@@ -56,8 +56,10 @@ type shipment struct {
 	stored uint64
 }
 
-// runID is a run's name in headers.
-func runID(run *pb.Run) string { return strconv.FormatUint(run.GetTag()&0xffffffffffff, 16) }
+// runID is a run's name in headers. One in a journal of format 1 keeps the name that its output began under.
+func runID(run *pb.Run) string {
+	return cmp.Or(run.GetLaunch().GetId(), strconv.FormatUint(run.GetTag()&0xffffffffffff, 16))
+}
 
 func printed(run *pb.Run) bool { return run.GetOutputBytes() > 0 }
 

@@ -7,6 +7,8 @@ import (
 	"slices"
 	"testing"
 
+	"google.golang.org/protobuf/proto"
+
 	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
@@ -66,5 +68,18 @@ func TestOutputThatCannotBeStoredKeepsOnlyItsOwnRun(t *testing.T) {
 	}
 	if !slices.Equal(kept, []string{"loud"}) {
 		t.Errorf("the keeper has %v", kept)
+	}
+}
+
+// A keeper has four million tags, so among the runs of an array of 8,000 some are drawn twice.
+func TestRunsThatDrewOneTagHaveTheirOutputKeptApart(t *testing.T) {
+	r := newRig(t)
+	a := r.shippingAgent()
+	r.runToEnd(a, "first.1.guest", "one")
+	r.runToEnd(a, "second.1.guest", "two")
+	runs, _ := a.keeper.Runs(printed)
+	first, second := runs[0], proto.CloneOf(runs[1])
+	if second.Tag = first.GetTag(); runID(first) == runID(second) {
+		t.Errorf("both are %s", runID(first))
 	}
 }

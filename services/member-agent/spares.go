@@ -41,19 +41,28 @@ func (w *worker) bequeath(ctx context.Context, was state) bool {
 	}
 	spares, patience := w.agent.spares(ctx, was.seeded), spareFor
 	// Where the disk is short, it may have been released to make room.
-	if bytes := spares.bytes.Load(); bytes >= largeSpare && w.room(bytes) == nil {
+	roomy := func() bool {
+		room, _ := w.agent.diskRoom(false) // Then there is none.
+		return room >= spares.bytes.Load()
+	}
+	if spares.bytes.Load() >= largeSpare && roomy() {
 		patience = largeSpareFor
 	}
 	if brief := was.record.GetFormat() == 0; !brief && (patience == spareFor || w.strip() != nil) {
 		return false
 	}
-	select {
-	case spares.offers <- w:
-		return <-w.inherited
-	case <-time.After(patience):
-	case <-ctx.Done():
+	for until := time.Now().Add(patience); ; {
+		select {
+		case spares.offers <- w:
+			return <-w.inherited
+		case <-time.After(spareFor):
+		case <-ctx.Done():
+			return false
+		}
+		if !time.Now().Before(until) || !roomy() {
+			return false
+		}
 	}
-	return false
 }
 
 // inherit takes a directory that is on offer, if there is one and this worker has none yet.

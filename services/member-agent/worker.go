@@ -65,7 +65,9 @@ type worker struct {
 	// blocked is set while it may be waiting for another directory, a lease or the owner.
 	blocked atomic.Bool
 
-	diskBytes, receivedBytes atomic.Uint64
+	// diskBytes is the guest's own directory, besideBytes all else that it has, and reservedBytes a copy under way.
+	diskBytes, besideBytes, reservedBytes atomic.Uint64
+	receivedBytes                         atomic.Uint64
 	// otherWork is progress that the tree does not see.
 	otherWork atomic.Uint64
 
@@ -83,6 +85,8 @@ type state struct {
 	order  *pb.Order
 	spec   *pb.Spec
 	record *pb.DirectoryRecord
+	// user is that of its last spec.
+	user string
 	// filled is true of the directory from the end of its first complete copy.
 	filled bool
 	// setUp says that a subtask's setup has finished on this member.
@@ -182,6 +186,7 @@ func (w *worker) runs() []*pb.Run {
 }
 
 func (w *worker) run(ctx context.Context) {
+	w.agent.disk.inUse.Store(true)
 	record := &pb.DirectoryRecord{}
 	if err := w.agent.readRecord(w.recordFile(), record); err != nil {
 		w.agent.Log.Error("leaving a directory alone", "directory", w.name, "error", err)
@@ -214,6 +219,7 @@ func (w *worker) step(ctx context.Context) (gone bool) {
 		}
 		if action = plan.Next(v.order, v.facts); action == plan.Wait || !v.current {
 			w.dropCopies(v)
+			w.dropTmp(v)
 			w.await(ctx, min(lookEvery, max(v.timeLeft(), time.Millisecond)))
 			return false
 		}
@@ -258,9 +264,10 @@ func (w *worker) changed(done plan.Action) {
 	}
 }
 
-// diskIsFull goes by the text, which is all that is left of a keeper's error.
+// diskIsFull covers the owner's floor and cap too. The text is all that is left of a keeper's error.
 func diskIsFull(err error) bool {
-	return strings.Contains(err.Error(), syscall.ENOSPC.Error()) || strings.Contains(err.Error(), syscall.EDQUOT.Error())
+	return errors.Is(err, errNoRoom) ||
+		strings.Contains(err.Error(), syscall.ENOSPC.Error()) || strings.Contains(err.Error(), syscall.EDQUOT.Error())
 }
 
 func (w *worker) fail(err error) {

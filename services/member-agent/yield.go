@@ -26,7 +26,7 @@ func (v view) allowance() *pb.Allowance {
 	return &pb.Allowance{
 		User: v.spec.GetUser(), MemoryBytes: needs.GetMemoryBytes(),
 		Gpus: v.order.GetGpus(), GpuMemoryBytes: needs.GetGpuMemoryBytes(), IdleTimeout: v.spec.GetIdleTimeout(),
-		ManyFiles: needs.GetOpenFiles() > 0, Revocable: needs.GetRevocable(),
+		ManyFiles: needs.GetOpenFiles() > 0, Revocable: needs.GetRevocable(), Processes: warden.ThreadsLimit(),
 	}
 }
 
@@ -58,7 +58,7 @@ func (w *worker) yield(v view) *pb.Yield {
 	}
 	waited := time.Since(v.attempt.since)
 	if !v.facts.Started && v.order.GetGoal() == pb.Goal_GOAL_RUN && time.Since(v.attempt.starvedAt) < 2*lookEvery {
-		return &pb.Yield{Why: "the disk of " + w.agent.name + " is full", Since: durationpb.New(waited)}
+		return &pb.Yield{Why: "the disk of " + w.agent.name + " has no room for it", Since: durationpb.New(waited)}
 	}
 	if v.hold.Why == "" || v.hold.Passing && waited < passingFor {
 		return nil

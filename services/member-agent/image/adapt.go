@@ -159,6 +159,9 @@ func adaptCore(e *core.CoreEntry, l *pb.Launch) {
 		for resource, limit := range task.GetRlimits().GetRlimits() {
 			var ours unix.Rlimit
 			_ = unix.Getrlimit(resource, &ours) // It cannot fail for ourselves.
+			if most := l.GetAllowance().GetProcesses(); resource == unix.RLIMIT_NPROC && most > 0 && l.GetSandbox() != nil {
+				ours.Max = min(ours.Max, most)
+			}
 			limit.Cur, limit.Max = new(min(limit.GetCur(), ours.Max)), new(min(limit.GetMax(), ours.Max))
 		}
 	}

@@ -7,6 +7,7 @@ import (
 	"bytes"
 	"cmp"
 	"context"
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"maps"
@@ -250,6 +251,7 @@ func (c *Client) call(req *pb.KeeperRequest) error {
 
 // Launch starts a command. When it returns without an error, Runs has it.
 func (c *Client) Launch(launch *pb.Launch) error {
+	launch.Id = rand.Text()
 	if launch.GetPortable() != nil {
 		return c.call(&pb.KeeperRequest{Request: &pb.KeeperRequest_Portable{Portable: launch}})
 	}

@@ -11,22 +11,63 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+
+	"golang.org/x/sys/unix"
 )
 
-// Memory is what some processes hold that no file backs. Pages that they share are counted once only if the sum is
-// over doubt, as that is slow.
-func Memory(pids []int, doubt uint64) (total uint64) {
+// Memory is what some processes hold that no file on disk backs, with the files of a /dev/shm of their own.
+// Pages that they share are counted once only if the sum is over doubt, as that is slow.
+func Memory(pids []int, doubt uint64) uint64 {
+	files, device := SharedFiles(pids)
+	total := files
 	for _, pid := range pids {
 		total += resident(pid)
 	}
-	if doubt == 0 || total <= doubt || len(pids) == 1 {
+	if doubt == 0 || total <= doubt || len(pids) == 1 && files == 0 {
 		return total
 	}
-	total = 0
+	total = files
 	for _, pid := range pids {
-		total += proportional(pid)
+		own := proportional(pid)
+		if files > 0 {
+			own -= min(own, mappedFrom(pid, device))
+		}
+		total += own
 	}
 	return total
+}
+
+// SharedFiles is the size of all that a run keeps in /dev/shm, mapped or not, unless that is the machine's.
+func SharedFiles(pids []int) (bytes, device uint64) {
+	const shm = "/dev/shm"
+	var machines, own unix.Stat_t
+	var system unix.Statfs_t
+	// The newest are tried first, as a sandbox's first process may not have built its view yet.
+	for _, pid := range slices.Backward(pids) {
+		if dir := path(pid, "root") + shm; unix.Stat(dir, &own) == nil && unix.Statfs(dir, &system) == nil {
+			if unix.Stat(shm, &machines) == nil && own.Dev == machines.Dev || system.Type != unix.TMPFS_MAGIC {
+				return 0, 0
+			}
+			return (system.Blocks - system.Bfree) * uint64(system.Bsize), own.Dev
+		}
+	}
+	return 0, 0
+}
+
+// mappedFrom is a process's share of the pages that it has mapped, shared, from the files of one device.
+func mappedFrom(pid int, device uint64) (bytes uint64) {
+	text, _ := os.ReadFile(path(pid, "smaps")) // Then they count twice, as in proportional.
+	number, inside := fmt.Sprintf("%02x:%02x", unix.Major(device), unix.Minor(device)), false
+	for line := range strings.Lines(string(text)) {
+		switch fields := strings.Fields(line); {
+		case len(fields) >= 5 && !strings.HasSuffix(fields[0], ":"):
+			inside = fields[3] == number && strings.HasSuffix(fields[1], "s")
+		case inside && len(fields) > 1 && fields[0] == "Pss:":
+			kib, _ := strconv.ParseUint(fields[1], 10, 64) // The kernel wrote it.
+			bytes += kib << 10
+		}
+	}
+	return bytes
 }
 
 func resident(pid int) uint64 {

@@ -65,6 +65,12 @@ func (s *Sampler) read(keeper proc.Tag) (reading, error) {
 		for _, pid := range pids {
 			s.readProcess(tag, pid, len(s.cpus) >= len(stat.CPU), r.tasks)
 		}
+		if tag.Guest() && tag.Keeper() == keeper {
+			// No process of the run need have these mapped, so they stand as a task of their own.
+			if files, _ := proc.SharedFiles(pids); files > 0 {
+				r.tasks[taskID{id: pids[0]}] = task{tag: tag, memory: files}
+			}
+		}
 	}
 	if s.last.tasks != nil && r.busy-s.last.busy >= fullAbove*(r.total-s.last.total) {
 		r.waiting = waitingThreads(found, keeper)

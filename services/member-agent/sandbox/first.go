@@ -58,6 +58,9 @@ func setUp() (guest int, err error) {
 	proc.DieFirst(os.Getpid())
 	c := l.GetSandbox().GetConfinement()
 	if c != nil {
+		if err := proc.LimitThreads(l.GetAllowance().GetProcesses()); err != nil {
+			return 0, fmt.Errorf("its sandbox failed: limiting its processes: %w", err)
+		}
 		c.Shares = safeShares(c.GetShares())
 	}
 	if l.GetPortable() != nil {

@@ -18,6 +18,9 @@ func (w *Warden) offence(run *pb.Run, state *ward, all []*pb.Run) *pb.StopRun {
 	if stop := cmp.Or(w.misuseOfCards(run), w.idleness(run, state, all)); stop != nil {
 		return stop
 	}
+	if why := w.measured.overThreads[keyOf(run)]; why != "" {
+		return &pb.StopRun{Why: why, ExitCode: keeper.ExitOverLimit, Kill: true}
+	}
 	// A parked guest's GPU memory is in its own, so a measurement from then does not count.
 	limit, used := run.GetLaunch().GetAllowance().GetMemoryBytes(), w.measured.memory[proc.Tag(run.GetTag())]
 	if limit > 0 && used > limit && run.GetParking() == nil && w.measured.at > state.actedAt {

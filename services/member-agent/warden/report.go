@@ -107,6 +107,9 @@ func (w *Warden) Hold(directory string, wants *pb.Allowance) Hold {
 	if why := w.claim(wants); why != "" {
 		return Hold{Why: why}
 	}
+	if w.overDisk.Has(wants.GetUser()) {
+		return Hold{Why: w.shortOfDisk(wants.GetUser())}
+	}
 	cards := w.cardsOf(wants.GetGpus())
 	if len(cards) < len(wants.GetGpus()) {
 		return Hold{Why: w.Member + " no longer finds its GPU"}

@@ -15,7 +15,6 @@ import (
 	"github.com/sublet/sublet/internal/units"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/member-agent/proc"
-	"github.com/sublet/sublet/services/member-agent/sample"
 )
 
 const (
@@ -29,6 +28,8 @@ const (
 type measurement struct {
 	at     time.Duration
 	memory map[proc.Tag]uint64
+	// overThreads says, by key, why a run is to be killed.
+	overThreads map[string]string
 }
 
 // eviction keeps a guest from starting again here until there is room for what it had.
@@ -36,6 +37,7 @@ type eviction struct {
 	why   string
 	disk  bool
 	bytes uint64
+	at    time.Duration
 }
 
 // spareMemory is what is available above the owner's floor, and negative when the machine is short.
@@ -51,18 +53,6 @@ func spareMemory() (int64, error) {
 	return int64(*info.MemAvailableBytes) - int64(min(*info.MemTotalBytes/memoryFloorShare, maxMemoryFloor)), nil
 }
 
-// SpareDisk is what guests may still write, within the owner's floor and cap. It is negative when they are past either.
-func (w *Warden) SpareDisk() (int64, error) {
-	spare, err := sample.SpareDisk(w.Dir)
-	if limit := int64(w.Standing().DiskBytes); limit > 0 {
-		for _, size := range w.Directories() {
-			limit -= int64(size)
-		}
-		spare = min(spare, limit)
-	}
-	return spare, err
-}
-
 func (w *Warden) measure() {
 	runs, _ := w.Keeper.Runs(living)
 	w.mu.Lock()
@@ -71,20 +61,19 @@ func (w *Warden) measure() {
 	if idle {
 		return
 	}
-	memory, errMemory := spareMemory()
-	disk, errDisk := w.SpareDisk()
-	if errMemory != nil || errDisk != nil {
+	memory, err := spareMemory()
+	if err != nil {
 		return
 	}
-	measured, directories := w.weigh(runs, memory < 0), w.Directories()
+	measured := w.weigh(runs, memory < 0)
+	measured.overThreads = w.overThreads(runs)
 	w.mu.Lock()
 	before := maps.Clone(w.evicted)
 	w.measured = measured
 	maps.DeleteFunc(w.evicted, func(name string, e eviction) bool {
-		_, here := directories[name]
-		return !here || e.disk && disk > 0 || !e.disk && memory > int64(e.bytes)
+		return !w.Has(name) || !e.disk && memory > int64(e.bytes)
 	})
-	w.relieve(runs, directories, memory, disk)
+	w.relieveMemory(runs, memory)
 	news := !maps.Equal(before, w.evicted)
 	w.mu.Unlock()
 	if news {
@@ -93,7 +82,7 @@ func (w *Warden) measure() {
 }
 
 func (w *Warden) weigh(runs []*pb.Run, all bool) measurement {
-	m := measurement{proc.Now(), map[proc.Tag]uint64{}}
+	m := measurement{at: proc.Now(), memory: map[proc.Tag]uint64{}}
 	if !all && !slices.ContainsFunc(runs, func(run *pb.Run) bool { return run.GetLaunch().GetAllowance().GetMemoryBytes() > 0 }) {
 		return m
 	}
@@ -109,28 +98,22 @@ func (w *Warden) weigh(runs []*pb.Run, all bool) measurement {
 	return m
 }
 
-// relieve picks the largest guest for each shortage that those already on their way out will not end.
-func (w *Warden) relieve(runs []*pb.Run, directories map[string]uint64, memory, disk int64) {
-	inMemory, onDisk, revocable := map[string]uint64{}, map[string]uint64{}, fleet.Set{}
-	for name := range w.evicted {
-		disk += int64(directories[name])
-	}
+// relieveMemory picks the largest guest, if those already on their way out will not end a shortage.
+func (w *Warden) relieveMemory(runs []*pb.Run, memory int64) {
+	inMemory, revocable := map[string]uint64{}, fleet.Set{}
 	for _, run := range runs {
 		name, size := run.GetLaunch().GetDirectory(), w.measured.memory[proc.Tag(run.GetTag())]
 		if _, leaving := w.evicted[name]; leaving || run.GetStopAt() != 0 {
 			memory += int64(size)
 		} else {
-			inMemory[name], onDisk[name] = inMemory[name]+size, directories[name]
+			inMemory[name] += size
 		}
 		if run.GetLaunch().GetAllowance().GetRevocable() {
 			revocable.Add(name)
 		}
 	}
 	if name := largest(inMemory, revocable); memory < 0 && name != "" {
-		w.evicted[name] = eviction{why: w.Member + " is short of memory", bytes: inMemory[name]}
-	}
-	if name := largest(onDisk, revocable); disk < 0 && name != "" {
-		w.evicted[name] = eviction{why: w.Member + " is short of the disk that it lends", disk: true}
+		w.evicted[name] = eviction{why: w.Member + " is short of memory", bytes: inMemory[name], at: proc.Now()}
 	}
 }
 

@@ -37,8 +37,9 @@ type Config struct {
 	Lent     func(gpu.Card) bool
 	Keeper   *keeper.Client
 	Standing func() owner.Standing
-	// Directories says how much disk each guest's directory fills.
-	Directories func() map[string]uint64
+	// Has reports whether a guest's directory is still here. Filled is the disk that all of the member's files take.
+	Has    func(directory string) bool
+	Filled func() uint64
 	// Changed is called when there is news for the leader or for a guest that waits to start. It must not block.
 	Changed func()
 	Log     *slog.Logger
@@ -63,6 +64,9 @@ type Warden struct {
 	measured measurement
 	// evicted holds the directories whose guests have given way to a shortage that lasts.
 	evicted map[string]eviction
+	// stoppedForDisk holds those that have ever done so for disk, and overDisk the users who may start nothing.
+	stoppedForDisk map[string]bool
+	overDisk       fleet.Set
 	// handbacks wait for the next sample.
 	handbacks []*pb.Handback
 }
@@ -82,6 +86,7 @@ type action func(context.Context) error
 // New makes a warden, which does nothing until Run.
 func New(cfg Config) *Warden {
 	w := &Warden{Config: cfg, wake: wake.New(), rest: fleet.DefaultSettings().GPURest, wards: map[string]*ward{}, evicted: map[string]eviction{}}
+	w.stoppedForDisk = map[string]bool{}
 	if cfg.Driver != nil {
 		for _, c := range cfg.Driver.Cards() {
 			w.cards = append(w.cards, &card{Card: c, lent: cfg.Lent(c), seen: map[int]sighting{}, readAt: proc.Now(), wake: wake.New()})
