@@ -70,6 +70,7 @@ func TestTheOwnersTermsAreEnforced(t *testing.T) {
 	f.Agent("m2")
 	f.Apply("{kind: program, name: a, prefer: [member=m1], command: [sleep, '600']}")
 	f.AwaitRunning("a", "m1")
+	f.User("ann")
 	f.Run("lend", "m1", "--users", "ann")
 	f.AwaitRunning("a", "m2")
 	contains(t, f.AwaitVerdict("mv1").GetWhy(), "m1 is not lent to admin")

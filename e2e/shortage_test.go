@@ -3,6 +3,7 @@
 package e2e
 
 import (
+	"os"
 	"strings"
 	"syscall"
 	"testing"
@@ -24,7 +25,7 @@ func shipsTooMuch(t *testing.T, members int, settings ...string) (admin, ann *ha
 
 func TestAnArrayOutwaitsAShortageOfDisk(t *testing.T) {
 	admin, ann := shipsTooMuch(t, 1)
-	ann.Run("run", "--detach", "--name", "sweep", "--array", "3", "--", "test", "-s", "data")
+	ann.Run("run", "--detach", "--name", "sweep", "--array", "1-3", "--", "test", "-s", "data")
 	ann.AwaitOutput("disk of m1", "why", "sweep")
 	admin.Run("lend", "m1", "--disk", "6MiB")
 	ann.Run("wait", "sweep")
@@ -35,6 +36,21 @@ func TestASubtaskLeavesAMemberThatIsShortOfDisk(t *testing.T) {
 	for _, flag := range []string{"--idempotent=true", "--idempotent=false"} {
 		contains(t, ann.Run("run", flag, "--prefer", "member=m1", "--", "printenv", "SUBLET_MEMBER"), "m2")
 	}
+}
+
+func TestASetupThatMeetsAFullDiskIsRunAgain(t *testing.T) {
+	t.Parallel()
+	f := harness.New(t)
+	fill, empty := smallDisk(t, f, f.Home+"/members/m1")
+	f.Up(1, harness.Calm...)
+	setup := "touch " + f.Path("begun") + "; until test -e " + f.Path("go") + "; do sleep 0.05; done; head -c 2M /dev/zero >data"
+	f.Run("run", "--detach", "--no-ship", "--name", "sweep", "--array", "1-2", "--setup", setup, "--", "test", "-s", "data")
+	f.Await("the setup to begin", func() bool { _, err := os.Stat(f.Path("begun")); return err == nil })
+	fill()
+	f.Write("go", "")
+	f.AwaitOutput("disk of m1", "why", "sweep")
+	empty()
+	f.Run("wait", "sweep")
 }
 
 func TestModifyingASubtaskThatHasYetToAskForItsSecret(t *testing.T) {

@@ -88,9 +88,15 @@ func (w *worker) room(bytes uint64) error {
 		room, err = a.diskRoom(false)
 	}
 	if err == nil && bytes > room {
-		return fmt.Errorf("%w: it needs %s more, and has %s of what its owner lends", errNoRoom, units.Size(bytes), units.Size(room))
+		return fmt.Errorf("%w: it needs %s more, and has %s of what its owner lends",
+			errNoRoom, units.Size(bytes), units.Size(room))
 	}
 	return err
+}
+
+func (a *agent) belowFloor() bool {
+	floor, err := sample.SpareDisk(a.Dir)
+	return err == nil && floor < 0
 }
 
 // reserve is room for a copy that takes a while, so that several cannot count on the same bytes.
@@ -146,9 +152,14 @@ func (a *agent) measureDisk(ctx context.Context, wanted uint64) {
 	}
 	setups, began := a.keptSetups(ctx), time.Now()
 	count := counter{ctx, map[blob.FileID]bool{}}
-	directories := a.chargeDirectories(count, workers)
+	outside := a.outsideBytes(count)
+	directories := chargeDirectories(count, workers, outside)
 	shared := slices.Concat(chargeSetups(count, setups), a.chargeHomes(count, workers))
-	shared = append(shared, warden.Charge{Kind: warden.Setup, Bytes: count.walk(a.Dir, a.directories(), a.setups(), a.homes(), keeper.RunDir(a.keeper.Dir, ""))})
+	records := count.walk(a.Dir, a.directories(), a.setups(), a.homes(), keeper.RunDir(a.keeper.Dir, ""))
+	for _, bytes := range outside {
+		records += bytes
+	}
+	shared = append(shared, warden.Charge{Kind: warden.Records, Bytes: records})
 	if d.took = time.Since(began); ctx.Err() != nil {
 		return
 	}
@@ -256,10 +267,11 @@ func leadingName(file string) string {
 	return file
 }
 
-func (a *agent) chargeDirectories(count counter, workers []*worker) (charges []warden.Charge) {
-	outside := a.outsideBytes(count)
+// chargeDirectories takes out of outside what it has charged.
+func chargeDirectories(count counter, workers []*worker, outside map[string]uint64) (charges []warden.Charge) {
 	for _, w := range workers {
 		work, beside := count.walk(w.work), count.walk(w.dir, w.work)+outside[w.name]
+		delete(outside, w.name)
 		w.diskBytes.Store(work)
 		w.besideBytes.Store(beside)
 		c, v := warden.Charge{User: w.user(), Bytes: work + beside, Directories: []string{w.name}}, w.ownView()

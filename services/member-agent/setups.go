@@ -180,6 +180,9 @@ func (w *worker) runSetup(ctx context.Context, v view, dir string) (err error) {
 	// One that an earlier run of the agent launched may still be going.
 	var watch *inputWatch
 	if v.Setup == nil {
+		if !v.attempt.starvedAt.IsZero() && w.agent.belowFloor() {
+			return errNoRoom
+		}
 		shipped, err := w.laySetup(ctx, v, work)
 		if err != nil {
 			return fmt.Errorf("could not be given its files: %w", err)
@@ -206,6 +209,9 @@ func (w *worker) runSetup(ctx context.Context, v view, dir string) (err error) {
 		return errors.New(run.GetDetail())
 	case run.GetInterrupted():
 		return errors.Join(w.agent.keeper.Forget(l.GetKey()), errAgain)
+	case !run.GetSucceeded() && w.agent.belowFloor():
+		// It may well have met a full disk, and its failure would end the whole task.
+		return errors.Join(w.agent.keeper.Forget(l.GetKey()), errNoRoom)
 	case !run.GetSucceeded():
 		return fmt.Errorf("%w, which %s", errSetup, run.GetDetail())
 	}

@@ -35,6 +35,8 @@ const (
 	Home
 	// Orphan is a directory that the leader no longer mentions.
 	Orphan
+	// Records are the member's own, and output that has outlasted its directory.
+	Records
 )
 
 // Charge is something on the member's disk, and whose it is.
