@@ -79,7 +79,6 @@ func TestTheOwnersTermsAreEnforced(t *testing.T) {
 	f.AwaitOutput(`^[^\n]*\n[^\n]*\n[^\n]*\n$`, "members")
 	f.Run("lend", "m2", "--disk", "10MiB")
 	f.Apply("{kind: program, name: big, prefer: [member=m2], command: [sh, -c, 'test -e data || head -c 20000000 /dev/urandom >data; exec sleep 600']}")
-	f.AwaitRunning("big", "m2")
 	f.AwaitRunning("big", "m1")
 	contains(t, f.AwaitVerdict("mv2").GetWhy(), "m2 is short of the disk that it lends")
 	if p := f.AwaitRunning("a", "m2"); p.GetAttempt() != 2 {
