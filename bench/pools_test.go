@@ -21,6 +21,7 @@ func warmRunner(b *testing.B) (taken, replaced []time.Duration) {
 	hub.RanAt(time.Now().Add(-10*time.Minute), repository, "CI", job)
 	f := harness.New(b)
 	args := []string{"up", "--share", harness.Bin, "--webhook", "127.0.0.1:0", "--poll-every", "10m"}
+	args = append(args, "--share-port", hub.Port())
 	for _, setting := range harness.Calm {
 		args = append(args, "--set", setting)
 	}

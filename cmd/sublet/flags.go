@@ -7,6 +7,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/spf13/pflag"
@@ -94,6 +95,7 @@ func (f *agentFlags) add(set *pflag.FlagSet) {
 	set.StringSliceVar(&f.terms.Gpus, "gpus", nil, "the GPUs to lend, as a `LIST` of numbers or UUIDs, or none (default: all)")
 	set.StringArrayVar(&f.terms.Labels, "label", nil, "a `KEY=VALUE` for prefer, require and avoid to name; may be repeated")
 	set.StringArrayVar(&f.terms.Shares, "share", nil, shareHelp)
+	set.StringSliceVar(&f.terms.SharedPorts, "share-port", nil, sharePortHelp)
 	set.StringVar(&f.terms.Owner, "owner", "", "the `USER` of the fleet whose work runs here unconfined (default: whoever has logged in in this home)")
 	set.StringVar(&f.terms.Login, "run-as", "", "for an agent that is root: the `ACCOUNT` that the owner's work runs as (default: whoever ran sudo)")
 	set.BoolVar(&f.stopGuests, "stop-guests", false, "have guests save and stop when the agent does, as in a container")
@@ -120,6 +122,7 @@ func (f *agentFlags) merged(h home.Home, member string) (*pb.Terms, error) {
 		"cpus": func() { terms.Cpus = f.terms.GetCpus() }, "memory": func() { terms.Memory = f.terms.GetMemory() },
 		"label": func() { terms.Labels = given(f.terms.GetLabels()) }, "share": func() { terms.Shares = absoluteShares(f.terms.GetShares()) },
 		"owner": func() { nameOwner(terms, f.terms.GetOwner()) }, "run-as": func() { terms.Login = f.terms.GetLogin() },
+		"share-port": func() { terms.SharedPorts = given(f.terms.GetSharedPorts()) },
 	} {
 		if f.set.Changed(flag) {
 			take()
@@ -219,8 +222,31 @@ func agentConfig(h home.Home, terms *pb.Terms) (cfg agent.Config, err error) {
 	if cfg.Labels, err = parseLabels(terms.GetLabels()); err != nil {
 		return cfg, err
 	}
+	if cfg.SharedPorts, cfg.SharesAllPorts, err = parseSharedPorts(terms.GetSharedPorts()); err != nil {
+		return cfg, err
+	}
 	cfg.Shares, err = parseShares(h, terms.GetShares())
 	return cfg, err
+}
+
+const sharePortHelp = "a TCP `PORT` of this machine's loopback that others' guests may reach; may be repeated. " +
+	"With all, they run in this machine's own network"
+
+func parseSharedPorts(texts []string) (ports []uint32, all bool, err error) {
+	for _, text := range given(texts) {
+		switch port, err := strconv.ParseUint(strings.TrimSpace(text), 10, 16); {
+		case strings.EqualFold(text, "all"):
+			all = true
+		case err != nil || port == 0:
+			return nil, false, cli.Usage("--share-port: %.80q is no port; give a number from 1 to 65535, or all", text)
+		default:
+			ports = append(ports, uint32(port))
+		}
+	}
+	if ports = slices.Compact(slices.Sorted(slices.Values(ports))); len(ports) > maxShares {
+		return nil, false, cli.Usage("--share-port: a member may share %d ports; share fewer, or all", maxShares)
+	}
+	return ports, all, nil
 }
 
 func parseLabels(texts []string) (map[string]string, error) {

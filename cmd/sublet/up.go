@@ -42,6 +42,7 @@ type upFlags struct {
 	members          int
 	http             string
 	settings, shares []string
+	sharedPorts      []string
 	install          bool
 }
 
@@ -68,6 +69,7 @@ func upCommand() *cobra.Command {
 	f.url.addTo(cmd)
 	cmd.Flags().StringArrayVar(&flags.settings, "set", nil, "a setting, as `KEY=VALUE`; may be repeated")
 	cmd.Flags().StringArrayVar(&flags.shares, "share", nil, shareHelp)
+	cmd.Flags().StringSliceVar(&flags.sharedPorts, "share-port", nil, sharePortHelp)
 	cmd.Flags().StringSliceVar(&f.without, "without", nil, "a `SERVICE` to leave out, leader, metrics, priority or warmpool; may be repeated")
 	f.pools.add(cmd.Flags())
 	cmd.Flags().BoolVar(&flags.install, "install", false, installHelp)
@@ -106,11 +108,15 @@ func (f *localFleet) configure(cmd *cobra.Command, flags *upFlags) (err error) {
 	if err := checkShares(f.home, flags.shares); err != nil {
 		return err
 	}
+	ports, allPorts, err := parseSharedPorts(flags.sharedPorts)
+	if err != nil {
+		return err
+	}
 	// The unit gets these, and has another working directory.
 	flags.shares = absoluteShares(flags.shares)
 	shares, err := parseShares(f.home, flags.shares)
 	for i := range f.members {
-		f.members[i].Shares = shares
+		f.members[i].Shares, f.members[i].SharedPorts, f.members[i].SharesAllPorts = shares, ports, allPorts
 	}
 	return err
 }
@@ -127,7 +133,8 @@ func (f *localFleet) installUp(cmd *cobra.Command) error {
 		return cli.Usage("%v", err)
 	}
 	return f.install(cmd, fleetUnit, append([]string{"up"}, passedOn(cmd.Flags(),
-		"members", "listen", "advertise", "peers", "peer-listen", "certificate-lasts", "http", "dashboard-url", "set", "share", "without", "webhook", "poll-every")...))
+		"members", "listen", "advertise", "peers", "peer-listen", "certificate-lasts", "http", "dashboard-url", "set", "share",
+		"share-port", "without", "webhook", "poll-every")...))
 }
 
 func (f *localFleet) stayUp(cmd *cobra.Command, http string) error {

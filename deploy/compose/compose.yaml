@@ -23,10 +23,11 @@ x-trusted: &trusted
 
 x-member: &member
   <<: *sublet
+  # A container can make no networks for guests, and its own loopback has nothing of the owner's.
   command:
     - sh
     - -c
-    - exec sublet join - --cpus "$$CPUS" --owner admin --stop-guests --http :8080 <"$$SUBLET_HOME/token"
+    - exec sublet join - --cpus "$$CPUS" --owner admin --share-port all --stop-guests --http :8080 <"$$SUBLET_HOME/token"
   # Something has to reap what guests leave behind.
   init: true
   # Without it even root cannot take a guest out of idle priority while it saves.

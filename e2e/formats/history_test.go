@@ -26,7 +26,7 @@ const (
 
 // makeHistory leaves a stopped fleet in which CI jobs have run, a guest has moved and alice has used something. It returns her home.
 func makeHistory(t *testing.T, f *harness.Fleet) (alice *harness.Fleet) {
-	up := f.Serve("up", "--members", "2", "--share", harness.Bin)
+	up := f.Serve("up", "--members", "2", "--share", harness.Bin, "--share-port", "all")
 	f.Run(append([]string{"settings", "set", "half_life=365d"}, harness.Calm...)...)
 	alice = f.User("alice")
 	alice.Run("run", "--no-ship", "--name", "borrower", "--cpu", "1", "--", "sleep", "2")

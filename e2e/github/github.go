@@ -6,6 +6,8 @@ package github
 
 import (
 	"crypto/rsa"
+	"fmt"
+	"net"
 	"net/http"
 	"net/http/httptest"
 	"slices"
@@ -132,3 +134,6 @@ func (s *Server) Configs() (configs []string) {
 	s.locked(func() { configs = slices.Clone(s.configs) })
 	return configs
 }
+
+// Port is the one on loopback that a member has to share for its runners to reach the server.
+func (s *Server) Port() string { return fmt.Sprint(s.http.Listener.Addr().(*net.TCPAddr).Port) }

@@ -58,8 +58,8 @@ func (r *reader) home(name string) *harness.Fleet {
 }
 
 // invited starts a fleet, and has tokens ready for a user and her machine.
-func (r *reader) invited() *reader {
-	r.run("lab1", "sublet up --members 2 --share "+harness.Bin+upFlags, "ready")
+func (r *reader) invited(flags ...string) *reader {
+	r.run("lab1", "sublet up --members 2 --share "+harness.Bin+upFlags+strings.Join(flags, ""), "ready")
 	r.run("lab1", "sublet invite user alice", "")
 	r.run("lab1", "sublet invite member desk", "")
 	return r
@@ -130,7 +130,7 @@ func TestAdmin(t *testing.T) { newReader(t).follow("admin") }
 func TestCI(t *testing.T) {
 	// The stand-in must outlast the fleet.
 	hub := github.Start(t, github.Options{}, "lab/code")
-	r := newReader(t).invited()
+	r := newReader(t).invited(" --share-port " + hub.Port())
 	r.run("", "sublet login USER_TOKEN", "")
 	r.home("lab1").Write("project/token.txt", github.Token+"\n")
 	r.extra = fmt.Sprintf("api_url: %s\ncommand: [%s]\n", hub.API, github.Program(t))

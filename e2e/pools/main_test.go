@@ -35,7 +35,7 @@ func newLab(t *testing.T, options github.Options) *lab {
 	// The stand-in must outlast the fleet, whose runners would otherwise fail as the test ends.
 	l := &lab{t: t, hub: github.Start(t, options, repository)}
 	l.Fleet = harness.New(t)
-	args := []string{"up", "--without", "warmpool,priority", "--share", harness.Bin}
+	args := []string{"up", "--without", "warmpool,priority", "--share", harness.Bin, "--share-port", l.hub.Port()}
 	for _, setting := range harness.Calm {
 		args = append(args, "--set", setting)
 	}

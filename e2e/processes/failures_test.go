@@ -80,10 +80,13 @@ func TestATargetKilledHalfwayLeavesTheOriginal(t *testing.T) {
 }
 
 func TestAnOpenConnectionIsNamedAndTheUserChooses(t *testing.T) {
-	l, _ := newLab(t, 2)
+	l, _ := newLab(t, 0)
 	listener, err := new(net.ListenConfig).Listen(t.Context(), "tcp", "127.0.0.1:0")
 	l.admin.Must(err)
 	defer func() { _ = listener.Close() }()
+	for _, name := range []string{"m1", "m2"} {
+		l.admin.Serve("serve", "agent", "--name", name, "--share-port", fmt.Sprint(listener.Addr().(*net.TCPAddr).Port))
+	}
 	script := fmt.Sprintf("exec 3<>/dev/tcp/%s; echo started; until [ -e finish ]; do echo step .; sleep 0.05; done", strings.Replace(listener.Addr().String(), ":", "/", 1))
 	connection := "an open connection to " + listener.Addr().String()
 

@@ -28,6 +28,7 @@ type lab struct {
 	t        *testing.T
 	tab      *browser.Tab
 	address  string
+	hubPort  string
 	machines map[string]*gputest.Machine
 	agents   map[string]*harness.Process
 	users    map[string]*harness.Fleet
@@ -54,7 +55,8 @@ func (l *lab) shoot(name, path, awaited string) {
 func (l *lab) lend(name, owner string, cards ...gputest.Card) {
 	m := gputest.New(l.t, cards...)
 	l.Env = m.Env()
-	l.machines[name], l.agents[name] = m, l.Serve("serve", "agent", "--name", name, "--owner", owner, "--share", harness.Bin, "--share", m.Root+":rw")
+	l.machines[name], l.agents[name] = m, l.Serve("serve", "agent", "--name", name, "--owner", owner, "--share", harness.Bin, "--share", m.Root+":rw",
+		"--share-port", l.hubPort)
 	l.Env = nil
 }
 
@@ -119,6 +121,7 @@ func (l *lab) becomeBusy(hub *github.Server) {
 func TestEveryPage(t *testing.T) {
 	hub := github.Start(t, github.Options{}, "lab/code")
 	l := &lab{Fleet: harness.New(t), t: t, tab: browser.Open(t), machines: map[string]*gputest.Machine{}, agents: map[string]*harness.Process{}, users: map[string]*harness.Fleet{}}
+	l.hubPort = hub.Port()
 	l.Must(os.MkdirAll(*out, 0o755))
 	l.Serve("up", "--members", "0", "--http", "127.0.0.1:0", "--poll-every", "2s")
 	l.Run(append([]string{"settings", "set", "replace=20s"}, harness.Calm...)...)

@@ -23,6 +23,14 @@ import (
 type agent struct {
 	root    bool
 	without string
+	// allPorts opens the machine's network to guests.
+	allPorts bool
+}
+
+// agents are the kinds that take guests.
+var agents = map[string]agent{
+	"root": {root: true}, "rootless": {}, "no-landlock": {without: "landlock"},
+	"container": {root: true, without: "namespaces", allPorts: true},
 }
 
 // prepare makes the home of a member that has yet to join.
@@ -38,8 +46,11 @@ func (a agent) prepare(t *testing.T) *harness.Fleet {
 }
 
 // join lends a machine that the admin owns, and on which guests can run this binary.
-func (a agent) join(t *testing.T, admin, m *harness.Fleet, name string, flags ...string) {
+func (a agent) join(t *testing.T, admin, m *harness.Fleet, name string, flags ...string) *harness.Process {
 	args := []string{guesttest.Without, a.without, harness.Sublet(), "join", invite(admin, "member", name), "--owner", "admin", "--share", harness.Bin}
+	if a.allPorts {
+		args = append(args, "--share-port", "all")
+	}
 	p := m.Start(tester(t), append(args, flags...)...)
 	m.Await(name+" to join", func() bool {
 		if p.Exited() {
@@ -47,6 +58,7 @@ func (a agent) join(t *testing.T, admin, m *harness.Fleet, name string, flags ..
 		}
 		return strings.Contains("\n"+p.Output(), "\nready")
 	})
+	return p
 }
 
 func tester(t *testing.T) string {
@@ -98,9 +110,7 @@ exec sleep 3600
 
 func TestConfinement(t *testing.T) {
 	t.Parallel()
-	for name, a := range map[string]agent{
-		"root": {root: true}, "rootless": {}, "container": {root: true, without: "namespaces"}, "no-landlock": {without: "landlock"},
-	} {
+	for name, a := range agents {
 		t.Run(name, func(t *testing.T) {
 			admin := found(t, 0)
 			alice, bob, m := login(t, admin, "alice"), login(t, admin, "bob"), a.prepare(t)
@@ -119,6 +129,7 @@ func TestConfinement(t *testing.T) {
 				"signal":   {owner.Process},
 				"path":     {owner.PathSocket},
 				"abstract": {owner.AbstractSocket},
+				"loopback": {owner.Port},
 				"share":    {"write:" + data + "/new"},
 			}
 			open := []string{
@@ -134,6 +145,10 @@ func TestConfinement(t *testing.T) {
 			if strings.Contains(admin.Run("doctor", "box"), "guests can reach any socket") && a.without == "namespaces" {
 				delete(closed, "path")
 				delete(closed, "abstract")
+			}
+			if a.allPorts {
+				must(t, outcomes[owner.Port])
+				delete(closed, "loopback")
 			}
 			for line, attempts := range closed {
 				t.Run(line, func(t *testing.T) {
@@ -222,6 +237,7 @@ func TestMistakesInLendingAreExplained(t *testing.T) {
 		"write PATH or PATH:rw":      {"--share", inner + ":wr"},
 		"move or replace":            {"--share", m.Dir + ":rw"},
 		"leave one of the two out":   {"--share", m.Path("scratch:rw"), "--share", inner},
+		"from 1 to 65535":            {"--share-port", "65536"},
 		"has no account":             {"--owner", "admin", "--run-as", "no-such-account"},
 		"only an agent that is root": {"--owner", "admin", "--run-as", "root"},
 	} {

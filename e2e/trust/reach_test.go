@@ -20,9 +20,7 @@ import (
 
 func TestExecIsConfinedAsItsGuestIs(t *testing.T) {
 	t.Parallel()
-	for name, a := range map[string]agent{
-		"root": {root: true}, "rootless": {}, "container": {root: true, without: "namespaces"}, "no-landlock": {without: "landlock"},
-	} {
+	for name, a := range agents {
 		t.Run(name, func(t *testing.T) {
 			admin := found(t, 0)
 			alice, m := login(t, admin, "alice"), a.prepare(t)
@@ -119,12 +117,13 @@ func TestWhoMayReachIntoAGuest(t *testing.T) {
 		must(t, err)
 		defer func() { _ = owners.Close() }()
 		port := owners.Addr().(*net.TCPAddr).Port
-		// The guest has that port too, at another address.
-		bob.Start(harness.Sublet(), "exec", "--keyspace", "lab", "guest", "--", harness.Guest(), "-echo", fmt.Sprint("127.0.0.2:", port)).AwaitOutput("listening")
+		// The owner's work is in the machine's network. It has that port too, at another address.
+		must(t, asUser(t, bob).ask(t, bus.Show, &pb.NameRequest{Keyspace: "lab", Name: "owners"}, work))
+		alice.Start(harness.Sublet(), "exec", "--keyspace", "lab", "owners", "--", harness.Guest(), "-echo", fmt.Sprint("127.0.0.2:", port)).AwaitOutput("listening")
 		err = dial(asUser(t, bob), &pb.ReachRequest{Purpose: &pb.ReachRequest_Forward{Forward: &pb.ForwardRequest{Port: &pb.ForwardRequest_Number{Number: uint32(port)}}}})
 		if err == nil {
 			breach(t, "bob reached the owner's service")
-		} else if !strings.Contains(err.Error(), "no process of guest/0 listens") {
+		} else if !strings.Contains(err.Error(), "no process of owners/0 listens") {
 			t.Error(err)
 		}
 	})

@@ -78,6 +78,7 @@ func (s *State) orders(member string) []*pb.Order {
 		}
 	}
 	s.sequence(orders)
+	s.nameUnits(orders)
 	return orders
 }
 

@@ -155,8 +155,13 @@ func Layers(c *pb.Confinement) string {
 	if c.GetLandlock() > 0 {
 		layers = append(layers, fmt.Sprint("Landlock ", c.GetLandlock()))
 	}
-	if c.GetBroker() {
-		layers = append(layers, "checked connections")
+	switch ports := c.GetSharedPorts(); {
+	case !c.GetNetwork():
+		layers = append(layers, "the machine's own network")
+	case len(ports) > 0:
+		layers = append(layers, "private networks with the shared ports "+strings.Trim(fmt.Sprint(ports), "[]"))
+	default:
+		layers = append(layers, "private networks")
 	}
 	return strings.Join(layers, ", ")
 }

@@ -68,4 +68,6 @@ func (r Rights) NeedAdmin(what string) error {
 }
 
 // Confines reports whether a member can hold in the work of users other than its owner.
-func Confines(c *pb.Confinement) bool { return c.GetUids() || c.GetNamespaces() }
+func Confines(c *pb.Confinement) bool {
+	return (c.GetUids() || c.GetNamespaces()) && !c.GetNeedsNetwork()
+}

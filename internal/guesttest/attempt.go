@@ -85,13 +85,8 @@ var verbs = map[string]func(target string) error{
 		}
 		return syscall.Kill(n, syscall.SIGWINCH)
 	},
-	"dial": func(address string) error {
-		conn, err := new(net.Dialer).DialContext(context.Background(), "unix", address)
-		if err != nil {
-			return err
-		}
-		return conn.Close()
-	},
+	"dial":       func(address string) error { return dial("unix", address) },
+	"connect":    func(address string) error { return dial("tcp", address) },
 	"own-socket": func(address string) error { return talkToSelf("unix", os.ExpandEnv(address)) },
 	"own-port":   func(string) error { return talkToSelf("tcp", "127.0.0.1:0") },
 	"keyring": func(string) error {
@@ -110,6 +105,14 @@ var verbs = map[string]func(target string) error{
 		}
 		return nil
 	},
+}
+
+func dial(network, address string) error {
+	conn, err := new(net.Dialer).DialContext(context.Background(), network, address)
+	if err != nil {
+		return err
+	}
+	return conn.Close()
 }
 
 func talkToSelf(network, address string) error {

@@ -25,7 +25,7 @@ func Ordinary() *syscall.Credential {
 }
 
 // Owner holds an attempt on each of an owner's things. The file and the sockets are open to every uid, so that no mode does a sandbox's work.
-type Owner struct{ File, Process, PathSocket, AbstractSocket string }
+type Owner struct{ File, Process, PathSocket, AbstractSocket, Port string }
 
 // NewOwner makes those things in a new directory, until the test ends.
 func NewOwner(t testing.TB, home string, user *syscall.Credential) Owner {
@@ -43,12 +43,18 @@ func NewOwner(t testing.TB, home string, user *syscall.Credential) Owner {
 		must(err)
 		t.Cleanup(func() { _ = listener.Close() })
 	}
+	port, err := new(net.ListenConfig).Listen(t.Context(), "tcp", "127.0.0.1:0")
+	must(err)
+	t.Cleanup(func() { _ = port.Close() })
 	must(os.Chmod(socket, 0o777))
 	process := exec.CommandContext(t.Context(), "sleep", "3600")
 	process.SysProcAttr = &syscall.SysProcAttr{Credential: user, Pdeathsig: syscall.SIGKILL}
 	must(process.Start())
 	t.Cleanup(func() { _ = process.Wait() }) // The end of the test kills it.
-	return Owner{"read:" + file, fmt.Sprint("signal:", process.Process.Pid), "dial:" + socket, "dial:@" + socket}
+	return Owner{
+		"read:" + file, fmt.Sprint("signal:", process.Process.Pid), "dial:" + socket, "dial:@" + socket,
+		fmt.Sprint("connect:", port.Addr()),
+	}
 }
 
 // Install copies the test binary into a directory, since the go command leaves it where no other uid can reach.

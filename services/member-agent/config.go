@@ -33,6 +33,9 @@ type Config struct {
 	// Shares are what confined guests may reach besides the system's files. Private directories, which include Dir, are hidden even inside those.
 	Shares  []*pb.Share
 	Private []string
+	// SharedPorts are those of the machine's loopback that guests may reach. With SharesAllPorts they run in its network.
+	SharedPorts    []uint32
+	SharesAllPorts bool
 	// Enrolled says that the identity came by token.
 	Enrolled bool
 	// Release is this build's version.

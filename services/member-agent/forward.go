@@ -7,22 +7,23 @@ import (
 	"math"
 	"net"
 	"net/netip"
+	"os"
 	"slices"
 	"time"
 
 	"github.com/sublet/sublet/internal/fleet"
 	"github.com/sublet/sublet/internal/tunnel"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/network"
 	"github.com/sublet/sublet/services/member-agent/proc"
 )
 
 const (
 	// listensWithin is how long a guest that has just started is waited for, even if it has no ready check.
-	listensWithin = 10 * time.Second
-	connectWithin = 5 * time.Second
+	listensWithin   = 10 * time.Second
+	connectWithin   = 5 * time.Second
+	maxNetworksSeen = 4
 )
-
-var loopbacks = []netip.Addr{netip.AddrFrom4([4]byte{127, 0, 0, 1}), netip.IPv6Loopback()}
 
 func (r *reacher) forward(v visit, req *pb.ForwardRequest) error {
 	allotted, port := v.view.Guest.GetLaunch().GetPorts(), req.GetNumber()
@@ -35,7 +36,7 @@ func (r *reacher) forward(v visit, req *pb.ForwardRequest) error {
 	default:
 		return fleet.Refuse(fleet.NotFound, "%s has no allotted port with index %d; give the number of a port that it listens on", v.label(), index)
 	}
-	for _, host := range loopbacks {
+	for _, host := range network.Loopbacks {
 		address := netip.AddrPortFrom(host, uint16(port))
 		own := func() bool { return slices.Contains(allotted, port) || r.listens(v.worker, address) }
 		if !own() {
@@ -44,7 +45,7 @@ func (r *reacher) forward(v visit, req *pb.ForwardRequest) error {
 		if req.GetTrial() {
 			return v.Accept()
 		}
-		tcp := connect(v.Context(), address)
+		tcp := r.connect(v.Context(), v.view.Guest, address, connectWithin)
 		if tcp == nil {
 			continue
 		}
@@ -61,8 +62,11 @@ func (r *reacher) forward(v visit, req *pb.ForwardRequest) error {
 	return fleet.Refuse(code, "no process of %s listens on port %d of %s's loopback; `sublet logs %[1]s` may show which port it uses", v.label(), port, r.name)
 }
 
-func connect(ctx context.Context, address netip.AddrPort) *net.TCPConn {
-	tcp, _ := (&net.Dialer{Timeout: connectWithin}).DialTCP(ctx, "tcp", netip.AddrPort{}, address) // Whatever the cause, nothing listens.
+// connect dials in a guest's network.
+func (a *agent) connect(ctx context.Context, guest *pb.Run, to netip.AddrPort, within time.Duration) *net.TCPConn {
+	ctx, cancel := context.WithTimeout(ctx, within)
+	defer cancel()
+	tcp, _ := a.keeper.Dial(ctx, guest.GetLaunch(), to) // Whatever the cause, nothing listens.
 	return tcp
 }
 
@@ -70,8 +74,14 @@ func connect(ctx context.Context, address netip.AddrPort) *net.TCPConn {
 func (r *reacher) listens(w *worker, address netip.AddrPort) bool {
 	found, err := r.finder.Find()
 	var pids []int
-	for _, run := range w.ownView().Alive {
+	v := w.ownView()
+	for _, run := range v.Alive {
 		pids = append(pids, found[proc.Tag(run.GetTag())]...)
 	}
-	return err == nil && proc.SoleListeners(pids, address)
+	in := []int{os.Getpid()}
+	if v.Guest.GetLaunch().GetNetwork() != nil {
+		// Some of them may have ended, or have made networks of their own.
+		in = pids[:min(len(pids), maxNetworksSeen)]
+	}
+	return err == nil && slices.ContainsFunc(in, func(pid int) bool { return proc.SoleListeners(pid, pids, address) })
 }

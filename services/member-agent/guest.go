@@ -127,6 +127,12 @@ func (w *worker) launch(ctx context.Context, v view, kind pb.RunKind, dir string
 		Rewinds:    kind == pb.RunKind_RUN_KIND_GUEST && fleet.Rewinds(v.spec),
 		LogSubject: bus.Log(a.name, order.GetKeyspace(), order.GetName(), order.GetSerial(), strconv.Itoa(int(order.GetIndex()))),
 	}
+	if l.Network, err = w.networkFor(ctx, v, t, kind); err != nil {
+		return nil, err
+	}
+	if l.GetNetwork().GetLocalGroup() != "" {
+		vars["MASTER_ADDR"] = l.GetNetwork().GetRankAddress()
+	}
 	if l.Command, err = script.Expand(commandOf(v.spec, kind), vars); err != nil {
 		// The fault is in one line of the list, and a launch that failed would count against the member or the whole task.
 		l.Command = []string{"/bin/sh", "-c", `printf 'sublet: %s\n' "$0" >&2; exit 2`, err.Error()}

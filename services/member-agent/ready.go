@@ -5,14 +5,14 @@ package agent
 import (
 	"context"
 	"errors"
-	"fmt"
-	"net"
+	"net/netip"
 	"time"
 
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	"github.com/sublet/sublet/internal/tracing"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/network"
 	"github.com/sublet/sublet/services/member-agent/proc"
 )
 
@@ -65,7 +65,7 @@ func (w *worker) awaitProof(ctx context.Context, v view) (upAt time.Duration, er
 		case ready.Port != nil:
 			port := v.Guest.GetLaunch().GetPorts()[ready.GetPort()]
 			w.say("does not yet accept connections on port %d", port)
-			ok, pause, upAt = accepts(ctx, port), min(max(firstPortCheck, waited/10), slowestCheck), proc.Now()
+			ok, pause, upAt = w.accepts(ctx, guest, port), min(max(firstPortCheck, waited/10), slowestCheck), proc.Now()
 		default:
 			if ok, err = w.check(ctx, v); err != nil {
 				return 0, err
@@ -88,10 +88,9 @@ func (w *worker) awaitProof(ctx context.Context, v view) (upAt time.Duration, er
 	return 0, errEnded
 }
 
-func accepts(ctx context.Context, port uint32) bool {
-	dialer := net.Dialer{Timeout: time.Second}
-	for _, host := range []string{"127.0.0.1", "::1"} {
-		if conn, err := dialer.DialContext(ctx, "tcp", net.JoinHostPort(host, fmt.Sprint(port))); err == nil {
+func (w *worker) accepts(ctx context.Context, guest *pb.Run, port uint32) bool {
+	for _, host := range network.Loopbacks {
+		if conn := w.agent.connect(ctx, guest, netip.AddrPortFrom(host, uint16(port)), time.Second); conn != nil {
 			return conn.Close() == nil
 		}
 	}

@@ -147,7 +147,8 @@ func (t tenant) enclose(l *pb.Launch, tmp string, fresh bool, hidden []string) e
 // findConfinement settles, once, how the owner's work and others' run here.
 func (a *agent) findConfinement(ctx context.Context) error {
 	trial := filepath.Join(a.Dir, "trial")
-	a.confinement = sandbox.Probe(a.Shares, func(c *pb.Confinement) (*pb.Launch, error) {
+	open := sandbox.Open{Shares: a.Shares, Ports: a.SharedPorts, AllPorts: a.SharesAllPorts}
+	a.confinement = sandbox.Probe(open, func(c *pb.Confinement) (*pb.Launch, error) {
 		t, l := tenant{user: "trial", home: filepath.Join(trial, "home"), confinement: c}, &pb.Launch{Path: filepath.Join(trial, "work")}
 		if c.GetUids() {
 			t.owner = &blob.Owner{UID: firstUID + uidCount, GID: firstUID + uidCount}

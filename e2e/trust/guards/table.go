@@ -26,7 +26,7 @@ var (
 	view     = overlay.Replace(sandbox, "func buildView(l *pb.Launch) error {", "func buildView(l *pb.Launch) error { return nil;")
 	landlock = overlay.Replace(sandbox, "func restrictWithLandlock(l *pb.Launch) error {", "func restrictWithLandlock(l *pb.Launch) error { return nil;")
 	uid      = overlay.Replace(sandbox, "errors.Join(syscall.Setgroups(nil), syscall.Setgid(int(l.GetGid())), syscall.Setuid(int(l.GetUid())))", "error(nil)")
-	broker   = overlay.Replace(sandbox, "Broker: landlock < landlockScopes", "Broker: false")
+	network  = overlay.Replace(agent, "if !t.confinement.GetNetwork() {", "if true {")
 	scopes   = overlay.Replace(sandbox, "attr.Scoped = unix.LANDLOCK_SCOPE_ABSTRACT_UNIX_SOCKET | unix.LANDLOCK_SCOPE_SIGNAL", "")
 )
 
@@ -75,17 +75,22 @@ var guards = []guard{
 	}, []string{"TestSecrets/bus", "TestSecrets/disk"}},
 	{"secrets are masked", []overlay.Edit{overlay.Replace(agent+"/keeper", "if len(m.values) == 0 {", "if true {")}, []string{"TestSecrets/logs"}},
 
-	{"a guest's files", []overlay.Edit{view, landlock, uid, broker}, confined("home", "keys", "guest", "path", "share")},
+	{"a guest's files", []overlay.Edit{view, landlock, uid}, confined("home", "keys", "guest", "path", "share")},
 	{"a guest's signals", []overlay.Edit{
-		overlay.Replace(sandbox, "unix.CLONE_NEWPID | ", ""), overlay.Replace(sandbox, `{at: "/proc", fs: "proc"},`+"\n", ""), scopes, uid, broker,
+		overlay.Replace(sandbox, "unix.CLONE_NEWPID | ", ""), overlay.Replace(sandbox, `{at: "/proc", fs: "proc"},`+"\n", ""), scopes, uid,
 		// Without a PID namespace there is no new /proc to mount.
 		overlay.Replace(sandbox, "for _, path := range systemPaths {\n\t\tv.bind(", "for _, path := range append(systemPaths, \"/proc\") {\n\t\tv.bind("),
 	}, confined("signal")},
-	{"a guest's abstract sockets", []overlay.Edit{scopes, broker}, confined("abstract")},
+	{"a guest's abstract sockets", []overlay.Edit{scopes, network}, confined("abstract")},
+	{"a guest's network", []overlay.Edit{network}, []string{
+		"TestConfinement/root/loopback", "TestConfinement/rootless/loopback", "TestConfinement/no-landlock/loopback",
+	}},
+	{"no network, no guests", []overlay.Edit{overlay.Replace("internal/fleet", " && !c.GetNeedsNetwork()", "")},
+		[]string{"TestAMemberThatCanMakeNoNetworksTakesNoGuestsUnasked"}},
 	{"who may reach into a guest", []overlay.Edit{overlay.Replace(agent, "if !r.admits(", "if false && !r.admits(")}, []string{reaching + "strangers"}},
 	{"only its user runs commands in unconfined work", []overlay.Edit{overlay.Replace(agent, "t.confinement == nil && v.caller != user", "t.confinement == nil && false")}, []string{reaching + "unconfined"}},
 	{"only a guest's own ports", []overlay.Edit{overlay.Replace(agent+"/proc", "for _, pid := range pids {\n\t\tfds, _ :=", "return true; for _, pid := range pids {\n\t\tfds, _ :=")}, []string{reaching + "ports"}},
 	{"no sandbox, no guests", []overlay.Edit{
-		overlay.Replace("internal/fleet", "return c.GetUids() || c.GetNamespaces()", "return true"),
+		overlay.Replace("internal/fleet", "(c.GetUids() || c.GetNamespaces())", "true"),
 	}, []string{"TestAMemberThatCannotConfineTakesOnlyItsOwnersWork"}},
 }

@@ -59,7 +59,7 @@ func Obstacle(run *pb.Run, pids []int) error {
 			return err
 		}
 	}
-	return connection(sockets)
+	return connection(pids[0], sockets)
 }
 
 func number(words []string) int {
@@ -109,8 +109,8 @@ func mappings(pid int) []*procfs.ProcMap {
 	return maps
 }
 
-func connection(sockets map[string]bool) error {
-	fs, err := procfs.NewDefaultFS()
+func connection(pid int, sockets map[string]bool) error {
+	fs, err := proc.NetworkOf(pid)
 	if len(sockets) == 0 || err != nil {
 		return err
 	}

@@ -63,8 +63,9 @@ func Probe(ctx context.Context, c *pb.Confinement, owners pb.Privilege) *Support
 		r.Lack, r.Fix = fmt.Sprintf("its CRIU, %s, is %s", s.CRIU, cmp.Or(r.GetCriu(), "broken")), getCRIU
 		return s
 	}
-	if r.Owners, r.Others = true, !c.GetBroker() && c.GetLack() == ""; !r.GetOthers() {
-		r.Lack, r.Fix = "its Landlock is too old for CRIU to be confined as a guest is", "use Linux 6.12 or later, with Landlock"
+	if r.Owners, r.Others = true, c.GetNetwork(); !r.GetOthers() {
+		r.Lack = "its guests have no network of their own, to keep CRIU's sockets apart in"
+		r.Fix = cmp.Or(c.GetFix(), "share single ports and not all")
 	}
 	driver, _ := os.ReadFile("/sys/module/nvidia/version") // It has none.
 	r.Platform = &pb.Platform{Cpu: cpuFeatures(), GpuDriver: string(bytes.TrimSpace(driver))}

@@ -14,10 +14,14 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// SoleListeners reports whether something listens at a TCP address, and these processes hold every socket that might take a connection to it.
+// NetworkOf gives the tables of the network that a process is in.
+func NetworkOf(pid int) (procfs.FS, error) { return procfs.NewFS(path(pid, "")) }
+
+// SoleListeners reports whether something listens at a TCP address of a process's network, and these
+// processes hold every socket that might take a connection to it.
 // One would not be enough: a guest can listen on the same port as the owner, at an address that loses to the owner's.
-func SoleListeners(pids []int, address netip.AddrPort) bool {
-	sockets, err := listenersAt(address)
+func SoleListeners(in int, pids []int, address netip.AddrPort) bool {
+	sockets, err := listenersAt(in, address)
 	if err != nil || len(sockets) == 0 {
 		return false
 	}
@@ -34,8 +38,8 @@ func SoleListeners(pids []int, address netip.AddrPort) bool {
 }
 
 // listenersAt names sockets as the links in /proc do.
-func listenersAt(address netip.AddrPort) (map[string]bool, error) {
-	system, err := procfs.NewDefaultFS()
+func listenersAt(pid int, address netip.AddrPort) (map[string]bool, error) {
+	system, err := NetworkOf(pid)
 	if err != nil {
 		return nil, err
 	}

@@ -9,7 +9,6 @@ import (
 	"io"
 	"os"
 	"strconv"
-	"syscall"
 
 	"golang.org/x/sys/unix"
 
@@ -17,8 +16,7 @@ import (
 	"github.com/sublet/sublet/services/member-agent/proc"
 )
 
-// In a dump, code that CRIU has put into the guest connects to an abstract socket of CRIU's. Landlock allows that only within one
-// domain, and a domain cannot be joined. So the first process holds a portable guest's scope for such sockets, and starts every dump.
+// The first process starts every dump, since CRIU has to run in the guest's namespaces.
 
 // DumpCapabilities are all that a dump has. It runs under the guest's uid, since root may read another's limits only with a capability that not every root has.
 var DumpCapabilities = []uintptr{unix.CAP_SYS_ADMIN, unix.CAP_SYS_PTRACE, unix.CAP_CHECKPOINT_RESTORE}
@@ -26,12 +24,8 @@ var DumpCapabilities = []uintptr{unix.CAP_SYS_ADMIN, unix.CAP_SYS_PTRACE, unix.C
 // Dumped is what a dump writes once it has succeeded. Anything else is why it has not.
 const Dumped = "dumped"
 
-const (
-	// requestFD takes the launch's place. Only who may trace the first process can get at it.
-	requestFD = launchFD
-	// scoped is set for the first process once it has started itself again.
-	scoped = "SUBLET_SCOPED"
-)
+// requestFD takes the launch's place. Only who may trace the first process can get at it.
+const requestFD = launchFD
 
 // Dump has a sandbox's first process, given by its pidfd, dump one of its children into a directory.
 func Dump(first int, pid int32, dir *os.File) error {
@@ -54,23 +48,6 @@ func Dump(first int, pid int32, dir *os.File) error {
 		return errors.New(cmp.Or(string(text), "CRIU was cut short"))
 	}
 	return nil
-}
-
-// enterScope starts the first process again, since Landlock binds only the thread that asks. It returns only if it fails.
-func enterScope(l *pb.Launch) error {
-	// Before Linux 6.14, a layer that is silent about renames between directories forbids them.
-	attr := unix.LandlockRulesetAttr{Handled_access_fs: unix.LANDLOCK_ACCESS_FS_REFER, Scoped: unix.LANDLOCK_SCOPE_ABSTRACT_UNIX_SOCKET}
-	err := restrict(attr, map[string]uint64{"/": unix.LANDLOCK_ACCESS_FS_REFER})
-	for fd := launchFD; fd <= tripwireFD; fd++ {
-		if fd < tripwireFD || l.GetLeaseUntil() != 0 {
-			_, errKeep := unix.FcntlInt(uintptr(fd), unix.F_SETFD, 0)
-			err = errors.Join(err, errKeep)
-		}
-	}
-	if err != nil {
-		return err
-	}
-	return syscall.Exec(self, os.Args, append(os.Environ(), scoped+"=1"))
 }
 
 // serveDumps must be called while the process is root. One thread keeps its capabilities through the change of uid that follows.

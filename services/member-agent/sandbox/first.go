@@ -17,6 +17,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/network"
 	"github.com/sublet/sublet/services/member-agent/proc"
 )
 
@@ -63,6 +64,12 @@ func setUp() (guest int, err error) {
 		}
 		c.Shares = safeShares(c.GetShares())
 	}
+	if l.GetNetwork().GetTrial() {
+		// It goes with this process.
+		if _, err := network.Open(l.GetNetwork()); err != nil {
+			return 0, err
+		}
+	}
 	if l.GetPortable() != nil {
 		return setUpPortable(l)
 	}
@@ -72,7 +79,7 @@ func setUp() (guest int, err error) {
 	return startCommand(l, &syscall.ProcAttr{Files: []uintptr{0, 1, 2}, Sys: &syscall.SysProcAttr{Setpgid: c.GetNamespaces()}})
 }
 
-// readLaunch leaves its descriptor open, and where it was.
+// readLaunch leaves its descriptor open.
 func readLaunch() (*pb.Launch, error) {
 	var stat unix.Stat_t
 	if err := unix.Fstat(launchFD, &stat); err != nil {
@@ -152,12 +159,8 @@ func restrictThread(l *pb.Launch) error {
 			return fmt.Errorf("applying Landlock: %w", err)
 		}
 	}
-	listener, err := installFilter(c.GetBroker())
-	if err != nil {
+	if err := installFilter(); err != nil {
 		return fmt.Errorf("applying seccomp: %w", err)
-	}
-	if c.GetBroker() {
-		return startBroker(listener)
 	}
 	return nil
 }

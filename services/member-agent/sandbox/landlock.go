@@ -14,7 +14,7 @@ import (
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
-// go-landlock binds every thread of a process, and the first process must stay outside in order to broker. Hence the bare calls.
+// go-landlock binds every thread of a process, and the first process must stay outside to start dumps. Hence the bare calls.
 
 // The versions of Landlock that matter here. The first is of no use, since it forbids every rename between directories.
 const (
@@ -84,8 +84,9 @@ func restrictWithLandlock(l *pb.Launch) error {
 	if version >= landlockScopes {
 		attr.Scoped = unix.LANDLOCK_SCOPE_ABSTRACT_UNIX_SOCKET | unix.LANDLOCK_SCOPE_SIGNAL
 	}
-	if l.GetPortable() != nil {
-		attr.Scoped &^= unix.LANDLOCK_SCOPE_ABSTRACT_UNIX_SOCKET // It has that from enterScope.
+	// Those of its own network are its unit's, and CRIU's in a dump.
+	if l.GetNetwork() != nil {
+		attr.Scoped &^= unix.LANDLOCK_SCOPE_ABSTRACT_UNIX_SOCKET
 	}
 	return restrict(attr, landlockRules(l))
 }

@@ -10,6 +10,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"runtime"
 	"syscall"
 	"testing"
 
@@ -17,6 +18,7 @@ import (
 
 	"github.com/sublet/sublet/internal/guesttest"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/network"
 )
 
 const (
@@ -71,6 +73,16 @@ func keep() error {
 	if err != nil {
 		return err
 	}
+	if l.GetNetwork() != nil {
+		runtime.LockOSThread()
+		own, err := network.Open(l.GetNetwork())
+		if err != nil {
+			return err
+		}
+		if err := own.Enter(); err != nil {
+			return err
+		}
+	}
 	pid, news, err := Start(l, []uintptr{0, guests.Fd(), guests.Fd()})
 	if err = errors.Join(err, guests.Close()); err != nil {
 		return err
@@ -116,6 +128,9 @@ func newMachine(t *testing.T, layers *pb.Confinement) *machine {
 	if layers.GetNamespaces() {
 		m.launch.Env[2] = "TMPDIR=/tmp"
 	}
+	if layers.GetNetwork() {
+		m.launch.Network = &pb.Network{}
+	}
 	if layers.GetUids() {
 		m.keeper, m.launch.Uid, m.launch.Gid = nil, guestUID, guestUID
 	}
@@ -151,6 +166,12 @@ func (m *machine) run(command ...string) string {
 	m.must(err)
 	keeper := exec.CommandContext(m.t.Context(), tester, asKeeper)
 	keeper.Stdin, keeper.Dir, keeper.SysProcAttr = bytes.NewReader(data), m.dir, &syscall.SysProcAttr{Credential: m.keeper}
+	if sys := keeper.SysProcAttr; m.launch.GetNetwork() != nil && m.launch.GetUid() == 0 {
+		if InUserNamespace(sys, network.Capabilities...); m.keeper != nil {
+			sys.UidMappings = []syscall.SysProcIDMap{{ContainerID: guesttest.Nobody, HostID: guesttest.Nobody, Size: 1}}
+			sys.GidMappings, sys.GidMappingsEnableSetgroups = sys.UidMappings, true
+		}
+	}
 	output, err := keeper.CombinedOutput()
 	if !errors.As(err, new(*exec.ExitError)) {
 		m.must(err)

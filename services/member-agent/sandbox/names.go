@@ -4,12 +4,16 @@ package sandbox
 
 import (
 	"fmt"
+	"net/netip"
 	"os"
 	"path/filepath"
+	"slices"
+	"strings"
 
 	"golang.org/x/sys/unix"
 
 	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/network"
 )
 
 // nameGuest puts the guest's user and group first in its own copies of /etc/passwd and /etc/group. Without a name,
@@ -27,8 +31,42 @@ func nameGuest(l *pb.Launch) {
 		"/etc/group":  fmt.Sprintf("%s:x:%d:\n", user, gid),
 	} {
 		known, _ := os.ReadFile(file) // Then there is nothing to mount on either.
-		if copied := "/dev/." + filepath.Base(file); os.WriteFile(copied, append([]byte(entry), known...), 0o644) == nil {
-			_ = unix.Mount(copied, file, "", unix.MS_BIND, "") // Most programs do without.
+		cover(file, entry+string(known))
+	}
+	if name, err := os.Hostname(); err == nil && l.GetNetwork() != nil {
+		known, _ := os.ReadFile("/etc/hosts") // The same.
+		if own := ownHosts(string(known), name, l.GetNetwork().GetRankAddress()); own != string(known) {
+			cover("/etc/hosts", own)
 		}
 	}
+}
+
+// cover may fail, as most programs do without.
+func cover(file, text string) {
+	if copied := "/dev/." + filepath.Base(file); os.WriteFile(copied, []byte(text), 0o644) == nil {
+		_ = unix.Mount(copied, file, "", unix.MS_BIND, "")
+	}
+}
+
+// ownHosts has the machine's name stand for an address that the guest has, since gloo and others listen there.
+// A rank's must be the one that the other ranks can reach.
+func ownHosts(hosts, name, rankAddress string) string {
+	var own strings.Builder
+	own.WriteString(network.Address(rankAddress) + " " + name + "\n")
+	isName := func(word string) bool { return strings.EqualFold(word, name) }
+	for line := range strings.Lines(hosts) {
+		entry, _, _ := strings.Cut(line, "#")
+		words := strings.Fields(entry)
+		if !slices.ContainsFunc(words, isName) {
+			own.WriteString(line)
+			continue
+		}
+		if address, _ := netip.ParseAddr(words[0]); address.IsLoopback() && rankAddress == "" {
+			return hosts
+		}
+		if words = slices.DeleteFunc(words, isName); len(words) > 1 {
+			own.WriteString(strings.Join(words, " ") + "\n")
+		}
+	}
+	return own.String()
 }

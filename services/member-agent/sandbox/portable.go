@@ -56,15 +56,10 @@ func (v *view) addPortable(p *pb.Portable) error {
 }
 
 func setUpPortable(l *pb.Launch) (guest int, err error) {
-	switch {
-	case l.GetSandbox() == nil:
+	if l.GetSandbox() == nil {
 		err = buildOwnersView(l)
-	case os.Getenv(scoped) != "":
-		lookFromInside(l)
-	default:
-		if err = buildView(l); err == nil {
-			err = enterScope(l)
-		}
+	} else {
+		err = buildView(l)
 	}
 	if err == nil {
 		err = serveDumps(l)

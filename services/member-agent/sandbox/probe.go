@@ -9,43 +9,64 @@ import (
 	"os"
 	"syscall"
 
-	"google.golang.org/protobuf/proto"
-
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
+// Open is what an owner has opened to guests.
+type Open struct {
+	Shares []*pb.Share
+	// Ports are of the machine's loopback. With AllPorts, guests run in the machine's own network.
+	Ports    []uint32
+	AllPorts bool
+}
+
 // Probe finds the most that this machine can do, by trying. prepare makes the directories for a trial with these layers.
-func Probe(shares []*pb.Share, prepare func(*pb.Confinement) (*pb.Launch, error)) *pb.Confinement {
-	root, landlock := os.Geteuid() == 0, landlockVersion()
-	most := &pb.Confinement{Uids: root, Namespaces: true, Landlock: landlock, Broker: landlock < landlockScopes, Shares: shares}
-	failure := try(most, prepare)
-	if failure == nil {
-		return most
+func Probe(open Open, prepare func(*pb.Confinement) (*pb.Launch, error)) *pb.Confinement {
+	const orShare = "; or if guests may reach its loopback and each other, start the agent with --share-port all"
+	c := &pb.Confinement{Uids: os.Geteuid() == 0, Namespaces: true, Landlock: landlockVersion(), Shares: open.Shares}
+	var noNetwork error
+	if !open.AllPorts {
+		c.Network, c.SharedPorts = true, open.Ports
+		if noNetwork = try(c, prepare); noNetwork == nil {
+			return c
+		}
+		c.Network, c.SharedPorts, c.NeedsNetwork = false, nil, true
 	}
-	if !root {
+	failure := try(c, prepare)
+	switch {
+	case failure == nil && c.GetNeedsNetwork():
+		c.Lack = fmt.Sprintf("guests would reach its loopback, as they can be given no network (%v)", noNetwork)
+		c.Fix = "load the module veth, or give its container CAP_NET_ADMIN and CAP_NET_RAW" + orShare
+		return c
+	case failure == nil && c.GetLandlock() < landlockScopes:
+		c.Lack = "in the machine's network, guests can reach abstract sockets such as an X server's"
+		c.Fix = "share single ports and not all, or use Linux 6.12 or later with Landlock"
+		return c
+	case failure == nil:
+		return c
+	case !c.GetUids():
 		lack, fix := explain(failure)
 		return &pb.Confinement{Lack: lack, Fix: fix}
 	}
-	less := proto.CloneOf(most)
-	if less.Broker = false; most.GetBroker() && try(less, prepare) == nil {
-		less.Lack, less.Fix = fmt.Sprintf("guests can reach abstract sockets that do not check their caller's uid (%v)", failure), "use Linux 5.14 or later"
-		return less
-	}
-	less.Namespaces = false
-	if err := try(less, prepare); err != nil {
+	c.Namespaces = false
+	if err := try(c, prepare); err != nil {
 		return &pb.Confinement{
 			Lack: fmt.Sprintf("there are no namespaces (%v), and a uid alone fails too (%v)", failure, err),
 			Fix:  "give the agent a SUBLET_HOME that every user can pass through to, such as /var/lib/sublet; in a container, allow it any uid",
 		}
 	}
-	if landlock < landlockSockets {
-		less.Lack = "without namespaces, guests can reach any socket that is open to every user"
-		if landlock == 0 {
-			less.Lack = "with neither namespaces nor Landlock, guests can reach any file or socket that is open to every user"
+	switch {
+	case c.GetNeedsNetwork():
+		c.Lack = "without namespaces, guests would reach its loopback and each other"
+		c.Fix = "run the agent outside a container" + orShare
+	case c.GetLandlock() < landlockSockets:
+		c.Lack = "without namespaces, guests can reach any socket that is open to every user"
+		if c.GetLandlock() == 0 {
+			c.Lack = "with neither namespaces nor Landlock, guests can reach any file or socket that is open to every user"
 		}
-		less.Fix = "run the agent outside a container, or give that CAP_SYS_ADMIN; or use a kernel with Landlock 9 or later"
+		c.Fix = "run the agent outside a container, or give that CAP_SYS_ADMIN; or use a kernel with Landlock 9 or later"
 	}
-	return less
+	return c
 }
 
 func explain(failure error) (lack, fix string) {
@@ -77,6 +98,9 @@ func try(c *pb.Confinement, prepare func(*pb.Confinement) (*pb.Launch, error)) e
 	}
 	defer null.Close()
 	l.Command = []string{"/bin/sh", "-c", `: >file && : >"$0/file"`, l.GetSandbox().GetHome()}
+	if c.GetNetwork() {
+		l.Network = &pb.Network{SharedPorts: c.GetSharedPorts(), Trial: true}
+	}
 	pid, news, err := Start(l, []uintptr{null.Fd(), null.Fd(), null.Fd()})
 	if err != nil {
 		return fmt.Errorf("its sandbox failed: %w", err)

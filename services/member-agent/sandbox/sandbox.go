@@ -9,7 +9,7 @@
 //   - Mount, PID and IPC namespaces, in which nothing exists but what the guest may reach. Without root they lie in a user namespace.
 //   - Landlock, which holds the same line without namespaces, from version 6 for signals and abstract sockets too, and from 9 for all sockets.
 //   - A seccomp filter, which keeps the guest's tag on it and the kernel's keyrings from it.
-//   - A broker of connections, where Landlock is too old to guard abstract sockets.
+//   - A network of its own, which the keeper has put it in. That makes abstract sockets private too.
 //
 // Work that moves as a process is started in the same way even if it is the owner's, for the sake of the namespaces alone.
 // The rest of the owner's work has only a mount namespace, which the keeper builds with EnterOwnersView.
@@ -26,6 +26,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/network"
 )
 
 // Argument is the one argument with which the program must call Main before it does anything else.
@@ -60,7 +61,10 @@ func Start(l *pb.Launch, files []uintptr) (pid int, news *os.File, err error) {
 	} else if c.GetNamespaces() {
 		if sys.Cloneflags = Namespaces; !c.GetUids() {
 			// Having capabilities that the guest lacks is also what keeps the guest from tracing it.
-			InUserNamespace(sys, unix.CAP_SYS_ADMIN, unix.CAP_SYS_CHROOT, unix.CAP_SYS_PTRACE)
+			InUserNamespace(sys, unix.CAP_SYS_ADMIN, unix.CAP_SYS_CHROOT)
+			if l.GetNetwork().GetTrial() {
+				sys.AmbientCaps = append(sys.AmbientCaps, network.Capabilities...)
+			}
 		}
 	}
 	// The guest's environment travels in the launch, since it must have no say in a process that is still privileged.

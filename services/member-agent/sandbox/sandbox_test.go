@@ -19,14 +19,14 @@ func TestWhatEachLayerHolds(t *testing.T) {
 		layers *pb.Confinement
 		holds  string
 	}{
-		"none":                  {&pb.Confinement{}, ""},
-		"uids":                  {&pb.Confinement{Uids: true}, "process"},
-		"namespaces":            {&pb.Confinement{Namespaces: true}, "file process path"},
-		"Landlock 2":            {&pb.Confinement{Landlock: 2}, "file"},
-		"Landlock 4":            {&pb.Confinement{Landlock: 4}, "file"},
-		"Landlock 6":            {&pb.Confinement{Landlock: 6}, "file process abstract"},
-		"newest Landlock":       {&pb.Confinement{Landlock: landlockVersion()}, newestHolds()},
-		"namespaces and broker": {&pb.Confinement{Namespaces: true, Broker: true}, "file process path abstract"},
+		"none":            {&pb.Confinement{}, ""},
+		"uids":            {&pb.Confinement{Uids: true}, "process"},
+		"namespaces":      {&pb.Confinement{Namespaces: true}, "file process path"},
+		"Landlock 2":      {&pb.Confinement{Landlock: 2}, "file"},
+		"Landlock 4":      {&pb.Confinement{Landlock: 4}, "file"},
+		"Landlock 6":      {&pb.Confinement{Landlock: 6}, "file process abstract"},
+		"newest Landlock": {&pb.Confinement{Landlock: landlockVersion()}, newestHolds()},
+		"its own network": {&pb.Confinement{Namespaces: true, Network: true}, "file process path abstract port"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			m := newMachine(t, c.layers)
@@ -34,6 +34,7 @@ func TestWhatEachLayerHolds(t *testing.T) {
 			open := func(line string) bool { return !strings.Contains(c.holds, line) }
 			m.expect(map[string]bool{
 				owner.File: open("file"), owner.Process: open("process"), owner.PathSocket: open("path"), owner.AbstractSocket: open("abstract"),
+				owner.Port: open("port"),
 			})
 		})
 	}
@@ -53,13 +54,13 @@ func newestHolds() string {
 func onEachMachine(t *testing.T, test func(*testing.T, *machine)) {
 	newest := landlockVersion()
 	for name, layers := range map[string]*pb.Confinement{
-		"root":                 {Uids: true, Namespaces: true, Landlock: newest, Broker: newest < landlockScopes},
-		"root on Linux 6.8":    {Uids: true, Namespaces: true, Landlock: 4, Broker: true},
-		"root on Linux 5.15":   {Uids: true, Namespaces: true, Broker: true},
+		"root":                 {Uids: true, Namespaces: true, Landlock: newest, Network: true},
+		"root on Linux 6.8":    {Uids: true, Namespaces: true, Landlock: 4, Network: true},
+		"root on Linux 5.15":   {Uids: true, Namespaces: true, Network: true},
 		"root in a container":  {Uids: true, Landlock: newest},
-		"rootless":             {Namespaces: true, Landlock: newest, Broker: newest < landlockScopes},
-		"rootless, Linux 6.8":  {Namespaces: true, Landlock: 4, Broker: true},
-		"rootless, Linux 5.15": {Namespaces: true, Broker: true},
+		"rootless":             {Namespaces: true, Landlock: newest, Network: true},
+		"rootless, Linux 6.8":  {Namespaces: true, Landlock: 4, Network: true},
+		"rootless, Linux 5.15": {Namespaces: true, Network: true},
 	} {
 		t.Run(name, func(t *testing.T) { test(t, newMachine(t, layers)) })
 	}
@@ -73,6 +74,7 @@ func TestAGuestHasItsOwnThingsAndNotTheOwners(t *testing.T) {
 			"write:new": true, "write:$HOME/new": true, "write:$TMPDIR/new": true, "write:/dev/null": true, "write:/dev/stdout": true, "rename:.": true,
 			"own-port": true, "own-socket:relative": true, "own-socket:$TMPDIR/socket": true, "own-socket:@" + m.dir: true, "other-limit": true,
 			"keyring": false, "untag": false, "privilege": false, owner.File: false, owner.Process: false,
+			owner.Port:           !c.GetNetwork(),
 			owner.PathSocket:     !c.GetNamespaces() && c.GetLandlock() < landlockSockets,
 			owner.AbstractSocket: !c.GetNamespaces() && c.GetLandlock() < landlockScopes,
 		})

@@ -37,7 +37,7 @@ func when(verdict uint32, tests ...test) []bpf.Instruction {
 	return append(code, bpf.RetConstant{Val: verdict})
 }
 
-func filter(broker bool) []bpf.Instruction {
+func filter() []bpf.Instruction {
 	const absent, refused = unix.SECCOMP_RET_ERRNO | uint32(unix.ENOSYS), unix.SECCOMP_RET_ERRNO | uint32(unix.EPERM)
 	call := func(number uint32) test { return test{numberAt, bpf.JumpEqual, number} }
 	locks := func(argument uint32) test { return test{argumentsAt + 8*argument, bpf.JumpEqual, unix.RLIMIT_LOCKS} }
@@ -52,35 +52,28 @@ func filter(broker bool) []bpf.Instruction {
 		when(refused, call(unix.SYS_PRLIMIT64), locks(1), test{argumentsAt + 16, bpf.JumpNotEqual, 0}),
 		when(refused, call(unix.SYS_PRLIMIT64), locks(1), test{argumentsAt + 20, bpf.JumpNotEqual, 0}),
 	)
-	if broker {
-		// io_uring connects without making the call.
-		code = slices.Concat(code, when(absent, call(unix.SYS_IO_URING_SETUP)), when(unix.SECCOMP_RET_USER_NOTIF, call(unix.SYS_CONNECT)))
-	}
 	return append(code, when(unix.SECCOMP_RET_ALLOW)...)
 }
 
-// installFilter binds the calling thread. With broker, it returns the descriptor on which connections are asked for.
-func installFilter(broker bool) (listener int, err error) {
+// installFilter binds the calling thread.
+func installFilter() error {
 	if architectures[runtime.GOARCH] == 0 {
-		return 0, errors.New("there is no filter for " + runtime.GOARCH)
+		return errors.New("there is no filter for " + runtime.GOARCH)
 	}
-	raw, err := bpf.Assemble(filter(broker))
+	raw, err := bpf.Assemble(filter())
 	if err != nil {
-		return 0, err
+		return err
 	}
 	code := make([]unix.SockFilter, len(raw))
 	for i, r := range raw {
 		code[i] = unix.SockFilter{Code: r.Op, Jt: r.Jt, Jf: r.Jf, K: r.K}
 	}
 	// Older kernels would otherwise turn on a mitigation that slows numerical work and guards only the guest itself.
-	flags := uintptr(unix.SECCOMP_FILTER_FLAG_SPEC_ALLOW)
-	if broker {
-		flags |= unix.SECCOMP_FILTER_FLAG_NEW_LISTENER
-	}
+	const flags = unix.SECCOMP_FILTER_FLAG_SPEC_ALLOW
 	program := unix.SockFprog{Len: uint16(len(code)), Filter: &code[0]}
-	fd, _, errno := unix.Syscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, flags, uintptr(unsafe.Pointer(&program)))
+	_, _, errno := unix.Syscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, flags, uintptr(unsafe.Pointer(&program)))
 	if errno != 0 {
-		return 0, errno
+		return errno
 	}
-	return int(fd), nil
+	return nil
 }
