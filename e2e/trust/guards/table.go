@@ -16,6 +16,7 @@ const (
 
 	keyspaces = "TestAUserReachesOnlyTheirKeyspaces/"
 	replies   = "TestAReplySubjectCannotReachTheDocument/"
+	allDisk   = "TestAllOfAUsersDiskCounts/"
 	reaching  = "TestWhoMayReachIntoAGuest/"
 	itself    = "TestAMemberSpeaksAndListensOnlyAsItself/"
 )
@@ -90,6 +91,13 @@ var guards = []guard{
 	{"who may reach into a guest", []overlay.Edit{overlay.Replace(agent, "if !r.admits(", "if false && !r.admits(")}, []string{reaching + "strangers"}},
 	{"only its user runs commands in unconfined work", []overlay.Edit{overlay.Replace(agent, "t.confinement == nil && v.caller != user", "t.confinement == nil && false")}, []string{reaching + "unconfined"}},
 	{"only a guest's own ports", []overlay.Edit{overlay.Replace(agent+"/proc", "for _, pid := range pids {\n\t\tfds, _ :=", "return true; for _, pid := range pids {\n\t\tfds, _ :=")}, []string{reaching + "ports"}},
+	{"a user's disk", []overlay.Edit{
+		overlay.Replace(agent+"/warden", "if r.need > 0 && totals[user] > share &&", "if false && totals[user] > share &&"),
+	}, []string{allDisk + "home", allDisk + "tmp", allDisk + "deleted", allDisk + "setup"}},
+	{"a user's processes", []overlay.Edit{overlay.Replace(agent+"/warden", "return proc.MostThreads() / 4", "return proc.MostThreads()")},
+		[]string{"TestAForkBombMeetsALimit/root", "TestAForkBombMeetsALimit/rootless"}},
+	{"a user's shared memory", []overlay.Edit{overlay.Replace(agent+"/proc", "files, device := SharedFiles(pids)", "var files, device uint64")},
+		[]string{"TestSharedMemoryCountsOnce/rootless"}},
 	{"no sandbox, no guests", []overlay.Edit{
 		overlay.Replace("internal/fleet", "(c.GetUids() || c.GetNamespaces())", "true"),
 	}, []string{"TestAMemberThatCannotConfineTakesOnlyItsOwnersWork"}},
