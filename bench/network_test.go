@@ -7,8 +7,10 @@ import (
 	"os"
 	"os/exec"
 	"slices"
+	"strconv"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/sublet/sublet/e2e/harness"
 )
@@ -105,6 +107,54 @@ func BenchmarkRanks(b *testing.B) {
 					b.ReportMetric(1e6*seconds, "round-trip-µs")
 				})
 			}
+		})
+	}
+}
+
+// BenchmarkOwnNetwork gives what a network adds to a confined guest, against a member that shares all its ports.
+// It counts the CPU time of the keeper and its children, which others' load changes less than it does the clock's.
+func BenchmarkOwnNetwork(b *testing.B) {
+	const subtasks, sleepers = 300, 50
+	for name, flags := range map[string][]string{"own": nil, "shared": {"--share-port", "all"}} {
+		b.Run(name, func(b *testing.B) {
+			f := harness.New(b)
+			f.Up(0, harness.Calm...)
+			f.Serve(append([]string{"serve", "agent", "--name", "m1"}, flags...)...)
+			user, keeper := f.User("alice"), f.Keepers("m1")[0]
+			user.Patience = 5 * time.Minute
+			read := func(pid int, file string) string {
+				text, err := os.ReadFile(fmt.Sprint("/proc/", pid, "/", file))
+				f.Must(err)
+				return string(text)
+			}
+			kibibytes := func() (sum int) {
+				for _, pid := range append(harness.Children(keeper), keeper) {
+					_, rest, _ := strings.Cut(read(pid, "status"), "RssAnon:")
+					n, _ := strconv.Atoi(strings.Fields(rest)[0]) // The kernel wrote it.
+					sum += n
+				}
+				return sum
+			}
+			before := kibibytes()
+			user.Apply(fmt.Sprintf("{kind: program, name: idle, replicas: %d, needs: {cpu: 0.001}, "+
+				"command: [sh, -c, 'echo up; exec sleep 600']}", sleepers))
+			user.Await("all to start", func() bool { return strings.Count(user.Run("logs", "idle"), "up") == sleepers })
+			b.ReportMetric(float64(kibibytes()-before)/sleepers, "KiB/idle-guest")
+			user.Run("delete", "idle")
+			user.Await("all to end", func() bool { return len(harness.Children(keeper)) == 0 })
+
+			spent := func() (sum time.Duration) {
+				for _, ticks := range strings.Fields(read(keeper, "stat"))[13:17] {
+					n, _ := strconv.Atoi(ticks) // The same.
+					sum += time.Duration(n) * 10 * time.Millisecond
+				}
+				return sum
+			}
+			cpu, began := spent(), time.Now()
+			user.Run("run", "--no-ship", "--array", fmt.Sprint("1-", subtasks), "--", "true")
+			b.ReportMetric(0, "ns/op")
+			b.ReportMetric(millis(time.Since(began))/subtasks, "ms/no-op")
+			b.ReportMetric(millis(spent()-cpu)/subtasks, "cpu-ms/no-op")
 		})
 	}
 }

@@ -29,6 +29,8 @@ import (
 const (
 	// maxConnections bounds those that lead in or out of one network.
 	maxConnections = 4096
+	// Nor may it have more than this part of the descriptors that all networks share, for connections or for UDP.
+	filesPart = 16
 	// What a guest wrote just before it ended is still passed on, for at most flushWithin.
 	flushWithin, flushCheck = time.Minute, 50 * time.Millisecond
 )
@@ -49,6 +51,7 @@ type Network struct {
 	// rank is nil for all but a rank of a group.
 	rank *rank
 
+	most        int
 	connections atomic.Int64
 	tcp         tcpFlows
 	udp         udpFlows
@@ -56,7 +59,9 @@ type Network struct {
 
 // Open makes a network. The caller needs Capabilities.
 func Open(spec *pb.Network) (*Network, error) {
-	n := &Network{}
+	var files unix.Rlimit
+	_ = unix.Getrlimit(unix.RLIMIT_NOFILE, &files) // It cannot fail for ourselves.
+	n := &Network{most: int(min(maxConnections, files.Max/filesPart))}
 	n.ctx, n.cancel = context.WithCancel(context.Background())
 	var err error
 	if spec.GetRankAddress() != "" {
@@ -131,7 +136,7 @@ func inside[T any](n *Network, do func() (T, error)) (T, error) {
 
 // carry runs one connection, and reports false if there are too many.
 func (n *Network) carry(connection func()) bool {
-	if n.connections.Add(1) > maxConnections {
+	if n.connections.Add(1) > int64(n.most) {
 		n.connections.Add(-1)
 		return false
 	}

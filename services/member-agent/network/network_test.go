@@ -203,3 +203,15 @@ func TestWhatAGuestWroteOutlastsIt(t *testing.T) {
 		t.Error("the network is still there")
 	}
 }
+
+func TestConnectionsAreBounded(t *testing.T) {
+	guest, other := open(t, nil), open(t, nil)
+	port := place{t: t}.serve(member4+":0", "server")
+	guest.connections.Add(int64(guest.most) - 1)
+	defer guest.connections.Add(1 - int64(guest.most))
+	last, err := guest.dial("tcp", member4, port)
+	must(t, err)
+	defer last.Close()
+	guest.isRefused(member4, port)
+	other.reaches(member4, port, "server")
+}

@@ -25,9 +25,7 @@ const (
 	lookEvery = 100 * time.Millisecond
 	// A packet longer than this is taken for bulk data, which announces no port.
 	shortPacket = 16 << 10
-	// maxRankPorts bounds those that are published.
-	maxRankPorts = 2048
-	blockPorts   = 2000
+	blockPorts  = 2000
 )
 
 // blocks begin the ranges from which the kernel picks ranks' ports. A port that is free in a rank's network has to be
@@ -143,7 +141,7 @@ func (n *Network) publishListeners() bool {
 		}
 	}
 	for port := range ports {
-		if r.published[port] != nil || len(r.published) == maxRankPorts {
+		if r.published[port] != nil || len(r.published) == n.most {
 			continue
 		}
 		// One that is taken on the member is tried again at the next look.

@@ -42,7 +42,7 @@ func (n *Network) pass(e ends, data []byte, dial func() (*net.UDPConn, error), a
 			return
 		}
 		f = &udpFlow{UDPConn: conn}
-		n.udp.add(e, f)
+		n.udp.add(e, f, min(maxUDPFlows, n.most))
 		go n.awaitAnswers(e, f, answer)
 	}
 	// A full buffer loses the datagram, since a wait would hold up the whole link.
@@ -57,11 +57,11 @@ func (f *udpFlow) touch() {
 	_ = f.SetReadDeadline(f.used.Add(quietFor)) // It has been closed.
 }
 
-func (u *udpFlows) add(e ends, f *udpFlow) {
+func (u *udpFlows) add(e ends, f *udpFlow, most int) {
 	if u.byEnds == nil {
 		u.byEnds = map[ends]*udpFlow{}
 	}
-	if len(u.byEnds) >= maxUDPFlows {
+	if len(u.byEnds) >= most {
 		var oldest ends
 		for other, flow := range u.byEnds {
 			if known := u.byEnds[oldest]; known == nil || flow.used.Before(known.used) {

@@ -3,6 +3,7 @@
 package sandbox
 
 import (
+	"cmp"
 	"fmt"
 	"net/netip"
 	"os"
@@ -51,22 +52,25 @@ func cover(file, text string) {
 // ownHosts has the machine's name stand for an address that the guest has, since gloo and others listen there.
 // A rank's must be the one that the other ranks can reach.
 func ownHosts(hosts, name, rankAddress string) string {
-	var own strings.Builder
-	own.WriteString(network.Address(rankAddress) + " " + name + "\n")
+	var rest strings.Builder
+	var names []string
 	isName := func(word string) bool { return strings.EqualFold(word, name) }
 	for line := range strings.Lines(hosts) {
 		entry, _, _ := strings.Cut(line, "#")
 		words := strings.Fields(entry)
 		if !slices.ContainsFunc(words, isName) {
-			own.WriteString(line)
+			rest.WriteString(line)
 			continue
 		}
 		if address, _ := netip.ParseAddr(words[0]); address.IsLoopback() && rankAddress == "" {
 			return hosts
 		}
-		if words = slices.DeleteFunc(words, isName); len(words) > 1 {
-			own.WriteString(strings.Join(words, " ") + "\n")
+		if slices.Contains(words, "localhost") {
+			rest.WriteString(strings.Join(slices.DeleteFunc(words, isName), " ") + "\n")
+		} else if names == nil {
+			// The full name stays first, which is how programs learn it.
+			names = words[1:]
 		}
 	}
-	return own.String()
+	return network.Address(rankAddress) + " " + cmp.Or(strings.Join(names, " "), name) + "\n" + rest.String()
 }
