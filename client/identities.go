@@ -114,7 +114,7 @@ func (c *Client) Identities(ctx context.Context) (*pb.IdentityPage, error) {
 	return all, err
 }
 
-// UserID returns the id that a user's name stands for at present, and whether that user has logged in and is not revoked.
+// UserID returns the id that a user's name stands for at present, and whether that user has a key.
 func (c *Client) UserID(ctx context.Context, name string) (id string, known bool, err error) {
 	reply, err := call(ctx, c, bus.UnknownUsers, &pb.UserNames{Names: []string{name}}, &pb.UserNames{})
 	return cmp.Or(reply.GetIds()[name], name), err == nil && len(reply.GetNames()) == 0, err

@@ -144,7 +144,7 @@ func (j *joining) findOwner(member, name string) string {
 	}
 	switch {
 	case err != nil:
-		j.cmd.PrintErrf("warning: the fleet is out of reach, so --owner %s is taken as an id; `sublet users` lists them\n", name)
+		j.cmd.PrintErrf("warning: the fleet is out of reach, so --owner %s is taken as an id\n", name)
 	case !known:
 		j.cmd.PrintErrf("its owner is the user with the id %s, who has yet to log in or has been revoked\n", id)
 	}

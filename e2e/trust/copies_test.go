@@ -27,7 +27,9 @@ func copyHome(t *testing.T, from *harness.Fleet, elsewhere bool) *harness.Fleet 
 func wantRefusedAsCopy(t *testing.T, f *harness.Fleet) {
 	t.Helper()
 	agent := f.Start(harness.Sublet(), "serve", "agent")
-	f.Await("the copy to end or serve", func() bool { return agent.Exited() || strings.Contains("\n"+agent.Output(), "\nready") })
+	f.Await("the copy to end or serve", func() bool {
+		return agent.Exited() || strings.Contains("\n"+agent.Output(), "\nready")
+	})
 	if agent.End(syscall.SIGTERM) == 0 {
 		breach(t, "a copy of the member is not refused:\n%s", agent.Output())
 		t.FailNow()

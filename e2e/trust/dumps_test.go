@@ -26,7 +26,9 @@ func TestAStoredDumpShowsNoSecret(t *testing.T) {
 	alice.Run("secret", "set", "TOKEN", "--file", alice.Write("value", secret))
 	alice.Apply("{kind: task, name: job, migrate: process, snapshot_every: 10s, secrets: [TOKEN], pin: m1, " +
 		"command: [sh, -c, 'echo " + plain + " > file; exec sleep 3600']}")
-	placed := alice.AwaitPlacement("job", "to have a dump", func(p *pb.PlacementView) bool { return p.GetSnapshot().GetImage() != "" })
+	placed := alice.AwaitPlacement("job", "to have a dump", func(p *pb.PlacementView) bool {
+		return p.GetSnapshot().GetImage() != ""
+	})
 
 	// A backup has these same messages. The guest's file shows that a search would find a value in them.
 	must(t, tap.Publish("end", nil))

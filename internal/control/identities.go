@@ -44,7 +44,8 @@ func (s *State) invite(req *pb.InviteRequest) (*pb.WriteReply, error) {
 	}
 	named := req.GetRole() == pb.Role_ROLE_USER && name != ""
 	if id := req.GetUserId(); id != "" && (!named || s.doc.Identities.Get(id).GetRole() != pb.Role_ROLE_USER) {
-		return nil, fleet.Refuse(fleet.NotFound, "no user %s has had the id %.80q; `sublet users` lists names and ids", clip(name), id)
+		return nil, fleet.Refuse(fleet.NotFound, "no user %s has had the id %.80q; `sublet users` lists names and ids",
+			clip(name), id)
 	}
 	if named && fleet.CheckIdentityName(name) == nil {
 		invitation.UserId = s.idToEnrol(invitation, name)
@@ -61,8 +62,8 @@ func (s *State) invite(req *pb.InviteRequest) (*pb.WriteReply, error) {
 	reply := effect(invitation.GetId(), "created", "")
 	reply.Invitation = invitation
 	if last := s.doc.Named(name); named && fleet.Revoked(last) && req.GetUserId() == "" {
-		reply.Effects[0].Note = fmt.Sprintf("this is for a new person, with the id %s, who gets nothing of the %s who was revoked; "+
-			"to let that one back in, withdraw it with `sublet revoke %s`, and invite with --id %s",
+		reply.Effects[0].Note = fmt.Sprintf("this is for a new person, with the id %s, who gets nothing of the %s "+
+			"who was revoked; to let that one back in, run `sublet revoke %s`, and invite with --id %s",
 			invitation.GetUserId(), name, invitation.GetId(), fleet.IdentityID(last))
 	}
 	return reply, nil
@@ -235,7 +236,8 @@ func (s *State) roomForKey(old *pb.Identity) error {
 	}
 	switch {
 	case len(old.GetKeys()) >= maxLogins:
-		return fleet.Refuse(fleet.Conflict, "%s has logged in %d times; have an admin revoke that user and invite them with --id %s",
+		return fleet.Refuse(fleet.Conflict, "%s has logged in %d times; have an admin revoke that user "+
+			"and invite them with --id %s",
 			old.GetName(), maxLogins, fleet.IdentityID(old))
 	case total >= maxKeys:
 		return fleet.Refuse(fleet.Conflict, "this fleet has enrolled %d keys, which is the most that its bus can revoke", maxKeys)

@@ -60,6 +60,7 @@ func (s *State) checkInstance(in Beat) error {
 }
 
 func (s *State) emitCopy(in Beat) {
-	s.emit(&pb.Event{Kind: "member.copied", Member: in.Member}, "a second %s, at %s, is refused: it runs from a copy of its home",
+	s.emit(&pb.Event{Kind: "member.copied", Member: in.Member},
+		"a second %s, at %s, is refused: it runs from a copy of its home",
 		in.Member, clip(in.Beat.GetFacts().GetAddress()))
 }

@@ -72,7 +72,8 @@ func (s *State) leftByUser(name, id string) string {
 	})
 	note := "(nothing of theirs is deleted: admins reach it with --keyspace " + id
 	if len(programs)+len(tasks) > 0 {
-		note += fmt.Sprintf("; their %s and %s will carry on", units.Count(len(programs), "program"), units.Count(len(tasks), "task"))
+		note += fmt.Sprintf("; their %s and %s will carry on",
+			units.Count(len(programs), "program"), units.Count(len(tasks), "task"))
 	}
 	if len(members) > 0 {
 		note += "; their machines are members until they are revoked too: " + clip(strings.Join(members, ", "))

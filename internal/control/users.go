@@ -79,7 +79,8 @@ func (s *State) checkID(i *pb.Invitation, name string) error {
 	case owner != "" && owner != name:
 		return fleet.Refuse(fleet.Conflict, "the name %s is taken: it is the id of the user %s; choose another", name, owner)
 	case old != nil && old.GetName() != name:
-		return fleet.Refuse(fleet.Conflict, "%s is the id of %s, not of %s; `sublet users` lists them", id, old.GetName(), name)
+		return fleet.Refuse(fleet.Conflict, "%s is the id of %s, not of %s; `sublet users` lists them",
+			id, old.GetName(), name)
 	case holder != nil && !fleet.Revoked(holder) && fleet.IdentityID(holder) != id:
 		return fleet.Refuse(fleet.Conflict, "the name %s is taken: the user with the id %s has it; "+
 			"have an admin run `sublet revoke %[1]s` first", name, fleet.IdentityID(holder))

@@ -126,7 +126,8 @@ func (r *registrar) invite(ctx context.Context, caller string, req *pb.InviteReq
 		return nil, err
 	}
 	token, addresses, err := r.Authority.Token(reply.GetInvitation())
-	return &pb.InviteReply{Token: token, Invitation: reply.GetInvitation(), Addresses: addresses, Note: reply.GetEffects()[0].GetNote()}, err
+	note := reply.GetEffects()[0].GetNote()
+	return &pb.InviteReply{Token: token, Invitation: reply.GetInvitation(), Addresses: addresses, Note: note}, err
 }
 
 func (r *registrar) enrol(ctx context.Context, invitation string, req *pb.EnrolRequest) (*pb.EnrolReply, error) {

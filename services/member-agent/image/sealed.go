@@ -63,7 +63,8 @@ func appendChunk(file *pb.Entry, data []byte) blob.Hash {
 // IsSealed is false for an image that was stored in format 1.
 func IsSealed(stored *pb.Manifest) bool {
 	entries := stored.GetEntries()
-	return len(entries) == 3 && string(entries[1].GetPath()) == sealedChunks && string(entries[2].GetPath()) == sealedManifest
+	return len(entries) == 3 && string(entries[1].GetPath()) == sealedChunks &&
+		string(entries[2].GetPath()) == sealedManifest
 }
 
 // Unseal is the reverse of Seal. As from any source, the chunks are to be checked against their hashes.
