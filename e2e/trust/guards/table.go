@@ -75,6 +75,18 @@ var guards = []guard{
 		overlay.Replace("internal/seal", "func (k Key) Open(sealed []byte, into proto.Message) error {", "func (k Key) Open(sealed []byte, into proto.Message) error { return proto.Unmarshal(sealed, into);"),
 	}, []string{"TestSecrets/bus", "TestSecrets/disk"}},
 	{"secrets are masked", []overlay.Edit{overlay.Replace(agent+"/keeper", "if len(m.values) == 0 {", "if true {")}, []string{"TestSecrets/logs"}},
+	{"dumps are sealed", []overlay.Edit{
+		overlay.Replace("internal/seal", "if data == nil {\n\t\treturn nil", "if true {\n\t\treturn data"),
+	}, []string{"TestAStoredDumpShowsNoSecret"}},
+	{"the key to dumps goes only with an order", []overlay.Edit{
+		overlay.Replace("internal/control", "if !hasOrder {", "if false && !hasOrder {"),
+	}, []string{"TestAStoredDumpShowsNoSecret"}},
+	{"an id is never given again", []overlay.Edit{
+		overlay.Replace("internal/control", "cmp.Or(s.expectedAs(name), s.freeID(name))", "name"),
+	}, []string{"TestTheNextUserOfANameInheritsNothing"}},
+	{"one instance of a member", []overlay.Edit{
+		overlay.Replace("internal/control", `if held == "" ||`, "if true ||"),
+	}, []string{"TestACopiedMemberIsRefusedAndItsWorkRunsOnce"}},
 
 	{"a guest's files", []overlay.Edit{view, landlock, uid}, confined("home", "keys", "guest", "path", "share")},
 	{"a guest's signals", []overlay.Edit{
