@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"fmt"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/sublet/sublet/internal/fleet"
@@ -164,44 +163,54 @@ func (s *State) explainFull(keyspace string) (why, remedy string) {
 		return why, s.advise(keyspace, "results", resultBytes) + ", or have an admin raise cap.results"
 	case s.bounds.storeFull.has(keyspace, s.now):
 		why = "the files of keyspace " + keyspace + " fill its share of the store"
-		return why, s.advise(keyspace, "results", resultBytes) + ", which makes room within about half an hour, " +
+		// Only the store knows their sizes.
+		return why, s.advise(keyspace, "history", unfetched) + ", which makes room within about half an hour, " +
 			"or have an admin raise the cap of the stream OBJ_blobs"
 	}
 	return "", ""
 }
 
-// advise names the tasks that hold most of something. Ended ones come first, and of equals the oldest.
+// advise names the tasks that hold most of something, and of equals the oldest. It names work that is under way only if
+// deleting all that has ended would free little.
 func (s *State) advise(keyspace, what string, of measure) string {
 	if text, ok := s.bounds.advice[[2]string{keyspace, what}]; ok {
 		return text
 	}
-	var most []*fleet.TaskWeight
+	var ended, underWay []*fleet.TaskWeight
+	freed := 0
 	for w := range s.doc.TaskWeights(keyspace) {
-		if of(w.Holding()) == 0 {
-			continue
+		switch h := w.Holding(); {
+		case of(h) == 0:
+		case h.Waiting > 0:
+			underWay = keepLargest(underWay, w, of)
+		default:
+			ended, freed = keepLargest(ended, w, of), freed+of(h)
 		}
-		at, _ := slices.BinarySearchFunc(most, w, func(a, b *fleet.TaskWeight) int {
-			return cmp.Or(a.Holding().Waiting-b.Holding().Waiting, of(b.Holding())-of(a.Holding()),
-				a.EndedAt.Compare(b.EndedAt), cmp.Compare(a.Name, b.Name))
-		})
-		most = slices.Insert(most, at, w)
-		most = most[:min(len(most), namedInAdvice)]
 	}
 	text := "delete some work that `sublet ps --all` lists"
-	if len(most) > 0 {
-		var names []string
-		for _, w := range most {
-			// Work that is under way is named only if there is nothing else.
-			if w.Holding().Waiting == most[0].Holding().Waiting {
-				names = append(names, w.Name)
-			}
-		}
-		if text = "delete some, as with `sublet delete " + strings.Join(names, " ") + "`"; most[0].Holding().Unfetched > 0 {
-			text = "fetch some with `sublet get NAME`, or " + text
-		}
+	if own, _ := s.doc.Holding(keyspace); freed > of(own)/8 {
+		text = "fetch some with `sublet get NAME`, or delete some, as with " + deleteCommand(ended)
+	} else if len(underWay) > 0 {
+		text = "delete some that has yet to end, as with " + deleteCommand(underWay)
 	}
 	s.bounds.advice[[2]string{keyspace, what}] = text
 	return text
+}
+
+func keepLargest(largest []*fleet.TaskWeight, w *fleet.TaskWeight, of measure) []*fleet.TaskWeight {
+	at, _ := slices.BinarySearchFunc(largest, w, func(a, b *fleet.TaskWeight) int {
+		return cmp.Or(of(b.Holding())-of(a.Holding()), a.EndedAt.Compare(b.EndedAt), cmp.Compare(a.Name, b.Name))
+	})
+	largest = slices.Insert(largest, at, w)
+	return largest[:min(len(largest), namedInAdvice)]
+}
+
+func deleteCommand(tasks []*fleet.TaskWeight) string {
+	command := "`sublet delete"
+	for _, w := range tasks {
+		command += " " + w.Name
+	}
+	return command + "`"
 }
 
 // checkBacklog has the client wait a moment.
