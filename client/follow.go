@@ -3,6 +3,7 @@ package client
 import (
 	"context"
 	"errors"
+	"math"
 
 	"github.com/sublet/sublet/internal/bus"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
@@ -39,7 +40,15 @@ type EventOptions struct {
 
 // Events calls each for every event that the user may see, in order. An error from each ends it.
 func (c *Client) Events(ctx context.Context, opts EventOptions, each func(*pb.Event) error) error {
-	req := &pb.EventsRequest{After: opts.After}
+	req, last := &pb.EventsRequest{After: opts.After}, uint64(math.MaxUint64)
+	// Otherwise it would not end for as long as anyone else makes events.
+	if !opts.Follow {
+		status, err := c.Status(ctx)
+		if err != nil {
+			return err
+		}
+		last = status.GetEvents()
+	}
 	return follow(ctx, opts.Follow, func() (bool, error) {
 		page, err := call(ctx, c, bus.Events, req, &pb.EventPage{})
 		before := req.GetAfter()
@@ -53,6 +62,6 @@ func (c *Client) Events(ctx context.Context, opts EventOptions, each func(*pb.Ev
 			req.After = event.GetNumber()
 		}
 		req.After = max(req.GetAfter(), page.GetThrough())
-		return req.GetAfter() > before, err
+		return req.GetAfter() > before && req.GetAfter() < last, err
 	})
 }
