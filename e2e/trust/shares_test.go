@@ -30,9 +30,11 @@ const (
 func TestOneUserFloodsEveryBoundAndAnotherLosesNothing(t *testing.T) {
 	t.Parallel()
 	admin := newHome(t)
-	caps := []string{fmt.Sprint("cap.history=", historyCap), fmt.Sprint("cap.waiting=", waitingCap), "cap.results=16KiB"}
+	caps := []string{fmt.Sprint("cap.history=", historyCap), fmt.Sprint("cap.waiting=", waitingCap),
+		"cap.results=16KiB"}
 	admin.Up(1, append(caps, harness.Calm...)...)
-	for name, bytes := range map[string]int64{bus.LogsStream: logsCap, bus.EventsStream: eventsCap, "OBJ_blobs": blobCap} {
+	for name, bytes := range map[string]int64{bus.LogsStream: logsCap, bus.EventsStream: eventsCap,
+		"OBJ_blobs": blobCap} {
 		setCap(t, admin, name, bytes)
 	}
 	alice, flo := login(t, admin, "alice"), login(t, admin, "flo")
@@ -69,7 +71,8 @@ func TestOneUserFloodsEveryBoundAndAnotherLosesNothing(t *testing.T) {
 	}
 	alice.Run("get", "trained")
 	alice.Run("get", "fetched")
-	contains(t, alice.Read("sublet-out/trained/0/model.pt")+alice.Read("sublet-out/fetched/0/fetched.pt"), "weights\nweights\n")
+	contains(t, alice.Read("sublet-out/trained/0/model.pt")+alice.Read("sublet-out/fetched/0/fetched.pt"),
+		"weights\nweights\n")
 	for name, want := range map[string]bool{"trained": true, "fetched": true, "running": false} {
 		if work, err := alice.Client().Show(t.Context(), name); err != nil || work.GetTask().GetFetched() != want {
 			t.Errorf("that %s is fetched should be %v (%v)", name, want, err)
@@ -164,7 +167,8 @@ func flood(t *testing.T, flo *harness.Fleet) (stop func()) {
 
 // small is the command that runs a script which needs next to nothing.
 func small(name, script string, flags ...string) []string {
-	return slices.Concat([]string{"run", "--no-ship", "--cpu", "0.01", "--name", name}, flags, []string{"--", "sh", "-c", script})
+	return slices.Concat([]string{"run", "--no-ship", "--cpu", "0.01", "--name", name}, flags,
+		[]string{"--", "sh", "-c", script})
 }
 
 func setCap(t *testing.T, admin *harness.Fleet, name string, bytes int64) {
@@ -178,7 +182,8 @@ func setCap(t *testing.T, admin *harness.Fleet, name string, bytes int64) {
 	must(t, err)
 }
 
-// commitsWaited runs a task to its end, with its output and files, and counts the commits from its submission to its start.
+// commitsWaited runs a task to its end, with its output and files, and counts the commits from its submission to its
+// start.
 func commitsWaited(t *testing.T, user *harness.Fleet, name string) uint64 {
 	stdout, stderr, code := user.Try(small(name, "echo served; echo "+name+" > "+name)...)
 	if code != 0 || stdout != "served\n" || user.Read(name) != name+"\n" {
@@ -203,7 +208,8 @@ func standingOf(t *testing.T, user *harness.Fleet) map[string]string {
 		stdout, stderr, _ := user.Try("logs", name)
 		results, err := user.Client().Results(t.Context(), name)
 		encoded, _ := proto.Marshal(&pb.ResultPage{Results: results})
-		standing["the output of "+name], standing["the results of "+name] = stdout+stderr, fmt.Sprintf("%q %v", encoded, err)
+		standing["the output of "+name], standing["the results of "+name] = stdout+stderr,
+			fmt.Sprintf("%q %v", encoded, err)
 	}
 	p := user.AwaitRunning("running", "")
 	standing["the running task"] = fmt.Sprintf("attempt %d in %s.", p.GetAttempt(), p.GetDirectory())

@@ -11,8 +11,8 @@ import (
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
-// A keyspace that is over its share of something that must stay is refused new work. If that is its results or its stored
-// files, which work adds to as it runs, its subtasks wait too. Nobody else is told or held.
+// A keyspace that is over its share of something that must stay is refused new work. If that is its results or its
+// stored files, which work adds to as it runs, its subtasks wait too. Nobody else is told or held.
 
 const (
 	// These outlast the pauses between reports, and end a hold whose reporter has died.
@@ -112,15 +112,17 @@ func (s *State) checkWaiting(keyspace string, more int) error {
 	own, _ := s.doc.Holding(keyspace)
 	if most := s.share(waiting, s.doc.Settings().Caps.Waiting, keyspace, more); own.Waiting+more > most {
 		return fmt.Errorf("keyspace %s would have %s yet to end, and its share of cap.waiting is %d; "+
-			"wait, cancel some that `sublet ps` lists, or use an array", keyspace, units.Count(own.Waiting+more, "task"), most)
+			"wait, cancel some that `sublet ps` lists, or use an array", keyspace,
+			units.Count(own.Waiting+more, "task"), most)
 	}
 	return nil
 }
 
 func (s *State) checkGrowth(keyspace string, bytes int) error {
 	if held, most := s.allowance(definitionBytes, s.doc.Settings().Caps.DefinitionBytes, keyspace); held+bytes > most {
-		return fmt.Errorf("the programs and tasks of keyspace %s would take %s to describe, and its share of cap.definitions "+
-			"is %s; use arrays for many like commands, or %s", keyspace, units.Size(uint64(held+bytes)), units.Size(uint64(most)),
+		return fmt.Errorf("the programs and tasks of keyspace %s would take %s to describe, "+
+			"and its share of cap.definitions is %s; use arrays for many like commands, or %s",
+			keyspace, units.Size(uint64(held+bytes)), units.Size(uint64(most)),
 			s.advise(keyspace, "definitions", definitionBytes))
 	}
 	return nil
@@ -147,7 +149,8 @@ func (s *State) resultsFull(keyspace string) bool {
 func (s *State) heldBack(t *pb.Task) bool {
 	keyspace := t.GetWork().GetKeyspace()
 	return t.GetStage() != fleet.RevertStage &&
-		(s.resultsFull(keyspace) || s.bounds.storeFull.has(keyspace, s.now) || s.bounds.eventBacklog.has(keyspace, s.now))
+		(s.resultsFull(keyspace) || s.bounds.storeFull.has(keyspace, s.now) ||
+			s.bounds.eventBacklog.has(keyspace, s.now))
 }
 
 func (s *State) explainHeldBack(t *pb.Task) (now, change string) {
@@ -226,7 +229,8 @@ func (s *State) checkBacklog(req WriteRequest) error {
 	}
 	for _, keyspace := range keyspaces {
 		if keyspace != "" && s.bounds.eventBacklog.has(keyspace, s.now) {
-			return fleet.Refuse(fleet.Busy, "keyspace %s makes events faster than its old ones can be deleted; try again", keyspace)
+			return fleet.Refuse(fleet.Busy,
+				"keyspace %s makes events faster than its old ones can be deleted; try again", keyspace)
 		}
 	}
 	return nil

@@ -77,7 +77,8 @@ func TestTenThousandSmallTasksPushOutOnlyTheirOwn(t *testing.T) {
 	}
 	l.pass(3 * time.Second)
 	tasks := l.state.doc.Tasks
-	if l.task("files") == nil || tasks.Len() != 10_000 || tasks.Get("flood.t000-00") != nil || tasks.Get("flood.t100-99") == nil {
+	if l.task("files") == nil || tasks.Len() != 10_000 || tasks.Get("flood.t000-00") != nil ||
+		tasks.Get("flood.t100-99") == nil {
 		t.Errorf("%d tasks are left, from %s, and the colleague's is %v", tasks.Len(), tasks.IDs()[0], l.task("files"))
 	}
 }
@@ -86,7 +87,8 @@ func TestWhatWasNeverFetchedStaysAndNewWorkIsRefused(t *testing.T) {
 	l := newSharedLab(t, map[string]string{"cap.history": "2"})
 	l.flood("name: files1", "name: files2", "name: files3")
 	l.takeOver()
-	l.refused(l.floodOf("name: more"), "3 ended tasks whose files were never fetched", "cap.history is 2", "`sublet delete files1 files2 files3`")
+	l.refused(l.floodOf("name: more"), "3 ended tasks whose files were never fetched", "cap.history is 2",
+		"`sublet delete files1 files2 files3`")
 	l.submit("name: files")
 	l.wantTasks("flood.files1 flood.files2 flood.files3 k.files")
 
@@ -121,7 +123,8 @@ func TestResultsAreBoundedAndPushOutNoHistory(t *testing.T) {
 	l.flood("name: old", "name: files, array: 1-1000%20")
 	l.pass(30 * time.Second)
 	wide := l.state.doc.Tasks.Get("flood.files")
-	if own, _ := l.state.doc.Holding("flood"); own.ResultBytes > 64<<10 || fleet.Ended(wide) || l.state.doc.Placed("flood.files") > 0 {
+	if own, _ := l.state.doc.Holding("flood"); own.ResultBytes > 64<<10 || fleet.Ended(wide) ||
+		l.state.doc.Placed("flood.files") > 0 {
 		t.Fatalf("it holds %+v, with %v", own, wide.GetSubtasks())
 	}
 	now, change := l.state.explainTask(wide)
@@ -217,7 +220,8 @@ func TestReceiptsOutlastAFloodOfWrites(t *testing.T) {
 		n++
 		change := &pb.Modification{Retries: new(uint32(n % 2))}
 		return l.writeAs("flood", &pb.TaskRequest{
-			Key: fmt.Sprint(n), Keyspace: "flood", Name: "t", Action: pb.TaskAction_TASK_ACTION_MODIFY, Modification: change,
+			Key: fmt.Sprint(n), Keyspace: "flood", Name: "t", Action: pb.TaskAction_TASK_ACTION_MODIFY,
+			Modification: change,
 		})
 	}
 	for range 1000 {
@@ -226,11 +230,13 @@ func TestReceiptsOutlastAFloodOfWrites(t *testing.T) {
 	l.takeOver()
 	l.pass(time.Minute)
 	l.do(first)
-	l.same(fmt.Sprint(l.state.doc.Tasks.Len(), l.state.doc.Receipts.Get(fleet.ReceiptID("flood", "1")) != nil), "2 true")
+	l.same(fmt.Sprint(l.state.doc.Tasks.Len(), l.state.doc.Receipts.Get(fleet.ReceiptID("flood", "1")) != nil),
+		"2 true")
 
 	// Large answers stand in for a hundred thousand small ones.
 	for i := range maxReceiptBytes / 4 * 3 >> 20 {
-		large := &pb.Receipt{Key: fmt.Sprint("large", i), Caller: "flood", Reply: effect(strings.Repeat("x", 1<<20), "", "")}
+		large := &pb.Receipt{Key: fmt.Sprint("large", i), Caller: "flood",
+			Reply: effect(strings.Repeat("x", 1<<20), "", "")}
 		l.state.doc.Receipts.Put(large)
 		l.state.noteReceipt(large)
 	}

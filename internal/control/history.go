@@ -12,8 +12,8 @@ import (
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
-// A task that has ended stays in the document, where no pass looks at it. Whether a key is free, what `after` waits for and
-// what a retry starts from are then decided in the same commit as everything else.
+// A task that has ended stays in the document, where no pass looks at it. Whether a key is free, what `after` waits for
+// and what a retry starts from are then decided in the same commit as everything else.
 //
 // It goes before its time only if it is expendable, and only for its own keyspace's excess.
 
@@ -35,7 +35,8 @@ type history struct {
 
 func (s *State) loadHistory() {
 	ended := slices.DeleteFunc(s.doc.Tasks.All(), func(t *pb.Task) bool {
-		return t.GetState() != fleet.Succeed || t.GetLastStartAt() == nil || t.GetSteps() != 1 || fleet.Total(t.GetSubtasks()) != 1
+		return t.GetState() != fleet.Succeed || t.GetLastStartAt() == nil || t.GetSteps() != 1 ||
+			fleet.Total(t.GetSubtasks()) != 1
 	})
 	slices.SortStableFunc(ended, func(a, b *pb.Task) int { return a.GetEndedAt().AsTime().Compare(b.GetEndedAt().AsTime()) })
 	for _, t := range ended {
@@ -102,7 +103,8 @@ func (s *State) findTooOld() {
 func (s *State) findExcess() {
 	caps := s.doc.Settings().Caps
 	// The latest stays, so that whoever follows it sees how it ended.
-	most, mostBytes := max(s.share(expendable, caps.History, "", 0), 1), s.share(expendableBytes, caps.HistoryBytes, "", 0)
+	most := max(s.share(expendable, caps.History, "", 0), 1)
+	mostBytes := s.share(expendableBytes, caps.HistoryBytes, "", 0)
 	over := func(h fleet.Holding) bool { return h.Expendable > most || h.ExpendableBytes > mostBytes }
 	var keyspaces []string
 	for keyspace, h := range s.doc.Holdings() {
@@ -115,23 +117,26 @@ func (s *State) findExcess() {
 		left, _ := s.doc.Holding(keyspace)
 		for tasks := s.oldest(keyspace, isExpendable); over(left); tasks = tasks[1:] {
 			s.expireSoon(keyspace, tasks[0])
-			left.Expendable, left.ExpendableBytes = left.Expendable-1, left.ExpendableBytes-tasks[0].Holding().ExpendableBytes
+			left.Expendable--
+			left.ExpendableBytes -= tasks[0].Holding().ExpendableBytes
 		}
 	}
 }
 
-// shedFiles lets go the older half of a keyspace's expendable tasks that have anything in the store. Only the store knows
-// what that has freed, and it asks again if it was too little.
+// shedFiles lets go the older half of a keyspace's expendable tasks that have anything in the store. Only the store
+// knows what that has freed, and it asks again if it was too little.
 func (s *State) shedFiles(keyspace string) {
 	tasks := s.oldest(keyspace, func(w *fleet.TaskWeight) bool {
-		return isExpendable(w) && (w.WithFiles > 0 || s.doc.Recipes.Get(fleet.Qualify(keyspace, w.Name)).GetSpec().GetShip() != "")
+		ship := s.doc.Recipes.Get(fleet.Qualify(keyspace, w.Name)).GetSpec().GetShip()
+		return isExpendable(w) && (w.WithFiles > 0 || ship != "")
 	})
 	s.expireSoon(keyspace, tasks[:(len(tasks)+1)/2]...)
 }
 
 // expire deletes what has been chosen, with at most half of a commit, which leaves the rest for everyone's new work.
 func (s *State) expire() {
-	for h := &s.history; len(h.expiring) > 0 && s.room() && s.doc.Pending() < maxPendingKeys/2; h.expiring = h.expiring[1:] {
+	h := &s.history
+	for ; len(h.expiring) > 0 && s.room() && s.doc.Pending() < maxPendingKeys/2; h.expiring = h.expiring[1:] {
 		if t := s.doc.Tasks.Get(h.expiring[0].id); fleet.Ended(t) && t.GetEndedAt().AsTime().Equal(h.expiring[0].at) {
 			s.remove(s.doc.Tasks.Edit(t, func(t *pb.Task) { t.Work.Deleting = true }))
 		}

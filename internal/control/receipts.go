@@ -12,7 +12,8 @@ import (
 
 // No write takes the place of a receipt that may still be asked for. A caller with too many is refused instead.
 const (
-	// keepReceiptsFor is several times the 32 s for which a client retries. A new leader counts it afresh, so an outage uses none.
+	// keepReceiptsFor is several times the 32 s for which a client retries. A new leader counts it afresh, so an outage
+	// uses none.
 	keepReceiptsFor = 2 * time.Minute
 	// A caller's latest stay longer, for a client that was suspended in the middle of a write.
 	latestReceiptBytes, keepLatestFor = 64 * units.KiB, 24 * time.Hour
@@ -49,18 +50,21 @@ func (s *State) loadReceipts() {
 }
 
 func (s *State) noteReceipt(receipt *pb.Receipt) {
-	own, bytes := cmp.Or(s.receipts.callers[receipt.GetCaller()], &callerReceipts{}), receiptWeight+fleet.StoredSize(receipt)
+	own := cmp.Or(s.receipts.callers[receipt.GetCaller()], &callerReceipts{})
+	bytes := receiptWeight + fleet.StoredSize(receipt)
 	own.kept, own.bytes = append(own.kept, keptReceipt{receipt.GetKey(), bytes, s.now.Elapsed}), own.bytes+bytes
 	s.receipts.callers[receipt.GetCaller()], s.receipts.bytes = own, s.receipts.bytes+bytes
 }
 
 func (s *State) checkReceipts(in Write) error {
 	own := s.receipts.callers[in.Caller]
-	if own == nil || in.Request.GetKey() == "" || own.bytes <= fleet.Allowance(maxReceiptBytes, s.receipts.bytes-own.bytes) {
+	if own == nil || in.Request.GetKey() == "" ||
+		own.bytes <= fleet.Allowance(maxReceiptBytes, s.receipts.bytes-own.bytes) {
 		return nil
 	}
 	return fleet.Refuse(fleet.TryLater, "%s has made %s lately, and the leader has no room to remember more; "+
-		"wait up to %s, and use arrays for many like commands", in.Caller, units.Count(len(own.kept), "write"), units.Duration(keepReceiptsFor))
+		"wait up to %s, and use arrays for many like commands", in.Caller, units.Count(len(own.kept), "write"),
+		units.Duration(keepReceiptsFor))
 }
 
 func (s *State) expireReceipts() {

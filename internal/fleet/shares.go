@@ -8,7 +8,8 @@ import (
 	"github.com/sublet/sublet/internal/units"
 )
 
-// Every bound that keyspaces have in common is divided by one of two rules: Share, or Allowance for bytes that must stay.
+// Every bound that keyspaces have in common is divided by one of two rules: Share, or Allowance for bytes that must
+// stay.
 
 // Share divides a bound max-min fairly. Those who hold less than an equal part keep all that they have, and the others
 // get equal parts of the rest. It returns that part, or the bound itself if there is room for everyone.
@@ -33,7 +34,8 @@ func StreamBounds(maxBytes int64) (trimAt, keep int) {
 	return int(maxBytes / 4 * 3), int(maxBytes / 3 * 2)
 }
 
-// KeepHistoryFor is how long a task stays once it has ended, unless it is expendable and its keyspace is over its share.
+// KeepHistoryFor is how long a task stays once it has ended, unless it is expendable and its keyspace is over its
+// share.
 const KeepHistoryFor = 14 * 24 * time.Hour
 
 // Caps bound the fleet document. With their defaults it stays within its bucket.

@@ -18,7 +18,8 @@ func TestShareLeavesSmallHoldersAllThatTheyHave(t *testing.T) {
 
 func TestACapIsTheSameOnceItIsStored(t *testing.T) {
 	set, err := DefaultSettings().With(map[string]string{"cap.results": "100MB"})
-	if stored := DefaultSettings().withStored(map[string]string{"cap.results": set.Text("cap.results")}); err != nil || stored != set {
+	if stored := DefaultSettings().withStored(map[string]string{"cap.results": set.Text("cap.results")}); err != nil ||
+		stored != set {
 		t.Errorf("%v became %v (%v)", set.Caps, stored.Caps, err)
 	}
 	for _, text := range []string{"0B", "12", "1TiB", "lots"} {

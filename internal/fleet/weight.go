@@ -13,7 +13,8 @@ import (
 )
 
 const (
-	// workWeight stands for the small records of one program or task, so that many small definitions weigh something too.
+	// workWeight stands for the small records of one program or task, so that many small definitions weigh something
+	// too.
 	workWeight = 2 * units.KiB
 	// resultWeight stands for the names of a result's fields.
 	resultWeight = 48
@@ -46,7 +47,8 @@ func recipeWeight(r *pb.Recipe) int { return workWeight + 2*StoredSize(r) }
 
 // Holding is what a keyspace has in the document.
 type Holding struct {
-	// Waiting tasks have not ended. Of those that have, Unfetched ones have files that nobody has fetched, and the others are Expendable.
+	// Waiting tasks have not ended. Of those that have, Unfetched ones have files that nobody has fetched, and the
+	// others are Expendable.
 	Waiting, Unfetched, Expendable int
 	// ExpendableBytes are all the records of expendable tasks. The other two are of what must stay.
 	ExpendableBytes, DefinitionBytes, ResultBytes int

@@ -82,15 +82,16 @@ func trimEvents(ctx context.Context, js jetstream.JetStream, behind func(keyspac
 	return nil
 }
 
-// excessEvents returns the oldest events of each keyspace that has more than its share of keep. The fleet's own count as one more
-// keyspace. The stream's last is never among them, since the outbox goes on from there.
+// excessEvents returns the oldest events of each keyspace that has more than its share of keep. The fleet's own count
+// as one more keyspace. The stream's last is never among them, since the outbox goes on from there.
 func excessEvents(ctx context.Context, js jetstream.JetStream, last uint64, keep int,
 ) (excess []uint64, keyspaces []string, err error) {
 	events, held := map[string][]storedEvent{}, map[string]int{}
 	for after := uint64(0); after < last; {
 		reading, cancel := context.WithTimeout(ctx, commitTimeout)
 		msgs, err := bus.Read(reading, js, bus.Page{
-			Stream: bus.EventsStream, Subject: bus.Event(">"), After: after, Messages: eventsPerPage, MaxBytes: bytesPerPage,
+			Stream: bus.EventsStream, Subject: bus.Event(">"), After: after, Messages: eventsPerPage,
+			MaxBytes: bytesPerPage,
 		})
 		if cancel(); err != nil {
 			return nil, nil, err

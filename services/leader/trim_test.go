@@ -38,13 +38,15 @@ func TestAKeyspaceLosesOnlyItsOwnOldestEvents(t *testing.T) {
 		publish("loud", 30)
 		b.Must(trimEvents(ctx, js, func(keyspaces []string) { slowed = keyspaces }))
 	}
-	msgs, err := bus.Read(ctx, js, bus.Page{Stream: bus.EventsStream, Subject: bus.Event(">"), Messages: 500, MaxBytes: 1 << 20})
+	msgs, err := bus.Read(ctx, js, bus.Page{Stream: bus.EventsStream, Subject: bus.Event(">"), Messages: 500,
+		MaxBytes: 1 << 20})
 	b.Must(err)
 	var kept []uint64
 	for _, msg := range msgs {
 		kept = append(kept, msg.Sequence)
 	}
-	if len(kept) < 50 || kept[4] != 5 || kept[5] != number-uint64(len(kept)-6) || !slices.Equal(slowed, []string{"loud"}) {
+	if len(kept) < 50 || kept[4] != 5 || kept[5] != number-uint64(len(kept)-6) ||
+		!slices.Equal(slowed, []string{"loud"}) {
 		t.Errorf("of %d it kept %v, and slowed %q", number, kept, slowed)
 	}
 }

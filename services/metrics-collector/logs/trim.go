@@ -17,8 +17,8 @@ import (
 )
 
 const (
-	// pieceOverhead is a little more than the bus counts for a piece besides its subject, headers and body. Counting less than
-	// it does could leave the stream full, with nothing that seems to need trimming.
+	// pieceOverhead is a little more than the bus counts for a piece besides its subject, headers and body. Counting
+	// less than it does could leave the stream full, with nothing that seems to need trimming.
 	pieceOverhead = 64
 	maxTallies    = 100_000
 	// A keyspace's output goes a segment at a time, and this many fill the stream.
@@ -54,8 +54,8 @@ type trimmer struct {
 	maxBytes int64
 }
 
-// Trim drops the older half of a subject's output each time it reaches maxPerReplica. As the stream fills, it drops the oldest
-// output of the keyspaces that are over their share. It runs until ctx ends.
+// Trim drops the older half of a subject's output each time it reaches maxPerReplica. As the stream fills, it drops the
+// oldest output of the keyspaces that are over their share. It runs until ctx ends.
 func Trim(ctx context.Context, js jetstream.JetStream, log *slog.Logger, maxPerReplica int) error {
 	stream, err := js.Stream(ctx, bus.LogsStream)
 	if err != nil {
@@ -115,7 +115,8 @@ func (t *trimmer) take(ctx context.Context, msg jetstream.Msg) {
 		t.warn(t.stream.DeleteMsg(ctx, sequence), subject)
 		return
 	}
-	bytes := int(number(msg.Headers().Get(nats.MsgSize))) + (&nats.Msg{Subject: subject, Header: msg.Headers()}).Size() + pieceOverhead
+	bytes := int(number(msg.Headers().Get(nats.MsgSize))) +
+		(&nats.Msg{Subject: subject, Header: msg.Headers()}).Size() + pieceOverhead
 	own := t.segments[keyspace]
 	if len(own) == 0 || t.maxBytes > 0 && int64(own[len(own)-1].bytes) >= t.maxBytes/segmentsPerCap {
 		own = append(own, &segment{})

@@ -33,7 +33,8 @@ func (s *Store) allowances() (held, most map[string]uint64) {
 // over lists the keyspaces that are over their share.
 func (s *Store) over() []string {
 	held, most := s.allowances()
-	return slices.DeleteFunc(slices.Sorted(maps.Keys(held)), func(keyspace string) bool { return held[keyspace] <= most[keyspace] })
+	return slices.DeleteFunc(slices.Sorted(maps.Keys(held)),
+		func(keyspace string) bool { return held[keyspace] <= most[keyspace] })
 }
 
 func (s *Store) lookUpCap(ctx context.Context) error {
@@ -60,8 +61,9 @@ func (s shelf) checkShare(ctx context.Context) error {
 	if err != nil || held[s.keyspace] <= most[s.keyspace] {
 		return err
 	}
-	return fleet.Refuse(fleet.Conflict, "the files of keyspace %s fill its share of the store, with %s; fetch or delete some "+
-		"work that `sublet ps --all` lists, which makes room within about %s, or have an admin raise the cap of the stream %s",
+	return fleet.Refuse(fleet.Conflict, "the files of keyspace %s fill its share of the store, with %s; "+
+		"fetch or delete some work that `sublet ps --all` lists, which makes room within about %s, "+
+		"or have an admin raise the cap of the stream %s",
 		s.keyspace, units.Size(held[s.keyspace]), units.Duration(keepWanted), objectsStream)
 }
 

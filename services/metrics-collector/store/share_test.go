@@ -29,7 +29,8 @@ func TestTwoFullKeyspacesLeaveRoomForAThird(t *testing.T) {
 	r.Must(r.store.lookUpCap(t.Context()))
 	put := func(keyspace string, n byte) error {
 		chunks := [][]byte{bytes.Repeat([]byte{n}, 16<<10)}
-		_, err := r.store.perform(t.Context(), remote.Request{Caller: fleet.Admin, Op: remote.OpPut, Keyspace: keyspace, Chunks: chunks})
+		_, err := r.store.perform(t.Context(), remote.Request{Caller: fleet.Admin, Op: remote.OpPut,
+			Keyspace: keyspace, Chunks: chunks})
 		return err
 	}
 	for _, keyspace := range []string{"first", "second"} {
