@@ -88,7 +88,8 @@ func BenchmarkRanks(b *testing.B) {
 			hub.run(alice, sublet, "login", hub.run(admin, sublet, "invite", "user", "alice"))
 			for i, h := range hosts {
 				m := harness.New(b)
-				join := []string{sublet, "join", hub.run(admin, sublet, "invite", "member", fmt.Sprint("m", i+1)), "--owner", "admin"}
+				token := hub.run(admin, sublet, "invite", "member", fmt.Sprint("m", i+1))
+				join := []string{sublet, "join", token, "--owner", "admin"}
 				if kind == "rootless" {
 					join = append(strings.Fields("unshare --user --map-user=1000 --map-group=1000"), join...)
 				}
