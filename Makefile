@@ -76,7 +76,7 @@ screenshots:
 	go test -count=1 -timeout 20m ./e2e/screenshots -out $(CURDIR)/bin/screenshots
 
 bench: bench-peers
-	go test -run '^$$' -bench . -benchtime 1x -timeout 1h ./bench
+	go test -run '^$$' -bench . -benchtime 1x -timeout 2h ./bench
 
 # Installs Slurm, Nomad and HTCondor, and measures sublet beside them. Needs root, Debian and micromamba.
 bench-peers: build
