@@ -17,6 +17,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/sublet/sublet/client"
 	"github.com/sublet/sublet/e2e/harness"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
@@ -32,7 +33,7 @@ const (
 	group      = "torchrun --nnodes 2 --node-rank $NODE_RANK --master-addr $MASTER_ADDR --master-port $MASTER_PORT loader.py"
 )
 
-var stepLine, weightsLine = regexp.MustCompile(`(?m)step (\d+)$`), regexp.MustCompile(`weights \[.*`)
+var stepLine, weightsLine = regexp.MustCompile(`step (\d+)\n`), regexp.MustCompile(`weights \[.*`)
 
 func TestTrainersLoseNothing(t *testing.T) {
 	if _, err := os.Stat(torch); err != nil {
@@ -110,8 +111,15 @@ func start(t *testing.T, flags []string, command string) run {
 }
 
 func (r run) steps() (seen []int) {
-	stdout, _, _ := r.ann.Try("logs", "train")
-	for _, match := range stepLine.FindAllStringSubmatch(stdout, -1) {
+	// Starting the binary for each look would starve the guests.
+	var stdout strings.Builder
+	r.ann.Must(r.ann.Client().Logs(r.t.Context(), "train/0", client.LogOptions{}, func(p *pb.LogPiece) error {
+		if p.GetStream() == pb.LogStream_LOG_STREAM_STDOUT {
+			stdout.Write(p.GetData())
+		}
+		return nil
+	}))
+	for _, match := range stepLine.FindAllStringSubmatch(stdout.String(), -1) {
 		step, _ := strconv.Atoi(match[1])
 		seen = append(seen, step)
 	}
@@ -122,7 +130,9 @@ func (r run) steps() (seen []int) {
 func (r run) progress() string {
 	member := r.ann.AwaitRunning("train/0", "").GetMember()
 	before := len(r.steps())
-	r.ann.Await("more steps", func() bool { return len(r.steps()) >= before+3 })
+	looks := time.NewTicker(250 * time.Millisecond)
+	defer looks.Stop()
+	r.ann.Await("more steps", func() bool { <-looks.C; return len(r.steps()) >= before+3 })
 	return member
 }
 
