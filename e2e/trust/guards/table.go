@@ -18,6 +18,7 @@ const (
 	replies   = "TestAReplySubjectCannotReachTheDocument/"
 	allDisk   = "TestAllOfAUsersDiskCounts/"
 	reaching  = "TestWhoMayReachIntoAGuest/"
+	flood     = "TestOneUserFloodsEveryBoundAndAnotherLosesNothing"
 	itself    = "TestAMemberSpeaksAndListensOnlyAsItself/"
 )
 
@@ -113,4 +114,14 @@ var guards = []guard{
 	{"no sandbox, no guests", []overlay.Edit{
 		overlay.Replace("internal/fleet", "(c.GetUids() || c.GetNamespaces())", "true"),
 	}, []string{"TestAMemberThatCannotConfineTakesOnlyItsOwnersWork"}},
+
+	{"bounds: shares of output", []overlay.Edit{
+		overlay.Replace("internal/stores", "logs.Discard = jetstream.DiscardNew", ""),
+		overlay.Replace("services/metrics-collector/logs", "if t.maxBytes <= 0 || ", "if true || "),
+	}, []string{flood}},
+	{"bounds: shares of events", []overlay.Edit{overlay.Replace("services/leader", "if info.Config.MaxBytes <= 0 || ", "if true || ")},
+		[]string{flood}},
+	{"bounds: unfetched files", []overlay.Edit{overlay.Replace("internal/control", "own.Unfetched > most {", "false {")}, []string{flood}},
+	{"bounds: three quarters", []overlay.Edit{overlay.Replace("internal/control", "return held > most\n", "return held > most && false\n")},
+		[]string{flood}},
 }

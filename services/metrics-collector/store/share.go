@@ -15,17 +15,25 @@ import (
 
 const reportEvery = time.Second
 
+// total must be called with the lock held.
+func (s *Store) total() (total uint64) {
+	for _, bytes := range s.held {
+		total += bytes
+	}
+	return total
+}
+
+func (s *Store) allowance(others uint64) uint64 {
+	return uint64(fleet.Allowance(int(s.maxBytes.Load()), int(others)))
+}
+
 // allowances returns what each keyspace holds, and the most that it may.
 func (s *Store) allowances() (held, most map[string]uint64) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	var total uint64
-	for _, bytes := range s.held {
-		total += bytes
-	}
-	most = map[string]uint64{}
+	total, most := s.total(), map[string]uint64{}
 	for keyspace, bytes := range s.held {
-		most[keyspace] = uint64(fleet.Allowance(int(s.maxBytes.Load()), int(total-bytes)))
+		most[keyspace] = s.allowance(total - bytes)
 	}
 	return maps.Clone(s.held), most
 }
@@ -50,21 +58,44 @@ func (s *Store) lookUpCap(ctx context.Context) error {
 	return nil
 }
 
-// checkShare keeps room for others' work to be shipped and saved.
-// It looks up the cap again before it refuses, since an admin may just have raised it.
-func (s shelf) checkShare(ctx context.Context) error {
-	if !slices.Contains(s.over(), s.keyspace) {
-		return nil
+// reserve counts an upload as held until release is called, so that many at once cannot take the room that is kept for
+// others. It looks up the cap again before it refuses, since an admin may just have raised it.
+func (s shelf) reserve(ctx context.Context, chunks [][]byte) (release func(), err error) {
+	var bytes uint64
+	for _, chunk := range chunks {
+		bytes += uint64(len(chunk))
 	}
-	err := s.lookUpCap(ctx)
-	held, most := s.allowances()
-	if err != nil || held[s.keyspace] <= most[s.keyspace] {
-		return err
+	held, ok := s.tryReserve(bytes)
+	if !ok {
+		if err := s.lookUpCap(ctx); err != nil {
+			return nil, err
+		}
+		held, ok = s.tryReserve(bytes)
 	}
-	return fleet.Refuse(fleet.Conflict, "the files of keyspace %s fill its share of the store, with %s; "+
-		"fetch or delete some work that `sublet ps --all` lists, which makes room within about %s, "+
-		"or have an admin raise the cap of the stream %s",
-		s.keyspace, units.Size(held[s.keyspace]), units.Duration(keepWanted), objectsStream)
+	if !ok {
+		return nil, fleet.Refuse(fleet.Conflict, "the files of keyspace %s fill its share of the store, with %s; "+
+			"fetch or delete some work that `sublet ps --all` lists, which makes room within about %s, "+
+			"or have an admin raise the cap of the stream %s",
+			s.keyspace, units.Size(held), units.Duration(keepWanted), objectsStream)
+	}
+	return func() {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		if s.held[s.keyspace] -= bytes; s.held[s.keyspace] == 0 {
+			delete(s.held, s.keyspace)
+		}
+	}, nil
+}
+
+func (s shelf) tryReserve(bytes uint64) (held uint64, ok bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	held = s.held[s.keyspace]
+	if held > s.allowance(s.total()-held) || s.maxBytes.Load() == 0 {
+		return held, false
+	}
+	s.held[s.keyspace] += bytes
+	return held, true
 }
 
 // keepReporting tells the leader who is full, so that it takes and starts no work whose files could not be stored.

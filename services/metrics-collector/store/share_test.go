@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"slices"
+	"sync"
 	"testing"
 	"time"
 
@@ -34,7 +35,12 @@ func TestTwoFullKeyspacesLeaveRoomForAThird(t *testing.T) {
 		return err
 	}
 	for _, keyspace := range []string{"first", "second"} {
-		for n := byte(0); put(keyspace, n) == nil; n++ {
+		var atOnce sync.WaitGroup
+		for n := range byte(100) {
+			atOnce.Go(func() { _ = put(keyspace, n) }) // Some are to be refused.
+		}
+		atOnce.Wait()
+		for n := byte(100); put(keyspace, n) == nil; n++ {
 			continue
 		}
 	}

@@ -136,9 +136,11 @@ func (s *Store) perform(ctx context.Context, req remote.Request) ([]byte, error)
 		if len(req.Chunks) > blob.MaxBatchChunks {
 			return nil, fleet.Refuse(fleet.Invalid, "a put holds at most %d chunks", blob.MaxBatchChunks)
 		}
-		if err := shelf.checkShare(ctx); err != nil {
+		release, err := shelf.reserve(ctx, req.Chunks)
+		if err != nil {
 			return nil, err
 		}
+		defer release()
 		return nil, shelf.writePack(ctx, slices.DeleteFunc(req.Chunks, func(data []byte) bool { return data == nil || shelf.want(blob.Sum(data)) }))
 	case remote.OpSeal:
 		return nil, shelf.seal(ctx, req.GetGrant())
