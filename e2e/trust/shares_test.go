@@ -23,7 +23,8 @@ import (
 )
 
 const (
-	historyCap, waitingCap      = 6, 14
+	// The quiet user comes to have four ended tasks, which is just an equal part.
+	historyCap, waitingCap      = 8, 16
 	logsCap, eventsCap, blobCap = 4 * units.MiB, 512 * units.KiB, 8 * units.MiB
 )
 
@@ -116,7 +117,7 @@ func flood(t *testing.T, flo *harness.Fleet) (stop func()) {
 	for i := range historyCap + 1 {
 		flo.Run(small(fmt.Sprint("files", i), "echo x > out", "-d", "--after", "any:before-files")...)
 	}
-	// Twelve wait or run by now, and one of the other user's.
+	// Fourteen wait or run by now, and one of the other user's.
 	flo.Run(later("last")...)
 	refuses(t, flo, "cap.waiting", later("refused1")...)
 
