@@ -15,7 +15,11 @@ func (c *Client) Items(ctx context.Context, work *pb.WorkDetail, indexes []uint3
 		return map[uint32]string{}, nil
 	}
 	reply, err := call(ctx, c, bus.Items, req, &pb.ItemsReply{})
-	return reply.GetItems(), err
+	items := map[uint32]string{}
+	for at, item := range reply.GetItems()[:min(len(indexes), len(reply.GetItems()))] {
+		items[indexes[at]] = item
+	}
+	return items, err
 }
 
 // AddItems fills in the items of the results and placements that Show has listed.

@@ -66,7 +66,7 @@ func TestADryRunUploadsNothing(t *testing.T) {
 	m.up("--without=metrics")
 	file := m.write("work/task.yaml", "{kind: task, name: sweep, ship: ., command: [echo], each: [a, b]}")
 	check(t, os.Symlink("../data", filepath.Join(filepath.Dir(file), "data")))
-	m.expect(m.sublet("apply", "--dry-run", "-f", file), 0, "sweep would be submitted", "will dangle on a member: data")
+	m.expect(m.sublet("apply", "--dry-run", "-f", file), 0, "sweep would be submitted", "may dangle on a member: data -> ../data")
 }
 
 func TestARunThatIsInterruptedEarlySubmitsNothing(t *testing.T) {

@@ -245,8 +245,8 @@ func (x *ItemsRequest) GetIndexes() []uint32 {
 
 type ItemsReply struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// By index. Long ones are cut short if many were asked for.
-	Items         map[uint32]string `protobuf:"bytes,1,rep,name=items,proto3" json:"items,omitempty" protobuf_key:"varint,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// One for each index that was asked for, empty past the list's end. Long ones are cut short if many were asked for.
+	Items         []string `protobuf:"bytes,1,rep,name=items,proto3" json:"items,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -281,7 +281,7 @@ func (*ItemsReply) Descriptor() ([]byte, []int) {
 	return file_sublet_v1_dashboard_proto_rawDescGZIP(), []int{4}
 }
 
-func (x *ItemsReply) GetItems() map[uint32]string {
+func (x *ItemsReply) GetItems() []string {
 	if x != nil {
 		return x.Items
 	}
@@ -361,14 +361,10 @@ const file_sublet_v1_dashboard_proto_rawDesc = "" +
 	"\fItemsRequest\x12\x1a\n" +
 	"\bkeyspace\x18\x01 \x01(\tR\bkeyspace\x12\x1a\n" +
 	"\bmanifest\x18\x02 \x01(\tR\bmanifest\x12\x18\n" +
-	"\aindexes\x18\x03 \x03(\rR\aindexes\"~\n" +
+	"\aindexes\x18\x03 \x03(\rR\aindexes\"\"\n" +
 	"\n" +
-	"ItemsReply\x126\n" +
-	"\x05items\x18\x01 \x03(\v2 .sublet.v1.ItemsReply.ItemsEntryR\x05items\x1a8\n" +
-	"\n" +
-	"ItemsEntry\x12\x10\n" +
-	"\x03key\x18\x01 \x01(\rR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x8a\x01\n" +
+	"ItemsReply\x12\x14\n" +
+	"\x05items\x18\x01 \x03(\tR\x05items\"\x8a\x01\n" +
 	"\tUserNames\x12\x14\n" +
 	"\x05names\x18\x01 \x03(\tR\x05names\x12/\n" +
 	"\x03ids\x18\x02 \x03(\v2\x1d.sublet.v1.UserNames.IdsEntryR\x03ids\x1a6\n" +
@@ -388,7 +384,7 @@ func file_sublet_v1_dashboard_proto_rawDescGZIP() []byte {
 	return file_sublet_v1_dashboard_proto_rawDescData
 }
 
-var file_sublet_v1_dashboard_proto_msgTypes = make([]protoimpl.MessageInfo, 8)
+var file_sublet_v1_dashboard_proto_msgTypes = make([]protoimpl.MessageInfo, 7)
 var file_sublet_v1_dashboard_proto_goTypes = []any{
 	(*SignInRequest)(nil),         // 0: sublet.v1.SignInRequest
 	(*SignInLink)(nil),            // 1: sublet.v1.SignInLink
@@ -396,19 +392,17 @@ var file_sublet_v1_dashboard_proto_goTypes = []any{
 	(*ItemsRequest)(nil),          // 3: sublet.v1.ItemsRequest
 	(*ItemsReply)(nil),            // 4: sublet.v1.ItemsReply
 	(*UserNames)(nil),             // 5: sublet.v1.UserNames
-	nil,                           // 6: sublet.v1.ItemsReply.ItemsEntry
-	nil,                           // 7: sublet.v1.UserNames.IdsEntry
-	(*timestamppb.Timestamp)(nil), // 8: google.protobuf.Timestamp
+	nil,                           // 6: sublet.v1.UserNames.IdsEntry
+	(*timestamppb.Timestamp)(nil), // 7: google.protobuf.Timestamp
 }
 var file_sublet_v1_dashboard_proto_depIdxs = []int32{
-	8, // 0: sublet.v1.SignInLink.expires_at:type_name -> google.protobuf.Timestamp
-	6, // 1: sublet.v1.ItemsReply.items:type_name -> sublet.v1.ItemsReply.ItemsEntry
-	7, // 2: sublet.v1.UserNames.ids:type_name -> sublet.v1.UserNames.IdsEntry
-	3, // [3:3] is the sub-list for method output_type
-	3, // [3:3] is the sub-list for method input_type
-	3, // [3:3] is the sub-list for extension type_name
-	3, // [3:3] is the sub-list for extension extendee
-	0, // [0:3] is the sub-list for field type_name
+	7, // 0: sublet.v1.SignInLink.expires_at:type_name -> google.protobuf.Timestamp
+	6, // 1: sublet.v1.UserNames.ids:type_name -> sublet.v1.UserNames.IdsEntry
+	2, // [2:2] is the sub-list for method output_type
+	2, // [2:2] is the sub-list for method input_type
+	2, // [2:2] is the sub-list for extension type_name
+	2, // [2:2] is the sub-list for extension extendee
+	0, // [0:2] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_dashboard_proto_init() }
@@ -422,7 +416,7 @@ func file_sublet_v1_dashboard_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_sublet_v1_dashboard_proto_rawDesc), len(file_sublet_v1_dashboard_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   8,
+			NumMessages:   7,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

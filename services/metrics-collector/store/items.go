@@ -62,9 +62,9 @@ func (s *Store) Items() bus.Endpoint {
 	return bus.Handle(bus.Items, "read some lines of a step's list", grants.Guard(s.grants, needs, answer))
 }
 
-func pick(lines []string, indexes []uint32) map[uint32]string {
-	items := map[uint32]string{}
-	for _, i := range indexes {
+func pick(lines []string, indexes []uint32) []string {
+	items := make([]string, len(indexes))
+	for at, i := range indexes {
 		if uint64(i) >= uint64(len(lines)) {
 			continue
 		}
@@ -72,7 +72,7 @@ func pick(lines []string, indexes []uint32) map[uint32]string {
 		if most := itemsBytes / len(indexes); len(line) > most {
 			line = line[:most] + "…"
 		}
-		items[i] = strings.ToValidUTF8(line, "")
+		items[at] = strings.ToValidUTF8(line, "")
 	}
 	return items
 }
