@@ -1,6 +1,7 @@
 package control
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 
@@ -81,15 +82,15 @@ func (s *State) tryElsewhere(t *pb.Task, p *pb.Placement, r report) {
 	s.takeBack(t, s.doc.Placements.Edit(p, func(p *pb.Placement) { p.LastExit = detail }))
 }
 
-// takeBack parts a subtask from a member on which it never began. If that member has kept it waiting, as for disk, it
+// takeBack parts a subtask from a member on which it never began. If it was forced off, as for want of disk, it
 // goes straight to another with room: the queue would choose the same one again, whose cores stand idle.
 func (s *State) takeBack(t *pb.Task, p *pb.Placement) {
 	s.release(p.GetMember(), p.GetDirectory())
 	unit := fleet.Unit{p}
-	if p.GetParked() != "" && p.GetHalt() == pb.Halt_HALT_FORCED_OFF && s.doc.Rooted(unit) == "" &&
-		t.GetRunner() == nil && !t.GetWork().GetLockstep() {
+	forcedOff := p.GetHalt() == pb.Halt_HALT_FORCED_OFF
+	if forcedOff && s.doc.Rooted(unit) == "" && t.GetRunner() == nil && !t.GetWork().GetLockstep() {
 		if best, ok := s.unreserved(t, unit).Best(); ok {
-			reason := fmt.Sprintf("placed on %s, as %s", best.Member, p.GetParked())
+			reason := fmt.Sprintf("placed on %s, as %s", best.Member, cmp.Or(p.GetParked(), "it could not start on "+p.GetMember()))
 			s.emitRoutine(s.relocate(p, best.Member, reason), "replaced", "is %s", reason)
 			return
 		}

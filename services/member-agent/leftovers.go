@@ -127,13 +127,16 @@ func (w *worker) voidRepeat(v view) bool {
 	if w.leftovers == nil || v.Guest == nil || v.Guest.GetSignalledUnix() != 0 || v.facts.Collected {
 		return false
 	}
-	// A move's target that ended now would only be reverted.
 	read, ignored := w.leftovers.check()
-	if !read && (!ignored || v.order.GetMove() != "" && !v.Guest.GetEnded()) {
+	if !read && !ignored {
 		return false
 	}
 	w.leftovers.close()
-	if w.leftovers = nil; read || w.amend(func(r *pb.DirectoryRecord) { r.VoidAttempt = v.order.GetAttempt() }) != nil {
+	// It has shown that it can run here, so a move that has brought it is not to be reverted for this end.
+	void := func(r *pb.DirectoryRecord) {
+		r.VoidAttempt, r.ProvedAttempt = v.order.GetAttempt(), v.order.GetAttempt()
+	}
+	if w.leftovers = nil; read || w.amend(void) != nil {
 		return false
 	}
 	_ = w.agent.keeper.End(&pb.StopRun{Key: keyOf(v.Guest), Why: voided, Kill: true}) // However it ends, it does not count.
