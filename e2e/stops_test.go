@@ -205,7 +205,7 @@ trap 'echo saved > ckpt; exit' TERM; echo ready; sleep 600 & wait`)
 	l.ann.Run("get", "cut")
 	l.want("sublet-out/cut/0/model", "saved\n")
 
-	_, stderr, _ := l.ann.Try("run", "--name", "slip", "--output", "modle", "--", "sh", "-c", "echo 1 > model")
+	_, stderr, _ := l.ann.Try("run", "--name", "slip", "--output", "models", "--", "sh", "-c", "echo 1 > model")
 	contains(t, stderr, "sublet get slip --all")
 	l.ann.Run("get", "slip", "--all")
 	l.want("sublet-out/slip/0/model", "1\n")

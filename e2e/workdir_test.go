@@ -3,6 +3,7 @@
 package e2e
 
 import (
+	"context"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -36,7 +37,7 @@ func project(f *harness.Fleet, files map[string]string) string {
 	for name, content := range files {
 		f.Write("project/"+name, content)
 	}
-	f.Must(exec.Command("chown", "-R", "--reference", f.Dir, f.Path("project")).Run())
+	f.Must(exec.CommandContext(context.Background(), "chown", "-R", "--reference", f.Dir, f.Path("project")).Run())
 	return f.Path("project")
 }
 

@@ -60,10 +60,13 @@ func (l *lab) measure() sizes {
 }
 
 func (s *service) scrape() map[string]float64 {
+	const token = "chaos"
 	figures := map[string]float64{}
+	s.must(os.WriteFile(filepath.Join(s.home, "auth", "metrics.token"), []byte(token), 0o600))
 	s.await(s.String()+" to give its figures", func() bool {
 		req, err := http.NewRequestWithContext(s.t.Context(), http.MethodGet, "http://"+s.http+"/metrics/process", nil)
 		s.must(err)
+		req.Header.Set("Authorization", "Bearer "+token)
 		resp, err := (&http.Transport{DisableKeepAlives: true}).RoundTrip(req)
 		if err != nil {
 			return false
