@@ -88,7 +88,7 @@ func (s *State) takeBack(t *pb.Task, p *pb.Placement) {
 	s.release(p.GetMember(), p.GetDirectory())
 	unit := fleet.Unit{p}
 	forcedOff := p.GetHalt() == pb.Halt_HALT_FORCED_OFF
-	if forcedOff && s.doc.Rooted(unit) == "" && t.GetRunner() == nil && !t.GetWork().GetLockstep() {
+	if forcedOff && t.GetRunner() == nil && !t.GetWork().GetLockstep() {
 		if best, ok := s.unreserved(t, unit).Best(); ok {
 			reason := fmt.Sprintf("placed on %s, as %s", best.Member, cmp.Or(p.GetParked(), "it could not start on "+p.GetMember()))
 			s.emitRoutine(s.relocate(p, best.Member, reason), "replaced", "is %s", reason)
