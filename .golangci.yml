@@ -39,7 +39,7 @@ linters:
   exclusions:
     rules:
       - linters: [forbidigo]
-        path-except: internal/(fleet|sched|control|fairshare|forecast|plan)/
+        path-except: internal/(core|fairshare|forecast)/|member-agent/reconcile/
       - linters: [gocognit]
         path: _test\.go
 formatters:

@@ -14,8 +14,8 @@ import (
 
 	"github.com/sublet/sublet/client"
 	"github.com/sublet/sublet/e2e/harness"
-	"github.com/sublet/sublet/internal/control"
-	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/core/control"
+	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/sim"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )

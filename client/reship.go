@@ -4,8 +4,8 @@ import (
 	"context"
 	"fmt"
 
-	"github.com/sublet/sublet/internal/blob"
-	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/content"
+	"github.com/sublet/sublet/internal/core/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
@@ -25,7 +25,7 @@ func (c *Client) Edited(ctx context.Context, task *pb.WorkDetail, dir string) ([
 	if err != nil {
 		return nil, err
 	}
-	limit := DefaultShipLimit + blob.Bytes(shipped) + bytesPerName*uint64(len(shipped.GetEntries()))
+	limit := DefaultShipLimit + content.Bytes(shipped) + bytesPerName*uint64(len(shipped.GetEntries()))
 	now, err := c.ship(ctx, c.keyspace, dir, ShipOptions{Limit: limit}, true)
 	if err != nil || now.Digest == spec.GetShipDigest() {
 		return nil, err
@@ -36,12 +36,12 @@ func (c *Client) Edited(ctx context.Context, task *pb.WorkDetail, dir string) ([
 			return nil, err
 		}
 	}
-	return blob.Edited(shipped, now.listing, made), nil
+	return content.Edited(shipped, now.listing, made), nil
 }
 
 func (c *Client) manifest(ctx context.Context, id string) (*pb.Manifest, error) {
 	store := c.holder(fleet.Store, c.keyspace, id)
 	store.Patience = c.patience(absentFor)
-	manifest, _, err := blob.Fetch(ctx, store, id)
+	manifest, _, err := content.Fetch(ctx, store, id)
 	return manifest, err
 }

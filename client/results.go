@@ -12,9 +12,9 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/sublet/sublet/internal/blob"
 	"github.com/sublet/sublet/internal/bus"
-	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/content"
+	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/ignore"
 	"github.com/sublet/sublet/internal/suggest"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
@@ -68,7 +68,7 @@ func (c *Client) BringBack(ctx context.Context, name, dir string, shipment *Ship
 	if err != nil || len(results) == 0 || results[0].GetOutput() == "" {
 		return Fetched{Dir: dir}, err
 	}
-	to := blob.Delivery{Dir: dir, Aside: path.Join(ignore.OutDir, name, "0"), Base: cmp.Or(shipment, &Shipment{}).listing}
+	to := content.Delivery{Dir: dir, Aside: path.Join(ignore.OutDir, name, "0"), Base: cmp.Or(shipment, &Shipment{}).listing}
 	fetched, err := c.fetchStored(ctx, results[0].GetOutput(), to, nil)
 	if err == nil && len(results) == 1 {
 		c.noteFetched(ctx, work)
@@ -116,7 +116,7 @@ func (c *Client) Get(ctx context.Context, name, dir string, opts GetOptions) ([]
 	group.SetLimit(fetchesAtOnce)
 	for i, index := range indexes {
 		group.Go(func() error {
-			if fetched[i], errs[i] = jobs[index](ctx, blob.Delivery{Dir: filepath.Join(dir, fmt.Sprint(index))}); errs[i] != nil {
+			if fetched[i], errs[i] = jobs[index](ctx, content.Delivery{Dir: filepath.Join(dir, fmt.Sprint(index))}); errs[i] != nil {
 				errs[i] = fmt.Errorf("%s/%d: %w", work.GetName(), index, errs[i])
 			}
 			// One that fails does not keep the others from their user.
@@ -134,7 +134,7 @@ func (c *Client) Get(ctx context.Context, name, dir string, opts GetOptions) ([]
 	return slices.DeleteFunc(fetched, func(f Fetched) bool { return f.Dir == "" }), err
 }
 
-type fetch func(context.Context, blob.Delivery) (Fetched, error)
+type fetch func(context.Context, content.Delivery) (Fetched, error)
 
 // sources says how to fetch each index. The results are read after the placements, so a subtask that ends in between is not missed.
 // whole says that no subtask's files are left out, of this step or of a later one.
@@ -170,7 +170,7 @@ func (c *Client) sources(ctx context.Context, name string, work *pb.WorkDetail, 
 		case job != nil:
 			jobs[p.GetIndex()] = job
 		case (p.GetDirectory() != "" || p.GetSnapshot() != nil) && (opts.Attempt == 0 || opts.Attempt == p.GetAttempt()):
-			jobs[p.GetIndex()] = func(ctx context.Context, to blob.Delivery) (Fetched, error) {
+			jobs[p.GetIndex()] = func(ctx context.Context, to content.Delivery) (Fetched, error) {
 				return c.fetchPlaced(ctx, work, p, to, opts)
 			}
 		}
@@ -182,7 +182,9 @@ func (c *Client) storedSource(id string) fetch {
 	if id == "" {
 		return nil
 	}
-	return func(ctx context.Context, to blob.Delivery) (Fetched, error) { return c.fetchStored(ctx, id, to, nil) }
+	return func(ctx context.Context, to content.Delivery) (Fetched, error) {
+		return c.fetchStored(ctx, id, to, nil)
+	}
 }
 
 func (c *Client) attemptSource(interruptions []*pb.Interruption, attempt uint32) fetch {
@@ -206,7 +208,7 @@ func (c *Client) resultSource(work *pb.WorkDetail, r *pb.Result, opts GetOptions
 	if !opts.All || ship == "" || id == "" {
 		return c.storedSource(cmp.Or(id, map[bool]string{true: ship}[opts.All]))
 	}
-	return func(ctx context.Context, to blob.Delivery) (Fetched, error) {
+	return func(ctx context.Context, to content.Delivery) (Fetched, error) {
 		made, err := c.fetchStored(ctx, id, to, nil)
 		if err != nil {
 			return made, err
@@ -216,14 +218,14 @@ func (c *Client) resultSource(work *pb.WorkDetail, r *pb.Result, opts GetOptions
 			changed.Add(name)
 		}
 		rest, err := c.fetchStored(ctx, ship, to, func(shipped *pb.Manifest) *pb.Manifest {
-			return blob.Changes(nil, shipped, func(name string) bool { return !changed.Has(name) })
+			return content.Changes(nil, shipped, func(name string) bool { return !changed.Has(name) })
 		})
 		made.Dir, made.Files, made.Bytes = to.Dir, append(made.Files, rest.Files...), made.Bytes+rest.Bytes
 		return made, err
 	}
 }
 
-func (c *Client) fetchPlaced(ctx context.Context, work *pb.WorkDetail, p *pb.PlacementView, to blob.Delivery, opts GetOptions) (Fetched, error) {
+func (c *Client) fetchPlaced(ctx context.Context, work *pb.WorkDetail, p *pb.PlacementView, to content.Delivery, opts GetOptions) (Fetched, error) {
 	if p.GetState() == pb.PlacementState_PLACEMENT_STATE_LOST || p.GetDirectory() == "" {
 		return c.fetchSnapshot(ctx, work, p, to, opts.All)
 	}
@@ -241,7 +243,7 @@ func (c *Client) fetchPlaced(ctx context.Context, work *pb.WorkDetail, p *pb.Pla
 				return fetched, nil
 			}
 		}
-		if !errors.Is(err, blob.ErrGone) {
+		if !errors.Is(err, content.ErrGone) {
 			break
 		}
 	}
@@ -261,7 +263,7 @@ func (c *Client) fetchPlaced(ctx context.Context, work *pb.WorkDetail, p *pb.Pla
 	return Fetched{}, fmt.Errorf("%w; if it keeps rewriting its files, pause it first", err)
 }
 
-func (c *Client) fetchSnapshot(ctx context.Context, work *pb.WorkDetail, p *pb.PlacementView, to blob.Delivery, whole bool) (Fetched, error) {
+func (c *Client) fetchSnapshot(ctx context.Context, work *pb.WorkDetail, p *pb.PlacementView, to content.Delivery, whole bool) (Fetched, error) {
 	if p.GetSnapshot() == nil {
 		return Fetched{}, fmt.Errorf("%w from %s, which is down, and there is no snapshot", ErrUnavailable, p.GetMember())
 	}
@@ -270,16 +272,16 @@ func (c *Client) fetchSnapshot(ctx context.Context, work *pb.WorkDetail, p *pb.P
 			return all
 		}
 		// Without the shipment, its files come too.
-		shipped, _, _ := blob.Fetch(ctx, c.holder(fleet.Store, c.keyspace, work.GetSpec().GetShip()), work.GetSpec().GetShip())
-		return blob.Changes(shipped, all, func(name string) bool { return fleet.IsOutput(nil, name) })
+		shipped, _, _ := content.Fetch(ctx, c.holder(fleet.Store, c.keyspace, work.GetSpec().GetShip()), work.GetSpec().GetShip())
+		return content.Changes(shipped, all, func(name string) bool { return fleet.IsOutput(nil, name) })
 	})
 	fetched.Note = "its member is down or was lost, so this is its snapshot of " + p.GetSnapshot().GetTakenAt().AsTime().Local().Format("15:04:05")
 	return fetched, err
 }
 
-func (c *Client) fetchStored(ctx context.Context, id string, to blob.Delivery, pick func(*pb.Manifest) *pb.Manifest) (fetched Fetched, err error) {
+func (c *Client) fetchStored(ctx context.Context, id string, to content.Delivery, pick func(*pb.Manifest) *pb.Manifest) (fetched Fetched, err error) {
 	store := c.holder(fleet.Store, c.keyspace, id)
-	files, _, err := blob.Fetch(ctx, store, id)
+	files, _, err := content.Fetch(ctx, store, id)
 	if err == nil {
 		if pick != nil {
 			files = pick(files)
@@ -292,10 +294,10 @@ func (c *Client) fetchStored(ctx context.Context, id string, to blob.Delivery, p
 	return fetched, err
 }
 
-func deliverFiles(ctx context.Context, files *pb.Manifest, source blob.Source, to blob.Delivery) (Fetched, error) {
+func deliverFiles(ctx context.Context, files *pb.Manifest, source content.Source, to content.Delivery) (Fetched, error) {
 	if len(files.GetEntries()) <= 1 {
 		return Fetched{}, nil
 	}
 	done, err := to.Deliver(ctx, files, source)
-	return Fetched{Dir: to.Dir, Files: done.Written, Names: blob.Names(files), Bytes: done.Bytes, SetAside: done.SetAside, AsideDir: filepath.Join(to.Dir, to.Aside)}, err
+	return Fetched{Dir: to.Dir, Files: done.Written, Names: content.Names(files), Bytes: done.Bytes, SetAside: done.SetAside, AsideDir: filepath.Join(to.Dir, to.Aside)}, err
 }

@@ -5,7 +5,7 @@ import (
 	"context"
 
 	"github.com/sublet/sublet/internal/bus"
-	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/seal"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )

@@ -16,10 +16,10 @@ import (
 	"time"
 	"unicode"
 
-	"github.com/sublet/sublet/internal/blob"
-	"github.com/sublet/sublet/internal/blob/remote"
 	"github.com/sublet/sublet/internal/bus"
-	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/content"
+	"github.com/sublet/sublet/internal/content/remote"
+	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/home"
 	"github.com/sublet/sublet/internal/ignore"
 	"github.com/sublet/sublet/internal/spec"
@@ -72,7 +72,7 @@ func (c *Client) Ship(ctx context.Context, dir string, opts ShipOptions) (*Shipm
 }
 
 func (c *Client) ship(ctx context.Context, keyspace, dir string, opts ShipOptions, dryRun bool) (*Shipment, error) {
-	shipment, tree := &Shipment{Dir: dir, Workdir: workdir(dir)}, blob.NewTree(dir)
+	shipment, tree := &Shipment{Dir: dir, Workdir: workdir(dir)}, content.NewTree(dir)
 	var found, sent, toSend atomic.Uint64
 	defer opts.report(func() (bool, uint64, uint64) {
 		if toSend.Load() > 0 {
@@ -84,10 +84,10 @@ func (c *Client) ship(ctx context.Context, keyspace, dir string, opts ShipOption
 	if err != nil {
 		return nil, err
 	}
-	if shipment.Digest, err = blob.Digest(shipment.listing); err != nil || dryRun {
+	if shipment.Digest, err = content.Digest(shipment.listing); err != nil || dryRun {
 		return shipment, err
 	}
-	shipment.Manifest, err = c.store(ctx, keyspace, shipment.listing, func(hash blob.Hash) []byte {
+	shipment.Manifest, err = c.store(ctx, keyspace, shipment.listing, func(hash content.Hash) []byte {
 		data := tree.Read(hash)
 		sent.Add(uint64(len(data)))
 		return data
@@ -125,17 +125,17 @@ func (c *Client) holder(name, keyspace, grant string) remote.Client {
 }
 
 // store uploads what the store lacks of a manifest, and tells begin how much that is.
-func (c *Client) store(ctx context.Context, keyspace string, manifest *pb.Manifest, read blob.Reader, begin func(bytes uint64)) (string, error) {
-	encoded, err := blob.Encode(manifest)
+func (c *Client) store(ctx context.Context, keyspace string, manifest *pb.Manifest, read content.Reader, begin func(bytes uint64)) (string, error) {
+	encoded, err := content.Encode(manifest)
 	if err != nil {
 		return "", err
 	}
 	store := c.holder(fleet.Store, keyspace, "")
 	// A store that answers at all is then given time to write.
 	store.Patience = c.patience(absentFor)
-	missing, err := store.Missing(ctx, append(blob.Chunks(manifest), encoded.Chunks...))
+	missing, err := store.Missing(ctx, append(content.Chunks(manifest), encoded.Chunks...))
 	if err == nil && len(missing) > 0 {
-		begin(blob.Size(missing))
+		begin(content.Size(missing))
 		store.Patience = 3 * slowFor
 		_, _, err = store.Store(ctx, manifest, read)
 	}
@@ -145,7 +145,7 @@ func (c *Client) store(ctx context.Context, keyspace string, manifest *pb.Manife
 	return encoded.ID, err
 }
 
-func (c *Client) scan(ctx context.Context, tree *blob.Tree, dir string, limit uint64, shipment *Shipment, found *atomic.Uint64) error {
+func (c *Client) scan(ctx context.Context, tree *content.Tree, dir string, limit uint64, shipment *Shipment, found *atomic.Uint64) error {
 	home, err := os.Stat(string(c.home))
 	if err != nil {
 		return err
@@ -156,7 +156,7 @@ func (c *Client) scan(ctx context.Context, tree *blob.Tree, dir string, limit ui
 	ctx, refuse := context.WithCancelCause(ctx)
 	defer refuse(nil)
 	rules, weights, total := ignore.New(dir), map[string]uint64{}, uint64(0)
-	scanned, err := tree.Scan(ctx, blob.ScanOptions{Skip: func(name string, info fs.FileInfo) bool {
+	scanned, err := tree.Scan(ctx, content.ScanOptions{Skip: func(name string, info fs.FileInfo) bool {
 		if rules.Skip(name, info.IsDir()) || os.SameFile(info, home) {
 			if info.IsDir() {
 				name += "/"
@@ -166,7 +166,7 @@ func (c *Client) scan(ctx context.Context, tree *blob.Tree, dir string, limit ui
 		}
 		weight := uint64(bytesPerName)
 		if info.Mode().IsRegular() {
-			size := uint64(min(blob.DiskBytes(info), info.Size()))
+			size := uint64(min(content.DiskBytes(info), info.Size()))
 			shipment.Files, weight = shipment.Files+1, max(weight, size)
 			found.Add(size)
 		}
@@ -188,7 +188,7 @@ func (c *Client) scan(ctx context.Context, tree *blob.Tree, dir string, limit ui
 	if err = cmp.Or(err, rules.Err()); err != nil {
 		return err
 	}
-	shipment.listing, shipment.Bytes = scanned.Manifest, blob.Bytes(scanned.Manifest)
+	shipment.listing, shipment.Bytes = scanned.Manifest, content.Bytes(scanned.Manifest)
 	shipment.Revision = rules.Revision(ctx)
 	shipment.GitErr = rules.GitErr()
 	return nil
@@ -263,12 +263,12 @@ func (c *Client) storeItems(ctx context.Context, keyspace, text string, dryRun b
 	if err != nil || len(lines) == 0 {
 		return &pb.Items{}, err
 	}
-	manifest, read, err := blob.Wrap([]byte(text))
+	manifest, read, err := content.Wrap([]byte(text))
 	if err != nil {
 		return nil, err
 	}
 	if dryRun {
-		encoded, err := blob.Encode(manifest)
+		encoded, err := content.Encode(manifest)
 		return &pb.Items{Manifest: encoded.ID, Count: uint32(len(lines))}, err
 	}
 	id, err := c.store(ctx, keyspace, manifest, read, func(uint64) {})

@@ -13,11 +13,11 @@ import (
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	"github.com/sublet/sublet/internal/bus"
-	"github.com/sublet/sublet/internal/fleet"
-	"github.com/sublet/sublet/internal/plan"
+	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/units"
 	"github.com/sublet/sublet/internal/wake"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/reconcile"
 )
 
 type guest struct {
@@ -33,8 +33,8 @@ type member struct {
 	facts     *pb.Facts
 	news      wake.Signal
 	renewedAt atomic.Int64
-	repeater  plan.Repeater
-	lease     plan.Lease
+	repeater  reconcile.Repeater
+	lease     reconcile.Lease
 
 	mu      sync.Mutex
 	specs   fleet.Set
@@ -68,18 +68,18 @@ func (m *member) live(ctx context.Context) {
 	}
 	ticks := time.NewTicker(fleet.BeatEvery)
 	defer ticks.Stop()
-	var retries plan.Retries
-	for number, samples := uint64(1), rand.N(plan.InFullEvery); ctx.Err() == nil; number++ {
+	var retries reconcile.Retries
+	for number, samples := uint64(1), rand.N(reconcile.InFullEvery); ctx.Err() == nil; number++ {
 		var again <-chan time.Time
 		if wait, ok := retries.After(m.beat(ctx, number)); ok {
 			again = time.After(wait)
 		}
 		select {
 		case <-ticks.C:
-			if samples++; samples%plan.InFullEvery == 0 {
+			if samples++; samples%reconcile.InFullEvery == 0 {
 				_ = m.nc.FlushTimeout(200 * time.Millisecond) // An agent times this.
 			}
-			_ = m.nc.Publish(bus.Sample(m.name), m.sample(samples%plan.InFullEvery == 0)) // Another follows.
+			_ = m.nc.Publish(bus.Sample(m.name), m.sample(samples%reconcile.InFullEvery == 0)) // Another follows.
 		case <-m.news:
 		case <-again:
 		case <-ctx.Done():
@@ -90,7 +90,7 @@ func (m *member) live(ctx context.Context) {
 func (m *member) apply(assignment *pb.Assignment) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if plan.Older(assignment.GetMark(), m.applied) || proto.Equal(assignment.GetMark(), m.applied) {
+	if reconcile.Older(assignment.GetMark(), m.applied) || proto.Equal(assignment.GetMark(), m.applied) {
 		return
 	}
 	before := map[string]*guest{}
@@ -161,7 +161,7 @@ func (m *member) beat(ctx context.Context, number uint64) bool {
 		// An agent's beats do not wait for this either.
 		m.living.Go(func() { m.fetch(ctx, specs) })
 	}
-	asking, cancel := context.WithTimeout(ctx, plan.AnswerWithin)
+	asking, cancel := context.WithTimeout(ctx, reconcile.AnswerWithin)
 	defer cancel()
 	sentAt, reply := time.Since(epoch), &pb.BeatReply{}
 	err := bus.Request(asking, m.nc, bus.Beat(m.name), sent, reply)

@@ -17,10 +17,10 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/sublet/sublet/client"
-	"github.com/sublet/sublet/internal/blob"
 	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/cli"
-	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/content"
+	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/home"
 	"github.com/sublet/sublet/internal/words"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
@@ -71,7 +71,7 @@ func runDemo(cmd *cobra.Command, _ []string) (err error) {
 	if err != nil {
 		return err
 	}
-	defer func() { err = errors.Join(err, blob.RemoveAll(dir)) }()
+	defer func() { err = errors.Join(err, content.RemoveAll(dir)) }()
 	var f localFleet
 	stay, _ := cmd.Flags().GetBool("stay") // The flag exists.
 	if !stay {

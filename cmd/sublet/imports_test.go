@@ -16,11 +16,11 @@ var rules = []struct {
 	deep             bool
 	why              string
 }{
-	{from: `^internal/(fleet|sched|sched/queue|control)$|/plan$`, to: `^(os|net|syscall|io/fs|math/rand|crypto/rand)(/|$)`, why: "the core does no I/O and draws no random numbers"},
-	{from: `^internal/(fleet|sched|sched/queue|control)$|/plan$`, to: `nats-io|^internal/(bus|auth|home|blob|tracing)`, deep: true, why: "the core must run in a simulator"},
-	{from: `^internal/fleet$`, to: `^internal/(sched|control)$`, deep: true, why: "imports run control, sched, fleet, proto"},
-	{from: `^internal/sched$`, to: `^internal/control$`, deep: true, why: "imports run control, sched, fleet, proto"},
-	{from: `.`, except: `^cmd/sublet$|^services/`, to: `^services/`, why: "only the command imports services"},
+	{from: `^internal/core/|/reconcile$`, to: `^(os|net|syscall|io/fs|math/rand|crypto/rand)(/|$)`, why: "the core does no I/O and draws no random numbers"},
+	{from: `^internal/core/|/reconcile$`, to: `nats-io|^internal/(bus|auth|home|content|tracing)`, deep: true, why: "the core must run in a simulator"},
+	{from: `^internal/core/fleet$`, to: `^internal/core/(sched|control)$`, deep: true, why: "imports run control, sched, fleet, proto"},
+	{from: `^internal/core/sched$`, to: `^internal/core/control$`, deep: true, why: "imports run control, sched, fleet, proto"},
+	{from: `.`, except: `^cmd/sublet$|^services/|^internal/sim/faults$`, to: `^services/`, why: "only the command imports services"},
 	{from: `^services/priority`, to: `^services/`, why: "services share nothing but the bus"},
 	{from: `^internal/fairshare$`, to: `^(os|net|syscall|io|math/rand|crypto/rand)(/|$)|^(internal|proto)/|\.`, why: "fair share is arithmetic, which the service and the simulator both run"},
 	{from: `^internal/forecast$`, to: `^(os|net|syscall|io|math/rand|crypto/rand)(/|$)|^(internal|proto)/|\.`, why: "the forecast is pure, so that the service and the simulator both run it"},
@@ -30,9 +30,9 @@ var rules = []struct {
 	{from: `^services/leader`, to: `^services/(member-agent|metrics-collector|priority|registrar|warmpool)`, why: "services share nothing but the bus"},
 	{from: `^services/member-agent`, to: `^services/(leader|metrics-collector|priority|registrar|warmpool)`, why: "services share nothing but the bus"},
 	{from: `^services/metrics-collector`, to: `^services/(leader|member-agent|priority|registrar|warmpool)`, why: "services share nothing but the bus"},
-	{from: `.`, except: `^services/leader$|^internal/(control|sim|sim/faults)$`, to: `^internal/(control|sched)$`, why: "the leader is the only decider"},
+	{from: `.`, except: `^services/leader$|^internal/(core/.*|sim|sim/faults)$`, to: `^internal/core/(sched|control)$`, why: "the leader is the only decider"},
 	{from: `.`, except: `^internal/cli$`, to: `^internal/sim(/|$)`, why: "only `sublet sim` may reach the core through the simulator"},
-	{from: `^internal/sim(/|$)`, to: `nats-io|^internal/(bus|auth|home|blob|tracing)`, deep: true, why: "a simulation needs no fleet"},
+	{from: `^internal/sim(/|$)`, to: `nats-io|^internal/(bus|auth|home|content|tracing)`, deep: true, why: "a simulation needs no fleet"},
 	{from: `^client$|^services/`, to: `nats-server|^internal/busserver$`, deep: true, why: "only the command links a server"},
 	{from: `^internal/cli$`, to: `nats-io|^internal/(bus|auth)$`, why: "the CLI reaches a fleet only through the public client"},
 	{from: `.`, except: `^e2e/`, to: `^internal/gputest$`, why: "it is for tests"},

@@ -14,7 +14,7 @@ import (
 	"github.com/sublet/sublet/internal/auth"
 	"github.com/sublet/sublet/internal/busserver"
 	"github.com/sublet/sublet/internal/cli"
-	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/home"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )

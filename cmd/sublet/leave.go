@@ -13,8 +13,8 @@ import (
 	"github.com/sublet/sublet/client"
 	"github.com/sublet/sublet/deploy/systemd"
 	"github.com/sublet/sublet/internal/auth"
-	"github.com/sublet/sublet/internal/blob"
 	"github.com/sublet/sublet/internal/cli"
+	"github.com/sublet/sublet/internal/content"
 	"github.com/sublet/sublet/internal/units"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	agent "github.com/sublet/sublet/services/member-agent"
@@ -95,7 +95,7 @@ func (l *leaving) leave(ctx context.Context) (err error) {
 		say(l.cmd, "%s has left; what its guests kept is in %s, and `sublet leave --purge` deletes that", l.name, l.home.Member(l.name))
 		return nil
 	}
-	if err := blob.RemoveAll(l.home.Member(l.name)); err != nil {
+	if err := content.RemoveAll(l.home.Member(l.name)); err != nil {
 		return err
 	}
 	say(l.cmd, "%s has left, and its guests' files are deleted", l.name)

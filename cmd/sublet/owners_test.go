@@ -25,9 +25,9 @@ import (
 
 	"github.com/sublet/sublet/internal/home"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/keeper"
 	"github.com/sublet/sublet/services/member-agent/owner"
 	"github.com/sublet/sublet/services/member-agent/proc"
+	"github.com/sublet/sublet/services/member-agent/runtime/supervisor"
 )
 
 const asSublet, withTag = "SUBLET_TEST_AS_SUBLET", "SUBLET_TEST_TAG"
@@ -283,7 +283,7 @@ func TestGuests(t *testing.T) {
 // keep runs a guest's script under the member's real keeper, and leaves it there as an agent that has died would.
 func (m *machine) keep(name, script string) (read func(file string) string) {
 	dir := m.t.TempDir()
-	k := &keeper.Client{Dir: filepath.Join(m.home.Member(name), "keeper"), Command: keeperArgs(), Changed: func([]string, bool) {}}
+	k := &supervisor.Client{Dir: filepath.Join(m.home.Member(name), "keeper"), Command: keeperArgs(), Changed: func([]string, bool) {}}
 	ctx, cancel := context.WithCancel(m.t.Context())
 	var kept sync.WaitGroup
 	defer kept.Wait()

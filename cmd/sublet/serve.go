@@ -9,7 +9,7 @@ import (
 
 	"github.com/sublet/sublet/internal/auth"
 	"github.com/sublet/sublet/internal/cli"
-	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/core/fleet"
 	agent "github.com/sublet/sublet/services/member-agent"
 )
 

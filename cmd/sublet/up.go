@@ -14,13 +14,13 @@ import (
 	"github.com/sublet/sublet/internal/auth"
 	"github.com/sublet/sublet/internal/busserver"
 	"github.com/sublet/sublet/internal/cli"
-	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/home"
 	"github.com/sublet/sublet/internal/suggest"
 	"github.com/sublet/sublet/internal/units"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	agent "github.com/sublet/sublet/services/member-agent"
-	"github.com/sublet/sublet/services/member-agent/gpu"
+	"github.com/sublet/sublet/services/member-agent/runtime/gpu"
 )
 
 const maxLocalMembers = 64

@@ -13,7 +13,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/sublet/sublet/services/member-agent/gpu"
+	"github.com/sublet/sublet/services/member-agent/runtime/gpu"
 )
 
 func (r *rig) smi(uuid, query string) (rows [][]string) {

@@ -13,8 +13,8 @@ import (
 	"time"
 
 	"github.com/sublet/sublet/e2e/harness"
-	"github.com/sublet/sublet/services/member-agent/gpu"
-	"github.com/sublet/sublet/services/member-agent/gpu/nvidia"
+	"github.com/sublet/sublet/services/member-agent/runtime/gpu"
+	"github.com/sublet/sublet/services/member-agent/runtime/gpu/nvidia"
 )
 
 const guestBytes = 9 << 30

@@ -19,8 +19,8 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/sublet/sublet/client"
-	"github.com/sublet/sublet/internal/blob"
 	"github.com/sublet/sublet/internal/bus"
+	"github.com/sublet/sublet/internal/content"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
@@ -99,7 +99,7 @@ func (f *Fleet) close() {
 			f.t.Errorf("a keeper crashed or raced:\n%s", said)
 		}
 	}
-	f.Must(blob.RemoveAll(f.Dir))
+	f.Must(content.RemoveAll(f.Dir))
 }
 
 // Must ends the test on an error.

@@ -12,7 +12,7 @@ import (
 	"github.com/sublet/sublet/e2e/overlay"
 )
 
-const control, plan, simulation = "internal/control", "internal/plan", "internal/sim/faults"
+const control, plan, simulation = "internal/core/control", "services/member-agent/reconcile", "internal/sim/faults"
 
 var bugs = []struct {
 	name string
@@ -29,7 +29,7 @@ var bugs = []struct {
 	{"a subtask that has succeeded is started again", overlay.Replace(plan, "last.GetEnded() && last.GetSucceeded() && !cutShort(last)", "last == nil && last != nil"), "has finished, and runs again"},
 	{"a step ends while its subtasks still run", overlay.Replace(control, "case placed || len(current.GetPending()) > 0:",
 		"case placed && t.GetStep() == t.GetSteps() || len(current.GetPending()) > 0:"), "of step . is recorded as a success"},
-	{"a guest that is stopping books nothing", overlay.Replace("internal/fleet", "if p.GetState() == pb.PlacementState_PLACEMENT_STATE_STOPPED && p.GetHalt() != pb.Halt_HALT_FORCED_OFF {\n\t\treturn Bookings{",
+	{"a guest that is stopping books nothing", overlay.Replace("internal/core/fleet", "if p.GetState() == pb.PlacementState_PLACEMENT_STATE_STOPPED && p.GetHalt() != pb.Halt_HALT_FORCED_OFF {\n\t\treturn Bookings{",
 		"if p.GetHalt() != pb.Halt_HALT_UNSPECIFIED {\n\t\treturn Bookings{"), "is overbooked"},
 	{"a new leader forgets the move budget", overlay.Replace(control, "s.rebalancer.Inherit(doc.Head.GetMoveAges(), now.Elapsed)", ""), "over the budget"},
 }

@@ -8,10 +8,10 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/sublet/sublet/internal/blob"
-	"github.com/sublet/sublet/internal/blob/remote"
 	"github.com/sublet/sublet/internal/bus"
-	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/content"
+	"github.com/sublet/sublet/internal/content/remote"
+	"github.com/sublet/sublet/internal/core/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
@@ -38,13 +38,13 @@ func TestAUserReachesOnlyTheirKeyspaces(t *testing.T) {
 	t.Run("chunks", func(t *testing.T) {
 		fetch := func(c caller, keyspace string) error {
 			store := remote.Client{Conn: c.Conn, Caller: c.name, Holder: fleet.Store, Keyspace: keyspace, Grant: work.GetSpec().GetShip()}
-			_, _, err := blob.Fetch(within(t), store, store.Grant)
+			_, _, err := content.Fetch(within(t), store, store.Grant)
 			return err
 		}
 		must(t, fetch(rightful, "alice"))
 		forbidden(t, "bob read alice's files", fetch(other, "alice"))
 		forbidden(t, "a member that runs nothing of hers read alice's files", fetch(enrolEve(t, admin), "alice"))
-		if err := fetch(other, "bob"); !errors.Is(err, blob.ErrGone) {
+		if err := fetch(other, "bob"); !errors.Is(err, content.ErrGone) {
 			breach(t, "bob asked for alice's files in his own keyspace, and got the error %v", err)
 		}
 	})

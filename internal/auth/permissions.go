@@ -4,7 +4,7 @@ import (
 	"github.com/nats-io/jwt/v2"
 
 	"github.com/sublet/sublet/internal/bus"
-	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/core/fleet"
 )
 
 // role is a kind of identity. A service's role is its name.

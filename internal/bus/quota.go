@@ -3,7 +3,7 @@ package bus
 import (
 	"sync"
 
-	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/core/fleet"
 )
 
 // PerCaller is how many requests of one user or member a service holds at once.

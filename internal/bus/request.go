@@ -13,7 +13,7 @@ import (
 	"github.com/nats-io/nats.go/micro"
 	"google.golang.org/protobuf/proto"
 
-	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/core/fleet"
 )
 
 const (

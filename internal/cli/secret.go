@@ -14,7 +14,7 @@ import (
 	"golang.org/x/term"
 
 	"github.com/sublet/sublet/client"
-	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/spec"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )

@@ -13,7 +13,7 @@ import (
 	"strings"
 	"syscall"
 
-	"github.com/sublet/sublet/internal/blob"
+	"github.com/sublet/sublet/internal/content"
 	"github.com/sublet/sublet/internal/spec"
 )
 
@@ -99,7 +99,7 @@ func (r *Rules) read(kind int, file, under string) {
 
 // Skip reports whether a name inside the directory is left out.
 func (r *Rules) Skip(name string, isDir bool) bool {
-	if base := path.Base(name); base == ".git" || base == OutDir || strings.HasPrefix(base, blob.StagingPrefix) {
+	if base := path.Base(name); base == ".git" || base == OutDir || strings.HasPrefix(base, content.StagingPrefix) {
 		return true
 	}
 	whole := path.Join(r.above, name)

@@ -10,7 +10,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/core/fleet"
 )
 
 // usersText names the variables that can hold anything. The others are numbers and checked names.

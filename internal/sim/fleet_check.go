@@ -5,7 +5,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/units"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )

@@ -5,8 +5,8 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/sublet/sublet/internal/control"
-	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/core/control"
+	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/spec"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )

@@ -7,8 +7,8 @@ import (
 	"math/rand/v2"
 	"slices"
 
-	"github.com/sublet/sublet/internal/fleet"
-	"github.com/sublet/sublet/internal/sched"
+	"github.com/sublet/sublet/internal/core/fleet"
+	"github.com/sublet/sublet/internal/core/sched"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 

@@ -7,8 +7,8 @@ import (
 	"strconv"
 
 	"github.com/sublet/sublet/internal/bus"
-	"github.com/sublet/sublet/internal/control"
-	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/core/control"
+	"github.com/sublet/sublet/internal/core/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 

@@ -12,7 +12,7 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/sublet/sublet/internal/bus"
-	"github.com/sublet/sublet/internal/control"
+	"github.com/sublet/sublet/internal/core/control"
 	"github.com/sublet/sublet/internal/wake"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )

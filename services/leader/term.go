@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/sublet/sublet/internal/bus"
-	"github.com/sublet/sublet/internal/control"
+	"github.com/sublet/sublet/internal/core/control"
 	"github.com/sublet/sublet/internal/histogram"
 	"github.com/sublet/sublet/internal/wake"
 	pb "github.com/sublet/sublet/proto/sublet/v1"

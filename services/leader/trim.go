@@ -11,8 +11,8 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/sublet/sublet/internal/bus"
-	"github.com/sublet/sublet/internal/control"
-	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/core/control"
+	"github.com/sublet/sublet/internal/core/fleet"
 )
 
 // Left to its cap, EVENTS would drop anyone's oldest. So well before that, each keyspace over its share loses its own.

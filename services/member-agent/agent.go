@@ -19,18 +19,18 @@ import (
 	"go.opentelemetry.io/otel/trace"
 	"golang.org/x/sync/errgroup"
 
-	"github.com/sublet/sublet/internal/blob/remote"
 	"github.com/sublet/sublet/internal/bus"
-	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/content/remote"
+	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/home"
-	"github.com/sublet/sublet/internal/plan"
 	"github.com/sublet/sublet/internal/tracing"
 	"github.com/sublet/sublet/internal/wake"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/image"
-	"github.com/sublet/sublet/services/member-agent/keeper"
 	"github.com/sublet/sublet/services/member-agent/owner"
 	"github.com/sublet/sublet/services/member-agent/proc"
+	"github.com/sublet/sublet/services/member-agent/reconcile"
+	"github.com/sublet/sublet/services/member-agent/runtime/criu"
+	"github.com/sublet/sublet/services/member-agent/runtime/supervisor"
 	"github.com/sublet/sublet/services/member-agent/warden"
 )
 
@@ -44,7 +44,7 @@ type agent struct {
 	// Chunks have a connection of their own, so that a beat never waits behind one.
 	control, chunks *nats.Conn
 	tracer          trace.Tracer
-	keeper          *keeper.Client
+	keeper          *supervisor.Client
 	desk            *owner.Desk
 	warden          *warden.Warden
 	shipper         *shipper
@@ -65,7 +65,7 @@ type agent struct {
 	facts       *pb.Facts
 	confinement *pb.Confinement
 	ownersOwn   *tenant
-	support     *image.Support
+	support     *criu.Support
 	loginUID    uint32
 	// expel ends the agent.
 	expel   context.CancelCauseFunc
@@ -85,13 +85,13 @@ type agent struct {
 
 	beats     atomic.Uint64
 	repeating sync.Mutex
-	repeater  plan.Repeater
+	repeater  reconcile.Repeater
 
 	mu      sync.Mutex
 	offered *pb.Assignment
 	applied *pb.Mark
 	workers map[string]*worker
-	lease   plan.Lease
+	lease   reconcile.Lease
 }
 
 // Run lends the member until ctx ends.
@@ -123,7 +123,7 @@ func Run(ctx context.Context, cfg Config) error {
 	defer a.chunks.Close()
 	bus.Follow(a.chunks, a.control)
 	a.tracer = tracing.NewTracer(a.control, a.name, "sublet-agent-"+a.name, a.name)
-	a.keeper = &keeper.Client{Dir: keeperDir(cfg.Dir), Command: cfg.KeeperCommand, Changed: a.runsChanged}
+	a.keeper = &supervisor.Client{Dir: keeperDir(cfg.Dir), Command: cfg.KeeperCommand, Changed: a.runsChanged}
 	a.keeper.UserNamespace = a.confinement.GetNamespaces() && os.Geteuid() != 0
 	a.shipper, a.trimmer = newShipper(a), proc.NewTrimmer(ballastBytes)
 	defer a.trimmer.Stop()
@@ -181,7 +181,7 @@ func (a *agent) open(ctx context.Context) (err error) {
 	if err := a.findConfinement(ctx); err != nil {
 		return err
 	}
-	a.facts, a.support = a.findFacts(), image.Probe(ctx, a.confinement, a.ownersOwn.privilege())
+	a.facts, a.support = a.findFacts(), criu.Probe(ctx, a.confinement, a.ownersOwn.privilege())
 	if a.specs, err = lru.New[string, *pb.Spec](2 * fleet.MaxPerMember); err != nil {
 		return err
 	}
@@ -201,7 +201,7 @@ func (a *agent) serve(ctx context.Context) error {
 	group, ctx := errgroup.WithContext(ctx)
 	sub, err := a.control.Subscribe(bus.Assign(a.name), func(msg *nats.Msg) {
 		// Until a leader has accepted this agent, the name may be another machine's. The answer to a beat brings the assignment too.
-		if assignment := (&pb.Assignment{}); plan.TakesUnasked(a.appliedMark()) && bus.Decode(msg.Data, assignment) == nil {
+		if assignment := (&pb.Assignment{}); reconcile.TakesUnasked(a.appliedMark()) && bus.Decode(msg.Data, assignment) == nil {
 			a.offer(assignment)
 		}
 	})

@@ -7,7 +7,7 @@ import (
 	"os"
 	"sync"
 
-	"github.com/sublet/sublet/internal/blob"
+	"github.com/sublet/sublet/internal/content"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
@@ -17,7 +17,7 @@ type aside struct {
 
 	mu     sync.Mutex
 	size   int64
-	chunks map[blob.Hash]*pb.Chunk
+	chunks map[content.Hash]*pb.Chunk
 }
 
 func newAside(dir string) (*aside, error) {
@@ -28,10 +28,10 @@ func newAside(dir string) (*aside, error) {
 	if err := os.Remove(file.Name()); err != nil {
 		return nil, errors.Join(err, file.Close())
 	}
-	return &aside{file: file, chunks: map[blob.Hash]*pb.Chunk{}}, nil
+	return &aside{file: file, chunks: map[content.Hash]*pb.Chunk{}}, nil
 }
 
-func (a *aside) add(hash blob.Hash, data []byte) error {
+func (a *aside) add(hash content.Hash, data []byte) error {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	if _, err := a.file.WriteAt(data, a.size); err != nil {
@@ -42,7 +42,7 @@ func (a *aside) add(hash blob.Hash, data []byte) error {
 	return nil
 }
 
-func (a *aside) find(hash blob.Hash) *pb.Chunk {
+func (a *aside) find(hash content.Hash) *pb.Chunk {
 	if a == nil {
 		return nil
 	}
@@ -51,7 +51,7 @@ func (a *aside) find(hash blob.Hash) *pb.Chunk {
 	return a.chunks[hash]
 }
 
-func (a *aside) read(hash blob.Hash) []byte {
+func (a *aside) read(hash content.Hash) []byte {
 	chunk := a.find(hash)
 	if chunk == nil {
 		return nil

@@ -10,17 +10,17 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
-	"github.com/sublet/sublet/internal/fleet"
-	"github.com/sublet/sublet/internal/plan"
+	"github.com/sublet/sublet/internal/core/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/member-agent/proc"
+	"github.com/sublet/sublet/services/member-agent/reconcile"
 )
 
 // offer leaves the newest assignment to be applied. Applying one waits for the disk, which no beat may do.
 func (a *agent) offer(assignment *pb.Assignment) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	if !plan.Older(assignment.GetMark(), a.offered.GetMark()) {
+	if !reconcile.Older(assignment.GetMark(), a.offered.GetMark()) {
 		a.offered = assignment
 	}
 	a.applyNow.Raise()
@@ -43,7 +43,7 @@ func (a *agent) keepApplying(ctx context.Context) {
 // apply hands an assignment's orders to the workers, unless a newer one has been seen.
 func (a *agent) apply(ctx context.Context, assignment *pb.Assignment) {
 	mark, applied := assignment.GetMark(), a.appliedMark()
-	if mark == nil || plan.Older(mark, a.newest) || proto.Equal(mark, applied) || !a.lineage.admits(assignment) {
+	if mark == nil || reconcile.Older(mark, a.newest) || proto.Equal(mark, applied) || !a.lineage.admits(assignment) {
 		return
 	}
 	// Until the keeper has said what runs, an order could start a second copy. The next beat brings the assignment again.

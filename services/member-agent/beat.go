@@ -19,12 +19,12 @@ import (
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	"github.com/sublet/sublet/internal/bus"
-	"github.com/sublet/sublet/internal/fleet"
-	"github.com/sublet/sublet/internal/plan"
+	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/units"
 	"github.com/sublet/sublet/internal/wake"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/member-agent/proc"
+	"github.com/sublet/sublet/services/member-agent/reconcile"
 )
 
 const (
@@ -41,7 +41,7 @@ func (a *agent) keepBeating(ctx context.Context) {
 	run, slots, answered := rand.Text(), make(chan struct{}, beatsInFlight), wake.New()
 	ticker := time.NewTicker(fleet.BeatEvery)
 	defer ticker.Stop()
-	var retries plan.Retries
+	var retries reconcile.Retries
 	for {
 		select {
 		case slots <- struct{}{}:
@@ -158,7 +158,7 @@ func (a *agent) compose(run string, number uint64) composed {
 
 // send reports whether a leader answered.
 func (a *agent) send(ctx context.Context, beat composed) bool {
-	asking, cancel := context.WithTimeout(ctx, plan.AnswerWithin)
+	asking, cancel := context.WithTimeout(ctx, reconcile.AnswerWithin)
 	defer cancel()
 	reply := &pb.BeatReply{}
 	a.repeating.Lock()

@@ -15,12 +15,12 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/sublet/sublet/internal/blob"
-	"github.com/sublet/sublet/internal/blob/remote"
 	"github.com/sublet/sublet/internal/bus"
-	"github.com/sublet/sublet/internal/fleet"
-	"github.com/sublet/sublet/internal/plan"
+	"github.com/sublet/sublet/internal/content"
+	"github.com/sublet/sublet/internal/content/remote"
+	"github.com/sublet/sublet/internal/core/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/reconcile"
 )
 
 const (
@@ -39,7 +39,7 @@ func (w *worker) planFile() string { return filepath.Join(w.dir, "plan") }
 
 // collect stores what a subtask has left, and waits for its output to be stored. Only then is the leader told that it has ended.
 func (w *worker) collect(ctx context.Context, v view) error {
-	end := &ending{plan.Outcome(v.Runs, v.facts), cmp.Or(v.Guest.GetDetail(), "was stopped")}
+	end := &ending{reconcile.Outcome(v.Runs, v.facts), cmp.Or(v.Guest.GetDetail(), "was stopped")}
 	if v.Guest == nil && v.facts.Started {
 		end.detail = "may have been started, but its member has lost track of it"
 	}
@@ -94,12 +94,12 @@ func (w *worker) changes(ctx context.Context, spec *pb.Spec, now *pb.Manifest, p
 	}
 	base, _, err := w.base(ctx, spec)
 	own := w.ownChanges(now)
-	return blob.Changes(base, now, func(name string) bool { return own(name) && fleet.IsOutput(patterns, name) }), err
+	return content.Changes(base, now, func(name string) bool { return own(name) && fleet.IsOutput(patterns, name) }), err
 }
 
 // scanChanges reads only the files that the patterns name, and reports whether there are others.
 func (w *worker) scanChanges(ctx context.Context, spec *pb.Spec, patterns []string) (changes *pb.Manifest, others bool, err error) {
-	scanned, err := w.tree.Scan(ctx, blob.ScanOptions{Skip: func(name string, info fs.FileInfo) bool {
+	scanned, err := w.tree.Scan(ctx, content.ScanOptions{Skip: func(name string, info fs.FileInfo) bool {
 		other := !info.IsDir() && !fleet.IsOutput(patterns, name)
 		others = others || other && len(patterns) > 0
 		return name == fleet.InputsDir || other
@@ -132,7 +132,7 @@ func (w *worker) storeOutput(ctx context.Context, v view, spec *pb.Spec, store r
 	if err == nil {
 		end.Output, err = w.storeFiles(ctx, store, output)
 	}
-	unmatched := fleet.Unmatched(patterns, blob.Names(output))
+	unmatched := fleet.Unmatched(patterns, content.Names(output))
 	if err != nil || !others || end.GetSucceeded() && len(unmatched) == 0 {
 		return err
 	}
@@ -158,8 +158,8 @@ func (w *worker) storeRewound(ctx context.Context, spec *pb.Spec, store remote.C
 		return err
 	}
 	var errResume, errOutput error
-	end.Resume, errResume = w.storeFiles(ctx, store, cmp.Or(finished, blob.Empty(0)))
-	output := blob.Changes(nil, all, func(name string) bool { return fleet.IsOutput(spec.GetBatch().GetOutputs(), name) })
+	end.Resume, errResume = w.storeFiles(ctx, store, cmp.Or(finished, content.Empty(0)))
+	output := content.Changes(nil, all, func(name string) bool { return fleet.IsOutput(spec.GetBatch().GetOutputs(), name) })
 	end.Output, errOutput = w.storeFiles(ctx, store, output)
 	end.Changes = written
 	return cmp.Or(errResume, errOutput)
@@ -182,7 +182,7 @@ func (w *worker) storePlan(ctx context.Context, store remote.Client, end *ending
 	if end.Items = uint32(len(items)); len(items) == 0 {
 		return nil
 	}
-	manifest, read, err := blob.Wrap(text)
+	manifest, read, err := content.Wrap(text)
 	if err == nil {
 		end.Output, _, err = store.Store(ctx, manifest, read)
 	}

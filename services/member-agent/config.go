@@ -10,7 +10,7 @@ import (
 
 	"github.com/sublet/sublet/internal/bus"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/gpu"
+	"github.com/sublet/sublet/services/member-agent/runtime/gpu"
 )
 
 // ErrExpelled ends an agent whose member is no longer one of the fleet. As the cause of its context's end, it also has the guests stopped.

@@ -15,11 +15,11 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/sublet/sublet/internal/bus"
-	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/home"
-	"github.com/sublet/sublet/internal/plan"
 	"github.com/sublet/sublet/internal/tracing"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/reconcile"
 )
 
 // errLost makes the leader give the placement a new directory.
@@ -73,7 +73,7 @@ func (w *worker) prepare(ctx context.Context) error {
 	spec, err := w.agent.spec(ctx, s.order)
 	if err == nil {
 		w.update(func(s *state) { s.spec, s.user = w.agent.demote(spec, s.order), spec.GetUser() })
-		w.changed(plan.Wait)
+		w.changed(reconcile.Wait)
 	}
 	return err
 }

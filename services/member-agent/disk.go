@@ -17,13 +17,13 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/sublet/sublet/internal/blob"
 	"github.com/sublet/sublet/internal/bus"
-	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/content"
+	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/units"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/keeper"
 	"github.com/sublet/sublet/services/member-agent/proc"
+	"github.com/sublet/sublet/services/member-agent/runtime/supervisor"
 	"github.com/sublet/sublet/services/member-agent/sample"
 	"github.com/sublet/sublet/services/member-agent/warden"
 )
@@ -151,11 +151,11 @@ func (a *agent) measureDisk(ctx context.Context, wanted uint64) {
 		return
 	}
 	setups, began := a.keptSetups(ctx), time.Now()
-	count := counter{ctx, map[blob.FileID]bool{}}
+	count := counter{ctx, map[content.FileID]bool{}}
 	outside := a.outsideBytes(count)
 	directories := chargeDirectories(count, workers, outside)
 	shared := slices.Concat(chargeSetups(count, setups), a.chargeHomes(count, workers))
-	records := count.walk(a.Dir, a.directories(), a.setups(), a.homes(), keeper.RunDir(a.keeper.Dir, ""))
+	records := count.walk(a.Dir, a.directories(), a.setups(), a.homes(), supervisor.RunDir(a.keeper.Dir, ""))
 	for _, bytes := range outside {
 		records += bytes
 	}
@@ -185,10 +185,10 @@ func (a *agent) measureDisk(ctx context.Context, wanted uint64) {
 // counter counts each file once, however many names it has.
 type counter struct {
 	ctx    context.Context //nolint:containedctx // It lasts for one walk.
-	linked map[blob.FileID]bool
+	linked map[content.FileID]bool
 }
 
-func (c counter) first(id blob.FileID) bool {
+func (c counter) first(id content.FileID) bool {
 	seen := c.linked[id]
 	c.linked[id] = true
 	return !seen
@@ -204,8 +204,8 @@ func (c counter) walk(dir string, except ...string) (total uint64) {
 			return fs.SkipDir
 		}
 		if info, err := entry.Info(); err == nil {
-			if stat, _ := info.Sys().(*syscall.Stat_t); info.IsDir() || stat.Nlink == 1 || c.first(blob.IDOf(info)) {
-				total += uint64(blob.DiskBytes(info))
+			if stat, _ := info.Sys().(*syscall.Stat_t); info.IsDir() || stat.Nlink == 1 || c.first(content.IDOf(info)) {
+				total += uint64(content.DiskBytes(info))
 			}
 		}
 		return c.ctx.Err()
@@ -220,9 +220,9 @@ func (a *agent) outsideBytes(count counter) map[string]uint64 {
 	if err != nil {
 		return bytes
 	}
-	device := blob.IDOf(info).Device
+	device := content.IDOf(info).Device
 	add := func(directory string, f proc.Deleted) {
-		if count.first(blob.FileID{Device: device, Inode: f.Inode}) {
+		if count.first(content.FileID{Device: device, Inode: f.Inode}) {
 			bytes[directory] += f.Bytes
 		}
 	}
@@ -233,7 +233,7 @@ func (a *agent) outsideBytes(count counter) map[string]uint64 {
 	found, _ := a.finder.Find() // Then only files that have a name count.
 	for _, run := range runs {
 		directory := run.GetLaunch().GetDirectory()
-		bytes[directory] += count.walk(keeper.RunDir(a.keeper.Dir, keyOf(run)))
+		bytes[directory] += count.walk(supervisor.RunDir(a.keeper.Dir, keyOf(run)))
 		for _, pid := range found[proc.Tag(run.GetTag())] {
 			for _, f := range proc.DeletedFiles(pid, device) {
 				add(directory, f)
@@ -350,14 +350,14 @@ func (a *agent) chargeHomes(count counter, workers []*worker) (charges []warden.
 // emptyHome moves a HOME aside under the lock that each launch takes, so that no guest sees it half gone.
 func (a *agent) emptyHome(user, gate string) bool {
 	home, old := filepath.Join(gate, "home"), filepath.Join(gate, "old")
-	err := blob.RemoveAll(old)
+	err := content.RemoveAll(old)
 	a.housing.Lock()
 	idle := err == nil && len(usingHome(user, a.allWorkers())) == 0
 	if idle {
 		err = errors.Join(os.Rename(home, old), os.Mkdir(home, 0o700))
 	}
 	a.housing.Unlock()
-	if err = errors.Join(err, blob.RemoveAll(old)); err != nil {
+	if err = errors.Join(err, content.RemoveAll(old)); err != nil {
 		a.Log.Warn("cannot empty a HOME", "directory", home, "error", err)
 	} else if idle {
 		a.Log.Info("emptied a HOME, as the member is short of the disk that it lends", "user", user)
@@ -368,6 +368,6 @@ func (a *agent) emptyHome(user, gate string) bool {
 // dropTmp deletes the temporary files of a guest that has given way, which its next start would not find anyway.
 func (w *worker) dropTmp(v view) {
 	if v.hold.Evicted && v.current && len(v.Alive) == 0 && v.Kept == nil {
-		_ = blob.RemoveAll(filepath.Join(w.dir, "tmp."+runName(pb.RunKind_RUN_KIND_GUEST))) // The next look tries again.
+		_ = content.RemoveAll(filepath.Join(w.dir, "tmp."+runName(pb.RunKind_RUN_KIND_GUEST))) // The next look tries again.
 	}
 }

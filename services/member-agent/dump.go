@@ -15,9 +15,9 @@ import (
 	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/tracing"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/image"
-	"github.com/sublet/sublet/services/member-agent/keeper"
 	"github.com/sublet/sublet/services/member-agent/proc"
+	"github.com/sublet/sublet/services/member-agent/runtime/criu"
+	"github.com/sublet/sublet/services/member-agent/runtime/supervisor"
 )
 
 const (
@@ -40,7 +40,7 @@ func (w *worker) dump(ctx context.Context, v view, run *pb.Run, spanName string)
 			w.otherWork.Add(1)
 		}
 	}()
-	if err := w.agent.warden.Still(ctx, keyOf(run)); errors.Is(err, keeper.ErrUnreachable) {
+	if err := w.agent.warden.Still(ctx, keyOf(run)); errors.Is(err, supervisor.ErrUnreachable) {
 		return err
 	} else if err != nil {
 		return w.undumped(fmt.Errorf("it could not be held still: %w", err))
@@ -63,7 +63,7 @@ func (w *worker) writeImage(ctx context.Context, v view, pids []int) error {
 	if v.order.GetGoal() == pb.Goal_GOAL_STOP && v.order.GetReader() != "" {
 		defer w.dumped.Store(nil)
 		follow = func(written <-chan struct{}) {
-			_ = w.image.Tree.Follow(ctx, image.Memory, written, w.dumped.Store) // Then the final scan reads it all.
+			_ = w.image.Tree.Follow(ctx, criu.Memory, written, w.dumped.Store) // Then the final scan reads it all.
 		}
 	}
 	return w.image.Dump(w.ownView().LastGuest, pids, follow)
@@ -126,7 +126,7 @@ func (w *worker) freezeForGood(ctx context.Context, v view) error {
 		fallback = v.spec.GetFallback()
 	}
 	switch err := w.dumpAlone(ctx, v); {
-	case errors.Is(err, keeper.ErrUnreachable):
+	case errors.Is(err, supervisor.ErrUnreachable):
 		return err
 	case err == nil:
 		return w.keepFrozen(run, "")
@@ -158,7 +158,7 @@ func (w *worker) dumpAlone(ctx context.Context, v view) error {
 
 func (w *worker) keepFrozen(run *pb.Run, trouble string) error {
 	err := w.agent.keeper.Hold(&pb.HoldRun{Key: keyOf(run), Hold: &pb.Hold{Kept: true, Trouble: trouble}})
-	if err == nil || errors.Is(err, keeper.ErrUnreachable) {
+	if err == nil || errors.Is(err, supervisor.ErrUnreachable) {
 		return err
 	}
 	// Something has asked it to stop meanwhile, and it has run since its image was taken.

@@ -16,12 +16,12 @@ import (
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/durationpb"
 
-	"github.com/sublet/sublet/internal/blob"
 	"github.com/sublet/sublet/internal/bus"
-	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/content"
+	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/tunnel"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/keeper"
+	"github.com/sublet/sublet/services/member-agent/runtime/supervisor"
 )
 
 const (
@@ -56,7 +56,7 @@ func (r *reacher) exec(v visit, req *pb.ExecRequest) error {
 	ends, err := r.keeper.Attach(l)
 	if err != nil {
 		r.abandon(l)
-		if errors.Is(err, keeper.ErrNoGuest) {
+		if errors.Is(err, supervisor.ErrNoGuest) {
 			return v.notRunning()
 		}
 		return fmt.Errorf("%s could not start the command: %w; `sublet doctor %[1]s` may show why", r.name, err)
@@ -183,7 +183,7 @@ func (r *reacher) keepTidying(ctx context.Context) {
 
 func (r *reacher) removeTmp(l *pb.Launch) {
 	tmp := filepath.Join(r.directories(), l.GetDirectory(), "tmp"+filepath.Ext(l.GetKey()))
-	if err := blob.RemoveAll(tmp); err != nil {
+	if err := content.RemoveAll(tmp); err != nil {
 		r.Log.Warn("cannot remove a command's temporary files", "directory", l.GetDirectory(), "error", err)
 	}
 }

@@ -11,11 +11,11 @@ import (
 	"slices"
 	"time"
 
-	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/tunnel"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/network"
 	"github.com/sublet/sublet/services/member-agent/proc"
+	"github.com/sublet/sublet/services/member-agent/runtime/network"
 )
 
 const (

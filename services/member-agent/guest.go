@@ -18,11 +18,11 @@ import (
 	"go.opentelemetry.io/otel/attribute"
 
 	"github.com/sublet/sublet/internal/bus"
-	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/script"
 	"github.com/sublet/sublet/internal/tracing"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/sandbox"
+	"github.com/sublet/sublet/services/member-agent/runtime/sandbox"
 )
 
 // passedOn are the only variables of the agent's own that a guest sees.

@@ -13,10 +13,10 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/sublet/sublet/internal/blob"
+	"github.com/sublet/sublet/internal/content"
 	"github.com/sublet/sublet/internal/home"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/keeper"
+	"github.com/sublet/sublet/services/member-agent/runtime/supervisor"
 )
 
 var errCopy = errors.New("this home is a copy")
@@ -31,7 +31,7 @@ type instance struct {
 
 func instanceFile(dir string) string { return filepath.Join(dir, "instance.json") }
 
-func shortSum(data []byte) string { return blob.Sum(data).String()[:32] }
+func shortSum(data []byte) string { return content.Sum(data).String()[:32] }
 
 func (a *agent) findInstance() error {
 	if err := a.refuseKnownCopy(); err != nil {
@@ -91,7 +91,7 @@ func (a *agent) recordInstance(record *pb.InstanceRecord) {
 // findCopy reports whether a member's directory is known to be a copy, and of which keeper's if that is on this machine.
 // A refusal stands, or a copy that is started over and over would slip in while the member reboots.
 func findCopy(dir string, credentials []byte) (original string, copied bool) {
-	if original = keeper.Original(keeperDir(dir)); original != "" {
+	if original = supervisor.Original(keeperDir(dir)); original != "" {
 		return original, true
 	}
 	record := &pb.InstanceRecord{}

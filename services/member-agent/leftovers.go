@@ -13,7 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/sublet/sublet/internal/blob"
+	"github.com/sublet/sublet/internal/content"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/member-agent/writes"
 )
@@ -45,11 +45,11 @@ type leftover struct {
 func (w *worker) findLeftovers(ctx context.Context, v view) *leftovers {
 	var disk unix.Statfs_t
 	base, _, errBase := w.base(ctx, v.spec)
-	scanned, errScan := w.tree.Scan(ctx, blob.ScanOptions{})
+	scanned, errScan := w.tree.Scan(ctx, content.ScanOptions{})
 	if errBase != nil || errScan != nil || unix.Statfs(w.work, &disk) != nil || disk.Flags&unix.ST_NOATIME != 0 {
 		return nil
 	}
-	entries := slices.SortedFunc(maps.Values(blob.Files(blob.Changes(base, scanned.Manifest, guestsOwn))), func(a, b *pb.Entry) int {
+	entries := slices.SortedFunc(maps.Values(content.Files(content.Changes(base, scanned.Manifest, guestsOwn))), func(a, b *pb.Entry) int {
 		return int(b.GetModifiedNs() - a.GetModifiedNs())
 	})
 	root, err := os.OpenRoot(w.work)
@@ -68,7 +68,7 @@ func (w *worker) findLeftovers(ctx context.Context, v view) *leftovers {
 
 func (l *leftovers) add(name string, size int64) (err error) {
 	f := &leftover{name: name, tail: writes.Tail(l.root, name, size)}
-	if f.file, err = blob.OpenToRead(l.root, name); err != nil {
+	if f.file, err = content.OpenToRead(l.root, name); err != nil {
 		return err
 	}
 	l.files = append(l.files, f)

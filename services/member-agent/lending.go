@@ -7,11 +7,11 @@ import (
 	"slices"
 	"time"
 
-	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/core/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/gpu"
-	"github.com/sublet/sublet/services/member-agent/gpu/nvidia"
 	"github.com/sublet/sublet/services/member-agent/owner"
+	"github.com/sublet/sublet/services/member-agent/runtime/gpu"
+	"github.com/sublet/sublet/services/member-agent/runtime/gpu/nvidia"
 	"github.com/sublet/sublet/services/member-agent/warden"
 )
 

@@ -11,11 +11,11 @@ import (
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	"github.com/sublet/sublet/internal/bus"
-	"github.com/sublet/sublet/internal/fleet"
-	"github.com/sublet/sublet/internal/plan"
+	"github.com/sublet/sublet/internal/core/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/keeper"
 	"github.com/sublet/sublet/services/member-agent/proc"
+	"github.com/sublet/sublet/services/member-agent/reconcile"
+	"github.com/sublet/sublet/services/member-agent/runtime/supervisor"
 	"github.com/sublet/sublet/services/member-agent/sample"
 )
 
@@ -37,10 +37,10 @@ func (a *agent) keepSampling(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	tag := keeper.Tag(a.keeper.Dir)
+	tag := supervisor.Tag(a.keeper.Dir)
 	var trips []time.Duration
 	var hush husher
-	var abridger plan.Abridger
+	var abridger reconcile.Abridger
 	taken := 0
 	for next := time.Now().Add(firstSampleOver); bus.Pause(ctx, time.Until(next)); {
 		if next = next.Add(fleet.BeatEvery); time.Until(next) < fleet.BeatEvery/2 {
@@ -59,7 +59,7 @@ func (a *agent) keepSampling(ctx context.Context) error {
 			_ = a.keeper.Hush(keys, proc.Now()+hushFor) // They are still at idle priority.
 		}
 		missing := roundTrips/2 - len(trips)
-		if taken++; taken%plan.InFullEvery == 0 {
+		if taken++; taken%reconcile.InFullEvery == 0 {
 			missing = max(missing, 1)
 		}
 		for range missing {
@@ -89,7 +89,7 @@ func (a *agent) guestUses(byTag map[proc.Tag]*pb.GuestUse) []*pb.GuestUse {
 			if run.GetLaunch().GetKind() == pb.RunKind_RUN_KIND_GUEST && used != nil {
 				use.WantedCores = used.WantedCores
 			}
-			if (run.GetLaunch().GetKind() == pb.RunKind_RUN_KIND_SETUP || keeper.Restoring(run)) && used.GetCores() > 0 {
+			if (run.GetLaunch().GetKind() == pb.RunKind_RUN_KIND_SETUP || supervisor.Restoring(run)) && used.GetCores() > 0 {
 				w.otherWork.Add(1)
 			}
 		}

@@ -10,11 +10,11 @@ import (
 	"github.com/prometheus/procfs"
 	"golang.org/x/sys/unix"
 
-	"github.com/sublet/sublet/services/member-agent/image"
-	"github.com/sublet/sublet/services/member-agent/keeper"
 	"github.com/sublet/sublet/services/member-agent/proc"
+	"github.com/sublet/sublet/services/member-agent/runtime/criu"
+	"github.com/sublet/sublet/services/member-agent/runtime/sandbox"
+	"github.com/sublet/sublet/services/member-agent/runtime/supervisor"
 	"github.com/sublet/sublet/services/member-agent/sample"
-	"github.com/sublet/sublet/services/member-agent/sandbox"
 )
 
 // ThisMachine returns the cores that this process may use, and the machine's memory.
@@ -27,7 +27,7 @@ func ThisMachine() (Machine, error) {
 }
 
 // Keep is the main function of a keeper's process.
-func Keep(dir string, log *slog.Logger) error { return keeper.Run(dir, log) }
+func Keep(dir string, log *slog.Logger) error { return supervisor.Run(dir, log) }
 
 // RunAsSandbox takes over a process that was started as a sandbox or to call CRIU in one, and returns in any other.
 func RunAsSandbox() {
@@ -36,7 +36,7 @@ func RunAsSandbox() {
 		os.Exit(0)
 	}
 	if len(os.Args) > 2 && os.Args[1] == sandbox.CRIUArgument {
-		if err := image.Main(os.Args[2:]); err != nil {
+		if err := criu.Main(os.Args[2:]); err != nil {
 			_, _ = os.Stdout.WriteString(err.Error())
 			os.Exit(1)
 		}

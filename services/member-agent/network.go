@@ -10,9 +10,9 @@ import (
 	"net/netip"
 	"time"
 
-	"github.com/sublet/sublet/internal/blob"
+	"github.com/sublet/sublet/internal/content"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/network"
+	"github.com/sublet/sublet/services/member-agent/runtime/network"
 )
 
 const resolveWithin = 10 * time.Second
@@ -36,7 +36,7 @@ func (w *worker) networkFor(ctx context.Context, v view, t tenant, kind pb.RunKi
 		defer w.agent.mu.Unlock()
 		group := fmt.Appendln(nil, w.agent.offered.GetMark().GetIncarnation(), v.order.GetKeyspace(), v.order.GetName(),
 			v.order.GetSerial(), meet.GetMasterPort())
-		n.RankAddress, n.LocalGroup = network.LocalGroupAddress, blob.Sum(group).String()[:32]
+		n.RankAddress, n.LocalGroup = network.LocalGroupAddress, content.Sum(group).String()[:32]
 		return n, nil
 	}
 	address, err := addressTowards(ctx, meet)

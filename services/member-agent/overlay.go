@@ -13,8 +13,8 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
-	"github.com/sublet/sublet/internal/blob"
-	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/content"
+	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/home"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
@@ -36,7 +36,7 @@ func overlayFailed(err error) error {
 func (w *worker) overlay(ctx context.Context, v view) error {
 	w.say(waitsForStore)
 	if err := w.stage(ctx, v); err != nil {
-		return overlayFailed(errors.Join(err, blob.RemoveAll(w.staged(""))))
+		return overlayFailed(errors.Join(err, content.RemoveAll(w.staged(""))))
 	}
 	return w.amend(func(r *pb.DirectoryRecord) {
 		r.Laying, r.Shipped, r.SetUpFor, r.KeptFiles = true, v.spec.GetShip(), "", nil
@@ -47,10 +47,10 @@ func (w *worker) stage(ctx context.Context, v view) error {
 	// Without the earlier shipment, every file that differs from the new one counts as the guest's own. The store
 	// refuses it after an update that the leader never heard the end of, but then it is still here.
 	before, err := readManifest(w.laid())
-	if laid, errLaid := blob.Encode(before); err != nil || errLaid != nil || laid.ID != v.shipped() {
+	if laid, errLaid := content.Encode(before); err != nil || errLaid != nil || laid.ID != v.shipped() {
 		before, err = w.stored(ctx, v.shipped())
 	}
-	if err != nil && !errors.Is(err, blob.ErrGone) && fleet.CodeOf(err) != fleet.Forbidden {
+	if err != nil && !errors.Is(err, content.ErrGone) && fleet.CodeOf(err) != fleet.Forbidden {
 		return err
 	}
 	id := v.spec.GetShip()
@@ -59,23 +59,23 @@ func (w *worker) stage(ctx context.Context, v view) error {
 		return err
 	}
 	// The scan is what lets unchanged files be copied from the directory, and not fetched.
-	if _, err := w.tree.Scan(ctx, blob.ScanOptions{}); err != nil {
+	if _, err := w.tree.Scan(ctx, content.ScanOptions{}); err != nil {
 		return err
 	}
-	held := blob.FirstOf(w.tree.Read, w.held(v.order.GetKeyspace()))
-	opts := blob.SyncOptions{Room: w.room, Local: func(hash blob.Hash) []byte {
+	held := content.FirstOf(w.tree.Read, w.held(v.order.GetKeyspace()))
+	opts := content.SyncOptions{Room: w.room, Local: func(hash content.Hash) []byte {
 		w.otherWork.Add(1)
 		return held(hash)
 	}}
 	if err := os.MkdirAll(w.staged(""), 0o700); err != nil {
 		return err
 	}
-	files := blob.NewTree(w.staged("files"))
-	if _, err := files.Sync(ctx, cmp.Or(after, blob.Empty(0)), w.holder(fleet.Store, id), opts); err != nil {
+	files := content.NewTree(w.staged("files"))
+	if _, err := files.Sync(ctx, cmp.Or(after, content.Empty(0)), w.holder(fleet.Store, id), opts); err != nil {
 		return err
 	}
 	// The second part writes the files again, and must not run out of disk.
-	return errors.Join(w.room(blob.Bytes(after)), files.Flush(), writeManifest(w.staged("before"), before), writeManifest(w.staged("after"), after))
+	return errors.Join(w.room(content.Bytes(after)), files.Flush(), writeManifest(w.staged("before"), before), writeManifest(w.staged("after"), after))
 }
 
 // finishOverlay is the second part.
@@ -91,19 +91,19 @@ func (w *worker) finishOverlay(ctx context.Context) error {
 	if err := w.amend(func(r *pb.DirectoryRecord) { r.Laying, r.KeptFiles = false, kept }); err != nil {
 		return err
 	}
-	return blob.RemoveAll(w.staged(""))
+	return content.RemoveAll(w.staged(""))
 }
 
 // layIn works from a scan made just now, so that the guest's own files match what is asked for and are left alone.
 func (w *worker) layIn(ctx context.Context) (kept []string, err error) {
 	before, errBefore := readManifest(w.staged("before"))
 	after, errAfter := readManifest(w.staged("after"))
-	working, err := w.tree.Scan(ctx, blob.ScanOptions{})
+	working, err := w.tree.Scan(ctx, content.ScanOptions{})
 	if err := errors.Join(errBefore, errAfter, err); err != nil {
 		return nil, err
 	}
-	merged, kept := blob.Overlay(working.Manifest, before, after)
-	if _, err := w.tree.Sync(ctx, merged, blob.ReaderOf(w.staged("files"), after), blob.SyncOptions{}); err != nil {
+	merged, kept := content.Overlay(working.Manifest, before, after)
+	if _, err := w.tree.Sync(ctx, merged, content.ReaderOf(w.staged("files"), after), content.SyncOptions{}); err != nil {
 		return nil, err
 	}
 	return kept, errors.Join(w.tree.Flush(), writeManifest(w.laid(), after))
@@ -116,7 +116,7 @@ func (w *worker) lastTry(ctx context.Context, id string, ranOn *string, base *pb
 		return last, err
 	}
 	before, err := w.stored(ctx, *ranOn)
-	return blob.Outlasting(last, before, base), err
+	return content.Outlasting(last, before, base), err
 }
 
 func writeManifest(path string, manifest *pb.Manifest) error {

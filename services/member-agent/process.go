@@ -14,12 +14,12 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
-	"github.com/sublet/sublet/internal/blob"
+	"github.com/sublet/sublet/internal/content"
 	"github.com/sublet/sublet/internal/tracing"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/image"
-	"github.com/sublet/sublet/services/member-agent/keeper"
-	"github.com/sublet/sublet/services/member-agent/sandbox"
+	"github.com/sublet/sublet/services/member-agent/runtime/criu"
+	"github.com/sublet/sublet/services/member-agent/runtime/sandbox"
+	"github.com/sublet/sublet/services/member-agent/runtime/supervisor"
 )
 
 // Work with `migrate: process` is never asked to stop. It is frozen and dumped, and its process is then kept for as long as a move
@@ -38,8 +38,8 @@ func digest(spec *pb.Spec) string {
 	fixed.Id, fixed.Ship, fixed.ShipDigest = "", "", cmp.Or(spec.GetShipDigest(), spec.GetShip())
 	fixed.Batch, fixed.Fallback, fixed.SnapshotEvery, fixed.Demoted = nil, pb.Fallback_FALLBACK_UNSPECIFIED, nil, false
 	fixed.Needs = &pb.Needs{Ports: spec.GetNeeds().GetPorts(), Gpus: spec.GetNeeds().GetGpus()}
-	content, _ := proto.MarshalOptions{Deterministic: true}.Marshal(fixed) // It came to us encoded.
-	return blob.Sum(content).String()[:24]
+	encoded, _ := proto.MarshalOptions{Deterministic: true}.Marshal(fixed) // It came to us encoded.
+	return content.Sum(encoded).String()[:24]
 }
 
 // demotes reports whether the owner's own work has to be confined here, lest its process get more than it has had on another member.
@@ -72,7 +72,7 @@ func (w *worker) makePortable(l *pb.Launch, v view, t tenant, tmp string, fresh 
 		Fallback: v.spec.GetFallback(), Digest: digest(v.spec), Platform: platform,
 	}
 	if t.confinement == nil && fresh {
-		if err := errors.Join(blob.RemoveAll(tmp), os.Mkdir(tmp, 0o700), t.takeOver(tmp)); err != nil {
+		if err := errors.Join(content.RemoveAll(tmp), os.Mkdir(tmp, 0o700), t.takeOver(tmp)); err != nil {
 			return err
 		}
 	}
@@ -154,7 +154,7 @@ func (w *worker) thaw(v view) error {
 
 func (w *worker) letGo(req *pb.HoldRun) error {
 	defer w.agent.warden.Review()
-	if err := w.agent.keeper.Hold(req); errors.Is(err, keeper.ErrUnreachable) {
+	if err := w.agent.keeper.Hold(req); errors.Is(err, supervisor.ErrUnreachable) {
 		return err
 	}
 	return nil // Any other means that it is ending.
@@ -233,7 +233,7 @@ func (w *worker) awaitRestore(ctx context.Context, l *pb.Launch) (*pb.Run, error
 		i := slices.IndexFunc(runs, func(run *pb.Run) bool { return keyOf(run) == l.GetKey() })
 		switch {
 		case !current || i < 0:
-			return nil, keeper.ErrUnreachable
+			return nil, supervisor.ErrUnreachable
 		case runs[i].GetEnded() || runs[i].GetUpAt() != 0:
 			return runs[i], nil
 		case ctx.Err() != nil:
@@ -251,7 +251,7 @@ func (w *worker) checkFit(v view, description *pb.Image) error {
 	if err != nil {
 		return err
 	}
-	why := image.Misfit(description, func(path string) bool {
+	why := criu.Misfit(description, func(path string) bool {
 		return t.confinement == nil || sandbox.Shows(t.confinement, w.agent.Private, path)
 	})
 	if why == "" {

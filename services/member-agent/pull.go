@@ -15,9 +15,9 @@ import (
 	"go.opentelemetry.io/otel/attribute"
 	"golang.org/x/sync/errgroup"
 
-	"github.com/sublet/sublet/internal/blob"
-	"github.com/sublet/sublet/internal/blob/remote"
-	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/content"
+	"github.com/sublet/sublet/internal/content/remote"
+	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/tracing"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
@@ -39,54 +39,54 @@ func (w *worker) holder(name, grant string) remote.Client {
 
 // held looks for a chunk in the member's other directories of the same keyspace.
 // Across keyspaces, a manifest could name a chunk by its hash and so read another user's file.
-func (w *worker) held(keyspace string) blob.Reader {
-	others := sync.OnceValue(func() blob.Reader {
-		var readers []blob.Reader
+func (w *worker) held(keyspace string) content.Reader {
+	others := sync.OnceValue(func() content.Reader {
+		var readers []content.Reader
 		for _, other := range w.agent.allWorkers() {
 			if other != w && other.currentOrder().GetKeyspace() == keyspace {
 				readers = append(readers, other.tree.Read)
 			}
 		}
-		return blob.FirstOf(readers...)
+		return content.FirstOf(readers...)
 	})
-	return func(hash blob.Hash) []byte { return others()(hash) }
+	return func(hash content.Hash) []byte { return others()(hash) }
 }
 
-func (w *worker) sync(ctx context.Context, v view, want *pb.Manifest, source blob.Source, opts blob.SyncOptions) (blob.Synced, error) {
+func (w *worker) sync(ctx context.Context, v view, want *pb.Manifest, source content.Source, opts content.SyncOptions) (content.Synced, error) {
 	if err := os.MkdirAll(w.dir, 0o700); err != nil {
-		return blob.Synced{}, err
+		return content.Synced{}, err
 	}
-	local := []blob.Reader{w.held(v.order.GetKeyspace())}
+	local := []content.Reader{w.held(v.order.GetKeyspace())}
 	if opts.Local != nil {
 		local = append(local, opts.Local)
 	}
-	opts.Local, opts.Room = blob.FirstOf(local...), w.reserve
+	opts.Local, opts.Room = content.FirstOf(local...), w.reserve
 	defer w.reservedBytes.Store(0)
 	// An order to stop comes with no spec. Nothing runs under it, and a later launch hands the files over.
 	if v.spec != nil {
 		t, err := w.house(v)
 		if err != nil {
-			return blob.Synced{}, err
+			return content.Synced{}, err
 		}
 		opts.Owner = t.owner
 	}
 	synced, err := w.tree.Sync(ctx, want, source, opts)
 	w.receivedBytes.Add(synced.FetchedBytes)
 	if !errors.Is(err, errNoRoom) {
-		w.diskBytes.Store(blob.Bytes(want))
+		w.diskBytes.Store(content.Bytes(want))
 	}
 	return synced, err
 }
 
 // pull makes the directory match the source's, as it is now.
-func (w *worker) pull(ctx context.Context, v view, spanName string, final bool) (synced blob.Synced, err error) {
+func (w *worker) pull(ctx context.Context, v view, spanName string, final bool) (synced content.Synced, err error) {
 	ctx, end := tracing.Start(ctx, w.agent.tracer, spanName, v.attributes()...)
 	defer func() { end(err, tracing.Bytes("bytes", synced.FetchedBytes)) }()
 	from := v.order.GetDirectory().GetFromHolder()
 	source := w.holder(from.GetMember(), from.GetDirectory())
 	w.say("is copying its directory from %s", from.GetMember())
-	synced, err = scanAndSync(ctx, source, final, func(manifest *pb.Manifest) (blob.Synced, error) {
-		return w.sync(ctx, v, manifest, source, blob.SyncOptions{Rough: !final})
+	synced, err = scanAndSync(ctx, source, final, func(manifest *pb.Manifest) (content.Synced, error) {
+		return w.sync(ctx, v, manifest, source, content.SyncOptions{Rough: !final})
 	})
 	if err != nil {
 		return synced, fmt.Errorf("could not be copied from %s: %w", from.GetMember(), err)
@@ -95,13 +95,13 @@ func (w *worker) pull(ctx context.Context, v view, spanName string, final bool) 
 }
 
 // scanAndSync starts over if chunks have gone, since a source whose agent restarts forgets the scan that it gave us.
-func scanAndSync(ctx context.Context, source remote.Client, final bool, match func(*pb.Manifest) (blob.Synced, error)) (synced blob.Synced, err error) {
+func scanAndSync(ctx context.Context, source remote.Client, final bool, match func(*pb.Manifest) (content.Synced, error)) (synced content.Synced, err error) {
 	for range maxRescans {
 		var manifest *pb.Manifest
 		if manifest, err = source.Scan(ctx, final); err == nil {
 			synced, err = match(manifest)
 		}
-		if !errors.Is(err, blob.ErrGone) {
+		if !errors.Is(err, content.ErrGone) {
 			break
 		}
 	}
@@ -148,7 +148,7 @@ func (w *worker) fill(ctx context.Context, v view) (err error) {
 	case dir.GetFromManifest() != "":
 		err = w.restore(ctx, v, dir.GetFromManifest())
 	default:
-		if _, err = w.sync(ctx, v, blob.Empty(time.Now().UnixNano()), blob.FirstOf(), blob.SyncOptions{}); err != nil {
+		if _, err = w.sync(ctx, v, content.Empty(time.Now().UnixNano()), content.FirstOf(), content.SyncOptions{}); err != nil {
 			err = fmt.Errorf("could not be given a directory: %w", err)
 		}
 	}
@@ -165,7 +165,7 @@ func (w *worker) stored(ctx context.Context, id string) (*pb.Manifest, error) {
 
 func fetchManifest(ctx context.Context, store remote.Client, id string) (manifest *pb.Manifest, err error) {
 	if store.Grant = id; id != "" {
-		manifest, _, err = blob.Fetch(ctx, store, id)
+		manifest, _, err = content.Fetch(ctx, store, id)
 	}
 	return manifest, err
 }
@@ -178,12 +178,12 @@ func (w *worker) restore(ctx context.Context, v view, id string) (err error) {
 	w.say(waitsForStore)
 	manifest, err := w.stored(ctx, id)
 	if err == nil {
-		_, err = w.sync(ctx, v, manifest, w.holder(fleet.Store, id), blob.SyncOptions{})
+		_, err = w.sync(ctx, v, manifest, w.holder(fleet.Store, id), content.SyncOptions{})
 	}
 	if err == nil {
 		err = w.fetchImage(ctx, v.order.GetDirectory().GetFromImage())
 	}
-	if errors.Is(err, blob.ErrGone) {
+	if errors.Is(err, content.ErrGone) {
 		return fmt.Errorf("%w: its files are not in the store (%w); if they were shipped, change one and apply it again", errLost, err)
 	}
 	if err != nil {

@@ -11,12 +11,12 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/sublet/sublet/internal/blob"
 	"github.com/sublet/sublet/internal/bus"
-	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/content"
+	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/tracing"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/image"
+	"github.com/sublet/sublet/services/member-agent/runtime/criu"
 )
 
 // These follow a directory's name and a slash, to ask for its image, or for as much of its last one as has been written.
@@ -27,14 +27,14 @@ const (
 	fetchesInFlight = 4
 )
 
-func (w *worker) syncImage(ctx context.Context, want *pb.Manifest, source blob.Source, rough bool) (synced blob.Synced, err error) {
-	if want, err = image.Plain(want); err == nil {
+func (w *worker) syncImage(ctx context.Context, want *pb.Manifest, source content.Source, rough bool) (synced content.Synced, err error) {
+	if want, err = criu.Plain(want); err == nil {
 		err = errors.Join(w.image.Make(), w.image.Outdate())
 	}
 	if err != nil {
 		return synced, err
 	}
-	synced, err = w.image.Tree.Sync(ctx, want, source, blob.SyncOptions{Rough: rough, Room: w.room, Local: w.early.read})
+	synced, err = w.image.Tree.Sync(ctx, want, source, content.SyncOptions{Rough: rough, Room: w.room, Local: w.early.read})
 	if w.receivedBytes.Add(synced.FetchedBytes); err != nil || rough {
 		return synced, err
 	}
@@ -47,13 +47,13 @@ func (w *worker) pullImage(ctx context.Context, v view, spanName string, final b
 	if !portable(v.spec) && (v.spec != nil || !w.agent.support.Facts().GetOwners()) {
 		return nil
 	}
-	var synced blob.Synced
+	var synced content.Synced
 	ctx, end := tracing.Start(ctx, w.agent.tracer, spanName, v.attributes()...)
 	defer func() { end(err, tracing.Bytes("bytes", synced.FetchedBytes)) }()
 	from := v.order.GetDirectory().GetFromHolder()
 	source := w.holder(from.GetMember(), from.GetDirectory()+"/"+imagePart)
 	w.say("is copying its process from %s", from.GetMember())
-	synced, err = scanAndSync(ctx, source, final, func(manifest *pb.Manifest) (blob.Synced, error) { return w.syncImage(ctx, manifest, source, !final) })
+	synced, err = scanAndSync(ctx, source, final, func(manifest *pb.Manifest) (content.Synced, error) { return w.syncImage(ctx, manifest, source, !final) })
 	if err != nil {
 		return fmt.Errorf("could not be given its process by %s: %w", from.GetMember(), err)
 	}
@@ -75,19 +75,19 @@ func (w *worker) followDump(ctx context.Context, v view) {
 	for bus.Pause(ctx, followEvery) {
 		before := w.receivedBytes.Load()
 		if manifest, err := source.Scan(traced, false); err == nil {
-			_ = w.fetchEarly(traced, source, blob.Chunks(manifest))
+			_ = w.fetchEarly(traced, source, content.Chunks(manifest))
 		}
 		fetched += w.receivedBytes.Load() - before
 	}
 }
 
-func (w *worker) fetchEarly(ctx context.Context, source blob.Source, chunks []*pb.Chunk) (err error) {
+func (w *worker) fetchEarly(ctx context.Context, source content.Source, chunks []*pb.Chunk) (err error) {
 	chunks = slices.DeleteFunc(chunks, func(chunk *pb.Chunk) bool {
-		hash := blob.HashOf(chunk.GetHash())
+		hash := content.HashOf(chunk.GetHash())
 		return w.image.Tree.Has(hash) || w.early.find(hash) != nil
 	})
 	// Each will be on the disk twice for a moment.
-	if err = w.room(2 * blob.Size(chunks)); err == nil && w.early == nil {
+	if err = w.room(2 * content.Size(chunks)); err == nil && w.early == nil {
 		w.early, err = newAside(w.dir)
 	}
 	if err != nil {
@@ -95,12 +95,12 @@ func (w *worker) fetchEarly(ctx context.Context, source blob.Source, chunks []*p
 	}
 	fetches, ctx := errgroup.WithContext(ctx)
 	fetches.SetLimit(fetchesInFlight)
-	for _, batch := range blob.Batches(chunks) {
+	for _, batch := range content.Batches(chunks) {
 		fetches.Go(func() error {
-			pieces, err := blob.GetVerified(ctx, source, batch)
+			pieces, err := content.GetVerified(ctx, source, batch)
 			for i, data := range pieces {
 				if data != nil && err == nil {
-					err = w.early.add(blob.HashOf(batch[i].GetHash()), data)
+					err = w.early.add(content.HashOf(batch[i].GetHash()), data)
 					w.receivedBytes.Add(uint64(len(data)))
 					w.otherWork.Add(1)
 				}
@@ -131,11 +131,11 @@ func (w *worker) fetchImage(ctx context.Context, id string) error {
 	if manifest == nil {
 		return err
 	}
-	var source blob.Source = w.holder(fleet.Store, id)
-	if image.IsSealed(manifest) {
+	var source content.Source = w.holder(fleet.Store, id)
+	if criu.IsSealed(manifest) {
 		key, err := w.dumpKey(ctx)
 		if err == nil {
-			manifest, source, err = image.Unseal(ctx, key, manifest, source)
+			manifest, source, err = criu.Unseal(ctx, key, manifest, source)
 		}
 		if err != nil {
 			return err
@@ -146,9 +146,9 @@ func (w *worker) fetchImage(ctx context.Context, id string) error {
 }
 
 // scanImage lists a first image whatever has run since, and a final one only if nothing has.
-func (w *worker) scanImage(ctx context.Context, final bool) (*blob.Scanned, error) {
+func (w *worker) scanImage(ctx context.Context, final bool) (*content.Scanned, error) {
 	if description, _ := w.image.Describe(); description == nil || final && !w.image.Current() {
-		return &blob.Scanned{Manifest: blob.Empty(0)}, nil
+		return &content.Scanned{Manifest: content.Empty(0)}, nil
 	}
-	return w.image.Tree.Scan(ctx, blob.ScanOptions{})
+	return w.image.Tree.Scan(ctx, content.ScanOptions{})
 }

@@ -11,9 +11,9 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
-	"github.com/sublet/sublet/internal/blob"
-	"github.com/sublet/sublet/internal/blob/remote"
-	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/content"
+	"github.com/sublet/sublet/internal/content/remote"
+	"github.com/sublet/sublet/internal/core/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
@@ -51,7 +51,7 @@ func (w *worker) storeCheckpoint(ctx context.Context, v view, store remote.Clien
 	if err != nil {
 		return "", err
 	}
-	id, _, err := store.Store(ctx, cmp.Or(blob.Changes(base, snapshot, guestsOwn), blob.Empty(0)), blob.FirstOf())
+	id, _, err := store.Store(ctx, cmp.Or(content.Changes(base, snapshot, guestsOwn), content.Empty(0)), content.FirstOf())
 	return id, err
 }
 
@@ -67,9 +67,9 @@ func (w *worker) mirrored() *pb.Manifest {
 // ownChanges passes the names that may be a subtask's output.
 func (w *worker) ownChanges(now *pb.Manifest) func(name string) bool {
 	var own map[string]*pb.Entry
-	laid := blob.Files(w.mirrored())
+	laid := content.Files(w.mirrored())
 	if len(laid) > 0 {
-		own = blob.Files(blob.Changes(w.mirrored(), now, func(name string) bool { return laid[name] != nil }))
+		own = content.Files(content.Changes(w.mirrored(), now, func(name string) bool { return laid[name] != nil }))
 	}
 	return func(name string) bool { return fleet.IsOutput(nil, name) && (laid[name] == nil || own[name] != nil) }
 }
@@ -83,14 +83,14 @@ func (w *worker) takeCheckpoint(ctx context.Context, v view) error {
 	w.say("is fetching rank 0's files from the store")
 	base, errBase := w.shippedBase(ctx, v)
 	changes, errChanges := w.lastTry(ctx, id, cmp.Or(v.order.GetRendezvous(), &pb.Rendezvous{}).CheckpointFrom, base)
-	working, errScan := w.tree.Scan(ctx, blob.ScanOptions{})
+	working, errScan := w.tree.Scan(ctx, content.ScanOptions{})
 	err := errors.Join(errChanges, errBase, errScan)
 	if err == nil {
 		before := w.mirrored()
-		want, laid := blob.Mirror(working.Manifest, base, before, changes)
+		want, laid := content.Mirror(working.Manifest, base, before, changes)
 		// A file that is half laid in when this is broken off must not pass for the rank's own.
 		pending := &pb.Manifest{Entries: before.GetEntries()}
-		for name := range blob.Files(laid) {
+		for name := range content.Files(laid) {
 			pending.Entries = append(pending.Entries, &pb.Entry{Path: []byte(name)})
 		}
 		source := layered{w, v.shipped(), []layers{newLayers()}}
@@ -108,17 +108,17 @@ func (w *worker) takeCheckpoint(ctx context.Context, v view) error {
 	return nil
 }
 
-func (w *worker) syncMirrored(ctx context.Context, v view, want, laid *pb.Manifest, source blob.Source) error {
+func (w *worker) syncMirrored(ctx context.Context, v view, want, laid *pb.Manifest, source content.Source) error {
 	raw, err := proto.Marshal(laid)
 	if err != nil {
 		return err
 	}
-	record, read, err := blob.WrapAs(fleet.MirroredFile, raw)
+	record, read, err := content.WrapAs(fleet.MirroredFile, raw)
 	if err != nil {
 		return err
 	}
-	want = blob.Graft(want, map[string]*pb.Manifest{".": record}, time.Now().UnixNano())
-	if _, err := w.sync(ctx, v, want, source, blob.SyncOptions{Local: read}); err != nil {
+	want = content.Graft(want, map[string]*pb.Manifest{".": record}, time.Now().UnixNano())
+	if _, err := w.sync(ctx, v, want, source, content.SyncOptions{Local: read}); err != nil {
 		return err
 	}
 	return w.tree.Flush()

@@ -16,12 +16,12 @@ import (
 	"golang.org/x/sys/unix"
 	"google.golang.org/protobuf/types/known/durationpb"
 
-	"github.com/sublet/sublet/internal/blob"
-	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/content"
+	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/tracing"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/keeper"
 	"github.com/sublet/sublet/services/member-agent/proc"
+	"github.com/sublet/sublet/services/member-agent/runtime/supervisor"
 	"github.com/sublet/sublet/services/member-agent/writes"
 )
 
@@ -48,7 +48,7 @@ func (w *worker) watchWrites(ctx context.Context, v view) {
 	w.history.Store(writes.Watch(w.work, func() time.Duration {
 		for _, run := range w.runs() {
 			if run.GetLaunch().GetKind() == pb.RunKind_RUN_KIND_GUEST && run.GetLaunch().GetAttempt() == v.order.GetAttempt() {
-				return keeper.Ran(run, proc.Now())
+				return supervisor.Ran(run, proc.Now())
 			}
 		}
 		return 0
@@ -69,7 +69,7 @@ func (w *worker) atRisk(v view) *durationpb.Duration {
 	}
 	// A figure that changed with every beat would keep each from being a repeat of the last.
 	rounded := 5 * time.Second
-	for rounded < keeper.Ran(v.Guest, proc.Now())-last.Ran {
+	for rounded < supervisor.Ran(v.Guest, proc.Now())-last.Ran {
 		rounded += rounded / 4
 	}
 	return durationpb.New(rounded)
@@ -111,7 +111,7 @@ func (w *worker) rewind(ctx context.Context, v view) error {
 func (w *worker) rewindFiles(ctx context.Context, v view) (*pb.Interruption, error) {
 	run := v.LastGuest
 	void := v.record.GetVoidAttempt() == run.GetLaunch().GetAttempt()
-	sinceSignal := func(f namedFile) bool { return blob.ChangedAt(f) >= run.GetSignalledUnix() }
+	sinceSignal := func(f namedFile) bool { return content.ChangedAt(f) >= run.GetSignalledUnix() }
 	if !void && run.GetCaught() && (v.followsRankZero() || slices.ContainsFunc(w.listFiles(ctx), sinceSignal)) {
 		return nil, nil
 	}
@@ -143,29 +143,29 @@ func (w *worker) rewindFiles(ctx context.Context, v view) (*pb.Interruption, err
 }
 
 // scanUnfinished counts as open what a signal has cut off, and what was open at the stop and is a log or got no further.
-func (w *worker) scanUnfinished(ctx context.Context, run *pb.Run) (*blob.Scanned, error) {
+func (w *worker) scanUnfinished(ctx context.Context, run *pb.Run) (*content.Scanned, error) {
 	open, atSignal := writersOf(run.GetOpenFiles()), writersOf(run.GetOpenAtSignal())
 	for _, f := range w.listFiles(ctx) {
-		mode, was := atSignal[blob.IDOf(f)]
-		if was && (mode == pb.WriteMode_WRITE_MODE_APPEND || blob.ChangedAt(f) < run.GetSignalledUnix()) {
-			open[blob.IDOf(f)] = cmp.Or(open[blob.IDOf(f)], mode)
+		mode, was := atSignal[content.IDOf(f)]
+		if was && (mode == pb.WriteMode_WRITE_MODE_APPEND || content.ChangedAt(f) < run.GetSignalledUnix()) {
+			open[content.IDOf(f)] = cmp.Or(open[content.IDOf(f)], mode)
 		}
 	}
-	return w.tree.Scan(ctx, blob.ScanOptions{Writing: func() (blob.Writers, bool) { return open, true }})
+	return w.tree.Scan(ctx, content.ScanOptions{Writing: func() (content.Writers, bool) { return open, true }})
 }
 
-func writersOf(files []*pb.OpenFile) blob.Writers {
-	writers := blob.Writers{}
+func writersOf(files []*pb.OpenFile) content.Writers {
+	writers := content.Writers{}
 	for _, f := range files {
-		writers[blob.FileID{Device: f.GetDevice(), Inode: f.GetInode()}] = f.GetMode()
+		writers[content.FileID{Device: f.GetDevice(), Inode: f.GetInode()}] = f.GetMode()
 	}
 	return writers
 }
 
 // ranSinceFiles is how long a guest had run since it wrote a file that is whole, as far as the files' times tell.
 func ranSinceFiles(run *pb.Run, now *pb.Manifest, open map[string]pb.WriteMode) time.Duration {
-	lost := keeper.Ran(run, proc.Now())
-	for name, e := range blob.Files(now) {
+	lost := supervisor.Ran(run, proc.Now())
+	for name, e := range content.Files(now) {
 		if open[name] != pb.WriteMode_WRITE_MODE_APPEND && guestsOwn(name) {
 			lost = min(lost, max(time.Duration(run.GetSignalledUnix()-e.GetModifiedNs()), 0))
 		}
@@ -186,8 +186,8 @@ func (w *worker) rewindUnsaved(ctx context.Context, v view, i *pb.Interruption, 
 	if err != nil {
 		return err
 	}
-	history, ran := w.history.Load(), keeper.Ran(v.LastGuest, proc.Now())
-	written := blob.Changes(base, now, w.ownChanges(now))
+	history, ran := w.history.Load(), supervisor.Ran(v.LastGuest, proc.Now())
+	written := content.Changes(base, now, w.ownChanges(now))
 	finished, unfinished := splitFinished(written, open, history)
 	if written != nil {
 		w.say("did not save, and is sending what it wrote to the store")
@@ -208,8 +208,8 @@ func (w *worker) rewindUnsaved(ctx context.Context, v view, i *pb.Interruption, 
 	switch follower := v.followsRankZero(); {
 	case i.GetCause() == pb.Interruption_CAUSE_NOT_RESUMED,
 		!follower && len(finished) == 0 && !inherited(history, i.GetAttempt(), unfinished, base):
-		inputs := blob.Changes(nil, now, fleet.IsInput)
-		want = blob.Graft(base, map[string]*pb.Manifest{".": inputs}, time.Now().UnixNano())
+		inputs := content.Changes(nil, now, fleet.IsInput)
+		want = content.Graft(base, map[string]*pb.Manifest{".": inputs}, time.Now().UnixNano())
 		i.How, i.Lost = pb.How_HOW_FRESH, durationpb.New(ran+v.order.GetRanFor().AsDuration())
 		torn = append(torn, unfinished...)
 	case follower && last == (writes.Moment{}):
@@ -218,10 +218,10 @@ func (w *worker) rewindUnsaved(ctx context.Context, v view, i *pb.Interruption, 
 	default:
 		var gone []string
 		gone, sizes = cuts(history, last, now, open, unfinished)
-		want, torn = blob.KeepPrevious(now, base, gone), slices.Concat(torn, gone, slices.Sorted(maps.Keys(sizes)))
+		want, torn = content.KeepPrevious(now, base, gone), slices.Concat(torn, gone, slices.Sorted(maps.Keys(sizes)))
 	}
 	i.Unfinished = someNames(torn)
-	if _, err := w.sync(ctx, v, want, w.holder(fleet.Store, spec.GetShip()), blob.SyncOptions{Local: local}); err != nil {
+	if _, err := w.sync(ctx, v, want, w.holder(fleet.Store, spec.GetShip()), content.SyncOptions{Local: local}); err != nil {
 		return err
 	}
 	return w.truncate(sizes)
@@ -229,7 +229,7 @@ func (w *worker) rewindUnsaved(ctx context.Context, v view, i *pb.Interruption, 
 
 func splitFinished(written *pb.Manifest, open map[string]pb.WriteMode, history *writes.History) (finished fleet.Set, unfinished []string) {
 	finished = fleet.Set{}
-	for _, name := range slices.Sorted(maps.Keys(blob.Files(written))) {
+	for _, name := range slices.Sorted(maps.Keys(content.Files(written))) {
 		if _, isOpen := open[name]; isOpen || history.Appended(name) {
 			unfinished = append(unfinished, name)
 		} else if guestsOwn(name) {
@@ -241,7 +241,7 @@ func splitFinished(written *pb.Manifest, open map[string]pb.WriteMode, history *
 
 // inherited reports whether any of these files held an earlier attempt's work when this one began.
 func inherited(history *writes.History, attempt uint32, names []string, base *pb.Manifest) bool {
-	shipped := blob.Files(base)
+	shipped := content.Files(base)
 	return slices.ContainsFunc(names, func(name string) bool {
 		size, known := history.SizeAt(name, writes.Moment{})
 		return !known && attempt > 1 || known && size > 0 && size != shipped[name].GetSize()
@@ -250,7 +250,7 @@ func inherited(history *writes.History, attempt uint32, names []string, base *pb
 
 // cuts says which files did not exist at a moment, and how long the others were. A database is left to its own journal.
 func cuts(history *writes.History, at writes.Moment, now *pb.Manifest, open map[string]pb.WriteMode, names []string) (gone []string, sizes map[string]int64) {
-	files, sizes := blob.Files(now), map[string]int64{}
+	files, sizes := content.Files(now), map[string]int64{}
 	for _, name := range names {
 		switch size, known := history.SizeAt(name, at); {
 		case !known || open[name] == pb.WriteMode_WRITE_MODE_RANDOM:

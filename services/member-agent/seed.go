@@ -13,9 +13,9 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/sublet/sublet/internal/blob"
 	"github.com/sublet/sublet/internal/bus"
-	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/content"
+	"github.com/sublet/sublet/internal/core/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
@@ -66,14 +66,14 @@ func (w *worker) shipment(ctx context.Context, spec *pb.Spec) (*pb.Manifest, err
 }
 
 // base is what a subtask's output is told from. It is nil for an empty directory.
-func (w *worker) base(ctx context.Context, spec *pb.Spec) (*pb.Manifest, blob.Reader, error) {
+func (w *worker) base(ctx context.Context, spec *pb.Spec) (*pb.Manifest, content.Reader, error) {
 	if made, err := w.prepared(ctx, spec); err != nil {
-		return nil, blob.FirstOf(), err
+		return nil, content.FirstOf(), err
 	} else if made != nil {
 		return made.manifest, made.read, nil
 	}
 	shipped, err := w.shipment(ctx, spec)
-	return shipped, blob.FirstOf(), err
+	return shipped, content.FirstOf(), err
 }
 
 func (w *worker) item(ctx context.Context, v view) (string, error) {
@@ -83,7 +83,7 @@ func (w *worker) item(ctx context.Context, v view) (string, error) {
 	}
 	items, err := recall(ctx, w.agent, path.Join(itemKey, v.spec.GetKeyspace(), id), func() ([]string, error) {
 		w.say(waitsForStore)
-		text, err := blob.Unwrap(ctx, w.holder(fleet.Store, id), id)
+		text, err := content.Unwrap(ctx, w.holder(fleet.Store, id), id)
 		if err != nil {
 			return nil, err
 		}
@@ -102,15 +102,15 @@ func (w *worker) item(ctx context.Context, v view) (string, error) {
 type layers struct {
 	at map[string]*pb.Manifest
 	// grants names a manifest under which the store will give each chunk.
-	grants map[blob.Hash]string
+	grants map[content.Hash]string
 }
 
-func newLayers() layers { return layers{map[string]*pb.Manifest{}, map[blob.Hash]string{}} }
+func newLayers() layers { return layers{map[string]*pb.Manifest{}, map[content.Hash]string{}} }
 
 func (l layers) add(at, id string, manifest *pb.Manifest) {
 	l.at[at] = manifest
-	for _, chunk := range blob.Chunks(manifest) {
-		l.grants[blob.HashOf(chunk.GetHash())] = id
+	for _, chunk := range content.Chunks(manifest) {
+		l.grants[content.HashOf(chunk.GetHash())] = id
 	}
 }
 
@@ -162,7 +162,7 @@ type layered struct {
 	layers []layers
 }
 
-func (l layered) Get(ctx context.Context, hashes []blob.Hash) ([][]byte, error) {
+func (l layered) Get(ctx context.Context, hashes []content.Hash) ([][]byte, error) {
 	positions, data := map[string][]int{}, make([][]byte, len(hashes))
 	for i, hash := range hashes {
 		grant := l.ship
@@ -174,7 +174,7 @@ func (l layered) Get(ctx context.Context, hashes []blob.Hash) ([][]byte, error) 
 		positions[grant] = append(positions[grant], i)
 	}
 	for grant, at := range positions {
-		wanted := make([]blob.Hash, len(at))
+		wanted := make([]content.Hash, len(at))
 		for i, position := range at {
 			wanted[i] = hashes[position]
 		}
@@ -201,13 +201,13 @@ func (w *worker) seed(ctx context.Context, v view) error {
 	err := errors.Join(errBase, errInputs, errLast)
 	if err == nil {
 		if carried.add(".", id, last); want == nil || last != nil {
-			want = blob.Graft(want, carried.at, time.Now().UnixNano())
+			want = content.Graft(want, carried.at, time.Now().UnixNano())
 		}
 		if len(inputs.at) > 0 {
-			want = blob.Graft(want, inputs.at, time.Now().UnixNano())
+			want = content.Graft(want, inputs.at, time.Now().UnixNano())
 		}
-		w.inherit(ctx, v.spec.GetId(), blob.Bytes(want))
-		_, err = w.sync(ctx, v, want, layered{w, v.spec.GetShip(), []layers{inputs, carried}}, blob.SyncOptions{Local: local})
+		w.inherit(ctx, v.spec.GetId(), content.Bytes(want))
+		_, err = w.sync(ctx, v, want, layered{w, v.spec.GetShip(), []layers{inputs, carried}}, content.SyncOptions{Local: local})
 	}
 	if err != nil {
 		return fmt.Errorf("could not be given its files: %w", err)

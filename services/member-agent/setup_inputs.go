@@ -12,8 +12,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/sublet/sublet/internal/blob"
-	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/content"
+	"github.com/sublet/sublet/internal/core/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
@@ -110,7 +110,7 @@ func withEdits(result, before, after *pb.Manifest, used []string) *pb.Manifest {
 		}
 	}
 	affected := false
-	edits := blob.Changes(before, after, func(name string) bool {
+	edits := content.Changes(before, after, func(name string) bool {
 		for ; name != everything && !inputs.Has(name); name = path.Dir(name) {
 			continue
 		}
@@ -120,5 +120,5 @@ func withEdits(result, before, after *pb.Manifest, used []string) *pb.Manifest {
 	if affected {
 		return nil
 	}
-	return blob.Graft(result, map[string]*pb.Manifest{".": edits}, 0)
+	return content.Graft(result, map[string]*pb.Manifest{".": edits}, 0)
 }

@@ -9,7 +9,7 @@ import (
 	"path/filepath"
 	"testing"
 
-	"github.com/sublet/sublet/internal/blob"
+	"github.com/sublet/sublet/internal/content"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
@@ -38,7 +38,7 @@ func TestWhichEditsASetupDependsOn(t *testing.T) {
 			}
 		}
 		scan := func(dir string) {
-			scanned, err := blob.NewTree(dir).Scan(t.Context(), blob.ScanOptions{})
+			scanned, err := content.NewTree(dir).Scan(t.Context(), content.ScanOptions{})
 			if err != nil {
 				t.Fatal(err)
 			}

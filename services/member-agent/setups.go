@@ -16,12 +16,12 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
-	"github.com/sublet/sublet/internal/blob"
-	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/content"
+	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/home"
 	"github.com/sublet/sublet/internal/tracing"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/sandbox"
+	"github.com/sublet/sublet/services/member-agent/runtime/sandbox"
 )
 
 // A task's setup runs in a directory and a HOME of its own, once on each member for the same command and inputs.
@@ -43,7 +43,7 @@ type setupRun struct {
 type preparation struct {
 	dir      string
 	manifest *pb.Manifest
-	read     blob.Reader
+	read     content.Reader
 }
 
 func (a *agent) setups() string { return filepath.Join(a.Dir, "setups") }
@@ -59,13 +59,13 @@ func (a *agent) setupPrefix(spec *pb.Spec) string {
 	} else if portable(spec) {
 		key.Workdir = sandbox.WorkPath
 	}
-	content, _ := proto.MarshalOptions{Deterministic: true}.Marshal(key) // It came to us encoded.
-	return filepath.Join(a.setups(), blob.Sum(content).String()[:24]+"-")
+	encoded, _ := proto.MarshalOptions{Deterministic: true}.Marshal(key) // It came to us encoded.
+	return filepath.Join(a.setups(), content.Sum(encoded).String()[:24]+"-")
 }
 
 // setupDir is where a spec's setup runs, if no earlier one will do.
 func (a *agent) setupDir(spec *pb.Spec) string {
-	return a.setupPrefix(spec) + blob.Sum([]byte(cmp.Or(spec.GetShipDigest(), spec.GetShip()))).String()[:24]
+	return a.setupPrefix(spec) + content.Sum([]byte(cmp.Or(spec.GetShipDigest(), spec.GetShip()))).String()[:24]
 }
 
 // Beside a setup's directory and HOME lie what it was given, the names of that which it used, and last what it left.
@@ -98,7 +98,7 @@ func (w *worker) prepared(ctx context.Context, spec *pb.Spec) (*preparation, err
 func (w *worker) findSetup(ctx context.Context, spec *pb.Spec) (*preparation, error) {
 	own, prefix := w.agent.setupDir(spec), w.agent.setupPrefix(spec)
 	if result, err := readResult(own); err == nil {
-		return &preparation{own, result, blob.ReaderOf(filepath.Join(own, "work"), result)}, nil
+		return &preparation{own, result, content.ReaderOf(filepath.Join(own, "work"), result)}, nil
 	}
 	dirs := slices.DeleteFunc(w.agent.setupDirs(), func(dir string) bool { return !strings.HasPrefix(dir, prefix) })
 	slices.SortFunc(dirs, func(x, y string) int { return modified(inputsFile(x)).Compare(modified(inputsFile(y))) })
@@ -114,7 +114,7 @@ func (w *worker) findSetup(ctx context.Context, spec *pb.Spec) (*preparation, er
 			return nil, err
 		}
 		if edited := withEdits(result, before, after, strings.Split(string(used), "\x00")); edited != nil {
-			return &preparation{dir, edited, blob.ReaderOf(filepath.Join(dir, "work"), result)}, nil
+			return &preparation{dir, edited, content.ReaderOf(filepath.Join(dir, "work"), result)}, nil
 		}
 	}
 	return nil, errUnprepared
@@ -122,7 +122,7 @@ func (w *worker) findSetup(ctx context.Context, spec *pb.Spec) (*preparation, er
 
 func readResult(dir string) (*pb.Manifest, error) {
 	manifest, err := readManifest(finishedFile(dir))
-	return manifest, errors.Join(err, blob.Check(manifest))
+	return manifest, errors.Join(err, content.Check(manifest))
 }
 
 func (a *agent) setupDirs() (dirs []string) {
@@ -232,18 +232,18 @@ func (w *worker) laySetup(ctx context.Context, v view, work string) (*pb.Manifes
 	}
 	w.agent.evictSetups(ctx)
 	dir := filepath.Dir(work)
-	if err := errors.Join(blob.RemoveAll(dir), os.MkdirAll(w.agent.setups(), 0o711), os.Mkdir(dir, 0o700), t.takeOver(work)); err != nil {
+	if err := errors.Join(content.RemoveAll(dir), os.MkdirAll(w.agent.setups(), 0o711), os.Mkdir(dir, 0o700), t.takeOver(work)); err != nil {
 		return nil, err
 	}
-	opts := blob.SyncOptions{Local: w.held(v.order.GetKeyspace()), Room: w.room, Owner: t.owner}
-	_, err := blob.NewTree(work).Sync(ctx, blob.Graft(shipped, nil, time.Now().UnixNano()), w.holder(fleet.Store, v.spec.GetShip()), opts)
+	opts := content.SyncOptions{Local: w.held(v.order.GetKeyspace()), Room: w.room, Owner: t.owner}
+	_, err := content.NewTree(work).Sync(ctx, content.Graft(shipped, nil, time.Now().UnixNano()), w.holder(fleet.Store, v.spec.GetShip()), opts)
 	return shipped, errors.Join(err, writeManifest(shippedFile(dir), shipped))
 }
 
 // keepSetup flushes the whole file system, which covers what the setup put in HOME.
 func keepSetup(ctx context.Context, dir string, used []string) error {
-	tree := blob.NewTree(filepath.Join(dir, "work"))
-	scanned, err := tree.Scan(ctx, blob.ScanOptions{})
+	tree := content.NewTree(filepath.Join(dir, "work"))
+	scanned, err := tree.Scan(ctx, content.ScanOptions{})
 	if err == nil {
 		err = errors.Join(tree.Flush(), home.WriteFile(inputsFile(dir), []byte(strings.Join(used, "\x00"))))
 	}
@@ -309,7 +309,7 @@ func (a *agent) removeSetup(setup keptSetup) bool {
 	if !modified(finishedFile(setup.dir)).Equal(setup.usedAt) {
 		return false
 	}
-	err := errors.Join(os.RemoveAll(finishedFile(setup.dir)), blob.RemoveAll(setup.dir))
+	err := errors.Join(os.RemoveAll(finishedFile(setup.dir)), content.RemoveAll(setup.dir))
 	if err != nil {
 		a.Log.Warn("cannot remove what a setup left", "directory", setup.dir, "error", err)
 	}

@@ -11,10 +11,10 @@ import (
 
 	"go.opentelemetry.io/otel/attribute"
 
-	"github.com/sublet/sublet/internal/blob"
-	"github.com/sublet/sublet/internal/blob/remote"
 	"github.com/sublet/sublet/internal/bus"
-	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/content"
+	"github.com/sublet/sublet/internal/content/remote"
+	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/tracing"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/member-agent/proc"
@@ -34,7 +34,7 @@ type sharedScan struct {
 	id      string
 	cancel  context.CancelFunc
 	done    chan struct{}
-	encoded *blob.Encoded
+	encoded *content.Encoded
 	err     error
 }
 
@@ -68,12 +68,12 @@ func (a *agent) serveChunks(ctx context.Context, req remote.Request) ([]byte, er
 			w.beginScan(ctx, s, "", false)
 			return nil, fleet.Refuse(fleet.TryLater, "%s is scanning the directory", a.name)
 		}
-		return req.Answer(ctx, blob.FirstOf(scan.encoded.Read, w.treeOf(s).Read))
+		return req.Answer(ctx, content.FirstOf(scan.encoded.Read, w.treeOf(s).Read))
 	}
 	return nil, fleet.Refuse(fleet.Invalid, "a member has no operation %.20q", req.Op)
 }
 
-func (w *worker) treeOf(s *share) *blob.Tree {
+func (w *worker) treeOf(s *share) *content.Tree {
 	if s == &w.imageShare || s == &w.dumpShare {
 		return w.image.Tree
 	}
@@ -109,7 +109,7 @@ func (w *worker) visible(ctx context.Context, now *pb.Manifest) (*pb.Manifest, e
 		return nil, err
 	}
 	output, err := w.changes(ctx, spec, now, spec.GetBatch().GetOutputs())
-	return cmp.Or(output, blob.Empty(0)), err
+	return cmp.Or(output, content.Empty(0)), err
 }
 
 func (w *worker) serveScan(ctx context.Context, s *share, req remote.Request) ([]byte, error) {
@@ -148,16 +148,16 @@ func (w *worker) beginScan(ctx context.Context, s *share, id string, final bool)
 		defer cancel()
 		defer close(scan.done)
 		if s == &w.dumpShare {
-			scan.encoded, scan.err = blob.Encode(cmp.Or(w.dumped.Load(), blob.Empty(0)))
+			scan.encoded, scan.err = content.Encode(cmp.Or(w.dumped.Load(), content.Empty(0)))
 			return
 		}
 		ctx, end := tracing.Start(ctx, w.agent.tracer, "scan", attribute.String("program", w.currentOrder().GetName()), attribute.Bool("final", final))
-		var scanned *blob.Scanned
+		var scanned *content.Scanned
 		var err error
 		if s == &w.imageShare {
 			scanned, err = w.scanImage(ctx, final)
 		} else {
-			scanned, err = w.tree.Scan(ctx, blob.ScanOptions{Writing: w.writing})
+			scanned, err = w.tree.Scan(ctx, content.ScanOptions{Writing: w.writing})
 		}
 		if err == nil && s == &w.visit {
 			scanned.Manifest, err = w.visible(ctx, scanned.Manifest)
@@ -166,14 +166,14 @@ func (w *worker) beginScan(ctx context.Context, s *share, id string, final bool)
 			end(err)
 			return
 		}
-		scan.encoded, scan.err = blob.Encode(scanned.Manifest)
+		scan.encoded, scan.err = content.Encode(scanned.Manifest)
 		end(scan.err, tracing.Bytes("bytes_read", scanned.ReadBytes))
 	}()
 	return scan
 }
 
 // writing lists the files that the directory's processes have open for writing.
-func (w *worker) writing() (files blob.Writers, complete bool) {
+func (w *worker) writing() (files content.Writers, complete bool) {
 	v := w.ownView()
 	alive := v.Alive
 	if v.Kept != nil {

@@ -16,10 +16,10 @@ import (
 	"github.com/nats-io/nats.go"
 
 	"github.com/sublet/sublet/internal/bus"
-	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/wake"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/keeper"
+	"github.com/sublet/sublet/services/member-agent/runtime/supervisor"
 )
 
 // Output shares the beats' connection, which keeps it in order with them, so only this much of a run's goes at a time.
@@ -48,7 +48,7 @@ type shipper struct {
 type shipment struct {
 	// spool holds the output of a run in this working directory.
 	spool, directory string
-	cursor           keeper.Cursor
+	cursor           supervisor.Cursor
 	confirmed        uint64
 	// awaited are the offsets of the pieces that have been published since stored, which they follow in order.
 	awaited []uint64
@@ -64,7 +64,7 @@ func runID(run *pb.Run) string {
 func printed(run *pb.Run) bool { return run.GetOutputBytes() > 0 }
 
 func (sh *shipment) rewind() {
-	sh.cursor, sh.stored, sh.awaited = keeper.Cursor{Offset: sh.confirmed}, sh.confirmed, nil
+	sh.cursor, sh.stored, sh.awaited = supervisor.Cursor{Offset: sh.confirmed}, sh.confirmed, nil
 }
 
 func newShipper(a *agent) *shipper {
@@ -128,8 +128,8 @@ func (s *shipper) finish() {
 func (s *shipper) shipment(run *pb.Run) *shipment {
 	id := runID(run)
 	if s.progress[id] == nil {
-		spool := keeper.RunDir(s.agent.keeper.Dir, keyOf(run))
-		sh := &shipment{spool: spool, directory: run.GetLaunch().GetDirectory(), confirmed: keeper.Sent(spool)}
+		spool := supervisor.RunDir(s.agent.keeper.Dir, keyOf(run))
+		sh := &shipment{spool: spool, directory: run.GetLaunch().GetDirectory(), confirmed: supervisor.Sent(spool)}
 		sh.rewind()
 		s.progress[id] = sh
 	}
@@ -226,7 +226,7 @@ func (s *shipper) round() bool {
 	for sh, offset := range reached {
 		if arrived {
 			sh.confirmed = offset
-			keeper.RecordSent(sh.spool, offset)
+			supervisor.RecordSent(sh.spool, offset)
 			confirmed = append(confirmed, sh.directory)
 		} else {
 			sh.rewind()

@@ -10,9 +10,9 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/sublet/sublet/internal/bus"
-	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/core/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/keeper"
+	"github.com/sublet/sublet/services/member-agent/runtime/supervisor"
 )
 
 var logSubject = bus.Log("m1", "ann", "task", 1, "0")
@@ -20,7 +20,7 @@ var logSubject = bus.Log("m1", "ann", "task", 1, "0")
 // shippingAgent has a keeper, and a shipper whose rounds are the test's to call.
 func (r *rig) shippingAgent() *agent {
 	a := &agent{Config: r.cfg, control: r.Connect("m1").Conn()}
-	a.keeper = &keeper.Client{Dir: keeperDir(a.Dir), Command: a.KeeperCommand, Changed: func([]string, bool) {}}
+	a.keeper = &supervisor.Client{Dir: keeperDir(a.Dir), Command: a.KeeperCommand, Changed: func([]string, bool) {}}
 	a.shipper = newShipper(a)
 	_, err := a.control.Subscribe(bus.StoredLogs("m1"), a.shipper.noteStored)
 	r.Must(err)

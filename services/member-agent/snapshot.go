@@ -11,10 +11,10 @@ import (
 
 	"google.golang.org/protobuf/types/known/timestamppb"
 
-	"github.com/sublet/sublet/internal/blob"
-	"github.com/sublet/sublet/internal/blob/remote"
 	"github.com/sublet/sublet/internal/bus"
-	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/content"
+	"github.com/sublet/sublet/internal/content/remote"
+	"github.com/sublet/sublet/internal/core/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/member-agent/proc"
 )
@@ -103,19 +103,19 @@ func (w *worker) takeSnapshot(ctx context.Context, v view) (*pb.Snapshot, error)
 	takenAt := timestamppb.Now()
 	manifest, torn, err := w.wholeFiles(ctx, v, previous)
 	if err == nil {
-		for _, chunk := range blob.Chunks(previous) {
-			stored[blob.HashOf(chunk.GetHash())] = true
+		for _, chunk := range content.Chunks(previous) {
+			stored[content.HashOf(chunk.GetHash())] = true
 		}
 		err = w.setAside(ctx, aside, unstored(manifest, stored))
 	}
 	if err = errors.Join(err, thaw()); err != nil {
 		return nil, err
 	}
-	id, _, err := store.Store(ctx, manifest, blob.FirstOf(aside.read, w.tree.Read))
+	id, _, err := store.Store(ctx, manifest, content.FirstOf(aside.read, w.tree.Read))
 	if err != nil {
 		return nil, err
 	}
-	snapshot := &pb.Snapshot{Manifest: id, Attempt: v.order.GetAttempt(), Bytes: blob.Bytes(manifest), Shipped: v.shipped(), TakenAt: takenAt}
+	snapshot := &pb.Snapshot{Manifest: id, Attempt: v.order.GetAttempt(), Bytes: content.Bytes(manifest), Shipped: v.shipped(), TakenAt: takenAt}
 	if snapshot.OpenFiles = someNames(torn); v.leadsGroup() {
 		if snapshot.Changes, err = w.storeCheckpoint(ctx, v, store, manifest); err != nil {
 			return nil, err
@@ -126,16 +126,16 @@ func (w *worker) takeSnapshot(ctx context.Context, v view) (*pb.Snapshot, error)
 
 // wholeFiles is the directory as a power cut would leave it, but that a half-written file keeps its previous version.
 func (w *worker) wholeFiles(ctx context.Context, v view, previous *pb.Manifest) (*pb.Manifest, []string, error) {
-	scanned, err := w.tree.Scan(ctx, blob.ScanOptions{Writing: w.writing})
+	scanned, err := w.tree.Scan(ctx, content.ScanOptions{Writing: w.writing})
 	if err != nil {
 		return nil, nil, err
 	}
 	torn := w.halfWritten(ctx, v.Guest, scanned.Open, previous)
-	return blob.KeepPrevious(scanned.Manifest, previous, torn), torn, nil
+	return content.KeepPrevious(scanned.Manifest, previous, torn), torn, nil
 }
 
-func unstored(manifest *pb.Manifest, stored map[blob.Hash]bool) []*pb.Chunk {
-	return slices.DeleteFunc(blob.Chunks(manifest), func(c *pb.Chunk) bool { return stored[blob.HashOf(c.GetHash())] })
+func unstored(manifest *pb.Manifest, stored map[content.Hash]bool) []*pb.Chunk {
+	return slices.DeleteFunc(content.Chunks(manifest), func(c *pb.Chunk) bool { return stored[content.HashOf(c.GetHash())] })
 }
 
 func (w *worker) freeze(v view) (thaw func() error, err error) {
@@ -151,13 +151,13 @@ func (w *worker) freeze(v view) (thaw func() error, err error) {
 }
 
 // uploadAhead returns the chunks that the store is then known to have.
-func (w *worker) uploadAhead(ctx context.Context, store remote.Client) (map[blob.Hash]bool, error) {
+func (w *worker) uploadAhead(ctx context.Context, store remote.Client) (map[content.Hash]bool, error) {
 	for round := 1; ; round++ {
-		scanned, err := w.tree.Scan(ctx, blob.ScanOptions{Writing: w.writing})
+		scanned, err := w.tree.Scan(ctx, content.ScanOptions{Writing: w.writing})
 		if err != nil {
 			return nil, err
 		}
-		chunks := blob.Chunks(scanned.Manifest)
+		chunks := content.Chunks(scanned.Manifest)
 		sent, err := store.Upload(ctx, chunks, w.tree.Read)
 		if err != nil {
 			return nil, err
@@ -166,23 +166,23 @@ func (w *worker) uploadAhead(ctx context.Context, store remote.Client) (map[blob
 			continue
 		}
 		missing, err := store.Missing(ctx, chunks)
-		stored := map[blob.Hash]bool{}
+		stored := map[content.Hash]bool{}
 		for _, chunk := range chunks {
-			stored[blob.HashOf(chunk.GetHash())] = true
+			stored[content.HashOf(chunk.GetHash())] = true
 		}
 		for _, chunk := range missing {
-			delete(stored, blob.HashOf(chunk.GetHash()))
+			delete(stored, content.HashOf(chunk.GetHash()))
 		}
 		return stored, err
 	}
 }
 
 func (w *worker) setAside(ctx context.Context, aside *aside, chunks []*pb.Chunk) error {
-	if err := w.room(blob.Size(chunks)); err != nil {
+	if err := w.room(content.Size(chunks)); err != nil {
 		return err
 	}
 	for _, chunk := range chunks {
-		hash := blob.HashOf(chunk.GetHash())
+		hash := content.HashOf(chunk.GetHash())
 		data := w.tree.Read(hash)
 		if data == nil {
 			return errors.New("a file changed while the guest was frozen")

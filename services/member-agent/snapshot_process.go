@@ -8,11 +8,11 @@ import (
 
 	"google.golang.org/protobuf/types/known/timestamppb"
 
-	"github.com/sublet/sublet/internal/blob"
-	"github.com/sublet/sublet/internal/blob/remote"
+	"github.com/sublet/sublet/internal/content"
+	"github.com/sublet/sublet/internal/content/remote"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/image"
-	"github.com/sublet/sublet/services/member-agent/keeper"
+	"github.com/sublet/sublet/services/member-agent/runtime/criu"
+	"github.com/sublet/sublet/services/member-agent/runtime/supervisor"
 )
 
 // takeProcessSnapshot stores a directory and the image that goes with it. Open files are taken as they are, since the process knows how far it had got.
@@ -42,15 +42,15 @@ func (w *worker) takeProcessSnapshot(ctx context.Context, v view, store remote.C
 	} else if !w.image.Current() {
 		errDump = errors.New("its process has no image")
 	}
-	var scanned *blob.Scanned
+	var scanned *content.Scanned
 	if errDump == nil {
-		if scanned, err = w.tree.Scan(ctx, blob.ScanOptions{Writing: w.writing}); err == nil {
+		if scanned, err = w.tree.Scan(ctx, content.ScanOptions{Writing: w.writing}); err == nil {
 			err = w.setAside(ctx, aside, unstored(scanned.Manifest, stored))
 		}
 	}
 	if run != nil {
 		if w.ownView().process() == nil {
-			err = keeper.ErrNoGuest // It has been let run, to stop.
+			err = supervisor.ErrNoGuest // It has been let run, to stop.
 		}
 		err = errors.Join(err, w.letGo(&pb.HoldRun{Key: keyOf(run), Attempt: run.GetLaunch().GetAttempt()}))
 	}
@@ -63,19 +63,19 @@ func (w *worker) takeProcessSnapshot(ctx context.Context, v view, store remote.C
 
 	w.say("")
 	snapshot := &pb.Snapshot{Attempt: v.order.GetAttempt(), Shipped: v.shipped(), TakenAt: takenAt}
-	if snapshot.Manifest, _, err = store.Store(ctx, scanned.Manifest, blob.FirstOf(aside.read, w.tree.Read)); err != nil {
+	if snapshot.Manifest, _, err = store.Store(ctx, scanned.Manifest, content.FirstOf(aside.read, w.tree.Read)); err != nil {
 		return nil, err
 	}
-	process, err := w.image.Tree.Scan(ctx, blob.ScanOptions{})
+	process, err := w.image.Tree.Scan(ctx, content.ScanOptions{})
 	if err != nil {
 		return nil, err
 	}
 	// A process's memory holds its secrets.
-	sealed, read, err := image.Seal(ctx, key, process.Manifest, w.image.Tree.Read)
+	sealed, read, err := criu.Seal(ctx, key, process.Manifest, w.image.Tree.Read)
 	if err != nil {
 		return nil, err
 	}
-	snapshot.Bytes = blob.Bytes(scanned.Manifest) + blob.Bytes(process.Manifest)
+	snapshot.Bytes = content.Bytes(scanned.Manifest) + content.Bytes(process.Manifest)
 	if snapshot.Image, _, err = store.Store(ctx, sealed, read); err != nil {
 		return nil, err
 	}

@@ -8,10 +8,10 @@ import (
 
 	"google.golang.org/protobuf/types/known/durationpb"
 
-	"github.com/sublet/sublet/internal/blob"
-	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/content"
+	"github.com/sublet/sublet/internal/core/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/keeper"
+	"github.com/sublet/sublet/services/member-agent/runtime/supervisor"
 )
 
 func TestTimeLimitHoldsWhileASnapshotWaitsForTheStore(t *testing.T) {
@@ -23,7 +23,7 @@ func TestTimeLimitHoldsWhileASnapshotWaitsForTheStore(t *testing.T) {
 	})
 	assignment := &pb.Assignment{Mark: &pb.Mark{Incarnation: "x", Epoch: 1, Version: 1}, Orders: []*pb.Order{{
 		Directory: &pb.Directory{Name: "d"}, Goal: pb.Goal_GOAL_RUN, Keyspace: "ann", Name: "task", Attempt: 1, Spec: "spec", Subtask: true,
-		Snapshot: blob.Sum(nil).String(),
+		Snapshot: content.Sum(nil).String(),
 	}}}
 	r.startAgent()
 	var outcome *pb.Outcome
@@ -35,7 +35,7 @@ func TestTimeLimitHoldsWhileASnapshotWaitsForTheStore(t *testing.T) {
 		}
 		return outcome != nil
 	})
-	if outcome.GetExitCode() != keeper.ExitOverdue {
+	if outcome.GetExitCode() != supervisor.ExitOverdue {
 		t.Errorf("it ended with %v", outcome)
 	}
 }

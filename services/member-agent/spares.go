@@ -11,7 +11,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/sublet/sublet/internal/blob"
+	"github.com/sublet/sublet/internal/content"
 	"github.com/sublet/sublet/internal/units"
 )
 
@@ -88,7 +88,7 @@ func (w *worker) strip() error {
 	}
 	for _, entry := range entries {
 		if path := filepath.Join(w.dir, entry.Name()); path != w.work {
-			err = errors.Join(err, blob.RemoveAll(path))
+			err = errors.Join(err, content.RemoveAll(path))
 		}
 	}
 	return err

@@ -8,11 +8,11 @@ import (
 	"math"
 	"time"
 
-	"github.com/sublet/sublet/internal/plan"
 	"github.com/sublet/sublet/internal/units"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/keeper"
 	"github.com/sublet/sublet/services/member-agent/proc"
+	"github.com/sublet/sublet/services/member-agent/reconcile"
+	"github.com/sublet/sublet/services/member-agent/runtime/supervisor"
 )
 
 // addTimes adds what falls due for work that runs to an end.
@@ -30,17 +30,17 @@ func (v view) timeLeft() time.Duration {
 	if limit == 0 || v.Guest == nil || v.Guest.GetStopAt() != 0 || v.Guest.GetParking() != nil {
 		return math.MaxInt64
 	}
-	return limit - v.order.GetRanFor().AsDuration() - keeper.Ran(v.Guest, proc.Now())
+	return limit - v.order.GetRanFor().AsDuration() - supervisor.Ran(v.Guest, proc.Now())
 }
 
 func (w *worker) expire(v view) error {
 	why := "ran out of its time of " + units.Duration(v.spec.GetBatch().GetTime().AsDuration())
-	return w.agent.keeper.End(&pb.StopRun{Key: v.Guest.GetLaunch().GetKey(), Why: why, ExitCode: keeper.ExitOverdue})
+	return w.agent.keeper.End(&pb.StopRun{Key: v.Guest.GetLaunch().GetKey(), Why: why, ExitCode: supervisor.ExitOverdue})
 }
 
 func (v view) addEnding(r *pb.Report) {
 	end := cmp.Or(v.attempt.ending, &ending{})
-	if plan.AddEnding(r, v.Runs, v.facts, end.Outcome); end.Outcome != nil {
+	if reconcile.AddEnding(r, v.Runs, v.facts, end.Outcome); end.Outcome != nil {
 		r.Detail = end.detail
 	} else if r.GetOutcome() != nil {
 		r.Outcome.SetupFailed = errors.Is(v.attempt.failure, errSetup)

@@ -17,11 +17,11 @@ import (
 	"strings"
 	"syscall"
 
-	"github.com/sublet/sublet/internal/blob"
-	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/content"
+	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/home"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/sandbox"
+	"github.com/sublet/sublet/services/member-agent/runtime/sandbox"
 )
 
 // Guests' uids lie above those of people, subordinate ranges and systemd's containers, and below 2^31, where programs go wrong.
@@ -35,7 +35,7 @@ type tenant struct {
 	// login is the owner's account, where that is not the agent's.
 	login string
 	// owner is nil unless the agent is root, and so can give files away.
-	owner  *blob.Owner
+	owner  *content.Owner
 	groups []uint32
 	// confinement is nil for the owner's own work.
 	confinement *pb.Confinement
@@ -89,19 +89,19 @@ func (a *agent) tenant(spec *pb.Spec) (t tenant, err error) {
 }
 
 // uidFor keeps a user's uid as the group of their home's gate. A new one is drawn from the member's path too, so that two members of one machine differ.
-func (a *agent) uidFor(user string) *blob.Owner {
+func (a *agent) uidFor(user string) *content.Owner {
 	taken := map[uint32]string{}
 	gates, _ := os.ReadDir(a.homes()) // Then none is taken.
 	for _, gate := range gates {
-		if info, err := gate.Info(); err == nil && blob.OwnerOf(info).GID-firstUID < uidCount {
-			if taken[blob.OwnerOf(info).GID] = gate.Name(); gate.Name() == user {
-				return &blob.Owner{UID: blob.OwnerOf(info).GID, GID: blob.OwnerOf(info).GID}
+		if info, err := gate.Info(); err == nil && content.OwnerOf(info).GID-firstUID < uidCount {
+			if taken[content.OwnerOf(info).GID] = gate.Name(); gate.Name() == user {
+				return &content.Owner{UID: content.OwnerOf(info).GID, GID: content.OwnerOf(info).GID}
 			}
 		}
 	}
 	for n := crc32.ChecksumIEEE([]byte(a.Dir + "/" + user)); ; n++ {
 		if uid := firstUID + n%uidCount; taken[uid] == "" {
-			return &blob.Owner{UID: uid, GID: uid}
+			return &content.Owner{UID: uid, GID: uid}
 		}
 	}
 }
@@ -112,14 +112,14 @@ func (t tenant) takeOver(dir string) error {
 	if t.owner == nil {
 		return nil
 	}
-	if info, err := os.Lstat(dir); err == nil && blob.OwnerOf(info) == *t.owner {
+	if info, err := os.Lstat(dir); err == nil && content.OwnerOf(info) == *t.owner {
 		return nil
 	}
 	gate := filepath.Dir(dir)
 	if err := errors.Join(os.MkdirAll(gate, 0o700), os.Chown(gate, 0, int(t.owner.GID)), os.Chmod(gate, 0o710)); err != nil {
 		return err
 	}
-	if err := blob.Give(dir, *t.owner); !errors.Is(err, fs.ErrNotExist) {
+	if err := content.Give(dir, *t.owner); !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
 	return nil
@@ -138,7 +138,7 @@ func (t tenant) enclose(l *pb.Launch, tmp string, fresh bool, hidden []string) e
 		return nil
 	}
 	// The sandbox makes mount points in it while still privileged, so no link of an earlier guest's may be there.
-	if err := errors.Join(blob.RemoveAll(tmp), os.Mkdir(tmp, 0o700)); err != nil {
+	if err := errors.Join(content.RemoveAll(tmp), os.Mkdir(tmp, 0o700)); err != nil {
 		return err
 	}
 	return t.takeOver(tmp)
@@ -151,7 +151,7 @@ func (a *agent) findConfinement(ctx context.Context) error {
 	a.confinement = sandbox.Probe(open, func(c *pb.Confinement) (*pb.Launch, error) {
 		t, l := tenant{user: "trial", home: filepath.Join(trial, "home"), confinement: c}, &pb.Launch{Path: filepath.Join(trial, "work")}
 		if c.GetUids() {
-			t.owner = &blob.Owner{UID: firstUID + uidCount, GID: firstUID + uidCount}
+			t.owner = &content.Owner{UID: firstUID + uidCount, GID: firstUID + uidCount}
 		}
 		if !c.GetNamespaces() {
 			a.letThrough()
@@ -163,7 +163,7 @@ func (a *agent) findConfinement(ctx context.Context) error {
 		a.Log.Warn("this member cannot confine guests, so it takes only its owner's work", "why", a.confinement.GetLack(), "fix", a.confinement.GetFix())
 	}
 	if a.ownersOwn = (&tenant{}); os.Geteuid() == 0 {
-		a.ownersOwn.owner = &blob.Owner{}
+		a.ownersOwn.owner = &content.Owner{}
 		_ = os.MkdirAll(sandbox.Root, 0o755) // Without it, each of the owner's guests needs a stand-in for /run.
 	}
 	if a.Login != "" {
@@ -171,7 +171,7 @@ func (a *agent) findConfinement(ctx context.Context) error {
 			return err
 		}
 	}
-	return blob.RemoveAll(trial)
+	return content.RemoveAll(trial)
 }
 
 // letThrough lets other uids pass through the agent's own directories, without listing them.
@@ -208,7 +208,7 @@ func (a *agent) findLogin(ctx context.Context) error {
 	}
 	a.letThrough()
 	a.loginUID = ids[0][0]
-	a.ownersOwn = &tenant{login: a.Login, owner: &blob.Owner{UID: ids[0][0], GID: ids[1][0]}, groups: ids[2]}
+	a.ownersOwn = &tenant{login: a.Login, owner: &content.Owner{UID: ids[0][0], GID: ids[1][0]}, groups: ids[2]}
 	reach := exec.CommandContext(ctx, "/bin/sh", "-c", ":")
 	reach.Dir, reach.SysProcAttr = a.homes(), &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: ids[0][0], Gid: ids[1][0], Groups: ids[2]}}
 	if reach.Run() == nil {

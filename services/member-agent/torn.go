@@ -14,11 +14,11 @@ import (
 	"slices"
 	"time"
 
-	"github.com/sublet/sublet/internal/blob"
 	"github.com/sublet/sublet/internal/bus"
-	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/content"
+	"github.com/sublet/sublet/internal/core/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/keeper"
+	"github.com/sublet/sublet/services/member-agent/runtime/supervisor"
 	"github.com/sublet/sublet/services/member-agent/writes"
 )
 
@@ -37,7 +37,7 @@ func (w *worker) copies() string { return filepath.Join(w.dir, "copies") }
 
 // halfWritten lists the open files that are of no use as they are. Logs and databases are, at any instant.
 func (w *worker) halfWritten(ctx context.Context, run *pb.Run, open map[string]pb.WriteMode, earlier *pb.Manifest) (names []string) {
-	versions := blob.Files(earlier)
+	versions := content.Files(earlier)
 	for _, name := range slices.Sorted(maps.Keys(open)) {
 		var torn bool
 		switch old := versions[name]; open[name] {
@@ -63,7 +63,7 @@ func (w *worker) storedVersion(ctx context.Context, v view, patience time.Durati
 	store.Patience = patience
 	id := cmp.Or(v.order.GetSnapshot(), v.shipped())
 	manifest, err := fetchManifest(ctx, store, id)
-	if errors.Is(err, blob.ErrGone) {
+	if errors.Is(err, content.ErrGone) {
 		err = nil
 	}
 	return manifest, id, err
@@ -77,7 +77,7 @@ func (w *worker) beforeStop(ctx context.Context, v view) {
 		mode == pb.Migrate_MIGRATE_FRESH || v.spec.GetPool() != "" {
 		return
 	}
-	ctx, cancel := context.WithTimeout(ctx, min(run.GetLaunch().GetStop().GetGrace().AsDuration(), keeper.SaveWithin))
+	ctx, cancel := context.WithTimeout(ctx, min(run.GetLaunch().GetStop().GetGrace().AsDuration(), supervisor.SaveWithin))
 	defer cancel()
 	files := w.closedFiles(ctx, run.GetParking() == nil)
 	slices.SortFunc(files, func(a, b namedFile) int { return b.ModTime().Compare(a.ModTime()) })
@@ -117,7 +117,7 @@ func (w *worker) closedFiles(ctx context.Context, wait bool) []namedFile {
 		before, saving := size, false
 		size = 0
 		files = slices.DeleteFunc(files, func(f namedFile) bool {
-			mode, isOpen := open[blob.IDOf(f)]
+			mode, isOpen := open[content.IDOf(f)]
 			if mode == pb.WriteMode_WRITE_MODE_SEQUENTIAL && (writes.Checkpoint(f.name) || w.history.Load().Rewritten(f.name)) {
 				size, saving = size+f.Size(), true
 			}
@@ -133,7 +133,7 @@ func (w *worker) closedFiles(ctx context.Context, wait bool) []namedFile {
 }
 
 func (w *worker) copyFiles(ctx context.Context, v view, files []namedFile) error {
-	if err := blob.RemoveAll(w.copies()); err != nil || len(files) == 0 {
+	if err := content.RemoveAll(w.copies()); err != nil || len(files) == 0 {
 		return err
 	}
 	w.copied = true
@@ -144,7 +144,7 @@ func (w *worker) copyFiles(ctx context.Context, v view, files []namedFile) error
 	var stored map[string]*pb.Entry
 	if total > smallCopy {
 		manifest, _, _ := w.storedVersion(ctx, v, time.Second) // Then all are copied.
-		stored = blob.Files(manifest)
+		stored = content.Files(manifest)
 	}
 	root, err := os.OpenRoot(w.work)
 	if err != nil {
@@ -165,13 +165,13 @@ func (w *worker) copyFiles(ctx context.Context, v view, files []namedFile) error
 // dropCopies leaves a move's source alone, whose directory is about to go anyway.
 func (w *worker) dropCopies(v view) {
 	if w.copied && v.current && v.order.GetMove() == "" && (!v.facts.Alive || v.Guest != nil && v.Guest.GetStopAt() == 0) {
-		w.copied = blob.RemoveAll(w.copies()) != nil
+		w.copied = content.RemoveAll(w.copies()) != nil
 	}
 }
 
 // copyWhole leaves no copy of a file that changes meanwhile. The kernel shares the blocks where the file system can.
 func copyWhole(ctx context.Context, root *os.Root, f namedFile, to string) error {
-	from, err := blob.OpenToRead(root, f.name)
+	from, err := content.OpenToRead(root, f.name)
 	if err != nil {
 		return nil // The guest has removed it.
 	}
@@ -196,26 +196,26 @@ func copyWhole(ctx context.Context, root *os.Root, f namedFile, to string) error
 }
 
 // restoreTorn gives the files that a stop has torn their last whole version, or removes those that never had one.
-func (w *worker) restoreTorn(ctx context.Context, v view, now *blob.Scanned) (*pb.Manifest, []string, error) {
+func (w *worker) restoreTorn(ctx context.Context, v view, now *content.Scanned) (*pb.Manifest, []string, error) {
 	candidates := maps.Clone(now.Open)
 	maps.DeleteFunc(candidates, func(_ string, mode pb.WriteMode) bool { return mode == pb.WriteMode_WRITE_MODE_APPEND })
 	if len(candidates) == 0 {
 		return now.Manifest, nil, nil
 	}
 	earlier, id, _ := w.storedVersion(ctx, v, cancelledPatience) // A store that is away must not hold up a move.
-	copies := blob.NewTree(w.copies())
-	copied, err := copies.Scan(ctx, blob.ScanOptions{Skip: func(name string, info fs.FileInfo) bool {
+	copies := content.NewTree(w.copies())
+	copied, err := copies.Scan(ctx, content.ScanOptions{Skip: func(name string, info fs.FileInfo) bool {
 		return !info.IsDir() && candidates[name] == pb.WriteMode_WRITE_MODE_UNSPECIFIED
 	}})
 	if err == nil {
-		earlier = blob.Graft(earlier, map[string]*pb.Manifest{".": copied.Manifest}, 0)
+		earlier = content.Graft(earlier, map[string]*pb.Manifest{".": copied.Manifest}, 0)
 	}
 	torn := w.halfWritten(ctx, v.LastGuest, candidates, earlier)
 	if len(torn) == 0 {
 		return now.Manifest, nil, ctx.Err()
 	}
-	want := blob.KeepPrevious(now.Manifest, earlier, torn)
-	if _, err := w.sync(ctx, v, want, w.holder(fleet.Store, id), blob.SyncOptions{Local: copies.Read}); err != nil {
+	want := content.KeepPrevious(now.Manifest, earlier, torn)
+	if _, err := w.sync(ctx, v, want, w.holder(fleet.Store, id), content.SyncOptions{Local: copies.Read}); err != nil {
 		return nil, nil, err
 	}
 	return want, torn, nil

@@ -7,7 +7,7 @@ import (
 	"errors"
 	"log/slog"
 
-	"github.com/sublet/sublet/services/member-agent/gpu"
+	"github.com/sublet/sublet/services/member-agent/runtime/gpu"
 )
 
 var errUnsupported = errors.New("only a Linux machine can be a member; here, use `sublet up --members 0`")

@@ -12,7 +12,7 @@ import (
 	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/home"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/keeper"
+	"github.com/sublet/sublet/services/member-agent/runtime/supervisor"
 )
 
 const vacateEvery = 20 * time.Millisecond
@@ -37,7 +37,7 @@ func Vacate(ctx context.Context, dir string, keeperCommand []string) error {
 
 // stopWithoutAgent takes the agent's place with its keeper until no run passes. The caller holds the agent's lock.
 func stopWithoutAgent(ctx context.Context, dir string, keeperCommand []string, passes func(*pb.Run) bool, why string, waiting func(left int)) error {
-	k := &keeper.Client{Dir: keeperDir(dir), Command: keeperCommand, Changed: func([]string, bool) {}}
+	k := &supervisor.Client{Dir: keeperDir(dir), Command: keeperCommand, Changed: func([]string, bool) {}}
 	keeping, release := context.WithCancel(ctx)
 	var kept sync.WaitGroup
 	defer kept.Wait()

@@ -10,11 +10,11 @@ import (
 
 	"google.golang.org/protobuf/types/known/durationpb"
 
-	"github.com/sublet/sublet/internal/fleet"
-	"github.com/sublet/sublet/internal/plan"
+	"github.com/sublet/sublet/internal/core/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/keeper"
 	"github.com/sublet/sublet/services/member-agent/proc"
+	"github.com/sublet/sublet/services/member-agent/reconcile"
+	"github.com/sublet/sublet/services/member-agent/runtime/supervisor"
 	"github.com/sublet/sublet/services/member-agent/warden"
 )
 
@@ -29,10 +29,10 @@ type view struct {
 	state
 	// current is false while the keeper is out of reach.
 	current bool
-	plan.Runs
+	reconcile.Runs
 	blockedBy string
 	hold      warden.Hold
-	facts     plan.Facts
+	facts     reconcile.Facts
 }
 
 func placementID(order *pb.Order) string {
@@ -45,9 +45,9 @@ func (w *worker) ownView() view {
 	v, released := view{state: w.state}, w.released
 	w.mu.Unlock()
 	runs, current := w.agent.keeper.RunsOf(w.name, placementID(v.order))
-	v.Runs, v.facts = plan.Observe(
-		plan.Directory{Name: w.name, BootID: w.agent.bootID, Order: v.order, Spec: v.spec, Record: v.record, Runs: runs},
-		plan.Facts{Copied: v.attempt.copied, Filled: v.filled, SetUp: v.setUp, Proved: v.attempt.upAt != 0, Failed: v.failed(), Collected: v.attempt.ending != nil})
+	v.Runs, v.facts = reconcile.Observe(
+		reconcile.Directory{Name: w.name, BootID: w.agent.bootID, Order: v.order, Spec: v.spec, Record: v.record, Runs: runs},
+		reconcile.Facts{Copied: v.attempt.copied, Filled: v.filled, SetUp: v.setUp, Proved: v.attempt.upAt != 0, Failed: v.failed(), Collected: v.attempt.ending != nil})
 	if v.current = current; v.Rivalled {
 		v.blockedBy = "waits for an earlier copy on this member to stop"
 	}
@@ -65,7 +65,7 @@ func (w *worker) ownView() view {
 
 func (s state) failed() bool { return s.attempt.failure != nil }
 
-func (s state) shipped() string { return plan.Shipped(s.order, s.record) }
+func (s state) shipped() string { return reconcile.Shipped(s.order, s.record) }
 
 func (w *worker) view() view {
 	v := w.ownView()
@@ -109,7 +109,7 @@ func (w *worker) report() *pb.Report {
 		return nil
 	}
 	r := &pb.Report{
-		Directory: w.name, Attempt: v.order.GetAttempt(), Goal: v.order.GetGoal(), Phase: plan.Phase(v.order, v.facts),
+		Directory: w.name, Attempt: v.order.GetAttempt(), Goal: v.order.GetGoal(), Phase: reconcile.Phase(v.order, v.facts),
 		Filled: v.facts.Filled, Whole: v.facts.Whole, Proved: v.facts.Proved, Lost: errors.Is(v.attempt.failure, errLost), Shipped: v.shipped(),
 		SetUpFor: v.record.GetSetUpFor(), Begun: v.facts.Begun, KeptFiles: v.record.GetKeptFiles(),
 		Progress: w.tree.Progress() + w.image.Tree.Progress() + w.otherWork.Load() + v.Setup.GetOutputBytes(), ReceivedBytes: w.receivedBytes.Load(),
@@ -126,7 +126,7 @@ func (w *worker) report() *pb.Report {
 			r.Detail = v.attempt.failure.Error()
 		}
 		if v.Guest.GetBootId() == w.agent.bootID {
-			r.RanFor = durationpb.New(keeper.Ran(v.Guest, now))
+			r.RanFor = durationpb.New(supervisor.Ran(v.Guest, now))
 		}
 		if v.facts.Subtask {
 			v.addEnding(r)

@@ -7,8 +7,8 @@ import (
 	"time"
 
 	"github.com/sublet/sublet/internal/bus"
-	"github.com/sublet/sublet/internal/plan"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/reconcile"
 )
 
 const (
@@ -22,7 +22,7 @@ func (a *agent) admits(ctx context.Context, caller, keyspace string) bool {
 	if at, ok := a.visitors.Get([2]string{caller, keyspace}); ok && time.Since(at) < admittedFor {
 		return true
 	}
-	ctx, cancel := context.WithTimeout(ctx, plan.AnswerWithin)
+	ctx, cancel := context.WithTimeout(ctx, reconcile.AnswerWithin)
 	defer cancel()
 	reply := &pb.GrantReply{}
 	if bus.Call(ctx, a.control, bus.API(a.name, bus.Visitor), &pb.GrantRequest{Caller: caller, Keyspace: keyspace}, reply) == nil && reply.GetGranted() {

@@ -17,14 +17,14 @@ import (
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/durationpb"
 
-	"github.com/sublet/sublet/internal/blob"
 	"github.com/sublet/sublet/internal/bus"
-	"github.com/sublet/sublet/internal/plan"
+	"github.com/sublet/sublet/internal/content"
 	"github.com/sublet/sublet/internal/tracing"
 	"github.com/sublet/sublet/internal/wake"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/image"
-	"github.com/sublet/sublet/services/member-agent/keeper"
+	"github.com/sublet/sublet/services/member-agent/reconcile"
+	"github.com/sublet/sublet/services/member-agent/runtime/criu"
+	"github.com/sublet/sublet/services/member-agent/runtime/supervisor"
 	"github.com/sublet/sublet/services/member-agent/writes"
 )
 
@@ -45,12 +45,12 @@ type worker struct {
 	name  string
 	// dir holds the record and work, the guest's own directory.
 	dir, work string
-	tree      *blob.Tree
+	tree      *content.Tree
 	wake      wake.Signal
 	// share is the scan for a move's target. visit is the one for a user, and wholeVisit for one who wants every file.
 	share, visit, wholeVisit share
 	// image is its process's. imageShare is the scan of that for a move's target, and dumpShare of as much as a dump has written, which is dumped.
-	image                 *image.Dir
+	image                 *criu.Dir
 	imageShare, dumpShare share
 	dumped                atomic.Pointer[pb.Manifest]
 	// early is what a target has fetched of a dump under way. Only the worker's own goroutine uses it.
@@ -127,14 +127,14 @@ type attemptState struct {
 func newWorker(a *agent, name string) *worker {
 	dir := filepath.Join(a.directories(), name)
 	work := filepath.Join(dir, "work")
-	return &worker{agent: a, name: name, dir: dir, work: work, tree: blob.NewTree(work), image: image.At(filepath.Join(dir, "process")), wake: wake.New(), inherited: make(chan bool, 1), interrupt: func() {}}
+	return &worker{agent: a, name: name, dir: dir, work: work, tree: content.NewTree(work), image: criu.At(filepath.Join(dir, "process")), wake: wake.New(), inherited: make(chan bool, 1), interrupt: func() {}}
 }
 
 // give passes on the leader's word. Work in hand is broken off only if the order asks for something else.
 func (w *worker) give(order *pb.Order, released bool) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if plan.Supersedes(order, w.latest) {
+	if reconcile.Supersedes(order, w.latest) {
 		w.interrupt()
 	}
 	if released && !w.released || !proto.Equal(order, w.latest) {
@@ -206,9 +206,9 @@ func (w *worker) step(ctx context.Context) (gone bool) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	if w.adopt(cancel) {
-		w.changed(plan.Wait)
+		w.changed(reconcile.Wait)
 	}
-	err, action := w.prepare(ctx), plan.Wait
+	err, action := w.prepare(ctx), reconcile.Wait
 	if err == nil {
 		// Set before the look, so that a change which comes in between still wakes it.
 		w.blocked.Store(true)
@@ -217,22 +217,22 @@ func (w *worker) step(ctx context.Context) (gone bool) {
 		if w.passOnLimit(v); w.voidRepeat(v) {
 			return false
 		}
-		if action = plan.Next(v.order, v.facts); action == plan.Wait || !v.current {
+		if action = reconcile.Next(v.order, v.facts); action == reconcile.Wait || !v.current {
 			w.dropCopies(v)
 			w.dropTmp(v)
 			w.await(ctx, min(lookEvery, max(v.timeLeft(), time.Millisecond)))
 			return false
 		}
-		if action == plan.Remove {
+		if action == reconcile.Remove {
 			return w.remove(ctx)
 		}
 		err = w.do(tracing.Within(ctx, v.order.GetTraceparent()), action, v)
 	}
 	switch {
 	case err == nil || ctx.Err() != nil:
-	case errors.Is(err, keeper.ErrUnreachable) || errors.Is(err, errAgain) || bus.Transient(err):
+	case errors.Is(err, supervisor.ErrUnreachable) || errors.Is(err, errAgain) || bus.Transient(err):
 		bus.Pause(ctx, tryAgainAfter)
-	case diskIsFull(err) && plan.OutwaitsFullDisk(w.currentOrder()):
+	case diskIsFull(err) && reconcile.OutwaitsFullDisk(w.currentOrder()):
 		w.update(func(s *state) { s.attempt.starvedAt = time.Now() })
 		w.say("waits for room on the disk of %s", w.agent.name)
 		bus.Pause(ctx, lookEvery)
@@ -249,7 +249,7 @@ func (w *worker) step(ctx context.Context) (gone bool) {
 }
 
 // changed tells the leader and other workers what has happened. Most subtasks are brief, so only their ends and what takes long are news.
-func (w *worker) changed(done plan.Action) {
+func (w *worker) changed(done reconcile.Action) {
 	w.agent.rouse()
 	s := w.currentState()
 	routine := s.order.GetSubtask() && s.order.GetGoal() == pb.Goal_GOAL_RUN && s.order.GetMove() == "" && !s.failed()
@@ -257,9 +257,9 @@ func (w *worker) changed(done plan.Action) {
 	case s.order == nil:
 	case !routine:
 		w.agent.beatNow.Raise()
-	case done == plan.Collect || done == plan.Persist:
+	case done == reconcile.Collect || done == reconcile.Persist:
 		w.agent.beatInTurn.Raise()
-	case done == plan.Start:
+	case done == reconcile.Start:
 		w.agent.beatSoon()
 	}
 }
@@ -305,56 +305,56 @@ func (w *worker) await(ctx context.Context, most time.Duration) bool {
 	return ctx.Err() == nil
 }
 
-func (w *worker) do(ctx context.Context, action plan.Action, v view) error {
+func (w *worker) do(ctx context.Context, action reconcile.Action, v view) error {
 	switch action {
-	case plan.Stop:
+	case reconcile.Stop:
 		w.beforeStop(ctx, v)
 		return w.stop(ctx, v)
-	case plan.Copy:
+	case reconcile.Copy:
 		return w.copyAhead(ctx, v)
-	case plan.Fill:
+	case reconcile.Fill:
 		return w.fill(ctx, v)
-	case plan.Persist:
+	case reconcile.Persist:
 		return w.persist(ctx, v)
-	case plan.Overlay:
+	case reconcile.Overlay:
 		return w.overlay(ctx, v)
-	case plan.FinishOverlay:
+	case reconcile.FinishOverlay:
 		return w.finishOverlay(ctx)
-	case plan.Collect:
+	case reconcile.Collect:
 		return w.collect(ctx, v)
-	case plan.Rewind:
+	case reconcile.Rewind:
 		return w.rewind(ctx, v)
-	case plan.Expire:
+	case reconcile.Expire:
 		w.beforeStop(ctx, v)
 		return w.expire(v)
-	case plan.Setup:
+	case reconcile.Setup:
 		if v.facts.Subtask {
 			return w.setUpOnce(ctx, v)
 		}
 		return w.setUp(ctx, v)
-	case plan.Start:
+	case reconcile.Start:
 		if err := w.takeCheckpoint(ctx, v); err != nil {
 			return err
 		}
 		w.watchWrites(ctx, v)
 		return w.start(ctx, v)
-	case plan.Prove:
+	case reconcile.Prove:
 		return w.prove(ctx, v)
-	case plan.Snapshot:
+	case reconcile.Snapshot:
 		w.snapshot(ctx, v)
-	case plan.Freeze:
+	case reconcile.Freeze:
 		return w.freezeForGood(ctx, v)
-	case plan.Thaw:
+	case reconcile.Thaw:
 		return w.thaw(v)
-	case plan.Image:
+	case reconcile.Image:
 		return w.imageAhead(ctx, v)
-	case plan.Follow:
+	case reconcile.Follow:
 		w.followDump(ctx, v)
-	case plan.Discard:
+	case reconcile.Discard:
 		return w.discard(ctx, v, v.Kept, "was stopped")
-	case plan.Shelve:
+	case reconcile.Shelve:
 		return w.shelve(ctx, v, "was stopped, as "+w.agent.warden.Evicts(w.name))
-	case plan.Wait, plan.Remove:
+	case reconcile.Wait, reconcile.Remove:
 	}
 	return nil
 }
@@ -367,7 +367,7 @@ func (w *worker) remove(ctx context.Context) (gone bool) {
 		s.record, s.filled, s.seeded = &pb.DirectoryRecord{OrphanedAt: s.record.GetOrphanedAt()}, false, ""
 	})
 	if !w.bequeath(ctx, before) {
-		if err := errors.Join(os.RemoveAll(w.recordFile()), blob.RemoveAll(w.dir)); err != nil {
+		if err := errors.Join(os.RemoveAll(w.recordFile()), content.RemoveAll(w.dir)); err != nil {
 			w.agent.Log.Error("cannot remove a directory", "directory", w.name, "error", err)
 			bus.Pause(ctx, time.Minute)
 			return false

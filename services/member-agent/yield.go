@@ -11,10 +11,10 @@ import (
 
 	"google.golang.org/protobuf/types/known/durationpb"
 
-	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/core/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/keeper"
 	"github.com/sublet/sublet/services/member-agent/proc"
+	"github.com/sublet/sublet/services/member-agent/runtime/supervisor"
 	"github.com/sublet/sublet/services/member-agent/warden"
 )
 
@@ -107,7 +107,7 @@ func (w *worker) passOnLimit(v view) {
 // unsaved is how long a parked guest had run since it last wrote a file.
 func (w *worker) unsaved(run *pb.Run) time.Duration {
 	now := proc.Now()
-	parkedAt, since := time.Now().Add(time.Duration(run.GetParkedAt())-now), keeper.Ran(run, now)
+	parkedAt, since := time.Now().Add(time.Duration(run.GetParkedAt())-now), supervisor.Ran(run, now)
 	_ = filepath.WalkDir(w.work, func(_ string, entry fs.DirEntry, err error) error {
 		if err == nil && entry.Type().IsRegular() {
 			if info, err := entry.Info(); err == nil {

@@ -12,7 +12,7 @@ import (
 	"github.com/sublet/sublet/internal/auth"
 	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/bustest"
-	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/core/fleet"
 )
 
 // retries is a log that tells of each try to serve that failed.

@@ -20,7 +20,7 @@ import (
 
 	"github.com/sublet/sublet/internal/auth"
 	"github.com/sublet/sublet/internal/bus"
-	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/home"
 	"github.com/sublet/sublet/internal/pki"
 	"github.com/sublet/sublet/internal/seal"

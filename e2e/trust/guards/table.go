@@ -44,13 +44,13 @@ func confined(lines ...string) (tests []string) {
 
 var guards = []guard{
 	{"credentials and signatures", []overlay.Edit{operatorMode}, []string{"TestNoCredentials", "TestTokens/forged"}},
-	{"a token's uses", []overlay.Edit{overlay.Replace("internal/control", "i.UsesLeft--", "")}, []string{"TestTokens/used"}},
+	{"a token's uses", []overlay.Edit{overlay.Replace("internal/core/control", "i.UsesLeft--", "")}, []string{"TestTokens/used"}},
 	{"a token's expiry", []overlay.Edit{
 		overlay.Replace("internal/auth", "claims.Expires = expires.Unix()", ""),
-		overlay.Replace("internal/control", "!s.now.Wall.Before(i.GetExpiresAt().AsTime())", "false"),
+		overlay.Replace("internal/core/control", "!s.now.Wall.Before(i.GetExpiresAt().AsTime())", "false"),
 	}, []string{"TestTokens/expired"}},
 	{"a token's checksum", []overlay.Edit{overlay.Replace("internal/auth", "binary.BigEndian.Uint32(sum) != crc32.ChecksumIEEE(raw)", "sum == nil")}, []string{"TestTokens/altered"}},
-	{"a token's name", []overlay.Edit{overlay.Replace("internal/control", "cmp.Or(invitation.GetName(), req.GetName())", "req.GetName()")}, []string{"TestTokens/renamed"}},
+	{"a token's name", []overlay.Edit{overlay.Replace("internal/core/control", "cmp.Or(invitation.GetName(), req.GetName())", "req.GetName()")}, []string{"TestTokens/renamed"}},
 	{"a token's pin", []overlay.Edit{overlay.Replace("internal/auth", "ca := pki.Pinned(chain, t.GetPin())", "ca := chain[len(chain)-1]")}, []string{"TestTokens/mispinned"}},
 
 	{"subjects under one's own name", []overlay.Edit{overlay.Replace("internal/auth", `"{{name()}}"`, `"*"`)}, []string{itself + "speaking", itself + "listening", reaching + "subjects"}},
@@ -62,15 +62,15 @@ var guards = []guard{
 		overlay.Replace("internal/bus", "func OwnInbox(subject, reply string) bool {", "func OwnInbox(subject, reply string) bool { return true;"),
 	}, []string{replies + "services"}},
 
-	{"keyspaces", []overlay.Edit{overlay.Replace("internal/fleet", "func (r Rights) Reach(keyspace string) bool {", "func (r Rights) Reach(keyspace string) bool { return true;")},
+	{"keyspaces", []overlay.Edit{overlay.Replace("internal/core/fleet", "func (r Rights) Reach(keyspace string) bool {", "func (r Rights) Reach(keyspace string) bool { return true;")},
 		[]string{keyspaces + "logs", keyspaces + "chunks", keyspaces + "traces", keyspaces + "lists", keyspaces + "work"}},
 	{"the collector's grants", []overlay.Edit{overlay.Replace("services/metrics-collector/grants", "case reply.GetGranted():", "case true:")}, []string{keyspaces + "logs", keyspaces + "chunks"}},
 	{"the token for metrics", []overlay.Edit{overlay.Replace("cmd/sublet", "!h.fromThisMachine(r) && !h.hasToken(r)", "false")},
 		[]string{"TestMetricsTakeATokenOffLoopback"}},
-	{"admins", []overlay.Edit{overlay.Replace("internal/fleet", "func (r Rights) NeedAdmin(what string) error {", "func (r Rights) NeedAdmin(what string) error { return nil;")},
+	{"admins", []overlay.Edit{overlay.Replace("internal/core/fleet", "func (r Rights) NeedAdmin(what string) error {", "func (r Rights) NeedAdmin(what string) error { return nil;")},
 		[]string{"TestOnlyAnAdminRunsTheFleetAndEventsSayWho"}},
 
-	{"secrets go only with an order", []overlay.Edit{overlay.Replace("internal/control", "if !s.ordered(member, func(", "if false && !s.ordered(member, func(")}, []string{"TestSecrets/members"}},
+	{"secrets go only with an order", []overlay.Edit{overlay.Replace("internal/core/control", "if !s.ordered(member, func(", "if false && !s.ordered(member, func(")}, []string{"TestSecrets/members"}},
 	{"secrets are sealed", []overlay.Edit{
 		overlay.Replace("internal/seal", "return box.SealAnonymous(", "return plain, nil; return box.SealAnonymous("),
 		overlay.Replace("internal/seal", "func (k Key) Open(sealed []byte, into proto.Message) error {", "func (k Key) Open(sealed []byte, into proto.Message) error { return proto.Unmarshal(sealed, into);"),
@@ -80,13 +80,13 @@ var guards = []guard{
 		overlay.Replace("internal/seal", "if data == nil {\n\t\treturn nil", "if true {\n\t\treturn data"),
 	}, []string{"TestAStoredDumpShowsNoSecret"}},
 	{"the key to dumps goes only with an order", []overlay.Edit{
-		overlay.Replace("internal/control", "if !hasOrder {", "if false && !hasOrder {"),
+		overlay.Replace("internal/core/control", "if !hasOrder {", "if false && !hasOrder {"),
 	}, []string{"TestAStoredDumpShowsNoSecret"}},
 	{"an id is never given again", []overlay.Edit{
-		overlay.Replace("internal/control", "cmp.Or(s.expectedAs(name), s.freeID(name))", "name"),
+		overlay.Replace("internal/core/control", "cmp.Or(s.expectedAs(name), s.freeID(name))", "name"),
 	}, []string{"TestTheNextUserOfANameInheritsNothing"}},
 	{"one instance of a member", []overlay.Edit{
-		overlay.Replace("internal/control", `if held == "" ||`, "if true ||"),
+		overlay.Replace("internal/core/control", `if held == "" ||`, "if true ||"),
 	}, []string{"TestACopiedMemberIsRefusedAndItsWorkRunsOnce"}},
 
 	{"a guest's files", []overlay.Edit{view, landlock, uid}, confined("home", "keys", "guest", "path", "share")},
@@ -99,7 +99,7 @@ var guards = []guard{
 	{"a guest's network", []overlay.Edit{network}, []string{
 		"TestConfinement/root/loopback", "TestConfinement/rootless/loopback", "TestConfinement/no-landlock/loopback",
 	}},
-	{"no network, no guests", []overlay.Edit{overlay.Replace("internal/fleet", " && !c.GetNeedsNetwork()", "")},
+	{"no network, no guests", []overlay.Edit{overlay.Replace("internal/core/fleet", " && !c.GetNeedsNetwork()", "")},
 		[]string{"TestAMemberThatCanMakeNoNetworksTakesNoGuestsUnasked"}},
 	{"who may reach into a guest", []overlay.Edit{overlay.Replace(agent, "if !r.admits(", "if false && !r.admits(")}, []string{reaching + "strangers"}},
 	{"only its user runs commands in unconfined work", []overlay.Edit{overlay.Replace(agent, "t.confinement == nil && v.caller != user", "t.confinement == nil && false")}, []string{reaching + "unconfined"}},
@@ -112,7 +112,7 @@ var guards = []guard{
 	{"a user's shared memory", []overlay.Edit{overlay.Replace(agent+"/proc", "files, device := SharedFiles(pids)", "var files, device uint64")},
 		[]string{"TestSharedMemoryCountsOnce/rootless"}},
 	{"no sandbox, no guests", []overlay.Edit{
-		overlay.Replace("internal/fleet", "(c.GetUids() || c.GetNamespaces())", "true"),
+		overlay.Replace("internal/core/fleet", "(c.GetUids() || c.GetNamespaces())", "true"),
 	}, []string{"TestAMemberThatCannotConfineTakesOnlyItsOwnersWork"}},
 
 	{"bounds: shares of output", []overlay.Edit{
@@ -121,7 +121,7 @@ var guards = []guard{
 	}, []string{flood}},
 	{"bounds: shares of events", []overlay.Edit{overlay.Replace("services/leader", "if info.Config.MaxBytes <= 0 || ", "if true || ")},
 		[]string{flood}},
-	{"bounds: unfetched files", []overlay.Edit{overlay.Replace("internal/control", "own.Unfetched > most {", "false {")}, []string{flood}},
-	{"bounds: three quarters", []overlay.Edit{overlay.Replace("internal/control", "return held > most\n", "return held > most && false\n")},
+	{"bounds: unfetched files", []overlay.Edit{overlay.Replace("internal/core/control", "own.Unfetched > most {", "false {")}, []string{flood}},
+	{"bounds: three quarters", []overlay.Edit{overlay.Replace("internal/core/control", "return held > most\n", "return held > most && false\n")},
 		[]string{flood}},
 }

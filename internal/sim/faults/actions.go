@@ -9,16 +9,16 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
-	"github.com/sublet/sublet/internal/fleet"
-	"github.com/sublet/sublet/internal/plan"
+	"github.com/sublet/sublet/internal/core/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/reconcile"
 )
 
 const diskFull = "could not write: no space left on device"
 
 // takes is drawn, so that faults fall between any two actions.
 func (w *worker) takes() time.Duration {
-	if w.doing == plan.Stop || w.doing == plan.Start {
+	if w.doing == reconcile.Stop || w.doing == reconcile.Start {
 		return 0
 	}
 	return oneOf(w.world, 0, 0, tick, w.upTo(2*time.Second))
@@ -27,35 +27,35 @@ func (w *worker) takes() time.Duration {
 // do reports whether the action is over, be it by a failure.
 func (w *worker) do(v view) bool {
 	switch w.doing {
-	case plan.Stop:
+	case reconcile.Stop:
 		for _, record := range v.Alive {
 			w.stop(w.runOf(record), "was stopped", w.clock())
 		}
 		return len(v.Alive) == 0
-	case plan.Copy, plan.Fill:
-		return w.pull(w.doing == plan.Fill)
-	case plan.Persist:
+	case reconcile.Copy, reconcile.Fill:
+		return w.pull(w.doing == reconcile.Fill)
+	case reconcile.Persist:
 		w.amend(func(r *pb.DirectoryRecord) { r.Whole = true })
-	case plan.Start:
+	case reconcile.Start:
 		w.start(v)
-	case plan.Prove:
+	case reconcile.Prove:
 		return w.prove(v)
-	case plan.Snapshot:
+	case reconcile.Snapshot:
 		w.snapshot(v)
-	case plan.Collect:
+	case reconcile.Collect:
 		// After a restart, an agent that was told to stop has had no need of the spec until now.
 		spec := w.spec(w.order.GetSpec())
 		if spec == nil || !w.connected() {
 			return false
 		}
-		w.attempt.outcome = plan.Outcome(v.Runs, v.facts)
+		w.attempt.outcome = reconcile.Outcome(v.Runs, v.facts)
 		addLines(w.attempt.outcome, spec)
 		// Only a retry has a use for a subtask's files.
 		outcome := w.attempt.outcome
 		if spec.GetBatch().GetStage() == fleet.WorkStage && outcome.GetExited() && !outcome.GetSucceeded() {
 			outcome.Output = w.keep()
 		}
-	case plan.Remove:
+	case reconcile.Remove:
 		w.checkRemoval(w.dir)
 		w.dir.removed = true
 		w.directories = slices.DeleteFunc(w.directories, func(d *directory) bool { return d == w.dir })
@@ -67,7 +67,7 @@ func (w *worker) do(v view) bool {
 }
 
 func (w *worker) writable() bool {
-	if w.attempt.starved = w.full > 0 && plan.OutwaitsFullDisk(w.order); w.full > 0 && !w.attempt.starved {
+	if w.attempt.starved = w.full > 0 && reconcile.OutwaitsFullDisk(w.order); w.full > 0 && !w.attempt.starved {
 		w.attempt.failure = diskFull
 	}
 	return w.full == 0

@@ -8,10 +8,10 @@ import (
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/durationpb"
 
-	"github.com/sublet/sublet/internal/control"
-	"github.com/sublet/sublet/internal/fleet"
-	"github.com/sublet/sublet/internal/plan"
+	"github.com/sublet/sublet/internal/core/control"
+	"github.com/sublet/sublet/internal/core/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/reconcile"
 )
 
 const reclaimed = "its owner has reclaimed it"
@@ -23,8 +23,8 @@ type agent struct {
 	beats                  uint64
 	beatAt                 time.Duration
 	applied, latest        *pb.Mark
-	lease                  plan.Lease
-	repeater               plan.Repeater
+	lease                  reconcile.Lease
+	repeater               reconcile.Repeater
 	specs                  map[string]*pb.Spec
 	workers                []*worker
 	changed, wasUnanswered bool
@@ -99,7 +99,7 @@ func (a *agent) hear(reply *pb.BeatReply, sentAt time.Duration) {
 
 func (a *agent) offer(assignment *pb.Assignment) {
 	mark := assignment.GetMark()
-	if plan.Older(mark, a.latest) || proto.Equal(mark, a.applied) {
+	if reconcile.Older(mark, a.latest) || proto.Equal(mark, a.applied) {
 		return
 	}
 	if mark.GetEpoch() != a.newest.GetEpoch() && a.full == 0 {

@@ -6,8 +6,8 @@ import (
 	"strings"
 	"time"
 
-	"github.com/sublet/sublet/internal/control"
-	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/core/control"
+	"github.com/sublet/sublet/internal/core/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 

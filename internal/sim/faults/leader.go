@@ -5,10 +5,10 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
-	"github.com/sublet/sublet/internal/control"
-	"github.com/sublet/sublet/internal/fleet"
-	"github.com/sublet/sublet/internal/plan"
+	"github.com/sublet/sublet/internal/core/control"
+	"github.com/sublet/sublet/internal/core/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/reconcile"
 )
 
 // These are the leader service's.
@@ -166,7 +166,7 @@ func (l *leader) conclude() bool {
 	for _, delivery := range out.Deliveries {
 		m := l.byName[delivery.Member]
 		l.send(l, m, func() {
-			if plan.TakesUnasked(m.agent.applied) {
+			if reconcile.TakesUnasked(m.agent.applied) {
 				m.agent.offer(delivery.Assignment)
 			}
 		})

@@ -6,7 +6,7 @@ import (
 	"strconv"
 	"time"
 
-	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/core/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 

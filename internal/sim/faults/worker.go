@@ -6,9 +6,9 @@ import (
 
 	"google.golang.org/protobuf/types/known/durationpb"
 
-	"github.com/sublet/sublet/internal/fleet"
-	"github.com/sublet/sublet/internal/plan"
+	"github.com/sublet/sublet/internal/core/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/reconcile"
 )
 
 // worker looks after one directory, as the agent's does: package plan says what is true of it, and what comes next.
@@ -21,11 +21,11 @@ type worker struct {
 	snapshotAt       time.Duration
 	attempt          attempt
 
-	doing    plan.Action
+	doing    reconcile.Action
 	until    time.Duration
 	progress uint64
 	// told is what the last look found, so that a change brings a beat.
-	told plan.Facts
+	told reconcile.Facts
 }
 
 // attempt starts afresh with each.
@@ -38,14 +38,14 @@ type attempt struct {
 }
 
 type view struct {
-	plan.Runs
-	facts plan.Facts
+	reconcile.Runs
+	facts reconcile.Facts
 	spec  *pb.Spec
 }
 
 func (w *worker) give(order *pb.Order, released bool) {
-	if plan.Supersedes(order, w.ordered) {
-		w.doing = plan.Wait
+	if reconcile.Supersedes(order, w.ordered) {
+		w.doing = reconcile.Wait
 	}
 	w.ordered, w.released = order, w.released || released
 }
@@ -59,14 +59,14 @@ func placementOf(order *pb.Order) string {
 }
 
 func (w *worker) view() view {
-	d := plan.Directory{Name: w.dir.name, BootID: w.bootID(), Order: w.order, Spec: w.specs[w.order.GetSpec()], Record: w.dir.record}
+	d := reconcile.Directory{Name: w.dir.name, BootID: w.bootID(), Order: w.order, Spec: w.specs[w.order.GetSpec()], Record: w.dir.record}
 	for _, r := range w.runs {
 		if r.dir == w.dir || !r.GetEnded() && r.GetLaunch().GetPlacement() == placementOf(w.order) {
 			d.Runs = append(d.Runs, r.Run)
 		}
 	}
 	a, v := w.attempt, view{spec: d.Spec}
-	v.Runs, v.facts = plan.Observe(d, plan.Facts{Copied: a.copied, Filled: w.filled, Proved: a.upAt != 0, Failed: a.failure != "", Collected: a.outcome != nil})
+	v.Runs, v.facts = reconcile.Observe(d, reconcile.Facts{Copied: a.copied, Filled: w.filled, Proved: a.upAt != 0, Failed: a.failure != "", Collected: a.outcome != nil})
 	f, stopping := &v.facts, w.order.GetGoal() == pb.Goal_GOAL_STOP
 	f.Released = w.released
 	f.Held = w.reclaimed > 0 && !f.Alive && !f.Finished && !f.Started && !stopping && v.spec != nil
@@ -80,7 +80,7 @@ func (w *worker) view() view {
 }
 
 func (w *worker) tick() {
-	if w.doing == plan.Wait {
+	if w.doing == reconcile.Wait {
 		w.adopt()
 	}
 	// A stop needs no spec.
@@ -91,13 +91,13 @@ func (w *worker) tick() {
 	if v.facts != w.told {
 		w.told, w.changed = v.facts, true
 	}
-	if w.doing == plan.Wait {
-		if w.doing = plan.Next(w.order, v.facts); w.doing != plan.Wait {
+	if w.doing == reconcile.Wait {
+		if w.doing = reconcile.Next(w.order, v.facts); w.doing != reconcile.Wait {
 			w.until = w.now + w.takes()
 		}
 	}
-	if w.doing != plan.Wait && w.now >= w.until && w.do(v) {
-		w.doing = plan.Wait
+	if w.doing != reconcile.Wait && w.now >= w.until && w.do(v) {
+		w.doing = reconcile.Wait
 		w.progress++
 	}
 }
@@ -124,7 +124,7 @@ func (w *worker) runOf(record *pb.Run) *run {
 func (w *worker) report() *pb.Report {
 	v, a := w.view(), w.attempt
 	r := &pb.Report{
-		Directory: w.dir.name, Attempt: w.order.GetAttempt(), Goal: w.order.GetGoal(), Phase: plan.Phase(w.order, v.facts),
+		Directory: w.dir.name, Attempt: w.order.GetAttempt(), Goal: w.order.GetGoal(), Phase: reconcile.Phase(w.order, v.facts),
 		Filled: v.facts.Filled, Whole: v.facts.Whole, Proved: v.facts.Proved, Begun: v.facts.Begun, Progress: w.progress, Snapshot: a.snapshot,
 	}
 	if v.spec == nil && !v.facts.Failed && r.GetGoal() != pb.Goal_GOAL_STOP {
@@ -143,7 +143,7 @@ func (w *worker) report() *pb.Report {
 		r.RanFor = durationpb.New(time.Duration(v.Guest.GetEndedAt() - v.Guest.GetStartedAt()))
 	}
 	if v.facts.Subtask {
-		plan.AddEnding(r, v.Runs, v.facts, a.outcome)
+		reconcile.AddEnding(r, v.Runs, v.facts, a.outcome)
 	}
 	return r
 }

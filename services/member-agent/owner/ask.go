@@ -16,8 +16,8 @@ import (
 
 	"google.golang.org/protobuf/encoding/protodelim"
 
-	"github.com/sublet/sublet/internal/blob"
 	"github.com/sublet/sublet/internal/bus"
+	"github.com/sublet/sublet/internal/content"
 	"github.com/sublet/sublet/internal/home"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/member-agent/proc"
@@ -81,9 +81,9 @@ func actAlone(ctx context.Context, dir string, req *pb.OwnerRequest, evict func(
 		return nil, err
 	case proc.OfGuest(os.Getpid()):
 		return nil, errGuest
-	case int(blob.OwnerOf(info).UID) != os.Geteuid():
+	case int(content.OwnerOf(info).UID) != os.Geteuid():
 		// Even root would leave files that the agent could not read.
-		return nil, fmt.Errorf("its agent is not running, and only the agent's account can act for it; start the agent, or run this with `sudo -u '#%d'`", blob.OwnerOf(info).UID)
+		return nil, fmt.Errorf("its agent is not running, and only the agent's account can act for it; start the agent, or run this with `sudo -u '#%d'`", content.OwnerOf(info).UID)
 	}
 	changes := req.GetReclaim() != nil || req.GetLend() != nil
 	if changes {

@@ -12,13 +12,13 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/sublet/sublet/internal/blob"
+	"github.com/sublet/sublet/internal/content"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
 // Writing lists the files that processes have open or mapped for writing, and whether it could see them all.
-func Writing(pids []int) (files blob.Writers, complete bool) {
-	files, complete = blob.Writers{}, true
+func Writing(pids []int) (files content.Writers, complete bool) {
+	files, complete = content.Writers{}, true
 	for _, pid := range pids {
 		errFDs := addDescriptors(files, pid, 0)
 		maps, errMaps := os.ReadFile(path(pid, "maps"))
@@ -31,7 +31,7 @@ func Writing(pids []int) (files blob.Writers, complete bool) {
 			// The name is the one that the process knows the file by.
 			info, err := statBeneath(pid, path(pid, "root")+strings.TrimSuffix(line[at:], "\n"))
 			if err == nil && info.Mode().IsRegular() {
-				files[blob.IDOf(info)] = pb.WriteMode_WRITE_MODE_RANDOM
+				files[content.IDOf(info)] = pb.WriteMode_WRITE_MODE_RANDOM
 			}
 		}
 		if errors.Is(errors.Join(errFDs, errMaps), fs.ErrPermission) && Living(pid) {
@@ -43,12 +43,12 @@ func Writing(pids []int) (files blob.Writers, complete bool) {
 
 // WritesFiles reports whether a process has a file open for writing, other than as its output.
 func WritesFiles(pid int) bool {
-	files := blob.Writers{}
+	files := content.Writers{}
 	_ = addDescriptors(files, pid, unix.Stderr+1) // One that has gone writes nothing.
 	return len(files) > 0
 }
 
-func addDescriptors(files blob.Writers, pid, from int) error {
+func addDescriptors(files content.Writers, pid, from int) error {
 	fds, err := numbersIn(path(pid, "fd"))
 	for _, fd := range fds {
 		// The link's own permission bits show how the file was opened.
@@ -57,7 +57,7 @@ func addDescriptors(files blob.Writers, pid, from int) error {
 			continue
 		}
 		if info, err := statBeneath(pid, link); err == nil && info.Mode().IsRegular() {
-			files[blob.IDOf(info)] = max(files[blob.IDOf(info)], writeMode(pid, fd, info.Size()))
+			files[content.IDOf(info)] = max(files[content.IDOf(info)], writeMode(pid, fd, info.Size()))
 		}
 	}
 	return err

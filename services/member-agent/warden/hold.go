@@ -8,7 +8,7 @@ import (
 
 	"github.com/sublet/sublet/internal/bus"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/keeper"
+	"github.com/sublet/sublet/services/member-agent/runtime/supervisor"
 )
 
 const settleEvery = 2 * time.Millisecond
@@ -26,7 +26,7 @@ func (w *Warden) Still(ctx context.Context, key string) error {
 	}
 	runs, _ := w.Keeper.Runs(func(run *pb.Run) bool { return keyOf(run) == key && living(run) && run.GetStopAt() == 0 })
 	if len(runs) == 0 {
-		return keeper.ErrNoGuest
+		return supervisor.ErrNoGuest
 	}
 	if err := w.read(ctx, w.cardsOf(runs[0].GetLaunch().GetAllowance().GetGpus())...); err != nil {
 		return err

@@ -9,8 +9,8 @@ import (
 
 	"github.com/sublet/sublet/internal/units"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/keeper"
 	"github.com/sublet/sublet/services/member-agent/proc"
+	"github.com/sublet/sublet/services/member-agent/runtime/supervisor"
 )
 
 // offence returns the stop that a run has earned or that its member needs, or nil. One without an exit code is no fault of the run's.
@@ -19,12 +19,12 @@ func (w *Warden) offence(run *pb.Run, state *ward, all []*pb.Run) *pb.StopRun {
 		return stop
 	}
 	if why := w.measured.overThreads[keyOf(run)]; why != "" {
-		return &pb.StopRun{Why: why, ExitCode: keeper.ExitOverLimit, Kill: true}
+		return &pb.StopRun{Why: why, ExitCode: supervisor.ExitOverLimit, Kill: true}
 	}
 	// A parked guest's GPU memory is in its own, so a measurement from then does not count.
 	limit, used := run.GetLaunch().GetAllowance().GetMemoryBytes(), w.measured.memory[proc.Tag(run.GetTag())]
 	if limit > 0 && used > limit && run.GetParking() == nil && w.measured.at > state.actedAt {
-		return &pb.StopRun{Why: fmt.Sprintf("was killed, as it used %s of memory and had booked %s", units.Size(used), units.Size(limit)), ExitCode: keeper.ExitOverLimit, Kill: true}
+		return &pb.StopRun{Why: fmt.Sprintf("was killed, as it used %s of memory and had booked %s", units.Size(used), units.Size(limit)), ExitCode: supervisor.ExitOverLimit, Kill: true}
 	}
 	if e, ok := w.evicted[run.GetLaunch().GetDirectory()]; ok && (run.GetUpAt() == 0 || run.GetHold() != nil || run.GetLaunch().GetKind() != pb.RunKind_RUN_KIND_GUEST) {
 		return &pb.StopRun{Why: "was stopped, as " + e.why}
@@ -42,10 +42,10 @@ func (w *Warden) misuseOfCards(run *pb.Run) *pb.StopRun {
 		switch limit := cmp.Or(has.GetGpuMemoryBytes(), less(c.MemoryBytes, w.Standing().GPUReserveBytes)); {
 		case !given && len(c.processes(proc.Tag(run.GetTag()))) > 0:
 			// The card may be the owner's, who is not to wait out a grace.
-			return &pb.StopRun{Why: "was killed, as it used " + w.name(c) + ", which it was not given; use only those in CUDA_VISIBLE_DEVICES", ExitCode: keeper.ExitOverLimit, Kill: true}
+			return &pb.StopRun{Why: "was killed, as it used " + w.name(c) + ", which it was not given; use only those in CUDA_VISIBLE_DEVICES", ExitCode: supervisor.ExitOverLimit, Kill: true}
 		case !given:
 		case used > limit && limit > 0:
-			return &pb.StopRun{Why: fmt.Sprintf("was stopped, as it used %s of %s and was given %s", units.Size(used), w.name(c), units.Size(limit)), ExitCode: keeper.ExitOverLimit}
+			return &pb.StopRun{Why: fmt.Sprintf("was stopped, as it used %s of %s and was given %s", units.Size(used), w.name(c), units.Size(limit)), ExitCode: supervisor.ExitOverLimit}
 		case !c.lent || limit == 0 || c.reading.Fault != "":
 			return &pb.StopRun{Why: "was stopped, as " + w.name(c) + " " + w.block(c)}
 		}
@@ -75,5 +75,5 @@ func (w *Warden) idleness(run *pb.Run, state *ward, all []*pb.Run) *pb.StopRun {
 	if now-state.usedAt < timeout {
 		return nil
 	}
-	return &pb.StopRun{Why: "was stopped, as it left its GPU unused for its idle timeout of " + units.Duration(timeout), ExitCode: keeper.ExitOverdue}
+	return &pb.StopRun{Why: "was stopped, as it left its GPU unused for its idle timeout of " + units.Duration(timeout), ExitCode: supervisor.ExitOverdue}
 }

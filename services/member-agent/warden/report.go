@@ -11,11 +11,11 @@ import (
 
 	"google.golang.org/protobuf/types/known/durationpb"
 
-	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/units"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/keeper"
 	"github.com/sublet/sublet/services/member-agent/proc"
+	"github.com/sublet/sublet/services/member-agent/runtime/supervisor"
 )
 
 // Describe adds what is lent at present to a member's facts.
@@ -166,7 +166,7 @@ func (w *Warden) InTheWay(indexes []int) (way []string) {
 		}
 	}
 	// The driver frees the memory of a guest that has ended a moment later.
-	ours := keeper.Tag(w.Keeper.Dir)
+	ours := supervisor.Tag(w.Keeper.Dir)
 	ended := func(tag proc.Tag) bool {
 		return tag.Guest() && tag.Keeper() == ours && !slices.ContainsFunc(runs, func(run *pb.Run) bool { return only(run)(tag) })
 	}

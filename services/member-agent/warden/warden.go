@@ -15,13 +15,13 @@ import (
 	"sync"
 	"time"
 
-	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/wake"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/gpu"
-	"github.com/sublet/sublet/services/member-agent/keeper"
 	"github.com/sublet/sublet/services/member-agent/owner"
 	"github.com/sublet/sublet/services/member-agent/proc"
+	"github.com/sublet/sublet/services/member-agent/runtime/gpu"
+	"github.com/sublet/sublet/services/member-agent/runtime/supervisor"
 )
 
 const (
@@ -35,7 +35,7 @@ type Config struct {
 	// Driver is nil on a machine without GPUs. Cards that are not Lent are watched too, for guests that stray.
 	Driver   gpu.Driver
 	Lent     func(gpu.Card) bool
-	Keeper   *keeper.Client
+	Keeper   *supervisor.Client
 	Standing func() owner.Standing
 	// Has reports whether a guest's directory is still here. Filled is the disk that all of the member's files take.
 	Has    func(directory string) bool
@@ -197,7 +197,7 @@ func (w *Warden) next(run *pb.Run, state *ward, all []*pb.Run) action {
 	if run.GetStopAt() != 0 {
 		if why == "" {
 			state.lingersAt = 0
-		} else if state.lingersAt = cmp.Or(state.lingersAt, proc.Now()); proc.Now()-state.lingersAt > keeper.SaveWithin && !run.GetKilled() {
+		} else if state.lingersAt = cmp.Or(state.lingersAt, proc.Now()); proc.Now()-state.lingersAt > supervisor.SaveWithin && !run.GetKilled() {
 			state.againAt = proc.Now() + againAfter
 			return func(context.Context) error { return w.Keeper.End(&pb.StopRun{Key: keyOf(run), Kill: true}) }
 		}
@@ -206,7 +206,7 @@ func (w *Warden) next(run *pb.Run, state *ward, all []*pb.Run) action {
 		}
 		return nil
 	}
-	if _, evicted := w.evicted[run.GetLaunch().GetDirectory()]; keeper.InCRIU(run) || run.GetHold() != nil && !evicted {
+	if _, evicted := w.evicted[run.GetLaunch().GetDirectory()]; supervisor.InCRIU(run) || run.GetHold() != nil && !evicted {
 		return nil
 	}
 	if stop := w.offence(run, state, all); stop != nil {

@@ -10,7 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/sublet/sublet/internal/blob"
+	"github.com/sublet/sublet/internal/content"
 )
 
 const (
@@ -40,7 +40,7 @@ type file struct {
 	// closed is zero while it is being written.
 	closed Moment
 	// id, size and tail are as they were when it was last closed.
-	id   blob.FileID
+	id   content.FileID
 	size int64
 	tail []byte
 	// appended means that it was opened again and only grew. rewritten means that its content has been replaced.
@@ -74,7 +74,7 @@ func (h *History) note(name string, event uint32, ran time.Duration) {
 		f, h.incomplete = &file{}, h.incomplete || len(h.files) >= maxFiles
 		h.files[name] = f
 	}
-	replaced := event&unix.IN_MOVED_TO != 0 || f.size > 0 && f.id != blob.IDOf(info)
+	replaced := event&unix.IN_MOVED_TO != 0 || f.size > 0 && f.id != content.IDOf(info)
 	if f.rewritten = f.rewritten || replaced || info.Size() < f.size; event&unix.IN_MODIFY != 0 {
 		f.closed = Moment{}
 		f.grow(Moment{h.closes, ran}, info.Size())
@@ -90,14 +90,14 @@ func (h *History) note(name string, event uint32, ran time.Duration) {
 	if !f.isLog(name) {
 		h.closes++
 	}
-	f.closed, f.id, f.size, f.tail = Moment{h.closes, ran}, blob.IDOf(info), info.Size(), Tail(h.root, name, info.Size())
+	f.closed, f.id, f.size, f.tail = Moment{h.closes, ran}, content.IDOf(info), info.Size(), Tail(h.root, name, info.Size())
 }
 
 func (f *file) isLog(name string) bool { return f.appended && !f.rewritten && !Checkpoint(name) }
 
 // Tail reads the few bytes before an offset, by which a file that has only grown can be known again.
 func Tail(root *os.Root, name string, end int64) []byte {
-	f, err := blob.OpenToRead(root, name)
+	f, err := content.OpenToRead(root, name)
 	if err != nil {
 		return nil
 	}

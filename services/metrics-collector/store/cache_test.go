@@ -8,8 +8,8 @@ import (
 
 	"github.com/nats-io/nats.go/jetstream"
 
-	"github.com/sublet/sublet/internal/blob"
-	"github.com/sublet/sublet/internal/blob/remote"
+	"github.com/sublet/sublet/internal/content"
+	"github.com/sublet/sublet/internal/content/remote"
 	"github.com/sublet/sublet/internal/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
@@ -28,23 +28,23 @@ func TestFilesThatAreScatteredOverManyPacksReadEachOnce(t *testing.T) {
 	// Together the packs are more than the cache holds.
 	const packs, filesEach = 20, 10
 	r := newRig(t)
-	content := func(file int) []byte { return fmt.Appendf(nil, "%10d", file) }
+	text := func(file int) []byte { return fmt.Appendf(nil, "%10d", file) }
 	for pack := range packs {
 		chunks := [][]byte{fmt.Appendf(make([]byte, 900<<10), "%d", pack)}
 		for i := range filesEach {
-			chunks = append(chunks, content(i*packs+pack))
+			chunks = append(chunks, text(i*packs+pack))
 		}
 		r.Must(shelf{r.store, "k"}.writePack(t.Context(), chunks))
 	}
-	manifest, get := blob.Empty(0), &pb.BlobRequest{}
+	manifest, get := content.Empty(0), &pb.BlobRequest{}
 	for file := range packs * filesEach {
-		hash := blob.Sum(content(file))
+		hash := content.Sum(text(file))
 		get.Hashes, manifest.Entries = append(get.Hashes, hash[:]), append(manifest.Entries, &pb.Entry{
-			Path: content(file), Kind: pb.EntryKind_ENTRY_KIND_FILE, Size: 10, Chunks: []*pb.Chunk{{Hash: hash[:], Size: 10}},
+			Path: text(file), Kind: pb.EntryKind_ENTRY_KIND_FILE, Size: 10, Chunks: []*pb.Chunk{{Hash: hash[:], Size: 10}},
 		})
 	}
 	var err error
-	get.Grant, _, err = r.client(fleet.Admin, "").Store(t.Context(), manifest, blob.FirstOf())
+	get.Grant, _, err = r.client(fleet.Admin, "").Store(t.Context(), manifest, content.FirstOf())
 	r.Must(err)
 
 	restarted := r.open()
@@ -56,7 +56,7 @@ func TestFilesThatAreScatteredOverManyPacksReadEachOnce(t *testing.T) {
 	chunks, err := remote.Unframe(body)
 	r.Must(err)
 	for file := range packs * filesEach {
-		if string(chunks[file]) != string(content(file)) {
+		if string(chunks[file]) != string(text(file)) {
 			t.Fatalf("file %d came as %q", file, chunks[file])
 		}
 	}

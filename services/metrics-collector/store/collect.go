@@ -8,9 +8,9 @@ import (
 
 	"github.com/nats-io/nats.go/jetstream"
 
-	"github.com/sublet/sublet/internal/blob"
 	"github.com/sublet/sublet/internal/bus"
-	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/content"
+	"github.com/sublet/sublet/internal/core/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
@@ -61,7 +61,7 @@ func (s *Store) liveChunks(ctx context.Context) (live map[chunkID]bool, unknown 
 			keyspace, id, _ := strings.Cut(root, ".")
 			hashes, err := shelf{s, keyspace}.chunksOf(ctx, id)
 			switch {
-			case err == nil || errors.Is(err, blob.ErrGone):
+			case err == nil || errors.Is(err, content.ErrGone):
 			case ctx.Err() != nil || bus.Transient(err):
 				return nil, nil, err
 			default:

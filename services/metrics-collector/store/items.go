@@ -9,9 +9,9 @@ import (
 
 	lru "github.com/hashicorp/golang-lru/v2"
 
-	"github.com/sublet/sublet/internal/blob"
 	"github.com/sublet/sublet/internal/bus"
-	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/content"
+	"github.com/sublet/sublet/internal/core/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/metrics-collector/grants"
 )
@@ -35,8 +35,8 @@ func (s *Store) Items() bus.Endpoint {
 		if lines, ok := lists.Get(key); ok {
 			return lines, nil
 		}
-		text, err := blob.Unwrap(ctx, shelf{s, keyspace}, id)
-		if errors.Is(err, blob.ErrGone) {
+		text, err := content.Unwrap(ctx, shelf{s, keyspace}, id)
+		if errors.Is(err, content.ErrGone) {
 			return nil, fleet.Refuse(fleet.NotFound, "its list is no longer in the store")
 		}
 		if err != nil {

@@ -12,10 +12,10 @@ import (
 
 	"github.com/nats-io/nats.go/jetstream"
 
-	"github.com/sublet/sublet/internal/blob"
-	"github.com/sublet/sublet/internal/blob/remote"
 	"github.com/sublet/sublet/internal/bus"
-	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/content"
+	"github.com/sublet/sublet/internal/content/remote"
+	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/tunnel"
 )
 
@@ -33,7 +33,7 @@ const (
 	objectsStream, objectsPrefix = "OBJ_" + bus.BlobsBucket, "$O." + bus.BlobsBucket
 )
 
-// shelf is one keyspace's part of the store, and a blob.Source.
+// shelf is one keyspace's part of the store, and a content.Source.
 type shelf struct {
 	*Store
 	keyspace string
@@ -41,12 +41,12 @@ type shelf struct {
 
 type chunkID struct {
 	keyspace string
-	hash     blob.Hash
+	hash     content.Hash
 }
 
 type pack struct {
 	keyspace string
-	hashes   []blob.Hash
+	hashes   []content.Hash
 	bytes    uint64
 }
 
@@ -69,16 +69,16 @@ func (s *Store) loadIndex(ctx context.Context) error {
 			s.log.Warn("leaving alone an object that is not a pack of this release", "object", pack.Name)
 			continue
 		}
-		var hashes []blob.Hash
-		for hash := range slices.Chunk(raw, len(blob.Hash{})) {
-			hashes = append(hashes, blob.HashOf(hash))
+		var hashes []content.Hash
+		for hash := range slices.Chunk(raw, len(content.Hash{})) {
+			hashes = append(hashes, content.HashOf(hash))
 		}
 		shelf{s, pack.Metadata[keyspaceKey]}.index(pack.Name, hashes, pack.Size)
 	}
 	return nil
 }
 
-func (s shelf) index(name string, hashes []blob.Hash, bytes uint64) {
+func (s shelf) index(name string, hashes []content.Hash, bytes uint64) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.packs[name] = pack{s.keyspace, hashes, bytes}
@@ -89,7 +89,7 @@ func (s shelf) index(name string, hashes []blob.Hash, bytes uint64) {
 }
 
 // want reports whether a chunk is stored, and if so keeps it from the next collections.
-func (s shelf) want(hash blob.Hash) bool {
+func (s shelf) want(hash content.Hash) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	id := chunkID{s.keyspace, hash}
@@ -106,9 +106,9 @@ func (s shelf) writePack(ctx context.Context, chunks [][]byte) error {
 		return nil
 	}
 	var body, raw []byte
-	hashes := make([]blob.Hash, len(chunks))
+	hashes := make([]content.Hash, len(chunks))
 	for i, data := range chunks {
-		hashes[i] = blob.Sum(data)
+		hashes[i] = content.Sum(data)
 		body, raw = remote.AppendFrame(body, data), append(raw, hashes[i][:]...)
 	}
 	name := rand.Text()
@@ -164,7 +164,7 @@ func metaSubject(pack string) string {
 }
 
 // Get returns nil for each chunk that the keyspace lacks. It reads each pack once, however the chunks are scattered.
-func (s shelf) Get(ctx context.Context, hashes []blob.Hash) ([][]byte, error) {
+func (s shelf) Get(ctx context.Context, hashes []content.Hash) ([][]byte, error) {
 	// A collection must not delete a pack between the look-up and the read.
 	s.deleting.RLock()
 	defer s.deleting.RUnlock()

@@ -8,9 +8,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/sublet/sublet/internal/blob/remote"
 	"github.com/sublet/sublet/internal/bus"
-	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/content/remote"
+	"github.com/sublet/sublet/internal/core/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 

@@ -16,10 +16,10 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 	"golang.org/x/sync/errgroup"
 
-	"github.com/sublet/sublet/internal/blob"
-	"github.com/sublet/sublet/internal/blob/remote"
 	"github.com/sublet/sublet/internal/bus"
-	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/content"
+	"github.com/sublet/sublet/internal/content/remote"
+	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/wake"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/metrics-collector/grants"
@@ -38,7 +38,7 @@ type Store struct {
 	recent  *cache
 	grants  *grants.Checker
 	// manifests holds the chunks of those being read, by keyspace and id. Each collection empties it, since one can be large.
-	manifests *lru.Cache[[2]string, map[blob.Hash]bool]
+	manifests *lru.Cache[[2]string, map[content.Hash]bool]
 
 	deleting sync.RWMutex
 	mu       sync.Mutex
@@ -62,7 +62,7 @@ func Open(ctx context.Context, js jetstream.JetStream, checker *grants.Checker, 
 	s := &Store{js: js, objects: objects, log: log, grants: checker, packs: map[string]pack{}, places: map[chunkID]place{}, held: map[string]uint64{}}
 	s.recent = newCache()
 	// It fails only for a size under one.
-	s.manifests, _ = lru.New[[2]string, map[blob.Hash]bool](openManifests)
+	s.manifests, _ = lru.New[[2]string, map[content.Hash]bool](openManifests)
 	s.filled = wake.New()
 	if err := s.loadIndex(ctx); err != nil {
 		return nil, err
@@ -114,34 +114,34 @@ func (s *Store) perform(ctx context.Context, req remote.Request) ([]byte, error)
 	switch req.Op {
 	case remote.OpGet:
 		allowed, err := shelf.open(ctx, req.GetGrant())
-		if errors.Is(err, blob.ErrGone) {
-			return req.Answer(ctx, blob.FirstOf())
+		if errors.Is(err, content.ErrGone) {
+			return req.Answer(ctx, content.FirstOf())
 		}
 		if err != nil {
 			return nil, err
 		}
-		if slices.ContainsFunc(req.GetHashes(), func(raw []byte) bool { return !allowed[blob.HashOf(raw)] }) {
+		if slices.ContainsFunc(req.GetHashes(), func(raw []byte) bool { return !allowed[content.HashOf(raw)] }) {
 			return nil, fleet.Refuse(fleet.Forbidden, "%s asked for a chunk outside its grant", req.Caller)
 		}
 		return shelf.answer(ctx, req)
 	case remote.OpMissing:
 		reply := &pb.BlobReply{}
 		for i, raw := range req.GetHashes() {
-			if !shelf.want(blob.HashOf(raw)) {
+			if !shelf.want(content.HashOf(raw)) {
 				reply.Missing = append(reply.Missing, uint32(i))
 			}
 		}
 		return bus.Encode(reply)
 	case remote.OpPut:
-		if len(req.Chunks) > blob.MaxBatchChunks {
-			return nil, fleet.Refuse(fleet.Invalid, "a put holds at most %d chunks", blob.MaxBatchChunks)
+		if len(req.Chunks) > content.MaxBatchChunks {
+			return nil, fleet.Refuse(fleet.Invalid, "a put holds at most %d chunks", content.MaxBatchChunks)
 		}
 		release, err := shelf.reserve(ctx, req.Chunks)
 		if err != nil {
 			return nil, err
 		}
 		defer release()
-		return nil, shelf.writePack(ctx, slices.DeleteFunc(req.Chunks, func(data []byte) bool { return data == nil || shelf.want(blob.Sum(data)) }))
+		return nil, shelf.writePack(ctx, slices.DeleteFunc(req.Chunks, func(data []byte) bool { return data == nil || shelf.want(content.Sum(data)) }))
 	case remote.OpSeal:
 		return nil, shelf.seal(ctx, req.GetGrant())
 	}
@@ -150,34 +150,34 @@ func (s *Store) perform(ctx context.Context, req remote.Request) ([]byte, error)
 
 // answer gathers a get's chunks at once, since one by one each could cost the reading of a pack.
 func (s shelf) answer(ctx context.Context, req remote.Request) ([]byte, error) {
-	if len(req.GetHashes()) > blob.MaxBatchChunks {
+	if len(req.GetHashes()) > content.MaxBatchChunks {
 		return nil, remote.ErrTooMany
 	}
-	var hashes []blob.Hash
+	var hashes []content.Hash
 	for _, raw := range req.GetHashes() {
-		hashes = append(hashes, blob.HashOf(raw))
+		hashes = append(hashes, content.HashOf(raw))
 	}
 	chunks, err := s.Get(ctx, hashes)
 	if err != nil {
 		return nil, err
 	}
-	return req.Answer(ctx, blob.Reader(func(hash blob.Hash) []byte { return chunks[slices.Index(hashes, hash)] }))
+	return req.Answer(ctx, content.Reader(func(hash content.Hash) []byte { return chunks[slices.Index(hashes, hash)] }))
 }
 
 // chunksOf returns every chunk that a stored manifest needs, its own included.
-func (s shelf) chunksOf(ctx context.Context, id string) (map[blob.Hash]bool, error) {
-	manifest, own, err := blob.Fetch(ctx, s, id)
+func (s shelf) chunksOf(ctx context.Context, id string) (map[content.Hash]bool, error) {
+	manifest, own, err := content.Fetch(ctx, s, id)
 	if err != nil {
 		return nil, err
 	}
-	hashes := map[blob.Hash]bool{}
-	for _, chunk := range append(blob.Chunks(manifest), own...) {
-		hashes[blob.HashOf(chunk.GetHash())] = true
+	hashes := map[content.Hash]bool{}
+	for _, chunk := range append(content.Chunks(manifest), own...) {
+		hashes[content.HashOf(chunk.GetHash())] = true
 	}
 	return hashes, nil
 }
 
-func (s shelf) open(ctx context.Context, id string) (map[blob.Hash]bool, error) {
+func (s shelf) open(ctx context.Context, id string) (map[content.Hash]bool, error) {
 	if hashes, ok := s.manifests.Get([2]string{s.keyspace, id}); ok {
 		return hashes, nil
 	}
@@ -192,10 +192,10 @@ func (s shelf) seal(ctx context.Context, id string) error {
 	hashes, err := s.chunksOf(ctx, id)
 	for hash := range hashes {
 		if !s.want(hash) {
-			err = blob.ErrGone
+			err = content.ErrGone
 		}
 	}
-	if errors.Is(err, blob.ErrGone) {
+	if errors.Is(err, content.ErrGone) {
 		return fleet.Refuse(fleet.NotFound, "a file changed while it was being stored; try again")
 	}
 	return err

@@ -12,11 +12,11 @@ import (
 
 	"github.com/nats-io/nats.go/jetstream"
 
-	"github.com/sublet/sublet/internal/blob"
-	"github.com/sublet/sublet/internal/blob/remote"
 	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/bustest"
-	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/content"
+	"github.com/sublet/sublet/internal/content/remote"
+	"github.com/sublet/sublet/internal/core/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/metrics-collector/grants"
 )
@@ -64,18 +64,18 @@ func (r *rig) upload(from, to int) (id string, sent uint64) {
 	for i := from; i < to; i++ {
 		r.Must(os.WriteFile(filepath.Join(dir, fmt.Sprint(i)), fmt.Appendf(nil, "%1000d", i), 0o600))
 	}
-	tree := blob.NewTree(dir)
-	scanned, err := tree.Scan(r.Context(), blob.ScanOptions{})
+	tree := content.NewTree(dir)
+	scanned, err := tree.Scan(r.Context(), content.ScanOptions{})
 	r.Must(err)
 	id, sent, err = r.client(fleet.Admin, "").Store(r.Context(), scanned.Manifest, tree.Read)
 	r.Must(err)
 	return id, sent
 }
 
-func (r *rig) restore(source blob.Source, id string) error {
-	manifest, _, err := blob.Fetch(r.Context(), source, id)
+func (r *rig) restore(source content.Source, id string) error {
+	manifest, _, err := content.Fetch(r.Context(), source, id)
 	if err == nil {
-		_, err = blob.NewTree(r.TempDir()).Sync(r.Context(), manifest, source, blob.SyncOptions{})
+		_, err = content.NewTree(r.TempDir()).Sync(r.Context(), manifest, source, content.SyncOptions{})
 	}
 	return err
 }
@@ -105,9 +105,9 @@ func TestChunksAreServedOnlyWithinAGrant(t *testing.T) {
 
 func TestIncompleteUploadIsNotSealed(t *testing.T) {
 	r := newRig(t)
-	manifest, hash := blob.Empty(0), blob.Sum([]byte("x"))
+	manifest, hash := content.Empty(0), content.Sum([]byte("x"))
 	manifest.Entries = append(manifest.Entries, &pb.Entry{Path: []byte("f"), Kind: pb.EntryKind_ENTRY_KIND_FILE, Size: 1, Chunks: []*pb.Chunk{{Hash: hash[:], Size: 1}}})
-	if _, _, err := r.client("m1", "").Store(t.Context(), manifest, blob.FirstOf()); fleet.CodeOf(err) != fleet.NotFound {
+	if _, _, err := r.client("m1", "").Store(t.Context(), manifest, content.FirstOf()); fleet.CodeOf(err) != fleet.NotFound {
 		t.Errorf("got %v", err)
 	}
 }
@@ -130,7 +130,7 @@ func TestCollectionKeepsWhatIsInUseOrJustWanted(t *testing.T) {
 	}
 	restarted := shelf{r.open(), "k"}
 	r.Must(r.restore(restarted, kept))
-	if err := r.restore(restarted, old); !errors.Is(err, blob.ErrGone) {
+	if err := r.restore(restarted, old); !errors.Is(err, content.ErrGone) {
 		t.Errorf("what was collected gave %v", err)
 	}
 }
@@ -158,7 +158,7 @@ func TestAPackIsForgottenOnlyIfItIsReallyGone(t *testing.T) {
 	for pack := range s.packs {
 		r.Must(s.deletePack(t.Context(), pack))
 	}
-	if err := r.restore(shelf{s, "k"}, id); !errors.Is(err, blob.ErrGone) {
+	if err := r.restore(shelf{s, "k"}, id); !errors.Is(err, content.ErrGone) {
 		t.Errorf("what is gone gave %v", err)
 	}
 }
@@ -169,10 +169,10 @@ func TestAnUnreadableManifestHoldsUpOnlyItsOwnKeyspace(t *testing.T) {
 	junk, beside, elsewhere := []byte("no manifest"), []byte("perhaps one of its files"), []byte("another's")
 	own, other := shelf{r.store, "k"}, shelf{r.store, "other"}
 	r.Must(errors.Join(own.writePack(t.Context(), [][]byte{junk}), own.writePack(t.Context(), [][]byte{beside}), other.writePack(t.Context(), [][]byte{elsewhere})))
-	r.inUse <- blob.Sum(junk).String()
+	r.inUse <- content.Sum(junk).String()
 
 	r.Must(r.store.collect(t.Context(), time.Now()))
-	if other.want(blob.Sum(elsewhere)) || !own.want(blob.Sum(beside)) {
+	if other.want(content.Sum(elsewhere)) || !own.want(content.Sum(beside)) {
 		t.Error("only the other keyspace should have been collected")
 	}
 	r.Must(r.restore(own, unused))
@@ -182,14 +182,14 @@ func TestALostPackDoesNotHoldUpCollection(t *testing.T) {
 	r := newRig(t)
 	own := shelf{r.store, "k"}
 	r.Must(own.writePack(t.Context(), [][]byte{[]byte("wanted"), []byte("dead"), []byte("dead too")}))
-	r.Must(r.store.deletePack(t.Context(), own.places[chunkID{"k", blob.Sum([]byte("wanted"))}].pack))
+	r.Must(r.store.deletePack(t.Context(), own.places[chunkID{"k", content.Sum([]byte("wanted"))}].pack))
 	r.store.recent.packs.Purge()
 	cutOff := time.Now()
-	own.want(blob.Sum([]byte("wanted")))
-	r.inUse <- blob.Sum(nil).String()
+	own.want(content.Sum([]byte("wanted")))
+	r.inUse <- content.Sum(nil).String()
 
 	r.Must(r.store.collect(t.Context(), cutOff))
-	if own.want(blob.Sum([]byte("wanted"))) {
+	if own.want(content.Sum([]byte("wanted"))) {
 		t.Error("an upload would be told that a lost chunk is stored")
 	}
 }

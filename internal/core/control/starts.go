@@ -1,0 +1,174 @@
+package control
+
+import (
+	"cmp"
+	"iter"
+	"slices"
+
+	"google.golang.org/protobuf/proto"
+
+	"github.com/sublet/sublet/internal/core/fleet"
+	"github.com/sublet/sublet/internal/core/sched"
+	"github.com/sublet/sublet/internal/histogram"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+)
+
+// overLimit reports whether max_tasks keeps a task from its first start.
+func (s *State) overLimit(t *pb.Task) bool {
+	_, admitted := s.doc.TaskCounts()
+	most := s.doc.Settings().MaxTasks
+	return t.GetStartedAt() == nil && most > 0 && admitted >= most
+}
+
+// atOnce is how many of a step's subtasks may run. Each can leave a gap in the ranges of a record that must fit one message.
+func atOnce(t *pb.Task) uint32 {
+	return min(cmp.Or(t.GetAtOnce(), fleet.MaxStretches), fleet.MaxStretches)
+}
+
+func atLimit(t *pb.Task, starting uint32) bool {
+	return t.GetStage() == fleet.WorkStage && fleet.In(t.GetSubtasks(), fleet.SubRunning).Len()+starting >= atOnce(t)
+}
+
+// holdsOut reports whether a task that has yet to start still waits for a member that it names in prefer.
+func (s *State) holdsOut(t *pb.Task) bool {
+	work := t.GetWork()
+	if len(work.GetPrefer()) == 0 || work.GetLockstep() || t.GetStartedAt() != nil || s.now.Wall.Sub(t.GetChangedAt().AsTime()) >= s.doc.Settings().PreferFor {
+		return false
+	}
+	return slices.ContainsFunc(work.GetPrefer(), func(term string) bool {
+		m := s.doc.Members.Get(fleet.NamedMember(term))
+		return sched.Open(m) && (work.GetPin() == "" || work.GetPin() == m.GetName()) && s.view.NeverFits(work, t, s.doc.Specs.Get(work.GetSpec()), []*pb.Member{m}) == ""
+	})
+}
+
+// startSubtasks starts up to most of a task's subtasks, on the members that admit passes. fitted is false if it ran out of those.
+func (s *State) startSubtasks(t *pb.Task, most int, admit func(string) bool) (indexes []uint32, fitted bool) {
+	var started fleet.Ranges
+	if pending := fleet.In(fleet.Current(t), fleet.SubPending); !t.GetWork().GetLockstep() {
+		started, fitted = s.startEach(t, most, admit)
+	} else if fitted = pending.Len() == t.GetWork().GetReplicas() && s.form(t.GetWork(), s.taskRanks(t), admit); fitted {
+		started = pending
+	}
+	if len(started) == 0 {
+		return nil, fitted
+	}
+	if t.GetStartedAt() == nil {
+		histogram.Observe(s.waits, s.now.Wall.Sub(t.GetWork().GetCreatedAt().AsTime()))
+	}
+	s.noteStarted(t, started)
+	return slices.Collect(started.All()), fitted
+}
+
+func (s *State) noteStarted(t *pb.Task, started fleet.Ranges) {
+	t = s.doc.Tasks.Edit(s.shift(t, started, fleet.SubPending, fleet.SubRunning), func(t *pb.Task) {
+		t.StartedAt, t.LastStartAt = cmp.Or(t.GetStartedAt(), s.timestamp()), s.timestamp()
+	})
+	s.worstPriority = max(s.worstPriority, s.standingOf(t))
+	if t.GetState() == fleet.Pending && t.GetStage() == fleet.WorkStage {
+		s.turn(t, fleet.Stepped, "", "%s", s.describeStep(t))
+	}
+}
+
+func (s *State) startEach(t *pb.Task, most int, admit func(string) bool) (started fleet.Ranges, fitted bool) {
+	if anywhere := admit; s.holdsOut(t) {
+		admit = func(member string) bool {
+			return anywhere(member) && slices.ContainsFunc(t.GetWork().GetPrefer(), func(term string) bool { return fleet.NamedMember(term) == member })
+		}
+	}
+	// One search serves every subtask that starts afresh.
+	var next func() (sched.Choice, bool)
+	stop, fitted := func() {}, true
+	defer func() { stop() }()
+	for index := range fleet.In(fleet.Current(t), fleet.SubPending).All() {
+		if atLimit(t, started.Len()) || int(started.Len()) >= most || !s.room() {
+			break
+		}
+		p := s.doc.Placements.Get(fleet.ReplicaID(fleet.TaskID(t), index))
+		if p.GetMember() != "" {
+			if next = nil; s.wake(p, admit) {
+				started = started.With(fleet.One(index))
+			} else {
+				fitted = false
+			}
+			continue
+		}
+		if p == nil {
+			p = s.newSubtask(t, index)
+		}
+		// One that resumes from an image fits fewer members than the rest, and one that has run may book more.
+		unlike, failedOn := p.GetProcess() != nil || p.GetCpuMeasured(), s.failedOn(t, p)
+		search := func(admit func(string) bool) sched.Choice {
+			stop()
+			next, stop = iter.Pull(s.planner.Place(s.view.Demand(fleet.Unit{p}), admit))
+			choice, _ := next()
+			return choice
+		}
+		var choice sched.Choice
+		switch {
+		case len(failedOn) > 0:
+			choice = search(func(member string) bool { return !slices.Contains(failedOn, member) && admit(member) })
+			if choice.Member == "" {
+				choice = search(admit)
+			}
+		case next == nil || unlike:
+			choice = search(admit)
+		default:
+			choice, _ = next()
+		}
+		if unlike || len(failedOn) > 0 {
+			next = nil
+		}
+		if choice.Member == "" {
+			return started, false
+		}
+		s.placeSubtask(t, p, choice)
+		started = started.With(fleet.One(index))
+	}
+	return started, fitted
+}
+
+// newSubtask counts attempts on from a retried subtask's last, where that is known.
+func (s *State) newSubtask(t *pb.Task, index uint32) *pb.Placement {
+	p := newReplica(t.GetWork(), index)
+	if p.Attempt = t.GetRetried(); t.GetStage() == fleet.WorkStage && t.GetRetried() > 0 {
+		p.Attempt = max(p.GetAttempt(), s.doc.Result(t, index).GetAttempt())
+	}
+	return p
+}
+
+func (s *State) placeSubtask(t *pb.Task, p *pb.Placement, choice sched.Choice) {
+	if p.GetLastExit() != "" && len(t.GetUnfit()) == 0 {
+		choice.Why += "; before, it " + p.GetLastExit() + ", and " + s.origin(p)
+	}
+	// Most subtasks are placed once and end soon, so the record is made whole and stored once.
+	p = proto.CloneOf(p)
+	p.CpuMillis, _ = s.view.Wanted(p)
+	s.house(p, choice.Member, "placed on "+choice.Member+": "+choice.Why)
+	s.begin(p, choice.GPUs)
+	s.doc.Placements.Put(p)
+	s.emitRoutine(p, "placed", "%s", p.GetReason())
+}
+
+// wake has a resting subtask carry on: where its directory is, or else by a move.
+func (s *State) wake(p *pb.Placement, admit func(string) bool) bool {
+	unit, here := fleet.Unit{p}, p.GetMember()
+	if !fleet.Resting(p) || p.GetMove() != "" || !s.doc.Up(here) || p.GetSpec() != s.doc.Program(p).GetSpec() {
+		return false
+	}
+	refusal, pin := s.view.Fits(s.view.Demand(unit), s.doc.Members.Get(here)), s.doc.Program(p).GetPin()
+	if refusal == nil && admit(here) && (pin == "" || pin == here) {
+		s.emitRoutine(s.restart(p), "resumed", "resumes on %s", here)
+		return true
+	}
+	best, ok := s.forcedTargets(unit).Where(func(c sched.Candidate) bool { return s.canMove(here, c.Member) && admit(c.Member) }).Best()
+	if why := "it carries on, and is pinned to " + pin; ok {
+		if pin == "" {
+			why = "it carries on, and " + here + " is held for other work"
+		}
+		if refusal != nil {
+			why = "it carries on, and " + here + " " + refusal.Detail
+		}
+		s.startMove(unit, best.Member, pb.MoveCause_MOVE_CAUSE_RESUME, why, "")
+	}
+	return ok
+}

@@ -1,0 +1,200 @@
+package sched
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/sublet/sublet/internal/core/fleet"
+	"github.com/sublet/sublet/internal/units"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+)
+
+// unobservedShare is what a card is taken to give before its member has reported on it.
+const unobservedShare = 0.75
+
+// CardLoad returns how a card was last seen, or nil.
+func (v View) CardLoad(member, uuid string) *pb.GpuLoad {
+	if load := v.Loads[member]; load != nil {
+		for _, card := range load.Sample.GetGpus() {
+			if card.GetUuid() == uuid {
+				return card
+			}
+		}
+	}
+	return nil
+}
+
+// CardBlock says why nothing new may start on a card, whatever is booked. It reads after the card's name.
+func (v View) CardBlock(member string, card *pb.Gpu) string {
+	if share := clamp(v.CardLoad(member, card.GetUuid()).GetOwnerShare()); card.GetBlocked() == "" && 1-share < v.Doc.Settings().OwnerShare {
+		return "is busy with its owner's work"
+	}
+	return cmp.Or(card.GetBlocked(), fleet.Failing(v.Doc.Members.Get(member), card.GetUuid()))
+}
+
+// isModel reports whether a name holds one of some words with | between them. An A100 is no A10.
+func isModel(name, wanted string) bool {
+	if wanted == "" {
+		return true
+	}
+	digit := func(text string, i int) bool { return i >= 0 && i < len(text) && text[i] >= '0' && text[i] <= '9' }
+	for word := range strings.SplitSeq(strings.ToLower(wanted), "|") {
+		word = strings.TrimSpace(word)
+		for rest, found := strings.ToLower(name), word != ""; found; {
+			if _, rest, found = strings.Cut(rest, word); found && (!digit(word, len(word)-1) || !digit(rest, 0)) {
+				return true
+			}
+		}
+	}
+	return false
+}
+
+func (v View) cardRoom(member string, card *pb.Gpu, booked fleet.CardBooking) uint64 {
+	return room(room(card.GetMemoryBytes(), v.CardLoad(member, card.GetUuid()).GetOwnerMemoryBytes()), booked.Bytes)
+}
+
+func (v View) cardShare(member, uuid string) float64 {
+	if load := v.CardLoad(member, uuid); load != nil {
+		return 1 - clamp(load.GetOwnerShare())
+	}
+	return unobservedShare
+}
+
+// unsuitable says what rules a card out for good.
+func unsuitable(card *pb.Gpu, needs *pb.Needs) string {
+	switch {
+	case !isModel(card.GetModel(), needs.GetGpuModel()):
+		return fmt.Sprintf("is a %s, not a %s", card.GetModel(), needs.GetGpuModel())
+	case needs.GetGpuMemoryBytes() > card.GetMemoryBytes():
+		return fmt.Sprintf("has only %s in all, and needs.gpu_memory is %s", units.Size(card.GetMemoryBytes()), units.Size(needs.GetGpuMemoryBytes()))
+	}
+	return ""
+}
+
+// hasCards is the part of the filter that holds however empty a member is.
+func hasCards(needs *pb.Needs, m *pb.Member) *Refusal {
+	if needs.GetGpus() == 0 {
+		return nil
+	}
+	cards, suitable, why := m.GetFacts().GetGpus(), uint32(0), ""
+	for _, card := range cards {
+		if problem := unsuitable(card, needs); problem == "" {
+			suitable++
+		} else {
+			why = cmp.Or(why, fmt.Sprintf(": GPU %d %s", card.GetIndex(), problem))
+		}
+	}
+	switch {
+	case suitable >= needs.GetGpus():
+		return nil
+	case len(cards) == 0:
+		return never("without GPUs", "lends no GPU", "add a member that has one")
+	}
+	return never("without such GPUs", fmt.Sprintf("has %s, and needs.gpus is %d%s", units.Count(suitable, "suitable GPU"), needs.GetGpus(), why), "ask for less")
+}
+
+// Deal chooses cards on a member for a unit's placements, which are to run these specs. Those that it has come first, and then the
+// fullest that will do, which keeps the emptiest for work that needs them.
+func (v View) Deal(unit fleet.Unit, specs []*pb.Spec, m *pb.Member) (dealt [][]string, refusal *Refusal) {
+	return v.deal(Demand{unit: unit, specs: specs}, m)
+}
+
+func (v View) deal(d Demand, m *pb.Member) (dealt [][]string, refusal *Refusal) {
+	unit, specs := d.unit, d.specs
+	dealt = make([][]string, len(specs))
+	if !slices.ContainsFunc(specs, func(spec *pb.Spec) bool { return spec.GetNeeds().GetGpus() > 0 }) {
+		return dealt, nil
+	}
+	booked := v.Doc.Cards(m.GetName(), slices.Concat(unit, d.Without))
+	for i, spec := range specs {
+		if refusal := hasCards(spec.GetNeeds(), m); refusal != nil {
+			return nil, refusal
+		}
+		if dealt[i], refusal = v.dealOne(spec.GetNeeds(), unit[i], m, booked); refusal != nil {
+			return nil, refusal
+		}
+		booked.Add(dealt[i], spec)
+	}
+	return dealt, nil
+}
+
+func (v View) dealOne(needs *pb.Needs, p *pb.Placement, m *pb.Member, booked fleet.CardBookings) ([]string, *Refusal) {
+	var uuids []string
+	left := func(card *pb.Gpu) uint64 { return v.cardRoom(m.GetName(), card, booked[card.GetUuid()]) }
+	taken := func(card *pb.Gpu) bool {
+		booking := booked[card.GetUuid()]
+		return booking.Whole || booking.Bytes > 0 && needs.GetGpuMemoryBytes() == 0
+	}
+	var free, blocked []*pb.Gpu
+	for _, card := range m.GetFacts().GetGpus() {
+		switch {
+		case unsuitable(card, needs) != "":
+		case v.CardBlock(m.GetName(), card) != "" || taken(card) || needs.GetGpuMemoryBytes() > left(card):
+			blocked = append(blocked, card)
+		default:
+			free = append(free, card)
+		}
+	}
+	if len(free) < int(needs.GetGpus()) {
+		var blocks []string
+		for _, card := range blocked[:min(len(blocked), 8)] {
+			block := "has " + units.Size(left(card)) + " left"
+			if taken(card) {
+				block = "is held by " + strings.Join(booked[card.GetUuid()].Users, " and ")
+			}
+			blocks = append(blocks, fmt.Sprintf("GPU %d %s", card.GetIndex(), cmp.Or(v.CardBlock(m.GetName(), card), block)))
+		}
+		return nil, &Refusal{"short of GPUs", "is short of GPUs: " + strings.Join(blocks, ", "), "wait for a GPU on " + m.GetName(), 1 - float64(len(free))/float64(needs.GetGpus())}
+	}
+	// A subtask that has failed tries other cards, in case the fault is in those that it has.
+	failed := p.GetState() == pb.PlacementState_PLACEMENT_STATE_RESTARTING && v.Doc.Task(p) != nil
+	second := func(card *pb.Gpu) int {
+		if slices.Contains(p.GetGpus(), card.GetUuid()) != failed {
+			return 0
+		}
+		return 1
+	}
+	slices.SortStableFunc(free, func(a, b *pb.Gpu) int {
+		return cmp.Or(cmp.Compare(second(a), second(b)), cmp.Compare(left(a), left(b)))
+	})
+	for _, card := range free[:needs.GetGpus()] {
+		uuids = append(uuids, card.GetUuid())
+	}
+	return uuids, nil
+}
+
+func (v View) fitsCards(d Demand, m *pb.Member) *Refusal {
+	if d.Wants.GPUs == 0 {
+		return nil
+	}
+	_, refusal := v.deal(d, m)
+	return refusal
+}
+
+// Shut says why a unit that has stopped could not start again on its own member, or returns nil.
+func (v View) Shut(unit fleet.Unit) *Refusal {
+	d := v.ownDemand(unit)
+	m := v.Doc.Members.Get(d.Here)
+	return cmp.Or(lent(m), allowed(d, m), v.fitsCards(d, m))
+}
+
+// gpuShare is the part of its cards that a unit would get on a member. ok is false for one that needs none.
+func (v View) gpuShare(d Demand, m *pb.Member) (share float64, ok bool) {
+	if d.Wants.GPUs == 0 {
+		return 0, false
+	}
+	dealt, _ := v.Deal(d.unit, d.specs, m)
+	if m.GetName() == d.Here {
+		dealt = nil
+		for _, p := range d.unit {
+			dealt = append(dealt, p.GetGpus())
+		}
+	}
+	uuids := slices.Concat(dealt...)
+	for _, uuid := range uuids {
+		share += v.cardShare(m.GetName(), uuid)
+	}
+	return share / float64(max(len(uuids), 1)), true
+}

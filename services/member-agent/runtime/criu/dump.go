@@ -1,0 +1,116 @@
+//go:build linux
+
+package criu
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"sync"
+
+	"golang.org/x/sys/unix"
+	"google.golang.org/protobuf/proto"
+
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/proc"
+	"github.com/sublet/sublet/services/member-agent/runtime/sandbox"
+)
+
+// Memory matches the files that hold nearly all of an image. CRIU only ever adds to their ends.
+const Memory = "pages-*.img"
+
+// Dump replaces the image with one of a portable run whose processes, which are these, stand still. It leaves them so. Its errors read after "as".
+// follow, if given, runs beside it from when the last image is gone, and must return soon after written is closed.
+func (d *Dir) Dump(run *pb.Run, pids []int, follow func(written <-chan struct{})) error {
+	pids = slices.DeleteFunc(slices.Clone(pids), func(pid int) bool { return pid == int(run.GetSandboxPid()) || !proc.Living(pid) })
+	if err := Obstacle(run, pids); err != nil {
+		return err
+	}
+	if err := d.Make(); err != nil {
+		return err
+	}
+	dir, err := d.lock()
+	if err != nil {
+		return err
+	}
+	defer dir.Close()
+	l := run.GetLaunch()
+	if err := cmp.Or(d.clear(), dir.Chown(int(l.GetUid()), int(l.GetGid()))); err != nil {
+		return err
+	}
+	written := make(chan struct{})
+	var following sync.WaitGroup
+	if follow != nil {
+		following.Go(func() { follow(written) })
+	}
+	image, err := describe(run, pids)
+	if err == nil {
+		err = dumpInto(dir, run)
+	}
+	if err == nil {
+		err = d.finish(image)
+	}
+	close(written)
+	following.Wait()
+	if err = errors.Join(err, dir.Chown(0, 0)); err != nil {
+		return errors.Join(err, d.clear())
+	}
+	return nil
+}
+
+func dumpInto(dir *os.File, run *pb.Run) error {
+	first, err := unix.PidfdOpen(int(run.GetSandboxPid()), 0)
+	if err != nil {
+		return errEnded
+	}
+	defer func() { _ = unix.Close(first) }()
+	if proc.TagOf(int(run.GetSandboxPid())) != proc.Tag(run.GetTag()) {
+		return errEnded
+	}
+	return sandbox.Dump(first, run.GetInnerPid(), dir)
+}
+
+func describe(run *pb.Run, pids []int) (*pb.Image, error) {
+	l, parking := run.GetLaunch(), run.GetParking()
+	image := &pb.Image{
+		Format: format, Work: l.GetPortable().GetDigest(), Platform: l.GetPortable().GetPlatform(), Pid: run.GetInnerPid(), Ports: l.GetPorts(),
+		Monotonic: proc.Clock(pids[0], unix.CLOCK_MONOTONIC), Boottime: proc.Clock(pids[0], unix.CLOCK_BOOTTIME),
+		Mapped: mappedFiles(pids, l.GetView().GetWorkdir()), GpuBytes: map[string]uint64{},
+	}
+	for _, fd := range []int{unix.Stdout, unix.Stderr} {
+		pipe, err := os.Readlink(fmt.Sprintf("/proc/%d/fd/%d", run.GetSandboxPid(), fd))
+		if err != nil {
+			return nil, errEnded
+		}
+		image.Pipes = append(image.Pipes, pipe)
+	}
+	for _, card := range l.GetAllowance().GetGpus() {
+		// It may not have been put back on a card since its last restore.
+		known := cmp.Or(parking.GetGpusBefore()[card], card)
+		image.Gpus, image.GpuBytes[known] = append(image.Gpus, known), parking.GetGpuBytes()[card]
+	}
+	for _, pid := range parking.GetGpuProcesses() {
+		image.GpuProcesses = append(image.GpuProcesses, proc.InnerID(int(pid)))
+	}
+	return image, nil
+}
+
+// finish takes the files from the guest's uid, and adds the description, without which they are no image.
+func (d *Dir) finish(image *pb.Image) error {
+	entries, err := os.ReadDir(d.files())
+	for _, entry := range entries {
+		if !entry.Type().IsRegular() {
+			return fmt.Errorf("CRIU has left %s, which is no plain file", entry.Name())
+		}
+		name := filepath.Join(d.files(), entry.Name())
+		err = errors.Join(err, os.Lchown(name, 0, 0), os.Chmod(name, 0o644))
+	}
+	data, errEncode := proto.Marshal(image)
+	if err = errors.Join(err, errEncode); err != nil {
+		return err
+	}
+	return os.WriteFile(filepath.Join(d.files(), descriptionFile), data, 0o644)
+}

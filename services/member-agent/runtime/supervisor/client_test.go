@@ -1,0 +1,20 @@
+//go:build linux
+
+package supervisor
+
+import (
+	"context"
+	"testing"
+	"time"
+)
+
+// A keeper ends in good order when it finds the lock taken, which is all that `true` does.
+func TestLockHeldByAKeeperThatNeverAnswersIsAFault(t *testing.T) {
+	ctx, stop := context.WithTimeout(t.Context(), 6*startWithin)
+	defer stop()
+	c := &Client{Dir: t.TempDir(), Command: []string{"true"}}
+	began := time.Now()
+	if _, err := c.reach(ctx); err == nil || ctx.Err() != nil {
+		t.Errorf("after %s of starting keepers: %v", time.Since(began), err)
+	}
+}

@@ -1,0 +1,98 @@
+//go:build linux
+
+package supervisor
+
+import (
+	"cmp"
+	"slices"
+	"time"
+
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/proc"
+)
+
+// Restoring reports whether a run is being restored, or failed to be. Either way nothing of its guest has run.
+func Restoring(run *pb.Run) bool {
+	return run.GetLaunch().GetPortable().GetImage() != nil && run.GetUpAt() == 0
+}
+
+// InCRIU reports whether CRIU may be tracing a run's processes, when any signal would upset it.
+func InCRIU(run *pb.Run) bool {
+	return Restoring(run) || run.GetHold() != nil && !run.GetHold().GetKept()
+}
+
+// Hold sets or lifts a run's hold. It only keeps others from waking the run: it is a parking that makes it stand still.
+func (c *Client) Hold(hold *pb.HoldRun) error {
+	return c.call(&pb.KeeperRequest{Request: &pb.KeeperRequest_Hold{Hold: hold}})
+}
+
+func (k *keeper) hold(r *run, req *pb.HoldRun) error {
+	if r == nil || r.GetEnded() || r.stopping() {
+		return ErrNoGuest
+	}
+	now := int64(proc.Now())
+	var moved []*run
+	if req.GetHold() != nil {
+		req.Hold.Since = cmp.Or(r.GetHold().GetSince(), now)
+	} else if req.GetAttempt() != r.GetLaunch().GetAttempt() {
+		// The leader has counted the time that it ran under its last attempt.
+		r.ParkedFor = cmp.Or(r.GetParkedAt(), now) - r.GetStartedAt()
+		for _, other := range k.runs {
+			if !other.GetEnded() && other.GetLaunch().GetDirectory() == r.GetLaunch().GetDirectory() {
+				other.Launch.Attempt, moved = req.GetAttempt(), append(moved, other)
+			}
+		}
+	}
+	if r.leaseUntil != 0 {
+		r.leaseUntil = max(r.leaseUntil, time.Duration(req.GetLeaseUntil()))
+	}
+	r.Hold, r.unheld = req.GetHold(), true
+	// They are told of together, or the agent would take some for leftovers.
+	update := &pb.KeeperUpdate{}
+	for _, other := range moved {
+		update.Runs = append(update.Runs, other.record())
+	}
+	k.agent.send(update)
+	if err := k.note(r.Run); err != nil {
+		k.log.Error("cannot record a hold", "error", err)
+	}
+	return nil
+}
+
+// up takes the news that a portable run has its command. A restored one is left stopped, so that it either runs with this on record or has not run at all.
+func (k *keeper) up(r *run, pid int32) {
+	restored := Restoring(r.Run)
+	if restored && r.stopping() {
+		return
+	}
+	if r.InnerPid, r.UpAt = pid, int64(proc.Now()); restored {
+		pids, err := k.looker()(r)
+		r.setParking(offCards(r.GetLaunch(), pids))
+		// A session that is new would compete with the owner as an equal.
+		proc.Idle.Set(pids, r.GetLaunch().GetCpus())
+		if err != nil || k.carryOn(r) != nil {
+			k.stop(r, "was stopped, as its processes could not be listed")
+		}
+	}
+	k.agent.send(&pb.KeeperUpdate{Runs: []*pb.Run{r.record()}})
+}
+
+// offCards describes processes whose GPU memory came with their image as parked, so that they are put back like any others.
+func offCards(l *pb.Launch, pids []int) *pb.Parking {
+	image, cards := l.GetPortable().GetImage(), l.GetAllowance().GetGpus()
+	if len(image.GetGpuProcesses()) == 0 {
+		return nil
+	}
+	parking := &pb.Parking{GpuBytes: map[string]uint64{}, GpusBefore: map[string]string{}}
+	for _, pid := range pids {
+		if slices.Contains(image.GetGpuProcesses(), proc.InnerID(pid)) {
+			parking.GpuProcesses = append(parking.GpuProcesses, int32(pid))
+		}
+	}
+	for i, before := range image.GetGpus()[:min(len(cards), len(image.GetGpus()))] {
+		if parking.GpuBytes[cards[i]] = image.GetGpuBytes()[before]; !slices.Equal(cards, image.GetGpus()) {
+			parking.GpusBefore[cards[i]] = before
+		}
+	}
+	return parking
+}

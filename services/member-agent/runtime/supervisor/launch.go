@@ -1,0 +1,198 @@
+//go:build linux
+
+package supervisor
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+	"google.golang.org/protobuf/proto"
+
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/proc"
+	"github.com/sublet/sublet/services/member-agent/runtime/sandbox"
+)
+
+// launch starts a command. One that cannot start becomes a run that has ended, with the reason.
+func (k *keeper) launch(l *pb.Launch) (*run, error) {
+	if r := k.runs[l.GetKey()]; r != nil {
+		return r, nil
+	}
+	if k.closing {
+		return nil, errors.New("the keeper is shutting down")
+	}
+	// The command and its environment are needed only now, and are nothing to leave on disk.
+	kept := proto.CloneOf(l)
+	kept.Command, kept.Env, kept.Masked, kept.Sandbox = nil, nil, nil, nil
+	r := &run{
+		Run:        &pb.Run{Format: recordFormat, Launch: kept, BootId: k.bootID, Tag: uint64(k.unusedTag()), StartedAt: int64(proc.Now()), StartedUnix: time.Now().UnixNano()},
+		leaseUntil: time.Duration(l.GetLeaseUntil()),
+	}
+	// The record comes first, so that no process ever runs which a successor would not know of.
+	if err := k.journal.add(r.Run); err != nil {
+		return nil, err
+	}
+	k.runs[l.GetKey()] = r
+	k.living.Add(1)
+	if err := k.fork(r, l); err != nil {
+		r.neverStarted(err.Error())
+		k.finish(r)
+	}
+	return r, nil
+}
+
+func (k *keeper) unusedTag() proc.Tag {
+	for {
+		tag, used := k.tag.NewRun(), false
+		for _, r := range k.runs {
+			used = used || r.tag() == tag
+		}
+		if !used {
+			return tag
+		}
+	}
+}
+
+func (k *keeper) fork(r *run, l *pb.Launch) error {
+	files, err := k.connect(r, l)
+	defer closeAll(files)
+	if err == nil {
+		err = k.joinNetwork(r)
+	}
+	if err != nil {
+		return err
+	}
+	var fds []uintptr
+	for _, f := range files {
+		fds = append(fds, f.Fd())
+	}
+	if l.GetAllowance().GetManyFiles() {
+		defer proc.AllowMostFiles()()
+	}
+	r.confined = l.GetSandbox() != nil || l.GetPortable() != nil
+	r.pid, err = k.onOwnThread(l, func() (pid int, err error) {
+		if r.network != nil {
+			if err := r.network.Enter(); err != nil {
+				return 0, err
+			}
+		}
+		if err := proc.Wear(r.tag()); err != nil {
+			return 0, err
+		}
+		if r.confined {
+			pid, err = k.forkConfined(r, l, fds)
+		} else {
+			pid, err = forkPlain(l, fds)
+		}
+		return pid, errors.Join(err, proc.Wear(k.tag))
+	})
+	if r.pid == 0 {
+		return err
+	}
+	if r.first = r.pid; l.GetPortable() != nil {
+		r.SandboxPid = int32(r.pid)
+	}
+	proc.Begin(r.pid)
+	// A guest that is parked takes its GPU memory into its own, which a cgroup would kill it for.
+	if limit := l.GetAllowance().GetMemoryBytes(); limit > 0 && len(l.GetAllowance().GetGpus()) == 0 {
+		k.limit(r, limit)
+	}
+	// Whatever it forked before that is caught by a second look.
+	r.unheld = true
+	if r.tripwire != nil {
+		arm(files[len(files)-1], r.pid)
+	}
+	return nil
+}
+
+func forkPlain(l *pb.Launch, fds []uintptr) (int, error) {
+	if l.GetView() != nil {
+		if err := sandbox.EnterOwnersView(l); err != nil {
+			return 0, fmt.Errorf("it could not be given its directory at %s: %w", l.GetView().GetWorkdir(), err)
+		}
+	}
+	attr := &syscall.ProcAttr{Dir: l.GetPath(), Env: l.GetEnv(), Files: fds, Sys: &syscall.SysProcAttr{Setsid: true, Setctty: l.GetAttachment().GetTerminal() != ""}}
+	if l.GetLeaseUntil() != 0 {
+		attr.Sys.Pdeathsig = syscall.SIGKILL
+	}
+	if l.GetUid() != 0 {
+		attr.Sys.Credential = &syscall.Credential{Uid: l.GetUid(), Gid: l.GetGid(), Groups: l.GetGroups()}
+	}
+	return proc.Exec(l, func(program string) (int, error) { return syscall.ForkExec(program, l.GetCommand(), attr) })
+}
+
+// forkConfined does not wait for the sandbox, which at idle priority may take long to start its command.
+func (k *keeper) forkConfined(r *run, l *pb.Launch, fds []uintptr) (int, error) {
+	pid, news, err := sandbox.Start(l, fds)
+	if err != nil {
+		return 0, fmt.Errorf("its sandbox failed: %w", err)
+	}
+	go sandbox.Follow(news, func(item *pb.SandboxNews) { k.news <- sandboxNews{r, item} })
+	return pid, nil
+}
+
+// connect returns the child's descriptors: stdin, stdout, stderr, and for a run with a lease, a tripwire.
+func (k *keeper) connect(r *run, l *pb.Launch) (files []*os.File, err error) {
+	if l.GetAttachment() != nil {
+		return k.connectToAgent(l)
+	}
+	if r.GetLaunch().GetLogSubject() != "" {
+		r.spool = newSpool(RunDir(k.dir, r.GetLaunch().GetKey()), k.segmentBytes, k.wake.Raise)
+		r.spool.patient.Store(l.GetPatient())
+	}
+	for _, stream := range []pb.LogStream{pb.LogStream_LOG_STREAM_UNSPECIFIED, pb.LogStream_LOG_STREAM_STDOUT, pb.LogStream_LOG_STREAM_STDERR} {
+		var f *os.File
+		switch input := stream == pb.LogStream_LOG_STREAM_UNSPECIFIED; {
+		case input || r.spool == nil:
+			if f, err = openNull(); err != nil {
+				return files, err
+			}
+			files = append(files, f)
+			continue
+		case stream == pb.LogStream_LOG_STREAM_STDOUT && l.GetStdoutFile() != "":
+			f, err = os.OpenFile(l.GetStdoutFile(), os.O_WRONLY|os.O_CREATE|os.O_TRUNC|os.O_APPEND, 0o600)
+		case l.GetStdoutToStderr():
+			f, err = r.spool.pipe(pb.LogStream_LOG_STREAM_STDERR, newMask(l.GetMasked()))
+		default:
+			f, err = r.spool.pipe(stream, newMask(l.GetMasked()))
+		}
+		if err != nil {
+			return files, err
+		}
+		// Opening /dev/stdout opens the pipe anew, which only its owner may.
+		if l.GetUid() != 0 {
+			_ = f.Chown(int(l.GetUid()), int(l.GetGid())) // The guest has the descriptor in any case.
+		}
+		files = append(files, f)
+	}
+	if r.leaseUntil != 0 {
+		var watched *os.File
+		if watched, r.tripwire, err = os.Pipe(); err == nil {
+			files = append(files, watched)
+		}
+	}
+	return files, err
+}
+
+// openNull spares the calls with which os.OpenFile would try to give it to the runtime's poller.
+func openNull() (*os.File, error) {
+	fd, err := unix.Open(os.DevNull, unix.O_RDWR|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return nil, &os.PathError{Op: "open", Path: os.DevNull, Err: err}
+	}
+	return os.NewFile(uintptr(fd), os.DevNull), nil
+}
+
+// arm has the kernel kill a process group when the keeper's end of a pipe closes. A dead keeper enforces no lease,
+// and the parent-death signal reaches only its own child. It holds while any of the guest keeps the descriptor open.
+func arm(watched *os.File, group int) {
+	for _, call := range [][2]int{{unix.F_SETOWN, -group}, {unix.F_SETSIG, int(unix.SIGKILL)}, {unix.F_SETFL, unix.O_ASYNC}} {
+		if _, err := unix.FcntlInt(watched.Fd(), call[0], call[1]); err != nil {
+			return // The guest has already ended.
+		}
+	}
+}

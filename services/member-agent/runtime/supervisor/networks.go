@@ -1,0 +1,92 @@
+//go:build linux
+
+package supervisor
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"os"
+
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/runtime/network"
+)
+
+// The keeper carries guests' traffic, so that their connections outlive the agent as they do.
+
+var errNoNetworks = errors.New("its member's keeper is from a release that gives guests no network of their own; " +
+	"drain that member, and restart its agent")
+
+// sharedNetwork lasts while any run is in it.
+type sharedNetwork struct {
+	*network.Network
+	runs int
+}
+
+// joinNetwork gives a run the network that its launch names, if any.
+func (k *keeper) joinNetwork(r *run) (err error) {
+	l := r.GetLaunch()
+	if l.GetNetwork() == nil {
+		return nil
+	}
+	shared := k.networks[l.GetNetwork().GetName()]
+	if shared == nil {
+		shared = &sharedNetwork{}
+		if shared.Network, err = network.Open(l.GetNetwork()); err != nil {
+			return fmt.Errorf("it could not be given a network: %w", err)
+		}
+		k.networks[l.GetNetwork().GetName()] = shared
+	}
+	shared.runs++
+	if r.network = shared; l.GetKind() != pb.RunKind_RUN_KIND_GUEST {
+		return nil
+	}
+	if r.withdrawPorts, err = shared.Publish(l.GetPorts()); err != nil {
+		return fmt.Errorf("its ports could not be opened on the member: %w", err)
+	}
+	return nil
+}
+
+func (k *keeper) leaveNetwork(r *run) {
+	if r.withdrawPorts != nil {
+		r.withdrawPorts()
+	}
+	if r.network != nil {
+		if r.network.runs--; r.network.runs == 0 {
+			r.network.Close()
+			delete(k.networks, r.GetLaunch().GetNetwork().GetName())
+		}
+	}
+	r.network, r.withdrawPorts = nil, nil
+}
+
+func (k *keeper) openSocket(req *pb.OpenSocket) error {
+	r := k.runs[req.GetGuest()]
+	if r == nil || r.network == nil {
+		return ErrNoGuest
+	}
+	socket, err := r.network.Socket(req.GetIpv6())
+	if err != nil {
+		return err
+	}
+	defer socket.Close()
+	return k.sendFiles(req.GetReplyTo(), []*os.File{socket})
+}
+
+// Dial connects to an address as a guest's own processes would.
+func (c *Client) Dial(ctx context.Context, guest *pb.Launch, to netip.AddrPort) (*net.TCPConn, error) {
+	if guest.GetNetwork() == nil {
+		return new(net.Dialer).DialTCP(ctx, "tcp", netip.AddrPort{}, to)
+	}
+	files, err := c.callForFiles(func(replyTo string) *pb.KeeperRequest {
+		open := &pb.OpenSocket{Guest: guest.GetKey(), ReplyTo: replyTo, Ipv6: to.Addr().Is6()}
+		return &pb.KeeperRequest{Request: &pb.KeeperRequest_OpenSocket{OpenSocket: open}}
+	})
+	if len(files) == 0 {
+		return nil, cmp.Or(err, ErrNoGuest)
+	}
+	return network.Connect(ctx, files[0], to)
+}

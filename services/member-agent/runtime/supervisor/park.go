@@ -1,0 +1,96 @@
+//go:build linux
+
+package supervisor
+
+import (
+	"errors"
+	"slices"
+	"syscall"
+	"time"
+
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/proc"
+)
+
+// Ran is how long a run has been going, without the time that it was parked.
+func Ran(run *pb.Run, now time.Duration) time.Duration {
+	if run.GetParkedAt() != 0 {
+		now = time.Duration(run.GetParkedAt())
+	} else if run.GetEnded() {
+		now = time.Duration(run.GetEndedAt())
+	}
+	return now - time.Duration(run.GetStartedAt()+run.GetParkedFor())
+}
+
+// park records how a run stands, and stops or continues its processes to match. Unlike a freeze it has no end of its own:
+// with no agent to say that the owner has left, the guest stays out of their way.
+func (k *keeper) park(r *run, parking *pb.Parking) error {
+	if r == nil || r.GetEnded() {
+		return nil
+	}
+	held := r.GetParking().GetStill() || r.frozenUntil != 0 || r.hushedUntil != 0
+	r.frozenUntil, r.hushedUntil = 0, 0
+	r.setParking(parking)
+	var err error
+	switch {
+	case r.GetParking().GetStill():
+		err = k.holdStill(r)
+	case held:
+		err = k.carryOn(r)
+	}
+	if err != nil && r.GetParking() != nil {
+		// The agent asks again.
+		r.Parking.Still = held
+	}
+	// A full disk must not keep an owner waiting.
+	if errRecord := k.note(r.Run); errRecord != nil {
+		k.log.Error("cannot record a parking", "error", errRecord)
+	}
+	return err
+}
+
+// setParking leaves a run that is stopping only the list of what has to be put back on its cards.
+func (r *run) setParking(parking *pb.Parking) {
+	if r.Parking = parking; parking != nil && r.stopping() {
+		r.Parking = &pb.Parking{GpuProcesses: parking.GetGpuProcesses(), GpuBytes: parking.GetGpuBytes()}
+	}
+	switch now, parked := int64(proc.Now()), r.GetParking().GetWhy() != ""; {
+	case parked && r.GetParkedAt() == 0:
+		r.ParkedAt = now
+	case !parked && r.GetParkedAt() != 0:
+		r.ParkedAt, r.ParkedFor = 0, r.GetParkedFor()+max(now-r.GetParkedAt(), 0)
+	}
+}
+
+// holdStill does not wait to see processes stop, which at idle priority can take long. With the signal pending, none starts another.
+func (k *keeper) holdStill(r *run) error {
+	signalled := map[int]bool{}
+	for deadline := proc.Now() + freezeWithin; proc.Now() < deadline; {
+		pids, err := k.looker()(r)
+		if pids = slices.DeleteFunc(pids, func(pid int) bool { return signalled[pid] }); len(pids) == 0 {
+			return err
+		}
+		for _, pid := range pids {
+			signalled[pid] = true
+			k.signal(r, pid, syscall.SIGSTOP)
+		}
+	}
+	return errors.New("the guest keeps starting processes")
+}
+
+func (k *keeper) carryOn(r *run) error { return k.signalAll(r, k.looker(), syscall.SIGCONT) }
+
+func (k *keeper) signalAll(r *run, look func(*run) ([]int, error), signal syscall.Signal) error {
+	pids, err := look(r)
+	k.signalEach(r, pids, signal)
+	return err
+}
+
+func (k *keeper) hush(keys []string, until time.Duration) {
+	look := k.looker()
+	for _, key := range keys {
+		if r := k.runs[key]; r != nil && !r.GetEnded() && !r.stopping() && r.GetParking() == nil && r.frozenUntil == 0 && !InCRIU(r.Run) && k.signalAll(r, look, syscall.SIGSTOP) == nil {
+			r.hushedUntil = until
+		}
+	}
+}

@@ -1,0 +1,90 @@
+//go:build linux
+
+package supervisor
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"sync"
+
+	"golang.org/x/sys/unix"
+
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/proc"
+	"github.com/sublet/sublet/services/member-agent/runtime/sandbox"
+)
+
+// overlays holds the mount namespace of each running guest that has an overlay, by its directory.
+type overlays struct {
+	mu sync.Mutex
+	of map[string]*os.File
+	// failed keeps the log short.
+	failed sync.Once
+}
+
+// onOwnThread calls fork on a thread that serves one launch, since a command inherits that thread's cores and mounts.
+func (k *keeper) onOwnThread(l *pb.Launch, fork func() (pid int, err error)) (pid int, err error) {
+	forked := make(chan struct{})
+	go proc.OnSpareThread(func() (struct{}, error) { //nolint:errcheck // It gives its results before it ends.
+		var release func()
+		if release, err = k.enterOverlay(l); err == nil {
+			if err = prepareThread(l); err == nil {
+				pid, err = fork()
+			}
+		}
+		child := pid
+		close(forked)
+		// The parent-death signal is sent when this thread ends.
+		if child != 0 && (release != nil || l.GetLeaseUntil() != 0) {
+			for errors.Is(unix.Waitid(unix.P_PID, child, nil, unix.WEXITED|unix.WNOWAIT, nil), unix.EINTR) {
+				continue
+			}
+		}
+		if release != nil {
+			release()
+		}
+		return struct{}{}, nil
+	})
+	<-forked
+	return pid, err
+}
+
+func prepareThread(l *pb.Launch) error {
+	proc.UsualTimers()
+	// A keeper in a user namespace was given its capabilities this way, and must not pass them on.
+	return errors.Join(proc.UseCores(l.GetCpus()), unix.Prctl(unix.PR_CAP_AMBIENT, unix.PR_CAP_AMBIENT_CLEAR_ALL, 0, 0, 0))
+}
+
+// enterOverlay has the calling thread mount a launch's overlay, or join its guest's. Only the first returns a release.
+func (k *keeper) enterOverlay(l *pb.Launch) (release func(), err error) {
+	o, dir := &k.overlays, l.GetPath()
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	if kind := l.GetKind(); kind == pb.RunKind_RUN_KIND_EXEC || kind == pb.RunKind_RUN_KIND_CHECK {
+		if o.of[dir] != nil {
+			if err := sandbox.JoinOverlay(o.of[dir]); err != nil {
+				return nil, fmt.Errorf("it could not be given its guest's directory: %w", err)
+			}
+		}
+		return nil, nil
+	}
+	if delete(o.of, dir); l.GetView().GetCoveredFile() == "" {
+		return nil, nil
+	}
+	namespace, err := sandbox.MountOverlay(l)
+	if err != nil {
+		// The work can still run as it would on any other machine.
+		o.failed.Do(func() { k.log.Warn("a guest sees only what was shipped", "directory", l.GetDirectory(), "error", err) })
+		return nil, nil
+	}
+	o.of[dir] = namespace
+	return func() {
+		o.mu.Lock()
+		if o.of[dir] == namespace {
+			delete(o.of, dir)
+		}
+		o.mu.Unlock()
+		_ = namespace.Close() // It was only held.
+	}, nil
+}
