@@ -1,0 +1,43 @@
+package fleet
+
+import pb "github.com/sublet/sublet/proto/sublet/v1"
+
+// Mobility is what can be done with some work when it has to stop or leave a member. It is derived here from the
+// spec's mode, its fallback and whether it is idempotent, and nothing else that decides reads those.
+type Mobility struct {
+	// Movable work may change members.
+	Movable bool
+	// KeepsFiles is false for work that starts from its shipped code each time.
+	KeepsFiles bool
+	// Carries says that its directory travels with it, in moves and in snapshots.
+	Carries bool
+	// Live says that its process travels too, as a dump.
+	Live bool
+	// FallsBack lets a live process that cannot be dumped or restored start again from its directory.
+	FallsBack bool
+	// Saves says that it is known to lose nothing by a stop.
+	Saves bool
+	// Once marks a subtask that is not idempotent, and so is never started over.
+	Once bool
+	// Resumable work may be stopped and started again.
+	Resumable bool
+	// Rewinds says that a stop in which it does not save has its unfinished files taken back. That is for subtasks
+	// that name no mode, and may be run again.
+	Rewinds bool
+}
+
+// MobilityOf derives a spec's mobility.
+func MobilityOf(spec *pb.Spec) Mobility {
+	mode, batch := spec.GetMigrate(), spec.GetBatch()
+	return Mobility{
+		Movable:    mode != pb.Migrate_MIGRATE_NEVER,
+		KeepsFiles: mode != pb.Migrate_MIGRATE_FRESH,
+		Carries:    Carries(mode),
+		Live:       mode == pb.Migrate_MIGRATE_PROCESS,
+		FallsBack:  spec.GetFallback() == pb.Fallback_FALLBACK_RESTART,
+		Saves:      batch == nil || batch.GetSaves(),
+		Once:       batch.GetOnce(),
+		Resumable:  !batch.GetOnce() || batch.GetSaves(),
+		Rewinds:    batch != nil && mode == pb.Migrate_MIGRATE_STATE && !batch.GetSaves() && !batch.GetOnce(),
+	}
+}
