@@ -244,3 +244,41 @@ func poll(ctx context.Context, every time.Duration, check func() (done bool, err
 		}
 	}
 }
+
+// ConnectFor is for the dashboard, and works only in the fleet's own home. Its client asks in a user's name, with the few verbs that the bus allows it.
+func ConnectFor(dir, user string) (*Client, error) {
+	h, err := home.At(dir)
+	if err != nil {
+		return nil, err
+	}
+	id, err := auth.Issue(h, fleet.Dashboard)
+	if err != nil {
+		return nil, err
+	}
+	c := &Client{home: h, id: id, caller: user, keyspace: user, refused: new(atomic.Bool)}
+	if c.conn, err = bus.Connect(id, nats.CustomInboxPrefix(bus.DashboardInbox(user)), nats.ErrorHandler(func(*nats.Conn, *nats.Subscription, error) {})); err != nil {
+		return nil, fmt.Errorf("%w from the bus: %w", ErrUnavailable, err)
+	}
+	return c, nil
+}
+
+// follow reads pages until one is empty or, to keep following, until ctx ends.
+// Once something has answered, a follower waits out any outage.
+func follow(ctx context.Context, keepOn bool, next func() (more bool, err error)) error {
+	for answered := false; ; {
+		more, err := next()
+		switch {
+		case err == nil:
+			answered = true
+		case !keepOn || !answered || !errors.Is(err, ErrUnavailable):
+			return err
+		}
+		switch {
+		case more:
+		case !keepOn:
+			return nil
+		case !bus.Pause(ctx, pollEvery):
+			return ctx.Err()
+		}
+	}
+}

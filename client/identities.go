@@ -128,3 +128,13 @@ func Joined(dir string) []string {
 	}
 	return auth.Members(h)
 }
+
+// SignInLink returns a link that signs one browser in to the dashboard as this user.
+func (c *Client) SignInLink(ctx context.Context, readOnly bool) (*pb.SignInLink, error) {
+	return call(ctx, c, bus.SignIn, &pb.SignInRequest{ReadOnly: readOnly}, &pb.SignInLink{})
+}
+
+// WhoAmI is refused with Forbidden to anyone who is not, or is no longer, a user.
+func (c *Client) WhoAmI(ctx context.Context) (*pb.Caller, error) {
+	return call(ctx, c, bus.WhoAmI, &emptypb.Empty{}, &pb.Caller{})
+}

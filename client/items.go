@@ -2,8 +2,16 @@ package client
 
 import (
 	"context"
+	"fmt"
+	"io"
+	"os"
+	"strings"
+	"unicode"
 
 	"github.com/sublet/sublet/internal/bus"
+	"github.com/sublet/sublet/internal/content"
+	"github.com/sublet/sublet/internal/core/fleet"
+	"github.com/sublet/sublet/internal/spec"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
@@ -39,4 +47,68 @@ func (c *Client) AddItems(ctx context.Context, work *pb.WorkDetail) error {
 		p.Item = items[p.GetIndex()]
 	}
 	return err
+}
+
+// ReadItems reads a file with a line for each subtask of a step. Lines lose the white space at their ends.
+func ReadItems(path string) (string, error) {
+	f, err := os.Open(path)
+	if err != nil {
+		return "", err
+	}
+	defer f.Close()
+	data, err := io.ReadAll(io.LimitReader(f, fleet.MaxItemsBytes+1))
+	if err != nil {
+		return "", err
+	}
+	text := string(data)
+	if len(data) <= fleet.MaxItemsBytes {
+		text, err = spec.Text(data)
+		text = trimLines(text)
+	}
+	if err == nil {
+		_, err = fleet.ParseItems([]byte(text))
+	}
+	if err != nil {
+		return "", fmt.Errorf("%s: %w", path, err)
+	}
+	return text, nil
+}
+
+// trimLines leaves the last tabs of a line that has others, since they stand for empty columns.
+func trimLines(text string) string {
+	var trimmed strings.Builder
+	for line := range strings.Lines(text) {
+		body, ended := strings.CutSuffix(line, "\n")
+		if short := strings.TrimRightFunc(body, unicode.IsSpace); strings.Contains(short, "\t") {
+			trimmed.WriteString(strings.TrimRight(body, " \u00a0"))
+		} else {
+			trimmed.WriteString(short)
+		}
+		if ended {
+			trimmed.WriteByte('\n')
+		}
+	}
+	return trimmed.String()
+}
+
+// StoreItems stores a list for a step's Each. Every line that is not blank becomes a subtask.
+func (c *Client) StoreItems(ctx context.Context, text string) (*pb.Items, error) {
+	return c.storeItems(ctx, c.keyspace, text, false)
+}
+
+func (c *Client) storeItems(ctx context.Context, keyspace, text string, dryRun bool) (*pb.Items, error) {
+	lines, err := fleet.ParseItems([]byte(text))
+	if err != nil || len(lines) == 0 {
+		return &pb.Items{}, err
+	}
+	manifest, read, err := content.Wrap([]byte(text))
+	if err != nil {
+		return nil, err
+	}
+	if dryRun {
+		encoded, err := content.Encode(manifest)
+		return &pb.Items{Manifest: encoded.ID, Count: uint32(len(lines))}, err
+	}
+	id, err := c.store(ctx, keyspace, manifest, read, func(uint64) {})
+	return &pb.Items{Manifest: id, Count: uint32(len(lines))}, err
 }

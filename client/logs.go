@@ -134,3 +134,9 @@ func (r *logReader) deliver(piece *pb.LogPiece) error {
 	}
 	return r.each(piece)
 }
+
+// LogPages is Logs for a caller that keeps its own pace. Each call of next passes one page to each, and reports whether that held anything.
+func (c *Client) LogPages(work *pb.WorkDetail, index *uint32, each func(*pb.LogPiece) error) (next func(context.Context) (more bool, err error)) {
+	logs := c.In(work.GetKeyspace()).newLogReader(work.GetName(), work.GetProgram().GetSerial(), index, each)
+	return func(ctx context.Context) (bool, error) { return logs.next(ctx, false) }
+}

@@ -122,3 +122,23 @@ func (c *Client) Trace(ctx context.Context, move *pb.Move) (*pb.Trace, error) {
 		}
 	}
 }
+
+// Pools lists the pools of every keyspace that the user may see.
+func (c *Client) Pools(ctx context.Context) ([]*pb.PoolView, error) {
+	return gather(ctx, c, bus.Pools, &pb.ListRequest{}, &pb.PoolPage{}, (*pb.PoolPage).GetPools)
+}
+
+// Usage returns the fair-share tree with everyone's decayed usage, and what each person has lent and borrowed.
+func (c *Client) Usage(ctx context.Context) (*pb.UsageReport, error) {
+	parts, err := gather(ctx, c, bus.Usage, &pb.ListRequest{}, &pb.UsagePage{}, func(page *pb.UsagePage) []*pb.UsageReport {
+		return []*pb.UsageReport{page.GetReport()}
+	})
+	if err != nil {
+		return nil, err
+	}
+	report := &pb.UsageReport{}
+	for _, part := range parts {
+		proto.Merge(report, part)
+	}
+	return report, nil
+}

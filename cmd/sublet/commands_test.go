@@ -74,7 +74,7 @@ func TestARunThatIsInterruptedEarlySubmitsNothing(t *testing.T) {
 	m.up("--without=metrics")
 	ctx, interrupt := context.WithCancel(t.Context())
 	interrupt()
-	root := cli.NewRoot("test")
+	root := newRoot()
 	root.SetArgs([]string{"run", "--no-ship", "--", "true"})
 	root.SetErr(io.Discard)
 	if code := cli.Execute(ctx, root); code != 130 {

@@ -12,7 +12,7 @@ import (
 	"github.com/sublet/sublet/client"
 	"github.com/sublet/sublet/internal/auth"
 	"github.com/sublet/sublet/internal/bus"
-	"github.com/sublet/sublet/internal/cli"
+	"github.com/sublet/sublet/internal/cli/admin"
 	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/home"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
@@ -113,7 +113,7 @@ func serveHere(ctx context.Context, user string, readOnly bool, show func(*pb.Si
 }
 
 func dashboardCommand() *cobra.Command {
-	return cli.DashboardCommand(serveHere, func() bool {
+	return admin.DashboardCommand(serveHere, func() bool {
 		h, err := home.At("")
 		return err == nil && auth.Founded(h)
 	})

@@ -19,6 +19,7 @@ import (
 	"github.com/sublet/sublet/client"
 	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/cli"
+	"github.com/sublet/sublet/internal/cli/admin"
 	"github.com/sublet/sublet/internal/content"
 	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/home"
@@ -135,7 +136,7 @@ func (d *demo) play(ctx context.Context, dir string) error {
 		if err != nil {
 			return err
 		}
-		say(d.cmd, "\n%s", cli.Waterfall(move, trace))
+		say(d.cmd, "\n%s", admin.Waterfall(move, trace))
 	}
 
 	d.say("demo", "running the same computation outside sublet, undisturbed")

@@ -7,9 +7,17 @@ import (
 	"os"
 	"os/signal"
 	"runtime/debug"
+	"slices"
 	"syscall"
 
+	"github.com/spf13/cobra"
+
 	"github.com/sublet/sublet/internal/cli"
+	"github.com/sublet/sublet/internal/cli/admin"
+	"github.com/sublet/sublet/internal/cli/owner"
+	"github.com/sublet/sublet/internal/cli/simulate"
+	"github.com/sublet/sublet/internal/cli/submit"
+	"github.com/sublet/sublet/internal/cli/work"
 	"github.com/sublet/sublet/internal/tracing"
 	agent "github.com/sublet/sublet/services/member-agent"
 )
@@ -20,8 +28,18 @@ func main() {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	// A second Ctrl-C ends the process at once.
 	context.AfterFunc(ctx, stop)
-	os.Exit(cli.Execute(ctx, cli.NewRoot(release(), demoCommand(), cli.ReclaimCommand(findDesks), cli.LendCommand(findDesks), cli.GuestsCommand(findDesks), leaveCommand(),
-		backupCommand(), restoreCommand(), lasting(joinCommand()), lasting(upCommand()), lasting(serveCommand()), dashboardCommand(), keeperCommand(), probeCommand(), packageFilesCommand())))
+	os.Exit(cli.Execute(ctx, newRoot()))
+}
+
+func newRoot() *cobra.Command {
+	return cli.NewRoot(release(), slices.Concat(
+		owner.Commands(findMembers),
+		[]*cobra.Command{
+			demoCommand(), leaveCommand(), backupCommand(), restoreCommand(), lasting(joinCommand()), lasting(upCommand()),
+			lasting(serveCommand()), dashboardCommand(), keeperCommand(), probeCommand(), packageFilesCommand(),
+		},
+		submit.Commands(), work.Commands(), admin.Commands(release()), []*cobra.Command{simulate.Command()},
+	)...)
 }
 
 // release is the module's version, which the go command derives from the tag or commit that it builds.

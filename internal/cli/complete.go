@@ -15,8 +15,8 @@ import (
 
 const completeWithin = time.Second
 
-// complete offers the fleet's own names for the argument that the usage line says comes next. Errors leave it with nothing to offer.
-func complete(cmd *cobra.Command, args []string, _ string) ([]string, cobra.ShellCompDirective) {
+// Complete offers the fleet's own names for the argument that the usage line says comes next. Errors leave it with nothing to offer.
+func Complete(cmd *cobra.Command, args []string, _ string) ([]string, cobra.ShellCompDirective) {
 	words := strings.Fields(cmd.Use)[1:]
 	if len(args) >= len(words) && !strings.HasSuffix(cmd.Use, "…") {
 		return nil, cobra.ShellCompDirectiveNoFileComp
@@ -32,27 +32,15 @@ func complete(cmd *cobra.Command, args []string, _ string) ([]string, cobra.Shel
 	case "NAME":
 		work, _ := c.Work(ctx, client.WorkOptions{All: true})
 		work = slices.DeleteFunc(work, func(w *pb.WorkView) bool { return w.GetKeyspace() != c.Keyspace() })
-		return mapped(work, getName), cobra.ShellCompDirectiveNoFileComp
+		return Map(work, (*pb.WorkView).GetName), cobra.ShellCompDirectiveNoFileComp
 	case "MEMBER":
 		members, _ := c.Members(ctx, client.MemberOptions{Brief: true})
-		return mapped(members, getName), cobra.ShellCompDirectiveNoFileComp
+		return Map(members, (*pb.MemberView).GetName), cobra.ShellCompDirectiveNoFileComp
 	case "MOVE":
 		moves, _ := c.Moves(ctx)
-		return mapped(moves, getID), cobra.ShellCompDirectiveNoFileComp
+		return Map(moves, (*pb.Move).GetId), cobra.ShellCompDirectiveNoFileComp
 	case "KEY=VALUE":
-		return mapped(fleet.SettingNames(), func(name string) string { return name + "=" }), cobra.ShellCompDirectiveNoSpace
+		return Map(fleet.SettingNames(), func(name string) string { return name + "=" }), cobra.ShellCompDirectiveNoSpace
 	}
 	return nil, cobra.ShellCompDirectiveNoFileComp
-}
-
-func getName[T interface{ GetName() string }](named T) string { return named.GetName() }
-
-func getID[T interface{ GetId() string }](identified T) string { return identified.GetId() }
-
-func mapped[T, U any](values []T, f func(T) U) []U {
-	results := make([]U, len(values))
-	for i, v := range values {
-		results[i] = f(v)
-	}
-	return results
 }

@@ -18,7 +18,8 @@ import (
 // MOVE_STATE_DONE: every field is present, numbers are numbers, enumerations are words, and a
 // duration is a number of milliseconds under its name with _ms.
 
-func writeJSON(w io.Writer, value any, indent string) error {
+// WriteJSON writes one value, and ends the line.
+func WriteJSON(w io.Writer, value any, indent string) error {
 	if m, ok := value.(proto.Message); ok {
 		value = jsonMessage(m.ProtoReflect())
 	}
@@ -28,31 +29,26 @@ func writeJSON(w io.Writer, value any, indent string) error {
 	return encoder.Encode(value)
 }
 
-// jsonList never gives null for an empty list.
-func jsonList[M proto.Message](messages []M) []any {
-	return mapped(messages, func(m M) any { return jsonMessage(m.ProtoReflect()) })
+// JSONList never gives null for an empty list.
+func JSONList[M proto.Message](messages []M) []any {
+	return Map(messages, func(m M) any { return jsonMessage(m.ProtoReflect()) })
 }
 
-// object keeps its fields in order.
-type object []field
-
-type field struct {
-	name  string
-	value any
-}
+// Object is a JSON object that keeps its pairs of name and value in order.
+type Object [][2]any
 
 // MarshalJSON writes the fields in order.
-func (o object) MarshalJSON() ([]byte, error) {
+func (o Object) MarshalJSON() ([]byte, error) {
 	buf := bytes.NewBufferString("{")
 	for i, f := range o {
 		if i > 0 {
 			buf.WriteByte(',')
 		}
-		if err := writeJSON(buf, f.name, ""); err != nil {
+		if err := WriteJSON(buf, f[0], ""); err != nil {
 			return nil, err
 		}
 		buf.WriteByte(':')
-		if err := writeJSON(buf, f.value, ""); err != nil {
+		if err := WriteJSON(buf, f[1], ""); err != nil {
 			return nil, err
 		}
 	}
@@ -67,14 +63,16 @@ func jsonMessage(m protoreflect.Message) any {
 		return float64(known.AsDuration()) / float64(time.Millisecond)
 	}
 	fields := m.Descriptor().Fields()
-	o := make(object, fields.Len())
+	o := make(Object, fields.Len())
 	for i := range o {
 		fd := fields.Get(i)
-		if o[i].name = string(fd.Name()); fd.Message() != nil && fd.Message().FullName() == "google.protobuf.Duration" {
-			o[i].name += "_ms"
+		name := string(fd.Name())
+		if fd.Message() != nil && fd.Message().FullName() == "google.protobuf.Duration" {
+			name += "_ms"
 		}
+		o[i][0] = name
 		if m.Has(fd) || !fd.HasPresence() {
-			o[i].value = jsonField(fd, m.Get(fd))
+			o[i][1] = jsonField(fd, m.Get(fd))
 		}
 	}
 	return o

@@ -21,9 +21,9 @@ const (
 // cursorMoves would take one subtask's output into another's lines. Colours are not among them.
 var cursorMoves = regexp.MustCompile(`\x1b\[[0-9;?]*[A-HJKSTfhlsu]|\x08+`)
 
-// labeller prints the output of several subtasks or replicas in whole lines, each after its writer's label.
-type labeller struct {
-	printer
+// Labeller prints the output of several subtasks or replicas in whole lines, each after its writer's label.
+type Labeller struct {
+	Printer
 	unfinished map[writer]*list.Element
 	// order holds the unfinished lines, oldest first.
 	order list.List
@@ -44,11 +44,13 @@ type unfinishedLine struct {
 	shown   []byte
 }
 
-func (p printer) labeller() *labeller {
-	return &labeller{printer: p, unfinished: map[writer]*list.Element{}}
+// Labeller returns one that prints here.
+func (p Printer) Labeller() *Labeller {
+	return &Labeller{Printer: p, unfinished: map[writer]*list.Element{}}
 }
 
-func (l *labeller) print(label string, p *pb.LogPiece) error {
+// Print prints the lines that a piece finishes.
+func (l *Labeller) Print(label string, p *pb.LogPiece) error {
 	line := l.take(writer{label, p.GetStream()})
 	var out []byte
 	if line.run != p.GetRun() {
@@ -65,11 +67,11 @@ func (l *labeller) print(label string, p *pb.LogPiece) error {
 	if len(line.text) > 0 {
 		l.unfinished[line.writer], l.held = l.order.PushBack(line), l.held+len(line.text)
 	}
-	return errors.Join(l.write(line.stream, out), l.flushTo(maxUnfinished))
+	return errors.Join(l.WriteLog(line.stream, out), l.flushTo(maxUnfinished))
 }
 
 // take removes a writer's unfinished line, which is empty if it has none.
-func (l *labeller) take(w writer) *unfinishedLine {
+func (l *Labeller) take(w writer) *unfinishedLine {
 	if e := l.unfinished[w]; e != nil {
 		line, _ := l.order.Remove(e).(*unfinishedLine)
 		delete(l.unfinished, w)
@@ -79,13 +81,13 @@ func (l *labeller) take(w writer) *unfinishedLine {
 	return &unfinishedLine{writer: w}
 }
 
-// flush prints the lines that were never finished.
-func (l *labeller) flush() error { return l.flushTo(0) }
+// Flush prints the lines that were never finished.
+func (l *Labeller) Flush() error { return l.flushTo(0) }
 
-func (l *labeller) flushTo(most int) error {
+func (l *Labeller) flushTo(most int) error {
 	for l.order.Len() > most || l.held > maxUnfinishedBytes {
 		line, _ := l.order.Front().Value.(*unfinishedLine)
-		if err := l.write(line.stream, l.take(line.writer).appendRest(nil)); err != nil {
+		if err := l.WriteLog(line.stream, l.take(line.writer).appendRest(nil)); err != nil {
 			return err
 		}
 	}
@@ -122,4 +124,14 @@ func lastDrawn(line []byte) []byte {
 	}
 	line = bytes.TrimRight(line, "\r\n")
 	return line[bytes.LastIndexByte(line, '\r')+1:]
+}
+
+// WriteLog keeps a guest's stdout and stderr apart.
+func (p Printer) WriteLog(stream pb.LogStream, data []byte) error {
+	w := p.Stderr
+	if stream == pb.LogStream_LOG_STREAM_STDOUT {
+		w = p.Stdout
+	}
+	_, err := w.Write(data)
+	return err
 }

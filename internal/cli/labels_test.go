@@ -23,14 +23,14 @@ func TestSeveralWritersGiveWholeLines(t *testing.T) {
 		"a| \x1b[32mok\x1b[0m\n":          {"a1wait\b\b\r\x1b[2K\x1b[32mok\x1b[0m\x1b[A\n"},
 	} {
 		var out strings.Builder
-		lines := printer{stderr: &out}.labeller()
+		lines := Printer{Stderr: &out}.Labeller()
 		for i, text := range pieces {
 			piece := &pb.LogPiece{Run: text[:2], Data: []byte(text[2:]), At: timestamppb.New(time.Unix(int64(i), 0))}
-			if err := lines.print(text[:1], piece); err != nil {
+			if err := lines.Print(text[:1], piece); err != nil {
 				t.Fatal(err)
 			}
 		}
-		if err := lines.flush(); err != nil || out.String() != want {
+		if err := lines.Flush(); err != nil || out.String() != want {
 			t.Errorf("%q gave %q, %v; want %q", pieces, out.String(), err, want)
 		}
 	}
@@ -38,9 +38,9 @@ func TestSeveralWritersGiveWholeLines(t *testing.T) {
 
 func TestUnfinishedLinesAreHeldWithinBounds(t *testing.T) {
 	var out strings.Builder
-	lines := printer{stderr: &out}.labeller()
+	lines := Printer{Stderr: &out}.Labeller()
 	for i := range maxUnfinished + 2 {
-		if err := lines.print(fmt.Sprint(i), &pb.LogPiece{Data: []byte("x")}); err != nil {
+		if err := lines.Print(fmt.Sprint(i), &pb.LogPiece{Data: []byte("x")}); err != nil {
 			t.Fatal(err)
 		}
 	}

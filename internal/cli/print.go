@@ -16,21 +16,23 @@ import (
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
-// printer sends results to stdout, and everything else to stderr.
-type printer struct {
-	stdout, stderr io.Writer
-	json, quiet    bool
+// Printer sends results to stdout, and everything else to stderr.
+type Printer struct {
+	Stdout, Stderr io.Writer
+	JSON, Quiet    bool
 }
 
-func jsonFlag(cmd *cobra.Command) { cmd.Flags().Bool("json", false, "print JSON") }
+// JSONFlag adds --json.
+func JSONFlag(cmd *cobra.Command) { cmd.Flags().Bool("json", false, "print JSON") }
 
-func printerOf(cmd *cobra.Command) printer {
+// PrinterOf follows --json, if the command has that.
+func PrinterOf(cmd *cobra.Command) Printer {
 	asJSON, _ := cmd.Flags().GetBool("json") // Without the flag, it prints text.
-	return printer{stdout: cmd.OutOrStdout(), stderr: cmd.ErrOrStderr(), json: asJSON}
+	return Printer{Stdout: cmd.OutOrStdout(), Stderr: cmd.ErrOrStderr(), JSON: asJSON}
 }
 
-// plain keeps text that users or guests wrote from driving the terminal or breaking a table.
-func plain(text string) string {
+// Plain keeps text that users or guests wrote from driving the terminal or breaking a table.
+func Plain(text string) string {
 	return strings.Map(func(r rune) rune {
 		if unicode.IsControl(r) {
 			return ' '
@@ -39,68 +41,74 @@ func plain(text string) string {
 	}, text)
 }
 
-// page gathers a result, so that it is written, and can fail, in one place.
-type page struct{ strings.Builder }
+// Page gathers a result, so that it is written, and can fail, in one place.
+type Page struct{ strings.Builder }
 
-func (p *page) line(format string, args ...any) {
-	p.WriteString(strings.TrimRight(plain(fmt.Sprintf(format, args...)), " ") + "\n")
+// Line adds one, without any control characters.
+func (p *Page) Line(format string, args ...any) {
+	p.WriteString(strings.TrimRight(Plain(fmt.Sprintf(format, args...)), " ") + "\n")
 }
 
-// table aligns rows. An empty cell shows as a dash.
-func (p *page) table(indent string, rows ...[]string) {
+// Table aligns rows. An empty cell shows as a dash.
+func (p *Page) Table(indent string, rows ...[]string) {
 	var aligned strings.Builder
 	w := tabwriter.NewWriter(&aligned, 0, 0, 2, ' ', 0)
 	for _, row := range rows {
-		_, _ = fmt.Fprintln(w, strings.Join(mapped(row, func(cell string) string { return cmp.Or(plain(cell), "-") }), "\t")) // A Builder cannot fail.
+		_, _ = fmt.Fprintln(w, strings.Join(Map(row, func(cell string) string { return cmp.Or(Plain(cell), "-") }), "\t")) // A Builder cannot fail.
 	}
 	_ = w.Flush()
 	for line := range strings.Lines(aligned.String()) {
-		p.line("%s%s", indent, line)
+		p.Line("%s%s", indent, line)
 	}
 }
 
-func heading(titles string) [][]string { return [][]string{strings.Split(titles, "|")} }
+// List prints rows under titles, which are parted by |.
+func (p *Page) List(titles string, rows [][]string) { p.Table("", append(Heading(titles), rows...)...) }
 
-// result prints value as JSON if that was asked for, and otherwise whatever text draws.
-func (p printer) result(value any, text func(*page)) error {
-	if p.json {
-		return writeJSON(p.stdout, value, "  ")
+// Heading starts a table with titles, which are parted by |.
+func Heading(titles string) [][]string { return [][]string{strings.Split(titles, "|")} }
+
+// Result prints value as JSON if that was asked for, and otherwise whatever text draws.
+func (p Printer) Result(value any, text func(*Page)) error {
+	if p.JSON {
+		return WriteJSON(p.Stdout, value, "  ")
 	}
-	var out page
+	var out Page
 	text(&out)
-	_, err := io.WriteString(p.stdout, out.String())
+	_, err := io.WriteString(p.Stdout, out.String())
 	return err
 }
 
-// remark tells the user something that is no part of the result.
-func (p printer) remark(format string, args ...any) {
-	_, _ = fmt.Fprintln(p.stderr, plain(fmt.Sprintf(format, args...))) // There is nowhere else to say it.
+// Remark tells the user something that is no part of the result.
+func (p Printer) Remark(format string, args ...any) {
+	_, _ = fmt.Fprintln(p.Stderr, Plain(fmt.Sprintf(format, args...))) // There is nowhere else to say it.
 }
 
-// tell is a remark beside a command's own stderr, and so is marked as ours.
-func (p printer) tell(format string, args ...any) {
-	if !p.quiet {
-		p.remark("sublet: "+format, args...)
+// Tell is a remark beside a command's own stderr, and so is marked as ours.
+func (p Printer) Tell(format string, args ...any) {
+	if !p.Quiet {
+		p.Remark("sublet: "+format, args...)
 	}
 }
 
-func (p printer) effects(reply *pb.WriteReply, err error) error {
+// Effects prints what a write did, unless it failed.
+func (p Printer) Effects(reply *pb.WriteReply, err error) error {
 	if err != nil {
 		return err
 	}
-	return p.result(reply, func(out *page) {
+	return p.Result(reply, func(out *Page) {
 		for _, effect := range reply.GetEffects() {
 			if effect.GetResult() == "unchanged" && effect.GetNote() != "" {
-				out.line("%s unchanged: %s", effect.GetName(), effect.GetNote())
+				out.Line("%s unchanged: %s", effect.GetName(), effect.GetNote())
 			} else {
-				out.line("%s %s %s", effect.GetName(), effect.GetResult(), effect.GetNote())
+				out.Line("%s %s %s", effect.GetName(), effect.GetResult(), effect.GetNote())
 			}
 		}
 	})
 }
 
-// clock gives the date only when it is not today.
-func clock(at *timestamppb.Timestamp) string {
+// Clock gives the date only when it is not today.
+func Clock(at *timestamppb.Timestamp) string {
 	t := at.AsTime().Local()
 	if t.Format(time.DateOnly) == time.Now().Format(time.DateOnly) {
 		return t.Format(time.TimeOnly)
@@ -108,13 +116,53 @@ func clock(at *timestamppb.Timestamp) string {
 	return t.Format(time.DateTime)
 }
 
-func percent(fraction float64) string { return fmt.Sprintf("%.0f%%", fraction*100) }
+// Percent rounds to a whole one.
+func Percent(fraction float64) string { return fmt.Sprintf("%.0f%%", fraction*100) }
 
-func millis(ms float64) string {
+// Millis changes to seconds for a long time.
+func Millis(ms float64) string {
 	if ms >= 10_000 {
 		return fmt.Sprintf("%.1f s", ms/1000)
 	}
 	return fmt.Sprintf("%.1f ms", ms)
 }
 
-func number[N uint32 | uint64](n N) string { return strconv.FormatUint(uint64(n), 10) }
+// Number is a count as a cell.
+func Number[N uint32 | uint64](n N) string { return strconv.FormatUint(uint64(n), 10) }
+
+// Map applies f to each value. It never gives nil, which JSON would print as null.
+func Map[T, U any](values []T, f func(T) U) []U {
+	results := make([]U, len(values))
+	for i, v := range values {
+		results[i] = f(v)
+	}
+	return results
+}
+
+// Some lists the first few.
+func Some(names []string) string {
+	const most = 4
+	if len(names) > most {
+		return fmt.Sprintf("%s and %d more", strings.Join(names[:most], ", "), len(names)-most)
+	}
+	return strings.Join(names, ", ")
+}
+
+// UsedHours tells a little from nothing, since even a little ranks a user behind the idle.
+func UsedHours(hours float64) string {
+	switch {
+	case hours == 0:
+		return "0"
+	case hours < 0.01:
+		return "<0.01"
+	}
+	return fmt.Sprintf("%.2f", hours)
+}
+
+// Roughly rounds an estimate, so that it does not look exact.
+func Roughly(d time.Duration) time.Duration {
+	if d > 2*time.Minute {
+		return d.Round(time.Minute)
+	}
+	return d.Round(time.Second)
+}

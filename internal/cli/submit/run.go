@@ -1,0 +1,131 @@
+package submit
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"path"
+	"time"
+
+	"github.com/spf13/cobra"
+	"golang.org/x/sync/errgroup"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/sublet/sublet/client"
+	"github.com/sublet/sublet/internal/cli"
+	"github.com/sublet/sublet/internal/cli/shipping"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+)
+
+func runCommand() *cobra.Command {
+	flags := newRunFlags()
+	cmd := cli.WorkCommand("run [flags] -- COMMAND…", "Run a command on an idle machine, with this directory, and bring its files back", func(ctx context.Context, s *cli.Session) error {
+		s.Quiet = flags.quiet
+		return run(ctx, s, flags)
+	})
+	cmd.Long = cmd.Short + ".\n\n" +
+		"It ships the current directory, streams the output, and exits with the command's code. Ctrl-C cancels the task; a lost terminal leaves it running.\n" +
+		"An array's files go to sublet-out/NAME/INDEX. In COMMAND, ${SUBLET_INDEX} and ${SUBLET_ITEM} are replaced; quote them from your shell."
+	cmd.Example = "  sublet run -- python train.py\n  sublet run --cpu 4 --memory 8GiB --time 2h --detach -- ./simulate\n" +
+		"  sublet run --array 1-200%8 -- python trial.py --seed '${SUBLET_INDEX}'"
+	flags.add(cmd.Flags())
+	cmd.Args, cmd.ValidArgsFunction, cmd.DisableFlagsInUseLine = func(_ *cobra.Command, args []string) error { return flags.finish(args) }, nil, true
+	return cmd
+}
+
+func run(ctx context.Context, s *cli.Session, flags *runFlags) error {
+	warnOfDirectives(s.Printer, ".", flags.def.GetSpec().GetCommand())
+	defer s.WatchInput("ship it as a file and write `sh -c 'COMMAND < FILE'`, use `--each -` for a subtask a line")()
+	shipment, err := prepare(ctx, s, flags)
+	if err != nil {
+		return err
+	}
+	attached := attach(s, !flags.detach)
+	defer attached.release()
+	for _, pattern := range flags.def.GetRecipe().GetOutputs() {
+		attached.outputs = append(attached.outputs, path.Clean(pattern))
+	}
+	if ctx.Err() != nil {
+		return ctx.Err()
+	}
+	// A Ctrl-C from here on must find out the task's name in order to cancel it.
+	reply, err := s.Apply(context.WithoutCancel(ctx), []*pb.Definition{flags.def}, client.ApplyOptions{})
+	if err != nil {
+		return flagProblem(err)
+	}
+	effect := reply.GetEffects()[0]
+	name := effect.GetName()
+	if shipment != nil {
+		s.Tell("%s %s", name, shipping.Describe(shipment, false))
+		shipping.Warn(s.Printer, shipment)
+	}
+	if effect.GetNote() != "" {
+		s.Remark("sublet: warning: %s", effect.GetNote())
+	}
+	if !flags.detach {
+		return attached.see(ctx, name, shipment)
+	}
+	if err := s.Result(effect, func(out *cli.Page) { out.Line("%s", name) }); err != nil || len(flags.def.GetSpec().GetSetup()) > 0 {
+		return err
+	}
+	return confirmStart(ctx, s, name)
+}
+
+// prepare stores the directory and the list. The leader is asked meanwhile, so that a refusal does not wait for a long upload.
+func prepare(ctx context.Context, s *cli.Session, flags *runFlags) (shipment *client.Shipment, err error) {
+	if flags.each != "" {
+		if flags.step.Each, err = s.StoreItems(ctx, flags.lines); err != nil {
+			return nil, fmt.Errorf("--each: %w", err)
+		}
+	}
+	if flags.noShip {
+		return nil, nil
+	}
+	group, ctx := errgroup.WithContext(ctx)
+	sending, shipped := context.WithCancel(ctx)
+	trial := proto.CloneOf(flags.def)
+	group.Go(func() error {
+		select {
+		case <-sending.Done():
+			return nil
+		case <-time.After(slowAfter):
+			_, err := s.Apply(ctx, []*pb.Definition{trial}, client.ApplyOptions{DryRun: true})
+			return flagProblem(err)
+		}
+	})
+	group.Go(func() (err error) {
+		defer shipped()
+		if shipment, err = shipping.Here(ctx, s, client.ShipOptions{Limit: flags.shipLimit}); err != nil {
+			return fmt.Errorf("%w; --no-ship runs without it", err)
+		}
+		flags.def.Spec.Ship, flags.def.Spec.ShipDigest = shipment.Manifest, shipment.Digest
+		flags.def.Spec.Workdir, flags.def.Program.Revision = shipment.Workdir, shipment.Revision
+		return nil
+	})
+	err = group.Wait()
+	return shipment, err
+}
+
+// slowAfter is when shipping has taken long enough to be worth a second request.
+const slowAfter = 100 * time.Millisecond
+
+// startWithin is how long a submission waits to hear that its command exists.
+const startWithin = 3 * time.Second
+
+// confirmStart reports a task that could not start. One that has to wait for room is not waited for.
+func confirmStart(ctx context.Context, s *cli.Session, names ...string) error {
+	ctx, cancel := context.WithTimeout(ctx, startWithin)
+	defer cancel()
+	for _, name := range names {
+		// It has been submitted, whatever becomes of this look at it.
+		task, _ := s.Watch(ctx, name, client.WatchOptions{Until: func(task *pb.WorkView) bool {
+			summary := task.GetSummary()
+			queued := len(task.GetPlacements()) == 0 || task.GetPlacements()[0].GetMember() == ""
+			return summary.GetLaunched() || summary.GetError() != nil || queued
+		}})
+		if problem := task.GetSummary().GetError(); problem.GetUnrunnable() {
+			return errors.New(problem.GetText())
+		}
+	}
+	return nil
+}

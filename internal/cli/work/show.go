@@ -1,0 +1,120 @@
+package work
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/sublet/sublet/internal/cli"
+	"github.com/sublet/sublet/internal/core/fleet"
+	"github.com/sublet/sublet/internal/units"
+	"github.com/sublet/sublet/internal/words"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+)
+
+func showCommand() *cobra.Command {
+	return cli.WorkCommand("show NAME", "Describe a program or task, and its placements", func(ctx context.Context, s *cli.Session) error {
+		work, err := s.Show(ctx, s.Args[0])
+		if err != nil {
+			return err
+		}
+		if err := s.AddItems(ctx, work); err != nil {
+			s.Remark("warning: its subtasks' items are left out: %v", err)
+		}
+		return s.Result(work, func(out *cli.Page) {
+			if work.GetTask() != nil {
+				showTask(out, work)
+			} else {
+				showProgram(out, work)
+			}
+			for _, p := range work.GetPlacements() {
+				if kept := p.GetKeptFiles(); len(kept) > 0 {
+					out.Line("index %d %s", p.GetIndex(), words.Kept(kept))
+				}
+				if open := p.GetSnapshot().GetOpenFiles(); len(open) > 0 {
+					out.Line("index %d had half-written files open for writing, so its snapshot has their earlier versions: %s", p.GetIndex(), strings.Join(open, ", "))
+				}
+			}
+			showLosses(out, work)
+		})
+	})
+}
+
+func showProgram(out *cli.Page, work *pb.WorkDetail) {
+	out.Line("%s is a %s, and is %s", work.GetName(), work.GetKind(), work.GetState())
+	out.Table("  ", definitionRows(work.GetProgram(), work.GetSpec())...)
+	if len(work.GetPlacements()) > 0 {
+		out.Line("")
+		out.Table("", placementRows(work.GetPlacements())...)
+	}
+}
+
+func definitionRows(p *pb.Program, s *pb.Spec) [][]string {
+	replicas, ready, migrate := cli.Number(p.GetReplicas()), "after staying up for a second", fleet.Word(s.GetMigrate())
+	if p.GetEverywhere() {
+		replicas = "everywhere"
+	}
+	if check := s.GetReady(); check != nil && check.Port != nil {
+		ready = fmt.Sprintf("when port %d accepts connections", check.GetPort())
+	} else if check != nil {
+		ready = "when this succeeds: " + words.Command(check.GetCommand())
+	}
+	if every := s.GetSnapshotEvery().AsDuration(); every > 0 && fleet.Carries(s.GetMigrate()) {
+		migrate += ", with a snapshot every " + units.Duration(every)
+	}
+	if s.GetMigrate() == pb.Migrate_MIGRATE_PROCESS {
+		migrate += "; its fallback is to " + fleet.Word(max(s.GetFallback(), pb.Fallback_FALLBACK_STAY))
+	}
+	yes := map[bool]string{true: "yes"}
+	rows := [][]string{
+		{"command", words.Command(s.GetCommand())},
+		{"setup", words.Command(s.GetSetup())},
+		{"env", words.Command(cli.Map(slices.Sorted(maps.Keys(s.GetEnv())), func(name string) string { return name + "=" + s.GetEnv()[name] }))},
+		{"secrets", strings.Join(s.GetSecrets(), ", ")},
+		{"user", p.GetUser()},
+		{"ship", fmt.Sprintf("%.12s", s.GetShip())},
+		{"commit", words.Revision(p.GetRevision())},
+		{"replicas", replicas},
+		{"needs", words.Needs(s.GetNeeds())},
+		{"migrate", migrate},
+		{"exclusive", yes[s.GetExclusive()]},
+		{"ready", ready},
+		{"stop", fmt.Sprintf("SIG%s, then %s of grace", s.GetStop().GetSignal(), units.Duration(s.GetStop().GetGrace().AsDuration()))},
+		{"priority", cli.Number(p.GetPriority())},
+		{"pin", p.GetPin()},
+		{"colocate_with", p.GetColocateWith()},
+		{"feeds", strings.Join(p.GetFeeds(), ", ")},
+		{"prefer", strings.Join(p.GetPrefer(), ", ")},
+		{"require", strings.Join(p.GetRequire(), ", ")},
+		{"avoid", strings.Join(p.GetAvoid(), ", ")},
+		{"pack", yes[p.GetPack()]},
+		{"created", cli.Clock(p.GetCreatedAt())},
+	}
+	return slices.DeleteFunc(rows, func(row []string) bool { return row[1] == "" })
+}
+
+func placementRows(placements []*pb.PlacementView) [][]string {
+	rows := cli.Heading("INDEX|MEMBER|STATE|ATTEMPT|PORTS|SNAPSHOT|LAST END")
+	for _, p := range placements {
+		state, snapshot := fleet.Word(p.GetState()), ""
+		if p.GetMove() != "" {
+			state += " (in " + p.GetMove() + ")"
+		}
+		if len(p.GetGpus()) > 0 {
+			state += " on GPU " + strings.Join(cli.Map(p.GetGpus(), cli.Number), "+")
+		}
+		if !p.GetCurrent() {
+			state += " (old spec)"
+		}
+		if s := p.GetSnapshot(); s != nil {
+			snapshot = units.Size(s.GetBytes()) + " at " + cli.Clock(s.GetTakenAt())
+		}
+		ports := strings.Join(cli.Map(p.GetPorts(), cli.Number), ",")
+		rows = append(rows, []string{cli.Number(p.GetIndex()), p.GetMember(), state, cli.Number(p.GetAttempt()), ports, snapshot, p.GetLastExit()})
+	}
+	return rows
+}
