@@ -157,7 +157,7 @@ func TestNewKeeperStopsItsPredecessorsGuests(t *testing.T) {
 	if pids := awaitPIDs(f, 2); harness.Alive(pids[0]) {
 		t.Error("two copies run")
 	}
-	contains(t, f.AwaitRunning("quiet", "m1").GetLastExit(), "its keeper died")
+	contains(t, f.AwaitRunning("quiet", "m1").GetLastExit(), "its supervisor died")
 }
 
 func TestCtrlCSavesAndTheNextUpResumes(t *testing.T) {

@@ -7,7 +7,7 @@ import (
 	"testing"
 
 	"github.com/sublet/sublet/e2e/harness"
-	"github.com/sublet/sublet/services/member-agent/proc"
+	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 )
 
 // hog fills a gigabyte, unless it is killed first.
@@ -36,7 +36,7 @@ func TestAChildThatTheKernelKillsEndsTheTask(t *testing.T) {
 	f.Rootless()
 	f.Up(0, harness.Calm...)
 	agent := f.Start("sh", "-c", `until [ -e go ]; do sleep 0.05; done; exec "$0" serve agent --name m1`, harness.Sublet())
-	if proc.FindMemoryCgroups().Limit(proc.NewKeeperTag(), agent.PID(), 400<<20) == "" {
+	if proc.FindMemoryCgroups().Limit(proc.NewSupervisorTag(), agent.PID(), 400<<20) == "" {
 		t.Skip("no memory cgroup can be made here; run it as root")
 	}
 	f.Write("go", "")

@@ -26,7 +26,7 @@ import (
 	"github.com/sublet/sublet/internal/home"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/member-agent/owner"
-	"github.com/sublet/sublet/services/member-agent/proc"
+	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 	"github.com/sublet/sublet/services/member-agent/runtime/supervisor"
 )
 
@@ -79,7 +79,7 @@ func newMachine(t *testing.T) *machine {
 
 // member is a real desk, with a test in place of its agent.
 type member struct {
-	*owner.Desk
+	*owner.Server
 	busy    atomic.Bool
 	changed atomic.Int64
 	stop    func()
@@ -98,7 +98,7 @@ func (m *machine) start(name string, cfg owner.Config) *member {
 		lock, err = home.Lock(cfg.Dir, "agent")
 		return err == nil
 	})
-	a.Desk, err = owner.Open(cfg)
+	a.Server, err = owner.Open(cfg)
 	check(m.t, err)
 	ctx, cancel := context.WithCancel(context.Background())
 	done := make(chan error, 1)
@@ -337,7 +337,7 @@ func TestGuestCannotLend(t *testing.T) {
 	}
 	a.stop()
 	alone := m.sublet("lend")
-	alone.Env = append(os.Environ(), fmt.Sprint(withTag, "=", proc.NewKeeperTag().NewRun()))
+	alone.Env = append(os.Environ(), fmt.Sprint(withTag, "=", proc.NewSupervisorTag().NewRun()))
 	m.expect(alone, 1, "a guest may not")
 }
 

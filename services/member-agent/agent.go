@@ -26,12 +26,12 @@ import (
 	"github.com/sublet/sublet/internal/tracing"
 	"github.com/sublet/sublet/internal/wake"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/enforce"
 	"github.com/sublet/sublet/services/member-agent/owner"
-	"github.com/sublet/sublet/services/member-agent/proc"
 	"github.com/sublet/sublet/services/member-agent/reconcile"
 	"github.com/sublet/sublet/services/member-agent/runtime/criu"
+	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 	"github.com/sublet/sublet/services/member-agent/runtime/supervisor"
-	"github.com/sublet/sublet/services/member-agent/warden"
 )
 
 const ballastBytes = 8 << 20
@@ -45,8 +45,8 @@ type agent struct {
 	control, chunks *nats.Conn
 	tracer          trace.Tracer
 	keeper          *supervisor.Client
-	desk            *owner.Desk
-	warden          *warden.Warden
+	desk            *owner.Server
+	warden          *enforce.Enforcer
 	shipper         *shipper
 	finder          proc.Finder
 	disk            disk

@@ -12,8 +12,8 @@ import (
 
 	"github.com/sublet/sublet/internal/core/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/proc"
 	"github.com/sublet/sublet/services/member-agent/reconcile"
+	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 )
 
 // offer leaves the newest assignment to be applied. Applying one waits for the disk, which no beat may do.

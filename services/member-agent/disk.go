@@ -22,10 +22,10 @@ import (
 	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/units"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/proc"
+	"github.com/sublet/sublet/services/member-agent/enforce"
+	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 	"github.com/sublet/sublet/services/member-agent/runtime/supervisor"
 	"github.com/sublet/sublet/services/member-agent/sample"
-	"github.com/sublet/sublet/services/member-agent/warden"
 )
 
 const (
@@ -159,13 +159,13 @@ func (a *agent) measureDisk(ctx context.Context, wanted uint64) {
 	for _, bytes := range outside {
 		records += bytes
 	}
-	shared = append(shared, warden.Charge{Kind: warden.Records, Bytes: records})
+	shared = append(shared, enforce.Charge{Kind: enforce.Records, Bytes: records})
 	if d.took = time.Since(began); ctx.Err() != nil {
 		return
 	}
 	var total, caches, idleHomes uint64
 	for _, c := range shared {
-		if total += c.Bytes; c.Kind == warden.Cache {
+		if total += c.Bytes; c.Kind == enforce.Cache {
 			caches += c.Bytes
 		} else if c.Delete != nil {
 			idleHomes += c.Bytes
@@ -268,19 +268,19 @@ func leadingName(file string) string {
 }
 
 // chargeDirectories takes out of outside what it has charged.
-func chargeDirectories(count counter, workers []*worker, outside map[string]uint64) (charges []warden.Charge) {
+func chargeDirectories(count counter, workers []*worker, outside map[string]uint64) (charges []enforce.Charge) {
 	for _, w := range workers {
 		work, beside := count.walk(w.work), count.walk(w.dir, w.work)+outside[w.name]
 		delete(outside, w.name)
 		w.diskBytes.Store(work)
 		w.besideBytes.Store(beside)
-		c, v := warden.Charge{User: w.user(), Bytes: work + beside, Directories: []string{w.name}}, w.ownView()
+		c, v := enforce.Charge{User: w.user(), Bytes: work + beside, Directories: []string{w.name}}, w.ownView()
 		switch needs := v.spec.GetNeeds(); {
 		case v.order == nil && v.facts.Released:
 			// It is being deleted, or is a spare that will be as soon as it sees the shortage.
-			c = warden.Charge{Kind: warden.Cache, Bytes: c.Bytes, Delete: func() bool { return false }}
+			c = enforce.Charge{Kind: enforce.Cache, Bytes: c.Bytes, Delete: func() bool { return false }}
 		case v.order == nil && !v.facts.Alive && v.record.GetOrphanedAt() != 0:
-			c.Kind, c.Delete = warden.Orphan, w.releaseOrphan
+			c.Kind, c.Delete = enforce.Orphan, w.releaseOrphan
 		case needs.GetRevocable():
 			c.Revocable = true
 		default:
@@ -303,11 +303,11 @@ func (w *worker) releaseOrphan() bool {
 }
 
 // chargeSetups puts those first that were used longest ago.
-func chargeSetups(count counter, setups []keptSetup) (charges []warden.Charge) {
+func chargeSetups(count counter, setups []keptSetup) (charges []enforce.Charge) {
 	for _, setup := range slices.Backward(setups) {
-		c := warden.Charge{Kind: warden.Setup, Bytes: count.walk(setup.dir)}
+		c := enforce.Charge{Kind: enforce.Setup, Bytes: count.walk(setup.dir)}
 		if setup.remove != nil {
-			c.Kind, c.Delete = warden.Cache, setup.remove
+			c.Kind, c.Delete = enforce.Cache, setup.remove
 		}
 		for _, w := range setup.users {
 			c.User, c.Directories = w.user(), append(c.Directories, w.name)
@@ -332,11 +332,11 @@ func usingHome(user string, workers []*worker) (names []string) {
 	return names
 }
 
-func (a *agent) chargeHomes(count counter, workers []*worker) (charges []warden.Charge) {
+func (a *agent) chargeHomes(count counter, workers []*worker) (charges []enforce.Charge) {
 	gates, _ := os.ReadDir(a.homes()) // Then there are none.
 	for _, gate := range gates {
 		dir, user := filepath.Join(a.homes(), gate.Name()), leadingName(gate.Name())
-		c := warden.Charge{Kind: warden.Home, User: user, Bytes: count.walk(dir)}
+		c := enforce.Charge{Kind: enforce.Home, User: user, Bytes: count.walk(dir)}
 		if c.Bytes >= alwaysRoom {
 			if c.Directories = usingHome(user, workers); len(c.Directories) == 0 {
 				c.Delete = func() bool { return a.emptyHome(user, dir) }

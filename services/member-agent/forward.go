@@ -14,8 +14,8 @@ import (
 	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/tunnel"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/proc"
 	"github.com/sublet/sublet/services/member-agent/runtime/network"
+	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 )
 
 const (

@@ -7,7 +7,7 @@ import (
 
 	"github.com/sublet/sublet/internal/core/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/proc"
+	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 )
 
 // Idle priority is a small weight and not none. It is given to each guest's session, while all of an owner's job shares one session's,

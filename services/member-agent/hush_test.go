@@ -8,7 +8,7 @@ import (
 	"time"
 
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/proc"
+	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 )
 
 func TestGuestsStandStillOnlyForAnOwnerWhoWantsEveryCore(t *testing.T) {

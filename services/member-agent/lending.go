@@ -9,10 +9,10 @@ import (
 
 	"github.com/sublet/sublet/internal/core/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/enforce"
 	"github.com/sublet/sublet/services/member-agent/owner"
 	"github.com/sublet/sublet/services/member-agent/runtime/gpu"
 	"github.com/sublet/sublet/services/member-agent/runtime/gpu/nvidia"
-	"github.com/sublet/sublet/services/member-agent/warden"
 )
 
 // driverWithin allows for many cards that have gone to sleep.
@@ -41,8 +41,8 @@ func (a *agent) openLending(ctx context.Context) error {
 	}
 	lent := func(card gpu.Card) bool { return a.LendsGPU == nil || a.LendsGPU(card) }
 	news := func() { a.rouse(); a.beatNow.Raise() }
-	a.warden = warden.New(warden.Config{
-		Member: a.name, Owner: a.Owner, Dir: a.Dir, Driver: driver, Lent: lent, Keeper: a.keeper,
+	a.warden = enforce.New(enforce.Config{
+		Member: a.name, Owner: a.Owner, Dir: a.Dir, Driver: driver, Lent: lent, Supervisor: a.keeper,
 		Standing: func() owner.Standing { return a.desk.Standing() }, Changed: news, Log: a.Log,
 		Has: func(directory string) bool { return a.worker(directory) != nil }, Filled: a.filledBytes,
 	})

@@ -13,8 +13,8 @@ import (
 	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/core/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/proc"
 	"github.com/sublet/sublet/services/member-agent/reconcile"
+	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 	"github.com/sublet/sublet/services/member-agent/runtime/supervisor"
 	"github.com/sublet/sublet/services/member-agent/sample"
 )
@@ -56,7 +56,7 @@ func (a *agent) keepSampling(ctx context.Context) error {
 		}
 		runs, _ := a.keeper.Runs(living)
 		if keys := hush.choose(proc.Now(), s, runs, uses); len(keys) > 0 {
-			_ = a.keeper.Hush(keys, proc.Now()+hushFor) // They are still at idle priority.
+			_ = a.keeper.Throttle(keys, proc.Now()+hushFor) // They are still at idle priority.
 		}
 		missing := roundTrips/2 - len(trips)
 		if taken++; taken%reconcile.InFullEvery == 0 {

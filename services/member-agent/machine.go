@@ -10,8 +10,8 @@ import (
 	"github.com/prometheus/procfs"
 	"golang.org/x/sys/unix"
 
-	"github.com/sublet/sublet/services/member-agent/proc"
 	"github.com/sublet/sublet/services/member-agent/runtime/criu"
+	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 	"github.com/sublet/sublet/services/member-agent/runtime/sandbox"
 	"github.com/sublet/sublet/services/member-agent/runtime/supervisor"
 	"github.com/sublet/sublet/services/member-agent/sample"

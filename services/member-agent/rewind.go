@@ -20,7 +20,7 @@ import (
 	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/tracing"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/proc"
+	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 	"github.com/sublet/sublet/services/member-agent/runtime/supervisor"
 	"github.com/sublet/sublet/services/member-agent/writes"
 )

@@ -17,7 +17,7 @@ import (
 	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/tracing"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/proc"
+	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 )
 
 // scanAnswerWithin is how long a caller is kept waiting before it is told to ask again.

@@ -12,10 +12,10 @@ import (
 
 	"github.com/sublet/sublet/internal/core/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/proc"
+	"github.com/sublet/sublet/services/member-agent/enforce"
 	"github.com/sublet/sublet/services/member-agent/reconcile"
+	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 	"github.com/sublet/sublet/services/member-agent/runtime/supervisor"
-	"github.com/sublet/sublet/services/member-agent/warden"
 )
 
 const (
@@ -31,7 +31,7 @@ type view struct {
 	current bool
 	reconcile.Runs
 	blockedBy string
-	hold      warden.Hold
+	hold      enforce.Hold
 	facts     reconcile.Facts
 }
 

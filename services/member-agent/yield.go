@@ -13,9 +13,9 @@ import (
 
 	"github.com/sublet/sublet/internal/core/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/proc"
+	"github.com/sublet/sublet/services/member-agent/enforce"
+	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 	"github.com/sublet/sublet/services/member-agent/runtime/supervisor"
-	"github.com/sublet/sublet/services/member-agent/warden"
 )
 
 // passingFor is how long a guest waits for others to clear its card before the leader is asked to find it another.
@@ -26,14 +26,14 @@ func (v view) allowance() *pb.Allowance {
 	return &pb.Allowance{
 		User: v.spec.GetUser(), MemoryBytes: needs.GetMemoryBytes(),
 		Gpus: v.order.GetGpus(), GpuMemoryBytes: needs.GetGpuMemoryBytes(), IdleTimeout: v.spec.GetIdleTimeout(),
-		ManyFiles: needs.GetOpenFiles() > 0, Revocable: needs.GetRevocable(), Processes: warden.ThreadsLimit(),
+		ManyFiles: needs.GetOpenFiles() > 0, Revocable: needs.GetRevocable(), Processes: enforce.ThreadsLimit(),
 	}
 }
 
 // hold says what keeps a guest that is not running from starting.
-func (w *worker) hold(v view) warden.Hold {
+func (w *worker) hold(v view) enforce.Hold {
 	if v.facts.Alive || v.facts.Finished {
-		return warden.Hold{}
+		return enforce.Hold{}
 	}
 	hold, goal := w.agent.warden.Hold(w.name, v.allowance()), v.order.GetGoal()
 	switch {
@@ -41,9 +41,9 @@ func (w *worker) hold(v view) warden.Hold {
 		// The leader can tell the rest from the member's facts, but only this keeps it from starting a stopped guest again.
 		return hold
 	case v.spec == nil || v.facts.Started || goal == pb.Goal_GOAL_STOP || goal == pb.Goal_GOAL_RECEIVE && hold.Passing:
-		return warden.Hold{}
+		return enforce.Hold{}
 	case hold.Why == "" && len(v.order.GetGpus()) < int(v.spec.GetNeeds().GetGpus()):
-		return warden.Hold{Why: w.agent.name + " has no GPU free for it"}
+		return enforce.Hold{Why: w.agent.name + " has no GPU free for it"}
 	}
 	return hold
 }

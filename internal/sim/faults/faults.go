@@ -1,7 +1,7 @@
 // Package faults runs a fleet through the faults that a seed draws, on virtual time, and checks its promises at every step.
 //
 // The decisions are the product's own: control.Step for the leaders, and package plan for the agents. What is modelled is the I/O
-// around them: the bus and its store, disks, keepers, guests, owners and users.
+// around them: the bus and its store, disks, supervisors, guests, owners and users.
 package faults
 
 import (

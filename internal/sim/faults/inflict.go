@@ -29,7 +29,7 @@ var memberFaults = []struct {
 	{"loses power", func(m *member) func() { m.losePower(); return during(&m.off) }},
 	{"loses its agent", func(m *member) func() { m.agent = nil; return during(&m.agentless) }},
 	{"has its agent restarted", func(m *member) func() { m.agent = nil; return nil }},
-	{"loses its keeper", func(m *member) func() { m.loseKeeper(); return nil }},
+	{"loses its supervisor", func(m *member) func() { m.loseSupervisor(); return nil }},
 	{"fills its disk", func(m *member) func() { return during(&m.full) }},
 	{"is reclaimed", func(m *member) func() { return during(&m.reclaimed) }},
 	{"is loaded by its owner", func(m *member) func() { return during(&m.loaded) }},

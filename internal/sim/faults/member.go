@@ -10,7 +10,7 @@ import (
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
-// member is a machine: its disk, its owner, and its keeper with the guests.
+// member is a machine: its disk, its owner, and its supervisor with the guests.
 type member struct {
 	*world
 	name  string
@@ -41,7 +41,7 @@ type directory struct {
 	source *directory
 }
 
-// run is a guest, and its keeper's record of it.
+// run is a guest, and its supervisor's record of it.
 type run struct {
 	*pb.Run
 	duty duty
@@ -156,7 +156,7 @@ func (m *member) directory(name string) *directory {
 	return d
 }
 
-// losePower takes whatever was not durable: unflushed directories, and perhaps the end of the keeper's journal.
+// losePower takes whatever was not durable: unflushed directories, and perhaps the end of the supervisor's journal.
 func (m *member) losePower() {
 	m.agent = nil
 	m.boots++
@@ -170,12 +170,12 @@ func (m *member) losePower() {
 	}
 }
 
-func (m *member) loseKeeper() {
+func (m *member) loseSupervisor() {
 	for _, r := range m.living() {
 		due := m.clock()
 		if r.leaseUntil != 0 {
 			due = 0
 		}
-		m.stop(r, "was stopped, as its keeper had died", due)
+		m.stop(r, "was stopped, as its supervisor had died", due)
 	}
 }

@@ -2871,7 +2871,7 @@ type Directory struct {
 	SetUpFor string `protobuf:"bytes,6,opt,name=set_up_for,json=setUpFor,proto3" json:"set_up_for,omitempty"`
 	// For a subtask that is retried: the output of its last try, to lay over the shipped code.
 	CarriedOver string `protobuf:"bytes,7,opt,name=carried_over,json=carriedOver,proto3" json:"carried_over,omitempty"`
-	// The image of the process that goes with from_manifest.
+	// The dump of the process that goes with from_manifest.
 	FromImage string `protobuf:"bytes,40,opt,name=from_image,json=fromImage,proto3" json:"from_image,omitempty"`
 	// The shipment that the last try ran on, if the retry has another. It is empty if that try had none.
 	CarriedFrom *string `protobuf:"bytes,90,opt,name=carried_from,json=carriedFrom,proto3,oneof" json:"carried_from,omitempty"`
@@ -3042,7 +3042,7 @@ type Snapshot struct {
 	// Some of the files that were halfway through being rewritten, and so kept their previous version.
 	OpenFiles []string               `protobuf:"bytes,5,rep,name=open_files,json=openFiles,proto3" json:"open_files,omitempty"`
 	TakenAt   *timestamppb.Timestamp `protobuf:"bytes,6,opt,name=taken_at,json=takenAt,proto3" json:"taken_at,omitempty"`
-	// The manifest of its process's image.
+	// The manifest of its process's dump.
 	Image string `protobuf:"bytes,40,opt,name=image,proto3" json:"image,omitempty"`
 	// For a group's rank 0: the manifest of the files that it has made or changed.
 	Changes       string `protobuf:"bytes,60,opt,name=changes,proto3" json:"changes,omitempty"`

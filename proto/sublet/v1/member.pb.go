@@ -1981,7 +1981,7 @@ type InstanceRecord struct {
 	Accepted string `protobuf:"bytes,2,opt,name=accepted,proto3" json:"accepted,omitempty"`
 	// A digest of the credentials with which it was refused as a copy.
 	Refused string `protobuf:"bytes,3,opt,name=refused,proto3" json:"refused,omitempty"`
-	// The directory of the original's keeper, if that was found on this machine.
+	// The directory of the original's supervisor, if that was found on this machine.
 	Original      string `protobuf:"bytes,4,opt,name=original,proto3" json:"original,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

@@ -314,7 +314,7 @@ type Process struct {
 	Trouble string `protobuf:"bytes,3,opt,name=trouble,proto3" json:"trouble,omitempty"`
 	// The least that it has had.
 	Privilege Privilege `protobuf:"varint,4,opt,name=privilege,proto3,enum=sublet.v1.Privilege" json:"privilege,omitempty"`
-	// It rests frozen on its member, with no image.
+	// It rests frozen on its member, with no dump.
 	Stays         bool `protobuf:"varint,5,opt,name=stays,proto3" json:"stays,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -443,11 +443,11 @@ func (x *Misfit) GetStamp() string {
 type ProcessReport struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
 	Platform *Platform              `protobuf:"bytes,1,opt,name=platform,proto3" json:"platform,omitempty"`
-	// The directory has an image to carry on from.
+	// The directory has a dump to carry on from.
 	Imaged bool `protobuf:"varint,2,opt,name=imaged,proto3" json:"imaged,omitempty"`
 	// Why it could not be dumped or restored.
 	Trouble string `protobuf:"bytes,3,opt,name=trouble,proto3" json:"trouble,omitempty"`
-	// It is frozen and has no image, so it can carry on only where it is.
+	// It is frozen and has no dump, so it can carry on only where it is.
 	Stays         bool      `protobuf:"varint,4,opt,name=stays,proto3" json:"stays,omitempty"`
 	Misfit        *Misfit   `protobuf:"bytes,5,opt,name=misfit,proto3" json:"misfit,omitempty"`
 	Privilege     Privilege `protobuf:"varint,6,opt,name=privilege,proto3,enum=sublet.v1.Privilege" json:"privilege,omitempty"`
@@ -531,7 +531,7 @@ func (x *ProcessReport) GetPrivilege() Privilege {
 type Image struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	Format uint32                 `protobuf:"varint,1,opt,name=format,proto3" json:"format,omitempty"`
-	// The digest of what was launched. An image of anything else is of no use.
+	// The digest of what was launched. A dump of anything else is of no use.
 	Work     string    `protobuf:"bytes,2,opt,name=work,proto3" json:"work,omitempty"`
 	Platform *Platform `protobuf:"bytes,3,opt,name=platform,proto3" json:"platform,omitempty"`
 	// The id of its first process, as the guest sees it.
@@ -727,7 +727,7 @@ type Portable struct {
 	Tmp      string   `protobuf:"bytes,3,opt,name=tmp,proto3" json:"tmp,omitempty"`
 	Criu     string   `protobuf:"bytes,4,opt,name=criu,proto3" json:"criu,omitempty"`
 	Fallback Fallback `protobuf:"varint,5,opt,name=fallback,proto3,enum=sublet.v1.Fallback" json:"fallback,omitempty"`
-	// These two go into its images.
+	// These two go into its dumps.
 	Digest   string    `protobuf:"bytes,6,opt,name=digest,proto3" json:"digest,omitempty"`
 	Platform *Platform `protobuf:"bytes,7,opt,name=platform,proto3" json:"platform,omitempty"`
 	// With these, a process is restored and no command is started.
@@ -841,11 +841,11 @@ func (x *Portable) GetPrivilege() Privilege {
 // Hold is how a run stands that is being dumped, or has been.
 type Hold struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// On the boot clock. The keeper fills it in.
+	// On the boot clock. The supervisor fills it in.
 	Since int64 `protobuf:"varint,1,opt,name=since,proto3" json:"since,omitempty"`
 	// Its work may be going on elsewhere, so it is killed rather than asked to stop.
 	Kept bool `protobuf:"varint,2,opt,name=kept,proto3" json:"kept,omitempty"`
-	// Why one that is kept has no image.
+	// Why one that is kept has no dump.
 	Trouble       string `protobuf:"bytes,3,opt,name=trouble,proto3" json:"trouble,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

@@ -20,7 +20,7 @@ import (
 	"github.com/sublet/sublet/internal/content"
 	"github.com/sublet/sublet/internal/home"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/proc"
+	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 )
 
 const askEvery = 20 * time.Millisecond
@@ -94,13 +94,13 @@ func actAlone(ctx context.Context, dir string, req *pb.OwnerRequest, evict func(
 		defer lock.Close()
 	}
 	cfg := Config{Dir: dir, Member: filepath.Base(dir), Changed: func() {}, Log: slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: slog.LevelWarn}))}
-	d, err := load(cfg, time.Now, newKeyboard("/dev", "/proc/interrupts"))
+	srv, err := load(cfg, time.Now, newKeyboard("/dev", "/proc/interrupts"))
 	if err != nil {
 		return nil, err
 	}
-	warning, err := d.obey(ctx, req, os.Getpid())
+	warning, err := srv.obey(ctx, req, os.Getpid())
 	if err == nil && changes {
-		if err = d.saveTerms(); err != nil {
+		if err = srv.saveTerms(); err != nil {
 			err = fmt.Errorf("its terms cannot be saved (%w); mend that, and try again", err)
 		}
 		// A full disk is no reason to leave the guests running.
@@ -108,7 +108,7 @@ func actAlone(ctx context.Context, dir string, req *pb.OwnerRequest, evict func(
 			err = errors.Join(err, evict())
 		}
 	}
-	d.lookAtKeyboard(ctx)
-	d.review()
-	return &pb.OwnerReply{Loan: d.loan(req, func() []Guest { return nil }), Warning: warning}, err
+	srv.lookAtKeyboard(ctx)
+	srv.review()
+	return &pb.OwnerReply{Loan: srv.loan(req, func() []Guest { return nil }), Warning: warning}, err
 }

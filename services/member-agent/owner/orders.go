@@ -13,13 +13,13 @@ import (
 
 	"github.com/sublet/sublet/internal/bus"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/proc"
+	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 )
 
 const freeEvery = 5 * time.Millisecond
 
 // obey puts the order of a process into effect. Saving it is left to the caller.
-func (d *Desk) obey(ctx context.Context, req *pb.OwnerRequest, pid int) (warning string, err error) {
+func (srv *Server) obey(ctx context.Context, req *pb.OwnerRequest, pid int) (warning string, err error) {
 	switch order := req.GetOrder().(type) {
 	case *pb.OwnerRequest_Look, *pb.OwnerRequest_GuestsSince:
 	case *pb.OwnerRequest_Reclaim:
@@ -29,36 +29,36 @@ func (d *Desk) obey(ctx context.Context, req *pb.OwnerRequest, pid int) (warning
 				return "", errors.New("the command has ended")
 			}
 		}
-		err = d.edit(func() error { return addReclaim(d.record, r) })
+		err = srv.edit(func() error { return addReclaim(srv.record, r) })
 	case *pb.OwnerRequest_Lend:
-		if warning, err = d.checkUsers(ctx, order.Lend.GetTerms()); err != nil {
+		if warning, err = srv.checkUsers(ctx, order.Lend.GetTerms()); err != nil {
 			return "", err
 		}
 		// Looking first keeps the member from being lent for a moment to guests that the new terms exclude.
 		if order.Lend.GetTerms().GetIdle().AsDuration() > 0 {
-			d.keyboard.look(ctx, d.now())
+			srv.keyboard.look(ctx, srv.now())
 		}
-		err = d.edit(func() error { return lend(d.record, order.Lend) })
+		err = srv.edit(func() error { return lend(srv.record, order.Lend) })
 	default:
 		return "", errors.New("its agent does not know this order; restart it with this release")
 	}
-	d.review()
-	d.ordered.Raise()
+	srv.review()
+	srv.ordered.Raise()
 	return warning, err
 }
 
-func (d *Desk) edit(change func() error) error {
-	d.mu.Lock()
-	defer d.mu.Unlock()
+func (srv *Server) edit(change func() error) error {
+	srv.mu.Lock()
+	defer srv.mu.Unlock()
 	err := change()
-	d.unsaved = d.unsaved || err == nil
+	srv.unsaved = srv.unsaved || err == nil
 	return err
 }
 
 // awaitFree tells of what is in the way whenever that changes.
-func (d *Desk) awaitFree(ctx context.Context, cards []int, tell func([]string)) error {
+func (srv *Server) awaitFree(ctx context.Context, cards []int, tell func([]string)) error {
 	for told := []string(nil); ; {
-		way, err := d.inTheWay(cards)
+		way, err := srv.inTheWay(cards)
 		if len(way) == 0 {
 			return err
 		}
@@ -71,28 +71,28 @@ func (d *Desk) awaitFree(ctx context.Context, cards []int, tell func([]string)) 
 	}
 }
 
-func (d *Desk) inTheWay(cards []int) ([]string, error) {
-	way := d.cfg.InTheWay(cards)
-	if len(way) > 0 && !d.Standing().covers(cards) {
+func (srv *Server) inTheWay(cards []int) ([]string, error) {
+	way := srv.cfg.InTheWay(cards)
+	if len(way) > 0 && !srv.Standing().covers(cards) {
 		return nil, errors.New("the reclaim lapsed or was ended by `sublet lend` before it was free; reclaim it again")
 	}
 	return slices.Sorted(slices.Values(way)), nil
 }
 
-func (d *Desk) saveOrWarn() string {
-	if err := d.saveTerms(); err != nil {
+func (srv *Server) saveOrWarn() string {
+	if err := srv.saveTerms(); err != nil {
 		return fmt.Sprintf("its terms hold, but would not outlast its agent, which cannot save them yet (%v)", err)
 	}
 	return ""
 }
 
-func (d *Desk) loan(req *pb.OwnerRequest, present func() []Guest) *pb.Loan {
-	d.mu.Lock()
-	record := proto.CloneOf(d.record)
-	d.mu.Unlock()
-	loan := &pb.Loan{Member: d.cfg.Member, Withheld: d.Standing().Withheld, Gpus: record.GetGpus(), Terms: record.GetTerms(), Reclaims: record.GetReclaims()}
+func (srv *Server) loan(req *pb.OwnerRequest, present func() []Guest) *pb.Loan {
+	srv.mu.Lock()
+	record := proto.CloneOf(srv.record)
+	srv.mu.Unlock()
+	loan := &pb.Loan{Member: srv.cfg.Member, Withheld: srv.Standing().Withheld, Gpus: record.GetGpus(), Terms: record.GetTerms(), Reclaims: record.GetReclaims()}
 	if since := req.GetGuestsSince(); since != nil {
-		loan.Guests = append(d.book.since(since.AsTime()), staysOf(present(), d.now())...)
+		loan.Guests = append(srv.history.since(since.AsTime()), staysOf(present(), srv.now())...)
 	}
 	return loan
 }

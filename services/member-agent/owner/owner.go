@@ -26,7 +26,7 @@ type Guest struct {
 	Started, Ended                   time.Time
 }
 
-// Config ties a desk to its agent.
+// Config ties a server to its agent.
 type Config struct {
 	// Dir and Member are the member's directory and name.
 	Dir, Member string

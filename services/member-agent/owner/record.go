@@ -16,42 +16,42 @@ import (
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
-func (d *Desk) termsFile() string { return filepath.Join(d.cfg.Dir, "lending.json") }
+func (srv *Server) termsFile() string { return filepath.Join(srv.cfg.Dir, "lending.json") }
 
 // readTerms takes a damaged record for a reclaim, since it may have held one.
-func (d *Desk) readTerms() error {
-	d.record = &pb.LendingRecord{}
-	err := home.ReadRecord(d.termsFile(), d.record)
-	if _, unread := errors.AsType[*fs.PathError](err); unread || d.record.GetFormat() > home.Format {
+func (srv *Server) readTerms() error {
+	srv.record = &pb.LendingRecord{}
+	err := home.ReadRecord(srv.termsFile(), srv.record)
+	if _, unread := errors.AsType[*fs.PathError](err); unread || srv.record.GetFormat() > home.Format {
 		return err
 	}
-	_, errHours := units.ParseHours(d.record.GetTerms().GetHours())
+	_, errHours := units.ParseHours(srv.record.GetTerms().GetHours())
 	if err = cmp.Or(err, errHours); err != nil {
-		d.cfg.Log.Warn("the owner's terms cannot be read, so the member is reclaimed until `sublet lend` sets them again", "error", err)
-		d.record, d.unsaved = &pb.LendingRecord{Reclaims: []*pb.Reclaim{{}}}, true
+		srv.cfg.Log.Warn("the owner's terms cannot be read, so the member is reclaimed until `sublet lend` sets them again", "error", err)
+		srv.record, srv.unsaved = &pb.LendingRecord{Reclaims: []*pb.Reclaim{{}}}, true
 		// The damaged file stays in place until it is replaced, so that a crash in between does not lend the member.
-		_ = os.Remove(d.termsFile() + ".damaged")
-		_ = os.Link(d.termsFile(), d.termsFile()+".damaged")
+		_ = os.Remove(srv.termsFile() + ".damaged")
+		_ = os.Link(srv.termsFile(), srv.termsFile()+".damaged")
 	}
-	d.record.Format, d.record.Terms = home.Format, cmp.Or(d.record.GetTerms(), &pb.Lending{})
+	srv.record.Format, srv.record.Terms = home.Format, cmp.Or(srv.record.GetTerms(), &pb.Lending{})
 	return nil
 }
 
-func (d *Desk) saveTerms() error {
-	d.saving.Lock()
-	defer d.saving.Unlock()
-	d.mu.Lock()
-	record, unsaved := proto.CloneOf(d.record), d.unsaved
-	d.unsaved = false
-	d.mu.Unlock()
+func (srv *Server) saveTerms() error {
+	srv.saving.Lock()
+	defer srv.saving.Unlock()
+	srv.mu.Lock()
+	record, unsaved := proto.CloneOf(srv.record), srv.unsaved
+	srv.unsaved = false
+	srv.mu.Unlock()
 	if !unsaved {
 		return nil
 	}
-	err := home.WriteRecord(d.termsFile(), record)
+	err := home.WriteRecord(srv.termsFile(), record)
 	if err != nil {
-		d.mu.Lock()
-		d.unsaved = true
-		d.mu.Unlock()
+		srv.mu.Lock()
+		srv.unsaved = true
+		srv.mu.Unlock()
 	}
 	return err
 }

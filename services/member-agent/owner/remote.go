@@ -25,12 +25,12 @@ const (
 )
 
 // Hear takes one user's orders from the bus, until ctx ends. The bus vouches for the name, so this needs no leader.
-func (d *Desk) Hear(ctx context.Context, nc *nats.Conn, user string) error {
-	d.fleet.Store(nc)
-	sub, err := nc.Subscribe(bus.Owner(bus.Any, d.cfg.Member), func(msg *nats.Msg) {
+func (srv *Server) Hear(ctx context.Context, nc *nats.Conn, user string) error {
+	srv.fleet.Store(nc)
+	sub, err := nc.Subscribe(bus.Owner(bus.Any, srv.cfg.Member), func(msg *nats.Msg) {
 		caller := bus.Sender(msg.Subject)
-		if strings.HasPrefix(msg.Reply, bus.OwnerInbox(caller, d.cfg.Member)+".") {
-			reply, err := d.hear(ctx, user, caller, msg.Data)
+		if strings.HasPrefix(msg.Reply, bus.OwnerInbox(caller, srv.cfg.Member)+".") {
+			reply, err := srv.hear(ctx, user, caller, msg.Data)
 			_ = bus.Answer(nc, msg.Reply, reply, err) // The caller finds out from the silence.
 		}
 	})
@@ -43,7 +43,7 @@ func (d *Desk) Hear(ctx context.Context, nc *nats.Conn, user string) error {
 	return errors.Join(err, sub.Unsubscribe())
 }
 
-func (d *Desk) hear(ctx context.Context, user, caller string, data []byte) (*pb.OwnerReply, error) {
+func (srv *Server) hear(ctx context.Context, user, caller string, data []byte) (*pb.OwnerReply, error) {
 	order := &pb.RemoteOrder{}
 	switch {
 	case caller != user:
@@ -56,23 +56,23 @@ func (d *Desk) hear(ctx context.Context, user, caller string, data []byte) (*pb.
 		return nil, fleet.Refuse(fleet.Invalid, "a reclaim lasts for a command only on the member's own machine; run this there, or use --for")
 	}
 	if reclaim != nil && order.GetLasts() != nil {
-		reclaim.Until = timestamppb.New(d.now().Add(order.GetLasts().AsDuration()))
+		reclaim.Until = timestamppb.New(srv.now().Add(order.GetLasts().AsDuration()))
 	}
 	if !order.GetWaiting() {
-		warning, err := d.obey(ctx, req, 0)
+		warning, err := srv.obey(ctx, req, 0)
 		if err != nil {
 			return nil, fleet.Refuse(fleet.Invalid, "%v", err)
 		}
-		reply.Warning = cmp.Or(d.saveOrWarn(), warning)
+		reply.Warning = cmp.Or(srv.saveOrWarn(), warning)
 	}
 	if reclaim != nil {
-		way, err := d.inTheWay(converted[int](reclaim.GetGpus()))
+		way, err := srv.inTheWay(converted[int](reclaim.GetGpus()))
 		if err != nil {
 			return nil, fleet.Refuse(fleet.Conflict, "%v", err)
 		}
 		reply.InTheWay = summary(way)
 	}
-	reply.Loan = d.loan(req, d.cfg.Present)
+	reply.Loan = srv.loan(req, srv.cfg.Present)
 	reply.Loan.AgentRunning = true
 	if over := len(reply.Loan.GetGuests()) - maxRemoteStays; over > 0 {
 		reply.Loan.Guests = slices.Delete(reply.Loan.Guests, 0, over)

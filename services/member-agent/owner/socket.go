@@ -21,7 +21,7 @@ import (
 
 	"github.com/sublet/sublet/internal/bus"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/proc"
+	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 )
 
 const (
@@ -32,28 +32,28 @@ const (
 
 var errGuest = errors.New("a guest may not give its owner's orders; run this in a shell of your own on that machine, not through `sublet run` or `sublet exec`")
 
-func (d *Desk) listen(ctx context.Context) (*net.UnixListener, error) {
-	path := filepath.Join(d.cfg.Dir, socketName)
+func (srv *Server) listen(ctx context.Context) (*net.UnixListener, error) {
+	path := filepath.Join(srv.cfg.Dir, socketName)
 	_ = os.Remove(path) // Listening finds out.
-	listener, err := proc.AtSocket(d.cfg.Dir, socketName, func(at string) (net.Listener, error) { return new(net.ListenConfig).Listen(ctx, "unix", at) })
+	listener, err := proc.AtSocket(srv.cfg.Dir, socketName, func(at string) (net.Listener, error) { return new(net.ListenConfig).Listen(ctx, "unix", at) })
 	if err != nil {
 		return nil, fmt.Errorf("listening for the owner at %s: %w", path, err)
 	}
 	l := listener.(*net.UnixListener)
 	l.SetUnlinkOnClose(false)
-	if err := d.admitOthers(path); err != nil {
-		d.cfg.Log.Warn("the owner's account may not reach the agent, and would then need sudo to reclaim", "error", err)
+	if err := srv.admitOthers(path); err != nil {
+		srv.cfg.Log.Warn("the owner's account may not reach the agent, and would then need sudo to reclaim", "error", err)
 	}
 	return l, nil
 }
 
 // admitOthers lets an owner who is not the agent's account list the home's members and reach the socket, and nothing more.
-func (d *Desk) admitOthers(socket string) error {
-	if !slices.ContainsFunc(d.cfg.UIDs, func(uid uint32) bool { return uid != 0 && int(uid) != os.Geteuid() }) {
+func (srv *Server) admitOthers(socket string) error {
+	if !slices.ContainsFunc(srv.cfg.UIDs, func(uid uint32) bool { return uid != 0 && int(uid) != os.Geteuid() }) {
 		return os.Chmod(socket, 0o600)
 	}
-	modes := map[string]os.FileMode{socket: 0o666, d.cfg.Dir: 0o011}
-	if members := filepath.Dir(d.cfg.Dir); filepath.Base(members) == "members" {
+	modes := map[string]os.FileMode{socket: 0o666, srv.cfg.Dir: 0o011}
+	if members := filepath.Dir(srv.cfg.Dir); filepath.Base(members) == "members" {
 		modes[members], modes[filepath.Dir(members)] = 0o055, 0o011
 	}
 	var errs []error
@@ -67,7 +67,7 @@ func (d *Desk) admitOthers(socket string) error {
 	return errors.Join(errs...)
 }
 
-func (d *Desk) accept(ctx context.Context, listener *net.UnixListener) {
+func (srv *Server) accept(ctx context.Context, listener *net.UnixListener) {
 	var serving sync.WaitGroup
 	defer serving.Wait()
 	for ctx.Err() == nil {
@@ -77,17 +77,17 @@ func (d *Desk) accept(ctx context.Context, listener *net.UnixListener) {
 			continue
 		}
 		// Those who are refused get no goroutine, and so cannot use up the agent's descriptors.
-		pid, refusal := d.identify(conn)
+		pid, refusal := srv.identify(conn)
 		if refusal != nil {
 			send(conn, refusal)
 			_ = conn.Close()
 			continue
 		}
-		serving.Go(func() { d.serve(ctx, conn, pid) })
+		serving.Go(func() { srv.serve(ctx, conn, pid) })
 	}
 }
 
-func (d *Desk) identify(conn *net.UnixConn) (pid int, refusal *pb.OwnerReply) {
+func (srv *Server) identify(conn *net.UnixConn) (pid int, refusal *pb.OwnerReply) {
 	var peer *unix.Ucred
 	raw, err := conn.SyscallConn()
 	if err == nil {
@@ -97,7 +97,7 @@ func (d *Desk) identify(conn *net.UnixConn) (pid int, refusal *pb.OwnerReply) {
 	switch {
 	case err != nil:
 		return 0, &pb.OwnerReply{Error: "its agent cannot tell who is calling: " + err.Error()}
-	case peer.Uid != 0 && int(peer.Uid) != os.Geteuid() && !slices.Contains(d.cfg.UIDs, peer.Uid):
+	case peer.Uid != 0 && int(peer.Uid) != os.Geteuid() && !slices.Contains(srv.cfg.UIDs, peer.Uid):
 		return 0, &pb.OwnerReply{Stranger: true, Error: fmt.Sprintf("uid %d is not its owner; use the account that its agent or its --run-as names, or sudo", peer.Uid)}
 	case proc.Birth(int(peer.Pid)) == "":
 		return 0, &pb.OwnerReply{Error: "its agent cannot see this process, and so cannot tell it from a guest; run this as the agent's account, and in its container if it has one"}
@@ -114,7 +114,7 @@ func send(conn net.Conn, reply *pb.OwnerReply) {
 	}
 }
 
-func (d *Desk) serve(ctx context.Context, conn net.Conn, pid int) {
+func (srv *Server) serve(ctx context.Context, conn net.Conn, pid int) {
 	ctx, hangUp := context.WithCancel(ctx)
 	defer hangUp()
 	context.AfterFunc(ctx, func() { _ = conn.Close() })
@@ -122,15 +122,15 @@ func (d *Desk) serve(ctx context.Context, conn net.Conn, pid int) {
 	if (protodelim.UnmarshalOptions{MaxSize: maxRequest}).UnmarshalFrom(bufio.NewReader(conn), req) != nil || !silent.Stop() {
 		return
 	}
-	warning, err := d.obey(ctx, req, pid)
+	warning, err := srv.obey(ctx, req, pid)
 	if err != nil {
 		send(conn, &pb.OwnerReply{Error: err.Error()})
 		return
 	}
-	reply := &pb.OwnerReply{Warning: cmp.Or(d.saveOrWarn(), warning)}
+	reply := &pb.OwnerReply{Warning: cmp.Or(srv.saveOrWarn(), warning)}
 	if r := req.GetReclaim(); r != nil {
 		go func() { _, _ = io.Copy(io.Discard, conn); hangUp() }()
-		err := d.awaitFree(ctx, converted[int](r.GetGpus()), func(way []string) { send(conn, &pb.OwnerReply{InTheWay: summary(way)}) })
+		err := srv.awaitFree(ctx, converted[int](r.GetGpus()), func(way []string) { send(conn, &pb.OwnerReply{InTheWay: summary(way)}) })
 		if ctx.Err() != nil {
 			return
 		}
@@ -138,7 +138,7 @@ func (d *Desk) serve(ctx context.Context, conn net.Conn, pid int) {
 			reply.Error = err.Error()
 		}
 	}
-	reply.Loan = d.loan(req, d.cfg.Present)
+	reply.Loan = srv.loan(req, srv.cfg.Present)
 	reply.Loan.AgentRunning = true
 	send(conn, reply)
 }

@@ -21,10 +21,10 @@ const leaderAnswersWithin = 2 * time.Second
 
 // checkUsers refuses terms that add someone whom the fleet does not know, and puts ids in place of their names.
 // An owner needs no fleet to set terms, so without an answer they hold, with a warning.
-func (d *Desk) checkUsers(ctx context.Context, terms *pb.Lending) (warning string, err error) {
-	d.mu.Lock()
-	before := d.record.GetTerms().GetUsers()
-	d.mu.Unlock()
+func (srv *Server) checkUsers(ctx context.Context, terms *pb.Lending) (warning string, err error) {
+	srv.mu.Lock()
+	before := srv.record.GetTerms().GetUsers()
+	srv.mu.Unlock()
 	named := func(user string) bool { return slices.Contains(before, user) }
 	added := slices.DeleteFunc(slices.Clone(terms.GetUsers()), named)
 	if len(added) == 0 {
@@ -33,8 +33,8 @@ func (d *Desk) checkUsers(ctx context.Context, terms *pb.Lending) (warning strin
 	ctx, cancel := context.WithTimeout(ctx, leaderAnswersWithin)
 	defer cancel()
 	unknown, err := &pb.UserNames{}, nats.ErrDisconnected
-	if nc := d.fleet.Load(); nc != nil {
-		err = bus.Call(ctx, nc, bus.API(d.cfg.Member, bus.UnknownUsers), &pb.UserNames{Names: added}, unknown)
+	if nc := srv.fleet.Load(); nc != nil {
+		err = bus.Call(ctx, nc, bus.API(srv.cfg.Member, bus.UnknownUsers), &pb.UserNames{Names: added}, unknown)
 	}
 	if err != nil {
 		return "the fleet is out of reach, so the users' names were not checked; compare them with `sublet users`", nil

@@ -2,7 +2,7 @@ package reconcile
 
 import pb "github.com/sublet/sublet/proto/sublet/v1"
 
-// Directory is what an agent has been told of a directory, and what its disk and its keeper say.
+// Directory is what an agent has been told of a directory, and what its disk and its supervisor say.
 type Directory struct {
 	Name, BootID string
 	Order        *pb.Order

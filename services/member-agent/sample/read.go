@@ -8,7 +8,7 @@ import (
 
 	"github.com/prometheus/procfs"
 
-	"github.com/sublet/sublet/services/member-agent/proc"
+	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 )
 
 // reading is the machine's counters at one moment. Times are in seconds.
@@ -45,7 +45,7 @@ type task struct {
 // ticksPerSecond is USER_HZ, which is the same on every architecture that Go supports.
 const ticksPerSecond = 100
 
-func (s *Sampler) read(keeper proc.Tag) (reading, error) {
+func (s *Sampler) read(supervisor proc.Tag) (reading, error) {
 	r := reading{at: proc.Now(), stalled: map[string]float64{}, tasks: map[taskID]task{}}
 	stat, err := s.fs.Stat()
 	if err != nil {
@@ -65,7 +65,7 @@ func (s *Sampler) read(keeper proc.Tag) (reading, error) {
 		for _, pid := range pids {
 			s.readProcess(tag, pid, len(s.cpus) >= len(stat.CPU), r.tasks)
 		}
-		if tag.Guest() && tag.Keeper() == keeper {
+		if tag.Guest() && tag.Supervisor() == supervisor {
 			// No process of the run need have these mapped, so they stand as a task of their own.
 			if files, _ := proc.SharedFiles(pids); files > 0 {
 				r.tasks[taskID{id: pids[0]}] = task{tag: tag, memory: files}
@@ -73,7 +73,7 @@ func (s *Sampler) read(keeper proc.Tag) (reading, error) {
 		}
 	}
 	if s.last.tasks != nil && r.busy-s.last.busy >= fullAbove*(r.total-s.last.total) {
-		r.waiting = waitingThreads(found, keeper)
+		r.waiting = waitingThreads(found, supervisor)
 	}
 	r.doubled = s.doubled(found, r)
 	for _, resource := range []string{"cpu", "memory", "io"} {

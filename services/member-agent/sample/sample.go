@@ -15,7 +15,7 @@ import (
 
 	"github.com/sublet/sublet/internal/home"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/proc"
+	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 )
 
 // Sampler compares each reading with the one before.
@@ -25,7 +25,7 @@ type Sampler struct {
 	pageBytes uint64
 	finder    proc.Finder
 	last      reading
-	// neighbours remembers how much of each other keeper's cores are ours, for the moments between its short-lived guests.
+	// neighbours remembers how much of each other supervisor's cores are ours, for the moments between its short-lived guests.
 	neighbours map[proc.Tag]float64
 	// sharing is the part of each run's memory that its processes count more than once, to be measured again at shareAt.
 	sharing map[proc.Tag]float64
@@ -46,9 +46,9 @@ func New(root string, cpus []int) (*Sampler, error) {
 // MemoryBytes is the size of the machine's memory.
 func (s *Sampler) MemoryBytes() uint64 { return s.last.memoryTotal }
 
-// Take returns the load since the last call, and what each run of this keeper used.
-func (s *Sampler) Take(keeper proc.Tag) (*pb.Sample, map[proc.Tag]*pb.GuestUse, error) {
-	now, err := s.read(keeper)
+// Take returns the load since the last call, and what each run of this supervisor used.
+func (s *Sampler) Take(supervisor proc.Tag) (*pb.Sample, map[proc.Tag]*pb.GuestUse, error) {
+	now, err := s.read(supervisor)
 	if err != nil {
 		return nil, nil, err
 	}
@@ -56,7 +56,7 @@ func (s *Sampler) Take(keeper proc.Tag) (*pb.Sample, map[proc.Tag]*pb.GuestUse, 
 	if s.last = now; now.total <= before.total || now.at <= before.at {
 		return nil, nil, errors.New("no time has passed on the lent cores")
 	}
-	sample, uses := s.compare(before, now, keeper)
+	sample, uses := s.compare(before, now, supervisor)
 	return sample, uses, nil
 }
 
@@ -83,7 +83,7 @@ func spending(before, now reading, group func(proc.Tag) proc.Tag) map[proc.Tag]s
 	return groups
 }
 
-func (s *Sampler) compare(before, now reading, keeper proc.Tag) (*pb.Sample, map[proc.Tag]*pb.GuestUse) {
+func (s *Sampler) compare(before, now reading, supervisor proc.Tag) (*pb.Sample, map[proc.Tag]*pb.GuestUse) {
 	elapsed, capacity := (now.at - before.at).Seconds(), now.total-before.total
 	sample, uses := &pb.Sample{MemoryTotalBytes: now.memoryTotal}, map[proc.Tag]*pb.GuestUse{}
 	byRun, neighbours := spending(before, now, func(t proc.Tag) proc.Tag { return t }), map[proc.Tag]float64{}
@@ -93,9 +93,9 @@ func (s *Sampler) compare(before, now reading, keeper proc.Tag) (*pb.Sample, map
 		switch tagged += t.memory; {
 		case t.tag == proc.Own:
 			ours += (t.own - before.tasks[id].own) * t.onLent
-		case t.tag.Keeper() != keeper && t.tag.Guest():
-			neighbours[t.tag.Keeper()] = t.onLent
-		case t.tag.Keeper() != keeper:
+		case t.tag.Supervisor() != supervisor && t.tag.Guest():
+			neighbours[t.tag.Supervisor()] = t.onLent
+		case t.tag.Supervisor() != supervisor:
 			if _, ok := neighbours[t.tag]; !ok {
 				neighbours[t.tag] = s.neighbours[t.tag]
 			}
@@ -111,13 +111,13 @@ func (s *Sampler) compare(before, now reading, keeper proc.Tag) (*pb.Sample, map
 	}
 	addWanted(uses, before, now, len(s.cpus))
 	s.neighbours = neighbours
-	byKeeper := spending(before, now, proc.Tag.Keeper)
+	bySupervisor := spending(before, now, proc.Tag.Supervisor)
 	for tag, onLent := range neighbours {
-		ours += byKeeper[tag].seconds() * onLent
+		ours += bySupervisor[tag].seconds() * onLent
 	}
 
 	busy := min((now.busy-before.busy)/capacity, 1)
-	sample.CpuGuests, sample.CpuSublet = min(byKeeper[keeper].seconds()/capacity, 1), min(ours/capacity, 1)
+	sample.CpuGuests, sample.CpuSublet = min(bySupervisor[supervisor].seconds()/capacity, 1), min(ours/capacity, 1)
 	sample.CpuOwner = max(busy-sample.GetCpuGuests()-sample.GetCpuSublet(), 0)
 	used := now.memoryTotal - now.memoryAvailable
 	sample.MemoryOwnerBytes = used - min(used, tagged)

@@ -9,11 +9,11 @@ import (
 	"testing"
 	"time"
 
-	"github.com/sublet/sublet/services/member-agent/proc"
+	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 )
 
 func TestWhoseLoadItIs(t *testing.T) {
-	ours, theirs := proc.NewKeeperTag(), proc.NewKeeperTag()
+	ours, theirs := proc.NewSupervisorTag(), proc.NewSupervisorTag()
 	guest, neighbour := ours.NewRun(), theirs.NewRun()
 	type tasks = map[taskID]task
 	for name, c := range map[string]struct {
@@ -69,15 +69,15 @@ func TestMachineWithoutPSI(t *testing.T) {
 		t.Fatal(err)
 	}
 	write("stat", "cpu0 99 0 0 1 0 0 0 0 0 0\ncpu4000 140 0 110 130 0 0 0 20 0 0\n")
-	sample, _, err := s.Take(proc.NewKeeperTag())
+	sample, _, err := s.Take(proc.NewSupervisorTag())
 	if err != nil || fmt.Sprintf("%.2f", sample.GetCpuOwner()) != "0.50" || sample.CpuPressure != nil || sample.OwnerPressure != nil || sample.GetMemoryTotalBytes() != 1000<<10 {
 		t.Errorf("got %v, %v", sample, err)
 	}
 }
 
 func TestWhatAGuestWants(t *testing.T) {
-	keeper := proc.NewKeeperTag()
-	guest := keeper.NewRun()
+	supervisor := proc.NewSupervisorTag()
+	guest := supervisor.NewRun()
 	type waiting = map[proc.Tag]int
 	for name, c := range map[string]struct {
 		isNew       bool
@@ -98,7 +98,7 @@ func TestWhatAGuestWants(t *testing.T) {
 			before.tasks = nil
 		}
 		now := reading{at: time.Second, total: 2, tasks: map[taskID]task{{id: 1}: {tag: guest, own: c.used}}, waiting: c.now}
-		_, uses := (&Sampler{cpus: []int{0, 1}}).compare(before, now, keeper)
+		_, uses := (&Sampler{cpus: []int{0, 1}}).compare(before, now, supervisor)
 		got := "unknown"
 		if wanted := uses[guest].WantedCores; wanted != nil {
 			got = fmt.Sprintf("%.1f", *wanted)

@@ -6,7 +6,7 @@ import (
 	"time"
 
 	"github.com/sublet/sublet/internal/units"
-	"github.com/sublet/sublet/services/member-agent/proc"
+	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 )
 
 const (

@@ -6,7 +6,7 @@ import (
 	"github.com/prometheus/procfs"
 
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/proc"
+	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 )
 
 const (
@@ -17,10 +17,10 @@ const (
 )
 
 // waitingThreads counts a run that is held still as one thread, since the agent does that to guests that want CPU.
-func waitingThreads(found map[proc.Tag][]int, keeper proc.Tag) map[proc.Tag]int {
+func waitingThreads(found map[proc.Tag][]int, supervisor proc.Tag) map[proc.Tag]int {
 	waiting := map[proc.Tag]int{}
 	for tag, pids := range found {
-		if !tag.Guest() || tag.Keeper() != keeper {
+		if !tag.Guest() || tag.Supervisor() != supervisor {
 			continue
 		}
 		for _, pid := range pids {

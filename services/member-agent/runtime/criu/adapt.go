@@ -25,13 +25,13 @@ import (
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
-// An image says who a process was on the member that dumped it. Here it has another uid, and inherits its confinement, its tag and its priority.
-// None of this is a guard: without it CRIU would fail, for want of the privilege to do as the image says.
+// A dump says who a process was on the member that dumped it. Here it has another uid, and inherits its confinement, its tag and its priority.
+// None of this is a guard: without it CRIU would fail, for want of the privilege to do as the dump says.
 
 // wordBytes is the size of a magic number, and of the length before each entry.
 const wordBytes = 4
 
-// Adapt makes a copy of the image for a launch to restore, and returns its path. Memory is linked and not copied.
+// Adapt makes a copy of the dump for a launch to restore, and returns its path. Memory is linked and not copied.
 func (d *Dir) Adapt(l *pb.Launch) (string, error) {
 	d.Tree.Lend()
 	entries, err := os.ReadDir(d.files())
@@ -40,7 +40,7 @@ func (d *Dir) Adapt(l *pb.Launch) (string, error) {
 	}
 	for _, entry := range entries {
 		if err := adaptFile(filepath.Join(d.files(), entry.Name()), filepath.Join(d.adapted(), entry.Name()), l); err != nil {
-			return "", fmt.Errorf("%.80s in its image is damaged: %w", entry.Name(), err)
+			return "", fmt.Errorf("%.80s in its dump is damaged: %w", entry.Name(), err)
 		}
 	}
 	return d.adapted(), nil

@@ -26,16 +26,16 @@ import (
 )
 
 const (
-	// firstFD is the image's directory for a dump, and the guest's stdout for a restore, whose stderr follows.
+	// firstFD is the dump's directory for a dump, and the guest's stdout for a restore, whose stderr follows.
 	firstFD = 3
 	logFile = "criu.log"
-	// maxDeletedFile is the largest open file without a name that is copied into an image.
+	// maxDeletedFile is the largest open file without a name that is copied into a dump.
 	maxDeletedFile = 1<<32 - 1
 	// A dump is never called off, since CRIU runs code of its own in the guest and only it can take that out again. This bound is for one that hangs.
 	dumpWithin = 30 * time.Minute
 )
 
-// scratch are the directories that travel in an image, by the name of their archive.
+// scratch are the directories that travel in a dump, by the name of their archive.
 var scratch = map[string]string{"tmp.tar": sandbox.TmpPath, "shm.tar": sandbox.ShmPath}
 
 // Main is the process that a sandbox starts for a dump or a restore.
@@ -61,14 +61,14 @@ func Main(args []string) error {
 	case len(args) == 3 && args[0] == "restore":
 		return restore(args[1:])
 	}
-	return errors.New("its image does not name its output")
+	return errors.New("its dump does not name its output")
 }
 
 func dump(pid int32) error {
 	err := call((*criu.Criu).Dump, &rpc.CriuOpts{
 		ImagesDirFd: new(int32(firstFD)), Pid: &pid, LeaveStopped: new(true), LinkRemap: new(true), GhostLimit: new(uint32(maxDeletedFile)),
 	})
-	// CRIU gives an open file that has lost one of its names another, which only the image needs. Python's semaphores are such files.
+	// CRIU gives an open file that has lost one of its names another, which only the dump needs. Python's semaphores are such files.
 	defer func() {
 		links, _ := filepath.Glob(sandbox.ShmPath + "/link_remap.*") // The pattern is sound.
 		for _, link := range links {
@@ -103,7 +103,7 @@ func ownEntries(dir string) (names []string) {
 
 func restore(pipes []string) error {
 	for archive, dir := range scratch {
-		archive = filepath.Join(sandbox.ImagePath, archive)
+		archive = filepath.Join(sandbox.DumpPath, archive)
 		if _, err := os.Stat(archive); err == nil {
 			// The directory itself may be root's.
 			if err := tar(dir, "--extract", "--no-same-owner", "--same-permissions", "--strip-components=1", "--file="+archive); err != nil {
@@ -111,12 +111,12 @@ func restore(pipes []string) error {
 			}
 		}
 	}
-	images, err := os.Open(sandbox.ImagePath)
+	dumps, err := os.Open(sandbox.DumpPath)
 	if err != nil {
 		return err
 	}
-	defer images.Close()
-	opts := &rpc.CriuOpts{ImagesDirFd: new(int32(images.Fd()))}
+	defer dumps.Close()
+	opts := &rpc.CriuOpts{ImagesDirFd: new(int32(dumps.Fd()))}
 	for i, pipe := range pipes {
 		opts.InheritFd = append(opts.InheritFd, &rpc.InheritFd{Key: &pipe, Fd: new(int32(firstFD + i))})
 	}

@@ -2,7 +2,7 @@
 
 // Package criu turns a guest's processes into files with CRIU, and makes such files fit to be restored from.
 //
-// A guest can never write an image: it lies behind a directory that only root may enter, and is shown to a restore read-only.
+// A guest can never write a dump: it lies behind a directory that only root may enter, and is shown to a restore read-only.
 // Nor is one ever trusted, since it may come from any member. Package sandbox holds that line.
 package criu
 
@@ -18,19 +18,19 @@ import (
 	"github.com/sublet/sublet/internal/content"
 	"github.com/sublet/sublet/internal/home"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/proc"
+	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 )
 
 const (
 	format          = 1
 	descriptionFile = "sublet.pb"
-	// durable stands in the mark for a boot's id, once the image would outlast a power cut.
+	// durable stands in the mark for a boot's id, once the dump would outlast a power cut.
 	durable = "durable"
 	// maxParsed bounds each file that is read whole.
 	maxParsed = 64 << 20
 )
 
-// Dir is where one working directory's image is kept. It does not exist until there is one.
+// Dir is where one working directory's dump is kept. It does not exist until there is one.
 type Dir struct {
 	top string
 	// Tree is the part that travels.
@@ -55,13 +55,13 @@ func (d *Dir) Make() error {
 	return errors.Join(os.MkdirAll(d.top, 0o700), os.MkdirAll(d.files(), 0o755))
 }
 
-// Current reports whether there is an image, and nothing has run in the working directory since it was taken.
+// Current reports whether there is a dump, and nothing has run in the working directory since it was taken.
 func (d *Dir) Current() bool {
 	mark, err := os.ReadFile(d.mark())
 	return err == nil && (string(mark) == durable || string(mark) == proc.BootID())
 }
 
-// MarkCurrent does nothing if there is no image.
+// MarkCurrent does nothing if there is no dump.
 func (d *Dir) MarkCurrent() error {
 	if _, err := os.Stat(filepath.Join(d.files(), descriptionFile)); errors.Is(err, os.ErrNotExist) {
 		return nil
@@ -81,7 +81,7 @@ func (d *Dir) Outdate() error {
 	return home.SyncDir(d.top)
 }
 
-// Persist makes a current image outlast a power cut. It goes with all that the guest has written, so the whole file system is flushed.
+// Persist makes a current dump outlast a power cut. It goes with all that the guest has written, so the whole file system is flushed.
 func (d *Dir) Persist() error {
 	if mark, _ := os.ReadFile(d.mark()); string(mark) != proc.BootID() {
 		return nil
@@ -99,7 +99,7 @@ func (d *Dir) Persist() error {
 // Settle is Outdate for a guest that is about to be thawed, and so waits for any dump of it.
 func (d *Dir) Settle() error { return d.locked(d.Outdate) }
 
-// Clear removes the image. The directories stay, since a sandbox may have one mounted.
+// Clear removes the dump. The directories stay, since a sandbox may have one mounted.
 func (d *Dir) Clear() error { return d.locked(d.clear) }
 
 func (d *Dir) locked(do func() error) error {
@@ -130,7 +130,7 @@ func empty(dir string) (err error) {
 	return err
 }
 
-// lock opens the image's directory. A dump keeps that open, so this waits for one that an earlier agent has left going.
+// lock opens the dump's directory. A dump keeps that open, so this waits for one that an earlier agent has left going.
 func (d *Dir) lock() (*os.File, error) {
 	dir, err := os.Open(d.files())
 	if err != nil {
@@ -145,20 +145,20 @@ func (d *Dir) lock() (*os.File, error) {
 	return dir, nil
 }
 
-// Describe returns nil if there is no image.
+// Describe returns nil if there is no dump.
 func (d *Dir) Describe() (*pb.Image, error) {
 	data, err := readSmall(filepath.Join(d.files(), descriptionFile))
 	if errors.Is(err, os.ErrNotExist) {
 		return nil, nil
 	}
-	image := &pb.Image{}
-	if err = errors.Join(err, proto.Unmarshal(data, image)); err != nil {
-		return nil, fmt.Errorf("its image is damaged: %w", err)
+	dump := &pb.Image{}
+	if err = errors.Join(err, proto.Unmarshal(data, dump)); err != nil {
+		return nil, fmt.Errorf("its dump is damaged: %w", err)
 	}
-	if image.GetFormat() != format {
-		return nil, fmt.Errorf("its image has format %d and this release reads %d; upgrade sublet", image.GetFormat(), format)
+	if dump.GetFormat() != format {
+		return nil, fmt.Errorf("its dump has format %d and this release reads %d; upgrade sublet", dump.GetFormat(), format)
 	}
-	return image, nil
+	return dump, nil
 }
 
 func readSmall(path string) ([]byte, error) {
@@ -168,13 +168,13 @@ func readSmall(path string) ([]byte, error) {
 	return os.ReadFile(path)
 }
 
-// Plain returns a manifest of an image with modes of our own choosing. It refuses anything but files, since root will open them by name.
+// Plain returns a manifest of a dump with modes of our own choosing. It refuses anything but files, since root will open them by name.
 func Plain(manifest *pb.Manifest) (*pb.Manifest, error) {
 	plain := proto.CloneOf(manifest)
 	plain.Entries[0].Mode = 0o755
 	for _, entry := range plain.GetEntries()[1:] {
 		if entry.Mode = 0o644; entry.GetKind() != pb.EntryKind_ENTRY_KIND_FILE {
-			return nil, fmt.Errorf("its image holds %.80q, which is no plain file", entry.GetPath())
+			return nil, fmt.Errorf("its dump holds %.80q, which is no plain file", entry.GetPath())
 		}
 	}
 	return plain, nil

@@ -15,15 +15,15 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/proc"
+	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 	"github.com/sublet/sublet/services/member-agent/runtime/sandbox"
 )
 
-// Memory matches the files that hold nearly all of an image. CRIU only ever adds to their ends.
+// Memory matches the files that hold nearly all of a dump. CRIU only ever adds to their ends.
 const Memory = "pages-*.img"
 
-// Dump replaces the image with one of a portable run whose processes, which are these, stand still. It leaves them so. Its errors read after "as".
-// follow, if given, runs beside it from when the last image is gone, and must return soon after written is closed.
+// Dump replaces the dump with one of a portable run whose processes, which are these, stand still. It leaves them so. Its errors read after "as".
+// follow, if given, runs beside it from when the last dump is gone, and must return soon after written is closed.
 func (d *Dir) Dump(run *pb.Run, pids []int, follow func(written <-chan struct{})) error {
 	pids = slices.DeleteFunc(slices.Clone(pids), func(pid int) bool { return pid == int(run.GetSandboxPid()) || !proc.Living(pid) })
 	if err := Obstacle(run, pids); err != nil {
@@ -46,12 +46,12 @@ func (d *Dir) Dump(run *pb.Run, pids []int, follow func(written <-chan struct{})
 	if follow != nil {
 		following.Go(func() { follow(written) })
 	}
-	image, err := describe(run, pids)
+	dump, err := describe(run, pids)
 	if err == nil {
 		err = dumpInto(dir, run)
 	}
 	if err == nil {
-		err = d.finish(image)
+		err = d.finish(dump)
 	}
 	close(written)
 	following.Wait()
@@ -75,7 +75,7 @@ func dumpInto(dir *os.File, run *pb.Run) error {
 
 func describe(run *pb.Run, pids []int) (*pb.Image, error) {
 	l, parking := run.GetLaunch(), run.GetParking()
-	image := &pb.Image{
+	dump := &pb.Image{
 		Format: format, Work: l.GetPortable().GetDigest(), Platform: l.GetPortable().GetPlatform(), Pid: run.GetInnerPid(), Ports: l.GetPorts(),
 		Monotonic: proc.Clock(pids[0], unix.CLOCK_MONOTONIC), Boottime: proc.Clock(pids[0], unix.CLOCK_BOOTTIME),
 		Mapped: mappedFiles(pids, l.GetView().GetWorkdir()), GpuBytes: map[string]uint64{},
@@ -85,21 +85,21 @@ func describe(run *pb.Run, pids []int) (*pb.Image, error) {
 		if err != nil {
 			return nil, errEnded
 		}
-		image.Pipes = append(image.Pipes, pipe)
+		dump.Pipes = append(dump.Pipes, pipe)
 	}
 	for _, card := range l.GetAllowance().GetGpus() {
 		// It may not have been put back on a card since its last restore.
 		known := cmp.Or(parking.GetGpusBefore()[card], card)
-		image.Gpus, image.GpuBytes[known] = append(image.Gpus, known), parking.GetGpuBytes()[card]
+		dump.Gpus, dump.GpuBytes[known] = append(dump.Gpus, known), parking.GetGpuBytes()[card]
 	}
 	for _, pid := range parking.GetGpuProcesses() {
-		image.GpuProcesses = append(image.GpuProcesses, proc.InnerID(int(pid)))
+		dump.GpuProcesses = append(dump.GpuProcesses, proc.InnerID(int(pid)))
 	}
-	return image, nil
+	return dump, nil
 }
 
-// finish takes the files from the guest's uid, and adds the description, without which they are no image.
-func (d *Dir) finish(image *pb.Image) error {
+// finish takes the files from the guest's uid, and adds the description, without which they are no dump.
+func (d *Dir) finish(dump *pb.Image) error {
 	entries, err := os.ReadDir(d.files())
 	for _, entry := range entries {
 		if !entry.Type().IsRegular() {
@@ -108,7 +108,7 @@ func (d *Dir) finish(image *pb.Image) error {
 		name := filepath.Join(d.files(), entry.Name())
 		err = errors.Join(err, os.Lchown(name, 0, 0), os.Chmod(name, 0o644))
 	}
-	data, errEncode := proto.Marshal(image)
+	data, errEncode := proto.Marshal(dump)
 	if err = errors.Join(err, errEncode); err != nil {
 		return err
 	}

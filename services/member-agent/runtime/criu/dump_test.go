@@ -8,7 +8,7 @@ import (
 	"testing"
 
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/proc"
+	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 )
 
 func TestSandboxWhoseIDHasChangedHandsIsLeftAloneAndNotKeptOpen(t *testing.T) {
@@ -20,7 +20,7 @@ func TestSandboxWhoseIDHasChangedHandsIsLeftAloneAndNotKeptOpen(t *testing.T) {
 		return len(fds)
 	}
 	before := open()
-	err := dumpInto(nil, &pb.Run{SandboxPid: int32(os.Getpid()), Tag: uint64(proc.NewKeeperTag().NewRun())})
+	err := dumpInto(nil, &pb.Run{SandboxPid: int32(os.Getpid()), Tag: uint64(proc.NewSupervisorTag().NewRun())})
 	if after := open(); !errors.Is(err, errEnded) || after != before {
 		t.Errorf("got %v, with %d descriptors open and %d before", err, after, before)
 	}

@@ -62,10 +62,10 @@ func mappedFiles(pids []int, workdir string) (files []*pb.MappedFile) {
 	return files
 }
 
-// Misfit names a file that an image has mapped and this machine does not have alike, or returns "". It reads after the member's name.
-// Only the paths that shows passes are looked at, or an image could ask after any file of the owner's.
-func Misfit(image *pb.Image, shows func(path string) bool) string {
-	for _, file := range image.GetMapped()[:min(len(image.GetMapped()), maxMapped)] {
+// Misfit names a file that a dump has mapped and this machine does not have alike, or returns "". It reads after the member's name.
+// Only the paths that shows passes are looked at, or a dump could ask after any file of the owner's.
+func Misfit(dump *pb.Image, shows func(path string) bool) string {
+	for _, file := range dump.GetMapped()[:min(len(dump.GetMapped()), maxMapped)] {
 		path, here := string(file.GetPath()), ""
 		if shows(path) {
 			here = fingerprint(path, unix.RESOLVE_NO_SYMLINKS)

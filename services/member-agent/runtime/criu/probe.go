@@ -23,7 +23,7 @@ import (
 
 	"github.com/sublet/sublet/internal/content"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/proc"
+	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 	"github.com/sublet/sublet/services/member-agent/runtime/sandbox"
 )
 

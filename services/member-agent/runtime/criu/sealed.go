@@ -13,12 +13,12 @@ import (
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
-// In the store an image is a directory of two files. One is its manifest, sealed. The other is its distinct chunks, in
+// In the store a dump is a directory of two files. One is its manifest, sealed. The other is its distinct chunks, in
 // the manifest's order, each encrypted under its own hash: so a chunk that has not changed is not stored again, and the
 // sealed hashes vouch for all the rest.
 const sealedManifest, sealedChunks = "manifest.sealed", "chunks.sealed"
 
-// Seal returns what to store for an image, and the reader of its chunks.
+// Seal returns what to store for a dump, and the reader of its chunks.
 func Seal(ctx context.Context, key seal.Key, plain *pb.Manifest, read content.Reader) (*pb.Manifest, content.Reader, error) {
 	listing, err := seal.To(key.Public(), plain)
 	if err != nil {
@@ -33,7 +33,7 @@ func Seal(ctx context.Context, key seal.Key, plain *pb.Manifest, read content.Re
 		hash := content.HashOf(chunk.GetHash())
 		data := read(hash)
 		if data == nil {
-			return nil, nil, errors.New("its image changed while it was being encrypted")
+			return nil, nil, errors.New("its dump changed while it was being encrypted")
 		}
 		if plainHashes[appendChunk(body, key.Crypt(hash[:], data))] = hash; ctx.Err() != nil {
 			return nil, nil, ctx.Err()
@@ -60,7 +60,7 @@ func appendChunk(file *pb.Entry, data []byte) content.Hash {
 	return hash
 }
 
-// IsSealed is false for an image that was stored in format 1.
+// IsSealed is false for a dump that was stored in format 1.
 func IsSealed(stored *pb.Manifest) bool {
 	entries := stored.GetEntries()
 	return len(entries) == 3 && string(entries[1].GetPath()) == sealedChunks &&
@@ -71,7 +71,7 @@ func IsSealed(stored *pb.Manifest) bool {
 func Unseal(ctx context.Context, key seal.Key, stored *pb.Manifest, store content.Source) (*pb.Manifest, content.Source, error) {
 	body, head := stored.GetEntries()[1], stored.GetEntries()[2]
 	if head.GetSize() > maxParsed {
-		return nil, nil, errors.New("its image lists too much")
+		return nil, nil, errors.New("its dump lists too much")
 	}
 	var listing []byte
 	for _, batch := range content.Batches(head.GetChunks()) {
@@ -90,11 +90,11 @@ func Unseal(ctx context.Context, key seal.Key, stored *pb.Manifest, store conten
 		err = content.Check(plain)
 	}
 	if err != nil {
-		return nil, nil, fmt.Errorf("its image cannot be opened: %w", err)
+		return nil, nil, fmt.Errorf("its dump cannot be opened: %w", err)
 	}
 	chunks, source := content.Chunks(plain), opener{key, store, map[content.Hash]content.Hash{}}
 	if len(chunks) != len(body.GetChunks()) {
-		return nil, nil, errors.New("its image is damaged: it has other chunks than it lists")
+		return nil, nil, errors.New("its dump is damaged: it has other chunks than it lists")
 	}
 	for i, chunk := range chunks {
 		source.storedAs[content.HashOf(chunk.GetHash())] = content.HashOf(body.GetChunks()[i].GetHash())
@@ -102,7 +102,7 @@ func Unseal(ctx context.Context, key seal.Key, stored *pb.Manifest, store conten
 	return plain, source, nil
 }
 
-// opener supplies an image's chunks from a store that has them encrypted.
+// opener supplies a dump's chunks from a store that has them encrypted.
 type opener struct {
 	key      seal.Key
 	store    content.Source

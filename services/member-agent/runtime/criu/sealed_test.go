@@ -33,7 +33,7 @@ func TestAStoredImageShowsNothingAndSharesWhatIsUnchanged(t *testing.T) {
 		stored, read, err := Seal(t.Context(), key, scanned.Manifest, tree.Read)
 		must(err)
 		if must(content.Check(stored)); IsSealed(scanned.Manifest) || !IsSealed(stored) {
-			t.Fatal("a plain image is not told from a sealed one")
+			t.Fatal("a plain dump is not told from a sealed one")
 		}
 		for _, chunk := range content.Chunks(stored) {
 			hash := content.HashOf(chunk.GetHash())

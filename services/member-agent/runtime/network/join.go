@@ -33,7 +33,7 @@ type stream interface {
 }
 
 // readWith waits for something to read before it takes a buffer, so an idle socket costs no memory. io.Copy would hold
-// a pipe for each, out of a budget that a rootless keeper shares with the machine's owner.
+// a pipe for each, out of a budget that a rootless supervisor shares with the machine's owner.
 func readWith(c syscall.RawConn, read func(fd int, into []byte) (int, error), use func([]byte)) error {
 	var (
 		buffer *[bufferBytes]byte

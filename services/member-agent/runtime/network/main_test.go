@@ -45,7 +45,7 @@ func TestMain(m *testing.M) {
 	}
 }
 
-// startMember uses a user namespace, so it has no more rights than a rootless keeper.
+// startMember uses a user namespace, so it has no more rights than a rootless supervisor.
 func startMember() error {
 	cmd := &exec.Cmd{Path: "/proc/self/exe", Args: os.Args, Env: append(os.Environ(), isMember+"=1")}
 	cmd.Stdout, cmd.Stderr = os.Stdout, os.Stderr

@@ -23,7 +23,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/proc"
+	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 )
 
 const (

@@ -13,7 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/proc"
+	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 )
 
 // The first process starts every dump, since CRIU has to run in the guest's namespaces.

@@ -17,8 +17,8 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/proc"
 	"github.com/sublet/sublet/services/member-agent/runtime/network"
+	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 )
 
 // Main is a sandbox's first process. It returns once no other is left.
@@ -32,7 +32,7 @@ func Main() {
 		syscall.CloseOnExec(fd)
 	}
 	news := os.NewFile(newsFD, "news")
-	tell := func(item *pb.SandboxNews) { _, _ = protodelim.MarshalTo(news, item) } // The keeper has died, and its successor stops the run.
+	tell := func(item *pb.SandboxNews) { _, _ = protodelim.MarshalTo(news, item) } // The supervisor has died, and its successor stops the run.
 	guest, err := setUp()
 	if err != nil {
 		tell(&pb.SandboxNews{News: &pb.SandboxNews_Failure{Failure: strings.ToValidUTF8(err.Error(), "?")}})
@@ -116,10 +116,10 @@ func enter(l *pb.Launch) error {
 	} else if err := unix.Prctl(unix.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0); err != nil {
 		return err
 	}
-	return becomeTenant(l)
+	return becomeUser(l)
 }
 
-func becomeTenant(l *pb.Launch) error {
+func becomeUser(l *pb.Launch) error {
 	if l.GetSandbox() == nil {
 		if err := becomeOwner(l); err != nil {
 			return err

@@ -22,8 +22,8 @@ import (
 )
 
 const (
-	asKeeper = "--as-keeper"
-	guestUID = 0x7fff_0000
+	asSupervisor = "--as-supervisor"
+	guestUID     = 0x7fff_0000
 )
 
 // tester is this binary, where any uid can run it.
@@ -35,7 +35,7 @@ func TestMain(m *testing.M) {
 	switch os.Args[len(os.Args)-1] {
 	case Argument:
 		Main()
-	case asKeeper:
+	case asSupervisor:
 		err = keep()
 	default:
 		err = runTests(m)
@@ -58,7 +58,7 @@ func runTests(m *testing.M) error {
 	return errors.Join(err, os.RemoveAll(dir))
 }
 
-// keep stands in for a keeper, in a process of its own so that it can have another uid. It fails unless the command succeeds.
+// keep stands in for a supervisor, in a process of its own so that it can have another uid. It fails unless the command succeeds.
 func keep() error {
 	l := &pb.Launch{}
 	data, err := io.ReadAll(os.Stdin)
@@ -102,12 +102,12 @@ func keep() error {
 	return errCopy
 }
 
-// machine is a directory with a guest's own directories in it. Its keeper is root only if the guest is to have a uid of its own.
+// machine is a directory with a guest's own directories in it. Its supervisor is root only if the guest is to have a uid of its own.
 type machine struct {
-	t      *testing.T
-	dir    string
-	keeper *syscall.Credential
-	launch *pb.Launch
+	t          *testing.T
+	dir        string
+	supervisor *syscall.Credential
+	launch     *pb.Launch
 }
 
 func newMachine(t *testing.T, layers *pb.Confinement) *machine {
@@ -120,7 +120,7 @@ func newMachine(t *testing.T, layers *pb.Confinement) *machine {
 	}
 	// A test's own directory has too long a path for sockets.
 	dir, err := os.MkdirTemp("", "sublet-box-")
-	m := &machine{t: t, dir: dir, keeper: guesttest.Ordinary()}
+	m := &machine{t: t, dir: dir, supervisor: guesttest.Ordinary()}
 	m.must(errors.Join(err, os.Chmod(dir, 0o755)))
 	t.Cleanup(func() { m.must(os.RemoveAll(dir)) })
 	box := &pb.Sandbox{Confinement: proto.CloneOf(layers), User: "alice", Home: m.mkdir("home"), Tmp: m.mkdir("tmp")}
@@ -132,7 +132,7 @@ func newMachine(t *testing.T, layers *pb.Confinement) *machine {
 		m.launch.Network = &pb.Network{}
 	}
 	if layers.GetUids() {
-		m.keeper, m.launch.Uid, m.launch.Gid = nil, guestUID, guestUID
+		m.supervisor, m.launch.Uid, m.launch.Gid = nil, guestUID, guestUID
 	}
 	m.share(filepath.Dir(tester), false)
 	return m
@@ -164,15 +164,15 @@ func (m *machine) run(command ...string) string {
 	m.launch.Command = command
 	data, err := proto.Marshal(m.launch)
 	m.must(err)
-	keeper := exec.CommandContext(m.t.Context(), tester, asKeeper)
-	keeper.Stdin, keeper.Dir, keeper.SysProcAttr = bytes.NewReader(data), m.dir, &syscall.SysProcAttr{Credential: m.keeper}
-	if sys := keeper.SysProcAttr; m.launch.GetNetwork() != nil && m.launch.GetUid() == 0 {
-		if InUserNamespace(sys, network.Capabilities...); m.keeper != nil {
+	supervisor := exec.CommandContext(m.t.Context(), tester, asSupervisor)
+	supervisor.Stdin, supervisor.Dir, supervisor.SysProcAttr = bytes.NewReader(data), m.dir, &syscall.SysProcAttr{Credential: m.supervisor}
+	if sys := supervisor.SysProcAttr; m.launch.GetNetwork() != nil && m.launch.GetUid() == 0 {
+		if InUserNamespace(sys, network.Capabilities...); m.supervisor != nil {
 			sys.UidMappings = []syscall.SysProcIDMap{{ContainerID: guesttest.Nobody, HostID: guesttest.Nobody, Size: 1}}
 			sys.GidMappings, sys.GidMappingsEnableSetgroups = sys.UidMappings, true
 		}
 	}
-	output, err := keeper.CombinedOutput()
+	output, err := supervisor.CombinedOutput()
 	if !errors.As(err, new(*exec.ExitError)) {
 		m.must(err)
 	}

@@ -13,7 +13,7 @@ import (
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
-// MountCapabilities let a keeper that is not root build the owner's views, in a user namespace of its own.
+// MountCapabilities let a supervisor that is not root build the owner's views, in a user namespace of its own.
 var MountCapabilities = []uintptr{unix.CAP_SYS_ADMIN, unix.CAP_SYS_CHROOT, unix.CAP_DAC_OVERRIDE}
 
 // CanMount reports whether this process may make a mount namespace.

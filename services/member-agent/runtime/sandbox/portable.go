@@ -15,9 +15,9 @@ import (
 
 // What a portable guest has besides its directory and HOME.
 const (
-	TmpPath   = Root + "/tmp"
-	CRIUPath  = Root + "/criu"
-	ImagePath = Root + "/image"
+	TmpPath  = Root + "/tmp"
+	CRIUPath = Root + "/criu"
+	DumpPath = Root + "/image"
 	// ShmPath is its own too.
 	ShmPath = "/dev/shm"
 )
@@ -42,7 +42,7 @@ func (v *view) addPortable(p *pb.Portable) error {
 	if p == nil {
 		return nil
 	}
-	sources := map[string]string{TmpPath: p.GetTmp(), CRIUPath: p.GetCriu(), ImagePath: p.GetImageDir()}
+	sources := map[string]string{TmpPath: p.GetTmp(), CRIUPath: p.GetCriu(), DumpPath: p.GetImageDir()}
 	// A CRIU that brings its own libraries has them beside it.
 	if _, err := os.Stat(p.GetCriu() + ".d"); err == nil {
 		sources[CRIUPath+".d"] = p.GetCriu() + ".d"
@@ -68,12 +68,12 @@ func setUpPortable(l *pb.Launch) (guest int, err error) {
 		return restore(l)
 	}
 	if err == nil {
-		err = errors.Join(SkipReservedPIDs(), becomeTenant(l))
+		err = errors.Join(SkipReservedPIDs(), becomeUser(l))
 	}
 	if err != nil {
 		return 0, fmt.Errorf("its sandbox failed: %w", err)
 	}
-	// CRIU dumps neither a file from another mount namespace, such as the keeper's /dev/null, nor part of a session.
+	// CRIU dumps neither a file from another mount namespace, such as the supervisor's /dev/null, nor part of a session.
 	attr := &syscall.ProcAttr{Files: []uintptr{0, 1, 2}, Sys: &syscall.SysProcAttr{Setsid: true}}
 	if l.GetAttachment() == nil {
 		null, err := os.OpenFile(os.DevNull, os.O_RDWR, 0)

@@ -18,10 +18,10 @@ import (
 	"golang.org/x/sys/unix"
 
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/proc"
+	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 )
 
-// An image is another machine's word, and CRIU does as it says. So CRIU is run as the guest would be: under its uid, in its view,
+// A dump is another machine's word, and CRIU does as it says. So CRIU is run as the guest would be: under its uid, in its view,
 // and behind Landlock and the filter, which whatever it makes inherits. All that it has besides is the capability to choose process ids.
 
 // CRIUArgument is the first argument with which this program calls on CRIU, and self is how it is found from inside a sandbox.
@@ -74,7 +74,7 @@ func awaitCRIU(pid int, stdout *os.File) error {
 
 // restore leaves the processes stopped.
 func restore(l *pb.Launch) (guest int, err error) {
-	image := l.GetPortable().GetImage()
+	dump := l.GetPortable().GetImage()
 	complaints, stdout, err := os.Pipe()
 	if err != nil {
 		return 0, err
@@ -82,12 +82,12 @@ func restore(l *pb.Launch) (guest int, err error) {
 	defer complaints.Close()
 	pid, err := proc.OnSpareThread(func() (int, error) {
 		defer stdout.Close()
-		if err := cmp.Or(continueClocks(image), restrictThread(l)); err != nil {
+		if err := cmp.Or(continueClocks(dump), restrictThread(l)); err != nil {
 			return 0, err
 		}
-		return callCRIU(l, []uintptr{unix.CAP_CHECKPOINT_RESTORE}, stdout, []uintptr{1, 2}, append([]string{"restore"}, image.GetPipes()...)...)
+		return callCRIU(l, []uintptr{unix.CAP_CHECKPOINT_RESTORE}, stdout, []uintptr{1, 2}, append([]string{"restore"}, dump.GetPipes()...)...)
 	})
-	if err = errors.Join(err, becomeTenant(l)); err != nil {
+	if err = errors.Join(err, becomeUser(l)); err != nil {
 		return 0, fmt.Errorf("its sandbox failed: %w", err)
 	}
 	// This process takes all the others with it.
@@ -98,17 +98,17 @@ func restore(l *pb.Launch) (guest int, err error) {
 	if err != nil {
 		return 0, fmt.Errorf("its process could not be restored: %w", err)
 	}
-	return int(image.GetPid()), nil
+	return int(dump.GetPid()), nil
 }
 
-// continueClocks has the calling thread's children find the clocks where the image left them. Each machine counts from its own boot,
+// continueClocks has the calling thread's children find the clocks where the dump left them. Each machine counts from its own boot,
 // and a sleep that was to end at some reading would otherwise last for days.
-func continueClocks(image *pb.Image) error {
+func continueClocks(dump *pb.Image) error {
 	if err := unix.Unshare(unix.CLONE_NEWTIME); err != nil {
 		return fmt.Errorf("making a time namespace: %w", err)
 	}
 	var offsets []byte
-	for clock, then := range map[int32]int64{unix.CLOCK_MONOTONIC: image.GetMonotonic(), unix.CLOCK_BOOTTIME: image.GetBoottime()} {
+	for clock, then := range map[int32]int64{unix.CLOCK_MONOTONIC: dump.GetMonotonic(), unix.CLOCK_BOOTTIME: dump.GetBoottime()} {
 		offset := unix.NsecToTimespec(then - proc.Clock(0, clock))
 		offsets = fmt.Appendln(offsets, clock, offset.Sec, offset.Nsec)
 	}
@@ -118,13 +118,13 @@ func continueClocks(image *pb.Image) error {
 // inspectRestored makes sure that CRIU's capability has gone with it.
 func inspectRestored(l *pb.Launch) error {
 	if err := errors.Join(unix.Kill(-1, unix.SIGSTOP), unix.Kill(int(l.GetPortable().GetImage().GetPid()), 0)); err != nil || l.GetPortable().GetImage().GetPid() <= reservedPIDs {
-		return errors.New("the image does not hold its first process")
+		return errors.New("the dump does not hold its first process")
 	}
 	threads, err := filepath.Glob("/proc/[0-9]*/task/*")
 	for _, thread := range threads {
 		id, _ := strconv.Atoi(filepath.Base(thread)) // The kernel named it.
 		if l.GetUid() != 0 && !strings.HasPrefix(thread, "/proc/1/") && slices.ContainsFunc(proc.Status(id)["CapPrm"], func(set string) bool { return strings.Trim(set, "0") != "" }) {
-			return errors.New("the image has kept a privilege")
+			return errors.New("the dump has kept a privilege")
 		}
 	}
 	return err

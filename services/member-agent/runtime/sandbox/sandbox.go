@@ -3,16 +3,16 @@
 // Package sandbox gives guests the same paths on every member, and confines the work of users other than its owner.
 //
 // A confined command is started by a small first process, this same program run with Argument. That process sets up
-// whichever layers the member has, starts the command, reaps what it leaves, and tells the keeper how it ended.
+// whichever layers the member has, starts the command, reaps what it leaves, and tells the supervisor how it ended.
 //
 //   - A uid for each user, where the agent is root.
 //   - Mount, PID and IPC namespaces, in which nothing exists but what the guest may reach. Without root they lie in a user namespace.
 //   - Landlock, which holds the same line without namespaces, from version 6 for signals and abstract sockets too, and from 9 for all sockets.
 //   - A seccomp filter, which keeps the guest's tag on it and the kernel's keyrings from it.
-//   - A network of its own, which the keeper has put it in. That makes abstract sockets private too.
+//   - A network of its own, which the supervisor has put it in. That makes abstract sockets private too.
 //
 // Work that moves as a process is started in the same way even if it is the owner's, for the sake of the namespaces alone.
-// The rest of the owner's work has only a mount namespace, which the keeper builds with EnterOwnersView.
+// The rest of the owner's work has only a mount namespace, which the supervisor builds with EnterOwnersView.
 package sandbox
 
 import (

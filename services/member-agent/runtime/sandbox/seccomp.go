@@ -47,7 +47,7 @@ func filter() []bpf.Instruction {
 		when(absent, test{numberAt, bpf.JumpGreaterOrEqual, x32Calls}),
 		// No namespace covers the keyrings of a session, which may hold the owner's Kerberos tickets.
 		when(absent, call(unix.SYS_KEYCTL)), when(absent, call(unix.SYS_ADD_KEY)), when(absent, call(unix.SYS_REQUEST_KEY)),
-		// This limit holds the tag by which the keeper knows the guest.
+		// This limit holds the tag by which the supervisor knows the guest.
 		when(refused, call(unix.SYS_SETRLIMIT), locks(0)),
 		when(refused, call(unix.SYS_PRLIMIT64), locks(1), test{argumentsAt + 16, bpf.JumpNotEqual, 0}),
 		when(refused, call(unix.SYS_PRLIMIT64), locks(1), test{argumentsAt + 20, bpf.JumpNotEqual, 0}),

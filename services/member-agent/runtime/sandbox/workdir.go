@@ -14,7 +14,7 @@ import (
 
 	"github.com/sublet/sublet/internal/home"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/proc"
+	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 )
 
 // Where a guest finds its things, on every member. Only Root may exist outside its namespace, as an empty directory.

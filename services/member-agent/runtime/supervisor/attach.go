@@ -15,7 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/proc"
+	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 )
 
 // ErrNoGuest means that the guest beside which a command was to run is parked, is stopping or has ended.
@@ -30,7 +30,7 @@ func (c *Client) Attach(l *pb.Launch) (ends []*os.File, err error) {
 	})
 }
 
-// callForFiles takes them by a socket of their own, on which the keeper need not wait for an agent that may be frozen.
+// callForFiles takes them by a socket of their own, on which the supervisor need not wait for an agent that may be frozen.
 func (c *Client) callForFiles(request func(replyTo string) *pb.KeeperRequest) ([]*os.File, error) {
 	socket, err := unix.Socket(unix.AF_UNIX, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, 0)
 	if err != nil {
@@ -68,7 +68,7 @@ func receiveEnds(socket int) (ends []*os.File, err error) {
 	}
 	messages, err := unix.ParseSocketControlMessage(control[:n])
 	for _, message := range messages {
-		fds, _ := unix.ParseUnixRights(&message) // The keeper sends nothing else.
+		fds, _ := unix.ParseUnixRights(&message) // The supervisor sends nothing else.
 		for _, fd := range fds {
 			err = errors.Join(err, unix.SetNonblock(fd, true))
 			ends = append(ends, os.NewFile(uintptr(fd), "attachment"))
@@ -91,20 +91,20 @@ func closeAll(files []*os.File) {
 }
 
 // attach decides in the loop that also stops guests, so that no command can start behind a stop's back.
-func (k *keeper) attach(l *pb.Launch) (*run, error) {
-	guest := k.runs[l.GetAttachment().GetGuest()]
+func (s *supervisor) attach(l *pb.Launch) (*run, error) {
+	guest := s.runs[l.GetAttachment().GetGuest()]
 	if guest == nil || guest.GetEnded() || guest.stopping() || guest.GetParking() != nil {
 		return nil, ErrNoGuest
 	}
-	r, err := k.launch(l)
+	r, err := s.launch(l)
 	if err == nil {
-		r.caller, guest.attached = k.agent, append(guest.attached, r)
+		r.caller, guest.attached = s.agent, append(guest.attached, r)
 	}
 	return r, err
 }
 
 // connectToAgent returns the child's stdin, stdout and stderr, having sent the agent their other ends.
-func (k *keeper) connectToAgent(l *pb.Launch) ([]*os.File, error) {
+func (s *supervisor) connectToAgent(l *pb.Launch) ([]*os.File, error) {
 	files, ends, err := openEnds(l.GetAttachment())
 	defer closeAll(ends)
 	if err != nil {
@@ -115,11 +115,11 @@ func (k *keeper) connectToAgent(l *pb.Launch) ([]*os.File, error) {
 			_ = f.Chown(int(l.GetUid()), int(l.GetGid())) // Only opening it anew, as /dev/stdout, needs this.
 		}
 	}
-	return files, k.sendFiles(l.GetAttachment().GetSocket(), ends)
+	return files, s.sendFiles(l.GetAttachment().GetSocket(), ends)
 }
 
 // sendFiles answers callForFiles.
-func (k *keeper) sendFiles(replyTo string, files []*os.File) error {
+func (s *supervisor) sendFiles(replyTo string, files []*os.File) error {
 	var fds []int
 	for _, f := range files {
 		fds = append(fds, int(f.Fd()))
@@ -129,7 +129,7 @@ func (k *keeper) sendFiles(replyTo string, files []*os.File) error {
 		return err
 	}
 	defer func() { _ = unix.Close(socket) }()
-	return atSocket(k.dir, replyTo, func(at unix.Sockaddr) error {
+	return atSocket(s.dir, replyTo, func(at unix.Sockaddr) error {
 		return unix.Sendmsg(socket, []byte{0}, unix.UnixRights(fds...), at, 0)
 	})
 }
@@ -156,13 +156,13 @@ func openEnds(a *pb.Attachment) (child, agent []*os.File, err error) {
 	return child, agent, nil
 }
 
-func (k *keeper) tendAttached(r *run) {
-	if r.caller != nil && r.caller != k.agent {
-		k.stop(r, "was stopped, as its agent has gone")
+func (s *supervisor) tendAttached(r *run) {
+	if r.caller != nil && r.caller != s.agent {
+		s.stop(r, "was stopped, as its agent has gone")
 	}
 	if r.attached = slices.DeleteFunc(r.attached, (*run).isEnded); r.stopping() {
 		for _, other := range r.attached {
-			k.stop(other, "was stopped, as its guest "+r.GetDetail())
+			s.stop(other, "was stopped, as its guest "+r.GetDetail())
 		}
 	}
 }

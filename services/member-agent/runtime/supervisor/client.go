@@ -33,25 +33,25 @@ const (
 	dialEvery   = 5 * time.Millisecond
 )
 
-// ErrUnreachable means that a request may or may not have been carried out. Once the keeper is reached again, its runs say which.
-var ErrUnreachable = errors.New("the keeper is out of reach")
+// ErrUnreachable means that a request may or may not have been carried out. Once the supervisor is reached again, its runs say which.
+var ErrUnreachable = errors.New("the supervisor is out of reach")
 
-// Client is an agent's connection to its keeper, with a copy of the keeper's runs.
+// Client is an agent's connection to its supervisor, with a copy of the supervisor's runs.
 type Client struct {
 	Dir string
-	// Command runs a keeper, given its directory as a last argument.
+	// Command runs a supervisor, given its directory as a last argument.
 	Command []string
 	// Changed is called, from one goroutine, after runs have changed or printed, or the connection has come or gone.
 	// It is given the directories of those that have started or ended.
 	Changed func(directories []string, connection bool)
-	// UserNamespace starts a keeper in one, where it can mount without being root.
+	// UserNamespace starts a supervisor in one, where it can mount without being root.
 	UserNamespace bool
 
 	writing sync.Mutex
 	mu      sync.Mutex
 	conn    net.Conn
 	fault   error
-	// noMounts is true of a keeper that would overlook a launch's view, or fail it.
+	// noMounts is true of a supervisor that would overlook a launch's view, or fail it.
 	noMounts bool
 	// noNetworks is true of one that would leave a confined guest in the machine's network.
 	noNetworks bool
@@ -62,7 +62,7 @@ type Client struct {
 	waiting map[uint64]chan error
 }
 
-// Keep stays connected until ctx ends, and starts a keeper whenever there is none.
+// Keep stays connected until ctx ends, and starts a supervisor whenever there is none.
 func (c *Client) Keep(ctx context.Context) {
 	for pause := time.Duration(0); bus.Pause(ctx, pause); {
 		conn, err := c.reach(ctx)
@@ -88,7 +88,7 @@ func (c *Client) reach(ctx context.Context) (net.Conn, error) {
 		if exited == nil {
 			var err error
 			if exited, err = c.start(logPath); err != nil {
-				return nil, fmt.Errorf("starting its keeper: %w", err)
+				return nil, fmt.Errorf("starting its supervisor: %w", err)
 			}
 		}
 		if !bus.Pause(ctx, pause) {
@@ -101,14 +101,14 @@ func (c *Client) reach(ctx context.Context) (net.Conn, error) {
 		case err := <-exited:
 			if err != nil {
 				said, _ := os.ReadFile(logPath)
-				return nil, fmt.Errorf("its keeper failed (%w): %.300s", err, bytes.TrimSpace(said))
+				return nil, fmt.Errorf("its supervisor failed (%w): %.300s", err, bytes.TrimSpace(said))
 			}
 			// Another has the lock. That one is most likely on its way out, but one that has lost its socket stays.
 			exited, pause = nil, min(2*pause, time.Second)
 		default:
 		}
 	}
-	return nil, fmt.Errorf("its keeper did not answer; see %s", logPath)
+	return nil, fmt.Errorf("its supervisor did not answer; see %s", logPath)
 }
 
 func (c *Client) start(logPath string) (<-chan error, error) {
@@ -183,21 +183,21 @@ func (c *Client) absorb(conn net.Conn, update *pb.KeeperUpdate) (directories []s
 	return directories, connected
 }
 
-// Fault says why there is no keeper, if one cannot be started.
+// Fault says why there is no supervisor, if one cannot be started.
 func (c *Client) Fault() error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	return c.fault
 }
 
-// Mounts reports whether the keeper that was last reached can give a launch its view.
+// Mounts reports whether the supervisor that was last reached can give a launch its view.
 func (c *Client) Mounts() bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	return !c.noMounts
 }
 
-// Runs returns the runs that pass. current is false while the keeper is out of reach, when they may be out of date.
+// Runs returns the runs that pass. current is false while the supervisor is out of reach, when they may be out of date.
 func (c *Client) Runs(keep func(*pb.Run) bool) (runs []*pb.Run, current bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -281,8 +281,8 @@ func (c *Client) Renew(keys []string, until time.Duration) error {
 	return c.call(&pb.KeeperRequest{Request: &pb.KeeperRequest_Renew{Renew: &pb.Renew{Keys: keys, Until: int64(until)}}})
 }
 
-// Hush holds some runs still for a moment. It promises nothing, and gives way to a stop, a freeze or a parking.
-func (c *Client) Hush(keys []string, until time.Duration) error {
+// Throttle holds some runs still for a moment. It promises nothing, and gives way to a stop, a freeze or a parking.
+func (c *Client) Throttle(keys []string, until time.Duration) error {
 	return c.call(&pb.KeeperRequest{Request: &pb.KeeperRequest_Hush{Hush: &pb.Renew{Keys: keys, Until: int64(until)}}})
 }
 
@@ -308,7 +308,7 @@ func (c *Client) Forget(keys ...string) error {
 		}
 		delete(c.runs, key)
 		for _, name := range []string{l.GetDirectory(), l.GetPlacement()} {
-			if c.keys[name] = slices.DeleteFunc(c.keys[name], func(k string) bool { return k == key }); len(c.keys[name]) == 0 {
+			if c.keys[name] = slices.DeleteFunc(c.keys[name], func(s string) bool { return s == key }); len(c.keys[name]) == 0 {
 				delete(c.keys, name)
 			}
 		}

@@ -8,7 +8,7 @@ import (
 	"time"
 
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/proc"
+	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 )
 
 // Restoring reports whether a run is being restored, or failed to be. Either way nothing of its guest has run.
@@ -26,7 +26,7 @@ func (c *Client) Hold(hold *pb.HoldRun) error {
 	return c.call(&pb.KeeperRequest{Request: &pb.KeeperRequest_Hold{Hold: hold}})
 }
 
-func (k *keeper) hold(r *run, req *pb.HoldRun) error {
+func (s *supervisor) hold(r *run, req *pb.HoldRun) error {
 	if r == nil || r.GetEnded() || r.stopping() {
 		return ErrNoGuest
 	}
@@ -37,7 +37,7 @@ func (k *keeper) hold(r *run, req *pb.HoldRun) error {
 	} else if req.GetAttempt() != r.GetLaunch().GetAttempt() {
 		// The leader has counted the time that it ran under its last attempt.
 		r.ParkedFor = cmp.Or(r.GetParkedAt(), now) - r.GetStartedAt()
-		for _, other := range k.runs {
+		for _, other := range s.runs {
 			if !other.GetEnded() && other.GetLaunch().GetDirectory() == r.GetLaunch().GetDirectory() {
 				other.Launch.Attempt, moved = req.GetAttempt(), append(moved, other)
 			}
@@ -52,45 +52,45 @@ func (k *keeper) hold(r *run, req *pb.HoldRun) error {
 	for _, other := range moved {
 		update.Runs = append(update.Runs, other.record())
 	}
-	k.agent.send(update)
-	if err := k.note(r.Run); err != nil {
-		k.log.Error("cannot record a hold", "error", err)
+	s.agent.send(update)
+	if err := s.note(r.Run); err != nil {
+		s.log.Error("cannot record a hold", "error", err)
 	}
 	return nil
 }
 
 // up takes the news that a portable run has its command. A restored one is left stopped, so that it either runs with this on record or has not run at all.
-func (k *keeper) up(r *run, pid int32) {
+func (s *supervisor) up(r *run, pid int32) {
 	restored := Restoring(r.Run)
 	if restored && r.stopping() {
 		return
 	}
 	if r.InnerPid, r.UpAt = pid, int64(proc.Now()); restored {
-		pids, err := k.looker()(r)
+		pids, err := s.looker()(r)
 		r.setParking(offCards(r.GetLaunch(), pids))
 		// A session that is new would compete with the owner as an equal.
 		proc.Idle.Set(pids, r.GetLaunch().GetCpus())
-		if err != nil || k.carryOn(r) != nil {
-			k.stop(r, "was stopped, as its processes could not be listed")
+		if err != nil || s.carryOn(r) != nil {
+			s.stop(r, "was stopped, as its processes could not be listed")
 		}
 	}
-	k.agent.send(&pb.KeeperUpdate{Runs: []*pb.Run{r.record()}})
+	s.agent.send(&pb.KeeperUpdate{Runs: []*pb.Run{r.record()}})
 }
 
-// offCards describes processes whose GPU memory came with their image as parked, so that they are put back like any others.
+// offCards describes processes whose GPU memory came with their dump as parked, so that they are put back like any others.
 func offCards(l *pb.Launch, pids []int) *pb.Parking {
-	image, cards := l.GetPortable().GetImage(), l.GetAllowance().GetGpus()
-	if len(image.GetGpuProcesses()) == 0 {
+	dump, cards := l.GetPortable().GetImage(), l.GetAllowance().GetGpus()
+	if len(dump.GetGpuProcesses()) == 0 {
 		return nil
 	}
 	parking := &pb.Parking{GpuBytes: map[string]uint64{}, GpusBefore: map[string]string{}}
 	for _, pid := range pids {
-		if slices.Contains(image.GetGpuProcesses(), proc.InnerID(pid)) {
+		if slices.Contains(dump.GetGpuProcesses(), proc.InnerID(pid)) {
 			parking.GpuProcesses = append(parking.GpuProcesses, int32(pid))
 		}
 	}
-	for i, before := range image.GetGpus()[:min(len(cards), len(image.GetGpus()))] {
-		if parking.GpuBytes[cards[i]] = image.GetGpuBytes()[before]; !slices.Equal(cards, image.GetGpus()) {
+	for i, before := range dump.GetGpus()[:min(len(cards), len(dump.GetGpus()))] {
+		if parking.GpuBytes[cards[i]] = dump.GetGpuBytes()[before]; !slices.Equal(cards, dump.GetGpus()) {
 			parking.GpusBefore[cards[i]] = before
 		}
 	}

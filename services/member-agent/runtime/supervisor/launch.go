@@ -13,42 +13,42 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/proc"
+	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 	"github.com/sublet/sublet/services/member-agent/runtime/sandbox"
 )
 
 // launch starts a command. One that cannot start becomes a run that has ended, with the reason.
-func (k *keeper) launch(l *pb.Launch) (*run, error) {
-	if r := k.runs[l.GetKey()]; r != nil {
+func (s *supervisor) launch(l *pb.Launch) (*run, error) {
+	if r := s.runs[l.GetKey()]; r != nil {
 		return r, nil
 	}
-	if k.closing {
-		return nil, errors.New("the keeper is shutting down")
+	if s.closing {
+		return nil, errors.New("the supervisor is shutting down")
 	}
 	// The command and its environment are needed only now, and are nothing to leave on disk.
 	kept := proto.CloneOf(l)
 	kept.Command, kept.Env, kept.Masked, kept.Sandbox = nil, nil, nil, nil
 	r := &run{
-		Run:        &pb.Run{Format: recordFormat, Launch: kept, BootId: k.bootID, Tag: uint64(k.unusedTag()), StartedAt: int64(proc.Now()), StartedUnix: time.Now().UnixNano()},
+		Run:        &pb.Run{Format: recordFormat, Launch: kept, BootId: s.bootID, Tag: uint64(s.unusedTag()), StartedAt: int64(proc.Now()), StartedUnix: time.Now().UnixNano()},
 		leaseUntil: time.Duration(l.GetLeaseUntil()),
 	}
 	// The record comes first, so that no process ever runs which a successor would not know of.
-	if err := k.journal.add(r.Run); err != nil {
+	if err := s.journal.add(r.Run); err != nil {
 		return nil, err
 	}
-	k.runs[l.GetKey()] = r
-	k.living.Add(1)
-	if err := k.fork(r, l); err != nil {
+	s.runs[l.GetKey()] = r
+	s.living.Add(1)
+	if err := s.fork(r, l); err != nil {
 		r.neverStarted(err.Error())
-		k.finish(r)
+		s.finish(r)
 	}
 	return r, nil
 }
 
-func (k *keeper) unusedTag() proc.Tag {
+func (s *supervisor) unusedTag() proc.Tag {
 	for {
-		tag, used := k.tag.NewRun(), false
-		for _, r := range k.runs {
+		tag, used := s.tag.NewRun(), false
+		for _, r := range s.runs {
 			used = used || r.tag() == tag
 		}
 		if !used {
@@ -57,11 +57,11 @@ func (k *keeper) unusedTag() proc.Tag {
 	}
 }
 
-func (k *keeper) fork(r *run, l *pb.Launch) error {
-	files, err := k.connect(r, l)
+func (s *supervisor) fork(r *run, l *pb.Launch) error {
+	files, err := s.connect(r, l)
 	defer closeAll(files)
 	if err == nil {
-		err = k.joinNetwork(r)
+		err = s.joinNetwork(r)
 	}
 	if err != nil {
 		return err
@@ -74,7 +74,7 @@ func (k *keeper) fork(r *run, l *pb.Launch) error {
 		defer proc.AllowMostFiles()()
 	}
 	r.confined = l.GetSandbox() != nil || l.GetPortable() != nil
-	r.pid, err = k.onOwnThread(l, func() (pid int, err error) {
+	r.pid, err = s.onOwnThread(l, func() (pid int, err error) {
 		if r.network != nil {
 			if err := r.network.Enter(); err != nil {
 				return 0, err
@@ -84,11 +84,11 @@ func (k *keeper) fork(r *run, l *pb.Launch) error {
 			return 0, err
 		}
 		if r.confined {
-			pid, err = k.forkConfined(r, l, fds)
+			pid, err = s.forkConfined(r, l, fds)
 		} else {
 			pid, err = forkPlain(l, fds)
 		}
-		return pid, errors.Join(err, proc.Wear(k.tag))
+		return pid, errors.Join(err, proc.Wear(s.tag))
 	})
 	if r.pid == 0 {
 		return err
@@ -99,7 +99,7 @@ func (k *keeper) fork(r *run, l *pb.Launch) error {
 	proc.Begin(r.pid)
 	// A guest that is parked takes its GPU memory into its own, which a cgroup would kill it for.
 	if limit := l.GetAllowance().GetMemoryBytes(); limit > 0 && len(l.GetAllowance().GetGpus()) == 0 {
-		k.limit(r, limit)
+		s.limit(r, limit)
 	}
 	// Whatever it forked before that is caught by a second look.
 	r.unheld = true
@@ -126,22 +126,22 @@ func forkPlain(l *pb.Launch, fds []uintptr) (int, error) {
 }
 
 // forkConfined does not wait for the sandbox, which at idle priority may take long to start its command.
-func (k *keeper) forkConfined(r *run, l *pb.Launch, fds []uintptr) (int, error) {
+func (s *supervisor) forkConfined(r *run, l *pb.Launch, fds []uintptr) (int, error) {
 	pid, news, err := sandbox.Start(l, fds)
 	if err != nil {
 		return 0, fmt.Errorf("its sandbox failed: %w", err)
 	}
-	go sandbox.Follow(news, func(item *pb.SandboxNews) { k.news <- sandboxNews{r, item} })
+	go sandbox.Follow(news, func(item *pb.SandboxNews) { s.news <- sandboxNews{r, item} })
 	return pid, nil
 }
 
 // connect returns the child's descriptors: stdin, stdout, stderr, and for a run with a lease, a tripwire.
-func (k *keeper) connect(r *run, l *pb.Launch) (files []*os.File, err error) {
+func (s *supervisor) connect(r *run, l *pb.Launch) (files []*os.File, err error) {
 	if l.GetAttachment() != nil {
-		return k.connectToAgent(l)
+		return s.connectToAgent(l)
 	}
 	if r.GetLaunch().GetLogSubject() != "" {
-		r.spool = newSpool(RunDir(k.dir, r.GetLaunch().GetKey()), k.segmentBytes, k.wake.Raise)
+		r.spool = newSpool(RunDir(s.dir, r.GetLaunch().GetKey()), s.segmentBytes, s.wake.Raise)
 		r.spool.patient.Store(l.GetPatient())
 	}
 	for _, stream := range []pb.LogStream{pb.LogStream_LOG_STREAM_UNSPECIFIED, pb.LogStream_LOG_STREAM_STDOUT, pb.LogStream_LOG_STREAM_STDERR} {
@@ -187,7 +187,7 @@ func openNull() (*os.File, error) {
 	return os.NewFile(uintptr(fd), os.DevNull), nil
 }
 
-// arm has the kernel kill a process group when the keeper's end of a pipe closes. A dead keeper enforces no lease,
+// arm has the kernel kill a process group when the supervisor's end of a pipe closes. A dead supervisor enforces no lease,
 // and the parent-death signal reaches only its own child. It holds while any of the guest keeps the descriptor open.
 func arm(watched *os.File, group int) {
 	for _, call := range [][2]int{{unix.F_SETOWN, -group}, {unix.F_SETSIG, int(unix.SIGKILL)}, {unix.F_SETFL, unix.O_ASYNC}} {

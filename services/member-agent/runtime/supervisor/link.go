@@ -12,7 +12,7 @@ import (
 	"google.golang.org/protobuf/encoding/protodelim"
 
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/proc"
+	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 )
 
 const (
@@ -41,8 +41,8 @@ type request struct {
 	from *link
 }
 
-// link is the keeper's end of a connection. Sending never blocks: an agent that is frozen must not hold up a lease.
-// Its methods allow a nil receiver, for a keeper that has no agent.
+// link is the supervisor's end of a connection. Sending never blocks: an agent that is frozen must not hold up a lease.
+// Its methods allow a nil receiver, for a supervisor that has no agent.
 type link struct {
 	conn   net.Conn
 	unsent chan *pb.KeeperUpdate

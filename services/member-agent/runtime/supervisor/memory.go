@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"github.com/sublet/sublet/internal/units"
-	"github.com/sublet/sublet/services/member-agent/proc"
+	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 )
 
 // The kernel kills one process when memory runs out. The rest of the run would then carry on as if it had finished, or
@@ -17,46 +17,46 @@ import (
 const killFollowsWithin = time.Second
 
 // limit puts a run that has just been forked into a cgroup of its own, if that can be done.
-func (k *keeper) limit(r *run, bytes uint64) {
-	if r.Cgroup = k.cgroups().Limit(r.tag(), r.pid, bytes); r.GetCgroup() == "" {
+func (s *supervisor) limit(r *run, bytes uint64) {
+	if r.Cgroup = s.cgroups().Limit(r.tag(), r.pid, bytes); r.GetCgroup() == "" {
 		return
 	}
 	proc.OnOOM(r.GetCgroup(), func() {
 		r.warnedUntil.Store(int64(proc.Now() + killFollowsWithin))
-		k.wake.Raise()
+		s.wake.Raise()
 	})
 }
 
 // watchMemory looks at every run if all is set, and otherwise at those that the kernel has warned of.
 // It returns how soon it needs another look.
-func (k *keeper) watchMemory(now time.Duration, all bool) time.Duration {
+func (s *supervisor) watchMemory(now time.Duration, all bool) time.Duration {
 	if all {
-		k.findVictims()
+		s.findVictims()
 	}
 	sleep := restTick
-	for _, r := range k.runs {
+	for _, r := range s.runs {
 		warned := !r.GetEnded() && now < time.Duration(r.warnedUntil.Load())
 		if warned {
 			sleep = eagerTick
 		}
 		if warned || all && !r.GetEnded() {
-			k.checkCgroup(r)
+			s.checkCgroup(r)
 		}
 	}
 	return sleep
 }
 
 // settleMemory is the last look at a run that has no process left, which may yet turn its success into a failure.
-func (k *keeper) settleMemory(r *run) {
+func (s *supervisor) settleMemory(r *run) {
 	if r.GetCgroup() != "" {
-		k.checkCgroup(r)
+		s.checkCgroup(r)
 		proc.Dissolve(r.GetCgroup())
-	} else if k.oom.Risen() {
-		k.findVictims()
+	} else if s.oom.Risen() {
+		s.findVictims()
 	}
 }
 
-func (k *keeper) checkCgroup(r *run) {
+func (s *supervisor) checkCgroup(r *run) {
 	if r.GetCgroup() == "" {
 		return
 	}
@@ -64,36 +64,36 @@ func (k *keeper) checkCgroup(r *run) {
 		return
 	}
 	if limit := r.GetLaunch().GetAllowance().GetMemoryBytes(); limit > 0 {
-		k.endForMemory(r, "was killed, having run out of the "+units.Size(limit)+" of memory that it booked")
+		s.endForMemory(r, "was killed, having run out of the "+units.Size(limit)+" of memory that it booked")
 	} else {
-		k.endForMemory(r, killedByKernel)
+		s.endForMemory(r, killedByKernel)
 	}
 }
 
 const killedByKernel = "was killed by the kernel, as its member ran out of memory"
 
-func (k *keeper) findVictims() {
+func (s *supervisor) findVictims() {
 	peaks := map[proc.Tag]uint64{}
-	for _, r := range k.runs {
+	for _, r := range s.runs {
 		if r.peakBytes > 0 && !r.GetEnded() && r.GetCgroup() == "" {
 			peaks[r.tag()], r.peakBytes = r.peakBytes, 0
 		}
 	}
-	victims := k.oom.Look(k.unlimited, peaks)
-	for _, r := range k.runs {
+	victims := s.oom.Look(s.unlimited, peaks)
+	for _, r := range s.runs {
 		if !r.GetEnded() && slices.Contains(victims, r.tag()) {
-			k.endForMemory(r, killedByKernel)
+			s.endForMemory(r, killedByKernel)
 		}
 	}
 }
 
 // unlimited lists the machine's guests, but for those that have a cgroup to speak for them or that we have killed.
-func (k *keeper) unlimited() map[proc.Tag][]int {
-	if k.living.Load() == 0 {
+func (s *supervisor) unlimited() map[proc.Tag][]int {
+	if s.living.Load() == 0 {
 		return nil
 	}
-	found, _ := k.finder.Find() // Then only runs that have ended can be told of.
-	for _, r := range k.runs {
+	found, _ := s.finder.Find() // Then only runs that have ended can be told of.
+	for _, r := range s.runs {
 		if r.GetCgroup() != "" || r.GetKilled() {
 			delete(found, r.tag())
 		}
@@ -102,13 +102,13 @@ func (k *keeper) unlimited() map[proc.Tag][]int {
 }
 
 // endForMemory overrules how a run has exited, but not the reason for which sublet was already stopping it.
-func (k *keeper) endForMemory(r *run, why string) {
+func (s *supervisor) endForMemory(r *run, why string) {
 	// The process that was killed may have been saving.
 	if r.catching, r.Caught = false, false; r.stopping() && !r.GetExited() {
 		return
 	}
 	if !r.stopping() {
-		k.beginStop(r, proc.Now())
+		s.beginStop(r, proc.Now())
 	}
 	r.Succeeded, r.Exited, r.ExitCode, r.Detail, r.killAt = false, false, ExitOverLimit, why, 0
 }

@@ -15,9 +15,9 @@ import (
 	"github.com/sublet/sublet/services/member-agent/runtime/network"
 )
 
-// The keeper carries guests' traffic, so that their connections outlive the agent as they do.
+// The supervisor carries guests' traffic, so that their connections outlive the agent as they do.
 
-var errNoNetworks = errors.New("its member's keeper is from a release that gives guests no network of their own; " +
+var errNoNetworks = errors.New("its member's supervisor is from a release that gives guests no network of their own; " +
 	"drain that member, and restart its agent")
 
 // sharedNetwork lasts while any run is in it.
@@ -27,18 +27,18 @@ type sharedNetwork struct {
 }
 
 // joinNetwork gives a run the network that its launch names, if any.
-func (k *keeper) joinNetwork(r *run) (err error) {
+func (s *supervisor) joinNetwork(r *run) (err error) {
 	l := r.GetLaunch()
 	if l.GetNetwork() == nil {
 		return nil
 	}
-	shared := k.networks[l.GetNetwork().GetName()]
+	shared := s.networks[l.GetNetwork().GetName()]
 	if shared == nil {
 		shared = &sharedNetwork{}
 		if shared.Network, err = network.Open(l.GetNetwork()); err != nil {
 			return fmt.Errorf("it could not be given a network: %w", err)
 		}
-		k.networks[l.GetNetwork().GetName()] = shared
+		s.networks[l.GetNetwork().GetName()] = shared
 	}
 	shared.runs++
 	if r.network = shared; l.GetKind() != pb.RunKind_RUN_KIND_GUEST {
@@ -50,21 +50,21 @@ func (k *keeper) joinNetwork(r *run) (err error) {
 	return nil
 }
 
-func (k *keeper) leaveNetwork(r *run) {
+func (s *supervisor) leaveNetwork(r *run) {
 	if r.withdrawPorts != nil {
 		r.withdrawPorts()
 	}
 	if r.network != nil {
 		if r.network.runs--; r.network.runs == 0 {
 			r.network.Close()
-			delete(k.networks, r.GetLaunch().GetNetwork().GetName())
+			delete(s.networks, r.GetLaunch().GetNetwork().GetName())
 		}
 	}
 	r.network, r.withdrawPorts = nil, nil
 }
 
-func (k *keeper) openSocket(req *pb.OpenSocket) error {
-	r := k.runs[req.GetGuest()]
+func (s *supervisor) openSocket(req *pb.OpenSocket) error {
+	r := s.runs[req.GetGuest()]
 	if r == nil || r.network == nil {
 		return ErrNoGuest
 	}
@@ -73,7 +73,7 @@ func (k *keeper) openSocket(req *pb.OpenSocket) error {
 		return err
 	}
 	defer socket.Close()
-	return k.sendFiles(req.GetReplyTo(), []*os.File{socket})
+	return s.sendFiles(req.GetReplyTo(), []*os.File{socket})
 }
 
 // Dial connects to an address as a guest's own processes would.

@@ -7,11 +7,11 @@ import (
 	"os"
 	"path/filepath"
 
-	"github.com/sublet/sublet/services/member-agent/proc"
+	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 )
 
-// Original returns the directory of a keeper that runs on this machine and of which dir is a copy, or "". The two
-// have one tag, so a keeper in dir would take the other's guests for its predecessor's, and stop them.
+// Original returns the directory of a supervisor that runs on this machine and of which dir is a copy, or "". The two
+// have one tag, so a supervisor in dir would take the other's guests for its predecessor's, and stop them.
 func Original(dir string) string {
 	own, err := os.Stat(dir)
 	tag := Tag(dir)

@@ -9,7 +9,7 @@ import (
 	"time"
 
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/proc"
+	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 )
 
 // Ran is how long a run has been going, without the time that it was parked.
@@ -24,27 +24,27 @@ func Ran(run *pb.Run, now time.Duration) time.Duration {
 
 // park records how a run stands, and stops or continues its processes to match. Unlike a freeze it has no end of its own:
 // with no agent to say that the owner has left, the guest stays out of their way.
-func (k *keeper) park(r *run, parking *pb.Parking) error {
+func (s *supervisor) park(r *run, parking *pb.Parking) error {
 	if r == nil || r.GetEnded() {
 		return nil
 	}
-	held := r.GetParking().GetStill() || r.frozenUntil != 0 || r.hushedUntil != 0
-	r.frozenUntil, r.hushedUntil = 0, 0
+	held := r.GetParking().GetStill() || r.frozenUntil != 0 || r.throttledUntil != 0
+	r.frozenUntil, r.throttledUntil = 0, 0
 	r.setParking(parking)
 	var err error
 	switch {
 	case r.GetParking().GetStill():
-		err = k.holdStill(r)
+		err = s.holdStill(r)
 	case held:
-		err = k.carryOn(r)
+		err = s.carryOn(r)
 	}
 	if err != nil && r.GetParking() != nil {
 		// The agent asks again.
 		r.Parking.Still = held
 	}
 	// A full disk must not keep an owner waiting.
-	if errRecord := k.note(r.Run); errRecord != nil {
-		k.log.Error("cannot record a parking", "error", errRecord)
+	if errRecord := s.note(r.Run); errRecord != nil {
+		s.log.Error("cannot record a parking", "error", errRecord)
 	}
 	return err
 }
@@ -63,34 +63,34 @@ func (r *run) setParking(parking *pb.Parking) {
 }
 
 // holdStill does not wait to see processes stop, which at idle priority can take long. With the signal pending, none starts another.
-func (k *keeper) holdStill(r *run) error {
+func (s *supervisor) holdStill(r *run) error {
 	signalled := map[int]bool{}
 	for deadline := proc.Now() + freezeWithin; proc.Now() < deadline; {
-		pids, err := k.looker()(r)
+		pids, err := s.looker()(r)
 		if pids = slices.DeleteFunc(pids, func(pid int) bool { return signalled[pid] }); len(pids) == 0 {
 			return err
 		}
 		for _, pid := range pids {
 			signalled[pid] = true
-			k.signal(r, pid, syscall.SIGSTOP)
+			s.signal(r, pid, syscall.SIGSTOP)
 		}
 	}
 	return errors.New("the guest keeps starting processes")
 }
 
-func (k *keeper) carryOn(r *run) error { return k.signalAll(r, k.looker(), syscall.SIGCONT) }
+func (s *supervisor) carryOn(r *run) error { return s.signalAll(r, s.looker(), syscall.SIGCONT) }
 
-func (k *keeper) signalAll(r *run, look func(*run) ([]int, error), signal syscall.Signal) error {
+func (s *supervisor) signalAll(r *run, look func(*run) ([]int, error), signal syscall.Signal) error {
 	pids, err := look(r)
-	k.signalEach(r, pids, signal)
+	s.signalEach(r, pids, signal)
 	return err
 }
 
-func (k *keeper) hush(keys []string, until time.Duration) {
-	look := k.looker()
+func (s *supervisor) throttle(keys []string, until time.Duration) {
+	look := s.looker()
 	for _, key := range keys {
-		if r := k.runs[key]; r != nil && !r.GetEnded() && !r.stopping() && r.GetParking() == nil && r.frozenUntil == 0 && !InCRIU(r.Run) && k.signalAll(r, look, syscall.SIGSTOP) == nil {
-			r.hushedUntil = until
+		if r := s.runs[key]; r != nil && !r.GetEnded() && !r.stopping() && r.GetParking() == nil && r.frozenUntil == 0 && !InCRIU(r.Run) && s.signalAll(r, look, syscall.SIGSTOP) == nil {
+			r.throttledUntil = until
 		}
 	}
 }

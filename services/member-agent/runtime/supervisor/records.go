@@ -13,7 +13,7 @@ import (
 
 	"github.com/sublet/sublet/internal/home"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/proc"
+	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 )
 
 const sentFile = "sent"
@@ -36,7 +36,7 @@ func RecordSent(runDir string, offset uint64) {
 	}
 }
 
-// Tag returns the tag of the keeper that uses dir, or 0 before its first start.
+// Tag returns the tag of the supervisor that uses dir, or 0 before its first start.
 func Tag(dir string) proc.Tag {
 	text, _ := os.ReadFile(filepath.Join(dir, "tag"))
 	if n, err := strconv.ParseUint(strings.TrimSpace(string(text)), 10, 64); err == nil && proc.Tag(n).Valid() {
@@ -45,82 +45,82 @@ func Tag(dir string) proc.Tag {
 	return 0
 }
 
-// loadTag keeps one tag across restarts, so that a keeper recognises its predecessor's guests.
+// loadTag keeps one tag across restarts, so that a supervisor recognises its predecessor's guests.
 func loadTag(dir string) (proc.Tag, error) {
 	if tag := Tag(dir); tag != 0 {
 		return tag, nil
 	}
-	tag := proc.NewKeeperTag()
+	tag := proc.NewSupervisorTag()
 	return tag, home.WriteFile(filepath.Join(dir, "tag"), fmt.Appendln(nil, uint64(tag)))
 }
 
-func (k *keeper) records() (records []*pb.Run) {
-	for _, r := range k.runs {
+func (s *supervisor) records() (records []*pb.Run) {
+	for _, r := range s.runs {
 		records = append(records, r.record())
 	}
 	return records
 }
 
-func (k *keeper) forget(keys []string) (err error) {
+func (s *supervisor) forget(keys []string) (err error) {
 	var gone []*pb.Run
 	for _, key := range keys {
-		if r := k.runs[key]; r.isEnded() {
-			if delete(k.runs, key); r.GetOutputBytes() > 0 {
-				err = errors.Join(err, os.RemoveAll(RunDir(k.dir, key)))
+		if r := s.runs[key]; r.isEnded() {
+			if delete(s.runs, key); r.GetOutputBytes() > 0 {
+				err = errors.Join(err, os.RemoveAll(RunDir(s.dir, key)))
 			}
 			gone = append(gone, &pb.Run{Format: recordFormat, Launch: &pb.Launch{Key: key}, Forgotten: true})
 		}
 	}
-	return errors.Join(err, k.note(gone...))
+	return errors.Join(err, s.note(gone...))
 }
 
-func (k *keeper) note(records ...*pb.Run) error {
-	err := k.journal.add(records...)
-	if k.journal.overgrown() {
-		err = errors.Join(err, k.journal.rewrite(k.records()))
+func (s *supervisor) note(records ...*pb.Run) error {
+	err := s.journal.add(records...)
+	if s.journal.overgrown() {
+		err = errors.Join(err, s.journal.rewrite(s.records()))
 	}
 	return err
 }
 
-// recover takes over from an earlier keeper. Guests that outlived it have lost their output pipes and
+// recover takes over from an earlier supervisor. Guests that outlived it have lost their output pipes and
 // their parent, so they are asked to save and stop, and the leader starts them again.
-func (k *keeper) recover() error {
-	journal, records, damaged, err := openJournal(k.dir)
+func (s *supervisor) recover() error {
+	journal, records, damaged, err := openJournal(s.dir)
 	if err != nil {
 		return err
 	}
-	if k.journal = journal; damaged {
-		k.log.Warn("setting aside the damaged end of the journal", "in", journal.path+".damaged")
+	if s.journal = journal; damaged {
+		s.log.Warn("setting aside the damaged end of the journal", "in", journal.path+".damaged")
 	}
-	dirs, _ := os.ReadDir(RunDir(k.dir, "")) // Nothing has been printed yet.
+	dirs, _ := os.ReadDir(RunDir(s.dir, "")) // Nothing has been printed yet.
 	for _, dir := range dirs {
 		if records[dir.Name()] == nil {
-			_ = os.RemoveAll(RunDir(k.dir, dir.Name())) // The next keeper tries again.
+			_ = os.RemoveAll(RunDir(s.dir, dir.Name())) // The next supervisor tries again.
 		}
 	}
-	known := map[proc.Tag]bool{k.tag: true}
+	known := map[proc.Tag]bool{s.tag: true}
 	for key, record := range records {
 		r := &run{Run: record}
-		k.runs[key], known[r.tag()] = r, true
+		s.runs[key], known[r.tag()] = r, true
 		if r.GetEnded() {
 			continue
 		}
-		k.living.Add(1)
-		r.StopAt, r.OutputBytes = 0, spooledBytes(RunDir(k.dir, key))
+		s.living.Add(1)
+		r.StopAt, r.OutputBytes = 0, spooledBytes(RunDir(s.dir, key))
 		switch {
-		case r.GetBootId() != k.bootID:
-			k.stop(r, "ended when its machine restarted")
+		case r.GetBootId() != s.bootID:
+			s.stop(r, "ended when its machine restarted")
 		case r.GetLaunch().GetLeaseUntil() != 0:
 			// Nobody knows how much of its lease is left.
-			k.interrupt(r, "was killed, as its keeper died", -r.GetLaunch().GetStop().GetGrace().AsDuration())
+			s.interrupt(r, "was killed, as its supervisor died", -r.GetLaunch().GetStop().GetGrace().AsDuration())
 		default:
-			k.stop(r, "was stopped, as its keeper died")
+			s.stop(r, "was stopped, as its supervisor died")
 		}
 	}
-	found, err := k.finder.Find()
+	found, err := s.finder.Find()
 	for tag, pids := range found {
 		for _, pid := range pids {
-			if tag.Keeper() == k.tag && !known[tag] {
+			if tag.Supervisor() == s.tag && !known[tag] {
 				proc.Signal(pid, tag, syscall.SIGKILL)
 			}
 		}

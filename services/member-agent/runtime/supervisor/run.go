@@ -17,7 +17,7 @@ import (
 
 	"github.com/sublet/sublet/internal/units"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/proc"
+	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 )
 
 // SaveWithin is the most of its grace that a guest may spend at its host's cost, whatever it has asked for.
@@ -48,8 +48,8 @@ type run struct {
 	// reaped is of the first process, and marked says that whatever that forked at once has been made to die first too.
 	reaped, marked bool
 	// unheld asks for its priority to be set again soon.
-	unheld                                       bool
-	leaseUntil, frozenUntil, hushedUntil, killAt time.Duration
+	unheld                                          bool
+	leaseUntil, frozenUntil, throttledUntil, killAt time.Duration
 	stopper
 	// peakBytes is the most that any of its processes held, from when the first is reaped until that has been weighed.
 	peakBytes uint64
@@ -78,15 +78,15 @@ func (r *run) record() *pb.Run {
 
 // looker returns a function that lists a run's processes, and searches the machine only once however often it is called.
 // A failed search is not taken for an empty one.
-func (k *keeper) looker() func(*run) ([]int, error) {
-	find := sync.OnceValues(k.finder.Find)
+func (s *supervisor) looker() func(*run) ([]int, error) {
+	find := sync.OnceValues(s.finder.Find)
 	return func(r *run) ([]int, error) {
 		found, err := find()
 		return found[r.tag()], err
 	}
 }
 
-func (k *keeper) reap() {
+func (s *supervisor) reap() {
 	for {
 		var status syscall.WaitStatus
 		var usage syscall.Rusage
@@ -97,14 +97,14 @@ func (k *keeper) reap() {
 		if pid <= 0 {
 			return
 		}
-		for _, r := range k.runs {
+		for _, r := range s.runs {
 			if r.first == pid {
 				r.peakBytes = uint64(usage.Maxrss) * units.KiB
 			}
 			if r.reaped = r.reaped || r.first == pid; r.pid == pid && r.confined {
 				r.pid = 0
 			} else if r.pid == pid {
-				k.exited(r, status)
+				s.exited(r, status)
 			}
 		}
 	}
@@ -115,24 +115,24 @@ type sandboxNews struct {
 	*pb.SandboxNews
 }
 
-func (k *keeper) hear(r *run, news *pb.SandboxNews) {
+func (s *supervisor) hear(r *run, news *pb.SandboxNews) {
 	switch {
 	case r.GetEnded():
 	case news.GetStarted():
 		// A stop may have begun before there was a command to signal.
 		if r.sweep, r.unheld = true, true; r.GetLaunch().GetPortable() != nil {
-			k.up(r, news.GetPid())
+			s.up(r, news.GetPid())
 		}
 	case news.GetFailure() != "" && !r.stopping():
 		r.neverStarted(news.GetFailure())
-		k.beginStop(r, proc.Now())
+		s.beginStop(r, proc.Now())
 	default:
-		k.exited(r, syscall.WaitStatus(news.GetStatus()))
+		s.exited(r, syscall.WaitStatus(news.GetStatus()))
 	}
 }
 
 // exited ends a run with its first process: whatever that leaves behind is stopped.
-func (k *keeper) exited(r *run, status syscall.WaitStatus) {
+func (s *supervisor) exited(r *run, status syscall.WaitStatus) {
 	r.pid, r.sweep = 0, true
 	if r.stopping() {
 		return
@@ -141,27 +141,27 @@ func (k *keeper) exited(r *run, status syscall.WaitStatus) {
 	if r.ExitCode, r.Exited = uint32(status.ExitStatus()), true; status.Signaled() {
 		r.ExitCode, r.Detail = exitSignalled+uint32(status.Signal()), "was killed by "+unix.SignalName(status.Signal())
 	}
-	k.beginStop(r, proc.Now())
+	s.beginStop(r, proc.Now())
 	// A subtask has no proof to be kept from giving, and the news of its end follows at once.
 	if !r.GetLaunch().GetPatient() {
-		k.agent.send(&pb.KeeperUpdate{Runs: []*pb.Run{r.record()}})
+		s.agent.send(&pb.KeeperUpdate{Runs: []*pb.Run{r.record()}})
 	}
 }
 
 // stop ends a run on sublet's behalf, so whatever code it exits with is no failure.
-func (k *keeper) stop(r *run, why string) { k.interrupt(r, why, proc.Now()) }
+func (s *supervisor) stop(r *run, why string) { s.interrupt(r, why, proc.Now()) }
 
-func (k *keeper) interrupt(r *run, why string, due time.Duration) {
+func (s *supervisor) interrupt(r *run, why string, due time.Duration) {
 	if r == nil || r.GetEnded() || r.stopping() {
 		return
 	}
 	r.Interrupted, r.Detail = true, why
-	k.beginStop(r, due)
+	s.beginStop(r, due)
 	r.asked = r.GetLaunch().GetKind() == pb.RunKind_RUN_KIND_GUEST
 }
 
 // beginStop counts the grace from when the stop was due, which after a sleep may be long ago.
-func (k *keeper) beginStop(r *run, due time.Duration) {
+func (s *supervisor) beginStop(r *run, due time.Duration) {
 	r.StopAt, r.killAt = int64(proc.Now()), due+r.GetLaunch().GetStop().GetGrace().AsDuration()
 	if r.GetHold().GetKept() || Restoring(r.Run) {
 		r.killAt = 0
@@ -171,17 +171,17 @@ func (k *keeper) beginStop(r *run, due time.Duration) {
 	r.stopper, r.unheld = stopper{signalled: map[int]bool{}, sweep: true}, true
 	if r.GetParking() != nil {
 		r.setParking(r.GetParking())
-		k.agent.send(&pb.KeeperUpdate{Runs: []*pb.Run{r.record()}})
+		s.agent.send(&pb.KeeperUpdate{Runs: []*pb.Run{r.record()}})
 	}
 }
 
 // end carries out the agent's request for a stop.
-func (k *keeper) end(r *run, req *pb.StopRun) {
+func (s *supervisor) end(r *run, req *pb.StopRun) {
 	if r == nil || r.GetEnded() {
 		return
 	}
 	if !r.stopping() {
-		k.stop(r, req.GetWhy())
+		s.stop(r, req.GetWhy())
 		r.Interrupted, r.ExitCode = req.GetExitCode() == 0, req.GetExitCode()
 	}
 	if req.GetKill() {
@@ -190,21 +190,21 @@ func (k *keeper) end(r *run, req *pb.StopRun) {
 }
 
 // tendRun returns how soon the run needs another look.
-func (k *keeper) tendRun(r *run, now time.Duration, holdBack bool, look func(*run) ([]int, error)) time.Duration {
+func (s *supervisor) tendRun(r *run, now time.Duration, holdBack bool, look func(*run) ([]int, error)) time.Duration {
 	if r.leaseUntil != 0 && now >= r.leaseUntil {
-		k.interrupt(r, "was stopped, as its lease ran out with no leader in reach", r.leaseUntil)
+		s.interrupt(r, "was stopped, as its lease ran out with no leader in reach", r.leaseUntil)
 	}
-	k.tendAttached(r)
-	k.release(r, now, look)
+	s.tendAttached(r)
+	s.release(r, now, look)
 	age := now - time.Duration(r.GetStartedAt())
 	if r.stopping() && r.pid == 0 && r.reaped && len(r.attached) == 0 && proc.SurelyAlone(r.first, r.tag(), age) {
-		k.finish(r)
+		s.finish(r)
 		return restTick
 	}
-	if holdBack || r.unheld && k.mayLook && age > watchTick/2 || r.stopping() {
+	if holdBack || r.unheld && s.mayLook && age > watchTick/2 || r.stopping() {
 		pids, err := look(r)
 		if err != nil {
-			k.log.Error("cannot list processes", "error", err)
+			s.log.Error("cannot list processes", "error", err)
 			return watchTick
 		}
 		if holdBack || r.unheld {
@@ -215,17 +215,17 @@ func (k *keeper) tendRun(r *run, now time.Duration, holdBack bool, look func(*ru
 		}
 		if r.GetParking().GetStill() && !InCRIU(r.Run) {
 			// Something may have continued it, such as a timer of its own.
-			_ = k.signalAll(r, look, syscall.SIGSTOP) // The look has just succeeded.
+			_ = s.signalAll(r, look, syscall.SIGSTOP) // The look has just succeeded.
 		}
 		if r.stopping() {
-			return k.pressOn(r, pids, now)
+			return s.pressOn(r, pids, now)
 		}
 	}
 	switch {
 	case r.unheld || r.leaseUntil != 0 || r.frozenUntil != 0:
 		return watchTick
-	case r.hushedUntil != 0:
-		return max(r.hushedUntil-now, eagerTick)
+	case r.throttledUntil != 0:
+		return max(r.throttledUntil-now, eagerTick)
 	}
 	return restTick
 }
@@ -238,13 +238,13 @@ func (r *run) saving(now time.Duration) bool {
 	return r.stopping() && now-time.Duration(r.GetStopAt()) < SaveWithin
 }
 
-// release ends a freeze or a hush that is over.
-func (k *keeper) release(r *run, now time.Duration, look func(*run) ([]int, error)) {
+// release ends a freeze or a throttling that is over.
+func (s *supervisor) release(r *run, now time.Duration, look func(*run) ([]int, error)) {
 	if r.frozenUntil != 0 && (now >= r.frozenUntil || r.stopping()) {
-		k.thaw(r)
+		s.thaw(r)
 	}
-	if r.hushedUntil != 0 && (now >= r.hushedUntil || r.stopping()) && k.signalAll(r, look, syscall.SIGCONT) == nil {
-		r.hushedUntil = 0
+	if r.throttledUntil != 0 && (now >= r.throttledUntil || r.stopping()) && s.signalAll(r, look, syscall.SIGCONT) == nil {
+		r.throttledUntil = 0
 	}
 }
 
@@ -260,7 +260,7 @@ func (r *run) mark(pids []int, age time.Duration) {
 }
 
 // signal needs no tag for the first process: until we reap it, its id cannot be anyone else's.
-func (k *keeper) signal(r *run, pid int, signal syscall.Signal) {
+func (s *supervisor) signal(r *run, pid int, signal syscall.Signal) {
 	if pid == r.pid {
 		_ = syscall.Kill(pid, signal) // It has just ended.
 		return
@@ -268,30 +268,30 @@ func (k *keeper) signal(r *run, pid int, signal syscall.Signal) {
 	proc.Signal(pid, r.tag(), signal)
 }
 
-func (k *keeper) finish(r *run) {
+func (s *supervisor) finish(r *run) {
 	r.spool.close()
 	if r.tripwire != nil {
 		_ = r.tripwire.Close() // Nothing was ever written to it.
 	}
-	k.leaveNetwork(r)
-	k.settleMemory(r)
+	s.leaveNetwork(r)
+	s.settleMemory(r)
 	r.noteSaved()
 	r.setParking(nil)
 	r.Ended, r.EndedAt, r.OutputBytes = true, int64(proc.Now()), max(r.GetOutputBytes(), r.spool.size())
-	k.living.Add(-1)
-	k.agent.send(&pb.KeeperUpdate{Runs: []*pb.Run{r.record()}})
-	if err := k.journal.add(r.Run); err != nil {
-		k.log.Error("cannot record the end of a run", "error", err)
+	s.living.Add(-1)
+	s.agent.send(&pb.KeeperUpdate{Runs: []*pb.Run{r.record()}})
+	if err := s.journal.add(r.Run); err != nil {
+		s.log.Error("cannot record the end of a run", "error", err)
 	}
 }
 
-func (k *keeper) freeze(r *run, until time.Duration) error {
+func (s *supervisor) freeze(r *run, until time.Duration) error {
 	if r == nil || r.GetEnded() || r.stopping() || r.GetParking() != nil {
 		return errors.New("the guest is not running")
 	}
-	r.frozenUntil, r.hushedUntil = until, 0
+	r.frozenUntil, r.throttledUntil = until, 0
 	for deadline := proc.Now() + freezeWithin; proc.Now() < deadline; time.Sleep(time.Millisecond) {
-		pids, err := k.looker()(r)
+		pids, err := s.looker()(r)
 		if err != nil {
 			break
 		}
@@ -299,19 +299,19 @@ func (k *keeper) freeze(r *run, until time.Duration) error {
 			return nil
 		}
 		for _, pid := range pids {
-			k.signal(r, pid, syscall.SIGSTOP)
+			s.signal(r, pid, syscall.SIGSTOP)
 		}
 	}
-	k.thaw(r)
+	s.thaw(r)
 	return errors.New("the guest could not be frozen in time")
 }
 
 // thaw reports whether the run was still frozen.
-func (k *keeper) thaw(r *run) bool {
+func (s *supervisor) thaw(r *run) bool {
 	if r == nil || r.frozenUntil == 0 {
 		return false
 	}
-	if k.carryOn(r) != nil {
+	if s.carryOn(r) != nil {
 		r.frozenUntil = proc.Now() // The next tick tries again.
 		return false
 	}

@@ -12,7 +12,7 @@ import (
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/proc"
+	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 )
 
 // sleeper starts a process that carries a tag, or none.
@@ -34,11 +34,11 @@ func endedBy(cmd *exec.Cmd) syscall.Signal {
 
 func TestLeaseThatRanOutDuringASleepLeavesNoGrace(t *testing.T) {
 	for late, want := range map[time.Duration]syscall.Signal{time.Second: syscall.SIGTERM, time.Hour: syscall.SIGKILL} {
-		k := &keeper{log: slog.Default()}
-		tag := proc.NewKeeperTag().NewRun()
+		s := &supervisor{log: slog.Default()}
+		tag := proc.NewSupervisorTag().NewRun()
 		guest := sleeper(t, tag)
 		r := &run{Run: &pb.Run{Tag: uint64(tag), Launch: &pb.Launch{Stop: &pb.Stop{Signal: "TERM", Grace: durationpb.New(time.Minute)}}}, leaseUntil: proc.Now()}
-		k.tendRun(r, r.leaseUntil+late, false, k.looker())
+		s.tendRun(r, r.leaseUntil+late, false, s.looker())
 		if got := endedBy(guest); got != want || !r.GetInterrupted() {
 			t.Errorf("%s late: got %v, want %v", late, got, want)
 		}
@@ -47,7 +47,7 @@ func TestLeaseThatRanOutDuringASleepLeavesNoGrace(t *testing.T) {
 
 func TestProcessThatTookAGuestsIDIsNotSignalled(t *testing.T) {
 	owners := sleeper(t, 0)
-	proc.Signal(owners.Process.Pid, proc.NewKeeperTag().NewRun(), syscall.SIGKILL)
+	proc.Signal(owners.Process.Pid, proc.NewSupervisorTag().NewRun(), syscall.SIGKILL)
 	if err := owners.Process.Signal(syscall.SIGTERM); err != nil || endedBy(owners) != syscall.SIGTERM {
 		t.Errorf("the owner's process was killed (%v)", err)
 	}

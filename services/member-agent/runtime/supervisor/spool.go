@@ -38,8 +38,8 @@ const (
 	stalledAfter = 5 * time.Second
 )
 
-func (k *keeper) segmentBytes() int64 {
-	return min(max(memberBytes/max(k.living.Load(), 1), minSegment), maxSegment)
+func (s *supervisor) segmentBytes() int64 {
+	return min(max(memberBytes/max(s.living.Load(), 1), minSegment), maxSegment)
 }
 
 // spool's methods allow a nil receiver, for a run whose output is discarded.

@@ -12,7 +12,7 @@ import (
 	"github.com/sublet/sublet/internal/content"
 	"github.com/sublet/sublet/internal/core/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/proc"
+	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 )
 
 const (
@@ -38,12 +38,12 @@ type stopper struct {
 }
 
 // pressOn carries a stop forward, and returns how soon it needs another look.
-func (k *keeper) pressOn(r *run, pids []int, now time.Duration) time.Duration {
+func (s *supervisor) pressOn(r *run, pids []int, now time.Duration) time.Duration {
 	pids = slices.DeleteFunc(slices.Clone(pids), func(pid int) bool { return !proc.Living(pid) })
 	if r.pid != 0 {
 		pids = append([]int{r.pid}, slices.DeleteFunc(pids, func(pid int) bool { return pid == r.pid })...)
 	}
-	if r.asked && r.GetSignalledUnix() == 0 && k.pause(r, pids) {
+	if r.asked && r.GetSignalledUnix() == 0 && s.pause(r, pids) {
 		return time.Millisecond
 	}
 	if len(pids) == 0 && r.killAttached(now) {
@@ -51,17 +51,17 @@ func (k *keeper) pressOn(r *run, pids []int, now time.Duration) time.Duration {
 	}
 	if len(pids) == 0 {
 		// One search can miss a process that forks and exits while it is under way.
-		if again, err := k.looker()(r); err == nil && !slices.ContainsFunc(again, proc.Living) {
-			k.finish(r)
+		if again, err := s.looker()(r); err == nil && !slices.ContainsFunc(again, proc.Living) {
+			s.finish(r)
 			return restTick
 		}
 	}
 	switch {
 	case now >= r.killAt:
 		r.Killed, r.catching = r.GetKilled() || len(pids) > 0, r.catching && len(pids) == 0
-		k.terminate(r, pids, syscall.SIGKILL)
-	case !k.awaitSavers(r, pids, now) && r.sweep:
-		k.nextRound(r, pids)
+		s.terminate(r, pids, syscall.SIGKILL)
+	case !s.awaitSavers(r, pids, now) && r.sweep:
+		s.nextRound(r, pids)
 	}
 	young := now-time.Duration(r.GetStopAt()) < restTick
 	// A launcher would soon signal the other ranks' helpers, once one rank has ended.
@@ -73,10 +73,10 @@ func (k *keeper) pressOn(r *run, pids []int, now time.Duration) time.Duration {
 
 // pause holds a guest still, so that no process or open file escapes the first round. It reports whether to wait:
 // only once the clock has ticked does a file's stamp tell whether it was written before the signal or after.
-func (k *keeper) pause(r *run, pids []int) (wait bool) {
+func (s *supervisor) pause(r *run, pids []int) (wait bool) {
 	if r.pausedAt == 0 && r.killAt != 0 {
 		r.pausedAt = time.Now().UnixNano()
-		k.signalEach(r, pids, syscall.SIGSTOP)
+		s.signalEach(r, pids, syscall.SIGSTOP)
 	}
 	now := proc.FileClock()
 	if early := time.Duration(r.pausedAt - now); r.GetLaunch().GetRewinds() && early >= 0 && early < watchTick {
@@ -89,11 +89,11 @@ func (k *keeper) pause(r *run, pids []int) (wait bool) {
 }
 
 // awaitSavers reports whether the last round is still going on.
-func (k *keeper) awaitSavers(r *run, pids []int, now time.Duration) bool {
+func (s *supervisor) awaitSavers(r *run, pids []int, now time.Duration) bool {
 	before := len(r.round.Savers)
 	r.round.Savers = slices.DeleteFunc(r.round.Savers, func(pid int) bool { return !slices.Contains(pids, pid) })
 	if left := len(r.round.Savers); left < before {
-		k.signalEach(r, r.round.Launchers, syscall.SIGSTOP)
+		s.signalEach(r, r.round.Launchers, syscall.SIGSTOP)
 		if r.round.Callers, r.round.Launchers = append(r.round.Callers, r.round.Launchers...), nil; left == 0 {
 			r.noteSaved()
 			r.sweep, r.pipelineUntil = true, now+pipelineWithin
@@ -107,7 +107,7 @@ func (k *keeper) awaitSavers(r *run, pids []int, now time.Duration) bool {
 // noteSaved is called once no saver is left.
 func (r *run) noteSaved() { r.Caught = r.GetCaught() || r.catching }
 
-func (k *keeper) nextRound(r *run, pids []int) {
+func (s *supervisor) nextRound(r *run, pids []int) {
 	stop, first := r.GetLaunch().GetStop(), len(r.signalled) == 0
 	signal := unix.SignalNum("SIG" + stop.GetSignal())
 	pids = slices.DeleteFunc(pids, func(pid int) bool { return r.signalled[pid] })
@@ -121,25 +121,25 @@ func (k *keeper) nextRound(r *run, pids []int) {
 	}
 	if len(r.round.Savers) == 0 || stop.GetTo() == fleet.StopAll {
 		r.round = proc.Savers{}
-		k.terminate(r, pids, signal)
+		s.terminate(r, pids, signal)
 	} else {
-		k.signalEach(r, r.round.Callers, syscall.SIGSTOP)
-		k.terminate(r, slices.Concat(r.round.Savers, r.round.Foreground), signal)
+		s.signalEach(r, r.round.Callers, syscall.SIGSTOP)
+		s.terminate(r, slices.Concat(r.round.Savers, r.round.Foreground), signal)
 	}
-	k.signalEach(r, slices.DeleteFunc(pids, func(pid int) bool { return slices.Contains(r.round.Callers, pid) }), syscall.SIGCONT)
+	s.signalEach(r, slices.DeleteFunc(pids, func(pid int) bool { return slices.Contains(r.round.Callers, pid) }), syscall.SIGCONT)
 }
 
 // terminate signals processes, having noted the files that those which do not catch it will leave unfinished.
-func (k *keeper) terminate(r *run, pids []int, signal syscall.Signal) {
+func (s *supervisor) terminate(r *run, pids []int, signal syscall.Signal) {
 	if r.asked && r.GetHold() == nil {
 		doomed := slices.DeleteFunc(slices.Clone(pids), func(pid int) bool { return proc.Survives(pid, signal) })
-		k.signalEach(r, doomed, syscall.SIGSTOP)
+		s.signalEach(r, doomed, syscall.SIGSTOP)
 		r.OpenFiles = addOpenFiles(r.GetOpenFiles(), doomed)
 	}
 	for _, pid := range pids {
 		r.signalled[pid] = true
 	}
-	k.signalEach(r, pids, signal)
+	s.signalEach(r, pids, signal)
 }
 
 func addOpenFiles(list []*pb.OpenFile, pids []int) []*pb.OpenFile {
@@ -153,8 +153,8 @@ func addOpenFiles(list []*pb.OpenFile, pids []int) []*pb.OpenFile {
 	return list[:min(len(list), maxOpenFiles)]
 }
 
-func (k *keeper) signalEach(r *run, pids []int, signal syscall.Signal) {
+func (s *supervisor) signalEach(r *run, pids []int, signal syscall.Signal) {
 	for _, pid := range pids {
-		k.signal(r, pid, signal)
+		s.signal(r, pid, signal)
 	}
 }

@@ -11,7 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/proc"
+	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 	"github.com/sublet/sublet/services/member-agent/runtime/sandbox"
 )
 
@@ -24,11 +24,11 @@ type overlays struct {
 }
 
 // onOwnThread calls fork on a thread that serves one launch, since a command inherits that thread's cores and mounts.
-func (k *keeper) onOwnThread(l *pb.Launch, fork func() (pid int, err error)) (pid int, err error) {
+func (s *supervisor) onOwnThread(l *pb.Launch, fork func() (pid int, err error)) (pid int, err error) {
 	forked := make(chan struct{})
 	go proc.OnSpareThread(func() (struct{}, error) { //nolint:errcheck // It gives its results before it ends.
 		var release func()
-		if release, err = k.enterOverlay(l); err == nil {
+		if release, err = s.enterOverlay(l); err == nil {
 			if err = prepareThread(l); err == nil {
 				pid, err = fork()
 			}
@@ -52,13 +52,13 @@ func (k *keeper) onOwnThread(l *pb.Launch, fork func() (pid int, err error)) (pi
 
 func prepareThread(l *pb.Launch) error {
 	proc.UsualTimers()
-	// A keeper in a user namespace was given its capabilities this way, and must not pass them on.
+	// A supervisor in a user namespace was given its capabilities this way, and must not pass them on.
 	return errors.Join(proc.UseCores(l.GetCpus()), unix.Prctl(unix.PR_CAP_AMBIENT, unix.PR_CAP_AMBIENT_CLEAR_ALL, 0, 0, 0))
 }
 
 // enterOverlay has the calling thread mount a launch's overlay, or join its guest's. Only the first returns a release.
-func (k *keeper) enterOverlay(l *pb.Launch) (release func(), err error) {
-	o, dir := &k.overlays, l.GetPath()
+func (s *supervisor) enterOverlay(l *pb.Launch) (release func(), err error) {
+	o, dir := &s.overlays, l.GetPath()
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	if kind := l.GetKind(); kind == pb.RunKind_RUN_KIND_EXEC || kind == pb.RunKind_RUN_KIND_CHECK {
@@ -75,7 +75,7 @@ func (k *keeper) enterOverlay(l *pb.Launch) (release func(), err error) {
 	namespace, err := sandbox.MountOverlay(l)
 	if err != nil {
 		// The work can still run as it would on any other machine.
-		o.failed.Do(func() { k.log.Warn("a guest sees only what was shipped", "directory", l.GetDirectory(), "error", err) })
+		o.failed.Do(func() { s.log.Warn("a guest sees only what was shipped", "directory", l.GetDirectory(), "error", err) })
 		return nil, nil
 	}
 	o.of[dir] = namespace

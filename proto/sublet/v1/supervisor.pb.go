@@ -2,7 +2,7 @@
 // versions:
 // 	protoc-gen-go v1.36.12
 // 	protoc        (unknown)
-// source: sublet/v1/keeper.proto
+// source: sublet/v1/supervisor.proto
 
 package subletv1
 
@@ -61,11 +61,11 @@ func (x RunKind) String() string {
 }
 
 func (RunKind) Descriptor() protoreflect.EnumDescriptor {
-	return file_sublet_v1_keeper_proto_enumTypes[0].Descriptor()
+	return file_sublet_v1_supervisor_proto_enumTypes[0].Descriptor()
 }
 
 func (RunKind) Type() protoreflect.EnumType {
-	return &file_sublet_v1_keeper_proto_enumTypes[0]
+	return &file_sublet_v1_supervisor_proto_enumTypes[0]
 }
 
 func (x RunKind) Number() protoreflect.EnumNumber {
@@ -74,7 +74,7 @@ func (x RunKind) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use RunKind.Descriptor instead.
 func (RunKind) EnumDescriptor() ([]byte, []int) {
-	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{0}
+	return file_sublet_v1_supervisor_proto_rawDescGZIP(), []int{0}
 }
 
 // WriteMode is how an open file is being written.
@@ -116,11 +116,11 @@ func (x WriteMode) String() string {
 }
 
 func (WriteMode) Descriptor() protoreflect.EnumDescriptor {
-	return file_sublet_v1_keeper_proto_enumTypes[1].Descriptor()
+	return file_sublet_v1_supervisor_proto_enumTypes[1].Descriptor()
 }
 
 func (WriteMode) Type() protoreflect.EnumType {
-	return &file_sublet_v1_keeper_proto_enumTypes[1]
+	return &file_sublet_v1_supervisor_proto_enumTypes[1]
 }
 
 func (x WriteMode) Number() protoreflect.EnumNumber {
@@ -129,7 +129,7 @@ func (x WriteMode) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use WriteMode.Descriptor instead.
 func (WriteMode) EnumDescriptor() ([]byte, []int) {
-	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{1}
+	return file_sublet_v1_supervisor_proto_rawDescGZIP(), []int{1}
 }
 
 // Launch describes one command to run.
@@ -153,7 +153,7 @@ type Launch struct {
 	LeaseUntil int64 `protobuf:"varint,13,opt,name=lease_until,json=leaseUntil,proto3" json:"lease_until,omitempty"`
 	// Absent for the owner's work.
 	Sandbox *Sandbox `protobuf:"bytes,14,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
-	// The uid and gid that it runs as; zero for the keeper's own.
+	// The uid and gid that it runs as; zero for the supervisor's own.
 	Uid    uint32   `protobuf:"varint,15,opt,name=uid,proto3" json:"uid,omitempty"`
 	Gid    uint32   `protobuf:"varint,16,opt,name=gid,proto3" json:"gid,omitempty"`
 	Groups []uint32 `protobuf:"varint,17,rep,packed,name=groups,proto3" json:"groups,omitempty"`
@@ -188,7 +188,7 @@ type Launch struct {
 
 func (x *Launch) Reset() {
 	*x = Launch{}
-	mi := &file_sublet_v1_keeper_proto_msgTypes[0]
+	mi := &file_sublet_v1_supervisor_proto_msgTypes[0]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -200,7 +200,7 @@ func (x *Launch) String() string {
 func (*Launch) ProtoMessage() {}
 
 func (x *Launch) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_keeper_proto_msgTypes[0]
+	mi := &file_sublet_v1_supervisor_proto_msgTypes[0]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -213,7 +213,7 @@ func (x *Launch) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Launch.ProtoReflect.Descriptor instead.
 func (*Launch) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{0}
+	return file_sublet_v1_supervisor_proto_rawDescGZIP(), []int{0}
 }
 
 func (x *Launch) GetKey() string {
@@ -445,12 +445,12 @@ type Attachment struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The key of the guest's run.
 	Guest string `protobuf:"bytes,1,opt,name=guest,proto3" json:"guest,omitempty"`
-	// A datagram socket in the keeper's directory, to which the keeper sends the agent's ends.
+	// A datagram socket in the supervisor's directory, to which the supervisor sends the agent's ends.
 	Socket string `protobuf:"bytes,2,opt,name=socket,proto3" json:"socket,omitempty"`
 	// With a size, it gets a terminal in place of pipes.
 	Rows    uint32 `protobuf:"varint,3,opt,name=rows,proto3" json:"rows,omitempty"`
 	Columns uint32 `protobuf:"varint,4,opt,name=columns,proto3" json:"columns,omitempty"`
-	// That terminal's path, which the keeper fills in.
+	// That terminal's path, which the supervisor fills in.
 	Terminal      string `protobuf:"bytes,5,opt,name=terminal,proto3" json:"terminal,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -458,7 +458,7 @@ type Attachment struct {
 
 func (x *Attachment) Reset() {
 	*x = Attachment{}
-	mi := &file_sublet_v1_keeper_proto_msgTypes[1]
+	mi := &file_sublet_v1_supervisor_proto_msgTypes[1]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -470,7 +470,7 @@ func (x *Attachment) String() string {
 func (*Attachment) ProtoMessage() {}
 
 func (x *Attachment) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_keeper_proto_msgTypes[1]
+	mi := &file_sublet_v1_supervisor_proto_msgTypes[1]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -483,7 +483,7 @@ func (x *Attachment) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Attachment.ProtoReflect.Descriptor instead.
 func (*Attachment) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{1}
+	return file_sublet_v1_supervisor_proto_rawDescGZIP(), []int{1}
 }
 
 func (x *Attachment) GetGuest() string {
@@ -539,7 +539,7 @@ type Network struct {
 
 func (x *Network) Reset() {
 	*x = Network{}
-	mi := &file_sublet_v1_keeper_proto_msgTypes[2]
+	mi := &file_sublet_v1_supervisor_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -551,7 +551,7 @@ func (x *Network) String() string {
 func (*Network) ProtoMessage() {}
 
 func (x *Network) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_keeper_proto_msgTypes[2]
+	mi := &file_sublet_v1_supervisor_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -564,7 +564,7 @@ func (x *Network) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Network.ProtoReflect.Descriptor instead.
 func (*Network) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{2}
+	return file_sublet_v1_supervisor_proto_rawDescGZIP(), []int{2}
 }
 
 func (x *Network) GetName() string {
@@ -615,7 +615,7 @@ type OpenSocket struct {
 
 func (x *OpenSocket) Reset() {
 	*x = OpenSocket{}
-	mi := &file_sublet_v1_keeper_proto_msgTypes[3]
+	mi := &file_sublet_v1_supervisor_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -627,7 +627,7 @@ func (x *OpenSocket) String() string {
 func (*OpenSocket) ProtoMessage() {}
 
 func (x *OpenSocket) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_keeper_proto_msgTypes[3]
+	mi := &file_sublet_v1_supervisor_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -640,7 +640,7 @@ func (x *OpenSocket) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OpenSocket.ProtoReflect.Descriptor instead.
 func (*OpenSocket) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{3}
+	return file_sublet_v1_supervisor_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *OpenSocket) GetGuest() string {
@@ -684,7 +684,7 @@ type Allowance struct {
 
 func (x *Allowance) Reset() {
 	*x = Allowance{}
-	mi := &file_sublet_v1_keeper_proto_msgTypes[4]
+	mi := &file_sublet_v1_supervisor_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -696,7 +696,7 @@ func (x *Allowance) String() string {
 func (*Allowance) ProtoMessage() {}
 
 func (x *Allowance) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_keeper_proto_msgTypes[4]
+	mi := &file_sublet_v1_supervisor_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -709,7 +709,7 @@ func (x *Allowance) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Allowance.ProtoReflect.Descriptor instead.
 func (*Allowance) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{4}
+	return file_sublet_v1_supervisor_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *Allowance) GetUser() string {
@@ -778,7 +778,7 @@ type Parking struct {
 	// The processes that may be locked or off their cards, and the memory that they had on each.
 	GpuProcesses []int32           `protobuf:"varint,3,rep,packed,name=gpu_processes,json=gpuProcesses,proto3" json:"gpu_processes,omitempty"`
 	GpuBytes     map[string]uint64 `protobuf:"bytes,4,rep,name=gpu_bytes,json=gpuBytes,proto3" json:"gpu_bytes,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
-	// For processes that were restored from an image: the card that each of its cards takes the place of.
+	// For processes that were restored from a dump: the card that each of its cards takes the place of.
 	GpusBefore    map[string]string `protobuf:"bytes,40,rep,name=gpus_before,json=gpusBefore,proto3" json:"gpus_before,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -786,7 +786,7 @@ type Parking struct {
 
 func (x *Parking) Reset() {
 	*x = Parking{}
-	mi := &file_sublet_v1_keeper_proto_msgTypes[5]
+	mi := &file_sublet_v1_supervisor_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -798,7 +798,7 @@ func (x *Parking) String() string {
 func (*Parking) ProtoMessage() {}
 
 func (x *Parking) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_keeper_proto_msgTypes[5]
+	mi := &file_sublet_v1_supervisor_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -811,7 +811,7 @@ func (x *Parking) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Parking.ProtoReflect.Descriptor instead.
 func (*Parking) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{5}
+	return file_sublet_v1_supervisor_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Parking) GetWhy() string {
@@ -867,7 +867,7 @@ type Sandbox struct {
 
 func (x *Sandbox) Reset() {
 	*x = Sandbox{}
-	mi := &file_sublet_v1_keeper_proto_msgTypes[6]
+	mi := &file_sublet_v1_supervisor_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -879,7 +879,7 @@ func (x *Sandbox) String() string {
 func (*Sandbox) ProtoMessage() {}
 
 func (x *Sandbox) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_keeper_proto_msgTypes[6]
+	mi := &file_sublet_v1_supervisor_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -892,7 +892,7 @@ func (x *Sandbox) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Sandbox.ProtoReflect.Descriptor instead.
 func (*Sandbox) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{6}
+	return file_sublet_v1_supervisor_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Sandbox) GetConfinement() *Confinement {
@@ -937,7 +937,7 @@ func (x *Sandbox) GetDevices() []string {
 	return nil
 }
 
-// SandboxNews is what a sandbox's first process tells the keeper, as it happens.
+// SandboxNews is what a sandbox's first process tells the supervisor, as it happens.
 type SandboxNews struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Types that are valid to be assigned to News:
@@ -954,7 +954,7 @@ type SandboxNews struct {
 
 func (x *SandboxNews) Reset() {
 	*x = SandboxNews{}
-	mi := &file_sublet_v1_keeper_proto_msgTypes[7]
+	mi := &file_sublet_v1_supervisor_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -966,7 +966,7 @@ func (x *SandboxNews) String() string {
 func (*SandboxNews) ProtoMessage() {}
 
 func (x *SandboxNews) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_keeper_proto_msgTypes[7]
+	mi := &file_sublet_v1_supervisor_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -979,7 +979,7 @@ func (x *SandboxNews) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SandboxNews.ProtoReflect.Descriptor instead.
 func (*SandboxNews) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{7}
+	return file_sublet_v1_supervisor_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *SandboxNews) GetNews() isSandboxNews_News {
@@ -1047,7 +1047,7 @@ func (*SandboxNews_Failure) isSandboxNews_News() {}
 
 func (*SandboxNews_Status) isSandboxNews_News() {}
 
-// Run is the keeper's record of one launch.
+// Run is the supervisor's record of one launch.
 type Run struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	Format uint32                 `protobuf:"varint,1,opt,name=format,proto3" json:"format,omitempty"`
@@ -1100,7 +1100,7 @@ type Run struct {
 
 func (x *Run) Reset() {
 	*x = Run{}
-	mi := &file_sublet_v1_keeper_proto_msgTypes[8]
+	mi := &file_sublet_v1_supervisor_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1112,7 +1112,7 @@ func (x *Run) String() string {
 func (*Run) ProtoMessage() {}
 
 func (x *Run) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_keeper_proto_msgTypes[8]
+	mi := &file_sublet_v1_supervisor_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1125,7 +1125,7 @@ func (x *Run) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Run.ProtoReflect.Descriptor instead.
 func (*Run) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{8}
+	return file_sublet_v1_supervisor_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Run) GetFormat() uint32 {
@@ -1349,7 +1349,7 @@ type OpenFile struct {
 
 func (x *OpenFile) Reset() {
 	*x = OpenFile{}
-	mi := &file_sublet_v1_keeper_proto_msgTypes[9]
+	mi := &file_sublet_v1_supervisor_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1361,7 +1361,7 @@ func (x *OpenFile) String() string {
 func (*OpenFile) ProtoMessage() {}
 
 func (x *OpenFile) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_keeper_proto_msgTypes[9]
+	mi := &file_sublet_v1_supervisor_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1374,7 +1374,7 @@ func (x *OpenFile) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OpenFile.ProtoReflect.Descriptor instead.
 func (*OpenFile) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{9}
+	return file_sublet_v1_supervisor_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *OpenFile) GetDevice() uint64 {
@@ -1423,7 +1423,7 @@ type KeeperRequest struct {
 
 func (x *KeeperRequest) Reset() {
 	*x = KeeperRequest{}
-	mi := &file_sublet_v1_keeper_proto_msgTypes[10]
+	mi := &file_sublet_v1_supervisor_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1435,7 +1435,7 @@ func (x *KeeperRequest) String() string {
 func (*KeeperRequest) ProtoMessage() {}
 
 func (x *KeeperRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_keeper_proto_msgTypes[10]
+	mi := &file_sublet_v1_supervisor_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1448,7 +1448,7 @@ func (x *KeeperRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use KeeperRequest.ProtoReflect.Descriptor instead.
 func (*KeeperRequest) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{10}
+	return file_sublet_v1_supervisor_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *KeeperRequest) GetId() uint64 {
@@ -1612,7 +1612,7 @@ type KeeperRequest_Forget struct {
 }
 
 type KeeperRequest_Attach struct {
-	// A launch with an attachment, which an older keeper must refuse and not overlook.
+	// A launch with an attachment, which an older supervisor must refuse and not overlook.
 	Attach *Launch `protobuf:"bytes,12,opt,name=attach,proto3,oneof"`
 }
 
@@ -1630,7 +1630,7 @@ type KeeperRequest_Limit struct {
 }
 
 type KeeperRequest_Portable struct {
-	// A portable launch, which an older keeper must refuse and not overlook.
+	// A portable launch, which an older supervisor must refuse and not overlook.
 	Portable *Launch `protobuf:"bytes,40,opt,name=portable,proto3,oneof"`
 }
 
@@ -1682,7 +1682,7 @@ type StopRun struct {
 
 func (x *StopRun) Reset() {
 	*x = StopRun{}
-	mi := &file_sublet_v1_keeper_proto_msgTypes[11]
+	mi := &file_sublet_v1_supervisor_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1694,7 +1694,7 @@ func (x *StopRun) String() string {
 func (*StopRun) ProtoMessage() {}
 
 func (x *StopRun) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_keeper_proto_msgTypes[11]
+	mi := &file_sublet_v1_supervisor_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1707,7 +1707,7 @@ func (x *StopRun) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StopRun.ProtoReflect.Descriptor instead.
 func (*StopRun) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{11}
+	return file_sublet_v1_supervisor_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *StopRun) GetKey() string {
@@ -1748,7 +1748,7 @@ type Limit struct {
 
 func (x *Limit) Reset() {
 	*x = Limit{}
-	mi := &file_sublet_v1_keeper_proto_msgTypes[12]
+	mi := &file_sublet_v1_supervisor_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1760,7 +1760,7 @@ func (x *Limit) String() string {
 func (*Limit) ProtoMessage() {}
 
 func (x *Limit) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_keeper_proto_msgTypes[12]
+	mi := &file_sublet_v1_supervisor_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1773,7 +1773,7 @@ func (x *Limit) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Limit.ProtoReflect.Descriptor instead.
 func (*Limit) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{12}
+	return file_sublet_v1_supervisor_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Limit) GetKey() string {
@@ -1800,7 +1800,7 @@ type Park struct {
 
 func (x *Park) Reset() {
 	*x = Park{}
-	mi := &file_sublet_v1_keeper_proto_msgTypes[13]
+	mi := &file_sublet_v1_supervisor_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1812,7 +1812,7 @@ func (x *Park) String() string {
 func (*Park) ProtoMessage() {}
 
 func (x *Park) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_keeper_proto_msgTypes[13]
+	mi := &file_sublet_v1_supervisor_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1825,7 +1825,7 @@ func (x *Park) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Park.ProtoReflect.Descriptor instead.
 func (*Park) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{13}
+	return file_sublet_v1_supervisor_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Park) GetKey() string {
@@ -1852,7 +1852,7 @@ type Forget struct {
 
 func (x *Forget) Reset() {
 	*x = Forget{}
-	mi := &file_sublet_v1_keeper_proto_msgTypes[14]
+	mi := &file_sublet_v1_supervisor_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1864,7 +1864,7 @@ func (x *Forget) String() string {
 func (*Forget) ProtoMessage() {}
 
 func (x *Forget) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_keeper_proto_msgTypes[14]
+	mi := &file_sublet_v1_supervisor_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1877,7 +1877,7 @@ func (x *Forget) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Forget.ProtoReflect.Descriptor instead.
 func (*Forget) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{14}
+	return file_sublet_v1_supervisor_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Forget) GetKeys() []string {
@@ -1897,7 +1897,7 @@ type Renew struct {
 
 func (x *Renew) Reset() {
 	*x = Renew{}
-	mi := &file_sublet_v1_keeper_proto_msgTypes[15]
+	mi := &file_sublet_v1_supervisor_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1909,7 +1909,7 @@ func (x *Renew) String() string {
 func (*Renew) ProtoMessage() {}
 
 func (x *Renew) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_keeper_proto_msgTypes[15]
+	mi := &file_sublet_v1_supervisor_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1922,7 +1922,7 @@ func (x *Renew) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Renew.ProtoReflect.Descriptor instead.
 func (*Renew) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{15}
+	return file_sublet_v1_supervisor_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *Renew) GetKeys() []string {
@@ -1942,7 +1942,7 @@ func (x *Renew) GetUntil() int64 {
 type Freeze struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Key   string                 `protobuf:"bytes,1,opt,name=key,proto3" json:"key,omitempty"`
-	// The keeper thaws the run by itself at this time, in case the agent never does.
+	// The supervisor thaws the run by itself at this time, in case the agent never does.
 	Until         int64 `protobuf:"varint,2,opt,name=until,proto3" json:"until,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1950,7 +1950,7 @@ type Freeze struct {
 
 func (x *Freeze) Reset() {
 	*x = Freeze{}
-	mi := &file_sublet_v1_keeper_proto_msgTypes[16]
+	mi := &file_sublet_v1_supervisor_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1962,7 +1962,7 @@ func (x *Freeze) String() string {
 func (*Freeze) ProtoMessage() {}
 
 func (x *Freeze) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_keeper_proto_msgTypes[16]
+	mi := &file_sublet_v1_supervisor_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1975,7 +1975,7 @@ func (x *Freeze) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Freeze.ProtoReflect.Descriptor instead.
 func (*Freeze) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{16}
+	return file_sublet_v1_supervisor_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *Freeze) GetKey() string {
@@ -1998,7 +1998,7 @@ type KeeperUpdate struct {
 	Id    uint64                 `protobuf:"varint,1,opt,name=id,proto3" json:"id,omitempty"`
 	Error string                 `protobuf:"bytes,2,opt,name=error,proto3" json:"error,omitempty"`
 	Runs  []*Run                 `protobuf:"bytes,3,rep,name=runs,proto3" json:"runs,omitempty"`
-	// In the first update: the keeper can make mount namespaces, and so heeds a launch's view.
+	// In the first update: the supervisor can make mount namespaces, and so heeds a launch's view.
 	Mounts bool `protobuf:"varint,70,opt,name=mounts,proto3" json:"mounts,omitempty"`
 	// In the first update: it heeds a launch's network.
 	Networks      bool `protobuf:"varint,110,opt,name=networks,proto3" json:"networks,omitempty"`
@@ -2008,7 +2008,7 @@ type KeeperUpdate struct {
 
 func (x *KeeperUpdate) Reset() {
 	*x = KeeperUpdate{}
-	mi := &file_sublet_v1_keeper_proto_msgTypes[17]
+	mi := &file_sublet_v1_supervisor_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2020,7 +2020,7 @@ func (x *KeeperUpdate) String() string {
 func (*KeeperUpdate) ProtoMessage() {}
 
 func (x *KeeperUpdate) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_keeper_proto_msgTypes[17]
+	mi := &file_sublet_v1_supervisor_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2033,7 +2033,7 @@ func (x *KeeperUpdate) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use KeeperUpdate.ProtoReflect.Descriptor instead.
 func (*KeeperUpdate) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{17}
+	return file_sublet_v1_supervisor_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *KeeperUpdate) GetId() uint64 {
@@ -2088,7 +2088,7 @@ type View struct {
 
 func (x *View) Reset() {
 	*x = View{}
-	mi := &file_sublet_v1_keeper_proto_msgTypes[18]
+	mi := &file_sublet_v1_supervisor_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2100,7 +2100,7 @@ func (x *View) String() string {
 func (*View) ProtoMessage() {}
 
 func (x *View) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_keeper_proto_msgTypes[18]
+	mi := &file_sublet_v1_supervisor_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2113,7 +2113,7 @@ func (x *View) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use View.ProtoReflect.Descriptor instead.
 func (*View) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_keeper_proto_rawDescGZIP(), []int{18}
+	return file_sublet_v1_supervisor_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *View) GetWorkdir() string {
@@ -2144,11 +2144,11 @@ func (x *View) GetUserHome() string {
 	return ""
 }
 
-var File_sublet_v1_keeper_proto protoreflect.FileDescriptor
+var File_sublet_v1_supervisor_proto protoreflect.FileDescriptor
 
-const file_sublet_v1_keeper_proto_rawDesc = "" +
+const file_sublet_v1_supervisor_proto_rawDesc = "" +
 	"\n" +
-	"\x16sublet/v1/keeper.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x18sublet/v1/document.proto\x1a\x17sublet/v1/process.proto\"\xbf\a\n" +
+	"\x1asublet/v1/supervisor.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x18sublet/v1/document.proto\x1a\x17sublet/v1/process.proto\"\xbf\a\n" +
 	"\x06Launch\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12&\n" +
 	"\x04kind\x18\x02 \x01(\x0e2\x12.sublet.v1.RunKindR\x04kind\x12\x1c\n" +
@@ -2344,20 +2344,20 @@ const file_sublet_v1_keeper_proto_rawDesc = "" +
 	"\x15WRITE_MODE_SEQUENTIAL\x10\x03B:Z8github.com/sublet/sublet/proto/sublet/v1;subletv1b\x06proto3"
 
 var (
-	file_sublet_v1_keeper_proto_rawDescOnce sync.Once
-	file_sublet_v1_keeper_proto_rawDescData []byte
+	file_sublet_v1_supervisor_proto_rawDescOnce sync.Once
+	file_sublet_v1_supervisor_proto_rawDescData []byte
 )
 
-func file_sublet_v1_keeper_proto_rawDescGZIP() []byte {
-	file_sublet_v1_keeper_proto_rawDescOnce.Do(func() {
-		file_sublet_v1_keeper_proto_rawDescData = protoimpl.X.CompressGZIP(unsafe.Slice(unsafe.StringData(file_sublet_v1_keeper_proto_rawDesc), len(file_sublet_v1_keeper_proto_rawDesc)))
+func file_sublet_v1_supervisor_proto_rawDescGZIP() []byte {
+	file_sublet_v1_supervisor_proto_rawDescOnce.Do(func() {
+		file_sublet_v1_supervisor_proto_rawDescData = protoimpl.X.CompressGZIP(unsafe.Slice(unsafe.StringData(file_sublet_v1_supervisor_proto_rawDesc), len(file_sublet_v1_supervisor_proto_rawDesc)))
 	})
-	return file_sublet_v1_keeper_proto_rawDescData
+	return file_sublet_v1_supervisor_proto_rawDescData
 }
 
-var file_sublet_v1_keeper_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_sublet_v1_keeper_proto_msgTypes = make([]protoimpl.MessageInfo, 21)
-var file_sublet_v1_keeper_proto_goTypes = []any{
+var file_sublet_v1_supervisor_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
+var file_sublet_v1_supervisor_proto_msgTypes = make([]protoimpl.MessageInfo, 21)
+var file_sublet_v1_supervisor_proto_goTypes = []any{
 	(RunKind)(0),                // 0: sublet.v1.RunKind
 	(WriteMode)(0),              // 1: sublet.v1.WriteMode
 	(*Launch)(nil),              // 2: sublet.v1.Launch
@@ -2388,7 +2388,7 @@ var file_sublet_v1_keeper_proto_goTypes = []any{
 	(*Hold)(nil),                // 27: sublet.v1.Hold
 	(*HoldRun)(nil),             // 28: sublet.v1.HoldRun
 }
-var file_sublet_v1_keeper_proto_depIdxs = []int32{
+var file_sublet_v1_supervisor_proto_depIdxs = []int32{
 	0,  // 0: sublet.v1.Launch.kind:type_name -> sublet.v1.RunKind
 	23, // 1: sublet.v1.Launch.stop:type_name -> sublet.v1.Stop
 	8,  // 2: sublet.v1.Launch.sandbox:type_name -> sublet.v1.Sandbox
@@ -2428,19 +2428,19 @@ var file_sublet_v1_keeper_proto_depIdxs = []int32{
 	0,  // [0:32] is the sub-list for field type_name
 }
 
-func init() { file_sublet_v1_keeper_proto_init() }
-func file_sublet_v1_keeper_proto_init() {
-	if File_sublet_v1_keeper_proto != nil {
+func init() { file_sublet_v1_supervisor_proto_init() }
+func file_sublet_v1_supervisor_proto_init() {
+	if File_sublet_v1_supervisor_proto != nil {
 		return
 	}
 	file_sublet_v1_document_proto_init()
 	file_sublet_v1_process_proto_init()
-	file_sublet_v1_keeper_proto_msgTypes[7].OneofWrappers = []any{
+	file_sublet_v1_supervisor_proto_msgTypes[7].OneofWrappers = []any{
 		(*SandboxNews_Started)(nil),
 		(*SandboxNews_Failure)(nil),
 		(*SandboxNews_Status)(nil),
 	}
-	file_sublet_v1_keeper_proto_msgTypes[10].OneofWrappers = []any{
+	file_sublet_v1_supervisor_proto_msgTypes[10].OneofWrappers = []any{
 		(*KeeperRequest_Launch)(nil),
 		(*KeeperRequest_Stop)(nil),
 		(*KeeperRequest_Renew)(nil),
@@ -2459,18 +2459,18 @@ func file_sublet_v1_keeper_proto_init() {
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
-			RawDescriptor: unsafe.Slice(unsafe.StringData(file_sublet_v1_keeper_proto_rawDesc), len(file_sublet_v1_keeper_proto_rawDesc)),
+			RawDescriptor: unsafe.Slice(unsafe.StringData(file_sublet_v1_supervisor_proto_rawDesc), len(file_sublet_v1_supervisor_proto_rawDesc)),
 			NumEnums:      2,
 			NumMessages:   21,
 			NumExtensions: 0,
 			NumServices:   0,
 		},
-		GoTypes:           file_sublet_v1_keeper_proto_goTypes,
-		DependencyIndexes: file_sublet_v1_keeper_proto_depIdxs,
-		EnumInfos:         file_sublet_v1_keeper_proto_enumTypes,
-		MessageInfos:      file_sublet_v1_keeper_proto_msgTypes,
+		GoTypes:           file_sublet_v1_supervisor_proto_goTypes,
+		DependencyIndexes: file_sublet_v1_supervisor_proto_depIdxs,
+		EnumInfos:         file_sublet_v1_supervisor_proto_enumTypes,
+		MessageInfos:      file_sublet_v1_supervisor_proto_msgTypes,
 	}.Build()
-	File_sublet_v1_keeper_proto = out.File
-	file_sublet_v1_keeper_proto_goTypes = nil
-	file_sublet_v1_keeper_proto_depIdxs = nil
+	File_sublet_v1_supervisor_proto = out.File
+	file_sublet_v1_supervisor_proto_goTypes = nil
+	file_sublet_v1_supervisor_proto_depIdxs = nil
 }

@@ -106,7 +106,7 @@ const (
 // MemoryCgroups is a directory in which this process may make cgroups that limit memory, or "".
 type MemoryCgroups string
 
-// FindMemoryCgroups also removes the empty ones that a keeper which was killed has left.
+// FindMemoryCgroups also removes the empty ones that a supervisor which was killed has left.
 func FindMemoryCgroups() MemoryCgroups {
 	text, _ := os.ReadFile("/proc/self/cgroup") // Without it, there are no cgroups.
 	dir := ""
@@ -137,7 +137,7 @@ func (m MemoryCgroups) Limit(tag Tag, pid int, bytes uint64) string {
 		return ""
 	}
 	if SetLimit(dir, bytes) != nil || Enter(dir, pid) != nil {
-		_ = os.Remove(dir) // The next keeper tries again.
+		_ = os.Remove(dir) // The next supervisor tries again.
 		return ""
 	}
 	return dir
@@ -167,5 +167,5 @@ func Enter(cgroup string, pid int) error {
 
 // Dissolve removes a cgroup.
 func Dissolve(cgroup string) {
-	_ = os.Remove(cgroup) // The next keeper tries again.
+	_ = os.Remove(cgroup) // The next supervisor tries again.
 }

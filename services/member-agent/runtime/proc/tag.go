@@ -21,30 +21,30 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Tag marks a process as sublet's. From the top it holds a fixed pattern, a keeper and one of that keeper's runs.
+// Tag marks a process as sublet's. From the top it holds a fixed pattern, a supervisor and one of that supervisor's runs.
 type Tag uint64
 
 const (
-	runBits    = 22
-	keeperBits = 26
+	runBits        = 22
+	supervisorBits = 26
 	// Own is the tag of sublet's services.
-	Own Tag = 0x5B1E << (runBits + keeperBits)
+	Own Tag = 0x5B1E << (runBits + supervisorBits)
 )
 
-// NewKeeperTag draws a tag for a keeper.
-func NewKeeperTag() Tag { return Own | (1+rand.N[Tag](1<<keeperBits-1))<<runBits }
+// NewSupervisorTag draws a tag for a supervisor.
+func NewSupervisorTag() Tag { return Own | (1+rand.N[Tag](1<<supervisorBits-1))<<runBits }
 
-// NewRun draws a tag for one of a keeper's runs.
-func (t Tag) NewRun() Tag { return t.Keeper() | (1 + rand.N[Tag](1<<runBits-1)) }
+// NewRun draws a tag for one of a supervisor's runs.
+func (t Tag) NewRun() Tag { return t.Supervisor() | (1 + rand.N[Tag](1<<runBits-1)) }
 
-// Keeper returns the tag of the keeper that a process belongs to.
-func (t Tag) Keeper() Tag { return t >> runBits << runBits }
+// Supervisor returns the tag of the supervisor that a process belongs to.
+func (t Tag) Supervisor() Tag { return t >> runBits << runBits }
 
 // Guest reports whether the tag is a run's.
-func (t Tag) Guest() bool { return t != t.Keeper() }
+func (t Tag) Guest() bool { return t != t.Supervisor() }
 
 // Valid reports whether a number is a tag at all.
-func (t Tag) Valid() bool { return t>>(runBits+keeperBits) == Own>>(runBits+keeperBits) }
+func (t Tag) Valid() bool { return t>>(runBits+supervisorBits) == Own>>(runBits+supervisorBits) }
 
 // Wear tags this process, and so whatever it starts from now on. Zero takes the tag off.
 func Wear(t Tag) error {

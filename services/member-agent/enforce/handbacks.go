@@ -1,6 +1,6 @@
 //go:build linux
 
-package warden
+package enforce
 
 import (
 	"time"
@@ -19,28 +19,28 @@ type handback struct {
 	done      bool
 }
 
-func (w *Warden) timeHandback(run *pb.Run, h *handback, now time.Duration) {
+func (e *Enforcer) timeHandback(run *pb.Run, h *handback, now time.Duration) {
 	switch still := run.GetParking().GetStill(); {
-	case w.claim(run.GetLaunch().GetAllowance()) == "":
+	case e.claim(run.GetLaunch().GetAllowance()) == "":
 		*h = handback{}
 	case still:
-		w.endHandback(h, now, false)
+		e.endHandback(h, now, false)
 	case h.claimedAt == 0:
 		h.claimedAt = now
 	}
 }
 
-func (w *Warden) endHandback(h *handback, now time.Duration, stopped bool) {
-	if h.claimedAt != 0 && !h.done && len(w.handbacks) < maxHandbacks {
-		w.handbacks = append(w.handbacks, &pb.Handback{Took: durationpb.New(now - h.claimedAt), Stopped: stopped})
+func (e *Enforcer) endHandback(h *handback, now time.Duration, stopped bool) {
+	if h.claimedAt != 0 && !h.done && len(e.handbacks) < maxHandbacks {
+		e.handbacks = append(e.handbacks, &pb.Handback{Took: durationpb.New(now - h.claimedAt), Stopped: stopped})
 	}
 	h.done = true
 }
 
 // Handbacks returns those since the last call.
-func (w *Warden) Handbacks() (handbacks []*pb.Handback) {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	handbacks, w.handbacks = w.handbacks, nil
+func (e *Enforcer) Handbacks() (handbacks []*pb.Handback) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	handbacks, e.handbacks = e.handbacks, nil
 	return handbacks
 }

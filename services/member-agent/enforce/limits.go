@@ -1,6 +1,6 @@
 //go:build linux
 
-package warden
+package enforce
 
 import (
 	"cmp"
@@ -9,52 +9,52 @@ import (
 
 	"github.com/sublet/sublet/internal/units"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/proc"
+	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 	"github.com/sublet/sublet/services/member-agent/runtime/supervisor"
 )
 
 // offence returns the stop that a run has earned or that its member needs, or nil. One without an exit code is no fault of the run's.
-func (w *Warden) offence(run *pb.Run, state *ward, all []*pb.Run) *pb.StopRun {
-	if stop := cmp.Or(w.misuseOfCards(run), w.idleness(run, state, all)); stop != nil {
+func (e *Enforcer) offence(run *pb.Run, state *runState, all []*pb.Run) *pb.StopRun {
+	if stop := cmp.Or(e.misuseOfCards(run), e.idleness(run, state, all)); stop != nil {
 		return stop
 	}
-	if why := w.measured.overThreads[keyOf(run)]; why != "" {
+	if why := e.measured.overThreads[keyOf(run)]; why != "" {
 		return &pb.StopRun{Why: why, ExitCode: supervisor.ExitOverLimit, Kill: true}
 	}
 	// A parked guest's GPU memory is in its own, so a measurement from then does not count.
-	limit, used := run.GetLaunch().GetAllowance().GetMemoryBytes(), w.measured.memory[proc.Tag(run.GetTag())]
-	if limit > 0 && used > limit && run.GetParking() == nil && w.measured.at > state.actedAt {
+	limit, used := run.GetLaunch().GetAllowance().GetMemoryBytes(), e.measured.memory[proc.Tag(run.GetTag())]
+	if limit > 0 && used > limit && run.GetParking() == nil && e.measured.at > state.actedAt {
 		return &pb.StopRun{Why: fmt.Sprintf("was killed, as it used %s of memory and had booked %s", units.Size(used), units.Size(limit)), ExitCode: supervisor.ExitOverLimit, Kill: true}
 	}
-	if e, ok := w.evicted[run.GetLaunch().GetDirectory()]; ok && (run.GetUpAt() == 0 || run.GetHold() != nil || run.GetLaunch().GetKind() != pb.RunKind_RUN_KIND_GUEST) {
-		return &pb.StopRun{Why: "was stopped, as " + e.why}
+	if ev, ok := e.evicted[run.GetLaunch().GetDirectory()]; ok && (run.GetUpAt() == 0 || run.GetHold() != nil || run.GetLaunch().GetKind() != pb.RunKind_RUN_KIND_GUEST) {
+		return &pb.StopRun{Why: "was stopped, as " + ev.why}
 	}
 	return nil
 }
 
-func (w *Warden) misuseOfCards(run *pb.Run) *pb.StopRun {
+func (e *Enforcer) misuseOfCards(run *pb.Run) *pb.StopRun {
 	has := run.GetLaunch().GetAllowance()
-	if len(w.cardsOf(has.GetGpus())) < len(has.GetGpus()) {
-		return &pb.StopRun{Why: "was stopped, as " + w.Member + " no longer finds its GPU"}
+	if len(e.cardsOf(has.GetGpus())) < len(has.GetGpus()) {
+		return &pb.StopRun{Why: "was stopped, as " + e.Member + " no longer finds its GPU"}
 	}
-	for _, c := range w.cards {
+	for _, c := range e.cards {
 		given, used := slices.Contains(has.GetGpus(), c.UUID), c.bytes(only(run))
-		switch limit := cmp.Or(has.GetGpuMemoryBytes(), less(c.MemoryBytes, w.Standing().GPUReserveBytes)); {
+		switch limit := cmp.Or(has.GetGpuMemoryBytes(), less(c.MemoryBytes, e.Standing().GPUReserveBytes)); {
 		case !given && len(c.processes(proc.Tag(run.GetTag()))) > 0:
 			// The card may be the owner's, who is not to wait out a grace.
-			return &pb.StopRun{Why: "was killed, as it used " + w.name(c) + ", which it was not given; use only those in CUDA_VISIBLE_DEVICES", ExitCode: supervisor.ExitOverLimit, Kill: true}
+			return &pb.StopRun{Why: "was killed, as it used " + e.name(c) + ", which it was not given; use only those in CUDA_VISIBLE_DEVICES", ExitCode: supervisor.ExitOverLimit, Kill: true}
 		case !given:
 		case used > limit && limit > 0:
-			return &pb.StopRun{Why: fmt.Sprintf("was stopped, as it used %s of %s and was given %s", units.Size(used), w.name(c), units.Size(limit)), ExitCode: supervisor.ExitOverLimit}
+			return &pb.StopRun{Why: fmt.Sprintf("was stopped, as it used %s of %s and was given %s", units.Size(used), e.name(c), units.Size(limit)), ExitCode: supervisor.ExitOverLimit}
 		case !c.lent || limit == 0 || c.reading.Fault != "":
-			return &pb.StopRun{Why: "was stopped, as " + w.name(c) + " " + w.block(c)}
+			return &pb.StopRun{Why: "was stopped, as " + e.name(c) + " " + e.block(c)}
 		}
 	}
 	return nil
 }
 
 // idleness counts whatever runs in the guest's directory, such as a shell beside it. In doubt, a card is in use.
-func (w *Warden) idleness(run *pb.Run, state *ward, all []*pb.Run) *pb.StopRun {
+func (e *Enforcer) idleness(run *pb.Run, state *runState, all []*pb.Run) *pb.StopRun {
 	has, now := run.GetLaunch().GetAllowance(), proc.Now()
 	timeout := has.GetIdleTimeout().AsDuration()
 	if timeout == 0 || run.GetLaunch().GetKind() != pb.RunKind_RUN_KIND_GUEST {
@@ -65,7 +65,7 @@ func (w *Warden) idleness(run *pb.Run, state *ward, all []*pb.Run) *pb.StopRun {
 			return only(other)(tag) && other.GetLaunch().GetDirectory() == run.GetLaunch().GetDirectory()
 		})
 	}
-	for _, c := range w.cardsOf(has.GetGpus()) {
+	for _, c := range e.cardsOf(has.GetGpus()) {
 		// Some cards do not say which process is busy.
 		unexplained := c.reading.Utilisation > 0 && c.bytes(beside) > 0 && c.shares.Of(func(int) bool { return true }) == 0
 		if run.GetParking() != nil || c.silent() || unexplained || c.shares.Of(func(pid int) bool { return beside(c.seen[pid].tag) }) > 0 {

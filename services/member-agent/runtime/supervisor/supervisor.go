@@ -2,7 +2,7 @@
 
 // Package supervisor is the small process that is the parent of a member's guests, and the agent's client for it.
 //
-// Guests outlive the agent because the keeper, not the agent, holds their pipes and collects their exit codes.
+// Guests outlive the agent because the supervisor, not the agent, holds their pipes and collects their exit codes.
 // It knows nothing of the bus. It stops whole process trees, keeps guests at idle priority, and ends
 // an exclusive guest whose lease runs out. It exits once it has neither an agent nor a guest.
 package supervisor
@@ -24,7 +24,7 @@ import (
 	"github.com/sublet/sublet/internal/home"
 	"github.com/sublet/sublet/internal/wake"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/proc"
+	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 	"github.com/sublet/sublet/services/member-agent/runtime/sandbox"
 )
 
@@ -34,12 +34,12 @@ const (
 	watchTick      = 50 * time.Millisecond
 	eagerTick      = 5 * time.Millisecond
 	requestsAtOnce = 16
-	// firstAgentWithin is how long a new keeper waits for the agent that started it.
+	// firstAgentWithin is how long a new supervisor waits for the agent that started it.
 	firstAgentWithin = 10 * time.Second
 )
 
-// keeper's fields belong to the goroutine of loop.
-type keeper struct {
+// supervisor's fields belong to the goroutine of loop.
+type supervisor struct {
 	dir     string
 	log     *slog.Logger
 	tag     proc.Tag
@@ -70,7 +70,7 @@ type keeper struct {
 	closing    bool
 }
 
-// Run keeps the guests of the member whose keeper directory is dir.
+// Run keeps the guests of the member whose supervisor directory is dir.
 func Run(dir string, log *slog.Logger) error {
 	lock, err := home.Lock(dir, "keeper")
 	if errors.Is(err, home.ErrLocked) {
@@ -81,20 +81,20 @@ func Run(dir string, log *slog.Logger) error {
 	}
 	defer lock.Close()
 	if original := Original(dir); original != "" {
-		return fmt.Errorf("%s is a copy of %s, whose keeper is running", dir, original)
+		return fmt.Errorf("%s is a copy of %s, whose supervisor is running", dir, original)
 	}
 	syscall.Umask(0o022)
 	proc.KeepDescriptors()
-	k := &keeper{
+	s := &supervisor{
 		dir: dir, log: log, bootID: proc.BootID(), runs: map[string]*run{}, leaveAfter: proc.Now() + firstAgentWithin,
 		arrivals: make(chan *link), requests: make(chan request, requestsAtOnce), news: make(chan sandboxNews), wake: wake.New(),
 		cgroups: sync.OnceValue(proc.FindMemoryCgroups), overlays: overlays{of: map[string]*os.File{}},
 		oom: proc.NewOOMWatch(), networks: map[string]*sharedNetwork{},
 	}
-	if k.tag, err = loadTag(dir); err != nil {
+	if s.tag, err = loadTag(dir); err != nil {
 		return err
 	}
-	if err := proc.Wear(k.tag); err != nil {
+	if err := proc.Wear(s.tag); err != nil {
 		return err
 	}
 	// Orphans come to us, so their CPU time is counted as guests' and none is left a zombie.
@@ -104,7 +104,7 @@ func Run(dir string, log *slog.Logger) error {
 	signals := make(chan os.Signal, 16)
 	// Handling the rest also keeps guests from inheriting them as ignored, as they are under nohup.
 	signal.Notify(signals, syscall.SIGCHLD, syscall.SIGTERM, syscall.SIGINT, syscall.SIGHUP, syscall.SIGQUIT, syscall.SIGUSR1, syscall.SIGUSR2, syscall.SIGPIPE)
-	if err := k.recover(); err != nil {
+	if err := s.recover(); err != nil {
 		return err
 	}
 	listener, err := listen(dir)
@@ -112,12 +112,12 @@ func Run(dir string, log *slog.Logger) error {
 		return err
 	}
 	defer listener.Close()
-	go k.accept(listener)
-	k.loop(signals)
+	go s.accept(listener)
+	s.loop(signals)
 	return nil
 }
 
-func (k *keeper) accept(listener net.Listener) {
+func (s *supervisor) accept(listener net.Listener) {
 	for {
 		conn, err := listener.Accept()
 		if errors.Is(err, net.ErrClosed) {
@@ -128,101 +128,101 @@ func (k *keeper) accept(listener net.Listener) {
 			continue
 		}
 		l := newLink(conn)
-		k.arrivals <- l
-		go l.read(k.requests)
+		s.arrivals <- l
+		go l.read(s.requests)
 	}
 }
 
-func (k *keeper) loop(signals <-chan os.Signal) {
+func (s *supervisor) loop(signals <-chan os.Signal) {
 	trimmer := proc.NewTrimmer(0)
 	defer trimmer.Stop()
 	for {
-		sleep := k.tend()
-		if k.living.Load() == 0 && (k.closing || k.agent == nil && proc.Now() >= k.leaveAfter) {
+		sleep := s.tend()
+		if s.living.Load() == 0 && (s.closing || s.agent == nil && proc.Now() >= s.leaveAfter) {
 			return
 		}
 		select {
-		case l := <-k.arrivals:
-			k.welcome(l)
-		case req := <-k.requests:
+		case l := <-s.arrivals:
+			s.welcome(l)
+		case req := <-s.requests:
 			// Waking this thread costs more than most requests do.
-			k.serve(req)
-			for range len(k.requests) {
-				k.serve(<-k.requests)
+			s.serve(req)
+			for range len(s.requests) {
+				s.serve(<-s.requests)
 			}
-		case news := <-k.news:
-			k.hear(news.run, news.SandboxNews)
+		case news := <-s.news:
+			s.hear(news.run, news.SandboxNews)
 		case sig := <-signals:
 			// Every guest's end comes this way.
 			trimmer.Postpone()
 			if sig == syscall.SIGTERM {
-				k.closing = true
-				for _, r := range k.runs {
-					k.stop(r, "was stopped, as its member was shut down")
+				s.closing = true
+				for _, r := range s.runs {
+					s.stop(r, "was stopped, as its member was shut down")
 				}
 			}
-		case <-k.wake:
+		case <-s.wake:
 		case <-time.After(sleep):
 		}
 	}
 }
 
-func (k *keeper) welcome(l *link) {
-	k.agent.close()
-	k.agent, k.leaveAfter = l, 0
-	l.send(&pb.KeeperUpdate{Runs: k.records(), Mounts: sandbox.CanMount(), Networks: true})
+func (s *supervisor) welcome(l *link) {
+	s.agent.close()
+	s.agent, s.leaveAfter = l, 0
+	l.send(&pb.KeeperUpdate{Runs: s.records(), Mounts: sandbox.CanMount(), Networks: true})
 }
 
-func (k *keeper) serve(req request) {
+func (s *supervisor) serve(req request) {
 	switch {
-	case req.from != k.agent:
+	case req.from != s.agent:
 		// Its successor has already been told what runs, and must not be contradicted.
 		return
 	case req.KeeperRequest == nil:
-		k.agent.close()
-		k.agent = nil
+		s.agent.close()
+		s.agent = nil
 		return
 	}
 	update := &pb.KeeperUpdate{Id: req.GetId()}
-	r, err := k.perform(req.KeeperRequest)
+	r, err := s.perform(req.KeeperRequest)
 	if err != nil {
 		update.Error = err.Error()
 	}
 	if r != nil {
 		update.Runs = append(update.Runs, r.record())
 	}
-	k.agent.send(update)
+	s.agent.send(update)
 }
 
-func (k *keeper) perform(req *pb.KeeperRequest) (*run, error) {
+func (s *supervisor) perform(req *pb.KeeperRequest) (*run, error) {
 	switch op := req.GetRequest().(type) {
 	case *pb.KeeperRequest_Launch:
-		return k.launch(op.Launch)
+		return s.launch(op.Launch)
 	case *pb.KeeperRequest_Portable:
-		return k.launch(op.Portable)
+		return s.launch(op.Portable)
 	case *pb.KeeperRequest_Hold:
-		r := k.runs[op.Hold.GetKey()]
-		return r, k.hold(r, op.Hold)
+		r := s.runs[op.Hold.GetKey()]
+		return r, s.hold(r, op.Hold)
 	case *pb.KeeperRequest_Attach:
-		return k.attach(op.Attach)
+		return s.attach(op.Attach)
 	case *pb.KeeperRequest_OpenSocket:
-		return nil, k.openSocket(op.OpenSocket)
+		return nil, s.openSocket(op.OpenSocket)
 	case *pb.KeeperRequest_Stop:
-		r := k.runs[op.Stop.GetKey()]
-		k.end(r, op.Stop)
+		r := s.runs[op.Stop.GetKey()]
+		s.end(r, op.Stop)
 		return r, nil
 	case *pb.KeeperRequest_Park:
-		r := k.runs[op.Park.GetKey()]
-		return r, k.park(r, op.Park.GetParking())
+		r := s.runs[op.Park.GetKey()]
+		return r, s.park(r, op.Park.GetParking())
 	case *pb.KeeperRequest_Renew:
 		for _, key := range op.Renew.GetKeys() {
-			if r := k.runs[key]; r != nil && r.leaseUntil != 0 {
+			if r := s.runs[key]; r != nil && r.leaseUntil != 0 {
 				r.leaseUntil = time.Duration(op.Renew.GetUntil())
 			}
 		}
 		return nil, nil
 	case *pb.KeeperRequest_Limit:
-		r := k.runs[op.Limit.GetKey()]
+		r := s.runs[op.Limit.GetKey()]
 		if r != nil && r.GetLaunch().GetAllowance() != nil {
 			if r.Launch.Allowance.MemoryBytes = op.Limit.GetMemoryBytes(); r.GetCgroup() != "" {
 				_ = proc.SetLimit(r.GetCgroup(), op.Limit.GetMemoryBytes()) // One below what it holds is left to the agent's watch.
@@ -230,50 +230,50 @@ func (k *keeper) perform(req *pb.KeeperRequest) (*run, error) {
 		}
 		return r, nil
 	case *pb.KeeperRequest_Hush:
-		k.hush(op.Hush.GetKeys(), time.Duration(op.Hush.GetUntil()))
+		s.throttle(op.Hush.GetKeys(), time.Duration(op.Hush.GetUntil()))
 		return nil, nil
 	case *pb.KeeperRequest_Freeze:
-		return nil, k.freeze(k.runs[op.Freeze.GetKey()], time.Duration(op.Freeze.GetUntil()))
+		return nil, s.freeze(s.runs[op.Freeze.GetKey()], time.Duration(op.Freeze.GetUntil()))
 	case *pb.KeeperRequest_Thaw:
-		if !k.thaw(k.runs[op.Thaw]) {
+		if !s.thaw(s.runs[op.Thaw]) {
 			return nil, errors.New("the guest did not stay frozen")
 		}
 		return nil, nil
 	case *pb.KeeperRequest_Forget:
-		return nil, k.forget(op.Forget.GetKeys())
+		return nil, s.forget(op.Forget.GetKeys())
 	}
-	return nil, errors.New("this keeper is from an older release and does not know that request")
+	return nil, errors.New("this supervisor is from an older release and does not know that request")
 }
 
 // tend does whatever is due, and returns how long the loop may sleep.
-func (k *keeper) tend() time.Duration {
-	k.reap()
+func (s *supervisor) tend() time.Duration {
+	s.reap()
 	now, sleep := proc.Now(), restTick
 	// New guests are looked at together, and most brief ones are gone before they need to be.
-	if k.mayLook = now-k.lookedAt >= watchTick/2; k.mayLook {
-		k.lookedAt = now
+	if s.mayLook = now-s.lookedAt >= watchTick/2; s.mayLook {
+		s.lookedAt = now
 	}
-	holdBack := now-k.heldBackAt >= restTick-watchTick
+	holdBack := now-s.heldBackAt >= restTick-watchTick
 	if holdBack {
-		k.heldBackAt = now
+		s.heldBackAt = now
 	}
-	sleep = min(sleep, k.watchMemory(now, holdBack))
-	look := k.looker()
-	for _, r := range k.runs {
+	sleep = min(sleep, s.watchMemory(now, holdBack))
+	look := s.looker()
+	for _, r := range s.runs {
 		if !r.GetEnded() {
-			sleep = min(sleep, k.tendRun(r, now, holdBack, look))
+			sleep = min(sleep, s.tendRun(r, now, holdBack, look))
 		}
 	}
-	return min(sleep, k.tellOfOutput(now))
+	return min(sleep, s.tellOfOutput(now))
 }
 
 // tellOfOutput tells the agent which runs have printed, at most every watchTick.
-func (k *keeper) tellOfOutput(now time.Duration) (sleep time.Duration) {
-	if now-k.toldAt < watchTick {
+func (s *supervisor) tellOfOutput(now time.Duration) (sleep time.Duration) {
+	if now-s.toldAt < watchTick {
 		return watchTick
 	}
 	update := &pb.KeeperUpdate{}
-	for _, r := range k.runs {
+	for _, r := range s.runs {
 		if r.spool.takeNews() {
 			update.Runs = append(update.Runs, r.record())
 		}
@@ -281,7 +281,7 @@ func (k *keeper) tellOfOutput(now time.Duration) (sleep time.Duration) {
 	if len(update.Runs) == 0 {
 		return restTick
 	}
-	k.toldAt = now
-	k.agent.send(update)
+	s.toldAt = now
+	s.agent.send(update)
 	return watchTick
 }

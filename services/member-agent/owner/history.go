@@ -34,8 +34,8 @@ type work struct{ user, keyspace, name string }
 
 func workOf(s *pb.Stay) work { return work{s.GetUser(), s.GetKeyspace(), s.GetName()} }
 
-// book is the history of who has run here.
-type book struct {
+// history is the history of who has run here.
+type history struct {
 	file string
 	log  *slog.Logger
 
@@ -48,8 +48,8 @@ type book struct {
 	unsaved, closed bool
 }
 
-func openBook(dir string, log *slog.Logger) (*book, error) {
-	b, stored := &book{file: filepath.Join(dir, "guests.pb"), log: log}, &pb.GuestBook{}
+func openHistory(dir string, log *slog.Logger) (*history, error) {
+	b, stored := &history{file: filepath.Join(dir, "guests.pb"), log: log}, &pb.GuestBook{}
 	data, err := os.ReadFile(b.file)
 	if err == nil {
 		err = proto.Unmarshal(data, stored)
@@ -66,7 +66,7 @@ func openBook(dir string, log *slog.Logger) (*book, error) {
 	return b, nil
 }
 
-func (b *book) index() {
+func (b *history) index() {
 	b.latest = map[work]*pb.Stay{}
 	for _, stay := range b.stays {
 		b.latest[workOf(stay)] = stay
@@ -106,7 +106,7 @@ func continues(s *pb.Stay, g Guest) bool {
 	return s != nil && g.Started.Sub(ended) <= maxGap && ended.Local().Format(time.DateOnly) == g.Ended.Local().Format(time.DateOnly)
 }
 
-func (b *book) add(g Guest) {
+func (b *history) add(g Guest) {
 	g.Ended = cmp.Or(g.Ended, time.Now())
 	stay := newStay(g)
 	b.mu.Lock()
@@ -134,7 +134,7 @@ func (b *book) add(g Guest) {
 }
 
 // trim drops a tenth of the stays: the oldest of whoever has most, so that one user's flood leaves the others' history alone.
-func (b *book) trim() {
+func (b *history) trim() {
 	slices.SortStableFunc(b.stays, byEnd)
 	rank, seen := map[*pb.Stay]int{}, map[string]int{}
 	for _, stay := range slices.Backward(b.stays) {
@@ -149,7 +149,7 @@ func (b *book) trim() {
 
 func byEnd(x, y *pb.Stay) int { return x.GetEnded().AsTime().Compare(y.GetEnded().AsTime()) }
 
-func (b *book) since(t time.Time) (stays []*pb.Stay) {
+func (b *history) since(t time.Time) (stays []*pb.Stay) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	for _, stay := range b.stays {
@@ -178,7 +178,7 @@ func staysOf(present []Guest, now time.Time) (stays []*pb.Stay) {
 	return stays
 }
 
-func (b *book) save() {
+func (b *history) save() {
 	b.saving.Lock()
 	defer b.saving.Unlock()
 	b.mu.Lock()
@@ -199,7 +199,7 @@ func (b *book) save() {
 }
 
 // close has each later guest saved at once, since an agent stops its guests last of all.
-func (b *book) close() {
+func (b *history) close() {
 	b.mu.Lock()
 	b.closed = true
 	b.mu.Unlock()

@@ -27,12 +27,12 @@ const (
 	saveEvery    = 5 * time.Second
 )
 
-// Desk is where a member's owner is heard.
-type Desk struct {
+// Server is where a member's owner is heard.
+type Server struct {
 	cfg      Config
 	now      func() time.Time
 	keyboard *keyboard
-	book     *book
+	history  *history
 	standing atomic.Pointer[Standing]
 	ordered  wake.Signal
 	// fleet is nil until Hear has been given it.
@@ -47,108 +47,108 @@ type Desk struct {
 }
 
 // Open reads the stored terms, so that the standing is right before any guest starts.
-func Open(cfg Config) (*Desk, error) {
+func Open(cfg Config) (*Server, error) {
 	return open(cfg, time.Now, newKeyboard("/dev", "/proc/interrupts"))
 }
 
-func open(cfg Config, now func() time.Time, k *keyboard) (*Desk, error) {
-	d, err := load(cfg, now, k)
+func open(cfg Config, now func() time.Time, k *keyboard) (*Server, error) {
+	srv, err := load(cfg, now, k)
 	if err != nil {
 		return nil, err
 	}
-	if gpus := converted[uint32](cfg.Cards); !slices.Equal(gpus, d.record.GetGpus()) {
-		d.record.Gpus, d.unsaved = gpus, true
+	if gpus := converted[uint32](cfg.Cards); !slices.Equal(gpus, srv.record.GetGpus()) {
+		srv.record.Gpus, srv.unsaved = gpus, true
 	}
-	d.lookAtKeyboard(context.Background())
-	d.review()
-	return d, nil
+	srv.lookAtKeyboard(context.Background())
+	srv.review()
+	return srv, nil
 }
 
-func load(cfg Config, now func() time.Time, k *keyboard) (d *Desk, err error) {
+func load(cfg Config, now func() time.Time, k *keyboard) (srv *Server, err error) {
 	cfg.Log = cmp.Or(cfg.Log, slog.New(slog.DiscardHandler))
-	d = &Desk{cfg: cfg, now: now, keyboard: k, ordered: wake.New()}
-	if err := d.readTerms(); err != nil {
+	srv = &Server{cfg: cfg, now: now, keyboard: k, ordered: wake.New()}
+	if err := srv.readTerms(); err != nil {
 		return nil, err
 	}
-	d.book, err = openBook(cfg.Dir, cfg.Log)
-	return d, err
+	srv.history, err = openHistory(cfg.Dir, cfg.Log)
+	return srv, err
 }
 
 // Run serves the commands, and follows the clock and the keyboard.
-func (d *Desk) Run(ctx context.Context) error {
-	listener, err := d.listen(ctx)
+func (srv *Server) Run(ctx context.Context) error {
+	listener, err := srv.listen(ctx)
 	if err != nil {
 		return err
 	}
 	var running sync.WaitGroup
-	running.Go(func() { d.accept(ctx, listener) })
+	running.Go(func() { srv.accept(ctx, listener) })
 	running.Go(func() {
 		for bus.Pause(ctx, clockEvery) {
-			d.lookAtKeyboard(ctx)
-			d.review()
+			srv.lookAtKeyboard(ctx)
+			srv.review()
 		}
 	})
 	running.Go(func() {
 		for again := true; again; again = bus.Pause(ctx, saveEvery) {
-			_ = d.saveTerms() // The order that failed to be saved has said so, and a lapse is found again.
-			d.book.save()
+			_ = srv.saveTerms() // The order that failed to be saved has said so, and a lapse is found again.
+			srv.history.save()
 		}
 	})
-	d.followClock(ctx)
+	srv.followClock(ctx)
 	_ = listener.Close() // That only ends accept.
 	running.Wait()
-	_ = d.saveTerms() // As above.
-	d.book.close()
+	_ = srv.saveTerms() // As above.
+	srv.history.close()
 	return nil
 }
 
-func (d *Desk) followClock(ctx context.Context) {
+func (srv *Server) followClock(ctx context.Context) {
 	for {
 		pause := clockEvery
-		if d.review() {
+		if srv.review() {
 			pause = hurriedEvery
 		}
 		select {
 		case <-ctx.Done():
 			return
-		case <-d.ordered:
+		case <-srv.ordered:
 		case <-time.After(pause):
 		}
 	}
 }
 
-func (d *Desk) lookAtKeyboard(ctx context.Context) {
-	d.mu.Lock()
-	wanted := d.record.GetTerms().GetIdle().AsDuration() > 0
-	d.mu.Unlock()
+func (srv *Server) lookAtKeyboard(ctx context.Context) {
+	srv.mu.Lock()
+	wanted := srv.record.GetTerms().GetIdle().AsDuration() > 0
+	srv.mu.Unlock()
 	if wanted {
-		d.keyboard.look(ctx, d.now())
+		srv.keyboard.look(ctx, srv.now())
 	} else {
-		d.keyboard.rest()
+		srv.keyboard.rest()
 	}
 }
 
 // Standing never waits. Its slices are shared, and must not be changed.
-func (d *Desk) Standing() Standing { return *d.standing.Load() }
+func (srv *Server) Standing() Standing { return *srv.standing.Load() }
 
 // Record notes a guest that has ended. It touches the disk only once Run has returned.
-func (d *Desk) Record(g Guest) { d.book.add(g) }
+func (srv *Server) Record(g Guest) { srv.history.add(g) }
 
 // review drops the reclaims that have lapsed and publishes the standing. It reports whether any other may yet lapse.
-func (d *Desk) review() (lapsing bool) {
-	d.mu.Lock()
-	now, had := d.now(), len(d.record.GetReclaims())
-	d.record.Reclaims = slices.DeleteFunc(d.record.Reclaims, func(r *pb.Reclaim) bool { return !holds(r, now) })
-	d.unsaved = d.unsaved || len(d.record.GetReclaims()) != had
-	lapsing = slices.ContainsFunc(d.record.GetReclaims(), func(r *pb.Reclaim) bool {
+func (srv *Server) review() (lapsing bool) {
+	srv.mu.Lock()
+	now, had := srv.now(), len(srv.record.GetReclaims())
+	srv.record.Reclaims = slices.DeleteFunc(srv.record.Reclaims, func(r *pb.Reclaim) bool { return !holds(r, now) })
+	srv.unsaved = srv.unsaved || len(srv.record.GetReclaims()) != had
+	lapsing = slices.ContainsFunc(srv.record.GetReclaims(), func(r *pb.Reclaim) bool {
 		return r.GetPid() != 0 || r.GetUntil() != nil && r.GetUntil().AsTime().Sub(now) < 2*clockEvery
 	})
-	standing := standingOf(d.record, now, d.keyboard.lastUsed())
-	before := d.standing.Swap(&standing)
-	d.mu.Unlock()
+	standing := standingOf(srv.record, now, srv.keyboard.lastUsed())
+	before := srv.standing.Swap(&standing)
+	srv.mu.Unlock()
 	if before != nil && !reflect.DeepEqual(*before, standing) {
-		d.cfg.Changed()
-		d.cfg.Log.Info("the owner's terms have changed", "withheld", standing.Withheld, "reclaimed_gpus", standing.Cards)
+		srv.cfg.Changed()
+		srv.cfg.Log.Info("the owner's terms have changed", "withheld", standing.Withheld, "reclaimed_gpus", standing.Cards)
 	}
 	return lapsing
 }

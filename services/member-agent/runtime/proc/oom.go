@@ -107,7 +107,7 @@ func (w *OOMWatch) count() (kills uint64) {
 	return kills
 }
 
-// Look returns the runs that have had a process killed since the last look. They may be another keeper's.
+// Look returns the runs that have had a process killed since the last look. They may be another supervisor's.
 // peaks has the most memory that any process had in each run whose first process has been reaped since then.
 func (w *OOMWatch) Look(find func() map[Tag][]int, peaks map[Tag]uint64) (victims []Tag) {
 	// The count comes first, so that every kill in it shows among the processes.

@@ -1,13 +1,13 @@
 //go:build linux
 
-package warden
+package enforce
 
 import (
 	"fmt"
 	"sync"
 
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/proc"
+	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 )
 
 // usersThreads is how many processes and threads one user's work may have here: a quarter of what there can be.
@@ -19,11 +19,11 @@ func ThreadsLimit() uint64 { return usersThreads() + usersThreads()/8 }
 
 // overThreads says why, by its key, for the run with the most threads of each user who has too many.
 // Without root the kernel counts each run apart, and it does not count the owner's own work at all.
-func (w *Warden) overThreads(runs []*pb.Run) map[string]string {
+func (e *Enforcer) overThreads(runs []*pb.Run) map[string]string {
 	if proc.AllThreads() <= usersThreads() {
 		return nil
 	}
-	found, _ := w.finder.Find() // Then nobody is known to be over.
+	found, _ := e.finder.Find() // Then nobody is known to be over.
 	totals, most, worst := map[string]uint64{}, map[string]uint64{}, map[string]string{}
 	for _, run := range runs {
 		if run.GetKilled() {
@@ -38,7 +38,7 @@ func (w *Warden) overThreads(runs []*pb.Run) map[string]string {
 	for user, total := range totals {
 		if total > usersThreads() {
 			over[worst[user]] = fmt.Sprintf("was killed, as it had %d processes and threads, and all of %s's work on %s may have %d",
-				most[user], user, w.Member, usersThreads())
+				most[user], user, e.Member, usersThreads())
 		}
 	}
 	return over

@@ -33,7 +33,7 @@ func Birth(pid int) string {
 }
 
 // OfGuest reports whether a process is a guest's, or has ended and so might have been.
-// An unconfined guest can take its tag off, but it stays below its keeper, which adopts orphans.
+// An unconfined guest can take its tag off, but it stays below its supervisor, which adopts orphans.
 func OfGuest(pid int) bool {
 	birth := Birth(pid)
 	for at, steps := pid, 0; at > 0; steps++ {

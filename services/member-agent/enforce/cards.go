@@ -1,6 +1,6 @@
 //go:build linux
 
-package warden
+package enforce
 
 import (
 	"context"
@@ -13,8 +13,8 @@ import (
 	"github.com/sublet/sublet/internal/wake"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/member-agent/owner"
-	"github.com/sublet/sublet/services/member-agent/proc"
 	"github.com/sublet/sublet/services/member-agent/runtime/gpu"
+	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 )
 
 const (
@@ -28,7 +28,7 @@ const (
 	graphicsShare = 0.25
 )
 
-// card's fields are under the warden's lock.
+// card's fields are under the enforcer's lock.
 type card struct {
 	gpu.Card
 	lent    bool
@@ -51,23 +51,23 @@ type sighting struct {
 	doubtful bool
 }
 
-func (w *Warden) watch(ctx context.Context, c *card) {
+func (e *Enforcer) watch(ctx context.Context, c *card) {
 	for failing := false; ctx.Err() == nil; {
-		err := w.read(ctx, c)
+		err := e.read(ctx, c)
 		if err != nil && !failing && ctx.Err() == nil {
-			w.Log.Warn("cannot read a GPU", "gpu", c.Index, "error", err)
+			e.Log.Warn("cannot read a GPU", "gpu", c.Index, "error", err)
 		}
 		failing = err != nil
-		w.mu.Lock()
-		block := w.block(c)
+		e.mu.Lock()
+		block := e.block(c)
 		news := block != c.told
 		c.told = block
-		w.mu.Unlock()
-		if w.wake.Raise(); news {
-			w.Changed()
+		e.mu.Unlock()
+		if e.wake.Raise(); news {
+			e.Changed()
 		}
 		pause := readSeldom
-		if holders, _ := w.Keeper.Runs(func(run *pb.Run) bool {
+		if holders, _ := e.Supervisor.Runs(func(run *pb.Run) bool {
 			return living(run) && slices.Contains(run.GetLaunch().GetAllowance().GetGpus(), c.UUID)
 		}); len(holders) > 0 {
 			pause = readOften
@@ -80,15 +80,15 @@ func (w *Warden) watch(ctx context.Context, c *card) {
 	}
 }
 
-func (w *Warden) read(ctx context.Context, cards ...*card) (err error) {
+func (e *Enforcer) read(ctx context.Context, cards ...*card) (err error) {
 	ctx, cancel := context.WithTimeout(ctx, readWithin)
 	defer cancel()
 	for _, c := range cards {
-		reading, errRead := w.Driver.Read(ctx, c.UUID)
+		reading, errRead := e.Driver.Read(ctx, c.UUID)
 		if err = errors.Join(err, errRead); errRead == nil {
-			w.mu.Lock()
+			e.mu.Lock()
 			c.absorb(proc.Now(), reading)
-			w.mu.Unlock()
+			e.mu.Unlock()
 		}
 	}
 	return err
@@ -150,19 +150,19 @@ func (c *card) claim(standing owner.Standing) string {
 }
 
 // block says why nothing may start on a card.
-func (w *Warden) block(c *card) string {
-	switch claim := c.claim(w.Standing()); {
+func (e *Enforcer) block(c *card) string {
+	switch claim := c.claim(e.Standing()); {
 	case !c.lent:
 		return "is not lent"
 	case c.reading.Fault != "":
 		return "is unhealthy: " + c.reading.Fault
 	case c.silent():
 		return "does not answer"
-	case w.Standing().GPUReserveBytes >= c.MemoryBytes:
+	case e.Standing().GPUReserveBytes >= c.MemoryBytes:
 		return "is all kept in reserve by its owner"
 	case claim != "":
 		return claim
-	case c.ownerAt != 0 && proc.Now()-c.ownerAt < w.rest:
+	case c.ownerAt != 0 && proc.Now()-c.ownerAt < e.rest:
 		return "rests after its owner's use"
 	}
 	return ""

@@ -30,7 +30,7 @@ const (
 //
 // SCHED_IDLE alone is not enough. Autogroup shares a core between sessions first, so a guest in a session
 // of its own would get half; the session's nice value decides that share. It is also the only lever that
-// an unprivileged keeper can pull back, as only root may leave SCHED_IDLE.
+// an unprivileged supervisor can pull back, as only root may leave SCHED_IDLE.
 //
 // It returns false if it should be called again soon: the kernel allows one unprivileged autogroup change every 100 ms.
 func (p Priority) Set(pids []int, cpus []uint32) (done bool) {

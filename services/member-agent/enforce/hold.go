@@ -1,6 +1,6 @@
 //go:build linux
 
-package warden
+package enforce
 
 import (
 	"context"
@@ -14,35 +14,35 @@ import (
 const settleEvery = 2 * time.Millisecond
 
 // Still holds a run, takes it off its cards and stops its processes, as for a parking. Once the hold is lifted it is woken like any parked run.
-func (w *Warden) Still(ctx context.Context, key string) error {
-	if err := w.Keeper.Hold(&pb.HoldRun{Key: key, Hold: &pb.Hold{}}); err != nil {
+func (e *Enforcer) Still(ctx context.Context, key string) error {
+	if err := e.Supervisor.Hold(&pb.HoldRun{Key: key, Hold: &pb.Hold{}}); err != nil {
 		return err
 	}
 	// Nothing new is begun on a run that is held.
-	for w.busyWith(key) {
+	for e.busyWith(key) {
 		if !bus.Pause(ctx, settleEvery) {
 			return ctx.Err()
 		}
 	}
-	runs, _ := w.Keeper.Runs(func(run *pb.Run) bool { return keyOf(run) == key && living(run) && run.GetStopAt() == 0 })
+	runs, _ := e.Supervisor.Runs(func(run *pb.Run) bool { return keyOf(run) == key && living(run) && run.GetStopAt() == 0 })
 	if len(runs) == 0 {
 		return supervisor.ErrNoGuest
 	}
-	if err := w.read(ctx, w.cardsOf(runs[0].GetLaunch().GetAllowance().GetGpus())...); err != nil {
+	if err := e.read(ctx, e.cardsOf(runs[0].GetLaunch().GetAllowance().GetGpus())...); err != nil {
 		return err
 	}
-	return w.takeAside(ctx, runs[0], runs[0].GetParking().GetWhy(), func(err error) error { return err })
+	return e.takeAside(ctx, runs[0], runs[0].GetParking().GetWhy(), func(err error) error { return err })
 }
 
-func (w *Warden) busyWith(key string) bool {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	return w.wards[key] != nil && w.wards[key].busy
+func (e *Enforcer) busyWith(key string) bool {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	return e.states[key] != nil && e.states[key].busy
 }
 
 // Evicts says why a directory's guest has to give way to a shortage, or returns "". A portable one is left to its agent, which dumps it first.
-func (w *Warden) Evicts(directory string) string {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	return w.evicted[directory].why
+func (e *Enforcer) Evicts(directory string) string {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	return e.evicted[directory].why
 }

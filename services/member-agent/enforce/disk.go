@@ -1,6 +1,6 @@
 //go:build linux
 
-package warden
+package enforce
 
 import (
 	"cmp"
@@ -10,7 +10,7 @@ import (
 
 	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/units"
-	"github.com/sublet/sublet/services/member-agent/proc"
+	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 	"github.com/sublet/sublet/services/member-agent/sample"
 )
 
@@ -54,10 +54,10 @@ type Charge struct {
 }
 
 // SpareDisk is what guests may still write, within the owner's floor and cap. It is negative when they are past either.
-func (w *Warden) SpareDisk() (int64, error) {
-	spare, err := sample.SpareDisk(w.Dir)
-	if limit := int64(w.Standing().DiskBytes); limit > 0 {
-		spare = min(spare, limit-int64(w.Filled()))
+func (e *Enforcer) SpareDisk() (int64, error) {
+	spare, err := sample.SpareDisk(e.Dir)
+	if limit := int64(e.Standing().DiskBytes); limit > 0 {
+		spare = min(spare, limit-int64(e.Filled()))
 	}
 	return spare, err
 }
@@ -160,23 +160,23 @@ func (s shortage) takeFrom(charges []Charge, r *relief) {
 // RelieveDisk acts on a fresh count, as an old one could blame the wrong user. floor is what was free above the
 // owner's floor when it began. Caches also go if that makes room for the bytes that are wanted.
 // It reports whether it has deleted anything.
-func (w *Warden) RelieveDisk(charges []Charge, floor int64, wanted uint64) (deleted bool) {
-	runs, current := w.Keeper.Runs(living)
+func (e *Enforcer) RelieveDisk(charges []Charge, floor int64, wanted uint64) (deleted bool) {
+	runs, current := e.Supervisor.Runs(living)
 	if !current {
 		return false
 	}
 	spare, s := floor, shortage{running: fleet.Set{}, stopped: map[string]time.Duration{}}
-	if limit, filled := w.Standing().DiskBytes, sum(charges); limit > 0 {
+	if limit, filled := e.Standing().DiskBytes, sum(charges); limit > 0 {
 		spare, s.pastCap = min(spare, int64(limit)-int64(filled)), filled > limit
 	}
 	for _, run := range runs {
 		s.running.Add(run.GetLaunch().GetDirectory())
 	}
-	w.mu.Lock()
-	for name, e := range w.evicted {
-		s.stopped[name] = proc.Now() - e.at
+	e.mu.Lock()
+	for name, ev := range e.evicted {
+		s.stopped[name] = proc.Now() - ev.at
 	}
-	w.mu.Unlock()
+	e.mu.Unlock()
 	s.need = -spare
 	r := s.plan(charges)
 	if more := (shortage{need: int64(wanted) - spare}).plan(charges); spare >= 0 && more.need <= 0 {
@@ -185,45 +185,45 @@ func (w *Warden) RelieveDisk(charges []Charge, floor int64, wanted uint64) (dele
 	for _, c := range r.delete {
 		deleted = c.Delete() || deleted
 	}
-	if w.holdForDisk(r, s.running, charges, spare) {
-		w.Review()
-		w.Changed()
+	if e.holdForDisk(r, s.running, charges, spare) {
+		e.Review()
+		e.Changed()
 	}
 	return deleted
 }
 
 // holdForDisk stops guests and lets others start again. It reports whether anything has changed.
-func (w *Warden) holdForDisk(r relief, running fleet.Set, charges []Charge, spare int64) bool {
+func (e *Enforcer) holdForDisk(r relief, running fleet.Set, charges []Charge, spare int64) bool {
 	sizes := map[string]uint64{}
 	for _, c := range charges {
 		if c.Kind == Directory && len(c.Directories) > 0 {
 			sizes[c.Directories[0]] = c.Bytes
 		}
 	}
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	before, usersBefore := maps.Clone(w.evicted), w.overDisk
-	maps.DeleteFunc(w.evicted, func(name string, e eviction) bool {
-		return e.disk && spare > max(int64(e.bytes)-int64(sizes[name]), 0)
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	before, usersBefore := maps.Clone(e.evicted), e.overDisk
+	maps.DeleteFunc(e.evicted, func(name string, ev eviction) bool {
+		return ev.disk && spare > max(int64(ev.bytes)-int64(sizes[name]), 0)
 	})
-	maps.DeleteFunc(w.stoppedForDisk, func(name string, _ bool) bool { return !w.Has(name) })
+	maps.DeleteFunc(e.stoppedForDisk, func(name string, _ bool) bool { return !e.Has(name) })
 	for _, c := range r.stop {
 		for _, name := range c.Directories {
-			if _, evicted := w.evicted[name]; evicted || !running.Has(name) {
+			if _, evicted := e.evicted[name]; evicted || !running.Has(name) {
 				continue
 			}
-			e := eviction{why: w.shortOfDisk(c.User), disk: true, bytes: sizes[name], at: proc.Now()}
+			ev := eviction{why: e.shortOfDisk(c.User), disk: true, bytes: sizes[name], at: proc.Now()}
 			// A HOME may have been filled by earlier work. A guest that fills it again needs room for that too.
-			if c.Kind == Home && w.stoppedForDisk[name] {
-				e.bytes += c.Bytes
+			if c.Kind == Home && e.stoppedForDisk[name] {
+				ev.bytes += c.Bytes
 			}
-			w.evicted[name], w.stoppedForDisk[name] = e, true
+			e.evicted[name], e.stoppedForDisk[name] = ev, true
 		}
 	}
-	w.overDisk = r.atFault
-	return !maps.Equal(before, w.evicted) || !maps.Equal(usersBefore, w.overDisk)
+	e.overDisk = r.atFault
+	return !maps.Equal(before, e.evicted) || !maps.Equal(usersBefore, e.overDisk)
 }
 
-func (w *Warden) shortOfDisk(user string) string {
-	return w.Member + " is short of the disk that it lends, and " + user + " has too much of it"
+func (e *Enforcer) shortOfDisk(user string) string {
+	return e.Member + " is short of the disk that it lends, and " + user + " has too much of it"
 }

@@ -1,6 +1,6 @@
 //go:build linux
 
-package warden
+package enforce
 
 import (
 	"cmp"
@@ -14,7 +14,7 @@ import (
 	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/units"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/proc"
+	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 )
 
 const (
@@ -53,11 +53,11 @@ func spareMemory() (int64, error) {
 	return int64(*info.MemAvailableBytes) - int64(min(*info.MemTotalBytes/memoryFloorShare, maxMemoryFloor)), nil
 }
 
-func (w *Warden) measure() {
-	runs, _ := w.Keeper.Runs(living)
-	w.mu.Lock()
-	idle := len(runs) == 0 && len(w.evicted) == 0
-	w.mu.Unlock()
+func (e *Enforcer) measure() {
+	runs, _ := e.Supervisor.Runs(living)
+	e.mu.Lock()
+	idle := len(runs) == 0 && len(e.evicted) == 0
+	e.mu.Unlock()
 	if idle {
 		return
 	}
@@ -65,28 +65,28 @@ func (w *Warden) measure() {
 	if err != nil {
 		return
 	}
-	measured := w.weigh(runs, memory < 0)
-	measured.overThreads = w.overThreads(runs)
-	w.mu.Lock()
-	before := maps.Clone(w.evicted)
-	w.measured = measured
-	maps.DeleteFunc(w.evicted, func(name string, e eviction) bool {
-		return !w.Has(name) || !e.disk && memory > int64(e.bytes)
+	measured := e.weigh(runs, memory < 0)
+	measured.overThreads = e.overThreads(runs)
+	e.mu.Lock()
+	before := maps.Clone(e.evicted)
+	e.measured = measured
+	maps.DeleteFunc(e.evicted, func(name string, ev eviction) bool {
+		return !e.Has(name) || !ev.disk && memory > int64(ev.bytes)
 	})
-	w.relieveMemory(runs, memory)
-	news := !maps.Equal(before, w.evicted)
-	w.mu.Unlock()
+	e.relieveMemory(runs, memory)
+	news := !maps.Equal(before, e.evicted)
+	e.mu.Unlock()
 	if news {
-		w.Changed()
+		e.Changed()
 	}
 }
 
-func (w *Warden) weigh(runs []*pb.Run, all bool) measurement {
+func (e *Enforcer) weigh(runs []*pb.Run, all bool) measurement {
 	m := measurement{at: proc.Now(), memory: map[proc.Tag]uint64{}}
 	if !all && !slices.ContainsFunc(runs, func(run *pb.Run) bool { return run.GetLaunch().GetAllowance().GetMemoryBytes() > 0 }) {
 		return m
 	}
-	found, _ := w.finder.Find() // Then nothing is known to be over its limit.
+	found, _ := e.finder.Find() // Then nothing is known to be over its limit.
 	for _, run := range runs {
 		if tag, limit := proc.Tag(run.GetTag()), run.GetLaunch().GetAllowance().GetMemoryBytes(); all || limit > 0 {
 			// Workers that come or go during a count have their shared pages counted again, so one count kills nobody.
@@ -99,11 +99,11 @@ func (w *Warden) weigh(runs []*pb.Run, all bool) measurement {
 }
 
 // relieveMemory picks the largest guest, if those already on their way out will not end a shortage.
-func (w *Warden) relieveMemory(runs []*pb.Run, memory int64) {
+func (e *Enforcer) relieveMemory(runs []*pb.Run, memory int64) {
 	inMemory, revocable := map[string]uint64{}, fleet.Set{}
 	for _, run := range runs {
-		name, size := run.GetLaunch().GetDirectory(), w.measured.memory[proc.Tag(run.GetTag())]
-		if _, leaving := w.evicted[name]; leaving || run.GetStopAt() != 0 {
+		name, size := run.GetLaunch().GetDirectory(), e.measured.memory[proc.Tag(run.GetTag())]
+		if _, leaving := e.evicted[name]; leaving || run.GetStopAt() != 0 {
 			memory += int64(size)
 		} else {
 			inMemory[name] += size
@@ -113,7 +113,7 @@ func (w *Warden) relieveMemory(runs []*pb.Run, memory int64) {
 		}
 	}
 	if name := largest(inMemory, revocable); memory < 0 && name != "" {
-		w.evicted[name] = eviction{why: w.Member + " is short of memory", bytes: inMemory[name], at: proc.Now()}
+		e.evicted[name] = eviction{why: e.Member + " is short of memory", bytes: inMemory[name], at: proc.Now()}
 	}
 }
 

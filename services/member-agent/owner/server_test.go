@@ -22,12 +22,12 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/proc"
+	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 )
 
 // lab is a member with a clock, terminals, interrupts and a logind of its own.
 type lab struct {
-	*Desk
+	*Server
 	t            *testing.T
 	dir, machine string
 	clock        atomic.Int64
@@ -59,20 +59,20 @@ func (l *lab) write(name, text string) {
 
 func (l *lab) time() time.Time { return time.Unix(0, l.clock.Load()) }
 
-func (l *lab) pass(d time.Duration) { l.clock.Add(int64(d)) }
+func (l *lab) pass(srv time.Duration) { l.clock.Add(int64(srv)) }
 
 func (l *lab) restart() {
 	l.stop()
-	d, err := open(Config{
+	srv, err := open(Config{
 		Dir: l.dir, Member: "m1", Cards: []int{0, 1}, Changed: func() { l.changes.Add(1) },
 		InTheWay: func([]int) []string { return nil }, Present: func() []Guest { return nil },
 	}, l.time, newKeyboard(l.machine, filepath.Join(l.machine, "interrupts")))
 	check(l.t, err)
 	ctx, cancel := context.WithCancel(context.Background())
 	done := make(chan error, 1)
-	go func() { done <- d.Run(ctx) }()
-	l.Desk, l.stop = d, sync.OnceFunc(func() { cancel(); check(l.t, <-done) })
-	l.await("the desk to listen", func() bool {
+	go func() { done <- srv.Run(ctx) }()
+	l.Server, l.stop = srv, sync.OnceFunc(func() { cancel(); check(l.t, <-done) })
+	l.await("the server to listen", func() bool {
 		_, _, err := call(ctx, l.dir, &pb.OwnerRequest{Order: &pb.OwnerRequest_Look{}}, nil)
 		return err == nil
 	})
@@ -203,7 +203,7 @@ func TestOnlyAPersonsTerminalCounts(t *testing.T) {
 		tag         proc.Tag
 		controlling bool
 		counts      bool
-	}{"a person's": {0, true, true}, "a guest's": {proc.NewKeeperTag().NewRun(), true, false}, "nobody's": {0, false, false}} {
+	}{"a person's": {0, true, true}, "a guest's": {proc.NewSupervisorTag().NewRun(), true, false}, "nobody's": {0, false, false}} {
 		t.Run(name, func(t *testing.T) {
 			master, terminal, err := pty.Open()
 			check(t, err)
@@ -270,7 +270,7 @@ func TestFloodsLeaveOtherHistoryAlone(t *testing.T) {
 		l.Record(ended("cat", "last", 0, "stopped"))
 	}
 	l.restart()
-	stays := l.book.since(time.Time{})
+	stays := l.history.since(time.Time{})
 	if len(stays) > maxStays || stays[0].GetName() != "train" {
 		t.Fatal(len(stays), stays[0])
 	}
@@ -282,17 +282,17 @@ func TestFloodsLeaveOtherHistoryAlone(t *testing.T) {
 	}
 	l.pass(2 * maxGap)
 	l.Record(ended("ann", "sweep", subtasks, "done"))
-	if recent := l.book.since(l.time().Add(-maxGap)); len(recent) != 1 || recent[0].GetRuns() != 1 {
+	if recent := l.history.since(l.time().Add(-maxGap)); len(recent) != 1 || recent[0].GetRuns() != 1 {
 		t.Error(recent)
 	}
 }
 
 func BenchmarkRecord(b *testing.B) {
-	d, err := Open(Config{Dir: b.TempDir()})
+	srv, err := Open(Config{Dir: b.TempDir()})
 	if err != nil {
 		b.Fatal(err)
 	}
 	for i := 0; b.Loop(); i++ {
-		d.Record(Guest{Run: fmt.Sprint(i), User: "ann", Name: fmt.Sprint("task", i), State: "done"})
+		srv.Record(Guest{Run: fmt.Sprint(i), User: "ann", Name: fmt.Sprint("task", i), State: "done"})
 	}
 }
