@@ -74,12 +74,12 @@ func (p pair) scan(opts ScanOptions) *Scanned {
 // sync copies, checks the copy against the source by other means, and returns the bytes sent.
 func (p pair) sync() uint64 {
 	p.t.Helper()
-	synced, err := p.to.Sync(context.Background(), p.scan(ScanOptions{}).Manifest, Reader(p.from.Read), SyncOptions{})
+	fetched, err := p.to.Materialize(context.Background(), p.scan(ScanOptions{}).Manifest, Reader(p.from.Read), Options{})
 	must(p.t, err)
 	if from, to := describe(p.t, p.from.dir), describe(p.t, p.to.dir); from != to {
 		p.t.Fatal("the source is\n" + from + "and the copy\n" + to)
 	}
-	return synced.FetchedBytes
+	return fetched.Bytes
 }
 
 func describe(t failer, dir string) string {
@@ -148,7 +148,7 @@ func TestAnyChangesAreFollowed(t *testing.T) {
 			"sync while it changes": func(*rapid.T) {
 				manifest := p.scan(ScanOptions{}).Manifest
 				_ = os.WriteFile(name(), data(), 0o644)
-				_, err := p.to.Sync(context.Background(), manifest, Reader(p.from.Read), SyncOptions{Rough: true})
+				_, err := p.to.Materialize(context.Background(), manifest, Reader(p.from.Read), Options{Rough: true})
 				must(t, err)
 			},
 			"meddle with the copy": func(*rapid.T) {
@@ -197,7 +197,7 @@ func TestReaderFollowsTheManifestsCuts(t *testing.T) {
 	manifest := p.scan(ScanOptions{}).Manifest
 	// As a file system without holes would hold it.
 	p.write("file", append(make([]byte, 1<<20), "data"...))
-	_, err := p.to.Sync(t.Context(), manifest, ReaderOf(p.from.dir, manifest), SyncOptions{})
+	_, err := p.to.Materialize(t.Context(), manifest, ReaderOf(p.from.dir, manifest), Options{})
 	must(t, err)
 }
 
@@ -284,18 +284,18 @@ func TestBadCopiesAreRefusedAndThenMended(t *testing.T) {
 		"arrived damaged": bytes.ToUpper,
 		"does not have":   func([]byte) []byte { return nil },
 	} {
-		_, err := p.to.Sync(t.Context(), manifest, Reader(func(hash Hash) []byte {
+		_, err := p.to.Materialize(t.Context(), manifest, Reader(func(hash Hash) []byte {
 			if hash == last {
 				return spoil(p.from.Read(hash))
 			}
 			return p.from.Read(hash)
-		}), SyncOptions{})
+		}), Options{})
 		if err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want %q", err, want)
 		}
 	}
 	full := errors.New("no room")
-	if _, err := NewTree(t.TempDir()).Sync(t.Context(), manifest, FirstOf(), SyncOptions{Room: func(uint64) error { return full }}); !errors.Is(err, full) {
+	if _, err := NewTree(t.TempDir()).Materialize(t.Context(), manifest, FirstOf(), Options{Room: func(uint64) error { return full }}); !errors.Is(err, full) {
 		t.Errorf("a full disk gave %v", err)
 	}
 	p.sync()

@@ -11,6 +11,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"slices"
 	"sync"
 
 	chunkers "github.com/PlakarKorp/go-cdc-chunkers"
@@ -169,3 +170,21 @@ func split(r io.Reader, offset, size int64, each func(chunk *pb.Chunk, data []by
 }
 
 func end(chunk *pb.Chunk) int64 { return chunk.GetOffset() + int64(chunk.GetSize()) }
+
+// Except returns the chunks that has does not know.
+func Except(chunks []*pb.Chunk, has func(Hash) bool) []*pb.Chunk {
+	return slices.DeleteFunc(slices.Clone(chunks), func(c *pb.Chunk) bool { return has(HashOf(c.GetHash())) })
+}
+
+// GetInto asks a source for the hashes at some positions, and puts what it has at the same positions of data.
+func GetInto(ctx context.Context, source Source, hashes []Hash, positions []int, data [][]byte) error {
+	wanted := make([]Hash, len(positions))
+	for i, at := range positions {
+		wanted[i] = hashes[at]
+	}
+	got, err := source.Get(ctx, wanted)
+	for i := range min(len(got), len(positions)) {
+		data[positions[i]] = got[i]
+	}
+	return err
+}

@@ -47,7 +47,7 @@ func (d Delivery) Deliver(ctx context.Context, files *pb.Manifest, source Source
 	defer root.Close()
 	files, staging := tame(files), StagingPrefix+rand.Text()
 	defer func() { err = errors.Join(err, RemoveAll(filepath.Join(d.Dir, staging))) }()
-	if _, err := NewTree(filepath.Join(d.Dir, staging)).Sync(ctx, files, source, SyncOptions{}); err != nil {
+	if _, err := NewTree(filepath.Join(d.Dir, staging)).Materialize(ctx, files, source, Options{}); err != nil {
 		return done, err
 	}
 	// The look at what is there comes last, so that an edit made during the transfer counts.

@@ -17,12 +17,12 @@ type filler struct {
 	// disk admits the batches that read or write. More than those may be waiting for the source.
 	disk chan struct{}
 
-	mu     sync.Mutex
-	missed map[Hash]bool
-	synced Synced
+	mu      sync.Mutex
+	missed  map[Hash]bool
+	fetched Fetched
 }
 
-func (s *syncer) fill(ctx context.Context, source Source) (map[Hash]bool, Synced, error) {
+func (s *syncer) fill(ctx context.Context, source Source) (map[Hash]bool, Fetched, error) {
 	f := &filler{syncer: s, source: source, places: map[Hash][]location{}, missed: map[Hash]bool{}}
 	f.disk = make(chan struct{}, workers)
 	var distinct []*pb.Chunk
@@ -38,7 +38,7 @@ func (s *syncer) fill(ctx context.Context, source Source) (map[Hash]bool, Synced
 	err := Pipeline(ctx, distinct, func(batch []*pb.Chunk) func(context.Context) error {
 		return func(ctx context.Context) error { return f.fillBatch(ctx, batch) }
 	})
-	return f.missed, f.synced, err
+	return f.missed, f.fetched, err
 }
 
 func (f *filler) fillBatch(ctx context.Context, batch []*pb.Chunk) error {
@@ -82,13 +82,13 @@ func (f *filler) fillLocally(ctx context.Context, batch []*pb.Chunk) (remote []*
 	return remote, nil
 }
 
-func (f *filler) count(chunk *pb.Chunk, fetched bool) {
+func (f *filler) count(chunk *pb.Chunk, arrived bool) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	if fetched {
-		f.synced.FetchedBytes += uint64(chunk.GetSize())
+	if arrived {
+		f.fetched.Bytes += uint64(chunk.GetSize())
 	} else {
-		f.synced.MissedBytes += uint64(chunk.GetSize())
+		f.fetched.MissedBytes += uint64(chunk.GetSize())
 		f.missed[HashOf(chunk.GetHash())] = true
 	}
 }

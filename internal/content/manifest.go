@@ -6,12 +6,14 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"os"
 	"path"
 	"slices"
 	"strings"
 
 	"google.golang.org/protobuf/proto"
 
+	"github.com/sublet/sublet/internal/home"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
@@ -233,4 +235,20 @@ func (l listing) manifest() *pb.Manifest {
 		}
 	}
 	return m
+}
+
+// WriteManifest keeps a manifest in a file, durably.
+func WriteManifest(file string, m *pb.Manifest) error {
+	raw, err := proto.Marshal(m)
+	if err != nil {
+		return err
+	}
+	return home.WriteFile(file, raw)
+}
+
+// ReadManifest reads what WriteManifest wrote.
+func ReadManifest(file string) (*pb.Manifest, error) {
+	m := &pb.Manifest{}
+	raw, err := os.ReadFile(file)
+	return m, errors.Join(err, proto.Unmarshal(raw, m))
 }

@@ -22,9 +22,9 @@ type Tree struct {
 	mu    sync.Mutex
 	files map[string]*file
 	index map[Hash]location // Built on first use.
-	// exact is what the last Sync left, for as long as nothing else can have written. It saves the next one a scan.
+	// exact is what the last Materialize left, for as long as nothing else can have written. It saves the next one a scan.
 	exact *pb.Manifest
-	// unsynced lists what Sync has changed since the last Flush. It is nil while that is unknown.
+	// unsynced lists what Materialize has changed since the last Flush. It is nil while that is unknown.
 	unsynced map[string]bool
 }
 
@@ -62,8 +62,8 @@ func (t *Tree) learn(files map[string]*file, exact *pb.Manifest) {
 // Inherit takes over what is known of a directory that has been renamed to this one.
 func (t *Tree) Inherit(from *Tree) { t.learn(from.known(), nil) }
 
-// Lend must be called between a Sync and letting anything else write to the directory.
-// Sync trusts its own stamps, which is sound only until someone else could write within the same tick.
+// Lend must be called between a Materialize and letting anything else write to the directory.
+// Materialize trusts its own stamps, which is sound only until someone else could write within the same tick.
 func (t *Tree) Lend() {
 	now, tell := time.Now(), stampsTell(t.dir)
 	files := map[string]*file{}
@@ -158,7 +158,7 @@ func (t *Tree) changed(name string) {
 	}
 }
 
-// Flush makes everything that Sync has written durable.
+// Flush makes everything that Materialize has written durable.
 func (t *Tree) Flush() error {
 	t.mu.Lock()
 	names := t.unsynced

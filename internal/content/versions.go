@@ -46,5 +46,5 @@ func Mirror(working, base, laid, changes *pb.Manifest) (want, nowLaid *pb.Manife
 		}
 	}
 	taken := Changes(nil, changes, follows)
-	return Graft(KeepPrevious(working, base, gone), map[string]*pb.Manifest{rootPath: taken}, 0), taken
+	return Over(KeepPrevious(working, base, gone), taken, 0), taken
 }

@@ -26,12 +26,14 @@ import (
 	"github.com/sublet/sublet/internal/tracing"
 	"github.com/sublet/sublet/internal/wake"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/disk"
 	"github.com/sublet/sublet/services/member-agent/enforce"
 	"github.com/sublet/sublet/services/member-agent/owner"
 	"github.com/sublet/sublet/services/member-agent/reconcile"
 	"github.com/sublet/sublet/services/member-agent/runtime/criu"
 	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 	"github.com/sublet/sublet/services/member-agent/runtime/supervisor"
+	"github.com/sublet/sublet/services/member-agent/workdir"
 )
 
 const ballastBytes = 8 << 20
@@ -42,22 +44,20 @@ type agent struct {
 	Config
 	name string
 	// Chunks have a connection of their own, so that a beat never waits behind one.
-	control, chunks *nats.Conn
-	tracer          trace.Tracer
-	keeper          *supervisor.Client
-	desk            *owner.Server
-	warden          *enforce.Enforcer
-	shipper         *shipper
-	finder          proc.Finder
-	disk            disk
-	trimmer         *proc.Trimmer
-	bootID          string
-	instance        instance
-	specs           *lru.Cache[string, *pb.Spec]
-	visitors        *lru.Cache[[2]string, time.Time]
-	memos           *lru.Cache[string, *memo]
-	// settingUp holds a setupRun for each directory that a setup is being run in.
-	settingUp                            sync.Map
+	control, chunks                      *nats.Conn
+	tracer                               trace.Tracer
+	keeper                               *supervisor.Client
+	desk                                 *owner.Server
+	warden                               *enforce.Enforcer
+	shipper                              *shipper
+	finder                               proc.Finder
+	disk                                 disk.Meter
+	files                                *workdir.Member
+	trimmer                              *proc.Trimmer
+	bootID                               string
+	instance                             instance
+	specs                                *lru.Cache[string, *pb.Spec]
+	visitors                             *lru.Cache[[2]string, time.Time]
 	beatNow, beatInTurn, known, applyNow wake.Signal
 	running                              sync.WaitGroup
 
@@ -131,6 +131,7 @@ func Run(ctx context.Context, cfg Config) error {
 		return err
 	}
 
+	a.openFiles()
 	// These are needed after ctx has ended, to stop guests and to wake those that are parked.
 	keeping, release := context.WithCancel(context.WithoutCancel(ctx))
 	var kept sync.WaitGroup
@@ -185,9 +186,6 @@ func (a *agent) open(ctx context.Context) (err error) {
 	if a.specs, err = lru.New[string, *pb.Spec](2 * fleet.MaxPerMember); err != nil {
 		return err
 	}
-	if a.memos, err = lru.New[string, *memo](remembered); err != nil {
-		return err
-	}
 	if a.visitors, err = lru.New[[2]string, time.Time](rememberedVisitors); err != nil {
 		return err
 	}
@@ -212,12 +210,12 @@ func (a *agent) serve(ctx context.Context) error {
 	if _, err := a.control.Subscribe(bus.StoredLogs(a.name), a.shipper.noteStored); err != nil {
 		return err
 	}
-	group.Go(a.onceAccepted(ctx, func() error { return remote.Serve(ctx, a.chunks, a.name, a.serveChunks) }))
+	group.Go(a.onceAccepted(ctx, func() error { return remote.Serve(ctx, a.chunks, a.name, a.files.Serve) }))
 	group.Go(a.onceAccepted(ctx, func() error { return a.serveTunnels(ctx) }))
 	group.Go(a.onceAccepted(ctx, func() error { return a.desk.Hear(ctx, a.control, a.Owner) }))
 	group.Go(a.onceAccepted(ctx, func() error { a.shipper.run(ctx); return nil }))
 	group.Go(func() error { return a.keepSampling(ctx) })
-	for _, loop := range []func(context.Context){a.keepApplying, a.keepBeating, a.keepMeasuring} {
+	for _, loop := range []func(context.Context){a.keepApplying, a.keepBeating, a.disk.Run} {
 		group.Go(func() error { loop(ctx); return nil })
 	}
 	err = errors.Join(group.Wait(), sub.Unsubscribe())

@@ -16,23 +16,20 @@ import (
 
 	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/core/fleet"
-	"github.com/sublet/sublet/internal/home"
 	"github.com/sublet/sublet/internal/tracing"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/member-agent/reconcile"
+	"github.com/sublet/sublet/services/member-agent/workdir"
 )
 
-// errLost makes the leader give the placement a new directory.
-var errLost = errors.New("lost its directory")
-
-func (w *worker) recordFile() string { return filepath.Join(w.dir, "directory.json") }
+func (w *worker) recordFile() string { return filepath.Join(w.files.Path, "directory.json") }
 
 // amend changes the directory's record, on disk first.
 func (w *worker) amend(change func(*pb.DirectoryRecord)) error {
 	record := proto.CloneOf(w.currentState().record)
 	record.Format, record.User = recordFormat, cmp.Or(w.currentState().user, record.GetUser())
 	change(record)
-	if err := errors.Join(os.MkdirAll(w.dir, 0o700), writeRecord(w.recordFile(), record)); err != nil {
+	if err := errors.Join(os.MkdirAll(w.files.Path, 0o700), writeRecord(w.recordFile(), record)); err != nil {
 		return fmt.Errorf("could not write its record: %w", err)
 	}
 	w.update(func(s *state) { s.record = record })
@@ -49,7 +46,7 @@ func (w *worker) prepare(ctx context.Context) error {
 	}
 	if orphan := s.order == nil && !w.agent.lineage.spares(w.name); orphan != (s.record.GetOrphanedAt() != 0) {
 		if orphan {
-			w.agent.Log.Warn("the leader no longer mentions a directory; it is kept for a day", "directory", w.work)
+			w.agent.Log.Warn("the leader no longer mentions a directory; it is kept for a day", "directory", w.files.Work)
 		}
 		err := w.amend(func(r *pb.DirectoryRecord) {
 			if r.OrphanedAt = 0; orphan {
@@ -84,9 +81,9 @@ func (w *worker) checkEstablished(s state) error {
 	if !dir.GetEstablished() && !s.record.GetWhole() {
 		return nil
 	}
-	if _, err := os.Lstat(w.work); errors.Is(err, fs.ErrNotExist) {
+	if _, err := os.Lstat(w.files.Work); errors.Is(err, fs.ErrNotExist) {
 		w.update(func(s *state) { s.record, s.filled = &pb.DirectoryRecord{}, false })
-		return errLost
+		return workdir.ErrLost
 	}
 	if s.record.GetWhole() {
 		return nil
@@ -115,7 +112,7 @@ func (a *agent) spec(ctx context.Context, order *pb.Order) (*pb.Spec, error) {
 func (w *worker) persist(ctx context.Context, v view) (err error) {
 	_, end := tracing.Start(ctx, w.agent.tracer, "make durable", v.attributes()...)
 	defer func() { end(err) }()
-	if err := errors.Join(w.tree.Flush(), w.image.Persist(), home.SyncDir(w.dir), home.SyncDir(w.agent.directories())); err != nil {
+	if err := w.files.Persist(); err != nil {
 		return fmt.Errorf("could not make its directory durable: %w", err)
 	}
 	return w.amend(func(r *pb.DirectoryRecord) { r.Whole, r.Shipped = true, v.shipped() })

@@ -15,7 +15,6 @@ import (
 	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/tracing"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/runtime/criu"
 	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 	"github.com/sublet/sublet/services/member-agent/runtime/supervisor"
 )
@@ -37,7 +36,7 @@ func (w *worker) dump(ctx context.Context, v view, run *pb.Run, spanName string)
 	defer stop()
 	go func() {
 		for bus.Pause(ticking, lookEvery/2) {
-			w.otherWork.Add(1)
+			w.files.Tick()
 		}
 	}()
 	if err := w.agent.warden.Still(ctx, keyOf(run)); errors.Is(err, supervisor.ErrUnreachable) {
@@ -47,7 +46,7 @@ func (w *worker) dump(ctx context.Context, v view, run *pb.Run, spanName string)
 	}
 	pids, err := w.awaitStill(ctx, run)
 	if err == nil {
-		if err = w.room(proc.Memory(pids, 0)); err != nil {
+		if err = w.agent.disk.Room(proc.Memory(pids, 0)); err != nil {
 			err = fmt.Errorf("its image would not fit: %w", err)
 		}
 	}
@@ -61,12 +60,9 @@ func (w *worker) dump(ctx context.Context, v view, run *pb.Run, spanName string)
 func (w *worker) writeImage(ctx context.Context, v view, pids []int) error {
 	var follow func(written <-chan struct{})
 	if v.order.GetGoal() == pb.Goal_GOAL_STOP && v.order.GetReader() != "" {
-		defer w.dumped.Store(nil)
-		follow = func(written <-chan struct{}) {
-			_ = w.image.Tree.Follow(ctx, criu.Memory, written, w.dumped.Store) // Then the final scan reads it all.
-		}
+		follow = func(written <-chan struct{}) { w.files.PublishDump(ctx, written) }
 	}
-	return w.image.Dump(w.ownView().LastGuest, pids, follow)
+	return w.files.Dump.Dump(w.ownView().LastGuest, pids, follow)
 }
 
 func (w *worker) undumped(err error) error {
@@ -107,7 +103,7 @@ func (w *worker) awaitStill(ctx context.Context, run *pb.Run) ([]int, error) {
 func (w *worker) imageAhead(ctx context.Context, v view) (err error) {
 	wanted := v.imageWanted()
 	if wanted == "" {
-		if err := w.image.Clear(); err != nil {
+		if err := w.files.Dump.Clear(); err != nil {
 			w.agent.Log.Warn("cannot remove an image", "directory", w.name, "error", err)
 		}
 	} else {
@@ -151,9 +147,9 @@ func (w *worker) dumpAlone(ctx context.Context, v view) error {
 		time.Sleep(settleEvery)
 	}
 	if err != nil {
-		return errors.Join(err, w.image.Clear())
+		return errors.Join(err, w.files.Dump.Clear())
 	}
-	return w.image.MarkCurrent()
+	return w.files.Dump.MarkCurrent()
 }
 
 func (w *worker) keepFrozen(run *pb.Run, trouble string) error {
@@ -162,13 +158,13 @@ func (w *worker) keepFrozen(run *pb.Run, trouble string) error {
 		return err
 	}
 	// Something has asked it to stop meanwhile, and it has run since its image was taken.
-	return w.image.Clear()
+	return w.files.Dump.Clear()
 }
 
 // discard kills a process that was kept, once its image and its directory would outlast a power cut.
 func (w *worker) discard(ctx context.Context, v view, run *pb.Run, why string) error {
 	if v.order != nil && !v.order.GetDiscard() && !v.order.GetCollect() {
-		if err := w.image.Persist(); err != nil {
+		if err := w.files.Dump.Persist(); err != nil {
 			w.agent.Log.Warn("cannot make an image durable", "directory", w.name, "error", err)
 		}
 	}
@@ -185,7 +181,7 @@ func (a *agent) shelveGuests(ctx context.Context) {
 		if v := w.ownView(); v.facts.Dumpable {
 			_ = w.shelve(ctx, v, "was stopped, as its member was shut down") // Then it is stopped like any other.
 		} else if v.Kept != nil {
-			_ = w.image.Persist()
+			_ = w.files.Dump.Persist()
 		}
 	}
 }

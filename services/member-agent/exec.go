@@ -98,7 +98,7 @@ func (r *reacher) execLaunch(v visit, req *pb.ExecRequest) (*pb.Launch, error) {
 	guest := v.view.Guest.GetLaunch()
 	v.view.spec = proto.CloneOf(v.view.spec)
 	v.view.spec.Command = req.GetCommand()
-	l, err := v.worker.launch(v.Context(), v.view, pb.RunKind_RUN_KIND_EXEC, v.worker.work, guest.GetPorts())
+	l, err := v.worker.launch(v.Context(), v.view, pb.RunKind_RUN_KIND_EXEC, v.worker.files.Work, guest.GetPorts())
 	if err != nil {
 		return nil, fmt.Errorf("the command %w", err)
 	}

@@ -23,6 +23,7 @@ import (
 	"github.com/sublet/sublet/internal/tracing"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/member-agent/runtime/sandbox"
+	"github.com/sublet/sublet/services/member-agent/upload"
 )
 
 // passedOn are the only variables of the agent's own that a guest sees.
@@ -42,7 +43,7 @@ func (w *worker) house(v view) (tenant, error) {
 	if err != nil {
 		return t, err
 	}
-	if err := errors.Join(os.MkdirAll(w.dir, 0o700), t.takeOver(w.work)); err != nil {
+	if err := errors.Join(os.MkdirAll(w.files.Path, 0o700), t.takeOver(w.files.Work)); err != nil {
 		return t, fmt.Errorf("could not be given its directory: %w", err)
 	}
 	return t, nil
@@ -114,12 +115,12 @@ func (w *worker) launch(ctx context.Context, v view, kind pb.RunKind, dir string
 	if err != nil {
 		return nil, err
 	}
-	item, err := w.item(ctx, v)
+	item, err := w.files.Item(ctx, v.job())
 	if err != nil {
 		return nil, err
 	}
 	name := runName(kind)
-	vars, tmp := fleet.GuestVariables(order, v.spec, fleet.Local{Member: a.name, Ports: ports, Item: item}), filepath.Join(w.dir, "tmp."+name)
+	vars, tmp := fleet.GuestVariables(order, v.spec, fleet.Local{Member: a.name, Ports: ports, Item: item}), filepath.Join(w.files.Path, "tmp."+name)
 	l := &pb.Launch{
 		Key: fmt.Sprintf("%s.%d.%s", w.name, order.GetAttempt(), name), Kind: kind, Directory: w.name,
 		Placement: placementID(order), Attempt: order.GetAttempt(), Path: dir, Ports: ports, Stop: v.spec.GetStop(),
@@ -181,7 +182,7 @@ func (w *worker) start(ctx context.Context, v view) (err error) {
 	if _, err := w.secrets(ctx, v); err != nil {
 		return err
 	}
-	if _, err := w.item(ctx, v); err != nil {
+	if _, err := w.files.Item(ctx, v.job()); err != nil {
 		return err
 	}
 	// The leader chose by a sample that is a second old.
@@ -216,7 +217,7 @@ func (w *worker) launchGuest(ctx context.Context, v view, image *pb.Image) (*pb.
 		return nil, err
 	}
 	defer release()
-	l, err := w.launch(ctx, v, pb.RunKind_RUN_KIND_GUEST, w.work, ports)
+	l, err := w.launch(ctx, v, pb.RunKind_RUN_KIND_GUEST, w.files.Work, ports)
 	if err != nil {
 		return nil, err
 	}
@@ -229,7 +230,7 @@ func (w *worker) launchGuest(ctx context.Context, v view, image *pb.Image) (*pb.
 		}
 	}
 	if v.spec.GetBatch().GetStage() == fleet.PlanStage {
-		l.StdoutFile = w.planFile()
+		l.StdoutFile = upload.PlanFile(w.files)
 	}
 	// The keeper's own record does not outlast a power cut.
 	if v.spec.GetBatch().GetOnce() {
@@ -250,7 +251,7 @@ func (w *worker) launchGuest(ctx context.Context, v view, image *pb.Image) (*pb.
 
 // handOver launches what may be the first process to write to the directory since it was filled.
 func (w *worker) handOver(l *pb.Launch) error {
-	w.tree.Lend()
+	w.files.Tree.Lend()
 	return w.agent.keeper.Launch(l)
 }
 
@@ -277,7 +278,7 @@ func (w *worker) setUp(ctx context.Context, v view) (err error) {
 	if err := w.forgetSetup(v); err != nil {
 		return err
 	}
-	l, err := w.launch(ctx, v, pb.RunKind_RUN_KIND_SETUP, w.work, nil)
+	l, err := w.launch(ctx, v, pb.RunKind_RUN_KIND_SETUP, w.files.Work, nil)
 	if err != nil {
 		return err
 	}

@@ -44,7 +44,7 @@ func (a *agent) openLending(ctx context.Context) error {
 	a.warden = enforce.New(enforce.Config{
 		Member: a.name, Owner: a.Owner, Dir: a.Dir, Driver: driver, Lent: lent, Supervisor: a.keeper,
 		Standing: func() owner.Standing { return a.desk.Standing() }, Changed: news, Log: a.Log,
-		Has: func(directory string) bool { return a.worker(directory) != nil }, Filled: a.filledBytes,
+		Has: func(directory string) bool { return a.worker(directory) != nil }, Filled: a.disk.Filled,
 	})
 	cfg := owner.Config{
 		Dir: a.Dir, Member: a.name, Changed: func() { a.warden.Review(); news() }, InTheWay: a.warden.InTheWay, Log: a.Log,

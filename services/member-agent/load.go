@@ -48,7 +48,7 @@ func (a *agent) keepSampling(ctx context.Context) error {
 		}
 		s, uses, err := sampler.Take(tag)
 		if err == nil {
-			s.DiskRoomBytes, err = a.diskRoom(true)
+			s.DiskRoomBytes, err = a.disk.Free(true)
 		}
 		if err != nil {
 			a.Log.Warn("cannot sample the load", "error", err)
@@ -82,7 +82,7 @@ func (a *agent) keepSampling(ctx context.Context) error {
 func (a *agent) guestUses(byTag map[proc.Tag]*pb.GuestUse) []*pb.GuestUse {
 	var uses []*pb.GuestUse
 	for _, w := range a.allWorkers() {
-		use := &pb.GuestUse{Directory: w.name, DiskBytes: w.diskBytes.Load()}
+		use := &pb.GuestUse{Directory: w.name, DiskBytes: w.files.Use.Bytes()}
 		for _, run := range w.runs() {
 			used := byTag[proc.Tag(run.GetTag())]
 			use.Cores, use.MemoryBytes = use.GetCores()+used.GetCores(), use.GetMemoryBytes()+used.GetMemoryBytes()
@@ -90,7 +90,7 @@ func (a *agent) guestUses(byTag map[proc.Tag]*pb.GuestUse) []*pb.GuestUse {
 				use.WantedCores = used.WantedCores
 			}
 			if (run.GetLaunch().GetKind() == pb.RunKind_RUN_KIND_SETUP || supervisor.Restoring(run)) && used.GetCores() > 0 {
-				w.otherWork.Add(1)
+				w.files.Tick()
 			}
 		}
 		if w.currentOrder() != nil {

@@ -120,7 +120,7 @@ func (w *worker) processReport(v view) *pb.ProcessReport {
 	if launched == nil && !portable(v.spec) {
 		return nil
 	}
-	r := &pb.ProcessReport{Imaged: w.image.Current(), Trouble: brief(v.trouble), Misfit: v.attempt.misfit}
+	r := &pb.ProcessReport{Imaged: w.files.Dump.Current(), Trouble: brief(v.trouble), Misfit: v.attempt.misfit}
 	if v.LastGuest.GetUpAt() != 0 {
 		r.Platform, r.Privilege = launched.GetPlatform(), launched.GetPrivilege()
 	}
@@ -145,7 +145,7 @@ func (w *worker) thaw(v view) error {
 	if run.GetLaunch().GetLeaseUntil() != 0 {
 		req.LeaseUntil = int64(w.agent.leaseFor(w, v.order.GetAttempt()))
 	}
-	if err := w.image.Settle(); err != nil {
+	if err := w.files.Dump.Settle(); err != nil {
 		return fmt.Errorf("could not be thawed: %w", err)
 	}
 	w.update(func(s *state) { s.imagedFor = restored })
@@ -165,12 +165,12 @@ func (w *worker) carryOn(ctx context.Context, v view) (found bool, err error) {
 	if !portable(v.spec) && v.LastGuest.GetLaunch().GetPortable() == nil {
 		return false, nil
 	}
-	if !w.image.Current() {
-		return false, w.image.Clear()
+	if !w.files.Dump.Current() {
+		return false, w.files.Dump.Clear()
 	}
-	image, err := w.image.Describe()
+	image, err := w.files.Dump.Describe()
 	if err == nil && image.GetWork() != digest(v.spec) {
-		return false, w.image.Clear()
+		return false, w.files.Dump.Clear()
 	}
 	if err == nil {
 		err = w.restoreProcess(ctx, v, image)
@@ -182,7 +182,7 @@ func (w *worker) carryOn(ctx context.Context, v view) (found bool, err error) {
 	if w.noteTrouble(err); v.spec.GetFallback() != pb.Fallback_FALLBACK_RESTART || v.order.GetMove() != "" {
 		return true, fmt.Errorf("could not start: %w", err)
 	}
-	return false, w.image.Clear()
+	return false, w.files.Dump.Clear()
 }
 
 // unrestored is a failure that is the image's, and that a start from the directory would not meet.
@@ -206,7 +206,7 @@ func (w *worker) restoreProcess(ctx context.Context, v view, image *pb.Image) (e
 		w.update(func(s *state) { s.imagedFor = restored })
 		return err
 	}
-	if err := errors.Join(w.image.MarkCurrent(), w.agent.keeper.Forget(l.GetKey()), ctx.Err()); err != nil {
+	if err := errors.Join(w.files.Dump.MarkCurrent(), w.agent.keeper.Forget(l.GetKey()), ctx.Err()); err != nil {
 		return err
 	}
 	if run.GetInterrupted() {
@@ -220,11 +220,11 @@ func (w *worker) dress(l *pb.Launch, image *pb.Image) (err error) {
 	if !slices.Equal(l.GetPorts(), image.GetPorts()) {
 		return unrestored{fmt.Errorf("its process could not be restored: it knows its ports as %v, which are not all free here", image.GetPorts())}
 	}
-	if l.Portable.ImageDir, err = w.image.Adapt(l); err != nil {
+	if l.Portable.ImageDir, err = w.files.Dump.Adapt(l); err != nil {
 		return unrestored{fmt.Errorf("its process could not be restored: %w", err)}
 	}
 	l.Portable.Image, l.Portable.Platform = image, image.GetPlatform()
-	return w.image.Outdate()
+	return w.files.Dump.Outdate()
 }
 
 func (w *worker) awaitRestore(ctx context.Context, l *pb.Launch) (*pb.Run, error) {

@@ -99,7 +99,7 @@ func (w *worker) accepts(ctx context.Context, guest *pb.Run, port uint32) bool {
 
 // check runs the ready command once, as a guest like any other.
 func (w *worker) check(ctx context.Context, v view) (ok bool, err error) {
-	l, err := w.launch(ctx, v, pb.RunKind_RUN_KIND_CHECK, w.work, v.Guest.GetLaunch().GetPorts())
+	l, err := w.launch(ctx, v, pb.RunKind_RUN_KIND_CHECK, w.files.Work, v.Guest.GetLaunch().GetPorts())
 	if err != nil {
 		return false, err
 	}

@@ -30,11 +30,11 @@ func (w *worker) withSetupHome(ctx context.Context, t tenant, v view, kind pb.Ru
 		return t, nil
 	case kind == pb.RunKind_RUN_KIND_SETUP:
 	case v.facts.Subtask:
-		made, err := w.prepared(ctx, v.spec)
+		made, err := w.agent.files.Setup(ctx, v.job())
 		if made == nil {
 			return t, err
 		}
-		beside = made.dir
+		beside = made.Dir
 	case v.record.GetSetupHome() == "":
 		return t, nil
 	}

@@ -13,6 +13,7 @@ import (
 	"github.com/sublet/sublet/services/member-agent/reconcile"
 	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 	"github.com/sublet/sublet/services/member-agent/runtime/supervisor"
+	"github.com/sublet/sublet/services/member-agent/setups"
 )
 
 // addTimes adds what falls due for work that runs to an end.
@@ -43,7 +44,7 @@ func (v view) addEnding(r *pb.Report) {
 	if reconcile.AddEnding(r, v.Runs, v.facts, end.Outcome); end.Outcome != nil {
 		r.Detail = end.detail
 	} else if r.GetOutcome() != nil {
-		r.Outcome.SetupFailed = errors.Is(v.attempt.failure, errSetup)
+		r.Outcome.SetupFailed = errors.Is(v.attempt.failure, setups.ErrFailed)
 	}
 	if v.Guest != nil && v.record.GetVoidAttempt() == v.order.GetAttempt() {
 		r.Detail = voided

@@ -5,7 +5,6 @@ package agent
 import (
 	"cmp"
 	"errors"
-	"strings"
 	"time"
 
 	"google.golang.org/protobuf/types/known/durationpb"
@@ -16,12 +15,12 @@ import (
 	"github.com/sublet/sublet/services/member-agent/reconcile"
 	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 	"github.com/sublet/sublet/services/member-agent/runtime/supervisor"
+	"github.com/sublet/sublet/services/member-agent/workdir"
 )
 
 const (
 	// consumersWithin keeps a consumer that never becomes ready from holding its producers back for ever.
 	consumersWithin = 30 * time.Second
-	maxDetail       = 400
 )
 
 // view is a worker's state and its keeper's runs at one moment, and the facts that follow from them.
@@ -110,9 +109,9 @@ func (w *worker) report() *pb.Report {
 	}
 	r := &pb.Report{
 		Directory: w.name, Attempt: v.order.GetAttempt(), Goal: v.order.GetGoal(), Phase: reconcile.Phase(v.order, v.facts),
-		Filled: v.facts.Filled, Whole: v.facts.Whole, Proved: v.facts.Proved, Lost: errors.Is(v.attempt.failure, errLost), Shipped: v.shipped(),
+		Filled: v.facts.Filled, Whole: v.facts.Whole, Proved: v.facts.Proved, Lost: errors.Is(v.attempt.failure, workdir.ErrLost), Shipped: v.shipped(),
 		SetUpFor: v.record.GetSetUpFor(), Begun: v.facts.Begun, KeptFiles: v.record.GetKeptFiles(),
-		Progress: w.tree.Progress() + w.image.Tree.Progress() + w.otherWork.Load() + v.Setup.GetOutputBytes(), ReceivedBytes: w.receivedBytes.Load(),
+		Progress: w.files.Progress() + v.Setup.GetOutputBytes(), ReceivedBytes: w.files.Received(),
 		Ports: v.Guest.GetLaunch().GetPorts(), Snapshot: v.attempt.snapshot, Killed: v.Guest.GetKilled() && v.Guest.GetHold() == nil, Detail: v.attempt.waiting,
 		Yield: w.yield(v), Unsaved: v.attempt.unsaved, Process: w.processReport(v),
 		Interruption: v.record.GetInterruption(), AtRisk: w.atRisk(v), SnapshotError: brief(v.snapshotError),
@@ -144,14 +143,6 @@ func (w *worker) report() *pb.Report {
 	return r
 }
 
-// brief makes text fit for a message: file names need not be UTF-8, and a beat has a bound.
-func brief(text string) string {
-	if len(text) > maxDetail {
-		text = text[:maxDetail] + "…"
-	}
-	return strings.ToValidUTF8(text, "?")
-}
-
 // needs reports whether an ended run's record is still of use. w may be nil.
 func (w *worker) needs(run *pb.Run) bool {
 	if w == nil {
@@ -161,3 +152,5 @@ func (w *worker) needs(run *pb.Run) bool {
 	return v.record == nil || isExec(run) || run.GetLaunch().GetAttempt() >= v.order.GetAttempt() ||
 		run.GetLaunch().GetKey() == v.LastGuest.GetLaunch().GetKey()
 }
+
+func brief(text string) string { return workdir.Brief(text) }

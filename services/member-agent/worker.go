@@ -7,7 +7,6 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"path/filepath"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -18,14 +17,14 @@ import (
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	"github.com/sublet/sublet/internal/bus"
-	"github.com/sublet/sublet/internal/content"
 	"github.com/sublet/sublet/internal/tracing"
 	"github.com/sublet/sublet/internal/wake"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/disk"
 	"github.com/sublet/sublet/services/member-agent/reconcile"
-	"github.com/sublet/sublet/services/member-agent/runtime/criu"
+	"github.com/sublet/sublet/services/member-agent/rewind"
 	"github.com/sublet/sublet/services/member-agent/runtime/supervisor"
-	"github.com/sublet/sublet/services/member-agent/writes"
+	"github.com/sublet/sublet/services/member-agent/workdir"
 )
 
 const (
@@ -41,35 +40,13 @@ var errAgain = errors.New("it is to be tried again")
 
 // worker looks after one directory. Its goroutine alone acts; others read its state to report and to serve chunks.
 type worker struct {
-	agent *agent
-	name  string
-	// dir holds the record and work, the guest's own directory.
-	dir, work string
-	tree      *content.Tree
-	wake      wake.Signal
-	// share is the scan for a move's target. visit is the one for a user, and wholeVisit for one who wants every file.
-	share, visit, wholeVisit share
-	// image is its process's. imageShare is the scan of that for a move's target, and dumpShare of as much as a dump has written, which is dumped.
-	image                 *criu.Dir
-	imageShare, dumpShare share
-	dumped                atomic.Pointer[pb.Manifest]
-	// early is what a target has fetched of a dump under way. Only the worker's own goroutine uses it.
-	early *aside
-	// history is what the running attempt has written, if its work names no mode.
-	history atomic.Pointer[writes.History]
-	// leftovers and copied belong to the worker's own goroutine. copied says that there may be copies from before a stop.
-	leftovers *leftovers
-	copied    bool
-	// inherited tells a worker whether the one that it offered its directory to has taken it.
-	inherited chan bool
+	agent  *agent
+	name   string
+	files  *workdir.Dir
+	writes *rewind.Tracker
+	wake   wake.Signal
 	// blocked is set while it may be waiting for another directory, a lease or the owner.
 	blocked atomic.Bool
-
-	// diskBytes is the guest's own directory, besideBytes all else that it has, and reservedBytes a copy under way.
-	diskBytes, besideBytes, reservedBytes atomic.Uint64
-	receivedBytes                         atomic.Uint64
-	// otherWork is progress that the tree does not see.
-	otherWork atomic.Uint64
 
 	mu sync.Mutex
 	// latest is the leader's newest order. It becomes the state's only between actions, so that
@@ -90,9 +67,7 @@ type state struct {
 	// filled is true of the directory from the end of its first complete copy.
 	filled bool
 	// setUp says that a subtask's setup has finished on this member.
-	setUp bool
-	// seeded is the spec for which the directory was first filled, if it is a subtask's.
-	seeded     string
+	setUp      bool
 	snapshotAt time.Time
 	// imagedFor is the move that the image was made ahead of, and trouble why the last dump or restore failed.
 	imagedFor, trouble string
@@ -125,9 +100,10 @@ type attemptState struct {
 }
 
 func newWorker(a *agent, name string) *worker {
-	dir := filepath.Join(a.directories(), name)
-	work := filepath.Join(dir, "work")
-	return &worker{agent: a, name: name, dir: dir, work: work, tree: content.NewTree(work), image: criu.At(filepath.Join(dir, "process")), wake: wake.New(), inherited: make(chan bool, 1), interrupt: func() {}}
+	w := &worker{agent: a, name: name, wake: wake.New(), interrupt: func() {}}
+	w.files = a.files.Open(name, w)
+	w.writes = rewind.New(w.files)
+	return w
 }
 
 // give passes on the leader's word. Work in hand is broken off only if the order asks for something else.
@@ -186,14 +162,13 @@ func (w *worker) runs() []*pb.Run {
 }
 
 func (w *worker) run(ctx context.Context) {
-	w.agent.disk.inUse.Store(true)
 	record := &pb.DirectoryRecord{}
 	if err := w.agent.readRecord(w.recordFile(), record); err != nil {
 		w.agent.Log.Error("leaving a directory alone", "directory", w.name, "error", err)
 		return
 	}
 	w.update(func(s *state) { s.record = record })
-	defer w.stopWatching()
+	defer w.writes.Close()
 	for ctx.Err() == nil {
 		if gone := w.step(ctx); gone {
 			return
@@ -266,7 +241,7 @@ func (w *worker) changed(done reconcile.Action) {
 
 // diskIsFull covers the owner's floor and cap too. The text is all that is left of a keeper's error.
 func diskIsFull(err error) bool {
-	return errors.Is(err, errNoRoom) ||
+	return errors.Is(err, disk.ErrNoRoom) ||
 		strings.Contains(err.Error(), syscall.ENOSPC.Error()) || strings.Contains(err.Error(), syscall.EDQUOT.Error())
 }
 
@@ -308,7 +283,7 @@ func (w *worker) await(ctx context.Context, most time.Duration) bool {
 func (w *worker) do(ctx context.Context, action reconcile.Action, v view) error {
 	switch action {
 	case reconcile.Stop:
-		w.beforeStop(ctx, v)
+		w.writes.BeforeStop(ctx, v.job())
 		return w.stop(ctx, v)
 	case reconcile.Copy:
 		return w.copyAhead(ctx, v)
@@ -325,7 +300,7 @@ func (w *worker) do(ctx context.Context, action reconcile.Action, v view) error 
 	case reconcile.Rewind:
 		return w.rewind(ctx, v)
 	case reconcile.Expire:
-		w.beforeStop(ctx, v)
+		w.writes.BeforeStop(ctx, v.job())
 		return w.expire(v)
 	case reconcile.Setup:
 		if v.facts.Subtask {
@@ -349,7 +324,7 @@ func (w *worker) do(ctx context.Context, action reconcile.Action, v view) error 
 	case reconcile.Image:
 		return w.imageAhead(ctx, v)
 	case reconcile.Follow:
-		w.followDump(ctx, v)
+		w.files.FollowDump(ctx, v.job())
 	case reconcile.Discard:
 		return w.discard(ctx, v, v.Kept, "was stopped")
 	case reconcile.Shelve:
@@ -361,17 +336,16 @@ func (w *worker) do(ctx context.Context, action reconcile.Action, v view) error 
 
 // remove deletes the record first, so that a directory which is half gone can never pass for whole.
 func (w *worker) remove(ctx context.Context) (gone bool) {
-	w.stopWatching()
-	before := w.currentState()
-	w.update(func(s *state) {
-		s.record, s.filled, s.seeded = &pb.DirectoryRecord{OrphanedAt: s.record.GetOrphanedAt()}, false, ""
-	})
-	if !w.bequeath(ctx, before) {
-		if err := errors.Join(os.RemoveAll(w.recordFile()), content.RemoveAll(w.dir)); err != nil {
-			w.agent.Log.Error("cannot remove a directory", "directory", w.name, "error", err)
-			bus.Pause(ctx, time.Minute)
-			return false
-		}
+	w.writes.Close()
+	w.update(func(s *state) { s.record, s.filled = &pb.DirectoryRecord{OrphanedAt: s.record.GetOrphanedAt()}, false })
+	err := os.RemoveAll(w.recordFile())
+	if err == nil {
+		err = w.files.Remove(ctx)
+	}
+	if err != nil {
+		w.agent.Log.Error("cannot remove a directory", "directory", w.name, "error", err)
+		bus.Pause(ctx, time.Minute)
+		return false
 	}
 	w.agent.mu.Lock()
 	defer w.agent.mu.Unlock()

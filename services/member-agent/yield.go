@@ -83,7 +83,7 @@ func (w *worker) tryStop(why string) (begun bool, err error) {
 		parkFor := cmp.Or(w.agent.offered.GetParkFor(), durationpb.New(fleet.DefaultSettings().ParkFor)).AsDuration()
 		w.agent.mu.Unlock()
 		if !unwanted && yield.GetSince().AsDuration() < parkFor {
-			w.otherWork.Add(1) // A move is not to time out meanwhile.
+			w.files.Tick() // A move is not to time out meanwhile.
 			w.say("is parked, and waits for room on its GPU to wake and save in")
 			return false, nil
 		}
@@ -108,7 +108,7 @@ func (w *worker) passOnLimit(v view) {
 func (w *worker) unsaved(run *pb.Run) time.Duration {
 	now := proc.Now()
 	parkedAt, since := time.Now().Add(time.Duration(run.GetParkedAt())-now), supervisor.Ran(run, now)
-	_ = filepath.WalkDir(w.work, func(_ string, entry fs.DirEntry, err error) error {
+	_ = filepath.WalkDir(w.files.Work, func(_ string, entry fs.DirEntry, err error) error {
 		if err == nil && entry.Type().IsRegular() {
 			if info, err := entry.Info(); err == nil {
 				since = min(since, max(parkedAt.Sub(info.ModTime()), 0))

@@ -108,7 +108,10 @@ func (f *far) transfer(t *testing.T, atOnce, total int, up bool) {
 			f.chunks.Store(content.HashOf(chunk.GetHash()), read(content.HashOf(chunk.GetHash())))
 		}
 		tree := content.NewTree(t.TempDir())
-		group.Go(func() error { _, err := tree.Sync(t.Context(), manifest, f.Client, content.SyncOptions{}); return err })
+		group.Go(func() error {
+			_, err := tree.Materialize(t.Context(), manifest, f.Client, content.Options{})
+			return err
+		})
 	}
 	if err := group.Wait(); err != nil {
 		t.Error(err)

@@ -75,7 +75,7 @@ func (r *rig) upload(from, to int) (id string, sent uint64) {
 func (r *rig) restore(source content.Source, id string) error {
 	manifest, _, err := content.Fetch(r.Context(), source, id)
 	if err == nil {
-		_, err = content.NewTree(r.TempDir()).Sync(r.Context(), manifest, source, content.SyncOptions{})
+		_, err = content.NewTree(r.TempDir()).Materialize(r.Context(), manifest, source, content.Options{})
 	}
 	return err
 }

@@ -51,7 +51,7 @@ func TestAStoredImageShowsNothingAndSharesWhatIsUnchanged(t *testing.T) {
 		plain, source, err := Unseal(t.Context(), key, stored, content.Reader(func(hash content.Hash) []byte { return store[hash] }))
 		to := t.TempDir()
 		if err == nil {
-			_, err = content.NewTree(to).Sync(t.Context(), plain, source, content.SyncOptions{})
+			_, err = content.NewTree(to).Materialize(t.Context(), plain, source, content.Options{})
 		}
 		restored, _ := os.ReadFile(filepath.Join(to, "pages-1.img"))
 		return restored, err

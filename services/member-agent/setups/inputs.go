@@ -1,6 +1,6 @@
 //go:build linux
 
-package agent
+package setups
 
 import (
 	"bytes"
@@ -120,5 +120,5 @@ func withEdits(result, before, after *pb.Manifest, used []string) *pb.Manifest {
 	if affected {
 		return nil
 	}
-	return content.Graft(result, map[string]*pb.Manifest{".": edits}, 0)
+	return content.Over(result, edits, 0)
 }

@@ -16,8 +16,8 @@ import (
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
-// SyncOptions tunes a sync.
-type SyncOptions struct {
+// Options tunes Materialize.
+type Options struct {
 	// Local looks for a chunk elsewhere on this machine, before the source is asked.
 	Local Reader
 	// Rough lets chunks be missing, as they will be while their guest is still writing. A later sync fills them in.
@@ -28,16 +28,16 @@ type SyncOptions struct {
 	Owner *Owner
 }
 
-// Synced is what a sync did.
-type Synced struct {
-	// FetchedBytes came from the source, and MissedBytes could not be had.
-	FetchedBytes, MissedBytes uint64
+// Fetched is what a source supplied.
+type Fetched struct {
+	// Bytes came from the source, and MissedBytes could not be had.
+	Bytes, MissedBytes uint64
 }
 
 type syncer struct {
 	*plan
 	tree *Tree
-	opts SyncOptions
+	opts Options
 	root *os.Root
 	// aside holds the files that made way until the end, since their chunks may be wanted elsewhere.
 	aside   string
@@ -45,38 +45,38 @@ type syncer struct {
 	touched map[string]bool
 }
 
-// Sync makes the directory match a checked manifest, creating it if need be. Nothing else may be
+// Materialize makes the directory match a checked manifest, creating it if need be. Nothing else may be
 // writing to it. It can be run again after any failure. The result is durable only after Flush.
 //
 // Everything goes through a root: the caller may be root itself, and the directory a guest's that has found a way to write to it all the same.
-func (t *Tree) Sync(ctx context.Context, want *pb.Manifest, source Source, opts SyncOptions) (Synced, error) {
+func (t *Tree) Materialize(ctx context.Context, want *pb.Manifest, source Source, opts Options) (Fetched, error) {
 	if err := t.acquire(ctx); err != nil {
-		return Synced{}, err
+		return Fetched{}, err
 	}
 	defer t.release()
 	have, err := t.present(ctx)
 	if err != nil {
-		return Synced{}, err
+		return Fetched{}, err
 	}
 	s := &syncer{plan: makePlan(t, have, want), tree: t, opts: opts, aside: t.dir + ".aside", moved: map[string]string{}, touched: map[string]bool{}}
 	if opts.Room != nil {
 		if err := opts.Room(s.growth); err != nil {
-			return Synced{}, err
+			return Fetched{}, err
 		}
 	}
 	if s.root, err = os.OpenRoot(t.dir); err != nil {
-		return Synced{}, err
+		return Fetched{}, err
 	}
 	defer s.root.Close()
 	if info, err := s.root.Lstat(rootPath); err == nil && opts.Owner == nil && os.Geteuid() == 0 {
 		s.opts.Owner = new(OwnerOf(info))
 	}
-	synced, err := s.run(ctx, have, want, source)
+	fetched, err := s.run(ctx, have, want, source)
 	if err != nil {
 		// A file written within the tick of its last stamp would otherwise pass for unchanged.
 		t.learn(nil, nil)
 	}
-	return synced, errors.Join(err, RemoveAll(s.aside))
+	return fetched, errors.Join(err, RemoveAll(s.aside))
 }
 
 // present returns what the directory holds, after creating it if need be.
@@ -127,25 +127,25 @@ func (s *syncer) openToWrite(name string, flags int) (*os.File, error) {
 	return s.root.OpenFile(name, os.O_WRONLY|unix.O_NONBLOCK|flags, 0o600)
 }
 
-func (s *syncer) run(ctx context.Context, have, want *pb.Manifest, source Source) (Synced, error) {
+func (s *syncer) run(ctx context.Context, have, want *pb.Manifest, source Source) (Fetched, error) {
 	if err := s.makeWay(have); err != nil {
-		return Synced{}, err
+		return Fetched{}, err
 	}
 	for _, e := range want.GetEntries() {
 		if err := s.createName(e); err != nil {
-			return Synced{}, err
+			return Fetched{}, err
 		}
 	}
 	for _, job := range s.patches {
 		if err := errors.Join(s.prepareFile(job), ctx.Err()); err != nil {
-			return Synced{}, err
+			return Fetched{}, err
 		}
 	}
-	missed, synced, err := s.fill(ctx, source)
+	missed, fetched, err := s.fill(ctx, source)
 	if err != nil {
-		return synced, err
+		return fetched, err
 	}
-	return synced, s.finish(want, missed)
+	return fetched, s.finish(want, missed)
 }
 
 // makeWay opens up the directories and takes out every name that is not kept.

@@ -6,6 +6,8 @@ import (
 	"path"
 	"slices"
 	"strings"
+
+	"github.com/sublet/sublet/internal/core/fleet"
 )
 
 // A log and a checkpoint are both written from start to end. Until one is closed or begun again, only its name tells.
@@ -38,3 +40,6 @@ func Log(name string) bool {
 
 // Cache reports whether a name is one that an interpreter makes by itself, and so no sign of progress.
 func Cache(name string) bool { return strings.Contains("/"+name+"/", "/__pycache__/") }
+
+// Own reports whether a name is the guest's own work, and not what sublet or an interpreter has put there.
+func Own(name string) bool { return fleet.IsOutput(nil, name) && !Cache(name) }

@@ -1,6 +1,6 @@
 //go:build linux
 
-package agent
+package setups
 
 import (
 	"errors"

@@ -1,31 +1,30 @@
 //go:build linux
 
-package agent
+package rewind
 
 import (
 	"bytes"
-	"context"
 	"io/fs"
-	"maps"
 	"os"
-	"slices"
 	"syscall"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/sublet/sublet/internal/content"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/writes"
+	"github.com/sublet/sublet/services/member-agent/rewind/writes"
+	"github.com/sublet/sublet/services/member-agent/workdir"
+
+	"context"
+	"maps"
+	"slices"
+
+	"golang.org/x/sys/unix"
 )
 
 // Many programs write checkpoints and never read them. Given the files of an attempt that did not save, such a one
 // begins at its first step and appends to the old rows. That shows once it has written to every one of those files
 // without having read any. It is then started again from its shipped code.
 
-const (
-	maxLeftovers = 64
-	voided       = "began again from the start"
-)
+const maxLeftovers = 64
 
 // leftovers are the newest files that an attempt was given by an earlier one. Its methods allow a nil receiver.
 type leftovers struct {
@@ -42,17 +41,17 @@ type leftover struct {
 }
 
 // findLeftovers returns nil if there are none, or the file system would not show that they have been read.
-func (w *worker) findLeftovers(ctx context.Context, v view) *leftovers {
+func (t *Tracker) findLeftovers(ctx context.Context, j workdir.Job) *leftovers {
 	var disk unix.Statfs_t
-	base, _, errBase := w.base(ctx, v.spec)
-	scanned, errScan := w.tree.Scan(ctx, content.ScanOptions{})
-	if errBase != nil || errScan != nil || unix.Statfs(w.work, &disk) != nil || disk.Flags&unix.ST_NOATIME != 0 {
+	base, errBase := t.dir.Member.Base(ctx, j)
+	scanned, errScan := t.dir.Scan(ctx, j, content.ScanOptions{})
+	if errBase != nil || errScan != nil || unix.Statfs(t.dir.Work, &disk) != nil || disk.Flags&unix.ST_NOATIME != 0 {
 		return nil
 	}
-	entries := slices.SortedFunc(maps.Values(content.Files(content.Changes(base, scanned.Manifest, guestsOwn))), func(a, b *pb.Entry) int {
+	entries := slices.SortedFunc(maps.Values(content.Files(content.Changes(base, scanned.Manifest, writes.Own))), func(a, b *pb.Entry) int {
 		return int(b.GetModifiedNs() - a.GetModifiedNs())
 	})
-	root, err := os.OpenRoot(w.work)
+	root, err := os.OpenRoot(t.dir.Work)
 	if err != nil {
 		return nil
 	}
@@ -122,23 +121,15 @@ func (l *leftovers) close() {
 	_ = l.root.Close()
 }
 
-// voidRepeat ends an attempt that has begun again among an earlier one's files. It reports whether it has.
-func (w *worker) voidRepeat(v view) bool {
-	if w.leftovers == nil || v.Guest == nil || v.Guest.GetSignalledUnix() != 0 || v.facts.Collected {
+// Repeats reports, once, that the running attempt has begun again among an earlier one's files.
+func (t *Tracker) Repeats() bool {
+	if t.leftovers == nil {
 		return false
 	}
-	read, ignored := w.leftovers.check()
-	if !read && !ignored {
-		return false
+	read, ignored := t.leftovers.check()
+	if read || ignored {
+		t.leftovers.close()
+		t.leftovers = nil
 	}
-	w.leftovers.close()
-	// It has shown that it can run here, so a move that has brought it is not to be reverted for this end.
-	void := func(r *pb.DirectoryRecord) {
-		r.VoidAttempt, r.ProvedAttempt = v.order.GetAttempt(), v.order.GetAttempt()
-	}
-	if w.leftovers = nil; read || w.amend(void) != nil {
-		return false
-	}
-	_ = w.agent.keeper.End(&pb.StopRun{Key: keyOf(v.Guest), Why: voided, Kill: true}) // However it ends, it does not count.
-	return true
+	return ignored
 }

@@ -1,0 +1,272 @@
+//go:build linux
+
+// Package rewind takes back what a guest left unfinished when it was stopped.
+//
+// Work that names no mode and is stopped without saving goes back to when it last finished a file, or to its shipped
+// code. Any work has a file that the stop has torn put back as it last was whole.
+package rewind
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"sync/atomic"
+	"time"
+
+	"github.com/sublet/sublet/internal/content"
+	"github.com/sublet/sublet/internal/core/fleet"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/rewind/writes"
+	"github.com/sublet/sublet/services/member-agent/runtime/proc"
+	"github.com/sublet/sublet/services/member-agent/runtime/supervisor"
+	"github.com/sublet/sublet/services/member-agent/workdir"
+
+	"cmp"
+	"context"
+	"errors"
+	"maps"
+	"slices"
+
+	"golang.org/x/sys/unix"
+	"google.golang.org/protobuf/types/known/durationpb"
+)
+
+// Tracker follows what the guests of one directory write. AtRisk may be called at any time, and the rest by one
+// goroutine.
+type Tracker struct {
+	dir *workdir.Dir
+	// history is what the running attempt has written, if its work names no mode.
+	history   atomic.Pointer[writes.History]
+	leftovers *leftovers
+	// copied says that there may be copies from before a stop.
+	copied bool
+}
+
+// New returns a Tracker that watches nothing yet.
+func New(dir *workdir.Dir) *Tracker { return &Tracker{dir: dir} }
+
+// SomeNames returns as many names as a message gives.
+func SomeNames(names []string) (some []string) {
+	for _, name := range names[:min(len(names), 3)] {
+		some = append(some, workdir.Brief(name))
+	}
+	return some
+}
+
+// Watch comes before each start. ran is how long that attempt has run.
+func (t *Tracker) Watch(ctx context.Context, j workdir.Job, ran func() time.Duration) {
+	if t.Close(); !fleet.MobilityOf(j.Spec).Rewinds {
+		return
+	}
+	if j.Order.GetUnsaved() {
+		t.leftovers = t.findLeftovers(ctx, j)
+	}
+	t.history.Store(writes.Watch(t.dir.Work, ran))
+}
+
+// Close stops watching.
+func (t *Tracker) Close() {
+	t.history.Swap(nil).Close()
+	t.leftovers.close()
+	t.leftovers = nil
+}
+
+// AtRisk is the run time that a running subtask would lose if it were stopped now, or nil for all of it.
+func (t *Tracker) AtRisk(j workdir.Job) *durationpb.Duration {
+	last := t.history.Load().LastFinished(writes.Own)
+	if j.Guest == nil || last == (writes.Moment{}) && j.Order.GetRanFor().AsDuration() == 0 {
+		return nil
+	}
+	// A figure that changed with every beat would keep each from being a repeat of the last.
+	rounded := 5 * time.Second
+	for rounded < supervisor.Ran(j.Guest, proc.Now())-last.Ran {
+		rounded += rounded / 4
+	}
+	return durationpb.New(rounded)
+}
+
+// Rewind sees to the files that the last guest has left unfinished, durably. It returns nil if nothing was lost.
+func (t *Tracker) Rewind(ctx context.Context, j workdir.Job) (*pb.Interruption, error) {
+	i, err := t.rewindFiles(ctx, j)
+	if err != nil || i == nil {
+		return nil, err
+	}
+	return i, t.dir.Tree.Flush()
+}
+
+func (t *Tracker) rewindFiles(ctx context.Context, j workdir.Job) (*pb.Interruption, error) {
+	run := j.LastGuest
+	void := j.Record.GetVoidAttempt() == run.GetLaunch().GetAttempt()
+	sinceSignal := func(f namedFile) bool { return content.ChangedAt(f) >= run.GetSignalledUnix() }
+	if !void && run.GetCaught() && (j.FollowsRankZero() || slices.ContainsFunc(t.listFiles(ctx), sinceSignal)) {
+		return nil, nil
+	}
+	t.history.Load().Close()
+	scanned, err := t.scanUnfinished(ctx, j)
+	if err != nil {
+		return nil, err
+	}
+	now, torn, err := t.restoreTorn(ctx, j, scanned)
+	if err != nil || len(torn) == 0 && !run.GetLaunch().GetRewinds() {
+		return nil, err
+	}
+	i := &pb.Interruption{
+		Attempt: run.GetLaunch().GetAttempt(), Member: t.dir.Member.Name, How: pb.How_HOW_STATE,
+		Cause: pb.Interruption_CAUSE_UNSAVED, Unfinished: SomeNames(torn), Lost: durationpb.New(ranSinceFiles(run, now, scanned.Open)),
+	}
+	if void {
+		i.Cause = pb.Interruption_CAUSE_NOT_RESUMED
+	} else if run.GetKilled() {
+		i.Cause = pb.Interruption_CAUSE_KILLED
+	}
+	if !run.GetLaunch().GetRewinds() {
+		return i, nil
+	}
+	for _, name := range torn {
+		delete(scanned.Open, name)
+	}
+	return i, t.rewindUnsaved(ctx, j, i, now, scanned.Open, torn)
+}
+
+// scanUnfinished counts as open what a signal has cut off, and what was open at the stop and is a log or got no further.
+func (t *Tracker) scanUnfinished(ctx context.Context, j workdir.Job) (*content.Scanned, error) {
+	run := j.LastGuest
+	open, atSignal := writersOf(run.GetOpenFiles()), writersOf(run.GetOpenAtSignal())
+	for _, f := range t.listFiles(ctx) {
+		mode, was := atSignal[content.IDOf(f)]
+		if was && (mode == pb.WriteMode_WRITE_MODE_APPEND || content.ChangedAt(f) < run.GetSignalledUnix()) {
+			open[content.IDOf(f)] = cmp.Or(open[content.IDOf(f)], mode)
+		}
+	}
+	return t.dir.Scan(ctx, j, content.ScanOptions{Writing: func() (content.Writers, bool) { return open, true }})
+}
+
+func writersOf(files []*pb.OpenFile) content.Writers {
+	writers := content.Writers{}
+	for _, f := range files {
+		writers[content.FileID{Device: f.GetDevice(), Inode: f.GetInode()}] = f.GetMode()
+	}
+	return writers
+}
+
+// ranSinceFiles is how long a guest had run since it wrote a file that is whole, as far as the files' times tell.
+func ranSinceFiles(run *pb.Run, now *pb.Manifest, open map[string]pb.WriteMode) time.Duration {
+	lost := supervisor.Ran(run, proc.Now())
+	for name, e := range content.Files(now) {
+		if open[name] != pb.WriteMode_WRITE_MODE_APPEND && writes.Own(name) {
+			lost = min(lost, max(time.Duration(run.GetSignalledUnix()-e.GetModifiedNs()), 0))
+		}
+	}
+	return lost
+}
+
+// WrittenFile holds the manifest of what the last attempt that was rewound had written.
+func WrittenFile(d *workdir.Dir) string { return filepath.Join(d.Path, "written") }
+
+// rewindUnsaved stores what an attempt has written, and only then takes back the part that it had not finished.
+func (t *Tracker) rewindUnsaved(
+	ctx context.Context, j workdir.Job, i *pb.Interruption, now *pb.Manifest, open map[string]pb.WriteMode, torn []string,
+) error {
+	d, m := t.dir, t.dir.Member
+	withSpec, err := m.WithSpec(ctx, j)
+	if err != nil {
+		return err
+	}
+	base, errBase := m.Base(ctx, withSpec)
+	written, errWritten := d.Output(ctx, withSpec, now, nil)
+	if err := cmp.Or(errBase, errWritten); err != nil {
+		return err
+	}
+	history, ran := t.history.Load(), supervisor.Ran(j.LastGuest, proc.Now())
+	finished, unfinished := splitFinished(written, open, history)
+	if written != nil {
+		d.Say("did not save, and is sending what it wrote to the store")
+		if i.Output, _, err = m.Store(j, "", workdir.BriefPatience).Store(ctx, written, d.Tree.Read); err != nil {
+			return ctx.Err() // Nothing goes back that could not be fetched afterwards.
+		}
+		if err := content.WriteManifest(WrittenFile(d), written); err != nil {
+			return err
+		}
+	}
+	last := history.LastFinished(finished.Has)
+	if history.Complete() && len(torn) == 0 {
+		i.Lost = durationpb.New(max(ran-last.Ran, 0))
+	}
+	want, sizes := now, map[string]int64{}
+	switch follower := j.FollowsRankZero(); {
+	case i.GetCause() == pb.Interruption_CAUSE_NOT_RESUMED,
+		!follower && len(finished) == 0 && !inherited(history, i.GetAttempt(), unfinished, base):
+		inputs := content.Changes(nil, now, fleet.IsInput)
+		want = content.Over(base, inputs, time.Now().UnixNano())
+		i.How, i.Lost = pb.How_HOW_FRESH, durationpb.New(ran+j.Order.GetRanFor().AsDuration())
+		torn = append(torn, unfinished...)
+	case follower && last == (writes.Moment{}):
+		// It resumes from rank 0's checkpoint, and nothing here tells which of its own rows came after that.
+		i.Lost = nil
+	default:
+		var gone []string
+		gone, sizes = cuts(history, last, now, open, unfinished)
+		want, torn = content.KeepPrevious(now, base, gone), slices.Concat(torn, gone, slices.Sorted(maps.Keys(sizes)))
+	}
+	i.Unfinished = SomeNames(torn)
+	files := workdir.Files{Manifest: want, From: m.Store(j, withSpec.Spec.GetShip(), 0)}
+	if _, err := d.Materialize(ctx, j, files); err != nil {
+		return err
+	}
+	return t.truncate(sizes)
+}
+
+func splitFinished(written *pb.Manifest, open map[string]pb.WriteMode, history *writes.History) (finished fleet.Set, unfinished []string) {
+	finished = fleet.Set{}
+	for _, name := range slices.Sorted(maps.Keys(content.Files(written))) {
+		if _, isOpen := open[name]; isOpen || history.Appended(name) {
+			unfinished = append(unfinished, name)
+		} else if writes.Own(name) {
+			finished.Add(name)
+		}
+	}
+	return finished, unfinished
+}
+
+// inherited reports whether any of these files held an earlier attempt's work when this one began.
+func inherited(history *writes.History, attempt uint32, names []string, base *pb.Manifest) bool {
+	shipped := content.Files(base)
+	return slices.ContainsFunc(names, func(name string) bool {
+		size, known := history.SizeAt(name, writes.Moment{})
+		return !known && attempt > 1 || known && size > 0 && size != shipped[name].GetSize()
+	})
+}
+
+// cuts says which files did not exist at a moment, and how long the others were. A database is left to its own journal.
+func cuts(history *writes.History, at writes.Moment, now *pb.Manifest, open map[string]pb.WriteMode, names []string) (gone []string, sizes map[string]int64) {
+	files, sizes := content.Files(now), map[string]int64{}
+	for _, name := range names {
+		switch size, known := history.SizeAt(name, at); {
+		case !known || open[name] == pb.WriteMode_WRITE_MODE_RANDOM:
+		case size < 0 || history.Rewritten(name):
+			gone = append(gone, name)
+		case size < files[name].GetSize():
+			sizes[name] = size
+		}
+	}
+	return gone, sizes
+}
+
+func (t *Tracker) truncate(sizes map[string]int64) error {
+	root, err := os.OpenRoot(t.dir.Work)
+	if err != nil {
+		return err
+	}
+	defer root.Close()
+	t.dir.Tree.Lend()
+	for name, size := range sizes {
+		f, err := root.OpenFile(name, os.O_WRONLY|unix.O_NONBLOCK, 0)
+		if err == nil {
+			err = errors.Join(f.Truncate(size), f.Sync(), f.Close())
+		}
+		if err != nil {
+			return fmt.Errorf("shortening %s: %w", name, err)
+		}
+	}
+	return nil
+}
