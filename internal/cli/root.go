@@ -23,9 +23,11 @@ const (
 	WhatIf    = "what if"
 )
 
-// NewRoot returns the top command. Its help lists the others by group, in the order given.
+// Help lists commands in the order in which they were added.
+func init() { cobra.EnableCommandSorting = false }
+
+// NewRoot returns the top command, with these beneath it.
 func NewRoot(release string, commands ...*cobra.Command) *cobra.Command {
-	cobra.EnableCommandSorting = false
 	root := Parent("sublet", "sublet lends idle machines to each other, and moves guests with their state when an owner returns.")
 	root.Version, root.SilenceErrors, root.SilenceUsage = release, true, true
 	root.AddGroup(&cobra.Group{ID: Trying, Title: "Trying it:"}, &cobra.Group{ID: Work, Title: "Work:"}, &cobra.Group{ID: Owners, Title: "Owners:"},
