@@ -5,7 +5,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
 	"math"
 	"strings"
 
@@ -31,10 +30,22 @@ type shareFile struct {
 	}
 }
 
-// FairShare reads a JSON file of accounts and users, as Open gives it, and returns each user's value.
+// FairShare reads a JSON file of accounts and users, and returns each user's value.
 // Someone who is in several accounts has a value for each, under USER/ACCOUNT.
-func FairShare(r io.Reader) (map[string]float64, error) {
-	file, err := readShareFile(r)
+func FairShare(path string) (map[string]float64, error) {
+	text, err := readText(path, maxShareFileBytes)
+	if err != nil {
+		return nil, err
+	}
+	values, err := fairShare(text)
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", path, err)
+	}
+	return values, nil
+}
+
+func fairShare(text string) (map[string]float64, error) {
+	file, err := parseShareFile(text)
 	if err != nil {
 		return nil, err
 	}
@@ -64,16 +75,9 @@ func FairShare(r io.Reader) (map[string]float64, error) {
 	return byName, nil
 }
 
-func readShareFile(r io.Reader) (file shareFile, err error) {
-	data, err := io.ReadAll(io.LimitReader(r, maxShareFileBytes+1))
-	if err != nil {
-		return file, err
-	}
-	if len(data) > maxShareFileBytes {
-		return file, fmt.Errorf("the file is over %d MiB; list fewer users", maxShareFileBytes>>20)
-	}
-	err = json.Unmarshal(data, &file)
-	line := func(offset int64) int { return 1 + strings.Count(string(data[:offset]), "\n") }
+func parseShareFile(text string) (file shareFile, err error) {
+	err = json.Unmarshal([]byte(text), &file)
+	line := func(offset int64) int { return 1 + strings.Count(text[:offset], "\n") }
 	if syntax, ok := errors.AsType[*json.SyntaxError](err); ok {
 		return file, fmt.Errorf("line %d is not JSON: %w; %s", line(syntax.Offset), err, shareFileShape)
 	}

@@ -7,10 +7,10 @@ import (
 )
 
 func TestFairShareReadsAFile(t *testing.T) {
-	got, err := FairShare(strings.NewReader(`{"note": "ignored",
+	got, err := fairShare(`{"note": "ignored",
 		"accounts": [{"name": "root"}, {"name": "X", "parent": "root", "shares": 2}, {"name": "Y"}],
 		"users": [{"name": "a", "account": "X", "usage": 30}, {"name": "b", "account": "X", "shares": 1, "usage": 10},
-			{"name": "c", "account": "Y", "usage": 15}, {"name": "a", "account": "Y", "usage": 5}]}`))
+			{"name": "c", "account": "Y", "usage": 15}, {"name": "a", "account": "Y", "usage": 5}]}`)
 	if want := (map[string]float64{"a/X": 0.5, "b": 1, "c": 0.5, "a/Y": 1}); err != nil || !maps.Equal(got, want) {
 		t.Errorf("got %v and %v, want %v", got, err, want)
 	}
@@ -31,7 +31,7 @@ func TestFairShareRefusesABadFile(t *testing.T) {
 		`{"accounts": [{"name": "X"}, {"name": "root", "parent": "X"}], ` + users:             "top of the tree",
 		`{"accounts": [{"name": "X", "parent": "Y"}, {"name": "Y", "parent": "X"}], ` + users: "cycle",
 	} {
-		if _, err := FairShare(strings.NewReader(file)); err == nil || !strings.Contains(err.Error(), want) {
+		if _, err := fairShare(file); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%s: got %v, want %s", file, err, want)
 		}
 	}

@@ -69,7 +69,6 @@ func readLoad(path string) (*loadTrace, error) {
 	if err != nil {
 		return nil, err
 	}
-	defer t.Close()
 
 	trace, name := &loadTrace{}, t.optional("name")
 	var columns []int

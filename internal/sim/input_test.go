@@ -3,7 +3,6 @@ package sim
 import (
 	"bytes"
 	"compress/gzip"
-	"io"
 	"os"
 	"path/filepath"
 	"strings"
@@ -29,23 +28,13 @@ func gzipped(content []byte) []byte {
 	return buf.Bytes()
 }
 
-func readAll(path string, limit int64) (string, error) {
-	r, err := open(path, limit)
-	if err != nil {
-		return "", err
-	}
-	defer func() { _ = r.Close() }()
-	text, err := io.ReadAll(r)
-	return string(text), err
-}
-
 func TestOpenGoesByContent(t *testing.T) {
 	const text = "name,0\nZoë,5\n"
 	little, _ := unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder().Bytes([]byte(text))
 	big, _ := unicode.UTF16(unicode.BigEndian, unicode.UseBOM).NewEncoder().Bytes([]byte(text))
 	for name, content := range map[string][]byte{"plain": []byte(text), "BOM": []byte("\ufeff" + text), "UTF-16LE": little, "UTF-16BE": big} {
 		for _, content := range [][]byte{content, gzipped(content)} {
-			if got, err := readAll(file(t, content), maxInputBytes); got != text || err != nil {
+			if got, err := readText(file(t, content), maxInputBytes); got != text || err != nil {
 				t.Errorf("%s: got %q, %v", name, got, err)
 			}
 		}
@@ -54,7 +43,7 @@ func TestOpenGoesByContent(t *testing.T) {
 
 func TestOpenRefusesWhatItCannotReadWhole(t *testing.T) {
 	packed := gzipped(make([]byte, 1024))
-	if got, err := readAll(file(t, packed), 1024); len(got) != 1024 || err != nil {
+	if got, err := readText(file(t, packed), 1024); len(got) != 1024 || err != nil {
 		t.Errorf("at the limit: %d bytes, %v", len(got), err)
 	}
 	for _, c := range []struct{ path, want string }{
@@ -64,7 +53,7 @@ func TestOpenRefusesWhatItCannotReadWhole(t *testing.T) {
 		{t.TempDir(), "is a directory; check the path"},
 		{filepath.Join(t.TempDir(), "absent"), "absent: no such file"},
 	} {
-		if _, err := readAll(c.path, 1024); err == nil || !strings.Contains(err.Error(), c.want) {
+		if _, err := readText(c.path, 1024); err == nil || !strings.Contains(err.Error(), c.want) {
 			t.Errorf("got %v, want %q", err, c.want)
 		}
 	}
@@ -72,29 +61,28 @@ func TestOpenRefusesWhatItCannotReadWhole(t *testing.T) {
 
 func TestTableFindsColumnsAndBlamesCells(t *testing.T) {
 	for content, want := range map[string]string{
-		"Name, CPU \r\na, 1\r\n\r\nb,2.5 \r\n":     "",
-		"name;cpu\na,b;1\n;\n \nb;2.5\n":           "",
-		"name\tnote\tcpu\na\t\t3.5\n":              "",
-		"Cores, by \"name\"\n,\nname,cpu\na,3.5\n": "",
-		"Cores\n\nname;cpu\na;3,5\n":               `in.csv:4: column "cpu": "3,5" is not`,
-		"Cores\nname,gpu\n":                        `in.csv:2: there is no column "cpu"`,
-		"name,cpu\ra,1\rb,2.5\r":                   "",
-		"name,cpu,CPU\na,1,2\n":                    `in.csv:1: there are two columns "cpu"`,
-		"":                                         "in.csv is empty",
-		"name,cpus\na,1\n":                         `in.csv:1: there is no column "cpu"; did you mean "cpus"?`,
-		"name,cpu\na,1\n\nb,x\n":                   `in.csv:4: column "cpu": "x" is not a number from 0 to 8`,
-		"name,cpu\na,9\n":                          `in.csv:2: column "cpu": "9" is not`,
-		"name,cpu\na,NaN\n":                        `in.csv:2: column "cpu": "NaN" is not`,
-		"name,cpu\na\n":                            "in.csv:2: this row has 1 column, and the header 2",
-		"name,cpu\na\"b,1\n":                       "in.csv:2:2: bare \"",
+		"Name, CPU \r\na, 1\r\n\r\nb,2.5 \r\n": "",
+		"name;cpu\na,b;1\n;\n \nb;2.5\n":       "",
+		"name\tnote\tcpu\na\t\t3.5\n":          "",
+		"\nname;cpu\na;3,5\n":                  `in.csv:3: column "cpu": "3,5" is not`,
+		"Cores\nname,cpu\n":                    `in.csv:1: there is no column "cpu"; known columns: Cores`,
+		"name,cpu\ra,1\rb,2.5\r":               "",
+		"name,cpu,CPU\na,1,2\n":                `in.csv:1: there are two columns "cpu"`,
+		"":                                     "in.csv is empty",
+		"name,cpus\na,1\n":                     `in.csv:1: there is no column "cpu"; did you mean "cpus"?`,
+		"name,cpu\na,1\n\nb,x\n":               `in.csv:4: column "cpu": "x" is not a number from 0 to 8`,
+		"name,cpu\na,9\n":                      `in.csv:2: column "cpu": "9" is not`,
+		"name,cpu\na,NaN\n":                    `in.csv:2: column "cpu": "NaN" is not`,
+		"name,cpu\na\n":                        "in.csv:2: this row has 1 column, and the header 2",
+		"name,cpu\na\"b,1\n":                   "in.csv:2:2: bare \"",
 	} {
 		var sum float64
-		rows, err := openTable(file(t, []byte(content)), "name")
+		rows, err := openTable(file(t, []byte(content)))
 		if err == nil {
 			for cpu := rows.column("cpu"); rows.next(); {
 				sum += rows.number(cpu, 8)
 			}
-			err, _ = rows.err, rows.Close()
+			err = rows.err
 		}
 		if want == "" && (err != nil || sum != 3.5) || want != "" && (err == nil || !strings.Contains(err.Error(), want)) {
 			t.Errorf("%q: got %g and %v, want %q", content, sum, err, want)

@@ -44,11 +44,10 @@ func ReadPlacementTrace(nodes, pods string) (trace PlacementTrace, err error) {
 }
 
 func readNodes(path string) (nodes []*pb.Facts, err error) {
-	t, err := openTable(path, "cpu_milli")
+	t, err := openTable(path)
 	if err != nil {
 		return nil, err
 	}
-	defer t.Close()
 	cpu, memory, gpus, model := t.column("cpu_milli"), t.column("memory_mib"), t.column("gpu"), t.optional("model")
 	for t.next() && len(nodes) <= maxNodes {
 		if node := Node(uint32(t.number(cpu, 4e6)), uint32(t.number(memory, 1e9)), uint32(t.number(gpus, 64)), t.text(model)); len(node.GetGpus()) > 0 {
@@ -62,11 +61,10 @@ func readNodes(path string) (nodes []*pb.Facts, err error) {
 }
 
 func readPods(path string) (pods []*pb.Needs, err error) {
-	t, err := openTable(path, "cpu_milli")
+	t, err := openTable(path)
 	if err != nil {
 		return nil, err
 	}
-	defer t.Close()
 	cpu, memory, gpus, share, models := t.column("cpu_milli"), t.column("memory_mib"), t.column("num_gpu"), t.column("gpu_milli"), t.optional("gpu_spec")
 	for t.next() && len(pods) <= maxPods {
 		needs := &pb.Needs{CpuMillis: uint32(t.number(cpu, 4e6)), MemoryBytes: uint64(t.number(memory, 1e9)) * units.MiB, Gpus: uint32(t.number(gpus, 64))}

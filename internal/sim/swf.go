@@ -1,7 +1,6 @@
 package sim
 
 import (
-	"bufio"
 	"cmp"
 	"fmt"
 	"slices"
@@ -33,14 +32,15 @@ type Log struct {
 // ReadSWF drops jobs that lack a run time, a time asked or a width, or are wider than the machine. A run is cut to the time asked.
 // With processors at zero, the machine is as the header says, or else as wide as its widest job.
 func ReadSWF(path string, processors int) (log Log, err error) {
-	file, err := Open(path)
+	text, err := readText(path, maxInputBytes)
 	if err != nil {
 		return log, err
 	}
-	defer file.Close()
-	header, lines, widest := map[string]int{}, bufio.NewScanner(file), 0
-	for number := 1; lines.Scan() && len(log.Jobs) <= maxJobs; number++ {
-		line := strings.TrimSpace(lines.Text())
+	header, number, widest := map[string]int{}, 0, 0
+	for line := range strings.Lines(text) {
+		if number, line = number+1, strings.TrimSpace(line); len(log.Jobs) > maxJobs {
+			break
+		}
 		if comment, is := strings.CutPrefix(line, ";"); is || line == "" {
 			if key, value, _ := strings.Cut(strings.TrimSpace(comment), ":"); key == "MaxProcs" || key == "MaxNodes" {
 				header[key], _ = strconv.Atoi(strings.TrimSpace(value)) // Then it says nothing.
@@ -54,9 +54,6 @@ func ReadSWF(path string, processors int) (log Log, err error) {
 		if job.Run > 0 && job.Processors > 0 && job.Submit >= 0 {
 			log.Jobs, widest = append(log.Jobs, job), max(widest, job.Processors)
 		}
-	}
-	if lines.Err() != nil {
-		return log, unreadable(path, lines.Err())
 	}
 	log.Processors = cmp.Or(processors, max(header["MaxProcs"], 0), max(header["MaxNodes"], 0), widest)
 	log.Jobs = slices.DeleteFunc(log.Jobs, func(j Job) bool { return j.Processors > log.Processors })

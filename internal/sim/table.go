@@ -1,31 +1,22 @@
 package sim
 
 import (
-	"bufio"
-	"bytes"
+	"cmp"
 	"encoding/csv"
 	"errors"
 	"fmt"
-	"io"
 	"math"
 	"slices"
 	"strconv"
 	"strings"
 
-	"golang.org/x/text/runes"
-	"golang.org/x/text/transform"
-
 	"github.com/sublet/sublet/internal/suggest"
 	"github.com/sublet/sublet/internal/units"
 )
 
-// headBytes is how far into a file its header is looked for.
-const headBytes = 16 << 10
-
 // table reads a CSV file with a header, a row at a time. As with bufio.Scanner, the first error
 // sticks and ends the reading, so a caller checks err once, after its loop.
 type table struct {
-	io.Closer
 	path        string
 	reader      *csv.Reader
 	header, row []string
@@ -33,77 +24,27 @@ type table struct {
 	err         error
 }
 
-// openTable takes the first line for the header, unless a later one is the first to name a landmark column.
-func openTable(path string, landmarks ...string) (*table, error) {
-	file, err := Open(path)
+// openTable reads the header, whose first separator is that of every row.
+func openTable(path string) (*table, error) {
+	text, err := readText(path, maxInputBytes)
 	if err != nil {
 		return nil, err
 	}
-	text := bufio.NewReaderSize(file, headBytes)
-	head, _ := text.Peek(headBytes) // Open's reader repeats its error to the next read.
-	if bytes.ContainsRune(head, '\r') && !bytes.ContainsRune(head, '\n') {
-		// Excel's "CSV (Macintosh)" ends its lines so.
-		text = bufio.NewReaderSize(transform.NewReader(text, runes.Map(returnToNewline)), headBytes)
-		head, _ = text.Peek(headBytes)
+	r := csv.NewReader(strings.NewReader(text))
+	if i := strings.IndexAny(text, ",;\t"); i >= 0 {
+		r.Comma = rune(text[i])
 	}
-	above, comma := findHeader(string(head), landmarks)
-	_, _ = text.Discard(len(above)) // It is buffered.
-	// Empty lines stand in for what is above the header, so that errors give the file's own line numbers.
-	blanks := strings.NewReader(strings.Repeat("\n", strings.Count(above, "\n")))
-	t := &table{Closer: file, path: path, reader: newCSVReader(io.MultiReader(blanks, text), comma)}
+	// Trimming would swallow an empty cell between two tabs.
+	r.ReuseRecord, r.TrimLeadingSpace, r.FieldsPerRecord = true, r.Comma != '\t', -1
+	t := &table{path: path, reader: r}
 	if !t.next() {
-		_ = file.Close() // It was only read.
-		if t.err == nil {
-			t.err = fmt.Errorf("%s is empty; it should be CSV, with the columns' names in its first line", path)
-		}
-		return nil, t.err
+		return nil, cmp.Or(t.err, fmt.Errorf("%s is empty; it should be CSV, with the columns' names in its first line", path))
 	}
-	t.headerLine, _ = t.reader.FieldPos(0)
+	t.headerLine, _ = r.FieldPos(0)
 	for i := range t.row {
 		t.header = append(t.header, t.text(i))
 	}
 	return t, nil
-}
-
-func returnToNewline(r rune) rune {
-	if r == '\r' {
-		return '\n'
-	}
-	return r
-}
-
-func newCSVReader(text io.Reader, comma rune) *csv.Reader {
-	r := csv.NewReader(text)
-	// Trimming would swallow an empty cell between two tabs.
-	r.Comma, r.ReuseRecord, r.TrimLeadingSpace, r.FieldsPerRecord = comma, true, comma != '\t', -1
-	return r
-}
-
-// findHeader returns the lines above the header, such as a title, and the separator that splits it into most columns.
-func findHeader(head string, landmarks []string) (above string, comma rune) {
-	offset := 0
-	for line := range strings.Lines(head) {
-		cells, separator := splitWidest(line)
-		for _, name := range landmarks {
-			if slices.ContainsFunc(cells, titled(name)) {
-				return head[:offset], separator
-			}
-		}
-		offset += len(line)
-	}
-	_, comma = splitWidest(head)
-	return "", comma
-}
-
-// splitWidest splits the first row of text.
-func splitWidest(text string) (cells []string, comma rune) {
-	comma = ','
-	for _, separator := range ",;\t" {
-		if row, err := newCSVReader(strings.NewReader(text), separator).Read(); err == nil && len(row) > len(cells) {
-			cells, comma = row, separator
-		}
-	}
-	return cells, comma
 }
 
 // titled takes "Run ID" for run_id.
@@ -131,8 +72,6 @@ func (t *table) next() bool {
 			t.path, line, units.Count(len(row), "column"), len(t.header))
 	case isSyntax:
 		t.err = fmt.Errorf("%s:%d:%d: %w; check that the file is CSV", t.path, syntax.Line, syntax.Column, syntax.Err)
-	case !errors.Is(err, io.EOF):
-		t.err = unreadable(t.path, err)
 	}
 	return false
 }
@@ -150,7 +89,8 @@ func (t *table) optional(name string) int {
 func (t *table) column(name string) int {
 	i := t.optional(name)
 	if i < 0 && t.err == nil {
-		t.err = fmt.Errorf("%s:%d: there is no column %.40q; %.300s", t.path, t.headerLine, name, suggest.Hint(name, "columns", t.header))
+		t.err = fmt.Errorf("%s:%d: there is no column %.40q; %.300s",
+			t.path, t.headerLine, name, suggest.Hint(name, "columns", t.header))
 	}
 	return i
 }

@@ -109,7 +109,7 @@ func TestWarmTakesAReRunForARunOfItsOwn(t *testing.T) {
 func TestCIHistoryReadsAlikeHoweverItIsSaved(t *testing.T) {
 	want := replayWarm(t, ciHeader+"a/b,1,1800000000\na/b,1,1800000000\na/b,2,1800036000\n", time.Minute, 1)
 	for _, csv := range []string{
-		"\ufeffsep=;\r\nRepository;Run ID;Run created\r\na/b;1;1800000000\r\n;;\r\na/b;1.0;1800000000.0\r\na/b;2;1800036000\r\n",
+		"\ufeffRepository;Run ID;Run created\r\na/b;1;1800000000\r\n;;\r\na/b;1.0;1800000000.0\r\na/b;2;1800036000\r\n",
 		ciHeader + "a/b,1,2027-01-15T08:00:00Z\na/b,1,2027-01-15T10:00:00+02:00\na/b,2,2027-01-15 18:00:00\n",
 	} {
 		if got := replayWarm(t, csv, time.Minute, 1); got != want {
@@ -175,18 +175,18 @@ func TestBadCIHistory(t *testing.T) {
 		crowd += fmt.Sprintf("a/%d,1,0\n", i)
 	}
 	for csv, want := range map[string]string{
-		"repository,run_id\na/b,1\n":                     `:1: there is no column "run_created"`,
-		ciHeader:                                         "has no job that ran",
-		ciHeader + ",1,0\n":                              `:2: column "repository": it is empty`,
-		ciHeader + "a/b,x,0\n":                           `:2: column "run_id": "x" is not a whole number`,
-		ciHeader + "a/b,1.74718E+10,0\n":                 `:2: column "run_id": "1.74718E+10" may have been rounded`,
-		ciHeader + "a/b,12.000,0\n":                      `:2: column "run_id": "12.000" is not`,
-		ciHeader + "a/b,1,1.75701E+09\n":                 `:2: column "run_created": "1.75701E+09" may have been rounded`,
-		ciHeader + "a/b,1,45904.72\n":                    `:2: column "run_created": "45904.72" is not a time`,
-		"Jobs\n" + ciHeader + "a/b,1,04/09/2025 17:25\n": `:3: column "run_created": "04/09/2025 17:25" is not a time`,
-		ciHeader + "a/b,1,1757006747000\n":               `:2: column "run_created": "1757006747000" in Unix seconds is after 2096`,
-		ciHeader + "a/b,1,0\na/b,2,1757006747\n":         "from 1970-01-01 to 2025-09-04",
-		crowd:                                            "500 pools",
+		"repository,run_id\na/b,1\n":                 `:1: there is no column "run_created"`,
+		ciHeader:                                     "has no job that ran",
+		ciHeader + ",1,0\n":                          `:2: column "repository": it is empty`,
+		ciHeader + "a/b,x,0\n":                       `:2: column "run_id": "x" is not a whole number`,
+		ciHeader + "a/b,1.74718E+10,0\n":             `:2: column "run_id": "1.74718E+10" may have been rounded`,
+		ciHeader + "a/b,12.000,0\n":                  `:2: column "run_id": "12.000" is not`,
+		ciHeader + "a/b,1,1.75701E+09\n":             `:2: column "run_created": "1.75701E+09" may have been rounded`,
+		ciHeader + "a/b,1,45904.72\n":                `:2: column "run_created": "45904.72" is not a time`,
+		"\n" + ciHeader + "a/b,1,04/09/2025 17:25\n": `:3: column "run_created": "04/09/2025 17:25" is not a time`,
+		ciHeader + "a/b,1,1757006747000\n":           `:2: column "run_created": "1757006747000" in Unix seconds is after 2096`,
+		ciHeader + "a/b,1,0\na/b,2,1757006747\n":     "from 1970-01-01 to 2025-09-04",
+		crowd:                                        "500 pools",
 	} {
 		if _, err := ReadCIHistory(file(t, []byte(csv)), CIArrival); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%.60q: got %v, want %q", csv, err, want)

@@ -38,11 +38,10 @@ const CIArrival = "run_created"
 // ReadCIHistory reads a CSV file with a row for each job: repository, run_id and the arrival, and optionally job_id,
 // run_attempt, workflow, labels, started and completed. Jobs that never ran are dropped, and so are repeats.
 func ReadCIHistory(path, arrival string) (*CIHistory, error) {
-	t, err := openTable(path, "repository", "run_id")
+	t, err := openTable(path)
 	if err != nil {
 		return nil, err
 	}
-	defer t.Close()
 	repository, run, arrived := t.column("repository"), t.column("run_id"), t.column(arrival)
 	workflow, labels, started, completed := t.optional("workflow"), t.optional("labels"), t.optional("started"), t.optional("completed")
 	id, attempt := t.optional("job_id"), t.optional("run_attempt")

@@ -1,7 +1,7 @@
 package spec
 
 import (
-	"github.com/goccy/go-yaml/ast"
+	"go.yaml.in/yaml/v4"
 
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
@@ -13,7 +13,7 @@ func (r *reader) account(v value, def *Definition) {
 		"kind":        func(value) {},
 		"name":        scalar(r, &a.Name, word),
 		"parent":      scalar(r, &a.Parent, word),
-		"shares":      func(v value) { a.Shares = r.shares(v) },
+		"shares":      pointer(r, &a.Shares, Whole),
 		"users":       func(v value) { a.Users = r.accountUsers(v) },
 		"limits":      func(v value) { a.Limits = r.limits(v) },
 		"user_limits": func(v value) { a.UserLimits = r.limits(v) },
@@ -21,25 +21,18 @@ func (r *reader) account(v value, def *Definition) {
 	})
 }
 
-func (r *reader) shares(v value) *uint32 {
-	shares := new(uint32)
-	scalar(r, shares, Whole)(v)
-	return shares
-}
-
 // accountUsers are a list of names, or a map from name to shares.
 func (r *reader) accountUsers(v value) (users []*pb.AccountUser) {
-	switch v.node.(type) {
-	case *ast.MappingNode, *ast.MappingValueNode:
-		for _, p := range r.pairs(v, "{ann: 2, bob: 1}", 0) {
-			user := &pb.AccountUser{Name: p.name}
-			if users = append(users, user); !r.resolve(p.value).absent() {
-				user.Shares = r.shares(p.value)
-			}
-		}
-	default:
+	if !v.is(yaml.MappingNode) {
 		for _, name := range r.texts(v) {
 			users = append(users, &pb.AccountUser{Name: name})
+		}
+		return users
+	}
+	for _, p := range r.pairs(v, "{ann: 2, bob: 1}", 0) {
+		user := &pb.AccountUser{Name: p.name}
+		if users = append(users, user); !p.value.absent() {
+			pointer(r, &user.Shares, Whole)(p.value)
 		}
 	}
 	return users

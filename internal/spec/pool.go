@@ -27,7 +27,7 @@ func (r *reader) pool(v value, def *Definition, known keys) {
 		"hours": func(v value) {
 			for _, pair := range r.pairs(v, `{"08:00-19:00": 2}`, 0) {
 				at := &pb.WarmHours{Hours: pair.name}
-				scalar(r, &at.Warm, Whole)(r.resolve(pair.value))
+				scalar(r, &at.Warm, Whole)(pair.value)
 				p.Hours = append(p.Hours, at)
 			}
 		},

@@ -9,6 +9,7 @@ import (
 	"strings"
 	"time"
 
+	"google.golang.org/protobuf/reflect/protoreflect"
 	"google.golang.org/protobuf/types/known/durationpb"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
@@ -82,30 +83,26 @@ func Signal(text string) (string, error) {
 }
 
 // Migrate reads a mode.
-func Migrate(text string) (pb.Migrate, error) {
-	mode := pb.Migrate(pb.Migrate_value["MIGRATE_"+strings.ToUpper(text)])
-	if mode == pb.Migrate_MIGRATE_UNSPECIFIED {
-		return mode, fmt.Errorf("there is no mode %.80q; %s", text, suggest.Hint(text, "modes", []string{"state", "process", "fresh", "never"}))
-	}
-	return mode, nil
-}
+func Migrate(text string) (pb.Migrate, error) { return choice[pb.Migrate](text, "mode") }
 
 // Fallback reads what becomes of a process that cannot be carried.
-func Fallback(text string) (pb.Fallback, error) {
-	choice := pb.Fallback(pb.Fallback_value["FALLBACK_"+strings.ToUpper(text)])
-	if choice == pb.Fallback_FALLBACK_UNSPECIFIED {
-		return choice, fmt.Errorf("there is no fallback %.80q; %s", text, suggest.Hint(text, "fallbacks", []string{"stay", "restart"}))
-	}
-	return choice, nil
-}
+func Fallback(text string) (pb.Fallback, error) { return choice[pb.Fallback](text, "fallback") }
 
 // OnError reads what is to follow a failure.
-func OnError(text string) (pb.OnError, error) {
-	policy := pb.OnError(pb.OnError_value["ON_ERROR_"+strings.ToUpper(text)])
-	if policy == pb.OnError_ON_ERROR_UNSPECIFIED {
-		return policy, fmt.Errorf("there is no choice %.80q; %s", text, suggest.Hint(text, "choices", []string{"revert", "continue", "wait"}))
+func OnError(text string) (pb.OnError, error) { return choice[pb.OnError](text, "choice") }
+
+// choice reads a value of an enumeration by its word.
+func choice[E interface {
+	~int32
+	protoreflect.Enum
+}](text, noun string) (E, error) {
+	var words []string
+	for value := E(1); int(value) < value.Descriptor().Values().Len(); value++ {
+		if words = append(words, fleet.Word(value)); strings.EqualFold(text, fleet.Word(value)) {
+			return value, nil
+		}
 	}
-	return policy, nil
+	return 0, fmt.Errorf("there is no %s %.80q; %s", noun, text, suggest.Hint(text, noun+"s", words))
 }
 
 // Reform reads whether a group re-forms by itself.

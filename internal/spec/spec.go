@@ -1,23 +1,22 @@
 // Package spec reads the YAML and JSON files that users apply.
 //
-// It reads the syntax tree and not decoded values, so that a word such as no or 010 reaches
+// It reads YAML's nodes and not decoded values, so that a word such as no or 010 reaches
 // the program as typed, and every complaint can name its line.
 package spec
 
 import (
 	"bytes"
 	"cmp"
+	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"regexp"
+	"strconv"
 	"strings"
 	"unicode/utf8"
 
-	"github.com/goccy/go-yaml"
-	"github.com/goccy/go-yaml/ast"
-	"github.com/goccy/go-yaml/lexer"
-	"github.com/goccy/go-yaml/parser"
-	"github.com/goccy/go-yaml/token"
+	"go.yaml.in/yaml/v4"
 	"golang.org/x/text/encoding"
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
@@ -118,74 +117,59 @@ func Text(data []byte) (string, error) {
 }
 
 var (
-	separator = regexp.MustCompile(`^(---|\.\.\.)(\s|$)`)
 	// Unquoted in a [list], the braces of ${…} are YAML's own.
 	bareVariable = regexp.MustCompile(`[\[,][^"'\[\],]*\$\{`)
+	// The library takes only version 1.1, which differs in nothing that is read here.
+	versionLine = regexp.MustCompile(`(?m)^%YAML .*`)
+	// escapePair also matches an escaped backslash, so that what follows one is not taken for an escape.
+	escapePair = regexp.MustCompile(`(?i)\\\\|\\ud[89ab]..\\ud[c-f]..`)
 )
 
 // documents returns the file's top-level values. A list at the top, as JSON would have, holds several.
-// It parts the documents itself, since the parser drops those that follow an empty one.
-func (r *reader) documents(text string) []value {
-	var values []value
-	lines := strings.SplitAfter(text, "\n")
-	for end := 0; end < len(lines); {
-		start := end
-		for end++; end < len(lines) && !separator.MatchString(lines[end]); {
-			end++
+func (r *reader) documents(text string) (values []value) {
+	if json.Valid([]byte(text)) {
+		text = escapePair.ReplaceAllStringFunc(text, joinEscapes)
+	}
+	for decoder := yaml.NewDecoder(strings.NewReader(versionLine.ReplaceAllString(text, ""))); ; {
+		var doc yaml.Node
+		if err := decoder.Decode(&doc); errors.Is(err, io.EOF) {
+			return values
+		} else if err != nil {
+			r.invalid(strings.Split(text, "\n"), err)
+			return values
 		}
-		lines[start] = separator.ReplaceAllString(lines[start], "   $2")
-		if strings.HasPrefix(lines[start], "%YAML") {
-			continue
-		}
-		for _, node := range r.parse(lines[start:end], start) {
-			top := r.resolve(value{node: node, shift: start, anchors: r.anchorsIn(node, start)})
-			if list, ok := top.node.(*ast.SequenceNode); ok {
-				for _, item := range list.Values {
-					values = append(values, top.child(item, ""))
+		for _, node := range doc.Content {
+			if top := (value{node: node}); !top.absent() {
+				for _, item := range top.items() {
+					values = append(values, r.resolve(item, ""))
 				}
-			} else if !top.absent() {
-				values = append(values, top)
 			}
 		}
 	}
-	return values
 }
 
-func (r *reader) parse(lines []string, shift int) (nodes []ast.Node) {
-	tokens := lexer.Tokenize(strings.Join(lines, ""))
-	if nesting(tokens) > maxNesting {
-		r.complain(shift+1, "brackets are nested more than %d deep; is it the right file?", maxNesting)
-		return nil
-	}
-	file, err := parser.Parse(tokens, 0)
-	if err != nil {
-		line, message := 1, err.Error()
-		if syntax, ok := errors.AsType[yaml.Error](err); ok && syntax.GetToken() != nil {
-			line, message = min(max(syntax.GetToken().Position.Line, 1), len(lines)), syntax.GetMessage()
-		}
-		r.complain(shift+line, "this is not valid YAML: %s; %s", message, syntaxHint(lines[line-1]))
-		return nil
-	}
-	for _, doc := range file.Docs {
-		if doc.Body != nil {
-			nodes = append(nodes, doc.Body)
-		}
-	}
-	return nodes
+// joinEscapes gives YAML's one escape for a character that JSON writes as two.
+func joinEscapes(escapes string) string {
+	var char string
+	_ = json.Unmarshal([]byte(`"`+escapes+`"`), &char) // It is part of valid JSON.
+	return strings.Trim(strconv.QuoteToASCII(char), `"`)
 }
 
-func nesting(tokens token.Tokens) (deepest int) {
-	depth := 0
-	for _, t := range tokens {
-		switch t.Type {
-		case token.SequenceStartType, token.MappingStartType:
-			depth++
-		case token.SequenceEndType, token.MappingEndType:
-			depth = max(depth-1, 0)
-		}
-		deepest = max(deepest, depth)
+// invalid blames the line at which the parser gave up or, if that has a known slip, the one before it.
+func (r *reader) invalid(lines []string, err error) {
+	line, message := 1, err.Error()
+	if fault, ok := errors.AsType[*yaml.LoadError](err); ok {
+		line, message = min(max(fault.Mark.Line, 1), len(lines)), fault.Message
 	}
-	return deepest
+	hint := syntaxHint(lines[line-1])
+	if hint == "" && line > 1 && syntaxHint(lines[line-2]) != "" {
+		line, hint = line-1, syntaxHint(lines[line-2])
+	}
+	if strings.HasPrefix(message, "unknown anchor") {
+		hint = "YAML reads a word that starts with * as an alias; if it is text, put quotes around it"
+	}
+	hint = cmp.Or(hint, "check the indentation, quotes and brackets there")
+	r.complain(line, "this is not valid YAML: %s; %s", message, hint)
 }
 
 func syntaxHint(line string) string {
@@ -201,5 +185,5 @@ func syntaxHint(line string) string {
 	case strings.ContainsRune(line, '\u00a0'):
 		return "the line has a no-break space, as text copied from a page does; type a plain one"
 	}
-	return "check the indentation, quotes and brackets there"
+	return ""
 }

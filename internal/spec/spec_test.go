@@ -83,14 +83,25 @@ func TestAnchorsAndMerges(t *testing.T) {
 	}
 }
 
+func TestTextIsReadAsWritten(t *testing.T) {
+	const head = "kind: program\nname: x\ncommand: [a]\n"
+	for text, want := range map[string]string{
+		head + "env: {X: &a x, Y: *a, Z: &a y, A: *a}": "y",
+		head + "env:\n  A: x\ty":                       "x\ty",
+		`{"kind": "program", "name": "x", "command": ["a"], "env": {"A": "\ud83d\ude00 \\ud83d\\ude00 \/"}}`: `😀 \ud83d\ude00 /`,
+	} {
+		if got := parse(t, text)[0].GetSpec().GetEnv()["A"]; got != want {
+			t.Errorf("%q gives %q, want %q", text, got, want)
+		}
+	}
+}
+
 func TestRefusals(t *testing.T) {
 	const head = "kind: program\nname: x\ncommand: [a]\n"
 	for text, want := range map[string]string{
-		"":                                      "f.yaml defines nothing",
-		"kind:\u00a0program\nname: x":           "no-break space",
-		"```yaml\n" + head:                      "Markdown fence",
-		head + "env: {A: &a x, B: *a, C: &a y}": "f.yaml:4: the anchor &a is defined twice",
-		head + "env:\n  A: x\ty":                "f.yaml:5: env.A: has a tab inside it",
+		"":                            "f.yaml defines nothing",
+		"kind:\u00a0program\nname: x": "no-break space",
+		"```yaml\n" + head:            "Markdown fence",
 		"kind: task\ncommand: [a]\nmeta:\n " + strings.Repeat("- ", 70) + "x": "f.yaml:4: meta: is nested more than 64 deep",
 		"hello":                                  "f.yaml:1: should be keys with values",
 		"name: x":                                "f.yaml:1: kind is missing",
@@ -102,7 +113,7 @@ func TestRefusals(t *testing.T) {
 		"kind: program\nname: x\ncommand: [a, ${SUBLET_PORT}]":  "f.yaml:3: this is not valid YAML",
 		"kind: program\nname: x\ncommand: [a, '${SUBLET_NAM}']": `f.yaml:3: command: sublet has no variable ${SUBLET_NAM}; did you mean "SUBLET_NAME"?`,
 		"kind: program\nname: x\ncommand: ['${SUBLET_PORT}']":   "f.yaml:3: command: uses ${SUBLET_PORT}, but needs.ports is 0",
-		"kind: program\nname: x\ncommand: [ls, *.py]":           "f.yaml:3: command: YAML reads *.py as an alias",
+		"kind: program\nname: x\ncommand: [ls, *.py]":           "f.yaml:3: this is not valid YAML: unknown anchor '.py' referenced; YAML reads",
 		"kind: program\nname: x\ncommand: [echo, {a: b}]":       "f.yaml:3: command: takes one value here",
 		head + "name: y":                     "f.yaml:4: this is not valid YAML: mapping key \"name\" already defined",
 		head + "replica: 2":                  `f.yaml:4: unknown key "replica"; did you mean "replicas"?`,
@@ -126,7 +137,7 @@ func TestRefusals(t *testing.T) {
 		head + "priority: 0":                 "from 1 to 1024",
 		head + "---\n\n" + head + "pin: a b": "f.yaml:9: pin:",
 		"\xff\x00binary":                     "not UTF-8",
-		strings.Repeat("[", 1000):            "nested more than",
+		strings.Repeat("[", 1000):            "f.yaml:1: this is not valid YAML",
 	} {
 		if _, err := Parse("f.yaml", []byte(text)); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%q:\n got %v\nwant %s", text, err, want)

@@ -7,7 +7,7 @@ import (
 	"maps"
 	"strings"
 
-	"github.com/goccy/go-yaml/ast"
+	"go.yaml.in/yaml/v4"
 
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
@@ -75,7 +75,7 @@ func (r *reader) fanKeys(def *Definition, step *pb.Step) keys {
 		"plan":  func(v value) { step.Plan = r.shellCommand(v) },
 		"each": func(v value) {
 			each := Each{Step: step, Key: v.key}
-			if _, isList := v.node.(*ast.SequenceNode); !isList {
+			if !v.is(yaml.SequenceNode) {
 				each.File, _ = r.text(v)
 			}
 			lines := r.texts(v)
@@ -92,13 +92,12 @@ func (r *reader) fanKeys(def *Definition, step *pb.Step) keys {
 
 func (r *reader) taskSteps(v value, def *Definition) (steps []*pb.Step) {
 	const example = "{name: train, command: [python, train.py]}"
-	list, ok := v.node.(*ast.SequenceNode)
-	if !ok {
+	if !v.is(yaml.SequenceNode) {
 		r.wrong(v, "should be a list of steps, each such as %s", example)
 		return nil
 	}
-	for i, node := range list.Values {
-		step, item := &pb.Step{}, r.resolve(v.child(node, fmt.Sprint(v.key, ".", i+1)))
+	for i, node := range v.items() {
+		step, item := &pb.Step{}, r.resolve(node, fmt.Sprint(v.key, ".", i+1))
 		known := r.fanKeys(def, step)
 		known["name"], known["command"] = scalar(r, &step.Name, word), func(v value) { step.Command = r.command(v) }
 		r.lines[item.key] = item.line()
@@ -110,10 +109,8 @@ func (r *reader) taskSteps(v value, def *Definition) (steps []*pb.Step) {
 
 // meta is any YAML, or JSON in a string.
 func (r *reader) meta(v value) string {
-	if _, scalar := v.node.(ast.ScalarNode); scalar {
-		if text, _ := r.text(v); json.Valid([]byte(text)) {
-			return strings.TrimSpace(text)
-		}
+	if v.is(yaml.ScalarNode) && json.Valid([]byte(v.node.Value)) {
+		return strings.TrimSpace(v.node.Value)
 	}
 	var out bytes.Buffer
 	encoder := json.NewEncoder(&out)
@@ -124,33 +121,30 @@ func (r *reader) meta(v value) string {
 	return strings.TrimSpace(out.String())
 }
 
-// plain keeps a number as it was typed. What JSON would not read as a number or a truth value, such as 010 or no, stays text.
+// plain keeps a number as it was typed. What JSON would not read as a number or a truth value, such as 010 or no,
+// stays text.
 func (r *reader) plain(v value, depth int) any {
-	if v = r.resolve(v); v.absent() {
+	switch {
+	case v.absent():
 		return nil
-	}
-	if depth > maxNesting {
+	case depth > maxNesting:
 		r.wrong(v, "is nested more than %d deep; flatten it", maxNesting)
 		r.steps = maxSteps
 		return nil
-	}
-	switch node := v.node.(type) {
-	case *ast.SequenceNode:
-		items := make([]any, len(node.Values))
-		for i, item := range node.Values {
-			items[i] = r.plain(v.child(item, v.key), depth+1)
+	case v.is(yaml.SequenceNode):
+		items := make([]any, len(v.items()))
+		for i, item := range v.items() {
+			items[i] = r.plain(r.resolve(item, v.key), depth+1)
 		}
 		return items
-	case *ast.MappingNode, *ast.MappingValueNode:
+	case v.is(yaml.MappingNode):
 		fields := map[string]any{}
 		for _, p := range r.pairs(v, "", 0) {
 			fields[p.name] = r.plain(p.value, depth+1)
 		}
 		return fields
+	case v.node.Style == 0 && json.Valid([]byte(v.node.Value)):
+		return json.RawMessage(v.node.Value)
 	}
-	text, _ := r.text(v)
-	if quoted := strings.Contains(v.node.GetToken().Type.String(), "Quote") || v.node.Type() == ast.LiteralType; !quoted && json.Valid([]byte(text)) {
-		return json.RawMessage(text)
-	}
-	return text
+	return v.node.Value
 }

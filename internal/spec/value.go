@@ -3,20 +3,16 @@ package spec
 import (
 	"fmt"
 	"maps"
-	"regexp"
 	"slices"
 	"strings"
 
-	"github.com/goccy/go-yaml/ast"
-	"github.com/goccy/go-yaml/token"
+	"go.yaml.in/yaml/v4"
 
 	"github.com/sublet/sublet/internal/suggest"
 )
 
 // maxSteps bounds the work that aliases can multiply.
 const maxSteps = 200_000
-
-var innerTab = regexp.MustCompile(`\S *\t[ \t]*\S`)
 
 // reader gathers a file's problems, so that one run shows them all.
 type reader struct {
@@ -36,104 +32,65 @@ func (r *reader) wrong(v value, format string, args ...any) {
 	r.complain(v.line(), "%s", strings.TrimPrefix(v.key+": "+fmt.Sprintf(format, args...), ": "))
 }
 
-// value is a node, and where it is.
+// value is a node, and where it is. The node is nil once a fault in it has been complained of.
 type value struct {
-	node ast.Node
+	node *yaml.Node
 	// key is its path, such as needs.cpu.
 	key string
-	// shift is the number of lines before its document.
-	shift   int
-	anchors map[string]ast.Node
 }
 
-func (v value) child(node ast.Node, key string) value { return value{node, key, v.shift, v.anchors} }
+func (v value) is(kind yaml.Kind) bool { return v.node != nil && v.node.Kind == kind }
+
+func (v value) absent() bool { return v.node == nil || v.node.Tag == "!!null" }
+
+// items are those of a list. Anything else counts as a list of one.
+func (v value) items() []*yaml.Node {
+	if v.is(yaml.SequenceNode) {
+		return v.node.Content
+	}
+	return []*yaml.Node{v.node}
+}
 
 func (v value) line() int {
-	if v.node == nil || v.node.GetToken() == nil {
-		return v.shift + 1
+	if v.node == nil {
+		return 1
 	}
-	return v.shift + v.node.GetToken().Position.Line
+	return v.node.Line
 }
 
-func (v value) absent() bool { return v.node == nil || v.node.Type() == ast.NullType }
-
-func (r *reader) anchorsIn(root ast.Node, shift int) map[string]ast.Node {
-	anchors := map[string]ast.Node{}
-	for _, node := range ast.Filter(ast.AnchorType, root) {
-		if anchor, ok := node.(*ast.AnchorNode); ok {
-			name := anchor.Name.GetToken().Value
-			if anchors[name] != nil {
-				r.wrong(value{node: anchor, shift: shift}, "the anchor &%.80s is defined twice; give each its own name", name)
-			}
-			anchors[name] = anchor.Value
-		}
+// resolve looks through an alias.
+func (r *reader) resolve(node *yaml.Node, key string) value {
+	v := value{node, key}
+	switch r.steps++; {
+	case r.steps == maxSteps:
+		r.wrong(v, "its aliases expand without end; write the values out")
+		fallthrough
+	case r.steps > maxSteps || node == nil:
+		return value{nil, key}
+	case node.Kind == yaml.AliasNode:
+		return value{node.Alias, key}
+	case strings.HasPrefix(node.Tag, "!") && !strings.HasPrefix(node.Tag, "!!"):
+		r.wrong(v, "YAML reads %s as a tag; put quotes around the value", node.Tag)
 	}
-	return anchors
-}
-
-// resolve looks through tags, anchors and aliases.
-func (r *reader) resolve(v value) value {
-	for {
-		if r.steps++; r.steps >= maxSteps {
-			if r.steps == maxSteps {
-				r.wrong(v, "its aliases expand without end; write the values out")
-			}
-			return v.child(nil, v.key)
-		}
-		switch node := v.node.(type) {
-		case *ast.TagNode:
-			if !strings.HasPrefix(node.Start.Value, "!!") {
-				r.wrong(v, "YAML reads %s as a tag; put quotes around the value", node.Start.Value)
-			}
-			v.node = node.Value
-		case *ast.AnchorNode:
-			v.node = node.Value
-		case *ast.AliasNode:
-			name := node.Value.GetToken().Value
-			if v.anchors[name] == nil {
-				r.wrong(v, "YAML reads *%s as an alias, and this document has no such anchor; if it is text, put quotes around it", name)
-			}
-			v.node = v.anchors[name]
-		default:
-			return v
-		}
-	}
+	return v
 }
 
 // text returns a scalar as it was typed.
 func (r *reader) text(v value) (string, bool) {
-	switch node := r.resolve(v).node.(type) {
-	case nil:
-		return "", false
-	case *ast.StringNode:
-		// The parser drops these.
-		if node.Token.Type == token.StringType && innerTab.MatchString(node.Token.Origin) {
-			r.wrong(v, "has a tab inside it; put quotes around it, or use a space")
-		}
-		return node.Value, true
-	case *ast.LiteralNode:
-		return node.Value.Value, true
-	case *ast.NullNode:
-		if typed := strings.TrimSpace(node.GetToken().Origin); node.GetToken().Type.String() == "Null" && typed != "" {
-			return node.GetToken().Value, true
-		}
-		return "", true
-	case ast.ScalarNode:
-		return node.GetToken().Value, true
+	if v.is(yaml.ScalarNode) {
+		return v.node.Value, true
 	}
-	r.wrong(v, "takes one value here, not a list or a map; if it is text that holds a colon or brackets, put quotes around it")
+	if v.node != nil {
+		r.wrong(v, "takes one value here, not a list or a map; "+
+			"if it is text that holds a colon or brackets, put quotes around it")
+	}
 	return "", false
 }
 
 // texts reads a list of scalars. A single scalar counts as a list of one.
-func (r *reader) texts(v value) []string {
-	items := []ast.Node{v.node}
-	if list, ok := v.node.(*ast.SequenceNode); ok {
-		items = list.Values
-	}
-	var texts []string
-	for _, item := range items {
-		if text, ok := r.text(v.child(item, v.key)); ok {
+func (r *reader) texts(v value) (texts []string) {
+	for _, item := range v.items() {
+		if text, ok := r.text(r.resolve(item, v.key)); ok {
 			texts = append(texts, text)
 		}
 	}
@@ -147,45 +104,41 @@ type pair struct {
 }
 
 // pairs reads a map. Keys merged in with << yield to the map's own.
-func (r *reader) pairs(v value, example string, depth int) []pair {
-	var entries []*ast.MappingValueNode
-	switch node := v.node.(type) {
-	case *ast.MappingNode:
-		entries = node.Values
-	case *ast.MappingValueNode:
-		entries = append(entries, node)
-	default:
+func (r *reader) pairs(v value, example string, depth int) (pairs []pair) {
+	if !v.is(yaml.MappingNode) {
 		r.wrong(v, "should be keys with values, such as %s", example)
+		return nil
 	}
-	var own, merged []pair
-	for _, entry := range entries {
-		if !entry.Key.IsMergeKey() {
-			at := v.child(entry.Key, v.key)
-			name, _ := r.text(at)
-			own = append(own, pair{name, at, r.resolve(v.child(entry.Value, strings.TrimPrefix(v.key+"."+name, ".")))})
+	if depth > maxNesting {
+		r.wrong(v, "merges itself; write the values out")
+		r.steps = maxSteps
+		return nil
+	}
+	var merged []pair
+	lines := map[string]int{}
+	for entry := range slices.Chunk(v.node.Content, 2) {
+		if entry[0].Tag == "!!merge" {
+			for _, item := range (value{node: entry[1]}).items() {
+				if source := r.resolve(item, v.key); source.node != nil {
+					merged = append(merged, r.pairs(source, example, depth+1)...)
+				}
+			}
 			continue
 		}
-		if depth > maxNesting {
-			r.wrong(v, "merges itself; write the values out")
-			r.steps = maxSteps
-			return nil
+		at := r.resolve(entry[0], v.key)
+		name, ok := r.text(at)
+		if first := lines[name]; first > 0 && ok {
+			r.wrong(at, "this is not valid YAML: mapping key %.80q already defined at line %d; keep one", name, first)
 		}
-		sources := []ast.Node{entry.Value}
-		if list, ok := entry.Value.(*ast.SequenceNode); ok {
-			sources = list.Values
-		}
-		for _, source := range sources {
-			if source := r.resolve(v.child(source, v.key)); source.node != nil {
-				merged = append(merged, r.pairs(source, example, depth+1)...)
-			}
+		lines[name] = at.line()
+		pairs = append(pairs, pair{name, at, r.resolve(entry[1], strings.TrimPrefix(v.key+"."+name, "."))})
+	}
+	for _, p := range merged {
+		if lines[p.name] == 0 {
+			pairs, lines[p.name] = append(pairs, p), p.at.line()
 		}
 	}
-	seen := map[string]bool{}
-	return slices.DeleteFunc(append(own, merged...), func(p pair) bool {
-		repeated := seen[p.name]
-		seen[p.name] = true
-		return repeated
-	})
+	return pairs
 }
 
 // keys says how to read each key of a map.
@@ -222,5 +175,13 @@ func scalar[T any](r *reader, into *T, parse func(string) (T, error)) func(value
 		if *into = parsed; err != nil {
 			r.wrong(v, "%v", err)
 		}
+	}
+}
+
+// pointer is scalar for a field that tells a value that was left out from zero.
+func pointer[T any](r *reader, into **T, parse func(string) (T, error)) func(value) {
+	return func(v value) {
+		*into = new(T)
+		scalar(r, *into, parse)(v)
 	}
 }

@@ -5,7 +5,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/goccy/go-yaml/ast"
+	"go.yaml.in/yaml/v4"
 
 	"github.com/sublet/sublet/internal/suggest"
 	"github.com/sublet/sublet/internal/units"
@@ -21,7 +21,6 @@ var nested = map[string]string{
 }
 
 func (r *reader) definition(v value) *Definition {
-	v = r.resolve(v)
 	def := &Definition{Definition: &pb.Definition{Program: &pb.Program{}, Spec: &pb.Spec{Needs: &pb.Needs{}, Stop: &pb.Stop{}}}, lines: map[string]int{"": v.line()}}
 	r.lines = def.lines
 	kind, known := r.kind(v), r.workKeys(def)
@@ -130,7 +129,7 @@ func (r *reader) kind(v value) string {
 // command must be a list: splitting a line would need a shell's rules, and arguments are promised to arrive as typed.
 func (r *reader) command(v value) []string {
 	args := r.texts(v)
-	if _, isList := v.node.(*ast.SequenceNode); !isList && len(args) == 1 && strings.ContainsAny(strings.TrimSpace(args[0]), " \t\n") {
+	if !v.is(yaml.SequenceNode) && len(args) == 1 && strings.ContainsAny(strings.TrimSpace(args[0]), " \t\n") {
 		r.wrong(v, "is one line, and must be a list; write [%.60s], or for a shell [sh, -c, \"…\"]", strings.Join(strings.Fields(args[0]), ", "))
 	}
 	return args
@@ -139,7 +138,7 @@ func (r *reader) command(v value) []string {
 // shellCommand is a list, or a line for the shell.
 func (r *reader) shellCommand(v value) []string {
 	args := r.texts(v)
-	if _, isList := v.node.(*ast.SequenceNode); !isList && len(args) == 1 {
+	if !v.is(yaml.SequenceNode) && len(args) == 1 {
 		return []string{"sh", "-c", args[0]}
 	}
 	return args
@@ -147,15 +146,14 @@ func (r *reader) shellCommand(v value) []string {
 
 // labels are a map, or a list of KEY=VALUE.
 func (r *reader) labels(v value) (terms []string) {
-	switch v.node.(type) {
-	case *ast.MappingNode, *ast.MappingValueNode:
-		for key, val := range r.env(v) {
-			terms = append(terms, key+"="+val)
-		}
-		slices.Sort(terms)
-		return terms
+	if !v.is(yaml.MappingNode) {
+		return r.texts(v)
 	}
-	return r.texts(v)
+	for key, val := range r.env(v) {
+		terms = append(terms, key+"="+val)
+	}
+	slices.Sort(terms)
+	return terms
 }
 
 func (r *reader) env(v value) map[string]string {

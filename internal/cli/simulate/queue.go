@@ -61,14 +61,9 @@ func simQueueCommand() *cobra.Command {
 func simFairShareCommand() *cobra.Command {
 	var path string
 	cmd := simulation("fairshare FILE", "Give each user's fair share, from a JSON file of accounts and users", func(_ context.Context, p cli.Printer) error {
-		file, err := sim.Open(path)
+		values, err := sim.FairShare(path)
 		if err != nil {
 			return err
-		}
-		defer file.Close()
-		values, err := sim.FairShare(file)
-		if err != nil {
-			return fmt.Errorf("%s: %w", path, err)
 		}
 		return p.Result(values, func(out *cli.Page) {
 			out.List("USER|FAIR SHARE", cli.Map(slices.Sorted(maps.Keys(values)), func(user string) []string { return []string{user, fmt.Sprintf("%.6f", values[user])} }))
