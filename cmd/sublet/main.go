@@ -9,6 +9,7 @@ import (
 	"runtime/debug"
 	"slices"
 	"syscall"
+	"time"
 
 	"github.com/spf13/cobra"
 
@@ -24,7 +25,9 @@ import (
 
 func main() {
 	agent.RunAsSandbox()
-	tune()
+	// Most commands are over before this, and collecting would add a quarter to their CPU time.
+	percent := debug.SetGCPercent(-1)
+	time.AfterFunc(50*time.Millisecond, func() { debug.SetGCPercent(percent) })
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	// A second Ctrl-C ends the process at once.
 	context.AfterFunc(ctx, stop)
@@ -35,8 +38,8 @@ func newRoot() *cobra.Command {
 	return cli.NewRoot(release(), slices.Concat(
 		owner.Commands(findMembers),
 		[]*cobra.Command{
-			demoCommand(), leaveCommand(), backupCommand(), restoreCommand(), lasting(joinCommand()), lasting(upCommand()),
-			lasting(serveCommand()), dashboardCommand(), keeperCommand(), probeCommand(), packageFilesCommand(),
+			demoCommand(), leaveCommand(), backupCommand(), restoreCommand(), joinCommand(), upCommand(),
+			serveCommand(), dashboardCommand(), keeperCommand(), probeCommand(), packageFilesCommand(),
 		},
 		submit.Commands(), work.Commands(), admin.Commands(release()), []*cobra.Command{simulate.Command()},
 	)...)

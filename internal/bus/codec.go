@@ -4,21 +4,16 @@ import (
 	"github.com/nats-io/nats.go"
 	"google.golang.org/protobuf/encoding/protojson"
 	"google.golang.org/protobuf/proto"
-
-	"github.com/sublet/sublet/internal/quickjson"
 )
 
 // Encode writes a message as JSON, so that the nats CLI shows it as it is.
 func Encode(m proto.Message) ([]byte, error) {
-	if data, ok := quickjson.Marshal(m); ok {
-		return data, nil
-	}
 	return protojson.MarshalOptions{UseProtoNames: true}.Marshal(m)
 }
 
 // Decode reads a message, ignoring fields that a later release added. An empty payload is an empty message.
 func Decode(data []byte, m proto.Message) error {
-	if len(data) == 0 || quickjson.Unmarshal(data, m) {
+	if len(data) == 0 {
 		return nil
 	}
 	return protojson.UnmarshalOptions{DiscardUnknown: true}.Unmarshal(data, m)
