@@ -15,6 +15,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/nats-io/nats.go"
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	"github.com/sublet/sublet/e2e/harness"
@@ -23,7 +24,7 @@ import (
 )
 
 // busySample is that of a member with two GPUs and four guests.
-func busySample(b *testing.B) []byte {
+func busySample(b *testing.B, member string) *nats.Msg {
 	s := &pb.Sample{
 		Cores: 16, CpuOwner: rand.Float64() / 2, CpuGuests: rand.Float64() / 2, CpuSublet: rand.Float64() / 100,
 		CpuPressure: new(rand.Float64()), MemoryPressure: new(rand.Float64()), IoPressure: new(rand.Float64()), OwnerPressure: new(rand.Float64()),
@@ -38,11 +39,11 @@ func busySample(b *testing.B) []byte {
 	for range 4 {
 		s.Guests = append(s.Guests, &pb.GuestUse{Directory: fmt.Sprintf("train-%x", rand.Uint64()), Cores: rand.Float64(), MemoryBytes: rand.Uint64N(8 << 30), DiskBytes: rand.Uint64N(8 << 30)})
 	}
-	data, err := bus.Encode(s)
+	msg, err := bus.Compact(bus.Sample(member), s)
 	if err != nil {
 		b.Fatal(err)
 	}
-	return data
+	return msg
 }
 
 func figure(b *testing.B, text, pattern string) float64 {
@@ -80,9 +81,9 @@ func BenchmarkCollector(b *testing.B) {
 		scrapes = append(scrapes, time.Since(began))
 		return string(page)
 	}
-	samples := make([][]byte, members)
+	samples := make([]*nats.Msg, members)
 	for i := range samples {
-		samples[i] = busySample(b)
+		samples[i] = busySample(b, fmt.Sprint("member-", i))
 	}
 
 	nc, sent, began := f.Bus(), make(chan error), time.Now()
@@ -90,7 +91,7 @@ func BenchmarkCollector(b *testing.B) {
 		for slot := range seconds * slots {
 			time.Sleep(time.Until(began.Add(time.Duration(slot) * time.Second / slots)))
 			for i := slot % slots; i < members; i += slots {
-				if err := nc.Publish(bus.Sample(fmt.Sprint("member-", i)), samples[i]); err != nil {
+				if err := nc.PublishMsg(samples[i]); err != nil {
 					sent <- err
 					return
 				}

@@ -10,6 +10,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/nats-io/nats.go"
+
 	"github.com/sublet/sublet/e2e/browser"
 	"github.com/sublet/sublet/e2e/harness"
 	"github.com/sublet/sublet/internal/bus"
@@ -20,11 +22,11 @@ import (
 func keepReporting(ctx context.Context, b *testing.B, f *harness.Fleet, members int) (wait func()) {
 	const slots = 20
 	nc := f.Bus()
-	samples, facts := make([][]byte, members), make([]*pb.Facts, members)
+	samples, facts := make([]*nats.Msg, members), make([]*pb.Facts, members)
 	for i := range members {
 		sample := &pb.Sample{}
-		samples[i], facts[i] = busySample(b), &pb.Facts{Cores: 16, MemoryBytes: 64 << 30, Owner: fmt.Sprint("user-", i), Confinement: &pb.Confinement{Uids: true}}
-		f.Must(bus.Decode(samples[i], sample))
+		samples[i], facts[i] = busySample(b, fmt.Sprintf("member-%04d", i)), &pb.Facts{Cores: 16, MemoryBytes: 64 << 30, Owner: fmt.Sprint("user-", i), Confinement: &pb.Confinement{Uids: true}}
+		f.Must(bus.DecodeCompact(samples[i].Header, samples[i].Data, sample))
 		for _, card := range sample.GetGpus() {
 			facts[i].Gpus = append(facts[i].Gpus, &pb.Gpu{Uuid: card.GetUuid(), Index: card.GetIndex(), Model: "NVIDIA GeForce RTX 4090", MemoryBytes: card.GetMemoryBytes()})
 		}
@@ -39,7 +41,7 @@ func keepReporting(ctx context.Context, b *testing.B, f *harness.Fleet, members 
 					// A member that these fail for is not shown as up, which the benchmark checks.
 					beat, _ := bus.Encode(&pb.Beat{Number: number, Facts: facts[i]})
 					_ = nc.PublishRequest(bus.Beat(name), bus.Inbox(name)+".beat", beat)
-					_ = nc.Publish(bus.Sample(name), samples[i])
+					_ = nc.PublishMsg(samples[i])
 				}
 			}
 		})

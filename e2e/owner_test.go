@@ -84,7 +84,7 @@ func TestRedisMovesWhenTheOwnerReturnsAndNotForGuests(t *testing.T) {
 		msg, err := samples.NextMsg(time.Minute)
 		f.Must(err)
 		sample := &pb.Sample{}
-		f.Must(bus.Decode(msg.Data, sample))
+		f.Must(bus.DecodeCompact(msg.Header, msg.Data, sample))
 		if sample.GetCpuGuests() > 0.7 {
 			full++
 		} else if seen > 60 {

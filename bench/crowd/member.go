@@ -20,6 +20,9 @@ import (
 	"github.com/sublet/sublet/services/member-agent/reconcile"
 )
 
+// timedEvery is how many samples apart an agent times a round trip.
+const timedEvery = 5
+
 type guest struct {
 	order  *pb.Order
 	endsAt time.Time
@@ -41,8 +44,8 @@ type member struct {
 	applied *pb.Mark
 	guests  []*guest
 	// The crowd shares the machine with what it measures, so it works out nothing twice. These are nil once something has changed.
-	quiet          *pb.Beat
-	full, abridged []byte
+	quiet *pb.Beat
+	load  *nats.Msg
 }
 
 func newMember(c *Crowd, name string, nc *nats.Conn) *member {
@@ -54,7 +57,7 @@ func newMember(c *Crowd, name string, nc *nats.Conn) *member {
 
 func (m *member) listen() error {
 	_, err := m.nc.Subscribe(bus.Assign(m.name), func(msg *nats.Msg) {
-		if assignment := (&pb.Assignment{}); bus.Decode(msg.Data, assignment) == nil {
+		if assignment := (&pb.Assignment{}); bus.DecodeCompact(msg.Header, msg.Data, assignment) == nil {
 			m.apply(assignment)
 		}
 	})
@@ -69,17 +72,17 @@ func (m *member) live(ctx context.Context) {
 	ticks := time.NewTicker(fleet.BeatEvery)
 	defer ticks.Stop()
 	var retries reconcile.Retries
-	for number, samples := uint64(1), rand.N(reconcile.InFullEvery); ctx.Err() == nil; number++ {
+	for number, samples := uint64(1), rand.N(timedEvery); ctx.Err() == nil; number++ {
 		var again <-chan time.Time
 		if wait, ok := retries.After(m.beat(ctx, number)); ok {
 			again = time.After(wait)
 		}
 		select {
 		case <-ticks.C:
-			if samples++; samples%reconcile.InFullEvery == 0 {
+			if samples++; samples%timedEvery == 0 {
 				_ = m.nc.FlushTimeout(200 * time.Millisecond) // An agent times this.
 			}
-			_ = m.nc.Publish(bus.Sample(m.name), m.sample(samples%reconcile.InFullEvery == 0)) // Another follows.
+			_ = m.nc.PublishMsg(m.sample()) // Another follows.
 		case <-m.news:
 		case <-again:
 		case <-ctx.Done():
@@ -97,7 +100,7 @@ func (m *member) apply(assignment *pb.Assignment) {
 	for _, g := range m.guests {
 		before[g.order.GetDirectory().GetName()] = g
 	}
-	m.applied, m.guests, m.quiet, m.full = assignment.GetMark(), nil, nil, nil
+	m.applied, m.guests, m.quiet, m.load = assignment.GetMark(), nil, nil, nil
 	for _, order := range assignment.GetOrders() {
 		g := before[order.GetDirectory().GetName()]
 		if g != nil && g.order.GetAttempt() == order.GetAttempt() && order.GetGoal() == pb.Goal_GOAL_RUN {
@@ -190,13 +193,11 @@ func (m *member) fetch(ctx context.Context, specs []string) {
 	}
 }
 
-func (m *member) sample(inFull bool) []byte {
+func (m *member) sample() *nats.Msg {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if m.full != nil && inFull {
-		return m.full
-	} else if m.full != nil {
-		return m.abridged
+	if m.load != nil {
+		return m.load
 	}
 	s := &pb.Sample{
 		CpuOwner: rand.Float64() / 50, CpuSublet: rand.Float64() / 1000, CpuPressure: new(rand.Float64() / 100), MemoryPressure: new(0.0), IoPressure: new(0.0),
@@ -209,8 +210,6 @@ func (m *member) sample(inFull bool) []byte {
 		s.Guests = append(s.Guests, use)
 	}
 	// Nothing in it can fail to encode.
-	m.full, _ = bus.Encode(s)
-	s.Guests, s.SameGuests = nil, true
-	m.abridged, _ = bus.Encode(s)
-	return m.full
+	m.load, _ = bus.Compact(bus.Sample(m.name), s)
+	return m.load
 }

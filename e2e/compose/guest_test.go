@@ -44,7 +44,7 @@ func TestContainerThatAGuestStartsIsPartOfTheGuest(t *testing.T) {
 		msg, err := samples.NextMsg(time.Minute)
 		f.Must(err)
 		sample := &pb.Sample{}
-		f.Must(bus.Decode(msg.Data, sample))
+		f.Must(bus.DecodeCompact(msg.Header, msg.Data, sample))
 		return sample.String(), sample.GetCpuGuests()*float64(sample.GetCores()) > 0.5
 	})
 

@@ -27,3 +27,38 @@ func Publish(nc *nats.Conn, subject string, m proto.Message) error {
 	}
 	return nc.Publish(subject, data)
 }
+
+const (
+	typeHeader, binaryType = "Content-Type", "application/protobuf"
+	// binaryFrom leaves a quiet member's messages readable. JSON takes over ten times as long, which shows once
+	// thousands of members each list their guests every second.
+	binaryFrom = 256
+)
+
+// Compact makes a sample or an assignment: in JSON if it is small, and otherwise in binary, with a header that says so.
+func Compact(subject string, m proto.Message) (msg *nats.Msg, err error) {
+	if msg = nats.NewMsg(subject); proto.Size(m) < binaryFrom {
+		msg.Data, err = Encode(m)
+		return msg, err
+	}
+	msg.Header.Set(typeHeader, binaryType)
+	msg.Data, err = proto.Marshal(m)
+	return msg, err
+}
+
+// PublishCompact sends what Compact makes.
+func PublishCompact(nc *nats.Conn, subject string, m proto.Message) error {
+	msg, err := Compact(subject, m)
+	if err != nil {
+		return err
+	}
+	return nc.PublishMsg(msg)
+}
+
+// DecodeCompact reads a message in whichever form its header says.
+func DecodeCompact(header nats.Header, data []byte, m proto.Message) error {
+	if header.Get(typeHeader) == binaryType {
+		return proto.UnmarshalOptions{DiscardUnknown: true}.Unmarshal(data, m)
+	}
+	return Decode(data, m)
+}

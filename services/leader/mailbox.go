@@ -110,7 +110,7 @@ func (t *term) fromMember(l letter, message proto.Message, in control.Input) {
 	if t.quota.Take(member) != nil {
 		return
 	}
-	if bus.Decode(l.Data, message) != nil || !t.offer(pending{in, func(reply control.Reply) {
+	if bus.DecodeCompact(l.Header, l.Data, message) != nil || !t.offer(pending{in, func(reply control.Reply) {
 		if t.quota.Give(member); reply != (control.Reply{}) {
 			_ = bus.Answer(t.nc, replyTo, reply.Message, reply.Err) // The member beats again.
 		}

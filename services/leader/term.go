@@ -246,7 +246,7 @@ func (t *term) step(ctx context.Context, queue []pending) (control.Output, error
 	}
 	if len(out.Deliveries) <= maxPushes {
 		for _, delivery := range out.Deliveries {
-			_ = bus.Publish(t.nc, bus.Assign(delivery.Member), delivery.Assignment) // The answer to its next beat carries it too.
+			_ = bus.PublishCompact(t.nc, bus.Assign(delivery.Member), delivery.Assignment) // The answer to its next beat carries it too.
 		}
 	}
 	for i, reply := range out.Replies {

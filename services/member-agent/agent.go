@@ -199,7 +199,7 @@ func (a *agent) serve(ctx context.Context) error {
 	group, ctx := errgroup.WithContext(ctx)
 	sub, err := a.control.Subscribe(bus.Assign(a.name), func(msg *nats.Msg) {
 		// Until a leader has accepted this agent, the name may be another machine's. The answer to a beat brings the assignment too.
-		if assignment := (&pb.Assignment{}); reconcile.TakesUnasked(a.appliedMark()) && bus.Decode(msg.Data, assignment) == nil {
+		if assignment := (&pb.Assignment{}); reconcile.TakesUnasked(a.appliedMark()) && bus.DecodeCompact(msg.Header, msg.Data, assignment) == nil {
 			a.offer(assignment)
 		}
 	})

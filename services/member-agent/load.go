@@ -13,7 +13,6 @@ import (
 	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/core/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/reconcile"
 	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 	"github.com/sublet/sublet/services/member-agent/runtime/supervisor"
 	"github.com/sublet/sublet/services/member-agent/sample"
@@ -21,7 +20,9 @@ import (
 
 const (
 	// The round trip is the least of several, since a busy machine only ever adds to it.
-	roundTrips   = 10
+	roundTrips = 10
+	// timedEvery is how many samples apart a round trip is timed.
+	timedEvery   = 5
 	roundTripCap = 200 * time.Millisecond
 	// firstSampleOver is short, so that a new member is placed on with its load known.
 	firstSampleOver = 100 * time.Millisecond
@@ -40,7 +41,6 @@ func (a *agent) keepSampling(ctx context.Context) error {
 	tag := supervisor.Tag(a.keeper.Dir)
 	var trips []time.Duration
 	var hush husher
-	var abridger reconcile.Abridger
 	taken := 0
 	for next := time.Now().Add(firstSampleOver); bus.Pause(ctx, time.Until(next)); {
 		if next = next.Add(fleet.BeatEvery); time.Until(next) < fleet.BeatEvery/2 {
@@ -59,7 +59,7 @@ func (a *agent) keepSampling(ctx context.Context) error {
 			_ = a.keeper.Throttle(keys, proc.Now()+hushFor) // They are still at idle priority.
 		}
 		missing := roundTrips/2 - len(trips)
-		if taken++; taken%reconcile.InFullEvery == 0 {
+		if taken++; taken%timedEvery == 0 {
 			missing = max(missing, 1)
 		}
 		for range missing {
@@ -72,7 +72,7 @@ func (a *agent) keepSampling(ctx context.Context) error {
 		}
 		s.Guests, s.Gpus = a.guestUses(uses), a.warden.Loads(tag)
 		s.Cores, s.Handbacks = uint32(len(a.CPUs)), a.warden.Handbacks()
-		if abridger.Abridge(s); bus.Publish(a.control, bus.Sample(a.name), s) == nil {
+		if bus.PublishCompact(a.control, bus.Sample(a.name), s) == nil {
 			a.Ready()
 		}
 	}

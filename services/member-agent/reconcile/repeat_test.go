@@ -6,7 +6,6 @@ import (
 	"testing"
 
 	"github.com/sublet/sublet/internal/core/fleet"
-	"github.com/sublet/sublet/internal/units"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
@@ -51,22 +50,6 @@ func TestRetriesSlowDownUntilALeaderAnswers(t *testing.T) {
 		}
 	}
 	if got := fmt.Sprint(waits); got != "[100ms 200ms 400ms 800ms - - - 100ms]" {
-		t.Error(got)
-	}
-}
-
-func TestGuestsUseIsToldOnAChangeAndNowAndThen(t *testing.T) {
-	var a Abridger
-	got := ""
-	for _, mib := range []uint64{100, 100, 101, 100, 100, 100, 100, 200, 200} {
-		s := &pb.Sample{Guests: []*pb.GuestUse{{Directory: "d", Cores: 1, MemoryBytes: mib * units.MiB}}}
-		a.Abridge(s)
-		if s.GetSameGuests() == (len(s.GetGuests()) > 0) {
-			t.Fatalf("sent %v", s)
-		}
-		got += map[bool]string{false: "T", true: "."}[s.GetSameGuests()]
-	}
-	if got != "T....T.T." {
 		t.Error(got)
 	}
 }

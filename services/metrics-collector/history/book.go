@@ -156,7 +156,7 @@ func (b *Book) takeSample(ctx context.Context, msg *jetstream.RawStreamMsg) erro
 			}
 		}
 	}
-	if sample := (&pb.Sample{}); bus.Decode(msg.Data, sample) == nil {
+	if sample := (&pb.Sample{}); bus.DecodeCompact(msg.Header, msg.Data, sample) == nil {
 		member := bus.Sender(msg.Subject)
 		b.watch(member, msg.Time, s.count(member, msg.Time, sample), sample)
 	}
