@@ -194,7 +194,9 @@ func call[Reply proto.Message](ctx context.Context, c *Client, verb string, req 
 	}
 	service := fleet.Leader
 	switch verb {
-	case bus.Logs, bus.Trace, bus.Items, bus.Use, bus.Finished:
+	case bus.Logs, bus.Items:
+		service = fleet.Store
+	case bus.Trace, bus.Use, bus.Finished:
 		service = fleet.Metrics
 	case bus.Usage:
 		service = fleet.Priority

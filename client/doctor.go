@@ -99,10 +99,15 @@ func (c *Client) checkServices(ctx context.Context) []*pb.Finding {
 		}
 		return doctor.OK(service, "it answers")
 	}
-	findings := make([]*pb.Finding, 4)
+	findings := make([]*pb.Finding, 5)
 	var checks sync.WaitGroup
 	checks.Go(func() {
-		findings[0] = answers(doctor.Fail, "metrics", bus.Logs, &pb.LogsRequest{}, "nothing can be shipped, snapshotted or read from logs", "run `sublet serve metrics` in the fleet's own home")
+		findings[0] = answers(doctor.Fail, "metrics", bus.Trace, &pb.TraceRequest{},
+			"traces, history and the dashboard cannot be read", "run `sublet serve metrics` in the fleet's own home")
+	})
+	checks.Go(func() {
+		findings[4] = answers(doctor.Fail, "store", bus.Logs, &pb.LogsRequest{},
+			"nothing can be shipped, snapshotted or read from logs", "run `sublet serve store` in the fleet's own home")
 	})
 	checks.Go(func() {
 		findings[1] = answers(doctor.Fail, "registrar", bus.Enforce, &emptypb.Empty{}, "nobody can enrol or be cut off", "run `sublet up` or `sublet serve bus` in the fleet's own home")

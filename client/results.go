@@ -289,7 +289,7 @@ func (c *Client) fetchStored(ctx context.Context, id string, to content.Delivery
 		fetched, err = deliverFiles(ctx, files, store, to)
 	}
 	if bus.Transient(err) {
-		err = c.explain(ctx, fleet.Metrics, err)
+		err = c.explain(ctx, fleet.Store, err)
 	}
 	return fetched, err
 }

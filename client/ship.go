@@ -137,7 +137,7 @@ func (c *Client) store(ctx context.Context, keyspace string, manifest *pb.Manife
 		_, _, err = store.Store(ctx, manifest, read)
 	}
 	if bus.Transient(err) {
-		err = c.explain(ctx, fleet.Metrics, err)
+		err = c.explain(ctx, fleet.Store, err)
 	}
 	return encoded.ID, err
 }

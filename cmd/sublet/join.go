@@ -172,5 +172,5 @@ func (j *joining) asServer() error {
 	if j.install {
 		return j.site.install(j.cmd, fleetUnit, append([]string{"up"}, passedOn(j.cmd.Flags(), "http")...))
 	}
-	return (&localFleet{site: j.site, without: []string{fleet.Metrics, fleet.Priority, fleet.WarmPool}}).stayUp(j.cmd, j.http)
+	return (&localFleet{site: j.site, without: []string{fleet.Store, fleet.Metrics, fleet.Priority, fleet.WarmPool}}).stayUp(j.cmd, j.http)
 }

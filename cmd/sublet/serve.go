@@ -39,8 +39,8 @@ func serveCommand() *cobra.Command {
 	flags.add(agentCmd.Flags())
 
 	var url dashboardURL
-	metricsCmd := serving("metrics", "Run the metrics collector, which keeps logs, files, traces and history, and serves /metrics and the dashboard",
-		func(s site) (service, error) { return s.withDashboard(s.metrics(), url), nil })
+	metricsCmd := serving("metrics", "Run the metrics collector and the dashboard, and the store too while no other runs",
+		func(s site) (service, error) { return s.withDashboard(s.metrics(true), url), nil })
 	url.addTo(metricsCmd)
 
 	var pools poolFlags
@@ -48,6 +48,8 @@ func serveCommand() *cobra.Command {
 	pools.add(poolsCmd.Flags())
 
 	cmd.AddCommand(busCmd, leaderCmd, agentCmd, metricsCmd,
+		serving("store", "Run the store, which keeps stored files and logs",
+			func(s site) (service, error) { return s.store(), nil }),
 		serving("priority", "Run the priority service, which keeps usage and computes fair share", func(s site) (service, error) { return s.priority(), nil }),
 		poolsCmd)
 	return cmd

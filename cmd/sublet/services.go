@@ -20,7 +20,6 @@ import (
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/leader"
 	agent "github.com/sublet/sublet/services/member-agent"
-	collector "github.com/sublet/sublet/services/metrics-collector"
 	"github.com/sublet/sublet/services/priority"
 	"github.com/sublet/sublet/services/registrar"
 )
@@ -87,24 +86,6 @@ func (s site) leader(name string) service {
 			return err
 		}
 		return leader.Run(ctx, leader.Config{Identity: id, Name: name, Release: release(), SecretsKey: key, Log: s.log.With("service", "leader"), Ready: ready})
-	})
-}
-
-func (s site) metrics() service {
-	return s.as(fleet.Metrics, func(ctx context.Context, id bus.Identity, ready func()) error {
-		// Each collector has its own index of the stored files, so two would lose each other's.
-		lock, err := home.Lock(string(s.home), "metrics")
-		if errors.Is(err, home.ErrLocked) {
-			return fmt.Errorf("a metrics service is already running in %s, and a fleet has only one", s.home)
-		}
-		if err != nil {
-			return err
-		}
-		defer lock.Close()
-		if err := makeMetricsToken(s.home); err != nil {
-			s.log.Warn("cannot make a token, so /metrics answers only on loopback", "error", err)
-		}
-		return collector.Run(ctx, collector.Config{Identity: id, Log: s.log.With("service", "metrics"), Mux: s.health.mux, Ready: ready})
 	})
 }
 

@@ -51,7 +51,7 @@ func upCommand() *cobra.Command {
 	var flags upFlags
 	cmd := &cobra.Command{
 		Use: "up", Short: "Run a whole fleet on this machine, in the foreground", GroupID: cli.Operators, Args: cli.Takes,
-		Long: "Run the bus, a leader, the metrics collector, the priority and warm-pool services and members m1, m2 and so on, which share out the cores in turn.\n\n" +
+		Long: "Run the bus, a leader, the store, the metrics collector, the priority and warm-pool services and members m1, m2 and so on, which share out the cores in turn.\n\n" +
 			"With --advertise, other machines can join. Ctrl-C has the members' guests save and stop, and the next `sublet up` resumes them.",
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			if err := f.configure(cmd, &flags); err != nil {
@@ -70,7 +70,7 @@ func upCommand() *cobra.Command {
 	cmd.Flags().StringArrayVar(&flags.settings, "set", nil, "a setting, as `KEY=VALUE`; may be repeated")
 	cmd.Flags().StringArrayVar(&flags.shares, "share", nil, shareHelp)
 	cmd.Flags().StringSliceVar(&flags.sharedPorts, "share-port", nil, sharePortHelp)
-	cmd.Flags().StringSliceVar(&f.without, "without", nil, "a `SERVICE` to leave out, leader, metrics, priority or warmpool; may be repeated")
+	cmd.Flags().StringSliceVar(&f.without, "without", nil, "a `SERVICE` to leave out, leader, store, metrics, priority or warmpool; may be repeated")
 	f.pools.add(cmd.Flags())
 	cmd.Flags().BoolVar(&flags.install, "install", false, installHelp)
 	return cmd
@@ -90,7 +90,7 @@ func (f *localFleet) configure(cmd *cobra.Command, flags *upFlags) (err error) {
 		return err
 	}
 	if _, err := auth.Stored(f.home, auth.File(f.home, pb.Role_ROLE_SERVER, "")); err == nil {
-		if f.without = append(f.without, fleet.Metrics, fleet.Priority, fleet.WarmPool); flags.members > 0 || len(f.settings) > 0 {
+		if f.without = append(f.without, fleet.Store, fleet.Metrics, fleet.Priority, fleet.WarmPool); flags.members > 0 || len(f.settings) > 0 {
 			return cli.Usage("%s is a server that has joined, where up takes neither --members nor --set; lend this machine with `sublet join`", f.home)
 		}
 		return nil
@@ -186,7 +186,7 @@ func (f *localFleet) recordMembers(cmd *cobra.Command) error {
 }
 
 func (f *localFleet) checkWithout() error {
-	optional := []string{fleet.Leader, fleet.Metrics, fleet.Priority, fleet.WarmPool}
+	optional := []string{fleet.Leader, fleet.Store, fleet.Metrics, fleet.Priority, fleet.WarmPool}
 	for _, name := range f.without {
 		if !slices.Contains(optional, name) {
 			return cli.Usage("--without: %.80q is no service that up can leave out; %s", name, suggest.Hint(name, "services", optional))
@@ -247,8 +247,12 @@ func (f *localFleet) run(parent context.Context, use func(context.Context) error
 	if led {
 		leaders.start(f.leader(defaultLeaderName()))
 	}
+	stores := !slices.Contains(f.without, fleet.Store)
+	if stores {
+		collectors.start(f.store())
+	}
 	if !slices.Contains(f.without, fleet.Metrics) {
-		collectors.start(f.withDashboard(f.metrics(), f.url))
+		collectors.start(f.withDashboard(f.metrics(!stores), f.url))
 	}
 	if !slices.Contains(f.without, fleet.Priority) {
 		collectors.start(f.priority())

@@ -78,6 +78,10 @@ services:
     <<: *trusted
     command: sublet serve leader --name b --http :8080
 
+  store:
+    <<: *trusted
+    command: sublet serve store --http :8080
+
   metrics:
     <<: *trusted
     command: sublet serve metrics --dashboard-url http://127.0.0.1:${SUBLET_DASHBOARD_PORT:-7420} --http :8080

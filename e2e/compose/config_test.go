@@ -72,7 +72,7 @@ func TestEveryImageCanBeOverridden(t *testing.T) {
 
 func TestServicesAreProbedWhereTheyListen(t *testing.T) {
 	services := load(t, mainFile).Services
-	for name, serves := range map[string]string{"leader-a": "leader", "leader-b": "leader", "metrics": "metrics", "priority": "priority", "warmpool": "warmpool"} {
+	for name, serves := range map[string]string{"leader-a": "leader", "leader-b": "leader", "store": "store", "metrics": "metrics", "priority": "priority", "warmpool": "warmpool"} {
 		command, probe := strings.Join(services[name].Command, " "), strings.Join(services[name].Healthcheck.Test, " ")
 		if !strings.HasPrefix(command, "sublet serve "+serves+" ") || !strings.HasSuffix(command, "--http :8080") || !strings.HasSuffix(probe, ":8080/readyz") {
 			t.Errorf("%s runs %q, and is probed with %q", name, command, probe)

@@ -1,6 +1,6 @@
-// Package collector keeps what members send and users read: guests' output, stored files, traces, metrics and history.
+// Package collector keeps what members send and users read: traces, metrics and history.
 //
-// Output and spans go straight into streams, so none is lost while the collector is down.
+// Spans go straight into a stream, so none is lost while the collector is down.
 package collector
 
 import (
@@ -11,15 +11,12 @@ import (
 	"time"
 
 	"github.com/nats-io/nats.go/jetstream"
-	"golang.org/x/sync/errgroup"
 
 	"github.com/sublet/sublet/internal/bus"
+	"github.com/sublet/sublet/internal/grants"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/metrics-collector/grants"
 	"github.com/sublet/sublet/services/metrics-collector/history"
-	"github.com/sublet/sublet/services/metrics-collector/logs"
 	"github.com/sublet/sublet/services/metrics-collector/metrics"
-	"github.com/sublet/sublet/services/metrics-collector/store"
 	"github.com/sublet/sublet/services/metrics-collector/traces"
 )
 
@@ -70,15 +67,7 @@ func Run(ctx context.Context, cfg Config) error {
 }
 
 func serve(ctx context.Context, cfg Config, js jetstream.JetStream, exporter traces.Exporter, book *history.Book, checker *grants.Checker) error {
-	files, err := store.Open(ctx, js, checker, cfg.Log)
-	if err != nil {
-		return err
-	}
-	group, ctx := errgroup.WithContext(ctx)
-	stop, err := bus.Serve(ctx, js.Conn(), "sublet-metrics", "keeps sublet's logs, stored files, traces and history", append(book.Endpoints(), files.Items(),
-		bus.Handle(bus.Logs, "read a program's output", grants.Guard(checker, func(req *pb.LogsRequest) *pb.GrantRequest {
-			return &pb.GrantRequest{Access: pb.Access_ACCESS_LOGS, Keyspace: req.GetKeyspace()}
-		}, logs.Reader{JS: js}.Read)),
+	stop, err := bus.Serve(ctx, js.Conn(), "sublet-metrics", "keeps sublet's traces and history", append(book.Endpoints(),
 		bus.Handle(bus.Trace, "read a trace", grants.Guard(checker, func(req *pb.TraceRequest) *pb.GrantRequest {
 			return &pb.GrantRequest{Access: pb.Access_ACCESS_TRACE, Move: req.GetMove(), TraceId: req.GetTraceId()}
 		}, traces.NewIndex(js).Read)),
@@ -87,11 +76,9 @@ func serve(ctx context.Context, cfg Config, js jetstream.JetStream, exporter tra
 		return err
 	}
 	defer stop()
-	group.Go(func() error { return files.Run(ctx) })
-	group.Go(func() error { return logs.Trim(ctx, js, cfg.Log, logs.MaxBytesPerReplica) })
-	if exporter != nil {
-		group.Go(func() error { return traces.Forward(ctx, js, exporter, cfg.Log) })
+	if cfg.Ready(); exporter != nil {
+		return traces.Forward(ctx, js, exporter, cfg.Log)
 	}
-	cfg.Ready()
-	return group.Wait()
+	<-ctx.Done()
+	return nil
 }

@@ -7,7 +7,7 @@ groups:
         for: 2m
         labels: {severity: warning}
         annotations:
-          summary: The metrics collector does not answer, so nothing is shipped or snapshotted. Start `sublet serve metrics`.
+          summary: The metrics collector does not answer, so no other alert can fire. Start `sublet serve metrics`.
 
       - alert: SubletNoLeader
         expr: sublet_leader_up == 0

@@ -13,7 +13,7 @@ tests:
         eval_time: 7m
         exp_alerts:
           - exp_labels: {severity: warning, job: sublet}
-            exp_annotations: {summary: "The metrics collector does not answer, so nothing is shipped or snapshotted. Start `sublet serve metrics`."}
+            exp_annotations: {summary: "The metrics collector does not answer, so no other alert can fire. Start `sublet serve metrics`."}
 
   - name: a takeover is not an outage
     interval: 1m

@@ -64,7 +64,7 @@ var guards = []guard{
 
 	{"keyspaces", []overlay.Edit{overlay.Replace("internal/core/fleet", "func (r Rights) Reach(keyspace string) bool {", "func (r Rights) Reach(keyspace string) bool { return true;")},
 		[]string{keyspaces + "logs", keyspaces + "chunks", keyspaces + "traces", keyspaces + "lists", keyspaces + "work"}},
-	{"the collector's grants", []overlay.Edit{overlay.Replace("services/metrics-collector/grants", "case reply.GetGranted():", "case true:")}, []string{keyspaces + "logs", keyspaces + "chunks"}},
+	{"the collector's grants", []overlay.Edit{overlay.Replace("internal/grants", "case reply.GetGranted():", "case true:")}, []string{keyspaces + "logs", keyspaces + "chunks"}},
 	{"the token for metrics", []overlay.Edit{overlay.Replace("cmd/sublet", "!h.fromThisMachine(r) && !h.hasToken(r)", "false")},
 		[]string{"TestMetricsTakeATokenOffLoopback"}},
 	{"admins", []overlay.Edit{overlay.Replace("internal/core/fleet", "func (r Rights) NeedAdmin(what string) error {", "func (r Rights) NeedAdmin(what string) error { return nil;")},
@@ -117,7 +117,7 @@ var guards = []guard{
 
 	{"bounds: shares of output", []overlay.Edit{
 		overlay.Replace("internal/stores", "logs.Discard = jetstream.DiscardNew", ""),
-		overlay.Replace("services/metrics-collector/logs", "if t.maxBytes <= 0 || ", "if true || "),
+		overlay.Replace("services/store/logs", "if t.maxBytes <= 0 || ", "if true || "),
 	}, []string{flood}},
 	{"bounds: shares of events", []overlay.Edit{overlay.Replace("services/leader", "if info.Config.MaxBytes <= 0 || ", "if true || ")},
 		[]string{flood}},

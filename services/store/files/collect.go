@@ -1,4 +1,4 @@
-package store
+package files
 
 import (
 	"context"
@@ -59,7 +59,7 @@ func (s *Store) liveChunks(ctx context.Context) (live map[chunkID]bool, unknown 
 		}
 		for _, root := range page.GetManifests() {
 			keyspace, id, _ := strings.Cut(root, ".")
-			hashes, err := shelf{s, keyspace}.chunksOf(ctx, id)
+			hashes, err := keyspacePart{s, keyspace}.chunksOf(ctx, id)
 			switch {
 			case err == nil || errors.Is(err, content.ErrGone):
 			case ctx.Err() != nil || bus.Transient(err):
@@ -93,7 +93,7 @@ func (s *Store) survivors(pack string, live map[chunkID]bool, cutOff time.Time) 
 func (s *Store) collectPack(ctx context.Context, pack string, live map[chunkID]bool, cutOff time.Time) error {
 	s.mu.Lock()
 	keep, total := s.survivors(pack, live, cutOff)
-	shelf := shelf{s, s.packs[pack].keyspace}
+	part := keyspacePart{s, s.packs[pack].keyspace}
 	s.mu.Unlock()
 	if len(keep)*2 > total {
 		return nil
@@ -111,7 +111,7 @@ func (s *Store) collectPack(ctx context.Context, pack string, live map[chunkID]b
 			kept[i] = chunks[position]
 		}
 		// A full store has no room to repack in, and needs the wholly dead packs deleted all the more.
-		if err := shelf.writePack(ctx, kept); fleet.CodeOf(err) == fleet.Conflict {
+		if err := part.writePack(ctx, kept); fleet.CodeOf(err) == fleet.Conflict {
 			return nil
 		} else if err != nil {
 			return err

@@ -1,4 +1,4 @@
-package store
+package files
 
 import (
 	"bytes"
@@ -75,7 +75,7 @@ func TestTheLeaderHearsWhoIsFullAndCrowded(t *testing.T) {
 	}
 	id, _ := r.upload(0, 800)
 	r.inUse <- id
-	r.Must(shelf{r.store, "other"}.writePack(t.Context(), [][]byte{[]byte("little")}))
+	r.Must(keyspacePart{r.store, "other"}.writePack(t.Context(), [][]byte{[]byte("little")}))
 	r.setCap(1 << 20)
 	await([]string{"k"}, []string{"k"})
 	r.setCap(2 << 20)

@@ -1,7 +1,7 @@
-// Package store keeps shipped code and snapshots as chunks in the Object Store, and serves them to those the leader allows.
+// Package files keeps shipped code and snapshots as chunks in the Object Store, and serves them to those the leader allows.
 //
 // Keyspaces share no chunk. If they did, one user could learn whether another has a file, or read it by naming its hash in a manifest.
-package store
+package files
 
 import (
 	"context"
@@ -20,9 +20,9 @@ import (
 	"github.com/sublet/sublet/internal/content"
 	"github.com/sublet/sublet/internal/content/remote"
 	"github.com/sublet/sublet/internal/core/fleet"
+	"github.com/sublet/sublet/internal/grants"
 	"github.com/sublet/sublet/internal/wake"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/metrics-collector/grants"
 )
 
 const (
@@ -110,10 +110,10 @@ func (s *Store) perform(ctx context.Context, req remote.Request) ([]byte, error)
 	if err := s.grants.Check(ctx, grant); err != nil {
 		return nil, err
 	}
-	shelf := shelf{s, req.Keyspace}
+	part := keyspacePart{s, req.Keyspace}
 	switch req.Op {
 	case remote.OpGet:
-		allowed, err := shelf.open(ctx, req.GetGrant())
+		allowed, err := part.open(ctx, req.GetGrant())
 		if errors.Is(err, content.ErrGone) {
 			return req.Answer(ctx, content.FirstOf())
 		}
@@ -123,11 +123,11 @@ func (s *Store) perform(ctx context.Context, req remote.Request) ([]byte, error)
 		if slices.ContainsFunc(req.GetHashes(), func(raw []byte) bool { return !allowed[content.HashOf(raw)] }) {
 			return nil, fleet.Refuse(fleet.Forbidden, "%s asked for a chunk outside its grant", req.Caller)
 		}
-		return shelf.answer(ctx, req)
+		return part.answer(ctx, req)
 	case remote.OpMissing:
 		reply := &pb.BlobReply{}
 		for i, raw := range req.GetHashes() {
-			if !shelf.want(content.HashOf(raw)) {
+			if !part.want(content.HashOf(raw)) {
 				reply.Missing = append(reply.Missing, uint32(i))
 			}
 		}
@@ -136,20 +136,20 @@ func (s *Store) perform(ctx context.Context, req remote.Request) ([]byte, error)
 		if len(req.Chunks) > content.MaxBatchChunks {
 			return nil, fleet.Refuse(fleet.Invalid, "a put holds at most %d chunks", content.MaxBatchChunks)
 		}
-		release, err := shelf.reserve(ctx, req.Chunks)
+		release, err := part.reserve(ctx, req.Chunks)
 		if err != nil {
 			return nil, err
 		}
 		defer release()
-		return nil, shelf.writePack(ctx, slices.DeleteFunc(req.Chunks, func(data []byte) bool { return data == nil || shelf.want(content.Sum(data)) }))
+		return nil, part.writePack(ctx, slices.DeleteFunc(req.Chunks, func(data []byte) bool { return data == nil || part.want(content.Sum(data)) }))
 	case remote.OpSeal:
-		return nil, shelf.seal(ctx, req.GetGrant())
+		return nil, part.seal(ctx, req.GetGrant())
 	}
 	return nil, fleet.Refuse(fleet.Invalid, "the store has no operation %.20q", req.Op)
 }
 
 // answer gathers a get's chunks at once, since one by one each could cost the reading of a pack.
-func (s shelf) answer(ctx context.Context, req remote.Request) ([]byte, error) {
+func (s keyspacePart) answer(ctx context.Context, req remote.Request) ([]byte, error) {
 	if len(req.GetHashes()) > content.MaxBatchChunks {
 		return nil, remote.ErrTooMany
 	}
@@ -165,7 +165,7 @@ func (s shelf) answer(ctx context.Context, req remote.Request) ([]byte, error) {
 }
 
 // chunksOf returns every chunk that a stored manifest needs, its own included.
-func (s shelf) chunksOf(ctx context.Context, id string) (map[content.Hash]bool, error) {
+func (s keyspacePart) chunksOf(ctx context.Context, id string) (map[content.Hash]bool, error) {
 	manifest, own, err := content.Fetch(ctx, s, id)
 	if err != nil {
 		return nil, err
@@ -177,7 +177,7 @@ func (s shelf) chunksOf(ctx context.Context, id string) (map[content.Hash]bool, 
 	return hashes, nil
 }
 
-func (s shelf) open(ctx context.Context, id string) (map[content.Hash]bool, error) {
+func (s keyspacePart) open(ctx context.Context, id string) (map[content.Hash]bool, error) {
 	if hashes, ok := s.manifests.Get([2]string{s.keyspace, id}); ok {
 		return hashes, nil
 	}
@@ -188,7 +188,7 @@ func (s shelf) open(ctx context.Context, id string) (map[content.Hash]bool, erro
 	return hashes, err
 }
 
-func (s shelf) seal(ctx context.Context, id string) error {
+func (s keyspacePart) seal(ctx context.Context, id string) error {
 	hashes, err := s.chunksOf(ctx, id)
 	for hash := range hashes {
 		if !s.want(hash) {

@@ -1,4 +1,4 @@
-package store
+package files
 
 import (
 	"context"
@@ -17,8 +17,8 @@ import (
 	"github.com/sublet/sublet/internal/content"
 	"github.com/sublet/sublet/internal/content/remote"
 	"github.com/sublet/sublet/internal/core/fleet"
+	"github.com/sublet/sublet/internal/grants"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/metrics-collector/grants"
 )
 
 // rig is a store on a real bus, and a leader that knows one manifest: it is in use, and m1 may read it.
@@ -121,14 +121,14 @@ func TestCollectionKeepsWhatIsInUseOrJustWanted(t *testing.T) {
 	}
 	r.inUse <- kept
 	r.Must(r.store.collect(t.Context(), time.Now().Add(-keepWanted)))
-	r.Must(r.restore(shelf{r.store, "k"}, old))
+	r.Must(r.restore(keyspacePart{r.store, "k"}, old))
 
 	before := r.storedBytes()
 	r.Must(r.store.collect(t.Context(), time.Now()))
 	if after := r.storedBytes(); after > before/4 {
 		t.Errorf("the store went from %d to %d bytes", before, after)
 	}
-	restarted := shelf{r.open(), "k"}
+	restarted := keyspacePart{r.open(), "k"}
 	r.Must(r.restore(restarted, kept))
 	if err := r.restore(restarted, old); !errors.Is(err, content.ErrGone) {
 		t.Errorf("what was collected gave %v", err)
@@ -148,17 +148,17 @@ func TestAPackIsForgottenOnlyIfItIsReallyGone(t *testing.T) {
 	s := r.open()
 	current := s.objects
 	s.objects = behind{current}
-	if err := r.restore(shelf{s, "k"}, id); fleet.CodeOf(err) != fleet.TryLater {
+	if err := r.restore(keyspacePart{s, "k"}, id); fleet.CodeOf(err) != fleet.TryLater {
 		t.Errorf("a server that is behind gave %v", err)
 	}
 	s.objects = current
-	r.Must(r.restore(shelf{s, "k"}, id))
+	r.Must(r.restore(keyspacePart{s, "k"}, id))
 
 	s.recent.packs.Purge()
 	for pack := range s.packs {
 		r.Must(s.deletePack(t.Context(), pack))
 	}
-	if err := r.restore(shelf{s, "k"}, id); !errors.Is(err, content.ErrGone) {
+	if err := r.restore(keyspacePart{s, "k"}, id); !errors.Is(err, content.ErrGone) {
 		t.Errorf("what is gone gave %v", err)
 	}
 }
@@ -167,7 +167,7 @@ func TestAnUnreadableManifestHoldsUpOnlyItsOwnKeyspace(t *testing.T) {
 	r := newRig(t)
 	unused, _ := r.upload(0, 3)
 	junk, beside, elsewhere := []byte("no manifest"), []byte("perhaps one of its files"), []byte("another's")
-	own, other := shelf{r.store, "k"}, shelf{r.store, "other"}
+	own, other := keyspacePart{r.store, "k"}, keyspacePart{r.store, "other"}
 	r.Must(errors.Join(own.writePack(t.Context(), [][]byte{junk}), own.writePack(t.Context(), [][]byte{beside}), other.writePack(t.Context(), [][]byte{elsewhere})))
 	r.inUse <- content.Sum(junk).String()
 
@@ -180,7 +180,7 @@ func TestAnUnreadableManifestHoldsUpOnlyItsOwnKeyspace(t *testing.T) {
 
 func TestALostPackDoesNotHoldUpCollection(t *testing.T) {
 	r := newRig(t)
-	own := shelf{r.store, "k"}
+	own := keyspacePart{r.store, "k"}
 	r.Must(own.writePack(t.Context(), [][]byte{[]byte("wanted"), []byte("dead"), []byte("dead too")}))
 	r.Must(r.store.deletePack(t.Context(), own.places[chunkID{"k", content.Sum([]byte("wanted"))}].pack))
 	r.store.recent.packs.Purge()

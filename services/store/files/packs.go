@@ -1,4 +1,4 @@
-package store
+package files
 
 import (
 	"bytes"
@@ -33,8 +33,8 @@ const (
 	objectsStream, objectsPrefix = "OBJ_" + bus.BlobsBucket, "$O." + bus.BlobsBucket
 )
 
-// shelf is one keyspace's part of the store, and a content.Source.
-type shelf struct {
+// keyspacePart is one keyspace's part of the store, and a content.Source.
+type keyspacePart struct {
 	*Store
 	keyspace string
 }
@@ -73,12 +73,12 @@ func (s *Store) loadIndex(ctx context.Context) error {
 		for hash := range slices.Chunk(raw, len(content.Hash{})) {
 			hashes = append(hashes, content.HashOf(hash))
 		}
-		shelf{s, pack.Metadata[keyspaceKey]}.index(pack.Name, hashes, pack.Size)
+		keyspacePart{s, pack.Metadata[keyspaceKey]}.index(pack.Name, hashes, pack.Size)
 	}
 	return nil
 }
 
-func (s shelf) index(name string, hashes []content.Hash, bytes uint64) {
+func (s keyspacePart) index(name string, hashes []content.Hash, bytes uint64) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.packs[name] = pack{s.keyspace, hashes, bytes}
@@ -89,7 +89,7 @@ func (s shelf) index(name string, hashes []content.Hash, bytes uint64) {
 }
 
 // want reports whether a chunk is stored, and if so keeps it from the next collections.
-func (s shelf) want(hash content.Hash) bool {
+func (s keyspacePart) want(hash content.Hash) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	id := chunkID{s.keyspace, hash}
@@ -101,7 +101,7 @@ func (s shelf) want(hash content.Hash) bool {
 	return ok
 }
 
-func (s shelf) writePack(ctx context.Context, chunks [][]byte) error {
+func (s keyspacePart) writePack(ctx context.Context, chunks [][]byte) error {
 	if len(chunks) == 0 {
 		return nil
 	}
@@ -164,7 +164,7 @@ func metaSubject(pack string) string {
 }
 
 // Get returns nil for each chunk that the keyspace lacks. It reads each pack once, however the chunks are scattered.
-func (s shelf) Get(ctx context.Context, hashes []content.Hash) ([][]byte, error) {
+func (s keyspacePart) Get(ctx context.Context, hashes []content.Hash) ([][]byte, error) {
 	// A collection must not delete a pack between the look-up and the read.
 	s.deleting.RLock()
 	defer s.deleting.RUnlock()

@@ -1,4 +1,4 @@
-package store
+package files
 
 import (
 	"context"
@@ -12,8 +12,8 @@ import (
 	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/content"
 	"github.com/sublet/sublet/internal/core/fleet"
+	"github.com/sublet/sublet/internal/grants"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/metrics-collector/grants"
 )
 
 const (
@@ -35,7 +35,7 @@ func (s *Store) Items() bus.Endpoint {
 		if lines, ok := lists.Get(key); ok {
 			return lines, nil
 		}
-		text, err := content.Unwrap(ctx, shelf{s, keyspace}, id)
+		text, err := content.Unwrap(ctx, keyspacePart{s, keyspace}, id)
 		if errors.Is(err, content.ErrGone) {
 			return nil, fleet.Refuse(fleet.NotFound, "its list is no longer in the store")
 		}

@@ -1,4 +1,4 @@
-// Package grants asks the leader, who alone knows users and orders, what a caller of the collector may reach.
+// Package grants asks the leader, who alone knows users and orders, what a caller of the store or the collector may reach.
 package grants
 
 import (
@@ -31,7 +31,7 @@ type question struct {
 	caller, keyspace, manifest, move, traceID string
 }
 
-// New returns a Checker that asks over a connection of the metrics service.
+// New returns a Checker that asks over a connection with the identity that those two share.
 func New(nc *nats.Conn) *Checker {
 	return &Checker{nc, expirable.NewLRU[question, struct{}](remembered, nil, lasts)}
 }

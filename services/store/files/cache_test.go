@@ -1,4 +1,4 @@
-package store
+package files
 
 import (
 	"context"
@@ -10,7 +10,7 @@ import (
 
 	"github.com/sublet/sublet/internal/content"
 	"github.com/sublet/sublet/internal/content/remote"
-	"github.com/sublet/sublet/internal/fleet"
+	"github.com/sublet/sublet/internal/core/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
@@ -34,7 +34,7 @@ func TestFilesThatAreScatteredOverManyPacksReadEachOnce(t *testing.T) {
 		for i := range filesEach {
 			chunks = append(chunks, text(i*packs+pack))
 		}
-		r.Must(shelf{r.store, "k"}.writePack(t.Context(), chunks))
+		r.Must(keyspacePart{r.store, "k"}.writePack(t.Context(), chunks))
 	}
 	manifest, get := content.Empty(0), &pb.BlobRequest{}
 	for file := range packs * filesEach {

@@ -1,9 +1,8 @@
-package collector
+package store
 
 import (
 	"context"
 	"log/slog"
-	"net/http"
 	"runtime/pprof"
 	"strings"
 	"testing"
@@ -31,8 +30,6 @@ func (r retries) Write(line []byte) (int, error) {
 func TestTryingAgainLeavesNoCacheBehind(t *testing.T) {
 	for _, missing := range []string{"OBJ_" + bus.BlobsBucket, bus.LogsStream} {
 		t.Run(missing, func(t *testing.T) {
-			t.Setenv("OTEL_EXPORTER_OTLP_ENDPOINT", "")
-			t.Setenv("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "")
 			b := bustest.Start(t)
 			b.Must(b.Connect(fleet.Admin).DeleteStream(t.Context(), missing))
 			id, err := auth.Issue(b.Home, fleet.Metrics)
@@ -40,7 +37,7 @@ func TestTryingAgainLeavesNoCacheBehind(t *testing.T) {
 			ctx, stop := context.WithCancel(t.Context())
 			failed, ended := make(retries), make(chan error)
 			go func() {
-				ended <- Run(ctx, Config{Identity: id, Log: slog.New(slog.NewTextHandler(failed, nil)), Mux: http.NewServeMux(), Ready: func() {}})
+				ended <- Run(ctx, Config{Identity: id, Log: slog.New(slog.NewTextHandler(failed, nil)), Ready: func() {}})
 			}()
 			defer func() { stop(); b.Must(<-ended) }()
 

@@ -1,4 +1,4 @@
-package store
+package files
 
 import (
 	"context"
@@ -60,7 +60,7 @@ func (s *Store) lookUpCap(ctx context.Context) error {
 
 // reserve counts an upload as held until release is called, so that many at once cannot take the room that is kept for
 // others. It looks up the cap again before it refuses, since an admin may just have raised it.
-func (s shelf) reserve(ctx context.Context, chunks [][]byte) (release func(), err error) {
+func (s keyspacePart) reserve(ctx context.Context, chunks [][]byte) (release func(), err error) {
 	var bytes uint64
 	for _, chunk := range chunks {
 		bytes += uint64(len(chunk))
@@ -87,7 +87,7 @@ func (s shelf) reserve(ctx context.Context, chunks [][]byte) (release func(), er
 	}, nil
 }
 
-func (s shelf) tryReserve(bytes uint64) (held uint64, ok bool) {
+func (s keyspacePart) tryReserve(bytes uint64) (held uint64, ok bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	held = s.held[s.keyspace]
