@@ -17,6 +17,7 @@ import (
 	"github.com/sublet/sublet/internal/home"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/metrics-collector/dashboard"
+	"github.com/sublet/sublet/services/metrics-collector/dashboard/signin"
 )
 
 const (
@@ -29,7 +30,7 @@ func signInsFile(h home.Home) string { return h.Auth("read-only-sign-ins.json") 
 // listenUnasked takes the port that wall screens are open at, or the usual one, so that bookmarks last, or else any.
 func (s site) listenUnasked(ctx context.Context) (stop func(), err error) {
 	addresses := []string{usualHTTP, "127.0.0.1:0"}
-	watched, ok := strings.CutPrefix(dashboard.Watched(signInsFile(s.home)), "http://")
+	watched, ok := strings.CutPrefix(signin.Watched(signInsFile(s.home)), "http://")
 	if ok && dashboard.Loopback(watched) {
 		addresses = append([]string{watched}, addresses...)
 	}

@@ -42,15 +42,15 @@ func (d *Dashboard) attempt(r *http.Request, do action) (string, error) {
 	if err := r.ParseForm(); err != nil {
 		return "", fleet.Refuse(fleet.Invalid, "the form cannot be read (%v); reload the page", err)
 	}
-	v, err := d.admit(r.Context(), r)
+	v, err := d.authenticate(r.Context(), r)
 	if err != nil {
 		return "", err
 	}
 	if v.ReadOnly {
 		return "", fleet.Refuse(fleet.Forbidden, "this browser was signed in only to look; run `sublet dashboard` for a link that can do more")
 	}
-	defer v.own.forget()
-	return do(r.Context(), v.own.Client, r.PostForm)
+	defer v.Own.Invalidate()
+	return do(r.Context(), v.Own.Client, r.PostForm)
 }
 
 func steer(ask func(*client.Client, context.Context, string) (*pb.WriteReply, error)) action {

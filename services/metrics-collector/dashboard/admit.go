@@ -10,6 +10,9 @@ import (
 
 	"github.com/sublet/sublet/client"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/metrics-collector/dashboard/pages"
+	"github.com/sublet/sublet/services/metrics-collector/dashboard/signin"
+	"github.com/sublet/sublet/services/metrics-collector/dashboard/viewer"
 )
 
 const (
@@ -30,61 +33,61 @@ func setCookie(w http.ResponseWriter, r *http.Request, value string, lasts time.
 	})
 }
 
-func credentialsOf(r *http.Request) credentials {
-	c := credentials{key: r.Header.Get(keyHeader)}
+func credentialsOf(r *http.Request) signin.Credentials {
+	c := signin.Credentials{Key: r.Header.Get(keyHeader)}
 	if cookie, err := r.Cookie(cookieName(r)); err == nil {
-		c.cookie = cookie.Value
+		c.Cookie = cookie.Value
 	}
 	return c
 }
 
 func (d *Dashboard) signIn(w http.ResponseWriter, r *http.Request) {
-	c, ok := d.signIns.spend(r.PostFormValue("code"))
+	c, ok := d.signIns.Redeem(r.PostFormValue("code"))
 	if !ok {
 		http.Error(w, "That link has been used, or has expired.", http.StatusUnauthorized)
 		return
 	}
-	d.signIns.end(credentialsOf(r))
-	d.saveSignIns()
-	setCookie(w, r, c.cookie, cookieLasts)
-	say(w, c.key)
+	d.signIns.End(credentialsOf(r))
+	d.signIns.Save()
+	setCookie(w, r, c.Cookie, cookieLasts)
+	say(w, c.Key)
 }
 
 func (d *Dashboard) signOut(w http.ResponseWriter, r *http.Request) {
-	if _, ok := d.signIns.use(credentialsOf(r)); !ok {
+	if _, ok := d.signIns.Check(credentialsOf(r)); !ok {
 		refuse(w, errSignedOut)
 		return
 	}
-	d.signIns.end(credentialsOf(r))
-	d.saveSignIns()
+	d.signIns.End(credentialsOf(r))
+	d.signIns.Save()
 	setCookie(w, r, "", -time.Second)
 }
 
-// admit finds who a request is from, and has the leader confirm that they are still a user. Only a look may go by a recent answer.
-func (d *Dashboard) admit(ctx context.Context, r *http.Request) (*visit, error) {
-	g, ok := d.signIns.use(credentialsOf(r))
+// authenticate finds who a request is from, and has the leader confirm that they are still a user. Only a look may go by a recent answer.
+func (d *Dashboard) authenticate(ctx context.Context, r *http.Request) (*pages.Visit, error) {
+	g, ok := d.signIns.Check(credentialsOf(r))
 	if !ok {
 		return nil, errSignedOut
 	}
-	own, err := d.viewers.of(g.person)
+	own, err := d.viewers.Of(g.Person)
 	if err != nil {
 		return nil, err
 	}
 	var caller *pb.Caller
 	if r.Method == http.MethodGet {
-		caller, err = recall(ctx, own, "caller", own.WhoAmI)
+		caller, err = viewer.Ask(ctx, own, "caller", own.WhoAmI)
 	} else {
 		caller, err = own.WhoAmI(ctx)
 	}
 	switch {
-	case client.Code(err) == client.Forbidden || errors.Is(err, client.ErrRevoked) || err == nil && personOf(caller) != g.person:
-		d.signIns.end(credentialsOf(r))
+	case client.Code(err) == client.Forbidden || errors.Is(err, client.ErrRevoked) || err == nil && signin.PersonOf(caller) != g.Person:
+		d.signIns.End(credentialsOf(r))
 		return nil, errSignedOut
 	case err != nil:
 		return nil, err
 	}
-	shared, err := d.viewers.of(everyone)
-	return &visit{own: own, shared: shared, request: r, Caller: caller, ReadOnly: g.readOnly, Now: time.Now().In(zoneOf(r))}, err
+	shared, err := d.viewers.Of(viewer.Everyone)
+	return &pages.Visit{Own: own, Shared: shared, Request: r, Caller: caller, ReadOnly: g.ReadOnly, Now: time.Now().In(pages.ZoneOf(r))}, err
 }
 
 func say(w http.ResponseWriter, text string) {

@@ -8,13 +8,15 @@ import (
 	"context"
 	"log/slog"
 	"net/http"
-	"sync"
 	"time"
 
 	"github.com/sublet/sublet/client"
 	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/core/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/metrics-collector/dashboard/pages"
+	"github.com/sublet/sublet/services/metrics-collector/dashboard/signin"
+	"github.com/sublet/sublet/services/metrics-collector/dashboard/viewer"
 )
 
 const tidyEvery = time.Minute
@@ -33,18 +35,16 @@ type Config struct {
 // Dashboard serves the pages, and keeps the sign-ins.
 type Dashboard struct {
 	Config
-	signIns *signIns
-	viewers *viewers
-	saving  sync.Mutex
+	signIns *signin.Store
+	viewers *viewer.Pool
 }
 
 // New adds a dashboard's routes to mux. Run must follow.
 func New(cfg Config, mux *http.ServeMux) *Dashboard {
-	d := &Dashboard{Config: cfg, signIns: newSignIns(time.Now)}
-	d.viewers = &viewers{connect: cfg.Connect, byUser: map[person]*viewer{}}
-	d.loadSignIns()
+	d := &Dashboard{Config: cfg, signIns: signin.Open(cfg.SignInsFile, cfg.URL, cfg.Log)}
+	d.viewers = viewer.NewPool(cfg.Connect)
 	handle := func(pattern string, handler http.HandlerFunc) { mux.Handle(pattern, d.guard(handler)) }
-	for pattern, draw := range pages {
+	for pattern, draw := range pages.ByPattern {
 		handle("GET "+pattern, serveShell)
 		handle("GET /live"+pattern, d.live(draw))
 	}
@@ -60,11 +60,11 @@ func New(cfg Config, mux *http.ServeMux) *Dashboard {
 // Run lets go of what nobody has looked at lately, and of everything once ctx ends.
 func (d *Dashboard) Run(ctx context.Context) {
 	for bus.Pause(ctx, tidyEvery) {
-		d.viewers.dropIdle(viewerLasts)
-		d.signIns.dropLapsed()
-		d.saveSignIns()
+		d.viewers.DropIdle()
+		d.signIns.DropExpired()
+		d.signIns.Save()
 	}
-	d.viewers.close()
+	d.viewers.Close()
 }
 
 // Link makes a sign-in link. Whoever calls it vouches for the user's name.
@@ -83,7 +83,7 @@ func (d *Dashboard) Link(ctx context.Context, user string, req *pb.SignInRequest
 		return nil, err
 	}
 	// A browser sends the fragment to nobody, so neither a proxy's log nor a chat's preview can spend the code.
-	code, expires := d.signIns.offer(grant{personOf(caller), req.GetReadOnly()})
+	code, expires := d.signIns.NewCode(signin.Grant{Person: signin.PersonOf(caller), ReadOnly: req.GetReadOnly()})
 	return &pb.SignInLink{Url: d.URL + "/#signin=" + code, ExpiresAt: expires}, nil
 }
 

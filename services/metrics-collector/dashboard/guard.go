@@ -48,8 +48,8 @@ func LocalURL(listener string) string {
 	return "http://" + listener
 }
 
-// known keeps out a site that has pointed its own name at this machine, and a browser that has come over a network without TLS.
-func (d *Dashboard) known(host string) bool {
+// knownHost keeps out a site that has pointed its own name at this machine, and a browser that has come over a network without TLS.
+func (d *Dashboard) knownHost(host string) bool {
 	own, err := url.Parse(d.URL)
 	return Loopback(host) || err == nil && own.Host != "" && strings.EqualFold(own.Hostname(), (&url.URL{Host: host}).Hostname())
 }
@@ -63,7 +63,7 @@ func (d *Dashboard) guard(next http.Handler) http.Handler {
 		} {
 			w.Header().Set(name, value)
 		}
-		if !d.known(r.Host) {
+		if !d.knownHost(r.Host) {
 			http.Error(w, "sublet's dashboard answers only on loopback and at its --dashboard-url, so that no sign-in crosses a network in the clear.\n"+
 				"Run `sublet dashboard --here` on your own machine.", http.StatusMisdirectedRequest)
 			return

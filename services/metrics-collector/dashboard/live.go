@@ -9,10 +9,11 @@ import (
 
 	"github.com/sublet/sublet/client"
 	"github.com/sublet/sublet/internal/bus"
+	"github.com/sublet/sublet/services/metrics-collector/dashboard/pages"
+	"github.com/sublet/sublet/services/metrics-collector/dashboard/viewer"
 )
 
 const (
-	frameEvery = time.Second
 	// drawWithin is short enough that a page hears something before it takes the connection for lost.
 	drawWithin  = 4 * time.Second
 	writeWithin = 10 * time.Second
@@ -28,14 +29,14 @@ type frame struct {
 }
 
 // live sends a page for as long as the browser listens and its sign-in holds.
-func (d *Dashboard) live(draw drawer) http.HandlerFunc {
+func (d *Dashboard) live(draw pages.Drawer) http.HandlerFunc {
 	return func(w http.ResponseWriter, r *http.Request) {
-		g, ok := d.signIns.use(credentialsOf(r))
+		g, ok := d.signIns.Check(credentialsOf(r))
 		if !ok {
 			refuse(w, errSignedOut)
 			return
 		}
-		if err := d.signIns.countStream(r.Context(), g.name); err != nil {
+		if err := d.signIns.CountStream(r.Context(), g.Name); err != nil {
 			refuse(w, err)
 			return
 		}
@@ -49,7 +50,7 @@ func (d *Dashboard) live(draw drawer) http.HandlerFunc {
 			} else {
 				shown = next
 			}
-			if send(w, next) != nil || next.SignedOut || !bus.Pause(r.Context(), frameEvery-time.Since(began)) {
+			if send(w, next) != nil || next.SignedOut || !bus.Pause(r.Context(), viewer.FrameEvery-time.Since(began)) {
 				return
 			}
 		}
@@ -66,26 +67,26 @@ func send(w http.ResponseWriter, f frame) error {
 	return errors.Join(errDeadline, errOpen, errFrame, errClose, control.Flush())
 }
 
-func (d *Dashboard) frame(r *http.Request, draw drawer) frame {
+func (d *Dashboard) frame(r *http.Request, draw pages.Drawer) frame {
 	ctx, cancel := context.WithTimeout(r.Context(), drawWithin)
 	defer cancel()
-	v, err := d.admit(ctx, r)
+	v, err := d.authenticate(ctx, r)
 	if errors.Is(err, errSignedOut) || errors.Is(err, client.ErrRevoked) {
 		return frame{SignedOut: true}
 	}
-	var p page
+	var p pages.Page
 	if err == nil {
 		if p, err = draw(ctx, v); client.Code(err) != 0 {
-			p, err = page{"Nothing here", "problem", err.Error()}, nil
+			p, err = pages.Problem(err), nil
 		}
 	}
 	if err != nil {
 		return frame{Trouble: err.Error()}
 	}
-	html, err := p.render()
+	html, err := p.Render()
 	if err != nil {
 		d.Log.Error("cannot draw a page", "path", r.URL.Path, "error", err)
 		return frame{Trouble: "this page cannot be drawn, which is a bug in sublet; its log has the cause"}
 	}
-	return frame{Title: p.title, HTML: html, User: v.who()}
+	return frame{Title: p.Title, HTML: html, User: v.Who()}
 }

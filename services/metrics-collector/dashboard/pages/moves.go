@@ -1,4 +1,4 @@
-package dashboard
+package pages
 
 import (
 	"context"
@@ -8,29 +8,30 @@ import (
 
 	"github.com/sublet/sublet/internal/words"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/metrics-collector/dashboard/viewer"
 )
 
 const rowsPerPage = 50
 
 type movesPage struct {
-	*visit
+	*Visit
 	Moves []*pb.Move
 	Pager pager
 }
 
-func drawMoves(ctx context.Context, v *visit) (page, error) {
-	if err := v.catchUp(ctx); err != nil {
-		return page{}, err
+func drawMoves(ctx context.Context, v *Visit) (Page, error) {
+	if err := v.Own.CatchUp(ctx, v.Shared); err != nil {
+		return Page{}, err
 	}
-	_, moves := v.own.past.since(v.Now)
+	_, moves := v.Own.Activity.Since(v.Now)
 	search := v.Query("q")
 	moves = slices.DeleteFunc(moves, func(m *pb.Move) bool {
 		return !matches(search, append([]string{m.GetId(), m.GetFrom(), m.GetTo(), m.GetWhy()}, m.GetPrograms()...)...)
 	})
 	slices.Reverse(moves)
-	p := movesPage{visit: v}
+	p := movesPage{Visit: v}
 	p.Moves, p.Pager = paged(v, moves, rowsPerPage)
-	return page{"Moves", "moves", p}, nil
+	return Page{"Moves", "moves", p}, nil
 }
 
 type score struct {
@@ -73,28 +74,28 @@ type spanRow struct {
 }
 
 type movePage struct {
-	*visit
+	*Visit
 	Move    *pb.Move
 	Scores  scores
 	Spans   []spanRow
 	Problem string
 }
 
-func drawMove(ctx context.Context, v *visit) (page, error) {
-	id := v.request.PathValue("move")
-	move, err := recall(ctx, v.own, "move "+id, func(ctx context.Context) (*pb.Move, error) { return v.own.FindMove(ctx, id) })
+func drawMove(ctx context.Context, v *Visit) (Page, error) {
+	id := v.Request.PathValue("move")
+	move, err := viewer.Ask(ctx, v.Own, "move "+id, func(ctx context.Context) (*pb.Move, error) { return v.Own.FindMove(ctx, id) })
 	if err != nil {
-		return page{}, err
+		return Page{}, err
 	}
-	p := movePage{visit: v, Move: move, Scores: scoresOf(move.GetScores(), map[string]string{move.GetFrom(): "from", move.GetTo(): "to"})}
-	trace, err := glance(ctx, v.own, "trace "+id, func(ctx context.Context) (*pb.Trace, error) { return v.own.Trace(ctx, move) })
+	p := movePage{Visit: v, Move: move, Scores: scoresOf(move.GetScores(), map[string]string{move.GetFrom(): "from", move.GetTo(): "to"})}
+	trace, err := viewer.AskBriefly(ctx, v.Own, "trace "+id, func(ctx context.Context) (*pb.Trace, error) { return v.Own.Trace(ctx, move) })
 	if trace == nil {
-		p.Problem = excuse(err, "its spans")
+		p.Problem = viewer.Pending(err, "its spans")
 	}
 	spans, total := words.Spans(move, trace)
 	for _, span := range spans {
 		x := min(span.StartMs/total, 1-sliver)
 		p.Spans = append(p.Spans, spanRow{span, x, max(span.GetDurationMs()/total, sliver)})
 	}
-	return page{move.GetId(), "move", p}, nil
+	return Page{move.GetId(), "move", p}, nil
 }

@@ -1,4 +1,4 @@
-package dashboard
+package pages
 
 import (
 	"cmp"
@@ -10,14 +10,15 @@ import (
 
 	"github.com/sublet/sublet/internal/core/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/metrics-collector/dashboard/viewer"
 )
 
 const (
 	lanesPerPage = 30
 	// A lane's bars are packed into rows, of which the last takes whatever is left. Heights are in pixels.
 	maxRows, rowHeight, lanePadding, axisHeight = 6, 24, 8, 26
-	// Past these, a lane's oldest bars and spells, and the oldest arrows, are left out.
-	marksPerLane, maxArrows = 150, 200
+	// Past these, a lane's oldest bars and states, and the oldest arrows, are left out.
+	barsPerLane, maxArrows = 150, 200
 	// sliver is the least width of a bar, as a fraction of the chart's, and the widest gap across which two of one work become one.
 	sliver = 0.003
 )
@@ -29,16 +30,16 @@ type window struct {
 
 var windows = []window{
 	{"3m", 3 * time.Minute, time.Minute / 2}, {"15m", 15 * time.Minute, 3 * time.Minute}, {"1h", time.Hour, 10 * time.Minute},
-	{"6h", 6 * time.Hour, time.Hour}, {"24h", pastLasts, 4 * time.Hour},
+	{"6h", 6 * time.Hour, time.Hour}, {"24h", viewer.ActivityLasts, 4 * time.Hour},
 }
 
-type mark struct {
+type box struct {
 	ID               int
 	Kind, Label, Tip string
 	Keyspace, Name   string
 	X, Width         float64
 	Y                int
-	of               subject
+	of               viewer.Subject
 	start, end       time.Time
 }
 
@@ -46,7 +47,7 @@ type lane struct {
 	Member       string
 	Standing     standing
 	Y, Height    int
-	Spells, Bars []mark
+	States, Bars []box
 }
 
 // Middle is where its name stands.
@@ -67,7 +68,7 @@ type tick struct {
 }
 
 type timelinePage struct {
-	*visit
+	*Visit
 	Windows []window
 	Window  window
 	Ticks   []tick
@@ -83,31 +84,31 @@ func (p *timelinePage) x(t time.Time) float64 {
 	return clamp(float64(t.Sub(p.from())) / float64(p.Window.length))
 }
 
-func (p *timelinePage) markOf(s stretch) mark {
-	m := mark{ID: s.id, Kind: s.kind, Keyspace: s.keyspace, Name: s.name, Label: label(s.name, s.index), of: s.subject, start: s.start, end: cmp.Or(s.end, p.Now)}
+func (p *timelinePage) boxOf(s viewer.Interval) box {
+	m := box{ID: s.ID, Kind: s.Kind, Keyspace: s.Keyspace, Name: s.Name, Label: viewer.Label(s.Name, s.Index), of: s.Subject, start: s.Start, end: cmp.Or(s.End, p.Now)}
 	m.X = min(p.x(m.start), 1-sliver)
 	m.Width = max(p.x(m.end)-m.X, sliver)
-	what := cmp.Or(s.why, s.on+" is "+map[string]string{wasBusy: "busy", wasTaken: "with its owner", wasDown: "down"}[s.kind])
-	if s.name != "" {
-		what = m.Label + map[string]string{ran: " on ", wasParked: " parked on "}[s.kind] + s.on
+	what := cmp.Or(s.Why, s.On+" is "+map[string]string{viewer.WasBusy: "busy", viewer.WasTaken: "with its owner", viewer.WasDown: "down"}[s.Kind])
+	if s.Name != "" {
+		what = m.Label + map[string]string{viewer.Ran: " on ", viewer.WasParked: " parked on "}[s.Kind] + s.On
 	}
-	if m.Tip = what + ", since " + p.clock(s.start); !s.end.IsZero() {
-		m.Tip = fmt.Sprintf("%s, %s to %s", what, p.clock(s.start), p.clock(s.end))
+	if m.Tip = what + ", since " + p.clock(s.Start); !s.End.IsZero() {
+		m.Tip = fmt.Sprintf("%s, %s to %s", what, p.clock(s.Start), p.clock(s.End))
 	}
 	return m
 }
 
 // pack puts each bar in the first row that has room, unless it carries on from a bar of the same placement.
-func pack(bars []mark) (rows [][]mark) {
+func pack(bars []box) (rows [][]box) {
 	for _, bar := range bars {
-		last := func(row []mark) *mark { return &row[len(row)-1] }
-		free := func(row []mark) bool { return !last(row).end.After(bar.start) }
-		i := slices.IndexFunc(rows, func(row []mark) bool { return free(row) && last(row).of == bar.of })
+		last := func(row []box) *box { return &row[len(row)-1] }
+		free := func(row []box) bool { return !last(row).end.After(bar.start) }
+		i := slices.IndexFunc(rows, func(row []box) bool { return free(row) && last(row).of == bar.of })
 		if i < 0 {
 			i = slices.IndexFunc(rows, free)
 		}
 		if i < 0 && len(rows) < maxRows {
-			rows = append(rows, []mark{bar})
+			rows = append(rows, []box{bar})
 			continue
 		}
 		if i < 0 {
@@ -127,24 +128,24 @@ func pack(bars []mark) (rows [][]mark) {
 	return rows
 }
 
-func (p *timelinePage) addLane(m *pb.MemberView, stretches []stretch) {
+func (p *timelinePage) addLane(m *pb.MemberView, intervals []viewer.Interval) {
 	l := lane{Member: m.GetName(), Standing: standingOf(m), Y: p.Height}
-	var bars []mark
-	for _, s := range stretches {
-		if s.name == "" {
-			l.Spells = append(l.Spells, p.markOf(s))
+	var bars []box
+	for _, s := range intervals {
+		if s.Name == "" {
+			l.States = append(l.States, p.boxOf(s))
 		} else {
-			bars = append(bars, p.markOf(s))
+			bars = append(bars, p.boxOf(s))
 		}
 	}
 	rows := pack(bars)
 	for i, row := range rows {
-		for _, bar := range row[max(len(row)-marksPerLane/len(rows), 0):] {
+		for _, bar := range row[max(len(row)-barsPerLane/len(rows), 0):] {
 			bar.Y = l.Y + lanePadding + i*rowHeight
 			l.Bars = append(l.Bars, bar)
 		}
 	}
-	l.Spells, l.Height = l.Spells[max(len(l.Spells)-marksPerLane, 0):], max(len(rows), 1)*rowHeight+2*lanePadding
+	l.States, l.Height = l.States[max(len(l.States)-barsPerLane, 0):], max(len(rows), 1)*rowHeight+2*lanePadding
 	p.Lanes, p.Height = append(p.Lanes, l), p.Height+l.Height
 }
 
@@ -154,9 +155,9 @@ func (p *timelinePage) anchor(move *pb.Move, member string, at time.Time) int {
 	if i < 0 {
 		return 0
 	}
-	var moved subject
+	var moved viewer.Subject
 	if legs := move.GetLegs(); len(legs) > 0 {
-		moved.keyspace, moved.name, moved.index = fleet.SplitReplicaID(legs[0].GetPlacement())
+		moved.Keyspace, moved.Name, moved.Index = fleet.SplitReplicaID(legs[0].GetPlacement())
 	}
 	for _, bar := range p.Lanes[i].Bars {
 		if bar.of == moved && !at.Before(bar.start) && !at.After(bar.end) {
@@ -201,37 +202,35 @@ func (p *timelinePage) addTicks() {
 }
 
 // chosenWindow is by default the shortest that holds all that is known, up to an hour.
-func (v *visit) chosenWindow() window {
+func (v *Visit) chosenWindow() window {
 	name := v.Query("last")
 	if i := slices.IndexFunc(windows, func(w window) bool { return strings.EqualFold(w.Name, name) }); i >= 0 {
 		return windows[i]
 	}
-	v.own.past.mu.Lock()
-	defer v.own.past.mu.Unlock()
-	return windows[slices.IndexFunc(windows, func(w window) bool { return w.length >= min(v.Now.Sub(v.own.past.begins), time.Hour) })]
+	return windows[slices.IndexFunc(windows, func(w window) bool { return w.length >= min(v.Now.Sub(v.Own.Activity.Beginning()), time.Hour) })]
 }
 
-func drawTimeline(ctx context.Context, v *visit) (page, error) {
-	members, err := v.members(ctx)
-	if err = cmp.Or(err, v.catchUp(ctx)); err != nil {
-		return page{}, err
+func drawTimeline(ctx context.Context, v *Visit) (Page, error) {
+	members, err := v.Shared.BriefMembers(ctx)
+	if err = cmp.Or(err, v.Own.CatchUp(ctx, v.Shared)); err != nil {
+		return Page{}, err
 	}
-	p := &timelinePage{visit: v, Windows: windows, Window: v.chosenWindow(), Height: axisHeight}
-	stretches, moves := v.own.past.since(p.from())
-	if members = v.sought(members); len(members) > lanesPerPage {
+	p := &timelinePage{Visit: v, Windows: windows, Window: v.chosenWindow(), Height: axisHeight}
+	intervals, moves := v.Own.Activity.Since(p.from())
+	if members = v.filtered(members); len(members) > lanesPerPage {
 		// Members on which nothing has happened go last.
 		slices.SortStableFunc(members, func(a, b *pb.MemberView) int {
-			return min(len(stretches[b.GetName()]), 1) - min(len(stretches[a.GetName()]), 1)
+			return min(len(intervals[b.GetName()]), 1) - min(len(intervals[a.GetName()]), 1)
 		})
 	}
 	members, p.Pager = paged(v, members, lanesPerPage)
 	for _, m := range members {
-		p.addLane(m, stretches[m.GetName()])
+		p.addLane(m, intervals[m.GetName()])
 	}
 	for _, move := range moves {
 		p.addArrow(move)
 	}
 	p.Arrows = p.Arrows[max(len(p.Arrows)-maxArrows, 0):]
 	p.addTicks()
-	return page{"Timeline", "timeline", p}, nil
+	return Page{"Timeline", "timeline", p}, nil
 }

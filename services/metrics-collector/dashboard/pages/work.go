@@ -1,4 +1,4 @@
-package dashboard
+package pages
 
 import (
 	"cmp"
@@ -9,6 +9,7 @@ import (
 	"github.com/sublet/sublet/client"
 	"github.com/sublet/sublet/internal/units"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/metrics-collector/dashboard/viewer"
 )
 
 const (
@@ -29,7 +30,7 @@ type workRow struct {
 }
 
 type workPage struct {
-	*visit
+	*Visit
 	Ended    bool
 	Queue    []queued
 	Unlisted int
@@ -64,12 +65,8 @@ func whereIs(w *pb.WorkView) string {
 	return strings.Join(members, ", ")
 }
 
-func (v *viewer) why(ctx context.Context, keyspace, name string) (*pb.Explanation, error) {
-	return recall(ctx, v, "why "+keyspace+" "+name, func(ctx context.Context) (*pb.Explanation, error) { return v.In(keyspace).Why(ctx, name) })
-}
-
 func (p *workPage) addQueue(ctx context.Context) error {
-	view, err := recall(ctx, p.own, "queue", p.own.Queue)
+	view, err := viewer.Ask(ctx, p.Own, "queue", p.Own.Queue)
 	search := p.Query("q")
 	tasks := slices.DeleteFunc(slices.Clone(view.GetTasks()), func(t *pb.QueuedTask) bool { return !matches(search, t.GetName(), t.GetKeyspace(), t.GetUser()) })
 	p.Unlisted = int(view.GetUnlisted()) + max(len(tasks)-queueShown, 0)
@@ -79,7 +76,7 @@ func (p *workPage) addQueue(ctx context.Context) error {
 		if row.Reason == "" && t.GetName() != "" && explained < queueExplained {
 			explained++
 			// It may have been deleted since, which the next frame shows.
-			if why, _ := p.own.why(ctx, t.GetKeyspace(), t.GetName()); len(why.GetNotes()) > 0 {
+			if why, _ := p.Own.Why(ctx, t.GetKeyspace(), t.GetName()); len(why.GetNotes()) > 0 {
 				row.Reason = why.GetNotes()[0]
 			}
 		}
@@ -92,8 +89,8 @@ func (p *workPage) addQueue(ctx context.Context) error {
 	return err
 }
 
-func drawWork(ctx context.Context, v *visit) (page, error) {
-	p := &workPage{visit: v, Ended: v.Query("show") == "ended"}
+func drawWork(ctx context.Context, v *Visit) (Page, error) {
+	p := &workPage{Visit: v, Ended: v.Query("show") == "ended"}
 	var work []*pb.WorkView
 	var err error
 	if !p.Ended {
@@ -102,11 +99,11 @@ func drawWork(ctx context.Context, v *visit) (page, error) {
 	// A search also looks among what has ended, where the failures are.
 	search := strings.TrimSpace(v.Query("q"))
 	if err == nil && (p.Ended || search != "") {
-		work, err = recall(ctx, v.own, "all work", func(ctx context.Context) ([]*pb.WorkView, error) {
-			return v.own.Work(ctx, client.WorkOptions{All: true})
+		work, err = viewer.Ask(ctx, v.Own, "all work", func(ctx context.Context) ([]*pb.WorkView, error) {
+			return v.Own.Work(ctx, client.WorkOptions{All: true})
 		})
 	} else if err == nil {
-		work, err = v.own.presentWork(ctx)
+		work, err = v.Own.PresentWork(ctx)
 	}
 	work = slices.DeleteFunc(slices.Clone(work), func(w *pb.WorkView) bool {
 		ended := w.GetSummary().GetEnded()
@@ -119,5 +116,5 @@ func drawWork(ctx context.Context, v *visit) (page, error) {
 	for _, w := range work {
 		p.Rows = append(p.Rows, workRow{w, wordsOf(w.GetState(), w.GetSummary()), whereIs(w)})
 	}
-	return page{"Work", "work", p}, err
+	return Page{"Work", "work", p}, err
 }

@@ -1,4 +1,4 @@
-package dashboard
+package viewer
 
 import (
 	"bytes"
@@ -105,14 +105,14 @@ func (t *tail) read(ctx context.Context) (none struct{}, err error) {
 	for began, more := time.Now(), true; more && !t.passed() && time.Since(began) < readFor; {
 		more, err = t.next(ctx)
 		t.mu.Lock()
-		t.behind = more && !t.passed() && (t.behind || time.Since(began) > frameEvery)
+		t.behind = more && !t.passed() && (t.behind || time.Since(began) > FrameEvery)
 		t.mu.Unlock()
 	}
 	return none, err
 }
 
-// logPart is what a page shows of some output.
-type logPart struct {
+// LogPart is what a page shows of some output.
+type LogPart struct {
 	Lines []line
 	// Note says if they are not up to date.
 	Note        string
@@ -121,8 +121,8 @@ type logPart struct {
 	Earlier, Later int
 }
 
-// logOf returns some work's output up to a line, or with 0 up to its end.
-func (v *viewer) logOf(ctx context.Context, work *pb.WorkDetail, index *uint32, upTo int) (part logPart) {
+// LogOf returns some work's output up to a line, or with 0 up to its end.
+func (v *Viewer) LogOf(ctx context.Context, work *pb.WorkDetail, index *uint32, upTo int) (part LogPart) {
 	key := fmt.Sprint("log ", work.GetKeyspace(), " ", work.GetName(), " ", work.GetProgram().GetSerial(), " ", upTo)
 	if index != nil {
 		key += fmt.Sprint(" ", *index)
@@ -135,7 +135,7 @@ func (v *viewer) logOf(ctx context.Context, work *pb.WorkDetail, index *uint32, 
 		v.tails.Add(key, t)
 	}
 	v.mu.Unlock()
-	_, err := glance(ctx, v, key, t.read)
+	_, err := AskBriefly(ctx, v, key, t.read)
 
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -153,7 +153,7 @@ func (v *viewer) logOf(ctx context.Context, work *pb.WorkDetail, index *uint32, 
 	case t.behind:
 		part.Note = "Still reading; these are not its last lines."
 	case err != nil && (len(t.lines) == 0 || !errors.Is(err, errSlow)):
-		part.Note = excuse(err, "its output")
+		part.Note = Pending(err, "its output")
 	}
 	return part
 }

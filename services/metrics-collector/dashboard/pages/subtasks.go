@@ -1,4 +1,4 @@
-package dashboard
+package pages
 
 import (
 	"context"
@@ -8,6 +8,7 @@ import (
 
 	"github.com/sublet/sublet/internal/core/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/metrics-collector/dashboard/viewer"
 )
 
 // subtaskRow is a subtask or replica. It has a placement while it is under way.
@@ -50,7 +51,7 @@ func subtasksOf(work *pb.WorkDetail) (rows iter.Seq[subtaskRow], total int) {
 // addSubtasks fills one page of the list. known are the results that the leader has listed.
 func (p *oneWorkPage) addSubtasks(ctx context.Context, known []*pb.Result, why *pb.Explanation) {
 	rows, total := subtasksOf(p.Work)
-	p.Pager = pagerOf(p.visit, total, rowsPerPage)
+	p.Pager = pagerOf(p.Visit, total, rowsPerPage)
 	var indexes []uint32
 	var position int
 	for row := range rows {
@@ -75,11 +76,11 @@ func (p *oneWorkPage) addSubtasks(ctx context.Context, known []*pb.Result, why *
 		return
 	}
 	key := fmt.Sprint("items ", p.Work.GetKeyspace(), list, indexes)
-	items, err := recall(ctx, p.own, key, func(ctx context.Context) (map[uint32]string, error) {
-		return p.own.Items(ctx, p.Work, indexes)
+	items, err := viewer.Ask(ctx, p.Own, key, func(ctx context.Context) (map[uint32]string, error) {
+		return p.Own.Items(ctx, p.Work, indexes)
 	})
 	if err != nil {
-		p.ItemsNote = excuse(err, "its list")
+		p.ItemsNote = viewer.Pending(err, "its list")
 	}
 	for i, row := range p.Subtasks {
 		p.Subtasks[i].Item = items[row.Index]

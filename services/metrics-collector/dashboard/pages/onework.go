@@ -1,4 +1,4 @@
-package dashboard
+package pages
 
 import (
 	"context"
@@ -9,6 +9,7 @@ import (
 	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/units"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/metrics-collector/dashboard/viewer"
 )
 
 type stepRow struct {
@@ -40,7 +41,7 @@ func stepsOf(work *pb.WorkDetail) (rows []stepRow) {
 }
 
 type oneWorkPage struct {
-	*visit
+	*Visit
 	Work      *pb.WorkDetail
 	Words     string
 	Actions   []fleet.Cause
@@ -51,13 +52,7 @@ type oneWorkPage struct {
 	ItemsNote string
 	Pager     pager
 	Moves     []*pb.Move
-	Log       logPart
-}
-
-func (v *viewer) show(ctx context.Context, keyspace, name string) (*pb.WorkDetail, error) {
-	return recall(ctx, v, "show "+keyspace+" "+name, func(ctx context.Context) (*pb.WorkDetail, error) {
-		return v.In(keyspace).Show(ctx, name)
-	})
+	Log       viewer.LogPart
 }
 
 // OnlyIndex links to this page with the output of one index, or with "" of all. The list stays at its page.
@@ -71,41 +66,41 @@ func (p *oneWorkPage) UpTo(line int) string {
 	return p.link("upto", strconv.Itoa(line))
 }
 
-func drawOneWork(ctx context.Context, v *visit) (page, error) {
-	keyspace, name := v.request.PathValue("keyspace"), v.request.PathValue("name")
-	work, err := v.own.show(ctx, keyspace, name)
+func drawOneWork(ctx context.Context, v *Visit) (Page, error) {
+	keyspace, name := v.Request.PathValue("keyspace"), v.Request.PathValue("name")
+	work, err := v.Own.Show(ctx, keyspace, name)
 	if err != nil {
-		return page{}, err
+		return Page{}, err
 	}
-	p := &oneWorkPage{visit: v, Work: work, Words: wordsOf(work.GetState(), work.GetSummary()), Steps: stepsOf(work)}
+	p := &oneWorkPage{Visit: v, Work: work, Words: wordsOf(work.GetState(), work.GetSummary()), Steps: stepsOf(work)}
 	for _, cause := range []fleet.Cause{fleet.Resume, fleet.Retry, fleet.Pause, fleet.Cancel} {
 		if _, ok := fleet.Next(work.GetTask(), cause); ok && !v.ReadOnly {
 			p.Actions = append(p.Actions, cause)
 		}
 	}
-	extras, cancel := context.WithTimeout(ctx, 3*hurry)
+	extras, cancel := context.WithTimeout(ctx, 3*viewer.BriefWait)
 	defer cancel()
-	why, _ := v.own.why(extras, keyspace, name) // A later frame has what is slow to come.
+	why, _ := v.Own.Why(extras, keyspace, name) // A later frame has what is slow to come.
 	p.Notes = why.GetNotes()
 
 	var index *uint32
 	known := work.GetResults()
 	if n, err := strconv.ParseUint(v.Query("index"), 10, 32); err == nil {
 		index = new(uint32(n))
-		one, _ := v.own.show(extras, keyspace, fmt.Sprint(work.GetName(), "/", n)) // Then its row says less.
+		one, _ := v.Own.Show(extras, keyspace, fmt.Sprint(work.GetName(), "/", n)) // Then its row says less.
 		known = slices.Concat(known, one.GetResults())
 	}
 	p.addSubtasks(extras, known, why)
 	upTo, _ := strconv.Atoi(v.Query("upto")) // Then it is the latest.
-	p.Log = v.own.logOf(extras, work, index, max(upTo, 0))
+	p.Log = v.Own.LogOf(extras, work, index, max(upTo, 0))
 
-	_ = v.catchUp(extras)
-	_, moves := v.own.past.since(v.Now)
+	_ = v.Own.CatchUp(extras, v.Shared)
+	_, moves := v.Own.Activity.Since(v.Now)
 	for _, move := range slices.Backward(moves) {
 		if move.GetKeyspace() == keyspace && slices.Contains(move.GetPrograms(), work.GetName()) && len(p.Moves) < latestEvents &&
 			move.GetVersion() >= work.GetProgram().GetSerial() {
 			p.Moves = append(p.Moves, move)
 		}
 	}
-	return page{work.GetName(), "onework", p}, nil
+	return Page{work.GetName(), "onework", p}, nil
 }

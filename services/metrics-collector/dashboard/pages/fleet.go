@@ -1,4 +1,4 @@
-package dashboard
+package pages
 
 import (
 	"cmp"
@@ -10,6 +10,7 @@ import (
 	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/units"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/metrics-collector/dashboard/viewer"
 )
 
 const (
@@ -32,13 +33,9 @@ var (
 	standings = []standing{hosting, idle, busy, parked, cordoned, down}
 )
 
-func isUp(m *pb.MemberView) bool {
-	return m.GetState() == pb.MemberState_MEMBER_STATE_UP && !m.GetRemoved()
-}
-
 func standingOf(m *pb.MemberView) standing {
 	switch {
-	case !isUp(m):
+	case !viewer.IsUp(m):
 		return down
 	case m.GetParked() > 0:
 		return parked
@@ -63,22 +60,17 @@ type meter struct {
 // Both is where the guests' part of the bar ends.
 func (m meter) Both() float64 { return m.Owner + m.Guests }
 
-type guest struct {
-	*pb.PlacementView
-	Keyspace, Name, Label string
-}
-
 type card struct {
 	*pb.MemberView
 	Standing standing
 	Note     string
 	Meters   []meter
-	Named    []guest
+	Named    []viewer.Guest
 	// Others counts the guests that are not named, being too many or in keyspaces that are not the viewer's.
 	Others int
 }
 
-func cardOf(m *pb.MemberView, guests []guest, most int) card {
+func cardOf(m *pb.MemberView, guests []viewer.Guest, most int) card {
 	facts, load := m.GetFacts(), m.GetLoad()
 	c := card{MemberView: m, Standing: standingOf(m), Note: noteOn(m), Named: guests[:min(len(guests), most)]}
 	c.Others = max(int(m.GetGuests())-len(c.Named), 0)
@@ -109,7 +101,7 @@ func noteOn(m *pb.MemberView) string {
 	switch facts := m.GetFacts(); {
 	case m.GetRemoved():
 		return "It has left the fleet."
-	case !isUp(m):
+	case !viewer.IsUp(m):
 		return "Its agent has fallen silent."
 	case facts.GetFault() != "":
 		return "It cannot run guests: " + facts.GetFault()
@@ -121,26 +113,6 @@ func noteOn(m *pb.MemberView) string {
 	return ""
 }
 
-// guestsByMember names the guests that the viewer may see.
-func guestsByMember(work []*pb.WorkView) map[string][]guest {
-	guests := map[string][]guest{}
-	for _, w := range work {
-		for _, p := range w.GetPlacements() {
-			if p.GetState() != pb.PlacementState_PLACEMENT_STATE_STOPPED || p.GetMove() != "" {
-				guests[p.GetMember()] = append(guests[p.GetMember()], guest{p, w.GetKeyspace(), w.GetName(), label(w.GetName(), p.GetIndex())})
-			}
-		}
-	}
-	return guests
-}
-
-func label(name string, index uint32) string {
-	if index == 0 {
-		return name
-	}
-	return fmt.Sprintf("%s/%d", name, index)
-}
-
 type tally struct {
 	standing
 	Count int
@@ -149,7 +121,7 @@ type tally struct {
 type dot struct{ Name, Standing string }
 
 type fleetPage struct {
-	*visit
+	*Visit
 	Status                    *pb.Status
 	GPUs, GPUsLent, GPUsTaken int
 	Waiting                   int
@@ -185,8 +157,8 @@ func (p *fleetPage) count(members []*pb.MemberView) {
 	}
 }
 
-// sought keeps the members that the page's search and filter ask for.
-func (v *visit) sought(members []*pb.MemberView) []*pb.MemberView {
+// filtered keeps the members that the page's search and filter ask for.
+func (v *Visit) filtered(members []*pb.MemberView) []*pb.MemberView {
 	search, only := v.Query("q"), v.Query("only")
 	return slices.DeleteFunc(slices.Clone(members), func(m *pb.MemberView) bool {
 		return only != "" && standingOf(m).Name != only || search != "" && !matches(search, keywords(m)...)
@@ -206,34 +178,34 @@ func keywords(m *pb.MemberView) []string {
 
 // addExtras leaves to a later frame whatever is slow to come.
 func (p *fleetPage) addExtras(ctx context.Context) (work []*pb.WorkView) {
-	ctx, cancel := context.WithTimeout(ctx, hurry)
+	ctx, cancel := context.WithTimeout(ctx, viewer.BriefWait)
 	defer cancel()
-	work, _ = p.own.presentWork(ctx)
-	queue, _ := recall(ctx, p.own, "queue", p.own.Queue)
+	work, _ = p.Own.PresentWork(ctx)
+	queue, _ := viewer.Ask(ctx, p.Own, "queue", p.Own.Queue)
 	p.Waiting, p.Gained, p.Use = len(queue.GetTasks())+int(queue.GetUnlisted()), p.gained(ctx), p.useOf(ctx, "")
-	_ = p.catchUp(ctx)
-	p.Events = p.own.past.latest(latestEvents)
+	_ = p.Own.CatchUp(ctx, p.Shared)
+	p.Events = p.Own.Activity.Latest(latestEvents)
 	return work
 }
 
-func drawFleet(ctx context.Context, v *visit) (page, error) {
-	p, work := &fleetPage{visit: v}, make(chan []*pb.WorkView, 1)
+func drawFleet(ctx context.Context, v *Visit) (Page, error) {
+	p, work := &fleetPage{Visit: v}, make(chan []*pb.WorkView, 1)
 	go func() { work <- p.addExtras(ctx) }()
-	members, err := v.members(ctx)
+	members, err := v.Shared.BriefMembers(ctx)
 	if err != nil {
-		return page{}, err
+		return Page{}, err
 	}
-	if p.Status, err = recall(ctx, v.shared, "status", v.shared.Status); err != nil {
-		return page{}, err
+	if p.Status, err = viewer.Ask(ctx, v.Shared, "status", v.Shared.Status); err != nil {
+		return Page{}, err
 	}
 	p.count(members)
-	members, p.Pager = paged(v, v.sought(members), cardsPerPage)
-	if members, err = v.inFull(ctx, members); err != nil {
-		return page{}, err
+	members, p.Pager = paged(v, v.filtered(members), cardsPerPage)
+	if members, err = v.Shared.InFull(ctx, members); err != nil {
+		return Page{}, err
 	}
-	guests := guestsByMember(<-work)
+	guests := viewer.GuestsByMember(<-work)
 	for _, m := range members {
 		p.Cards = append(p.Cards, cardOf(m, guests[m.GetName()], guestsPerCard))
 	}
-	return page{"Fleet", "fleet", p}, nil
+	return Page{"Fleet", "fleet", p}, nil
 }

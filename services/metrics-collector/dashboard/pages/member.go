@@ -1,4 +1,4 @@
-package dashboard
+package pages
 
 import (
 	"context"
@@ -10,6 +10,7 @@ import (
 	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/lending"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/metrics-collector/dashboard/viewer"
 )
 
 const (
@@ -24,7 +25,7 @@ var examples = map[string]string{"hours": "19:00-08:00", "idle": "15m", "users":
 
 // machine is a member as its own page shows it. The loan is there only if its agent took the viewer for its owner.
 type machine struct {
-	*visit
+	*Visit
 	Card    card
 	Use     useChart
 	Owned   bool
@@ -34,18 +35,18 @@ type machine struct {
 	Stays   []*pb.Stay
 }
 
-func (v *visit) owns(m *pb.MemberView) bool { return m.GetFacts().GetOwner() == v.Caller.GetName() }
+func (v *Visit) owns(m *pb.MemberView) bool { return m.GetFacts().GetOwner() == v.Caller.GetName() }
 
-func (v *visit) machineOf(ctx context.Context, m *pb.MemberView, guests []guest) machine {
-	mc := machine{visit: v, Card: cardOf(m, guests, fleet.MaxPerMember), Use: v.useOf(ctx, m.GetName()), Owned: v.owns(m)}
+func (v *Visit) machineOf(ctx context.Context, m *pb.MemberView, guests []viewer.Guest) machine {
+	mc := machine{Visit: v, Card: cardOf(m, guests, fleet.MaxPerMember), Use: v.useOf(ctx, m.GetName()), Owned: v.owns(m)}
 	if !mc.Owned {
 		return mc
 	}
-	reply, err := glance(ctx, v.own, "loan "+m.GetName(), func(ctx context.Context) (*pb.OwnerReply, error) {
-		return v.own.Order(ctx, m.GetName(), &pb.OwnerRequest{Order: &pb.OwnerRequest_GuestsSince{GuestsSince: timestamppb.New(time.Now().Add(-guestsFor))}}, nil)
+	reply, err := viewer.AskBriefly(ctx, v.Own, "loan "+m.GetName(), func(ctx context.Context) (*pb.OwnerReply, error) {
+		return v.Own.Order(ctx, m.GetName(), &pb.OwnerRequest{Order: &pb.OwnerRequest_GuestsSince{GuestsSince: timestamppb.New(time.Now().Add(-guestsFor))}}, nil)
 	})
 	if mc.Loan = reply.GetLoan(); mc.Loan == nil {
-		mc.Problem = excuse(err, "its agent")
+		mc.Problem = viewer.Pending(err, "its agent")
 		return mc
 	}
 	for _, term := range lending.Terms {
@@ -58,24 +59,24 @@ func (v *visit) machineOf(ctx context.Context, m *pb.MemberView, guests []guest)
 }
 
 type machinesPage struct {
-	*visit
+	*Visit
 	Machines []machine
 	Pager    pager
 }
 
-func (v *visit) machines(ctx context.Context, keep func(*pb.MemberView) bool) (machinesPage, error) {
-	p := machinesPage{visit: v}
-	members, err := v.members(ctx)
+func (v *Visit) machines(ctx context.Context, keep func(*pb.MemberView) bool) (machinesPage, error) {
+	p := machinesPage{Visit: v}
+	members, err := v.Shared.BriefMembers(ctx)
 	if err != nil {
 		return p, err
 	}
-	work, err := v.own.presentWork(ctx)
+	work, err := v.Own.PresentWork(ctx)
 	if err != nil {
 		return p, err
 	}
-	guests := guestsByMember(work)
+	guests := viewer.GuestsByMember(work)
 	members, p.Pager = paged(v, slices.DeleteFunc(slices.Clone(members), func(m *pb.MemberView) bool { return !keep(m) }), machinesPerPage)
-	if members, err = v.inFull(ctx, members); err != nil {
+	if members, err = v.Shared.InFull(ctx, members); err != nil {
 		return p, err
 	}
 	for _, m := range members {
@@ -84,19 +85,19 @@ func (v *visit) machines(ctx context.Context, keep func(*pb.MemberView) bool) (m
 	return p, nil
 }
 
-func drawMine(ctx context.Context, v *visit) (page, error) {
+func drawMine(ctx context.Context, v *Visit) (Page, error) {
 	p, err := v.machines(ctx, v.owns)
-	return page{"My machines", "mine", p}, err
+	return Page{"My machines", "mine", p}, err
 }
 
-func drawMember(ctx context.Context, v *visit) (page, error) {
-	name := v.request.PathValue("member")
+func drawMember(ctx context.Context, v *Visit) (Page, error) {
+	name := v.Request.PathValue("member")
 	p, err := v.machines(ctx, func(m *pb.MemberView) bool { return m.GetName() == name })
 	if err != nil {
-		return page{}, err
+		return Page{}, err
 	}
 	if len(p.Machines) == 0 {
-		return page{}, fleet.Refuse(fleet.NotFound, "the fleet has no member %.80q; `sublet members` lists them", name)
+		return Page{}, fleet.Refuse(fleet.NotFound, "the fleet has no member %.80q; `sublet members` lists them", name)
 	}
-	return page{name, "member", p.Machines[0]}, nil
+	return Page{name, "member", p.Machines[0]}, nil
 }

@@ -1,4 +1,4 @@
-package dashboard
+package pages
 
 import (
 	"context"
@@ -12,6 +12,7 @@ import (
 
 	"github.com/sublet/sublet/client"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/metrics-collector/dashboard/viewer"
 )
 
 // plotWidth and plotHeight are those of a plot's view box.
@@ -39,7 +40,7 @@ type plot struct {
 }
 
 type useChart struct {
-	*visit
+	*Visit
 	Periods []period
 	Period  period
 	Plots   []plot
@@ -95,26 +96,26 @@ func (p period) plots(ctx context.Context, c *client.Client, member string) ([]p
 }
 
 // gained is nil while the collector does not answer.
-func (v *visit) gained(ctx context.Context) *pb.Gained {
-	gained, _ := glance(ctx, v.shared, "gained", v.shared.Gained)
+func (v *Visit) gained(ctx context.Context) *pb.Gained {
+	gained, _ := viewer.AskBriefly(ctx, v.Shared, "gained", v.Shared.Gained)
 	return gained
 }
 
 // useOf charts a member's use, or with "" the fleet's. By default it covers the shortest period that holds all history, up to a week.
-func (v *visit) useOf(ctx context.Context, member string) useChart {
+func (v *Visit) useOf(ctx context.Context, member string) useChart {
 	chosen := slices.IndexFunc(periods, func(p period) bool { return p.Name == v.Query("use") })
 	if since := v.gained(ctx).GetSince(); chosen < 0 && since != nil {
 		chosen = slices.IndexFunc(periods, func(p period) bool { return p.length >= min(v.Now.Sub(since.AsTime()), 7*24*time.Hour) })
 	}
-	chart := useChart{visit: v, Periods: periods, Period: periods[max(chosen, 0)]}
-	ctx, cancel := context.WithTimeout(ctx, hurry)
+	chart := useChart{Visit: v, Periods: periods, Period: periods[max(chosen, 0)]}
+	ctx, cancel := context.WithTimeout(ctx, viewer.BriefWait)
 	defer cancel()
 	var err error
-	chart.Plots, err = recallEvery(ctx, v.shared, "use "+chart.Period.Name+" "+member, chart.Period.every, func(ctx context.Context) ([]plot, error) {
-		return chart.Period.plots(ctx, v.shared.Client, member)
+	chart.Plots, err = viewer.AskEvery(ctx, v.Shared, "use "+chart.Period.Name+" "+member, chart.Period.every, func(ctx context.Context) ([]plot, error) {
+		return chart.Period.plots(ctx, v.Shared.Client, member)
 	})
 	if err != nil && len(chart.Plots) == 0 {
-		chart.Problem = excuse(err, "its history")
+		chart.Problem = viewer.Pending(err, "its history")
 	}
 	return chart
 }

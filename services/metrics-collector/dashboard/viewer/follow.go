@@ -1,4 +1,4 @@
-package dashboard
+package viewer
 
 import (
 	"context"
@@ -8,21 +8,21 @@ import (
 // backlog is how many events before the newest a user's past starts from.
 const backlog = 20_000
 
-// catchUp reads the user's new events. The leader chooses which those are, so no two users share them.
-func (v *visit) catchUp(ctx context.Context) error {
-	_, err := recall(ctx, v.own, "past", func(ctx context.Context) (none struct{}, err error) {
-		members, err := v.members(ctx)
+// CatchUp reads the user's new events. The leader chooses which those are, so no two users share them.
+func (v *Viewer) CatchUp(ctx context.Context, shared *Viewer) error {
+	_, err := Ask(ctx, v, "past", func(ctx context.Context) (none struct{}, err error) {
+		members, err := shared.BriefMembers(ctx)
 		if err != nil {
 			return none, err
 		}
-		work, err := v.own.presentWork(ctx)
+		work, err := v.PresentWork(ctx)
 		if err != nil {
 			return none, err
 		}
-		if err := v.own.readEvents(ctx); err != nil {
+		if err := v.readEvents(ctx); err != nil {
 			return none, err
 		}
-		p := v.own.past
+		p := v.Activity
 		p.mu.Lock()
 		defer p.mu.Unlock()
 		p.infer(members, work, time.Now())
@@ -32,8 +32,8 @@ func (v *visit) catchUp(ctx context.Context) error {
 	return err
 }
 
-func (v *viewer) readEvents(ctx context.Context) error {
-	p := v.past
+func (v *Viewer) readEvents(ctx context.Context) error {
+	p := v.Activity
 	p.reading.Lock()
 	defer p.reading.Unlock()
 	if !p.started {

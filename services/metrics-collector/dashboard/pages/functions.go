@@ -1,4 +1,4 @@
-package dashboard
+package pages
 
 import (
 	"cmp"

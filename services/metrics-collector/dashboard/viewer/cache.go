@@ -1,4 +1,4 @@
-package dashboard
+package viewer
 
 import (
 	"context"
@@ -9,13 +9,15 @@ import (
 )
 
 const (
+	// FrameEvery is how often an open page is drawn.
+	FrameEvery = time.Second
 	// A question is asked at most once for each frame, however many pages are open. One that is slow to answer rests for
 	// restFactor times as long as it took, which bounds the share of the leader's time that it can take.
-	leastRest, mostRest = frameEvery * 9 / 10, 10 * time.Second
+	leastRest, mostRest = FrameEvery * 9 / 10, 10 * time.Second
 	restFactor          = 10
 	// A page waits this long for a new answer before it makes do with one that is up to staleFor past its rest.
-	hurry    = 80 * time.Millisecond
-	staleFor = 3 * time.Second
+	BriefWait = 80 * time.Millisecond
+	staleFor  = 3 * time.Second
 )
 
 var errSlow = errors.New("no answer has come from the fleet; it may be changing its leader, or have none")
@@ -30,14 +32,14 @@ type answer struct {
 	asking chan struct{}
 }
 
-// recall asks a question, unless that was done a moment ago. If ctx ends first it returns the last answer beside errSlow.
+// Ask asks a question, unless that was done a moment ago. If ctx ends first it returns the last answer beside errSlow.
 // Pages share what it returns, and must not change it.
-func recall[T any](ctx context.Context, v *viewer, question string, ask func(context.Context) (T, error)) (T, error) {
-	return recallEvery(ctx, v, question, leastRest, ask)
+func Ask[T any](ctx context.Context, v *Viewer, question string, ask func(context.Context) (T, error)) (T, error) {
+	return AskEvery(ctx, v, question, leastRest, ask)
 }
 
-// recallEvery is recall with a longer rest after each good answer.
-func recallEvery[T any](ctx context.Context, v *viewer, question string, rest time.Duration, ask func(context.Context) (T, error)) (T, error) {
+// AskEvery is Ask with a longer rest after each good answer.
+func AskEvery[T any](ctx context.Context, v *Viewer, question string, rest time.Duration, ask func(context.Context) (T, error)) (T, error) {
 	v.mu.Lock()
 	a, known := v.answers.Get(question)
 	if !known {
@@ -46,7 +48,7 @@ func recallEvery[T any](ctx context.Context, v *viewer, question string, rest ti
 	}
 	if a.asking == nil && !time.Now().Before(a.due) {
 		a.asking = make(chan struct{})
-		go a.renew(v, rest, func() (any, error) { return ask(v.ctx) })
+		go a.refresh(v, rest, func() (any, error) { return ask(v.ctx) })
 	}
 	asking, recent := a.asking, time.Since(a.due) < staleFor
 	v.mu.Unlock()
@@ -55,7 +57,7 @@ func recallEvery[T any](ctx context.Context, v *viewer, question string, rest ti
 	if asking != nil {
 		var enough <-chan time.Time
 		if recent {
-			enough = time.After(hurry)
+			enough = time.After(BriefWait)
 		}
 		select {
 		case <-asking:
@@ -73,7 +75,7 @@ func recallEvery[T any](ctx context.Context, v *viewer, question string, rest ti
 	return value, late
 }
 
-func (a *answer) renew(v *viewer, rest time.Duration, ask func() (any, error)) {
+func (a *answer) refresh(v *Viewer, rest time.Duration, ask func() (any, error)) {
 	began := time.Now()
 	value, err := ask()
 	took := time.Since(began)
@@ -91,15 +93,15 @@ func (a *answer) renew(v *viewer, rest time.Duration, ask func() (any, error)) {
 	*a = answer{value: value, err: err, took: took, due: began.Add(max(rest, time.Since(began)))}
 }
 
-// glance is recall for a part that its page can do without.
-func glance[T any](ctx context.Context, v *viewer, question string, ask func(context.Context) (T, error)) (T, error) {
-	ctx, cancel := context.WithTimeout(ctx, hurry)
+// AskBriefly is Ask for a part that its page can do without.
+func AskBriefly[T any](ctx context.Context, v *Viewer, question string, ask func(context.Context) (T, error)) (T, error) {
+	ctx, cancel := context.WithTimeout(ctx, BriefWait)
 	defer cancel()
-	return recall(ctx, v, question, ask)
+	return Ask(ctx, v, question, ask)
 }
 
-// forget has the next frame show what a user has just done.
-func (v *viewer) forget() {
+// Invalidate has the next frame show what a user has just done.
+func (v *Viewer) Invalidate() {
 	v.mu.Lock()
 	defer v.mu.Unlock()
 	for _, a := range v.answers.Values() {
@@ -109,8 +111,8 @@ func (v *viewer) forget() {
 	}
 }
 
-// excuse says why a glance came back with nothing.
-func excuse(err error, who string) string {
+// Pending says why AskBriefly came back with nothing.
+func Pending(err error, who string) string {
 	if err == nil || errors.Is(err, errSlow) {
 		return "Waiting for " + who + "…"
 	}

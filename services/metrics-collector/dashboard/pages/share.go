@@ -1,10 +1,11 @@
-package dashboard
+package pages
 
 import (
 	"context"
 	"slices"
 
 	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/metrics-collector/dashboard/viewer"
 )
 
 const maxIndent = 5
@@ -27,7 +28,7 @@ type balance struct {
 }
 
 type sharePage struct {
-	*visit
+	*Visit
 	Report   *pb.UsageReport
 	Problem  string
 	Rows     []shareRow
@@ -77,14 +78,14 @@ func (p *sharePage) addBalances() {
 	}
 }
 
-func drawShare(ctx context.Context, v *visit) (page, error) {
-	report, err := glance(ctx, v.own, "usage", v.own.Usage)
-	p := &sharePage{visit: v, Report: report}
+func drawShare(ctx context.Context, v *Visit) (Page, error) {
+	report, err := viewer.AskBriefly(ctx, v.Own, "usage", v.Own.Usage)
+	p := &sharePage{Visit: v, Report: report}
 	if report == nil {
-		p.Problem = excuse(err, "the priority service")
+		p.Problem = viewer.Pending(err, "the priority service")
 	}
 	search := v.Query("q")
 	p.Rows, p.Pager = paged(v, slices.DeleteFunc(shareRows(report), func(r shareRow) bool { return !matches(search, r.Name) }), rowsPerPage)
 	p.addBalances()
-	return page{"Fair share", "share", p}, nil
+	return Page{"Fair share", "share", p}, nil
 }

@@ -1,4 +1,5 @@
-package dashboard
+// Package viewer asks the fleet in a user's name, and shares the answers among all the pages that they have open.
+package viewer
 
 import (
 	"context"
@@ -10,24 +11,25 @@ import (
 
 	"github.com/sublet/sublet/client"
 	"github.com/sublet/sublet/internal/core/fleet"
+	"github.com/sublet/sublet/services/metrics-collector/dashboard/signin"
 )
 
 const (
 	viewerLasts    = 10 * time.Minute
 	answersPerUser = 128
-	tailsPerUser   = streamsPerUser
+	tailsPerUser   = signin.StreamsPerUser
 )
 
-// everyone is the viewer of what any user would be shown.
-var everyone = person{name: fleet.Dashboard}
+// Everyone is the viewer of what any user would be shown.
+var Everyone = signin.Person{Name: fleet.Dashboard}
 
-// viewer is what all the pages of one user share: a connection in their name, and the answers that came over it.
-type viewer struct {
+// Viewer is what all the pages of one user share: a connection in their name, and the answers that came over it.
+type Viewer struct {
 	*client.Client
 	// ctx outlives the page that asked, since others may wait for the same answer.
-	ctx  context.Context
-	stop context.CancelFunc
-	past *past
+	ctx      context.Context
+	stop     context.CancelFunc
+	Activity *Activity
 
 	mu      sync.Mutex
 	answers *lru.Cache[string, *answer]
@@ -36,8 +38,8 @@ type viewer struct {
 	usedAt time.Time
 }
 
-func newViewer(c *client.Client) *viewer {
-	v := &viewer{Client: c, past: newPast()}
+func newViewer(c *client.Client) *Viewer {
+	v := &Viewer{Client: c, Activity: newActivity()}
 	v.ctx, v.stop = context.WithCancel(context.Background())
 	// These fail only for a size under one.
 	v.answers, _ = lru.New[string, *answer](answersPerUser)
@@ -45,27 +47,34 @@ func newViewer(c *client.Client) *viewer {
 	return v
 }
 
-func (v *viewer) close() {
+func (v *Viewer) close() {
 	v.stop()
 	v.Close()
 }
 
-type viewers struct {
+// Pool has a viewer for each user who has looked lately.
+type Pool struct {
 	connect func(user string) (*client.Client, error)
 
 	mu sync.Mutex
 	// byUser is nil once the dashboard has stopped.
-	byUser map[person]*viewer
+	byUser map[signin.Person]*Viewer
 }
 
-func (vs *viewers) of(p person) (*viewer, error) {
+// NewPool takes what makes a client in a user's name.
+func NewPool(connect func(user string) (*client.Client, error)) *Pool {
+	return &Pool{connect: connect, byUser: map[signin.Person]*Viewer{}}
+}
+
+// Of connects if the user has no viewer yet.
+func (vs *Pool) Of(p signin.Person) (*Viewer, error) {
 	vs.mu.Lock()
 	defer vs.mu.Unlock()
 	if vs.byUser == nil {
 		return nil, errors.New("the dashboard is stopping")
 	}
 	if vs.byUser[p] == nil {
-		c, err := vs.connect(p.name)
+		c, err := vs.connect(p.Name)
 		if err != nil {
 			return nil, err
 		}
@@ -75,18 +84,20 @@ func (vs *viewers) of(p person) (*viewer, error) {
 	return vs.byUser[p], nil
 }
 
-func (vs *viewers) dropIdle(idle time.Duration) {
+// DropIdle closes those that have not been used for a while.
+func (vs *Pool) DropIdle() {
 	vs.mu.Lock()
 	defer vs.mu.Unlock()
 	for p, v := range vs.byUser {
-		if time.Since(v.usedAt) > idle {
+		if time.Since(v.usedAt) > viewerLasts {
 			v.close()
 			delete(vs.byUser, p)
 		}
 	}
 }
 
-func (vs *viewers) close() {
+// Close closes them all.
+func (vs *Pool) Close() {
 	vs.mu.Lock()
 	defer vs.mu.Unlock()
 	for _, v := range vs.byUser {

@@ -1,10 +1,11 @@
-package dashboard
+package pages
 
 import (
 	"context"
 	"slices"
 
 	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/metrics-collector/dashboard/viewer"
 )
 
 const poolsPerPage = 12
@@ -16,17 +17,17 @@ type poolCard struct {
 }
 
 type poolsPage struct {
-	*visit
+	*Visit
 	Pools   []poolCard
 	Pager   pager
 	Problem string
 }
 
-func drawPools(ctx context.Context, v *visit) (page, error) {
-	pools, err := glance(ctx, v.own, "pools", v.own.Pools)
-	p := poolsPage{visit: v}
+func drawPools(ctx context.Context, v *Visit) (Page, error) {
+	pools, err := viewer.AskBriefly(ctx, v.Own, "pools", v.Own.Pools)
+	p := poolsPage{Visit: v}
 	if err != nil && len(pools) == 0 {
-		p.Problem = excuse(err, "the warm-pool service")
+		p.Problem = viewer.Pending(err, "the warm-pool service")
 	}
 	search := v.Query("q")
 	pools, p.Pager = paged(v, slices.DeleteFunc(slices.Clone(pools), func(pool *pb.PoolView) bool {
@@ -36,5 +37,5 @@ func drawPools(ctx context.Context, v *visit) (page, error) {
 		counts := []uint32{pool.GetBusy(), pool.GetIdle(), pool.GetStarting(), pool.GetWaiting()}
 		p.Pools = append(p.Pools, poolCard{pool, stacked(pool.GetMax(), counts, "guest", "good", "quiet", "owner")})
 	}
-	return page{"Pools", "pools", p}, nil
+	return Page{"Pools", "pools", p}, nil
 }

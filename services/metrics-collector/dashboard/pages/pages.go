@@ -1,17 +1,15 @@
-package dashboard
+// Package pages draws the dashboard's pages from what a viewer has been told.
+package pages
 
 import (
 	"context"
 	"embed"
 	"html/template"
-	"net/http"
 	"strings"
 	"sync"
 )
 
 var (
-	//go:embed static
-	static embed.FS
 	//go:embed templates
 	templateFiles embed.FS
 	// Every command links this package, and few need these parsed.
@@ -20,10 +18,11 @@ var (
 	})
 )
 
-// drawer gathers what a page shows. A refusal is shown in its place; any other error leaves the last frame standing.
-type drawer func(context.Context, *visit) (page, error)
+// Drawer gathers what a page shows. A refusal is shown in its place; any other error leaves the last frame standing.
+type Drawer func(context.Context, *Visit) (Page, error)
 
-var pages = map[string]drawer{
+// ByPattern has every page, under its route.
+var ByPattern = map[string]Drawer{
 	"/{$}":                    drawFleet,
 	"/members/{member}":       drawMember,
 	"/mine":                   drawMine,
@@ -36,22 +35,18 @@ var pages = map[string]drawer{
 	"/share":                  drawShare,
 }
 
-type page struct {
-	title, template string
+// Page is a template and what fills it.
+type Page struct {
+	Title, template string
 	data            any
 }
 
-func (p page) render() (string, error) {
+// Render gives the HTML.
+func (p Page) Render() (string, error) {
 	var html strings.Builder
 	err := templates().ExecuteTemplate(&html, p.template, p.data)
 	return html.String(), err
 }
 
-// serveShell needs no sign-in, since the shell is the same for every page and holds nothing of the fleet.
-func serveShell(w http.ResponseWriter, r *http.Request) {
-	http.ServeFileFS(w, r, static, "static/shell.html")
-}
-
-func serveStatic(w http.ResponseWriter, r *http.Request) {
-	http.ServeFileFS(w, r, static, "static/"+r.PathValue("file"))
-}
+// Problem shows a refusal.
+func Problem(err error) Page { return Page{"Nothing here", "problem", err.Error()} }

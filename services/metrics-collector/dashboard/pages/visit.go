@@ -1,8 +1,6 @@
-package dashboard
+package pages
 
 import (
-	"context"
-	"fmt"
 	"maps"
 	"net/http"
 	"net/url"
@@ -13,22 +11,23 @@ import (
 
 	"google.golang.org/protobuf/types/known/timestamppb"
 
-	"github.com/sublet/sublet/client"
 	"github.com/sublet/sublet/internal/units"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/metrics-collector/dashboard/viewer"
 )
 
-// visit is the drawing of one frame for one browser.
-type visit struct {
-	own, shared *viewer
-	request     *http.Request
+// Visit is the drawing of one frame for one browser.
+type Visit struct {
+	Own, Shared *viewer.Viewer
+	Request     *http.Request
 	Caller      *pb.Caller
 	ReadOnly    bool
 	// Now is in the browser's time zone.
 	Now time.Time
 }
 
-func zoneOf(r *http.Request) *time.Location {
+// ZoneOf returns the browser's time zone.
+func ZoneOf(r *http.Request) *time.Location {
 	minutes, err := strconv.ParseInt(r.Header.Get("Sublet-Zone"), 10, 12)
 	if err != nil {
 		return time.Local
@@ -36,54 +35,28 @@ func zoneOf(r *http.Request) *time.Location {
 	return time.FixedZone("", int(minutes)*60)
 }
 
-func (v *visit) who() string {
+// Who names the user, for the top of the page.
+func (v *Visit) Who() string {
 	if v.ReadOnly {
 		return v.Caller.GetName() + " (read-only)"
 	}
 	return v.Caller.GetName()
 }
 
-// members lists them all in brief.
-func (v *visit) members(ctx context.Context) ([]*pb.MemberView, error) {
-	return recall(ctx, v.shared, "members", func(ctx context.Context) ([]*pb.MemberView, error) {
-		return v.shared.Members(ctx, client.MemberOptions{Brief: true})
-	})
-}
-
-// inFull asks again for the few that a page shows.
-func (v *visit) inFull(ctx context.Context, members []*pb.MemberView) ([]*pb.MemberView, error) {
-	if len(members) == 0 {
-		return nil, nil
-	}
-	var names []string
-	for _, m := range members {
-		names = append(names, m.GetName())
-	}
-	return recall(ctx, v.shared, fmt.Sprint("members ", names), func(ctx context.Context) ([]*pb.MemberView, error) {
-		return v.shared.Members(ctx, client.MemberOptions{Names: names})
-	})
-}
-
-func (v *viewer) presentWork(ctx context.Context) ([]*pb.WorkView, error) {
-	return recall(ctx, v, "work", func(ctx context.Context) ([]*pb.WorkView, error) {
-		return v.Work(ctx, client.WorkOptions{All: true, Unended: true})
-	})
-}
-
 // Query returns a parameter of the page's address.
-func (v *visit) Query(name string) string { return v.request.URL.Query().Get(name) }
+func (v *Visit) Query(name string) string { return v.Request.URL.Query().Get(name) }
 
 // With links to this page with one parameter changed, which also goes back to the start of its list.
-func (v *visit) With(name, value string) string { return v.link("page", "", name, value) }
+func (v *Visit) With(name, value string) string { return v.link("page", "", name, value) }
 
 // link takes names and values in turn. An empty value takes its parameter off.
-func (v *visit) link(changes ...string) string {
-	query := v.request.URL.Query()
+func (v *Visit) link(changes ...string) string {
+	query := v.Request.URL.Query()
 	for change := range slices.Chunk(changes, 2) {
 		query.Set(change[0], change[1])
 	}
 	maps.DeleteFunc(query, func(_ string, values []string) bool { return values[0] == "" })
-	return (&url.URL{Path: strings.TrimPrefix(v.request.URL.Path, "/live"), RawQuery: query.Encode()}).String()
+	return (&url.URL{Path: strings.TrimPrefix(v.Request.URL.Path, "/live"), RawQuery: query.Encode()}).String()
 }
 
 // matches reports whether each word of the search is in one of these texts.
@@ -98,14 +71,14 @@ func matches(search string, texts ...string) bool {
 }
 
 // Clock gives the date only when it is not today.
-func (v *visit) Clock(at *timestamppb.Timestamp) string {
+func (v *Visit) Clock(at *timestamppb.Timestamp) string {
 	if at == nil {
 		return ""
 	}
 	return v.clock(at.AsTime())
 }
 
-func (v *visit) clock(t time.Time) string {
+func (v *Visit) clock(t time.Time) string {
 	if t = t.In(v.Now.Location()); t.Format(time.DateOnly) == v.Now.Format(time.DateOnly) {
 		return t.Format(time.TimeOnly)
 	}
@@ -113,12 +86,12 @@ func (v *visit) clock(t time.Time) string {
 }
 
 // Day gives only the date.
-func (v *visit) Day(at *timestamppb.Timestamp) string {
+func (v *Visit) Day(at *timestamppb.Timestamp) string {
 	return at.AsTime().In(v.Now.Location()).Format("2 Jan 2006")
 }
 
 // Until words an estimate.
-func (v *visit) Until(at *timestamppb.Timestamp) string {
+func (v *Visit) Until(at *timestamppb.Timestamp) string {
 	switch wait := at.AsTime().Sub(v.Now); {
 	case at == nil:
 		return ""
@@ -137,12 +110,12 @@ type pager struct {
 	Previous, Next     string
 }
 
-func paged[T any](v *visit, all []T, size int) ([]T, pager) {
+func paged[T any](v *Visit, all []T, size int) ([]T, pager) {
 	p := pagerOf(v, len(all), size)
 	return all[p.First-1 : p.Last], p
 }
 
-func pagerOf(v *visit, total, size int) pager {
+func pagerOf(v *Visit, total, size int) pager {
 	number, _ := strconv.Atoi(v.Query("page")) // Then it is the first.
 	last := max((total+size-1)/size, 1)
 	number = min(max(number, 1), last)
