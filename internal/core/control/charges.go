@@ -87,21 +87,10 @@ func (s *State) refundStop(p *pb.Placement, r report) {
 	case p.GetHalt() == pb.Halt_HALT_PAUSED || p.GetHalt() == pb.Halt_HALT_CANCELLED || fleet.Retired(p):
 	case r.interruption() != nil:
 		lost = min(r.interruption().GetLost().AsDuration(), s.ranFor(p))
-	case s.doc.Task(p) != nil && s.doc.Mode(p) == pb.Migrate_MIGRATE_FRESH:
+	case s.doc.Task(p) != nil && !s.doc.Mobility(p).KeepsFiles:
 		lost = min(r.GetRanFor().AsDuration(), s.ranFor(p))
 	}
 	s.bill(p, -max(lost, 0))
-}
-
-// refundLoss gives back what ran after a lost placement's latest snapshot.
-func (s *State) refundLoss(p *pb.Placement) {
-	lost := s.ranFor(p)
-	if snapshot := latestSnapshot(p); snapshot != nil {
-		lost = min(lost, s.now.Wall.Sub(snapshot.GetTakenAt().AsTime()))
-	}
-	if s.doc.Task(p) != nil || fleet.Carries(s.doc.Mode(p)) {
-		s.bill(p, -max(lost-max(s.silence(p.GetMember())-s.doc.Settings().Replace, 0), 0))
-	}
 }
 
 // chargeRound goes on with charging every placement, if that is due, and reports whether it has come to the end.

@@ -107,7 +107,7 @@ func (p *pass) start(t *pb.Task, turn *queue.Turn, most int) (fitted, keptOut bo
 	}
 	started, fitted := p.startSubtasks(t, most, admit)
 	p.markFillers(turn.ID, started, filling)
-	if !fitted && keptOut && fleet.Resumable(spec) && most-len(started) >= ranksOf(t) {
+	if !fitted && keptOut && fleet.MobilityOf(spec).Resumable && most-len(started) >= ranksOf(t) {
 		var fillers []uint32
 		filling = true
 		fillers, fitted = p.startSubtasks(p.doc.Tasks.Get(turn.ID), most-len(started), admit)

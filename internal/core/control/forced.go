@@ -13,15 +13,7 @@ const (
 	// A stopped guest loses nothing by another try. A running one is interrupted by each, so it is left longer.
 	firstRetryStopped = 5 * time.Second
 	firstRetryRunning = time.Minute
-	maxRetry          = time.Hour
 )
-
-// retry keeps a unit away from a target that has failed it.
-type retry struct {
-	failures uint32
-	notUntil time.Duration
-	outcome  string
-}
 
 // compulsion says what forces a unit off its member, if anything does.
 func (s *State) compulsion(unit fleet.Unit) (pb.MoveCause, string) {
@@ -53,7 +45,7 @@ func (s *State) force(unit fleet.Unit) {
 		s.resume(unit)
 	}
 	if cause == pb.MoveCause_MOVE_CAUSE_UNSPECIFIED {
-		delete(s.retries, fleet.PlacementID(head))
+		s.backoff.ClearTargets(fleet.PlacementID(head))
 		return
 	}
 	s.revisit(head)
@@ -82,8 +74,7 @@ func (s *State) forcedTargets(unit fleet.Unit) sched.Ranking {
 	if s.doc.Rooted(unit) != "" || s.unready(unit.Head()) {
 		return nil
 	}
-	retries := s.retries[fleet.PlacementID(unit.Head())]
-	return s.choices(unit).Where(func(c sched.Candidate) bool { return s.now.Elapsed >= retries[c.Member].notUntil })
+	return s.choices(unit).Where(func(c sched.Candidate) bool { return s.backoff.Allows(unit.Head(), c.Member) })
 }
 
 // unready reports a subtask that cannot be moved yet, since only its own member knows what its first directory should hold.
@@ -118,9 +109,5 @@ func (s *State) shun(move *pb.Move) {
 	if s.doc.Members.Get(move.GetFrom()).GetDraining() || move.GetCause() == pb.MoveCause_MOVE_CAUSE_OWNER {
 		first = firstRetryStopped
 	}
-	if s.retries[id] == nil {
-		s.retries[id] = map[string]retry{}
-	}
-	failures := s.retries[id][move.GetTo()].failures + 1
-	s.retries[id][move.GetTo()] = retry{failures, s.now.Elapsed + doubling(failures, first, maxRetry), move.GetOutcome()}
+	s.backoff.TargetFailed(id, move.GetTo(), move.GetOutcome(), first)
 }

@@ -29,7 +29,7 @@ func (s *State) editGroup(work *pb.Program, change func(*pb.Group)) {
 
 func (s *State) forgetGroup(id string) {
 	s.doc.Groups.Delete(id)
-	delete(s.restartAt, id)
+	s.backoff.Clear(id)
 }
 
 func (s *State) forming(work *pb.Program) bool {
@@ -99,7 +99,7 @@ func (s *State) trouble(work *pb.Program, ranks []*pb.Placement) string {
 		}
 		ranks[i] = s.noteParking(fleet.Unit{p}).Head()
 		if t == nil && p.GetState() == pb.PlacementState_PLACEMENT_STATE_RESTARTING {
-			s.restartAt[fleet.ProgramID(work)] = s.now.Elapsed + doubling(p.GetFailures(), firstBackOff, maxBackOff)
+			s.backoff.Reset(fleet.ProgramID(work), restartDelay(p.GetFailures()))
 			return fmt.Sprintf("rank %d on %s %s", p.GetIndex(), p.GetMember(), p.GetLastExit())
 		}
 		if t == nil && p.GetSpec() != work.GetSpec() {
@@ -160,10 +160,9 @@ func (s *State) seat(ranks []*pb.Placement, g *pb.Group, admit func(string) bool
 		if s.doc.Up(p.GetMember()) && s.doc.Rooted(fleet.Unit{p}) != "" {
 			return nil, fmt.Sprintf("rank %d cannot start on %s now, and it has migrate: never", i, p.GetMember())
 		}
-		retries := s.retries[fleet.PlacementID(p)]
 		others := s.view.Rank(s.view.Demand(fleet.Unit{p})).Where(func(c sched.Candidate) bool {
 			theirs := slices.ContainsFunc(ranks, func(o *pb.Placement) bool { return o.GetMember() == c.Member && o != p })
-			return !theirs && !slices.Contains(members, c.Member) && admit(c.Member) && s.now.Elapsed >= retries[c.Member].notUntil
+			return !theirs && !slices.Contains(members, c.Member) && admit(c.Member) && s.backoff.Allows(p, c.Member)
 		})
 		switch best, ok := others.Without(p.GetMember()).Best(); {
 		case ok:
@@ -181,18 +180,21 @@ func (s *State) seat(ranks []*pb.Placement, g *pb.Group, admit func(string) bool
 // form books a member for every rank, or for none. ranks holds them all, in order.
 func (s *State) form(work *pb.Program, ranks []*pb.Placement, admit func(string) bool) bool {
 	g := s.groupOf(work)
-	if s.forming(work) || s.now.Elapsed < s.restartAt[fleet.ProgramID(work)] || slices.ContainsFunc(ranks, func(p *pb.Placement) bool { return !s.atRest(p, g) }) {
+	wait, _ := s.backoff.Left(fleet.ProgramID(work))
+	if s.forming(work) || wait > 0 || slices.ContainsFunc(ranks, func(p *pb.Placement) bool { return !s.atRest(p, g) }) {
 		return false
 	}
 	members, why := s.seat(ranks, g, admit)
 	if why != "" {
 		return false
 	}
-	delete(s.restartAt, fleet.ProgramID(work))
+	s.backoff.Clear(fleet.ProgramID(work))
 	s.editGroup(work, func(g *pb.Group) { g.FormingOn, g.Leaving, g.GivenUp = members, nil, nil })
+	if why = "its group forms"; g.GetWhy() != "" {
+		why += " again, after " + g.GetWhy()
+	}
 	for i, p := range ranks {
-		s.doc.Placements.Put(p)
-		s.book(p, members[i], "its group "+cmp.Or(map[bool]string{true: "forms"}[g.GetWhy() == ""], "forms again, after "+g.GetWhy()))
+		s.book(s.update(p), members[i], why)
 	}
 	s.launch(work)
 	return true
@@ -201,23 +203,20 @@ func (s *State) form(work *pb.Program, ranks []*pb.Placement, admit func(string)
 // book gives a rank its room, and has it wait there for the others.
 func (s *State) book(p *pb.Placement, member, why string) {
 	here := p.GetMember()
-	kept := s.doc.Up(here) && p.GetDirectory().GetEstablished()
-	if p = s.doc.Placements.Edit(p, func(p *pb.Placement) { p.Spec = s.doc.Program(p).GetSpec() }); kept && here != member {
+	switch kept := s.doc.Up(here) && p.GetDirectory().GetEstablished(); {
+	case kept && here != member:
 		s.startMove(fleet.Unit{p}, member, pb.MoveCause_MOVE_CAUSE_RESUME, why, "")
-		return
-	}
-	if !kept {
+	case kept:
+		s.holdRoom(p, member, "")
+	default:
 		if s.doc.Up(here) {
 			s.release(here, p.GetDirectory())
 		}
 		if p.GetAttempt() > 0 {
 			why += "; " + s.origin(p)
 		}
-		p = s.rehouse(p, member, "placed on "+member+": "+why)
+		s.holdRoom(p, member, "placed on "+member+": "+why)
 	}
-	s.doc.Placements.Edit(p, func(p *pb.Placement) {
-		p.Gpus, p.Halt, p.State = s.deal(p), pb.Halt_HALT_FORCED_OFF, pb.PlacementState_PLACEMENT_STATE_STOPPED
-	})
 }
 
 // launch starts every rank of a group that is forming, once all of its moves could switch.
@@ -273,21 +272,15 @@ func (s *State) tendRanks(program *pb.Program) {
 		case fleet.Retired(p):
 			s.finishRetiring(p)
 		case r.GetLost() && started(p):
-			s.doc.Placements.Edit(p, func(p *pb.Placement) { absorb(p, r); forgetOrigin(p) })
-		case r.Report != nil && !s.forming(program):
-			s.doc.Placements.Edit(s.noteLosses(p, r), func(p *pb.Placement) { absorb(p, r) })
+			s.loseDirectory(s.observe(p))
+		case !s.forming(program):
+			s.observe(p)
 		}
 	}
 	s.tendGroup(program)
 	if ranks := s.doc.Replicas(fleet.ProgramID(program)); len(ranks) > 0 && len(ranks) == int(program.GetReplicas()) && !slices.ContainsFunc(ranks, fleet.Retired) {
 		s.form(program, ranks, func(string) bool { return true })
 	}
-}
-
-// forgetOrigin has a rank whose directory or snapshot is gone start from whatever else there is.
-func forgetOrigin(p *pb.Placement) {
-	p.Snapshots = slices.DeleteFunc(p.Snapshots, func(o *pb.Snapshot) bool { return o.GetManifest() == p.GetDirectory().GetFromManifest() })
-	p.Directory.Established = false
 }
 
 func (s *State) rendezvous(p *pb.Placement) *pb.Rendezvous {

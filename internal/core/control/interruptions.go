@@ -37,14 +37,14 @@ func (s *State) noteLosses(p *pb.Placement, r report) *pb.Placement {
 		p = s.addInterruption(p, i)
 	}
 	if p.GetUnsaved() && r.ended() && r.GetRanFor().AsDuration() > 0 && r.interruption() == nil {
-		p = s.doc.Placements.Edit(p, func(p *pb.Placement) { p.Unsaved = false })
+		p = s.edit(p, func(p *pb.Placement) { p.Unsaved = false })
 	}
 	if why := clip(r.GetSnapshotError()); why != p.GetSnapshotError() {
 		// The cause often has figures in it, which differ each time.
 		if p.GetSnapshotError() == "" {
 			s.emitFor(p, "snapshot-failed", "could not be snapshotted on %s: %s", p.GetMember(), why)
 		}
-		p = s.doc.Placements.Edit(p, func(p *pb.Placement) { p.SnapshotError = why })
+		p = s.edit(p, func(p *pb.Placement) { p.SnapshotError = why })
 	}
 	return p
 }
@@ -63,7 +63,7 @@ func (s *State) addInterruption(p *pb.Placement, i *pb.Interruption) *pb.Placeme
 	for _, name := range i.GetUnfinished()[:min(len(i.GetUnfinished()), maxNamedFiles)] {
 		kept.Unfinished = append(kept.Unfinished, clipTo(name, maxFileName))
 	}
-	p = s.doc.Placements.Edit(p, func(p *pb.Placement) {
+	p = s.edit(p, func(p *pb.Placement) {
 		p.Interruptions = append(p.Interruptions[max(len(p.Interruptions)+1-keptInterruptions, 0):], kept)
 		if p.Unsaved = true; i.GetHow() == pb.How_HOW_FRESH {
 			p.Snapshots = nil
@@ -73,23 +73,26 @@ func (s *State) addInterruption(p *pb.Placement, i *pb.Interruption) *pb.Placeme
 	return p
 }
 
-// noteLost is for a placement that is given up with its member.
+// noteLost is for a placement that is given up with its member. What ran after its latest snapshot is refunded, and
+// told to the user of a subtask that will run again.
 func (s *State) noteLost(p *pb.Placement) *pb.Placement {
-	s.refundLoss(p)
-	if fleet.Resting(p) && latestSnapshot(p).GetAttempt() == p.GetAttempt() || s.doc.Task(p) == nil {
+	member, snapshot, subtask, can := p.GetMember(), latestSnapshot(p), s.doc.Task(p) != nil, s.doc.Mobility(p)
+	unsaved, silence := s.ranFor(p), s.silence(member)
+	sinceSnapshot := s.now.Wall.Sub(snapshot.GetTakenAt().AsTime())
+	if subtask || can.Carries {
+		s.bill(p, -max(min(unsaved, sinceSnapshot)-max(silence-s.doc.Settings().Replace, 0), 0))
+	}
+	if !subtask || fleet.MobilityOf(s.doc.Spec(p)).Once || fleet.Resting(p) && snapshot.GetAttempt() == p.GetAttempt() {
 		return p
 	}
-	ran := max(s.ranFor(p)-s.silence(p.GetMember()), 0)
-	i := &pb.Interruption{
-		Attempt: p.GetAttempt(), Member: p.GetMember(), How: pb.How_HOW_FRESH, Cause: pb.Interruption_CAUSE_MEMBER_LOST,
+	how, lost := pb.How_HOW_FRESH, p.GetRanFor().AsDuration()+max(unsaved-silence, 0)
+	if snapshot != nil && can.Carries {
+		how, lost = pb.How_HOW_STATE, min(lost, max(sinceSnapshot-silence, 0))
 	}
-	lost := p.GetRanFor().AsDuration() + ran
-	if snapshot := latestSnapshot(p); snapshot != nil && fleet.Carries(s.doc.Mode(p)) {
-		since := s.now.Wall.Sub(snapshot.GetTakenAt().AsTime()) - s.silence(p.GetMember())
-		i.How, lost = pb.How_HOW_STATE, min(lost, max(since, 0))
-	}
-	i.Lost = durationpb.New(lost)
-	return s.addInterruption(p, i)
+	return s.addInterruption(p, &pb.Interruption{
+		Attempt: p.GetAttempt(), Member: member, How: how, Cause: pb.Interruption_CAUSE_MEMBER_LOST,
+		Lost: durationpb.New(lost),
+	})
 }
 
 // noteHow says in a move that is being edited what one of its legs carries on from. A unit's move gives the worst.

@@ -2,7 +2,6 @@ package control
 
 import (
 	"fmt"
-	"slices"
 	"time"
 
 	"github.com/sublet/sublet/internal/core/fleet"
@@ -26,7 +25,7 @@ func (s *State) patience(member string, placements []*pb.Placement) time.Duratio
 	settings := s.doc.Settings()
 	wait := settings.Replace
 	for _, p := range placements {
-		if s.doc.Mode(p) != pb.Migrate_MIGRATE_FRESH || s.blackout {
+		if s.doc.Mobility(p).KeepsFiles || s.blackout {
 			wait = max(wait, settings.LostAfter)
 		}
 		wait = max(wait, s.leaseRunsOut(member, p))
@@ -57,11 +56,7 @@ func (s *State) manySilent() bool {
 // Until both hold the unit stays assigned, and simply carries on if its member returns.
 func (s *State) recoverLost(unit fleet.Unit) {
 	member := unit.Head().GetMember()
-	if s.doc.Rooted(unit) != "" && s.isMember(member) {
-		return
-	}
-	s.revisit(unit.Head())
-	if unit.Moving() || s.silence(member) < s.patience(member, unit) {
+	if s.doc.Rooted(unit) != "" && s.isMember(member) || !s.overdue(unit) {
 		return
 	}
 	best, ok := s.choices(unit).Best()
@@ -69,25 +64,9 @@ func (s *State) recoverLost(unit fleet.Unit) {
 		return
 	}
 	for _, p := range unit {
-		s.refundLoss(p)
 		reason := fmt.Sprintf("placed anew on %s after %s was silent for %s; %s", best.Member, member, units.Seconds(s.silence(member)), s.origin(p))
-		s.emitFor(s.relocate(p, best.Member, reason), "replaced", "is %s", reason)
+		s.emitFor(s.placeOn(s.noteLost(p), best.Member, nil, reason), "replaced", "is %s", reason)
 	}
-}
-
-// reseed starts over on the same member, after it found the directory or its stored origin gone.
-func (s *State) reseed(p *pb.Placement) *pb.Placement {
-	broken := p.GetDirectory().GetFromManifest()
-	p = s.doc.Placements.Edit(p, func(p *pb.Placement) {
-		p.Snapshots = slices.DeleteFunc(p.Snapshots, func(o *pb.Snapshot) bool { return o.GetManifest() == broken })
-	})
-	if !p.GetDirectory().GetEstablished() {
-		s.release(p.GetMember(), p.GetDirectory())
-	}
-	reason := fmt.Sprintf("given a new directory on %s, as it %s; %s", p.GetMember(), p.GetLastExit(), s.origin(p))
-	p = s.relocate(p, p.GetMember(), reason)
-	s.emitFor(p, "replaced", "is %s", reason)
-	return p
 }
 
 // origin says what a placement would resume from without its directory.
@@ -98,7 +77,7 @@ func (s *State) origin(p *pb.Placement) string {
 		start = "it starts from its shipped code"
 	}
 	switch {
-	case !fleet.Carries(spec.GetMigrate()):
+	case !fleet.MobilityOf(spec).Carries:
 		return start
 	case snapshot == nil:
 		return "there is no snapshot, so " + start

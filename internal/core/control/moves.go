@@ -89,13 +89,13 @@ func (s *State) startMove(unit fleet.Unit, to string, cause pb.MoveCause, why, a
 		if l.Target.Name += id; dealt != nil {
 			l.SourceGpus, l.TargetGpus = p.GetGpus(), dealt[i]
 		}
-		if fleet.Carries(s.doc.Mode(p)) {
+		if s.doc.Mobility(p).Carries {
 			l.Target.FromManifest, l.Target.Shipped = "", p.GetDirectory().GetShipped()
 			l.Target.FromHolder = &pb.Holder{Member: p.GetMember(), Directory: p.GetDirectory().GetName()}
 			l.DiskBytes = s.view.Carried(p)
 		}
 		move.Legs = append(move.Legs, l)
-		s.doc.Placements.Edit(p, func(p *pb.Placement) { p.Move = id })
+		s.join(p, id)
 	}
 	s.markStep(move, pb.MoveStep_MOVE_STEP_WARM)
 	s.doc.Moves.Put(move)
@@ -221,16 +221,8 @@ func (s *State) beginSwitch(move *pb.Move, ls legs) {
 	move = s.doc.Moves.Edit(move, func(m *pb.Move) {
 		s.markStep(m, pb.MoveStep_MOVE_STEP_SWITCH)
 		for i, l := range ls {
-			if l.placement.GetState() != pb.PlacementState_PLACEMENT_STATE_STOPPED {
-				s.refundStop(l.placement, l.source)
-			}
 			noteHow(m, l)
-			p := s.doc.Placements.Edit(s.noteLosses(l.placement, l.source), func(p *pb.Placement) {
-				absorbProcess(p, l.source)
-				if absorbDirectory(p, l.source); s.doc.Task(p) != nil && p.GetState() != pb.PlacementState_PLACEMENT_STATE_STOPPED {
-					addRunTime(p, l.source)
-				}
-			})
+			p := s.depart(l.placement, l.source)
 			if m.Legs[i].Source = p.GetDirectory(); l.carries() {
 				m.Legs[i].Target.Shipped, m.Legs[i].Target.SetUpFor = p.GetDirectory().GetShipped(), l.source.GetSetUpFor()
 			}
@@ -242,9 +234,7 @@ func (s *State) beginSwitch(move *pb.Move, ls legs) {
 			} else if l.source.GetKilled() {
 				m.Outcome = s.doc.Label(p) + " " + l.source.killedNote()
 			}
-			s.restart(s.doc.Placements.Edit(p, func(p *pb.Placement) {
-				p.Member, p.Directory, p.Spec, p.Gpus, p.EarlierGrace = m.GetTo(), m.Legs[i].GetTarget(), l.GetTargetSpec(), l.GetTargetGpus(), nil
-			}))
+			s.switchTo(p, m.GetTo(), m.Legs[i])
 		}
 	})
 	s.emitMove(move, "switching", "", "has stopped its guests, and starts them on %s", move.GetTo())

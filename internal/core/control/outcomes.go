@@ -79,7 +79,7 @@ func (s *State) tryElsewhere(t *pb.Task, p *pb.Placement, r report) {
 			s.emitFor(p, "requeued", "on %s %s; other members are tried", member, detail)
 		}
 	}
-	s.takeBack(t, s.doc.Placements.Edit(p, func(p *pb.Placement) { p.LastExit = detail }))
+	s.takeBack(t, s.noteExit(p, detail))
 }
 
 // takeBack parts a subtask from a member on which it never began. If it was forced off, as for want of disk, it
@@ -91,7 +91,7 @@ func (s *State) takeBack(t *pb.Task, p *pb.Placement) {
 	if forcedOff && t.GetRunner() == nil && !t.GetWork().GetLockstep() {
 		if best, ok := s.unreserved(t, unit).Best(); ok {
 			reason := fmt.Sprintf("placed on %s, as %s", best.Member, cmp.Or(p.GetParked(), "it could not start on "+p.GetMember()))
-			s.emitRoutine(s.relocate(p, best.Member, reason), "replaced", "is %s", reason)
+			s.emitRoutine(s.placeOn(p, best.Member, nil, reason), "replaced", "is %s", reason)
 			return
 		}
 	}
@@ -125,7 +125,10 @@ func (s *State) conclude(t *pb.Task, p *pb.Placement, outcome *pb.Outcome, detai
 	}
 	// A directory that may hold the only copy of some files is left to be kept for a day.
 	onlyCopy := outcome.GetUnstored() || outcome.GetSpared() || outcome.GetUnstarted() && p.GetDirectory().GetEstablished()
-	s.drop(p, !onlyCopy || t.GetRunner() != nil && p.GetMember() != "")
+	if !onlyCopy || t.GetRunner() != nil && p.GetMember() != "" {
+		s.release(p.GetMember(), p.GetDirectory())
+	}
+	s.drop(p)
 	switch {
 	case t.GetStage() == fleet.WorkStage:
 		s.record(t, p, to, outcome, detail)

@@ -22,7 +22,7 @@ func (s *State) noteParking(unit fleet.Unit) fleet.Unit {
 			continue
 		}
 		s.charge(p)
-		switch unit[i] = s.doc.Placements.Edit(p, func(p *pb.Placement) { p.Parked = why }); {
+		switch unit[i] = s.edit(p, func(p *pb.Placement) { p.Parked = why }); {
 		case why == "" && p.GetHalt() == pb.Halt_HALT_UNSPECIFIED && !r.ended():
 			s.emitRoutine(p, "unparked", "carries on where it is, on %s", p.GetMember())
 		case p.GetParked() == "" && r.GetPhase() == pb.Phase_PHASE_ALIVE:
@@ -65,11 +65,12 @@ func (s *State) ousted(unit fleet.Unit) string {
 	return ""
 }
 
-// stopsForOwner reports whether a unit with nowhere to go should stop. One that might not save loses nothing by staying parked.
+// stopsForOwner reports whether a unit with nowhere to go should stop. One that might not save loses nothing by
+// staying parked.
 func (s *State) stopsForOwner(unit fleet.Unit) bool {
 	return !slices.ContainsFunc(unit, func(p *pb.Placement) bool {
-		r, batch := s.reportOf(p), s.doc.Spec(p).GetBatch()
-		return r.GetPhase() == pb.Phase_PHASE_ALIVE && (r.GetYield().GetStuck() || !fleet.Carries(s.doc.Mode(p)) || batch != nil && !batch.GetSaves())
+		r, can := s.reportOf(p), s.doc.Mobility(p)
+		return r.GetPhase() == pb.Phase_PHASE_ALIVE && (r.GetYield().GetStuck() || !can.Carries || !can.Saves)
 	})
 }
 

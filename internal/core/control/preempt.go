@@ -32,7 +32,7 @@ func (s *State) yields(p *pb.Placement, waiting *pb.Task) bool {
 	switch standing := s.standingOf(t); {
 	case stopping(p):
 		return true
-	case t.GetId() == waiting.GetId() || !fleet.Resumable(s.doc.Spec(p)) && !fleet.Idle(t) || t.GetStage() == fleet.RevertStage || s.forming(t.GetWork()):
+	case t.GetId() == waiting.GetId() || !fleet.MobilityOf(s.doc.Spec(p)).Resumable && !fleet.Idle(t) || t.GetStage() == fleet.RevertStage || s.forming(t.GetWork()):
 		return false
 	case slices.Contains(p.GetFillsFor(), waiting.GetId()):
 		return true
@@ -49,7 +49,7 @@ func (s *State) loss(p *pb.Placement) float64 {
 		return 0
 	case fleet.Idle(s.doc.Task(p)):
 		return 1
-	case spec.GetBatch().GetSaves():
+	case fleet.MobilityOf(spec).Saves:
 		lost = 0
 	}
 	usage, needs := s.doc.Settings().Usage, spec.GetNeeds()
@@ -109,6 +109,6 @@ func (s *State) stopFor(p *pb.Placement, waiting *pb.Task) {
 	if slices.Contains(p.GetFillsFor(), waiting.GetId()) {
 		why = "since it filled in ahead of a task that can now start"
 	}
-	p = s.doc.Placements.Edit(s.halt(p, pb.Halt_HALT_QUEUED), func(p *pb.Placement) { p.LastExit = wasPreempted + why })
+	p = s.noteExit(s.halt(p, pb.Halt_HALT_QUEUED), wasPreempted+why)
 	s.emitRoutine(p, "preempted", "stops on %s %s; its directory is kept", p.GetMember(), why)
 }

@@ -39,8 +39,8 @@ func noteMisfit(p *pb.Placement, member string, r report) {
 // staysPut reports whether a unit has a process that could not be dumped, and would rather run on than be restarted.
 func (s *State) staysPut(unit fleet.Unit) bool {
 	return slices.ContainsFunc(unit, func(p *pb.Placement) bool {
-		spec := s.doc.Spec(p)
-		return spec.GetMigrate() == pb.Migrate_MIGRATE_PROCESS && spec.GetFallback() != pb.Fallback_FALLBACK_RESTART && p.GetProcess().GetTrouble() != ""
+		can := fleet.MobilityOf(s.doc.Spec(p))
+		return can.Live && !can.FallsBack && p.GetProcess().GetTrouble() != ""
 	})
 }
 
@@ -48,23 +48,15 @@ func (s *State) staysPut(unit fleet.Unit) bool {
 // With the fallback to restart, the work is taken to have more in its directory.
 func (s *State) lostProcess(p *pb.Placement, r report) bool {
 	return r.GetProcess() != nil && !r.GetProcess().GetImaged() && r.GetYield() == nil && p.GetMove() == "" &&
-		latestSnapshot(p).GetImage() != "" && s.doc.Spec(p).GetFallback() != pb.Fallback_FALLBACK_RESTART
-}
-
-// rollBack leaves the directory to be kept for a day.
-func (s *State) rollBack(p *pb.Placement) *pb.Placement {
-	reason := fmt.Sprintf("given a new directory on %s, as its process %s; %s", p.GetMember(), p.GetLastExit(), s.origin(p))
-	p = s.relocate(p, p.GetMember(), reason)
-	s.emitFor(p, "replaced", "is %s", reason)
-	return p
+		latestSnapshot(p).GetImage() != "" && !fleet.MobilityOf(s.doc.Spec(p)).FallsBack
 }
 
 func (s *State) processNotes(p *pb.Placement) []string {
-	trouble, spec := p.GetProcess().GetTrouble(), s.doc.Spec(p)
+	trouble, can := p.GetProcess().GetTrouble(), fleet.MobilityOf(s.doc.Spec(p))
 	switch {
-	case trouble == "" || spec.GetMigrate() != pb.Migrate_MIGRATE_PROCESS:
+	case trouble == "" || !can.Live:
 		return nil
-	case spec.GetFallback() == pb.Fallback_FALLBACK_RESTART:
+	case can.FallsBack:
 		return []string{fmt.Sprintf("%s falls back on its directory: last time %s", s.doc.Label(p), trouble)}
 	}
 	return []string{fmt.Sprintf("%s cannot leave its member, and gets no snapshots: last time %s; with the fallback restart it would start anew from its directory", s.doc.Label(p), trouble)}

@@ -54,7 +54,7 @@ func (s *State) scale(program *pb.Program) {
 		// A retired replica keeps its index until it has stopped, so its successor never runs beside it.
 		for index := range program.GetReplicas() {
 			if s.doc.Placements.Get(fleet.ReplicaID(id, index)) == nil && s.room() {
-				s.doc.Placements.Put(newReplica(program, index))
+				s.add(newReplica(program, index))
 			}
 		}
 	}
@@ -82,9 +82,7 @@ func (s *State) cover(program *pb.Program, covered fleet.Set) {
 		for s.doc.Placements.Get(fleet.ReplicaID(id, index)) != nil {
 			index++
 		}
-		replica := newReplica(program, index)
-		s.doc.Placements.Put(replica)
-		s.settle(replica, member.GetName(), "it runs everywhere")
+		s.settle(newReplica(program, index), member.GetName(), "it runs everywhere")
 	}
 }
 
@@ -96,17 +94,17 @@ func (s *State) rollOut(program *pb.Program) {
 		switch {
 		case p.GetSpec() == program.GetSpec() || fleet.Retired(p) || !s.room():
 		case p.GetMember() == "":
-			s.doc.Placements.Edit(p, func(p *pb.Placement) { p.Spec = program.GetSpec() })
+			s.update(p)
 		case p.GetMove() != "" || !s.doc.Up(p.GetMember()) || s.view.Misfit(s.doc.UnitOf(p)) != nil:
 			s.revisit(p)
 		case p.GetState() == pb.PlacementState_PLACEMENT_STATE_RUNNING:
 			running = append(running, p)
 		default:
-			s.update(p, program)
+			s.rollTo(p)
 		}
 	}
 	if len(running) > 0 && s.room() && s.unproved(program) == nil {
-		s.update(running[0], program)
+		s.rollTo(running[0])
 	}
 }
 
@@ -121,15 +119,8 @@ func (s *State) unproved(program *pb.Program) *pb.Placement {
 	return nil
 }
 
-func (s *State) update(p *pb.Placement, program *pb.Program) {
-	old := s.doc.Spec(p)
-	p = s.doc.Placements.Edit(p, func(p *pb.Placement) {
-		if grace := old.GetStop().GetGrace(); old.GetExclusive() && grace.AsDuration() >= p.GetEarlierGrace().AsDuration() {
-			p.EarlierGrace = grace
-		}
-		p.Spec, p.Failures = program.GetSpec(), 0
-	})
-	if p.GetHalt() == pb.Halt_HALT_UNSPECIFIED {
+func (s *State) rollTo(p *pb.Placement) {
+	if p = s.update(p); p.GetHalt() == pb.Halt_HALT_UNSPECIFIED {
 		s.emitFor(s.restart(p), "updated", "restarts on %s with its new spec", p.GetMember())
 	}
 }

@@ -2,7 +2,6 @@ package control
 
 import (
 	"fmt"
-	"slices"
 
 	"github.com/sublet/sublet/internal/core/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
@@ -28,16 +27,13 @@ func (s *State) tendRank(t *pb.Task, p *pb.Placement, r report) bool {
 	work, outcome, over := t.GetWork(), r.GetOutcome(), len(t.GetSubtasks().GetSucceed()) > 0
 	switch {
 	case p.GetMember() == "" && over && fleet.In(t.GetSubtasks(), fleet.SubPending).Has(p.GetIndex()) && !work.GetDeleting():
-		s.conclude(s.shift(t, fleet.One(p.GetIndex()), fleet.SubPending, fleet.SubRunning), p, &pb.Outcome{ExitCode: exitFailure, Unstored: true}, "was waiting"+notWhole)
+		s.conclude(s.shift(t, fleet.One(p.GetIndex()), fleet.SubPending, fleet.SubRunning), p, unstored(exitFailure), "was waiting"+notWhole)
 		return true
 	case p.GetMember() == "" || fleet.Retired(p) || halting(t) || p.GetHalt() == pb.Halt_HALT_CANCELLED || p.GetHalt() == pb.Halt_HALT_PAUSED:
 		return false
 	case s.forming(work):
 		return true
-	case !s.doc.Up(p.GetMember()):
-		s.rankLost(t, p, over)
-		return true
-	case !r.ended() || outcome.GetSucceeded() || outcome.GetUnstarted() && started(p):
+	case !s.doc.Up(p.GetMember()) || !r.ended() || outcome.GetSucceeded() || outcome.GetUnstarted() && started(p):
 		return false
 	case over:
 		s.conclude(t, p, &pb.Outcome{ExitCode: max(outcome.GetExitCode(), exitFailure), Exited: outcome.GetExited(), Output: outcome.GetOutput(), Unstored: outcome == nil},
@@ -45,7 +41,7 @@ func (s *State) tendRank(t *pb.Task, p *pb.Placement, r report) bool {
 		return true
 	case !started(p):
 		// Ranks crash when their peers stop, which is no failure of theirs.
-		s.watch(t, s.observeSubtask(p, r))
+		s.watch(t, s.observe(p))
 		return true
 	}
 	why := fmt.Sprintf("rank %d on %s %s", p.GetIndex(), p.GetMember(), clip(r.GetDetail()))
@@ -59,14 +55,12 @@ func (s *State) tendRank(t *pb.Task, p *pb.Placement, r report) bool {
 		case p.GetFailures() >= t.GetRetries():
 			return false
 		default:
-			p = s.doc.Placements.Edit(p, func(p *pb.Placement) { p.Failures++ })
-			s.restartAt[fleet.TaskID(t)] = s.now.Elapsed + doubling(p.GetFailures(), firstBackOff, maxBackOff)
+			p = s.spendRetry(p, false)
+			s.backoff.Reset(fleet.TaskID(t), restartDelay(p.GetFailures()))
 		}
 	}
-	if r.GetLost() {
-		if p = s.doc.Placements.Edit(p, func(p *pb.Placement) { forgetOrigin(p); p.Reseeds++ }); p.GetReseeds() > maxReseeds {
-			return false
-		}
+	if r.GetLost() && s.loseDirectory(p).GetReseeds() > maxReseeds {
+		return false
 	}
 	s.disband(work, why, "")
 	return true
@@ -74,10 +68,7 @@ func (s *State) tendRank(t *pb.Task, p *pb.Placement, r report) bool {
 
 // excuse says what else may have made a rank fail. That is known only once every other rank's member has been heard from since, or is down.
 func (s *State) excuse(t *pb.Task, failed *pb.Placement) (why string, known bool) {
-	id := fleet.PlacementID(failed)
-	if _, timing := s.restartAt[id]; !timing {
-		s.restartAt[id] = s.now.Elapsed
-	}
+	sinceFailure := -s.backoff.Start(fleet.PlacementID(failed), 0)
 	known = true
 	for _, p := range s.ranks(t.GetWork()) {
 		switch r := s.reportOf(p); {
@@ -86,28 +77,9 @@ func (s *State) excuse(t *pb.Task, failed *pb.Placement) (why string, known bool
 			return p.GetMember() + " is down", true
 		case r.GetYield() != nil || r.GetInterrupted():
 			return fmt.Sprintf("rank %d was interrupted on %s", p.GetIndex(), p.GetMember()), true
-		case s.contact(p.GetMember()).heardAt <= s.restartAt[id]:
+		case s.silence(p.GetMember()) >= sinceFailure:
 			known = false
 		}
 	}
 	return "", known
-}
-
-// rankLost queues the whole group again once a member has been away for too long, or its group has been told to leave it.
-func (s *State) rankLost(t *pb.Task, p *pb.Placement, over bool) {
-	member := p.GetMember()
-	s.revisit(p)
-	leaving := slices.Contains(s.groupOf(t.GetWork()).GetGivenUp(), member) && s.silence(member) >= s.leaseRunsOut(member, p)
-	if !leaving && s.silence(member) < s.subtaskPatience(p) {
-		return
-	}
-	if over {
-		s.conclude(t, p, &pb.Outcome{ExitCode: exitFailure, Unstored: true}, "was lost after another rank had ended")
-		return
-	}
-	// Until there is somewhere else to go it keeps its directory, in case its member returns.
-	if _, ok := s.choices(fleet.Unit{p}).Best(); ok || !s.isMember(member) {
-		s.disband(t.GetWork(), member+" was lost", "")
-		s.requeue(t, s.noteLost(p))
-	}
 }

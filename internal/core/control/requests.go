@@ -64,7 +64,7 @@ func (s *State) request(caller string, req *pb.TaskRequest) (*pb.WriteReply, err
 	case fleet.Cancel:
 		t = s.turn(s.doc.Tasks.Edit(t, func(t *pb.Task) { t.Error = cancellation(caller, t.GetError()) }), cause, caller, "is cancelled")
 	case fleet.Pause:
-		if running := fleet.In(fleet.Current(t), fleet.SubRunning).Len(); running > 0 && !fleet.Resumable(s.doc.Specs.Get(t.GetWork().GetSpec())) {
+		if running := fleet.In(fleet.Current(t), fleet.SubRunning).Len(); running > 0 && !fleet.MobilityOf(s.doc.Specs.Get(t.GetWork().GetSpec())).Resumable {
 			note = fmt.Sprintf("(it is not idempotent and names no migrate: state, so its %s will run to the end first)", units.Count(running, "running subtask"))
 		}
 		t = s.turn(t, cause, caller, "is pausing")

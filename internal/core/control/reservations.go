@@ -215,7 +215,7 @@ func (s *State) harmless(h *hold, spec *pb.Spec) bool {
 		return true
 	}
 	gone := s.leavers(h.member.GetName(), h.task).Gone(func(l sched.Leaver) bool { return l.By <= h.by && (h.by != sched.Unknown || l.Likely <= h.likely) })
-	return (h.by != sched.Unknown || !fleet.Resumable(spec)) && s.view.Spares(h.demand, h.member, gone, spec.GetNeeds())
+	return (h.by != sched.Unknown || !fleet.MobilityOf(spec).Resumable) && s.view.Spares(h.demand, h.member, gone, spec.GetNeeds())
 }
 
 // takesFiller lets in work of which it cannot be told whether it will be in the way. If it is, it is stopped.
@@ -231,9 +231,7 @@ func (p *pass) markFillers(id string, indexes []uint32, filling bool) {
 		if h := p.holds[cmp.Or(p.doc.Moves.Get(started.GetMove()).GetTo(), started.GetMember())]; h != nil && filling {
 			fillsFor = append(fillsFor, h.task.GetId())
 		}
-		if !slices.Equal(fillsFor, started.GetFillsFor()) {
-			p.doc.Placements.Edit(started, func(f *pb.Placement) { f.FillsFor = fillsFor })
-		}
+		p.fillFor(started, fillsFor)
 	}
 }
 

@@ -57,14 +57,7 @@ func (s *State) rewind() {
 		}
 		ls := s.legs(move)
 		for _, l := range ls {
-			s.doc.Placements.Edit(l.placement, func(p *pb.Placement) {
-				if p.Move = ""; switched(move) {
-					p.Member, p.Directory, p.Spec, p.Gpus, p.Attempt = move.GetFrom(), l.GetSource(), l.GetSourceSpec(), l.GetSourceGpus(), p.GetAttempt()-1
-				}
-				if move.GetCause() == pb.MoveCause_MOVE_CAUSE_RESUME {
-					p.Halt, p.State = pb.Halt_HALT_QUEUED, pb.PlacementState_PLACEMENT_STATE_STOPPED
-				}
-			})
+			s.goBack(l.placement, move, l.Leg, report{}, report{}, move.GetCause() == pb.MoveCause_MOVE_CAUSE_RESUME)
 		}
 		s.emitMove(s.end(move, ls, pb.MoveState_MOVE_STATE_REVERTED, "the fleet was restored from a backup taken while it ran"), "reverted", "", "is given up, as the fleet was restored")
 	}
@@ -75,7 +68,7 @@ func (s *State) pauseUnrepeatable() {
 	for _, t := range s.doc.ActiveTasks() {
 		_, pausable := fleet.Next(t, fleet.Pause)
 		more := len(fleet.Current(t).GetPending()) > 0 || int(t.GetStep()) < len(s.doc.Recipe(t).GetSteps())
-		if pausable && more && t.GetRunner() == nil && s.doc.Specs.Get(t.GetWork().GetSpec()).GetBatch().GetOnce() && s.room() {
+		if pausable && more && t.GetRunner() == nil && fleet.MobilityOf(s.doc.Specs.Get(t.GetWork().GetSpec())).Once && s.room() {
 			s.turn(t, fleet.Pause, "", "is pausing: it is not idempotent, and may have got further than the backup shows")
 		}
 	}
@@ -140,11 +133,7 @@ func (s *State) adopt(member string, h *pb.Holding) bool {
 	if t != nil && !s.adoptSubtask(t, uint32(index)) {
 		return false
 	}
-	p = proto.CloneOf(cmp.Or(p, newReplica(work, uint32(index))))
-	p.Member, p.Directory = member, &pb.Directory{Name: h.GetDirectory(), Established: true, Shipped: s.doc.Spec(p).GetShip()}
-	s.begin(p, h.GetGpus())
-	p.Attempt, p.Reason = h.GetAttempt(), "it was found on "+member+" when the fleet was restored"
-	s.doc.Placements.Put(p)
+	p = s.follow(cmp.Or(p, newReplica(work, uint32(index))), member, h)
 	s.emitRoutine(p, "adopted", "is adopted on %s (attempt %d)", member, p.GetAttempt())
 	return true
 }

@@ -10,42 +10,35 @@ import (
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
-// keptFailedOn bounds the members that a subtask remembers having failed on.
-const keptFailedOn = 8
-
 // retry starts a failed subtask again after a back-off, with the files that it has left. The fault may be its member's,
 // so it goes to another if one can take it.
 func (s *State) retry(t *pb.Task, p *pb.Placement, r report) {
-	id, wait := fleet.PlacementID(p), doubling(p.GetFailures()+1, firstBackOff, maxBackOff)
+	member, wait := p.GetMember(), restartDelay(p.GetFailures()+1)
 	if p.GetState() != pb.PlacementState_PLACEMENT_STATE_RESTARTING {
-		s.charge(p)
-		p = s.doc.Placements.Edit(p, func(p *pb.Placement) {
-			absorbDirectory(p, r)
-			p.State, p.LastExit, p.Ports = pb.PlacementState_PLACEMENT_STATE_RESTARTING, clip(r.GetDetail()), nil
-			p.FailedOn = append(p.FailedOn, p.GetMember())
-			p.FailedOn = p.FailedOn[max(0, len(p.FailedOn)-keptFailedOn):]
-		})
+		p = s.fail(p, r)
 		s.emitRoutine(p, "ended", "on %s %s; retry %d of %d is in %s",
-			p.GetMember(), p.GetLastExit(), p.GetFailures()+1, s.retriesOf(t), units.Duration(wait))
+			member, p.GetLastExit(), p.GetFailures()+1, s.retriesOf(t), units.Duration(wait))
 	}
-	if _, timing := s.restartAt[id]; !timing {
-		s.restartAt[id] = s.now.Elapsed + wait
+	to, awaited, left := "", "", s.backoff.Start(fleet.PlacementID(p), wait)
+	if left <= 0 {
+		to, awaited = s.retryTarget(t, p)
 	}
-	if s.now.Elapsed < s.restartAt[id] {
+	if left > 0 || awaited != "" && -left < s.doc.Settings().PreferFor {
 		s.revisit(p)
 		return
 	}
-	to, awaited := s.retryTarget(t, p)
-	if awaited != "" && s.now.Elapsed < s.restartAt[id]+s.doc.Settings().PreferFor {
-		s.revisit(p)
-		return
-	}
-	p = s.doc.Placements.Edit(p, func(p *pb.Placement) { p.Failures, p.RanFor = p.GetFailures()+1, nil })
-	switch fresh := s.doc.Mode(p) == pb.Migrate_MIGRATE_FRESH; {
+	switch spent := s.spendRetry(p, to != ""); {
 	case to != "":
-		s.retryOn(t, p, to, r.GetOutcome())
-	case fresh:
-		s.release(p.GetMember(), p.GetDirectory())
+		// Its files are handed on as by `sublet retry`, in its result.
+		if t.GetStage() == fleet.WorkStage {
+			s.record(t, p, fleet.SubRunning, r.GetOutcome(), p.GetLastExit())
+		}
+		s.release(member, p.GetDirectory())
+		s.stir()
+		why := fmt.Sprintf("placed on %s for retry %d: on %s it %s", to, spent.GetFailures(), member, p.GetLastExit())
+		s.emitRoutine(s.placeOn(p, to, nil, why), "placed", "%s", why)
+	case !s.doc.Mobility(p).KeepsFiles:
+		s.release(member, p.GetDirectory())
 		s.requeue(t, p)
 	default:
 		s.restart(p)
@@ -56,8 +49,8 @@ func (s *State) retry(t *pb.Task, p *pb.Placement, r report) {
 func (s *State) retryTarget(t *pb.Task, p *pb.Placement) (to, awaited string) {
 	// Files that are not in the store can be found only where they are.
 	unit, outcome := fleet.Unit{p}, s.reportOf(p).GetOutcome()
-	unstored := t.GetStage() != fleet.WorkStage || outcome.GetUnstored() || outcome.GetSpared() || outcome.GetUnstarted()
-	if s.doc.Rooted(unit) != "" || unstored && s.doc.Mode(p) != pb.Migrate_MIGRATE_FRESH {
+	onlyThere := t.GetStage() != fleet.WorkStage || outcome.GetUnstored() || outcome.GetSpared() || outcome.GetUnstarted()
+	if s.doc.Rooted(unit) != "" || onlyThere && s.doc.Mobility(p).KeepsFiles {
 		return "", ""
 	}
 	choices := s.unreserved(t, unit)
@@ -86,19 +79,6 @@ func (s *State) unreserved(t *pb.Task, unit fleet.Unit) sched.Ranking {
 	})
 }
 
-// retryOn hands a failed subtask's files on as `sublet retry` does, by its result.
-func (s *State) retryOn(t *pb.Task, p *pb.Placement, member string, outcome *pb.Outcome) {
-	if t.GetStage() == fleet.WorkStage {
-		s.record(t, p, fleet.SubRunning, outcome, p.GetLastExit())
-	}
-	s.release(p.GetMember(), p.GetDirectory())
-	s.stir()
-	reason := fmt.Sprintf("placed on %s for retry %d: on %s it %s", member, p.GetFailures(), p.GetMember(), p.GetLastExit())
-	// Its snapshots are older than what it left at its end.
-	p = s.doc.Placements.Edit(p, func(p *pb.Placement) { p.Snapshots = nil })
-	s.emitRoutine(s.relocate(p, member, reason), "placed", "%s", reason)
-}
-
 // failedOn lists the members that a waiting subtask would rather not go back to.
 func (s *State) failedOn(t *pb.Task, p *pb.Placement) []string {
 	if len(p.GetFailedOn()) == 0 && t.GetRetried() > 0 && t.GetStage() == fleet.WorkStage {
@@ -111,16 +91,16 @@ func (s *State) failedOn(t *pb.Task, p *pb.Placement) []string {
 
 // explainRetry covers a retry whose back-off is over, and that holds out for another member.
 func (s *State) explainRetry(t *pb.Task, p *pb.Placement) (now, change string) {
-	due, timing := s.restartAt[fleet.PlacementID(p)]
+	wait, timing := s.backoff.Left(fleet.PlacementID(p))
 	failed := p.GetState() == pb.PlacementState_PLACEMENT_STATE_RESTARTING
-	if !failed || !timing || s.now.Elapsed < due || t.GetWork().GetLockstep() {
+	if !failed || !timing || wait > 0 || t.GetWork().GetLockstep() {
 		return "", ""
 	}
 	_, awaited := s.retryTarget(t, p)
 	if awaited == "" {
 		return "", ""
 	}
-	left := units.Seconds(due + s.doc.Settings().PreferFor - s.now.Elapsed)
+	left := units.Seconds(wait + s.doc.Settings().PreferFor)
 	return fmt.Sprintf("it %s, and waits for room on another member for its retry", p.GetLastExit()),
 		fmt.Sprintf("room on %s; or in %s it is tried where it has already failed", awaited, left)
 }

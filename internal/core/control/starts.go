@@ -5,8 +5,6 @@ import (
 	"iter"
 	"slices"
 
-	"google.golang.org/protobuf/proto"
-
 	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/core/sched"
 	"github.com/sublet/sublet/internal/histogram"
@@ -121,7 +119,11 @@ func (s *State) startEach(t *pb.Task, most int, admit func(string) bool) (starte
 		if choice.Member == "" {
 			return started, false
 		}
-		s.placeSubtask(t, p, choice)
+		if p.GetLastExit() != "" && len(t.GetUnfit()) == 0 {
+			choice.Why += "; before, it " + p.GetLastExit() + ", and " + s.origin(p)
+		}
+		p = s.placeOn(p, choice.Member, choice.GPUs, "placed on "+choice.Member+": "+choice.Why)
+		s.emitRoutine(p, "placed", "%s", p.GetReason())
 		started = started.With(fleet.One(index))
 	}
 	return started, fitted
@@ -134,19 +136,6 @@ func (s *State) newSubtask(t *pb.Task, index uint32) *pb.Placement {
 		p.Attempt = max(p.GetAttempt(), s.doc.Result(t, index).GetAttempt())
 	}
 	return p
-}
-
-func (s *State) placeSubtask(t *pb.Task, p *pb.Placement, choice sched.Choice) {
-	if p.GetLastExit() != "" && len(t.GetUnfit()) == 0 {
-		choice.Why += "; before, it " + p.GetLastExit() + ", and " + s.origin(p)
-	}
-	// Most subtasks are placed once and end soon, so the record is made whole and stored once.
-	p = proto.CloneOf(p)
-	p.CpuMillis, _ = s.view.Wanted(p)
-	s.house(p, choice.Member, "placed on "+choice.Member+": "+choice.Why)
-	s.begin(p, choice.GPUs)
-	s.doc.Placements.Put(p)
-	s.emitRoutine(p, "placed", "%s", p.GetReason())
 }
 
 // wake has a resting subtask carry on: where its directory is, or else by a move.

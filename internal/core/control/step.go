@@ -113,10 +113,9 @@ type State struct {
 	rebalancer *sched.Rebalancer
 	contacts   map[string]*contact
 	watches    map[string]*moveWatch
-	restartAt  map[string]time.Duration
+	backoff    *Backoff
 	// gathering holds the members whose assignments are being kept back, and since when.
 	gathering map[string]time.Duration
-	retries   map[string]map[string]retry
 	// unsettled programs, and the placements in revisits, wait for time or for room, so every sweep looks at them. due programs are looked at next.
 	unsettled, revisits, due fleet.Set
 	// tendedAs holds each wide task as it was when all its placements were last looked at.
@@ -161,11 +160,12 @@ type State struct {
 func New(doc *fleet.Document, now Clock) *State {
 	s := &State{
 		doc: doc, view: newView(doc), health: newHealth(), rebalancer: sched.NewRebalancer(),
-		contacts: map[string]*contact{}, watches: map[string]*moveWatch{}, restartAt: map[string]time.Duration{}, gathering: map[string]time.Duration{},
-		retries: map[string]map[string]retry{}, unsettled: fleet.Set{}, revisits: fleet.Set{}, due: fleet.Set{}, tendedAs: map[string]*pb.Task{},
+		contacts: map[string]*contact{}, watches: map[string]*moveWatch{}, gathering: map[string]time.Duration{},
+		unsettled: fleet.Set{}, revisits: fleet.Set{}, due: fleet.Set{}, tendedAs: map[string]*pb.Task{},
 		queueSettings: doc.Settings().Queue, shares: doc.Shares.Get(fleet.SharesID), begins: map[string]time.Time{},
 		unheard: now.Elapsed, meter: newMeter(now.Elapsed), now: now, sweptAt: now.Elapsed, gracedAt: now.Elapsed, waits: histogram.Long(),
 	}
+	s.backoff = &Backoff{&s.now, map[string]time.Duration{}, map[string]map[string]failedTarget{}}
 	s.planner, doc.Head = sched.NewPlanner(s.view), proto.CloneOf(doc.Head)
 	for _, name := range doc.Members.IDs() {
 		s.contact(name)

@@ -2,7 +2,6 @@ package control
 
 import (
 	"cmp"
-	"time"
 
 	"google.golang.org/protobuf/types/known/durationpb"
 
@@ -27,7 +26,7 @@ func (s *State) tendSubtask(t *pb.Task, p *pb.Placement) {
 		s.finishRetiring(p)
 	case p.GetMember() == "":
 		if abandoned {
-			s.conclude(t, p, &pb.Outcome{ExitCode: exitCancelled, Unstored: true}, "was cancelled while it waited")
+			s.conclude(t, p, unstored(exitCancelled), "was cancelled while it waited")
 		}
 	case !s.doc.Up(p.GetMember()):
 		s.subtaskLost(t, p)
@@ -35,7 +34,7 @@ func (s *State) tendSubtask(t *pb.Task, p *pb.Placement) {
 	case r.ended() && p.GetHalt() == pb.Halt_HALT_UNSPECIFIED:
 		s.subtaskInterrupted(t, p, r)
 	default:
-		s.watch(t, s.observeSubtask(p, r))
+		s.watch(t, s.observe(p))
 	}
 }
 
@@ -49,7 +48,7 @@ func (s *State) steer(t *pb.Task, p *pb.Placement) *pb.Placement {
 	case t.GetState() == fleet.Reverting && t.GetStage() != fleet.RevertStage || fleet.StateOf(fleet.Current(t), p.GetIndex()) == fleet.SubCanceled:
 		want = pb.Halt_HALT_CANCELLED
 	case want == pb.Halt_HALT_SPOILT:
-	case pausing && fleet.Resumable(s.doc.Spec(p)):
+	case pausing && fleet.MobilityOf(s.doc.Spec(p)).Resumable:
 		want = pb.Halt_HALT_PAUSED
 	case !pausing && want == pb.Halt_HALT_PAUSED:
 		want = pb.Halt_HALT_QUEUED
@@ -62,35 +61,13 @@ func (s *State) steer(t *pb.Task, p *pb.Placement) *pb.Placement {
 
 // collected reports whether a halt is a subtask's end.
 func (s *State) collected(p *pb.Placement) bool {
-	return p.GetHalt() == pb.Halt_HALT_CANCELLED || p.GetHalt() == pb.Halt_HALT_SPOILT || p.GetHalt() == pb.Halt_HALT_FORCED_OFF && !fleet.Resumable(s.doc.Spec(p))
+	return p.GetHalt() == pb.Halt_HALT_CANCELLED || p.GetHalt() == pb.Halt_HALT_SPOILT || p.GetHalt() == pb.Halt_HALT_FORCED_OFF && !fleet.MobilityOf(s.doc.Spec(p)).Resumable
 }
 
 // addRunTime leaves out what has to be repeated, which must not count against a time limit.
 func addRunTime(p *pb.Placement, r report) {
 	ran := max(r.GetRanFor().AsDuration(), 0) - max(r.interruption().GetLost().AsDuration(), 0)
 	p.RanFor = durationpb.New(max(p.GetRanFor().AsDuration()+ran, 0))
-}
-
-func (s *State) observeSubtask(p *pb.Placement, r report) *pb.Placement {
-	before := p.GetState()
-	// Most subtasks of a large step are over before there is anything else to record.
-	if !r.GetWhole() && !r.GetProved() && !r.stopped() {
-		return p
-	}
-	if r.stopped() && before != pb.PlacementState_PLACEMENT_STATE_STOPPED {
-		s.refundStop(p, r)
-	}
-	p = s.doc.Placements.Edit(p, func(p *pb.Placement) {
-		absorb(p, r)
-		if p.GetState() == pb.PlacementState_PLACEMENT_STATE_STOPPED && before != p.GetState() {
-			addRunTime(p, r)
-		}
-	})
-	if p.GetState() == pb.PlacementState_PLACEMENT_STATE_STOPPED && before != p.GetState() {
-		s.stir()
-		s.emitRoutine(p, "stopped", "has stopped on %s, and its directory is kept%s", p.GetMember(), aside(r.killedNote()))
-	}
-	return p
 }
 
 // watch looks after a subtask that has not come to its end.
@@ -100,7 +77,7 @@ func (s *State) watch(t *pb.Task, p *pb.Placement) {
 		return
 	}
 	if p.GetSpec() != t.GetWork().GetSpec() {
-		p = s.rebook(t, p)
+		p = s.rebook(p)
 	}
 	switch {
 	case stopped && !p.GetDirectory().GetEstablished():
@@ -127,8 +104,8 @@ func (s *State) startOver(t *pb.Task, p *pb.Placement) {
 	case !r.GetBegun():
 		s.takeBack(t, p)
 		return
-	case s.doc.Spec(p).GetBatch().GetOnce():
-		s.conclude(t, p, &pb.Outcome{ExitCode: exitFailure, Unstored: true}, "was stopped before its directory had reached the disk"+notIdempotent)
+	case fleet.MobilityOf(s.doc.Spec(p)).Once:
+		s.conclude(t, p, unstored(exitFailure), "was stopped before its directory had reached the disk"+notIdempotent)
 		return
 	}
 	s.requeue(t, p)
@@ -153,12 +130,12 @@ func (s *State) revoked(p *pb.Placement) bool {
 }
 
 // rebook gives a subtask its modified spec. One that cannot grow where it is stops, and competes for room again.
-func (s *State) rebook(t *pb.Task, p *pb.Placement) *pb.Placement {
+func (s *State) rebook(p *pb.Placement) *pb.Placement {
 	switch {
 	case s.view.Misfit(fleet.Unit{p}) == nil || fleet.Resting(p):
 		s.stir()
-		return s.doc.Placements.Edit(p, func(p *pb.Placement) { p.Spec = t.GetWork().GetSpec() })
-	case p.GetHalt() != pb.Halt_HALT_PAUSED && p.GetHalt() != pb.Halt_HALT_QUEUED && fleet.Resumable(s.doc.Spec(p)):
+		return s.update(p)
+	case p.GetHalt() != pb.Halt_HALT_PAUSED && p.GetHalt() != pb.Halt_HALT_QUEUED && fleet.MobilityOf(s.doc.Spec(p)).Resumable:
 		p = s.halt(p, pb.Halt_HALT_QUEUED)
 		s.emitFor(p, "stopping", "stops, since %s has no room for what it now needs", p.GetMember())
 	default:
@@ -167,94 +144,7 @@ func (s *State) rebook(t *pb.Task, p *pb.Placement) *pb.Placement {
 	return p
 }
 
-// requeue parts a subtask from its member. It keeps its snapshots, and its count of attempts.
-func (s *State) requeue(t *pb.Task, p *pb.Placement) {
-	if fleet.In(fleet.Current(t), fleet.SubRunning).Has(p.GetIndex()) {
-		s.shift(t, fleet.One(p.GetIndex()), fleet.SubRunning, fleet.SubPending)
-	}
-	s.stir()
-	s.doc.Placements.Edit(p, func(p *pb.Placement) {
-		p.Gpus, p.Parked = nil, ""
-		p.Member, p.Directory, p.Ports, p.State, p.Halt = "", nil, nil, pb.PlacementState_PLACEMENT_STATE_PENDING, pb.Halt_HALT_UNSPECIFIED
-	})
-}
-
-// subtaskInterrupted starts again what sublet, or a restart of its machine, has cut short. That spends no retry.
-func (s *State) subtaskInterrupted(t *pb.Task, p *pb.Placement, r report) {
-	s.refundStop(p, r)
-	p = s.doc.Placements.Edit(p, func(p *pb.Placement) {
-		absorbDirectory(p, r)
-		if p.LastExit = clip(r.GetDetail()); r.GetLost() {
-			p.Reseeds++
-		}
-		addRunTime(p, r)
-	})
-	switch once := s.doc.Spec(p).GetBatch().GetOnce(); {
-	case !once && !r.GetLost() && s.lostProcess(p, r):
-		s.rollBack(p)
-	case !r.GetLost() && !once:
-		s.emitFor(s.restart(p), "interrupted", "on %s %s; it starts again there", p.GetMember(), p.GetLastExit())
-	case once || p.GetReseeds() > maxReseeds:
-		s.conclude(t, p, &pb.Outcome{ExitCode: exitFailure}, p.GetLastExit())
-	default:
-		s.reseed(p)
-	}
-}
-
-func (s *State) subtaskLost(t *pb.Task, p *pb.Placement) {
-	member, cancelled := p.GetMember(), p.GetHalt() == pb.Halt_HALT_CANCELLED
-	if fleet.Resting(p) && p.GetHalt() == pb.Halt_HALT_PAUSED && s.isMember(member) {
-		s.watch(t, p)
-		return
-	}
-	// Until it is given up for lost, the service would count on it for the next job.
-	if t.GetRunner() != nil && !t.GetRunner().GetBusy() && !cancelled {
-		s.yield(t, member+" is down", false)
-		t = s.doc.Tasks.Get(fleet.TaskID(t))
-	}
-	s.revisit(p)
-	if s.silence(member) < s.subtaskPatience(p) {
-		return
-	}
-	silent := member + " was silent for " + units.Seconds(s.silence(member))
-	switch {
-	case cancelled:
-		s.conclude(t, p, &pb.Outcome{ExitCode: exitCancelled, Unstored: true}, "was cancelled while "+silent)
-	case s.doc.Spec(p).GetBatch().GetOnce():
-		s.refundLoss(p)
-		s.conclude(t, p, &pb.Outcome{ExitCode: exitFailure, Unstored: true}, "was lost, as "+silent+notIdempotent)
-	default:
-		// Until there is somewhere else to go it stays assigned, and simply carries on if its member returns.
-		if _, ok := s.choices(fleet.Unit{p}).Best(); ok || p.GetHalt() == pb.Halt_HALT_PAUSED || !s.isMember(member) {
-			p = s.noteLost(p)
-			s.emitFor(p, "requeued", "is queued again, as %s; %s", silent, s.origin(p))
-			s.requeue(t, s.doc.Placements.Edit(p, func(p *pb.Placement) { p.LastExit = "was lost, as " + silent }))
-		}
-	}
-}
-
 const notIdempotent = "; it is not idempotent, so it is not run again"
-
-func (s *State) subtaskPatience(p *pb.Placement) time.Duration {
-	if p.GetHalt() == pb.Halt_HALT_CANCELLED {
-		return s.leaseRunsOut(p.GetMember(), p)
-	}
-	return s.patience(p.GetMember(), []*pb.Placement{p})
-}
-
-// drop takes a subtask's placement out of the document.
-func (s *State) drop(p *pb.Placement, release bool) {
-	if release {
-		s.release(p.GetMember(), p.GetDirectory())
-	}
-	s.charge(p)
-	id := fleet.PlacementID(p)
-	delete(s.retries, id)
-	delete(s.view.Stalls, id)
-	delete(s.restartAt, id)
-	s.doc.Placements.Delete(id)
-	s.stir()
-}
 
 // narrowStep is the most subtasks of which every start and success is an event, and every result is kept.
 const narrowStep = 64
@@ -267,3 +157,59 @@ func (s *State) emitRoutine(p *pb.Placement, kind, format string, args ...any) {
 		s.emitFor(p, kind, format, args...)
 	}
 }
+
+// requeue parts a subtask from its member.
+func (s *State) requeue(t *pb.Task, p *pb.Placement) {
+	if fleet.In(fleet.Current(t), fleet.SubRunning).Has(p.GetIndex()) {
+		s.shift(t, fleet.One(p.GetIndex()), fleet.SubRunning, fleet.SubPending)
+	}
+	s.leaveMember(p)
+}
+
+// subtaskInterrupted starts again what sublet, or a restart of its machine, has cut short. That spends no retry.
+func (s *State) subtaskInterrupted(t *pb.Task, p *pb.Placement, r report) {
+	if p = s.interrupt(p, r); fleet.MobilityOf(s.doc.Spec(p)).Once || r.GetLost() && p.GetReseeds() > maxReseeds {
+		s.conclude(t, p, &pb.Outcome{ExitCode: exitFailure}, p.GetLastExit())
+	} else {
+		s.recoverEnded(p, r)
+	}
+}
+
+// subtaskLost is for a subtask, rank or runner whose member is down.
+func (s *State) subtaskLost(t *pb.Task, p *pb.Placement) {
+	member, cancelled, paused := p.GetMember(), p.GetHalt() == pb.Halt_HALT_CANCELLED, p.GetHalt() == pb.Halt_HALT_PAUSED
+	if fleet.Resting(p) && paused && s.isMember(member) {
+		s.watch(t, p)
+		return
+	}
+	// Until it is given up for lost, the service would count on it for the next job.
+	if t.GetRunner() != nil && !t.GetRunner().GetBusy() && !cancelled {
+		s.yield(t, member+" is down", false)
+		t = s.doc.Tasks.Get(fleet.TaskID(t))
+	}
+	if !s.overdue(fleet.Unit{p}) {
+		return
+	}
+	silent := member + " was silent for " + units.Seconds(s.silence(member))
+	rank := t.GetWork().GetLockstep() && !halting(t) && !paused
+	switch _, elsewhere := s.choices(fleet.Unit{p}).Best(); {
+	case cancelled:
+		s.conclude(t, p, unstored(exitCancelled), "was cancelled while "+silent)
+	case fleet.MobilityOf(s.doc.Spec(p)).Once:
+		s.conclude(t, s.noteLost(p), unstored(exitFailure), "was lost, as "+silent+notIdempotent)
+	case rank && len(t.GetSubtasks().GetSucceed()) > 0:
+		s.conclude(t, p, unstored(exitFailure), "was lost after another rank had ended")
+	case !elsewhere && !paused && s.isMember(member):
+		// Until there is somewhere else to go it stays assigned, and simply carries on if its member returns.
+	case rank:
+		s.disband(t.GetWork(), member+" was lost", "")
+		s.requeue(t, s.noteLost(p))
+	default:
+		p = s.noteLost(p)
+		s.emitFor(p, "requeued", "is queued again, as %s; %s", silent, s.origin(p))
+		s.requeue(t, s.noteExit(p, "was lost, as "+silent))
+	}
+}
+
+// unstored is the outcome of a subtask whose member has given none.
+func unstored(exitCode uint32) *pb.Outcome { return &pb.Outcome{ExitCode: exitCode, Unstored: true} }

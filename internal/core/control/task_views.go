@@ -320,8 +320,8 @@ func (s *State) explainSubtask(t *pb.Task, p *pb.Placement) (now, change string)
 		return "", ""
 	case fleet.Resting(p) && p.GetHalt() == pb.Halt_HALT_PAUSED:
 		return "it is paused, and its directory is kept on " + member, "`sublet resume " + p.GetProgram() + "`"
-	case !s.doc.Up(member) && (p.GetHalt() == pb.Halt_HALT_CANCELLED || s.doc.Spec(p).GetBatch().GetOnce()):
-		return member + " is down, and it may still be running there", fmt.Sprintf("%s returning; or in %s it is given up, and not run again", member, s.left(member, s.subtaskPatience(p)))
+	case !s.doc.Up(member) && (p.GetHalt() == pb.Halt_HALT_CANCELLED || fleet.MobilityOf(s.doc.Spec(p)).Once):
+		return member + " is down, and it may still be running there", fmt.Sprintf("%s returning; or in %s it is given up, and not run again", member, s.left(member, s.giveUpAfter(fleet.Unit{p})))
 	case !s.doc.Up(member):
 		return "", ""
 	case fleet.Resting(p):

@@ -92,8 +92,7 @@ func (s *State) bookByUse(p *pb.Placement, millis uint32, lighterAt map[string]t
 	lowered := millis < p.GetCpuMillis()
 	// A sleeper that was expected to be one costs no commit.
 	if millis != p.GetCpuMillis() || millis > 0 && !p.GetCpuMeasured() {
-		s.charge(p)
-		p = s.doc.Placements.Edit(p, func(p *pb.Placement) { p.CpuMillis, p.CpuMeasured = millis, true })
+		p = s.bookCPU(p, millis)
 	}
 	if lowered {
 		s.expect(p, millis)

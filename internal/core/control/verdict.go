@@ -8,6 +8,7 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
+	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/units"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
@@ -70,17 +71,8 @@ func (s *State) finish(move *pb.Move, ls legs, outcome string) {
 		if l.target.GetProved() {
 			s.release(move.GetFrom(), l.GetSource())
 		}
-		p := s.doc.Placements.Edit(l.placement, func(p *pb.Placement) {
-			absorbDirectory(p, l.target)
-			absorbProcess(p, l.target)
-			if p.Move = ""; s.doc.Task(p) == nil {
-				p.Failures = 0
-			}
-			p.Reason = clip(fmt.Sprintf("moved from %s by %s: %s", move.GetFrom(), move.GetId(), move.GetWhy()) + aside(outcome))
-			if !l.target.ended() {
-				p.State, p.Ports = pb.PlacementState_PLACEMENT_STATE_RUNNING, l.target.GetPorts()
-			}
-		})
+		why := fmt.Sprintf("moved from %s by %s: %s%s", move.GetFrom(), move.GetId(), move.GetWhy(), aside(outcome))
+		p := s.arrive(l.placement, l.target, why)
 		if move.GetStep() == pb.MoveStep_MOVE_STEP_REVERT {
 			s.restart(p)
 		}
@@ -105,27 +97,18 @@ func (s *State) revert(move *pb.Move, ls legs, outcome string, releaseTarget boo
 		if releaseTarget {
 			s.release(move.GetTo(), l.GetTarget())
 		}
-		p := s.doc.Placements.Edit(l.placement, func(p *pb.Placement) {
-			absorbProcess(p, l.source)
-			noteMisfit(p, move.GetTo(), l.target)
-			if p.Move = ""; switched(move) {
-				p.Member, p.Directory, p.Spec, p.Gpus = move.GetFrom(), l.GetSource(), l.GetSourceSpec(), l.GetSourceGpus()
-			}
-		})
-		switch {
-		case switched(move) && s.doc.Spec(p).GetBatch().GetOnce() && (!releaseTarget || l.target.GetBegun()):
-			// Starting from the source's copy would do again whatever it did on the target.
-			s.doc.Placements.Edit(s.halt(p, pb.Halt_HALT_SPOILT), func(p *pb.Placement) {
-				p.LastExit = clip("may have run on " + move.GetTo() + " in a move that failed (" + outcome + ")")
-			})
-		case move.GetCause() == pb.MoveCause_MOVE_CAUSE_RESUME:
-			// Nothing has run at the source meanwhile, and nothing is booked there for it.
-			s.doc.Placements.Edit(p, func(p *pb.Placement) {
-				p.Halt, p.State = pb.Halt_HALT_QUEUED, pb.PlacementState_PLACEMENT_STATE_STOPPED
-			})
+		// Starting from the source's copy would do again whatever it did on the target.
+		spoilt := switched(move) && fleet.MobilityOf(s.doc.Specs.Get(l.GetSourceSpec())).Once &&
+			(!releaseTarget || l.target.GetBegun())
+		// Nothing has run at the source of one that was to resume, and nothing is booked there for it.
+		rests := move.GetCause() == pb.MoveCause_MOVE_CAUSE_RESUME && !spoilt
+		switch p := s.goBack(l.placement, move, l.Leg, l.source, l.target, rests); {
+		case spoilt:
+			s.noteExit(s.halt(p, pb.Halt_HALT_SPOILT), "may have run on "+move.GetTo()+" in a move that failed ("+outcome+")")
+		case rests:
 		case !switched(move) && l.source.GetOutcome() != nil && p.GetState() != pb.PlacementState_PLACEMENT_STATE_STOPPED:
 			// Another attempt would hide that it has ended.
-		case move.GetStep() != pb.MoveStep_MOVE_STEP_WARM && s.doc.Spec(p).GetMigrate() == pb.Migrate_MIGRATE_PROCESS:
+		case move.GetStep() != pb.MoveStep_MOVE_STEP_WARM && fleet.MobilityOf(s.doc.Spec(p)).Live:
 			// Its process is thawed first, whatever forces it off next.
 			s.restart(p)
 		case draining || move.GetCause() == pb.MoveCause_MOVE_CAUSE_OWNER && move.GetStep() != pb.MoveStep_MOVE_STEP_WARM:

@@ -153,7 +153,7 @@ func (s *State) explain(p *pb.Placement, unit fleet.Unit) (now, change string) {
 		return s.explainForced(p, unit, why)
 	}
 	if p.GetState() == pb.PlacementState_PLACEMENT_STATE_RESTARTING {
-		wait := s.restartAt[fleet.PlacementID(p)] - s.now.Elapsed
+		wait, _ := s.backoff.Left(fleet.PlacementID(p))
 		change = fmt.Sprintf("read `sublet logs %s`, mend the cause and apply it again", s.doc.Label(p))
 		if strings.HasPrefix(p.GetLastExit(), "could not") {
 			change = "mend that, and apply it again if its file has changed"
@@ -210,8 +210,8 @@ func (s *State) explainWait(unit fleet.Unit) (now, change string) {
 func (s *State) whyNowhere(unit fleet.Unit) (why, remedy string) {
 	choices := s.choices(unit)
 	if best, ok := choices.Best(); ok {
-		if r, shunned := s.retries[fleet.PlacementID(unit.Head())][best.Member]; shunned && r.notUntil > s.now.Elapsed {
-			return fmt.Sprintf("its last move to %s failed (%s)", best.Member, r.outcome), "the next try, in " + units.Seconds(r.notUntil-s.now.Elapsed)
+		if left, outcome := s.backoff.Target(unit.Head(), best.Member); left > 0 {
+			return fmt.Sprintf("its last move to %s failed (%s)", best.Member, outcome), "the next try, in " + units.Seconds(left)
 		}
 		return "it is in line for " + best.Member, "the moves ahead of it ending"
 	}

@@ -224,7 +224,7 @@ func (s *State) pin(caller string, req *pb.PinRequest) (*pb.WriteReply, error) {
 	}
 	s.editWork(program, func(p *pb.Program) { p.Pin, p.PinnedByHand = member, member != "" })
 	for _, p := range s.doc.Replicas(fleet.ProgramID(program)) {
-		delete(s.retries, fleet.PlacementID(p))
+		s.backoff.ClearTargets(fleet.PlacementID(p))
 	}
 	note := ""
 	if member != "" {

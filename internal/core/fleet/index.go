@@ -276,9 +276,9 @@ func (d *Document) Program(p *pb.Placement) *pb.Program { return d.Work(ProgramO
 // Spec returns the spec that a placement runs.
 func (d *Document) Spec(p *pb.Placement) *pb.Spec { return d.Specs.Get(p.GetSpec()) }
 
-// Mode says what travels with a placement. It follows the program's current spec, since a change of mode may be what lets the placement get that spec.
-func (d *Document) Mode(p *pb.Placement) pb.Migrate {
-	return d.Specs.Get(d.Program(p).GetSpec()).GetMigrate()
+// Mobility follows the work's current spec, since a change of mode may be what lets a placement get that spec.
+func (d *Document) Mobility(p *pb.Placement) Mobility {
+	return MobilityOf(d.Specs.Get(d.Program(p).GetSpec()))
 }
 
 // Up reports whether a member is up.

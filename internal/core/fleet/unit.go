@@ -76,7 +76,7 @@ func Carries(mode pb.Migrate) bool {
 // Rooted returns the first program in the unit that may not be moved, or "".
 func (d *Document) Rooted(u Unit) string {
 	for _, p := range u {
-		if d.Mode(p) == pb.Migrate_MIGRATE_NEVER || d.Program(p).GetEverywhere() {
+		if !d.Mobility(p).Movable || d.Program(p).GetEverywhere() {
 			return p.GetProgram()
 		}
 	}

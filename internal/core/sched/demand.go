@@ -50,7 +50,7 @@ func (v View) ownDemand(unit fleet.Unit) Demand {
 		d.untried = untried
 		d.Cores += use.GetCores()
 		d.MemoryBytes += use.GetMemoryBytes()
-		if fleet.Carries(v.Doc.Mode(p)) {
+		if v.Doc.Mobility(p).Carries {
 			d.DiskBytes += v.Carried(p)
 		}
 	}

@@ -3,7 +3,6 @@ package sched
 import (
 	"fmt"
 
-	"github.com/sublet/sublet/internal/core/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
@@ -14,7 +13,7 @@ func (v View) fitsPaths(d Demand, m *pb.Member) *Refusal {
 	}
 	for _, p := range d.unit {
 		hasFiles := v.Doc.Up(p.GetMember()) || len(p.GetSnapshots()) > 0
-		if p.GetFixedPaths() && hasFiles && fleet.Carries(v.Doc.Mode(p)) {
+		if p.GetFixedPaths() && hasFiles && v.Doc.Mobility(p).Carries {
 			return never("without fixed paths", "cannot show the working directory at the path that the work has seen",
 				"do as `sublet doctor "+m.GetName()+"` says")
 		}

@@ -15,7 +15,7 @@ const namedFeatures = 4
 // Carried is the disk that a placement takes along in a move. A process's image is as large as its memory.
 func (v View) Carried(p *pb.Placement) uint64 {
 	use := v.Use(p)
-	if v.Doc.Mode(p) == pb.Migrate_MIGRATE_PROCESS {
+	if v.Doc.Mobility(p).Live {
 		return use.GetDiskBytes() + use.GetMemoryBytes()
 	}
 	return use.GetDiskBytes()
@@ -25,7 +25,7 @@ func (v View) Carried(p *pb.Placement) uint64 {
 func (v View) fitsProcess(d Demand, m *pb.Member) *Refusal {
 	name, can := m.GetName(), m.GetFacts().GetRestoring()
 	for i, spec := range d.specs {
-		if spec.GetMigrate() != pb.Migrate_MIGRATE_PROCESS {
+		if !fleet.MobilityOf(spec).Live {
 			continue
 		}
 		if !can.GetOthers() && (!can.GetOwners() || spec.GetUser() != m.GetFacts().GetOwner()) {
@@ -84,7 +84,7 @@ func lacks(facts *pb.Facts, needs *pb.Platform) string {
 // processKey keeps work that moves as a process out of the groups of work that fits more members.
 func processKey(d Demand) string {
 	switch {
-	case d.specs[0].GetMigrate() != pb.Migrate_MIGRATE_PROCESS:
+	case !fleet.MobilityOf(d.specs[0]).Live:
 		return ""
 	case len(d.unit) > 0 && d.unit.Head().GetProcess() != nil:
 		return fleet.PlacementID(d.unit.Head())

@@ -46,7 +46,7 @@ func (v View) Propose(work *pb.Program) (p Proposal, hindrance string) {
 	others = others.Where(func(c Candidate) bool { return len(seats.Only(c.Member)) == 0 })
 	slices.SortStableFunc(seats, func(a, b Candidate) int { return cmp.Compare(a.Score, b.Score) })
 	var before, after float64
-	rooted := v.Doc.Specs.Get(work.GetSpec()).GetMigrate() == pb.Migrate_MIGRATE_NEVER
+	rooted := !fleet.MobilityOf(v.Doc.Specs.Get(work.GetSpec())).Movable
 	for i, seat := range seats {
 		before += seat.Score
 		best, ok := others.Best()

@@ -34,7 +34,7 @@ type byNeeds struct{}
 
 func (byNeeds) Group(d Demand) string {
 	work, needs := d.Programs[0], d.needs()
-	return fmt.Sprintf("%v %d %d %t %t %t %q", d.Wants, needs.GetGpuMemoryBytes(), needs.GetOpenFiles(), work.GetLockstep(), d.Task.GetRunner() != nil, fleet.Resumable(d.specs[0]), [][]string{
+	return fmt.Sprintf("%v %d %d %t %t %t %q", d.Wants, needs.GetGpuMemoryBytes(), needs.GetOpenFiles(), work.GetLockstep(), d.Task.GetRunner() != nil, fleet.MobilityOf(d.specs[0]).Resumable, [][]string{
 		{work.GetKeyspace(), work.GetUser(), work.GetPin(), work.GetConstraint(), d.Task.GetScope(), needs.GetGpuModel(), processKey(d)}, work.GetRequire(), work.GetAvoid(),
 		{pathsKey(d)},
 	})

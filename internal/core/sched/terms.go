@@ -78,7 +78,7 @@ func poolOf(d Demand) string {
 	switch {
 	case d.Task == nil:
 		return "stateless"
-	case fleet.Resumable(d.specs[0]):
+	case fleet.MobilityOf(d.specs[0]).Resumable:
 		return "shared"
 	}
 	return "batch_reserved"

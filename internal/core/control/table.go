@@ -1,0 +1,73 @@
+package control
+
+import (
+	"cmp"
+
+	"google.golang.org/protobuf/proto"
+
+	"github.com/sublet/sublet/internal/core/fleet"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+)
+
+const (
+	pending       = pb.PlacementState_PLACEMENT_STATE_PENDING
+	starting      = pb.PlacementState_PLACEMENT_STATE_STARTING
+	running       = pb.PlacementState_PLACEMENT_STATE_RUNNING
+	restarting    = pb.PlacementState_PLACEMENT_STATE_RESTARTING
+	stoppingState = pb.PlacementState_PLACEMENT_STATE_STOPPING
+	stopped       = pb.PlacementState_PLACEMENT_STATE_STOPPED
+)
+
+// event is what can happen to a placement.
+type event int
+
+const (
+	// The leader orders the next attempt, or a stop.
+	onStart event = iota
+	onHalt
+	// The member says that the guest has proved ok, has ended unasked, or has stopped as it was told.
+	onProved
+	onEnded
+	onStopped
+	// Nothing runs, so the leader need not ask: it has the placement wait on its member, or parts the two.
+	onRest
+	onRequeue
+)
+
+// transitions serves replicas, subtasks, ranks and runners alike. An event that a state lacks leaves it as it is.
+var transitions = map[pb.PlacementState]map[event]pb.PlacementState{
+	pending:    {onStart: starting, onHalt: stoppingState, onRest: stopped},
+	starting:   {onStart: starting, onHalt: stoppingState, onRest: stopped, onRequeue: pending, onProved: running, onEnded: restarting},
+	running:    {onStart: starting, onHalt: stoppingState, onRest: stopped, onRequeue: pending, onEnded: restarting},
+	restarting: {onStart: starting, onHalt: stoppingState, onRest: stopped, onRequeue: pending, onProved: running},
+	// A move that is given up in its stop step leaves a guest that nothing halts, and that may go either way.
+	stoppingState: {
+		onStart: starting, onStopped: stopped, onRest: stopped, onRequeue: pending, onProved: running, onEnded: restarting,
+	},
+	stopped: {onStart: starting, onRequeue: pending},
+}
+
+// transition takes a record that is being edited through the table, and drops what the event has made untrue.
+func transition(p *pb.Placement, e event) {
+	p.State = cmp.Or(transitions[p.GetState()][e], p.GetState())
+	switch e {
+	case onStart:
+		p.Attempt, p.Halt, p.Ports, p.Parked = p.GetAttempt()+1, pb.Halt_HALT_UNSPECIFIED, nil, ""
+	case onEnded:
+		p.Ports = nil
+	case onStopped:
+		p.Ports, p.Parked = nil, ""
+	case onRequeue:
+		p.Member, p.Directory, p.Gpus, p.Halt, p.Ports, p.Parked = "", nil, nil, pb.Halt_HALT_UNSPECIFIED, nil, ""
+	case onHalt, onProved, onRest:
+	}
+}
+
+// edit stores a changed copy of a placement. Most subtasks are placed once and end soon, so theirs is first stored
+// when it has a member.
+func (s *State) edit(p *pb.Placement, change func(*pb.Placement)) *pb.Placement {
+	p = proto.CloneOf(cmp.Or(s.doc.Placements.Get(fleet.PlacementID(p)), p))
+	change(p)
+	s.doc.Placements.Put(p)
+	return p
+}
