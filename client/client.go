@@ -166,8 +166,8 @@ func (c *Client) Env() (map[string]string, error) {
 
 func newKey() string { return rand.Text() }
 
-// patience stretches a wait where the bus may be choosing a new leader among its servers.
-func (c *Client) patience(d time.Duration) time.Duration {
+// timeout stretches a wait where the bus may be choosing a new leader among its servers.
+func (c *Client) timeout(d time.Duration) time.Duration {
 	if c.conn.ConnectedClusterName() != "" || !c.conn.IsConnected() && c.id.Servers() > 1 {
 		return d + electionFor
 	}
@@ -176,7 +176,7 @@ func (c *Client) patience(d time.Duration) time.Duration {
 
 // call asks a service, and waits out its absence for a while.
 func call[Reply proto.Message](ctx context.Context, c *Client, verb string, req proto.Message, reply Reply) (Reply, error) {
-	asking, giveUp := context.WithTimeout(ctx, c.patience(slowFor))
+	asking, giveUp := context.WithTimeout(ctx, c.timeout(slowFor))
 	defer giveUp()
 	present := time.Now()
 	err := bus.Retry(asking, bus.FirstTry, func(ctx context.Context) error {
@@ -184,7 +184,7 @@ func call[Reply proto.Message](ctx context.Context, c *Client, verb string, req 
 		if errors.Is(err, context.DeadlineExceeded) {
 			present = time.Now()
 		}
-		if err != nil && (c.refused.Load() || time.Since(present) > c.patience(absentFor)) {
+		if err != nil && (c.refused.Load() || time.Since(present) > c.timeout(absentFor)) {
 			giveUp()
 		}
 		return err

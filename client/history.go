@@ -14,12 +14,12 @@ import (
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
-// glanceFor is how long the collector may hold up an answer that is of use without it.
-const glanceFor = time.Second
+// collectorWithin is how long the collector may hold up an answer that is of use without it.
+const collectorWithin = time.Second
 
-// glance asks the collector once.
-func (c *Client) glance(ctx context.Context, verb string, req, reply proto.Message) error {
-	asking, cancel := context.WithTimeout(ctx, glanceFor)
+// askCollectorOnce asks the collector once.
+func (c *Client) askCollectorOnce(ctx context.Context, verb string, req, reply proto.Message) error {
+	asking, cancel := context.WithTimeout(ctx, collectorWithin)
 	defer cancel()
 	if err := bus.Request(asking, c.conn, bus.API(c.caller, verb), req, reply); err != nil {
 		return c.explain(ctx, fleet.Metrics, err)
@@ -30,7 +30,7 @@ func (c *Client) glance(ctx context.Context, verb string, req, reply proto.Messa
 // Gained returns the whole fleet's use since its history began. It does not wait for a collector that is away.
 func (c *Client) Gained(ctx context.Context) (*pb.Gained, error) {
 	gained := &pb.Gained{}
-	if err := c.glance(ctx, bus.Gained, &emptypb.Empty{}, gained); err != nil {
+	if err := c.askCollectorOnce(ctx, bus.Gained, &emptypb.Empty{}, gained); err != nil {
 		return nil, err
 	}
 	return gained, nil
@@ -38,37 +38,24 @@ func (c *Client) Gained(ctx context.Context) (*pb.Gained, error) {
 
 // Use calls each with members' past use, in order of time and then of member.
 func (c *Client) Use(ctx context.Context, req *pb.UseRequest, each func(*pb.MemberUse) error) error {
-	for req = proto.CloneOf(cmp.Or(req, &pb.UseRequest{})); ; {
-		page, err := call(ctx, c, bus.Use, req, &pb.UsePage{})
-		if err == nil {
-			err = visit(page.GetRows(), each)
-		}
-		if req.After = page.GetNext(); err != nil || req.GetAfter() == "" {
-			return err
-		}
-	}
+	req = proto.CloneOf(cmp.Or(req, &pb.UseRequest{}))
+	return eachPage(ctx, c, bus.Use, req, &req.After, func(page *pb.UsePage) error { return visit(page.GetRows(), each) })
 }
 
 // FinishedTasks calls each with the tasks of the user's keyspaces that have ended since some time, deleted ones too, in order of ending.
 func (c *Client) FinishedTasks(ctx context.Context, since time.Time, each func(*pb.FinishedTask) error) error {
-	return c.finished(ctx, &pb.FinishedRequest{Since: timestamppb.New(since)}, func(page *pb.FinishedPage) error { return visit(page.GetTasks(), each) })
+	req := &pb.FinishedRequest{Since: timestamppb.New(since)}
+	return eachPage(ctx, c, bus.Finished, req, &req.After, func(page *pb.FinishedPage) error {
+		return visit(page.GetTasks(), each)
+	})
 }
 
 // FinishedMoves does the same for moves.
 func (c *Client) FinishedMoves(ctx context.Context, since time.Time, each func(*pb.Move) error) error {
-	return c.finished(ctx, &pb.FinishedRequest{Moves: true, Since: timestamppb.New(since)}, func(page *pb.FinishedPage) error { return visit(page.GetMoves(), each) })
-}
-
-func (c *Client) finished(ctx context.Context, req *pb.FinishedRequest, each func(*pb.FinishedPage) error) error {
-	for {
-		page, err := call(ctx, c, bus.Finished, req, &pb.FinishedPage{})
-		if err == nil {
-			err = each(page)
-		}
-		if req.After = page.GetNext(); err != nil || req.GetAfter() == "" {
-			return err
-		}
-	}
+	req := &pb.FinishedRequest{Moves: true, Since: timestamppb.New(since)}
+	return eachPage(ctx, c, bus.Finished, req, &req.After, func(page *pb.FinishedPage) error {
+		return visit(page.GetMoves(), each)
+	})
 }
 
 // earlierMoves returns those that the collector has kept from before the leader's list begins, as far as it answers.
@@ -79,7 +66,7 @@ func (c *Client) earlierMoves(ctx context.Context, listed []*pb.Move) (moves []*
 	}
 	for {
 		page := &pb.FinishedPage{}
-		if c.glance(ctx, bus.Finished, req, page) != nil {
+		if c.askCollectorOnce(ctx, bus.Finished, req, page) != nil {
 			return moves
 		}
 		if moves, req.After = append(moves, page.GetMoves()...), page.GetNext(); req.GetAfter() == "" {

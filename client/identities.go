@@ -105,13 +105,12 @@ func (c *Client) Revoke(ctx context.Context, name string) (*pb.WriteReply, error
 
 // Identities lists those who have enrolled, by name, and for an admin the invitations that can still be used.
 func (c *Client) Identities(ctx context.Context) (*pb.IdentityPage, error) {
-	all := &pb.IdentityPage{}
-	identities, err := gather(ctx, c, bus.Identities, &pb.ListRequest{}, &pb.IdentityPage{}, func(page *pb.IdentityPage) []*pb.Identity {
+	req, all := &pb.ListRequest{}, &pb.IdentityPage{}
+	return all, eachPage(ctx, c, bus.Identities, req, &req.After, func(page *pb.IdentityPage) error {
+		all.Identities = append(all.Identities, page.GetIdentities()...)
 		all.Invitations = append(all.Invitations, page.GetInvitations()...)
-		return page.GetIdentities()
+		return nil
 	})
-	all.Identities = identities
-	return all, err
 }
 
 // UserID returns the id that a user's name stands for at present, and whether that user has a key.

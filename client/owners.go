@@ -86,5 +86,5 @@ func (c *Client) noAgent(ctx context.Context, member string) error {
 	if err == nil && !slices.Contains(names, member) {
 		return fleet.Refuse(fleet.NotFound, "the fleet has no such member; %s", suggest.Hint(member, "members", names))
 	}
-	return fleet.Refuse(fleet.TryLater, "its agent is away or of an older release; give the order on that machine, where it needs no agent")
+	return fleet.Refuse(fleet.TryLater, "its agent is away; give the order on that machine, where it needs no agent")
 }

@@ -90,7 +90,7 @@ func (c *Client) dial(ctx context.Context, name string, req *pb.ReachRequest) (*
 	case err == nil:
 		return conn, nil
 	case errors.Is(err, nats.ErrNoResponders):
-		return nil, fleet.Refuse(fleet.TryLater, "the agent of %s, where %s runs, is away or of an older release; see `sublet members`", p.GetMember(), name)
+		return nil, fleet.Refuse(fleet.TryLater, "the agent of %s, where %s runs, is away; see `sublet members`", p.GetMember(), name)
 	}
 	return nil, c.explain(ctx, "agent", err)
 }

@@ -46,18 +46,30 @@ type page interface {
 	GetNext() string
 }
 
-// gather reads every page of a list.
-func gather[Page page, Row any](ctx context.Context, c *Client, verb string, req *pb.ListRequest, empty Page, rows func(Page) []Row) ([]Row, error) {
-	var all []Row
+// eachPage reads a list to its end. after is the field of req that says where a page begins.
+func eachPage[P page](ctx context.Context, c *Client, verb string, req proto.Message, after *string, each func(P) error) error {
 	for {
-		page, err := call(ctx, c, verb, req, proto.CloneOf(empty))
-		if err != nil {
-			return nil, err
+		var none P
+		page, _ := none.ProtoReflect().New().Interface().(P)
+		_, err := call(ctx, c, verb, req, page)
+		if err == nil {
+			err = each(page)
 		}
-		if all, req.After = append(all, rows(page)...), page.GetNext(); req.GetAfter() == "" {
-			return all, nil
+		if *after = page.GetNext(); err != nil || *after == "" {
+			return err
 		}
 	}
+}
+
+// list returns the rows of every page.
+func list[P page, Row any](ctx context.Context, c *Client, verb string, req *pb.ListRequest, rows func(P) []Row) (all []Row, err error) {
+	if err := eachPage(ctx, c, verb, req, &req.After, func(page P) error {
+		all = append(all, rows(page)...)
+		return nil
+	}); err != nil {
+		return nil, err
+	}
+	return all, nil
 }
 
 // MemberOptions asks for less than all of every member, which in a large fleet is megabytes.
@@ -70,7 +82,7 @@ type MemberOptions struct {
 
 // Members lists the members, by name.
 func (c *Client) Members(ctx context.Context, opts MemberOptions) ([]*pb.MemberView, error) {
-	return gather(ctx, c, bus.Members, &pb.ListRequest{Brief: opts.Brief, Names: opts.Names}, &pb.MemberPage{}, (*pb.MemberPage).GetMembers)
+	return list(ctx, c, bus.Members, &pb.ListRequest{Brief: opts.Brief, Names: opts.Names}, (*pb.MemberPage).GetMembers)
 }
 
 // WorkOptions says which work to list.
@@ -83,12 +95,12 @@ type WorkOptions struct {
 
 // Work lists work, by name.
 func (c *Client) Work(ctx context.Context, opts WorkOptions) ([]*pb.WorkView, error) {
-	return gather(ctx, c, bus.Work, &pb.ListRequest{Keyspace: c.keyspace, All: opts.All, Unended: opts.Unended}, &pb.WorkPage{}, (*pb.WorkPage).GetWork)
+	return list(ctx, c, bus.Work, &pb.ListRequest{Keyspace: c.keyspace, All: opts.All, Unended: opts.Unended}, (*pb.WorkPage).GetWork)
 }
 
 // Moves lists the moves under way and those still in history, oldest first.
 func (c *Client) Moves(ctx context.Context) ([]*pb.Move, error) {
-	moves, err := gather(ctx, c, bus.Moves, &pb.ListRequest{}, &pb.MovePage{}, (*pb.MovePage).GetMoves)
+	moves, err := list(ctx, c, bus.Moves, &pb.ListRequest{}, (*pb.MovePage).GetMoves)
 	if err == nil {
 		moves = append(moves, c.earlierMoves(ctx, moves)...)
 	}
@@ -125,20 +137,18 @@ func (c *Client) Trace(ctx context.Context, move *pb.Move) (*pb.Trace, error) {
 
 // Pools lists the pools of every keyspace that the user may see.
 func (c *Client) Pools(ctx context.Context) ([]*pb.PoolView, error) {
-	return gather(ctx, c, bus.Pools, &pb.ListRequest{}, &pb.PoolPage{}, (*pb.PoolPage).GetPools)
+	return list(ctx, c, bus.Pools, &pb.ListRequest{}, (*pb.PoolPage).GetPools)
 }
 
 // Usage returns the fair-share tree with everyone's decayed usage, and what each person has lent and borrowed.
 func (c *Client) Usage(ctx context.Context) (*pb.UsageReport, error) {
-	parts, err := gather(ctx, c, bus.Usage, &pb.ListRequest{}, &pb.UsagePage{}, func(page *pb.UsagePage) []*pb.UsageReport {
-		return []*pb.UsageReport{page.GetReport()}
+	req, report := &pb.ListRequest{}, &pb.UsageReport{}
+	err := eachPage(ctx, c, bus.Usage, req, &req.After, func(page *pb.UsagePage) error {
+		proto.Merge(report, page.GetReport())
+		return nil
 	})
 	if err != nil {
 		return nil, err
-	}
-	report := &pb.UsageReport{}
-	for _, part := range parts {
-		proto.Merge(report, part)
 	}
 	return report, nil
 }

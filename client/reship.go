@@ -41,7 +41,7 @@ func (c *Client) Edited(ctx context.Context, task *pb.WorkDetail, dir string) ([
 
 func (c *Client) manifest(ctx context.Context, id string) (*pb.Manifest, error) {
 	store := c.holder(fleet.Store, c.keyspace, id)
-	store.Patience = c.patience(absentFor)
+	store.Patience = c.timeout(absentFor)
 	manifest, _, err := content.Fetch(ctx, store, id)
 	return manifest, err
 }

@@ -233,7 +233,7 @@ func (c *Client) fetchPlaced(ctx context.Context, work *pb.WorkDetail, p *pb.Pla
 	if opts.All {
 		member.Grant += "/" + fleet.WholeDirectory
 	}
-	member.Patience = c.patience(absentFor)
+	member.Patience = c.timeout(absentFor)
 	var err error
 	for range liveTries {
 		var files *pb.Manifest

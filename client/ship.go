@@ -118,7 +118,7 @@ func (o ShipOptions) report(state func() (sending bool, done, total uint64)) (st
 }
 
 func (c *Client) holder(name, keyspace, grant string) remote.Client {
-	return remote.Client{Conn: c.conn, Caller: c.caller, Holder: name, Keyspace: keyspace, Grant: grant, Patience: c.patience(slowFor)}
+	return remote.Client{Conn: c.conn, Caller: c.caller, Holder: name, Keyspace: keyspace, Grant: grant, Patience: c.timeout(slowFor)}
 }
 
 // store uploads what the store lacks of a manifest, and tells begin how much that is.
@@ -129,7 +129,7 @@ func (c *Client) store(ctx context.Context, keyspace string, manifest *pb.Manife
 	}
 	store := c.holder(fleet.Store, keyspace, "")
 	// A store that answers at all is then given time to write.
-	store.Patience = c.patience(absentFor)
+	store.Patience = c.timeout(absentFor)
 	missing, err := store.Missing(ctx, append(content.Chunks(manifest), encoded.Chunks...))
 	if err == nil && len(missing) > 0 {
 		begin(content.Size(missing))

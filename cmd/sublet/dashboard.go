@@ -27,8 +27,8 @@ const (
 
 func signInsFile(h home.Home) string { return h.Auth("read-only-sign-ins.json") }
 
-// listenUnasked takes the port that wall screens are open at, or the usual one, so that bookmarks last, or else any.
-func (s site) listenUnasked(ctx context.Context) (stop func(), err error) {
+// listenByDefault takes the port that wall screens are open at, or the usual one, so that bookmarks last, or else any.
+func (s site) listenByDefault(ctx context.Context) (stop func(), err error) {
 	addresses := []string{usualHTTP, "127.0.0.1:0"}
 	watched, ok := strings.CutPrefix(signin.Watched(signInsFile(s.home)), "http://")
 	if ok && dashboard.Loopback(watched) {

@@ -85,7 +85,7 @@ func runDemo(cmd *cobra.Command, _ []string) (err error) {
 		d.cores[memberName(i)] = cpu
 		f.members = append(f.members, agent.Config{CPUs: []int{cpu}, MemoryBytes: machine.MemoryBytes / 2, StopGuests: true})
 	}
-	stop, err := f.listenUnasked(cmd.Context())
+	stop, err := f.listenByDefault(cmd.Context())
 	if err != nil {
 		return err
 	}

@@ -77,7 +77,7 @@ func newMachine(t *testing.T) *machine {
 	return m
 }
 
-// member is a real desk, with a test in place of its agent.
+// member is a real server of owners' orders, with a test in place of its agent.
 type member struct {
 	*owner.Server
 	busy    atomic.Bool
@@ -105,7 +105,7 @@ func (m *machine) start(name string, cfg owner.Config) *member {
 	go func() { done <- a.Run(ctx) }()
 	a.stop = sync.OnceFunc(func() { cancel(); check(m.t, errors.Join(<-done, lock.Close())) })
 	m.t.Cleanup(a.stop)
-	await(m.t, "the desk", func() bool {
+	await(m.t, "its socket", func() bool {
 		reply, _ := owner.Ask(ctx, cfg.Dir, &pb.OwnerRequest{Order: &pb.OwnerRequest_Look{}}, nil, nil)
 		return reply.GetLoan().GetAgentRunning()
 	})

@@ -102,7 +102,7 @@ func (f *localFleet) configure(cmd *cobra.Command, flags *upFlags) (err error) {
 			flags.members = 1
 		}
 	}
-	if f.members, err = shareOut(flags.members); err != nil {
+	if f.members, err = divideMachine(flags.members); err != nil {
 		return err
 	}
 	if err := checkShares(f.home, flags.shares); err != nil {
@@ -141,7 +141,7 @@ func (f *localFleet) stayUp(cmd *cobra.Command, http string) error {
 	stop, err := f.health.listen(cmd.Context(), http)
 	shown := !slices.Contains(f.without, fleet.Metrics)
 	if shown && !cmd.Flags().Changed("http") {
-		stop, err = f.listenUnasked(cmd.Context())
+		stop, err = f.listenByDefault(cmd.Context())
 	}
 	if err != nil {
 		return err
@@ -201,8 +201,8 @@ func (f *localFleet) checkWithout() error {
 	return nil
 }
 
-// shareOut deals the cores and GPUs to members in turn, and parts the memory evenly. With more members than cores, some share one.
-func shareOut(count int) ([]agent.Config, error) {
+// divideMachine deals the cores and GPUs to members in turn, and parts the memory evenly. With more members than cores, some share one.
+func divideMachine(count int) ([]agent.Config, error) {
 	if count < 0 || count > maxLocalMembers {
 		return nil, cli.Usage("--members: %d is not from 0 to %d", count, maxLocalMembers)
 	}

@@ -73,7 +73,7 @@ func Enrol(ctx context.Context, h home.Home, t *Token, name string) (*pb.Identit
 	if err != nil {
 		return nil, err
 	}
-	if err := t.settle(h, reply, own, box); err != nil {
+	if err := t.store(h, reply, own, box); err != nil {
 		return nil, fmt.Errorf("%w; mend that and run the same command again", err)
 	}
 	return reply.GetIdentity(), os.Remove(pending)
@@ -103,14 +103,14 @@ func (t *Token) ask(ctx context.Context, req *pb.EnrolRequest) (*pb.EnrolReply, 
 	return reply, err
 }
 
-// settle writes the credentials last, since they are what says that the home has enrolled.
-func (t *Token) settle(h home.Home, reply *pb.EnrolReply, own key, box seal.Key) error {
+// store writes the credentials last, since they are what says that the home has enrolled.
+func (t *Token) store(h home.Home, reply *pb.EnrolReply, own key, box seal.Key) error {
 	identity := reply.GetIdentity()
 	if err := fleet.CheckIdentityName(identity.GetName()); err != nil {
 		return err
 	}
 	if identity.GetRole() == pb.Role_ROLE_SERVER {
-		if err := settleServer(h, reply, own, box); err != nil {
+		if err := storeServer(h, reply, own, box); err != nil {
 			return err
 		}
 	}
@@ -140,7 +140,7 @@ const (
 	claimsFile      = "claims.json"
 )
 
-func settleServer(h home.Home, reply *pb.EnrolReply, own key, box seal.Key) error {
+func storeServer(h home.Home, reply *pb.EnrolReply, own key, box seal.Key) error {
 	secret := &wrapperspb.BytesValue{}
 	if err := box.Open(reply.GetSealedSecretsKey(), secret); err != nil {
 		return err

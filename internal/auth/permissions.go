@@ -69,7 +69,7 @@ func (r role) permissions() jwt.Permissions {
 			bus.Event("identity.revoked"), discovery,
 		)
 	case fleet.Dashboard:
-		return allow(append(deputed(), inboxes), bus.API(bus.Any, bus.SignIn), bus.DashboardInbox(bus.Any)+rest, bus.OwnerInbox(bus.Any, bus.Any)+rest, discovery)
+		return allow(append(delegated(), inboxes), bus.API(bus.Any, bus.SignIn), bus.DashboardInbox(bus.Any)+rest, bus.OwnerInbox(bus.Any, bus.Any)+rest, discovery)
 	case memberRole:
 		// A member has no general right to reply: by asking itself, it could then publish anywhere.
 		return allow(
@@ -87,4 +87,17 @@ func (r role) permissions() jwt.Permissions {
 		return allow(asks(bus.Renew))
 	}
 	return allow(asks(bus.Enrol))
+}
+
+// delegated lists what the dashboard may send in any user's name, to be judged as if that user had sent it.
+// It is only what its pages need, so a fault in them can neither submit work, enter a guest nor invite anyone.
+func delegated() []string {
+	subjects := []string{bus.Owner(bus.Any, bus.Any)}
+	for _, verb := range []string{
+		bus.WhoAmI, bus.Status, bus.Members, bus.Work, bus.Show, bus.Why, bus.Queue, bus.Events, bus.OneMove,
+		bus.Logs, bus.Trace, bus.Items, bus.Gained, bus.Use, bus.Usage, bus.Pools, bus.Task,
+	} {
+		subjects = append(subjects, bus.API(bus.Any, verb))
+	}
+	return subjects
 }

@@ -99,7 +99,7 @@ func (f *File) Fill(ctx context.Context, js jetstream.JetStream) error {
 			return fmt.Errorf("%s: %w", s.Config.Name, err)
 		}
 	}
-	return reincarnate(ctx, js)
+	return markRestored(ctx, js)
 }
 
 func (f *File) fill(ctx context.Context, js jetstream.JetStream, s Store) error {
@@ -152,7 +152,7 @@ func (f *File) fillObjects(ctx context.Context, js jetstream.JetStream, s Store,
 	return nil
 }
 
-func reincarnate(ctx context.Context, js jetstream.JetStream) error {
+func markRestored(ctx context.Context, js jetstream.JetStream) error {
 	bucket, err := js.KeyValue(ctx, bus.FleetBucket)
 	if err != nil {
 		return err

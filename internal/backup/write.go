@@ -39,18 +39,18 @@ type writer struct {
 // Write takes a backup of the fleet whose own home this is.
 func Write(ctx context.Context, to io.Writer, h home.Home, js jetstream.JetStream, release string) (Manifest, error) {
 	w := &writer{zip.NewWriter(to), js, Manifest{Format: Format, Release: release, TakenAt: time.Now().UTC().Truncate(time.Second)}}
-	lister := js.ListStreams(ctx)
-	for info := range lister.Info() {
+	streams, err := bus.Streams(ctx, js)
+	if err != nil {
+		return Manifest{}, fmt.Errorf("listing the stores: %w", err)
+	}
+	for _, info := range streams {
 		// Samples are old within the hour.
 		if info.Config.Name != bus.SamplesStream {
 			w.manifest.Stores = append(w.manifest.Stores, Store{Config: info.Config})
 		}
 	}
-	if err := lister.Err(); err != nil {
-		return Manifest{}, fmt.Errorf("listing the stores: %w", err)
-	}
 	slices.SortFunc(w.manifest.Stores, func(a, b Store) int {
-		return cmp.Or(cmp.Compare(turn(a), turn(b)), cmp.Compare(a.Config.Name, b.Config.Name))
+		return cmp.Or(cmp.Compare(readOrder(a), readOrder(b)), cmp.Compare(a.Config.Name, b.Config.Name))
 	})
 	for i := range w.manifest.Stores {
 		if err := w.store(ctx, &w.manifest.Stores[i]); err != nil {
@@ -63,8 +63,8 @@ func Write(ctx context.Context, to io.Writer, h home.Home, js jetstream.JetStrea
 	return w.manifest, w.Close()
 }
 
-// turn has each store read after those that refer to it, so that nothing refers to what is not there.
-func turn(s Store) int {
+// readOrder has each store read after those that refer to it, so that nothing refers to what is not there.
+func readOrder(s Store) int {
 	_, isBucket := s.bucket()
 	_, isObjects := s.objects()
 	return slices.Index([]bool{isBucket && s.Config.Name != bus.FleetStream, isBucket, s.Config.Name == bus.EventsStream, !isObjects, true}, true)

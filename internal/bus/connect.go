@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/nats-io/nats.go"
+	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/sublet/sublet/internal/core/fleet"
 )
@@ -160,6 +161,15 @@ func ConnectService(id Identity, log *slog.Logger, more ...nats.Option) (*nats.C
 		log.Warn("the bus is not in reach yet; waiting for it", "at", strings.Join(addresses, ","))
 	}
 	return nc, nil
+}
+
+// ConnectStreams is ConnectService for one that uses the stores too. The caller closes js.Conn().
+func ConnectStreams(id Identity, log *slog.Logger, more ...nats.Option) (js jetstream.JetStream, err error) {
+	nc, err := ConnectService(id, log, more...)
+	if err != nil {
+		return nil, err
+	}
+	return jetstream.New(nc) // It fails only for a bad option.
 }
 
 // AwaitHeard waits until a server has all that was sent, subscriptions included, and reports whether ctx is still alive.

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"strconv"
 	"strings"
 	"time"
@@ -100,4 +101,18 @@ func OwnInbox(subject, reply string) bool {
 	}
 	// The admin may use the nats CLI with its default inbox.
 	return strings.HasPrefix(reply, nats.InboxPrefix)
+}
+
+// Warner logs a lasting error once, however often a loop meets it. Its zero value is ready.
+type Warner struct{ last string }
+
+// Warn is told how each try ended. That nobody answers, or that the service is stopping, is no news.
+func (w *Warner) Warn(log *slog.Logger, message string, err error) {
+	switch {
+	case err == nil:
+		w.last = ""
+	case !Transient(err) && !errors.Is(err, context.Canceled) && err.Error() != w.last:
+		w.last = err.Error()
+		log.Warn(message, "error", err)
+	}
 }

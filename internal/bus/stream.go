@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"time"
 
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
@@ -77,4 +78,33 @@ func Last(ctx context.Context, nc *nats.Conn, stream, subject string) (sequence 
 		return reply.Message.Sequence, reply.Message.Data, nil
 	}
 	return 0, nil, reply.Error
+}
+
+// Streams lists a bus's streams, those behind its buckets included.
+func Streams(ctx context.Context, js jetstream.JetStream) (streams []*jetstream.StreamInfo, err error) {
+	lister := js.ListStreams(ctx)
+	for info := range lister.Info() {
+		streams = append(streams, info)
+	}
+	return streams, lister.Err()
+}
+
+// StreamInfo asks once, since a request that meets an election is never answered.
+func StreamInfo(ctx context.Context, js jetstream.JetStream, name string, within time.Duration) (*jetstream.StreamInfo, error) {
+	ctx, cancel := context.WithTimeout(ctx, within)
+	defer cancel()
+	stream, err := js.Stream(ctx, name)
+	if err != nil {
+		return nil, err
+	}
+	return stream.CachedInfo(), nil
+}
+
+// Bucket opens one of the fleet's own.
+func Bucket(ctx context.Context, js jetstream.JetStream, name string) (jetstream.KeyValue, error) {
+	bucket, err := js.KeyValue(ctx, name)
+	if errors.Is(err, jetstream.ErrBucketNotFound) {
+		return nil, fmt.Errorf("the bus has no bucket %q; restart `sublet up` or `sublet serve bus`, which makes it", name)
+	}
+	return bucket, err
 }

@@ -72,7 +72,7 @@ func (s *site) embed(ctx context.Context) error {
 	port, _ = strconv.Atoi(bound)
 	listening, plain := host, loopback(host)
 	s.group.Go(func() error {
-		return s.keepRunning(ctx, running, func() (*embedded, error) { return listen(listening, port) })
+		return s.restartWhenWritable(ctx, running, func() (*embedded, error) { return listen(listening, port) })
 	})
 	if s.record.Listen = net.JoinHostPort(host, bound); net.ParseIP(host).IsUnspecified() {
 		host = "127.0.0.1"

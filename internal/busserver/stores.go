@@ -87,7 +87,7 @@ func (s *site) tryStores(ctx context.Context, js jetstream.JetStream, layout sto
 		return err
 	}
 	if _, err := os.Stat(filepath.Join(s.Home.Store(singleStore), server.JetStreamStoreDir)); replicas(s.record) > 1 && !errors.Is(err, fs.ErrNotExist) {
-		if err := s.carryOver(ctx, js, layout); err != nil {
+		if err := s.migrateToCluster(ctx, js, layout); err != nil {
 			return err
 		}
 	}
@@ -96,8 +96,8 @@ func (s *site) tryStores(ctx context.Context, js jetstream.JetStream, layout sto
 	return stores.Ensure(making, js, layout)
 }
 
-// carryOver copies what this home stored as a single server to the cluster. The original is kept under another name.
-func (s *site) carryOver(ctx context.Context, to jetstream.JetStream, layout stores.Layout) error {
+// migrateToCluster copies what this home stored as a single server to the cluster. The original is kept under another name.
+func (s *site) migrateToCluster(ctx context.Context, to jetstream.JetStream, layout stores.Layout) error {
 	// From here on the cluster may hold the newest data, so the home must not start alone again.
 	if err := s.checkPlacement(ctx, to, layout); err != nil {
 		return err

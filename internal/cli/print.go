@@ -147,22 +147,3 @@ func Some(names []string) string {
 	}
 	return strings.Join(names, ", ")
 }
-
-// UsedHours tells a little from nothing, since even a little ranks a user behind the idle.
-func UsedHours(hours float64) string {
-	switch {
-	case hours == 0:
-		return "0"
-	case hours < 0.01:
-		return "<0.01"
-	}
-	return fmt.Sprintf("%.2f", hours)
-}
-
-// Roughly rounds an estimate, so that it does not look exact.
-func Roughly(d time.Duration) time.Duration {
-	if d > 2*time.Minute {
-		return d.Round(time.Minute)
-	}
-	return d.Round(time.Second)
-}

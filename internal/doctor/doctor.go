@@ -41,7 +41,7 @@ func Version(release, leaders, where string) *pb.Finding {
 	if release == leaders {
 		return OK("version", "%s, as the leader", release)
 	}
-	return Warn("version", fmt.Sprintf("%s, and the leader has %s", cmp.Or(release, "unknown"), leaders), "install the leader's release "+where)
+	return Warn("version", fmt.Sprintf("%s, and the leader has %s", release, leaders), "install the leader's release "+where)
 }
 
 // Stores judges how the bus holds the fleet's data.
@@ -164,4 +164,34 @@ func Layers(c *pb.Confinement) string {
 		layers = append(layers, "private networks")
 	}
 	return strings.Join(layers, ", ")
+}
+
+// processes never warns: most fleets have no use for live moves, and one that has is told when it asks for them.
+func processes(facts *pb.Facts) *pb.Finding {
+	const check = "processes"
+	switch can := facts.GetRestoring(); {
+	case can.GetOthers():
+		return OK(check, "it takes work with migrate: process, with CRIU %s", can.GetCriu())
+	case can.GetOwners():
+		return OK(check, "it takes migrate: process only from its owner, as %s; for others' too, %s", can.GetLack(), can.GetFix())
+	default:
+		return OK(check, "it takes no work with migrate: process, as %s; for that, %s", can.GetLack(), can.GetFix())
+	}
+}
+
+func paths(name string, facts *pb.Facts) *pb.Finding {
+	const check = "paths"
+	const harm = ", so guests see a path of its own, and it takes no work that has run at its submitter's"
+	switch c := facts.GetConfinement(); {
+	case facts.GetFixedPaths():
+		return OK(check, "guests see their directory at their submitter's path")
+	case c.GetNamespaces():
+		return Warn(check, "its keeper was started without mount namespaces"+harm,
+			"`sublet drain "+name+"`, restart its agent once no guest is left, and `sublet uncordon "+name+"`")
+	case c.GetUids():
+		return Warn(check, "it can make no mount namespace"+harm,
+			"run the agent outside a container, or give that CAP_SYS_ADMIN")
+	default:
+		return Warn(check, "it can make no mount namespace"+harm, c.GetFix())
+	}
 }

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -142,4 +143,16 @@ func Lock(dir, name string) (*flock.Flock, error) {
 		err = ErrLocked
 	}
 	return lock, err
+}
+
+// Lenders lists the homes in which an owner's members may be: the one that the environment names, or else the usual one and root's installed one.
+func Lenders() ([]Home, error) {
+	if os.Getenv(Env) != "" {
+		h, err := At("")
+		return []Home{h}, err
+	}
+	if usual, err := usual(); err == nil {
+		return slices.Compact([]Home{Home(Resolve(string(usual))), Home(Resolve(string(Installed)))}), nil
+	}
+	return []Home{Installed}, nil
 }

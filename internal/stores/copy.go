@@ -18,19 +18,14 @@ import (
 // Snapshots keep each message's sequence and time, on which the document's head and the logs rely.
 // The document goes last, so no leader starts on half a copy, and after any failure it can be run again.
 func Copy(ctx context.Context, from, to jetstream.JetStream, layout Layout, log *slog.Logger) error {
-	lister := from.ListStreams(ctx)
-	var streams []*jetstream.StreamInfo
-	for info := range lister.Info() {
-		if info.Config.Name == bus.FleetStream {
-			streams = append(streams, info)
-		} else {
-			streams = slices.Insert(streams, 0, info)
-		}
-	}
-	if err := lister.Err(); err != nil {
+	streams, err := bus.Streams(ctx, from)
+	if err != nil {
 		return err
 	}
-	_, err := info(ctx, to, bus.FleetStream)
+	if i := slices.IndexFunc(streams, func(s *jetstream.StreamInfo) bool { return s.Config.Name == bus.FleetStream }); i >= 0 {
+		streams[i], streams[len(streams)-1] = streams[len(streams)-1], streams[i]
+	}
+	_, err = bus.StreamInfo(ctx, to, bus.FleetStream, answerWithin)
 	if errors.Is(err, jetstream.ErrStreamNotFound) {
 		for _, stream := range streams {
 			log.Info("copying a store to the new bus", "store", stream.Config.Name, "bytes", stream.State.Bytes)
@@ -49,19 +44,9 @@ func Copy(ctx context.Context, from, to jetstream.JetStream, layout Layout, log 
 	return nil
 }
 
-func info(ctx context.Context, js jetstream.JetStream, name string) (*jetstream.StreamInfo, error) {
-	ctx, cancel := context.WithTimeout(ctx, answerWithin)
-	defer cancel()
-	stream, err := js.Stream(ctx, name)
-	if err != nil {
-		return nil, err
-	}
-	return stream.CachedInfo(), nil
-}
-
 func awaitReplicas(ctx context.Context, js jetstream.JetStream, original *jetstream.StreamInfo) error {
 	for {
-		copied, err := info(ctx, js, original.Config.Name)
+		copied, err := bus.StreamInfo(ctx, js, original.Config.Name, answerWithin)
 		switch {
 		case err != nil:
 			return err

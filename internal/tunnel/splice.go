@@ -7,13 +7,18 @@ import (
 	"io"
 	"net"
 	"time"
+
+	"github.com/sublet/sublet/internal/core/fleet"
 )
 
 // lastWordsWithin is how long one direction may carry on after the other has failed. A server often answers and hangs up without reading all.
 const lastWordsWithin = 2 * time.Second
 
 // ErrReset means that the program at one end of a splice dropped its connection, which is its own affair.
-var ErrReset = errors.New("the connection was reset")
+var ErrReset = fleet.Refuse(resetCode, "the connection was reset")
+
+// resetCode is what the peer knows it by.
+const resetCode = 410
 
 // Splice joins a tunnel to a TCP connection until both directions have ended, and closes both.
 // After a failure it resets the connection, so that a stream which was cut short cannot pass for whole.
@@ -45,8 +50,7 @@ func Splice(c *Conn, tcp *net.TCPConn) error {
 		_ = tcp.SetLinger(0)
 	}
 	_ = tcp.Close()
-	// Only its text crosses the bus.
-	if failure != nil && failure.Error() == ErrReset.Error() {
+	if fleet.CodeOf(failure) == resetCode {
 		return ErrReset
 	}
 	return failure

@@ -4,7 +4,10 @@ package words
 import (
 	"fmt"
 	"strings"
+	"time"
 	"unicode"
+
+	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/units"
@@ -76,4 +79,56 @@ func Progress(s *pb.TaskSummary) string {
 		return fmt.Sprintf("step %d of %d (%s): %s", s.GetStep(), s.GetSteps(), s.GetStepName(), Counts(s))
 	}
 	return Counts(s)
+}
+
+// Result is how a subtask ended.
+func Result(r *pb.Result) string {
+	return map[pb.SubtaskState]string{
+		fleet.SubSucceed: "ok", fleet.SubCanceled: "cancelled", fleet.SubFailed: fmt.Sprintf("error (exit %d)", r.GetExitCode()),
+	}[r.GetState()]
+}
+
+// Hours tells a little from nothing, since even a little ranks a user behind the idle.
+func Hours(hours float64) string {
+	switch {
+	case hours == 0:
+		return "0"
+	case hours < 0.01:
+		return "<0.01"
+	}
+	return fmt.Sprintf("%.2f", hours)
+}
+
+// Estimate rounds a time, so that it does not look exact.
+func Estimate(d time.Duration) string {
+	if d > 2*time.Minute {
+		return units.Duration(d.Round(time.Minute))
+	}
+	return units.Seconds(d)
+}
+
+// Start says when a task that waits may start, or "" if that is not known.
+func Start(at *timestamppb.Timestamp, now time.Time) string {
+	switch wait := at.AsTime().Sub(now); {
+	case at == nil:
+		return ""
+	case wait < time.Second:
+		return "now"
+	default:
+		return "in about " + Estimate(wait)
+	}
+}
+
+// Kept follows a replica's name, and tells of the files that an update did not replace.
+func Kept(files []string) string {
+	return fmt.Sprintf("had changed %s, so the update did not replace that; the shipped version is beside it, as in %s%s",
+		strings.Join(files, ", "), files[0], fleet.NewSuffix)
+}
+
+// Revision is "" for a directory that was in no repository.
+func Revision(r *pb.Revision) string {
+	if r.GetDirty() {
+		return r.GetCommit() + " (dirty: with changes that were not committed)"
+	}
+	return r.GetCommit()
 }

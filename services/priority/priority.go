@@ -13,7 +13,6 @@ import (
 	"time"
 
 	"github.com/nats-io/nats.go"
-	"github.com/nats-io/nats.go/jetstream"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/emptypb"
 
@@ -41,28 +40,25 @@ const (
 type service struct {
 	Config
 	nc *nats.Conn
-	// hurry asks for a round now, whose error is sent back.
-	hurry    chan chan error
-	standing atomic.Pointer[standing]
+	// refresh asks for a round now, whose error is sent back.
+	refresh chan chan error
+	ranking atomic.Pointer[ranking]
 
 	// The rest belongs to the goroutine of Run.
 	tally             *tally
 	pushedAt, savedAt time.Time
-	complaint         string
+	warner            bus.Warner
 }
 
 // Run serves until ctx ends.
 func Run(ctx context.Context, cfg Config) error {
-	nc, err := bus.ConnectService(cfg.Identity, cfg.Log)
+	js, err := bus.ConnectStreams(cfg.Identity, cfg.Log)
 	if err != nil {
 		return err
 	}
+	nc := js.Conn()
 	defer nc.Close()
-	js, err := jetstream.New(nc)
-	if err != nil {
-		return err
-	}
-	s := &service{Config: cfg, nc: nc, hurry: make(chan chan error), tally: &tally{js: js, log: cfg.Log}}
+	s := &service{Config: cfg, nc: nc, refresh: make(chan chan error), tally: &tally{js: js, log: cfg.Log}}
 	stop, err := bus.Serve(ctx, nc, "sublet-priority", "keeps sublet's usage and computes fair share", []bus.Endpoint{
 		bus.Handle(bus.Usage, "usage, fair share, and what each person lent and borrowed", s.usage),
 	})
@@ -78,7 +74,7 @@ func Run(ctx context.Context, cfg Config) error {
 
 	last, cancel := context.WithTimeout(context.WithoutCancel(ctx), lastSaveWithin)
 	defer cancel()
-	s.complain(s.tally.save(last))
+	s.warn(s.tally.save(last))
 	return nil
 }
 
@@ -89,28 +85,17 @@ func (s *service) loop(ctx context.Context) {
 		case <-ctx.Done():
 			return
 		case <-next.C:
-		case asker = <-s.hurry:
+		case asker = <-s.refresh:
 		}
 		err := s.round(ctx)
 		if asker != nil {
 			asker <- err
 		}
-		if ctx.Err() == nil {
-			s.complain(err)
-		}
+		s.warn(err)
 	}
 }
 
-// complain logs a lasting problem once. That nobody answers is not this service's news.
-func (s *service) complain(err error) {
-	switch {
-	case err == nil:
-		s.complaint = ""
-	case !bus.Transient(err) && err.Error() != s.complaint:
-		s.complaint = err.Error()
-		s.Log.Warn("cannot keep fair shares up to date", "error", err)
-	}
-}
+func (s *service) warn(err error) { s.warner.Warn(s.Log, "cannot keep fair shares up to date", err) }
 
 // round asks before it counts, so that of two copies neither replaces the other's table with one from fewer charges.
 func (s *service) round(ctx context.Context) error {
@@ -123,13 +108,13 @@ func (s *service) round(ctx context.Context) error {
 	if err := s.tally.catchUp(ctx, accounting.GetHalfLife().AsDuration()); err != nil {
 		return err
 	}
-	now := s.standing.Load()
+	now := s.ranking.Load()
 	if now == nil || now.changes != s.tally.changes || !proto.Equal(now.accounting, accounting) {
 		var err error
-		if now, err = newStanding(accounting, &s.tally.ledger, s.tally.changes); err != nil {
+		if now, err = newRanking(accounting, &s.tally.ledger, s.tally.changes); err != nil {
 			return fmt.Errorf("the leader's accounts: %w", err)
 		}
-		s.standing.Store(now)
+		s.ranking.Store(now)
 	}
 	var errPush, errSave error
 	if now.table.digest != held && time.Since(s.pushedAt) >= roundEvery {

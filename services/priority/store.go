@@ -21,12 +21,9 @@ const ledgerFormat = 1
 func (t *tally) load(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, storeWithin)
 	defer cancel()
-	bucket, err := t.js.KeyValue(ctx, bus.UsageBucket)
-	if errors.Is(err, jetstream.ErrBucketNotFound) {
-		return fmt.Errorf("the bus has no bucket %q; restart `sublet up` or `sublet serve bus`, which makes it", bus.UsageBucket)
-	}
+	bucket, err := bus.Bucket(ctx, t.js, bus.UsageBucket)
 	if err != nil {
-		return fmt.Errorf("opening the bucket %q: %w", bus.UsageBucket, err)
+		return fmt.Errorf("opening the usage ledger: %w", err)
 	}
 	var ledger fairshare.Ledger
 	record, revision := &pb.UsageLedger{}, uint64(0)

@@ -17,13 +17,13 @@ const rowsPerPage = 1000
 
 // usage answers from the last round, and so also while the leader is away.
 func (s *service) usage(ctx context.Context, caller string, req *pb.ListRequest) (*pb.UsagePage, error) {
-	allowed := func(now *standing) bool { return now != nil && (caller == fleet.Admin || now.hasUser(caller)) }
+	allowed := func(now *ranking) bool { return now != nil && (caller == fleet.Admin || now.hasUser(caller)) }
 	var err error
 	// The caller may have enrolled, or the leader started, since that round.
-	if !allowed(s.standing.Load()) {
+	if !allowed(s.ranking.Load()) {
 		err = s.roundNow(ctx)
 	}
-	switch now := s.standing.Load(); {
+	switch now := s.ranking.Load(); {
 	case allowed(now):
 		return now.page(req.GetAfter(), time.Now()), nil
 	case bus.Transient(err):
@@ -37,7 +37,7 @@ func (s *service) usage(ctx context.Context, caller string, req *pb.ListRequest)
 func (s *service) roundNow(ctx context.Context) error {
 	done := make(chan error, 1)
 	select {
-	case s.hurry <- done:
+	case s.refresh <- done:
 		return <-done
 	case <-ctx.Done():
 		return ctx.Err()
@@ -50,7 +50,7 @@ type row struct {
 	add func()
 }
 
-func (s *standing) page(after string, now time.Time) *pb.UsagePage {
+func (s *ranking) page(after string, now time.Time) *pb.UsagePage {
 	page := &pb.UsagePage{Report: &pb.UsageReport{HalfLife: s.accounting.GetHalfLife()}}
 	rows := slices.DeleteFunc(s.rows(page.GetReport(), s.decay.Left(now)/time.Hour.Seconds()), func(r row) bool { return r.key <= after })
 	slices.SortFunc(rows, func(a, b row) int { return cmp.Compare(a.key, b.key) })
@@ -64,7 +64,7 @@ func (s *standing) page(after string, now time.Time) *pb.UsagePage {
 }
 
 // rows can each add themselves to a report. toHours turns the ledger's seconds into the hours that are left of them.
-func (s *standing) rows(report *pb.UsageReport, toHours float64) (rows []row) {
+func (s *ranking) rows(report *pb.UsageReport, toHours float64) (rows []row) {
 	hours := func(r fairshare.Resources) *pb.ResourceHours {
 		r = r.Times(toHours)
 		return &pb.ResourceHours{GpuHours: r.GPUSeconds, CoreHours: r.CoreSeconds, MemoryGibHours: r.MemoryGiBSeconds}
@@ -92,7 +92,7 @@ func (s *standing) rows(report *pb.UsageReport, toHours float64) (rows []row) {
 	return rows
 }
 
-func (s *standing) usedBeneath() map[string]fairshare.Resources {
+func (s *ranking) usedBeneath() map[string]fairshare.Resources {
 	parents, beneath := map[string]string{}, map[string]fairshare.Resources{}
 	for _, a := range s.tree.Accounts {
 		parents[a.Name] = a.Parent

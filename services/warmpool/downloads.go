@@ -26,7 +26,7 @@ func (s *service) downloadsOf(ctx context.Context, src *source) []*pb.RunnerDown
 		return d.list
 	}
 	d.running = true
-	s.asideFor(ctx, src, func(ctx context.Context, client *actions.Client) func() {
+	s.asyncFor(ctx, src, func(ctx context.Context, client *actions.Client) func() {
 		list, err := client.Downloads(ctx)
 		return func() {
 			if d.running, d.err, d.next = false, err, time.Now().Add(s.PollEvery); err == nil {

@@ -12,32 +12,32 @@ import (
 	"github.com/sublet/sublet/services/warmpool/actions"
 )
 
-// bury learns what it can from a runner that has ended, removes its registration, and has the leader forget it.
-func (s *service) bury(ctx context.Context, p *pool, r *runner, now time.Time) {
+// reap learns what it can from a runner that has ended, removes its registration, and has the leader forget it.
+func (s *service) reap(ctx context.Context, p *pool, r *runner, now time.Time) {
 	r.endSeenAt = cmp.Or(r.endSeenAt, now)
 	// GitHub drops a registration that has done its job, and one that never connects after a day.
-	neverPlaced, hopeless := r.id() == 0 && r.GetMember() == "", r.removeErr != nil && !errors.Is(r.removeErr, actions.ErrBusy) && !actions.Passing(r.removeErr)
+	neverPlaced, hopeless := r.id() == 0 && r.GetMember() == "", r.removeErr != nil && !errors.Is(r.removeErr, actions.ErrBusy) && !actions.Transient(r.removeErr)
 	gone := r.deregistered || neverPlaced || hopeless || r.GetSucceeded() && r.job != nil
-	if !gone && len(r.askers) == 0 {
+	if !gone && len(r.waiters) == 0 {
 		s.deregister(ctx, r, now)
 	}
-	if !r.judged {
-		p.judge(r)
+	if !r.classified {
+		p.classify(r)
 	}
-	if r.judged && gone && r.source.history.saved >= r.awaitsSave && len(r.askers) == 0 {
+	if r.classified && gone && r.source.history.saved >= r.awaitsSave && len(r.waiters) == 0 {
 		if r.deregistered = true; !r.failed || p.deleting() {
 			s.order(ctx, p, r, pb.RunnerAction_RUNNER_ACTION_FORGET)
 		}
 	}
 }
 
-// judge decides, once enough is known, whether a runner failed and whether its job is to be re-run.
-func (p *pool) judge(r *runner) {
+// classify decides, once enough is known, whether a runner failed and whether its job is to be re-run.
+func (p *pool) classify(r *runner) {
 	src, cutShort := r.source, r.GetInterrupted() || r.GetRunner().GetOusted()
 	crashed := !r.GetSucceeded() && !r.GetStopped() && !cutShort && !r.leaving
 	mayHaveJob := r.job == nil && r.id() != 0 && (!r.deregistered || !r.unused || !r.leaving)
 	if mayHaveJob && !crashed && !src.broken() && src.polls.from.Before(r.endSeenAt) {
-		src.polls.hurried = true
+		src.polls.expedited = true
 		return
 	}
 	switch {
@@ -59,7 +59,7 @@ func (p *pool) judge(r *runner) {
 			p.fail(r, "it exited without taking a job")
 		}
 	}
-	r.judged = true
+	r.classified = true
 }
 
 func (p *pool) fail(r *runner, why string) {

@@ -54,7 +54,7 @@ func (s *service) keepHistory(ctx context.Context, src *source) {
 func (s *service) load(ctx context.Context, src *source) {
 	h := &src.history
 	h.storing = true
-	s.aside(ctx, func() func() {
+	s.async(ctx, func() func() {
 		record, err := s.store.load(ctx, src.key)
 		return func() {
 			if h.storing, h.storeErr, h.loaded = false, err, err == nil; err != nil {
@@ -75,7 +75,7 @@ func (s *service) save(ctx context.Context, src *source) {
 	}
 	record, changes := src.record(), h.changes
 	h.storing, h.storeAt = true, time.Now().Add(saveEvery)
-	s.aside(ctx, func() func() {
+	s.async(ctx, func() func() {
 		err := s.store.save(ctx, src.key, record)
 		return func() {
 			if h.storing, h.storeErr = false, err; err == nil {
@@ -109,7 +109,7 @@ func (s *service) readPast(ctx context.Context, src *source) {
 		h.readRuns = map[int64]bool{}
 	}
 	repositories, had := src.access.Repositories[:min(len(src.access.Repositories), maxPolled)], h.readRuns
-	s.asideFor(ctx, src, func(ctx context.Context, client *actions.Client) func() {
+	s.asyncFor(ctx, src, func(ctx context.Context, client *actions.Client) func() {
 		var failure error
 		for _, repository := range repositories {
 			err := readRuns(actions.Once(ctx), client, repository, since, max(maxPastRuns/len(repositories), minPastRuns), had, func(jobs []actions.Job) {
@@ -139,7 +139,7 @@ func readRuns(ctx context.Context, client *actions.Client, repository string, si
 		if had[run.ID] {
 			continue
 		}
-		if !rested(ctx, client) {
+		if !awaitQuota(ctx, client) {
 			return ctx.Err()
 		}
 		jobs, err := client.Jobs(ctx, repository, run.ID)

@@ -12,8 +12,8 @@ import (
 	"github.com/sublet/sublet/services/warmpool/actions"
 )
 
-// maxAskers is more than a member's retries come to while GitHub takes its time.
-const maxAskers = 8
+// maxWaiters is more than a member's retries come to while GitHub takes its time.
+const maxWaiters = 8
 
 // jit seals a runner's configuration for its member, so that it is never on the bus in the clear.
 func (s *service) jit(ctx context.Context, caller string, req *pb.JitRequest) (*pb.JitReply, error) {
@@ -39,14 +39,14 @@ func (s *service) configure(ctx context.Context, caller string, req *pb.JitReque
 			answer(nil, fleet.Refuse(fleet.Forbidden, "%.80s has no runner %.80s to launch", caller, req.GetName()))
 		case errKey != nil:
 			answer(nil, fleet.Refuse(fleet.Invalid, "%v", errKey))
-		case r.leaving || p.deleting() || len(r.askers) >= maxAskers || r.ended() || r.GetState() == pb.RunnerState_RUNNER_STATE_STOPPING:
+		case r.leaving || p.deleting() || len(r.waiters) >= maxWaiters || r.ended() || r.GetState() == pb.RunnerState_RUNNER_STATE_STOPPING:
 			answer(nil, bus.ErrNoAnswer)
 		case r.busy() || r.online:
 			answer(nil, fleet.Refuse(fleet.Conflict, "%s has used its configuration, and a runner has only one", r.GetName()))
 		case r.source.client == nil:
 			answer(nil, fleet.Refuse(fleet.Invalid, "%v", r.source.err))
 		default:
-			if r.askers = append(r.askers, answer); len(r.askers) == 1 {
+			if r.waiters = append(r.waiters, answer); len(r.waiters) == 1 {
 				s.register(ctx, p, r)
 			}
 		}
@@ -64,7 +64,7 @@ func (s *service) find(keyspace, runner string) (*pool, *runner) {
 
 func (s *service) register(ctx context.Context, p *pool, r *runner) {
 	client, name, labels, allowPublic := r.source.client, r.registration, p.GetLabels(), p.GetAllowPublic()
-	s.aside(ctx, func() func() {
+	s.async(ctx, func() func() {
 		id, config, err := int64(0), "", error(nil)
 		if !allowPublic {
 			err = stillPrivate(ctx, client)
@@ -73,18 +73,18 @@ func (s *service) register(ctx context.Context, p *pool, r *runner) {
 			id, config, err = client.Register(ctx, name, labels)
 		}
 		return func() {
-			reply, askers := &pb.JitConfig{Config: config}, r.askers
-			r.askers, r.changedAt, r.unlistedAt, p.registerErr = nil, time.Now(), time.Time{}, err
+			reply, waiters := &pb.JitConfig{Config: config}, r.waiters
+			r.waiters, r.changedAt, r.unlistedAt, p.registerErr = nil, time.Now(), time.Time{}, err
 			switch {
-			case err != nil && !actions.Passing(err):
+			case err != nil && !actions.Transient(err):
 				// The poll should now look at the access too.
-				r.source.polls.slowAt, r.source.polls.hurried = time.Time{}, true
+				r.source.polls.slowAt, r.source.polls.expedited = time.Time{}, true
 				reply, err = nil, fleet.Refuse(fleet.Invalid, "%v", err)
 			// The id is stored before the configuration leaves, so that a runner without one is known to be harmless to stop.
 			case err != nil || r.leaving || s.record(ctx, p, r, id, r.GetRunner().GetWanted()) != nil:
 				reply, err = nil, bus.ErrNoAnswer
 			}
-			for _, answer := range askers {
+			for _, answer := range waiters {
 				answer(reply, err)
 			}
 		}

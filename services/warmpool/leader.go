@@ -110,8 +110,5 @@ func (s *service) order(ctx context.Context, p *pool, r *runner, action pb.Runne
 	if err == nil {
 		r.ordered = action
 	}
-	if err != nil && !bus.Transient(err) && ctx.Err() == nil && err.Error() != r.complaint {
-		r.complaint = err.Error()
-		s.Log.Warn("the leader refuses a change to a runner", "runner", r.GetName(), "error", err)
-	}
+	r.warner.Warn(s.Log.With("runner", r.GetName()), "the leader refuses a change to a runner", err)
 }

@@ -14,7 +14,7 @@ const (
 	// slowEvery is for what seldom changes: access, other people's runners, and an organisation's older runs.
 	slowEvery     = time.Minute
 	longestOutage = 30 * time.Second
-	hurryAfter    = 250 * time.Millisecond
+	expediteAfter = 250 * time.Millisecond
 	// apiLag is how far GitHub's API may be behind its webhooks.
 	apiLag = time.Minute
 	// maxPolled of an organisation's repositories are polled. The webhook brings the others' jobs.
@@ -24,9 +24,9 @@ const (
 // polls is how the polling of a source stands.
 type polls struct {
 	running bool
-	// next is the time of the next routine poll, and earliest that of one that is hurried.
+	// next is the time of the next routine poll, and earliest that of one that is expedited.
 	next, earliest time.Time
-	hurried        bool
+	expedited      bool
 	failures       int
 	// from is when the last poll that succeeded began, so all that happened before is known.
 	from, slowAt time.Time
@@ -52,7 +52,7 @@ type round struct {
 
 func (s *service) poll(ctx context.Context, src *source) {
 	ps, now := &src.polls, time.Now()
-	if ps.running || now.Before(ps.earliest) || !ps.hurried && now.Before(ps.next) {
+	if ps.running || now.Before(ps.earliest) || !ps.expedited && now.Before(ps.next) {
 		return
 	}
 	r := &round{
@@ -69,11 +69,11 @@ func (s *service) poll(ctx context.Context, src *source) {
 			src.jobs.closeMissing(run, jobs, now.Add(-apiLag))
 		})
 	}
-	ps.running, ps.hurried = true, false
-	s.asideFor(ctx, src, func(reading context.Context, client *actions.Client) func() {
+	ps.running, ps.expedited = true, false
+	s.asyncFor(ctx, src, func(reading context.Context, client *actions.Client) func() {
 		before := client.Spent()
 		err := r.run(reading)
-		rest := client.Rest(client.Spent() - before)
+		rest := client.Backoff(client.Spent() - before)
 		return func() {
 			if client == src.client && src.alive.Err() == nil {
 				s.polled(ctx, src, r, rest, err)
@@ -94,7 +94,7 @@ func (s *service) polled(ctx context.Context, src *source, r *round, rest time.D
 		return
 	}
 	ps.failures, ps.from, ps.settled, ps.skipped = 0, r.began, r.settled, r.skipped
-	ps.next, ps.earliest = now.Add(s.PollEvery), now.Add(max(rest, min(hurryAfter, s.PollEvery)))
+	ps.next, ps.earliest = now.Add(s.PollEvery), now.Add(max(rest, min(expediteAfter, s.PollEvery)))
 	if r.slow {
 		ps.slowAt = r.began
 	}
@@ -180,9 +180,9 @@ func named(jobs []actions.Job, workflow string) []actions.Job {
 	return jobs
 }
 
-// rested waits until the hourly quota can spare another request.
-func rested(ctx context.Context, client *actions.Client) bool {
+// awaitQuota waits until the hourly quota can spare another request.
+func awaitQuota(ctx context.Context, client *actions.Client) bool {
 	// Polls are paced as if they were alone, so other reads take only a small part.
 	const part = 10
-	return bus.Pause(ctx, client.Rest(part))
+	return bus.Pause(ctx, client.Backoff(part))
 }

@@ -139,17 +139,17 @@ func (p *pool) heldUntil() time.Time {
 	return p.failedAt.Add(backoff(p.failures, firstHold, longestHold))
 }
 
-// tend does all that a pool has due.
-func (s *service) tend(ctx context.Context, p *pool) {
+// reconcile does all that a pool has due.
+func (s *service) reconcile(ctx context.Context, p *pool) {
 	now, runners := time.Now(), p.sorted()
 	demand := forecast.Demand{Queued: p.source.queued(p.id.name), Target: p.target(now).Runners, Max: int(p.GetMax())}
-	unproved, unjudged := 0, 0
+	unproved, unclassified := 0, 0
 	for _, r := range runners {
 		p.noteJob(r, now)
 		switch {
 		case r.ended():
-			if s.bury(ctx, p, r, now); !r.judged {
-				unjudged++
+			if s.reap(ctx, p, r, now); !r.classified {
+				unclassified++
 			}
 		case r.GetState() == pb.RunnerState_RUNNER_STATE_STOPPING:
 			demand.Max--
@@ -168,10 +168,10 @@ func (s *service) tend(ctx context.Context, p *pool) {
 	if p.source.polls.from.IsZero() {
 		return
 	}
-	// A runner that has just ended has probably done a job that still seems queued. If not, the poll that it hurries will tell.
-	demand.Queued -= unjudged
+	// A runner that has just ended has probably done a job that still seems queued. If not, the poll that it expedites will tell.
+	demand.Queued -= unclassified
 	// Runners that exit at once would otherwise be replaced as fast as they can be until then.
-	demand.Held = p.deleting() || p.refused() || p.source.err != nil || now.Before(p.heldUntil()) || now.Before(p.startAt) || unjudged > int(p.GetMax())
+	demand.Held = p.deleting() || p.refused() || p.source.err != nil || now.Before(p.heldUntil()) || now.Before(p.startAt) || unclassified > int(p.GetMax())
 	decision := forecast.Decide(demand, now)
 	if p.failures >= probeAfter {
 		decision.Start = min(decision.Start, max(1-unproved, 0))
@@ -236,7 +236,7 @@ func (s *service) compare(ctx context.Context, p *pool, registrations []actions.
 		return
 	}
 	p.removingOld = true
-	s.asideFor(ctx, p.source, func(ctx context.Context, client *actions.Client) func() {
+	s.asyncFor(ctx, p.source, func(ctx context.Context, client *actions.Client) func() {
 		for name, id := range old {
 			if found, err := client.Deregister(ctx, id, name); found && err == nil {
 				s.Log.Info("removed a registration that had no runner", "name", name)

@@ -159,7 +159,7 @@ func (s *service) problems(p *pool, now time.Time) (problems []string) {
 		switch {
 		case r.GetState() == pb.RunnerState_RUNNER_STATE_WAITING && r.GetRunner().GetWanted() && r.GetDetail() != "":
 			noRoom = fmt.Sprintf("a job's runner, %s, waits: %.400s", r.GetName(), r.GetDetail())
-		case r.GetState() == pb.RunnerState_RUNNER_STATE_STARTING && actions.Passing(p.registerErr):
+		case r.GetState() == pb.RunnerState_RUNNER_STATE_STARTING && actions.Transient(p.registerErr):
 			stuck = p.registerErr
 		case !r.deregistered && r.removeErr != nil && !errors.Is(r.removeErr, actions.ErrBusy):
 			stuck = r.removeErr

@@ -58,13 +58,13 @@ func (s *service) rerun(ctx context.Context, src *source) {
 	if rs.running = len(due) > 0; !rs.running {
 		return
 	}
-	s.asideFor(ctx, src, func(ctx context.Context, client *actions.Client) func() {
+	s.asyncFor(ctx, src, func(ctx context.Context, client *actions.Client) func() {
 		errs := make([]error, len(due))
 		for i, r := range due {
 			errs[i] = client.Rerun(ctx, r.GetRepository(), r.GetRun(), r.GetRunner())
 		}
 		return func() {
-			rs.running, rs.next = false, time.Now().Add(max(s.PollEvery, client.Rest(int64(len(due)))))
+			rs.running, rs.next = false, time.Now().Add(max(s.PollEvery, client.Backoff(int64(len(due)))))
 			for i, err := range errs {
 				s.reran(src, due[i], err)
 			}
@@ -73,7 +73,7 @@ func (s *service) rerun(ctx context.Context, src *source) {
 }
 
 func (s *service) reran(src *source, r *pb.CiRerun, err error) {
-	if errors.Is(err, actions.ErrRunGoesOn) || actions.Passing(err) {
+	if errors.Is(err, actions.ErrRunGoesOn) || actions.Transient(err) {
 		return
 	}
 	if err != nil {
@@ -86,6 +86,6 @@ func (s *service) reran(src *source, r *pb.CiRerun, err error) {
 		src.reruns.refusal = nil
 		s.Log.Info("an interrupted job has been seen to", "repository", r.GetRepository(), "run", r.GetRun(), "job", r.GetJobName())
 	}
-	r.Done, src.polls.hurried = true, true
+	r.Done, src.polls.expedited = true, true
 	src.history.changes++
 }

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"time"
 
+	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/forecast"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/warmpool/actions"
@@ -30,8 +31,8 @@ type runner struct {
 	source       *source
 	registration string
 	job          *job
-	// askers wait for its configuration.
-	askers []func(*pb.JitConfig, error)
+	// waiters wait for its configuration.
+	waiters []func(*pb.JitConfig, error)
 
 	// As GitHub last said. Nothing from before changedAt counts.
 	online, hasJob        bool
@@ -46,12 +47,12 @@ type runner struct {
 	removeAt, oustedAt   time.Time
 	removeErr            error
 
-	endSeenAt      time.Time
-	judged, failed bool
+	endSeenAt          time.Time
+	classified, failed bool
 	// awaitsSave is the change to the history that must be stored before it is forgotten.
 	awaitsSave uint64
 	ordered    pb.RunnerAction
-	complaint  string
+	warner     bus.Warner
 }
 
 func (r *runner) id() int64   { return r.GetRunner().GetId() }
@@ -126,10 +127,10 @@ func (s *service) withdraw(ctx context.Context, p *pool, r *runner, now time.Tim
 	}
 	ownerHasWaited := !r.oustedAt.IsZero() && (r.removeErr != nil || now.Sub(r.oustedAt) >= ownerWaits)
 	switch {
-	case r.deregistered || ownerHasWaited || r.id() == 0 && len(r.askers) == 0:
+	case r.deregistered || ownerHasWaited || r.id() == 0 && len(r.waiters) == 0:
 		r.leaving = true
 		s.order(ctx, p, r, pb.RunnerAction_RUNNER_ACTION_STOP)
-	case len(r.askers) == 0:
+	case len(r.waiters) == 0:
 		s.deregister(ctx, r, now)
 	}
 }
@@ -144,7 +145,7 @@ func (s *service) deregister(ctx context.Context, r *runner, now time.Time) {
 		return
 	}
 	r.removing, r.leaving = true, r.leaving || !r.ended()
-	s.aside(ctx, func() func() {
+	s.async(ctx, func() func() {
 		found, err := client.Deregister(ctx, id, name)
 		return func() {
 			r.removals++

@@ -90,7 +90,7 @@ func (src *source) setPools(pools []*pool) {
 	src.profiles, src.model = profiles, forecast.Model{}
 	src.learn()
 	for _, j := range src.jobs.all {
-		src.foresee(j)
+		src.forecastFrom(j)
 	}
 }
 
@@ -106,10 +106,10 @@ func (s *service) follow(ctx context.Context, src *source) {
 	}
 }
 
-// asideFor is aside for calls that are of no use once the source has gone.
-func (s *service) asideFor(ctx context.Context, src *source, work func(ctx context.Context, client *actions.Client) (then func())) {
+// asyncFor is async for calls that are of no use once the source has gone.
+func (s *service) asyncFor(ctx context.Context, src *source, work func(ctx context.Context, client *actions.Client) (then func())) {
 	client := src.client
-	s.aside(ctx, func() func() {
+	s.async(ctx, func() func() {
 		ctx, cancel := context.WithCancel(ctx)
 		defer cancel()
 		defer context.AfterFunc(src.alive, cancel)()
@@ -126,13 +126,13 @@ func (src *source) see(sightings ...actions.Job) {
 		if j, news := src.jobs.see(sighting, time.Now()); news {
 			src.unlearned = true
 			src.history.changes++
-			src.foresee(j)
+			src.forecastFrom(j)
 		}
 	}
 }
 
-// foresee leaves out old jobs, which the model would take for runs in progress until it next expires some.
-func (src *source) foresee(j *job) {
+// forecastFrom leaves out old jobs, which the model would take for runs in progress until it next expires some.
+func (src *source) forecastFrom(j *job) {
 	if !j.Unneeded && time.Since(j.queuedAt) < forecast.ForgetAfter {
 		src.model.See(j.row())
 	}
@@ -165,4 +165,4 @@ func (src *source) queued(pool string) (n int) {
 }
 
 // broken reports trouble that waiting will not cure.
-func (src *source) broken() bool { return src.err != nil && !actions.Passing(src.err) }
+func (src *source) broken() bool { return src.err != nil && !actions.Transient(src.err) }

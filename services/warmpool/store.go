@@ -32,19 +32,11 @@ func (k sourceKey) storedAs() string {
 	return fmt.Sprintf("%s_%x", k.keyspace, sum[:12])
 }
 
-func (s *store) bucket(ctx context.Context) (jetstream.KeyValue, error) {
-	bucket, err := s.js.KeyValue(ctx, bus.CIBucket)
-	if errors.Is(err, jetstream.ErrBucketNotFound) {
-		return nil, fmt.Errorf("the bus has no bucket %q; restart `sublet up` or `sublet serve bus`, which makes it", bus.CIBucket)
-	}
-	return bucket, err
-}
-
 // load takes a damaged record for none, since GitHub has the jobs too.
 func (s *store) load(ctx context.Context, key sourceKey) (*pb.CiHistory, error) {
 	ctx, cancel := context.WithTimeout(ctx, storeWithin)
 	defer cancel()
-	bucket, err := s.bucket(ctx)
+	bucket, err := bus.Bucket(ctx, s.js, bus.CIBucket)
 	if err != nil {
 		return nil, err
 	}
@@ -68,7 +60,7 @@ func (s *store) save(ctx context.Context, key sourceKey, record *pb.CiHistory) e
 	if err != nil {
 		return err
 	}
-	bucket, err := s.bucket(ctx)
+	bucket, err := bus.Bucket(ctx, s.js, bus.CIBucket)
 	if err == nil {
 		_, err = bucket.Put(ctx, key.storedAs(), data)
 	}
@@ -126,7 +118,7 @@ func (src *source) restore(record *pb.CiHistory) {
 		if j.queuedAt = time.UnixMilli(row.GetQueuedUnixMs()); kind.GetPool() != "" {
 			j.pool, j.foundRunner, j.Waited = kind.GetPool(), row.GetFoundRunner(), time.Duration(row.GetWaitedMs())*time.Millisecond
 		}
-		src.foresee(j)
+		src.forecastFrom(j)
 	}
 	src.learn()
 }

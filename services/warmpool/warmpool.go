@@ -3,7 +3,7 @@
 // The leader's list of runners and GitHub's of jobs are the truth, so the service can be killed at any moment. It never stops a runner
 // that GitHub might still give a job, unless the member's owner needs it gone. A fleet must have only one.
 //
-// One goroutine owns all state. Whatever waits for GitHub runs aside, and hands back a function for that goroutine to call.
+// One goroutine owns all state. Whatever waits for GitHub runs in the background, and hands back a function for that goroutine to call.
 package warmpool
 
 import (
@@ -14,7 +14,6 @@ import (
 	"time"
 
 	"github.com/nats-io/nats.go"
-	"github.com/nats-io/nats.go/jetstream"
 	"google.golang.org/protobuf/proto"
 
 	"github.com/sublet/sublet/internal/bus"
@@ -46,12 +45,12 @@ const (
 
 type service struct {
 	Config
-	nc      *nats.Conn
-	store   *store
-	boxKey  seal.Key
-	inputs  chan func()
-	changed wake.Signal
-	asides  sync.WaitGroup
+	nc         *nats.Conn
+	store      *store
+	boxKey     seal.Key
+	inputs     chan func()
+	changed    wake.Signal
+	background sync.WaitGroup
 	// public is for handlers that should not trouble the loop with what does not concern it.
 	public atomic.Pointer[public]
 
@@ -74,15 +73,12 @@ type public struct {
 
 // Run serves until ctx ends.
 func Run(ctx context.Context, cfg Config) error {
-	nc, err := bus.ConnectService(cfg.Identity, cfg.Log)
+	js, err := bus.ConnectStreams(cfg.Identity, cfg.Log)
 	if err != nil {
 		return err
 	}
+	nc := js.Conn()
 	defer nc.Close()
-	js, err := jetstream.New(nc)
-	if err != nil {
-		return err
-	}
 	s := &service{
 		Config: cfg, nc: nc, store: &store{js}, boxKey: seal.NewKey(), inputs: make(chan func(), maxInputs), changed: wake.New(),
 		pools: map[name]*pool{}, sources: map[sourceKey]*source{},
@@ -109,7 +105,7 @@ func Run(ctx context.Context, cfg Config) error {
 	}
 	cfg.Ready()
 	s.loop(ctx)
-	s.asides.Wait()
+	s.background.Wait()
 	s.saveAll(context.WithoutCancel(ctx))
 	return nil
 }
@@ -162,7 +158,7 @@ func (s *service) pass(ctx context.Context) {
 	for _, p := range s.pools {
 		// Acting on an old list would start runners twice.
 		if s.leaderErr == nil {
-			s.tend(ctx, p)
+			s.reconcile(ctx, p)
 		}
 	}
 	if s.stale && s.leaderErr == nil {
@@ -170,9 +166,9 @@ func (s *service) pass(ctx context.Context) {
 	}
 }
 
-// aside runs work in another goroutine, and what it returns in the loop.
-func (s *service) aside(ctx context.Context, work func() (then func())) {
-	s.asides.Go(func() { s.post(ctx, work()) })
+// async runs work in another goroutine, and what it returns in the loop.
+func (s *service) async(ctx context.Context, work func() (then func())) {
+	s.background.Go(func() { s.post(ctx, work()) })
 }
 
 func (s *service) post(ctx context.Context, input func()) {

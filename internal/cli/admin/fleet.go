@@ -218,9 +218,9 @@ func gainedText(gained *pb.Gained, err error) string {
 	case gained.GetSince() == nil:
 		return "nothing yet"
 	}
-	text := cli.UsedHours(gained.GetCoreHours().GetGuests()) + " core-hours"
+	text := words.Hours(gained.GetCoreHours().GetGuests()) + " core-hours"
 	if gained.GetGpuHours().GetCapacity() > 0 {
-		text = cli.UsedHours(gained.GetGpuHours().GetGuests()) + " GPU-hours and " + text
+		text = words.Hours(gained.GetGpuHours().GetGuests()) + " GPU-hours and " + text
 	}
 	return fmt.Sprintf("%s from idle machines since %s", text, gained.GetSince().AsTime().Local().Format(time.DateOnly))
 }

@@ -14,6 +14,7 @@ import (
 	"github.com/sublet/sublet/internal/sim"
 	"github.com/sublet/sublet/internal/suggest"
 	"github.com/sublet/sublet/internal/units"
+	"github.com/sublet/sublet/internal/words"
 )
 
 const maxSimProcessors = 4_000_000
@@ -45,7 +46,7 @@ func simQueueCommand() *cobra.Command {
 			return err
 		}
 		return p.Result(result, func(out *cli.Page) {
-			wait := func(seconds float64) string { return units.Duration(cli.Roughly(time.Duration(seconds) * time.Second)) }
+			wait := func(seconds float64) string { return words.Estimate(time.Duration(seconds) * time.Second) }
 			out.Line("%s on %s: a mean bounded slowdown of %.2f", units.Count(result.Jobs, "job"), units.Count(log.Processors, "processor"), result.MeanBoundedSlowdown)
 			out.Line("they waited %s on average, and %s at most", wait(result.MeanWaitS), wait(result.MaxWaitS))
 		})

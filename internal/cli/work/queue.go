@@ -11,6 +11,7 @@ import (
 
 	"github.com/sublet/sublet/internal/cli"
 	"github.com/sublet/sublet/internal/units"
+	"github.com/sublet/sublet/internal/words"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
@@ -36,16 +37,12 @@ func queueCommand() *cobra.Command {
 }
 
 func queueRow(t *pb.QueuedTask) []string {
-	var position, precedence, starts string
+	var position, precedence string
 	if t.GetPosition() > 0 {
 		factors := cli.Map(t.GetFactors(), func(f *pb.Factor) string { return fmt.Sprintf("%s %.2f", f.GetPlugin(), f.GetHours()) })
 		position, precedence = cli.Number(t.GetPosition()), strings.TrimSuffix(fmt.Sprintf("%.2f = %s", t.GetPrecedence(), strings.Join(factors, " + ")), " = ")
 	}
-	if at := t.GetEstimatedStart(); at != nil {
-		if starts = "now"; time.Until(at.AsTime()) >= time.Second {
-			starts = "in about " + units.Duration(cli.Roughly(time.Until(at.AsTime())))
-		}
-	}
+	starts := words.Start(t.GetEstimatedStart(), time.Now())
 	note := t.GetWhy()
 	if len(t.GetReserved()) > 0 {
 		note = "has reserved " + strings.Join(t.GetReserved(), ", ")

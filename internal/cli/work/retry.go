@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"os"
-	"path/filepath"
 
 	"github.com/spf13/cobra"
 
@@ -61,8 +60,8 @@ func staleCode(ctx context.Context, s *cli.Session, name string) string {
 	here, errHere := os.Getwd()
 	spec := task.GetRecipe().GetSpec()
 	dir, here := spec.GetWorkdir(), home.Resolve(here)
-	if _, err := os.Stat(dir); err != nil || errShow != nil || errHere != nil || !inside(here, dir) && !inside(dir,
-		here) {
+	related := home.Within(dir, here) || home.Within(here, dir)
+	if _, err := os.Stat(dir); err != nil || errShow != nil || errHere != nil || !related {
 		return ""
 	}
 	edited, err := s.Edited(ctx, task, dir)
@@ -74,9 +73,4 @@ func staleCode(ctx context.Context, s *cli.Session, name string) string {
 	return fmt.Sprintf("%s runs the code that was shipped, and %s has changed since (%s); "+
 		"for the new code, `sublet cancel %[1]s` and then, in that directory, `sublet retry %[1]s --ship`", name, dir,
 		cli.Some(edited))
-}
-
-func inside(path, dir string) bool {
-	rel, err := filepath.Rel(dir, path)
-	return err == nil && filepath.IsLocal(rel)
 }

@@ -63,10 +63,10 @@ func definitionRows(p *pb.Program, s *pb.Spec) [][]string {
 	} else if check != nil {
 		ready = "when this succeeds: " + words.Command(check.GetCommand())
 	}
-	if every := s.GetSnapshotEvery().AsDuration(); every > 0 && fleet.Carries(s.GetMigrate()) {
+	if every := s.GetSnapshotEvery().AsDuration(); every > 0 && fleet.MobilityOf(s).Carries {
 		migrate += ", with a snapshot every " + units.Duration(every)
 	}
-	if s.GetMigrate() == pb.Migrate_MIGRATE_PROCESS {
+	if fleet.MobilityOf(s).Live {
 		migrate += "; its fallback is to " + fleet.Word(max(s.GetFallback(), pb.Fallback_FALLBACK_STAY))
 	}
 	yes := map[bool]string{true: "yes"}

@@ -31,8 +31,7 @@ func showTask(out *cli.Page, work *pb.WorkDetail) {
 	}
 	rows := cli.Heading("INDEX|MEMBER|RESULT|ATTEMPT|FILES|END")
 	for _, r := range work.GetResults() {
-		result := map[pb.SubtaskState]string{fleet.SubSucceed: "ok", fleet.SubCanceled: "cancelled", fleet.SubFailed: fmt.Sprintf("error (exit %d)", r.GetExitCode())}[r.GetState()]
-		rows = append(rows, []string{cli.Number(r.GetIndex()), r.GetMember(), result, cli.Number(r.GetAttempt()), map[bool]string{true: "yes"}[r.GetOutput() != ""], r.GetDetail()})
+		rows = append(rows, []string{cli.Number(r.GetIndex()), r.GetMember(), words.Result(r), cli.Number(r.GetAttempt()), map[bool]string{true: "yes"}[r.GetOutput() != ""], r.GetDetail()})
 	}
 	out.Line("")
 	out.Table("", withItems(work, rows, work.GetResults())...)

@@ -71,16 +71,10 @@ func (b *Book) locked(ctx context.Context, use func() error) error {
 
 // Run keeps up with the streams until ctx ends.
 func (b *Book) Run(ctx context.Context) {
-	var complaint string
+	var warner bus.Warner
 	var samples uint64
 	for pause := time.Duration(0); bus.Pause(ctx, pause); {
-		switch err := b.CatchUp(ctx); {
-		case err == nil:
-			complaint = ""
-		case ctx.Err() == nil && !bus.Transient(err) && err.Error() != complaint:
-			complaint = err.Error()
-			b.log.Warn("cannot keep history", "error", err)
-		}
+		warner.Warn(b.log, "cannot keep history", b.CatchUp(ctx))
 		before := samples
 		if samples, pause = b.Summary().Totals.GetSamples(), roundSeldom; samples-before >= manySamples {
 			pause = roundOften

@@ -17,16 +17,6 @@ const (
 	storeWithin                   = 10 * time.Second
 )
 
-func streamInfo(ctx context.Context, js jetstream.JetStream, name string) (*jetstream.StreamInfo, error) {
-	ctx, cancel := context.WithTimeout(ctx, storeWithin)
-	defer cancel()
-	stream, err := js.Stream(ctx, name)
-	if err != nil {
-		return nil, err
-	}
-	return stream.CachedInfo(), nil
-}
-
 func read(ctx context.Context, js jetstream.JetStream, stream, subject string, after uint64, messages int) ([]*jetstream.RawStreamMsg, error) {
 	ctx, cancel := context.WithTimeout(ctx, storeWithin)
 	defer cancel()
@@ -37,7 +27,7 @@ func read(ctx context.Context, js jetstream.JetStream, stream, subject string, a
 func follow(ctx context.Context, js jetstream.JetStream, stream string, place *pb.StreamPlace, missed *uint64,
 	take func(context.Context, *jetstream.RawStreamMsg) error,
 ) (time.Time, error) {
-	info, err := streamInfo(ctx, js, stream)
+	info, err := bus.StreamInfo(ctx, js, stream, storeWithin)
 	if err != nil {
 		return time.Time{}, fmt.Errorf("reading %s: %w", stream, err)
 	}

@@ -72,7 +72,7 @@ type store struct {
 
 func openStore(ctx context.Context, js jetstream.JetStream) (store, error) {
 	s := store{js: js, index: map[string][]entry{}}
-	info, err := streamInfo(ctx, js, bus.HistoryStream)
+	info, err := bus.StreamInfo(ctx, js, bus.HistoryStream, storeWithin)
 	if err != nil {
 		return s, err
 	}

@@ -14,6 +14,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/collectors"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 
+	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/histogram"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/metrics-collector/history"
@@ -75,7 +76,7 @@ func (e *exporter) ask() answers {
 	asking.Go(func() { a.current = e.book.CatchUp(ctx) == nil })
 	asking.Go(func() { a.vitals = askLeader(ctx, e.js.Conn()) })
 	asking.Go(func() { a.pools = askPools(ctx, e.js.Conn()) })
-	asking.Go(func() { a.stores = askStores(ctx, e.js) })
+	asking.Go(func() { a.stores, _ = bus.Streams(ctx, e.js) }) // Those that are left out read as a gap.
 	asking.Wait()
 	e.last, e.askedAt = a, time.Now()
 	return a

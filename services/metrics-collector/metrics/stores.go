@@ -1,8 +1,6 @@
 package metrics
 
 import (
-	"context"
-
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/sublet/sublet/internal/bus"
@@ -17,15 +15,8 @@ var (
 	storeLagging = describe("store_lagging_replicas", "Its copies that are away or behind.", "store")
 )
 
-func askStores(ctx context.Context, js jetstream.JetStream) (stores []*jetstream.StreamInfo) {
-	for info := range js.ListStreams(ctx).Info() {
-		stores = append(stores, info)
-	}
-	return stores[:min(len(stores), maxStores)]
-}
-
 func (s sink) stores(stores []*jetstream.StreamInfo) {
-	for _, info := range stores {
+	for _, info := range stores[:min(len(stores), maxStores)] {
 		s.gauge(storeBytes, float64(info.State.Bytes), info.Config.Name)
 		s.gauge(storeLagging, float64(len(bus.Lagging(info))), info.Config.Name)
 		if info.Config.MaxBytes > 0 {

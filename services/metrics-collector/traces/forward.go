@@ -58,14 +58,10 @@ func Forward(ctx context.Context, js jetstream.JetStream, exporter Exporter, log
 	}
 	defer func() { _ = client.Stop(ctx) }() // Nothing is buffered in it.
 	// A restore, or a move to three servers, leaves the consumer behind, so after any failure it is made again.
-	for complaint := ""; ; {
-		err := consume(ctx, js, client, log)
+	for warner := (bus.Warner{}); ; {
+		warner.Warn(log, "cannot read the spans to export; trying again", consume(ctx, js, client, log))
 		if !bus.Pause(ctx, gatherFor) {
 			return nil
-		}
-		if err != nil && !bus.Transient(err) && err.Error() != complaint {
-			complaint = err.Error()
-			log.Warn("cannot read the spans to export; trying again", "error", err)
 		}
 	}
 }

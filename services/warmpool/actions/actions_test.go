@@ -77,7 +77,7 @@ func TestALimitPausesEveryClientOfTheCredential(t *testing.T) {
 		_, _ = first.Access(t.Context()) // The second says the same.
 		_, err := second.Access(t.Context())
 		pause := max(time.Until(second.quota.pausedUntil), 0).Round(time.Minute)
-		if limited := c.pause > 0; pause != c.pause || Passing(err) != limited || (requests.Load() == 1) != limited {
+		if limited := c.pause > 0; pause != c.pause || Transient(err) != limited || (requests.Load() == 1) != limited {
 			t.Errorf("%+v: paused for %s after %d requests, with %v", c, pause, requests.Load(), err)
 		}
 	}
@@ -86,7 +86,7 @@ func TestALimitPausesEveryClientOfTheCredential(t *testing.T) {
 func TestTheLastHalfOfTheQuotaIsMadeToLast(t *testing.T) {
 	for remaining, want := range map[int64]time.Duration{2501: 0, 2300: 10 * time.Second, 500: 30 * time.Minute} {
 		c := &Client{quota: &quota{limit: 5000, remaining: remaining, reset: time.Now().Add(30 * time.Minute)}}
-		if got := c.Rest(10).Round(10 * time.Second); got != want {
+		if got := c.Backoff(10).Round(10 * time.Second); got != want {
 			t.Errorf("with %d left it rests for %s, want %s", remaining, got, want)
 		}
 	}

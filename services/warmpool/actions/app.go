@@ -71,7 +71,7 @@ func (a *app) installationToken(ctx context.Context) (string, error) {
 	if err != nil {
 		// Its status is not that of the call which needed the token, where a 404 might mean that a runner is gone.
 		err = c.explain(err, "find the App's installation on "+c.target.Name)
-		return "", &Error{text: err.Error(), passing: Passing(err)}
+		return "", &Error{text: err.Error(), transient: Transient(err)}
 	}
 	a.token, a.expires = token.GetToken(), token.GetExpiresAt().Time
 	return a.token, nil

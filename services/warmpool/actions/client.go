@@ -75,17 +75,17 @@ func New(target Target, quotas *Quotas) (*Client, error) {
 }
 
 func (c *Client) malformed() error {
-	return lasting("the secret %s is neither a token nor an App's id on one line and then its RSA key in PEM; replace it with `sublet secret set %[1]s`", c.target.Secret)
+	return permanent("the secret %s is neither a token nor an App's id on one line and then its RSA key in PEM; replace it with `sublet secret set %[1]s`", c.target.Secret)
 }
 
 func baseURL(text string) (*url.URL, error) {
 	base, err := url.Parse(strings.TrimSuffix(text, "/") + "/")
 	if err != nil || base.Host == "" || base.User != nil || base.RawQuery != "" {
-		return nil, lasting("api_url is no plain address; write one such as https://github.example.com/api/v3")
+		return nil, permanent("api_url is no plain address; write one such as https://github.example.com/api/v3")
 	}
 	local := base.Hostname() == "localhost" || net.ParseIP(base.Hostname()).IsLoopback()
 	if base.Scheme != "https" && (base.Scheme != "http" || !local) {
-		return nil, lasting("api_url %.200s would carry the credential unencrypted; use https", text)
+		return nil, permanent("api_url %.200s would carry the credential unencrypted; use https", text)
 	}
 	return base, nil
 }

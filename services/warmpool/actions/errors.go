@@ -13,13 +13,13 @@ import (
 type Error struct {
 	text string
 	// status is GitHub's, or 0 if it gave none.
-	status  int
-	passing bool
+	status    int
+	transient bool
 }
 
 func (e *Error) Error() string { return e.text }
 
-func lasting(format string, args ...any) *Error { return &Error{text: fmt.Sprintf(format, args...)} }
+func permanent(format string, args ...any) *Error { return &Error{text: fmt.Sprintf(format, args...)} }
 
 func status(err error) int {
 	if e, ok := errors.AsType[*Error](err); ok {
@@ -33,10 +33,10 @@ func Denied(err error) bool {
 	return status(err) == http.StatusForbidden || status(err) == http.StatusNotFound
 }
 
-// Passing reports an outage or a rate limit, for which waiting is the cure.
-func Passing(err error) bool {
+// Transient reports an outage or a rate limit, for which waiting is the cure.
+func Transient(err error) bool {
 	e, ok := errors.AsType[*Error](err)
-	return ok && e.passing
+	return ok && e.transient
 }
 
 // explain words an error for the pool's user. what completes "cannot".
@@ -52,7 +52,7 @@ func (c *Client) explain(err error, what string) error {
 		if failed, ok := errors.AsType[*url.Error](err); ok {
 			err = failed.Err
 		}
-		return &Error{passing: true, text: fmt.Sprintf("no proper answer from GitHub at %s: %.200v; trying again, but if it lasts check api_url and the network", c.host, err)}
+		return &Error{transient: true, text: fmt.Sprintf("no proper answer from GitHub at %s: %.200v; trying again, but if it lasts check api_url and the network", c.host, err)}
 	}
 	e := &Error{status: refusal.Response.StatusCode}
 	said := fmt.Sprintf("%d %.200s", e.status, refusal.Message)
@@ -64,7 +64,7 @@ func (c *Client) explain(err error, what string) error {
 	case e.status == http.StatusForbidden:
 		e.text = fmt.Sprintf("cannot %s (%s); the credential in %s needs write access to runners and to actions", what, said, c.target.Secret)
 	case e.status >= http.StatusInternalServerError:
-		e.passing, e.text = true, fmt.Sprintf("GitHub at %s is failing (%s); trying again", c.host, said)
+		e.transient, e.text = true, fmt.Sprintf("GitHub at %s is failing (%s); trying again", c.host, said)
 	default:
 		e.text = fmt.Sprintf("cannot %s: GitHub says %s", what, said)
 	}

@@ -63,7 +63,7 @@ func (c *Client) Register(ctx context.Context, name string, labels []string) (id
 		}
 	}
 	if id, config = made.GetRunner().GetID(), made.GetEncodedJITConfig(); err == nil && (id == 0 || config == "") {
-		err = lasting("%s registered a runner without giving its id and configuration; check api_url", c.host)
+		err = permanent("%s registered a runner without giving its id and configuration; check api_url", c.host)
 	}
 	return id, config, err
 }
@@ -113,7 +113,7 @@ func (c *Client) Downloads(ctx context.Context) (downloads []*pb.RunnerDownload,
 		}
 	}
 	if len(downloads) == 0 {
-		return nil, lasting("%s offers no runner program for Linux with a checksum; give the pool a command", c.host)
+		return nil, permanent("%s offers no runner program for Linux with a checksum; give the pool a command", c.host)
 	}
 	return downloads, nil
 }

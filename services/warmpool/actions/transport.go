@@ -30,7 +30,7 @@ func Once(ctx context.Context) context.Context { return context.WithValue(ctx, o
 func (t *transport) RoundTrip(req *http.Request) (*http.Response, error) {
 	ctx, address, read := req.Context(), req.URL.String(), req.Method == http.MethodGet
 	if req.URL.Scheme != t.base.Scheme || req.URL.Host != t.base.Host || !strings.HasPrefix(req.URL.Path, t.base.Path) {
-		return nil, lasting("%s redirects to %.100s, where the credential is not sent; correct api_url", t.base, req.URL.Host+req.URL.Path)
+		return nil, permanent("%s redirects to %.100s, where the credential is not sent; correct api_url", t.base, req.URL.Host+req.URL.Path)
 	}
 	if err := t.quota.admit(ctx, read); err != nil {
 		return nil, err
@@ -55,7 +55,7 @@ func (t *transport) RoundTrip(req *http.Request) (*http.Response, error) {
 		return nil, err
 	}
 	if len(body) > maxAnswerBytes {
-		return nil, lasting("%s answers with more than %d MiB; check api_url", t.base, maxAnswerBytes>>20)
+		return nil, permanent("%s answers with more than %d MiB; check api_url", t.base, maxAnswerBytes>>20)
 	}
 	if err := t.quota.note(response, body); err != nil {
 		return nil, err

@@ -51,15 +51,10 @@ func millis(ms float64) string {
 }
 
 func hours(h float64) string {
-	switch {
-	case h == 0:
-		return "0"
-	case h < 0.01:
-		return "<0.01"
-	case h >= 100:
+	if h >= 100 {
 		return fmt.Sprintf("%.0f", h)
 	}
-	return fmt.Sprintf("%.2f", h)
+	return words.Hours(h)
 }
 
 func numbers(list []uint32) string {
@@ -95,10 +90,6 @@ func eventTone(kind string) string {
 		return "guest"
 	}
 	return "quiet"
-}
-
-func result(r *pb.Result) string {
-	return map[pb.SubtaskState]string{fleet.SubSucceed: "ok", fleet.SubCanceled: "cancelled", fleet.SubFailed: fmt.Sprintf("error (exit %d)", r.GetExitCode())}[r.GetState()]
 }
 
 type phrase struct {

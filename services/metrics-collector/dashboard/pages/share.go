@@ -4,21 +4,17 @@ import (
 	"context"
 	"slices"
 
+	"github.com/sublet/sublet/internal/words"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/metrics-collector/dashboard/viewer"
 )
 
 const maxIndent = 5
 
-// shareRow is a user, or an account with all beneath it.
 type shareRow struct {
-	Name    string
-	Account bool
-	Depth   int
-	Shares  uint32
-	Used    *pb.ResourceHours
-	// Weighted is the hours weighed into one figure, and Usage is that as a fraction of everyone's.
-	Weighted, Usage, Value float64
+	words.Share
+	// Usage is its fraction of everyone's.
+	Usage float64
 }
 
 type balance struct {
@@ -39,26 +35,14 @@ type sharePage struct {
 }
 
 func shareRows(report *pb.UsageReport) (rows []shareRow) {
-	users, accounts, total := map[string][]*pb.UserUsage{}, map[string][]*pb.AccountUsage{}, 0.0
+	var total float64
 	for _, u := range report.GetUsers() {
-		users[u.GetAccount()], total = append(users[u.GetAccount()], u), total+u.GetUsage()
+		total += u.GetUsage()
 	}
-	for _, a := range report.GetAccounts() {
-		accounts[a.GetParent()] = append(accounts[a.GetParent()], a)
+	for _, row := range words.Shares(report) {
+		row.Depth = min(row.Depth, maxIndent)
+		rows = append(rows, shareRow{row, share(row.Weighted, total)})
 	}
-	var add func(account string, depth int)
-	add = func(account string, depth int) {
-		for _, u := range users[account] {
-			rows = append(rows, shareRow{u.GetName(), false, depth, u.GetShares(), u.GetUsed(),
-				u.GetUsage(), share(u.GetUsage(), total), u.GetValue()})
-		}
-		for _, a := range accounts[account] {
-			rows = append(rows, shareRow{a.GetName(), true, depth, a.GetShares(), a.GetUsed(),
-				a.GetUsage(), share(a.GetUsage(), total), 0})
-			add(a.GetName(), min(depth+1, maxIndent))
-		}
-	}
-	add("", 0)
 	return rows
 }
 

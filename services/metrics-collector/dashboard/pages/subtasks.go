@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/sublet/sublet/internal/core/fleet"
+	"github.com/sublet/sublet/internal/words"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/metrics-collector/dashboard/viewer"
 )
@@ -62,7 +63,7 @@ func (p *oneWorkPage) addSubtasks(ctx context.Context, known []*pb.Result, why *
 		}
 		i := slices.IndexFunc(known, func(r *pb.Result) bool { return r.GetIndex() == row.Index })
 		if i >= 0 && row.Ended != "" {
-			row.Result, row.Ended = known[i], result(known[i])
+			row.Result, row.Ended = known[i], words.Result(known[i])
 		}
 		for _, e := range why.GetPlacements() {
 			if e.GetIndex() == row.Index {

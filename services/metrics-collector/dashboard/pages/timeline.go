@@ -53,9 +53,6 @@ type lane struct {
 // Middle is where its name stands.
 func (l lane) Middle() int { return l.Y + l.Height/2 }
 
-// Bottom is where the next begins.
-func (l lane) Bottom() int { return l.Y + l.Height }
-
 type arrow struct {
 	*pb.Move
 	X      float64

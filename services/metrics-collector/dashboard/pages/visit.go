@@ -11,7 +11,7 @@ import (
 
 	"google.golang.org/protobuf/types/known/timestamppb"
 
-	"github.com/sublet/sublet/internal/units"
+	"github.com/sublet/sublet/internal/words"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/metrics-collector/dashboard/viewer"
 )
@@ -91,18 +91,7 @@ func (v *Visit) Day(at *timestamppb.Timestamp) string {
 }
 
 // Until words an estimate.
-func (v *Visit) Until(at *timestamppb.Timestamp) string {
-	switch wait := at.AsTime().Sub(v.Now); {
-	case at == nil:
-		return ""
-	case wait < time.Second:
-		return "now"
-	case wait > 2*time.Minute:
-		return "in about " + units.Duration(wait.Round(time.Minute))
-	default:
-		return "in about " + units.Seconds(wait)
-	}
-}
+func (v *Visit) Until(at *timestamppb.Timestamp) string { return words.Start(at, v.Now) }
 
 // pager says which part of a list is shown, and links to the parts beside it.
 type pager struct {

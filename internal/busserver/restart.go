@@ -11,20 +11,20 @@ import (
 )
 
 const (
-	// roomToRevive keeps a server from being started again only to fail at its next write.
-	roomToRevive = 32 * units.MiB
-	lookForRoom  = time.Second
+	// roomToRestart keeps a server from being started again only to fail at its next write.
+	roomToRestart = 32 * units.MiB
+	lookForRoom   = time.Second
 )
 
-// keepRunning starts a server again whose stores have met a full disk, once there is room. By itself it would never write to them again.
-func (s *site) keepRunning(ctx context.Context, running *embedded, startAgain func() (*embedded, error)) (err error) {
+// restartWhenWritable starts a server again whose stores have met a full disk, once there is room. By itself it would never write to them again.
+func (s *site) restartWhenWritable(ctx context.Context, running *embedded, startAgain func() (*embedded, error)) (err error) {
 	for {
 		select {
 		case <-ctx.Done():
 		case text := <-running.fatal:
 			err = fmt.Errorf("the bus failed: %s", text)
 		case <-running.unwritable:
-			s.Log.Error("the bus cannot write to its stores; it starts again once their disk has room", "directory", s.storeDir(), "room", units.Size(roomToRevive))
+			s.Log.Error("the bus cannot write to its stores; it starts again once their disk has room", "directory", s.storeDir(), "room", units.Size(roomToRestart))
 			s.awaitRoom(ctx)
 		}
 		if running.stop(); err != nil || ctx.Err() != nil {
@@ -39,7 +39,7 @@ func (s *site) keepRunning(ctx context.Context, running *embedded, startAgain fu
 
 func (s *site) awaitRoom(ctx context.Context) {
 	for bus.Pause(ctx, lookForRoom) {
-		if _, free, err := home.Disk(s.storeDir()); err == nil && free >= roomToRevive {
+		if _, free, err := home.Disk(s.storeDir()); err == nil && free >= roomToRestart {
 			return
 		}
 	}

@@ -10,11 +10,11 @@ import (
 )
 
 // The first wait outlasts a takeover, and up to as much again is added, so that a whole fleet does not reconnect at once.
-const detourAfter, detourAfterAtMost = 2500 * time.Millisecond, time.Minute
+const failoverAfter, failoverAfterAtMost = 2500 * time.Millisecond, time.Minute
 
-// detour takes a connection to the next server when this one has long had nobody to answer requests. A server that is cut off
+// failover takes a connection to the next server when this one has long had nobody to answer requests. A server that is cut off
 // from the others still answers pings, so nothing else would.
-type detour struct {
+type failover struct {
 	mu sync.Mutex
 	// due is zero while requests are answered.
 	due       time.Time
@@ -52,7 +52,7 @@ func noteOutcome(nc *nats.Conn, err error) {
 	}
 }
 
-func (d *detour) note(answered bool) (followers []*nats.Conn, due bool) {
+func (d *failover) note(answered bool) (followers []*nats.Conn, due bool) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if answered {
@@ -63,7 +63,7 @@ func (d *detour) note(answered bool) (followers []*nats.Conn, due bool) {
 		return nil, false
 	}
 	due = !d.due.IsZero()
-	d.wait = min(max(2*d.wait, detourAfter), detourAfterAtMost)
+	d.wait = min(max(2*d.wait, failoverAfter), failoverAfterAtMost)
 	d.due = time.Now().Add(d.wait + rand.N(d.wait))
 	return d.followers, due
 }

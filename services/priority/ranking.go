@@ -7,8 +7,8 @@ import (
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
-// standing is all that follows from the leader's accounts and the ledger. It never changes, so requests read it without a lock.
-type standing struct {
+// ranking is all that follows from the leader's accounts and the ledger. It never changes, so requests read it without a lock.
+type ranking struct {
 	accounting *pb.Accounting
 	// changes is the tally's count when this was made.
 	changes uint64
@@ -22,8 +22,8 @@ type standing struct {
 	table    table
 }
 
-func newStanding(accounting *pb.Accounting, ledger *fairshare.Ledger, changes uint64) (s *standing, err error) {
-	s = &standing{
+func newRanking(accounting *pb.Accounting, ledger *fairshare.Ledger, changes uint64) (s *ranking, err error) {
+	s = &ranking{
 		accounting: accounting, changes: changes, decay: fairshare.Ledger{HalfLife: ledger.HalfLife, At: ledger.At},
 		weights: fairshare.Weights{Core: accounting.GetCoreWeight(), GPU: accounting.GetGpuWeight(), MemoryGiB: accounting.GetMemoryGibWeight()},
 		tree:    treeOf(accounting), used: map[fairshare.Association]fairshare.Resources{}, balances: ledger.Balances(),
@@ -66,4 +66,4 @@ func treeOf(accounting *pb.Accounting) (tree fairshare.Tree) {
 	return tree
 }
 
-func (s *standing) hasUser(name string) bool { return slices.Contains(s.accounting.GetUsers(), name) }
+func (s *ranking) hasUser(name string) bool { return slices.Contains(s.accounting.GetUsers(), name) }
