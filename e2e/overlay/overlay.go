@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 )
@@ -15,8 +16,21 @@ import (
 // Edit is a change to one package.
 type Edit struct{ dir, old, with string }
 
-// Replace is for text that occurs exactly once in a package's files.
+// Replace is for text that occurs exactly once in a package's files, however that is broken into lines.
 func Replace(dir, old, with string) Edit { return Edit{dir, old, with} }
+
+var piece = regexp.MustCompile(`\w+|\S`)
+
+// pattern allows for what wrapping adds: white space, a comma before a closing bracket, and a string in two parts.
+func (e Edit) pattern() *regexp.Regexp {
+	pieces := piece.FindAllString(e.old, -1)
+	for i, text := range pieces {
+		if pieces[i] = regexp.QuoteMeta(text); i > 0 && (text == ")" || text == "}") {
+			pieces[i] = `(?:,\s*)?` + pieces[i]
+		}
+	}
+	return regexp.MustCompile(strings.Join(pieces, `(?:\s|" ?\+\s+")*`))
+}
 
 // Write writes edited copies of files, and returns the file that has the go command use them.
 func Write(parent string, edits []Edit) (string, error) {
@@ -31,7 +45,7 @@ func Write(parent string, edits []Edit) (string, error) {
 			return "", err
 		}
 		copies[path] = filepath.Join(dir, fmt.Sprint(i, ".go"))
-		if err := os.WriteFile(copies[path], []byte(strings.Replace(text, e.old, e.with, 1)), 0o600); err != nil {
+		if err := os.WriteFile(copies[path], []byte(e.pattern().ReplaceAllLiteralString(text, e.with)), 0o600); err != nil {
 			return "", err
 		}
 	}
@@ -47,13 +61,13 @@ func (e Edit) find(copies map[string]string) (path, text string, err error) {
 		return "", "", err
 	}
 	files, _ := filepath.Glob(filepath.Join(dir, "*.go")) // Then nothing matches.
-	found := 0
+	pattern, found := e.pattern(), 0
 	for _, file := range slices.DeleteFunc(files, func(file string) bool { return strings.HasSuffix(file, "_test.go") }) {
 		data, err := os.ReadFile(cmp.Or(copies[file], file))
 		if err != nil {
 			return "", "", err
 		}
-		if n := strings.Count(string(data), e.old); n > 0 {
+		if n := len(pattern.FindAllIndex(data, -1)); n > 0 {
 			path, text, found = file, string(data), found+n
 		}
 	}
