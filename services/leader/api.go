@@ -9,6 +9,7 @@ import (
 	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/core/control"
 	"github.com/sublet/sublet/internal/core/fleet"
+	"github.com/sublet/sublet/internal/core/views"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
@@ -34,9 +35,9 @@ func (t *term) endpoints() []bus.Endpoint {
 
 		bus.Handle(bus.Shares, "for the priority service: replace the table of fair shares", write[*pb.FairShares](t)),
 		bus.Handle(bus.Accounting, "for the priority service: accounts, users and weights", forService(t, fleet.Priority, func(s *control.State, _ *none) *pb.Accounting {
-			return s.Accounting()
+			return s.Views.Accounting()
 		})),
-		bus.Handle(bus.Queue, "list waiting tasks in order", forUsers(t, func(s *control.State, rights fleet.Rights, _ *none) *pb.QueueView { return s.Queue(rights) })),
+		bus.Handle(bus.Queue, "list waiting tasks in order", forUsers(t, func(s *control.State, rights fleet.Rights, _ *none) *pb.QueueView { return s.Views.Queue(rights) })),
 		bus.Handle(bus.Runner, "for the warm-pool service: start, mark, stop or forget a runner", write[*pb.RunnerRequest](t)),
 		bus.Handle(bus.Runners, "for the warm-pool service: list pools and their runners", t.pools),
 		bus.Handle(bus.Reach, "for the warm-pool service and the metrics collector: a user's keyspaces", guarded(t,
@@ -47,31 +48,31 @@ func (t *term) endpoints() []bus.Endpoint {
 				return needService(caller, fleet.WarmPool)
 			},
 			func(s *control.State, _ string, req *pb.NameRequest) (*pb.Reach, error) {
-				return s.Reach(req.GetName())
+				return s.Grants.Reach(req.GetName())
 			})),
-		bus.Handle(bus.Status, "sum up the fleet", forOnlookers(t, func(s *control.State, _ *none) *pb.Status {
-			status := s.Status()
+		bus.Handle(bus.Status, "sum up the fleet", forOnlookers(t, func(v *views.Views, _ *none) *pb.Status {
+			status := v.Status()
 			status.Release = t.Release
 			return status
 		})),
-		bus.Handle(bus.Members, "list members", forOnlookers(t, (*control.State).Members)),
-		bus.Handle(bus.Sched, "the rebalancer's notes", forUsers(t, func(s *control.State, rights fleet.Rights, _ *none) *pb.SchedView { return s.Sched(rights) })),
+		bus.Handle(bus.Members, "list members", forOnlookers(t, (*views.Views).Members)),
+		bus.Handle(bus.Sched, "the rebalancer's notes", forUsers(t, func(s *control.State, rights fleet.Rights, _ *none) *pb.SchedView { return s.Views.Sched(rights) })),
 		bus.Handle(bus.Settings, "list the settings", forUsers(t, func(s *control.State, _ fleet.Rights, _ *none) *pb.SettingList {
 			return s.Document().Settings().View()
 		})),
 		bus.Handle(bus.Identities, "list those who have enrolled", forUsers(t, func(s *control.State, rights fleet.Rights, req *pb.ListRequest) *pb.IdentityPage {
-			return s.Identities(rights, req.GetAfter())
+			return s.Identities.List(rights, req.GetAfter())
 		})),
-		bus.Handle(bus.WhoAmI, "describe the user who asks", forUsers(t, func(s *control.State, rights fleet.Rights, _ *none) *pb.Caller { return s.Caller(rights) })),
+		bus.Handle(bus.WhoAmI, "describe the user who asks", forUsers(t, func(s *control.State, rights fleet.Rights, _ *none) *pb.Caller { return s.Grants.Caller(rights) })),
 		bus.Handle(bus.Work, "list programs and tasks", t.work),
-		bus.Handle(bus.Show, "describe a program or task", inKeyspace(t, (*control.State).Show)),
-		bus.Handle(bus.Why, "explain a program or task", inKeyspace(t, (*control.State).Why)),
-		bus.Handle(bus.Progress, "how a task stands", inKeyspace(t, (*control.State).Progress)),
+		bus.Handle(bus.Show, "describe a program or task", inKeyspace(t, (*views.Views).Show)),
+		bus.Handle(bus.Why, "explain a program or task", inKeyspace(t, (*views.Views).Why)),
+		bus.Handle(bus.Progress, "how a task stands", inKeyspace(t, (*views.Views).Progress)),
 		bus.Handle(bus.Results, "list how a task's subtasks ended", func(ctx context.Context, caller string, req *pb.ResultsRequest) (*pb.ResultPage, error) {
-			return read(ctx, t, func(s *control.State) (*pb.ResultPage, error) { return s.Results(caller, req) })
+			return read(ctx, t, func(s *control.State) (*pb.ResultPage, error) { return s.Views.Results(caller, req) })
 		}),
-		bus.Handle(bus.Secrets, "list secrets, without their values", inKeyspace(t, func(s *control.State, req *pb.ListRequest) (*pb.SecretList, error) {
-			return &pb.SecretList{Secrets: s.Secrets(req.GetKeyspace()), BoxKey: t.SecretsKey.Public()}, nil
+		bus.Handle(bus.Secrets, "list secrets, without their values", inKeyspace(t, func(v *views.Views, req *pb.ListRequest) (*pb.SecretList, error) {
+			return &pb.SecretList{Secrets: v.Secrets(req.GetKeyspace()), BoxKey: t.SecretsKey.Public()}, nil
 		})),
 		bus.Handle(bus.Moves, "list moves", t.moves),
 		bus.Handle(bus.OneMove, "describe a move", t.oneMove),
@@ -79,30 +80,32 @@ func (t *term) endpoints() []bus.Endpoint {
 		bus.Handle(bus.Stores, "how the bus holds the fleet's data", t.stores),
 
 		bus.Handle(bus.Spec, "for members: fetch a spec", func(ctx context.Context, caller string, req *pb.NameRequest) (*pb.Spec, error) {
-			return read(ctx, t, func(s *control.State) (*pb.Spec, error) { return s.SpecFor(caller, req.GetName()) })
+			return read(ctx, t, func(s *control.State) (*pb.Spec, error) { return s.Grants.SpecFor(caller, req.GetName()) })
 		}),
 		bus.Handle(bus.UnknownUsers, "for members: which names in an owner's terms are no user's",
 			func(ctx context.Context, caller string, req *pb.UserNames) (*pb.UserNames, error) {
-				return read(ctx, t, func(s *control.State) (*pb.UserNames, error) { return s.UnknownUsers(req), s.Onlooker(caller) })
+				return read(ctx, t, func(s *control.State) (*pb.UserNames, error) {
+					return s.Identities.UnknownUsers(req), s.Grants.Onlooker(caller)
+				})
 			}),
 		bus.Handle(bus.Visitor, "for members: whether a user may reach into a guest", func(ctx context.Context, caller string, req *pb.GrantRequest) (*pb.GrantReply, error) {
 			return read(ctx, t, func(s *control.State) (*pb.GrantReply, error) {
-				return &pb.GrantReply{Granted: s.Visitor(caller, req)}, nil
+				return &pb.GrantReply{Granted: s.Grants.Visitor(caller, req)}, nil
 			})
 		}),
 		bus.Handle(bus.Unseal, "for members: fetch a spec's secrets", t.unseal),
 		bus.Handle(bus.Grant, "for the metrics collector: what a caller may reach", t.grant),
 		bus.Handle(bus.StoreReport, "for the metrics collector: who has too much stored", write[*pb.StoreReport](t)),
 		bus.Handle(bus.Roots, "for the metrics collector: list the manifests in use", forService(t, fleet.Metrics, func(s *control.State, req *pb.ListRequest) *pb.RootPage {
-			return s.Roots(req.GetAfter())
+			return s.Views.Roots(req.GetAfter())
 		})),
 		bus.Handle(bus.Vitals, "for the metrics collector: counts and timings", forService(t, fleet.Metrics, func(s *control.State, _ *none) *pb.Vitals {
-			vitals := s.Vitals()
+			vitals := s.Views.Vitals()
 			vitals.Commits = proto.CloneOf(t.commits)
 			return vitals
 		})),
 		bus.Handle(bus.Revoked, "for the registrar: list revoked keys", forService(t, fleet.Registrar, func(s *control.State, _ *none) *pb.RevokedKeys {
-			return s.RevokedKeys()
+			return s.Identities.RevokedKeys()
 		})),
 	}
 }
@@ -154,9 +157,9 @@ func guarded[Req, Reply any](t *term, allow func(*control.State, string, Req) er
 	}
 }
 
-func forOnlookers[Req, Reply any](t *term, ask func(*control.State, Req) Reply) handler[Req, Reply] {
-	return guarded(t, func(s *control.State, caller string, _ Req) error { return s.Onlooker(caller) },
-		func(s *control.State, _ string, req Req) (Reply, error) { return ask(s, req), nil })
+func forOnlookers[Req, Reply any](t *term, ask func(*views.Views, Req) Reply) handler[Req, Reply] {
+	return guarded(t, func(s *control.State, caller string, _ Req) error { return s.Grants.Onlooker(caller) },
+		func(s *control.State, _ string, req Req) (Reply, error) { return ask(s.Views, req), nil })
 }
 
 func forUsers[Req, Reply any](t *term, ask func(*control.State, fleet.Rights, Req) Reply) handler[Req, Reply] {
@@ -166,11 +169,11 @@ func forUsers[Req, Reply any](t *term, ask func(*control.State, fleet.Rights, Re
 		})
 }
 
-func inKeyspace[Req interface{ GetKeyspace() string }, Reply any](t *term, ask func(*control.State, Req) (Reply, error)) handler[Req, Reply] {
+func inKeyspace[Req interface{ GetKeyspace() string }, Reply any](t *term, ask func(*views.Views, Req) (Reply, error)) handler[Req, Reply] {
 	return guarded(t, func(s *control.State, caller string, req Req) error {
 		return s.Document().Rights(caller).NeedKeyspace(req.GetKeyspace())
 	},
-		func(s *control.State, _ string, req Req) (Reply, error) { return ask(s, req) })
+		func(s *control.State, _ string, req Req) (Reply, error) { return ask(s.Views, req) })
 }
 
 func forService[Req, Reply any](t *term, service string, ask func(*control.State, Req) Reply) handler[Req, Reply] {
@@ -191,13 +194,13 @@ func (t *term) rights(ctx context.Context, caller string) (fleet.Rights, error) 
 }
 
 func (t *term) work(ctx context.Context, caller string, req *pb.ListRequest) (*pb.WorkPage, error) {
-	return read(ctx, t, func(s *control.State) (*pb.WorkPage, error) { return s.Work(s.Document().Rights(caller), req) })
+	return read(ctx, t, func(s *control.State) (*pb.WorkPage, error) { return s.Views.Work(s.Document().Rights(caller), req) })
 }
 
 func (t *term) grant(ctx context.Context, caller string, req *pb.GrantRequest) (*pb.GrantReply, error) {
 	if req.GetAccess() != pb.Access_ACCESS_TRACE || needService(caller, fleet.Metrics) != nil {
 		return forService(t, fleet.Metrics, func(s *control.State, req *pb.GrantRequest) *pb.GrantReply {
-			return &pb.GrantReply{Granted: s.Granted(req)}
+			return &pb.GrantReply{Granted: s.Grants.Granted(req)}
 		})(ctx, caller, req)
 	}
 	rights, err := t.rights(ctx, req.GetCaller())

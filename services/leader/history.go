@@ -9,6 +9,7 @@ import (
 	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/core/control"
 	"github.com/sublet/sublet/internal/core/fleet"
+	"github.com/sublet/sublet/internal/core/usage"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
@@ -56,7 +57,7 @@ func (t *term) events(ctx context.Context, caller string, req *pb.EventsRequest)
 	}
 	page := &pb.EventPage{Through: req.GetAfter()}
 	for _, e := range events[:min(len(events), eventsPerPage)] {
-		if page.Through = e.GetNumber(); e.GetKind() != control.ChargeEvent && (e.GetKeyspace() == "" || rights.Reach(e.GetKeyspace())) {
+		if page.Through = e.GetNumber(); e.GetKind() != usage.ChargeEvent && (e.GetKeyspace() == "" || rights.Reach(e.GetKeyspace())) {
 			page.Events = append(page.Events, e)
 		}
 	}
@@ -72,7 +73,7 @@ type present struct {
 
 func (t *term) present(ctx context.Context, caller string) (present, error) {
 	return forUsers(t, func(s *control.State, rights fleet.Rights, _ *none) present {
-		moves := slices.DeleteFunc(s.UnpublishedMoves(), func(m *pb.Move) bool { return !rights.Reach(m.GetKeyspace()) })
+		moves := slices.DeleteFunc(s.Views.UnpublishedMoves(), func(m *pb.Move) bool { return !rights.Reach(m.GetKeyspace()) })
 		return present{rights, moves, s.Document().Head.GetEvents()}
 	})(ctx, caller, nil)
 }

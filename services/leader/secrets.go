@@ -16,7 +16,7 @@ func (t *term) unseal(ctx context.Context, member string, req *pb.UnsealRequest)
 	if req.GetDirectory() != "" {
 		return t.dumpKey(ctx, member, req)
 	}
-	secrets, err := read(ctx, t, func(s *control.State) ([]*pb.Secret, error) { return s.SecretsFor(member, req.GetSpec()) })
+	secrets, err := read(ctx, t, func(s *control.State) ([]*pb.Secret, error) { return s.Grants.SecretsFor(member, req.GetSpec()) })
 	if err != nil {
 		return nil, err
 	}
@@ -32,7 +32,7 @@ func (t *term) unseal(ctx context.Context, member string, req *pb.UnsealRequest)
 
 // dumpKey derives the key to one program's or task's dumps from the fleet's, so that it is stored nowhere.
 func (t *term) dumpKey(ctx context.Context, member string, req *pb.UnsealRequest) (*pb.UnsealReply, error) {
-	work, err := read(ctx, t, func(s *control.State) (string, error) { return s.DumpsOf(member, req.GetDirectory()) })
+	work, err := read(ctx, t, func(s *control.State) (string, error) { return s.Grants.DumpsOf(member, req.GetDirectory()) })
 	if err != nil {
 		return nil, err
 	}
@@ -55,7 +55,7 @@ func (t *term) pools(ctx context.Context, caller string, req *pb.PoolListRequest
 	}
 	var secrets map[string]*pb.Secret
 	list, err := read(ctx, t, func(s *control.State) (list *pb.PoolList, _ error) {
-		list, secrets = s.Pools(req.GetAfter())
+		list, secrets = s.Views.Pools(req.GetAfter())
 		return list, nil
 	})
 	for _, entry := range list.GetPools() {

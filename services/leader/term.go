@@ -10,6 +10,7 @@ import (
 
 	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/core/control"
+	"github.com/sublet/sublet/internal/core/liveness"
 	"github.com/sublet/sublet/internal/histogram"
 	"github.com/sublet/sublet/internal/wake"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
@@ -17,8 +18,8 @@ import (
 
 const (
 	// confirmedFor is how long a sight of our own epoch in the head lets us answer. Answers need no
-	// commit but do grant leases, so control.LeaseSlack must cover it.
-	confirmedFor = control.LeaseSlack / 2
+	// commit but do grant leases, so liveness.LeaseSlack must cover it.
+	confirmedFor = liveness.LeaseSlack / 2
 	// stallAfter is a gap between steps, or a delay in reading, long enough to have hidden a member's beats.
 	stallAfter = time.Second
 	maxInputs  = 16 << 10

@@ -79,13 +79,13 @@ func TestWhoMayMakeEachWrite(t *testing.T) {
 					w.cordon("m1", pb.Cordon_CORDON_SET)
 					w.story()
 				}
-				version, err := w.state.doc.Head.GetVersion(), w.writeAs(caller, c.req)
+				version, err := w.state.Doc.Head.GetVersion(), w.writeAs(caller, c.req)
 				if slices.Contains(strings.Fields(c.may), caller) {
 					w.wantCode(err, 0, caller)
 					if actor := w.events[w.read].GetActor(); actor != caller && caller != fleet.Registrar {
 						t.Errorf("the event of %s's write names %q", caller, actor)
 					}
-				} else if w.wantCode(err, fleet.Forbidden, caller); w.state.doc.Head.GetVersion() != version {
+				} else if w.wantCode(err, fleet.Forbidden, caller); w.state.Doc.Head.GetVersion() != version {
 					t.Errorf("%s was refused, and yet the document changed", caller)
 				}
 			}
@@ -101,9 +101,9 @@ func TestWorkIsItsCallersWhateverItClaims(t *testing.T) {
 	req.Definitions[0].Program.User, req.Definitions[0].Spec.User = fleet.Admin, fleet.Admin
 	w.wantCode(w.writeAs("alice", req), 0)
 	w.pass(time.Second)
-	w.same(w.state.doc.Specs.All()[0].GetUser(), "alice")
+	w.same(w.state.Doc.Specs.All()[0].GetUser(), "alice")
 	w.has(w.why("p"), "confine")
-	w.same(w.state.doc.Placements.All()[0].GetMember(), "")
+	w.same(w.state.Doc.Placements.All()[0].GetMember(), "")
 
 	w.members["m2"].exposed = false
 	w.pass(2 * time.Second)
@@ -137,7 +137,7 @@ func TestWhoIsGrantedWhat(t *testing.T) {
 		{pb.Access_ACCESS_UPLOAD, "m1", "", "admin ruth"},
 	} {
 		granted := slices.DeleteFunc(slices.Clone(everyCaller), func(caller string) bool {
-			return !w.state.Granted(&pb.GrantRequest{Caller: caller, Access: c.access, Keyspace: c.keyspace, Manifest: c.manifest})
+			return !w.state.Grants.Granted(&pb.GrantRequest{Caller: caller, Access: c.access, Keyspace: c.keyspace, Manifest: c.manifest})
 		})
 		if got := strings.Join(granted, " "); got != c.may {
 			t.Errorf("%v: granted to %q", c, got)
@@ -151,11 +151,11 @@ func TestSecretsAndSpecsFollowTheWork(t *testing.T) {
 	w.do(secretIn("k", "B", "unused"))
 	w.do(secretIn("bob", "A", "bob's"))
 	w.start("name: p, secrets: [A], prefer: [member=m1]")
-	spec := w.state.doc.Specs.IDs()[0]
+	spec := w.state.Doc.Specs.IDs()[0]
 	given := func() (all string) {
 		for _, caller := range everyCaller {
-			secrets, err := w.state.SecretsFor(caller, spec)
-			if _, errSpec := w.state.SpecFor(caller, spec); (err == nil) != (errSpec == nil) {
+			secrets, err := w.state.Grants.SecretsFor(caller, spec)
+			if _, errSpec := w.state.Grants.SpecFor(caller, spec); (err == nil) != (errSpec == nil) {
 				t.Errorf("%s: the secrets gave %v, and the spec %v", caller, err, errSpec)
 			}
 			for _, secret := range secrets {
@@ -170,7 +170,7 @@ func TestSecretsAndSpecsFollowTheWork(t *testing.T) {
 	w.want("p@m2:running#2")
 	w.same(given(), "m2:ours ")
 
-	for _, listed := range w.state.Secrets("k") {
+	for _, listed := range w.state.Views.Secrets("k") {
 		w.same(string(listed.GetSealed()), "")
 	}
 	w.takeOver()

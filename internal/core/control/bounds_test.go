@@ -8,7 +8,9 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
+	"github.com/sublet/sublet/internal/core/commit"
 	"github.com/sublet/sublet/internal/core/fleet"
+	"github.com/sublet/sublet/internal/core/reason"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
@@ -50,14 +52,14 @@ func (l *lab) flood(tasks ...string) {
 }
 
 func (l *lab) fetch(id string) {
-	t := l.state.doc.Tasks.Get(id)
+	t := l.state.Doc.Tasks.Get(id)
 	l.do(&pb.FetchedRequest{Keyspace: t.GetWork().GetKeyspace(), Name: t.GetWork().GetName(), EndedAt: t.GetEndedAt()})
 	l.pass(2 * time.Second)
 }
 
 func (l *lab) wantTasks(want string) {
 	l.t.Helper()
-	l.same(strings.Join(l.state.doc.Tasks.IDs(), " "), want)
+	l.same(strings.Join(l.state.Doc.Tasks.IDs(), " "), want)
 }
 
 func TestTenThousandSmallTasksPushOutOnlyTheirOwn(t *testing.T) {
@@ -76,7 +78,7 @@ func TestTenThousandSmallTasksPushOutOnlyTheirOwn(t *testing.T) {
 		l.events = nil
 	}
 	l.pass(3 * time.Second)
-	tasks := l.state.doc.Tasks
+	tasks := l.state.Doc.Tasks
 	if l.task("files") == nil || tasks.Len() != 10_000 || tasks.Get("flood.t000-00") != nil ||
 		tasks.Get("flood.t100-99") == nil {
 		t.Errorf("%d tasks are left, from %s, and the colleague's is %v", tasks.Len(), tasks.IDs()[0], l.task("files"))
@@ -99,7 +101,7 @@ func TestWhatWasNeverFetchedStaysAndNewWorkIsRefused(t *testing.T) {
 	l.now.Wall = l.now.Wall.Add(fleet.KeepHistoryFor)
 	l.pass(2 * time.Second)
 	l.wantTasks("")
-	if _, total := l.state.doc.Holding(""); total != (fleet.Holding{}) {
+	if _, total := l.state.Doc.Holding(""); total != (fleet.Holding{}) {
 		t.Errorf("an empty document holds %+v", total)
 	}
 }
@@ -122,21 +124,21 @@ func TestResultsAreBoundedAndPushOutNoHistory(t *testing.T) {
 	l.fetch("k.files")
 	l.flood("name: old", "name: files, array: 1-1000%20")
 	l.pass(30 * time.Second)
-	wide := l.state.doc.Tasks.Get("flood.files")
-	if own, _ := l.state.doc.Holding("flood"); own.ResultBytes > 64<<10 || fleet.Ended(wide) ||
-		l.state.doc.Placed("flood.files") > 0 {
+	wide := l.state.Doc.Tasks.Get("flood.files")
+	if own, _ := l.state.Doc.Holding("flood"); own.ResultBytes > 64<<10 || fleet.Ended(wide) ||
+		l.state.Doc.Placed("flood.files") > 0 {
 		t.Fatalf("it holds %+v, with %v", own, wide.GetSubtasks())
 	}
-	now, change := l.state.explainTask(wide)
+	now, change := l.state.queue.ExplainHold(wide)
 	l.has(now+change, "the results of keyspace flood", "share of cap.results is 48KiB", "`sublet delete files`")
 	l.refused(l.floodOf("name: more"), "cap.results")
 	l.submit("name: files2")
-	l.same(l.state.words(l.task("files2")), "ok")
+	l.same(reason.TaskState(l.task("files2")), "ok")
 	l.wantTasks("flood.files flood.old k.files k.files2")
 
 	l.do(&pb.SetRequest{Values: map[string]string{"cap.results": "1MiB"}})
 	l.pass(30 * time.Second)
-	l.same(l.state.words(l.state.doc.Tasks.Get("flood.files")), "ok")
+	l.same(reason.TaskState(l.state.Doc.Tasks.Get("flood.files")), "ok")
 	l.fetch("flood.files")
 	l.wantTasks("k.files k.files2")
 }
@@ -152,9 +154,9 @@ func TestWorkThatIsHeldBackCanStillBeCancelled(t *testing.T) {
 	l.refused(l.submitting("name: more"), "fill its share of the store")
 	l.ask(fleet.Cancel)
 	l.end(exit(0), stage(fleet.RevertStage))
-	l.same(l.state.words(l.task("t"))+" "+l.state.words(l.task("waits")), "cancelled pending")
+	l.same(reason.TaskState(l.task("t"))+" "+reason.TaskState(l.task("waits")), "cancelled pending")
 	l.pass(storeReportLasts)
-	l.same(l.state.words(l.task("waits")), "running")
+	l.same(reason.TaskState(l.task("waits")), "running")
 }
 
 func TestACrowdedStoreCostsOnlyItsKeyspacesFetchedFiles(t *testing.T) {
@@ -230,15 +232,12 @@ func TestReceiptsOutlastAFloodOfWrites(t *testing.T) {
 	l.takeOver()
 	l.pass(time.Minute)
 	l.do(first)
-	l.same(fmt.Sprint(l.state.doc.Tasks.Len(), l.state.doc.Receipts.Get(fleet.ReceiptID("flood", "1")) != nil),
+	l.same(fmt.Sprint(l.state.Doc.Tasks.Len(), l.state.Doc.Receipts.Get(fleet.ReceiptID("flood", "1")) != nil),
 		"2 true")
 
 	// Large answers stand in for a hundred thousand small ones.
 	for i := range maxReceiptBytes / 4 * 3 >> 20 {
-		large := &pb.Receipt{Key: fmt.Sprint("large", i), Caller: "flood",
-			Reply: effect(strings.Repeat("x", 1<<20), "", "")}
-		l.state.doc.Receipts.Put(large)
-		l.state.noteReceipt(large)
+		l.state.receipts.Store(fmt.Sprint("large", i), "flood", commit.Effect(strings.Repeat("x", 1<<20), "", ""))
 	}
 	l.wantCode(write(), fleet.TryLater)
 	second := l.submitting("priority: 9")
@@ -247,7 +246,7 @@ func TestReceiptsOutlastAFloodOfWrites(t *testing.T) {
 	l.pass(keepReceiptsFor + 5*time.Second)
 	l.wantCode(write(), 0)
 	l.do(first)
-	if tasks, receipts := l.state.doc.Tasks.Len(), l.state.doc.Receipts.Len(); tasks != 3 || receipts > 10 {
+	if tasks, receipts := l.state.Doc.Tasks.Len(), l.state.Doc.Receipts.Len(); tasks != 3 || receipts > 10 {
 		t.Errorf("there are %d tasks and %d receipts", tasks, receipts)
 	}
 }

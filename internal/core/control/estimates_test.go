@@ -12,12 +12,12 @@ func TestWhyRulesOutADrainedMemberAndEstimatesAStart(t *testing.T) {
 	l := queueLab(t, "m1", "m2")
 	l.submit("name: first, slots: 4, time: 10m")
 	l.submit("name: second, slots: 4, time: 10m")
-	drained := l.state.doc.Replicas("k.second")[0].GetMember()
+	drained := l.state.Doc.Replicas("k.second")[0].GetMember()
 	l.cordon(drained, pb.Cordon_CORDON_DRAIN)
 	l.submit("name: third, slots: 4")
 	l.pass(5 * time.Second)
 	for _, name := range []string{"second", "third"} {
-		why, err := l.state.Why(&pb.NameRequest{Keyspace: "k", Name: name})
+		why, err := l.state.Views.Why(&pb.NameRequest{Keyspace: "k", Name: name})
 		if err != nil {
 			t.Fatal(err)
 		}
@@ -33,7 +33,7 @@ func TestWhyRulesOutADrainedMemberAndEstimatesAStart(t *testing.T) {
 func TestAMoveOffADrainedMemberRulesThatOut(t *testing.T) {
 	w := newWorld(t, "m1", "m2")
 	w.start("name: a")
-	from := w.state.doc.Replicas("k.a")[0].GetMember()
+	from := w.state.Doc.Replicas("k.a")[0].GetMember()
 	w.cordon(from, pb.Cordon_CORDON_DRAIN)
 	w.pass(5 * time.Second)
 	source := w.lastMove().GetScores()[0]

@@ -51,7 +51,7 @@ func TestARetryHoldsOutForAFullMember(t *testing.T) {
 			l.want("t@m2:running#2")
 			continue
 		}
-		l.pass(l.state.doc.Settings().PreferFor)
+		l.pass(l.state.Doc.Settings().PreferFor)
 		l.want("hog@m2:running#1 t@m1:running#2")
 	}
 }
@@ -71,7 +71,7 @@ func TestARetryTakesAnotherCard(t *testing.T) {
 	l.submit("name: t, retries: 1, needs: {gpus: 1}")
 	l.end(exit(1), func(r *fakeRun) bool { return slices.Contains(r.order.GetGpus(), "m1-0") })
 	l.pass(3 * time.Second)
-	l.same(fmt.Sprint(l.state.doc.Placements.Get("k.t.0").GetGpus()), "[m1-1]")
+	l.same(fmt.Sprint(l.state.Doc.Placements.Get("k.t.0").GetGpus()), "[m1-1]")
 }
 
 // failOnM1 has ann and bob each send m1 some subtasks.
@@ -89,7 +89,7 @@ func TestAMemberThatFailsDifferentUsersIsPausedAndRecovers(t *testing.T) {
 	l.takeOver()
 	l.submit("name: t, array: 0-1, slots: 4")
 	l.same(l.where("t"), "m2 ")
-	l.has(l.state.memberView("m1").GetFailing(), "is failing")
+	l.has(l.member("m1").GetFailing(), "is failing")
 	l.has(l.why("t"), "1 failing")
 
 	l.end(nil, all)
@@ -104,9 +104,9 @@ func TestAPauseDoublesUntilASuccessAndUncordonEndsIt(t *testing.T) {
 	l.failOnM1("1", 3, 2)
 	l.pass(firstPause)
 	l.failOnM1("2", 3, 2)
-	l.has(l.state.memberView("m1").GetFailing(), "for 2m")
+	l.has(l.member("m1").GetFailing(), "for 2m")
 	l.cordon("m1", pb.Cordon_CORDON_LIFT)
-	l.same(l.state.memberView("m1").GetFailing(), "")
+	l.same(l.member("m1").GetFailing(), "")
 }
 
 func TestWhatDoesNotPauseAMember(t *testing.T) {
@@ -152,7 +152,7 @@ func TestAFailingCardIsPausedAndItsMemberIsNot(t *testing.T) {
 	l.submit("name: t, array: 0-1, needs: {gpus: 1}")
 	l.wantSubtasks("pending:1 running:0")
 	l.has(l.why("t"), "GPU 0 is failing")
-	l.has(l.state.memberView("m1").GetGpus()[0].GetBlocked(), "is failing")
+	l.has(l.member("m1").GetGpus()[0].GetBlocked(), "is failing")
 	l.end(nil, all)
 	l.pass(firstPause)
 	l.wantSubtasks("running:0-1")

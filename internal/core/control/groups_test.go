@@ -14,7 +14,7 @@ import (
 const pair = "name: g, replicas: 2, lockstep: true"
 
 func (w *world) notes() (text string) {
-	for _, note := range w.state.Sched(fleet.Rights{Admin: true}).GetNotes() {
+	for _, note := range w.state.Views.Sched(fleet.Rights{Admin: true}).GetNotes() {
 		text += note.GetText() + "\n"
 	}
 	return text
@@ -28,11 +28,11 @@ func (w *world) reforming(name string) *pb.ReformRequest {
 func (w *world) together(id string) {
 	w.t.Helper()
 	var first *pb.Placement
-	for _, p := range w.state.doc.Replicas(id) {
+	for _, p := range w.state.Doc.Replicas(id) {
 		if first == nil {
 			first = p
 		}
-		if !p.GetStartedAt().AsTime().Equal(first.GetStartedAt().AsTime()) || w.state.order(p).GetRendezvous().GetMasterAddr() != first.GetMember()+".lab" {
+		if !p.GetStartedAt().AsTime().Equal(first.GetStartedAt().AsTime()) || w.order(p).GetRendezvous().GetMasterAddr() != first.GetMember()+".lab" {
 			w.t.Fatalf("%v did not start with %v", p, first)
 		}
 	}
@@ -55,7 +55,7 @@ func TestAGroupStartsWholeOrNotAtAll(t *testing.T) {
 	w.want("g@m1:running#1 g@m2:running#1")
 	w.together("k.g")
 
-	port := w.state.doc.Groups.Get("k.g").GetMasterPort()
+	port := w.state.Doc.Groups.Get("k.g").GetMasterPort()
 	w.members["m2"].meddle = func(order *pb.Order, r *pb.Report) {
 		if order.GetAttempt() == 1 {
 			crash(order, r)
@@ -63,7 +63,7 @@ func TestAGroupStartsWholeOrNotAtAll(t *testing.T) {
 	}
 	w.pass(3 * time.Second)
 	w.want("g@m1:running#2 g@m2:running#2")
-	if w.together("k.g"); w.state.doc.Groups.Get("k.g").GetMasterPort() == port {
+	if w.together("k.g"); w.state.Doc.Groups.Get("k.g").GetMasterPort() == port {
 		t.Error("it kept its port")
 	}
 
@@ -74,7 +74,7 @@ func TestAGroupStartsWholeOrNotAtAll(t *testing.T) {
 	w.pass(2 * time.Second)
 	w.want("g@m1:running#4")
 	w.do(&pb.DeleteRequest{Keyspace: "k", Names: []string{"g"}})
-	if w.pass(time.Second); w.state.doc.Groups.Len() > 0 || w.state.doc.Programs.Len() > 0 {
+	if w.pass(time.Second); w.state.Doc.Groups.Len() > 0 || w.state.Doc.Programs.Len() > 0 {
 		t.Error("something of it is left")
 	}
 }
@@ -119,7 +119,7 @@ func TestAnOwnerStopsTheWholeGroup(t *testing.T) {
 	w.members["m1"].meddle, w.members["m1"].withheld = ownerStays, "is reclaimed"
 	w.pass(3 * time.Second)
 	w.want("g@m1:stopped#1 g@m2:stopped#1")
-	if booked := w.state.doc.Booked("m2"); booked.CPUMillis > 0 {
+	if booked := w.state.Doc.Booked("m2"); booked.CPUMillis > 0 {
 		t.Errorf("while it waits, it books %+v", booked)
 	}
 

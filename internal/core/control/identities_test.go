@@ -77,7 +77,7 @@ func (r *registry) revoke(caller, name string) Reply {
 
 func (r *registry) wantRevokedKeys(want string) {
 	r.t.Helper()
-	r.same(strings.Join(r.state.RevokedKeys().GetKeys(), " "), want)
+	r.same(strings.Join(r.state.Identities.RevokedKeys().GetKeys(), " "), want)
 }
 
 func TestInvitationIsSpentOncePerKey(t *testing.T) {
@@ -102,7 +102,7 @@ func TestInvitationEnds(t *testing.T) {
 	r.pass(5 * time.Second)
 	r.refused(r.admit(brief, "alice", "key"), "expired")
 	r.refused(r.admit(withdrawn, "alice", "key"), "withdrawn")
-	if listed := r.state.Identities(r.state.doc.Rights(fleet.Admin), "").GetInvitations(); len(listed) != 1 || listed[0].GetId() != open {
+	if listed := r.state.Identities.List(r.state.Doc.Rights(fleet.Admin), "").GetInvitations(); len(listed) != 1 || listed[0].GetId() != open {
 		t.Errorf("the open invitations are %v", listed)
 	}
 	r.same(r.granted(r.admit(open, "alice", "key")).GetIdentity().GetName(), "carol")
@@ -167,7 +167,7 @@ func TestUserInvitesThemselvesWithinBounds(t *testing.T) {
 		r.invite(self())
 	}
 	r.refused(r.tryInvite(self()), "too many invitations")
-	if listed := r.state.Identities(r.state.doc.Rights("alice"), "").GetInvitations(); len(listed) > 0 {
+	if listed := r.state.Identities.List(r.state.Doc.Rights("alice"), "").GetInvitations(); len(listed) > 0 {
 		t.Errorf("a user sees the invitations %v", listed)
 	}
 }
@@ -189,7 +189,7 @@ func TestRevokedUserKeepsNothing(t *testing.T) {
 
 	r.granted(r.admit(r.invite(returning("alice", "alice")), "", "new-key"))
 	r.wantRevokedKeys("alice-key")
-	if rights := r.state.doc.Rights("alice"); !rights.User || rights.Admin || rights.Reach("vision") {
+	if rights := r.state.Doc.Rights("alice"); !rights.User || rights.Admin || rights.Reach("vision") {
 		t.Errorf("invited again, she has %+v", rights)
 	}
 }

@@ -60,6 +60,6 @@ func TestAMemberComesBackAsAnotherInstance(t *testing.T) {
 		if took, code := w.ask(c.instance, c.machine); code != 0 || took < c.least || took > c.most {
 			t.Errorf("%s: it gets %d after %s", name, code, took)
 		}
-		w.same(w.state.doc.Members.Get("m1").GetFacts().GetInstance(), c.instance)
+		w.same(w.state.Doc.Members.Get("m1").GetFacts().GetInstance(), c.instance)
 	}
 }

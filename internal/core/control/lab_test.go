@@ -56,8 +56,8 @@ func (l *lab) report(member string, order *pb.Order, r *pb.Report) {
 		run = &fakeRun{member: member}
 		l.runs[key] = run
 	}
-	if run.order = order; l.state.doc.Specs.Get(order.GetSpec()) != nil {
-		run.spec = l.state.doc.Specs.Get(order.GetSpec())
+	if run.order = order; l.state.Doc.Specs.Get(order.GetSpec()) != nil {
+		run.spec = l.state.Doc.Specs.Get(order.GetSpec())
 	}
 	if order.GetGoal() == pb.Goal_GOAL_RUN && run.outcome == nil && !run.interrupted && run.spec != nil {
 		if run.outcome = l.fate(run); run.outcome.GetSucceeded() {
@@ -128,7 +128,7 @@ func asking(name string, cause fleet.Cause) *pb.TaskRequest {
 // ask is about the task t.
 func (l *lab) ask(cause fleet.Cause) { l.t.Helper(); l.do(asking("t", cause)); l.pass(time.Second) }
 
-func (l *lab) task(name string) *pb.Task { return l.state.doc.Tasks.Get("k." + name) }
+func (l *lab) task(name string) *pb.Task { return l.state.Doc.Tasks.Get("k." + name) }
 
 // states lists every state that a task has been in, from its events.
 func (l *lab) states(name string) []string {

@@ -40,8 +40,8 @@ func TestAFillTellsEachMemberOnceUnlessItCannotWait(t *testing.T) {
 		total += told
 	}
 	orders := 0
-	for _, c := range l.state.contacts {
-		orders += len(c.assignment.GetOrders())
+	for name := range l.members {
+		orders += len(l.state.assigner.Of(name).GetOrders())
 	}
 	if total != 200 || orders != 4001 {
 		t.Fatalf("the rest took %d assignments, and they hold %d orders", total, orders)
@@ -62,7 +62,7 @@ func TestNobodyIsDownWhileOthersAreStillComingBack(t *testing.T) {
 	w.wantStory("leader.elected")
 	w.pass(time.Second)
 	w.wantStory("member.down")
-	w.same(fleet.Word(w.state.doc.Members.Get(names[0]).GetState()), fleet.Word(pb.MemberState_MEMBER_STATE_DOWN))
+	w.same(fleet.Word(w.state.Doc.Members.Get(names[0]).GetState()), fleet.Word(pb.MemberState_MEMBER_STATE_DOWN))
 }
 
 func TestSilenceCountsForLessWhileManyBeatsAreLate(t *testing.T) {
@@ -82,10 +82,10 @@ func TestSilenceCountsForLessWhileManyBeatsAreLate(t *testing.T) {
 		for range patience / (10 * pace) {
 			delay()
 		}
-		if !w.state.doc.Up(names[0]) {
+		if !w.state.Doc.Up(names[0]) {
 			t.Errorf("with %d late, a member is down before %s", late, patience)
 		}
-		if delay(); w.state.doc.Up(names[0]) {
+		if delay(); w.state.Doc.Up(names[0]) {
 			t.Errorf("with %d late, a member is still up after %s", late, patience)
 		}
 	}

@@ -89,9 +89,9 @@ func TestResumesFromTheLatestSnapshotOfTheCurrentAttempt(t *testing.T) {
 		w.pass(second)
 	}
 	granted := func(member string) bool {
-		return w.state.Granted(&pb.GrantRequest{Caller: member, Access: pb.Access_ACCESS_FILES, Keyspace: "k", Manifest: "c"})
+		return w.state.Grants.Granted(&pb.GrantRequest{Caller: member, Access: pb.Access_ACCESS_FILES, Keyspace: "k", Manifest: "c"})
 	}
-	w.same(fmt.Sprint(w.state.Roots("").GetManifests(), granted("m1"), granted("m2")), "[k.b k.c] true false")
+	w.same(fmt.Sprint(w.state.Views.Roots("").GetManifests(), granted("m1"), granted("m2")), "[k.b k.c] true false")
 
 	// The latest turns out to be unreadable, so the one before is used.
 	var tried []string
@@ -149,7 +149,7 @@ func TestDownMemberLosesItsBusyFlag(t *testing.T) {
 	w.has(w.why("p"), "m1 is busy with its owner's work")
 	w.members["m1"].silent = true
 	w.pass(4 * second)
-	w.same(fmt.Sprint(w.state.Members(nil).GetMembers()[0].GetBusy()), "false")
+	w.same(fmt.Sprint(w.state.Views.Members(nil).GetMembers()[0].GetBusy()), "false")
 }
 
 func TestAStepOfTheWallClockDeclaresNothingDead(t *testing.T) {

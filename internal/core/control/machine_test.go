@@ -107,7 +107,7 @@ func TestARequestInTheWrongStateNamesIt(t *testing.T) {
 	} {
 		l := newLab(t, "m1")
 		c.reach(l)
-		for _, cause := range causes {
+		for _, cause := range []fleet.Cause{fleet.Cancel, fleet.Pause, fleet.Resume, fleet.Modify, fleet.Retry} {
 			if !slices.Contains(c.allowed, cause) {
 				l.refused(asking("t", cause), "cannot "+string(cause)+" t: its state is "+state+",")
 			}
@@ -118,7 +118,7 @@ func TestARequestInTheWrongStateNamesIt(t *testing.T) {
 func TestEveryRowOfTheSubtaskTable(t *testing.T) {
 	const one = "name: t, array: 0-1%1"
 	lose := func(l *lab) {
-		l.members[l.state.doc.Placements.Get("k.t.0").GetMember()].silent = true
+		l.members[l.state.Doc.Placements.Get("k.t.0").GetMember()].silent = true
 		l.pass(4 * time.Minute)
 	}
 	for name, c := range map[string]struct {

@@ -40,10 +40,10 @@ func TestMoveBooksBothEndsAndReleasesTheSourceLast(t *testing.T) {
 	w.start("name: p, needs: {cpu: 2}")
 	w.move("p", "m2")
 	for range 3 {
-		w.same(fmt.Sprint(w.state.doc.Booked("m1").CPUMillis, w.state.doc.Booked("m2").CPUMillis, w.members["m1"].assignment.GetReleased()), "2000 2000 []")
+		w.same(fmt.Sprint(w.state.Doc.Booked("m1").CPUMillis, w.state.Doc.Booked("m2").CPUMillis, w.members["m1"].assignment.GetReleased()), "2000 2000 []")
 		w.pass(pace)
 	}
-	w.same(fmt.Sprint(w.state.doc.Booked("m1").CPUMillis, len(w.members["m1"].assignment.GetReleased())), "0 1")
+	w.same(fmt.Sprint(w.state.Doc.Booked("m1").CPUMillis, len(w.members["m1"].assignment.GetReleased())), "0 1")
 }
 
 func TestGapIsBuiltFromElapsedTimes(t *testing.T) {
@@ -97,7 +97,7 @@ func TestVerdicts(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			w := newWorld(t, "m1", "m2")
 			w.start("name: p")
-			source := w.state.doc.Placements.Get("k.p.0").GetDirectory().GetName()
+			source := w.state.Doc.Placements.Get("k.p.0").GetDirectory().GetName()
 			w.move("p", "m2")
 			w.pass(time.Duration(c.after) * pace)
 			c.fault(w.members["m1"], w.members["m2"])
@@ -106,7 +106,7 @@ func TestVerdicts(t *testing.T) {
 			w.pass(min(c.within, 3*second))
 			w.same(fleet.Word(w.lastMove().GetState())+": "+w.lastMove().GetOutcome(), "reverted: "+c.outcome)
 			w.want(c.where)
-			w.same(w.state.doc.Placements.Get("k.p.0").GetDirectory().GetName(), source)
+			w.same(w.state.Doc.Placements.Get("k.p.0").GetDirectory().GetName(), source)
 		})
 	}
 }
@@ -140,10 +140,10 @@ func TestFailedSwitchWaitsForASilentSourceAndNeverReleasesIt(t *testing.T) {
 		w.pass(4 * second)
 		w.members["m2"].meddle = crash
 		w.pass(away)
-		w.same(fmt.Sprint(w.state.doc.Members.Get("m1").GetReleases()), "[]")
+		w.same(fmt.Sprint(w.state.Doc.Members.Get("m1").GetReleases()), "[]")
 		w.members["m1"].silent = false
 		w.pass(second)
-		w.same(w.state.doc.Placements.Get("k.p.0").GetMember(), want)
+		w.same(w.state.Doc.Placements.Get("k.p.0").GetMember(), want)
 	}
 }
 
@@ -192,7 +192,7 @@ func TestDrainForcesTwoAtATimeEvenWhenPaused(t *testing.T) {
 	w.start("name: a", "name: b", "name: c, migrate: fresh", "name: d, migrate: never", "name: e, pin: m1")
 	w.cordon("m2", pb.Cordon_CORDON_LIFT)
 	w.cordon("m1", pb.Cordon_CORDON_DRAIN)
-	w.same(fmt.Sprint(w.state.doc.Moves.IDs()), "[mv1 mv2]")
+	w.same(fmt.Sprint(w.state.Doc.Moves.IDs()), "[mv1 mv2]")
 	w.pass(3 * second)
 	w.want("a@m2:running#2 b@m2:running#2 c@m2:running#2 d@m1:stopped#1 e@m1:stopped#1")
 	w.has(w.why("d"), "d never moves", "`sublet uncordon m1` resumes it")
@@ -240,16 +240,16 @@ func TestAnyStoryKeepsThePromises(t *testing.T) {
 						running[id] = member
 					}
 				}
-				if booked := w.state.doc.Booked(member); booked.CPUMillis > 48_000 {
+				if booked := w.state.Doc.Booked(member); booked.CPUMillis > 48_000 {
 					t.Fatalf("%s is overbooked: %+v", member, booked)
 				}
-				for _, released := range w.state.contact(member).assignment.GetReleased() {
-					if slices.ContainsFunc(w.state.orders(member), func(o *pb.Order) bool { return o.GetDirectory().GetName() == released }) {
+				for _, released := range w.state.assigner.Of(member).GetReleased() {
+					if slices.ContainsFunc(w.state.assigner.Of(member).GetOrders(), func(o *pb.Order) bool { return o.GetDirectory().GetName() == released }) {
 						t.Fatalf("%s is both ordered and released", released)
 					}
 				}
 			}
-			for _, program := range w.state.doc.Programs.All() {
+			for _, program := range w.state.Doc.Programs.All() {
 				w.why(program.GetName())
 			}
 		}
@@ -284,8 +284,8 @@ func TestAnyStoryKeepsThePromises(t *testing.T) {
 			w.cordon(member, pb.Cordon_CORDON_LIFT)
 		}
 		w.pass(2 * minute)
-		for _, p := range w.state.doc.Placements.All() {
-			if p.GetMove() == "" && p.GetState() != pb.PlacementState_PLACEMENT_STATE_RUNNING && p.GetMember() != "" || w.state.doc.Program(p).GetDeleting() {
+		for _, p := range w.state.Doc.Placements.All() {
+			if p.GetMove() == "" && p.GetState() != pb.PlacementState_PLACEMENT_STATE_RUNNING && p.GetMember() != "" || w.state.Doc.Program(p).GetDeleting() {
 				t.Fatalf("it has not settled: %v", p)
 			}
 		}

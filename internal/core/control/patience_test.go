@@ -73,7 +73,7 @@ func TestGroupsAtOneAddressNeverShareAPort(t *testing.T) {
 	for _, name := range names {
 		w.start(strings.Replace(pair, "name: g", "name: "+name+", prefer: [member=m1]", 1))
 	}
-	a, b := w.state.doc.Groups.Get("k."+names[0]), w.state.doc.Groups.Get("k."+names[1])
+	a, b := w.state.Doc.Groups.Get("k."+names[0]), w.state.Doc.Groups.Get("k."+names[1])
 	if a.GetMasterAddr() != b.GetMasterAddr() || a.GetMasterPort() == b.GetMasterPort() {
 		t.Errorf("%v and %v", a, b)
 	}

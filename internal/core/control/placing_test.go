@@ -22,7 +22,7 @@ func (l *lab) set(pairs ...string) {
 
 // where lists the member of each of a task's placements.
 func (l *lab) where(name string) (members string) {
-	for _, p := range l.state.doc.Replicas("k." + name) {
+	for _, p := range l.state.Doc.Replicas("k." + name) {
 		members += p.GetMember() + " "
 	}
 	return members
@@ -134,7 +134,7 @@ func TestAGuestKeepsItsCardThroughARevert(t *testing.T) {
 	l.move("a", "m2")
 	l.pass(3 * time.Second)
 	l.want("a@m1:running#3")
-	l.same(fmt.Sprint(l.state.doc.Placements.Get("k.a.0").GetGpus()), "[m1-0]")
+	l.same(fmt.Sprint(l.state.Doc.Placements.Get("k.a.0").GetGpus()), "[m1-0]")
 }
 
 // drawnFleet draws members and tasks, and returns a function that runs them, joined and listed in some order.
@@ -174,7 +174,7 @@ func (l *lab) checkBookings() {
 		var cpu, memory uint64
 		cards, running := map[string]uint64{}, 0
 		for _, order := range m.assignment.GetOrders() {
-			if needs := l.state.doc.Specs.Get(order.GetSpec()).GetNeeds(); order.GetGoal() != pb.Goal_GOAL_STOP {
+			if needs := l.state.Doc.Specs.Get(order.GetSpec()).GetNeeds(); order.GetGoal() != pb.Goal_GOAL_STOP {
 				cpu, memory, running = cpu+uint64(needs.GetCpuMillis()), memory+needs.GetMemoryBytes(), running+1
 				for _, uuid := range order.GetGpus() {
 					if cards[uuid] += map[bool]uint64{true: testCardBytes}[needs.GetGpuMemoryBytes() == 0] + needs.GetGpuMemoryBytes(); cards[uuid] > testCardBytes {
@@ -208,7 +208,7 @@ func TestSubtasksAreNeverOverbookedNorWorthMoving(t *testing.T) {
 
 func TestThePlanDoesNotDependOnOrder(t *testing.T) {
 	plan := func(l *lab) (text string) {
-		for _, p := range l.state.doc.Placements.All() {
+		for _, p := range l.state.Doc.Placements.All() {
 			text += fmt.Sprintln(fleet.PlacementID(p), p.GetMember(), p.GetGpus())
 		}
 		return text

@@ -89,13 +89,13 @@ func TestWhoMayAskAboutPools(t *testing.T) {
 		if w.writeAs(caller, aboutRunner(startRunner, "", &pb.Runner{})) == nil {
 			started = append(started, caller)
 		}
-		if r, err := w.state.Reach(caller); err == nil {
+		if r, err := w.state.Grants.Reach(caller); err == nil {
 			reach = append(reach, fmt.Sprint(r.GetKeyspaces(), r.GetAll()))
 		}
 	}
 	w.same(fmt.Sprint(applied, started), "[admin ruth alice] [warmpool]")
 	w.same(strings.Join(reach, ", "), "[admin] true, [ruth] true, [alice k] false, [bob] false")
-	w.same(w.state.doc.Tasks.Get("k.ci-1").GetWork().GetUser(), "alice")
+	w.same(w.state.Doc.Tasks.Get("k.ci-1").GetWork().GetUser(), "alice")
 	w.wantCode(w.writeAs("bob", &pb.DeleteRequest{Keyspace: "k", Names: []string{"ci"}}), fleet.Forbidden)
 	w.do(&pb.RevokeRequest{Name: "alice"})
 	w.wantCode(w.writeAs(fleet.WarmPool, aboutRunner(startRunner, "", &pb.Runner{})), fleet.Forbidden, "for a user who was revoked")
@@ -110,7 +110,7 @@ func TestTheListOfPoolsComesInPages(t *testing.T) {
 	l.refused(l.pooling("name: more"), "which is the limit")
 	listed := fleet.Set{}
 	for after, more := "", true; more; more = after != "" {
-		page, _ := l.state.Pools(after)
+		page, _ := l.state.Views.Pools(after)
 		if len(page.GetPools())*fleet.MaxSecretBytes > 512<<10 {
 			t.Fatalf("a page of %d pools would not fit a message", len(page.GetPools()))
 		}

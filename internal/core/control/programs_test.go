@@ -110,7 +110,7 @@ func TestRollOutGoesOneAtATimeAndStopsAtAFailure(t *testing.T) {
 	w.want("p@m1:running#2 p@m2:running#2 p@m1:running#2")
 
 	w.members["m1"].meddle = func(o *pb.Order, r *pb.Report) {
-		if w.state.doc.Specs.Get(o.GetSpec()).GetEnv()["V"] == "bad" {
+		if w.state.Doc.Specs.Get(o.GetSpec()).GetEnv()["V"] == "bad" {
 			crash(o, r)
 		}
 	}
@@ -130,14 +130,14 @@ func TestGrownProgramIsUpdatedByMoving(t *testing.T) {
 	w.apply("name: p, prefer: member=m1, needs: {cpu: 30}")
 	w.pass(2 * second)
 	w.want("p@m2:running#2 q@m1:running#1")
-	w.same(fmt.Sprint(w.state.doc.Booked("m2").CPUMillis), "30000")
+	w.same(fmt.Sprint(w.state.Doc.Booked("m2").CPUMillis), "30000")
 }
 
 func TestMendedSpecReachesAReplicaThatMustMoveForIt(t *testing.T) {
 	w := newWorld(t, "m1", "m2")
 	for _, m := range w.members {
 		m.meddle = func(o *pb.Order, r *pb.Report) {
-			if w.state.doc.Specs.Get(o.GetSpec()).GetEnv()["V"] == "bad" {
+			if w.state.Doc.Specs.Get(o.GetSpec()).GetEnv()["V"] == "bad" {
 				crash(o, r)
 			}
 		}
@@ -168,13 +168,13 @@ func TestRetriedWriteTakesEffectOnce(t *testing.T) {
 
 func TestRefusedApplyChangesNothing(t *testing.T) {
 	w := newWorld(t, "m1")
-	version := w.state.Status().GetVersion()
+	version := w.state.Views.Status().GetVersion()
 	dry := w.applying("name: a")
 	dry.DryRun = true
 	w.has(w.do(dry).String(), "created")
 	w.has(fmt.Sprint(w.try(w.applying("name: a", "name: b, feeds: c")).Err), `no program "c"`)
 	w.has(fmt.Sprint(w.try(&pb.SetRequest{Values: map[string]string{"hold": "1s", "tick": "1ms"}}).Err), "setting tick")
-	w.same(fmt.Sprint(w.state.Status().GetVersion(), w.state.doc.Settings().Hold), fmt.Sprint(version, 10*second))
+	w.same(fmt.Sprint(w.state.Views.Status().GetVersion(), w.state.Doc.Settings().Hold), fmt.Sprint(version, 10*second))
 }
 
 func TestPinByHandSurvivesAnApply(t *testing.T) {
@@ -188,7 +188,7 @@ func TestPinByHandSurvivesAnApply(t *testing.T) {
 func TestLargeChangesAreSplitOverCommits(t *testing.T) {
 	w := newWorld(t, "m1", "m2", "m3", "m4")
 	w.start("name: p, replicas: 1000")
-	w.same(fmt.Sprint(w.state.Status().GetPlacementsRunning()), "1000")
+	w.same(fmt.Sprint(w.state.Views.Status().GetPlacementsRunning()), "1000")
 	w.do(&pb.DeleteRequest{Keyspace: "k", Names: []string{"p"}})
 	w.pass(second)
 	w.want("")

@@ -54,7 +54,7 @@ func (l *lab) favourBob() {
 func (l *lab) wantQueue(want string) {
 	l.t.Helper()
 	var rows []string
-	for _, row := range l.state.Queue(l.state.doc.Rights(fleet.Admin)).GetTasks() {
+	for _, row := range l.state.Views.Queue(l.state.Doc.Rights(fleet.Admin)).GetTasks() {
 		rows = append(rows, strings.TrimSuffix(row.GetName()+":"+row.GetStage(), ":sched"))
 	}
 	l.same(strings.Join(rows, " "), want)
@@ -64,8 +64,8 @@ func (l *lab) wantQueue(want string) {
 func (l *lab) wantRunning(want string) {
 	l.t.Helper()
 	var names []string
-	for _, p := range l.state.doc.Placements.All() {
-		if p.GetMember() != "" && !fleet.Resting(p) && !stopping(p) {
+	for _, p := range l.state.Doc.Placements.All() {
+		if p.GetMember() != "" && !fleet.Resting(p) && !fleet.Stopping(p) {
 			names = append(names, p.GetProgram())
 		}
 	}
@@ -126,7 +126,7 @@ func TestOthersTasksAreListedWithoutTheirNames(t *testing.T) {
 	l.submit("name: hog, slots: 4")
 	l.submitAs("ann", "name: secret, slots: 4")
 	l.submitAs("ann", "name: later, after: [secret]")
-	rows := l.state.Queue(l.state.doc.Rights("cyd")).GetTasks()
+	rows := l.state.Views.Queue(l.state.Doc.Rights("cyd")).GetTasks()
 	if len(rows) != 1 || rows[0].GetUser() != "ann" || strings.Contains(rows[0].String(), "secret") {
 		t.Errorf("an outsider sees %v", rows)
 	}
@@ -141,7 +141,7 @@ func TestStartsAreEstimatedFromEachUsersPast(t *testing.T) {
 	l.submitAs("bob", "name: next, slots: 4, time: 10m")
 	l.submitAs("bob", "name: last, slots: 4, time: 10m")
 	var waits []string
-	for _, row := range l.state.Queue(l.state.doc.Rights("bob")).GetTasks() {
+	for _, row := range l.state.Views.Queue(l.state.Doc.Rights("bob")).GetTasks() {
 		waits = append(waits, row.GetEstimatedStart().AsTime().Sub(l.now.Wall).Round(10*time.Second).String())
 	}
 	l.same(strings.Join(waits, " "), "1m40s 11m40s")
@@ -205,7 +205,7 @@ func TestAFormulaOrdersTheQueueOrSaysWhyItCannot(t *testing.T) {
 	for formula, want := range map[string]string{"gpu > 1 ? 1 : 0": "undeclared reference to 'gpu'", "user": "must give a number", "1 +": "at character 4"} {
 		l.refused(&pb.SetRequest{Values: map[string]string{"formula": formula, "hold": "1s"}}, want)
 	}
-	l.same(l.state.doc.Settings().Text("hold"), "10s")
+	l.same(l.state.Doc.Settings().Text("hold"), "10s")
 
 	l.set("formula", "double(labels['rush'])")
 	l.submit("name: hog, slots: 4, labels: {rush: 0}")
@@ -232,7 +232,7 @@ func TestBadAccountsChangeNothing(t *testing.T) {
 	l.refused(&pb.DeleteRequest{Keyspace: "k", Names: []string{"lab"}}, "has vision in it")
 	l.wantCode(l.writeAs("ann", l.accounts("name: vision, parent: lab, users: [ann], shares: 99")), fleet.Forbidden)
 	l.wantCode(l.writeAs("ann", &pb.FairShares{}), fleet.Forbidden)
-	l.same(fmt.Sprint(l.state.doc.Accounts.IDs(), l.state.doc.Accounts.Get("vision").GetShares()), "[lab vision] 1")
+	l.same(fmt.Sprint(l.state.Doc.Accounts.IDs(), l.state.Doc.Accounts.Get("vision").GetShares()), "[lab vision] 1")
 }
 
 func TestWhoMayUseAnAccountOrAnUrgentPriority(t *testing.T) {

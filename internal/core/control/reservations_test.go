@@ -32,7 +32,7 @@ func TestBackfillTrustsOnlyATimeLimit(t *testing.T) {
 	// Stopping the filler would not be enough yet.
 	l.finish("ahead", 0)
 	l.wantRunning("open short")
-	kept := l.state.doc.Placements.Get("k.open.0").GetDirectory().GetName()
+	kept := l.state.Doc.Placements.Get("k.open.0").GetDirectory().GetName()
 	l.takeOver()
 	l.finish("short", 0)
 	l.pass(time.Second)
@@ -40,7 +40,7 @@ func TestBackfillTrustsOnlyATimeLimit(t *testing.T) {
 	l.has(l.why("open"), "filled in ahead of a task that can now start")
 	l.finish("whole", 0)
 	l.wantRunning("long once open")
-	l.same(l.state.doc.Placements.Get("k.open.0").GetDirectory().GetName(), kept)
+	l.same(l.state.Doc.Placements.Get("k.open.0").GetDirectory().GetName(), kept)
 }
 
 func TestWithoutBackfillNothingOvertakes(t *testing.T) {
@@ -93,7 +93,7 @@ func TestPreemption(t *testing.T) {
 	l.pass(2 * time.Second)
 	l.wantRunning("old once t")
 	l.has(l.why("young"), "for a task of a better priority")
-	kept := l.state.doc.Placements.Get("k.saves.0").GetDirectory().GetName()
+	kept := l.state.Doc.Placements.Get("k.saves.0").GetDirectory().GetName()
 	l.submit("name: whole, slots: 4, priority: 1")
 	l.pass(5 * time.Second)
 	l.wantRunning("old once t")
@@ -101,7 +101,7 @@ func TestPreemption(t *testing.T) {
 	l.do(asking("equal", fleet.Cancel))
 	l.finish("t", 0)
 	l.wantRunning("old once saves young")
-	l.same(l.state.doc.Placements.Get("k.saves.0").GetDirectory().GetName(), kept)
+	l.same(l.state.Doc.Placements.Get("k.saves.0").GetDirectory().GetName(), kept)
 }
 
 // charged adds up ann's core-seconds in the events so far.

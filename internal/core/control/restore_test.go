@@ -120,7 +120,7 @@ func TestARestoredFleetGivesUpOnAMemberAndThenDoesNotBelieveIt(t *testing.T) {
 
 	w.restore(w.backUp())
 	w.returns("m1")
-	w.pass(w.state.doc.Settings().LostAfter)
+	w.pass(w.state.Doc.Settings().LostAfter)
 	w.has(w.lastEvent("fleet.restored").GetText(), "except for m2")
 	w.claim("m2", claimed)
 	w.pass(time.Second)

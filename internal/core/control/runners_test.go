@@ -9,6 +9,7 @@ import (
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	"github.com/sublet/sublet/internal/core/fleet"
+	"github.com/sublet/sublet/internal/core/reason"
 	"github.com/sublet/sublet/internal/spec"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
@@ -70,13 +71,13 @@ func (l *lab) wantRunners(want string) {
 		if r.GetRunner().GetOusted() {
 			text += " ousted"
 		}
-		all = append(all, text+aside(r.GetRunner().GetYield()))
+		all = append(all, text+reason.Aside(r.GetRunner().GetYield()))
 	}
 	l.same(strings.Join(all, " "), want)
 }
 
 func (l *lab) runners() (all []*pb.RunnerView) {
-	list, _ := l.state.Pools("")
+	list, _ := l.state.Views.Pools("")
 	for _, entry := range list.GetPools() {
 		all = append(all, entry.GetRunners()...)
 	}
@@ -108,7 +109,7 @@ func TestARunnerRunsOnceAndIsChargedToItsPoolsAccount(t *testing.T) {
 	l.pass(time.Second)
 	l.wantRunners("ci-1@m1:running ci-2@:waiting")
 	order := l.members["m1"].assignment.GetOrders()[0]
-	given := l.state.doc.Specs.Get(order.GetSpec())
+	given := l.state.Doc.Specs.Get(order.GetSpec())
 	l.same(fmt.Sprint(order.GetGpus(), given.GetPool(), given.GetBatch().GetOnce(), given.GetExclusive()), "[m1-0]citrue false")
 
 	l.wantCode(l.writeAs(fleet.WarmPool, aboutRunner(forgetRunner, "ci-1", &pb.Runner{})), fleet.Conflict, "forgetting one that runs")
@@ -147,7 +148,7 @@ func TestGitHubsRunnerIsOnlyFetchedWithAChecksum(t *testing.T) {
 	l.wantCode(l.writeAs(fleet.WarmPool, req), fleet.Invalid)
 	req.Downloads[0].Sha256 = strings.ToUpper(someManifest)
 	l.wantCode(l.writeAs(fleet.WarmPool, req), 0)
-	given := l.state.doc.Specs.Get(l.task("ci-1").GetWork().GetSpec())
+	given := l.state.Doc.Specs.Get(l.task("ci-1").GetWork().GetSpec())
 	l.has(fmt.Sprint(given.GetCommand(), given.GetSetup(), given.GetEnv()), "[./run.sh]", "x64 http://127.0.0.1/runner "+someManifest, "A:b")
 }
 

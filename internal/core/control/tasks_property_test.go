@@ -68,7 +68,7 @@ func (s *storm) submitAny(t *rapid.T) {
 
 func (s *storm) fateBy(random *rand.Rand, failures bool) func(*fakeRun) *pb.Outcome {
 	return func(run *fakeRun) *pb.Outcome {
-		if s.settled.Has(run.subtask()) && s.state.doc.Placements.Get(fmt.Sprint("k.", run.order.GetName(), ".", run.order.GetIndex())).GetDirectory().GetName() == run.order.GetDirectory().GetName() {
+		if s.settled.Has(run.subtask()) && s.state.Doc.Placements.Get(fmt.Sprint("k.", run.order.GetName(), ".", run.order.GetIndex())).GetDirectory().GetName() == run.order.GetDirectory().GetName() {
 			s.t.Fatalf("%s runs again after it has succeeded", run.subtask())
 		}
 		switch roll := random.IntN(24); {
@@ -113,13 +113,13 @@ func (s *storm) check() {
 				s.t.Fatalf("%s/%d is running nowhere", name, index)
 			}
 		}
-		if fleet.Ended(task) && s.state.doc.Placed("k."+name) > 0 {
+		if fleet.Ended(task) && s.state.Doc.Placed("k."+name) > 0 {
 			s.t.Fatalf("%s has ended, and is still placed", name)
 		}
 		s.why(name)
 	}
 	for name := range s.members {
-		if booked := s.state.doc.Booked(name); booked.CPUMillis > 64_000 {
+		if booked := s.state.Doc.Booked(name); booked.CPUMillis > 64_000 {
 			s.t.Fatalf("%s is overbooked: %+v", name, booked)
 		}
 	}

@@ -9,6 +9,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/sublet/sublet/internal/core/fleet"
+	"github.com/sublet/sublet/internal/core/reason"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
@@ -55,7 +56,7 @@ func TestRuntimeSlotsAreCappedInTheTargetSteps(t *testing.T) {
 	l.submit("name: t, slots: 8, max_runtime_slots: 2, target_steps: [2], steps: [{command: [x]}, {command: [x]}, {command: [x]}]")
 	var seen []string
 	l.end(exit(0), func(r *fakeRun) bool {
-		seen = append(seen, fmt.Sprint(fleet.GuestVariables(r.order, r.spec, fleet.Local{})["SUBLET_SLOTS"], " of ", l.state.doc.Booked("m1").CPUMillis))
+		seen = append(seen, fmt.Sprint(fleet.GuestVariables(r.order, r.spec, fleet.Local{})["SUBLET_SLOTS"], " of ", l.state.Doc.Booked("m1").CPUMillis))
 		return true
 	})
 	l.same(strings.Join(seen, ", "), "8 of 8000, 2 of 8000, 8 of 8000")
@@ -81,7 +82,7 @@ func TestSpreadAndItsLimits(t *testing.T) {
 	for task, want := range map[string]string{"": "3 2 2", ", per_member: 1": "1 1 1", ", max_members: 2": "4 3 0", ", max_members: 2, per_member: 3": "3 3 0"} {
 		l := newLab(t, "m1", "m2", "m3")
 		l.submit("name: t, array: 1-7" + task)
-		l.same(fmt.Sprint(len(l.state.doc.On("m1")), len(l.state.doc.On("m2")), len(l.state.doc.On("m3"))), want)
+		l.same(fmt.Sprint(len(l.state.Doc.On("m1")), len(l.state.Doc.On("m2")), len(l.state.Doc.On("m3"))), want)
 	}
 }
 
@@ -107,11 +108,11 @@ func TestRetriesAreSpentOnlyOnFailures(t *testing.T) {
 	l.cordon("m1", pb.Cordon_CORDON_DRAIN)
 	l.pass(2 * time.Second)
 	l.want("t@m2:running#3")
-	l.same(l.state.doc.Placements.Get("k.t.0").GetRanFor().AsDuration().String(), "2s")
+	l.same(l.state.Doc.Placements.Get("k.t.0").GetRanFor().AsDuration().String(), "2s")
 	l.end(exit(7), all)
 	l.want("t@m2:restarting#3")
 	l.pass(time.Second)
-	l.same(fmt.Sprint(l.state.words(l.task("t")), " in attempt ", l.state.doc.Result(l.task("t"), 0).GetAttempt()), "error (exit 7) in attempt 4")
+	l.same(fmt.Sprint(reason.TaskState(l.task("t")), " in attempt ", l.state.Doc.Result(l.task("t"), 0).GetAttempt()), "error (exit 7) in attempt 4")
 }
 
 func TestWhatIsNotIdempotentNeverStartsTwice(t *testing.T) {
@@ -129,7 +130,7 @@ func TestWhatIsNotIdempotentNeverStartsTwice(t *testing.T) {
 		interrupt(l)
 		l.pass(4 * time.Minute)
 		l.has(name+": "+l.task("t").GetError().GetText(), "not idempotent")
-		l.same(fmt.Sprint(len(l.runs), " run, attempt ", l.state.doc.Result(l.task("t"), 0).GetAttempt()), "1 run, attempt 1")
+		l.same(fmt.Sprint(len(l.runs), " run, attempt ", l.state.Doc.Result(l.task("t"), 0).GetAttempt()), "1 run, attempt 1")
 	}
 }
 
@@ -149,7 +150,7 @@ func TestASubtaskThatCannotGrowCompetesAgain(t *testing.T) {
 	l.submit("name: t, slots: 4")
 	l.submit("name: other, slots: 30")
 	l.do(modifying(&pb.Modification{CpuMillis: new(uint32(8000)), MaxMembers: new(uint32(0))}))
-	l.same(fmt.Sprint(l.state.doc.Booked("m1").CPUMillis), "38000")
+	l.same(fmt.Sprint(l.state.Doc.Booked("m1").CPUMillis), "38000")
 	l.want("other@m1:running#1 t@m1:running#1")
 	l.refused(modifying(&pb.Modification{CpuMillis: new(uint32(99000))}), "only 64 cores")
 	l.do(modifying(&pb.Modification{CpuMillis: new(uint32(40000))}))
@@ -225,11 +226,11 @@ func TestHistoryKeepsOutputsForTwoWeeks(t *testing.T) {
 	l.takeOver()
 	l.now.Wall = l.now.Wall.Add(13 * 24 * time.Hour)
 	l.pass(time.Second)
-	l.same(fmt.Sprint(l.state.Roots("").GetManifests(), l.state.doc.Results.Len()), "[k."+someManifest+"] 4")
+	l.same(fmt.Sprint(l.state.Views.Roots("").GetManifests(), l.state.Doc.Results.Len()), "[k."+someManifest+"] 4")
 	l.now.Wall = l.now.Wall.Add(24 * time.Hour)
 	l.pass(time.Second)
-	doc := l.state.doc
-	l.same(fmt.Sprint(l.state.Roots("").GetManifests(), doc.Tasks.Len(), doc.Recipes.Len(), doc.Results.Len(), doc.Specs.Len()), "[] 0 0 0 0")
+	doc := l.state.Doc
+	l.same(fmt.Sprint(l.state.Views.Roots("").GetManifests(), doc.Tasks.Len(), doc.Recipes.Len(), doc.Results.Len(), doc.Specs.Len()), "[] 0 0 0 0")
 }
 
 func TestASnapshotIsTheOutputOfWhatEndsOutOfReach(t *testing.T) {
@@ -243,18 +244,18 @@ func TestASnapshotIsTheOutputOfWhatEndsOutOfReach(t *testing.T) {
 		l.ask(fleet.Pause)
 		l.pass(lost)
 		l.ask(fleet.Cancel)
-		l.same(name+" "+l.state.words(l.task("t"))+" "+l.state.doc.Result(l.task("t"), 0).GetOutput(), name+" cancelled "+someManifest)
+		l.same(name+" "+reason.TaskState(l.task("t"))+" "+l.state.Doc.Result(l.task("t"), 0).GetOutput(), name+" cancelled "+someManifest)
 	}
 }
 
 func TestAPauseKeepsADirectoryInWhichARetryCouldNotStart(t *testing.T) {
 	l := newLab(t, "m1")
 	l.submit("name: t, retries: 5")
-	directory := l.state.doc.Placements.Get("k.t.0").GetDirectory().GetName()
+	directory := l.state.Doc.Placements.Get("k.t.0").GetDirectory().GetName()
 	l.end(&pb.Outcome{Unstarted: true}, all)
 	l.ask(fleet.Pause)
 	l.wantSubtasks("paused:0")
-	l.same(l.state.doc.Placements.Get("k.t.0").GetDirectory().GetName(), directory)
+	l.same(l.state.Doc.Placements.Get("k.t.0").GetDirectory().GetName(), directory)
 }
 
 func TestWhatIsNotIdempotentFailsIfItRanAtTheTargetOfARevertedMove(t *testing.T) {
@@ -284,7 +285,7 @@ func TestNoMoreSubtasksRunThanTheirRecordCanTellApart(t *testing.T) {
 	}
 	l := newLab(t, members...)
 	l.submit("name: t, array: 1-11000, needs: {cpu: 0.01}")
-	if placed := l.state.doc.Placed("k.t"); placed != fleet.MaxStretches {
+	if placed := l.state.Doc.Placed("k.t"); placed != fleet.MaxStretches {
 		t.Errorf("%d are placed", placed)
 	}
 }

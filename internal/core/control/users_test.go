@@ -28,7 +28,7 @@ func TestANameGoesToANewPersonAndAnIDNever(t *testing.T) {
 	r.refused(r.tryInvite(forUser("ann-3")), "the id of the user ann")
 	r.same(r.login(forUser("ann")), "ann-3")
 	r.takeOver()
-	if rights := r.state.doc.Rights("ann-3"); !rights.Reach("ann-3") || rights.Reach("ann") || r.state.doc.Rights("ann").User {
+	if rights := r.state.Doc.Rights("ann-3"); !rights.Reach("ann-3") || rights.Reach("ann") || r.state.Doc.Rights("ann").User {
 		t.Errorf("the new ann has %+v", rights)
 	}
 	for _, name := range []string{"ann", "ann-3"} {
@@ -42,7 +42,7 @@ func TestANameGoesToANewPersonAndAnIDNever(t *testing.T) {
 	r.refused(r.tryInvite(returning("ann", "nobody")), "no user")
 
 	r.granted(r.revoke(fleet.Admin, "ann"))
-	if r.state.doc.Rights("ann-3").User {
+	if r.state.Doc.Rights("ann-3").User {
 		t.Error("revoking a name missed whoever has it")
 	}
 	newcomer := r.invite(forUser("ann"))
@@ -65,9 +65,9 @@ func TestAnAccountGoesOnMeaningThePersonThatItListed(t *testing.T) {
 	r.login(forUser("ann"))
 	r.has(apply("old", "ann"), "ann has been revoked", "list ann-2")
 	apply("new", "ann", "ann-2")
-	r.same(fmt.Sprint(r.state.doc.AccountsOf("ann-2"), len(r.state.doc.Accounts.Get("new").GetUsers())), "[new] 1")
+	r.same(fmt.Sprint(r.state.Doc.AccountsOf("ann-2"), len(r.state.Doc.Accounts.Get("new").GetUsers())), "[new] 1")
 	r.granted(r.revoke(fleet.Admin, "ann"))
 	r.login(forUser("ann"))
 	apply("new", "ann")
-	r.same(fmt.Sprint(r.state.doc.AccountsOf("ann-3")), "[]")
+	r.same(fmt.Sprint(r.state.Doc.AccountsOf("ann-3")), "[]")
 }

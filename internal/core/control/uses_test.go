@@ -21,7 +21,7 @@ func twoCoreLab(t *testing.T, wants map[string]float64) *lab {
 
 func (l *lab) wantBooked(millis uint32) {
 	l.t.Helper()
-	l.same(fmt.Sprint(l.state.memberView("m1").GetBooked().GetCpuMillis()), fmt.Sprint(millis))
+	l.same(fmt.Sprint(l.member("m1").GetBooked().GetCpuMillis()), fmt.Sprint(millis))
 }
 
 func TestABusySweepTakesACoreEach(t *testing.T) {
@@ -86,7 +86,7 @@ func TestANewcomerStartsBesideABusySweepAndIsNotStoppedForIt(t *testing.T) {
 	l.wantRunning("new t t")
 	l.end(exit(0), func(r *fakeRun) bool { return r.order.GetName() == "t" && first(r) })
 	l.wantRunning("new t t")
-	l.same(fmt.Sprint(l.state.doc.Placements.Get("k.new.0").GetAttempt()), "1")
+	l.same(fmt.Sprint(l.state.Doc.Placements.Get("k.new.0").GetAttempt()), "1")
 }
 
 func TestMeasuredUseKeepsNoGuestFromFleeing(t *testing.T) {

@@ -26,7 +26,7 @@ func TestEachPageOfMembersWithGPUsFitsAMessage(t *testing.T) {
 	}
 	listed := 0
 	for after, more := "", true; more; more = after != "" {
-		page := w.state.Members(&pb.ListRequest{After: after})
+		page := w.state.Views.Members(&pb.ListRequest{After: after})
 		if text, err := protojson.Marshal(page); err != nil || len(text) > 900<<10 {
 			t.Fatalf("a page of %d members has %d bytes: %v", len(page.GetMembers()), len(text), err)
 		}
@@ -42,7 +42,7 @@ func TestMembersAreListedInBriefOrByName(t *testing.T) {
 	w.members["m2"].withheld = "is reclaimed"
 	w.pass(time.Second)
 	describe := func(req *pb.ListRequest) (text string) {
-		for _, m := range w.state.Members(req).GetMembers() {
+		for _, m := range w.state.Views.Members(req).GetMembers() {
 			text += fmt.Sprintf("%s:%d:%v:%s ", m.GetName(), m.GetFacts().GetCores(), m.GetLoad() != nil, m.GetFacts().GetWithheld())
 		}
 		return text

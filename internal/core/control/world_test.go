@@ -12,6 +12,7 @@ import (
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	"github.com/sublet/sublet/internal/core/fleet"
+	"github.com/sublet/sublet/internal/core/usage"
 	"github.com/sublet/sublet/internal/spec"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
@@ -217,7 +218,7 @@ func (w *world) cordon(member string, how pb.Cordon) {
 func (w *world) story() string {
 	var kinds []string
 	for _, e := range w.events[w.read:] {
-		if e.GetKind() != ChargeEvent {
+		if e.GetKind() != usage.ChargeEvent {
 			kinds = append(kinds, e.GetKind())
 		}
 	}
@@ -238,8 +239,8 @@ func (w *world) wantStory(want string) { w.t.Helper(); w.same(w.story(), want) }
 func (w *world) want(want string) {
 	w.t.Helper()
 	var all []string
-	for _, p := range w.state.doc.Placements.All() {
-		all = append(all, fmt.Sprintf("%s@%s:%s#%d", p.GetProgram(), p.GetMember(), fleet.Word(w.state.shownState(p)), p.GetAttempt()))
+	for _, p := range w.state.Doc.Placements.All() {
+		all = append(all, fmt.Sprintf("%s@%s:%s#%d", p.GetProgram(), p.GetMember(), fleet.Word(w.state.members.ShownState(p)), p.GetAttempt()))
 	}
 	w.same(strings.Join(all, " "), want)
 }
@@ -254,7 +255,7 @@ func (w *world) has(text string, parts ...string) {
 }
 
 func (w *world) why(name string) string {
-	why, err := w.state.Why(&pb.NameRequest{Keyspace: "k", Name: name})
+	why, err := w.state.Views.Why(&pb.NameRequest{Keyspace: "k", Name: name})
 	if err != nil {
 		w.t.Fatalf("%v", err)
 	}
@@ -297,4 +298,14 @@ func stall(goal pb.Goal) func(*pb.Order, *pb.Report) {
 			r.Phase, r.Proved, r.Filled, r.Whole = pb.Phase_PHASE_PREPARING, false, false, false
 		}
 	}
+}
+
+func (w *world) member(name string) *pb.MemberView {
+	return w.state.Views.Members(&pb.ListRequest{Names: []string{name}}).GetMembers()[0]
+}
+
+// order returns what a placement's member has been told of it.
+func (w *world) order(p *pb.Placement) *pb.Order {
+	orders := w.state.assigner.Of(p.GetMember()).GetOrders()
+	return orders[slices.IndexFunc(orders, func(o *pb.Order) bool { return proto.Equal(o.GetDirectory(), p.GetDirectory()) })]
 }

@@ -49,6 +49,7 @@ type Document struct {
 	Invitations Table[*pb.Invitation]
 	Secrets     Table[*pb.Secret]
 
+	Find Finder
 	// PerMember is the most placements that a member may have. Only a simulation changes it.
 	PerMember int
 
@@ -61,6 +62,7 @@ type Document struct {
 // New returns an empty document.
 func New(head *pb.Head) *Document {
 	d := &Document{Head: head, PerMember: MaxPerMember, stored: &pb.Settings{}, settings: DefaultSettings(), index: newIndexes(), journal: journal{}}
+	d.Find = Finder{d}
 	d.Members.init(d.journal, "member", (*pb.Member).GetName, d.memberChanged)
 	d.Programs.init(d.journal, "program", ProgramID, d.programChanged)
 	d.Tasks.init(d.journal, "task", TaskID, d.taskChanged)

@@ -20,6 +20,15 @@ type View struct {
 	Expected map[string]Expectation
 	// Stalls has the subtasks, by id, that do not save and that an owner has held up.
 	Stalls map[string]Stall
+	// Reservation is as the last pass through the queue left it.
+	Reservation *Reservation
+}
+
+// Reservation is the members that the first task without room waits for.
+type Reservation struct {
+	Task     uint64
+	Members  []string
+	ChosenAt time.Duration
 }
 
 // Load is a member's recent load.

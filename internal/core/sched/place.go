@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/units"
 )
 
@@ -123,4 +124,10 @@ func (r Ranking) WhyNone() (why, remedy string) {
 		parts = append(parts, fmt.Sprint(counts[kind], " ", kind))
 	}
 	return fmt.Sprintf("0 of %s fit (%s); %s", units.Count(len(r), "member"), strings.Join(parts, ", "), "the closest, "+r[0].Member+", "+r[0].Refusal.Detail), r[0].Refusal.Remedy + ", or add a member"
+}
+
+// Choices ranks the members that a unit may go to.
+func (v View) Choices(unit fleet.Unit) Ranking {
+	bound, _ := v.Bound(unit)
+	return v.Rank(v.Demand(unit)).Without(unit.Head().GetMember()).Only(bound)
 }

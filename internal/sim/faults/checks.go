@@ -6,8 +6,8 @@ import (
 	"strings"
 	"time"
 
-	"github.com/sublet/sublet/internal/core/control"
 	"github.com/sublet/sublet/internal/core/fleet"
+	"github.com/sublet/sublet/internal/core/usage"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
@@ -62,7 +62,7 @@ func (w *world) checkEvent(e *pb.Event) {
 	if c.events++; e.GetNumber() != c.events {
 		w.violate("event %d follows event %d", e.GetNumber(), c.events-1)
 	}
-	if e.GetKind() != control.ChargeEvent {
+	if e.GetKind() != usage.ChargeEvent {
 		w.say("event: %s", e.GetText())
 	}
 	switch move := e.GetMove(); e.GetKind() {

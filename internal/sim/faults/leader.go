@@ -7,6 +7,7 @@ import (
 
 	"github.com/sublet/sublet/internal/core/control"
 	"github.com/sublet/sublet/internal/core/fleet"
+	"github.com/sublet/sublet/internal/core/liveness"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/member-agent/reconcile"
 )
@@ -15,7 +16,7 @@ import (
 const (
 	silenceBeforeTakeover = time.Second
 	stallAfter            = time.Second
-	confirmedFor          = control.LeaseSlack / 2
+	confirmedFor          = liveness.LeaseSlack / 2
 )
 
 // mishap is what befalls a leader at its next commit.

@@ -182,7 +182,7 @@ func (u *users) servePool() {
 	if u.now%time.Second != 0 || u.active() == nil || slices.ContainsFunc(u.open, func(a *asked) bool { return a.Caller == fleet.WarmPool }) {
 		return
 	}
-	list, _ := u.active().Pools("")
+	list, _ := u.active().Views.Pools("")
 	for _, pool := range list.GetPools() {
 		ask := func(action pb.RunnerAction, name string) {
 			u.request(fleet.WarmPool, &pb.RunnerRequest{PoolKeyspace: keyspace, Action: action, Name: name, Runner: &pb.Runner{Pool: "ci"}})
