@@ -65,7 +65,7 @@ func TestTableFindsColumnsAndBlamesCells(t *testing.T) {
 		"name;cpu\na,b;1\n;\n \nb;2.5\n":       "",
 		"name\tnote\tcpu\na\t\t3.5\n":          "",
 		"\nname;cpu\na;3,5\n":                  `in.csv:3: column "cpu": "3,5" is not`,
-		"Cores\nname,cpu\n":                    `in.csv:1: there is no column "cpu"; known columns: Cores`,
+		"Cores\nname,cpu\n":                    `in.csv:1: there is no column "cpu"; the first line must be the header`,
 		"name,cpu\ra,1\rb,2.5\r":               "",
 		"name,cpu,CPU\na,1,2\n":                `in.csv:1: there are two columns "cpu"`,
 		"":                                     "in.csv is empty",

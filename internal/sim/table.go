@@ -89,8 +89,11 @@ func (t *table) optional(name string) int {
 func (t *table) column(name string) int {
 	i := t.optional(name)
 	if i < 0 && t.err == nil {
-		t.err = fmt.Errorf("%s:%d: there is no column %.40q; %.300s",
-			t.path, t.headerLine, name, suggest.Hint(name, "columns", t.header))
+		hint := suggest.Hint(name, "columns", t.header)
+		if suggest.Nearest(name, t.header) == "" {
+			hint = "the first line must be the header; " + hint
+		}
+		t.err = fmt.Errorf("%s:%d: there is no column %.40q; %.300s", t.path, t.headerLine, name, hint)
 	}
 	return i
 }

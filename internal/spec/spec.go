@@ -155,15 +155,17 @@ func joinEscapes(escapes string) string {
 	return strings.Trim(strconv.QuoteToASCII(char), `"`)
 }
 
-// invalid blames the line at which the parser gave up or, if that has a known slip, the one before it.
+// invalid blames the line at which the parser gave up or, if one has a known slip, one just before it.
 func (r *reader) invalid(lines []string, err error) {
 	line, message := 1, err.Error()
 	if fault, ok := errors.AsType[*yaml.LoadError](err); ok {
 		line, message = min(max(fault.Mark.Line, 1), len(lines)), fault.Message
 	}
-	hint := syntaxHint(lines[line-1])
-	if hint == "" && line > 1 && syntaxHint(lines[line-2]) != "" {
-		line, hint = line-1, syntaxHint(lines[line-2])
+	var hint string
+	for at := line; at > max(line-3, 0) && hint == ""; at-- {
+		if hint = syntaxHint(lines[at-1]); hint != "" {
+			line = at
+		}
 	}
 	if strings.HasPrefix(message, "unknown anchor") {
 		hint = "YAML reads a word that starts with * as an alias; if it is text, put quotes around it"
