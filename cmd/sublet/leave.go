@@ -69,7 +69,7 @@ func (l *leaving) leave(ctx context.Context) (err error) {
 	if !slices.Contains(known, l.name) {
 		return fmt.Errorf("no member %s has joined in %s; if it was installed with sudo, leave with sudo too, and for one of `sublet up` use `sublet drain`", l.name, l.home)
 	}
-	// A copy has the original's key and its keeper's tag, and must take neither the original out nor its guests.
+	// A copy has the original's key and its supervisor's tag, and must take neither the original out nor its guests.
 	credentials, _ := os.ReadFile(auth.File(l.home, pb.Role_ROLE_MEMBER, l.name)) // It has left before.
 	copied := agent.IsCopy(l.home.Member(l.name), credentials)
 	if copied {
@@ -86,7 +86,7 @@ func (l *leaving) leave(ctx context.Context) (err error) {
 		return err
 	}
 	if err = systemd.Remove(ctx, agentUnit(l.name), homePair(l.home)); !copied {
-		err = errors.Join(err, agent.Vacate(ctx, l.home.Member(l.name), keeperArgs()))
+		err = errors.Join(err, agent.Vacate(ctx, l.home.Member(l.name), supervisorArgs()))
 	}
 	if err != nil {
 		return err

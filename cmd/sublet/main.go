@@ -39,7 +39,7 @@ func newRoot() *cobra.Command {
 		owner.Commands(findMembers),
 		[]*cobra.Command{
 			demoCommand(), leaveCommand(), backupCommand(), restoreCommand(), joinCommand(), upCommand(),
-			serveCommand(), dashboardCommand(), keeperCommand(), probeCommand(), packageFilesCommand(),
+			serveCommand(), dashboardCommand(), supervisorCommand(), probeCommand(), packageFilesCommand(),
 		},
 		submit.Commands(), work.Commands(), admin.Commands(release()), []*cobra.Command{simulate.Command()},
 	)...)

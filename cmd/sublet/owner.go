@@ -28,7 +28,7 @@ func findMembers() (members []owner.Member, err error) {
 				continue
 			}
 			members = append(members, owner.Member{Name: entry.Name(), Ask: func(ctx context.Context, req *pb.OwnerRequest, waiting func([]string)) (*pb.OwnerReply, error) {
-				return agent.Order(ctx, dir, keeperArgs(), req, waiting)
+				return agent.Order(ctx, dir, supervisorArgs(), req, waiting)
 			}})
 		}
 	}

@@ -280,23 +280,23 @@ func TestGuests(t *testing.T) {
 	}
 }
 
-// keep runs a guest's script under the member's real keeper, and leaves it there as an agent that has died would.
+// keep runs a guest's script under the member's real supervisor, and leaves it there as an agent that has died would.
 func (m *machine) keep(name, script string) (read func(file string) string) {
 	dir := m.t.TempDir()
-	k := &supervisor.Client{Dir: filepath.Join(m.home.Member(name), "keeper"), Command: keeperArgs(), Changed: func([]string, bool) {}}
+	k := &supervisor.Client{Dir: filepath.Join(m.home.Member(name), "keeper"), Command: supervisorArgs(), Changed: func([]string, bool) {}}
 	ctx, cancel := context.WithCancel(m.t.Context())
 	var kept sync.WaitGroup
 	defer kept.Wait()
 	defer cancel()
 	kept.Go(func() { k.Keep(ctx) })
-	await(m.t, "the keeper", func() bool {
+	await(m.t, "the supervisor", func() bool {
 		return k.Launch(&pb.Launch{
 			Key: "guest", Kind: pb.RunKind_RUN_KIND_GUEST, Directory: "d", Path: dir, Command: []string{"sh", "-c", script, m.self}, Env: os.Environ(),
 			Cpus: []uint32{uint32(proc.Affinity(0)[0])}, Stop: &pb.Stop{Signal: "TERM", Grace: durationpb.New(time.Minute)},
 		}) == nil
 	})
 	m.t.Cleanup(func() {
-		await(m.t, "the keeper to leave", func() bool {
+		await(m.t, "the supervisor to leave", func() bool {
 			lock, err := home.Lock(k.Dir, "keeper")
 			return err == nil && lock.Close() == nil
 		})

@@ -140,9 +140,9 @@ func say(cmd *cobra.Command, format string, args ...any) {
 	_, _ = fmt.Fprintf(cmd.OutOrStdout(), format+"\n", args...)
 }
 
-func keeperCommand() *cobra.Command {
+func supervisorCommand() *cobra.Command {
 	return &cobra.Command{
-		Use: "keeper DIR", Short: "Keep a member's guests; its agent starts this", Hidden: true, Args: cli.Takes,
-		RunE: func(_ *cobra.Command, args []string) error { return agent.Keep(args[0], newLog()) },
+		Use: "keeper DIR", Short: "Supervise a member's guests; its agent starts this", Hidden: true, Args: cli.Takes,
+		RunE: func(_ *cobra.Command, args []string) error { return agent.Supervise(args[0], newLog()) },
 	}
 }

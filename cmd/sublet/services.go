@@ -98,7 +98,7 @@ func (s site) priority() service {
 // agent fills in what every member's configuration has in common.
 func (s site) agent(name string, cfg agent.Config) service {
 	return s.as(name, func(ctx context.Context, id bus.Identity, ready func()) error {
-		cfg.Identity, cfg.Dir, cfg.Release, cfg.KeeperCommand = id, s.home.Member(name), release(), keeperArgs()
+		cfg.Identity, cfg.Dir, cfg.Release, cfg.SupervisorCommand = id, s.home.Member(name), release(), supervisorArgs()
 		cfg.Log, cfg.Ready, cfg.Private, cfg.Enrolled = s.log.With("member", name), ready, s.home.Private(), s.enrolled(name)
 		if cfg.Enrolled {
 			return s.untilLeft(ctx, name, func(ctx context.Context) error { return agent.Run(ctx, cfg) })
@@ -136,7 +136,7 @@ func (s site) untilLeft(parent context.Context, member string, run func(context.
 	return nil
 }
 
-func keeperArgs() []string {
+func supervisorArgs() []string {
 	self, err := os.Executable()
 	if err != nil {
 		self = os.Args[0]

@@ -6,97 +6,66 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"maps"
 	"os"
 	"path/filepath"
-	"slices"
 	"sync"
-	"sync/atomic"
-	"time"
 
-	lru "github.com/hashicorp/golang-lru/v2"
 	"github.com/nats-io/nats.go"
-	"go.opentelemetry.io/otel/trace"
 	"golang.org/x/sync/errgroup"
 
 	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/content/remote"
-	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/home"
 	"github.com/sublet/sublet/internal/tracing"
 	"github.com/sublet/sublet/internal/wake"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/member-agent/disk"
 	"github.com/sublet/sublet/services/member-agent/enforce"
+	"github.com/sublet/sublet/services/member-agent/logs"
 	"github.com/sublet/sublet/services/member-agent/owner"
+	"github.com/sublet/sublet/services/member-agent/reach"
 	"github.com/sublet/sublet/services/member-agent/reconcile"
+	"github.com/sublet/sublet/services/member-agent/runtime"
 	"github.com/sublet/sublet/services/member-agent/runtime/criu"
 	"github.com/sublet/sublet/services/member-agent/runtime/proc"
+	"github.com/sublet/sublet/services/member-agent/runtime/sandbox"
 	"github.com/sublet/sublet/services/member-agent/runtime/supervisor"
 	"github.com/sublet/sublet/services/member-agent/workdir"
 )
 
-const ballastBytes = 8 << 20
+const shutDown = "was stopped, as its member was shut down"
 
-var errNoDesk = errors.New("a machine is not lent unless its owner can reclaim it")
+var errNoOwner = errors.New("a machine is not lent unless its owner can reclaim it")
 
+// agent ties a member's parts together, and is the reconcile.Host of a real machine.
 type agent struct {
 	Config
+	*leader
 	name string
 	// Chunks have a connection of their own, so that a beat never waits behind one.
-	control, chunks                      *nats.Conn
-	tracer                               trace.Tracer
-	keeper                               *supervisor.Client
-	desk                                 *owner.Server
-	warden                               *enforce.Enforcer
-	shipper                              *shipper
-	finder                               proc.Finder
-	disk                                 disk.Meter
-	files                                *workdir.Member
-	trimmer                              *proc.Trimmer
-	bootID                               string
-	instance                             instance
-	specs                                *lru.Cache[string, *pb.Spec]
-	visitors                             *lru.Cache[[2]string, time.Time]
-	beatNow, beatInTurn, known, applyNow wake.Signal
-	running                              sync.WaitGroup
+	control, chunks *nats.Conn
 
-	// These are settled before anything runs. ownersOwn is nil if the owner's work is confined too.
-	facts       *pb.Facts
-	confinement *pb.Confinement
-	ownersOwn   *tenant
-	support     *criu.Support
-	loginUID    uint32
+	member     *reconcile.Member
+	runtime    *runtime.Machine
+	supervisor *supervisor.Client
+	files      *workdir.Member
+	disk       disk.Meter
+	owner      *owner.Server
+	enforcer   *enforce.Enforcer
+	logs       *logs.Shipper
+	trimmer    *proc.Trimmer
+	instance   instance
+	beats      beats
+
+	running sync.WaitGroup
 	// expel ends the agent.
-	expel   context.CancelCauseFunc
-	beatDue atomic.Bool
-
-	// housing is held while a user is given a uid and a HOME.
-	housing sync.Mutex
-	// waking is held from the look at a parked guest's room until its stop has begun.
-	waking sync.Mutex
-	// launching is held from the choice of ports until the keeper has the run that shows them as taken.
-	launching sync.Mutex
-	// newest belongs to the goroutine that applies assignments.
-	newest  *pb.Mark
-	lineage lineage
-	// reachedFrom belongs to the one that beats.
-	reachedFrom string
-
-	beats     atomic.Uint64
-	repeating sync.Mutex
-	repeater  reconcile.Repeater
-
-	mu      sync.Mutex
-	offered *pb.Assignment
-	applied *pb.Mark
-	workers map[string]*worker
-	lease   reconcile.Lease
+	expel context.CancelCauseFunc
 }
 
 // Run lends the member until ctx ends.
 func Run(ctx context.Context, cfg Config) error {
-	a := &agent{Config: cfg, name: cfg.Identity.Name, bootID: proc.BootID(), beatNow: wake.New(), beatInTurn: wake.New(), known: wake.New(), applyNow: wake.New(), workers: map[string]*worker{}}
+	a := &agent{Config: cfg, name: cfg.Identity.Name}
+	a.beats.atOnce, a.beats.inTurn, a.beats.leased = wake.New(), wake.New(), wake.New()
 	lock, err := home.Lock(cfg.Dir, "agent")
 	if errors.Is(err, home.ErrLocked) {
 		return fmt.Errorf("member %s already has an agent on this machine; give this one another --name", a.name)
@@ -105,10 +74,11 @@ func Run(ctx context.Context, cfg Config) error {
 		return err
 	}
 	defer lock.Close()
+	record := &pb.MemberRecord{}
 	if err := a.findInstance(); err != nil {
 		return err
 	}
-	if err := a.open(ctx); err != nil {
+	if err := a.readRecord(a.memberFile(), record); err != nil {
 		return err
 	}
 	ctx, a.expel = context.WithCancelCause(ctx)
@@ -117,105 +87,130 @@ func Run(ctx context.Context, cfg Config) error {
 		return err
 	}
 	defer a.control.Close()
-	if a.chunks, err = bus.Connect(cfg.Identity, nats.RetryOnFailedConnect(true), nats.ErrorHandler(a.busError)); err != nil {
+	a.chunks, err = bus.Connect(cfg.Identity, nats.RetryOnFailedConnect(true), nats.ErrorHandler(a.busError))
+	if err != nil {
 		return err
 	}
 	defer a.chunks.Close()
 	bus.Follow(a.chunks, a.control)
-	a.tracer = tracing.NewTracer(a.control, a.name, "sublet-agent-"+a.name, a.name)
-	a.keeper = &supervisor.Client{Dir: keeperDir(cfg.Dir), Command: cfg.KeeperCommand, Changed: a.runsChanged}
-	a.keeper.UserNamespace = a.confinement.GetNamespaces() && os.Geteuid() != 0
-	a.shipper, a.trimmer = newShipper(a), proc.NewTrimmer(ballastBytes)
+	a.trimmer = proc.NewTrimmer()
 	defer a.trimmer.Stop()
-	if err := a.openLending(ctx); err != nil {
+	if err := a.assemble(ctx, record.GetNewest()); err != nil {
 		return err
 	}
-
-	a.openFiles()
-	// These are needed after ctx has ended, to stop guests and to wake those that are parked.
-	keeping, release := context.WithCancel(context.WithoutCancel(ctx))
-	var kept sync.WaitGroup
-	defer kept.Wait()
-	defer release()
-	kept.Go(func() { a.keeper.Keep(keeping) })
-	kept.Go(func() { a.warden.Run(keeping) })
-	kept.Go(func() {
-		if err := a.desk.Run(keeping); err != nil {
-			a.expel(fmt.Errorf("%w: %w", errNoDesk, err))
-		}
-	})
-	err = a.serve(ctx)
-	if cause := context.Cause(ctx); errors.Is(cause, ErrExpelled) || errors.Is(cause, errNoDesk) {
-		err = cause
-	}
-	ousted := errors.Is(err, ErrExpelled)
-	if errors.Is(context.Cause(ctx), errCopy) {
-		err, ousted = a.refuseCopy(""), true
-	}
-	if cfg.StopGuests && !ousted {
-		a.shelveGuests(keeping)
-	}
-	if cfg.StopGuests || ousted {
-		a.stopGuests()
-	}
-	if a.isAccepted() {
-		a.shipper.finish()
-	}
-	return err
+	return a.lend(ctx)
 }
 
-// busError acts only on the bus's own word that the key is revoked. A refusal to connect might have another cause, and costs no guest its run.
+// busError acts only on the bus's own word that the key is revoked. A refusal to connect might have another cause, and
+// costs no guest its run.
 func (a *agent) busError(_ *nats.Conn, _ *nats.Subscription, err error) {
 	if errors.Is(err, nats.ErrAuthRevoked) {
 		a.expel(fmt.Errorf("%w: %s has been revoked", ErrExpelled, a.name))
 	}
 }
 
-func (a *agent) open(ctx context.Context) (err error) {
-	if err := errors.Join(os.MkdirAll(a.directories(), 0o700), os.MkdirAll(a.homes(), 0o700)); err != nil {
-		return err
+// assemble finds out what the machine can do, and makes the agent's parts. None of them runs yet.
+func (a *agent) assemble(ctx context.Context, newest *pb.Mark) (err error) {
+	for _, folder := range []string{disk.Directories, disk.Homes} {
+		if err := os.MkdirAll(filepath.Join(a.Dir, folder), 0o700); err != nil {
+			return err
+		}
 	}
 	// A sandbox shows each directory at its real path.
 	if a.Dir, err = filepath.EvalSymlinks(a.Dir); err != nil {
 		return err
 	}
-	if err := a.findConfinement(ctx); err != nil {
+	users := &runtime.Users{Dir: a.Dir, Private: a.Private, Owner: a.Owner, Login: a.Login, Log: a.Log}
+	if err := users.Probe(ctx, sandbox.Open{Shares: a.Shares, Ports: a.SharedPorts, AllPorts: a.SharesAllPorts}); err != nil {
 		return err
 	}
-	a.facts, a.support = a.findFacts(), criu.Probe(ctx, a.confinement, a.ownersOwn.privilege())
-	if a.specs, err = lru.New[string, *pb.Spec](2 * fleet.MaxPerMember); err != nil {
+	a.leader = newLeader(a.control, a.name)
+	a.supervisor = &supervisor.Client{
+		Dir: supervisorDir(a.Dir), Command: a.SupervisorCommand, Changed: a.runsChanged,
+		UserNamespace: users.Confinement.GetNamespaces() && os.Geteuid() != 0,
+	}
+	if err := a.openLending(ctx, users.LoginUID); err != nil {
 		return err
 	}
-	if a.visitors, err = lru.New[[2]string, time.Time](rememberedVisitors); err != nil {
-		return err
+	a.runtime = &runtime.Machine{
+		Name: a.name, CPUs: a.CPUs, Users: users, Supervisor: a.supervisor, Enforcer: a.enforcer, Leader: a.leader,
+		CRIU:        criu.Probe(ctx, users.Confinement, users.OwnerPrivilege()),
+		Incarnation: func() string { return a.member.Applied().GetIncarnation() },
 	}
-	record := &pb.MemberRecord{}
-	err = a.readRecord(a.memberFile(), record)
-	a.newest, a.lineage.obeyed = record.GetNewest(), record.GetNewest().GetIncarnation()
+	tracer := tracing.NewTracer(a.control, a.name, "sublet-agent-"+a.name, a.name)
+	a.files = workdir.New(workdir.Config{
+		Name: a.name, Dir: a.Dir, Control: a.control, Chunks: a.chunks, Tracer: tracer, Log: a.Log, Disk: &a.disk,
+		Spec: a.Spec, Admits: a.admits, DumpKey: a.dumpKey, TakeOver: users.TakeOver, SeenAt: a.runtime.SeenAt,
+		Restores: func() bool { return a.runtime.CRIU.Facts().GetOwners() },
+	})
+	a.disk.Config = disk.Config{
+		Dir: a.Dir, Supervisor: a.supervisor, Finder: &a.runtime.Finder, Homes: users, Log: a.Log,
+		Spare: a.enforcer.SpareDisk, Relieve: a.enforcer.RelieveDisk, Directories: a.describeDirectories,
+		Limit: func() uint64 { return a.owner.Standing().DiskBytes }, Setups: a.files.Setups,
+	}
+	a.logs = logs.New(logs.Config{
+		Conn: a.control, Supervisor: a.supervisor, Needs: func(run *pb.Run) bool { return a.member.Needs(run) },
+		Forgotten: func(runs []*pb.Run) { a.owner.Record(a.stays(runs)...) },
+	})
+	a.member = reconcile.NewMember(a.host(tracer), newest)
+	return nil
+}
+
+// lend serves until ctx ends, and then stops the guests if they are not to outlive the agent.
+func (a *agent) lend(ctx context.Context) error {
+	// These are needed after ctx has ended, to stop guests and to wake those that are parked.
+	keeping, release := context.WithCancel(context.WithoutCancel(ctx))
+	var kept sync.WaitGroup
+	defer kept.Wait()
+	defer release()
+	kept.Go(func() { a.supervisor.Keep(keeping) })
+	kept.Go(func() { a.enforcer.Run(keeping) })
+	kept.Go(func() {
+		if err := a.owner.Run(keeping); err != nil {
+			a.expel(fmt.Errorf("%w: %w", errNoOwner, err))
+		}
+	})
+	err, cause := a.serve(ctx), context.Cause(ctx)
+	if errors.Is(cause, ErrExpelled) || errors.Is(cause, errNoOwner) {
+		err = cause
+	} else if errors.Is(cause, errCopy) {
+		err = a.refuseCopy("")
+	}
+	ousted := errors.Is(err, ErrExpelled) || errors.Is(err, errCopy)
+	if a.StopGuests && !ousted {
+		a.member.DumpAll(keeping, shutDown)
+	}
+	if a.StopGuests || ousted {
+		// The leader starts them again when the member is back. A supervisor that cannot be started has none.
+		_ = a.supervisor.StopAll(keeping, shutDown, a.member.Unfed)
+	}
+	if a.isAccepted() {
+		a.logs.Finish()
+	}
 	return err
 }
 
 func (a *agent) serve(ctx context.Context) error {
 	group, ctx := errgroup.WithContext(ctx)
 	sub, err := a.control.Subscribe(bus.Assign(a.name), func(msg *nats.Msg) {
-		// Until a leader has accepted this agent, the name may be another machine's. The answer to a beat brings the assignment too.
-		if assignment := (&pb.Assignment{}); reconcile.TakesUnasked(a.appliedMark()) && bus.DecodeCompact(msg.Header, msg.Data, assignment) == nil {
-			a.offer(assignment)
+		if assignment := (&pb.Assignment{}); bus.DecodeCompact(msg.Header, msg.Data, assignment) == nil {
+			a.member.Push(assignment)
 		}
 	})
 	if err != nil {
 		return err
 	}
 	// The shipper still needs this after ctx has ended.
-	if _, err := a.control.Subscribe(bus.StoredLogs(a.name), a.shipper.noteStored); err != nil {
+	if _, err := a.control.Subscribe(bus.StoredLogs(a.name), a.logs.NoteStored); err != nil {
 		return err
 	}
+	guests := reach.Config{Machine: a.runtime, Member: a.member, Admits: a.admits}
 	group.Go(a.onceAccepted(ctx, func() error { return remote.Serve(ctx, a.chunks, a.name, a.files.Serve) }))
-	group.Go(a.onceAccepted(ctx, func() error { return a.serveTunnels(ctx) }))
-	group.Go(a.onceAccepted(ctx, func() error { return a.desk.Hear(ctx, a.control, a.Owner) }))
-	group.Go(a.onceAccepted(ctx, func() error { a.shipper.run(ctx); return nil }))
+	group.Go(a.onceAccepted(ctx, func() error { return reach.Serve(ctx, a.chunks, guests, a.Log) }))
+	group.Go(a.onceAccepted(ctx, func() error { return a.owner.Hear(ctx, a.control, a.Owner) }))
+	group.Go(a.onceAccepted(ctx, func() error { a.logs.Run(ctx); return nil }))
 	group.Go(func() error { return a.keepSampling(ctx) })
-	for _, loop := range []func(context.Context){a.keepApplying, a.keepBeating, a.disk.Run} {
+	for _, loop := range []func(context.Context){a.member.Run, a.keepBeating, a.disk.Run} {
 		group.Go(func() error { loop(ctx); return nil })
 	}
 	err = errors.Join(group.Wait(), sub.Unsubscribe())
@@ -223,84 +218,14 @@ func (a *agent) serve(ctx context.Context) error {
 	return err
 }
 
-func keeperDir(memberDir string) string { return filepath.Join(memberDir, "keeper") }
-
-func (a *agent) directories() string { return filepath.Join(a.Dir, "directories") }
+// supervisorDir has the name that members' directories have always had for it.
+func supervisorDir(memberDir string) string { return filepath.Join(memberDir, "keeper") }
 
 func (a *agent) memberFile() string { return filepath.Join(a.Dir, "member.json") }
 
-func (a *agent) allWorkers() []*worker {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	return slices.Collect(maps.Values(a.workers))
-}
-
-// worker returns nil for a directory that the agent does not have.
-func (a *agent) worker(directory string) *worker {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	return a.workers[directory]
-}
-
-// rouse has the workers that are waiting for something outside their own directory look again.
-func (a *agent) rouse() {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	for _, w := range a.workers {
-		if w.blocked.Load() {
-			w.wake.Raise()
-		}
-	}
-}
-
-// runsChanged leaves it to a subtask's worker to tell the leader, since it has more to do first.
 func (a *agent) runsChanged(directories []string, connection bool) {
 	a.trimmer.Postpone()
-	a.shipper.wake.Raise()
-	a.warden.RunsChanged()
-	workers := a.allWorkers
-	if !connection {
-		workers = func() (named []*worker) {
-			for _, name := range directories {
-				if w := a.worker(name); w != nil {
-					named = append(named, w)
-				}
-			}
-			return named
-		}
-	}
-	for _, w := range workers() {
-		if w.wake.Raise(); !w.currentOrder().GetSubtask() {
-			a.beatNow.Raise()
-		}
-	}
-	if a.rouse(); connection {
-		a.beatNow.Raise()
-	}
-}
-
-func living(run *pb.Run) bool { return !run.GetEnded() }
-
-// stopGuests has every guest save and stop, producers first. The leader starts them again when the member is back.
-func (a *agent) stopGuests() {
-	for {
-		runs, _ := a.keeper.Runs(living)
-		if len(runs) == 0 || a.keeper.Fault() != nil {
-			return
-		}
-		fed := fleet.Set{}
-		for _, run := range runs {
-			if order := a.worker(run.GetLaunch().GetDirectory()).currentOrder(); order.GetGoal() == pb.Goal_GOAL_RUN {
-				for _, consumer := range order.GetAfter() {
-					fed.Add(consumer)
-				}
-			}
-		}
-		for _, run := range runs {
-			if !fed.Has(run.GetLaunch().GetDirectory()) && run.GetStopAt() == 0 {
-				_ = a.keeper.Stop(run.GetLaunch().GetKey(), "was stopped, as its member was shut down") // The next round tries again.
-			}
-		}
-		time.Sleep(10 * time.Millisecond)
-	}
+	a.logs.Wake()
+	a.enforcer.RunsChanged()
+	a.member.RunsChanged(directories, connection)
 }

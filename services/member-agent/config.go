@@ -1,7 +1,7 @@
-// Package agent lends a machine: it beats, samples, runs guests through its keeper, and carries their directories.
+// Package agent lends a machine. It beats and samples, and ties together the packages that do the rest: reconcile
+// decides what to do about each directory, workdir fills it, runtime runs its guest, and enforce obeys the owner.
 //
-// It decides nothing about placement. It holds the newest assignment that it has seen, and a worker for each
-// directory does what package plan says until the directory matches its order. Stopping the agent stops no guest.
+// It decides nothing about placement, and stopping it stops no guest.
 package agent
 
 import (
@@ -40,8 +40,8 @@ type Config struct {
 	Enrolled bool
 	// Release is this build's version.
 	Release string
-	// KeeperCommand runs Keep, given a directory as a last argument.
-	KeeperCommand []string
+	// SupervisorCommand runs Supervise, given a directory as a last argument.
+	SupervisorCommand []string
 	// StopGuests has guests save and stop when the agent does, for a fleet that is shutting down whole.
 	StopGuests bool
 	Log        *slog.Logger

@@ -15,6 +15,8 @@ import (
 
 	"github.com/sublet/sublet/internal/content"
 	"github.com/sublet/sublet/internal/home"
+	"github.com/sublet/sublet/services/member-agent/runtime/proc"
+
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/member-agent/runtime/supervisor"
 )
@@ -44,7 +46,7 @@ func (a *agent) findInstance() error {
 	}
 	machine, _ := os.ReadFile("/etc/machine-id") // Machines without one all look alike.
 	i := &a.instance
-	i.id = shortSum(fmt.Appendln(nil, a.bootID, dir.Dev, dir.Ino))
+	i.id = shortSum(fmt.Appendln(nil, proc.BootID(), dir.Dev, dir.Ino))
 	i.machine, i.accepted = shortSum(fmt.Appendln(nil, "sublet", bytes.TrimSpace(machine))), make(chan struct{})
 	if record.GetAccepted() == i.id {
 		i.accepting.Do(func() { close(i.accepted) })
@@ -82,16 +84,16 @@ func (a *agent) onceAccepted(ctx context.Context, run func() error) func() error
 }
 
 func (a *agent) recordInstance(record *pb.InstanceRecord) {
-	record.Format = recordFormat
-	if err := writeRecord(instanceFile(a.Dir), record); err != nil {
+	record.Format = home.Format
+	if err := home.WriteRecord(instanceFile(a.Dir), record); err != nil {
 		a.Log.Warn("cannot record whether this is the member or a copy of it", "error", err)
 	}
 }
 
-// findCopy reports whether a member's directory is known to be a copy, and of which keeper's if that is on this machine.
+// findCopy reports whether a member's directory is known to be a copy, and of which supervisor's if that is on this machine.
 // A refusal stands, or a copy that is started over and over would slip in while the member reboots.
 func findCopy(dir string, credentials []byte) (original string, copied bool) {
-	if original = supervisor.Original(keeperDir(dir)); original != "" {
+	if original = supervisor.Original(supervisorDir(dir)); original != "" {
 		return original, true
 	}
 	record := &pb.InstanceRecord{}
@@ -103,7 +105,7 @@ func findCopy(dir string, credentials []byte) (original string, copied bool) {
 	}
 	// With the original gone, the home has only been moved.
 	theirs, err := os.Stat(original)
-	own, _ := os.Stat(keeperDir(dir)) // Then they differ.
+	own, _ := os.Stat(supervisorDir(dir)) // Then they differ.
 	return original, err == nil && !os.SameFile(own, theirs)
 }
 

@@ -8,6 +8,8 @@ import (
 	"time"
 
 	"github.com/sublet/sublet/internal/core/fleet"
+	"github.com/sublet/sublet/services/member-agent/reconcile"
+
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/member-agent/enforce"
 	"github.com/sublet/sublet/services/member-agent/owner"
@@ -33,35 +35,35 @@ func GPUs(ctx context.Context) ([]gpu.Card, error) {
 	return driver.Cards(), nil
 }
 
-// openLending makes the desk at which the owner gives orders, and the warden that carries them out.
-func (a *agent) openLending(ctx context.Context) error {
+// openLending makes the server to which the owner gives orders, and the enforcer that carries them out.
+func (a *agent) openLending(ctx context.Context, loginUID uint32) error {
 	driver, err := openDriver(ctx)
 	if err != nil {
 		a.Log.Warn("this member lends no GPU until its driver works and its agent is restarted", "error", err)
 	}
 	lent := func(card gpu.Card) bool { return a.LendsGPU == nil || a.LendsGPU(card) }
-	news := func() { a.rouse(); a.beatNow.Raise() }
-	a.warden = enforce.New(enforce.Config{
-		Member: a.name, Owner: a.Owner, Dir: a.Dir, Driver: driver, Lent: lent, Supervisor: a.keeper,
-		Standing: func() owner.Standing { return a.desk.Standing() }, Changed: news, Log: a.Log,
-		Has: func(directory string) bool { return a.worker(directory) != nil }, Filled: a.disk.Filled,
+	news := func() { a.member.WakeBlocked(); a.Tell(reconcile.AtOnce) }
+	a.enforcer = enforce.New(enforce.Config{
+		Member: a.name, Owner: a.Owner, Dir: a.Dir, Driver: driver, Lent: lent, Supervisor: a.supervisor,
+		Standing: func() owner.Standing { return a.owner.Standing() }, Changed: news, Log: a.Log,
+		Has: func(directory string) bool { return a.member.Get(directory) != nil }, Filled: a.disk.Filled,
 	})
 	cfg := owner.Config{
-		Dir: a.Dir, Member: a.name, Changed: func() { a.warden.Review(); news() }, InTheWay: a.warden.InTheWay, Log: a.Log,
+		Dir: a.Dir, Member: a.name, Changed: func() { a.enforcer.Review(); news() }, InTheWay: a.enforcer.InTheWay, Log: a.Log,
 		Present: func() []owner.Guest {
-			runs, _ := a.keeper.Runs(func(*pb.Run) bool { return true })
+			runs, _ := a.supervisor.Runs(func(*pb.Run) bool { return true })
 			return a.stays(runs)
 		},
 	}
-	if a.loginUID != 0 {
-		cfg.UIDs = []uint32{a.loginUID}
+	if loginUID != 0 {
+		cfg.UIDs = []uint32{loginUID}
 	}
 	if driver != nil {
 		for _, card := range slices.DeleteFunc(slices.Clone(driver.Cards()), func(card gpu.Card) bool { return !lent(card) }) {
 			cfg.Cards = append(cfg.Cards, card.Index)
 		}
 	}
-	a.desk, err = owner.Open(cfg)
+	a.owner, err = owner.Open(cfg)
 	return err
 }
 
@@ -72,7 +74,7 @@ func (a *agent) stays(runs []*pb.Run) (guests []owner.Guest) {
 		if l.GetKind() != pb.RunKind_RUN_KIND_GUEST || run.GetUnstarted() {
 			continue
 		}
-		g := owner.Guest{Run: l.GetKey(), User: l.GetAllowance().GetUser(), Cards: a.warden.Indexes(l.GetAllowance().GetGpus()), Started: time.Unix(0, run.GetStartedUnix())}
+		g := owner.Guest{Run: l.GetKey(), User: l.GetAllowance().GetUser(), Cards: a.enforcer.Indexes(l.GetAllowance().GetGpus()), Started: time.Unix(0, run.GetStartedUnix())}
 		g.Keyspace, g.Name, g.Index = fleet.SplitReplicaID(l.GetPlacement())
 		switch {
 		case !run.GetEnded() && run.GetParking().GetWhy() != "":

@@ -12,6 +12,8 @@ import (
 
 	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/core/fleet"
+	"github.com/sublet/sublet/services/member-agent/runtime"
+
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 	"github.com/sublet/sublet/services/member-agent/runtime/supervisor"
@@ -30,7 +32,7 @@ const (
 
 func (a *agent) keepSampling(ctx context.Context) error {
 	select {
-	case <-a.known:
+	case <-a.beats.leased:
 	case <-ctx.Done():
 		return nil
 	}
@@ -38,9 +40,8 @@ func (a *agent) keepSampling(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	tag := supervisor.Tag(a.keeper.Dir)
+	tag := supervisor.Tag(a.supervisor.Dir)
 	var trips []time.Duration
-	var hush husher
 	taken := 0
 	for next := time.Now().Add(firstSampleOver); bus.Pause(ctx, time.Until(next)); {
 		if next = next.Add(fleet.BeatEvery); time.Until(next) < fleet.BeatEvery/2 {
@@ -54,10 +55,7 @@ func (a *agent) keepSampling(ctx context.Context) error {
 			a.Log.Warn("cannot sample the load", "error", err)
 			continue
 		}
-		runs, _ := a.keeper.Runs(living)
-		if keys := hush.choose(proc.Now(), s, runs, uses); len(keys) > 0 {
-			_ = a.keeper.Throttle(keys, proc.Now()+hushFor) // They are still at idle priority.
-		}
+		a.enforcer.Throttle(s, uses)
 		missing := roundTrips/2 - len(trips)
 		if taken++; taken%timedEvery == 0 {
 			missing = max(missing, 1)
@@ -70,8 +68,8 @@ func (a *agent) keepSampling(ctx context.Context) error {
 		if len(trips) > 0 {
 			s.Rtt = durationpb.New(slices.Min(trips))
 		}
-		s.Guests, s.Gpus = a.guestUses(uses), a.warden.Loads(tag)
-		s.Cores, s.Handbacks = uint32(len(a.CPUs)), a.warden.Handbacks()
+		s.Guests, s.Gpus = a.guestUses(uses), a.enforcer.Loads(tag)
+		s.Cores, s.Handbacks = uint32(len(a.CPUs)), a.enforcer.Handbacks()
 		if bus.PublishCompact(a.control, bus.Sample(a.name), s) == nil {
 			a.Ready()
 		}
@@ -81,19 +79,20 @@ func (a *agent) keepSampling(ctx context.Context) error {
 
 func (a *agent) guestUses(byTag map[proc.Tag]*pb.GuestUse) []*pb.GuestUse {
 	var uses []*pb.GuestUse
-	for _, w := range a.allWorkers() {
-		use := &pb.GuestUse{Directory: w.name, DiskBytes: w.files.Use.Bytes()}
-		for _, run := range w.runs() {
+	for _, r := range a.member.All() {
+		use := &pb.GuestUse{Directory: r.Name, DiskBytes: runtime.GuestOf(r).Dir.Use.Bytes()}
+		runs, _ := a.supervisor.RunsOf(r.Name, "")
+		for _, run := range runs {
 			used := byTag[proc.Tag(run.GetTag())]
 			use.Cores, use.MemoryBytes = use.GetCores()+used.GetCores(), use.GetMemoryBytes()+used.GetMemoryBytes()
 			if run.GetLaunch().GetKind() == pb.RunKind_RUN_KIND_GUEST && used != nil {
 				use.WantedCores = used.WantedCores
 			}
 			if (run.GetLaunch().GetKind() == pb.RunKind_RUN_KIND_SETUP || supervisor.Restoring(run)) && used.GetCores() > 0 {
-				w.files.Tick()
+				r.Progress()
 			}
 		}
-		if w.currentOrder() != nil {
+		if r.Order() != nil {
 			uses = append(uses, use)
 		}
 	}

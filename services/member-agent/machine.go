@@ -26,8 +26,8 @@ func ThisMachine() (Machine, error) {
 	return Machine{proc.Affinity(0), sampler.MemoryBytes()}, nil
 }
 
-// Keep is the main function of a keeper's process.
-func Keep(dir string, log *slog.Logger) error { return supervisor.Run(dir, log) }
+// Supervise is the main function of a supervisor's process.
+func Supervise(dir string, log *slog.Logger) error { return supervisor.Run(dir, log) }
 
 // RunAsSandbox takes over a process that was started as a sandbox or to call CRIU in one, and returns in any other.
 func RunAsSandbox() {
@@ -57,6 +57,3 @@ func ActAsOwner(cpu int) error {
 	}
 	return proc.Wear(0)
 }
-
-// SlackenTimers makes a long-running process cheaper for the machine's owner. It may start the program again, so it must come first.
-func SlackenTimers() { proc.SlackenTimers() }

@@ -19,10 +19,10 @@ import (
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
-// TestMain lets the test binary stand in as the keeper's command.
+// TestMain lets the test binary stand in as the supervisor's command.
 func TestMain(m *testing.M) {
 	if len(os.Args) == 3 && os.Args[1] == "keeper" {
-		if Keep(os.Args[2], slog.Default()) != nil {
+		if Supervise(os.Args[2], slog.Default()) != nil {
 			os.Exit(1)
 		}
 		return
@@ -50,14 +50,14 @@ func newRig(t *testing.T) *rig {
 	machine, err := ThisMachine()
 	r.Must(err)
 	r.cfg = Config{
-		Identity: id, Dir: r.Home.Member("m1"), CPUs: machine.CPUs, Owner: "ann", KeeperCommand: []string{self, "keeper"},
+		Identity: id, Dir: r.Home.Member("m1"), CPUs: machine.CPUs, Owner: "ann", SupervisorCommand: []string{self, "keeper"},
 		Log: slog.New(slog.DiscardHandler), Ready: func() {},
 	}
 	r.leader = r.Connect(fleet.Leader).Conn()
 	r.beats, err = r.leader.SubscribeSync(bus.Beat("m1"))
 	r.Must(err)
 	r.Must(r.leader.Flush())
-	t.Cleanup(func() { r.Must(Vacate(context.Background(), r.cfg.Dir, r.cfg.KeeperCommand)) })
+	t.Cleanup(func() { r.Must(Vacate(context.Background(), r.cfg.Dir, r.cfg.SupervisorCommand)) })
 	return r
 }
 

@@ -10,8 +10,9 @@ import (
 
 	"github.com/sublet/sublet/internal/content"
 	"github.com/sublet/sublet/internal/core/fleet"
+	"github.com/sublet/sublet/services/member-agent/reconcile"
+
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/runtime/supervisor"
 )
 
 func TestTimeLimitHoldsWhileASnapshotWaitsForTheStore(t *testing.T) {
@@ -35,7 +36,7 @@ func TestTimeLimitHoldsWhileASnapshotWaitsForTheStore(t *testing.T) {
 		}
 		return outcome != nil
 	})
-	if outcome.GetExitCode() != supervisor.ExitOverdue {
+	if outcome.GetExitCode() != reconcile.ExitOverdue {
 		t.Errorf("it ended with %v", outcome)
 	}
 }

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"log/slog"
 
+	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/member-agent/runtime/gpu"
 )
 
@@ -18,8 +19,13 @@ func Run(context.Context, Config) error { return errUnsupported }
 // Vacate fails: the agent needs Linux.
 func Vacate(context.Context, string, []string) error { return errUnsupported }
 
-// Keep fails: the keeper needs Linux.
-func Keep(string, *slog.Logger) error { return errUnsupported }
+// Order fails: the agent needs Linux.
+func Order(context.Context, string, []string, *pb.OwnerRequest, func([]string)) (*pb.OwnerReply, error) {
+	return nil, errUnsupported
+}
+
+// Supervise fails: the supervisor needs Linux.
+func Supervise(string, *slog.Logger) error { return errUnsupported }
 
 // ThisMachine fails: the agent needs Linux.
 func ThisMachine() (Machine, error) { return Machine{}, errUnsupported }
@@ -27,7 +33,7 @@ func ThisMachine() (Machine, error) { return Machine{}, errUnsupported }
 // GPUs fails: the agent needs Linux.
 func GPUs(context.Context) ([]gpu.Card, error) { return nil, errUnsupported }
 
-// RunAsSandbox does nothing: there are no keepers here.
+// RunAsSandbox does nothing: there are no supervisors here.
 func RunAsSandbox() {}
 
 // TagAsOwn does nothing, as no member here could mistake this process for its owner's.
@@ -35,9 +41,6 @@ func TagAsOwn() error { return nil }
 
 // ActAsOwner fails: the agent needs Linux.
 func ActAsOwner(int) error { return errUnsupported }
-
-// SlackenTimers does nothing here.
-func SlackenTimers() {}
 
 // IsCopy is false, as nothing here is a member.
 func IsCopy(string, []byte) bool { return false }

@@ -26,7 +26,8 @@ type checks struct {
 
 type start struct {
 	*run
-	at time.Duration
+	attempt uint32
+	at      time.Duration
 }
 
 func newChecks() checks {
@@ -93,7 +94,7 @@ func (w *world) checkBookings(m *member, assignment *pb.Assignment) {
 	var guests, millis uint32
 	cards := fleet.Set{}
 	for _, order := range assignment.GetOrders() {
-		lives := slices.ContainsFunc(m.runs, func(r *run) bool { return !r.GetEnded() && r.dir.name == order.GetDirectory().GetName() })
+		lives := slices.ContainsFunc(m.runs, func(r *run) bool { return r.working() && r.dir.name == order.GetDirectory().GetName() })
 		if order.GetGoal() == pb.Goal_GOAL_STOP && !lives {
 			continue
 		}
@@ -114,7 +115,7 @@ func (w *world) checkExclusive() {
 	var running []*run
 	for _, m := range w.members {
 		for _, r := range m.runs {
-			if r.GetEnded() || !m.running() || !r.spec.GetExclusive() {
+			if !r.working() || !m.running() || !r.spec.GetExclusive() {
 				continue
 			}
 			for _, other := range running {
@@ -129,7 +130,25 @@ func (w *world) checkExclusive() {
 	}
 }
 
-func (w *world) checkStart(r *run, order *pb.Order, applied *pb.Mark) {
+// checkFiles holds that a guest starts on its own code and after its setup, and that a live process which was dumped
+// carries on, among the very files that it left.
+func (w *world) checkFiles(r *run, restored bool) {
+	d, last := r.dir, w.checks.latest[r.duty].run
+	setUp := d.setUpFor == r.spec.GetId() || r.spec.GetBatch() != nil && d.member.setups.Has(setupFolder(r.spec))
+	switch {
+	case d.code != r.spec.GetShip() || d.halfUpdated:
+		w.violate("%s starts on other code than its own, in %s", r.duty, d.name)
+	case len(r.spec.GetSetup()) > 0 && !setUp:
+		w.violate("%s starts before its setup has run, in %s", r.duty, d.name)
+	case restored && d.dump.at != d.state:
+		w.violate("%s is restored in %s among other files than it left", r.duty, d.name)
+	case !restored && last != nil && last.dir == d.source && last.dir.dump.current && last.dir.state == d.state &&
+		last.spec.GetId() == r.spec.GetId() && !fleet.MobilityOf(r.spec).FallsBack && d.member.boots == d.filledInBoot:
+		w.violate("%s was dumped in %s, and starts anew in %s", r.duty, last.dir.name, d.name)
+	}
+}
+
+func (w *world) checkStart(r *run, applied *pb.Mark) {
 	w.checkTurn(r)
 	id := r.duty
 	last, finishedIn := w.checks.latest[id], w.checks.finished[id]
@@ -142,15 +161,15 @@ func (w *world) checkStart(r *run, order *pb.Order, applied *pb.Mark) {
 	case last.run == nil:
 	case r.spec.GetBatch().GetOnce() && (last.dir.torn || !r.dir.state.includes(last.dir.state)):
 		w.violate("%s is not idempotent, and does again in %s what it did in %s", id, r.dir.name, last.dir.name)
-	case order.GetAttempt() < last.GetLaunch().GetAttempt():
+	case r.GetLaunch().GetAttempt() < last.attempt:
 		// Its member has yet to hear that it was given up on.
 		return
-	case fleet.Carries(r.spec.GetMigrate()):
+	case fleet.MobilityOf(r.spec).Carries:
 		if owed := w.owed(last); owed != nil && !r.dir.state.includes(owed.state) {
 			w.violate("%s starts in %s at save %d, without what it saved in %s up to save %d", id, r.dir.name, r.dir.state.saves, owed.name, owed.state.saves)
 		}
 	}
-	w.checks.latest[id] = start{r, w.now}
+	w.checks.latest[id] = start{r, r.GetLaunch().GetAttempt(), w.now}
 }
 
 // owed is the directory whose state the next start must find. A lost member excuses its own, and a revert the target's.
@@ -170,10 +189,10 @@ func (w *world) checkRemoval(d *directory) {
 	for id, last := range w.checks.latest {
 		p := stored[*pb.Placement](w.store, "placement."+id.placement())
 		wanted := p != nil && dutyOf(id.work, id.index, w.checks.specs[p.GetSpec()]) == id
-		if w.owed(last) != d && last.dir.source != d || !wanted || !fleet.Carries(last.spec.GetMigrate()) || !d.record.GetWhole() || d.state.saves == 0 {
+		if w.owed(last) != d && last.dir.source != d || !wanted || !fleet.MobilityOf(last.spec).Carries || !d.record.GetWhole() || d.state.saves == 0 {
 			continue
 		}
-		if carried := p.GetDirectory().GetCarriedOver(); carried != "" && w.snapshots[carried].includes(d.state) {
+		if carried := p.GetDirectory().GetCarriedOver(); carried != "" && w.kept[carried].state.includes(d.state) {
 			continue
 		}
 		if !slices.ContainsFunc(w.members, func(m *member) bool {

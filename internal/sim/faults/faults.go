@@ -1,7 +1,7 @@
 // Package faults runs a fleet through the faults that a seed draws, on virtual time, and checks its promises at every step.
 //
-// The decisions are the product's own: control.Step for the leaders, and package plan for the agents. What is modelled is the I/O
-// around them: the bus and its store, disks, supervisors, guests, owners and users.
+// The decisions are the product's own: control.Step for the leaders, and package reconcile for the agents. What is
+// modelled is the I/O around them: the bus and its store, disks, supervisors, guests, owners and users.
 package faults
 
 import (
@@ -47,6 +47,9 @@ type Result struct {
 	// Placements counts the starts of guests.
 	Placements int `json:"placements"`
 	Tasks      int `json:"tasks"`
+	// Setups counts the runs of setups, and Restores those of live processes that carried on from a dump.
+	Setups   int `json:"-"`
+	Restores int `json:"-"`
 	// Moves counts those that began, and Voluntary those of them that the rebalancer chose.
 	Moves     int `json:"moves"`
 	Voluntary int `json:"voluntary"`
@@ -70,8 +73,8 @@ type world struct {
 	byName  map[string]*member
 	users   users
 	checks  checks
-	// snapshots is the chunk store.
-	snapshots map[string]state
+	// kept is the chunk store.
+	kept map[string]kept
 	// healing holds the ends of the faults that are under way.
 	healing []healing
 	calm    bool
@@ -88,6 +91,9 @@ func Run(ctx context.Context, cfg Config) (result Result, err error) {
 		if broken := recover(); broken != nil {
 			w.say("%s", debug.Stack())
 			w.violate("it panicked: %v", broken)
+		}
+		for _, m := range w.members {
+			m.stopAgent()
 		}
 		result = w.Result
 	}()
@@ -107,7 +113,7 @@ func Run(ctx context.Context, cfg Config) (result Result, err error) {
 }
 
 func newWorld(cfg Config) *world {
-	w := &world{story: cfg.Story, rng: rand.New(rand.NewPCG(cfg.Seed, 0)), byName: map[string]*member{}, snapshots: map[string]state{}, checks: newChecks()}
+	w := &world{story: cfg.Story, rng: rand.New(rand.NewPCG(cfg.Seed, 0)), byName: map[string]*member{}, kept: map[string]kept{}, checks: newChecks()}
 	w.settings, _ = fleet.DefaultSettings().With(hasty) // The leader would refuse them too.
 	w.store = newStore()
 	w.leaders = []*leader{{world: w, name: "a"}, {world: w, name: "b"}}

@@ -20,7 +20,7 @@ func TestSeeds(t *testing.T) {
 		}
 		sum.add(r, Config{})
 	}
-	if min(sum.Faults, sum.Takeovers, sum.Tasks, sum.Voluntary, sum.Reverted, sum.Moves-sum.Reverted) < *seeds/10 {
+	if min(sum.Faults, sum.Takeovers, sum.Tasks, sum.Setups, sum.Restores, sum.Voluntary, sum.Reverted, sum.Moves-sum.Reverted) < *seeds/10 {
 		t.Errorf("too little happened for that to show much: %+v", sum)
 	}
 }

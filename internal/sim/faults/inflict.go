@@ -3,6 +3,8 @@ package faults
 import (
 	"slices"
 	"time"
+
+	"github.com/sublet/sublet/services/member-agent/reconcile"
 )
 
 // A fault begins every few seconds in a fleet of the least size, and more often in a larger one.
@@ -27,19 +29,25 @@ var memberFaults = []struct {
 	{"is cut off", func(m *member) func() { return during(&m.cut) }},
 	{"sleeps", func(m *member) func() { return during(&m.asleep) }},
 	{"loses power", func(m *member) func() { m.losePower(); return during(&m.off) }},
-	{"loses its agent", func(m *member) func() { m.agent = nil; return during(&m.agentless) }},
-	{"has its agent restarted", func(m *member) func() { m.agent = nil; return nil }},
+	{"loses its agent", func(m *member) func() { m.stopAgent(); return during(&m.agentless) }},
+	{"has its agent restarted", func(m *member) func() { m.stopAgent(); return nil }},
 	{"loses its supervisor", func(m *member) func() { m.loseSupervisor(); return nil }},
 	{"fills its disk", func(m *member) func() { return during(&m.full) }},
 	{"is reclaimed", func(m *member) func() { return during(&m.reclaimed) }},
 	{"is loaded by its owner", func(m *member) func() { return during(&m.loaded) }},
 	{"has a guest crash", func(m *member) func() {
-		if living := m.living(); len(living) > 0 && m.running() {
-			if r := oneOf(m.world, living...); r.GetStopAt() == 0 {
-				m.exit(r, 1)
-			}
+		if r := m.drawGuest(); r != nil {
+			m.exit(r, 1)
 		}
 		return nil
+	}},
+	{"is short of memory", func(m *member) func() {
+		r := m.drawGuest()
+		if r == nil {
+			return nil
+		}
+		m.evicted.Add(r.dir.name)
+		return func() { delete(m.evicted, r.dir.name) }
 	}},
 }
 
@@ -80,10 +88,11 @@ func (w *world) inflict() {
 		w.lasting(f.strike(l))
 		w.Faults++
 	}
+	moving := func(r *reconcile.Reconciler) bool { return r.Order().GetMove() != "" }
 	for _, m := range w.members {
 		// The ends of a move are where most can go wrong.
 		exposure := 1.0
-		if m.agent != nil && slices.ContainsFunc(m.agent.workers, func(w *worker) bool { return w.order.GetMove() != "" }) {
+		if m.agent != nil && slices.ContainsFunc(m.agent.real.All(), moving) {
 			exposure = 3
 		}
 		if w.chance(odds * exposure / 2 / LeastMembers) {

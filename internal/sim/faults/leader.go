@@ -9,7 +9,6 @@ import (
 	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/core/liveness"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/reconcile"
 )
 
 // These are the leader service's.
@@ -167,9 +166,8 @@ func (l *leader) conclude() bool {
 	for _, delivery := range out.Deliveries {
 		m := l.byName[delivery.Member]
 		l.send(l, m, func() {
-			if reconcile.TakesUnasked(m.agent.applied) {
-				m.agent.offer(delivery.Assignment)
-			}
+			m.agent.real.Push(delivery.Assignment)
+			m.agent.heed(delivery.Assignment)
 		})
 	}
 	for i, reply := range out.Replies {

@@ -46,7 +46,7 @@ func (d duty) precedes(step uint32, stage pb.Stage) bool {
 func (u *users) submit() {
 	name := fmt.Sprint("t", len(u.tasks))
 	id := fleet.Qualify(keyspace, name)
-	keys := oneOf(u.world, retries, stateful+", "+retries, "migrate: fresh, "+retries, stateful+", idempotent: false", "idempotent: false")
+	keys := oneOf(u.world, retries, stateful+", "+retries, live+", "+retries, "migrate: fresh, "+retries, stateful+", idempotent: false", "idempotent: false")
 	command, width := fmt.Sprintf("command: [%d]", 1+u.rng.IntN(80)), uint32(1)
 	switch u.rng.IntN(8) {
 	case 0, 1, 2:
@@ -59,7 +59,7 @@ func (u *users) submit() {
 	}
 	u.expect(id, 1, fleet.WorkStage, width)
 	needs := oneOf(u.world, "cpu: 1", "cpu: 1", "cpu: 2", "cpu: 0.5, gpus: 1")
-	u.apply("{kind: task, name: %s, %s, needs: {%s}, priority: %d, %s, %s}", name, command, needs, oneOf(u.world, 100, 512, 512), common, keys)
+	u.apply("{kind: task, name: %s, %s, needs: {%s}, priority: %d, %s, %s}", name, command, needs, oneOf(u.world, 100, 512, 512), common, keys+u.drawSetup())
 }
 
 // drawSteps keeps each step short, so that many faults fall near the end of one. A plan's second word is how many lines it prints.

@@ -21,6 +21,7 @@ const (
 	askAgainIn   = time.Second
 	common       = "keyspace: sim, stop: {grace: 2s}"
 	stateful     = "migrate: state, snapshot_every: 10s"
+	live         = "migrate: process, snapshot_every: 10s"
 )
 
 // users keep asking for things, and repeat each request until it is answered.
@@ -34,6 +35,8 @@ type users struct {
 	// accepted has the key of all work that the fleet has said it took, and dropped the names that have been deleted or cancelled.
 	accepted []string
 	dropped  fleet.Set
+	// shipments are the versions of their code.
+	shipments [2]string
 	// content users ask for no moves.
 	content bool
 }
@@ -48,9 +51,16 @@ type program struct{ name, keys string }
 
 func newUsers(w *world) users {
 	u := users{world: w, tasks: map[string][]duty{}, dropped: fleet.Set{}, content: w.chance(0.3)}
-	kinds := []string{stateful + ", exclusive: true", "migrate: fresh, exclusive: true", stateful + ", needs: {gpus: 1, cpu: 0.5}", stateful + ", lockstep: true, replicas: 2", stateful}
+	kinds := []string{
+		oneOf(w, stateful, live) + ", exclusive: true", "migrate: fresh, exclusive: true",
+		oneOf(w, stateful, live+", fallback: restart") + ", needs: {gpus: 1, cpu: 0.5}",
+		stateful + ", lockstep: true, replicas: 2", oneOf(w, stateful+", ready: {command: [check]}", live),
+	}
 	for i := range len(w.members) + 1 {
-		u.programs = append(u.programs, program{fmt.Sprint("p", i), kinds[i%len(kinds)]})
+		u.programs = append(u.programs, program{fmt.Sprint("p", i), kinds[i%len(kinds)] + u.drawSetup()})
+	}
+	for i := range u.shipments {
+		u.shipments[i] = w.keep(kept{files: files{code: manifest(len(w.kept))}})
 	}
 	return u
 }
@@ -69,8 +79,14 @@ func (u *users) apply(text string, args ...any) {
 	if err != nil {
 		panic(err)
 	}
-	u.request(fleet.Admin, &pb.ApplyRequest{Definitions: []*pb.Definition{file.Definitions[0].Definition}})
+	def := file.Definitions[0].Definition
+	if def.GetPool() == nil {
+		def.Spec.Ship = oneOf(u.world, "", u.shipments[0], u.shipments[1])
+	}
+	u.request(fleet.Admin, &pb.ApplyRequest{Definitions: []*pb.Definition{def}})
 }
+
+func (u *users) drawSetup() string { return oneOf(u.world, "", ", setup: [prepare]") }
 
 func (u *users) applyProgram(p program) {
 	u.apply("{kind: program, name: %s, command: [serve, v%d], %s, %s}", p.name, u.rng.IntN(2), common, p.keys)

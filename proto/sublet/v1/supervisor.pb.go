@@ -1612,7 +1612,7 @@ type KeeperRequest_Forget struct {
 }
 
 type KeeperRequest_Attach struct {
-	// A launch with an attachment, which an older supervisor must refuse and not overlook.
+	// A launch with an attachment.
 	Attach *Launch `protobuf:"bytes,12,opt,name=attach,proto3,oneof"`
 }
 
@@ -1630,7 +1630,7 @@ type KeeperRequest_Limit struct {
 }
 
 type KeeperRequest_Portable struct {
-	// A portable launch, which an older supervisor must refuse and not overlook.
+	// No longer sent: a launch says itself whether it is portable.
 	Portable *Launch `protobuf:"bytes,40,opt,name=portable,proto3,oneof"`
 }
 
@@ -1997,7 +1997,9 @@ type KeeperUpdate struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Id    uint64                 `protobuf:"varint,1,opt,name=id,proto3" json:"id,omitempty"`
 	Error string                 `protobuf:"bytes,2,opt,name=error,proto3" json:"error,omitempty"`
-	Runs  []*Run                 `protobuf:"bytes,3,rep,name=runs,proto3" json:"runs,omitempty"`
+	// The error's cause, if it has a number. ESRCH is for a guest that is not running.
+	Errno uint32 `protobuf:"varint,4,opt,name=errno,proto3" json:"errno,omitempty"`
+	Runs  []*Run `protobuf:"bytes,3,rep,name=runs,proto3" json:"runs,omitempty"`
 	// In the first update: the supervisor can make mount namespaces, and so heeds a launch's view.
 	Mounts bool `protobuf:"varint,70,opt,name=mounts,proto3" json:"mounts,omitempty"`
 	// In the first update: it heeds a launch's network.
@@ -2048,6 +2050,13 @@ func (x *KeeperUpdate) GetError() string {
 		return x.Error
 	}
 	return ""
+}
+
+func (x *KeeperUpdate) GetErrno() uint32 {
+	if x != nil {
+		return x.Errno
+	}
+	return 0
 }
 
 func (x *KeeperUpdate) GetRuns() []*Run {
@@ -2319,10 +2328,11 @@ const file_sublet_v1_supervisor_proto_rawDesc = "" +
 	"\x05until\x18\x02 \x01(\x03R\x05until\"0\n" +
 	"\x06Freeze\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05until\x18\x02 \x01(\x03R\x05until\"\x8c\x01\n" +
+	"\x05until\x18\x02 \x01(\x03R\x05until\"\xa2\x01\n" +
 	"\fKeeperUpdate\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x14\n" +
-	"\x05error\x18\x02 \x01(\tR\x05error\x12\"\n" +
+	"\x05error\x18\x02 \x01(\tR\x05error\x12\x14\n" +
+	"\x05errno\x18\x04 \x01(\rR\x05errno\x12\"\n" +
 	"\x04runs\x18\x03 \x03(\v2\x0e.sublet.v1.RunR\x04runs\x12\x16\n" +
 	"\x06mounts\x18F \x01(\bR\x06mounts\x12\x1a\n" +
 	"\bnetworks\x18n \x01(\bR\bnetworks\"t\n" +

@@ -109,7 +109,7 @@ func (m *Meter) charges(count counter, directories []Directory, kept []setups.Ke
 	for _, gate := range gates {
 		shared = append(shared, m.chargeHome(count, in(Homes, gate.Name()), directories))
 	}
-	records := count.walk(m.Dir, in(Directories), in(Setups), in(Homes), supervisor.RunDir(m.Keeper.Dir, ""))
+	records := count.walk(m.Dir, in(Directories), in(Setups), in(Homes), supervisor.RunDir(m.Supervisor.Dir, ""))
 	for _, bytes := range outside {
 		records += bytes
 	}
@@ -118,7 +118,7 @@ func (m *Meter) charges(count counter, directories []Directory, kept []setups.Ke
 
 func (d Directory) charge(bytes uint64) enforce.Charge {
 	c := enforce.Charge{User: d.user(), Bytes: bytes, Directories: []string{d.Name}}
-	// Only a directory's own worker deletes it, so it has not gone when Delete returns.
+	// Only a directory's own reconciler deletes it, so it has not gone when Delete returns.
 	switch {
 	case d.Released:
 		c = enforce.Charge{Kind: enforce.Cache, Bytes: bytes, Delete: func() bool { return false }}
@@ -145,14 +145,14 @@ func (m *Meter) outsideBytes(count counter) map[string]uint64 {
 			bytes[directory] += f.Bytes
 		}
 	}
-	runs, _ := m.Keeper.Runs(func(run *pb.Run) bool { return !run.GetEnded() || run.GetOutputBytes() > 0 })
+	runs, _ := m.Supervisor.Runs(func(run *pb.Run) bool { return !run.GetEnded() || run.GetOutputBytes() > 0 })
 	if len(runs) == 0 {
 		return bytes
 	}
 	found, _ := m.Finder.Find() // Then only files that have a name count.
 	for _, run := range runs {
 		directory := run.GetLaunch().GetDirectory()
-		bytes[directory] += count.walk(supervisor.RunDir(m.Keeper.Dir, run.GetLaunch().GetKey()))
+		bytes[directory] += count.walk(supervisor.RunDir(m.Supervisor.Dir, run.GetLaunch().GetKey()))
 		for _, pid := range found[proc.Tag(run.GetTag())] {
 			for _, f := range proc.DeletedFiles(pid, device) {
 				add(directory, f)

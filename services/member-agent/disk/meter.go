@@ -4,8 +4,10 @@
 package disk
 
 import (
+	"context"
 	"fmt"
 	"log/slog"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -14,14 +16,11 @@ import (
 	"github.com/sublet/sublet/internal/content"
 	"github.com/sublet/sublet/internal/units"
 	"github.com/sublet/sublet/services/member-agent/enforce"
+	"github.com/sublet/sublet/services/member-agent/reconcile"
 	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 	"github.com/sublet/sublet/services/member-agent/runtime/supervisor"
 	"github.com/sublet/sublet/services/member-agent/sample"
 	"github.com/sublet/sublet/services/member-agent/setups"
-
-	"context"
-	"errors"
-	"slices"
 )
 
 const (
@@ -33,15 +32,12 @@ const (
 	alwaysRoom = 1 << 20
 )
 
-// ErrNoRoom means that a write would pass the owner's floor or cap.
-var ErrNoRoom = errors.New("the disk is short")
-
 // Config is what a Meter needs of its member.
 type Config struct {
 	// Dir is the member's own, which holds all the others.
-	Dir    string
-	Keeper *supervisor.Client
-	Finder *proc.Finder
+	Dir        string
+	Supervisor *supervisor.Client
+	Finder     *proc.Finder
 	// Spare is what guests may still write, Relieve acts on a shortage, and Limit is the owner's cap.
 	Spare   func() (int64, error)
 	Relieve func(charges []enforce.Charge, floor int64, wanted uint64) (deleted bool)
@@ -150,7 +146,7 @@ func (m *Meter) Room(bytes uint64) error {
 	}
 	if err == nil && bytes > room {
 		return fmt.Errorf("%w: it needs %s more, and has %s of what its owner lends",
-			ErrNoRoom, units.Size(bytes), units.Size(room))
+			reconcile.ErrNoRoom, units.Size(bytes), units.Size(room))
 	}
 	return err
 }

@@ -11,6 +11,8 @@ import (
 
 	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/wake"
+	"github.com/sublet/sublet/services/member-agent/reconcile"
+
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/member-agent/owner"
 	"github.com/sublet/sublet/services/member-agent/runtime/gpu"
@@ -68,7 +70,7 @@ func (e *Enforcer) watch(ctx context.Context, c *card) {
 		}
 		pause := readSeldom
 		if holders, _ := e.Supervisor.Runs(func(run *pb.Run) bool {
-			return living(run) && slices.Contains(run.GetLaunch().GetAllowance().GetGpus(), c.UUID)
+			return reconcile.Living(run) && slices.Contains(run.GetLaunch().GetAllowance().GetGpus(), c.UUID)
 		}); len(holders) > 0 {
 			pause = readOften
 		}

@@ -10,6 +10,7 @@ import (
 
 	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/units"
+	"github.com/sublet/sublet/services/member-agent/reconcile"
 	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 	"github.com/sublet/sublet/services/member-agent/sample"
 )
@@ -161,7 +162,7 @@ func (s shortage) takeFrom(charges []Charge, r *relief) {
 // owner's floor when it began. Caches also go if that makes room for the bytes that are wanted.
 // It reports whether it has deleted anything.
 func (e *Enforcer) RelieveDisk(charges []Charge, floor int64, wanted uint64) (deleted bool) {
-	runs, current := e.Supervisor.Runs(living)
+	runs, current := e.Supervisor.Runs(reconcile.Living)
 	if !current {
 		return false
 	}

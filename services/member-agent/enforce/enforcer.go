@@ -17,6 +17,8 @@ import (
 
 	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/wake"
+	"github.com/sublet/sublet/services/member-agent/reconcile"
+
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/member-agent/owner"
 	"github.com/sublet/sublet/services/member-agent/runtime/gpu"
@@ -55,6 +57,7 @@ type Enforcer struct {
 	// restoring lets one guest at a time take the room that it has found on a card.
 	restoring sync.Mutex
 	preparing sync.Once
+	throttle  throttle
 
 	mu     sync.Mutex
 	rest   time.Duration
@@ -132,27 +135,23 @@ func (e *Enforcer) SetRest(rest time.Duration) {
 	e.rest = rest
 }
 
-func living(run *pb.Run) bool { return !run.GetEnded() }
-
-func keyOf(run *pb.Run) string { return run.GetLaunch().GetKey() }
-
 func (e *Enforcer) round(ctx context.Context) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	// They are read under the lock, so that they are no older than the end of the last action.
-	runs, current := e.Supervisor.Runs(living)
+	runs, current := e.Supervisor.Runs(reconcile.Living)
 	if !current {
 		return
 	}
 	now, states := proc.Now(), map[string]*runState{}
 	for _, run := range runs {
-		state := e.states[keyOf(run)]
+		state := e.states[reconcile.KeyOf(run)]
 		if state == nil {
 			state = &runState{usedAt: now}
 			e.expect(ctx, run)
 		}
 		e.timeHandback(run, &state.handback, now)
-		if states[keyOf(run)] = state; state.busy || now < state.againAt {
+		if states[reconcile.KeyOf(run)] = state; state.busy || now < state.againAt {
 			continue
 		}
 		if act := e.next(run, state, runs); act != nil {
@@ -183,7 +182,7 @@ func (e *Enforcer) finish(state *runState, run *pb.Run, err error) {
 	state.busy, state.actedAt, state.usedAt = false, proc.Now(), proc.Now()
 	if err != nil {
 		state.againAt = proc.Now() + againAfter
-		e.Log.Warn("cannot park, wake or stop a guest", "run", keyOf(run), "error", err)
+		e.Log.Warn("cannot park, wake or stop a guest", "run", reconcile.KeyOf(run), "error", err)
 	}
 	e.mu.Unlock()
 	e.wake.Raise()
@@ -199,7 +198,9 @@ func (e *Enforcer) next(run *pb.Run, state *runState, all []*pb.Run) action {
 			state.lingersAt = 0
 		} else if state.lingersAt = cmp.Or(state.lingersAt, proc.Now()); proc.Now()-state.lingersAt > supervisor.SaveWithin && !run.GetKilled() {
 			state.againAt = proc.Now() + againAfter
-			return func(context.Context) error { return e.Supervisor.End(&pb.StopRun{Key: keyOf(run), Kill: true}) }
+			return func(context.Context) error {
+				return e.Supervisor.End(&pb.StopRun{Key: reconcile.KeyOf(run), Kill: true})
+			}
 		}
 		if len(parking.GetGpuProcesses()) > 0 && e.fits(run, why != "") {
 			return wakeUp
@@ -210,7 +211,7 @@ func (e *Enforcer) next(run *pb.Run, state *runState, all []*pb.Run) action {
 		return nil
 	}
 	if stop := e.offence(run, state, all); stop != nil {
-		stop.Key = keyOf(run)
+		stop.Key = reconcile.KeyOf(run)
 		return func(context.Context) error { return e.Supervisor.End(stop) }
 	}
 	if why == "" && parking != nil {

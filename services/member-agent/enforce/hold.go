@@ -7,6 +7,8 @@ import (
 	"time"
 
 	"github.com/sublet/sublet/internal/bus"
+	"github.com/sublet/sublet/services/member-agent/reconcile"
+
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/member-agent/runtime/supervisor"
 )
@@ -24,7 +26,9 @@ func (e *Enforcer) Still(ctx context.Context, key string) error {
 			return ctx.Err()
 		}
 	}
-	runs, _ := e.Supervisor.Runs(func(run *pb.Run) bool { return keyOf(run) == key && living(run) && run.GetStopAt() == 0 })
+	runs, _ := e.Supervisor.Runs(func(run *pb.Run) bool {
+		return reconcile.KeyOf(run) == key && reconcile.Living(run) && run.GetStopAt() == 0
+	})
 	if len(runs) == 0 {
 		return supervisor.ErrNoGuest
 	}
@@ -38,11 +42,4 @@ func (e *Enforcer) busyWith(key string) bool {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	return e.states[key] != nil && e.states[key].busy
-}
-
-// Evicts says why a directory's guest has to give way to a shortage, or returns "". A portable one is left to its agent, which dumps it first.
-func (e *Enforcer) Evicts(directory string) string {
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	return e.evicted[directory].why
 }

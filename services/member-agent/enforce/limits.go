@@ -8,6 +8,8 @@ import (
 	"slices"
 
 	"github.com/sublet/sublet/internal/units"
+	"github.com/sublet/sublet/services/member-agent/reconcile"
+
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 	"github.com/sublet/sublet/services/member-agent/runtime/supervisor"
@@ -18,7 +20,7 @@ func (e *Enforcer) offence(run *pb.Run, state *runState, all []*pb.Run) *pb.Stop
 	if stop := cmp.Or(e.misuseOfCards(run), e.idleness(run, state, all)); stop != nil {
 		return stop
 	}
-	if why := e.measured.overThreads[keyOf(run)]; why != "" {
+	if why := e.measured.overThreads[reconcile.KeyOf(run)]; why != "" {
 		return &pb.StopRun{Why: why, ExitCode: supervisor.ExitOverLimit, Kill: true}
 	}
 	// A parked guest's GPU memory is in its own, so a measurement from then does not count.
@@ -75,5 +77,5 @@ func (e *Enforcer) idleness(run *pb.Run, state *runState, all []*pb.Run) *pb.Sto
 	if now-state.usedAt < timeout {
 		return nil
 	}
-	return &pb.StopRun{Why: "was stopped, as it left its GPU unused for its idle timeout of " + units.Duration(timeout), ExitCode: supervisor.ExitOverdue}
+	return &pb.StopRun{Why: "was stopped, as it left its GPU unused for its idle timeout of " + units.Duration(timeout), ExitCode: reconcile.ExitOverdue}
 }

@@ -13,6 +13,8 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/sublet/sublet/internal/units"
+	"github.com/sublet/sublet/services/member-agent/reconcile"
+
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/member-agent/runtime/gpu"
 	"github.com/sublet/sublet/services/member-agent/runtime/proc"
@@ -28,7 +30,7 @@ const (
 // park takes a run off its cards and then holds it still. The order matters: the driver's calls hang on a stopped process.
 func (e *Enforcer) park(ctx context.Context, run *pb.Run, why string) error {
 	return e.takeAside(ctx, run, why, func(err error) error {
-		return cmp.Or(ctx.Err(), e.Supervisor.Stop(keyOf(run), fmt.Sprintf("was stopped, as %s and it could not be parked: %v", why, err)))
+		return cmp.Or(ctx.Err(), e.Supervisor.Stop(reconcile.KeyOf(run), fmt.Sprintf("was stopped, as %s and it could not be parked: %v", why, err)))
 	})
 }
 
@@ -46,7 +48,7 @@ func (e *Enforcer) takeAside(ctx context.Context, run *pb.Run, why string, refus
 		err := e.Driver.CanPark()
 		if err == nil {
 			parking.Still, parking.GpuProcesses, parking.GpuBytes = false, append(parking.GpuProcesses, fresh...), sizes
-			if err := e.Supervisor.Park(keyOf(run), parking); err != nil {
+			if err := e.Supervisor.Park(reconcile.KeyOf(run), parking); err != nil {
 				return err
 			}
 			err = e.takeOff(ctx, run, parking)
@@ -56,7 +58,7 @@ func (e *Enforcer) takeAside(ctx context.Context, run *pb.Run, why string, refus
 		}
 	}
 	parking.Still = true
-	return e.Supervisor.Park(keyOf(run), parking)
+	return e.Supervisor.Park(reconcile.KeyOf(run), parking)
 }
 
 // takeOff locks first, which gives the owner the card's time at once. Its memory follows.
@@ -166,7 +168,7 @@ func (e *Enforcer) unpark(ctx context.Context, run *pb.Run, besideOwner bool) er
 			return nil
 		}
 		parking.Still = false
-		if err := e.Supervisor.Park(keyOf(run), parking); err != nil {
+		if err := e.Supervisor.Park(reconcile.KeyOf(run), parking); err != nil {
 			return err
 		}
 		var swaps []gpu.Swap
@@ -178,12 +180,12 @@ func (e *Enforcer) unpark(ctx context.Context, run *pb.Run, besideOwner bool) er
 			err = e.step(ctx, lockWithin, run, parking, gpu.Locked, e.Driver.Unlock)
 		}
 		if err != nil && ctx.Err() == nil {
-			return errors.Join(err, e.Supervisor.Stop(keyOf(run), fmt.Sprintf("was stopped, as it could not be put back on its GPU: %v", err)))
+			return errors.Join(err, e.Supervisor.Stop(reconcile.KeyOf(run), fmt.Sprintf("was stopped, as it could not be put back on its GPU: %v", err)))
 		}
 		if err != nil {
 			return err
 		}
 		_ = e.read(ctx, e.cardsOf(run.GetLaunch().GetAllowance().GetGpus())...) // The next restore reads them too.
 	}
-	return e.Supervisor.Park(keyOf(run), nil)
+	return e.Supervisor.Park(reconcile.KeyOf(run), nil)
 }

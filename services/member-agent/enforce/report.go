@@ -13,6 +13,8 @@ import (
 
 	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/units"
+	"github.com/sublet/sublet/services/member-agent/reconcile"
+
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 	"github.com/sublet/sublet/services/member-agent/runtime/supervisor"
@@ -90,43 +92,40 @@ func (e *Enforcer) Refresh(ctx context.Context, uuids []string) error {
 	return e.read(ctx, cards...)
 }
 
-// Hold is why a guest may not start.
-type Hold struct {
-	Why string
-	// Passing means that other guests are in the way, and are likely to be leaving. Evicted is a shortage that this guest was stopped for.
-	Passing, Evicted bool
-}
-
 // Hold says what keeps a directory's guest from starting with an allowance.
-func (e *Enforcer) Hold(directory string, wants *pb.Allowance) Hold {
+func (e *Enforcer) Hold(directory string, wants *pb.Allowance) reconcile.Hold {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	if ev, ok := e.evicted[directory]; ok {
-		return Hold{Why: ev.why, Evicted: true}
+		return reconcile.Hold{Kind: reconcile.Evicted, Why: ev.why}
 	}
 	if why := e.claim(wants); why != "" {
-		return Hold{Why: why}
+		return withheld(why)
 	}
 	if e.overDisk.Has(wants.GetUser()) {
-		return Hold{Why: e.shortOfDisk(wants.GetUser())}
+		return withheld(e.shortOfDisk(wants.GetUser()))
 	}
 	cards := e.cardsOf(wants.GetGpus())
 	if len(cards) < len(wants.GetGpus()) {
-		return Hold{Why: e.Member + " no longer finds its GPU"}
+		return withheld(e.Member + " no longer finds its GPU")
 	}
 	for _, c := range cards {
 		room := less(c.free(func(proc.Tag) bool { return false }), e.Standing().GPUReserveBytes)
 		switch block := e.block(c); {
 		case block != "":
-			return Hold{Why: e.name(c) + " " + block}
+			return withheld(e.name(c) + " " + block)
 		case wants.GetGpuMemoryBytes() == 0 && c.bytes(proc.Tag.Guest) > 0:
-			return Hold{Why: e.name(c) + " still holds another guest's memory", Passing: true}
+			return occupied(e.name(c) + " still holds another guest's memory")
 		case wants.GetGpuMemoryBytes() > room:
-			return Hold{Why: e.name(c) + " has less than " + units.Size(wants.GetGpuMemoryBytes()) + " free", Passing: true}
+			return occupied(e.name(c) + " has less than " + units.Size(wants.GetGpuMemoryBytes()) + " free")
 		}
 	}
-	return Hold{}
+	return reconcile.Hold{}
 }
+
+func withheld(why string) reconcile.Hold { return reconcile.Hold{Kind: reconcile.Withheld, Why: why} }
+
+func occupied(why string) reconcile.Hold { return reconcile.Hold{Kind: reconcile.Occupied, Why: why} }
 
 // ownerLoadsWithin is how long a reclaimed card stays empty for its owner before a guest may wake on it to save.
 const ownerLoadsWithin = 2 * time.Minute
@@ -136,7 +135,7 @@ func (e *Enforcer) Yield(run *pb.Run) *pb.Yield {
 	if run.GetParking().GetWhy() == "" {
 		return nil
 	}
-	waking, _ := e.Supervisor.Runs(func(other *pb.Run) bool { return living(other) && other.GetStopAt() != 0 })
+	waking, _ := e.Supervisor.Runs(func(other *pb.Run) bool { return reconcile.Living(other) && other.GetStopAt() != 0 })
 	since, standing := proc.Now()-time.Duration(run.GetParkedAt()), e.Standing()
 	reclaimed := standing.Withheld != "" || slices.ContainsFunc(e.Indexes(run.GetLaunch().GetAllowance().GetGpus()), func(i int) bool { return slices.Contains(standing.Cards, i) })
 	// Until it is off its cards there is no telling, and what the owner of a reclaimed card is about to allocate does not show yet.
@@ -148,7 +147,7 @@ func (e *Enforcer) Yield(run *pb.Run) *pb.Yield {
 
 // InTheWay lists what is not yet parked or gone on these cards, or with nil on the whole member.
 func (e *Enforcer) InTheWay(indexes []int) (way []string) {
-	runs, current := e.Supervisor.Runs(living)
+	runs, current := e.Supervisor.Runs(reconcile.Living)
 	if !current {
 		return []string{"its supervisor to answer"}
 	}

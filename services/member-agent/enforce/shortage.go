@@ -13,6 +13,8 @@ import (
 
 	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/units"
+	"github.com/sublet/sublet/services/member-agent/reconcile"
+
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 )
@@ -54,7 +56,7 @@ func spareMemory() (int64, error) {
 }
 
 func (e *Enforcer) measure() {
-	runs, _ := e.Supervisor.Runs(living)
+	runs, _ := e.Supervisor.Runs(reconcile.Living)
 	e.mu.Lock()
 	idle := len(runs) == 0 && len(e.evicted) == 0
 	e.mu.Unlock()

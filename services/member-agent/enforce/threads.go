@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"sync"
 
+	"github.com/sublet/sublet/services/member-agent/reconcile"
+
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 )
@@ -31,7 +33,7 @@ func (e *Enforcer) overThreads(runs []*pb.Run) map[string]string {
 		}
 		user, count := run.GetLaunch().GetAllowance().GetUser(), proc.Threads(found[proc.Tag(run.GetTag())])
 		if totals[user] += count; count > most[user] {
-			most[user], worst[user] = count, keyOf(run)
+			most[user], worst[user] = count, reconcile.KeyOf(run)
 		}
 	}
 	over := map[string]string{}

@@ -131,8 +131,12 @@ func (srv *Server) lookAtKeyboard(ctx context.Context) {
 // Standing never waits. Its slices are shared, and must not be changed.
 func (srv *Server) Standing() Standing { return *srv.standing.Load() }
 
-// Record notes a guest that has ended. It touches the disk only once Run has returned.
-func (srv *Server) Record(g Guest) { srv.history.add(g) }
+// Record notes guests that have ended. It touches the disk only once Run has returned.
+func (srv *Server) Record(guests ...Guest) {
+	for _, g := range guests {
+		srv.history.add(g)
+	}
+}
 
 // review drops the reclaims that have lapsed and publishes the standing. It reports whether any other may yet lapse.
 func (srv *Server) review() (lapsing bool) {

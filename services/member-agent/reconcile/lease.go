@@ -8,15 +8,15 @@ import (
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
-// Older reports whether a comes before b. Marks of different incarnations do not compare.
+// Older reports whether a comes before b. Positions in different incarnations do not compare.
 func Older(a, b *pb.Mark) bool {
 	return a.GetIncarnation() == b.GetIncarnation() &&
 		cmp.Or(cmp.Compare(a.GetEpoch(), b.GetEpoch()), cmp.Compare(a.GetVersion(), b.GetVersion())) < 0
 }
 
-// TakesUnasked reports whether an agent heeds an assignment that answers no beat of its own. One that has just started knows only the
-// epoch that it last obeyed, and could take a straggler from before its restart for news.
-func TakesUnasked(applied *pb.Mark) bool { return applied != nil }
+func sameTerm(a, b *pb.Mark) bool {
+	return a.GetIncarnation() == b.GetIncarnation() && a.GetEpoch() == b.GetEpoch()
+}
 
 // Lease is how long exclusive guests may run, on a clock that counts sleep.
 type Lease struct{ Until, Length time.Duration }
@@ -28,7 +28,7 @@ func (l Lease) Good(now time.Duration) bool { return l.Until-now > fleet.BeatEve
 // the beat's sending, which is before the leader heard it, so it ends no later than the leader thinks.
 func (l *Lease) Renew(reply *pb.BeatReply, applied *pb.Mark, sentAt time.Duration) bool {
 	mark, length := reply.GetMark(), reply.GetLease().AsDuration()
-	current := mark.GetIncarnation() == applied.GetIncarnation() && mark.GetEpoch() == applied.GetEpoch() && !Older(applied, mark)
+	current := sameTerm(mark, applied) && !Older(applied, mark)
 	if !current || sentAt < l.Until-l.Length {
 		return false
 	}

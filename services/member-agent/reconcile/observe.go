@@ -1,16 +1,11 @@
 package reconcile
 
-import pb "github.com/sublet/sublet/proto/sublet/v1"
+import (
+	"time"
 
-// Directory is what an agent has been told of a directory, and what its disk and its supervisor say.
-type Directory struct {
-	Name, BootID string
-	Order        *pb.Order
-	Spec         *pb.Spec
-	Record       *pb.DirectoryRecord
-	// Runs are those in it, and those of the same placement that live in other directories.
-	Runs []*pb.Run
-}
+	"github.com/sublet/sublet/internal/core/fleet"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+)
 
 // Runs are a directory's runs, by what they are to its order.
 type Runs struct {
@@ -25,87 +20,110 @@ type Runs struct {
 	Interrupted bool
 }
 
-// Observe adds to the facts that an agent remembers (Copied, Filled, SetUp, Proved, Failed and Collected) those that outlast it.
-func Observe(d Directory, f Facts) (Runs, Facts) {
-	runs, attempt := d.sortRuns(&f), d.Order.GetAttempt()
-	f.Alive, f.Started = len(runs.Alive) > 0, runs.Guest != nil
-	if f.Started && d.Order.GetGoal() == pb.Goal_GOAL_RUN {
-		f.Alive = !runs.Guest.GetEnded() // A ready check may linger after it.
+// observe derives the facts from what the agent remembers, and from the record and the runs, which outlast it.
+func (v *View) observe(name, bootID string, runs []*pb.Run) {
+	v.Facts = Facts{
+		Copied: v.attempt.copied, Filled: v.filled, SetUp: v.setUp, Proved: v.attempt.upAt != 0, Failed: v.failed(),
+		Collected: v.attempt.ending != nil, Released: v.released, Spared: v.Order == nil && v.spared,
 	}
-	f.Begun = runs.LastGuest != nil && !runs.LastGuest.GetUnstarted() || runs.LastGuest == nil && d.Record.GetBegunAttempt() > 0
-	f.SettingUp = runs.Setup != nil && !runs.Setup.GetEnded()
-	f.Laying = d.Record.GetLaying()
-	f.Whole = d.Record.GetWhole() && !f.Laying
+	v.sortRuns(name, bootID, runs)
+	f := &v.Facts
+	f.Alive, f.Started = len(v.Alive) > 0, v.Guest != nil
+	if f.Started && v.Order.GetGoal() == pb.Goal_GOAL_RUN {
+		f.Alive = !v.Guest.GetEnded() // A ready check may linger after it.
+	}
+	f.Begun = v.LastGuest != nil && !v.LastGuest.GetUnstarted() || v.LastGuest == nil && v.Record.GetBegunAttempt() > 0
+	f.SettingUp = v.Setup != nil && !v.Setup.GetEnded()
+	f.Laying = v.Record.GetLaying()
+	f.Whole = v.Record.GetWhole() && !f.Laying
 	f.Filled = f.Filled && !f.Laying || f.Whole
-	f.ShipCurrent = Shipped(d.Order, d.Record) == d.Spec.GetShip()
-	f.Proved = f.Proved || f.Started && d.Record.GetProvedAttempt() == attempt
-	if d.Order.GetSubtask() {
-		d.observeSubtask(&runs, &f)
+	f.ShipCurrent = v.Shipped() == v.Spec.GetShip()
+	f.Proved = f.Proved || f.Started && v.Record.GetProvedAttempt() == v.Order.GetAttempt()
+	if v.Order.GetSubtask() {
+		v.observeSubtask(bootID)
 	} else {
-		f.SetUp = d.Record.GetSetUpFor() == d.Spec.GetId()
+		f.SetUp = v.Record.GetSetUpFor() == v.Spec.GetId()
 	}
-	f.SetUp = f.SetUp || len(d.Spec.GetSetup()) == 0
-	return runs, f
+	f.SetUp = f.SetUp || len(v.Spec.GetSetup()) == 0
 }
 
-func (d Directory) sortRuns(f *Facts) (runs Runs) {
-	for _, run := range d.Runs {
+func (v *View) sortRuns(name, bootID string, runs []*pb.Run) {
+	for _, run := range runs {
 		launch := run.GetLaunch()
-		current := launch.GetAttempt() == d.Order.GetAttempt()
+		current := launch.GetAttempt() == v.Order.GetAttempt()
 		switch {
-		case launch.GetDirectory() != d.Name:
-			runs.Rivalled = true
+		case launch.GetDirectory() != name:
+			v.Rivalled = true
 			continue
 		case run.GetEnded():
 		case run.GetHold().GetKept():
-			runs.Kept = run
+			v.Kept = run
 		default:
-			runs.Alive, f.Leftovers = append(runs.Alive, run), f.Leftovers || !current
+			v.Alive, v.Facts.Leftovers = append(v.Alive, run), v.Facts.Leftovers || !current
 		}
 		if launch.GetKind() == pb.RunKind_RUN_KIND_SETUP && current {
-			runs.Setup = run
+			v.Setup = run
 		}
-		if launch.GetKind() != pb.RunKind_RUN_KIND_GUEST {
+		if !isGuest(run) {
 			continue
 		}
-		if launch.GetAttempt() >= runs.LastGuest.GetLaunch().GetAttempt() {
-			runs.LastGuest = run
+		if launch.GetAttempt() >= v.LastGuest.GetLaunch().GetAttempt() {
+			v.LastGuest = run
 		}
 		if current {
-			runs.Guest = run
+			v.Guest = run
 		}
 		// A guest is launched only in a filled directory, but what was not durable does not outlast the boot.
-		f.Filled = f.Filled || run.GetBootId() == d.BootID
+		v.Facts.Filled = v.Facts.Filled || run.GetBootId() == bootID
 	}
-	return runs
 }
 
-func (d Directory) observeSubtask(runs *Runs, f *Facts) {
-	once, attempt := d.Spec.GetBatch().GetOnce(), d.Order.GetAttempt()
+func (v *View) observeSubtask(bootID string) {
+	f, once, attempt := &v.Facts, v.can.Once, v.Order.GetAttempt()
 	// A restart of the machine may have cut off the files of a run that had ended, so that run does not count.
 	cutShort := func(run *pb.Run) bool {
-		void := d.Record.GetVoidAttempt() > 0 && d.Record.GetVoidAttempt() == run.GetLaunch().GetAttempt()
-		return run.GetInterrupted() || run.GetBootId() != d.BootID || void
+		void := v.Record.GetVoidAttempt() > 0 && v.Record.GetVoidAttempt() == run.GetLaunch().GetAttempt()
+		return run.GetInterrupted() || run.GetBootId() != bootID || void
 	}
 	// The leader may order another attempt before it has heard that one succeeded.
-	if last := runs.LastGuest; last.GetEnded() && last.GetSucceeded() && !cutShort(last) {
-		runs.Guest, f.Started, f.Proved = last, true, true
+	if last := v.LastGuest; last.GetEnded() && last.GetSucceeded() && !cutShort(last) {
+		v.Guest, f.Started, f.Proved = last, true, true
 	}
-	untraced := once && runs.Guest == nil && d.Record.GetBegunAttempt() == attempt && attempt > 0
-	runs.Interrupted = untraced || runs.Guest.GetEnded() && cutShort(runs.Guest)
+	untraced := once && v.Guest == nil && v.Record.GetBegunAttempt() == attempt && attempt > 0
+	v.Interrupted = untraced || v.Guest.GetEnded() && cutShort(v.Guest)
 	f.Subtask, f.Started = true, f.Started || untraced
-	f.Finished = d.Order.GetCollect() || runs.Guest.GetEnded() && !runs.Interrupted || runs.Interrupted && once && d.Order.GetGoal() == pb.Goal_GOAL_RUN
+	f.Finished = v.Order.GetCollect() || v.Guest.GetEnded() && !v.Interrupted ||
+		v.Interrupted && once && v.Order.GetGoal() == pb.Goal_GOAL_RUN
 }
 
-// Shipped is the shipment that a directory holds.
-func Shipped(order *pb.Order, record *pb.DirectoryRecord) string {
-	if record.GetWhole() {
-		return record.GetShipped()
+// supersedes reports whether an order asks for something else than the last, so that work in hand is to be broken off.
+func supersedes(order, last *pb.Order) bool {
+	return order.GetAttempt() != last.GetAttempt() || order.GetGoal() != last.GetGoal() ||
+		order.GetMove() != last.GetMove() || order.GetCollect() != last.GetCollect()
+}
+
+// unwanted reports whether nothing will run in a directory again.
+func unwanted(order *pb.Order) bool { return order == nil || order.GetDiscard() || order.GetCollect() }
+
+// PlacementOf returns the id of the placement that an order is for.
+func PlacementOf(order *pb.Order) string {
+	return fleet.ReplicaID(fleet.Qualify(order.GetKeyspace(), order.GetName()), order.GetIndex())
+}
+
+// KeyOf returns what the supervisor knows a run by.
+func KeyOf(run *pb.Run) string { return run.GetLaunch().GetKey() }
+
+// Living reports whether a run has any process left.
+func Living(run *pb.Run) bool { return !run.GetEnded() }
+
+func isGuest(run *pb.Run) bool { return run.GetLaunch().GetKind() == pb.RunKind_RUN_KIND_GUEST }
+
+// Ran is how long a run has been going, without the time that it was parked.
+func Ran(run *pb.Run, now time.Duration) time.Duration {
+	if run.GetParkedAt() != 0 {
+		now = time.Duration(run.GetParkedAt())
+	} else if run.GetEnded() {
+		now = time.Duration(run.GetEndedAt())
 	}
-	return order.GetDirectory().GetShipped()
-}
-
-// Supersedes reports whether an order asks for something else than the last, so that work in hand is to be broken off.
-func Supersedes(order, last *pb.Order) bool {
-	return order.GetAttempt() != last.GetAttempt() || order.GetGoal() != last.GetGoal() || order.GetMove() != last.GetMove() || order.GetCollect() != last.GetCollect()
+	return now - time.Duration(run.GetStartedAt()+run.GetParkedFor())
 }

@@ -1,4 +1,7 @@
-// Package reconcile decides what an agent does next about one directory. It is pure, so that the rules can be read and tested alone.
+// Package reconcile brings a member into line with its assignment. A Member holds the assignment and the lease, and a
+// Reconciler for each directory repeats one step: it takes a View, asks Next for an Action, and carries that out.
+//
+// It does no I/O and reads no clock but through its Host, so the simulation of faults runs it as it is.
 package reconcile
 
 import pb "github.com/sublet/sublet/proto/sublet/v1"
@@ -32,10 +35,10 @@ type Facts struct {
 	CheckpointDue bool
 	// Subtask is work that runs to an end. Once Finished, what it has left is to be Collected. Overdue means that it is out of time.
 	Subtask, Finished, Collected, Overdue bool
-	// Dumpable is a guest that moves as a process. Frozen means that it is to carry on as this attempt, and ImageDue that its image is to be made ahead of a move, or removed.
-	Dumpable, Frozen, ImageDue bool
-	// Portable is work that moves as a process, whose last image a target can follow while it is being written.
-	Portable bool
+	// Dumpable is a guest that moves as a process. Frozen means that it is to carry on as this attempt, and DumpDue that its dump is to be made ahead of a move, or removed.
+	Dumpable, Frozen, DumpDue bool
+	// Live is work that moves as a process, whose last dump a target can follow while it is being written.
+	Live bool
 	// Superfluous is a frozen process that nothing will thaw. It does not count as Alive.
 	Superfluous bool
 	// Evicted means that a Dumpable guest has to give way to a shortage.
@@ -56,8 +59,8 @@ const (
 	Copy
 	Fill
 	Persist
-	Overlay
-	FinishOverlay
+	Stage
+	Apply
 	Setup
 	Start
 	Prove
@@ -67,9 +70,9 @@ const (
 	Remove
 	Freeze
 	Thaw
-	Image
+	DumpAhead
 	Discard
-	Shelve
+	Evict
 	Follow
 	Rewind
 )
@@ -96,13 +99,13 @@ func next(order *pb.Order, f Facts) Action {
 	case order == nil && (f.Released || f.Expired):
 		return Remove
 	case order != nil && f.Laying && !f.Failed:
-		return FinishOverlay
+		return Apply
 	case f.RewindDue && !f.Alive:
 		return Rewind
 	case f.Finished && !f.Collected && !f.Alive:
 		return Collect
 	case goal == pb.Goal_GOAL_STOP:
-		return stop(order, f)
+		return whenStopped(order, f)
 	case f.Overdue:
 		return Expire
 	case f.Failed:
@@ -110,16 +113,16 @@ func next(order *pb.Order, f Facts) Action {
 	case order != nil && f.SettingUp, f.Subtask && !f.SetUp && !f.Started:
 		return Setup
 	case goal == pb.Goal_GOAL_RECEIVE:
-		return receive(order, f)
+		return whenReceiving(order, f)
 	case goal == pb.Goal_GOAL_RUN && f.Started:
-		return watch(order, f)
+		return afterStart(order, f)
 	case goal == pb.Goal_GOAL_RUN:
-		return start(order, f)
+		return beforeStart(order, f)
 	}
 	return Wait
 }
 
-func stop(order *pb.Order, f Facts) Action {
+func whenStopped(order *pb.Order, f Facts) Action {
 	switch {
 	case f.Alive && f.Blocked:
 		return Wait
@@ -145,7 +148,7 @@ func stop(order *pb.Order, f Facts) Action {
 
 func carried(order *pb.Order) bool { return order.GetDirectory().GetFromHolder() != nil }
 
-func receive(order *pb.Order, f Facts) Action {
+func whenReceiving(order *pb.Order, f Facts) Action {
 	switch {
 	case carried(order) && !f.Copied:
 		return Copy
@@ -155,13 +158,13 @@ func receive(order *pb.Order, f Facts) Action {
 		return Persist
 	case !f.SetUp && f.ShipCurrent:
 		return Setup
-	case carried(order) && f.Portable:
+	case carried(order) && f.Live:
 		return Follow
 	}
 	return Wait
 }
 
-func start(order *pb.Order, f Facts) Action {
+func beforeStart(order *pb.Order, f Facts) Action {
 	switch {
 	case !f.Filled:
 		return Fill
@@ -170,7 +173,7 @@ func start(order *pb.Order, f Facts) Action {
 		// So does a subtask, since most end too soon to have anything to lose.
 		return Persist
 	case !f.ShipCurrent:
-		return Overlay
+		return Stage
 	case !f.SetUp:
 		return Setup
 	case f.Blocked:
@@ -179,27 +182,27 @@ func start(order *pb.Order, f Facts) Action {
 	return Start
 }
 
-func watch(order *pb.Order, f Facts) Action {
+func afterStart(order *pb.Order, f Facts) Action {
 	switch {
 	case f.Evicted:
-		return Shelve
-	case f.ImageDue && order.GetReader() != "":
-		return Image
+		return Evict
+	case f.DumpDue && order.GetReader() != "":
+		return DumpAhead
 	case f.Alive && !f.Proved:
 		return Prove
 	case f.Filled && !f.Whole && (!f.Finished || order.GetMove() != ""):
 		return Persist
-	case f.ImageDue:
-		return Image
+	case f.DumpDue:
+		return DumpAhead
 	case f.Alive && f.SnapshotDue && order.GetMove() == "":
 		return Snapshot
 	}
 	return Wait
 }
 
-// OutwaitsFullDisk reports whether an action that finds the disk full is tried again. A subtask would otherwise fail, or lose its
+// outwaitsFullDisk reports whether an action that finds the disk full is tried again. A subtask would otherwise fail, or lose its
 // directory, for a passing cause. A program is restarted anyway, and a move reverted.
-func OutwaitsFullDisk(order *pb.Order) bool { return order.GetSubtask() && order.GetMove() == "" }
+func outwaitsFullDisk(order *pb.Order) bool { return order.GetSubtask() && order.GetMove() == "" }
 
 // Phase is what to tell the leader. It says ENDED only when nothing runs and Next will start nothing.
 func Phase(order *pb.Order, f Facts) pb.Phase {

@@ -14,15 +14,15 @@ func follow(order *pb.Order, f Facts) (actions []Action, end Facts) {
 	effects := map[Action]func(){
 		Stop: func() { f.Alive, f.Leftovers, f.SettingUp = false, false, false }, Copy: func() { f.Copied = true },
 		Fill: func() { f.Filled = true }, Persist: func() { f.Whole = true }, Prove: func() { f.Proved = true },
-		Overlay:       func() { f.ShipCurrent, f.SetUp, f.Laying, f.Filled, f.Whole = true, false, true, false, false },
-		FinishOverlay: func() { f.Laying, f.Filled, f.Whole = false, true, true },
-		Setup:         func() { f.SetUp, f.SettingUp, f.Copied = true, false, false },
-		Start:         func() { f.Started, f.Alive = true, true }, Snapshot: func() { f.SnapshotDue, f.CheckpointDue = false, false },
+		Stage: func() { f.ShipCurrent, f.SetUp, f.Laying, f.Filled, f.Whole = true, false, true, false, false },
+		Apply: func() { f.Laying, f.Filled, f.Whole = false, true, true },
+		Setup: func() { f.SetUp, f.SettingUp, f.Copied = true, false, false },
+		Start: func() { f.Started, f.Alive = true, true }, Snapshot: func() { f.SnapshotDue, f.CheckpointDue = false, false },
 		Rewind:  func() { f.RewindDue = false },
 		Collect: func() { f.Collected = true }, Expire: func() { f.Overdue = false },
 		Remove: func() { f.Released, f.Expired = false, false },
-		Freeze: func() { f.Alive, f.Dumpable = false, false }, Shelve: func() { f.Alive, f.Dumpable, f.Evicted = false, false, false },
-		Thaw: func() { f.Frozen = false }, Image: func() { f.ImageDue = false }, Discard: func() { f.Superfluous = false }, Follow: func() { f.Portable = false },
+		Freeze: func() { f.Alive, f.Dumpable = false, false }, Evict: func() { f.Alive, f.Dumpable, f.Evicted = false, false, false },
+		Thaw: func() { f.Frozen = false }, DumpAhead: func() { f.DumpDue = false }, Discard: func() { f.Superfluous = false }, Follow: func() { f.Live = false },
 	}
 	for action := Next(order, f); action != Wait && len(actions) < 20; action = Next(order, f) {
 		actions = append(actions, action)
@@ -45,10 +45,10 @@ func TestCourses(t *testing.T) {
 		"a switch":          {&pb.Order{Goal: pb.Goal_GOAL_RUN, Directory: moved}, plain, []Action{Fill, Start, Prove, Persist}, pb.Phase_PHASE_ALIVE},
 		"a stop":            {&pb.Order{Goal: pb.Goal_GOAL_STOP}, running, []Action{Stop}, pb.Phase_PHASE_ENDED},
 		"overtaken by move": {&pb.Order{Goal: pb.Goal_GOAL_STOP, Reader: "m2"}, Facts{}, []Action{Fill, Persist}, pb.Phase_PHASE_ENDED},
-		"stopped half laid": {&pb.Order{Goal: pb.Goal_GOAL_STOP}, Facts{Laying: true}, []Action{FinishOverlay}, pb.Phase_PHASE_ENDED},
+		"stopped half laid": {&pb.Order{Goal: pb.Goal_GOAL_STOP}, Facts{Laying: true}, []Action{Apply}, pb.Phase_PHASE_ENDED},
 		"new code": {
 			&pb.Order{Goal: pb.Goal_GOAL_RUN}, Facts{Alive: true, Leftovers: true, Filled: true, Whole: true},
-			[]Action{Stop, Overlay, FinishOverlay, Setup, Start, Prove}, pb.Phase_PHASE_ALIVE,
+			[]Action{Stop, Stage, Apply, Setup, Start, Prove}, pb.Phase_PHASE_ALIVE,
 		},
 		"a subtask's start":     {&pb.Order{Goal: pb.Goal_GOAL_RUN}, Facts{Subtask: true, ShipCurrent: true}, []Action{Setup, Fill, Start, Prove, Persist}, pb.Phase_PHASE_ALIVE},
 		"a brief subtask's end": {&pb.Order{Goal: pb.Goal_GOAL_RUN}, Facts{Subtask: true, Started: true, Filled: true, Finished: true}, []Action{Collect}, pb.Phase_PHASE_ENDED},

@@ -15,11 +15,7 @@ import (
 
 	"github.com/sublet/sublet/internal/content"
 	"github.com/sublet/sublet/internal/core/fleet"
-	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/rewind/writes"
-	"github.com/sublet/sublet/services/member-agent/runtime/proc"
-	"github.com/sublet/sublet/services/member-agent/runtime/supervisor"
-	"github.com/sublet/sublet/services/member-agent/workdir"
+	"github.com/sublet/sublet/services/member-agent/reconcile"
 
 	"cmp"
 	"context"
@@ -29,6 +25,11 @@ import (
 
 	"golang.org/x/sys/unix"
 	"google.golang.org/protobuf/types/known/durationpb"
+
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/rewind/writes"
+	"github.com/sublet/sublet/services/member-agent/runtime/proc"
+	"github.com/sublet/sublet/services/member-agent/workdir"
 )
 
 // Tracker follows what the guests of one directory write. AtRisk may be called at any time, and the rest by one
@@ -48,7 +49,7 @@ func New(dir *workdir.Dir) *Tracker { return &Tracker{dir: dir} }
 // SomeNames returns as many names as a message gives.
 func SomeNames(names []string) (some []string) {
 	for _, name := range names[:min(len(names), 3)] {
-		some = append(some, workdir.Brief(name))
+		some = append(some, reconcile.Brief(name))
 	}
 	return some
 }
@@ -79,7 +80,7 @@ func (t *Tracker) AtRisk(j workdir.Job) *durationpb.Duration {
 	}
 	// A figure that changed with every beat would keep each from being a repeat of the last.
 	rounded := 5 * time.Second
-	for rounded < supervisor.Ran(j.Guest, proc.Now())-last.Ran {
+	for rounded < reconcile.Ran(j.Guest, proc.Now())-last.Ran {
 		rounded += rounded / 4
 	}
 	return durationpb.New(rounded)
@@ -151,7 +152,7 @@ func writersOf(files []*pb.OpenFile) content.Writers {
 
 // ranSinceFiles is how long a guest had run since it wrote a file that is whole, as far as the files' times tell.
 func ranSinceFiles(run *pb.Run, now *pb.Manifest, open map[string]pb.WriteMode) time.Duration {
-	lost := supervisor.Ran(run, proc.Now())
+	lost := reconcile.Ran(run, proc.Now())
 	for name, e := range content.Files(now) {
 		if open[name] != pb.WriteMode_WRITE_MODE_APPEND && writes.Own(name) {
 			lost = min(lost, max(time.Duration(run.GetSignalledUnix()-e.GetModifiedNs()), 0))
@@ -177,7 +178,7 @@ func (t *Tracker) rewindUnsaved(
 	if err := cmp.Or(errBase, errWritten); err != nil {
 		return err
 	}
-	history, ran := t.history.Load(), supervisor.Ran(j.LastGuest, proc.Now())
+	history, ran := t.history.Load(), reconcile.Ran(j.LastGuest, proc.Now())
 	finished, unfinished := splitFinished(written, open, history)
 	if written != nil {
 		d.Say("did not save, and is sending what it wrote to the store")

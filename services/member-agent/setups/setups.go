@@ -18,12 +18,14 @@ import (
 
 	"github.com/sublet/sublet/internal/content"
 	"github.com/sublet/sublet/internal/home"
-	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/reconcile"
 
 	"cmp"
 	"context"
 	"errors"
 	"slices"
+
+	pb "github.com/sublet/sublet/proto/sublet/v1"
 
 	lru "github.com/hashicorp/golang-lru/v2"
 	"google.golang.org/protobuf/proto"
@@ -35,9 +37,6 @@ const (
 	// remembered bounds the specs whose result is known without a look at the disk.
 	remembered = 16
 )
-
-// ErrFailed is the failure of the setup's own command, which every subtask that waits for it shares.
-var ErrFailed = errors.New("failed in its setup")
 
 // Cache is one member's setups.
 type Cache struct {
@@ -209,7 +208,7 @@ func (c *Cache) Once(ctx context.Context, spec *pb.Spec, shipment Shipment, run 
 			case <-t.done:
 			}
 		}
-		if own && t.err != nil || errors.Is(t.err, ErrFailed) {
+		if own && t.err != nil || errors.Is(t.err, reconcile.ErrSetup) {
 			return t.err
 		}
 	}

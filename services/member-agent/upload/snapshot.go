@@ -8,17 +8,19 @@ import (
 
 	"github.com/sublet/sublet/internal/content"
 	"github.com/sublet/sublet/internal/content/remote"
-	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/rewind"
-	"github.com/sublet/sublet/services/member-agent/rewind/writes"
-	"github.com/sublet/sublet/services/member-agent/runtime/criu"
-	"github.com/sublet/sublet/services/member-agent/workdir"
+	"github.com/sublet/sublet/services/member-agent/reconcile"
 
 	"cmp"
 	"context"
 	"errors"
 
 	"google.golang.org/protobuf/types/known/timestamppb"
+
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/rewind"
+	"github.com/sublet/sublet/services/member-agent/rewind/writes"
+	"github.com/sublet/sublet/services/member-agent/runtime/criu"
+	"github.com/sublet/sublet/services/member-agent/workdir"
 )
 
 const (
@@ -26,11 +28,8 @@ const (
 	storePatience  = time.Minute
 )
 
-// Hold makes a guest stand still until release is called. If it fails, there is nothing to release.
-type Hold func() (release func() error, err error)
-
 // Snapshot stores a directory as a power cut would leave it, but that a half-written file keeps its previous version.
-func Snapshot(ctx context.Context, d *workdir.Dir, j workdir.Job, hold Hold) (*pb.Snapshot, error) {
+func Snapshot(ctx context.Context, d *workdir.Dir, j workdir.Job, hold reconcile.HoldStill) (*pb.Snapshot, error) {
 	previous, err := d.Member.Latest(ctx, j, storePatience)
 	if err != nil {
 		return nil, err
@@ -60,7 +59,7 @@ func Snapshot(ctx context.Context, d *workdir.Dir, j workdir.Job, hold Hold) (*p
 
 // ProcessSnapshot stores a directory and the dump that hold leaves with it. Open files are taken as they are, since
 // the process knows how far it had got.
-func ProcessSnapshot(ctx context.Context, d *workdir.Dir, j workdir.Job, hold Hold) (*pb.Snapshot, error) {
+func ProcessSnapshot(ctx context.Context, d *workdir.Dir, j workdir.Job, hold reconcile.HoldStill) (*pb.Snapshot, error) {
 	asking, cancel := context.WithTimeout(ctx, storePatience)
 	defer cancel()
 	key, err := d.Member.DumpKey(asking, d.Name)
@@ -90,7 +89,7 @@ func ProcessSnapshot(ctx context.Context, d *workdir.Dir, j workdir.Job, hold Ho
 // take uploads in rounds while the guest runs, then holds it for a last look, of which choose picks what to store. What
 // is new then is only copied aside, so the guest never stands still for the network. The store has all of previous.
 func take(
-	ctx context.Context, d *workdir.Dir, j workdir.Job, hold Hold, previous *pb.Manifest,
+	ctx context.Context, d *workdir.Dir, j workdir.Job, hold reconcile.HoldStill, previous *pb.Manifest,
 	choose func(*content.Scanned) *pb.Manifest,
 ) (*pb.Snapshot, *pb.Manifest, error) {
 	store := d.Member.Store(j, "", storePatience)

@@ -11,20 +11,19 @@ import (
 	"github.com/sublet/sublet/internal/content"
 	"github.com/sublet/sublet/internal/content/remote"
 	"github.com/sublet/sublet/internal/core/fleet"
-	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/runtime/criu"
+	"github.com/sublet/sublet/services/member-agent/reconcile"
 
 	"context"
 	"errors"
 	"path"
 
 	"golang.org/x/sync/errgroup"
+
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/runtime/criu"
 )
 
 const fetchesAtOnce = 8
-
-// ErrLost means that a directory's state has gone. The leader then gives the placement a new directory.
-var ErrLost = errors.New("lost its directory")
 
 // Fill gives a directory its whole first content. This is the one place that knows which sources of files there are.
 func (d *Dir) Fill(ctx context.Context, j Job) error {
@@ -63,7 +62,7 @@ func (d *Dir) restore(ctx context.Context, j Job) (err error) {
 	}
 	if errors.Is(err, content.ErrGone) {
 		return fmt.Errorf("%w: its files are not in the store (%w); if they were shipped, change one and apply it again",
-			ErrLost, err)
+			reconcile.ErrLost, err)
 	}
 	return failed("could not be fetched from the store", err)
 }

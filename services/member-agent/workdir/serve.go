@@ -12,13 +12,15 @@ import (
 	"github.com/sublet/sublet/internal/content/remote"
 	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/tracing"
-	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/runtime/criu"
+	"github.com/sublet/sublet/services/member-agent/reconcile"
 
 	"cmp"
 	"context"
 
 	"go.opentelemetry.io/otel/attribute"
+
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/runtime/criu"
 )
 
 // scanAnswerWithin is how long a caller is kept waiting before it is told to ask again.
@@ -180,7 +182,7 @@ func (s *scan) answer() ([]byte, error) {
 	select {
 	case <-s.done:
 		if s.err != nil {
-			return nil, fleet.Refuse(fleet.Conflict, "%s", Brief(s.err.Error()))
+			return nil, fleet.Refuse(fleet.Conflict, "%s", reconcile.Brief(s.err.Error()))
 		}
 		return bus.Encode(&pb.BlobReply{Manifest: s.encoded.ID})
 	case <-time.After(scanAnswerWithin):

@@ -6,11 +6,13 @@ import (
 	"time"
 
 	"github.com/sublet/sublet/internal/content"
-	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/setups"
+	"github.com/sublet/sublet/services/member-agent/reconcile"
 
 	"cmp"
 	"context"
+
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/setups"
 )
 
 // shipmentWithin keeps a store that is away from holding up a restart, or a look at the disk.
@@ -23,7 +25,7 @@ func (m *Member) Setup(ctx context.Context, j Job) (*setups.Result, error) {
 
 // SetUp returns once a subtask's setup has finished on this member. If it falls to this subtask, run is to run it in
 // dir. Unless that is already going, run calls prepare first, which puts the shipped code there.
-func (d *Dir) SetUp(ctx context.Context, j Job, run func(dir string, prepare func(context.Context) error) error) error {
+func (d *Dir) SetUp(ctx context.Context, j Job, run reconcile.RunSetup) error {
 	return d.Member.setups.Once(ctx, j.Spec,
 		func() (*pb.Manifest, error) { return d.Member.shipment(ctx, j) },
 		func(r *setups.Run) error {

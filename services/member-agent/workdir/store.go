@@ -21,13 +21,13 @@ const remembered = 16
 
 const waitsForStore = "is fetching its files from the store"
 
-// memo is one thing that several workers want.
+// memo is one thing that several reconcilers want.
 type memo struct {
 	turn  chan struct{}
 	value any
 }
 
-// recall has only one worker at a time fetch, and keeps the first success.
+// recall has only one reconciler at a time fetch, and keeps the first success.
 func recall[T any](ctx context.Context, member *Member, key string, fetch func() (T, error)) (value T, err error) {
 	fresh := &memo{turn: make(chan struct{}, 1)}
 	m, found := member.memos.Get(key)

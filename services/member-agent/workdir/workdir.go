@@ -12,7 +12,6 @@ import (
 	"log/slog"
 	"os"
 	"path/filepath"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -22,13 +21,15 @@ import (
 	"github.com/sublet/sublet/internal/home"
 	"github.com/sublet/sublet/internal/seal"
 	"github.com/sublet/sublet/internal/tracing"
+	"github.com/sublet/sublet/services/member-agent/reconcile"
+
+	"context"
+	"errors"
+
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/member-agent/disk"
 	"github.com/sublet/sublet/services/member-agent/runtime/criu"
 	"github.com/sublet/sublet/services/member-agent/setups"
-
-	"context"
-	"errors"
 
 	lru "github.com/hashicorp/golang-lru/v2"
 	"github.com/nats-io/nats.go"
@@ -94,6 +95,15 @@ type Job struct {
 	// Filled directories can be read. Stopped says that its guest has stopped as ordered, and DumpDue that a dump is
 	// still to be made ahead of a move.
 	Filled, Stopped, DumpDue bool
+}
+
+// JobOf takes a job from a reconciler's view.
+func JobOf(v reconcile.View) Job {
+	return Job{
+		Order: v.Order, Spec: v.Spec, Record: v.Record, Shipped: v.Shipped(), Guest: v.Guest, LastGuest: v.LastGuest,
+		HasRuns: v.LastGuest != nil || v.Setup != nil || len(v.Alive) > 0, Filled: v.Facts.Filled,
+		DumpDue: v.Facts.DumpDue, Stopped: v.Current && v.Order.GetGoal() == pb.Goal_GOAL_STOP && !v.Facts.Alive,
+	}
 }
 
 // Guest is whoever works in a directory.
@@ -194,7 +204,7 @@ func (d *Dir) Materialize(ctx context.Context, j Job, files Files) (fetched cont
 	if err != nil {
 		return fetched, err
 	}
-	if fetched, err = d.fill(ctx, j, d.Tree, files, owner); !errors.Is(err, disk.ErrNoRoom) {
+	if fetched, err = d.fill(ctx, j, d.Tree, files, owner); !errors.Is(err, reconcile.ErrNoRoom) {
 		d.Use.Holds(content.Bytes(files.Manifest))
 		d.Member.Cache.Add(j.Order.GetKeyspace(), d.Work, d.Tree.Read)
 	}
@@ -240,13 +250,4 @@ func ReadAtMost(dir, name string, most int64) ([]byte, error) {
 	}
 	defer f.Close()
 	return io.ReadAll(io.LimitReader(f, most+1))
-}
-
-// Brief makes text fit for a message: file names need not be UTF-8, and a beat has a bound.
-func Brief(text string) string {
-	const most = 400
-	if len(text) > most {
-		text = text[:most] + "…"
-	}
-	return strings.ToValidUTF8(text, "?")
 }

@@ -7,7 +7,6 @@ import (
 	"os"
 	"runtime/debug"
 	"strings"
-	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -16,31 +15,15 @@ import (
 // trimAfter is longer than the pauses of someone who is typing one command after another.
 const trimAfter = 10 * time.Second
 
-// Trimmer gives memory back to the machine's owner once no guest has come or gone for a while.
-type Trimmer struct {
-	timer *time.Timer
-	// ballast spares a process that is at work dozens of collections a second, by letting that much more garbage gather.
-	ballastBytes int
-	ballast      atomic.Pointer[[]byte]
-}
+// Trimmer gives memory back to the machine's owner once no guest has come or gone for a while. That halves what an
+// idle member holds.
+type Trimmer struct{ timer *time.Timer }
 
 // NewTrimmer starts its first wait.
-func NewTrimmer(ballastBytes int) *Trimmer {
-	t := &Trimmer{ballastBytes: ballastBytes}
-	t.timer = time.AfterFunc(trimAfter, func() {
-		t.ballast.Store(nil)
-		trim()
-	})
-	return t
-}
+func NewTrimmer() *Trimmer { return &Trimmer{time.AfterFunc(trimAfter, trim)} }
 
 // Postpone says that the process is at work.
-func (t *Trimmer) Postpone() {
-	if t.timer.Reset(trimAfter); t.ballast.Load() == nil && t.ballast.CompareAndSwap(nil, new([]byte)) {
-		// Clearing it can take milliseconds, and a guest may be waiting.
-		go func() { t.ballast.Store(new(make([]byte, t.ballastBytes))) }()
-	}
-}
+func (t *Trimmer) Postpone() { t.timer.Reset(trimAfter) }
 
 // Stop calls off a trim that is waiting.
 func (t *Trimmer) Stop() { t.timer.Stop() }

@@ -9,6 +9,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"syscall"
 	"time"
 
 	"github.com/creack/pty"
@@ -19,7 +20,7 @@ import (
 )
 
 // ErrNoGuest means that the guest beside which a command was to run is parked, is stopping or has ended.
-var ErrNoGuest = errors.New("its guest is not running")
+var ErrNoGuest error = refusal{"its guest is not running", syscall.ESRCH}
 
 // Attach launches a command that has an attachment, and returns the other ends of its stdin, stdout and stderr, or only its terminal's.
 // It returns none for a run that ended before it had any.
@@ -43,9 +44,6 @@ func (c *Client) callForFiles(request func(replyTo string) *pb.KeeperRequest) ([
 	}
 	defer func() { _ = os.Remove(filepath.Join(c.Dir, name)) }()
 	if err := c.call(request(name)); err != nil {
-		if err.Error() == ErrNoGuest.Error() {
-			return nil, ErrNoGuest
-		}
 		return nil, err
 	}
 	return receiveEnds(socket)

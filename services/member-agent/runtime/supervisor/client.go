@@ -5,10 +5,8 @@ package supervisor
 import (
 	"bufio"
 	"bytes"
-	"cmp"
 	"context"
 	"crypto/rand"
-	"errors"
 	"fmt"
 	"maps"
 	"net"
@@ -23,6 +21,8 @@ import (
 	"google.golang.org/protobuf/encoding/protodelim"
 
 	"github.com/sublet/sublet/internal/bus"
+	"github.com/sublet/sublet/services/member-agent/reconcile"
+
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/member-agent/runtime/network"
 	"github.com/sublet/sublet/services/member-agent/runtime/sandbox"
@@ -33,8 +33,15 @@ const (
 	dialEvery   = 5 * time.Millisecond
 )
 
-// ErrUnreachable means that a request may or may not have been carried out. Once the supervisor is reached again, its runs say which.
-var ErrUnreachable = errors.New("the supervisor is out of reach")
+// refusal is a supervisor's error. Its cause is what callers can tell it by.
+type refusal struct {
+	text  string
+	cause syscall.Errno
+}
+
+func (r refusal) Error() string { return r.text }
+
+func (r refusal) Unwrap() error { return r.cause }
 
 // Client is an agent's connection to its supervisor, with a copy of the supervisor's runs.
 type Client struct {
@@ -148,7 +155,7 @@ func (c *Client) follow(ctx context.Context, conn net.Conn) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for _, reply := range c.waiting {
-		reply <- ErrUnreachable
+		reply <- reconcile.ErrUnreachable
 	}
 	c.conn, c.waiting = nil, nil
 }
@@ -177,7 +184,7 @@ func (c *Client) absorb(conn net.Conn, update *pb.KeeperUpdate) (directories []s
 		if update.GetError() == "" {
 			reply <- nil
 		} else {
-			reply <- errors.New(update.GetError())
+			reply <- refusal{update.GetError(), syscall.Errno(update.GetErrno())}
 		}
 	}
 	return directories, connected
@@ -229,7 +236,7 @@ func (c *Client) call(req *pb.KeeperRequest) error {
 	reply := make(chan error, 1)
 	c.mu.Lock()
 	conn := c.conn
-	if conn != nil && c.noNetworks && cmp.Or(req.GetLaunch(), req.GetPortable()).GetNetwork() != nil {
+	if conn != nil && c.noNetworks && req.GetLaunch().GetNetwork() != nil {
 		c.mu.Unlock()
 		return errNoNetworks
 	}
@@ -239,7 +246,7 @@ func (c *Client) call(req *pb.KeeperRequest) error {
 	}
 	c.mu.Unlock()
 	if conn == nil {
-		return ErrUnreachable
+		return reconcile.ErrUnreachable
 	}
 	c.writing.Lock()
 	if _, err := protodelim.MarshalTo(conn, req); err != nil {
@@ -252,9 +259,6 @@ func (c *Client) call(req *pb.KeeperRequest) error {
 // Launch starts a command. When it returns without an error, Runs has it.
 func (c *Client) Launch(launch *pb.Launch) error {
 	launch.Id = rand.Text()
-	if launch.GetPortable() != nil {
-		return c.call(&pb.KeeperRequest{Request: &pb.KeeperRequest_Portable{Portable: launch}})
-	}
 	return c.call(&pb.KeeperRequest{Request: &pb.KeeperRequest_Launch{Launch: launch}})
 }
 
@@ -264,6 +268,26 @@ func (c *Client) Stop(key, why string) error { return c.End(&pb.StopRun{Key: key
 // End is Stop with all its choices.
 func (c *Client) End(stop *pb.StopRun) error {
 	return c.call(&pb.KeeperRequest{Request: &pb.KeeperRequest_Stop{Stop: stop}})
+}
+
+// StopAll stops the living runs that pick chooses, and returns once it chooses none.
+func (c *Client) StopAll(ctx context.Context, why string, pick func([]*pb.Run) []*pb.Run) error {
+	for c.Fault() == nil {
+		if runs, current := c.Runs(reconcile.Living); current {
+			if runs = pick(runs); len(runs) == 0 {
+				return nil
+			}
+			for _, run := range runs {
+				if run.GetStopAt() == 0 {
+					_ = c.Stop(reconcile.KeyOf(run), why) // The next round tries again.
+				}
+			}
+		}
+		if !bus.Pause(ctx, eagerTick) {
+			return ctx.Err()
+		}
+	}
+	return c.Fault()
 }
 
 // Park sets how far a run is parked. With nil, it carries on.

@@ -148,7 +148,7 @@ func (s *supervisor) connect(r *run, l *pb.Launch) (files []*os.File, err error)
 		var f *os.File
 		switch input := stream == pb.LogStream_LOG_STREAM_UNSPECIFIED; {
 		case input || r.spool == nil:
-			if f, err = openNull(); err != nil {
+			if f, err = os.OpenFile(os.DevNull, os.O_RDWR, 0); err != nil {
 				return files, err
 			}
 			files = append(files, f)
@@ -176,15 +176,6 @@ func (s *supervisor) connect(r *run, l *pb.Launch) (files []*os.File, err error)
 		}
 	}
 	return files, err
-}
-
-// openNull spares the calls with which os.OpenFile would try to give it to the runtime's poller.
-func openNull() (*os.File, error) {
-	fd, err := unix.Open(os.DevNull, unix.O_RDWR|unix.O_CLOEXEC, 0)
-	if err != nil {
-		return nil, &os.PathError{Op: "open", Path: os.DevNull, Err: err}
-	}
-	return os.NewFile(uintptr(fd), os.DevNull), nil
 }
 
 // arm has the kernel kill a process group when the supervisor's end of a pipe closes. A dead supervisor enforces no lease,

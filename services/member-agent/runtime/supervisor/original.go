@@ -26,7 +26,7 @@ func Original(dir string) string {
 			lock, _ := os.Readlink(fd) // It has been closed.
 			theirs, err := os.Stat(filepath.Dir(lock))
 			switch {
-			case err != nil || filepath.Base(lock) != "keeper.lock":
+			case err != nil || filepath.Base(lock) != LockName+".lock":
 			case os.SameFile(own, theirs):
 				return ""
 			case Tag(filepath.Dir(lock)) == tag:

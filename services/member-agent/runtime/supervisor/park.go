@@ -12,16 +12,6 @@ import (
 	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 )
 
-// Ran is how long a run has been going, without the time that it was parked.
-func Ran(run *pb.Run, now time.Duration) time.Duration {
-	if run.GetParkedAt() != 0 {
-		now = time.Duration(run.GetParkedAt())
-	} else if run.GetEnded() {
-		now = time.Duration(run.GetEndedAt())
-	}
-	return now - time.Duration(run.GetStartedAt()+run.GetParkedFor())
-}
-
 // park records how a run stands, and stops or continues its processes to match. Unlike a freeze it has no end of its own:
 // with no agent to say that the owner has left, the guest stays out of their way.
 func (s *supervisor) park(r *run, parking *pb.Parking) error {

@@ -26,9 +26,8 @@ const SaveWithin = 5 * time.Minute
 // freezeWithin is short, since the loop enforces no lease meanwhile.
 const freezeWithin = 300 * time.Millisecond
 
-// The exit codes of shells, and of timeout.
+// The exit codes of shells.
 const (
-	ExitOverdue                  = 124
 	ExitOverLimit                = exitSignalled + 9
 	exitUnstarted, exitSignalled = 127, 128
 )

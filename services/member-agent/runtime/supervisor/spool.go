@@ -69,21 +69,9 @@ func newSpool(dir string, limit func() int64, announce func()) *spool {
 
 var frames = sync.Pool{New: func() any { return new([frameHeader + maxFrame]byte) }}
 
-// outputPipe gives only our end to the runtime's poller. os.Pipe would add the guest's too and take it out again, which counts for a brief guest.
-func outputPipe() (r, w *os.File, err error) {
-	var ends [2]int
-	if err := unix.Pipe2(ends[:], unix.O_CLOEXEC); err != nil {
-		return nil, nil, os.NewSyscallError("pipe2", err)
-	}
-	if _, err := unix.FcntlInt(uintptr(ends[0]), unix.F_SETFL, unix.O_NONBLOCK); err != nil {
-		return nil, nil, errors.Join(err, unix.Close(ends[0]), unix.Close(ends[1]))
-	}
-	return os.NewFile(uintptr(ends[0]), "output"), os.NewFile(uintptr(ends[1]), "output"), nil
-}
-
 // pipe returns the end that the guest writes to.
 func (s *spool) pipe(stream pb.LogStream, m *mask) (*os.File, error) {
-	r, w, err := outputPipe()
+	r, w, err := os.Pipe()
 	if err != nil {
 		return nil, err
 	}

@@ -30,13 +30,15 @@ import (
 
 const (
 	// How long the loop sleeps: with nothing to watch, with a deadline to keep, and with something about to happen.
-	restTick       = time.Second
-	watchTick      = 50 * time.Millisecond
-	eagerTick      = 5 * time.Millisecond
-	requestsAtOnce = 16
+	restTick  = time.Second
+	watchTick = 50 * time.Millisecond
+	eagerTick = 5 * time.Millisecond
 	// firstAgentWithin is how long a new supervisor waits for the agent that started it.
 	firstAgentWithin = 10 * time.Second
 )
+
+// LockName is that of the lock that a supervisor holds in its directory.
+const LockName = "keeper"
 
 // supervisor's fields belong to the goroutine of loop.
 type supervisor struct {
@@ -72,7 +74,7 @@ type supervisor struct {
 
 // Run keeps the guests of the member whose supervisor directory is dir.
 func Run(dir string, log *slog.Logger) error {
-	lock, err := home.Lock(dir, "keeper")
+	lock, err := home.Lock(dir, LockName)
 	if errors.Is(err, home.ErrLocked) {
 		return nil
 	}
@@ -87,7 +89,7 @@ func Run(dir string, log *slog.Logger) error {
 	proc.KeepDescriptors()
 	s := &supervisor{
 		dir: dir, log: log, bootID: proc.BootID(), runs: map[string]*run{}, leaveAfter: proc.Now() + firstAgentWithin,
-		arrivals: make(chan *link), requests: make(chan request, requestsAtOnce), news: make(chan sandboxNews), wake: wake.New(),
+		arrivals: make(chan *link), requests: make(chan request), news: make(chan sandboxNews), wake: wake.New(),
 		cgroups: sync.OnceValue(proc.FindMemoryCgroups), overlays: overlays{of: map[string]*os.File{}},
 		oom: proc.NewOOMWatch(), networks: map[string]*sharedNetwork{},
 	}
@@ -134,7 +136,7 @@ func (s *supervisor) accept(listener net.Listener) {
 }
 
 func (s *supervisor) loop(signals <-chan os.Signal) {
-	trimmer := proc.NewTrimmer(0)
+	trimmer := proc.NewTrimmer()
 	defer trimmer.Stop()
 	for {
 		sleep := s.tend()
@@ -145,11 +147,7 @@ func (s *supervisor) loop(signals <-chan os.Signal) {
 		case l := <-s.arrivals:
 			s.welcome(l)
 		case req := <-s.requests:
-			// Waking this thread costs more than most requests do.
 			s.serve(req)
-			for range len(s.requests) {
-				s.serve(<-s.requests)
-			}
 		case news := <-s.news:
 			s.hear(news.run, news.SandboxNews)
 		case sig := <-signals:
@@ -186,7 +184,8 @@ func (s *supervisor) serve(req request) {
 	update := &pb.KeeperUpdate{Id: req.GetId()}
 	r, err := s.perform(req.KeeperRequest)
 	if err != nil {
-		update.Error = err.Error()
+		errno, _ := errors.AsType[syscall.Errno](err)
+		update.Error, update.Errno = err.Error(), uint32(errno)
 	}
 	if r != nil {
 		update.Runs = append(update.Runs, r.record())
@@ -198,8 +197,6 @@ func (s *supervisor) perform(req *pb.KeeperRequest) (*run, error) {
 	switch op := req.GetRequest().(type) {
 	case *pb.KeeperRequest_Launch:
 		return s.launch(op.Launch)
-	case *pb.KeeperRequest_Portable:
-		return s.launch(op.Portable)
 	case *pb.KeeperRequest_Hold:
 		r := s.runs[op.Hold.GetKey()]
 		return r, s.hold(r, op.Hold)

@@ -51,7 +51,6 @@ func (s *supervisor) onOwnThread(l *pb.Launch, fork func() (pid int, err error))
 }
 
 func prepareThread(l *pb.Launch) error {
-	proc.UsualTimers()
 	// A supervisor in a user namespace was given its capabilities this way, and must not pass them on.
 	return errors.Join(proc.UseCores(l.GetCpus()), unix.Prctl(unix.PR_CAP_AMBIENT, unix.PR_CAP_AMBIENT_CLEAR_ALL, 0, 0, 0))
 }

@@ -1,6 +1,7 @@
 //go:build linux
 
-package agent
+// Package logs sends what guests print to the bus, from where the supervisor has spooled it.
+package logs
 
 import (
 	"cmp"
@@ -18,6 +19,8 @@ import (
 	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/wake"
+	"github.com/sublet/sublet/services/member-agent/reconcile"
+
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/member-agent/runtime/supervisor"
 )
@@ -31,25 +34,45 @@ const (
 	finishWithin  = 3 * time.Second
 )
 
-// shipper sends the keeper's spooled output to the bus, and lets the keeper forget runs that are done with.
+// Config ties a Shipper to its agent.
+type Config struct {
+	Conn       *nats.Conn
+	Supervisor *supervisor.Client
+	// Needs reports whether the record of a run that has ended is still of use. Forgotten is told of those that go.
+	Needs     func(*pb.Run) bool
+	Forgotten func([]*pb.Run)
+}
+
+// Shipper sends output, and lets the supervisor forget runs that are done with.
 // The stream acknowledges nothing, so output counts as sent once the stream has sent its headers back.
 // What is sent twice, readers drop by its offset.
-type shipper struct {
-	agent *agent
+type Shipper struct {
+	Config
 	// hurry cuts short the pause in which output gathers.
-	wake, hurry wake.Signal
+	wake, hurry, heard wake.Signal
 
 	mu sync.Mutex
 	// progress is by runID. A key would not do, since a setup or a restore that is tried again has the same one.
 	progress map[string]*shipment
-	heard    wake.Signal
+	// advanced is closed and replaced whenever more has been stored.
+	advanced chan struct{}
 }
 
+// New returns a Shipper, which does nothing until Run.
+func New(cfg Config) *Shipper {
+	return &Shipper{
+		Config: cfg, wake: wake.New(), hurry: wake.New(), heard: wake.New(),
+		progress: map[string]*shipment{}, advanced: make(chan struct{}),
+	}
+}
+
+// Wake says that there may be something to send or to forget.
+func (s *Shipper) Wake() { s.wake.Raise() }
+
 type shipment struct {
-	// spool holds the output of a run in this working directory.
-	spool, directory string
-	cursor           supervisor.Cursor
-	confirmed        uint64
+	spool     string
+	cursor    supervisor.Cursor
+	confirmed uint64
 	// awaited are the offsets of the pieces that have been published since stored, which they follow in order.
 	awaited []uint64
 	// stored is the end of the last piece that the stream has told of.
@@ -67,11 +90,8 @@ func (sh *shipment) rewind() {
 	sh.cursor, sh.stored, sh.awaited = supervisor.Cursor{Offset: sh.confirmed}, sh.confirmed, nil
 }
 
-func newShipper(a *agent) *shipper {
-	return &shipper{agent: a, wake: wake.New(), hurry: wake.New(), heard: wake.New(), progress: map[string]*shipment{}}
-}
-
-func (s *shipper) run(ctx context.Context) {
+// Run sends until ctx ends.
+func (s *Shipper) Run(ctx context.Context) {
 	for {
 		if !s.round() {
 			select {
@@ -88,27 +108,36 @@ func (s *shipper) run(ctx context.Context) {
 	}
 }
 
-// await returns once all that a worker's runs have printed is stored. It gives up on a bus that is in reach and takes nothing.
-func (s *shipper) await(ctx context.Context, w *worker) {
+// Await returns once all that a directory's runs have printed is stored. It gives up on a bus that is in reach and
+// takes nothing.
+func (s *Shipper) Await(ctx context.Context, directory string) {
 	for least, since := uint64(math.MaxUint64), time.Now(); time.Since(since) < awaitAtMost; {
+		s.mu.Lock()
+		advanced := s.advanced
+		s.mu.Unlock()
 		var left uint64
-		for _, run := range w.runs() {
+		runs, _ := s.Supervisor.RunsOf(directory, "")
+		for _, run := range runs {
 			left += s.unsent(run)
 		}
 		if left == 0 {
 			return
 		}
-		if left < least || !s.agent.control.IsConnected() {
+		if left < least || !s.Conn.IsConnected() {
 			least, since = left, time.Now()
 		}
 		s.wake.Raise()
-		if s.hurry.Raise(); !w.await(ctx, lookEvery) {
+		s.hurry.Raise()
+		select {
+		case <-advanced:
+		case <-time.After(time.Second):
+		case <-ctx.Done():
 			return
 		}
 	}
 }
 
-func (s *shipper) unsent(run *pb.Run) uint64 {
+func (s *Shipper) unsent(run *pb.Run) uint64 {
 	if !printed(run) {
 		return 0
 	}
@@ -117,39 +146,40 @@ func (s *shipper) unsent(run *pb.Run) uint64 {
 	return run.GetOutputBytes() - min(run.GetOutputBytes(), s.shipment(run).confirmed)
 }
 
-// finish sends what is left, as far as that goes quickly. The rest waits on disk for the next agent.
-func (s *shipper) finish() {
-	for deadline := time.Now().Add(finishWithin); s.agent.control.IsConnected() && s.round() && time.Now().Before(deadline); {
+// Finish sends what is left, as far as that goes quickly. The rest waits on disk for the next agent.
+func (s *Shipper) Finish() {
+	for deadline := time.Now().Add(finishWithin); s.Conn.IsConnected() && s.round() && time.Now().Before(deadline); {
 		continue
 	}
 }
 
 // shipment must be called with the lock held.
-func (s *shipper) shipment(run *pb.Run) *shipment {
+func (s *Shipper) shipment(run *pb.Run) *shipment {
 	id := runID(run)
 	if s.progress[id] == nil {
-		spool := supervisor.RunDir(s.agent.keeper.Dir, keyOf(run))
-		sh := &shipment{spool: spool, directory: run.GetLaunch().GetDirectory(), confirmed: supervisor.Sent(spool)}
+		spool := supervisor.RunDir(s.Supervisor.Dir, reconcile.KeyOf(run))
+		sh := &shipment{spool: spool, confirmed: supervisor.Sent(spool)}
 		sh.rewind()
 		s.progress[id] = sh
 	}
 	return s.progress[id]
 }
 
-func (s *shipper) shipEnded() {
+// ShipEnded publishes the last output of the runs that have ended.
+func (s *Shipper) ShipEnded() {
 	s.ship(func(run *pb.Run) bool { return run.GetEnded() && printed(run) })
 }
 
 // ship publishes some output of each run that passes, and returns the offsets reached beyond those confirmed.
-func (s *shipper) ship(keep func(*pb.Run) bool) map[*shipment]uint64 {
+func (s *Shipper) ship(keep func(*pb.Run) bool) map[*shipment]uint64 {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	runs, _ := s.agent.keeper.Runs(keep)
+	runs, _ := s.Supervisor.Runs(keep)
 	slices.SortFunc(runs, func(a, b *pb.Run) int { return cmp.Compare(a.GetStartedAt(), b.GetStartedAt()) })
 	reached := map[*shipment]uint64{}
 	for _, run := range runs {
 		sh := s.shipment(run)
-		if sh.cursor.Offset < run.GetOutputBytes() && s.agent.control.IsConnected() {
+		if sh.cursor.Offset < run.GetOutputBytes() && s.Conn.IsConnected() {
 			s.publish(run, sh)
 		}
 		if sh.confirmed < max(sh.cursor.Offset, run.GetOutputBytes()) {
@@ -159,7 +189,7 @@ func (s *shipper) ship(keep func(*pb.Run) bool) map[*shipment]uint64 {
 	return reached
 }
 
-func (s *shipper) publish(run *pb.Run, sh *shipment) {
+func (s *Shipper) publish(run *pb.Run, sh *shipment) {
 	launch := run.GetLaunch()
 	pieces := sh.cursor.Read(sh.spool, shipAtOnce)
 	if run.GetOutputBytes() > sh.cursor.Offset+shipAtOnce {
@@ -173,7 +203,7 @@ func (s *shipper) publish(run *pb.Run, sh *shipment) {
 		sh.cursor.Offset = run.GetOutputBytes()
 	}
 	for _, piece := range pieces {
-		err := s.agent.control.PublishMsg(&nats.Msg{Subject: launch.GetLogSubject(), Data: piece.Data, Header: nats.Header{
+		err := s.Conn.PublishMsg(&nats.Msg{Subject: launch.GetLogSubject(), Data: piece.Data, Header: nats.Header{
 			bus.LogStreamHeader: {fleet.Word(piece.Stream)}, bus.LogAttemptHeader: {fmt.Sprint(launch.GetAttempt())},
 			bus.LogStepHeader: {fmt.Sprint(launch.GetStep())}, bus.LogRunHeader: {runID(run)}, bus.LogOffsetHeader: {fmt.Sprint(piece.Offset)},
 		}})
@@ -185,7 +215,8 @@ func (s *shipper) publish(run *pb.Run, sh *shipment) {
 	}
 }
 
-func (s *shipper) noteStored(msg *nats.Msg) {
+// NoteStored takes the headers that the stream sends back.
+func (s *Shipper) NoteStored(msg *nats.Msg) {
 	offset, _ := strconv.ParseUint(msg.Header.Get(bus.LogOffsetHeader), 10, 64) // Both are our own or the server's.
 	size, _ := strconv.ParseUint(msg.Header.Get(nats.MsgSize), 10, 64)
 	s.mu.Lock()
@@ -197,8 +228,8 @@ func (s *shipper) noteStored(msg *nats.Msg) {
 }
 
 // awaitStored reports whether the stream took everything. It takes nothing while the bus's servers choose a leader for it.
-func (s *shipper) awaitStored(reached map[*shipment]uint64) bool {
-	for limit := time.After(confirmWithin); s.agent.control.IsConnected(); {
+func (s *Shipper) awaitStored(reached map[*shipment]uint64) bool {
+	for limit := time.After(confirmWithin); s.Conn.IsConnected(); {
 		all := true
 		s.mu.Lock()
 		for sh, offset := range reached {
@@ -218,56 +249,45 @@ func (s *shipper) awaitStored(reached map[*shipment]uint64) bool {
 }
 
 // round reports whether there is more to do.
-func (s *shipper) round() bool {
+func (s *Shipper) round() bool {
 	reached := s.ship(printed)
 	arrived := len(reached) > 0 && s.awaitStored(reached)
-	var confirmed []string
 	s.mu.Lock()
 	for sh, offset := range reached {
 		if arrived {
 			sh.confirmed = offset
 			supervisor.RecordSent(sh.spool, offset)
-			confirmed = append(confirmed, sh.directory)
 		} else {
 			sh.rewind()
 		}
 	}
-	s.mu.Unlock()
-	for _, directory := range confirmed {
-		if w := s.agent.worker(directory); w != nil {
-			w.wake.Raise()
-		}
+	if arrived {
+		close(s.advanced)
+		s.advanced = make(chan struct{})
 	}
+	s.mu.Unlock()
 	s.forgetDone()
 	s.dropForgotten()
 	return len(reached) > 0
 }
 
-func (s *shipper) forgetDone() {
-	if s.agent.appliedMark() == nil {
-		return
-	}
-	runs, _ := s.agent.keeper.Runs((*pb.Run).GetEnded)
+func (s *Shipper) forgetDone() {
+	runs, _ := s.Supervisor.Runs((*pb.Run).GetEnded)
+	done := slices.DeleteFunc(runs, func(run *pb.Run) bool { return s.Needs(run) || s.unsent(run) > 0 })
 	var keys []string
-	var done []*pb.Run
-	for _, run := range runs {
-		if !s.agent.worker(run.GetLaunch().GetDirectory()).needs(run) && s.unsent(run) == 0 {
-			keys, done = append(keys, run.GetLaunch().GetKey()), append(done, run)
-		}
+	for _, run := range done {
+		keys = append(keys, reconcile.KeyOf(run))
 	}
-	if len(keys) == 0 || s.agent.keeper.Forget(keys...) != nil {
-		return
-	}
-	for _, guest := range s.agent.stays(done) {
-		s.agent.desk.Record(guest)
+	if len(keys) > 0 && s.Supervisor.Forget(keys...) == nil {
+		s.Forgotten(done)
 	}
 }
 
-// dropForgotten also covers the runs that a worker has had the keeper forget.
-func (s *shipper) dropForgotten() {
+// dropForgotten also covers the runs that a reconciler has had the supervisor forget.
+func (s *Shipper) dropForgotten() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	runs, _ := s.agent.keeper.Runs(printed)
+	runs, _ := s.Supervisor.Runs(printed)
 	known := fleet.Set{}
 	for _, run := range runs {
 		known.Add(runID(run))

@@ -1,6 +1,6 @@
 //go:build linux
 
-package agent
+package enforce
 
 import (
 	"slices"
@@ -17,11 +17,11 @@ func TestGuestsStandStillOnlyForAnOwnerWhoWantsEveryCore(t *testing.T) {
 		{Tag: 2, Launch: &pb.Launch{Key: "sleeper"}},
 		{Tag: 3, Launch: &pb.Launch{Key: "service", Ports: []uint32{80}}},
 	}
-	var h husher
+	var h throttle
 	for _, c := range []struct {
 		second        int
 		owner, guests float64
-		hushed        bool
+		throttled     bool
 	}{
 		{1, 0.1, 0.9, false},
 		{2, 0.5, 0.2, false},
@@ -35,7 +35,7 @@ func TestGuestsStandStillOnlyForAnOwnerWhoWantsEveryCore(t *testing.T) {
 	} {
 		uses := map[proc.Tag]*pb.GuestUse{1: {Cores: c.guests}, 3: {Cores: c.guests}}
 		keys := h.choose(time.Duration(c.second)*time.Second, &pb.Sample{CpuOwner: c.owner, CpuGuests: c.guests}, runs, uses)
-		if want := map[bool][]string{true: {"hog"}}[c.hushed]; !slices.Equal(keys, want) {
+		if want := map[bool][]string{true: {"hog"}}[c.throttled]; !slices.Equal(keys, want) {
 			t.Errorf("%+v: got %v", c, keys)
 		}
 	}

@@ -1,6 +1,6 @@
 //go:build linux
 
-package agent
+package runtime
 
 import (
 	"cmp"
@@ -11,6 +11,8 @@ import (
 	"time"
 
 	"github.com/sublet/sublet/internal/content"
+	"github.com/sublet/sublet/services/member-agent/reconcile"
+
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/member-agent/runtime/network"
 )
@@ -18,24 +20,22 @@ import (
 const resolveWithin = 10 * time.Second
 
 // networkFor returns nil for a command that runs in the machine's own network.
-func (w *worker) networkFor(ctx context.Context, v view, t tenant, kind pb.RunKind) (*pb.Network, error) {
+func (g *Guest) networkFor(ctx context.Context, v reconcile.View, u user, kind pb.RunKind) (*pb.Network, error) {
 	if kind == pb.RunKind_RUN_KIND_EXEC || kind == pb.RunKind_RUN_KIND_CHECK {
 		return v.Guest.GetLaunch().GetNetwork(), nil
 	}
-	if !t.confinement.GetNetwork() {
+	if !u.confinement.GetNetwork() {
 		return nil, nil
 	}
-	n := &pb.Network{Name: cmp.Or(v.order.GetUnit(), w.name), SharedPorts: t.confinement.GetSharedPorts()}
-	meet := v.order.GetRendezvous()
+	n := &pb.Network{Name: cmp.Or(v.Order.GetUnit(), g.Dir.Name), SharedPorts: u.confinement.GetSharedPorts()}
+	meet := v.Order.GetRendezvous()
 	if meet == nil || kind != pb.RunKind_RUN_KIND_GUEST {
 		return n, nil
 	}
-	n.Name = fmt.Sprint(w.name, " as rank ", v.order.GetAttempt())
+	n.Name = fmt.Sprint(g.Dir.Name, " as rank ", v.Order.GetAttempt())
 	if master, _ := netip.ParseAddr(meet.GetMasterAddr()); master.IsLoopback() || meet.GetMasterAddr() == "localhost" {
-		w.agent.mu.Lock()
-		defer w.agent.mu.Unlock()
-		group := fmt.Appendln(nil, w.agent.offered.GetMark().GetIncarnation(), v.order.GetKeyspace(), v.order.GetName(),
-			v.order.GetSerial(), meet.GetMasterPort())
+		group := fmt.Appendln(nil, g.Incarnation(), v.Order.GetKeyspace(), v.Order.GetName(),
+			v.Order.GetSerial(), meet.GetMasterPort())
 		n.RankAddress, n.LocalGroup = network.LocalGroupAddress, content.Sum(group).String()[:32]
 		return n, nil
 	}

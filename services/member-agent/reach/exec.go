@@ -1,10 +1,9 @@
 //go:build linux
 
-package agent
+package reach
 
 import (
 	"context"
-	"crypto/rand"
 	"errors"
 	"fmt"
 	"path/filepath"
@@ -20,6 +19,10 @@ import (
 	"github.com/sublet/sublet/internal/content"
 	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/tunnel"
+	"github.com/sublet/sublet/services/member-agent/disk"
+	"github.com/sublet/sublet/services/member-agent/reconcile"
+	"github.com/sublet/sublet/services/member-agent/runtime"
+
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/member-agent/runtime/supervisor"
 )
@@ -27,7 +30,7 @@ import (
 const (
 	// An exec is hung up on, as a remote shell is, and killed this much later.
 	execGrace = 2 * time.Second
-	// maxExecBytes keeps a command, with its variables replaced, within one message to the keeper.
+	// maxExecBytes keeps a command, with its variables replaced, within one message to the supervisor.
 	maxExecBytes = 2 << 20
 	// Its end is looked for often once its output has ended, and otherwise seldom.
 	firstEndCheck, slowestEndCheck = time.Millisecond, 500 * time.Millisecond
@@ -35,44 +38,34 @@ const (
 	exitSignalled                  = 128
 )
 
-func isExec(run *pb.Run) bool { return run.GetLaunch().GetKind() == pb.RunKind_RUN_KIND_EXEC }
-
-// runName ends a run's key and names its temporary directory. Only execs come several to an attempt.
-func runName(kind pb.RunKind) string {
-	if kind == pb.RunKind_RUN_KIND_EXEC {
-		return fleet.Word(kind) + "-" + rand.Text()
-	}
-	return fleet.Word(kind)
-}
-
-func (r *reacher) exec(v visit, req *pb.ExecRequest) error {
-	l, err := r.execLaunch(v, req)
+func (s *server) exec(v visit, req *pb.ExecRequest) error {
+	l, err := s.execLaunch(v, req)
 	if err != nil {
 		return err
 	}
-	r.attended.Store(l.GetKey(), nil)
-	defer r.tidyNow.Raise()
-	defer r.attended.Delete(l.GetKey())
-	ends, err := r.keeper.Attach(l)
+	s.attended.Store(l.GetKey(), nil)
+	defer s.tidyNow.Raise()
+	defer s.attended.Delete(l.GetKey())
+	ends, err := s.Supervisor.Attach(l)
 	if err != nil {
-		r.abandon(l)
+		s.abandon(l)
 		if errors.Is(err, supervisor.ErrNoGuest) {
 			return v.notRunning()
 		}
-		return fmt.Errorf("%s could not start the command: %w; `sublet doctor %[1]s` may show why", r.name, err)
+		return fmt.Errorf("%s could not start the command: %w; `sublet doctor %[1]s` may show why", s.Name, err)
 	}
-	r.Log.Info("running a user's command beside a guest", "user", v.caller, "directory", v.worker.name)
+	s.log.Info("running a user's command beside a guest", "user", v.caller, "directory", v.guest.Dir.Name)
 	_ = v.Accept() // A tunnel that has ended is noticed below.
 	streams := relay(v.Conn, ends, req.GetInput())
 	defer streams.close()
-	run := r.awaitExec(v.Context(), l, streams.ended)
+	run := s.awaitExec(v.Context(), l, streams.ended)
 	if run == nil {
 		// Its input stays open until it has gone, or it might take what was cut short for whole.
-		r.abandon(l)
+		s.abandon(l)
 		stopping, cancel := context.WithTimeout(context.WithoutCancel(v.Context()), 2*execGrace)
 		defer cancel()
-		r.awaitExec(stopping, l, nil)
-		return fmt.Errorf("%s lost track of the command; run it again", r.name)
+		s.awaitExec(stopping, l, nil)
+		return fmt.Errorf("%s lost track of the command; run it again", s.Name)
 	}
 	streams.drain()
 	result, err := bus.Encode(execResult(run))
@@ -82,23 +75,22 @@ func (r *reacher) exec(v visit, req *pb.ExecRequest) error {
 	return v.Send(tunnel.Result, result)
 }
 
-func (r *reacher) execLaunch(v visit, req *pb.ExecRequest) (*pb.Launch, error) {
+func (s *server) execLaunch(v visit, req *pb.ExecRequest) (*pb.Launch, error) {
 	if len(req.GetCommand()) == 0 {
 		return nil, fleet.Refuse(fleet.Invalid, "the command is empty; name a program to run")
 	}
-	user := v.view.spec.GetUser()
-	t, err := r.tenant(v.view.spec)
+	user, guest := v.Spec.GetUser(), v.Guest.GetLaunch()
+	confined, err := s.Users.Confines(v.Spec)
 	if err != nil {
 		return nil, fmt.Errorf("the command %w", err)
 	}
-	if t.confinement == nil && v.caller != user {
+	if !confined && v.caller != user {
 		return nil, fleet.Refuse(fleet.Forbidden, "%s runs unconfined on %s, as its owner %s, so only %[3]s may run commands there; "+
-			"use `sublet logs` or `sublet forward`, or move it to another member", v.label(), r.name, user)
+			"use `sublet logs` or `sublet forward`, or move it to another member", v.label(), s.Name, user)
 	}
-	guest := v.view.Guest.GetLaunch()
-	v.view.spec = proto.CloneOf(v.view.spec)
-	v.view.spec.Command = req.GetCommand()
-	l, err := v.worker.launch(v.Context(), v.view, pb.RunKind_RUN_KIND_EXEC, v.worker.files.Work, guest.GetPorts())
+	v.Spec = proto.CloneOf(v.Spec)
+	v.Spec.Command = req.GetCommand()
+	l, err := v.guest.Describe(v.Context(), v.View, reconcile.Command{Kind: pb.RunKind_RUN_KIND_EXEC}, guest.GetPorts())
 	if err != nil {
 		return nil, fmt.Errorf("the command %w", err)
 	}
@@ -111,24 +103,24 @@ func (r *reacher) execLaunch(v visit, req *pb.ExecRequest) (*pb.Launch, error) {
 		l.Env = append(slices.DeleteFunc(l.Env, func(pair string) bool { return strings.HasPrefix(pair, "TERM=") }), "TERM="+req.GetTerm())
 	}
 	if proto.Size(l) > maxExecBytes {
-		r.removeTmp(l)
+		s.removeTmp(l)
 		return nil, fleet.Refuse(fleet.Invalid, "the command is too long once its variables are replaced; put it in a script")
 	}
 	return l, nil
 }
 
-func (r *reacher) execRun(l *pb.Launch) *pb.Run {
-	runs, _ := r.keeper.RunsOf(l.GetDirectory(), "")
+func (s *server) execRun(l *pb.Launch) *pb.Run {
+	runs, _ := s.Supervisor.RunsOf(l.GetDirectory(), "")
 	if i := slices.IndexFunc(runs, func(run *pb.Run) bool { return run.GetLaunch().GetKey() == l.GetKey() }); i >= 0 {
 		return runs[i]
 	}
 	return nil
 }
 
-// awaitExec returns nil if ctx ends first. It leaves the worker's signal alone, which wakes only one goroutine.
-func (r *reacher) awaitExec(ctx context.Context, l *pb.Launch, outputEnded <-chan struct{}) *pb.Run {
+// awaitExec returns nil if ctx ends first. It leaves the reconciler's signal alone, which wakes only one goroutine.
+func (s *server) awaitExec(ctx context.Context, l *pb.Launch, outputEnded <-chan struct{}) *pb.Run {
 	for pause := firstEndCheck; ; pause = min(pause*3/2, slowestEndCheck) {
-		if run := r.execRun(l); run == nil || run.GetEnded() {
+		if run := s.execRun(l); run == nil || run.GetEnded() {
 			return run
 		}
 		select {
@@ -141,10 +133,10 @@ func (r *reacher) awaitExec(ctx context.Context, l *pb.Launch, outputEnded <-cha
 	}
 }
 
-func (r *reacher) abandon(l *pb.Launch) {
-	_ = r.keeper.Stop(l.GetKey(), "was stopped, as its user has gone") // A keeper that has lost its agent stops it anyway.
-	if r.execRun(l) == nil {
-		r.removeTmp(l)
+func (s *server) abandon(l *pb.Launch) {
+	_ = s.Supervisor.Stop(l.GetKey(), "was stopped, as its user has gone") // A supervisor that has lost its agent stops it anyway.
+	if s.execRun(l) == nil {
+		s.removeTmp(l)
 	}
 }
 
@@ -152,7 +144,7 @@ func (r *reacher) abandon(l *pb.Launch) {
 func execResult(run *pb.Run) *pb.ExecResult {
 	result := &pb.ExecResult{ExitCode: run.GetExitCode()}
 	if run.GetInterrupted() || run.GetUnstarted() {
-		result.Detail = brief(run.GetDetail())
+		result.Detail = reconcile.Brief(run.GetDetail())
 	}
 	if run.GetInterrupted() {
 		if result.ExitCode = exitSignalled + uint32(syscall.SIGHUP); run.GetKilled() {
@@ -163,27 +155,29 @@ func execResult(run *pb.Run) *pb.ExecResult {
 }
 
 // keepTidying forgets the execs that have ended, those of an earlier agent too.
-func (r *reacher) keepTidying(ctx context.Context) {
+func (s *server) keepTidying(ctx context.Context) {
 	for {
 		select {
-		case <-r.tidyNow:
+		case <-s.tidyNow:
 		case <-time.After(tidyEvery):
 		case <-ctx.Done():
 			return
 		}
-		runs, _ := r.keeper.Runs(func(run *pb.Run) bool { return isExec(run) && run.GetEnded() })
+		runs, _ := s.Supervisor.Runs(func(run *pb.Run) bool {
+			return run.GetLaunch().GetKind() == pb.RunKind_RUN_KIND_EXEC && run.GetEnded()
+		})
 		for _, run := range runs {
-			if _, attended := r.attended.Load(run.GetLaunch().GetKey()); !attended {
-				r.removeTmp(run.GetLaunch())
-				_ = r.keeper.Forget(run.GetLaunch().GetKey()) // The next round tries again.
+			if _, attended := s.attended.Load(run.GetLaunch().GetKey()); !attended {
+				s.removeTmp(run.GetLaunch())
+				_ = s.Supervisor.Forget(run.GetLaunch().GetKey()) // The next round tries again.
 			}
 		}
 	}
 }
 
-func (r *reacher) removeTmp(l *pb.Launch) {
-	tmp := filepath.Join(r.directories(), l.GetDirectory(), "tmp"+filepath.Ext(l.GetKey()))
+func (s *server) removeTmp(l *pb.Launch) {
+	tmp := runtime.TmpDir(filepath.Join(s.Users.Dir, disk.Directories, l.GetDirectory()), l.GetKey())
 	if err := content.RemoveAll(tmp); err != nil {
-		r.Log.Warn("cannot remove a command's temporary files", "directory", l.GetDirectory(), "error", err)
+		s.log.Warn("cannot remove a command's temporary files", "directory", l.GetDirectory(), "error", err)
 	}
 }

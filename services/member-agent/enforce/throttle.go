@@ -1,11 +1,13 @@
 //go:build linux
 
-package agent
+package enforce
 
 import (
 	"time"
 
 	"github.com/sublet/sublet/internal/core/fleet"
+	"github.com/sublet/sublet/services/member-agent/reconcile"
+
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 )
@@ -17,36 +19,44 @@ const (
 	wantsAll, mayWantAll = 0.9, 0.45
 	noRoom               = 0.95
 	tryEvery             = time.Minute
-	hushFor              = fleet.BeatEvery * 19 / 20
-	// hungryFor covers the seconds in which a hushed guest gets less than the clock's tick.
+	throttleFor          = fleet.BeatEvery * 19 / 20
+	// hungryFor covers the seconds in which a throttled guest gets less than the clock's tick.
 	hungryFor = 10 * time.Second
 )
 
-// husher belongs to the goroutine that samples.
-type husher struct {
+// throttle belongs to the goroutine that samples.
+type throttle struct {
 	tryAt  time.Duration
 	usedAt map[string]time.Duration
 }
 
+// Throttle takes each sample, and holds guests still for most of the time until the next if the owner wants the CPU.
+func (e *Enforcer) Throttle(s *pb.Sample, uses map[proc.Tag]*pb.GuestUse) {
+	runs, _ := e.Supervisor.Runs(reconcile.Living)
+	if keys := e.throttle.choose(proc.Now(), s, runs, uses); len(keys) > 0 {
+		_ = e.Supervisor.Throttle(keys, proc.Now()+throttleFor) // They are still at idle priority.
+	}
+}
+
 // choose returns the runs that are to stand still after this sample. Work with a port is spared, since someone may be waiting for its answer.
-func (h *husher) choose(now time.Duration, s *pb.Sample, runs []*pb.Run, uses map[proc.Tag]*pb.GuestUse) (keys []string) {
+func (th *throttle) choose(now time.Duration, s *pb.Sample, runs []*pb.Run, uses map[proc.Tag]*pb.GuestUse) (keys []string) {
 	usedAt := map[string]time.Duration{}
 	for _, run := range runs {
 		l := run.GetLaunch()
-		at, known := h.usedAt[l.GetKey()]
+		at, known := th.usedAt[l.GetKey()]
 		if uses[proc.Tag(run.GetTag())].GetCores() > 0 {
 			at, known = now, true
 		}
-		if known && now-at < hungryFor && len(l.GetPorts()) == 0 && !isExec(run) {
+		if known && now-at < hungryFor && len(l.GetPorts()) == 0 && l.GetKind() != pb.RunKind_RUN_KIND_EXEC {
 			usedAt[l.GetKey()], keys = at, append(keys, l.GetKey())
 		}
 	}
-	h.usedAt = usedAt
+	th.usedAt = usedAt
 	switch owner := s.GetCpuOwner(); {
 	case owner >= wantsAll:
 		return keys
-	case owner >= mayWantAll && owner+s.GetCpuGuests()+s.GetCpuSublet() >= noRoom && now >= h.tryAt && len(keys) > 0:
-		h.tryAt = now + tryEvery
+	case owner >= mayWantAll && owner+s.GetCpuGuests()+s.GetCpuSublet() >= noRoom && now >= th.tryAt && len(keys) > 0:
+		th.tryAt = now + tryEvery
 		return keys
 	}
 	return nil

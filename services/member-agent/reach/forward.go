@@ -1,11 +1,9 @@
 //go:build linux
 
-package agent
+package reach
 
 import (
-	"context"
 	"math"
-	"net"
 	"net/netip"
 	"os"
 	"slices"
@@ -13,6 +11,8 @@ import (
 
 	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/tunnel"
+	"github.com/sublet/sublet/services/member-agent/reconcile"
+
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/member-agent/runtime/network"
 	"github.com/sublet/sublet/services/member-agent/runtime/proc"
@@ -25,8 +25,8 @@ const (
 	maxNetworksSeen = 4
 )
 
-func (r *reacher) forward(v visit, req *pb.ForwardRequest) error {
-	allotted, port := v.view.Guest.GetLaunch().GetPorts(), req.GetNumber()
+func (s *server) forward(v visit, req *pb.ForwardRequest) error {
+	allotted, port := v.Guest.GetLaunch().GetPorts(), req.GetNumber()
 	switch index := req.GetIndex(); {
 	case port > math.MaxUint16:
 		return fleet.Refuse(fleet.Invalid, "there is no port %d; ports go up to %d", port, math.MaxUint16)
@@ -38,14 +38,14 @@ func (r *reacher) forward(v visit, req *pb.ForwardRequest) error {
 	}
 	for _, host := range network.Loopbacks {
 		address := netip.AddrPortFrom(host, uint16(port))
-		own := func() bool { return slices.Contains(allotted, port) || r.listens(v.worker, address) }
+		own := func() bool { return slices.Contains(allotted, port) || s.listens(v.reconciler.View(), address) }
 		if !own() {
 			continue
 		}
 		if req.GetTrial() {
 			return v.Accept()
 		}
-		tcp := r.connect(v.Context(), v.view.Guest, address, connectWithin)
+		tcp := s.Connect(v.Context(), v.Guest, address, connectWithin)
 		if tcp == nil {
 			continue
 		}
@@ -56,28 +56,15 @@ func (r *reacher) forward(v visit, req *pb.ForwardRequest) error {
 		_ = tcp.Close()
 	}
 	code := uint32(fleet.Conflict)
-	if !v.view.facts.Proved || age(v.view.Guest, proc.Now()) < listensWithin {
+	if !v.Facts.Proved || proc.Now()-time.Duration(v.Guest.GetStartedAt()) < listensWithin {
 		code = fleet.TryLater
 	}
-	return fleet.Refuse(code, "no process of %s listens on port %d of %s's loopback; `sublet logs %[1]s` may show which port it uses", v.label(), port, r.name)
-}
-
-// connect dials in a guest's network.
-func (a *agent) connect(ctx context.Context, guest *pb.Run, to netip.AddrPort, within time.Duration) *net.TCPConn {
-	ctx, cancel := context.WithTimeout(ctx, within)
-	defer cancel()
-	tcp, _ := a.keeper.Dial(ctx, guest.GetLaunch(), to) // Whatever the cause, nothing listens.
-	return tcp
+	return fleet.Refuse(code, "no process of %s listens on port %d of %s's loopback; `sublet logs %[1]s` may show which port it uses", v.label(), port, s.Name)
 }
 
 // listens reports whether a connection to the address can reach only the guest, or a command beside it.
-func (r *reacher) listens(w *worker, address netip.AddrPort) bool {
-	found, err := r.finder.Find()
-	var pids []int
-	v := w.ownView()
-	for _, run := range v.Alive {
-		pids = append(pids, found[proc.Tag(run.GetTag())]...)
-	}
+func (s *server) listens(v reconcile.View, address netip.AddrPort) bool {
+	pids, err := s.Processes(v.Alive...)
 	in := []int{os.Getpid()}
 	if v.Guest.GetLaunch().GetNetwork() != nil {
 		// Some of them may have ended, or have made networks of their own.

@@ -1,6 +1,6 @@
 //go:build linux
 
-package agent
+package runtime
 
 import (
 	"context"
@@ -9,6 +9,8 @@ import (
 	"math/rand/v2"
 	"net"
 	"slices"
+
+	"github.com/sublet/sublet/services/member-agent/reconcile"
 )
 
 // Ports come from below the kernel's ephemeral range, where no outgoing connection can take one before the guest binds it.
@@ -18,13 +20,13 @@ const (
 )
 
 // reservePorts picks free ports, keeping those that the guest had before if it can. Call release after the launch.
-func (a *agent) reservePorts(ctx context.Context, count uint32, before []uint32) (ports []uint32, release func(), err error) {
+func (m *Machine) reservePorts(ctx context.Context, count uint32, before []uint32) (ports []uint32, release func(), err error) {
 	if count == 0 {
 		return nil, func() {}, nil
 	}
-	a.launching.Lock()
+	m.launching.Lock()
 	var taken []uint32
-	runs, _ := a.keeper.Runs(living)
+	runs, _ := m.Supervisor.Runs(reconcile.Living)
 	for _, run := range runs {
 		taken = append(taken, run.GetLaunch().GetPorts()...)
 	}
@@ -35,11 +37,11 @@ func (a *agent) reservePorts(ctx context.Context, count uint32, before []uint32)
 		}
 		if !slices.Contains(taken, port) && bindable(ctx, port) {
 			if ports, taken = append(ports, port), append(taken, port); len(ports) == int(count) {
-				return ports, a.launching.Unlock, nil
+				return ports, m.launching.Unlock, nil
 			}
 		}
 	}
-	a.launching.Unlock()
+	m.launching.Unlock()
 	return nil, nil, errors.New("could not start: the member has no free port")
 }
 

@@ -1,6 +1,6 @@
 //go:build linux
 
-package agent
+package reach
 
 import (
 	"cmp"
@@ -27,7 +27,7 @@ type streams struct {
 	ended chan struct{}
 }
 
-// relay takes what keeper.Attach returns.
+// relay takes what supervisor.Attach returns.
 func relay(c *tunnel.Conn, ends []*os.File, input bool) *streams {
 	s := &streams{ends, make(chan struct{})}
 	var sending sync.WaitGroup

@@ -1,0 +1,215 @@
+package reconcile
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/sublet/sublet/internal/core/fleet"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+)
+
+const retrySnapshotAfter = 30 * time.Second
+
+// effect carries out an action, and notes in the state or the record what has come of it.
+type effect func(context.Context, *Reconciler, View) error
+
+var actions = map[Action]effect{
+	Copy:     copyAhead,
+	Follow:   followDump,
+	Fill:     fill,
+	Persist:  traced("make durable", persist),
+	Stage:    stage,
+	Apply:    apply,
+	Setup:    setUp,
+	Start:    start,
+	Prove:    prove,
+	Snapshot: snapshot,
+	Stop:     stop,
+	Expire:   expire,
+	Rewind:   traced("rewind", rewind),
+	Collect:  collect,
+	Remove:   remove,
+
+	DumpAhead: dumpAhead,
+	Freeze:    freeze,
+	Thaw:      thaw,
+	Evict:     evict,
+	Discard:   discard,
+}
+
+// traced gives an effect a span in its move's trace.
+func traced(name string, do effect) effect {
+	return func(ctx context.Context, r *Reconciler, v View) error {
+		ctx, end := r.host.Span(ctx, name, v.Order)
+		err := do(ctx, r, v)
+		end(err)
+		return err
+	}
+}
+
+func copyAhead(ctx context.Context, r *Reconciler, v View) error {
+	err := r.store.CopyAhead(ctx, v, func() error {
+		// One that is damaged may only be half copied.
+		if dump, _ := r.dumps.Describe(); v.can.Live && dump != nil && dump.GetWork() == Digest(v.Spec) {
+			if err := checkFit(r, v, dump); err != nil {
+				return fmt.Errorf("could not start: %w", err)
+			}
+		}
+		return nil
+	})
+	r.update(func(s *state) { s.attempt.copied = err == nil })
+	return err
+}
+
+func followDump(ctx context.Context, r *Reconciler, v View) error {
+	r.store.FollowDump(ctx, v)
+	return nil
+}
+
+func fill(ctx context.Context, r *Reconciler, v View) error {
+	err := r.store.Fill(ctx, v)
+	// A copy has replaced whatever our own setup wrote, so that stands only if the source had finished the same one.
+	if err == nil && carried(v.Order) && v.Order.GetDirectory().GetSetUpFor() != v.Order.GetSpec() {
+		err = forgetSetup(r, v)
+	}
+	r.update(func(s *state) { s.filled = err == nil })
+	return err
+}
+
+func persist(_ context.Context, r *Reconciler, v View) error {
+	if err := r.store.Persist(); err != nil {
+		return fmt.Errorf("could not make its directory durable: %w", err)
+	}
+	return r.amend(func(record *pb.DirectoryRecord) { record.Whole, record.Shipped = true, v.Shipped() })
+}
+
+// Newly shipped code goes into a directory that holds the only copy of some state, so it is done in two parts.
+// Once stage has ended, apply is finished before anything else happens, whatever the orders have become.
+func stage(ctx context.Context, r *Reconciler, v View) error {
+	if err := r.store.Stage(ctx, v); err != nil {
+		return err
+	}
+	return r.amend(func(record *pb.DirectoryRecord) {
+		record.Laying, record.Shipped, record.SetUpFor, record.KeptFiles = true, v.Spec.GetShip(), "", nil
+	})
+}
+
+func apply(ctx context.Context, r *Reconciler, _ View) error {
+	kept, err := r.store.Apply(ctx)
+	if err == nil {
+		err = r.amend(func(record *pb.DirectoryRecord) { record.Laying, record.KeptFiles = false, kept })
+	}
+	if err != nil {
+		return err
+	}
+	return r.store.Unstage()
+}
+
+func rewind(ctx context.Context, r *Reconciler, v View) error {
+	interruption, err := r.store.Rewind(ctx, v)
+	if err == nil && interruption != nil {
+		err = r.amend(func(record *pb.DirectoryRecord) { record.Interruption = interruption })
+	}
+	if ctx.Err() != nil || errors.Is(err, ErrAgain) {
+		return cmp.Or(ctx.Err(), err)
+	}
+	if err != nil {
+		// The directory is still the only copy of its state, and must not be held back for this.
+		r.host.Log.Warn("cannot put back the files that a guest left unfinished", "directory", r.Name, "error", err)
+	}
+	r.update(func(s *state) { s.rewound = KeyOf(v.LastGuest) })
+	return nil
+}
+
+// snapshot stores the directory. A failure costs the guest nothing yet, so it is reported and tried again.
+func snapshot(ctx context.Context, r *Reconciler, v View) error {
+	taken, err := takeSnapshot(ctx, r, v)
+	next, after := v.snapshotEvery(), r.View()
+	if err != nil || len(taken.GetOpenFiles()) > 0 {
+		next = min(next, retrySnapshotAfter)
+	}
+	// It is no fault that the guest has been parked, has ended or is out of time, or that its order is out of date.
+	failed := err != nil && ctx.Err() == nil && !after.Facts.Overdue && (!v.Facts.Alive || after.Facts.SnapshotDue) &&
+		fleet.CodeOf(err) != fleet.Forbidden
+	if failed {
+		r.host.Log.Warn("cannot take a snapshot", "directory", r.Name, "error", err)
+	}
+	r.update(func(s *state) {
+		s.snapshotAt, s.attempt.snapshot = after.now+next, cmp.Or(taken, s.attempt.snapshot)
+		s.attempt.rested = !v.Facts.Alive && (err == nil || !v.Facts.CheckpointDue)
+		if err == nil {
+			s.snapshotError = ""
+		} else if failed {
+			s.snapshotError = err.Error()
+		}
+	})
+	if err != nil && v.Facts.CheckpointDue {
+		r.Say("has stopped, and waits for the store to take its files for the other ranks: %v", err)
+		r.sleep(ctx, LookEvery)
+	}
+	return nil
+}
+
+func takeSnapshot(ctx context.Context, r *Reconciler, v View) (*pb.Snapshot, error) {
+	if v.can.Live {
+		taken, err := r.store.Snapshot(ctx, v, true, func() (func() error, error) { return holdDumped(ctx, r, v) })
+		if _, noDump := errors.AsType[undumped](err); !noDump || !v.can.FallsBack {
+			return taken, err
+		}
+	}
+	return r.store.Snapshot(ctx, v, false, func() (func() error, error) {
+		if !v.Facts.Alive {
+			return func() error { return nil }, nil
+		}
+		// A guest whose dump has just failed is still being woken.
+		for began := r.now(); v.can.Live && r.View().Guest.GetParking() != nil && r.now()-began < wakesWithin; {
+			r.sleep(context.WithoutCancel(ctx), settleEvery)
+		}
+		return r.Runtime.Pause(v.Guest)
+	})
+}
+
+// collect stores what a subtask has left, and waits for its output to be stored. Only then is its end reported.
+func collect(ctx context.Context, r *Reconciler, v View) error {
+	guest, f := v.Guest, v.Facts
+	end := &ending{&pb.Outcome{ExitCode: 1}, cmp.Or(guest.GetDetail(), "was stopped")}
+	switch {
+	case guest == nil && f.Started:
+		end.Detail = "may have been started, but its member has lost track of it"
+	case guest == nil:
+		end.Unstarted = !f.Begun
+	case !v.Interrupted:
+		end.Succeeded, end.ExitCode = guest.GetSucceeded(), guest.GetExitCode()
+		end.Exited, end.Unstarted = guest.GetExited(), guest.GetUnstarted()
+	}
+	if f.Filled && v.Spec.GetPool() == "" && (!end.GetUnstarted() || f.Whole) {
+		note, err := r.store.Collect(ctx, v, end.Outcome)
+		if end.Detail += note; err != nil {
+			end.Detail += ", but " + err.Error()
+			end.Succeeded, end.Exited = false, end.GetExitCode() != 0 && end.GetExited()
+			end.ExitCode = max(end.GetExitCode(), 1)
+		}
+	}
+	if r.host.Fleet.AwaitOutput(ctx, r.Name); ctx.Err() == nil {
+		r.update(func(s *state) { s.attempt.ending = end })
+	}
+	return ctx.Err()
+}
+
+// remove forgets the record first, so that a directory which is half gone can never pass for whole.
+func remove(ctx context.Context, r *Reconciler, _ View) error {
+	r.update(func(s *state) { s.Record, s.filled = &pb.DirectoryRecord{OrphanedAt: s.Record.GetOrphanedAt()}, false })
+	if err := r.store.Remove(ctx); err != nil {
+		r.host.Log.Error("cannot remove a directory", "directory", r.Name, "error", err)
+		r.sleep(ctx, time.Minute)
+		return nil
+	}
+	r.member.mu.Lock()
+	delete(r.member.reconcilers, r.Name)
+	r.member.mu.Unlock()
+	r.host.Removed()
+	return nil
+}

@@ -1,0 +1,129 @@
+//go:build linux
+
+package runtime
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"google.golang.org/protobuf/proto"
+
+	"github.com/sublet/sublet/internal/bus"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/reconcile"
+	"github.com/sublet/sublet/services/member-agent/runtime/criu"
+	"github.com/sublet/sublet/services/member-agent/runtime/proc"
+	"github.com/sublet/sublet/services/member-agent/runtime/sandbox"
+)
+
+const (
+	settleEvery = 2 * time.Millisecond
+	// stillWithin allows for a process that is waiting for a slow disk.
+	stillWithin = 30 * time.Second
+	firstNudge  = 200 * time.Millisecond
+)
+
+// Park returns once every thread of a live process has stopped.
+func (g *Guest) Park(ctx context.Context, run *pb.Run) error {
+	key := reconcile.KeyOf(run)
+	if err := g.Enforcer.Still(ctx, key); err != nil {
+		return fmt.Errorf("it could not be held still: %w", err)
+	}
+	for began, nudgeAfter := time.Now(), firstNudge; time.Since(began) < stillWithin; bus.Pause(ctx, settleEvery) {
+		pids, err := g.Processes(run)
+		frozen := !slices.ContainsFunc(pids, func(pid int) bool { return !proc.Frozen(pid) })
+		// CRIU drops whichever signal comes first in place of a waiting SIGSTOP, and then fails. Continuing the process
+		// takes that SIGSTOP away.
+		if err != nil || frozen && !slices.ContainsFunc(pids, proc.StoppedTwice) {
+			return err
+		}
+		// One that has called vfork cannot stop until its child has got on a little.
+		if frozen || time.Since(began) > nudgeAfter {
+			nudgeAfter *= 2
+			still := g.reconciler.View().LastGuest.GetParking()
+			moving := proto.CloneOf(cmp.Or(still, &pb.Parking{}))
+			moving.Still = false
+			err := g.Supervisor.Park(key, moving)
+			time.Sleep(settleEvery)
+			if err := errors.Join(err, g.Supervisor.Park(key, still)); err != nil {
+				return err
+			}
+		}
+	}
+	return errors.New("it would not stand still")
+}
+
+// Hold leaves it to the enforcer to wake a process that is let go, like any that is parked.
+func (g *Guest) Hold(hold *pb.HoldRun) error {
+	defer g.Enforcer.Review()
+	return g.Supervisor.Hold(hold)
+}
+
+// Dump lets a move's target follow the last dump, whose time is part of the gap.
+func (g *Guest) Dump(ctx context.Context, v reconcile.View) error {
+	pids, err := g.Processes(v.LastGuest)
+	if err != nil {
+		return err
+	}
+	if err := g.Dir.Member.Disk.Room(proc.Memory(pids, 0)); err != nil {
+		return fmt.Errorf("its dump would not fit: %w", err)
+	}
+	var follow func(written <-chan struct{})
+	if v.Order.GetGoal() == pb.Goal_GOAL_STOP && v.Order.GetReader() != "" {
+		follow = func(written <-chan struct{}) { g.Dir.PublishDump(ctx, written) }
+	}
+	return g.Dir.Dump.Dump(v.LastGuest, pids, follow)
+}
+
+// Misfit looks for the libraries that a process has loaded, where its guest would.
+func (g *Guest) Misfit(v reconcile.View, dump *pb.Image) (*pb.Misfit, error) {
+	u, err := g.Users.of(v.Spec)
+	if err != nil {
+		return nil, err
+	}
+	shows := func(path string) bool {
+		return u.confinement == nil || sandbox.Shows(u.confinement, g.Users.Private, path)
+	}
+	if why := criu.Misfit(dump, shows); why != "" {
+		return &pb.Misfit{Why: reconcile.Brief(why), Stamp: g.CRIU.Facts().GetStamp()}, nil
+	}
+	return nil, nil
+}
+
+// addPortable makes a launch that of a live process. It refuses work that this member could not restore, whatever the
+// leader says.
+func (g *Guest) addPortable(l *pb.Launch, v reconcile.View, u user, tmp string) error {
+	can := g.CRIU.Facts()
+	if !can.GetOwners() || u.confinement != nil && !can.GetOthers() {
+		return errors.New("could not start: this member cannot move processes, as " + can.GetLack())
+	}
+	platform := proto.CloneOf(can.GetPlatform())
+	if platform.GpuModel = g.Enforcer.Model(v.Order.GetGpus()); len(v.Order.GetGpus()) == 0 {
+		platform.GpuDriver = ""
+	}
+	l.Portable = &pb.Portable{
+		Work: l.GetPath(), Home: u.home, Tmp: tmp, Criu: g.CRIU.CRIU, Privilege: u.privilege(),
+		Fallback: v.Spec.GetFallback(), Digest: reconcile.Digest(v.Spec), Platform: platform,
+	}
+	return nil
+}
+
+// addDump turns a launch into a restore.
+func (g *Guest) addDump(l *pb.Launch, dump *pb.Image) (err error) {
+	if slices.Equal(l.GetPorts(), dump.GetPorts()) {
+		l.Portable.ImageDir, err = g.Dir.Dump.Adapt(l)
+	} else {
+		err = fmt.Errorf("it knows its ports as %v, which are not all free here", dump.GetPorts())
+	}
+	if err != nil {
+		return reconcile.Unrestorable{Err: fmt.Errorf("its process could not be restored: %w", err)}
+	}
+	// Its libraries have been looked for, and the list is long.
+	dump.Mapped = nil
+	l.Portable.Image, l.Portable.Platform = dump, dump.GetPlatform()
+	return g.Dir.Dump.Outdate()
+}
