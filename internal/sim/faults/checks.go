@@ -181,6 +181,11 @@ func (w *world) owed(last start) *directory {
 	if d == nil || d.torn || d.member.silent() || d.member.lostAt >= last.at {
 		return nil
 	}
+	// A live process that has gone without a dump goes back to its snapshot, whose files it can carry on among.
+	lives := func(r *run) bool { return r.dir == d && r.isGuest() && !r.GetEnded() }
+	if can := fleet.MobilityOf(last.spec); can.Live && !can.FallsBack && !d.dump.current && !slices.ContainsFunc(d.member.runs, lives) {
+		return nil
+	}
 	return d
 }
 
