@@ -74,6 +74,11 @@ func fill(ctx context.Context, r *Reconciler, v View) error {
 	// A copy has replaced whatever our own setup wrote, so that stands only if the source had finished the same one.
 	if err == nil && carried(v.Order) && v.Order.GetDirectory().GetSetUpFor() != v.Order.GetSpec() {
 		err = forgetSetup(r, v)
+		// An agent that has restarted copies again after this attempt's setup, whose run must not then pass for done.
+		if v.Setup != nil && !v.Facts.Subtask {
+			r.host.Fleet.AwaitOutput(ctx, r.Name)
+			err = errors.Join(err, r.host.Supervisor.Forget(KeyOf(v.Setup)))
+		}
 	}
 	r.update(func(s *state) { s.filled = err == nil })
 	return err
