@@ -186,7 +186,7 @@ func paths(name string, facts *pb.Facts) *pb.Finding {
 	case facts.GetFixedPaths():
 		return OK(check, "guests see their directory at their submitter's path")
 	case c.GetNamespaces():
-		return Warn(check, "its keeper was started without mount namespaces"+harm,
+		return Warn(check, "its supervisor was started without mount namespaces"+harm,
 			"`sublet drain "+name+"`, restart its agent once no guest is left, and `sublet uncordon "+name+"`")
 	case c.GetUids():
 		return Warn(check, "it can make no mount namespace"+harm,

@@ -23,11 +23,11 @@ import (
 	"github.com/sublet/sublet/services/member-agent/workdir"
 )
 
-// store is the reconcile.Store of a real directory. It hands each call to the package whose job it is.
+// store is the reconcile.Store of a real directory. Most of it is the directory itself, and the tracker of its writes.
 type store struct {
 	*workdir.Dir
-	writes *rewind.Tracker
-	agent  *agent
+	*rewind.Tracker
+	agent *agent
 	// mirroredFor is the attempt for which a rank has been given rank 0's files.
 	mirroredFor uint32
 }
@@ -51,44 +51,22 @@ func (s *store) Missing() bool {
 
 // Remove deletes the record first.
 func (s *store) Remove(ctx context.Context) error {
-	s.writes.Close()
+	s.Close()
 	if err := os.RemoveAll(s.recordFile()); err != nil {
 		return err
 	}
 	return s.Dir.Remove(ctx)
 }
 
-func (s *store) Close() { s.writes.Close() }
-
-func (s *store) CopyAhead(ctx context.Context, v reconcile.View, fits func() error) error {
-	return s.Dir.CopyAhead(ctx, workdir.JobOf(v), fits)
-}
-
-func (s *store) FollowDump(ctx context.Context, v reconcile.View) {
-	s.Dir.FollowDump(ctx, workdir.JobOf(v))
-}
-
-func (s *store) Fill(ctx context.Context, v reconcile.View) error {
-	return s.Dir.Fill(ctx, workdir.JobOf(v))
-}
-
-func (s *store) Stage(ctx context.Context, v reconcile.View) error {
-	return s.Dir.Stage(ctx, workdir.JobOf(v))
-}
-
-func (s *store) SetUpOnce(ctx context.Context, v reconcile.View, run reconcile.RunSetup) error {
-	return s.SetUp(ctx, workdir.JobOf(v), run)
-}
-
 func (s *store) BeforeStart(ctx context.Context, v reconcile.View) error {
 	attempt := v.Order.GetAttempt()
 	if s.mirroredFor != attempt {
-		if err := s.TakeCheckpoint(ctx, workdir.JobOf(v)); err != nil {
+		if err := s.TakeCheckpoint(ctx, v); err != nil {
 			return err
 		}
 		s.mirroredFor = attempt
 	}
-	s.writes.Watch(ctx, workdir.JobOf(v), func() time.Duration {
+	s.Watch(ctx, v, func() time.Duration {
 		if run := s.Job().LastGuest; run.GetLaunch().GetAttempt() == attempt {
 			return reconcile.Ran(run, proc.Now())
 		}
@@ -97,20 +75,14 @@ func (s *store) BeforeStart(ctx context.Context, v reconcile.View) error {
 	return nil
 }
 
-func (s *store) BeforeStop(ctx context.Context, v reconcile.View) {
-	s.writes.BeforeStop(ctx, workdir.JobOf(v))
-}
-
 func (s *store) Rewind(ctx context.Context, v reconcile.View) (*pb.Interruption, error) {
-	interruption, err := s.writes.Rewind(ctx, workdir.JobOf(v))
+	interruption, err := s.Tracker.Rewind(ctx, v)
 	// One that is to be tried again still needs the history of writes.
 	if ctx.Err() == nil && !errors.Is(err, reconcile.ErrAgain) {
-		s.writes.Close()
+		s.Close()
 	}
 	return interruption, err
 }
-
-func (s *store) Repeats() bool { return s.writes.Repeats() }
 
 func (s *store) LastWritten() (last time.Time) {
 	_ = filepath.WalkDir(s.Work, func(_ string, entry fs.DirEntry, err error) error {
@@ -129,13 +101,13 @@ func (s *store) Snapshot(ctx context.Context, v reconcile.View, live bool, hold 
 	ctx, cancel := context.WithTimeout(ctx, v.TimeLeft)
 	defer cancel()
 	if live {
-		return upload.ProcessSnapshot(ctx, s.Dir, workdir.JobOf(v), hold)
+		return upload.ProcessSnapshot(ctx, s.Dir, v, hold)
 	}
-	return upload.Snapshot(ctx, s.Dir, workdir.JobOf(v), hold)
+	return upload.Snapshot(ctx, s.Dir, v, hold)
 }
 
 func (s *store) Collect(ctx context.Context, v reconcile.View, end *pb.Outcome) (note string, err error) {
-	return upload.Collect(ctx, s.Dir, workdir.JobOf(v), end)
+	return upload.Collect(ctx, s.Dir, v, end)
 }
 
 func (s *store) Tidy(v reconcile.View) {
@@ -144,7 +116,7 @@ func (s *store) Tidy(v reconcile.View) {
 	}
 	// A move's source is left alone, since its directory is about to go anyway.
 	if v.Order.GetMove() == "" && (!v.Facts.Alive || v.Guest != nil && v.Guest.GetStopAt() == 0) {
-		s.writes.DropCopies()
+		s.DropCopies()
 	}
 	// The next start of a guest that has given way would not find its temporary files anyway.
 	if v.Evicted() && v.LastGuest != nil && len(v.Alive) == 0 && v.Kept == nil {
@@ -154,7 +126,7 @@ func (s *store) Tidy(v reconcile.View) {
 
 func (s *store) Describe(v reconcile.View, report *pb.Report) {
 	if report.Progress, report.ReceivedBytes = s.Progress(), s.Received(); v.Facts.Alive {
-		report.AtRisk = s.writes.AtRisk(workdir.JobOf(v))
+		report.AtRisk = s.AtRisk(v)
 	}
 }
 

@@ -10,6 +10,8 @@ import (
 type Standing struct {
 	// Withheld is "" while the machine is lent, and otherwise stable words that read after the member's name.
 	Withheld string
+	// Reclaimed says that the reason is a reclaim of the whole member.
+	Reclaimed bool
 	// Cards are the indexes of the GPUs that are reclaimed by themselves.
 	Cards []int
 	// Users are those whose work may run. Empty is everyone.

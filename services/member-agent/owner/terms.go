@@ -29,14 +29,13 @@ func standingOf(record *pb.LendingRecord, now, typed time.Time) Standing {
 	terms := record.GetTerms()
 	s := Standing{Users: slices.Clone(terms.GetUsers()), DiskBytes: terms.GetDiskBytes(), GPUReserveBytes: terms.GetGpuReserveBytes()}
 	var cards []uint32
-	whole := false
 	for _, r := range record.GetReclaims() {
-		cards, whole = union(cards, r.GetGpus()), whole || len(r.GetGpus()) == 0
+		cards, s.Reclaimed = union(cards, r.GetGpus()), s.Reclaimed || len(r.GetGpus()) == 0
 	}
 	s.Cards = converted[int](cards)
 	hours, _ := units.ParseHours(terms.GetHours()) // They were checked on their way in.
 	switch idle := terms.GetIdle().AsDuration(); {
-	case whole:
+	case s.Reclaimed:
 		s.Withheld = reclaimed
 	case !hours.Include(now):
 		s.Withheld = "is lent only " + hours.String()
@@ -48,7 +47,7 @@ func standingOf(record *pb.LendingRecord, now, typed time.Time) Standing {
 
 // covers reports whether these cards, or with none the whole member, are reclaimed.
 func (s Standing) covers(cards []int) bool {
-	return s.Withheld == reclaimed || len(cards) > 0 && !slices.ContainsFunc(cards, func(card int) bool { return !slices.Contains(s.Cards, card) })
+	return s.Reclaimed || len(cards) > 0 && !slices.ContainsFunc(cards, func(card int) bool { return !slices.Contains(s.Cards, card) })
 }
 
 // addReclaim never shortens one that holds, and giving the same one twice changes nothing.

@@ -27,8 +27,8 @@ func (l Lease) Good(now time.Duration) bool { return l.Until-now > fleet.BeatEve
 // Renew takes the answer to a beat, unless the leader has orders that are yet to be applied. The lease counts from
 // the beat's sending, which is before the leader heard it, so it ends no later than the leader thinks.
 func (l *Lease) Renew(reply *pb.BeatReply, applied *pb.Mark, sentAt time.Duration) bool {
-	mark, length := reply.GetMark(), reply.GetLease().AsDuration()
-	current := sameTerm(mark, applied) && !Older(applied, mark)
+	position, length := reply.GetMark(), reply.GetLease().AsDuration()
+	current := sameTerm(position, applied) && !Older(applied, position)
 	if !current || sentAt < l.Until-l.Length {
 		return false
 	}

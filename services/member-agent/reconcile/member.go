@@ -71,9 +71,9 @@ func (m *Member) offer(assignment *pb.Assignment) {
 // admits turns down what is no news. A new incarnation comes from a backup and knows nothing of what has happened
 // since, so it is obeyed only once it has been told what runs here.
 func admits(assignment *pb.Assignment, newest, applied *pb.Mark) bool {
-	mark, obeyed := assignment.GetMark(), newest.GetIncarnation()
-	return mark != nil && !Older(mark, newest) && !proto.Equal(mark, applied) &&
-		(obeyed == "" || obeyed == mark.GetIncarnation() || obeyed == assignment.GetAdopted())
+	position, obeyed := assignment.GetMark(), newest.GetIncarnation()
+	return position != nil && !Older(position, newest) && !proto.Equal(position, applied) &&
+		(obeyed == "" || obeyed == position.GetIncarnation() || obeyed == assignment.GetAdopted())
 }
 
 func (m *Member) apply(ctx context.Context) {
@@ -86,9 +86,9 @@ func (m *Member) apply(ctx context.Context) {
 		return
 	}
 	// One leader never sends an older version after a newer, so only a new epoch is worth the wait for the disk.
-	if mark := assignment.GetMark(); !sameTerm(mark, newest) {
+	if position := assignment.GetMark(); !sameTerm(position, newest) {
 		// A full disk is no reason to ignore an order, least of all one to stop.
-		if err := m.host.Disk.RecordNewest(mark); err != nil {
+		if err := m.host.Disk.RecordNewest(position); err != nil {
 			m.host.Log.Error("cannot record the newest assignment", "error", err)
 		}
 	}

@@ -122,8 +122,7 @@ func (v *View) observeDue() {
 		f.SnapshotDue = running && age >= min(every, firstSnapshotAfter) && v.now > v.snapshotAt
 	}
 	// A rank 0 does not count as stopped until the others can be given its files.
-	leadsGroup := v.Order.GetRendezvous() != nil && v.Order.GetIndex() == 0
-	f.CheckpointDue = leadsGroup && unrested && !unwanted(v.Order) && v.can.KeepsFiles
+	f.CheckpointDue = v.LeadsGroup() && unrested && !unwanted(v.Order) && v.can.KeepsFiles
 	f.RewindDue = v.rewindDue()
 }
 
@@ -169,6 +168,12 @@ func (v *View) Allowance() *pb.Allowance {
 		ManyFiles: needs.GetOpenFiles() > 0, Revocable: needs.GetRevocable(),
 	}
 }
+
+// LeadsGroup is true of a group's rank 0.
+func (s state) LeadsGroup() bool { return s.Order.GetRendezvous() != nil && s.Order.GetIndex() == 0 }
+
+// FollowsRankZero is true of its other ranks.
+func (s state) FollowsRankZero() bool { return s.Order.GetRendezvous() != nil && !s.LeadsGroup() }
 
 func (s state) failed() bool { return s.attempt.failure != nil }
 

@@ -21,7 +21,6 @@ import (
 	"github.com/sublet/sublet/services/member-agent/enforce"
 	"github.com/sublet/sublet/services/member-agent/reconcile"
 	"github.com/sublet/sublet/services/member-agent/runtime/sandbox"
-	"github.com/sublet/sublet/services/member-agent/workdir"
 )
 
 // TmpDir is where the run with this key keeps its temporary files, in the folder of its directory.
@@ -96,7 +95,7 @@ func (g *Guest) userFor(ctx context.Context, v reconcile.View, l *pb.Launch) (us
 		return u, err
 	case l.GetKind() == pb.RunKind_RUN_KIND_SETUP:
 	case v.Facts.Subtask:
-		made, err := g.Dir.Member.Setup(ctx, workdir.JobOf(v))
+		made, err := g.Dir.Member.Setup(ctx, v)
 		if made == nil {
 			return u, err
 		}
@@ -141,7 +140,7 @@ func (g *Guest) addView(ctx context.Context, l *pb.Launch, v reconcile.View, u u
 		l.View.CoveredFile = file
 		return nil
 	}
-	covered, shows := g.Dir.Member.Cover(ctx, workdir.JobOf(v), original, g.Users.Private)
+	covered, shows := g.Dir.Member.Cover(ctx, v, original, g.Users.Private)
 	if !shows {
 		return nil
 	}
@@ -155,7 +154,7 @@ func (g *Guest) addCommand(ctx context.Context, l *pb.Launch, v reconcile.View, 
 	if err != nil {
 		return err
 	}
-	item, err := g.Dir.Item(ctx, workdir.JobOf(v))
+	item, err := g.Dir.Item(ctx, v)
 	if err != nil {
 		return err
 	}

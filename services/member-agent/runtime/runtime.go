@@ -123,7 +123,7 @@ func GuestOf(r *reconcile.Reconciler) *Guest {
 }
 
 // Job is what the directory is being used for just now.
-func (g *Guest) Job() workdir.Job { return workdir.JobOf(g.reconciler.View()) }
+func (g *Guest) Job() workdir.Job { return g.reconciler.View() }
 
 // Say tells users what the work is waiting for.
 func (g *Guest) Say(format string, args ...any) { g.reconciler.Say(format, args...) }
@@ -144,7 +144,7 @@ func (g *Guest) Prepare(ctx context.Context, v reconcile.View) error {
 	if _, err := g.secrets(ctx, v); err != nil {
 		return err
 	}
-	if _, err := g.Dir.Item(ctx, workdir.JobOf(v)); err != nil {
+	if _, err := g.Dir.Item(ctx, v); err != nil {
 		return err
 	}
 	// The leader chose by a sample that is a second old.

@@ -105,7 +105,7 @@ func take(
 		return nil, nil, err
 	}
 	defer scratch.Close()
-	snapshot := &pb.Snapshot{Attempt: j.Order.GetAttempt(), Shipped: j.Shipped, TakenAt: timestamppb.Now()}
+	snapshot := &pb.Snapshot{Attempt: j.Order.GetAttempt(), Shipped: j.Shipped(), TakenAt: timestamppb.Now()}
 	release, err := hold()
 	if err != nil {
 		return nil, nil, err

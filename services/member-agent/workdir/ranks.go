@@ -21,12 +21,6 @@ import (
 
 const maxMirroredBytes = 64 << 20
 
-// LeadsGroup is true of a group's rank 0.
-func (j Job) LeadsGroup() bool { return j.Order.GetRendezvous() != nil && j.Order.GetIndex() == 0 }
-
-// FollowsRankZero is true of its other ranks.
-func (j Job) FollowsRankZero() bool { return j.Order.GetRendezvous() != nil && !j.LeadsGroup() }
-
 // mirrored lists the files that came from rank 0. It is kept among them, so that it travels and is snapshotted with them.
 func mirrored(d *Dir) *pb.Manifest {
 	laid := &pb.Manifest{}
@@ -76,7 +70,7 @@ func (d *Dir) TakeCheckpoint(ctx context.Context, j Job) (err error) {
 	for name := range content.Files(laid) {
 		pending.Entries = append(pending.Entries, &pb.Entry{Path: []byte(name)})
 	}
-	source := granted{m.Store(j, j.Shipped, 0), []grants{grants{}.add(meet.GetCheckpoint(), changes)}}
+	source := granted{m.Store(j, j.Shipped(), 0), []grants{grants{}.add(meet.GetCheckpoint(), changes)}}
 	for _, step := range []struct{ files, record *pb.Manifest }{{working.Manifest, pending}, {want, pending}, {want, laid}} {
 		raw, errRaw := proto.Marshal(step.record)
 		record, read, errRecord := content.WrapAs(fleet.MirroredFile, raw)

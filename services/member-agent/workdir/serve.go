@@ -130,8 +130,9 @@ func (m *Member) Serve(ctx context.Context, req remote.Request) ([]byte, error) 
 	}
 	switch e := d.exports[part]; req.Op {
 	case remote.OpScan:
-		if !j.Filled || req.GetFinal() && !j.Stopped ||
-			part == dumpPart && j.DumpDue || part == dumpingPart && d.dumping.Load() == nil {
+		stopped := j.Current && j.Order.GetGoal() == pb.Goal_GOAL_STOP && !j.Facts.Alive
+		if !j.Facts.Filled || req.GetFinal() && !stopped ||
+			part == dumpPart && j.Facts.DumpDue || part == dumpingPart && d.dumping.Load() == nil {
 			return nil, fleet.Refuse(fleet.TryLater, "the directory is not ready to be read")
 		}
 		return e.begin(ctx, j, req.GetScan(), req.GetFinal()).answer()

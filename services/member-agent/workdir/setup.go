@@ -23,9 +23,9 @@ func (m *Member) Setup(ctx context.Context, j Job) (*setups.Result, error) {
 	return m.setups.Find(j.Spec, func() (*pb.Manifest, error) { return m.shipment(ctx, j) })
 }
 
-// SetUp returns once a subtask's setup has finished on this member. If it falls to this subtask, run is to run it in
+// SetUpOnce returns once a subtask's setup has finished on this member. If it falls to this subtask, run is to run it in
 // dir. Unless that is already going, run calls prepare first, which puts the shipped code there.
-func (d *Dir) SetUp(ctx context.Context, j Job, run reconcile.RunSetup) error {
+func (d *Dir) SetUpOnce(ctx context.Context, j Job, run reconcile.RunSetup) error {
 	return d.Member.setups.Once(ctx, j.Spec,
 		func() (*pb.Manifest, error) { return d.Member.shipment(ctx, j) },
 		func(r *setups.Run) error {
@@ -66,7 +66,8 @@ func (m *Member) Setups(ctx context.Context) []setups.Kept {
 				continue
 			}
 			made, err := m.Setup(ctx, j)
-			sure = sure && err == nil && (j.Spec != nil || j.Record.GetFormat() == 0 && !j.HasRuns)
+			unused := j.Record.GetFormat() == 0 && j.LastGuest == nil && j.Setup == nil
+			sure = sure && err == nil && (j.Spec != nil || unused)
 			dir := cmp.Or(made, &setups.Result{Dir: m.setups.DirFor(j.Spec)}).Dir
 			users[dir] = append(users[dir], d.Name)
 		}

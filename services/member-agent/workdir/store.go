@@ -77,7 +77,7 @@ func fetch(ctx context.Context, store remote.Client) (manifest *pb.Manifest, err
 
 // Latest is the latest version of a job's directory that the store has. Its manifest is nil if there is none.
 func (m *Member) Latest(ctx context.Context, j Job, patience time.Duration) (Files, error) {
-	id := cmp.Or(j.Order.GetSnapshot(), j.Shipped)
+	id := cmp.Or(j.Order.GetSnapshot(), j.Shipped())
 	manifest, err := fetch(ctx, m.Store(j, id, patience))
 	if errors.Is(err, content.ErrGone) {
 		err = nil
@@ -107,7 +107,7 @@ func (m *Member) shipment(ctx context.Context, j Job) (*pb.Manifest, error) {
 // nil for an empty directory.
 func (m *Member) Base(ctx context.Context, j Job) (*pb.Manifest, error) {
 	if !j.Order.GetSubtask() {
-		return m.stored(ctx, j, j.Shipped)
+		return m.stored(ctx, j, j.Shipped())
 	}
 	j, err := m.WithSpec(ctx, j)
 	if err != nil {

@@ -37,8 +37,8 @@ func (d *Dir) Stage(ctx context.Context, j Job) (err error) {
 	// Without the earlier shipment, every file that differs from the new one counts as the guest's own. The store
 	// refuses it after an update that the leader never heard the end of, but then it is still here.
 	before, err := content.ReadManifest(appliedFile(d))
-	if applied, errApplied := content.Encode(before); err != nil || errApplied != nil || applied.ID != j.Shipped {
-		before, err = d.Member.stored(ctx, j, j.Shipped)
+	if applied, errApplied := content.Encode(before); err != nil || errApplied != nil || applied.ID != j.Shipped() {
+		before, err = d.Member.stored(ctx, j, j.Shipped())
 	}
 	if err != nil && !errors.Is(err, content.ErrGone) && fleet.CodeOf(err) != fleet.Forbidden {
 		return err

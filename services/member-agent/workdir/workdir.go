@@ -81,30 +81,7 @@ func New(cfg Config) *Member {
 }
 
 // Job is what a directory is being used for, at one moment.
-type Job struct {
-	Order *pb.Order
-	// Spec is nil for an order to stop.
-	Spec   *pb.Spec
-	Record *pb.DirectoryRecord
-	// Shipped is the shipment that the directory holds.
-	Shipped string
-	// Guest is this attempt's run, and LastGuest the latest of any.
-	Guest, LastGuest *pb.Run
-	// HasRuns says that anything at all has been launched in it.
-	HasRuns bool
-	// Filled directories can be read. Stopped says that its guest has stopped as ordered, and DumpDue that a dump is
-	// still to be made ahead of a move.
-	Filled, Stopped, DumpDue bool
-}
-
-// JobOf takes a job from a reconciler's view.
-func JobOf(v reconcile.View) Job {
-	return Job{
-		Order: v.Order, Spec: v.Spec, Record: v.Record, Shipped: v.Shipped(), Guest: v.Guest, LastGuest: v.LastGuest,
-		HasRuns: v.LastGuest != nil || v.Setup != nil || len(v.Alive) > 0, Filled: v.Facts.Filled,
-		DumpDue: v.Facts.DumpDue, Stopped: v.Current && v.Order.GetGoal() == pb.Goal_GOAL_STOP && !v.Facts.Alive,
-	}
-}
+type Job = reconcile.View
 
 // Guest is whoever works in a directory.
 type Guest interface {

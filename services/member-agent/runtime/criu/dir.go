@@ -24,7 +24,7 @@ import (
 const (
 	format          = 1
 	descriptionFile = "sublet.pb"
-	// durable stands in the mark for a boot's id, once the dump would outlast a power cut.
+	// durable stands in the stamp for a boot's id, once the dump would outlast a power cut.
 	durable = "durable"
 	// maxParsed bounds each file that is read whole.
 	maxParsed = 64 << 20
@@ -48,7 +48,7 @@ func (d *Dir) files() string { return filepath.Join(d.top, "image") }
 
 func (d *Dir) adapted() string { return filepath.Join(d.top, "adapted") }
 
-func (d *Dir) mark() string { return filepath.Join(d.top, "current") }
+func (d *Dir) stamp() string { return filepath.Join(d.top, "current") }
 
 // Make creates it, empty.
 func (d *Dir) Make() error {
@@ -57,8 +57,8 @@ func (d *Dir) Make() error {
 
 // Current reports whether there is a dump, and nothing has run in the working directory since it was taken.
 func (d *Dir) Current() bool {
-	mark, err := os.ReadFile(d.mark())
-	return err == nil && (string(mark) == durable || string(mark) == proc.BootID())
+	stamp, err := os.ReadFile(d.stamp())
+	return err == nil && (string(stamp) == durable || string(stamp) == proc.BootID())
 }
 
 // MarkCurrent does nothing if there is no dump.
@@ -66,16 +66,16 @@ func (d *Dir) MarkCurrent() error {
 	if _, err := os.Stat(filepath.Join(d.files(), descriptionFile)); errors.Is(err, os.ErrNotExist) {
 		return nil
 	}
-	return os.WriteFile(d.mark(), []byte(proc.BootID()), 0o600)
+	return os.WriteFile(d.stamp(), []byte(proc.BootID()), 0o600)
 }
 
 // Outdate must be called before anything runs in the working directory.
 func (d *Dir) Outdate() error {
-	mark, err := os.ReadFile(d.mark())
+	stamp, err := os.ReadFile(d.stamp())
 	if errors.Is(err, os.ErrNotExist) {
 		return nil
 	}
-	if err = os.Remove(d.mark()); err != nil || string(mark) != durable {
+	if err = os.Remove(d.stamp()); err != nil || string(stamp) != durable {
 		return err
 	}
 	return home.SyncDir(d.top)
@@ -83,7 +83,7 @@ func (d *Dir) Outdate() error {
 
 // Persist makes a current dump outlast a power cut. It goes with all that the guest has written, so the whole file system is flushed.
 func (d *Dir) Persist() error {
-	if mark, _ := os.ReadFile(d.mark()); string(mark) != proc.BootID() {
+	if stamp, _ := os.ReadFile(d.stamp()); string(stamp) != proc.BootID() {
 		return nil
 	}
 	dir, err := os.Open(d.top)
@@ -93,7 +93,7 @@ func (d *Dir) Persist() error {
 	if err := errors.Join(unix.Syncfs(int(dir.Fd())), dir.Close()); err != nil {
 		return err
 	}
-	return home.WriteFile(d.mark(), []byte(durable))
+	return home.WriteFile(d.stamp(), []byte(durable))
 }
 
 // Settle is Outdate for a guest that is about to be thawed, and so waits for any dump of it.

@@ -3,44 +3,69 @@
 package proc
 
 import (
+	"cmp"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 )
 
 const cgroupRoot = "/sys/fs/cgroup"
 
-// Cgroups says how they are mounted: "v1", "v2", "hybrid" or "". weight is the least CPU weight on the way to this process's, where 100 is ordinary.
-// It is zero if none applies. Under one, the kernel ignores autogroup, and idle priority gives way only within that cgroup.
-func Cgroups() (kind string, weight uint32) {
-	text, _ := os.ReadFile("/proc/self/cgroup") // Without it, there are no cgroups.
-	var v1, v2 bool
+// cgroup is where this process is in one hierarchy. That of v2 names no controllers.
+type cgroup struct{ controllers, path string }
+
+func ownCgroups() (cgroups []cgroup) {
+	text, _ := os.ReadFile("/proc/self/cgroup") // Without it, there are none.
 	for line := range strings.Lines(string(text)) {
-		switch fields := strings.SplitN(strings.TrimSpace(line), ":", 3); {
-		case len(fields) < 3:
-		case fields[1] == "":
-			v2, weight = true, max(weight, leastWeight(cgroupRoot, fields[2], "cpu.weight", 100))
-		case strings.Contains(","+fields[1]+",", ",cpu,") && fields[2] != "/":
-			v1, weight = true, max(weight, leastWeight(cgroupRoot+"/cpu", fields[2], "cpu.shares", 1024))
-		default:
-			v1 = true
+		if fields := strings.SplitN(strings.TrimSpace(line), ":", 3); len(fields) == 3 {
+			cgroups = append(cgroups, cgroup{fields[1], fields[2]})
+		}
+	}
+	return cgroups
+}
+
+func (c cgroup) unified() bool { return c.controllers == "" }
+
+// dirs lists its directory and each above it, or none if it cannot have the controller. The last is the top of the
+// mount, which in a container is the container's own cgroup.
+func (c cgroup) dirs(controller string) (dirs []string) {
+	mount := cgroupRoot
+	if slices.Contains(strings.Split(c.controllers, ","), controller) {
+		mount = filepath.Join(cgroupRoot, controller)
+	} else if !c.unified() {
+		return nil
+	}
+	for dir := filepath.Join(mount, c.path); strings.HasPrefix(dir, mount); dir = filepath.Dir(dir) {
+		dirs = append(dirs, dir)
+	}
+	return dirs
+}
+
+// readNumber reports false for a file that is missing or holds a word, such as "max".
+func readNumber(file string) (uint64, bool) {
+	text, _ := os.ReadFile(file)
+	n, err := strconv.ParseUint(strings.TrimSpace(string(text)), 10, 64)
+	return n, err == nil
+}
+
+// Cgroups says how they are mounted: "v1", "v2", "hybrid" or "". weight is the least CPU weight on the way to this
+// process's, where 100 is ordinary. It is zero if none applies. Under one, the kernel ignores autogroup, and idle
+// priority gives way only within that cgroup.
+func Cgroups() (kind string, weight uint32) {
+	var v1, v2 bool
+	for _, c := range ownCgroups() {
+		file, ordinary := "cpu.weight", uint64(100)
+		if v2 = v2 || c.unified(); !c.unified() {
+			v1, file, ordinary = true, "cpu.shares", 1024
+		}
+		for _, dir := range c.dirs("cpu") {
+			if n, ok := readNumber(filepath.Join(dir, file)); ok && (c.unified() || c.path != "/") {
+				here := uint32(max(n*100/ordinary, 1))
+				weight = min(cmp.Or(weight, here), here)
+			}
 		}
 	}
 	return map[[2]bool]string{{true, false}: "v1", {false, true}: "v2", {true, true}: "hybrid"}[[2]bool{v1, v2}], weight
-}
-
-// leastWeight looks at the top of the mount too, which in a container is the container's own cgroup.
-func leastWeight(mount, cgroup, file string, ordinary uint32) (least uint32) {
-	for ; ; cgroup = filepath.Dir(cgroup) {
-		text, _ := os.ReadFile(filepath.Join(mount, cgroup, file)) // The controller is not on at this level.
-		if n, err := strconv.ParseUint(strings.TrimSpace(string(text)), 10, 24); err == nil {
-			if weight := max(uint32(n)*100/ordinary, 1); least == 0 || weight < least {
-				least = weight
-			}
-		}
-		if filepath.Dir(cgroup) == cgroup {
-			return least
-		}
-	}
 }

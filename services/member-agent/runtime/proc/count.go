@@ -6,7 +6,6 @@ import (
 	"math"
 	"os"
 	"path/filepath"
-	"slices"
 	"strconv"
 	"strings"
 
@@ -18,20 +17,13 @@ func MostThreads() uint64 {
 	limit := unix.Rlimit{Cur: math.MaxUint64}
 	_ = unix.Getrlimit(unix.RLIMIT_NPROC, &limit) // It cannot fail for ourselves.
 	files := []string{"/proc/sys/kernel/pid_max", "/proc/sys/kernel/threads-max"}
-	text, _ := os.ReadFile("/proc/self/cgroup") // Without it, there are no cgroups.
-	for line := range strings.Lines(string(text)) {
-		fields := strings.SplitN(strings.TrimSpace(line), ":", 3)
-		if len(fields) < 3 || fields[1] != "" && !slices.Contains(strings.Split(fields[1], ","), "pids") {
-			continue
-		}
-		mount := filepath.Join(cgroupRoot, fields[1])
-		for dir := filepath.Join(mount, fields[2]); strings.HasPrefix(dir, mount); dir = filepath.Dir(dir) {
+	for _, c := range ownCgroups() {
+		for _, dir := range c.dirs("pids") {
 			files = append(files, filepath.Join(dir, "pids.max"))
 		}
 	}
 	for _, file := range files {
-		text, _ := os.ReadFile(file) // Then it sets no limit.
-		if n, err := strconv.ParseUint(strings.TrimSpace(string(text)), 10, 64); err == nil {
+		if n, ok := readNumber(file); ok {
 			limit.Cur = min(limit.Cur, n)
 		}
 	}

@@ -108,17 +108,14 @@ type MemoryCgroups string
 
 // FindMemoryCgroups also removes the empty ones that a supervisor which was killed has left.
 func FindMemoryCgroups() MemoryCgroups {
-	text, _ := os.ReadFile("/proc/self/cgroup") // Without it, there are no cgroups.
 	dir := ""
-	for line := range strings.Lines(string(text)) {
-		switch fields := strings.SplitN(strings.TrimSpace(line), ":", 3); {
-		case len(fields) < 3:
-		case slices.Contains(strings.Split(fields[1], ","), "memory"):
-			dir = filepath.Join(cgroupRoot, "memory", fields[2])
-		case fields[1] == "" && filepath.Base(fields[2]) == delegatedLeaf:
-			if parent := filepath.Join(cgroupRoot, filepath.Dir(fields[2])); write(filepath.Join(parent, "cgroup.subtree_control"), "+memory") == nil {
-				dir = parent
-			}
+	for _, c := range ownCgroups() {
+		switch dirs := c.dirs("memory"); {
+		case len(dirs) == 0:
+		case !c.unified():
+			dir = dirs[0]
+		case filepath.Base(c.path) == delegatedLeaf && write(filepath.Join(dirs[1], "cgroup.subtree_control"), "+memory") == nil:
+			dir = dirs[1]
 		}
 	}
 	if dir != "" {

@@ -9,7 +9,6 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"strconv"
 	"strings"
 	"syscall"
 
@@ -79,16 +78,9 @@ type footprint struct {
 
 // NewOOMWatch counts from now.
 func NewOOMWatch() *OOMWatch {
-	text, _ := os.ReadFile("/proc/self/cgroup") // Without it, there are no cgroups.
-	for line := range strings.Lines(string(text)) {
-		fields, mount := strings.SplitN(strings.TrimSpace(line), ":", 3), cgroupRoot
-		if len(fields) == 3 && slices.Contains(strings.Split(fields[1], ","), "memory") {
-			mount += "/memory"
-		} else if len(fields) < 3 || fields[1] != "" {
-			continue
-		}
+	for _, c := range ownCgroups() {
 		// Where the controller is not on, or in a container, the count is further up.
-		for dir := filepath.Join(mount, fields[2]); strings.HasPrefix(dir, mount); dir = filepath.Dir(dir) {
+		for _, dir := range c.dirs("memory") {
 			if kills, counted := OOMKills(dir); counted {
 				return &OOMWatch{cgroup: dir, kills: kills}
 			}
@@ -140,8 +132,7 @@ func footprints(found map[Tag][]int) map[int]footprint {
 
 // dying reports whether a process has been sent SIGKILL, which shows until it is reaped.
 func dying(pid int) bool {
-	waiting, _ := strconv.ParseUint(strings.Join(Status(pid)["ShdPnd"], ""), 16, 64) // One that has gone has none.
-	return waiting&(1<<(syscall.SIGKILL-1)) != 0
+	return has(mask(Status(pid)["ShdPnd"]), syscall.SIGKILL)
 }
 
 // lossesOf sizes the largest process that each run has lost. One that lived only between two looks shows in its parent.

@@ -41,11 +41,7 @@ func Signal(pid int, tag Tag, signal syscall.Signal) {
 
 // Living reports whether a process can still do anything. A zombie cannot, unless only its first thread has ended.
 func Living(pid int) bool {
-	process, err := procfs.NewProc(pid)
-	if err != nil {
-		return false
-	}
-	stat, err := process.Stat()
+	stat, err := statOf(pid)
 	return err == nil && (stat.State != "Z" && stat.State != "X" || stat.NumThreads > 1)
 }
 

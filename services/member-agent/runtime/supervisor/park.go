@@ -18,8 +18,8 @@ func (s *supervisor) park(r *run, parking *pb.Parking) error {
 	if r == nil || r.GetEnded() {
 		return nil
 	}
-	held := r.GetParking().GetStill() || r.frozenUntil != 0 || r.throttledUntil != 0
-	r.frozenUntil, r.throttledUntil = 0, 0
+	held := r.GetParking().GetStill() || r.pausedUntil != 0
+	r.pausedUntil, r.frozen = 0, false
 	r.setParking(parking)
 	var err error
 	switch {
@@ -79,8 +79,8 @@ func (s *supervisor) signalAll(r *run, look func(*run) ([]int, error), signal sy
 func (s *supervisor) throttle(keys []string, until time.Duration) {
 	look := s.looker()
 	for _, key := range keys {
-		if r := s.runs[key]; r != nil && !r.GetEnded() && !r.stopping() && r.GetParking() == nil && r.frozenUntil == 0 && !InCRIU(r.Run) && s.signalAll(r, look, syscall.SIGSTOP) == nil {
-			r.throttledUntil = until
+		if r := s.runs[key]; r != nil && !r.GetEnded() && !r.stopping() && r.GetParking() == nil && !r.frozen && !InCRIU(r.Run) && s.signalAll(r, look, syscall.SIGSTOP) == nil {
+			r.pausedUntil = until
 		}
 	}
 }

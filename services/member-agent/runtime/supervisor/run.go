@@ -44,11 +44,13 @@ type run struct {
 	// network is nil for the machine's own.
 	network       *sharedNetwork
 	withdrawPorts func()
-	// reaped is of the first process, and marked says that whatever that forked at once has been made to die first too.
-	reaped, marked bool
+	// reaped is of the first process, and caughtUp says that whatever that forked at once has been made to die first too.
+	reaped, caughtUp bool
 	// unheld asks for its priority to be set again soon.
-	unheld                                          bool
-	leaseUntil, frozenUntil, throttledUntil, killAt time.Duration
+	unheld                          bool
+	leaseUntil, pausedUntil, killAt time.Duration
+	// frozen says that all its processes have stood still since its pause began. A throttling promises no such thing.
+	frozen bool
 	stopper
 	// peakBytes is the most that any of its processes held, from when the first is reaped until that has been weighed.
 	peakBytes uint64
@@ -194,7 +196,9 @@ func (s *supervisor) tendRun(r *run, now time.Duration, holdBack bool, look func
 		s.interrupt(r, "was stopped, as its lease ran out with no leader in reach", r.leaseUntil)
 	}
 	s.tendAttached(r)
-	s.release(r, now, look)
+	if r.pausedUntil != 0 && (now >= r.pausedUntil || r.stopping()) {
+		s.endPause(r, look)
+	}
 	age := now - time.Duration(r.GetStartedAt())
 	if r.stopping() && r.pid == 0 && r.reaped && len(r.attached) == 0 && proc.SurelyAlone(r.first, r.tag(), age) {
 		s.finish(r)
@@ -209,8 +213,8 @@ func (s *supervisor) tendRun(r *run, now time.Duration, holdBack bool, look func
 		if holdBack || r.unheld {
 			r.unheld = !proc.Priority(r.saving(now)).Set(pids, r.GetLaunch().GetCpus())
 		}
-		if !r.stopping() && !r.marked {
-			r.mark(pids, age)
+		if !r.stopping() && !r.caughtUp {
+			r.catchUp(pids, age)
 		}
 		if r.GetParking().GetStill() && !InCRIU(r.Run) {
 			// Something may have continued it, such as a timer of its own.
@@ -221,10 +225,10 @@ func (s *supervisor) tendRun(r *run, now time.Duration, holdBack bool, look func
 		}
 	}
 	switch {
-	case r.unheld || r.leaseUntil != 0 || r.frozenUntil != 0:
+	case r.unheld || r.leaseUntil != 0:
 		return watchTick
-	case r.throttledUntil != 0:
-		return max(r.throttledUntil-now, eagerTick)
+	case r.pausedUntil != 0:
+		return min(max(r.pausedUntil-now, eagerTick), restTick)
 	}
 	return restTick
 }
@@ -237,20 +241,10 @@ func (r *run) saving(now time.Duration) bool {
 	return r.stopping() && now-time.Duration(r.GetStopAt()) < SaveWithin
 }
 
-// release ends a freeze or a throttling that is over.
-func (s *supervisor) release(r *run, now time.Duration, look func(*run) ([]int, error)) {
-	if r.frozenUntil != 0 && (now >= r.frozenUntil || r.stopping()) {
-		s.thaw(r)
-	}
-	if r.throttledUntil != 0 && (now >= r.throttledUntil || r.stopping()) && s.signalAll(r, look, syscall.SIGCONT) == nil {
-		r.throttledUntil = 0
-	}
-}
-
-// mark catches up with what a new run forked before its first process had been seen to.
-func (r *run) mark(pids []int, age time.Duration) {
-	r.marked = age >= watchTick
-	r.unheld = r.unheld || !r.marked
+// catchUp sees to what a new run forked before its first process had been seen to.
+func (r *run) catchUp(pids []int, age time.Duration) {
+	r.caughtUp = age >= watchTick
+	r.unheld = r.unheld || !r.caughtUp
 	for _, pid := range pids {
 		if proc.DieFirst(pid); r.GetCgroup() != "" && pid != r.first {
 			_ = proc.Enter(r.GetCgroup(), pid) // The agent watches what is left outside.
@@ -288,7 +282,7 @@ func (s *supervisor) freeze(r *run, until time.Duration) error {
 	if r == nil || r.GetEnded() || r.stopping() || r.GetParking() != nil {
 		return errors.New("the guest is not running")
 	}
-	r.frozenUntil, r.throttledUntil = until, 0
+	r.pausedUntil, r.frozen = until, true
 	for deadline := proc.Now() + freezeWithin; proc.Now() < deadline; time.Sleep(time.Millisecond) {
 		pids, err := s.looker()(r)
 		if err != nil {
@@ -301,19 +295,16 @@ func (s *supervisor) freeze(r *run, until time.Duration) error {
 			s.signal(r, pid, syscall.SIGSTOP)
 		}
 	}
-	s.thaw(r)
+	s.endPause(r, s.looker())
 	return errors.New("the guest could not be frozen in time")
 }
 
-// thaw reports whether the run was still frozen.
-func (s *supervisor) thaw(r *run) bool {
-	if r == nil || r.frozenUntil == 0 {
+// endPause reports whether the run was still frozen.
+func (s *supervisor) endPause(r *run, look func(*run) ([]int, error)) (wasFrozen bool) {
+	if s.signalAll(r, look, syscall.SIGCONT) != nil {
+		r.pausedUntil = proc.Now() // The next tick tries again.
 		return false
 	}
-	if s.carryOn(r) != nil {
-		r.frozenUntil = proc.Now() // The next tick tries again.
-		return false
-	}
-	r.frozenUntil = 0
-	return true
+	wasFrozen, r.frozen, r.pausedUntil = r.frozen, false, 0
+	return wasFrozen
 }

@@ -232,7 +232,7 @@ func (s *supervisor) perform(req *pb.KeeperRequest) (*run, error) {
 	case *pb.KeeperRequest_Freeze:
 		return nil, s.freeze(s.runs[op.Freeze.GetKey()], time.Duration(op.Freeze.GetUntil()))
 	case *pb.KeeperRequest_Thaw:
-		if !s.thaw(s.runs[op.Thaw]) {
+		if r := s.runs[op.Thaw]; r == nil || !r.frozen || !s.endPause(r, s.looker()) {
 			return nil, errors.New("the guest did not stay frozen")
 		}
 		return nil, nil
