@@ -144,7 +144,7 @@ func (f forecast) bookOn(members []*pb.Member, demand sched.Demand, ranks int, l
 		var later fleet.Bookings
 		at := sched.Unknown
 		for _, s := range slices.Backward(spans) {
-			if !f.view.Holds(m, later, demand.Wants) {
+			if !f.view.On(demand, m).FitsBeside(later) {
 				break
 			}
 			at, later = s.to, later.Plus(s.booked)

@@ -78,7 +78,7 @@ func (p *pass) preempt(t *pb.Task, members []*pb.Member) bool {
 			}
 		}
 		slices.SortStableFunc(candidates, func(a, b *pb.Placement) int { return cmp.Compare(p.loss(a), p.loss(b)) })
-		if victims, enough := p.view.Victims(demand, m, candidates); enough {
+		if victims, enough := p.view.On(demand, m).Victims(candidates); enough {
 			o := option{m, victims, 0}
 			for _, victim := range victims {
 				o.loss += p.loss(victim)

@@ -120,8 +120,8 @@ func (s *Dispatcher) holdsOn(t *pb.Task, members []*pb.Member) (holds []*hold) {
 	demand := s.nextDemand(t)
 	for _, m := range members {
 		leavers := s.leavers(m.GetName(), t)
-		if by, ok := s.view.Earliest(demand, m, leavers, sure); ok {
-			expected, _ := s.view.Earliest(demand, m, leavers, likely)
+		if by, ok := s.view.On(demand, m).Earliest(leavers, sure); ok {
+			expected, _ := s.view.On(demand, m).Earliest(leavers, likely)
 			holds = append(holds, &hold{t, demand, m, by, expected})
 		}
 	}
@@ -197,7 +197,7 @@ func (s *Dispatcher) harmless(h *hold, spec *pb.Spec) bool {
 		return true
 	}
 	gone := s.leavers(h.member.GetName(), h.task).Gone(func(l sched.Leaver) bool { return l.By <= h.by && (h.by != sched.Unknown || l.Likely <= h.likely) })
-	return (h.by != sched.Unknown || !fleet.MobilityOf(spec).Resumable) && s.view.Spares(h.demand, h.member, gone, spec.GetNeeds())
+	return (h.by != sched.Unknown || !fleet.MobilityOf(spec).Resumable) && s.view.On(h.demand, h.member).Spares(gone, spec.GetNeeds())
 }
 
 // takesFiller lets in work of which it cannot be told whether it will be in the way. If it is, it is stopped.

@@ -141,7 +141,7 @@ func (s *Dispatcher) wake(p *pb.Placement, admit func(string) bool) bool {
 			why = "it carries on, and " + here + " is held for other work"
 		}
 		if refusal != nil {
-			why = "it carries on, and " + here + " " + refusal.Detail
+			why = "it carries on, and " + here + " " + refusal.String()
 		}
 		s.moves.Start(unit, best.Member, pb.MoveCause_MOVE_CAUSE_RESUME, why, "")
 	}

@@ -149,7 +149,7 @@ func (s *Explainer) programNotes(program *pb.Program) []string {
 	case program.GetEverywhere():
 		for _, c := range s.view.Rank(s.view.Demand(fleet.Unit{fleet.NewReplica(program, 0)})) {
 			if c.Refusal != nil && !covered.Has(c.Member) && len(notes) < fleet.DetailedRows {
-				notes = append(notes, fmt.Sprintf("it is not on %s, which %s", c.Member, c.Refusal.Detail))
+				notes = append(notes, fmt.Sprintf("it is not on %s, which %s", c.Member, c.Refusal.String()))
 			}
 		}
 	}
@@ -240,15 +240,16 @@ func (s *Explainer) whyNowhere(unit fleet.Unit) (why, remedy string) {
 		}
 		return "it is in line for " + best.Member, "the moves ahead of it ending"
 	}
-	why, remedy = choices.WhyNone()
-	if bound, how := s.view.Bound(unit); bound != "" {
-		switch {
-		case bound == unit.Head().GetMember():
-			return "it is " + how, "run `sublet unpin " + unit.Head().GetProgram() + "`"
-		case len(choices) == 0:
-			why, remedy = "there is no such member", "add that member"
-		}
-		why, remedy = "it is "+how+", and "+why, strings.TrimSuffix(remedy, ", or add a member")+", or let it go elsewhere"
+	switch bound, how := s.view.Bound(unit); {
+	case bound == "":
+		why, remedy = choices.WhyNone(", or add a member")
+	case bound == unit.Head().GetMember():
+		return "it is " + how, "run `sublet unpin " + unit.Head().GetProgram() + "`"
+	case len(choices) == 0:
+		why, remedy = "it is "+how+", and there is no such member", "add that member, or let it go elsewhere"
+	default:
+		why, remedy = choices.WhyNone(", or let it go elsewhere")
+		why = "it is " + how + ", and " + why
 	}
 	if len(unit) > 1 {
 		why += " (" + strings.Join(unit.Programs(), " and ") + " go together)"

@@ -88,7 +88,7 @@ type contact struct {
 	// shown counts its placements by the state in which they are shown. It is nil once that may have changed.
 	shown   map[pb.PlacementState]uint32
 	reports map[string]Report
-	owner   sched.OwnerWatch
+	owner   ownerWatch
 }
 
 func (s *Tracker) contact(member string) *contact {

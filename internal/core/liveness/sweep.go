@@ -71,7 +71,7 @@ func (s *Tracker) Sweep() {
 			delete(s.view.Loads, name)
 			s.planner.Touch(name)
 		}
-		c.owner = sched.OwnerWatch{}
+		c.owner = ownerWatch{}
 	}
 	s.blackout = s.manySilent()
 }
@@ -85,7 +85,7 @@ func (s *Tracker) TakeSample(name string, sample *pb.Sample) (before *sched.Load
 	before = s.view.Loads[name]
 	s.view.Loads[name] = before.Next(sample, s.Now.Elapsed)
 	s.planner.Touch(name)
-	busy := s.contact(name).owner.Observe(member.GetBusy(), sample, s.Doc.Settings(), s.Listened())
+	busy := s.contact(name).owner.observe(member.GetBusy(), sample, s.Doc.Settings(), s.Listened())
 	if busy != member.GetBusy() {
 		s.setBusy(member, busy, "its owner uses "+reason.Percent(sample.GetCpuOwner())+" of its cores and causes "+
 			reason.Percent(sample.GetOwnerPressure())+" pressure")

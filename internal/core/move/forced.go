@@ -32,7 +32,7 @@ func (s *Moves) Compulsion(unit fleet.Unit) (pb.MoveCause, string) {
 		return pb.MoveCause_MOVE_CAUSE_OWNER, why
 	}
 	if misfit := s.view.Misfit(unit); misfit != nil {
-		return pb.MoveCause_MOVE_CAUSE_MISFIT, here + " " + misfit.Detail
+		return pb.MoveCause_MOVE_CAUSE_MISFIT, here + " " + misfit.String()
 	}
 	return pb.MoveCause_MOVE_CAUSE_UNSPECIFIED, ""
 }
@@ -136,7 +136,7 @@ func (s *Moves) Ousted(unit fleet.Unit) string {
 	}
 	if slices.ContainsFunc(unit, func(p *pb.Placement) bool { return p.GetHalt() == pb.Halt_HALT_FORCED_OFF }) {
 		if shut := s.view.Shut(unit); shut != nil {
-			return unit.Head().GetMember() + " " + shut.Detail
+			return unit.Head().GetMember() + " " + shut.String()
 		}
 	}
 	return ""
@@ -190,7 +190,7 @@ func Candidates(ranking sched.Ranking, here string) []*pb.Candidate {
 		}
 		row := &pb.Candidate{Member: c.Member, Score: c.Score, Terms: c.Terms.Map()}
 		if c.Refusal != nil {
-			row.Refusal = c.Refusal.Detail
+			row.Refusal = c.Refusal.String()
 		}
 		list = append(list, row)
 	}

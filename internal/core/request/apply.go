@@ -184,7 +184,7 @@ func (s *Definitions) warning(program *pb.Program, spec *pb.Spec) string {
 		return unknown
 	}
 	if refusal := s.view.Excluded(program, program.GetPin()); program.GetPin() != "" && refusal != nil {
-		return commit.Clip("it will wait, since it is pinned to " + program.GetPin() + ", which " + refusal.Detail)
+		return commit.Clip("it will wait, since it is pinned to " + program.GetPin() + ", which " + refusal.String())
 	}
 	if old := s.Doc.Programs.Get(fleet.ProgramID(program)); !old.GetDeleting() && !program.GetEverywhere() && old.GetReplicas() > program.GetReplicas() {
 		return "lowering replicas deletes the working directories of " + units.Count(old.GetReplicas()-program.GetReplicas(), "replica")

@@ -125,7 +125,7 @@ func (s *Commands) checkMove(name string, unit fleet.Unit, target *pb.Member) er
 		return refuse(fleet.Conflict, "its member %s is down; `sublet why %s` says what happens next", from, name)
 	}
 	if refusal := s.view.Fits(s.view.Demand(unit), target); refusal != nil {
-		return refuse(fleet.Conflict, "%s %s; %s", to, refusal.Detail, refusal.Remedy)
+		return refuse(fleet.Conflict, "%s %s; %s", to, refusal.String(), refusal.Remedy())
 	}
 	if !s.moves.CanMove(from, to) {
 		return refuse(fleet.TryLater, "%s or %s is already in %d moves", from, to, move.MaxMovesPerMember)
@@ -182,7 +182,7 @@ func (s *Commands) checkPin(program *pb.Program, member string) error {
 		return fleet.Refuse(fleet.Conflict, "%s follows %s; pin that instead", name, program.GetColocateWith())
 	}
 	if refusal := s.view.Excluded(program, member); refusal != nil {
-		return fleet.Refuse(fleet.Conflict, "%s %s; %s first", member, refusal.Detail, refusal.Remedy)
+		return fleet.Refuse(fleet.Conflict, "%s %s; %s first", member, refusal.String(), refusal.Remedy())
 	}
 	for _, p := range s.Doc.Replicas(fleet.ProgramID(program)) {
 		if rooted := s.Doc.Rooted(s.Doc.UnitOf(p)); rooted != "" && p.GetMember() != "" && p.GetMember() != member {

@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"github.com/sublet/sublet/internal/core/fleet"
+	"github.com/sublet/sublet/internal/core/reason"
 	"github.com/sublet/sublet/internal/units"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
@@ -28,7 +29,7 @@ func (v View) CardLoad(member, uuid string) *pb.GpuLoad {
 
 // CardBlock says why nothing new may start on a card, whatever is booked. It reads after the card's name.
 func (v View) CardBlock(member string, card *pb.Gpu) string {
-	if share := clamp(v.CardLoad(member, card.GetUuid()).GetOwnerShare()); card.GetBlocked() == "" && 1-share < v.Doc.Settings().OwnerShare {
+	if share := Clamp(v.CardLoad(member, card.GetUuid()).GetOwnerShare()); card.GetBlocked() == "" && 1-share < v.Doc.Settings().OwnerShare {
 		return "is busy with its owner's work"
 	}
 	return cmp.Or(card.GetBlocked(), fleet.Failing(v.Doc.Members.Get(member), card.GetUuid()))
@@ -57,7 +58,7 @@ func (v View) cardRoom(member string, card *pb.Gpu, booked fleet.CardBooking) ui
 
 func (v View) cardShare(member, uuid string) float64 {
 	if load := v.CardLoad(member, uuid); load != nil {
-		return 1 - clamp(load.GetOwnerShare())
+		return 1 - Clamp(load.GetOwnerShare())
 	}
 	return unobservedShare
 }
@@ -74,7 +75,7 @@ func unsuitable(card *pb.Gpu, needs *pb.Needs) string {
 }
 
 // hasCards is the part of the filter that holds however empty a member is.
-func hasCards(needs *pb.Needs, m *pb.Member) *Refusal {
+func hasCards(needs *pb.Needs, m *pb.Member) *reason.Refusal {
 	if needs.GetGpus() == 0 {
 		return nil
 	}
@@ -90,18 +91,18 @@ func hasCards(needs *pb.Needs, m *pb.Member) *Refusal {
 	case suitable >= needs.GetGpus():
 		return nil
 	case len(cards) == 0:
-		return never("without GPUs", "lends no GPU", "add a member that has one")
+		return reason.NoGPU.On(m)
 	}
-	return never("without such GPUs", fmt.Sprintf("has %s, and needs.gpus is %d%s", units.Count(suitable, "suitable GPU"), needs.GetGpus(), why), "ask for less")
+	return reason.OtherGPUs.On(m, units.Count(suitable, "suitable GPU"), needs.GetGpus(), why)
 }
 
 // Deal chooses cards on a member for a unit's placements, which are to run these specs. Those that it has come first, and then the
 // fullest that will do, which keeps the emptiest for work that needs them.
-func (v View) Deal(unit fleet.Unit, specs []*pb.Spec, m *pb.Member) (dealt [][]string, refusal *Refusal) {
+func (v View) Deal(unit fleet.Unit, specs []*pb.Spec, m *pb.Member) (dealt [][]string, refusal *reason.Refusal) {
 	return v.deal(Demand{unit: unit, specs: specs}, m)
 }
 
-func (v View) deal(d Demand, m *pb.Member) (dealt [][]string, refusal *Refusal) {
+func (v View) deal(d Demand, m *pb.Member) (dealt [][]string, refusal *reason.Refusal) {
 	unit, specs := d.unit, d.specs
 	dealt = make([][]string, len(specs))
 	if !slices.ContainsFunc(specs, func(spec *pb.Spec) bool { return spec.GetNeeds().GetGpus() > 0 }) {
@@ -120,7 +121,7 @@ func (v View) deal(d Demand, m *pb.Member) (dealt [][]string, refusal *Refusal) 
 	return dealt, nil
 }
 
-func (v View) dealOne(needs *pb.Needs, p *pb.Placement, m *pb.Member, booked fleet.CardBookings) ([]string, *Refusal) {
+func (v View) dealOne(needs *pb.Needs, p *pb.Placement, m *pb.Member, booked fleet.CardBookings) ([]string, *reason.Refusal) {
 	var uuids []string
 	left := func(card *pb.Gpu) uint64 { return v.cardRoom(m.GetName(), card, booked[card.GetUuid()]) }
 	taken := func(card *pb.Gpu) bool {
@@ -146,7 +147,7 @@ func (v View) dealOne(needs *pb.Needs, p *pb.Placement, m *pb.Member, booked fle
 			}
 			blocks = append(blocks, fmt.Sprintf("GPU %d %s", card.GetIndex(), cmp.Or(v.CardBlock(m.GetName(), card), block)))
 		}
-		return nil, &Refusal{"short of GPUs", "is short of GPUs: " + strings.Join(blocks, ", "), "wait for a GPU on " + m.GetName(), 1 - float64(len(free))/float64(needs.GetGpus())}
+		return nil, reason.ShortOfGPUs.On(m, strings.Join(blocks, ", ")).Having(float64(len(free)), float64(needs.GetGpus()))
 	}
 	// A subtask that has failed tries other cards, in case the fault is in those that it has.
 	failed := p.GetState() == pb.PlacementState_PLACEMENT_STATE_RESTARTING && v.Doc.Task(p) != nil
@@ -165,19 +166,18 @@ func (v View) dealOne(needs *pb.Needs, p *pb.Placement, m *pb.Member, booked fle
 	return uuids, nil
 }
 
-func (v View) fitsCards(d Demand, m *pb.Member) *Refusal {
-	if d.Wants.GPUs == 0 {
+func (q Query) cards() *reason.Refusal {
+	if q.d.Wants.GPUs == 0 || q.question == stay && q.sameCards(q.d) {
 		return nil
 	}
-	_, refusal := v.deal(d, m)
+	_, refusal := q.deal(q.d, q.m)
 	return refusal
 }
 
 // Shut says why a unit that has stopped could not start again on its own member, or returns nil.
-func (v View) Shut(unit fleet.Unit) *Refusal {
+func (v View) Shut(unit fleet.Unit) *reason.Refusal {
 	d := v.ownDemand(unit)
-	m := v.Doc.Members.Get(d.Here)
-	return cmp.Or(lent(m), allowed(d, m), v.fitsCards(d, m))
+	return v.ask(resume, d, v.Doc.Members.Get(d.Here))
 }
 
 // gpuShare is the part of its cards that a unit would get on a member. ok is false for one that needs none.

@@ -141,7 +141,7 @@ func (p *Planner) describe(h *Host, m *pb.Member) {
 	}
 	h.unwanted = unwanted(m, v.lessFillers(m, booked, func(*pb.Placement) bool { return true }))
 	calm := v.calm(m)
-	guests := clamp(cmp.Or(v.Loads[name], noLoad).Sample.GetCpuGuests())
+	guests := Clamp(cmp.Or(v.Loads[name], noLoad).Sample.GetCpuGuests())
 	millis := booked.CPUMillis + booked.MeasuredMillis + booked.Revocable.CPUMillis
 	h.load = calm.CPUUse + max(guests, float64(millis)/1000/max(h.Cores, 1))
 	h.calm[0] = calm.Terms(p.settings.Weights).Score()

@@ -46,7 +46,7 @@ const smoothing = 0.5
 
 // Next returns the load after one more sample. l may be nil.
 func (l *Load) Next(sample *pb.Sample, now time.Duration) *Load {
-	next := &Load{Sample: sample, Guests: sample.GetGuests(), at: now, Owner: clamp(sample.GetCpuOwner()), Pressure: clamp(sample.GetOwnerPressure())}
+	next := &Load{Sample: sample, Guests: sample.GetGuests(), at: now, Owner: Clamp(sample.GetCpuOwner()), Pressure: Clamp(sample.GetOwnerPressure())}
 	if l != nil && sample.GetSameGuests() {
 		next.Guests = l.Guests
 	}
@@ -77,8 +77,8 @@ func (v View) Use(p *pb.Placement) *pb.GuestUse {
 	return nil
 }
 
-// clamp also turns NaN into 0, since samples come from outside.
-func clamp(fraction float64) float64 {
+// Clamp also turns NaN into 0, since samples come from outside.
+func Clamp(fraction float64) float64 {
 	if fraction > 0 {
 		return min(fraction, 1)
 	}

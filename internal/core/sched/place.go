@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"github.com/sublet/sublet/internal/core/fleet"
+	"github.com/sublet/sublet/internal/core/reason"
 	"github.com/sublet/sublet/internal/units"
 )
 
@@ -15,7 +16,7 @@ import (
 type Candidate struct {
 	Member string
 	// Refusal is nil if the unit fits.
-	Refusal *Refusal
+	Refusal *reason.Refusal
 	Terms   Terms
 	Score   float64
 	// Replicas counts the head's other replicas there.
@@ -99,7 +100,7 @@ func (r Ranking) WhyBest() string {
 	case len(r) == 1:
 		return "it was the only member to choose from"
 	case r[1].Refusal != nil:
-		return fmt.Sprintf("it was the only member that fit (%s %s)", r[1].Member, r[1].Refusal.Detail)
+		return fmt.Sprintf("it was the only member that fit (%s %s)", r[1].Member, r[1].Refusal.String())
 	case r[1].Replicas > r[0].Replicas:
 		return "it had the fewest of its like"
 	}
@@ -107,23 +108,24 @@ func (r Ranking) WhyBest() string {
 }
 
 // WhyNone says why nothing fits, by count and for the most promising member, and what would change that.
-func (r Ranking) WhyNone() (why, remedy string) {
+// otherwise follows that member's remedy.
+func (r Ranking) WhyNone(otherwise string) (why, remedy string) {
 	if len(r) == 0 {
 		return "there is no member to take it", "add one with `sublet invite member`"
 	}
-	first := r[0].Member + " " + r[0].Refusal.Detail
+	first := r[0].Member + " " + r[0].Refusal.String()
 	if len(r) == 1 {
-		return first, r[0].Refusal.Remedy + ", or add a member"
+		return first, r[0].Refusal.Remedy() + otherwise
 	}
 	counts := map[string]int{}
 	for _, c := range r {
-		counts[c.Refusal.Kind]++
+		counts[c.Refusal.Summary()]++
 	}
 	var parts []string
 	for _, kind := range slices.Sorted(maps.Keys(counts)) {
 		parts = append(parts, fmt.Sprint(counts[kind], " ", kind))
 	}
-	return fmt.Sprintf("0 of %s fit (%s); %s", units.Count(len(r), "member"), strings.Join(parts, ", "), "the closest, "+r[0].Member+", "+r[0].Refusal.Detail), r[0].Refusal.Remedy + ", or add a member"
+	return fmt.Sprintf("0 of %s fit (%s); %s", units.Count(len(r), "member"), strings.Join(parts, ", "), "the closest, "+r[0].Member+", "+r[0].Refusal.String()), r[0].Refusal.Remedy() + otherwise
 }
 
 // Choices ranks the members that a unit may go to.

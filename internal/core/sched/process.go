@@ -2,10 +2,12 @@ package sched
 
 import (
 	"cmp"
+	"fmt"
 	"slices"
 	"strings"
 
 	"github.com/sublet/sublet/internal/core/fleet"
+	"github.com/sublet/sublet/internal/core/reason"
 	"github.com/sublet/sublet/internal/units"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
@@ -21,33 +23,31 @@ func (v View) Carried(p *pb.Placement) uint64 {
 	return use.GetDiskBytes()
 }
 
-// fitsProcess holds only for a start, so that an upgrade of its member moves nothing.
-func (v View) fitsProcess(d Demand, m *pb.Member) *Refusal {
-	name, can := m.GetName(), m.GetFacts().GetRestoring()
-	for i, spec := range d.specs {
+func (q Query) process() *reason.Refusal {
+	name, can := q.m.GetName(), q.m.GetFacts().GetRestoring()
+	for i, spec := range q.d.specs {
 		if !fleet.MobilityOf(spec).Live {
 			continue
 		}
-		if !can.GetOthers() && (!can.GetOwners() || spec.GetUser() != m.GetFacts().GetOwner()) {
-			return never("unable to move processes", "cannot take work with migrate: process, as "+cmp.Or(can.GetLack(), "its agent is too old"),
-				"do as `sublet doctor "+name+"` says, or use migrate: state")
+		if !can.GetOthers() && (!can.GetOwners() || spec.GetUser() != q.m.GetFacts().GetOwner()) {
+			return reason.NoRestore.On(q.m, cmp.Or(can.GetLack(), "its agent is too old"))
 		}
-		if i >= len(d.unit) || name == d.Here || !v.hasProcess(d.unit[i]) {
+		if i >= len(q.d.unit) || name == q.d.Here || !q.hasProcess(q.d.unit[i]) {
 			continue
 		}
-		process, frozenOn := d.unit[i].GetProcess(), d.unit[i].GetMember()
+		process, frozenOn := q.d.unit[i].GetProcess(), q.d.unit[i].GetMember()
 		// With its member lost, what carries on is a snapshot's image.
-		if process.GetStays() && name != frozenOn && v.Doc.Up(frozenOn) {
-			return never("not where its process is frozen", "cannot be given the process, which is frozen on "+frozenOn+": "+process.GetTrouble(), "wait for room there, or cancel it")
+		if process.GetStays() && name != frozenOn && q.Doc.Up(frozenOn) {
+			return reason.FrozenElsewhere.On(q.m, frozenOn, process.GetTrouble())
 		}
 		if !can.GetOthers() && process.GetPrivilege() < can.GetPrivilege() {
-			return never("unable to confine processes", "would give the process more privilege than it has had, as "+can.GetLack(), "do as `sublet doctor "+name+"` says")
+			return reason.MorePrivilege.On(q.m, can.GetLack())
 		}
-		if why := lacks(m.GetFacts(), process.GetPlatform()); why != "" {
-			return never("unlike the process's machine", why, "add a member like the one on which it started")
+		if why := lacks(q.m.GetFacts(), process.GetPlatform()); why != "" {
+			return reason.OtherPlatform.On(q.m, why)
 		}
 		if misfit := process.GetMisfits()[name]; misfit != nil && misfit.GetStamp() == can.GetStamp() {
-			return never("without its libraries", misfit.GetWhy(), "install or share the same file on "+name+", and restart its agent")
+			return reason.OtherLibraries.On(q.m, misfit.GetWhy())
 		}
 	}
 	return nil
@@ -90,4 +90,28 @@ func processKey(d Demand) string {
 		return fleet.PlacementID(d.unit.Head())
 	}
 	return "process"
+}
+
+// paths keeps work whose files may hold the path that it has seen from a member that would show it another.
+func (q Query) paths() *reason.Refusal {
+	if q.m.GetFacts().GetFixedPaths() || q.m.GetName() == q.d.Here {
+		return nil
+	}
+	for _, p := range q.d.unit {
+		hasFiles := q.Doc.Up(p.GetMember()) || len(p.GetSnapshots()) > 0
+		if p.GetFixedPaths() && hasFiles && q.Doc.Mobility(p).Carries {
+			return reason.OtherPaths.On(q.m)
+		}
+	}
+	return nil
+}
+
+// pathsKey keeps such work out of the groups of work that fits more members.
+func pathsKey(d Demand) (key string) {
+	for _, p := range d.unit {
+		if p.GetFixedPaths() {
+			key += fmt.Sprintln(p.GetMember(), len(p.GetSnapshots()) > 0)
+		}
+	}
+	return key
 }

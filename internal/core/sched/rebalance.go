@@ -103,9 +103,9 @@ func (v View) Exempt(unit fleet.Unit) string {
 		return rooted + " has migrate: never"
 	}
 	stall := v.Stalls[fleet.PlacementID(unit.Head())]
-	if batch := v.Doc.Spec(unit.Head()).GetBatch(); batch != nil && !batch.GetSaves() && !stall.Over() {
+	if !fleet.MobilityOf(v.Doc.Spec(unit.Head())).Saves && !stall.Over() {
 		return stall.why(v.Doc.Settings().Hold)
-	} else if batch != nil && !unit.Head().GetDirectory().GetEstablished() {
+	} else if v.Doc.Task(unit.Head()) != nil && !unit.Head().GetDirectory().GetEstablished() {
 		return "it has only just started"
 	}
 	if member, why := v.Bound(unit); member != "" {
@@ -172,7 +172,7 @@ func (v View) movable() []*pb.Program {
 		}
 	}
 	for t := range v.Doc.PlacedTasks() {
-		saves := v.Doc.Specs.Get(t.GetWork().GetSpec()).GetBatch().GetSaves()
+		saves := fleet.MobilityOf(v.Doc.Specs.Get(t.GetWork().GetSpec())).Saves
 		if t.GetState() == fleet.Running && (saves || starved.Has(fleet.TaskID(t))) {
 			work = append(work, t.GetWork())
 		}

@@ -52,7 +52,7 @@ func (v View) Propose(work *pb.Program) (p Proposal, hindrance string) {
 		best, ok := others.Best()
 		switch lost := i < len(p.Lost); {
 		case lost && !ok:
-			why, _ := others.WhyNone()
+			why, _ := others.WhyNone("")
 			return p, "no other member can take the place of " + seat.Member + ": " + why
 		case lost || ok && len(p.Lost) == 0 && !rooted && best.Score > seat.Score && v.Loads[best.Member] != nil:
 			p.Leaving, seat, others = append(p.Leaving, seat.Member), best, others[1:]

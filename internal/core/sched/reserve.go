@@ -39,13 +39,13 @@ func (ls Leavers) Gone(by func(Leaver) bool) (gone fleet.Unit) {
 	return gone
 }
 
-func (v View) fitsWithout(d Demand, m *pb.Member, gone fleet.Unit) bool {
-	d.Without = gone
-	return v.Fits(d, m) == nil
+func (q Query) fitsWithout(gone fleet.Unit) bool {
+	q.d.Without = gone
+	return q.Fits(q.d, q.m) == nil
 }
 
 // Earliest says how soon a demand fits a member, if each subtask there leaves at the time that when gives. ok is false if that is not enough.
-func (v View) Earliest(d Demand, m *pb.Member, leavers Leavers, when func(Leaver) time.Duration) (at time.Duration, ok bool) {
+func (q Query) Earliest(leavers Leavers, when func(Leaver) time.Duration) (at time.Duration, ok bool) {
 	times := []time.Duration{0}
 	for _, l := range leavers {
 		times = append(times, when(l))
@@ -53,47 +53,47 @@ func (v View) Earliest(d Demand, m *pb.Member, leavers Leavers, when func(Leaver
 	slices.Sort(times)
 	times = slices.Compact(times)
 	i := sort.Search(len(times), func(i int) bool {
-		return v.fitsWithout(d, m, leavers.Gone(func(l Leaver) bool { return when(l) <= times[i] }))
+		return q.fitsWithout(leavers.Gone(func(l Leaver) bool { return when(l) <= times[i] }))
 	})
 	return times[min(i, len(times)-1)], i < len(times)
 }
 
 // Spares reports whether a demand would still fit a member, once some subtasks have gone, beside one more that has these needs.
-func (v View) Spares(d Demand, m *pb.Member, gone fleet.Unit, other *pb.Needs) bool {
-	if d.Wants.GPUs > 0 && other.GetGpus() > 0 {
+func (q Query) Spares(gone fleet.Unit, other *pb.Needs) bool {
+	if q.d.Wants.GPUs > 0 && other.GetGpus() > 0 {
 		// Which cards each would get is not known, so every one that either touches counts as taken whole.
-		if other.GetGpuModel() != d.needs().GetGpuModel() && d.needs().GetGpuModel() == "" {
+		if other.GetGpuModel() != q.d.needs().GetGpuModel() && q.d.needs().GetGpuModel() == "" {
 			return false
 		}
-		both := proto.CloneOf(d.specs[0])
+		both := proto.CloneOf(q.d.specs[0])
 		both.Needs.Gpus, both.Needs.GpuMemoryBytes = both.GetNeeds().GetGpus()+other.GetGpus(), 0
-		d.specs = []*pb.Spec{both}
+		q.d.specs = []*pb.Spec{both}
 	}
-	d.beside = fleet.Book(other)
-	return v.fitsWithout(d, m, gone)
+	q.d.beside = fleet.Book(other)
+	return q.fitsWithout(gone)
 }
 
 // fitsOnceStopped leaves a subtask that is stopped to carry on later what it still books then: its disk, and its place in the count.
-func (v View) fitsOnceStopped(d Demand, m *pb.Member, stopped fleet.Unit) bool {
+func (q Query) fitsOnceStopped(stopped fleet.Unit) bool {
 	for _, p := range stopped {
 		halt := p.GetHalt()
-		if ends := halt == pb.Halt_HALT_CANCELLED || halt == pb.Halt_HALT_SPOILT || fleet.Retired(p) || v.Doc.Task(p).GetRunner() != nil; !ends {
-			d.beside = d.beside.Plus(fleet.Bookings{Resting: 1, DiskBytes: v.Doc.Holds(p).DiskBytes})
+		if ends := halt == pb.Halt_HALT_CANCELLED || halt == pb.Halt_HALT_SPOILT || fleet.Retired(p) || q.Doc.Task(p).GetRunner() != nil; !ends {
+			q.d.beside = q.d.beside.Plus(fleet.Bookings{Resting: 1, DiskBytes: q.Doc.Holds(p).DiskBytes})
 		}
 	}
-	return v.fitsWithout(d, m, stopped)
+	return q.fitsWithout(stopped)
 }
 
 // Victims returns the subtasks to stop so that a demand fits: none unless that is enough, and none that it can do without.
 // candidates are in order of what they would lose, least first.
-func (v View) Victims(d Demand, m *pb.Member, candidates fleet.Unit) (victims fleet.Unit, enough bool) {
-	n := sort.Search(len(candidates)+1, func(n int) bool { return v.fitsOnceStopped(d, m, candidates[:n]) })
+func (q Query) Victims(candidates fleet.Unit) (victims fleet.Unit, enough bool) {
+	n := sort.Search(len(candidates)+1, func(n int) bool { return q.fitsOnceStopped(candidates[:n]) })
 	if n > len(candidates) {
 		return nil, false
 	}
 	victims = slices.Clone(candidates[:n])
 	for i := n - 2; i >= 0; i-- {
-		if fewer := slices.Delete(slices.Clone(victims), i, i+1); v.fitsOnceStopped(d, m, fewer) {
+		if fewer := slices.Delete(slices.Clone(victims), i, i+1); q.fitsOnceStopped(fewer) {
 			victims = fewer
 		}
 	}
@@ -115,7 +115,7 @@ func (p *Planner) Promising(d Demand) (members []*pb.Member) {
 	})
 	most := max(maxReserveCandidates, 2*int(d.Programs[0].GetReplicas()))
 	for _, h := range hosts[:min(len(hosts), maxReserveLooks)] {
-		if len(members) < most && p.view.neverFitsOn(d, h.member) == nil {
+		if len(members) < most && p.view.ask(ever, d, h.member) == nil {
 			members = append(members, h.member)
 		}
 	}

@@ -1,8 +1,7 @@
 package sched
 
 import (
-	"github.com/sublet/sublet/internal/core/fleet"
-	"github.com/sublet/sublet/internal/units"
+	"github.com/sublet/sublet/internal/core/reason"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
@@ -28,21 +27,22 @@ func (v View) Slack(m *pb.Member) float64 {
 	return slack + idleNoise
 }
 
-func (v View) fitsRevocable(d Demand, m *pb.Member, others fleet.Bookings) *Refusal {
-	wants := d.Wants.Revocable
+func (q Query) revocable() *reason.Refusal {
+	wants := q.d.Wants.Revocable
 	if wants.CPUMillis == 0 {
 		return nil
 	}
-	if slack := max(v.Slack(m), 0); float64(wants.CPUMillis) > slack {
-		return short(m, "cpu", units.Cores(uint32(max(slack-idleNoise, 0)))+" of its cores unused", units.Cores(wants.CPUMillis), slack/float64(wants.CPUMillis))
+	if slack := max(q.Slack(q.m), 0); float64(wants.CPUMillis) > slack {
+		unused := uint32(max(slack-idleNoise, 0))
+		return shortOfCPU(q.m, "of its cores unused", unused, wants.CPUMillis).Having(slack, float64(wants.CPUMillis))
 	}
-	share := v.Doc.Settings().RevocableShare
-	if left := room(uint64(float64(m.GetFacts().GetMemoryBytes())*share), others.Revocable.MemoryBytes); wants.MemoryBytes > left {
-		return shortOfBytes(m, "memory", "left for revocable work", left, wants.MemoryBytes)
+	share := q.Doc.Settings().RevocableShare
+	if left := room(uint64(float64(q.m.GetFacts().GetMemoryBytes())*share), q.others.Revocable.MemoryBytes); wants.MemoryBytes > left {
+		return shortOfBytes(q.m, "memory", "left for revocable work", left, wants.MemoryBytes)
 	}
-	if load := v.Loads[m.GetName()]; load != nil {
-		if left := room(uint64(float64(load.Sample.GetDiskRoomBytes())*share), others.Revocable.DiskBytes); wants.DiskBytes > left {
-			return shortOfBytes(m, "disk", "left for revocable work", left, wants.DiskBytes)
+	if load := q.Loads[q.m.GetName()]; load != nil {
+		if left := room(uint64(float64(load.Sample.GetDiskRoomBytes())*share), q.others.Revocable.DiskBytes); wants.DiskBytes > left {
+			return shortOfBytes(q.m, "disk", "left for revocable work", left, wants.DiskBytes)
 		}
 	}
 	return nil

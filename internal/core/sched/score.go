@@ -37,17 +37,17 @@ type Terms fleet.Weights
 // Terms weighs the conditions.
 func (c Conditions) Terms(w fleet.Weights) Terms {
 	t := Terms{
-		Perf:   w.Perf * clamp(c.Share),
-		Load:   w.Load * clamp(1-c.CPUUse) * clamp(1-c.CPUPressure/fullCPUPressure),
-		Mem:    w.Mem * clamp(c.MemoryFree) * clamp(1-c.MemoryPressure/fullMemoryPressure),
-		Spread: w.Spread * clamp(1-c.Fill),
+		Perf:   w.Perf * Clamp(c.Share),
+		Load:   w.Load * Clamp(1-c.CPUUse) * Clamp(1-c.CPUPressure/fullCPUPressure),
+		Mem:    w.Mem * Clamp(c.MemoryFree) * Clamp(1-c.MemoryPressure/fullMemoryPressure),
+		Spread: w.Spread * Clamp(1-c.Fill),
 		Prefer: w.Prefer * float64(c.Prefers),
 	}
 	if c.Pack {
-		t.Spread = w.Spread * clamp(c.Fill)
+		t.Spread = w.Spread * Clamp(c.Fill)
 	}
 	if c.RTT > 0 {
-		t.RTT = w.RTT * clamp(1-float64(c.RTT)/float64(fullRTT))
+		t.RTT = w.RTT * Clamp(1-float64(c.RTT)/float64(fullRTT))
 	}
 	if c.Here {
 		t.Sticky = w.Sticky
@@ -94,7 +94,7 @@ func (v View) foresee(c *Conditions, d Demand, m *pb.Member) {
 		return
 	}
 	cores := float64(max(1, m.GetFacts().GetCores()))
-	guests := max(clamp(load.Sample.GetCpuGuests()), float64(v.others(d, m.GetName()).CPUMillis)/1000/cores)
+	guests := max(Clamp(load.Sample.GetCpuGuests()), float64(v.others(d, m.GetName()).CPUMillis)/1000/cores)
 	if load.Owner+guests+max(float64(d.Wants.CPUMillis)/1000, d.Cores)/cores >= saturatedCPU && load.Owner > c.CPUPressure {
 		c.Share, c.CPUPressure, c.Busy = 1-load.Owner, load.Owner, c.Busy || load.Owner > v.Doc.Settings().OwnerPSI
 	}
@@ -140,7 +140,7 @@ func (v View) conditions(d Demand, m *pb.Member, most int) Conditions {
 	cores, wanted := float64(max(1, m.GetFacts().GetCores())), float64(d.Wants.CPUMillis)/1000
 	guestCores, guestBytes := float64(others.CPUMillis)/1000+wanted, others.MemoryBytes+d.Wants.MemoryBytes
 	if !c.Here {
-		guestCores = max(float64(others.CPUMillis)/1000, clamp(load.Sample.GetCpuGuests())*cores) + max(wanted, d.Cores)
+		guestCores = max(float64(others.CPUMillis)/1000, Clamp(load.Sample.GetCpuGuests())*cores) + max(wanted, d.Cores)
 		guestBytes = max(others.MemoryBytes, load.Sample.GetMemoryGuestsBytes()) + max(d.Wants.MemoryBytes, d.MemoryBytes)
 	}
 	c.CPUUse, c.MemoryFree = load.Owner+guestCores/cores, memoryFree(m, load, guestBytes)

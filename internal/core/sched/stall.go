@@ -24,7 +24,7 @@ type Stall struct {
 func (s Stall) Next(load *Load, use *pb.GuestUse, elapsed, atRisk time.Duration) Stall {
 	if s.rate = 0; use.GetWantedCores() >= busyFrom {
 		// Guests also starve each other, which no move is for.
-		s.rate = min(clamp(1-use.GetCores()/use.GetWantedCores()), clamp(load.Sample.GetCpuOwner()))
+		s.rate = min(Clamp(1-use.GetCores()/use.GetWantedCores()), Clamp(load.Sample.GetCpuOwner()))
 	}
 	s.Waited = min(s.Waited+time.Duration(s.rate*float64(elapsed)), max(atRisk, leastStall))
 	// Run time goes on while it starves, but no work is done in it.

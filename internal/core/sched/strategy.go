@@ -3,6 +3,7 @@ package sched
 import (
 	"fmt"
 	"iter"
+	"math"
 
 	"github.com/sublet/sublet/internal/core/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
@@ -38,4 +39,30 @@ func (byNeeds) Group(d Demand) string {
 		{work.GetKeyspace(), work.GetUser(), work.GetPin(), work.GetConstraint(), d.Task.GetScope(), needs.GetGpuModel(), processKey(d)}, work.GetRequire(), work.GetAvoid(),
 		{pathsKey(d)},
 	})
+}
+
+// pack is best fit: the member that would have the least CPU and GPU left, each as a part of the most that any member has.
+type pack struct{ byNeeds }
+
+func (pack) Concurrent() bool { return true }
+
+func (pack) Map(s *Search) iter.Seq[Choice] {
+	var cpu, gpu float64 = 1, 1
+	for _, h := range s.Hosts {
+		cpu, gpu = max(cpu, h.Cores*1000), max(gpu, float64(len(h.Cards)*wholeCard))
+	}
+	return s.Cheapest("it was the fullest with room", func(h *Host, cards []*Slot) (float64, *Slot) {
+		// Costs within a percent count as equal, so that members fill one at a time.
+		return math.Ceil(50 * ((h.CPU-s.CPU)/cpu + (h.GPU-s.Takes(cards))/gpu)), nil
+	})
+}
+
+// spread gives each member one of a task's subtasks before any gets a second.
+type spread struct{ byNeeds }
+
+func (spread) Concurrent() bool { return true }
+
+func (spread) Map(s *Search) iter.Seq[Choice] {
+	s.PreferUnloaded()
+	return s.Cheapest("it had the fewest of its like", func(h *Host, _ []*Slot) (float64, *Slot) { return float64(s.Likes(h)), nil })
 }

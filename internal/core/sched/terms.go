@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/sublet/sublet/internal/core/fleet"
+	"github.com/sublet/sublet/internal/core/reason"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
@@ -15,61 +16,60 @@ const exclusiveLabel, poolLabel = "exclusive", "pool"
 // nameOf allows for a task that is judged before it has been given a name.
 func nameOf(p *pb.Program) string { return cmp.Or(p.GetName(), "the task") }
 
-func fitsTerms(d Demand, m *pb.Member) *Refusal {
-	if m.GetRemoved() {
-		return never("revoked", "has been revoked", "invite "+m.GetName()+" again")
+func (q Query) terms() *reason.Refusal {
+	if q.m.GetRemoved() {
+		return reason.Revoked.On(q.m)
 	}
-	for _, p := range d.Programs {
-		if facts := m.GetFacts(); (p.GetUser() != facts.GetOwner() || d.Task.GetRunner() != nil) && !fleet.Confines(facts.GetConfinement()) {
-			return never("unable to confine", "cannot confine guests, so takes only its owner's work", "do as `sublet doctor "+m.GetName()+"` says")
+	for _, p := range q.d.Programs {
+		if facts := q.m.GetFacts(); (p.GetUser() != facts.GetOwner() || q.d.Task.GetRunner() != nil) && !fleet.Confines(facts.GetConfinement()) {
+			return reason.Unconfined.On(q.m)
 		}
 		for _, term := range p.GetRequire() {
-			if !fleet.Matches(term, m) {
-				return never("not "+term, fmt.Sprintf("is not %s, which %s requires", term, nameOf(p)), "change `require` of "+nameOf(p))
+			if !fleet.Matches(term, q.m) {
+				return reason.Required.On(q.m, term, nameOf(p))
 			}
 		}
 		for _, term := range p.GetAvoid() {
-			if fleet.Matches(term, m) {
-				return never("avoided", fmt.Sprintf("is %s, which %s avoids", term, nameOf(p)), "change `avoid` of "+nameOf(p))
+			if fleet.Matches(term, q.m) {
+				return reason.Avoided.On(q.m, term, nameOf(p))
 			}
-		}
-	}
-	return allowed(d, m)
-}
-
-func allowed(d Demand, m *pb.Member) *Refusal {
-	for _, p := range d.Programs {
-		if facts := m.GetFacts(); len(facts.GetUsers()) > 0 && p.GetUser() != facts.GetOwner() && !slices.Contains(facts.GetUsers(), p.GetUser()) {
-			return never("lent to others", "is not lent to "+p.GetUser(), "ask the owner of "+m.GetName())
 		}
 	}
 	return nil
 }
 
-// fitsKind holds only for a start, so that a change of setting or of label moves nothing.
-func (v View) fitsKind(d Demand, m *pb.Member) *Refusal {
-	settings, facts, work := v.Doc.Settings(), m.GetFacts(), d.Programs[0]
-	for i, p := range d.Programs {
-		if !d.constraints[i].Holds(m, nil) {
-			return never("against its constraint", "does not meet "+p.GetConstraint(), "change `constraint` of "+nameOf(p))
+func (q Query) allowed() *reason.Refusal {
+	for _, p := range q.d.Programs {
+		if facts := q.m.GetFacts(); len(facts.GetUsers()) > 0 && p.GetUser() != facts.GetOwner() && !slices.Contains(facts.GetUsers(), p.GetUser()) {
+			return reason.LentToOthers.On(q.m, p.GetUser())
 		}
-		if files := d.specs[i].GetNeeds().GetOpenFiles(); files > facts.GetOpenFiles() {
-			return tooSmall("open_files", fmt.Sprint(facts.GetOpenFiles(), " file descriptors"), fmt.Sprint(files))
+	}
+	return nil
+}
+
+func (q Query) kind() *reason.Refusal {
+	settings, facts, work := q.Doc.Settings(), q.m.GetFacts(), q.d.Programs[0]
+	for i, p := range q.d.Programs {
+		if !q.d.constraints[i].Holds(q.m, nil) {
+			return reason.Constraint.On(q.m, p.GetConstraint(), nameOf(p))
+		}
+		if files := q.d.specs[i].GetNeeds().GetOpenFiles(); files > facts.GetOpenFiles() {
+			return reason.TooSmall.On(q.m, "open_files", fmt.Sprint(facts.GetOpenFiles(), " file descriptors"), fmt.Sprint(files))
 		}
 	}
 	if work.GetPin() != "" || work.GetEverywhere() || work.GetColocateWith() != "" {
 		return nil
 	}
 	if value := facts.GetLabels()[exclusiveLabel]; value != "" {
-		if term := exclusiveLabel + "=" + value; !slices.Contains(work.GetRequire(), term) && !d.constraints[0].Names(term) {
-			return never("exclusive", "takes only work that requires "+term, "add that to `require` of "+nameOf(work))
+		if term := exclusiveLabel + "=" + value; !slices.Contains(work.GetRequire(), term) && !q.d.constraints[0].Names(term) {
+			return reason.Exclusive.On(q.m, term, nameOf(work))
 		}
 	}
-	if settings.ScarceGPUs && len(facts.GetGpus()) > 0 && d.Wants.GPUs == 0 {
-		return never("kept for GPU work", "has GPUs, and scarce_gpus keeps it for work that wants one", "pin it there, or have an admin turn scarce_gpus off")
+	if settings.ScarceGPUs && len(facts.GetGpus()) > 0 && q.d.Wants.GPUs == 0 {
+		return reason.KeptForGPUs.On(q.m)
 	}
-	if pool := poolOf(d); settings.MemberPools && facts.GetLabels()[poolLabel] != pool {
-		return never("of another pool", "is not in the pool "+pool, "start a member with --label "+poolLabel+"="+pool)
+	if pool := poolOf(q.d); settings.MemberPools && facts.GetLabels()[poolLabel] != pool {
+		return reason.OtherPool.On(q.m, pool)
 	}
 	return nil
 }
@@ -84,19 +84,19 @@ func poolOf(d Demand) string {
 	return "batch_reserved"
 }
 
-// fitsNeighbours counts only work of the same keyspace, since the rest is not this user's to know of.
-func (v View) fitsNeighbours(d Demand, m *pb.Member) *Refusal {
-	for i, work := range d.Programs {
+// neighbours counts only work of the same keyspace, since the rest is not this user's to know of.
+func (q Query) neighbours() *reason.Refusal {
+	for i, work := range q.d.Programs {
 		count := func(term string) (n int) {
-			for _, p := range v.Doc.Guests(m.GetName()) {
-				if p.GetKeyspace() == work.GetKeyspace() && !d.ignores(p) && fleet.Labelled(v.Doc.Program(p), term) {
+			for _, p := range q.Doc.Guests(q.m.GetName()) {
+				if p.GetKeyspace() == work.GetKeyspace() && !q.d.ignores(p) && fleet.Labelled(q.Doc.Program(p), term) {
 					n++
 				}
 			}
 			return n
 		}
-		if d.constraints[i] != nil && !d.constraints[i].Holds(m, count) {
-			return forNow("against its constraint", "has work that does not meet "+work.GetConstraint(), "wait for that to change")
+		if q.d.constraints[i] != nil && !q.d.constraints[i].Holds(q.m, count) {
+			return reason.Neighbours.On(q.m, work.GetConstraint())
 		}
 	}
 	return nil

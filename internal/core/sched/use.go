@@ -1,11 +1,11 @@
 package sched
 
 import (
-	"fmt"
 	"math"
 	"slices"
 
 	"github.com/sublet/sublet/internal/core/fleet"
+	"github.com/sublet/sublet/internal/core/reason"
 	"github.com/sublet/sublet/internal/units"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
@@ -85,27 +85,25 @@ func (v View) lessFillers(m *pb.Member, booked fleet.Bookings, counts func(*pb.P
 	return booked
 }
 
-func (v View) fitsUse(d Demand, m *pb.Member, others fleet.Bookings) *Refusal {
-	all := m.GetFacts().GetCores() * oneCore
-	wants := min(d.Wants.CPUMillis+d.Wants.MeasuredMillis, all)
-	if !d.Starts || wants <= lightMillis || d.Wants.MeasuredMillis+others.MeasuredMillis == 0 {
+func (q Query) use() *reason.Refusal {
+	all := q.m.GetFacts().GetCores() * oneCore
+	wants := min(q.d.Wants.CPUMillis+q.d.Wants.MeasuredMillis, all)
+	if !q.d.Starts || wants <= lightMillis || q.d.Wants.MeasuredMillis+q.others.MeasuredMillis == 0 {
 		return nil
 	}
-	left := unwanted(m, v.lessFillers(m, others, func(p *pb.Placement) bool {
-		return slices.Contains(p.GetFillsFor(), d.Task.GetId()) && !d.ignores(p)
+	left := unwanted(q.m, q.lessFillers(q.m, q.others, func(p *pb.Placement) bool {
+		return q.question == start && slices.Contains(p.GetFillsFor(), q.d.Task.GetId()) && !q.d.ignores(p)
 	}))
 	// A task's first subtask may well be brief or idle, and so does not wait behind a sweep that just fills the cores.
-	if float64(wants) <= left || d.untried && len(d.replicas) == 0 && left >= 0 {
+	if float64(wants) <= left || q.d.untried && len(q.d.replicas) == 0 && left >= 0 {
 		return nil
 	}
-	detail := fmt.Sprintf("is short of cpu: its guests want %s of its %s, and this needs %s",
-		units.Cores(others.CPUMillis+others.MeasuredMillis), units.Count(all/oneCore, "core"), units.Cores(wants))
-	remedy := "wait for a subtask on " + m.GetName() + " to end"
-	switch {
-	case d.untried:
-		detail += " until it is seen to use less, as it names no cores"
-	case d.Wants.MeasuredMillis > 0:
-		detail, remedy = detail+", as it names no cores and has been seen to want that", remedy+", or name them with --cpu"
+	rule := reason.CPUWanted
+	if q.d.untried {
+		rule = reason.CPUUntried
+	} else if q.d.Wants.MeasuredMillis > 0 {
+		rule = reason.CPUSeen
 	}
-	return &Refusal{"short of cpu", detail, remedy, 1 - max(left, 0)/float64(wants)}
+	used := units.Cores(q.others.CPUMillis + q.others.MeasuredMillis)
+	return rule.On(q.m, used, units.Count(all/oneCore, "core"), units.Cores(wants)).Having(max(left, 0), float64(wants))
 }

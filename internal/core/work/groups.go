@@ -158,7 +158,7 @@ func (s *Groups) Seat(ranks []*pb.Placement, g *pb.Group, admit func(string) boo
 		case stays(p):
 			members[i] = p.GetMember()
 		default:
-			why, _ = others.Where(func(c sched.Candidate) bool { return c.Refusal != nil }).WhyNone()
+			why, _ = others.Where(func(c sched.Candidate) bool { return c.Refusal != nil }).WhyNone("")
 			return nil, fmt.Sprintf("all %d ranks need a member each, and for rank %d, %s", len(ranks), i, why)
 		}
 	}

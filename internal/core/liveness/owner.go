@@ -1,9 +1,10 @@
-package sched
+package liveness
 
 import (
 	"time"
 
 	"github.com/sublet/sublet/internal/core/fleet"
+	"github.com/sublet/sublet/internal/core/sched"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
@@ -16,34 +17,34 @@ const (
 // sampleJitter keeps a sample that arrives a moment early from costing the owner a whole second more.
 const sampleJitter = fleet.BeatEvery / 10
 
-// OwnerWatch is the timer behind one member's busy flag. The zero value is ready.
-type OwnerWatch struct {
+// ownerWatch is the timer behind one member's busy flag. The zero value is ready.
+type ownerWatch struct {
 	running bool
 	since   time.Duration
 }
 
-// Observe takes one sample and returns what the flag should now be. It flips after owner_for of
+// observe takes one sample and returns what the flag should now be. It flips after owner_for of
 // unbroken hot (or cool) samples; any other sample resets the timer.
-func (w *OwnerWatch) Observe(busy bool, sample *pb.Sample, s fleet.Settings, now time.Duration) bool {
+func (w *ownerWatch) observe(busy bool, sample *pb.Sample, s fleet.Settings, now time.Duration) bool {
 	flipping := hot(sample, s)
 	if busy {
 		flipping = cool(sample, s)
 	}
 	if !flipping {
-		*w = OwnerWatch{}
+		*w = ownerWatch{}
 		return busy
 	}
 	if !w.running {
-		*w = OwnerWatch{running: true, since: now}
+		*w = ownerWatch{running: true, since: now}
 	}
 	if now-w.since < s.OwnerFor-sampleJitter {
 		return busy
 	}
-	*w = OwnerWatch{}
+	*w = ownerWatch{}
 	return !busy
 }
 
-func share(sample *pb.Sample) float64 { return 1 - clamp(sample.GetCpuOwner()) }
+func share(sample *pb.Sample) float64 { return 1 - sched.Clamp(sample.GetCpuOwner()) }
 
 func hot(sample *pb.Sample, s fleet.Settings) bool {
 	return share(sample) < s.OwnerShare || sample.GetOwnerPressure() > s.OwnerPSI
