@@ -14,6 +14,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/sublet/sublet/internal/bus"
+	"github.com/sublet/sublet/internal/core/definition"
 	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/spec"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
@@ -155,7 +156,7 @@ func (c *Client) ApplyFile(ctx context.Context, file *File, opts ApplyOptions) (
 				definitions[i].Spec.Workdir, definitions[i].Program.Revision = shipments[key].Workdir, shipments[key].Revision
 			}
 		}
-		if applied[i].Definition, err = fleet.Complete(definitions[i]); err != nil {
+		if applied[i].Definition, err = definition.Complete(definitions[i]); err != nil {
 			return nil, file.parsed.Errorf(def, "", "%w", err)
 		}
 	}

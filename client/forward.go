@@ -10,7 +10,7 @@ import (
 	"time"
 
 	"github.com/sublet/sublet/internal/bus"
-	"github.com/sublet/sublet/internal/core/fleet"
+	"github.com/sublet/sublet/internal/core/definition"
 	"github.com/sublet/sublet/internal/tunnel"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
@@ -36,7 +36,7 @@ type Port struct {
 // allotted ports, the present number of one of those, or the number of any other that the guest listens on.
 func (c *Client) FindPort(ctx context.Context, name string, port uint16) (*Port, error) {
 	trial := &pb.ForwardRequest{Port: &pb.ForwardRequest_Number{Number: uint32(port)}, Trial: true}
-	if port < fleet.MaxPorts {
+	if port < definition.MaxPorts {
 		trial.Port = &pb.ForwardRequest_Index{Index: uint32(port)}
 	}
 	conn, err := c.reach(ctx, name, settlesWithin, &pb.ReachRequest{Purpose: &pb.ReachRequest_Forward{Forward: trial}})
@@ -55,7 +55,7 @@ func (c *Client) FindPort(ctx context.Context, name string, port uint16) (*Port,
 		p.request.Port = &pb.ForwardRequest_Index{Index: uint32(index)}
 	} else if int(port) < len(allotted) {
 		p.Number = uint16(allotted[port])
-	} else if port < fleet.MaxPorts {
+	} else if port < definition.MaxPorts {
 		// The leader learns of a guest's ports a moment after it has started.
 		p.Number = 0
 	}

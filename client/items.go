@@ -10,7 +10,7 @@ import (
 
 	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/content"
-	"github.com/sublet/sublet/internal/core/fleet"
+	"github.com/sublet/sublet/internal/core/definition"
 	"github.com/sublet/sublet/internal/spec"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
@@ -56,17 +56,17 @@ func ReadItems(path string) (string, error) {
 		return "", err
 	}
 	defer f.Close()
-	data, err := io.ReadAll(io.LimitReader(f, fleet.MaxItemsBytes+1))
+	data, err := io.ReadAll(io.LimitReader(f, definition.MaxItemsBytes+1))
 	if err != nil {
 		return "", err
 	}
 	text := string(data)
-	if len(data) <= fleet.MaxItemsBytes {
+	if len(data) <= definition.MaxItemsBytes {
 		text, err = spec.Text(data)
 		text = trimLines(text)
 	}
 	if err == nil {
-		_, err = fleet.ParseItems([]byte(text))
+		_, err = definition.ParseItems([]byte(text))
 	}
 	if err != nil {
 		return "", fmt.Errorf("%s: %w", path, err)
@@ -97,7 +97,7 @@ func (c *Client) StoreItems(ctx context.Context, text string) (*pb.Items, error)
 }
 
 func (c *Client) storeItems(ctx context.Context, keyspace, text string, dryRun bool) (*pb.Items, error) {
-	lines, err := fleet.ParseItems([]byte(text))
+	lines, err := definition.ParseItems([]byte(text))
 	if err != nil || len(lines) == 0 {
 		return &pb.Items{}, err
 	}

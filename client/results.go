@@ -14,6 +14,7 @@ import (
 
 	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/content"
+	"github.com/sublet/sublet/internal/core/definition"
 	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/ignore"
 	"github.com/sublet/sublet/internal/suggest"
@@ -125,7 +126,7 @@ func (c *Client) Get(ctx context.Context, name, dir string, opts GetOptions) ([]
 		})
 	}
 	err = cmp.Or(group.Wait(), ctx.Err(), cmp.Or(errs...))
-	if listed := len(work.GetPlacements()); err == nil && work.GetTask() != nil && listed == fleet.MaxListed {
+	if listed := len(work.GetPlacements()); err == nil && work.GetTask() != nil && listed == definition.MaxListed {
 		err = fmt.Errorf("of the subtasks that have not ended, only the first %d were fetched; name another as %s/INDEX", listed, work.GetName())
 	}
 	if err == nil && whole && len(jobs) > 0 {
@@ -231,7 +232,7 @@ func (c *Client) fetchPlaced(ctx context.Context, work *pb.WorkDetail, p *pb.Pla
 	}
 	member := c.holder(p.GetMember(), c.keyspace, p.GetDirectory())
 	if opts.All {
-		member.Grant += "/" + fleet.WholeDirectory
+		member.Grant += "/" + definition.WholeDirectory
 	}
 	member.Patience = c.timeout(absentFor)
 	var err error
@@ -273,7 +274,7 @@ func (c *Client) fetchSnapshot(ctx context.Context, work *pb.WorkDetail, p *pb.P
 		}
 		// Without the shipment, its files come too.
 		shipped, _, _ := content.Fetch(ctx, c.holder(fleet.Store, c.keyspace, work.GetSpec().GetShip()), work.GetSpec().GetShip())
-		return content.Changes(shipped, all, func(name string) bool { return fleet.IsOutput(nil, name) })
+		return content.Changes(shipped, all, func(name string) bool { return definition.IsOutput(nil, name) })
 	})
 	fetched.Note = "its member is down or was lost, so this is its snapshot of " + p.GetSnapshot().GetTakenAt().AsTime().Local().Format("15:04:05")
 	return fetched, err

@@ -5,13 +5,14 @@ import (
 	"context"
 
 	"github.com/sublet/sublet/internal/bus"
+	"github.com/sublet/sublet/internal/core/definition"
 	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/seal"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
 // MaxSecretBytes is the size of the largest value that SetSecret takes.
-const MaxSecretBytes = fleet.MaxSecretBytes
+const MaxSecretBytes = definition.MaxSecretBytes
 
 func (c *Client) secrets(ctx context.Context) (*pb.SecretList, error) {
 	return call(ctx, c, bus.Secrets, &pb.ListRequest{Keyspace: c.keyspace}, &pb.SecretList{})
@@ -25,7 +26,7 @@ func (c *Client) Secrets(ctx context.Context) ([]*pb.Secret, error) {
 
 // SetSecret encrypts a value here, and stores it in the keyspace.
 func (c *Client) SetSecret(ctx context.Context, name string, value []byte) (*pb.WriteReply, error) {
-	if err := cmp.Or(fleet.CheckSecretName(name), fleet.CheckSecretValue(value)); err != nil {
+	if err := cmp.Or(definition.CheckSecretName(name), definition.CheckSecretValue(value)); err != nil {
 		return nil, fleet.Refuse(fleet.Invalid, "%v", err)
 	}
 	list, err := c.secrets(ctx)

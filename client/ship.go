@@ -17,6 +17,7 @@ import (
 	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/content"
 	"github.com/sublet/sublet/internal/content/remote"
+	"github.com/sublet/sublet/internal/core/definition"
 	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/home"
 	"github.com/sublet/sublet/internal/ignore"
@@ -96,7 +97,7 @@ func (c *Client) ship(ctx context.Context, keyspace, dir string, opts ShipOption
 // workdir is the path that a program in dir would find for it, or "" if a spec cannot hold that.
 func workdir(dir string) string {
 	path, err := filepath.Abs(dir)
-	if path = home.Resolve(path); err != nil || fleet.CheckWorkdir(path) != nil {
+	if path = home.Resolve(path); err != nil || definition.CheckWorkdir(path) != nil {
 		return ""
 	}
 	return path

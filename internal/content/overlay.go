@@ -7,7 +7,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/sublet/sublet/internal/core/fleet"
+	"github.com/sublet/sublet/internal/core/definition"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
@@ -86,7 +86,7 @@ func inTheWay(name string, own map[string]bool, have, next listing) string {
 
 func beside(name string) string {
 	dir, base := path.Split(name)
-	return dir + base[:min(len(base), nameMax-len(fleet.NewSuffix))] + fleet.NewSuffix
+	return dir + base[:min(len(base), nameMax-len(definition.NewSuffix))] + definition.NewSuffix
 }
 
 // place copies an entry to a path of the same depth, with any directories that it lacks there.

@@ -10,7 +10,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/sublet/sublet/internal/core/fleet"
+	"github.com/sublet/sublet/internal/core/definition"
 )
 
 // usersText names the variables that can hold anything. The others are numbers and checked names.
@@ -30,11 +30,11 @@ func Expand(command []string, vars map[string]string) ([]string, error) {
 	for i, arg := range command {
 		fill := fillerFor(command[:i], arg)
 		if fill == nil {
-			expanded[i] = fleet.Expand(arg, vars)
+			expanded[i] = definition.Expand(arg, vars)
 			continue
 		}
 		var err error
-		if expanded[i], err = fill(fleet.Expand(arg, own), vars); err != nil {
+		if expanded[i], err = fill(definition.Expand(arg, own), vars); err != nil {
 			return nil, err
 		}
 	}

@@ -22,6 +22,7 @@ import (
 	"golang.org/x/text/transform"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/sublet/sublet/internal/core/definition"
 	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/units"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
@@ -81,8 +82,8 @@ func Parse(name string, data []byte) (*File, error) {
 		// The keyspace of one that names none is not known until it is applied.
 		trial := proto.CloneOf(def.Definition)
 		trial.Program.Keyspace = cmp.Or(trial.GetProgram().GetKeyspace(), fleet.Admin)
-		_, err := fleet.Complete(trial)
-		if field, ok := errors.AsType[*fleet.FieldError](err); ok {
+		_, err := definition.Complete(trial)
+		if field, ok := errors.AsType[*definition.FieldError](err); ok {
 			r.complain(def.Line(field.Key), "%v", field)
 		} else if err != nil {
 			r.complain(def.Line(""), "%v", err)
@@ -93,8 +94,8 @@ func Parse(name string, data []byte) (*File, error) {
 		return nil, errors.Join(r.problems[:min(len(r.problems), maxProblems)]...)
 	case len(file.Definitions) == 0:
 		return nil, fmt.Errorf("%s defines nothing; a definition needs at least kind, name and command", name)
-	case len(file.Definitions) > fleet.MaxDefinitions:
-		return nil, fmt.Errorf("%s defines %d things, and the limit is %d; split it", name, len(file.Definitions), fleet.MaxDefinitions)
+	case len(file.Definitions) > definition.MaxDefinitions:
+		return nil, fmt.Errorf("%s defines %d things, and the limit is %d; split it", name, len(file.Definitions), definition.MaxDefinitions)
 	}
 	return file, nil
 }

@@ -9,6 +9,7 @@ import (
 
 	"google.golang.org/protobuf/types/known/timestamppb"
 
+	"github.com/sublet/sublet/internal/core/definition"
 	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/units"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
@@ -122,7 +123,7 @@ func Start(at *timestamppb.Timestamp, now time.Time) string {
 // Kept follows a replica's name, and tells of the files that an update did not replace.
 func Kept(files []string) string {
 	return fmt.Sprintf("had changed %s, so the update did not replace that; the shipped version is beside it, as in %s%s",
-		strings.Join(files, ", "), files[0], fleet.NewSuffix)
+		strings.Join(files, ", "), files[0], definition.NewSuffix)
 }
 
 // Revision is "" for a directory that was in no repository.

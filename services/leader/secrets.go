@@ -6,6 +6,7 @@ import (
 	"google.golang.org/protobuf/types/known/wrapperspb"
 
 	"github.com/sublet/sublet/internal/core/control"
+	"github.com/sublet/sublet/internal/core/definition"
 	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/seal"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
@@ -42,7 +43,7 @@ func (t *term) dumpKey(ctx context.Context, member string, req *pb.UnsealRequest
 
 func (t *term) open(secret *pb.Secret) ([]byte, error) {
 	name, one := secret.GetName(), &pb.SecretValues{}
-	if t.SecretsKey.Open(secret.GetSealed(), one) != nil || one.GetKeyspace() != secret.GetKeyspace() || fleet.CheckSecretValue(one.GetValues()[name]) != nil {
+	if t.SecretsKey.Open(secret.GetSealed(), one) != nil || one.GetKeyspace() != secret.GetKeyspace() || definition.CheckSecretValue(one.GetValues()[name]) != nil {
 		return nil, fleet.Refuse(fleet.Conflict, "the secret %s cannot be opened; set it again with `sublet secret set %s`", name, name)
 	}
 	return one.GetValues()[name], nil

@@ -14,6 +14,7 @@ import (
 	"github.com/sublet/sublet/client"
 	"github.com/sublet/sublet/internal/cli"
 	"github.com/sublet/sublet/internal/cli/work"
+	"github.com/sublet/sublet/internal/core/definition"
 	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/units"
 	"github.com/sublet/sublet/internal/words"
@@ -164,7 +165,7 @@ func (a *attachment) conclude(ctx context.Context, task *pb.WorkView, shipment *
 			work.WarnOfStale(a.Printer, client.OutDir(a.name), fetched)
 		}
 	}
-	if unmatched := fleet.Unmatched(a.outputs, made); len(unmatched) > 0 && errFiles == nil && work.ExitOf(task) == 0 {
+	if unmatched := definition.Unmatched(a.outputs, made); len(unmatched) > 0 && errFiles == nil && work.ExitOf(task) == 0 {
 		a.Remark("sublet: warning: it made or changed nothing that --output %s names; `sublet get %s --all` fetches what it did make", cli.Some(unmatched), a.name)
 	}
 	if errFiles != nil {

@@ -11,6 +11,7 @@ import (
 	"github.com/sublet/sublet/client"
 	"github.com/sublet/sublet/internal/cli"
 	"github.com/sublet/sublet/internal/cli/shipping"
+	"github.com/sublet/sublet/internal/core/definition"
 	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/spec"
 	"github.com/sublet/sublet/internal/units"
@@ -145,7 +146,7 @@ func (f *runFlags) finish(command []string) (err error) {
 		}
 	}
 	work.Keyspace = fleet.Admin
-	_, err = fleet.Complete(f.def)
+	_, err = definition.Complete(f.def)
 	if work.Keyspace = ""; err != nil {
 		return cli.Usage("%v", flagProblem(err))
 	}
@@ -162,7 +163,7 @@ var flagOf = map[string]string{
 // flagProblem rewords a complaint about a definition's key for someone who typed a flag.
 func flagProblem(err error) error {
 	var key string
-	if field, ok := errors.AsType[*fleet.FieldError](err); ok {
+	if field, ok := errors.AsType[*definition.FieldError](err); ok {
 		key = field.Key
 	} else if problem, ok := errors.AsType[*fleet.Problem](err); ok {
 		key = problem.GetKey()

@@ -15,7 +15,7 @@ import (
 
 	"github.com/sublet/sublet/client"
 	"github.com/sublet/sublet/internal/cli"
-	"github.com/sublet/sublet/internal/core/fleet"
+	"github.com/sublet/sublet/internal/core/definition"
 	"github.com/sublet/sublet/internal/spec"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
@@ -47,7 +47,7 @@ func secretCommand() *cobra.Command {
 		if err := cli.Takes(cmd, args); err != nil {
 			return err
 		}
-		if err := fleet.CheckSecretName(args[0]); err != nil {
+		if err := definition.CheckSecretName(args[0]); err != nil {
 			return cli.Usage("%v", err)
 		}
 		return nil

@@ -12,6 +12,7 @@ import (
 
 	"github.com/sublet/sublet/client"
 	"github.com/sublet/sublet/internal/cli"
+	"github.com/sublet/sublet/internal/core/definition"
 	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/spec"
 	"github.com/sublet/sublet/internal/units"
@@ -118,7 +119,7 @@ func modificationFlags(set *pflag.FlagSet, change *pb.Modification) {
 	cli.ParsedFlag(set, &change.Priority, "priority", cli.Optional(spec.Priority), "a `NUMBER` from 1 to 1024; lower starts first")
 	cli.ParsedFlag(set, &change.Retries, "retries", cli.Optional(spec.Whole), "the `NUMBER` of retries that each subtask has")
 	cli.ParsedFlag(set, &change.Time, "time", spec.TimeLimit, "the `DURATION` for which each subtask may run; 0 is no limit")
-	cli.ParsedFlag(set, &change.Meta, "meta", cli.Optional(func(text string) (string, error) { return text, fleet.CheckMeta(text) }), "its meta, as `JSON`")
+	cli.ParsedFlag(set, &change.Meta, "meta", cli.Optional(func(text string) (string, error) { return text, definition.CheckMeta(text) }), "its meta, as `JSON`")
 }
 
 // Failing gives a command's exit code the last word over sublet's own trouble.

@@ -97,7 +97,7 @@ func (s *Grants) Granted(req *pb.GrantRequest) bool {
 		needed := slices.Contains([]string{dir.GetFromManifest(), dir.GetFromImage(), dir.GetShipped(), o.GetSnapshot(), spec.GetShip(), spec.GetBatch().GetItems()}, manifest) ||
 			manifest == dir.GetCarriedOver() || manifest == o.GetRendezvous().GetCheckpoint() ||
 			manifest == dir.GetCarriedFrom() || manifest == o.GetRendezvous().GetCheckpointFrom() ||
-			s.Doc.IsOutput(fleet.Qualify(o.GetKeyspace(), o.GetName()), manifest)
+			s.Doc.Results.IsOutput(fleet.Qualify(o.GetKeyspace(), o.GetName()), manifest)
 		return o.GetKeyspace() == req.GetKeyspace() && (req.GetAccess() == pb.Access_ACCESS_UPLOAD || req.GetAccess() == pb.Access_ACCESS_FILES && manifest != "" && needed)
 	})
 }

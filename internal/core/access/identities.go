@@ -72,7 +72,7 @@ func (s *Identities) Invite(req *pb.InviteRequest) (*pb.WriteReply, error) {
 		"%s invites %s", invitation.GetId(), invited(invitation))
 	reply := commit.Effect(invitation.GetId(), "created", "")
 	reply.Invitation = invitation
-	if last := s.Doc.Named(name); named && fleet.Revoked(last) && req.GetUserId() == "" {
+	if last := s.Doc.Find.Named(name); named && fleet.Revoked(last) && req.GetUserId() == "" {
 		reply.Effects[0].Note = fmt.Sprintf("this is for a new person, with the id %s, who gets nothing of the %s "+
 			"who was revoked; to let that one back in, run `sublet revoke %s`, and invite with --id %s",
 			invitation.GetUserId(), name, invitation.GetId(), fleet.IdentityID(last))
@@ -187,7 +187,7 @@ func (s *Identities) sharedKeyspace(name string) bool {
 // spokenFor reports whether a user of this name would gain work, secrets, urgency or a machine, or is expected.
 // An ordinary account is no bar, so that a class can be listed in one and then share an invitation.
 func (s *Identities) spokenFor(name string) bool {
-	return s.Doc.Weight(name) > 0 || len(s.Doc.SecretsIn(name)) > 0 || slices.ContainsFunc(s.Doc.AccountsOf(name), s.Doc.Urgent) ||
+	return s.Doc.Holdings.Weight(name) > 0 || len(s.Doc.Find.SecretsIn(name)) > 0 || slices.ContainsFunc(s.Doc.Accounts.Of(name), s.Doc.Accounts.Urgent) ||
 		slices.ContainsFunc(s.Doc.Members.All(), func(m *pb.Member) bool { return m.GetFacts().GetOwner() == name }) ||
 		slices.ContainsFunc(s.Doc.Invitations.All(), func(i *pb.Invitation) bool {
 			return (i.GetName() == name || i.GetUserId() == name) && !s.expired(i)

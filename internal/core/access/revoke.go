@@ -16,7 +16,7 @@ import (
 // Revoke takes away an identity's keys, withdraws its invitations, and removes its member. A member that revokes itself is leaving.
 func (s *Identities) Revoke(caller string, req *pb.RevokeRequest) (*pb.WriteReply, error) {
 	name := req.GetName()
-	identity, member := s.Doc.Named(name), s.Doc.Members.Get(name)
+	identity, member := s.Doc.Find.Named(name), s.Doc.Members.Get(name)
 	id := cmp.Or(fleet.IdentityID(identity), name)
 	invitations := slices.DeleteFunc(s.Doc.Invitations.All(), func(i *pb.Invitation) bool {
 		return i.GetId() != name && i.GetName() != name && i.GetUserId() != name && i.GetUserId() != id &&

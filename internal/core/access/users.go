@@ -26,7 +26,7 @@ func (s *Identities) UnknownUsers(req *pb.UserNames) *pb.UserNames {
 
 // userID is the id that a name stands for when it is typed: its user's, or that of the person who is invited under it.
 func (s *Identities) userID(name string) string {
-	holder := s.Doc.Named(name)
+	holder := s.Doc.Find.Named(name)
 	if fleet.Revoked(holder) {
 		return cmp.Or(s.expectedAs(name), fleet.IdentityID(holder))
 	}
@@ -45,7 +45,7 @@ func (s *Identities) expectedAs(name string) string {
 
 // idToEnrol is the id under which an invitation enrols someone of a name. A revoked user's is not given again unasked.
 func (s *Identities) idToEnrol(i *pb.Invitation, name string) string {
-	switch holder := s.Doc.Named(name); {
+	switch holder := s.Doc.Find.Named(name); {
 	case i.GetUserId() != "":
 		return i.GetUserId()
 	case i.GetRole() != pb.Role_ROLE_USER || holder.GetRole() != pb.Role_ROLE_USER:
@@ -60,7 +60,7 @@ func (s *Identities) freeID(name string) string {
 	for n := 2; ; n++ {
 		id := fmt.Sprintf("%.56s-%d", name, n)
 		if s.Doc.Identities.Get(id) == nil && s.Doc.Members.Get(id) == nil && !s.sharedKeyspace(id) && !s.spokenFor(id) &&
-			len(s.Doc.WorkNames(id)) == 0 && len(s.Doc.AccountsOf(id)) == 0 {
+			len(s.Doc.Find.WorkNames(id)) == 0 && len(s.Doc.Accounts.Of(id)) == 0 {
 			return id
 		}
 	}
@@ -68,7 +68,7 @@ func (s *Identities) freeID(name string) string {
 
 // checkID keeps a name to one person at a time, and an id to one for good.
 func (s *Identities) checkID(i *pb.Invitation, name string) error {
-	id, holder := s.idToEnrol(i, name), s.Doc.Named(name)
+	id, holder := s.idToEnrol(i, name), s.Doc.Find.Named(name)
 	owner := s.Doc.Identities.Get(name).GetName()
 	for _, other := range s.Doc.Invitations.All() {
 		if other.GetUserId() == name && s.checkUsable(other) == nil {

@@ -7,6 +7,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/sublet/sublet/internal/core/definition"
 	"github.com/sublet/sublet/internal/core/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
@@ -196,7 +197,7 @@ func TestTheBoundsOnSecrets(t *testing.T) {
 	w := newWorld(t)
 	w.wantCode(w.try(secretIn("k", "a.b", "sealed")).Err, fleet.Invalid)
 	w.wantCode(w.try(secretIn("k.*", "A", "sealed")).Err, fleet.Invalid)
-	w.wantCode(w.try(secretIn("k", "A", strings.Repeat("x", 2*fleet.MaxSecretBytes))).Err, fleet.Invalid)
+	w.wantCode(w.try(secretIn("k", "A", strings.Repeat("x", 2*definition.MaxSecretBytes))).Err, fleet.Invalid)
 	for i := range maxSecretsPerKeyspace {
 		w.do(secretIn("k", fmt.Sprint("S", i), "sealed"))
 	}

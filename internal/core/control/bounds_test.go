@@ -101,7 +101,7 @@ func TestWhatWasNeverFetchedStaysAndNewWorkIsRefused(t *testing.T) {
 	l.now.Wall = l.now.Wall.Add(fleet.KeepHistoryFor)
 	l.pass(2 * time.Second)
 	l.wantTasks("")
-	if _, total := l.state.Doc.Holding(""); total != (fleet.Holding{}) {
+	if _, total := l.state.Doc.Holdings.Of(""); total != (fleet.Holding{}) {
 		t.Errorf("an empty document holds %+v", total)
 	}
 }
@@ -125,7 +125,7 @@ func TestResultsAreBoundedAndPushOutNoHistory(t *testing.T) {
 	l.flood("name: old", "name: files, array: 1-1000%20")
 	l.pass(30 * time.Second)
 	wide := l.state.Doc.Tasks.Get("flood.files")
-	if own, _ := l.state.Doc.Holding("flood"); own.ResultBytes > 64<<10 || fleet.Ended(wide) ||
+	if own, _ := l.state.Doc.Holdings.Of("flood"); own.ResultBytes > 64<<10 || fleet.Ended(wide) ||
 		l.state.Doc.Placed("flood.files") > 0 {
 		t.Fatalf("it holds %+v, with %v", own, wide.GetSubtasks())
 	}

@@ -119,7 +119,7 @@ func TestAnOwnerStopsTheWholeGroup(t *testing.T) {
 	w.members["m1"].meddle, w.members["m1"].withheld = ownerStays, "is reclaimed"
 	w.pass(3 * time.Second)
 	w.want("g@m1:stopped#1 g@m2:stopped#1")
-	if booked := w.state.Doc.Booked("m2"); booked.CPUMillis > 0 {
+	if booked := w.state.Doc.Ledger.Booked("m2"); booked.CPUMillis > 0 {
 		t.Errorf("while it waits, it books %+v", booked)
 	}
 

@@ -40,10 +40,10 @@ func TestMoveBooksBothEndsAndReleasesTheSourceLast(t *testing.T) {
 	w.start("name: p, needs: {cpu: 2}")
 	w.move("p", "m2")
 	for range 3 {
-		w.same(fmt.Sprint(w.state.Doc.Booked("m1").CPUMillis, w.state.Doc.Booked("m2").CPUMillis, w.members["m1"].assignment.GetReleased()), "2000 2000 []")
+		w.same(fmt.Sprint(w.state.Doc.Ledger.Booked("m1").CPUMillis, w.state.Doc.Ledger.Booked("m2").CPUMillis, w.members["m1"].assignment.GetReleased()), "2000 2000 []")
 		w.pass(pace)
 	}
-	w.same(fmt.Sprint(w.state.Doc.Booked("m1").CPUMillis, len(w.members["m1"].assignment.GetReleased())), "0 1")
+	w.same(fmt.Sprint(w.state.Doc.Ledger.Booked("m1").CPUMillis, len(w.members["m1"].assignment.GetReleased())), "0 1")
 }
 
 func TestGapIsBuiltFromElapsedTimes(t *testing.T) {
@@ -240,7 +240,7 @@ func TestAnyStoryKeepsThePromises(t *testing.T) {
 						running[id] = member
 					}
 				}
-				if booked := w.state.Doc.Booked(member); booked.CPUMillis > 48_000 {
+				if booked := w.state.Doc.Ledger.Booked(member); booked.CPUMillis > 48_000 {
 					t.Fatalf("%s is overbooked: %+v", member, booked)
 				}
 				for _, released := range w.state.assigner.Of(member).GetReleased() {

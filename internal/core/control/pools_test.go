@@ -5,6 +5,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/sublet/sublet/internal/core/definition"
 	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/spec"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
@@ -103,15 +104,15 @@ func TestWhoMayAskAboutPools(t *testing.T) {
 
 func TestTheListOfPoolsComesInPages(t *testing.T) {
 	l := newLab(t, "m1")
-	l.do(secretIn("k", "TOKEN", strings.Repeat("x", fleet.MaxSecretBytes)))
-	for i := range fleet.MaxPools {
+	l.do(secretIn("k", "TOKEN", strings.Repeat("x", definition.MaxSecretBytes)))
+	for i := range definition.MaxPools {
 		l.do(l.pooling(fmt.Sprint("name: p", i)))
 	}
 	l.refused(l.pooling("name: more"), "which is the limit")
 	listed := fleet.Set{}
 	for after, more := "", true; more; more = after != "" {
 		page, _ := l.state.Views.Pools(after)
-		if len(page.GetPools())*fleet.MaxSecretBytes > 512<<10 {
+		if len(page.GetPools())*definition.MaxSecretBytes > 512<<10 {
 			t.Fatalf("a page of %d pools would not fit a message", len(page.GetPools()))
 		}
 		for _, entry := range page.GetPools() {
@@ -119,5 +120,5 @@ func TestTheListOfPoolsComesInPages(t *testing.T) {
 		}
 		after = page.GetNext()
 	}
-	l.same(fmt.Sprint(len(listed)), fmt.Sprint(fleet.MaxPools))
+	l.same(fmt.Sprint(len(listed)), fmt.Sprint(definition.MaxPools))
 }

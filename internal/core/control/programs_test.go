@@ -130,7 +130,7 @@ func TestGrownProgramIsUpdatedByMoving(t *testing.T) {
 	w.apply("name: p, prefer: member=m1, needs: {cpu: 30}")
 	w.pass(2 * second)
 	w.want("p@m2:running#2 q@m1:running#1")
-	w.same(fmt.Sprint(w.state.Doc.Booked("m2").CPUMillis), "30000")
+	w.same(fmt.Sprint(w.state.Doc.Ledger.Booked("m2").CPUMillis), "30000")
 }
 
 func TestMendedSpecReachesAReplicaThatMustMoveForIt(t *testing.T) {

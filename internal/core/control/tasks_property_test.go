@@ -119,7 +119,7 @@ func (s *storm) check() {
 		s.why(name)
 	}
 	for name := range s.members {
-		if booked := s.state.Doc.Booked(name); booked.CPUMillis > 64_000 {
+		if booked := s.state.Doc.Ledger.Booked(name); booked.CPUMillis > 64_000 {
 			s.t.Fatalf("%s is overbooked: %+v", name, booked)
 		}
 	}

@@ -8,6 +8,7 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
+	"github.com/sublet/sublet/internal/core/definition"
 	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/core/reason"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
@@ -56,7 +57,7 @@ func TestRuntimeSlotsAreCappedInTheTargetSteps(t *testing.T) {
 	l.submit("name: t, slots: 8, max_runtime_slots: 2, target_steps: [2], steps: [{command: [x]}, {command: [x]}, {command: [x]}]")
 	var seen []string
 	l.end(exit(0), func(r *fakeRun) bool {
-		seen = append(seen, fmt.Sprint(fleet.GuestVariables(r.order, r.spec, fleet.Local{})["SUBLET_SLOTS"], " of ", l.state.Doc.Booked("m1").CPUMillis))
+		seen = append(seen, fmt.Sprint(definition.GuestVariables(r.order, r.spec, definition.Local{})["SUBLET_SLOTS"], " of ", l.state.Doc.Ledger.Booked("m1").CPUMillis))
 		return true
 	})
 	l.same(strings.Join(seen, ", "), "8 of 8000, 2 of 8000, 8 of 8000")
@@ -112,7 +113,7 @@ func TestRetriesAreSpentOnlyOnFailures(t *testing.T) {
 	l.end(exit(7), all)
 	l.want("t@m2:restarting#3")
 	l.pass(time.Second)
-	l.same(fmt.Sprint(reason.TaskState(l.task("t")), " in attempt ", l.state.Doc.Result(l.task("t"), 0).GetAttempt()), "error (exit 7) in attempt 4")
+	l.same(fmt.Sprint(reason.TaskState(l.task("t")), " in attempt ", l.state.Doc.Results.Of(l.task("t"), 0).GetAttempt()), "error (exit 7) in attempt 4")
 }
 
 func TestWhatIsNotIdempotentNeverStartsTwice(t *testing.T) {
@@ -130,7 +131,7 @@ func TestWhatIsNotIdempotentNeverStartsTwice(t *testing.T) {
 		interrupt(l)
 		l.pass(4 * time.Minute)
 		l.has(name+": "+l.task("t").GetError().GetText(), "not idempotent")
-		l.same(fmt.Sprint(len(l.runs), " run, attempt ", l.state.Doc.Result(l.task("t"), 0).GetAttempt()), "1 run, attempt 1")
+		l.same(fmt.Sprint(len(l.runs), " run, attempt ", l.state.Doc.Results.Of(l.task("t"), 0).GetAttempt()), "1 run, attempt 1")
 	}
 }
 
@@ -150,7 +151,7 @@ func TestASubtaskThatCannotGrowCompetesAgain(t *testing.T) {
 	l.submit("name: t, slots: 4")
 	l.submit("name: other, slots: 30")
 	l.do(modifying(&pb.Modification{CpuMillis: new(uint32(8000)), MaxMembers: new(uint32(0))}))
-	l.same(fmt.Sprint(l.state.Doc.Booked("m1").CPUMillis), "38000")
+	l.same(fmt.Sprint(l.state.Doc.Ledger.Booked("m1").CPUMillis), "38000")
 	l.want("other@m1:running#1 t@m1:running#1")
 	l.refused(modifying(&pb.Modification{CpuMillis: new(uint32(99000))}), "only 64 cores")
 	l.do(modifying(&pb.Modification{CpuMillis: new(uint32(40000))}))
@@ -244,7 +245,7 @@ func TestASnapshotIsTheOutputOfWhatEndsOutOfReach(t *testing.T) {
 		l.ask(fleet.Pause)
 		l.pass(lost)
 		l.ask(fleet.Cancel)
-		l.same(name+" "+reason.TaskState(l.task("t"))+" "+l.state.Doc.Result(l.task("t"), 0).GetOutput(), name+" cancelled "+someManifest)
+		l.same(name+" "+reason.TaskState(l.task("t"))+" "+l.state.Doc.Results.Of(l.task("t"), 0).GetOutput(), name+" cancelled "+someManifest)
 	}
 }
 

@@ -65,9 +65,9 @@ func TestAnAccountGoesOnMeaningThePersonThatItListed(t *testing.T) {
 	r.login(forUser("ann"))
 	r.has(apply("old", "ann"), "ann has been revoked", "list ann-2")
 	apply("new", "ann", "ann-2")
-	r.same(fmt.Sprint(r.state.Doc.AccountsOf("ann-2"), len(r.state.Doc.Accounts.Get("new").GetUsers())), "[new] 1")
+	r.same(fmt.Sprint(r.state.Doc.Accounts.Of("ann-2"), len(r.state.Doc.Accounts.Get("new").GetUsers())), "[new] 1")
 	r.granted(r.revoke(fleet.Admin, "ann"))
 	r.login(forUser("ann"))
 	apply("new", "ann")
-	r.same(fmt.Sprint(r.state.Doc.AccountsOf("ann-3")), "[]")
+	r.same(fmt.Sprint(r.state.Doc.Accounts.Of("ann-3")), "[]")
 }

@@ -109,7 +109,7 @@ func (f forecast) of(m *pb.Member) []span {
 	name := m.GetName()
 	if f.spans[name] == nil {
 		f.spans[name] = []span{{}}
-		for _, p := range f.Doc.Guests(name) {
+		for _, p := range f.Doc.Ledger.Guests(name) {
 			to := sched.Unknown
 			if f.Doc.Task(p) != nil {
 				_, to = f.timeLeft(p)

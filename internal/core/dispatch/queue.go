@@ -54,7 +54,7 @@ const (
 // Ticket is what the queue's plugins are told of a task.
 func (s *Queue) Ticket(t *pb.Task, work *pb.Program, spec *pb.Spec) queue.Ticket {
 	return queue.Ticket{
-		Association: queue.Association{User: work.GetUser(), Account: s.Doc.AccountOf(work)}, ID: fleet.ProgramID(work), Number: t.GetId(), Work: work, Type: t.GetType(),
+		Association: queue.Association{User: work.GetUser(), Account: s.Doc.Accounts.Charged(work)}, ID: fleet.ProgramID(work), Number: t.GetId(), Work: work, Type: t.GetType(),
 		Needs: spec.GetNeeds(), Time: spec.GetBatch().GetTime().AsDuration(), Since: cmp.Or(t.GetLastStartAt(), work.GetCreatedAt()).AsTime(), Started: t.GetStartedAt() != nil,
 		Width: s.planner.Width(spec.GetNeeds()) * float64(max(work.GetReplicas(), 1)),
 	}
@@ -161,7 +161,7 @@ func (s *Queue) Running() queue.Running {
 	return sync.OnceValue(func() map[queue.Association]fleet.Bookings {
 		booked := map[queue.Association]fleet.Bookings{}
 		for t := range s.Doc.PlacedTasks() {
-			a := queue.Association{User: t.GetWork().GetUser(), Account: s.Doc.AccountOf(t.GetWork())}
+			a := queue.Association{User: t.GetWork().GetUser(), Account: s.Doc.Accounts.Charged(t.GetWork())}
 			for p := range s.Doc.EachReplica(fleet.TaskID(t)) {
 				if p.GetMember() != "" && (!fleet.Resting(p) || p.GetMove() != "") {
 					booked[a] = booked[a].Plus(fleet.Book(s.Doc.Spec(p).GetNeeds()))
@@ -208,7 +208,7 @@ func (s *Queue) ShownStage(t *pb.Task, running queue.Running) string {
 
 // overLimit reports whether max_tasks keeps a task from its first start.
 func (s *Queue) overLimit(t *pb.Task) bool {
-	_, admitted := s.Doc.TaskCounts()
+	_, admitted := s.Doc.Tasks.Counts()
 	most := s.Doc.Settings().MaxTasks
 	return t.GetStartedAt() == nil && most > 0 && admitted >= most
 }

@@ -49,7 +49,7 @@ func (s *Dispatcher) timeLeft(p *pb.Placement) (by, likely time.Duration) {
 // leavers lists a member's subtasks. Those that are stopping, are idle runners, or have filled in ahead of this task, count as gone already.
 func (s *Dispatcher) leavers(member string, waiting *pb.Task) (leavers sched.Leavers) {
 	for _, p := range s.Doc.On(member) {
-		if s.Doc.Task(p) == nil || p.GetMove() != "" || s.Doc.Holds(p).Placements == 0 {
+		if s.Doc.Task(p) == nil || p.GetMove() != "" || s.Doc.Ledger.Holds(p).Placements == 0 {
 			continue
 		}
 		l := sched.Leaver{Placement: p}

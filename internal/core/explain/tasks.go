@@ -89,7 +89,7 @@ func (s *Explainer) whyTask(t *pb.Task, index *uint32, placements []*pb.Placemen
 	switch {
 	case index != nil && len(placements) == 0:
 		note := fmt.Sprintf("subtask %d is %s", *index, cmp.Or(fleet.Word(fleet.StateOf(t.GetSubtasks(), *index)), "not in its current step"))
-		if r := s.Doc.Result(t, *index); r != nil {
+		if r := s.Doc.Results.Of(t, *index); r != nil {
 			note += "; on " + r.GetMember() + " it " + r.GetDetail()
 		}
 		why.Notes = append(why.Notes, note)

@@ -1,112 +1,48 @@
 package fleet
 
 import (
-	"cmp"
 	"slices"
-	"strings"
 
-	"google.golang.org/protobuf/proto"
-
-	"github.com/sublet/sublet/internal/suggest"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
-// The limits on accounts keep them all within one message.
-const (
-	maxAccounts     = 1000
-	maxAccountDepth = 16
-	maxAccountBytes = 200 << 10
-	rootAccount     = "root"
-)
-
-func completeAccount(given *pb.Account) (*pb.Definition, error) {
-	a := proto.CloneOf(given)
-	if a.Shares = cmp.Or(a.Shares, new(uint32(1))); strings.EqualFold(a.GetParent(), rootAccount) {
-		a.Parent = ""
-	}
-	switch err := CheckName(a.GetName()); {
-	case a.GetName() == "":
-		return nil, wrong("name", "is missing; every account needs one")
-	case err != nil:
-		return nil, &FieldError{"name", err}
-	case strings.EqualFold(a.GetName(), rootAccount):
-		return nil, wrong("name", "root is the top of the tree, which is always there; choose another")
-	}
-	seen := Set{}
-	for _, user := range a.GetUsers() {
-		if err := CheckName(user.GetName()); err != nil {
-			return nil, &FieldError{"users", err}
-		}
-		if seen.Has(user.GetName()) {
-			return nil, wrong("users", "lists %s twice; keep one", user.GetName())
-		}
-		seen.Add(user.GetName())
-		user.Shares = cmp.Or(user.Shares, new(uint32(1)))
-	}
-	return &pb.Definition{Account: a}, nil
+// Accounts is their table, with its index by user.
+type Accounts struct {
+	Table[*pb.Account]
+	of multimap
 }
 
-// CheckAccounts says what would be wrong with the tree once these accounts were applied, and which of them is at fault.
-func (d *Document) CheckAccounts(applied []*pb.Account) (int, error) {
-	tree, size := map[string]*pb.Account{}, 0
-	for i, a := range applied {
-		if tree[a.GetName()] != nil {
-			return i, wrong("name", "the account %s is defined twice; keep one", a.GetName())
-		}
-		tree[a.GetName()] = a
-	}
-	var names []string
-	for _, a := range append(d.Accounts.All(), applied...) {
-		if tree[a.GetName()] = cmp.Or(tree[a.GetName()], a); tree[a.GetName()] == a {
-			names, size = append(names, a.GetName()), size+proto.Size(a)
-		}
-	}
-	if len(names) > maxAccounts || size > maxAccountBytes {
-		return 0, wrong("users", "the fleet would have more than %d accounts, or their lists would be too long; delete some", maxAccounts)
-	}
-	for i, a := range applied {
-		for path := []string{a.GetName()}; a.GetParent() != ""; a = tree[a.GetParent()] {
-			switch parent := a.GetParent(); {
-			case tree[parent] == nil:
-				others := slices.DeleteFunc(names, func(name string) bool { return slices.Contains(path, name) })
-				return i, wrong("parent", "there is no account %.80q; %s", parent, suggest.Hint(parent, "accounts", others))
-			case slices.Contains(path, parent):
-				return i, wrong("parent", "makes a circle, %s; break it", strings.Join(append(path, parent), " in "))
-			case len(path) == maxAccountDepth:
-				return i, wrong("parent", "nests accounts more than %d deep; flatten them", maxAccountDepth)
-			}
-			path = append(path, a.GetParent())
-		}
-	}
-	return 0, nil
-}
-
-func (d *Document) accountChanged(before, after *pb.Account) {
+func (as *Accounts) changed(before, after *pb.Account) {
 	relink(before, after, func(a *pb.Account, linked bool) {
 		for _, user := range a.GetUsers() {
-			d.index.accountsOf.link(user.GetName(), a.GetName(), linked)
+			as.of.link(user.GetName(), a.GetName(), linked)
 		}
 	})
 }
 
 // Lists reports whether an account has a user.
-func (d *Document) Lists(account, user string) bool { return d.index.accountsOf[user].Has(account) }
+func (as *Accounts) Lists(account, user string) bool { return as.of[user].Has(account) }
 
-// AccountsOf returns a user's accounts, by name.
-func (d *Document) AccountsOf(user string) []string { return d.index.accountsOf[user].Sorted() }
+// Of returns a user's accounts, by name.
+func (as *Accounts) Of(user string) []string { return as.of[user].Sorted() }
 
-// AccountOf is what some work is charged to: the account that it names, or else its user's first, or else the root, which is "".
-func (d *Document) AccountOf(work *pb.Program) string {
-	if work.GetAccount() != "" || len(d.index.accountsOf[work.GetUser()]) == 0 {
+// Charged is what some work is charged to: the account that it names, or else its user's first, or else the root, which is "".
+func (as *Accounts) Charged(work *pb.Program) string {
+	if work.GetAccount() != "" || len(as.of[work.GetUser()]) == 0 {
 		return work.GetAccount()
 	}
-	return d.AccountsOf(work.GetUser())[0]
+	return as.Of(work.GetUser())[0]
 }
 
-// Lineage returns an account and those above it.
-func (d *Document) Lineage(name string) (accounts []*pb.Account) {
-	for a := d.Accounts.Get(name); a != nil && len(accounts) < maxAccounts; a = d.Accounts.Get(a.GetParent()) {
+// Ancestry returns an account and those above it.
+func (as *Accounts) Ancestry(name string) (accounts []*pb.Account) {
+	for a := as.Get(name); a != nil && len(accounts) < as.Len(); a = as.Get(a.GetParent()) {
 		accounts = append(accounts, a)
 	}
 	return accounts
+}
+
+// Urgent reports whether an account, or one above it, may use the best priorities.
+func (as *Accounts) Urgent(account string) bool {
+	return slices.ContainsFunc(as.Ancestry(account), (*pb.Account).GetUrgent)
 }

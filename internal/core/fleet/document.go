@@ -5,11 +5,9 @@
 package fleet
 
 import (
-	"cmp"
 	"fmt"
 	"maps"
 	"slices"
-	"strconv"
 	"strings"
 
 	"google.golang.org/protobuf/proto"
@@ -33,14 +31,14 @@ type Document struct {
 	Head        *pb.Head
 	Members     Table[*pb.Member]
 	Programs    Table[*pb.Program]
-	Tasks       Table[*pb.Task]
+	Tasks       Tasks
 	Recipes     Table[*pb.Recipe]
-	Results     Table[*pb.Results]
+	Results     Results
 	Specs       Table[*pb.Spec]
 	Placements  Table[*pb.Placement]
 	Moves       Table[*pb.Move]
 	Groups      Table[*pb.Group]
-	Accounts    Table[*pb.Account]
+	Accounts    Accounts
 	Shares      Table[*pb.FairShares]
 	Pools       Table[*pb.Pool]
 	Receipts    Table[*pb.Receipt]
@@ -49,7 +47,9 @@ type Document struct {
 	Invitations Table[*pb.Invitation]
 	Secrets     Table[*pb.Secret]
 
-	Find Finder
+	Ledger   Ledger
+	Holdings Holdings
+	Find     Finder
 	// PerMember is the most placements that a member may have. Only a simulation changes it.
 	PerMember int
 
@@ -57,75 +57,51 @@ type Document struct {
 	settings Settings
 	index    indexes
 	journal  journal
+	loaders  map[string]func(decoder) error
 }
 
 // New returns an empty document.
 func New(head *pb.Head) *Document {
-	d := &Document{Head: head, PerMember: MaxPerMember, stored: &pb.Settings{}, settings: DefaultSettings(), index: newIndexes(), journal: journal{}}
-	d.Find = Finder{d}
-	d.Members.init(d.journal, "member", (*pb.Member).GetName, d.memberChanged)
-	d.Programs.init(d.journal, "program", ProgramID, d.programChanged)
-	d.Tasks.init(d.journal, "task", TaskID, d.taskChanged)
-	d.Recipes.init(d.journal, "recipe", RecipeID, d.recipeChanged)
-	d.Results.init(d.journal, "result", ResultsID, d.resultsChanged)
-	d.Specs.init(d.journal, "spec", (*pb.Spec).GetId, d.specChanged)
-	d.Placements.init(d.journal, "placement", PlacementID, d.placementChanged)
-	d.Moves.init(d.journal, "move", (*pb.Move).GetId, d.moveChanged)
-	d.Groups.init(d.journal, "group", GroupID, nil)
-	d.Accounts.init(d.journal, "account", (*pb.Account).GetName, d.accountChanged)
-	d.Shares.init(d.journal, "shares", func(*pb.FairShares) string { return SharesID }, nil)
-	d.Pools.init(d.journal, "pool", PoolID, nil)
-	d.Receipts.init(d.journal, "receipt", (*pb.Receipt).GetKey, nil)
-	d.Outboxes.init(d.journal, "outbox", OutboxID, nil)
-	d.Identities.init(d.journal, "identity", IdentityID, nil)
-	d.Invitations.init(d.journal, "invitation", (*pb.Invitation).GetId, nil)
-	d.Secrets.init(d.journal, "secret", SecretID, nil)
+	d := &Document{Head: head, PerMember: MaxPerMember, stored: &pb.Settings{}, settings: DefaultSettings()}
+	d.journal, d.loaders, d.Find = journal{}, map[string]func(decoder) error{}, Finder{d}
+	d.Ledger = Ledger{d, map[string]Bookings{}, map[string]map[string]int{}, func(string) {}}
+	d.Holdings = Holdings{holdings: map[string]Holding{}, tasks: map[string]map[string]*TaskWeight{}}
+	d.Tasks = Tasks{active: Set{}, admitted: Set{}, keys: map[string]string{}, dependents: multimap{}, runners: multimap{}}
+	d.Results, d.Accounts.of = Results{holdings: &d.Holdings, pages: multimap{}, outputs: map[string]int{}}, multimap{}
+	d.index = indexes{
+		doc: d, onMember: multimap{}, ofProgram: multimap{}, companions: multimap{}, movesOf: multimap{},
+		specUsers: multimap{}, everywhere: Set{}, background: Set{}, unusedSpecs: Set{},
+		touchedPrograms: Set{}, touchedMembers: Set{}, touchedReplicas: multimap{},
+	}
+	d.Members.init(d, "member", (*pb.Member).GetName, d.index.memberChanged)
+	d.Programs.init(d, "program", ProgramID, d.index.programChanged)
+	d.Tasks.init(d, "task", TaskID, d.index.taskChanged)
+	d.Recipes.init(d, "recipe", RecipeID, d.Holdings.recipeChanged)
+	d.Results.init(d, "result", ResultsID, d.Results.changed)
+	d.Specs.init(d, "spec", (*pb.Spec).GetId, d.Holdings.specChanged)
+	d.Placements.init(d, "placement", PlacementID, d.index.placementChanged)
+	d.Moves.init(d, "move", (*pb.Move).GetId, d.index.moveChanged)
+	d.Groups.init(d, "group", GroupID, nil)
+	d.Accounts.init(d, "account", (*pb.Account).GetName, d.Accounts.changed)
+	d.Shares.init(d, "shares", func(*pb.FairShares) string { return SharesID }, nil)
+	d.Pools.init(d, "pool", PoolID, nil)
+	d.Receipts.init(d, "receipt", (*pb.Receipt).GetKey, nil)
+	d.Outboxes.init(d, "outbox", OutboxID, nil)
+	d.Identities.init(d, "identity", IdentityID, nil)
+	d.Invitations.init(d, "invitation", (*pb.Invitation).GetId, nil)
+	d.Secrets.init(d, "secret", SecretID, nil)
 	return d
 }
 
 // Load adds one stored key, without counting it as a change. decode fills in the record.
 // Keys of unknown kinds are left alone, since a later release may have written them.
-func (d *Document) Load(key string, decode func(proto.Message) error) error {
+func (d *Document) Load(key string, decode decoder) error {
 	var err error
-	switch kind, _, _ := strings.Cut(key, "."); kind {
-	case settingsKey:
-		if err = decode(d.stored); err == nil {
-			d.settings = DefaultSettings().withStored(d.stored.GetValues())
-		}
-	case d.Members.kind:
-		err = d.Members.load(&pb.Member{}, decode)
-	case d.Programs.kind:
-		err = d.Programs.load(&pb.Program{}, decode)
-	case d.Tasks.kind:
-		err = d.Tasks.load(&pb.Task{}, decode)
-	case d.Recipes.kind:
-		err = d.Recipes.load(&pb.Recipe{}, decode)
-	case d.Results.kind:
-		err = d.Results.load(&pb.Results{}, decode)
-	case d.Specs.kind:
-		err = d.Specs.load(&pb.Spec{}, decode)
-	case d.Placements.kind:
-		err = d.Placements.load(&pb.Placement{}, decode)
-	case d.Moves.kind:
-		err = d.Moves.load(&pb.Move{}, decode)
-	case d.Groups.kind:
-		err = d.Groups.load(&pb.Group{}, decode)
-	case d.Accounts.kind:
-		err = d.Accounts.load(&pb.Account{}, decode)
-	case d.Shares.kind:
-		err = d.Shares.load(&pb.FairShares{}, decode)
-	case d.Pools.kind:
-		err = d.Pools.load(&pb.Pool{}, decode)
-	case d.Receipts.kind:
-		err = d.Receipts.load(&pb.Receipt{}, decode)
-	case d.Outboxes.kind:
-		err = d.Outboxes.load(&pb.Outbox{}, decode)
-	case d.Identities.kind:
-		err = d.Identities.load(&pb.Identity{}, decode)
-	case d.Invitations.kind:
-		err = d.Invitations.load(&pb.Invitation{}, decode)
-	case d.Secrets.kind:
-		err = d.Secrets.load(&pb.Secret{}, decode)
+	if kind, _, _ := strings.Cut(key, "."); d.loaders[kind] != nil {
+		err = d.loaders[kind](decode)
+	} else if kind == settingsKey {
+		err = decode(d.stored)
+		d.settings = DefaultSettings().withStored(d.stored.GetValues())
 	}
 	if err != nil {
 		return fmt.Errorf("key %s of the fleet document: %w", key, err)
@@ -165,6 +141,8 @@ type Change struct {
 	Record proto.Message
 }
 
+type decoder = func(proto.Message) error
+
 type journal map[string]proto.Message
 
 // Pending counts the keys changed since the last Flush.
@@ -182,37 +160,4 @@ func (d *Document) Flush() []Change {
 	}
 	clear(d.journal)
 	return changes
-}
-
-// Qualify joins a keyspace and a name into a program's id.
-func Qualify(keyspace, name string) string { return keyspace + "." + name }
-
-// ProgramID is a program's id in its table.
-func ProgramID(p *pb.Program) string { return Qualify(p.GetKeyspace(), p.GetName()) }
-
-// ProgramOf is the id of the program that a placement belongs to.
-func ProgramOf(p *pb.Placement) string { return Qualify(p.GetKeyspace(), p.GetProgram()) }
-
-// ReplicaID is the id of a program's placement with this index.
-func ReplicaID(programID string, index uint32) string {
-	return programID + "." + strconv.FormatUint(uint64(index), 10)
-}
-
-// SplitReplicaID undoes ReplicaID and Qualify. No name has a dot.
-func SplitReplicaID(id string) (keyspace, name string, index uint32) {
-	keyspace, id, _ = strings.Cut(id, ".")
-	name, id, _ = strings.Cut(id, ".")
-	number, _ := strconv.ParseUint(id, 10, 32)
-	return keyspace, name, uint32(number)
-}
-
-// PlacementID is a placement's id in its table.
-func PlacementID(p *pb.Placement) string { return ReplicaID(ProgramOf(p), p.GetIndex()) }
-
-// OutboxID is an outbox's id in its table.
-func OutboxID(o *pb.Outbox) string { return strconv.FormatUint(o.GetVersion(), 10) }
-
-// CompareMoves orders moves oldest first.
-func CompareMoves(a, b *pb.Move) int {
-	return cmp.Or(cmp.Compare(len(a.GetId()), len(b.GetId())), cmp.Compare(a.GetId(), b.GetId()))
 }

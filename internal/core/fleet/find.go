@@ -36,7 +36,7 @@ func (f Finder) Task(keyspace, name string) (*pb.Task, error) {
 // NoSecret says that a secret is missing, and which there are.
 func (f Finder) NoSecret(keyspace, name string) string {
 	var names []string
-	for _, secret := range f.doc.SecretsIn(keyspace) {
+	for _, secret := range f.doc.Find.SecretsIn(keyspace) {
 		names = append(names, secret.GetName())
 	}
 	return "keyspace " + keyspace + " has no secret " + name + "; " + suggest.Hint(name, "secrets", names)
@@ -44,7 +44,7 @@ func (f Finder) NoSecret(keyspace, name string) string {
 
 // TaskNames lists a keyspace's tasks.
 func (f Finder) TaskNames(keyspace string) []string {
-	return slices.DeleteFunc(f.doc.WorkNames(keyspace), func(name string) bool { return f.doc.Programs.Get(Qualify(keyspace, name)) != nil })
+	return slices.DeleteFunc(f.doc.Find.WorkNames(keyspace), func(name string) bool { return f.doc.Programs.Get(Qualify(keyspace, name)) != nil })
 }
 
 // Subtasks resolves NAME or NAME/INDEX, and returns nil if NAME is no task's.
@@ -99,7 +99,7 @@ func (f Finder) Work(keyspace, name string) (*pb.Program, error) {
 		return nil, err
 	}
 	hint := "`sublet ps --all` lists none in this keyspace"
-	if names := f.doc.WorkNames(keyspace); len(names) > 0 {
+	if names := f.doc.Find.WorkNames(keyspace); len(names) > 0 {
 		hint = suggest.Hint(name, "names", names)
 	}
 	return nil, Refuse(NotFound, "no program or task %.80q; %s", name, hint)
@@ -131,4 +131,55 @@ func (f Finder) Member(name string) (*pb.Member, error) {
 		return member, nil
 	}
 	return nil, Refuse(NotFound, "no member %.80q; %s", name, suggest.List("members", f.doc.Members.IDs()))
+}
+
+// SecretsIn returns a keyspace's secrets, by name.
+func (f Finder) SecretsIn(keyspace string) []*pb.Secret {
+	var secrets []*pb.Secret
+	for _, secret := range f.doc.Secrets.All() {
+		if secret.GetKeyspace() == keyspace {
+			secrets = append(secrets, secret)
+		}
+	}
+	return secrets
+}
+
+// ProgramNames lists a keyspace's programs.
+func (f Finder) ProgramNames(keyspace string) []string {
+	var names []string
+	for _, p := range f.doc.Programs.All() {
+		if p.GetKeyspace() == keyspace {
+			names = append(names, p.GetName())
+		}
+	}
+	return names
+}
+
+// WorkNames lists a keyspace's programs and tasks.
+func (f Finder) WorkNames(keyspace string) []string {
+	names := f.ProgramNames(keyspace)
+	for _, t := range f.doc.Tasks.All() {
+		if t.GetWork().GetKeyspace() == keyspace {
+			names = append(names, t.GetWork().GetName())
+		}
+	}
+	return names
+}
+
+// Named returns whoever has a name now, or else had it last. An id that is nobody's name stands for itself.
+func (f Finder) Named(name string) *pb.Identity {
+	last := f.doc.Identities.Get(name)
+	if !Revoked(last) || last.GetRole() != pb.Role_ROLE_USER {
+		return last
+	}
+	for _, i := range f.doc.Identities.All() {
+		switch {
+		case i.GetName() != name:
+		case !Revoked(i):
+			return i
+		case !i.GetEnrolledAt().AsTime().Before(last.GetEnrolledAt().AsTime()):
+			last = i
+		}
+	}
+	return last
 }

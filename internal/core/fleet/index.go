@@ -59,6 +59,7 @@ func (m multimap) link(key, id string, linked bool) {
 
 // indexes make a pass cost in proportion to what it touches.
 type indexes struct {
+	doc         *Document
 	onMember    multimap // placements by member
 	ofProgram   multimap // placements by program
 	companions  multimap // programs by the program that they colocate with
@@ -67,28 +68,11 @@ type indexes struct {
 	everywhere  Set
 	background  Set // members that are up, and have that scope
 	unusedSpecs Set
-	ledger      map[string]Bookings       // a member's entry is dropped when it may be stale
-	shipped     map[string]map[string]int // directories by shipment and member
-	roomChanged func(member string)
-
-	accountsOf multimap
-	weights    weights
-
-	taskIndexes
 
 	// touchedPrograms holds tasks too.
 	touchedPrograms Set
 	touchedReplicas multimap
 	touchedMembers  Set
-}
-
-func newIndexes() indexes {
-	return indexes{
-		onMember: multimap{}, ofProgram: multimap{}, companions: multimap{}, movesOf: multimap{}, specUsers: multimap{},
-		everywhere: Set{}, unusedSpecs: Set{}, ledger: map[string]Bookings{}, touchedPrograms: Set{}, touchedMembers: Set{},
-		touchedReplicas: multimap{}, weights: weights{holdings: map[string]Holding{}, tasks: map[string]map[string]*TaskWeight{}},
-		accountsOf: multimap{}, shipped: map[string]map[string]int{}, roomChanged: func(string) {}, background: Set{}, taskIndexes: newTaskIndexes(),
-	}
 }
 
 // relink takes the old version of a record out of the indexes and puts the new one in.
@@ -101,100 +85,71 @@ func relink[R any](before, after *R, link func(record *R, linked bool)) {
 	}
 }
 
-func (d *Document) memberChanged(before, after *pb.Member) {
+func (x *indexes) memberChanged(before, after *pb.Member) {
 	name := cmp.Or(after.GetName(), before.GetName())
-	d.touchMember(name)
+	x.touchMember(name)
 	if before.GetState() == after.GetState() && before.GetDraining() == after.GetDraining() &&
 		before.GetRemoved() == after.GetRemoved() && before.GetBusy() == after.GetBusy() && proto.Equal(before.GetFacts(), after.GetFacts()) {
 		return
 	}
-	d.index.background.put(name, d.Up(name) && !after.GetRemoved() && ScopeOf(after) == backgroundScope)
-	for _, p := range d.On(name) {
-		d.Touch(p)
+	x.background.put(name, x.doc.Up(name) && !after.GetRemoved() && ScopeOf(after) == backgroundScope)
+	for _, p := range x.doc.On(name) {
+		x.doc.Touch(p)
 	}
-	maps.Copy(d.index.touchedPrograms, d.index.everywhere)
+	maps.Copy(x.touchedPrograms, x.everywhere)
 }
 
-func (d *Document) programChanged(before, after *pb.Program) {
+func (x *indexes) programChanged(before, after *pb.Program) {
 	relink(before, after, func(p *pb.Program, linked bool) {
 		id := ProgramID(p)
-		d.index.touchedPrograms.Add(id)
-		d.useSpec(p.GetSpec(), id, linked)
-		d.weigh(p.GetKeyspace(), workWeight, linked)
+		x.touchedPrograms.Add(id)
+		x.useSpec(p.GetSpec(), id, linked)
+		x.doc.Holdings.weigh(p.GetKeyspace(), workWeight, linked)
 		if anchor := p.GetColocateWith(); anchor != "" {
-			d.index.companions.link(Qualify(p.GetKeyspace(), anchor), id, linked)
+			x.companions.link(Qualify(p.GetKeyspace(), anchor), id, linked)
 		}
-		d.index.everywhere.put(id, linked && p.GetEverywhere())
-		for _, replica := range d.Replicas(id) {
-			d.index.touchedMembers.Add(replica.GetMember())
+		x.everywhere.put(id, linked && p.GetEverywhere())
+		for _, replica := range x.doc.Replicas(id) {
+			x.touchedMembers.Add(replica.GetMember())
 		}
 	})
 }
 
-func (d *Document) placementChanged(before, after *pb.Placement) {
+func (x *indexes) placementChanged(before, after *pb.Placement) {
 	relink(before, after, func(p *pb.Placement, linked bool) {
 		id, program := PlacementID(p), ProgramOf(p)
-		d.index.onMember.link(p.GetMember(), id, linked)
-		d.index.ofProgram.link(program, id, linked)
-		d.useSpec(p.GetSpec(), id, linked)
-		d.rebook(p, linked)
-		d.index.touchedPrograms.Add(program)
-		d.index.touchedReplicas.link(program, id, linked)
-		maps.Copy(d.index.touchedPrograms, d.index.companions[program])
+		x.onMember.link(p.GetMember(), id, linked)
+		x.ofProgram.link(program, id, linked)
+		x.useSpec(p.GetSpec(), id, linked)
+		x.doc.Ledger.rebook(p, linked)
+		x.touchedPrograms.Add(program)
+		x.touchedReplicas.link(program, id, linked)
+		maps.Copy(x.touchedPrograms, x.companions[program])
 	})
 }
 
-func (d *Document) moveChanged(before, after *pb.Move) {
+func (x *indexes) moveChanged(before, after *pb.Move) {
 	relink(before, after, func(m *pb.Move, linked bool) {
 		for _, member := range []string{m.GetFrom(), m.GetTo()} {
-			d.index.movesOf.link(member, m.GetId(), linked)
-			d.touchMember(member)
-			delete(d.index.ledger, member)
+			x.movesOf.link(member, m.GetId(), linked)
+			x.touchMember(member)
+			delete(x.doc.Ledger.booked, member)
 		}
 		for _, leg := range m.GetLegs() {
-			d.useSpec(leg.GetSourceSpec(), m.GetId(), linked)
-			d.useSpec(leg.GetTargetSpec(), m.GetId(), linked)
+			x.useSpec(leg.GetSourceSpec(), m.GetId(), linked)
+			x.useSpec(leg.GetTargetSpec(), m.GetId(), linked)
 		}
 	})
 }
 
-func (d *Document) touchMember(name string) {
-	d.index.touchedMembers.Add(name)
-	d.index.roomChanged(name)
+func (x *indexes) touchMember(name string) {
+	x.touchedMembers.Add(name)
+	x.doc.Ledger.changed(name)
 }
 
-// OnRoomChange has changed called with each member whose facts or bookings change.
-func (d *Document) OnRoomChange(changed func(member string)) { d.index.roomChanged = changed }
-
-// rebook keeps the ledger, and the count of each shipment's directories, in step with one placement.
-func (d *Document) rebook(p *pb.Placement, linked bool) {
-	member, ship := p.GetMember(), p.GetDirectory().GetShipped()
-	d.touchMember(member)
-	switch total, known := d.index.ledger[member]; {
-	case !known || p.GetMove() != "":
-	case linked:
-		d.index.ledger[member] = total.Plus(d.Holds(p))
-	default:
-		d.index.ledger[member] = total.Minus(d.Holds(p))
-	}
-	if ship == "" {
-		return
-	}
-	if d.index.shipped[ship] == nil {
-		d.index.shipped[ship] = map[string]int{}
-	}
-	if counts := d.index.shipped[ship]; linked {
-		counts[member]++
-	} else if counts[member]--; counts[member] == 0 {
-		if delete(counts, member); len(counts) == 0 {
-			delete(d.index.shipped, ship)
-		}
-	}
-}
-
-func (d *Document) useSpec(spec, user string, linked bool) {
-	d.index.specUsers.link(spec, user, linked)
-	d.index.unusedSpecs.put(spec, len(d.index.specUsers[spec]) == 0)
+func (x *indexes) useSpec(spec, user string, linked bool) {
+	x.specUsers.link(spec, user, linked)
+	x.unusedSpecs.put(spec, len(x.specUsers[spec]) == 0)
 }
 
 // TouchedPrograms returns the programs that a change has borne on since it was last called.

@@ -1,6 +1,20 @@
 package fleet
 
-import pb "github.com/sublet/sublet/proto/sublet/v1"
+import (
+	"slices"
+
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+)
+
+// Ledger adds up what each member has promised. All that asks about room reads it.
+type Ledger struct {
+	doc *Document
+	// booked lacks a member whose entry may be stale.
+	booked map[string]Bookings
+	// shipped counts directories by shipment and member.
+	shipped map[string]map[string]int
+	changed func(member string)
+}
 
 // Bookings is what some placements have been promised.
 type Bookings struct {
@@ -62,31 +76,31 @@ func (b Bookings) Minus(o Bookings) Bookings {
 }
 
 // Holds is what a placement that is in no move books.
-func (d *Document) Holds(p *pb.Placement) Bookings {
+func (l *Ledger) Holds(p *pb.Placement) Bookings {
 	if p.GetState() == pb.PlacementState_PLACEMENT_STATE_STOPPED && p.GetHalt() != pb.Halt_HALT_FORCED_OFF {
-		return Bookings{Resting: 1, DiskBytes: d.Spec(p).GetNeeds().GetDiskBytes()}
+		return Bookings{Resting: 1, DiskBytes: l.doc.Spec(p).GetNeeds().GetDiskBytes()}
 	}
-	return BookFor(d.Spec(p), p.GetCpuMillis())
+	return BookFor(l.doc.Spec(p), p.GetCpuMillis())
 }
 
-// Booked is the ledger: everything promised on a member. A move books both of its ends until
+// Booked is everything promised on a member. A move books both of its ends until
 // its verdict, and one that is forced off keeps its booking, so a revert or a resume always fits.
-func (d *Document) Booked(member string) Bookings {
-	total, ok := d.index.ledger[member]
+func (l *Ledger) Booked(member string) Bookings {
+	total, ok := l.booked[member]
 	if ok {
 		return total
 	}
-	for id := range d.index.onMember[member] {
-		if p := d.Placements.Get(id); p.GetMove() == "" {
-			total = total.Plus(d.Holds(p))
+	for id := range l.doc.index.onMember[member] {
+		if p := l.doc.Placements.Get(id); p.GetMove() == "" {
+			total = total.Plus(l.Holds(p))
 		}
 	}
-	for _, move := range d.MovesOf(member) {
+	for _, move := range l.doc.MovesOf(member) {
 		for _, leg := range move.GetLegs() {
-			wanted := d.Placements.Get(leg.GetPlacement()).GetCpuMillis()
-			booking := BookFor(d.Specs.Get(leg.GetSourceSpec()), wanted)
+			wanted := l.doc.Placements.Get(leg.GetPlacement()).GetCpuMillis()
+			booking := BookFor(l.doc.Specs.Get(leg.GetSourceSpec()), wanted)
 			if member == move.GetTo() {
-				booking = BookFor(d.Specs.Get(leg.GetTargetSpec()), wanted)
+				booking = BookFor(l.doc.Specs.Get(leg.GetTargetSpec()), wanted)
 				booking.DiskBytes = max(booking.DiskBytes, leg.GetDiskBytes())
 			} else if move.GetCause() == pb.MoveCause_MOVE_CAUSE_RESUME {
 				booking = Bookings{Resting: 1, DiskBytes: booking.DiskBytes}
@@ -94,20 +108,20 @@ func (d *Document) Booked(member string) Bookings {
 			total = total.Plus(booking)
 		}
 	}
-	d.index.ledger[member] = total
+	l.booked[member] = total
 	return total
 }
 
 // Guests returns the placements that book room on a member, those on their way there included, in no order.
-func (d *Document) Guests(member string) (guests []*pb.Placement) {
-	for id := range d.index.onMember[member] {
-		if p := d.Placements.Get(id); d.Holds(p).Placements > 0 {
+func (l *Ledger) Guests(member string) (guests []*pb.Placement) {
+	for id := range l.doc.index.onMember[member] {
+		if p := l.doc.Placements.Get(id); l.Holds(p).Placements > 0 {
 			guests = append(guests, p)
 		}
 	}
-	for _, move := range d.MovesOf(member) {
+	for _, move := range l.doc.MovesOf(member) {
 		for _, leg := range move.GetLegs() {
-			if p := d.Placements.Get(leg.GetPlacement()); p.GetMember() != member && member == move.GetTo() {
+			if p := l.doc.Placements.Get(leg.GetPlacement()); p.GetMember() != member && member == move.GetTo() {
 				guests = append(guests, p)
 			}
 		}
@@ -116,10 +130,126 @@ func (d *Document) Guests(member string) (guests []*pb.Placement) {
 }
 
 // Holders returns the members that have a directory made from a shipment.
-func (d *Document) Holders(ship string) Set {
+func (l *Ledger) Holders(ship string) Set {
 	members := Set{}
-	for member := range d.index.shipped[ship] {
+	for member := range l.shipped[ship] {
 		members.Add(member)
 	}
 	return members
+}
+
+// MaxPerMember keeps a member's assignment within one message.
+const MaxPerMember = 400
+
+// CardBooking is what has been promised of one GPU.
+type CardBooking struct {
+	Whole bool
+	Bytes uint64
+	Users []string
+}
+
+// CardBookings are a member's, by UUID.
+type CardBookings map[string]CardBooking
+
+// Add books cards for one placement.
+func (b CardBookings) Add(uuids []string, spec *pb.Spec) {
+	share := spec.GetNeeds().GetGpuMemoryBytes()
+	for _, uuid := range uuids {
+		card := b[uuid]
+		if card.Whole, card.Bytes = card.Whole || share == 0, card.Bytes+share; !slices.Contains(card.Users, spec.GetUser()) {
+			card.Users = append(card.Users, spec.GetUser())
+			slices.Sort(card.Users)
+		}
+		b[uuid] = card
+	}
+}
+
+// Cards is the ledger of a member's GPUs, by the same rules as Booked. It leaves out the placements that are asking.
+func (l *Ledger) Cards(member string, asking Unit) CardBookings {
+	booked := CardBookings{}
+	for id := range l.doc.index.onMember[member] {
+		if p := l.doc.Placements.Get(id); len(p.GetGpus()) > 0 && p.GetMove() == "" && !asking.Has(p) && l.Holds(p).Placements > 0 {
+			booked.Add(p.GetGpus(), l.doc.Spec(p))
+		}
+	}
+	for _, move := range l.doc.MovesOf(member) {
+		for _, leg := range move.GetLegs() {
+			if asking.Has(l.doc.Placements.Get(leg.GetPlacement())) {
+				continue
+			}
+			if member == move.GetTo() {
+				booked.Add(leg.GetTargetGpus(), l.doc.Specs.Get(leg.GetTargetSpec()))
+			} else if move.GetCause() != pb.MoveCause_MOVE_CAUSE_RESUME {
+				booked.Add(leg.GetSourceGpus(), l.doc.Specs.Get(leg.GetSourceSpec()))
+			}
+		}
+	}
+	return booked
+}
+
+// InCardOrder sorts UUIDs as a member lists them.
+func InCardOrder(m *pb.Member, uuids []string) (sorted []string) {
+	for _, card := range m.GetFacts().GetGpus() {
+		if slices.Contains(uuids, card.GetUuid()) {
+			sorted = append(sorted, card.GetUuid())
+		}
+	}
+	return sorted
+}
+
+// CardIndexes gives the numbers by which people know a member's cards.
+func CardIndexes(m *pb.Member, uuids []string) (indexes []uint32) {
+	for _, card := range m.GetFacts().GetGpus() {
+		if slices.Contains(uuids, card.GetUuid()) {
+			indexes = append(indexes, card.GetIndex())
+		}
+	}
+	return indexes
+}
+
+// DefaultCPUMillis is what work books that names no cores.
+const DefaultCPUMillis = 100
+
+// NamesCores reports whether work has said how many cores it needs. A runner has its pool's needs with the defaults
+// already in them, so there the default is never taken as named.
+func NamesCores(spec *pb.Spec) bool {
+	needs := spec.GetNeeds()
+	return needs.GetCpuMillis() != DefaultCPUMillis || needs.GetCpuNamed() && spec.GetPool() == ""
+}
+
+// NameCores sets the cores that a user has given. Only the default needs a mark, so no other spec's id depends on it.
+func NameCores(needs *pb.Needs, millis uint32) {
+	needs.CpuMillis, needs.CpuNamed = millis, millis == DefaultCPUMillis
+}
+
+// BookedByUse reports whether the CPU that work books follows what it is seen to want.
+func BookedByUse(spec *pb.Spec) bool { return !NamesCores(spec) && !spec.GetNeeds().GetRevocable() }
+
+// OnChange has changed called with each member whose facts or bookings change.
+func (l *Ledger) OnChange(changed func(member string)) { l.changed = changed }
+
+// rebook keeps the ledger, and the count of each shipment's directories, in step with one placement.
+func (l *Ledger) rebook(p *pb.Placement, linked bool) {
+	member, ship := p.GetMember(), p.GetDirectory().GetShipped()
+	l.doc.index.touchMember(member)
+	switch total, known := l.booked[member]; {
+	case !known || p.GetMove() != "":
+	case linked:
+		l.booked[member] = total.Plus(l.Holds(p))
+	default:
+		l.booked[member] = total.Minus(l.Holds(p))
+	}
+	if ship == "" {
+		return
+	}
+	if l.shipped[ship] == nil {
+		l.shipped[ship] = map[string]int{}
+	}
+	if counts := l.shipped[ship]; linked {
+		counts[member]++
+	} else if counts[member]--; counts[member] == 0 {
+		if delete(counts, member); len(counts) == 0 {
+			delete(l.shipped, ship)
+		}
+	}
 }

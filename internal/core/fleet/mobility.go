@@ -32,7 +32,7 @@ func MobilityOf(spec *pb.Spec) Mobility {
 	return Mobility{
 		Movable:    mode != pb.Migrate_MIGRATE_NEVER,
 		KeepsFiles: mode != pb.Migrate_MIGRATE_FRESH,
-		Carries:    Carries(mode),
+		Carries:    mode == pb.Migrate_MIGRATE_STATE || mode == pb.Migrate_MIGRATE_PROCESS,
 		Live:       mode == pb.Migrate_MIGRATE_PROCESS,
 		FallsBack:  spec.GetFallback() == pb.Fallback_FALLBACK_RESTART,
 		Saves:      batch == nil || batch.GetSaves(),

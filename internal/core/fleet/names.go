@@ -29,14 +29,17 @@ const (
 
 var (
 	// Names become parts of subjects, keys and paths, so they hold nothing that any of those would read.
-	namePattern  = bounded(`^[A-Za-z0-9][A-Za-z0-9_-]*$`, 1, 63)
-	labelPattern = bounded(`^[A-Za-z0-9][A-Za-z0-9_./-]*$`, 1, 63)
+	namePattern = Bounded(`^[A-Za-z0-9][A-Za-z0-9_-]*$`, 1, 63)
+	// LabelPattern is for a label's key.
+	LabelPattern = Bounded(`^[A-Za-z0-9][A-Za-z0-9_./-]*$`, 1, 63)
+	manifestID   = Bounded(`^[0-9a-f]*$`, 64, 64)
 	reserved     = []string{Admin, Leader, Metrics, Registrar, Store, Priority, WarmPool, Dashboard}
 )
 
 const (
-	memberTerm     = "member"
-	maxLabelLength = 128
+	memberTerm = "member"
+	// MaxLabelLength bounds a label's value.
+	MaxLabelLength = 128
 	// MaxLabels bounds a member's labels.
 	MaxLabels = 64
 )
@@ -44,17 +47,19 @@ const (
 // IsService reports whether a name is that of one of the fleet's own services.
 func IsService(name string) bool { return name != Admin && slices.Contains(reserved, name) }
 
-// pattern checks the length apart. Counted repeats are slow to compile, and every command would wait for that.
-type pattern struct {
+// Pattern checks the length apart. Counted repeats are slow to compile, and every command would wait for that.
+type Pattern struct {
 	shape       *regexp.Regexp
 	least, most int
 }
 
-func bounded(shape string, least, most int) pattern {
-	return pattern{regexp.MustCompile(shape), least, most}
+// Bounded compiles a pattern for texts of so many bytes.
+func Bounded(shape string, least, most int) Pattern {
+	return Pattern{regexp.MustCompile(shape), least, most}
 }
 
-func (p pattern) MatchString(text string) bool {
+// MatchString reports whether text has the shape and the length.
+func (p Pattern) MatchString(text string) bool {
 	return len(text) >= p.least && len(text) <= p.most && p.shape.MatchString(text)
 }
 
@@ -78,7 +83,7 @@ func CheckIdentityName(name string) error {
 func ParseTerm(term string) (key, val string, err error) {
 	key, val, ok := strings.Cut(term, "=")
 	key, val = strings.TrimSpace(key), strings.TrimSpace(val)
-	if !ok || !labelPattern.MatchString(key) || val == "" || val[0] == '=' || len(val) > maxLabelLength {
+	if !ok || !LabelPattern.MatchString(key) || val == "" || val[0] == '=' || len(val) > MaxLabelLength {
 		return "", "", fmt.Errorf("%.80q is not KEY=VALUE; write one such as member=m1 or room=lab2", term)
 	}
 	return key, val, nil
@@ -130,3 +135,6 @@ func WordOf(enum protoreflect.EnumDescriptor, number protoreflect.EnumNumber) st
 	}
 	return strings.ReplaceAll(strings.ToLower(strings.TrimPrefix(string(known.Name()), prefix)), "_", "-")
 }
+
+// IsManifest reports whether text has the form of a manifest's id.
+func IsManifest(text string) bool { return manifestID.MatchString(text) }

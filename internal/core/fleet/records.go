@@ -2,6 +2,7 @@ package fleet
 
 import (
 	"cmp"
+	"fmt"
 	"slices"
 	"time"
 
@@ -12,11 +13,6 @@ import (
 func (d *Document) IsMember(caller string) bool {
 	member := d.Members.Get(caller)
 	return member != nil && !member.GetRemoved()
-}
-
-// Urgent reports whether an account, or one above it, may use the best priorities.
-func (d *Document) Urgent(account string) bool {
-	return slices.ContainsFunc(d.Lineage(account), (*pb.Account).GetUrgent)
 }
 
 // Doubling is first after one failure, and twice as long after each further one, up to most.
@@ -121,4 +117,54 @@ func (d *Document) Kind(work *pb.Program) string {
 func Stranded(p *pb.Placement) bool {
 	stopped := p.GetState() == pb.PlacementState_PLACEMENT_STATE_STOPPED
 	return p.GetHalt() == pb.Halt_HALT_FORCED_OFF && stopped && p.GetMove() == ""
+}
+
+// Idle reports whether a task is a runner that no job has taken or waits for.
+func Idle(t *pb.Task) bool {
+	return t.GetRunner() != nil && !t.GetRunner().GetBusy() && !t.GetRunner().GetWanted()
+}
+
+// A lower priority is a better one.
+const MaxPriority, DefaultPriority = 1024, 512
+
+// Failing says why a member's card, or with "" the member itself, is given no new work for a while, or returns "".
+// It reads after the name of either.
+func Failing(m *pb.Member, gpu string) string {
+	for _, f := range m.GetFailing() {
+		if f.GetGpu() == gpu {
+			return f.GetWhy()
+		}
+	}
+	return ""
+}
+
+// The reasons for which a card is blocked while its owner has it.
+const (
+	CardReclaimed = "is reclaimed by its owner"
+	CardInUse     = "is in use by its owner"
+)
+
+// OwnerHas reports whether a card's block is one of those.
+func OwnerHas(blocked string) bool { return blocked == CardReclaimed || blocked == CardInUse }
+
+// Taken says that a member's owner has it, or one of its cards, or returns "".
+func Taken(member string, facts *pb.Facts) string {
+	if facts.GetWithheld() != "" {
+		return member + " " + facts.GetWithheld()
+	}
+	for _, card := range facts.GetGpus() {
+		if OwnerHas(card.GetBlocked()) {
+			return fmt.Sprintf("GPU %d of %s %s", card.GetIndex(), member, card.GetBlocked())
+		}
+	}
+	return ""
+}
+
+// ManifestsOf lists the stored files that a result names.
+func ManifestsOf(r *pb.Result) []string {
+	ids := []string{r.GetOutput(), r.GetChanges(), r.GetResume()}
+	for _, i := range r.GetInterruptions() {
+		ids = append(ids, i.GetOutput())
+	}
+	return slices.DeleteFunc(ids, func(id string) bool { return id == "" })
 }

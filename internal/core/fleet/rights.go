@@ -1,6 +1,7 @@
 package fleet
 
 import (
+	"cmp"
 	"slices"
 	"strings"
 
@@ -71,3 +72,10 @@ func (r Rights) NeedAdmin(what string) error {
 func Confines(c *pb.Confinement) bool {
 	return (c.GetUids() || c.GetNamespaces()) && !c.GetNeedsNetwork()
 }
+
+// A name can pass to another person once its user is revoked. An id never does, and all that is a user's is filed
+// under it: their credentials, keyspace, work, usage, machines and HOMEs. So no member or service need hear of a
+// revocation to keep two people apart. A name is turned into an id where it is typed, and never again.
+
+// IdentityID is an identity's id in its table, and its name on the bus.
+func IdentityID(i *pb.Identity) string { return cmp.Or(i.GetId(), i.GetName()) }

@@ -18,8 +18,17 @@ type Table[R proto.Message] struct {
 	sorted []string
 }
 
-func (t *Table[R]) init(j journal, kind string, id func(R) string, changed func(before, after R)) {
-	*t = Table[R]{kind: kind, rows: map[string]R{}, id: id, changed: changed, journal: j}
+func (t *Table[R]) init(d *Document, kind string, id func(R) string, changed func(before, after R)) {
+	*t = Table[R]{kind: kind, rows: map[string]R{}, id: id, changed: changed, journal: d.journal}
+	d.loaders[kind] = func(decode decoder) error {
+		var none R
+		record := none.ProtoReflect().New().Interface().(R)
+		err := decode(record)
+		if err == nil {
+			t.set(id(record), record)
+		}
+		return err
+	}
 }
 
 // Get returns a record, or nil.
@@ -89,12 +98,4 @@ func (t *Table[R]) set(id string, record R) {
 	if t.changed != nil {
 		t.changed(old, record)
 	}
-}
-
-func (t *Table[R]) load(record R, decode func(proto.Message) error) error {
-	if err := decode(record); err != nil {
-		return err
-	}
-	t.set(t.id(record), record)
-	return nil
 }

@@ -1,13 +1,8 @@
 package fleet
 
 import (
-	"cmp"
-	"fmt"
 	"maps"
-	"slices"
-	"strconv"
-
-	"google.golang.org/protobuf/proto"
+	"strings"
 
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
@@ -18,20 +13,6 @@ const (
 	WorkStage   = pb.Stage_STAGE_WORK
 	RevertStage = pb.Stage_STAGE_REVERT
 )
-
-// TaskID is a task's id in its table. Tasks and programs share their names, and so their ids.
-func TaskID(t *pb.Task) string { return ProgramID(t.GetWork()) }
-
-// RecipeID is the id of a recipe, and of its task.
-func RecipeID(r *pb.Recipe) string { return Qualify(r.GetKeyspace(), r.GetName()) }
-
-// resultsPerPage keeps a page cheap to write again for each result.
-const resultsPerPage = 32
-
-// ResultsID is a page's id in its table. Ids sort by step and then by index.
-func ResultsID(r *pb.Results) string {
-	return fmt.Sprintf("%s.%s.%03d.%08d", r.GetKeyspace(), r.GetName(), r.GetStep(), r.GetPage())
-}
 
 // Task returns the task that a placement belongs to, or nil for a program's.
 func (d *Document) Task(p *pb.Placement) *pb.Task { return d.Tasks.Get(ProgramOf(p)) }
@@ -73,135 +54,49 @@ func Resting(p *pb.Placement) bool {
 	return (p.GetHalt() == pb.Halt_HALT_PAUSED || p.GetHalt() == pb.Halt_HALT_QUEUED) && p.GetState() == pb.PlacementState_PLACEMENT_STATE_STOPPED
 }
 
-// Resumable reports whether a subtask may be stopped and started again.
-func Resumable(spec *pb.Spec) bool { return !spec.GetBatch().GetOnce() || spec.GetBatch().GetSaves() }
-
-// StageSpec makes the spec of a task's current stage.
-func StageSpec(t *pb.Task, r *pb.Recipe) *pb.Spec {
-	step, spec := r.GetSteps()[t.GetStep()-1], proto.CloneOf(r.GetSpec())
-	batch := spec.GetBatch()
-	batch.Stage, batch.Step, batch.StepName, batch.InputsBefore = t.GetStage(), t.GetStep(), step.GetName(), t.GetStep()
-	batch.Meta, batch.Paths, batch.Time = r.GetMeta(), r.GetPaths(), r.GetTime()
-	switch t.GetStage() {
-	case PlanStage:
-		// Half of a plan's lines are of no use, so it always starts over.
-		spec.Command, spec.Migrate, spec.Exclusive, batch.Once, batch.Saves = step.GetPlan(), pb.Migrate_MIGRATE_FRESH, false, false, false
-	case RevertStage:
-		spec.Command, batch.InputsBefore = r.GetOnRevert(), t.GetStep()+1
-	default:
-		// An earlier step hands on all that it makes.
-		if spec.Command, batch.Items = step.GetCommand(), t.GetItems(); t.GetStep() == t.GetSteps() {
-			batch.Outputs = r.GetOutputs()
-		}
-	}
-	targets := r.GetTargetSteps()
-	if len(targets) == 0 || slices.Contains(targets, step.GetName()) || slices.Contains(targets, strconv.Itoa(int(t.GetStep()))) {
-		batch.Slots = r.GetMaxRuntimeSlots()
-	}
-	spec.Id, _ = specID(spec) // Its text has been checked.
-	return spec
+// Tasks is their table, with its indexes.
+type Tasks struct {
+	Table[*pb.Task]
+	active, admitted    Set
+	keys                map[string]string // by keyspace and key
+	dependents, runners multimap
 }
 
-// taskIndexes are the indexes that only tasks have.
-type taskIndexes struct {
-	active, admitted Set
-	keys             map[string]string // tasks by keyspace and key
-	dependents       multimap
-	pages, runners   multimap
-	outputs          map[string]int // by task and manifest
-}
-
-func newTaskIndexes() taskIndexes {
-	return taskIndexes{active: Set{}, admitted: Set{}, keys: map[string]string{}, dependents: multimap{}, pages: multimap{}, runners: multimap{}, outputs: map[string]int{}}
-}
-
-func (d *Document) taskChanged(before, after *pb.Task) {
-	d.weighTask(before, after)
+func (x *indexes) taskChanged(before, after *pb.Task) {
+	x.doc.Holdings.weighTask(before, after)
 	relink(before, after, func(t *pb.Task, linked bool) {
-		id, keyspace, index := TaskID(t), t.GetWork().GetKeyspace(), &d.index
-		index.touchedPrograms.Add(id)
-		d.useSpec(t.GetWork().GetSpec(), id, linked)
-		index.active.put(id, linked && !Ended(t))
+		id, keyspace, tasks := TaskID(t), t.GetWork().GetKeyspace(), &x.doc.Tasks
+		x.touchedPrograms.Add(id)
+		x.useSpec(t.GetWork().GetSpec(), id, linked)
+		tasks.active.put(id, linked && !Ended(t))
 		if t.GetRunner() != nil {
-			index.runners.link(Qualify(keyspace, t.GetRunner().GetPool()), id, linked)
+			tasks.runners.link(Qualify(keyspace, t.GetRunner().GetPool()), id, linked)
 		}
-		index.admitted.put(id, linked && Admitted(t))
-		if delete(index.keys, Qualify(keyspace, t.GetKey())); linked {
-			index.keys[Qualify(keyspace, t.GetKey())] = id
+		tasks.admitted.put(id, linked && Admitted(t))
+		if delete(tasks.keys, Qualify(keyspace, t.GetKey())); linked {
+			tasks.keys[Qualify(keyspace, t.GetKey())] = id
 		}
 		for _, entry := range t.GetAfter() {
 			_, name := SplitAfter(entry)
-			index.dependents.link(Qualify(keyspace, name), id, linked)
+			tasks.dependents.link(Qualify(keyspace, name), id, linked)
 		}
 		if before.GetState() != after.GetState() || (before.GetStartedAt() == nil) != (after.GetStartedAt() == nil) || after.GetWork().GetDeleting() {
-			maps.Copy(index.touchedPrograms, index.dependents[id])
+			maps.Copy(x.touchedPrograms, tasks.dependents[id])
 		}
 	})
 }
 
-func (d *Document) resultsChanged(before, after *pb.Results) {
-	relink(before, after, func(page *pb.Results, linked bool) {
-		task := Qualify(page.GetKeyspace(), page.GetName())
-		d.index.pages.link(task, ResultsID(page), linked)
-		d.weighResults(page, linked)
-		for _, result := range page.GetResults() {
-			key := Qualify(task, result.GetOutput())
-			if d.index.outputs[key] += sign(linked); d.index.outputs[key] == 0 {
-				delete(d.index.outputs, key)
-			}
-		}
-	})
+// Active returns the tasks that have not ended, by id.
+func (ts *Tasks) Active() []*pb.Task { return ts.pick(ts.active.Sorted()) }
+
+// Counts counts the tasks that have not ended, and those that count towards max_tasks.
+func (ts *Tasks) Counts() (active, admitted int) {
+	return len(ts.active), len(ts.admitted)
 }
 
-// ActiveTasks returns the tasks that have not ended, by id.
-func (d *Document) ActiveTasks() []*pb.Task { return d.Tasks.pick(d.index.active.Sorted()) }
-
-// TaskCounts counts the tasks that have not ended, and those that count towards max_tasks.
-func (d *Document) TaskCounts() (active, admitted int) {
-	return len(d.index.active), len(d.index.admitted)
-}
-
-// TaskByKey returns a task, or nil.
-func (d *Document) TaskByKey(keyspace, key string) *pb.Task {
-	return d.Tasks.Get(d.index.keys[Qualify(keyspace, key)])
-}
-
-// PagesOf returns the ids of a task's pages of results, in order.
-func (d *Document) PagesOf(taskID string) []string { return d.index.pages[taskID].Sorted() }
-
-// IsOutput reports whether a manifest is the output of one of a task's subtasks.
-func (d *Document) IsOutput(taskID, manifest string) bool {
-	return d.index.outputs[Qualify(taskID, manifest)] > 0
-}
-
-func (d *Document) pageFor(t *pb.Task, index uint32) *pb.Results {
-	page := &pb.Results{Keyspace: t.GetWork().GetKeyspace(), Name: t.GetWork().GetName(), Step: t.GetStep(), Page: index / resultsPerPage}
-	page.Results = d.Results.Get(ResultsID(page)).GetResults()
-	return page
-}
-
-// Result returns how a subtask of the current step last ended, or nil.
-func (d *Document) Result(t *pb.Task, index uint32) *pb.Result {
-	for _, result := range d.pageFor(t, index).GetResults() {
-		if result.GetIndex() == index {
-			return result
-		}
-	}
-	return nil
-}
-
-// SetResult replaces the result of a subtask of the current step. With nil it only removes it.
-func (d *Document) SetResult(t *pb.Task, index uint32, result *pb.Result) {
-	page := d.pageFor(t, index)
-	if page.Results = slices.DeleteFunc(slices.Clone(page.GetResults()), func(r *pb.Result) bool { return r.GetIndex() == index }); result != nil {
-		page.Results = append(page.Results, result)
-	}
-	slices.SortFunc(page.Results, func(a, b *pb.Result) int { return cmp.Compare(a.GetIndex(), b.GetIndex()) })
-	if len(page.GetResults()) == 0 {
-		d.Results.Delete(ResultsID(page))
-	} else {
-		d.Results.Put(page)
-	}
+// ByKey returns a task, or nil.
+func (ts *Tasks) ByKey(keyspace, key string) *pb.Task {
+	return ts.Get(ts.keys[Qualify(keyspace, key)])
 }
 
 // Scopes are matched with a member's label of this name.
@@ -222,4 +117,33 @@ func (d *Document) Scope(t *pb.Task) string {
 		return backgroundScope
 	}
 	return ""
+}
+
+// Runners returns a pool's runners, those that have ended included.
+func (ts *Tasks) Runners(poolID string) []*pb.Task {
+	return ts.pick(ts.runners[poolID].Sorted())
+}
+
+// RunnerCount counts those of all pools.
+func (ts *Tasks) RunnerCount() (n int) {
+	for _, runners := range ts.runners {
+		n += len(runners)
+	}
+	return n
+}
+
+// What a task may wait for another to do.
+const (
+	AfterOK     = "ok"
+	AfterStart  = "start"
+	AfterAny    = "any"
+	AfterFailed = "failed"
+)
+
+// SplitAfter reads an entry of after: NAME, or a condition and NAME with a colon between them.
+func SplitAfter(entry string) (condition, name string) {
+	if condition, name, ok := strings.Cut(entry, ":"); ok {
+		return strings.ToLower(strings.TrimSpace(condition)), strings.TrimSpace(name)
+	}
+	return AfterOK, entry
 }

@@ -68,11 +68,6 @@ func (d *Document) UnitOf(p *pb.Placement) Unit {
 	return unit
 }
 
-// Carries reports whether work takes its directory along.
-func Carries(mode pb.Migrate) bool {
-	return mode == pb.Migrate_MIGRATE_STATE || mode == pb.Migrate_MIGRATE_PROCESS
-}
-
 // Rooted returns the first program in the unit that may not be moved, or "".
 func (d *Document) Rooted(u Unit) string {
 	for _, p := range u {

@@ -98,48 +98,48 @@ func (w *TaskWeight) Holding() Holding {
 // HasFiles reports whether a subtask has left anything to fetch.
 func HasFiles(r *pb.Result) bool { return cmp.Or(r.GetOutput(), r.GetChanges()) != "" }
 
-type weights struct {
+// Holdings weighs what each keyspace has in the document.
+type Holdings struct {
 	total    Holding
 	holdings map[string]Holding
 	// tasks is by keyspace and then by name.
 	tasks map[string]map[string]*TaskWeight
 }
 
-// Holding returns what one keyspace holds, and what all do together.
-func (d *Document) Holding(keyspace string) (own, total Holding) {
-	return d.index.weights.holdings[keyspace], d.index.weights.total
+// Of returns what one keyspace holds, and what all do together.
+func (hs *Holdings) Of(keyspace string) (own, total Holding) {
+	return hs.holdings[keyspace], hs.total
 }
 
-// Holdings lists the keyspaces that hold anything, in no order.
-func (d *Document) Holdings() iter.Seq2[string, Holding] { return maps.All(d.index.weights.holdings) }
+// All lists the keyspaces that hold anything, in no order.
+func (hs *Holdings) All() iter.Seq2[string, Holding] { return maps.All(hs.holdings) }
 
-// TaskWeights lists a keyspace's tasks in no order.
-func (d *Document) TaskWeights(keyspace string) iter.Seq[*TaskWeight] {
-	return maps.Values(d.index.weights.tasks[keyspace])
+// Tasks lists a keyspace's tasks in no order.
+func (hs *Holdings) Tasks(keyspace string) iter.Seq[*TaskWeight] {
+	return maps.Values(hs.tasks[keyspace])
 }
 
 // Weight is about how many bytes of the document a keyspace's programs and tasks take, those in history included.
-func (d *Document) Weight(keyspace string) int {
-	own, _ := d.Holding(keyspace)
+func (hs *Holdings) Weight(keyspace string) int {
+	own, _ := hs.Of(keyspace)
 	return own.DefinitionBytes + own.ResultBytes + own.ExpendableBytes
 }
 
-func (d *Document) hold(keyspace string, part Holding, linked bool) {
-	w := &d.index.weights
-	own := w.holdings[keyspace]
+func (hs *Holdings) hold(keyspace string, part Holding, linked bool) {
+	own := hs.holdings[keyspace]
 	own.add(part, linked)
-	w.total.add(part, linked)
-	if w.holdings[keyspace] = own; own == (Holding{}) {
-		delete(w.holdings, keyspace)
+	hs.total.add(part, linked)
+	if hs.holdings[keyspace] = own; own == (Holding{}) {
+		delete(hs.holdings, keyspace)
 	}
 }
 
-func (d *Document) weigh(keyspace string, bytes int, linked bool) {
-	d.hold(keyspace, Holding{DefinitionBytes: bytes}, linked)
+func (hs *Holdings) weigh(keyspace string, bytes int, linked bool) {
+	hs.hold(keyspace, Holding{DefinitionBytes: bytes}, linked)
 }
 
-func (d *Document) reweigh(keyspace, name string, change func(*TaskWeight)) {
-	tasks := d.index.weights.tasks
+func (hs *Holdings) reweigh(keyspace, name string, change func(*TaskWeight)) {
+	tasks := hs.tasks
 	if tasks[keyspace] == nil {
 		tasks[keyspace] = map[string]*TaskWeight{}
 	}
@@ -148,9 +148,9 @@ func (d *Document) reweigh(keyspace, name string, change func(*TaskWeight)) {
 		w = &TaskWeight{Name: name}
 		tasks[keyspace][name] = w
 	}
-	d.hold(keyspace, w.Holding(), false)
+	hs.hold(keyspace, w.Holding(), false)
 	change(w)
-	d.hold(keyspace, w.Holding(), true)
+	hs.hold(keyspace, w.Holding(), true)
 	if !w.exists && w.recipeBytes+w.resultBytes == 0 {
 		if delete(tasks[keyspace], name); len(tasks[keyspace]) == 0 {
 			delete(tasks, keyspace)
@@ -158,16 +158,16 @@ func (d *Document) reweigh(keyspace, name string, change func(*TaskWeight)) {
 	}
 }
 
-func (d *Document) weighTask(before, after *pb.Task) {
+func (hs *Holdings) weighTask(before, after *pb.Task) {
 	work := cmp.Or(after, before).GetWork()
-	d.reweigh(work.GetKeyspace(), work.GetName(), func(w *TaskWeight) {
+	hs.reweigh(work.GetKeyspace(), work.GetName(), func(w *TaskWeight) {
 		w.exists, w.ended, w.fetched, w.deleting = after != nil, Ended(after), after.GetFetched(), work.GetDeleting()
 		w.EndedAt = after.GetEndedAt().AsTime()
 	})
 }
 
-func (d *Document) weighResults(page *pb.Results, linked bool) {
-	d.reweigh(page.GetKeyspace(), page.GetName(), func(w *TaskWeight) {
+func (hs *Holdings) weighResults(page *pb.Results, linked bool) {
+	hs.reweigh(page.GetKeyspace(), page.GetName(), func(w *TaskWeight) {
 		w.resultBytes += sign(linked) * (StoredSize(page) + len(page.GetResults())*resultWeight)
 		for _, result := range page.GetResults() {
 			if HasFiles(result) {
@@ -177,16 +177,16 @@ func (d *Document) weighResults(page *pb.Results, linked bool) {
 	})
 }
 
-func (d *Document) recipeChanged(before, after *pb.Recipe) {
+func (hs *Holdings) recipeChanged(before, after *pb.Recipe) {
 	relink(before, after, func(r *pb.Recipe, linked bool) {
-		d.reweigh(r.GetKeyspace(), r.GetName(), func(w *TaskWeight) { w.recipeBytes += sign(linked) * recipeWeight(r) })
+		hs.reweigh(r.GetKeyspace(), r.GetName(), func(w *TaskWeight) { w.recipeBytes += sign(linked) * recipeWeight(r) })
 	})
 }
 
-func (d *Document) specChanged(before, after *pb.Spec) {
+func (hs *Holdings) specChanged(before, after *pb.Spec) {
 	relink(before, after, func(s *pb.Spec, linked bool) {
 		if s.GetBatch() == nil {
-			d.weigh(s.GetKeyspace(), StoredSize(s), linked)
+			hs.weigh(s.GetKeyspace(), StoredSize(s), linked)
 		}
 	})
 }

@@ -8,7 +8,7 @@ import (
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/durationpb"
 
-	"github.com/sublet/sublet/internal/core/fleet"
+	"github.com/sublet/sublet/internal/core/definition"
 	"github.com/sublet/sublet/internal/units"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
@@ -82,10 +82,10 @@ func (s *Tracker) recordReports(in Beat, c *contact) {
 // sound bounds what a report can put into the document, since a record that outgrew a message would stop every commit.
 func sound(r *pb.Report) bool {
 	const maxSnapshotBytes, maxIDBytes = 4 << 10, 64
-	if kept := r.GetKeptFiles(); len(kept) > fleet.MaxKeptFiles || len(strings.Join(kept, "")) > len(kept)*fleet.MaxKeptBytes {
+	if kept := r.GetKeptFiles(); len(kept) > definition.MaxKeptFiles || len(strings.Join(kept, "")) > len(kept)*definition.MaxKeptBytes {
 		return false
 	}
-	return max(proto.Size(r.GetSnapshot()), proto.Size(r.GetProcess())) <= maxSnapshotBytes && len(r.GetPorts()) <= fleet.MaxPorts && max(len(r.GetShipped()), len(r.GetSetUpFor())) <= maxIDBytes
+	return max(proto.Size(r.GetSnapshot()), proto.Size(r.GetProcess())) <= maxSnapshotBytes && len(r.GetPorts()) <= definition.MaxPorts && max(len(r.GetShipped()), len(r.GetSetUpFor())) <= maxIDBytes
 }
 
 // earliest places a moment on the leader's clock. A beat's travel can only make it seem later, so the earliest estimate is the best.

@@ -56,7 +56,7 @@ func (s *Lifecycle) deal(p *pb.Placement) []string {
 		return dealt[0]
 	}
 	// What it has may have been given to another while it rested, or be too little for a new spec.
-	booked, share := s.Doc.Cards(p.GetMember(), fleet.Unit{p}), s.Doc.Spec(p).GetNeeds().GetGpuMemoryBytes()
+	booked, share := s.Doc.Ledger.Cards(p.GetMember(), fleet.Unit{p}), s.Doc.Spec(p).GetNeeds().GetGpuMemoryBytes()
 	return slices.DeleteFunc(slices.Clone(p.GetGpus()), func(uuid string) bool { return booked[uuid].Whole || booked[uuid].Bytes > 0 && share == 0 })
 }
 
@@ -168,8 +168,8 @@ func (s *Lifecycle) giveDirectory(p *pb.Placement, member, why string) {
 	if snapshot := fleet.LatestSnapshot(p); snapshot != nil && can.Carries {
 		dir.FromManifest, dir.FromImage, dir.Shipped = snapshot.GetManifest(), snapshot.GetImage(), snapshot.GetShipped()
 	} else if t.GetRetried()+p.GetFailures() > 0 && t.GetStage() == fleet.WorkStage && can.KeepsFiles {
-		resumeFrom(p, dir, s.Doc.Result(t, p.GetIndex()))
-		dir.CarriedFrom = s.carriedFrom(t, s.Doc.Result(t, p.GetIndex()))
+		resumeFrom(p, dir, s.Doc.Results.Of(t, p.GetIndex()))
+		dir.CarriedFrom = s.carriedFrom(t, s.Doc.Results.Of(t, p.GetIndex()))
 	}
 	if member != p.GetMember() {
 		p.Gpus = nil

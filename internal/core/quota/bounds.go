@@ -65,12 +65,12 @@ func resultBytes(h fleet.Holding) int { return h.ResultBytes }
 
 // share is how much any keyspace may hold of a bound, once this one holds so much more.
 func (s *Bounds) share(of measure, bound int, keyspace string, more int) int {
-	own, total := s.Doc.Holding(keyspace)
+	own, total := s.Doc.Holdings.Of(keyspace)
 	if of(total)+more <= bound {
 		return bound
 	}
 	held := []int{of(own) + more}
-	for other, h := range s.Doc.Holdings() {
+	for other, h := range s.Doc.Holdings.All() {
 		if other != keyspace {
 			held = append(held, of(h))
 		}
@@ -79,7 +79,7 @@ func (s *Bounds) share(of measure, bound int, keyspace string, more int) int {
 }
 
 func (s *Bounds) allowance(of measure, bound int, keyspace string) (held, most int) {
-	own, total := s.Doc.Holding(keyspace)
+	own, total := s.Doc.Holdings.Of(keyspace)
 	return of(own), fleet.Allowance(bound, of(total)-of(own))
 }
 
@@ -120,7 +120,7 @@ func (s *Bounds) CheckRoom(defs []*pb.Definition) error {
 
 // CheckWaiting counts an array as one.
 func (s *Bounds) CheckWaiting(keyspace string, more int) error {
-	own, _ := s.Doc.Holding(keyspace)
+	own, _ := s.Doc.Holdings.Of(keyspace)
 	if most := s.share(waiting, s.Doc.Settings().Caps.Waiting, keyspace, more); own.Waiting+more > most {
 		return fmt.Errorf("keyspace %s would have %s yet to end, and its share of cap.waiting is %d; "+
 			"wait, cancel some that `sublet ps` lists, or use an array", keyspace,
@@ -144,7 +144,7 @@ func (s *Bounds) checkNewWork(keyspace string) error {
 	if why, remedy := s.explainFull(keyspace); why != "" {
 		return fmt.Errorf("%s; %s", why, remedy)
 	}
-	own, _ := s.Doc.Holding(keyspace)
+	own, _ := s.Doc.Holdings.Of(keyspace)
 	if most := s.share(unfetched, s.Doc.Settings().Caps.History, keyspace, 0); own.Unfetched > most {
 		return fmt.Errorf("keyspace %s has %s whose files were never fetched, and its share of cap.history is %d; %s",
 			keyspace, units.Count(own.Unfetched, "ended task"), most, s.advise(keyspace, "history", unfetched))
@@ -194,7 +194,7 @@ func (s *Bounds) advise(keyspace, what string, of measure) string {
 	}
 	var ended, underWay []*fleet.TaskWeight
 	freed := 0
-	for w := range s.Doc.TaskWeights(keyspace) {
+	for w := range s.Doc.Holdings.Tasks(keyspace) {
 		switch h := w.Holding(); {
 		case of(h) == 0:
 		case h.Waiting > 0:
@@ -204,7 +204,7 @@ func (s *Bounds) advise(keyspace, what string, of measure) string {
 		}
 	}
 	text := "delete some work that `sublet ps --all` lists"
-	if own, _ := s.Doc.Holding(keyspace); freed > of(own)/8 {
+	if own, _ := s.Doc.Holdings.Of(keyspace); freed > of(own)/8 {
 		text = "fetch some with `sublet get NAME`, or delete some, as with " + deleteCommand(ended)
 	} else if len(underWay) > 0 {
 		text = "delete some that has yet to end, as with " + deleteCommand(underWay)

@@ -6,6 +6,7 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
+	"github.com/sublet/sublet/internal/core/definition"
 	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/suggest"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
@@ -22,7 +23,7 @@ func (s *Definitions) checkAccounts(defs []*pb.Definition) error {
 	if len(accounts) == 0 {
 		return nil
 	}
-	if i, err := s.Doc.CheckAccounts(accounts); err != nil {
+	if i, err := definition.CheckAccounts(s.Doc, accounts); err != nil {
 		return refuseDefinition(positions[i], err)
 	}
 	return nil
@@ -64,13 +65,13 @@ func (s *Definitions) checkAccountDeletion(caller, name string, with []string) e
 // checkStanding says why some work may not have its account or its priority. earlier are the definitions before it in its request.
 func (s *Definitions) checkStanding(caller string, work *pb.Program, earlier []*pb.Definition) error {
 	name, user := work.GetAccount(), work.GetUser()
-	listed := s.Doc.Lists(name, user) || slices.ContainsFunc(earlier, func(def *pb.Definition) bool {
+	listed := s.Doc.Accounts.Lists(name, user) || slices.ContainsFunc(earlier, func(def *pb.Definition) bool {
 		return def.GetAccount().GetName() == name && slices.ContainsFunc(def.GetAccount().GetUsers(), func(u *pb.AccountUser) bool { return u.GetName() == user })
 	})
 	if name != "" && !listed {
-		return field("account", "%s is in no account %.80q; %s", user, name, suggest.Hint(name, "accounts of theirs", s.Doc.AccountsOf(user)))
+		return field("account", "%s is in no account %.80q; %s", user, name, suggest.Hint(name, "accounts of theirs", s.Doc.Accounts.Of(user)))
 	}
-	if work.GetPriority() < fleet.DefaultPriority && !s.Doc.Rights(caller).Admin && !s.Doc.Urgent(s.Doc.AccountOf(work)) {
+	if work.GetPriority() < fleet.DefaultPriority && !s.Doc.Rights(caller).Admin && !s.Doc.Accounts.Urgent(s.Doc.Accounts.Charged(work)) {
 		return field("priority", "under %d is for admins, and for accounts that have urgent: true; use %[1]d or more", fleet.DefaultPriority)
 	}
 	return nil

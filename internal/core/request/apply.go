@@ -12,6 +12,7 @@ import (
 
 	"github.com/sublet/sublet/internal/core/access"
 	"github.com/sublet/sublet/internal/core/commit"
+	"github.com/sublet/sublet/internal/core/definition"
 	"github.com/sublet/sublet/internal/core/dispatch"
 	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/core/liveness"
@@ -86,8 +87,8 @@ func (s *Definitions) Apply(caller string, req *pb.ApplyRequest) (*pb.WriteReply
 
 // checkDefinitions returns them with their defaults.
 func (s *Definitions) checkDefinitions(caller string, given []*pb.Definition) (defs []*pb.Definition, err error) {
-	if n := len(given); n == 0 || n > fleet.MaxDefinitions {
-		return nil, fleet.Refuse(fleet.Invalid, "one apply takes from 1 to %d definitions, not %d", fleet.MaxDefinitions, n)
+	if n := len(given); n == 0 || n > definition.MaxDefinitions {
+		return nil, fleet.Refuse(fleet.Invalid, "one apply takes from 1 to %d definitions, not %d", definition.MaxDefinitions, n)
 	}
 	var programs []*pb.Program
 	var positions []int
@@ -96,7 +97,7 @@ func (s *Definitions) checkDefinitions(caller string, given []*pb.Definition) (d
 			def.Program.User = caller
 			s.keepWorkdir(def)
 		}
-		if def, err = fleet.Complete(def); err == nil && def.GetAccount() == nil {
+		if def, err = definition.Complete(def); err == nil && def.GetAccount() == nil {
 			err = cmp.Or(s.checkSecrets(def.GetSpec()), s.checkStanding(caller, def.GetProgram(), defs), s.checkSubmission(def, defs, given), s.checkLockstep(def.GetProgram()), s.checkPool(def))
 		}
 		if err != nil {
@@ -109,7 +110,7 @@ func (s *Definitions) checkDefinitions(caller string, given []*pb.Definition) (d
 			programs, positions = append(programs, def.GetProgram()), append(positions, i)
 		}
 	}
-	if i, err := s.Doc.CheckLinks(programs); err != nil {
+	if i, err := definition.CheckLinks(s.Doc, programs); err != nil {
 		return nil, refuseDefinition(positions[i], err)
 	}
 	return defs, cmp.Or(s.checkAccounts(defs), s.bounds.CheckRoom(defs))
@@ -133,7 +134,7 @@ func (s *Definitions) checkLockstep(program *pb.Program) error {
 func (s *Definitions) checkSecrets(spec *pb.Spec) error {
 	for _, name := range spec.GetSecrets() {
 		if s.Doc.Secrets.Get(fleet.Qualify(spec.GetKeyspace(), name)) == nil {
-			return &fleet.FieldError{Key: "secrets", Err: fmt.Errorf("%s, or make it with `sublet secret set %s`", strings.TrimSuffix(s.Doc.Find.NoSecret(spec.GetKeyspace(), name), "?"), name)}
+			return &definition.FieldError{Key: "secrets", Err: fmt.Errorf("%s, or make it with `sublet secret set %s`", strings.TrimSuffix(s.Doc.Find.NoSecret(spec.GetKeyspace(), name), "?"), name)}
 		}
 	}
 	return nil
@@ -142,7 +143,7 @@ func (s *Definitions) checkSecrets(spec *pb.Spec) error {
 func refuseDefinition(index int, err error) error {
 	problem := fleet.Refuse(fleet.Invalid, "%v", err)
 	problem.Definition = uint32(index)
-	if field, ok := errors.AsType[*fleet.FieldError](err); ok {
+	if field, ok := errors.AsType[*definition.FieldError](err); ok {
 		problem.Key = field.Key
 	}
 	return problem

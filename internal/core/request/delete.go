@@ -4,6 +4,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/sublet/sublet/internal/core/definition"
 	"github.com/sublet/sublet/internal/core/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
@@ -11,8 +12,8 @@ import (
 // Delete removes programs, tasks, pools and accounts, all or none.
 func (s *Definitions) Delete(caller string, req *pb.DeleteRequest) (*pb.WriteReply, error) {
 	names := slices.Compact(slices.Sorted(slices.Values(req.GetNames())))
-	if len(names) == 0 || len(names) > fleet.MaxDefinitions {
-		return nil, fleet.Refuse(fleet.Invalid, "one delete takes from 1 to %d names, not %d", fleet.MaxDefinitions, len(names))
+	if len(names) == 0 || len(names) > definition.MaxDefinitions {
+		return nil, fleet.Refuse(fleet.Invalid, "one delete takes from 1 to %d names, not %d", definition.MaxDefinitions, len(names))
 	}
 	var programs []*pb.Program
 	var accounts []string

@@ -11,6 +11,7 @@ import (
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	"github.com/sublet/sublet/internal/core/commit"
+	"github.com/sublet/sublet/internal/core/definition"
 	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/core/reason"
 	"github.com/sublet/sublet/internal/core/work"
@@ -29,8 +30,8 @@ func (s *Definitions) checkPool(def *pb.Definition) error {
 		return field("name", "there is already a program or task %s; choose another name", name)
 	case old.GetWork().GetDeleting():
 		return field("name", "the pool %s is being deleted; wait for its runners to go", name)
-	case old == nil && s.Doc.Pools.Len() >= fleet.MaxPools:
-		return field("name", "the fleet has %d pools, which is the limit; delete one", fleet.MaxPools)
+	case old == nil && s.Doc.Pools.Len() >= definition.MaxPools:
+		return field("name", "the fleet has %d pools, which is the limit; delete one", definition.MaxPools)
 	case old != nil && (old.GetRepository() != pool.GetRepository() || old.GetApiUrl() != pool.GetApiUrl()):
 		return field("repository", "and api_url cannot change, since runners are registered there; delete %s first", name)
 	}
@@ -63,7 +64,7 @@ func (s *Definitions) applyPool(caller string, pool *pb.Pool, dryRun bool) *pb.E
 		return effect
 	}
 	s.Doc.Pools.Put(pool)
-	for _, t := range s.Doc.Runners(fleet.PoolID(pool)) {
+	for _, t := range s.Doc.Tasks.Runners(fleet.PoolID(pool)) {
 		s.Agenda.Due.Add(fleet.TaskID(t))
 	}
 	s.work.Runners.EmitPool(pool, effect.GetResult(), caller)
@@ -105,7 +106,7 @@ func runnerOf(pool *pb.Pool, downloads []*pb.RunnerDownload) (*pb.Definition, er
 			spec.Setup = append(spec.Setup, d.GetArchitecture(), d.GetUrl(), strings.ToLower(d.GetSha256()))
 		}
 	}
-	def, err := fleet.Complete(&pb.Definition{Program: pool.GetWork(), Spec: spec, Task: &pb.Task{Type: "runner"}, Recipe: &pb.Recipe{Idempotent: new(false)}})
+	def, err := definition.Complete(&pb.Definition{Program: pool.GetWork(), Spec: spec, Task: &pb.Task{Type: "runner"}, Recipe: &pb.Recipe{Idempotent: new(false)}})
 	if err != nil {
 		return nil, err
 	}
@@ -161,11 +162,11 @@ func (s *Definitions) startRunner(req *pb.RunnerRequest) (*pb.WriteReply, error)
 	}
 	user, downloads := pool.GetWork().GetUser(), req.GetDownloads()
 	unchecked := len(downloads) == 0 || len(downloads) > maxDownloads || slices.ContainsFunc(downloads, func(d *pb.RunnerDownload) bool { return !fleet.IsManifest(strings.ToLower(d.GetSha256())) })
-	switch live := slices.DeleteFunc(s.Doc.Runners(fleet.PoolID(pool)), fleet.Ended); {
+	switch live := slices.DeleteFunc(s.Doc.Tasks.Runners(fleet.PoolID(pool)), fleet.Ended); {
 	case !s.Doc.Rights(user).Reach(req.GetPoolKeyspace()):
 		return nil, fleet.Refuse(fleet.Forbidden, "%s, who applied it, has been revoked; have another user apply it again", user)
-	case len(live) >= int(pool.GetMax()) || s.Doc.RunnerCount() >= fleet.MaxRunners:
-		return nil, fleet.Refuse(fleet.TryLater, "it has its max of runners, or the fleet its limit of %d", fleet.MaxRunners)
+	case len(live) >= int(pool.GetMax()) || s.Doc.Tasks.RunnerCount() >= definition.MaxRunners:
+		return nil, fleet.Refuse(fleet.TryLater, "it has its max of runners, or the fleet its limit of %d", definition.MaxRunners)
 	case len(pool.GetSpec().GetCommand()) == 0 && unchecked:
 		return nil, fleet.Refuse(fleet.Invalid, "GitHub gave no checksum for its runner; name a command of your own")
 	}
@@ -177,7 +178,7 @@ func (s *Definitions) startRunner(req *pb.RunnerRequest) (*pb.WriteReply, error)
 		return nil, fleet.Refuse(fleet.Invalid, "%v", err)
 	}
 	for n := s.Doc.Head.GetTasks() + 1; s.Doc.Work(fleet.ProgramID(def.GetProgram())) != nil || s.Doc.Pools.Get(fleet.ProgramID(def.GetProgram())) != nil ||
-		s.Doc.TaskByKey(req.GetPoolKeyspace(), def.GetProgram().GetName()) != nil; n++ {
+		s.Doc.Tasks.ByKey(req.GetPoolKeyspace(), def.GetProgram().GetName()) != nil; n++ {
 		def.Program.Name = fmt.Sprint(pool.GetWork().GetName(), "-", n)
 	}
 	def.Task.Work = def.GetProgram()

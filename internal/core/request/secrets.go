@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/sublet/sublet/internal/core/commit"
+	"github.com/sublet/sublet/internal/core/definition"
 	"github.com/sublet/sublet/internal/core/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
@@ -18,7 +19,7 @@ const (
 // Secret stores or deletes a value that its caller has sealed. The core never sees one open.
 func (s *Commands) Secret(caller string, req *pb.SecretRequest) (*pb.WriteReply, error) {
 	keyspace, name := req.GetKeyspace(), req.GetName()
-	if err := cmp.Or(fleet.CheckName(keyspace), fleet.CheckSecretName(name)); err != nil {
+	if err := cmp.Or(fleet.CheckName(keyspace), definition.CheckSecretName(name)); err != nil {
 		return nil, fleet.Refuse(fleet.Invalid, "%v", err)
 	}
 	secret := &pb.Secret{Keyspace: keyspace, Name: name, Sealed: req.GetSealed(), SetBy: caller, SetAt: s.Timestamp()}
@@ -32,9 +33,9 @@ func (s *Commands) Secret(caller string, req *pb.SecretRequest) (*pb.WriteReply,
 	case deleting:
 		result = "deleted"
 		s.Doc.Secrets.Delete(fleet.SecretID(secret))
-	case len(req.GetSealed()) > fleet.MaxSecretBytes+sealing:
+	case len(req.GetSealed()) > definition.MaxSecretBytes+sealing:
 		return nil, fleet.Refuse(fleet.Invalid, "the value of %s is too large", name)
-	case old == nil && len(s.Doc.SecretsIn(keyspace)) >= maxSecretsPerKeyspace:
+	case old == nil && len(s.Doc.Find.SecretsIn(keyspace)) >= maxSecretsPerKeyspace:
 		return nil, fleet.Refuse(fleet.Conflict, "keyspace %s has %d secrets, which is the limit; delete one", keyspace, maxSecretsPerKeyspace)
 	default:
 		if s.Doc.Secrets.Put(secret); user != "" {
@@ -48,7 +49,7 @@ func (s *Commands) Secret(caller string, req *pb.SecretRequest) (*pb.WriteReply,
 // secretUser names a program or task that needs a secret, or returns "".
 func (s *Commands) secretUser(keyspace, name string) string {
 	uses := func(spec string) bool { return slices.Contains(s.Doc.Specs.Get(spec).GetSecrets(), name) }
-	for _, program := range s.Doc.ProgramNames(keyspace) {
+	for _, program := range s.Doc.Find.ProgramNames(keyspace) {
 		id := fleet.Qualify(keyspace, program)
 		if uses(s.Doc.Programs.Get(id).GetSpec()) || slices.ContainsFunc(s.Doc.Replicas(id), func(p *pb.Placement) bool { return uses(p.GetSpec()) }) {
 			return program
@@ -59,7 +60,7 @@ func (s *Commands) secretUser(keyspace, name string) string {
 			return pool.GetWork().GetName()
 		}
 	}
-	for _, t := range s.Doc.ActiveTasks() {
+	for _, t := range s.Doc.Tasks.Active() {
 		if t.GetWork().GetKeyspace() == keyspace && uses(t.GetWork().GetSpec()) {
 			return t.GetWork().GetName()
 		}

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/sublet/sublet/internal/core/definition"
 	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/core/reason"
 	"github.com/sublet/sublet/internal/suggest"
@@ -39,7 +40,7 @@ func circle(work *pb.Program, request []*pb.Definition) []string {
 }
 
 func field(key, format string, args ...any) error {
-	return &fleet.FieldError{Key: key, Err: fmt.Errorf(format, args...)}
+	return &definition.FieldError{Key: key, Err: fmt.Errorf(format, args...)}
 }
 
 // checkSubmission is given the definitions that come before this one, and its whole request.
@@ -49,7 +50,7 @@ func (s *Definitions) checkSubmission(def *pb.Definition, earlier, request []*pb
 	beside := func(same func(*pb.Definition) bool) bool {
 		return slices.ContainsFunc(earlier, func(o *pb.Definition) bool { return o.GetProgram().GetKeyspace() == keyspace && same(o) })
 	}
-	switch old, holder := s.Doc.Tasks.Get(fleet.ProgramID(work)), s.Doc.TaskByKey(keyspace, key); {
+	switch old, holder := s.Doc.Tasks.Get(fleet.ProgramID(work)), s.Doc.Tasks.ByKey(keyspace, key); {
 	case name != "" && beside(func(o *pb.Definition) bool { return o.GetProgram().GetName() == name }):
 		return field("name", "%s is defined twice; give each its own name", name)
 	case old != nil:
@@ -96,7 +97,7 @@ func (s *Definitions) checkFeasible(def *pb.Definition) error {
 		}
 	}
 	if err := s.queue.Validate(new(s.queue.Ticket(def.GetTask(), def.GetProgram(), def.GetSpec()))); err != nil {
-		return &fleet.FieldError{Key: "needs", Err: err}
+		return &definition.FieldError{Key: "needs", Err: err}
 	}
 	if why := s.view.NeverFits(def.GetProgram(), def.GetTask(), def.GetSpec(), s.Doc.Members.All()); why != "" {
 		return field("needs", "no member could take %s even when empty: %s", cmp.Or(def.GetProgram().GetName(), "it"), why)
@@ -116,7 +117,7 @@ func (s *Definitions) nameFor(def *pb.Definition, reserved fleet.Set) string {
 	word = strings.Trim(notInNames.ReplaceAllString(strings.TrimSuffix(word, path.Ext(word)), "-"), "-_")
 	for keyspace, n := def.GetProgram().GetKeyspace(), s.Doc.Head.GetTasks()+1; ; n++ {
 		name := fmt.Sprintf("%.40s-%d", cmp.Or(word, "task"), n)
-		if id := fleet.Qualify(keyspace, name); s.Doc.Work(id) == nil && s.Doc.Pools.Get(id) == nil && s.Doc.TaskByKey(keyspace, name) == nil && !reserved.Has(name) {
+		if id := fleet.Qualify(keyspace, name); s.Doc.Work(id) == nil && s.Doc.Pools.Get(id) == nil && s.Doc.Tasks.ByKey(keyspace, name) == nil && !reserved.Has(name) {
 			return name
 		}
 	}

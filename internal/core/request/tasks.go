@@ -8,6 +8,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/sublet/sublet/internal/core/commit"
+	"github.com/sublet/sublet/internal/core/definition"
 	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/core/work"
 	"github.com/sublet/sublet/internal/units"
@@ -117,7 +118,7 @@ func (s *Commands) checkModification(caller string, t *pb.Task, change *pb.Modif
 	if len(changes) == 0 {
 		return "", nil
 	}
-	err = cmp.Or(fleet.CheckRecipe(recipe), fleet.CheckRetries(edited.GetRetries()))
+	err = cmp.Or(definition.CheckRecipe(recipe), definition.CheckRetries(edited.GetRetries()))
 	if priority := edited.GetWork().GetPriority(); priority == 0 || priority > fleet.MaxPriority {
 		err = field("priority", "%d is not from 1 to %d", priority, fleet.MaxPriority)
 	}
@@ -194,7 +195,7 @@ func (s *Commands) checkCode(t *pb.Task, cause fleet.Cause, code *pb.Code) error
 		return fleet.Refuse(fleet.Conflict,
 			"cannot give %s new code with %s under way; wait for that or cancel it, and then retry",
 			name, units.Count(placed, "subtask"))
-	case !fleet.IsManifest(code.GetShip()) || fleet.CheckRevision(code.GetRevision()) != nil:
+	case !fleet.IsManifest(code.GetShip()) || definition.CheckRevision(code.GetRevision()) != nil:
 		return fleet.Refuse(fleet.Invalid,
 			"the new code of %s is not a stored directory with a commit's id; ship it first", name)
 	}

@@ -75,7 +75,7 @@ func (s *Restorer) knowsHoldings(member string) bool {
 
 // pauseUnrepeatable is for what had yet to start at the backup, and may have run since.
 func (s *Restorer) pauseUnrepeatable() {
-	for _, t := range s.Doc.ActiveTasks() {
+	for _, t := range s.Doc.Tasks.Active() {
 		_, pausable := fleet.Next(t, fleet.Pause)
 		more := len(fleet.Current(t).GetPending()) > 0 || int(t.GetStep()) < len(s.Doc.Recipe(t).GetSteps())
 		if pausable && more && t.GetRunner() == nil && fleet.MobilityOf(s.Doc.Specs.Get(t.GetWork().GetSpec())).Once && s.HasRoom() {

@@ -108,7 +108,7 @@ func (v View) deal(d Demand, m *pb.Member) (dealt [][]string, refusal *reason.Re
 	if !slices.ContainsFunc(specs, func(spec *pb.Spec) bool { return spec.GetNeeds().GetGpus() > 0 }) {
 		return dealt, nil
 	}
-	booked := v.Doc.Cards(m.GetName(), slices.Concat(unit, d.Without))
+	booked := v.Doc.Ledger.Cards(m.GetName(), slices.Concat(unit, d.Without))
 	for i, spec := range specs {
 		if refusal := hasCards(spec.GetNeeds(), m); refusal != nil {
 			return nil, refusal

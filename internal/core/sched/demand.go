@@ -1,6 +1,7 @@
 package sched
 
 import (
+	"github.com/sublet/sublet/internal/core/definition"
 	"github.com/sublet/sublet/internal/core/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
@@ -30,7 +31,7 @@ type Demand struct {
 	// specs are those that the unit's placements are to run.
 	unit        fleet.Unit
 	specs       []*pb.Spec
-	constraints []*fleet.Constraint
+	constraints []*definition.Constraint
 	// replicas counts the head's other replicas on each member.
 	replicas map[string]int
 	// untried is set while it is only assumed to be busy.
@@ -44,7 +45,7 @@ func (v View) ownDemand(unit fleet.Unit) Demand {
 	for _, p := range unit {
 		program, use := v.Doc.Program(p), v.Use(p)
 		d.add(program, v.Doc.Specs.Get(program.GetSpec()))
-		d.Holds = d.Holds.Plus(v.Doc.Holds(p))
+		d.Holds = d.Holds.Plus(v.Doc.Ledger.Holds(p))
 		wanted, untried := v.Wanted(p)
 		d.Wants.MeasuredMillis += fleet.BookFor(v.Doc.Specs.Get(program.GetSpec()), wanted).MeasuredMillis
 		d.untried = untried
@@ -75,7 +76,7 @@ func (v View) Demand(unit fleet.Unit) Demand {
 }
 
 func (d *Demand) add(work *pb.Program, spec *pb.Spec) {
-	constraint, _ := fleet.ParseConstraint(work.GetConstraint()) // It was checked when it was applied.
+	constraint, _ := definition.ParseConstraint(work.GetConstraint()) // It was checked when it was applied.
 	d.Programs, d.specs, d.constraints = append(d.Programs, work), append(d.specs, spec), append(d.constraints, constraint)
 	d.Wants = d.Wants.Plus(fleet.Book(spec.GetNeeds()))
 }
@@ -90,12 +91,12 @@ func (d Demand) Placed(member string) { d.replicas[member]++ }
 
 // others is what a member has promised to everything but this unit.
 func (v View) others(d Demand, member string) fleet.Bookings {
-	booked := v.Doc.Booked(member)
+	booked := v.Doc.Ledger.Booked(member)
 	if member == d.Here {
 		booked = booked.Minus(d.Holds)
 	}
 	for _, p := range d.Without {
-		booked = booked.Minus(v.Doc.Holds(p))
+		booked = booked.Minus(v.Doc.Ledger.Holds(p))
 	}
 	return booked.Plus(d.beside)
 }

@@ -70,7 +70,7 @@ type Planner struct {
 // NewPlanner starts with nothing learned. A document has only one.
 func NewPlanner(v View) *Planner {
 	p := &Planner{view: v, strategies: strategies(), byName: map[string]*Host{}, stale: fleet.Set{}, suits: map[string][]bool{}}
-	v.Doc.OnRoomChange(p.Touch)
+	v.Doc.Ledger.OnChange(p.Touch)
 	return p
 }
 
@@ -131,7 +131,7 @@ func (p *Planner) count(h *Host, sign float64) {
 }
 
 func (p *Planner) describe(h *Host, m *pb.Member) {
-	v, name, booked := p.view, m.GetName(), p.view.Doc.Booked(m.GetName())
+	v, name, booked := p.view, m.GetName(), p.view.Doc.Ledger.Booked(m.GetName())
 	p.count(h, -1)
 	defer p.count(h, 1)
 	cpu, memory := v.unbooked(m, booked)
@@ -148,7 +148,7 @@ func (p *Planner) describe(h *Host, m *pb.Member) {
 	if len(m.GetFacts().GetGpus()) == 0 {
 		return
 	}
-	cards := v.Doc.Cards(name, nil)
+	cards := v.Doc.Ledger.Cards(name, nil)
 	calm.Share = 1
 	for _, card := range m.GetFacts().GetGpus() {
 		booking := cards[card.GetUuid()]

@@ -31,7 +31,7 @@ type Ranking []Candidate
 func (v View) fullest() (names [2]string) {
 	var counts [2]int
 	for _, name := range v.Doc.Members.IDs() {
-		switch count := v.Doc.Booked(name).Placements; {
+		switch count := v.Doc.Ledger.Booked(name).Placements; {
 		case count > counts[0]:
 			names, counts = [2]string{name, names[0]}, [2]int{count, counts[0]}
 		case count > counts[1]:

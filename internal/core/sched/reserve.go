@@ -78,7 +78,7 @@ func (q Query) fitsOnceStopped(stopped fleet.Unit) bool {
 	for _, p := range stopped {
 		halt := p.GetHalt()
 		if ends := halt == pb.Halt_HALT_CANCELLED || halt == pb.Halt_HALT_SPOILT || fleet.Retired(p) || q.Doc.Task(p).GetRunner() != nil; !ends {
-			q.d.beside = q.d.beside.Plus(fleet.Bookings{Resting: 1, DiskBytes: q.Doc.Holds(p).DiskBytes})
+			q.d.beside = q.d.beside.Plus(fleet.Bookings{Resting: 1, DiskBytes: q.Doc.Ledger.Holds(p).DiskBytes})
 		}
 	}
 	return q.fitsWithout(stopped)

@@ -15,7 +15,7 @@ func (v View) Slack(m *pb.Member) float64 {
 	if load := v.Loads[m.GetName()]; load != nil {
 		slack *= 1 - load.Owner
 	}
-	for _, p := range v.Doc.Guests(m.GetName()) {
+	for _, p := range v.Doc.Ledger.Guests(m.GetName()) {
 		switch needs, use := v.Doc.Spec(p).GetNeeds(), v.Use(p); {
 		case needs.GetRevocable() && p.GetHalt() != pb.Halt_HALT_UNSPECIFIED:
 		case needs.GetRevocable() || use == nil || p.GetState() != pb.PlacementState_PLACEMENT_STATE_RUNNING:

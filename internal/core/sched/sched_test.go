@@ -7,6 +7,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/sublet/sublet/internal/core/definition"
 	"github.com/sublet/sublet/internal/core/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
@@ -48,7 +49,7 @@ func (w world) set(values map[string]string) {
 // put adds a program with a running replica on each of these members, and returns the first one's unit.
 func (w world) put(program *pb.Program, spec *pb.Spec, members ...string) fleet.Unit {
 	program.Keyspace, spec.Command = "k", []string{"x"}
-	def, err := fleet.Complete(&pb.Definition{Program: program, Spec: spec})
+	def, err := definition.Complete(&pb.Definition{Program: program, Spec: spec})
 	if err != nil {
 		w.t.Fatal(err)
 	}

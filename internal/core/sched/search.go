@@ -78,7 +78,7 @@ func (p *Planner) Place(d Demand, admit func(member string) bool) iter.Seq[Choic
 	s := &Search{
 		CPU: float64(d.Wants.CPUMillis), Memory: float64(d.Wants.MemoryBytes), GPUs: int(needs.GetGpus()), Hosts: p.hosts, Models: p.models,
 		planner: p, demand: d, gpuBytes: needs.GetGpuMemoryBytes(), suits: p.suiting(needs.GetGpuModel()), admit: admit, order: work.GetRankHint(), prefer: work.GetPrefer(),
-		concurrent: strategy.Concurrent(), holders: p.view.Doc.Holders(d.specs[0].GetShip()),
+		concurrent: strategy.Concurrent(), holders: p.view.Doc.Ledger.Holders(d.specs[0].GetShip()),
 	}
 	if d.Wants.MeasuredMillis > 0 && !d.untried {
 		s.busy = float64(d.Wants.CPUMillis + d.Wants.MeasuredMillis)

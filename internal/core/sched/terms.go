@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/sublet/sublet/internal/core/definition"
 	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/core/reason"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
@@ -88,8 +89,8 @@ func poolOf(d Demand) string {
 func (q Query) neighbours() *reason.Refusal {
 	for i, work := range q.d.Programs {
 		count := func(term string) (n int) {
-			for _, p := range q.Doc.Guests(q.m.GetName()) {
-				if p.GetKeyspace() == work.GetKeyspace() && !q.d.ignores(p) && fleet.Labelled(q.Doc.Program(p), term) {
+			for _, p := range q.Doc.Ledger.Guests(q.m.GetName()) {
+				if p.GetKeyspace() == work.GetKeyspace() && !q.d.ignores(p) && definition.Labelled(q.Doc.Program(p), term) {
 					n++
 				}
 			}

@@ -77,9 +77,9 @@ func (v View) lessFillers(m *pb.Member, booked fleet.Bookings, counts func(*pb.P
 	if booked.MeasuredMillis == 0 {
 		return booked
 	}
-	for _, p := range v.Doc.Guests(m.GetName()) {
+	for _, p := range v.Doc.Ledger.Guests(m.GetName()) {
 		if len(p.GetFillsFor()) > 0 && p.GetMove() == "" && counts(p) {
-			booked = booked.Minus(v.Doc.Holds(p))
+			booked = booked.Minus(v.Doc.Ledger.Holds(p))
 		}
 	}
 	return booked

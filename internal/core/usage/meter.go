@@ -50,7 +50,7 @@ func (s *Meter) Bill(p *pb.Placement, length time.Duration) {
 	if length == 0 || member == nil {
 		return
 	}
-	who := payer{work.GetUser(), s.Doc.AccountOf(work), member.GetFacts().GetOwner()}
+	who := payer{work.GetUser(), s.Doc.Accounts.Charged(work), member.GetFacts().GetOwner()}
 	if s.charges[who] == nil {
 		s.charges[who] = &pb.Charge{User: who.user, Account: who.account, Lender: who.lender}
 	}
@@ -78,7 +78,7 @@ func (s *Meter) Charge(p *pb.Placement) {
 
 // ChargeMember bills all of a member's guests up to now.
 func (s *Meter) ChargeMember(member string) {
-	for _, p := range s.Doc.Guests(member) {
+	for _, p := range s.Doc.Ledger.Guests(member) {
 		s.Charge(p)
 	}
 }

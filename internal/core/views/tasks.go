@@ -6,6 +6,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/sublet/sublet/internal/core/commit"
+	"github.com/sublet/sublet/internal/core/definition"
 	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/core/reason"
 	"github.com/sublet/sublet/internal/core/sched/queue"
@@ -29,7 +30,7 @@ func (s *Views) Pools(after string) (list *pb.PoolList, secrets map[string]*pb.S
 		}
 		entry, command := &pb.PoolEntry{Pool: proto.CloneOf(pool)}, pool.GetSpec().GetCommand()
 		entry.Pool.Spec = &pb.Spec{Needs: pool.GetSpec().GetNeeds(), Command: command[:min(len(command), 1)]}
-		for _, t := range s.Doc.Runners(fleet.PoolID(pool)) {
+		for _, t := range s.Doc.Tasks.Runners(fleet.PoolID(pool)) {
 			entry.Runners = append(entry.Runners, s.runnerView(t, len(entry.GetRunners()) < fleet.DetailedRows))
 		}
 		for _, name := range []string{pool.GetCredential(), pool.GetWebhookSecret()} {
@@ -50,7 +51,7 @@ func (s *Views) runnerView(t *pb.Task, explained bool) *pb.RunnerView {
 	}
 	switch {
 	case fleet.Ended(t):
-		view.State, view.Detail, view.Member = pb.RunnerState_RUNNER_STATE_ENDED, t.GetError().GetText(), s.Doc.Result(t, 0).GetMember()
+		view.State, view.Detail, view.Member = pb.RunnerState_RUNNER_STATE_ENDED, t.GetError().GetText(), s.Doc.Results.Of(t, 0).GetMember()
 		view.Succeeded, view.Stopped = t.GetState() == fleet.Succeed, t.GetError().GetCancelled()
 		view.Interrupted = !view.GetSucceeded() && !view.GetStopped() && t.GetRunner().GetInterrupted()
 	case fleet.Halting(t) || t.GetWork().GetDeleting():
@@ -81,7 +82,7 @@ func (s *Views) taskView(t *pb.Task, placements []*pb.Placement, running queue.R
 	}
 	view := &pb.WorkView{
 		Name: t.GetWork().GetName(), Keyspace: t.GetWork().GetKeyspace(), Kind: reason.TaskKind(t), State: fleet.Word(t.GetState()), Result: reason.TaskResult(t),
-		Summary: summary, Placements: s.placementViews(t.GetWork(), placements[:min(len(placements), fleet.MaxListed)]),
+		Summary: summary, Placements: s.placementViews(t.GetWork(), placements[:min(len(placements), definition.MaxListed)]),
 	}
 	summary.Launched = summary.GetSucceed() > 0 || t.GetStep() > 1 || t.GetError().GetExited() ||
 		slices.ContainsFunc(placements, func(p *pb.Placement) bool {
@@ -111,8 +112,8 @@ func (s *Views) taskDetail(t *pb.Task, index *uint32, placements []*pb.Placement
 	}
 	if index != nil {
 		detail.Placements = slices.DeleteFunc(detail.Placements, func(p *pb.PlacementView) bool { return p.GetIndex() != *index })
-		if detail.Results = nil; s.Doc.Result(t, *index) != nil {
-			detail.Results = []*pb.Result{s.Doc.Result(t, *index)}
+		if detail.Results = nil; s.Doc.Results.Of(t, *index) != nil {
+			detail.Results = []*pb.Result{s.Doc.Results.Of(t, *index)}
 		}
 	}
 	return detail
@@ -153,7 +154,7 @@ func (s *Views) Results(caller string, req *pb.ResultsRequest) (*pb.ResultPage, 
 	if err != nil {
 		return nil, err
 	}
-	ids, next := fleet.Page(s.Doc.PagesOf(fleet.TaskID(t)), req.GetAfter(), func(id string) int { return 1 + proto.Size(s.Doc.Results.Get(id))/1000 })
+	ids, next := fleet.Page(s.Doc.Results.PagesOf(fleet.TaskID(t)), req.GetAfter(), func(id string) int { return 1 + proto.Size(s.Doc.Results.Get(id))/1000 })
 	list := &pb.ResultPage{Next: next}
 	for _, id := range ids {
 		stored := s.Doc.Results.Get(id)

@@ -65,7 +65,7 @@ func (s *Views) cardViews(m *pb.Member) (views []*pb.GpuView) {
 	if len(m.GetFacts().GetGpus()) == 0 {
 		return nil
 	}
-	booked := s.Doc.Cards(m.GetName(), nil)
+	booked := s.Doc.Ledger.Cards(m.GetName(), nil)
 	for _, card := range m.GetFacts().GetGpus() {
 		booking := booked[card.GetUuid()]
 		if booking.Whole {
@@ -81,7 +81,7 @@ func (s *Views) cardViews(m *pb.Member) (views []*pb.GpuView) {
 
 // Secrets lists a keyspace's secrets, without their values.
 func (s *Views) Secrets(keyspace string) []*pb.Secret {
-	secrets := s.Doc.SecretsIn(keyspace)
+	secrets := s.Doc.Find.SecretsIn(keyspace)
 	for i, secret := range secrets {
 		secrets[i] = proto.CloneOf(secret)
 		secrets[i].Sealed = nil
@@ -92,7 +92,7 @@ func (s *Views) Secrets(keyspace string) []*pb.Secret {
 // Status sums up the fleet.
 func (s *Views) Status() *pb.Status {
 	head := s.Doc.Head
-	tasks, _ := s.Doc.TaskCounts()
+	tasks, _ := s.Doc.Tasks.Counts()
 	status := &pb.Status{
 		Leader: head.GetLeader(), Epoch: head.GetEpoch(), Version: head.GetVersion(), Events: head.GetEvents(),
 		Members: uint32(s.Doc.Members.Len()), Programs: uint32(s.Doc.Programs.Len()), Placements: uint32(s.Doc.Placements.Len()),
@@ -133,7 +133,7 @@ func (s *Views) Members(req *pb.ListRequest) *pb.MemberPage {
 }
 
 func (s *Views) memberView(name string) *pb.MemberView {
-	m, booked := s.Doc.Members.Get(name), s.Doc.Booked(name)
+	m, booked := s.Doc.Members.Get(name), s.Doc.Ledger.Booked(name)
 	view := &pb.MemberView{
 		Name: name, State: m.GetState(), Busy: m.GetBusy(), Cordoned: m.GetCordoned(), Draining: m.GetDraining(), Removed: m.GetRemoved(),
 		Version: s.members.LastBeat(name).GetApplied().GetVersion(), Facts: m.GetFacts(), Placements: uint32(booked.Placements + booked.Resting),

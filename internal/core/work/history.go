@@ -63,7 +63,7 @@ func (s *History) TakeFetched(req *pb.FetchedRequest) *pb.WriteReply {
 
 // oldest returns those of a keyspace's tasks that pass, in the order in which they ended.
 func (s *History) oldest(keyspace string, pass func(*fleet.TaskWeight) bool) (tasks []*fleet.TaskWeight) {
-	for w := range s.Doc.TaskWeights(keyspace) {
+	for w := range s.Doc.Holdings.Tasks(keyspace) {
 		if pass(w) {
 			tasks = append(tasks, w)
 		}
@@ -94,7 +94,7 @@ func (s *History) FindExpired() {
 
 func (s *History) findTooOld() {
 	cutOff, first := s.Now.Wall.Add(-fleet.KeepHistoryFor), s.Now.Wall
-	for _, keyspace := range slices.Sorted(maps.Keys(maps.Collect(s.Doc.Holdings()))) {
+	for _, keyspace := range slices.Sorted(maps.Keys(maps.Collect(s.Doc.Holdings.All()))) {
 		s.expireSoon(keyspace, s.oldest(keyspace, func(w *fleet.TaskWeight) bool {
 			ended, tooOld := isExpendable(w) || w.Holding().Unfetched > 0, !w.EndedAt.After(cutOff)
 			if ended && !tooOld && w.EndedAt.Before(first) {
@@ -110,14 +110,14 @@ func (s *History) findExcess() {
 	most, mostBytes := s.bounds.ExpendableShare()
 	over := func(h fleet.Holding) bool { return h.Expendable > most || h.ExpendableBytes > mostBytes }
 	var keyspaces []string
-	for keyspace, h := range s.Doc.Holdings() {
+	for keyspace, h := range s.Doc.Holdings.All() {
 		if over(h) {
 			keyspaces = append(keyspaces, keyspace)
 		}
 	}
 	slices.Sort(keyspaces)
 	for _, keyspace := range keyspaces {
-		left, _ := s.Doc.Holding(keyspace)
+		left, _ := s.Doc.Holdings.Of(keyspace)
 		for tasks := s.oldest(keyspace, isExpendable); over(left); tasks = tasks[1:] {
 			s.expireSoon(keyspace, tasks[0])
 			left.Expendable--

@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/sublet/sublet/internal/core/commit"
+	"github.com/sublet/sublet/internal/core/definition"
 	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/core/liveness"
 	"github.com/sublet/sublet/internal/units"
@@ -171,7 +172,7 @@ func (s *Subtasks) record(t *pb.Task, p *pb.Placement, state pb.SubtaskState, ou
 	case outcome.GetUnstarted() || outcome.GetUnstored():
 		// With its directory out of reach, the latest that there is of it stands in.
 		result.Output = fleet.LatestSnapshot(p).GetManifest()
-		if last := s.Doc.Result(t, p.GetIndex()); result.GetOutput() == "" {
+		if last := s.Doc.Results.Of(t, p.GetIndex()); result.GetOutput() == "" {
 			result.Output, result.Changes, result.Resume = last.GetOutput(), last.GetChanges(), last.GetResume()
 			result.Shipment = last.GetShipment()
 		}
@@ -185,13 +186,13 @@ func (s *Subtasks) record(t *pb.Task, p *pb.Placement, state pb.SubtaskState, ou
 	if len(fleet.ManifestsOf(result)) == 0 && !fleet.Narrow(t) && (state != fleet.SubFailed || fleet.In(t.GetSubtasks(), state).Len() > detailedFailures) {
 		result = nil
 	}
-	s.Doc.SetResult(t, p.GetIndex(), result)
+	s.Doc.Results.Set(t, p.GetIndex(), result)
 }
 
 // soundPlan checks again what the member should have.
 func soundPlan(outcome *pb.Outcome) bool {
 	return outcome.GetItems() <= fleet.MaxSubtasks && (outcome.GetItems() == 0 || fleet.IsManifest(outcome.GetOutput())) &&
-		(outcome.GetMeta() == "" || fleet.CheckMeta(outcome.GetMeta()) == nil)
+		(outcome.GetMeta() == "" || definition.CheckMeta(outcome.GetMeta()) == nil)
 }
 
 // takePlan stores a step's subtasks and its new meta in the same commit as the plan's end.

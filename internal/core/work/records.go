@@ -5,6 +5,7 @@ import (
 	"strings"
 
 	"github.com/sublet/sublet/internal/core/commit"
+	"github.com/sublet/sublet/internal/core/definition"
 	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/core/reason"
 	"github.com/sublet/sublet/internal/units"
@@ -31,7 +32,7 @@ func (s *Records) TaskRanks(t *pb.Task) []*pb.Placement {
 func (s *Records) NewSubtask(t *pb.Task, index uint32) *pb.Placement {
 	p := fleet.NewReplica(t.GetWork(), index)
 	if p.Attempt = t.GetRetried(); t.GetStage() == fleet.WorkStage && t.GetRetried() > 0 {
-		p.Attempt = max(p.GetAttempt(), s.Doc.Result(t, index).GetAttempt())
+		p.Attempt = max(p.GetAttempt(), s.Doc.Results.Of(t, index).GetAttempt())
 	}
 	return p
 }
@@ -55,7 +56,7 @@ func (s *Records) StepResults(t *pb.Task) (results []*pb.Result) {
 			if looked++; looked > fleet.NarrowStep {
 				break
 			}
-			if r := s.Doc.Result(t, index); r != nil {
+			if r := s.Doc.Results.Of(t, index); r != nil {
 				results = append(results, r)
 			}
 		}
@@ -80,7 +81,7 @@ func (s *Records) DescribeStep(t *pb.Task) string {
 func (s *Records) EnterStep(t *pb.Task, number uint32) {
 	t.Step, t.Subtasks, t.Items, t.AtOnce = number, nil, "", 0
 	step, indexes := s.Doc.Step(t), fleet.One(0)
-	switch t.OnError = fleet.OnError(s.Doc.Recipe(t), step); {
+	switch t.OnError = definition.OnError(s.Doc.Recipe(t), step); {
 	case len(step.GetPlan()) > 0:
 		s.EnterStage(t, fleet.PlanStage)
 		return
@@ -103,7 +104,7 @@ func (s *Records) EnterStage(t *pb.Task, stage pb.Stage) {
 
 // Respecify gives a record that is being edited the spec of its stage.
 func (s *Records) Respecify(t *pb.Task) {
-	spec := fleet.StageSpec(t, s.Doc.Recipe(t))
+	spec := definition.StageSpec(t, s.Doc.Recipe(t))
 	if t.Work.Spec = spec.GetId(); s.Doc.Specs.Get(spec.GetId()) == nil {
 		s.Doc.Specs.Put(spec)
 	}

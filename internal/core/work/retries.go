@@ -66,7 +66,7 @@ func (s *Subtasks) RetryTarget(t *pb.Task, p *pb.Placement) (to, awaited string)
 		failsToo := func(other *pb.Placement) bool {
 			return fleet.ProgramOf(other) == fleet.TaskID(t) && other.GetState() == pb.PlacementState_PLACEMENT_STATE_RESTARTING
 		}
-		if c.Refusal.Short() && !slices.ContainsFunc(s.Doc.Guests(c.Member), failsToo) {
+		if c.Refusal.Short() && !slices.ContainsFunc(s.Doc.Ledger.Guests(c.Member), failsToo) {
 			return "", c.Member
 		}
 	}
@@ -84,7 +84,7 @@ func (s *Subtasks) unreserved(t *pb.Task, unit fleet.Unit) sched.Ranking {
 // FailedOn lists the members that a waiting subtask would rather not go back to.
 func (s *Subtasks) FailedOn(t *pb.Task, p *pb.Placement) []string {
 	if len(p.GetFailedOn()) == 0 && t.GetRetried() > 0 && t.GetStage() == fleet.WorkStage {
-		if last := s.Doc.Result(t, p.GetIndex()); last.GetState() == fleet.SubFailed {
+		if last := s.Doc.Results.Of(t, p.GetIndex()); last.GetState() == fleet.SubFailed {
 			return []string{last.GetMember()}
 		}
 	}

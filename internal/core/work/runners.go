@@ -21,7 +21,7 @@ func (s *Runners) EmitPool(pool *pb.Pool, how, actor string) {
 // DropPool removes a deleted pool once its runners have gone, and reports whether it has.
 func (s *Runners) DropPool(id string) bool {
 	pool := s.Doc.Pools.Get(id)
-	if !pool.GetWork().GetDeleting() || len(s.Doc.Runners(id)) > 0 {
+	if !pool.GetWork().GetDeleting() || len(s.Doc.Tasks.Runners(id)) > 0 {
 		return false
 	}
 	s.Doc.Pools.Delete(id)

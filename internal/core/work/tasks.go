@@ -31,7 +31,7 @@ func (s *Tasks) remove(t *pb.Task) {
 	if s.Doc.Placed(id) > 0 {
 		return
 	}
-	for _, page := range s.Doc.PagesOf(id) {
+	for _, page := range s.Doc.Results.PagesOf(id) {
 		if !s.HasRoom() {
 			return
 		}

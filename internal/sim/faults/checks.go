@@ -219,7 +219,7 @@ func (w *world) unsettled() string {
 	if doc.Moves.Len() > 0 {
 		return doc.Moves.IDs()[0] + " is under way"
 	}
-	for _, t := range doc.ActiveTasks() {
+	for _, t := range doc.Tasks.Active() {
 		return fmt.Sprintf("%s is %s", fleet.TaskID(t), fleet.Word(t.GetState()))
 	}
 	for _, program := range doc.Programs.All() {

@@ -186,7 +186,7 @@ func (u *users) tidy() {
 			u.request(fleet.Admin, &pb.PinRequest{Keyspace: keyspace, Name: p.GetName()})
 		}
 	}
-	for _, t := range doc.ActiveTasks() {
+	for _, t := range doc.Tasks.Active() {
 		if t.GetState() == fleet.Paused {
 			u.request(fleet.Admin, &pb.TaskRequest{Keyspace: keyspace, Name: t.GetWork().GetName(), Action: pb.TaskAction_TASK_ACTION_RESUME})
 		}

@@ -13,13 +13,14 @@ import (
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/durationpb"
 
+	"github.com/sublet/sublet/internal/core/definition"
 	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/wake"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
 // metaPerBeat keeps a beat within one message. Further plans wait their turn.
-const metaPerBeat = 4 * fleet.MaxMetaBytes
+const metaPerBeat = 4 * definition.MaxMetaBytes
 
 // Member holds the newest assignment and the lease, and keeps a reconciler going for each directory.
 type Member struct {

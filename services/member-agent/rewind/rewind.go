@@ -7,26 +7,25 @@
 package rewind
 
 import (
-	"fmt"
-	"os"
-	"path/filepath"
-	"sync/atomic"
-	"time"
-
-	"github.com/sublet/sublet/internal/content"
-	"github.com/sublet/sublet/internal/core/fleet"
-	"github.com/sublet/sublet/services/member-agent/reconcile"
-
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"maps"
+	"os"
+	"path/filepath"
 	"slices"
+	"sync/atomic"
+	"time"
 
 	"golang.org/x/sys/unix"
 	"google.golang.org/protobuf/types/known/durationpb"
 
+	"github.com/sublet/sublet/internal/content"
+	"github.com/sublet/sublet/internal/core/definition"
+	"github.com/sublet/sublet/internal/core/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/reconcile"
 	"github.com/sublet/sublet/services/member-agent/rewind/writes"
 	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 	"github.com/sublet/sublet/services/member-agent/workdir"
@@ -197,7 +196,7 @@ func (t *Tracker) rewindUnsaved(
 	switch follower := j.FollowsRankZero(); {
 	case i.GetCause() == pb.Interruption_CAUSE_NOT_RESUMED,
 		!follower && len(finished) == 0 && !inherited(history, i.GetAttempt(), unfinished, base):
-		inputs := content.Changes(nil, now, fleet.IsInput)
+		inputs := content.Changes(nil, now, definition.IsInput)
 		want = content.Over(base, inputs, time.Now().UnixNano())
 		i.How, i.Lost = pb.How_HOW_FRESH, durationpb.New(ran+j.Order.GetRanFor().AsDuration())
 		torn = append(torn, unfinished...)

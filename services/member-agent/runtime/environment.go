@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 	"slices"
 
+	"github.com/sublet/sublet/internal/core/definition"
 	"github.com/sublet/sublet/internal/core/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
@@ -58,10 +59,10 @@ func environment(u user, spec *pb.Spec, work, tmp string, vars map[string]string
 		}
 	}
 	for name, value := range spec.GetEnv() {
-		env[name] = fleet.Expand(value, vars)
+		env[name] = definition.Expand(value, vars)
 	}
 	for name, value := range secrets {
-		env[fleet.SecretVariable(name)] = string(value)
+		env[definition.SecretVariable(name)] = string(value)
 	}
 	maps.Copy(env, vars)
 	var pairs []string

@@ -15,6 +15,7 @@ import (
 	"strings"
 
 	"github.com/sublet/sublet/internal/bus"
+	"github.com/sublet/sublet/internal/core/definition"
 	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/script"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
@@ -158,7 +159,7 @@ func (g *Guest) addCommand(ctx context.Context, l *pb.Launch, v reconcile.View, 
 	if err != nil {
 		return err
 	}
-	vars := fleet.GuestVariables(v.Order, v.Spec, fleet.Local{Member: g.Name, Ports: l.GetPorts(), Item: item})
+	vars := definition.GuestVariables(v.Order, v.Spec, definition.Local{Member: g.Name, Ports: l.GetPorts(), Item: item})
 	if l.GetNetwork().GetLocalGroup() != "" {
 		vars["MASTER_ADDR"] = l.GetNetwork().GetRankAddress()
 	}

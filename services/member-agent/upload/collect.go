@@ -3,6 +3,9 @@
 package upload
 
 import (
+	"cmp"
+	"context"
+	"errors"
 	"fmt"
 	"io/fs"
 	"path/filepath"
@@ -12,14 +15,11 @@ import (
 	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/content"
 	"github.com/sublet/sublet/internal/content/remote"
+	"github.com/sublet/sublet/internal/core/definition"
 	"github.com/sublet/sublet/internal/core/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/member-agent/rewind"
 	"github.com/sublet/sublet/services/member-agent/workdir"
-
-	"cmp"
-	"context"
-	"errors"
 )
 
 const (
@@ -73,9 +73,9 @@ func Collect(ctx context.Context, d *workdir.Dir, j workdir.Job, end *pb.Outcome
 // scanChanges reads only the files that the patterns name, and reports whether there are others.
 func (c *collector) scanChanges(ctx context.Context, patterns []string) (changes *pb.Manifest, others bool, err error) {
 	scanned, err := c.dir.Scan(ctx, c.job, content.ScanOptions{Skip: func(name string, info fs.FileInfo) bool {
-		other := !info.IsDir() && !fleet.IsOutput(patterns, name)
+		other := !info.IsDir() && !definition.IsOutput(patterns, name)
 		others = others || other && len(patterns) > 0
-		return name == fleet.InputsDir || other
+		return name == definition.InputsDir || other
 	}})
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, false, nil
@@ -105,7 +105,7 @@ func (c *collector) storeOutput(ctx context.Context) error {
 	if err == nil {
 		c.end.Output, err = c.storeFiles(ctx, output)
 	}
-	unmatched := fleet.Unmatched(patterns, content.Names(output))
+	unmatched := definition.Unmatched(patterns, content.Names(output))
 	if err != nil || !others || c.end.GetSucceeded() && len(unmatched) == 0 {
 		return err
 	}
@@ -132,7 +132,7 @@ func (c *collector) storeRewound(ctx context.Context, written string) error {
 	}
 	var errResume, errOutput error
 	c.end.Resume, errResume = c.storeFiles(ctx, cmp.Or(finished, content.Empty(0)))
-	output := content.Changes(nil, all, func(name string) bool { return fleet.IsOutput(c.job.Spec.GetBatch().GetOutputs(), name) })
+	output := content.Changes(nil, all, func(name string) bool { return definition.IsOutput(c.job.Spec.GetBatch().GetOutputs(), name) })
 	c.end.Output, errOutput = c.storeFiles(ctx, output)
 	c.end.Changes = written
 	return cmp.Or(errResume, errOutput)
@@ -142,11 +142,11 @@ func (c *collector) storePlan(ctx context.Context) error {
 	if !c.end.GetSucceeded() {
 		return nil
 	}
-	text, errText := workdir.ReadAtMost(c.dir.Path, planFile, fleet.MaxItemsBytes)
-	meta, errMeta := workdir.ReadAtMost(c.dir.Work, fleet.MetaFile, fleet.MaxMetaBytes)
-	items, errItems := fleet.ParseItems(text)
+	text, errText := workdir.ReadAtMost(c.dir.Path, planFile, definition.MaxItemsBytes)
+	meta, errMeta := workdir.ReadAtMost(c.dir.Work, definition.MetaFile, definition.MaxMetaBytes)
+	items, errItems := definition.ParseItems(text)
 	if c.end.Meta = strings.TrimSpace(string(meta)); c.end.GetMeta() != "" {
-		errMeta = fleet.CheckMeta(c.end.GetMeta())
+		errMeta = definition.CheckMeta(c.end.GetMeta())
 	}
 	if err := cmp.Or(errText, errMeta, errItems); err != nil {
 		c.end.Meta = ""

@@ -3,23 +3,22 @@
 package workdir
 
 import (
+	"context"
+	"errors"
 	"fmt"
+	"path"
 	"sync"
 	"time"
+
+	"golang.org/x/sync/errgroup"
 
 	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/content"
 	"github.com/sublet/sublet/internal/content/remote"
+	"github.com/sublet/sublet/internal/core/definition"
 	"github.com/sublet/sublet/internal/core/fleet"
-	"github.com/sublet/sublet/services/member-agent/reconcile"
-
-	"context"
-	"errors"
-	"path"
-
-	"golang.org/x/sync/errgroup"
-
 	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/reconcile"
 	"github.com/sublet/sublet/services/member-agent/runtime/criu"
 )
 
@@ -132,7 +131,7 @@ func (m *Member) inputs(ctx context.Context, j Job) (inputs, error) {
 }
 
 func (m *Member) fetchInputs(ctx context.Context, j Job) (inputs, error) {
-	found := inputs{map[string]*pb.Manifest{fleet.InputsDir: nil}, grants{}}
+	found := inputs{map[string]*pb.Manifest{definition.InputsDir: nil}, grants{}}
 	var adding sync.Mutex
 	group, ctx := errgroup.WithContext(ctx)
 	group.SetLimit(fetchesAtOnce)
@@ -150,7 +149,7 @@ func (m *Member) fetchInputs(ctx context.Context, j Job) (inputs, error) {
 				adding.Lock()
 				defer adding.Unlock()
 				if output != nil {
-					found.at[path.Join(fleet.InputsDir, result.GetStep(), fmt.Sprint(result.GetIndex()))] = output
+					found.at[path.Join(definition.InputsDir, result.GetStep(), fmt.Sprint(result.GetIndex()))] = output
 					found.grants.add(result.GetOutput(), output)
 				}
 				return err
@@ -173,7 +172,7 @@ func (d *Dir) Item(ctx context.Context, j Job) (string, error) {
 		if err != nil {
 			return nil, err
 		}
-		return fleet.ParseItems(text)
+		return definition.ParseItems(text)
 	})
 	if err == nil && int(j.Order.GetIndex()) >= len(items) {
 		err = errors.New("the list is too short")

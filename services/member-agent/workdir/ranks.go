@@ -3,17 +3,16 @@
 package workdir
 
 import (
-	"time"
-
-	"github.com/sublet/sublet/internal/content"
-	"github.com/sublet/sublet/internal/core/fleet"
-	pb "github.com/sublet/sublet/proto/sublet/v1"
-
 	"cmp"
 	"context"
 	"errors"
+	"time"
 
 	"google.golang.org/protobuf/proto"
+
+	"github.com/sublet/sublet/internal/content"
+	"github.com/sublet/sublet/internal/core/definition"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
 // In most groups only rank 0 writes the checkpoint, and all read it. So what rank 0 has made is stored when it stops,
@@ -24,7 +23,7 @@ const maxMirroredBytes = 64 << 20
 // mirrored lists the files that came from rank 0. It is kept among them, so that it travels and is snapshotted with them.
 func mirrored(d *Dir) *pb.Manifest {
 	laid := &pb.Manifest{}
-	if raw, err := ReadAtMost(d.Work, fleet.MirroredFile, maxMirroredBytes); err != nil || proto.Unmarshal(raw, laid) != nil {
+	if raw, err := ReadAtMost(d.Work, definition.MirroredFile, maxMirroredBytes); err != nil || proto.Unmarshal(raw, laid) != nil {
 		return nil
 	}
 	return laid
@@ -44,7 +43,7 @@ func (d *Dir) Output(ctx context.Context, j Job, now *pb.Manifest, patterns []st
 	}
 	base, err := d.Member.Base(ctx, j)
 	return content.Changes(base, now, func(name string) bool {
-		return fleet.IsOutput(nil, name) && fleet.IsOutput(patterns, name) && (laid[name] == nil || changed[name] != nil)
+		return definition.IsOutput(nil, name) && definition.IsOutput(patterns, name) && (laid[name] == nil || changed[name] != nil)
 	}), err
 }
 
@@ -73,7 +72,7 @@ func (d *Dir) TakeCheckpoint(ctx context.Context, j Job) (err error) {
 	source := granted{m.Store(j, j.Shipped(), 0), []grants{grants{}.add(meet.GetCheckpoint(), changes)}}
 	for _, step := range []struct{ files, record *pb.Manifest }{{working.Manifest, pending}, {want, pending}, {want, laid}} {
 		raw, errRaw := proto.Marshal(step.record)
-		record, read, errRecord := content.WrapAs(fleet.MirroredFile, raw)
+		record, read, errRecord := content.WrapAs(definition.MirroredFile, raw)
 		if err := cmp.Or(errRaw, errRecord); err != nil {
 			return err
 		}

@@ -3,23 +3,22 @@
 package workdir
 
 import (
+	"cmp"
+	"context"
 	"strings"
 	"sync"
 	"time"
 
+	"go.opentelemetry.io/otel/attribute"
+
 	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/content"
 	"github.com/sublet/sublet/internal/content/remote"
+	"github.com/sublet/sublet/internal/core/definition"
 	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/tracing"
-	"github.com/sublet/sublet/services/member-agent/reconcile"
-
-	"cmp"
-	"context"
-
-	"go.opentelemetry.io/otel/attribute"
-
 	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/reconcile"
 	"github.com/sublet/sublet/services/member-agent/runtime/criu"
 )
 
@@ -123,7 +122,7 @@ func (m *Member) Serve(ctx context.Context, req remote.Request) ([]byte, error) 
 	case j.Order == nil || !m.Admits(ctx, req.Caller, j.Order.GetKeyspace()):
 		// The target's assignment can arrive before ours.
 		return nil, fleet.Refuse(fleet.TryLater, "%s has no order to let %s read %.200q", m.Name, req.Caller, req.GetGrant())
-	case part == fleet.WholeDirectory:
+	case part == definition.WholeDirectory:
 		part = wholeForUsers
 	default:
 		part = outputForUsers

@@ -3,16 +3,16 @@
 package workdir
 
 import (
+	"cmp"
+	"context"
+	"errors"
 	"os"
 	"path/filepath"
 	"strings"
 
 	"github.com/sublet/sublet/internal/content"
+	"github.com/sublet/sublet/internal/core/definition"
 	"github.com/sublet/sublet/internal/core/fleet"
-
-	"cmp"
-	"context"
-	"errors"
 )
 
 // Newly shipped code goes into a directory that holds the only copy of some state, so it is done in two parts. Stage
@@ -73,9 +73,9 @@ func (d *Dir) Apply(ctx context.Context) (kept []string, err error) {
 	if _, err = d.Tree.Materialize(ctx, merged, content.ReaderOf(staged(d, "files"), after), content.Options{}); err == nil {
 		err = errors.Join(d.Tree.Flush(), content.WriteManifest(appliedFile(d), after))
 	}
-	kept = kept[:min(len(kept), fleet.MaxKeptFiles)]
+	kept = kept[:min(len(kept), definition.MaxKeptFiles)]
 	for i, name := range kept {
-		kept[i] = strings.ToValidUTF8(name[:min(len(name), fleet.MaxKeptBytes)], "?")
+		kept[i] = strings.ToValidUTF8(name[:min(len(name), definition.MaxKeptBytes)], "?")
 	}
 	return kept, failed(notUpdated, err)
 }

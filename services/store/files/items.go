@@ -11,6 +11,7 @@ import (
 
 	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/content"
+	"github.com/sublet/sublet/internal/core/definition"
 	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/grants"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
@@ -42,7 +43,7 @@ func (s *Store) Items() bus.Endpoint {
 		if err != nil {
 			return nil, err
 		}
-		lines, err := fleet.ParseItems(text)
+		lines, err := definition.ParseItems(text)
 		if err == nil {
 			lists.Add(key, lines)
 			time.AfterFunc(listKeptFor, func() { lists.Remove(key) })

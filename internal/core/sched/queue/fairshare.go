@@ -19,7 +19,7 @@ func newFairShare(doc *fleet.Document) *fairShare { return &fairShare{doc: doc} 
 func (*fairShare) Name() string { return "fairshare" }
 
 func (f *fairShare) Precedence(t *Ticket) (float64, string) {
-	if t.Account != "" && !f.doc.Lists(t.Account, t.User) {
+	if t.Account != "" && !f.doc.Accounts.Lists(t.Account, t.User) {
 		return 0, "the account " + t.Account + " no longer lists " + t.User
 	}
 	return 0, ""

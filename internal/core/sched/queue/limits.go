@@ -57,8 +57,8 @@ func (l limits) Allow(t *Ticket, running Running) (most int, why string) {
 	}
 	apply(l.doc.Settings().Queue.Limits(), t.User, func(a Association) bool { return a.User == t.User })
 	apply(l.doc.Accounts.Get(t.Account).GetUserLimits(), t.User+" in "+t.Account, func(a Association) bool { return a == t.Association })
-	for _, account := range l.doc.Lineage(t.Account) {
-		apply(account.GetLimits(), "the account "+account.GetName(), func(a Association) bool { return slices.Contains(l.doc.Lineage(a.Account), account) })
+	for _, account := range l.doc.Accounts.Ancestry(t.Account) {
+		apply(account.GetLimits(), "the account "+account.GetName(), func(a Association) bool { return slices.Contains(l.doc.Accounts.Ancestry(a.Account), account) })
 	}
 	return most, why
 }

@@ -7,7 +7,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/sublet/sublet/internal/core/fleet"
+	"github.com/sublet/sublet/internal/core/definition"
 )
 
 // A log and a checkpoint are both written from start to end. Until one is closed or begun again, only its name tells.
@@ -42,4 +42,4 @@ func Log(name string) bool {
 func Cache(name string) bool { return strings.Contains("/"+name+"/", "/__pycache__/") }
 
 // Own reports whether a name is the guest's own work, and not what sublet or an interpreter has put there.
-func Own(name string) bool { return fleet.IsOutput(nil, name) && !Cache(name) }
+func Own(name string) bool { return definition.IsOutput(nil, name) && !Cache(name) }

@@ -10,7 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/sublet/sublet/internal/content"
-	"github.com/sublet/sublet/internal/core/fleet"
+	"github.com/sublet/sublet/internal/core/definition"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 )
@@ -119,7 +119,7 @@ func (s *supervisor) nextRound(r *run, pids []int) {
 			r.catching = len(r.round.Savers) > 0 && !r.round.Doubtful
 		}
 	}
-	if len(r.round.Savers) == 0 || stop.GetTo() == fleet.StopAll {
+	if len(r.round.Savers) == 0 || stop.GetTo() == definition.StopAll {
 		r.round = proc.Savers{}
 		s.terminate(r, pids, signal)
 	} else {

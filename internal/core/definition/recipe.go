@@ -1,4 +1,4 @@
-package fleet
+package definition
 
 import (
 	"cmp"
@@ -15,6 +15,7 @@ import (
 	"github.com/bmatcuk/doublestar/v4"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/suggest"
 	"github.com/sublet/sublet/internal/units"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
@@ -47,7 +48,7 @@ const (
 func completeTask(def *pb.Definition) (*pb.Definition, error) {
 	in, given := def.GetProgram(), def.GetTask()
 	work := &pb.Program{
-		Keyspace: in.GetKeyspace(), Name: cmp.Or(in.GetName(), "unnamed"), User: in.GetUser(), Priority: cmp.Or(in.GetPriority(), DefaultPriority), Pin: in.GetPin(),
+		Keyspace: in.GetKeyspace(), Name: cmp.Or(in.GetName(), "unnamed"), User: in.GetUser(), Priority: cmp.Or(in.GetPriority(), fleet.DefaultPriority), Pin: in.GetPin(),
 		Prefer: slices.Clone(in.GetPrefer()), Require: slices.Clone(in.GetRequire()), Avoid: slices.Clone(in.GetAvoid()), Pack: in.GetPack(),
 	}
 	copyPlacing(work, in)
@@ -58,9 +59,9 @@ func completeTask(def *pb.Definition) (*pb.Definition, error) {
 	recipe, spec := &pb.Recipe{}, withDefaults(def.GetSpec(), work)
 	proto.Merge(recipe, def.GetRecipe())
 	recipe.Spec, recipe.Meta, recipe.Idempotent = spec, cmp.Or(recipe.GetMeta(), emptyMeta), new(recipe.Idempotent == nil || recipe.GetIdempotent())
-	spec.Batch = &pb.Batch{Once: !recipe.GetIdempotent(), Saves: Carries(def.GetSpec().GetMigrate())}
-	if spec.Exclusive = spec.GetExclusive() || spec.GetBatch().GetOnce(); !Resumable(spec) {
-		if spec.GetMigrate() == pb.Migrate_MIGRATE_FRESH {
+	spec.Batch = &pb.Batch{Once: !recipe.GetIdempotent(), Saves: fleet.MobilityOf(def.GetSpec()).Carries}
+	if spec.Exclusive = spec.GetExclusive() || spec.GetBatch().GetOnce(); !fleet.MobilityOf(spec).Resumable {
+		if !fleet.MobilityOf(spec).KeepsFiles {
 			return nil, wrong("migrate", "fresh starts a subtask over, which one that is not idempotent may not do; use state if it saves, or leave migrate out")
 		}
 		spec.Migrate = pb.Migrate_MIGRATE_NEVER
@@ -101,9 +102,9 @@ func checkTask(t *pb.Task) error {
 	switch {
 	case len(t.GetKey()) > maxKeyBytes || !utf8.ValidString(t.GetKey()) || strings.ContainsFunc(t.GetKey(), unicode.IsControl):
 		return wrong("key", "must be one line of up to %d bytes", maxKeyBytes)
-	case !labelPattern.MatchString(t.GetType()):
+	case !fleet.LabelPattern.MatchString(t.GetType()):
 		return wrong("type", "%.80q is not a word; use up to 63 letters, digits and _./-", t.GetType())
-	case len(t.GetScope()) > maxLabelLength:
+	case len(t.GetScope()) > fleet.MaxLabelLength:
 		return wrong("scope", "is longer than a label can be")
 	case len(t.GetAfter()) > maxTerms:
 		return wrong("after", "names more than %d tasks", maxTerms)
@@ -189,28 +190,28 @@ func checkSteps(r *pb.Recipe) error {
 	if len(r.GetOnRevert()) == 0 {
 		return nil
 	}
-	return checkStage(r.GetSpec(), "on_revert", r.GetOnRevert(), &pb.Batch{Stage: RevertStage})
+	return checkStage(r.GetSpec(), "on_revert", r.GetOnRevert(), &pb.Batch{Stage: fleet.RevertStage})
 }
 
 func checkStep(base *pb.Spec, step *pb.Step, key string) error {
-	if err := CheckName(step.GetName()); err != nil {
+	if err := fleet.CheckName(step.GetName()); err != nil {
 		return &FieldError{key + "name", err}
 	}
-	sources, batch := 0, &pb.Batch{Stage: WorkStage}
+	sources, batch := 0, &pb.Batch{Stage: fleet.WorkStage}
 	if step.GetArray() != "" {
-		if _, _, err := ParseArray(step.GetArray()); err != nil {
+		if _, _, err := fleet.ParseArray(step.GetArray()); err != nil {
 			return &FieldError{key + "array", err}
 		}
 		sources++
 	}
 	if each := step.GetEach(); each != nil {
-		if each.GetCount() > MaxSubtasks || each.GetManifest() != "" && !IsManifest(each.GetManifest()) {
-			return wrong(key+"each", "is not a stored list of up to %d lines", MaxSubtasks)
+		if each.GetCount() > fleet.MaxSubtasks || each.GetManifest() != "" && !fleet.IsManifest(each.GetManifest()) {
+			return wrong(key+"each", "is not a stored list of up to %d lines", fleet.MaxSubtasks)
 		}
 		sources, batch.Items = sources+1, "some"
 	}
 	if len(step.GetPlan()) > 0 {
-		if err := checkStage(base, key+"plan", step.GetPlan(), &pb.Batch{Stage: PlanStage}); err != nil {
+		if err := checkStage(base, key+"plan", step.GetPlan(), &pb.Batch{Stage: fleet.PlanStage}); err != nil {
 			return err
 		}
 		sources, batch.Items = sources+1, "some"
@@ -231,9 +232,6 @@ func checkStage(base *pb.Spec, key string, command []string, batch *pb.Batch) er
 	return cmp.Or(err, checkSpec(spec))
 }
 
-// IsManifest reports whether text has the form of a manifest's id.
-func IsManifest(text string) bool { return manifestID.MatchString(text) }
-
 // OnError returns what a failure in a step leads to. Unless the task says, or has an on_revert, a list that its user gave is seen through.
 func OnError(r *pb.Recipe, step *pb.Step) pb.OnError {
 	switch {
@@ -243,4 +241,13 @@ func OnError(r *pb.Recipe, step *pb.Step) pb.OnError {
 		return pb.OnError_ON_ERROR_CONTINUE
 	}
 	return pb.OnError_ON_ERROR_REVERT
+}
+
+func checkAfter(entry string) error {
+	condition, name := fleet.SplitAfter(entry)
+	var err error
+	if known := []string{fleet.AfterOK, fleet.AfterStart, fleet.AfterAny, fleet.AfterFailed}; !slices.Contains(known, condition) {
+		err = fmt.Errorf("there is no condition %.40q; %s", condition, suggest.Hint(condition, "conditions", known))
+	}
+	return cmp.Or(err, fleet.CheckName(name))
 }

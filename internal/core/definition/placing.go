@@ -1,4 +1,4 @@
-package fleet
+package definition
 
 import (
 	"fmt"
@@ -7,15 +7,13 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
+	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/suggest"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
 // MaxRanks lets a group form within one commit.
 const MaxRanks = 64
-
-// GroupID is a group's id in its table, which is also its work's.
-func GroupID(g *pb.Group) string { return Qualify(g.GetKeyspace(), g.GetName()) }
 
 func copyPlacing(to, from *pb.Program) {
 	to.Labels, to.Constraint, to.Account = slices.Clone(from.GetLabels()), strings.TrimSpace(from.GetConstraint()), from.GetAccount()
@@ -32,7 +30,7 @@ func completeRanks(work, given *pb.Program, task *pb.Task, recipe *pb.Recipe) er
 	switch ranks := given.GetReplicas(); {
 	case ranks == 0 || ranks > MaxRanks:
 		return wrong("members", "%d is not from 1 to %d", ranks, MaxRanks)
-	case len(recipe.GetSteps()) > 1 || Fans(recipe.GetSteps()[0]) || len(recipe.GetOnRevert()) > 0:
+	case len(recipe.GetSteps()) > 1 || fleet.Fans(recipe.GetSteps()[0]) || len(recipe.GetOnRevert()) > 0:
 		return wrong("members", "a group runs one command on each of its members; leave out steps, array, each, plan and on_revert")
 	case !recipe.GetIdempotent():
 		return wrong("members", "a group's ranks stop and start again together, so it must be idempotent")
@@ -56,16 +54,16 @@ func checkPlacing(p *pb.Program, spec *pb.Spec, recipe *pb.Recipe) error {
 	switch needs := spec.GetNeeds(); {
 	case recipe == nil && (needs.GetRevocable() || p.GetStrategy() != "" || p.GetRankHint() != ""):
 		return wrong("kind", "revocable, strategy and rank_hint are for tasks; a program is placed by its score")
-	case p.GetStrategy() != "" && !slices.Contains(Strategies, p.GetStrategy()):
-		return wrong("strategy", "there is no %.80q; %s", p.GetStrategy(), suggest.Hint(p.GetStrategy(), "strategies", Strategies))
-	case p.GetRankHint() != "" && !slices.Contains(RankHints, p.GetRankHint()):
-		return wrong("rank_hint", "there is no %.80q; %s", p.GetRankHint(), suggest.Hint(p.GetRankHint(), "hints", RankHints))
-	case needs.GetRevocable() && (needs.GetGpus() > 0 || !Resumable(spec) || p.GetLockstep()):
+	case p.GetStrategy() != "" && !slices.Contains(fleet.Strategies, p.GetStrategy()):
+		return wrong("strategy", "there is no %.80q; %s", p.GetStrategy(), suggest.Hint(p.GetStrategy(), "strategies", fleet.Strategies))
+	case p.GetRankHint() != "" && !slices.Contains(fleet.RankHints, p.GetRankHint()):
+		return wrong("rank_hint", "there is no %.80q; %s", p.GetRankHint(), suggest.Hint(p.GetRankHint(), "hints", fleet.RankHints))
+	case needs.GetRevocable() && (needs.GetGpus() > 0 || !fleet.MobilityOf(spec).Resumable || p.GetLockstep()):
 		return wrong("revocable", "is for work that may be stopped at any time, and has neither a GPU nor a group")
 	case p.GetReforms() && !p.GetLockstep():
 		return wrong("reform", "is for a group; add lockstep: true to a program, or members to a task")
 	case !p.GetLockstep():
-	case spec.GetMigrate() == pb.Migrate_MIGRATE_PROCESS:
+	case fleet.MobilityOf(spec).Live:
 		return wrong("migrate", "a group's ranks are connected to each other, and connections cannot be carried; use state")
 	case p.GetEverywhere() || p.GetPin() != "" || p.GetColocateWith() != "" || len(p.GetFeeds()) > 0:
 		return wrong("lockstep", "a group chooses a member for each rank; leave out everywhere, pin, colocate_with and feeds, and use require")

@@ -1,4 +1,4 @@
-package fleet
+package definition
 
 import (
 	"path"
@@ -6,8 +6,6 @@ import (
 	"strings"
 
 	"github.com/bmatcuk/doublestar/v4"
-
-	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
 // MirroredFile lists the files that a rank has been given from rank 0.
@@ -42,13 +40,4 @@ func Unmatched(patterns, names []string) []string {
 	return slices.DeleteFunc(slices.Clone(patterns), func(pattern string) bool {
 		return slices.ContainsFunc(names, func(name string) bool { return IsOutput([]string{pattern}, name) })
 	})
-}
-
-// ManifestsOf lists the stored files that a result names.
-func ManifestsOf(r *pb.Result) []string {
-	ids := []string{r.GetOutput(), r.GetChanges(), r.GetResume()}
-	for _, i := range r.GetInterruptions() {
-		ids = append(ids, i.GetOutput())
-	}
-	return slices.DeleteFunc(ids, func(id string) bool { return id == "" })
 }

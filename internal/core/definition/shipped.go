@@ -1,6 +1,7 @@
-package fleet
+package definition
 
 import (
+	"github.com/sublet/sublet/internal/core/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
@@ -13,7 +14,7 @@ const (
 	MaxKeptBytes = 256
 )
 
-var commitID = bounded(`^[0-9a-f]*$`, 40, 64)
+var commitID = fleet.Bounded(`^[0-9a-f]*$`, 40, 64)
 
 // CheckRevision says what is wrong with a revision, which may be nil.
 func CheckRevision(r *pb.Revision) error {

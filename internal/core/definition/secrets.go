@@ -1,4 +1,4 @@
-package fleet
+package definition
 
 import (
 	"bytes"
@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"strings"
 
+	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/units"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
@@ -16,10 +17,7 @@ const (
 	maxSpecSecrets = 16
 )
 
-var secretName = bounded(`^[A-Za-z_][A-Za-z0-9_-]*$`, 1, 63)
-
-// SecretID is a secret's id in its table.
-func SecretID(s *pb.Secret) string { return Qualify(s.GetKeyspace(), s.GetName()) }
+var secretName = fleet.Bounded(`^[A-Za-z_][A-Za-z0-9_-]*$`, 1, 63)
 
 // SecretVariable is the variable in which a guest finds a secret.
 func SecretVariable(name string) string { return strings.ReplaceAll(name, "-", "_") }
@@ -45,22 +43,11 @@ func CheckSecretValue(value []byte) error {
 	return nil
 }
 
-// SecretsIn returns a keyspace's secrets, by name.
-func (d *Document) SecretsIn(keyspace string) []*pb.Secret {
-	var secrets []*pb.Secret
-	for _, secret := range d.Secrets.All() {
-		if secret.GetKeyspace() == keyspace {
-			secrets = append(secrets, secret)
-		}
-	}
-	return secrets
-}
-
 func checkSecrets(s *pb.Spec) error {
 	if len(s.GetSecrets()) > maxSpecSecrets {
 		return wrong("secrets", "names more than %d", maxSpecSecrets)
 	}
-	variables := Set{}
+	variables := fleet.Set{}
 	for _, name := range s.GetSecrets() {
 		if err := CheckSecretName(name); err != nil {
 			return &FieldError{"secrets", err}

@@ -1,4 +1,4 @@
-package fleet
+package definition
 
 import (
 	"cmp"
@@ -8,6 +8,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/sublet/sublet/internal/core/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
@@ -34,7 +35,7 @@ func (c *Constraint) Holds(m *pb.Member, count func(term string) int) bool {
 		return slices.ContainsFunc(c.Parts, func(part *Constraint) bool { return part.Holds(m, count) == c.Any }) == c.Any
 	case c.OfWork:
 		return count == nil || cmp.Compare(count(c.Term), c.Number) == c.Order
-	case Matches(c.Term, m):
+	case fleet.Matches(c.Term, m):
 		return cmp.Compare(1, c.Number) == c.Order
 	}
 	return cmp.Compare(0, c.Number) == c.Order
@@ -117,7 +118,7 @@ func (p *constraintParser) leaf() (c *Constraint, err error) {
 		return nil, p.unexpected("KEY=VALUE")
 	}
 	c.Term, *p = strings.Join((*p)[:3], ""), (*p)[3:]
-	if _, _, err := ParseTerm(c.Term); err != nil {
+	if _, _, err := fleet.ParseTerm(c.Term); err != nil {
 		return nil, fmt.Errorf("%.80q is not KEY=VALUE", c.Term)
 	}
 	if !counted {

@@ -1,4 +1,4 @@
-package fleet
+package definition
 
 import (
 	"bytes"
@@ -6,6 +6,7 @@ import (
 	"strings"
 	"unicode/utf8"
 
+	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/units"
 )
 
@@ -24,8 +25,8 @@ func ParseItems(text []byte) (items []string, err error) {
 			return nil, fmt.Errorf("line %d is over %s, which is too long for a variable; name a file instead", number, units.Size(maxItemBytes))
 		case !utf8.ValidString(line) || strings.ContainsRune(line, 0):
 			return nil, fmt.Errorf("line %d is not UTF-8 text", number)
-		case len(items) == MaxSubtasks:
-			return nil, fmt.Errorf("the list has more than %d lines; have each subtask do several", MaxSubtasks)
+		case len(items) == fleet.MaxSubtasks:
+			return nil, fmt.Errorf("the list has more than %d lines; have each subtask do several", fleet.MaxSubtasks)
 		}
 		items = append(items, line)
 	}

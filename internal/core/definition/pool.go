@@ -1,4 +1,4 @@
-package fleet
+package definition
 
 import (
 	"cmp"
@@ -8,6 +8,7 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
+	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/units"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
@@ -22,10 +23,7 @@ const (
 	maxPoolName       = 48
 )
 
-var repositoryPart = bounded(`^[A-Za-z0-9_.-]*[A-Za-z0-9_-][A-Za-z0-9_.-]*$`, 1, 100)
-
-// PoolID is a pool's id in its table. Pools share their names with programs and tasks.
-func PoolID(p *pb.Pool) string { return ProgramID(p.GetWork()) }
+var repositoryPart = fleet.Bounded(`^[A-Za-z0-9_.-]*[A-Za-z0-9_-][A-Za-z0-9_.-]*$`, 1, 100)
 
 // completePool checks the pool's runners as the task that each of them will be.
 func completePool(def *pb.Definition) (*pb.Definition, error) {
@@ -82,7 +80,7 @@ func checkPool(p *pb.Pool, secrets []string) error {
 		return wrong("labels", "or hours has more than %d entries", maxRunnerLabels)
 	}
 	for _, label := range p.GetLabels() {
-		if label == "" || len(label) > maxLabelLength || strings.ContainsFunc(label, func(r rune) bool { return r == ',' || unicode.IsControl(r) }) {
+		if label == "" || len(label) > fleet.MaxLabelLength || strings.ContainsFunc(label, func(r rune) bool { return r == ',' || unicode.IsControl(r) }) {
 			return wrong("labels", "%.80q is not a label; write a list such as [self-hosted, gpu]", label)
 		}
 	}
@@ -95,22 +93,4 @@ func checkPool(p *pb.Pool, secrets []string) error {
 }
 
 // apiURL keeps a token from crossing a network in the clear.
-var apiURL = bounded(`^(|https://[^/@?#\s]+(/\S*)?|http://(localhost|127\.[0-9]+\.[0-9]+\.[0-9]+|\[::1\])(:[0-9]+)?(/\S*)?)$`, 0, maxConstraintBytes)
-
-// Runners returns a pool's runners, those that have ended included.
-func (d *Document) Runners(poolID string) []*pb.Task {
-	return d.Tasks.pick(d.index.runners[poolID].Sorted())
-}
-
-// RunnerCount counts those of all pools.
-func (d *Document) RunnerCount() (n int) {
-	for _, runners := range d.index.runners {
-		n += len(runners)
-	}
-	return n
-}
-
-// Idle reports whether a task is a runner that no job has taken or waits for.
-func Idle(t *pb.Task) bool {
-	return t.GetRunner() != nil && !t.GetRunner().GetBusy() && !t.GetRunner().GetWanted()
-}
+var apiURL = fleet.Bounded(`^(|https://[^/@?#\s]+(/\S*)?|http://(localhost|127\.[0-9]+\.[0-9]+\.[0-9]+|\[::1\])(:[0-9]+)?(/\S*)?)$`, 0, maxConstraintBytes)

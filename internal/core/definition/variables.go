@@ -1,9 +1,10 @@
-package fleet
+package definition
 
 import (
 	"fmt"
 	"strings"
 
+	"github.com/sublet/sublet/internal/core/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
@@ -53,7 +54,7 @@ func GuestVariables(order *pb.Order, spec *pb.Spec, local Local) map[string]stri
 	if batch.GetItems() != "" {
 		vars["SUBLET_ITEM"] = local.Item
 	}
-	if batch.GetStage() == PlanStage {
+	if batch.GetStage() == fleet.PlanStage {
 		vars["SUBLET_META_FILE"] = MetaFile
 	}
 	return vars

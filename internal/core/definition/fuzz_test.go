@@ -1,9 +1,11 @@
-package fleet
+package definition
 
 import (
 	"slices"
 	"strings"
 	"testing"
+
+	"github.com/sublet/sublet/internal/core/fleet"
 )
 
 func FuzzTermsAndArrays(f *testing.F) {
@@ -11,14 +13,14 @@ func FuzzTermsAndArrays(f *testing.F) {
 		f.Add(seed)
 	}
 	f.Fuzz(func(t *testing.T, text string) {
-		if key, _, err := ParseTerm(text); err == nil && key == "" {
+		if key, _, err := fleet.ParseTerm(text); err == nil && key == "" {
 			t.Errorf("the term %q has no key", text)
 		}
-		if indexes, _, err := ParseArray(text); err == nil && (indexes.Len() == 0 || indexes.Len() > MaxSubtasks || !slices.IsSorted(indexes)) {
+		if indexes, _, err := fleet.ParseArray(text); err == nil && (indexes.Len() == 0 || indexes.Len() > fleet.MaxSubtasks || !slices.IsSorted(indexes)) {
 			t.Errorf("the array %q is %v", text, indexes)
 		}
 		// A name becomes part of subjects and paths.
-		if CheckName(text) == nil && strings.ContainsAny(text, "./*> \n\x00") {
+		if fleet.CheckName(text) == nil && strings.ContainsAny(text, "./*> \n\x00") {
 			t.Errorf("%q passes for a name", text)
 		}
 		if c, err := ParseConstraint(text); err != nil && c != nil {

@@ -1,7 +1,10 @@
-package fleet
+// Package definition checks what users apply, gives it its defaults, and says what a guest is told of it.
+package definition
 
 import (
 	"cmp"
+	"crypto/sha256"
+	"encoding/hex"
 	"errors"
 	"fmt"
 	"maps"
@@ -13,6 +16,7 @@ import (
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/durationpb"
 
+	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/suggest"
 	"github.com/sublet/sublet/internal/units"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
@@ -20,23 +24,19 @@ import (
 
 // Limits on what may be applied. They keep every decision within one commit and every message within the bus's payload.
 const (
-	MaxDefinitions  = 100
-	MaxReplicas     = 1000
-	MaxUnit         = 16
-	MaxPorts        = 16
-	MaxPerMember    = 400
-	MaxPriority     = 1024
-	DefaultPriority = 512
-	maxTerms        = 32
-	maxSpecBytes    = 128 * units.KiB
-	maxGPUs         = 64
-	maxCores        = 4096
-	maxGrace        = 24 * time.Hour
+	MaxDefinitions = 100
+	MaxReplicas    = 1000
+	MaxUnit        = 16
+	MaxPorts       = 16
+	maxTerms       = 32
+	maxSpecBytes   = 128 * units.KiB
+	maxGPUs        = 64
+	maxCores       = 4096
+	maxGrace       = 24 * time.Hour
 )
 
 // What a definition gets for the keys that it leaves out.
 const (
-	defaultCPUMillis     = 100
 	defaultGrace         = 30 * time.Second
 	defaultSnapshotEvery = 10 * time.Minute
 )
@@ -46,7 +46,6 @@ var Signals = []string{"TERM", "INT", "HUP", "QUIT", "USR1", "USR2", "KILL"}
 
 var (
 	envName     = regexp.MustCompile(`^[A-Za-z_][A-Za-z0-9_]*$`)
-	manifestID  = bounded(`^[0-9a-f]*$`, 64, 64)
 	placeholder = regexp.MustCompile(`\$\{(SUBLET_\w*)\}`)
 )
 
@@ -86,7 +85,7 @@ func Complete(def *pb.Definition) (*pb.Definition, error) {
 		program.Replicas = new(uint32(1))
 	}
 	if program.Priority == 0 {
-		program.Priority = DefaultPriority
+		program.Priority = fleet.DefaultPriority
 	}
 	spec := withDefaults(def.GetSpec(), program)
 	if err := cmp.Or(checkProgram(program), checkTerms(program), checkSpec(spec), checkSecrets(spec)); err != nil {
@@ -101,11 +100,11 @@ func Complete(def *pb.Definition) (*pb.Definition, error) {
 }
 
 func withDefaults(given *pb.Spec, work *pb.Program) *pb.Spec {
-	spec := &pb.Spec{Needs: &pb.Needs{CpuMillis: defaultCPUMillis}, Migrate: pb.Migrate_MIGRATE_STATE, Stop: &pb.Stop{Signal: Signals[0]}}
+	spec := &pb.Spec{Needs: &pb.Needs{CpuMillis: fleet.DefaultCPUMillis}, Migrate: pb.Migrate_MIGRATE_STATE, Stop: &pb.Stop{Signal: Signals[0]}}
 	proto.Merge(spec, given)
 	spec.Keyspace, spec.User, spec.Batch, spec.Pool = work.GetKeyspace(), work.GetUser(), nil, ""
 	if millis := given.GetNeeds().GetCpuMillis(); millis > 0 {
-		NameCores(spec.GetNeeds(), millis)
+		fleet.NameCores(spec.GetNeeds(), millis)
 	}
 	if needs := spec.GetNeeds(); needs.GetGpuMemoryBytes() > 0 || needs.GetGpuModel() != "" {
 		needs.Gpus = max(needs.GetGpus(), 1)
@@ -129,7 +128,8 @@ func specID(spec *pb.Spec) (string, error) {
 	if err != nil {
 		return "", errors.New("command, env and setup must be valid UTF-8")
 	}
-	return digest(string(encoded), 12), nil
+	sum := sha256.Sum256(encoded)
+	return hex.EncodeToString(sum[:12]), nil
 }
 
 func checkProgram(p *pb.Program) error {
@@ -146,15 +146,15 @@ func checkProgram(p *pb.Program) error {
 		names = append(names, [2]string{"feeds", fed})
 	}
 	for _, named := range names {
-		if err := CheckName(named[1]); err != nil {
+		if err := fleet.CheckName(named[1]); err != nil {
 			return &FieldError{named[0], err}
 		}
 	}
 	switch {
 	case p.GetReplicas() > MaxReplicas:
 		return wrong("replicas", "%d is more than the limit of %d", p.GetReplicas(), MaxReplicas)
-	case p.GetPriority() > MaxPriority:
-		return wrong("priority", "%d is not from 1 to %d", p.GetPriority(), MaxPriority)
+	case p.GetPriority() > fleet.MaxPriority:
+		return wrong("priority", "%d is not from 1 to %d", p.GetPriority(), fleet.MaxPriority)
 	case len(p.GetFeeds()) > MaxUnit:
 		return wrong("feeds", "names more than %d programs", MaxUnit)
 	case p.GetEverywhere() && p.GetPin() != "":
@@ -175,7 +175,7 @@ func checkTerms(p *pb.Program) error {
 			return wrong(key, "has more than %d terms", maxTerms)
 		}
 		for j, term := range terms {
-			name, val, err := ParseTerm(term)
+			name, val, err := fleet.ParseTerm(term)
 			if err != nil {
 				return &FieldError{key, err}
 			}
@@ -193,7 +193,7 @@ func checkSpec(s *pb.Spec) error {
 		return wrong("command", "with env and setup it is over %s; ship long text as a file", units.Size(maxSpecBytes))
 	case CheckWorkdir(s.GetWorkdir()) != nil:
 		return &FieldError{"ship", CheckWorkdir(s.GetWorkdir())}
-	case s.GetShip() != "" && !IsManifest(s.GetShip()):
+	case s.GetShip() != "" && !fleet.IsManifest(s.GetShip()):
 		return wrong("ship", "%.80q is not the id of a stored directory", s.GetShip())
 	case needs.GetCpuMillis() > maxCores*1000:
 		return wrong("needs.cpu", "%s is more than %d cores", units.Cores(needs.GetCpuMillis()), maxCores)
@@ -205,7 +205,7 @@ func checkSpec(s *pb.Spec) error {
 		return wrong("needs.gpus", "%d is more than the limit of %d; it is how many cards, not which", needs.GetGpus(), maxGPUs)
 	case needs.GetGpuMemoryBytes() > 0 && (needs.GetGpuMemoryBytes() < units.MiB || needs.GetGpuMemoryBytes() > 16*units.TiB):
 		return wrong("needs.gpu_memory", "%s is not from 1MiB to 16TiB", units.Size(needs.GetGpuMemoryBytes()))
-	case len(needs.GetGpuModel()) > maxLabelLength:
+	case len(needs.GetGpuModel()) > fleet.MaxLabelLength:
 		return wrong("needs.gpu_model", "is too long; write part of the name that `sublet members` shows, such as H100")
 	case s.GetIdleTimeout().AsDuration() != 0 && (needs.GetGpus() == 0 || s.GetIdleTimeout().AsDuration() < time.Second):
 		return wrong("idle_timeout", "is for work that asks for a GPU, and must be 1s or more")
@@ -268,3 +268,6 @@ func checkCommands(s *pb.Spec, commandKey string) error {
 	}
 	return nil
 }
+
+// StopAll is the value of stop.to that sends the stop signal to every process at once.
+const StopAll = "all"

@@ -1,44 +1,23 @@
-package fleet
+package definition
 
 import (
 	"fmt"
 	"slices"
 
+	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/suggest"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
-// ProgramNames lists a keyspace's programs.
-func (d *Document) ProgramNames(keyspace string) []string {
-	var names []string
-	for _, p := range d.Programs.All() {
-		if p.GetKeyspace() == keyspace {
-			names = append(names, p.GetName())
-		}
-	}
-	return names
-}
-
-// WorkNames lists a keyspace's programs and tasks.
-func (d *Document) WorkNames(keyspace string) []string {
-	names := d.ProgramNames(keyspace)
-	for _, t := range d.Tasks.All() {
-		if t.GetWork().GetKeyspace() == keyspace {
-			names = append(names, t.GetWork().GetName())
-		}
-	}
-	return names
-}
-
 // CheckLinks says what would be wrong with colocate_with and feeds once these programs were applied.
 // It returns the position of the program at fault.
-func (d *Document) CheckLinks(programs []*pb.Program) (int, error) {
+func CheckLinks(d *fleet.Document, programs []*pb.Program) (int, error) {
 	view := linkView{d, map[string]*pb.Program{}}
 	for i, p := range programs {
-		if view.applied[ProgramID(p)] != nil {
+		if view.applied[fleet.ProgramID(p)] != nil {
 			return i, wrong("name", "%s is defined twice; give each program its own name", p.GetName())
 		}
-		view.applied[ProgramID(p)] = p
+		view.applied[fleet.ProgramID(p)] = p
 	}
 	for _, check := range []func(*pb.Program) error{view.checkTargets, view.checkCycles, view.checkSize} {
 		for i, p := range programs {
@@ -52,12 +31,12 @@ func (d *Document) CheckLinks(programs []*pb.Program) (int, error) {
 
 // linkView is the document as it would be after an apply.
 type linkView struct {
-	doc     *Document
+	doc     *fleet.Document
 	applied map[string]*pb.Program
 }
 
 func (v linkView) find(keyspace, name string) *pb.Program {
-	id := Qualify(keyspace, name)
+	id := fleet.Qualify(keyspace, name)
 	if p := v.applied[id]; p != nil {
 		return p
 	}
@@ -85,7 +64,7 @@ func (v linkView) checkTargets(p *pb.Program) error {
 			if v.find(p.GetKeyspace(), name) != nil {
 				continue
 			}
-			known := v.doc.ProgramNames(p.GetKeyspace())
+			known := v.doc.Find.ProgramNames(p.GetKeyspace())
 			for _, other := range v.applied {
 				if other.GetKeyspace() == p.GetKeyspace() && !slices.Contains(known, other.GetName()) {
 					known = append(known, other.GetName())
@@ -108,7 +87,7 @@ func (v linkView) checkTargets(p *pb.Program) error {
 
 func (v linkView) checkCycles(p *pb.Program) error {
 	for _, link := range links {
-		seen, queue := Set{}, slices.Clone(link.targets(p))
+		seen, queue := fleet.Set{}, slices.Clone(link.targets(p))
 		for ; len(queue) > 0; queue = queue[1:] {
 			if queue[0] == p.GetName() {
 				return &FieldError{link.key, fmt.Errorf("leads back to %s itself; break the circle", p.GetName())}
@@ -135,10 +114,10 @@ func (v linkView) checkSize(p *pb.Program) error {
 }
 
 func (v linkView) companions(anchor *pb.Program) []*pb.Program {
-	found := slices.DeleteFunc(v.doc.Companions(ProgramID(anchor)), func(p *pb.Program) bool {
-		return p.GetDeleting() || v.applied[ProgramID(p)] != nil
+	found := slices.DeleteFunc(v.doc.Companions(fleet.ProgramID(anchor)), func(p *pb.Program) bool {
+		return p.GetDeleting() || v.applied[fleet.ProgramID(p)] != nil
 	})
-	ids := Set{}
+	ids := fleet.Set{}
 	for id, p := range v.applied {
 		if p.GetKeyspace() == anchor.GetKeyspace() && p.GetColocateWith() == anchor.GetName() {
 			ids.Add(id)
