@@ -94,7 +94,7 @@ func BenchmarkFairSharePush(b *testing.B) {
 		c.now.Elapsed += control.SweepEvery
 		times = append(times, c.step(control.Write{Caller: fleet.Priority, Request: table}))
 	}
-	view := c.state.Queue(doc.Rights(fleet.Admin))
+	view := c.state.Views.Queue(doc.Rights(fleet.Admin))
 	report(b, times, 20*time.Millisecond)
 	b.ReportMetric(float64(len(view.GetTasks())+int(view.GetUnlisted())), "waiting")
 }

@@ -1,8 +1,12 @@
 package main
 
 import (
+	"io/fs"
+	"os"
 	"os/exec"
+	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 	"testing"
 )
@@ -18,8 +22,6 @@ var rules = []struct {
 }{
 	{from: `^internal/core/|/reconcile$`, to: `^(os|net|syscall|io/fs|math/rand|crypto/rand)(/|$)`, why: "the core does no I/O and draws no random numbers"},
 	{from: `^internal/core/|/reconcile$`, to: `nats-io|^internal/(bus|auth|home|content|tracing)`, deep: true, why: "the core must run in a simulator"},
-	{from: `^internal/core/fleet$`, to: `^internal/core/(sched|control)$`, deep: true, why: "imports run control, sched, fleet, proto"},
-	{from: `^internal/core/sched$`, to: `^internal/core/control$`, deep: true, why: "imports run control, sched, fleet, proto"},
 	{from: `.`, except: `^cmd/sublet$|^services/|^internal/sim/faults$`, to: `^services/`, why: "only the command imports services"},
 	{from: `^services/priority`, to: `^services/`, why: "services share nothing but the bus"},
 	{from: `^internal/fairshare$`, to: `^(os|net|syscall|io|math/rand|crypto/rand)(/|$)|^(internal|proto)/|\.`, why: "fair share is arithmetic, which the service and the simulator both run"},
@@ -32,7 +34,7 @@ var rules = []struct {
 	{from: `^services/leader`, to: `^services/(member-agent|metrics-collector|priority|registrar|warmpool|store)`, why: "services share nothing but the bus"},
 	{from: `^services/member-agent`, to: `^services/(leader|metrics-collector|priority|registrar|warmpool|store)`, why: "services share nothing but the bus"},
 	{from: `^services/metrics-collector`, to: `^services/(leader|member-agent|priority|registrar|warmpool|store)`, why: "services share nothing but the bus"},
-	{from: `.`, except: `^services/leader$|^internal/(core/.*|sim|sim/faults)$`, to: `^internal/core/(sched|control)$`, why: "the leader is the only decider"},
+	{from: `.`, except: `^services/leader$|^internal/(core/.*|sim|sim/faults)$`, to: `^internal/core/(sched|commit|control)$`, why: "the leader is the only decider"},
 	{from: `.`, except: `^internal/cli/simulate$`, to: `^internal/sim(/|$)`, why: "only `sublet sim` may reach the core through the simulator"},
 	{from: `^internal/sim(/|$)`, to: `nats-io|^internal/(bus|auth|home|content|tracing)`, deep: true, why: "a simulation needs no fleet"},
 	{from: `^client$|^services/`, to: `nats-server|^internal/busserver$`, deep: true, why: "only the command links a server"},
@@ -66,5 +68,34 @@ func TestImportRules(t *testing.T) {
 		if !applied {
 			t.Errorf("no package matches %s", rule.from)
 		}
+	}
+}
+
+// core is in the order of docs/architecture.md. Each package imports only those before it.
+var core = strings.Fields(`fleet definition reason sched/queue sched commit usage liveness placement move quota work
+	dispatch assign access request restore explain views control`)
+
+func TestTheCoreCallsOneWayAndOnePackageWritesPlacements(t *testing.T) {
+	const root = "../../internal/core/"
+	imported := regexp.MustCompile(`"` + module + `internal/core/(.*)"`)
+	writes, writers := regexp.MustCompile(`\.Placements\.(Put|Edit|Delete)\(`), map[string]bool{}
+	err := filepath.WalkDir(root, func(path string, _ fs.DirEntry, err error) error {
+		if err != nil || filepath.Ext(path) != ".go" || strings.HasSuffix(path, "_test.go") {
+			return err
+		}
+		name := strings.TrimPrefix(filepath.Dir(path), root)
+		source, err := os.ReadFile(path)
+		for _, match := range imported.FindAllSubmatch(source, -1) {
+			if slices.Index(core, string(match[1])) >= slices.Index(core, name) {
+				t.Errorf("%s imports %s, which is not listed before its own package", path, match[1])
+			}
+		}
+		if writes.Match(source) {
+			writers[name] = true
+		}
+		return err
+	})
+	if err != nil || len(writers) != 1 || !writers["placement"] {
+		t.Errorf("placements are written by %v (%v)", writers, err)
 	}
 }

@@ -9,9 +9,6 @@ import (
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
-// WasPreempted begins the last exit of a subtask that has had to give way.
-const WasPreempted = "was stopped "
-
 // standingOf is a task's priority as a victim. Revocable work and idle runners give way to anything that is not.
 func (s *Dispatcher) standingOf(t *pb.Task) uint32 {
 	if s.Doc.Specs.Get(t.GetWork().GetSpec()).GetNeeds().GetRevocable() || fleet.Idle(t) {
@@ -111,6 +108,6 @@ func (s *Dispatcher) stopFor(p *pb.Placement, waiting *pb.Task) {
 	if slices.Contains(p.GetFillsFor(), waiting.GetId()) {
 		why = "since it filled in ahead of a task that can now start"
 	}
-	p = s.placements.NoteExit(s.placements.Halt(p, pb.Halt_HALT_QUEUED), WasPreempted+why)
+	p = s.placements.NoteExit(s.placements.Halt(p, pb.Halt_HALT_QUEUED), pb.End_END_PREEMPTED, "was stopped "+why)
 	s.EmitRoutine(p, "preempted", "stops on %s %s; its directory is kept", p.GetMember(), why)
 }

@@ -184,7 +184,7 @@ func (s *Explainer) explain(p *pb.Placement, unit fleet.Unit) (now, change strin
 	case fleet.Retired(p):
 		return "it is no longer wanted, and is removed once it has stopped", "nothing; its directory goes with it"
 	case member == "":
-		return s.explainWait(unit)
+		return s.explainWait("it", unit)
 	case !s.Doc.Up(member):
 		return s.explainLost(p, unit)
 	}
@@ -194,9 +194,9 @@ func (s *Explainer) explain(p *pb.Placement, unit fleet.Unit) (now, change strin
 	if p.GetState() == pb.PlacementState_PLACEMENT_STATE_RESTARTING {
 		wait, _ := s.placements.Backoff.Left(fleet.PlacementID(p))
 		change = fmt.Sprintf("read `sublet logs %s`, mend the cause and apply it again", s.Doc.Label(p))
-		if strings.HasPrefix(p.GetLastExit(), "could not") {
+		if p.GetLastEnd() == pb.End_END_UNSTARTED {
 			change = "mend that, and apply it again if its file has changed"
-		} else if p.GetLastExit() == "exited with code 0" {
+		} else if p.GetLastEnd() == pb.End_END_CLEAN {
 			change = "a program is expected to stay up, and is restarted whatever its exit code; run it in the foreground, or delete it"
 		}
 		return fmt.Sprintf("it %s (%s in a row), and restarts in %s", p.GetLastExit(), units.Count(p.GetFailures(), "failure"), units.Seconds(wait)), change
@@ -216,19 +216,19 @@ func (s *Explainer) left(member string, patience time.Duration) string {
 	return units.Seconds(max(patience-s.members.Silence(member), 0))
 }
 
-func (s *Explainer) explainWait(unit fleet.Unit) (now, change string) {
+func (s *Explainer) explainWait(who string, unit fleet.Unit) (now, change string) {
 	if awaited := s.work.Programs.Awaited(unit); awaited != "" {
-		return "it waits, since " + awaited, "its anchor having that replica, at rest"
+		return who + " waits, since " + awaited, "its anchor having that replica, at rest"
 	}
 	why, remedy := s.whyNowhere(unit)
 	work := s.Doc.Program(unit.Head())
 	if _, room := s.view.Choices(unit).Best(); !room && s.Doc.Members.Len() > 0 {
 		if s.view.NeverFits(work, s.Doc.Task(unit.Head()), s.Doc.Specs.Get(work.GetSpec()), s.Doc.Members.All()) != "" {
-			return "it waits for a member, and can never fit the present ones: " + why, remedy
+			return who + " waits for a member, and can never fit the present ones: " + why, remedy
 		}
-		return "it waits for a member, and none has room now: " + why, remedy
+		return who + " waits for a member, and none has room now: " + why, remedy
 	}
-	return "it waits for a member: " + why, remedy
+	return who + " waits for a member: " + why, remedy
 }
 
 // whyNowhere says why a unit has no member to go to.

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"fmt"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/sublet/sublet/internal/core/dispatch"
@@ -165,11 +164,11 @@ func (s *Explainer) explainRoom(t *pb.Task) (now, change string) {
 	if fleet.Resting(next) {
 		return "it waits for room to carry on in", ""
 	}
-	now, change = s.explainWait(fleet.Unit{s.work.Records.NewSubtask(t, current.GetPending()[0])})
+	who := "it"
 	if waiting := fleet.In(current, fleet.SubPending).Len(); waiting > 1 {
-		now = fmt.Sprintf("%d subtasks wait, and the next %s", waiting, strings.TrimPrefix(now, "it "))
+		who = fmt.Sprintf("%d subtasks wait, and the next", waiting)
 	}
-	return now, change
+	return s.explainWait(who, fleet.Unit{s.work.Records.NewSubtask(t, current.GetPending()[0])})
 }
 
 // explainSubtask covers what only a subtask can be doing. For the rest it returns "".
@@ -186,7 +185,7 @@ func (s *Explainer) explainSubtask(t *pb.Task, p *pb.Placement) (now, change str
 		return "", ""
 	case fleet.Resting(p):
 		why, remedy := s.whyNowhere(fleet.Unit{p})
-		if p.GetHalt() == pb.Halt_HALT_QUEUED && strings.HasPrefix(p.GetLastExit(), dispatch.WasPreempted) {
+		if p.GetHalt() == pb.Halt_HALT_QUEUED && p.GetLastEnd() == pb.End_END_PREEMPTED {
 			now = p.GetLastExit() + ", and "
 		}
 		return "it " + now + "waits for room, with its directory kept on " + member + "; elsewhere, " + why, "room on " + member + ", or " + remedy

@@ -114,7 +114,8 @@ func (s *Moves) revert(move *pb.Move, ls legs, outcome string, releaseTarget boo
 		rests := move.GetCause() == pb.MoveCause_MOVE_CAUSE_RESUME && !spoilt
 		switch p := s.placements.GoBack(l.placement, move, l.Leg, l.source, l.target, rests); {
 		case spoilt:
-			s.placements.NoteExit(s.placements.Halt(p, pb.Halt_HALT_SPOILT), "may have run on "+move.GetTo()+" in a move that failed ("+outcome+")")
+			exit := "may have run on " + move.GetTo() + " in a move that failed (" + outcome + ")"
+			s.placements.NoteExit(s.placements.Halt(p, pb.Halt_HALT_SPOILT), pb.End_END_UNSPECIFIED, exit)
 		case rests:
 		case !fleet.Switched(move) && l.source.GetOutcome() != nil && p.GetState() != pb.PlacementState_PLACEMENT_STATE_STOPPED:
 			// Another attempt would hide that it has ended.

@@ -64,7 +64,7 @@ func (s *Lifecycle) Fail(p *pb.Placement, r liveness.Report) *pb.Placement {
 	return s.edit(p, func(p *pb.Placement) {
 		absorbDirectory(p, r)
 		transition(p, onEnded)
-		p.LastExit = commit.Clip(r.GetDetail())
+		p.LastEnd, p.LastExit = r.GetEnd(), commit.Clip(r.GetDetail())
 		p.FailedOn = append(p.FailedOn[max(0, len(p.FailedOn)+1-keptFailedOn):], p.GetMember())
 	})
 }
@@ -87,7 +87,7 @@ func (s *Lifecycle) Interrupt(p *pb.Placement, r liveness.Report) *pb.Placement 
 	s.refundStop(p, r)
 	return s.edit(p, func(p *pb.Placement) {
 		absorbDirectory(p, r)
-		if p.LastExit = commit.Clip(r.GetDetail()); r.GetLost() {
+		if p.LastEnd, p.LastExit = r.GetEnd(), commit.Clip(r.GetDetail()); r.GetLost() {
 			p.Reseeds++
 		}
 		addRunTime(p, r)
@@ -144,7 +144,7 @@ func absorb(p *pb.Placement, r liveness.Report) {
 			}
 		}
 		transition(p, onEnded)
-		p.LastExit = commit.Clip(r.GetDetail())
+		p.LastEnd, p.LastExit = r.GetEnd(), commit.Clip(r.GetDetail())
 	case r.GetProved():
 		transition(p, onProved)
 		p.Ports = r.GetPorts()

@@ -19,8 +19,8 @@ func (s *Lifecycle) Halt(p *pb.Placement, why pb.Halt) *pb.Placement {
 }
 
 // NoteExit records what became of an attempt, where the leader knows better than its member.
-func (s *Lifecycle) NoteExit(p *pb.Placement, exit string) *pb.Placement {
-	return s.edit(p, func(p *pb.Placement) { p.LastExit = commit.Clip(exit) })
+func (s *Lifecycle) NoteExit(p *pb.Placement, end pb.End, exit string) *pb.Placement {
+	return s.edit(p, func(p *pb.Placement) { p.LastEnd, p.LastExit = end, commit.Clip(exit) })
 }
 
 // Requeue sends a subtask back to the queue. It keeps its snapshots, and its count of attempts.

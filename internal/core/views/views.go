@@ -74,6 +74,7 @@ func (s *Views) cardViews(m *pb.Member) (views []*pb.GpuView) {
 		views = append(views, &pb.GpuView{
 			Index: card.GetIndex(), Uuid: card.GetUuid(), Model: card.GetModel(), MemoryBytes: card.GetMemoryBytes(), BookedBytes: booking.Bytes,
 			Users: booking.Users, Blocked: s.view.CardBlock(m.GetName(), card), Load: s.view.CardLoad(m.GetName(), card.GetUuid()),
+			OwnerHas: card.GetOwnerHas(),
 		})
 	}
 	return views
@@ -160,7 +161,10 @@ func abridge(view *pb.MemberView) {
 		Gpus: slices.DeleteFunc(slices.Clone(facts.GetGpus()), func(card *pb.Gpu) bool { return card.GetBlocked() == "" }),
 	}
 	for i, card := range view.GetGpus() {
-		view.Gpus[i] = &pb.GpuView{Index: card.GetIndex(), Model: card.GetModel(), BookedBytes: card.GetBookedBytes(), Blocked: card.GetBlocked()}
+		view.Gpus[i] = &pb.GpuView{
+			Index: card.GetIndex(), Model: card.GetModel(), BookedBytes: card.GetBookedBytes(),
+			Blocked: card.GetBlocked(), OwnerHas: card.GetOwnerHas(),
+		}
 	}
 }
 
@@ -237,11 +241,11 @@ func (s *Views) programState(program *pb.Program) string {
 	if program.GetDeleting() {
 		return "deleting"
 	}
-	var states []string
+	var states []pb.PlacementState
 	var outdated bool
 	for _, p := range s.Doc.Replicas(fleet.ProgramID(program)) {
 		if !fleet.Retired(p) {
-			states, outdated = append(states, fleet.Word(s.members.ShownState(p))), outdated || p.GetSpec() != program.GetSpec()
+			states, outdated = append(states, s.members.ShownState(p)), outdated || p.GetSpec() != program.GetSpec()
 		}
 	}
 	switch {
@@ -251,10 +255,10 @@ func (s *Views) programState(program *pb.Program) string {
 		return "pending"
 	case outdated:
 		return "updating"
-	case slices.Contains(states, "running") && slices.ContainsFunc(states, func(state string) bool { return state != "running" }):
+	case slices.Contains(states, pb.PlacementState_PLACEMENT_STATE_RUNNING) && slices.Min(states) != slices.Max(states):
 		return "degraded"
 	}
-	return states[0]
+	return fleet.Word(states[0])
 }
 
 // Sched returns the notes of the rebalancer's last tick that a caller may see.

@@ -83,7 +83,7 @@ func (s *Subtasks) tryElsewhere(t *pb.Task, p *pb.Placement, r liveness.Report) 
 			s.EmitFor(p, "requeued", "on %s %s; other members are tried", member, detail)
 		}
 	}
-	s.takeBack(t, s.placements.NoteExit(p, detail))
+	s.takeBack(t, s.placements.NoteExit(p, pb.End_END_UNSTARTED, detail))
 }
 
 // takeBack parts a subtask from a member on which it never began. If it was forced off, as for want of disk, it

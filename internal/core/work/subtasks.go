@@ -199,7 +199,7 @@ func (s *Subtasks) lost(t *pb.Task, p *pb.Placement) {
 	default:
 		p = s.placements.Lose(p)
 		s.EmitFor(p, "requeued", "is queued again, as %s; %s", silent, s.placements.Origin(p))
-		s.requeue(t, s.placements.NoteExit(p, "was lost, as "+silent))
+		s.requeue(t, s.placements.NoteExit(p, pb.End_END_UNSPECIFIED, "was lost, as "+silent))
 	}
 }
 

@@ -1481,6 +1481,7 @@ type GpuView struct {
 	Users         []string `protobuf:"bytes,6,rep,name=users,proto3" json:"users,omitempty"`
 	Blocked       string   `protobuf:"bytes,7,opt,name=blocked,proto3" json:"blocked,omitempty"`
 	Load          *GpuLoad `protobuf:"bytes,8,opt,name=load,proto3" json:"load,omitempty"`
+	OwnerHas      bool     `protobuf:"varint,9,opt,name=owner_has,json=ownerHas,proto3" json:"owner_has,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1569,6 +1570,13 @@ func (x *GpuView) GetLoad() *GpuLoad {
 		return x.Load
 	}
 	return nil
+}
+
+func (x *GpuView) GetOwnerHas() bool {
+	if x != nil {
+		return x.OwnerHas
+	}
+	return false
 }
 
 type MemberPage struct {
@@ -3461,7 +3469,7 @@ const file_sublet_v1_api_proto_rawDesc = "" +
 	"\aremoved\x18\f \x01(\bR\aremoved\x12&\n" +
 	"\x04gpus\x18\r \x03(\v2\x12.sublet.v1.GpuViewR\x04gpus\x12\x16\n" +
 	"\x06parked\x18\x0e \x01(\rR\x06parked\x12\x18\n" +
-	"\afailing\x18Z \x01(\tR\afailing\"\xe7\x01\n" +
+	"\afailing\x18Z \x01(\tR\afailing\"\x84\x02\n" +
 	"\aGpuView\x12\x14\n" +
 	"\x05index\x18\x01 \x01(\rR\x05index\x12\x12\n" +
 	"\x04uuid\x18\x02 \x01(\tR\x04uuid\x12\x14\n" +
@@ -3470,7 +3478,8 @@ const file_sublet_v1_api_proto_rawDesc = "" +
 	"\fbooked_bytes\x18\x05 \x01(\x04R\vbookedBytes\x12\x14\n" +
 	"\x05users\x18\x06 \x03(\tR\x05users\x12\x18\n" +
 	"\ablocked\x18\a \x01(\tR\ablocked\x12&\n" +
-	"\x04load\x18\b \x01(\v2\x12.sublet.v1.GpuLoadR\x04load\"Q\n" +
+	"\x04load\x18\b \x01(\v2\x12.sublet.v1.GpuLoadR\x04load\x12\x1b\n" +
+	"\towner_has\x18\t \x01(\bR\bownerHas\"Q\n" +
 	"\n" +
 	"MemberPage\x12/\n" +
 	"\amembers\x18\x01 \x03(\v2\x15.sublet.v1.MemberViewR\amembers\x12\x12\n" +

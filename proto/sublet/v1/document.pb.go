@@ -319,6 +319,62 @@ func (Halt) EnumDescriptor() ([]byte, []int) {
 	return file_sublet_v1_document_proto_rawDescGZIP(), []int{4}
 }
 
+// End tells apart the ends of an attempt that call for different advice.
+type End int32
+
+const (
+	End_END_UNSPECIFIED End = 0
+	// Its member could not start it.
+	End_END_UNSTARTED End = 1
+	// It exited with code 0.
+	End_END_CLEAN End = 2
+	// The leader stopped it for another task.
+	End_END_PREEMPTED End = 3
+)
+
+// Enum value maps for End.
+var (
+	End_name = map[int32]string{
+		0: "END_UNSPECIFIED",
+		1: "END_UNSTARTED",
+		2: "END_CLEAN",
+		3: "END_PREEMPTED",
+	}
+	End_value = map[string]int32{
+		"END_UNSPECIFIED": 0,
+		"END_UNSTARTED":   1,
+		"END_CLEAN":       2,
+		"END_PREEMPTED":   3,
+	}
+)
+
+func (x End) Enum() *End {
+	p := new(End)
+	*p = x
+	return p
+}
+
+func (x End) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (End) Descriptor() protoreflect.EnumDescriptor {
+	return file_sublet_v1_document_proto_enumTypes[5].Descriptor()
+}
+
+func (End) Type() protoreflect.EnumType {
+	return &file_sublet_v1_document_proto_enumTypes[5]
+}
+
+func (x End) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use End.Descriptor instead.
+func (End) EnumDescriptor() ([]byte, []int) {
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{5}
+}
+
 // How is what work carries on from after it has had to leave.
 type How int32
 
@@ -359,11 +415,11 @@ func (x How) String() string {
 }
 
 func (How) Descriptor() protoreflect.EnumDescriptor {
-	return file_sublet_v1_document_proto_enumTypes[5].Descriptor()
+	return file_sublet_v1_document_proto_enumTypes[6].Descriptor()
 }
 
 func (How) Type() protoreflect.EnumType {
-	return &file_sublet_v1_document_proto_enumTypes[5]
+	return &file_sublet_v1_document_proto_enumTypes[6]
 }
 
 func (x How) Number() protoreflect.EnumNumber {
@@ -372,7 +428,7 @@ func (x How) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use How.Descriptor instead.
 func (How) EnumDescriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{5}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{6}
 }
 
 type MoveState int32
@@ -411,11 +467,11 @@ func (x MoveState) String() string {
 }
 
 func (MoveState) Descriptor() protoreflect.EnumDescriptor {
-	return file_sublet_v1_document_proto_enumTypes[6].Descriptor()
+	return file_sublet_v1_document_proto_enumTypes[7].Descriptor()
 }
 
 func (MoveState) Type() protoreflect.EnumType {
-	return &file_sublet_v1_document_proto_enumTypes[6]
+	return &file_sublet_v1_document_proto_enumTypes[7]
 }
 
 func (x MoveState) Number() protoreflect.EnumNumber {
@@ -424,7 +480,7 @@ func (x MoveState) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use MoveState.Descriptor instead.
 func (MoveState) EnumDescriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{6}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{7}
 }
 
 type MoveStep int32
@@ -467,11 +523,11 @@ func (x MoveStep) String() string {
 }
 
 func (MoveStep) Descriptor() protoreflect.EnumDescriptor {
-	return file_sublet_v1_document_proto_enumTypes[7].Descriptor()
+	return file_sublet_v1_document_proto_enumTypes[8].Descriptor()
 }
 
 func (MoveStep) Type() protoreflect.EnumType {
-	return &file_sublet_v1_document_proto_enumTypes[7]
+	return &file_sublet_v1_document_proto_enumTypes[8]
 }
 
 func (x MoveStep) Number() protoreflect.EnumNumber {
@@ -480,7 +536,7 @@ func (x MoveStep) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use MoveStep.Descriptor instead.
 func (MoveStep) EnumDescriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{7}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{8}
 }
 
 type MoveCause int32
@@ -534,11 +590,11 @@ func (x MoveCause) String() string {
 }
 
 func (MoveCause) Descriptor() protoreflect.EnumDescriptor {
-	return file_sublet_v1_document_proto_enumTypes[8].Descriptor()
+	return file_sublet_v1_document_proto_enumTypes[9].Descriptor()
 }
 
 func (MoveCause) Type() protoreflect.EnumType {
-	return &file_sublet_v1_document_proto_enumTypes[8]
+	return &file_sublet_v1_document_proto_enumTypes[9]
 }
 
 func (x MoveCause) Number() protoreflect.EnumNumber {
@@ -547,7 +603,7 @@ func (x MoveCause) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use MoveCause.Descriptor instead.
 func (MoveCause) EnumDescriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{8}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{9}
 }
 
 type Interruption_Cause int32
@@ -592,11 +648,11 @@ func (x Interruption_Cause) String() string {
 }
 
 func (Interruption_Cause) Descriptor() protoreflect.EnumDescriptor {
-	return file_sublet_v1_document_proto_enumTypes[9].Descriptor()
+	return file_sublet_v1_document_proto_enumTypes[10].Descriptor()
 }
 
 func (Interruption_Cause) Type() protoreflect.EnumType {
-	return &file_sublet_v1_document_proto_enumTypes[9]
+	return &file_sublet_v1_document_proto_enumTypes[10]
 }
 
 func (x Interruption_Cause) Number() protoreflect.EnumNumber {
@@ -1224,7 +1280,9 @@ type Gpu struct {
 	Model       string `protobuf:"bytes,3,opt,name=model,proto3" json:"model,omitempty"`
 	MemoryBytes uint64 `protobuf:"varint,4,opt,name=memory_bytes,json=memoryBytes,proto3" json:"memory_bytes,omitempty"`
 	// Why nothing may start on it at present. It reads after the card's name.
-	Blocked       string `protobuf:"bytes,5,opt,name=blocked,proto3" json:"blocked,omitempty"`
+	Blocked string `protobuf:"bytes,5,opt,name=blocked,proto3" json:"blocked,omitempty"`
+	// That is because its owner uses it, or has reclaimed it.
+	OwnerHas      bool `protobuf:"varint,6,opt,name=owner_has,json=ownerHas,proto3" json:"owner_has,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1292,6 +1350,13 @@ func (x *Gpu) GetBlocked() string {
 		return x.Blocked
 	}
 	return ""
+}
+
+func (x *Gpu) GetOwnerHas() bool {
+	if x != nil {
+		return x.OwnerHas
+	}
+	return false
 }
 
 // Confinement is how a member holds in the work of users other than its owner. With neither uids nor namespaces, it takes no such work.
@@ -2579,6 +2644,7 @@ type Placement struct {
 	// Early ends in a row, which set the back-off. For a subtask, the retries that it has spent.
 	Failures uint32 `protobuf:"varint,12,opt,name=failures,proto3" json:"failures,omitempty"`
 	LastExit string `protobuf:"bytes,13,opt,name=last_exit,json=lastExit,proto3" json:"last_exit,omitempty"`
+	LastEnd  End    `protobuf:"varint,93,opt,name=last_end,json=lastEnd,proto3,enum=sublet.v1.End" json:"last_end,omitempty"`
 	// Why it is on its member.
 	Reason string `protobuf:"bytes,14,opt,name=reason,proto3" json:"reason,omitempty"`
 	// The move that it is part of.
@@ -2735,6 +2801,13 @@ func (x *Placement) GetLastExit() string {
 		return x.LastExit
 	}
 	return ""
+}
+
+func (x *Placement) GetLastEnd() End {
+	if x != nil {
+		return x.LastEnd
+	}
+	return End_END_UNSPECIFIED
 }
 
 func (x *Placement) GetReason() string {
@@ -4212,13 +4285,14 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\amachine\x18e \x01(\tR\amachine\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x82\x01\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x9f\x01\n" +
 	"\x03Gpu\x12\x12\n" +
 	"\x04uuid\x18\x01 \x01(\tR\x04uuid\x12\x14\n" +
 	"\x05index\x18\x02 \x01(\rR\x05index\x12\x14\n" +
 	"\x05model\x18\x03 \x01(\tR\x05model\x12!\n" +
 	"\fmemory_bytes\x18\x04 \x01(\x04R\vmemoryBytes\x12\x18\n" +
-	"\ablocked\x18\x05 \x01(\tR\ablocked\"\xa7\x02\n" +
+	"\ablocked\x18\x05 \x01(\tR\ablocked\x12\x1b\n" +
+	"\towner_has\x18\x06 \x01(\bR\bownerHas\"\xa7\x02\n" +
 	"\vConfinement\x12\x12\n" +
 	"\x04uids\x18\x01 \x01(\bR\x04uids\x12\x1e\n" +
 	"\n" +
@@ -4359,7 +4433,7 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\x04Stop\x12\x16\n" +
 	"\x06signal\x18\x01 \x01(\tR\x06signal\x12/\n" +
 	"\x05grace\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x05grace\x12\x0e\n" +
-	"\x02to\x18\x03 \x01(\tR\x02to\"\x95\b\n" +
+	"\x02to\x18\x03 \x01(\tR\x02to\"\xc0\b\n" +
 	"\tPlacement\x12\x1a\n" +
 	"\bkeyspace\x18\x01 \x01(\tR\bkeyspace\x12\x18\n" +
 	"\aprogram\x18\x02 \x01(\tR\aprogram\x12\x14\n" +
@@ -4374,7 +4448,8 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	" \x03(\v2\x13.sublet.v1.SnapshotR\tsnapshots\x12\x14\n" +
 	"\x05ports\x18\v \x03(\rR\x05ports\x12\x1a\n" +
 	"\bfailures\x18\f \x01(\rR\bfailures\x12\x1b\n" +
-	"\tlast_exit\x18\r \x01(\tR\blastExit\x12\x16\n" +
+	"\tlast_exit\x18\r \x01(\tR\blastExit\x12)\n" +
+	"\blast_end\x18] \x01(\x0e2\x0e.sublet.v1.EndR\alastEnd\x12\x16\n" +
 	"\x06reason\x18\x0e \x01(\tR\x06reason\x12\x12\n" +
 	"\x04move\x18\x0f \x01(\tR\x04move\x12>\n" +
 	"\rearlier_grace\x18\x10 \x01(\v2\x19.google.protobuf.DurationR\fearlierGrace\x122\n" +
@@ -4565,7 +4640,12 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\vHALT_PAUSED\x10\x03\x12\x0f\n" +
 	"\vHALT_QUEUED\x10\x04\x12\x12\n" +
 	"\x0eHALT_CANCELLED\x10\x05\x12\x0f\n" +
-	"\vHALT_SPOILT\x10\x06*I\n" +
+	"\vHALT_SPOILT\x10\x06*O\n" +
+	"\x03End\x12\x13\n" +
+	"\x0fEND_UNSPECIFIED\x10\x00\x12\x11\n" +
+	"\rEND_UNSTARTED\x10\x01\x12\r\n" +
+	"\tEND_CLEAN\x10\x02\x12\x11\n" +
+	"\rEND_PREEMPTED\x10\x03*I\n" +
 	"\x03How\x12\x13\n" +
 	"\x0fHOW_UNSPECIFIED\x10\x00\x12\x0f\n" +
 	"\vHOW_PROCESS\x10\x01\x12\r\n" +
@@ -4604,7 +4684,7 @@ func file_sublet_v1_document_proto_rawDescGZIP() []byte {
 	return file_sublet_v1_document_proto_rawDescData
 }
 
-var file_sublet_v1_document_proto_enumTypes = make([]protoimpl.EnumInfo, 10)
+var file_sublet_v1_document_proto_enumTypes = make([]protoimpl.EnumInfo, 11)
 var file_sublet_v1_document_proto_msgTypes = make([]protoimpl.MessageInfo, 36)
 var file_sublet_v1_document_proto_goTypes = []any{
 	(MemberState)(0),              // 0: sublet.v1.MemberState
@@ -4612,126 +4692,128 @@ var file_sublet_v1_document_proto_goTypes = []any{
 	(Stage)(0),                    // 2: sublet.v1.Stage
 	(PlacementState)(0),           // 3: sublet.v1.PlacementState
 	(Halt)(0),                     // 4: sublet.v1.Halt
-	(How)(0),                      // 5: sublet.v1.How
-	(MoveState)(0),                // 6: sublet.v1.MoveState
-	(MoveStep)(0),                 // 7: sublet.v1.MoveStep
-	(MoveCause)(0),                // 8: sublet.v1.MoveCause
-	(Interruption_Cause)(0),       // 9: sublet.v1.Interruption.Cause
-	(*Head)(nil),                  // 10: sublet.v1.Head
-	(*Settings)(nil),              // 11: sublet.v1.Settings
-	(*Member)(nil),                // 12: sublet.v1.Member
-	(*Failing)(nil),               // 13: sublet.v1.Failing
-	(*Facts)(nil),                 // 14: sublet.v1.Facts
-	(*Gpu)(nil),                   // 15: sublet.v1.Gpu
-	(*Confinement)(nil),           // 16: sublet.v1.Confinement
-	(*Share)(nil),                 // 17: sublet.v1.Share
-	(*Release)(nil),               // 18: sublet.v1.Release
-	(*Program)(nil),               // 19: sublet.v1.Program
-	(*Revision)(nil),              // 20: sublet.v1.Revision
-	(*Group)(nil),                 // 21: sublet.v1.Group
-	(*Spec)(nil),                  // 22: sublet.v1.Spec
-	(*Batch)(nil),                 // 23: sublet.v1.Batch
-	(*Needs)(nil),                 // 24: sublet.v1.Needs
-	(*Ready)(nil),                 // 25: sublet.v1.Ready
-	(*Stop)(nil),                  // 26: sublet.v1.Stop
-	(*Placement)(nil),             // 27: sublet.v1.Placement
-	(*Directory)(nil),             // 28: sublet.v1.Directory
-	(*Holder)(nil),                // 29: sublet.v1.Holder
-	(*Snapshot)(nil),              // 30: sublet.v1.Snapshot
-	(*Interruption)(nil),          // 31: sublet.v1.Interruption
-	(*Move)(nil),                  // 32: sublet.v1.Move
-	(*Candidate)(nil),             // 33: sublet.v1.Candidate
-	(*Leg)(nil),                   // 34: sublet.v1.Leg
-	(*StepStart)(nil),             // 35: sublet.v1.StepStart
-	(*Event)(nil),                 // 36: sublet.v1.Event
-	(*Outbox)(nil),                // 37: sublet.v1.Outbox
-	(*Receipt)(nil),               // 38: sublet.v1.Receipt
-	(*WriteReply)(nil),            // 39: sublet.v1.WriteReply
-	(*Effect)(nil),                // 40: sublet.v1.Effect
-	(*Announcement)(nil),          // 41: sublet.v1.Announcement
-	nil,                           // 42: sublet.v1.Settings.ValuesEntry
-	nil,                           // 43: sublet.v1.Facts.LabelsEntry
-	nil,                           // 44: sublet.v1.Spec.EnvEntry
-	nil,                           // 45: sublet.v1.Candidate.TermsEntry
-	(*durationpb.Duration)(nil),   // 46: google.protobuf.Duration
-	(*timestamppb.Timestamp)(nil), // 47: google.protobuf.Timestamp
-	(*Restoring)(nil),             // 48: sublet.v1.Restoring
-	(Fallback)(0),                 // 49: sublet.v1.Fallback
-	(*Process)(nil),               // 50: sublet.v1.Process
-	(*Charge)(nil),                // 51: sublet.v1.Charge
-	(*FinishedTask)(nil),          // 52: sublet.v1.FinishedTask
-	(*Invitation)(nil),            // 53: sublet.v1.Invitation
-	(*Identity)(nil),              // 54: sublet.v1.Identity
+	(End)(0),                      // 5: sublet.v1.End
+	(How)(0),                      // 6: sublet.v1.How
+	(MoveState)(0),                // 7: sublet.v1.MoveState
+	(MoveStep)(0),                 // 8: sublet.v1.MoveStep
+	(MoveCause)(0),                // 9: sublet.v1.MoveCause
+	(Interruption_Cause)(0),       // 10: sublet.v1.Interruption.Cause
+	(*Head)(nil),                  // 11: sublet.v1.Head
+	(*Settings)(nil),              // 12: sublet.v1.Settings
+	(*Member)(nil),                // 13: sublet.v1.Member
+	(*Failing)(nil),               // 14: sublet.v1.Failing
+	(*Facts)(nil),                 // 15: sublet.v1.Facts
+	(*Gpu)(nil),                   // 16: sublet.v1.Gpu
+	(*Confinement)(nil),           // 17: sublet.v1.Confinement
+	(*Share)(nil),                 // 18: sublet.v1.Share
+	(*Release)(nil),               // 19: sublet.v1.Release
+	(*Program)(nil),               // 20: sublet.v1.Program
+	(*Revision)(nil),              // 21: sublet.v1.Revision
+	(*Group)(nil),                 // 22: sublet.v1.Group
+	(*Spec)(nil),                  // 23: sublet.v1.Spec
+	(*Batch)(nil),                 // 24: sublet.v1.Batch
+	(*Needs)(nil),                 // 25: sublet.v1.Needs
+	(*Ready)(nil),                 // 26: sublet.v1.Ready
+	(*Stop)(nil),                  // 27: sublet.v1.Stop
+	(*Placement)(nil),             // 28: sublet.v1.Placement
+	(*Directory)(nil),             // 29: sublet.v1.Directory
+	(*Holder)(nil),                // 30: sublet.v1.Holder
+	(*Snapshot)(nil),              // 31: sublet.v1.Snapshot
+	(*Interruption)(nil),          // 32: sublet.v1.Interruption
+	(*Move)(nil),                  // 33: sublet.v1.Move
+	(*Candidate)(nil),             // 34: sublet.v1.Candidate
+	(*Leg)(nil),                   // 35: sublet.v1.Leg
+	(*StepStart)(nil),             // 36: sublet.v1.StepStart
+	(*Event)(nil),                 // 37: sublet.v1.Event
+	(*Outbox)(nil),                // 38: sublet.v1.Outbox
+	(*Receipt)(nil),               // 39: sublet.v1.Receipt
+	(*WriteReply)(nil),            // 40: sublet.v1.WriteReply
+	(*Effect)(nil),                // 41: sublet.v1.Effect
+	(*Announcement)(nil),          // 42: sublet.v1.Announcement
+	nil,                           // 43: sublet.v1.Settings.ValuesEntry
+	nil,                           // 44: sublet.v1.Facts.LabelsEntry
+	nil,                           // 45: sublet.v1.Spec.EnvEntry
+	nil,                           // 46: sublet.v1.Candidate.TermsEntry
+	(*durationpb.Duration)(nil),   // 47: google.protobuf.Duration
+	(*timestamppb.Timestamp)(nil), // 48: google.protobuf.Timestamp
+	(*Restoring)(nil),             // 49: sublet.v1.Restoring
+	(Fallback)(0),                 // 50: sublet.v1.Fallback
+	(*Process)(nil),               // 51: sublet.v1.Process
+	(*Charge)(nil),                // 52: sublet.v1.Charge
+	(*FinishedTask)(nil),          // 53: sublet.v1.FinishedTask
+	(*Invitation)(nil),            // 54: sublet.v1.Invitation
+	(*Identity)(nil),              // 55: sublet.v1.Identity
 }
 var file_sublet_v1_document_proto_depIdxs = []int32{
-	42, // 0: sublet.v1.Settings.values:type_name -> sublet.v1.Settings.ValuesEntry
+	43, // 0: sublet.v1.Settings.values:type_name -> sublet.v1.Settings.ValuesEntry
 	0,  // 1: sublet.v1.Member.state:type_name -> sublet.v1.MemberState
-	14, // 2: sublet.v1.Member.facts:type_name -> sublet.v1.Facts
-	46, // 3: sublet.v1.Member.lease:type_name -> google.protobuf.Duration
-	18, // 4: sublet.v1.Member.releases:type_name -> sublet.v1.Release
-	13, // 5: sublet.v1.Member.failing:type_name -> sublet.v1.Failing
-	47, // 6: sublet.v1.Failing.until:type_name -> google.protobuf.Timestamp
-	43, // 7: sublet.v1.Facts.labels:type_name -> sublet.v1.Facts.LabelsEntry
-	16, // 8: sublet.v1.Facts.confinement:type_name -> sublet.v1.Confinement
-	15, // 9: sublet.v1.Facts.gpus:type_name -> sublet.v1.Gpu
-	48, // 10: sublet.v1.Facts.restoring:type_name -> sublet.v1.Restoring
-	17, // 11: sublet.v1.Confinement.shares:type_name -> sublet.v1.Share
-	47, // 12: sublet.v1.Program.created_at:type_name -> google.protobuf.Timestamp
-	20, // 13: sublet.v1.Program.revision:type_name -> sublet.v1.Revision
-	44, // 14: sublet.v1.Spec.env:type_name -> sublet.v1.Spec.EnvEntry
-	24, // 15: sublet.v1.Spec.needs:type_name -> sublet.v1.Needs
-	25, // 16: sublet.v1.Spec.ready:type_name -> sublet.v1.Ready
-	26, // 17: sublet.v1.Spec.stop:type_name -> sublet.v1.Stop
+	15, // 2: sublet.v1.Member.facts:type_name -> sublet.v1.Facts
+	47, // 3: sublet.v1.Member.lease:type_name -> google.protobuf.Duration
+	19, // 4: sublet.v1.Member.releases:type_name -> sublet.v1.Release
+	14, // 5: sublet.v1.Member.failing:type_name -> sublet.v1.Failing
+	48, // 6: sublet.v1.Failing.until:type_name -> google.protobuf.Timestamp
+	44, // 7: sublet.v1.Facts.labels:type_name -> sublet.v1.Facts.LabelsEntry
+	17, // 8: sublet.v1.Facts.confinement:type_name -> sublet.v1.Confinement
+	16, // 9: sublet.v1.Facts.gpus:type_name -> sublet.v1.Gpu
+	49, // 10: sublet.v1.Facts.restoring:type_name -> sublet.v1.Restoring
+	18, // 11: sublet.v1.Confinement.shares:type_name -> sublet.v1.Share
+	48, // 12: sublet.v1.Program.created_at:type_name -> google.protobuf.Timestamp
+	21, // 13: sublet.v1.Program.revision:type_name -> sublet.v1.Revision
+	45, // 14: sublet.v1.Spec.env:type_name -> sublet.v1.Spec.EnvEntry
+	25, // 15: sublet.v1.Spec.needs:type_name -> sublet.v1.Needs
+	26, // 16: sublet.v1.Spec.ready:type_name -> sublet.v1.Ready
+	27, // 17: sublet.v1.Spec.stop:type_name -> sublet.v1.Stop
 	1,  // 18: sublet.v1.Spec.migrate:type_name -> sublet.v1.Migrate
-	46, // 19: sublet.v1.Spec.snapshot_every:type_name -> google.protobuf.Duration
-	23, // 20: sublet.v1.Spec.batch:type_name -> sublet.v1.Batch
-	46, // 21: sublet.v1.Spec.idle_timeout:type_name -> google.protobuf.Duration
-	49, // 22: sublet.v1.Spec.fallback:type_name -> sublet.v1.Fallback
+	47, // 19: sublet.v1.Spec.snapshot_every:type_name -> google.protobuf.Duration
+	24, // 20: sublet.v1.Spec.batch:type_name -> sublet.v1.Batch
+	47, // 21: sublet.v1.Spec.idle_timeout:type_name -> google.protobuf.Duration
+	50, // 22: sublet.v1.Spec.fallback:type_name -> sublet.v1.Fallback
 	2,  // 23: sublet.v1.Batch.stage:type_name -> sublet.v1.Stage
-	46, // 24: sublet.v1.Batch.time:type_name -> google.protobuf.Duration
-	46, // 25: sublet.v1.Stop.grace:type_name -> google.protobuf.Duration
+	47, // 24: sublet.v1.Batch.time:type_name -> google.protobuf.Duration
+	47, // 25: sublet.v1.Stop.grace:type_name -> google.protobuf.Duration
 	3,  // 26: sublet.v1.Placement.state:type_name -> sublet.v1.PlacementState
 	4,  // 27: sublet.v1.Placement.halt:type_name -> sublet.v1.Halt
-	28, // 28: sublet.v1.Placement.directory:type_name -> sublet.v1.Directory
-	30, // 29: sublet.v1.Placement.snapshots:type_name -> sublet.v1.Snapshot
-	46, // 30: sublet.v1.Placement.earlier_grace:type_name -> google.protobuf.Duration
-	46, // 31: sublet.v1.Placement.ran_for:type_name -> google.protobuf.Duration
-	47, // 32: sublet.v1.Placement.started_at:type_name -> google.protobuf.Timestamp
-	50, // 33: sublet.v1.Placement.process:type_name -> sublet.v1.Process
-	31, // 34: sublet.v1.Placement.interruptions:type_name -> sublet.v1.Interruption
-	29, // 35: sublet.v1.Directory.from_holder:type_name -> sublet.v1.Holder
-	47, // 36: sublet.v1.Snapshot.taken_at:type_name -> google.protobuf.Timestamp
-	5,  // 37: sublet.v1.Interruption.how:type_name -> sublet.v1.How
-	46, // 38: sublet.v1.Interruption.lost:type_name -> google.protobuf.Duration
-	9,  // 39: sublet.v1.Interruption.cause:type_name -> sublet.v1.Interruption.Cause
-	8,  // 40: sublet.v1.Move.cause:type_name -> sublet.v1.MoveCause
-	6,  // 41: sublet.v1.Move.state:type_name -> sublet.v1.MoveState
-	7,  // 42: sublet.v1.Move.step:type_name -> sublet.v1.MoveStep
-	34, // 43: sublet.v1.Move.legs:type_name -> sublet.v1.Leg
-	35, // 44: sublet.v1.Move.steps:type_name -> sublet.v1.StepStart
-	47, // 45: sublet.v1.Move.started_at:type_name -> google.protobuf.Timestamp
-	47, // 46: sublet.v1.Move.ended_at:type_name -> google.protobuf.Timestamp
-	33, // 47: sublet.v1.Move.scores:type_name -> sublet.v1.Candidate
-	5,  // 48: sublet.v1.Move.how:type_name -> sublet.v1.How
-	45, // 49: sublet.v1.Candidate.terms:type_name -> sublet.v1.Candidate.TermsEntry
-	28, // 50: sublet.v1.Leg.source:type_name -> sublet.v1.Directory
-	28, // 51: sublet.v1.Leg.target:type_name -> sublet.v1.Directory
-	7,  // 52: sublet.v1.StepStart.step:type_name -> sublet.v1.MoveStep
-	47, // 53: sublet.v1.StepStart.at:type_name -> google.protobuf.Timestamp
-	47, // 54: sublet.v1.Event.at:type_name -> google.protobuf.Timestamp
-	32, // 55: sublet.v1.Event.move:type_name -> sublet.v1.Move
-	51, // 56: sublet.v1.Event.charges:type_name -> sublet.v1.Charge
-	52, // 57: sublet.v1.Event.finished:type_name -> sublet.v1.FinishedTask
-	36, // 58: sublet.v1.Outbox.events:type_name -> sublet.v1.Event
-	39, // 59: sublet.v1.Receipt.reply:type_name -> sublet.v1.WriteReply
-	40, // 60: sublet.v1.WriteReply.effects:type_name -> sublet.v1.Effect
-	53, // 61: sublet.v1.WriteReply.invitation:type_name -> sublet.v1.Invitation
-	54, // 62: sublet.v1.WriteReply.identity:type_name -> sublet.v1.Identity
-	63, // [63:63] is the sub-list for method output_type
-	63, // [63:63] is the sub-list for method input_type
-	63, // [63:63] is the sub-list for extension type_name
-	63, // [63:63] is the sub-list for extension extendee
-	0,  // [0:63] is the sub-list for field type_name
+	29, // 28: sublet.v1.Placement.directory:type_name -> sublet.v1.Directory
+	31, // 29: sublet.v1.Placement.snapshots:type_name -> sublet.v1.Snapshot
+	5,  // 30: sublet.v1.Placement.last_end:type_name -> sublet.v1.End
+	47, // 31: sublet.v1.Placement.earlier_grace:type_name -> google.protobuf.Duration
+	47, // 32: sublet.v1.Placement.ran_for:type_name -> google.protobuf.Duration
+	48, // 33: sublet.v1.Placement.started_at:type_name -> google.protobuf.Timestamp
+	51, // 34: sublet.v1.Placement.process:type_name -> sublet.v1.Process
+	32, // 35: sublet.v1.Placement.interruptions:type_name -> sublet.v1.Interruption
+	30, // 36: sublet.v1.Directory.from_holder:type_name -> sublet.v1.Holder
+	48, // 37: sublet.v1.Snapshot.taken_at:type_name -> google.protobuf.Timestamp
+	6,  // 38: sublet.v1.Interruption.how:type_name -> sublet.v1.How
+	47, // 39: sublet.v1.Interruption.lost:type_name -> google.protobuf.Duration
+	10, // 40: sublet.v1.Interruption.cause:type_name -> sublet.v1.Interruption.Cause
+	9,  // 41: sublet.v1.Move.cause:type_name -> sublet.v1.MoveCause
+	7,  // 42: sublet.v1.Move.state:type_name -> sublet.v1.MoveState
+	8,  // 43: sublet.v1.Move.step:type_name -> sublet.v1.MoveStep
+	35, // 44: sublet.v1.Move.legs:type_name -> sublet.v1.Leg
+	36, // 45: sublet.v1.Move.steps:type_name -> sublet.v1.StepStart
+	48, // 46: sublet.v1.Move.started_at:type_name -> google.protobuf.Timestamp
+	48, // 47: sublet.v1.Move.ended_at:type_name -> google.protobuf.Timestamp
+	34, // 48: sublet.v1.Move.scores:type_name -> sublet.v1.Candidate
+	6,  // 49: sublet.v1.Move.how:type_name -> sublet.v1.How
+	46, // 50: sublet.v1.Candidate.terms:type_name -> sublet.v1.Candidate.TermsEntry
+	29, // 51: sublet.v1.Leg.source:type_name -> sublet.v1.Directory
+	29, // 52: sublet.v1.Leg.target:type_name -> sublet.v1.Directory
+	8,  // 53: sublet.v1.StepStart.step:type_name -> sublet.v1.MoveStep
+	48, // 54: sublet.v1.StepStart.at:type_name -> google.protobuf.Timestamp
+	48, // 55: sublet.v1.Event.at:type_name -> google.protobuf.Timestamp
+	33, // 56: sublet.v1.Event.move:type_name -> sublet.v1.Move
+	52, // 57: sublet.v1.Event.charges:type_name -> sublet.v1.Charge
+	53, // 58: sublet.v1.Event.finished:type_name -> sublet.v1.FinishedTask
+	37, // 59: sublet.v1.Outbox.events:type_name -> sublet.v1.Event
+	40, // 60: sublet.v1.Receipt.reply:type_name -> sublet.v1.WriteReply
+	41, // 61: sublet.v1.WriteReply.effects:type_name -> sublet.v1.Effect
+	54, // 62: sublet.v1.WriteReply.invitation:type_name -> sublet.v1.Invitation
+	55, // 63: sublet.v1.WriteReply.identity:type_name -> sublet.v1.Identity
+	64, // [64:64] is the sub-list for method output_type
+	64, // [64:64] is the sub-list for method input_type
+	64, // [64:64] is the sub-list for extension type_name
+	64, // [64:64] is the sub-list for extension extendee
+	0,  // [0:64] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_document_proto_init() }
@@ -4752,7 +4834,7 @@ func file_sublet_v1_document_proto_init() {
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_sublet_v1_document_proto_rawDesc), len(file_sublet_v1_document_proto_rawDesc)),
-			NumEnums:      10,
+			NumEnums:      11,
 			NumMessages:   36,
 			NumExtensions: 0,
 			NumServices:   0,

@@ -943,6 +943,7 @@ type Report struct {
 	Shipped       string   `protobuf:"bytes,11,opt,name=shipped,proto3" json:"shipped,omitempty"`
 	// How it ended, or what it is waiting for.
 	Detail string `protobuf:"bytes,12,opt,name=detail,proto3" json:"detail,omitempty"`
+	End    End    `protobuf:"varint,93,opt,name=end,proto3,enum=sublet.v1.End" json:"end,omitempty"`
 	// sublet ended it, so the end is no failure.
 	Interrupted bool `protobuf:"varint,13,opt,name=interrupted,proto3" json:"interrupted,omitempty"`
 	// It outlasted its grace and was killed.
@@ -1086,6 +1087,13 @@ func (x *Report) GetDetail() string {
 		return x.Detail
 	}
 	return ""
+}
+
+func (x *Report) GetEnd() End {
+	if x != nil {
+		return x.End
+	}
+	return End_END_UNSPECIFIED
 }
 
 func (x *Report) GetInterrupted() bool {
@@ -2129,7 +2137,7 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"\x05lease\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x05lease\x125\n" +
 	"\n" +
 	"assignment\x18\x03 \x01(\v2\x15.sublet.v1.AssignmentR\n" +
-	"assignment\"\xab\b\n" +
+	"assignment\"\xcd\b\n" +
 	"\x06Report\x12\x1c\n" +
 	"\tdirectory\x18\x01 \x01(\tR\tdirectory\x12\x18\n" +
 	"\aattempt\x18\x02 \x01(\rR\aattempt\x12#\n" +
@@ -2144,6 +2152,7 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	" \x03(\rR\x05ports\x12\x18\n" +
 	"\ashipped\x18\v \x01(\tR\ashipped\x12\x16\n" +
 	"\x06detail\x18\f \x01(\tR\x06detail\x12 \n" +
+	"\x03end\x18] \x01(\x0e2\x0e.sublet.v1.EndR\x03end\x12 \n" +
 	"\vinterrupted\x18\r \x01(\bR\vinterrupted\x12\x16\n" +
 	"\x06killed\x18\x0e \x01(\bR\x06killed\x122\n" +
 	"\aran_for\x18\x0f \x01(\v2\x19.google.protobuf.DurationR\x06ranFor\x128\n" +
@@ -2304,10 +2313,11 @@ var file_sublet_v1_member_proto_goTypes = []any{
 	(*Directory)(nil),           // 20: sublet.v1.Directory
 	(Privilege)(0),              // 21: sublet.v1.Privilege
 	(*Facts)(nil),               // 22: sublet.v1.Facts
-	(*Snapshot)(nil),            // 23: sublet.v1.Snapshot
-	(*ProcessReport)(nil),       // 24: sublet.v1.ProcessReport
-	(*Interruption)(nil),        // 25: sublet.v1.Interruption
-	(*Handback)(nil),            // 26: sublet.v1.Handback
+	(End)(0),                    // 23: sublet.v1.End
+	(*Snapshot)(nil),            // 24: sublet.v1.Snapshot
+	(*ProcessReport)(nil),       // 25: sublet.v1.ProcessReport
+	(*Interruption)(nil),        // 26: sublet.v1.Interruption
+	(*Handback)(nil),            // 27: sublet.v1.Handback
 }
 var file_sublet_v1_member_proto_depIdxs = []int32{
 	2,  // 0: sublet.v1.Assignment.mark:type_name -> sublet.v1.Mark
@@ -2330,28 +2340,29 @@ var file_sublet_v1_member_proto_depIdxs = []int32{
 	3,  // 17: sublet.v1.BeatReply.assignment:type_name -> sublet.v1.Assignment
 	0,  // 18: sublet.v1.Report.goal:type_name -> sublet.v1.Goal
 	1,  // 19: sublet.v1.Report.phase:type_name -> sublet.v1.Phase
-	19, // 20: sublet.v1.Report.ran_for:type_name -> google.protobuf.Duration
-	19, // 21: sublet.v1.Report.since_stop:type_name -> google.protobuf.Duration
-	19, // 22: sublet.v1.Report.since_up:type_name -> google.protobuf.Duration
-	23, // 23: sublet.v1.Report.snapshot:type_name -> sublet.v1.Snapshot
-	12, // 24: sublet.v1.Report.outcome:type_name -> sublet.v1.Outcome
-	11, // 25: sublet.v1.Report.yield:type_name -> sublet.v1.Yield
-	19, // 26: sublet.v1.Report.unsaved:type_name -> google.protobuf.Duration
-	24, // 27: sublet.v1.Report.process:type_name -> sublet.v1.ProcessReport
-	25, // 28: sublet.v1.Report.interruption:type_name -> sublet.v1.Interruption
-	19, // 29: sublet.v1.Report.at_risk:type_name -> google.protobuf.Duration
-	19, // 30: sublet.v1.Yield.since:type_name -> google.protobuf.Duration
-	19, // 31: sublet.v1.Sample.rtt:type_name -> google.protobuf.Duration
-	15, // 32: sublet.v1.Sample.guests:type_name -> sublet.v1.GuestUse
-	14, // 33: sublet.v1.Sample.gpus:type_name -> sublet.v1.GpuLoad
-	26, // 34: sublet.v1.Sample.handbacks:type_name -> sublet.v1.Handback
-	2,  // 35: sublet.v1.MemberRecord.newest:type_name -> sublet.v1.Mark
-	25, // 36: sublet.v1.DirectoryRecord.interruption:type_name -> sublet.v1.Interruption
-	37, // [37:37] is the sub-list for method output_type
-	37, // [37:37] is the sub-list for method input_type
-	37, // [37:37] is the sub-list for extension type_name
-	37, // [37:37] is the sub-list for extension extendee
-	0,  // [0:37] is the sub-list for field type_name
+	23, // 20: sublet.v1.Report.end:type_name -> sublet.v1.End
+	19, // 21: sublet.v1.Report.ran_for:type_name -> google.protobuf.Duration
+	19, // 22: sublet.v1.Report.since_stop:type_name -> google.protobuf.Duration
+	19, // 23: sublet.v1.Report.since_up:type_name -> google.protobuf.Duration
+	24, // 24: sublet.v1.Report.snapshot:type_name -> sublet.v1.Snapshot
+	12, // 25: sublet.v1.Report.outcome:type_name -> sublet.v1.Outcome
+	11, // 26: sublet.v1.Report.yield:type_name -> sublet.v1.Yield
+	19, // 27: sublet.v1.Report.unsaved:type_name -> google.protobuf.Duration
+	25, // 28: sublet.v1.Report.process:type_name -> sublet.v1.ProcessReport
+	26, // 29: sublet.v1.Report.interruption:type_name -> sublet.v1.Interruption
+	19, // 30: sublet.v1.Report.at_risk:type_name -> google.protobuf.Duration
+	19, // 31: sublet.v1.Yield.since:type_name -> google.protobuf.Duration
+	19, // 32: sublet.v1.Sample.rtt:type_name -> google.protobuf.Duration
+	15, // 33: sublet.v1.Sample.guests:type_name -> sublet.v1.GuestUse
+	14, // 34: sublet.v1.Sample.gpus:type_name -> sublet.v1.GpuLoad
+	27, // 35: sublet.v1.Sample.handbacks:type_name -> sublet.v1.Handback
+	2,  // 36: sublet.v1.MemberRecord.newest:type_name -> sublet.v1.Mark
+	26, // 37: sublet.v1.DirectoryRecord.interruption:type_name -> sublet.v1.Interruption
+	38, // [38:38] is the sub-list for method output_type
+	38, // [38:38] is the sub-list for method input_type
+	38, // [38:38] is the sub-list for extension type_name
+	38, // [38:38] is the sub-list for extension extendee
+	0,  // [0:38] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_member_proto_init() }

@@ -9,12 +9,10 @@ import (
 	"slices"
 	"time"
 
-	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/wake"
-	"github.com/sublet/sublet/services/member-agent/reconcile"
-
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/member-agent/owner"
+	"github.com/sublet/sublet/services/member-agent/reconcile"
 	"github.com/sublet/sublet/services/member-agent/runtime/gpu"
 	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 )
@@ -144,9 +142,9 @@ func (c *card) silent() bool { return proc.Now()-c.readAt > silentAfter }
 func (c *card) claim(standing owner.Standing) string {
 	switch {
 	case slices.Contains(standing.Cards, c.Index):
-		return fleet.CardReclaimed
+		return "is reclaimed by its owner"
 	case c.ownerOn:
-		return fleet.CardInUse
+		return "is in use by its owner"
 	}
 	return ""
 }

@@ -13,9 +13,8 @@ import (
 
 	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/units"
-	"github.com/sublet/sublet/services/member-agent/reconcile"
-
 	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/reconcile"
 	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 	"github.com/sublet/sublet/services/member-agent/runtime/supervisor"
 )
@@ -28,7 +27,10 @@ func (e *Enforcer) Describe(facts *pb.Facts) {
 	defer e.mu.Unlock()
 	for _, c := range e.cards {
 		if c.lent {
-			facts.Gpus = append(facts.Gpus, &pb.Gpu{Uuid: c.UUID, Index: uint32(c.Index), Model: c.Model, MemoryBytes: c.MemoryBytes, Blocked: e.block(c)})
+			facts.Gpus = append(facts.Gpus, &pb.Gpu{
+				Uuid: c.UUID, Index: uint32(c.Index), Model: c.Model, MemoryBytes: c.MemoryBytes,
+				Blocked: e.block(c), OwnerHas: c.claim(standing) != "",
+			})
 		}
 	}
 	if len(facts.GetGpus()) > 0 {

@@ -65,6 +65,11 @@ func (v *View) addEnding(r *pb.Report, bootID string) {
 	if r.Detail, r.Interrupted = v.Guest.GetDetail(), v.Guest.GetInterrupted() && !f.Failed; f.Failed {
 		r.Detail = v.attempt.failure.Error()
 	}
+	if f.Failed && !errors.Is(v.attempt.failure, ErrSetup) || v.Guest.GetUnstarted() {
+		r.End = pb.End_END_UNSTARTED
+	} else if v.Guest.GetSucceeded() {
+		r.End = pb.End_END_CLEAN
+	}
 	if v.Guest.GetBootId() == bootID {
 		r.RanFor = durationpb.New(Ran(v.Guest, v.now))
 	}

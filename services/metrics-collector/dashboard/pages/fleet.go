@@ -89,7 +89,7 @@ func meterOf(gpu *pb.GpuView) meter {
 	load, model := gpu.GetLoad(), strings.TrimPrefix(strings.TrimPrefix(gpu.GetModel(), "NVIDIA "), "GeForce ")
 	m := meter{
 		Name: fmt.Sprint("GPU ", gpu.GetIndex()), Owner: clamp(load.GetOwnerShare()), Guests: clamp(load.GetGuestsShare()),
-		Detail: model, Taken: fleet.OwnerHas(gpu.GetBlocked()), Unknown: load == nil, Note: strings.TrimPrefix(gpu.GetBlocked(), "is "),
+		Detail: model, Taken: gpu.GetOwnerHas(), Unknown: load == nil, Note: strings.TrimPrefix(gpu.GetBlocked(), "is "),
 	}
 	if users := gpu.GetUsers(); m.Note == "" && len(users) > 0 {
 		m.Note = fmt.Sprintf("%s · %s of %s", strings.Join(users, ", "), units.Size(load.GetGuestsMemoryBytes()), units.Size(gpu.GetMemoryBytes()))
@@ -145,7 +145,7 @@ func (p *fleetPage) count(members []*pb.MemberView) {
 		for _, gpu := range m.GetGpus() {
 			switch p.GPUs++; {
 			case s == down:
-			case fleet.OwnerHas(gpu.GetBlocked()) || m.GetFacts().GetWithheld() != "":
+			case gpu.GetOwnerHas() || m.GetFacts().GetWithheld() != "":
 				p.GPUsTaken++
 			case gpu.GetBookedBytes() > 0:
 				p.GPUsLent++
