@@ -43,7 +43,10 @@ func refuse(status int, message string) (int, any) {
 
 func notFound() (int, any) { return refuse(http.StatusNotFound, "Not Found") }
 
-func (s *Server) routeAPI(mux *http.ServeMux) {
+// restAPI is the side of the server that sublet calls. Tests and runners use the rest.
+type restAPI struct{ *Server }
+
+func (s restAPI) mount(mux *http.ServeMux) {
 	route := func(method, path string, handle func(call) (int, any)) {
 		mux.HandleFunc(method+" "+apiPath+path, func(w http.ResponseWriter, r *http.Request) { s.locked(func() { s.answer(w, r, handle) }) })
 	}
@@ -78,7 +81,7 @@ func (s *Server) routeAPI(mux *http.ServeMux) {
 	})
 }
 
-func (s *Server) repositoriesOf(scope string) []string {
+func (s restAPI) repositoriesOf(scope string) []string {
 	return slices.DeleteFunc(slices.Sorted(maps.Keys(s.public)), func(name string) bool { return name != scope && !strings.HasPrefix(name, scope+"/") })
 }
 
@@ -86,7 +89,7 @@ func (s *Server) repositoryJSON(name string) object {
 	return object{"full_name": name, "private": !s.public[name], "archived": false}
 }
 
-func (s *Server) answer(w http.ResponseWriter, r *http.Request, handle func(call) (int, any)) {
+func (s restAPI) answer(w http.ResponseWriter, r *http.Request, handle func(call) (int, any)) {
 	c := call{r, strings.ToLower(strings.TrimSuffix(r.PathValue("owner")+"/"+r.PathValue("repo"), "/")), w.Header()}
 	s.counts.Requests++
 	var status int
@@ -126,7 +129,7 @@ func (s *Server) answer(w http.ResponseWriter, r *http.Request, handle func(call
 	_, _ = w.Write(data) // A 204 and a 304 take no body.
 }
 
-func (s *Server) authorised(r *http.Request) bool {
+func (s restAPI) authorised(r *http.Request) bool {
 	bearer, ok := strings.CutPrefix(r.Header.Get("Authorization"), "Bearer ")
 	if !strings.HasSuffix(r.URL.Path, "/installation") && !strings.HasSuffix(r.URL.Path, "/access_tokens") {
 		return ok && (bearer == Token || bearer == s.installationToken())
@@ -146,7 +149,7 @@ func (s *Server) authorised(r *http.Request) bool {
 		claims.Iss == AppID && claims.Iat <= now && now < claims.Exp && claims.Exp <= now+600
 }
 
-func (s *Server) page(c call, all []object) []object {
+func (s restAPI) page(c call, all []object) []object {
 	query := c.URL.Query()
 	size, _ := strconv.Atoi(query.Get("per_page")) // Each has a default.
 	page, _ := strconv.Atoi(query.Get("page"))
@@ -161,7 +164,7 @@ func (s *Server) page(c call, all []object) []object {
 	return append([]object{}, all[min((page-1)*size, len(all)):min(page*size, len(all))]...)
 }
 
-func (s *Server) list(c call, key string, all []object) (int, any) {
+func (s restAPI) list(c call, key string, all []object) (int, any) {
 	return http.StatusOK, object{"total_count": len(all), key: s.page(c, all)}
 }
 

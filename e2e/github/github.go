@@ -86,7 +86,7 @@ func Start(t testing.TB, options Options, repositories ...string) *Server {
 		s.public[name] = false
 	}
 	mux := http.NewServeMux()
-	s.routeAPI(mux)
+	restAPI{s}.mount(mux)
 	mux.HandleFunc("POST /runner/listen", s.listen)
 	mux.HandleFunc("POST /runner/work", s.work)
 	mux.HandleFunc("GET /releases/runner.tar.gz", s.download)

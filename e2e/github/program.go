@@ -48,7 +48,7 @@ func (s *Server) Publish(t testing.TB, intact bool) {
 	s.locked(func() { s.archive, s.checksum = archive.Bytes(), fmt.Sprintf("%x", sum) })
 }
 
-func (s *Server) listDownloads(call) (int, any) {
+func (s restAPI) listDownloads(call) (int, any) {
 	var all []object
 	for _, build := range [][2]string{{"osx", "x64"}, {"linux", "x64"}, {"linux", "arm64"}} {
 		url := s.http.URL + map[string]string{"linux": "/releases/runner.tar.gz", "osx": "/releases/not-for-linux"}[build[0]]

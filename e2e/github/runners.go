@@ -68,7 +68,7 @@ func (r *runner) json() object {
 	return object{"id": r.id, "name": r.Name, "os": "linux", "status": map[bool]string{true: "online", false: "offline"}[r.Online], "busy": r.Busy, "labels": labels}
 }
 
-func (s *Server) listRunners(c call) (int, any) {
+func (s restAPI) listRunners(c call) (int, any) {
 	var all []object
 	for _, r := range s.runners {
 		if name := c.URL.Query().Get("name"); r.scope == c.scope && (name == "" || name == r.Name) {
@@ -78,7 +78,7 @@ func (s *Server) listRunners(c call) (int, any) {
 	return s.list(c, "runners", all)
 }
 
-func (s *Server) generateConfig(c call) (int, any) {
+func (s restAPI) generateConfig(c call) (int, any) {
 	var request struct {
 		Name   string
 		Group  int64 `json:"runner_group_id"`
@@ -98,7 +98,7 @@ func (s *Server) generateConfig(c call) (int, any) {
 	return http.StatusCreated, object{"runner": r.json(), "encoded_jit_config": config}
 }
 
-func (s *Server) deleteRunner(c call) (int, any) {
+func (s restAPI) deleteRunner(c call) (int, any) {
 	for _, r := range s.runners {
 		if r.id != c.id() || r.scope != c.scope {
 			continue

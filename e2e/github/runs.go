@@ -166,7 +166,7 @@ func (r *run) json() object {
 	return object{"id": r.id, "name": r.workflow, "run_attempt": r.attempt, "status": r.status(), "created_at": stamp(r.createdAt), "updated_at": stamp(r.updatedAt)}
 }
 
-func (s *Server) listRuns(c call) (int, any) {
+func (s restAPI) listRuns(c call) (int, any) {
 	status := c.URL.Query().Get("status")
 	since, _ := time.Parse(time.RFC3339, strings.TrimPrefix(c.URL.Query().Get("created"), ">=")) // With none, every run is later.
 	var all []object
@@ -178,14 +178,14 @@ func (s *Server) listRuns(c call) (int, any) {
 	return s.list(c, "workflow_runs", all)
 }
 
-func (s *Server) getRun(c call) (int, any) {
+func (s restAPI) getRun(c call) (int, any) {
 	if r := s.findRun(c.id()); r != nil && r.repository == c.scope {
 		return http.StatusOK, r.json()
 	}
 	return notFound()
 }
 
-func (s *Server) listJobs(c call) (int, any) {
+func (s restAPI) listJobs(c call) (int, any) {
 	r := s.findRun(c.id())
 	if r == nil || r.repository != c.scope {
 		return notFound()
@@ -200,7 +200,7 @@ func (s *Server) listJobs(c call) (int, any) {
 }
 
 // rerunJob begins an attempt, into which the other jobs are carried under new ids.
-func (s *Server) rerunJob(c call) (int, any) {
+func (s restAPI) rerunJob(c call) (int, any) {
 	for _, r := range s.runs {
 		old := r.latest()
 		if r.repository != c.scope || !slices.ContainsFunc(old, func(j *Job) bool { return j.ID == c.id() }) {

@@ -8,14 +8,8 @@ import (
 	"time"
 )
 
-// Replay has a card play the Recording from now on, in real time, with two live processes in its roles.
+// ReplayFrom has a card play the Recording from an offset on, in real time, with two live processes in its roles.
 // They still vanish when they die or are parked, and have no samples while locked.
-func (m *Machine) Replay(card, guestPID, ownerPID int) {
-	m.t.Helper()
-	m.ReplayFrom(0, card, guestPID, ownerPID)
-}
-
-// ReplayFrom is Replay with the beginning left out.
 func (m *Machine) ReplayFrom(offset time.Duration, card, guestPID, ownerPID int) {
 	m.t.Helper()
 	m.enrol(guestPID)

@@ -48,7 +48,7 @@ func (s *service) report(ctx context.Context, caller string, req *pb.ListRequest
 				page.Next = last
 				break
 			}
-			page.Pools, last = append(page.Pools, s.view(s.pools[id], time.Now())), id.String()
+			page.Pools, last = append(page.Pools, s.pools[id].view(time.Now(), s.leaderErr)), id.String()
 		}
 		answer(page, nil)
 	})
@@ -61,11 +61,11 @@ func noLeader(err error) error {
 	return err
 }
 
-func (s *service) view(p *pool, now time.Time) *pb.PoolView {
+func (p *pool) view(now time.Time, leaderErr error) *pb.PoolView {
 	src, target := p.source, p.target(now)
 	view := &pb.PoolView{
 		Keyspace: p.id.keyspace, Name: p.id.name, Repository: p.GetRepository(), Labels: p.GetLabels(), Max: p.GetMax(), Closing: p.deleting(),
-		Target: uint32(target.Runners), Reason: target.Reason, Queued: uint32(src.queued(p.id.name)), Problem: strings.ToValidUTF8(strings.Join(s.problems(p, now), ". Also, "), "?"),
+		Target: uint32(target.Runners), Reason: target.Reason, Queued: uint32(src.queued(p.id.name)), Problem: strings.ToValidUTF8(strings.Join(p.problems(now, leaderErr), ". Also, "), "?"),
 		PolledAt: timestamp(src.polls.from), WebhookAt: timestamp(src.webhookAt),
 	}
 	view.Warm, _ = p.warmAt(now)
@@ -120,7 +120,7 @@ func (r *runner) shownAs() string {
 	return "starting"
 }
 
-func (s *service) problems(p *pool, now time.Time) (problems []string) {
+func (p *pool) problems(now time.Time, leaderErr error) (problems []string) {
 	add := func(text string) {
 		if text != "" && !slices.Contains(problems, text) {
 			problems = append(problems, text)
@@ -134,7 +134,7 @@ func (s *service) problems(p *pool, now time.Time) (problems []string) {
 	src := p.source
 	add(p.problem)
 	add(p.refusal())
-	addErr("%v", noLeader(s.leaderErr))
+	addErr("%v", noLeader(leaderErr))
 	addErr("%v", cmp.Or(src.err, src.polls.skipped))
 	addErr("the leader starts no runner: %v", p.startErr)
 	addErr("its history cannot be loaded or saved: %v", src.history.storeErr)
