@@ -145,8 +145,9 @@ func (a *agent) assemble(ctx context.Context, newest *pb.Mark) (err error) {
 	})
 	a.disk.Config = disk.Config{
 		Dir: a.Dir, Supervisor: a.supervisor, Finder: &a.runtime.Finder, Homes: users, Log: a.Log,
-		Spare: a.enforcer.SpareDisk, Relieve: a.enforcer.RelieveDisk, Directories: a.describeDirectories,
-		Limit: func() uint64 { return a.owner.Standing().DiskBytes }, Setups: a.files.Setups,
+		Spare: a.enforcer.Shortages.SpareDisk, Relieve: a.enforcer.Shortages.RelieveDisk,
+		Directories: a.describeDirectories,
+		Limit:       func() uint64 { return a.owner.Standing().DiskBytes }, Setups: a.files.Setups,
 	}
 	a.logs = logs.New(logs.Config{
 		Conn: a.control, Supervisor: a.supervisor, Needs: func(run *pb.Run) bool { return a.member.Needs(run) },

@@ -55,10 +55,10 @@ type Charge struct {
 }
 
 // SpareDisk is what guests may still write, within the owner's floor and cap. It is negative when they are past either.
-func (e *Enforcer) SpareDisk() (int64, error) {
-	spare, err := sample.SpareDisk(e.Dir)
-	if limit := int64(e.Standing().DiskBytes); limit > 0 {
-		spare = min(spare, limit-int64(e.Filled()))
+func (sh *Shortages) SpareDisk() (int64, error) {
+	spare, err := sample.SpareDisk(sh.Dir)
+	if limit := int64(sh.Standing().DiskBytes); limit > 0 {
+		spare = min(spare, limit-int64(sh.Filled()))
 	}
 	return spare, err
 }
@@ -161,23 +161,23 @@ func (s shortage) takeFrom(charges []Charge, r *relief) {
 // RelieveDisk acts on a fresh count, as an old one could blame the wrong user. floor is what was free above the
 // owner's floor when it began. Caches also go if that makes room for the bytes that are wanted.
 // It reports whether it has deleted anything.
-func (e *Enforcer) RelieveDisk(charges []Charge, floor int64, wanted uint64) (deleted bool) {
-	runs, current := e.Supervisor.Runs(reconcile.Living)
+func (sh *Shortages) RelieveDisk(charges []Charge, floor int64, wanted uint64) (deleted bool) {
+	runs, current := sh.Supervisor.Runs(reconcile.Living)
 	if !current {
 		return false
 	}
 	spare, s := floor, shortage{running: fleet.Set{}, stopped: map[string]time.Duration{}}
-	if limit, filled := e.Standing().DiskBytes, sum(charges); limit > 0 {
+	if limit, filled := sh.Standing().DiskBytes, sum(charges); limit > 0 {
 		spare, s.pastCap = min(spare, int64(limit)-int64(filled)), filled > limit
 	}
 	for _, run := range runs {
 		s.running.Add(run.GetLaunch().GetDirectory())
 	}
-	e.mu.Lock()
-	for name, ev := range e.evicted {
+	sh.mu.Lock()
+	for name, ev := range sh.evicted {
 		s.stopped[name] = proc.Now() - ev.at
 	}
-	e.mu.Unlock()
+	sh.mu.Unlock()
 	s.need = -spare
 	r := s.plan(charges)
 	if more := (shortage{need: int64(wanted) - spare}).plan(charges); spare >= 0 && more.need <= 0 {
@@ -186,45 +186,45 @@ func (e *Enforcer) RelieveDisk(charges []Charge, floor int64, wanted uint64) (de
 	for _, c := range r.delete {
 		deleted = c.Delete() || deleted
 	}
-	if e.holdForDisk(r, s.running, charges, spare) {
-		e.Review()
-		e.Changed()
+	if sh.holdForDisk(r, s.running, charges, spare) {
+		sh.review()
+		sh.Changed()
 	}
 	return deleted
 }
 
 // holdForDisk stops guests and lets others start again. It reports whether anything has changed.
-func (e *Enforcer) holdForDisk(r relief, running fleet.Set, charges []Charge, spare int64) bool {
+func (sh *Shortages) holdForDisk(r relief, running fleet.Set, charges []Charge, spare int64) bool {
 	sizes := map[string]uint64{}
 	for _, c := range charges {
 		if c.Kind == Directory && len(c.Directories) > 0 {
 			sizes[c.Directories[0]] = c.Bytes
 		}
 	}
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	before, usersBefore := maps.Clone(e.evicted), e.overDisk
-	maps.DeleteFunc(e.evicted, func(name string, ev eviction) bool {
+	sh.mu.Lock()
+	defer sh.mu.Unlock()
+	before, usersBefore := maps.Clone(sh.evicted), sh.overDisk
+	maps.DeleteFunc(sh.evicted, func(name string, ev eviction) bool {
 		return ev.disk && spare > max(int64(ev.bytes)-int64(sizes[name]), 0)
 	})
-	maps.DeleteFunc(e.stoppedForDisk, func(name string, _ bool) bool { return !e.Has(name) })
+	maps.DeleteFunc(sh.stoppedForDisk, func(name string, _ bool) bool { return !sh.Has(name) })
 	for _, c := range r.stop {
 		for _, name := range c.Directories {
-			if _, evicted := e.evicted[name]; evicted || !running.Has(name) {
+			if _, evicted := sh.evicted[name]; evicted || !running.Has(name) {
 				continue
 			}
-			ev := eviction{why: e.shortOfDisk(c.User), disk: true, bytes: sizes[name], at: proc.Now()}
+			ev := eviction{why: sh.shortOfDisk(c.User), disk: true, bytes: sizes[name], at: proc.Now()}
 			// A HOME may have been filled by earlier work. A guest that fills it again needs room for that too.
-			if c.Kind == Home && e.stoppedForDisk[name] {
+			if c.Kind == Home && sh.stoppedForDisk[name] {
 				ev.bytes += c.Bytes
 			}
-			e.evicted[name], e.stoppedForDisk[name] = ev, true
+			sh.evicted[name], sh.stoppedForDisk[name] = ev, true
 		}
 	}
-	e.overDisk = r.atFault
-	return !maps.Equal(before, e.evicted) || !maps.Equal(usersBefore, e.overDisk)
+	sh.overDisk = r.atFault
+	return !maps.Equal(before, sh.evicted) || !maps.Equal(usersBefore, sh.overDisk)
 }
 
-func (e *Enforcer) shortOfDisk(user string) string {
-	return e.Member + " is short of the disk that it lends, and " + user + " has too much of it"
+func (sh *Shortages) shortOfDisk(user string) string {
+	return sh.Member + " is short of the disk that it lends, and " + user + " has too much of it"
 }

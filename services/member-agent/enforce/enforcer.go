@@ -50,10 +50,10 @@ type Config struct {
 // Enforcer watches over one member.
 type Enforcer struct {
 	Config
-	cards  []*card
-	wake   wake.Signal
-	finder proc.Finder
-	acting sync.WaitGroup
+	Shortages *Shortages
+	cards     []*card
+	wake      wake.Signal
+	acting    sync.WaitGroup
 	// restoring lets one guest at a time take the room that it has found on a card.
 	restoring sync.Mutex
 	preparing sync.Once
@@ -64,12 +64,6 @@ type Enforcer struct {
 	states map[string]*runState
 	// promised is host memory for the checkpoints that are under way.
 	promised uint64
-	measured measurement
-	// evicted holds the directories whose guests have given way to a shortage that lasts.
-	evicted map[string]eviction
-	// stoppedForDisk holds those that have ever done so for disk, and overDisk the users who may start nothing.
-	stoppedForDisk map[string]bool
-	overDisk       fleet.Set
 	// handbacks wait for the next sample.
 	handbacks []*pb.Handback
 }
@@ -88,8 +82,8 @@ type action func(context.Context) error
 
 // New makes an enforcer, which does nothing until Run.
 func New(cfg Config) *Enforcer {
-	e := &Enforcer{Config: cfg, wake: wake.New(), rest: fleet.DefaultSettings().GPURest, states: map[string]*runState{}, evicted: map[string]eviction{}}
-	e.stoppedForDisk = map[string]bool{}
+	e := &Enforcer{Config: cfg, wake: wake.New(), rest: fleet.DefaultSettings().GPURest, states: map[string]*runState{}}
+	e.Shortages = &Shortages{Config: cfg, review: e.Review, evicted: map[string]eviction{}, stoppedForDisk: map[string]bool{}}
 	if cfg.Driver != nil {
 		for _, c := range cfg.Driver.Cards() {
 			e.cards = append(e.cards, &card{Card: c, lent: cfg.Lent(c), seen: map[int]sighting{}, readAt: proc.Now(), wake: wake.New()})
@@ -111,7 +105,7 @@ func (e *Enforcer) Run(ctx context.Context) {
 		case <-ctx.Done():
 			return
 		case <-ticker.C:
-			e.measure()
+			e.Shortages.measure()
 		case <-e.wake:
 		}
 		e.round(ctx)
@@ -207,7 +201,8 @@ func (e *Enforcer) next(run *pb.Run, state *runState, all []*pb.Run) action {
 		}
 		return nil
 	}
-	if _, evicted := e.evicted[run.GetLaunch().GetDirectory()]; supervisor.InCRIU(run) || run.GetHold() != nil && !evicted {
+	evicted := e.Shortages.hold(run.GetLaunch().GetDirectory(), "").Kind == reconcile.Evicted
+	if supervisor.InCRIU(run) || run.GetHold() != nil && !evicted {
 		return nil
 	}
 	if stop := e.offence(run, state, all); stop != nil {

@@ -20,16 +20,19 @@ func (e *Enforcer) offence(run *pb.Run, state *runState, all []*pb.Run) *pb.Stop
 	if stop := cmp.Or(e.misuseOfCards(run), e.idleness(run, state, all)); stop != nil {
 		return stop
 	}
-	if why := e.measured.overThreads[reconcile.KeyOf(run)]; why != "" {
+	measured := e.Shortages.latest()
+	if why := measured.overThreads[reconcile.KeyOf(run)]; why != "" {
 		return &pb.StopRun{Why: why, ExitCode: supervisor.ExitOverLimit, Kill: true}
 	}
 	// A parked guest's GPU memory is in its own, so a measurement from then does not count.
-	limit, used := run.GetLaunch().GetAllowance().GetMemoryBytes(), e.measured.memory[proc.Tag(run.GetTag())]
-	if limit > 0 && used > limit && run.GetParking() == nil && e.measured.at > state.actedAt {
+	limit, used := run.GetLaunch().GetAllowance().GetMemoryBytes(), measured.memory[proc.Tag(run.GetTag())]
+	if limit > 0 && used > limit && run.GetParking() == nil && measured.at > state.actedAt {
 		return &pb.StopRun{Why: fmt.Sprintf("was killed, as it used %s of memory and had booked %s", units.Size(used), units.Size(limit)), ExitCode: supervisor.ExitOverLimit, Kill: true}
 	}
-	if ev, ok := e.evicted[run.GetLaunch().GetDirectory()]; ok && (run.GetUpAt() == 0 || run.GetHold() != nil || run.GetLaunch().GetKind() != pb.RunKind_RUN_KIND_GUEST) {
-		return &pb.StopRun{Why: "was stopped, as " + ev.why}
+	// A live process is left to its reconciler, which dumps it first.
+	undumpable := run.GetUpAt() == 0 || run.GetHold() != nil || run.GetLaunch().GetKind() != pb.RunKind_RUN_KIND_GUEST
+	if hold := e.Shortages.hold(run.GetLaunch().GetDirectory(), ""); hold.Kind == reconcile.Evicted && undumpable {
+		return &pb.StopRun{Why: "was stopped, as " + hold.Why}
 	}
 	return nil
 }

@@ -98,14 +98,15 @@ func (e *Enforcer) Refresh(ctx context.Context, uuids []string) error {
 func (e *Enforcer) Hold(directory string, wants *pb.Allowance) reconcile.Hold {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	if ev, ok := e.evicted[directory]; ok {
-		return reconcile.Hold{Kind: reconcile.Evicted, Why: ev.why}
+	short := e.Shortages.hold(directory, wants.GetUser())
+	if short.Kind == reconcile.Evicted {
+		return short
 	}
 	if why := e.claim(wants); why != "" {
 		return withheld(why)
 	}
-	if e.overDisk.Has(wants.GetUser()) {
-		return withheld(e.shortOfDisk(wants.GetUser()))
+	if short.Kind != reconcile.NotHeld {
+		return short
 	}
 	cards := e.cardsOf(wants.GetGpus())
 	if len(cards) < len(wants.GetGpus()) {

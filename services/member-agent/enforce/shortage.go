@@ -7,6 +7,7 @@ import (
 	"errors"
 	"maps"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/prometheus/procfs"
@@ -25,6 +26,42 @@ const (
 	// worthEvicting spares guests whose leaving would help nobody.
 	worthEvicting = 16 * units.MiB
 )
+
+// Shortages measures memory, threads and disk, and says which guests have to give way when one of them runs short.
+type Shortages struct {
+	Config
+	// review has the enforcer look at every run.
+	review func()
+	finder proc.Finder
+
+	mu       sync.Mutex
+	measured measurement
+	// evicted holds the directories whose guests have given way to a shortage that lasts.
+	evicted map[string]eviction
+	// stoppedForDisk holds those that have ever done so for disk, and overDisk the users who may start nothing.
+	stoppedForDisk map[string]bool
+	overDisk       fleet.Set
+}
+
+// hold says which shortage keeps a user's guest out of a directory.
+func (sh *Shortages) hold(directory, user string) reconcile.Hold {
+	sh.mu.Lock()
+	defer sh.mu.Unlock()
+	if ev, ok := sh.evicted[directory]; ok {
+		return reconcile.Hold{Kind: reconcile.Evicted, Why: ev.why}
+	}
+	if sh.overDisk.Has(user) {
+		return withheld(sh.shortOfDisk(user))
+	}
+	return reconcile.Hold{}
+}
+
+// latest returns a measurement, which is never changed afterwards.
+func (sh *Shortages) latest() measurement {
+	sh.mu.Lock()
+	defer sh.mu.Unlock()
+	return sh.measured
+}
 
 // measurement is the memory of each run, taken only when some run has a limit or the machine is short.
 type measurement struct {
@@ -55,11 +92,11 @@ func spareMemory() (int64, error) {
 	return int64(*info.MemAvailableBytes) - int64(min(*info.MemTotalBytes/memoryFloorShare, maxMemoryFloor)), nil
 }
 
-func (e *Enforcer) measure() {
-	runs, _ := e.Supervisor.Runs(reconcile.Living)
-	e.mu.Lock()
-	idle := len(runs) == 0 && len(e.evicted) == 0
-	e.mu.Unlock()
+func (sh *Shortages) measure() {
+	runs, _ := sh.Supervisor.Runs(reconcile.Living)
+	sh.mu.Lock()
+	idle := len(runs) == 0 && len(sh.evicted) == 0
+	sh.mu.Unlock()
 	if idle {
 		return
 	}
@@ -67,28 +104,28 @@ func (e *Enforcer) measure() {
 	if err != nil {
 		return
 	}
-	measured := e.weigh(runs, memory < 0)
-	measured.overThreads = e.overThreads(runs)
-	e.mu.Lock()
-	before := maps.Clone(e.evicted)
-	e.measured = measured
-	maps.DeleteFunc(e.evicted, func(name string, ev eviction) bool {
-		return !e.Has(name) || !ev.disk && memory > int64(ev.bytes)
+	measured := sh.weigh(runs, memory < 0)
+	measured.overThreads = sh.overThreads(runs)
+	sh.mu.Lock()
+	before := maps.Clone(sh.evicted)
+	sh.measured = measured
+	maps.DeleteFunc(sh.evicted, func(name string, ev eviction) bool {
+		return !sh.Has(name) || !ev.disk && memory > int64(ev.bytes)
 	})
-	e.relieveMemory(runs, memory)
-	news := !maps.Equal(before, e.evicted)
-	e.mu.Unlock()
+	sh.relieveMemory(runs, memory)
+	news := !maps.Equal(before, sh.evicted)
+	sh.mu.Unlock()
 	if news {
-		e.Changed()
+		sh.Changed()
 	}
 }
 
-func (e *Enforcer) weigh(runs []*pb.Run, all bool) measurement {
+func (sh *Shortages) weigh(runs []*pb.Run, all bool) measurement {
 	m := measurement{at: proc.Now(), memory: map[proc.Tag]uint64{}}
 	if !all && !slices.ContainsFunc(runs, func(run *pb.Run) bool { return run.GetLaunch().GetAllowance().GetMemoryBytes() > 0 }) {
 		return m
 	}
-	found, _ := e.finder.Find() // Then nothing is known to be over its limit.
+	found, _ := sh.finder.Find() // Then nothing is known to be over its limit.
 	for _, run := range runs {
 		if tag, limit := proc.Tag(run.GetTag()), run.GetLaunch().GetAllowance().GetMemoryBytes(); all || limit > 0 {
 			// Workers that come or go during a count have their shared pages counted again, so one count kills nobody.
@@ -101,11 +138,11 @@ func (e *Enforcer) weigh(runs []*pb.Run, all bool) measurement {
 }
 
 // relieveMemory picks the largest guest, if those already on their way out will not end a shortage.
-func (e *Enforcer) relieveMemory(runs []*pb.Run, memory int64) {
+func (sh *Shortages) relieveMemory(runs []*pb.Run, memory int64) {
 	inMemory, revocable := map[string]uint64{}, fleet.Set{}
 	for _, run := range runs {
-		name, size := run.GetLaunch().GetDirectory(), e.measured.memory[proc.Tag(run.GetTag())]
-		if _, leaving := e.evicted[name]; leaving || run.GetStopAt() != 0 {
+		name, size := run.GetLaunch().GetDirectory(), sh.measured.memory[proc.Tag(run.GetTag())]
+		if _, leaving := sh.evicted[name]; leaving || run.GetStopAt() != 0 {
 			memory += int64(size)
 		} else {
 			inMemory[name] += size
@@ -115,7 +152,7 @@ func (e *Enforcer) relieveMemory(runs []*pb.Run, memory int64) {
 		}
 	}
 	if name := largest(inMemory, revocable); memory < 0 && name != "" {
-		e.evicted[name] = eviction{why: e.Member + " is short of memory", bytes: inMemory[name], at: proc.Now()}
+		sh.evicted[name] = eviction{why: sh.Member + " is short of memory", bytes: inMemory[name], at: proc.Now()}
 	}
 }
 

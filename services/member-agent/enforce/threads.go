@@ -21,11 +21,11 @@ func ThreadsLimit() uint64 { return usersThreads() + usersThreads()/8 }
 
 // overThreads says why, by its key, for the run with the most threads of each user who has too many.
 // Without root the kernel counts each run apart, and it does not count the owner's own work at all.
-func (e *Enforcer) overThreads(runs []*pb.Run) map[string]string {
+func (sh *Shortages) overThreads(runs []*pb.Run) map[string]string {
 	if proc.AllThreads() <= usersThreads() {
 		return nil
 	}
-	found, _ := e.finder.Find() // Then nobody is known to be over.
+	found, _ := sh.finder.Find() // Then nobody is known to be over.
 	totals, most, worst := map[string]uint64{}, map[string]uint64{}, map[string]string{}
 	for _, run := range runs {
 		if run.GetKilled() {
@@ -40,7 +40,7 @@ func (e *Enforcer) overThreads(runs []*pb.Run) map[string]string {
 	for user, total := range totals {
 		if total > usersThreads() {
 			over[worst[user]] = fmt.Sprintf("was killed, as it had %d processes and threads, and all of %s's work on %s may have %d",
-				most[user], user, e.Member, usersThreads())
+				most[user], user, sh.Member, usersThreads())
 		}
 	}
 	return over

@@ -154,13 +154,13 @@ func openEnds(a *pb.Attachment) (child, agent []*os.File, err error) {
 	return child, agent, nil
 }
 
-func (s *supervisor) tendAttached(r *run) {
-	if r.caller != nil && r.caller != s.agent {
-		s.stop(r, "was stopped, as its agent has gone")
+func (r *run) tendAttached(agent *link) {
+	if r.caller != nil && r.caller != agent {
+		r.stop("was stopped, as its agent has gone")
 	}
 	if r.attached = slices.DeleteFunc(r.attached, (*run).isEnded); r.stopping() {
 		for _, other := range r.attached {
-			s.stop(other, "was stopped, as its guest "+r.GetDetail())
+			other.stop("was stopped, as its guest " + r.GetDetail())
 		}
 	}
 }

@@ -66,15 +66,15 @@ func (s *supervisor) up(r *run, pid int32) {
 		return
 	}
 	if r.InnerPid, r.UpAt = pid, int64(proc.Now()); restored {
-		pids, err := s.looker()(r)
+		pids, err := r.processes()
 		r.setParking(offCards(r.GetLaunch(), pids))
 		// A session that is new would compete with the owner as an equal.
 		proc.Idle.Set(pids, r.GetLaunch().GetCpus())
-		if err != nil || s.carryOn(r) != nil {
-			s.stop(r, "was stopped, as its processes could not be listed")
+		if err != nil || r.carryOn() != nil {
+			r.stop("was stopped, as its processes could not be listed")
 		}
 	}
-	s.agent.send(&pb.KeeperUpdate{Runs: []*pb.Run{r.record()}})
+	r.tell()
 }
 
 // offCards describes processes whose GPU memory came with their dump as parked, so that they are put back like any others.

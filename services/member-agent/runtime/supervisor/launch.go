@@ -28,15 +28,16 @@ func (s *supervisor) launch(l *pb.Launch) (*run, error) {
 	// The command and its environment are needed only now, and are nothing to leave on disk.
 	kept := proto.CloneOf(l)
 	kept.Command, kept.Env, kept.Masked, kept.Sandbox = nil, nil, nil, nil
-	r := &run{
-		Run:        &pb.Run{Format: recordFormat, Launch: kept, BootId: s.bootID, Tag: uint64(s.unusedTag()), StartedAt: int64(proc.Now()), StartedUnix: time.Now().UnixNano()},
-		leaseUntil: time.Duration(l.GetLeaseUntil()),
+	record := &pb.Run{
+		Format: recordFormat, Launch: kept, BootId: s.bootID, Tag: uint64(s.unusedTag()),
+		StartedAt: int64(proc.Now()), StartedUnix: time.Now().UnixNano(),
 	}
 	// The record comes first, so that no process ever runs which a successor would not know of.
-	if err := s.journal.add(r.Run); err != nil {
+	if err := s.journal.add(record); err != nil {
 		return nil, err
 	}
-	s.runs[l.GetKey()] = r
+	r := s.track(record)
+	r.leaseUntil = time.Duration(l.GetLeaseUntil())
 	s.living.Add(1)
 	if err := s.fork(r, l); err != nil {
 		r.neverStarted(err.Error())
@@ -61,7 +62,7 @@ func (s *supervisor) fork(r *run, l *pb.Launch) error {
 	files, err := s.connect(r, l)
 	defer closeAll(files)
 	if err == nil {
-		err = s.joinNetwork(r)
+		err = s.networks.join(r)
 	}
 	if err != nil {
 		return err

@@ -40,7 +40,7 @@ func (s *supervisor) watchMemory(now time.Duration, all bool) time.Duration {
 			sleep = eagerTick
 		}
 		if warned || all && !r.GetEnded() {
-			s.checkCgroup(r)
+			r.checkCgroup()
 		}
 	}
 	return sleep
@@ -49,14 +49,14 @@ func (s *supervisor) watchMemory(now time.Duration, all bool) time.Duration {
 // settleMemory is the last look at a run that has no process left, which may yet turn its success into a failure.
 func (s *supervisor) settleMemory(r *run) {
 	if r.GetCgroup() != "" {
-		s.checkCgroup(r)
+		r.checkCgroup()
 		proc.Dissolve(r.GetCgroup())
 	} else if s.oom.Risen() {
 		s.findVictims()
 	}
 }
 
-func (s *supervisor) checkCgroup(r *run) {
+func (r *run) checkCgroup() {
 	if r.GetCgroup() == "" {
 		return
 	}
@@ -64,9 +64,9 @@ func (s *supervisor) checkCgroup(r *run) {
 		return
 	}
 	if limit := r.GetLaunch().GetAllowance().GetMemoryBytes(); limit > 0 {
-		s.endForMemory(r, "was killed, having run out of the "+units.Size(limit)+" of memory that it booked")
+		r.endForMemory("was killed, having run out of the " + units.Size(limit) + " of memory that it booked")
 	} else {
-		s.endForMemory(r, killedByKernel)
+		r.endForMemory(killedByKernel)
 	}
 }
 
@@ -82,7 +82,7 @@ func (s *supervisor) findVictims() {
 	victims := s.oom.Look(s.unlimited, peaks)
 	for _, r := range s.runs {
 		if !r.GetEnded() && slices.Contains(victims, r.tag()) {
-			s.endForMemory(r, killedByKernel)
+			r.endForMemory(killedByKernel)
 		}
 	}
 }
@@ -102,13 +102,13 @@ func (s *supervisor) unlimited() map[proc.Tag][]int {
 }
 
 // endForMemory overrules how a run has exited, but not the reason for which sublet was already stopping it.
-func (s *supervisor) endForMemory(r *run, why string) {
+func (r *run) endForMemory(why string) {
 	// The process that was killed may have been saving.
 	if r.catching, r.Caught = false, false; r.stopping() && !r.GetExited() {
 		return
 	}
 	if !r.stopping() {
-		s.beginStop(r, proc.Now())
+		r.beginStop(proc.Now())
 	}
 	r.Succeeded, r.Exited, r.ExitCode, r.Detail, r.killAt = false, false, ExitOverLimit, why, 0
 }

@@ -20,25 +20,28 @@ import (
 var errNoNetworks = errors.New("its member's supervisor is from a release that gives guests no network of their own; " +
 	"drain that member, and restart its agent")
 
+// networks are those that runs are in, by name.
+type networks map[string]*sharedNetwork
+
 // sharedNetwork lasts while any run is in it.
 type sharedNetwork struct {
 	*network.Network
 	runs int
 }
 
-// joinNetwork gives a run the network that its launch names, if any.
-func (s *supervisor) joinNetwork(r *run) (err error) {
+// join gives a run the network that its launch names, if any.
+func (ns networks) join(r *run) (err error) {
 	l := r.GetLaunch()
 	if l.GetNetwork() == nil {
 		return nil
 	}
-	shared := s.networks[l.GetNetwork().GetName()]
+	shared := ns[l.GetNetwork().GetName()]
 	if shared == nil {
 		shared = &sharedNetwork{}
 		if shared.Network, err = network.Open(l.GetNetwork()); err != nil {
 			return fmt.Errorf("it could not be given a network: %w", err)
 		}
-		s.networks[l.GetNetwork().GetName()] = shared
+		ns[l.GetNetwork().GetName()] = shared
 	}
 	shared.runs++
 	if r.network = shared; l.GetKind() != pb.RunKind_RUN_KIND_GUEST {
@@ -50,14 +53,14 @@ func (s *supervisor) joinNetwork(r *run) (err error) {
 	return nil
 }
 
-func (s *supervisor) leaveNetwork(r *run) {
+func (ns networks) leave(r *run) {
 	if r.withdrawPorts != nil {
 		r.withdrawPorts()
 	}
 	if r.network != nil {
 		if r.network.runs--; r.network.runs == 0 {
 			r.network.Close()
-			delete(s.networks, r.GetLaunch().GetNetwork().GetName())
+			delete(ns, r.GetLaunch().GetNetwork().GetName())
 		}
 	}
 	r.network, r.withdrawPorts = nil, nil

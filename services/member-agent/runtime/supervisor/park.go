@@ -24,9 +24,9 @@ func (s *supervisor) park(r *run, parking *pb.Parking) error {
 	var err error
 	switch {
 	case r.GetParking().GetStill():
-		err = s.holdStill(r)
+		err = r.holdStill()
 	case held:
-		err = s.carryOn(r)
+		err = r.carryOn()
 	}
 	if err != nil && r.GetParking() != nil {
 		// The agent asks again.
@@ -53,33 +53,33 @@ func (r *run) setParking(parking *pb.Parking) {
 }
 
 // holdStill does not wait to see processes stop, which at idle priority can take long. With the signal pending, none starts another.
-func (s *supervisor) holdStill(r *run) error {
+func (r *run) holdStill() error {
 	signalled := map[int]bool{}
 	for deadline := proc.Now() + freezeWithin; proc.Now() < deadline; {
-		pids, err := s.looker()(r)
+		pids, err := r.processes()
 		if pids = slices.DeleteFunc(pids, func(pid int) bool { return signalled[pid] }); len(pids) == 0 {
 			return err
 		}
 		for _, pid := range pids {
 			signalled[pid] = true
-			s.signal(r, pid, syscall.SIGSTOP)
+			r.signal(pid, syscall.SIGSTOP)
 		}
 	}
 	return errors.New("the guest keeps starting processes")
 }
 
-func (s *supervisor) carryOn(r *run) error { return s.signalAll(r, s.looker(), syscall.SIGCONT) }
+func (r *run) carryOn() error { return r.signalAll((*run).processes, syscall.SIGCONT) }
 
-func (s *supervisor) signalAll(r *run, look func(*run) ([]int, error), signal syscall.Signal) error {
+func (r *run) signalAll(look func(*run) ([]int, error), signal syscall.Signal) error {
 	pids, err := look(r)
-	s.signalEach(r, pids, signal)
+	r.signalEach(pids, signal)
 	return err
 }
 
 func (s *supervisor) throttle(keys []string, until time.Duration) {
 	look := s.looker()
 	for _, key := range keys {
-		if r := s.runs[key]; r != nil && !r.GetEnded() && !r.stopping() && r.GetParking() == nil && !r.frozen && !InCRIU(r.Run) && s.signalAll(r, look, syscall.SIGSTOP) == nil {
+		if r := s.runs[key]; r != nil && !r.GetEnded() && !r.stopping() && r.GetParking() == nil && !r.frozen && !InCRIU(r.Run) && r.signalAll(look, syscall.SIGSTOP) == nil {
 			r.pausedUntil = until
 		}
 	}

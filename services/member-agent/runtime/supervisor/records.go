@@ -100,8 +100,8 @@ func (s *supervisor) recover() error {
 	}
 	known := map[proc.Tag]bool{s.tag: true}
 	for key, record := range records {
-		r := &run{Run: record}
-		s.runs[key], known[r.tag()] = r, true
+		r := s.track(record)
+		known[r.tag()] = true
 		if r.GetEnded() {
 			continue
 		}
@@ -109,12 +109,12 @@ func (s *supervisor) recover() error {
 		r.StopAt, r.OutputBytes = 0, spooledBytes(RunDir(s.dir, key))
 		switch {
 		case r.GetBootId() != s.bootID:
-			s.stop(r, "ended when its machine restarted")
+			r.stop("ended when its machine restarted")
 		case r.GetLaunch().GetLeaseUntil() != 0:
 			// Nobody knows how much of its lease is left.
-			s.interrupt(r, "was killed, as its supervisor died", -r.GetLaunch().GetStop().GetGrace().AsDuration())
+			r.interrupt("was killed, as its supervisor died", -r.GetLaunch().GetStop().GetGrace().AsDuration())
 		default:
-			s.stop(r, "was stopped, as its supervisor died")
+			r.stop("was stopped, as its supervisor died")
 		}
 	}
 	found, err := s.finder.Find()

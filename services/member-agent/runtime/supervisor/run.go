@@ -35,6 +35,9 @@ const (
 // run is one launch and all its descendants.
 type run struct {
 	*pb.Run
+	finder *proc.Finder
+	// tell sends its record to the agent.
+	tell func()
 	// pid is the first process until it has been reaped, and first for good.
 	pid, first int
 	// confined says that the first process is a sandbox's, which tells how the command ended.
@@ -59,6 +62,20 @@ type run struct {
 	// attached are the runs that end with this one, and caller is the agent that an attached run ends with.
 	attached []*run
 	caller   *link
+}
+
+// track makes a record one of the supervisor's runs.
+func (s *supervisor) track(record *pb.Run) *run {
+	r := &run{Run: record, finder: &s.finder}
+	r.tell = func() { s.agent.send(&pb.KeeperUpdate{Runs: []*pb.Run{r.record()}}) }
+	s.runs[record.GetLaunch().GetKey()] = r
+	return r
+}
+
+// processes searches the machine anew.
+func (r *run) processes() ([]int, error) {
+	found, err := r.finder.Find()
+	return found[r.tag()], err
 }
 
 func (r *run) tag() proc.Tag { return proc.Tag(r.GetTag()) }
@@ -126,7 +143,7 @@ func (s *supervisor) hear(r *run, news *pb.SandboxNews) {
 		}
 	case news.GetFailure() != "" && !r.stopping():
 		r.neverStarted(news.GetFailure())
-		s.beginStop(r, proc.Now())
+		r.beginStop(proc.Now())
 	default:
 		s.exited(r, syscall.WaitStatus(news.GetStatus()))
 	}
@@ -142,27 +159,27 @@ func (s *supervisor) exited(r *run, status syscall.WaitStatus) {
 	if r.ExitCode, r.Exited = uint32(status.ExitStatus()), true; status.Signaled() {
 		r.ExitCode, r.Detail = exitSignalled+uint32(status.Signal()), "was killed by "+unix.SignalName(status.Signal())
 	}
-	s.beginStop(r, proc.Now())
+	r.beginStop(proc.Now())
 	// A subtask has no proof to be kept from giving, and the news of its end follows at once.
 	if !r.GetLaunch().GetPatient() {
-		s.agent.send(&pb.KeeperUpdate{Runs: []*pb.Run{r.record()}})
+		r.tell()
 	}
 }
 
 // stop ends a run on sublet's behalf, so whatever code it exits with is no failure.
-func (s *supervisor) stop(r *run, why string) { s.interrupt(r, why, proc.Now()) }
+func (r *run) stop(why string) { r.interrupt(why, proc.Now()) }
 
-func (s *supervisor) interrupt(r *run, why string, due time.Duration) {
+func (r *run) interrupt(why string, due time.Duration) {
 	if r == nil || r.GetEnded() || r.stopping() {
 		return
 	}
 	r.Interrupted, r.Detail = true, why
-	s.beginStop(r, due)
+	r.beginStop(due)
 	r.asked = r.GetLaunch().GetKind() == pb.RunKind_RUN_KIND_GUEST
 }
 
 // beginStop counts the grace from when the stop was due, which after a sleep may be long ago.
-func (s *supervisor) beginStop(r *run, due time.Duration) {
+func (r *run) beginStop(due time.Duration) {
 	r.StopAt, r.killAt = int64(proc.Now()), due+r.GetLaunch().GetStop().GetGrace().AsDuration()
 	if r.GetHold().GetKept() || Restoring(r.Run) {
 		r.killAt = 0
@@ -172,17 +189,17 @@ func (s *supervisor) beginStop(r *run, due time.Duration) {
 	r.stopper, r.unheld = stopper{signalled: map[int]bool{}, sweep: true}, true
 	if r.GetParking() != nil {
 		r.setParking(r.GetParking())
-		s.agent.send(&pb.KeeperUpdate{Runs: []*pb.Run{r.record()}})
+		r.tell()
 	}
 }
 
 // end carries out the agent's request for a stop.
-func (s *supervisor) end(r *run, req *pb.StopRun) {
+func (r *run) end(req *pb.StopRun) {
 	if r == nil || r.GetEnded() {
 		return
 	}
 	if !r.stopping() {
-		s.stop(r, req.GetWhy())
+		r.stop(req.GetWhy())
 		r.Interrupted, r.ExitCode = req.GetExitCode() == 0, req.GetExitCode()
 	}
 	if req.GetKill() {
@@ -193,11 +210,11 @@ func (s *supervisor) end(r *run, req *pb.StopRun) {
 // tendRun returns how soon the run needs another look.
 func (s *supervisor) tendRun(r *run, now time.Duration, holdBack bool, look func(*run) ([]int, error)) time.Duration {
 	if r.leaseUntil != 0 && now >= r.leaseUntil {
-		s.interrupt(r, "was stopped, as its lease ran out with no leader in reach", r.leaseUntil)
+		r.interrupt("was stopped, as its lease ran out with no leader in reach", r.leaseUntil)
 	}
-	s.tendAttached(r)
+	r.tendAttached(s.agent)
 	if r.pausedUntil != 0 && (now >= r.pausedUntil || r.stopping()) {
-		s.endPause(r, look)
+		r.endPause(look)
 	}
 	age := now - time.Duration(r.GetStartedAt())
 	if r.stopping() && r.pid == 0 && r.reaped && len(r.attached) == 0 && proc.SurelyAlone(r.first, r.tag(), age) {
@@ -218,7 +235,7 @@ func (s *supervisor) tendRun(r *run, now time.Duration, holdBack bool, look func
 		}
 		if r.GetParking().GetStill() && !InCRIU(r.Run) {
 			// Something may have continued it, such as a timer of its own.
-			_ = s.signalAll(r, look, syscall.SIGSTOP) // The look has just succeeded.
+			_ = r.signalAll(look, syscall.SIGSTOP) // The look has just succeeded.
 		}
 		if r.stopping() {
 			return s.pressOn(r, pids, now)
@@ -253,7 +270,7 @@ func (r *run) catchUp(pids []int, age time.Duration) {
 }
 
 // signal needs no tag for the first process: until we reap it, its id cannot be anyone else's.
-func (s *supervisor) signal(r *run, pid int, signal syscall.Signal) {
+func (r *run) signal(pid int, signal syscall.Signal) {
 	if pid == r.pid {
 		_ = syscall.Kill(pid, signal) // It has just ended.
 		return
@@ -266,25 +283,25 @@ func (s *supervisor) finish(r *run) {
 	if r.tripwire != nil {
 		_ = r.tripwire.Close() // Nothing was ever written to it.
 	}
-	s.leaveNetwork(r)
+	s.networks.leave(r)
 	s.settleMemory(r)
 	r.noteSaved()
 	r.setParking(nil)
 	r.Ended, r.EndedAt, r.OutputBytes = true, int64(proc.Now()), max(r.GetOutputBytes(), r.spool.size())
 	s.living.Add(-1)
-	s.agent.send(&pb.KeeperUpdate{Runs: []*pb.Run{r.record()}})
+	r.tell()
 	if err := s.journal.add(r.Run); err != nil {
 		s.log.Error("cannot record the end of a run", "error", err)
 	}
 }
 
-func (s *supervisor) freeze(r *run, until time.Duration) error {
+func (r *run) freeze(until time.Duration) error {
 	if r == nil || r.GetEnded() || r.stopping() || r.GetParking() != nil {
 		return errors.New("the guest is not running")
 	}
 	r.pausedUntil, r.frozen = until, true
 	for deadline := proc.Now() + freezeWithin; proc.Now() < deadline; time.Sleep(time.Millisecond) {
-		pids, err := s.looker()(r)
+		pids, err := r.processes()
 		if err != nil {
 			break
 		}
@@ -292,16 +309,16 @@ func (s *supervisor) freeze(r *run, until time.Duration) error {
 			return nil
 		}
 		for _, pid := range pids {
-			s.signal(r, pid, syscall.SIGSTOP)
+			r.signal(pid, syscall.SIGSTOP)
 		}
 	}
-	s.endPause(r, s.looker())
+	r.endPause((*run).processes)
 	return errors.New("the guest could not be frozen in time")
 }
 
 // endPause reports whether the run was still frozen.
-func (s *supervisor) endPause(r *run, look func(*run) ([]int, error)) (wasFrozen bool) {
-	if s.signalAll(r, look, syscall.SIGCONT) != nil {
+func (r *run) endPause(look func(*run) ([]int, error)) (wasFrozen bool) {
+	if r.signalAll(look, syscall.SIGCONT) != nil {
 		r.pausedUntil = proc.Now() // The next tick tries again.
 		return false
 	}

@@ -43,7 +43,7 @@ func (s *supervisor) pressOn(r *run, pids []int, now time.Duration) time.Duratio
 	if r.pid != 0 {
 		pids = append([]int{r.pid}, slices.DeleteFunc(pids, func(pid int) bool { return pid == r.pid })...)
 	}
-	if r.asked && r.GetSignalledUnix() == 0 && s.pause(r, pids) {
+	if r.asked && r.GetSignalledUnix() == 0 && r.pause(pids) {
 		return time.Millisecond
 	}
 	if len(pids) == 0 && r.killAttached(now) {
@@ -51,7 +51,7 @@ func (s *supervisor) pressOn(r *run, pids []int, now time.Duration) time.Duratio
 	}
 	if len(pids) == 0 {
 		// One search can miss a process that forks and exits while it is under way.
-		if again, err := s.looker()(r); err == nil && !slices.ContainsFunc(again, proc.Living) {
+		if again, err := r.processes(); err == nil && !slices.ContainsFunc(again, proc.Living) {
 			s.finish(r)
 			return restTick
 		}
@@ -59,9 +59,9 @@ func (s *supervisor) pressOn(r *run, pids []int, now time.Duration) time.Duratio
 	switch {
 	case now >= r.killAt:
 		r.Killed, r.catching = r.GetKilled() || len(pids) > 0, r.catching && len(pids) == 0
-		s.terminate(r, pids, syscall.SIGKILL)
-	case !s.awaitSavers(r, pids, now) && r.sweep:
-		s.nextRound(r, pids)
+		r.terminate(pids, syscall.SIGKILL)
+	case !r.awaitSavers(pids, now) && r.sweep:
+		r.nextRound(pids)
 	}
 	young := now-time.Duration(r.GetStopAt()) < restTick
 	// A launcher would soon signal the other ranks' helpers, once one rank has ended.
@@ -73,10 +73,10 @@ func (s *supervisor) pressOn(r *run, pids []int, now time.Duration) time.Duratio
 
 // pause holds a guest still, so that no process or open file escapes the first round. It reports whether to wait:
 // only once the clock has ticked does a file's stamp tell whether it was written before the signal or after.
-func (s *supervisor) pause(r *run, pids []int) (wait bool) {
+func (r *run) pause(pids []int) (wait bool) {
 	if r.pausedAt == 0 && r.killAt != 0 {
 		r.pausedAt = time.Now().UnixNano()
-		s.signalEach(r, pids, syscall.SIGSTOP)
+		r.signalEach(pids, syscall.SIGSTOP)
 	}
 	now := proc.FileClock()
 	if early := time.Duration(r.pausedAt - now); r.GetLaunch().GetRewinds() && early >= 0 && early < watchTick {
@@ -89,11 +89,11 @@ func (s *supervisor) pause(r *run, pids []int) (wait bool) {
 }
 
 // awaitSavers reports whether the last round is still going on.
-func (s *supervisor) awaitSavers(r *run, pids []int, now time.Duration) bool {
+func (r *run) awaitSavers(pids []int, now time.Duration) bool {
 	before := len(r.round.Savers)
 	r.round.Savers = slices.DeleteFunc(r.round.Savers, func(pid int) bool { return !slices.Contains(pids, pid) })
 	if left := len(r.round.Savers); left < before {
-		s.signalEach(r, r.round.Launchers, syscall.SIGSTOP)
+		r.signalEach(r.round.Launchers, syscall.SIGSTOP)
 		if r.round.Callers, r.round.Launchers = append(r.round.Callers, r.round.Launchers...), nil; left == 0 {
 			r.noteSaved()
 			r.sweep, r.pipelineUntil = true, now+pipelineWithin
@@ -107,7 +107,7 @@ func (s *supervisor) awaitSavers(r *run, pids []int, now time.Duration) bool {
 // noteSaved is called once no saver is left.
 func (r *run) noteSaved() { r.Caught = r.GetCaught() || r.catching }
 
-func (s *supervisor) nextRound(r *run, pids []int) {
+func (r *run) nextRound(pids []int) {
 	stop, first := r.GetLaunch().GetStop(), len(r.signalled) == 0
 	signal := unix.SignalNum("SIG" + stop.GetSignal())
 	pids = slices.DeleteFunc(pids, func(pid int) bool { return r.signalled[pid] })
@@ -121,25 +121,25 @@ func (s *supervisor) nextRound(r *run, pids []int) {
 	}
 	if len(r.round.Savers) == 0 || stop.GetTo() == definition.StopAll {
 		r.round = proc.Savers{}
-		s.terminate(r, pids, signal)
+		r.terminate(pids, signal)
 	} else {
-		s.signalEach(r, r.round.Callers, syscall.SIGSTOP)
-		s.terminate(r, slices.Concat(r.round.Savers, r.round.Foreground), signal)
+		r.signalEach(r.round.Callers, syscall.SIGSTOP)
+		r.terminate(slices.Concat(r.round.Savers, r.round.Foreground), signal)
 	}
-	s.signalEach(r, slices.DeleteFunc(pids, func(pid int) bool { return slices.Contains(r.round.Callers, pid) }), syscall.SIGCONT)
+	r.signalEach(slices.DeleteFunc(pids, func(pid int) bool { return slices.Contains(r.round.Callers, pid) }), syscall.SIGCONT)
 }
 
 // terminate signals processes, having noted the files that those which do not catch it will leave unfinished.
-func (s *supervisor) terminate(r *run, pids []int, signal syscall.Signal) {
+func (r *run) terminate(pids []int, signal syscall.Signal) {
 	if r.asked && r.GetHold() == nil {
 		doomed := slices.DeleteFunc(slices.Clone(pids), func(pid int) bool { return proc.Survives(pid, signal) })
-		s.signalEach(r, doomed, syscall.SIGSTOP)
+		r.signalEach(doomed, syscall.SIGSTOP)
 		r.OpenFiles = addOpenFiles(r.GetOpenFiles(), doomed)
 	}
 	for _, pid := range pids {
 		r.signalled[pid] = true
 	}
-	s.signalEach(r, pids, signal)
+	r.signalEach(pids, signal)
 }
 
 func addOpenFiles(list []*pb.OpenFile, pids []int) []*pb.OpenFile {
@@ -153,8 +153,8 @@ func addOpenFiles(list []*pb.OpenFile, pids []int) []*pb.OpenFile {
 	return list[:min(len(list), maxOpenFiles)]
 }
 
-func (s *supervisor) signalEach(r *run, pids []int, signal syscall.Signal) {
+func (r *run) signalEach(pids []int, signal syscall.Signal) {
 	for _, pid := range pids {
-		s.signal(r, pid, signal)
+		r.signal(pid, signal)
 	}
 }

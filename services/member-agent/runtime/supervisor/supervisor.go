@@ -56,7 +56,7 @@ type supervisor struct {
 	living atomic.Int64
 	// overlays is shared with the threads that fork guests.
 	overlays overlays
-	networks map[string]*sharedNetwork
+	networks networks
 
 	agent    *link
 	arrivals chan *link
@@ -91,7 +91,7 @@ func Run(dir string, log *slog.Logger) error {
 		dir: dir, log: log, bootID: proc.BootID(), runs: map[string]*run{}, leaveAfter: proc.Now() + firstAgentWithin,
 		arrivals: make(chan *link), requests: make(chan request), news: make(chan sandboxNews), wake: wake.New(),
 		cgroups: sync.OnceValue(proc.FindMemoryCgroups), overlays: overlays{of: map[string]*os.File{}},
-		oom: proc.NewOOMWatch(), networks: map[string]*sharedNetwork{},
+		oom: proc.NewOOMWatch(), networks: networks{},
 	}
 	if s.tag, err = loadTag(dir); err != nil {
 		return err
@@ -156,7 +156,7 @@ func (s *supervisor) loop(signals <-chan os.Signal) {
 			if sig == syscall.SIGTERM {
 				s.closing = true
 				for _, r := range s.runs {
-					s.stop(r, "was stopped, as its member was shut down")
+					r.stop("was stopped, as its member was shut down")
 				}
 			}
 		case <-s.wake:
@@ -206,7 +206,7 @@ func (s *supervisor) perform(req *pb.KeeperRequest) (*run, error) {
 		return nil, s.openSocket(op.OpenSocket)
 	case *pb.KeeperRequest_Stop:
 		r := s.runs[op.Stop.GetKey()]
-		s.end(r, op.Stop)
+		r.end(op.Stop)
 		return r, nil
 	case *pb.KeeperRequest_Park:
 		r := s.runs[op.Park.GetKey()]
@@ -230,9 +230,9 @@ func (s *supervisor) perform(req *pb.KeeperRequest) (*run, error) {
 		s.throttle(op.Hush.GetKeys(), time.Duration(op.Hush.GetUntil()))
 		return nil, nil
 	case *pb.KeeperRequest_Freeze:
-		return nil, s.freeze(s.runs[op.Freeze.GetKey()], time.Duration(op.Freeze.GetUntil()))
+		return nil, s.runs[op.Freeze.GetKey()].freeze(time.Duration(op.Freeze.GetUntil()))
 	case *pb.KeeperRequest_Thaw:
-		if r := s.runs[op.Thaw]; r == nil || !r.frozen || !s.endPause(r, s.looker()) {
+		if r := s.runs[op.Thaw]; r == nil || !r.frozen || !r.endPause((*run).processes) {
 			return nil, errors.New("the guest did not stay frozen")
 		}
 		return nil, nil
