@@ -88,7 +88,7 @@ func (s *Dispatcher) startEach(t *pb.Task, most int, admit func(string) bool) (s
 		if p == nil {
 			p = s.work.Records.NewSubtask(t, index)
 		}
-		// One that resumes from an image fits fewer members than the rest, and one that has run may book more.
+		// One that resumes from a dump fits fewer members than the rest, and one that has run may book more.
 		unlike, failedOn := p.GetProcess() != nil || p.GetCpuMeasured(), s.work.Subtasks.FailedOn(t, p)
 		search := func(admit func(string) bool) sched.Choice {
 			stop()

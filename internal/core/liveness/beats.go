@@ -62,7 +62,7 @@ func (s *Tracker) checkBeat(in Beat) error {
 const (
 	// loadLasts is how long a sample is believed.
 	loadLasts = 3*fleet.BeatEvery + fleet.BeatEvery/2
-	// LeaseSlack covers a deposed leader that has yet to notice, and a keeper's delay in killing.
+	// LeaseSlack covers a deposed leader that has yet to notice, and a supervisor's delay in killing.
 	LeaseSlack = 2 * time.Second
 	// maxReleases bounds what is kept for a member that is away. It deletes the rest after a day.
 	maxReleases  = 1000

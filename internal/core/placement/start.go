@@ -60,7 +60,7 @@ func (s *Lifecycle) deal(p *pb.Placement) []string {
 	return slices.DeleteFunc(slices.Clone(p.GetGpus()), func(uuid string) bool { return booked[uuid].Whole || booked[uuid].Bytes > 0 && share == 0 })
 }
 
-// lostProcess reports whether a process has gone without an image, as when its machine restarted, while a snapshot has one.
+// lostProcess reports whether a process has gone without a dump, as when its machine restarted, while a snapshot has one.
 // With the fallback to restart, the work is taken to have more in its directory.
 func (s *Lifecycle) lostProcess(p *pb.Placement, r liveness.Report) bool {
 	return r.GetProcess() != nil && !r.GetProcess().GetImaged() && r.GetYield() == nil && p.GetMove() == "" &&

@@ -14,7 +14,7 @@ import (
 
 const namedFeatures = 4
 
-// Carried is the disk that a placement takes along in a move. A process's image is as large as its memory.
+// Carried is the disk that a placement takes along in a move. A process's dump is as large as its memory.
 func (v View) Carried(p *pb.Placement) uint64 {
 	use := v.Use(p)
 	if v.Doc.Mobility(p).Live {
@@ -36,7 +36,7 @@ func (q Query) process() *reason.Refusal {
 			continue
 		}
 		process, frozenOn := q.d.unit[i].GetProcess(), q.d.unit[i].GetMember()
-		// With its member lost, what carries on is a snapshot's image.
+		// With its member lost, what carries on is a snapshot's dump.
 		if process.GetStays() && name != frozenOn && q.Doc.Up(frozenOn) {
 			return reason.FrozenElsewhere.On(q.m, frozenOn, process.GetTrouble())
 		}
@@ -53,7 +53,7 @@ func (q Query) process() *reason.Refusal {
 	return nil
 }
 
-// hasProcess reports whether a placement would carry on from an image elsewhere, and not start anew.
+// hasProcess reports whether a placement would carry on from a dump elsewhere, and not start anew.
 func (v View) hasProcess(p *pb.Placement) bool {
 	return p.GetProcess().GetPlatform() != nil && (v.Doc.Up(p.GetMember()) || len(p.GetSnapshots()) > 0 && p.GetSnapshots()[0].GetImage() != "")
 }

@@ -71,7 +71,7 @@ func (p *Planner) Place(d Demand, admit func(member string) bool) iter.Seq[Choic
 	p.refresh()
 	work, needs := d.Programs[0], d.needs()
 	// It speaks for each subtask in turn, so the first must count against the rest once it is placed.
-	// The image that it would resume from is kept, since that fits fewer members.
+	// The dump that it would resume from is kept, since that fits fewer members.
 	head := d.unit.Head()
 	d.unit = fleet.Unit{{Keyspace: work.GetKeyspace(), Program: work.GetName(), Index: math.MaxUint32, Process: head.GetProcess(), Snapshots: head.GetSnapshots()}}
 	strategy := p.Strategy(work)

@@ -17,7 +17,7 @@ const (
 	oneCore = 1000
 	// lightMillis is the most that is taken to be no load at all.
 	lightMillis = 100
-	// Under busyFrom cores a guest is a sleeper that stirs, and under wholeFrom it books in tenths.
+	// Under busyFrom cores a guest is a sleeper that wakes now and then, and under wholeFrom it books in tenths.
 	busyFrom, wholeFrom = 0.15, 0.5
 )
 
