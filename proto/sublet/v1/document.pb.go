@@ -1077,6 +1077,9 @@ type Facts struct {
 	// Where other members reach it.
 	Address   string     `protobuf:"bytes,18,opt,name=address,proto3" json:"address,omitempty"`
 	Restoring *Restoring `protobuf:"bytes,40,opt,name=restoring,proto3" json:"restoring,omitempty"`
+	// As in Layer. libc is empty where the C library is not GNU's.
+	Architecture string `protobuf:"bytes,60,opt,name=architecture,proto3" json:"architecture,omitempty"`
+	Libc         string `protobuf:"bytes,61,opt,name=libc,proto3" json:"libc,omitempty"`
 	// Guests there see their working directory and HOME at the same paths as on every other such member.
 	FixedPaths bool `protobuf:"varint,70,opt,name=fixed_paths,json=fixedPaths,proto3" json:"fixed_paths,omitempty"`
 	// Tells the member's directory from a copy of it. It outlasts the agent, but not a reboot.
@@ -1248,6 +1251,20 @@ func (x *Facts) GetRestoring() *Restoring {
 		return x.Restoring
 	}
 	return nil
+}
+
+func (x *Facts) GetArchitecture() string {
+	if x != nil {
+		return x.Architecture
+	}
+	return ""
+}
+
+func (x *Facts) GetLibc() string {
+	if x != nil {
+		return x.Libc
+	}
+	return ""
 }
 
 func (x *Facts) GetFixedPaths() bool {
@@ -2066,7 +2083,10 @@ type Spec struct {
 	Pool     string   `protobuf:"bytes,18,opt,name=pool,proto3" json:"pool,omitempty"`
 	Fallback Fallback `protobuf:"varint,40,opt,name=fallback,proto3,enum=sublet.v1.Fallback" json:"fallback,omitempty"`
 	// Set only by an agent, in its own copy: the owner's work is confined here, since its process has had less elsewhere.
-	Demoted bool `protobuf:"varint,41,opt,name=demoted,proto3" json:"demoted,omitempty"`
+	Demoted bool     `protobuf:"varint,41,opt,name=demoted,proto3" json:"demoted,omitempty"`
+	Layers  []*Layer `protobuf:"bytes,60,rep,name=layers,proto3" json:"layers,omitempty"`
+	// With these, they are the only shipped files that its setup depends on.
+	SetupInputs []string `protobuf:"bytes,61,rep,name=setup_inputs,json=setupInputs,proto3" json:"setup_inputs,omitempty"`
 	// The absolute path of the shipped directory on the submitter's machine, at which its guests see theirs.
 	Workdir       string `protobuf:"bytes,70,opt,name=workdir,proto3" json:"workdir,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -2241,6 +2261,20 @@ func (x *Spec) GetDemoted() bool {
 		return x.Demoted
 	}
 	return false
+}
+
+func (x *Spec) GetLayers() []*Layer {
+	if x != nil {
+		return x.Layers
+	}
+	return nil
+}
+
+func (x *Spec) GetSetupInputs() []string {
+	if x != nil {
+		return x.SetupInputs
+	}
+	return nil
 }
 
 func (x *Spec) GetWorkdir() string {
@@ -4219,7 +4253,7 @@ var File_sublet_v1_document_proto protoreflect.FileDescriptor
 
 const file_sublet_v1_document_proto_rawDesc = "" +
 	"\n" +
-	"\x18sublet/v1/document.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18sublet/v1/finished.proto\x1a\x18sublet/v1/priority.proto\x1a\x17sublet/v1/process.proto\x1a\x15sublet/v1/trust.proto\"\x9b\x02\n" +
+	"\x18sublet/v1/document.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18sublet/v1/finished.proto\x1a\x16sublet/v1/layers.proto\x1a\x18sublet/v1/priority.proto\x1a\x17sublet/v1/process.proto\x1a\x15sublet/v1/trust.proto\"\x9b\x02\n" +
 	"\x04Head\x12\x16\n" +
 	"\x06format\x18\x01 \x01(\rR\x06format\x12 \n" +
 	"\vincarnation\x18\x02 \x01(\tR\vincarnation\x12\x14\n" +
@@ -4254,7 +4288,7 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\aFailing\x12\x10\n" +
 	"\x03gpu\x18\x01 \x01(\tR\x03gpu\x12\x10\n" +
 	"\x03why\x18\x02 \x01(\tR\x03why\x120\n" +
-	"\x05until\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\x05until\"\xed\x05\n" +
+	"\x05until\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\x05until\"\xa5\x06\n" +
 	"\x05Facts\x12\x12\n" +
 	"\x04cpus\x18\x01 \x01(\tR\x04cpus\x12\x14\n" +
 	"\x05cores\x18\x02 \x01(\rR\x05cores\x12!\n" +
@@ -4278,7 +4312,9 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\n" +
 	"open_files\x18\x11 \x01(\rR\topenFiles\x12\x18\n" +
 	"\aaddress\x18\x12 \x01(\tR\aaddress\x122\n" +
-	"\trestoring\x18( \x01(\v2\x14.sublet.v1.RestoringR\trestoring\x12\x1f\n" +
+	"\trestoring\x18( \x01(\v2\x14.sublet.v1.RestoringR\trestoring\x12\"\n" +
+	"\farchitecture\x18< \x01(\tR\farchitecture\x12\x12\n" +
+	"\x04libc\x18= \x01(\tR\x04libc\x12\x1f\n" +
 	"\vfixed_paths\x18F \x01(\bR\n" +
 	"fixedPaths\x12\x1a\n" +
 	"\binstance\x18d \x01(\tR\binstance\x12\x18\n" +
@@ -4370,7 +4406,7 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"checkpoint\x18\v \x01(\tR\n" +
 	"checkpoint\x12,\n" +
 	"\x0fcheckpoint_from\x18Z \x01(\tH\x00R\x0echeckpointFrom\x88\x01\x01B\x12\n" +
-	"\x10_checkpoint_from\"\x8b\x06\n" +
+	"\x10_checkpoint_from\"\xd8\x06\n" +
 	"\x04Spec\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x18\n" +
 	"\acommand\x18\x02 \x03(\tR\acommand\x12*\n" +
@@ -4393,7 +4429,9 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\fidle_timeout\x18\x11 \x01(\v2\x19.google.protobuf.DurationR\vidleTimeout\x12\x12\n" +
 	"\x04pool\x18\x12 \x01(\tR\x04pool\x12/\n" +
 	"\bfallback\x18( \x01(\x0e2\x13.sublet.v1.FallbackR\bfallback\x12\x18\n" +
-	"\ademoted\x18) \x01(\bR\ademoted\x12\x18\n" +
+	"\ademoted\x18) \x01(\bR\ademoted\x12(\n" +
+	"\x06layers\x18< \x03(\v2\x10.sublet.v1.LayerR\x06layers\x12!\n" +
+	"\fsetup_inputs\x18= \x03(\tR\vsetupInputs\x12\x18\n" +
 	"\aworkdir\x18F \x01(\tR\aworkdir\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
@@ -4738,11 +4776,12 @@ var file_sublet_v1_document_proto_goTypes = []any{
 	(*timestamppb.Timestamp)(nil), // 48: google.protobuf.Timestamp
 	(*Restoring)(nil),             // 49: sublet.v1.Restoring
 	(Fallback)(0),                 // 50: sublet.v1.Fallback
-	(*Process)(nil),               // 51: sublet.v1.Process
-	(*Charge)(nil),                // 52: sublet.v1.Charge
-	(*FinishedTask)(nil),          // 53: sublet.v1.FinishedTask
-	(*Invitation)(nil),            // 54: sublet.v1.Invitation
-	(*Identity)(nil),              // 55: sublet.v1.Identity
+	(*Layer)(nil),                 // 51: sublet.v1.Layer
+	(*Process)(nil),               // 52: sublet.v1.Process
+	(*Charge)(nil),                // 53: sublet.v1.Charge
+	(*FinishedTask)(nil),          // 54: sublet.v1.FinishedTask
+	(*Invitation)(nil),            // 55: sublet.v1.Invitation
+	(*Identity)(nil),              // 56: sublet.v1.Identity
 }
 var file_sublet_v1_document_proto_depIdxs = []int32{
 	43, // 0: sublet.v1.Settings.values:type_name -> sublet.v1.Settings.ValuesEntry
@@ -4768,52 +4807,53 @@ var file_sublet_v1_document_proto_depIdxs = []int32{
 	24, // 20: sublet.v1.Spec.batch:type_name -> sublet.v1.Batch
 	47, // 21: sublet.v1.Spec.idle_timeout:type_name -> google.protobuf.Duration
 	50, // 22: sublet.v1.Spec.fallback:type_name -> sublet.v1.Fallback
-	2,  // 23: sublet.v1.Batch.stage:type_name -> sublet.v1.Stage
-	47, // 24: sublet.v1.Batch.time:type_name -> google.protobuf.Duration
-	47, // 25: sublet.v1.Stop.grace:type_name -> google.protobuf.Duration
-	3,  // 26: sublet.v1.Placement.state:type_name -> sublet.v1.PlacementState
-	4,  // 27: sublet.v1.Placement.halt:type_name -> sublet.v1.Halt
-	29, // 28: sublet.v1.Placement.directory:type_name -> sublet.v1.Directory
-	31, // 29: sublet.v1.Placement.snapshots:type_name -> sublet.v1.Snapshot
-	5,  // 30: sublet.v1.Placement.last_end:type_name -> sublet.v1.End
-	47, // 31: sublet.v1.Placement.earlier_grace:type_name -> google.protobuf.Duration
-	47, // 32: sublet.v1.Placement.ran_for:type_name -> google.protobuf.Duration
-	48, // 33: sublet.v1.Placement.started_at:type_name -> google.protobuf.Timestamp
-	51, // 34: sublet.v1.Placement.process:type_name -> sublet.v1.Process
-	32, // 35: sublet.v1.Placement.interruptions:type_name -> sublet.v1.Interruption
-	30, // 36: sublet.v1.Directory.from_holder:type_name -> sublet.v1.Holder
-	48, // 37: sublet.v1.Snapshot.taken_at:type_name -> google.protobuf.Timestamp
-	6,  // 38: sublet.v1.Interruption.how:type_name -> sublet.v1.How
-	47, // 39: sublet.v1.Interruption.lost:type_name -> google.protobuf.Duration
-	10, // 40: sublet.v1.Interruption.cause:type_name -> sublet.v1.Interruption.Cause
-	9,  // 41: sublet.v1.Move.cause:type_name -> sublet.v1.MoveCause
-	7,  // 42: sublet.v1.Move.state:type_name -> sublet.v1.MoveState
-	8,  // 43: sublet.v1.Move.step:type_name -> sublet.v1.MoveStep
-	35, // 44: sublet.v1.Move.legs:type_name -> sublet.v1.Leg
-	36, // 45: sublet.v1.Move.steps:type_name -> sublet.v1.StepStart
-	48, // 46: sublet.v1.Move.started_at:type_name -> google.protobuf.Timestamp
-	48, // 47: sublet.v1.Move.ended_at:type_name -> google.protobuf.Timestamp
-	34, // 48: sublet.v1.Move.scores:type_name -> sublet.v1.Candidate
-	6,  // 49: sublet.v1.Move.how:type_name -> sublet.v1.How
-	46, // 50: sublet.v1.Candidate.terms:type_name -> sublet.v1.Candidate.TermsEntry
-	29, // 51: sublet.v1.Leg.source:type_name -> sublet.v1.Directory
-	29, // 52: sublet.v1.Leg.target:type_name -> sublet.v1.Directory
-	8,  // 53: sublet.v1.StepStart.step:type_name -> sublet.v1.MoveStep
-	48, // 54: sublet.v1.StepStart.at:type_name -> google.protobuf.Timestamp
-	48, // 55: sublet.v1.Event.at:type_name -> google.protobuf.Timestamp
-	33, // 56: sublet.v1.Event.move:type_name -> sublet.v1.Move
-	52, // 57: sublet.v1.Event.charges:type_name -> sublet.v1.Charge
-	53, // 58: sublet.v1.Event.finished:type_name -> sublet.v1.FinishedTask
-	37, // 59: sublet.v1.Outbox.events:type_name -> sublet.v1.Event
-	40, // 60: sublet.v1.Receipt.reply:type_name -> sublet.v1.WriteReply
-	41, // 61: sublet.v1.WriteReply.effects:type_name -> sublet.v1.Effect
-	54, // 62: sublet.v1.WriteReply.invitation:type_name -> sublet.v1.Invitation
-	55, // 63: sublet.v1.WriteReply.identity:type_name -> sublet.v1.Identity
-	64, // [64:64] is the sub-list for method output_type
-	64, // [64:64] is the sub-list for method input_type
-	64, // [64:64] is the sub-list for extension type_name
-	64, // [64:64] is the sub-list for extension extendee
-	0,  // [0:64] is the sub-list for field type_name
+	51, // 23: sublet.v1.Spec.layers:type_name -> sublet.v1.Layer
+	2,  // 24: sublet.v1.Batch.stage:type_name -> sublet.v1.Stage
+	47, // 25: sublet.v1.Batch.time:type_name -> google.protobuf.Duration
+	47, // 26: sublet.v1.Stop.grace:type_name -> google.protobuf.Duration
+	3,  // 27: sublet.v1.Placement.state:type_name -> sublet.v1.PlacementState
+	4,  // 28: sublet.v1.Placement.halt:type_name -> sublet.v1.Halt
+	29, // 29: sublet.v1.Placement.directory:type_name -> sublet.v1.Directory
+	31, // 30: sublet.v1.Placement.snapshots:type_name -> sublet.v1.Snapshot
+	5,  // 31: sublet.v1.Placement.last_end:type_name -> sublet.v1.End
+	47, // 32: sublet.v1.Placement.earlier_grace:type_name -> google.protobuf.Duration
+	47, // 33: sublet.v1.Placement.ran_for:type_name -> google.protobuf.Duration
+	48, // 34: sublet.v1.Placement.started_at:type_name -> google.protobuf.Timestamp
+	52, // 35: sublet.v1.Placement.process:type_name -> sublet.v1.Process
+	32, // 36: sublet.v1.Placement.interruptions:type_name -> sublet.v1.Interruption
+	30, // 37: sublet.v1.Directory.from_holder:type_name -> sublet.v1.Holder
+	48, // 38: sublet.v1.Snapshot.taken_at:type_name -> google.protobuf.Timestamp
+	6,  // 39: sublet.v1.Interruption.how:type_name -> sublet.v1.How
+	47, // 40: sublet.v1.Interruption.lost:type_name -> google.protobuf.Duration
+	10, // 41: sublet.v1.Interruption.cause:type_name -> sublet.v1.Interruption.Cause
+	9,  // 42: sublet.v1.Move.cause:type_name -> sublet.v1.MoveCause
+	7,  // 43: sublet.v1.Move.state:type_name -> sublet.v1.MoveState
+	8,  // 44: sublet.v1.Move.step:type_name -> sublet.v1.MoveStep
+	35, // 45: sublet.v1.Move.legs:type_name -> sublet.v1.Leg
+	36, // 46: sublet.v1.Move.steps:type_name -> sublet.v1.StepStart
+	48, // 47: sublet.v1.Move.started_at:type_name -> google.protobuf.Timestamp
+	48, // 48: sublet.v1.Move.ended_at:type_name -> google.protobuf.Timestamp
+	34, // 49: sublet.v1.Move.scores:type_name -> sublet.v1.Candidate
+	6,  // 50: sublet.v1.Move.how:type_name -> sublet.v1.How
+	46, // 51: sublet.v1.Candidate.terms:type_name -> sublet.v1.Candidate.TermsEntry
+	29, // 52: sublet.v1.Leg.source:type_name -> sublet.v1.Directory
+	29, // 53: sublet.v1.Leg.target:type_name -> sublet.v1.Directory
+	8,  // 54: sublet.v1.StepStart.step:type_name -> sublet.v1.MoveStep
+	48, // 55: sublet.v1.StepStart.at:type_name -> google.protobuf.Timestamp
+	48, // 56: sublet.v1.Event.at:type_name -> google.protobuf.Timestamp
+	33, // 57: sublet.v1.Event.move:type_name -> sublet.v1.Move
+	53, // 58: sublet.v1.Event.charges:type_name -> sublet.v1.Charge
+	54, // 59: sublet.v1.Event.finished:type_name -> sublet.v1.FinishedTask
+	37, // 60: sublet.v1.Outbox.events:type_name -> sublet.v1.Event
+	40, // 61: sublet.v1.Receipt.reply:type_name -> sublet.v1.WriteReply
+	41, // 62: sublet.v1.WriteReply.effects:type_name -> sublet.v1.Effect
+	55, // 63: sublet.v1.WriteReply.invitation:type_name -> sublet.v1.Invitation
+	56, // 64: sublet.v1.WriteReply.identity:type_name -> sublet.v1.Identity
+	65, // [65:65] is the sub-list for method output_type
+	65, // [65:65] is the sub-list for method input_type
+	65, // [65:65] is the sub-list for extension type_name
+	65, // [65:65] is the sub-list for extension extendee
+	0,  // [0:65] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_document_proto_init() }
@@ -4822,6 +4862,7 @@ func file_sublet_v1_document_proto_init() {
 		return
 	}
 	file_sublet_v1_finished_proto_init()
+	file_sublet_v1_layers_proto_init()
 	file_sublet_v1_priority_proto_init()
 	file_sublet_v1_process_proto_init()
 	file_sublet_v1_trust_proto_init()

@@ -325,7 +325,8 @@ type Order struct {
 	// The most that its process may be given, if it has had one.
 	Privilege Privilege `protobuf:"varint,40,opt,name=privilege,proto3,enum=sublet.v1.Privilege" json:"privilege,omitempty"`
 	// The last attempt was stopped or lost without having saved, so this one may not know to resume from its files.
-	Unsaved bool `protobuf:"varint,60,opt,name=unsaved,proto3" json:"unsaved,omitempty"`
+	Unsaved      bool            `protobuf:"varint,60,opt,name=unsaved,proto3" json:"unsaved,omitempty"`
+	LayerHolders []*LayerHolders `protobuf:"bytes,65,rep,name=layer_holders,json=layerHolders,proto3" json:"layer_holders,omitempty"`
 	// When its task was submitted, in Unix nanoseconds. What the submitter's directory has gained since is hidden.
 	SubmittedAt int64 `protobuf:"varint,70,opt,name=submitted_at,json=submittedAt,proto3" json:"submitted_at,omitempty"`
 	// For a program: what it has in common with those that it is linked to by colocate_with and feeds.
@@ -518,6 +519,13 @@ func (x *Order) GetUnsaved() bool {
 	return false
 }
 
+func (x *Order) GetLayerHolders() []*LayerHolders {
+	if x != nil {
+		return x.LayerHolders
+	}
+	return nil
+}
+
 func (x *Order) GetSubmittedAt() int64 {
 	if x != nil {
 		return x.SubmittedAt
@@ -626,7 +634,8 @@ type Beat struct {
 	// The incarnation that it last obeyed, even before its agent restarted.
 	Incarnation string `protobuf:"bytes,30,opt,name=incarnation,proto3" json:"incarnation,omitempty"`
 	// Present while the leader is of another, or has it spare something.
-	Holdings      *Holdings `protobuf:"bytes,31,opt,name=holdings,proto3" json:"holdings,omitempty"`
+	Holdings      *Holdings    `protobuf:"bytes,31,opt,name=holdings,proto3" json:"holdings,omitempty"`
+	Layers        []*HeldLayer `protobuf:"bytes,60,rep,name=layers,proto3" json:"layers,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -720,6 +729,13 @@ func (x *Beat) GetIncarnation() string {
 func (x *Beat) GetHoldings() *Holdings {
 	if x != nil {
 		return x.Holdings
+	}
+	return nil
+}
+
+func (x *Beat) GetLayers() []*HeldLayer {
+	if x != nil {
+		return x.Layers
 	}
 	return nil
 }
@@ -2057,7 +2073,7 @@ var File_sublet_v1_member_proto protoreflect.FileDescriptor
 
 const file_sublet_v1_member_proto_rawDesc = "" +
 	"\n" +
-	"\x16sublet/v1/member.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x18sublet/v1/document.proto\x1a\x17sublet/v1/metrics.proto\x1a\x17sublet/v1/process.proto\"X\n" +
+	"\x16sublet/v1/member.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x18sublet/v1/document.proto\x1a\x16sublet/v1/layers.proto\x1a\x17sublet/v1/metrics.proto\x1a\x17sublet/v1/process.proto\"X\n" +
 	"\x04Mark\x12 \n" +
 	"\vincarnation\x18\x01 \x01(\tR\vincarnation\x12\x14\n" +
 	"\x05epoch\x18\x02 \x01(\x04R\x05epoch\x12\x18\n" +
@@ -2070,7 +2086,7 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"\bpark_for\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\aparkFor\x124\n" +
 	"\bgpu_rest\x18\x05 \x01(\v2\x19.google.protobuf.DurationR\agpuRest\x12\x18\n" +
 	"\aadopted\x18\x1e \x01(\tR\aadopted\x12\x16\n" +
-	"\x06spared\x18\x1f \x03(\tR\x06spared\"\xd2\x05\n" +
+	"\x06spared\x18\x1f \x03(\tR\x06spared\"\x90\x06\n" +
 	"\x05Order\x122\n" +
 	"\tdirectory\x18\x01 \x01(\v2\x14.sublet.v1.DirectoryR\tdirectory\x12#\n" +
 	"\x04goal\x18\x02 \x01(\x0e2\x0f.sublet.v1.GoalR\x04goal\x12\x1a\n" +
@@ -2096,7 +2112,8 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"rendezvous\x18\x14 \x01(\v2\x15.sublet.v1.RendezvousR\n" +
 	"rendezvous\x122\n" +
 	"\tprivilege\x18( \x01(\x0e2\x14.sublet.v1.PrivilegeR\tprivilege\x12\x18\n" +
-	"\aunsaved\x18< \x01(\bR\aunsaved\x12!\n" +
+	"\aunsaved\x18< \x01(\bR\aunsaved\x12<\n" +
+	"\rlayer_holders\x18A \x03(\v2\x17.sublet.v1.LayerHoldersR\flayerHolders\x12!\n" +
 	"\fsubmitted_at\x18F \x01(\x03R\vsubmittedAt\x12\x12\n" +
 	"\x04unit\x18n \x01(\tR\x04unit\"\xcf\x01\n" +
 	"\n" +
@@ -2111,7 +2128,7 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"checkpoint\x18\x04 \x01(\tR\n" +
 	"checkpoint\x12,\n" +
 	"\x0fcheckpoint_from\x18Z \x01(\tH\x00R\x0echeckpointFrom\x88\x01\x01B\x12\n" +
-	"\x10_checkpoint_from\"\xce\x02\n" +
+	"\x10_checkpoint_from\"\xfc\x02\n" +
 	"\x04Beat\x12\x10\n" +
 	"\x03run\x18\x01 \x01(\tR\x03run\x12\x16\n" +
 	"\x06number\x18\x02 \x01(\x04R\x06number\x12)\n" +
@@ -2121,7 +2138,8 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"\x05lease\x18\x06 \x01(\v2\x19.google.protobuf.DurationR\x05lease\x12\x18\n" +
 	"\arepeats\x18\a \x01(\x04R\arepeats\x12 \n" +
 	"\vincarnation\x18\x1e \x01(\tR\vincarnation\x12/\n" +
-	"\bholdings\x18\x1f \x01(\v2\x13.sublet.v1.HoldingsR\bholdings\"@\n" +
+	"\bholdings\x18\x1f \x01(\v2\x13.sublet.v1.HoldingsR\bholdings\x12,\n" +
+	"\x06layers\x18< \x03(\v2\x14.sublet.v1.HeldLayerR\x06layers\"@\n" +
 	"\bHoldings\x124\n" +
 	"\vdirectories\x18\x01 \x03(\v2\x12.sublet.v1.HoldingR\vdirectories\"\xb5\x01\n" +
 	"\aHolding\x12\x1c\n" +
@@ -2312,12 +2330,14 @@ var file_sublet_v1_member_proto_goTypes = []any{
 	(*durationpb.Duration)(nil), // 19: google.protobuf.Duration
 	(*Directory)(nil),           // 20: sublet.v1.Directory
 	(Privilege)(0),              // 21: sublet.v1.Privilege
-	(*Facts)(nil),               // 22: sublet.v1.Facts
-	(End)(0),                    // 23: sublet.v1.End
-	(*Snapshot)(nil),            // 24: sublet.v1.Snapshot
-	(*ProcessReport)(nil),       // 25: sublet.v1.ProcessReport
-	(*Interruption)(nil),        // 26: sublet.v1.Interruption
-	(*Handback)(nil),            // 27: sublet.v1.Handback
+	(*LayerHolders)(nil),        // 22: sublet.v1.LayerHolders
+	(*Facts)(nil),               // 23: sublet.v1.Facts
+	(*HeldLayer)(nil),           // 24: sublet.v1.HeldLayer
+	(End)(0),                    // 25: sublet.v1.End
+	(*Snapshot)(nil),            // 26: sublet.v1.Snapshot
+	(*ProcessReport)(nil),       // 27: sublet.v1.ProcessReport
+	(*Interruption)(nil),        // 28: sublet.v1.Interruption
+	(*Handback)(nil),            // 29: sublet.v1.Handback
 }
 var file_sublet_v1_member_proto_depIdxs = []int32{
 	2,  // 0: sublet.v1.Assignment.mark:type_name -> sublet.v1.Mark
@@ -2329,40 +2349,42 @@ var file_sublet_v1_member_proto_depIdxs = []int32{
 	19, // 6: sublet.v1.Order.ran_for:type_name -> google.protobuf.Duration
 	5,  // 7: sublet.v1.Order.rendezvous:type_name -> sublet.v1.Rendezvous
 	21, // 8: sublet.v1.Order.privilege:type_name -> sublet.v1.Privilege
-	2,  // 9: sublet.v1.Beat.applied:type_name -> sublet.v1.Mark
-	22, // 10: sublet.v1.Beat.facts:type_name -> sublet.v1.Facts
-	10, // 11: sublet.v1.Beat.reports:type_name -> sublet.v1.Report
-	19, // 12: sublet.v1.Beat.lease:type_name -> google.protobuf.Duration
-	7,  // 13: sublet.v1.Beat.holdings:type_name -> sublet.v1.Holdings
-	8,  // 14: sublet.v1.Holdings.directories:type_name -> sublet.v1.Holding
-	2,  // 15: sublet.v1.BeatReply.mark:type_name -> sublet.v1.Mark
-	19, // 16: sublet.v1.BeatReply.lease:type_name -> google.protobuf.Duration
-	3,  // 17: sublet.v1.BeatReply.assignment:type_name -> sublet.v1.Assignment
-	0,  // 18: sublet.v1.Report.goal:type_name -> sublet.v1.Goal
-	1,  // 19: sublet.v1.Report.phase:type_name -> sublet.v1.Phase
-	23, // 20: sublet.v1.Report.end:type_name -> sublet.v1.End
-	19, // 21: sublet.v1.Report.ran_for:type_name -> google.protobuf.Duration
-	19, // 22: sublet.v1.Report.since_stop:type_name -> google.protobuf.Duration
-	19, // 23: sublet.v1.Report.since_up:type_name -> google.protobuf.Duration
-	24, // 24: sublet.v1.Report.snapshot:type_name -> sublet.v1.Snapshot
-	12, // 25: sublet.v1.Report.outcome:type_name -> sublet.v1.Outcome
-	11, // 26: sublet.v1.Report.yield:type_name -> sublet.v1.Yield
-	19, // 27: sublet.v1.Report.unsaved:type_name -> google.protobuf.Duration
-	25, // 28: sublet.v1.Report.process:type_name -> sublet.v1.ProcessReport
-	26, // 29: sublet.v1.Report.interruption:type_name -> sublet.v1.Interruption
-	19, // 30: sublet.v1.Report.at_risk:type_name -> google.protobuf.Duration
-	19, // 31: sublet.v1.Yield.since:type_name -> google.protobuf.Duration
-	19, // 32: sublet.v1.Sample.rtt:type_name -> google.protobuf.Duration
-	15, // 33: sublet.v1.Sample.guests:type_name -> sublet.v1.GuestUse
-	14, // 34: sublet.v1.Sample.gpus:type_name -> sublet.v1.GpuLoad
-	27, // 35: sublet.v1.Sample.handbacks:type_name -> sublet.v1.Handback
-	2,  // 36: sublet.v1.MemberRecord.newest:type_name -> sublet.v1.Mark
-	26, // 37: sublet.v1.DirectoryRecord.interruption:type_name -> sublet.v1.Interruption
-	38, // [38:38] is the sub-list for method output_type
-	38, // [38:38] is the sub-list for method input_type
-	38, // [38:38] is the sub-list for extension type_name
-	38, // [38:38] is the sub-list for extension extendee
-	0,  // [0:38] is the sub-list for field type_name
+	22, // 9: sublet.v1.Order.layer_holders:type_name -> sublet.v1.LayerHolders
+	2,  // 10: sublet.v1.Beat.applied:type_name -> sublet.v1.Mark
+	23, // 11: sublet.v1.Beat.facts:type_name -> sublet.v1.Facts
+	10, // 12: sublet.v1.Beat.reports:type_name -> sublet.v1.Report
+	19, // 13: sublet.v1.Beat.lease:type_name -> google.protobuf.Duration
+	7,  // 14: sublet.v1.Beat.holdings:type_name -> sublet.v1.Holdings
+	24, // 15: sublet.v1.Beat.layers:type_name -> sublet.v1.HeldLayer
+	8,  // 16: sublet.v1.Holdings.directories:type_name -> sublet.v1.Holding
+	2,  // 17: sublet.v1.BeatReply.mark:type_name -> sublet.v1.Mark
+	19, // 18: sublet.v1.BeatReply.lease:type_name -> google.protobuf.Duration
+	3,  // 19: sublet.v1.BeatReply.assignment:type_name -> sublet.v1.Assignment
+	0,  // 20: sublet.v1.Report.goal:type_name -> sublet.v1.Goal
+	1,  // 21: sublet.v1.Report.phase:type_name -> sublet.v1.Phase
+	25, // 22: sublet.v1.Report.end:type_name -> sublet.v1.End
+	19, // 23: sublet.v1.Report.ran_for:type_name -> google.protobuf.Duration
+	19, // 24: sublet.v1.Report.since_stop:type_name -> google.protobuf.Duration
+	19, // 25: sublet.v1.Report.since_up:type_name -> google.protobuf.Duration
+	26, // 26: sublet.v1.Report.snapshot:type_name -> sublet.v1.Snapshot
+	12, // 27: sublet.v1.Report.outcome:type_name -> sublet.v1.Outcome
+	11, // 28: sublet.v1.Report.yield:type_name -> sublet.v1.Yield
+	19, // 29: sublet.v1.Report.unsaved:type_name -> google.protobuf.Duration
+	27, // 30: sublet.v1.Report.process:type_name -> sublet.v1.ProcessReport
+	28, // 31: sublet.v1.Report.interruption:type_name -> sublet.v1.Interruption
+	19, // 32: sublet.v1.Report.at_risk:type_name -> google.protobuf.Duration
+	19, // 33: sublet.v1.Yield.since:type_name -> google.protobuf.Duration
+	19, // 34: sublet.v1.Sample.rtt:type_name -> google.protobuf.Duration
+	15, // 35: sublet.v1.Sample.guests:type_name -> sublet.v1.GuestUse
+	14, // 36: sublet.v1.Sample.gpus:type_name -> sublet.v1.GpuLoad
+	29, // 37: sublet.v1.Sample.handbacks:type_name -> sublet.v1.Handback
+	2,  // 38: sublet.v1.MemberRecord.newest:type_name -> sublet.v1.Mark
+	28, // 39: sublet.v1.DirectoryRecord.interruption:type_name -> sublet.v1.Interruption
+	40, // [40:40] is the sub-list for method output_type
+	40, // [40:40] is the sub-list for method input_type
+	40, // [40:40] is the sub-list for extension type_name
+	40, // [40:40] is the sub-list for extension extendee
+	0,  // [0:40] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_member_proto_init() }
@@ -2371,6 +2393,7 @@ func file_sublet_v1_member_proto_init() {
 		return
 	}
 	file_sublet_v1_document_proto_init()
+	file_sublet_v1_layers_proto_init()
 	file_sublet_v1_metrics_proto_init()
 	file_sublet_v1_process_proto_init()
 	file_sublet_v1_member_proto_msgTypes[3].OneofWrappers = []any{}
