@@ -22,6 +22,7 @@ import (
 	"github.com/sublet/sublet/client"
 	"github.com/sublet/sublet/e2e/harness"
 	"github.com/sublet/sublet/internal/bus"
+	"github.com/sublet/sublet/internal/content/remote"
 	"github.com/sublet/sublet/internal/home"
 	"github.com/sublet/sublet/internal/linktest"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
@@ -41,6 +42,7 @@ type distant struct {
 }
 
 func newDistant(b *testing.B, bitsPerSecond float64) *distant {
+	b.Setenv(remote.DirectEnv, "off") // A direct connection would go around the link.
 	d := &distant{Fleet: harness.New(b), bitsPerSecond: bitsPerSecond}
 	d.Up(1, harness.Calm...)
 	d.Run("cordon", "m1")

@@ -107,9 +107,11 @@ func GetVerified(ctx context.Context, source Source, chunks []*pb.Chunk) ([][]by
 	if len(data) != len(chunks) {
 		return nil, fmt.Errorf("asked for %d chunks and got %d", len(chunks), len(data))
 	}
+	_, hashed := source.(*spread)
 	for i, chunk := range chunks {
-		if size := int(chunk.GetSize()); data[i] != nil && (Sum(data[i]) != hashes[i] || size != 0 && size != len(data[i])) {
-			return nil, fmt.Errorf("chunk %s arrived damaged", hashes[i])
+		size := int(chunk.GetSize())
+		if data[i] != nil && (size != 0 && size != len(data[i]) || !hashed && Sum(data[i]) != hashes[i]) {
+			return nil, damaged(hashes[i])
 		}
 	}
 	return data, nil
@@ -188,3 +190,5 @@ func GetInto(ctx context.Context, source Source, hashes []Hash, positions []int,
 	}
 	return err
 }
+
+func damaged(hash Hash) error { return fmt.Errorf("chunk %s arrived damaged", hash) }

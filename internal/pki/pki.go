@@ -7,6 +7,7 @@ import (
 	"crypto/elliptic"
 	"crypto/rand"
 	"crypto/sha256"
+	"crypto/tls"
 	"crypto/x509"
 	"crypto/x509/pkix"
 	"encoding/pem"
@@ -187,4 +188,19 @@ func Verify(chain, cas []*x509.Certificate, hosts []string) error {
 		}
 	}
 	return err
+}
+
+// HolderName is in the certificates that SelfSigned makes.
+const HolderName = "holder.sublet.internal"
+
+// SelfSigned makes a key and its certificate for one direct connection, whose caller learns of it over the bus. So its
+// dates need to say nothing, and suit any clock.
+func SelfSigned() (tls.Certificate, error) {
+	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
+	if err != nil {
+		return tls.Certificate{}, err
+	}
+	self := &x509.Certificate{DNSNames: []string{HolderName}, NotBefore: time.Unix(0, 0), NotAfter: time.Now().Add(caLasts)}
+	der, err := x509.CreateCertificate(rand.Reader, self, self, key.Public(), key)
+	return tls.Certificate{Certificate: [][]byte{der}, PrivateKey: key}, err
 }

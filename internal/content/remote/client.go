@@ -1,4 +1,5 @@
-// Package remote carries chunks through a tunnel, between a caller and a holder: a member, or the store.
+// Package remote carries chunks between a caller and a holder: a member, or the store. They go through a tunnel on the
+// bus, and from there on directly if the transfer is large and the caller can reach the holder.
 //
 // A request is sent again only if its tunnel broke or its holder said "later", and never because it takes long.
 package remote
@@ -57,6 +58,9 @@ func (c Client) outOfPatience(since time.Time) bool {
 // ask waits out a holder that is away, and one that says "later", as one does that has yet to be told of the caller.
 func (c Client) ask(ctx context.Context, op string, body []byte) ([]byte, error) {
 	request := &nats.Msg{Data: body, Header: nats.Header{opHeader: {op}, keyspaceHeader: {c.Keyspace}}}
+	if own := ownAddress(c.Conn); own.IsValid() {
+		request.Header.Set(fromHeader, own.String())
+	}
 	tracing.Inject(ctx, request.Header)
 	moved, putOff := time.Now(), time.Time{}
 	for pause := time.Millisecond; ; pause = min(2*pause, 200*time.Millisecond) {

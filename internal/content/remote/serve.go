@@ -70,7 +70,11 @@ func Serve(ctx context.Context, nc *nats.Conn, holder string, handle Handler) er
 		if err := c.Accept(); err != nil {
 			return err
 		}
-		return s.serve(ctx, c, caller)
+		own, leave := s.enter(caller)
+		defer leave()
+		// The caller asks again on the bus if a direct connection ends.
+		o := &offerer{nc: nc, serve: func(l link) { _ = s.serve(ctx, l, caller, own, nil) }}
+		return s.serve(ctx, c, caller, own, o)
 	})
 }
 
@@ -93,9 +97,8 @@ func (s *server) enter(caller string) (own slots, leave func()) {
 }
 
 // serve turns nothing away for want of room, since it would be sent again. It stops reading, and the caller waits.
-func (s *server) serve(ctx context.Context, c *tunnel.Conn, caller string) error {
-	own, leave := s.enter(caller)
-	defer leave()
+// o is nil for a link that is direct already.
+func (s *server) serve(ctx context.Context, c link, caller string, own slots, o *offerer) error {
 	open := c.Context()
 	waiting, longs, gets := make(slots, maxWaiting), make(slots, maxLong), make(slots, maxGets)
 	for waiting.take(open) {
@@ -121,6 +124,9 @@ func (s *server) serve(ctx context.Context, c *tunnel.Conn, caller string) error
 			}
 			// A holder that is stopping stays silent, so that the caller asks its successor.
 			if reply := s.answer(ctx, open, own, caller, msg); reply != nil && ctx.Err() == nil {
+				if o != nil && bus.ProblemIn(reply) == nil {
+					o.consider(open, msg, reply)
+				}
 				_ = send(open, c, number, reply) // The caller asks again.
 			}
 		}()

@@ -2,7 +2,10 @@ package remote
 
 import (
 	"context"
+	"errors"
+	"os"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/nats-io/nats.go"
@@ -12,6 +15,9 @@ import (
 
 // keepIdle lets the steps of a transfer share a tunnel, and so what that has learnt of the link.
 const keepIdle = 3 * time.Second
+
+// directAgainAfter is how long a silent route keeps to the bus.
+const directAgainAfter = 10 * time.Minute
 
 type route struct {
 	conn           *nats.Conn
@@ -28,16 +34,22 @@ type session struct {
 	tunnel        *tunnel.Conn
 	err           error
 
+	// direct takes the requests over from the tunnel, once the holder's offer has been taken.
+	direct atomic.Pointer[direct]
+
 	// These are guarded by the lock of sessions.
 	last    uint64
 	waiting map[uint64]chan *nats.Msg
 	idle    *time.Timer
+	offered bool
 }
 
 var sessions = struct {
 	sync.Mutex
 	open map[route]*session
-}{open: map[route]*session{}}
+	// silent routes have had a direct connection that opened and then carried nothing, and would again.
+	silent map[route]bool
+}{open: map[route]*session{}, silent: map[route]bool{}}
 
 // join numbers a request, on a new session if need be. leave must follow.
 func join(r route) (s *session, number uint64, reply chan *nats.Msg) {
@@ -96,7 +108,7 @@ func HangUp(conn *nats.Conn) {
 func (s *session) run(ctx context.Context) {
 	if s.tunnel, s.err = tunnel.DialHolder(ctx, s.conn, s.caller, s.holder); s.err == nil {
 		close(s.opened)
-		s.err = s.receive()
+		s.err = s.receive(s.tunnel)
 		s.tunnel.Close(s.err)
 	}
 	sessions.Lock()
@@ -105,13 +117,44 @@ func (s *session) run(ctx context.Context) {
 	close(s.ended)
 }
 
-func (s *session) receive() error {
+// goDirect moves the session to a connection of its own. If that breaks the session ends, and its requests are sent again.
+func (s *session) goDirect(offer nats.Header) {
+	d, err := takeOffer(s.tunnel.Context(), ownAddress(s.conn), offer)
+	if err != nil {
+		return // The bus goes on carrying it.
+	}
+	s.direct.Store(d)
+	err = s.receive(d)
+	sessions.Lock()
+	defer sessions.Unlock()
+	if s.forgetLocked(); errors.Is(err, os.ErrDeadlineExceeded) {
+		sessions.silent[s.route] = true
+		time.AfterFunc(directAgainAfter, func() {
+			sessions.Lock()
+			defer sessions.Unlock()
+			delete(sessions.silent, s.route)
+		})
+	}
+}
+
+func (s *session) link() link {
+	if d := s.direct.Load(); d != nil {
+		return d
+	}
+	return s.tunnel
+}
+
+func (s *session) receive(l link) error {
 	for {
-		number, reply, err := receive(s.tunnel)
+		number, reply, err := receive(l)
 		if err != nil {
 			return err
 		}
 		sessions.Lock()
+		if reply.Header.Get(addressHeader) != "" && !s.offered && !sessions.silent[s.route] {
+			s.offered = true
+			go s.goDirect(reply.Header)
+		}
 		select {
 		case s.waiting[number] <- reply:
 		default:
@@ -124,6 +167,9 @@ func (s *session) receive() error {
 func (s *session) moved() time.Time {
 	select {
 	case <-s.opened:
+		if d := s.direct.Load(); d != nil && d.moved.Load() > s.tunnel.Moved().UnixNano() {
+			return time.Unix(0, d.moved.Load())
+		}
 		return s.tunnel.Moved()
 	default:
 		return time.Time{}
@@ -146,7 +192,7 @@ func (c Client) exchange(ctx context.Context, request *nats.Msg, moved *time.Tim
 		select {
 		case <-opened:
 			opened = nil
-			go func() { _ = send(ctx, s.tunnel, number, request) }() // A failure ends the session.
+			go func() { _ = send(ctx, s.link(), number, request) }() // A failure ends the session.
 		case reply := <-replies:
 			return reply, nil
 		case <-ctx.Done():
