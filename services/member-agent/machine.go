@@ -10,6 +10,7 @@ import (
 	"github.com/prometheus/procfs"
 	"golang.org/x/sys/unix"
 
+	"github.com/sublet/sublet/services/member-agent/layers/lazyfs"
 	"github.com/sublet/sublet/services/member-agent/runtime/criu"
 	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 	"github.com/sublet/sublet/services/member-agent/runtime/sandbox"
@@ -29,14 +30,16 @@ func ThisMachine() (Machine, error) {
 // Supervise is the main function of a supervisor's process.
 func Supervise(dir string, log *slog.Logger) error { return supervisor.Run(dir, log) }
 
-// RunAsSandbox takes over a process that was started as a sandbox or to call CRIU in one, and returns in any other.
+// RunAsSandbox takes over a process that was started as a sandbox, to call CRIU in one or to show it a layer.
+// It returns in any other.
 func RunAsSandbox() {
 	if len(os.Args) == 2 && os.Args[1] == sandbox.Argument {
 		sandbox.Main()
 		os.Exit(0)
 	}
-	if len(os.Args) > 2 && os.Args[1] == sandbox.CRIUArgument {
-		if err := criu.Main(os.Args[2:]); err != nil {
+	mains := map[string]func([]string) error{sandbox.CRIUArgument: criu.Main, lazyfs.Argument: lazyfs.Main}
+	if len(os.Args) > 2 && mains[os.Args[1]] != nil {
+		if err := mains[os.Args[1]](os.Args[2:]); err != nil {
 			_, _ = os.Stdout.WriteString(err.Error())
 			os.Exit(1)
 		}

@@ -2003,7 +2003,10 @@ type KeeperUpdate struct {
 	// In the first update: the supervisor can make mount namespaces, and so heeds a launch's view.
 	Mounts bool `protobuf:"varint,70,opt,name=mounts,proto3" json:"mounts,omitempty"`
 	// In the first update: it heeds a launch's network.
-	Networks      bool `protobuf:"varint,110,opt,name=networks,proto3" json:"networks,omitempty"`
+	Networks bool `protobuf:"varint,110,opt,name=networks,proto3" json:"networks,omitempty"`
+	// In the first update: it heeds a view's layers, and why it cannot show one that is still arriving, if so.
+	Layers        bool   `protobuf:"varint,120,opt,name=layers,proto3" json:"layers,omitempty"`
+	NoFuse        string `protobuf:"bytes,121,opt,name=no_fuse,json=noFuse,proto3" json:"no_fuse,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2080,6 +2083,20 @@ func (x *KeeperUpdate) GetNetworks() bool {
 	return false
 }
 
+func (x *KeeperUpdate) GetLayers() bool {
+	if x != nil {
+		return x.Layers
+	}
+	return false
+}
+
+func (x *KeeperUpdate) GetNoFuse() string {
+	if x != nil {
+		return x.NoFuse
+	}
+	return ""
+}
+
 // View is where a command sees its directories.
 type View struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -2090,7 +2107,11 @@ type View struct {
 	// Set if what the member has at workdir is to show through. The file lists the names that must not, NULs between.
 	CoveredFile string `protobuf:"bytes,3,opt,name=covered_file,json=coveredFile,proto3" json:"covered_file,omitempty"`
 	// Its user's HOME, where its own is a setup's.
-	UserHome      string `protobuf:"bytes,4,opt,name=user_home,json=userHome,proto3" json:"user_home,omitempty"`
+	UserHome string        `protobuf:"bytes,4,opt,name=user_home,json=userHome,proto3" json:"user_home,omitempty"`
+	Layers   []*ShownLayer `protobuf:"bytes,5,rep,name=layers,proto3" json:"layers,omitempty"`
+	// For a guest with an image: what it is given of the member's GPU driver, and where it starts if not in workdir.
+	Driver        []*DriverFile `protobuf:"bytes,6,rep,name=driver,proto3" json:"driver,omitempty"`
+	StartIn       string        `protobuf:"bytes,7,opt,name=start_in,json=startIn,proto3" json:"start_in,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2149,6 +2170,177 @@ func (x *View) GetCoveredFile() string {
 func (x *View) GetUserHome() string {
 	if x != nil {
 		return x.UserHome
+	}
+	return ""
+}
+
+func (x *View) GetLayers() []*ShownLayer {
+	if x != nil {
+		return x.Layers
+	}
+	return nil
+}
+
+func (x *View) GetDriver() []*DriverFile {
+	if x != nil {
+		return x.Driver
+	}
+	return nil
+}
+
+func (x *View) GetStartIn() string {
+	if x != nil {
+		return x.StartIn
+	}
+	return ""
+}
+
+// ShownLayer is a layer of the member's cache, as a command sees it.
+type ShownLayer struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// As in Layer.
+	Path string `protobuf:"bytes,1,opt,name=path,proto3" json:"path,omitempty"`
+	File string `protobuf:"bytes,2,opt,name=file,proto3" json:"file,omitempty"`
+	// Its directory in the cache.
+	Dir      string `protobuf:"bytes,3,opt,name=dir,proto3" json:"dir,omitempty"`
+	Arriving bool   `protobuf:"varint,4,opt,name=arriving,proto3" json:"arriving,omitempty"`
+	// A new directory for what the command writes to it. Without one it is read-only.
+	Written string `protobuf:"bytes,5,opt,name=written,proto3" json:"written,omitempty"`
+	// The like directory of its setup, if that has had one.
+	SetupWrote    string `protobuf:"bytes,6,opt,name=setup_wrote,json=setupWrote,proto3" json:"setup_wrote,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ShownLayer) Reset() {
+	*x = ShownLayer{}
+	mi := &file_sublet_v1_supervisor_proto_msgTypes[19]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ShownLayer) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ShownLayer) ProtoMessage() {}
+
+func (x *ShownLayer) ProtoReflect() protoreflect.Message {
+	mi := &file_sublet_v1_supervisor_proto_msgTypes[19]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ShownLayer.ProtoReflect.Descriptor instead.
+func (*ShownLayer) Descriptor() ([]byte, []int) {
+	return file_sublet_v1_supervisor_proto_rawDescGZIP(), []int{19}
+}
+
+func (x *ShownLayer) GetPath() string {
+	if x != nil {
+		return x.Path
+	}
+	return ""
+}
+
+func (x *ShownLayer) GetFile() string {
+	if x != nil {
+		return x.File
+	}
+	return ""
+}
+
+func (x *ShownLayer) GetDir() string {
+	if x != nil {
+		return x.Dir
+	}
+	return ""
+}
+
+func (x *ShownLayer) GetArriving() bool {
+	if x != nil {
+		return x.Arriving
+	}
+	return false
+}
+
+func (x *ShownLayer) GetWritten() string {
+	if x != nil {
+		return x.Written
+	}
+	return ""
+}
+
+func (x *ShownLayer) GetSetupWrote() string {
+	if x != nil {
+		return x.SetupWrote
+	}
+	return ""
+}
+
+// DriverFile is a path in an image that shows a file of the member's, or else is a link.
+type DriverFile struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Path          string                 `protobuf:"bytes,1,opt,name=path,proto3" json:"path,omitempty"`
+	Source        string                 `protobuf:"bytes,2,opt,name=source,proto3" json:"source,omitempty"`
+	LinkTo        string                 `protobuf:"bytes,3,opt,name=link_to,json=linkTo,proto3" json:"link_to,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DriverFile) Reset() {
+	*x = DriverFile{}
+	mi := &file_sublet_v1_supervisor_proto_msgTypes[20]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DriverFile) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DriverFile) ProtoMessage() {}
+
+func (x *DriverFile) ProtoReflect() protoreflect.Message {
+	mi := &file_sublet_v1_supervisor_proto_msgTypes[20]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DriverFile.ProtoReflect.Descriptor instead.
+func (*DriverFile) Descriptor() ([]byte, []int) {
+	return file_sublet_v1_supervisor_proto_rawDescGZIP(), []int{20}
+}
+
+func (x *DriverFile) GetPath() string {
+	if x != nil {
+		return x.Path
+	}
+	return ""
+}
+
+func (x *DriverFile) GetSource() string {
+	if x != nil {
+		return x.Source
+	}
+	return ""
+}
+
+func (x *DriverFile) GetLinkTo() string {
+	if x != nil {
+		return x.LinkTo
 	}
 	return ""
 }
@@ -2328,19 +2520,38 @@ const file_sublet_v1_supervisor_proto_rawDesc = "" +
 	"\x05until\x18\x02 \x01(\x03R\x05until\"0\n" +
 	"\x06Freeze\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05until\x18\x02 \x01(\x03R\x05until\"\xa2\x01\n" +
+	"\x05until\x18\x02 \x01(\x03R\x05until\"\xd3\x01\n" +
 	"\fKeeperUpdate\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x14\n" +
 	"\x05error\x18\x02 \x01(\tR\x05error\x12\x14\n" +
 	"\x05errno\x18\x04 \x01(\rR\x05errno\x12\"\n" +
 	"\x04runs\x18\x03 \x03(\v2\x0e.sublet.v1.RunR\x04runs\x12\x16\n" +
 	"\x06mounts\x18F \x01(\bR\x06mounts\x12\x1a\n" +
-	"\bnetworks\x18n \x01(\bR\bnetworks\"t\n" +
+	"\bnetworks\x18n \x01(\bR\bnetworks\x12\x16\n" +
+	"\x06layers\x18x \x01(\bR\x06layers\x12\x17\n" +
+	"\ano_fuse\x18y \x01(\tR\x06noFuse\"\xed\x01\n" +
 	"\x04View\x12\x18\n" +
 	"\aworkdir\x18\x01 \x01(\tR\aworkdir\x12\x12\n" +
 	"\x04home\x18\x02 \x01(\tR\x04home\x12!\n" +
 	"\fcovered_file\x18\x03 \x01(\tR\vcoveredFile\x12\x1b\n" +
-	"\tuser_home\x18\x04 \x01(\tR\buserHome*r\n" +
+	"\tuser_home\x18\x04 \x01(\tR\buserHome\x12-\n" +
+	"\x06layers\x18\x05 \x03(\v2\x15.sublet.v1.ShownLayerR\x06layers\x12-\n" +
+	"\x06driver\x18\x06 \x03(\v2\x15.sublet.v1.DriverFileR\x06driver\x12\x19\n" +
+	"\bstart_in\x18\a \x01(\tR\astartIn\"\x9d\x01\n" +
+	"\n" +
+	"ShownLayer\x12\x12\n" +
+	"\x04path\x18\x01 \x01(\tR\x04path\x12\x12\n" +
+	"\x04file\x18\x02 \x01(\tR\x04file\x12\x10\n" +
+	"\x03dir\x18\x03 \x01(\tR\x03dir\x12\x1a\n" +
+	"\barriving\x18\x04 \x01(\bR\barriving\x12\x18\n" +
+	"\awritten\x18\x05 \x01(\tR\awritten\x12\x1f\n" +
+	"\vsetup_wrote\x18\x06 \x01(\tR\n" +
+	"setupWrote\"Q\n" +
+	"\n" +
+	"DriverFile\x12\x12\n" +
+	"\x04path\x18\x01 \x01(\tR\x04path\x12\x16\n" +
+	"\x06source\x18\x02 \x01(\tR\x06source\x12\x17\n" +
+	"\alink_to\x18\x03 \x01(\tR\x06linkTo*r\n" +
 	"\aRunKind\x12\x18\n" +
 	"\x14RUN_KIND_UNSPECIFIED\x10\x00\x12\x12\n" +
 	"\x0eRUN_KIND_GUEST\x10\x01\x12\x12\n" +
@@ -2366,7 +2577,7 @@ func file_sublet_v1_supervisor_proto_rawDescGZIP() []byte {
 }
 
 var file_sublet_v1_supervisor_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_sublet_v1_supervisor_proto_msgTypes = make([]protoimpl.MessageInfo, 21)
+var file_sublet_v1_supervisor_proto_msgTypes = make([]protoimpl.MessageInfo, 23)
 var file_sublet_v1_supervisor_proto_goTypes = []any{
 	(RunKind)(0),                // 0: sublet.v1.RunKind
 	(WriteMode)(0),              // 1: sublet.v1.WriteMode
@@ -2389,31 +2600,33 @@ var file_sublet_v1_supervisor_proto_goTypes = []any{
 	(*Freeze)(nil),              // 18: sublet.v1.Freeze
 	(*KeeperUpdate)(nil),        // 19: sublet.v1.KeeperUpdate
 	(*View)(nil),                // 20: sublet.v1.View
-	nil,                         // 21: sublet.v1.Parking.GpuBytesEntry
-	nil,                         // 22: sublet.v1.Parking.GpusBeforeEntry
-	(*Stop)(nil),                // 23: sublet.v1.Stop
-	(*Portable)(nil),            // 24: sublet.v1.Portable
-	(*durationpb.Duration)(nil), // 25: google.protobuf.Duration
-	(*Confinement)(nil),         // 26: sublet.v1.Confinement
-	(*Hold)(nil),                // 27: sublet.v1.Hold
-	(*HoldRun)(nil),             // 28: sublet.v1.HoldRun
+	(*ShownLayer)(nil),          // 21: sublet.v1.ShownLayer
+	(*DriverFile)(nil),          // 22: sublet.v1.DriverFile
+	nil,                         // 23: sublet.v1.Parking.GpuBytesEntry
+	nil,                         // 24: sublet.v1.Parking.GpusBeforeEntry
+	(*Stop)(nil),                // 25: sublet.v1.Stop
+	(*Portable)(nil),            // 26: sublet.v1.Portable
+	(*durationpb.Duration)(nil), // 27: google.protobuf.Duration
+	(*Confinement)(nil),         // 28: sublet.v1.Confinement
+	(*Hold)(nil),                // 29: sublet.v1.Hold
+	(*HoldRun)(nil),             // 30: sublet.v1.HoldRun
 }
 var file_sublet_v1_supervisor_proto_depIdxs = []int32{
 	0,  // 0: sublet.v1.Launch.kind:type_name -> sublet.v1.RunKind
-	23, // 1: sublet.v1.Launch.stop:type_name -> sublet.v1.Stop
+	25, // 1: sublet.v1.Launch.stop:type_name -> sublet.v1.Stop
 	8,  // 2: sublet.v1.Launch.sandbox:type_name -> sublet.v1.Sandbox
 	6,  // 3: sublet.v1.Launch.allowance:type_name -> sublet.v1.Allowance
 	3,  // 4: sublet.v1.Launch.attachment:type_name -> sublet.v1.Attachment
-	24, // 5: sublet.v1.Launch.portable:type_name -> sublet.v1.Portable
+	26, // 5: sublet.v1.Launch.portable:type_name -> sublet.v1.Portable
 	20, // 6: sublet.v1.Launch.view:type_name -> sublet.v1.View
 	4,  // 7: sublet.v1.Launch.network:type_name -> sublet.v1.Network
-	25, // 8: sublet.v1.Allowance.idle_timeout:type_name -> google.protobuf.Duration
-	21, // 9: sublet.v1.Parking.gpu_bytes:type_name -> sublet.v1.Parking.GpuBytesEntry
-	22, // 10: sublet.v1.Parking.gpus_before:type_name -> sublet.v1.Parking.GpusBeforeEntry
-	26, // 11: sublet.v1.Sandbox.confinement:type_name -> sublet.v1.Confinement
+	27, // 8: sublet.v1.Allowance.idle_timeout:type_name -> google.protobuf.Duration
+	23, // 9: sublet.v1.Parking.gpu_bytes:type_name -> sublet.v1.Parking.GpuBytesEntry
+	24, // 10: sublet.v1.Parking.gpus_before:type_name -> sublet.v1.Parking.GpusBeforeEntry
+	28, // 11: sublet.v1.Sandbox.confinement:type_name -> sublet.v1.Confinement
 	2,  // 12: sublet.v1.Run.launch:type_name -> sublet.v1.Launch
 	7,  // 13: sublet.v1.Run.parking:type_name -> sublet.v1.Parking
-	27, // 14: sublet.v1.Run.hold:type_name -> sublet.v1.Hold
+	29, // 14: sublet.v1.Run.hold:type_name -> sublet.v1.Hold
 	11, // 15: sublet.v1.Run.open_files:type_name -> sublet.v1.OpenFile
 	11, // 16: sublet.v1.Run.open_at_signal:type_name -> sublet.v1.OpenFile
 	1,  // 17: sublet.v1.OpenFile.mode:type_name -> sublet.v1.WriteMode
@@ -2427,15 +2640,17 @@ var file_sublet_v1_supervisor_proto_depIdxs = []int32{
 	17, // 25: sublet.v1.KeeperRequest.hush:type_name -> sublet.v1.Renew
 	14, // 26: sublet.v1.KeeperRequest.limit:type_name -> sublet.v1.Limit
 	2,  // 27: sublet.v1.KeeperRequest.portable:type_name -> sublet.v1.Launch
-	28, // 28: sublet.v1.KeeperRequest.hold:type_name -> sublet.v1.HoldRun
+	30, // 28: sublet.v1.KeeperRequest.hold:type_name -> sublet.v1.HoldRun
 	5,  // 29: sublet.v1.KeeperRequest.open_socket:type_name -> sublet.v1.OpenSocket
 	7,  // 30: sublet.v1.Park.parking:type_name -> sublet.v1.Parking
 	10, // 31: sublet.v1.KeeperUpdate.runs:type_name -> sublet.v1.Run
-	32, // [32:32] is the sub-list for method output_type
-	32, // [32:32] is the sub-list for method input_type
-	32, // [32:32] is the sub-list for extension type_name
-	32, // [32:32] is the sub-list for extension extendee
-	0,  // [0:32] is the sub-list for field type_name
+	21, // 32: sublet.v1.View.layers:type_name -> sublet.v1.ShownLayer
+	22, // 33: sublet.v1.View.driver:type_name -> sublet.v1.DriverFile
+	34, // [34:34] is the sub-list for method output_type
+	34, // [34:34] is the sub-list for method input_type
+	34, // [34:34] is the sub-list for extension type_name
+	34, // [34:34] is the sub-list for extension extendee
+	0,  // [0:34] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_supervisor_proto_init() }
@@ -2471,7 +2686,7 @@ func file_sublet_v1_supervisor_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_sublet_v1_supervisor_proto_rawDesc), len(file_sublet_v1_supervisor_proto_rawDesc)),
 			NumEnums:      2,
-			NumMessages:   21,
+			NumMessages:   23,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

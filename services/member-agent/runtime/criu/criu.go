@@ -105,8 +105,8 @@ func restore(pipes []string) error {
 	for archive, dir := range scratch {
 		archive = filepath.Join(sandbox.DumpPath, archive)
 		if _, err := os.Stat(archive); err == nil {
-			// The directory itself may be root's.
-			if err := tar(dir, "--extract", "--no-same-owner", "--same-permissions", "--strip-components=1", "--file="+archive); err != nil {
+			// The directory itself may be root's, and what is in it already has layers mounted on it.
+			if err := tar(dir, "--extract", "--skip-old-files", "--no-same-owner", "--same-permissions", "--strip-components=1", "--file="+archive); err != nil {
 				return err
 			}
 		}

@@ -78,7 +78,7 @@ func describe(run *pb.Run, pids []int) (*pb.Image, error) {
 	dump := &pb.Image{
 		Format: format, Work: l.GetPortable().GetDigest(), Platform: l.GetPortable().GetPlatform(), Pid: run.GetInnerPid(), Ports: l.GetPorts(),
 		Monotonic: proc.Clock(pids[0], unix.CLOCK_MONOTONIC), Boottime: proc.Clock(pids[0], unix.CLOCK_BOOTTIME),
-		Mapped: mappedFiles(pids, l.GetView().GetWorkdir()), GpuBytes: map[string]uint64{},
+		Mapped: mappedFiles(pids, l.GetView()), GpuBytes: map[string]uint64{},
 	}
 	for _, fd := range []int{unix.Stdout, unix.Stderr} {
 		pipe, err := os.Readlink(fmt.Sprintf("/proc/%d/fd/%d", run.GetSandboxPid(), fd))

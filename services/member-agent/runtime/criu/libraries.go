@@ -45,13 +45,18 @@ func fingerprint(path string, resolve uint64) string {
 	return content.Sum(fmt.Append(head, stat.Size)).String()[:16]
 }
 
-// mappedFiles lists the code that processes have from outside their own directories.
-func mappedFiles(pids []int, workdir string) (files []*pb.MappedFile) {
+// mappedFiles lists the code that processes have from the member. Their directories and layers are alike everywhere.
+func mappedFiles(pids []int, view *pb.View) (files []*pb.MappedFile) {
+	own := []string{cmp.Or(view.GetWorkdir(), sandbox.Root), sandbox.Root, "/tmp", "/dev"}
+	for _, layer := range view.GetLayers() {
+		own = append(own, layer.GetPath())
+	}
 	seen := map[string]bool{}
 	for _, pid := range pids {
 		for _, m := range mappings(pid) {
 			path := m.Pathname
-			if !m.Perms.Execute || !strings.HasPrefix(path, "/") || strings.HasSuffix(path, deleted) || within(path, cmp.Or(workdir, sandbox.Root), sandbox.Root, "/tmp", "/dev") || seen[path] {
+			if !m.Perms.Execute || !strings.HasPrefix(path, "/") || strings.HasSuffix(path, deleted) ||
+				within(path, own...) || seen[path] {
 				continue
 			}
 			if seen[path] = true; len(files) < maxMapped {

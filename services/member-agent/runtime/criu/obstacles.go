@@ -81,7 +81,8 @@ func sameCredentials(a, b map[string][]string) bool {
 func openObstacle(pid int, sockets map[string]bool) error {
 	links, _ := filepath.Glob(fmt.Sprintf("/proc/%d/fd/*", pid)) // The pattern is sound.
 	for _, link := range links {
-		switch target, _ := os.Readlink(link); {
+		target, _ := os.Readlink(link) // It has been closed.
+		switch target = strings.TrimPrefix(target, sandbox.ImageRoot); {
 		case strings.HasPrefix(target, "socket:"):
 			sockets[target] = true
 		case target == "anon_inode:[io_uring]":

@@ -62,7 +62,8 @@ func serveDumps(l *pb.Launch) error {
 	kept := make(chan error)
 	go func() {
 		_, _ = proc.OnSpareThread(func() (struct{}, error) {
-			for kept <- unix.Prctl(unix.PR_SET_KEEPCAPS, 1, 0, 0, 0); ; {
+			// It also keeps the view's root, when the rest of the process enters an image.
+			for kept <- errors.Join(unix.Unshare(unix.CLONE_FS), unix.Prctl(unix.PR_SET_KEEPCAPS, 1, 0, 0, 0)); ; {
 				startDump(l, pair[0])
 			}
 		})

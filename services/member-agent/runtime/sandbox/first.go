@@ -116,6 +116,14 @@ func enter(l *pb.Launch) error {
 	} else if err := unix.Prctl(unix.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0); err != nil {
 		return err
 	}
+	if l.GetSandbox() == nil {
+		if err := buildOwnersView(l); err != nil {
+			return err
+		}
+	}
+	if err := enterImage(l); err != nil {
+		return err
+	}
 	return becomeUser(l)
 }
 
@@ -144,14 +152,12 @@ func becomeUser(l *pb.Launch) error {
 }
 
 func restrictThread(l *pb.Launch) error {
-	if l.GetSandbox() == nil {
-		return nil
+	err := unix.Prctl(unix.PR_CAP_AMBIENT, unix.PR_CAP_AMBIENT_CLEAR_ALL, 0, 0, 0)
+	if err != nil || l.GetSandbox() == nil {
+		return err
 	}
 	c := l.GetSandbox().GetConfinement()
 	if err := unix.Prctl(unix.PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0); err != nil {
-		return err
-	}
-	if err := unix.Prctl(unix.PR_CAP_AMBIENT, unix.PR_CAP_AMBIENT_CLEAR_ALL, 0, 0, 0); err != nil {
 		return err
 	}
 	if c.GetLandlock() > 0 {

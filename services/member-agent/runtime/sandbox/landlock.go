@@ -69,6 +69,13 @@ func landlockRules(l *pb.Launch) map[string]uint64 {
 	if l.GetView().GetUserHome() != "" {
 		rules[UserHomePath] = everything
 	}
+	for _, layer := range l.GetView().GetLayers() {
+		if layer.GetPath() == "/" {
+			rules[ImageRoot] = everything
+		} else if layer.GetWritten() != "" {
+			rules[layer.GetPath()] = everything
+		}
+	}
 	rules[l.GetPath()], rules[box.GetHome()] = everything, everything
 	return rules
 }

@@ -11,11 +11,13 @@ import (
 	"os/exec"
 	"path/filepath"
 	"runtime"
+	"slices"
 	"syscall"
 	"testing"
 
 	"google.golang.org/protobuf/proto"
 
+	"github.com/sublet/sublet/internal/content"
 	"github.com/sublet/sublet/internal/guesttest"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/member-agent/runtime/network"
@@ -73,8 +75,12 @@ func keep() error {
 	if err != nil {
 		return err
 	}
+	if runtime.LockOSThread(); NeedsStage(l) {
+		if _, err := NewStage(l); err != nil {
+			return err
+		}
+	}
 	if l.GetNetwork() != nil {
-		runtime.LockOSThread()
 		own, err := network.Open(l.GetNetwork())
 		if err != nil {
 			return err
@@ -122,7 +128,7 @@ func newMachine(t *testing.T, layers *pb.Confinement) *machine {
 	dir, err := os.MkdirTemp("", "sublet-box-")
 	m := &machine{t: t, dir: dir, supervisor: guesttest.Ordinary()}
 	m.must(errors.Join(err, os.Chmod(dir, 0o755)))
-	t.Cleanup(func() { m.must(os.RemoveAll(dir)) })
+	t.Cleanup(func() { m.must(content.RemoveAll(dir)) })
 	box := &pb.Sandbox{Confinement: proto.CloneOf(layers), User: "alice", Home: m.mkdir("home"), Tmp: m.mkdir("tmp")}
 	m.launch = &pb.Launch{Path: m.mkdir("work"), Sandbox: box, Env: []string{"PATH=/usr/bin:/bin", "HOME=" + box.GetHome(), "TMPDIR=" + box.GetTmp()}}
 	if layers.GetNamespaces() {
@@ -166,8 +172,8 @@ func (m *machine) run(command ...string) string {
 	m.must(err)
 	supervisor := exec.CommandContext(m.t.Context(), tester, asSupervisor)
 	supervisor.Stdin, supervisor.Dir, supervisor.SysProcAttr = bytes.NewReader(data), m.dir, &syscall.SysProcAttr{Credential: m.supervisor}
-	if sys := supervisor.SysProcAttr; m.launch.GetNetwork() != nil && m.launch.GetUid() == 0 {
-		if InUserNamespace(sys, network.Capabilities...); m.supervisor != nil {
+	if sys := supervisor.SysProcAttr; (m.launch.GetNetwork() != nil || NeedsStage(m.launch)) && m.launch.GetUid() == 0 {
+		if InUserNamespace(sys, slices.Concat(network.Capabilities, MountCapabilities)...); m.supervisor != nil {
 			sys.UidMappings = []syscall.SysProcIDMap{{ContainerID: guesttest.Nobody, HostID: guesttest.Nobody, Size: 1}}
 			sys.GidMappings, sys.GidMappingsEnableSetgroups = sys.UidMappings, true
 		}

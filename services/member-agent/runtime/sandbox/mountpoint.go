@@ -3,15 +3,18 @@
 package sandbox
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sublet/sublet/internal/home"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
@@ -50,7 +53,7 @@ func byFD(f *os.File) string { return fmt.Sprint("/proc/self/fd/", f.Fd()) }
 
 // openExactly refuses a path with a link in it, by which a guest could choose what is mounted over.
 func openExactly(dir string) (*os.File, error) {
-	f, err := os.OpenFile(dir, unix.O_PATH|unix.O_DIRECTORY, 0)
+	f, err := os.OpenFile(dir, unix.O_PATH, 0)
 	if err != nil {
 		return nil, err
 	}
@@ -60,32 +63,49 @@ func openExactly(dir string) (*os.File, error) {
 	return f, nil
 }
 
-func mountAt(dir, source, fs string, flags uintptr, options string) error {
-	target, err := openExactly(dir)
+// bindAt shows source at a path, with all that is mounted beneath it.
+func bindAt(path, source string) error { return mountAt(path, source, unix.MS_BIND|unix.MS_REC) }
+
+func mountAt(path, source string, flags uintptr) error {
+	target, err := openExactly(path)
 	if err != nil {
 		return err
 	}
 	defer target.Close()
-	return unix.Mount(source, byFD(target), fs, flags, options)
+	return unix.Mount(source, byFD(target), "", flags, "")
 }
 
-// makeMountPoint makes path a directory that the guest can reach through no link. What is missing is made for good only
-// where the guest could make it anyway. Elsewhere it is made in a stand-in for its parent, which only this view has.
-func makeMountPoint(l *pb.Launch, path string) error {
+// mountPoint is a path that is to be a directory or a file, which the guest can reach through no link.
+type mountPoint struct {
+	path string
+	file bool
+	// fleeting forbids making it for good.
+	fleeting bool
+	// workdir gets no stand-in in it, which would keep the guest's writes from it.
+	workdir string
+}
+
+// make makes what is missing for good only where the guest could make it anyway. Elsewhere it is made in a stand-in
+// for its parent, which only this view has.
+func (p mountPoint) make(l *pb.Launch) error {
 	parent := "/"
-	for name := range strings.SplitSeq(path[1:], "/") {
-		dir, isDir := filepath.Join(parent, name), false
+	for name := range strings.SplitSeq(p.path[1:], "/") {
+		dir, fits := filepath.Join(parent, name), false
+		isFile := p.file && dir == p.path
 		err := asGuest(l, func() error {
 			info, err := os.Lstat(dir)
-			if errors.Is(err, fs.ErrNotExist) {
-				_ = os.Mkdir(dir, 0o755) // Another guest may have been first, so the second look decides.
+			if errors.Is(err, fs.ErrNotExist) && !p.fleeting {
+				_ = makeName(dir, isFile) // Another guest may have been first, so the second look decides.
 				info, err = os.Lstat(dir)
 			}
-			isDir = err == nil && info.IsDir()
+			fits = err == nil && (isFile && info.Mode().IsRegular() || !isFile && info.IsDir())
 			return err
 		})
-		if !isDir {
-			if err := standIn(l, dir, path, !errors.Is(err, fs.ErrPermission)); err != nil {
+		if !fits && p.workdir != "" && p.inWorkdir(l, parent) {
+			return cmp.Or(err, fmt.Errorf("%s in its directory is in the way; leave that out, or name another path", dir))
+		}
+		if !fits {
+			if err := p.standIn(l, dir, !errors.Is(err, fs.ErrPermission)); err != nil {
 				return err
 			}
 		}
@@ -94,9 +114,28 @@ func makeMountPoint(l *pb.Launch, path string) error {
 	return nil
 }
 
-// standIn covers the parent of dir with a read-only one in which dir is a directory, on the way to path.
+// inWorkdir reports whether a directory is the working one or the guest's own beneath it, and not a layer's.
+func (p mountPoint) inWorkdir(l *pb.Launch, dir string) bool {
+	return home.Within(p.workdir, dir) && !slices.ContainsFunc(l.GetView().GetLayers(), func(layer *pb.ShownLayer) bool {
+		return home.Within(p.workdir, layer.GetPath()) && home.Within(layer.GetPath(), dir)
+	})
+}
+
+func makeName(path string, file bool) error {
+	if file {
+		return unix.Mknod(path, unix.S_IFREG|0o644, 0)
+	}
+	return os.Mkdir(path, 0o755)
+}
+
+// makeAll makes it with its parents, where nothing is in the way.
+func (p mountPoint) makeAll() error {
+	return cmp.Or(os.MkdirAll(filepath.Dir(p.path), 0o755), makeName(p.path, p.file))
+}
+
+// standIn covers the parent of dir with a read-only one in which dir leads to the mount point.
 // It has the parent's other entries too, if the guest could reach those.
-func standIn(l *pb.Launch, dir, path string, reachable bool) error {
+func (p mountPoint) standIn(l *pb.Launch, dir string, reachable bool) error {
 	parent, options := filepath.Dir(dir), small
 	old, err := openExactly(parent)
 	if err != nil {
@@ -137,10 +176,10 @@ func standIn(l *pb.Launch, dir, path string, reachable bool) error {
 			return err
 		}
 	}
-	if errLinked == nil {
+	if errLinked == nil && (dir != p.path || !p.file) {
 		err = showEntry(byFD(linked), dir, fs.ModeDir)
 	} else {
-		err = os.MkdirAll(path, 0o755)
+		err = p.makeAll()
 	}
 	return errors.Join(err, seal(parent))
 }

@@ -17,20 +17,22 @@ import (
 	"github.com/sublet/sublet/services/member-agent/runtime/network"
 )
 
-// nameGuest puts the guest's user and group first in its own copies of /etc/passwd and /etc/group. Without a name,
-// ssh, git and Python's getpass refuse to run. Under an agent that is not root, the ids are the agent's.
-func nameGuest(l *pb.Launch) {
-	uid, gid, user, home := int(l.GetUid()), int(l.GetGid()), l.GetSandbox().GetUser(), l.GetSandbox().GetHome()
-	if uid == 0 {
-		uid, gid = os.Geteuid(), os.Getegid()
-	}
+// guestEntries has the lines of /etc/passwd and /etc/group for the guest. Without a name, ssh, git and Python's getpass
+// refuse to run. Under an agent that is not root, the ids are the agent's.
+func guestEntries(l *pb.Launch) map[string]string {
+	ids, user, home := ownerOf(l), cmp.Or(l.GetSandbox().GetUser(), "owner"), l.GetSandbox().GetHome()
 	if l.GetView() != nil {
 		home = HomePath
 	}
-	for file, entry := range map[string]string{
-		"/etc/passwd": fmt.Sprintf("%s:x:%d:%d:guest of sublet:%s:/bin/sh\n", user, uid, gid, home),
-		"/etc/group":  fmt.Sprintf("%s:x:%d:\n", user, gid),
-	} {
+	return map[string]string{
+		"/etc/passwd": fmt.Sprintf("%s:x:%d:%d:guest of sublet:%s:/bin/sh\n", user, ids.UID, ids.GID, home),
+		"/etc/group":  fmt.Sprintf("%s:x:%d:\n", user, ids.GID),
+	}
+}
+
+// nameGuest puts the guest's user and group first in its own copies of those files.
+func nameGuest(l *pb.Launch) {
+	for file, entry := range guestEntries(l) {
 		known, _ := os.ReadFile(file) // Then there is nothing to mount on either.
 		cover(file, entry+string(known))
 	}

@@ -45,13 +45,13 @@ func buildOwnersView(l *pb.Launch) error {
 	if err := followMachine(); err != nil {
 		return err
 	}
-	if err := cmp.Or(makeMountPoint(l, Root), v.addRoot(l)); err != nil {
+	if err := cmp.Or(mountPoint{path: Root}.make(l), v.addRoot(l)); err != nil {
 		return err
 	}
 	if err := v.make("/"); err != nil {
 		return err
 	}
-	if err := cmp.Or(wrapDocker(l), v.seal(), placeWorkdir(l)); err != nil {
+	if err := cmp.Or(wrapDocker(l), v.seal(), placeAll(l)); err != nil {
 		return err
 	}
 	lookFromInside(l)

@@ -68,6 +68,9 @@ func setUpPortable(l *pb.Launch) (guest int, err error) {
 		return restore(l)
 	}
 	if err == nil {
+		err = enterImage(l)
+	}
+	if err == nil {
 		err = errors.Join(SkipReservedPIDs(), becomeUser(l))
 	}
 	if err != nil {

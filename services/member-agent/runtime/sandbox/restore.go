@@ -22,7 +22,8 @@ import (
 )
 
 // A dump is another machine's word, and CRIU does as it says. So CRIU is run as the guest would be: under its uid, in its view,
-// and behind Landlock and the filter, which whatever it makes inherits. All that it has besides is the capability to choose process ids.
+// and behind Landlock and the filter, which whatever it makes inherits. All that it has besides is the capability to choose process ids,
+// and for a guest with an image the one to enter that.
 
 // CRIUArgument is the first argument with which this program calls on CRIU, and self is how it is found from inside a sandbox.
 const (
@@ -85,7 +86,11 @@ func restore(l *pb.Launch) (guest int, err error) {
 		if err := cmp.Or(continueClocks(dump), restrictThread(l)); err != nil {
 			return 0, err
 		}
-		return callCRIU(l, []uintptr{unix.CAP_CHECKPOINT_RESTORE}, stdout, []uintptr{1, 2}, append([]string{"restore"}, dump.GetPipes()...)...)
+		capabilities := []uintptr{unix.CAP_CHECKPOINT_RESTORE}
+		if hasImage(l) {
+			capabilities = append(capabilities, unix.CAP_SYS_CHROOT)
+		}
+		return callCRIU(l, capabilities, stdout, []uintptr{1, 2}, append([]string{"restore"}, dump.GetPipes()...)...)
 	})
 	if err = errors.Join(err, becomeUser(l)); err != nil {
 		return 0, fmt.Errorf("its sandbox failed: %w", err)

@@ -11,7 +11,7 @@
 //   - A seccomp filter, which keeps the guest's tag on it and the kernel's keyrings from it.
 //   - A network of its own, which the supervisor has put it in. That makes abstract sockets private too.
 //
-// Work that moves as a process is started in the same way even if it is the owner's, for the sake of the namespaces alone.
+// Work that moves as a process or has layers is started in the same way even if it is the owner's.
 // The rest of the owner's work has only a mount namespace, which the supervisor builds with EnterOwnersView.
 package sandbox
 
@@ -42,6 +42,12 @@ const (
 	tripwireFD
 )
 
+// NeedsFirstProcess is false for a launch that the supervisor can fork itself. It must not fork from a layer, where
+// loading the program may wait for the network.
+func NeedsFirstProcess(l *pb.Launch) bool {
+	return l.GetSandbox() != nil || l.GetPortable() != nil || len(l.GetView().GetLayers()) > 0
+}
+
 // Start forks a sandbox from the calling thread. files are stdin, stdout, stderr and perhaps a tripwire.
 // The caller must reap the process, and read its news to their end.
 func Start(l *pb.Launch, files []uintptr) (pid int, news *os.File, err error) {
@@ -58,6 +64,10 @@ func Start(l *pb.Launch, files []uintptr) (pid int, news *os.File, err error) {
 	sys := &syscall.SysProcAttr{Setsid: true}
 	if c := l.GetSandbox().GetConfinement(); l.GetPortable() != nil {
 		sys.Cloneflags = Namespaces
+	} else if c == nil {
+		if sys.Cloneflags = unix.CLONE_NEWNS; os.Geteuid() != 0 {
+			sys.AmbientCaps = MountCapabilities
+		}
 	} else if c.GetNamespaces() {
 		if sys.Cloneflags = Namespaces; !c.GetUids() {
 			// Having capabilities that the guest lacks is also what keeps the guest from tracing it.

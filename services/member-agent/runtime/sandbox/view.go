@@ -153,18 +153,28 @@ func buildView(l *pb.Launch) error {
 		}
 	}
 	nameGuest(l)
-	// The root is still writable, which spares it a stand-in.
-	if workdir := l.GetView().GetWorkdir(); workdir != "" {
-		top, _, _ := strings.Cut(workdir[1:], "/")
-		if os.Mkdir("/"+top, 0o755) == nil {
-			_ = os.MkdirAll(workdir, 0o755) // placeWorkdir says what is wrong with it.
-		}
-	}
-	if err := cmp.Or(v.seal(), placeWorkdir(l)); err != nil {
+	makeWayInRoot(l)
+	if err := cmp.Or(v.seal(), placeAll(l)); err != nil {
 		return err
 	}
 	lookFromInside(l)
 	return nil
+}
+
+// makeWayInRoot makes mount points while the root is still writable, which spares it a stand-in.
+func makeWayInRoot(l *pb.Launch) {
+	points, _ := layersToPlace(l)
+	if workdir := l.GetView().GetWorkdir(); workdir != "" {
+		points = append(points, placed{mountPoint: mountPoint{path: workdir}})
+	}
+	free := map[string]bool{}
+	for _, p := range points {
+		top, _, _ := strings.Cut(p.path[1:], "/")
+		if _, err := os.Lstat("/" + top); err != nil || free[top] {
+			free[top] = true
+			_ = p.makeAll() // Placing it says what is wrong.
+		}
+	}
 }
 
 // seal makes the file systems read-only that had to be written to while the view was built.

@@ -63,7 +63,7 @@ func (v *view) addRoot(l *pb.Launch) error {
 			return err
 		}
 	}
-	return v.addPortable(l.GetPortable())
+	return cmp.Or(v.addPortable(l.GetPortable()), v.addLayers(l))
 }
 
 // lookFromInside changes a launch's paths to those of its view, once that is built.
@@ -74,9 +74,12 @@ func lookFromInside(l *pb.Launch) {
 	if l.Path = cmp.Or(l.GetView().GetWorkdir(), WorkPath); l.GetSandbox() != nil {
 		l.Sandbox.Home = HomePath
 	}
+	if hasImage(l) {
+		l.Path = WorkPath
+	}
 }
 
-// placeWorkdir binds WorkPath at the view's workdir. It comes last, so that it covers whatever else is there.
+// placeWorkdir binds WorkPath at the view's workdir. It covers whatever else is there.
 func placeWorkdir(l *pb.Launch) error {
 	workdir := cmp.Or(l.GetView().GetWorkdir(), WorkPath)
 	if workdir == WorkPath {
@@ -92,10 +95,10 @@ func placeWorkdir(l *pb.Launch) error {
 			kept[dir] = source
 		}
 	}
-	if err := makeMountPoint(l, workdir); err != nil {
+	if err := (mountPoint{path: workdir}).make(l); err != nil {
 		return fmt.Errorf("making %s: %w", workdir, err)
 	}
-	if err := mountAt(workdir, WorkPath, "", unix.MS_BIND, ""); err != nil {
+	if err := mountAt(workdir, WorkPath, unix.MS_BIND); err != nil {
 		return fmt.Errorf("mounting %s: %w", workdir, err)
 	}
 	for dir, source := range kept {
@@ -140,7 +143,7 @@ func showInside(l *pb.Launch, dir string, source *os.File) error {
 		return nil
 	}
 	// A confined guest's view has already made read-only what is to be.
-	if err := mountAt(dir, byFD(source), "", unix.MS_BIND|unix.MS_REC, ""); err != nil || l.GetSandbox() != nil {
+	if err := bindAt(dir, byFD(source)); err != nil || l.GetSandbox() != nil {
 		return err
 	}
 	return makeReadOnly(dir)

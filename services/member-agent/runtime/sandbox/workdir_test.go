@@ -89,11 +89,11 @@ func TestAFileOpenOnAnOverlayIsKnownAsTheGuestsOwn(t *testing.T) {
 	m.must(errors.Join(errIn, errOut))
 	_, err := proc.OnSpareThread(func() (*os.File, error) {
 		l := &pb.Launch{Path: work, View: view}
-		namespace, err := MountOverlay(l)
+		namespace, err := NewStage(l)
 		if err != nil {
 			return nil, err
 		}
-		if err := errors.Join(namespace.Close(), EnterOwnersView(l)); err != nil {
+		if err := errors.Join(namespace.Close(), MountOverlay(l), EnterOwnersView(l)); err != nil {
 			return nil, err
 		}
 		guest.Dir = l.GetPath()

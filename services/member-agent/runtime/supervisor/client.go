@@ -60,6 +60,9 @@ type Client struct {
 	fault   error
 	// noMounts is true of a supervisor that would overlook a launch's view, or fail it.
 	noMounts bool
+	// noLayers is true of one that would overlook a view's layers. noFuse says why it can show only whole ones.
+	noLayers bool
+	noFuse   string
 	// noNetworks is true of one that would leave a confined guest in the machine's network.
 	noNetworks bool
 	runs       map[string]*pb.Run
@@ -166,6 +169,7 @@ func (c *Client) absorb(conn net.Conn, update *pb.KeeperUpdate) (directories []s
 	if connected = c.conn == nil; connected {
 		c.conn, c.runs, c.keys, c.waiting = conn, map[string]*pb.Run{}, map[string][]string{}, map[uint64]chan error{}
 		c.noMounts, c.noNetworks = !update.GetMounts(), !update.GetNetworks()
+		c.noLayers, c.noFuse = !update.GetLayers(), update.GetNoFuse()
 	}
 	for _, run := range update.GetRuns() {
 		l := run.GetLaunch()
@@ -202,6 +206,13 @@ func (c *Client) Mounts() bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	return !c.noMounts
+}
+
+// Layers reports whether that supervisor can show layers, and why only whole ones, if so.
+func (c *Client) Layers() (can bool, noFuse string) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return !c.noLayers, c.noFuse
 }
 
 // Runs returns the runs that pass. current is false while the supervisor is out of reach, when they may be out of date.

@@ -74,7 +74,7 @@ func (s *supervisor) fork(r *run, l *pb.Launch) error {
 	if l.GetAllowance().GetManyFiles() {
 		defer proc.AllowMostFiles()()
 	}
-	r.confined = l.GetSandbox() != nil || l.GetPortable() != nil
+	r.confined = sandbox.NeedsFirstProcess(l)
 	r.pid, err = s.onOwnThread(l, func() (pid int, err error) {
 		if r.network != nil {
 			if err := r.network.Enter(); err != nil {

@@ -24,6 +24,7 @@ import (
 	"github.com/sublet/sublet/internal/home"
 	"github.com/sublet/sublet/internal/wake"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/layers/lazyfs"
 	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 	"github.com/sublet/sublet/services/member-agent/runtime/sandbox"
 )
@@ -54,8 +55,8 @@ type supervisor struct {
 	oom     *proc.OOMWatch
 	// living is read by the goroutines that spool output, to share out the disk.
 	living atomic.Int64
-	// overlays is shared with the threads that fork guests.
-	overlays overlays
+	// stages is shared with the threads that fork guests.
+	stages   stages
 	networks networks
 
 	agent    *link
@@ -90,7 +91,7 @@ func Run(dir string, log *slog.Logger) error {
 	s := &supervisor{
 		dir: dir, log: log, bootID: proc.BootID(), runs: map[string]*run{}, leaveAfter: proc.Now() + firstAgentWithin,
 		arrivals: make(chan *link), requests: make(chan request), news: make(chan sandboxNews), wake: wake.New(),
-		cgroups: sync.OnceValue(proc.FindMemoryCgroups), overlays: overlays{of: map[string]*os.File{}},
+		cgroups: sync.OnceValue(proc.FindMemoryCgroups), stages: stages{of: map[string]*os.File{}},
 		oom: proc.NewOOMWatch(), networks: networks{},
 	}
 	if s.tag, err = loadTag(dir); err != nil {
@@ -168,7 +169,11 @@ func (s *supervisor) loop(signals <-chan os.Signal) {
 func (s *supervisor) welcome(l *link) {
 	s.agent.close()
 	s.agent, s.leaveAfter = l, 0
-	l.send(&pb.KeeperUpdate{Runs: s.records(), Mounts: sandbox.CanMount(), Networks: true})
+	hello := &pb.KeeperUpdate{Runs: s.records(), Mounts: sandbox.CanMount(), Networks: true, Layers: true}
+	if err := lazyfs.Possible(); err != nil {
+		hello.NoFuse = err.Error()
+	}
+	l.send(hello)
 }
 
 func (s *supervisor) serve(req request) {

@@ -15,8 +15,8 @@ import (
 	"github.com/sublet/sublet/services/member-agent/runtime/sandbox"
 )
 
-// overlays holds the mount namespace of each running guest that has an overlay, by its directory.
-type overlays struct {
+// stages holds the stage of each running guest that has one, by its directory.
+type stages struct {
 	mu sync.Mutex
 	of map[string]*os.File
 	// failed keeps the log short.
@@ -28,7 +28,7 @@ func (s *supervisor) onOwnThread(l *pb.Launch, fork func() (pid int, err error))
 	forked := make(chan struct{})
 	go proc.OnSpareThread(func() (struct{}, error) { //nolint:errcheck // It gives its results before it ends.
 		var release func()
-		if release, err = s.enterOverlay(l); err == nil {
+		if release, err = s.enterStage(l); err == nil {
 			if err = prepareThread(l); err == nil {
 				pid, err = fork()
 			}
@@ -55,27 +55,35 @@ func prepareThread(l *pb.Launch) error {
 	return errors.Join(proc.UseCores(l.GetCpus()), unix.Prctl(unix.PR_CAP_AMBIENT, unix.PR_CAP_AMBIENT_CLEAR_ALL, 0, 0, 0))
 }
 
-// enterOverlay has the calling thread mount a launch's overlay, or join its guest's. Only the first returns a release.
-func (s *supervisor) enterOverlay(l *pb.Launch) (release func(), err error) {
-	o, dir := &s.overlays, l.GetPath()
+// enterStage has the calling thread make a launch's stage, or join its guest's. Only the first returns a release.
+func (s *supervisor) enterStage(l *pb.Launch) (release func(), err error) {
+	o, dir := &s.stages, l.GetPath()
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	if kind := l.GetKind(); kind == pb.RunKind_RUN_KIND_EXEC || kind == pb.RunKind_RUN_KIND_CHECK {
 		if o.of[dir] != nil {
-			if err := sandbox.JoinOverlay(o.of[dir]); err != nil {
+			if err := sandbox.JoinStage(o.of[dir]); err != nil {
 				return nil, fmt.Errorf("it could not be given its guest's directory: %w", err)
 			}
+		} else if len(l.GetView().GetLayers()) > 0 {
+			return nil, ErrNoGuest
 		}
 		return nil, nil
 	}
-	if delete(o.of, dir); l.GetView().GetCoveredFile() == "" {
+	if delete(o.of, dir); !sandbox.NeedsStage(l) {
 		return nil, nil
 	}
-	namespace, err := sandbox.MountOverlay(l)
+	namespace, err := sandbox.NewStage(l)
 	if err != nil {
-		// The work can still run as it would on any other machine.
-		o.failed.Do(func() { s.log.Warn("a guest sees only what was shipped", "directory", l.GetDirectory(), "error", err) })
-		return nil, nil
+		return nil, err
+	}
+	if l.GetView().GetCoveredFile() != "" {
+		if err := sandbox.MountOverlay(l); err != nil {
+			// The work can still run as it would on any other machine.
+			o.failed.Do(func() {
+				s.log.Warn("a guest sees only what was shipped", "directory", l.GetDirectory(), "error", err)
+			})
+		}
 	}
 	o.of[dir] = namespace
 	return func() {

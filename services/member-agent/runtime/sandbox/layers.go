@@ -1,0 +1,111 @@
+//go:build linux
+
+package sandbox
+
+import (
+	"cmp"
+	"fmt"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/sublet/sublet/internal/home"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+)
+
+// SafeFromDumps reports whether work that moves as a process may have a layer other than an image at a path. A dump
+// runs the member's programs in the guest's view, with capabilities, so the guest may not choose what lies where those
+// programs, their libraries and their settings are.
+func SafeFromDumps(path string) bool {
+	in := func(top string) bool { return home.Within(top, path) }
+	if local, isLocal := strings.CutPrefix(path, "/usr/local/"); isLocal {
+		return !strings.HasPrefix(local, "lib")
+	}
+	return slices.ContainsFunc(holdProjects, in) || in("/usr/share") ||
+		!slices.ContainsFunc(reserved, func(top string) bool { return in(top) || home.Within(path, top) })
+}
+
+func layerPath(number int) string { return filepath.Join(Root, "layers", strconv.Itoa(number)) }
+
+// addLayers shows each layer beneath Root, from where it is bound at its own path once that can be made.
+func (v *view) addLayers(l *pb.Launch) error {
+	for i, layer := range l.GetView().GetLayers() {
+		at := layerPath(i)
+		if layer.GetPath() == "/" {
+			at = ImageRoot
+		}
+		if err := v.mustBind(mount{at: at}, filepath.Join(staged(l, i), layer.GetFile())); err != nil {
+			return fmt.Errorf("%s: %w", layer.GetPath(), err)
+		}
+	}
+	return nil
+}
+
+// placed is something to be bound at a path of the user's choosing.
+type placed struct {
+	mountPoint
+	source string
+}
+
+// layersToPlace returns the layers that the working directory may cover, and those inside it. Each comes after any
+// that it lies in.
+func layersToPlace(l *pb.Launch) (outside, inside []placed) {
+	workdir := cmp.Or(l.GetView().GetWorkdir(), WorkPath)
+	own := []string{workdir, "/tmp"}
+	for _, layer := range l.GetView().GetLayers() {
+		if layer.GetWritten() != "" {
+			own = append(own, layer.GetPath())
+		}
+	}
+	var all []placed
+	for i, layer := range l.GetView().GetLayers() {
+		p := placed{mountPoint{path: layer.GetPath(), file: layer.GetFile() != "", workdir: workdir}, layerPath(i)}
+		// An empty environment or file that stayed behind on the member would be taken for a real one.
+		p.fleeting = (p.file || l.GetSandbox() == nil) &&
+			!slices.ContainsFunc(own, func(top string) bool { return top != p.path && home.Within(top, p.path) })
+		if p.path != "/" {
+			all = append(all, p)
+		}
+	}
+	slices.SortStableFunc(all, func(a, b placed) int { return cmp.Compare(len(a.path), len(b.path)) })
+	for _, p := range all {
+		if home.Within(workdir, p.path) {
+			inside = append(inside, p)
+		} else {
+			outside = append(outside, p)
+		}
+	}
+	return outside, inside
+}
+
+func place(l *pb.Launch, all []placed) error {
+	for _, p := range all {
+		if err := p.make(l); err != nil {
+			return fmt.Errorf("making %s: %w", p.path, err)
+		}
+		if err := bindAt(p.path, p.source); err != nil {
+			return fmt.Errorf("mounting %s: %w", p.path, err)
+		}
+	}
+	return nil
+}
+
+// placeAll ends the building of a view with the working directory and the layers, at their submitter's paths.
+func placeAll(l *pb.Launch) error {
+	if hasImage(l) {
+		return buildImage(l)
+	}
+	return placeOwn(l)
+}
+
+func placeOwn(l *pb.Launch) error {
+	outside, inside := layersToPlace(l)
+	if err := place(l, outside); err != nil {
+		return err
+	}
+	if err := placeWorkdir(l); err != nil {
+		return err
+	}
+	return place(l, inside)
+}
