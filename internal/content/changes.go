@@ -71,7 +71,7 @@ func Wrap(data []byte) (*pb.Manifest, Reader, error) { return WrapAs(onlyFile, d
 // WrapAs is Wrap with a name for the file.
 func WrapAs(name string, data []byte) (*pb.Manifest, Reader, error) {
 	e, chunks := &pb.Entry{Path: []byte(name), Kind: pb.EntryKind_ENTRY_KIND_FILE, Mode: 0o644, Size: int64(len(data))}, map[Hash][]byte{}
-	err := split(bytes.NewReader(data), 0, int64(len(data)), func(chunk *pb.Chunk, _ []byte) error {
+	err := Split(bytes.NewReader(data), 0, int64(len(data)), func(chunk *pb.Chunk, _ []byte) error {
 		e.Chunks, chunks[HashOf(chunk.GetHash())] = append(e.Chunks, chunk), data[chunk.GetOffset():end(chunk)]
 		return nil
 	})

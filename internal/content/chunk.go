@@ -142,8 +142,8 @@ func getBuffer() *buffer {
 	return buf
 }
 
-// split cuts a stream of up to size bytes, which starts at offset, into chunks. The data is valid only during the call.
-func split(r io.Reader, offset, size int64, each func(chunk *pb.Chunk, data []byte) error) error {
+// Split cuts a stream of up to size bytes, which starts at offset, into chunks. The data is valid only during the call.
+func Split(r io.Reader, offset, size int64, each func(chunk *pb.Chunk, data []byte) error) error {
 	// What is too short to be cut is not worth the chunker's large buffer.
 	if size <= minChunk {
 		data := make([]byte, size)

@@ -50,7 +50,7 @@ func chunkFile(ctx context.Context, f *os.File, start, size int64, hints []*pb.C
 		if from >= to {
 			return nil
 		}
-		return split(io.NewSectionReader(f, from, to-from), from, to-from, func(chunk *pb.Chunk, _ []byte) error {
+		return Split(io.NewSectionReader(f, from, to-from), from, to-from, func(chunk *pb.Chunk, _ []byte) error {
 			chunks = append(chunks, chunk)
 			progress.Add(uint64(chunk.GetSize()))
 			return ctx.Err()

@@ -20,7 +20,7 @@ import (
 const (
 	format = 1
 	// MaxEntries bounds the names in one directory tree.
-	MaxEntries       = 1_000_000
+	MaxEntries       = 4_000_000
 	maxManifestBytes = 512 << 20
 	rootPath         = "."
 )
@@ -51,7 +51,7 @@ func Encode(m *pb.Manifest) (*Encoded, error) {
 		return nil, errors.New("the directory is too large to list")
 	}
 	e := &Encoded{data: map[Hash][]byte{}}
-	err = split(bytes.NewReader(raw), 0, int64(len(raw)), func(chunk *pb.Chunk, _ []byte) error {
+	err = Split(bytes.NewReader(raw), 0, int64(len(raw)), func(chunk *pb.Chunk, _ []byte) error {
 		e.Chunks, e.data[HashOf(chunk.GetHash())] = append(e.Chunks, chunk), raw[chunk.GetOffset():end(chunk)]
 		return nil
 	})
