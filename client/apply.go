@@ -130,12 +130,14 @@ type Applied struct {
 	Definition *pb.Definition
 	// Shipment is nil if nothing is shipped.
 	Shipment *Shipment
+	// Layers has been sent.
+	Layers *Layers
 }
 
 // ApplyFile ships what a file names and applies its definitions, all or none.
 func (c *Client) ApplyFile(ctx context.Context, file *File, opts ApplyOptions) ([]Applied, error) {
 	applied, definitions := make([]Applied, len(file.parsed.Definitions)), make([]*pb.Definition, len(file.parsed.Definitions))
-	shipments := map[[2]string]*Shipment{}
+	shipments := map[string]*Shipment{}
 	for i, def := range file.parsed.Definitions {
 		keyspace := cmp.Or(def.GetProgram().GetKeyspace(), c.keyspace)
 		var err error
@@ -143,18 +145,8 @@ func (c *Client) ApplyFile(ctx context.Context, file *File, opts ApplyOptions) (
 			return nil, file.parsed.Errorf(def, "each", "each: %w", err)
 		}
 		definitions[i].Program.Keyspace = keyspace
-		if dir := file.path(def.Ship); def.Ship != "" {
-			key := [2]string{keyspace, dir}
-			if shipments[key] == nil {
-				if shipments[key], err = c.ship(ctx, keyspace, dir, opts.Ship, opts.DryRun); err != nil {
-					return nil, file.parsed.Errorf(def, "ship", "cannot ship %s: %w", dir, err)
-				}
-			}
-			applied[i].Shipment = shipments[key]
-			definitions[i].Spec.Ship, definitions[i].Spec.ShipDigest = shipments[key].Manifest, shipments[key].Digest
-			if def.GetPool() == nil {
-				definitions[i].Spec.Workdir, definitions[i].Program.Revision = shipments[key].Workdir, shipments[key].Revision
-			}
+		if applied[i], err = c.upload(ctx, file, def, definitions[i], opts, shipments); err != nil {
+			return nil, err
 		}
 		if applied[i].Definition, err = definition.Complete(definitions[i]); err != nil {
 			return nil, file.parsed.Errorf(def, "", "%w", err)
@@ -169,6 +161,44 @@ func (c *Client) ApplyFile(ctx context.Context, file *File, opts ApplyOptions) (
 	}
 	for i, effect := range reply.GetEffects()[:min(len(applied), len(reply.GetEffects()))] {
 		applied[i].Effect = effect
+	}
+	return applied, nil
+}
+
+// upload completes a definition with its code and layers. shipments has what the file's earlier ones have shipped.
+func (c *Client) upload(ctx context.Context, file *File, written *spec.Definition, def *pb.Definition, opts ApplyOptions,
+	shipments map[string]*Shipment,
+) (applied Applied, err error) {
+	wanted := LayerOptions{
+		Environment: written.Environment, Data: written.Data, Image: written.Image, ImageSecret: written.ImageSecret,
+		Dir: file.dir,
+	}
+	if written.Ship != "" {
+		wanted.Ship = file.path(written.Ship)
+	}
+	atKey := func(err error) error {
+		field, _ := errors.AsType[*definition.FieldError](err)
+		return file.parsed.Errorf(written, cmp.Or(field, &definition.FieldError{}).Key, "%w", err)
+	}
+	if applied.Layers, err = c.findLayers(ctx, def, wanted, opts.DryRun); err != nil {
+		return applied, atKey(err)
+	}
+	if dir, keyspace := wanted.Ship, def.GetProgram().GetKeyspace(); dir != "" {
+		opts.Ship.Layers = def.GetSpec().GetLayers()
+		key := fmt.Sprintf("%s %q %v", keyspace, dir, opts.Ship.Layers)
+		if shipments[key] == nil {
+			if shipments[key], err = c.ship(ctx, keyspace, dir, opts.Ship, opts.DryRun); err != nil {
+				return applied, file.parsed.Errorf(written, "ship", "cannot ship %s: %w", dir, err)
+			}
+		}
+		applied.Shipment = shipments[key]
+		def.Spec.Ship, def.Spec.ShipDigest = applied.Shipment.Manifest, applied.Shipment.Digest
+		if def.GetPool() == nil {
+			def.Spec.Workdir, def.Program.Revision = applied.Shipment.Workdir, applied.Shipment.Revision
+		}
+	}
+	if err := applied.Layers.Send(ctx, opts.Ship.Progress); err != nil {
+		return applied, atKey(err)
 	}
 	return applied, nil
 }

@@ -26,7 +26,7 @@ func (c *Client) Edited(ctx context.Context, task *pb.WorkDetail, dir string) ([
 		return nil, err
 	}
 	limit := DefaultShipLimit + content.Bytes(shipped) + bytesPerName*uint64(len(shipped.GetEntries()))
-	now, err := c.ship(ctx, c.keyspace, dir, ShipOptions{Limit: limit}, true)
+	now, err := c.ship(ctx, c.keyspace, dir, ShipOptions{Limit: limit, Layers: spec.GetLayers()}, true)
 	if err != nil || now.Digest == spec.GetShipDigest() {
 		return nil, err
 	}

@@ -14,6 +14,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/sublet/sublet/internal/bring"
 	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/content"
 	"github.com/sublet/sublet/internal/content/remote"
@@ -39,6 +40,8 @@ type ShipOptions struct {
 	Limit uint64
 	// Progress is called now and then, from another goroutine, while files are read and then while they are sent.
 	Progress func(sending bool, done, total uint64)
+	// Layers are those of the work. Their files are not shipped as code too.
+	Layers []*pb.Layer
 }
 
 // Shipment is a directory in the fleet's store.
@@ -78,7 +81,7 @@ func (c *Client) ship(ctx context.Context, keyspace, dir string, opts ShipOption
 		}
 		return false, min(tree.Progress(), found.Load()), found.Load()
 	})()
-	err := c.scan(ctx, tree, dir, cmp.Or(opts.Limit, DefaultShipLimit), shipment, &found)
+	err := c.scan(ctx, tree, opts, shipment, &found)
 	if err != nil {
 		return nil, err
 	}
@@ -143,7 +146,11 @@ func (c *Client) store(ctx context.Context, keyspace string, manifest *pb.Manife
 	return encoded.ID, err
 }
 
-func (c *Client) scan(ctx context.Context, tree *content.Tree, dir string, limit uint64, shipment *Shipment, found *atomic.Uint64) error {
+func (c *Client) scan(ctx context.Context, tree *content.Tree, opts ShipOptions, shipment *Shipment,
+	found *atomic.Uint64,
+) error {
+	dir, limit := shipment.Dir, cmp.Or(opts.Limit, DefaultShipLimit)
+	code := bring.CodeBeside(shipment.Workdir, opts.Layers)
 	home, err := os.Stat(string(c.home))
 	if err != nil {
 		return err
@@ -155,7 +162,10 @@ func (c *Client) scan(ctx context.Context, tree *content.Tree, dir string, limit
 	defer refuse(nil)
 	rules, weights, total := ignore.New(dir), map[string]uint64{}, uint64(0)
 	scanned, err := tree.Scan(ctx, content.ScanOptions{Skip: func(name string, info fs.FileInfo) bool {
-		if rules.Skip(name, info.IsDir()) || os.SameFile(info, home) {
+		if code.Covered(name) {
+			return true
+		}
+		if rules.Skip(name, info.IsDir()) && !code.Needed(name) || os.SameFile(info, home) {
 			if info.IsDir() {
 				name += "/"
 			}
@@ -205,6 +215,6 @@ func leadsOut(dir, link string) bool {
 
 func tooLarge(weights map[string]uint64, limit uint64) error {
 	largest := slices.MaxFunc(slices.Sorted(maps.Keys(weights)), func(a, b string) int { return cmp.Compare(weights[a], weights[b]) })
-	return fmt.Errorf("it holds more than %s or %d names, above all in %s; list data in .subletignore and keep it where the members can read it, or raise --ship-limit",
+	return fmt.Errorf("it holds more than %s or %d names, above all in %s; name data with --data, list it in .subletignore, or raise --ship-limit",
 		units.Size(limit), limit/bytesPerName, largest)
 }

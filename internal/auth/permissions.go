@@ -74,12 +74,18 @@ func (r role) permissions() jwt.Permissions {
 		// A member has no general right to reply: by asking itself, it could then publish anywhere.
 		return allow(
 			append(asks(bus.Spec, bus.Unseal, bus.Results, bus.Visitor, bus.UnknownUsers, bus.Status, bus.Members, bus.Cordon, bus.Revoke, bus.Enforce, bus.Jit),
-				bus.Beat(name), bus.Sample(name), bus.Span(name), bus.MemberLogs(name), bus.Blob(name, bus.Any), bus.BlobInbox(bus.Any, name)+rest,
+				bus.Beat(name), bus.Sample(name), bus.Span(name), bus.MemberLogs(name), bus.Blob(name, ">"), bus.BlobInbox(bus.Any, name)+rest,
 				bus.TunnelInbox(bus.Any, name, bus.Any), bus.OwnerInbox(bus.Any, name)+rest),
 			bus.Assign(name), bus.Blob(bus.Any, name), bus.StoredLogs(name), bus.Tunnel(bus.Any, name, bus.Any), bus.Owner(bus.Any, name),
 		)
 	case userRole:
-		permissions := allow(append(asks(bus.Any), bus.Blob(name, bus.Any), bus.Tunnel(name, bus.Any, bus.Any), bus.Owner(name, bus.Any)))
+		// As a holder, a user is named together with a layer. The token more keeps members' subjects out of reach.
+		const holder = name + "." + bus.Any
+		permissions := allow(
+			append(asks(bus.Any), bus.Blob(name, bus.Any), bus.Tunnel(name, bus.Any, bus.Any), bus.Owner(name, bus.Any),
+				bus.BlobInbox(bus.Any, holder)+rest),
+			bus.Blob(bus.Any, holder),
+		)
 		// The registrar takes the bus's word that whoever asks for a certificate is a server.
 		permissions.Pub.Deny = asks(bus.Renew)
 		return permissions

@@ -71,6 +71,8 @@ const (
 	Runner     = "runner"
 	Reach      = "reach"
 	Vitals     = "vitals"
+	Data       = "data"
+	DataSets   = "data-sets"
 )
 
 // The verbs that the metrics collector answers.

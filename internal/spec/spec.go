@@ -12,6 +12,7 @@ import (
 	"fmt"
 	"io"
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 	"unicode/utf8"
@@ -47,6 +48,9 @@ type Definition struct {
 	// Ship is the directory to ship, relative to the file, or "".
 	Ship string
 	Each []Each
+	// These name its layers, as they were written.
+	Environment, Image, ImageSecret string
+	Data                            []string
 	// lines has each key's line, by its path; "" has the document's.
 	lines map[string]int
 }
@@ -82,6 +86,9 @@ func Parse(name string, data []byte) (*File, error) {
 		// The keyspace of one that names none is not known until it is applied.
 		trial := proto.CloneOf(def.Definition)
 		trial.Program.Keyspace = cmp.Or(trial.GetProgram().GetKeyspace(), fleet.Admin)
+		if def.Image != "" {
+			trial = WithSomeCommand(trial)
+		}
 		_, err := definition.Complete(trial)
 		if field, ok := errors.AsType[*definition.FieldError](err); ok {
 			r.complain(def.Line(field.Key), "%v", field)
@@ -98,6 +105,16 @@ func Parse(name string, data []byte) (*File, error) {
 		return nil, fmt.Errorf("%s defines %d things, and the limit is %d; split it", name, len(file.Definitions), definition.MaxDefinitions)
 	}
 	return file, nil
+}
+
+// WithSomeCommand returns a copy of a definition that can be checked before its image has given it a command.
+func WithSomeCommand(def *pb.Definition) *pb.Definition {
+	def = proto.CloneOf(def)
+	named := func(step *pb.Step) bool { return step.GetName() != "" || len(step.GetCommand()) > 0 }
+	if len(def.GetSpec().GetCommand()) == 0 && !slices.ContainsFunc(def.GetRecipe().GetSteps(), named) {
+		def.Spec.Command = []string{"true"}
+	}
+	return def
 }
 
 func decode(data []byte) (string, error) {

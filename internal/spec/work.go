@@ -74,6 +74,10 @@ func (r *reader) workKeys(def *Definition) keys {
 				"to": scalar(r, &s.Stop.To, word),
 			})
 		},
+		"environment":    scalar(r, &def.Environment, word),
+		"data":           r.list(&def.Data),
+		"image":          scalar(r, &def.Image, word),
+		"image_secret":   scalar(r, &def.ImageSecret, word),
 		"exclusive":      scalar(r, &s.Exclusive, truth),
 		"snapshot_every": scalar(r, &s.SnapshotEvery, Duration),
 		"idle_timeout":   scalar(r, &s.IdleTimeout, Duration),

@@ -6,12 +6,15 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"strings"
 
 	"github.com/spf13/pflag"
 
 	"github.com/sublet/sublet/client"
 	"github.com/sublet/sublet/internal/cli"
+	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/units"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
 // Here ships the current directory, with a progress bar.
@@ -57,6 +60,37 @@ func Describe(s *client.Shipment, dryRun bool) string {
 		text += ", without " + cli.Some(s.Skipped)
 	}
 	return text
+}
+
+// NameOf says which layer is meant.
+func NameOf(layer *pb.Layer) string {
+	switch {
+	case layer.GetKind() == fleet.ImageLayer:
+		name, _, _ := strings.Cut(layer.GetOrigin(), "@sha256:")
+		return "the image " + name
+	case layer.GetDataSet() != "":
+		return fmt.Sprintf("%s@%d at %s", layer.GetDataSet(), layer.GetVersion(), layer.GetPath())
+	}
+	return layer.GetPath()
+}
+
+// DescribeLayers says what comes along besides the code, or returns "" if nothing does.
+func DescribeLayers(spec *pb.Spec, layers *client.Layers, dryRun bool) string {
+	var names []string
+	told := fleet.Set{}
+	for _, layer := range spec.GetLayers() {
+		if !told.Has(layer.GetManifest()) {
+			told.Add(layer.GetManifest())
+			names = append(names, fmt.Sprintf("%s (%s)", NameOf(layer), units.Size(layer.GetBytes())))
+		}
+	}
+	switch {
+	case len(names) == 0:
+		return ""
+	case dryRun:
+		return "takes along " + cli.Some(names)
+	}
+	return "takes along " + cli.Some(names) + ", " + units.Size(layers.SentBytes()) + " sent"
 }
 
 // Warn names what may not be on a member as it is here.

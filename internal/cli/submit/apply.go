@@ -68,6 +68,8 @@ func followUp(ctx context.Context, s *cli.Session, applied []client.Applied, dry
 		if a.Shipment != nil && !slices.ContainsFunc(applied[:i], func(earlier client.Applied) bool { return earlier.Shipment == a.Shipment }) {
 			shipping.Warn(s.Printer, a.Shipment)
 		}
+		warn(s.Printer, a.Layers.Warnings())
+		tellOfServing(s.Printer, a.GetName(), a.Definition.GetSpec(), false)
 		for _, step := range a.Definition.GetRecipe().GetSteps() {
 			if a.Shipment != nil {
 				warnOfDirectives(s.Printer, a.Shipment.Dir, step.GetCommand())
@@ -104,6 +106,9 @@ func describeApplied(a client.Applied, ownKeyspace string, dryRun bool) string {
 	}
 	if a.Shipment != nil {
 		what += "; " + shipping.Describe(a.Shipment, dryRun)
+	}
+	if text := shipping.DescribeLayers(a.Definition.GetSpec(), a.Layers, dryRun); text != "" {
+		what += "; " + text
 	}
 	return a.GetName() + " " + result + " (" + what + ")"
 }

@@ -29,7 +29,8 @@ type attachment struct {
 	labels             *cli.Labeller
 	outputs            []string
 	// dropped is set once a piece of output has been missed.
-	dropped bool
+	dropped   bool
+	lastWords []byte
 	// place and waiting are what has last been said of it, and waitingSince when it was last not waiting.
 	place, waiting string
 	waitingSince   time.Time
@@ -54,7 +55,7 @@ func (a *attachment) release() {
 }
 
 // see follows a task to its end. Only Ctrl-C cancels it: anything else that ends this process may be a laptop being closed on a three-day run.
-func (a *attachment) see(ctx context.Context, name string, shipment *client.Shipment) error {
+func (a *attachment) see(ctx context.Context, name string, left leftOut, layers *client.Layers) error {
 	a.name = name
 	watching, stop := context.WithCancel(context.WithoutCancel(ctx))
 	defer stop()
@@ -70,6 +71,7 @@ func (a *attachment) see(ctx context.Context, name string, shipment *client.Ship
 			stop()
 		}
 	})()
+	go a.serve(watching, layers)
 	var task *pb.WorkView
 	task, err := a.Watch(watching, name, client.WatchOptions{
 		Output: func(p *pb.LogPiece) error { return a.print(task, p) },
@@ -82,11 +84,28 @@ func (a *attachment) see(ctx context.Context, name string, shipment *client.Ship
 		a.Remark("sublet: %s carries on; `sublet logs -f %s` follows it, `sublet get %s` fetches its files and `sublet cancel %s` stops it", name, name, name, name)
 		return err
 	}
-	return a.conclude(watching, task, shipment, err)
+	err = a.conclude(watching, task, left.shipment, err)
+	if problem := task.GetSummary().GetError(); problem != nil || task.GetSummary().GetFailed() > 0 {
+		if hint := left.hint(string(a.lastWords) + "\n" + problem.GetText()); hint != "" {
+			a.Remark("sublet: %s", hint)
+		}
+	}
+	return err
+}
+
+// serve supplies what the store does not hold. A task that then cannot start would otherwise wait for ever.
+func (a *attachment) serve(ctx context.Context, layers *client.Layers) {
+	if err := layers.Serve(ctx); err != nil {
+		a.Remark("sublet: %v; run it again", err)
+		if task, err := a.Progress(ctx, a.name); err == nil && !task.GetSummary().GetLaunched() {
+			_, _ = a.Cancel(ctx, a.name) // Then it waits, and says for what.
+		}
+	}
 }
 
 func (a *attachment) print(task *pb.WorkView, p *pb.LogPiece) error {
 	a.dropped = a.dropped || p.GetStream() == pb.LogStream_LOG_STREAM_NOTICE
+	a.lastWords = append(a.lastWords[max(0, len(a.lastWords)-lastWordsBytes):], p.GetData()...)
 	if a.JSON {
 		return cli.WriteJSON(a.Stdout, work.PieceJSON(p), "")
 	}

@@ -9,11 +9,11 @@ import (
 
 	"github.com/spf13/cobra"
 	"golang.org/x/sync/errgroup"
-	"google.golang.org/protobuf/proto"
 
 	"github.com/sublet/sublet/client"
 	"github.com/sublet/sublet/internal/cli"
 	"github.com/sublet/sublet/internal/cli/shipping"
+	"github.com/sublet/sublet/internal/spec"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
@@ -24,9 +24,11 @@ func runCommand() *cobra.Command {
 		return run(ctx, s, flags)
 	})
 	cmd.Long = cmd.Short + ".\n\n" +
-		"It ships the current directory, streams the output, and exits with the command's code. Ctrl-C cancels the task; a lost terminal leaves it running.\n" +
+		"It ships the current directory with the active environment, streams the output, and exits with the " +
+		"command's code. Ctrl-C cancels the task; a lost terminal leaves it running.\n" +
 		"An array's files go to sublet-out/NAME/INDEX. In COMMAND, ${SUBLET_INDEX} and ${SUBLET_ITEM} are replaced; quote them from your shell."
-	cmd.Example = "  sublet run -- python train.py\n  sublet run --cpu 4 --memory 8GiB --time 2h --detach -- ./simulate\n" +
+	cmd.Example = "  sublet run --gpus 1 --data ~/datasets/cifar -- python train.py\n" +
+		"  sublet run --cpu 4 --memory 8GiB --time 2h --detach -- ./simulate\n" +
 		"  sublet run --array 1-200%8 -- python trial.py --seed '${SUBLET_INDEX}'"
 	flags.add(cmd.Flags())
 	cmd.Args, cmd.ValidArgsFunction, cmd.DisableFlagsInUseLine = func(_ *cobra.Command, args []string) error { return flags.finish(args) }, nil, true
@@ -36,7 +38,7 @@ func runCommand() *cobra.Command {
 func run(ctx context.Context, s *cli.Session, flags *runFlags) error {
 	warnOfDirectives(s.Printer, ".", flags.def.GetSpec().GetCommand())
 	defer s.WatchInput("ship it as a file and write `sh -c 'COMMAND < FILE'`, use `--each -` for a subtask a line")()
-	shipment, err := prepare(ctx, s, flags)
+	shipment, layers, err := prepare(ctx, s, flags)
 	if err != nil {
 		return err
 	}
@@ -59,11 +61,15 @@ func run(ctx context.Context, s *cli.Session, flags *runFlags) error {
 		s.Tell("%s %s", name, shipping.Describe(shipment, false))
 		shipping.Warn(s.Printer, shipment)
 	}
+	if text := shipping.DescribeLayers(flags.def.GetSpec(), layers, false); text != "" {
+		s.Tell("%s %s", name, text)
+	}
+	tellOfServing(s.Printer, name, flags.def.GetSpec(), !flags.detach)
 	if effect.GetNote() != "" {
 		s.Remark("sublet: warning: %s", effect.GetNote())
 	}
 	if !flags.detach {
-		return attached.see(ctx, name, shipment)
+		return attached.see(ctx, name, leftOut{flags.def.GetSpec(), shipment}, layers)
 	}
 	if err := s.Result(effect, func(out *cli.Page) { out.Line("%s", name) }); err != nil || len(flags.def.GetSpec().GetSetup()) > 0 {
 		return err
@@ -71,19 +77,18 @@ func run(ctx context.Context, s *cli.Session, flags *runFlags) error {
 	return confirmStart(ctx, s, name)
 }
 
-// prepare stores the directory and the list. The leader is asked meanwhile, so that a refusal does not wait for a long upload.
-func prepare(ctx context.Context, s *cli.Session, flags *runFlags) (shipment *client.Shipment, err error) {
+// prepare stores the list, the directory and the layers. The leader is asked meanwhile, so that a refusal does not wait
+// for a long upload.
+func prepare(ctx context.Context, s *cli.Session, flags *runFlags,
+) (shipment *client.Shipment, layers *client.Layers, err error) {
 	if flags.each != "" {
 		if flags.step.Each, err = s.StoreItems(ctx, flags.lines); err != nil {
-			return nil, fmt.Errorf("--each: %w", err)
+			return nil, nil, fmt.Errorf("--each: %w", err)
 		}
 	}
-	if flags.noShip {
-		return nil, nil
-	}
 	group, ctx := errgroup.WithContext(ctx)
-	sending, shipped := context.WithCancel(ctx)
-	trial := proto.CloneOf(flags.def)
+	sending, sent := context.WithCancel(ctx)
+	trial := spec.WithSomeCommand(flags.def)
 	group.Go(func() error {
 		select {
 		case <-sending.Done():
@@ -94,16 +99,45 @@ func prepare(ctx context.Context, s *cli.Session, flags *runFlags) (shipment *cl
 		}
 	})
 	group.Go(func() (err error) {
-		defer shipped()
-		if shipment, err = shipping.Here(ctx, s, client.ShipOptions{Limit: flags.shipLimit}); err != nil {
-			return fmt.Errorf("%w; --no-ship runs without it", err)
-		}
-		flags.def.Spec.Ship, flags.def.Spec.ShipDigest = shipment.Manifest, shipment.Digest
-		flags.def.Spec.Workdir, flags.def.Program.Revision = shipment.Workdir, shipment.Revision
-		return nil
+		defer sent()
+		shipment, layers, err = upload(ctx, s, flags)
+		return flagProblem(err)
 	})
 	err = group.Wait()
-	return shipment, err
+	return shipment, layers, err
+}
+
+func upload(ctx context.Context, s *cli.Session, flags *runFlags,
+) (shipment *client.Shipment, layers *client.Layers, err error) {
+	def := flags.def
+	if !flags.noShip {
+		flags.layers.Ship = "."
+	}
+	if layers, err = s.FindLayers(ctx, def, flags.layers); err != nil {
+		return nil, nil, err
+	}
+	// What will not come along is told before the wait for what will.
+	told := warn(s.Printer, layers.Warnings())
+	if !flags.noShip {
+		opts := client.ShipOptions{Limit: flags.shipLimit, Layers: def.GetSpec().GetLayers()}
+		if shipment, err = shipping.Here(ctx, s, opts); err != nil {
+			return nil, nil, fmt.Errorf("%w; --no-ship runs without it", err)
+		}
+		def.Spec.Ship, def.Spec.ShipDigest = shipment.Manifest, shipment.Digest
+		def.Spec.Workdir, def.Program.Revision = shipment.Workdir, shipment.Revision
+	}
+	bar := shipping.NewBar(s.Printer)
+	err = layers.Send(ctx, bar.Draw)
+	bar.Clear()
+	warn(s.Printer, layers.Warnings()[told:])
+	return shipment, layers, err
+}
+
+func warn(p cli.Printer, warnings []string) (count int) {
+	for _, warning := range warnings {
+		p.Remark("sublet: warning: %s", warning)
+	}
+	return len(warnings)
 }
 
 // slowAfter is when shipping has taken long enough to be worth a second request.

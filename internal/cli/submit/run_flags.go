@@ -25,6 +25,7 @@ type runFlags struct {
 	step                  *pb.Step
 	each, lines, setup    string
 	env                   []string
+	layers                client.LayerOptions
 	shipLimit             uint64
 	idempotent            bool
 	detach, noShip, quiet bool
@@ -54,6 +55,13 @@ func (f *runFlags) add(set *pflag.FlagSet) {
 	set.SortFlags = false
 	cli.ParsedFlag(set, &work.Name, "name", word, "the task's `NAME` (default: made from the command)")
 	set.BoolVarP(&f.detach, "detach", "d", false, "print the name, and leave it running")
+	set.StringArrayVar(&f.layers.Data, "data", nil,
+		"show it a `PATH` from here, or a data set by name, read-only; PATH:AT puts it elsewhere; may be repeated")
+	cli.ParsedFlag(set, &f.layers.Environment, "environment", given,
+		"the `PATH` of a conda or virtual environment, or none (default: the active one, or .venv)")
+	cli.ParsedFlag(set, &f.layers.Image, "image", given, "run it in an OCI image, from a registry's `REF` or an archive")
+	cli.ParsedFlag(set, &f.layers.ImageSecret, "image-secret", given,
+		"the `NAME` of a secret that holds USER:PASSWORD for the image's registry")
 	cli.ParsedFlag(set, &f.step.Array, "array", given, "run it once for each index in a `RANGE` such as 1-200, with %8 at most eight at once")
 	cli.ParsedFlag(set, &f.each, "each", given, "run it once for each line of a `FILE`, which it finds in SUBLET_ITEM")
 	cli.ParsedFlag(set, &work.Replicas, "members", cli.Optional(spec.Whole), "run it in lockstep on this `NUMBER` of members, each with RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT")
@@ -103,12 +111,16 @@ func (f *runFlags) add(set *pflag.FlagSet) {
 
 // finish needs no fleet, so a slip shows before anything is shipped.
 func (f *runFlags) finish(command []string) (err error) {
-	if len(command) == 0 {
+	if len(command) == 0 && f.layers.Image == "" {
 		return cli.Usage("COMMAND is missing; write one such as `sublet run -- python train.py`")
 	}
 	s, work := f.def.GetSpec(), f.def.GetProgram()
-	if _, err := os.Stat(command[0]); len(command) == 1 && strings.ContainsAny(command[0], " |;&<>") && err != nil {
-		return cli.Usage("%.60q is one word, and no shell reads it; drop the quotes, or write `sublet run -- sh -c %s`", command[0], words.Quoted(command[0]))
+	// An image's entry point may well be a shell.
+	if len(command) == 1 && strings.ContainsAny(command[0], " |;&<>") && f.layers.Image == "" {
+		if _, err := os.Stat(command[0]); err != nil {
+			return cli.Usage("%.60q is one word, and no shell reads it; drop the quotes, or write `sublet run -- sh -c %s`",
+				command[0], words.Quoted(command[0]))
+		}
 	}
 	if s.Command, f.def.Recipe.Idempotent = command, &f.idempotent; f.setup != "" {
 		s.Setup = []string{"sh", "-c", f.setup}
@@ -146,7 +158,7 @@ func (f *runFlags) finish(command []string) (err error) {
 		}
 	}
 	work.Keyspace = fleet.Admin
-	_, err = definition.Complete(f.def)
+	_, err = definition.Complete(spec.WithSomeCommand(f.def))
 	if work.Keyspace = ""; err != nil {
 		return cli.Usage("%v", flagProblem(err))
 	}

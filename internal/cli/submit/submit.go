@@ -1,4 +1,4 @@
-// Package submit has the commands that hand work to a fleet: run and apply.
+// Package submit has the commands that hand work to a fleet: run, apply and data.
 package submit
 
 import (
@@ -8,4 +8,6 @@ import (
 )
 
 // Commands returns them in the order of the help.
-func Commands() []*cobra.Command { return cli.Group(cli.Work, runCommand(), applyCommand()) }
+func Commands() []*cobra.Command {
+	return cli.Group(cli.Work, runCommand(), applyCommand(), dataCommand(), pullCommand())
+}

@@ -21,9 +21,11 @@ func retryCommand() *cobra.Command {
 	cmd := cli.WorkCommand("retry NAME…", "Run again the subtasks that failed or were cancelled", func(ctx context.Context, s *cli.Session) error {
 		if ship {
 			// A misspelt name does not wait for the upload.
-			if _, err := s.Progress(ctx, s.Args[0]); err != nil {
+			task, err := s.Show(ctx, s.Args[0])
+			if err != nil {
 				return err
 			}
+			opts.Layers = task.GetRecipe().GetSpec().GetLayers()
 			shipment, err := shipping.Here(ctx, s, opts)
 			if err != nil {
 				return err

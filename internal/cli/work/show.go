@@ -10,6 +10,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/sublet/sublet/internal/cli"
+	"github.com/sublet/sublet/internal/cli/shipping"
 	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/units"
 	"github.com/sublet/sublet/internal/words"
@@ -94,7 +95,30 @@ func definitionRows(p *pb.Program, s *pb.Spec) [][]string {
 		{"pack", yes[p.GetPack()]},
 		{"created", cli.Clock(p.GetCreatedAt())},
 	}
-	return slices.DeleteFunc(rows, func(row []string) bool { return row[1] == "" })
+	return slices.DeleteFunc(append(rows, layerRows(s)...), func(row []string) bool { return row[1] == "" })
+}
+
+func layerRows(s *pb.Spec) (rows [][]string) {
+	for _, layer := range s.GetLayers() {
+		var about []string
+		name := shipping.NameOf(layer)
+		if layer.GetKind() == fleet.ImageLayer {
+			name = layer.GetOrigin()
+		} else if layer.GetKind() != fleet.DataLayer {
+			about = append(about, layer.GetOrigin())
+		} else if layer.GetOrigin() != layer.GetPath() {
+			about = append(about, "from "+layer.GetOrigin())
+		}
+		about = append(about, units.Count(int(layer.GetFiles()), "file")+" of "+units.Size(layer.GetBytes()))
+		if layer.GetLibc() != "" {
+			about = append(about, "needs glibc "+layer.GetLibc())
+		}
+		if layer.GetServedBy() != "" {
+			about = append(about, "not in the store, served by "+layer.GetServedBy())
+		}
+		rows = append(rows, []string{fleet.Word(layer.GetKind()), name + " (" + strings.Join(about, ", ") + ")"})
+	}
+	return append(rows, []string{"entry point", words.Command(s.GetEntryPoint())})
 }
 
 func placementRows(placements []*pb.PlacementView) [][]string {

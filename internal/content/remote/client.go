@@ -10,6 +10,7 @@ import (
 	"crypto/rand"
 	"encoding/binary"
 	"fmt"
+	"sync/atomic"
 	"time"
 
 	"github.com/nats-io/nats.go"
@@ -159,25 +160,27 @@ func (c Client) Missing(ctx context.Context, chunks []*pb.Chunk) ([]*pb.Chunk, e
 }
 
 // Upload gives the store those of these chunks that it lacks and read still has, and returns their size.
+// It calls read concurrently.
 func (c Client) Upload(ctx context.Context, chunks []*pb.Chunk, read content.Reader) (uint64, error) {
 	missing, err := c.Missing(ctx, chunks)
 	if err != nil {
 		return 0, err
 	}
-	var sent uint64
+	var sent atomic.Uint64
 	err = content.Pipeline(ctx, missing, func(batch []*pb.Chunk) func(context.Context) error {
-		body := make([]byte, 0, int(content.Size(batch))+len(batch)*binary.MaxVarintLen32)
-		for _, chunk := range batch {
-			if data := read(content.HashOf(chunk.GetHash())); data != nil {
-				body, sent = AppendFrame(body, data), sent+uint64(len(data))
-			}
-		}
 		return func(ctx context.Context) error {
+			body := make([]byte, 0, int(content.Size(batch))+len(batch)*binary.MaxVarintLen32)
+			for _, chunk := range batch {
+				if data := read(content.HashOf(chunk.GetHash())); data != nil {
+					body = AppendFrame(body, data)
+					sent.Add(uint64(len(data)))
+				}
+			}
 			_, err := c.ask(ctx, OpPut, body)
 			return err
 		}
 	})
-	return sent, err
+	return sent.Load(), err
 }
 
 // Store uploads a manifest with all that it lists, and returns its id and the bytes sent.
@@ -191,7 +194,18 @@ func (c Client) Store(ctx context.Context, m *pb.Manifest, read content.Reader) 
 	if err != nil {
 		return "", 0, err
 	}
-	c.Grant = encoded.ID
-	_, err = c.askJSON(ctx, OpSeal, &pb.BlobRequest{})
-	return encoded.ID, sent, err
+	return encoded.ID, sent, c.Seal(ctx, encoded.ID)
+}
+
+// Seal fails with a NotFound problem unless the store has all of a manifest, which it then keeps for a while.
+func (c Client) Seal(ctx context.Context, id string) error {
+	c.Grant = id
+	_, err := c.askJSON(ctx, OpSeal, &pb.BlobRequest{})
+	return err
+}
+
+// Room returns how much more the keyspace may store.
+func (c Client) Room(ctx context.Context) (uint64, error) {
+	reply, err := c.askJSON(ctx, OpMissing, &pb.BlobRequest{})
+	return reply.GetRoomBytes(), err
 }

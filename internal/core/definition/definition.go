@@ -229,7 +229,7 @@ func checkSpec(s *pb.Spec) error {
 	case every != 0 && every < time.Second:
 		return wrong("snapshot_every", "is under 1s; 0 turns snapshots off")
 	}
-	return nil
+	return checkLayers(s)
 }
 
 func checkCommands(s *pb.Spec, commandKey string) error {

@@ -916,7 +916,9 @@ type Status struct {
 	// Those that have not ended.
 	Tasks uint32 `protobuf:"varint,14,opt,name=tasks,proto3" json:"tasks,omitempty"`
 	// `sublet status` adds this if the metrics collector answers.
-	Gained        *Gained `protobuf:"bytes,15,opt,name=gained,proto3" json:"gained,omitempty"`
+	Gained *Gained `protobuf:"bytes,15,opt,name=gained,proto3" json:"gained,omitempty"`
+	// Those of the members, commonest first.
+	Architectures []string `protobuf:"bytes,60,rep,name=architectures,proto3" json:"architectures,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1052,6 +1054,13 @@ func (x *Status) GetTasks() uint32 {
 func (x *Status) GetGained() *Gained {
 	if x != nil {
 		return x.Gained
+	}
+	return nil
+}
+
+func (x *Status) GetArchitectures() []string {
+	if x != nil {
+		return x.Architectures
 	}
 	return nil
 }
@@ -3412,7 +3421,7 @@ const file_sublet_v1_api_proto_rawDesc = "" +
 	"\x05names\x18\x06 \x03(\tR\x05names\"=\n" +
 	"\vNameRequest\x12\x1a\n" +
 	"\bkeyspace\x18\x01 \x01(\tR\bkeyspace\x12\x12\n" +
-	"\x04name\x18\x02 \x01(\tR\x04name\"\xc7\x03\n" +
+	"\x04name\x18\x02 \x01(\tR\x04name\"\xed\x03\n" +
 	"\x06Status\x12\x16\n" +
 	"\x06leader\x18\x01 \x01(\tR\x06leader\x12\x14\n" +
 	"\x05epoch\x18\x02 \x01(\x04R\x05epoch\x12\x18\n" +
@@ -3432,7 +3441,8 @@ const file_sublet_v1_api_proto_rawDesc = "" +
 	"\x06events\x18\f \x01(\x04R\x06events\x12\x18\n" +
 	"\arelease\x18\r \x01(\tR\arelease\x12\x14\n" +
 	"\x05tasks\x18\x0e \x01(\rR\x05tasks\x12)\n" +
-	"\x06gained\x18\x0f \x01(\v2\x11.sublet.v1.GainedR\x06gained\"9\n" +
+	"\x06gained\x18\x0f \x01(\v2\x11.sublet.v1.GainedR\x06gained\x12$\n" +
+	"\rarchitectures\x18< \x03(\tR\rarchitectures\"9\n" +
 	"\tStoreList\x12,\n" +
 	"\x06stores\x18\x01 \x03(\v2\x14.sublet.v1.StoreViewR\x06stores\"\xab\x01\n" +
 	"\tStoreView\x12\x12\n" +

@@ -411,7 +411,9 @@ type BlobReply struct {
 	// Empty while the scan is still under way.
 	Manifest string `protobuf:"bytes,1,opt,name=manifest,proto3" json:"manifest,omitempty"`
 	// Indexes into the request's hashes.
-	Missing       []uint32 `protobuf:"varint,2,rep,packed,name=missing,proto3" json:"missing,omitempty"`
+	Missing []uint32 `protobuf:"varint,2,rep,packed,name=missing,proto3" json:"missing,omitempty"`
+	// Asked about no chunks: how much more the keyspace may store.
+	RoomBytes     uint64 `protobuf:"varint,60,opt,name=room_bytes,json=roomBytes,proto3" json:"room_bytes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -460,6 +462,13 @@ func (x *BlobReply) GetMissing() []uint32 {
 	return nil
 }
 
+func (x *BlobReply) GetRoomBytes() uint64 {
+	if x != nil {
+		return x.RoomBytes
+	}
+	return 0
+}
+
 var File_sublet_v1_blob_proto protoreflect.FileDescriptor
 
 const file_sublet_v1_blob_proto_rawDesc = "" +
@@ -487,10 +496,12 @@ const file_sublet_v1_blob_proto_rawDesc = "" +
 	"\x05grant\x18\x01 \x01(\tR\x05grant\x12\x16\n" +
 	"\x06hashes\x18\x02 \x03(\fR\x06hashes\x12\x12\n" +
 	"\x04scan\x18\x03 \x01(\tR\x04scan\x12\x14\n" +
-	"\x05final\x18\x04 \x01(\bR\x05final\"A\n" +
+	"\x05final\x18\x04 \x01(\bR\x05final\"`\n" +
 	"\tBlobReply\x12\x1a\n" +
 	"\bmanifest\x18\x01 \x01(\tR\bmanifest\x12\x18\n" +
-	"\amissing\x18\x02 \x03(\rR\amissing*\x9d\x01\n" +
+	"\amissing\x18\x02 \x03(\rR\amissing\x12\x1d\n" +
+	"\n" +
+	"room_bytes\x18< \x01(\x04R\troomBytes*\x9d\x01\n" +
 	"\tEntryKind\x12\x1a\n" +
 	"\x16ENTRY_KIND_UNSPECIFIED\x10\x00\x12\x18\n" +
 	"\x14ENTRY_KIND_DIRECTORY\x10\x01\x12\x13\n" +

@@ -2087,6 +2087,8 @@ type Spec struct {
 	Layers  []*Layer `protobuf:"bytes,60,rep,name=layers,proto3" json:"layers,omitempty"`
 	// With these, they are the only shipped files that its setup depends on.
 	SetupInputs []string `protobuf:"bytes,61,rep,name=setup_inputs,json=setupInputs,proto3" json:"setup_inputs,omitempty"`
+	// It goes before each command, but not before a setup, a ready check or an exec.
+	EntryPoint []string `protobuf:"bytes,62,rep,name=entry_point,json=entryPoint,proto3" json:"entry_point,omitempty"`
 	// The absolute path of the shipped directory on the submitter's machine, at which its guests see theirs.
 	Workdir       string `protobuf:"bytes,70,opt,name=workdir,proto3" json:"workdir,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -2273,6 +2275,13 @@ func (x *Spec) GetLayers() []*Layer {
 func (x *Spec) GetSetupInputs() []string {
 	if x != nil {
 		return x.SetupInputs
+	}
+	return nil
+}
+
+func (x *Spec) GetEntryPoint() []string {
+	if x != nil {
+		return x.EntryPoint
 	}
 	return nil
 }
@@ -4406,7 +4415,7 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"checkpoint\x18\v \x01(\tR\n" +
 	"checkpoint\x12,\n" +
 	"\x0fcheckpoint_from\x18Z \x01(\tH\x00R\x0echeckpointFrom\x88\x01\x01B\x12\n" +
-	"\x10_checkpoint_from\"\xd8\x06\n" +
+	"\x10_checkpoint_from\"\xf9\x06\n" +
 	"\x04Spec\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x18\n" +
 	"\acommand\x18\x02 \x03(\tR\acommand\x12*\n" +
@@ -4431,7 +4440,9 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\bfallback\x18( \x01(\x0e2\x13.sublet.v1.FallbackR\bfallback\x12\x18\n" +
 	"\ademoted\x18) \x01(\bR\ademoted\x12(\n" +
 	"\x06layers\x18< \x03(\v2\x10.sublet.v1.LayerR\x06layers\x12!\n" +
-	"\fsetup_inputs\x18= \x03(\tR\vsetupInputs\x12\x18\n" +
+	"\fsetup_inputs\x18= \x03(\tR\vsetupInputs\x12\x1f\n" +
+	"\ventry_point\x18> \x03(\tR\n" +
+	"entryPoint\x12\x18\n" +
 	"\aworkdir\x18F \x01(\tR\aworkdir\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +

@@ -168,6 +168,8 @@ func (g *Guest) addCommand(ctx context.Context, l *pb.Launch, v reconcile.View, 
 		command = v.Spec.GetSetup()
 	} else if l.GetKind() == pb.RunKind_RUN_KIND_CHECK {
 		command = v.Spec.GetReady().GetCommand()
+	} else if l.GetKind() != pb.RunKind_RUN_KIND_EXEC {
+		command = slices.Concat(v.Spec.GetEntryPoint(), command)
 	}
 	if l.Command, err = script.Expand(command, vars); err != nil {
 		// The fault is in one line of the list, and a launch that failed would count against the member or the task.

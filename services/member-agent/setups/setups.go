@@ -83,6 +83,7 @@ func (c *Cache) prefix(spec *pb.Spec) string {
 	key := &pb.Spec{
 		Keyspace: spec.GetKeyspace(), User: spec.GetUser(), Pool: spec.GetPool(), Demoted: spec.GetDemoted(),
 		Setup: spec.GetSetup(), Env: spec.GetEnv(), Secrets: spec.GetSecrets(), Workdir: c.seenAt(spec),
+		SetupInputs: spec.GetSetupInputs(),
 	}
 	encoded, _ := proto.MarshalOptions{Deterministic: true}.Marshal(key) // It came to us encoded.
 	return filepath.Join(c.dir, content.Sum(encoded).String()[:24]+"-")
@@ -129,7 +130,7 @@ func (c *Cache) search(spec *pb.Spec, shipment Shipment) (*Result, error) {
 		}
 		made := &Result{dir, left}
 		if dir != own {
-			if made.Manifest, err = adapt(dir, left, shipment); err != nil {
+			if made.Manifest, err = adapt(dir, left, spec.GetSetupInputs(), shipment); err != nil {
 				return nil, err
 			}
 		}
@@ -142,7 +143,7 @@ func (c *Cache) search(spec *pb.Spec, shipment Shipment) (*Result, error) {
 }
 
 // adapt returns what the setup in dir would have left of another shipment, or nil if that cannot be known.
-func adapt(dir string, left *pb.Manifest, shipment Shipment) (*pb.Manifest, error) {
+func adapt(dir string, left *pb.Manifest, inputs []string, shipment Shipment) (*pb.Manifest, error) {
 	before, errBefore := content.ReadManifest(shippedFile(dir))
 	used, errUsed := os.ReadFile(inputsFile(dir))
 	if errBefore != nil || errUsed != nil {
@@ -151,6 +152,9 @@ func adapt(dir string, left *pb.Manifest, shipment Shipment) (*pb.Manifest, erro
 	after, err := shipment()
 	if err != nil {
 		return nil, err
+	}
+	if len(inputs) > 0 {
+		return withSameInputs(left, before, after, inputs), nil
 	}
 	return withEdits(left, before, after, strings.Split(string(used), "\x00")), nil
 }

@@ -38,6 +38,14 @@ func (s *Store) allowances() (held, most map[string]uint64) {
 	return maps.Clone(s.held), most
 }
 
+// room is how much more the keyspace may hold.
+func (s keyspacePart) room() uint64 {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	held := s.held[s.keyspace]
+	return max(held, s.allowance(s.total()-held)) - held
+}
+
 // over lists the keyspaces that are over their share.
 func (s *Store) over() []string {
 	held, most := s.allowances()

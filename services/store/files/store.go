@@ -126,6 +126,12 @@ func (s *Store) perform(ctx context.Context, req remote.Request) ([]byte, error)
 		return part.answer(ctx, req)
 	case remote.OpMissing:
 		reply := &pb.BlobReply{}
+		if len(req.GetHashes()) == 0 {
+			if err := s.lookUpCap(ctx); err != nil {
+				return nil, err
+			}
+			reply.RoomBytes = part.room()
+		}
 		for i, raw := range req.GetHashes() {
 			if !part.want(content.HashOf(raw)) {
 				reply.Missing = append(reply.Missing, uint32(i))
@@ -189,7 +195,7 @@ func (s keyspacePart) open(ctx context.Context, id string) (map[content.Hash]boo
 }
 
 func (s keyspacePart) seal(ctx context.Context, id string) error {
-	hashes, err := s.chunksOf(ctx, id)
+	hashes, err := s.open(ctx, id)
 	for hash := range hashes {
 		if !s.want(hash) {
 			err = content.ErrGone
