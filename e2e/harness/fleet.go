@@ -227,6 +227,19 @@ func (f *Fleet) Bus() *nats.Conn {
 	return nc
 }
 
+// SetCap changes the most that a stream may hold, as an admin would with the nats CLI.
+func (f *Fleet) SetCap(name string, bytes int64) {
+	f.t.Helper()
+	js, err := jetstream.New(f.Bus())
+	f.Must(err)
+	stream, err := js.Stream(f.t.Context(), name)
+	f.Must(err)
+	cfg := stream.CachedInfo().Config
+	cfg.MaxBytes = bytes
+	_, err = js.UpdateStream(f.t.Context(), cfg)
+	f.Must(err)
+}
+
 // Status sums up the fleet.
 func (f *Fleet) Status() *pb.Status {
 	f.t.Helper()

@@ -1,6 +1,7 @@
 //go:build linux
 
 // Package training runs stock PyTorch and Lightning as a confined user, with no mode named, and disturbs them.
+// It also runs work whose environment, data or image has to come along.
 package training
 
 import (
@@ -35,10 +36,14 @@ const (
 
 var stepLine, weightsLine = regexp.MustCompile(`step (\d+)\n`), regexp.MustCompile(`weights \[.*`)
 
-func TestTrainersLoseNothing(t *testing.T) {
+func needTorch(t *testing.T) {
 	if _, err := os.Stat(torch); err != nil {
 		t.Skip("PyTorch is not installed; run .ci/get-torch")
 	}
+}
+
+func TestTrainersLoseNothing(t *testing.T) {
+	needTorch(t)
 	for name, c := range map[string]struct{ local, flags, command string }{
 		"loader":    {"python loader.py", "", "python loader.py"},
 		"lightning": {"python fit.py", "", "python fit.py"},
@@ -110,7 +115,7 @@ func start(t *testing.T, flags []string, command string) run {
 	return r
 }
 
-func (r run) steps() (seen []int) {
+func (r run) stdout() string {
 	// Starting the binary for each look would starve the guests.
 	var stdout strings.Builder
 	r.ann.Must(r.ann.Client().Logs(r.t.Context(), "train/0", client.LogOptions{}, func(p *pb.LogPiece) error {
@@ -119,7 +124,11 @@ func (r run) steps() (seen []int) {
 		}
 		return nil
 	}))
-	for _, match := range stepLine.FindAllStringSubmatch(stdout.String(), -1) {
+	return stdout.String()
+}
+
+func (r run) steps() (seen []int) {
+	for _, match := range stepLine.FindAllStringSubmatch(r.stdout(), -1) {
 		step, _ := strconv.Atoi(match[1])
 		seen = append(seen, step)
 	}

@@ -12,7 +12,6 @@ import (
 	"sync/atomic"
 	"testing"
 
-	"github.com/nats-io/nats.go/jetstream"
 	"google.golang.org/protobuf/proto"
 
 	"github.com/sublet/sublet/client"
@@ -36,7 +35,7 @@ func TestOneUserFloodsEveryBoundAndAnotherLosesNothing(t *testing.T) {
 	admin.Up(1, append(caps, harness.Calm...)...)
 	for name, bytes := range map[string]int64{bus.LogsStream: logsCap, bus.EventsStream: eventsCap,
 		"OBJ_blobs": blobCap} {
-		setCap(t, admin, name, bytes)
+		admin.SetCap(name, bytes)
 	}
 	alice, flo := login(t, admin, "alice"), login(t, admin, "flo")
 	alice.InProject("")
@@ -170,17 +169,6 @@ func flood(t *testing.T, flo *harness.Fleet) (stop func()) {
 func small(name, script string, flags ...string) []string {
 	return slices.Concat([]string{"run", "--no-ship", "--cpu", "0.01", "--name", name}, flags,
 		[]string{"--", "sh", "-c", script})
-}
-
-func setCap(t *testing.T, admin *harness.Fleet, name string, bytes int64) {
-	js, err := jetstream.New(admin.Bus())
-	must(t, err)
-	stream, err := js.Stream(t.Context(), name)
-	must(t, err)
-	cfg := stream.CachedInfo().Config
-	cfg.MaxBytes = bytes
-	_, err = js.UpdateStream(t.Context(), cfg)
-	must(t, err)
 }
 
 // commitsWaited runs a task to its end, with its output and files, and counts the commits from its submission to its
