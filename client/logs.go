@@ -21,16 +21,32 @@ type LogOptions struct {
 	Follow bool
 }
 
-// Logs calls each for every piece of the output of NAME or NAME/INDEX, in order and once.
+// Logs calls each for every piece of the output of NAME, NAME/INDEX or NAME/3-7, in order and once.
 // Where output was dropped, a piece of the notice stream says how much. An error from each ends it.
 func (c *Client) Logs(ctx context.Context, name string, opts LogOptions, each func(*pb.LogPiece) error) error {
-	bare, index, err := fleet.ParseReplica(name)
+	bare, indexes, err := fleet.ParseSelection(name)
 	if err != nil {
-		return fleet.Refuse(fleet.Invalid, "%v", err)
+		return err
+	}
+	var index *uint32
+	switch all := each; {
+	case indexes.Len() == 1:
+		index, name = &indexes[0], fmt.Sprint(bare, "/", indexes[0])
+	case indexes != nil:
+		name, each = bare, func(p *pb.LogPiece) error {
+			if !indexes.Has(p.GetIndex()) {
+				return nil
+			}
+			return all(p)
+		}
 	}
 	work, err := c.Show(ctx, name)
 	if err != nil {
 		return err
+	}
+	if has := fleet.Indexes(work.GetTask().GetSubtasks()); work.GetTask().GetSteps() == 1 && has != nil &&
+		indexes != nil && len(indexes.Within(has)) == 0 {
+		return fleet.Refuse(fleet.NotFound, "%s has no subtask in %s; it has %s", bare, indexes, has)
 	}
 	if work.GetTask() != nil && opts.Follow {
 		_, err := c.Watch(ctx, bare, WatchOptions{Output: each, index: index})

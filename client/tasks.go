@@ -1,13 +1,16 @@
 package client
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"slices"
 	"time"
 
 	"google.golang.org/protobuf/types/known/emptypb"
 
 	"github.com/sublet/sublet/internal/bus"
+	"github.com/sublet/sublet/internal/core/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
@@ -16,7 +19,8 @@ func (c *Client) ask(ctx context.Context, name string, action pb.TaskAction, cha
 }
 
 // Cancel has a task's subtasks stopped and their files collected. Like those below, it returns once that is decided,
-// and is refused with Conflict in a state that does not allow it.
+// and is refused with Conflict in a state that does not allow it. All but Modify also take NAME/INDEX and NAME/3-7,
+// for those subtasks of the current step alone.
 func (c *Client) Cancel(ctx context.Context, name string) (*pb.WriteReply, error) {
 	return c.ask(ctx, name, pb.TaskAction_TASK_ACTION_CANCEL, nil)
 }
@@ -44,6 +48,26 @@ func (c *Client) RetryWith(ctx context.Context, name string, change *pb.Modifica
 // Modify changes a task that is pending, running or paused.
 func (c *Client) Modify(ctx context.Context, name string, change *pb.Modification) (*pb.WriteReply, error) {
 	return c.ask(ctx, name, pb.TaskAction_TASK_ACTION_MODIFY, change)
+}
+
+// AwaitStopped waits until none of the subtasks of NAME/INDEX or NAME/3-7 runs in the task's current step.
+func (c *Client) AwaitStopped(ctx context.Context, selection string) error {
+	name, indexes, err := fleet.ParseSelection(selection)
+	if err != nil {
+		return err
+	}
+	var step uint32
+	return poll(ctx, pollEvery/2, func() (bool, error) {
+		work, err := c.Show(ctx, name)
+		t := work.GetTask()
+		// One that was paused is cancelled at once, but its files have yet to be collected.
+		collecting := slices.ContainsFunc(work.GetPlacements(), func(p *pb.PlacementView) bool {
+			cancelled := fleet.StateOf(t.GetSubtasks(), p.GetIndex()) == fleet.SubCanceled
+			return cancelled && indexes.Has(p.GetIndex()) && !fleet.Ended(t)
+		})
+		step = cmp.Or(step, t.GetStep())
+		return t.GetStep() != step || len(indexes.Within(t.GetSubtasks().GetRunning())) == 0 && !collecting, err
+	})
 }
 
 // Progress says how a task stands.

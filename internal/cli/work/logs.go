@@ -5,7 +5,6 @@ import (
 	"context"
 	"fmt"
 	"slices"
-	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -20,8 +19,11 @@ func logsCommand() *cobra.Command {
 	var opts client.LogOptions
 	var step string
 	cmd := cli.WorkCommand("logs NAME", "Print the output of a program or task, across restarts and moves", func(ctx context.Context, s *cli.Session) error {
-		name, _, oneIndex := strings.Cut(s.Args[0], "/")
-		work, err := s.Show(ctx, s.Args[0])
+		name, indexes, err := fleet.ParseSelection(s.Args[0])
+		if err != nil {
+			return err
+		}
+		work, err := s.Show(ctx, name)
 		if err != nil {
 			return err
 		}
@@ -41,14 +43,15 @@ func logsCommand() *cobra.Command {
 				return nil
 			case s.JSON:
 				return out.Add(PieceJSON(p))
-			case several && !oneIndex:
+			case several && indexes.Len() != 1:
 				return lines.Print(fmt.Sprint(label, "/", p.GetIndex()), p)
 			}
 			return s.WriteLog(p.GetStream(), p.GetData())
 		}))
 		return cmp.Or(err, lines.Flush())
 	})
-	cmd.Long = cmd.Short + ".\n\nThe guest's stdout and stderr stay apart. With several replicas or subtasks each line says which wrote it; NAME/INDEX gives one, unmarked."
+	cmd.Long = cmd.Short + ".\n\nThe guest's stdout and stderr stay apart. With several replicas or subtasks each line says which wrote it; " +
+		"NAME/3-7 gives some, and NAME/INDEX one, unmarked."
 	cmd.Flags().BoolVarP(&opts.Follow, "follow", "f", false, "keep printing new output, until a task ends; with --json, one piece a line")
 	cmd.Flags().StringVar(&step, "step", "", "print only this `STEP` of a task")
 	return cmd

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"os"
+	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -21,7 +22,8 @@ func retryCommand() *cobra.Command {
 	cmd := cli.WorkCommand("retry NAME…", "Run again the subtasks that failed or were cancelled", func(ctx context.Context, s *cli.Session) error {
 		if ship {
 			// A misspelt name does not wait for the upload.
-			task, err := s.Show(ctx, s.Args[0])
+			name, _, _ := strings.Cut(s.Args[0], "/")
+			task, err := s.Show(ctx, name)
 			if err != nil {
 				return err
 			}
@@ -37,7 +39,8 @@ func retryCommand() *cobra.Command {
 		retry := func(c *client.Client, ctx context.Context, name string) (*pb.WriteReply, error) {
 			var warning string
 			if !ship {
-				warning = staleCode(ctx, s, name)
+				bare, _, _ := strings.Cut(name, "/")
+				warning = staleCode(ctx, s, bare)
 			}
 			reply, err := c.RetryWith(ctx, name, change)
 			if err == nil && warning != "" {
@@ -48,7 +51,7 @@ func retryCommand() *cobra.Command {
 		return requestEach(ctx, s, retry, false)
 	})
 	cmd.Long = cmd.Short + ".\n\nThey run the code that was shipped, unless --ship sends the current directory in its place. " +
-		"Either way they find the files that their last try made."
+		"Either way they find the files that their last try made.\n" + someSubtasks
 	cmd.Example = "  sublet retry train --time 4h --memory 16GiB\n  sublet retry train --ship"
 	cmd.Flags().BoolVar(&ship, "ship", false, "run them on the current directory's code")
 	shipping.LimitFlag(cmd.Flags(), &opts.Limit)

@@ -60,6 +60,8 @@ func noticeHold(s *cli.Session) func(*pb.WorkView) bool {
 	}
 }
 
+const someSubtasks = "NAME/INDEX, or a range such as NAME/3-7,12, is for those subtasks of the current step alone."
+
 type taskRequest func(*client.Client, context.Context, string) (*pb.WriteReply, error)
 
 func requestCommand(verb, short string, request taskRequest, passing ...pb.TaskState) *cobra.Command {
@@ -67,6 +69,7 @@ func requestCommand(verb, short string, request taskRequest, passing ...pb.TaskS
 	cmd := cli.WorkCommand(verb+" NAME…", short, func(ctx context.Context, s *cli.Session) error {
 		return requestEach(ctx, s, request, detach, passing...)
 	})
+	cmd.Long = cmd.Short + ".\n\n" + someSubtasks
 	if len(passing) > 0 {
 		cmd.Flags().BoolVar(&detach, "detach", false, "do not wait for its subtasks to stop")
 	}
@@ -77,12 +80,21 @@ func requestCommand(verb, short string, request taskRequest, passing ...pb.TaskS
 func requestEach(ctx context.Context, s *cli.Session, request taskRequest, detach bool, passing ...pb.TaskState) error {
 	all := &pb.WriteReply{}
 	var refused error
+	var asked []string
 	for _, name := range s.Args {
 		reply, err := request(s.Client, ctx, name)
 		all.Effects, refused = append(all.Effects, reply.GetEffects()...), errors.Join(refused, err)
+		asked = append(asked, slices.Repeat([]string{name}, len(reply.GetEffects()))...)
 	}
-	for _, effect := range all.GetEffects() {
-		if detach || effect.GetNote() != "" {
+	for i, effect := range all.GetEffects() {
+		some := strings.Contains(effect.GetName(), "/")
+		if detach || effect.GetNote() != "" || some && len(passing) == 0 {
+			continue
+		}
+		if some {
+			if err := s.AwaitStopped(ctx, asked[i]); err != nil {
+				return err
+			}
 			continue
 		}
 		task, err := s.Watch(ctx, effect.GetName(), client.WatchOptions{Until: func(task *pb.WorkView) bool {

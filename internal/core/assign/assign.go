@@ -127,7 +127,7 @@ func (s *Assigner) order(p *pb.Placement) *pb.Order {
 		Gpus: p.GetGpus(), Discard: fleet.Retired(p), Rendezvous: s.rendezvous(p), Privilege: p.GetProcess().GetPrivilege(),
 	}
 	// A retry may be for the sake of a file that was missing.
-	if t := s.Doc.Task(p); t != nil && t.GetRetried() == 0 {
+	if t := s.Doc.Task(p); t != nil && fleet.Retries(t, p.GetIndex()) == 0 {
 		order.SubmittedAt = t.GetWork().GetCreatedAt().AsTime().UnixNano()
 	}
 	if p.GetHalt() != pb.Halt_HALT_UNSPECIFIED {

@@ -189,6 +189,7 @@ func TestNoSubtaskIsLostOrSucceedsTwice(t *testing.T) {
 			case 1, 2, 3:
 				req := asking(task.Draw(t, "task"), rapid.SampledFrom([]fleet.Cause{fleet.Cancel, fleet.Pause, fleet.Resume, fleet.Resume, fleet.Modify, fleet.Retry}).Draw(t, "request"))
 				req.Modification = &pb.Modification{CpuMillis: new(rapid.SampledFrom([]uint32{0, 1000, 20_000, 48_000}).Draw(t, "cpu"))}
+				req.Name += rapid.SampledFrom([]string{"", "", "/0", "/1", "/2-6"}).Draw(t, "subtasks")
 				s.try(req)
 			case 4:
 				s.takeOver()

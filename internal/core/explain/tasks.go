@@ -130,6 +130,9 @@ func (s *Explainer) ExplainTask(t *pb.Task) (now, change string) {
 		return s.work.Tasks.ExplainDependency(t)
 	case s.work.Records.Stranded(t) > 0:
 		return units.Count(s.work.Records.Stranded(t), "subtask") + " had to stop, and no member has room to carry on in", ""
+	case len(current.GetPending()) == 0 && len(current.GetPaused()) > 0:
+		paused := fleet.In(current, fleet.SubPaused)
+		return fmt.Sprintf("%s/%s is paused", name, paused), "`sublet resume " + name + "`"
 	case len(current.GetPending()) == 0:
 		return "all that it has left in this step is running", ""
 	case dispatch.AtLimit(t, 0) && dispatch.AtOnce(t) == fleet.MaxStretches:

@@ -174,3 +174,19 @@ func index(text string) (uint32, error) {
 	}
 	return uint32(n), err
 }
+
+// Within is the intersection.
+func (r Ranges) Within(o Ranges) Ranges { return r.combine(o, func(a, b bool) bool { return a && b }) }
+
+// ParseSelection splits NAME, NAME/INDEX or NAME/RANGE, such as sweep/3-7,12. indexes is nil for a bare name.
+func ParseSelection(text string) (name string, indexes Ranges, err error) {
+	name, suffix, ok := strings.Cut(text, "/")
+	if !ok {
+		return name, nil, nil
+	}
+	if indexes, atOnce, err := ParseArray(suffix); err == nil && atOnce == 0 {
+		return name, indexes, nil
+	}
+	return "", nil, Refuse(Invalid, "%.80q is neither NAME nor NAME/INDEX; an index is a whole number, "+
+		"as in %.63s/0, and several are written as in %.63[2]s/3-7,12", text, name)
+}

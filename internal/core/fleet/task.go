@@ -147,3 +147,19 @@ func SplitAfter(entry string) (condition, name string) {
 	}
 	return AfterOK, entry
 }
+
+// Indexes returns those of the subtasks in every state. s may be nil.
+func Indexes(s *pb.Subtasks) (all Ranges) {
+	for state := SubPending; state <= SubPaused; state++ {
+		all = all.With(In(s, state))
+	}
+	return all
+}
+
+// Retries counts the requests to retry that a subtask of the current step may have been part of.
+func Retries(t *pb.Task, index uint32) uint32 {
+	if Ranges(t.GetRetriedByIndex()).Has(index) {
+		return t.GetRetried() + 1
+	}
+	return t.GetRetried()
+}

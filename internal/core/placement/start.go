@@ -167,7 +167,7 @@ func (s *Lifecycle) giveDirectory(p *pb.Placement, member, why string) {
 	dir, can := s.NewDirectory(p, spec), fleet.MobilityOf(spec)
 	if snapshot := fleet.LatestSnapshot(p); snapshot != nil && can.Carries {
 		dir.FromManifest, dir.FromImage, dir.Shipped = snapshot.GetManifest(), snapshot.GetImage(), snapshot.GetShipped()
-	} else if t.GetRetried()+p.GetFailures() > 0 && t.GetStage() == fleet.WorkStage && can.KeepsFiles {
+	} else if fleet.Retries(t, p.GetIndex())+p.GetFailures() > 0 && t.GetStage() == fleet.WorkStage && can.KeepsFiles {
 		resumeFrom(p, dir, s.Doc.Results.Of(t, p.GetIndex()))
 		dir.CarriedFrom = s.carriedFrom(t, s.Doc.Results.Of(t, p.GetIndex()))
 	}

@@ -22,9 +22,15 @@ var causes = map[pb.TaskAction]fleet.Cause{
 
 // Task carries out a cancel, pause, resume, modify or retry.
 func (s *Commands) Task(caller string, req *pb.TaskRequest) (*pb.WriteReply, error) {
-	cause, name := causes[req.GetAction()], req.GetName()
-	if bare, _, ok := strings.Cut(name, "/"); ok || cause == "" {
-		return nil, fleet.Refuse(fleet.Invalid, "cancel, pause, resume, modify and retry are for a whole task; name %.63s", bare)
+	cause := causes[req.GetAction()]
+	name, indexes, err := fleet.ParseSelection(req.GetName())
+	switch {
+	case err != nil:
+		return nil, err
+	case cause == "":
+		return nil, fleet.Refuse(fleet.Invalid, "the action is none of cancel, pause, resume, modify and retry")
+	case cause == fleet.Modify && indexes != nil:
+		return nil, fleet.Refuse(fleet.Invalid, "modify is for a whole task; name %.63s", name)
 	}
 	t, err := s.Doc.Find.Task(req.GetKeyspace(), name)
 	if err != nil {
@@ -35,6 +41,9 @@ func (s *Commands) Task(caller string, req *pb.TaskRequest) (*pb.WriteReply, err
 	}
 	if t.GetRunner() != nil && cause != fleet.Cancel {
 		return nil, fleet.Refuse(fleet.Conflict, "cannot %s %s: it is a runner, which runs once; change its pool %s", cause, name, t.GetRunner().GetPool())
+	}
+	if indexes = selected(t, cause, indexes); indexes != nil {
+		return s.subtasks(caller, t, cause, indexes, req.GetModification())
 	}
 	if _, ok := fleet.Next(t, cause); !ok {
 		advice := ""
@@ -68,6 +77,7 @@ func (s *Commands) Task(caller string, req *pb.TaskRequest) (*pb.WriteReply, err
 	case fleet.Retry:
 		return s.retryTask(caller, t, req.GetModification())
 	default:
+		t = s.Doc.Tasks.Edit(t, func(t *pb.Task) { t.PausedByIndex = nil })
 		t = s.work.Records.Turn(t, cause, caller, "is resuming")
 	}
 	return commit.Effect(name, fleet.Word(t.GetState()), note), nil
@@ -105,6 +115,7 @@ func (s *Commands) reopen(caller string, t *pb.Task) *pb.Task {
 			stage = fleet.PlanStage
 		}
 		t.Error, t.RevertError, t.Retried = nil, "", t.GetRetried()+1
+		t.PausedByIndex, t.CancelledByIndex = nil, nil
 		s.work.Records.EnterStage(t, stage)
 	})
 	t = s.work.Records.ShiftAll(s.work.Records.ShiftAll(t, fleet.SubFailed, fleet.SubPending), fleet.SubCanceled, fleet.SubPending)

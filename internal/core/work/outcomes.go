@@ -142,7 +142,9 @@ func (s *Subtasks) conclude(t *pb.Task, p *pb.Placement, outcome *pb.Outcome, de
 		s.Doc.Tasks.Edit(t, func(t *pb.Task) { t.RevertError = commit.Clip(what) })
 		return
 	}
-	if to == fleet.SubFailed || to == fleet.SubCanceled && t.GetError() == nil {
+	// One that was cancelled by its index must not hide a real failure of another.
+	asked := fleet.Ranges(t.GetCancelledByIndex()).Has(p.GetIndex())
+	if to == fleet.SubFailed || to == fleet.SubCanceled && t.GetError() == nil && !asked {
 		s.records.fault(t, &pb.TaskError{Text: what, ExitCode: max(outcome.GetExitCode(), exitFailure), Exited: outcome.GetExited(), Unrunnable: outcome.GetUnstarted()})
 	}
 }

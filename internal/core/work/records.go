@@ -31,7 +31,7 @@ func (s *Records) TaskRanks(t *pb.Task) []*pb.Placement {
 // NewSubtask counts attempts on from a retried subtask's last, where that is known.
 func (s *Records) NewSubtask(t *pb.Task, index uint32) *pb.Placement {
 	p := fleet.NewReplica(t.GetWork(), index)
-	if p.Attempt = t.GetRetried(); t.GetStage() == fleet.WorkStage && t.GetRetried() > 0 {
+	if p.Attempt = fleet.Retries(t, index); t.GetStage() == fleet.WorkStage && p.GetAttempt() > 0 {
 		p.Attempt = max(p.GetAttempt(), s.Doc.Results.Of(t, index).GetAttempt())
 	}
 	return p
@@ -80,6 +80,7 @@ func (s *Records) DescribeStep(t *pb.Task) string {
 // EnterStep begins a step, in a record that is being edited.
 func (s *Records) EnterStep(t *pb.Task, number uint32) {
 	t.Step, t.Subtasks, t.Items, t.AtOnce = number, nil, "", 0
+	t.PausedByIndex, t.CancelledByIndex, t.RetriedByIndex = nil, nil, nil
 	step, indexes := s.Doc.Step(t), fleet.One(0)
 	switch t.OnError = definition.OnError(s.Doc.Recipe(t), step); {
 	case len(step.GetPlan()) > 0:

@@ -83,7 +83,7 @@ func (s *Subtasks) unreserved(t *pb.Task, unit fleet.Unit) sched.Ranking {
 
 // FailedOn lists the members that a waiting subtask would rather not go back to.
 func (s *Subtasks) FailedOn(t *pb.Task, p *pb.Placement) []string {
-	if len(p.GetFailedOn()) == 0 && t.GetRetried() > 0 && t.GetStage() == fleet.WorkStage {
+	if len(p.GetFailedOn()) == 0 && fleet.Retries(t, p.GetIndex()) > 0 && t.GetStage() == fleet.WorkStage {
 		if last := s.Doc.Results.Of(t, p.GetIndex()); last.GetState() == fleet.SubFailed {
 			return []string{last.GetMember()}
 		}

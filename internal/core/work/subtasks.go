@@ -55,11 +55,14 @@ func (s *Subtasks) tend(t *pb.Task, p *pb.Placement) {
 // steer halts a placement as its task's state asks.
 func (s *Subtasks) steer(t *pb.Task, p *pb.Placement) *pb.Placement {
 	want := p.GetHalt()
-	switch pausing := t.GetState() == fleet.Pausing || t.GetState() == fleet.Paused; {
+	named := func(indexes fleet.Ranges) bool { return t.GetStage() == fleet.WorkStage && indexes.Has(p.GetIndex()) }
+	switch pausing := t.GetState() == fleet.Pausing || t.GetState() == fleet.Paused || named(t.GetPausedByIndex()); {
 	case t.GetWork().GetDeleting():
 		want = pb.Halt_HALT_RETIRED
 	case p.GetMember() == "":
 	case t.GetState() == fleet.Reverting && t.GetStage() != fleet.RevertStage || fleet.StateOf(fleet.Current(t), p.GetIndex()) == fleet.SubCanceled:
+		want = pb.Halt_HALT_CANCELLED
+	case named(t.GetCancelledByIndex()):
 		want = pb.Halt_HALT_CANCELLED
 	case want == pb.Halt_HALT_SPOILT:
 	case pausing && fleet.MobilityOf(s.Doc.Spec(p)).Resumable:

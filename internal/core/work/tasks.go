@@ -1,6 +1,7 @@
 package work
 
 import (
+	"fmt"
 	"slices"
 	"time"
 
@@ -86,6 +87,9 @@ func (s *Tasks) advance(t *pb.Task) bool {
 		s.remove(t)
 		return false
 	}
+	if s.followIndexes(t) {
+		return true
+	}
 	switch t.GetState() {
 	case fleet.Pending, fleet.Running:
 		return s.proceed(t)
@@ -99,11 +103,28 @@ func (s *Tasks) advance(t *pb.Task) bool {
 			s.records.Turn(t, fleet.Settled, "", "is paused")
 		}
 	case fleet.Resuming:
-		s.records.Turn(s.records.ShiftAll(t, fleet.SubPaused, fleet.SubPending), fleet.Settled, "", "carries on")
+		woken := fleet.In(fleet.Current(t), fleet.SubPaused).Without(t.GetPausedByIndex())
+		s.records.Turn(s.records.Shift(t, woken, fleet.SubPaused, fleet.SubPending), fleet.Settled, "", "carries on")
 		return true
 	default:
 	}
 	return false
+}
+
+// followIndexes pauses or cancels the subtasks that were named in a request and do not run. It reports whether there
+// were any.
+func (s *Tasks) followIndexes(t *pb.Task) bool {
+	if t.GetStage() != fleet.WorkStage || len(t.GetPausedByIndex())+len(t.GetCancelledByIndex()) == 0 {
+		return false
+	}
+	before := t
+	shift := func(named fleet.Ranges, from, to pb.SubtaskState) {
+		t = s.records.Shift(t, named.Within(fleet.In(t.GetSubtasks(), from)), from, to)
+	}
+	shift(t.GetCancelledByIndex(), fleet.SubPending, fleet.SubCanceled)
+	shift(t.GetCancelledByIndex(), fleet.SubPaused, fleet.SubCanceled)
+	shift(t.GetPausedByIndex(), fleet.SubPending, fleet.SubPaused)
+	return t != before
 }
 
 // proceed is the life of a task that nobody has asked anything of.
@@ -122,8 +143,12 @@ func (s *Tasks) proceed(t *pb.Task) bool {
 		s.records.Turn(t, fleet.GaveUp, "", "gives up: %s", t.GetError().GetText())
 	case len(current.GetPending()) > 0 && (unrunnable || len(current.GetFailed()) > 2*fleet.MaxStretches):
 		s.EmitWork(s.records.ShiftAll(t, fleet.SubPending, fleet.SubCanceled).GetWork(), "task.curtailed", "", "starts no more subtasks, since they could not run or so many have failed")
-	case placed || len(current.GetPending()) > 0:
+	case placed || len(current.GetPending()) > 0 || len(current.GetPaused()) > 0:
 		return false
+	case len(current.GetCanceled()) > 0 && t.GetError() == nil:
+		text := fmt.Sprintf("%s/%s was cancelled", t.GetWork().GetName(), fleet.In(current, fleet.SubCanceled))
+		t = s.records.fault(t, &pb.TaskError{Text: text, ExitCode: ExitCancelled, Cancelled: true})
+		s.records.Turn(t, fleet.Broke, "", "has ended: %s", text)
 	case failed || len(current.GetCanceled()) > 0:
 		s.records.Turn(t, fleet.Broke, "", "has failed: %s", t.GetError().GetText())
 	case t.GetStep() == t.GetSteps():
@@ -171,5 +196,7 @@ func (s *Tasks) toTend(id string) []*pb.Placement {
 func asksTheSame(a, b *pb.Task) bool {
 	return a.GetState() == b.GetState() && a.GetStep() == b.GetStep() && a.GetStage() == b.GetStage() && a.GetRetries() == b.GetRetries() &&
 		slices.Equal(fleet.Current(a).GetCanceled(), fleet.Current(b).GetCanceled()) &&
+		slices.Equal(a.GetPausedByIndex(), b.GetPausedByIndex()) &&
+		slices.Equal(a.GetCancelledByIndex(), b.GetCancelledByIndex()) &&
 		proto.Equal(a.GetChangedAt(), b.GetChangedAt()) && proto.Equal(a.GetWork(), b.GetWork())
 }

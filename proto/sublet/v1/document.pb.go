@@ -2091,6 +2091,7 @@ type Spec struct {
 	EntryPoint []string `protobuf:"bytes,62,rep,name=entry_point,json=entryPoint,proto3" json:"entry_point,omitempty"`
 	// The absolute path of the shipped directory on the submitter's machine, at which its guests see theirs.
 	Workdir       string `protobuf:"bytes,70,opt,name=workdir,proto3" json:"workdir,omitempty"`
+	Input         Input  `protobuf:"varint,120,opt,name=input,proto3,enum=sublet.v1.Input" json:"input,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2293,6 +2294,13 @@ func (x *Spec) GetWorkdir() string {
 	return ""
 }
 
+func (x *Spec) GetInput() Input {
+	if x != nil {
+		return x.Input
+	}
+	return Input_INPUT_UNSPECIFIED
+}
+
 // Batch is what an agent needs in order to run a command to its end.
 type Batch struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
@@ -2312,7 +2320,8 @@ type Batch struct {
 	// It is not idempotent.
 	Once bool `protobuf:"varint,11,opt,name=once,proto3" json:"once,omitempty"`
 	// It named migrate: state, and so is known to save.
-	Saves         bool `protobuf:"varint,12,opt,name=saves,proto3" json:"saves,omitempty"`
+	Saves         bool        `protobuf:"varint,12,opt,name=saves,proto3" json:"saves,omitempty"`
+	Grid          []*GridAxis `protobuf:"bytes,120,rep,name=grid,proto3" json:"grid,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2429,6 +2438,13 @@ func (x *Batch) GetSaves() bool {
 		return x.Saves
 	}
 	return false
+}
+
+func (x *Batch) GetGrid() []*GridAxis {
+	if x != nil {
+		return x.Grid
+	}
+	return nil
 }
 
 type Needs struct {
@@ -2720,7 +2736,9 @@ type Placement struct {
 	// Why its last snapshot failed.
 	SnapshotError string `protobuf:"bytes,62,opt,name=snapshot_error,json=snapshotError,proto3" json:"snapshot_error,omitempty"`
 	// It has been started on a member with fixed paths, which its files may hold.
-	FixedPaths    bool `protobuf:"varint,70,opt,name=fixed_paths,json=fixedPaths,proto3" json:"fixed_paths,omitempty"`
+	FixedPaths bool `protobuf:"varint,70,opt,name=fixed_paths,json=fixedPaths,proto3" json:"fixed_paths,omitempty"`
+	// What a subtask's earlier attempts have used.
+	Consumed      *Consumed `protobuf:"bytes,120,opt,name=consumed,proto3" json:"consumed,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2970,6 +2988,13 @@ func (x *Placement) GetFixedPaths() bool {
 		return x.FixedPaths
 	}
 	return false
+}
+
+func (x *Placement) GetConsumed() *Consumed {
+	if x != nil {
+		return x.Consumed
+	}
+	return nil
 }
 
 // Directory is one working directory on one member. A name is never used twice.
@@ -4262,7 +4287,7 @@ var File_sublet_v1_document_proto protoreflect.FileDescriptor
 
 const file_sublet_v1_document_proto_rawDesc = "" +
 	"\n" +
-	"\x18sublet/v1/document.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18sublet/v1/finished.proto\x1a\x16sublet/v1/layers.proto\x1a\x18sublet/v1/priority.proto\x1a\x17sublet/v1/process.proto\x1a\x15sublet/v1/trust.proto\"\x9b\x02\n" +
+	"\x18sublet/v1/document.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18sublet/v1/finished.proto\x1a\x15sublet/v1/input.proto\x1a\x16sublet/v1/layers.proto\x1a\x18sublet/v1/priority.proto\x1a\x17sublet/v1/process.proto\x1a\x15sublet/v1/trial.proto\x1a\x15sublet/v1/trust.proto\"\x9b\x02\n" +
 	"\x04Head\x12\x16\n" +
 	"\x06format\x18\x01 \x01(\rR\x06format\x12 \n" +
 	"\vincarnation\x18\x02 \x01(\tR\vincarnation\x12\x14\n" +
@@ -4415,7 +4440,7 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"checkpoint\x18\v \x01(\tR\n" +
 	"checkpoint\x12,\n" +
 	"\x0fcheckpoint_from\x18Z \x01(\tH\x00R\x0echeckpointFrom\x88\x01\x01B\x12\n" +
-	"\x10_checkpoint_from\"\xf9\x06\n" +
+	"\x10_checkpoint_from\"\xa1\a\n" +
 	"\x04Spec\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x18\n" +
 	"\acommand\x18\x02 \x03(\tR\acommand\x12*\n" +
@@ -4443,10 +4468,11 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\fsetup_inputs\x18= \x03(\tR\vsetupInputs\x12\x1f\n" +
 	"\ventry_point\x18> \x03(\tR\n" +
 	"entryPoint\x12\x18\n" +
-	"\aworkdir\x18F \x01(\tR\aworkdir\x1a6\n" +
+	"\aworkdir\x18F \x01(\tR\aworkdir\x12&\n" +
+	"\x05input\x18x \x01(\x0e2\x10.sublet.v1.InputR\x05input\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xce\x02\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xf7\x02\n" +
 	"\x05Batch\x12&\n" +
 	"\x05stage\x18\x01 \x01(\x0e2\x10.sublet.v1.StageR\x05stage\x12\x12\n" +
 	"\x04step\x18\x02 \x01(\rR\x04step\x12\x1b\n" +
@@ -4460,7 +4486,8 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\x04time\x18\n" +
 	" \x01(\v2\x19.google.protobuf.DurationR\x04time\x12\x12\n" +
 	"\x04once\x18\v \x01(\bR\x04once\x12\x14\n" +
-	"\x05saves\x18\f \x01(\bR\x05saves\"\xb3\x02\n" +
+	"\x05saves\x18\f \x01(\bR\x05saves\x12'\n" +
+	"\x04grid\x18x \x03(\v2\x13.sublet.v1.GridAxisR\x04grid\"\xb3\x02\n" +
 	"\x05Needs\x12\x1d\n" +
 	"\n" +
 	"cpu_millis\x18\x01 \x01(\rR\tcpuMillis\x12!\n" +
@@ -4482,7 +4509,7 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\x04Stop\x12\x16\n" +
 	"\x06signal\x18\x01 \x01(\tR\x06signal\x12/\n" +
 	"\x05grace\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x05grace\x12\x0e\n" +
-	"\x02to\x18\x03 \x01(\tR\x02to\"\xc0\b\n" +
+	"\x02to\x18\x03 \x01(\tR\x02to\"\xf1\b\n" +
 	"\tPlacement\x12\x1a\n" +
 	"\bkeyspace\x18\x01 \x01(\tR\bkeyspace\x12\x18\n" +
 	"\aprogram\x18\x02 \x01(\tR\aprogram\x12\x14\n" +
@@ -4518,7 +4545,8 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\aunsaved\x18= \x01(\bR\aunsaved\x12%\n" +
 	"\x0esnapshot_error\x18> \x01(\tR\rsnapshotError\x12\x1f\n" +
 	"\vfixed_paths\x18F \x01(\bR\n" +
-	"fixedPaths\"\xec\x02\n" +
+	"fixedPaths\x12/\n" +
+	"\bconsumed\x18x \x01(\v2\x13.sublet.v1.ConsumedR\bconsumed\"\xec\x02\n" +
 	"\tDirectory\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12#\n" +
 	"\rfrom_manifest\x18\x02 \x01(\tR\ffromManifest\x122\n" +
@@ -4788,11 +4816,14 @@ var file_sublet_v1_document_proto_goTypes = []any{
 	(*Restoring)(nil),             // 49: sublet.v1.Restoring
 	(Fallback)(0),                 // 50: sublet.v1.Fallback
 	(*Layer)(nil),                 // 51: sublet.v1.Layer
-	(*Process)(nil),               // 52: sublet.v1.Process
-	(*Charge)(nil),                // 53: sublet.v1.Charge
-	(*FinishedTask)(nil),          // 54: sublet.v1.FinishedTask
-	(*Invitation)(nil),            // 55: sublet.v1.Invitation
-	(*Identity)(nil),              // 56: sublet.v1.Identity
+	(Input)(0),                    // 52: sublet.v1.Input
+	(*GridAxis)(nil),              // 53: sublet.v1.GridAxis
+	(*Process)(nil),               // 54: sublet.v1.Process
+	(*Consumed)(nil),              // 55: sublet.v1.Consumed
+	(*Charge)(nil),                // 56: sublet.v1.Charge
+	(*FinishedTask)(nil),          // 57: sublet.v1.FinishedTask
+	(*Invitation)(nil),            // 58: sublet.v1.Invitation
+	(*Identity)(nil),              // 59: sublet.v1.Identity
 }
 var file_sublet_v1_document_proto_depIdxs = []int32{
 	43, // 0: sublet.v1.Settings.values:type_name -> sublet.v1.Settings.ValuesEntry
@@ -4819,52 +4850,55 @@ var file_sublet_v1_document_proto_depIdxs = []int32{
 	47, // 21: sublet.v1.Spec.idle_timeout:type_name -> google.protobuf.Duration
 	50, // 22: sublet.v1.Spec.fallback:type_name -> sublet.v1.Fallback
 	51, // 23: sublet.v1.Spec.layers:type_name -> sublet.v1.Layer
-	2,  // 24: sublet.v1.Batch.stage:type_name -> sublet.v1.Stage
-	47, // 25: sublet.v1.Batch.time:type_name -> google.protobuf.Duration
-	47, // 26: sublet.v1.Stop.grace:type_name -> google.protobuf.Duration
-	3,  // 27: sublet.v1.Placement.state:type_name -> sublet.v1.PlacementState
-	4,  // 28: sublet.v1.Placement.halt:type_name -> sublet.v1.Halt
-	29, // 29: sublet.v1.Placement.directory:type_name -> sublet.v1.Directory
-	31, // 30: sublet.v1.Placement.snapshots:type_name -> sublet.v1.Snapshot
-	5,  // 31: sublet.v1.Placement.last_end:type_name -> sublet.v1.End
-	47, // 32: sublet.v1.Placement.earlier_grace:type_name -> google.protobuf.Duration
-	47, // 33: sublet.v1.Placement.ran_for:type_name -> google.protobuf.Duration
-	48, // 34: sublet.v1.Placement.started_at:type_name -> google.protobuf.Timestamp
-	52, // 35: sublet.v1.Placement.process:type_name -> sublet.v1.Process
-	32, // 36: sublet.v1.Placement.interruptions:type_name -> sublet.v1.Interruption
-	30, // 37: sublet.v1.Directory.from_holder:type_name -> sublet.v1.Holder
-	48, // 38: sublet.v1.Snapshot.taken_at:type_name -> google.protobuf.Timestamp
-	6,  // 39: sublet.v1.Interruption.how:type_name -> sublet.v1.How
-	47, // 40: sublet.v1.Interruption.lost:type_name -> google.protobuf.Duration
-	10, // 41: sublet.v1.Interruption.cause:type_name -> sublet.v1.Interruption.Cause
-	9,  // 42: sublet.v1.Move.cause:type_name -> sublet.v1.MoveCause
-	7,  // 43: sublet.v1.Move.state:type_name -> sublet.v1.MoveState
-	8,  // 44: sublet.v1.Move.step:type_name -> sublet.v1.MoveStep
-	35, // 45: sublet.v1.Move.legs:type_name -> sublet.v1.Leg
-	36, // 46: sublet.v1.Move.steps:type_name -> sublet.v1.StepStart
-	48, // 47: sublet.v1.Move.started_at:type_name -> google.protobuf.Timestamp
-	48, // 48: sublet.v1.Move.ended_at:type_name -> google.protobuf.Timestamp
-	34, // 49: sublet.v1.Move.scores:type_name -> sublet.v1.Candidate
-	6,  // 50: sublet.v1.Move.how:type_name -> sublet.v1.How
-	46, // 51: sublet.v1.Candidate.terms:type_name -> sublet.v1.Candidate.TermsEntry
-	29, // 52: sublet.v1.Leg.source:type_name -> sublet.v1.Directory
-	29, // 53: sublet.v1.Leg.target:type_name -> sublet.v1.Directory
-	8,  // 54: sublet.v1.StepStart.step:type_name -> sublet.v1.MoveStep
-	48, // 55: sublet.v1.StepStart.at:type_name -> google.protobuf.Timestamp
-	48, // 56: sublet.v1.Event.at:type_name -> google.protobuf.Timestamp
-	33, // 57: sublet.v1.Event.move:type_name -> sublet.v1.Move
-	53, // 58: sublet.v1.Event.charges:type_name -> sublet.v1.Charge
-	54, // 59: sublet.v1.Event.finished:type_name -> sublet.v1.FinishedTask
-	37, // 60: sublet.v1.Outbox.events:type_name -> sublet.v1.Event
-	40, // 61: sublet.v1.Receipt.reply:type_name -> sublet.v1.WriteReply
-	41, // 62: sublet.v1.WriteReply.effects:type_name -> sublet.v1.Effect
-	55, // 63: sublet.v1.WriteReply.invitation:type_name -> sublet.v1.Invitation
-	56, // 64: sublet.v1.WriteReply.identity:type_name -> sublet.v1.Identity
-	65, // [65:65] is the sub-list for method output_type
-	65, // [65:65] is the sub-list for method input_type
-	65, // [65:65] is the sub-list for extension type_name
-	65, // [65:65] is the sub-list for extension extendee
-	0,  // [0:65] is the sub-list for field type_name
+	52, // 24: sublet.v1.Spec.input:type_name -> sublet.v1.Input
+	2,  // 25: sublet.v1.Batch.stage:type_name -> sublet.v1.Stage
+	47, // 26: sublet.v1.Batch.time:type_name -> google.protobuf.Duration
+	53, // 27: sublet.v1.Batch.grid:type_name -> sublet.v1.GridAxis
+	47, // 28: sublet.v1.Stop.grace:type_name -> google.protobuf.Duration
+	3,  // 29: sublet.v1.Placement.state:type_name -> sublet.v1.PlacementState
+	4,  // 30: sublet.v1.Placement.halt:type_name -> sublet.v1.Halt
+	29, // 31: sublet.v1.Placement.directory:type_name -> sublet.v1.Directory
+	31, // 32: sublet.v1.Placement.snapshots:type_name -> sublet.v1.Snapshot
+	5,  // 33: sublet.v1.Placement.last_end:type_name -> sublet.v1.End
+	47, // 34: sublet.v1.Placement.earlier_grace:type_name -> google.protobuf.Duration
+	47, // 35: sublet.v1.Placement.ran_for:type_name -> google.protobuf.Duration
+	48, // 36: sublet.v1.Placement.started_at:type_name -> google.protobuf.Timestamp
+	54, // 37: sublet.v1.Placement.process:type_name -> sublet.v1.Process
+	32, // 38: sublet.v1.Placement.interruptions:type_name -> sublet.v1.Interruption
+	55, // 39: sublet.v1.Placement.consumed:type_name -> sublet.v1.Consumed
+	30, // 40: sublet.v1.Directory.from_holder:type_name -> sublet.v1.Holder
+	48, // 41: sublet.v1.Snapshot.taken_at:type_name -> google.protobuf.Timestamp
+	6,  // 42: sublet.v1.Interruption.how:type_name -> sublet.v1.How
+	47, // 43: sublet.v1.Interruption.lost:type_name -> google.protobuf.Duration
+	10, // 44: sublet.v1.Interruption.cause:type_name -> sublet.v1.Interruption.Cause
+	9,  // 45: sublet.v1.Move.cause:type_name -> sublet.v1.MoveCause
+	7,  // 46: sublet.v1.Move.state:type_name -> sublet.v1.MoveState
+	8,  // 47: sublet.v1.Move.step:type_name -> sublet.v1.MoveStep
+	35, // 48: sublet.v1.Move.legs:type_name -> sublet.v1.Leg
+	36, // 49: sublet.v1.Move.steps:type_name -> sublet.v1.StepStart
+	48, // 50: sublet.v1.Move.started_at:type_name -> google.protobuf.Timestamp
+	48, // 51: sublet.v1.Move.ended_at:type_name -> google.protobuf.Timestamp
+	34, // 52: sublet.v1.Move.scores:type_name -> sublet.v1.Candidate
+	6,  // 53: sublet.v1.Move.how:type_name -> sublet.v1.How
+	46, // 54: sublet.v1.Candidate.terms:type_name -> sublet.v1.Candidate.TermsEntry
+	29, // 55: sublet.v1.Leg.source:type_name -> sublet.v1.Directory
+	29, // 56: sublet.v1.Leg.target:type_name -> sublet.v1.Directory
+	8,  // 57: sublet.v1.StepStart.step:type_name -> sublet.v1.MoveStep
+	48, // 58: sublet.v1.StepStart.at:type_name -> google.protobuf.Timestamp
+	48, // 59: sublet.v1.Event.at:type_name -> google.protobuf.Timestamp
+	33, // 60: sublet.v1.Event.move:type_name -> sublet.v1.Move
+	56, // 61: sublet.v1.Event.charges:type_name -> sublet.v1.Charge
+	57, // 62: sublet.v1.Event.finished:type_name -> sublet.v1.FinishedTask
+	37, // 63: sublet.v1.Outbox.events:type_name -> sublet.v1.Event
+	40, // 64: sublet.v1.Receipt.reply:type_name -> sublet.v1.WriteReply
+	41, // 65: sublet.v1.WriteReply.effects:type_name -> sublet.v1.Effect
+	58, // 66: sublet.v1.WriteReply.invitation:type_name -> sublet.v1.Invitation
+	59, // 67: sublet.v1.WriteReply.identity:type_name -> sublet.v1.Identity
+	68, // [68:68] is the sub-list for method output_type
+	68, // [68:68] is the sub-list for method input_type
+	68, // [68:68] is the sub-list for extension type_name
+	68, // [68:68] is the sub-list for extension extendee
+	0,  // [0:68] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_document_proto_init() }
@@ -4873,9 +4907,11 @@ func file_sublet_v1_document_proto_init() {
 		return
 	}
 	file_sublet_v1_finished_proto_init()
+	file_sublet_v1_input_proto_init()
 	file_sublet_v1_layers_proto_init()
 	file_sublet_v1_priority_proto_init()
 	file_sublet_v1_process_proto_init()
+	file_sublet_v1_trial_proto_init()
 	file_sublet_v1_trust_proto_init()
 	file_sublet_v1_document_proto_msgTypes[9].OneofWrappers = []any{}
 	file_sublet_v1_document_proto_msgTypes[11].OneofWrappers = []any{}

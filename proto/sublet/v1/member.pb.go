@@ -986,7 +986,9 @@ type Report struct {
 	AtRisk        *durationpb.Duration `protobuf:"bytes,61,opt,name=at_risk,json=atRisk,proto3" json:"at_risk,omitempty"`
 	SnapshotError string               `protobuf:"bytes,62,opt,name=snapshot_error,json=snapshotError,proto3" json:"snapshot_error,omitempty"`
 	// Some of the files that the last shipment did not replace, since the guest had changed them.
-	KeptFiles     []string `protobuf:"bytes,90,rep,name=kept_files,json=keptFiles,proto3" json:"kept_files,omitempty"`
+	KeptFiles []string `protobuf:"bytes,90,rep,name=kept_files,json=keptFiles,proto3" json:"kept_files,omitempty"`
+	// For a subtask's attempt that has ended.
+	Consumed      *Consumed `protobuf:"bytes,120,opt,name=consumed,proto3" json:"consumed,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1231,6 +1233,13 @@ func (x *Report) GetKeptFiles() []string {
 	return nil
 }
 
+func (x *Report) GetConsumed() *Consumed {
+	if x != nil {
+		return x.Consumed
+	}
+	return nil
+}
+
 // Yield says that a guest is parked, or is kept from starting, for its member's owner.
 type Yield struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1313,8 +1322,9 @@ type Outcome struct {
 	// One of its output patterns named nothing, so its directory is left to be kept for a day.
 	Spared bool `protobuf:"varint,10,opt,name=spared,proto3" json:"spared,omitempty"`
 	// As in Result.
-	Changes       string `protobuf:"bytes,60,opt,name=changes,proto3" json:"changes,omitempty"`
-	Resume        string `protobuf:"bytes,61,opt,name=resume,proto3" json:"resume,omitempty"`
+	Changes       string   `protobuf:"bytes,60,opt,name=changes,proto3" json:"changes,omitempty"`
+	Resume        string   `protobuf:"bytes,61,opt,name=resume,proto3" json:"resume,omitempty"`
+	Metrics       *Metrics `protobuf:"bytes,120,opt,name=metrics,proto3" json:"metrics,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1431,6 +1441,13 @@ func (x *Outcome) GetResume() string {
 		return x.Resume
 	}
 	return ""
+}
+
+func (x *Outcome) GetMetrics() *Metrics {
+	if x != nil {
+		return x.Metrics
+	}
+	return nil
 }
 
 // Sample is a member's load over the last second. CPU figures are fractions of the lent cores.
@@ -2073,7 +2090,7 @@ var File_sublet_v1_member_proto protoreflect.FileDescriptor
 
 const file_sublet_v1_member_proto_rawDesc = "" +
 	"\n" +
-	"\x16sublet/v1/member.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x18sublet/v1/document.proto\x1a\x16sublet/v1/layers.proto\x1a\x17sublet/v1/metrics.proto\x1a\x17sublet/v1/process.proto\"X\n" +
+	"\x16sublet/v1/member.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x18sublet/v1/document.proto\x1a\x16sublet/v1/layers.proto\x1a\x17sublet/v1/metrics.proto\x1a\x17sublet/v1/process.proto\x1a\x15sublet/v1/trial.proto\"X\n" +
 	"\x04Mark\x12 \n" +
 	"\vincarnation\x18\x01 \x01(\tR\vincarnation\x12\x14\n" +
 	"\x05epoch\x18\x02 \x01(\x04R\x05epoch\x12\x18\n" +
@@ -2155,7 +2172,7 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"\x05lease\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x05lease\x125\n" +
 	"\n" +
 	"assignment\x18\x03 \x01(\v2\x15.sublet.v1.AssignmentR\n" +
-	"assignment\"\xcd\b\n" +
+	"assignment\"\xfe\b\n" +
 	"\x06Report\x12\x1c\n" +
 	"\tdirectory\x18\x01 \x01(\tR\tdirectory\x12\x18\n" +
 	"\aattempt\x18\x02 \x01(\rR\aattempt\x12#\n" +
@@ -2190,11 +2207,12 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"\aat_risk\x18= \x01(\v2\x19.google.protobuf.DurationR\x06atRisk\x12%\n" +
 	"\x0esnapshot_error\x18> \x01(\tR\rsnapshotError\x12\x1d\n" +
 	"\n" +
-	"kept_files\x18Z \x03(\tR\tkeptFiles\"`\n" +
+	"kept_files\x18Z \x03(\tR\tkeptFiles\x12/\n" +
+	"\bconsumed\x18x \x01(\v2\x13.sublet.v1.ConsumedR\bconsumed\"`\n" +
 	"\x05Yield\x12\x10\n" +
 	"\x03why\x18\x01 \x01(\tR\x03why\x12/\n" +
 	"\x05since\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x05since\x12\x14\n" +
-	"\x05stuck\x18\x03 \x01(\bR\x05stuck\"\xc5\x02\n" +
+	"\x05stuck\x18\x03 \x01(\bR\x05stuck\"\xf3\x02\n" +
 	"\aOutcome\x12\x1c\n" +
 	"\tsucceeded\x18\x01 \x01(\bR\tsucceeded\x12\x1b\n" +
 	"\texit_code\x18\x02 \x01(\rR\bexitCode\x12\x16\n" +
@@ -2208,7 +2226,8 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"\x06spared\x18\n" +
 	" \x01(\bR\x06spared\x12\x18\n" +
 	"\achanges\x18< \x01(\tR\achanges\x12\x16\n" +
-	"\x06resume\x18= \x01(\tR\x06resume\"\xf3\x05\n" +
+	"\x06resume\x18= \x01(\tR\x06resume\x12,\n" +
+	"\ametrics\x18x \x01(\v2\x12.sublet.v1.MetricsR\ametrics\"\xf3\x05\n" +
 	"\x06Sample\x12\x1b\n" +
 	"\tcpu_owner\x18\x01 \x01(\x01R\bcpuOwner\x12\x1d\n" +
 	"\n" +
@@ -2337,7 +2356,9 @@ var file_sublet_v1_member_proto_goTypes = []any{
 	(*Snapshot)(nil),            // 26: sublet.v1.Snapshot
 	(*ProcessReport)(nil),       // 27: sublet.v1.ProcessReport
 	(*Interruption)(nil),        // 28: sublet.v1.Interruption
-	(*Handback)(nil),            // 29: sublet.v1.Handback
+	(*Consumed)(nil),            // 29: sublet.v1.Consumed
+	(*Metrics)(nil),             // 30: sublet.v1.Metrics
+	(*Handback)(nil),            // 31: sublet.v1.Handback
 }
 var file_sublet_v1_member_proto_depIdxs = []int32{
 	2,  // 0: sublet.v1.Assignment.mark:type_name -> sublet.v1.Mark
@@ -2373,18 +2394,20 @@ var file_sublet_v1_member_proto_depIdxs = []int32{
 	27, // 30: sublet.v1.Report.process:type_name -> sublet.v1.ProcessReport
 	28, // 31: sublet.v1.Report.interruption:type_name -> sublet.v1.Interruption
 	19, // 32: sublet.v1.Report.at_risk:type_name -> google.protobuf.Duration
-	19, // 33: sublet.v1.Yield.since:type_name -> google.protobuf.Duration
-	19, // 34: sublet.v1.Sample.rtt:type_name -> google.protobuf.Duration
-	15, // 35: sublet.v1.Sample.guests:type_name -> sublet.v1.GuestUse
-	14, // 36: sublet.v1.Sample.gpus:type_name -> sublet.v1.GpuLoad
-	29, // 37: sublet.v1.Sample.handbacks:type_name -> sublet.v1.Handback
-	2,  // 38: sublet.v1.MemberRecord.newest:type_name -> sublet.v1.Mark
-	28, // 39: sublet.v1.DirectoryRecord.interruption:type_name -> sublet.v1.Interruption
-	40, // [40:40] is the sub-list for method output_type
-	40, // [40:40] is the sub-list for method input_type
-	40, // [40:40] is the sub-list for extension type_name
-	40, // [40:40] is the sub-list for extension extendee
-	0,  // [0:40] is the sub-list for field type_name
+	29, // 33: sublet.v1.Report.consumed:type_name -> sublet.v1.Consumed
+	19, // 34: sublet.v1.Yield.since:type_name -> google.protobuf.Duration
+	30, // 35: sublet.v1.Outcome.metrics:type_name -> sublet.v1.Metrics
+	19, // 36: sublet.v1.Sample.rtt:type_name -> google.protobuf.Duration
+	15, // 37: sublet.v1.Sample.guests:type_name -> sublet.v1.GuestUse
+	14, // 38: sublet.v1.Sample.gpus:type_name -> sublet.v1.GpuLoad
+	31, // 39: sublet.v1.Sample.handbacks:type_name -> sublet.v1.Handback
+	2,  // 40: sublet.v1.MemberRecord.newest:type_name -> sublet.v1.Mark
+	28, // 41: sublet.v1.DirectoryRecord.interruption:type_name -> sublet.v1.Interruption
+	42, // [42:42] is the sub-list for method output_type
+	42, // [42:42] is the sub-list for method input_type
+	42, // [42:42] is the sub-list for extension type_name
+	42, // [42:42] is the sub-list for extension extendee
+	0,  // [0:42] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_member_proto_init() }
@@ -2396,6 +2419,7 @@ func file_sublet_v1_member_proto_init() {
 	file_sublet_v1_layers_proto_init()
 	file_sublet_v1_metrics_proto_init()
 	file_sublet_v1_process_proto_init()
+	file_sublet_v1_trial_proto_init()
 	file_sublet_v1_member_proto_msgTypes[3].OneofWrappers = []any{}
 	file_sublet_v1_member_proto_msgTypes[11].OneofWrappers = []any{}
 	file_sublet_v1_member_proto_msgTypes[13].OneofWrappers = []any{}

@@ -29,6 +29,7 @@ type ReachRequest struct {
 	//
 	//	*ReachRequest_Exec
 	//	*ReachRequest_Forward
+	//	*ReachRequest_Input
 	Purpose       isReachRequest_Purpose `protobuf_oneof:"purpose"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -96,6 +97,15 @@ func (x *ReachRequest) GetForward() *ForwardRequest {
 	return nil
 }
 
+func (x *ReachRequest) GetInput() *InputRequest {
+	if x != nil {
+		if x, ok := x.Purpose.(*ReachRequest_Input); ok {
+			return x.Input
+		}
+	}
+	return nil
+}
+
 type isReachRequest_Purpose interface {
 	isReachRequest_Purpose()
 }
@@ -108,9 +118,15 @@ type ReachRequest_Forward struct {
 	Forward *ForwardRequest `protobuf:"bytes,3,opt,name=forward,proto3,oneof"`
 }
 
+type ReachRequest_Input struct {
+	Input *InputRequest `protobuf:"bytes,120,opt,name=input,proto3,oneof"`
+}
+
 func (*ReachRequest_Exec) isReachRequest_Purpose() {}
 
 func (*ReachRequest_Forward) isReachRequest_Purpose() {}
+
+func (*ReachRequest_Input) isReachRequest_Purpose() {}
 
 type ExecRequest struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
@@ -118,8 +134,10 @@ type ExecRequest struct {
 	// Without input, the command reads an end of file at once.
 	Input bool `protobuf:"varint,2,opt,name=input,proto3" json:"input,omitempty"`
 	// Present for a command that is to have a terminal. Later sizes come as the tunnel's notes.
-	Window        *WindowSize `protobuf:"bytes,3,opt,name=window,proto3" json:"window,omitempty"`
-	Term          string      `protobuf:"bytes,4,opt,name=term,proto3" json:"term,omitempty"`
+	Window *WindowSize `protobuf:"bytes,3,opt,name=window,proto3" json:"window,omitempty"`
+	Term   string      `protobuf:"bytes,4,opt,name=term,proto3" json:"term,omitempty"`
+	// In place of a command: sublet's own server of "ssh" or "sftp", on the input and output.
+	Subsystem     string `protobuf:"bytes,120,opt,name=subsystem,proto3" json:"subsystem,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -178,6 +196,13 @@ func (x *ExecRequest) GetWindow() *WindowSize {
 func (x *ExecRequest) GetTerm() string {
 	if x != nil {
 		return x.Term
+	}
+	return ""
+}
+
+func (x *ExecRequest) GetSubsystem() string {
+	if x != nil {
+		return x.Subsystem
 	}
 	return ""
 }
@@ -381,21 +406,78 @@ func (*ForwardRequest_Index) isForwardRequest_Port() {}
 
 func (*ForwardRequest_Number) isForwardRequest_Port() {}
 
+// InputRequest is for a guest's own input. The member answers with an InputState at once, and again when it is taken.
+type InputRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Names the client, so that one which reconnects carries on, and another cannot add to its bytes.
+	Source string `protobuf:"bytes,1,opt,name=source,proto3" json:"source,omitempty"`
+	// Later sizes come as the tunnel's notes.
+	Window        *WindowSize `protobuf:"bytes,2,opt,name=window,proto3" json:"window,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *InputRequest) Reset() {
+	*x = InputRequest{}
+	mi := &file_sublet_v1_reach_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *InputRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*InputRequest) ProtoMessage() {}
+
+func (x *InputRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_sublet_v1_reach_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use InputRequest.ProtoReflect.Descriptor instead.
+func (*InputRequest) Descriptor() ([]byte, []int) {
+	return file_sublet_v1_reach_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *InputRequest) GetSource() string {
+	if x != nil {
+		return x.Source
+	}
+	return ""
+}
+
+func (x *InputRequest) GetWindow() *WindowSize {
+	if x != nil {
+		return x.Window
+	}
+	return nil
+}
+
 var File_sublet_v1_reach_proto protoreflect.FileDescriptor
 
 const file_sublet_v1_reach_proto_rawDesc = "" +
 	"\n" +
-	"\x15sublet/v1/reach.proto\x12\tsublet.v1\"\x9c\x01\n" +
+	"\x15sublet/v1/reach.proto\x12\tsublet.v1\"\xcd\x01\n" +
 	"\fReachRequest\x12\x1c\n" +
 	"\tdirectory\x18\x01 \x01(\tR\tdirectory\x12,\n" +
 	"\x04exec\x18\x02 \x01(\v2\x16.sublet.v1.ExecRequestH\x00R\x04exec\x125\n" +
-	"\aforward\x18\x03 \x01(\v2\x19.sublet.v1.ForwardRequestH\x00R\aforwardB\t\n" +
-	"\apurpose\"\x80\x01\n" +
+	"\aforward\x18\x03 \x01(\v2\x19.sublet.v1.ForwardRequestH\x00R\aforward\x12/\n" +
+	"\x05input\x18x \x01(\v2\x17.sublet.v1.InputRequestH\x00R\x05inputB\t\n" +
+	"\apurpose\"\x9e\x01\n" +
 	"\vExecRequest\x12\x18\n" +
 	"\acommand\x18\x01 \x03(\tR\acommand\x12\x14\n" +
 	"\x05input\x18\x02 \x01(\bR\x05input\x12-\n" +
 	"\x06window\x18\x03 \x01(\v2\x15.sublet.v1.WindowSizeR\x06window\x12\x12\n" +
-	"\x04term\x18\x04 \x01(\tR\x04term\":\n" +
+	"\x04term\x18\x04 \x01(\tR\x04term\x12\x1c\n" +
+	"\tsubsystem\x18x \x01(\tR\tsubsystem\":\n" +
 	"\n" +
 	"WindowSize\x12\x12\n" +
 	"\x04rows\x18\x01 \x01(\rR\x04rows\x12\x18\n" +
@@ -408,7 +490,10 @@ const file_sublet_v1_reach_proto_rawDesc = "" +
 	"\x05index\x18\x01 \x01(\rH\x00R\x05index\x12\x18\n" +
 	"\x06number\x18\x02 \x01(\rH\x00R\x06number\x12\x14\n" +
 	"\x05trial\x18\x03 \x01(\bR\x05trialB\x06\n" +
-	"\x04portB:Z8github.com/sublet/sublet/proto/sublet/v1;subletv1b\x06proto3"
+	"\x04port\"U\n" +
+	"\fInputRequest\x12\x16\n" +
+	"\x06source\x18\x01 \x01(\tR\x06source\x12-\n" +
+	"\x06window\x18\x02 \x01(\v2\x15.sublet.v1.WindowSizeR\x06windowB:Z8github.com/sublet/sublet/proto/sublet/v1;subletv1b\x06proto3"
 
 var (
 	file_sublet_v1_reach_proto_rawDescOnce sync.Once
@@ -422,23 +507,26 @@ func file_sublet_v1_reach_proto_rawDescGZIP() []byte {
 	return file_sublet_v1_reach_proto_rawDescData
 }
 
-var file_sublet_v1_reach_proto_msgTypes = make([]protoimpl.MessageInfo, 5)
+var file_sublet_v1_reach_proto_msgTypes = make([]protoimpl.MessageInfo, 6)
 var file_sublet_v1_reach_proto_goTypes = []any{
 	(*ReachRequest)(nil),   // 0: sublet.v1.ReachRequest
 	(*ExecRequest)(nil),    // 1: sublet.v1.ExecRequest
 	(*WindowSize)(nil),     // 2: sublet.v1.WindowSize
 	(*ExecResult)(nil),     // 3: sublet.v1.ExecResult
 	(*ForwardRequest)(nil), // 4: sublet.v1.ForwardRequest
+	(*InputRequest)(nil),   // 5: sublet.v1.InputRequest
 }
 var file_sublet_v1_reach_proto_depIdxs = []int32{
 	1, // 0: sublet.v1.ReachRequest.exec:type_name -> sublet.v1.ExecRequest
 	4, // 1: sublet.v1.ReachRequest.forward:type_name -> sublet.v1.ForwardRequest
-	2, // 2: sublet.v1.ExecRequest.window:type_name -> sublet.v1.WindowSize
-	3, // [3:3] is the sub-list for method output_type
-	3, // [3:3] is the sub-list for method input_type
-	3, // [3:3] is the sub-list for extension type_name
-	3, // [3:3] is the sub-list for extension extendee
-	0, // [0:3] is the sub-list for field type_name
+	5, // 2: sublet.v1.ReachRequest.input:type_name -> sublet.v1.InputRequest
+	2, // 3: sublet.v1.ExecRequest.window:type_name -> sublet.v1.WindowSize
+	2, // 4: sublet.v1.InputRequest.window:type_name -> sublet.v1.WindowSize
+	5, // [5:5] is the sub-list for method output_type
+	5, // [5:5] is the sub-list for method input_type
+	5, // [5:5] is the sub-list for extension type_name
+	5, // [5:5] is the sub-list for extension extendee
+	0, // [0:5] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_reach_proto_init() }
@@ -449,6 +537,7 @@ func file_sublet_v1_reach_proto_init() {
 	file_sublet_v1_reach_proto_msgTypes[0].OneofWrappers = []any{
 		(*ReachRequest_Exec)(nil),
 		(*ReachRequest_Forward)(nil),
+		(*ReachRequest_Input)(nil),
 	}
 	file_sublet_v1_reach_proto_msgTypes[4].OneofWrappers = []any{
 		(*ForwardRequest_Index)(nil),
@@ -460,7 +549,7 @@ func file_sublet_v1_reach_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_sublet_v1_reach_proto_rawDesc), len(file_sublet_v1_reach_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   5,
+			NumMessages:   6,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

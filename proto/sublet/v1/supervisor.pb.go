@@ -182,6 +182,7 @@ type Launch struct {
 	Id string `protobuf:"bytes,110,opt,name=id,proto3" json:"id,omitempty"`
 	// Absent for what runs in the machine's own network.
 	Network       *Network `protobuf:"bytes,120,opt,name=network,proto3" json:"network,omitempty"`
+	Input         Input    `protobuf:"varint,121,opt,name=input,proto3,enum=sublet.v1.Input" json:"input,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -438,6 +439,13 @@ func (x *Launch) GetNetwork() *Network {
 		return x.Network
 	}
 	return nil
+}
+
+func (x *Launch) GetInput() Input {
+	if x != nil {
+		return x.Input
+	}
+	return Input_INPUT_UNSPECIFIED
 }
 
 // Attachment is for a command whose input and output are the agent's, and which lasts no longer than that agent or its guest.
@@ -1093,7 +1101,10 @@ type Run struct {
 	// What its processes had open for writing when a signal ended them.
 	OpenFiles []*OpenFile `protobuf:"bytes,62,rep,name=open_files,json=openFiles,proto3" json:"open_files,omitempty"`
 	// The same at the signal, for a launch that rewinds.
-	OpenAtSignal  []*OpenFile `protobuf:"bytes,63,rep,name=open_at_signal,json=openAtSignal,proto3" json:"open_at_signal,omitempty"`
+	OpenAtSignal []*OpenFile `protobuf:"bytes,63,rep,name=open_at_signal,json=openAtSignal,proto3" json:"open_at_signal,omitempty"`
+	// As the kernel counted it, once the first process has been reaped.
+	Consumed      *Consumed   `protobuf:"bytes,120,opt,name=consumed,proto3" json:"consumed,omitempty"`
+	Input         *InputState `protobuf:"bytes,121,opt,name=input,proto3" json:"input,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1338,6 +1349,20 @@ func (x *Run) GetOpenAtSignal() []*OpenFile {
 	return nil
 }
 
+func (x *Run) GetConsumed() *Consumed {
+	if x != nil {
+		return x.Consumed
+	}
+	return nil
+}
+
+func (x *Run) GetInput() *InputState {
+	if x != nil {
+		return x.Input
+	}
+	return nil
+}
+
 type OpenFile struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Device        uint64                 `protobuf:"varint,1,opt,name=device,proto3" json:"device,omitempty"`
@@ -1416,6 +1441,7 @@ type KeeperRequest struct {
 	//	*KeeperRequest_Portable
 	//	*KeeperRequest_Hold
 	//	*KeeperRequest_OpenSocket
+	//	*KeeperRequest_Feed
 	Request       isKeeperRequest_Request `protobuf_oneof:"request"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1582,6 +1608,15 @@ func (x *KeeperRequest) GetOpenSocket() *OpenSocket {
 	return nil
 }
 
+func (x *KeeperRequest) GetFeed() *Feed {
+	if x != nil {
+		if x, ok := x.Request.(*KeeperRequest_Feed); ok {
+			return x.Feed
+		}
+	}
+	return nil
+}
+
 type isKeeperRequest_Request interface {
 	isKeeperRequest_Request()
 }
@@ -1642,6 +1677,10 @@ type KeeperRequest_OpenSocket struct {
 	OpenSocket *OpenSocket `protobuf:"bytes,110,opt,name=open_socket,json=openSocket,proto3,oneof"`
 }
 
+type KeeperRequest_Feed struct {
+	Feed *Feed `protobuf:"bytes,120,opt,name=feed,proto3,oneof"`
+}
+
 func (*KeeperRequest_Launch) isKeeperRequest_Request() {}
 
 func (*KeeperRequest_Stop) isKeeperRequest_Request() {}
@@ -1667,6 +1706,8 @@ func (*KeeperRequest_Portable) isKeeperRequest_Request() {}
 func (*KeeperRequest_Hold) isKeeperRequest_Request() {}
 
 func (*KeeperRequest_OpenSocket) isKeeperRequest_Request() {}
+
+func (*KeeperRequest_Feed) isKeeperRequest_Request() {}
 
 type StopRun struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -2349,7 +2390,7 @@ var File_sublet_v1_supervisor_proto protoreflect.FileDescriptor
 
 const file_sublet_v1_supervisor_proto_rawDesc = "" +
 	"\n" +
-	"\x1asublet/v1/supervisor.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x18sublet/v1/document.proto\x1a\x17sublet/v1/process.proto\"\xbf\a\n" +
+	"\x1asublet/v1/supervisor.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x18sublet/v1/document.proto\x1a\x15sublet/v1/input.proto\x1a\x17sublet/v1/process.proto\x1a\x15sublet/v1/trial.proto\"\xe7\a\n" +
 	"\x06Launch\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12&\n" +
 	"\x04kind\x18\x02 \x01(\x0e2\x12.sublet.v1.RunKindR\x04kind\x12\x1c\n" +
@@ -2388,7 +2429,8 @@ const file_sublet_v1_supervisor_proto_rawDesc = "" +
 	"\arewinds\x18< \x01(\bR\arewinds\x12#\n" +
 	"\x04view\x18F \x01(\v2\x0f.sublet.v1.ViewR\x04view\x12\x0e\n" +
 	"\x02id\x18n \x01(\tR\x02id\x12,\n" +
-	"\anetwork\x18x \x01(\v2\x12.sublet.v1.NetworkR\anetwork\"\x84\x01\n" +
+	"\anetwork\x18x \x01(\v2\x12.sublet.v1.NetworkR\anetwork\x12&\n" +
+	"\x05input\x18y \x01(\x0e2\x10.sublet.v1.InputR\x05input\"\x84\x01\n" +
 	"\n" +
 	"Attachment\x12\x14\n" +
 	"\x05guest\x18\x01 \x01(\tR\x05guest\x12\x16\n" +
@@ -2443,7 +2485,7 @@ const file_sublet_v1_supervisor_proto_rawDesc = "" +
 	"\afailure\x18\x02 \x01(\tH\x00R\afailure\x12\x18\n" +
 	"\x06status\x18\x03 \x01(\rH\x00R\x06status\x12\x10\n" +
 	"\x03pid\x18( \x01(\x05R\x03pidB\x06\n" +
-	"\x04news\"\xab\a\n" +
+	"\x04news\"\x89\b\n" +
 	"\x03Run\x12\x16\n" +
 	"\x06format\x18\x01 \x01(\rR\x06format\x12)\n" +
 	"\x06launch\x18\x02 \x01(\v2\x11.sublet.v1.LaunchR\x06launch\x12\x17\n" +
@@ -2479,11 +2521,13 @@ const file_sublet_v1_supervisor_proto_rawDesc = "" +
 	"\x06caught\x18= \x01(\bR\x06caught\x122\n" +
 	"\n" +
 	"open_files\x18> \x03(\v2\x13.sublet.v1.OpenFileR\topenFiles\x129\n" +
-	"\x0eopen_at_signal\x18? \x03(\v2\x13.sublet.v1.OpenFileR\fopenAtSignal\"b\n" +
+	"\x0eopen_at_signal\x18? \x03(\v2\x13.sublet.v1.OpenFileR\fopenAtSignal\x12/\n" +
+	"\bconsumed\x18x \x01(\v2\x13.sublet.v1.ConsumedR\bconsumed\x12+\n" +
+	"\x05input\x18y \x01(\v2\x15.sublet.v1.InputStateR\x05input\"b\n" +
 	"\bOpenFile\x12\x16\n" +
 	"\x06device\x18\x01 \x01(\x04R\x06device\x12\x14\n" +
 	"\x05inode\x18\x02 \x01(\x04R\x05inode\x12(\n" +
-	"\x04mode\x18\x03 \x01(\x0e2\x14.sublet.v1.WriteModeR\x04mode\"\xd6\x04\n" +
+	"\x04mode\x18\x03 \x01(\x0e2\x14.sublet.v1.WriteModeR\x04mode\"\xfd\x04\n" +
 	"\rKeeperRequest\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12+\n" +
 	"\x06launch\x18\x02 \x01(\v2\x11.sublet.v1.LaunchH\x00R\x06launch\x12(\n" +
@@ -2500,7 +2544,8 @@ const file_sublet_v1_supervisor_proto_rawDesc = "" +
 	"\bportable\x18( \x01(\v2\x11.sublet.v1.LaunchH\x00R\bportable\x12(\n" +
 	"\x04hold\x18) \x01(\v2\x12.sublet.v1.HoldRunH\x00R\x04hold\x128\n" +
 	"\vopen_socket\x18n \x01(\v2\x15.sublet.v1.OpenSocketH\x00R\n" +
-	"openSocketB\t\n" +
+	"openSocket\x12%\n" +
+	"\x04feed\x18x \x01(\v2\x0f.sublet.v1.FeedH\x00R\x04feedB\t\n" +
 	"\arequest\"^\n" +
 	"\aStopRun\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x10\n" +
@@ -2606,10 +2651,14 @@ var file_sublet_v1_supervisor_proto_goTypes = []any{
 	nil,                         // 24: sublet.v1.Parking.GpusBeforeEntry
 	(*Stop)(nil),                // 25: sublet.v1.Stop
 	(*Portable)(nil),            // 26: sublet.v1.Portable
-	(*durationpb.Duration)(nil), // 27: google.protobuf.Duration
-	(*Confinement)(nil),         // 28: sublet.v1.Confinement
-	(*Hold)(nil),                // 29: sublet.v1.Hold
-	(*HoldRun)(nil),             // 30: sublet.v1.HoldRun
+	(Input)(0),                  // 27: sublet.v1.Input
+	(*durationpb.Duration)(nil), // 28: google.protobuf.Duration
+	(*Confinement)(nil),         // 29: sublet.v1.Confinement
+	(*Hold)(nil),                // 30: sublet.v1.Hold
+	(*Consumed)(nil),            // 31: sublet.v1.Consumed
+	(*InputState)(nil),          // 32: sublet.v1.InputState
+	(*HoldRun)(nil),             // 33: sublet.v1.HoldRun
+	(*Feed)(nil),                // 34: sublet.v1.Feed
 }
 var file_sublet_v1_supervisor_proto_depIdxs = []int32{
 	0,  // 0: sublet.v1.Launch.kind:type_name -> sublet.v1.RunKind
@@ -2620,37 +2669,41 @@ var file_sublet_v1_supervisor_proto_depIdxs = []int32{
 	26, // 5: sublet.v1.Launch.portable:type_name -> sublet.v1.Portable
 	20, // 6: sublet.v1.Launch.view:type_name -> sublet.v1.View
 	4,  // 7: sublet.v1.Launch.network:type_name -> sublet.v1.Network
-	27, // 8: sublet.v1.Allowance.idle_timeout:type_name -> google.protobuf.Duration
-	23, // 9: sublet.v1.Parking.gpu_bytes:type_name -> sublet.v1.Parking.GpuBytesEntry
-	24, // 10: sublet.v1.Parking.gpus_before:type_name -> sublet.v1.Parking.GpusBeforeEntry
-	28, // 11: sublet.v1.Sandbox.confinement:type_name -> sublet.v1.Confinement
-	2,  // 12: sublet.v1.Run.launch:type_name -> sublet.v1.Launch
-	7,  // 13: sublet.v1.Run.parking:type_name -> sublet.v1.Parking
-	29, // 14: sublet.v1.Run.hold:type_name -> sublet.v1.Hold
-	11, // 15: sublet.v1.Run.open_files:type_name -> sublet.v1.OpenFile
-	11, // 16: sublet.v1.Run.open_at_signal:type_name -> sublet.v1.OpenFile
-	1,  // 17: sublet.v1.OpenFile.mode:type_name -> sublet.v1.WriteMode
-	2,  // 18: sublet.v1.KeeperRequest.launch:type_name -> sublet.v1.Launch
-	13, // 19: sublet.v1.KeeperRequest.stop:type_name -> sublet.v1.StopRun
-	17, // 20: sublet.v1.KeeperRequest.renew:type_name -> sublet.v1.Renew
-	18, // 21: sublet.v1.KeeperRequest.freeze:type_name -> sublet.v1.Freeze
-	16, // 22: sublet.v1.KeeperRequest.forget:type_name -> sublet.v1.Forget
-	2,  // 23: sublet.v1.KeeperRequest.attach:type_name -> sublet.v1.Launch
-	15, // 24: sublet.v1.KeeperRequest.park:type_name -> sublet.v1.Park
-	17, // 25: sublet.v1.KeeperRequest.hush:type_name -> sublet.v1.Renew
-	14, // 26: sublet.v1.KeeperRequest.limit:type_name -> sublet.v1.Limit
-	2,  // 27: sublet.v1.KeeperRequest.portable:type_name -> sublet.v1.Launch
-	30, // 28: sublet.v1.KeeperRequest.hold:type_name -> sublet.v1.HoldRun
-	5,  // 29: sublet.v1.KeeperRequest.open_socket:type_name -> sublet.v1.OpenSocket
-	7,  // 30: sublet.v1.Park.parking:type_name -> sublet.v1.Parking
-	10, // 31: sublet.v1.KeeperUpdate.runs:type_name -> sublet.v1.Run
-	21, // 32: sublet.v1.View.layers:type_name -> sublet.v1.ShownLayer
-	22, // 33: sublet.v1.View.driver:type_name -> sublet.v1.DriverFile
-	34, // [34:34] is the sub-list for method output_type
-	34, // [34:34] is the sub-list for method input_type
-	34, // [34:34] is the sub-list for extension type_name
-	34, // [34:34] is the sub-list for extension extendee
-	0,  // [0:34] is the sub-list for field type_name
+	27, // 8: sublet.v1.Launch.input:type_name -> sublet.v1.Input
+	28, // 9: sublet.v1.Allowance.idle_timeout:type_name -> google.protobuf.Duration
+	23, // 10: sublet.v1.Parking.gpu_bytes:type_name -> sublet.v1.Parking.GpuBytesEntry
+	24, // 11: sublet.v1.Parking.gpus_before:type_name -> sublet.v1.Parking.GpusBeforeEntry
+	29, // 12: sublet.v1.Sandbox.confinement:type_name -> sublet.v1.Confinement
+	2,  // 13: sublet.v1.Run.launch:type_name -> sublet.v1.Launch
+	7,  // 14: sublet.v1.Run.parking:type_name -> sublet.v1.Parking
+	30, // 15: sublet.v1.Run.hold:type_name -> sublet.v1.Hold
+	11, // 16: sublet.v1.Run.open_files:type_name -> sublet.v1.OpenFile
+	11, // 17: sublet.v1.Run.open_at_signal:type_name -> sublet.v1.OpenFile
+	31, // 18: sublet.v1.Run.consumed:type_name -> sublet.v1.Consumed
+	32, // 19: sublet.v1.Run.input:type_name -> sublet.v1.InputState
+	1,  // 20: sublet.v1.OpenFile.mode:type_name -> sublet.v1.WriteMode
+	2,  // 21: sublet.v1.KeeperRequest.launch:type_name -> sublet.v1.Launch
+	13, // 22: sublet.v1.KeeperRequest.stop:type_name -> sublet.v1.StopRun
+	17, // 23: sublet.v1.KeeperRequest.renew:type_name -> sublet.v1.Renew
+	18, // 24: sublet.v1.KeeperRequest.freeze:type_name -> sublet.v1.Freeze
+	16, // 25: sublet.v1.KeeperRequest.forget:type_name -> sublet.v1.Forget
+	2,  // 26: sublet.v1.KeeperRequest.attach:type_name -> sublet.v1.Launch
+	15, // 27: sublet.v1.KeeperRequest.park:type_name -> sublet.v1.Park
+	17, // 28: sublet.v1.KeeperRequest.hush:type_name -> sublet.v1.Renew
+	14, // 29: sublet.v1.KeeperRequest.limit:type_name -> sublet.v1.Limit
+	2,  // 30: sublet.v1.KeeperRequest.portable:type_name -> sublet.v1.Launch
+	33, // 31: sublet.v1.KeeperRequest.hold:type_name -> sublet.v1.HoldRun
+	5,  // 32: sublet.v1.KeeperRequest.open_socket:type_name -> sublet.v1.OpenSocket
+	34, // 33: sublet.v1.KeeperRequest.feed:type_name -> sublet.v1.Feed
+	7,  // 34: sublet.v1.Park.parking:type_name -> sublet.v1.Parking
+	10, // 35: sublet.v1.KeeperUpdate.runs:type_name -> sublet.v1.Run
+	21, // 36: sublet.v1.View.layers:type_name -> sublet.v1.ShownLayer
+	22, // 37: sublet.v1.View.driver:type_name -> sublet.v1.DriverFile
+	38, // [38:38] is the sub-list for method output_type
+	38, // [38:38] is the sub-list for method input_type
+	38, // [38:38] is the sub-list for extension type_name
+	38, // [38:38] is the sub-list for extension extendee
+	0,  // [0:38] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_supervisor_proto_init() }
@@ -2659,7 +2712,9 @@ func file_sublet_v1_supervisor_proto_init() {
 		return
 	}
 	file_sublet_v1_document_proto_init()
+	file_sublet_v1_input_proto_init()
 	file_sublet_v1_process_proto_init()
+	file_sublet_v1_trial_proto_init()
 	file_sublet_v1_supervisor_proto_msgTypes[7].OneofWrappers = []any{
 		(*SandboxNews_Started)(nil),
 		(*SandboxNews_Failure)(nil),
@@ -2679,6 +2734,7 @@ func file_sublet_v1_supervisor_proto_init() {
 		(*KeeperRequest_Portable)(nil),
 		(*KeeperRequest_Hold)(nil),
 		(*KeeperRequest_OpenSocket)(nil),
+		(*KeeperRequest_Feed)(nil),
 	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{

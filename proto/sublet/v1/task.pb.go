@@ -328,9 +328,13 @@ type Task struct {
 	HeldIn string  `protobuf:"bytes,29,opt,name=held_in,json=heldIn,proto3" json:"held_in,omitempty"`
 	Runner *Runner `protobuf:"bytes,30,opt,name=runner,proto3" json:"runner,omitempty"`
 	// Its files have been fetched since it ended, so it may leave history early.
-	Fetched       bool `protobuf:"varint,150,opt,name=fetched,proto3" json:"fetched,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Fetched bool `protobuf:"varint,150,opt,name=fetched,proto3" json:"fetched,omitempty"`
+	// Subtasks of the current step that were named in a pause, a cancel or a retry, as pairs like those of Subtasks.
+	PausedByIndex    []uint32 `protobuf:"varint,120,rep,packed,name=paused_by_index,json=pausedByIndex,proto3" json:"paused_by_index,omitempty"`
+	CancelledByIndex []uint32 `protobuf:"varint,121,rep,packed,name=cancelled_by_index,json=cancelledByIndex,proto3" json:"cancelled_by_index,omitempty"`
+	RetriedByIndex   []uint32 `protobuf:"varint,122,rep,packed,name=retried_by_index,json=retriedByIndex,proto3" json:"retried_by_index,omitempty"`
+	unknownFields    protoimpl.UnknownFields
+	sizeCache        protoimpl.SizeCache
 }
 
 func (x *Task) Reset() {
@@ -580,6 +584,27 @@ func (x *Task) GetFetched() bool {
 	return false
 }
 
+func (x *Task) GetPausedByIndex() []uint32 {
+	if x != nil {
+		return x.PausedByIndex
+	}
+	return nil
+}
+
+func (x *Task) GetCancelledByIndex() []uint32 {
+	if x != nil {
+		return x.CancelledByIndex
+	}
+	return nil
+}
+
+func (x *Task) GetRetriedByIndex() []uint32 {
+	if x != nil {
+		return x.RetriedByIndex
+	}
+	return nil
+}
+
 // Subtasks gives the indexes in each state as pairs: a first index, then the one after the last.
 type Subtasks struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -770,7 +795,11 @@ type Recipe struct {
 	// What every stage's spec is made from.
 	Spec *Spec `protobuf:"bytes,13,opt,name=spec,proto3" json:"spec,omitempty"`
 	// The manifests that retries have replaced as its shipped code, oldest first.
-	EarlierShips  []string `protobuf:"bytes,90,rep,name=earlier_ships,json=earlierShips,proto3" json:"earlier_ships,omitempty"`
+	EarlierShips []string `protobuf:"bytes,90,rep,name=earlier_ships,json=earlierShips,proto3" json:"earlier_ships,omitempty"`
+	// The ports that whoever is attached to it reaches from their own machine.
+	Forward []uint32 `protobuf:"varint,120,rep,packed,name=forward,proto3" json:"forward,omitempty"`
+	// What its user is told of: end, fail or lost.
+	Notify        []string `protobuf:"bytes,121,rep,name=notify,proto3" json:"notify,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -903,15 +932,34 @@ func (x *Recipe) GetEarlierShips() []string {
 	return nil
 }
 
+func (x *Recipe) GetForward() []uint32 {
+	if x != nil {
+		return x.Forward
+	}
+	return nil
+}
+
+func (x *Recipe) GetNotify() []string {
+	if x != nil {
+		return x.Notify
+	}
+	return nil
+}
+
 // Step has one subtask, unless it has an array, items or a plan.
 type Step struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Name    string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
 	Command []string               `protobuf:"bytes,2,rep,name=command,proto3" json:"command,omitempty"`
 	// Such as "1-200%8".
-	Array         string   `protobuf:"bytes,3,opt,name=array,proto3" json:"array,omitempty"`
-	Each          *Items   `protobuf:"bytes,4,opt,name=each,proto3" json:"each,omitempty"`
-	Plan          []string `protobuf:"bytes,5,rep,name=plan,proto3" json:"plan,omitempty"`
+	Array string      `protobuf:"bytes,3,opt,name=array,proto3" json:"array,omitempty"`
+	Each  *Items      `protobuf:"bytes,4,opt,name=each,proto3" json:"each,omitempty"`
+	Plan  []string    `protobuf:"bytes,5,rep,name=plan,proto3" json:"plan,omitempty"`
+	Grid  []*GridAxis `protobuf:"bytes,120,rep,name=grid,proto3" json:"grid,omitempty"`
+	// These replace the task's needs and time, and add to its env.
+	Needs         *Needs               `protobuf:"bytes,121,opt,name=needs,proto3" json:"needs,omitempty"`
+	Time          *durationpb.Duration `protobuf:"bytes,122,opt,name=time,proto3" json:"time,omitempty"`
+	Env           map[string]string    `protobuf:"bytes,123,rep,name=env,proto3" json:"env,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -977,6 +1025,34 @@ func (x *Step) GetEach() *Items {
 func (x *Step) GetPlan() []string {
 	if x != nil {
 		return x.Plan
+	}
+	return nil
+}
+
+func (x *Step) GetGrid() []*GridAxis {
+	if x != nil {
+		return x.Grid
+	}
+	return nil
+}
+
+func (x *Step) GetNeeds() *Needs {
+	if x != nil {
+		return x.Needs
+	}
+	return nil
+}
+
+func (x *Step) GetTime() *durationpb.Duration {
+	if x != nil {
+		return x.Time
+	}
+	return nil
+}
+
+func (x *Step) GetEnv() map[string]string {
+	if x != nil {
+		return x.Env
 	}
 	return nil
 }
@@ -1311,7 +1387,10 @@ type Result struct {
 	// How many earlier_ships its recipe had when its files were made.
 	Shipment uint32 `protobuf:"varint,90,opt,name=shipment,proto3" json:"shipment,omitempty"`
 	// The subtask's line of its step's list. The client fills it in, if asked to.
-	Item          string `protobuf:"bytes,120,opt,name=item,proto3" json:"item,omitempty"`
+	Item string `protobuf:"bytes,120,opt,name=item,proto3" json:"item,omitempty"`
+	// By all its attempts.
+	Consumed      *Consumed `protobuf:"bytes,122,opt,name=consumed,proto3" json:"consumed,omitempty"`
+	Metrics       *Metrics  `protobuf:"bytes,123,opt,name=metrics,proto3" json:"metrics,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1435,6 +1514,20 @@ func (x *Result) GetItem() string {
 		return x.Item
 	}
 	return ""
+}
+
+func (x *Result) GetConsumed() *Consumed {
+	if x != nil {
+		return x.Consumed
+	}
+	return nil
+}
+
+func (x *Result) GetMetrics() *Metrics {
+	if x != nil {
+		return x.Metrics
+	}
+	return nil
 }
 
 type TaskRequest struct {
@@ -2099,7 +2192,8 @@ var File_sublet_v1_task_proto protoreflect.FileDescriptor
 
 const file_sublet_v1_task_proto_rawDesc = "" +
 	"\n" +
-	"\x14sublet/v1/task.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18sublet/v1/document.proto\x1a\x14sublet/v1/pool.proto\"\xb2\t\n" +
+	"\x14sublet/v1/task.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18sublet/v1/document.proto\x1a\x14sublet/v1/pool.proto\x1a\x15sublet/v1/trial.proto\"\xb2\n" +
+	"\n" +
 	"\x04Task\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x12\n" +
 	"\x04type\x18\x02 \x01(\tR\x04type\x12\x14\n" +
@@ -2136,7 +2230,10 @@ const file_sublet_v1_task_proto_rawDesc = "" +
 	"\rlast_start_at\x18\x1c \x01(\v2\x1a.google.protobuf.TimestampR\vlastStartAt\x12\x17\n" +
 	"\aheld_in\x18\x1d \x01(\tR\x06heldIn\x12)\n" +
 	"\x06runner\x18\x1e \x01(\v2\x11.sublet.v1.RunnerR\x06runner\x12\x19\n" +
-	"\afetched\x18\x96\x01 \x01(\bR\afetched\x1a8\n" +
+	"\afetched\x18\x96\x01 \x01(\bR\afetched\x12&\n" +
+	"\x0fpaused_by_index\x18x \x03(\rR\rpausedByIndex\x12,\n" +
+	"\x12cancelled_by_index\x18y \x03(\rR\x10cancelledByIndex\x12(\n" +
+	"\x10retried_by_index\x18z \x03(\rR\x0eretriedByIndex\x1a8\n" +
 	"\n" +
 	"UnfitEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
@@ -2155,7 +2252,7 @@ const file_sublet_v1_task_proto_rawDesc = "" +
 	"\n" +
 	"unrunnable\x18\x04 \x01(\bR\n" +
 	"unrunnable\x12\x16\n" +
-	"\x06exited\x18\x05 \x01(\bR\x06exited\"\xeb\x03\n" +
+	"\x06exited\x18\x05 \x01(\bR\x06exited\"\x9d\x04\n" +
 	"\x06Recipe\x12%\n" +
 	"\x05steps\x18\x01 \x03(\v2\x0f.sublet.v1.StepR\x05steps\x12-\n" +
 	"\bon_error\x18\x02 \x01(\x0e2\x12.sublet.v1.OnErrorR\aonError\x12\x1b\n" +
@@ -2173,14 +2270,23 @@ const file_sublet_v1_task_proto_rawDesc = "" +
 	"\bkeyspace\x18\v \x01(\tR\bkeyspace\x12\x12\n" +
 	"\x04name\x18\f \x01(\tR\x04name\x12#\n" +
 	"\x04spec\x18\r \x01(\v2\x0f.sublet.v1.SpecR\x04spec\x12#\n" +
-	"\rearlier_ships\x18Z \x03(\tR\fearlierShipsB\r\n" +
-	"\v_idempotent\"\x84\x01\n" +
+	"\rearlier_ships\x18Z \x03(\tR\fearlierShips\x12\x18\n" +
+	"\aforward\x18x \x03(\rR\aforward\x12\x16\n" +
+	"\x06notify\x18y \x03(\tR\x06notifyB\r\n" +
+	"\v_idempotent\"\xe8\x02\n" +
 	"\x04Step\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n" +
 	"\acommand\x18\x02 \x03(\tR\acommand\x12\x14\n" +
 	"\x05array\x18\x03 \x01(\tR\x05array\x12$\n" +
 	"\x04each\x18\x04 \x01(\v2\x10.sublet.v1.ItemsR\x04each\x12\x12\n" +
-	"\x04plan\x18\x05 \x03(\tR\x04plan\"9\n" +
+	"\x04plan\x18\x05 \x03(\tR\x04plan\x12'\n" +
+	"\x04grid\x18x \x03(\v2\x13.sublet.v1.GridAxisR\x04grid\x12&\n" +
+	"\x05needs\x18y \x01(\v2\x10.sublet.v1.NeedsR\x05needs\x12-\n" +
+	"\x04time\x18z \x01(\v2\x19.google.protobuf.DurationR\x04time\x12*\n" +
+	"\x03env\x18{ \x03(\v2\x18.sublet.v1.Step.EnvEntryR\x03env\x1a6\n" +
+	"\bEnvEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"9\n" +
 	"\x05Items\x12\x1a\n" +
 	"\bmanifest\x18\x01 \x01(\tR\bmanifest\x12\x14\n" +
 	"\x05count\x18\x02 \x01(\rR\x05count\"\xf0\x03\n" +
@@ -2217,7 +2323,7 @@ const file_sublet_v1_task_proto_rawDesc = "" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x12\n" +
 	"\x04step\x18\x03 \x01(\rR\x04step\x12\x12\n" +
 	"\x04page\x18\x04 \x01(\rR\x04page\x12+\n" +
-	"\aresults\x18\x05 \x03(\v2\x11.sublet.v1.ResultR\aresults\"\x81\x03\n" +
+	"\aresults\x18\x05 \x03(\v2\x11.sublet.v1.ResultR\aresults\"\xe0\x03\n" +
 	"\x06Result\x12\x14\n" +
 	"\x05index\x18\x01 \x01(\rR\x05index\x12-\n" +
 	"\x05state\x18\x02 \x01(\x0e2\x17.sublet.v1.SubtaskStateR\x05state\x12\x16\n" +
@@ -2231,7 +2337,9 @@ const file_sublet_v1_task_proto_rawDesc = "" +
 	"\x06resume\x18= \x01(\tR\x06resume\x12=\n" +
 	"\rinterruptions\x18> \x03(\v2\x17.sublet.v1.InterruptionR\rinterruptions\x12\x1a\n" +
 	"\bshipment\x18Z \x01(\rR\bshipment\x12\x12\n" +
-	"\x04item\x18x \x01(\tR\x04item\"\xbb\x01\n" +
+	"\x04item\x18x \x01(\tR\x04item\x12/\n" +
+	"\bconsumed\x18z \x01(\v2\x13.sublet.v1.ConsumedR\bconsumed\x12,\n" +
+	"\ametrics\x18{ \x01(\v2\x12.sublet.v1.MetricsR\ametrics\"\xbb\x01\n" +
 	"\vTaskRequest\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x1a\n" +
 	"\bkeyspace\x18\x02 \x01(\tR\bkeyspace\x12\x12\n" +
@@ -2346,7 +2454,7 @@ func file_sublet_v1_task_proto_rawDescGZIP() []byte {
 }
 
 var file_sublet_v1_task_proto_enumTypes = make([]protoimpl.EnumInfo, 4)
-var file_sublet_v1_task_proto_msgTypes = make([]protoimpl.MessageInfo, 18)
+var file_sublet_v1_task_proto_msgTypes = make([]protoimpl.MessageInfo, 19)
 var file_sublet_v1_task_proto_goTypes = []any{
 	(TaskState)(0),                // 0: sublet.v1.TaskState
 	(SubtaskState)(0),             // 1: sublet.v1.SubtaskState
@@ -2370,58 +2478,68 @@ var file_sublet_v1_task_proto_goTypes = []any{
 	(*ResultsRequest)(nil),        // 19: sublet.v1.ResultsRequest
 	(*ResultPage)(nil),            // 20: sublet.v1.ResultPage
 	nil,                           // 21: sublet.v1.Task.UnfitEntry
-	(*Program)(nil),               // 22: sublet.v1.Program
-	(Stage)(0),                    // 23: sublet.v1.Stage
-	(*timestamppb.Timestamp)(nil), // 24: google.protobuf.Timestamp
-	(*Runner)(nil),                // 25: sublet.v1.Runner
-	(*durationpb.Duration)(nil),   // 26: google.protobuf.Duration
-	(*Spec)(nil),                  // 27: sublet.v1.Spec
-	(*Revision)(nil),              // 28: sublet.v1.Revision
-	(*Interruption)(nil),          // 29: sublet.v1.Interruption
+	nil,                           // 22: sublet.v1.Step.EnvEntry
+	(*Program)(nil),               // 23: sublet.v1.Program
+	(Stage)(0),                    // 24: sublet.v1.Stage
+	(*timestamppb.Timestamp)(nil), // 25: google.protobuf.Timestamp
+	(*Runner)(nil),                // 26: sublet.v1.Runner
+	(*durationpb.Duration)(nil),   // 27: google.protobuf.Duration
+	(*Spec)(nil),                  // 28: sublet.v1.Spec
+	(*GridAxis)(nil),              // 29: sublet.v1.GridAxis
 	(*Needs)(nil),                 // 30: sublet.v1.Needs
+	(*Revision)(nil),              // 31: sublet.v1.Revision
+	(*Interruption)(nil),          // 32: sublet.v1.Interruption
+	(*Consumed)(nil),              // 33: sublet.v1.Consumed
+	(*Metrics)(nil),               // 34: sublet.v1.Metrics
 }
 var file_sublet_v1_task_proto_depIdxs = []int32{
-	22, // 0: sublet.v1.Task.work:type_name -> sublet.v1.Program
+	23, // 0: sublet.v1.Task.work:type_name -> sublet.v1.Program
 	0,  // 1: sublet.v1.Task.state:type_name -> sublet.v1.TaskState
-	23, // 2: sublet.v1.Task.stage:type_name -> sublet.v1.Stage
+	24, // 2: sublet.v1.Task.stage:type_name -> sublet.v1.Stage
 	5,  // 3: sublet.v1.Task.subtasks:type_name -> sublet.v1.Subtasks
 	5,  // 4: sublet.v1.Task.errand:type_name -> sublet.v1.Subtasks
 	2,  // 5: sublet.v1.Task.on_error:type_name -> sublet.v1.OnError
 	6,  // 6: sublet.v1.Task.error:type_name -> sublet.v1.TaskError
 	0,  // 7: sublet.v1.Task.modified_from:type_name -> sublet.v1.TaskState
 	21, // 8: sublet.v1.Task.unfit:type_name -> sublet.v1.Task.UnfitEntry
-	24, // 9: sublet.v1.Task.started_at:type_name -> google.protobuf.Timestamp
-	24, // 10: sublet.v1.Task.changed_at:type_name -> google.protobuf.Timestamp
-	24, // 11: sublet.v1.Task.ended_at:type_name -> google.protobuf.Timestamp
-	24, // 12: sublet.v1.Task.begin:type_name -> google.protobuf.Timestamp
-	24, // 13: sublet.v1.Task.last_start_at:type_name -> google.protobuf.Timestamp
-	25, // 14: sublet.v1.Task.runner:type_name -> sublet.v1.Runner
+	25, // 9: sublet.v1.Task.started_at:type_name -> google.protobuf.Timestamp
+	25, // 10: sublet.v1.Task.changed_at:type_name -> google.protobuf.Timestamp
+	25, // 11: sublet.v1.Task.ended_at:type_name -> google.protobuf.Timestamp
+	25, // 12: sublet.v1.Task.begin:type_name -> google.protobuf.Timestamp
+	25, // 13: sublet.v1.Task.last_start_at:type_name -> google.protobuf.Timestamp
+	26, // 14: sublet.v1.Task.runner:type_name -> sublet.v1.Runner
 	8,  // 15: sublet.v1.Recipe.steps:type_name -> sublet.v1.Step
 	2,  // 16: sublet.v1.Recipe.on_error:type_name -> sublet.v1.OnError
-	26, // 17: sublet.v1.Recipe.time:type_name -> google.protobuf.Duration
-	27, // 18: sublet.v1.Recipe.spec:type_name -> sublet.v1.Spec
+	27, // 17: sublet.v1.Recipe.time:type_name -> google.protobuf.Duration
+	28, // 18: sublet.v1.Recipe.spec:type_name -> sublet.v1.Spec
 	9,  // 19: sublet.v1.Step.each:type_name -> sublet.v1.Items
-	26, // 20: sublet.v1.Modification.time:type_name -> google.protobuf.Duration
-	11, // 21: sublet.v1.Modification.code:type_name -> sublet.v1.Code
-	28, // 22: sublet.v1.Code.revision:type_name -> sublet.v1.Revision
-	13, // 23: sublet.v1.Results.results:type_name -> sublet.v1.Result
-	1,  // 24: sublet.v1.Result.state:type_name -> sublet.v1.SubtaskState
-	29, // 25: sublet.v1.Result.interruptions:type_name -> sublet.v1.Interruption
-	3,  // 26: sublet.v1.TaskRequest.action:type_name -> sublet.v1.TaskAction
-	10, // 27: sublet.v1.TaskRequest.modification:type_name -> sublet.v1.Modification
-	23, // 28: sublet.v1.TaskSummary.stage:type_name -> sublet.v1.Stage
-	6,  // 29: sublet.v1.TaskSummary.error:type_name -> sublet.v1.TaskError
-	17, // 30: sublet.v1.QueueView.tasks:type_name -> sublet.v1.QueuedTask
-	30, // 31: sublet.v1.QueuedTask.needs:type_name -> sublet.v1.Needs
-	18, // 32: sublet.v1.QueuedTask.factors:type_name -> sublet.v1.Factor
-	26, // 33: sublet.v1.QueuedTask.predicted:type_name -> google.protobuf.Duration
-	24, // 34: sublet.v1.QueuedTask.estimated_start:type_name -> google.protobuf.Timestamp
-	13, // 35: sublet.v1.ResultPage.results:type_name -> sublet.v1.Result
-	36, // [36:36] is the sub-list for method output_type
-	36, // [36:36] is the sub-list for method input_type
-	36, // [36:36] is the sub-list for extension type_name
-	36, // [36:36] is the sub-list for extension extendee
-	0,  // [0:36] is the sub-list for field type_name
+	29, // 20: sublet.v1.Step.grid:type_name -> sublet.v1.GridAxis
+	30, // 21: sublet.v1.Step.needs:type_name -> sublet.v1.Needs
+	27, // 22: sublet.v1.Step.time:type_name -> google.protobuf.Duration
+	22, // 23: sublet.v1.Step.env:type_name -> sublet.v1.Step.EnvEntry
+	27, // 24: sublet.v1.Modification.time:type_name -> google.protobuf.Duration
+	11, // 25: sublet.v1.Modification.code:type_name -> sublet.v1.Code
+	31, // 26: sublet.v1.Code.revision:type_name -> sublet.v1.Revision
+	13, // 27: sublet.v1.Results.results:type_name -> sublet.v1.Result
+	1,  // 28: sublet.v1.Result.state:type_name -> sublet.v1.SubtaskState
+	32, // 29: sublet.v1.Result.interruptions:type_name -> sublet.v1.Interruption
+	33, // 30: sublet.v1.Result.consumed:type_name -> sublet.v1.Consumed
+	34, // 31: sublet.v1.Result.metrics:type_name -> sublet.v1.Metrics
+	3,  // 32: sublet.v1.TaskRequest.action:type_name -> sublet.v1.TaskAction
+	10, // 33: sublet.v1.TaskRequest.modification:type_name -> sublet.v1.Modification
+	24, // 34: sublet.v1.TaskSummary.stage:type_name -> sublet.v1.Stage
+	6,  // 35: sublet.v1.TaskSummary.error:type_name -> sublet.v1.TaskError
+	17, // 36: sublet.v1.QueueView.tasks:type_name -> sublet.v1.QueuedTask
+	30, // 37: sublet.v1.QueuedTask.needs:type_name -> sublet.v1.Needs
+	18, // 38: sublet.v1.QueuedTask.factors:type_name -> sublet.v1.Factor
+	27, // 39: sublet.v1.QueuedTask.predicted:type_name -> google.protobuf.Duration
+	25, // 40: sublet.v1.QueuedTask.estimated_start:type_name -> google.protobuf.Timestamp
+	13, // 41: sublet.v1.ResultPage.results:type_name -> sublet.v1.Result
+	42, // [42:42] is the sub-list for method output_type
+	42, // [42:42] is the sub-list for method input_type
+	42, // [42:42] is the sub-list for extension type_name
+	42, // [42:42] is the sub-list for extension extendee
+	0,  // [0:42] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_task_proto_init() }
@@ -2431,6 +2549,7 @@ func file_sublet_v1_task_proto_init() {
 	}
 	file_sublet_v1_document_proto_init()
 	file_sublet_v1_pool_proto_init()
+	file_sublet_v1_trial_proto_init()
 	file_sublet_v1_task_proto_msgTypes[3].OneofWrappers = []any{}
 	file_sublet_v1_task_proto_msgTypes[6].OneofWrappers = []any{}
 	type x struct{}
@@ -2439,7 +2558,7 @@ func file_sublet_v1_task_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_sublet_v1_task_proto_rawDesc), len(file_sublet_v1_task_proto_rawDesc)),
 			NumEnums:      4,
-			NumMessages:   18,
+			NumMessages:   19,
 			NumExtensions: 0,
 			NumServices:   0,
 		},
