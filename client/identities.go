@@ -27,13 +27,15 @@ type InviteOptions struct {
 	Keyspaces []string
 	// UserID lets a revoked user back in, with all that was theirs. Without it, their name goes to a new person.
 	UserID string
+	// UnixAccount is what a user's guests run as, on members whose owners allow that.
+	UnixAccount string
 }
 
 // Invite makes a token with which a member, user or server enrols.
 func (c *Client) Invite(ctx context.Context, role pb.Role, opts InviteOptions) (*pb.InviteReply, error) {
 	return call(ctx, c, bus.Invite, &pb.InviteRequest{
 		Key: newKey(), Role: role, Name: opts.Name, Uses: opts.Uses, Lasts: durationpb.New(opts.Lasts), Admin: opts.Admin, Keyspaces: opts.Keyspaces,
-		UserId: opts.UserID,
+		UserId: opts.UserID, UnixAccount: opts.UnixAccount,
 	}, &pb.InviteReply{})
 }
 

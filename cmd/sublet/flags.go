@@ -96,6 +96,8 @@ func (f *agentFlags) add(set *pflag.FlagSet) {
 	set.StringArrayVar(&f.terms.Labels, "label", nil, "a `KEY=VALUE` for prefer, require and avoid to name; may be repeated")
 	set.StringArrayVar(&f.terms.Shares, "share", nil, shareHelp)
 	set.StringSliceVar(&f.terms.SharedPorts, "share-port", nil, sharePortHelp)
+	set.BoolVar(&f.terms.UnixAccounts, "unix-accounts", false,
+		"for an agent that is root: let a guest use the shares as its user's own Unix account")
 	set.StringVar(&f.terms.Owner, "owner", "", "the `USER` of the fleet whose work runs here unconfined (default: whoever has logged in in this home)")
 	set.StringVar(&f.terms.Login, "run-as", "", "for an agent that is root: the `ACCOUNT` that the owner's work runs as (default: whoever ran sudo)")
 	set.BoolVar(&f.stopGuests, "stop-guests", false, "have guests save and stop when the agent does, as in a container")
@@ -122,7 +124,8 @@ func (f *agentFlags) merged(h home.Home, member string) (*pb.Terms, error) {
 		"cpus": func() { terms.Cpus = f.terms.GetCpus() }, "memory": func() { terms.Memory = f.terms.GetMemory() },
 		"label": func() { terms.Labels = given(f.terms.GetLabels()) }, "share": func() { terms.Shares = absoluteShares(f.terms.GetShares()) },
 		"owner": func() { nameOwner(terms, f.terms.GetOwner()) }, "run-as": func() { terms.Login = f.terms.GetLogin() },
-		"share-port": func() { terms.SharedPorts = given(f.terms.GetSharedPorts()) },
+		"unix-accounts": func() { terms.UnixAccounts = f.terms.GetUnixAccounts() },
+		"share-port":    func() { terms.SharedPorts = given(f.terms.GetSharedPorts()) },
 	} {
 		if f.set.Changed(flag) {
 			take()
@@ -224,6 +227,9 @@ func agentConfig(h home.Home, terms *pb.Terms) (cfg agent.Config, err error) {
 	}
 	if cfg.SharedPorts, cfg.SharesAllPorts, err = parseSharedPorts(terms.GetSharedPorts()); err != nil {
 		return cfg, err
+	}
+	if cfg.UnixAccounts = terms.GetUnixAccounts(); cfg.UnixAccounts && os.Geteuid() != 0 {
+		return cfg, cli.Usage("--unix-accounts needs an agent that is root; use sudo, or give --unix-accounts=false")
 	}
 	cfg.Shares, err = parseShares(h, terms.GetShares())
 	return cfg, err

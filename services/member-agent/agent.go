@@ -121,6 +121,7 @@ func (a *agent) assemble(ctx context.Context, newest *pb.Mark) (err error) {
 		return err
 	}
 	users := &runtime.Users{Dir: a.Dir, Private: a.Private, Owner: a.Owner, Login: a.Login, Log: a.Log}
+	users.UnixAccounts = a.UnixAccounts
 	if err := users.Probe(ctx, sandbox.Open{Shares: a.Shares, Ports: a.SharedPorts, AllPorts: a.SharesAllPorts}); err != nil {
 		return err
 	}

@@ -54,6 +54,8 @@ func inviting(role pb.Role, use, short, next string) *cobra.Command {
 	}
 	if role == pb.Role_ROLE_USER {
 		cmd.Flags().StringSliceVar(&opts.Keyspaces, "keyspace", nil, "a shared `KEYSPACE` to add them to; may be repeated")
+		cmd.Flags().StringVar(&opts.UnixAccount, "unix-account", "",
+			"the `ACCOUNT` as which their guests use the shares of members that have --unix-accounts")
 		cmd.Flags().BoolVar(&opts.Admin, "admin", false, "make them an admin")
 		cmd.Flags().StringVar(&opts.UserID, "id", "", "let the revoked user with this `ID` back in, with all that was theirs")
 	}

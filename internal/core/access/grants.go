@@ -109,7 +109,11 @@ func (s *Grants) Visitor(member string, req *pb.GrantRequest) bool {
 
 // Caller describes a user to themselves.
 func (s *Grants) Caller(rights fleet.Rights) *pb.Caller {
-	return &pb.Caller{Name: rights.Name, Admin: rights.Admin, RevokedKeys: uint32(len(s.Doc.Identities.Get(rights.Name).GetRevokedKeys()))}
+	identity := s.Doc.Identities.Get(rights.Name)
+	return &pb.Caller{
+		Name: rights.Name, Admin: rights.Admin, RevokedKeys: uint32(len(identity.GetRevokedKeys())),
+		UnixAccount: identity.GetUnixAccount(),
+	}
 }
 
 // Onlooker refuses anyone but a user or a member, who may both see how the fleet is.

@@ -3,6 +3,7 @@ package access
 import (
 	"cmp"
 	"fmt"
+	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -43,7 +44,7 @@ func (s *Identities) Invite(req *pb.InviteRequest) (*pb.WriteReply, error) {
 		name = cmp.Or(s.Doc.Identities.Get(name).GetName(), name)
 	}
 	self := rights.User && req.GetRole() == pb.Role_ROLE_USER && s.userID(name) == rights.Name &&
-		!req.GetAdmin() && len(req.GetKeyspaces()) == 0 && req.GetUserId() == ""
+		!req.GetAdmin() && len(req.GetKeyspaces()) == 0 && req.GetUserId() == "" && req.GetUnixAccount() == ""
 	if err := rights.NeedAdmin("invite others"); err != nil && !self {
 		return nil, err
 	}
@@ -51,7 +52,7 @@ func (s *Identities) Invite(req *pb.InviteRequest) (*pb.WriteReply, error) {
 		Id: fleet.InvitationID(req.GetActor(), req.GetKey()), Role: req.GetRole(), Name: name, UsesLeft: max(req.GetUses(), 1),
 		ExpiresAt: timestamppb.New(s.Now.Wall.Add(lasts).Truncate(time.Second)), Admin: req.GetAdmin(),
 		Keyspaces: slices.Compact(slices.Sorted(slices.Values(req.GetKeyspaces()))), InvitedBy: req.GetActor(),
-		UserId: req.GetUserId(),
+		UserId: req.GetUserId(), UnixAccount: req.GetUnixAccount(),
 	}
 	named := req.GetRole() == pb.Role_ROLE_USER && name != ""
 	if id := req.GetUserId(); id != "" && (!named || s.Doc.Identities.Get(id).GetRole() != pb.Role_ROLE_USER) {
@@ -87,6 +88,8 @@ func invited(invitation *pb.Invitation) string {
 	return units.Count(invitation.GetUsesLeft(), fleet.Word(invitation.GetRole()))
 }
 
+var unixAccount = regexp.MustCompile(`^[A-Za-z0-9_][A-Za-z0-9_.@-]{0,63}$`)
+
 func checkInvitation(i *pb.Invitation) error {
 	user := i.GetRole() == pb.Role_ROLE_USER
 	switch {
@@ -96,6 +99,11 @@ func checkInvitation(i *pb.Invitation) error {
 		return fleet.Refuse(fleet.Invalid, "an invitation has at most %d uses and %d keyspaces", maxUses, maxSharedKeyspaces)
 	case !user && (i.GetAdmin() || len(i.GetKeyspaces()) > 0):
 		return fleet.Refuse(fleet.Invalid, "only a user can be an admin or have keyspaces")
+	case i.GetUnixAccount() != "" && (!user || i.GetName() == ""):
+		return fleet.Refuse(fleet.Invalid, "a Unix account is for one user; name the user in the invitation")
+	case i.GetUnixAccount() != "" && !unixAccount.MatchString(i.GetUnixAccount()):
+		return fleet.Refuse(fleet.Invalid, "%.80q is no Unix account's name; write it as `id -un` does",
+			i.GetUnixAccount())
 	case !user && i.GetName() != "" && i.GetUsesLeft() > 1:
 		return fleet.Refuse(fleet.Invalid, "only one machine can be called %.63s; leave the name out to invite several", i.GetName())
 	case i.GetName() == "" && (i.GetAdmin() || i.GetRole() == pb.Role_ROLE_SERVER):
@@ -215,6 +223,7 @@ func (s *Identities) Admit(req *pb.AdmitRequest) (*pb.WriteReply, error) {
 	if len(identity.GetKeyspaces()) > maxSharedKeyspaces {
 		return nil, fleet.Refuse(fleet.Conflict, "%s would be in more than %d keyspaces", name, maxSharedKeyspaces)
 	}
+	identity.UnixAccount = cmp.Or(invitation.GetUnixAccount(), identity.GetUnixAccount())
 	s.Doc.Identities.Put(identity)
 	s.Doc.Invitations.Edit(invitation, func(i *pb.Invitation) { i.UsesLeft-- })
 	s.Emit(&pb.Event{Kind: "identity.enrolled", Name: id, Actor: id},

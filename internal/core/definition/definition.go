@@ -193,6 +193,8 @@ func checkSpec(s *pb.Spec) error {
 		return wrong("command", "with env and setup it is over %s; ship long text as a file", units.Size(maxSpecBytes))
 	case CheckWorkdir(s.GetWorkdir()) != nil:
 		return &FieldError{"ship", CheckWorkdir(s.GetWorkdir())}
+	case checkInPlace(s) != nil:
+		return &FieldError{"in-place", checkInPlace(s)}
 	case s.GetShip() != "" && !fleet.IsManifest(s.GetShip()):
 		return wrong("ship", "%.80q is not the id of a stored directory", s.GetShip())
 	case needs.GetCpuMillis() > maxCores*1000:

@@ -29,11 +29,12 @@ const (
 	MaxItemsBytes = 64 << 20
 	maxItemBytes  = 32 << 10
 
+	// MaxRetries is for each subtask.
+	MaxRetries = 1000
 	// MaxListed is how many of its placements are listed.
 	MaxListed = 500
 
 	maxSteps       = 100
-	maxRetries     = 1000
 	maxKeyBytes    = 200
 	maxRecipeBytes = 256 << 10
 )
@@ -54,6 +55,7 @@ func completeTask(def *pb.Definition) (*pb.Definition, error) {
 	copyPlacing(work, in)
 	task := &pb.Task{
 		Key: cmp.Or(given.GetKey(), in.GetName()), Type: cmp.Or(given.GetType(), defaultType), Scope: given.GetScope(), MaxMembers: given.GetMaxMembers(),
+		Held: given.GetHeld(), RetryOn: given.GetRetryOn(),
 		PerMember: given.GetPerMember(), Begin: given.GetBegin(), Retries: given.GetRetries(), After: slices.Compact(slices.Sorted(slices.Values(given.GetAfter()))),
 	}
 	recipe, spec := &pb.Recipe{}, withDefaults(def.GetSpec(), work)
@@ -114,8 +116,8 @@ func checkTask(t *pb.Task) error {
 
 // CheckRetries says what is wrong with a number of retries.
 func CheckRetries(n uint32) error {
-	if n > maxRetries {
-		return wrong("retries", "%d is more than the limit of %d", n, maxRetries)
+	if n > MaxRetries {
+		return wrong("retries", "%d is more than the limit of %d", n, MaxRetries)
 	}
 	return nil
 }

@@ -51,6 +51,9 @@ func GuestVariables(order *pb.Order, spec *pb.Spec, local Local) map[string]stri
 		// The paths are relative, so that one which is saved in a checkpoint still holds after a move.
 		vars["SUBLET_STEP"], vars["SUBLET_META"], vars["SUBLET_INPUTS"] = batch.GetStepName(), batch.GetMeta(), InputsDir
 	}
+	if limit := batch.GetTime().AsDuration(); limit > 0 {
+		vars["SUBLET_TIME_LEFT"] = fmt.Sprint(int64(max(limit-order.GetRanFor().AsDuration(), 0).Seconds()))
+	}
 	if batch.GetItems() != "" {
 		vars["SUBLET_ITEM"] = local.Item
 	}

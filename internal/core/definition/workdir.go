@@ -1,11 +1,16 @@
 package definition
 
 import (
+	"errors"
 	"fmt"
 	"path"
+	"slices"
 	"strings"
 	"unicode"
 	"unicode/utf8"
+
+	"github.com/sublet/sublet/internal/core/fleet"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
 // maxWorkdirBytes leaves most of the kernel's limit on a path to the files in the directory.
@@ -18,4 +23,12 @@ func CheckWorkdir(dir string) error {
 		return nil
 	}
 	return fmt.Errorf("the workdir %.80q is no plain absolute path of up to %d bytes; leave it out", dir, maxWorkdirBytes)
+}
+
+func checkInPlace(s *pb.Spec) error {
+	image := slices.ContainsFunc(s.GetLayers(), func(l *pb.Layer) bool { return l.GetKind() == fleet.ImageLayer })
+	if s.GetInPlace() != "" && (s.GetShip() != "" || s.GetWorkdir() != "" || len(s.GetSetup()) > 0 || image) {
+		return errors.New("work that runs in place has no shipped directory, setup or image; leave one of them out")
+	}
+	return CheckWorkdir(s.GetInPlace())
 }

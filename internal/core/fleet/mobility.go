@@ -1,6 +1,11 @@
 package fleet
 
-import pb "github.com/sublet/sublet/proto/sublet/v1"
+import (
+	"slices"
+	"strings"
+
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+)
 
 // Mobility is what can be done with some work when it has to stop or leave a member. It is derived here from the
 // spec's mode, its fallback and whether it is idempotent, and nothing else that decides reads those.
@@ -40,4 +45,14 @@ func MobilityOf(spec *pb.Spec) Mobility {
 		Resumable:  !batch.GetOnce() || batch.GetSaves(),
 		Rewinds:    batch != nil && mode == pb.Migrate_MIGRATE_STATE && !batch.GetSaves() && !batch.GetOnce(),
 	}
+}
+
+// RunsInPlace reports whether a member shows a spec's guests its in_place directory, with its user's own access.
+func RunsInPlace(facts *pb.Facts, spec *pb.Spec) bool {
+	holds := func(share *pb.Share) bool {
+		return share.GetWritable() && strings.HasPrefix(spec.GetInPlace()+"/", share.GetPath()+"/")
+	}
+	c := facts.GetConfinement()
+	shared := c.GetUnixAccounts() && spec.GetUnixAccount() != "" && slices.ContainsFunc(c.GetShares(), holds)
+	return facts.GetFixedPaths() && (shared || facts.GetOwner() == spec.GetUser())
 }

@@ -83,8 +83,8 @@ func WantsRoom(t *pb.Task) bool {
 		(open && !Depends(t) || t.GetState() == Reverting && t.GetStage() == RevertStage)
 }
 
-// Depends reports whether a task waits for other tasks, or for its time.
-func Depends(t *pb.Task) bool { return len(t.GetAfter()) > 0 || t.GetBegin() != nil }
+// Depends reports whether a task waits for other tasks, for its time, or to be released.
+func Depends(t *pb.Task) bool { return len(t.GetAfter()) > 0 || t.GetBegin() != nil || t.GetHeld() }
 
 // RanksOf is how many subtasks of a task must start together.
 func RanksOf(t *pb.Task) int { return int(max(t.GetWork().GetReplicas(), 1)) }

@@ -163,3 +163,5 @@ func Retries(t *pb.Task, index uint32) uint32 {
 	}
 	return t.GetRetried()
 }
+// SlurmType is the type of a task that came through Slurm's commands.
+const SlurmType = "slurm"

@@ -37,6 +37,8 @@ var (
 	PerMember  = forNow("at per_member", "already has {1} of this task, and per_member is {2}", "wait for one to end")
 	MaxMembers = forNow("beyond max_members", "would be one more than max_members, which is {1}",
 		"raise that with `sublet modify`")
+	NotShared = never("without its file system", "does not let this user write to {1}",
+		"have its owner give --unix-accounts and --share PATH:rw, and an admin invite you with --unix-account")
 	OtherPaths = never("without fixed paths", "cannot show the working directory at the path that the work has seen",
 		doctor)
 )

@@ -96,6 +96,7 @@ func (s *Definitions) checkDefinitions(caller string, given []*pb.Definition) (d
 		if def = proto.CloneOf(def); def.GetProgram() != nil {
 			def.Program.User = caller
 			s.keepWorkdir(def)
+			s.setUnixAccount(def)
 		}
 		if def, err = definition.Complete(def); err == nil && def.GetAccount() == nil {
 			err = cmp.Or(s.checkSecrets(def.GetSpec()), s.checkStanding(caller, def.GetProgram(), defs), s.checkSubmission(def, defs, given), s.checkLockstep(def.GetProgram()), s.checkPool(def))
@@ -114,6 +115,15 @@ func (s *Definitions) checkDefinitions(caller string, given []*pb.Definition) (d
 		return nil, refuseDefinition(positions[i], err)
 	}
 	return defs, cmp.Or(s.checkAccounts(defs), s.bounds.CheckRoom(defs))
+}
+
+// setUnixAccount leaves it out in a shared keyspace, whose other users can change the work and run commands in it.
+func (s *Definitions) setUnixAccount(def *pb.Definition) {
+	work := def.GetProgram()
+	def.Spec = cmp.Or(def.GetSpec(), &pb.Spec{})
+	if def.Spec.UnixAccount = ""; work.GetKeyspace() == work.GetUser() && def.GetPool() == nil {
+		def.Spec.UnixAccount = s.Doc.Identities.Get(work.GetUser()).GetUnixAccount()
+	}
 }
 
 // keepWorkdir leaves a program at the path that its files may hold, whichever clone it is applied from.

@@ -114,6 +114,10 @@ func (s *Definitions) nameFor(def *pb.Definition, reserved fleet.Set) string {
 	if len(command) > 1 && path.Ext(command[1]) != "" && !strings.ContainsAny(command[1], " =") && !strings.HasPrefix(command[1], "-") {
 		word = path.Base(command[1])
 	}
+	// With one word for them all, a job's number is enough to find it.
+	if def.GetTask().GetType() == fleet.SlurmType {
+		word = fleet.SlurmType
+	}
 	word = strings.Trim(notInNames.ReplaceAllString(strings.TrimSuffix(word, path.Ext(word)), "-"), "-_")
 	for keyspace, n := def.GetProgram().GetKeyspace(), s.Doc.Head.GetTasks()+1; ; n++ {
 		name := fmt.Sprintf("%.40s-%d", cmp.Or(word, "task"), n)

@@ -114,8 +114,8 @@ func (s *Commands) reopen(caller string, t *pb.Task) *pb.Task {
 		if t.GetSubtasks() == nil {
 			stage = fleet.PlanStage
 		}
-		t.Error, t.RevertError, t.Retried = nil, "", t.GetRetried()+1
 		t.PausedByIndex, t.CancelledByIndex = nil, nil
+		t.Error, t.RevertError, t.Retried, t.Held = nil, "", t.GetRetried()+1, false
 		s.work.Records.EnterStage(t, stage)
 	})
 	t = s.work.Records.ShiftAll(s.work.Records.ShiftAll(t, fleet.SubFailed, fleet.SubPending), fleet.SubCanceled, fleet.SubPending)
@@ -187,6 +187,9 @@ func alter(t *pb.Task, r *pb.Recipe, m *pb.Modification) (changes []string) {
 	if m.GetTime() != nil {
 		r.Time, changes = m.GetTime(), append(changes, "time "+units.Duration(m.GetTime().AsDuration()))
 	}
+	if m.GetRelease() && t.GetHeld() {
+		t.Held, changes = false, append(changes, "leave to start")
+	}
 	if m.Meta != nil {
 		r.Meta, changes = m.GetMeta(), append(changes, "a new meta")
 	}
@@ -199,7 +202,7 @@ func (s *Commands) checkCode(t *pb.Task, cause fleet.Cause, code *pb.Code) error
 	switch placed := s.Doc.Placed(fleet.TaskID(t)); {
 	case code == nil:
 		return nil
-	case cause != fleet.Retry:
+	case cause != fleet.Retry && !t.GetHeld():
 		return fleet.Refuse(fleet.Invalid,
 			"only a retry can give %s new code; cancel it, then `sublet retry %[1]s --ship`", name)
 	case placed > 0:

@@ -106,8 +106,22 @@ func (q Query) paths() *reason.Refusal {
 	return nil
 }
 
+func (q Query) inPlace() *reason.Refusal {
+	for _, spec := range q.d.specs {
+		if dir := spec.GetInPlace(); dir != "" && !fleet.RunsInPlace(q.m.GetFacts(), spec) {
+			return reason.NotShared.On(q.m, dir)
+		}
+	}
+	return nil
+}
+
 // pathsKey keeps such work out of the groups of work that fits more members.
 func pathsKey(d Demand) (key string) {
+	for _, spec := range d.specs {
+		if spec.GetInPlace() != "" {
+			key += fmt.Sprintln(spec.GetInPlace(), spec.GetUser(), spec.GetUnixAccount())
+		}
+	}
 	for _, p := range d.unit {
 		if p.GetFixedPaths() {
 			key += fmt.Sprintln(p.GetMember(), len(p.GetSnapshots()) > 0)

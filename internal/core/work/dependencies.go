@@ -1,6 +1,7 @@
 package work
 
 import (
+	"cmp"
 	"slices"
 	"strings"
 	"time"
@@ -73,6 +74,10 @@ func (s *Tasks) ExplainDependency(t *pb.Task) (now, change string) {
 	}
 	if t.GetBegin() != nil {
 		parts = append(parts, t.GetBegin().AsTime().Format(time.RFC3339))
+	}
+	if t.GetHeld() {
+		parts = append(parts, "its submitter's machine to send its files")
+		change = cmp.Or(change, "if that has restarted, running `squeue` there")
 	}
 	return "it waits for " + strings.Join(parts, ", and for "), change
 }

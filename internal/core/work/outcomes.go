@@ -26,7 +26,9 @@ const (
 func (s *Subtasks) takeOutcome(t *pb.Task, p *pb.Placement, r liveness.Report) bool {
 	outcome, detail := r.GetOutcome(), commit.Clip(r.GetDetail())
 	// An outcome is seen again for as long as a retry waits, and what was asked to stop says nothing of its member.
-	if p.GetHalt() == pb.Halt_HALT_UNSPECIFIED && p.GetState() != pb.PlacementState_PLACEMENT_STATE_RESTARTING {
+	asked := t.GetRetryOn() != 0 && outcome.GetExitCode() == t.GetRetryOn()
+	again := p.GetState() == pb.PlacementState_PLACEMENT_STATE_RESTARTING
+	if p.GetHalt() == pb.Halt_HALT_UNSPECIFIED && !again && !asked {
 		s.uses.learnFromEnd(p, outcome)
 		s.health.Judge(t, p, outcome)
 	}
@@ -43,7 +45,7 @@ func (s *Subtasks) takeOutcome(t *pb.Task, p *pb.Placement, r liveness.Report) b
 		s.tryElsewhere(t, p, r)
 	case r.GetInterrupted():
 		s.conclude(t, p, outcome, detail+notIdempotent)
-	case p.GetFailures() >= s.RetriesOf(t) || s.Doc.Collected(p):
+	case p.GetFailures() >= s.RetriesOf(t) || s.Doc.Collected(p) || t.GetRetryOn() != 0 && !asked:
 		s.conclude(t, p, outcome, detail)
 	case p.GetHalt() != pb.Halt_HALT_UNSPECIFIED:
 		return false

@@ -52,7 +52,8 @@ func (s *Subtasks) RetryTarget(t *pb.Task, p *pb.Placement) (to, awaited string)
 	// Files that are not in the store can be found only where they are.
 	unit, outcome := fleet.Unit{p}, s.members.ReportOf(p).GetOutcome()
 	onlyThere := t.GetStage() != fleet.WorkStage || outcome.GetUnstored() || outcome.GetSpared() || outcome.GetUnstarted()
-	if s.Doc.Rooted(unit) != "" || onlyThere && s.Doc.Mobility(p).KeepsFiles {
+	// One that has asked to run again has no quarrel with its member.
+	if s.Doc.Rooted(unit) != "" || t.GetRetryOn() != 0 || onlyThere && s.Doc.Mobility(p).KeepsFiles {
 		return "", ""
 	}
 	choices := s.unreserved(t, unit)

@@ -127,6 +127,7 @@ type Caller struct {
 	Admin bool                   `protobuf:"varint,2,opt,name=admin,proto3" json:"admin,omitempty"`
 	// It grows with each revocation, and so tells this user from an earlier holder of the name.
 	RevokedKeys   uint32 `protobuf:"varint,3,opt,name=revoked_keys,json=revokedKeys,proto3" json:"revoked_keys,omitempty"`
+	UnixAccount   string `protobuf:"bytes,110,opt,name=unix_account,json=unixAccount,proto3" json:"unix_account,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -180,6 +181,13 @@ func (x *Caller) GetRevokedKeys() uint32 {
 		return x.RevokedKeys
 	}
 	return 0
+}
+
+func (x *Caller) GetUnixAccount() string {
+	if x != nil {
+		return x.UnixAccount
+	}
+	return ""
 }
 
 type ItemsRequest struct {
@@ -353,11 +361,12 @@ const file_sublet_v1_dashboard_proto_rawDesc = "" +
 	"SignInLink\x12\x10\n" +
 	"\x03url\x18\x01 \x01(\tR\x03url\x129\n" +
 	"\n" +
-	"expires_at\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\texpiresAt\"U\n" +
+	"expires_at\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\texpiresAt\"x\n" +
 	"\x06Caller\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
 	"\x05admin\x18\x02 \x01(\bR\x05admin\x12!\n" +
-	"\frevoked_keys\x18\x03 \x01(\rR\vrevokedKeys\"`\n" +
+	"\frevoked_keys\x18\x03 \x01(\rR\vrevokedKeys\x12!\n" +
+	"\funix_account\x18n \x01(\tR\vunixAccount\"`\n" +
 	"\fItemsRequest\x12\x1a\n" +
 	"\bkeyspace\x18\x01 \x01(\tR\bkeyspace\x12\x1a\n" +
 	"\bmanifest\x18\x02 \x01(\tR\bmanifest\x12\x18\n" +

@@ -1393,7 +1393,9 @@ type Confinement struct {
 	Network     bool     `protobuf:"varint,20,opt,name=network,proto3" json:"network,omitempty"`
 	SharedPorts []uint32 `protobuf:"varint,21,rep,packed,name=shared_ports,json=sharedPorts,proto3" json:"shared_ports,omitempty"`
 	// They cannot be given any, and the owner has not opened the machine's to them. So it takes none.
-	NeedsNetwork  bool `protobuf:"varint,22,opt,name=needs_network,json=needsNetwork,proto3" json:"needs_network,omitempty"`
+	NeedsNetwork bool `protobuf:"varint,22,opt,name=needs_network,json=needsNetwork,proto3" json:"needs_network,omitempty"`
+	// A guest whose user has a Unix account runs as that.
+	UnixAccounts  bool `protobuf:"varint,110,opt,name=unix_accounts,json=unixAccounts,proto3" json:"unix_accounts,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1494,6 +1496,13 @@ func (x *Confinement) GetSharedPorts() []uint32 {
 func (x *Confinement) GetNeedsNetwork() bool {
 	if x != nil {
 		return x.NeedsNetwork
+	}
+	return false
+}
+
+func (x *Confinement) GetUnixAccounts() bool {
+	if x != nil {
+		return x.UnixAccounts
 	}
 	return false
 }
@@ -2090,8 +2099,12 @@ type Spec struct {
 	// It goes before each command, but not before a setup, a ready check or an exec.
 	EntryPoint []string `protobuf:"bytes,62,rep,name=entry_point,json=entryPoint,proto3" json:"entry_point,omitempty"`
 	// The absolute path of the shipped directory on the submitter's machine, at which its guests see theirs.
-	Workdir       string `protobuf:"bytes,70,opt,name=workdir,proto3" json:"workdir,omitempty"`
-	Input         Input  `protobuf:"varint,120,opt,name=input,proto3,enum=sublet.v1.Input" json:"input,omitempty"`
+	Workdir string `protobuf:"bytes,70,opt,name=workdir,proto3" json:"workdir,omitempty"`
+	Input   Input  `protobuf:"varint,120,opt,name=input,proto3,enum=sublet.v1.Input" json:"input,omitempty"`
+	// Its user's account on members that take those. The leader fills it in.
+	UnixAccount string `protobuf:"bytes,110,opt,name=unix_account,json=unixAccount,proto3" json:"unix_account,omitempty"`
+	// A directory of a shared file system, in which its commands start. Nothing there travels or is collected.
+	InPlace       string `protobuf:"bytes,111,opt,name=in_place,json=inPlace,proto3" json:"in_place,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2299,6 +2312,20 @@ func (x *Spec) GetInput() Input {
 		return x.Input
 	}
 	return Input_INPUT_UNSPECIFIED
+}
+
+func (x *Spec) GetUnixAccount() string {
+	if x != nil {
+		return x.UnixAccount
+	}
+	return ""
+}
+
+func (x *Spec) GetInPlace() string {
+	if x != nil {
+		return x.InPlace
+	}
+	return ""
 }
 
 // Batch is what an agent needs in order to run a command to its end.
@@ -4362,7 +4389,7 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\x05model\x18\x03 \x01(\tR\x05model\x12!\n" +
 	"\fmemory_bytes\x18\x04 \x01(\x04R\vmemoryBytes\x12\x18\n" +
 	"\ablocked\x18\x05 \x01(\tR\ablocked\x12\x1b\n" +
-	"\towner_has\x18\x06 \x01(\bR\bownerHas\"\xa7\x02\n" +
+	"\towner_has\x18\x06 \x01(\bR\bownerHas\"\xcc\x02\n" +
 	"\vConfinement\x12\x12\n" +
 	"\x04uids\x18\x01 \x01(\bR\x04uids\x12\x1e\n" +
 	"\n" +
@@ -4375,7 +4402,8 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\x06shares\x18\a \x03(\v2\x10.sublet.v1.ShareR\x06shares\x12\x18\n" +
 	"\anetwork\x18\x14 \x01(\bR\anetwork\x12!\n" +
 	"\fshared_ports\x18\x15 \x03(\rR\vsharedPorts\x12#\n" +
-	"\rneeds_network\x18\x16 \x01(\bR\fneedsNetwork\"7\n" +
+	"\rneeds_network\x18\x16 \x01(\bR\fneedsNetwork\x12#\n" +
+	"\runix_accounts\x18n \x01(\bR\funixAccounts\"7\n" +
 	"\x05Share\x12\x12\n" +
 	"\x04path\x18\x01 \x01(\tR\x04path\x12\x1a\n" +
 	"\bwritable\x18\x02 \x01(\bR\bwritable\"A\n" +
@@ -4440,7 +4468,7 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"checkpoint\x18\v \x01(\tR\n" +
 	"checkpoint\x12,\n" +
 	"\x0fcheckpoint_from\x18Z \x01(\tH\x00R\x0echeckpointFrom\x88\x01\x01B\x12\n" +
-	"\x10_checkpoint_from\"\xa1\a\n" +
+	"\x10_checkpoint_from\"\xdf\a\n" +
 	"\x04Spec\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x18\n" +
 	"\acommand\x18\x02 \x03(\tR\acommand\x12*\n" +
@@ -4469,7 +4497,9 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\ventry_point\x18> \x03(\tR\n" +
 	"entryPoint\x12\x18\n" +
 	"\aworkdir\x18F \x01(\tR\aworkdir\x12&\n" +
-	"\x05input\x18x \x01(\x0e2\x10.sublet.v1.InputR\x05input\x1a6\n" +
+	"\x05input\x18x \x01(\x0e2\x10.sublet.v1.InputR\x05input\x12!\n" +
+	"\funix_account\x18n \x01(\tR\vunixAccount\x12\x19\n" +
+	"\bin_place\x18o \x01(\tR\ainPlace\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xf7\x02\n" +

@@ -269,6 +269,7 @@ type Terms struct {
 	OwnerName string `protobuf:"bytes,30,opt,name=owner_name,json=ownerName,proto3" json:"owner_name,omitempty"`
 	// Numbers, or the word "all".
 	SharedPorts   []string `protobuf:"bytes,20,rep,name=shared_ports,json=sharedPorts,proto3" json:"shared_ports,omitempty"`
+	UnixAccounts  bool     `protobuf:"varint,110,opt,name=unix_accounts,json=unixAccounts,proto3" json:"unix_accounts,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -373,6 +374,13 @@ func (x *Terms) GetSharedPorts() []string {
 	return nil
 }
 
+func (x *Terms) GetUnixAccounts() bool {
+	if x != nil {
+		return x.UnixAccounts
+	}
+	return false
+}
+
 var File_sublet_v1_home_proto protoreflect.FileDescriptor
 
 const file_sublet_v1_home_proto_rawDesc = "" +
@@ -404,7 +412,7 @@ const file_sublet_v1_home_proto_rawDesc = "" +
 	" \x01(\tR\x02ca\x12\x1f\n" +
 	"\vstore_bytes\x18\v \x01(\x04R\n" +
 	"storeBytes\x12F\n" +
-	"\x11certificate_lasts\x18\f \x01(\v2\x19.google.protobuf.DurationR\x10certificateLasts\"\xfd\x01\n" +
+	"\x11certificate_lasts\x18\f \x01(\v2\x19.google.protobuf.DurationR\x10certificateLasts\"\xa2\x02\n" +
 	"\x05Terms\x12\x16\n" +
 	"\x06format\x18\x01 \x01(\rR\x06format\x12\x12\n" +
 	"\x04cpus\x18\x02 \x01(\tR\x04cpus\x12\x16\n" +
@@ -416,7 +424,8 @@ const file_sublet_v1_home_proto_rawDesc = "" +
 	"\x04gpus\x18\b \x03(\tR\x04gpus\x12\x1d\n" +
 	"\n" +
 	"owner_name\x18\x1e \x01(\tR\townerName\x12!\n" +
-	"\fshared_ports\x18\x14 \x03(\tR\vsharedPortsB:Z8github.com/sublet/sublet/proto/sublet/v1;subletv1b\x06proto3"
+	"\fshared_ports\x18\x14 \x03(\tR\vsharedPorts\x12#\n" +
+	"\runix_accounts\x18n \x01(\bR\funixAccountsB:Z8github.com/sublet/sublet/proto/sublet/v1;subletv1b\x06proto3"
 
 var (
 	file_sublet_v1_home_proto_rawDescOnce sync.Once

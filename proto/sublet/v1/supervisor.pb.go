@@ -2151,8 +2151,10 @@ type View struct {
 	UserHome string        `protobuf:"bytes,4,opt,name=user_home,json=userHome,proto3" json:"user_home,omitempty"`
 	Layers   []*ShownLayer `protobuf:"bytes,5,rep,name=layers,proto3" json:"layers,omitempty"`
 	// For a guest with an image: what it is given of the member's GPU driver, and where it starts if not in workdir.
-	Driver        []*DriverFile `protobuf:"bytes,6,rep,name=driver,proto3" json:"driver,omitempty"`
-	StartIn       string        `protobuf:"bytes,7,opt,name=start_in,json=startIn,proto3" json:"start_in,omitempty"`
+	Driver  []*DriverFile `protobuf:"bytes,6,rep,name=driver,proto3" json:"driver,omitempty"`
+	StartIn string        `protobuf:"bytes,7,opt,name=start_in,json=startIn,proto3" json:"start_in,omitempty"`
+	// As in Spec.
+	InPlace       string `protobuf:"bytes,110,opt,name=in_place,json=inPlace,proto3" json:"in_place,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2232,6 +2234,13 @@ func (x *View) GetDriver() []*DriverFile {
 func (x *View) GetStartIn() string {
 	if x != nil {
 		return x.StartIn
+	}
+	return ""
+}
+
+func (x *View) GetInPlace() string {
+	if x != nil {
+		return x.InPlace
 	}
 	return ""
 }
@@ -2574,7 +2583,7 @@ const file_sublet_v1_supervisor_proto_rawDesc = "" +
 	"\x06mounts\x18F \x01(\bR\x06mounts\x12\x1a\n" +
 	"\bnetworks\x18n \x01(\bR\bnetworks\x12\x16\n" +
 	"\x06layers\x18x \x01(\bR\x06layers\x12\x17\n" +
-	"\ano_fuse\x18y \x01(\tR\x06noFuse\"\xed\x01\n" +
+	"\ano_fuse\x18y \x01(\tR\x06noFuse\"\x88\x02\n" +
 	"\x04View\x12\x18\n" +
 	"\aworkdir\x18\x01 \x01(\tR\aworkdir\x12\x12\n" +
 	"\x04home\x18\x02 \x01(\tR\x04home\x12!\n" +
@@ -2582,7 +2591,8 @@ const file_sublet_v1_supervisor_proto_rawDesc = "" +
 	"\tuser_home\x18\x04 \x01(\tR\buserHome\x12-\n" +
 	"\x06layers\x18\x05 \x03(\v2\x15.sublet.v1.ShownLayerR\x06layers\x12-\n" +
 	"\x06driver\x18\x06 \x03(\v2\x15.sublet.v1.DriverFileR\x06driver\x12\x19\n" +
-	"\bstart_in\x18\a \x01(\tR\astartIn\"\x9d\x01\n" +
+	"\bstart_in\x18\a \x01(\tR\astartIn\x12\x19\n" +
+	"\bin_place\x18n \x01(\tR\ainPlace\"\x9d\x01\n" +
 	"\n" +
 	"ShownLayer\x12\x12\n" +
 	"\x04path\x18\x01 \x01(\tR\x04path\x12\x12\n" +

@@ -333,8 +333,12 @@ type Task struct {
 	PausedByIndex    []uint32 `protobuf:"varint,120,rep,packed,name=paused_by_index,json=pausedByIndex,proto3" json:"paused_by_index,omitempty"`
 	CancelledByIndex []uint32 `protobuf:"varint,121,rep,packed,name=cancelled_by_index,json=cancelledByIndex,proto3" json:"cancelled_by_index,omitempty"`
 	RetriedByIndex   []uint32 `protobuf:"varint,122,rep,packed,name=retried_by_index,json=retriedByIndex,proto3" json:"retried_by_index,omitempty"`
-	unknownFields    protoimpl.UnknownFields
-	sizeCache        protoimpl.SizeCache
+	// From a definition: it does not start until a modification releases it.
+	Held bool `protobuf:"varint,110,opt,name=held,proto3" json:"held,omitempty"`
+	// From a definition: only a subtask that exits with this code is retried, since it has asked for that. Zero is any.
+	RetryOn       uint32 `protobuf:"varint,111,opt,name=retry_on,json=retryOn,proto3" json:"retry_on,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Task) Reset() {
@@ -603,6 +607,20 @@ func (x *Task) GetRetriedByIndex() []uint32 {
 		return x.RetriedByIndex
 	}
 	return nil
+}
+
+func (x *Task) GetHeld() bool {
+	if x != nil {
+		return x.Held
+	}
+	return false
+}
+
+func (x *Task) GetRetryOn() uint32 {
+	if x != nil {
+		return x.RetryOn
+	}
+	return 0
 }
 
 // Subtasks gives the indexes in each state as pairs: a first index, then the one after the last.
@@ -1123,7 +1141,9 @@ type Modification struct {
 	Time            *durationpb.Duration   `protobuf:"bytes,8,opt,name=time,proto3" json:"time,omitempty"`
 	Meta            *string                `protobuf:"bytes,9,opt,name=meta,proto3,oneof" json:"meta,omitempty"`
 	// Only with a retry: the code to run from now on.
-	Code          *Code `protobuf:"bytes,90,opt,name=code,proto3" json:"code,omitempty"`
+	Code *Code `protobuf:"bytes,90,opt,name=code,proto3" json:"code,omitempty"`
+	// Lets a held task start. It may be given its code with this too.
+	Release       bool `protobuf:"varint,110,opt,name=release,proto3" json:"release,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1226,6 +1246,13 @@ func (x *Modification) GetCode() *Code {
 		return x.Code
 	}
 	return nil
+}
+
+func (x *Modification) GetRelease() bool {
+	if x != nil {
+		return x.Release
+	}
+	return false
 }
 
 // Code is a shipped directory, as in Spec and Program.
@@ -2192,7 +2219,7 @@ var File_sublet_v1_task_proto protoreflect.FileDescriptor
 
 const file_sublet_v1_task_proto_rawDesc = "" +
 	"\n" +
-	"\x14sublet/v1/task.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18sublet/v1/document.proto\x1a\x14sublet/v1/pool.proto\x1a\x15sublet/v1/trial.proto\"\xb2\n" +
+	"\x14sublet/v1/task.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18sublet/v1/document.proto\x1a\x14sublet/v1/pool.proto\x1a\x15sublet/v1/trial.proto\"\xe1\n" +
 	"\n" +
 	"\x04Task\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x12\n" +
@@ -2233,7 +2260,9 @@ const file_sublet_v1_task_proto_rawDesc = "" +
 	"\afetched\x18\x96\x01 \x01(\bR\afetched\x12&\n" +
 	"\x0fpaused_by_index\x18x \x03(\rR\rpausedByIndex\x12,\n" +
 	"\x12cancelled_by_index\x18y \x03(\rR\x10cancelledByIndex\x12(\n" +
-	"\x10retried_by_index\x18z \x03(\rR\x0eretriedByIndex\x1a8\n" +
+	"\x10retried_by_index\x18z \x03(\rR\x0eretriedByIndex\x12\x12\n" +
+	"\x04held\x18n \x01(\bR\x04held\x12\x19\n" +
+	"\bretry_on\x18o \x01(\rR\aretryOn\x1a8\n" +
 	"\n" +
 	"UnfitEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
@@ -2289,7 +2318,7 @@ const file_sublet_v1_task_proto_rawDesc = "" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"9\n" +
 	"\x05Items\x12\x1a\n" +
 	"\bmanifest\x18\x01 \x01(\tR\bmanifest\x12\x14\n" +
-	"\x05count\x18\x02 \x01(\rR\x05count\"\xf0\x03\n" +
+	"\x05count\x18\x02 \x01(\rR\x05count\"\x8a\x04\n" +
 	"\fModification\x12\"\n" +
 	"\n" +
 	"cpu_millis\x18\x01 \x01(\rH\x00R\tcpuMillis\x88\x01\x01\x12&\n" +
@@ -2302,7 +2331,8 @@ const file_sublet_v1_task_proto_rawDesc = "" +
 	"\aat_once\x18\a \x01(\rH\x06R\x06atOnce\x88\x01\x01\x12-\n" +
 	"\x04time\x18\b \x01(\v2\x19.google.protobuf.DurationR\x04time\x12\x17\n" +
 	"\x04meta\x18\t \x01(\tH\aR\x04meta\x88\x01\x01\x12#\n" +
-	"\x04code\x18Z \x01(\v2\x0f.sublet.v1.CodeR\x04codeB\r\n" +
+	"\x04code\x18Z \x01(\v2\x0f.sublet.v1.CodeR\x04code\x12\x18\n" +
+	"\arelease\x18n \x01(\bR\areleaseB\r\n" +
 	"\v_cpu_millisB\x0f\n" +
 	"\r_memory_bytesB\x0e\n" +
 	"\f_max_membersB\x14\n" +

@@ -89,7 +89,9 @@ type Identity struct {
 	Keyspaces  []string               `protobuf:"bytes,6,rep,name=keyspaces,proto3" json:"keyspaces,omitempty"`
 	EnrolledAt *timestamppb.Timestamp `protobuf:"bytes,7,opt,name=enrolled_at,json=enrolledAt,proto3" json:"enrolled_at,omitempty"`
 	// What the bus, work, keyspaces and members know it by. It is the name, unless an earlier user had that. Absent, it is the name.
-	Id            string `protobuf:"bytes,8,opt,name=id,proto3" json:"id,omitempty"`
+	Id string `protobuf:"bytes,8,opt,name=id,proto3" json:"id,omitempty"`
+	// The account that a user's guests have on members that take those.
+	UnixAccount   string `protobuf:"bytes,110,opt,name=unix_account,json=unixAccount,proto3" json:"unix_account,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -180,6 +182,13 @@ func (x *Identity) GetId() string {
 	return ""
 }
 
+func (x *Identity) GetUnixAccount() string {
+	if x != nil {
+		return x.UnixAccount
+	}
+	return ""
+}
+
 type Invitation struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The name under which its token connects.
@@ -194,6 +203,7 @@ type Invitation struct {
 	InvitedBy string                 `protobuf:"bytes,8,opt,name=invited_by,json=invitedBy,proto3" json:"invited_by,omitempty"`
 	// The id of the user whom it names.
 	UserId        string `protobuf:"bytes,9,opt,name=user_id,json=userId,proto3" json:"user_id,omitempty"`
+	UnixAccount   string `protobuf:"bytes,110,opt,name=unix_account,json=unixAccount,proto3" json:"unix_account,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -291,6 +301,13 @@ func (x *Invitation) GetUserId() string {
 	return ""
 }
 
+func (x *Invitation) GetUnixAccount() string {
+	if x != nil {
+		return x.UnixAccount
+	}
+	return ""
+}
+
 type InviteRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Key   string                 `protobuf:"bytes,1,opt,name=key,proto3" json:"key,omitempty"`
@@ -306,6 +323,7 @@ type InviteRequest struct {
 	Actor string `protobuf:"bytes,8,opt,name=actor,proto3" json:"actor,omitempty"`
 	// The id of a user who was revoked, and is to have a new key. Without it, a revoked user's name goes to a new person.
 	UserId        string `protobuf:"bytes,9,opt,name=user_id,json=userId,proto3" json:"user_id,omitempty"`
+	UnixAccount   string `protobuf:"bytes,110,opt,name=unix_account,json=unixAccount,proto3" json:"unix_account,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -399,6 +417,13 @@ func (x *InviteRequest) GetActor() string {
 func (x *InviteRequest) GetUserId() string {
 	if x != nil {
 		return x.UserId
+	}
+	return ""
+}
+
+func (x *InviteRequest) GetUnixAccount() string {
+	if x != nil {
+		return x.UnixAccount
 	}
 	return ""
 }
@@ -1483,7 +1508,7 @@ var File_sublet_v1_trust_proto protoreflect.FileDescriptor
 
 const file_sublet_v1_trust_proto_rawDesc = "" +
 	"\n" +
-	"\x15sublet/v1/trust.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xfb\x01\n" +
+	"\x15sublet/v1/trust.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x9e\x02\n" +
 	"\bIdentity\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12#\n" +
 	"\x04role\x18\x02 \x01(\x0e2\x0f.sublet.v1.RoleR\x04role\x12\x12\n" +
@@ -1493,7 +1518,8 @@ const file_sublet_v1_trust_proto_rawDesc = "" +
 	"\tkeyspaces\x18\x06 \x03(\tR\tkeyspaces\x12;\n" +
 	"\venrolled_at\x18\a \x01(\v2\x1a.google.protobuf.TimestampR\n" +
 	"enrolledAt\x12\x0e\n" +
-	"\x02id\x18\b \x01(\tR\x02id\"\x99\x02\n" +
+	"\x02id\x18\b \x01(\tR\x02id\x12!\n" +
+	"\funix_account\x18n \x01(\tR\vunixAccount\"\xbc\x02\n" +
 	"\n" +
 	"Invitation\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12#\n" +
@@ -1506,7 +1532,8 @@ const file_sublet_v1_trust_proto_rawDesc = "" +
 	"\tkeyspaces\x18\a \x03(\tR\tkeyspaces\x12\x1d\n" +
 	"\n" +
 	"invited_by\x18\b \x01(\tR\tinvitedBy\x12\x17\n" +
-	"\auser_id\x18\t \x01(\tR\x06userId\"\x82\x02\n" +
+	"\auser_id\x18\t \x01(\tR\x06userId\x12!\n" +
+	"\funix_account\x18n \x01(\tR\vunixAccount\"\xa5\x02\n" +
 	"\rInviteRequest\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12#\n" +
 	"\x04role\x18\x02 \x01(\x0e2\x0f.sublet.v1.RoleR\x04role\x12\x12\n" +
@@ -1516,7 +1543,8 @@ const file_sublet_v1_trust_proto_rawDesc = "" +
 	"\x05admin\x18\x06 \x01(\bR\x05admin\x12\x1c\n" +
 	"\tkeyspaces\x18\a \x03(\tR\tkeyspaces\x12\x14\n" +
 	"\x05actor\x18\b \x01(\tR\x05actor\x12\x17\n" +
-	"\auser_id\x18\t \x01(\tR\x06userId\"\x8c\x01\n" +
+	"\auser_id\x18\t \x01(\tR\x06userId\x12!\n" +
+	"\funix_account\x18n \x01(\tR\vunixAccount\"\x8c\x01\n" +
 	"\vInviteReply\x12\x14\n" +
 	"\x05token\x18\x01 \x01(\tR\x05token\x125\n" +
 	"\n" +

@@ -117,7 +117,7 @@ func (g *Guest) addView(ctx context.Context, l *pb.Launch, v reconcile.View, u u
 		return nil
 	}
 	seenAt := sandbox.Workdir(v.Spec.GetWorkdir())
-	l.View = &pb.View{Workdir: seenAt, Home: u.home, UserHome: u.userHome}
+	l.View = &pb.View{Workdir: seenAt, Home: u.home, UserHome: u.userHome, InPlace: v.Spec.GetInPlace()}
 	// What a setup leaves must be whole wherever it is taken, so it may not build on, say, a local virtual environment.
 	if l.GetKind() == pb.RunKind_RUN_KIND_SETUP {
 		// It is shown the directories that the work needs, but a file beside its own is left to the command to ask for.
@@ -183,7 +183,7 @@ func (g *Guest) addCommand(ctx context.Context, l *pb.Launch, v reconcile.View, 
 		u.userHome = ""
 	}
 	if l.GetView() != nil || live {
-		u.home, seenDir = sandbox.HomePath, g.SeenAt(v.Spec)
+		u.home, seenDir = sandbox.HomePath, cmp.Or(v.Spec.GetInPlace(), g.SeenAt(v.Spec))
 	}
 	if live {
 		vars["TMPDIR"] = sandbox.TmpPath

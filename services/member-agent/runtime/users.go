@@ -14,8 +14,6 @@ import (
 	"os/exec"
 	"path/filepath"
 	"slices"
-	"strconv"
-	"strings"
 	"sync"
 	"syscall"
 
@@ -39,6 +37,8 @@ type Users struct {
 	Private []string
 	// Owner is the user whose work runs unconfined, and Login the account that it runs as, if not the agent's own.
 	Owner, Login string
+	// UnixAccounts is as in Confinement, which has it only where there are namespaces.
+	UnixAccounts bool
 	Log          *slog.Logger
 
 	// Probe sets the rest. LoginUID is zero unless Login is another account.
@@ -46,6 +46,7 @@ type Users struct {
 	LoginUID    uint32
 	// ownersOwn is nil if the owner's work is confined too.
 	ownersOwn *user
+	accounts  map[string]account
 	sync.Mutex
 }
 
@@ -85,6 +86,8 @@ type user struct {
 	// owner is nil unless the agent is root, and so can give files away.
 	owner  *content.Owner
 	groups []uint32
+	// gid is that of its processes, if not its directories'.
+	gid uint32
 	// confinement is nil for the owner's own work.
 	confinement *pb.Confinement
 }
@@ -129,6 +132,9 @@ func (us *Users) of(spec *pb.Spec) (u user, err error) {
 	defer us.Unlock()
 	if u.confinement.GetUids() {
 		u.owner = us.uidFor(name)
+	}
+	if u.confinement.GetUnixAccounts() && spec.GetUnixAccount() != "" {
+		us.assume(&u, spec.GetUnixAccount())
 	}
 	if err := u.makeDir(u.home); err != nil {
 		return u, fmt.Errorf("could not be given a HOME: %w", err)
@@ -176,7 +182,7 @@ func (u user) takeOver(dir string) error {
 // enclose says who a launch runs as, and in what.
 func (u user) enclose(l *pb.Launch, tmp string, hidden []string) {
 	if u.owner != nil {
-		l.Uid, l.Gid, l.Groups = u.owner.UID, u.owner.GID, u.groups
+		l.Uid, l.Gid, l.Groups = u.owner.UID, cmp.Or(u.gid, u.owner.GID), u.groups
 	}
 	if u.confinement != nil {
 		l.Sandbox = &pb.Sandbox{Confinement: u.confinement, User: u.name, Home: u.home, Tmp: tmp, Hidden: hidden}
@@ -209,6 +215,11 @@ func (us *Users) Probe(ctx context.Context, open sandbox.Open) error {
 		u.enclose(l, filepath.Join(trial, "tmp"), us.Private)
 		return l, errors.Join(u.makeDir(u.home), u.makeDir(l.GetPath()), u.makeTmp(l.GetSandbox().GetTmp()))
 	})
+	// Without namespaces, an account would open all its files to the guest, and not only those in the shares.
+	us.Confinement.UnixAccounts = us.UnixAccounts && us.Confinement.GetUids() && us.Confinement.GetNamespaces()
+	if us.UnixAccounts && !us.Confinement.GetUnixAccounts() {
+		us.Log.Warn("--unix-accounts has no effect, since this member can make no namespaces")
+	}
 	if us.Confinement.Lack = reconcile.Brief(us.Confinement.GetLack()); !fleet.Confines(us.Confinement) {
 		us.Log.Warn("this member cannot confine guests, so it takes only its owner's work", "why", us.Confinement.GetLack(), "fix", us.Confinement.GetFix())
 	}
@@ -235,32 +246,23 @@ func (us *Users) letThrough() {
 	}
 }
 
-// findLogin asks id, which knows accounts from LDAP and the like as a static binary cannot.
 func (us *Users) findLogin(ctx context.Context) error {
-	var ids [][]uint32
-	for _, flag := range []string{"-u", "-g", "-G"} {
-		output, err := exec.CommandContext(ctx, "id", flag, "--", us.Login).Output()
-		var numbers []uint32
-		for word := range strings.FieldsSeq(string(output)) {
-			if n, err := strconv.ParseUint(word, 10, 32); err == nil {
-				numbers = append(numbers, uint32(n))
-			}
-		}
-		if ids = append(ids, numbers); err != nil || len(numbers) == 0 {
-			return fmt.Errorf("this machine has no account %.80q for the owner's work to run as; name one with --run-as", us.Login)
-		}
+	login, ok := findAccount(ctx, us.Login)
+	if !ok {
+		return fmt.Errorf("this machine has no account %.80q for the owner's work to run as; name one with --run-as",
+			us.Login)
 	}
-	switch uid := ids[0][0]; {
-	case int(uid) == os.Geteuid():
+	switch {
+	case int(login.uid) == os.Geteuid():
 		return nil
 	case os.Geteuid() != 0:
 		return fmt.Errorf("only an agent that is root can run the owner's work as %s; leave --run-as out", us.Login)
 	}
 	us.letThrough()
-	us.LoginUID = ids[0][0]
-	us.ownersOwn = &user{login: us.Login, owner: &content.Owner{UID: ids[0][0], GID: ids[1][0]}, groups: ids[2]}
+	us.LoginUID = login.uid
+	us.ownersOwn = &user{login: us.Login, owner: &content.Owner{UID: login.uid, GID: login.gid}, groups: login.groups}
 	reach := exec.CommandContext(ctx, "/bin/sh", "-c", ":")
-	reach.Dir, reach.SysProcAttr = us.homes(), &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: ids[0][0], Gid: ids[1][0], Groups: ids[2]}}
+	reach.Dir, reach.SysProcAttr = us.homes(), &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: login.uid, Gid: login.gid, Groups: login.groups}}
 	if reach.Run() == nil {
 		return nil
 	}

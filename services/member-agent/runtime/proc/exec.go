@@ -21,7 +21,7 @@ import (
 // Exec finds a launch's program and has fork start it. Its errors say what the user can do.
 func Exec(l *pb.Launch, fork func(program string) (pid int, err error)) (int, error) {
 	program, err := lookUp(l)
-	if err = cmp.Or(readable(l.GetPaths()), err); err == nil {
+	if err = cmp.Or(writable(l.GetView().GetInPlace()), readable(l.GetPaths()), err); err == nil {
 		var pid int
 		if pid, err = fork(program); pid != 0 {
 			return pid, nil
@@ -32,6 +32,16 @@ func Exec(l *pb.Launch, fork func(program string) (pid int, err error)) (int, er
 		err = fmt.Errorf("%w (as a guest of someone else's machine, it sees only the system's files and what the owner shares)", err)
 	}
 	return 0, err
+}
+
+func writable(inPlace string) error {
+	if inPlace == "" {
+		return nil
+	}
+	if err := unix.Access(inPlace, unix.W_OK|unix.X_OK); err != nil {
+		return fmt.Errorf("it runs in place, and needs to write to %s: %w", inPlace, err)
+	}
+	return nil
 }
 
 // readable opens each path, since access does not ask Landlock.

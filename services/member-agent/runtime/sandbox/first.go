@@ -136,7 +136,7 @@ func becomeUser(l *pb.Launch) error {
 		if l.GetUid() == 0 {
 			return errors.New("it was given no uid")
 		}
-		if err := errors.Join(syscall.Setgroups(nil), syscall.Setgid(int(l.GetGid())), syscall.Setuid(int(l.GetUid()))); err != nil {
+		if err := errors.Join(syscall.Setgroups(groupsOf(l)), syscall.Setgid(int(l.GetGid())), syscall.Setuid(int(l.GetUid()))); err != nil {
 			return fmt.Errorf("becoming uid %d: %w", l.GetUid(), err)
 		}
 		// The fork would fail in the same way as for a program that is not executable.

@@ -76,7 +76,12 @@ func landlockRules(l *pb.Launch) map[string]uint64 {
 			rules[layer.GetPath()] = everything
 		}
 	}
-	rules[l.GetPath()], rules[box.GetHome()] = everything, everything
+	// Work that runs in place has no more of that directory than the shares give it.
+	own := l.GetPath()
+	if l.GetView().GetInPlace() != "" {
+		own = WorkPath
+	}
+	rules[own], rules[box.GetHome()] = everything, everything
 	return rules
 }
 

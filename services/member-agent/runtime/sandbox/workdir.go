@@ -71,7 +71,7 @@ func lookFromInside(l *pb.Launch) {
 	if l.GetView() == nil && l.GetPortable() == nil {
 		return
 	}
-	if l.Path = cmp.Or(l.GetView().GetWorkdir(), WorkPath); l.GetSandbox() != nil {
+	if l.Path = cmp.Or(l.GetView().GetInPlace(), l.GetView().GetWorkdir(), WorkPath); l.GetSandbox() != nil {
 		l.Sandbox.Home = HomePath
 	}
 	if hasImage(l) {
