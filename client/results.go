@@ -72,13 +72,28 @@ func (c *Client) BringBack(ctx context.Context, name, dir string, shipment *Ship
 	to := content.Delivery{Dir: dir, Aside: path.Join(ignore.OutDir, name, "0"), Base: cmp.Or(shipment, &Shipment{}).listing}
 	fetched, err := c.fetchStored(ctx, results[0].GetOutput(), to, nil)
 	if err == nil && len(results) == 1 {
-		c.noteFetched(ctx, work)
+		c.NoteFetched(ctx, work)
 	}
 	return fetched, err
 }
 
-// noteFetched lets a task that had ended leave history early. If the leader does not hear of it, the task is only kept longer.
-func (c *Client) noteFetched(ctx context.Context, work *pb.WorkDetail) {
+// BringBackResult is BringBack for any one subtask of a task that has been shipped from dir, by whichever process.
+func (c *Client) BringBackResult(ctx context.Context, work *pb.WorkDetail, r *pb.Result, dir string) (Fetched, error) {
+	if r.GetOutput() == "" {
+		return Fetched{Dir: dir}, nil
+	}
+	to := content.Delivery{Dir: dir, Aside: path.Join(ignore.OutDir, work.GetName(), fmt.Sprint(r.GetIndex()))}
+	if ship := work.GetRecipe().GetSpec().GetShip(); ship != "" {
+		var err error
+		if to.Base, _, err = content.Fetch(ctx, c.holder(fleet.Store, c.keyspace, ship), ship); err != nil {
+			return Fetched{Dir: dir}, c.explain(ctx, fleet.Store, err)
+		}
+	}
+	return c.fetchStored(ctx, r.GetOutput(), to, nil)
+}
+
+// NoteFetched lets a task that had ended leave history early. If the leader does not hear of it, the task is only kept longer.
+func (c *Client) NoteFetched(ctx context.Context, work *pb.WorkDetail) {
 	if t := work.GetTask(); fleet.Ended(t) && !t.GetFetched() {
 		_, _ = c.write(ctx, bus.Fetched, &pb.FetchedRequest{Keyspace: c.keyspace, Name: work.GetName(), EndedAt: t.GetEndedAt()})
 	}
@@ -130,7 +145,7 @@ func (c *Client) Get(ctx context.Context, name, dir string, opts GetOptions) ([]
 		err = fmt.Errorf("of the subtasks that have not ended, only the first %d were fetched; name another as %s/INDEX", listed, work.GetName())
 	}
 	if err == nil && whole && len(jobs) > 0 {
-		c.noteFetched(ctx, work)
+		c.NoteFetched(ctx, work)
 	}
 	return slices.DeleteFunc(fetched, func(f Fetched) bool { return f.Dir == "" }), err
 }

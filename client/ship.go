@@ -42,6 +42,8 @@ type ShipOptions struct {
 	Progress func(sending bool, done, total uint64)
 	// Layers are those of the work. Their files are not shipped as code too.
 	Layers []*pb.Layer
+	// Also names files and directories inside it that are shipped even if git ignores them.
+	Also []string
 }
 
 // Shipment is a directory in the fleet's store.
@@ -161,6 +163,7 @@ func (c *Client) scan(ctx context.Context, tree *content.Tree, opts ShipOptions,
 	ctx, refuse := context.WithCancelCause(ctx)
 	defer refuse(nil)
 	rules, weights, total := ignore.New(dir), map[string]uint64{}, uint64(0)
+	rules.Also(opts.Also)
 	scanned, err := tree.Scan(ctx, content.ScanOptions{Skip: func(name string, info fs.FileInfo) bool {
 		if code.Covered(name) {
 			return true

@@ -36,6 +36,7 @@ type Rules struct {
 	// wanted holds the way to what a ! in .subletignore names.
 	wanted      map[string]bool
 	tracked     map[string]bool
+	also        map[string]bool
 	err, gitErr error
 }
 
@@ -54,6 +55,17 @@ func New(dir string) *Rules {
 	}
 	r.enter(dir, r.above)
 	return r
+}
+
+// Also keeps names that only git's rules leave out, with all that is in them.
+func (r *Rules) Also(names []string) {
+	r.also = map[string]bool{}
+	for _, name := range names {
+		if whole := path.Join(r.above, name); whole != r.above {
+			r.also[whole] = true
+			mark(r.wanted, path.Dir(whole))
+		}
+	}
 }
 
 // admit drops the patterns that exclude a directory on the way to the one that was asked for, which is shipped even if it is ignored.
@@ -110,6 +122,9 @@ func (r *Rules) Skip(name string, isDir bool) bool {
 	// A directory's verdict holds for all that is in it, whatever git's rules say of that.
 	if said = cmp.Or(said, r.entered[path.Dir(whole)]); said == unnamed && judge(r.patterns[gits], whole, isDir) == excluded {
 		said = excluded
+	}
+	if said == excluded && r.also[whole] {
+		said = kept
 	}
 	if said == excluded && !r.wanted[whole] && !r.tracked[whole] {
 		return true
