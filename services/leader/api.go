@@ -29,6 +29,7 @@ func (t *term) endpoints() []bus.Endpoint {
 		bus.Handle(bus.Cordon, "cordon, drain or uncordon a member", write[*pb.CordonRequest](t)),
 		bus.Handle(bus.Set, "change settings", write[*pb.SetRequest](t)),
 		bus.Handle(bus.Secret, "set or delete a secret", write[*pb.SecretRequest](t)),
+		bus.Handle(bus.Data, "push or remove a version of a data set", write[*pb.DataRequest](t)),
 		bus.Handle(bus.Revoke, "revoke an identity or an invitation", write[*pb.RevokeRequest](t)),
 		bus.Handle(bus.Invitation, "for the registrar: record an invitation", write[*pb.InviteRequest](t)),
 		bus.Handle(bus.Admit, "for the registrar: spend an invitation", write[*pb.AdmitRequest](t)),
@@ -74,6 +75,7 @@ func (t *term) endpoints() []bus.Endpoint {
 		bus.Handle(bus.Secrets, "list secrets, without their values", inKeyspace(t, func(v *views.Views, req *pb.ListRequest) (*pb.SecretList, error) {
 			return &pb.SecretList{Secrets: v.Secrets(req.GetKeyspace()), BoxKey: t.SecretsKey.Public()}, nil
 		})),
+		bus.Handle(bus.DataSets, "list data sets", inKeyspace(t, (*views.Views).DataSets)),
 		bus.Handle(bus.Moves, "list moves", t.moves),
 		bus.Handle(bus.OneMove, "describe a move", t.oneMove),
 		bus.Handle(bus.Events, "list events", t.events),
@@ -94,7 +96,7 @@ func (t *term) endpoints() []bus.Endpoint {
 			})
 		}),
 		bus.Handle(bus.Unseal, "for members: fetch a spec's secrets", t.unseal),
-		bus.Handle(bus.Grant, "for the metrics collector: what a caller may reach", t.grant),
+		bus.Handle(bus.Grant, "for the store and submitters: what a caller may reach", t.grant),
 		bus.Handle(bus.StoreReport, "for the metrics collector: who has too much stored", write[*pb.StoreReport](t)),
 		bus.Handle(bus.Roots, "for the metrics collector: list the manifests in use", forService(t, fleet.Metrics, func(s *control.State, req *pb.ListRequest) *pb.RootPage {
 			return s.Views.Roots(req.GetAfter())
@@ -199,9 +201,14 @@ func (t *term) work(ctx context.Context, caller string, req *pb.ListRequest) (*p
 
 func (t *term) grant(ctx context.Context, caller string, req *pb.GrantRequest) (*pb.GrantReply, error) {
 	if req.GetAccess() != pb.Access_ACCESS_TRACE || needService(caller, fleet.Metrics) != nil {
-		return forService(t, fleet.Metrics, func(s *control.State, req *pb.GrantRequest) *pb.GrantReply {
-			return &pb.GrantReply{Granted: s.Grants.Granted(req)}
-		})(ctx, caller, req)
+		return read(ctx, t, func(s *control.State) (*pb.GrantReply, error) {
+			// A submitter asks before it serves a layer. It learns nothing of other keyspaces.
+			submitter := req.GetAccess() == pb.Access_ACCESS_FILES && s.Document().Rights(caller).Reach(req.GetKeyspace())
+			if err := needService(caller, fleet.Metrics); err != nil && !submitter {
+				return nil, err
+			}
+			return &pb.GrantReply{Granted: s.Grants.Granted(req)}, nil
+		})
 	}
 	rights, err := t.rights(ctx, req.GetCaller())
 	if err != nil || rights.Admin {

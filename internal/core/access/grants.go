@@ -95,6 +95,7 @@ func (s *Grants) Granted(req *pb.GrantRequest) bool {
 	return s.Ordered(req.GetCaller(), func(o *pb.Order) bool {
 		dir, spec, manifest := o.GetDirectory(), s.Doc.Specs.Get(o.GetSpec()), req.GetManifest()
 		needed := slices.Contains([]string{dir.GetFromManifest(), dir.GetFromImage(), dir.GetShipped(), o.GetSnapshot(), spec.GetShip(), spec.GetBatch().GetItems()}, manifest) ||
+			slices.Contains(fleet.LayerManifests(spec), manifest) ||
 			manifest == dir.GetCarriedOver() || manifest == o.GetRendezvous().GetCheckpoint() ||
 			manifest == dir.GetCarriedFrom() || manifest == o.GetRendezvous().GetCheckpointFrom() ||
 			s.Doc.Results.IsOutput(fleet.Qualify(o.GetKeyspace(), o.GetName()), manifest)

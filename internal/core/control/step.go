@@ -212,6 +212,8 @@ func (s *State) write(in Write) (*pb.WriteReply, error) {
 		return s.commands.Cordon(in.Caller, req)
 	case *pb.SetRequest:
 		return s.commands.Set(in.Caller, req)
+	case *pb.DataRequest:
+		return s.commands.Data(in.Caller, req)
 	case *pb.SecretRequest:
 		return s.commands.Secret(in.Caller, req)
 	case *pb.InviteRequest:

@@ -46,6 +46,7 @@ type Document struct {
 	Identities  Table[*pb.Identity]
 	Invitations Table[*pb.Invitation]
 	Secrets     Table[*pb.Secret]
+	DataSets    Table[*pb.DataSet]
 
 	Ledger   Ledger
 	Holdings Holdings
@@ -90,6 +91,7 @@ func New(head *pb.Head) *Document {
 	d.Identities.init(d, "identity", IdentityID, nil)
 	d.Invitations.init(d, "invitation", (*pb.Invitation).GetId, nil)
 	d.Secrets.init(d, "secret", SecretID, nil)
+	d.DataSets.init(d, "data", DataSetID, nil)
 	return d
 }
 

@@ -38,10 +38,15 @@ func (s *Views) findRoots() []string {
 		}
 	}
 	for _, spec := range s.Doc.Specs.All() {
-		keep(spec.GetKeyspace(), spec.GetShip())
+		keep(spec.GetKeyspace(), append(fleet.LayerManifests(spec), spec.GetShip())...)
+	}
+	for _, set := range s.Doc.DataSets.All() {
+		for _, version := range set.GetVersions() {
+			keep(set.GetKeyspace(), version.GetLayer().GetManifest())
+		}
 	}
 	for _, pool := range s.Doc.Pools.All() {
-		keep(pool.GetWork().GetKeyspace(), pool.GetSpec().GetShip())
+		keep(pool.GetWork().GetKeyspace(), append(fleet.LayerManifests(pool.GetSpec()), pool.GetSpec().GetShip())...)
 	}
 	for _, p := range s.Doc.Placements.All() {
 		keep(p.GetKeyspace(), p.GetDirectory().GetFromManifest(), p.GetDirectory().GetFromImage(), p.GetDirectory().GetShipped())
@@ -63,6 +68,7 @@ func (s *Views) findRoots() []string {
 	for _, t := range s.Doc.Tasks.All() {
 		keep(t.GetWork().GetKeyspace(), t.GetItems(), s.Doc.Recipe(t).GetSpec().GetShip())
 		keep(t.GetWork().GetKeyspace(), s.Doc.Recipe(t).GetEarlierShips()...)
+		keep(t.GetWork().GetKeyspace(), fleet.LayerManifests(s.Doc.Recipe(t).GetSpec())...)
 		for _, step := range s.Doc.Recipe(t).GetSteps() {
 			keep(t.GetWork().GetKeyspace(), step.GetEach().GetManifest())
 		}

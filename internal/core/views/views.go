@@ -3,6 +3,7 @@ package views
 
 import (
 	"cmp"
+	"maps"
 	"slices"
 
 	"google.golang.org/protobuf/proto"
@@ -80,6 +81,11 @@ func (s *Views) cardViews(m *pb.Member) (views []*pb.GpuView) {
 	return views
 }
 
+// DataSets lists a keyspace's named data.
+func (s *Views) DataSets(req *pb.ListRequest) (*pb.DataSetList, error) {
+	return &pb.DataSetList{DataSets: s.Doc.Find.DataSetsIn(req.GetKeyspace())}, nil
+}
+
 // Secrets lists a keyspace's secrets, without their values.
 func (s *Views) Secrets(keyspace string) []*pb.Secret {
 	secrets := s.Doc.Find.SecretsIn(keyspace)
@@ -99,7 +105,11 @@ func (s *Views) Status() *pb.Status {
 		Members: uint32(s.Doc.Members.Len()), Programs: uint32(s.Doc.Programs.Len()), Placements: uint32(s.Doc.Placements.Len()),
 		MovesRunning: uint32(s.Doc.Moves.Len()), Paused: s.Doc.Settings().Paused, Tasks: uint32(tasks),
 	}
+	architectures := map[string]int{}
 	for _, m := range s.Doc.Members.All() {
+		if name := m.GetFacts().GetArchitecture(); name != "" && !m.GetRemoved() {
+			architectures[name]++
+		}
 		if !s.Doc.Up(m.GetName()) {
 			continue
 		}
@@ -108,6 +118,9 @@ func (s *Views) Status() *pb.Status {
 		}
 		status.PlacementsRunning += s.members.ShownOn(m.GetName())[pb.PlacementState_PLACEMENT_STATE_RUNNING]
 	}
+	status.Architectures = slices.SortedFunc(maps.Keys(architectures), func(a, b string) int {
+		return cmp.Or(cmp.Compare(architectures[b], architectures[a]), cmp.Compare(a, b))
+	})
 	return status
 }
 

@@ -371,7 +371,9 @@ type DataSet struct {
 	Keyspace string                 `protobuf:"bytes,1,opt,name=keyspace,proto3" json:"keyspace,omitempty"`
 	Name     string                 `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
 	// Oldest first.
-	Versions      []*DataVersion `protobuf:"bytes,3,rep,name=versions,proto3" json:"versions,omitempty"`
+	Versions []*DataVersion `protobuf:"bytes,3,rep,name=versions,proto3" json:"versions,omitempty"`
+	// How many versions it has had, so that no number is used twice.
+	Pushes        uint32 `protobuf:"varint,4,opt,name=pushes,proto3" json:"pushes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -425,6 +427,13 @@ func (x *DataSet) GetVersions() []*DataVersion {
 		return x.Versions
 	}
 	return nil
+}
+
+func (x *DataSet) GetPushes() uint32 {
+	if x != nil {
+		return x.Pushes
+	}
+	return 0
 }
 
 type DataVersion struct {
@@ -649,11 +658,12 @@ const file_sublet_v1_layers_proto_rawDesc = "" +
 	"\x05whole\x18\x04 \x01(\bR\x05whole\"D\n" +
 	"\fLayerHolders\x12\x1a\n" +
 	"\bmanifest\x18\x01 \x01(\tR\bmanifest\x12\x18\n" +
-	"\amembers\x18\x02 \x03(\tR\amembers\"m\n" +
+	"\amembers\x18\x02 \x03(\tR\amembers\"\x85\x01\n" +
 	"\aDataSet\x12\x1a\n" +
 	"\bkeyspace\x18\x01 \x01(\tR\bkeyspace\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x122\n" +
-	"\bversions\x18\x03 \x03(\v2\x16.sublet.v1.DataVersionR\bversions\"\xa3\x01\n" +
+	"\bversions\x18\x03 \x03(\v2\x16.sublet.v1.DataVersionR\bversions\x12\x16\n" +
+	"\x06pushes\x18\x04 \x01(\rR\x06pushes\"\xa3\x01\n" +
 	"\vDataVersion\x12\x16\n" +
 	"\x06number\x18\x01 \x01(\rR\x06number\x12&\n" +
 	"\x05layer\x18\x02 \x01(\v2\x10.sublet.v1.LayerR\x05layer\x12\x1b\n" +
