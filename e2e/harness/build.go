@@ -30,6 +30,8 @@ func Main(m *testing.M) {
 	if signal.Ignored(syscall.SIGHUP) {
 		signal.Notify(make(chan os.Signal, 1), syscall.SIGHUP)
 	}
+	// The environment of whoever runs the tests would come along with all their work.
+	_, _ = os.Unsetenv("CONDA_PREFIX"), os.Unsetenv("VIRTUAL_ENV") // It cannot fail on Linux.
 	code, err := run(m)
 	if err != nil {
 		fmt.Fprintln(os.Stderr, err)

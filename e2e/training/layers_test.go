@@ -25,7 +25,9 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/remote"
 	"github.com/google/go-containerregistry/pkg/v1/tarball"
 
+	"github.com/sublet/sublet/client"
 	"github.com/sublet/sublet/e2e/harness"
+	"github.com/sublet/sublet/internal/environment"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
@@ -231,4 +233,32 @@ func TestDataTooLargeForTheStoreIsServed(t *testing.T) {
 
 	r.shell(`echo more >> large; sha256sum < large > sum`)
 	r.has(r.ann.Run(append([]string{"run"}, args...)...), r.ann.Read("../sum")[:64])
+}
+
+// No member here is of another architecture, so the test asks for the build as a submission from macOS would.
+func TestEnvironmentIsBuiltOnceForEachLockFile(t *testing.T) {
+	needTorch(t)
+	r := newUser(t)
+	builds := func(name, lock string) (stamp string) {
+		r.ann.Write("project/environment.yml", "dependencies: []\n# "+lock)
+		r.ann.Write("project/"+name, "a file that is new")
+		build := (&environment.Environment{Kind: environment.Conda}).Build(r.ann.Path("project"))
+		shipment, err := r.ann.Client().Ship(t.Context(), r.ann.Path("project"), client.ShipOptions{})
+		r.ann.Must(err)
+		_, err = r.ann.Client().Apply(t.Context(), []*pb.Definition{{
+			Program: &pb.Program{Name: name, Pin: "m1"}, Task: &pb.Task{},
+			Spec: &pb.Spec{
+				Command: []string{"sh", "-ec", "test -f " + name + `; stat -c %y "$CONDA_PREFIX/conda-meta"`},
+				Setup:   build.Setup(nil), SetupInputs: build.Inputs, EntryPoint: build.EntryPoint(),
+				Ship: shipment.Manifest, ShipDigest: shipment.Digest, Workdir: shipment.Workdir,
+			},
+		}}, client.ApplyOptions{})
+		r.ann.Must(err)
+		r.ann.Run("wait", name)
+		stamp, _, _ = r.ann.Try("logs", name)
+		return stamp
+	}
+	if first, second, third := builds("a", "1"), builds("b", "1"), builds("c", "2"); first != second || first == third {
+		t.Errorf("the environments were made at %q, %q and %q", first, second, third)
+	}
 }
