@@ -8,6 +8,10 @@ import (
 	"io"
 	"os"
 	"os/exec"
+	"path/filepath"
+	"runtime"
+	"strconv"
+	"strings"
 	"syscall"
 	"testing"
 	"time"
@@ -55,4 +59,60 @@ func BenchmarkMoveGiB(b *testing.B) {
 			}
 		})
 	}
+}
+
+// busyCores returns a function that says how many cores the machine has kept busy since.
+func busyCores(b *testing.B) func() float64 {
+	read := func() (busy, all float64) {
+		text, err := os.ReadFile("/proc/stat")
+		var user, nice, system, idle, waiting, hard, soft float64
+		if _, errScan := fmt.Sscanf(string(text), "cpu %f %f %f %f %f %f %f", &user, &nice, &system, &idle, &waiting, &hard, &soft); err != nil || errScan != nil {
+			b.Fatal(err, errScan)
+		}
+		busy = user + nice + system + hard + soft
+		return busy, busy + idle + waiting
+	}
+	busyBefore, allBefore := read()
+	return func() float64 {
+		busy, all := read()
+		return float64(runtime.NumCPU()) * (busy - busyBefore) / (all - allBefore)
+	}
+}
+
+// BenchmarkEightAtOnce times 1 GiB of data from the member that has it to eight others, beside as much to one. It also
+// gives the cores that were busy, and how many copies the first member had to send.
+func BenchmarkEightAtOnce(b *testing.B) {
+	l := newLAN(b, 9)
+	sent := func() (bytes float64) {
+		_, row, _ := strings.Cut(l.hosts[0].run(l.members[0], "cat", "/proc/net/dev"), "lan:")
+		bytes, err := strconv.ParseFloat(strings.Fields(row)[8], 64)
+		l.alice.Must(err)
+		return bytes
+	}
+	whole := func(member int) int {
+		found, _ := filepath.Glob(l.members[member].Home + "/members/*/layers/*/whole") // The pattern is sound.
+		return len(found)
+	}
+	to := func(count int) time.Duration {
+		name := fmt.Sprint("to-", count)
+		data := filepath.Dir(randomGiB(l.alice, name+"/data"))
+		l.hold(0, "--data", data)
+		had := make([]int, count+1)
+		for member := range had {
+			had[member] = whole(member)
+		}
+		began, cores, sentBefore := time.Now(), busyCores(b), sent()
+		for member := 1; member <= count; member++ {
+			l.run(member, "--data", data, "--detach", "--name", fmt.Sprint(name, "-", member), "--", "sleep", "3600")
+		}
+		for member := 1; member <= count; member++ {
+			l.alice.Await("the data to be whole", func() bool { return whole(member) > had[member] })
+		}
+		took := time.Since(began)
+		b.ReportMetric(cores(), name+"-cores")
+		b.ReportMetric((sent()-sentBefore)/(1<<30), name+"-copies")
+		return took
+	}
+	one := to(1)
+	beside(b, "eight", to(8), one, 2)
 }

@@ -5,7 +5,9 @@ package network
 import (
 	"fmt"
 	"os"
+	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
 	"testing"
 
@@ -48,7 +50,7 @@ func (m *machine) dials(host, port string) bool {
 	return code == 0
 }
 
-func TestMembersThatCannotReachEachOtherMoveState(t *testing.T) {
+func TestMembersMoveStateOverTheBusUntilTheyCanReachEachOther(t *testing.T) {
 	t.Parallel()
 	need(t, "ip", "bash")
 	const busHost, healthPort = "192.0.2.1", "8080"
@@ -56,14 +58,17 @@ func TestMembersThatCannotReachEachOtherMoveState(t *testing.T) {
 	hub.isolate("--net")
 	hub.ip("link set lo up", "address add "+busHost+" dev lo")
 	var members [2]*machine
+	var holders [2]string
 	address := func(i int) string { return fmt.Sprintf("198.51.100.%d", i+1) }
 	for i := range members {
 		m := newMachine(t)
 		m.enter, members[i] = hub.enter, m
 		link := fmt.Sprint("member", i)
-		hub.ip("link add "+link+" type veth peer name uplink netns "+m.isolate("--net"), "link set "+link+" up", "route add "+address(i)+" dev "+link)
+		holders[i] = m.isolate("--net")
+		hub.ip("link add "+link+" type veth peer name uplink netns "+holders[i], "link set "+link+" up", "route add "+address(i)+" dev "+link)
 		m.ip("link set lo up", "address add "+address(i)+" dev uplink", "link set uplink up", "route add "+busHost+" dev uplink")
 	}
+	privileged := [2]machine{*members[0], *members[1]}
 	for _, m := range append(members[:], hub) {
 		m.enter = slices.Concat(m.enter, asUser)
 	}
@@ -83,7 +88,7 @@ func TestMembersThatCannotReachEachOtherMoveState(t *testing.T) {
 
 	hub.run("cordon", "m2")
 	guest := harness.Guest() + ", -witness, " + hub.Path("witness")
-	hub.run("apply", "-f", hub.Write("counter.yaml", strings.Replace(counter, "$GUEST", guest, 1)))
+	hub.run("apply", "-f", hub.Write("counter.yaml", strings.Replace(counter, "$GUEST, -payload, 2", guest+", -payload, 64", 1)))
 	if first := hub.AwaitSighting("started", 1); first.Member != "m1" {
 		t.Fatalf("it started as %+v", first)
 	}
@@ -91,4 +96,18 @@ func TestMembersThatCannotReachEachOtherMoveState(t *testing.T) {
 	hub.run("uncordon", "m2")
 	hub.run("move", "counter", "m2")
 	hub.checkResumed("m2")
+
+	hub.Await("the source's copy to go", func() bool {
+		left, _ := filepath.Glob(members[0].Home + "/members/m1/directories/*") // The pattern is sound.
+		return len(left) == 0
+	})
+	privileged[0].ip("link add peer type veth peer name peer netns " + holders[1])
+	for i := range privileged {
+		privileged[i].ip("link set peer up", "route add "+address(1-i)+" dev peer src "+address(i))
+	}
+	hub.run("move", "counter", "m1")
+	_, row, _ := strings.Cut(members[0].must("cat", "/proc/net/dev"), "peer:")
+	if received, _ := strconv.Atoi(strings.Fields(row)[0]); received < 32<<20 {
+		t.Errorf("only %d bytes of 64 MiB have come over the link between the members", received)
+	}
 }
