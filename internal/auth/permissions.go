@@ -73,7 +73,8 @@ func (r role) permissions() jwt.Permissions {
 	case memberRole:
 		// A member has no general right to reply: by asking itself, it could then publish anywhere.
 		return allow(
-			append(asks(bus.Spec, bus.Unseal, bus.Results, bus.Visitor, bus.UnknownUsers, bus.Status, bus.Members, bus.Cordon, bus.Revoke, bus.Enforce, bus.Jit),
+			append(asks(bus.Spec, bus.Unseal, bus.Results, bus.Visitor, bus.Holders,
+				bus.UnknownUsers, bus.Status, bus.Members, bus.Cordon, bus.Revoke, bus.Enforce, bus.Jit),
 				bus.Beat(name), bus.Sample(name), bus.Span(name), bus.MemberLogs(name), bus.Blob(name, ">"), bus.BlobInbox(bus.Any, name)+rest,
 				bus.TunnelInbox(bus.Any, name, bus.Any), bus.OwnerInbox(bus.Any, name)+rest),
 			bus.Assign(name), bus.Blob(bus.Any, name), bus.StoredLogs(name), bus.Tunnel(bus.Any, name, bus.Any), bus.Owner(bus.Any, name),

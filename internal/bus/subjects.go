@@ -37,6 +37,7 @@ const (
 	Progress   = "progress"
 	Results    = "results"
 	Visitor    = "visitor"
+	Holders    = "holders"
 	Move       = "move"
 	Pin        = "pin"
 	Cordon     = "cordon"

@@ -90,6 +90,10 @@ func (t *term) endpoints() []bus.Endpoint {
 					return s.Identities.UnknownUsers(req), s.Grants.Onlooker(caller)
 				})
 			}),
+		bus.Handle(bus.Holders, "for members: who holds a layer",
+			func(ctx context.Context, caller string, req *pb.GrantRequest) (*pb.LayerHolders, error) {
+				return read(ctx, t, func(s *control.State) (*pb.LayerHolders, error) { return s.Views.Holders(caller, req) })
+			}),
 		bus.Handle(bus.Visitor, "for members: whether a user may reach into a guest", func(ctx context.Context, caller string, req *pb.GrantRequest) (*pb.GrantReply, error) {
 			return read(ctx, t, func(s *control.State) (*pb.GrantReply, error) {
 				return &pb.GrantReply{Granted: s.Grants.Visitor(caller, req)}, nil

@@ -56,6 +56,7 @@ type agent struct {
 	trimmer    *proc.Trimmer
 	instance   instance
 	beats      beats
+	driver     driverCheck
 
 	running sync.WaitGroup
 	// expel ends the agent.
@@ -149,6 +150,10 @@ func (a *agent) assemble(ctx context.Context, newest *pb.Mark) (err error) {
 		Spare: a.enforcer.Shortages.SpareDisk, Relieve: a.enforcer.Shortages.RelieveDisk,
 		Directories: a.describeDirectories,
 		Limit:       func() uint64 { return a.owner.Standing().DiskBytes }, Setups: a.files.Setups,
+		Layers: a.runtime.DescribeLayers, LayerBytes: func() (uint64, uint64) { return a.runtime.Layers.Cache.Bytes() },
+	}
+	if err := a.openLayers(); err != nil {
+		return err
 	}
 	a.logs = logs.New(logs.Config{
 		Conn: a.control, Supervisor: a.supervisor, Needs: func(run *pb.Run) bool { return a.member.Needs(run) },
@@ -163,10 +168,12 @@ func (a *agent) lend(ctx context.Context) error {
 	// These are needed after ctx has ended, to stop guests and to wake those that are parked.
 	keeping, release := context.WithCancel(context.WithoutCancel(ctx))
 	var kept sync.WaitGroup
+	defer a.runtime.Layers.Cache.Close()
 	defer kept.Wait()
 	defer release()
 	kept.Go(func() { a.supervisor.Keep(keeping) })
 	kept.Go(func() { a.enforcer.Run(keeping) })
+	kept.Go(func() { a.runtime.KeepLayers(keeping) })
 	kept.Go(func() {
 		if err := a.owner.Run(keeping); err != nil {
 			a.expel(fmt.Errorf("%w: %w", errNoOwner, err))
@@ -207,7 +214,7 @@ func (a *agent) serve(ctx context.Context) error {
 		return err
 	}
 	guests := reach.Config{Machine: a.runtime, Member: a.member, Admits: a.admits}
-	group.Go(a.onceAccepted(ctx, func() error { return remote.Serve(ctx, a.chunks, a.name, a.files.Serve) }))
+	group.Go(a.onceAccepted(ctx, func() error { return remote.Serve(ctx, a.chunks, a.name, a.serveChunks) }))
 	group.Go(a.onceAccepted(ctx, func() error { return reach.Serve(ctx, a.chunks, guests, a.Log) }))
 	group.Go(a.onceAccepted(ctx, func() error { return a.owner.Hear(ctx, a.control, a.Owner) }))
 	group.Go(a.onceAccepted(ctx, func() error { a.logs.Run(ctx); return nil }))

@@ -21,6 +21,7 @@ import (
 	"github.com/sublet/sublet/internal/units"
 	"github.com/sublet/sublet/internal/wake"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/layers"
 	"github.com/sublet/sublet/services/member-agent/reconcile"
 	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 
@@ -60,7 +61,7 @@ func (a *agent) Tell(urgency reconcile.Urgency) {
 func (a *agent) keepBeating(ctx context.Context) {
 	var inFlight sync.WaitGroup
 	defer inFlight.Wait()
-	run, facts, slots, answered := rand.Text(), a.findFacts(), make(chan struct{}, beatsInFlight), wake.New()
+	run, facts, slots, answered := rand.Text(), a.findFacts(ctx), make(chan struct{}, beatsInFlight), wake.New()
 	ticker := time.NewTicker(fleet.BeatEvery)
 	defer ticker.Stop()
 	for {
@@ -70,6 +71,7 @@ func (a *agent) keepBeating(ctx context.Context) {
 			return
 		}
 		beat := &pb.Beat{Run: run, Number: a.beats.count.Add(1), Facts: a.currentFacts(facts)}
+		beat.Layers = a.runtime.Layers.Cache.Held()
 		a.member.Describe(beat)
 		composedAt := proc.Now()
 		// A guest's last words reach the log before the leader can start its successor.
@@ -115,13 +117,14 @@ func (b *beats) awaitNews(ctx context.Context, tick <-chan time.Time, answered w
 }
 
 // findFacts returns those that hold for as long as the agent runs.
-func (a *agent) findFacts() *pb.Facts {
+func (a *agent) findFacts(ctx context.Context) *pb.Facts {
 	facts := &pb.Facts{
 		Cpus: units.CPUs(a.CPUs), Cores: uint32(len(a.CPUs)), MemoryBytes: a.MemoryBytes, OpenFiles: proc.MostFiles(),
 		Labels: map[string]string{"arch": goruntime.GOARCH}, Release: a.Release, Owner: a.Owner, Enrolled: a.Enrolled,
 		Confinement: a.runtime.Users.Confinement, Instance: a.instance.id, Machine: a.instance.machine, Address: "127.0.0.1",
 	}
 	maps.Copy(facts.Labels, a.Labels)
+	facts.Architecture, facts.Libc = goruntime.GOARCH, layers.Libc(ctx)
 	facts.Cgroups, facts.CpuWeight = proc.Cgroups()
 	if name := new(unix.Utsname); unix.Uname(name) == nil {
 		facts.Kernel = unix.ByteSliceToString(name.Release[:])
@@ -138,6 +141,8 @@ func (a *agent) currentFacts(known *pb.Facts) *pb.Facts {
 	a.enforcer.Describe(facts)
 	facts.Address = cmp.Or(a.Labels["address"], known.GetAddress())
 	facts.Restoring, facts.FixedPaths = a.runtime.CRIU.Facts(), a.runtime.FixedPaths()
+	facts.NoLayers, facts.NoImageDriver = a.runtime.CannotShowLayers(), a.noImageDriver(len(facts.GetGpus()))
+	_, facts.NoFuse = a.supervisor.Layers()
 	if err := a.supervisor.Fault(); err != nil {
 		facts.Fault = reconcile.Brief(err.Error())
 	}

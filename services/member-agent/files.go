@@ -28,6 +28,7 @@ type store struct {
 	*workdir.Dir
 	*rewind.Tracker
 	agent *agent
+	guest *runtime.Guest
 	// mirroredFor is the attempt for which a rank has been given rank 0's files.
 	mirroredFor uint32
 }
@@ -56,6 +57,23 @@ func (s *store) Remove(ctx context.Context) error {
 		return err
 	}
 	return s.Dir.Remove(ctx)
+}
+
+// CopyAhead and Fill leave a move's target ready to start, so that its layers are not fetched in the gap.
+func (s *store) CopyAhead(ctx context.Context, v reconcile.View, fits func() error) error {
+	if _, err := s.guest.AwaitLayers(ctx, v); err != nil {
+		return err
+	}
+	return s.Dir.CopyAhead(ctx, v, fits)
+}
+
+func (s *store) Fill(ctx context.Context, v reconcile.View) error {
+	if v.Order.GetGoal() == pb.Goal_GOAL_RECEIVE {
+		if _, err := s.guest.AwaitLayers(ctx, v); err != nil {
+			return err
+		}
+	}
+	return s.Dir.Fill(ctx, v)
 }
 
 func (s *store) BeforeStart(ctx context.Context, v reconcile.View) error {

@@ -32,7 +32,7 @@ func (a *agent) host(tracer trace.Tracer) reconcile.Host {
 		Scheduler: a, Fleet: a, Disk: a, Supervisor: a.supervisor, Owner: a.enforcer,
 		Open: func(r *reconcile.Reconciler) (reconcile.Runtime, reconcile.Store, reconcile.Dumps) {
 			guest := a.runtime.Open(r, a.files)
-			return guest, &store{Dir: guest.Dir, Tracker: rewind.New(guest.Dir), agent: a}, guest.Dir.Dump
+			return guest, &store{Dir: guest.Dir, Tracker: rewind.New(guest.Dir), agent: a, guest: guest}, guest.Dir.Dump
 		},
 		Removed: a.logs.Wake, Passing: bus.Transient, Within: tracing.Within, Log: a.Log,
 		DiskFull: func(err error) bool { return errors.Is(err, syscall.ENOSPC) || errors.Is(err, syscall.EDQUOT) },

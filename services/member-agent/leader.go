@@ -33,13 +33,13 @@ type leader struct {
 	conn     *nats.Conn
 	member   string
 	specs    *lru.Cache[string, *pb.Spec]
-	visitors *lru.Cache[[2]string, time.Time]
+	visitors *lru.Cache[[3]string, time.Time]
 }
 
 func newLeader(conn *nats.Conn, member string) *leader {
 	// They refuse only a size of nothing.
 	specs, _ := lru.New[string, *pb.Spec](2 * fleet.MaxPerMember)
-	visitors, _ := lru.New[[2]string, time.Time](rememberedVisitors)
+	visitors, _ := lru.New[[3]string, time.Time](rememberedVisitors)
 	return &leader{conn, member, specs, visitors}
 }
 
@@ -115,14 +115,20 @@ func (l *leader) Register(ctx context.Context, order *pb.Order) (string, error) 
 
 // admits reports whether a caller may reach into this member's guests of a keyspace.
 func (l *leader) admits(ctx context.Context, caller, keyspace string) bool {
-	if at, ok := l.visitors.Get([2]string{caller, keyspace}); ok && time.Since(at) < admittedFor {
+	return l.mayRead(ctx, caller, keyspace, "")
+}
+
+// mayRead is admits or, given a manifest, whether the caller is a member that has been granted that layer.
+func (l *leader) mayRead(ctx context.Context, caller, keyspace, manifest string) bool {
+	question := [3]string{caller, keyspace, manifest}
+	if at, ok := l.visitors.Get(question); ok && time.Since(at) < admittedFor {
 		return true
 	}
 	ctx, cancel := context.WithTimeout(ctx, reconcile.AnswerWithin)
 	defer cancel()
-	reply := &pb.GrantReply{}
-	if l.ask(ctx, bus.Visitor, &pb.GrantRequest{Caller: caller, Keyspace: keyspace}, reply) == nil && reply.GetGranted() {
-		l.visitors.Add([2]string{caller, keyspace}, time.Now())
+	req, reply := &pb.GrantRequest{Caller: caller, Keyspace: keyspace, Manifest: manifest}, &pb.GrantReply{}
+	if l.ask(ctx, bus.Visitor, req, reply) == nil && reply.GetGranted() {
+		l.visitors.Add(question, time.Now())
 	}
 	return reply.GetGranted()
 }

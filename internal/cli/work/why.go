@@ -50,6 +50,9 @@ func explain(out *cli.Page, why *pb.Explanation) {
 
 func candidateRows(p *pb.PlacementExplanation) [][]string {
 	terms := []string{"perf", "load", "mem", "spread", "rtt", "prefer", "sticky", "owner"}
+	if slices.ContainsFunc(p.GetCandidates(), func(c *pb.Candidate) bool { return c.GetTerms()["layers"] != 0 }) {
+		terms = append(terms, "layers")
+	}
 	rows := cli.Heading("MEMBER|SCORE|" + strings.ToUpper(strings.Join(terms, "|")) + "|FITS")
 	for _, c := range p.GetCandidates() {
 		row, fits := []string{c.GetMember(), fmt.Sprintf("%.2f", c.GetScore())}, "yes"

@@ -103,9 +103,21 @@ func (s *Grants) Granted(req *pb.GrantRequest) bool {
 	})
 }
 
-// Visitor reports to a member whether a user may reach into its guests of a keyspace.
+// Visitor reports to a member whether a user may reach into its guests of a keyspace or, where the request names a
+// manifest, whether another member may have that layer.
 func (s *Grants) Visitor(member string, req *pb.GrantRequest) bool {
+	if req.GetManifest() != "" {
+		return s.Doc.IsMember(member) && s.LayerGranted(req.GetCaller(), req)
+	}
 	return s.Ordered(member, func(o *pb.Order) bool { return o.GetKeyspace() == req.GetKeyspace() }) && s.Doc.Rights(req.GetCaller()).Reach(req.GetKeyspace())
+}
+
+// LayerGranted reports whether a member has an order that uses the layer which a request names.
+func (s *Grants) LayerGranted(member string, req *pb.GrantRequest) bool {
+	named := func(layer *pb.Layer) bool { return layer.GetManifest() == req.GetManifest() }
+	return s.Ordered(member, func(o *pb.Order) bool {
+		return o.GetKeyspace() == req.GetKeyspace() && slices.ContainsFunc(s.Doc.Specs.Get(o.GetSpec()).GetLayers(), named)
+	})
 }
 
 // Caller describes a user to themselves.

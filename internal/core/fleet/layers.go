@@ -42,3 +42,9 @@ func Submitter(layer *pb.Layer) string {
 	}
 	return fmt.Sprintf("%s.%.16s", layer.GetServedBy(), layer.GetManifest())
 }
+
+// MaxHeldLayers bounds those that a member tells the leader of.
+const MaxHeldLayers = 32
+
+// LayerID is how a member's record names a layer that it holds.
+func LayerID(keyspace, manifest string) string { return fmt.Sprintf("%s/%.16s", keyspace, manifest) }

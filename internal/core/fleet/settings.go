@@ -30,7 +30,7 @@ type Settings struct {
 
 // Weights scale the terms of the score. Owner is subtracted.
 type Weights struct {
-	Perf, Load, Mem, Spread, RTT, Prefer, Sticky, Owner float64
+	Perf, Load, Mem, Spread, RTT, Prefer, Sticky, Layers, Owner float64
 }
 
 // Strategies are the ways of placing subtasks, and RankHints the ways of breaking their ties.
@@ -89,6 +89,7 @@ func (s *Settings) table() []setting {
 		{"weight.rtt", "0.3", "score: a short round trip to the bus", number(&w.RTT, 100)},
 		{"weight.prefer", "0.25", "score: each matching preference", number(&w.Prefer, 100)},
 		{"weight.sticky", "0.1", "score: being there already", number(&w.Sticky, 100)},
+		{"weight.layers", "0.2", "score: taken off for having to fetch the layers", number(&w.Layers, 100)},
 		{"weight.owner", "0.6", "score: taken off on a busy member", number(&w.Owner, 100)},
 	}, slices.Concat(s.queueTable(), s.Caps.table())...)
 }

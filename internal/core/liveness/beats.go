@@ -158,6 +158,7 @@ func (s *Tracker) recordMember(member *pb.Member, beat *pb.Beat, lease time.Dura
 	applied := beat.GetApplied()
 	s.Doc.Members.Edit(member, func(m *pb.Member) {
 		m.State, m.Facts, m.Removed, m.Lease = pb.MemberState_MEMBER_STATE_UP, beat.GetFacts(), false, durationpb.New(lease)
+		m.Layers = wholeLayers(beat)
 		m.Releases = slices.DeleteFunc(m.Releases, func(r *pb.Release) bool {
 			return applied.GetIncarnation() == s.Doc.Head.GetIncarnation() && r.GetVersion() <= applied.GetVersion()
 		})

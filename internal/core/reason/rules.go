@@ -43,6 +43,15 @@ var (
 		doctor)
 )
 
+// It cannot show the work's layers.
+var (
+	NoLayers          = never("unable to show layers", "cannot show an environment, data or an image, as {1}", doctor)
+	OtherArchitecture = never("of another architecture", "is {1}, and {2} is for {3}", "add a member that is {3}")
+	OldLibc           = never("with too old a C library", "has {1}, and {2} needs glibc {3}",
+		"upgrade {member}, or use an image, which brings its own")
+	NoImageDriver = never("unable to give images GPUs", "cannot put its GPU driver in an image, as {1}", doctor)
+)
+
 // It has too little of something.
 var (
 	TooSmall       = never("too small", "has only {2} in all, and needs.{1} is {3}", "lower needs.{1}")

@@ -43,6 +43,7 @@ var rules = []struct {
 	{Query.process, ever},
 	{Query.paths, 0},
 	{Query.inPlace, ever},
+	{Query.layers, ever},
 	{func(q Query) *reason.Refusal { return hasCards(q.d.needs(), q.m) }, ever},
 	{Query.sound, 0},
 	{Query.bookings, stay | ever | estimate},

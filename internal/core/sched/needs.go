@@ -2,6 +2,9 @@ package sched
 
 import (
 	"cmp"
+	"slices"
+	"strconv"
+	"strings"
 
 	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/core/reason"
@@ -144,7 +147,9 @@ func (q Query) measured() *reason.Refusal {
 	if q.d.Wants.MemoryBytes > memory {
 		return shortOfBytes(q.m, "memory", "free beside its owner's use", memory, q.d.Wants.MemoryBytes)
 	}
-	if max(q.d.Wants.DiskBytes, q.d.DiskBytes) == 0 {
+	lacking, _ := q.d.lacks(q.m)
+	wanted := max(q.d.Wants.DiskBytes, q.d.DiskBytes) + lacking
+	if wanted == 0 {
 		return nil
 	}
 	// Free disk already lacks what guests have written, so only the unused part of their bookings comes off it.
@@ -152,7 +157,7 @@ func (q Query) measured() *reason.Refusal {
 	for _, p := range q.Doc.On(q.m.GetName()) {
 		promised = room(promised, min(q.Use(p).GetDiskBytes(), q.Doc.Spec(p).GetNeeds().GetDiskBytes()))
 	}
-	if disk, wanted := room(sample.GetDiskRoomBytes(), promised), max(q.d.Wants.DiskBytes, q.d.DiskBytes); wanted > disk {
+	if disk := room(sample.GetDiskRoomBytes(), promised); wanted > disk {
 		return shortOfBytes(q.m, "disk", "free", disk, wanted)
 	}
 	return nil
@@ -166,4 +171,76 @@ func shortOfCPU(m *pb.Member, how string, has, wanted uint32) *reason.Refusal {
 
 func shortOfBytes(m *pb.Member, resource, how string, has, wanted uint64) *reason.Refusal {
 	return reason.ShortOf.On(m, resource, units.Size(has), how, units.Size(wanted)).Having(float64(has), float64(wanted))
+}
+
+// layers asks whether a member can show the work its environment, data and image.
+func (q Query) layers() *reason.Refusal {
+	facts := q.m.GetFacts()
+	for _, spec := range q.d.specs {
+		for _, layer := range spec.GetLayers() {
+			name, isImage := layer.GetPath(), layer.GetKind() == fleet.ImageLayer
+			if isImage {
+				name = "the image"
+			}
+			switch arch, libc := layer.GetArchitecture(), layer.GetLibc(); {
+			case facts.GetArchitecture() == "":
+				return reason.NoLayers.On(q.m, "its agent is from an earlier release")
+			case facts.GetNoLayers() != "":
+				return reason.NoLayers.On(q.m, facts.GetNoLayers())
+			case arch != "" && arch != facts.GetArchitecture():
+				return reason.OtherArchitecture.On(q.m, facts.GetArchitecture(), name, arch)
+			case libc != "" && facts.GetLibc() == "":
+				return reason.OldLibc.On(q.m, "another C library", name, libc)
+			case slices.Compare(version(facts.GetLibc()), version(libc)) < 0:
+				return reason.OldLibc.On(q.m, "glibc "+facts.GetLibc(), name, libc)
+			case isImage && spec.GetNeeds().GetGpus() > 0 && facts.GetNoImageDriver() != "":
+				return reason.NoImageDriver.On(q.m, facts.GetNoImageDriver())
+			}
+		}
+	}
+	return nil
+}
+
+func version(text string) (numbers []int) {
+	for part := range strings.SplitSeq(text, ".") {
+		number, _ := strconv.Atoi(part) // No version at all is the oldest.
+		numbers = append(numbers, number)
+	}
+	return numbers
+}
+
+// layersKey keeps work apart whose layers make it fit other members.
+func layersKey(d Demand) (key string) {
+	for _, layer := range d.specs[0].GetLayers() {
+		key += layer.GetManifest()
+	}
+	return key
+}
+
+// lacks returns how much of the work's layers a member would have to fetch, and the size of them all. A member that
+// has it or its like already has them, or is fetching them.
+func (d Demand) lacks(m *pb.Member) (lacking, all uint64) {
+	for _, spec := range d.specs {
+		for _, layer := range spec.GetLayers() {
+			all += layer.GetBytes()
+			id := fleet.LayerID(spec.GetKeyspace(), layer.GetManifest())
+			if m.GetName() != d.Here && d.replicas[m.GetName()] == 0 && !slices.Contains(m.GetLayers(), id) {
+				lacking += layer.GetBytes()
+			}
+		}
+	}
+	return lacking, all
+}
+
+// lackedPart is that as a fraction.
+func (d Demand) lackedPart(m *pb.Member) float64 {
+	lacking, all := d.lacks(m)
+	return float64(lacking) / float64(max(all, 1))
+}
+
+// holdsLayers reports whether the work has layers, and a member all of them.
+func (d Demand) holdsLayers(m *pb.Member) bool {
+	d.replicas = nil
+	lacking, all := d.lacks(m)
+	return all > 0 && lacking == 0
 }

@@ -104,8 +104,14 @@ func (r Ranking) WhyBest() string {
 	case r[1].Replicas > r[0].Replicas:
 		return "it had the fewest of its like"
 	}
-	return fmt.Sprintf("it had the best score, %.2f against %.2f on %s", r[0].Score, r[1].Score, r[1].Member)
+	why := fmt.Sprintf("it had the best score, %.2f against %.2f on %s", r[0].Score, r[1].Score, r[1].Member)
+	if r[0].Terms.Layers == 0 && r[1].Terms.Layers < 0 {
+		why += hasLayers
+	}
+	return why
 }
+
+const hasLayers = ", and it holds its layers already"
 
 // WhyNone says why nothing fits, by count and for the most promising member, and what would change that.
 // otherwise follows that member's remedy.

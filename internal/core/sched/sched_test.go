@@ -105,7 +105,7 @@ func TestEachTerm(t *testing.T) {
 	got := Conditions{
 		Share: 0.9, CPUUse: 0.5, CPUPressure: 0.125, MemoryFree: 0.8, MemoryPressure: 0.05, Fill: 0.25, Pack: true, RTT: 500 * time.Microsecond, Prefers: 2,
 	}.Terms(fleet.DefaultSettings().Weights).Map()
-	if want := "map[load:0.15 mem:0.12 owner:0 perf:0.9 prefer:0.5 rtt:0.225 spread:0.05 sticky:0]"; fmt.Sprint(got) != want {
+	if want := "map[layers:0 load:0.15 mem:0.12 owner:0 perf:0.9 prefer:0.5 rtt:0.225 spread:0.05 sticky:0]"; fmt.Sprint(got) != want {
 		t.Errorf("got %v, want %v", got, want)
 	}
 }

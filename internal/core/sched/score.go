@@ -26,8 +26,10 @@ type Conditions struct {
 	MemoryFree, MemoryPressure float64
 	Fill                       float64
 	// RTT is zero when there is no figure.
-	RTT              time.Duration
-	Prefers          int
+	RTT     time.Duration
+	Prefers int
+	// Lacks is the part of its layers that the member would have to fetch.
+	Lacks            float64
 	Pack, Here, Busy bool
 }
 
@@ -52,6 +54,9 @@ func (c Conditions) Terms(w fleet.Weights) Terms {
 	if c.Here {
 		t.Sticky = w.Sticky
 	}
+	if c.Lacks > 0 {
+		t.Layers = -w.Layers * c.Lacks
+	}
 	if c.Busy {
 		t.Owner = -w.Owner
 	}
@@ -60,7 +65,7 @@ func (c Conditions) Terms(w fleet.Weights) Terms {
 
 // Score is the sum of the terms, to three decimals so that rounding noise cannot break a tie.
 func (t Terms) Score() float64 {
-	return max(minScore, round(t.Perf+t.Load+t.Mem+t.Spread+t.RTT+t.Prefer+t.Sticky+t.Owner))
+	return max(minScore, round(t.Perf+t.Load+t.Mem+t.Spread+t.RTT+t.Prefer+t.Sticky+t.Layers+t.Owner))
 }
 
 // Map names the terms as the weight settings do.
@@ -68,6 +73,7 @@ func (t Terms) Map() map[string]float64 {
 	return map[string]float64{
 		"perf": round(t.Perf), "load": round(t.Load), "mem": round(t.Mem), "spread": round(t.Spread),
 		"rtt": round(t.RTT), "prefer": round(t.Prefer), "sticky": round(t.Sticky), "owner": round(t.Owner),
+		"layers": round(t.Layers),
 	}
 }
 
@@ -117,7 +123,7 @@ func memoryFree(m *pb.Member, load *Load, guestBytes uint64) float64 {
 // staying on one. So guests that saturate a member keep new work away and push nothing off it.
 func (v View) conditions(d Demand, m *pb.Member, most int) Conditions {
 	c := v.calm(m)
-	c.Here = m.GetName() == d.Here
+	c.Here, c.Lacks = m.GetName() == d.Here, d.lackedPart(m)
 	if !c.Here {
 		v.foresee(&c, d, m)
 	}

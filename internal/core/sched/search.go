@@ -15,7 +15,8 @@ const (
 	// costedAtOnce is how many members are worth a goroutine.
 	costedAtOnce = 4096
 	// loadBands is how finely load is told apart before a member that has the work's files wins.
-	loadBands = 4
+	loadBands         = 4
+	codeAgainstLayers = 0.01
 )
 
 // Search is one look for room, for any number of like subtasks.
@@ -141,9 +142,10 @@ func (s *Search) judge(o *offer, h *Host, cards []*Slot, cost Cost) (named *Slot
 	}
 	o.keys[tierKey], o.keys[preferKey] = h.calm[min(s.GPUs, 1)]+prefers*s.planner.settings.Weights.Prefer, -prefers
 	o.keys[costKey], named = cost(h, cards)
-	var lacks float64
+	// Layers are mostly far larger than shipped code.
+	lacks := s.demand.lackedPart(h.member)
 	if len(s.holders) > 0 && !s.holders.Has(h.member.GetName()) {
-		lacks = 1
+		lacks += codeAgainstLayers
 	}
 	switch hints := (*[4]float64)(o.keys[hintKeys:]); s.order {
 	case "load":
@@ -252,6 +254,8 @@ func (s *Search) choose(offers offerHeap, h *Host, cards []*Slot, cost Cost, why
 		choice.Why = "it was the only member with room"
 	case keys[preferKey] < 0:
 		choice.Why = "it is preferred"
+	case s.demand.holdsLayers(h.member):
+		choice.Why += hasLayers
 	case s.holders.Has(choice.Member):
 		choice.Why += ", and its files are there already"
 	}

@@ -37,7 +37,7 @@ func (byNeeds) Group(d Demand) string {
 	work, needs := d.Programs[0], d.needs()
 	return fmt.Sprintf("%v %d %d %t %t %t %q", d.Wants, needs.GetGpuMemoryBytes(), needs.GetOpenFiles(), work.GetLockstep(), d.Task.GetRunner() != nil, fleet.MobilityOf(d.specs[0]).Resumable, [][]string{
 		{work.GetKeyspace(), work.GetUser(), work.GetPin(), work.GetConstraint(), d.Task.GetScope(), needs.GetGpuModel(), processKey(d)}, work.GetRequire(), work.GetAvoid(),
-		{pathsKey(d)},
+		{pathsKey(d), layersKey(d)},
 	})
 }
 

@@ -302,3 +302,11 @@ func (s *Views) Why(req *pb.NameRequest) (*pb.Explanation, error) { return s.exp
 
 // Queue lists the first tasks in line.
 func (s *Views) Queue(rights fleet.Rights) *pb.QueueView { return s.dispatcher.List(rights) }
+
+// Holders tells a member who else has a layer that it has been granted.
+func (s *Views) Holders(member string, req *pb.GrantRequest) (*pb.LayerHolders, error) {
+	if !s.grants.LayerGranted(member, req) {
+		return nil, fleet.Refuse(fleet.Forbidden, "%s has no order that uses that layer", member)
+	}
+	return s.members.Holders(member, req.GetKeyspace(), req.GetManifest()), nil
+}

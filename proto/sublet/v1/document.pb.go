@@ -860,7 +860,9 @@ type Member struct {
 	// The earlier incarnation under which it ran what has been adopted.
 	Adopted string `protobuf:"bytes,30,opt,name=adopted,proto3" json:"adopted,omitempty"`
 	// Directories whose guests that incarnation started, and this one has no record of.
-	Strays        []string   `protobuf:"bytes,31,rep,name=strays,proto3" json:"strays,omitempty"`
+	Strays []string `protobuf:"bytes,31,rep,name=strays,proto3" json:"strays,omitempty"`
+	// The layers that it has whole and has used last, each as its keyspace, a slash and the start of its manifest's id.
+	Layers        []string   `protobuf:"bytes,60,rep,name=layers,proto3" json:"layers,omitempty"`
 	Failing       []*Failing `protobuf:"bytes,90,rep,name=failing,proto3" json:"failing,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -973,6 +975,13 @@ func (x *Member) GetStrays() []string {
 	return nil
 }
 
+func (x *Member) GetLayers() []string {
+	if x != nil {
+		return x.Layers
+	}
+	return nil
+}
+
 func (x *Member) GetFailing() []*Failing {
 	if x != nil {
 		return x.Failing
@@ -1080,6 +1089,10 @@ type Facts struct {
 	// As in Layer. libc is empty where the C library is not GNU's.
 	Architecture string `protobuf:"bytes,60,opt,name=architecture,proto3" json:"architecture,omitempty"`
 	Libc         string `protobuf:"bytes,61,opt,name=libc,proto3" json:"libc,omitempty"`
+	// Why it can show no layers, only whole ones, or no GPU in an image. Each reads after "as".
+	NoLayers      string `protobuf:"bytes,62,opt,name=no_layers,json=noLayers,proto3" json:"no_layers,omitempty"`
+	NoFuse        string `protobuf:"bytes,63,opt,name=no_fuse,json=noFuse,proto3" json:"no_fuse,omitempty"`
+	NoImageDriver string `protobuf:"bytes,64,opt,name=no_image_driver,json=noImageDriver,proto3" json:"no_image_driver,omitempty"`
 	// Guests there see their working directory and HOME at the same paths as on every other such member.
 	FixedPaths bool `protobuf:"varint,70,opt,name=fixed_paths,json=fixedPaths,proto3" json:"fixed_paths,omitempty"`
 	// Tells the member's directory from a copy of it. It outlasts the agent, but not a reboot.
@@ -1263,6 +1276,27 @@ func (x *Facts) GetArchitecture() string {
 func (x *Facts) GetLibc() string {
 	if x != nil {
 		return x.Libc
+	}
+	return ""
+}
+
+func (x *Facts) GetNoLayers() string {
+	if x != nil {
+		return x.NoLayers
+	}
+	return ""
+}
+
+func (x *Facts) GetNoFuse() string {
+	if x != nil {
+		return x.NoFuse
+	}
+	return ""
+}
+
+func (x *Facts) GetNoImageDriver() string {
+	if x != nil {
+		return x.NoImageDriver
 	}
 	return ""
 }
@@ -4332,7 +4366,7 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\x06values\x18\x01 \x03(\v2\x1f.sublet.v1.Settings.ValuesEntryR\x06values\x1a9\n" +
 	"\vValuesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x99\x03\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xb1\x03\n" +
 	"\x06Member\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12,\n" +
 	"\x05state\x18\x02 \x01(\x0e2\x16.sublet.v1.MemberStateR\x05state\x12\x12\n" +
@@ -4344,12 +4378,13 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\breleases\x18\b \x03(\v2\x12.sublet.v1.ReleaseR\breleases\x12\x18\n" +
 	"\aremoved\x18\t \x01(\bR\aremoved\x12\x18\n" +
 	"\aadopted\x18\x1e \x01(\tR\aadopted\x12\x16\n" +
-	"\x06strays\x18\x1f \x03(\tR\x06strays\x12,\n" +
+	"\x06strays\x18\x1f \x03(\tR\x06strays\x12\x16\n" +
+	"\x06layers\x18< \x03(\tR\x06layers\x12,\n" +
 	"\afailing\x18Z \x03(\v2\x12.sublet.v1.FailingR\afailing\"_\n" +
 	"\aFailing\x12\x10\n" +
 	"\x03gpu\x18\x01 \x01(\tR\x03gpu\x12\x10\n" +
 	"\x03why\x18\x02 \x01(\tR\x03why\x120\n" +
-	"\x05until\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\x05until\"\xa5\x06\n" +
+	"\x05until\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\x05until\"\x83\a\n" +
 	"\x05Facts\x12\x12\n" +
 	"\x04cpus\x18\x01 \x01(\tR\x04cpus\x12\x14\n" +
 	"\x05cores\x18\x02 \x01(\rR\x05cores\x12!\n" +
@@ -4375,7 +4410,10 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\aaddress\x18\x12 \x01(\tR\aaddress\x122\n" +
 	"\trestoring\x18( \x01(\v2\x14.sublet.v1.RestoringR\trestoring\x12\"\n" +
 	"\farchitecture\x18< \x01(\tR\farchitecture\x12\x12\n" +
-	"\x04libc\x18= \x01(\tR\x04libc\x12\x1f\n" +
+	"\x04libc\x18= \x01(\tR\x04libc\x12\x1b\n" +
+	"\tno_layers\x18> \x01(\tR\bnoLayers\x12\x17\n" +
+	"\ano_fuse\x18? \x01(\tR\x06noFuse\x12&\n" +
+	"\x0fno_image_driver\x18@ \x01(\tR\rnoImageDriver\x12\x1f\n" +
 	"\vfixed_paths\x18F \x01(\bR\n" +
 	"fixedPaths\x12\x1a\n" +
 	"\binstance\x18d \x01(\tR\binstance\x12\x18\n" +

@@ -248,8 +248,7 @@ type HeldLayer struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Keyspace      string                 `protobuf:"bytes,1,opt,name=keyspace,proto3" json:"keyspace,omitempty"`
 	Manifest      string                 `protobuf:"bytes,2,opt,name=manifest,proto3" json:"manifest,omitempty"`
-	Bytes         uint64                 `protobuf:"varint,3,opt,name=bytes,proto3" json:"bytes,omitempty"`
-	Whole         bool                   `protobuf:"varint,4,opt,name=whole,proto3" json:"whole,omitempty"`
+	Whole         bool                   `protobuf:"varint,3,opt,name=whole,proto3" json:"whole,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -298,13 +297,6 @@ func (x *HeldLayer) GetManifest() string {
 	return ""
 }
 
-func (x *HeldLayer) GetBytes() uint64 {
-	if x != nil {
-		return x.Bytes
-	}
-	return 0
-}
-
 func (x *HeldLayer) GetWhole() bool {
 	if x != nil {
 		return x.Whole
@@ -312,11 +304,12 @@ func (x *HeldLayer) GetWhole() bool {
 	return false
 }
 
-// LayerHolders names members that can serve a layer.
+// LayerHolders names some of the members that can serve a layer.
 type LayerHolders struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Manifest      string                 `protobuf:"bytes,1,opt,name=manifest,proto3" json:"manifest,omitempty"`
-	Members       []string               `protobuf:"bytes,2,rep,name=members,proto3" json:"members,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// These have all of it.
+	Members       []string `protobuf:"bytes,1,rep,name=members,proto3" json:"members,omitempty"`
+	Arriving      []string `protobuf:"bytes,2,rep,name=arriving,proto3" json:"arriving,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -351,16 +344,16 @@ func (*LayerHolders) Descriptor() ([]byte, []int) {
 	return file_sublet_v1_layers_proto_rawDescGZIP(), []int{2}
 }
 
-func (x *LayerHolders) GetManifest() string {
-	if x != nil {
-		return x.Manifest
-	}
-	return ""
-}
-
 func (x *LayerHolders) GetMembers() []string {
 	if x != nil {
 		return x.Members
+	}
+	return nil
+}
+
+func (x *LayerHolders) GetArriving() []string {
+	if x != nil {
+		return x.Arriving
 	}
 	return nil
 }
@@ -650,15 +643,14 @@ const file_sublet_v1_layers_proto_rawDesc = "" +
 	"\vsearch_path\x18\r \x03(\tR\n" +
 	"searchPath\x12\x1c\n" +
 	"\tlibraries\x18\x0e \x03(\tR\tlibraries\x12\x19\n" +
-	"\bstart_in\x18\x0f \x01(\tR\astartIn\"o\n" +
+	"\bstart_in\x18\x0f \x01(\tR\astartIn\"Y\n" +
 	"\tHeldLayer\x12\x1a\n" +
 	"\bkeyspace\x18\x01 \x01(\tR\bkeyspace\x12\x1a\n" +
 	"\bmanifest\x18\x02 \x01(\tR\bmanifest\x12\x14\n" +
-	"\x05bytes\x18\x03 \x01(\x04R\x05bytes\x12\x14\n" +
-	"\x05whole\x18\x04 \x01(\bR\x05whole\"D\n" +
-	"\fLayerHolders\x12\x1a\n" +
-	"\bmanifest\x18\x01 \x01(\tR\bmanifest\x12\x18\n" +
-	"\amembers\x18\x02 \x03(\tR\amembers\"\x85\x01\n" +
+	"\x05whole\x18\x03 \x01(\bR\x05whole\"D\n" +
+	"\fLayerHolders\x12\x18\n" +
+	"\amembers\x18\x01 \x03(\tR\amembers\x12\x1a\n" +
+	"\barriving\x18\x02 \x03(\tR\barriving\"\x85\x01\n" +
 	"\aDataSet\x12\x1a\n" +
 	"\bkeyspace\x18\x01 \x01(\tR\bkeyspace\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x122\n" +

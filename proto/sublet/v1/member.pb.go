@@ -325,8 +325,7 @@ type Order struct {
 	// The most that its process may be given, if it has had one.
 	Privilege Privilege `protobuf:"varint,40,opt,name=privilege,proto3,enum=sublet.v1.Privilege" json:"privilege,omitempty"`
 	// The last attempt was stopped or lost without having saved, so this one may not know to resume from its files.
-	Unsaved      bool            `protobuf:"varint,60,opt,name=unsaved,proto3" json:"unsaved,omitempty"`
-	LayerHolders []*LayerHolders `protobuf:"bytes,65,rep,name=layer_holders,json=layerHolders,proto3" json:"layer_holders,omitempty"`
+	Unsaved bool `protobuf:"varint,60,opt,name=unsaved,proto3" json:"unsaved,omitempty"`
 	// When its task was submitted, in Unix nanoseconds. What the submitter's directory has gained since is hidden.
 	SubmittedAt int64 `protobuf:"varint,70,opt,name=submitted_at,json=submittedAt,proto3" json:"submitted_at,omitempty"`
 	// For a program: what it has in common with those that it is linked to by colocate_with and feeds.
@@ -517,13 +516,6 @@ func (x *Order) GetUnsaved() bool {
 		return x.Unsaved
 	}
 	return false
-}
-
-func (x *Order) GetLayerHolders() []*LayerHolders {
-	if x != nil {
-		return x.LayerHolders
-	}
-	return nil
 }
 
 func (x *Order) GetSubmittedAt() int64 {
@@ -2103,7 +2095,7 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"\bpark_for\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\aparkFor\x124\n" +
 	"\bgpu_rest\x18\x05 \x01(\v2\x19.google.protobuf.DurationR\agpuRest\x12\x18\n" +
 	"\aadopted\x18\x1e \x01(\tR\aadopted\x12\x16\n" +
-	"\x06spared\x18\x1f \x03(\tR\x06spared\"\x90\x06\n" +
+	"\x06spared\x18\x1f \x03(\tR\x06spared\"\xd2\x05\n" +
 	"\x05Order\x122\n" +
 	"\tdirectory\x18\x01 \x01(\v2\x14.sublet.v1.DirectoryR\tdirectory\x12#\n" +
 	"\x04goal\x18\x02 \x01(\x0e2\x0f.sublet.v1.GoalR\x04goal\x12\x1a\n" +
@@ -2129,8 +2121,7 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"rendezvous\x18\x14 \x01(\v2\x15.sublet.v1.RendezvousR\n" +
 	"rendezvous\x122\n" +
 	"\tprivilege\x18( \x01(\x0e2\x14.sublet.v1.PrivilegeR\tprivilege\x12\x18\n" +
-	"\aunsaved\x18< \x01(\bR\aunsaved\x12<\n" +
-	"\rlayer_holders\x18A \x03(\v2\x17.sublet.v1.LayerHoldersR\flayerHolders\x12!\n" +
+	"\aunsaved\x18< \x01(\bR\aunsaved\x12!\n" +
 	"\fsubmitted_at\x18F \x01(\x03R\vsubmittedAt\x12\x12\n" +
 	"\x04unit\x18n \x01(\tR\x04unit\"\xcf\x01\n" +
 	"\n" +
@@ -2349,16 +2340,15 @@ var file_sublet_v1_member_proto_goTypes = []any{
 	(*durationpb.Duration)(nil), // 19: google.protobuf.Duration
 	(*Directory)(nil),           // 20: sublet.v1.Directory
 	(Privilege)(0),              // 21: sublet.v1.Privilege
-	(*LayerHolders)(nil),        // 22: sublet.v1.LayerHolders
-	(*Facts)(nil),               // 23: sublet.v1.Facts
-	(*HeldLayer)(nil),           // 24: sublet.v1.HeldLayer
-	(End)(0),                    // 25: sublet.v1.End
-	(*Snapshot)(nil),            // 26: sublet.v1.Snapshot
-	(*ProcessReport)(nil),       // 27: sublet.v1.ProcessReport
-	(*Interruption)(nil),        // 28: sublet.v1.Interruption
-	(*Consumed)(nil),            // 29: sublet.v1.Consumed
-	(*Metrics)(nil),             // 30: sublet.v1.Metrics
-	(*Handback)(nil),            // 31: sublet.v1.Handback
+	(*Facts)(nil),               // 22: sublet.v1.Facts
+	(*HeldLayer)(nil),           // 23: sublet.v1.HeldLayer
+	(End)(0),                    // 24: sublet.v1.End
+	(*Snapshot)(nil),            // 25: sublet.v1.Snapshot
+	(*ProcessReport)(nil),       // 26: sublet.v1.ProcessReport
+	(*Interruption)(nil),        // 27: sublet.v1.Interruption
+	(*Consumed)(nil),            // 28: sublet.v1.Consumed
+	(*Metrics)(nil),             // 29: sublet.v1.Metrics
+	(*Handback)(nil),            // 30: sublet.v1.Handback
 }
 var file_sublet_v1_member_proto_depIdxs = []int32{
 	2,  // 0: sublet.v1.Assignment.mark:type_name -> sublet.v1.Mark
@@ -2370,44 +2360,43 @@ var file_sublet_v1_member_proto_depIdxs = []int32{
 	19, // 6: sublet.v1.Order.ran_for:type_name -> google.protobuf.Duration
 	5,  // 7: sublet.v1.Order.rendezvous:type_name -> sublet.v1.Rendezvous
 	21, // 8: sublet.v1.Order.privilege:type_name -> sublet.v1.Privilege
-	22, // 9: sublet.v1.Order.layer_holders:type_name -> sublet.v1.LayerHolders
-	2,  // 10: sublet.v1.Beat.applied:type_name -> sublet.v1.Mark
-	23, // 11: sublet.v1.Beat.facts:type_name -> sublet.v1.Facts
-	10, // 12: sublet.v1.Beat.reports:type_name -> sublet.v1.Report
-	19, // 13: sublet.v1.Beat.lease:type_name -> google.protobuf.Duration
-	7,  // 14: sublet.v1.Beat.holdings:type_name -> sublet.v1.Holdings
-	24, // 15: sublet.v1.Beat.layers:type_name -> sublet.v1.HeldLayer
-	8,  // 16: sublet.v1.Holdings.directories:type_name -> sublet.v1.Holding
-	2,  // 17: sublet.v1.BeatReply.mark:type_name -> sublet.v1.Mark
-	19, // 18: sublet.v1.BeatReply.lease:type_name -> google.protobuf.Duration
-	3,  // 19: sublet.v1.BeatReply.assignment:type_name -> sublet.v1.Assignment
-	0,  // 20: sublet.v1.Report.goal:type_name -> sublet.v1.Goal
-	1,  // 21: sublet.v1.Report.phase:type_name -> sublet.v1.Phase
-	25, // 22: sublet.v1.Report.end:type_name -> sublet.v1.End
-	19, // 23: sublet.v1.Report.ran_for:type_name -> google.protobuf.Duration
-	19, // 24: sublet.v1.Report.since_stop:type_name -> google.protobuf.Duration
-	19, // 25: sublet.v1.Report.since_up:type_name -> google.protobuf.Duration
-	26, // 26: sublet.v1.Report.snapshot:type_name -> sublet.v1.Snapshot
-	12, // 27: sublet.v1.Report.outcome:type_name -> sublet.v1.Outcome
-	11, // 28: sublet.v1.Report.yield:type_name -> sublet.v1.Yield
-	19, // 29: sublet.v1.Report.unsaved:type_name -> google.protobuf.Duration
-	27, // 30: sublet.v1.Report.process:type_name -> sublet.v1.ProcessReport
-	28, // 31: sublet.v1.Report.interruption:type_name -> sublet.v1.Interruption
-	19, // 32: sublet.v1.Report.at_risk:type_name -> google.protobuf.Duration
-	29, // 33: sublet.v1.Report.consumed:type_name -> sublet.v1.Consumed
-	19, // 34: sublet.v1.Yield.since:type_name -> google.protobuf.Duration
-	30, // 35: sublet.v1.Outcome.metrics:type_name -> sublet.v1.Metrics
-	19, // 36: sublet.v1.Sample.rtt:type_name -> google.protobuf.Duration
-	15, // 37: sublet.v1.Sample.guests:type_name -> sublet.v1.GuestUse
-	14, // 38: sublet.v1.Sample.gpus:type_name -> sublet.v1.GpuLoad
-	31, // 39: sublet.v1.Sample.handbacks:type_name -> sublet.v1.Handback
-	2,  // 40: sublet.v1.MemberRecord.newest:type_name -> sublet.v1.Mark
-	28, // 41: sublet.v1.DirectoryRecord.interruption:type_name -> sublet.v1.Interruption
-	42, // [42:42] is the sub-list for method output_type
-	42, // [42:42] is the sub-list for method input_type
-	42, // [42:42] is the sub-list for extension type_name
-	42, // [42:42] is the sub-list for extension extendee
-	0,  // [0:42] is the sub-list for field type_name
+	2,  // 9: sublet.v1.Beat.applied:type_name -> sublet.v1.Mark
+	22, // 10: sublet.v1.Beat.facts:type_name -> sublet.v1.Facts
+	10, // 11: sublet.v1.Beat.reports:type_name -> sublet.v1.Report
+	19, // 12: sublet.v1.Beat.lease:type_name -> google.protobuf.Duration
+	7,  // 13: sublet.v1.Beat.holdings:type_name -> sublet.v1.Holdings
+	23, // 14: sublet.v1.Beat.layers:type_name -> sublet.v1.HeldLayer
+	8,  // 15: sublet.v1.Holdings.directories:type_name -> sublet.v1.Holding
+	2,  // 16: sublet.v1.BeatReply.mark:type_name -> sublet.v1.Mark
+	19, // 17: sublet.v1.BeatReply.lease:type_name -> google.protobuf.Duration
+	3,  // 18: sublet.v1.BeatReply.assignment:type_name -> sublet.v1.Assignment
+	0,  // 19: sublet.v1.Report.goal:type_name -> sublet.v1.Goal
+	1,  // 20: sublet.v1.Report.phase:type_name -> sublet.v1.Phase
+	24, // 21: sublet.v1.Report.end:type_name -> sublet.v1.End
+	19, // 22: sublet.v1.Report.ran_for:type_name -> google.protobuf.Duration
+	19, // 23: sublet.v1.Report.since_stop:type_name -> google.protobuf.Duration
+	19, // 24: sublet.v1.Report.since_up:type_name -> google.protobuf.Duration
+	25, // 25: sublet.v1.Report.snapshot:type_name -> sublet.v1.Snapshot
+	12, // 26: sublet.v1.Report.outcome:type_name -> sublet.v1.Outcome
+	11, // 27: sublet.v1.Report.yield:type_name -> sublet.v1.Yield
+	19, // 28: sublet.v1.Report.unsaved:type_name -> google.protobuf.Duration
+	26, // 29: sublet.v1.Report.process:type_name -> sublet.v1.ProcessReport
+	27, // 30: sublet.v1.Report.interruption:type_name -> sublet.v1.Interruption
+	19, // 31: sublet.v1.Report.at_risk:type_name -> google.protobuf.Duration
+	28, // 32: sublet.v1.Report.consumed:type_name -> sublet.v1.Consumed
+	19, // 33: sublet.v1.Yield.since:type_name -> google.protobuf.Duration
+	29, // 34: sublet.v1.Outcome.metrics:type_name -> sublet.v1.Metrics
+	19, // 35: sublet.v1.Sample.rtt:type_name -> google.protobuf.Duration
+	15, // 36: sublet.v1.Sample.guests:type_name -> sublet.v1.GuestUse
+	14, // 37: sublet.v1.Sample.gpus:type_name -> sublet.v1.GpuLoad
+	30, // 38: sublet.v1.Sample.handbacks:type_name -> sublet.v1.Handback
+	2,  // 39: sublet.v1.MemberRecord.newest:type_name -> sublet.v1.Mark
+	27, // 40: sublet.v1.DirectoryRecord.interruption:type_name -> sublet.v1.Interruption
+	41, // [41:41] is the sub-list for method output_type
+	41, // [41:41] is the sub-list for method input_type
+	41, // [41:41] is the sub-list for extension type_name
+	41, // [41:41] is the sub-list for extension extendee
+	0,  // [0:41] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_member_proto_init() }

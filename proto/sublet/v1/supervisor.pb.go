@@ -2257,7 +2257,9 @@ type ShownLayer struct {
 	// A new directory for what the command writes to it. Without one it is read-only.
 	Written string `protobuf:"bytes,5,opt,name=written,proto3" json:"written,omitempty"`
 	// The like directory of its setup, if that has had one.
-	SetupWrote    string `protobuf:"bytes,6,opt,name=setup_wrote,json=setupWrote,proto3" json:"setup_wrote,omitempty"`
+	SetupWrote string `protobuf:"bytes,6,opt,name=setup_wrote,json=setupWrote,proto3" json:"setup_wrote,omitempty"`
+	// The holder that it comes from if not the store, for an agent that takes over while it arrives.
+	Submitter     string `protobuf:"bytes,7,opt,name=submitter,proto3" json:"submitter,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2330,6 +2332,13 @@ func (x *ShownLayer) GetWritten() string {
 func (x *ShownLayer) GetSetupWrote() string {
 	if x != nil {
 		return x.SetupWrote
+	}
+	return ""
+}
+
+func (x *ShownLayer) GetSubmitter() string {
+	if x != nil {
+		return x.Submitter
 	}
 	return ""
 }
@@ -2592,7 +2601,7 @@ const file_sublet_v1_supervisor_proto_rawDesc = "" +
 	"\x06layers\x18\x05 \x03(\v2\x15.sublet.v1.ShownLayerR\x06layers\x12-\n" +
 	"\x06driver\x18\x06 \x03(\v2\x15.sublet.v1.DriverFileR\x06driver\x12\x19\n" +
 	"\bstart_in\x18\a \x01(\tR\astartIn\x12\x19\n" +
-	"\bin_place\x18n \x01(\tR\ainPlace\"\x9d\x01\n" +
+	"\bin_place\x18n \x01(\tR\ainPlace\"\xbb\x01\n" +
 	"\n" +
 	"ShownLayer\x12\x12\n" +
 	"\x04path\x18\x01 \x01(\tR\x04path\x12\x12\n" +
@@ -2601,7 +2610,8 @@ const file_sublet_v1_supervisor_proto_rawDesc = "" +
 	"\barriving\x18\x04 \x01(\bR\barriving\x12\x18\n" +
 	"\awritten\x18\x05 \x01(\tR\awritten\x12\x1f\n" +
 	"\vsetup_wrote\x18\x06 \x01(\tR\n" +
-	"setupWrote\"Q\n" +
+	"setupWrote\x12\x1c\n" +
+	"\tsubmitter\x18\a \x01(\tR\tsubmitter\"Q\n" +
 	"\n" +
 	"DriverFile\x12\x12\n" +
 	"\x04path\x18\x01 \x01(\tR\x04path\x12\x16\n" +

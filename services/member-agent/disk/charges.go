@@ -24,7 +24,7 @@ import (
 )
 
 // The folders of a member's directory that are charged to users.
-const Directories, Setups, Homes = "directories", "setups", "homes"
+const Directories, Setups, Homes, Layers = "directories", "setups", "homes", "layers"
 
 // Directory is what a Meter is told of a working directory.
 type Directory struct {
@@ -109,7 +109,8 @@ func (m *Meter) charges(count counter, directories []Directory, kept []setups.Ke
 	for _, gate := range gates {
 		shared = append(shared, m.chargeHome(count, in(Homes, gate.Name()), directories))
 	}
-	records := count.walk(m.Dir, in(Directories), in(Setups), in(Homes), supervisor.RunDir(m.Supervisor.Dir, ""))
+	records := count.walk(m.Dir, in(Directories), in(Setups), in(Homes), in(Layers),
+		supervisor.RunDir(m.Supervisor.Dir, ""))
 	for _, bytes := range outside {
 		records += bytes
 	}
@@ -205,4 +206,27 @@ func (m *Meter) emptyHome(user, gate string) bool {
 		m.Log.Info("emptied a HOME, as the member is short of the disk that it lends", "user", user)
 	}
 	return idle && err == nil
+}
+
+// Layer is what a Meter is told of a layer.
+type Layer struct {
+	// Tenant begins with its user's name.
+	Tenant string
+	Bytes  uint64
+	// Directories are those that need it.
+	Directories []string
+	// Remove is nil unless it is surely unused. It reports whether it has gone.
+	Remove func() bool
+}
+
+// chargeLayers counts one that is in use as a setup's result is.
+func (m *Meter) chargeLayers() (charges []enforce.Charge) {
+	for _, layer := range m.Layers() {
+		c := enforce.Charge{Kind: enforce.Cache, Bytes: layer.Bytes, Delete: layer.Remove}
+		if layer.Remove == nil {
+			c.Kind, c.User, c.Directories = enforce.Setup, leadingName(layer.Tenant), layer.Directories
+		}
+		charges = append(charges, c)
+	}
+	return charges
 }

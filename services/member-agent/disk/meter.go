@@ -45,6 +45,10 @@ type Config struct {
 	// Directories describes the working directories. Until they are known, all would pass for unused.
 	Directories func() (all []Directory, known bool)
 	Setups      func(context.Context) []setups.Kept
+	// Layers puts those first that were used longest ago. Their cache counts for itself what they take, and how much of
+	// that is idle, since a walk through a million files would make every measurement rare.
+	Layers     func() []Layer
+	LayerBytes func() (taken, idle uint64)
 	// Homes is held while a launch is given its HOME.
 	Homes sync.Locker
 	Log   *slog.Logger
@@ -113,13 +117,22 @@ func (u *Use) Close() {
 }
 
 // Filled is what counts against the owner's cap.
-func (m *Meter) Filled() uint64 { return m.filled.Load() }
+func (m *Meter) Filled() uint64 {
+	layers, _ := m.LayerBytes()
+	return m.filled.Load() + layers
+}
+
+// cached is what can go at once.
+func (m *Meter) cached() uint64 {
+	_, layers := m.LayerBytes()
+	return m.caches.Load() + layers
+}
 
 // Free is what may be written. It counts caches as free if withCaches is set.
 func (m *Meter) Free(withCaches bool) (uint64, error) {
 	spare, err := m.Spare()
 	if withCaches {
-		spare += int64(m.caches.Load())
+		spare += int64(m.cached())
 	}
 	return uint64(max(spare, 0)), err
 }
@@ -136,9 +149,9 @@ func (m *Meter) Room(bytes uint64) error {
 		return nil
 	}
 	room, err := m.Free(false)
-	if bytes > room && bytes <= room+m.caches.Load()+m.idleHomes.Load() {
+	if bytes > room && bytes <= room+m.cached()+m.idleHomes.Load() {
 		m.walking.Lock()
-		if bytes <= room+m.caches.Load() || time.Since(m.endedAt) > hurriedDuty*m.took {
+		if bytes <= room+m.cached() || time.Since(m.endedAt) > hurriedDuty*m.took {
 			m.measure(context.Background(), bytes)
 		}
 		m.walking.Unlock()
@@ -217,7 +230,7 @@ func (m *Meter) measure(ctx context.Context, wanted uint64) {
 	m.filled.Add(total - m.shared.Swap(total))
 	m.caches.Store(caches)
 	m.idleHomes.Store(idleHomes)
-	if m.Relieve(slices.Concat(own, shared), floor, wanted) {
+	if m.Relieve(slices.Concat(own, shared, m.chargeLayers()), floor, wanted) {
 		m.measure(ctx, 0)
 		return
 	}

@@ -31,7 +31,7 @@ const (
 	Directory Kind = iota
 	// Cache is what no work uses and can be made again.
 	Cache
-	// Setup is one that is in use.
+	// Setup is a setup's result or a layer that is in use.
 	Setup
 	Home
 	// Orphan is a directory that the leader no longer mentions.

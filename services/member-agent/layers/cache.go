@@ -23,14 +23,13 @@ import (
 	"time"
 
 	"github.com/sublet/sublet/internal/content"
+	"github.com/sublet/sublet/internal/core/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
 const (
 	// Layers that nothing uses go once there are more than this many, or after this long, however much room there is.
 	mostKept, keptFor = 256, 14 * 24 * time.Hour
-	// mostReported keeps a beat small.
-	mostReported = 32
 	// separator is in no name.
 	separator, gonePrefix = "@", ".gone-"
 )
@@ -114,8 +113,9 @@ func (c *Cache) add(key Key) *layer {
 type Want struct {
 	Key
 	// Owner is given the files, by an agent that is root.
-	Owner  *content.Owner
-	Source content.Source
+	Owner *content.Owner
+	// Source is asked for each batch, since holders come and go.
+	Source func(context.Context) content.Source
 	// Lazy says that the guest can start before all has arrived.
 	Lazy bool
 	// From is how far into the layer fetching begins, from 0 up to 1. Members that begin in different places can serve
@@ -170,8 +170,8 @@ func (h *Hold) Release() {
 type Status struct {
 	// Whole is a layer whose plain files can be mounted, and Readable one that can be by lazyfs at least.
 	Whole, Readable bool
-	// Missing bytes are still to be fetched, and Fetched ones have been. Progress grows with any work on the layer.
-	Missing, Fetched, Progress uint64
+	// Missing bytes are still to be fetched. Progress grows with any work on the layer.
+	Missing, Progress uint64
 	// Trouble is why the last try failed. It is tried again for as long as it is held.
 	Trouble error
 	// Starved is how long guests have been waiting for chunks without getting any.
@@ -185,7 +185,7 @@ func (h *Hold) Status() Status {
 	defer l.cache.mu.Unlock()
 	s := Status{
 		Whole: l.whole && l.checked, Readable: l.checked && (l.whole || l.admitted),
-		Missing: l.missing, Fetched: l.fetched, Progress: l.progress.Load(), Trouble: l.trouble,
+		Missing: l.missing, Progress: l.progress.Load(), Trouble: l.trouble,
 	}
 	if !l.starvedAt.IsZero() && l.asking() {
 		s.Starved = time.Since(l.starvedAt)
@@ -213,7 +213,7 @@ func (c *Cache) Held() (held []*pb.HeldLayer) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	layers := c.listed(func(l *layer) bool { return l.whole || l.admitted && len(l.holds) > 0 })
-	layers = layers[:min(len(layers), mostReported)]
+	layers = layers[:min(len(layers), fleet.MaxHeldLayers)]
 	slices.SortFunc(layers, func(a, b *layer) int { return cmp.Compare(a.dir, b.dir) })
 	for _, l := range layers {
 		held = append(held, &pb.HeldLayer{Keyspace: l.key.Keyspace, Manifest: l.key.Manifest, Whole: l.whole})

@@ -22,9 +22,6 @@ import (
 // images look there anyway. It stands in for CDI's hook that runs ldconfig, as root, on the image.
 const DriverLibraries = "/usr/local/nvidia/lib64"
 
-// DriverFix says how a member gets a description of its driver.
-const DriverFix = "install the NVIDIA Container Toolkit, and run `sudo nvidia-ctk cdi generate --output /etc/cdi/nvidia.yaml`"
-
 // Driver reads the member's CDI specifications, and returns what an image needs of its NVIDIA driver.
 // The devices are left out, since the sandbox gives those to every guest that has cards.
 func Driver(specDirs ...string) (files []*pb.DriverFile, err error) {

@@ -30,7 +30,7 @@ const (
 	// readAround is how much is fetched on either side of what a guest waits for, within the same directory.
 	readAround = 256 << 10
 	// window bounds the chunks that are listed in memory.
-	window     = 16 << 10
+	window                   = 16 << 10
 	blockBytes, askRoomEvery = 4096, 32 << 20
 )
 
@@ -45,39 +45,41 @@ type arrival struct {
 	quietUntil     time.Time
 
 	spending sync.Mutex
-	allowed uint64
+	allowed  uint64
 
 	flights sync.Mutex
 	// inFlight has a channel for each chunk that is being fetched, which is closed when that ends.
 	inFlight map[uint32]chan struct{}
 }
 
-// nearest asks the member itself first, and then the source of whoever holds the layer just now.
-type nearest struct{ *layer }
-
-func (a *arrival) source() content.Source { return nearest{a.layer} }
-
-func (n nearest) Get(ctx context.Context, hashes []content.Hash) ([][]byte, error) {
-	data, err := n.cache.Chunks.Reader(n.key.Keyspace).Get(ctx, hashes)
-	var lacking []content.Hash
-	var places []int
-	for i, piece := range data {
-		if piece == nil {
-			lacking, places = append(lacking, hashes[i]), append(places, i)
+// fetch passes on each chunk of a batch that the member or a holder has, and then fails if that was not all.
+func (l *layer) fetch(ctx context.Context, batch []*pb.Chunk, take func(*pb.Chunk, []byte) error) error {
+	var lacking []*pb.Chunk
+	local := l.cache.Chunks.Reader(l.key.Keyspace)
+	for _, chunk := range batch {
+		// The size of a manifest's root is not known beforehand.
+		data, size := local(content.HashOf(chunk.GetHash())), int(chunk.GetSize())
+		if data == nil || size != 0 && size != len(data) {
+			lacking = append(lacking, chunk)
+		} else if err := take(chunk, data); err != nil {
+			return err
 		}
 	}
-	if err != nil || len(lacking) == 0 {
-		return data, err
+	if len(lacking) == 0 {
+		return nil
 	}
-	fetched, err := n.want().Source.Get(ctx, lacking)
-	var bytes uint64
-	for i := range min(len(fetched), len(places)) {
-		data[places[i]], bytes = fetched[i], bytes+uint64(len(fetched[i]))
+	pieces, err := content.GetVerified(ctx, l.want().Source(ctx), lacking)
+	for i, data := range pieces {
+		if l.progress.Add(1); data == nil {
+			err = errNobodyHasIt
+		} else if err := take(lacking[i], data); err != nil {
+			return err
+		}
 	}
-	n.progress.Add(bytes)
-	n.change(func() { n.fetched += bytes })
-	return data, err
+	return err
 }
+
+var errNobodyHasIt = fmt.Errorf("neither the store nor a member has all of it (%w); submit the work again", content.ErrGone)
 
 // missingIn lists the chunks of a range that are not here. Each has its number in place of an offset.
 func (c *contents) missingIn(first, end uint32) (chunks []*pb.Chunk) {
@@ -238,8 +240,8 @@ func (a *arrival) store(ctx context.Context, c *contents, batch []*pb.Chunk) err
 		return err
 	}
 	var bytes, blocks uint64
-	err := fetch(ctx, a.source(), batch, func(i int, data []byte) error {
-		number := uint32(batch[i].GetOffset())
+	err := a.fetch(ctx, batch, func(chunk *pb.Chunk, data []byte) error {
+		number := uint32(chunk.GetOffset())
 		bytes, blocks = bytes+uint64(len(data)), blocks+c.blocks(c.Chunks[number])
 		return c.write(number, data)
 	})

@@ -50,8 +50,8 @@ type layer struct {
 	trouble                  error
 	usedAt                   time.Time
 	weighed                  bool
-	// bytes are on the disk, and promised ones will be. missing and fetched count chunks, without rounding to blocks.
-	bytes, promised, missing, fetched uint64
+	// bytes are on the disk, and promised ones will be. missing counts chunks, without rounding to blocks.
+	bytes, promised, missing uint64
 	// askedAt is when a guest last waited for a chunk, and starvedAt since when none has come for it.
 	askedAt, starvedAt time.Time
 	// waiting counts the reads that guests are waiting in.
@@ -93,14 +93,14 @@ func (l *layer) recall() {
 	l.whole, l.weighed = err == nil, err == nil
 }
 
-// load opens the layer's manifest, and fetches from a source what it lacks of that. source may be nil.
-func (l *layer) load(ctx context.Context, source content.Source) error {
+// load opens the layer's manifest, and fetches what it lacks of that. fetch may be nil.
+func (l *layer) load(ctx context.Context, fetch fetcher) error {
 	if l.contents.Load() != nil {
 		return nil
 	}
 	// Two members that each lack the manifest must not wait for each other.
 	var whole bool
-	if l.change(func() { whole = l.whole }); source == nil && !whole {
+	if l.change(func() { whole = l.whole }); fetch == nil && !whole {
 		return content.ErrGone
 	}
 	l.loading.Lock()
@@ -117,7 +117,7 @@ func (l *layer) load(ctx context.Context, source content.Source) error {
 	if err := os.MkdirAll(index.Files(l.dir), 0o700); err != nil {
 		return err
 	}
-	if err := c.manifest.complete(ctx, l.key.Manifest, source); err != nil {
+	if err := c.manifest.complete(ctx, l.key.Manifest, fetch); err != nil {
 		return err
 	}
 	if err := c.manifest.index(); err != nil {

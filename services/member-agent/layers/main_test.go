@@ -164,7 +164,7 @@ func (m *member) restart() {
 func (o *origin) key() Key { return Key{"ann", "lab", o.id} }
 
 func (m *member) hold(key Key, source content.Source) *Hold {
-	h, err := m.Hold(Want{Key: key, Source: source})
+	h, err := m.Hold(Want{Key: key, Source: func(context.Context) content.Source { return source }})
 	must(m.t, err)
 	return h
 }

@@ -32,16 +32,19 @@ type storedManifest struct {
 	bytes  int64
 }
 
-// complete checks what is stored, and fetches the rest. source may be nil.
-func (m *storedManifest) complete(ctx context.Context, id string, source content.Source) (err error) {
+// fetcher passes on each chunk of a batch, verified.
+type fetcher func(ctx context.Context, batch []*pb.Chunk, take func(*pb.Chunk, []byte) error) error
+
+// complete checks what is stored, and fetches the rest. fetch may be nil.
+func (m *storedManifest) complete(ctx context.Context, id string, fetch fetcher) (err error) {
 	if m.id, err = content.ParseID(id); err != nil {
 		return err
 	}
-	if source == nil {
-		source = content.FirstOf()
+	if fetch == nil {
+		fetch = func(context.Context, []*pb.Chunk, func(*pb.Chunk, []byte) error) error { return content.ErrGone }
 	}
 	if m.root, _ = os.ReadFile(filepath.Join(m.dir, rootFile)); content.Sum(m.root) != m.id {
-		err := fetch(ctx, source, []*pb.Chunk{{Hash: m.id[:]}}, func(_ int, data []byte) error {
+		err := fetch(ctx, []*pb.Chunk{{Hash: m.id[:]}}, func(_ *pb.Chunk, data []byte) error {
 			m.root = data
 			return os.WriteFile(filepath.Join(m.dir, rootFile), data, 0o600)
 		})
@@ -71,25 +74,12 @@ func (m *storedManifest) complete(ctx context.Context, id string, source content
 	}
 	return content.Pipeline(ctx, missing, func(batch []*pb.Chunk) func(context.Context) error {
 		return func(ctx context.Context) error {
-			return fetch(ctx, source, batch, func(i int, data []byte) error {
-				_, err := f.WriteAt(data, batch[i].GetOffset())
+			return fetch(ctx, batch, func(chunk *pb.Chunk, data []byte) error {
+				_, err := f.WriteAt(data, chunk.GetOffset())
 				return err
 			})
 		}
 	})
-}
-
-// fetch passes on all that a source has of a batch, and then fails if that was not all of it.
-func fetch(ctx context.Context, source content.Source, batch []*pb.Chunk, take func(int, []byte) error) error {
-	pieces, err := content.GetVerified(ctx, source, batch)
-	for i, data := range pieces {
-		if data == nil {
-			err = content.ErrGone
-		} else if err := take(i, data); err != nil {
-			return err
-		}
-	}
-	return err
 }
 
 func readAt(f *os.File, chunk *pb.Chunk) []byte {

@@ -22,8 +22,8 @@ const (
 )
 
 var (
-errUnheld = errors.New("nothing holds it")
-errSpoilt = errors.New("a file of it was damaged as it arrived")
+	errUnheld = errors.New("nothing holds it")
+	errSpoilt = errors.New("a file of it was damaged as it arrived")
 )
 
 // round is the work on a layer from when it is held until it is whole. Its methods allow a nil receiver.
@@ -106,7 +106,7 @@ func (a *arrival) run(ctx context.Context) {
 
 // complete takes up where its last call failed.
 func (a *arrival) complete(ctx context.Context) (err error) {
-	if err := a.load(ctx, a.source()); err != nil {
+	if err := a.load(ctx, a.fetch); err != nil {
 		return err
 	}
 	// Guests of an earlier agent may be waiting already, and checking may take long.

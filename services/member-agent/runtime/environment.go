@@ -6,7 +6,6 @@ import (
 	"maps"
 	"os"
 	"path/filepath"
-	"slices"
 
 	"github.com/sublet/sublet/internal/core/definition"
 	"github.com/sublet/sublet/internal/core/fleet"
@@ -31,7 +30,9 @@ var downloads = map[string]string{
 
 const defaultPath = "/usr/local/bin:/usr/bin:/bin"
 
-func environment(u user, spec *pb.Spec, work, tmp string, vars map[string]string, secrets map[string][]byte) []string {
+func environment(
+	u user, spec *pb.Spec, work, tmp string, vars map[string]string, secrets map[string][]byte,
+) map[string]string {
 	// Writing to a pipe, Python would hold back its output for hours, and lose it when it is stopped.
 	env := map[string]string{"PATH": defaultPath, "HOME": u.home, "PWD": work, "PYTHONUNBUFFERED": "1"}
 	for _, name := range passedOn {
@@ -65,9 +66,5 @@ func environment(u user, spec *pb.Spec, work, tmp string, vars map[string]string
 		env[definition.SecretVariable(name)] = string(value)
 	}
 	maps.Copy(env, vars)
-	var pairs []string
-	for _, name := range slices.Sorted(maps.Keys(env)) {
-		pairs = append(pairs, name+"="+env[name])
-	}
-	return pairs
+	return env
 }

@@ -40,6 +40,11 @@ func (g *Guest) Describe(ctx context.Context, v reconcile.View, c reconcile.Comm
 	if err := g.addView(ctx, l, v, u); err != nil {
 		return nil, directoryError(err)
 	}
+	runs, _ := g.Supervisor.RunsOf(g.Dir.Name, "")
+	launched := slices.ContainsFunc(runs, func(run *pb.Run) bool { return reconcile.KeyOf(run) == l.GetKey() })
+	if err := g.addLayers(ctx, l, v, u, launched); err != nil {
+		return nil, err
+	}
 	tmp := TmpDir(g.Dir.Path, l.GetKey())
 	if u.enclose(l, tmp, g.Users.Private); l.GetSandbox() != nil {
 		l.Sandbox.Devices = g.Enforcer.Devices(v.Order.GetGpus())
@@ -52,8 +57,6 @@ func (g *Guest) Describe(ctx context.Context, v reconcile.View, c reconcile.Comm
 	if err := g.addCommand(ctx, l, v, u, tmp); err != nil {
 		return nil, err
 	}
-	runs, _ := g.Supervisor.RunsOf(g.Dir.Name, "")
-	launched := slices.ContainsFunc(runs, func(run *pb.Run) bool { return reconcile.KeyOf(run) == l.GetKey() })
 	if !launched && (l.GetSandbox() != nil || l.GetPortable() != nil) {
 		if err := u.makeTmp(tmp); err != nil {
 			return nil, fmt.Errorf("could not be given a directory for temporary files: %w", err)
@@ -127,7 +130,7 @@ func (g *Guest) addView(ctx context.Context, l *pb.Launch, v reconcile.View, u u
 		})
 		return nil
 	}
-	if u.confinement != nil || seenAt == sandbox.WorkPath {
+	if u.confinement != nil || seenAt == sandbox.WorkPath || imageOf(v.Spec) != nil {
 		return nil
 	}
 	original, err := os.OpenRoot(seenAt)
@@ -192,6 +195,11 @@ func (g *Guest) addCommand(ctx context.Context, l *pb.Launch, v reconcile.View, 
 		// A container engine, or any other service of the member's, does not share the guest's view.
 		vars["SUBLET_HOST_DIR"] = l.GetPath()
 	}
-	l.Env, l.Masked = environment(u, v.Spec, seenDir, tmp, vars, secrets), slices.Collect(maps.Values(secrets))
+	env := environment(u, v.Spec, seenDir, tmp, vars, secrets)
+	addLayerPaths(env, v.Spec, l.GetView())
+	for _, name := range slices.Sorted(maps.Keys(env)) {
+		l.Env = append(l.Env, name+"="+env[name])
+	}
+	l.Masked = slices.Collect(maps.Values(secrets))
 	return nil
 }

@@ -48,6 +48,7 @@ type Machine struct {
 	// Incarnation is that of the fleet that the member obeys.
 	Incarnation func() string
 	Finder      proc.Finder
+	Layers      Layers
 
 	// launching is held from the choice of ports until the supervisor has the run that shows them as taken.
 	launching sync.Mutex
@@ -145,6 +146,9 @@ func (g *Guest) Prepare(ctx context.Context, v reconcile.View) error {
 		return err
 	}
 	if _, err := g.Dir.Item(ctx, v); err != nil {
+		return err
+	}
+	if _, err := g.AwaitLayers(ctx, v); err != nil {
 		return err
 	}
 	// The leader chose by a sample that is a second old.

@@ -83,6 +83,7 @@ func (c *Cache) prefix(spec *pb.Spec) string {
 	key := &pb.Spec{
 		Keyspace: spec.GetKeyspace(), User: spec.GetUser(), Pool: spec.GetPool(), Demoted: spec.GetDemoted(),
 		Setup: spec.GetSetup(), Env: spec.GetEnv(), Secrets: spec.GetSecrets(), Workdir: c.seenAt(spec),
+		Layers:      spec.GetLayers(),
 		SetupInputs: spec.GetSetupInputs(),
 	}
 	encoded, _ := proto.MarshalOptions{Deterministic: true}.Marshal(key) // It came to us encoded.

@@ -12,6 +12,8 @@ import (
 	"log/slog"
 	"os"
 	"path/filepath"
+	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -29,6 +31,7 @@ import (
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/member-agent/disk"
 	"github.com/sublet/sublet/services/member-agent/runtime/criu"
+	"github.com/sublet/sublet/services/member-agent/runtime/sandbox"
 	"github.com/sublet/sublet/services/member-agent/setups"
 
 	lru "github.com/hashicorp/golang-lru/v2"
@@ -158,7 +161,30 @@ func (m *Member) Trace(ctx context.Context, j Job, name string) (context.Context
 // Scan lists the guest's files, and so makes their chunks available to its keyspace.
 func (d *Dir) Scan(ctx context.Context, j Job, opts content.ScanOptions) (*content.Scanned, error) {
 	d.Member.Cache.Add(j.Order.GetKeyspace(), d.Work, d.Tree.Read)
+	if points, skip := mountPoints(j), opts.Skip; len(points) > 0 {
+		opts.Skip = func(name string, info fs.FileInfo) bool {
+			return slices.Contains(points, name) || skip != nil && skip(name, info)
+		}
+	}
 	return d.Tree.Scan(ctx, opts)
+}
+
+// mountPoints are the names in a directory at which its guest is shown layers. They are empty, and not the guest's.
+func mountPoints(j Job) (names []string) {
+	add := func(workdir, path string) {
+		if name, inside := strings.CutPrefix(path, workdir+"/"); inside {
+			names = append(names, name)
+		}
+	}
+	for _, layer := range j.Spec.GetLayers() {
+		add(sandbox.Workdir(j.Spec.GetWorkdir()), layer.GetPath())
+	}
+	// An order to stop comes with no spec.
+	view := j.LastGuest.GetLaunch().GetView()
+	for _, layer := range view.GetLayers() {
+		add(view.GetWorkdir(), layer.GetPath())
+	}
+	return names
 }
 
 // Files are what a directory is to hold, and where the chunks that the member lacks come from.
