@@ -102,7 +102,7 @@ func delegated() []string {
 	subjects := []string{bus.Owner(bus.Any, bus.Any)}
 	for _, verb := range []string{
 		bus.WhoAmI, bus.Status, bus.Members, bus.Work, bus.Show, bus.Why, bus.Queue, bus.Events, bus.OneMove,
-		bus.Logs, bus.Trace, bus.Items, bus.Gained, bus.Use, bus.Usage, bus.Pools, bus.Task,
+		bus.Logs, bus.Trace, bus.Items, bus.Gained, bus.Use, bus.Usage, bus.Pools, bus.Task, bus.Results,
 	} {
 		subjects = append(subjects, bus.API(bus.Any, verb))
 	}

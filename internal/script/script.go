@@ -1,5 +1,5 @@
-// Package script fills in the ${SUBLET_…} of a command, so that a list's line or a meta stays text even where the
-// argument is a script for an interpreter.
+// Package script fills in the ${SUBLET_…} of a command, so that a list's line, a grid's value or a meta stays text even
+// where the argument is a script for an interpreter.
 package script
 
 import (
@@ -13,10 +13,9 @@ import (
 	"github.com/sublet/sublet/internal/core/definition"
 )
 
-// usersText names the variables that can hold anything. The others are numbers and checked names.
 var (
-	usersText   = []string{"SUBLET_ITEM", "SUBLET_META"}
-	placeholder = regexp.MustCompile(`\$\{(` + strings.Join(usersText, "|") + `)\}`)
+	// placeholder matches the variables that can hold anything. The others are numbers and checked names.
+	placeholder = regexp.MustCompile(`\$\{(SUBLET_ITEM|SUBLET_META|` + definition.GridPrefix + `\w+)\}`)
 	// plainWord means no more in any language than a name or a number does.
 	plainWord = regexp.MustCompile(`^[\pL\pN_.,:/=+-]*$`)
 	plainText = regexp.MustCompile(`^[\pL\pN_.,:/=+ -]*$`)
@@ -25,7 +24,7 @@ var (
 // Expand returns a command with its variables filled in. It fails if a value could not be kept from running as code.
 func Expand(command []string, vars map[string]string) ([]string, error) {
 	own := maps.Clone(vars)
-	maps.DeleteFunc(own, func(name, _ string) bool { return slices.Contains(usersText, name) })
+	maps.DeleteFunc(own, func(name, _ string) bool { return placeholder.MatchString("${" + name + "}") })
 	expanded := make([]string, len(command))
 	for i, arg := range command {
 		fill := fillerFor(command[:i], arg)

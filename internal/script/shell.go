@@ -2,12 +2,15 @@ package script
 
 import (
 	"cmp"
+	"maps"
 	"path"
 	"regexp"
 	"slices"
 	"strings"
 
 	"mvdan.cc/sh/v3/syntax"
+
+	"github.com/sublet/sublet/internal/core/definition"
 )
 
 // edit replaces a stretch of a script.
@@ -35,8 +38,8 @@ func fillShell(source string, vars map[string]string) (string, error) {
 	s := &shellScript{source: source, vars: vars, done: map[*syntax.Word]bool{}}
 	syntax.Walk(file, s.visit)
 	var out strings.Builder
-	for _, name := range usersText {
-		if strings.Contains(source, "${"+name+"}") {
+	for _, name := range slices.Sorted(maps.Keys(vars)) {
+		if text := "${" + name + "}"; placeholder.MatchString(text) && strings.Contains(source, text) {
 			out.WriteString(name + "=" + quoted(vars[name]) + "; ")
 		}
 	}
@@ -68,12 +71,16 @@ func (s *shellScript) visit(node syntax.Node) bool {
 		return !s.done[n]
 	case *syntax.CallExpr:
 		s.innerScripts(n.Args)
+		s.quoteValues(n.Args...)
+	case *syntax.WordIter:
+		s.quoteValues(n.Items...)
 	case *syntax.SglQuoted:
 		if reopen := map[bool]string{false: "'", true: "$$'"}[n.Dollar]; placeholder.MatchString(n.Value) {
 			s.replace(n, placeholder.ReplaceAllString(s.text(n), `'"$0"`+reopen), nil)
 		}
 	case *syntax.Stmt:
 		for _, r := range n.Redirs {
+			s.quoteValues(r.Word)
 			// Under a quoted delimiter the shell expands nothing, and to an interpreter the document is code.
 			if r.Hdoc != nil && placeholder.MatchString(s.text(r.Hdoc)) &&
 				(strings.ContainsAny(s.text(r.Word), `'"\`) || s.runsItsInput(n.Cmd)) {
@@ -147,4 +154,16 @@ func (s *shellScript) value(parts []syntax.WordPart, escape *regexp.Regexp) (val
 		fixed = fixed && ok
 	}
 	return out.String(), fixed
+}
+
+// quoteValues keeps each of a grid's values in one word. Its user wrote {KEY}, which does not look as if it needs quotes.
+func (s *shellScript) quoteValues(words ...*syntax.Word) {
+	for _, word := range words {
+		for _, part := range word.Parts {
+			text := s.text(part)
+			if !s.done[word] && strings.HasPrefix(text, "${"+definition.GridPrefix) && placeholder.FindString(text) == text {
+				s.replace(part, `"`+text+`"`, nil)
+			}
+		}
+	}
 }

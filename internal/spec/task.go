@@ -9,6 +9,7 @@ import (
 
 	"go.yaml.in/yaml/v4"
 
+	"github.com/sublet/sublet/internal/core/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
@@ -60,9 +61,9 @@ func (r *reader) task(v value, def *Definition, known keys) {
 		r.complain(def.Line("slots"), "slots: means the same as needs.cpu, and they differ; keep one of the two")
 	}
 	needs.CpuMillis = max(needs.GetCpuMillis(), slots)
-	switch fans := only.GetArray() != "" || only.GetEach() != nil || len(only.GetPlan()) > 0; {
+	switch fans := fleet.Fans(only); {
 	case fans && len(recipe.GetSteps()) > 0:
-		r.complain(def.Line("steps"), "steps: with steps, array, each and plan belong in a step")
+		r.complain(def.Line("steps"), "steps: with steps, array, each, grid and plan belong in a step")
 	case fans:
 		recipe.Steps = []*pb.Step{only}
 	}
@@ -72,6 +73,7 @@ func (r *reader) task(v value, def *Definition, known keys) {
 func (r *reader) fanKeys(def *Definition, step *pb.Step) keys {
 	return keys{
 		"array": func(v value) { step.Array = strings.Join(r.texts(v), ",") },
+		"grid":  func(v value) { step.Grid = r.grid(v) },
 		"plan":  func(v value) { step.Plan = r.shellCommand(v) },
 		"each": func(v value) {
 			each := Each{Step: step, Key: v.key}
@@ -100,6 +102,11 @@ func (r *reader) taskSteps(v value, def *Definition) (steps []*pb.Step) {
 		step, item := &pb.Step{}, r.resolve(node, fmt.Sprint(v.key, ".", i+1))
 		known := r.fanKeys(def, step)
 		known["name"], known["command"] = scalar(r, &step.Name, word), func(v value) { step.Command = r.command(v) }
+		known["env"], known["time"] = func(v value) { step.Env = r.env(v) }, scalar(r, &step.Time, TimeLimit)
+		known["needs"] = func(v value) {
+			step.Needs = &pb.Needs{}
+			r.read(v, "{cpu: 4, gpus: 1}", r.needsKeys(step.Needs))
+		}
 		r.lines[item.key] = item.line()
 		r.read(item, example, known)
 		steps = append(steps, step)

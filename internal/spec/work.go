@@ -53,16 +53,7 @@ func (r *reader) workKeys(def *Definition) keys {
 		"migrate":  scalar(r, &s.Migrate, Migrate),
 		"fallback": scalar(r, &s.Fallback, Fallback),
 		"needs": func(v value) {
-			needs := keys{
-				"cpu":        scalar(r, &s.Needs.CpuMillis, Cores),
-				"memory":     scalar(r, &s.Needs.MemoryBytes, units.ParseSize),
-				"disk":       scalar(r, &s.Needs.DiskBytes, units.ParseSize),
-				"gpus":       scalar(r, &s.Needs.Gpus, Whole),
-				"gpu_memory": scalar(r, &s.Needs.GpuMemoryBytes, units.ParseSize),
-				"gpu_model":  scalar(r, &s.Needs.GpuModel, word),
-				"ports":      scalar(r, &s.Needs.Ports, Whole),
-				"open_files": scalar(r, &s.Needs.OpenFiles, Whole),
-			}
+			needs := r.needsKeys(s.Needs)
 			if def.GetRecipe() != nil {
 				needs["paths"] = r.list(&def.Recipe.Paths)
 			}
@@ -166,4 +157,17 @@ func (r *reader) env(v value) map[string]string {
 		env[p.name], _ = r.text(p.value)
 	}
 	return env
+}
+
+func (r *reader) needsKeys(needs *pb.Needs) keys {
+	return keys{
+		"cpu":        scalar(r, &needs.CpuMillis, Cores),
+		"memory":     scalar(r, &needs.MemoryBytes, units.ParseSize),
+		"disk":       scalar(r, &needs.DiskBytes, units.ParseSize),
+		"gpus":       scalar(r, &needs.Gpus, Whole),
+		"gpu_memory": scalar(r, &needs.GpuMemoryBytes, units.ParseSize),
+		"gpu_model":  scalar(r, &needs.GpuModel, word),
+		"ports":      scalar(r, &needs.Ports, Whole),
+		"open_files": scalar(r, &needs.OpenFiles, Whole),
+	}
 }

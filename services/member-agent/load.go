@@ -12,6 +12,7 @@ import (
 
 	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/core/fleet"
+	"github.com/sublet/sublet/services/member-agent/reconcile"
 	"github.com/sublet/sublet/services/member-agent/runtime"
 
 	pb "github.com/sublet/sublet/proto/sublet/v1"
@@ -87,6 +88,7 @@ func (a *agent) guestUses(byTag map[proc.Tag]*pb.GuestUse) []*pb.GuestUse {
 			use.Cores, use.MemoryBytes = use.GetCores()+used.GetCores(), use.GetMemoryBytes()+used.GetMemoryBytes()
 			if run.GetLaunch().GetKind() == pb.RunKind_RUN_KIND_GUEST && used != nil {
 				use.WantedCores = used.WantedCores
+				a.noteUse(r, run, used)
 			}
 			if (run.GetLaunch().GetKind() == pb.RunKind_RUN_KIND_SETUP || supervisor.Restoring(run)) && used.GetCores() > 0 {
 				r.Progress()
@@ -97,4 +99,13 @@ func (a *agent) guestUses(byTag map[proc.Tag]*pb.GuestUse) []*pb.GuestUse {
 		}
 	}
 	return uses
+}
+
+// noteUse leaves out a guest that is parked, which holds its cards' memory in its own.
+func (a *agent) noteUse(r *reconcile.Reconciler, run *pb.Run, used *pb.GuestUse) {
+	if run.GetParking() == nil && !run.GetEnded() {
+		use := reconcile.Use{Cores: used.GetCores(), Bytes: used.GetMemoryBytes()}
+		use.GPUs, use.GPUMemoryBytes = a.enforcer.GPUUse(run)
+		r.NoteUse(run.GetLaunch().GetAttempt(), use)
+	}
 }

@@ -193,6 +193,7 @@ func (a *attachment) conclude(ctx context.Context, task *pb.WorkView, shipment *
 	if a.dropped {
 		errOutput = errors.Join(errOutput, errors.New("some of its output was dropped; have it write that much to a file"))
 	}
+	work.TellConsumed(ctx, a.Session, a.name)
 	// A command's own exit code speaks for itself, as it would in a shell.
 	if problem := task.GetSummary().GetError(); problem != nil && (!task.GetSummary().GetSingle() || !problem.GetExited() || problem.GetExitCode() > 128) {
 		a.Remark("sublet: %s", problem.GetText())

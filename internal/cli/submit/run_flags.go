@@ -64,6 +64,12 @@ func (f *runFlags) add(set *pflag.FlagSet) {
 		"the `NAME` of a secret that holds USER:PASSWORD for the image's registry")
 	cli.ParsedFlag(set, &f.step.Array, "array", given, "run it once for each index in a `RANGE` such as 1-200, with %8 at most eight at once")
 	cli.ParsedFlag(set, &f.each, "each", given, "run it once for each line of a `FILE`, which it finds in SUBLET_ITEM")
+	set.Func("grid", "run it for each combination of such `KEY=V1,V2`, with {KEY} replaced; may be repeated",
+		func(text string) error {
+			axis, err := spec.GridAxis(text)
+			f.step.Grid = append(f.step.Grid, axis)
+			return err
+		})
 	cli.ParsedFlag(set, &work.Replicas, "members", cli.Optional(spec.Whole), "run it in lockstep on this `NUMBER` of members, each with RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT")
 	cli.ParsedFlag(set, &work.Reforms, "reform", spec.Reform, "with --members, the `CHOICE` of auto or manual: whether it goes to better members without being asked")
 	cli.ParsedFlag(set, &s.Needs.CpuMillis, "cpu", spec.Cores, "the `CORES` to book for each subtask (default: what it is seen to use)")

@@ -8,6 +8,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/sublet/sublet/internal/cli"
+	"github.com/sublet/sublet/internal/core/definition"
 	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/units"
 	"github.com/sublet/sublet/internal/words"
@@ -87,6 +88,7 @@ func taskRows(work *pb.WorkDetail) [][]string {
 		{"meta", when(r.GetMeta() != "{}", fmt.Sprintf("%.200s", r.GetMeta()))},
 		{"state", work.GetState()},
 		{"failed", when(!work.GetSummary().GetSingle(), fleet.In(t.GetSubtasks(), fleet.SubFailed).String())},
+		{"used", when(work.GetSummary().GetSingle(), words.Consumed(work.GetResults(), work.GetSpec().GetNeeds()))},
 		{"first error", t.GetError().GetText()},
 		{"then", t.GetRevertError()},
 	}...)
@@ -108,6 +110,8 @@ func stepRows(t *pb.Task, r *pb.Recipe) [][]string {
 			subtasks = fmt.Sprintf("array %.40s", step.GetArray())
 		case step.GetEach() != nil:
 			subtasks = "each of " + units.Count(step.GetEach().GetCount(), "line")
+		case len(step.GetGrid()) > 0:
+			subtasks = "a grid of " + cli.Number(definition.Trials(step.GetGrid()))
 		case len(step.GetPlan()) > 0:
 			subtasks = fmt.Sprintf("planned by %.40s", words.Command(step.GetPlan()))
 		}

@@ -37,6 +37,9 @@ func waitCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
+			if !s.JSON {
+				TellConsumed(ctx, s, name)
+			}
 			tasks, code = append(tasks, task), cmp.Or(code, ExitOf(task))
 		}
 		return Failing(code, s.Result(cli.JSONList(tasks), func(out *cli.Page) {

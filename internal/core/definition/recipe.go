@@ -3,6 +3,7 @@ package definition
 import (
 	"cmp"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"path"
 	"slices"
@@ -91,6 +92,9 @@ func completeSteps(r *pb.Recipe) error {
 	}
 	for i, step := range r.GetSteps() {
 		step.Name = cmp.Or(step.GetName(), fmt.Sprint("step", i+1))
+		if step.GetNeeds() != nil {
+			step.Needs = withDefaults(&pb.Spec{Needs: step.GetNeeds()}, nil).GetNeeds()
+		}
 	}
 	return nil
 }
@@ -149,7 +153,10 @@ func CheckRecipe(r *pb.Recipe) error {
 	case len(r.GetOutputs()) > maxTerms || len(r.GetPaths()) > maxTerms:
 		return wrong("output", "or needs.paths has more than %d entries", maxTerms)
 	}
-	return cmp.Or(checkSpec(r.GetSpec()), CheckMeta(r.GetMeta()), checkPaths(r), checkSteps(r))
+	// Whether idle_timeout has a GPU to watch is asked of each step.
+	shared := proto.CloneOf(r.GetSpec())
+	shared.IdleTimeout = nil
+	return cmp.Or(checkSpec(shared), CheckMeta(r.GetMeta()), checkPaths(r), checkSteps(r))
 }
 
 func checkPaths(r *pb.Recipe) error {
@@ -179,7 +186,7 @@ func checkSteps(r *pb.Recipe) error {
 		if slices.Contains(names, step.GetName()) {
 			return wrong(key+"name", "%s names two steps; give each its own", step.GetName())
 		}
-		if err := checkStep(r.GetSpec(), step, key); err != nil {
+		if err := checkStep(StepSpec(r, step), step, key); err != nil {
 			return err
 		}
 		names, numbers = append(names, step.GetName()), append(numbers, strconv.Itoa(i+1))
@@ -192,7 +199,7 @@ func checkSteps(r *pb.Recipe) error {
 	if len(r.GetOnRevert()) == 0 {
 		return nil
 	}
-	return checkStage(r.GetSpec(), "on_revert", r.GetOnRevert(), &pb.Batch{Stage: fleet.RevertStage})
+	return checkStage(StepSpec(r, r.GetSteps()[0]), "on_revert", r.GetOnRevert(), &pb.Batch{Stage: fleet.RevertStage})
 }
 
 func checkStep(base *pb.Spec, step *pb.Step, key string) error {
@@ -218,10 +225,26 @@ func checkStep(base *pb.Spec, step *pb.Step, key string) error {
 		}
 		sources, batch.Items = sources+1, "some"
 	}
-	if sources > 1 {
-		return wrong(key+"array", "a step's subtasks come from only one of array, each and plan")
+	if len(step.GetGrid()) > 0 {
+		if err := checkGrid(step, base); err != nil {
+			return &FieldError{key + "grid", err}
+		}
+		sources++
 	}
-	return checkStage(base, key+"command", step.GetCommand(), batch)
+	switch limit := step.GetTime().AsDuration(); {
+	case sources > 1:
+		return wrong(key+"array", "a step's subtasks come from only one of array, each, grid and plan")
+	case limit != 0 && limit < time.Second:
+		return wrong(key+"time", "is under 1s; 0 is no limit")
+	}
+	err := cmp.Or(checkStage(base, key+"command", step.GetCommand(), batch), checkSecrets(base))
+	if field, ok := errors.AsType[*FieldError](err); ok {
+		ownNeeds := step.GetNeeds() != nil && strings.HasPrefix(field.Key, "needs")
+		if ownNeeds || len(step.GetEnv()) > 0 && field.Key == "env" {
+			field.Key = key + field.Key
+		}
+	}
+	return err
 }
 
 func checkStage(base *pb.Spec, key string, command []string, batch *pb.Batch) error {
@@ -239,7 +262,7 @@ func OnError(r *pb.Recipe, step *pb.Step) pb.OnError {
 	switch {
 	case r.GetOnError() != pb.OnError_ON_ERROR_UNSPECIFIED:
 		return r.GetOnError()
-	case len(r.GetOnRevert()) == 0 && (step.GetArray() != "" || step.GetEach() != nil):
+	case len(r.GetOnRevert()) == 0 && fleet.Fans(step) && len(step.GetPlan()) == 0:
 		return pb.OnError_ON_ERROR_CONTINUE
 	}
 	return pb.OnError_ON_ERROR_REVERT

@@ -1,6 +1,7 @@
 package definition
 
 import (
+	"cmp"
 	"slices"
 	"strconv"
 
@@ -12,10 +13,11 @@ import (
 
 // StageSpec makes the spec of a task's current stage.
 func StageSpec(t *pb.Task, r *pb.Recipe) *pb.Spec {
-	step, spec := r.GetSteps()[t.GetStep()-1], proto.CloneOf(r.GetSpec())
+	step := r.GetSteps()[t.GetStep()-1]
+	spec := StepSpec(r, step)
 	batch := spec.GetBatch()
 	batch.Stage, batch.Step, batch.StepName, batch.InputsBefore = t.GetStage(), t.GetStep(), step.GetName(), t.GetStep()
-	batch.Meta, batch.Paths, batch.Time = r.GetMeta(), r.GetPaths(), r.GetTime()
+	batch.Meta, batch.Paths, batch.Time = r.GetMeta(), r.GetPaths(), cmp.Or(step.GetTime(), r.GetTime())
 	switch t.GetStage() {
 	case fleet.PlanStage:
 		// Half of a plan's lines are of no use, so it always starts over.
@@ -23,8 +25,10 @@ func StageSpec(t *pb.Task, r *pb.Recipe) *pb.Spec {
 	case fleet.RevertStage:
 		spec.Command, batch.InputsBefore = r.GetOnRevert(), t.GetStep()+1
 	default:
+		spec.Command, batch.Items, batch.Grid = step.GetCommand(), t.GetItems(), step.GetGrid()
+		nameGridVariables(spec, step.GetGrid())
 		// An earlier step hands on all that it makes.
-		if spec.Command, batch.Items = step.GetCommand(), t.GetItems(); t.GetStep() == t.GetSteps() {
+		if t.GetStep() == t.GetSteps() {
 			batch.Outputs = r.GetOutputs()
 		}
 	}
@@ -33,5 +37,21 @@ func StageSpec(t *pb.Task, r *pb.Recipe) *pb.Spec {
 		batch.Slots = r.GetMaxRuntimeSlots()
 	}
 	spec.Id, _ = specID(spec) // Its text has been checked.
+	return spec
+}
+
+// StepSpec returns a copy of a task's spec with one step's own needs and env.
+func StepSpec(r *pb.Recipe, step *pb.Step) *pb.Spec {
+	spec := proto.CloneOf(r.GetSpec())
+	proto.Merge(spec, &pb.Spec{Env: step.GetEnv()})
+	if step.GetNeeds() != nil {
+		spec.Needs = proto.CloneOf(step.GetNeeds())
+		spec.Needs.Revocable = r.GetSpec().GetNeeds().GetRevocable()
+	}
+	// A task's idle_timeout is for those of its steps that have a GPU.
+	hasGPU := func(s *pb.Step) bool { return cmp.Or(s.GetNeeds(), r.GetSpec().GetNeeds()).GetGpus() > 0 }
+	if !hasGPU(step) && slices.ContainsFunc(r.GetSteps(), hasGPU) {
+		spec.IdleTimeout = nil
+	}
 	return spec
 }

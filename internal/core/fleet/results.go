@@ -3,7 +3,10 @@ package fleet
 import (
 	"cmp"
 	"fmt"
+	"math"
 	"slices"
+
+	"google.golang.org/protobuf/types/known/durationpb"
 
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
@@ -74,4 +77,30 @@ func (rs *Results) Set(t *pb.Task, index uint32, result *pb.Result) {
 	} else {
 		rs.Put(page)
 	}
+}
+
+// AddConsumed returns what a subtask has used, with one more attempt that a member has reported. An attempt counts once.
+func AddConsumed(sum, more *pb.Consumed) *pb.Consumed {
+	if more == nil || more.GetAttempt() <= sum.GetAttempt() {
+		return sum
+	}
+	added := &pb.Consumed{
+		Attempt:            more.GetAttempt(),
+		Over:               durationpb.New(sum.GetOver().AsDuration() + max(more.GetOver().AsDuration(), 0)),
+		PeakMemoryBytes:    max(sum.GetPeakMemoryBytes(), more.GetPeakMemoryBytes()),
+		PeakGpuMemoryBytes: max(sum.GetPeakGpuMemoryBytes(), more.GetPeakGpuMemoryBytes()),
+		CpuSeconds:         sum.GetCpuSeconds() + soundSeconds(more.GetCpuSeconds()),
+	}
+	if more.GpuSeconds != nil || sum != nil && sum.GpuSeconds != nil {
+		added.GpuSeconds = new(sum.GetGpuSeconds() + soundSeconds(more.GetGpuSeconds()))
+	}
+	return added
+}
+
+// soundSeconds keeps out a member's NaN or infinity, which JSON could not show.
+func soundSeconds(seconds float64) float64 {
+	if seconds > 0 && seconds < math.MaxInt64 {
+		return seconds
+	}
+	return 0
 }

@@ -41,7 +41,7 @@ func Current(t *pb.Task) *pb.Subtasks {
 
 // Fans reports whether a step may have any number of subtasks.
 func Fans(step *pb.Step) bool {
-	return step.GetArray() != "" || step.GetEach() != nil || len(step.GetPlan()) > 0
+	return step.GetArray() != "" || step.GetEach() != nil || len(step.GetPlan()) > 0 || len(step.GetGrid()) > 0
 }
 
 // Admitted reports whether a task counts towards max_tasks.

@@ -65,6 +65,7 @@ func (s *Lifecycle) Fail(p *pb.Placement, r liveness.Report) *pb.Placement {
 		absorbDirectory(p, r)
 		transition(p, onEnded)
 		p.LastEnd, p.LastExit = r.GetEnd(), commit.Clip(r.GetDetail())
+		p.Consumed = fleet.AddConsumed(p.GetConsumed(), r.GetConsumed())
 		p.FailedOn = append(p.FailedOn[max(0, len(p.FailedOn)+1-keptFailedOn):], p.GetMember())
 	})
 }
@@ -204,4 +205,5 @@ func (s *Lifecycle) tellOfKept(p *pb.Placement, before *pb.Directory) {
 func addRunTime(p *pb.Placement, r liveness.Report) {
 	ran := max(r.GetRanFor().AsDuration(), 0) - max(r.Interruption().GetLost().AsDuration(), 0)
 	p.RanFor = durationpb.New(max(p.GetRanFor().AsDuration()+ran, 0))
+	p.Consumed = fleet.AddConsumed(p.GetConsumed(), r.GetConsumed())
 }

@@ -96,11 +96,17 @@ func (s *Definitions) checkFeasible(def *pb.Definition) error {
 			return field("pin", "%w", err)
 		}
 	}
-	if err := s.queue.Validate(new(s.queue.Ticket(def.GetTask(), def.GetProgram(), def.GetSpec()))); err != nil {
-		return &definition.FieldError{Key: "needs", Err: err}
-	}
-	if why := s.view.NeverFits(def.GetProgram(), def.GetTask(), def.GetSpec(), s.Doc.Members.All()); why != "" {
-		return field("needs", "no member could take %s even when empty: %s", cmp.Or(def.GetProgram().GetName(), "it"), why)
+	for i, step := range def.GetRecipe().GetSteps() {
+		key, spec := "needs", definition.StepSpec(def.GetRecipe(), step)
+		if step.GetNeeds() != nil {
+			key = fmt.Sprintf("steps.%d.needs", i+1)
+		}
+		if err := s.queue.Validate(new(s.queue.Ticket(def.GetTask(), def.GetProgram(), spec))); err != nil {
+			return &definition.FieldError{Key: key, Err: err}
+		}
+		if why := s.view.NeverFits(def.GetProgram(), def.GetTask(), spec, s.Doc.Members.All()); why != "" {
+			return field(key, "no member could take %s even when empty: %s", cmp.Or(def.GetProgram().GetName(), "it"), why)
+		}
 	}
 	return nil
 }

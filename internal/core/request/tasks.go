@@ -139,11 +139,12 @@ func (s *Commands) checkModification(caller string, t *pb.Task, change *pb.Modif
 	if grows := len(recipe.GetMeta()) - len(s.Doc.Recipe(t).GetMeta()); err == nil && grows > 0 {
 		err = s.bounds.CheckGrowth(t.GetWork().GetKeyspace(), grows)
 	}
-	if err == nil && !proto.Equal(recipe.GetSpec(), s.Doc.Recipe(t).GetSpec()) {
-		if why := s.view.NeverFits(edited.GetWork(), edited, recipe.GetSpec(), s.Doc.Members.All()); why != "" {
+	spec := definition.StepSpec(recipe, recipe.GetSteps()[t.GetStep()-1])
+	if err == nil && !proto.Equal(spec, definition.StepSpec(s.Doc.Recipe(t), s.Doc.Step(t))) {
+		if why := s.view.NeverFits(edited.GetWork(), edited, spec, s.Doc.Members.All()); why != "" {
 			err = field("needs", "no member could then take it even when empty: %s", why)
 		} else {
-			err = s.queue.Validate(new(s.queue.Ticket(edited, edited.GetWork(), recipe.GetSpec())))
+			err = s.queue.Validate(new(s.queue.Ticket(edited, edited.GetWork(), spec)))
 		}
 	}
 	if err != nil {
@@ -170,12 +171,18 @@ func alter(t *pb.Task, r *pb.Recipe, m *pb.Modification) (changes []string) {
 			*into, changes = *value, append(changes, fmt.Sprint(name, " ", *value))
 		}
 	}
+	// What the current step has of its own is what it runs with, so that is what changes.
+	step := r.GetSteps()[t.GetStep()-1]
+	needs, limit := cmp.Or(step.GetNeeds(), r.GetSpec().GetNeeds()), &r.Time
+	if step.GetTime() != nil {
+		limit = &step.Time
+	}
 	if m.GetCpuMillis() > 0 {
-		fleet.NameCores(r.GetSpec().GetNeeds(), m.GetCpuMillis())
+		fleet.NameCores(needs, m.GetCpuMillis())
 		changes = append(changes, "cpu "+units.Cores(m.GetCpuMillis()))
 	}
 	if m.MemoryBytes != nil {
-		r.Spec.Needs.MemoryBytes, changes = m.GetMemoryBytes(), append(changes, "memory "+units.Size(m.GetMemoryBytes()))
+		needs.MemoryBytes, changes = m.GetMemoryBytes(), append(changes, "memory "+units.Size(m.GetMemoryBytes()))
 	}
 	if m.GetMaxMembers() > 0 {
 		count("max_members", &t.MaxMembers, m.MaxMembers)
@@ -185,7 +192,7 @@ func alter(t *pb.Task, r *pb.Recipe, m *pb.Modification) (changes []string) {
 	count("retries", &t.Retries, m.Retries)
 	count("subtasks at once", &t.AtOnce, m.AtOnce)
 	if m.GetTime() != nil {
-		r.Time, changes = m.GetTime(), append(changes, "time "+units.Duration(m.GetTime().AsDuration()))
+		*limit, changes = m.GetTime(), append(changes, "time "+units.Duration(m.GetTime().AsDuration()))
 	}
 	if m.GetRelease() && t.GetHeld() {
 		t.Held, changes = false, append(changes, "leave to start")

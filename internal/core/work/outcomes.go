@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"slices"
 
+	"google.golang.org/protobuf/proto"
+
 	"github.com/sublet/sublet/internal/core/commit"
 	"github.com/sublet/sublet/internal/core/definition"
 	"github.com/sublet/sublet/internal/core/fleet"
@@ -187,7 +189,13 @@ func (s *Subtasks) record(t *pb.Task, p *pb.Placement, state pb.SubtaskState, ou
 	if result.Interruptions = p.GetInterruptions(); fleet.IsManifest(outcome.GetResume()) {
 		result.Resume = outcome.GetResume()
 	}
-	if len(fleet.ManifestsOf(result)) == 0 && !fleet.Narrow(t) && (state != fleet.SubFailed || fleet.In(t.GetSubtasks(), state).Len() > detailedFailures) {
+	result.Consumed = fleet.AddConsumed(p.GetConsumed(), s.members.ReportOf(p).GetConsumed())
+	if proto.Size(outcome.GetMetrics()) <= 2*definition.MaxMetricsBytes {
+		result.Metrics = outcome.GetMetrics()
+	}
+	trial := result.GetMetrics() != nil || len(s.Doc.Step(t).GetGrid()) > 0
+	if len(fleet.ManifestsOf(result)) == 0 && !fleet.Narrow(t) && !trial &&
+		(state != fleet.SubFailed || fleet.In(t.GetSubtasks(), state).Len() > detailedFailures) {
 		result = nil
 	}
 	s.Doc.Results.Set(t, p.GetIndex(), result)

@@ -1,6 +1,7 @@
 package work
 
 import (
+	"cmp"
 	"fmt"
 	"strings"
 
@@ -88,6 +89,8 @@ func (s *Records) EnterStep(t *pb.Task, number uint32) {
 		return
 	case step.GetArray() != "":
 		indexes, t.AtOnce, _ = fleet.ParseArray(step.GetArray()) // It was checked when it was submitted.
+	case len(step.GetGrid()) > 0:
+		indexes = fleet.Span(0, definition.Trials(step.GetGrid()))
 	case step.GetEach() != nil:
 		indexes, t.Items = fleet.Span(0, step.GetEach().GetCount()), step.GetEach().GetManifest()
 	}
@@ -168,7 +171,7 @@ func (s *Records) finished(t *pb.Task) *pb.FinishedTask {
 	if !fleet.Ended(t) {
 		return nil
 	}
-	work, needs := t.GetWork(), s.Doc.Recipe(t).GetSpec().GetNeeds()
+	work, needs := t.GetWork(), cmp.Or(s.Doc.Step(t).GetNeeds(), s.Doc.Recipe(t).GetSpec().GetNeeds())
 	return &pb.FinishedTask{
 		Keyspace: work.GetKeyspace(), Name: work.GetName(), Kind: reason.TaskKind(t), User: work.GetUser(), Account: work.GetAccount(),
 		Result: reason.TaskResult(t), ExitCode: t.GetError().GetExitCode(), Error: commit.ClipTo(t.GetError().GetText(), finishedText),

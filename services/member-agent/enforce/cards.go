@@ -173,3 +173,14 @@ func less(a, b uint64) uint64 { return a - min(a, b) }
 func only(run *pb.Run) func(proc.Tag) bool {
 	return func(tag proc.Tag) bool { return tag == proc.Tag(run.GetTag()) }
 }
+
+// GPUUse returns the shares of its cards' time that a run has lately had, summed, and its memory on the fullest.
+func (e *Enforcer) GPUUse(run *pb.Run) (shares float64, bytes uint64) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	for _, c := range e.cardsOf(run.GetLaunch().GetAllowance().GetGpus()) {
+		shares += c.shares.Of(func(pid int) bool { return only(run)(c.seen[pid].tag) })
+		bytes = max(bytes, c.bytes(only(run)))
+	}
+	return shares, bytes
+}

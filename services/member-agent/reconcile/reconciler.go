@@ -86,6 +86,7 @@ type attempt struct {
 	// unsaved is set if it was killed while parked.
 	unsaved *durationpb.Duration
 	misfit  *pb.Misfit
+	sampled sampled
 }
 
 func newReconciler(m *Member, name string) *Reconciler {

@@ -8,6 +8,7 @@ import (
 
 	"google.golang.org/protobuf/types/known/durationpb"
 
+	"github.com/sublet/sublet/internal/core/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
@@ -76,6 +77,9 @@ func (v *View) addEnding(r *pb.Report, bootID string) {
 	if !f.Subtask {
 		return
 	}
+	if v.Guest != nil && r.GetRanFor() != nil && !v.Guest.GetUnstarted() {
+		r.Consumed = v.consumed(r.GetRanFor().AsDuration())
+	}
 	switch end := v.attempt.ending; {
 	case end != nil:
 		r.Outcome, r.Detail, r.Interrupted = end.Outcome, end.Detail, v.Interrupted
@@ -115,4 +119,44 @@ func Brief(text string) string {
 		text = text[:maxDetail] + "…"
 	}
 	return strings.ToValidUTF8(text, "?")
+}
+
+// Use is what a guest was seen to use over about a second.
+type Use struct {
+	Cores float64
+	// GPUs is the share of the time for which each of its cards was busy with it, summed.
+	GPUs                  float64
+	Bytes, GPUMemoryBytes uint64
+}
+
+// sampled sums the cores and GPUs of an attempt's samples, and holds the peaks of their memory.
+type sampled struct {
+	Use
+	count float64
+}
+
+// NoteUse takes a sample of the guest of an attempt.
+func (r *Reconciler) NoteUse(attempt uint32, use Use) {
+	r.update(func(s *state) {
+		if sum := &s.attempt.sampled; s.Order.GetAttempt() == attempt {
+			sum.count, sum.Cores, sum.GPUs = sum.count+1, sum.Cores+use.Cores, sum.GPUs+use.GPUs
+			sum.Bytes, sum.GPUMemoryBytes = max(sum.Bytes, use.Bytes), max(sum.GPUMemoryBytes, use.GPUMemoryBytes)
+		}
+	})
+}
+
+// consumed takes the larger of two measures. The kernel's misses no brief peak, but knows only the largest process, and
+// not those that were never waited for.
+func (v *View) consumed(ran time.Duration) *pb.Consumed {
+	counted, seen := v.Guest.GetConsumed(), v.attempt.sampled
+	perSample := min(ran.Seconds()/max(seen.count, 1), fleet.BeatEvery.Seconds())
+	consumed := &pb.Consumed{
+		Attempt: v.Order.GetAttempt(), Over: durationpb.New(ran), PeakGpuMemoryBytes: seen.GPUMemoryBytes,
+		PeakMemoryBytes: max(counted.GetPeakMemoryBytes(), seen.Bytes),
+		CpuSeconds:      max(counted.GetCpuSeconds(), seen.Cores*perSample),
+	}
+	if seen.count > 0 && len(v.Order.GetGpus()) > 0 {
+		consumed.GpuSeconds = new(seen.GPUs / seen.count * ran.Seconds())
+	}
+	return consumed
 }

@@ -166,6 +166,10 @@ func (g *Guest) addCommand(ctx context.Context, l *pb.Launch, v reconcile.View, 
 	if l.GetNetwork().GetLocalGroup() != "" {
 		vars["MASTER_ADDR"] = l.GetNetwork().GetRankAddress()
 	}
+	// A setup serves every trial.
+	if l.GetKind() != pb.RunKind_RUN_KIND_SETUP {
+		maps.Copy(vars, definition.GridVariables(v.Spec.GetBatch().GetGrid(), v.Order.GetIndex()))
+	}
 	command := v.Spec.GetCommand()
 	if l.GetKind() == pb.RunKind_RUN_KIND_SETUP {
 		command = v.Spec.GetSetup()

@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"os"
 	"path/filepath"
 	"strings"
 	"time"
@@ -18,6 +19,7 @@ import (
 	"github.com/sublet/sublet/internal/core/definition"
 	"github.com/sublet/sublet/internal/core/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/reconcile"
 	"github.com/sublet/sublet/services/member-agent/rewind"
 	"github.com/sublet/sublet/services/member-agent/workdir"
 )
@@ -53,6 +55,7 @@ func Collect(ctx context.Context, d *workdir.Dir, j workdir.Job, end *pb.Outcome
 	for {
 		switch j.Spec.GetBatch().GetStage() {
 		case fleet.WorkStage:
+			end.Metrics = c.metrics(ctx)
 			if err = c.storeOutput(ctx); err != nil {
 				err = fmt.Errorf("its files could not be stored (%w); they stay for a day in %s", err, d.Work)
 			}
@@ -163,4 +166,21 @@ func (c *collector) storePlan(ctx context.Context) error {
 		return fmt.Errorf("its lines could not be stored: %w", err)
 	}
 	return nil
+}
+
+// metrics returns nil unless the subtask itself has written some. A file that was only shipped is another run's.
+func (c *collector) metrics(ctx context.Context) *pb.Metrics {
+	info, err := os.Lstat(filepath.Join(c.dir.Work, definition.MetricsFile))
+	if err != nil {
+		return nil
+	}
+	base, errBase := c.dir.Member.Base(ctx, c.job)
+	if shipped := content.Files(base)[definition.MetricsFile]; shipped.GetModifiedNs() == info.ModTime().UnixNano() {
+		return nil
+	}
+	data, err := workdir.ReadAtMost(c.dir.Work, definition.MetricsFile, definition.MaxMetricsFileBytes)
+	if err = cmp.Or(errBase, err); err != nil {
+		return &pb.Metrics{Problem: reconcile.Brief("could not be read: " + err.Error())}
+	}
+	return definition.ParseMetrics(data)
 }

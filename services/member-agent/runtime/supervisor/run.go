@@ -118,6 +118,8 @@ func (s *supervisor) reap() {
 		for _, r := range s.runs {
 			if r.first == pid {
 				r.peakBytes = uint64(usage.Maxrss) * units.KiB
+				spent := time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
+				r.Consumed = &pb.Consumed{PeakMemoryBytes: r.peakBytes, CpuSeconds: spent.Seconds()}
 			}
 			if r.reaped = r.reaped || r.first == pid; r.pid == pid && r.confined {
 				r.pid = 0

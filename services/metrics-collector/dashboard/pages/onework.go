@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strconv"
 
+	"github.com/sublet/sublet/internal/core/definition"
 	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/units"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
@@ -32,6 +33,8 @@ func stepsOf(work *pb.WorkDetail) (rows []stepRow) {
 			row.Subtasks = fmt.Sprintf("array %.40s", step.GetArray())
 		case step.GetEach() != nil:
 			row.Subtasks = "each of " + units.Count(step.GetEach().GetCount(), "line")
+		case len(step.GetGrid()) > 0:
+			row.Subtasks = fmt.Sprint("a grid of ", definition.Trials(step.GetGrid()))
 		case len(step.GetPlan()) > 0:
 			row.Subtasks = "as its plan says"
 		}

@@ -23,16 +23,17 @@ type Drawer func(context.Context, *Visit) (Page, error)
 
 // ByPattern has every page, under its route.
 var ByPattern = map[string]Drawer{
-	"/{$}":                    drawFleet,
-	"/members/{member}":       drawMember,
-	"/mine":                   drawMine,
-	"/timeline":               drawTimeline,
-	"/work":                   drawWork,
-	"/work/{keyspace}/{name}": drawOneWork,
-	"/moves":                  drawMoves,
-	"/moves/{move}":           drawMove,
-	"/pools":                  drawPools,
-	"/share":                  drawShare,
+	"/{$}":                            drawFleet,
+	"/members/{member}":               drawMember,
+	"/mine":                           drawMine,
+	"/timeline":                       drawTimeline,
+	"/work":                           drawWork,
+	"/work/{keyspace}/{name}":         drawOneWork,
+	"/work/{keyspace}/{name}/results": drawResults,
+	"/moves":                          drawMoves,
+	"/moves/{move}":                   drawMove,
+	"/pools":                          drawPools,
+	"/share":                          drawShare,
 }
 
 // Page is a template and what fills it.
