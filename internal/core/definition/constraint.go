@@ -52,6 +52,8 @@ func Labelled(work *pb.Program, term string) bool {
 	return slices.Contains(work.GetLabels(), term) || key == "name" && value == work.GetName() || key == "user" && value == work.GetUser()
 }
 
+// Constraints are not CEL, as the queue's formula is: that has no room=lab2, and no `and`.
+
 // ParseConstraint reads one such as `room=lab2 and (work(job=db) > 0 or member(disk=hdd) < 1)`. It returns nil for no text.
 func ParseConstraint(text string) (*Constraint, error) {
 	if len(text) > maxConstraintBytes {

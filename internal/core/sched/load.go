@@ -34,8 +34,6 @@ type Reservation struct {
 // Load is a member's recent load.
 type Load struct {
 	Sample *pb.Sample
-	// Guests is from the latest sample that had them.
-	Guests []*pb.GuestUse
 	at     time.Duration
 	// Owner and Pressure are smoothed, so that one odd second does not restart a move's hold.
 	Owner, Pressure float64
@@ -46,10 +44,7 @@ const smoothing = 0.5
 
 // Next returns the load after one more sample. l may be nil.
 func (l *Load) Next(sample *pb.Sample, now time.Duration) *Load {
-	next := &Load{Sample: sample, Guests: sample.GetGuests(), at: now, Owner: Clamp(sample.GetCpuOwner()), Pressure: Clamp(sample.GetOwnerPressure())}
-	if l != nil && sample.GetSameGuests() {
-		next.Guests = l.Guests
-	}
+	next := &Load{Sample: sample, at: now, Owner: Clamp(sample.GetCpuOwner()), Pressure: Clamp(sample.GetOwnerPressure())}
 	if l != nil {
 		next.Owner = smoothing*next.Owner + (1-smoothing)*l.Owner
 		next.Pressure = smoothing*next.Pressure + (1-smoothing)*l.Pressure
@@ -68,7 +63,7 @@ func (l *Load) Time() time.Duration {
 // Use returns what one guest was last seen to use, or nil.
 func (v View) Use(p *pb.Placement) *pb.GuestUse {
 	if load := v.Loads[p.GetMember()]; load != nil {
-		for _, use := range load.Guests {
+		for _, use := range load.Sample.GetGuests() {
 			if use.GetDirectory() == p.GetDirectory().GetName() {
 				return use
 			}

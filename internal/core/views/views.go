@@ -134,10 +134,10 @@ func (s *Views) Members(req *pb.ListRequest) *pb.MemberPage {
 	names, next := fleet.Page(names, req.GetAfter(), func(name string) int {
 		view := s.memberView(name)
 		if req.GetBrief() {
-			abridge(view)
+			makeBrief(view)
 		} else if load := s.view.Loads[name]; load != nil {
 			view.Load = proto.CloneOf(load.Sample)
-			view.Load.Guests, view.Load.SameGuests = nil, false
+			view.Load.Guests = nil
 		}
 		views = append(views, view)
 		// Most of a view is numbers, which take several times as much room in JSON.
@@ -166,8 +166,8 @@ func (s *Views) memberView(name string) *pb.MemberView {
 	return view
 }
 
-// abridge keeps what a member can be sought by, and what tells whether it and its cards are lent.
-func abridge(view *pb.MemberView) {
+// makeBrief keeps what a member can be sought by, and what tells whether it and its cards are lent.
+func makeBrief(view *pb.MemberView) {
 	facts := view.GetFacts()
 	view.Booked, view.Facts = nil, &pb.Facts{
 		Owner: facts.GetOwner(), Labels: facts.GetLabels(), Withheld: facts.GetWithheld(), Fault: facts.GetFault(),

@@ -31,11 +31,8 @@ const (
 func (s *Uses) Take(m *pb.Member, before *sched.Load) {
 	load := s.view.Loads[m.GetName()]
 	contested := load.Sample.GetCpuOwner() >= leastOwner
-	if load.Sample.GetSameGuests() && !contested {
-		return
-	}
 	uses, lighterAt := map[string]*pb.GuestUse{}, s.lighterAt[m.GetName()]
-	for _, use := range load.Guests {
+	for _, use := range load.Sample.GetGuests() {
 		if use.WantedCores != nil {
 			uses[use.GetDirectory()] = use
 		}
