@@ -181,7 +181,7 @@ func (c *Client) scan(ctx context.Context, tree *content.Tree, opts ShipOptions,
 			shipment.Files, weight = shipment.Files+1, max(weight, size)
 			found.Add(size)
 		}
-		if info.Mode()&fs.ModeSymlink != 0 && leadsOut(dir, name) {
+		if info.Mode()&fs.ModeSymlink != 0 && leadsOut(dir, name) && !code.Shows(name) {
 			shipment.Outward = append(shipment.Outward, name)
 		}
 		top, _, _ := strings.Cut(name, "/")

@@ -289,6 +289,10 @@ func TestWhereDataIsShown(t *testing.T) {
 	m.files(def, Request{Data: []string{"inside:/data", "out/a"}})
 	code := CodeBeside(m.home+"/project", def.GetSpec().GetLayers())
 	m.want([]bool{code.Covered("inside"), code.Covered("out"), code.Covered("train.py")}, "[true true false]")
+	def = task("true")
+	m.files(def, Request{Data: []string{"~/sets"}})
+	code = CodeBeside(m.home+"/project", def.GetSpec().GetLayers())
+	m.want([]bool{code.Covered("out"), code.Shows("out"), code.Shows("alias")}, "[false true false]")
 }
 
 func TestImageSaysHowWorkIsRun(t *testing.T) {

@@ -15,6 +15,7 @@ import (
 // Code says how layers bear on what is shipped from a directory.
 type Code struct {
 	workdir string
+	layers  []*pb.Layer
 	// covered has the names that layers are shown at or were made from.
 	covered fleet.Set
 	// editable lists the directories from which an environment imports.
@@ -23,7 +24,7 @@ type Code struct {
 
 // CodeBeside is for the directory at workdir.
 func CodeBeside(workdir string, layers []*pb.Layer) Code {
-	c := Code{workdir: workdir, covered: fleet.Set{}}
+	c := Code{workdir: workdir, layers: layers, covered: fleet.Set{}}
 	for _, layer := range layers {
 		c.cover(layer.GetPath())
 		origin := layer.GetOrigin()
@@ -67,4 +68,15 @@ func (c Code) Covered(name string) bool { return c.covered.Has(name) }
 func (c Code) Needed(name string) bool {
 	return environment.Built(name) &&
 		slices.ContainsFunc(c.editable, func(dir string) bool { return home.Within(dir, filepath.Join(c.workdir, name)) })
+}
+
+// Shows reports whether a link leads to something that a layer shows.
+func (c Code) Shows(link string) bool {
+	to, err := os.Readlink(filepath.Join(c.workdir, link))
+	if !filepath.IsAbs(to) {
+		to = filepath.Join(c.workdir, filepath.Dir(link), to)
+	}
+	return err == nil && slices.ContainsFunc(c.layers, func(layer *pb.Layer) bool {
+		return layer.GetKind() != fleet.ImageLayer && home.Within(layer.GetPath(), to)
+	})
 }

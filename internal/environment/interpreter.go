@@ -74,6 +74,8 @@ func (p *interpreter) unused(name string, _ bool) bool {
 		return !slices.Contains([]string{"bin", "lib", "lib64", "include"}, base)
 	case dir == "bin/":
 		return !strings.HasPrefix(base, "py")
+	case strings.HasPrefix(base, "libpython") && strings.HasSuffix(base, ".a"):
+		return true
 	case filepath.Base(dir) == p.name:
 		return base == "test" || base == "site-packages" && !p.sharesPackages()
 	}

@@ -79,8 +79,9 @@ func DescribeLayers(spec *pb.Spec, layers *client.Layers, dryRun bool) string {
 	var names []string
 	told := fleet.Set{}
 	for _, layer := range spec.GetLayers() {
-		if !told.Has(layer.GetManifest()) {
-			told.Add(layer.GetManifest())
+		// What was named by way of a link is shown at two paths.
+		if same := layer.GetManifest() + layer.GetOrigin() + layer.GetDataSet(); !told.Has(same) {
+			told.Add(same)
 			names = append(names, fmt.Sprintf("%s (%s)", NameOf(layer), units.Size(layer.GetBytes())))
 		}
 	}

@@ -70,7 +70,9 @@ func (l leftOut) forPath(word string) string {
 	}
 	dir, _ := os.Getwd() // Abs has just asked.
 	here, real := home.Resolve(dir), home.Resolve(named)
-	covers := func(layer *pb.Layer) bool { return layer.GetPath() != "/" && home.Within(layer.GetPath(), named) }
+	covers := func(layer *pb.Layer) bool {
+		return layer.GetPath() != "/" && (home.Within(layer.GetPath(), named) || home.Within(layer.GetPath(), real))
+	}
 	if slices.ContainsFunc(l.spec.GetLayers(), covers) || home.Within(real, here) {
 		return ""
 	}
