@@ -180,7 +180,7 @@ func (g *Guest) awaitLayer(ctx context.Context, layer *pb.Layer, held *heldLayer
 			g.Say("waits for its %s, which no member holds and %s does not serve; run `sublet data serve %s` "+
 				"where it was submitted", nameOf(layer), layer.GetServedBy(), g.Dir.Job().Order.GetName())
 		default:
-			g.Say("waits for the store, or a member that holds its %s, to answer", nameOf(layer))
+			g.Say("waits for the store, or a member that holds its %s (%v)", nameOf(layer), status.Trouble)
 		}
 		select {
 		case <-news:
