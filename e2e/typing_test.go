@@ -56,9 +56,9 @@ func TestAListsLinesStayTextAndComeOutWhole(t *testing.T) {
 
 func TestSlurmsHabitsWorkOrAreNamed(t *testing.T) {
 	ann := invited(t)
-	ann.Write("project/job.sh", "#!/bin/sh\n#SBATCH --gres=gpu:1\n\necho ran\n")
+	ann.Write("project/job.sh", "#!/bin/sh\n#SBATCH -p gpu -t 5 -J mine\n\nsrun echo ran $SLURM_JOB_NAME\n")
 	contains(t, shell(t, ann, "sublet run --job-name j --time 2:00:00 --mem 64M -- sh -e job.sh; sublet show j"),
-		"#SBATCH lines of job.sh have no effect (--gres=gpu:1)", "ran\n", " 2h\n", "64MiB")
+		"ignored, as a fleet has no such thing: --partition=gpu", "ran mine\n", " 2h\n", "64MiB")
 	for flag, want := range map[string]string{
 		"--array=1:10": "FIRST-LAST", "--array=": "empty", "--time=2:30": "2m30s or 2h30m",
 		"--gres=gpu:1": "use --gpus",

@@ -38,7 +38,7 @@ var rules = []struct {
 	{from: `.`, except: `^internal/cli/simulate$`, to: `^internal/sim(/|$)`, why: "only `sublet sim` may reach the core through the simulator"},
 	{from: `^internal/sim(/|$)`, to: `nats-io|^internal/(bus|auth|home|content|tracing)`, deep: true, why: "a simulation needs no fleet"},
 	{from: `^client$|^services/`, to: `nats-server|^internal/busserver$`, deep: true, why: "only the command links a server"},
-	{from: `^internal/cli(/|$)`, to: `nats-io|^internal/(bus|auth)$`, why: "the CLI reaches a fleet only through the public client"},
+	{from: `^internal/(cli|slurm|returns)(/|$)`, to: `nats-io|^internal/(bus|auth)$`, why: "the CLI reaches a fleet only through the public client"},
 	{from: `.`, except: `^e2e/`, to: `^internal/gputest$`, why: "it is for tests"},
 	{from: `.`, to: `^internal/(bustest|linktest)$`, why: "it is for tests"},
 }

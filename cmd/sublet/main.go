@@ -6,10 +6,13 @@ import (
 	"log/slog"
 	"os"
 	"os/signal"
+	"path/filepath"
 	"runtime/debug"
 	"slices"
 	"syscall"
 	"time"
+
+	"github.com/sublet/sublet/internal/slurm"
 
 	"github.com/spf13/cobra"
 
@@ -31,6 +34,9 @@ func main() {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	// A second Ctrl-C ends the process at once.
 	context.AfterFunc(ctx, stop)
+	if name := filepath.Base(os.Args[0]); slices.Contains(slurm.Names(), name) {
+		os.Exit(slurm.Main(ctx, name, os.Args[1:]))
+	}
 	os.Exit(cli.Execute(ctx, newRoot()))
 }
 
@@ -41,7 +47,8 @@ func newRoot() *cobra.Command {
 			demoCommand(), leaveCommand(), backupCommand(), restoreCommand(), joinCommand(), upCommand(),
 			serveCommand(), dashboardCommand(), supervisorCommand(), probeCommand(), packageFilesCommand(),
 		},
-		submit.Commands(), work.Commands(), admin.Commands(release()), []*cobra.Command{simulate.Command()},
+		submit.Commands(), work.Commands(), slurm.Commands(),
+		admin.Commands(release()), []*cobra.Command{simulate.Command()},
 	)...)
 }
 

@@ -1,6 +1,7 @@
 package submit
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -21,6 +22,9 @@ func runCommand() *cobra.Command {
 	flags := newRunFlags()
 	cmd := cli.WorkCommand("run [flags] -- COMMAND…", "Run a command on an idle machine, with this directory, and bring its files back", func(ctx context.Context, s *cli.Session) error {
 		s.Quiet = flags.quiet
+		if err := cmp.Or(flags.readDirectives(s), flags.runInPlace()); err != nil {
+			return err
+		}
 		return run(ctx, s, flags)
 	})
 	cmd.Long = cmd.Short + ".\n\n" +
@@ -36,7 +40,6 @@ func runCommand() *cobra.Command {
 }
 
 func run(ctx context.Context, s *cli.Session, flags *runFlags) error {
-	warnOfDirectives(s.Printer, ".", flags.def.GetSpec().GetCommand())
 	defer s.WatchInput("ship it as a file and write `sh -c 'COMMAND < FILE'`, use `--each -` for a subtask a line")()
 	shipment, layers, err := prepare(ctx, s, flags)
 	if err != nil {
@@ -70,6 +73,11 @@ func run(ctx context.Context, s *cli.Session, flags *runFlags) error {
 	}
 	if !flags.detach {
 		return attached.see(ctx, name, leftOut{flags.def.GetSpec(), shipment}, layers)
+	}
+	if flags.returns {
+		if err := flags.orderReturn(context.WithoutCancel(ctx), s, name); err != nil {
+			return fmt.Errorf("%s runs, but nothing will be brought back: %w; `sublet get %[1]s` fetches its files", name, err)
+		}
 	}
 	if err := s.Result(effect, func(out *cli.Page) { out.Line("%s", name) }); err != nil || len(flags.def.GetSpec().GetSetup()) > 0 {
 		return err
@@ -119,9 +127,12 @@ func upload(ctx context.Context, s *cli.Session, flags *runFlags,
 	// What will not come along is told before the wait for what will.
 	told := warn(s.Printer, layers.Warnings())
 	if !flags.noShip {
-		opts := client.ShipOptions{Limit: flags.shipLimit, Layers: def.GetSpec().GetLayers()}
+		opts := client.ShipOptions{Limit: flags.shipLimit, Layers: def.GetSpec().GetLayers(), Also: flags.also}
 		if shipment, err = shipping.Here(ctx, s, opts); err != nil {
-			return nil, nil, fmt.Errorf("%w; --no-ship runs without it", err)
+			if flags.job == nil {
+				err = fmt.Errorf("%w; --no-ship runs without it", err)
+			}
+			return nil, nil, err
 		}
 		def.Spec.Ship, def.Spec.ShipDigest = shipment.Manifest, shipment.Digest
 		def.Spec.Workdir, def.Program.Revision = shipment.Workdir, shipment.Revision

@@ -6,6 +6,8 @@ import (
 	"os"
 	"strings"
 
+	"github.com/sublet/sublet/internal/slurm/job"
+
 	"github.com/spf13/pflag"
 
 	"github.com/sublet/sublet/client"
@@ -21,11 +23,15 @@ import (
 
 // runFlags fill in a definition.
 type runFlags struct {
-	def                   *pb.Definition
-	step                  *pb.Step
-	each, lines, setup    string
-	env                   []string
-	layers                client.LayerOptions
+	def                *pb.Definition
+	step               *pb.Step
+	each, lines, setup string
+	env                []string
+	layers             client.LayerOptions
+	returns, inPlace   bool
+	// job is set if the task is one of Slurm's, and also is shipped for it even if git ignores that.
+	job                   *job.Job
+	also                  []string
 	shipLimit             uint64
 	idempotent            bool
 	detach, noShip, quiet bool
@@ -62,6 +68,7 @@ func (f *runFlags) add(set *pflag.FlagSet) {
 	cli.ParsedFlag(set, &f.layers.Image, "image", given, "run it in an OCI image, from a registry's `REF` or an archive")
 	cli.ParsedFlag(set, &f.layers.ImageSecret, "image-secret", given,
 		"the `NAME` of a secret that holds USER:PASSWORD for the image's registry")
+	set.BoolVar(&f.returns, "return", false, "with --detach, write its output to NAME.out here, and bring its files back")
 	cli.ParsedFlag(set, &f.step.Array, "array", given, "run it once for each index in a `RANGE` such as 1-200, with %8 at most eight at once")
 	cli.ParsedFlag(set, &f.each, "each", given, "run it once for each line of a `FILE`, which it finds in SUBLET_ITEM")
 	set.Func("grid", "run it for each combination of such `KEY=V1,V2`, with {KEY} replaced; may be repeated",
@@ -110,6 +117,7 @@ func (f *runFlags) add(set *pflag.FlagSet) {
 	set.StringVar(&f.setup, "setup", "", "a shell `COMMAND` to run first, once on each member for the same code")
 	set.StringArrayVar(&r.Outputs, "output", nil, "bring back only this `PATH` or pattern; may be repeated")
 	set.BoolVar(&f.noShip, "no-ship", false, "start in an empty directory")
+	set.BoolVar(&f.inPlace, "in-place", false, "ship nothing, and run in this directory of a shared file system")
 	shipping.LimitFlag(set, &f.shipLimit)
 	cli.ParsedFlag(set, &t.Key, "key", word, "refuse it if a task with this `KEY` exists, history included (default: its name)")
 	set.BoolVarP(&f.quiet, "quiet", "q", false, "add nothing to the command's stderr unless something goes wrong")
@@ -119,6 +127,9 @@ func (f *runFlags) add(set *pflag.FlagSet) {
 func (f *runFlags) finish(command []string) (err error) {
 	if len(command) == 0 && f.layers.Image == "" {
 		return cli.Usage("COMMAND is missing; write one such as `sublet run -- python train.py`")
+	}
+	if f.returns && !f.detach {
+		return cli.Usage("--return is for --detach; a run that stays attached brings its files back anyway")
 	}
 	s, work := f.def.GetSpec(), f.def.GetProgram()
 	// An image's entry point may well be a shell.

@@ -7,6 +7,8 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/sublet/sublet/internal/returns"
+
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
@@ -30,10 +32,17 @@ func waitCommand() *cobra.Command {
 				return err
 			}
 		}
+		spool, err := returns.Open()
+		if err = cmp.Or(err, spool.Wake()); err != nil {
+			return err
+		}
 		var tasks []*pb.WorkView
 		var code cli.ExitCode
 		for _, name := range s.Args {
 			task, err := s.Watch(ctx, name, client.WatchOptions{Until: noticeHold(s)})
+			if err == nil {
+				err = spool.Await(ctx, s.Keyspace(), name)
+			}
 			if err != nil {
 				return err
 			}

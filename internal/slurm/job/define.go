@@ -108,7 +108,7 @@ func (j *Job) Define(def *pb.Definition) (notes []string, err error) {
 		stop.Signal, stop.Grace = w.Signal, cmp.Or(stop.GetGrace(), durationpb.New(max(w.Lead, time.Minute)))
 	}
 
-	vars, withheld, err := exports(j.Export, j.Script, os.Environ())
+	vars, withheld, err := exports(j.Export, j.Script+" "+strings.Join(j.Args, " "), os.Environ())
 	if err != nil {
 		return nil, err
 	}
