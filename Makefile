@@ -6,7 +6,7 @@ GO_TEST ?= go test
 MODULES := . e2e bench
 NATIVE_E2E = $(filter-out %/e2e %/chaos %/compose %/install %/screenshots %/training,$(shell go list ./e2e/...))
 
-.PHONY: build demo release test test-native test-long test-compose test-install test-gpu guards planted chaos race screenshots bench bench-peers lint fixture generate tools engine-tools clean
+.PHONY: build demo release test test-native test-long test-compose test-install test-gpu guards planted chaos race screenshots bench bench-peers lint fixture slurm-table generate tools engine-tools clean
 
 build:
 	go build -o bin/sublet ./cmd/sublet
@@ -98,6 +98,11 @@ fixture: .tools/buf
 	test -n "$(FORMAT)" && mkdir e2e/formats/testdata/$(FORMAT)
 	go test -count=1 ./e2e/formats -run Earlier -record $(CURDIR)/e2e/formats/testdata/$(FORMAT)
 	buf build --exclude-source-info --output e2e/formats/testdata/$(FORMAT)/messages.binpb
+
+# Records what Debian's Slurm answers, for e2e/slurm to compare with. Needs root, and installs Slurm and MariaDB.
+slurm-table:
+	go test -c -o bin/slurm.test ./e2e/slurm
+	cd e2e/slurm && ./with-slurm ../../bin/slurm.test -test.run SlurmsDo -record
 
 generate: .tools/buf .tools/protoc-gen-go
 	buf format --write
