@@ -14,8 +14,8 @@ import (
 	"testing"
 
 	"github.com/sublet/sublet/client"
-	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/e2e/harness"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
 // torch is where .ci/get-torch installs it, which confined guests can read.

@@ -17,4 +17,3 @@ func TestMain(m *testing.M) {
 	}
 	harness.Main(m)
 }
-

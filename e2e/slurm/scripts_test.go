@@ -20,11 +20,13 @@ func pipeline(u user) {
 	u.Write("project/private.txt", "")
 	u.Write("project/first.sh", "#!/bin/bash\n# caf\xe9\n"+
 		`printf '%s\n' "$@" "$WORD" "${MY_TOKEN-none}" "$(printenv UNMENTIONED)" '${SUBLET_NOTHING}' >first.txt`+"\n")
-	u.shell(`python3 -m venv --without-pip ../venv; echo 'word = "imported"' >"$(echo ../venv/lib/*/site-packages)/mine.py"`)
+	u.shell(`python3 -m venv --without-pip ../venv
+		echo 'word = "imported"' >"$(echo ../venv/lib/*/site-packages)/mine.py"`)
 	u.awaitEnd(u.shell(`export WORD='$(exit); it'\''s' MY_TOKEN=secret UNMENTIONED=1
 		first=$(sbatch --parsable first.sh '${SUBLET_INDEX}' '"; *')
 		. ../venv/bin/activate
-		sbatch --parsable -d afterok:$first -o second.log --wrap 'cat *.txt; ls *.txt; python -c "import mine; print(mine.word)"'`,
+		sbatch --parsable -d afterok:$first -o second.log \
+			--wrap 'cat *.txt; ls *.txt; python -c "import mine; print(mine.word)"'`,
 	), "COMPLETED")
 	const want = "${SUBLET_INDEX}\n\"; *\n$(exit); it's\nnone\n\n${SUBLET_NOTHING}\nfirst.txt\nimported\n"
 	if got := u.Read("second.log"); got != want {
@@ -43,10 +45,12 @@ trap 'echo kept >saved; scontrol requeue $SLURM_JOB_ID' USR1
 sleep 600 & wait
 `)
 	u.awaitEnd(u.shell("sbatch --parsable job.sh"), "FAILED")
-	u.expect("cat job.log", "scontrol: error: .* only name that job.*\nrefused\nsbatch: error: .*credentials.*\nrefused\n.*kept")
+	u.expect("cat job.log", "scontrol: error: .* only name that job.*\nrefused\nsbatch: error: .*credentials.*\n"+
+		"refused\n.*kept")
 	u.expect("srun -n 2 -l sh -c 'echo $SLURM_LOCALID' | sort", "0: 0\n1: 1")
 
-	id := u.shell("sbatch --parsable --mem=20M -o memory.log --wrap 'x=$(head -c 90000000 /dev/zero | tr \\\\0 x); sleep 600'")
+	id := u.shell(`sbatch --parsable --mem=20M -o memory.log \
+		--wrap 'x=$(head -c 90000000 /dev/zero | tr \\0 x); sleep 600'`)
 	u.awaitEnd(id, "OUT_OF_MEMORY")
 	u.expect("cat memory.log", ".*sublet: on m., slurm-"+id+" was killed.*memory.*")
 }
@@ -64,7 +68,8 @@ func detached(u user) {
 	u.expect("sublet exec job -- touch enough; sublet wait job; cat job.out file", "job: ok\none\ntwo\nmade")
 
 	u.Write("project/array.sh", "#!/bin/sh\n#SBATCH --array=4-5 --time=5\nsrun echo $SLURM_ARRAY_TASK_ID | tee index\n")
-	u.expect(`chmod -x array.sh; name=$(sublet run -d --return array.sh); sublet wait $name >&2; cat ${name}_?.out sublet-out/$name/?/index`,
+	u.expect(`chmod -x array.sh; name=$(sublet run -d --return array.sh); sublet wait $name >&2
+		cat ${name}_?.out sublet-out/$name/?/index`,
 		"4\n5\n4\n5")
 }
 
@@ -76,7 +81,8 @@ func (u user) killReturns() {
 		if string(command) != "sublet\x00returns\x00" {
 			continue
 		}
-		if environ, _ := os.ReadFile(filepath.Dir(path) + "/environ"); strings.Contains(string(environ), "SUBLET_HOME="+u.Home+"\x00") {
+		environ, _ := os.ReadFile(filepath.Dir(path) + "/environ")
+		if strings.Contains(string(environ), "SUBLET_HOME="+u.Home+"\x00") {
 			pid, _ := strconv.Atoi(filepath.Base(filepath.Dir(path)))
 			u.Must(syscall.Kill(pid, syscall.SIGKILL))
 			u.Await("it to end", func() bool { return !harness.Alive(pid) })
@@ -102,9 +108,12 @@ func TestJobsRunInPlaceAsTheirUnixAccount(t *testing.T) {
 	ann.shell(fmt.Sprintf("chmod 700 %s/* %s; chown -R nobody %[1]s/ann %[2]s", share, beside))
 	admin.Serve("serve", "agent", "--name", "lab", "--unix-accounts", "--share", share+":rw")
 
-	ann.expect(fmt.Sprintf(`cd %s/ann; sbatch -QW -o job.log --wrap 'cat input >copy; pwd; cat ../bob/input %s/file; true'
-		cat copy job.log; stat -c %%U:%%g copy job.log; sacct -XnP -o nodelist; sublet run --in-place -- cat copy`, share, beside),
-		"private\n"+share+"/ann\n.*Permission denied\n.*No such file or directory\nnobody:65534\nnobody:65534\nlab\nprivate")
+	ann.expect(fmt.Sprintf(`cd %s/ann
+		sbatch -QW -o job.log --wrap 'cat input >copy; pwd; cat ../bob/input %s/file; true'
+		cat copy job.log; stat -c %%U:%%g copy job.log; sacct -XnP -o nodelist
+		sublet run --in-place -- cat copy`, share, beside),
+		"private\n"+share+"/ann\n.*Permission denied\n.*No such file or directory\n"+
+			"nobody:65534\nnobody:65534\nlab\nprivate")
 	for _, other := range []user{bob, eve} {
 		other.expect("sublet run --on lab -- cat "+share+"/ann/input 2>&1 || true", ".*Permission denied.*")
 	}

@@ -166,7 +166,8 @@ func (f *follower) release(ctx context.Context, work *pb.WorkDetail) error {
 	} else if f.failures+1 >= triesBeforeTrouble && !errors.Is(err, client.ErrUnavailable) {
 		// To run it on older files could give a wrong result.
 		if pending := work.GetTask().GetSubtasks().GetPending(); len(pending) > 0 {
-			_ = f.remark(pending[0], "", "%s is cancelled, as %s cannot be shipped: %v", f.Name, f.Dir, err) // It is gone.
+			// A log that cannot be written is no reason to keep the task.
+			_ = f.remark(pending[0], "", "%s is cancelled, as %s cannot be shipped: %v", f.Name, f.Dir, err)
 		}
 		_, err = f.client.Cancel(ctx, f.Name)
 	}

@@ -273,7 +273,8 @@ func rowsOf(work *pb.WorkDetail, results []*pb.Result, only, back fleet.Ranges) 
 		r, p, state := base, placementOf[index], fleet.StateOf(t.GetSubtasks(), index)
 		r.indexes, r.state, r.result = fleet.One(index), running, resultOf[index]
 		r.node, r.attempt = cmp.Or(p.GetMember(), r.result.GetMember()), max(p.GetAttempt(), r.result.GetAttempt())
-		if unstarted := state == fleet.SubCanceled && r.node == ""; state != fleet.SubRunning && (back.Has(index) || unstarted) {
+		unstarted := state == fleet.SubCanceled && r.node == ""
+		if state != fleet.SubRunning && (back.Has(index) || unstarted) {
 			r.state = endOf(state, r.result)
 		} else {
 			r.result = nil

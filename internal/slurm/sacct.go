@@ -5,7 +5,6 @@ import (
 	"context"
 	"fmt"
 	"os"
-	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -83,13 +82,9 @@ func findColumn(text string) (c column, err error) {
 	return c, nil
 }
 
-var sinceNow = regexp.MustCompile(`^now(?:-(\d{1,4})(second|minute|hour|day|week)s?)?$`)
-
 func parseDate(text string) (time.Time, error) {
-	if parts := sinceNow.FindStringSubmatch(text); parts != nil {
-		n, _ := strconv.ParseInt(parts[1], 10, 64) // There may be none.
-		unit := map[string]int64{"second": 1, "minute": 60, "hour": 3600, "day": 24 * 3600, "week": 7 * 24 * 3600}[parts[2]]
-		return time.Unix(time.Now().Unix()-n*unit, 0), nil
+	if at, ok := job.FromNow(text); ok {
+		return at, nil
 	}
 	if text == "today" || text == "midnight" {
 		text = time.Now().Format(time.DateOnly)
@@ -99,7 +94,8 @@ func parseDate(text string) (time.Time, error) {
 			return at, nil
 		}
 	}
-	return time.Time{}, fmt.Errorf("%.40q is not a time; write one such as 2030-01-31, 2030-01-31T19:00 or now-2days", text)
+	return time.Time{}, fmt.Errorf("%.40q is not a time; write one such as 2030-01-31, 2030-01-31T19:00 or now-2days",
+		text)
 }
 
 // account is how sacct is to print.
@@ -141,7 +137,8 @@ func (a account) lines(rows []row) (lines []string, err error) {
 	if a.brief {
 		a.fields = append([]string{"JobID", "State", "ExitCode"}, a.fields...)
 	} else if len(a.fields) == 0 {
-		a.fields = strings.Split(cmp.Or(os.Getenv("SACCT_FORMAT"), "JobID,JobName,Partition,Account,AllocCPUS,State,ExitCode"), ",")
+		a.fields = strings.Split(cmp.Or(os.Getenv("SACCT_FORMAT"),
+			"JobID,JobName,Partition,Account,AllocCPUS,State,ExitCode"), ",")
 	}
 	chosen := make([]column, len(a.fields))
 	for i, name := range a.fields {

@@ -39,7 +39,8 @@ func sbatch(ctx context.Context, s *session, args []string) error {
 	}
 	name, shipment, err := task.Submit(ctx, &s.Session)
 	if err != nil {
-		return fmt.Errorf("Batch job submission failed: %w", err) //nolint:staticcheck // Clients look for Slurm's words.
+		//nolint:staticcheck // Clients look for Slurm's words.
+		return fmt.Errorf("Batch job submission failed: %w", err)
 	}
 	if !j.InPlace {
 		if err := s.orderReturn(context.WithoutCancel(ctx), j, name, folder); err != nil {
@@ -102,7 +103,8 @@ func (s *session) readJob(args []string) (*job.Job, error) {
 	case strings.Contains(j.Script, "\r\n"):
 		return nil, fmt.Errorf("the batch script has DOS line breaks; run dos2unix on %s", name)
 	case len(script) > job.MaxScriptBytes:
-		return nil, fmt.Errorf("the batch script is over %s; have it call a file in this directory", units.Size(job.MaxScriptBytes))
+		return nil, fmt.Errorf("the batch script is over %s; have it call a file in this directory",
+			units.Size(job.MaxScriptBytes))
 	}
 	if _, err = j.ReadDirectives(name, j.Script); err == nil {
 		_, err = job.Parse(j.Table(), args, true)

@@ -26,7 +26,8 @@ func scancel(ctx context.Context, s *session, args []string) error {
 	if err != nil {
 		return err
 	}
-	if f.jobs = idInList.FindAllString(strings.Join(ids, ","), -1); !me && len(slices.Concat(f.jobs, f.names, f.states, f.users, f.nodes)) == 0 {
+	f.jobs = idInList.FindAllString(strings.Join(ids, ","), -1)
+	if !me && len(slices.Concat(f.jobs, f.names, f.states, f.users, f.nodes)) == 0 {
 		return errors.New("no job is named; give an id, --name, --state or --me")
 	}
 	if i := slices.IndexFunc(f.jobs, func(id string) bool { return strings.Contains(id, ".") }); i >= 0 {
@@ -76,7 +77,8 @@ func (s *session) cancel(ctx context.Context, rows []row) (errs error) {
 // request passes something on to a running job, which acts on it within a second.
 func (s *session) request(ctx context.Context, r row, words ...string) error {
 	command := append([]string{"sh", "-c", job.RequestScript, s.command}, words...)
-	result, err := s.Exec(ctx, fmt.Sprint(r.work.GetName(), "/", r.indexes[0]), client.ExecOptions{Command: command, Stderr: s.Stderr})
+	result, err := s.Exec(ctx, fmt.Sprint(r.work.GetName(), "/", r.indexes[0]),
+		client.ExecOptions{Command: command, Stderr: s.Stderr})
 	if err == nil && result.GetExitCode() != 0 {
 		err = fmt.Errorf("job %s could not be told", r.id())
 	}

@@ -80,7 +80,8 @@ func (s *session) print(lines ...string) error {
 // parse ends the command with success if all that it is asked for is its help or version.
 func (s *session) parse(options []job.Option, args []string, ordered bool) (rest []string, err error) {
 	var help, showVersion bool
-	all := append(slices.Clone(options), job.Flag("help h", &help), job.Flag("usage", &help), job.Flag("version V", &showVersion))
+	all := append(slices.Clone(options), job.Flag("help h", &help), job.Flag("usage", &help),
+		job.Flag("version V", &showVersion))
 	switch rest, err = job.Parse(all, args, ordered); {
 	case err != nil:
 		return nil, err

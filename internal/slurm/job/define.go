@@ -214,9 +214,11 @@ func (j *Job) variables(def *pb.Definition) map[string]string {
 			vars[name] = fmt.Sprint(n)
 		}
 	}
-	if indexes, _, err := fleet.ParseArray(def.GetRecipe().GetSteps()[0].GetArray()); err == nil {
-		vars["SLURM_ARRAY_TASK_MIN"], vars["SLURM_ARRAY_TASK_MAX"] = fmt.Sprint(indexes[0]), fmt.Sprint(indexes[len(indexes)-1]-1)
-		_, step, _ := strings.Cut(strings.Split(def.GetRecipe().GetSteps()[0].GetArray(), "%")[0], ":")
+	array, _, _ := strings.Cut(def.GetRecipe().GetSteps()[0].GetArray(), "%")
+	if indexes, _, err := fleet.ParseArray(array); err == nil {
+		vars["SLURM_ARRAY_TASK_MIN"] = fmt.Sprint(indexes[0])
+		vars["SLURM_ARRAY_TASK_MAX"] = fmt.Sprint(indexes[len(indexes)-1] - 1)
+		_, step, _ := strings.Cut(array, ":")
 		vars["SLURM_ARRAY_TASK_COUNT"], vars["SLURM_ARRAY_TASK_STEP"] = fmt.Sprint(indexes.Len()), cmp.Or(step, "1")
 	}
 	return vars

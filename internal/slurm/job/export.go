@@ -12,8 +12,9 @@ var (
 	variable = regexp.MustCompile(`^[A-Za-z_]\w*$`)
 	mention  = regexp.MustCompile(`\$\{?([A-Za-z_]\w*)`)
 	// credential goes by a variable's name, and login by its value.
-	credential = regexp.MustCompile(`(?i)token|secret|passw|passphrase|credential|cookie|auth|(^|_)(api|access)?key|(^|_)(pass|pat|pwd|jwt|dsn)($|_)`)
-	login      = regexp.MustCompile(`://[^/@\s]*@`)
+	credential = regexp.MustCompile(`(?i)token|secret|passw|passphrase|credential|cookie|auth|` +
+		`(^|_)(api|access)?key|(^|_)(pass|pat|pwd|jwt|dsn)($|_)`)
+	login = regexp.MustCompile(`://[^/@\s]*@`)
 	// local variables describe this machine or session, and would be wrong on a member.
 	local = regexp.MustCompile(`^(_|PATH|HOME|PWD|OLDPWD|USER|LOGNAME|SHELL|SHLVL|HOSTNAME|TMPDIR|TERM|DISPLAY|MAIL|` +
 		`VIRTUAL_ENV|CUDA_VISIBLE_DEVICES|(LD|_?CONDA|XDG|SSH|DBUS|SUBLET|SLURM|SBATCH|SUDO|NATS)_.*)$`)
@@ -39,7 +40,9 @@ func exports(export, script string, environ []string) (vars map[string]string, w
 			wanted = slices.Collect(maps.Keys(here))
 		case strings.EqualFold(entry, "NONE") || entry == "NIL":
 		case !variable.MatchString(name):
-			return nil, nil, UsageError{fmt.Errorf("--export: %.80q is not a variable's name; a value cannot hold a comma", name)}
+			return nil, nil, UsageError{
+				fmt.Errorf("--export: %.80q is not a variable's name; a value cannot hold a comma", name),
+			}
 		case given:
 			vars[name] = value
 		default:

@@ -33,7 +33,8 @@ srun/*) ;;
 *) refuse "a job has no credentials, so it has only srun, scontrol requeue, scontrol show hostnames and scancel" ;;
 esac
 
-sublet_tasks=${SLURM_NTASKS-1} sublet_out= sublet_err= sublet_label= sublet_append=$SUBLET_JOB_APPEND$SLURM_RESTART_COUNT
+sublet_tasks=${SLURM_NTASKS-1} sublet_out= sublet_err= sublet_label=
+sublet_append=$SUBLET_JOB_APPEND$SLURM_RESTART_COUNT
 while [ $# -gt 0 ]; do
 	case $1 in
 	--) shift && break ;;
@@ -56,7 +57,8 @@ while [ $# -gt 0 ]; do
 	-c | --cpus-per-task) export SLURM_CPUS_PER_TASK="$sublet_value" ;;
 	-N | --nodes) [ "${sublet_value%%-*}" = 1 ] || refuse "a job has one node" ;;
 	--mpi | --export)
-		case $sublet_value in none | ALL) ;; *) refuse "$sublet_name=$sublet_value is not supported inside a job" ;; esac
+		[ "$sublet_value" = none ] || [ "$sublet_value" = ALL ] ||
+			refuse "$sublet_name=$sublet_value is not supported inside a job"
 		;;
 	-[JpAmwGW] | --job-name | --partition | --account | --distribution | --nodelist | --cpu[-_]bind | --gpu-bind | \
 		--mem* | --gres* | --gpus* | --cpus-per-gpu | --hint | --threads-per-core | --wait) ;;

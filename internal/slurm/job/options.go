@@ -1,7 +1,7 @@
 // Package job turns what sbatch and srun are asked for into a task. It needs no fleet.
 //
 // The task's command is a shell script, start.sh, which gives the job its variables and an srun and scontrol of its
-// own. Those reach nothing outside the job: all that it can ask of the fleet is a requeue, and it asks by its exit code.
+// own. Those reach nothing outside the job: all that it can ask of the fleet is a requeue, by its exit code.
 package job
 
 import (
@@ -102,7 +102,9 @@ func (o *Options) Table() []Option {
 		table = append(table, option)
 	}
 	for _, names := range slices.Sorted(maps.Keys(refused)) {
-		table = append(table, Option{names, func(string) error { return errors.New("it is not supported; " + refused[names]) }})
+		table = append(table, Option{
+			names, func(string) error { return errors.New("it is not supported; " + refused[names]) },
+		})
 	}
 	return table
 }

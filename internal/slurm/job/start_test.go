@@ -14,15 +14,16 @@ import (
 
 // The scripts need nothing of a member but its variables, so they are run here as they would be there.
 func TestScriptsRunAsJobs(t *testing.T) {
+	const awaitsSignal = `srun sh -c 'trap "echo due; exit" USR1; while :; do sleep 0.1; done'`
 	for script, want := range map[string]string{
-		"#SBATCH -n 2\nsrun -l sh -c 'echo $SLURM_STEP_ID' | sort; srun -n1 -c 2 sh -c 'exit 3'":                "0: 0\n1: 0\n[3]",
-		"#SBATCH -n 2\nsrun -o %j-%t.txt sh -c 'echo $SLURM_PROCID >&2'; cat 7-0.txt 7-1.txt":                   "0\n1\n[0]",
-		"#SBATCH -o log-%j\nsrun --unbuffered --output ./log-%j echo own; ls":                                   "own\n[0]",
-		"echo in | srun cat; srun -n 2 true 2>/dev/null || srun --mpi=pmix true 2>/dev/null":                    "in\n[1]",
-		"scontrol show hostnames $SLURM_JOB_NODELIST; exit 249":                                                 "localhost\n[1]",
-		"exec 2>&-; srun sh -c 'scontrol requeue $SLURM_JOB_ID; exec sleep 600'":                                "[249]",
-		"#SBATCH --no-requeue\nscontrol requeue 7 2>/dev/null || scancel 8 2>/dev/null":                         "[1]",
-		"#SBATCH -t 1 --signal=USR1@60\nsrun sh -c 'trap \"echo due; exit\" USR1; while :; do sleep 0.1; done'": "due\n[0]",
+		"#SBATCH -n 2\nsrun -l sh -c 'echo $SLURM_STEP_ID' | sort; srun -n1 -c 2 sh -c 'exit 3'": "0: 0\n1: 0\n[3]",
+		"#SBATCH -n 2\nsrun -o %j-%t.txt sh -c 'echo $SLURM_PROCID >&2'; cat 7-0.txt 7-1.txt":    "0\n1\n[0]",
+		"#SBATCH -o log-%j\nsrun --unbuffered --output ./log-%j echo own; ls":                    "own\n[0]",
+		"echo in | srun cat; srun -n 2 true 2>/dev/null || srun --mpi=pmix true 2>/dev/null":     "in\n[1]",
+		"scontrol show hostnames $SLURM_JOB_NODELIST; exit 249":                                  "localhost\n[1]",
+		"exec 2>&-; srun sh -c 'scontrol requeue $SLURM_JOB_ID; exec sleep 600'":                 "[249]",
+		"#SBATCH --no-requeue\nscontrol requeue 7 2>/dev/null || scancel 8 2>/dev/null":          "[1]",
+		"#SBATCH -t 1 --signal=USR1@60\n" + awaitsSignal:                                         "due\n[0]",
 	} {
 		t.Run("", func(t *testing.T) {
 			t.Parallel()

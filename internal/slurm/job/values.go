@@ -70,16 +70,25 @@ func ParseTime(text string) (time.Duration, error) {
 	return time.Duration(min((total+59)/60, century)) * time.Minute, nil
 }
 
-var fromNow = regexp.MustCompile(`^now\+(\d{1,6})(?:(second|minute|hour|day|week)s?)?$`)
+var fromNow = regexp.MustCompile(`^now(?:([+-]\d{1,6})(?:(second|minute|hour|day|week)s?)?)?$`)
 
-func parseBegin(text string) (*timestamppb.Timestamp, error) {
+// FromNow reads a time such as now, now+90 or now-2days.
+func FromNow(text string) (at time.Time, ok bool) {
 	parts := fromNow.FindStringSubmatch(strings.ToLower(text))
 	if parts == nil {
+		return at, false
+	}
+	n, _ := strconv.ParseInt(parts[1], 10, 64) // There may be none.
+	unit := map[string]int64{"minute": 60, "hour": 3600, "day": 24 * 3600, "week": 7 * 24 * 3600}[parts[2]]
+	return time.Unix(time.Now().Unix()+n*max(unit, 1), 0), true
+}
+
+func parseBegin(text string) (*timestamppb.Timestamp, error) {
+	at, ok := FromNow(text)
+	if !ok {
 		return spec.Moment(text)
 	}
-	n, _ := strconv.ParseInt(parts[1], 10, 64) // They are digits.
-	unit := map[string]int64{"minute": 60, "hour": 3600, "day": 24 * 3600, "week": 7 * 24 * 3600}[parts[2]]
-	return timestamppb.New(time.Unix(time.Now().Unix()+n*max(unit, 1), 0)), nil
+	return timestamppb.New(at), nil
 }
 
 var sizePattern = regexp.MustCompile(`^(\d{1,9})(?:([KMGT])B?)?$`)
