@@ -24,7 +24,9 @@ var torch = filepath.Join(cmp.Or(os.Getenv("SUBLET_TEST_TORCH"), "/opt/sublet-to
 func TestStockClientsAndScriptsWork(t *testing.T) {
 	t.Parallel()
 	admin := harness.New(t)
-	admin.Up(2, harness.Calm...)
+	admin.Up(0, harness.Calm...)
+	admin.Agent("m1")
+	admin.Agent("m2")
 	for name, test := range map[string]func(user){
 		"submitit": submitit, "lightning": lightning, "snakemake": snakemake,
 		"pipeline": pipeline, "requeue": requeue, "detached": detached,
@@ -47,7 +49,7 @@ func submitit(u user) {
 	u.awaitFile(log, "count 3\n")
 	u.move(id)
 	u.awaitMoreCounts(log)
-	u.Run("exec", "slurm-"+id, "--", "touch", "enough")
+	u.finish("slurm-" + id)
 	const want = "function 1024\narray [1, 4, 9]\nexception True\ntimeout True True\nmoved counted\n" +
 		"states COMPLETED FAILED COMPLETED\n"
 	if code := driver.Wait(); code != 0 || !strings.Contains(driver.Output(), want) {
@@ -66,7 +68,7 @@ func lightning(u user) {
 	u.awaitFile("fit.log", `(?s)Handling auto-requeue signal.*Restored all states.*count \d+\n`)
 	u.move(id)
 	u.awaitMoreCounts("fit.log")
-	u.Run("exec", "slurm-"+id, "--", "touch", "enough")
+	u.finish("slurm-" + id)
 	u.awaitEnd(id, "COMPLETED")
 	u.Read("final.ckpt")
 	u.checkCounts("fit.log")
@@ -80,7 +82,7 @@ func snakemake(u user) {
 	u.awaitFile("both.log", "halfway")
 	id := u.shell("squeue -h -n both -o %i")
 	u.move(id)
-	u.Run("exec", "slurm-"+id, "--", "touch", "enough")
+	u.finish("slurm-" + id)
 	if code := driver.Wait(); code != 0 || u.Read("results/both.txt") != "one\ntwo\n" {
 		u.t.Errorf("it exited with %d:\n%s", code, driver.Output())
 	}
@@ -107,6 +109,9 @@ func (u user) move(id string) {
 	})
 	u.AwaitRunning(name, to)
 }
+
+// finish tells a job to end. That may end the command which tells it, so the command's code says nothing.
+func (u user) finish(name string) { u.Try("exec", name, "--", "touch", "enough") }
 
 var countLine = regexp.MustCompile(`count (\d+)\n`)
 

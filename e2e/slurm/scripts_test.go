@@ -65,7 +65,8 @@ func detached(u user) {
 	})
 	u.expect("cat job.out", "one")
 	u.killReturns()
-	u.expect("sublet exec job -- touch enough; sublet wait job; cat job.out file", "job: ok\none\ntwo\nmade")
+	u.finish("job")
+	u.expect("sublet wait job; cat job.out file", "job: ok\none\ntwo\nmade")
 
 	u.Write("project/array.sh", "#!/bin/sh\n#SBATCH --array=4-5 --time=5\nsrun echo $SLURM_ARRAY_TASK_ID | tee index\n")
 	u.expect(`chmod -x array.sh; name=$(sublet run -d --return array.sh); sublet wait $name >&2

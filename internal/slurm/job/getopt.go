@@ -21,6 +21,8 @@ type Option struct {
 // UsageError is a command line that cannot be read.
 type UsageError struct{ error }
 
+func (e UsageError) Unwrap() error { return e.error }
+
 // Flag sets a truth.
 func Flag(names string, into *bool) Option {
 	return Option{names, func(string) error { *into = true; return nil }}
@@ -88,8 +90,11 @@ func parseLong(options []Option, args []string) (rest []string, err error) {
 	}
 	switch {
 	case len(found) == 0:
-		return nil, fmt.Errorf("unrecognized option '%.80s'; %s", name,
-			suggest.Hint(name, "options", cli.Map(options, Option.Long)))
+		hint := "--help lists the options"
+		if near := suggest.Nearest(name, cli.Map(options, Option.Long)); near != "" {
+			hint = "did you mean " + near + "?"
+		}
+		return nil, fmt.Errorf("unrecognized option '%.80s'; %s", name, hint)
 	case len(found) > 1:
 		return nil, fmt.Errorf("option '%s' is ambiguous; it may be %s", name, cli.Some(cli.Map(found, Option.Long)))
 	case valued && !strings.ContainsAny(found[0].Names, "=?"):

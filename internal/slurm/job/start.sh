@@ -25,6 +25,8 @@ export SLURM_JOB_ID SLURM_JOBID="$SLURM_JOB_ID" SLURM_JOB_NODELIST=localhost SLU
 if [ -n "$SUBLET_JOB_STDOUT" ]; then
 	SUBLET_JOB_STDOUT=$(file_name "$SUBLET_JOB_STDOUT" 0 batch)
 	SUBLET_JOB_STDERR=$(file_name "$SUBLET_JOB_STDERR" 0 batch)
+	# Two streams would not keep their order.
+	[ "$SUBLET_JOB_STDOUT" != "$SUBLET_JOB_STDERR" ] || exec 2>&1
 fi
 if [ -n "$sublet_writes_logs" ]; then
 	mkdir -p "${SUBLET_JOB_STDOUT%/*}/" "${SUBLET_JOB_STDERR%/*}/"
