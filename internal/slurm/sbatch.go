@@ -47,12 +47,8 @@ func sbatch(ctx context.Context, s *session, args []string) error {
 			_, errDelete := s.Delete(context.WithoutCancel(ctx), name)
 			return errors.Join(err, errDelete)
 		}
-		// What would surprise nobody goes unsaid.
-		routine := func(name string) bool {
-			return slices.Contains([]string{".git", "sublet-out", "__pycache__"}, filepath.Base(name))
-		}
-		if skipped := slices.DeleteFunc(shipment.Skipped, routine); len(skipped) > 0 && !j.Quiet {
-			s.note("the job will not see %s; a line such as !%s in .subletignore ships it", cli.Some(skipped), skipped[0])
+		if skipped := noteworthy(shipment.Skipped, folder); len(skipped) > 0 && !j.Quiet {
+			s.note("the job will not see %s; a line !PATH in .subletignore ships what git ignores", cli.Some(skipped))
 		}
 	}
 	switch {
@@ -69,6 +65,15 @@ func sbatch(ctx context.Context, s *session, args []string) error {
 		return err
 	}
 	return cmp.Or[error](s.spool.Await(ctx, s.Keyspace(), name), cli.ExitCode(ended.GetSummary().GetError().GetExitCode()))
+}
+
+// noteworthy leaves out what no job would miss, such as the rest of a client's own folder.
+func noteworthy(skipped []string, folder string) []string {
+	clients, _, _ := strings.Cut(folder, "/")
+	return slices.DeleteFunc(skipped, func(name string) bool {
+		return slices.Contains([]string{".git", "sublet-out", "__pycache__"}, filepath.Base(name)) ||
+			strings.HasPrefix(clients, ".") && strings.HasPrefix(name, clients+"/")
+	})
 }
 
 // readJob lets the command line overrule the script.
