@@ -9,7 +9,6 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"runtime"
 	"strconv"
 	"strings"
 	"syscall"
@@ -61,26 +60,23 @@ func BenchmarkMoveGiB(b *testing.B) {
 	}
 }
 
-// busyCores returns a function that says how many cores the machine has kept busy since.
-func busyCores(b *testing.B) func() float64 {
-	read := func() (busy, all float64) {
-		text, err := os.ReadFile("/proc/stat")
-		var user, nice, system, idle, waiting, hard, soft float64
-		if _, errScan := fmt.Sscanf(string(text), "cpu %f %f %f %f %f %f %f", &user, &nice, &system, &idle, &waiting, &hard, &soft); err != nil || errScan != nil {
-			b.Fatal(err, errScan)
+// cpuSeconds adds up the time for which some processes have run.
+func cpuSeconds(b *testing.B, pids []string) (seconds float64) {
+	for _, pid := range pids {
+		text, err := os.ReadFile("/proc/" + pid + "/stat")
+		if err != nil {
+			b.Fatal(err)
 		}
-		busy = user + nice + system + hard + soft
-		return busy, busy + idle + waiting
+		for _, field := range strings.Fields(string(text))[13:15] {
+			ticks, _ := strconv.ParseFloat(field, 64) // The kernel writes numbers.
+			seconds += ticks / 100
+		}
 	}
-	busyBefore, allBefore := read()
-	return func() float64 {
-		busy, all := read()
-		return float64(runtime.NumCPU()) * (busy - busyBefore) / (all - allBefore)
-	}
+	return seconds
 }
 
 // BenchmarkEightAtOnce times 1 GiB of data from the member that has it to eight others, beside as much to one. It also
-// gives the cores that were busy, and how many copies the first member had to send.
+// gives the agents' CPU time, and how many copies the first member had to send.
 func BenchmarkEightAtOnce(b *testing.B) {
 	l := newLAN(b, 9)
 	sent := func() (bytes float64) {
@@ -101,7 +97,7 @@ func BenchmarkEightAtOnce(b *testing.B) {
 		for member := range had {
 			had[member] = whole(member)
 		}
-		began, cores, sentBefore := time.Now(), busyCores(b), sent()
+		began, cpuBefore, sentBefore := time.Now(), cpuSeconds(b, l.agents), sent()
 		for member := 1; member <= count; member++ {
 			l.run(member, "--data", data, "--detach", "--name", fmt.Sprint(name, "-", member), "--", "sleep", "3600")
 		}
@@ -109,7 +105,7 @@ func BenchmarkEightAtOnce(b *testing.B) {
 			l.alice.Await("the data to be whole", func() bool { return whole(member) > had[member] })
 		}
 		took := time.Since(began)
-		b.ReportMetric(cores(), name+"-cores")
+		b.ReportMetric(cpuSeconds(b, l.agents)-cpuBefore, name+"-cpu-s")
 		b.ReportMetric((sent()-sentBefore)/(1<<30), name+"-copies")
 		return took
 	}

@@ -102,6 +102,16 @@ func TestALargeTransferLeavesTheBusAndOutlivesItsConnection(t *testing.T) {
 	<-d.Context().Done()
 }
 
+func TestAConnectionThatFallsSilentGivesWayToTheBus(t *testing.T) {
+	t.Parallel()
+	n := newNear(t)
+	d := n.goDirect()
+	d.turn.take(t.Context()) // Nothing more is sent on it, not even a ping.
+	if n.get() < len(n.chunk) || d.Context().Err() == nil {
+		t.Error("the transfer is still on the silent connection")
+	}
+}
+
 func TestDirectTransferCanBeTurnedOff(t *testing.T) {
 	t.Setenv(DirectEnv, "off")
 	n := newNear(t)
