@@ -28,8 +28,8 @@ func randomGiB(f *harness.Fleet, name string) string {
 	return file.Name()
 }
 
-// BenchmarkMoveGiB times a move from its start to its verdict, in turn with a copy of as much that is synced. A second of
-// each move is the time for which the guest has to stay up.
+// BenchmarkMoveGiB times a move from its start to its verdict, in turn with a copy of as much that is synced. A second
+// of each move is the time for which the guest has to stay up.
 func BenchmarkMoveGiB(b *testing.B) {
 	for _, direct := range []string{"on", "off"} {
 		b.Run("direct="+direct, func(b *testing.B) {

@@ -71,7 +71,9 @@ func (s *socket) Read(into []byte) (int, error) {
 }
 
 // newDirect takes over a connection until ctx ends, and shakes hands as a client or a server of TLS.
-func newDirect(ctx context.Context, conn net.Conn, side func(net.Conn, *tls.Config) *tls.Conn, cfg *tls.Config) (*direct, error) {
+func newDirect(
+	ctx context.Context, conn net.Conn, side func(net.Conn, *tls.Config) *tls.Conn, cfg *tls.Config,
+) (*direct, error) {
 	s := &socket{Conn: conn, in: bufio.NewReaderSize(conn, socketBuffer), out: bufio.NewWriterSize(conn, socketBuffer)}
 	d := &direct{tls: side(s, cfg), socket: s, turn: make(slots, 1)}
 	d.local = hostOf(conn.LocalAddr().String()) == hostOf(conn.RemoteAddr().String())

@@ -20,8 +20,8 @@ import (
 )
 
 // A direct connection is an offer of the holder's, made inside a tunnel. The bus has proved who is at each end of that,
-// so the holder's certificate and the caller's ticket need no other witness. The connection ends with the tunnel, and so
-// with a revocation, and each request on it is granted as it would be on the bus.
+// so the holder's certificate and the caller's ticket need no other witness. The connection ends with the tunnel, and
+// so with a revocation, and each request on it is granted as it would be on the bus.
 //
 // A holder keeps no port open. It listens for one connection, and only once it has granted the caller a large transfer.
 
@@ -123,7 +123,8 @@ func (o *offerer) accept(ctx context.Context, listener *net.TCPListener, certifi
 	}
 	defer d.end(nil)
 	late := time.AfterFunc(offerLasts, func() { d.end(nil) })
-	if shown, err := d.ReceiveMessage(); late.Stop() && err == nil && subtle.ConstantTimeCompare(shown, []byte(ticket)) == 1 {
+	shown, err := d.ReceiveMessage()
+	if late.Stop() && err == nil && subtle.ConstantTimeCompare(shown, []byte(ticket)) == 1 {
 		o.serve(d)
 	}
 }

@@ -117,7 +117,8 @@ func (s *session) run(ctx context.Context) {
 	close(s.ended)
 }
 
-// goDirect moves the session to a connection of its own. If that breaks the session ends, and its requests are sent again.
+// goDirect moves the session to a connection of its own. If that breaks the session ends, and its requests are sent
+// again.
 func (s *session) goDirect(offer nats.Header) {
 	d, err := takeOffer(s.tunnel.Context(), ownAddress(s.conn), offer)
 	if err != nil {

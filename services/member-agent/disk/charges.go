@@ -24,7 +24,12 @@ import (
 )
 
 // The folders of a member's directory that are charged to users.
-const Directories, Setups, Homes, Layers = "directories", "setups", "homes", "layers"
+const (
+	Directories = "directories"
+	Setups      = "setups"
+	Homes       = "homes"
+	Layers      = "layers"
+)
 
 // Directory is what a Meter is told of a working directory.
 type Directory struct {

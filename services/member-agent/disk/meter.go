@@ -1,6 +1,7 @@
 //go:build linux
 
-// Package disk measures what guests take of a member's disk, says whose each part is, and answers whether there is room.
+// Package disk measures what guests take of a member's disk, says whose each part is, and answers whether there is
+// room.
 package disk
 
 import (

@@ -128,7 +128,8 @@ func (t *Tracker) rewindFiles(ctx context.Context, j workdir.Job) (*pb.Interrupt
 	return i, t.rewindUnsaved(ctx, j, i, now, scanned.Open, torn)
 }
 
-// scanUnfinished counts as open what a signal has cut off, and what was open at the stop and is a log or got no further.
+// scanUnfinished counts as open what a signal has cut off, and what was open at the stop and is a log or got no
+// further.
 func (t *Tracker) scanUnfinished(ctx context.Context, j workdir.Job) (*content.Scanned, error) {
 	run := j.LastGuest
 	open, atSignal := writersOf(run.GetOpenFiles()), writersOf(run.GetOpenAtSignal())

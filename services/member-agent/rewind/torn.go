@@ -102,7 +102,8 @@ func (t *Tracker) listFiles(ctx context.Context) (files []namedFile) {
 	return files
 }
 
-// closedFiles lists those that are not being written. With wait, it first lets checkpoints that are growing be finished.
+// closedFiles lists those that are not being written. With wait, it first lets checkpoints that are growing be
+// finished.
 func (t *Tracker) closedFiles(ctx context.Context, wait bool) []namedFile {
 	for size, grewAt := int64(-1), time.Now(); ; {
 		files := t.listFiles(ctx)

@@ -148,7 +148,7 @@ func adapt(dir string, left *pb.Manifest, inputs []string, shipment Shipment) (*
 	before, errBefore := content.ReadManifest(shippedFile(dir))
 	used, errUsed := os.ReadFile(inputsFile(dir))
 	if errBefore != nil || errUsed != nil {
-		return nil, nil
+		return nil, nil //nolint:nilerr // Then the setup runs again.
 	}
 	after, err := shipment()
 	if err != nil {

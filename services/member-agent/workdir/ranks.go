@@ -20,7 +20,8 @@ import (
 
 const maxMirroredBytes = 64 << 20
 
-// mirrored lists the files that came from rank 0. It is kept among them, so that it travels and is snapshotted with them.
+// mirrored lists the files that came from rank 0. It is kept among them, so that it travels and is snapshotted with
+// them.
 func mirrored(d *Dir) *pb.Manifest {
 	laid := &pb.Manifest{}
 	if raw, err := ReadAtMost(d.Work, definition.MirroredFile, maxMirroredBytes); err != nil || proto.Unmarshal(raw, laid) != nil {

@@ -23,8 +23,8 @@ func (m *Member) Setup(ctx context.Context, j Job) (*setups.Result, error) {
 	return m.setups.Find(j.Spec, func() (*pb.Manifest, error) { return m.shipment(ctx, j) })
 }
 
-// SetUpOnce returns once a subtask's setup has finished on this member. If it falls to this subtask, run is to run it in
-// dir. Unless that is already going, run calls prepare first, which puts the shipped code there.
+// SetUpOnce returns once a subtask's setup has finished on this member. If it falls to this subtask, run is to run it
+// in dir. Unless that is already going, run calls prepare first, which puts the shipped code there.
 func (d *Dir) SetUpOnce(ctx context.Context, j Job, run reconcile.RunSetup) error {
 	return d.Member.setups.Once(ctx, j.Spec,
 		func() (*pb.Manifest, error) { return d.Member.shipment(ctx, j) },
@@ -47,7 +47,8 @@ func prepareSetup(ctx context.Context, d *Dir, j Job, r *setups.Run) error {
 		owner, err := d.Member.TakeOver(j.Spec, r.Work)
 		if err == nil {
 			want := content.Over(shipped, nil, time.Now().UnixNano())
-			_, err = d.fill(ctx, j, content.NewTree(r.Work), Files{Manifest: want, From: d.Member.Store(j, j.Spec.GetShip(), 0)}, owner)
+			files := Files{Manifest: want, From: d.Member.Store(j, j.Spec.GetShip(), 0)}
+			_, err = d.fill(ctx, j, content.NewTree(r.Work), files, owner)
 		}
 		return err
 	})

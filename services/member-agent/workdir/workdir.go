@@ -3,7 +3,8 @@
 // Package workdir fills a member's working directories, and lets others read them.
 //
 // Whatever a directory is to hold is first put as Files: a manifest, and a source of its chunks. Fill chooses the
-// source of a new directory, and Materialize does the rest. The package decides nothing about when, and keeps no record.
+// source of a new directory, and Materialize does the rest. The package decides nothing about when, and keeps no
+// record.
 package workdir
 
 import (
