@@ -171,11 +171,13 @@ func (g *Guest) addCommand(ctx context.Context, l *pb.Launch, v reconcile.View, 
 		maps.Copy(vars, definition.GridVariables(v.Spec.GetBatch().GetGrid(), v.Order.GetIndex()))
 	}
 	command := v.Spec.GetCommand()
-	if l.GetKind() == pb.RunKind_RUN_KIND_SETUP {
+	switch l.GetKind() {
+	case pb.RunKind_RUN_KIND_SETUP:
 		command = v.Spec.GetSetup()
-	} else if l.GetKind() == pb.RunKind_RUN_KIND_CHECK {
+	case pb.RunKind_RUN_KIND_CHECK:
 		command = v.Spec.GetReady().GetCommand()
-	} else if l.GetKind() != pb.RunKind_RUN_KIND_EXEC {
+	case pb.RunKind_RUN_KIND_EXEC:
+	default:
 		command = slices.Concat(v.Spec.GetEntryPoint(), command)
 	}
 	if l.Command, err = script.Expand(command, vars); err != nil {
