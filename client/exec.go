@@ -14,6 +14,8 @@ import (
 // ExecOptions says what to run beside a guest, and what it is joined to.
 type ExecOptions struct {
 	Command []string
+	// Subsystem runs sublet's own server of "ssh" or "sftp" on the input and output, in place of a command.
+	Subsystem string
 	// Without Stdin the command has no input. Exec may return while a read of it is still under way.
 	Stdin io.Reader
 	// Output that has no writer is dropped.
@@ -33,7 +35,7 @@ type Terminal struct {
 
 // Exec runs a command beside NAME or NAME/INDEX, in its directory and as it runs, and returns how that ended. If ctx ends, so does the command.
 func (c *Client) Exec(ctx context.Context, name string, opts ExecOptions) (*pb.ExecResult, error) {
-	req := &pb.ExecRequest{Command: opts.Command, Input: opts.Stdin != nil}
+	req := &pb.ExecRequest{Command: opts.Command, Subsystem: opts.Subsystem, Input: opts.Stdin != nil}
 	if t := opts.Terminal; t != nil {
 		req.Term, req.Window = t.Term, cmp.Or(t.Size, &pb.WindowSize{})
 	}

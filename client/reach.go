@@ -11,6 +11,7 @@ import (
 
 	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/core/fleet"
+	"github.com/sublet/sublet/internal/input"
 	"github.com/sublet/sublet/internal/tunnel"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
@@ -98,4 +99,34 @@ func (c *Client) dial(ctx context.Context, name string, req *pb.ReachRequest) (*
 // flush lets a tunnel's last word out before the process ends, which spares the member a wait.
 func (c *Client) flush() {
 	_ = c.conn.FlushTimeout(flushWithin)
+}
+
+// Input is what Feed gives a task.
+type Input = input.Source
+
+// ErrInterrupted means that Ctrl-C was pressed on a terminal while its task was not running.
+var ErrInterrupted = input.ErrInterrupted
+
+// Feed gives a task that has a pipe or a terminal its input, wherever it goes, until ctx or the task ends. A command that
+// starts again is given a pipe's bytes again from the first. After an error it cannot get them all, and should be
+// cancelled.
+func (c *Client) Feed(ctx context.Context, name string, source Input) error {
+	feeder := input.NewFeeder(source)
+	defer feeder.Close()
+	for pause := quickestPoll; ; pause = min(2*pause, pollEvery) {
+		conn, err := c.dial(ctx, name, &pb.ReachRequest{Purpose: &pb.ReachRequest_Input{Input: feeder.Request()}})
+		switch {
+		case ctx.Err() != nil || Code(err) == Conflict || Code(err) == NotFound:
+			return nil
+		case Code(err) == Invalid || Code(err) == Forbidden:
+			return err
+		case err == nil:
+			err, pause = feeder.Serve(conn), quickestPoll
+		default:
+			err = feeder.Pause(ctx, pause)
+		}
+		if err != nil {
+			return err
+		}
+	}
 }

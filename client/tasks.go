@@ -81,6 +81,8 @@ type WatchOptions struct {
 	Output func(*pb.LogPiece) error
 	// Until is given each sight of the task, and ends the watch early by returning true.
 	Until func(*pb.WorkView) bool
+	// Wake says that output is to be expected at once, as after a key.
+	Wake <-chan struct{}
 
 	index *uint32
 }
@@ -116,7 +118,13 @@ func (c *Client) Watch(ctx context.Context, name string, opts WatchOptions) (tas
 		}
 		if more {
 			quietSince = time.Now()
-		} else if !bus.Pause(ctx, min(max(time.Since(quietSince)/pollShare, quickestPoll), pollEvery)) {
+			continue
+		}
+		select {
+		case <-time.After(min(max(time.Since(quietSince)/pollShare, quickestPoll), pollEvery)):
+		case <-opts.Wake:
+			quietSince = time.Now()
+		case <-ctx.Done():
 			return task, ctx.Err()
 		}
 	}

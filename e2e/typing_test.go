@@ -69,7 +69,7 @@ func TestSlurmsHabitsWorkOrAreNamed(t *testing.T) {
 	}
 
 	const warning = "standard input does not reach"
-	contains(t, shell(t, ann, "echo rows | sublet run -- true"), warning)
+	contains(t, shell(t, ann, "echo rows | sublet run --array 1-2 -- true"), warning)
 	contains(t, shell(t, ann, `printf 'a\nb\n' | while read x; do sublet run -q -- echo "got $x"; done`), "got a\n",
 		"got b\n")
 	lacks(t, shell(t, ann, "mkfifo ../idle; sublet run -- true <>../idle; echo a | sublet run --each - -- true"),

@@ -20,6 +20,7 @@ import (
 	"github.com/sublet/sublet/internal/cli/admin"
 	"github.com/sublet/sublet/internal/cli/owner"
 	"github.com/sublet/sublet/internal/cli/simulate"
+	"github.com/sublet/sublet/internal/cli/ssh"
 	"github.com/sublet/sublet/internal/cli/submit"
 	"github.com/sublet/sublet/internal/cli/work"
 	"github.com/sublet/sublet/internal/tracing"
@@ -47,7 +48,7 @@ func newRoot() *cobra.Command {
 			demoCommand(), leaveCommand(), backupCommand(), restoreCommand(), joinCommand(), upCommand(),
 			serveCommand(), dashboardCommand(), supervisorCommand(), probeCommand(), packageFilesCommand(),
 		},
-		submit.Commands(), work.Commands(), slurm.Commands(),
+		submit.Commands(), work.Commands(), ssh.Commands(), slurm.Commands(),
 		admin.Commands(release()), []*cobra.Command{simulate.Command()},
 	)...)
 }

@@ -44,9 +44,18 @@ func (r *reader) task(v value, def *Definition, known keys) {
 		"time":              scalar(r, &recipe.Time, TimeLimit),
 		"output":            r.list(&recipe.Outputs),
 		"meta":              func(v value) { recipe.Meta = r.meta(v) },
-		"revocable":         scalar(r, &def.Spec.Needs.Revocable, truth),
-		"strategy":          scalar(r, &def.Program.Strategy, word),
-		"rank_hint":         scalar(r, &def.Program.RankHint, word),
+		"interactive":       func(v value) { r.input(v, def.GetSpec(), pb.Input_INPUT_PIPE) },
+		"tty":               func(v value) { r.input(v, def.GetSpec(), pb.Input_INPUT_TERMINAL) },
+		"forward": func(v value) {
+			for _, node := range v.items() {
+				var port uint32
+				scalar(r, &port, Whole)(r.resolve(node, v.key))
+				recipe.Forward = append(recipe.Forward, port)
+			}
+		},
+		"revocable": scalar(r, &def.Spec.Needs.Revocable, truth),
+		"strategy":  scalar(r, &def.Program.Strategy, word),
+		"rank_hint": scalar(r, &def.Program.RankHint, word),
 		"members": func(v value) {
 			def.Program.Lockstep, def.Program.Replicas = true, new(uint32)
 			scalar(r, def.Program.Replicas, Whole)(v)
@@ -154,4 +163,12 @@ func (r *reader) plain(v value, depth int) any {
 		return json.RawMessage(v.node.Value)
 	}
 	return v.node.Value
+}
+
+// input reads a truth value. A terminal includes input, whichever comes first.
+func (r *reader) input(v value, spec *pb.Spec, kind pb.Input) {
+	var wanted bool
+	if scalar(r, &wanted, truth)(v); wanted {
+		spec.Input = max(spec.GetInput(), kind)
+	}
 }

@@ -16,6 +16,7 @@ import (
 	"github.com/sublet/sublet/services/member-agent/runtime/sandbox"
 	"github.com/sublet/sublet/services/member-agent/runtime/supervisor"
 	"github.com/sublet/sublet/services/member-agent/sample"
+	"github.com/sublet/sublet/services/member-agent/sshd"
 )
 
 // ThisMachine returns the cores that this process may use, and the machine's memory.
@@ -30,14 +31,15 @@ func ThisMachine() (Machine, error) {
 // Supervise is the main function of a supervisor's process.
 func Supervise(dir string, log *slog.Logger) error { return supervisor.Run(dir, log) }
 
-// RunAsSandbox takes over a process that was started as a sandbox, to call CRIU in one or to show it a layer.
-// It returns in any other.
+// RunAsSandbox takes over a process that was started as a sandbox, or in one to call CRIU, show a layer or serve
+// SSH. It returns in any other.
 func RunAsSandbox() {
 	if len(os.Args) == 2 && os.Args[1] == sandbox.Argument {
 		sandbox.Main()
 		os.Exit(0)
 	}
 	mains := map[string]func([]string) error{sandbox.CRIUArgument: criu.Main, lazyfs.Argument: lazyfs.Main}
+	mains[sshd.Argument] = sshd.Main
 	if len(os.Args) > 2 && mains[os.Args[1]] != nil {
 		if err := mains[os.Args[1]](os.Args[2:]); err != nil {
 			_, _ = os.Stdout.WriteString(err.Error())

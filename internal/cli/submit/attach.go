@@ -24,6 +24,7 @@ import (
 // attachment is a run that stays with its task.
 type attachment struct {
 	*cli.Session
+	def                *pb.Definition
 	name               string
 	interrupts, others chan os.Signal
 	labels             *cli.Labeller
@@ -59,6 +60,7 @@ func (a *attachment) see(ctx context.Context, name string, left leftOut, layers 
 	a.name = name
 	watching, stop := context.WithCancel(context.WithoutCancel(ctx))
 	defer stop()
+	console := a.openConsole(watching)
 	defer context.AfterFunc(ctx, func() {
 		// From here on a second Ctrl-C ends the process.
 		if signal.Stop(a.interrupts); len(a.interrupts) == 0 {
@@ -74,14 +76,19 @@ func (a *attachment) see(ctx context.Context, name string, left leftOut, layers 
 	go a.serve(watching, layers)
 	var task *pb.WorkView
 	task, err := a.Watch(watching, name, client.WatchOptions{
+		Wake:   console.Typed,
 		Output: func(p *pb.LogPiece) error { return a.print(task, p) },
 		Until:  func(seen *pb.WorkView) bool { task = seen; a.narrate(seen); return false },
 	})
+	console.Close()
 	if err = cmp.Or(err, a.labels.Flush()); !task.GetSummary().GetEnded() {
 		if client.Code(err) == client.NotFound {
 			return fmt.Errorf("%s was deleted", name)
 		}
 		a.Remark("sublet: %s carries on; `sublet logs -f %s` follows it, `sublet get %s` fetches its files and `sublet cancel %s` stops it", name, name, name, name)
+		if a.def.GetSpec().GetInput() == pb.Input_INPUT_TERMINAL {
+			a.Remark("sublet: `sublet attach %s` takes its terminal up again", name)
+		}
 		return err
 	}
 	err = a.conclude(watching, task, left.shipment, err)

@@ -40,13 +40,14 @@ func runCommand() *cobra.Command {
 }
 
 func run(ctx context.Context, s *cli.Session, flags *runFlags) error {
-	defer s.WatchInput("ship it as a file and write `sh -c 'COMMAND < FILE'`, use `--each -` for a subtask a line")()
+	defer flags.watchInput(s.Printer)()
 	shipment, layers, err := prepare(ctx, s, flags)
 	if err != nil {
 		return err
 	}
 	attached := attach(s, !flags.detach)
 	defer attached.release()
+	attached.def = flags.def
 	for _, pattern := range flags.def.GetRecipe().GetOutputs() {
 		attached.outputs = append(attached.outputs, path.Clean(pattern))
 	}

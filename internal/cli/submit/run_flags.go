@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"os"
+	"strconv"
 	"strings"
 
 	"github.com/sublet/sublet/internal/slurm/job"
@@ -33,6 +34,7 @@ type runFlags struct {
 	job                   *job.Job
 	also                  []string
 	shipLimit             uint64
+	interactive, tty      bool
 	idempotent            bool
 	detach, noShip, quiet bool
 }
@@ -69,6 +71,15 @@ func (f *runFlags) add(set *pflag.FlagSet) {
 	cli.ParsedFlag(set, &f.layers.ImageSecret, "image-secret", given,
 		"the `NAME` of a secret that holds USER:PASSWORD for the image's registry")
 	set.BoolVar(&f.returns, "return", false, "with --detach, write its output to NAME.out here, and bring its files back")
+	set.BoolVarP(&f.interactive, "interactive", "i", false, "pass on what you type; piped input is passed on anyway")
+	set.BoolVarP(&f.tty, "tty", "t", false, "give it a terminal, as -it does for a shell or a debugger")
+	set.Func("forward", "reach this `PORT` of it from here, as for a notebook; may be repeated", func(text string) error {
+		port, err := strconv.ParseUint(strings.TrimSpace(text), 10, 16)
+		if r.Forward = append(r.Forward, uint32(port)); err != nil {
+			return errors.New("it is not a port; give the one number that it listens on, such as 8888")
+		}
+		return nil
+	})
 	cli.ParsedFlag(set, &f.step.Array, "array", given, "run it once for each index in a `RANGE` such as 1-200, with %8 at most eight at once")
 	cli.ParsedFlag(set, &f.each, "each", given, "run it once for each line of a `FILE`, which it finds in SUBLET_ITEM")
 	set.Func("grid", "run it for each combination of such `KEY=V1,V2`, with {KEY} replaced; may be repeated",
@@ -174,6 +185,7 @@ func (f *runFlags) finish(command []string) (err error) {
 			return cli.Usage("--each: %s has no lines, so there is nothing to run", f.each)
 		}
 	}
+	f.chooseInput()
 	work.Keyspace = fleet.Admin
 	_, err = definition.Complete(spec.WithSomeCommand(f.def))
 	if work.Keyspace = ""; err != nil {

@@ -3,7 +3,6 @@ package work
 import (
 	"cmp"
 	"context"
-	"fmt"
 	"io"
 	"os"
 	"os/signal"
@@ -21,17 +20,7 @@ import (
 func execCommand() *cobra.Command {
 	var input, terminal bool
 	cmd := cli.WorkCommand("exec NAME -- COMMAND…", "Run a command beside a running guest, in its directory", func(ctx context.Context, s *cli.Session) error {
-		result, err := execute(ctx, s, input, terminal)
-		if err != nil {
-			return err
-		}
-		if result.GetDetail() != "" {
-			_, _ = fmt.Fprintln(s.Stderr, "sublet: the command", cli.Plain(result.GetDetail()))
-		}
-		if result.GetExitCode() != 0 {
-			return cli.ExitCode(result.GetExitCode())
-		}
-		return nil
+		return Execute(ctx, s, s.Args[0], client.ExecOptions{Command: s.Args[1:]}, input, terminal)
 	})
 	cmd.Example = "  sublet exec -it train -- bash\n  sublet exec sweep/3 -- tail -n 5 loss.csv"
 	cmd.Flags().BoolVarP(&input, "interactive", "i", false, "pass stdin on to the command")
@@ -59,24 +48,32 @@ func execCommand() *cobra.Command {
 	return cmd
 }
 
-func execute(ctx context.Context, s *cli.Session, input, terminal bool) (*pb.ExecResult, error) {
+// Execute runs a command beside a guest, joined to this process, and exits with its code.
+func Execute(ctx context.Context, s *cli.Session, name string, opts client.ExecOptions, input, terminal bool) error {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	opts := client.ExecOptions{Command: s.Args[1:], Stdout: s.Stdout, Stderr: s.Stderr}
+	opts.Stdout, opts.Stderr = s.Stdout, s.Stderr
+	keys := &rawKeys{}
+	defer keys.restore()
 	if input {
 		opts.Stdin = os.Stdin
 	} else {
 		defer s.WatchInput("pass it on with -i")()
 	}
 	if terminal {
-		opts.Terminal = &client.Terminal{Term: cmp.Or(os.Getenv("TERM"), "xterm"), Resized: followSize(ctx), Size: terminalSize()}
+		opts.Terminal = &client.Terminal{Term: cmp.Or(os.Getenv("TERM"), "xterm"), Resized: followSize(ctx), Size: TerminalSize()}
 	}
 	if input && terminal && term.IsTerminal(syscall.Stdin) {
-		keys := &rawKeys{}
-		defer keys.restore()
 		opts.Stdin, opts.Stdout = keys, rawScreen{keys, s.Stdout}
 	}
-	return s.Exec(ctx, s.Args[0], opts)
+	result, err := s.Exec(ctx, name, opts)
+	if keys.restore(); err != nil {
+		return err
+	}
+	if result.GetDetail() != "" {
+		s.Remark("sublet: the command %s", result.GetDetail())
+	}
+	return Failing(cli.ExitCode(result.GetExitCode()), nil, s.Printer)
 }
 
 // rawKeys puts the terminal in raw mode at its first use, so that Ctrl-C still works while the guest is being reached.
@@ -117,8 +114,8 @@ func (s rawScreen) Write(p []byte) (int, error) {
 	return s.out.Write(p)
 }
 
-// terminalSize returns nil where there is no terminal.
-func terminalSize() *pb.WindowSize {
+// TerminalSize returns nil where there is no terminal.
+func TerminalSize() *pb.WindowSize {
 	for _, fd := range []int{syscall.Stdout, syscall.Stdin, syscall.Stderr} {
 		if columns, rows, err := term.GetSize(fd); err == nil {
 			return &pb.WindowSize{Rows: uint32(rows), Columns: uint32(columns)}
@@ -139,7 +136,7 @@ func followSize(ctx context.Context) <-chan *pb.WindowSize {
 				return
 			}
 			select {
-			case sizes <- terminalSize():
+			case sizes <- TerminalSize():
 			case <-ctx.Done():
 			}
 		}

@@ -46,6 +46,9 @@ func retryCommand() *cobra.Command {
 			if err == nil && warning != "" {
 				s.Remark("sublet: warning: %s", warning)
 			}
+			if task, _ := s.Show(ctx, name); err == nil && task.GetSpec().GetInput() != pb.Input_INPUT_UNSPECIFIED {
+				s.Remark("sublet: the input of %s was not kept; if it reads any, `sublet attach %[1]s` gives it yours", name)
+			}
 			return reply, err
 		}
 		return requestEach(ctx, s, retry, false)

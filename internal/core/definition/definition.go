@@ -88,6 +88,9 @@ func Complete(def *pb.Definition) (*pb.Definition, error) {
 		program.Priority = fleet.DefaultPriority
 	}
 	spec := withDefaults(def.GetSpec(), program)
+	if spec.GetInput() != pb.Input_INPUT_UNSPECIFIED {
+		return nil, wrong("interactive", "is for tasks; reach a program with `sublet exec -it`")
+	}
 	if err := cmp.Or(checkProgram(program), checkTerms(program), checkSpec(spec), checkSecrets(spec)); err != nil {
 		return nil, err
 	}

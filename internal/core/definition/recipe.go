@@ -72,7 +72,8 @@ func completeTask(def *pb.Definition) (*pb.Definition, error) {
 	if err := completeSteps(recipe); err != nil {
 		return nil, err
 	}
-	if err := cmp.Or(completeRanks(work, in, task, recipe), checkProgram(work), checkTerms(work), checkTask(task), checkSecrets(spec), CheckRecipe(recipe), checkPlacing(work, spec, recipe)); err != nil {
+	if err := cmp.Or(completeRanks(work, in, task, recipe), checkProgram(work), checkTerms(work), checkTask(task), checkSecrets(spec), CheckRecipe(recipe), checkPlacing(work, spec, recipe),
+		completeInput(work, recipe, def.GetSpec())); err != nil {
 		return nil, err
 	}
 	work.Name = in.GetName()

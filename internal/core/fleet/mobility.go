@@ -34,7 +34,7 @@ type Mobility struct {
 // MobilityOf derives a spec's mobility.
 func MobilityOf(spec *pb.Spec) Mobility {
 	mode, batch := spec.GetMigrate(), spec.GetBatch()
-	return Mobility{
+	can := Mobility{
 		Movable:    mode != pb.Migrate_MIGRATE_NEVER,
 		KeepsFiles: mode != pb.Migrate_MIGRATE_FRESH,
 		Carries:    mode == pb.Migrate_MIGRATE_STATE || mode == pb.Migrate_MIGRATE_PROCESS,
@@ -45,6 +45,11 @@ func MobilityOf(spec *pb.Spec) Mobility {
 		Resumable:  !batch.GetOnce() || batch.GetSaves(),
 		Rewinds:    batch != nil && mode == pb.Migrate_MIGRATE_STATE && !batch.GetSaves() && !batch.GetOnce(),
 	}
+	// A terminal does not travel in a dump, and what was made by hand must not be taken back.
+	if spec.GetInput() == pb.Input_INPUT_TERMINAL {
+		can.Live, can.Rewinds = false, false
+	}
+	return can
 }
 
 // RunsInPlace reports whether a member shows a spec's guests its in_place directory, with its user's own access.

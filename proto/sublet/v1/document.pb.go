@@ -2138,7 +2138,9 @@ type Spec struct {
 	// Its user's account on members that take those. The leader fills it in.
 	UnixAccount string `protobuf:"bytes,110,opt,name=unix_account,json=unixAccount,proto3" json:"unix_account,omitempty"`
 	// A directory of a shared file system, in which its commands start. Nothing there travels or is collected.
-	InPlace       string `protobuf:"bytes,111,opt,name=in_place,json=inPlace,proto3" json:"in_place,omitempty"`
+	InPlace string `protobuf:"bytes,111,opt,name=in_place,json=inPlace,proto3" json:"in_place,omitempty"`
+	// The size that its terminal has until someone attaches.
+	Window        *WindowSize `protobuf:"bytes,121,opt,name=window,proto3" json:"window,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2360,6 +2362,13 @@ func (x *Spec) GetInPlace() string {
 		return x.InPlace
 	}
 	return ""
+}
+
+func (x *Spec) GetWindow() *WindowSize {
+	if x != nil {
+		return x.Window
+	}
+	return nil
 }
 
 // Batch is what an agent needs in order to run a command to its end.
@@ -4348,7 +4357,7 @@ var File_sublet_v1_document_proto protoreflect.FileDescriptor
 
 const file_sublet_v1_document_proto_rawDesc = "" +
 	"\n" +
-	"\x18sublet/v1/document.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18sublet/v1/finished.proto\x1a\x15sublet/v1/input.proto\x1a\x16sublet/v1/layers.proto\x1a\x18sublet/v1/priority.proto\x1a\x17sublet/v1/process.proto\x1a\x15sublet/v1/trial.proto\x1a\x15sublet/v1/trust.proto\"\x9b\x02\n" +
+	"\x18sublet/v1/document.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18sublet/v1/finished.proto\x1a\x15sublet/v1/input.proto\x1a\x16sublet/v1/layers.proto\x1a\x18sublet/v1/priority.proto\x1a\x17sublet/v1/process.proto\x1a\x15sublet/v1/reach.proto\x1a\x15sublet/v1/trial.proto\x1a\x15sublet/v1/trust.proto\"\x9b\x02\n" +
 	"\x04Head\x12\x16\n" +
 	"\x06format\x18\x01 \x01(\rR\x06format\x12 \n" +
 	"\vincarnation\x18\x02 \x01(\tR\vincarnation\x12\x14\n" +
@@ -4506,7 +4515,7 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"checkpoint\x18\v \x01(\tR\n" +
 	"checkpoint\x12,\n" +
 	"\x0fcheckpoint_from\x18Z \x01(\tH\x00R\x0echeckpointFrom\x88\x01\x01B\x12\n" +
-	"\x10_checkpoint_from\"\xdf\a\n" +
+	"\x10_checkpoint_from\"\x8e\b\n" +
 	"\x04Spec\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x18\n" +
 	"\acommand\x18\x02 \x03(\tR\acommand\x12*\n" +
@@ -4537,7 +4546,8 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\aworkdir\x18F \x01(\tR\aworkdir\x12&\n" +
 	"\x05input\x18x \x01(\x0e2\x10.sublet.v1.InputR\x05input\x12!\n" +
 	"\funix_account\x18n \x01(\tR\vunixAccount\x12\x19\n" +
-	"\bin_place\x18o \x01(\tR\ainPlace\x1a6\n" +
+	"\bin_place\x18o \x01(\tR\ainPlace\x12-\n" +
+	"\x06window\x18y \x01(\v2\x15.sublet.v1.WindowSizeR\x06window\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xf7\x02\n" +
@@ -4885,13 +4895,14 @@ var file_sublet_v1_document_proto_goTypes = []any{
 	(Fallback)(0),                 // 50: sublet.v1.Fallback
 	(*Layer)(nil),                 // 51: sublet.v1.Layer
 	(Input)(0),                    // 52: sublet.v1.Input
-	(*GridAxis)(nil),              // 53: sublet.v1.GridAxis
-	(*Process)(nil),               // 54: sublet.v1.Process
-	(*Consumed)(nil),              // 55: sublet.v1.Consumed
-	(*Charge)(nil),                // 56: sublet.v1.Charge
-	(*FinishedTask)(nil),          // 57: sublet.v1.FinishedTask
-	(*Invitation)(nil),            // 58: sublet.v1.Invitation
-	(*Identity)(nil),              // 59: sublet.v1.Identity
+	(*WindowSize)(nil),            // 53: sublet.v1.WindowSize
+	(*GridAxis)(nil),              // 54: sublet.v1.GridAxis
+	(*Process)(nil),               // 55: sublet.v1.Process
+	(*Consumed)(nil),              // 56: sublet.v1.Consumed
+	(*Charge)(nil),                // 57: sublet.v1.Charge
+	(*FinishedTask)(nil),          // 58: sublet.v1.FinishedTask
+	(*Invitation)(nil),            // 59: sublet.v1.Invitation
+	(*Identity)(nil),              // 60: sublet.v1.Identity
 }
 var file_sublet_v1_document_proto_depIdxs = []int32{
 	43, // 0: sublet.v1.Settings.values:type_name -> sublet.v1.Settings.ValuesEntry
@@ -4919,54 +4930,55 @@ var file_sublet_v1_document_proto_depIdxs = []int32{
 	50, // 22: sublet.v1.Spec.fallback:type_name -> sublet.v1.Fallback
 	51, // 23: sublet.v1.Spec.layers:type_name -> sublet.v1.Layer
 	52, // 24: sublet.v1.Spec.input:type_name -> sublet.v1.Input
-	2,  // 25: sublet.v1.Batch.stage:type_name -> sublet.v1.Stage
-	47, // 26: sublet.v1.Batch.time:type_name -> google.protobuf.Duration
-	53, // 27: sublet.v1.Batch.grid:type_name -> sublet.v1.GridAxis
-	47, // 28: sublet.v1.Stop.grace:type_name -> google.protobuf.Duration
-	3,  // 29: sublet.v1.Placement.state:type_name -> sublet.v1.PlacementState
-	4,  // 30: sublet.v1.Placement.halt:type_name -> sublet.v1.Halt
-	29, // 31: sublet.v1.Placement.directory:type_name -> sublet.v1.Directory
-	31, // 32: sublet.v1.Placement.snapshots:type_name -> sublet.v1.Snapshot
-	5,  // 33: sublet.v1.Placement.last_end:type_name -> sublet.v1.End
-	47, // 34: sublet.v1.Placement.earlier_grace:type_name -> google.protobuf.Duration
-	47, // 35: sublet.v1.Placement.ran_for:type_name -> google.protobuf.Duration
-	48, // 36: sublet.v1.Placement.started_at:type_name -> google.protobuf.Timestamp
-	54, // 37: sublet.v1.Placement.process:type_name -> sublet.v1.Process
-	32, // 38: sublet.v1.Placement.interruptions:type_name -> sublet.v1.Interruption
-	55, // 39: sublet.v1.Placement.consumed:type_name -> sublet.v1.Consumed
-	30, // 40: sublet.v1.Directory.from_holder:type_name -> sublet.v1.Holder
-	48, // 41: sublet.v1.Snapshot.taken_at:type_name -> google.protobuf.Timestamp
-	6,  // 42: sublet.v1.Interruption.how:type_name -> sublet.v1.How
-	47, // 43: sublet.v1.Interruption.lost:type_name -> google.protobuf.Duration
-	10, // 44: sublet.v1.Interruption.cause:type_name -> sublet.v1.Interruption.Cause
-	9,  // 45: sublet.v1.Move.cause:type_name -> sublet.v1.MoveCause
-	7,  // 46: sublet.v1.Move.state:type_name -> sublet.v1.MoveState
-	8,  // 47: sublet.v1.Move.step:type_name -> sublet.v1.MoveStep
-	35, // 48: sublet.v1.Move.legs:type_name -> sublet.v1.Leg
-	36, // 49: sublet.v1.Move.steps:type_name -> sublet.v1.StepStart
-	48, // 50: sublet.v1.Move.started_at:type_name -> google.protobuf.Timestamp
-	48, // 51: sublet.v1.Move.ended_at:type_name -> google.protobuf.Timestamp
-	34, // 52: sublet.v1.Move.scores:type_name -> sublet.v1.Candidate
-	6,  // 53: sublet.v1.Move.how:type_name -> sublet.v1.How
-	46, // 54: sublet.v1.Candidate.terms:type_name -> sublet.v1.Candidate.TermsEntry
-	29, // 55: sublet.v1.Leg.source:type_name -> sublet.v1.Directory
-	29, // 56: sublet.v1.Leg.target:type_name -> sublet.v1.Directory
-	8,  // 57: sublet.v1.StepStart.step:type_name -> sublet.v1.MoveStep
-	48, // 58: sublet.v1.StepStart.at:type_name -> google.protobuf.Timestamp
-	48, // 59: sublet.v1.Event.at:type_name -> google.protobuf.Timestamp
-	33, // 60: sublet.v1.Event.move:type_name -> sublet.v1.Move
-	56, // 61: sublet.v1.Event.charges:type_name -> sublet.v1.Charge
-	57, // 62: sublet.v1.Event.finished:type_name -> sublet.v1.FinishedTask
-	37, // 63: sublet.v1.Outbox.events:type_name -> sublet.v1.Event
-	40, // 64: sublet.v1.Receipt.reply:type_name -> sublet.v1.WriteReply
-	41, // 65: sublet.v1.WriteReply.effects:type_name -> sublet.v1.Effect
-	58, // 66: sublet.v1.WriteReply.invitation:type_name -> sublet.v1.Invitation
-	59, // 67: sublet.v1.WriteReply.identity:type_name -> sublet.v1.Identity
-	68, // [68:68] is the sub-list for method output_type
-	68, // [68:68] is the sub-list for method input_type
-	68, // [68:68] is the sub-list for extension type_name
-	68, // [68:68] is the sub-list for extension extendee
-	0,  // [0:68] is the sub-list for field type_name
+	53, // 25: sublet.v1.Spec.window:type_name -> sublet.v1.WindowSize
+	2,  // 26: sublet.v1.Batch.stage:type_name -> sublet.v1.Stage
+	47, // 27: sublet.v1.Batch.time:type_name -> google.protobuf.Duration
+	54, // 28: sublet.v1.Batch.grid:type_name -> sublet.v1.GridAxis
+	47, // 29: sublet.v1.Stop.grace:type_name -> google.protobuf.Duration
+	3,  // 30: sublet.v1.Placement.state:type_name -> sublet.v1.PlacementState
+	4,  // 31: sublet.v1.Placement.halt:type_name -> sublet.v1.Halt
+	29, // 32: sublet.v1.Placement.directory:type_name -> sublet.v1.Directory
+	31, // 33: sublet.v1.Placement.snapshots:type_name -> sublet.v1.Snapshot
+	5,  // 34: sublet.v1.Placement.last_end:type_name -> sublet.v1.End
+	47, // 35: sublet.v1.Placement.earlier_grace:type_name -> google.protobuf.Duration
+	47, // 36: sublet.v1.Placement.ran_for:type_name -> google.protobuf.Duration
+	48, // 37: sublet.v1.Placement.started_at:type_name -> google.protobuf.Timestamp
+	55, // 38: sublet.v1.Placement.process:type_name -> sublet.v1.Process
+	32, // 39: sublet.v1.Placement.interruptions:type_name -> sublet.v1.Interruption
+	56, // 40: sublet.v1.Placement.consumed:type_name -> sublet.v1.Consumed
+	30, // 41: sublet.v1.Directory.from_holder:type_name -> sublet.v1.Holder
+	48, // 42: sublet.v1.Snapshot.taken_at:type_name -> google.protobuf.Timestamp
+	6,  // 43: sublet.v1.Interruption.how:type_name -> sublet.v1.How
+	47, // 44: sublet.v1.Interruption.lost:type_name -> google.protobuf.Duration
+	10, // 45: sublet.v1.Interruption.cause:type_name -> sublet.v1.Interruption.Cause
+	9,  // 46: sublet.v1.Move.cause:type_name -> sublet.v1.MoveCause
+	7,  // 47: sublet.v1.Move.state:type_name -> sublet.v1.MoveState
+	8,  // 48: sublet.v1.Move.step:type_name -> sublet.v1.MoveStep
+	35, // 49: sublet.v1.Move.legs:type_name -> sublet.v1.Leg
+	36, // 50: sublet.v1.Move.steps:type_name -> sublet.v1.StepStart
+	48, // 51: sublet.v1.Move.started_at:type_name -> google.protobuf.Timestamp
+	48, // 52: sublet.v1.Move.ended_at:type_name -> google.protobuf.Timestamp
+	34, // 53: sublet.v1.Move.scores:type_name -> sublet.v1.Candidate
+	6,  // 54: sublet.v1.Move.how:type_name -> sublet.v1.How
+	46, // 55: sublet.v1.Candidate.terms:type_name -> sublet.v1.Candidate.TermsEntry
+	29, // 56: sublet.v1.Leg.source:type_name -> sublet.v1.Directory
+	29, // 57: sublet.v1.Leg.target:type_name -> sublet.v1.Directory
+	8,  // 58: sublet.v1.StepStart.step:type_name -> sublet.v1.MoveStep
+	48, // 59: sublet.v1.StepStart.at:type_name -> google.protobuf.Timestamp
+	48, // 60: sublet.v1.Event.at:type_name -> google.protobuf.Timestamp
+	33, // 61: sublet.v1.Event.move:type_name -> sublet.v1.Move
+	57, // 62: sublet.v1.Event.charges:type_name -> sublet.v1.Charge
+	58, // 63: sublet.v1.Event.finished:type_name -> sublet.v1.FinishedTask
+	37, // 64: sublet.v1.Outbox.events:type_name -> sublet.v1.Event
+	40, // 65: sublet.v1.Receipt.reply:type_name -> sublet.v1.WriteReply
+	41, // 66: sublet.v1.WriteReply.effects:type_name -> sublet.v1.Effect
+	59, // 67: sublet.v1.WriteReply.invitation:type_name -> sublet.v1.Invitation
+	60, // 68: sublet.v1.WriteReply.identity:type_name -> sublet.v1.Identity
+	69, // [69:69] is the sub-list for method output_type
+	69, // [69:69] is the sub-list for method input_type
+	69, // [69:69] is the sub-list for extension type_name
+	69, // [69:69] is the sub-list for extension extendee
+	0,  // [0:69] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_document_proto_init() }
@@ -4979,6 +4991,7 @@ func file_sublet_v1_document_proto_init() {
 	file_sublet_v1_layers_proto_init()
 	file_sublet_v1_priority_proto_init()
 	file_sublet_v1_process_proto_init()
+	file_sublet_v1_reach_proto_init()
 	file_sublet_v1_trial_proto_init()
 	file_sublet_v1_trust_proto_init()
 	file_sublet_v1_document_proto_msgTypes[9].OneofWrappers = []any{}

@@ -77,9 +77,9 @@ type InputState struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// How many bytes its pipe or terminal has been given.
 	Given uint64 `protobuf:"varint,1,opt,name=given,proto3" json:"given,omitempty"`
-	// The guest has read some of them.
-	Taken bool `protobuf:"varint,2,opt,name=taken,proto3" json:"taken,omitempty"`
-	// It has been given their end, or has closed its input.
+	// How many of those it has read from a pipe.
+	Read uint64 `protobuf:"varint,2,opt,name=read,proto3" json:"read,omitempty"`
+	// It has been given their end.
 	Ended bool `protobuf:"varint,3,opt,name=ended,proto3" json:"ended,omitempty"`
 	// The client whose bytes they are.
 	Source        string `protobuf:"bytes,4,opt,name=source,proto3" json:"source,omitempty"`
@@ -124,11 +124,11 @@ func (x *InputState) GetGiven() uint64 {
 	return 0
 }
 
-func (x *InputState) GetTaken() bool {
+func (x *InputState) GetRead() uint64 {
 	if x != nil {
-		return x.Taken
+		return x.Read
 	}
-	return false
+	return 0
 }
 
 func (x *InputState) GetEnded() bool {
@@ -245,11 +245,11 @@ var File_sublet_v1_input_proto protoreflect.FileDescriptor
 
 const file_sublet_v1_input_proto_rawDesc = "" +
 	"\n" +
-	"\x15sublet/v1/input.proto\x12\tsublet.v1\"f\n" +
+	"\x15sublet/v1/input.proto\x12\tsublet.v1\"d\n" +
 	"\n" +
 	"InputState\x12\x14\n" +
-	"\x05given\x18\x01 \x01(\x04R\x05given\x12\x14\n" +
-	"\x05taken\x18\x02 \x01(\bR\x05taken\x12\x14\n" +
+	"\x05given\x18\x01 \x01(\x04R\x05given\x12\x12\n" +
+	"\x04read\x18\x02 \x01(\x04R\x04read\x12\x14\n" +
 	"\x05ended\x18\x03 \x01(\bR\x05ended\x12\x16\n" +
 	"\x06source\x18\x04 \x01(\tR\x06source\"\x9c\x01\n" +
 	"\x04Feed\x12\x10\n" +

@@ -544,9 +544,11 @@ type Image struct {
 	Ports     []uint32      `protobuf:"varint,8,rep,packed,name=ports,proto3" json:"ports,omitempty"`
 	Mapped    []*MappedFile `protobuf:"bytes,9,rep,name=mapped,proto3" json:"mapped,omitempty"`
 	// Its cards, the memory that it had on each, and the processes that had it, as the guest sees them.
-	Gpus          []string          `protobuf:"bytes,10,rep,name=gpus,proto3" json:"gpus,omitempty"`
-	GpuBytes      map[string]uint64 `protobuf:"bytes,11,rep,name=gpu_bytes,json=gpuBytes,proto3" json:"gpu_bytes,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
-	GpuProcesses  []int32           `protobuf:"varint,12,rep,packed,name=gpu_processes,json=gpuProcesses,proto3" json:"gpu_processes,omitempty"`
+	Gpus         []string          `protobuf:"bytes,10,rep,name=gpus,proto3" json:"gpus,omitempty"`
+	GpuBytes     map[string]uint64 `protobuf:"bytes,11,rep,name=gpu_bytes,json=gpuBytes,proto3" json:"gpu_bytes,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
+	GpuProcesses []int32           `protobuf:"varint,12,rep,packed,name=gpu_processes,json=gpuProcesses,proto3" json:"gpu_processes,omitempty"`
+	// Where its piped input carries on. That pipe is the last of pipes.
+	Input         *InputState `protobuf:"bytes,120,opt,name=input,proto3" json:"input,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -661,6 +663,13 @@ func (x *Image) GetGpuBytes() map[string]uint64 {
 func (x *Image) GetGpuProcesses() []int32 {
 	if x != nil {
 		return x.GpuProcesses
+	}
+	return nil
+}
+
+func (x *Image) GetInput() *InputState {
+	if x != nil {
+		return x.Input
 	}
 	return nil
 }
@@ -975,7 +984,7 @@ var File_sublet_v1_process_proto protoreflect.FileDescriptor
 
 const file_sublet_v1_process_proto_rawDesc = "" +
 	"\n" +
-	"\x17sublet/v1/process.proto\x12\tsublet.v1\"l\n" +
+	"\x17sublet/v1/process.proto\x12\tsublet.v1\x1a\x15sublet/v1/input.proto\"l\n" +
 	"\bPlatform\x12\x10\n" +
 	"\x03cpu\x18\x01 \x03(\tR\x03cpu\x12\x12\n" +
 	"\x04libc\x18\x02 \x01(\tR\x04libc\x12\x1d\n" +
@@ -1009,7 +1018,7 @@ const file_sublet_v1_process_proto_rawDesc = "" +
 	"\atrouble\x18\x03 \x01(\tR\atrouble\x12\x14\n" +
 	"\x05stays\x18\x04 \x01(\bR\x05stays\x12)\n" +
 	"\x06misfit\x18\x05 \x01(\v2\x11.sublet.v1.MisfitR\x06misfit\x122\n" +
-	"\tprivilege\x18\x06 \x01(\x0e2\x14.sublet.v1.PrivilegeR\tprivilege\"\xbe\x03\n" +
+	"\tprivilege\x18\x06 \x01(\x0e2\x14.sublet.v1.PrivilegeR\tprivilege\"\xeb\x03\n" +
 	"\x05Image\x12\x16\n" +
 	"\x06format\x18\x01 \x01(\rR\x06format\x12\x12\n" +
 	"\x04work\x18\x02 \x01(\tR\x04work\x12/\n" +
@@ -1023,7 +1032,8 @@ const file_sublet_v1_process_proto_rawDesc = "" +
 	"\x04gpus\x18\n" +
 	" \x03(\tR\x04gpus\x12;\n" +
 	"\tgpu_bytes\x18\v \x03(\v2\x1e.sublet.v1.Image.GpuBytesEntryR\bgpuBytes\x12#\n" +
-	"\rgpu_processes\x18\f \x03(\x05R\fgpuProcesses\x1a;\n" +
+	"\rgpu_processes\x18\f \x03(\x05R\fgpuProcesses\x12+\n" +
+	"\x05input\x18x \x01(\v2\x15.sublet.v1.InputStateR\x05input\x1a;\n" +
 	"\rGpuBytesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\x04R\x05value:\x028\x01\"B\n" +
@@ -1092,6 +1102,7 @@ var file_sublet_v1_process_proto_goTypes = []any{
 	(*HoldRun)(nil),       // 11: sublet.v1.HoldRun
 	nil,                   // 12: sublet.v1.Process.MisfitsEntry
 	nil,                   // 13: sublet.v1.Image.GpuBytesEntry
+	(*InputState)(nil),    // 14: sublet.v1.InputState
 }
 var file_sublet_v1_process_proto_depIdxs = []int32{
 	2,  // 0: sublet.v1.Restoring.platform:type_name -> sublet.v1.Platform
@@ -1105,17 +1116,18 @@ var file_sublet_v1_process_proto_depIdxs = []int32{
 	2,  // 8: sublet.v1.Image.platform:type_name -> sublet.v1.Platform
 	8,  // 9: sublet.v1.Image.mapped:type_name -> sublet.v1.MappedFile
 	13, // 10: sublet.v1.Image.gpu_bytes:type_name -> sublet.v1.Image.GpuBytesEntry
-	0,  // 11: sublet.v1.Portable.fallback:type_name -> sublet.v1.Fallback
-	2,  // 12: sublet.v1.Portable.platform:type_name -> sublet.v1.Platform
-	7,  // 13: sublet.v1.Portable.image:type_name -> sublet.v1.Image
-	1,  // 14: sublet.v1.Portable.privilege:type_name -> sublet.v1.Privilege
-	10, // 15: sublet.v1.HoldRun.hold:type_name -> sublet.v1.Hold
-	5,  // 16: sublet.v1.Process.MisfitsEntry.value:type_name -> sublet.v1.Misfit
-	17, // [17:17] is the sub-list for method output_type
-	17, // [17:17] is the sub-list for method input_type
-	17, // [17:17] is the sub-list for extension type_name
-	17, // [17:17] is the sub-list for extension extendee
-	0,  // [0:17] is the sub-list for field type_name
+	14, // 11: sublet.v1.Image.input:type_name -> sublet.v1.InputState
+	0,  // 12: sublet.v1.Portable.fallback:type_name -> sublet.v1.Fallback
+	2,  // 13: sublet.v1.Portable.platform:type_name -> sublet.v1.Platform
+	7,  // 14: sublet.v1.Portable.image:type_name -> sublet.v1.Image
+	1,  // 15: sublet.v1.Portable.privilege:type_name -> sublet.v1.Privilege
+	10, // 16: sublet.v1.HoldRun.hold:type_name -> sublet.v1.Hold
+	5,  // 17: sublet.v1.Process.MisfitsEntry.value:type_name -> sublet.v1.Misfit
+	18, // [18:18] is the sub-list for method output_type
+	18, // [18:18] is the sub-list for method input_type
+	18, // [18:18] is the sub-list for extension type_name
+	18, // [18:18] is the sub-list for extension extendee
+	0,  // [0:18] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_process_proto_init() }
@@ -1123,6 +1135,7 @@ func file_sublet_v1_process_proto_init() {
 	if File_sublet_v1_process_proto != nil {
 		return
 	}
+	file_sublet_v1_input_proto_init()
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{

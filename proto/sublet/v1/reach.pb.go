@@ -406,7 +406,7 @@ func (*ForwardRequest_Index) isForwardRequest_Port() {}
 
 func (*ForwardRequest_Number) isForwardRequest_Port() {}
 
-// InputRequest is for a guest's own input. The member answers with an InputState at once, and again when it is taken.
+// InputRequest is for a guest's own input. The member answers with an InputState at once, and again at the first read.
 type InputRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Names the client, so that one which reconnects carries on, and another cannot add to its bytes.

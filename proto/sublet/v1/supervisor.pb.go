@@ -181,8 +181,9 @@ type Launch struct {
 	// Tells its output from that of every other run. A key comes again when a setup is, and a tag by chance.
 	Id string `protobuf:"bytes,110,opt,name=id,proto3" json:"id,omitempty"`
 	// Absent for what runs in the machine's own network.
-	Network       *Network `protobuf:"bytes,120,opt,name=network,proto3" json:"network,omitempty"`
-	Input         Input    `protobuf:"varint,121,opt,name=input,proto3,enum=sublet.v1.Input" json:"input,omitempty"`
+	Network       *Network    `protobuf:"bytes,120,opt,name=network,proto3" json:"network,omitempty"`
+	Input         Input       `protobuf:"varint,121,opt,name=input,proto3,enum=sublet.v1.Input" json:"input,omitempty"`
+	Window        *WindowSize `protobuf:"bytes,122,opt,name=window,proto3" json:"window,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -446,6 +447,13 @@ func (x *Launch) GetInput() Input {
 		return x.Input
 	}
 	return Input_INPUT_UNSPECIFIED
+}
+
+func (x *Launch) GetWindow() *WindowSize {
+	if x != nil {
+		return x.Window
+	}
+	return nil
 }
 
 // Attachment is for a command whose input and output are the agent's, and which lasts no longer than that agent or its guest.
@@ -2408,7 +2416,7 @@ var File_sublet_v1_supervisor_proto protoreflect.FileDescriptor
 
 const file_sublet_v1_supervisor_proto_rawDesc = "" +
 	"\n" +
-	"\x1asublet/v1/supervisor.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x18sublet/v1/document.proto\x1a\x15sublet/v1/input.proto\x1a\x17sublet/v1/process.proto\x1a\x15sublet/v1/trial.proto\"\xe7\a\n" +
+	"\x1asublet/v1/supervisor.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x18sublet/v1/document.proto\x1a\x15sublet/v1/input.proto\x1a\x17sublet/v1/process.proto\x1a\x15sublet/v1/reach.proto\x1a\x15sublet/v1/trial.proto\"\x96\b\n" +
 	"\x06Launch\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12&\n" +
 	"\x04kind\x18\x02 \x01(\x0e2\x12.sublet.v1.RunKindR\x04kind\x12\x1c\n" +
@@ -2448,7 +2456,8 @@ const file_sublet_v1_supervisor_proto_rawDesc = "" +
 	"\x04view\x18F \x01(\v2\x0f.sublet.v1.ViewR\x04view\x12\x0e\n" +
 	"\x02id\x18n \x01(\tR\x02id\x12,\n" +
 	"\anetwork\x18x \x01(\v2\x12.sublet.v1.NetworkR\anetwork\x12&\n" +
-	"\x05input\x18y \x01(\x0e2\x10.sublet.v1.InputR\x05input\"\x84\x01\n" +
+	"\x05input\x18y \x01(\x0e2\x10.sublet.v1.InputR\x05input\x12-\n" +
+	"\x06window\x18z \x01(\v2\x15.sublet.v1.WindowSizeR\x06window\"\x84\x01\n" +
 	"\n" +
 	"Attachment\x12\x14\n" +
 	"\x05guest\x18\x01 \x01(\tR\x05guest\x12\x16\n" +
@@ -2672,13 +2681,14 @@ var file_sublet_v1_supervisor_proto_goTypes = []any{
 	(*Stop)(nil),                // 25: sublet.v1.Stop
 	(*Portable)(nil),            // 26: sublet.v1.Portable
 	(Input)(0),                  // 27: sublet.v1.Input
-	(*durationpb.Duration)(nil), // 28: google.protobuf.Duration
-	(*Confinement)(nil),         // 29: sublet.v1.Confinement
-	(*Hold)(nil),                // 30: sublet.v1.Hold
-	(*Consumed)(nil),            // 31: sublet.v1.Consumed
-	(*InputState)(nil),          // 32: sublet.v1.InputState
-	(*HoldRun)(nil),             // 33: sublet.v1.HoldRun
-	(*Feed)(nil),                // 34: sublet.v1.Feed
+	(*WindowSize)(nil),          // 28: sublet.v1.WindowSize
+	(*durationpb.Duration)(nil), // 29: google.protobuf.Duration
+	(*Confinement)(nil),         // 30: sublet.v1.Confinement
+	(*Hold)(nil),                // 31: sublet.v1.Hold
+	(*Consumed)(nil),            // 32: sublet.v1.Consumed
+	(*InputState)(nil),          // 33: sublet.v1.InputState
+	(*HoldRun)(nil),             // 34: sublet.v1.HoldRun
+	(*Feed)(nil),                // 35: sublet.v1.Feed
 }
 var file_sublet_v1_supervisor_proto_depIdxs = []int32{
 	0,  // 0: sublet.v1.Launch.kind:type_name -> sublet.v1.RunKind
@@ -2690,40 +2700,41 @@ var file_sublet_v1_supervisor_proto_depIdxs = []int32{
 	20, // 6: sublet.v1.Launch.view:type_name -> sublet.v1.View
 	4,  // 7: sublet.v1.Launch.network:type_name -> sublet.v1.Network
 	27, // 8: sublet.v1.Launch.input:type_name -> sublet.v1.Input
-	28, // 9: sublet.v1.Allowance.idle_timeout:type_name -> google.protobuf.Duration
-	23, // 10: sublet.v1.Parking.gpu_bytes:type_name -> sublet.v1.Parking.GpuBytesEntry
-	24, // 11: sublet.v1.Parking.gpus_before:type_name -> sublet.v1.Parking.GpusBeforeEntry
-	29, // 12: sublet.v1.Sandbox.confinement:type_name -> sublet.v1.Confinement
-	2,  // 13: sublet.v1.Run.launch:type_name -> sublet.v1.Launch
-	7,  // 14: sublet.v1.Run.parking:type_name -> sublet.v1.Parking
-	30, // 15: sublet.v1.Run.hold:type_name -> sublet.v1.Hold
-	11, // 16: sublet.v1.Run.open_files:type_name -> sublet.v1.OpenFile
-	11, // 17: sublet.v1.Run.open_at_signal:type_name -> sublet.v1.OpenFile
-	31, // 18: sublet.v1.Run.consumed:type_name -> sublet.v1.Consumed
-	32, // 19: sublet.v1.Run.input:type_name -> sublet.v1.InputState
-	1,  // 20: sublet.v1.OpenFile.mode:type_name -> sublet.v1.WriteMode
-	2,  // 21: sublet.v1.KeeperRequest.launch:type_name -> sublet.v1.Launch
-	13, // 22: sublet.v1.KeeperRequest.stop:type_name -> sublet.v1.StopRun
-	17, // 23: sublet.v1.KeeperRequest.renew:type_name -> sublet.v1.Renew
-	18, // 24: sublet.v1.KeeperRequest.freeze:type_name -> sublet.v1.Freeze
-	16, // 25: sublet.v1.KeeperRequest.forget:type_name -> sublet.v1.Forget
-	2,  // 26: sublet.v1.KeeperRequest.attach:type_name -> sublet.v1.Launch
-	15, // 27: sublet.v1.KeeperRequest.park:type_name -> sublet.v1.Park
-	17, // 28: sublet.v1.KeeperRequest.hush:type_name -> sublet.v1.Renew
-	14, // 29: sublet.v1.KeeperRequest.limit:type_name -> sublet.v1.Limit
-	2,  // 30: sublet.v1.KeeperRequest.portable:type_name -> sublet.v1.Launch
-	33, // 31: sublet.v1.KeeperRequest.hold:type_name -> sublet.v1.HoldRun
-	5,  // 32: sublet.v1.KeeperRequest.open_socket:type_name -> sublet.v1.OpenSocket
-	34, // 33: sublet.v1.KeeperRequest.feed:type_name -> sublet.v1.Feed
-	7,  // 34: sublet.v1.Park.parking:type_name -> sublet.v1.Parking
-	10, // 35: sublet.v1.KeeperUpdate.runs:type_name -> sublet.v1.Run
-	21, // 36: sublet.v1.View.layers:type_name -> sublet.v1.ShownLayer
-	22, // 37: sublet.v1.View.driver:type_name -> sublet.v1.DriverFile
-	38, // [38:38] is the sub-list for method output_type
-	38, // [38:38] is the sub-list for method input_type
-	38, // [38:38] is the sub-list for extension type_name
-	38, // [38:38] is the sub-list for extension extendee
-	0,  // [0:38] is the sub-list for field type_name
+	28, // 9: sublet.v1.Launch.window:type_name -> sublet.v1.WindowSize
+	29, // 10: sublet.v1.Allowance.idle_timeout:type_name -> google.protobuf.Duration
+	23, // 11: sublet.v1.Parking.gpu_bytes:type_name -> sublet.v1.Parking.GpuBytesEntry
+	24, // 12: sublet.v1.Parking.gpus_before:type_name -> sublet.v1.Parking.GpusBeforeEntry
+	30, // 13: sublet.v1.Sandbox.confinement:type_name -> sublet.v1.Confinement
+	2,  // 14: sublet.v1.Run.launch:type_name -> sublet.v1.Launch
+	7,  // 15: sublet.v1.Run.parking:type_name -> sublet.v1.Parking
+	31, // 16: sublet.v1.Run.hold:type_name -> sublet.v1.Hold
+	11, // 17: sublet.v1.Run.open_files:type_name -> sublet.v1.OpenFile
+	11, // 18: sublet.v1.Run.open_at_signal:type_name -> sublet.v1.OpenFile
+	32, // 19: sublet.v1.Run.consumed:type_name -> sublet.v1.Consumed
+	33, // 20: sublet.v1.Run.input:type_name -> sublet.v1.InputState
+	1,  // 21: sublet.v1.OpenFile.mode:type_name -> sublet.v1.WriteMode
+	2,  // 22: sublet.v1.KeeperRequest.launch:type_name -> sublet.v1.Launch
+	13, // 23: sublet.v1.KeeperRequest.stop:type_name -> sublet.v1.StopRun
+	17, // 24: sublet.v1.KeeperRequest.renew:type_name -> sublet.v1.Renew
+	18, // 25: sublet.v1.KeeperRequest.freeze:type_name -> sublet.v1.Freeze
+	16, // 26: sublet.v1.KeeperRequest.forget:type_name -> sublet.v1.Forget
+	2,  // 27: sublet.v1.KeeperRequest.attach:type_name -> sublet.v1.Launch
+	15, // 28: sublet.v1.KeeperRequest.park:type_name -> sublet.v1.Park
+	17, // 29: sublet.v1.KeeperRequest.hush:type_name -> sublet.v1.Renew
+	14, // 30: sublet.v1.KeeperRequest.limit:type_name -> sublet.v1.Limit
+	2,  // 31: sublet.v1.KeeperRequest.portable:type_name -> sublet.v1.Launch
+	34, // 32: sublet.v1.KeeperRequest.hold:type_name -> sublet.v1.HoldRun
+	5,  // 33: sublet.v1.KeeperRequest.open_socket:type_name -> sublet.v1.OpenSocket
+	35, // 34: sublet.v1.KeeperRequest.feed:type_name -> sublet.v1.Feed
+	7,  // 35: sublet.v1.Park.parking:type_name -> sublet.v1.Parking
+	10, // 36: sublet.v1.KeeperUpdate.runs:type_name -> sublet.v1.Run
+	21, // 37: sublet.v1.View.layers:type_name -> sublet.v1.ShownLayer
+	22, // 38: sublet.v1.View.driver:type_name -> sublet.v1.DriverFile
+	39, // [39:39] is the sub-list for method output_type
+	39, // [39:39] is the sub-list for method input_type
+	39, // [39:39] is the sub-list for extension type_name
+	39, // [39:39] is the sub-list for extension extendee
+	0,  // [0:39] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_supervisor_proto_init() }
@@ -2734,6 +2745,7 @@ func file_sublet_v1_supervisor_proto_init() {
 	file_sublet_v1_document_proto_init()
 	file_sublet_v1_input_proto_init()
 	file_sublet_v1_process_proto_init()
+	file_sublet_v1_reach_proto_init()
 	file_sublet_v1_trial_proto_init()
 	file_sublet_v1_supervisor_proto_msgTypes[7].OneofWrappers = []any{
 		(*SandboxNews_Started)(nil),

@@ -24,7 +24,9 @@ import (
 	"github.com/sublet/sublet/services/member-agent/runtime"
 
 	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/runtime/sandbox"
 	"github.com/sublet/sublet/services/member-agent/runtime/supervisor"
+	"github.com/sublet/sublet/services/member-agent/sshd"
 )
 
 const (
@@ -76,18 +78,16 @@ func (s *server) exec(v visit, req *pb.ExecRequest) error {
 }
 
 func (s *server) execLaunch(v visit, req *pb.ExecRequest) (*pb.Launch, error) {
+	if req.GetSubsystem() != "" {
+		req.Command = sandbox.OwnCommand(sshd.Argument, req.GetSubsystem())
+	}
 	if len(req.GetCommand()) == 0 {
 		return nil, fleet.Refuse(fleet.Invalid, "the command is empty; name a program to run")
 	}
-	user, guest := v.Spec.GetUser(), v.Guest.GetLaunch()
-	confined, err := s.Users.Confines(v.Spec)
-	if err != nil {
-		return nil, fmt.Errorf("the command %w", err)
+	if err := s.mayCommand(v); err != nil {
+		return nil, err
 	}
-	if !confined && v.caller != user {
-		return nil, fleet.Refuse(fleet.Forbidden, "%s runs unconfined on %s, as its owner %s, so only %[3]s may run commands there; "+
-			"use `sublet logs` or `sublet forward`, or move it to another member", v.label(), s.Name, user)
-	}
+	guest := v.Guest.GetLaunch()
 	v.Spec = proto.CloneOf(v.Spec)
 	v.Spec.Command = req.GetCommand()
 	l, err := v.guest.Describe(v.Context(), v.View, reconcile.Command{Kind: pb.RunKind_RUN_KIND_EXEC}, guest.GetPorts())
@@ -180,4 +180,18 @@ func (s *server) removeTmp(l *pb.Launch) {
 	if err := content.RemoveAll(tmp); err != nil {
 		s.log.Warn("cannot remove a command's temporary files", "directory", l.GetDirectory(), "error", err)
 	}
+}
+
+// mayCommand keeps everyone but the owner from running anything in the owner's account.
+func (s *server) mayCommand(v visit) error {
+	user := v.Spec.GetUser()
+	confined, err := s.Users.Confines(v.Spec)
+	if err != nil {
+		return fmt.Errorf("the command %w", err)
+	}
+	if !confined && v.caller != user {
+		return fleet.Refuse(fleet.Forbidden, "%s runs unconfined on %s, as its owner %s, so only %[3]s may run commands there; "+
+			"use `sublet logs` or `sublet forward`, or move it to another member", v.label(), s.Name, user)
+	}
+	return nil
 }

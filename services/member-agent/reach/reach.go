@@ -1,6 +1,6 @@
 //go:build linux
 
-// Package reach serves the users who reach into a member's guests, with exec and forward.
+// Package reach serves the users who reach into a member's guests, with exec, forward and input.
 package reach
 
 import (
@@ -80,6 +80,8 @@ func (s *server) serve(c *tunnel.Conn, caller string, request []byte) error {
 	switch purpose := req.GetPurpose().(type) {
 	case *pb.ReachRequest_Exec:
 		return s.exec(v, purpose.Exec)
+	case *pb.ReachRequest_Input:
+		return s.input(v, purpose.Input)
 	case *pb.ReachRequest_Forward:
 		return s.forward(v, purpose.Forward)
 	}

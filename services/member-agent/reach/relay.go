@@ -100,11 +100,8 @@ func feed(c *tunnel.Conn, stdin *os.File, terminal bool) {
 		case channel == tunnel.End && !terminal:
 			_ = stdin.Close()
 			return
-		case channel == tunnel.End && midLine:
-			// The first only passes the line on.
-			data = []byte{endOfText, endOfText}
 		case channel == tunnel.End:
-			data = []byte{endOfText}
+			data = endOfKeys(midLine)
 		}
 		if _, err := stdin.Write(data); err != nil {
 			return
@@ -131,4 +128,12 @@ func followWindow(c *tunnel.Conn, terminal *os.File) {
 func windowSize(size *pb.WindowSize) *unix.Winsize {
 	const rows, columns = 24, 80
 	return &unix.Winsize{Row: cmp.Or(uint16(size.GetRows()), rows), Col: cmp.Or(uint16(size.GetColumns()), columns)}
+}
+
+// endOfKeys ends a terminal's input. In the middle of a line, the first Ctrl-D only passes that line on.
+func endOfKeys(midLine bool) []byte {
+	if midLine {
+		return []byte{endOfText, endOfText}
+	}
+	return []byte{endOfText}
 }

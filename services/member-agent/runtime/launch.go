@@ -80,6 +80,9 @@ func (g *Guest) newLaunch(v reconcile.View, c reconcile.Command, ports []uint32)
 		Rewinds:    c.Kind == pb.RunKind_RUN_KIND_GUEST && fleet.MobilityOf(v.Spec).Rewinds,
 		LogSubject: bus.Log(g.Name, order.GetKeyspace(), order.GetName(), order.GetSerial(), fmt.Sprint(order.GetIndex())),
 	}
+	if c.Kind == pb.RunKind_RUN_KIND_GUEST && batch.GetStage() == fleet.WorkStage {
+		l.Input, l.Window = v.Spec.GetInput(), v.Spec.GetWindow()
+	}
 	l.Allowance.Processes = enforce.ThreadsLimit()
 	for _, cpu := range g.CPUs {
 		l.Cpus = append(l.Cpus, uint32(cpu))

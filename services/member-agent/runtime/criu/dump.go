@@ -87,6 +87,9 @@ func describe(run *pb.Run, pids []int) (*pb.Image, error) {
 		}
 		dump.Pipes = append(dump.Pipes, pipe)
 	}
+	if err := describeInput(run, dump); err != nil {
+		return nil, err
+	}
 	for _, card := range l.GetAllowance().GetGpus() {
 		// It may not have been put back on a card since its last restore.
 		known := cmp.Or(parking.GetGpusBefore()[card], card)
@@ -113,4 +116,26 @@ func (d *Dir) finish(dump *pb.Image) error {
 		return err
 	}
 	return os.WriteFile(filepath.Join(d.files(), descriptionFile), data, 0o644)
+}
+
+// describeInput records how much of its piped input a guest has read. What is still in the pipe is sent again.
+func describeInput(run *pb.Run, dump *pb.Image) error {
+	if run.GetLaunch().GetInput() != pb.Input_INPUT_PIPE {
+		return nil
+	}
+	// The supervisor gives nothing to a guest that is parked, so only then is its count sure to be the latest.
+	if run.GetParking() == nil {
+		return errors.New("its input was not held still")
+	}
+	link := fmt.Sprintf("/proc/%d/fd/%d", run.GetSandboxPid(), unix.Stdin)
+	name, errName := os.Readlink(link)
+	pipe, errOpen := unix.Open(link, unix.O_RDONLY|unix.O_NONBLOCK|unix.O_CLOEXEC, 0)
+	unread, err := unix.IoctlGetInt(pipe, unix.TIOCINQ)
+	if errors.Join(errName, errOpen, err, unix.Close(pipe)) != nil {
+		return errEnded
+	}
+	read := run.GetInput().GetGiven() - min(uint64(unread), run.GetInput().GetGiven())
+	dump.Pipes = append(dump.Pipes, name)
+	dump.Input = &pb.InputState{Given: read, Read: read, Source: run.GetInput().GetSource()}
+	return nil
 }

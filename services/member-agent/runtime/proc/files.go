@@ -3,7 +3,9 @@
 package proc
 
 import (
+	"fmt"
 	"math"
+	"os"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -28,4 +30,15 @@ func AllowMostFiles() (restore func()) {
 	}
 	set(unix.Rlimit{Cur: before.Max, Max: before.Max})
 	return func() { set(before) }
+}
+
+// Reading reports whether a process is waiting in a read of the file that its descriptors' links give this name.
+func Reading(pid int, name string) bool {
+	var call, fd int
+	text, _ := os.ReadFile(fmt.Sprintf("/proc/%d/syscall", pid)) // It has ended.
+	if _, err := fmt.Sscanf(string(text), "%d %v", &call, &fd); err != nil || call != unix.SYS_READ {
+		return false
+	}
+	target, err := os.Readlink(fmt.Sprintf("/proc/%d/fd/%d", pid, fd))
+	return err == nil && target == name
 }

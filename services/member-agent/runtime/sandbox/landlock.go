@@ -58,7 +58,7 @@ func landlockRules(l *pb.Launch) map[string]uint64 {
 	if l.GetAttachment().GetTerminal() != "" {
 		rules["/proc/self/fd/0"] = writing
 	}
-	if l.GetPortable().GetImage() != nil {
+	if l.GetPortable().GetImage() != nil || slices.Index(l.GetCommand(), self) == 0 {
 		rules[self] = reading
 	}
 	for _, share := range box.GetConfinement().GetShares() {

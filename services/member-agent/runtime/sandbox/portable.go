@@ -78,7 +78,7 @@ func setUpPortable(l *pb.Launch) (guest int, err error) {
 	}
 	// CRIU dumps neither a file from another mount namespace, such as the supervisor's /dev/null, nor part of a session.
 	attr := &syscall.ProcAttr{Files: []uintptr{0, 1, 2}, Sys: &syscall.SysProcAttr{Setsid: true}}
-	if l.GetAttachment() == nil {
+	if l.GetAttachment() == nil && l.GetInput() == pb.Input_INPUT_UNSPECIFIED {
 		null, err := os.OpenFile(os.DevNull, os.O_RDWR, 0)
 		if err != nil {
 			return 0, err

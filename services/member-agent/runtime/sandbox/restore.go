@@ -90,7 +90,7 @@ func restore(l *pb.Launch) (guest int, err error) {
 		if hasImage(l) {
 			capabilities = append(capabilities, unix.CAP_SYS_CHROOT)
 		}
-		return callCRIU(l, capabilities, stdout, []uintptr{1, 2}, append([]string{"restore"}, dump.GetPipes()...)...)
+		return callCRIU(l, capabilities, stdout, []uintptr{1, 2, 0}, append([]string{"restore"}, dump.GetPipes()...)...)
 	})
 	if err = errors.Join(err, becomeUser(l)); err != nil {
 		return 0, fmt.Errorf("its sandbox failed: %w", err)

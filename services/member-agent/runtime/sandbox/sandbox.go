@@ -124,3 +124,6 @@ func Follow(news *os.File, each func(*pb.SandboxNews)) {
 		}
 	}
 }
+
+// OwnCommand is the command that runs this program with some arguments, wherever a launch is confined.
+func OwnCommand(args ...string) []string { return append([]string{self}, args...) }

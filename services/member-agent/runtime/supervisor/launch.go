@@ -148,6 +148,12 @@ func (s *supervisor) connect(r *run, l *pb.Launch) (files []*os.File, err error)
 	for _, stream := range []pb.LogStream{pb.LogStream_LOG_STREAM_UNSPECIFIED, pb.LogStream_LOG_STREAM_STDOUT, pb.LogStream_LOG_STREAM_STDERR} {
 		var f *os.File
 		switch input := stream == pb.LogStream_LOG_STREAM_UNSPECIFIED; {
+		case input && l.GetInput() == pb.Input_INPUT_PIPE:
+			f, err = r.openPipe(l)
+		case input && l.GetInput() == pb.Input_INPUT_TERMINAL && r.spool != nil:
+			f, err = r.openTerminal(l)
+		case l.GetAttachment().GetTerminal() != "":
+			f = files[0]
 		case input || r.spool == nil:
 			if f, err = os.OpenFile(os.DevNull, os.O_RDWR, 0); err != nil {
 				return files, err

@@ -43,6 +43,7 @@ type run struct {
 	// confined says that the first process is a sandbox's, which tells how the command ended.
 	confined bool
 	spool    *spool
+	input    *input
 	tripwire *os.File
 	// network is nil for the machine's own.
 	network       *sharedNetwork
@@ -232,7 +233,7 @@ func (s *supervisor) tendRun(r *run, now time.Duration, holdBack bool, look func
 		if holdBack || r.unheld {
 			r.unheld = !proc.Priority(r.saving(now)).Set(pids, r.GetLaunch().GetCpus())
 		}
-		if !r.stopping() && !r.caughtUp {
+		if r.tendInput(pids, now); !r.stopping() && !r.caughtUp {
 			r.catchUp(pids, age)
 		}
 		if r.GetParking().GetStill() && !InCRIU(r.Run) {
@@ -282,6 +283,7 @@ func (r *run) signal(pid int, signal syscall.Signal) {
 
 func (s *supervisor) finish(r *run) {
 	r.spool.close()
+	r.input.close()
 	if r.tripwire != nil {
 		_ = r.tripwire.Close() // Nothing was ever written to it.
 	}

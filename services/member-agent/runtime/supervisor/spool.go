@@ -75,6 +75,12 @@ func (s *spool) pipe(stream pb.LogStream, m *mask) (*os.File, error) {
 	if err != nil {
 		return nil, err
 	}
+	s.follow(r, stream, m)
+	return w, nil
+}
+
+// follow spools what comes from a pipe or a terminal, and closes that in the end.
+func (s *spool) follow(r *os.File, stream pb.LogStream, m *mask) {
 	s.pipes = append(s.pipes, r)
 	s.readers.Go(func() {
 		buffer, _ := frames.Get().(*[frameHeader + maxFrame]byte)
@@ -99,7 +105,6 @@ func (s *spool) pipe(stream pb.LogStream, m *mask) (*os.File, error) {
 			}
 		}
 	})
-	return w, nil
 }
 
 // readNow takes what a pipe holds, whatever its deadline.

@@ -207,6 +207,9 @@ func (s *supervisor) perform(req *pb.KeeperRequest) (*run, error) {
 		return r, s.hold(r, op.Hold)
 	case *pb.KeeperRequest_Attach:
 		return s.attach(op.Attach)
+	case *pb.KeeperRequest_Feed:
+		r := s.runs[op.Feed.GetKey()]
+		return r, r.feed(op.Feed)
 	case *pb.KeeperRequest_OpenSocket:
 		return nil, s.openSocket(op.OpenSocket)
 	case *pb.KeeperRequest_Stop:
