@@ -139,3 +139,19 @@ func (c *Client) SignInLink(ctx context.Context, readOnly bool) (*pb.SignInLink,
 func (c *Client) WhoAmI(ctx context.Context) (*pb.Caller, error) {
 	return call(ctx, c, bus.WhoAmI, &emptypb.Empty{}, &pb.Caller{})
 }
+
+// Addresses lists where the user's notifications go.
+func (c *Client) Addresses(ctx context.Context) ([]string, error) {
+	contact, err := call(ctx, c, bus.Contacts, &emptypb.Empty{}, &pb.Contact{})
+	return contact.GetAddresses(), err
+}
+
+// AddAddress has the user's notifications go to a URL, or to mailto: and a mail address. An admin must allow its host.
+func (c *Client) AddAddress(ctx context.Context, address string) (*pb.WriteReply, error) {
+	return c.write(ctx, bus.Contact, &pb.ContactRequest{Key: newKey(), Address: address})
+}
+
+// RemoveAddress undoes AddAddress.
+func (c *Client) RemoveAddress(ctx context.Context, address string) (*pb.WriteReply, error) {
+	return c.write(ctx, bus.Contact, &pb.ContactRequest{Key: newKey(), Address: address, Remove: true})
+}

@@ -20,7 +20,8 @@ var rules = []struct {
 	deep             bool
 	why              string
 }{
-	{from: `^internal/core/|/reconcile$`, to: `^(os|net|syscall|io/fs|math/rand|crypto/rand)(/|$)`, why: "the core does no I/O and draws no random numbers"},
+	{from: `^internal/core/notify$`, to: `^(os|syscall)(/|$)|^net(/http|/smtp)?$`, why: "it only parses addresses"},
+	{from: `^internal/core/|/reconcile$`, except: `^internal/core/notify$`, to: `^(os|net|syscall|io/fs|math/rand|crypto/rand)(/|$)`, why: "the core does no I/O and draws no random numbers"},
 	{from: `^internal/core/|/reconcile$`, to: `nats-io|^internal/(bus|auth|home|content|tracing)`, deep: true, why: "the core must run in a simulator"},
 	{from: `.`, except: `^cmd/sublet$|^services/|^internal/sim/faults$`, to: `^services/`, why: "only the command imports services"},
 	{from: `^services/priority`, to: `^services/`, why: "services share nothing but the bus"},

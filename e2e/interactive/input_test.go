@@ -71,7 +71,7 @@ func typeAcrossAMove(u user) {
 
 func stopAtABreakpoint(u user) {
 	u.Write("project/bug.py", "x = 6\nbreakpoint()\nprint('x is', x)\n")
-	u.Run("run", "-dit", "--name", "t", "--", "python3", "bug.py")
+	u.Run("run", "-dit", "--name", "t", "--", "/usr/bin/python3", "bug.py")
 	screen := u.OnTerminal(24, 80, "attach", "t")
 	screen.Type("", "(Pdb)")
 	if screen.Type("x *= 7\rc\r", "x is 42"); screen.Wait() != 0 {
@@ -81,7 +81,7 @@ func stopAtABreakpoint(u user) {
 
 func forwardAPort(u user) {
 	u.Write("project/page", "hello")
-	run := u.Start(harness.Sublet(), "run", "--forward", "18888", "--", "python3", "-m", "http.server", "-b", "127.0.0.1", "18888")
+	run := u.Start(harness.Sublet(), "run", "--forward", "18888", "--", "/usr/bin/python3", "-m", "http.server", "-b", "127.0.0.1", "18888")
 	page, err := harness.Exchange(run.AwaitOutput(`is at http://(\S+)\n`), []byte("GET /page HTTP/1.0\r\n\r\n"))
 	u.Must(err)
 	contains(u.t, string(page), "hello")

@@ -19,7 +19,8 @@ type user struct {
 }
 
 func newUser(t *testing.T, admin *harness.Fleet, name string) user {
-	u := user{admin.User(name), t}
+	u := user{harness.New(t), t}
+	u.Run("login", strings.TrimSpace(admin.Run("invite", "user", name)))
 	u.Env = []string{"PATH=" + harness.Bin + ":/usr/bin:/bin"}
 	u.InProject("")
 	return u
@@ -56,7 +57,6 @@ func TestOneFleet(t *testing.T) {
 	t.Parallel()
 	admin := harness.New(t)
 	admin.Must(os.Chmod(admin.Dir, 0o755))
-	admin.Env = []string{"PATH=/usr/bin:/bin"}
 	admin.Up(2, harness.Calm...)
 	for name, story := range map[string]func(user){
 		"grid": sweepAGrid, "steps": giveStepsTheirOwn, "pipes": pipeInput, "restart": pipeAcrossARestart,

@@ -14,7 +14,7 @@ func useOpenSSH(u user) {
 	u.Write("config", u.Run("ssh", "--config"))
 	u.Write("tree/sub/a b", "text")
 	private := u.Write("private", "")
-	u.Run("run", "-d", "--name", "Box", "--", "python3", "-u", "-m", "http.server", "-b", "127.0.0.1", "18889")
+	u.Run("run", "-d", "--name", "Box", "--", "/usr/bin/python3", "-u", "-m", "http.server", "-b", "127.0.0.1", "18889")
 	u.AwaitOutput("Serving", "logs", "Box")
 	contains(u.t, u.sh(`cd ..; head -c 3000000 /dev/urandom >tree/big; ln -s big tree/link
 		echo piped | ssh -F config Box.sublet 'cat - page; test ! -e `+private+` && exit 5' || echo " code $?"

@@ -62,6 +62,8 @@ const (
 	Revoke     = "revoke"
 	Revoked    = "revoked"
 	Secret     = "secret"
+	Contact    = "contact"
+	Contacts   = "contacts"
 	Secrets    = "secrets"
 	Unseal     = "unseal"
 	Accounting = "accounting"

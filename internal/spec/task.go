@@ -53,6 +53,7 @@ func (r *reader) task(v value, def *Definition, known keys) {
 				recipe.Forward = append(recipe.Forward, port)
 			}
 		},
+		"notify":    r.list(&recipe.Notify),
 		"revocable": scalar(r, &def.Spec.Needs.Revocable, truth),
 		"strategy":  scalar(r, &def.Program.Strategy, word),
 		"rank_hint": scalar(r, &def.Program.RankHint, word),

@@ -80,6 +80,7 @@ func runTerm(parent context.Context, c *candidate, epoch uint64) error {
 	t.state, t.outbox = control.New(doc, t.clock()), newOutbox(t, doc.Outboxes.All())
 	helpers.Go(func() { t.outbox.run(ctx) })
 	helpers.Go(func() { t.keepTrimming(ctx) })
+	helpers.Go(func() { t.keepNotifying(ctx) })
 	helpers.Go(func() { t.keepReading(ctx) })
 	stop, err := t.listen(ctx)
 	if err != nil {

@@ -114,6 +114,7 @@ func (f *runFlags) add(set *pflag.FlagSet) {
 	set.StringSliceVar(&t.After, "after", nil, "start once the task of this `NAME` has succeeded; or start:NAME, any:NAME or failed:NAME; may be repeated")
 	cli.ParsedFlag(set, &t.Begin, "begin", spec.Moment, "do not start before a `TIME` such as 19:00 or +2h")
 	cli.ParsedFlag(set, &work.Account, "account", word, "the `ACCOUNT` to charge, if you are in several")
+	set.StringSliceVar(&r.Notify, "notify", nil, "tell you of these `EVENTS`: end, fail, lost; see sublet notify")
 	cli.ParsedFlag(set, &t.Retries, "retries", spec.Whole, "run a subtask that fails up to this `NUMBER` of times more")
 	cli.ParsedFlag(set, &r.OnError, "on-error", spec.OnError, "the `CHOICE` of revert, continue or wait when a subtask fails (default for an array: continue)")
 	set.BoolVar(&f.idempotent, "idempotent", true, "with =false, fail a subtask that is interrupted rather than run it again")

@@ -17,6 +17,6 @@ func Commands() []*cobra.Command {
 			(*client.Client).Cancel, fleet.Cancelling, fleet.Reverting),
 		requestCommand("pause", "Have tasks save and stop, and free their room", (*client.Client).Pause, fleet.Pausing),
 		requestCommand("resume", "Have paused tasks carry on", (*client.Client).Resume),
-		retryCommand(), modifyCommand(), deleteCommand(), secretCommand(), queueCommand(),
+		retryCommand(), modifyCommand(), deleteCommand(), secretCommand(), notifyCommand(), queueCommand(),
 	)
 }

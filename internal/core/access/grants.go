@@ -41,6 +41,12 @@ func (s *Grants) Permit(caller string, request proto.Message) error {
 		return rights.NeedUser()
 	case interface{ GetKeyspace() string }:
 		return rights.NeedKeyspace(req.GetKeyspace())
+	case *pb.ContactRequest:
+		return rights.NeedUser()
+	case *pb.NotificationRequest:
+		if caller == fleet.Leader {
+			return nil
+		}
 	case *pb.SetRequest:
 		return rights.NeedAdmin("change settings")
 	case *pb.CordonRequest:

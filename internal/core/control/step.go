@@ -214,6 +214,10 @@ func (s *State) write(in Write) (*pb.WriteReply, error) {
 		return s.commands.Set(in.Caller, req)
 	case *pb.DataRequest:
 		return s.commands.Data(in.Caller, req)
+	case *pb.ContactRequest:
+		return s.commands.Contact(in.Caller, req)
+	case *pb.NotificationRequest:
+		return s.commands.Notification(req)
 	case *pb.SecretRequest:
 		return s.commands.Secret(in.Caller, req)
 	case *pb.InviteRequest:

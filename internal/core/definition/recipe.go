@@ -17,6 +17,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/sublet/sublet/internal/core/fleet"
+	"github.com/sublet/sublet/internal/core/notify"
 	"github.com/sublet/sublet/internal/suggest"
 	"github.com/sublet/sublet/internal/units"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
@@ -75,6 +76,10 @@ func completeTask(def *pb.Definition) (*pb.Definition, error) {
 	if err := cmp.Or(completeRanks(work, in, task, recipe), checkProgram(work), checkTerms(work), checkTask(task), checkSecrets(spec), CheckRecipe(recipe), checkPlacing(work, spec, recipe),
 		completeInput(work, recipe, def.GetSpec())); err != nil {
 		return nil, err
+	}
+	var err error
+	if recipe.Notify, err = notify.ParseEvents(recipe.GetNotify()); err != nil {
+		return nil, &FieldError{"notify", err}
 	}
 	work.Name = in.GetName()
 	return &pb.Definition{Program: work, Spec: spec, Task: task, Recipe: recipe}, nil

@@ -28,25 +28,27 @@ const settingsKey = "settings"
 
 // Document is the fleet's stored state, indexed. Read it through its tables and change it through their Put, Edit and Delete.
 type Document struct {
-	Head        *pb.Head
-	Members     Table[*pb.Member]
-	Programs    Table[*pb.Program]
-	Tasks       Tasks
-	Recipes     Table[*pb.Recipe]
-	Results     Results
-	Specs       Table[*pb.Spec]
-	Placements  Table[*pb.Placement]
-	Moves       Table[*pb.Move]
-	Groups      Table[*pb.Group]
-	Accounts    Accounts
-	Shares      Table[*pb.FairShares]
-	Pools       Table[*pb.Pool]
-	Receipts    Table[*pb.Receipt]
-	Outboxes    Table[*pb.Outbox]
-	Identities  Table[*pb.Identity]
-	Invitations Table[*pb.Invitation]
-	Secrets     Table[*pb.Secret]
-	DataSets    Table[*pb.DataSet]
+	Head          *pb.Head
+	Members       Table[*pb.Member]
+	Programs      Table[*pb.Program]
+	Tasks         Tasks
+	Recipes       Table[*pb.Recipe]
+	Results       Results
+	Specs         Table[*pb.Spec]
+	Placements    Table[*pb.Placement]
+	Moves         Table[*pb.Move]
+	Groups        Table[*pb.Group]
+	Accounts      Accounts
+	Shares        Table[*pb.FairShares]
+	Pools         Table[*pb.Pool]
+	Receipts      Table[*pb.Receipt]
+	Outboxes      Table[*pb.Outbox]
+	Identities    Table[*pb.Identity]
+	Invitations   Table[*pb.Invitation]
+	Secrets       Table[*pb.Secret]
+	Contacts      Table[*pb.Contact]
+	Notifications Table[*pb.Notification]
+	DataSets      Table[*pb.DataSet]
 
 	Ledger   Ledger
 	Holdings Holdings
@@ -90,6 +92,8 @@ func New(head *pb.Head) *Document {
 	d.Outboxes.init(d, "outbox", OutboxID, nil)
 	d.Identities.init(d, "identity", IdentityID, nil)
 	d.Invitations.init(d, "invitation", (*pb.Invitation).GetId, nil)
+	d.Contacts.init(d, "contact", (*pb.Contact).GetUser, nil)
+	d.Notifications.init(d, "notification", (*pb.Notification).GetId, nil)
 	d.Secrets.init(d, "secret", SecretID, nil)
 	d.DataSets.init(d, "data", DataSetID, nil)
 	return d

@@ -9,6 +9,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/sublet/sublet/internal/core/notify"
 	"github.com/sublet/sublet/internal/suggest"
 	"github.com/sublet/sublet/internal/units"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
@@ -26,6 +27,7 @@ type Settings struct {
 	Usage                                                        UsageSettings
 	Weights                                                      Weights
 	Caps                                                         Caps
+	Notify                                                       notify.Settings
 }
 
 // Weights scale the terms of the score. Owner is subtracted.
@@ -91,7 +93,7 @@ func (s *Settings) table() []setting {
 		{"weight.sticky", "0.1", "score: being there already", number(&w.Sticky, 100)},
 		{"weight.layers", "0.2", "score: taken off for having to fetch the layers", number(&w.Layers, 100)},
 		{"weight.owner", "0.6", "score: taken off on a busy member", number(&w.Owner, 100)},
-	}, slices.Concat(s.queueTable(), s.Caps.table())...)
+	}, slices.Concat(s.queueTable(), s.Caps.table(), s.notifyTable())...)
 }
 
 // DefaultSettings returns the settings of a new fleet.
@@ -291,4 +293,16 @@ func (q *QueueSettings) setFormula(text string) error {
 		return fmt.Errorf("it is over %d bytes", maxFormulaBytes)
 	}
 	return nil
+}
+
+func (s *Settings) notifyTable() []setting {
+	text := func(field *string, check func(string) error) value {
+		return value{func() string { return *field }, func(text string) error { *field = text; return check(text) }}
+	}
+	n := &s.Notify
+	return []setting{
+		{"notify.hosts", "", "the hosts and mail domains that notifications may go to", text(&n.Hosts, notify.CheckHosts)},
+		{"notify.smtp", "", "the HOST:PORT of the server that takes their mail", text(&n.SMTP, notify.CheckServer)},
+		{"notify.from", "sublet@localhost", "the sender of that mail", text(&n.From, notify.CheckMailbox)},
+	}
 }

@@ -6,6 +6,7 @@ import (
 	"github.com/sublet/sublet/internal/core/commit"
 	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/core/liveness"
+	"github.com/sublet/sublet/internal/core/notify"
 	"github.com/sublet/sublet/internal/words"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
@@ -71,6 +72,11 @@ func (s *Lifecycle) addInterruption(p *pb.Placement, i *pb.Interruption) *pb.Pla
 		}
 	})
 	s.EmitRoutine(p, "unsaved", "has lost work: %s", words.Interruption(s.Doc.Label(p), kept))
+	asked := p.GetHalt() == pb.Halt_HALT_CANCELLED || fleet.Retired(p)
+	if t := s.Doc.Task(p); t != nil && !asked && kept.GetLost().AsDuration() > 0 {
+		label := s.Doc.Label(p)
+		s.Notify(t, notify.Lost, new(p.GetIndex()), label+" has lost work: "+words.Interruption(label, kept))
+	}
 	return p
 }
 

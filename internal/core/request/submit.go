@@ -143,6 +143,9 @@ func (s *Definitions) submit(caller string, def *pb.Definition, reserved fleet.S
 	if s.Doc.Members.Len() == 0 {
 		effect.Note = "it will wait, since the fleet has no member; add one with `sublet invite member`"
 	}
+	if len(recipe.GetNotify()) > 0 && s.Doc.Contacts.Get(work.GetUser()) == nil {
+		effect.Note = cmp.Or(effect.GetNote(), "you have no address to be notified at; give one with `sublet notify add`")
+	}
 	if dryRun {
 		return effect
 	}

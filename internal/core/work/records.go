@@ -8,6 +8,7 @@ import (
 	"github.com/sublet/sublet/internal/core/commit"
 	"github.com/sublet/sublet/internal/core/definition"
 	"github.com/sublet/sublet/internal/core/fleet"
+	"github.com/sublet/sublet/internal/core/notify"
 	"github.com/sublet/sublet/internal/core/reason"
 	"github.com/sublet/sublet/internal/units"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
@@ -133,6 +134,9 @@ func (s *Records) Turn(t *pb.Task, cause fleet.Cause, actor, format string, args
 		Kind: "task." + fleet.Word(t.GetState()), Keyspace: work.GetKeyspace(), Name: work.GetName(), Actor: actor,
 		Finished: s.finished(t),
 	}, "%s %s", work.GetName(), fmt.Sprintf(format, args...))
+	if fleet.Ended(t) || t.GetState() == fleet.Awaiting {
+		s.notifyOfEnd(t, work.GetName()+" "+fmt.Sprintf(format, args...))
+	}
 	return t
 }
 
@@ -177,5 +181,17 @@ func (s *Records) finished(t *pb.Task) *pb.FinishedTask {
 		Result: reason.TaskResult(t), ExitCode: t.GetError().GetExitCode(), Error: commit.ClipTo(t.GetError().GetText(), finishedText),
 		Command: commit.ClipTo(strings.Join(s.Doc.Step(t).GetCommand(), " "), finishedText), Subtasks: fleet.Total(t.GetSubtasks()),
 		CpuMillis: needs.GetCpuMillis(), Gpus: needs.GetGpus(), CreatedAt: work.GetCreatedAt(), StartedAt: t.GetStartedAt(), EndedAt: t.GetEndedAt(),
+	}
+}
+
+// notifyOfEnd quotes the output of a subtask that has failed, if there is one. A cancel is no failure.
+func (s *Records) notifyOfEnd(t *pb.Task, text string) {
+	switch failed := fleet.In(t.GetSubtasks(), fleet.SubFailed); {
+	case t.GetState() == fleet.Succeed || t.GetError().GetCancelled():
+		s.Notify(t, notify.End, nil, text)
+	case len(failed) > 0:
+		s.Notify(t, notify.Fail, new(failed[0]), text)
+	default:
+		s.Notify(t, notify.Fail, nil, text)
 	}
 }
