@@ -44,13 +44,12 @@ func Main(args []string) error {
 	server := &ssh.Server{
 		Handler:         runSession,
 		HostSigners:     []ssh.Signer{signer},
-		ChannelHandlers: map[string]ssh.ChannelHandler{"session": openSession, "direct-tcpip": ssh.DirectTCPIPHandler},
+		ChannelHandlers: map[string]ssh.ChannelHandler{"session": openSession, "direct-tcpip": forward},
 		RequestHandlers: map[string]ssh.RequestHandler{
 			"tcpip-forward": reverse.HandleSSHRequest, "cancel-tcpip-forward": reverse.HandleSSHRequest,
 		},
 		SubsystemHandlers: map[string]ssh.SubsystemHandler{"sftp": func(s ssh.Session) { finish(s, serveFiles(kept{s})) }},
 
-		LocalPortForwardingCallback: func(ssh.Context, string, uint32) bool { return true },
 		// An unconfined guest shares the member's network, to which the user's own machine must not be opened.
 		ReversePortForwardingCallback: func(_ ssh.Context, host string, _ uint32) bool {
 			return host == "localhost" || net.ParseIP(host).IsLoopback()

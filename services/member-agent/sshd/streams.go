@@ -3,9 +3,11 @@
 package sshd
 
 import (
+	"fmt"
 	"io"
 	"net"
 	"os"
+	"sync"
 	"time"
 
 	"github.com/gliderlabs/ssh"
@@ -45,3 +47,44 @@ func (n newChannel) Accept() (gossh.Channel, <-chan *gossh.Request, error) {
 }
 
 func (c channel) Stderr() io.ReadWriter { return bothStreams{c.Channel.Stderr(), c.Channel} }
+
+// forward connects a channel to an address, as the guest itself could. Unlike the library's handler, it lets either side
+// close its half alone.
+func forward(_ *ssh.Server, _ *gossh.ServerConn, opening gossh.NewChannel, ctx ssh.Context) {
+	var to struct {
+		Host     string
+		Port     uint32
+		From     string
+		FromPort uint32
+	}
+	var conn net.Conn
+	err := gossh.Unmarshal(opening.ExtraData(), &to)
+	if err == nil {
+		conn, err = new(net.Dialer).DialContext(ctx, "tcp", net.JoinHostPort(to.Host, fmt.Sprint(to.Port)))
+	}
+	tcp, ok := conn.(*net.TCPConn)
+	if !ok {
+		_ = opening.Reject(gossh.ConnectionFailed, fmt.Sprint(err)) // The client has gone.
+		return
+	}
+	defer tcp.Close()
+	c, requests, err := opening.Accept()
+	if err != nil {
+		return
+	}
+	defer c.Close()
+	// Whatever goes wrong in one direction is that direction's end.
+	var sending sync.WaitGroup
+	sending.Go(func() {
+		_, _ = io.Copy(tcp, c)
+		_ = tcp.CloseWrite()
+	})
+	go func() {
+		// The requests end when the client has closed the whole channel.
+		gossh.DiscardRequests(requests)
+		_ = tcp.CloseRead()
+	}()
+	_, _ = io.Copy(c, tcp)
+	_ = c.CloseWrite()
+	sending.Wait()
+}

@@ -58,7 +58,7 @@ func Main(args []string) error {
 			_, err = fmt.Print(sandbox.Dumped)
 		}
 		return err
-	case len(args) == 3 && args[0] == "restore":
+	case (len(args) == 3 || len(args) == 4) && args[0] == "restore":
 		return restore(args[1:])
 	}
 	return errors.New("its dump does not name its output")

@@ -137,5 +137,6 @@ func describeInput(run *pb.Run, dump *pb.Image) error {
 	read := run.GetInput().GetGiven() - min(uint64(unread), run.GetInput().GetGiven())
 	dump.Pipes = append(dump.Pipes, name)
 	dump.Input = &pb.InputState{Given: read, Read: read, Source: run.GetInput().GetSource()}
+	dump.Input.Ended = run.GetInput().GetEnded() && unread == 0
 	return nil
 }

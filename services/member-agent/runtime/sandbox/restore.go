@@ -90,7 +90,11 @@ func restore(l *pb.Launch) (guest int, err error) {
 		if hasImage(l) {
 			capabilities = append(capabilities, unix.CAP_SYS_CHROOT)
 		}
-		return callCRIU(l, capabilities, stdout, []uintptr{1, 2, 0}, append([]string{"restore"}, dump.GetPipes()...)...)
+		pipes := []uintptr{1, 2}
+		if dump.GetInput() != nil {
+			pipes = append(pipes, 0)
+		}
+		return callCRIU(l, capabilities, stdout, pipes, append([]string{"restore"}, dump.GetPipes()...)...)
 	})
 	if err = errors.Join(err, becomeUser(l)); err != nil {
 		return 0, fmt.Errorf("its sandbox failed: %w", err)

@@ -57,7 +57,11 @@ func (r *run) openPipe(l *pb.Launch) (*os.File, error) {
 	if err != nil {
 		return nil, err
 	}
-	return os.NewFile(uintptr(theirs), "input"), unix.SetNonblock(ends[1], true)
+	err = unix.SetNonblock(ends[1], true)
+	if r.GetInput().GetEnded() {
+		r.endInput()
+	}
+	return os.NewFile(uintptr(theirs), "input"), err
 }
 
 // openTerminal returns the guest's end, and has what is shown there spooled as its stdout.
@@ -116,10 +120,14 @@ func (r *run) feed(f *pb.Feed) error {
 	}
 	n, _ := unix.Write(in.into, data) // It is full, or the terminal has been closed.
 	if state.Given += uint64(max(n, 0)); piped && f.GetEnd() && max(n, 0) == len(data) {
-		_ = unix.Close(in.into) // Nothing is buffered.
-		in.into, state.Ended = -1, true
+		r.endInput()
 	}
 	return nil
+}
+
+func (r *run) endInput() {
+	_ = unix.Close(r.input.into) // Nothing is buffered.
+	r.input.into, r.Input.Ended = -1, true
 }
 
 func (r *run) countRead() {
@@ -136,8 +144,7 @@ func (r *run) tendInput(pids []int, now time.Duration) {
 		return
 	}
 	pipe, _ := os.Readlink(fmt.Sprint("/proc/self/fd/", in.from)) // Then no process is found to read it.
-	if r.countRead(); r.GetInput().GetRead() > 0 && r.GetInput().GetRead() == r.GetInput().GetGiven() ||
-		slices.ContainsFunc(pids, func(pid int) bool { return proc.Reading(pid, pipe) }) {
+	if slices.ContainsFunc(pids, func(pid int) bool { return proc.Reading(pid, pipe) }) {
 		r.end(&pb.StopRun{ExitCode: 1, Why: "was stopped, as the command that gave it its input has gone"})
 	}
 }
