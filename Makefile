@@ -6,7 +6,7 @@ GO_TEST ?= go test
 MODULES := . e2e bench
 NATIVE_E2E = $(filter-out %/e2e %/chaos %/compose %/install %/screenshots %/training,$(shell go list ./e2e/...))
 
-.PHONY: build demo release test test-native test-long test-compose test-install test-gpu guards planted chaos race screenshots bench bench-peers lint fixture slurm-table generate tools engine-tools clean
+.PHONY: build demo release test test-native test-unit test-unit-race test-long test-compose test-install test-gpu guards planted chaos race screenshots bench bench-peers lint fixture slurm-table generate tools engine-tools clean
 
 build:
 	go build -o bin/sublet ./cmd/sublet
@@ -27,9 +27,19 @@ ALONE := ^Test(Demo|RedisMoves.*)$$
 test: test-native
 	@$(MAKE) --no-print-directory test-compose
 
-test-native:
-	$(GO_TEST) ./...
+test-native: $(if $(RACE),test-unit-race,test-unit)
 	$(GO_TEST) -count=1 -parallel 6 -skip '$(ALONE)' ./e2e
+
+test-unit:
+	$(GO_TEST) ./...
+
+# These replay hours of virtual time on one goroutine each, where the detector would only slow them down.
+SIMULATED = $(shell go list ./internal/core/control/... ./internal/sim/faults/...)
+
+# Takes the place of test-unit, so that no test runs twice. Needs a C compiler.
+test-unit-race:
+	CGO_ENABLED=1 $(GO_TEST) -race $(filter-out $(SIMULATED),$(shell go list ./...))
+	$(GO_TEST) $(SIMULATED)
 
 test-long:
 	$(GO_TEST) -count=1 -p 2 -parallel 6 $(NATIVE_E2E)
