@@ -42,10 +42,13 @@ func (c *Client) Move(ctx context.Context, name, member string) (*pb.WriteReply,
 	return c.write(ctx, bus.Move, &pb.MoveRequest{Key: newKey(), Keyspace: c.keyspace, Name: name, Member: member})
 }
 
-// AwaitMove waits for a move's verdict.
+// AwaitMove waits for a move's verdict. If another follows it, as one may a live move that failed, it is that one's.
 func (c *Client) AwaitMove(ctx context.Context, id string) (move *pb.Move, err error) {
 	err = poll(ctx, pollEvery, func() (bool, error) {
-		move, err = c.FindMove(ctx, id)
+		if move, err = c.FindMove(ctx, id); move.GetFollowedBy() != "" {
+			id = move.GetFollowedBy()
+			return false, err
+		}
 		return move.GetEndedAt() != nil, err
 	})
 	return move, err

@@ -3,11 +3,8 @@
 package processes
 
 import (
-	"fmt"
-	"net"
 	"os"
 	"os/exec"
-	"strings"
 	"syscall"
 	"testing"
 
@@ -30,6 +27,9 @@ func (l lab) wantOriginal(u user, name, member string, pid int) {
 		u.t.Errorf("it was process %d, and is now %d", pid, u.pid(l.admin, name, member))
 	}
 }
+
+// failsForGuests is a script for agentWithCRIU.
+const failsForGuests = "exit 1"
 
 // agentWithCRIU runs a member whose CRIU is a script, which ends by running the real one.
 func (l lab) agentWithCRIU(name, script string) *harness.Process {
@@ -79,27 +79,19 @@ func TestATargetKilledHalfwayLeavesTheOriginal(t *testing.T) {
 	l.admin.finishComputing(false)
 }
 
-func TestAnOpenConnectionIsNamedAndTheUserChooses(t *testing.T) {
-	l, _ := newLab(t, 0)
-	listener, err := new(net.ListenConfig).Listen(t.Context(), "tcp", "127.0.0.1:0")
-	l.admin.Must(err)
-	defer func() { _ = listener.Close() }()
-	for _, name := range []string{"m1", "m2"} {
-		l.admin.Serve("serve", "agent", "--name", name, "--share-port", fmt.Sprint(listener.Addr().(*net.TCPAddr).Port))
-	}
-	script := fmt.Sprintf("exec 3<>/dev/tcp/%s; echo started; until [ -e finish ]; do echo step .; sleep 0.05; done", strings.Replace(listener.Addr().String(), ":", "/", 1))
-	connection := "an open connection to " + listener.Addr().String()
-
-	member := l.alice.run("stays", "--", "bash", "-c", script)
+func TestAnObstacleIsNamedAndTheUserChooses(t *testing.T) {
+	l, _ := newLab(t, 2)
+	const script, obstacle = "(sleep 600 &); echo started; " + stepper, "sleep has outlived the one that started it"
+	member := l.alice.run("stays", "--", "sh", "-c", script)
 	pid := l.alice.pid(l.admin, "stays", member)
-	l.alice.wantRevert("stays", other(member), connection)
+	l.alice.wantRevert("stays", other(member), obstacle)
 	l.wantOriginal(l.alice, "stays", member, pid)
-	l.alice.contains(l.alice.Run("why", "stays"), connection, "fallback restart")
+	l.alice.contains(l.alice.Run("why", "stays"), obstacle, "fallback restart")
 
-	member = l.alice.run("restarts", "--fallback", "restart", "--", "bash", "-c", script)
-	l.alice.Run("move", "restarts", other(member))
-	l.alice.contains(l.alice.lastMove().GetOutcome(), "restarts from its directory", connection)
-	l.alice.AwaitOutput(`(?s)started.*started`, "logs", "restarts")
+	l.alice.Run("modify", "stays", "--fallback", "restart")
+	l.alice.Run("move", "stays", other(member))
+	l.alice.contains(l.alice.lastMove().GetOutcome(), "restarts from its directory", obstacle)
+	l.alice.AwaitOutput(`(?s)started.*started`, "logs", "stays")
 }
 
 func TestALostMemberCostsOnlyTheTimeSinceTheSnapshot(t *testing.T) {

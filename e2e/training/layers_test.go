@@ -31,10 +31,18 @@ import (
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
+// How a test's work is to move.
+const live, bySignal = pb.How_HOW_PROCESS, pb.How_HOW_STATE
+
 // newUser returns a confined user of two members. No guest sees the user's directory, which is closed and in /tmp.
-func newUser(t *testing.T, agentFlags ...string) run {
+func newUser(t *testing.T, how pb.How, agentFlags ...string) run {
 	t.Parallel()
 	r := run{t: t, admin: harness.New(t)}
+	if how == live {
+		harness.NeedCRIU(t)
+	} else {
+		r.admin.WithoutCRIU()
+	}
 	r.admin.Up(0, harness.Calm...)
 	for _, name := range []string{"m1", "m2"} {
 		r.admin.Serve(append([]string{"serve", "agent", "--name", name}, agentFlags...)...)
@@ -105,19 +113,6 @@ func (r run) fails(want string, args ...string) {
 	}
 }
 
-func TestTrainerFromACondaEnvironment(t *testing.T) {
-	needTorch(t)
-	r := newUser(t)
-	r.shell(`cp -al "$CONDA" vision || cp -a "$CONDA" vision; mkdir set; echo 3 > set/slope`)
-	r.activate("CONDA_PREFIX", "vision")
-	r.across("step 3\n", []string{"--data", r.ann.Path("set"), "--", "python", "slope.py", r.ann.Path("set")},
-		"torch is in "+r.ann.Path("vision/lib"), "resumed", "slope 3.00")
-
-	r.ann.Write("project/slope.py", "print('edited')")
-	stdout, stderr, _ := r.ann.Try("run", "--", "sh", "-c", `python slope.py; echo "$MKL_INTERFACE_LAYER/$OF_THE_SHELL/"`)
-	r.has(stdout+stderr, "edited\nLP64,GNU//\n", "vision (", "), 0B sent")
-}
-
 const untilMoved = `import os, signal, ssl, sys, tool
 print("tool", tool.version, sorted(os.listdir(tool.__path__[0])), sys.prefix, flush=True)
 if os.path.exists("saved"):
@@ -130,7 +125,7 @@ else:
 
 func TestScriptFromAVirtualEnvironmentWithAnEditableInstall(t *testing.T) {
 	needTorch(t)
-	r := newUser(t)
+	r := newUser(t, bySignal)
 	r.ann.Write("project/script.py", untilMoved)
 	for name, text := range map[string]string{
 		"pyproject.toml": "[project]\nname = 'tool'\nversion = '1'\n", ".gitignore": "_version.py\n.env\n__pycache__\n",
@@ -159,7 +154,7 @@ func TestCommandInAnImageFromARegistry(t *testing.T) {
 	}))
 	t.Cleanup(server.Close)
 	address := strings.TrimPrefix(server.URL, "http://")
-	r := newUser(t, "--share-port", strings.TrimPrefix(address, "127.0.0.1:"))
+	r := newUser(t, bySignal, "--share-port", strings.TrimPrefix(address, "127.0.0.1:"))
 	r.shell(`mkdir -p root/app; printf '#!/bin/sh\necho entered; exec "$@"\n' > root/app/enter; chmod +x root/app/enter
 		cp --parents -L /bin/sh /bin/sleep $(ldd /bin/sh /bin/sleep | grep -o '/[^ ]*\.so[^ ]*' | sort -u) root
 		tar -C root -cf root.tar .`)
@@ -198,7 +193,7 @@ func TestCommandInAnImageFromARegistry(t *testing.T) {
 }
 
 func TestDataByPathAndByName(t *testing.T) {
-	r := newUser(t)
+	r := newUser(t, bySignal)
 	r.ann.Write("project/.gitignore", "local\n")
 	r.ann.Write("project/local/x", "first")
 	r.fails("local is ignored, and so was not shipped; add --data local", "run", "--", "cat", "local/x")
@@ -214,7 +209,7 @@ func TestDataByPathAndByName(t *testing.T) {
 }
 
 func TestDataTooLargeForTheStoreIsServed(t *testing.T) {
-	r := newUser(t)
+	r := newUser(t, bySignal)
 	r.admin.SetCap("OBJ_blobs", 8<<20)
 	r.shell(`head -c 12000000 /dev/urandom > large; sha256sum < large > sum`)
 	sum, args := r.ann.Read("../sum"), []string{"--data", "../large", "--", "sha256sum", "../large"}
@@ -238,7 +233,7 @@ func TestDataTooLargeForTheStoreIsServed(t *testing.T) {
 // No member here is of another architecture, so the test asks for the build as a submission from macOS would.
 func TestEnvironmentIsBuiltOnceForEachLockFile(t *testing.T) {
 	needTorch(t)
-	r := newUser(t)
+	r := newUser(t, bySignal)
 	builds := func(name, lock string) (stamp string) {
 		r.ann.Write("project/environment.yml", "dependencies: []\n# "+lock)
 		r.ann.Write("project/"+name, "a file that is new")

@@ -14,6 +14,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -42,7 +43,7 @@ func needTorch(t *testing.T) {
 	}
 }
 
-func TestTrainersLoseNothing(t *testing.T) {
+func TestTrainersThatSaveLoseNothingWithoutCRIU(t *testing.T) {
 	needTorch(t)
 	for name, c := range map[string]struct{ local, flags, command string }{
 		"loader":    {"python loader.py", "", "python loader.py"},
@@ -77,15 +78,27 @@ func TestTrainersLoseNothing(t *testing.T) {
 	}
 }
 
-func undisturbed(t *testing.T, command string) (weights string) {
+// undisturbedRuns has, for each command, the function that gives its weights. Tests share them.
+var undisturbedRuns sync.Map
+
+func undisturbed(t *testing.T, command string) string {
+	run, _ := undisturbedRuns.LoadOrStore(command, sync.OnceValue(func() string { return runHere(t, command) }))
+	weights := run.(func() string)()
+	if weights == "" {
+		t.Fatal("the undisturbed run failed")
+	}
+	return weights
+}
+
+func runHere(t *testing.T, command string) (weights string) {
 	cmd := exec.CommandContext(t.Context(), "sh", "-c", "touch hurry; "+command)
 	cmd.Dir, cmd.Env = t.TempDir(), append(os.Environ(), "PATH="+torch+":"+os.Getenv("PATH"))
 	if err := os.CopyFS(cmd.Dir, os.DirFS("testdata")); err != nil {
-		t.Fatal(err)
+		t.Error(err)
 	}
 	output, err := cmd.CombinedOutput()
 	if weights = weightsLine.FindString(string(output)); err != nil || weights == "" {
-		t.Fatalf("%v\n%s", err, output)
+		t.Errorf("%v\n%s", err, output)
 	}
 	return weights
 }
@@ -98,6 +111,7 @@ type run struct {
 
 func start(t *testing.T, flags []string, command string) run {
 	r := run{t: t, admin: harness.New(t), agents: map[string]*harness.Process{}}
+	r.admin.WithoutCRIU()
 	r.admin.Up(0, append([]string{"owner_for=1s", "lost_after=6s"}, harness.Calm...)...)
 	for _, name := range []string{"m1", "m2", "m3"} {
 		r.agents[name] = r.admin.Agent(name)

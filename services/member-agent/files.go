@@ -85,8 +85,8 @@ func (s *store) BeforeStart(ctx context.Context, v reconcile.View) error {
 		s.mirroredFor = attempt
 	}
 	s.Watch(ctx, v, func() time.Duration {
-		if run := s.Job().LastGuest; run.GetLaunch().GetAttempt() == attempt {
-			return reconcile.Ran(run, proc.Now())
+		if run := s.Job().LastGuest; run.GetLaunch().GetAttempt() >= attempt {
+			return reconcile.Age(run, proc.Now())
 		}
 		return 0
 	})

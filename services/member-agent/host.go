@@ -34,7 +34,8 @@ func (a *agent) host(tracer trace.Tracer) reconcile.Host {
 			guest := a.runtime.Open(r, a.files)
 			return guest, &store{Dir: guest.Dir, Tracker: rewind.New(guest.Dir), agent: a, guest: guest}, guest.Dir.Dump
 		},
-		Removed: a.logs.Wake, Passing: bus.Transient, Within: tracing.Within, Log: a.Log,
+		Restores: func() bool { return a.runtime.CRIU.Facts().GetOthers() },
+		Removed:  a.logs.Wake, Passing: bus.Transient, Within: tracing.Within, Log: a.Log,
 		DiskFull: func(err error) bool { return errors.Is(err, syscall.ENOSPC) || errors.Is(err, syscall.EDQUOT) },
 		Span: func(ctx context.Context, name string, order *pb.Order) (context.Context, reconcile.EndSpan) {
 			return tracing.Start(ctx, tracer, name, attribute.String("program", order.GetName()))

@@ -118,8 +118,11 @@ func (f *runFlags) add(set *pflag.FlagSet) {
 	cli.ParsedFlag(set, &t.Retries, "retries", spec.Whole, "run a subtask that fails up to this `NUMBER` of times more")
 	cli.ParsedFlag(set, &r.OnError, "on-error", spec.OnError, "the `CHOICE` of revert, continue or wait when a subtask fails (default for an array: continue)")
 	set.BoolVar(&f.idempotent, "idempotent", true, "with =false, fail a subtask that is interrupted rather than run it again")
-	cli.ParsedFlag(set, &s.Migrate, "migrate", spec.Migrate, "the `MODE`: state if it saves on its stop signal, so it may be moved for gain; process to move it live; fresh; or never")
-	cli.ParsedFlag(set, &s.Fallback, "fallback", spec.Fallback, "the `CHOICE` of stay or restart for a process that cannot be moved live (default stay)")
+	cli.ParsedFlag(set, &s.Migrate, "migrate", spec.Migrate,
+		"the `MODE`: state if it saves on its stop signal, so it may be moved for gain; process to move it only live; "+
+			"fresh; or never (default: live where it can be, and otherwise by its stop signal)")
+	cli.ParsedFlag(set, &s.Fallback, "fallback", spec.Fallback,
+		"with --migrate process, the `CHOICE` of stay or restart for a process that cannot be moved live (default stay)")
 	cli.ParsedFlag(set, &s.SnapshotEvery, "snapshot-every", spec.Duration, "the `DURATION` between snapshots of its directory (default 10m)")
 	cli.ParsedFlag(set, &s.Stop.Signal, "stop-signal", spec.Signal, "the `SIGNAL` that asks it to save and stop (default TERM)")
 	set.StringVar(&s.Stop.To, "stop-to", "", "`all` sends that signal to every process, and not first to those that catch it")

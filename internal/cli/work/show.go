@@ -64,10 +64,13 @@ func definitionRows(p *pb.Program, s *pb.Spec) [][]string {
 	} else if check != nil {
 		ready = "when this succeeds: " + words.Command(check.GetCommand())
 	}
+	if fleet.MobilityOf(s).Tries() {
+		migrate = "process where it can, and otherwise state"
+	}
 	if every := s.GetSnapshotEvery().AsDuration(); every > 0 && fleet.MobilityOf(s).Carries {
 		migrate += ", with a snapshot every " + units.Duration(every)
 	}
-	if fleet.MobilityOf(s).Live {
+	if fleet.MobilityOf(s).Insists {
 		migrate += "; its fallback is to " + fleet.Word(max(s.GetFallback(), pb.Fallback_FALLBACK_STAY))
 	}
 	yes := map[bool]string{true: "yes"}

@@ -143,6 +143,9 @@ func modificationFlags(set *pflag.FlagSet, change *pb.Modification) {
 	cli.ParsedFlag(set, &change.Priority, "priority", cli.Optional(spec.Priority), "a `NUMBER` from 1 to 1024; lower starts first")
 	cli.ParsedFlag(set, &change.Retries, "retries", cli.Optional(spec.Whole), "the `NUMBER` of retries that each subtask has")
 	cli.ParsedFlag(set, &change.Time, "time", spec.TimeLimit, "the `DURATION` for which each subtask may run; 0 is no limit")
+	cli.ParsedFlag(set, &change.Migrate, "migrate", spec.Migrate, "the `MODE`: state, process, fresh or never")
+	cli.ParsedFlag(set, &change.Fallback, "fallback", spec.Fallback,
+		"with --migrate process, the `CHOICE` of stay or restart for a process that cannot be moved live")
 	cli.ParsedFlag(set, &change.Meta, "meta", cli.Optional(func(text string) (string, error) { return text, definition.CheckMeta(text) }), "its meta, as `JSON`")
 }
 

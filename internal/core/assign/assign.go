@@ -137,6 +137,13 @@ func (s *Assigner) order(p *pb.Placement) *pb.Order {
 		order.Subtask, order.Collect, order.RanFor = true, s.Doc.Collected(p), p.GetRanFor()
 		order.Unsaved = p.GetUnsaved()
 	}
+	can := fleet.MobilityOf(s.Doc.Spec(p))
+	order.NoDump, order.FallsBack = !can.Live, can.FallsBack
+	if can.Tries() && order.GetGoal() == pb.Goal_GOAL_STOP {
+		order.NoDump = !p.GetRestsAsDump()
+	} else if can.Tries() && !order.GetSubtask() {
+		order.NoDump = len(s.Doc.UnitOf(p)) > 1
+	}
 	return order
 }
 
@@ -144,8 +151,12 @@ func (s *Assigner) moveOrder(move *pb.Move, l *pb.Leg, isTarget bool) *pb.Order 
 	p := s.Doc.Placements.Get(l.GetPlacement())
 	order := s.order(p)
 	order.Move, order.Traceparent = move.GetId(), fleet.Traceparent(move)
+	order.NoDump = !s.Doc.MovesLive(move, p)
 	source, target := fleet.Attempts(move, p)
 	if isTarget {
+		if order.GetNoDump() {
+			order.Privilege = pb.Privilege_PRIVILEGE_UNSPECIFIED
+		}
 		order.Directory, order.Attempt, order.Spec, order.Gpus = l.GetTarget(), target, l.GetTargetSpec(), l.GetTargetGpus()
 		if !fleet.Switched(move) {
 			order.Goal = pb.Goal_GOAL_RECEIVE

@@ -106,6 +106,8 @@ func withDefaults(given *pb.Spec, work *pb.Program) *pb.Spec {
 	spec := &pb.Spec{Needs: &pb.Needs{CpuMillis: fleet.DefaultCPUMillis}, Migrate: pb.Migrate_MIGRATE_STATE, Stop: &pb.Stop{Signal: Signals[0]}}
 	proto.Merge(spec, given)
 	spec.Keyspace, spec.User, spec.Batch, spec.Pool = work.GetKeyspace(), work.GetUser(), nil, ""
+	// A group's ranks are connected across members, so they never move alive.
+	spec.ModeUnnamed = given.GetMigrate() == pb.Migrate_MIGRATE_UNSPECIFIED && !work.GetLockstep()
 	if millis := given.GetNeeds().GetCpuMillis(); millis > 0 {
 		fleet.NameCores(spec.GetNeeds(), millis)
 	}

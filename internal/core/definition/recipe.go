@@ -63,13 +63,9 @@ func completeTask(def *pb.Definition) (*pb.Definition, error) {
 	recipe, spec := &pb.Recipe{}, withDefaults(def.GetSpec(), work)
 	proto.Merge(recipe, def.GetRecipe())
 	recipe.Spec, recipe.Meta, recipe.Idempotent = spec, cmp.Or(recipe.GetMeta(), emptyMeta), new(recipe.Idempotent == nil || recipe.GetIdempotent())
-	spec.Batch = &pb.Batch{Once: !recipe.GetIdempotent(), Saves: fleet.MobilityOf(def.GetSpec()).Carries}
-	if spec.Exclusive = spec.GetExclusive() || spec.GetBatch().GetOnce(); !fleet.MobilityOf(spec).Resumable {
-		if !fleet.MobilityOf(spec).KeepsFiles {
-			return nil, wrong("migrate", "fresh starts a subtask over, which one that is not idempotent may not do; use state if it saves, or leave migrate out")
-		}
-		spec.Migrate = pb.Migrate_MIGRATE_NEVER
-	}
+	spec.Batch = &pb.Batch{Once: !recipe.GetIdempotent()}
+	spec.Exclusive = spec.GetExclusive() || spec.GetBatch().GetOnce()
+	settleMode(spec, def.GetSpec())
 	if err := completeSteps(recipe); err != nil {
 		return nil, err
 	}
@@ -83,6 +79,28 @@ func completeTask(def *pb.Definition) (*pb.Definition, error) {
 	}
 	work.Name = in.GetName()
 	return &pb.Definition{Program: work, Spec: spec, Task: task, Recipe: recipe}, nil
+}
+
+// settleMode gives a task's spec what follows from the mode that its user has named, if any.
+func settleMode(spec, named *pb.Spec) {
+	spec.Batch.Saves = fleet.MobilityOf(named).Carries
+	if can := fleet.MobilityOf(spec); !can.Resumable && can.KeepsFiles {
+		spec.Migrate = pb.Migrate_MIGRATE_NEVER
+	}
+}
+
+// NameMode gives a task's spec a mode, which drops the fallback of another. See also CheckModified.
+func NameMode(spec *pb.Spec, mode pb.Migrate) {
+	if mode != spec.GetMigrate() {
+		spec.Fallback = pb.Fallback_FALLBACK_UNSPECIFIED
+	}
+	spec.Migrate, spec.ModeUnnamed = mode, false
+	settleMode(spec, spec)
+}
+
+// CheckModified says what is wrong with a task's recipe after a change.
+func CheckModified(work *pb.Program, r *pb.Recipe) error {
+	return cmp.Or(CheckRecipe(r), checkPlacing(work, r.GetSpec(), r))
 }
 
 // completeSteps gives every step a name and a command. The spec's command belongs to a task of one step.
@@ -145,7 +163,10 @@ func CheckMeta(meta string) error {
 
 // CheckRecipe says what is wrong with a recipe that has its defaults.
 func CheckRecipe(r *pb.Recipe) error {
-	switch limit := r.GetTime().AsDuration(); {
+	switch limit, can := r.GetTime().AsDuration(), fleet.MobilityOf(r.GetSpec()); {
+	case can.Once && !can.KeepsFiles:
+		return wrong("migrate", "fresh starts a subtask over, which one that is not idempotent may not do; "+
+			"use state if it saves, or leave migrate out")
 	case r.GetSpec().GetReady() != nil:
 		return wrong("ready", "is for programs; a task has no ready check")
 	case len(r.GetSteps()) > maxSteps:

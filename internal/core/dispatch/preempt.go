@@ -40,7 +40,8 @@ func (s *Dispatcher) yields(p *pb.Placement, waiting *pb.Task) bool {
 	}
 }
 
-// loss is the booked core-seconds that a subtask would lose by being stopped. One that saves loses only the time that takes.
+// loss is the booked core-seconds that a subtask would lose by being stopped. One that saves, or can be dumped,
+// loses only the time that takes.
 func (s *Dispatcher) loss(p *pb.Placement) float64 {
 	spec, lost := s.Doc.Spec(p), s.RanFor(p)
 	switch {
@@ -48,7 +49,7 @@ func (s *Dispatcher) loss(p *pb.Placement) float64 {
 		return 0
 	case fleet.Idle(s.Doc.Task(p)):
 		return 1
-	case fleet.MobilityOf(spec).Saves:
+	case fleet.MobilityOf(spec).Saves || p.GetProcess().GetPlatform() != nil && p.GetProcess().GetTrouble() == "":
 		lost = 0
 	}
 	usage, needs := s.Doc.Settings().Usage, spec.GetNeeds()

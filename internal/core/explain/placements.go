@@ -84,12 +84,38 @@ func (s *Explainer) explainParked(p *pb.Placement, unit fleet.Unit) (now, change
 func (s *Explainer) processNotes(p *pb.Placement) []string {
 	trouble, can := p.GetProcess().GetTrouble(), fleet.MobilityOf(s.Doc.Spec(p))
 	switch {
+	case can.Tries():
+		return s.leavingNotes(p)
 	case trouble == "" || !can.Live:
 		return nil
 	case can.FallsBack:
 		return []string{fmt.Sprintf("%s falls back on its directory: last time %s", s.Doc.Label(p), trouble)}
 	}
 	return []string{fmt.Sprintf("%s cannot leave its member, and gets no snapshots: last time %s; with the fallback restart it would start anew from its directory", s.Doc.Label(p), trouble)}
+}
+
+// leavingNotes says beforehand how work that names no mode would leave its member.
+func (s *Explainer) leavingNotes(p *pb.Placement) []string {
+	name, process := s.Doc.Label(p), p.GetProcess()
+	if p.GetMove() != "" || !s.Doc.Up(p.GetMember()) {
+		return nil
+	}
+	if process.GetDumped() && p.GetState() == pb.PlacementState_PLACEMENT_STATE_STOPPED {
+		return []string{name + " rests as a dump, and loses nothing: it waits for a member that can restore its process"}
+	}
+	if !fleet.Started(p) {
+		return nil
+	}
+	how := "it moves live, and loses nothing"
+	switch l := s.view.Leaving(p); {
+	case !l.Alive():
+		how = "it gets its stop signal, since " + l.Why
+	case process.GetTrouble() != "":
+		how = "it is likely to get its stop signal, since last time " + process.GetTrouble()
+	case l.Why != "":
+		how = "it moves live to a member such as " + l.LiveTo + "; elsewhere it gets its stop signal, since " + l.Why
+	}
+	return []string{fmt.Sprintf("if %s has to leave %s, %s", name, p.GetMember(), how)}
 }
 
 // Why explains a program or task by asking the rules that decide for it.

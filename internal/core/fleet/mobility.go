@@ -16,8 +16,10 @@ type Mobility struct {
 	KeepsFiles bool
 	// Carries says that its directory travels with it, in moves and in snapshots.
 	Carries bool
-	// Live says that its process travels too, as a dump.
+	// Live says that its process travels too, as a dump, where both ends can do that.
 	Live bool
+	// Insists says that it has asked for that, and so runs only on members that can.
+	Insists bool
 	// FallsBack lets a live process that cannot be dumped or restored start again from its directory.
 	FallsBack bool
 	// Saves says that it is known to lose nothing by a stop.
@@ -34,12 +36,15 @@ type Mobility struct {
 // MobilityOf derives a spec's mobility.
 func MobilityOf(spec *pb.Spec) Mobility {
 	mode, batch := spec.GetMigrate(), spec.GetBatch()
+	// The files of work that runs in place are in no snapshot, so a dump would not go with them.
+	unnamed := spec.GetModeUnnamed() && mode == pb.Migrate_MIGRATE_STATE && spec.GetInPlace() == ""
 	can := Mobility{
 		Movable:    mode != pb.Migrate_MIGRATE_NEVER,
 		KeepsFiles: mode != pb.Migrate_MIGRATE_FRESH,
 		Carries:    mode == pb.Migrate_MIGRATE_STATE || mode == pb.Migrate_MIGRATE_PROCESS,
-		Live:       mode == pb.Migrate_MIGRATE_PROCESS,
-		FallsBack:  spec.GetFallback() == pb.Fallback_FALLBACK_RESTART,
+		Live:       mode == pb.Migrate_MIGRATE_PROCESS || unnamed,
+		Insists:    mode == pb.Migrate_MIGRATE_PROCESS,
+		FallsBack:  spec.GetFallback() == pb.Fallback_FALLBACK_RESTART || unnamed,
 		Saves:      batch == nil || batch.GetSaves(),
 		Once:       batch.GetOnce(),
 		Resumable:  !batch.GetOnce() || batch.GetSaves(),
@@ -50,6 +55,15 @@ func MobilityOf(spec *pb.Spec) Mobility {
 		can.Live, can.Rewinds = false, false
 	}
 	return can
+}
+
+// Tries reports whether work moves as a process where it can, and by its stop signal elsewhere.
+func (m Mobility) Tries() bool { return m.Live && !m.Insists }
+
+// MovesLive reports whether a move is to take a placement's process along. Its dump may yet fail.
+func (d *Document) MovesLive(move *pb.Move, p *pb.Placement) bool {
+	can := MobilityOf(d.Spec(p))
+	return can.Insists || can.Live && move.GetNotLive() == ""
 }
 
 // RunsInPlace reports whether a member shows a spec's guests its in_place directory, with its user's own access.

@@ -2,6 +2,7 @@
 package move
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"strings"
@@ -38,11 +39,16 @@ func NewMoves(c *commit.Commit, view sched.View, rebalancer *sched.Rebalancer, m
 	}
 }
 
-// noteHow says in a move that is being edited what one of its legs carries on from. A unit's move gives the worst.
-func noteHow(move *pb.Move, l leg) {
+// noteHow says in a move that is being edited what a leg that has departed carries on from. A unit's gives the worst.
+func (s *Moves) noteHow(move *pb.Move, l leg, p *pb.Placement) {
+	process, i, name := l.source.GetProcess(), l.source.Interruption(), s.Doc.Label(p)
+	live := process.GetImaged() && s.Doc.MovesLive(move, p)
+	if process.GetImaged() && !live && l.carries() && s.Doc.Task(p) != nil {
+		i = s.placements.GiveUpDump(p)
+	}
 	how, lost := pb.How_HOW_STATE, time.Duration(0)
-	switch i := l.source.Interruption(); {
-	case l.source.GetProcess().GetImaged():
+	switch {
+	case live:
 		how = pb.How_HOW_PROCESS
 	case !l.carries():
 		how, lost = pb.How_HOW_FRESH, l.source.GetRanFor().AsDuration()
@@ -52,6 +58,19 @@ func noteHow(move *pb.Move, l leg) {
 		lost = l.source.GetUnsaved().AsDuration()
 	}
 	move.How, move.LostMs = max(move.GetHow(), how), max(move.GetLostMs(), float64(lost.Milliseconds()))
+
+	var notes []string
+	if i != nil {
+		notes = append(notes, name+": "+words.Interruption(name, i))
+	} else if l.source.GetKilled() {
+		notes = append(notes, name+" "+l.source.KilledNote())
+	}
+	if process.GetTrouble() != "" && !process.GetImaged() && s.Doc.MovesLive(move, p) {
+		notes = append(notes, name+" restarts from its directory: "+process.GetTrouble())
+	} else if move.GetFollows() != "" {
+		notes = append(notes, name+" restarts from its directory: "+move.GetNotLive())
+	}
+	move.Outcome = cmp.Or(commit.Clip(strings.Join(notes, "; ")), move.GetOutcome())
 }
 
 // moveWatch times a move's lack of progress.
@@ -86,6 +105,11 @@ func (ls legs) placements() []*pb.Placement {
 
 func (l leg) carries() bool { return l.GetTarget().GetFromHolder() != nil }
 
+// waking reports whether a process that was frozen for a move that failed is on its way back, to get its stop signal.
+func (l leg) waking(move *pb.Move) bool {
+	return move.GetFollows() != "" && l.source.GetPhase() < pb.Phase_PHASE_ALIVE && l.source.GetYield() == nil
+}
+
 // legs pairs each of a move's placements with what both ends say of it.
 func (s *Moves) legs(move *pb.Move) legs {
 	ls := make(legs, len(move.GetLegs()))
@@ -99,12 +123,24 @@ func (s *Moves) legs(move *pb.Move) legs {
 
 // Start begins a move to a member that the unit fits. actor is whoever asked for it.
 func (s *Moves) Start(unit fleet.Unit, to string, cause pb.MoveCause, why, actor string) *pb.Move {
+	return s.start(unit, to, cause, why, actor, nil)
+}
+
+func (s *Moves) nextID() string { return fmt.Sprint("mv", s.Doc.Head.GetMoves()+1) }
+
+// start is given the live move that this one follows, if any.
+func (s *Moves) start(unit fleet.Unit, to string, cause pb.MoveCause, why, actor string, failed *pb.Move) *pb.Move {
+	head, id := unit.Head(), s.nextID()
 	s.Doc.Head.Moves++
-	head, id := unit.Head(), fmt.Sprint("mv", s.Doc.Head.GetMoves())
 	move := &pb.Move{
 		Id: id, Keyspace: head.GetKeyspace(), Programs: unit.Programs(), From: head.GetMember(), To: to,
 		Forced: cause != pb.MoveCause_MOVE_CAUSE_GAIN, Cause: cause, Why: commit.Clip(why), State: pb.MoveState_MOVE_STATE_RUNNING,
 		TraceId: fleet.TraceID(s.Doc.Head.GetIncarnation(), id), Version: s.Version(), StartedAt: s.Timestamp(),
+	}
+	if failed != nil {
+		move.Follows, move.NotLive = failed.GetId(), failed.GetOutcome()
+	} else if i := slices.IndexFunc(unit, s.tries); i >= 0 {
+		move.NotLive = commit.Clip(s.view.NotLive(unit[i], s.Doc.Members.Get(to)))
 	}
 	// A move keeps the spec that a roll-out has yet to replace, unless that roll-out cannot happen here, or would book differently there.
 	demand := s.view.Demand(unit)
@@ -137,6 +173,8 @@ func (s *Moves) Start(unit fleet.Unit, to string, cause pb.MoveCause, why, actor
 	s.emit(move, "started", actor, "starts: %s", why)
 	return move
 }
+
+func (s *Moves) tries(p *pb.Placement) bool { return fleet.MobilityOf(s.Doc.Spec(p)).Tries() }
 
 func (s *Moves) markStep(move *pb.Move, step pb.MoveStep) {
 	move.Step = step
@@ -176,9 +214,9 @@ func (s *Moves) prepare(move *pb.Move, ls legs, launch func(*pb.Program)) {
 	case !s.Doc.Up(move.GetFrom()):
 		s.revert(move, ls, sourceLost, true)
 	case failure != "":
-		s.revert(move, ls, failure, true)
+		s.revert(s.noteTargetFailed(move, ls), ls, failure, true)
 	case move.GetStep() == pb.MoveStep_MOVE_STEP_WARM:
-		if ls.all(func(l leg) bool { return l.target.GetPhase() == pb.Phase_PHASE_WARM }) {
+		if ls.all(func(l leg) bool { return l.target.GetPhase() == pb.Phase_PHASE_WARM && !l.waking(move) }) {
 			s.beginStop(move, ls)
 		}
 	case !ls.all(func(l leg) bool { return l.source.Stopped() }):
@@ -253,19 +291,11 @@ func (s *Moves) Switch(move *pb.Move) {
 	move = s.Doc.Moves.Edit(move, func(m *pb.Move) {
 		s.markStep(m, pb.MoveStep_MOVE_STEP_SWITCH)
 		for i, l := range ls {
-			noteHow(m, l)
 			p := s.placements.Depart(l.placement, l.source)
 			if m.Legs[i].Source = p.GetDirectory(); l.carries() {
 				m.Legs[i].Target.Shipped, m.Legs[i].Target.SetUpFor = p.GetDirectory().GetShipped(), l.source.GetSetUpFor()
 			}
-			if process := l.source.GetProcess(); process.GetTrouble() != "" && !process.GetImaged() {
-				m.Outcome = commit.Clip(s.Doc.Label(p) + " restarts from its directory: " + process.GetTrouble())
-			}
-			if i := l.source.Interruption(); i != nil {
-				m.Outcome = commit.Clip(s.Doc.Label(p) + ": " + words.Interruption(s.Doc.Label(p), i))
-			} else if l.source.GetKilled() {
-				m.Outcome = s.Doc.Label(p) + " " + l.source.KilledNote()
-			}
+			s.noteHow(m, l, p)
 			s.placements.SwitchTo(p, m.GetTo(), m.Legs[i])
 		}
 	})

@@ -54,7 +54,7 @@ func (s *Moves) judge(move *pb.Move, ls legs) {
 			failure = sourceLost
 		}
 		if failure != "" {
-			s.beginRevert(move, ls, failure)
+			s.beginRevert(s.noteTargetFailed(move, ls), ls, failure)
 		}
 	case !ls.all(func(l leg) bool { return l.target.Stopped() }):
 	case onlyCopy:
@@ -65,6 +65,26 @@ func (s *Moves) judge(move *pb.Move, ls legs) {
 	default:
 		s.revert(move, ls, move.GetOutcome(), true)
 	}
+}
+
+// noteTargetFailed marks a live move of work that names no mode, if it is failing for what its stop signal might get
+// round: the target has ended, or is stuck with the process. What only waits to resume is better off waiting on.
+func (s *Moves) noteTargetFailed(move *pb.Move, ls legs) *pb.Move {
+	l := ls[0]
+	failed := l.target.Ended() || fleet.Switched(move) && l.target.GetFilled()
+	if !failed || l.target.GetYield() != nil || !s.tries(l.placement) || !s.Doc.MovesLive(move, l.placement) ||
+		move.GetCause() == pb.MoveCause_MOVE_CAUSE_RESUME || fleet.Switched(move) && move.GetHow() != pb.How_HOW_PROCESS {
+		return move
+	}
+	return s.Doc.Moves.Edit(move, func(m *pb.Move) { m.TargetFailed = true })
+}
+
+// mayFollow reports whether a move that is being reverted is to be made again, with the stop signal.
+func (s *Moves) mayFollow(move *pb.Move, l leg) bool {
+	p := l.placement
+	wanted := p.GetHalt() == pb.Halt_HALT_UNSPECIFIED || p.GetHalt() == pb.Halt_HALT_FORCED_OFF
+	return move.GetTargetFailed() && wanted && s.Doc.Up(move.GetFrom()) && s.Doc.Up(move.GetTo()) &&
+		l.source.GetOutcome() == nil && !s.Doc.Program(p).GetDeleting() && !fleet.Halting(s.Doc.Task(p))
 }
 
 func (s *Moves) beginRevert(move *pb.Move, ls legs, failure string) {
@@ -102,7 +122,7 @@ func (s *Moves) finish(move *pb.Move, ls legs, outcome string) {
 // revert gives the unit back to its source, whose directory no step has touched.
 // A target that went silent after it may have started is not told to delete its copy, which could hold newer state.
 func (s *Moves) revert(move *pb.Move, ls legs, outcome string, releaseTarget bool) {
-	draining := s.Doc.Members.Get(move.GetFrom()).GetDraining()
+	draining, follow := s.Doc.Members.Get(move.GetFrom()).GetDraining(), s.mayFollow(move, ls[0])
 	for _, l := range ls {
 		if releaseTarget {
 			s.members.Release(move.GetTo(), l.GetTarget())
@@ -119,9 +139,10 @@ func (s *Moves) revert(move *pb.Move, ls legs, outcome string, releaseTarget boo
 		case rests:
 		case !fleet.Switched(move) && l.source.GetOutcome() != nil && p.GetState() != pb.PlacementState_PLACEMENT_STATE_STOPPED:
 			// Another attempt would hide that it has ended.
-		case move.GetStep() != pb.MoveStep_MOVE_STEP_WARM && fleet.MobilityOf(s.Doc.Spec(p)).Live:
+		case move.GetStep() != pb.MoveStep_MOVE_STEP_WARM && s.Doc.MovesLive(move, p), follow && fleet.Stranded(p):
 			// Its process is thawed first, whatever forces it off next.
 			s.placements.Restart(p)
+		case follow:
 		case draining || move.GetCause() == pb.MoveCause_MOVE_CAUSE_OWNER && move.GetStep() != pb.MoveStep_MOVE_STEP_WARM:
 			s.placements.Halt(p, pb.Halt_HALT_FORCED_OFF)
 		case move.GetStep() != pb.MoveStep_MOVE_STEP_WARM:
@@ -129,6 +150,13 @@ func (s *Moves) revert(move *pb.Move, ls legs, outcome string, releaseTarget boo
 		}
 	}
 	move = s.end(move, ls, pb.MoveState_MOVE_STATE_REVERTED, outcome)
+	unit := s.Doc.UnitOf(s.Doc.Placements.Get(ls[0].GetPlacement()))
+	if follow && !unit.Moving() && s.view.FitsAnew(unit, s.Doc.Members.Get(move.GetTo())) {
+		move.FollowedBy = s.nextID()
+		s.emit(move, "reverted", "", "is reverted, and made again with the stop signal: %s", outcome)
+		s.start(unit, move.GetTo(), move.GetCause(), move.GetWhy(), "", move)
+		return
+	}
 	s.avoidTarget(move)
 	s.emit(move, "reverted", "", "is reverted: %s", outcome)
 }

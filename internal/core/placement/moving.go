@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"fmt"
 
+	"google.golang.org/protobuf/types/known/durationpb"
+
 	"github.com/sublet/sublet/internal/core/commit"
 	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/core/liveness"
@@ -27,6 +29,16 @@ func (s *Lifecycle) Depart(p *pb.Placement, source liveness.Report) *pb.Placemen
 			addRunTime(p, source)
 		}
 	})
+}
+
+// GiveUpDump records that a subtask, of which only a dump is left, starts again from its files.
+func (s *Lifecycle) GiveUpDump(p *pb.Placement) *pb.Interruption {
+	i := &pb.Interruption{
+		Attempt: p.GetAttempt(), Member: p.GetMember(), How: pb.How_HOW_STATE,
+		Cause: pb.Interruption_CAUSE_NOT_RESTORED, Lost: durationpb.New(p.GetRanFor().AsDuration()),
+	}
+	s.addInterruption(p, i)
+	return i
 }
 
 // SwitchTo starts a placement at its move's target.

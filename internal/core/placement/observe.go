@@ -187,8 +187,11 @@ func absorbProcess(p *pb.Placement, r liveness.Report) {
 		has := max(news.GetPrivilege(), pb.Privilege_PRIVILEGE_CONFINED)
 		p.Process = &pb.Process{
 			Platform: news.GetPlatform(), Misfits: p.GetProcess().GetMisfits(), Trouble: commit.Clip(news.GetTrouble()), Stays: news.GetStays(),
-			Privilege: min(has, cmp.Or(p.GetProcess().GetPrivilege(), has)),
+			Privilege: min(has, cmp.Or(p.GetProcess().GetPrivilege(), has)), Dumped: news.GetImaged(),
 		}
+	} else if r.GetProved() && r.GetPhase() == pb.Phase_PHASE_ALIVE {
+		// It was started anew, where it cannot be dumped.
+		p.Process = nil
 	}
 }
 

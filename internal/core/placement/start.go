@@ -60,11 +60,14 @@ func (s *Lifecycle) deal(p *pb.Placement) []string {
 	return slices.DeleteFunc(slices.Clone(p.GetGpus()), func(uuid string) bool { return booked[uuid].Whole || booked[uuid].Bytes > 0 && share == 0 })
 }
 
-// lostProcess reports whether a process has gone without a dump, as when its machine restarted, while a snapshot has one.
-// With the fallback to restart, the work is taken to have more in its directory.
+// lostProcess reports whether a process has gone without a dump, as when its machine restarted, while a snapshot has
+// one. Its directory is taken to hold more if it has the fallback to restart, or if it names no mode and is a program
+// or has had its stop signal.
 func (s *Lifecycle) lostProcess(p *pb.Placement, r liveness.Report) bool {
-	return r.GetProcess() != nil && !r.GetProcess().GetImaged() && r.GetYield() == nil && p.GetMove() == "" &&
-		fleet.LatestSnapshot(p).GetImage() != "" && !fleet.MobilityOf(s.Doc.Spec(p)).FallsBack
+	can, process := fleet.MobilityOf(s.Doc.Spec(p)), r.GetProcess()
+	needed := can.Insists && !can.FallsBack || can.Tries() && s.Doc.Task(p) != nil && !process.GetSignalled()
+	return needed && process != nil && !process.GetImaged() && r.GetYield() == nil && p.GetMove() == "" &&
+		fleet.LatestSnapshot(p).GetImage() != ""
 }
 
 // carriedFrom is the shipment that a result's files were made from, if the task has had another since.

@@ -13,6 +13,10 @@ import (
 func (s *Lifecycle) Halt(p *pb.Placement, why pb.Halt) *pb.Placement {
 	s.Backoff.Clear(fleet.PlacementID(p))
 	return s.edit(p, func(p *pb.Placement) {
+		if p.GetHalt() == pb.Halt_HALT_UNSPECIFIED && why != pb.Halt_HALT_UNSPECIFIED {
+			p.RestsAsDump = why != pb.Halt_HALT_RETIRED && why != pb.Halt_HALT_CANCELLED &&
+				fleet.MobilityOf(s.Doc.Spec(p)).Tries() && s.view.Leaving(p).Alive()
+		}
 		p.Halt = why
 		transition(p, onHalt)
 	})

@@ -78,6 +78,7 @@ func transition(p *pb.Placement, e event) {
 	switch e {
 	case onStart:
 		p.Attempt, p.Halt, p.Ports, p.Parked = p.GetAttempt()+1, pb.Halt_HALT_UNSPECIFIED, nil, ""
+		p.RestsAsDump = false
 	case onEnded:
 		p.Ports = nil
 	case onStopped:

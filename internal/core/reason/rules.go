@@ -76,6 +76,8 @@ var (
 var (
 	NoRestore = never("unable to move processes", "cannot take work with migrate: process, as {1}",
 		doctor+", or use migrate: state")
+	NoDumps = never("unable to restore its process", "cannot restore its process, as {1}",
+		doctor+", or give the process up with migrate: state")
 	FrozenElsewhere = never("not where its process is frozen", "cannot be given the process, which is frozen on {1}: {2}",
 		"wait for room there, or cancel it")
 	MorePrivilege = never("unable to confine processes",

@@ -129,7 +129,7 @@ func (s *Commands) checkModification(caller string, t *pb.Task, change *pb.Modif
 	if len(changes) == 0 {
 		return "", nil
 	}
-	err = cmp.Or(definition.CheckRecipe(recipe), definition.CheckRetries(edited.GetRetries()))
+	err = cmp.Or(definition.CheckModified(edited.GetWork(), recipe), definition.CheckRetries(edited.GetRetries()))
 	if priority := edited.GetWork().GetPriority(); priority == 0 || priority > fleet.MaxPriority {
 		err = field("priority", "%d is not from 1 to %d", priority, fleet.MaxPriority)
 	}
@@ -199,6 +199,13 @@ func alter(t *pb.Task, r *pb.Recipe, m *pb.Modification) (changes []string) {
 	}
 	if m.Meta != nil {
 		r.Meta, changes = m.GetMeta(), append(changes, "a new meta")
+	}
+	if mode := m.GetMigrate(); mode != pb.Migrate_MIGRATE_UNSPECIFIED {
+		definition.NameMode(r.GetSpec(), mode)
+		changes = append(changes, "migrate "+fleet.Word(mode))
+	}
+	if fallback := m.GetFallback(); fallback != pb.Fallback_FALLBACK_UNSPECIFIED {
+		r.Spec.Fallback, changes = fallback, append(changes, "fallback "+fleet.Word(fallback))
 	}
 	return append(changes, reship(t, r, m.GetCode())...)
 }

@@ -36,6 +36,8 @@ type Demand struct {
 	replicas map[string]int
 	// untried is set while it is only assumed to be busy.
 	untried bool
+	// leavesProcess asks where it would fit without its process.
+	leavesProcess bool
 }
 
 // ownDemand is enough to judge a unit where it is, and costs the same however many replicas there are.

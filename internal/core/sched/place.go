@@ -21,10 +21,13 @@ type Candidate struct {
 	Score   float64
 	// Replicas counts the head's other replicas there.
 	Replicas int
+	// LosesProcess says that a subtask could not carry on there as a process, and Traps that it could not leave as one.
+	LosesProcess, Traps bool
 }
 
-// Ranking is every member, best first: those that fit or come closest to it, then those with fewer of the program's
-// replicas, then by score. Ties go to the lower name, so any leader gets the same answer.
+// Ranking is every member, best first: those that fit or come closest to it, then those where its process
+// carries on, then those with fewer of the program's replicas, then by score. Ties go to the lower name, so any leader
+// gets the same answer.
 type Ranking []Candidate
 
 // fullest names the two members that have the most placements.
@@ -57,16 +60,27 @@ func (v View) Rank(d Demand) Ranking {
 	ranking, weights := make(Ranking, len(members)), v.Doc.Settings().Weights
 	for i, m := range members {
 		terms := v.conditions(d, m, most).Terms(weights)
-		ranking[i] = Candidate{m.GetName(), v.Fits(d, m), terms, terms.Score(), d.replicas[m.GetName()]}
+		ranking[i] = Candidate{
+			m.GetName(), v.Fits(d, m), terms, terms.Score(), d.replicas[m.GetName()], v.losesProcess(d, m), trapsProcess(d, m),
+		}
 	}
 	refused := func(c Candidate) float64 {
 		if c.Refusal != nil {
 			return 1 + c.Refusal.Distance
+		} else if c.LosesProcess {
+			return 0.5
 		}
 		return 0
 	}
+	// A member that traps a process has to be so much better that the rebalancer would move the unit there anyway.
+	worth := func(c Candidate) float64 {
+		if c.Traps {
+			return c.Score / (1 + v.Doc.Settings().Improve)
+		}
+		return c.Score
+	}
 	slices.SortStableFunc(ranking, func(a, b Candidate) int {
-		return cmp.Or(cmp.Compare(refused(a), refused(b)), cmp.Compare(a.Replicas, b.Replicas), cmp.Compare(b.Score, a.Score))
+		return cmp.Or(cmp.Compare(refused(a), refused(b)), cmp.Compare(a.Replicas, b.Replicas), cmp.Compare(worth(b), worth(a)))
 	})
 	return ranking
 }
@@ -101,8 +115,12 @@ func (r Ranking) WhyBest() string {
 		return "it was the only member to choose from"
 	case r[1].Refusal != nil:
 		return fmt.Sprintf("it was the only member that fit (%s %s)", r[1].Member, r[1].Refusal.String())
+	case r[1].LosesProcess && !r[0].LosesProcess:
+		return "its process can carry on there"
 	case r[1].Replicas > r[0].Replicas:
 		return "it had the fewest of its like"
+	case r[1].Traps && !r[0].Traps && r[1].Score >= r[0].Score:
+		return "it could leave from there alive"
 	}
 	why := fmt.Sprintf("it had the best score, %.2f against %.2f on %s", r[0].Score, r[1].Score, r[1].Member)
 	if r[0].Terms.Layers == 0 && r[1].Terms.Layers < 0 {

@@ -38,6 +38,8 @@ type Search struct {
 	prefer     []string
 	concurrent bool
 	holders    fleet.Set
+	// tries is set for work that names no mode, and restored if a snapshot has its process.
+	tries, restored bool
 	// best is the highest score among the members with room, from which tiers are counted down.
 	best float64
 }
@@ -55,13 +57,14 @@ type Cost func(h *Host, cards []*Slot) (float64, *Slot)
 
 // offer is a member with room. Its keys are compared in order, and then its place among the hosts.
 type offer struct {
-	keys [7]float64
+	keys [8]float64
 	host int32
 }
 
 // The keys of an offer, before those of the rank hint.
 const (
-	tierKey = iota
+	processLostKey = iota
+	tierKey
 	preferKey
 	costKey
 	hintKeys
@@ -81,6 +84,8 @@ func (p *Planner) Place(d Demand, admit func(member string) bool) iter.Seq[Choic
 		planner: p, demand: d, gpuBytes: needs.GetGpuMemoryBytes(), suits: p.suiting(needs.GetGpuModel()), admit: admit, order: work.GetRankHint(), prefer: work.GetPrefer(),
 		concurrent: strategy.Concurrent(), holders: p.view.Doc.Ledger.Holders(d.specs[0].GetShip()),
 	}
+	s.tries = fleet.MobilityOf(d.specs[0]).Tries()
+	s.restored = s.tries && p.view.hasProcess(d.unit.Head())
 	if d.Wants.MeasuredMillis > 0 && !d.untried {
 		s.busy = float64(d.Wants.CPUMillis + d.Wants.MeasuredMillis)
 	}
@@ -142,6 +147,16 @@ func (s *Search) judge(o *offer, h *Host, cards []*Slot, cost Cost) (named *Slot
 	}
 	o.keys[tierKey], o.keys[preferKey] = h.calm[min(s.GPUs, 1)]+prefers*s.planner.settings.Weights.Prefer, -prefers
 	o.keys[costKey], named = cost(h, cards)
+	if s.restored && s.planner.view.losesProcess(s.demand, h.member) {
+		o.keys[processLostKey] = 1
+	}
+	// That it could not leave alive counts for less than a preference, and than one more of its like where it is spread.
+	likes := 0.0
+	if traps := s.tries && trapsProcess(s.demand, h.member); traps && s.order == "load" {
+		likes = 0.5
+	} else if traps {
+		o.keys[preferKey] += 0.5
+	}
 	// Layers are mostly far larger than shipped code.
 	lacks := s.demand.lackedPart(h.member)
 	if len(s.holders) > 0 && !s.holders.Has(h.member.GetName()) {
@@ -149,7 +164,7 @@ func (s *Search) judge(o *offer, h *Host, cards []*Slot, cost Cost) (named *Slot
 	}
 	switch hints := (*[4]float64)(o.keys[hintKeys:]); s.order {
 	case "load":
-		*hints = [4]float64{float64(s.Likes(h)), math.Floor(h.load * loadBands), lacks, round(h.load)}
+		*hints = [4]float64{likes + float64(s.Likes(h)), math.Floor(h.load * loadBands), lacks, round(h.load)}
 	case "defrag":
 		*hints = [4]float64{lacks, h.GPU, h.CPU, h.Memory}
 	case "random":

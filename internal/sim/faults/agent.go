@@ -46,7 +46,8 @@ func startAgent(m *member) {
 			d := m.directory(r.Name)
 			return guests{a, d}, &disk{agent: a, dir: d}, &d.dump
 		},
-		Removed: func() {}, Passing: never, DiskFull: never, Log: slog.New(slog.DiscardHandler),
+		Restores: func() bool { return false },
+		Removed:  func() {}, Passing: never, DiskFull: never, Log: slog.New(slog.DiscardHandler),
 		Within: func(ctx context.Context, _ string) context.Context { return ctx },
 		Span: func(ctx context.Context, _ string, _ *pb.Order) (context.Context, reconcile.EndSpan) {
 			return ctx, func(error, ...attribute.KeyValue) {}

@@ -617,23 +617,27 @@ const (
 	Interruption_CAUSE_MEMBER_LOST Interruption_Cause = 3
 	// It was given an earlier attempt's files, and began again from the start without reading them.
 	Interruption_CAUSE_NOT_RESUMED Interruption_Cause = 4
+	// Only a dump was left of its process, and that could not be restored.
+	Interruption_CAUSE_NOT_RESTORED Interruption_Cause = 100
 )
 
 // Enum value maps for Interruption_Cause.
 var (
 	Interruption_Cause_name = map[int32]string{
-		0: "CAUSE_UNSPECIFIED",
-		1: "CAUSE_UNSAVED",
-		2: "CAUSE_KILLED",
-		3: "CAUSE_MEMBER_LOST",
-		4: "CAUSE_NOT_RESUMED",
+		0:   "CAUSE_UNSPECIFIED",
+		1:   "CAUSE_UNSAVED",
+		2:   "CAUSE_KILLED",
+		3:   "CAUSE_MEMBER_LOST",
+		4:   "CAUSE_NOT_RESUMED",
+		100: "CAUSE_NOT_RESTORED",
 	}
 	Interruption_Cause_value = map[string]int32{
-		"CAUSE_UNSPECIFIED": 0,
-		"CAUSE_UNSAVED":     1,
-		"CAUSE_KILLED":      2,
-		"CAUSE_MEMBER_LOST": 3,
-		"CAUSE_NOT_RESUMED": 4,
+		"CAUSE_UNSPECIFIED":  0,
+		"CAUSE_UNSAVED":      1,
+		"CAUSE_KILLED":       2,
+		"CAUSE_MEMBER_LOST":  3,
+		"CAUSE_NOT_RESUMED":  4,
+		"CAUSE_NOT_RESTORED": 100,
 	}
 )
 
@@ -2125,6 +2129,8 @@ type Spec struct {
 	// Set for a runner, which is always confined, is given its configuration at launch, and leaves no files.
 	Pool     string   `protobuf:"bytes,18,opt,name=pool,proto3" json:"pool,omitempty"`
 	Fallback Fallback `protobuf:"varint,40,opt,name=fallback,proto3,enum=sublet.v1.Fallback" json:"fallback,omitempty"`
+	// Its user named no mode, so it moves as a process wherever it can, and otherwise as its mode says.
+	ModeUnnamed bool `protobuf:"varint,100,opt,name=mode_unnamed,json=modeUnnamed,proto3" json:"mode_unnamed,omitempty"`
 	// Set only by an agent, in its own copy: the owner's work is confined here, since its process has had less elsewhere.
 	Demoted bool     `protobuf:"varint,41,opt,name=demoted,proto3" json:"demoted,omitempty"`
 	Layers  []*Layer `protobuf:"bytes,60,rep,name=layers,proto3" json:"layers,omitempty"`
@@ -2306,6 +2312,13 @@ func (x *Spec) GetFallback() Fallback {
 		return x.Fallback
 	}
 	return Fallback_FALLBACK_UNSPECIFIED
+}
+
+func (x *Spec) GetModeUnnamed() bool {
+	if x != nil {
+		return x.ModeUnnamed
+	}
+	return false
 }
 
 func (x *Spec) GetDemoted() bool {
@@ -2808,7 +2821,9 @@ type Placement struct {
 	// It has been started on a member with fixed paths, which its files may hold.
 	FixedPaths bool `protobuf:"varint,70,opt,name=fixed_paths,json=fixedPaths,proto3" json:"fixed_paths,omitempty"`
 	// What a subtask's earlier attempts have used.
-	Consumed      *Consumed `protobuf:"bytes,120,opt,name=consumed,proto3" json:"consumed,omitempty"`
+	Consumed *Consumed `protobuf:"bytes,120,opt,name=consumed,proto3" json:"consumed,omitempty"`
+	// It names no mode, and its halt is to leave a dump of its process.
+	RestsAsDump   bool `protobuf:"varint,100,opt,name=rests_as_dump,json=restsAsDump,proto3" json:"rests_as_dump,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -3065,6 +3080,13 @@ func (x *Placement) GetConsumed() *Consumed {
 		return x.Consumed
 	}
 	return nil
+}
+
+func (x *Placement) GetRestsAsDump() bool {
+	if x != nil {
+		return x.RestsAsDump
+	}
+	return false
 }
 
 // Directory is one working directory on one member. A name is never used twice.
@@ -3471,8 +3493,14 @@ type Move struct {
 	// How its source, its target and the best of the rest looked when it began.
 	Scores []*Candidate `protobuf:"bytes,30,rep,name=scores,proto3" json:"scores,omitempty"`
 	// What the work carries on from, and the run time that it lost. Both are known from the switch.
-	How           How     `protobuf:"varint,60,opt,name=how,proto3,enum=sublet.v1.How" json:"how,omitempty"`
-	LostMs        float64 `protobuf:"fixed64,61,opt,name=lost_ms,json=lostMs,proto3" json:"lost_ms,omitempty"`
+	How    How     `protobuf:"varint,60,opt,name=how,proto3,enum=sublet.v1.How" json:"how,omitempty"`
+	LostMs float64 `protobuf:"fixed64,61,opt,name=lost_ms,json=lostMs,proto3" json:"lost_ms,omitempty"`
+	// Why work that names no mode gets its stop signal in this move, where that was known at its start.
+	NotLive string `protobuf:"bytes,100,opt,name=not_live,json=notLive,proto3" json:"not_live,omitempty"`
+	// A live move that its target could not finish is reverted, and followed by one with the stop signal.
+	TargetFailed  bool   `protobuf:"varint,101,opt,name=target_failed,json=targetFailed,proto3" json:"target_failed,omitempty"`
+	FollowedBy    string `protobuf:"bytes,102,opt,name=followed_by,json=followedBy,proto3" json:"followed_by,omitempty"`
+	Follows       string `protobuf:"bytes,103,opt,name=follows,proto3" json:"follows,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -3659,6 +3687,34 @@ func (x *Move) GetLostMs() float64 {
 		return x.LostMs
 	}
 	return 0
+}
+
+func (x *Move) GetNotLive() string {
+	if x != nil {
+		return x.NotLive
+	}
+	return ""
+}
+
+func (x *Move) GetTargetFailed() bool {
+	if x != nil {
+		return x.TargetFailed
+	}
+	return false
+}
+
+func (x *Move) GetFollowedBy() string {
+	if x != nil {
+		return x.FollowedBy
+	}
+	return ""
+}
+
+func (x *Move) GetFollows() string {
+	if x != nil {
+		return x.Follows
+	}
+	return ""
 }
 
 // Candidate is how one member looks to one placement: a score, or the reason why it cannot go there.
@@ -4515,7 +4571,7 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"checkpoint\x18\v \x01(\tR\n" +
 	"checkpoint\x12,\n" +
 	"\x0fcheckpoint_from\x18Z \x01(\tH\x00R\x0echeckpointFrom\x88\x01\x01B\x12\n" +
-	"\x10_checkpoint_from\"\x8e\b\n" +
+	"\x10_checkpoint_from\"\xb1\b\n" +
 	"\x04Spec\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x18\n" +
 	"\acommand\x18\x02 \x03(\tR\acommand\x12*\n" +
@@ -4537,7 +4593,8 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\x05batch\x18\x10 \x01(\v2\x10.sublet.v1.BatchR\x05batch\x12<\n" +
 	"\fidle_timeout\x18\x11 \x01(\v2\x19.google.protobuf.DurationR\vidleTimeout\x12\x12\n" +
 	"\x04pool\x18\x12 \x01(\tR\x04pool\x12/\n" +
-	"\bfallback\x18( \x01(\x0e2\x13.sublet.v1.FallbackR\bfallback\x12\x18\n" +
+	"\bfallback\x18( \x01(\x0e2\x13.sublet.v1.FallbackR\bfallback\x12!\n" +
+	"\fmode_unnamed\x18d \x01(\bR\vmodeUnnamed\x12\x18\n" +
 	"\ademoted\x18) \x01(\bR\ademoted\x12(\n" +
 	"\x06layers\x18< \x03(\v2\x10.sublet.v1.LayerR\x06layers\x12!\n" +
 	"\fsetup_inputs\x18= \x03(\tR\vsetupInputs\x12\x1f\n" +
@@ -4587,7 +4644,7 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\x04Stop\x12\x16\n" +
 	"\x06signal\x18\x01 \x01(\tR\x06signal\x12/\n" +
 	"\x05grace\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x05grace\x12\x0e\n" +
-	"\x02to\x18\x03 \x01(\tR\x02to\"\xf1\b\n" +
+	"\x02to\x18\x03 \x01(\tR\x02to\"\x95\t\n" +
 	"\tPlacement\x12\x1a\n" +
 	"\bkeyspace\x18\x01 \x01(\tR\bkeyspace\x12\x18\n" +
 	"\aprogram\x18\x02 \x01(\tR\aprogram\x12\x14\n" +
@@ -4624,7 +4681,8 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\x0esnapshot_error\x18> \x01(\tR\rsnapshotError\x12\x1f\n" +
 	"\vfixed_paths\x18F \x01(\bR\n" +
 	"fixedPaths\x12/\n" +
-	"\bconsumed\x18x \x01(\v2\x13.sublet.v1.ConsumedR\bconsumed\"\xec\x02\n" +
+	"\bconsumed\x18x \x01(\v2\x13.sublet.v1.ConsumedR\bconsumed\x12\"\n" +
+	"\rrests_as_dump\x18d \x01(\bR\vrestsAsDump\"\xec\x02\n" +
 	"\tDirectory\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12#\n" +
 	"\rfrom_manifest\x18\x02 \x01(\tR\ffromManifest\x122\n" +
@@ -4653,7 +4711,7 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"open_files\x18\x05 \x03(\tR\topenFiles\x125\n" +
 	"\btaken_at\x18\x06 \x01(\v2\x1a.google.protobuf.TimestampR\atakenAt\x12\x14\n" +
 	"\x05image\x18( \x01(\tR\x05image\x12\x18\n" +
-	"\achanges\x18< \x01(\tR\achanges\"\xf1\x02\n" +
+	"\achanges\x18< \x01(\tR\achanges\"\x8a\x03\n" +
 	"\fInterruption\x12\x18\n" +
 	"\aattempt\x18\x01 \x01(\rR\aattempt\x12\x16\n" +
 	"\x06member\x18\x02 \x01(\tR\x06member\x12 \n" +
@@ -4663,13 +4721,14 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\n" +
 	"unfinished\x18\x06 \x03(\tR\n" +
 	"unfinished\x123\n" +
-	"\x05cause\x18\a \x01(\x0e2\x1d.sublet.v1.Interruption.CauseR\x05cause\"q\n" +
+	"\x05cause\x18\a \x01(\x0e2\x1d.sublet.v1.Interruption.CauseR\x05cause\"\x89\x01\n" +
 	"\x05Cause\x12\x15\n" +
 	"\x11CAUSE_UNSPECIFIED\x10\x00\x12\x11\n" +
 	"\rCAUSE_UNSAVED\x10\x01\x12\x10\n" +
 	"\fCAUSE_KILLED\x10\x02\x12\x15\n" +
 	"\x11CAUSE_MEMBER_LOST\x10\x03\x12\x15\n" +
-	"\x11CAUSE_NOT_RESUMED\x10\x04\"\xc4\x05\n" +
+	"\x11CAUSE_NOT_RESUMED\x10\x04\x12\x16\n" +
+	"\x12CAUSE_NOT_RESTORED\x10d\"\xbf\x06\n" +
 	"\x04Move\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x1a\n" +
 	"\bkeyspace\x18\x02 \x01(\tR\bkeyspace\x12\x1a\n" +
@@ -4694,7 +4753,12 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\bended_at\x18\x13 \x01(\v2\x1a.google.protobuf.TimestampR\aendedAt\x12,\n" +
 	"\x06scores\x18\x1e \x03(\v2\x14.sublet.v1.CandidateR\x06scores\x12 \n" +
 	"\x03how\x18< \x01(\x0e2\x0e.sublet.v1.HowR\x03how\x12\x17\n" +
-	"\alost_ms\x18= \x01(\x01R\x06lostMs\"\xc4\x01\n" +
+	"\alost_ms\x18= \x01(\x01R\x06lostMs\x12\x19\n" +
+	"\bnot_live\x18d \x01(\tR\anotLive\x12#\n" +
+	"\rtarget_failed\x18e \x01(\bR\ftargetFailed\x12\x1f\n" +
+	"\vfollowed_by\x18f \x01(\tR\n" +
+	"followedBy\x12\x18\n" +
+	"\afollows\x18g \x01(\tR\afollows\"\xc4\x01\n" +
 	"\tCandidate\x12\x16\n" +
 	"\x06member\x18\x01 \x01(\tR\x06member\x12\x14\n" +
 	"\x05score\x18\x02 \x01(\x01R\x05score\x125\n" +

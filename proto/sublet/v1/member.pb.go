@@ -324,6 +324,10 @@ type Order struct {
 	Rendezvous *Rendezvous `protobuf:"bytes,20,opt,name=rendezvous,proto3" json:"rendezvous,omitempty"`
 	// The most that its process may be given, if it has had one.
 	Privilege Privilege `protobuf:"varint,40,opt,name=privilege,proto3,enum=sublet.v1.Privilege" json:"privilege,omitempty"`
+	// Its process is neither dumped nor copied under this order, so a stop is by its stop signal.
+	NoDump bool `protobuf:"varint,100,opt,name=no_dump,json=noDump,proto3" json:"no_dump,omitempty"`
+	// A process that cannot be dumped gets its stop signal. An order to stop comes with no spec to say so.
+	FallsBack bool `protobuf:"varint,101,opt,name=falls_back,json=fallsBack,proto3" json:"falls_back,omitempty"`
 	// The last attempt was stopped or lost without having saved, so this one may not know to resume from its files.
 	Unsaved bool `protobuf:"varint,60,opt,name=unsaved,proto3" json:"unsaved,omitempty"`
 	// When its task was submitted, in Unix nanoseconds. What the submitter's directory has gained since is hidden.
@@ -509,6 +513,20 @@ func (x *Order) GetPrivilege() Privilege {
 		return x.Privilege
 	}
 	return Privilege_PRIVILEGE_UNSPECIFIED
+}
+
+func (x *Order) GetNoDump() bool {
+	if x != nil {
+		return x.NoDump
+	}
+	return false
+}
+
+func (x *Order) GetFallsBack() bool {
+	if x != nil {
+		return x.FallsBack
+	}
+	return false
 }
 
 func (x *Order) GetUnsaved() bool {
@@ -2095,7 +2113,7 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"\bpark_for\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\aparkFor\x124\n" +
 	"\bgpu_rest\x18\x05 \x01(\v2\x19.google.protobuf.DurationR\agpuRest\x12\x18\n" +
 	"\aadopted\x18\x1e \x01(\tR\aadopted\x12\x16\n" +
-	"\x06spared\x18\x1f \x03(\tR\x06spared\"\xd2\x05\n" +
+	"\x06spared\x18\x1f \x03(\tR\x06spared\"\x8a\x06\n" +
 	"\x05Order\x122\n" +
 	"\tdirectory\x18\x01 \x01(\v2\x14.sublet.v1.DirectoryR\tdirectory\x12#\n" +
 	"\x04goal\x18\x02 \x01(\x0e2\x0f.sublet.v1.GoalR\x04goal\x12\x1a\n" +
@@ -2120,7 +2138,10 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"\n" +
 	"rendezvous\x18\x14 \x01(\v2\x15.sublet.v1.RendezvousR\n" +
 	"rendezvous\x122\n" +
-	"\tprivilege\x18( \x01(\x0e2\x14.sublet.v1.PrivilegeR\tprivilege\x12\x18\n" +
+	"\tprivilege\x18( \x01(\x0e2\x14.sublet.v1.PrivilegeR\tprivilege\x12\x17\n" +
+	"\ano_dump\x18d \x01(\bR\x06noDump\x12\x1d\n" +
+	"\n" +
+	"falls_back\x18e \x01(\bR\tfallsBack\x12\x18\n" +
 	"\aunsaved\x18< \x01(\bR\aunsaved\x12!\n" +
 	"\fsubmitted_at\x18F \x01(\x03R\vsubmittedAt\x12\x12\n" +
 	"\x04unit\x18n \x01(\tR\x04unit\"\xcf\x01\n" +

@@ -315,7 +315,9 @@ type Process struct {
 	// The least that it has had.
 	Privilege Privilege `protobuf:"varint,4,opt,name=privilege,proto3,enum=sublet.v1.Privilege" json:"privilege,omitempty"`
 	// It rests frozen on its member, with no dump.
-	Stays         bool `protobuf:"varint,5,opt,name=stays,proto3" json:"stays,omitempty"`
+	Stays bool `protobuf:"varint,5,opt,name=stays,proto3" json:"stays,omitempty"`
+	// Nothing of it runs, and it can carry on only from its dump.
+	Dumped        bool `protobuf:"varint,100,opt,name=dumped,proto3" json:"dumped,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -385,6 +387,13 @@ func (x *Process) GetStays() bool {
 	return false
 }
 
+func (x *Process) GetDumped() bool {
+	if x != nil {
+		return x.Dumped
+	}
+	return false
+}
+
 // Misfit is a member's word that it lacks a file which a process has mapped.
 type Misfit struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -448,9 +457,11 @@ type ProcessReport struct {
 	// Why it could not be dumped or restored.
 	Trouble string `protobuf:"bytes,3,opt,name=trouble,proto3" json:"trouble,omitempty"`
 	// It is frozen and has no dump, so it can carry on only where it is.
-	Stays         bool      `protobuf:"varint,4,opt,name=stays,proto3" json:"stays,omitempty"`
-	Misfit        *Misfit   `protobuf:"bytes,5,opt,name=misfit,proto3" json:"misfit,omitempty"`
-	Privilege     Privilege `protobuf:"varint,6,opt,name=privilege,proto3,enum=sublet.v1.Privilege" json:"privilege,omitempty"`
+	Stays     bool      `protobuf:"varint,4,opt,name=stays,proto3" json:"stays,omitempty"`
+	Misfit    *Misfit   `protobuf:"bytes,5,opt,name=misfit,proto3" json:"misfit,omitempty"`
+	Privilege Privilege `protobuf:"varint,6,opt,name=privilege,proto3,enum=sublet.v1.Privilege" json:"privilege,omitempty"`
+	// It has had its stop signal.
+	Signalled     bool `protobuf:"varint,100,opt,name=signalled,proto3" json:"signalled,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -527,6 +538,13 @@ func (x *ProcessReport) GetPrivilege() Privilege {
 	return Privilege_PRIVILEGE_UNSPECIFIED
 }
 
+func (x *ProcessReport) GetSignalled() bool {
+	if x != nil {
+		return x.Signalled
+	}
+	return false
+}
+
 // Image describes CRIU's files, and lies among them.
 type Image struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
@@ -548,7 +566,12 @@ type Image struct {
 	GpuBytes     map[string]uint64 `protobuf:"bytes,11,rep,name=gpu_bytes,json=gpuBytes,proto3" json:"gpu_bytes,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
 	GpuProcesses []int32           `protobuf:"varint,12,rep,packed,name=gpu_processes,json=gpuProcesses,proto3" json:"gpu_processes,omitempty"`
 	// Where its piped input carries on. That pipe is the last of pipes.
-	Input         *InputState `protobuf:"bytes,120,opt,name=input,proto3" json:"input,omitempty"`
+	Input *InputState `protobuf:"bytes,120,opt,name=input,proto3" json:"input,omitempty"`
+	// How long the process has run, in nanoseconds, and the attempt in which its command was started.
+	Age           int64         `protobuf:"varint,100,opt,name=age,proto3" json:"age,omitempty"`
+	FirstAttempt  uint32        `protobuf:"varint,101,opt,name=first_attempt,json=firstAttempt,proto3" json:"first_attempt,omitempty"`
+	Connections   []*Connection `protobuf:"bytes,102,rep,name=connections,proto3" json:"connections,omitempty"`
+	Databases     []*Database   `protobuf:"bytes,103,rep,name=databases,proto3" json:"databases,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -674,6 +697,195 @@ func (x *Image) GetInput() *InputState {
 	return nil
 }
 
+func (x *Image) GetAge() int64 {
+	if x != nil {
+		return x.Age
+	}
+	return 0
+}
+
+func (x *Image) GetFirstAttempt() uint32 {
+	if x != nil {
+		return x.FirstAttempt
+	}
+	return 0
+}
+
+func (x *Image) GetConnections() []*Connection {
+	if x != nil {
+		return x.Connections
+	}
+	return nil
+}
+
+func (x *Image) GetDatabases() []*Database {
+	if x != nil {
+		return x.Databases
+	}
+	return nil
+}
+
+// Connection is one TCP socket of a process that is dumped.
+type Connection struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Inode uint64                 `protobuf:"varint,1,opt,name=inode,proto3" json:"inode,omitempty"`
+	// Its own address, with the port.
+	Address string `protobuf:"bytes,2,opt,name=address,proto3" json:"address,omitempty"`
+	// The inode of the other end, if the guest holds that too.
+	Peer uint64 `protobuf:"varint,3,opt,name=peer,proto3" json:"peer,omitempty"`
+	// What has been sent to it, and that it has yet to read.
+	Unread []byte `protobuf:"bytes,4,opt,name=unread,proto3" json:"unread,omitempty"`
+	// Nothing follows that.
+	Ended       bool `protobuf:"varint,5,opt,name=ended,proto3" json:"ended,omitempty"`
+	Nonblocking bool `protobuf:"varint,6,opt,name=nonblocking,proto3" json:"nonblocking,omitempty"`
+	// The values of its options, in an order that the format fixes.
+	Options       [][]byte `protobuf:"bytes,7,rep,name=options,proto3" json:"options,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Connection) Reset() {
+	*x = Connection{}
+	mi := &file_sublet_v1_process_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Connection) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Connection) ProtoMessage() {}
+
+func (x *Connection) ProtoReflect() protoreflect.Message {
+	mi := &file_sublet_v1_process_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Connection.ProtoReflect.Descriptor instead.
+func (*Connection) Descriptor() ([]byte, []int) {
+	return file_sublet_v1_process_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *Connection) GetInode() uint64 {
+	if x != nil {
+		return x.Inode
+	}
+	return 0
+}
+
+func (x *Connection) GetAddress() string {
+	if x != nil {
+		return x.Address
+	}
+	return ""
+}
+
+func (x *Connection) GetPeer() uint64 {
+	if x != nil {
+		return x.Peer
+	}
+	return 0
+}
+
+func (x *Connection) GetUnread() []byte {
+	if x != nil {
+		return x.Unread
+	}
+	return nil
+}
+
+func (x *Connection) GetEnded() bool {
+	if x != nil {
+		return x.Ended
+	}
+	return false
+}
+
+func (x *Connection) GetNonblocking() bool {
+	if x != nil {
+		return x.Nonblocking
+	}
+	return false
+}
+
+func (x *Connection) GetOptions() [][]byte {
+	if x != nil {
+		return x.Options
+	}
+	return nil
+}
+
+// Database is a file that a process has open through SQLite.
+type Database struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// As the guest sees it.
+	Pid int32 `protobuf:"varint,1,opt,name=pid,proto3" json:"pid,omitempty"`
+	Fd  int32 `protobuf:"varint,2,opt,name=fd,proto3" json:"fd,omitempty"`
+	// Where in its memory SQLite keeps the file's device and inode.
+	Address       uint64 `protobuf:"varint,3,opt,name=address,proto3" json:"address,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Database) Reset() {
+	*x = Database{}
+	mi := &file_sublet_v1_process_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Database) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Database) ProtoMessage() {}
+
+func (x *Database) ProtoReflect() protoreflect.Message {
+	mi := &file_sublet_v1_process_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Database.ProtoReflect.Descriptor instead.
+func (*Database) Descriptor() ([]byte, []int) {
+	return file_sublet_v1_process_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *Database) GetPid() int32 {
+	if x != nil {
+		return x.Pid
+	}
+	return 0
+}
+
+func (x *Database) GetFd() int32 {
+	if x != nil {
+		return x.Fd
+	}
+	return 0
+}
+
+func (x *Database) GetAddress() uint64 {
+	if x != nil {
+		return x.Address
+	}
+	return 0
+}
+
 // MappedFile is a program or library that does not travel.
 type MappedFile struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -685,7 +897,7 @@ type MappedFile struct {
 
 func (x *MappedFile) Reset() {
 	*x = MappedFile{}
-	mi := &file_sublet_v1_process_proto_msgTypes[6]
+	mi := &file_sublet_v1_process_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -697,7 +909,7 @@ func (x *MappedFile) String() string {
 func (*MappedFile) ProtoMessage() {}
 
 func (x *MappedFile) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_process_proto_msgTypes[6]
+	mi := &file_sublet_v1_process_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -710,7 +922,7 @@ func (x *MappedFile) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MappedFile.ProtoReflect.Descriptor instead.
 func (*MappedFile) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_process_proto_rawDescGZIP(), []int{6}
+	return file_sublet_v1_process_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *MappedFile) GetPath() []byte {
@@ -731,10 +943,11 @@ func (x *MappedFile) GetFingerprint() string {
 type Portable struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Where its directories and CRIU are on this one.
-	Work     string   `protobuf:"bytes,1,opt,name=work,proto3" json:"work,omitempty"`
-	Home     string   `protobuf:"bytes,2,opt,name=home,proto3" json:"home,omitempty"`
-	Tmp      string   `protobuf:"bytes,3,opt,name=tmp,proto3" json:"tmp,omitempty"`
-	Criu     string   `protobuf:"bytes,4,opt,name=criu,proto3" json:"criu,omitempty"`
+	Work string `protobuf:"bytes,1,opt,name=work,proto3" json:"work,omitempty"`
+	Home string `protobuf:"bytes,2,opt,name=home,proto3" json:"home,omitempty"`
+	Tmp  string `protobuf:"bytes,3,opt,name=tmp,proto3" json:"tmp,omitempty"`
+	Criu string `protobuf:"bytes,4,opt,name=criu,proto3" json:"criu,omitempty"`
+	// No longer set: an order says this.
 	Fallback Fallback `protobuf:"varint,5,opt,name=fallback,proto3,enum=sublet.v1.Fallback" json:"fallback,omitempty"`
 	// These two go into its dumps.
 	Digest   string    `protobuf:"bytes,6,opt,name=digest,proto3" json:"digest,omitempty"`
@@ -749,7 +962,7 @@ type Portable struct {
 
 func (x *Portable) Reset() {
 	*x = Portable{}
-	mi := &file_sublet_v1_process_proto_msgTypes[7]
+	mi := &file_sublet_v1_process_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -761,7 +974,7 @@ func (x *Portable) String() string {
 func (*Portable) ProtoMessage() {}
 
 func (x *Portable) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_process_proto_msgTypes[7]
+	mi := &file_sublet_v1_process_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -774,7 +987,7 @@ func (x *Portable) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Portable.ProtoReflect.Descriptor instead.
 func (*Portable) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_process_proto_rawDescGZIP(), []int{7}
+	return file_sublet_v1_process_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Portable) GetWork() string {
@@ -862,7 +1075,7 @@ type Hold struct {
 
 func (x *Hold) Reset() {
 	*x = Hold{}
-	mi := &file_sublet_v1_process_proto_msgTypes[8]
+	mi := &file_sublet_v1_process_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -874,7 +1087,7 @@ func (x *Hold) String() string {
 func (*Hold) ProtoMessage() {}
 
 func (x *Hold) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_process_proto_msgTypes[8]
+	mi := &file_sublet_v1_process_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -887,7 +1100,7 @@ func (x *Hold) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Hold.ProtoReflect.Descriptor instead.
 func (*Hold) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_process_proto_rawDescGZIP(), []int{8}
+	return file_sublet_v1_process_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Hold) GetSince() int64 {
@@ -924,7 +1137,7 @@ type HoldRun struct {
 
 func (x *HoldRun) Reset() {
 	*x = HoldRun{}
-	mi := &file_sublet_v1_process_proto_msgTypes[9]
+	mi := &file_sublet_v1_process_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -936,7 +1149,7 @@ func (x *HoldRun) String() string {
 func (*HoldRun) ProtoMessage() {}
 
 func (x *HoldRun) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_process_proto_msgTypes[9]
+	mi := &file_sublet_v1_process_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -949,7 +1162,7 @@ func (x *HoldRun) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use HoldRun.ProtoReflect.Descriptor instead.
 func (*HoldRun) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_process_proto_rawDescGZIP(), []int{9}
+	return file_sublet_v1_process_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *HoldRun) GetKey() string {
@@ -999,26 +1212,28 @@ const file_sublet_v1_process_proto_rawDesc = "" +
 	"\x04criu\x18\x05 \x01(\tR\x04criu\x12/\n" +
 	"\bplatform\x18\x06 \x01(\v2\x13.sublet.v1.PlatformR\bplatform\x12\x14\n" +
 	"\x05stamp\x18\a \x01(\tR\x05stamp\x122\n" +
-	"\tprivilege\x18\b \x01(\x0e2\x14.sublet.v1.PrivilegeR\tprivilege\"\xa8\x02\n" +
+	"\tprivilege\x18\b \x01(\x0e2\x14.sublet.v1.PrivilegeR\tprivilege\"\xc0\x02\n" +
 	"\aProcess\x12/\n" +
 	"\bplatform\x18\x01 \x01(\v2\x13.sublet.v1.PlatformR\bplatform\x129\n" +
 	"\amisfits\x18\x02 \x03(\v2\x1f.sublet.v1.Process.MisfitsEntryR\amisfits\x12\x18\n" +
 	"\atrouble\x18\x03 \x01(\tR\atrouble\x122\n" +
 	"\tprivilege\x18\x04 \x01(\x0e2\x14.sublet.v1.PrivilegeR\tprivilege\x12\x14\n" +
-	"\x05stays\x18\x05 \x01(\bR\x05stays\x1aM\n" +
+	"\x05stays\x18\x05 \x01(\bR\x05stays\x12\x16\n" +
+	"\x06dumped\x18d \x01(\bR\x06dumped\x1aM\n" +
 	"\fMisfitsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12'\n" +
 	"\x05value\x18\x02 \x01(\v2\x11.sublet.v1.MisfitR\x05value:\x028\x01\"0\n" +
 	"\x06Misfit\x12\x10\n" +
 	"\x03why\x18\x01 \x01(\tR\x03why\x12\x14\n" +
-	"\x05stamp\x18\x02 \x01(\tR\x05stamp\"\xe7\x01\n" +
+	"\x05stamp\x18\x02 \x01(\tR\x05stamp\"\x85\x02\n" +
 	"\rProcessReport\x12/\n" +
 	"\bplatform\x18\x01 \x01(\v2\x13.sublet.v1.PlatformR\bplatform\x12\x16\n" +
 	"\x06imaged\x18\x02 \x01(\bR\x06imaged\x12\x18\n" +
 	"\atrouble\x18\x03 \x01(\tR\atrouble\x12\x14\n" +
 	"\x05stays\x18\x04 \x01(\bR\x05stays\x12)\n" +
 	"\x06misfit\x18\x05 \x01(\v2\x11.sublet.v1.MisfitR\x06misfit\x122\n" +
-	"\tprivilege\x18\x06 \x01(\x0e2\x14.sublet.v1.PrivilegeR\tprivilege\"\xeb\x03\n" +
+	"\tprivilege\x18\x06 \x01(\x0e2\x14.sublet.v1.PrivilegeR\tprivilege\x12\x1c\n" +
+	"\tsignalled\x18d \x01(\bR\tsignalled\"\x8e\x05\n" +
 	"\x05Image\x12\x16\n" +
 	"\x06format\x18\x01 \x01(\rR\x06format\x12\x12\n" +
 	"\x04work\x18\x02 \x01(\tR\x04work\x12/\n" +
@@ -1033,10 +1248,27 @@ const file_sublet_v1_process_proto_rawDesc = "" +
 	" \x03(\tR\x04gpus\x12;\n" +
 	"\tgpu_bytes\x18\v \x03(\v2\x1e.sublet.v1.Image.GpuBytesEntryR\bgpuBytes\x12#\n" +
 	"\rgpu_processes\x18\f \x03(\x05R\fgpuProcesses\x12+\n" +
-	"\x05input\x18x \x01(\v2\x15.sublet.v1.InputStateR\x05input\x1a;\n" +
+	"\x05input\x18x \x01(\v2\x15.sublet.v1.InputStateR\x05input\x12\x10\n" +
+	"\x03age\x18d \x01(\x03R\x03age\x12#\n" +
+	"\rfirst_attempt\x18e \x01(\rR\ffirstAttempt\x127\n" +
+	"\vconnections\x18f \x03(\v2\x15.sublet.v1.ConnectionR\vconnections\x121\n" +
+	"\tdatabases\x18g \x03(\v2\x13.sublet.v1.DatabaseR\tdatabases\x1a;\n" +
 	"\rGpuBytesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\x04R\x05value:\x028\x01\"B\n" +
+	"\x05value\x18\x02 \x01(\x04R\x05value:\x028\x01\"\xba\x01\n" +
+	"\n" +
+	"Connection\x12\x14\n" +
+	"\x05inode\x18\x01 \x01(\x04R\x05inode\x12\x18\n" +
+	"\aaddress\x18\x02 \x01(\tR\aaddress\x12\x12\n" +
+	"\x04peer\x18\x03 \x01(\x04R\x04peer\x12\x16\n" +
+	"\x06unread\x18\x04 \x01(\fR\x06unread\x12\x14\n" +
+	"\x05ended\x18\x05 \x01(\bR\x05ended\x12 \n" +
+	"\vnonblocking\x18\x06 \x01(\bR\vnonblocking\x12\x18\n" +
+	"\aoptions\x18\a \x03(\fR\aoptions\"F\n" +
+	"\bDatabase\x12\x10\n" +
+	"\x03pid\x18\x01 \x01(\x05R\x03pid\x12\x0e\n" +
+	"\x02fd\x18\x02 \x01(\x05R\x02fd\x12\x18\n" +
+	"\aaddress\x18\x03 \x01(\x04R\aaddress\"B\n" +
 	"\n" +
 	"MappedFile\x12\x12\n" +
 	"\x04path\x18\x01 \x01(\fR\x04path\x12 \n" +
@@ -1086,7 +1318,7 @@ func file_sublet_v1_process_proto_rawDescGZIP() []byte {
 }
 
 var file_sublet_v1_process_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_sublet_v1_process_proto_msgTypes = make([]protoimpl.MessageInfo, 12)
+var file_sublet_v1_process_proto_msgTypes = make([]protoimpl.MessageInfo, 14)
 var file_sublet_v1_process_proto_goTypes = []any{
 	(Fallback)(0),         // 0: sublet.v1.Fallback
 	(Privilege)(0),        // 1: sublet.v1.Privilege
@@ -1096,38 +1328,42 @@ var file_sublet_v1_process_proto_goTypes = []any{
 	(*Misfit)(nil),        // 5: sublet.v1.Misfit
 	(*ProcessReport)(nil), // 6: sublet.v1.ProcessReport
 	(*Image)(nil),         // 7: sublet.v1.Image
-	(*MappedFile)(nil),    // 8: sublet.v1.MappedFile
-	(*Portable)(nil),      // 9: sublet.v1.Portable
-	(*Hold)(nil),          // 10: sublet.v1.Hold
-	(*HoldRun)(nil),       // 11: sublet.v1.HoldRun
-	nil,                   // 12: sublet.v1.Process.MisfitsEntry
-	nil,                   // 13: sublet.v1.Image.GpuBytesEntry
-	(*InputState)(nil),    // 14: sublet.v1.InputState
+	(*Connection)(nil),    // 8: sublet.v1.Connection
+	(*Database)(nil),      // 9: sublet.v1.Database
+	(*MappedFile)(nil),    // 10: sublet.v1.MappedFile
+	(*Portable)(nil),      // 11: sublet.v1.Portable
+	(*Hold)(nil),          // 12: sublet.v1.Hold
+	(*HoldRun)(nil),       // 13: sublet.v1.HoldRun
+	nil,                   // 14: sublet.v1.Process.MisfitsEntry
+	nil,                   // 15: sublet.v1.Image.GpuBytesEntry
+	(*InputState)(nil),    // 16: sublet.v1.InputState
 }
 var file_sublet_v1_process_proto_depIdxs = []int32{
 	2,  // 0: sublet.v1.Restoring.platform:type_name -> sublet.v1.Platform
 	1,  // 1: sublet.v1.Restoring.privilege:type_name -> sublet.v1.Privilege
 	2,  // 2: sublet.v1.Process.platform:type_name -> sublet.v1.Platform
-	12, // 3: sublet.v1.Process.misfits:type_name -> sublet.v1.Process.MisfitsEntry
+	14, // 3: sublet.v1.Process.misfits:type_name -> sublet.v1.Process.MisfitsEntry
 	1,  // 4: sublet.v1.Process.privilege:type_name -> sublet.v1.Privilege
 	2,  // 5: sublet.v1.ProcessReport.platform:type_name -> sublet.v1.Platform
 	5,  // 6: sublet.v1.ProcessReport.misfit:type_name -> sublet.v1.Misfit
 	1,  // 7: sublet.v1.ProcessReport.privilege:type_name -> sublet.v1.Privilege
 	2,  // 8: sublet.v1.Image.platform:type_name -> sublet.v1.Platform
-	8,  // 9: sublet.v1.Image.mapped:type_name -> sublet.v1.MappedFile
-	13, // 10: sublet.v1.Image.gpu_bytes:type_name -> sublet.v1.Image.GpuBytesEntry
-	14, // 11: sublet.v1.Image.input:type_name -> sublet.v1.InputState
-	0,  // 12: sublet.v1.Portable.fallback:type_name -> sublet.v1.Fallback
-	2,  // 13: sublet.v1.Portable.platform:type_name -> sublet.v1.Platform
-	7,  // 14: sublet.v1.Portable.image:type_name -> sublet.v1.Image
-	1,  // 15: sublet.v1.Portable.privilege:type_name -> sublet.v1.Privilege
-	10, // 16: sublet.v1.HoldRun.hold:type_name -> sublet.v1.Hold
-	5,  // 17: sublet.v1.Process.MisfitsEntry.value:type_name -> sublet.v1.Misfit
-	18, // [18:18] is the sub-list for method output_type
-	18, // [18:18] is the sub-list for method input_type
-	18, // [18:18] is the sub-list for extension type_name
-	18, // [18:18] is the sub-list for extension extendee
-	0,  // [0:18] is the sub-list for field type_name
+	10, // 9: sublet.v1.Image.mapped:type_name -> sublet.v1.MappedFile
+	15, // 10: sublet.v1.Image.gpu_bytes:type_name -> sublet.v1.Image.GpuBytesEntry
+	16, // 11: sublet.v1.Image.input:type_name -> sublet.v1.InputState
+	8,  // 12: sublet.v1.Image.connections:type_name -> sublet.v1.Connection
+	9,  // 13: sublet.v1.Image.databases:type_name -> sublet.v1.Database
+	0,  // 14: sublet.v1.Portable.fallback:type_name -> sublet.v1.Fallback
+	2,  // 15: sublet.v1.Portable.platform:type_name -> sublet.v1.Platform
+	7,  // 16: sublet.v1.Portable.image:type_name -> sublet.v1.Image
+	1,  // 17: sublet.v1.Portable.privilege:type_name -> sublet.v1.Privilege
+	12, // 18: sublet.v1.HoldRun.hold:type_name -> sublet.v1.Hold
+	5,  // 19: sublet.v1.Process.MisfitsEntry.value:type_name -> sublet.v1.Misfit
+	20, // [20:20] is the sub-list for method output_type
+	20, // [20:20] is the sub-list for method input_type
+	20, // [20:20] is the sub-list for extension type_name
+	20, // [20:20] is the sub-list for extension extendee
+	0,  // [0:20] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_process_proto_init() }
@@ -1142,7 +1378,7 @@ func file_sublet_v1_process_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_sublet_v1_process_proto_rawDesc), len(file_sublet_v1_process_proto_rawDesc)),
 			NumEnums:      2,
-			NumMessages:   12,
+			NumMessages:   14,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -1102,6 +1102,8 @@ type Run struct {
 	// When its command was started or restored.
 	UpAt int64 `protobuf:"varint,42,opt,name=up_at,json=upAt,proto3" json:"up_at,omitempty"`
 	Hold *Hold `protobuf:"bytes,43,opt,name=hold,proto3" json:"hold,omitempty"`
+	// How long it ran under earlier attempts, before it was thawed as this one.
+	RanBefore int64 `protobuf:"varint,100,opt,name=ran_before,json=ranBefore,proto3" json:"ran_before,omitempty"`
 	// When sublet sent it its stop signal, on the clock that stamps files.
 	SignalledUnix int64 `protobuf:"varint,60,opt,name=signalled_unix,json=signalledUnix,proto3" json:"signalled_unix,omitempty"`
 	// It caught that signal, and exited by itself.
@@ -1327,6 +1329,13 @@ func (x *Run) GetHold() *Hold {
 		return x.Hold
 	}
 	return nil
+}
+
+func (x *Run) GetRanBefore() int64 {
+	if x != nil {
+		return x.RanBefore
+	}
+	return 0
 }
 
 func (x *Run) GetSignalledUnix() int64 {
@@ -2512,7 +2521,7 @@ const file_sublet_v1_supervisor_proto_rawDesc = "" +
 	"\afailure\x18\x02 \x01(\tH\x00R\afailure\x12\x18\n" +
 	"\x06status\x18\x03 \x01(\rH\x00R\x06status\x12\x10\n" +
 	"\x03pid\x18( \x01(\x05R\x03pidB\x06\n" +
-	"\x04news\"\x89\b\n" +
+	"\x04news\"\xa8\b\n" +
 	"\x03Run\x12\x16\n" +
 	"\x06format\x18\x01 \x01(\rR\x06format\x12)\n" +
 	"\x06launch\x18\x02 \x01(\v2\x11.sublet.v1.LaunchR\x06launch\x12\x17\n" +
@@ -2543,7 +2552,9 @@ const file_sublet_v1_supervisor_proto_rawDesc = "" +
 	"sandboxPid\x12\x1b\n" +
 	"\tinner_pid\x18) \x01(\x05R\binnerPid\x12\x13\n" +
 	"\x05up_at\x18* \x01(\x03R\x04upAt\x12#\n" +
-	"\x04hold\x18+ \x01(\v2\x0f.sublet.v1.HoldR\x04hold\x12%\n" +
+	"\x04hold\x18+ \x01(\v2\x0f.sublet.v1.HoldR\x04hold\x12\x1d\n" +
+	"\n" +
+	"ran_before\x18d \x01(\x03R\tranBefore\x12%\n" +
 	"\x0esignalled_unix\x18< \x01(\x03R\rsignalledUnix\x12\x16\n" +
 	"\x06caught\x18= \x01(\bR\x06caught\x122\n" +
 	"\n" +

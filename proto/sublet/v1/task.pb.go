@@ -1143,7 +1143,9 @@ type Modification struct {
 	// Only with a retry: the code to run from now on.
 	Code *Code `protobuf:"bytes,90,opt,name=code,proto3" json:"code,omitempty"`
 	// Lets a held task start. It may be given its code with this too.
-	Release       bool `protobuf:"varint,110,opt,name=release,proto3" json:"release,omitempty"`
+	Release       bool     `protobuf:"varint,110,opt,name=release,proto3" json:"release,omitempty"`
+	Migrate       Migrate  `protobuf:"varint,100,opt,name=migrate,proto3,enum=sublet.v1.Migrate" json:"migrate,omitempty"`
+	Fallback      Fallback `protobuf:"varint,101,opt,name=fallback,proto3,enum=sublet.v1.Fallback" json:"fallback,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1253,6 +1255,20 @@ func (x *Modification) GetRelease() bool {
 		return x.Release
 	}
 	return false
+}
+
+func (x *Modification) GetMigrate() Migrate {
+	if x != nil {
+		return x.Migrate
+	}
+	return Migrate_MIGRATE_UNSPECIFIED
+}
+
+func (x *Modification) GetFallback() Fallback {
+	if x != nil {
+		return x.Fallback
+	}
+	return Fallback_FALLBACK_UNSPECIFIED
 }
 
 // Code is a shipped directory, as in Spec and Program.
@@ -2219,7 +2235,7 @@ var File_sublet_v1_task_proto protoreflect.FileDescriptor
 
 const file_sublet_v1_task_proto_rawDesc = "" +
 	"\n" +
-	"\x14sublet/v1/task.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18sublet/v1/document.proto\x1a\x14sublet/v1/pool.proto\x1a\x15sublet/v1/trial.proto\"\xe1\n" +
+	"\x14sublet/v1/task.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18sublet/v1/document.proto\x1a\x17sublet/v1/process.proto\x1a\x14sublet/v1/pool.proto\x1a\x15sublet/v1/trial.proto\"\xe1\n" +
 	"\n" +
 	"\x04Task\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x12\n" +
@@ -2318,7 +2334,7 @@ const file_sublet_v1_task_proto_rawDesc = "" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"9\n" +
 	"\x05Items\x12\x1a\n" +
 	"\bmanifest\x18\x01 \x01(\tR\bmanifest\x12\x14\n" +
-	"\x05count\x18\x02 \x01(\rR\x05count\"\x8a\x04\n" +
+	"\x05count\x18\x02 \x01(\rR\x05count\"\xe9\x04\n" +
 	"\fModification\x12\"\n" +
 	"\n" +
 	"cpu_millis\x18\x01 \x01(\rH\x00R\tcpuMillis\x88\x01\x01\x12&\n" +
@@ -2332,7 +2348,9 @@ const file_sublet_v1_task_proto_rawDesc = "" +
 	"\x04time\x18\b \x01(\v2\x19.google.protobuf.DurationR\x04time\x12\x17\n" +
 	"\x04meta\x18\t \x01(\tH\aR\x04meta\x88\x01\x01\x12#\n" +
 	"\x04code\x18Z \x01(\v2\x0f.sublet.v1.CodeR\x04code\x12\x18\n" +
-	"\arelease\x18n \x01(\bR\areleaseB\r\n" +
+	"\arelease\x18n \x01(\bR\arelease\x12,\n" +
+	"\amigrate\x18d \x01(\x0e2\x12.sublet.v1.MigrateR\amigrate\x12/\n" +
+	"\bfallback\x18e \x01(\x0e2\x13.sublet.v1.FallbackR\bfallbackB\r\n" +
 	"\v_cpu_millisB\x0f\n" +
 	"\r_memory_bytesB\x0e\n" +
 	"\f_max_membersB\x14\n" +
@@ -2517,10 +2535,12 @@ var file_sublet_v1_task_proto_goTypes = []any{
 	(*Spec)(nil),                  // 28: sublet.v1.Spec
 	(*GridAxis)(nil),              // 29: sublet.v1.GridAxis
 	(*Needs)(nil),                 // 30: sublet.v1.Needs
-	(*Revision)(nil),              // 31: sublet.v1.Revision
-	(*Interruption)(nil),          // 32: sublet.v1.Interruption
-	(*Consumed)(nil),              // 33: sublet.v1.Consumed
-	(*Metrics)(nil),               // 34: sublet.v1.Metrics
+	(Migrate)(0),                  // 31: sublet.v1.Migrate
+	(Fallback)(0),                 // 32: sublet.v1.Fallback
+	(*Revision)(nil),              // 33: sublet.v1.Revision
+	(*Interruption)(nil),          // 34: sublet.v1.Interruption
+	(*Consumed)(nil),              // 35: sublet.v1.Consumed
+	(*Metrics)(nil),               // 36: sublet.v1.Metrics
 }
 var file_sublet_v1_task_proto_depIdxs = []int32{
 	23, // 0: sublet.v1.Task.work:type_name -> sublet.v1.Program
@@ -2549,27 +2569,29 @@ var file_sublet_v1_task_proto_depIdxs = []int32{
 	22, // 23: sublet.v1.Step.env:type_name -> sublet.v1.Step.EnvEntry
 	27, // 24: sublet.v1.Modification.time:type_name -> google.protobuf.Duration
 	11, // 25: sublet.v1.Modification.code:type_name -> sublet.v1.Code
-	31, // 26: sublet.v1.Code.revision:type_name -> sublet.v1.Revision
-	13, // 27: sublet.v1.Results.results:type_name -> sublet.v1.Result
-	1,  // 28: sublet.v1.Result.state:type_name -> sublet.v1.SubtaskState
-	32, // 29: sublet.v1.Result.interruptions:type_name -> sublet.v1.Interruption
-	33, // 30: sublet.v1.Result.consumed:type_name -> sublet.v1.Consumed
-	34, // 31: sublet.v1.Result.metrics:type_name -> sublet.v1.Metrics
-	3,  // 32: sublet.v1.TaskRequest.action:type_name -> sublet.v1.TaskAction
-	10, // 33: sublet.v1.TaskRequest.modification:type_name -> sublet.v1.Modification
-	24, // 34: sublet.v1.TaskSummary.stage:type_name -> sublet.v1.Stage
-	6,  // 35: sublet.v1.TaskSummary.error:type_name -> sublet.v1.TaskError
-	17, // 36: sublet.v1.QueueView.tasks:type_name -> sublet.v1.QueuedTask
-	30, // 37: sublet.v1.QueuedTask.needs:type_name -> sublet.v1.Needs
-	18, // 38: sublet.v1.QueuedTask.factors:type_name -> sublet.v1.Factor
-	27, // 39: sublet.v1.QueuedTask.predicted:type_name -> google.protobuf.Duration
-	25, // 40: sublet.v1.QueuedTask.estimated_start:type_name -> google.protobuf.Timestamp
-	13, // 41: sublet.v1.ResultPage.results:type_name -> sublet.v1.Result
-	42, // [42:42] is the sub-list for method output_type
-	42, // [42:42] is the sub-list for method input_type
-	42, // [42:42] is the sub-list for extension type_name
-	42, // [42:42] is the sub-list for extension extendee
-	0,  // [0:42] is the sub-list for field type_name
+	31, // 26: sublet.v1.Modification.migrate:type_name -> sublet.v1.Migrate
+	32, // 27: sublet.v1.Modification.fallback:type_name -> sublet.v1.Fallback
+	33, // 28: sublet.v1.Code.revision:type_name -> sublet.v1.Revision
+	13, // 29: sublet.v1.Results.results:type_name -> sublet.v1.Result
+	1,  // 30: sublet.v1.Result.state:type_name -> sublet.v1.SubtaskState
+	34, // 31: sublet.v1.Result.interruptions:type_name -> sublet.v1.Interruption
+	35, // 32: sublet.v1.Result.consumed:type_name -> sublet.v1.Consumed
+	36, // 33: sublet.v1.Result.metrics:type_name -> sublet.v1.Metrics
+	3,  // 34: sublet.v1.TaskRequest.action:type_name -> sublet.v1.TaskAction
+	10, // 35: sublet.v1.TaskRequest.modification:type_name -> sublet.v1.Modification
+	24, // 36: sublet.v1.TaskSummary.stage:type_name -> sublet.v1.Stage
+	6,  // 37: sublet.v1.TaskSummary.error:type_name -> sublet.v1.TaskError
+	17, // 38: sublet.v1.QueueView.tasks:type_name -> sublet.v1.QueuedTask
+	30, // 39: sublet.v1.QueuedTask.needs:type_name -> sublet.v1.Needs
+	18, // 40: sublet.v1.QueuedTask.factors:type_name -> sublet.v1.Factor
+	27, // 41: sublet.v1.QueuedTask.predicted:type_name -> google.protobuf.Duration
+	25, // 42: sublet.v1.QueuedTask.estimated_start:type_name -> google.protobuf.Timestamp
+	13, // 43: sublet.v1.ResultPage.results:type_name -> sublet.v1.Result
+	44, // [44:44] is the sub-list for method output_type
+	44, // [44:44] is the sub-list for method input_type
+	44, // [44:44] is the sub-list for extension type_name
+	44, // [44:44] is the sub-list for extension extendee
+	0,  // [0:44] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_task_proto_init() }
@@ -2578,6 +2600,7 @@ func file_sublet_v1_task_proto_init() {
 		return
 	}
 	file_sublet_v1_document_proto_init()
+	file_sublet_v1_process_proto_init()
 	file_sublet_v1_pool_proto_init()
 	file_sublet_v1_trial_proto_init()
 	file_sublet_v1_task_proto_msgTypes[3].OneofWrappers = []any{}

@@ -53,7 +53,7 @@ func traced(name string, do effect) effect {
 func copyAhead(ctx context.Context, r *Reconciler, v View) error {
 	err := r.store.CopyAhead(ctx, v, func() error {
 		// One that is damaged may only be half copied.
-		if dump, _ := r.dumps.Describe(); v.can.Live && dump != nil && dump.GetWork() == Digest(v.Spec) {
+		if dump, _ := r.dumps.Describe(); v.Facts.Live && dump != nil && dump.GetWork() == Digest(v.Spec) {
 			if err := checkFit(r, v, dump); err != nil {
 				return fmt.Errorf("could not start: %w", err)
 			}
@@ -159,7 +159,7 @@ func snapshot(ctx context.Context, r *Reconciler, v View) error {
 }
 
 func takeSnapshot(ctx context.Context, r *Reconciler, v View) (*pb.Snapshot, error) {
-	if v.can.Live {
+	if v.can.Insists || v.Facts.Live && (v.process() != nil || r.dumps.Current()) {
 		taken, err := r.store.Snapshot(ctx, v, true, func() (func() error, error) { return holdDumped(ctx, r, v) })
 		if _, noDump := errors.AsType[undumped](err); !noDump || !v.can.FallsBack {
 			return taken, err
@@ -169,10 +169,7 @@ func takeSnapshot(ctx context.Context, r *Reconciler, v View) (*pb.Snapshot, err
 		if !v.Facts.Alive {
 			return func() error { return nil }, nil
 		}
-		// A guest whose dump has just failed is still being woken.
-		for began := r.now(); v.can.Live && r.View().Guest.GetParking() != nil && r.now()-began < wakesWithin; {
-			r.sleep(context.WithoutCancel(ctx), settleEvery)
-		}
+		awaitWaking(ctx, r)
 		return r.Runtime.Pause(v.Guest)
 	})
 }

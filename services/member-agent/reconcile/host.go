@@ -19,6 +19,8 @@ type Host struct {
 	// OwnerName is the user whose work runs unconfined here, with OwnerPrivilege.
 	OwnerName      string
 	OwnerPrivilege pb.Privilege
+	// Restores reports whether confined guests can be dumped and restored here.
+	Restores func() bool
 
 	Scheduler  Scheduler
 	Fleet      Fleet

@@ -12,6 +12,7 @@ import (
 
 	"github.com/zeebo/blake3"
 	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/durationpb"
 
 	"github.com/sublet/sublet/internal/core/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
@@ -19,10 +20,13 @@ import (
 
 // A live process is never asked to stop. It is frozen and dumped, and then kept for as long as a move might be reverted.
 // To the leader that is a guest which has stopped, and thawing or restoring it is the next attempt's start.
+// Where an order says no dump, or the dump fails and the work falls back, it is stopped like any other guest.
 
 const (
 	settleEvery = 2 * time.Millisecond
 	wakesWithin = 30 * time.Second
+	// What is in a dump's way is often gone a moment later, such as a connection that is just being made.
+	dumpTries, dumpAgainAfter = 3, 200 * time.Millisecond
 )
 
 // Digest covers what a process was started with, and leaves out what may change under one that carries on.
@@ -30,6 +34,7 @@ func Digest(spec *pb.Spec) string {
 	fixed := proto.CloneOf(spec)
 	fixed.Id, fixed.Ship, fixed.ShipDigest = "", "", cmp.Or(spec.GetShipDigest(), spec.GetShip())
 	fixed.Batch, fixed.Fallback, fixed.SnapshotEvery, fixed.Demoted = nil, pb.Fallback_FALLBACK_UNSPECIFIED, nil, false
+	fixed.Migrate, fixed.ModeUnnamed = pb.Migrate_MIGRATE_PROCESS, false
 	fixed.Needs = &pb.Needs{Ports: spec.GetNeeds().GetPorts(), Gpus: spec.GetNeeds().GetGpus()}
 	encoded, _ := proto.MarshalOptions{Deterministic: true}.Marshal(fixed) // It came to us encoded.
 	return fmt.Sprintf("%x", blake3.Sum256(encoded))[:24]
@@ -38,27 +43,56 @@ func Digest(spec *pb.Spec) string {
 // demotes reports whether the owner's own work has to be confined here, lest its process get more than it has had on
 // another member. That is the leader's word, and never the dump's.
 func (h *Host) demotes(spec *pb.Spec, order *pb.Order) bool {
-	most := order.GetPrivilege()
-	return fleet.MobilityOf(spec).Live && spec.GetUser() == h.OwnerName &&
-		most != pb.Privilege_PRIVILEGE_UNSPECIFIED && most < h.OwnerPrivilege
+	most, can := order.GetPrivilege(), fleet.MobilityOf(spec)
+	return can.Live && spec.GetUser() == h.OwnerName && most != pb.Privilege_PRIVILEGE_UNSPECIFIED &&
+		most < h.OwnerPrivilege && (can.Insists || h.Restores())
+}
+
+// carries reports whether this member could dump and restore a spec's guest without its asking. The owner's unconfined
+// work would have to give up the machine's process ids and shared memory for that, and would start more slowly.
+func (h *Host) carries(spec *pb.Spec) bool {
+	confined := spec.GetUser() != h.OwnerName || spec.GetDemoted() || h.OwnerPrivilege == pb.Privilege_PRIVILEGE_CONFINED
+	return confined && h.Restores()
+}
+
+// Live reports whether the guest is launched so that it can be dumped.
+func (v *View) Live() bool { return v.can.Live }
+
+// FirstAttempt is the one in which a run's command was started, or a later one that it was thawed as.
+func FirstAttempt(run *pb.Run) uint32 {
+	return cmp.Or(run.GetLaunch().GetPortable().GetImage().GetFirstAttempt(), run.GetLaunch().GetAttempt())
+}
+
+// Age is how long a run's process has been going, under any attempt and on any member.
+func Age(run *pb.Run, now time.Duration) time.Duration {
+	return Ran(run, now) + time.Duration(run.GetRanBefore()+run.GetLaunch().GetPortable().GetImage().GetAge())
 }
 
 func (v *View) observeProcess() {
 	f, order, goal := &v.Facts, v.Order, v.Order.GetGoal()
-	sameWork := func(run *pb.Run) bool { return Digest(v.Spec) == run.GetLaunch().GetPortable().GetDigest() }
+	sameWork := func(run *pb.Run) bool {
+		// Any change restarts a program, unless it has asked to be kept alive.
+		return Digest(v.Spec) == run.GetLaunch().GetPortable().GetDigest() &&
+			(v.can.Insists || f.Subtask || run.GetLaunch().GetSpec() == order.GetSpec())
+	}
 	sameCards := func(run *pb.Run) bool { return slices.Equal(order.GetGpus(), run.GetLaunch().GetAllowance().GetGpus()) }
 	if kept := v.Kept; kept != nil {
 		dumped := kept.GetHold().GetTrouble() == ""
 		outdated := v.Spec != nil && (!sameWork(kept) || dumped && goal == pb.Goal_GOAL_RUN && !sameCards(kept))
 		f.Superfluous = unwanted(order) || outdated || dumped && goal == pb.Goal_GOAL_STOP && order.GetMove() == ""
 	}
-	f.Live, f.Dumpable = v.can.Live, !unwanted(order) && v.process() != nil
+	alive := !unwanted(order) && v.process() != nil
+	f.Live, f.Dumpable = v.can.Live && !order.GetNoDump(), alive && !order.GetNoDump()
+	if goal == pb.Goal_GOAL_STOP && order.GetNoDump() && !unwanted(order) {
+		// The move that it was frozen for has failed, and it is to get its stop signal after all.
+		f.Frozen = v.Kept != nil && v.Kept.GetStopAt() == 0
+	}
 	if goal == pb.Goal_GOAL_RUN {
 		// A move can be reverted before its order to stop has been seen.
-		overtaken := f.Dumpable && !f.Started && v.Spec != nil && sameWork(v.LastGuest) && sameCards(v.LastGuest)
+		overtaken := alive && !f.Started && v.Spec != nil && sameWork(v.LastGuest) && sameCards(v.LastGuest)
 		f.Frozen = overtaken || v.Guest.GetHold() != nil && Living(v.Guest) && v.Guest.GetStopAt() == 0
 	}
-	f.DumpDue = f.Dumpable && (v.dumpSpent || v.dumpedFor != v.dumpWanted())
+	f.DumpDue = alive && (v.dumpSpent || v.dumpedFor != v.dumpWanted())
 }
 
 // process returns the guest that is running, if it is a live process.
@@ -71,7 +105,7 @@ func (v *View) process() *pb.Run {
 
 // dumpWanted names the move whose target is to copy a first dump while the guest runs on.
 func (v *View) dumpWanted() string {
-	if v.Order.GetReader() == "" {
+	if v.Order.GetReader() == "" || v.Order.GetNoDump() {
 		return ""
 	}
 	return v.Order.GetMove()
@@ -83,6 +117,7 @@ func processReport(r *Reconciler, v View) *pb.ProcessReport {
 		return nil
 	}
 	report := &pb.ProcessReport{Imaged: r.dumps.Current(), Misfit: v.attempt.misfit}
+	report.Signalled = v.LastGuest.GetSignalledUnix() != 0 && !v.LastGuest.GetHold().GetKept()
 	if v.LastGuest.GetUpAt() != 0 {
 		report.Platform, report.Privilege = launched.GetPlatform(), launched.GetPrivilege()
 	}
@@ -178,19 +213,45 @@ func holdDumped(ctx context.Context, r *Reconciler, v View) (end func() error, e
 // freeze is the stop of a live process.
 func freeze(ctx context.Context, r *Reconciler, v View) error {
 	run := v.process()
-	fallsBack := v.can.FallsBack
-	if v.Spec == nil {
-		fallsBack = run.GetLaunch().GetPortable().GetFallback() == pb.Fallback_FALLBACK_RESTART
+	if v.Order.GetReader() == "" && run.GetLaunch().GetRewinds() {
+		// It may never be restored, so a checkpoint that it is writing is to be finished first.
+		r.store.BeforeStop(ctx, v)
 	}
-	switch err := dumpAlone(ctx, r, v); {
+	err := dumpAlone(ctx, r, v)
+	// Leaving its cards and coming back takes too long to be done on the off chance.
+	for try := 1; try < dumpTries && len(v.Order.GetGpus()) == 0; try++ {
+		if _, failed := errors.AsType[undumped](err); !failed || errors.Is(err, ErrUnreachable) {
+			break
+		}
+		if err := resume(r, run); err != nil || !r.sleep(ctx, dumpAgainAfter) {
+			return cmp.Or(err, ctx.Err())
+		}
+		err = dumpAlone(ctx, r, v)
+	}
+	switch {
 	case errors.Is(err, ErrUnreachable):
 		return err
 	case err == nil:
 		return keep(r, run, "")
-	case fallsBack:
-		return errors.Join(resume(r, run), stopAll(ctx, r, v))
+	case v.can.FallsBack || v.Order.GetFallsBack():
+		return cmp.Or(resume(r, run), stopUnheld(ctx, r))
 	default:
 		return keep(r, run, Brief(err.Error()))
+	}
+}
+
+// stopUnheld stops a guest that has just been let go, once it has had the time to wake.
+func stopUnheld(ctx context.Context, r *Reconciler) error {
+	awaitWaking(ctx, r)
+	return stop(ctx, r, r.View())
+}
+
+// awaitWaking waits for a guest whose dump has failed, unless it is parked for the owner too.
+func awaitWaking(ctx context.Context, r *Reconciler) {
+	for began := r.now(); r.now()-began < wakesWithin; r.sleep(context.WithoutCancel(ctx), settleEvery) {
+		if parking := r.View().LastGuest.GetParking(); parking == nil || parking.GetWhy() != "" {
+			return
+		}
 	}
 }
 
@@ -264,7 +325,7 @@ func evict(ctx context.Context, r *Reconciler, v View) error {
 // dumpAndStop ends a process that has to go although no order says so. Its next attempt starts from its dump, if any.
 func dumpAndStop(ctx context.Context, r *Reconciler, v View, why string) error {
 	run := v.process()
-	if dumpAlone(ctx, r, v) != nil {
+	if !v.Facts.Dumpable || dumpAlone(ctx, r, v) != nil {
 		return r.Runtime.Stop(&pb.StopRun{Key: KeyOf(run), Why: why})
 	}
 	if err := keep(r, run, ""); err != nil {
@@ -273,9 +334,9 @@ func dumpAndStop(ctx context.Context, r *Reconciler, v View, why string) error {
 	return killKept(ctx, r, v, run, why)
 }
 
-// carryOn starts the guest from its dump, and reports whether there was one to start from.
-func carryOn(ctx context.Context, r *Reconciler, v View) (found bool, err error) {
-	if !v.can.Live && v.LastGuest.GetLaunch().GetPortable() == nil {
+// carryOn starts the guest from its dump. It reports false if the command is to be started instead.
+func carryOn(ctx context.Context, r *Reconciler, v View) (done bool, err error) {
+	if !fleet.MobilityOf(v.Spec).Live && v.LastGuest.GetLaunch().GetPortable() == nil {
 		return false, nil
 	}
 	if !r.dumps.Current() {
@@ -285,7 +346,10 @@ func carryOn(ctx context.Context, r *Reconciler, v View) (found bool, err error)
 	if err == nil && dump.GetWork() != Digest(v.Spec) {
 		return false, r.dumps.Clear()
 	}
-	if err == nil {
+	// A dump outlasts a change of mode.
+	if err == nil && !v.can.Insists && !r.host.carries(v.Spec) {
+		err = errors.New("its process could not be restored on this member")
+	} else if err == nil {
 		err = restore(ctx, r, v, dump)
 		if _, failed := errors.AsType[Unrestorable](err); !failed {
 			return true, err
@@ -293,10 +357,22 @@ func carryOn(ctx context.Context, r *Reconciler, v View) (found bool, err error)
 	}
 	r.update(func(s *state) { s.trouble = err })
 	// In a move the source still has the process, which is better than any fallback.
-	if !v.can.FallsBack || v.Order.GetMove() != "" {
+	if v.can.Insists && !v.can.FallsBack || v.Order.GetMove() != "" && carried(v.Order) {
 		return true, fmt.Errorf("could not start: %w", err)
 	}
-	return false, r.dumps.Clear()
+	return true, giveUpDump(r, v, dump)
+}
+
+// giveUpDump has the next look start the command, among the files that went with the dump.
+func giveUpDump(r *Reconciler, v View, dump *pb.Image) error {
+	lost := &pb.Interruption{
+		Attempt: v.Order.GetAttempt() - 1, Member: r.host.Name, How: pb.How_HOW_STATE,
+		Cause: pb.Interruption_CAUSE_NOT_RESTORED, Lost: durationpb.New(time.Duration(dump.GetAge())),
+	}
+	if err := r.amend(func(record *pb.DirectoryRecord) { record.Interruption = lost }); err != nil {
+		return err
+	}
+	return r.dumps.Clear()
 }
 
 func restore(ctx context.Context, r *Reconciler, v View, dump *pb.Image) (err error) {

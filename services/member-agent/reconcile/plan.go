@@ -41,7 +41,7 @@ type Facts struct {
 	Live bool
 	// Superfluous is a frozen process that nothing will thaw. It does not count as Alive.
 	Superfluous bool
-	// Evicted means that a Dumpable guest has to give way to a shortage.
+	// Evicted means that a live process has to give way to a shortage.
 	Evicted bool
 	// Released and Expired apply when there is no order: it may be deleted, or has been kept for its day.
 	Released, Expired bool

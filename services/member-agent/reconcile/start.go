@@ -125,8 +125,8 @@ func launch(ctx context.Context, r *Reconciler, v View) error {
 	if v.Kept != nil {
 		return thaw(ctx, r, v)
 	}
-	found, err := carryOn(ctx, r, v)
-	if !found && err == nil {
+	done, err := carryOn(ctx, r, v)
+	if !done && err == nil {
 		_, err = r.Runtime.Start(ctx, v, Command{Kind: pb.RunKind_RUN_KIND_GUEST, Permit: permit(r, v)})
 	}
 	if errors.Is(err, errNoLease) {

@@ -37,6 +37,7 @@ func (r *Reconciler) View() View {
 	v := View{state: r.current(), now: r.now()}
 	runs, current := r.host.Supervisor.RunsOf(r.Name, PlacementOf(v.Order))
 	v.Current, v.can = current, fleet.MobilityOf(v.Spec)
+	v.can.Live = v.can.Insists || v.can.Live && r.host.carries(v.Spec)
 	v.observe(r.Name, r.host.BootID, runs)
 	v.observeDue()
 	v.observeProcess()
@@ -71,7 +72,7 @@ func (r *Reconciler) fullView() View {
 		v.Facts.Held, v.blockedBy = true, "waits, as "+v.hold.Why
 	}
 	v.Facts.Blocked = v.blockedBy != ""
-	v.Facts.Evicted = v.Facts.Dumpable && r.host.Owner.Hold(r.Name, nil).Kind == Evicted
+	v.Facts.Evicted = v.process() != nil && !unwanted(v.Order) && r.host.Owner.Hold(r.Name, nil).Kind == Evicted
 	return v
 }
 
@@ -140,6 +141,9 @@ func (v *View) rewindDue() bool {
 	if v.Order == nil || v.Order.GetDiscard() || !v.Facts.Filled || !run.GetEnded() || v.rewound == KeyOf(run) ||
 		v.Record.GetInterruption().GetAttempt() >= attempt {
 		return false
+	}
+	if run.GetHold().GetKept() {
+		return false // Its dump carries on among these very files.
 	}
 	tears := !run.GetCaught() && len(run.GetOpenFiles()) > 0
 	return v.Record.GetVoidAttempt() == attempt || run.GetSignalledUnix() != 0 && (run.GetLaunch().GetRewinds() || tears)

@@ -53,12 +53,18 @@ func SomeNames(names []string) (some []string) {
 	return some
 }
 
-// Watch comes before each start. ran is how long that attempt has run.
+// Watch comes before each start. ran is how long its process has run. One that is thawed keeps its history.
 func (t *Tracker) Watch(ctx context.Context, j workdir.Job, ran func() time.Duration) {
+	if j.Kept != nil {
+		return
+	}
 	if t.Close(); !fleet.MobilityOf(j.Spec).Rewinds {
 		return
 	}
-	if j.Order.GetUnsaved() {
+	last := j.Record.GetInterruption()
+	gaveUpDump := last.GetCause() == pb.Interruption_CAUSE_NOT_RESTORED && last.GetAttempt()+1 == j.Order.GetAttempt()
+	// A process that is restored has no need to read its files.
+	if (j.Order.GetUnsaved() || gaveUpDump) && !t.dir.Dump.Current() {
 		t.leftovers = t.findLeftovers(ctx, j)
 	}
 	t.history.Store(writes.Watch(t.dir.Work, ran))
@@ -79,7 +85,7 @@ func (t *Tracker) AtRisk(j workdir.Job) *durationpb.Duration {
 	}
 	// A figure that changed with every beat would keep each from being a repeat of the last.
 	rounded := 5 * time.Second
-	for rounded < reconcile.Ran(j.Guest, proc.Now())-last.Ran {
+	for rounded < reconcile.Age(j.Guest, proc.Now())-last.Ran {
 		rounded += rounded / 4
 	}
 	return durationpb.New(rounded)
@@ -106,8 +112,16 @@ func (t *Tracker) rewindFiles(ctx context.Context, j workdir.Job) (*pb.Interrupt
 	if err != nil {
 		return nil, err
 	}
+	// It may have been given a mode since it started.
+	rewinds := run.GetLaunch().GetRewinds()
+	if rewinds {
+		if j, err = t.dir.Member.WithSpec(ctx, j); err != nil {
+			return nil, err
+		}
+		rewinds = fleet.MobilityOf(j.Spec).Rewinds
+	}
 	now, torn, err := t.restoreTorn(ctx, j, scanned)
-	if err != nil || len(torn) == 0 && !run.GetLaunch().GetRewinds() {
+	if err != nil || len(torn) == 0 && !rewinds {
 		return nil, err
 	}
 	i := &pb.Interruption{
@@ -119,7 +133,7 @@ func (t *Tracker) rewindFiles(ctx context.Context, j workdir.Job) (*pb.Interrupt
 	} else if run.GetKilled() {
 		i.Cause = pb.Interruption_CAUSE_KILLED
 	}
-	if !run.GetLaunch().GetRewinds() {
+	if !rewinds {
 		return i, nil
 	}
 	for _, name := range torn {
@@ -152,7 +166,7 @@ func writersOf(files []*pb.OpenFile) content.Writers {
 
 // ranSinceFiles is how long a guest had run since it wrote a file that is whole, as far as the files' times tell.
 func ranSinceFiles(run *pb.Run, now *pb.Manifest, open map[string]pb.WriteMode) time.Duration {
-	lost := reconcile.Ran(run, proc.Now())
+	lost := reconcile.Age(run, proc.Now())
 	for name, e := range content.Files(now) {
 		if open[name] != pb.WriteMode_WRITE_MODE_APPEND && writes.Own(name) {
 			lost = min(lost, max(time.Duration(run.GetSignalledUnix()-e.GetModifiedNs()), 0))
@@ -169,13 +183,9 @@ func (t *Tracker) rewindUnsaved(
 	ctx context.Context, j workdir.Job, i *pb.Interruption, now *pb.Manifest, open map[string]pb.WriteMode, torn []string,
 ) error {
 	d, m := t.dir, t.dir.Member
-	withSpec, err := m.WithSpec(ctx, j)
-	if err != nil {
-		return err
-	}
-	base, errBase := m.Base(ctx, withSpec)
-	written, errWritten := d.Output(ctx, withSpec, now, nil)
-	if err := cmp.Or(errBase, errWritten); err != nil {
+	base, err := m.Base(ctx, j)
+	written, errWritten := d.Output(ctx, j, now, nil)
+	if err := cmp.Or(err, errWritten); err != nil {
 		return err
 	}
 	history, ran := t.history.Load(), reconcile.Ran(j.LastGuest, proc.Now())
@@ -190,13 +200,20 @@ func (t *Tracker) rewindUnsaved(
 		}
 	}
 	last := history.LastFinished(finished.Has)
-	if history.Complete() && len(torn) == 0 {
-		i.Lost = durationpb.New(max(ran-last.Ran, 0))
+	restored := j.LastGuest.GetLaunch().GetPortable().GetImage() != nil
+	switch {
+	case restored && last == (writes.Moment{}):
+		// It finished them on another member.
+		i.Lost = durationpb.New(ranSinceFiles(j.LastGuest, content.Changes(nil, written, finished.Has), nil))
+	case history.Complete() && len(torn) == 0:
+		i.Lost = durationpb.New(max(reconcile.Age(j.LastGuest, proc.Now())-last.Ran, 0))
 	}
+	// What a process has brought along in a move is its own, and no earlier attempt's.
+	own := restored && reconcile.FirstAttempt(j.LastGuest) == 1
 	want, sizes := now, map[string]int64{}
 	switch follower := j.FollowsRankZero(); {
 	case i.GetCause() == pb.Interruption_CAUSE_NOT_RESUMED,
-		!follower && len(finished) == 0 && !inherited(history, i.GetAttempt(), unfinished, base):
+		!follower && len(finished) == 0 && (own || !inherited(history, i.GetAttempt(), unfinished, base)):
 		inputs := content.Changes(nil, now, definition.IsInput)
 		want = content.Over(base, inputs, time.Now().UnixNano())
 		i.How, i.Lost = pb.How_HOW_FRESH, durationpb.New(ran+j.Order.GetRanFor().AsDuration())
@@ -210,7 +227,7 @@ func (t *Tracker) rewindUnsaved(
 		want, torn = content.KeepPrevious(now, base, gone), slices.Concat(torn, gone, slices.Sorted(maps.Keys(sizes)))
 	}
 	i.Unfinished = SomeNames(torn)
-	files := workdir.Files{Manifest: want, From: m.Store(j, withSpec.Spec.GetShip(), 0)}
+	files := workdir.Files{Manifest: want, From: m.Store(j, j.Spec.GetShip(), 0)}
 	if _, err := d.Materialize(ctx, j, files); err != nil {
 		return err
 	}

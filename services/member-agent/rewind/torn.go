@@ -57,6 +57,16 @@ func (t *Tracker) BeforeStop(ctx context.Context, j workdir.Job) {
 // DropCopies is for when the stop that they were made for is over.
 func (t *Tracker) DropCopies() { t.copied = t.copied && content.RemoveAll(copies(t.dir)) != nil }
 
+// Torn lists the files that a guest which stands still is halfway through rewriting, as far as can be told.
+func Torn(ctx context.Context, d *workdir.Dir, j workdir.Job) []string {
+	scanned, err := d.Scan(ctx, j, content.ScanOptions{Writing: d.Writing})
+	if err != nil || len(scanned.Open) == 0 {
+		return nil
+	}
+	latest, _ := d.Member.Latest(ctx, j, time.Second) // Then only their names tell.
+	return HalfWritten(ctx, d, j.LastGuest, scanned.Open, latest.Manifest)
+}
+
 // HalfWritten lists the open files that are of no use as they are. Logs and databases are, at any instant.
 func HalfWritten(
 	ctx context.Context, d *workdir.Dir, run *pb.Run, open map[string]pb.WriteMode, earlier *pb.Manifest,

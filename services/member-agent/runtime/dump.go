@@ -13,8 +13,10 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/sublet/sublet/internal/bus"
+	"github.com/sublet/sublet/internal/core/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/member-agent/reconcile"
+	"github.com/sublet/sublet/services/member-agent/rewind"
 	"github.com/sublet/sublet/services/member-agent/runtime/criu"
 	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 	"github.com/sublet/sublet/services/member-agent/runtime/sandbox"
@@ -72,6 +74,12 @@ func (g *Guest) Dump(ctx context.Context, v reconcile.View) error {
 	if err := g.Dir.Member.Disk.Room(proc.Memory(pids, 0)); err != nil {
 		return fmt.Errorf("its dump would not fit: %w", err)
 	}
+	// Only a move has a source to go back to. Any other dump may end as its files alone, which must then be of use.
+	if v.Order.GetReader() == "" && v.Order.GetFallsBack() && !fleet.MobilityOf(v.Spec).Insists {
+		if torn := rewind.Torn(ctx, g.Dir, v); len(torn) > 0 {
+			return fmt.Errorf("it is halfway through writing %s", torn[0])
+		}
+	}
 	var follow func(written <-chan struct{})
 	if v.Order.GetGoal() == pb.Goal_GOAL_STOP && v.Order.GetReader() != "" {
 		follow = func(written <-chan struct{}) { g.Dir.PublishDump(ctx, written) }
@@ -107,13 +115,20 @@ func (g *Guest) addPortable(l *pb.Launch, v reconcile.View, u user, tmp string) 
 	}
 	l.Portable = &pb.Portable{
 		Work: l.GetPath(), Home: u.home, Tmp: tmp, Criu: g.CRIU.CRIU, Privilege: u.privilege(),
-		Fallback: v.Spec.GetFallback(), Digest: reconcile.Digest(v.Spec), Platform: platform,
+		Digest: reconcile.Digest(v.Spec), Platform: platform,
 	}
 	return nil
 }
 
 // addDump turns a launch into a restore.
-func (g *Guest) addDump(l *pb.Launch, dump *pb.Image) (err error) {
+func (g *Guest) addDump(ctx context.Context, l *pb.Launch, v reconcile.View, dump *pb.Image) (err error) {
+	// Its mode may have been changed while it rested.
+	if l.GetPortable() == nil {
+		u, err := g.userFor(ctx, v, l)
+		if err = cmp.Or(err, g.addPortable(l, v, u, l.GetSandbox().GetTmp())); err != nil {
+			return reconcile.Unrestorable{Err: err}
+		}
+	}
 	if slices.Equal(l.GetPorts(), dump.GetPorts()) {
 		l.Portable.ImageDir, err = g.Dir.Dump.Adapt(l)
 	} else {
@@ -122,8 +137,8 @@ func (g *Guest) addDump(l *pb.Launch, dump *pb.Image) (err error) {
 	if err != nil {
 		return reconcile.Unrestorable{Err: fmt.Errorf("its process could not be restored: %w", err)}
 	}
-	// Its libraries have been looked for, and the list is long.
-	dump.Mapped = nil
+	// Its libraries have been looked for, and the list is long. The restore reads the rest from the dump itself.
+	dump.Mapped, dump.Connections, dump.Databases = nil, nil, nil
 	l.Portable.Image, l.Portable.Platform = dump, dump.GetPlatform()
 	return g.Dir.Dump.Outdate()
 }

@@ -49,7 +49,7 @@ func (g *Guest) Describe(ctx context.Context, v reconcile.View, c reconcile.Comm
 	if u.enclose(l, tmp, g.Users.Private); l.GetSandbox() != nil {
 		l.Sandbox.Devices = g.Enforcer.Devices(v.Order.GetGpus())
 	}
-	if fleet.MobilityOf(v.Spec).Live {
+	if fleet.MobilityOf(v.Spec).Insists || v.Live() && c.Kind == pb.RunKind_RUN_KIND_GUEST {
 		if err := g.addPortable(l, v, u, tmp); err != nil {
 			return nil, err
 		}
@@ -197,7 +197,7 @@ func (g *Guest) addCommand(ctx context.Context, l *pb.Launch, v reconcile.View, 
 	if l.GetView() != nil || live {
 		u.home, seenDir = sandbox.HomePath, cmp.Or(v.Spec.GetInPlace(), g.SeenAt(v.Spec))
 	}
-	if live {
+	if fleet.MobilityOf(v.Spec).Insists {
 		vars["TMPDIR"] = sandbox.TmpPath
 	}
 	if u.confinement == nil {

@@ -70,7 +70,7 @@ func (m *Machine) FixedPaths() bool {
 func (m *Machine) SeenAt(spec *pb.Spec) string {
 	if m.FixedPaths() {
 		return sandbox.Workdir(spec.GetWorkdir())
-	} else if fleet.MobilityOf(spec).Live {
+	} else if fleet.MobilityOf(spec).Insists {
 		return sandbox.WorkPath
 	}
 	return ""
@@ -226,7 +226,7 @@ func (g *Guest) Restore(ctx context.Context, v reconcile.View, dump *pb.Image, p
 	}
 	lease, err := permit()
 	if l.LeaseUntil = int64(lease); err == nil && dump != nil {
-		err = g.addDump(l, dump)
+		err = g.addDump(ctx, l, v, dump)
 	}
 	if err != nil {
 		return "", err

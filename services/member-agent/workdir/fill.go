@@ -56,7 +56,8 @@ func (d *Dir) restore(ctx context.Context, j Job) (err error) {
 	if err == nil {
 		_, err = d.Materialize(ctx, j, Files{Manifest: manifest, From: store})
 	}
-	if err == nil {
+	// An order to stop comes with no spec.
+	if err == nil && (j.Live() || j.Spec == nil) {
 		err = d.restoreDump(ctx, j, d.Member.Store(j, j.Order.GetDirectory().GetFromImage(), 0))
 	}
 	if errors.Is(err, content.ErrGone) {

@@ -93,7 +93,7 @@ func (d *Dir) pullRest(ctx context.Context, j Job) error {
 // pullDump leaves an empty dump if the source has no process.
 func (d *Dir) pullDump(ctx context.Context, j Job, spanName string, final bool) error {
 	// An order to stop comes with no spec, and such work may have a dump too.
-	if !fleet.MobilityOf(j.Spec).Live && (j.Spec != nil || !d.Member.Restores()) {
+	if j.Order.GetNoDump() || !fleet.MobilityOf(j.Spec).Live && (j.Spec != nil || !d.Member.Restores()) {
 		return nil
 	}
 	_, err := d.pull(ctx, j, dumpPart, spanName, final)

@@ -11,6 +11,7 @@ import (
 	"math"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	core "github.com/checkpoint-restore/go-criu/v8/crit/images/criu-core"
@@ -18,6 +19,7 @@ import (
 	ghost "github.com/checkpoint-restore/go-criu/v8/crit/images/ghost-file"
 	"github.com/checkpoint-restore/go-criu/v8/crit/images/inventory"
 	"github.com/checkpoint-restore/go-criu/v8/crit/images/memfd"
+	"github.com/checkpoint-restore/go-criu/v8/crit/images/regfile"
 	"golang.org/x/sys/unix"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/reflect/protoreflect"
@@ -35,18 +37,19 @@ const wordBytes = 4
 func (d *Dir) Adapt(l *pb.Launch) (string, error) {
 	d.Tree.Lend()
 	entries, err := os.ReadDir(d.files())
-	if err = errors.Join(err, os.MkdirAll(d.adapted(), 0o700), os.Chmod(d.adapted(), 0o755), empty(d.adapted())); err != nil {
+	dump, errDump := d.Describe()
+	if err = errors.Join(err, errDump, os.MkdirAll(d.adapted(), 0o700), os.Chmod(d.adapted(), 0o755), empty(d.adapted())); err != nil {
 		return "", err
 	}
 	for _, entry := range entries {
-		if err := adaptFile(filepath.Join(d.files(), entry.Name()), filepath.Join(d.adapted(), entry.Name()), l); err != nil {
+		if err := adaptFile(filepath.Join(d.files(), entry.Name()), filepath.Join(d.adapted(), entry.Name()), l, dump); err != nil {
 			return "", fmt.Errorf("%.80s in its dump is damaged: %w", entry.Name(), err)
 		}
 	}
 	return d.adapted(), nil
 }
 
-func adaptFile(from, to string, l *pb.Launch) error {
+func adaptFile(from, to string, l *pb.Launch, dump *pb.Image) error {
 	switch kind := strings.TrimRight(strings.TrimSuffix(filepath.Base(from), ".img"), "0123456789"); {
 	case kind == "timens-" || kind == "seccomp":
 		return nil
@@ -60,7 +63,17 @@ func adaptFile(from, to string, l *pb.Launch) error {
 	case kind == "core-":
 		return rewrite(from, to, 2, math.MaxInt, func(e *core.CoreEntry) { adaptCore(e, l) })
 	case kind == "files":
-		return rewrite(from, to, 2, math.MaxInt, func(e *fdinfo.FileEntry) { own(e.ProtoReflect(), l) })
+		return rewrite(from, to, 2, math.MaxInt, func(e *fdinfo.FileEntry) {
+			inheritConnection(e, dump)
+			own(e.ProtoReflect(), l)
+		})
+	case kind == "fdinfo-":
+		return rewrite(from, to, 2, math.MaxInt, func(e *fdinfo.FdinfoEntry) {
+			// Then CRIU goes by the id alone, whatever kind of file that has become.
+			if e.GetType() == fdinfo.FdTypes_INETSK {
+				e.Type = new(fdinfo.FdTypes_UND)
+			}
+		})
 	case kind == "memfd":
 		return rewrite(from, to, 2, math.MaxInt, func(e *memfd.MemfdInodeEntry) { own(e.ProtoReflect(), l) })
 	case strings.HasPrefix(kind, "ghost-file-"):
@@ -123,6 +136,21 @@ func writeEntry(w io.Writer, entry proto.Message) error {
 		_, err = w.Write(append(binary.LittleEndian.AppendUint32(nil, uint32(len(data))), data...))
 	}
 	return err
+}
+
+func connectionName(inode uint64) string { return fmt.Sprint("connection-", inode) }
+
+// inheritConnection has CRIU take a socket that has been made for it. It does that only for other kinds of file.
+func inheritConnection(e *fdinfo.FileEntry, dump *pb.Image) {
+	socket := e.GetIsk()
+	inode := uint64(socket.GetIno())
+	if !slices.ContainsFunc(dump.GetConnections(), func(c *pb.Connection) bool { return c.GetInode() == inode }) {
+		return
+	}
+	e.Type, e.Isk, e.Reg = new(fdinfo.FdTypes_REG), nil, &regfile.RegFileEntry{
+		Id: e.Id, Flags: new(socket.GetFlags()), Pos: new(uint64(0)), Fown: socket.GetFown(),
+		Name: new("/" + connectionName(inode)),
+	}
 }
 
 // shareClocks leaves the time namespace to the sandbox.

@@ -22,6 +22,7 @@ import (
 	"github.com/checkpoint-restore/go-criu/v8/rpc"
 	"golang.org/x/sys/unix"
 
+	"github.com/sublet/sublet/services/member-agent/runtime/held"
 	"github.com/sublet/sublet/services/member-agent/runtime/sandbox"
 )
 
@@ -37,6 +38,14 @@ const (
 
 // scratch are the directories that travel in a dump, by the name of their archive.
 var scratch = map[string]string{"tmp.tar": sandbox.TmpPath, "shm.tar": sandbox.ShmPath}
+
+// homeArchive has the files that the guest has open in its HOME.
+const homeArchive = "home.tar"
+
+var guestHome = held.Home{
+	Dirs:     []string{sandbox.HomePath, sandbox.UserHomePath, sandbox.ImageRoot + sandbox.HomePath},
+	Versions: sandbox.ShmPath + "/.sublet-home",
+}
 
 // Main is the process that a sandbox starts for a dump or a restore.
 func Main(args []string) error {
@@ -86,7 +95,7 @@ func dump(pid int32) error {
 			}
 		}
 	}
-	return nil
+	return guestHome.Pack(fmt.Sprintf("/proc/self/fd/%d/%s", firstFD, homeArchive))
 }
 
 // ownEntries leaves out what a sandbox has made to mount things on.
@@ -120,7 +129,22 @@ func restore(pipes []string) error {
 	for i, pipe := range pipes {
 		opts.InheritFd = append(opts.InheritFd, &rpc.InheritFd{Key: &pipe, Fd: new(int32(firstFD + i))})
 	}
-	return cmp.Or(call((*criu.Criu).Restore, opts), sandbox.SkipReservedPIDs())
+	dump, err := readDescription(sandbox.DumpPath)
+	if err = cmp.Or(err, guestHome.Unpack(filepath.Join(sandbox.DumpPath, homeArchive))); err != nil {
+		return err
+	}
+	sockets, err := held.Reconnect(dump.GetConnections())
+	for inode, fd := range sockets {
+		opts.InheritFd = append(opts.InheritFd, &rpc.InheritFd{Key: new(connectionName(inode)), Fd: new(int32(fd))})
+	}
+	// Some kernels let only an ancestor write to a process's memory.
+	if err = cmp.Or(err, unix.Prctl(unix.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)); err == nil {
+		err = call((*criu.Criu).Restore, opts)
+	}
+	if err != nil {
+		return err
+	}
+	return cmp.Or(held.Reidentify(dump.GetDatabases()), sandbox.SkipReservedPIDs())
 }
 
 func tar(dir string, args ...string) error {
@@ -143,6 +167,8 @@ func call(do func(*criu.Criu, *rpc.CriuOpts, criu.Notify) error, opts *rpc.CriuO
 	defer work.Close()
 	opts.WorkDirFd, opts.LogFile, opts.Unprivileged, opts.FileLocks = new(int32(work.Fd())), new(logFile), new(os.Geteuid() != 0), new(true)
 	opts.ManageCgroupsMode, opts.NetworkLock = new(rpc.CriuCgMode_IGNORE), new(rpc.CriuNetworkLockMethod_SKIP)
+	// Package held carries connections, so CRIU is to leave them alone.
+	opts.TcpEstablished, opts.TcpClose, opts.TcpSkipInFlight = new(true), new(true), new(true)
 	c := criu.MakeCriu()
 	c.SetCriuPath(sandbox.CRIUPath)
 	if err = do(c, opts, nil); err == nil {
@@ -161,6 +187,7 @@ var (
 		{`External socket is used|Can't dump half of stream unix`, "it is connected to a socket of a program outside it"},
 		{`Can't open file (.*) on restore`, "it has /$1 open, which is missing here or may not be opened"},
 		{`File (.*) has bad (size|build-ID|mode)`, "it has /$1 open, which has another $2 here"},
+		{`Can't get 1:16 opt`, "it has a network socket, which on this kernel needs CRIU 4.2 or later"},
 		{`Can't bind inet socket`, "a port on which it listens is taken here"},
 	}
 )

@@ -146,8 +146,10 @@ func (d *Dir) lock() (*os.File, error) {
 }
 
 // Describe returns nil if there is no dump.
-func (d *Dir) Describe() (*pb.Image, error) {
-	data, err := readSmall(filepath.Join(d.files(), descriptionFile))
+func (d *Dir) Describe() (*pb.Image, error) { return readDescription(d.files()) }
+
+func readDescription(dir string) (*pb.Image, error) {
+	data, err := readSmall(filepath.Join(dir, descriptionFile))
 	if errors.Is(err, os.ErrNotExist) {
 		return nil, nil
 	}

@@ -15,6 +15,8 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/reconcile"
+	"github.com/sublet/sublet/services/member-agent/runtime/held"
 	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 	"github.com/sublet/sublet/services/member-agent/runtime/sandbox"
 )
@@ -78,6 +80,7 @@ func describe(run *pb.Run, pids []int) (*pb.Image, error) {
 	dump := &pb.Image{
 		Format: format, Work: l.GetPortable().GetDigest(), Platform: l.GetPortable().GetPlatform(), Pid: run.GetInnerPid(), Ports: l.GetPorts(),
 		Monotonic: proc.Clock(pids[0], unix.CLOCK_MONOTONIC), Boottime: proc.Clock(pids[0], unix.CLOCK_BOOTTIME),
+		Age: int64(reconcile.Age(run, proc.Now())), FirstAttempt: reconcile.FirstAttempt(run),
 		Mapped: mappedFiles(pids, l.GetView()), GpuBytes: map[string]uint64{},
 	}
 	for _, fd := range []int{unix.Stdout, unix.Stderr} {
@@ -98,7 +101,11 @@ func describe(run *pb.Run, pids []int) (*pb.Image, error) {
 	for _, pid := range parking.GetGpuProcesses() {
 		dump.GpuProcesses = append(dump.GpuProcesses, proc.InnerID(int(pid)))
 	}
-	return dump, nil
+	var err error
+	if dump.Connections, err = held.Connections(pids); err == nil {
+		dump.Databases, err = held.Databases(pids)
+	}
+	return dump, err
 }
 
 // finish takes the files from the guest's uid, and adds the description, without which they are no dump.

@@ -5,7 +5,6 @@ package criu
 import (
 	"errors"
 	"fmt"
-	"net"
 	"os"
 	"path/filepath"
 	"slices"
@@ -21,8 +20,7 @@ import (
 )
 
 const (
-	tcpListening = 10
-	deleted      = " (deleted)"
+	deleted = " (deleted)"
 )
 
 var (
@@ -43,7 +41,7 @@ func Obstacle(run *pb.Run, pids []int) error {
 	if run.GetLaunch().GetPortable().GetPrivilege() == pb.Privilege_PRIVILEGE_CONFINED {
 		filters++
 	}
-	sockets, given := map[string]bool{}, proc.Status(int(run.GetSandboxPid()))
+	given := proc.Status(int(run.GetSandboxPid()))
 	for _, pid := range pids {
 		status := proc.Status(pid)
 		name := strings.Join(status["Name"], " ")
@@ -55,11 +53,11 @@ func Obstacle(run *pb.Run, pids []int) error {
 		case anyThread(pid, func(has map[string][]string) bool { return !sameCredentials(has, given) }):
 			return fmt.Errorf("its process %s has changed its user or capabilities, which a restore would undo", name)
 		}
-		if err := errors.Join(openObstacle(pid, sockets), mappedObstacle(pid)); err != nil {
+		if err := errors.Join(openObstacle(pid), mappedObstacle(pid)); err != nil {
 			return err
 		}
 	}
-	return connection(pids[0], sockets)
+	return nil
 }
 
 func number(words []string) int {
@@ -78,13 +76,11 @@ func sameCredentials(a, b map[string][]string) bool {
 	return !slices.ContainsFunc([]string{"Uid", "Gid", "Groups", "CapPrm", "CapEff", "CapBnd"}, func(line string) bool { return !slices.Equal(a[line], b[line]) })
 }
 
-func openObstacle(pid int, sockets map[string]bool) error {
+func openObstacle(pid int) error {
 	links, _ := filepath.Glob(fmt.Sprintf("/proc/%d/fd/*", pid)) // The pattern is sound.
 	for _, link := range links {
 		target, _ := os.Readlink(link) // It has been closed.
 		switch target = strings.TrimPrefix(target, sandbox.ImageRoot); {
-		case strings.HasPrefix(target, "socket:"):
-			sockets[target] = true
 		case target == "anon_inode:[io_uring]":
 			return errors.New("it uses io_uring")
 		case within(target, "/dev") && !within(target, plainDevices...):
@@ -108,19 +104,4 @@ func mappings(pid int) []*procfs.ProcMap {
 	process, _ := procfs.NewProc(pid)
 	maps, _ := process.ProcMaps() // It has ended.
 	return maps
-}
-
-func connection(pid int, sockets map[string]bool) error {
-	fs, err := proc.NetworkOf(pid)
-	if len(sockets) == 0 || err != nil {
-		return err
-	}
-	v4, _ := fs.NetTCP()  //nolint:staticcheck // Some containers lack netlink's diagnostics. An error means that the kernel lacks the family.
-	v6, _ := fs.NetTCP6() //nolint:staticcheck // The same.
-	for _, socket := range slices.Concat(v4, v6) {
-		if sockets[fmt.Sprintf("socket:[%d]", socket.Inode)] && socket.St != tcpListening {
-			return fmt.Errorf("it has an open connection to %s", net.JoinHostPort(socket.RemAddr.String(), fmt.Sprint(socket.RemPort)))
-		}
-	}
-	return nil
 }

@@ -165,7 +165,7 @@ func restrictThread(l *pb.Launch) error {
 			return fmt.Errorf("applying Landlock: %w", err)
 		}
 	}
-	if err := installFilter(); err != nil {
+	if err := installFilter(l.GetPortable() != nil); err != nil {
 		return fmt.Errorf("applying seccomp: %w", err)
 	}
 	return nil

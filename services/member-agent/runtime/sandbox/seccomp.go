@@ -37,7 +37,7 @@ func when(verdict uint32, tests ...test) []bpf.Instruction {
 	return append(code, bpf.RetConstant{Val: verdict})
 }
 
-func filter() []bpf.Instruction {
+func filter(portable bool) []bpf.Instruction {
 	const absent, refused = unix.SECCOMP_RET_ERRNO | uint32(unix.ENOSYS), unix.SECCOMP_RET_ERRNO | uint32(unix.EPERM)
 	call := func(number uint32) test { return test{numberAt, bpf.JumpEqual, number} }
 	locks := func(argument uint32) test { return test{argumentsAt + 8*argument, bpf.JumpEqual, unix.RLIMIT_LOCKS} }
@@ -52,15 +52,19 @@ func filter() []bpf.Instruction {
 		when(refused, call(unix.SYS_PRLIMIT64), locks(1), test{argumentsAt + 16, bpf.JumpNotEqual, 0}),
 		when(refused, call(unix.SYS_PRLIMIT64), locks(1), test{argumentsAt + 20, bpf.JumpNotEqual, 0}),
 	)
+	// A ring cannot be dumped. libuv, and so torchrun and Node.js, make one wherever they can, and do well without.
+	if portable {
+		code = append(code, when(absent, call(unix.SYS_IO_URING_SETUP))...)
+	}
 	return append(code, when(unix.SECCOMP_RET_ALLOW)...)
 }
 
 // installFilter binds the calling thread.
-func installFilter() error {
+func installFilter(portable bool) error {
 	if architectures[runtime.GOARCH] == 0 {
 		return errors.New("there is no filter for " + runtime.GOARCH)
 	}
-	raw, err := bpf.Assemble(filter())
+	raw, err := bpf.Assemble(filter(portable))
 	if err != nil {
 		return err
 	}

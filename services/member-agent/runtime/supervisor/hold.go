@@ -36,7 +36,8 @@ func (s *supervisor) hold(r *run, req *pb.HoldRun) error {
 		req.Hold.Since = cmp.Or(r.GetHold().GetSince(), now)
 	} else if req.GetAttempt() != r.GetLaunch().GetAttempt() {
 		// The leader has counted the time that it ran under its last attempt.
-		r.ParkedFor = cmp.Or(r.GetParkedAt(), now) - r.GetStartedAt()
+		counted := cmp.Or(r.GetParkedAt(), now) - r.GetStartedAt()
+		r.RanBefore, r.ParkedFor = r.GetRanBefore()+counted-r.GetParkedFor(), counted
 		for _, other := range s.runs {
 			if !other.GetEnded() && other.GetLaunch().GetDirectory() == r.GetLaunch().GetDirectory() {
 				other.Launch.Attempt, moved = req.GetAttempt(), append(moved, other)
