@@ -62,7 +62,8 @@ func (r run) loseWithoutCRIU(args []string) {
 	r.admin.Agent("m3")
 	r.ann.Run(slices.Concat([]string{"run", "--detach", "--name", "train"}, args)...)
 	r.progress()
-	r.has(r.ann.Run("move", "train", "m3"), "did not save when it was stopped, and lost")
+	_, warning, _ := r.ann.Try("move", "train", "m3")
+	r.has(warning, "did not save when it was stopped, and lost")
 	if moves := r.admin.Moves(); moves[len(moves)-1].GetHow() != pb.How_HOW_FRESH || moves[len(moves)-1].GetLostMs() == 0 {
 		r.t.Errorf("its moves were %v", moves)
 	}
