@@ -12,6 +12,7 @@ import (
 	"github.com/sublet/sublet/client"
 	"github.com/sublet/sublet/e2e/chaos/audit"
 	"github.com/sublet/sublet/e2e/chaos/journal"
+	"github.com/sublet/sublet/e2e/harness"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
@@ -19,12 +20,16 @@ import (
 const wakeWithin = 2 * time.Second
 
 func TestChaos(t *testing.T) {
+	harness.NeedCRIU(t)
 	l := newLab(t)
-	l.warmUp()
+	l.warmUp(l.newWorkload("first-", len(members), false))
+	l.warmUp(l.newWorkload("first-live-", len(members), true))
 	before := l.measure()
 
-	w, faults := l.newWorkload("", programs), schedule(*seed, *duration)
-	stop := w.run(l)
+	w, faults := l.newWorkload("", programs, false), schedule(*seed, *duration)
+	live := l.newWorkload("live-", livePrograms, true)
+	stopOthers, stopLive := w.run(l), live.run(l)
+	stop := func() { stopOthers(); stopLive() }
 	t.Cleanup(stop)
 	began := time.Now()
 	l.inflict(faults)
@@ -32,39 +37,44 @@ func TestChaos(t *testing.T) {
 
 	healed := time.Now()
 	l.settle(w)
+	l.settle(live)
 	t.Logf("settled %s after the last fault", time.Since(healed).Round(time.Second))
 	givenUp := l.checkTasks(w)
-	l.deleteAll()
+	l.checkTasks(live)
+	l.deleteAll(w)
+	l.deleteAll(live)
 	events := l.events()
 	v := audit.Audit(audit.Evidence{Notes: l.notes(w), Events: events, Outages: l.outages, Exclusive: w.exclusive, Wake: wakeWithin})
-	for _, violation := range v.Violations {
+	alive := audit.Live(l.notes(live), events)
+	for _, violation := range append(v.Violations, alive.Violations...) {
 		t.Error(violation)
 	}
-	if v.Moves == 0 || len(w.accepted) == 0 {
+	if v.Moves == 0 || alive.Moves == 0 || len(w.accepted) == 0 {
 		t.Error("the fleet did too little for the run to show anything")
 	}
 	t.Logf("seed %d, %s: %d faults; %d moves done and %d reverted; %d tasks accepted, of which %d were not idempotent and were cut short; %d starts",
 		*seed, healed.Sub(began).Round(time.Second), len(faults), v.Moves, v.Reverts, len(w.accepted), givenUp, v.Starts)
 	t.Logf("%d records saved; %d stayed on lost members, which %d guests left; %d on the targets of reverted moves",
 		v.Saved, v.OnLostMembers, v.Losses, v.OnRevertedTargets)
+	t.Logf("%d of the moves were live; work with no mode started %d times, and saved %d records",
+		alive.Moves, alive.Starts, alive.Saved)
 	l.checkAtRest(before, events)
 }
 
 // warmUp has every member run, send and receive a guest, since much is only set up at its first use.
-func (l *lab) warmUp() {
-	w := l.newWorkload("first-", len(members))
+func (l *lab) warmUp(w *workload) {
 	for _, name := range w.programs {
 		l.await(name+" to move", func() bool {
-			work, err := l.client.Show(l.t.Context(), name)
+			work, err := w.client.Show(l.t.Context(), name)
 			if err == nil && steady(work.GetPlacements()) {
-				_, err = l.client.Move(l.t.Context(), name, members[(slices.Index(members, work.GetPlacements()[0].GetMember())+1)%len(members)])
+				_, err = w.client.Move(l.t.Context(), name, members[(slices.Index(members, work.GetPlacements()[0].GetMember())+1)%len(members)])
 				return err == nil
 			}
 			return false
 		})
 	}
 	l.settle(w)
-	l.deleteAll()
+	l.deleteAll(w)
 }
 
 func steady(placements []*pb.PlacementView) bool {
@@ -82,14 +92,15 @@ func (l *lab) notes(w *workload) []journal.Note {
 func (l *lab) settle(w *workload) {
 	since, waiting := time.Now(), "a leader"
 	settled := l.reaches(func() bool {
-		all, err := l.client.Work(l.t.Context(), client.WorkOptions{})
+		all, err := w.client.Work(l.t.Context(), client.WorkOptions{})
 		if err != nil {
 			return false
 		}
 		notes := slices.DeleteFunc(l.notes(w), func(n journal.Note) bool { return n.What != journal.Saved || n.At.Before(since) })
 		for _, work := range all {
 			saves := func(n journal.Note) bool {
-				return n.Name == work.GetName() && n.Attempt == work.GetPlacements()[0].GetAttempt()
+				// A live process keeps the variables that it started with.
+				return n.Name == work.GetName() && (w.live || n.Attempt == work.GetPlacements()[0].GetAttempt())
 			}
 			if waiting = work.String(); work.GetResult() == "" && (work.GetKind() == "task" || !steady(work.GetPlacements()) || !slices.ContainsFunc(notes, saves)) {
 				return false
@@ -108,7 +119,7 @@ func (l *lab) settle(w *workload) {
 func (l *lab) checkTasks(w *workload) (givenUp int) {
 	notes := l.notes(w)
 	for _, name := range w.accepted {
-		results, err := l.client.Results(l.t.Context(), name)
+		results, err := w.client.Results(l.t.Context(), name)
 		if err != nil || len(results) != 1 {
 			l.t.Errorf("%s was accepted, and has the results %v: %v", name, results, err)
 			continue
@@ -117,7 +128,7 @@ func (l *lab) checkTasks(w *workload) (givenUp int) {
 		for _, n := range notes {
 			if n.Name == name && n.Attempt > result.GetAttempt() {
 				l.t.Errorf("%s ended with attempt %d, and ran again: %s", name, result.GetAttempt(), n)
-			} else if n.Name == name && n.Member == result.GetMember() && n.What != journal.Saving && n.Count == taskRecords {
+			} else if n.Name == name && (w.live || n.Member == result.GetMember()) && n.What != journal.Saving && n.Count == taskRecords {
 				wrote = n.Head
 			}
 		}
@@ -127,7 +138,7 @@ func (l *lab) checkTasks(w *workload) (givenUp int) {
 			}
 			continue
 		}
-		fetched, err := l.client.Get(l.t.Context(), name, l.path("outputs", name), client.GetOptions{})
+		fetched, err := w.client.Get(l.t.Context(), name, l.path("outputs", name), client.GetOptions{})
 		if err != nil || len(fetched) != 1 {
 			l.t.Errorf("%s succeeded, and its output is %v: %v", name, fetched, err)
 		} else if j, err := journal.Open(fetched[0].Dir); err != nil || j.Count != taskRecords || j.Head != wrote {
@@ -137,15 +148,15 @@ func (l *lab) checkTasks(w *workload) (givenUp int) {
 	return givenUp
 }
 
-func (l *lab) deleteAll() {
+func (l *lab) deleteAll(w *workload) {
 	l.await("all work to be deleted", func() bool {
-		all, err := l.client.Work(l.t.Context(), client.WorkOptions{All: true})
+		all, err := w.client.Work(l.t.Context(), client.WorkOptions{All: true})
 		var names []string
 		for _, work := range all {
 			names = append(names, work.GetName())
 		}
 		for some := range slices.Chunk(names, 50) {
-			_, _ = l.client.Delete(l.t.Context(), some...) // The next look tells.
+			_, _ = w.client.Delete(l.t.Context(), some...) // The next look tells.
 		}
 		return err == nil && len(all) == 0
 	})

@@ -3,6 +3,7 @@
 package chaos
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"os/exec"
@@ -24,6 +25,8 @@ const (
 	patience  = 2 * time.Minute
 	pollEvery = 200 * time.Millisecond
 	lostAfter = 15 * time.Second
+	// notesDir is shared with confined guests.
+	notesDir = "notes"
 )
 
 var (
@@ -37,8 +40,9 @@ type lab struct {
 	// dir has the logs, and stays if the run fails.
 	dir      string
 	machines map[string]*machine
-	client   *client.Client
-	outages  []audit.Outage
+	// client is the owner's, and confined that of another user.
+	client, confined *client.Client
+	outages          []audit.Outage
 }
 
 func newLab(t *testing.T) *lab {
@@ -52,8 +56,10 @@ func newLab(t *testing.T) *lab {
 	}
 	l.startBus()
 	home := l.machines["s1"]
+	l.must(errors.Join(os.Mkdir(l.path(notesDir), 0o700), os.Chmod(l.path(notesDir), 0o777)))
 	for _, name := range members {
-		l.machines[name].serve("agent", "join", home.sublet("invite", "member", name), "--owner", "admin")
+		l.machines[name].serve("agent", "join", home.sublet("invite", "member", name), "--owner", "admin",
+			"--share", harness.Bin, "--share", l.path(notesDir)+":rw")
 	}
 	for _, name := range members {
 		agent := l.machines[name].services[0]
@@ -63,6 +69,9 @@ func newLab(t *testing.T) *lab {
 	l.client, err = client.Connect(client.Options{Home: home.home})
 	l.must(err)
 	l.awaitReplicated()
+	l.execute("env", "SUBLET_HOME="+l.path("ann"), harness.Sublet(), "login", home.sublet("invite", "user", "ann"))
+	l.confined, err = client.Connect(client.Options{Home: l.path("ann")})
+	l.must(err)
 	return l
 }
 
@@ -114,8 +123,10 @@ func (l *lab) close() {
 			_ = os.WriteFile(l.path(view[0]+".txt"), output, 0o644)
 		}
 	}
-	if l.client != nil {
-		l.client.Close()
+	for _, c := range []*client.Client{l.client, l.confined} {
+		if c != nil {
+			c.Close()
+		}
 	}
 	for _, m := range l.machines {
 		m.signalAll(syscall.SIGKILL)

@@ -4,9 +4,11 @@ package chaos
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"math"
 	"math/rand/v2"
+	"os"
 	"slices"
 	"strings"
 	"sync"
@@ -18,11 +20,11 @@ import (
 )
 
 const (
-	programs    = 6
-	taskRecords = 16
-	moveEvery   = 700 * time.Millisecond
-	submitEvery = 4 * time.Second
-	askWithin   = 20 * time.Second
+	programs, livePrograms = 6, 2
+	taskRecords            = 16
+	moveEvery              = 700 * time.Millisecond
+	submitEvery            = 4 * time.Second
+	askWithin              = 20 * time.Second
 )
 
 // workload is a user who keeps moving guests and submitting tasks, whatever else goes on.
@@ -30,6 +32,8 @@ type workload struct {
 	client          *client.Client
 	prefix, witness string
 	programs        []string
+	// live work is confined and names no mode. All of it is exclusive, so it may never run twice.
+	live bool
 
 	mu        sync.Mutex
 	exclusive map[string]bool
@@ -38,7 +42,11 @@ type workload struct {
 }
 
 func (w *workload) apply(ctx context.Context, kind, name string, records int, more string) error {
-	text := fmt.Sprintf("{kind: %s, name: %s, command: [%q, -witness, %q, -tick, 400ms, -journal, %d], migrate: state, snapshot_every: 10s, stop: {grace: 5s}, needs: {cpu: 0.02}, %s}",
+	if !w.live {
+		more += ", migrate: state"
+	}
+	text := fmt.Sprintf("{kind: %s, name: %s, command: [%q, -witness, %q, -tick, 400ms, -journal, %d], "+
+		"snapshot_every: 10s, stop: {grace: 5s}, needs: {cpu: 0.02}, %s}",
 		kind, name, harness.Guest(), w.witness, records, more)
 	file, err := client.Read(strings.NewReader(text), name, "")
 	if err != nil {
@@ -51,11 +59,16 @@ func (w *workload) apply(ctx context.Context, kind, name string, records int, mo
 }
 
 // newWorkload starts the programs, of which every third is exclusive.
-func (l *lab) newWorkload(prefix string, programs int) *workload {
-	w := &workload{client: l.client, prefix: prefix, witness: l.path(prefix + "notes"), exclusive: map[string]bool{}}
+func (l *lab) newWorkload(prefix string, programs int, live bool) *workload {
+	w := &workload{client: l.client, prefix: prefix, live: live, exclusive: map[string]bool{}}
+	if w.witness = l.path(notesDir, prefix+"notes"); live {
+		w.client = l.confined
+	}
+	// Its guests have another uid on each member.
+	l.must(errors.Join(os.WriteFile(w.witness, nil, 0o600), os.Chmod(w.witness, 0o666)))
 	for i := range programs {
 		name := fmt.Sprint(prefix, "program", i)
-		w.programs, w.exclusive[name] = append(w.programs, name), i%3 == 0
+		w.programs, w.exclusive[name] = append(w.programs, name), live || i%3 == 0
 		l.must(w.apply(l.t.Context(), "program", name, math.MaxInt32, fmt.Sprint("exclusive: ", w.exclusive[name])))
 	}
 	return w
@@ -72,7 +85,7 @@ func (w *workload) run(l *lab) (stop func()) {
 			if err := w.submit(l.t.Context(), n); client.Code(err) == client.Invalid {
 				l.t.Error(err)
 			}
-			bus.Pause(ctx, submitEvery)
+			bus.Pause(ctx, w.pace(submitEvery))
 		}
 	})
 	return func() { cancel(); running.Wait() }
@@ -80,8 +93,8 @@ func (w *workload) run(l *lab) (stop func()) {
 
 // submit makes every fifth task one that is not idempotent.
 func (w *workload) submit(ctx context.Context, n int) error {
-	name, once := fmt.Sprint(w.prefix, "task", n), n%5 == 4
-	err := w.apply(ctx, "task", name, taskRecords, fmt.Sprint("idempotent: ", !once))
+	name, once := fmt.Sprint(w.prefix, "task", n), n%5 == 4 && !w.live
+	err := w.apply(ctx, "task", name, taskRecords, fmt.Sprint("idempotent: ", !once, ", exclusive: ", once || w.live))
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if w.exclusive[name] = once; err == nil {
@@ -91,7 +104,7 @@ func (w *workload) submit(ctx context.Context, n int) error {
 }
 
 func (w *workload) keepMoving(ctx context.Context) {
-	for random := rand.New(rand.NewPCG(*seed, 1)); bus.Pause(ctx, moveEvery); {
+	for random := rand.New(rand.NewPCG(*seed, 1)); bus.Pause(ctx, w.pace(moveEvery)); {
 		w.mu.Lock()
 		names := slices.Concat(w.programs, w.accepted[max(len(w.accepted)-1, 0):])
 		w.mu.Unlock()
@@ -99,4 +112,12 @@ func (w *workload) keepMoving(ctx context.Context) {
 		_, _ = w.client.Move(asking, names[random.IntN(len(names))], members[random.IntN(len(members))]) // Many are refused, and the events count the rest.
 		cancel()
 	}
+}
+
+// pace slows live work down, since each of its moves costs several times as much.
+func (w *workload) pace(every time.Duration) time.Duration {
+	if w.live {
+		return 2 * every
+	}
+	return every
 }

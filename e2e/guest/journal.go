@@ -54,6 +54,10 @@ func keepJournal() error {
 			stopping = true
 		case <-ticks:
 		}
+		// A process that has been moved must find the very files that it left.
+		if found, err := journal.Open("."); err != nil || found.Head != j.Head {
+			note(journal.Broken, j.Head)
+		}
 		if err := j.Append(func(head journal.Head) { note(journal.Saving, head) }); err == nil {
 			note(journal.Saved, j.Head)
 		} else if !errors.Is(err, syscall.ENOSPC) {

@@ -46,7 +46,7 @@ func startAgent(m *member) {
 			d := m.directory(r.Name)
 			return guests{a, d}, &disk{agent: a, dir: d}, &d.dump
 		},
-		Restores: func() bool { return false },
+		Restores: m.facts.GetRestoring().GetOthers,
 		Removed:  func() {}, Passing: never, DiskFull: never, Log: slog.New(slog.DiscardHandler),
 		Within: func(ctx context.Context, _ string) context.Context { return ctx },
 		Span: func(ctx context.Context, _ string, _ *pb.Order) (context.Context, reconcile.EndSpan) {

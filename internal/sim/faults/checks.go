@@ -145,6 +145,9 @@ func (w *world) checkFiles(r *run, restored bool) {
 	case !restored && last != nil && last.dir == d.source && last.dir.dump.current && last.dir.state == d.state &&
 		last.spec.GetId() == r.spec.GetId() && !fleet.MobilityOf(r.spec).FallsBack && d.member.boots == d.filledInBoot:
 		w.violate("%s was dumped in %s, and starts anew in %s", r.duty, last.dir.name, d.name)
+	case !restored && last != nil && last.dir == d.source && last.GetHold().GetKept() && !last.GetEnded() &&
+		fleet.MobilityOf(r.spec).Tries() && !d.record.GetWhole():
+		w.violate("%s starts anew in %s, and has had no stop signal in %s", r.duty, d.name, last.dir.name)
 	}
 }
 
@@ -183,7 +186,10 @@ func (w *world) owed(last start) *directory {
 	}
 	// A live process that has gone without a dump goes back to its snapshot, whose files it can carry on among.
 	lives := func(r *run) bool { return r.dir == d && r.isGuest() && !r.GetEnded() }
-	if can := fleet.MobilityOf(last.spec); can.Live && !can.FallsBack && !d.dump.current && !slices.ContainsFunc(d.member.runs, lives) {
+	// So does a subtask that names no mode, unless its member knows that it had its stop signal.
+	can, signalled := fleet.MobilityOf(last.spec), last.GetSignalledUnix() != 0 && slices.Contains(d.member.runs, last.run)
+	needsProcess := can.Insists && !can.FallsBack || can.Tries() && last.spec.GetBatch() != nil && !signalled
+	if needsProcess && !d.dump.current && !slices.ContainsFunc(d.member.runs, lives) {
 		return nil
 	}
 	return d

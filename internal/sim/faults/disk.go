@@ -139,7 +139,7 @@ func (s *disk) pull(ctx context.Context, v reconcile.View, final bool) error {
 	}
 	d := s.dir
 	d.files, d.source, d.made, d.torn, d.dump = source.files, source, true, !final || source.torn, dump{}
-	if d.filledInBoot = s.agent.boots; !final || source.dump.current {
+	if d.filledInBoot = s.agent.boots; !v.Order.GetNoDump() && (!final || source.dump.current) {
 		d.dump = dump{description: source.dump.description, at: source.dump.at, current: final}
 	}
 	return nil

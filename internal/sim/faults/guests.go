@@ -69,9 +69,9 @@ func (g guests) startGuest(r *run, v reconcile.View, from *pb.Image) {
 	if v.Order.GetSubtask() {
 		r.saves, _ = strconv.Atoi(v.Spec.GetCommand()[0]) // The users write it.
 	}
-	if fleet.MobilityOf(v.Spec).Live {
+	if v.Live() {
 		r.Launch.Portable = &pb.Portable{
-			Digest: reconcile.Digest(v.Spec), Fallback: v.Spec.GetFallback(), Image: from,
+			Digest: reconcile.Digest(v.Spec), Image: from,
 			Platform: g.facts.GetRestoring().GetPlatform(), Privilege: pb.Privilege_PRIVILEGE_CONFINED,
 		}
 		r.UpAt = r.GetStartedAt()

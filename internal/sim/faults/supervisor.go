@@ -77,6 +77,7 @@ func (m *member) stop(r *run, why string, due time.Duration) {
 		r.StopAt, r.Interrupted, r.Detail, r.Parking, r.ParkedAt, r.endsAt = int64(m.clock()), true, why, nil, 0, 0
 		if grace := r.spec.GetStop().GetGrace().AsDuration(); !r.GetHold().GetKept() {
 			r.Hold, r.endsAt = nil, due+oneOf(m.world, 0, 0, m.upTo(grace), grace)
+			r.SignalledUnix = r.GetStopAt()
 		}
 	})
 }

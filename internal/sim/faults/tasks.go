@@ -46,7 +46,8 @@ func (d duty) precedes(step uint32, stage pb.Stage) bool {
 func (u *users) submit() {
 	name := fmt.Sprint("t", len(u.tasks))
 	id := fleet.Qualify(keyspace, name)
-	keys := oneOf(u.world, retries, stateful+", "+retries, live+", "+retries, "migrate: fresh, "+retries, stateful+", idempotent: false", "idempotent: false")
+	keys := oneOf(u.world, retries, unnamed+", "+retries, stateful+", "+retries, live+", "+retries,
+		"migrate: fresh, "+retries, stateful+", idempotent: false", "idempotent: false")
 	command, width := fmt.Sprintf("command: [%d]", 1+u.rng.IntN(80)), uint32(1)
 	switch u.rng.IntN(8) {
 	case 0, 1, 2:

@@ -21,6 +21,7 @@ const (
 	askAgainIn   = time.Second
 	common       = "keyspace: sim, stop: {grace: 2s}"
 	stateful     = "migrate: state, snapshot_every: 10s"
+	unnamed      = "snapshot_every: 10s"
 	live         = "migrate: process, snapshot_every: 10s"
 )
 
@@ -52,9 +53,9 @@ type program struct{ name, keys string }
 func newUsers(w *world) users {
 	u := users{world: w, tasks: map[string][]duty{}, dropped: fleet.Set{}, content: w.chance(0.3)}
 	kinds := []string{
-		oneOf(w, stateful, live) + ", exclusive: true", "migrate: fresh, exclusive: true",
-		oneOf(w, stateful, live+", fallback: restart") + ", needs: {gpus: 1, cpu: 0.5}",
-		stateful + ", lockstep: true, replicas: 2", oneOf(w, stateful+", ready: {command: [check]}", live),
+		oneOf(w, stateful, live, unnamed) + ", exclusive: true", "migrate: fresh, exclusive: true",
+		oneOf(w, stateful, unnamed, live+", fallback: restart") + ", needs: {gpus: 1, cpu: 0.5}",
+		stateful + ", lockstep: true, replicas: 2", oneOf(w, stateful+", ready: {command: [check]}", live, unnamed),
 	}
 	for i := range len(w.members) + 1 {
 		u.programs = append(u.programs, program{fmt.Sprint("p", i), kinds[i%len(kinds)] + u.drawSetup()})
