@@ -23,11 +23,12 @@ const (
 	stepper = `until [ -e finish ]; do echo step .; sleep 0.05; done`
 )
 
-// start is run with no mode.
+// start is run with no mode. It returns once the leader knows that the guest can be dumped.
 func (u user) start(name string, args ...string) string {
 	u.t.Helper()
 	u.Run(append([]string{"run", "--detach", "--name", name}, args...)...)
 	u.awaitProgress(name)
+	u.AwaitOutput("it moves live", "why", name)
 	return u.AwaitRunning(name, "").GetMember()
 }
 
@@ -72,7 +73,6 @@ func TestWhatAJobHoldsTravelsWithIt(t *testing.T) {
 		l.admin.Serve("serve", "agent", "--name", name, "--share-port", port)
 	}
 	member := l.alice.start("holder", "--", python, "holder.py", port)
-	l.alice.contains(l.alice.Run("why", "holder"), "it moves live")
 	for range 3 {
 		member = other(member)
 		l.alice.move("holder", member, pb.How_HOW_PROCESS)

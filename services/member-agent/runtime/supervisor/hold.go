@@ -48,6 +48,9 @@ func (s *supervisor) hold(r *run, req *pb.HoldRun) error {
 		r.leaseUntil = max(r.leaseUntil, time.Duration(req.GetLeaseUntil()))
 	}
 	r.Hold, r.unheld = req.GetHold(), true
+	if err := r.publishUnlessKept(); err != nil {
+		r.stop("was stopped, as " + err.Error())
+	}
 	// They are told of together, or the agent would take some for leftovers.
 	update := &pb.KeeperUpdate{}
 	for _, other := range moved {

@@ -47,8 +47,20 @@ func (ns networks) join(r *run) (err error) {
 	if r.network = shared; l.GetKind() != pb.RunKind_RUN_KIND_GUEST {
 		return nil
 	}
-	if r.withdrawPorts, err = shared.Publish(l.GetPorts()); err != nil {
-		return fmt.Errorf("its ports could not be opened on the member: %w", err)
+	return r.publishUnlessKept()
+}
+
+// publishUnlessKept opens a guest's ports on the member, or closes those of a process that is kept frozen. Its callers
+// are better refused than left waiting, and a target on the same machine needs the ports.
+func (r *run) publishUnlessKept() (err error) {
+	switch kept := r.GetHold().GetKept(); {
+	case kept && r.withdrawPorts != nil:
+		r.withdrawPorts()
+		r.withdrawPorts = nil
+	case !kept && r.withdrawPorts == nil && r.network != nil:
+		if r.withdrawPorts, err = r.network.Publish(r.GetLaunch().GetPorts()); err != nil {
+			return fmt.Errorf("its ports could not be opened on the member: %w", err)
+		}
 	}
 	return nil
 }
