@@ -220,9 +220,9 @@ func TestVirtualEnvironmentTakesItsInterpreterAndEditableInstalls(t *testing.T) 
 	m := newMachine(t)
 	m.venv("env")
 	m.write(map[string]string{
-		"env" + site + "a.pth": "import os\n~/a\n~/project\n~\n~/gone\n", "env" + site + "b.egg-link": "~/b\n.",
+		"env" + site + "a.pth": "import os\n~/a\n~/d/src\n~/project\n~\n~/gone\n", "env" + site + "b.egg-link": "~/b\n.",
 		"env" + site + "__editable___c_finder.py": "MAPPING = {'c': '~/c/c', 'v': '~/project/vendor/v'}",
-		"b/b.py": "", "c/c.py": "",
+		"b/b.py": "", "c/c.py": "", "d/setup.py": "", "d/.gitignore": ".env", "d/src/d.py": "", "d/src/.env": "",
 	})
 	m.activate("VIRTUAL_ENV", "env")
 	p, _ := m.files(task("python"), Request{})
@@ -243,7 +243,7 @@ func TestVirtualEnvironmentTakesItsInterpreterAndEditableInstalls(t *testing.T) 
 		}
 	}
 	slices.Sort(others)
-	m.want(others, "[~/a/.gitignore ~/a/a.py ~/a/fast.so ~/b/b.py ~/c/c.py ~/env/bin/python ~/env/pyvenv.cfg "+
+	m.want(others, "[~/a/.gitignore ~/a/a.py ~/a/fast.so ~/b/b.py ~/c/c.py ~/d/src/d.py ~/env/bin/python ~/env/pyvenv.cfg "+
 		"~/project/vendor/v/v.py ~/pythons/3.12.1/bin/python3.12 ~/pythons/3.12.1/lib/python3.12/os.py]")
 	code := CodeBeside(m.home+"/project", def.GetSpec().GetLayers())
 	m.want([]bool{code.Needed("fast.so"), code.Needed(".env"), code.Covered("vendor/v")}, "[true false true]")

@@ -73,7 +73,7 @@ func Built(name string) bool { return built.MatchString(filepath.Base(name)) }
 // Afterwards, failure tells whether the rules for that could be read.
 func Editable(dir string, limit uint64) (layer Layer, failure func() error) {
 	var mu sync.Mutex
-	rules := ignore.New(dir)
+	rules := ignore.NewIn(projectOf(dir), dir)
 	skip := func(name string, isDir bool) bool {
 		mu.Lock()
 		defer mu.Unlock()
@@ -81,4 +81,14 @@ func Editable(dir string, limit uint64) (layer Layer, failure func() error) {
 	}
 	source := index.Source{Parts: []index.Part{{From: dir, Skip: skip}}, Programs: true, Limit: limit}
 	return Layer{Path: dir, Origin: "editable install", Source: source}, rules.Err
+}
+
+// projectOf returns the directory that was installed, of which dir may be only a package or the src.
+func projectOf(dir string) string {
+	for above := dir; above != filepath.Dir(above); above = filepath.Dir(above) {
+		if exists(above, "pyproject.toml") || exists(above, "setup.py") {
+			return above
+		}
+	}
+	return dir
 }

@@ -41,16 +41,25 @@ type Rules struct {
 }
 
 // New reads the rules that hold at the top of dir: its own and, inside a git repository, those of the directories above it.
-func New(dir string) *Rules {
+func New(dir string) *Rules { return NewIn(dir, dir) }
+
+// NewIn is New for a directory at or beneath a project's top, whose rules hold even where that is no repository.
+func NewIn(project, dir string) *Rules {
 	r := &Rules{dir: dir, above: ".", entered: map[string]verdict{}, wanted: map[string]bool{}, tracked: map[string]bool{}}
-	if top, steps := repository(dir); top != "" {
+	top, steps := repository(dir)
+	inRepository := top != ""
+	if inRepository {
 		r.read(gits, excludesFile(top), ".")
 		r.read(gits, filepath.Join(commonDir(top), "info", "exclude"), ".")
-		for _, step := range steps {
-			r.enter(filepath.Join(top, r.above), r.above)
-			r.above = path.Join(r.above, step)
-			r.admit(r.above)
-		}
+	} else if down, ok := strings.CutPrefix(dir, project+"/"); ok {
+		top, steps = project, strings.Split(down, "/")
+	}
+	for _, step := range steps {
+		r.enter(filepath.Join(top, r.above), r.above)
+		r.above = path.Join(r.above, step)
+		r.admit(r.above)
+	}
+	if inRepository {
 		r.track(dir, r.above)
 	}
 	r.enter(dir, r.above)
