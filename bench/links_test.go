@@ -148,7 +148,7 @@ func (d *distant) move(b *testing.B, bytes int) {
 	d.Run("uncordon", "m1")
 	d.Run("cordon", "far")
 	script := fmt.Sprintf("[ -e data ] || head -c %d /dev/urandom >data; echo written; exec sleep 3600", bytes)
-	d.user.Apply("{kind: program, name: mover, snapshot_every: 0, command: [sh, -c, '" + script + "']}")
+	d.user.Apply("{kind: program, name: mover, migrate: state, snapshot_every: 0, command: [sh, -c, '" + script + "']}")
 	d.user.AwaitOutput("written", "logs", "mover")
 	d.Run("uncordon", "far")
 	syscall.Sync()

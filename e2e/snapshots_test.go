@@ -38,6 +38,7 @@ func TestALostMembersSnapshotHasWhatWasOpen(t *testing.T) {
 	t.Parallel()
 	need(t, "python3", "install the package of that name")
 	admin := harness.New(t)
+	admin.WithoutCRIU()
 	admin.Up(0, append([]string{"lost_after=6s"}, harness.Calm...)...)
 	agent, ann := admin.Agent("m1"), admin.User("ann")
 	l := lab{t, admin, ann}

@@ -19,7 +19,10 @@ type lab struct {
 
 func newLab(t *testing.T) lab {
 	need(t, "python3", "install the package of that name")
-	admin := calmFleet(t, 2)
+	t.Parallel()
+	admin := harness.New(t)
+	admin.WithoutCRIU()
+	admin.Up(2, harness.Calm...)
 	ann := admin.User("ann")
 	ann.InProject("")
 	return lab{t, admin, ann}

@@ -52,7 +52,7 @@ func TestWorkSeesItsSubmittersPathOnEveryMember(t *testing.T) {
 	onEachAgent(t, func(t *testing.T, admin *harness.Fleet) {
 		for name, f := range map[string]*harness.Fleet{"own": admin, "confined": admin.User("ann")} {
 			dir := project(f, map[string]string{".gitignore": "data\n", "data/set": "", "where": `echo "$1 $PWD $(pwd -P) $HOME" >>seen`})
-			file := f.Write("project/sublet.yaml", `{kind: program, name: `+name+`, ship: ., setup: sh where setup,
+			file := f.Write("project/sublet.yaml", `{kind: program, name: `+name+`, ship: ., migrate: state, setup: sh where setup,
   ready: {command: [sh, -c, "test -e up && sh where check"]},
   command: [sh, -c, "rm -f up; sh where guest; touch up; exec sleep 600"]}`)
 			f.Run("apply", "-f", file)

@@ -248,3 +248,17 @@ func TestALiveProcessMovesWithItsImage(t *testing.T) {
 	l.ann.Must(tarball.WriteToFile(l.ann.Path("image.tar"), name.MustParseReference("tool"), image))
 	l.moveLive("--image", l.ann.Path("image.tar"), "--", "sh", "-c", counts, "/lines")
 }
+
+func TestWhatHasWrittenIntoItsEnvironmentGetsItsStopSignal(t *testing.T) {
+	harness.NeedCRIU(t)
+	l := newLab(t, 2)
+	l.shell(`mkdir -p env/bin env/conda-meta; touch env/conda-meta/history`)
+	l.ann.Run("run", "--detach", "--name", "job", "--on", "m1", "--environment", l.ann.Path("env"), "--", "sh", "-c",
+		`until [ -e go ]; do sleep 0.05; done; echo x > "$0/installed"; echo ready; exec sleep 600`, l.ann.Path("env"))
+	l.ann.AwaitOutput("it moves live", "why", "job")
+	l.ann.Run("exec", "job", "--", "touch", "go")
+	l.ann.AwaitOutput("ready", "logs", "job")
+	l.ann.Run("unpin", "job")
+	_, warning, _ := l.ann.Try("move", "job", "m2")
+	l.has(warning, "it has written "+l.ann.Path("env/installed"))
+}

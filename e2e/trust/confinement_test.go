@@ -205,7 +205,7 @@ trap 'echo "$SUBLET_MEMBER" >>private/visited; exit' TERM
 echo "on $SUBLET_MEMBER after:" $(cat private/visited 2>/dev/null) .
 while :; do sleep 3600 & wait; done
 `)
-	alice.Apply("{kind: program, name: job, command: [./run], ship: code, pin: first}")
+	alice.Apply("{kind: program, name: job, command: [./run], ship: code, migrate: state, pin: first}")
 	awaitLogs(t, alice, "job", "on first after: .")
 	alice.AwaitRunning("job", "first")
 	alice.Run("unpin", "job")

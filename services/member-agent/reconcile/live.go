@@ -322,10 +322,16 @@ func evict(ctx context.Context, r *Reconciler, v View) error {
 	return dumpAndStop(ctx, r, v, "was stopped, as "+r.host.Owner.Hold(r.Name, nil).Why)
 }
 
+// mustBeDumped is false of work that names no mode, which gets its stop signal where no leader has chosen: a dump would
+// add to a shortage, and a machine that shuts down may come back with other libraries.
+func (v *View) mustBeDumped() bool {
+	return v.Facts.Dumpable && (v.can.Insists || !v.Order.GetFallsBack())
+}
+
 // dumpAndStop ends a process that has to go although no order says so. Its next attempt starts from its dump, if any.
 func dumpAndStop(ctx context.Context, r *Reconciler, v View, why string) error {
 	run := v.process()
-	if !v.Facts.Dumpable || dumpAlone(ctx, r, v) != nil {
+	if !v.mustBeDumped() || dumpAlone(ctx, r, v) != nil {
 		return r.Runtime.Stop(&pb.StopRun{Key: KeyOf(run), Why: why})
 	}
 	if err := keep(r, run, ""); err != nil {

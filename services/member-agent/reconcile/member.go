@@ -308,8 +308,7 @@ func (m *Member) Needs(run *pb.Run) bool {
 // DumpAll is for an agent that is about to stop all its guests, and whose reconcilers have ended.
 func (m *Member) DumpAll(ctx context.Context, why string) {
 	for _, r := range m.All() {
-		// The machine may be about to get new libraries, so work that names no mode gets its stop signal.
-		if v := r.View(); v.Facts.Dumpable && (v.can.Insists || !v.Order.GetFallsBack()) {
+		if v := r.View(); v.mustBeDumped() {
 			_ = dumpAndStop(ctx, r, v, why) // Then it is stopped like any other.
 		} else if v.Kept != nil {
 			_ = r.dumps.Persist()

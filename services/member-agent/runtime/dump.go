@@ -13,10 +13,8 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/sublet/sublet/internal/bus"
-	"github.com/sublet/sublet/internal/core/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/member-agent/reconcile"
-	"github.com/sublet/sublet/services/member-agent/rewind"
 	"github.com/sublet/sublet/services/member-agent/runtime/criu"
 	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 	"github.com/sublet/sublet/services/member-agent/runtime/sandbox"
@@ -71,14 +69,8 @@ func (g *Guest) Dump(ctx context.Context, v reconcile.View) error {
 	if err != nil {
 		return err
 	}
-	if err := g.Dir.Member.Disk.Room(proc.Memory(pids, 0)); err != nil {
-		return fmt.Errorf("its dump would not fit: %w", err)
-	}
-	// Only a move has a source to go back to. Any other dump may end as its files alone, which must then be of use.
-	if v.Order.GetReader() == "" && v.Order.GetFallsBack() && !fleet.MobilityOf(v.Spec).Insists {
-		if torn := rewind.Torn(ctx, g.Dir, v); len(torn) > 0 {
-			return fmt.Errorf("it is halfway through writing %s", torn[0])
-		}
+	if err := g.obstacle(ctx, v, pids); err != nil {
+		return err
 	}
 	var follow func(written <-chan struct{})
 	if v.Order.GetGoal() == pb.Goal_GOAL_STOP && v.Order.GetReader() != "" {

@@ -1,0 +1,69 @@
+//go:build linux
+
+package runtime
+
+import (
+	"context"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+
+	"github.com/sublet/sublet/internal/content"
+	"github.com/sublet/sublet/internal/core/fleet"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/reconcile"
+	"github.com/sublet/sublet/services/member-agent/rewind"
+	"github.com/sublet/sublet/services/member-agent/runtime/proc"
+	"github.com/sublet/sublet/services/member-agent/runtime/sandbox"
+)
+
+// obstacle says what about its files keeps a guest that stands still from being dumped. It reads after "as".
+func (g *Guest) obstacle(ctx context.Context, v reconcile.View, pids []int) error {
+	size := proc.Memory(pids, 0)
+	eachFile(v.LastGuest.GetLaunch().GetPortable().GetTmp(), func(_ string, info fs.FileInfo) {
+		size += uint64(info.Size())
+	})
+	if err := g.Dir.Member.Disk.Room(size); err != nil {
+		return fmt.Errorf("its dump would not fit: %w", err)
+	}
+	if path := writtenToLayer(v.LastGuest); path != "" {
+		return fmt.Errorf("it has written %.200s into a layer, where that would stay behind", path)
+	}
+	// Only a move has a source to go back to. Any other dump may end as its files alone, which must then be of use.
+	if v.Order.GetReader() == "" && v.Order.GetFallsBack() && !fleet.MobilityOf(v.Spec).Insists {
+		if torn := rewind.Torn(ctx, g.Dir, v); len(torn) > 0 {
+			return fmt.Errorf("it is halfway through writing %s", torn[0])
+		}
+	}
+	return nil
+}
+
+// writtenToLayer names a file that a guest has put in its environment or image, as pip would. Python makes its caches
+// again, and what is older than the command is the sandbox's.
+func writtenToLayer(run *pb.Run) (path string) {
+	upAt := run.GetStartedUnix() + run.GetUpAt() - run.GetStartedAt()
+	for _, layer := range run.GetLaunch().GetView().GetLayers() {
+		if layer.GetWritten() == "" {
+			continue
+		}
+		eachFile(sandbox.Written(layer.GetWritten()), func(name string, info fs.FileInfo) {
+			if info.Size() > 0 && filepath.Base(filepath.Dir(name)) != "__pycache__" && content.ChangedAt(info) > upAt {
+				path = filepath.Join(layer.GetPath(), name)
+			}
+		})
+	}
+	return path
+}
+
+// eachFile leaves out what cannot be read.
+func eachFile(dir string, do func(name string, info fs.FileInfo)) {
+	_ = fs.WalkDir(os.DirFS(dir), ".", func(name string, entry fs.DirEntry, err error) error {
+		if err == nil && entry.Type().IsRegular() {
+			if info, err := entry.Info(); err == nil {
+				do(name, info)
+			}
+		}
+		return nil
+	})
+}
