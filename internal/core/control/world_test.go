@@ -52,6 +52,8 @@ type member struct {
 	uses map[string]float64
 	// wants gives the cores that they would use. Of the rest that cannot be told.
 	wants map[string]float64
+	// restoring, where it is set, also makes the member somebody else's.
+	restoring *pb.Restoring
 	// meddle changes what it reports.
 	meddle func(*pb.Order, *pb.Report)
 }
@@ -115,6 +117,9 @@ func (m *member) beat(name string, now time.Duration) Beat {
 		beat.Facts.Gpus = append(beat.Facts.Gpus, &pb.Gpu{Uuid: fmt.Sprint(name, "-", i), Index: uint32(i), MemoryBytes: testCardBytes})
 	}
 	beat.Facts.Owner, beat.Facts.Confinement, beat.Facts.Enrolled = fleet.Admin, &pb.Confinement{Uids: !m.exposed}, m.enrolled
+	if beat.Facts.Restoring = m.restoring; m.restoring != nil {
+		beat.Facts.Owner = "host"
+	}
 	for _, order := range m.assignment.GetOrders() {
 		r := &pb.Report{Directory: order.GetDirectory().GetName(), Attempt: order.GetAttempt(), Goal: order.GetGoal(), Phase: pb.Phase_PHASE_WARM}
 		if order.GetGoal() == pb.Goal_GOAL_RUN {
