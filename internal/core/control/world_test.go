@@ -112,7 +112,7 @@ func (m *member) beat(name string, now time.Duration) Beat {
 	m.beats++
 	beat := &pb.Beat{Run: "r", Number: m.beats, Applied: m.assignment.GetMark(), Lease: durationpb.New(m.lease), Facts: &pb.Facts{Cores: cmp.Or(m.cores, 64), MemoryBytes: 16 << 30, Labels: m.labels}}
 	beat.Facts.Address, beat.Facts.Withheld, beat.Facts.OpenFiles = name+".lab", m.withheld, 4096
-	beat.Facts.Instance = m.instance
+	beat.Facts.Instance, beat.Facts.Architecture = m.instance, "amd64"
 	for i := range m.gpus {
 		beat.Facts.Gpus = append(beat.Facts.Gpus, &pb.Gpu{Uuid: fmt.Sprint(name, "-", i), Index: uint32(i), MemoryBytes: testCardBytes})
 	}
