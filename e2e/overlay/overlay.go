@@ -11,12 +11,14 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+
+	"github.com/bmatcuk/doublestar/v4"
 )
 
-// Edit is a change to one package.
+// Edit is a change to one file.
 type Edit struct{ dir, old, with string }
 
-// Replace is for text that occurs exactly once in a package's files, however that is broken into lines.
+// Replace is for text that occurs exactly once in the source under a directory, however that is broken into lines.
 func Replace(dir, old, with string) Edit { return Edit{dir, old, with} }
 
 var piece = regexp.MustCompile(`\w+|\S`)
@@ -60,7 +62,7 @@ func (e Edit) find(copies map[string]string) (path, text string, err error) {
 	if err != nil {
 		return "", "", err
 	}
-	files, _ := filepath.Glob(filepath.Join(dir, "*.go")) // Then nothing matches.
+	files, _ := doublestar.FilepathGlob(filepath.Join(dir, "**", "*.go")) // Then nothing matches.
 	pattern, found := e.pattern(), 0
 	for _, file := range slices.DeleteFunc(files, func(file string) bool { return strings.HasSuffix(file, "_test.go") }) {
 		data, err := os.ReadFile(cmp.Or(copies[file], file))

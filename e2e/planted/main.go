@@ -12,7 +12,7 @@ import (
 	"github.com/sublet/sublet/e2e/overlay"
 )
 
-const control, plan, simulation = "internal/core/control", "services/member-agent/reconcile", "internal/sim/faults"
+const core, plan, simulation = "internal/core", "services/member-agent/reconcile", "internal/sim/faults"
 
 var bugs = []struct {
 	name string
@@ -21,17 +21,16 @@ var bugs = []struct {
 	caught string
 }{
 	{"no fence", overlay.Replace(simulation, "if revision != w.store.revision {", "if false {"), "two leaders have written"},
-	{"the source is released before the copy is durable", overlay.Replace(control, "case whole && ls.all(", "case ls.all("), "the last copy"},
-	{"a fresh target starts before its source has stopped", overlay.Replace(control, "case !ls.all(func(l leg) bool { return l.source.stopped() }):", ""), "is exclusive, and runs on"},
-	{"a lease is not waited for", overlay.Replace(control, "return lease + lease/100 + LeaseSlack", "return lease * 0"), "is exclusive, and runs on"},
+	{"the source is released before the copy is durable", overlay.Replace(core, "case whole && ls.all(", "case ls.all("), "the last copy"},
+	{"a fresh target starts before its source has stopped", overlay.Replace(core, "case !ls.all(func(l leg) bool { return l.source.Stopped() }):", ""), "is exclusive, and runs on"},
+	{"a lease is not waited for", overlay.Replace(core, "return lease + lease/100 + LeaseSlack", "return lease * 0"), "is exclusive, and runs on"},
 	{"an agent obeys older orders", overlay.Replace(plan, "b.GetVersion())) < 0", "b.GetVersion())) < -1"), ""},
 	{"a guest starts before its copy is whole", overlay.Replace(plan, "case !f.Filled:\n\t\treturn Fill", "case !f.Filled && !carried(order):\n\t\treturn Fill"), "on part of its files"},
 	{"a subtask that has succeeded is started again", overlay.Replace(plan, "last.GetEnded() && last.GetSucceeded() && !cutShort(last)", "last == nil && last != nil"), "has finished, and runs again"},
-	{"a step ends while its subtasks still run", overlay.Replace(control, "case placed || len(current.GetPending()) > 0:",
-		"case placed && t.GetStep() == t.GetSteps() || len(current.GetPending()) > 0:"), "of step . is recorded as a success"},
+	{"a step ends while its subtasks still run", overlay.Replace(core, "case placed ||", "case placed && t.GetStep() == t.GetSteps() ||"), "of step . is recorded as a success"},
 	{"a guest that is stopping books nothing", overlay.Replace("internal/core/fleet", "if p.GetState() == pb.PlacementState_PLACEMENT_STATE_STOPPED && p.GetHalt() != pb.Halt_HALT_FORCED_OFF {\n\t\treturn Bookings{",
 		"if p.GetHalt() != pb.Halt_HALT_UNSPECIFIED {\n\t\treturn Bookings{"), "is overbooked"},
-	{"a new leader forgets the move budget", overlay.Replace(control, "s.rebalancer.Inherit(doc.Head.GetMoveAges(), now.Elapsed)", ""), "over the budget"},
+	{"a new leader forgets the move budget", overlay.Replace(core, "s.rebalancer.Inherit(doc.Head.GetMoveAges(), now.Elapsed)", ""), "over the budget"},
 }
 
 func main() {
