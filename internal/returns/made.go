@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/sublet/sublet/internal/cli"
 	"github.com/sublet/sublet/internal/home"
 )
 
@@ -18,22 +19,33 @@ func (s Spool) madeFile(dir string) string {
 	return filepath.Join(s.dir, fmt.Sprintf("made-%.12x", sha256.Sum256([]byte(dir))))
 }
 
+// entry has a file's size and name, or is "" if there is none. Its time is left out, since Snakemake touches outputs.
+func entry(dir, name string) string {
+	info, err := os.Lstat(filepath.Join(dir, name))
+	if err != nil || info.IsDir() {
+		return ""
+	}
+	return fmt.Sprint(info.Size(), " ", name)
+}
+
 // Made lists the files that have been brought back into a directory. Later jobs read them, so they are shipped even if
-// git ignores them. That gives nothing away, as they came from a member.
-func (s Spool) Made(dir string) []string {
+// git ignores them. That gives nothing away, as they came from a member. One whose size has changed is the user's own.
+func (s Spool) Made(dir string) (names []string) {
 	data, _ := os.ReadFile(s.madeFile(dir)) // Then there are none.
-	return strings.FieldsFunc(string(data), func(r rune) bool { return r == 0 })
+	for noted := range strings.SplitSeq(string(data), "\x00") {
+		if _, name, ok := strings.Cut(noted, " "); ok && entry(dir, name) == noted {
+			names = append(names, name)
+		}
+	}
+	return names
 }
 
 func (s Spool) noteMade(dir string, files []string) error {
 	if len(files) == 0 {
 		return nil
 	}
-	made := slices.DeleteFunc(s.Made(dir), func(name string) bool {
-		_, err := os.Lstat(filepath.Join(dir, name))
-		return err != nil
-	})
-	made = append(made, files...)
+	made := append(s.Made(dir), files...)
 	made = slices.Compact(slices.Sorted(slices.Values(made[max(0, len(made)-maxMade):])))
-	return home.WriteFile(s.madeFile(dir), []byte(strings.Join(made, "\x00")))
+	entries := cli.Map(made, func(name string) string { return entry(dir, name) })
+	return home.WriteFile(s.madeFile(dir), []byte(strings.Join(entries, "\x00")))
 }
