@@ -58,7 +58,7 @@ func TestSlurmsHabitsWorkOrAreNamed(t *testing.T) {
 	ann := invited(t)
 	ann.Write("project/job.sh", "#!/bin/sh\n#SBATCH -p gpu -t 5 -J mine\n\nsrun echo ran $SLURM_JOB_NAME\n")
 	contains(t, shell(t, ann, "sublet run --job-name j --time 2:00:00 --mem 64M -- sh -e job.sh; sublet show j"),
-		"ignored, as a fleet has no such thing: --partition=gpu", "ran mine\n", " 2h\n", "64MiB")
+		"a use for them: --partition=gpu", "ran mine\n", " 2h\n", "64MiB")
 	for flag, want := range map[string]string{
 		"--array=1:10": "FIRST-LAST", "--array=": "empty", "--time=2:30": "2m30s or 2h30m",
 		"--gres=gpu:1": "use --gpus",

@@ -8,6 +8,10 @@ import (
 	"path/filepath"
 	"regexp"
 	"strconv"
+	"strings"
+	"syscall"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/sublet/sublet/internal/cli"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
@@ -51,6 +55,27 @@ func (l Logs) Path(pattern string, index uint32, member string) string {
 // Shared reports whether all of an array's subtasks write to the one file.
 func (l Logs) Shared(pattern string) bool {
 	return l.Array && l.Path(pattern, 0, "") == l.Path(pattern, 1, "")
+}
+
+// Check makes the folders for the files, as far as their names are known, and says why they cannot be written to.
+func (l Logs) Check() error {
+	for _, pattern := range []string{l.Stdout, l.Stderr} {
+		known, _, patterned := strings.Cut(strings.ReplaceAll(pattern, "%%", "\x00"), "%")
+		known = strings.ReplaceAll(known, "\x00", "%")
+		dir := filepath.Dir(known + "x")
+		info, err := os.Stat(known)
+		if exists := err == nil && !patterned; exists && info.IsDir() {
+			err = syscall.EISDIR
+		} else if exists {
+			err = unix.Access(known, unix.W_OK)
+		} else {
+			err = cmp.Or(os.MkdirAll(dir, 0o777), unix.Access(dir, unix.W_OK))
+		}
+		if err != nil {
+			return fmt.Errorf("cannot write the log %s: %w; name another with --output or --error", pattern, err)
+		}
+	}
+	return nil
 }
 
 // emptyShared empties at the outset the files that no subtask may empty.

@@ -119,6 +119,9 @@ func (s Spool) Add(ctx context.Context, c *client.Client, order Order) error {
 	return cmp.Or(s.save(&order), s.Wake())
 }
 
+// Drop gives up on an order. The task keeps its output and files.
+func (s Spool) Drop(order *Order) error { return os.Remove(s.file(order.Keyspace, order.Name)) }
+
 // Wake starts the background process, if there are orders and it is not running.
 func (s Spool) Wake() error {
 	if len(s.files()) == 0 {

@@ -22,6 +22,10 @@ import (
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
+// ownWords has the fleet's complaints name options, and not the keys of a file.
+var ownWords = strings.NewReplacer("needs.memory", "--mem", "needs.cpu", "--cpus-per-task", "needs.gpus", "--gpus",
+	"needs: ", "", "pin: ", "--nodelist: ", "after: ", "--dependency: ")
+
 func sbatch(ctx context.Context, s *session, args []string) error {
 	j, err := s.readJob(args)
 	if err != nil {
@@ -37,10 +41,13 @@ func sbatch(ctx context.Context, s *session, args []string) error {
 		}
 		return err
 	}
+	if err := j.Logs(false).Check(); err != nil {
+		return err
+	}
 	name, shipment, err := task.Submit(ctx, &s.Session)
 	if err != nil {
 		//nolint:staticcheck // Clients look for Slurm's words.
-		return fmt.Errorf("Batch job submission failed: %w", err)
+		return fmt.Errorf("Batch job submission failed: %s", ownWords.Replace(err.Error()))
 	}
 	if !j.InPlace {
 		if err := s.orderReturn(context.WithoutCancel(ctx), j, name, folder); err != nil {

@@ -62,6 +62,10 @@ func (s *session) cancel(ctx context.Context, rows []row) (errs error) {
 		jobs[r.work.GetName()] = r
 	}
 	for name, r := range jobs {
+		// It would otherwise read as running for as long as its files cannot be written.
+		if order := s.spool.Get(s.Keyspace(), name); order != nil && order.Trouble != "" && fleet.Ended(r.work.GetTask()) {
+			errs = errors.Join(errs, s.spool.Drop(order))
+		}
 		subtasks := r.work.GetTask().GetSubtasks()
 		unended := fleet.In(subtasks, fleet.SubPending).With(subtasks.GetRunning()).With(subtasks.GetPaused())
 		if len(unended.Without(r.indexes)) > 0 {

@@ -7,6 +7,8 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/sublet/sublet/internal/slurm/job"
+
 	"github.com/spf13/cobra"
 
 	"github.com/sublet/sublet/internal/cli"
@@ -77,7 +79,7 @@ func definitionRows(p *pb.Program, s *pb.Spec) [][]string {
 	rows := [][]string{
 		{"command", words.Command(s.GetCommand())},
 		{"setup", words.Command(s.GetSetup())},
-		{"env", words.Command(cli.Map(slices.Sorted(maps.Keys(s.GetEnv())), func(name string) string { return name + "=" + s.GetEnv()[name] }))},
+		{"env", envText(s.GetEnv())},
 		{"secrets", strings.Join(s.GetSecrets(), ", ")},
 		{"user", p.GetUser()},
 		{"ship", fmt.Sprintf("%.12s", s.GetShip())},
@@ -144,4 +146,10 @@ func placementRows(placements []*pb.PlacementView) [][]string {
 		rows = append(rows, []string{cli.Number(p.GetIndex()), p.GetMember(), state, cli.Number(p.GetAttempt()), ports, snapshot, p.GetLastExit()})
 	}
 	return rows
+}
+
+// envText leaves out the pages of script that start a job of Slurm's.
+func envText(env map[string]string) string {
+	names := slices.DeleteFunc(slices.Sorted(maps.Keys(env)), func(name string) bool { return name == job.StartVariable })
+	return words.Command(cli.Map(names, func(name string) string { return name + "=" + env[name] }))
 }

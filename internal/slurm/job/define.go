@@ -38,13 +38,16 @@ var (
 const (
 	// requeueCode is the exit code by which start.sh asks for a requeue.
 	requeueCode = 249
-	// startVariable holds start.sh, so that `sublet show` has a command that can be read.
-	startVariable = "SLURM_JOB_START"
+	// StartVariable holds start.sh, so that `sublet show` has a command that can be read.
+	StartVariable = "SLURM_JOB_START"
 	// Clients take their signal in a short job for the end of its time, and such a job has little to lose by a move.
 	savesFrom = time.Hour
 	// Partition is the name of the only one.
 	Partition = "sublet"
 )
+
+// notifications are those that stand for a --mail-type. The other types have none.
+var notifications = map[string][]string{"END": {"end"}, "FAIL": {"fail"}, "ALL": {"end", "fail", "lost"}}
 
 // Job is what is run, and from where.
 type Job struct {
@@ -97,6 +100,9 @@ func (j *Job) Define(def *pb.Definition) (notes []string, err error) {
 		r.Time = durationpb.New(j.Time)
 	}
 	t.Type, t.After, t.Begin = fleet.SlurmType, append(t.After, j.After...), cmp.Or(t.GetBegin(), j.Begin)
+	for _, kind := range j.Mail {
+		r.Notify = append(r.Notify, notifications[strings.ToUpper(kind)]...)
+	}
 	if j.NoRequeue {
 		r.Idempotent = new(false)
 	} else if t.GetRetries() == 0 {
@@ -115,12 +121,12 @@ func (j *Job) Define(def *pb.Definition) (notes []string, err error) {
 	maps.DeleteFunc(vars, func(name, _ string) bool { _, given := s.GetEnv()[name]; return given })
 	logs := j.Logs(r.GetSteps()[0].GetArray() != "")
 	meta, err := json.Marshal(Meta{cmp.Or(j.Source, "(null)"), j.WorkDir, j.tasks(), logs})
-	r.Meta, s.Env[startVariable] = string(meta), j.start(def, vars, logs)
-	if s.Command = []string{"sh", "-c", `eval "$` + startVariable + `"`, "slurm"}; j.Script == "" {
+	r.Meta, s.Env[StartVariable] = string(meta), j.start(def, vars, logs)
+	if s.Command = []string{"sh", "-c", `eval "$` + StartVariable + `"`, "slurm"}; j.Script == "" {
 		s.Command = append(s.Command, j.Args...)
 	}
 	if len(j.Ignored) > 0 {
-		notes = append(notes, "ignored, as a fleet has no such thing: "+strings.Join(j.Ignored, " "))
+		notes = append(notes, "ignored, as only a Slurm site has a use for them: "+strings.Join(j.Ignored, " "))
 	}
 	if len(withheld) > 0 {
 		notes = append(notes, "not exported, as it looks like a credential: "+cli.Some(withheld)+

@@ -35,15 +35,15 @@ func defineJob(t *testing.T, j *Job) (*pb.Definition, error) {
 
 func TestDirectivesBecomeNeeds(t *testing.T) {
 	for line, want := range map[string]string{
-		"-t 5":                                   "5m0s 0 0 0 ",
-		"--time=0:61 -c4 --mem 100":              "2m0s 4000 100 0 ",
-		"--time 1:02:03 -n2 -c3 --mem-per-c=1gb": "1h3m0s 6000 6144 0 ",
-		"-t 1-2 --mem=9G --mem-per-gpu=2G -G 2":  "26h0m0s 0 4096 2 ",
-		"-t 1-2:30 --gres=gpu # --gres=gpu:9":    "26h30m0s 0 0 1 ",
-		"-t infinite --gres gpu:a100":            "0s 0 0 1 a100",
-		"--gres=gpu:3090:2 --cpus-per-gpu=4":     "0s 8000 0 2 3090",
-		"--ntasks-per-node=4 --gpus-per-task=1":  "0s 4000 0 4 ",
-		"-N 1-4 -p gpu --mem=0 -J '${SUBLET_X}'": "0s 0 0 0 ",
+		"-t 5":                                                "5m0s 0 0 0 ",
+		"--time=0:61 -c4 --mem 100":                           "2m0s 4000 100 0 ",
+		"--time 1:02:03 -n2 -c3 --mem-per-c=1gb":              "1h3m0s 6000 6144 0 ",
+		"-t 1-2 --mem=9G --mem-per-gpu=2G -G 2":               "26h0m0s 0 4096 2 ",
+		"-t 1-2:30 --gres=gpu # --gres=gpu:9":                 "26h30m0s 0 0 1 ",
+		"-t infinite --gres gpu:a100":                         "0s 0 0 1 a100",
+		"--gres=gpu:3090:2 --cpus-per-gpu=4":                  "0s 8000 0 2 3090",
+		"--ntasks-per-node=4 --gpus-per-task=1":               "0s 4000 0 4 ",
+		"-N 1-4 --mail-type=end,ALL --mem=0 -J '${SUBLET_X}'": "0s 0 0 0 ",
 	} {
 		def, err := define(t, line)
 		needs := def.GetSpec().GetNeeds()

@@ -34,6 +34,8 @@ type Options struct {
 	Nodes     []string
 	Exclude   []string
 	Warning   Warning
+	// Mail has the types of --mail-type.
+	Mail []string
 
 	Tasks, TasksPerNode, CPUsPerTask, CPUsPerGPU uint32
 	// Only the last that was given counts of each of these.
@@ -48,7 +50,7 @@ type Options struct {
 // siteOptions only name a site's things, or tune how its nodes are used.
 var siteOptions = []string{
 	"partition p=", "qos q=", "account A=", "constraint C=", "reservation=", "clusters M=", "licenses L=", "prefer=",
-	"mail-type=", "mail-user=", "exclusive?", "oversubscribe s", "overcommit O", "contiguous", "hint=", "cpu-bind=",
+	"mail-user=", "exclusive?", "oversubscribe s", "overcommit O", "contiguous", "hint=", "cpu-bind=",
 	"gpu-bind=", "mem-bind=", "distribution m=", "threads-per-core=", "ntasks-per-core=", "ntasks-per-socket=",
 	"cores-per-socket=", "sockets-per-node=", "gres-flags=", "switches=", "time-min=", "priority=", "profile=",
 }
@@ -89,7 +91,7 @@ func (o *Options) Table() []Option {
 		Parsed("mem", &o.Memory, memoryPer(perJob)), Parsed("mem-per-cpu", &o.Memory, memoryPer(perCPU)),
 		Parsed("mem-per-gpu", &o.Memory, memoryPer(perGPU)), Parsed("tmp", &o.Disk, parseSize),
 		Harmless("comment="), Harmless("wckey="), Harmless("verbose v"), Harmless("unbuffered u"), Harmless("no-kill k?"),
-		Harmless("kill-on-invalid-dep="),
+		Harmless("kill-on-invalid-dep="), List("mail-type", &o.Mail),
 	}
 	for _, names := range siteOptions {
 		option := Option{Names: names}

@@ -35,9 +35,9 @@ if [ -n "$sublet_writes_logs" ]; then
 fi
 [ -z "$sublet_input" ] || exec <"$(file_name "$sublet_input" 0 batch)"
 
-# Slurm looks at its jobs every 30 s, which gives one that is due its signal from the start the time to catch it.
+# A job may be due its signal from the start, and on a busy member it can take minutes to set up its handler.
 is_ready_for_signal() {
-	[ "$ran" -lt 3000 ] || return 0
+	case $sublet_signal in USR*) ;; *) [ "$ran" -lt 3000 ] || return 0 ;; esac
 	set -- $(processes "$whom")
 	for pid; do
 		caught=$(sed -n 's/^SigCgt:.*\(........\)$/\1/p' "/proc/$pid/status")

@@ -21,7 +21,7 @@ func TestScriptsRunAsJobs(t *testing.T) {
 		"#SBATCH -o log-%j\nsrun --unbuffered --output ./log-%j echo own; ls":                    "own\n[0]",
 		"echo in | srun cat; srun -n 2 true 2>/dev/null || srun --mpi=pmix true 2>/dev/null":     "in\n[1]",
 		"scontrol show hostnames $SLURM_JOB_NODELIST; exit 249":                                  "localhost\n[1]",
-		"exec 2>&-; srun sh -c 'scontrol requeue $SLURM_JOB_ID; exec sleep 600'":                 "[249]",
+		"#SBATCH -e log\nsrun sh -c 'scontrol requeue $SLURM_JOB_ID; exec sleep 600'":            "[249]",
 		"#SBATCH --no-requeue\nscontrol requeue 7 2>/dev/null || scancel 8 2>/dev/null":          "[1]",
 		"#SBATCH -t 1 --signal=USR1@60\n" + awaitsSignal:                                         "due\n[0]",
 	} {
@@ -35,7 +35,7 @@ func TestScriptsRunAsJobs(t *testing.T) {
 			command := def.GetSpec().GetCommand()
 			cmd := exec.CommandContext(t.Context(), command[0], command[1:]...)
 			cmd.Dir, cmd.Env = j.WorkDir, []string{
-				startVariable + "=" + def.GetSpec().GetEnv()[startVariable], "PATH=" + os.Getenv("PATH"),
+				StartVariable + "=" + def.GetSpec().GetEnv()[StartVariable], "PATH=" + os.Getenv("PATH"),
 				"SUBLET_NAME=slurm-7", "SUBLET_ATTEMPT=1", "SUBLET_SLOTS=1", "SUBLET_TIME_LEFT=60",
 			}
 			var stderr strings.Builder

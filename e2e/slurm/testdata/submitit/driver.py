@@ -43,7 +43,7 @@ def executor(**parameters):
 
 counter = executor(timeout_min=120).submit(Counter())
 pathlib.Path("counter.id").write_text(counter.job_id)
-outlaster = executor(timeout_min=1, slurm_signal_delay_s=52).submit(Outlaster())
+outlaster = executor(timeout_min=10, slurm_signal_delay_s=592).submit(Outlaster())
 function, failure = executor().submit(pow, 2, 10), executor().submit(fail)
 array = executor(slurm_array_parallelism=2).map_array(pow, [1, 2, 3], [2, 2, 2])
 
