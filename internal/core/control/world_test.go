@@ -115,7 +115,7 @@ func (m *member) beat(name string, now time.Duration) Beat {
 	beat := &pb.Beat{Run: "r", Number: m.beats, Applied: m.assignment.GetMark(), Lease: durationpb.New(m.lease), Facts: &pb.Facts{Cores: cmp.Or(m.cores, 64), MemoryBytes: 16 << 30, Labels: m.labels}}
 	beat.Facts.Address, beat.Facts.Withheld, beat.Facts.OpenFiles = name+".lab", m.withheld, 4096
 	beat.Facts.Instance, beat.Facts.Architecture = m.instance, "amd64"
-	beat.Facts.Architecture, beat.Facts.Libc, beat.Layers = "amd64", m.libc, m.layers
+	beat.Facts.Libc, beat.Layers = m.libc, m.layers
 	for i := range m.gpus {
 		beat.Facts.Gpus = append(beat.Facts.Gpus, &pb.Gpu{Uuid: fmt.Sprint(name, "-", i), Index: uint32(i), MemoryBytes: testCardBytes})
 	}
