@@ -161,7 +161,9 @@ func snapshot(ctx context.Context, r *Reconciler, v View) error {
 func takeSnapshot(ctx context.Context, r *Reconciler, v View) (*pb.Snapshot, error) {
 	if v.can.Insists || v.Facts.Live && (v.process() != nil || r.dumps.Current()) {
 		taken, err := r.store.Snapshot(ctx, v, true, func() (func() error, error) { return holdDumped(ctx, r, v) })
-		if _, noDump := errors.AsType[undumped](err); !noDump || !v.can.FallsBack {
+		// The store may have room for the files of work that names no mode, and none for its memory.
+		_, noDump := errors.AsType[undumped](err)
+		if filesWillDo := noDump && v.can.FallsBack || err != nil && v.can.Tries(); !filesWillDo || ctx.Err() != nil {
 			return taken, err
 		}
 	}

@@ -48,6 +48,7 @@ func (s *supervisor) hold(r *run, req *pb.HoldRun) error {
 		r.leaseUntil = max(r.leaseUntil, time.Duration(req.GetLeaseUntil()))
 	}
 	r.Hold, r.unheld = req.GetHold(), true
+	r.renewLimit()
 	if err := r.publishUnlessKept(); err != nil {
 		r.stop("was stopped, as " + err.Error())
 	}
@@ -70,6 +71,7 @@ func (s *supervisor) up(r *run, pid int32) {
 		return
 	}
 	if r.InnerPid, r.UpAt = pid, int64(proc.Now()); restored {
+		r.renewLimit()
 		pids, err := r.processes()
 		r.setParking(offCards(r.GetLaunch(), pids))
 		// A session that is new would compete with the owner as an equal.

@@ -99,7 +99,7 @@ func (s *supervisor) fork(r *run, l *pb.Launch) error {
 	}
 	proc.Begin(r.pid)
 	// A guest that is parked takes its GPU memory into its own, which a cgroup would kill it for.
-	if limit := l.GetAllowance().GetMemoryBytes(); limit > 0 && len(l.GetAllowance().GetGpus()) == 0 {
+	if limit := r.memoryLimit(); limit > 0 && len(l.GetAllowance().GetGpus()) == 0 {
 		s.limit(r, limit)
 	}
 	// Whatever it forked before that is caught by a second look.

@@ -16,6 +16,25 @@ import (
 // killFollowsWithin is how long after its warning the kernel is expected to have chosen a victim.
 const killFollowsWithin = time.Second
 
+// criuBytes is what a run may have beyond its limit while CRIU works beside it. A snapshot must not kill a guest.
+const criuBytes = 128 * units.MiB
+
+// memoryLimit is 0 for none.
+func (r *run) memoryLimit() uint64 {
+	limit := r.GetLaunch().GetAllowance().GetMemoryBytes()
+	if limit > 0 && InCRIU(r.Run) {
+		return limit + criuBytes
+	}
+	return limit
+}
+
+// renewLimit leaves one that is below what the run holds to the agent's watch.
+func (r *run) renewLimit() {
+	if r.GetCgroup() != "" {
+		_ = proc.SetLimit(r.GetCgroup(), r.memoryLimit())
+	}
+}
+
 // limit puts a run that has just been forked into a cgroup of its own, if that can be done.
 func (s *supervisor) limit(r *run, bytes uint64) {
 	if r.Cgroup = s.cgroups().Limit(r.tag(), r.pid, bytes); r.GetCgroup() == "" {

@@ -229,9 +229,8 @@ func (s *supervisor) perform(req *pb.KeeperRequest) (*run, error) {
 	case *pb.KeeperRequest_Limit:
 		r := s.runs[op.Limit.GetKey()]
 		if r != nil && r.GetLaunch().GetAllowance() != nil {
-			if r.Launch.Allowance.MemoryBytes = op.Limit.GetMemoryBytes(); r.GetCgroup() != "" {
-				_ = proc.SetLimit(r.GetCgroup(), op.Limit.GetMemoryBytes()) // One below what it holds is left to the agent's watch.
-			}
+			r.Launch.Allowance.MemoryBytes = op.Limit.GetMemoryBytes()
+			r.renewLimit()
 		}
 		return r, nil
 	case *pb.KeeperRequest_Hush:
