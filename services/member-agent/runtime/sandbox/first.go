@@ -154,7 +154,7 @@ func becomeUser(l *pb.Launch) error {
 func restrictThread(l *pb.Launch) error {
 	err := unix.Prctl(unix.PR_CAP_AMBIENT, unix.PR_CAP_AMBIENT_CLEAR_ALL, 0, 0, 0)
 	if err != nil || l.GetSandbox() == nil {
-		return err
+		return cmp.Or(err, disarmSetuid(l))
 	}
 	c := l.GetSandbox().GetConfinement()
 	if err := unix.Prctl(unix.PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0); err != nil {

@@ -60,8 +60,31 @@ func carried(l *pb.Launch) (all []placed) {
 	return all
 }
 
-// buildImage mounts all that the guest has into the image. It works from inside, where no link can lead out.
+// buildImage works from inside the image. Its files are written before it has /proc, through which a link could lead
+// out.
 func buildImage(l *pb.Launch) error {
+	settings := map[string]string{}
+	for _, file := range []string{"/etc/resolv.conf", "/etc/hosts"} {
+		text, _ := os.ReadFile(file) // The member does without.
+		settings[file] = string(text)
+	}
+	_, err := proc.OnSpareThread(func() (none struct{}, err error) {
+		if err := cmp.Or(unix.Unshare(unix.CLONE_FS), changeRoot()); err != nil {
+			return none, err
+		}
+		return none, asGuest(l, func() error { return furnishImage(l, settings) })
+	})
+	if err == nil {
+		err = mountIntoImage(l)
+	}
+	if err != nil {
+		return fmt.Errorf("in its image: %w", err)
+	}
+	return nil
+}
+
+// mountIntoImage mounts all that the guest has.
+func mountIntoImage(l *pb.Launch) error {
 	_, err := proc.OnSpareThread(func() (none struct{}, err error) {
 		var all []placed
 		for _, p := range carried(l) {
@@ -74,15 +97,7 @@ func buildImage(l *pb.Launch) error {
 			p.source, p.file = byFD(source), err == nil && !info.IsDir()
 			all = append(all, p)
 		}
-		settings := map[string]string{}
-		for _, file := range []string{"/etc/resolv.conf", "/etc/hosts"} {
-			text, _ := os.ReadFile(file) // The member does without.
-			settings[file] = string(text)
-		}
 		if err := cmp.Or(unix.Unshare(unix.CLONE_FS), bindAt(ImageRoot+"/proc", "/proc"), changeRoot()); err != nil {
-			return none, err
-		}
-		if err := asGuest(l, func() error { return furnishImage(l, settings) }); err != nil {
 			return none, err
 		}
 		if err := place(l, all); err != nil {
@@ -90,10 +105,7 @@ func buildImage(l *pb.Launch) error {
 		}
 		return none, placeOwn(l)
 	})
-	if err != nil {
-		return fmt.Errorf("in its image: %w", err)
-	}
-	return nil
+	return err
 }
 
 // furnishImage writes the files that tell of the member and the guest, and the links to the driver's libraries.

@@ -5,10 +5,13 @@ package sandbox
 import (
 	"cmp"
 	"fmt"
+	"os"
 	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/sublet/sublet/internal/home"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
@@ -26,6 +29,16 @@ func SafeFromDumps(path string) bool {
 		!slices.ContainsFunc(reserved, func(top string) bool { return in(top) || home.Within(path, top) })
 }
 
+// disarmSetuid is for the thread that forks the owner's work under an account. A setuid program would take the
+// libraries and settings that the work has put among the system's for the machine's, and so make it root.
+func disarmSetuid(l *pb.Launch) error {
+	coversSystem := func(layer *pb.ShownLayer) bool { return Workdir(layer.GetPath()) == WorkPath }
+	if l.GetUid() == 0 || !slices.ContainsFunc(l.GetView().GetLayers(), coversSystem) {
+		return nil
+	}
+	return unix.Prctl(unix.PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+}
+
 func layerPath(number int) string { return filepath.Join(Root, "layers", strconv.Itoa(number)) }
 
 // addLayers shows each layer beneath Root, from where it is bound at its own path once that can be made.
@@ -35,7 +48,12 @@ func (v *view) addLayers(l *pb.Launch) error {
 		if layer.GetPath() == "/" {
 			at = ImageRoot
 		}
-		if err := v.mustBind(mount{at: at}, filepath.Join(staged(l, i), layer.GetFile())); err != nil {
+		source := filepath.Join(staged(l, i), layer.GetFile())
+		// Its user wrote the manifest, and a link would be followed here, among the member's own files.
+		if info, err := os.Lstat(source); err == nil && layer.GetFile() != "" && !info.Mode().IsRegular() {
+			return fmt.Errorf("%s: %q in its data is no regular file; submit it again", layer.GetPath(), layer.GetFile())
+		}
+		if err := v.mustBind(mount{at: at}, source); err != nil {
 			return fmt.Errorf("%s: %w", layer.GetPath(), err)
 		}
 	}

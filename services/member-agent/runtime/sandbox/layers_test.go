@@ -120,6 +120,26 @@ func TestALayerNeverCoversTheGuestsOwnFiles(t *testing.T) {
 	})
 }
 
+func TestAFileOfDataIsNeverALink(t *testing.T) {
+	withLayers(t, func(t *testing.T, m *machine) {
+		layer := m.addLayer("/nowhere/one.csv", false)
+		layer.File = "link"
+		m.must(os.Symlink(m.mkdir("outside")+"/file", index.Files(layer.GetDir())+"/link"))
+		if got := m.run("cat", layer.GetPath()); !strings.Contains(got, "is no regular file") {
+			t.Errorf("it printed %q", got)
+		}
+	})
+}
+
+func TestALayerAmongTheSystemsFilesDisarmsSetuid(t *testing.T) {
+	m := newMachine(t, &pb.Confinement{Uids: true})
+	m.launch.Sandbox, m.launch.View = nil, &pb.View{Workdir: WorkPath, Home: m.mkdir("own home")}
+	m.addLayer("/etc/settings", false)
+	if got := m.run("grep", "NoNewPrivs", "/proc/self/status"); got != "NoNewPrivs:\t1\n" {
+		t.Errorf("it printed %q", got)
+	}
+}
+
 // addImage makes one with some of this machine's programs, and nothing else of it.
 func (m *machine) addImage(programs ...string) (files string) {
 	files = index.Files(m.addLayer("/", true).GetDir())
@@ -165,7 +185,6 @@ func TestAnImageIsTheGuestsRoot(t *testing.T) {
 		}
 	})
 }
-
 
 func TestADumpRunsNothingFromALayer(t *testing.T) {
 	for path, safe := range map[string]bool{

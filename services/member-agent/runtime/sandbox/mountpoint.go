@@ -177,7 +177,7 @@ func (p mountPoint) standIn(l *pb.Launch, dir string, reachable bool) error {
 		}
 	}
 	if errLinked == nil && (dir != p.path || !p.file) {
-		err = showEntry(byFD(linked), dir, fs.ModeDir)
+		err = cmp.Or(unix.Mkdir(dir, 0o755), bindAt(dir, byFD(linked)))
 	} else {
 		err = p.makeAll()
 	}
@@ -185,6 +185,8 @@ func (p mountPoint) standIn(l *pb.Launch, dir string, reachable bool) error {
 }
 
 func showEntry(source, target string, kind fs.FileMode) (err error) {
+	// A guest that is running may have put a link there since, which must not be followed with our rights.
+	flags := unix.O_PATH | unix.O_NOFOLLOW
 	switch kind {
 	case fs.ModeSymlink:
 		to, err := os.Readlink(source)
@@ -193,12 +195,17 @@ func showEntry(source, target string, kind fs.FileMode) (err error) {
 		}
 		return os.Symlink(to, target)
 	case fs.ModeDir:
-		err = unix.Mkdir(target, 0o755)
+		flags, err = flags|unix.O_DIRECTORY, unix.Mkdir(target, 0o755)
 	default:
 		err = unix.Mknod(target, unix.S_IFREG, 0)
 	}
 	if err != nil {
 		return err
 	}
-	return unix.Mount(source, target, "", unix.MS_BIND|unix.MS_REC, "")
+	entry, err := os.OpenFile(source, flags, 0)
+	if err != nil {
+		return err
+	}
+	defer entry.Close()
+	return unix.Mount(byFD(entry), target, "", unix.MS_BIND|unix.MS_REC, "")
 }
