@@ -101,6 +101,9 @@ func (g *Guest) addPortable(l *pb.Launch, v reconcile.View, u user, tmp string) 
 	if !can.GetOwners() || u.confinement != nil && !can.GetOthers() {
 		return errors.New("could not start: this member cannot move processes, as " + can.GetLack())
 	}
+	if err := checkDumpable(v.Spec); err != nil {
+		return fmt.Errorf("could not start: %w", err)
+	}
 	platform := proto.CloneOf(can.GetPlatform())
 	if platform.GpuModel = g.Enforcer.Model(v.Order.GetGpus()); len(v.Order.GetGpus()) == 0 {
 		platform.GpuDriver = ""

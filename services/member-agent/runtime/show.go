@@ -36,7 +36,17 @@ func (m *Machine) checkLayers(spec *pb.Spec) error {
 		if err := definition.CheckLayer(layer); err != nil {
 			return fmt.Errorf("its %s: %w", nameOf(layer), err)
 		}
-		if fleet.MobilityOf(spec).Live && imageOf(spec) == nil && !sandbox.SafeFromDumps(layer.GetPath()) {
+	}
+	if fleet.MobilityOf(spec).Insists {
+		return checkDumpable(spec)
+	}
+	return nil
+}
+
+// checkDumpable refuses layers from which a dump could load its programs.
+func checkDumpable(spec *pb.Spec) error {
+	for _, layer := range spec.GetLayers() {
+		if imageOf(spec) == nil && !sandbox.SafeFromDumps(layer.GetPath()) {
 			return fmt.Errorf("its %s lies among the system's files, which work with migrate: process may not replace; "+
 				"put it elsewhere, or use migrate: state", nameOf(layer))
 		}
