@@ -216,6 +216,27 @@ func TestScriptsOfAnEnvironmentThatWasOnlyFoundAreNotRun(t *testing.T) {
 	}
 }
 
+func TestScriptsThatAreNotRunLoseTheirSecretsToo(t *testing.T) {
+	m := newMachine(t)
+	m.venv("project/.venv")
+	m.write(map[string]string{
+		"project/.venv/bin/activate":      "export MODE=generously API_KEY=hidden-1\n# export DB='x://me:hidden-2@db'",
+		"project/.venv/bin/activate.fish": `set -gx HF_TOKEN "hidden-3"`,
+		"project/.venv/bin/postactivate":  `export PASSWORD="hidden 4" OTHER_TOKEN="$HF_TOKEN"`,
+	})
+	_, files := m.files(task("python"), Request{})
+	m.want(files[m.home+"/project/.venv/bin/activate"], "export MODE=generously API_KEY=''\n# export DB=''")
+	m.want(files[m.home+"/project/.venv/bin/activate.fish"], "set -gx HF_TOKEN ''")
+	m.want(files[m.home+"/project/.venv/bin/postactivate"], `export PASSWORD='' OTHER_TOKEN="$HF_TOKEN"`)
+}
+
+func TestAnEnvironmentThatIsTheHomeDirectoryStays(t *testing.T) {
+	m := newMachine(t)
+	m.venv(".")
+	m.activate("VIRTUAL_ENV", ".")
+	m.wantPart(m.paths(task("python"), Request{}), "holds all of your home directory")
+}
+
 func TestVirtualEnvironmentTakesItsInterpreterAndEditableInstalls(t *testing.T) {
 	m := newMachine(t)
 	m.venv("env")

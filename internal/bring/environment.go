@@ -2,6 +2,7 @@ package bring
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"path/filepath"
 	"runtime"
@@ -98,6 +99,9 @@ func (p *Plan) buildThere(e *environment.Environment) error {
 }
 
 func (p *Plan) takeAlong(ctx context.Context, e *environment.Environment) error {
+	if holdsKeys(e.Prefix) {
+		return errors.New("it holds all of your home directory, with its keys; make one in a directory of its own")
+	}
 	activation, err := e.Activate(ctx)
 	if err != nil {
 		return err

@@ -58,7 +58,8 @@ func (e *Environment) Activate(ctx context.Context) (*Activation, error) {
 		// Its script names the place where it was made, from which it may have been moved.
 		vars["VIRTUAL_ENV"] = e.Prefix
 	}
-	a := &Activation{Variables: map[string]string{}, blanked: map[string]string{}}
+	a := &Activation{Variables: map[string]string{}}
+	var secrets []string
 	ahead, _, _ := strings.Cut(vars["PATH"], endOfPath)
 	for _, dir := range append(filepath.SplitList(ahead), e.bin()) {
 		if filepath.IsAbs(dir) && !slices.Contains(a.SearchPath, filepath.Clean(dir)) {
@@ -69,12 +70,12 @@ func (e *Environment) Activate(ctx context.Context) (*Activation, error) {
 		switch {
 		case !variableName.MatchString(name) || ofTheGuest.MatchString(name):
 		case looksSecret(name, vars[name]):
-			a.Withheld = append(a.Withheld, name)
-			e.blank(a.blanked, vars[name])
+			a.Withheld, secrets = append(a.Withheld, name), append(secrets, vars[name])
 		default:
 			a.Variables[name] = vars[name]
 		}
 	}
+	a.blanked = e.blank(secrets)
 	return a, nil
 }
 
@@ -144,23 +145,48 @@ func looksSecret(name, value string) bool {
 	return secretValue.MatchString(value) || secretName.MatchString(name) && value != "" && !isPath
 }
 
-// blank takes a secret out of the files that activation reads, which travel with the environment.
-func (e *Environment) blank(blanked map[string]string, secret string) {
-	// A shorter one would match the scripts' own words.
-	if len(secret) < 4 {
-		return
-	}
-	for _, pattern := range []string{"bin/*ctivate*", "etc/conda/activate.d/*", "etc/conda/env_vars.d/*"} {
+// assignment matches a constant that sh, csh, fish or PowerShell gives to a variable, also in a comment.
+var assignment = regexp.MustCompile(
+	`((?:setenv|set(?: +-+\w+)+) +([A-Z_][A-Z0-9_]*) +|\b([A-Z_][A-Z0-9_]*) *= *)("[^"$\n]*"|'[^'\n]*'|[^\s"'$;]+)`)
+
+// blankAssigned is for the secrets that activating does not show: those of scripts that are not run.
+func blankAssigned(script string) string {
+	return assignment.ReplaceAllStringFunc(script, func(text string) string {
+		parts := assignment.FindStringSubmatch(text)
+		// A shorter one is a switch, or a word of the script's own.
+		if value := strings.Trim(parts[4], `"'`); len(value) >= 8 && looksSecret(parts[2]+parts[3], value) {
+			return parts[1] + "''"
+		}
+		return text
+	})
+}
+
+var activationFiles = []string{
+	"bin/*ctivate*", "etc/conda/activate.d/*", "etc/conda/deactivate.d/*", "etc/conda/env_vars.d/*",
+}
+
+// blank returns those of the environment's scripts that hold a secret, without it, since they travel with it.
+func (e *Environment) blank(secrets []string) map[string]string {
+	blanked := map[string]string{}
+	for _, pattern := range activationFiles {
 		for _, file := range e.glob(pattern) {
-			name := strings.TrimPrefix(file, e.Prefix+"/")
-			text, ok := blanked[name]
-			if !ok {
-				data, _ := os.ReadFile(file) // Then it does not travel either.
-				text = string(data)
+			data, _ := os.ReadFile(file) // Then it does not travel either.
+			text := string(data)
+			// A program may have such a name too.
+			if strings.ContainsRune(text, 0) {
+				continue
 			}
-			if strings.Contains(text, secret) {
-				blanked[name] = strings.ReplaceAll(text, secret, "")
+			text = blankAssigned(text)
+			for _, secret := range secrets {
+				// A shorter one would match the scripts' own words.
+				if len(secret) >= 4 {
+					text = strings.ReplaceAll(text, secret, "")
+				}
+			}
+			if text != string(data) {
+				blanked[strings.TrimPrefix(file, e.Prefix+"/")] = text
 			}
 		}
 	}
+	return blanked
 }
