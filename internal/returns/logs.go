@@ -2,6 +2,7 @@ package returns
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"math"
 	"os"
@@ -82,12 +83,26 @@ func (l Logs) Check() error {
 func (l Logs) emptyShared() error {
 	for _, pattern := range []string{l.Stdout, l.Stderr} {
 		if path := l.Path(pattern, 0, ""); !l.Append && l.Shared(pattern) && path == l.Path(pattern, 0, "m") {
-			if err := write(path, os.O_TRUNC, nil); err != nil {
+			if err := l.write(pattern, 0, "", os.O_TRUNC, nil); err != nil {
 				return err
 			}
 		}
 	}
 	return nil
+}
+
+// write follows a link only at a name that its user has spelt out. One that is yet to be made may have been taken by
+// a link that came back from a member.
+func (l Logs) write(pattern string, index uint32, member string, mode int, data []byte) error {
+	path := l.Path(pattern, index, member)
+	if !strings.Contains(filepath.Base(pattern), "%") {
+		return write(path, mode, data)
+	}
+	err := write(path, mode|syscall.O_NOFOLLOW, data)
+	if errors.Is(err, syscall.ELOOP) {
+		return fmt.Errorf("the log %s is a link; remove it", path)
+	}
+	return err
 }
 
 func write(path string, mode int, data []byte) error {
@@ -112,7 +127,7 @@ func (f *follower) begin(index uint32, member string) error {
 		if f.Logs.Append || f.Logs.Shared(pattern) {
 			mode = os.O_APPEND
 		}
-		if err := write(f.Logs.Path(pattern, index, member), mode, nil); err != nil {
+		if err := f.Logs.write(pattern, index, member, mode, nil); err != nil {
 			return err
 		}
 	}
@@ -141,7 +156,7 @@ func (f *follower) take(p *pb.LogPiece) error {
 		return nil
 	}
 	data = data[max(known, p.GetOffset())-p.GetOffset():]
-	if err := write(f.Logs.Path(pattern, p.GetIndex(), p.GetMember()), os.O_APPEND, data); err != nil {
+	if err := f.Logs.write(pattern, p.GetIndex(), p.GetMember(), os.O_APPEND, data); err != nil {
 		return err
 	}
 	written[p.GetRun()], f.changed = end, true
@@ -151,5 +166,5 @@ func (f *follower) take(p *pb.LogPiece) error {
 // remark adds a line of sublet's own to a subtask's stderr.
 func (f *follower) remark(index uint32, member, format string, args ...any) error {
 	line := "sublet: " + cli.Plain(fmt.Sprintf(format, args...)) + "\n"
-	return cmp.Or(f.begin(index, member), write(f.Logs.Path(f.Logs.Stderr, index, member), os.O_APPEND, []byte(line)))
+	return cmp.Or(f.begin(index, member), f.Logs.write(f.Logs.Stderr, index, member, os.O_APPEND, []byte(line)))
 }

@@ -42,3 +42,15 @@ func TestOutputThatIsReadAgainIsWrittenOnce(t *testing.T) {
 		t.Errorf("got %q and %v", got, err)
 	}
 }
+
+func TestALogIsNotWrittenThroughALinkThatCameBack(t *testing.T) {
+	dir := t.TempDir()
+	own := filepath.Join(dir, "profile")
+	if err := cmp.Or(write(own, 0, []byte("mine")), os.Symlink(own, filepath.Join(dir, "slurm-13.out"))); err != nil {
+		t.Fatal(err)
+	}
+	err := Logs{Job: 13}.write(filepath.Join(dir, "slurm-%j.out"), 0, "m", os.O_TRUNC, []byte("theirs"))
+	if text, _ := os.ReadFile(own); err == nil || string(text) != "mine" {
+		t.Errorf("the link's file holds %q, after the error %v", text, err)
+	}
+}
