@@ -39,10 +39,13 @@ func TestChaos(t *testing.T) {
 	l.settle(w)
 	l.settle(live)
 	t.Logf("settled %s after the last fault", time.Since(healed).Round(time.Second))
+	// Whatever they have been through, they can still move as processes.
+	l.moveEach(live)
 	givenUp := l.checkTasks(w)
 	l.checkTasks(live)
-	l.deleteAll(w)
+	// The admin is shown everyone's work.
 	l.deleteAll(live)
+	l.deleteAll(w)
 	events := l.events()
 	v := audit.Audit(audit.Evidence{Notes: l.notes(w), Events: events, Outages: l.outages, Exclusive: w.exclusive, Wake: wakeWithin})
 	alive := audit.Live(l.notes(live), events)
@@ -63,6 +66,11 @@ func TestChaos(t *testing.T) {
 
 // warmUp has every member run, send and receive a guest, since much is only set up at its first use.
 func (l *lab) warmUp(w *workload) {
+	l.moveEach(w)
+	l.deleteAll(w)
+}
+
+func (l *lab) moveEach(w *workload) {
 	for _, name := range w.programs {
 		l.await(name+" to move", func() bool {
 			work, err := w.client.Show(l.t.Context(), name)
@@ -74,7 +82,6 @@ func (l *lab) warmUp(w *workload) {
 		})
 	}
 	l.settle(w)
-	l.deleteAll(w)
 }
 
 func steady(placements []*pb.PlacementView) bool {

@@ -24,7 +24,8 @@ func Live(notes []journal.Note, events []*pb.Event) (v Verdict) {
 			case e.GetKind() == "placement.replaced" || e.GetKind() == "placement.requeued":
 				// A member that was asleep may run it for a moment when it wakes.
 				setbacks += 3
-			case e.GetKind() == "move.reverted" && move.GetStep() >= pb.MoveStep_MOVE_STEP_SWITCH:
+			case e.GetKind() == "placement.unsaved",
+				e.GetKind() == "move.reverted" && move.GetStep() >= pb.MoveStep_MOVE_STEP_SWITCH:
 				setbacks++
 			case e.GetKind() == "move.done" && move.GetHow() == pb.How_HOW_PROCESS:
 				v.Moves++

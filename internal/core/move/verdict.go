@@ -68,11 +68,12 @@ func (s *Moves) judge(move *pb.Move, ls legs) {
 }
 
 // noteTargetFailed marks a live move of work that names no mode, if it is failing for what its stop signal might get
-// round: the target has ended, or is stuck with the process. What only waits to resume is better off waiting on.
+// round: the target has ended by itself, or is stuck with the process. What only waits to resume is better off waiting.
 func (s *Moves) noteTargetFailed(move *pb.Move, ls legs) *pb.Move {
 	l := ls[0]
 	failed := l.target.Ended() || fleet.Switched(move) && l.target.GetFilled()
-	if !failed || l.target.GetYield() != nil || !s.tries(l.placement) || !s.Doc.MovesLive(move, l.placement) ||
+	disturbed := l.target.GetInterrupted() || l.target.GetYield() != nil
+	if !failed || disturbed || !s.tries(l.placement) || !s.Doc.MovesLive(move, l.placement) ||
 		move.GetCause() == pb.MoveCause_MOVE_CAUSE_RESUME || fleet.Switched(move) && move.GetHow() != pb.How_HOW_PROCESS {
 		return move
 	}
