@@ -48,6 +48,7 @@ sleep 600 & wait
 	u.expect("cat job.log", "scontrol: error: .* only name that job.*\nrefused\nsbatch: error: .*credentials.*\n"+
 		"refused\n.*kept")
 	u.expect("sbatch -o job.log/x job.sh 2>&1 || true", "sbatch: error: cannot write the log .*")
+	u.expect("echo piped | srun cat", "piped")
 	u.expect("srun -n 2 -l sh -c 'echo $SLURM_LOCALID' | sort", "0: 0\n1: 1")
 
 	id := u.shell(`sbatch --parsable --mem=20M -o memory.log \

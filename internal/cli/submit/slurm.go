@@ -90,7 +90,9 @@ func (f *runFlags) readDirectives(s *cli.Session) error {
 	for _, note := range notes {
 		s.Tell("%s: %s", j.Source, note)
 	}
-	f.job = j
+	// The lines may have made it an array, which takes no input.
+	f.job, f.def.Spec.Input = j, pb.Input_INPUT_UNSPECIFIED
+	f.chooseInput()
 	return err
 }
 
@@ -143,7 +145,10 @@ func NewJob(j *job.Job, also []string) (_ Job, notes []string, err error) {
 }
 
 // Run runs it attached.
-func (j Job) Run(ctx context.Context, s *cli.Session) error { return run(ctx, s, j.flags) }
+func (j Job) Run(ctx context.Context, s *cli.Session) error {
+	j.flags.chooseInput()
+	return run(ctx, s, j.flags)
+}
 
 // Check asks whether the fleet would take it.
 func (j Job) Check(ctx context.Context, s *cli.Session) error {
