@@ -178,6 +178,7 @@ func TestWhichEnvironmentComesAlong(t *testing.T) {
 	m.want(m.paths(task("true"), Request{}), vision)
 	m.want(m.paths(withSetup("pip install x"), Request{}), vision)
 	m.want(m.paths(task("true"), Request{Environment: "none"}), "")
+	m.wantPart(m.paths(task("true"), Request{Environment: "A=b"}), "variables go in env")
 	m.want(m.paths(task("true"), Request{Environment: ".venv"}), own)
 	m.want(m.paths(&pb.Definition{Spec: &pb.Spec{Command: []string{"redis-server"}}}, Request{}), "")
 	m.want(m.paths(&pb.Definition{Spec: &pb.Spec{Command: []string{"python"}}}, Request{}), vision)

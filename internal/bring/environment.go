@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"path/filepath"
+	"regexp"
 	"runtime"
 	"slices"
 	"strings"
@@ -18,6 +19,8 @@ import (
 
 // platform is what this machine's programs run on.
 var platform = runtime.GOOS + "/" + runtime.GOARCH
+
+var assignment = regexp.MustCompile(`^\w+=`)
 
 func (p *Plan) addEnvironment(ctx context.Context) error {
 	e, err := p.chooseEnvironment()
@@ -43,8 +46,10 @@ func (p *Plan) addEnvironment(ctx context.Context) error {
 // chooseEnvironment returns nil if none is to come along.
 func (p *Plan) chooseEnvironment() (*environment.Environment, error) {
 	switch named := p.request.Environment; {
-	case named == environment.None:
+	case strings.EqualFold(named, environment.None):
 		return nil, nil
+	case assignment.MatchString(named):
+		return nil, errors.New("it takes the path of a conda or virtual environment; variables go in env")
 	case named != "":
 		return environment.Open(p.path(named))
 	case p.request.Image != "" || p.def.GetPool() != nil || p.def.GetAccount() != nil:

@@ -65,7 +65,14 @@ func (r *reader) workKeys(def *Definition) keys {
 				"to": scalar(r, &s.Stop.To, word),
 			})
 		},
-		"environment":    scalar(r, &def.Environment, word),
+		"environment": func(v value) {
+			// Compose files keep variables under this key.
+			if !v.is(yaml.ScalarNode) {
+				r.wrong(v, "takes the path of a conda or virtual environment; variables go in env")
+				return
+			}
+			scalar(r, &def.Environment, word)(v)
+		},
 		"data":           r.list(&def.Data),
 		"image":          scalar(r, &def.Image, word),
 		"image_secret":   scalar(r, &def.ImageSecret, word),
