@@ -132,14 +132,14 @@ func (p *Plan) path(text string) string {
 // places returns where a guest must find what is at a path here. Programs know it both as it was named and with its
 // links followed. A link that stays inside the working directory is shipped, and leads to the second by itself.
 func (p *Plan) places(named string) []string {
-	real, workdir := home.Resolve(named), p.request.Workdir
+	resolved, workdir := home.Resolve(named), p.request.Workdir
 	switch {
-	case real == named || definition.CheckLayerPath(real) != nil:
+	case resolved == named || definition.CheckLayerPath(resolved) != nil:
 		return []string{named}
-	case workdir != "" && home.Within(workdir, named) && home.Within(workdir, real):
-		return []string{real}
+	case workdir != "" && home.Within(workdir, named) && home.Within(workdir, resolved):
+		return []string{resolved}
 	}
-	return []string{named, real}
+	return []string{named, resolved}
 }
 
 // show adds a layer at each of some paths, and returns them.

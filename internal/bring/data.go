@@ -26,7 +26,8 @@ func (p *Plan) addData(ctx context.Context, text string) error {
 	if _, err := os.Stat(p.path(text)); err != nil && strings.Contains(text, ":") {
 		i := strings.LastIndexByte(text, ':')
 		if what, at = text[:i], text[i+1:]; at == "" || at == "ro" || at == "rw" {
-			return fmt.Errorf("in %.200q, what follows the colon must be where guests see it; data is always read-only", text)
+			return fmt.Errorf("in %.200q, what follows the colon must be where guests see it; "+
+				"data is always read-only", text)
 		}
 	}
 	if what == "" {

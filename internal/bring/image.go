@@ -98,7 +98,8 @@ func (p *Plan) sendImage(ctx context.Context, it *item) error {
 	defer func() { _ = os.RemoveAll(scratch) }() // It is trimmed with the indexes otherwise.
 	image, err := p.openImage(ctx, reference, architecture, known, scratch)
 	if errors.Is(err, oci.ErrDenied) {
-		return fmt.Errorf("%w; check the name, and `docker login` or keep USER:PASSWORD as a secret for --image-secret", err)
+		return fmt.Errorf("%w; check the name, and `docker login` "+
+			"or keep USER:PASSWORD as a secret for --image-secret", err)
 	}
 	if err == nil && image != nil {
 		if known, err = p.flatten(ctx, it, image, scratch); err == nil {

@@ -31,7 +31,8 @@ type chunks interface {
 // indexes is where what has been read is remembered.
 func (p *Plan) indexes() string { return filepath.Join(string(p.fleet.Home), "index") }
 
-// Send reads the layers, stores what there is room for, and completes the definition. An error is a definition.FieldError.
+// Send reads the layers, stores what there is room for, and completes the definition.
+// An error is a definition.FieldError.
 func (p *Plan) Send(ctx context.Context) error {
 	// Most often nothing has changed, and this is all the work that there is.
 	group, scanning := errgroup.WithContext(ctx)

@@ -31,7 +31,8 @@ const (
 	endOfPath = "/sublet-path"
 	// The scripts' own output must not be taken for variables.
 	sourceScripts = `for script; do . "$script"; done >&2; exec env -0`
-	askPixi       = `hook=$("$1" shell-hook --shell bash --frozen --no-install --manifest-path "$2" --environment "$3") &&
+	askPixi       = `hook=$("$1" shell-hook --shell bash --frozen --no-install \
+		--manifest-path "$2" --environment "$3") &&
 		eval "$hook" >&2 && exec env -0`
 )
 
@@ -136,8 +137,10 @@ var (
 	ofTheGuest = regexp.MustCompile(
 		`^(_|PATH|HOME|USER|TMPDIR|PWD|OLDPWD|SHLVL|PS1|_OLD_.*|PIXI_EXE|CUDA_VISIBLE_DEVICES|SUBLET_.*)$`)
 	secretName = regexp.MustCompile(
-		`(?i)(token|secret|password|passwd|passphrase|credential|apikey)s?(_|$)|(^|_)(key|pass|pwd|pat|auth|cookie|dsn|webhook)(_|$)`)
-	secretValue = regexp.MustCompile(`://[^/\s]*@|PRIVATE KEY|^(hf_|gh[pousr]_|github_pat_|glpat-|sk-|xox.-|AKIA)[\w-]{12}`)
+		`(?i)(token|secret|password|passwd|passphrase|credential|apikey)s?(_|$)|` +
+			`(^|_)(key|pass|pwd|pat|auth|cookie|dsn|webhook)(_|$)`)
+	secretValue = regexp.MustCompile(
+		`://[^/\s]*@|PRIVATE KEY|^(hf_|gh[pousr]_|github_pat_|glpat-|sk-|xox.-|AKIA)[\w-]{12}`)
 )
 
 func looksSecret(name, value string) bool {

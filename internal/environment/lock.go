@@ -82,8 +82,9 @@ func withIncluded(project, list string) []string {
 
 // Setup builds the environment, and then runs the work's own setup in it, if there is one.
 func (b *Build) Setup(own []string) []string {
-	script := fmt.Sprintf(`command -v %[1]s > /dev/null || { echo "this member has no %[1]s, which builds the environment `+
-		`from %s; have it installed, or use --environment none" >&2; exit 127; }; %s`, b.Tool, b.Inputs[0], b.script)
+	script := fmt.Sprintf(`command -v %[1]s > /dev/null || { echo "this member has no %[1]s, `+
+		`which builds the environment from %s; have it installed, or use --environment none" >&2; `+
+		`exit 127; }; %s`, b.Tool, b.Inputs[0], b.script)
 	if len(own) > 0 {
 		script += " && " + enter
 	}

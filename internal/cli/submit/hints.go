@@ -23,7 +23,8 @@ const lastWordsBytes = 16 << 10
 
 var (
 	complaint = regexp.MustCompile(
-		`(?im)^.*(no such file|not ?found|not exist|n't exist|n't find|(cannot|can't|could not|unable to|failed to) ).*$`)
+		`(?im)^.*(no such file|not ?found|not exist|n't exist|n't find|` +
+			`(cannot|can't|could not|unable to|failed to) ).*$`)
 	pathLike = regexp.MustCompile("'[^'\n]+'|\"[^\"\n]+\"|[^\\s'\"‘’`:,;=()\\[\\]]+")
 	noPython = regexp.MustCompile(`ModuleNotFoundError|python[\d.]*.? ?(:|is) (command )?not `)
 )
@@ -69,19 +70,19 @@ func (l leftOut) forPath(word string) string {
 		return ""
 	}
 	dir, _ := os.Getwd() // Abs has just asked.
-	here, real := home.Resolve(dir), home.Resolve(named)
+	here, resolved := home.Resolve(dir), home.Resolve(named)
 	covers := func(layer *pb.Layer) bool {
-		return layer.GetPath() != "/" && (home.Within(layer.GetPath(), named) || home.Within(layer.GetPath(), real))
+		return layer.GetPath() != "/" && (home.Within(layer.GetPath(), named) || home.Within(layer.GetPath(), resolved))
 	}
-	if slices.ContainsFunc(l.spec.GetLayers(), covers) || home.Within(real, here) {
+	if slices.ContainsFunc(l.spec.GetLayers(), covers) || home.Within(resolved, here) {
 		return ""
 	}
 	if _, err := environment.Open(filepath.Dir(filepath.Dir(named))); err == nil {
 		prefix := filepath.Dir(filepath.Dir(named))
 		return fmt.Sprintf("%s is on this machine, and did not come along; add --environment %s", word, words.Quoted(prefix))
 	}
-	if l.shipment != nil && home.Within(here, real) {
-		i := slices.IndexFunc(l.shipment.Skipped, func(name string) bool { return home.Within(filepath.Join(here, name), real) })
+	if l.shipment != nil && home.Within(here, resolved) {
+		i := slices.IndexFunc(l.shipment.Skipped, func(name string) bool { return home.Within(filepath.Join(here, name), resolved) })
 		if i < 0 {
 			return ""
 		}

@@ -73,7 +73,8 @@ func CheckLayer(l *pb.Layer) error {
 
 func checkLayers(s *pb.Spec) error {
 	if len(s.GetLayers()) > MaxLayers {
-		return wrong("data", "with the environment's it makes more than %d layers; name fewer, larger directories", MaxLayers)
+		return wrong("data", "with the environment's it makes more than %d layers; "+
+			"name fewer, larger directories", MaxLayers)
 	}
 	taken := fleet.Set{}
 	for _, l := range s.GetLayers() {
