@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
+	"maps"
 	"os"
 	"path/filepath"
 	"slices"
@@ -180,11 +181,18 @@ func (c *Client) upload(ctx context.Context, file *File, written *spec.Definitio
 		field, _ := errors.AsType[*definition.FieldError](err)
 		return file.parsed.Errorf(written, cmp.Or(field, &definition.FieldError{}).Key, "%w", err)
 	}
+	steps, err := c.findStepLayers(ctx, file, written, def, wanted, opts.DryRun)
+	if err != nil {
+		return applied, err
+	}
 	if applied.Layers, err = c.findLayers(ctx, def, wanted, opts.DryRun); err != nil {
 		return applied, atKey(err)
 	}
 	if dir, keyspace := wanted.Ship, def.GetProgram().GetKeyspace(); dir != "" {
 		opts.Ship.Layers = def.GetSpec().GetLayers()
+		for _, step := range steps {
+			opts.Ship.Layers = slices.Concat(opts.Ship.Layers, step.def.GetSpec().GetLayers())
+		}
 		key := fmt.Sprintf("%s %q %v", keyspace, dir, opts.Ship.Layers)
 		if shipments[key] == nil {
 			if shipments[key], err = c.ship(ctx, keyspace, dir, opts.Ship, opts.DryRun); err != nil {
@@ -200,5 +208,54 @@ func (c *Client) upload(ctx context.Context, file *File, written *spec.Definitio
 	if err := applied.Layers.Send(ctx, opts.Ship.Progress); err != nil {
 		return applied, atKey(err)
 	}
+	for _, step := range steps {
+		if err := step.send(ctx, def.GetSpec(), opts.Ship.Progress); err != nil {
+			return applied, file.parsed.Errorf(written, step.key, "%s: %w", step.key, err)
+		}
+		applied.Layers.plan.Warnings = append(applied.Layers.plan.Warnings, step.Warnings()...)
+	}
 	return applied, nil
+}
+
+// stepLayers are those of a step with an environment of its own, found as for a task of that step alone.
+type stepLayers struct {
+	*Layers
+	key  string
+	step *pb.Step
+	def  *pb.Definition
+}
+
+// findStepLayers must be given a definition that has none of the task's own layers yet.
+func (c *Client) findStepLayers(ctx context.Context, file *File, written *spec.Definition, def *pb.Definition,
+	wanted LayerOptions, dryRun bool,
+) (steps []stepLayers, err error) {
+	for _, i := range slices.Sorted(maps.Keys(written.StepEnvironments)) {
+		own := stepLayers{key: fmt.Sprintf("steps.%d.environment", i+1), step: def.Recipe.Steps[i], def: proto.CloneOf(def)}
+		own.def.Recipe.Steps, wanted.Environment = own.def.Recipe.Steps[i:i+1], written.StepEnvironments[i]
+		proto.Merge(own.def.GetSpec(), &pb.Spec{Env: own.step.GetEnv()})
+		if own.Layers, err = c.findLayers(ctx, own.def, wanted, dryRun); err != nil {
+			return nil, file.parsed.Errorf(written, own.key, "%w", err)
+		}
+		steps = append(steps, own)
+	}
+	return steps, nil
+}
+
+// send stores the layers, and gives them to the step. task is the spec that has the shipped code.
+func (s stepLayers) send(ctx context.Context, task *pb.Spec, progress func(sending bool, done, total uint64)) error {
+	own := s.def.GetSpec()
+	own.Ship, own.ShipDigest, own.Workdir = task.GetShip(), task.GetShipDigest(), task.GetWorkdir()
+	if err := s.Send(ctx, progress); err != nil {
+		return err
+	}
+	for _, layer := range own.GetLayers() {
+		if layer.GetServedBy() != "" && !slices.Contains(fleet.LayerManifests(task), layer.GetManifest()) {
+			return fmt.Errorf("the store has no room for %s; delete work or data that you no longer need", layer.GetPath())
+		}
+	}
+	s.step.Env, s.step.Environment = nil, &pb.Spec{
+		Layers: own.GetLayers(), Env: own.GetEnv(), EntryPoint: own.GetEntryPoint(),
+		Setup: own.GetSetup(), SetupInputs: own.GetSetupInputs(),
+	}
+	return nil
 }

@@ -32,6 +32,12 @@ func giveStepsTheirOwn(u user) {
 		{name: prepare, command: [sh, -c, 'echo $A $B'], env: {B: step}, needs: {memory: 100MiB}},
 		{name: train, command: [sh, -c, 'echo $A $B; sleep 600'], time: 1s}]}`)
 	contains(u.t, u.sh("! sublet wait p; sublet logs p"), "task step\n", "(asked for 100MiB)", "step train")
+	u.Write("project/venvs.yaml", `{kind: task, name: v, ship: ., steps: [
+		{command: [sh, -c, 'python -c "import own; print(own.name)"'], environment: ../tools},
+		{command: [sh, -c, 'echo "then ${VIRTUAL_ENV:-none}"']}]}`)
+	contains(u.t, u.sh(`python3 -m venv --without-pip ../tools
+		echo 'name = "from its own"' >$(echo ../tools/lib/*/site-packages)/own.py
+		sublet apply -f venvs.yaml; sublet wait v; sublet logs v`), "from its own\n", "then none\n")
 	contains(u.t, u.sh(`! sublet apply -f - <<<'{kind: task, steps: [{command: [a]}, {command: [b], needs: {gpus: 1}}]}'`),
 		"no member could take")
 }

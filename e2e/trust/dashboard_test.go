@@ -131,6 +131,18 @@ func TestTheDashboardGivesNobodyMoreThanTheyHave(t *testing.T) {
 		}
 		asBob.mayNot(t, http.StatusForbidden, "cancel", task)
 	})
+	t.Run("results", func(t *testing.T) {
+		alice.Run("run", "--no-ship", "--name", "sweep", "--grid", "tag=<b>,<i>", "--",
+			"sh", "-c", `echo "{\"loss\": 7$SUBLET_INDEX.5}" >metrics.json`)
+		contains(t, asAlice.see("/work/alice/sweep", "/results"), "a grid of 2")
+		html := asAlice.see("/work/alice/sweep/results?sort=-loss", "70.5")
+		if contains(t, html, "&lt;b&gt;", `aria-sort="descending"`); strings.Index(html, "71.5") > strings.Index(html, "70.5") {
+			t.Errorf("the trials are not sorted:\n%s", html)
+		}
+		if html := asBob.see("/work/alice/sweep/results", ""); strings.Contains(html, "70.5") {
+			breach(t, "bob is shown %q", html)
+		}
+	})
 	t.Run("owners", func(t *testing.T) {
 		for user, v := range map[*harness.Fleet]visitor{bob: asBob, admin: asAdmin} {
 			v.mayNot(t, http.StatusForbidden, "reclaim", member)

@@ -51,6 +51,8 @@ type Definition struct {
 	// These name its layers, as they were written.
 	Environment, Image, ImageSecret string
 	Data                            []string
+	// StepEnvironments has those that steps name for themselves, by the step's index.
+	StepEnvironments map[int]string
 	// lines has each key's line, by its path; "" has the document's.
 	lines map[string]int
 }

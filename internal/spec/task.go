@@ -108,11 +108,16 @@ func (r *reader) taskSteps(v value, def *Definition) (steps []*pb.Step) {
 		r.wrong(v, "should be a list of steps, each such as %s", example)
 		return nil
 	}
+	def.StepEnvironments = map[int]string{}
 	for i, node := range v.items() {
 		step, item := &pb.Step{}, r.resolve(node, fmt.Sprint(v.key, ".", i+1))
 		known := r.fanKeys(def, step)
 		known["name"], known["command"] = scalar(r, &step.Name, word), func(v value) { step.Command = r.command(v) }
 		known["env"], known["time"] = func(v value) { step.Env = r.env(v) }, scalar(r, &step.Time, TimeLimit)
+		known["environment"] = func(v value) {
+			text, _ := r.text(v)
+			def.StepEnvironments[i] = strings.TrimSpace(text)
+		}
 		known["needs"] = func(v value) {
 			step.Needs = &pb.Needs{}
 			r.read(v, "{cpu: 4, gpus: 1}", r.needsKeys(step.Needs))

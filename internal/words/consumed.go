@@ -43,8 +43,12 @@ func Consumed(results []*pb.Result, needs *pb.Needs) string {
 		}
 		return ""
 	}
+	memory := "too small to measure"
+	if peak > 0 {
+		memory = roughSize(peak)
+	}
 	text := fmt.Sprintf("peak memory %s%s, %.1f cores%s",
-		roughSize(peak), asked(needs.GetMemoryBytes() > 0, units.Size(needs.GetMemoryBytes())),
+		memory, asked(needs.GetMemoryBytes() > 0, units.Size(needs.GetMemoryBytes())),
 		cpu/seconds, asked(fleet.NamesCores(&pb.Spec{Needs: needs}), units.Cores(needs.GetCpuMillis())))
 	if cards := needs.GetGpus(); cards > 0 && gpuOver > 0 {
 		text += fmt.Sprintf(", %.0f%% of its %s with %s%s", 100*gpu/gpuOver/float64(cards), units.Count(cards, "GPU"),

@@ -28,6 +28,9 @@ func retryCommand() *cobra.Command {
 				return err
 			}
 			opts.Layers = task.GetRecipe().GetSpec().GetLayers()
+			for _, step := range task.GetRecipe().GetSteps() {
+				opts.Layers = append(opts.Layers, step.GetEnvironment().GetLayers()...)
+			}
 			shipment, err := shipping.Here(ctx, s, opts)
 			if err != nil {
 				return err

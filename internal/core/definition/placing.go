@@ -31,7 +31,7 @@ func completeRanks(work, given *pb.Program, task *pb.Task, recipe *pb.Recipe) er
 	case ranks == 0 || ranks > MaxRanks:
 		return wrong("members", "%d is not from 1 to %d", ranks, MaxRanks)
 	case len(recipe.GetSteps()) > 1 || fleet.Fans(recipe.GetSteps()[0]) || len(recipe.GetOnRevert()) > 0:
-		return wrong("members", "a group runs one command on each of its members; leave out steps, array, each, plan and on_revert")
+		return wrong("members", "a group runs one command on each of its members; leave out steps, array, each, grid, plan and on_revert")
 	case !recipe.GetIdempotent():
 		return wrong("members", "a group's ranks stop and start again together, so it must be idempotent")
 	case recipe.GetOnError() > pb.OnError_ON_ERROR_REVERT:

@@ -40,9 +40,13 @@ func StageSpec(t *pb.Task, r *pb.Recipe) *pb.Spec {
 	return spec
 }
 
-// StepSpec returns a copy of a task's spec with one step's own needs and env.
+// StepSpec returns a copy of a task's spec with one step's own needs, environment and env.
 func StepSpec(r *pb.Recipe, step *pb.Step) *pb.Spec {
 	spec := proto.CloneOf(r.GetSpec())
+	if own := proto.CloneOf(step.GetEnvironment()); own != nil {
+		spec.Layers, spec.Env, spec.EntryPoint = own.GetLayers(), own.GetEnv(), own.GetEntryPoint()
+		spec.Setup, spec.SetupInputs = own.GetSetup(), own.GetSetupInputs()
+	}
 	proto.Merge(spec, &pb.Spec{Env: step.GetEnv()})
 	if step.GetNeeds() != nil {
 		spec.Needs = proto.CloneOf(step.GetNeeds())

@@ -98,8 +98,8 @@ func takenOf(t *pb.Task, cause fleet.Cause, named fleet.Ranges) (which fleet.Ran
 	case t.GetState() == fleet.Reverting || t.GetState() == fleet.Pausing && cause != fleet.Cancel:
 		return refuse(fleet.Conflict, "%s is %s; ask again once its subtasks have stopped", name, fleet.Word(t.GetState()))
 	case len(which) == 0:
-		return refuse(fleet.Conflict, "%s takes subtasks that are %s, and the state of %s/%d is %s",
-			cause, strings.Join(states, " or "), name, named.Within(all)[0],
+		return refuse(fleet.Conflict, "the state of %[3]s/%[4]d is %[5]s, and %[1]s takes one of %[2]s",
+			cause, strings.Join(states, ", "), name, named.Within(all)[0],
 			fleet.Word(fleet.StateOf(t.GetSubtasks(), named.Within(all)[0])))
 	case recorded+len(which) > 2*fleet.MaxStretches:
 		return refuse(fleet.Invalid, "more than %d separate ranges of its subtasks have been named; name %s",

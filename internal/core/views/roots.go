@@ -71,6 +71,7 @@ func (s *Views) findRoots() []string {
 		keep(t.GetWork().GetKeyspace(), fleet.LayerManifests(s.Doc.Recipe(t).GetSpec())...)
 		for _, step := range s.Doc.Recipe(t).GetSteps() {
 			keep(t.GetWork().GetKeyspace(), step.GetEach().GetManifest())
+			keep(t.GetWork().GetKeyspace(), fleet.LayerManifests(step.GetEnvironment())...)
 		}
 	}
 	for _, page := range s.Doc.Results.All() {

@@ -2062,6 +2062,8 @@ type KeeperUpdate struct {
 	Mounts bool `protobuf:"varint,70,opt,name=mounts,proto3" json:"mounts,omitempty"`
 	// In the first update: it heeds a launch's network.
 	Networks bool `protobuf:"varint,110,opt,name=networks,proto3" json:"networks,omitempty"`
+	// In the first update: it heeds a launch's input.
+	Inputs bool `protobuf:"varint,125,opt,name=inputs,proto3" json:"inputs,omitempty"`
 	// In the first update: it heeds a view's layers, and why it cannot show one that is still arriving, if so.
 	Layers        bool   `protobuf:"varint,120,opt,name=layers,proto3" json:"layers,omitempty"`
 	NoFuse        string `protobuf:"bytes,121,opt,name=no_fuse,json=noFuse,proto3" json:"no_fuse,omitempty"`
@@ -2137,6 +2139,13 @@ func (x *KeeperUpdate) GetMounts() bool {
 func (x *KeeperUpdate) GetNetworks() bool {
 	if x != nil {
 		return x.Networks
+	}
+	return false
+}
+
+func (x *KeeperUpdate) GetInputs() bool {
+	if x != nil {
+		return x.Inputs
 	}
 	return false
 }
@@ -2603,7 +2612,7 @@ const file_sublet_v1_supervisor_proto_rawDesc = "" +
 	"\x05until\x18\x02 \x01(\x03R\x05until\"0\n" +
 	"\x06Freeze\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05until\x18\x02 \x01(\x03R\x05until\"\xd3\x01\n" +
+	"\x05until\x18\x02 \x01(\x03R\x05until\"\xeb\x01\n" +
 	"\fKeeperUpdate\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x14\n" +
 	"\x05error\x18\x02 \x01(\tR\x05error\x12\x14\n" +
@@ -2611,6 +2620,7 @@ const file_sublet_v1_supervisor_proto_rawDesc = "" +
 	"\x04runs\x18\x03 \x03(\v2\x0e.sublet.v1.RunR\x04runs\x12\x16\n" +
 	"\x06mounts\x18F \x01(\bR\x06mounts\x12\x1a\n" +
 	"\bnetworks\x18n \x01(\bR\bnetworks\x12\x16\n" +
+	"\x06inputs\x18} \x01(\bR\x06inputs\x12\x16\n" +
 	"\x06layers\x18x \x01(\bR\x06layers\x12\x17\n" +
 	"\ano_fuse\x18y \x01(\tR\x06noFuse\"\x88\x02\n" +
 	"\x04View\x12\x18\n" +

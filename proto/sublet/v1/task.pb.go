@@ -975,9 +975,12 @@ type Step struct {
 	Plan  []string    `protobuf:"bytes,5,rep,name=plan,proto3" json:"plan,omitempty"`
 	Grid  []*GridAxis `protobuf:"bytes,120,rep,name=grid,proto3" json:"grid,omitempty"`
 	// These replace the task's needs and time, and add to its env.
-	Needs         *Needs               `protobuf:"bytes,121,opt,name=needs,proto3" json:"needs,omitempty"`
-	Time          *durationpb.Duration `protobuf:"bytes,122,opt,name=time,proto3" json:"time,omitempty"`
-	Env           map[string]string    `protobuf:"bytes,123,rep,name=env,proto3" json:"env,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	Needs *Needs               `protobuf:"bytes,121,opt,name=needs,proto3" json:"needs,omitempty"`
+	Time  *durationpb.Duration `protobuf:"bytes,122,opt,name=time,proto3" json:"time,omitempty"`
+	Env   map[string]string    `protobuf:"bytes,123,rep,name=env,proto3" json:"env,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// For a step with an environment of its own: the layers, env, setup, setup_inputs and entry_point that replace the
+	// task's.
+	Environment   *Spec `protobuf:"bytes,124,opt,name=environment,proto3" json:"environment,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1071,6 +1074,13 @@ func (x *Step) GetTime() *durationpb.Duration {
 func (x *Step) GetEnv() map[string]string {
 	if x != nil {
 		return x.Env
+	}
+	return nil
+}
+
+func (x *Step) GetEnvironment() *Spec {
+	if x != nil {
+		return x.Environment
 	}
 	return nil
 }
@@ -2318,7 +2328,7 @@ const file_sublet_v1_task_proto_rawDesc = "" +
 	"\rearlier_ships\x18Z \x03(\tR\fearlierShips\x12\x18\n" +
 	"\aforward\x18x \x03(\rR\aforward\x12\x16\n" +
 	"\x06notify\x18y \x03(\tR\x06notifyB\r\n" +
-	"\v_idempotent\"\xe8\x02\n" +
+	"\v_idempotent\"\x9b\x03\n" +
 	"\x04Step\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n" +
 	"\acommand\x18\x02 \x03(\tR\acommand\x12\x14\n" +
@@ -2328,7 +2338,8 @@ const file_sublet_v1_task_proto_rawDesc = "" +
 	"\x04grid\x18x \x03(\v2\x13.sublet.v1.GridAxisR\x04grid\x12&\n" +
 	"\x05needs\x18y \x01(\v2\x10.sublet.v1.NeedsR\x05needs\x12-\n" +
 	"\x04time\x18z \x01(\v2\x19.google.protobuf.DurationR\x04time\x12*\n" +
-	"\x03env\x18{ \x03(\v2\x18.sublet.v1.Step.EnvEntryR\x03env\x1a6\n" +
+	"\x03env\x18{ \x03(\v2\x18.sublet.v1.Step.EnvEntryR\x03env\x121\n" +
+	"\venvironment\x18| \x01(\v2\x0f.sublet.v1.SpecR\venvironment\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"9\n" +
@@ -2567,31 +2578,32 @@ var file_sublet_v1_task_proto_depIdxs = []int32{
 	30, // 21: sublet.v1.Step.needs:type_name -> sublet.v1.Needs
 	27, // 22: sublet.v1.Step.time:type_name -> google.protobuf.Duration
 	22, // 23: sublet.v1.Step.env:type_name -> sublet.v1.Step.EnvEntry
-	27, // 24: sublet.v1.Modification.time:type_name -> google.protobuf.Duration
-	11, // 25: sublet.v1.Modification.code:type_name -> sublet.v1.Code
-	31, // 26: sublet.v1.Modification.migrate:type_name -> sublet.v1.Migrate
-	32, // 27: sublet.v1.Modification.fallback:type_name -> sublet.v1.Fallback
-	33, // 28: sublet.v1.Code.revision:type_name -> sublet.v1.Revision
-	13, // 29: sublet.v1.Results.results:type_name -> sublet.v1.Result
-	1,  // 30: sublet.v1.Result.state:type_name -> sublet.v1.SubtaskState
-	34, // 31: sublet.v1.Result.interruptions:type_name -> sublet.v1.Interruption
-	35, // 32: sublet.v1.Result.consumed:type_name -> sublet.v1.Consumed
-	36, // 33: sublet.v1.Result.metrics:type_name -> sublet.v1.Metrics
-	3,  // 34: sublet.v1.TaskRequest.action:type_name -> sublet.v1.TaskAction
-	10, // 35: sublet.v1.TaskRequest.modification:type_name -> sublet.v1.Modification
-	24, // 36: sublet.v1.TaskSummary.stage:type_name -> sublet.v1.Stage
-	6,  // 37: sublet.v1.TaskSummary.error:type_name -> sublet.v1.TaskError
-	17, // 38: sublet.v1.QueueView.tasks:type_name -> sublet.v1.QueuedTask
-	30, // 39: sublet.v1.QueuedTask.needs:type_name -> sublet.v1.Needs
-	18, // 40: sublet.v1.QueuedTask.factors:type_name -> sublet.v1.Factor
-	27, // 41: sublet.v1.QueuedTask.predicted:type_name -> google.protobuf.Duration
-	25, // 42: sublet.v1.QueuedTask.estimated_start:type_name -> google.protobuf.Timestamp
-	13, // 43: sublet.v1.ResultPage.results:type_name -> sublet.v1.Result
-	44, // [44:44] is the sub-list for method output_type
-	44, // [44:44] is the sub-list for method input_type
-	44, // [44:44] is the sub-list for extension type_name
-	44, // [44:44] is the sub-list for extension extendee
-	0,  // [0:44] is the sub-list for field type_name
+	28, // 24: sublet.v1.Step.environment:type_name -> sublet.v1.Spec
+	27, // 25: sublet.v1.Modification.time:type_name -> google.protobuf.Duration
+	11, // 26: sublet.v1.Modification.code:type_name -> sublet.v1.Code
+	31, // 27: sublet.v1.Modification.migrate:type_name -> sublet.v1.Migrate
+	32, // 28: sublet.v1.Modification.fallback:type_name -> sublet.v1.Fallback
+	33, // 29: sublet.v1.Code.revision:type_name -> sublet.v1.Revision
+	13, // 30: sublet.v1.Results.results:type_name -> sublet.v1.Result
+	1,  // 31: sublet.v1.Result.state:type_name -> sublet.v1.SubtaskState
+	34, // 32: sublet.v1.Result.interruptions:type_name -> sublet.v1.Interruption
+	35, // 33: sublet.v1.Result.consumed:type_name -> sublet.v1.Consumed
+	36, // 34: sublet.v1.Result.metrics:type_name -> sublet.v1.Metrics
+	3,  // 35: sublet.v1.TaskRequest.action:type_name -> sublet.v1.TaskAction
+	10, // 36: sublet.v1.TaskRequest.modification:type_name -> sublet.v1.Modification
+	24, // 37: sublet.v1.TaskSummary.stage:type_name -> sublet.v1.Stage
+	6,  // 38: sublet.v1.TaskSummary.error:type_name -> sublet.v1.TaskError
+	17, // 39: sublet.v1.QueueView.tasks:type_name -> sublet.v1.QueuedTask
+	30, // 40: sublet.v1.QueuedTask.needs:type_name -> sublet.v1.Needs
+	18, // 41: sublet.v1.QueuedTask.factors:type_name -> sublet.v1.Factor
+	27, // 42: sublet.v1.QueuedTask.predicted:type_name -> google.protobuf.Duration
+	25, // 43: sublet.v1.QueuedTask.estimated_start:type_name -> google.protobuf.Timestamp
+	13, // 44: sublet.v1.ResultPage.results:type_name -> sublet.v1.Result
+	45, // [45:45] is the sub-list for method output_type
+	45, // [45:45] is the sub-list for method input_type
+	45, // [45:45] is the sub-list for extension type_name
+	45, // [45:45] is the sub-list for extension extendee
+	0,  // [0:45] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_task_proto_init() }

@@ -65,7 +65,9 @@ type Client struct {
 	noFuse   string
 	// noNetworks is true of one that would leave a confined guest in the machine's network.
 	noNetworks bool
-	runs       map[string]*pb.Run
+	// noInputs is true of one that would give a guest an empty input in place of its own.
+	noInputs bool
+	runs     map[string]*pb.Run
 	// keys lists the runs of each directory, and of each placement.
 	keys    map[string][]string
 	lastID  uint64
@@ -169,6 +171,7 @@ func (c *Client) absorb(conn net.Conn, update *pb.KeeperUpdate) (directories []s
 	if connected = c.conn == nil; connected {
 		c.conn, c.runs, c.keys, c.waiting = conn, map[string]*pb.Run{}, map[string][]string{}, map[uint64]chan error{}
 		c.noMounts, c.noNetworks = !update.GetMounts(), !update.GetNetworks()
+		c.noInputs = !update.GetInputs()
 		c.noLayers, c.noFuse = !update.GetLayers(), update.GetNoFuse()
 	}
 	for _, run := range update.GetRuns() {
@@ -250,6 +253,10 @@ func (c *Client) call(req *pb.KeeperRequest) error {
 	if conn != nil && c.noNetworks && req.GetLaunch().GetNetwork() != nil {
 		c.mu.Unlock()
 		return errNoNetworks
+	}
+	if conn != nil && c.noInputs && req.GetLaunch().GetInput() != pb.Input_INPUT_UNSPECIFIED {
+		c.mu.Unlock()
+		return errNoInputs
 	}
 	if conn != nil {
 		c.lastID++

@@ -26,6 +26,9 @@ import (
 // inputAwaitedFor is how long a guest may wait for piped input that nobody is there to give.
 const inputAwaitedFor = 10 * time.Minute
 
+var errNoInputs = errors.New("its member's supervisor is from a release that gives guests no input; " +
+	"run it with `< /dev/null`, or drain that member and restart its agent")
+
 // input is our side of a guest's pipe or terminal. Its methods allow a nil receiver, for a run that has neither.
 type input struct {
 	// into takes the bytes, and never blocks. from is the pipe's other end, which shows how many are unread, or -1.

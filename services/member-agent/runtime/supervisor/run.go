@@ -121,6 +121,11 @@ func (s *supervisor) reap() {
 				r.peakBytes = uint64(usage.Maxrss) * units.KiB
 				spent := time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
 				r.Consumed = &pb.Consumed{PeakMemoryBytes: r.peakBytes, CpuSeconds: spent.Seconds()}
+				// A child starts out with its parent's peak, so one that is no higher says nothing.
+				var own syscall.Rusage
+				if syscall.Getrusage(syscall.RUSAGE_SELF, &own) == nil && usage.Maxrss <= own.Maxrss {
+					r.Consumed.PeakMemoryBytes = 0
+				}
 			}
 			if r.reaped = r.reaped || r.first == pid; r.pid == pid && r.confined {
 				r.pid = 0

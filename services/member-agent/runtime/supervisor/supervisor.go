@@ -169,7 +169,7 @@ func (s *supervisor) loop(signals <-chan os.Signal) {
 func (s *supervisor) welcome(l *link) {
 	s.agent.close()
 	s.agent, s.leaveAfter = l, 0
-	hello := &pb.KeeperUpdate{Runs: s.records(), Mounts: sandbox.CanMount(), Networks: true, Layers: true}
+	hello := &pb.KeeperUpdate{Runs: s.records(), Mounts: sandbox.CanMount(), Networks: true, Inputs: true, Layers: true}
 	if err := lazyfs.Possible(); err != nil {
 		hello.NoFuse = err.Error()
 	}
