@@ -156,7 +156,7 @@ func (s *shellScript) value(parts []syntax.WordPart, escape *regexp.Regexp) (val
 	return out.String(), fixed
 }
 
-// quoteValues keeps each of a grid's values in one word. Its user wrote {KEY}, which does not look as if it needs quotes.
+// quoteValues keeps each of a grid's values in one word. {KEY} does not look as if it needs quotes.
 func (s *shellScript) quoteValues(words ...*syntax.Word) {
 	for _, word := range words {
 		for _, part := range word.Parts {

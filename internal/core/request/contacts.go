@@ -49,8 +49,8 @@ func (s *Commands) Contact(caller string, req *pb.ContactRequest) (*pb.WriteRepl
 	return commit.Effect(address, result, ""), nil
 }
 
-// Notification hands a message to the sender, or takes back one that could not be sent. It leaves the document before it
-// is sent, so no later leader can send it again.
+// Notification hands a message to the sender, or takes back one that could not be sent. It leaves the document before
+// it is sent, so no later leader can send it again.
 func (s *Commands) Notification(req *pb.NotificationRequest) (*pb.WriteReply, error) {
 	n := req.GetNotification()
 	if req.GetFailure() == "" {

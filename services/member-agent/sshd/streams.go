@@ -48,8 +48,8 @@ func (n newChannel) Accept() (gossh.Channel, <-chan *gossh.Request, error) {
 
 func (c channel) Stderr() io.ReadWriter { return bothStreams{c.Channel.Stderr(), c.Channel} }
 
-// forward connects a channel to an address, as the guest itself could. Unlike the library's handler, it lets either side
-// close its half alone.
+// forward connects a channel to an address, as the guest itself could. Unlike the library's handler, it lets either
+// side close its half alone.
 func forward(_ *ssh.Server, _ *gossh.ServerConn, opening gossh.NewChannel, ctx ssh.Context) {
 	var to struct {
 		Host     string
