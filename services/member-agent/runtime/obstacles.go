@@ -7,15 +7,11 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
-	"path/filepath"
 
-	"github.com/sublet/sublet/internal/content"
 	"github.com/sublet/sublet/internal/core/fleet"
-	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/member-agent/reconcile"
 	"github.com/sublet/sublet/services/member-agent/rewind"
 	"github.com/sublet/sublet/services/member-agent/runtime/proc"
-	"github.com/sublet/sublet/services/member-agent/runtime/sandbox"
 )
 
 // obstacle says what about its files keeps a guest that stands still from being dumped. It reads after "as".
@@ -28,7 +24,7 @@ func (g *Guest) obstacle(ctx context.Context, v reconcile.View, pids []int) erro
 		return fmt.Errorf("its dump would not fit: %w", err)
 	}
 	if path := writtenToLayer(v.LastGuest); path != "" {
-		return fmt.Errorf("it has written %.200s into a layer, where that would stay behind", path)
+		return fmt.Errorf("it has changed %.200s in its environment or image, and that would stay behind", path)
 	}
 	// Only a move has a source to go back to. Any other dump may end as its files alone, which must then be of use.
 	if v.Order.GetReader() == "" && v.Order.GetFallsBack() && !fleet.MobilityOf(v.Spec).Insists {
@@ -37,23 +33,6 @@ func (g *Guest) obstacle(ctx context.Context, v reconcile.View, pids []int) erro
 		}
 	}
 	return nil
-}
-
-// writtenToLayer names a file that a guest has put in its environment or image, as pip would. Python makes its caches
-// again, and what is older than the command is the sandbox's.
-func writtenToLayer(run *pb.Run) (path string) {
-	upAt := run.GetStartedUnix() + run.GetUpAt() - run.GetStartedAt()
-	for _, layer := range run.GetLaunch().GetView().GetLayers() {
-		if layer.GetWritten() == "" {
-			continue
-		}
-		eachFile(sandbox.Written(layer.GetWritten()), func(name string, info fs.FileInfo) {
-			if info.Size() > 0 && filepath.Base(filepath.Dir(name)) != "__pycache__" && content.ChangedAt(info) > upAt {
-				path = filepath.Join(layer.GetPath(), name)
-			}
-		})
-	}
-	return path
 }
 
 // eachFile leaves out what cannot be read.
