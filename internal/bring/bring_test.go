@@ -231,6 +231,39 @@ func TestScriptsThatAreNotRunLoseTheirSecretsToo(t *testing.T) {
 	m.want(files[m.home+"/project/.venv/bin/postactivate"], `export PASSWORD='' OTHER_TOKEN="$HF_TOKEN"`)
 }
 
+func TestAFoundEnvironmentBringsOnlyPython(t *testing.T) {
+	m := newMachine(t)
+	m.venv("project/.venv")
+	m.write(map[string]string{
+		".ssh/id": "hidden-1", ".ssh/tool.py": "hidden-2", ".aws/keys": "API_KEY=generously hidden-3",
+		"letters/bank": "hidden-4", "letters/sort.py": "", "tool/setup.py": "", "tool/src/tool/a.py": "shown-1",
+		".cache/uv/archive-v0/x/table": "shown-2", "project/keys": "-> ~/.ssh",
+		"project/.venv" + site + "a.pth": "~/.ssh\n~/project/keys\n~/letters\n~/tool/src\n",
+		"project/.venv" + site + "id.py": "-> ~/.ssh/id", "project/.venv" + site + "b.py": "-> ~/letters/bank",
+		"project/.venv" + site + "table":  "-> ~/.cache/uv/archive-v0/x/table",
+		"project/.venv/bin/activate.fish": "-> ~/.aws/keys",
+	})
+	p, files := m.files(task("python"), Request{})
+	if strings.Contains(m.text(files), "hidden-") {
+		t.Errorf("it would send %s", m.text(files))
+	}
+	m.wantPart(files, "shown-1")
+	m.wantPart(files, "shown-2")
+	m.wantPart(p.Warnings, "~/.ssh, which stays here: it is hidden in your home")
+	m.wantPart(p.Warnings, "~/letters, which stays here: it is not the source")
+}
+
+func TestAFoundEnvironmentsInterpreterIsHiddenOnlyInAStore(t *testing.T) {
+	for dir, want := range map[string]string{".private": "", ".pyenv/versions/3": "~/project/.venv ~/.pyenv/versions/3"} {
+		m := newMachine(t)
+		m.write(map[string]string{
+			dir + "/bin/python3.12": "", dir + "/lib/python3.12/os.py": "", "project/.venv/pyvenv.cfg": "",
+			"project/.venv/bin/python": "-> ~/" + dir + "/bin/python3.12", "project/.venv" + site + "a.py": "",
+		})
+		m.want(m.paths(task("python"), Request{}), want)
+	}
+}
+
 func TestAnEnvironmentThatIsTheHomeDirectoryStays(t *testing.T) {
 	m := newMachine(t)
 	m.venv(".")

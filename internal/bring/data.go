@@ -69,7 +69,7 @@ func dataAt(path string) (*item, *pb.Layer, error) {
 	if holdsKeys(path) {
 		return nil, nil, fmt.Errorf("%s holds all of your home directory, with its keys; name the data inside it", path)
 	}
-	layer, part := &pb.Layer{Kind: fleet.DataLayer, Origin: path}, index.Part{From: path, FollowLinks: true}
+	layer, part := &pb.Layer{Kind: fleet.DataLayer, Origin: path}, index.Part{From: path, Follow: index.AnyFile}
 	if !info.IsDir() {
 		layer.File, part.At = filepath.Base(path), filepath.Base(path)
 	}

@@ -124,11 +124,16 @@ func (p *Plan) takeAlong(ctx context.Context, e *environment.Environment) error 
 			return err
 		}
 	}
-	for _, dir := range e.Editables(func(dir string) bool { return !holdsKeys(dir) && dir != p.request.Workdir }) {
-		switch {
+	comes := func(dir string) bool {
+		return !holdsKeys(dir) && dir != p.request.Workdir && e.CheckEditable(dir) == nil
+	}
+	for _, dir := range e.Editables(comes) {
+		switch refusal := e.CheckEditable(dir); {
 		case p.ships(dir):
 		case holdsKeys(dir):
 			p.warn("the environment imports from %s, which holds your keys and stays here", dir)
+		case refusal != nil:
+			p.warn("the environment imports from %s, which stays here: %v; if the work needs it, add --data", dir, refusal)
 		default:
 			part, check := environment.Editable(dir, p.request.EditableLimit)
 			if err := p.addPart(part, &pb.Layer{}, check); err != nil {

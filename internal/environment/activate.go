@@ -98,10 +98,10 @@ func (e *Environment) condaVariables() map[string]string {
 		vars["CONDA_DEFAULT_ENV"] = "base"
 	}
 	for _, file := range e.glob("etc/conda/env_vars.d/*") {
-		text, _ := os.ReadFile(file) // A file that conda could not read sets nothing.
+		text, _ := e.read(file) // A file that conda could not read sets nothing.
 		_ = json.Unmarshal(text, &vars)
 	}
-	text, _ := os.ReadFile(filepath.Join(e.Prefix, "conda-meta", "state")) // The same.
+	text, _ := e.read(filepath.Join(e.Prefix, "conda-meta", "state")) // The same.
 	_ = json.Unmarshal(text, &struct {
 		Vars *map[string]string `json:"env_vars"`
 	}{&vars})
@@ -173,7 +173,7 @@ func (e *Environment) blank(secrets []string) map[string]string {
 	blanked := map[string]string{}
 	for _, pattern := range activationFiles {
 		for _, file := range e.glob(pattern) {
-			data, _ := os.ReadFile(file) // Then it does not travel either.
+			data, _ := e.read(file) // Then it does not travel either.
 			text := string(data)
 			// A program may have such a name too.
 			if strings.ContainsRune(text, 0) {

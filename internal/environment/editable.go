@@ -86,9 +86,11 @@ func Editable(dir string, limit uint64) (layer Layer, failure func() error) {
 // projectOf returns the directory that was installed, of which dir may be only a package or the src.
 func projectOf(dir string) string {
 	for above := dir; above != filepath.Dir(above); above = filepath.Dir(above) {
-		if exists(above, "pyproject.toml") || exists(above, "setup.py") {
+		if isProject(above) {
 			return above
 		}
 	}
 	return dir
 }
+
+func isProject(dir string) bool { return exists(dir, "pyproject.toml") || exists(dir, "setup.py") }

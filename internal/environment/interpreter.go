@@ -27,7 +27,7 @@ type interpreter struct {
 func setting(name string) *regexp.Regexp { return regexp.MustCompile(`(?m)^` + name + ` *= *(.*?) *$`) }
 
 func (e *Environment) interpreter() (*interpreter, error) {
-	config, err := os.ReadFile(filepath.Join(e.Prefix, "pyvenv.cfg"))
+	config, err := e.read(filepath.Join(e.Prefix, "pyvenv.cfg"))
 	if err != nil {
 		return nil, err
 	}
@@ -42,6 +42,13 @@ func (e *Environment) interpreter() (*interpreter, error) {
 	p.prefix = filepath.Dir(filepath.Dir(p.program))
 	if p.name == "" || !exists(p.program) || !exists(p.prefix, "lib", p.name) && !exists(p.prefix, "lib64", p.name) {
 		return nil, fmt.Errorf("the Python that it was made from is gone (%s); make it again", p.program)
+	}
+	// Of ~/.local, only what is Python's is taken.
+	if !e.Chosen && e.hidden(p.prefix) && inHome(p.prefix) != ".local" {
+		return nil, fmt.Errorf("its Python is in %s, and %w; activate the environment to take it", p.prefix, errHidden)
+	}
+	if !e.Chosen && !exists(p.prefix, "lib", p.name, "os.py") && !exists(p.prefix, "lib64", p.name, "os.py") {
+		return nil, fmt.Errorf("%s is no installation of Python; make the environment again", p.prefix)
 	}
 	return p, nil
 }
@@ -88,14 +95,14 @@ func (p *interpreter) layers(own Layer) []Layer {
 	python := Layer{Path: p.prefix, Origin: "its interpreter", Source: index.Source{Programs: true}}
 	switch conda := at(p.prefix, false); {
 	case conda != nil:
-		python.Source.Parts = []index.Part{withoutActivation(whole(p.prefix))}
+		python.Source.Parts = []index.Part{withoutActivation(p.env.whole(p.prefix))}
 	case index.OfTheSystem(p.prefix):
 		// At its own path it would replace the member's Python, or need a place among the member's files.
 		seenAt = filepath.Join(p.env.Prefix, ownPython, "bin", filepath.Base(p.program))
 		own.Source.Parts = append(own.Source.Parts, p.systemParts()...)
 		p.addLibraries(&own)
 	default:
-		python.Source.Parts = []index.Part{{From: p.prefix, Skip: p.unused, FollowLinks: true}}
+		python.Source.Parts = []index.Part{{From: p.prefix, Skip: p.unused, Follow: p.env.follows}}
 		p.addLibraries(&own)
 	}
 	// The links that led to the interpreter may have gone through others, which do not travel.

@@ -1,9 +1,12 @@
 package environment
 
 import (
+	"fmt"
 	"maps"
+	"os"
 	"slices"
 
+	"github.com/sublet/sublet/internal/home"
 	"github.com/sublet/sublet/internal/index"
 )
 
@@ -22,16 +25,19 @@ var staysHome = []string{
 	".condarc", "condarc", "condarc.d", ".mambarc", "pip.conf", "uv.toml", ".env", ".git",
 }
 
-func whole(prefix string) index.Part {
-	return index.Part{From: prefix, FollowLinks: true, Skip: func(name string, _ bool) bool {
+func (e *Environment) whole(prefix string) index.Part {
+	return index.Part{From: prefix, Follow: e.follows, Skip: func(name string, _ bool) bool {
 		return slices.Contains(staysHome, name)
 	}}
 }
 
 // Layers returns the environment itself, and then its interpreter if that lives elsewhere.
 func (e *Environment) Layers(a *Activation) ([]Layer, error) {
+	if target := home.Resolve(e.Prefix); !e.Chosen && e.hidden(target) && !isOwnDirectory(e.Prefix) {
+		return nil, fmt.Errorf("it leads to %s, and %w; activate it to take it", target, errHidden)
+	}
 	own := Layer{Path: e.Prefix, Origin: e.String(), Source: index.Source{
-		Parts: []index.Part{whole(e.Prefix)}, Files: maps.Clone(a.blanked), Links: map[string]string{}, Programs: true,
+		Parts: []index.Part{e.whole(e.Prefix)}, Files: maps.Clone(a.blanked), Links: map[string]string{}, Programs: true,
 	}}
 	if e.Kind != Virtual {
 		return []Layer{own}, nil
@@ -45,4 +51,9 @@ func (e *Environment) Layers(a *Activation) ([]Layer, error) {
 		return nil, err
 	}
 	return python.layers(own), nil
+}
+
+func isOwnDirectory(path string) bool {
+	info, err := os.Lstat(path)
+	return err == nil && info.IsDir()
 }

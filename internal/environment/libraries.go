@@ -30,7 +30,8 @@ func (p *interpreter) addLibraries(own *Layer) {
 				continue
 			}
 			dirs := slices.Concat(dirs, usual)
-			if i := slices.IndexFunc(dirs, func(dir string) bool { return exists(dir, name) }); i >= 0 {
+			holdsIt := func(dir string) bool { return isProgram(filepath.Join(dir, name)) }
+			if i := slices.IndexFunc(dirs, holdsIt); i >= 0 {
 				found[name] = filepath.Join(dirs[i], name)
 				pending = append(pending, found[name])
 			}

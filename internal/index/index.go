@@ -37,9 +37,12 @@ type Part struct {
 	From, At string
 	// Skip leaves a name out, with all beneath it. It is called concurrently, and for a directory before its names.
 	Skip func(name string, isDir bool) bool
-	// FollowLinks puts a file in place of a link to it from inside the part, unless it is the system's.
-	FollowLinks bool
+	// Follow says which files outside the part take the place of links to them. The system's never do. It may be nil.
+	Follow func(target string) bool
 }
+
+// AnyFile has a part follow every link to a file.
+func AnyFile(string) bool { return true }
 
 // Summary is what is known of a layer without its manifest.
 type Summary struct {

@@ -140,7 +140,7 @@ func TestLinksPartsAndWhatIsLeftOut(t *testing.T) {
 	f.write("top/sub/absolute", "-> "+filepath.Join(f.dir, "top/file"))
 	l, _ := f.scan(Source{
 		Parts: []Part{
-			{From: f.dir + "/top", FollowLinks: true, Skip: func(name string, _ bool) bool { return name == "skipped" }},
+			{From: f.dir + "/top", Follow: AnyFile, Skip: func(name string, _ bool) bool { return name == "skipped" }},
 			{From: f.dir + "/other/y", At: "deep/down/y"},
 		},
 		Files: map[string]string{"made": "up"}, Links: map[string]string{"inner": "made"},

@@ -224,8 +224,8 @@ func (w *walker) link(n *node, prefix string) (err error) {
 	target = home.Resolve(here + "/" + n.name)
 	hidden := slices.ContainsFunc(w.without, func(top string) bool { return home.Within(top, target) })
 	var st unix.Stat_t
-	if w.FollowLinks && !hidden && !OfTheSystem(target) && unix.Stat(target, &st) == nil &&
-		st.Mode&unix.S_IFMT == unix.S_IFREG && unix.Access(target, unix.R_OK) == nil {
+	if w.Follow != nil && !hidden && !OfTheSystem(target) && unix.Stat(target, &st) == nil &&
+		st.Mode&unix.S_IFMT == unix.S_IFREG && unix.Access(target, unix.R_OK) == nil && w.Follow(target) {
 		n.text, n.from = "", target
 		n.describe(&st)
 	} else {
