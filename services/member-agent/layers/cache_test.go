@@ -162,6 +162,22 @@ func TestALayerWaitsForRoomAndIsKeptWhileHeld(t *testing.T) {
 	}
 }
 
+func TestAManifestWaitsForRoomToo(t *testing.T) {
+	t.Parallel()
+	o, m := newOrigin(t), newMember(t)
+	errFull := errors.New("full")
+	m.Room = func(uint64) error { return errFull }
+	h := m.hold(o.key(), o)
+	await(t, "a refusal", func() bool { return errors.Is(h.Status().Trouble, errFull) })
+	entries, err := os.ReadDir(m.DirOf(o.key()))
+	must(t, err)
+	for _, entry := range entries {
+		if info, err := entry.Info(); err == nil && !info.IsDir() && info.Size() > 0 {
+			t.Errorf("it has written %d bytes of %s", info.Size(), entry.Name())
+		}
+	}
+}
+
 func TestAnArrivalCarriesOnWhereItsHolderDied(t *testing.T) {
 	t.Parallel()
 	o, m := newOrigin(t), newMember(t)

@@ -117,7 +117,22 @@ func (l *layer) load(ctx context.Context, fetch fetcher) error {
 	if err := os.MkdirAll(index.Files(l.dir), 0o700); err != nil {
 		return err
 	}
-	if err := c.manifest.complete(ctx, l.key.Manifest, fetch); err != nil {
+	var reserved bool
+	defer func() {
+		if reserved {
+			l.weigh()
+			l.change(func() { l.promised = 0 })
+		}
+	}()
+	reserve := func(bytes uint64) error {
+		// Without a round the layer is whole and has its room. Asking might remove it, which would wait for this call.
+		if fetch == nil {
+			return nil
+		}
+		reserved = true
+		return l.reserve(ctx, bytes)
+	}
+	if err := c.manifest.complete(ctx, l.key.Manifest, fetch, reserve); err != nil {
 		return err
 	}
 	if err := c.manifest.index(); err != nil {
@@ -132,6 +147,27 @@ func (l *layer) load(ctx context.Context, fetch fetcher) error {
 	}
 	l.contents.Store(c)
 	l.cache.Chunks.Add(l.key.Keyspace, l.dir, l.read)
+	return nil
+}
+
+// reserve asks for room beside what other layers have been promised, and has it promised to this one.
+func (l *layer) reserve(ctx context.Context, bytes uint64) error {
+	select {
+	case l.cache.reserving <- struct{}{}:
+		defer func() { <-l.cache.reserving }()
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+	wanted := bytes
+	l.change(func() {
+		for _, other := range l.cache.layers {
+			wanted += other.promised
+		}
+	})
+	if err := l.cache.Room(wanted); err != nil {
+		return err
+	}
+	l.change(func() { l.promised = bytes })
 	return nil
 }
 

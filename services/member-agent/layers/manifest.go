@@ -35,18 +35,22 @@ type storedManifest struct {
 // fetcher passes on each chunk of a batch, verified.
 type fetcher func(ctx context.Context, batch []*pb.Chunk, take func(*pb.Chunk, []byte) error) error
 
-// complete checks what is stored, and fetches the rest. fetch may be nil.
-func (m *storedManifest) complete(ctx context.Context, id string, fetch fetcher) (err error) {
+// complete checks what is stored, and fetches the rest. Before it writes anything, it has reserve agree to the room for
+// the manifest and its index. fetch may be nil.
+func (m *storedManifest) complete(ctx context.Context, id string, fetch fetcher, reserve func(uint64) error) error {
+	var err error
 	if m.id, err = content.ParseID(id); err != nil {
 		return err
 	}
 	if fetch == nil {
 		fetch = func(context.Context, []*pb.Chunk, func(*pb.Chunk, []byte) error) error { return content.ErrGone }
 	}
-	if m.root, _ = os.ReadFile(filepath.Join(m.dir, rootFile)); content.Sum(m.root) != m.id {
+	m.root, _ = os.ReadFile(filepath.Join(m.dir, rootFile)) // Then it is fetched.
+	hadRoot := content.Sum(m.root) == m.id
+	if !hadRoot {
 		err := fetch(ctx, []*pb.Chunk{{Hash: m.id[:]}}, func(_ *pb.Chunk, data []byte) error {
 			m.root = data
-			return os.WriteFile(filepath.Join(m.dir, rootFile), data, 0o600)
+			return nil
 		})
 		if err != nil {
 			return err
@@ -70,6 +74,16 @@ func (m *storedManifest) complete(ctx context.Context, id string, fetch fetcher)
 		}
 		if m.chunks[content.HashOf(chunk.GetHash())] = chunk; readAt(f, chunk) == nil {
 			missing = append(missing, chunk)
+		}
+	}
+	if len(missing) > 0 || !index.Built(m.dir) {
+		if err := reserve(uint64(len(m.root)) + content.Size(missing) + index.MostBytes(uint64(m.bytes))); err != nil {
+			return err
+		}
+	}
+	if !hadRoot {
+		if err := os.WriteFile(filepath.Join(m.dir, rootFile), m.root, 0o600); err != nil {
+			return err
 		}
 	}
 	return content.Pipeline(ctx, missing, func(batch []*pb.Chunk) func(context.Context) error {

@@ -141,12 +141,6 @@ func (a *arrival) admit(ctx context.Context) error {
 	if a.hasRoom {
 		return nil
 	}
-	select {
-	case a.cache.reserving <- struct{}{}:
-		defer func() { <-a.cache.reserving }()
-	case <-ctx.Done():
-		return ctx.Err()
-	}
 	var missing, blocks uint64
 	for number, chunk := range a.c.Chunks {
 		if !a.c.Has(uint32(number), uint32(number+1)) {
@@ -161,18 +155,12 @@ func (a *arrival) admit(ctx context.Context) error {
 		}
 	}
 	a.weigh()
-	wanted := blocks
-	a.change(func() {
-		for _, other := range a.cache.layers {
-			wanted += other.promised
-		}
-	})
-	if err := a.cache.Room(wanted); err != nil {
+	if err := a.reserve(ctx, blocks); err != nil {
 		return err
 	}
 	a.hasRoom = true
 	a.change(func() {
-		a.checked, a.admitted, a.missing, a.promised, a.trouble = true, true, missing, blocks, nil
+		a.checked, a.admitted, a.missing, a.trouble = true, true, missing, nil
 		// A guest is about to start, and should find the link and the cores free.
 		if a.latest.Lazy && missing > Small {
 			a.askedAt = time.Now()

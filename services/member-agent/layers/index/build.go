@@ -59,6 +59,19 @@ type builder struct {
 	hardLinks   map[uint32]string
 }
 
+// MostBytes bounds the tables that Build makes of a manifest of this size.
+func MostBytes(manifest uint64) uint64 {
+	// An entry takes at least a tag, a length, a name and a kind. Text and chunks grow by less than half in the tables.
+	const leastEntry, perEntry = 7, uint64(unsafe.Sizeof(Node{})) + 4
+	return min(manifest/leastEntry+1, content.MaxEntries)*perEntry + manifest*3/2
+}
+
+// Built reports whether dir has tables already, which a new Build would only replace.
+func Built(dir string) bool {
+	_, err := os.Stat(filepath.Join(dir, nodesFile))
+	return err == nil
+}
+
 // Build makes the tables in dir from an encoded manifest, which it reads entry by entry and checks as content.Check
 // does. A process that has earlier tables of the same manifest open is not disturbed.
 func Build(dir string, manifest io.Reader) (err error) {
