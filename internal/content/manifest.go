@@ -20,8 +20,9 @@ import (
 const (
 	format = 1
 	// MaxEntries bounds the names in one directory tree.
-	MaxEntries       = 4_000_000
-	maxManifestBytes = 512 << 20
+	MaxEntries = 4_000_000
+	// MaxManifestBytes bounds an encoded manifest.
+	MaxManifestBytes = 512 << 20
 	rootPath         = "."
 )
 
@@ -47,7 +48,7 @@ func Encode(m *pb.Manifest) (*Encoded, error) {
 	if err != nil {
 		return nil, err
 	}
-	if len(raw) > maxManifestBytes {
+	if len(raw) > MaxManifestBytes {
 		return nil, errors.New("the directory is too large to list")
 	}
 	e := &Encoded{data: map[Hash][]byte{}}
@@ -102,7 +103,7 @@ func fetchAll(ctx context.Context, source Source, chunks []*pb.Chunk) (raw []byt
 			if piece == nil {
 				return nil, ErrGone
 			}
-			if raw = append(raw, piece...); len(raw) > maxManifestBytes {
+			if raw = append(raw, piece...); len(raw) > MaxManifestBytes {
 				return nil, errors.New("it is too large")
 			}
 		}

@@ -63,7 +63,9 @@ func (i *Image) Flatten(ctx context.Context, scratch string, progress *atomic.Ui
 			return nil, fmt.Errorf("its layer %d of %d: %w", n+1, len(layers), explain(err))
 		}
 	}
-	f.Manifest = files.manifest()
+	if f.Manifest, err = files.manifest(content.MaxManifestBytes); err != nil {
+		return nil, err
+	}
 	if err := content.Check(f.Manifest); err != nil {
 		return nil, err
 	}

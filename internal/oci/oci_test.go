@@ -12,6 +12,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -27,6 +28,7 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/types"
 
 	"github.com/sublet/sublet/internal/content"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
 func must[T any](value T, err error) T {
@@ -125,6 +127,19 @@ func TestHostileImageStaysInsideItself(t *testing.T) {
 		if !strings.HasSuffix(got, want) || strings.Contains(want, "=") && got != want {
 			t.Errorf("%.40q: got %.300q, want %q", layer, got, want)
 		}
+	}
+}
+
+func TestHardLinksToALargeFileCannotMakeAVastManifest(t *testing.T) {
+	files := newTree()
+	large := must(files.add(&tar.Header{Name: "large", Typeflag: tar.TypeReg}))
+	large.Chunks = slices.Repeat([]*pb.Chunk{{Hash: make([]byte, 32), Size: content.MaxChunk}}, 1000)
+	must(files.manifest(1 << 20))
+	for i := range 100 {
+		must(files.add(&tar.Header{Name: fmt.Sprint(i), Typeflag: tar.TypeLink, Linkname: "large"}))
+	}
+	if _, err := files.manifest(1 << 20); !errors.Is(err, errTooManyNames) {
+		t.Errorf("got %v", err)
 	}
 }
 

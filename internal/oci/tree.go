@@ -9,6 +9,8 @@ import (
 	"slices"
 	"strings"
 
+	"google.golang.org/protobuf/proto"
+
 	"github.com/sublet/sublet/internal/content"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
@@ -25,6 +27,9 @@ const (
 	symlink   = pb.EntryKind_ENTRY_KIND_SYMLINK
 )
 
+var errTooManyNames = errors.New("its files are too many to list, with each hard link as a copy; " +
+	"build it with fewer, or with symbolic links")
+
 // node is a name in an image. Hard links share their entry, which has no path until the manifest is made.
 type node struct {
 	entry    *pb.Entry
@@ -37,6 +42,8 @@ type node struct {
 type tree struct {
 	root         *node
 	layer, names int
+	// text is the length of all names and targets so far, which nodes keep in memory.
+	text int
 }
 
 func newDirectory() *node {
@@ -101,11 +108,14 @@ func (t *tree) add(header *tar.Header) (*pb.Entry, error) {
 	}
 	dir, err := t.enter(path.Dir(name))
 	base := path.Base(name)
+	t.text += len(header.Name) + len(header.Linkname)
 	switch t.names++; {
 	case err != nil:
 		return nil, err
 	case t.names >= content.MaxEntries:
 		return nil, fmt.Errorf("is past the limit of %d names", content.MaxEntries)
+	case t.text > content.MaxManifestBytes:
+		return nil, fmt.Errorf("is past the limit of %d MiB of names", content.MaxManifestBytes>>20)
 	case len(base) > maxName || len(header.Linkname) > maxPath:
 		return nil, errors.New("is too long a name")
 	case base == opaque:
@@ -169,20 +179,27 @@ func (t *tree) dropOlder(dir *node, names ...string) {
 	}
 }
 
-// manifest lists each hard link as a file of its own. They have the same chunks, which are stored once.
-func (t *tree) manifest() *pb.Manifest {
+// manifest lists each hard link as a file of its own. They have the same chunks, which are stored once but listed for
+// each name, so a small image can make a vast list. That is refused once it has grown past most bytes.
+func (t *tree) manifest(most int) (*pb.Manifest, error) {
 	m := content.Empty(0)
-	var list func(dir *node, prefix string)
-	list = func(dir *node, prefix string) {
+	var list func(dir *node, prefix string) error
+	list = func(dir *node, prefix string) error {
 		for _, name := range slices.Sorted(maps.Keys(dir.children)) {
 			e := dir.children[name].entry
-			m.Entries = append(m.Entries, &pb.Entry{
+			listed := &pb.Entry{
 				Path: []byte(prefix + name), Kind: e.GetKind(), Mode: e.GetMode(), ModifiedNs: e.GetModifiedNs(),
 				Size: e.GetSize(), Chunks: e.GetChunks(), Target: e.GetTarget(),
-			})
-			list(dir.children[name], prefix+name+"/")
+			}
+			if most -= proto.Size(listed); most < 0 {
+				return errTooManyNames
+			}
+			m.Entries = append(m.Entries, listed)
+			if err := list(dir.children[name], prefix+name+"/"); err != nil {
+				return err
+			}
 		}
+		return nil
 	}
-	list(t.root, "")
-	return m
+	return m, list(t.root, "")
 }
