@@ -23,7 +23,7 @@ var (
 	architecture = regexp.MustCompile(`^[a-z0-9]{0,16}$`)
 
 	// No layer may lie in these, nor cover them or one of the needed.
-	guestsOwn = []string{"/proc", "/sys", "/dev", "/run/sublet-guest"}
+	guestsOwn = []string{"/proc", "/sys", "/dev", fleet.GuestRoot}
 	needed    = []string{"/bin", "/sbin", "/lib", "/lib64", "/etc", "/tmp", "/var/tmp", "/usr/bin", "/usr/lib"}
 )
 

@@ -86,6 +86,10 @@ func (s *Explainer) processNotes(p *pb.Placement) []string {
 	switch {
 	case can.Tries():
 		return s.leavingNotes(p)
+	case can.SystemLayer != nil && !can.Live && fleet.Started(p):
+		return []string{fmt.Sprintf("if %s has to leave %s, it gets its stop signal, since its layer at %s lies among "+
+			"the system's files, where it cannot be dumped; put that elsewhere for it to move live",
+			s.Doc.Label(p), p.GetMember(), can.SystemLayer.GetPath())}
 	case trouble == "" || !can.Live:
 		return nil
 	case can.FallsBack:

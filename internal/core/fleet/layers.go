@@ -2,6 +2,8 @@ package fleet
 
 import (
 	"fmt"
+	"slices"
+	"strings"
 
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
@@ -48,3 +50,46 @@ const MaxHeldLayers = 32
 
 // LayerID is how a member's record names a layer that it holds.
 func LayerID(keyspace, manifest string) string { return fmt.Sprintf("%s/%.16s", keyspace, manifest) }
+
+// GuestRoot is where a guest sees what its member provides.
+const GuestRoot = "/run/sublet-guest"
+
+// SystemPaths hold a member's own programs, libraries and settings, except in the ProjectPaths beneath them.
+var (
+	SystemPaths = []string{
+		"/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc", "/sys", "/proc", "/dev", "/nix",
+		"/run/systemd", "/run/resolvconf", GuestRoot,
+	}
+	ProjectPaths = []string{"/usr/src", "/usr/local/src", "/usr/home"}
+)
+
+// SafeFromDumps reports whether work that moves as a process may have a layer other than an image at a clean path. A
+// dump runs the member's programs in the guest's view, with capabilities, so the guest may not choose what lies where
+// those programs, their libraries and their settings are.
+func SafeFromDumps(path string) bool {
+	if local, isLocal := strings.CutPrefix(path, "/usr/local/"); isLocal {
+		return !strings.HasPrefix(local, "lib")
+	}
+	in := func(top string) bool { return within(top, path) }
+	return slices.ContainsFunc(ProjectPaths, in) || in("/usr/share") ||
+		!slices.ContainsFunc(SystemPaths, func(top string) bool { return in(top) || within(path, top) })
+}
+
+// within is for clean paths, and allocates nothing, since the scheduler asks often.
+func within(top, path string) bool {
+	rest, ok := strings.CutPrefix(path, top)
+	return ok && (rest == "" || rest[0] == '/' || top == "/")
+}
+
+// SystemLayer returns a layer that is not SafeFromDumps, or nil. Beside an image, it would lie in that.
+func SystemLayer(spec *pb.Spec) (found *pb.Layer) {
+	for _, layer := range spec.GetLayers() {
+		if layer.GetKind() == ImageLayer {
+			return nil
+		}
+		if found == nil && !SafeFromDumps(layer.GetPath()) {
+			found = layer
+		}
+	}
+	return found
+}

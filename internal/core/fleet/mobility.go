@@ -8,7 +8,7 @@ import (
 )
 
 // Mobility is what can be done with some work when it has to stop or leave a member. It is derived here from the
-// spec's mode, its fallback and whether it is idempotent, and nothing else that decides reads those.
+// spec's mode, its fallback, its layers and whether it is idempotent, and nothing else that decides reads the mode.
 type Mobility struct {
 	// Movable work may change members.
 	Movable bool
@@ -31,6 +31,8 @@ type Mobility struct {
 	// Rewinds says that a stop in which it does not save has its unfinished files taken back. That is for subtasks
 	// that name no mode, and may be run again.
 	Rewinds bool
+	// SystemLayer lies among the system's files, and so rules out the dump that the work would otherwise have.
+	SystemLayer *pb.Layer
 }
 
 // MobilityOf derives a spec's mobility.
@@ -53,6 +55,11 @@ func MobilityOf(spec *pb.Spec) Mobility {
 	// A terminal does not travel in a dump, and what was made by hand must not be taken back.
 	if spec.GetInput() == pb.Input_INPUT_TERMINAL {
 		can.Live, can.Rewinds = false, false
+	}
+	if can.Live {
+		// Work that insists is refused instead.
+		can.SystemLayer = SystemLayer(spec)
+		can.Live = can.Insists || can.SystemLayer == nil
 	}
 	return can
 }

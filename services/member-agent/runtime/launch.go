@@ -49,8 +49,7 @@ func (g *Guest) Describe(ctx context.Context, v reconcile.View, c reconcile.Comm
 	if u.enclose(l, tmp, g.Users.Private); l.GetSandbox() != nil {
 		l.Sandbox.Devices = g.Enforcer.Devices(v.Order.GetGpus())
 	}
-	tries := v.Live() && c.Kind == pb.RunKind_RUN_KIND_GUEST && checkDumpable(v.Spec) == nil
-	if fleet.MobilityOf(v.Spec).Insists || tries {
+	if fleet.MobilityOf(v.Spec).Insists || v.Live() && c.Kind == pb.RunKind_RUN_KIND_GUEST {
 		if err := g.addPortable(l, v, u, tmp); err != nil {
 			return nil, err
 		}

@@ -17,7 +17,6 @@ import (
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/member-agent/layers"
 	"github.com/sublet/sublet/services/member-agent/reconcile"
-	"github.com/sublet/sublet/services/member-agent/runtime/sandbox"
 )
 
 func imageOf(spec *pb.Spec) *pb.Layer {
@@ -45,11 +44,9 @@ func (m *Machine) checkLayers(spec *pb.Spec) error {
 
 // checkDumpable refuses layers from which a dump could load its programs.
 func checkDumpable(spec *pb.Spec) error {
-	for _, layer := range spec.GetLayers() {
-		if imageOf(spec) == nil && !sandbox.SafeFromDumps(layer.GetPath()) {
-			return fmt.Errorf("its %s lies among the system's files, which work with migrate: process may not replace; "+
-				"put it elsewhere, or use migrate: state", nameOf(layer))
-		}
+	if layer := fleet.SystemLayer(spec); layer != nil {
+		return fmt.Errorf("its %s lies among the system's files, which work with migrate: process may not replace; "+
+			"put it elsewhere, or use migrate: state", nameOf(layer))
 	}
 	return nil
 }

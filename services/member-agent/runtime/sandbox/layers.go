@@ -9,25 +9,12 @@ import (
 	"path/filepath"
 	"slices"
 	"strconv"
-	"strings"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/sublet/sublet/internal/home"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
-
-// SafeFromDumps reports whether work that moves as a process may have a layer other than an image at a path. A dump
-// runs the member's programs in the guest's view, with capabilities, so the guest may not choose what lies where those
-// programs, their libraries and their settings are.
-func SafeFromDumps(path string) bool {
-	in := func(top string) bool { return home.Within(top, path) }
-	if local, isLocal := strings.CutPrefix(path, "/usr/local/"); isLocal {
-		return !strings.HasPrefix(local, "lib")
-	}
-	return slices.ContainsFunc(holdProjects, in) || in("/usr/share") ||
-		!slices.ContainsFunc(reserved, func(top string) bool { return in(top) || home.Within(path, top) })
-}
 
 // disarmSetuid is for the thread that forks the owner's work under an account. A setuid program would take the
 // libraries and settings that the work has put among the system's for the machine's, and so make it root.

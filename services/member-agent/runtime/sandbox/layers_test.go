@@ -13,6 +13,7 @@ import (
 	"testing"
 
 	"github.com/sublet/sublet/internal/content"
+	"github.com/sublet/sublet/internal/core/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/member-agent/layers/index"
 )
@@ -192,7 +193,7 @@ func TestADumpRunsNothingFromALayer(t *testing.T) {
 		"/usr/local": false, "/usr/local/lib": false, "/etc/ld.so.preload": false, "/lib64/x": false, "/usr": false,
 		"/usr/bin/tar": false, "/": false, "/run": false, CRIUPath: false,
 	} {
-		if SafeFromDumps(path) != safe {
+		if fleet.SafeFromDumps(path) != safe {
 			t.Errorf("%s: want %v", path, safe)
 		}
 	}

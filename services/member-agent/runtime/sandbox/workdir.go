@@ -12,6 +12,7 @@ import (
 	"github.com/prometheus/procfs"
 	"golang.org/x/sys/unix"
 
+	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/home"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/member-agent/runtime/proc"
@@ -19,31 +20,24 @@ import (
 
 // Where a guest finds its things, on every member. Only Root may exist outside its namespace, as an empty directory.
 const (
-	Root     = "/run/sublet-guest"
+	Root     = fleet.GuestRoot
 	WorkPath = Root + "/work"
 	HomePath = Root + "/home"
 	// UserHomePath has the HOME of its user's other work, where its own is a setup's.
 	UserHomePath = Root + "/user"
 )
 
-// A working directory may be neither in nor above a reserved path, unless it is in one of those that hold projects.
+// A working directory may be neither in nor above one of fleet.SystemPaths, unless it is in one of fleet.ProjectPaths.
 // It may be beneath a needed one. The lists are the same on every member, and so is the path that follows from them.
-var (
-	reserved = []string{
-		"/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc", "/sys", "/proc", "/dev", "/nix",
-		"/run/systemd", "/run/resolvconf", Root,
-	}
-	needed       = []string{"/opt", "/tmp", "/var/tmp", "/var/lib"}
-	holdProjects = []string{"/usr/src", "/usr/local/src", "/usr/home"}
-)
+var needed = []string{"/opt", "/tmp", "/var/tmp", "/var/lib"}
 
 // Workdir is where work sees its directory: at its submitter's path, unless it has none or would cover system files.
 func Workdir(submitted string) string {
 	in := func(top string) bool { return home.Within(top, submitted) }
 	above := func(path string) bool { return home.Within(submitted, path) }
 	if !filepath.IsAbs(submitted) || filepath.Clean(submitted) != submitted ||
-		slices.ContainsFunc(reserved, above) || slices.ContainsFunc(needed, above) ||
-		slices.ContainsFunc(reserved, in) && !slices.ContainsFunc(holdProjects, in) {
+		slices.ContainsFunc(fleet.SystemPaths, above) || slices.ContainsFunc(needed, above) ||
+		slices.ContainsFunc(fleet.SystemPaths, in) && !slices.ContainsFunc(fleet.ProjectPaths, in) {
 		return WorkPath
 	}
 	return submitted
