@@ -37,8 +37,9 @@ const (
 
 // What a definition gets for the keys that it leaves out.
 const (
-	defaultGrace         = 30 * time.Second
-	defaultSnapshotEvery = 10 * time.Minute
+	defaultGrace = 30 * time.Second
+	// DefaultSnapshotEvery is the time between snapshots of work that names none.
+	DefaultSnapshotEvery = 10 * time.Minute
 )
 
 // Signals are the stop signals that a spec may name.
@@ -118,7 +119,7 @@ func withDefaults(given *pb.Spec, work *pb.Program) *pb.Spec {
 		spec.Stop.Grace = durationpb.New(defaultGrace)
 	}
 	if spec.SnapshotEvery == nil {
-		spec.SnapshotEvery = durationpb.New(defaultSnapshotEvery)
+		spec.SnapshotEvery = durationpb.New(DefaultSnapshotEvery)
 	}
 	return spec
 }

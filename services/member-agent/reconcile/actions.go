@@ -7,11 +7,29 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/sublet/sublet/internal/core/definition"
 	"github.com/sublet/sublet/internal/core/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
-const retrySnapshotAfter = 30 * time.Second
+const (
+	retrySnapshotAfter = 30 * time.Second
+	// runPerPause keeps snapshots to 2 % of a live process's time.
+	runPerPause = 49
+)
+
+// nextSnapshot is how long after a snapshot the next is due, where a dump has held the guest for pause. A user who has
+// asked for them more often than the default gets that, whatever it costs.
+func nextSnapshot(every, pause time.Duration, incomplete bool) time.Duration {
+	next := every
+	if incomplete {
+		next = min(every, retrySnapshotAfter)
+	}
+	if every < definition.DefaultSnapshotEvery {
+		return min(every, max(next, runPerPause*pause))
+	}
+	return max(next, runPerPause*pause)
+}
 
 // effect carries out an action, and notes in the state or the record what has come of it.
 type effect func(context.Context, *Reconciler, View) error
@@ -131,11 +149,9 @@ func rewind(ctx context.Context, r *Reconciler, v View) error {
 
 // snapshot stores the directory. A failure costs the guest nothing yet, so it is reported and tried again.
 func snapshot(ctx context.Context, r *Reconciler, v View) error {
-	taken, err := takeSnapshot(ctx, r, v)
-	next, after := v.snapshotEvery(), r.View()
-	if err != nil || len(taken.GetOpenFiles()) > 0 {
-		next = min(next, retrySnapshotAfter)
-	}
+	var pause time.Duration
+	taken, err := takeSnapshot(ctx, r, v, &pause)
+	next, after := nextSnapshot(v.snapshotEvery(), pause, err != nil || len(taken.GetOpenFiles()) > 0), r.View()
 	// It is no fault that the guest has been parked, has ended or is out of time, or that its order is out of date.
 	failed := err != nil && ctx.Err() == nil && !after.Facts.Overdue && (!v.Facts.Alive || after.Facts.SnapshotDue) &&
 		fleet.CodeOf(err) != fleet.Forbidden
@@ -158,9 +174,31 @@ func snapshot(ctx context.Context, r *Reconciler, v View) error {
 	return nil
 }
 
-func takeSnapshot(ctx context.Context, r *Reconciler, v View) (*pb.Snapshot, error) {
+// holdTimed is holdDumped, and sets pause to how long the guest has stood still, even for a dump that failed.
+func holdTimed(ctx context.Context, r *Reconciler, v View, pause *time.Duration) (end func() error, err error) {
+	began := r.now()
+	note := func() {
+		// Going back on its cards is part of the pause.
+		if len(v.Order.GetGpus()) > 0 && v.process() != nil && ctx.Err() == nil {
+			awaitWaking(ctx, r)
+		}
+		*pause = r.now() - began
+	}
+	release, err := holdDumped(ctx, r, v)
+	if err != nil {
+		note()
+		return nil, err
+	}
+	return func() error {
+		defer note()
+		return release()
+	}, nil
+}
+
+func takeSnapshot(ctx context.Context, r *Reconciler, v View, pause *time.Duration) (*pb.Snapshot, error) {
 	if v.can.Insists || v.Facts.Live && (v.process() != nil || r.dumps.Current()) {
-		taken, err := r.store.Snapshot(ctx, v, true, func() (func() error, error) { return holdDumped(ctx, r, v) })
+		hold := func() (func() error, error) { return holdTimed(ctx, r, v, pause) }
+		taken, err := r.store.Snapshot(ctx, v, true, hold)
 		// The store may have room for the files of work that names no mode, and none for its memory.
 		_, noDump := errors.AsType[undumped](err)
 		if filesWillDo := noDump && v.can.FallsBack || err != nil && v.can.Tries(); !filesWillDo || ctx.Err() != nil {
