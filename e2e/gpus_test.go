@@ -183,6 +183,19 @@ func TestAGuestThatCannotWakeIsGivenUpAfterParkFor(t *testing.T) {
 	f.AwaitOutput("could not wake to save, and lost the ", "why", "a")
 }
 
+func TestAGuestWithNCCLIsAskedToSaveAndNeverLocked(t *testing.T) {
+	t.Parallel()
+	f := newGPUFleet(t, gputest.New(t, gputest.Card{}))
+	f.Apply("{kind: program, name: a, needs: {gpus: 1}, " +
+		"command: [$GUEST, -gpu-dir, " + f.Root + ", -gpu, 100, -gpu-nccl]}")
+	f.AwaitSighting("started", 1)
+	f.ownerAppears(gputest.Process{MiB: 1000, Busy: true})
+	f.AwaitSighting("saved", 1)
+	if calls := f.Calls(); len(calls) > 0 {
+		t.Errorf("the driver was called: %v", calls)
+	}
+}
+
 func TestAnOlderDriverMeansSaveAndStop(t *testing.T) {
 	t.Parallel()
 	f := newGPUFleet(t, gputest.NewOld(t, gputest.Card{}, gputest.Card{}))

@@ -5,6 +5,8 @@ enum { OK = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NOT_INITIALIZED = 3, NO_DEV
 
 typedef struct { unsigned timeout_ms, reserved0; u64 reserved1[7]; } lock_args;
 typedef struct { u64 reserved[8]; } other_args;
+typedef struct { unsigned char before[16], after[16]; } gpu_pair;
+typedef struct { gpu_pair *pairs; unsigned count, reserved0; u64 reserved1[6]; } restore_args;
 
 static _Atomic int initialized;
 
@@ -76,7 +78,38 @@ static int set_state(const struct process *p, const char *state) {
 	return fclose(f) || rename(draft, AT("processes/%s/state", p->key)) ? OPERATING_SYSTEM : OK;
 }
 
-static int change(const char *function, int pid, const char *from, const char *to) {
+static int card_called(const unsigned char *uuid) {
+	struct card c;
+	for (int i = 0; read_card(i, &c); i++) {
+		int same = 0;
+		const char *digits = c.uuid + strlen("GPU");
+		for (unsigned char byte; same < 16; same++, digits += 2) {
+			digits += *digits == '-';
+			if (sscanf(digits, "%2hhx", &byte) != 1 || byte != uuid[same]) break;
+		}
+		if (same == 16) return i;
+	}
+	return -1;
+}
+
+// As NVIDIA documents, a mapping must name every card of the machine, and each once.
+static int swap_cards(const struct process *p, const restore_args *args) {
+	struct card c;
+	int cards = 0, from[MOST] = {0}, to[MOST] = {0};
+	while (read_card(cards, &c)) cards++;
+	if (args->count != (unsigned)cards) return INVALID_VALUE;
+	for (int i = 0; i < cards; i++) {
+		int before = card_called(args->pairs[i].before), after = card_called(args->pairs[i].after);
+		if (before < 0 || after < 0 || from[before]++ || to[after]++) return INVALID_VALUE;
+	}
+	for (int i = 0; i < cards; i++) rename(AT("processes/%s/card%d", p->key, i), AT("processes/%s/was%d", p->key, i));
+	for (int i = 0; i < cards; i++)
+		rename(AT("processes/%s/was%d", p->key, card_called(args->pairs[i].before)),
+			AT("processes/%s/card%d", p->key, card_called(args->pairs[i].after)));
+	return OK;
+}
+
+static int change(const char *function, int pid, const void *args, const char *from, const char *to) {
 	struct process p;
 	int refusal = reach(function, pid, &p), restoring = !strcmp(from, "parked");
 	if (refusal) return refusal;
@@ -84,6 +117,7 @@ static int change(const char *function, int pid, const char *from, const char *t
 	// As is reported of driver 580, a restore that has run out of memory can never be made good.
 	if (restoring && is(&p, "stranded")) return OPERATING_SYSTEM;
 	if (!is(&p, from)) return ILLEGAL_STATE;
+	if (restoring && args && ((const restore_args *)args)->count && swap_cards(&p, args)) return INVALID_VALUE;
 	if (restoring && !fits(&p)) return set_state(&p, "stranded"), OUT_OF_MEMORY;
 	return set_state(&p, to);
 }
@@ -92,7 +126,7 @@ static int step(const char *function, int pid, const void *args, size_t first_re
 	int result = OK;
 	for (size_t i = first_reserved; args && i < sizeof(other_args); i++)
 		if (((const char *)args)[i]) result = INVALID_VALUE;
-	if (!result) result = change(function, pid, from, to);
+	if (!result) result = change(function, pid, args, from, to);
 	int log = open(AT("calls"), O_WRONLY | O_APPEND | O_CLOEXEC);
 	if (log >= 0) {
 		dprintf(log, "%s %d %d\n", function + strlen("cuCheckpointProcess"), pid, result);
@@ -112,6 +146,8 @@ int cuCheckpointProcessGetState(int pid, int *state) {
 // The timeout is ignored, so that callers meet the worst case: a lock that lands after they gave up.
 int cuCheckpointProcessLock(int pid, lock_args *args) { return step(__func__, pid, args, sizeof args->timeout_ms, "running", "locked"); }
 int cuCheckpointProcessCheckpoint(int pid, other_args *args) { return step(__func__, pid, args, 0, "locked", "parked"); }
-int cuCheckpointProcessRestore(int pid, other_args *args) { return step(__func__, pid, args, 0, "parked", "locked"); }
+int cuCheckpointProcessRestore(int pid, restore_args *args) {
+	return step(__func__, pid, args, sizeof args->pairs + sizeof args->count, "parked", "locked");
+}
 int cuCheckpointProcessUnlock(int pid, other_args *args) { return step(__func__, pid, args, 0, "locked", "running"); }
 #endif

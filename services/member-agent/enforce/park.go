@@ -46,6 +46,9 @@ func (e *Enforcer) takeAside(ctx context.Context, run *pb.Run, why string, refus
 	e.mu.Unlock()
 	if parking.Why = why; len(fresh) > 0 || len(parking.GetGpuProcesses()) > 0 && !parking.GetStill() {
 		err := e.Driver.CanPark()
+		for _, pid := range fresh {
+			err = cmp.Or(err, e.Driver.Obstacle(int(pid)))
+		}
 		if err == nil {
 			parking.Still, parking.GpuProcesses, parking.GpuBytes = false, append(parking.GpuProcesses, fresh...), sizes
 			if err := e.Supervisor.Park(reconcile.KeyOf(run), parking); err != nil {

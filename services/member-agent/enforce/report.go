@@ -65,6 +65,16 @@ func (e *Enforcer) Indexes(uuids []string) (indexes []int) {
 	return indexes
 }
 
+// OtherCards lists all the machine's cards but these, lent or not.
+func (e *Enforcer) OtherCards(uuids []string) (others []string) {
+	for _, c := range e.cards {
+		if !slices.Contains(uuids, c.UUID) {
+			others = append(others, c.UUID)
+		}
+	}
+	return others
+}
+
 // Model names these cards' models, each once.
 func (e *Enforcer) Model(uuids []string) string {
 	models := fleet.Set{}

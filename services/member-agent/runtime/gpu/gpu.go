@@ -76,6 +76,9 @@ type Driver interface {
 	// CanPark returns nil, or why processes cannot be parked. It is cheap, and
 	// does not initialise the compute library.
 	CanPark() error
+	// Obstacle returns nil, or why this process cannot be parked. It does not
+	// touch the process, which an attempt that fails may leave broken.
+	Obstacle(pid int) error
 	// Prepare initialises the compute library, once, even where nothing can be
 	// parked. That is slow, so call it ahead of need.
 	Prepare(ctx context.Context) error

@@ -42,7 +42,10 @@ func (s *supervisor) park(r *run, parking *pb.Parking) error {
 // setParking leaves a run that is stopping only the list of what has to be put back on its cards.
 func (r *run) setParking(parking *pb.Parking) {
 	if r.Parking = parking; parking != nil && r.stopping() {
-		r.Parking = &pb.Parking{GpuProcesses: parking.GetGpuProcesses(), GpuBytes: parking.GetGpuBytes()}
+		r.Parking = &pb.Parking{
+			GpuProcesses: parking.GetGpuProcesses(), GpuBytes: parking.GetGpuBytes(),
+			GpusBefore: parking.GetGpusBefore(),
+		}
 	}
 	switch now, parked := int64(proc.Now()), r.GetParking().GetWhy() != ""; {
 	case parked && r.GetParkedAt() == 0:

@@ -43,6 +43,21 @@ func TestParkAndResume(t *testing.T) {
 	fails(t, d.Lock(t.Context(), sleeper(t).Pid), cudaCode(3))
 }
 
+func TestAProcessOnTwoCardsIsRestoredOnOthers(t *testing.T) {
+	m := gputest.New(t, gputest.Card{}, gputest.Card{}, gputest.Card{}, gputest.Card{})
+	d, pid := mustOpen(t, m), sleeper(t).Pid
+	m.Put(gputest.Process{PID: pid, Card: 0, MiB: 100})
+	m.Put(gputest.Process{PID: pid, Card: 1, MiB: 200})
+	must(t, errors.Join(d.Lock(t.Context(), pid), d.Checkpoint(t.Context(), pid)))
+	cards := func(a, b int) []string { return []string{m.UUID(a), m.UUID(b)} }
+	swaps := gpu.Swaps(cards(0, 1), cards(2, 3), cards(1, 3), cards(0, 2))
+	fails(t, d.Restore(t.Context(), pid, swaps[:2]...), cudaCode(1))
+	must(t, errors.Join(d.Restore(t.Context(), pid, swaps...), d.Unlock(t.Context(), pid)))
+	for card, mib := range []uint64{0, 100, 0, 200} {
+		equal(t, mustRead(t, d, m.UUID(card)).UsedBytes, mib<<20)
+	}
+}
+
 func TestARestoreThatDoesNotFitFailsForGood(t *testing.T) {
 	m := gputest.New(t, gputest.Card{MiB: 1000})
 	d, guest, owner := mustOpen(t, m), sleeper(t).Pid, sleeper(t).Pid
