@@ -41,7 +41,7 @@ type distant struct {
 	beats []time.Time
 }
 
-func newDistant(b *testing.B, bitsPerSecond float64) *distant {
+func newDistant(b *testing.B, bitsPerSecond float64, roundTrip time.Duration) *distant {
 	b.Setenv(remote.DirectEnv, "off") // A direct connection would go around the link.
 	d := &distant{Fleet: harness.New(b), bitsPerSecond: bitsPerSecond}
 	d.Up(1, harness.Calm...)
@@ -51,7 +51,7 @@ func newDistant(b *testing.B, bitsPerSecond float64) *distant {
 	token := strings.TrimSpace(d.Run("invite", "member"))
 	d.user.Serve("join", token, "--name", "far", "--owner", "alice").End(syscall.SIGINT)
 	d.Must(home.Home(d.user.Home).EditSite(func(site *pb.Site) {
-		d.link = linktest.Start(b, site.GetAddresses()[0], bitsPerSecond, 100*time.Millisecond)
+		d.link = linktest.Start(b, site.GetAddresses()[0], bitsPerSecond, roundTrip)
 		site.Addresses, site.Learnt = []string{d.link.Address}, nil
 	}))
 	d.user.Agent("far")
@@ -171,7 +171,7 @@ func BenchmarkLink(b *testing.B) {
 			{"move", func(d *distant, b *testing.B) { d.move(b, link.bytes) }},
 		} {
 			b.Run(fmt.Sprint(link.megabits, "Mbit/", c.name), func(b *testing.B) {
-				c.run(newDistant(b, 1e6*float64(link.megabits)), b)
+				c.run(newDistant(b, 1e6*float64(link.megabits), 100*time.Millisecond), b)
 			})
 		}
 	}

@@ -4,9 +4,6 @@ package bench
 
 import (
 	"fmt"
-	"os"
-	"slices"
-	"strconv"
 	"strings"
 	"testing"
 	"time"
@@ -14,48 +11,70 @@ import (
 	"github.com/sublet/sublet/e2e/harness"
 )
 
-// holder fills 1 GiB with noise, and then changes a page of it and notes the time of day every 5 ms.
+// holder fills 1 GiB with noise, and then keeps changing every page of as many MiB of it as its argument says. Twice a
+// second it prints how long it has stood still in all, in pauses of over 100 ms, and how many those were.
 const holder = `
 import os, sys, time
 memory = [bytearray(os.urandom(1 << 20)) for _ in range(1024)]
-with open(sys.argv[1], "a", buffering=1) as ticks:
-    for i in range(1 << 40):
-        memory[i % 16][i % (1 << 20)] ^= 1
-        ticks.write(f"{time.time_ns()}\n")
-        time.sleep(0.005)
+still, pauses, last, told = 0, 0, time.time_ns(), 0
+while True:
+    for block in memory[:int(sys.argv[1])]:
+        block[::4096] = os.urandom(256)
+        now = time.time_ns()
+        if now - last > 100_000_000:
+            still, pauses = still + now - last, pauses + 1
+        last = now
+    if now - told > 500_000_000:
+        told = now
+        print("still", still, pauses, flush=True)
+    time.sleep(0.005)
 `
 
-// BenchmarkGapLiveProcess takes as the gap the longest time in a move that the process stood still. It also stands still for the
-// image that is sent ahead, and the sum is given too.
+// timePauses moves a holder back and forth between two members, and reports how long each move held it in all.
+func timePauses(b *testing.B, f *harness.Fleet, members [2]string, changingMiB, moves int, target time.Duration) {
+	f.Apply(fmt.Sprintf("{kind: program, name: holder, migrate: process, snapshot_every: 0, "+
+		"command: [/usr/bin/python3, -c, %q, '%d']}", holder, changingMiB))
+	latest := func() (still time.Duration, pauses int) {
+		told := func() []string { return strings.Split(f.Run("logs", "holder"), "still ") }
+		before := len(told())
+		f.Await("it to tell of its pauses", func() bool { return len(told()) > before+1 })
+		lines := told()
+		_, err := fmt.Sscan(lines[len(lines)-1], &still, &pauses)
+		f.Must(err)
+		return still, pauses
+	}
+	var sums []time.Duration
+	var pauses int
+	for range moves {
+		to := members[0]
+		if f.AwaitRunning("holder", "").GetMember() == to {
+			to = members[1]
+		}
+		stillBefore, pausesBefore := latest()
+		f.Run("move", "holder", to)
+		still, pausesAfter := latest()
+		sums, pauses = append(sums, still-stillBefore), pauses+pausesAfter-pausesBefore
+	}
+	report(b, sums, target)
+	if b.ReportMetric(float64(pauses)/float64(moves), "pauses/move"); testing.Verbose() {
+		b.Log(sums, "\n", f.Run("trace", fmt.Sprint("mv", moves)))
+	}
+}
+
+// BenchmarkGapLiveProcess moves 1 GiB, of which 16 MiB keep changing, over loopback.
 func BenchmarkGapLiveProcess(b *testing.B) {
 	harness.NeedCRIU(b)
 	f := harness.New(b)
 	f.Up(2, harness.Calm...)
-	f.Apply(fmt.Sprintf("{kind: program, name: holder, migrate: process, snapshot_every: 0, command: [python3, -c, %q, ticks]}", holder))
-	ticks := func() (times []time.Time) {
-		text, _ := os.ReadFile(f.Work(f.AwaitRunning("holder", "")) + "/ticks") // It is still filling its memory.
-		for line := range strings.Lines(string(text[:strings.LastIndexByte(string(text), '\n')+1])) {
-			nanos, err := strconv.ParseInt(strings.TrimSpace(line), 10, 64)
-			f.Must(err)
-			times = append(times, time.Unix(0, nanos))
-		}
-		return times
-	}
-	var gaps, sums []time.Duration
-	for range 5 {
-		f.Await("it to tick", func() bool { return len(ticks()) > 0 })
-		before := len(ticks())
-		f.Run("move", "holder", map[string]string{"m1": "m2", "m2": "m1"}[f.AwaitRunning("holder", "").GetMember()])
-		var pauses []time.Duration
-		for times := ticks()[before-1:]; len(times) > 1; times = times[1:] {
-			pauses = append(pauses, times[1].Sub(times[0]))
-		}
-		slices.Sort(pauses)
-		slices.Reverse(pauses)
-		gaps, sums = append(gaps, pauses[0]), append(sums, pauses[0]+pauses[1])
-	}
-	report(b, gaps, 5*time.Second)
-	if b.ReportMetric(millis(median(sums)), "both-pauses-ms"); testing.Verbose() {
-		b.Log(gaps, "\n", f.Run("trace", "mv5"))
-	}
+	timePauses(b, f, [2]string{"m1", "m2"}, 16, 5, 2*time.Second)
+}
+
+// BenchmarkGapLiveProcessOnALink moves 1 GiB, all of which keeps changing, at 1 Gb/s. The target is 1.2 times the time
+// that those bytes take on the wire.
+func BenchmarkGapLiveProcessOnALink(b *testing.B) {
+	harness.NeedCRIU(b)
+	const bitsPerSecond, wireTime = 1e9, 8 << 30 * time.Second / 1e9
+	d := newDistant(b, bitsPerSecond, time.Millisecond)
+	d.Run("uncordon", "m1")
+	timePauses(b, d.user, [2]string{"m1", "far"}, 1024, 3, wireTime*12/10)
 }

@@ -5,6 +5,8 @@ package processes
 import (
 	"os"
 	"os/exec"
+	"path/filepath"
+	"strings"
 	"syscall"
 	"testing"
 
@@ -31,7 +33,7 @@ func (l lab) wantOriginal(u user, name, member string, pid int) {
 // failsForGuests is a script for agentWithCRIU.
 const failsForGuests = "exit 1"
 
-// agentWithCRIU runs a member whose CRIU is a script, which ends by running the real one.
+// agentWithCRIU runs a member whose CRIU is a script, which ends by running the real one. Its trial passes.
 func (l lab) agentWithCRIU(name, script string) *harness.Process {
 	program, err := exec.LookPath("criu")
 	l.admin.Must(err)
@@ -39,7 +41,8 @@ func (l lab) agentWithCRIU(name, script string) *harness.Process {
 	// A sandbox shows a CRIU only with the directory beside it.
 	l.admin.Must(os.MkdirAll(dir+"/criu.d", 0o755))
 	l.admin.Must(exec.CommandContext(l.admin.t.Context(), "sh", "-c", `cp -a "$0" "$1/real" && { [ ! -d "$0.d" ] || cp -a "$0.d" "$1/real.d"; }`, program, dir+"/criu.d").Run())
-	l.admin.Write("criu-"+name+"/criu", "#!/bin/sh\n[ \"$1\" = --version ] || { "+script+"; }\nexec \"$0.d/real\" \"$@\"\n")
+	const passes = `[ "$1" = --version ] || [ -e /run/sublet-guest/work/criu-trial ]`
+	l.admin.Write("criu-"+name+"/criu", "#!/bin/sh\n"+passes+" || { "+script+"; }\nexec \"$0.d/real\" \"$@\"\n")
 	l.admin.Env = []string{"PATH=" + dir + ":" + os.Getenv("PATH")}
 	defer func() { l.admin.Env = nil }()
 	return l.admin.Agent(name)
@@ -117,4 +120,20 @@ func TestWhatCannotRestoreSaysSo(t *testing.T) {
 	}
 	stdout, _, _ := u.Try("doctor", "m1")
 	u.contains(stdout, "takes no work with migrate: process", "--install")
+}
+
+func TestATrialDecidesWhatAMemberTakes(t *testing.T) {
+	l, _ := newLab(t, 1)
+	awaitDoctor := func(member, words string) (said string) {
+		l.admin.Await("doctor to say "+words, func() bool {
+			said, _, _ = l.admin.Try("doctor", member)
+			return strings.Contains(said, words)
+		})
+		return said
+	}
+	awaitDoctor("m1", "it takes work with migrate: process")
+	boaster := l.admin.Write("boaster/criu", "#!/bin/sh\necho Version: 9.0\n")
+	l.admin.Env = []string{"PATH=" + filepath.Dir(boaster) + ":" + os.Getenv("PATH")}
+	l.admin.Agent("m2")
+	l.admin.contains(awaitDoctor("m2", "takes no work with migrate: process"), "a trial dump failed", "criu.org")
 }

@@ -28,7 +28,11 @@ func (u user) moveFiveTimes(name, member string) {
 func TestAComputationIsMovedFiveTimes(t *testing.T) {
 	l, _ := newLab(t, 2)
 	l.alice.moveFiveTimes("sum", l.alice.run("sum", "--", python, "compute.py"))
-	l.alice.contains(l.alice.Run("trace", "mv5"), "dump", "copy the rest of the process", "restore")
+	trace := l.alice.Run("trace", "mv5")
+	l.alice.contains(trace, "pre-dump", "copy the rest of the process", "restore")
+	if strings.Contains(trace, "dump ahead") {
+		t.Errorf("it stood still twice:\n%s", trace)
+	}
 	l.alice.finishComputing(false)
 }
 

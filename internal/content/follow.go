@@ -5,6 +5,7 @@ import (
 	"io/fs"
 	"maps"
 	"os"
+	"path"
 	"slices"
 	"time"
 
@@ -56,7 +57,14 @@ func (t *Tree) Follow(ctx context.Context, pattern string, written <-chan struct
 				entries[name] = &pb.Entry{Path: []byte(name), Kind: pb.EntryKind_ENTRY_KIND_FILE, Size: read.stamp.size, Chunks: read.chunks}
 			}
 		}
-		t.learn(maps.Clone(f.files), nil)
+		known := maps.Clone(f.files)
+		// What is known of the other files stays, and a scan goes by their stamps as ever.
+		for name, other := range f.before {
+			if followed, _ := path.Match(pattern, name); !followed {
+				known[name] = other
+			}
+		}
+		t.learn(known, nil)
 		found(entries.manifest())
 	}
 	return nil

@@ -171,6 +171,11 @@ func Layers(c *pb.Confinement) string {
 func processes(facts *pb.Facts) *pb.Finding {
 	const check = "processes"
 	switch can := facts.GetRestoring(); {
+	case can.GetUntried():
+		return OK(check, "it has CRIU %s, whose trial dump and restore have yet to end", can.GetCriu())
+	case can.GetOthers() && can.GetLack() != "":
+		return OK(check, "it moves only processes that have no network socket, as %s; for the rest, %s",
+			can.GetLack(), can.GetFix())
 	case can.GetOthers():
 		return OK(check, "it takes work with migrate: process, with CRIU %s", can.GetCriu())
 	case can.GetOwners():

@@ -136,7 +136,7 @@ func (a *agent) assemble(ctx context.Context, newest *pb.Mark) (err error) {
 	}
 	a.runtime = &runtime.Machine{
 		Name: a.name, CPUs: a.CPUs, Users: users, Supervisor: a.supervisor, Enforcer: a.enforcer, Leader: a.leader,
-		CRIU:        criu.Probe(ctx, users.Confinement, users.OwnerPrivilege()),
+		CRIU:        criu.Probe(ctx, users.Confinement, users.OwnerPrivilege(), a.Release),
 		Incarnation: func() string { return a.member.Applied().GetIncarnation() },
 	}
 	tracer := tracing.NewTracer(a.control, a.name, "sublet-agent-"+a.name, a.name)
@@ -174,6 +174,7 @@ func (a *agent) lend(ctx context.Context) error {
 	kept.Go(func() { a.supervisor.Keep(keeping) })
 	kept.Go(func() { a.enforcer.Run(keeping) })
 	kept.Go(func() { a.runtime.KeepLayers(keeping) })
+	kept.Go(func() { a.runtime.TryCRIU(keeping) })
 	kept.Go(func() {
 		if err := a.owner.Run(keeping); err != nil {
 			a.expel(fmt.Errorf("%w: %w", errNoOwner, err))

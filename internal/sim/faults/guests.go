@@ -131,6 +131,18 @@ func (g guests) Hold(req *pb.HoldRun) error {
 	return nil
 }
 
+func (g guests) PreDump(ctx context.Context, v reconcile.View) error {
+	g.dir.dump = dump{}
+	if err := cmp.Or(g.work(ctx), g.writable()); err != nil {
+		return err
+	}
+	if !g.calm && g.chance(criuFails) {
+		return errors.New("it has too much outside its own memory")
+	}
+	g.dir.dump = dump{description: &pb.Image{Work: v.LastGuest.GetLaunch().GetPortable().GetDigest()}}
+	return nil
+}
+
 func (g guests) Dump(ctx context.Context, v reconcile.View) error {
 	g.dir.dump = dump{}
 	at := g.dir.state

@@ -213,7 +213,9 @@ type Restoring struct {
 	// Changes whenever its libraries may have.
 	Stamp string `protobuf:"bytes,7,opt,name=stamp,proto3" json:"stamp,omitempty"`
 	// What its owner's work is given.
-	Privilege     Privilege `protobuf:"varint,8,opt,name=privilege,proto3,enum=sublet.v1.Privilege" json:"privilege,omitempty"`
+	Privilege Privilege `protobuf:"varint,8,opt,name=privilege,proto3,enum=sublet.v1.Privilege" json:"privilege,omitempty"`
+	// Its trial dump and restore have yet to end. Until then it is taken to be able.
+	Untried       bool `protobuf:"varint,130,opt,name=untried,proto3" json:"untried,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -302,6 +304,13 @@ func (x *Restoring) GetPrivilege() Privilege {
 		return x.Privilege
 	}
 	return Privilege_PRIVILEGE_UNSPECIFIED
+}
+
+func (x *Restoring) GetUntried() bool {
+	if x != nil {
+		return x.Untried
+	}
+	return false
 }
 
 // Process is what the leader knows of a placement's live process.
@@ -568,10 +577,12 @@ type Image struct {
 	// Where its piped input carries on. That pipe is the last of pipes.
 	Input *InputState `protobuf:"bytes,120,opt,name=input,proto3" json:"input,omitempty"`
 	// How long the process has run, in nanoseconds, and the attempt in which its command was started.
-	Age           int64         `protobuf:"varint,100,opt,name=age,proto3" json:"age,omitempty"`
-	FirstAttempt  uint32        `protobuf:"varint,101,opt,name=first_attempt,json=firstAttempt,proto3" json:"first_attempt,omitempty"`
-	Connections   []*Connection `protobuf:"bytes,102,rep,name=connections,proto3" json:"connections,omitempty"`
-	Databases     []*Database   `protobuf:"bytes,103,rep,name=databases,proto3" json:"databases,omitempty"`
+	Age          int64         `protobuf:"varint,100,opt,name=age,proto3" json:"age,omitempty"`
+	FirstAttempt uint32        `protobuf:"varint,101,opt,name=first_attempt,json=firstAttempt,proto3" json:"first_attempt,omitempty"`
+	Connections  []*Connection `protobuf:"bytes,102,rep,name=connections,proto3" json:"connections,omitempty"`
+	Databases    []*Database   `protobuf:"bytes,103,rep,name=databases,proto3" json:"databases,omitempty"`
+	// The cards of its machine that it had not been given.
+	OtherGpus     []string `protobuf:"bytes,130,rep,name=other_gpus,json=otherGpus,proto3" json:"other_gpus,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -721,6 +732,13 @@ func (x *Image) GetConnections() []*Connection {
 func (x *Image) GetDatabases() []*Database {
 	if x != nil {
 		return x.Databases
+	}
+	return nil
+}
+
+func (x *Image) GetOtherGpus() []string {
+	if x != nil {
+		return x.OtherGpus
 	}
 	return nil
 }
@@ -953,9 +971,11 @@ type Portable struct {
 	Digest   string    `protobuf:"bytes,6,opt,name=digest,proto3" json:"digest,omitempty"`
 	Platform *Platform `protobuf:"bytes,7,opt,name=platform,proto3" json:"platform,omitempty"`
 	// With these, a process is restored and no command is started.
-	ImageDir      string    `protobuf:"bytes,8,opt,name=image_dir,json=imageDir,proto3" json:"image_dir,omitempty"`
-	Image         *Image    `protobuf:"bytes,9,opt,name=image,proto3" json:"image,omitempty"`
-	Privilege     Privilege `protobuf:"varint,10,opt,name=privilege,proto3,enum=sublet.v1.Privilege" json:"privilege,omitempty"`
+	ImageDir  string    `protobuf:"bytes,8,opt,name=image_dir,json=imageDir,proto3" json:"image_dir,omitempty"`
+	Image     *Image    `protobuf:"bytes,9,opt,name=image,proto3" json:"image,omitempty"`
+	Privilege Privilege `protobuf:"varint,10,opt,name=privilege,proto3,enum=sublet.v1.Privilege" json:"privilege,omitempty"`
+	// The cards of this machine that it is not given. Empty for work with no card.
+	OtherGpus     []string `protobuf:"bytes,130,rep,name=other_gpus,json=otherGpus,proto3" json:"other_gpus,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1058,6 +1078,13 @@ func (x *Portable) GetPrivilege() Privilege {
 		return x.Privilege
 	}
 	return Privilege_PRIVILEGE_UNSPECIFIED
+}
+
+func (x *Portable) GetOtherGpus() []string {
+	if x != nil {
+		return x.OtherGpus
+	}
+	return nil
 }
 
 // Hold is how a run stands that is being dumped, or has been.
@@ -1203,7 +1230,7 @@ const file_sublet_v1_process_proto_rawDesc = "" +
 	"\x04libc\x18\x02 \x01(\tR\x04libc\x12\x1d\n" +
 	"\n" +
 	"gpu_driver\x18\x03 \x01(\tR\tgpuDriver\x12\x1b\n" +
-	"\tgpu_model\x18\x04 \x01(\tR\bgpuModel\"\xf0\x01\n" +
+	"\tgpu_model\x18\x04 \x01(\tR\bgpuModel\"\x8b\x02\n" +
 	"\tRestoring\x12\x12\n" +
 	"\x04lack\x18\x01 \x01(\tR\x04lack\x12\x10\n" +
 	"\x03fix\x18\x02 \x01(\tR\x03fix\x12\x16\n" +
@@ -1212,7 +1239,8 @@ const file_sublet_v1_process_proto_rawDesc = "" +
 	"\x04criu\x18\x05 \x01(\tR\x04criu\x12/\n" +
 	"\bplatform\x18\x06 \x01(\v2\x13.sublet.v1.PlatformR\bplatform\x12\x14\n" +
 	"\x05stamp\x18\a \x01(\tR\x05stamp\x122\n" +
-	"\tprivilege\x18\b \x01(\x0e2\x14.sublet.v1.PrivilegeR\tprivilege\"\xc0\x02\n" +
+	"\tprivilege\x18\b \x01(\x0e2\x14.sublet.v1.PrivilegeR\tprivilege\x12\x19\n" +
+	"\auntried\x18\x82\x01 \x01(\bR\auntried\"\xc0\x02\n" +
 	"\aProcess\x12/\n" +
 	"\bplatform\x18\x01 \x01(\v2\x13.sublet.v1.PlatformR\bplatform\x129\n" +
 	"\amisfits\x18\x02 \x03(\v2\x1f.sublet.v1.Process.MisfitsEntryR\amisfits\x12\x18\n" +
@@ -1233,7 +1261,7 @@ const file_sublet_v1_process_proto_rawDesc = "" +
 	"\x05stays\x18\x04 \x01(\bR\x05stays\x12)\n" +
 	"\x06misfit\x18\x05 \x01(\v2\x11.sublet.v1.MisfitR\x06misfit\x122\n" +
 	"\tprivilege\x18\x06 \x01(\x0e2\x14.sublet.v1.PrivilegeR\tprivilege\x12\x1c\n" +
-	"\tsignalled\x18d \x01(\bR\tsignalled\"\x8e\x05\n" +
+	"\tsignalled\x18d \x01(\bR\tsignalled\"\xae\x05\n" +
 	"\x05Image\x12\x16\n" +
 	"\x06format\x18\x01 \x01(\rR\x06format\x12\x12\n" +
 	"\x04work\x18\x02 \x01(\tR\x04work\x12/\n" +
@@ -1252,7 +1280,9 @@ const file_sublet_v1_process_proto_rawDesc = "" +
 	"\x03age\x18d \x01(\x03R\x03age\x12#\n" +
 	"\rfirst_attempt\x18e \x01(\rR\ffirstAttempt\x127\n" +
 	"\vconnections\x18f \x03(\v2\x15.sublet.v1.ConnectionR\vconnections\x121\n" +
-	"\tdatabases\x18g \x03(\v2\x13.sublet.v1.DatabaseR\tdatabases\x1a;\n" +
+	"\tdatabases\x18g \x03(\v2\x13.sublet.v1.DatabaseR\tdatabases\x12\x1e\n" +
+	"\n" +
+	"other_gpus\x18\x82\x01 \x03(\tR\totherGpus\x1a;\n" +
 	"\rGpuBytesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\x04R\x05value:\x028\x01\"\xba\x01\n" +
@@ -1272,7 +1302,7 @@ const file_sublet_v1_process_proto_rawDesc = "" +
 	"\n" +
 	"MappedFile\x12\x12\n" +
 	"\x04path\x18\x01 \x01(\fR\x04path\x12 \n" +
-	"\vfingerprint\x18\x02 \x01(\tR\vfingerprint\"\xcb\x02\n" +
+	"\vfingerprint\x18\x02 \x01(\tR\vfingerprint\"\xeb\x02\n" +
 	"\bPortable\x12\x12\n" +
 	"\x04work\x18\x01 \x01(\tR\x04work\x12\x12\n" +
 	"\x04home\x18\x02 \x01(\tR\x04home\x12\x10\n" +
@@ -1284,7 +1314,9 @@ const file_sublet_v1_process_proto_rawDesc = "" +
 	"\timage_dir\x18\b \x01(\tR\bimageDir\x12&\n" +
 	"\x05image\x18\t \x01(\v2\x10.sublet.v1.ImageR\x05image\x122\n" +
 	"\tprivilege\x18\n" +
-	" \x01(\x0e2\x14.sublet.v1.PrivilegeR\tprivilege\"J\n" +
+	" \x01(\x0e2\x14.sublet.v1.PrivilegeR\tprivilege\x12\x1e\n" +
+	"\n" +
+	"other_gpus\x18\x82\x01 \x03(\tR\totherGpus\"J\n" +
 	"\x04Hold\x12\x14\n" +
 	"\x05since\x18\x01 \x01(\x03R\x05since\x12\x12\n" +
 	"\x04kept\x18\x02 \x01(\bR\x04kept\x12\x18\n" +

@@ -136,6 +136,8 @@ type Runtime interface {
 	Park(context.Context, *pb.Run) error
 	// Hold keeps a parked process for good or, given no hold, lets it carry on.
 	Hold(*pb.HoldRun) error
+	// PreDump copies a running process's memory for a move's last dump to build on. It may decline, with an error.
+	PreDump(context.Context, View) error
 	// Dump writes a parked process to disk, and leaves it parked.
 	Dump(context.Context, View) error
 	// Misfit says why a dump could not be restored on this member, or returns nil.

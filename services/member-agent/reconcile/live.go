@@ -140,13 +140,7 @@ func dump(ctx context.Context, r *Reconciler, v View, spanName string) (err erro
 	ctx, end := r.host.Span(context.WithoutCancel(ctx), spanName, v.Order)
 	defer func() { end(err) }()
 	r.Say("is being dumped")
-	dumping, done := context.WithCancel(ctx)
-	defer done()
-	r.host.Scheduler.Go(func() {
-		for r.sleep(dumping, LookEvery/2) {
-			r.Progress()
-		}
-	})
+	defer showProgress(ctx, r)()
 	if err = r.Runtime.Park(ctx, v.process()); errors.Is(err, ErrUnreachable) {
 		return err
 	}
@@ -158,6 +152,30 @@ func dump(ctx context.Context, r *Reconciler, v View, spanName string) (err erro
 	}
 	r.update(func(s *state) { s.trouble = err })
 	return err
+}
+
+// showProgress keeps work that has no measure of its own from passing for stuck.
+func showProgress(ctx context.Context, r *Reconciler) (done func()) {
+	ctx, done = context.WithCancel(ctx)
+	r.host.Scheduler.Go(func() {
+		for r.sleep(ctx, LookEvery/2) {
+			r.Progress()
+		}
+	})
+	return done
+}
+
+// preDump stops the guest for a whole dump only if its memory cannot be copied as it runs.
+func preDump(ctx context.Context, r *Reconciler, v View) error {
+	traced, end := r.host.Span(ctx, "pre-dump", v.Order)
+	done := showProgress(ctx, r)
+	declined := r.Runtime.PreDump(traced, v)
+	done()
+	if end(ctx.Err()); declined == nil || ctx.Err() != nil {
+		return ctx.Err()
+	}
+	_ = dump(ctx, r, v, "dump ahead")
+	return resume(r, v.process())
 }
 
 // release lets a process that is held carry on as an attempt.
@@ -179,8 +197,11 @@ func resume(r *Reconciler, run *pb.Run) error {
 func dumpAhead(ctx context.Context, r *Reconciler, v View) (err error) {
 	wanted := v.dumpWanted()
 	if wanted != "" {
-		_ = dump(ctx, r, v, "dump ahead")
-		err = resume(r, v.process())
+		if err = preDump(ctx, r, v); ctx.Err() != nil {
+			// The next order decides whether it is made again or removed.
+			r.update(func(s *state) { s.dumpSpent = true })
+			return err
+		}
 	} else if err := r.dumps.Clear(); err != nil {
 		r.host.Log.Warn("cannot remove a dump", "directory", r.Name, "error", err)
 	}

@@ -7,9 +7,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
 	"slices"
 	"time"
 
+	"github.com/prometheus/procfs"
 	"google.golang.org/protobuf/proto"
 
 	"github.com/sublet/sublet/internal/bus"
@@ -25,6 +29,8 @@ const (
 	// stillWithin allows for a process that is waiting for a slow disk.
 	stillWithin = 30 * time.Second
 	firstNudge  = 200 * time.Millisecond
+	// mostInGap takes half a second at 1 Gb/s.
+	mostInGap = 64 << 20
 )
 
 // Park returns once every thread of a live process has stopped.
@@ -72,11 +78,60 @@ func (g *Guest) Dump(ctx context.Context, v reconcile.View) error {
 	if err := g.obstacle(ctx, v, pids); err != nil {
 		return err
 	}
-	var follow func(written <-chan struct{})
+	var follow func(string, <-chan struct{})
 	if v.Order.GetGoal() == pb.Goal_GOAL_STOP && v.Order.GetReader() != "" {
-		follow = func(written <-chan struct{}) { g.Dir.PublishDump(ctx, written) }
+		follow = func(pattern string, written <-chan struct{}) { g.Dir.PublishDump(ctx, pattern, written) }
+		// Beside a pre-dump, what has changed is on the disk twice for a moment.
+		if g.Dir.Member.Disk.Room(2*proc.Memory(pids, 0)) != nil {
+			err = g.Dir.Dump.Outdate()
+		}
+	}
+	if err != nil {
+		return err
 	}
 	return g.Dir.Dump.Dump(v.LastGuest, pids, follow)
+}
+
+// PreDump declines a guest that has much on a card, in shared memory or in temporary files. Only a dump can read those,
+// and standing still for one costs less than sending them in the gap.
+func (g *Guest) PreDump(ctx context.Context, v reconcile.View) error {
+	run := v.LastGuest
+	pids, err := g.Processes(run)
+	if err != nil {
+		return err
+	}
+	if len(run.GetLaunch().GetAllowance().GetGpus()) > 0 || beyondPreDump(run, pids) > mostInGap {
+		return errors.New("too much of it is not in its own memory")
+	}
+	size := proc.Memory(pids, 0)
+	if err := g.Dir.Member.Disk.Room(3 * size); err != nil {
+		return err
+	}
+	return g.Dir.Dump.PreDump(ctx, run, pids, size)
+}
+
+// beyondPreDump stops counting once it is past mostInGap.
+func beyondPreDump(run *pb.Run, pids []int) uint64 {
+	total, _ := proc.SharedFiles(pids)
+	for _, pid := range pids {
+		if process, err := procfs.NewProc(pid); err == nil {
+			status, _ := process.NewStatus() // It has ended.
+			total += status.RssShmem
+		}
+	}
+	_ = filepath.WalkDir(run.GetLaunch().GetPortable().GetTmp(), func(_ string, entry fs.DirEntry, err error) error {
+		if err != nil {
+			return nil // It has been removed.
+		}
+		if info, err := entry.Info(); err == nil {
+			total += max(uint64(info.Size()), uint64(os.Getpagesize()))
+		}
+		if total > mostInGap {
+			return fs.SkipAll
+		}
+		return nil
+	})
+	return total
 }
 
 // Misfit looks for the libraries that a process has loaded, where its guest would.
@@ -88,7 +143,12 @@ func (g *Guest) Misfit(v reconcile.View, dump *pb.Image) (*pb.Misfit, error) {
 	shows := func(path string) bool {
 		return u.confinement == nil || sandbox.Shows(u.confinement, g.Users.Private, path)
 	}
-	if why := criu.Misfit(dump, shows); why != "" {
+	why := criu.Misfit(dump, shows)
+	if before := len(dump.GetGpus()) + len(dump.GetOtherGpus()); len(dump.GetGpuProcesses()) > 0 &&
+		before > len(g.Enforcer.OtherCards(nil)) {
+		why = fmt.Sprintf("has fewer cards than the %d that the process has seen", before)
+	}
+	if why != "" {
 		return &pb.Misfit{Why: reconcile.Brief(why), Stamp: g.CRIU.Facts().GetStamp()}, nil
 	}
 	return nil, nil
@@ -111,6 +171,9 @@ func (g *Guest) addPortable(l *pb.Launch, v reconcile.View, u user, tmp string) 
 	l.Portable = &pb.Portable{
 		Work: l.GetPath(), Home: u.home, Tmp: tmp, Criu: g.CRIU.CRIU, Privilege: u.privilege(),
 		Digest: reconcile.Digest(v.Spec), Platform: platform,
+	}
+	if len(v.Order.GetGpus()) > 0 {
+		l.Portable.OtherGpus = g.Enforcer.OtherCards(v.Order.GetGpus())
 	}
 	return nil
 }

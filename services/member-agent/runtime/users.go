@@ -30,6 +30,9 @@ import (
 // Guests' uids lie above those of people, subordinate ranges and systemd's containers, and below 2^31, where programs go wrong.
 const firstUID, uidCount = 0x7000_0000, 0x0800_0000
 
+// trialUID is no user's.
+const trialUID = firstUID + uidCount
+
 // Users says how each user's work runs on this member. Its lock is held while one is given a uid and a HOME.
 type Users struct {
 	// Dir is the member's. Private directories, which include it, are hidden from confined guests.
@@ -207,7 +210,7 @@ func (us *Users) Probe(ctx context.Context, open sandbox.Open) error {
 	us.Confinement = sandbox.Probe(open, func(c *pb.Confinement) (*pb.Launch, error) {
 		u, l := user{name: "trial", home: filepath.Join(trial, "home"), confinement: c}, &pb.Launch{Path: filepath.Join(trial, "work")}
 		if c.GetUids() {
-			u.owner = &content.Owner{UID: firstUID + uidCount, GID: firstUID + uidCount}
+			u.owner = &content.Owner{UID: trialUID, GID: trialUID}
 		}
 		if !c.GetNamespaces() {
 			us.letThrough()

@@ -11,6 +11,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 	"google.golang.org/protobuf/proto"
@@ -35,6 +36,8 @@ type Dir struct {
 	top string
 	// Tree is the part that travels.
 	Tree *content.Tree
+	// preDump is set from a PreDump until the files are next replaced. No other agent's is built on.
+	preDump atomic.Pointer[preDump]
 }
 
 // At returns the Dir with this path.
@@ -71,6 +74,7 @@ func (d *Dir) MarkCurrent() error {
 
 // Outdate must be called before anything runs in the working directory.
 func (d *Dir) Outdate() error {
+	d.preDump.Store(nil)
 	stamp, err := os.ReadFile(d.stamp())
 	if errors.Is(err, os.ErrNotExist) {
 		return nil

@@ -9,6 +9,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 	"sync"
 
 	"golang.org/x/sys/unix"
@@ -25,9 +26,10 @@ import (
 const Memory = "pages-*.img"
 
 // Dump replaces the dump with one of a portable run whose processes, which are these, stand still. It leaves them so. Its errors read after "as".
-// follow, if given, runs beside it from when the last dump is gone, and must return soon after written is closed.
-func (d *Dir) Dump(run *pb.Run, pids []int, follow func(written <-chan struct{})) error {
-	pids = slices.DeleteFunc(slices.Clone(pids), func(pid int) bool { return pid == int(run.GetSandboxPid()) || !proc.Living(pid) })
+// follow, if given, runs beside it from when the last dump is gone, and must return soon after written is closed. It is
+// told which files will hold the memory that a move's target lacks. Only such a dump builds on a pre-dump.
+func (d *Dir) Dump(run *pb.Run, pids []int, follow func(pattern string, written <-chan struct{})) error {
+	pids = guestsOf(run, pids)
 	if err := Obstacle(run, pids); err != nil {
 		return err
 	}
@@ -39,21 +41,27 @@ func (d *Dir) Dump(run *pb.Run, pids []int, follow func(written <-chan struct{})
 		return err
 	}
 	defer dir.Close()
-	l := run.GetLaunch()
-	if err := cmp.Or(d.clear(), dir.Chown(int(l.GetUid()), int(l.GetGid()))); err != nil {
+	l, pattern := run.GetLaunch(), Memory
+	var before preDump
+	if copied := d.preDump.Swap(nil); copied != nil && follow != nil {
+		before, pattern, err = *copied, changedPrefix+Memory, os.Remove(filepath.Join(d.files(), descriptionFile))
+	} else {
+		err = d.clear()
+	}
+	if err := cmp.Or(err, dir.Chown(int(l.GetUid()), int(l.GetGid()))); err != nil {
 		return err
 	}
 	written := make(chan struct{})
 	var following sync.WaitGroup
 	if follow != nil {
-		following.Go(func() { follow(written) })
+		following.Go(func() { follow(pattern, written) })
 	}
 	dump, err := describe(run, pids)
 	if err == nil {
 		err = dumpInto(dir, run)
 	}
 	if err == nil {
-		err = d.finish(dump)
+		err = d.finish(dump, before)
 	}
 	close(written)
 	following.Wait()
@@ -61,6 +69,13 @@ func (d *Dir) Dump(run *pb.Run, pids []int, follow func(written <-chan struct{})
 		return errors.Join(err, d.clear())
 	}
 	return nil
+}
+
+// guestsOf leaves out the sandbox's own process, and those that have ended.
+func guestsOf(run *pb.Run, pids []int) []int {
+	return slices.DeleteFunc(slices.Clone(pids), func(pid int) bool {
+		return pid == int(run.GetSandboxPid()) || !proc.Living(pid)
+	})
 }
 
 func dumpInto(dir *os.File, run *pb.Run) error {
@@ -98,6 +113,11 @@ func describe(run *pb.Run, pids []int) (*pb.Image, error) {
 		known := cmp.Or(parking.GetGpusBefore()[card], card)
 		dump.Gpus, dump.GpuBytes[known] = append(dump.Gpus, known), parking.GetGpuBytes()[card]
 	}
+	for _, card := range l.GetPortable().GetOtherGpus() {
+		if known, swapped := parking.GetGpusBefore()[card]; swapped || len(parking.GetGpusBefore()) == 0 {
+			dump.OtherGpus = append(dump.OtherGpus, cmp.Or(known, card))
+		}
+	}
 	for _, pid := range parking.GetGpuProcesses() {
 		dump.GpuProcesses = append(dump.GpuProcesses, proc.InnerID(int(pid)))
 	}
@@ -109,17 +129,31 @@ func describe(run *pb.Run, pids []int) (*pb.Image, error) {
 }
 
 // finish takes the files from the guest's uid, and adds the description, without which they are no dump.
-func (d *Dir) finish(dump *pb.Image) error {
+func (d *Dir) finish(dump *pb.Image, before preDump) error {
 	entries, err := os.ReadDir(d.files())
 	for _, entry := range entries {
 		if !entry.Type().IsRegular() {
 			return fmt.Errorf("CRIU has left %s, which is no plain file", entry.Name())
 		}
-		name := filepath.Join(d.files(), entry.Name())
-		err = errors.Join(err, os.Lchown(name, 0, 0), os.Chmod(name, 0o644))
+		// A pre-dump's files are root's already, and would be read again if their stamps changed.
+		if name := filepath.Join(d.files(), entry.Name()); !strings.HasPrefix(entry.Name(), parentPrefix) {
+			err = errors.Join(err, os.Lchown(name, 0, 0), os.Chmod(name, 0o644))
+		}
 	}
-	data, errEncode := proto.Marshal(dump)
-	if err = errors.Join(err, errEncode); err != nil {
+	for pid, extents := range before {
+		if err == nil {
+			err = keepChanges(d.files(), pid, extents)
+		}
+	}
+	if err != nil {
+		return err
+	}
+	return d.describeAs(dump)
+}
+
+func (d *Dir) describeAs(dump *pb.Image) error {
+	data, err := proto.Marshal(dump)
+	if err != nil {
 		return err
 	}
 	return os.WriteFile(filepath.Join(d.files(), descriptionFile), data, 0o644)

@@ -18,21 +18,18 @@ import (
 	"sync"
 	"time"
 
-	"golang.org/x/sys/unix"
 	"google.golang.org/protobuf/proto"
 
 	"github.com/sublet/sublet/internal/content"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/reconcile"
 	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 	"github.com/sublet/sublet/services/member-agent/runtime/sandbox"
 )
 
-const (
-	leastCRIU = 4
-	// Before this Linux, a process that has made a time namespace cannot start another in the way that Go does.
-	leastMajor, leastMinor = 6, 1
-	getCRIU                = "install CRIU 4.0 or later where the agent's PATH finds it (Debian 13 has it as criu), and restart the agent"
-)
+// passedFile names what a trial last passed with, for every member of the machine. It goes with the boot, and so with
+// the kernel. A failure is not kept, so that restarting an agent tries again.
+const passedFile = sandbox.Root + "/trial"
 
 // instructionSet tells those among a processor's flags from what only the kernel cares about. On arm64 all are.
 var instructionSet = regexp.MustCompile(`^(sse|ssse|avx|amx|bmi|fma|sha_ni|aes|vaes|gfni|v?pclmulqdq|f16c|popcnt|abm|adx|movbe|rdrand|rdseed|rdtscp|xsave|cx16|rtm)`)
@@ -45,24 +42,28 @@ type Support struct {
 	mu        sync.Mutex
 	restoring *pb.Restoring
 	since     time.Time
+	// setting is all that a trial's outcome is taken to depend on.
+	setting string
 }
 
-// Probe only looks, since a trial would hold up every start of an agent.
-func Probe(ctx context.Context, c *pb.Confinement, owners pb.Privilege) *Support {
+// Probe only looks, since a trial would hold up every start of an agent. Try has the last word.
+func Probe(ctx context.Context, c *pb.Confinement, owners pb.Privilege, release string) *Support {
 	s := &Support{restoring: &pb.Restoring{Privilege: owners}, since: time.Now()}
 	r := s.restoring
 	if r.Lack, r.Fix = lackOfRights(c); r.GetLack() != "" {
 		return s
 	}
 	if s.CRIU, r.Criu = findCRIU(ctx); s.CRIU == "" {
-		r.Lack, r.Fix = "it has no CRIU", getCRIU
+		r.Lack, r.Fix = "it has no CRIU", howToInstall(osRelease())
 		return s
 	}
-	var major int
-	if _, err := fmt.Sscanf(r.GetCriu(), "%d.", &major); err != nil || major < leastCRIU {
-		r.Lack, r.Fix = fmt.Sprintf("its CRIU, %s, is %s", s.CRIU, cmp.Or(r.GetCriu(), "broken")), getCRIU
+	if r.GetCriu() == "" {
+		r.Lack, r.Fix = fmt.Sprintf("its CRIU, %s, is broken", s.CRIU), howToInstall(osRelease())
 		return s
 	}
+	s.setting = fmt.Sprintln(proc.BootID(), release, s.CRIU, fingerprint(s.CRIU, 0), r.GetCriu(), c.GetNetwork())
+	passed, _ := os.ReadFile(passedFile) // None has.
+	r.Untried = string(passed) != s.setting
 	if r.Owners, r.Others = true, c.GetNetwork(); !r.GetOthers() {
 		r.Lack = "its guests have no network of their own, to keep CRIU's sockets apart in"
 		r.Fix = cmp.Or(c.GetFix(), "share single ports and not all")
@@ -72,26 +73,62 @@ func Probe(ctx context.Context, c *pb.Confinement, owners pb.Privilege) *Support
 	return s
 }
 
+// Try settles what the member can do by a trial dump and restore, unless one has passed already. prepare makes the
+// directories of a portable launch.
+func (s *Support) Try(ctx context.Context, prepare func() (*pb.Launch, error)) error {
+	if !s.Facts().GetUntried() {
+		return nil
+	}
+	try := func(listens bool) error {
+		l, err := prepare()
+		if err != nil {
+			return err
+		}
+		l.Portable.Criu = s.CRIU
+		return trial(ctx, l, listens)
+	}
+	// A CRIU that is older than its kernel may fail on sockets alone, and still be of use.
+	withSocket := try(true)
+	without := withSocket
+	if withSocket != nil {
+		without = try(false)
+	}
+	if ctx.Err() != nil {
+		return nil
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	r := proto.CloneOf(s.restoring)
+	switch s.restoring, r.Untried = r, false; {
+	case without != nil:
+		r.Owners, r.Others, r.Lack = false, false, reconcile.Brief(without.Error())
+		r.Fix = "on Linux 6.1 or later, " + howToInstall(osRelease())
+	case withSocket == nil:
+		_ = os.WriteFile(passedFile, []byte(s.setting), 0o600) // Then the next start tries again.
+	case r.GetOthers():
+		r.Lack, r.Fix = reconcile.Brief(withSocket.Error()), howToInstall(osRelease())
+	}
+	return cmp.Or(without, withSocket)
+}
+
 func lackOfRights(c *pb.Confinement) (lack, fix string) {
 	const bare = "run the agent outside a container, or in one that is privileged"
 	status := proc.Status(os.Getpid())
 	has, _ := strconv.ParseUint(strings.Join(status["CapEff"], ""), 16, 64) // Then it has none.
-	var name unix.Utsname
-	var major, minor int
-	if unix.Uname(&name) == nil {
-		_, _ = fmt.Sscanf(unix.ByteSliceToString(name.Release[:]), "%d.%d", &major, &minor) // Then it is too old.
-	}
 	_, errPIDs := os.Stat("/proc/sys/kernel/ns_last_pid")
 	_, errClocks := os.Stat("/proc/self/timens_offsets")
 	switch {
 	case os.Geteuid() != 0:
-		return "its agent is not root, and only root may dump a process that is confined", "join with `sudo sublet join … --install`"
+		// In a user namespace CRIU moves a plain process, but none that has a DataLoader's workers.
+		return "its agent is not root, and only root may open /proc/PID/map_files, by which CRIU reads shared memory",
+			"join with `sudo sublet join … --install`"
 	case !c.GetNamespaces():
 		return "it cannot give a guest namespaces", bare
 	case ownFilters() > 0 || slices.ContainsFunc(sandbox.DumpCapabilities, func(capability uintptr) bool { return has&(1<<capability) == 0 }):
 		return "its agent has a seccomp filter, or lacks CAP_SYS_PTRACE or CAP_CHECKPOINT_RESTORE", bare
-	case cmp.Or(major-leastMajor, minor-leastMinor) < 0 || cmp.Or(errPIDs, errClocks) != nil:
-		return "its kernel is too old, or was built without what CRIU needs", "use Linux 6.1 or later, with CONFIG_CHECKPOINT_RESTORE and CONFIG_TIME_NS"
+	case cmp.Or(errPIDs, errClocks) != nil:
+		return "its kernel was built without what CRIU needs",
+			"use one with CONFIG_CHECKPOINT_RESTORE and CONFIG_TIME_NS"
 	}
 	return "", ""
 }

@@ -55,6 +55,10 @@ func filter(portable bool) []bpf.Instruction {
 	// A ring cannot be dumped. libuv, and so torchrun and Node.js, make one wherever they can, and do well without.
 	if portable {
 		code = append(code, when(absent, call(unix.SYS_IO_URING_SETUP))...)
+		// Nor can a Multipath TCP socket, which a Go server listens on unless the kernel has none.
+		const unknown = unix.SECCOMP_RET_ERRNO | uint32(unix.EPROTONOSUPPORT)
+		multipath := test{argumentsAt + 16, bpf.JumpEqual, unix.IPPROTO_MPTCP}
+		code = append(code, when(unknown, call(unix.SYS_SOCKET), multipath)...)
 	}
 	return append(code, when(unix.SECCOMP_RET_ALLOW)...)
 }

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/runtime/gpu"
 	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 )
 
@@ -96,9 +97,10 @@ func offCards(l *pb.Launch, pids []int) *pb.Parking {
 		}
 	}
 	for i, before := range dump.GetGpus()[:min(len(cards), len(dump.GetGpus()))] {
-		if parking.GpuBytes[cards[i]] = dump.GetGpuBytes()[before]; !slices.Equal(cards, dump.GetGpus()) {
-			parking.GpusBefore[cards[i]] = before
-		}
+		parking.GpuBytes[cards[i]] = dump.GetGpuBytes()[before]
+	}
+	for _, swap := range gpu.Swaps(dump.GetGpus(), dump.GetOtherGpus(), cards, l.GetPortable().GetOtherGpus()) {
+		parking.GpusBefore[swap.After] = swap.Before
 	}
 	return parking
 }

@@ -1,0 +1,79 @@
+//go:build linux
+
+package criu
+
+import (
+	"bytes"
+	"errors"
+	"maps"
+	"math/rand/v2"
+	"os"
+	"path/filepath"
+	"testing"
+
+	"github.com/checkpoint-restore/go-criu/v8/crit/images/pagemap"
+)
+
+// memory has one byte for each page that is present, which fills it.
+type memory map[uint64]byte
+
+const spacePages = 400
+
+func (m memory) image() (pages []byte, extents []extent) {
+	for page := range uint64(spacePages) {
+		fill, present := m[page]
+		if !present {
+			continue
+		}
+		if _, follows := m[page-1]; !follows {
+			extents = append(extents, extent{address: page * pageBytes, offset: uint64(len(pages))})
+		}
+		extents[len(extents)-1].bytes += pageBytes
+		pages = append(pages, bytes.Repeat([]byte{fill}, int(pageBytes))...)
+	}
+	return pages, extents
+}
+
+func TestChangesAndThePreDumpMakeUpTheDump(t *testing.T) {
+	for seed := range uint64(20) {
+		random, before, dir := rand.New(rand.NewPCG(seed, 1)), memory{}, t.TempDir()
+		for page := range uint64(spacePages) {
+			if random.IntN(20) > 0 {
+				before[page] = byte(random.Uint32())
+			}
+		}
+		now := maps.Clone(before)
+		const edits = 5
+		for range edits {
+			now[random.Uint64N(spacePages)]++
+			delete(now, random.Uint64N(spacePages))
+		}
+		parent, copied := before.image()
+		all, extents := now.image()
+		var entries []*pagemap.PagemapEntry
+		for _, e := range extents {
+			entries = append(entries, pagemapEntry(e.address, e.bytes, pagePresent))
+		}
+		errs := errors.Join(os.WriteFile(filepath.Join(dir, parentPages(301)), parent, 0o600),
+			os.WriteFile(dir+"/pages-2.img", all, 0o600), writePagemap(dir+"/pagemap-301.img", 2, entries),
+			keepChanges(dir, 301, copied))
+		_, entries, errMap := readPagemap(dir + "/pagemap-301.img")
+		changed, err := os.ReadFile(dir + "/changed-pages-2.img")
+		if err = errors.Join(errs, errMap, err); err != nil || len(changed) > edits*blockBytes {
+			t.Fatalf("seed %d: %d bytes were kept (%v)", seed, len(changed), err)
+		}
+		restored := memory{}
+		for _, e := range entries {
+			for page := e.GetVaddr() / pageBytes; page < (e.GetVaddr()+sizeOf(e))/pageBytes; page++ {
+				if e.GetFlags() != pageInParent {
+					restored[page], changed = changed[0], changed[pageBytes:]
+				} else if fill, present := before[page]; present {
+					restored[page] = fill
+				}
+			}
+		}
+		if !maps.Equal(restored, now) || len(changed) > 0 {
+			t.Errorf("seed %d: it would be restored with other memory", seed)
+		}
+	}
+}
