@@ -60,8 +60,8 @@ func BenchmarkMoveGiB(b *testing.B) {
 	}
 }
 
-// cpuSeconds adds up the time for which some processes have run.
-func cpuSeconds(b *testing.B, pids []string) (seconds float64) {
+// totalCPUSeconds adds up the time for which some processes have run.
+func totalCPUSeconds(b *testing.B, pids []string) (seconds float64) {
 	for _, pid := range pids {
 		text, err := os.ReadFile("/proc/" + pid + "/stat")
 		if err != nil {
@@ -97,7 +97,7 @@ func BenchmarkEightAtOnce(b *testing.B) {
 		for member := range had {
 			had[member] = whole(member)
 		}
-		began, cpuBefore, sentBefore := time.Now(), cpuSeconds(b, l.agents), sent()
+		began, cpuBefore, sentBefore := time.Now(), totalCPUSeconds(b, l.agents), sent()
 		for member := 1; member <= count; member++ {
 			l.run(member, "--data", data, "--detach", "--name", fmt.Sprint(name, "-", member), "--", "sleep", "3600")
 		}
@@ -105,7 +105,7 @@ func BenchmarkEightAtOnce(b *testing.B) {
 			l.alice.Await("the data to be whole", func() bool { return whole(member) > had[member] })
 		}
 		took := time.Since(began)
-		b.ReportMetric(cpuSeconds(b, l.agents)-cpuBefore, name+"-cpu-s")
+		b.ReportMetric(totalCPUSeconds(b, l.agents)-cpuBefore, name+"-cpu-s")
 		b.ReportMetric((sent()-sentBefore)/(1<<30), name+"-copies")
 		return took
 	}
