@@ -45,6 +45,17 @@ func TestTheWayIsChosenForEachMove(t *testing.T) {
 	l.same(l.moved("m2"), "state")
 }
 
+func TestWhyNamesALayerThatRulesOutADump(t *testing.T) {
+	l := newMixedLab(t)
+	l.members["m1"].libc = "2.36"
+	l.pass(2 * second)
+	req := l.submitting("name: t")
+	req.Definitions[0].Spec.Layers = []*pb.Layer{{Kind: fleet.DataLayer, Path: "/nix/data", Manifest: someManifest}}
+	l.do(req)
+	l.pass(second)
+	l.has(l.why("t"), "it gets its stop signal, since its layer at /nix/data lies among the system's files")
+}
+
 func TestProgramsPreferMembersThatTheyCouldLeaveAlive(t *testing.T) {
 	l := newMixedLab(t)
 	l.start("name: a", "name: b, migrate: state")
