@@ -141,6 +141,44 @@ func TestScriptFromAVirtualEnvironmentWithAnEditableInstall(t *testing.T) {
 		"tool 7 ['__init__.py', '_version.py'] "+r.ann.Path("project/.venv"), "resumed")
 }
 
+const changesItsEnvironment = `import os, sys, time, tool
+if os.path.exists("began"):
+    sys.exit(print("began again"))
+open("began", "w").close()
+if sys.argv[1] == "remove":
+    os.remove(tool.__file__)
+print("ready", flush=True)
+time.sleep(600)
+`
+
+func TestOnlyAGuestThatHasLeftItsEnvironmentAloneMovesLive(t *testing.T) {
+	t.Parallel()
+	for action, how := range map[string]pb.How{"import": live, "remove": bySignal} {
+		t.Run(action, func(t *testing.T) {
+			r := newUser(t, live)
+			r.ann.Write("project/script.py", changesItsEnvironment)
+			r.shell(`/usr/bin/python3 -m venv --without-pip project/.venv
+				cd project/.venv/lib/*/site-packages; touch tool.py`)
+			r.ann.Run("run", "--detach", "--name", "train", "--", "python", "script.py", action)
+			r.ann.Await("ready", func() bool { return strings.Contains(r.stdout(), "ready") })
+			r.admin.Run("drain", r.ann.AwaitRunning("train/0", "").GetMember())
+			r.ann.Await("the move", func() bool {
+				moves := r.admin.Moves()
+				return len(moves) > 0 && moves[0].GetState() == pb.MoveState_MOVE_STATE_DONE
+			})
+			move := r.admin.Moves()[0]
+			if move.GetHow() != how {
+				t.Errorf("its move was %v", move)
+			}
+			if how == bySignal {
+				r.has(move.GetOutcome(), "tool.py in its environment")
+				r.ann.Run("wait", "train")
+				r.has(r.stdout(), "began again")
+			}
+		})
+	}
+}
+
 func TestCommandInAnImageFromARegistry(t *testing.T) {
 	var closed atomic.Bool
 	open := registry.New(registry.Logger(log.New(io.Discard, "", 0)))

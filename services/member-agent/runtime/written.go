@@ -59,11 +59,15 @@ func isGuests(layer *pb.ShownLayer, name string, entry fs.DirEntry, upAt int64) 
 	return true
 }
 
-// onlyCopiedUp reports whether a directory is one of the layer's own, and has not been put in place of that.
+// onlyCopiedUp reports whether a directory is no change in itself: it has not been put in place of one of the layer's,
+// and either is the layer's or is judged by what it holds. An arriving layer has not made all its directories yet.
 func onlyCopiedUp(layer *pb.ShownLayer, name string) bool {
 	upper := filepath.Join(sandbox.Written(layer.GetWritten()), name)
 	if _, err := unix.Lgetxattr(upper, "user.overlay.opaque", nil); err == nil {
 		return false
+	}
+	if entries, _ := os.ReadDir(upper); len(entries) > 0 { // The walk reports a failure.
+		return true
 	}
 	_, err := os.Lstat(filepath.Join(index.Files(layer.GetDir()), name))
 	if err != nil && layer.GetSetupWrote() != "" {

@@ -18,6 +18,7 @@ func TestWhatAGuestHasChangedInALayerIsFound(t *testing.T) {
 		want          string
 	}{
 		{"/env", "mkdir lib/__pycache__; echo x > lib/__pycache__/a.pyc", late, ""},
+		{"/env", "mkdir -p arriving/__pycache__", late, ""},
 		{"/env", "mkdir point; touch file", early, ""},
 		{"/", "mkdir etc; echo x > etc/hosts; ln -s x lib/driver", early, ""},
 		{"/env", "echo x > lib/a.py", early, "/env/lib/a.py"},
