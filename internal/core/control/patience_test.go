@@ -12,7 +12,7 @@ import (
 func (w *world) slowly(gap time.Duration, frozen bool) {
 	inputs := []Input{Regrace{}}
 	for left := gap - second; left >= 0; left -= second {
-		w.now = Clock{w.now.Elapsed + second, w.now.Wall.Add(second)}
+		w.now = Clock{Elapsed: w.now.Elapsed + second, Wall: w.now.Wall.Add(second)}
 		for name, m := range w.members {
 			if !m.silent && (!frozen || left == 0) {
 				inputs = append(inputs, m.beat(name, w.now.Elapsed), Sample{name, m.sample()})

@@ -158,7 +158,7 @@ const pace = 250 * time.Millisecond
 
 func (w *world) pass(d time.Duration) {
 	for range d / pace {
-		w.now = Clock{w.now.Elapsed + pace, w.now.Wall.Add(pace)}
+		w.now = Clock{Elapsed: w.now.Elapsed + pace, Wall: w.now.Wall.Add(pace)}
 		var inputs []Input
 		for _, name := range slices.Sorted(maps.Keys(w.members)) {
 			if m := w.members[name]; !m.silent {

@@ -35,7 +35,7 @@ func completeInput(work *pb.Program, r *pb.Recipe, given *pb.Spec) error {
 		return wrong("forward", several, "forward")
 	case len(r.GetForward()) > MaxPorts || slices.ContainsFunc(r.GetForward(), func(n uint32) bool { return n > math.MaxUint16 }):
 		return wrong("forward", "takes up to %d ports, each a number up to %d", MaxPorts, math.MaxUint16)
-	case terminal && given.GetMigrate() == pb.Migrate_MIGRATE_PROCESS:
+	case terminal && fleet.MobilityOf(given).Insists:
 		return wrong(key, "a process on a terminal cannot be moved live; leave migrate out")
 	}
 	// A shell that is waiting for keys ignores the usual signal, and would hold up every move for its whole grace.

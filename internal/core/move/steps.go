@@ -152,7 +152,7 @@ func (s *Moves) start(unit fleet.Unit, to string, cause pb.MoveCause, why, actor
 			specs[i] = s.Doc.Specs.Get(s.Doc.Program(p).GetSpec())
 		}
 	}
-	dealt, _ := s.view.Deal(unit, specs, s.Doc.Members.Get(to)) // The filter has passed.
+	dealt, _ := s.view.Cards().Deal(unit, specs, s.Doc.Members.Get(to)) // The filter has passed.
 	for i, p := range unit {
 		spec := specs[i]
 		l := &pb.Leg{Placement: fleet.PlacementID(p), Source: p.GetDirectory(), Target: s.placements.NewDirectory(p, spec), SourceSpec: p.GetSpec(), TargetSpec: spec.GetId()}

@@ -51,7 +51,7 @@ func (s *Lifecycle) deal(p *pb.Placement) []string {
 	if p.GetMove() != "" {
 		return p.GetGpus()
 	}
-	dealt, refusal := s.view.Deal(fleet.Unit{p}, []*pb.Spec{s.Doc.Spec(p)}, s.Doc.Members.Get(p.GetMember()))
+	dealt, refusal := s.view.Cards().Deal(fleet.Unit{p}, []*pb.Spec{s.Doc.Spec(p)}, s.Doc.Members.Get(p.GetMember()))
 	if refusal == nil {
 		return dealt[0]
 	}
@@ -71,8 +71,8 @@ func (s *Lifecycle) lostProcess(p *pb.Placement, r liveness.Report) bool {
 }
 
 // carriedFrom is the shipment that a result's files were made from, if the task has had another since.
-func (s *Lifecycle) carriedFrom(t *pb.Task, result *pb.Result) *string {
-	if earlier := s.Doc.Recipe(t).GetEarlierShips(); result != nil && int(result.GetShipment()) < len(earlier) {
+func carriedFrom(recipe *pb.Recipe, result *pb.Result) *string {
+	if earlier := recipe.GetEarlierShips(); result != nil && int(result.GetShipment()) < len(earlier) {
 		return new(earlier[result.GetShipment()])
 	}
 	return nil
@@ -172,7 +172,7 @@ func (s *Lifecycle) giveDirectory(p *pb.Placement, member, why string) {
 		dir.FromManifest, dir.FromImage, dir.Shipped = snapshot.GetManifest(), snapshot.GetImage(), snapshot.GetShipped()
 	} else if fleet.Retries(t, p.GetIndex())+p.GetFailures() > 0 && t.GetStage() == fleet.WorkStage && can.KeepsFiles {
 		resumeFrom(p, dir, s.Doc.Results.Of(t, p.GetIndex()))
-		dir.CarriedFrom = s.carriedFrom(t, s.Doc.Results.Of(t, p.GetIndex()))
+		dir.CarriedFrom = carriedFrom(s.Doc.Recipe(t), s.Doc.Results.Of(t, p.GetIndex()))
 	}
 	if member != p.GetMember() {
 		p.Gpus = nil

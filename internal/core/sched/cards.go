@@ -15,9 +15,15 @@ import (
 // unobservedShare is what a card is taken to give before its member has reported on it.
 const unobservedShare = 0.75
 
-// CardLoad returns how a card was last seen, or nil.
-func (v View) CardLoad(member, uuid string) *pb.GpuLoad {
-	if load := v.Loads[member]; load != nil {
+// Cards judges members' GPUs, and deals them out.
+type Cards struct{ view View }
+
+// Cards returns the rules for GPUs.
+func (v View) Cards() Cards { return Cards{v} }
+
+// Load returns how a card was last seen, or nil.
+func (c Cards) Load(member, uuid string) *pb.GpuLoad {
+	if load := c.view.Loads[member]; load != nil {
 		for _, card := range load.Sample.GetGpus() {
 			if card.GetUuid() == uuid {
 				return card
@@ -27,12 +33,12 @@ func (v View) CardLoad(member, uuid string) *pb.GpuLoad {
 	return nil
 }
 
-// CardBlock says why nothing new may start on a card, whatever is booked. It reads after the card's name.
-func (v View) CardBlock(member string, card *pb.Gpu) string {
-	if share := Clamp(v.CardLoad(member, card.GetUuid()).GetOwnerShare()); card.GetBlocked() == "" && 1-share < v.Doc.Settings().OwnerShare {
+// Block says why nothing new may start on a card, whatever is booked. It reads after the card's name.
+func (c Cards) Block(member string, card *pb.Gpu) string {
+	if share := Clamp(c.Load(member, card.GetUuid()).GetOwnerShare()); card.GetBlocked() == "" && 1-share < c.view.Doc.Settings().OwnerShare {
 		return "is busy with its owner's work"
 	}
-	return cmp.Or(card.GetBlocked(), fleet.Failing(v.Doc.Members.Get(member), card.GetUuid()))
+	return cmp.Or(card.GetBlocked(), fleet.Failing(c.view.Doc.Members.Get(member), card.GetUuid()))
 }
 
 // isModel reports whether a name holds one of some words with | between them. An A100 is no A10.
@@ -52,12 +58,12 @@ func isModel(name, wanted string) bool {
 	return false
 }
 
-func (v View) cardRoom(member string, card *pb.Gpu, booked fleet.CardBooking) uint64 {
-	return room(room(card.GetMemoryBytes(), v.CardLoad(member, card.GetUuid()).GetOwnerMemoryBytes()), booked.Bytes)
+func (c Cards) room(member string, card *pb.Gpu, booked fleet.CardBooking) uint64 {
+	return room(room(card.GetMemoryBytes(), c.Load(member, card.GetUuid()).GetOwnerMemoryBytes()), booked.Bytes)
 }
 
-func (v View) cardShare(member, uuid string) float64 {
-	if load := v.CardLoad(member, uuid); load != nil {
+func (c Cards) share(member, uuid string) float64 {
+	if load := c.Load(member, uuid); load != nil {
 		return 1 - Clamp(load.GetOwnerShare())
 	}
 	return unobservedShare
@@ -98,22 +104,22 @@ func hasCards(needs *pb.Needs, m *pb.Member) *reason.Refusal {
 
 // Deal chooses cards on a member for a unit's placements, which are to run these specs. Those that it has come first, and then the
 // fullest that will do, which keeps the emptiest for work that needs them.
-func (v View) Deal(unit fleet.Unit, specs []*pb.Spec, m *pb.Member) (dealt [][]string, refusal *reason.Refusal) {
-	return v.deal(Demand{unit: unit, specs: specs}, m)
+func (c Cards) Deal(unit fleet.Unit, specs []*pb.Spec, m *pb.Member) (dealt [][]string, refusal *reason.Refusal) {
+	return c.deal(Demand{unit: unit, specs: specs}, m)
 }
 
-func (v View) deal(d Demand, m *pb.Member) (dealt [][]string, refusal *reason.Refusal) {
+func (c Cards) deal(d Demand, m *pb.Member) (dealt [][]string, refusal *reason.Refusal) {
 	unit, specs := d.unit, d.specs
 	dealt = make([][]string, len(specs))
 	if !slices.ContainsFunc(specs, func(spec *pb.Spec) bool { return spec.GetNeeds().GetGpus() > 0 }) {
 		return dealt, nil
 	}
-	booked := v.Doc.Ledger.Cards(m.GetName(), slices.Concat(unit, d.Without))
+	booked := c.view.Doc.Ledger.Cards(m.GetName(), slices.Concat(unit, d.Without))
 	for i, spec := range specs {
 		if refusal := hasCards(spec.GetNeeds(), m); refusal != nil {
 			return nil, refusal
 		}
-		if dealt[i], refusal = v.dealOne(spec.GetNeeds(), unit[i], m, booked); refusal != nil {
+		if dealt[i], refusal = c.dealOne(spec.GetNeeds(), unit[i], m, booked); refusal != nil {
 			return nil, refusal
 		}
 		booked.Add(dealt[i], spec)
@@ -121,9 +127,9 @@ func (v View) deal(d Demand, m *pb.Member) (dealt [][]string, refusal *reason.Re
 	return dealt, nil
 }
 
-func (v View) dealOne(needs *pb.Needs, p *pb.Placement, m *pb.Member, booked fleet.CardBookings) ([]string, *reason.Refusal) {
+func (c Cards) dealOne(needs *pb.Needs, p *pb.Placement, m *pb.Member, booked fleet.CardBookings) ([]string, *reason.Refusal) {
 	var uuids []string
-	left := func(card *pb.Gpu) uint64 { return v.cardRoom(m.GetName(), card, booked[card.GetUuid()]) }
+	left := func(card *pb.Gpu) uint64 { return c.room(m.GetName(), card, booked[card.GetUuid()]) }
 	taken := func(card *pb.Gpu) bool {
 		booking := booked[card.GetUuid()]
 		return booking.Whole || booking.Bytes > 0 && needs.GetGpuMemoryBytes() == 0
@@ -132,7 +138,7 @@ func (v View) dealOne(needs *pb.Needs, p *pb.Placement, m *pb.Member, booked fle
 	for _, card := range m.GetFacts().GetGpus() {
 		switch {
 		case unsuitable(card, needs) != "":
-		case v.CardBlock(m.GetName(), card) != "" || taken(card) || needs.GetGpuMemoryBytes() > left(card):
+		case c.Block(m.GetName(), card) != "" || taken(card) || needs.GetGpuMemoryBytes() > left(card):
 			blocked = append(blocked, card)
 		default:
 			free = append(free, card)
@@ -145,12 +151,12 @@ func (v View) dealOne(needs *pb.Needs, p *pb.Placement, m *pb.Member, booked fle
 			if taken(card) {
 				block = "is held by " + strings.Join(booked[card.GetUuid()].Users, " and ")
 			}
-			blocks = append(blocks, fmt.Sprintf("GPU %d %s", card.GetIndex(), cmp.Or(v.CardBlock(m.GetName(), card), block)))
+			blocks = append(blocks, fmt.Sprintf("GPU %d %s", card.GetIndex(), cmp.Or(c.Block(m.GetName(), card), block)))
 		}
 		return nil, reason.ShortOfGPUs.On(m, strings.Join(blocks, ", ")).Having(float64(len(free)), float64(needs.GetGpus()))
 	}
 	// A subtask that has failed tries other cards, in case the fault is in those that it has.
-	failed := p.GetState() == pb.PlacementState_PLACEMENT_STATE_RESTARTING && v.Doc.Task(p) != nil
+	failed := p.GetState() == pb.PlacementState_PLACEMENT_STATE_RESTARTING && c.view.Doc.Task(p) != nil
 	second := func(card *pb.Gpu) int {
 		if slices.Contains(p.GetGpus(), card.GetUuid()) != failed {
 			return 0
@@ -170,7 +176,7 @@ func (q Query) cards() *reason.Refusal {
 	if q.d.Wants.GPUs == 0 || q.question == stay && q.sameCards(q.d) {
 		return nil
 	}
-	_, refusal := q.deal(q.d, q.m)
+	_, refusal := q.Cards().deal(q.d, q.m)
 	return refusal
 }
 
@@ -185,7 +191,7 @@ func (v View) gpuShare(d Demand, m *pb.Member) (share float64, ok bool) {
 	if d.Wants.GPUs == 0 {
 		return 0, false
 	}
-	dealt, _ := v.Deal(d.unit, d.specs, m)
+	dealt, _ := v.Cards().Deal(d.unit, d.specs, m)
 	if m.GetName() == d.Here {
 		dealt = nil
 		for _, p := range d.unit {
@@ -194,7 +200,7 @@ func (v View) gpuShare(d Demand, m *pb.Member) (share float64, ok bool) {
 	}
 	uuids := slices.Concat(dealt...)
 	for _, uuid := range uuids {
-		share += v.cardShare(m.GetName(), uuid)
+		share += v.Cards().share(m.GetName(), uuid)
 	}
 	return share / float64(max(len(uuids), 1)), true
 }

@@ -87,13 +87,13 @@ func (p *Planner) Observe(needs *pb.Needs, count int) {
 }
 
 // Strategy returns the one that places some work.
-func (p *Planner) Strategy(work *pb.Program) Strategy { return p.strategies[p.view.strategyOf(work)] }
+func (p *Planner) Strategy(work *pb.Program) Strategy { return p.strategies[p.strategyOf(work)] }
 
-func (v View) strategyOf(work *pb.Program) string {
+func (p *Planner) strategyOf(work *pb.Program) string {
 	if work.GetPack() {
 		return "pack"
 	}
-	return cmp.Or(work.GetStrategy(), v.Doc.Settings().Strategy)
+	return cmp.Or(work.GetStrategy(), p.view.Doc.Settings().Strategy)
 }
 
 func (p *Planner) refresh() {
@@ -152,15 +152,15 @@ func (p *Planner) describe(h *Host, m *pb.Member) {
 	calm.Share = 1
 	for _, card := range m.GetFacts().GetGpus() {
 		booking := cards[card.GetUuid()]
-		if booking.Whole || v.CardBlock(name, card) != "" {
+		if booking.Whole || v.Cards().Block(name, card) != "" {
 			continue
 		}
-		slot := Slot{Model: p.model(card.GetModel()), Bytes: max(card.GetMemoryBytes(), 1), free: v.cardRoom(name, card, booking), empty: booking.Bytes == 0, uuid: card.GetUuid()}
+		slot := Slot{Model: p.model(card.GetModel()), Bytes: max(card.GetMemoryBytes(), 1), free: v.Cards().room(name, card, booking), empty: booking.Bytes == 0, uuid: card.GetUuid()}
 		if slot.Left = int(slot.free * wholeCard / slot.Bytes); slot.empty {
 			h.empty++
 		}
 		h.Cards, h.GPU, h.largest = append(h.Cards, slot), h.GPU+float64(slot.Left), max(h.largest, slot.free)
-		calm.Share = min(calm.Share, v.cardShare(name, card.GetUuid()))
+		calm.Share = min(calm.Share, v.Cards().share(name, card.GetUuid()))
 	}
 	slices.SortStableFunc(h.Cards, func(a, b Slot) int { return cmp.Compare(a.free, b.free) })
 	for i, card := range h.Cards {

@@ -92,7 +92,7 @@ func (p *Planner) Place(d Demand, admit func(member string) bool) iter.Seq[Choic
 	if pin := work.GetPin(); pin != "" {
 		s.Hosts = slices.DeleteFunc([]*Host{p.byName[pin]}, func(h *Host) bool { return h == nil })
 	}
-	if s.GPUs == 0 && p.view.strategyOf(work) != "pack" {
+	if s.GPUs == 0 && p.strategyOf(work) != "pack" {
 		s.PreferUnloaded()
 	}
 	return strategy.Map(s)

@@ -74,7 +74,7 @@ func (s *Views) cardViews(m *pb.Member) (views []*pb.GpuView) {
 		}
 		views = append(views, &pb.GpuView{
 			Index: card.GetIndex(), Uuid: card.GetUuid(), Model: card.GetModel(), MemoryBytes: card.GetMemoryBytes(), BookedBytes: booking.Bytes,
-			Users: booking.Users, Blocked: s.view.CardBlock(m.GetName(), card), Load: s.view.CardLoad(m.GetName(), card.GetUuid()),
+			Users: booking.Users, Blocked: s.view.Cards().Block(m.GetName(), card), Load: s.view.Cards().Load(m.GetName(), card.GetUuid()),
 			OwnerHas: card.GetOwnerHas(),
 		})
 	}
