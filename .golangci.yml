@@ -8,6 +8,7 @@ linters:
     - forbidigo
     - gocognit
     - gocritic
+    - lll
     - misspell
     - nilerr
     - noctx
@@ -36,8 +37,14 @@ linters:
           msg: the pure core is given the time
     gocognit:
       min-complexity: 30
+    lll:
+      line-length: 120
   exclusions:
     rules:
+      # A test's scripts and files are raw strings, which cannot be broken.
+      - linters: [lll]
+        path: _test\.go
+        source: '`|sh, -c|kind: program|^ +args:|urllib|^\t+(git\(\)|for command in|ls |export |touch )'
       - linters: [forbidigo]
         path-except: internal/(core|fairshare|forecast)/|member-agent/reconcile/
       - linters: [gocognit]

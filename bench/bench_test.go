@@ -1,6 +1,7 @@
 //go:build linux
 
-// Package bench measures the real binary against the targets in docs/benchmarks.md. Run it with `make bench` on an idle machine.
+// Package bench measures the real binary against the targets in docs/benchmarks.md.
+// Run it with `make bench` on an idle machine.
 package bench
 
 import (
@@ -50,11 +51,13 @@ func gap(b *testing.B, flags string, files, moves int, target time.Duration) {
 	for i := 1; i <= moves; i++ {
 		to := map[string]string{"m1": "m2", "m2": "m1"}[f.AwaitRunning("counter", "").GetMember()]
 		f.Run("move", "counter", to)
-		last, first, move := f.AwaitSighting("stopping", i), f.AwaitSighting("started", i+1), f.AwaitVerdict(fmt.Sprint("mv", i))
+		last, first, move :=
+			f.AwaitSighting("stopping", i), f.AwaitSighting("started", i+1), f.AwaitVerdict(fmt.Sprint("mv", i))
 		if first.Count != last.Count || move.GetState() != pb.MoveState_MOVE_STATE_DONE {
 			b.Fatalf("it stopped at %+v and resumed at %+v", last, first)
 		}
-		gaps, wholes = append(gaps, first.At-last.At), append(wholes, move.GetEndedAt().AsTime().Sub(move.GetStartedAt().AsTime()))
+		gaps, wholes = append(gaps, first.At-last.At),
+			append(wholes, move.GetEndedAt().AsTime().Sub(move.GetStartedAt().AsTime()))
 	}
 	report(b, gaps, target)
 	b.ReportMetric(millis(median(wholes)), "whole-move-ms")

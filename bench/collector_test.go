@@ -27,17 +27,23 @@ import (
 func busySample(b *testing.B, member string) *nats.Msg {
 	s := &pb.Sample{
 		Cores: 16, CpuOwner: rand.Float64() / 2, CpuGuests: rand.Float64() / 2, CpuSublet: rand.Float64() / 100,
-		CpuPressure: new(rand.Float64()), MemoryPressure: new(rand.Float64()), IoPressure: new(rand.Float64()), OwnerPressure: new(rand.Float64()),
-		MemoryTotalBytes: 64 << 30, MemoryOwnerBytes: rand.Uint64N(32 << 30), MemoryGuestsBytes: rand.Uint64N(32 << 30), DiskRoomBytes: rand.Uint64N(1 << 40), Rtt: durationpb.New(rand.N(time.Millisecond)),
+		CpuPressure: new(rand.Float64()), MemoryPressure: new(rand.Float64()), IoPressure: new(rand.Float64()),
+		OwnerPressure:    new(rand.Float64()),
+		MemoryTotalBytes: 64 << 30, MemoryOwnerBytes: rand.Uint64N(32 << 30), MemoryGuestsBytes: rand.Uint64N(32 << 30),
+		DiskRoomBytes: rand.Uint64N(1 << 40), Rtt: durationpb.New(rand.N(time.Millisecond)),
 	}
 	for i := range uint32(2) {
 		s.Gpus = append(s.Gpus, &pb.GpuLoad{
-			Index: i, Uuid: fmt.Sprintf("GPU-%036x", rand.Uint64()), Utilisation: rand.Float64(), OwnerShare: rand.Float64() / 2, GuestsShare: rand.Float64() / 2,
+			Index: i, Uuid: fmt.Sprintf("GPU-%036x", rand.Uint64()), Utilisation: rand.Float64(), OwnerShare: rand.Float64() / 2,
+			GuestsShare: rand.Float64() / 2,
 			MemoryBytes: 24 << 30, OwnerMemoryBytes: rand.Uint64N(12 << 30), GuestsMemoryBytes: rand.Uint64N(12 << 30),
 		})
 	}
 	for range 4 {
-		s.Guests = append(s.Guests, &pb.GuestUse{Directory: fmt.Sprintf("train-%x", rand.Uint64()), Cores: rand.Float64(), MemoryBytes: rand.Uint64N(8 << 30), DiskBytes: rand.Uint64N(8 << 30)})
+		s.Guests = append(s.Guests, &pb.GuestUse{
+			Directory: fmt.Sprintf("train-%x", rand.Uint64()), Cores: rand.Float64(), MemoryBytes: rand.Uint64N(8 << 30),
+			DiskBytes: rand.Uint64N(8 << 30),
+		})
 	}
 	msg, err := bus.Compact(bus.Sample(member), s)
 	if err != nil {
@@ -58,8 +64,8 @@ func figure(b *testing.B, text, pattern string) float64 {
 	return value
 }
 
-// BenchmarkCollector has 5,000 members' samples cross the bus each second, over one connection, for long enough to end two minutes
-// of history. Meanwhile the collector is scraped every 15 s, and at the end all its history is exported.
+// BenchmarkCollector has 5,000 members' samples cross the bus each second, over one connection, for long enough to end
+// two minutes of history. Meanwhile the collector is scraped every 15 s, and at the end all its history is exported.
 // The target is to miss no sample, with a peak resident size (VmHWM) within 300 MiB.
 func BenchmarkCollector(b *testing.B) {
 	const members, seconds, slots, scrapeEvery, targetMiB = 5000, 135, 50, 15 * time.Second, 300

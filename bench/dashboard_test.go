@@ -18,24 +18,29 @@ import (
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
-// keepReporting has members with two GPUs each beat and send a sample every second, as their agents would, until ctx ends.
+// keepReporting has members with two GPUs each beat and send a sample every second, as their agents would,
+// until ctx ends.
 func keepReporting(ctx context.Context, b *testing.B, f *harness.Fleet, members int) (wait func()) {
 	const slots = 20
 	nc := f.Bus()
 	samples, facts := make([]*nats.Msg, members), make([]*pb.Facts, members)
 	for i := range members {
 		sample := &pb.Sample{}
-		samples[i], facts[i] = busySample(b, fmt.Sprintf("member-%04d", i)), &pb.Facts{Cores: 16, MemoryBytes: 64 << 30, Owner: fmt.Sprint("user-", i), Confinement: &pb.Confinement{Uids: true}}
+		samples[i], facts[i] = busySample(b, fmt.Sprintf("member-%04d", i)),
+			&pb.Facts{Cores: 16, MemoryBytes: 64 << 30, Owner: fmt.Sprint("user-", i), Confinement: &pb.Confinement{Uids: true}}
 		f.Must(bus.DecodeCompact(samples[i].Header, samples[i].Data, sample))
 		for _, card := range sample.GetGpus() {
-			facts[i].Gpus = append(facts[i].Gpus, &pb.Gpu{Uuid: card.GetUuid(), Index: card.GetIndex(), Model: "NVIDIA GeForce RTX 4090", MemoryBytes: card.GetMemoryBytes()})
+			facts[i].Gpus = append(facts[i].Gpus, &pb.Gpu{
+				Uuid: card.GetUuid(), Index: card.GetIndex(), Model: "NVIDIA GeForce RTX 4090", MemoryBytes: card.GetMemoryBytes(),
+			})
 		}
 	}
 	var running sync.WaitGroup
 	for slot := range slots {
 		running.Go(func() {
 			time.Sleep(time.Duration(slot) * time.Second / slots)
-			for number, next := uint64(1), time.Now(); bus.Pause(ctx, time.Until(next)); number, next = number+1, next.Add(time.Second) {
+			for number, next := uint64(1), time.Now(); bus.Pause(ctx, time.Until(next)); number, next = number+1,
+				next.Add(time.Second) {
 				for i := slot; i < members; i += slots {
 					name := fmt.Sprintf("member-%04d", i)
 					// A member that these fail for is not shown as up, which the benchmark checks.
@@ -60,9 +65,9 @@ const openFleetPage = `new Promise((done) => {
 	document.querySelector('#menu a[href="/"]').click();
 })`
 
-// BenchmarkFleetPage times the fleet page in Chromium, from the click on its link until it is painted, against a target of 200 ms.
-// A real leader and collector hear 1,000 members, whose agents are imitated. Before each click the browser rests on a page that shows no
-// member, for long enough that the dashboard must ask the leader for them all again.
+// BenchmarkFleetPage times the fleet page in Chromium, from the click on its link until it is painted, against a target
+// of 200 ms. A real leader and collector hear 1,000 members, whose agents are imitated. Before each click the browser
+// rests on a page that shows no member, for long enough that the dashboard must ask the leader for them all again.
 func BenchmarkFleetPage(b *testing.B) {
 	const members, clicks, rest = 1000, 9, 5 * time.Second
 	f := harness.New(b)

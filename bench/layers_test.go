@@ -42,7 +42,8 @@ func newLAN(b *testing.B, members int) *lan {
 		h, port := newHost(b, admin), fmt.Sprint("port", i)
 		hub.run(admin, "sh", "-ec", fmt.Sprintf("ip link add %s type veth peer name lan netns %s; "+
 			"ip link set %[1]s master switch up; ", port, h.pid)+fmt.Sprintf(shape, port))
-		h.run(admin, "sh", "-ec", fmt.Sprintf("ip address add %s/24 dev lan; ip link set lan up; "+shape, lanAddress(i), "lan"))
+		h.run(admin, "sh", "-ec", fmt.Sprintf("ip address add %s/24 dev lan; ip link set lan up; "+shape,
+			lanAddress(i), "lan"))
 		all = append(all, h)
 	}
 	server := all[0]
@@ -55,7 +56,8 @@ func newLAN(b *testing.B, members int) *lan {
 	l.laptop.run(l.alice, sublet, "login", server.run(admin, sublet, "invite", "user", "alice"))
 	for i, h := range l.hosts {
 		m, token := harness.New(b), server.run(admin, sublet, "invite", "member", fmt.Sprint("m", i+1))
-		agent := m.Start("nsenter", h.enter("sh", "-c", `echo $$ joins; exec "$@"`, "sh", sublet, "join", token, "--owner", "admin")...)
+		agent := m.Start("nsenter", h.enter("sh", "-c", `echo $$ joins; exec "$@"`,
+			"sh", sublet, "join", token, "--owner", "admin")...)
 		agent.AwaitOutput(`(?m)^(ready)`)
 		l.members, l.agents = append(l.members, m), append(l.agents, agent.AwaitOutput(`(\d+) joins`))
 	}
@@ -124,7 +126,8 @@ func BenchmarkEnvironment(b *testing.B) {
 	local := func() time.Duration { return until(b, func() string { return l.laptop.run(l.alice, python...) }) }
 
 	target := l.members[0]
-	settings := target.Write("rsyncd.conf", "[copy]\nread only = no\nuid = 0\npath = "+filepath.Dir(target.Write("copy/x", "")))
+	settings := target.Write("rsyncd.conf",
+		"[copy]\nread only = no\nuid = 0\npath = "+filepath.Dir(target.Write("copy/x", "")))
 	target.Start("nsenter", l.hosts[0].enter("rsync", "--daemon", "--no-detach", "--config", settings)...)
 	target.Await("rsync to listen", func() bool { return strings.Contains(l.hosts[0].run(target, "ss", "-ltn"), ":873 ") })
 	// Both copies find the files in memory.
@@ -155,7 +158,9 @@ func BenchmarkSmallFiles(b *testing.B) {
 	l := newLAN(b, 1)
 	dir := smallFiles(l.alice, files)
 	l.hold(0, "--data", dir)
-	read := []string{"sh", "-c", `began=$(date +%s%N); find "$0" -type f -exec cat {} + | wc -c; echo $(($(date +%s%N) - began))`, dir}
+	read := []string{
+		"sh", "-c", `began=$(date +%s%N); find "$0" -type f -exec cat {} + | wc -c; echo $(($(date +%s%N) - began))`, dir,
+	}
 	took := func(said string) (took time.Duration) {
 		var bytes int
 		if _, err := fmt.Sscan(said, &bytes, &took); err != nil || bytes != 100*files {

@@ -20,7 +20,8 @@ import (
 	"github.com/sublet/sublet/internal/gputest"
 )
 
-// ownersJob hashes on some threads for a while. It returns the blocks hashed, and the threads' CPU time, each by the second.
+// ownersJob hashes on some threads for a while. It returns the blocks hashed, and the threads' CPU time,
+// each by the second.
 func ownersJob(threads int, lasts time.Duration) (speed, cpu float64) {
 	var blocks, spent atomic.Int64
 	var running sync.WaitGroup
@@ -56,7 +57,8 @@ func spinners(b *testing.B, rootless bool, prefix string) (f *harness.Fleet, up 
 		b.Skip("this one needs root")
 	}
 	up = f.Up(1, append([]string{"reserve=0", "owner_for=1h"}, harness.Calm...)...)
-	f.Apply(fmt.Sprintf("{kind: program, name: hog, replicas: %d, migrate: fresh, command: [%s$GUEST, -spin, -1]}", runtime.NumCPU(), prefix))
+	f.Apply(fmt.Sprintf("{kind: program, name: hog, replicas: %d, migrate: fresh, command: [%s$GUEST, -spin, -1]}",
+		runtime.NumCPU(), prefix))
 	f.AwaitSighting("spinning", runtime.NumCPU())
 	f.AwaitRunning("hog", "m1")
 	for _, guest := range f.Witnessed("spinning") {
@@ -65,8 +67,8 @@ func spinners(b *testing.B, rootless bool, prefix string) (f *harness.Fleet, up 
 	return f, up, pids
 }
 
-// BenchmarkOwnersSpeed takes turns between the owner alone, with the fleet and its guests stopped by a signal, and the owner beside them.
-// The job starts afresh in each turn, so the time that the agent takes to notice it counts.
+// BenchmarkOwnersSpeed takes turns between the owner alone, with the fleet and its guests stopped by a signal,
+// and the owner beside them. The job starts afresh in each turn, so the time that the agent takes to notice it counts.
 func BenchmarkOwnersSpeed(b *testing.B) {
 	const turns, turn, target = 3, 10 * time.Second, 98
 	for _, agent := range []string{"root", "rootless"} {
@@ -108,7 +110,9 @@ func BenchmarkReclaim(b *testing.B) {
 	for range 21 {
 		began := time.Now()
 		f.Run("reclaim")
-		f.Await("the guests to stop", func() bool { return !slices.ContainsFunc(pids, func(pid int) bool { return !harness.Stopped(pid) }) })
+		f.Await("the guests to stop", func() bool {
+			return !slices.ContainsFunc(pids, func(pid int) bool { return !harness.Stopped(pid) })
+		})
 		times = append(times, time.Since(began))
 		f.Run("lend")
 		f.Await("the guests to carry on", func() bool { return !slices.ContainsFunc(pids, harness.Stopped) })
@@ -116,7 +120,8 @@ func BenchmarkReclaim(b *testing.B) {
 	report(b, times, 100*time.Millisecond)
 }
 
-// BenchmarkNoticingTheOwner times from a process appearing on a stand-in card until the guest there is locked. The stand-in's calls take no time.
+// BenchmarkNoticingTheOwner times from a process appearing on a stand-in card until the guest there is locked.
+// The stand-in's calls take no time.
 func BenchmarkNoticingTheOwner(b *testing.B) {
 	f, m := harness.New(b), gputest.New(b, gputest.Card{})
 	f.Env = m.Env()

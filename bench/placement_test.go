@@ -52,7 +52,8 @@ func BenchmarkPlaceLikeSubtasks(b *testing.B) {
 }
 
 func openb(b *testing.B, variant string) sim.PlacementTrace {
-	t, err := sim.ReadPlacementTrace(trace(b, "openb/openb_node_list_gpu_node.csv"), trace(b, "openb/openb_pod_list_"+variant+".csv.gz"))
+	t, err := sim.ReadPlacementTrace(trace(b, "openb/openb_node_list_gpu_node.csv"),
+		trace(b, "openb/openb_pod_list_"+variant+".csv.gz"))
 	if err != nil {
 		b.Fatal(err)
 	}
@@ -73,7 +74,8 @@ func BenchmarkOpenb(b *testing.B) {
 					if err != nil {
 						b.Fatal(err)
 					}
-					rates, at100, at130 = append(rates, float64(result.Placed)/time.Since(began).Seconds()), at100+result.AllocatedAt100/10, at130+result.AllocatedAt130/10
+					rates, at100, at130 = append(rates, float64(result.Placed)/time.Since(began).Seconds()),
+						at100+result.AllocatedAt100/10, at130+result.AllocatedAt130/10
 				}
 				perSecond(b, rates, 10_000)
 				b.ReportMetric(at100, "%-at-100")

@@ -12,8 +12,8 @@ import (
 	"github.com/sublet/sublet/e2e/harness"
 )
 
-// warmRunner times, on the stand-in's clock, from a job's being queued until a runner's process has begun it, and until the next
-// runner has connected. Polls are too rare to help, so the second is the webhook's doing.
+// warmRunner times, on the stand-in's clock, from a job's being queued until a runner's process has begun it,
+// and until the next runner has connected. Polls are too rare to help, so the second is the webhook's doing.
 func warmRunner(b *testing.B) (taken, replaced []time.Duration) {
 	const repository, secret = "lab/code", "what the webhook signs with"
 	hub := github.Start(b, github.Options{}, repository)
@@ -30,7 +30,8 @@ func warmRunner(b *testing.B) (taken, replaced []time.Duration) {
 		_, err := f.Client().SetSecret(b.Context(), name, []byte(value))
 		f.Must(err)
 	}
-	f.Apply(fmt.Sprintf("{kind: pool, name: ci, repository: %s, api_url: %q, credential: TOKEN, webhook_secret: HOOK, warm: 1, command: [%s]}",
+	f.Apply(fmt.Sprintf("{kind: pool, name: ci, repository: %s, api_url: %q, credential: TOKEN, webhook_secret: HOOK, "+
+		"warm: 1, command: [%s]}",
 		repository, hub.API, github.Program(b)))
 	for range 21 {
 		f.Await("one runner to wait", func() bool { return hub.Idle() == 1 && hub.Counts().Processes == 1 })
@@ -40,7 +41,8 @@ func warmRunner(b *testing.B) (taken, replaced []time.Duration) {
 		if !first.FoundRunner {
 			b.Fatalf("the job found no runner: %+v", first)
 		}
-		taken, replaced = append(taken, first.BegunAt.Sub(first.QueuedAt)), append(replaced, next.OnlineAt.Sub(first.QueuedAt))
+		taken, replaced =
+			append(taken, first.BegunAt.Sub(first.QueuedAt)), append(replaced, next.OnlineAt.Sub(first.QueuedAt))
 		hub.Release(run)
 	}
 	return taken, replaced

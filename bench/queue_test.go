@@ -58,7 +58,9 @@ func (c *crowded) pass(d time.Duration) {
 	var beats []control.Input
 	for i := range c.members {
 		facts := &pb.Facts{Cores: 16, MemoryBytes: 64 << 30, Confinement: &pb.Confinement{Uids: true}}
-		beats = append(beats, control.Beat{Member: fmt.Sprint("m", i), Beat: &pb.Beat{Number: c.beats, Facts: facts}, At: c.now.Elapsed})
+		beats = append(beats, control.Beat{
+			Member: fmt.Sprint("m", i), Beat: &pb.Beat{Number: c.beats, Facts: facts}, At: c.now.Elapsed,
+		})
 	}
 	c.step(beats...)
 }
@@ -89,7 +91,8 @@ func BenchmarkFairSharePush(b *testing.B) {
 		c.pass(time.Second)
 		table, ranks := &pb.FairShares{Digest: fmt.Sprint(round)}, rand.Perm(users)
 		for i, rank := range ranks {
-			table.Values = append(table.Values, &pb.FairShare{User: user(i), Value: (float64(rank) + 1 - float64(round)/100) / users})
+			table.Values = append(table.Values,
+				&pb.FairShare{User: user(i), Value: (float64(rank) + 1 - float64(round)/100) / users})
 		}
 		c.now.Elapsed += control.SweepEvery
 		times = append(times, c.step(control.Write{Caller: fleet.Priority, Request: table}))
@@ -99,7 +102,8 @@ func BenchmarkFairSharePush(b *testing.B) {
 	b.ReportMetric(float64(len(view.GetTasks())+int(view.GetUnlisted())), "waiting")
 }
 
-// BenchmarkEqualUsers has two users compete for three slots for a minute, with subtasks of unlike lengths that time themselves.
+// BenchmarkEqualUsers has two users compete for three slots for a minute,
+// with subtasks of unlike lengths that time themselves.
 func BenchmarkEqualUsers(b *testing.B) {
 	f := harness.New(b)
 	f.Up(1, append([]string{"reserve=0"}, harness.Calm...)...)
@@ -107,7 +111,8 @@ func BenchmarkEqualUsers(b *testing.B) {
 	f.Must(err)
 	users, seconds := []*harness.Fleet{f.User("ann"), f.User("bob")}, []float64{0, 0}
 	for i, length := range []string{"1.7", "0.3"} {
-		users[i].Run("run", "--name", "sweep", "--detach", "--no-ship", "--array", "1-1000", "--cpu", fmt.Sprintf("%.2f", float64(members[0].GetFacts().GetCores())*0.33), "--",
+		users[i].Run("run", "--name", "sweep", "--detach", "--no-ship", "--array", "1-1000", "--cpu",
+			fmt.Sprintf("%.2f", float64(members[0].GetFacts().GetCores())*0.33), "--",
 			"sh", "-c", "began=$(date +%s%N); sleep "+length+"; echo $(($(date +%s%N) - began))")
 	}
 	time.Sleep(time.Minute)

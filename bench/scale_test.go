@@ -31,7 +31,8 @@ type scale struct {
 	services map[string]*harness.Process
 }
 
-// BenchmarkScale fills a fleet with one-core subtasks, ten times as many waiting, and then kills its leader and restarts its bus.
+// BenchmarkScale fills a fleet with one-core subtasks, ten times as many waiting,
+// and then kills its leader and restarts its bus.
 func BenchmarkScale(b *testing.B) {
 	for _, members := range []int{500, 5000} {
 		b.Run(fmt.Sprint(members), func(b *testing.B) {
@@ -45,7 +46,8 @@ func BenchmarkScale(b *testing.B) {
 			s.Run("settings", "set", "reserve=0")
 			ctx, leave := context.WithCancel(b.Context())
 			var err error
-			s.crowd, err = crowd.Start(ctx, crowd.Config{Home: s.Home, Members: members, Cores: coresEach, Longest: 20 * time.Minute})
+			s.crowd, err = crowd.Start(ctx,
+				crowd.Config{Home: s.Home, Members: members, Cores: coresEach, Longest: 20 * time.Minute})
 			s.Must(err)
 			defer s.crowd.Wait()
 			defer leave()
@@ -70,16 +72,19 @@ func (s *scale) awaitAll(since time.Time) {
 	s.Await("every member to be answered", func() bool { return s.crowd.AnsweredSince(since) == s.crowd.Members })
 }
 
-// fill counts from the first array's submission until 99 % of the cores have been booked. Programs go first, and one array in ten saves.
+// fill counts from the first array's submission until 99 % of the cores have been booked.
+// Programs go first, and one array in ten saves.
 func (s *scale) fill() {
 	room := s.crowd.Members * coresEach
 	for i := range s.crowd.Members / 500 {
-		s.Apply(fmt.Sprintf("{kind: program, name: service%d, replicas: 10, migrate: fresh, needs: {cpu: 1}, command: [serve]}", i))
+		s.Apply(fmt.Sprintf("{kind: program, name: service%d, replicas: 10, migrate: fresh, needs: {cpu: 1}, "+
+			"command: [serve]}", i))
 	}
 	var arrays []string
 	for i := range 11 * room / arraySize {
 		mode := map[bool]string{true: ", migrate: state"}[i%10 == 0]
-		arrays = append(arrays, fmt.Sprintf("{kind: task, name: sweep%d, array: 1-%d, needs: {cpu: 1}, command: [train]%s}", i, arraySize, mode))
+		arrays = append(arrays, fmt.Sprintf("{kind: task, name: sweep%d, array: 1-%d, needs: {cpu: 1}, command: [train]%s}",
+			i, arraySize, mode))
 	}
 	submit := func(arrays []string) {
 		for some := range slices.Chunk(arrays, 100) {
@@ -114,7 +119,10 @@ func cpuSeconds(b *testing.B, pid int) float64 {
 // watch asks 50 times a second: for the status, for one task, and to submit a task, in turn.
 func (s *scale) watch() {
 	leader := s.Status().GetLeader()
-	pids := map[string]int{"leader": s.services[leader].PID(), "bus": s.services["bus"].PID(), "metrics": s.services["metrics"].PID(), "crowd": os.Getpid()}
+	pids := map[string]int{
+		"leader": s.services[leader].PID(), "bus": s.services["bus"].PID(), "metrics": s.services["metrics"].PID(),
+		"crowd": os.Getpid(),
+	}
 	before := map[string]float64{}
 	for name, pid := range pids {
 		before[name] = cpuSeconds(s.b, pid)
@@ -152,7 +160,8 @@ func (s *scale) ask(n int) {
 }
 
 func (s *scale) submit(name string) error {
-	file, err := client.Read(strings.NewReader("{kind: task, needs: {cpu: 1}, command: [train], name: "+name+"}"), name, s.Dir)
+	file, err := client.Read(strings.NewReader("{kind: task, needs: {cpu: 1}, command: [train], name: "+name+"}"), name,
+		s.Dir)
 	if err == nil {
 		_, err = s.Client().ApplyFile(s.b.Context(), file, client.ApplyOptions{})
 	}
@@ -183,7 +192,8 @@ func (s *scale) settle(what string, since time.Time) {
 	s.reportHarm(what)
 }
 
-// reportHarm counts, from the start, the members that were marked down, the moves, and the guests that were stopped or started anew.
+// reportHarm counts, from the start, the members that were marked down, the moves, and the guests that were stopped or
+// started anew.
 func (s *scale) reportHarm(after string) {
 	counts := map[string]int{}
 	for _, e := range s.Events() {

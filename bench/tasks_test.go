@@ -49,7 +49,8 @@ func BenchmarkStartWithoutShipping(b *testing.B) {
 func floor(b *testing.B) float64 {
 	const processes = 2000
 	began := time.Now()
-	if err := exec.CommandContext(b.Context(), "sh", "-c", fmt.Sprint("seq ", processes, " | xargs -P2 -n1 true")).Run(); err != nil {
+	if err := exec.CommandContext(b.Context(), "sh", "-c",
+		fmt.Sprint("seq ", processes, " | xargs -P2 -n1 true")).Run(); err != nil {
 		b.Fatal(err)
 	}
 	return processes / time.Since(began).Seconds()
@@ -65,7 +66,8 @@ func BenchmarkArray(b *testing.B) {
 			f.InProject("../examples/train")
 			b.ReportMetric(floor(b), "xargs/s")
 			began := time.Now()
-			f.Run(append(append([]string{"run", "--name", "array", "--array", fmt.Sprint("1-", subtasks)}, flags...), "--", "true")...)
+			f.Run(append(append([]string{"run", "--name", "array", "--array", fmt.Sprint("1-", subtasks)}, flags...),
+				"--", "true")...)
 			rate := subtasks / time.Since(began).Seconds()
 			if summary := f.AwaitTask("array").GetSummary(); summary.GetSucceed() != subtasks {
 				b.Fatal(summary)

@@ -44,7 +44,8 @@ func BenchmarkMoveGiB(b *testing.B) {
 			for i := 1; i <= 3; i++ {
 				syscall.Sync()
 				began := time.Now()
-				f.Must(exec.CommandContext(b.Context(), "sh", "-c", `cp --reflink=never "$0" "$0.copy" && sync "$0.copy"`, original).Run())
+				f.Must(exec.CommandContext(b.Context(), "sh", "-c", `cp --reflink=never "$0" "$0.copy" && sync "$0.copy"`,
+					original).Run())
 				copies = append(copies, time.Since(began))
 				f.Must(os.Remove(original + ".copy"))
 				syscall.Sync()

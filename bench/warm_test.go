@@ -25,7 +25,9 @@ func BenchmarkWarmBitcoin(b *testing.B) {
 					b.Fatal(err)
 				}
 				b.ReportMetric(0, "ns/op")
-				for name, outcome := range map[string]sim.WarmOutcome{"none": result.None, "fixed": result.Fixed, "forecast": result.Forecast} {
+				for name, outcome := range map[string]sim.WarmOutcome{
+					"none": result.None, "fixed": result.Fixed, "forecast": result.Forecast,
+				} {
 					b.ReportMetric(outcome.MeanWaitS, name+"-wait-s")
 					b.ReportMetric(outcome.IdleRunnerHours, name+"-idle-h")
 				}

@@ -82,9 +82,11 @@ func Read(r io.Reader, name, dir string) (*File, error) {
 		switch info, err := os.Stat(file.path(def.Ship)); {
 		case def.Ship == "":
 		case err != nil:
-			return nil, parsed.Errorf(def, "ship", "ship: there is no directory %s; the path is relative to this file", file.path(def.Ship))
+			return nil, parsed.Errorf(def, "ship", "ship: there is no directory %s; the path is relative to this file",
+				file.path(def.Ship))
 		case !info.IsDir():
-			return nil, parsed.Errorf(def, "ship", "ship: %s is a file; ship the directory that holds it, as in ship: %s", def.Ship, filepath.Dir(def.Ship))
+			return nil, parsed.Errorf(def, "ship", "ship: %s is a file; ship the directory that holds it, as in ship: %s",
+				def.Ship, filepath.Dir(def.Ship))
 		}
 	}
 	return file, nil
@@ -112,7 +114,9 @@ func (f *File) readEach(def *spec.Definition) error {
 }
 
 // withItems returns a copy of a definition whose steps name their stored lines.
-func (c *Client) withItems(ctx context.Context, keyspace string, def *spec.Definition, dryRun bool) (*pb.Definition, error) {
+func (c *Client) withItems(
+	ctx context.Context, keyspace string, def *spec.Definition, dryRun bool,
+) (*pb.Definition, error) {
 	stored := proto.CloneOf(def.Definition)
 	for _, each := range def.Each {
 		items, err := c.storeItems(ctx, keyspace, each.Text, dryRun)
@@ -137,7 +141,8 @@ type Applied struct {
 
 // ApplyFile ships what a file names and applies its definitions, all or none.
 func (c *Client) ApplyFile(ctx context.Context, file *File, opts ApplyOptions) ([]Applied, error) {
-	applied, definitions := make([]Applied, len(file.parsed.Definitions)), make([]*pb.Definition, len(file.parsed.Definitions))
+	applied, definitions :=
+		make([]Applied, len(file.parsed.Definitions)), make([]*pb.Definition, len(file.parsed.Definitions))
 	shipments := map[string]*Shipment{}
 	for i, def := range file.parsed.Definitions {
 		keyspace := cmp.Or(def.GetProgram().GetKeyspace(), c.keyspace)
@@ -154,7 +159,8 @@ func (c *Client) ApplyFile(ctx context.Context, file *File, opts ApplyOptions) (
 		}
 	}
 	reply, err := c.Apply(ctx, definitions, opts)
-	if problem, ok := errors.AsType[*fleet.Problem](err); ok && problem.GetKey() != "" && int(problem.GetDefinition()) < len(applied) {
+	if problem, ok := errors.AsType[*fleet.Problem](err); ok && problem.GetKey() != "" &&
+		int(problem.GetDefinition()) < len(applied) {
 		return nil, file.parsed.Errorf(file.parsed.Definitions[problem.GetDefinition()], problem.GetKey(), "%w", err)
 	}
 	if err != nil {
@@ -167,7 +173,8 @@ func (c *Client) ApplyFile(ctx context.Context, file *File, opts ApplyOptions) (
 }
 
 // upload completes a definition with its code and layers. shipments has what the file's earlier ones have shipped.
-func (c *Client) upload(ctx context.Context, file *File, written *spec.Definition, def *pb.Definition, opts ApplyOptions,
+func (c *Client) upload(ctx context.Context, file *File, written *spec.Definition, def *pb.Definition,
+	opts ApplyOptions,
 	shipments map[string]*Shipment,
 ) (applied Applied, err error) {
 	wanted := LayerOptions{

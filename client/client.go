@@ -95,13 +95,18 @@ func Connect(opts Options) (*Client, error) {
 	}
 	switch {
 	case errors.Is(err, auth.ErrNoFleet):
-		return nil, fmt.Errorf("%w in %s; start one with `sublet up`, use a colleague's with `sublet login TOKEN`, or try `sublet demo`", ErrNoFleet, h)
+		return nil, fmt.Errorf("%w in %s; start one with `sublet up`, use a colleague's with `sublet login TOKEN`, "+
+			"or try `sublet demo`", ErrNoFleet, h)
 	case errors.Is(err, auth.ErrNotEnrolled):
-		return nil, fmt.Errorf("%w in %s; run `sublet login TOKEN`, with a token from an admin's `sublet invite user`", ErrNoLogin, h)
+		return nil, fmt.Errorf("%w in %s; run `sublet login TOKEN`, with a token from an admin's `sublet invite user`",
+			ErrNoLogin, h)
 	case err != nil:
 		return nil, err
 	}
-	c := &Client{home: h, id: id, caller: id.Name, keyspace: cmp.Or(opts.Keyspace, id.Name), asMember: opts.Member != "", refused: new(atomic.Bool)}
+	c := &Client{
+		home: h, id: id, caller: id.Name, keyspace: cmp.Or(opts.Keyspace, id.Name), asMember: opts.Member != "",
+		refused: new(atomic.Bool),
+	}
 	c.conn, err = bus.Connect(id, nats.ErrorHandler(func(_ *nats.Conn, _ *nats.Subscription, err error) {
 		if bus.Refused(err) {
 			c.refused.Store(true)
@@ -117,9 +122,11 @@ func Connect(opts Options) (*Client, error) {
 	case founded:
 		return nil, fmt.Errorf("%w in %s; start one with `sublet up`, or try `sublet demo`", ErrNoFleet, h)
 	case errors.Is(err, nats.ErrTLS) || errors.Is(err, nats.ErrSecureConnWanted):
-		return nil, fmt.Errorf("%w at %s: the server there is not this fleet's (%w); check this machine's clock, and ask an admin", ErrNoFleet, c.where(), err)
+		return nil, fmt.Errorf("%w at %s: the server there is not this fleet's (%w); "+
+			"check this machine's clock, and ask an admin", ErrNoFleet, c.where(), err)
 	}
-	return nil, fmt.Errorf("%w at %s, or it is out of reach (%w); check the network, and ask an admin whether the bus is up", ErrNoFleet, c.where(), err)
+	return nil, fmt.Errorf("%w at %s, or it is out of reach (%w); "+
+		"check the network, and ask an admin whether the bus is up", ErrNoFleet, c.where(), err)
 }
 
 func (c *Client) revoked() error {
@@ -143,7 +150,8 @@ func (c *Client) Name() string { return c.caller }
 // Keyspace is the keyspace that names are looked up in.
 func (c *Client) Keyspace() string { return c.keyspace }
 
-// In returns a client that looks names up in another keyspace. The two share a connection, so closing either closes both.
+// In returns a client that looks names up in another keyspace.
+// The two share a connection, so closing either closes both.
 func (c *Client) In(keyspace string) *Client {
 	other := *c
 	other.keyspace = keyspace
@@ -175,7 +183,9 @@ func (c *Client) timeout(d time.Duration) time.Duration {
 }
 
 // call asks a service, and waits out its absence for a while.
-func call[Reply proto.Message](ctx context.Context, c *Client, verb string, req proto.Message, reply Reply) (Reply, error) {
+func call[Reply proto.Message](
+	ctx context.Context, c *Client, verb string, req proto.Message, reply Reply,
+) (Reply, error) {
 	asking, giveUp := context.WithTimeout(ctx, c.timeout(slowFor))
 	defer giveUp()
 	present := time.Now()
@@ -225,13 +235,17 @@ func (c *Client) explain(ctx context.Context, service string, err error) error {
 	case !c.conn.IsConnected() && auth.Founded(c.home):
 		return fmt.Errorf("%w: the bus in %s has gone away; start it again with `sublet up`", ErrUnavailable, c.home)
 	case !c.conn.IsConnected():
-		return fmt.Errorf("%w: the bus at %s has gone out of reach; check the network, and ask an admin", ErrUnavailable, c.where())
+		return fmt.Errorf("%w: the bus at %s has gone out of reach; check the network, and ask an admin",
+			ErrUnavailable, c.where())
 	case service == fleet.Dashboard:
-		return fmt.Errorf("%w from the dashboard, which needs a leader and a metrics service with --http; `sublet dashboard --here` serves one on this machine", ErrUnavailable)
+		return fmt.Errorf("%w from the dashboard, which needs a leader and a metrics service with --http; "+
+			"`sublet dashboard --here` serves one on this machine", ErrUnavailable)
 	case service == fleet.Registrar:
-		return fmt.Errorf("%w from the registrar; it needs a leader, and `sublet up` or `sublet serve bus` in the fleet's own home", ErrUnavailable)
+		return fmt.Errorf("%w from the registrar; "+
+			"it needs a leader, and `sublet up` or `sublet serve bus` in the fleet's own home", ErrUnavailable)
 	}
-	return fmt.Errorf("%w from the %s service; if it is not running, start it with `sublet serve %s`", ErrUnavailable, service, service)
+	return fmt.Errorf("%w from the %s service; if it is not running, start it with `sublet serve %s`",
+		ErrUnavailable, service, service)
 }
 
 // poll calls check until it says that it is done. A service that is away is waited for.
@@ -247,7 +261,8 @@ func poll(ctx context.Context, every time.Duration, check func() (done bool, err
 	}
 }
 
-// ConnectFor is for the dashboard, and works only in the fleet's own home. Its client asks in a user's name, with the few verbs that the bus allows it.
+// ConnectFor is for the dashboard, and works only in the fleet's own home.
+// Its client asks in a user's name, with the few verbs that the bus allows it.
 func ConnectFor(dir, user string) (*Client, error) {
 	h, err := home.At(dir)
 	if err != nil {
@@ -258,7 +273,8 @@ func ConnectFor(dir, user string) (*Client, error) {
 		return nil, err
 	}
 	c := &Client{home: h, id: id, caller: user, keyspace: user, refused: new(atomic.Bool)}
-	if c.conn, err = bus.Connect(id, nats.CustomInboxPrefix(bus.DashboardInbox(user)), nats.ErrorHandler(func(*nats.Conn, *nats.Subscription, error) {})); err != nil {
+	if c.conn, err = bus.Connect(id, nats.CustomInboxPrefix(bus.DashboardInbox(user)),
+		nats.ErrorHandler(func(*nats.Conn, *nats.Subscription, error) {})); err != nil {
 		return nil, fmt.Errorf("%w from the bus: %w", ErrUnavailable, err)
 	}
 	return c, nil

@@ -57,9 +57,11 @@ func (c *Client) Doctor(ctx context.Context, opts DoctorOptions) (*pb.Checkup, e
 	}
 	switch {
 	case opts.Member == c.caller && !slices.Contains(names, c.caller):
-		findings = append(findings, doctor.Fail("members", c.caller+" has enrolled, but its agent has never been heard", "run `sublet serve agent` here"))
+		findings = append(findings, doctor.Fail("members", c.caller+" has enrolled, but its agent has never been heard",
+			"run `sublet serve agent` here"))
 	case opts.Member != "" && !slices.Contains(names, opts.Member):
-		return nil, fleet.Refuse(fleet.NotFound, "no member %.80q; %s", opts.Member, suggest.Hint(opts.Member, "members", names))
+		return nil, fleet.Refuse(fleet.NotFound, "no member %.80q; %s",
+			opts.Member, suggest.Hint(opts.Member, "members", names))
 	case len(members) == 0:
 		findings = append(findings, doctor.Warn("members", "there are none", "add one with `sublet invite member`"))
 	}
@@ -83,7 +85,8 @@ func (c *Client) checkBus() *pb.Finding {
 	ends := state.PeerCertificates[0].NotAfter
 	if time.Until(ends) < certificateLow {
 		return doctor.Warn("bus", "the certificate of "+c.conn.ConnectedAddr()+" ends on "+ends.Format(time.DateOnly),
-			"keep `sublet up` or `sublet serve bus` running in the fleet's own home, which renews it; an existing cluster's is its admin's to renew")
+			"keep `sublet up` or `sublet serve bus` running in the fleet's own home, which renews it; "+
+				"an existing cluster's is its admin's to renew")
 	}
 	return doctor.OK("bus", "%s over %s, %.1f ms away, with a certificate good until %s",
 		c.conn.ConnectedAddr(), tls.VersionName(state.Version), rtt.Seconds()*1000, ends.Format(time.DateOnly))
@@ -91,7 +94,9 @@ func (c *Client) checkBus() *pb.Finding {
 
 func (c *Client) checkServices(ctx context.Context) []*pb.Finding {
 	// A refusal shows as well as an answer that a service is there.
-	answers := func(verdict func(check, detail, fix string) *pb.Finding, service, verb string, req proto.Message, without, fix string) *pb.Finding {
+	answers := func(verdict func(
+		check, detail, fix string,
+	) *pb.Finding, service, verb string, req proto.Message, without, fix string) *pb.Finding {
 		ctx, cancel := context.WithTimeout(ctx, serviceWithin)
 		defer cancel()
 		if _, err := call(ctx, c, verb, req, &emptypb.Empty{}); err != nil && Code(err) == 0 {
@@ -110,10 +115,12 @@ func (c *Client) checkServices(ctx context.Context) []*pb.Finding {
 			"nothing can be shipped, snapshotted or read from logs", "run `sublet serve store` in the fleet's own home")
 	})
 	checks.Go(func() {
-		findings[1] = answers(doctor.Fail, "registrar", bus.Enforce, &emptypb.Empty{}, "nobody can enrol or be cut off", "run `sublet up` or `sublet serve bus` in the fleet's own home")
+		findings[1] = answers(doctor.Fail, "registrar", bus.Enforce, &emptypb.Empty{}, "nobody can enrol or be cut off",
+			"run `sublet up` or `sublet serve bus` in the fleet's own home")
 	})
 	checks.Go(func() {
-		findings[3] = answers(doctor.Warn, "priority", bus.Usage, &pb.ListRequest{}, "fair shares stay as they were", "run `sublet serve priority` in the fleet's own home")
+		findings[3] = answers(doctor.Warn, "priority", bus.Usage, &pb.ListRequest{}, "fair shares stay as they were",
+			"run `sublet serve priority` in the fleet's own home")
 	})
 	checks.Go(func() {
 		list, err := call(ctx, c, bus.Stores, &emptypb.Empty{}, &pb.StoreList{})

@@ -33,7 +33,8 @@ type Terminal struct {
 	Resized <-chan *pb.WindowSize
 }
 
-// Exec runs a command beside NAME or NAME/INDEX, in its directory and as it runs, and returns how that ended. If ctx ends, so does the command.
+// Exec runs a command beside NAME or NAME/INDEX, in its directory and as it runs, and returns how that ended.
+// If ctx ends, so does the command.
 func (c *Client) Exec(ctx context.Context, name string, opts ExecOptions) (*pb.ExecResult, error) {
 	req := &pb.ExecRequest{Command: opts.Command, Subsystem: opts.Subsystem, Input: opts.Stdin != nil}
 	if t := opts.Terminal; t != nil {
@@ -58,7 +59,8 @@ func (c *Client) Exec(ctx context.Context, name string, opts ExecOptions) (*pb.E
 		case ctx.Err() != nil:
 			return nil, ctx.Err()
 		case err != nil:
-			return nil, fmt.Errorf("lost the command in %s, which is stopped if it had not ended: %w; see `sublet why %[1]s`", name, err)
+			return nil, fmt.Errorf("lost the command in %s, which is stopped if it had not ended: %w; see `sublet why %[1]s`",
+				name, err)
 		case channel == tunnel.Result:
 			result := &pb.ExecResult{}
 			return result, bus.Decode(data, result)

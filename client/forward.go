@@ -48,7 +48,10 @@ func (c *Client) FindPort(ctx context.Context, name string, port uint16) (*Port,
 	if err != nil {
 		return nil, err
 	}
-	p := &Port{Guest: guest, Member: placement.GetMember(), Number: port, client: c, request: &pb.ForwardRequest{Port: trial.GetPort()}}
+	p := &Port{
+		Guest: guest, Member: placement.GetMember(), Number: port, client: c,
+		request: &pb.ForwardRequest{Port: trial.GetPort()},
+	}
 	allotted := placement.GetPorts()
 	if index := slices.Index(allotted, uint32(port)); index >= 0 {
 		// Its number changes when it moves.
@@ -62,8 +65,9 @@ func (c *Client) FindPort(ctx context.Context, name string, port uint16) (*Port,
 	return p, nil
 }
 
-// Forward joins each of a listener's connections to the port, until ctx ends or the work is gone, and then closes the listener.
-// failed is told, perhaps from several goroutines at once, of each connection that could not be made or broke.
+// Forward joins each of a listener's connections to the port, until ctx ends or the work is gone,
+// and then closes the listener. failed is told, perhaps from several goroutines at once,
+// of each connection that could not be made or broke.
 func (p *Port) Forward(ctx context.Context, listener *net.TCPListener, failed func(error)) error {
 	defer p.client.flush()
 	var serving sync.WaitGroup
@@ -99,7 +103,8 @@ func (p *Port) Forward(ctx context.Context, listener *net.TCPListener, failed fu
 }
 
 func (p *Port) serve(ctx context.Context, tcp *net.TCPConn) error {
-	conn, err := p.client.reach(ctx, p.Guest, returnsWithin, &pb.ReachRequest{Purpose: &pb.ReachRequest_Forward{Forward: p.request}})
+	conn, err := p.client.reach(ctx, p.Guest, returnsWithin,
+		&pb.ReachRequest{Purpose: &pb.ReachRequest_Forward{Forward: p.request}})
 	if err != nil {
 		// A reset cannot be taken for an empty answer.
 		_, _ = tcp.SetLinger(0), tcp.Close()

@@ -42,7 +42,8 @@ func (c *Client) Use(ctx context.Context, req *pb.UseRequest, each func(*pb.Memb
 	return eachPage(ctx, c, bus.Use, req, &req.After, func(page *pb.UsePage) error { return visit(page.GetRows(), each) })
 }
 
-// FinishedTasks calls each with the tasks of the user's keyspaces that have ended since some time, deleted ones too, in order of ending.
+// FinishedTasks calls each with the tasks of the user's keyspaces that have ended since some time, deleted ones too,
+// in order of ending.
 func (c *Client) FinishedTasks(ctx context.Context, since time.Time, each func(*pb.FinishedTask) error) error {
 	req := &pb.FinishedRequest{Since: timestamppb.New(since)}
 	return eachPage(ctx, c, bus.Finished, req, &req.After, func(page *pb.FinishedPage) error {

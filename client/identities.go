@@ -17,7 +17,8 @@ import (
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
-// InviteOptions says what a token is good for. The zero value is one use within a day, under a name of its holder's choice.
+// InviteOptions says what a token is good for.
+// The zero value is one use within a day, under a name of its holder's choice.
 type InviteOptions struct {
 	Name  string
 	Uses  uint32
@@ -34,8 +35,9 @@ type InviteOptions struct {
 // Invite makes a token with which a member, user or server enrols.
 func (c *Client) Invite(ctx context.Context, role pb.Role, opts InviteOptions) (*pb.InviteReply, error) {
 	return call(ctx, c, bus.Invite, &pb.InviteRequest{
-		Key: newKey(), Role: role, Name: opts.Name, Uses: opts.Uses, Lasts: durationpb.New(opts.Lasts), Admin: opts.Admin, Keyspaces: opts.Keyspaces,
-		UserId: opts.UserID, UnixAccount: opts.UnixAccount,
+		Key: newKey(), Role: role, Name: opts.Name, Uses: opts.Uses, Lasts: durationpb.New(opts.Lasts), Admin: opts.Admin,
+		Keyspaces: opts.Keyspaces,
+		UserId:    opts.UserID, UnixAccount: opts.UnixAccount,
 	}, &pb.InviteReply{})
 }
 
@@ -61,7 +63,8 @@ func Login(ctx context.Context, dir, token, name string) (*pb.Identity, error) {
 	// Replacing another user's only key could lock them out.
 	if c, err := Connect(Options{Home: dir}); err == nil && !auth.Founded(h) {
 		if c.Close(); c.Name() != name && !loggedInAs(ctx, dir, name) {
-			return nil, fmt.Errorf("%s is logged in in %s; to be %s as well, set %s to another directory", c.Name(), h, name, home.Env)
+			return nil, fmt.Errorf("%s is logged in in %s; to be %s as well, set %s to another directory",
+				c.Name(), h, name, home.Env)
 		}
 	} else if err == nil {
 		c.Close()
@@ -92,8 +95,8 @@ func loggedIn(ctx context.Context, dir string) (*pb.Identity, error) {
 // ErrNotCutOff means that a revocation is recorded and the leader acts on it, but the bus has yet to be told.
 var ErrNotCutOff = errors.New("the bus has yet to hear of it")
 
-// Revoke takes away an identity's keys, or withdraws an invitation, and returns once the bus has closed its connections.
-// With ErrNotCutOff it returns a reply too.
+// Revoke takes away an identity's keys, or withdraws an invitation,
+// and returns once the bus has closed its connections. With ErrNotCutOff it returns a reply too.
 func (c *Client) Revoke(ctx context.Context, name string) (*pb.WriteReply, error) {
 	reply, err := c.write(ctx, bus.Revoke, &pb.RevokeRequest{Key: newKey(), Name: name})
 	if err != nil || name == c.caller {

@@ -101,7 +101,9 @@ func (r *logReader) next(ctx context.Context, last bool) (more bool, err error) 
 func (r *logReader) take(piece *pb.LogPiece) error {
 	run := piece.GetRun()
 	// A later run of the same index shows that no more of the earlier one is coming.
-	if err := r.release(func(o *pb.LogPiece) bool { return o.GetRun() != run && o.GetIndex() == piece.GetIndex() }); err != nil {
+	if err := r.release(func(o *pb.LogPiece) bool {
+		return o.GetRun() != run && o.GetIndex() == piece.GetIndex()
+	}); err != nil {
 		return err
 	}
 	if piece.GetOffset() <= r.offsets[run] {
@@ -151,8 +153,11 @@ func (r *logReader) deliver(piece *pb.LogPiece) error {
 	return r.each(piece)
 }
 
-// LogPages is Logs for a caller that keeps its own pace. Each call of next passes one page to each, and reports whether that held anything.
-func (c *Client) LogPages(work *pb.WorkDetail, index *uint32, each func(*pb.LogPiece) error) (next func(context.Context) (more bool, err error)) {
+// LogPages is Logs for a caller that keeps its own pace. Each call of next passes one page to each,
+// and reports whether that held anything.
+func (c *Client) LogPages(
+	work *pb.WorkDetail, index *uint32, each func(*pb.LogPiece) error,
+) (next func(context.Context) (more bool, err error)) {
 	logs := c.In(work.GetKeyspace()).newLogReader(work.GetName(), work.GetProgram().GetSerial(), index, each)
 	return func(ctx context.Context) (bool, error) { return logs.next(ctx, false) }
 }

@@ -20,7 +20,9 @@ const obeysWithin = 10 * time.Second
 
 // Order gives an owner's order to a member's agent, which takes it only from the user named as its owner.
 // For a reclaim it calls waiting with what is in the way until nothing is, or with nil returns at once.
-func (c *Client) Order(ctx context.Context, member string, req *pb.OwnerRequest, waiting func([]string)) (*pb.OwnerReply, error) {
+func (c *Client) Order(
+	ctx context.Context, member string, req *pb.OwnerRequest, waiting func([]string),
+) (*pb.OwnerReply, error) {
 	if err := fleet.CheckName(member); err != nil {
 		return nil, fleet.Refuse(fleet.Invalid, "%v", err)
 	}
@@ -66,7 +68,8 @@ func (c *Client) order(ctx context.Context, member string, order *pb.RemoteOrder
 	case errors.Is(err, nats.ErrNoResponders):
 		return nil, c.noAgent(ctx, member)
 	case errors.Is(err, context.DeadlineExceeded) && ctx.Err() == nil && c.conn.IsConnected() && !c.refused.Load():
-		return nil, fmt.Errorf("%w from its agent, so the order may or may not hold; try again, or give it on that machine", ErrUnavailable)
+		return nil, fmt.Errorf("%w from its agent, so the order may or may not hold; try again, or give it on that machine",
+			ErrUnavailable)
 	case err != nil:
 		return nil, c.explain(ctx, "agent", err)
 	}

@@ -53,15 +53,19 @@ func (c *Client) guest(ctx context.Context, name string) (string, *pb.PlacementV
 	if len(placements) > listedAtMost {
 		choices = append(choices, fmt.Sprintf("or another that `sublet show %s` lists", name))
 	}
-	return "", nil, fleet.Refuse(fleet.Invalid, "%s has several placements; name one: %s", name, strings.Join(choices, ", "))
+	return "", nil, fleet.Refuse(fleet.Invalid, "%s has several placements; name one: %s",
+		name, strings.Join(choices, ", "))
 }
 
 func notRunning(code uint32, name, state string) error {
 	return fleet.Refuse(code, "%s is not running: %s; `sublet why %[1]s` says why", name, state)
 }
 
-// reach opens a tunnel to wherever a guest is now. For as long as it has patience, it waits for one that is starting or moving.
-func (c *Client) reach(ctx context.Context, name string, patience time.Duration, req *pb.ReachRequest) (*tunnel.Conn, error) {
+// reach opens a tunnel to wherever a guest is now.
+// For as long as it has patience, it waits for one that is starting or moving.
+func (c *Client) reach(
+	ctx context.Context, name string, patience time.Duration, req *pb.ReachRequest,
+) (*tunnel.Conn, error) {
 	for deadline := time.Now().Add(patience); ; {
 		conn, err := c.dial(ctx, name, req)
 		if Code(err) != TryLater || time.Now().After(deadline) {
@@ -79,7 +83,8 @@ func (c *Client) dial(ctx context.Context, name string, req *pb.ReachRequest) (*
 		return nil, err
 	}
 	// A guest that never becomes ready is one that people most want to look into.
-	if state := p.GetState(); state != pb.PlacementState_PLACEMENT_STATE_RUNNING && state != pb.PlacementState_PLACEMENT_STATE_STARTING {
+	if state := p.GetState(); state != pb.PlacementState_PLACEMENT_STATE_RUNNING &&
+		state != pb.PlacementState_PLACEMENT_STATE_STARTING {
 		return nil, notRunning(fleet.TryLater, name, "it is "+fleet.Word(state))
 	}
 	request, err := bus.Encode(&pb.ReachRequest{Directory: p.GetDirectory(), Purpose: req.GetPurpose()})
@@ -91,7 +96,8 @@ func (c *Client) dial(ctx context.Context, name string, req *pb.ReachRequest) (*
 	case err == nil:
 		return conn, nil
 	case errors.Is(err, nats.ErrNoResponders):
-		return nil, fleet.Refuse(fleet.TryLater, "the agent of %s, where %s runs, is away; see `sublet members`", p.GetMember(), name)
+		return nil, fleet.Refuse(fleet.TryLater, "the agent of %s, where %s runs, is away; see `sublet members`",
+			p.GetMember(), name)
 	}
 	return nil, c.explain(ctx, "agent", err)
 }
@@ -107,9 +113,9 @@ type Input = input.Source
 // ErrInterrupted means that Ctrl-C was pressed on a terminal while its task was not running.
 var ErrInterrupted = input.ErrInterrupted
 
-// Feed gives a task that has a pipe or a terminal its input, wherever it goes, until ctx or the task ends. A command that
-// starts again is given a pipe's bytes again from the first. After an error it cannot get them all, and should be
-// cancelled.
+// Feed gives a task that has a pipe or a terminal its input, wherever it goes, until ctx or the task ends.
+// A command that starts again is given a pipe's bytes again from the first. After an error it cannot get them all,
+// and should be cancelled.
 func (c *Client) Feed(ctx context.Context, name string, source Input) error {
 	feeder := input.NewFeeder(source)
 	defer feeder.Close()

@@ -47,7 +47,9 @@ type page interface {
 }
 
 // eachPage reads a list to its end. after is the field of req that says where a page begins.
-func eachPage[P page](ctx context.Context, c *Client, verb string, req proto.Message, after *string, each func(P) error) error {
+func eachPage[P page](
+	ctx context.Context, c *Client, verb string, req proto.Message, after *string, each func(P) error,
+) error {
 	for {
 		var none P
 		page, _ := none.ProtoReflect().New().Interface().(P)
@@ -62,7 +64,9 @@ func eachPage[P page](ctx context.Context, c *Client, verb string, req proto.Mes
 }
 
 // list returns the rows of every page.
-func list[P page, Row any](ctx context.Context, c *Client, verb string, req *pb.ListRequest, rows func(P) []Row) (all []Row, err error) {
+func list[P page, Row any](
+	ctx context.Context, c *Client, verb string, req *pb.ListRequest, rows func(P) []Row,
+) (all []Row, err error) {
 	if err := eachPage(ctx, c, verb, req, &req.After, func(page P) error {
 		all = append(all, rows(page)...)
 		return nil
@@ -95,7 +99,8 @@ type WorkOptions struct {
 
 // Work lists work, by name.
 func (c *Client) Work(ctx context.Context, opts WorkOptions) ([]*pb.WorkView, error) {
-	return list(ctx, c, bus.Work, &pb.ListRequest{Keyspace: c.keyspace, All: opts.All, Unended: opts.Unended}, (*pb.WorkPage).GetWork)
+	return list(ctx, c, bus.Work, &pb.ListRequest{Keyspace: c.keyspace, All: opts.All, Unended: opts.Unended},
+		(*pb.WorkPage).GetWork)
 }
 
 // Moves lists the moves under way and those still in history, oldest first.

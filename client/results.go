@@ -28,7 +28,8 @@ const (
 	liveTries = 4
 )
 
-// Results lists how the subtasks of every step ended. In a step of more than 64, only those that failed or left files are listed.
+// Results lists how the subtasks of every step ended.
+// In a step of more than 64, only those that failed or left files are listed.
 func (c *Client) Results(ctx context.Context, name string) (results []*pb.Result, err error) {
 	for req := (&pb.ResultsRequest{Keyspace: c.keyspace, Name: name}); ; {
 		page, err := call(ctx, c, bus.Results, req, &pb.ResultPage{})
@@ -69,7 +70,9 @@ func (c *Client) BringBack(ctx context.Context, name, dir string, shipment *Ship
 	if err != nil || len(results) == 0 || results[0].GetOutput() == "" {
 		return Fetched{Dir: dir}, err
 	}
-	to := content.Delivery{Dir: dir, Aside: path.Join(ignore.OutDir, name, "0"), Base: cmp.Or(shipment, &Shipment{}).listing}
+	to := content.Delivery{
+		Dir: dir, Aside: path.Join(ignore.OutDir, name, "0"), Base: cmp.Or(shipment, &Shipment{}).listing,
+	}
 	fetched, err := c.fetchStored(ctx, results[0].GetOutput(), to, nil)
 	if err == nil && len(results) == 1 {
 		c.NoteFetched(ctx, work)
@@ -92,10 +95,12 @@ func (c *Client) BringBackResult(ctx context.Context, work *pb.WorkDetail, r *pb
 	return c.fetchStored(ctx, r.GetOutput(), to, nil)
 }
 
-// NoteFetched lets a task that had ended leave history early. If the leader does not hear of it, the task is only kept longer.
+// NoteFetched lets a task that had ended leave history early.
+// If the leader does not hear of it, the task is only kept longer.
 func (c *Client) NoteFetched(ctx context.Context, work *pb.WorkDetail) {
 	if t := work.GetTask(); fleet.Ended(t) && !t.GetFetched() {
-		_, _ = c.write(ctx, bus.Fetched, &pb.FetchedRequest{Keyspace: c.keyspace, Name: work.GetName(), EndedAt: t.GetEndedAt()})
+		_, _ = c.write(ctx, bus.Fetched,
+			&pb.FetchedRequest{Keyspace: c.keyspace, Name: work.GetName(), EndedAt: t.GetEndedAt()})
 	}
 }
 
@@ -109,9 +114,10 @@ type GetOptions struct {
 	Attempt uint32
 }
 
-// Get writes the files of NAME or NAME/INDEX to dir/INDEX. Of a subtask those are what it has made or changed, so far if it is still running.
-// Of a replica they are its whole directory. Files of the same names are replaced, and no others are touched.
-// Once all the files of an ended task's last step have been fetched, the task may leave history before its 14 days are over.
+// Get writes the files of NAME or NAME/INDEX to dir/INDEX. Of a subtask those are what it has made or changed,
+// so far if it is still running. Of a replica they are its whole directory. Files of the same names are replaced,
+// and no others are touched. Once all the files of an ended task's last step have been fetched,
+// the task may leave history before its 14 days are over.
 func (c *Client) Get(ctx context.Context, name, dir string, opts GetOptions) ([]Fetched, error) {
 	work, err := c.Show(ctx, name)
 	if err != nil {
@@ -120,8 +126,9 @@ func (c *Client) Get(ctx context.Context, name, dir string, opts GetOptions) ([]
 	opts.Step = cmp.Or(opts.Step, work.GetSummary().GetStepName())
 	jobs, whole, err := c.sources(ctx, name, work, opts)
 	if err == nil && opts.Attempt > 0 && len(jobs) == 0 {
-		err = fleet.Refuse(fleet.NotFound, "nothing is kept apart from attempt %d of %s; `sublet show %[2]s` lists the attempts "+
-			"that were stopped without saving, and the files of any other went on to the next", opts.Attempt, name)
+		err = fleet.Refuse(fleet.NotFound,
+			"nothing is kept apart from attempt %d of %s; `sublet show %[2]s` lists the attempts "+
+				"that were stopped without saving, and the files of any other went on to the next", opts.Attempt, name)
 	}
 	if err != nil {
 		return nil, err
@@ -132,7 +139,8 @@ func (c *Client) Get(ctx context.Context, name, dir string, opts GetOptions) ([]
 	group.SetLimit(fetchesAtOnce)
 	for i, index := range indexes {
 		group.Go(func() error {
-			if fetched[i], errs[i] = jobs[index](ctx, content.Delivery{Dir: filepath.Join(dir, fmt.Sprint(index))}); errs[i] != nil {
+			if fetched[i], errs[i] = jobs[index](ctx,
+				content.Delivery{Dir: filepath.Join(dir, fmt.Sprint(index))}); errs[i] != nil {
 				errs[i] = fmt.Errorf("%s/%d: %w", work.GetName(), index, errs[i])
 			}
 			// One that fails does not keep the others from their user.
@@ -142,7 +150,8 @@ func (c *Client) Get(ctx context.Context, name, dir string, opts GetOptions) ([]
 	}
 	err = cmp.Or(group.Wait(), ctx.Err(), cmp.Or(errs...))
 	if listed := len(work.GetPlacements()); err == nil && work.GetTask() != nil && listed == definition.MaxListed {
-		err = fmt.Errorf("of the subtasks that have not ended, only the first %d were fetched; name another as %s/INDEX", listed, work.GetName())
+		err = fmt.Errorf("of the subtasks that have not ended, only the first %d were fetched; name another as %s/INDEX",
+			listed, work.GetName())
 	}
 	if err == nil && whole && len(jobs) > 0 {
 		c.NoteFetched(ctx, work)
@@ -152,8 +161,8 @@ func (c *Client) Get(ctx context.Context, name, dir string, opts GetOptions) ([]
 
 type fetch func(context.Context, content.Delivery) (Fetched, error)
 
-// sources says how to fetch each index. The results are read after the placements, so a subtask that ends in between is not missed.
-// whole says that no subtask's files are left out, of this step or of a later one.
+// sources says how to fetch each index. The results are read after the placements, so a subtask that ends in between is
+// not missed. whole says that no subtask's files are left out, of this step or of a later one.
 func (c *Client) sources(ctx context.Context, name string, work *pb.WorkDetail, opts GetOptions,
 ) (jobs map[uint32]fetch, whole bool, err error) {
 	jobs, whole = map[uint32]fetch{}, opts.Attempt == 0
@@ -165,14 +174,16 @@ func (c *Client) sources(ctx context.Context, name string, work *pb.WorkDetail, 
 			steps = append(steps, s.GetName())
 		}
 		if !slices.Contains(steps, step) {
-			return nil, false, fleet.Refuse(fleet.NotFound, "%s has no step %.80q; %s", work.GetName(), step, suggest.Hint(step, "steps", steps))
+			return nil, false, fleet.Refuse(fleet.NotFound, "%s has no step %.80q; %s",
+				work.GetName(), step, suggest.Hint(step, "steps", steps))
 		}
 		results, err := c.Results(ctx, work.GetName())
 		if err != nil {
 			return nil, false, err
 		}
 		for _, r := range results {
-			if job := c.resultSource(work, r, opts); job != nil && r.GetStep() == step && (only == nil || *only == r.GetIndex()) {
+			if job := c.resultSource(work, r, opts); job != nil && r.GetStep() == step &&
+				(only == nil || *only == r.GetIndex()) {
 				jobs[r.GetIndex()] = job
 			} else if fleet.HasFiles(r) && slices.Index(steps, r.GetStep()) >= slices.Index(steps, step) {
 				whole = false
@@ -241,7 +252,9 @@ func (c *Client) resultSource(work *pb.WorkDetail, r *pb.Result, opts GetOptions
 	}
 }
 
-func (c *Client) fetchPlaced(ctx context.Context, work *pb.WorkDetail, p *pb.PlacementView, to content.Delivery, opts GetOptions) (Fetched, error) {
+func (c *Client) fetchPlaced(
+	ctx context.Context, work *pb.WorkDetail, p *pb.PlacementView, to content.Delivery, opts GetOptions,
+) (Fetched, error) {
 	if p.GetState() == pb.PlacementState_PLACEMENT_STATE_LOST || p.GetDirectory() == "" {
 		return c.fetchSnapshot(ctx, work, p, to, opts.All)
 	}
@@ -274,12 +287,15 @@ func (c *Client) fetchPlaced(ctx context.Context, work *pb.WorkDetail, p *pb.Pla
 		return Fetched{}, err
 	}
 	if bus.Transient(err) || Code(err) == TryLater {
-		return Fetched{}, fmt.Errorf("%w from %s, or it has not started there yet; `sublet why %s` says which", ErrUnavailable, p.GetMember(), name)
+		return Fetched{}, fmt.Errorf("%w from %s, or it has not started there yet; `sublet why %s` says which",
+			ErrUnavailable, p.GetMember(), name)
 	}
 	return Fetched{}, fmt.Errorf("%w; if it keeps rewriting its files, pause it first", err)
 }
 
-func (c *Client) fetchSnapshot(ctx context.Context, work *pb.WorkDetail, p *pb.PlacementView, to content.Delivery, whole bool) (Fetched, error) {
+func (c *Client) fetchSnapshot(
+	ctx context.Context, work *pb.WorkDetail, p *pb.PlacementView, to content.Delivery, whole bool,
+) (Fetched, error) {
 	if p.GetSnapshot() == nil {
 		return Fetched{}, fmt.Errorf("%w from %s, which is down, and there is no snapshot", ErrUnavailable, p.GetMember())
 	}
@@ -288,14 +304,18 @@ func (c *Client) fetchSnapshot(ctx context.Context, work *pb.WorkDetail, p *pb.P
 			return all
 		}
 		// Without the shipment, its files come too.
-		shipped, _, _ := content.Fetch(ctx, c.holder(fleet.Store, c.keyspace, work.GetSpec().GetShip()), work.GetSpec().GetShip())
+		shipped, _, _ := content.Fetch(ctx, c.holder(fleet.Store, c.keyspace, work.GetSpec().GetShip()),
+			work.GetSpec().GetShip())
 		return content.Changes(shipped, all, func(name string) bool { return definition.IsOutput(nil, name) })
 	})
-	fetched.Note = "its member is down or was lost, so this is its snapshot of " + p.GetSnapshot().GetTakenAt().AsTime().Local().Format("15:04:05")
+	fetched.Note = "its member is down or was lost, so this is its snapshot of " +
+		p.GetSnapshot().GetTakenAt().AsTime().Local().Format("15:04:05")
 	return fetched, err
 }
 
-func (c *Client) fetchStored(ctx context.Context, id string, to content.Delivery, pick func(*pb.Manifest) *pb.Manifest) (fetched Fetched, err error) {
+func (c *Client) fetchStored(
+	ctx context.Context, id string, to content.Delivery, pick func(*pb.Manifest) *pb.Manifest,
+) (fetched Fetched, err error) {
 	store := c.holder(fleet.Store, c.keyspace, id)
 	files, _, err := content.Fetch(ctx, store, id)
 	if err == nil {
@@ -310,10 +330,15 @@ func (c *Client) fetchStored(ctx context.Context, id string, to content.Delivery
 	return fetched, err
 }
 
-func deliverFiles(ctx context.Context, files *pb.Manifest, source content.Source, to content.Delivery) (Fetched, error) {
+func deliverFiles(
+	ctx context.Context, files *pb.Manifest, source content.Source, to content.Delivery,
+) (Fetched, error) {
 	if len(files.GetEntries()) <= 1 {
 		return Fetched{}, nil
 	}
 	done, err := to.Deliver(ctx, files, source)
-	return Fetched{Dir: to.Dir, Files: done.Written, Names: content.Names(files), Bytes: done.Bytes, SetAside: done.SetAside, AsideDir: filepath.Join(to.Dir, to.Aside)}, err
+	return Fetched{
+		Dir: to.Dir, Files: done.Written, Names: content.Names(files), Bytes: done.Bytes, SetAside: done.SetAside,
+		AsideDir: filepath.Join(to.Dir, to.Aside),
+	}, err
 }

@@ -63,13 +63,15 @@ type Shipment struct {
 	Outward []string
 	// Revision is what a program's takes. It is nil outside a git repository.
 	Revision *pb.Revision
-	// GitErr says why git could not be asked what it tracks. Files that .gitignore names were then left out, tracked or not.
+	// GitErr says why git could not be asked what it tracks. Files that .gitignore names were then left out,
+	// tracked or not.
 	GitErr error
 
 	listing *pb.Manifest
 }
 
-// Ship stores a directory in the keyspace. The store keeps it for half an hour, and from then on for as long as some work uses it.
+// Ship stores a directory in the keyspace.
+// The store keeps it for half an hour, and from then on for as long as some work uses it.
 func (c *Client) Ship(ctx context.Context, dir string, opts ShipOptions) (*Shipment, error) {
 	return c.ship(ctx, c.keyspace, dir, opts, false)
 }
@@ -124,11 +126,15 @@ func (o ShipOptions) report(state func() (sending bool, done, total uint64)) (st
 }
 
 func (c *Client) holder(name, keyspace, grant string) remote.Client {
-	return remote.Client{Conn: c.conn, Caller: c.caller, Holder: name, Keyspace: keyspace, Grant: grant, Patience: c.timeout(slowFor)}
+	return remote.Client{
+		Conn: c.conn, Caller: c.caller, Holder: name, Keyspace: keyspace, Grant: grant, Patience: c.timeout(slowFor),
+	}
 }
 
 // store uploads what the store lacks of a manifest, and tells begin how much that is.
-func (c *Client) store(ctx context.Context, keyspace string, manifest *pb.Manifest, read content.Reader, begin func(bytes uint64)) (string, error) {
+func (c *Client) store(
+	ctx context.Context, keyspace string, manifest *pb.Manifest, read content.Reader, begin func(bytes uint64),
+) (string, error) {
 	encoded, err := content.Encode(manifest)
 	if err != nil {
 		return "", err
@@ -217,8 +223,10 @@ func leadsOut(dir, link string) bool {
 }
 
 func tooLarge(weights map[string]uint64, limit uint64) error {
-	largest := slices.MaxFunc(slices.Sorted(maps.Keys(weights)), func(a, b string) int { return cmp.Compare(weights[a], weights[b]) })
-	return fmt.Errorf("it holds more than %s or %d names, above all in %s; name data with --data, list it in .subletignore, or raise --ship-limit",
+	largest := slices.MaxFunc(slices.Sorted(maps.Keys(weights)),
+		func(a, b string) int { return cmp.Compare(weights[a], weights[b]) })
+	return fmt.Errorf("it holds more than %s or %d names, above all in %s; "+
+		"name data with --data, list it in .subletignore, or raise --ship-limit",
 		units.Size(limit), limit/bytesPerName, largest)
 }
 

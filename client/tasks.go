@@ -14,8 +14,11 @@ import (
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
-func (c *Client) ask(ctx context.Context, name string, action pb.TaskAction, change *pb.Modification) (*pb.WriteReply, error) {
-	return c.write(ctx, bus.Task, &pb.TaskRequest{Key: newKey(), Keyspace: c.keyspace, Name: name, Action: action, Modification: change})
+func (c *Client) ask(
+	ctx context.Context, name string, action pb.TaskAction, change *pb.Modification,
+) (*pb.WriteReply, error) {
+	return c.write(ctx, bus.Task,
+		&pb.TaskRequest{Key: newKey(), Keyspace: c.keyspace, Name: name, Action: action, Modification: change})
 }
 
 // Cancel has a task's subtasks stopped and their files collected. Like those below, it returns once that is decided,
@@ -93,7 +96,8 @@ const (
 	pollShare    = 4
 )
 
-// Watch waits for a task to end, across moves and any outage, and returns it as it is then. All its output has been passed on by then.
+// Watch waits for a task to end, across moves and any outage, and returns it as it is then.
+// All its output has been passed on by then.
 func (c *Client) Watch(ctx context.Context, name string, opts WatchOptions) (task *pb.WorkView, err error) {
 	var logs *logReader
 	for quietSince := time.Now(); ; {
@@ -130,7 +134,8 @@ func (c *Client) Watch(ctx context.Context, name string, opts WatchOptions) (tas
 	}
 }
 
-// Queue lists the first waiting tasks in order, the caller's own further down, and then the caller's that may not compete yet.
+// Queue lists the first waiting tasks in order, the caller's own further down,
+// and then the caller's that may not compete yet.
 func (c *Client) Queue(ctx context.Context) (*pb.QueueView, error) {
 	return call(ctx, c, bus.Queue, &emptypb.Empty{}, &pb.QueueView{})
 }

@@ -106,7 +106,9 @@ func pastIndexes(step *pb.Step, ended map[uint32]*pb.Result) (indexes fleet.Rang
 	return indexes
 }
 
-func (t *Trials) addRows(work *pb.WorkDetail, subtasks *pb.Subtasks, indexes fleet.Ranges, ended map[uint32]*pb.Result) {
+func (t *Trials) addRows(
+	work *pb.WorkDetail, subtasks *pb.Subtasks, indexes fleet.Ranges, ended map[uint32]*pb.Result,
+) {
 	for _, axis := range t.Step.GetGrid() {
 		t.Keys = append(t.Keys, axis.GetKey())
 	}

@@ -23,7 +23,8 @@ func (c *Client) Delete(ctx context.Context, names ...string) (*pb.WriteReply, e
 	return c.write(ctx, bus.Delete, &pb.DeleteRequest{Key: newKey(), Keyspace: c.keyspace, Names: names})
 }
 
-// AwaitDeleted waits until a deleted program is gone. It returns false if an exclusive one must first wait out the lease of a member that is down.
+// AwaitDeleted waits until a deleted program is gone.
+// It returns false if an exclusive one must first wait out the lease of a member that is down.
 func (c *Client) AwaitDeleted(ctx context.Context, name string) (gone bool, err error) {
 	err = poll(ctx, pollEvery/4, func() (bool, error) {
 		work, err := c.Show(ctx, name)
@@ -31,7 +32,8 @@ func (c *Client) AwaitDeleted(ctx context.Context, name string) (gone bool, err 
 			return true, nil
 		}
 		reachable := func(p *pb.PlacementView) bool { return p.GetState() != pb.PlacementState_PLACEMENT_STATE_LOST }
-		return len(work.GetPlacements()) > 0 && !slices.ContainsFunc(work.GetPlacements(), reachable) && work.GetSpec().GetExclusive(), err
+		return len(work.GetPlacements()) > 0 && !slices.ContainsFunc(work.GetPlacements(), reachable) &&
+			work.GetSpec().GetExclusive(), err
 	})
 	return gone, err
 }
@@ -132,7 +134,8 @@ func (c *Client) SetSecret(ctx context.Context, name string, value []byte) (*pb.
 	if err != nil {
 		return nil, err
 	}
-	sealed, err := seal.To(list.GetBoxKey(), &pb.SecretValues{Keyspace: c.keyspace, Values: map[string][]byte{name: value}})
+	sealed, err := seal.To(list.GetBoxKey(),
+		&pb.SecretValues{Keyspace: c.keyspace, Values: map[string][]byte{name: value}})
 	if err != nil {
 		return nil, err
 	}

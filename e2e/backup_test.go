@@ -40,7 +40,8 @@ func TestARestoredFleetAdoptsWhatRunsAndStopsNothing(t *testing.T) {
 		t.Errorf("it ran as attempt %d, and is now %v", moved.Attempt, p)
 	}
 	f.Run("get", "early", f.Path("fetched"))
-	contains(t, f.Run("logs", "early")+read(f.Path("fetched/0/out.txt"))+f.Run("run", "--", "echo", "afresh"), "said", "kept", "afresh")
+	contains(t, f.Run("logs", "early")+read(f.Path("fetched/0/out.txt"))+f.Run("run", "--", "echo", "afresh"), "said",
+		"kept", "afresh")
 	if started := f.Witnessed("started"); len(started) != 3 || !harness.Alive(moved.PID) || !harness.Alive(stray.PID) {
 		t.Fatalf("a guest was stopped or started: %+v", f.Witnessed())
 	}
@@ -70,7 +71,8 @@ func TestGuestsThatUpStoppedResumeAfterARestore(t *testing.T) {
 
 	f.Run("restore", "--replace", f.Path("fleet.backup"))
 	f.Serve("up")
-	if saved, resumed := f.AwaitSighting("saved", 2), f.AwaitSighting("started", 3); resumed.Count != saved.Count || resumed.Member != "m2" {
+	if saved, resumed := f.AwaitSighting("saved", 2), f.AwaitSighting("started", 3); resumed.Count != saved.Count ||
+		resumed.Member != "m2" {
 		t.Errorf("it saved %+v, and resumed %+v", saved, resumed)
 	}
 }
@@ -82,7 +84,8 @@ func TestABadBackupChangesNothing(t *testing.T) {
 	wantRefusal(t, f, "cannot write", "backup", f.Path("nowhere/fleet.backup"))
 	f.Run("backup", f.Path("fleet.backup"))
 	f.Run("backup", f.Path("fleet.backup"))
-	if info, err := os.Stat(f.Path("fleet.backup")); err != nil || info.Mode().Perm() != 0o600 || read(notes) != "precious" {
+	if info, err := os.Stat(f.Path("fleet.backup")); err != nil || info.Mode().Perm() != 0o600 ||
+		read(notes) != "precious" {
 		t.Fatalf("the backup is %v (%v)", info, err)
 	}
 

@@ -27,10 +27,12 @@ func signIn(t *testing.T, f *harness.Fleet) (tab *browser.Tab, address string) {
 	return tab, address
 }
 
-// postFromElsewhere has other sites' pages post a form to the dashboard, and waits for its answers. The first is on the same host, and so sends its cookie.
+// postFromElsewhere has other sites' pages post a form to the dashboard, and waits for its answers.
+// The first is on the same host, and so sends its cookie.
 func postFromElsewhere(tab *browser.Tab, action string, fields ...string) {
 	other := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
-		_, _ = fmt.Fprintf(w, `<!doctype html><form method="post" action="%s">%s<button>Post</button></form>`, action, strings.Join(fields, ""))
+		_, _ = fmt.Fprintf(w, `<!doctype html><form method="post" action="%s">%s<button>Post</button></form>`,
+			action, strings.Join(fields, ""))
 	}))
 	defer other.Close()
 	for _, site := range []string{other.URL, strings.Replace(other.URL, "127.0.0.1", "localhost", 1)} {
@@ -71,11 +73,14 @@ func TestTheDashboardInABrowser(t *testing.T) {
 	tab.Await(".waterfall", "copy the rest", "m1", "m2")
 
 	tab.Click(`#menu a[href="/timeline"]`)
-	for _, mark := range []string{"#lane-m1 .run.ran", "#lane-m1 .run.parked", "#lane-m1 .spell.taken", "#lane-m2 .run.ran", "#arrow-mv1"} {
+	for _, mark := range []string{
+		"#lane-m1 .run.ran", "#lane-m1 .run.parked", "#lane-m1 .spell.taken", "#lane-m2 .run.ran", "#arrow-mv1",
+	} {
 		tab.Await(mark)
 	}
 
-	f.Run("run", "--detach", "--no-ship", "--name", "job", "--", "sh", "-c", `echo "$0"; until test -e "$1"; do sleep 0.1; done; echo later; exec sleep 600`, markup, f.Path("go-on"))
+	f.Run("run", "--detach", "--no-ship", "--name", "job", "--", "sh", "-c",
+		`echo "$0"; until test -e "$1"; do sleep 0.1; done; echo later; exec sleep 600`, markup, f.Path("go-on"))
 	f.Run("run", "--detach", "--no-ship", "--name", "next", "--after", "job", "--", "true")
 	tab.Click(`#menu a[href="/work"]`)
 	tab.Await("#queue", "next", "job")
@@ -89,7 +94,8 @@ func TestTheDashboardInABrowser(t *testing.T) {
 		t.Error("the page was loaded again")
 	}
 
-	postFromElsewhere(tab, address+"/do/cancel", `<input name="keyspace" value="admin">`, `<input name="name" value="job">`)
+	postFromElsewhere(tab, address+"/do/cancel", `<input name="keyspace" value="admin">`,
+		`<input name="name" value="job">`)
 	contains(t, f.Run("show", "job"), "job is a task: running")
 
 	// The rest needs no mouse.

@@ -10,7 +10,8 @@ import (
 	"github.com/sublet/sublet/e2e/harness"
 )
 
-// smallDisk puts a directory on a disk of its own, and returns what fills that to the last byte and what empties it again.
+// smallDisk puts a directory on a disk of its own, and returns what fills that to the last byte and what empties
+// it again.
 func smallDisk(t *testing.T, f *harness.Fleet, dir string) (fill, empty func()) {
 	if os.Geteuid() != 0 {
 		t.Skip("mounting a small disk needs root")

@@ -70,14 +70,16 @@ func TestTrainingOutlivesADrainAndThenItsMembersDeath(t *testing.T) {
 	services := f.Apart("lost_after=4s")
 	f.InProject("../examples/train")
 	contains(t, f.Run("apply", "-f", "train.yaml", "--dry-run"), "train would be submitted")
-	undisturbed := exec.CommandContext(t.Context(), "python3", f.Path("project/train.py"), "--steps", "400", "--step-seconds", "0")
+	undisturbed := exec.CommandContext(t.Context(), "python3", f.Path("project/train.py"), "--steps", "400",
+		"--step-seconds", "0")
 	undisturbed.Dir = t.TempDir()
 	f.Must(undisturbed.Run())
 	want, err := os.ReadFile(filepath.Join(undisturbed.Dir, "model.json"))
 	f.Must(err)
 
 	f.Run("cordon", "m2")
-	run := f.Start(harness.Sublet(), "run", "--name", "train", "--snapshot-every", "1s", "--", "python3", "train.py", "--steps", "400")
+	run := f.Start(harness.Sublet(), "run", "--name", "train", "--snapshot-every", "1s", "--", "python3", "train.py",
+		"--steps", "400")
 	f.Await("half of the steps", func() bool { return strings.Contains(run.Output(), "step 200\n") })
 	f.Run("uncordon", "m2")
 	f.Run("drain", "m1")
@@ -87,7 +89,8 @@ func TestTrainingOutlivesADrainAndThenItsMembersDeath(t *testing.T) {
 	// The next snapshot may have been begun before that checkpoint, but not the one after.
 	for range 2 {
 		last := f.AwaitRunning("train", "m2").GetSnapshot().GetTakenAt().AsTime()
-		f.AwaitPlacement("train", "to have a new snapshot", func(p *pb.PlacementView) bool { return p.GetSnapshot().GetTakenAt().AsTime().After(last) })
+		f.AwaitPlacement("train", "to have a new snapshot",
+			func(p *pb.PlacementView) bool { return p.GetSnapshot().GetTakenAt().AsTime().After(last) })
 	}
 	services["m2"].Kill()
 	for _, pid := range f.Keepers("m2") {
@@ -103,7 +106,8 @@ func TestTrainingOutlivesADrainAndThenItsMembersDeath(t *testing.T) {
 		t.Fatalf("it exited with %d and made %s, not %s", code, f.Read("model.json"), want)
 	}
 	story := regexp.MustCompile(`(?s)starting on m1\n.*stopping at step (\d+)\nresuming on m2 from step (\d+), saved when asked to stop\n.*resuming on m1 from step (\d+), saved along the way\n.*done`)
-	if steps := story.FindStringSubmatch(f.Run("logs", "train")); steps == nil || steps[1] != steps[2] || steps[3] <= steps[2] {
+	if steps := story.FindStringSubmatch(f.Run("logs", "train")); steps == nil || steps[1] != steps[2] ||
+		steps[3] <= steps[2] {
 		t.Errorf("its log tells another story:\n%s", run.Output())
 	}
 	contains(t, f.Run("events"), "it resumes from the snapshot of")

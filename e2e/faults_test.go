@@ -63,7 +63,9 @@ func checkWhole(t *testing.T, f *harness.Fleet, member string, exact bool) {
 	f.Await("the current attempt to have started", func() bool {
 		p := f.AwaitRunning("counter", member)
 		seen = f.Witnessed()
-		last = slices.IndexFunc(seen, func(s harness.Sighting) bool { return s.What != "saved" && s.Attempt == p.GetAttempt() })
+		last = slices.IndexFunc(seen, func(s harness.Sighting) bool {
+			return s.What != "saved" && s.Attempt == p.GetAttempt()
+		})
 		return last >= 0
 	})
 	if bad := f.Witnessed("overlap", "broken"); len(bad) > 0 {
@@ -122,17 +124,20 @@ func checkOneTrace(t *testing.T, f *harness.Fleet, move *pb.Move, firstLeader st
 	f.Must(err)
 	byID, names := map[string]*pb.Span{}, []string{}
 	for _, span := range trace.GetSpans() {
-		byID[span.GetSpanId()], names = span, append(names, span.GetName()+"@"+span.GetInstance()+"/"+span.GetAttributes()["begun_by"])
+		byID[span.GetSpanId()], names =
+			span, append(names, span.GetName()+"@"+span.GetInstance()+"/"+span.GetAttributes()["begun_by"])
 	}
 	for _, span := range trace.GetSpans() {
 		if isRoot := span.GetName() == "move"; isRoot != (byID[span.GetParentId()] == nil) {
 			t.Errorf("span %s has parent %q", span.GetName(), span.GetParentId())
 		} else if isRoot && (span.GetInstance() == firstLeader || span.GetAttributes()["reason"] != move.GetWhy() ||
-			span.GetAttributes()["bytes"] != fmt.Sprint(move.GetBytes()) || span.GetAttributes()["gap_ms"] != fmt.Sprint(move.GetGapMs())) {
+			span.GetAttributes()["bytes"] != fmt.Sprint(move.GetBytes()) ||
+			span.GetAttributes()["gap_ms"] != fmt.Sprint(move.GetGapMs())) {
 			t.Errorf("the root span is %v, for %v", span, move)
 		}
 	}
-	contains(t, strings.Join(names, " "), "move@", "/"+firstLeader, "stop@", "switch@", "save and exit@m1", "scan@m1", "copy the rest@m2", "start@m2")
+	contains(t, strings.Join(names, " "), "move@", "/"+firstLeader, "stop@", "switch@", "save and exit@m1",
+		"scan@m1", "copy the rest@m2", "start@m2")
 }
 
 // shortLoss makes a dead member count as lost in seconds. It gives a lease of 5 s.
@@ -170,7 +175,8 @@ func TestSourceKilledInEachStep(t *testing.T) {
 		// Its directory may hold newer state than the snapshot, so a member that returns keeps it.
 		f.Agent("m1")
 		f.Await("m1 to set its directory aside", func() bool {
-			record, _ := os.ReadFile(f.Home + "/members/m1/directories/" + f.Moves()[0].GetLegs()[0].GetSource().GetName() + "/directory.json")
+			record, _ := os.ReadFile(f.Home + "/members/m1/directories/" + f.Moves()[0].GetLegs()[0].GetSource().GetName() +
+				"/directory.json")
 			return strings.Contains(string(record), "orphaned_at")
 		})
 	})
@@ -202,11 +208,14 @@ func TestProofOutlastsTheAgentAndTheGuest(t *testing.T) {
 	services := f.Apart("replace=1m")
 	startGated(f)
 	open := holdIn(f, "switch")
-	record := f.Work(f.AwaitPlacement("counter", "to be on m2", func(p *pb.PlacementView) bool { return p.GetMember() == "m2" })) + "/../directory.json"
+	record := f.Work(f.AwaitPlacement("counter", "to be on m2", func(p *pb.PlacementView) bool {
+		return p.GetMember() == "m2"
+	})) + "/../directory.json"
 	services["a"].Kill()
 	services["b"].Kill()
 	open()
-	f.Await("the guest to prove ok with no leader to hear of it", func() bool { return strings.Contains(read(record), "whole") })
+	f.Await("the guest to prove ok with no leader to hear of it",
+		func() bool { return strings.Contains(read(record), "whole") })
 	services["m2"].Kill()
 	f.Must(syscall.Kill(f.Keepers("m2")[0], syscall.SIGKILL))
 	f.Serve("serve", "leader")
@@ -242,8 +251,10 @@ func TestDeposedLeaderWritesNothing(t *testing.T) {
 	f.Await("every event to be published", func() bool { return written(bus.EventsStream) == after.GetEvents() })
 	keys := written(bus.FleetStream)
 	frozen.Signal(syscall.SIGCONT)
-	f.Await("the old leader to stand by", func() bool { return strings.Contains(frozen.Output(), "another leader has taken over") })
-	if written(bus.FleetStream) != keys || written(bus.EventsStream) != after.GetEvents() || f.Status().GetEpoch() != after.GetEpoch() {
+	f.Await("the old leader to stand by",
+		func() bool { return strings.Contains(frozen.Output(), "another leader has taken over") })
+	if written(bus.FleetStream) != keys || written(bus.EventsStream) != after.GetEvents() ||
+		f.Status().GetEpoch() != after.GetEpoch() {
 		t.Errorf("something was written: %v, then %v", after, f.Status())
 	}
 
@@ -283,11 +294,16 @@ func TestBusRestartDisturbsNothing(t *testing.T) {
 	f.Apply(`{kind: program, name: counter, migrate: fresh, command: [sh, -c, "while test ! -e $DIR/speak; do sleep 0.05; done; echo meanwhile; touch $DIR/spoken; exec sleep 600"]}`)
 	before := f.AwaitRunning("counter", "")
 	services["bus"].Kill()
-	f.Await("the agent to notice", func() bool { return strings.Contains(services[before.GetMember()].Output(), "lost the bus") })
+	f.Await("the agent to notice", func() bool {
+		return strings.Contains(services[before.GetMember()].Output(), "lost the bus")
+	})
 	f.Write("speak", "")
 	f.Await("the guest to speak", func() bool { _, err := os.Stat(f.Path("spoken")); return err == nil })
 	f.Serve("serve", "bus")
-	f.Await("its output to arrive", func() bool { stdout, _, _ := f.Try("logs", "counter"); return stdout == "meanwhile\n" })
+	f.Await("its output to arrive", func() bool {
+		stdout, _, _ := f.Try("logs", "counter")
+		return stdout == "meanwhile\n"
+	})
 	if after := f.AwaitRunning("counter", before.GetMember()); after.GetAttempt() != before.GetAttempt() {
 		t.Errorf("it was restarted: %v", after)
 	}

@@ -21,7 +21,8 @@ const (
 	stopped = pb.PlacementState_PLACEMENT_STATE_STOPPED
 )
 
-// gpuFleet is a fleet whose member m1 has stand-in cards. Until a test says otherwise, no owner stays long enough to force a guest off.
+// gpuFleet is a fleet whose member m1 has stand-in cards.
+// Until a test says otherwise, no owner stays long enough to force a guest off.
 type gpuFleet struct {
 	*harness.Fleet
 	*gputest.Machine
@@ -44,7 +45,8 @@ func (f *gpuFleet) lend(name string, m *gputest.Machine, flags ...string) *harne
 
 // guest starts a program that holds 100 MiB on the card that it is given.
 func (f *gpuFleet) guest(name, keys string) (pid, card int) {
-	f.Apply(fmt.Sprintf("{kind: program, name: %s, needs: {gpus: 1}, command: [$GUEST, -gpu-dir, %s, -gpu, 100]%s}", name, f.Root, keys))
+	f.Apply(fmt.Sprintf("{kind: program, name: %s, needs: {gpus: 1}, command: [$GUEST, -gpu-dir, %s, -gpu, 100]%s}",
+		name, f.Root, keys))
 	card = int(f.AwaitRunning(name, "m1").GetGpus()[0])
 	seen := f.Witnessed("started")
 	return seen[len(seen)-1].PID, card
@@ -59,12 +61,14 @@ func (f *gpuFleet) ownerAppears(p gputest.Process) (leave func()) {
 
 func (f *gpuFleet) awaitParked(pid int) {
 	f.t.Helper()
-	f.Await("the guest to be off its card and still", func() bool { return f.State(pid) == gputest.Parked && harness.Stopped(pid) })
+	f.Await("the guest to be off its card and still",
+		func() bool { return f.State(pid) == gputest.Parked && harness.Stopped(pid) })
 }
 
 func (f *gpuFleet) awaitResumed(pid int) {
 	f.t.Helper()
-	f.Await("the guest to be back on its card", func() bool { return f.State(pid) == gputest.Running && !harness.Stopped(pid) })
+	f.Await("the guest to be back on its card",
+		func() bool { return f.State(pid) == gputest.Running && !harness.Stopped(pid) })
 }
 
 func (f *gpuFleet) calls(pid int) (steps []string) {
@@ -102,7 +106,8 @@ func TestOnlyTheGuestOnTheOwnersCardGivesWay(t *testing.T) {
 	f.ownerAppears(gputest.Process{Card: card, MiB: 1000, Busy: true})
 	f.AwaitRunning("a", "m2")
 	saved, resumed := f.AwaitSighting("saved", 1), f.AwaitSighting("started", 3)
-	if move := f.AwaitVerdict("mv1"); saved.Count == 0 || resumed.Count != saved.Count || move.GetCause() != pb.MoveCause_MOVE_CAUSE_OWNER {
+	if move := f.AwaitVerdict("mv1"); saved.Count == 0 || resumed.Count != saved.Count ||
+		move.GetCause() != pb.MoveCause_MOVE_CAUSE_OWNER {
 		t.Errorf("it saved %+v and resumed %+v in %v", saved, resumed, move)
 	}
 	round := []string{"Lock", "Checkpoint", "Restore", "Unlock"}
@@ -111,7 +116,8 @@ func TestOnlyTheGuestOnTheOwnersCardGivesWay(t *testing.T) {
 	}
 	// Other tests' load may have it hushed for most of a second, so one look at its state would say nothing.
 	f.awaitResumed(b)
-	wasParked := slices.ContainsFunc(f.Events(), func(e *pb.Event) bool { return e.GetKind() == "placement.parked" && e.GetName() == "b" })
+	wasParked := slices.ContainsFunc(f.Events(),
+		func(e *pb.Event) bool { return e.GetKind() == "placement.parked" && e.GetName() == "b" })
 	if len(f.calls(b)) > 0 || wasParked || f.AwaitRunning("b", "m1").GetAttempt() != 1 {
 		t.Errorf("the other card's guest was disturbed: %v", f.calls(b))
 	}
@@ -225,7 +231,8 @@ func TestCardsAreHandedOutAndHeldTo(t *testing.T) {
 	run := func(flags string, command ...string) (string, string, int) {
 		return f.Try(slices.Concat([]string{"run", "--no-ship"}, strings.Fields(flags), []string{"--"}, command)...)
 	}
-	for flags, want := range map[string][]string{"": {""}, "--gpu-model h100": {m.UUID(1)}, "--gpu-memory 1GiB --gpu-model t4|a10": {m.UUID(0)}, "--gpus 2": {m.UUID(0), m.UUID(1)}} {
+	for flags, want := range map[string][]string{"": {""}, "--gpu-model h100": {m.UUID(1)},
+		"--gpu-memory 1GiB --gpu-model t4|a10": {m.UUID(0)}, "--gpus 2": {m.UUID(0), m.UUID(1)}} {
 		if stdout, stderr, _ := run(flags, "printenv", "CUDA_VISIBLE_DEVICES"); stdout != strings.Join(want, ",")+"\n" {
 			t.Errorf("%s gave %q, want %q: %s", flags, stdout, want, stderr)
 		}
@@ -242,11 +249,13 @@ func TestCardsAreHandedOutAndHeldTo(t *testing.T) {
 		{"--gpus 1 --idle-timeout 1s", "left its GPU unused", []string{"-gpu-idle"}, 124},
 		{"--gpus 1 --idle-timeout 2s --time 4s", "ran out of its time", nil, 124},
 	} {
-		if _, stderr, code := run(c.flags, slices.Concat(guest, c.more)...); code != c.code || !strings.Contains(stderr, c.says) {
+		if _, stderr, code := run(c.flags, slices.Concat(guest, c.more)...); code != c.code ||
+			!strings.Contains(stderr, c.says) {
 			t.Errorf("%s exited with %d: %s", c.flags, code, stderr)
 		}
 	}
-	if _, stderr, code := f.Try("serve", "agent", "--name", "m2", "--gpus", "5"); code != 2 || !strings.Contains(stderr, `"5" is not among`) {
+	if _, stderr, code := f.Try("serve", "agent", "--name", "m2", "--gpus", "5"); code != 2 ||
+		!strings.Contains(stderr, `"5" is not among`) {
 		t.Errorf("an unknown card gave %d: %s", code, stderr)
 	}
 }

@@ -64,10 +64,12 @@ func TestRunOnSeveralMembers(t *testing.T) {
 	f := calmFleet(t, 2)
 	f.InProject("")
 	f.Write("project/ranks.py", ranksScript)
-	if stdout := f.Run("run", "--name", "pair", "--members", "2", "--", "python3", "ranks.py"); strings.Count(stdout, "of 2 met") != 2 || f.Read("sublet-out/pair/1/starts") != "x" {
+	if stdout := f.Run("run", "--name", "pair", "--members", "2", "--", "python3", "ranks.py"); strings.Count(stdout,
+		"of 2 met") != 2 || f.Read("sublet-out/pair/1/starts") != "x" {
 		t.Errorf("it printed %q", stdout)
 	}
-	if _, stderr, code := f.Try("run", "--members", "2", "--", "sh", "-c", "test $RANK = 0 && exec sleep 600; exit 7"); code != 7 {
+	if _, stderr, code := f.Try("run", "--members", "2", "--", "sh", "-c",
+		"test $RANK = 0 && exec sleep 600; exit 7"); code != 7 {
 		t.Errorf("a rank's failure gave %d: %s", code, stderr)
 	}
 	limits := strings.Fields(f.Run("run", "--no-ship", "--open-files", "2000", "--", "sh", "-c", "ulimit -Sn; ulimit -Hn"))

@@ -59,7 +59,10 @@ func TestGuestOutlivesItsAgentAndIsAdopted(t *testing.T) {
 	if harness.Alive(guest.PID) || len(f.Witnessed("saved")) != 1 {
 		t.Errorf("the adopted guest was not stopped cleanly: %+v", f.Witnessed())
 	}
-	f.Await("its directory to go", func() bool { left, _ := filepath.Glob(f.Home + "/members/m1/directories/*"); return len(left) == 0 })
+	f.Await("its directory to go", func() bool {
+		left, _ := filepath.Glob(f.Home + "/members/m1/directories/*")
+		return len(left) == 0
+	})
 }
 
 func TestExitWhileTheAgentIsDownIsNotLost(t *testing.T) {
@@ -94,7 +97,8 @@ wait
 	f.Apply("{kind: program, name: launcher, command: [$DIR/launcher.sh], stop: {grace: 1s}}")
 	pids := awaitPIDs(f, 3)
 	f.Run("delete", "launcher")
-	if alive := slices.DeleteFunc(pids, func(pid int) bool { return !harness.Alive(pid) }); len(alive) > 0 || bystander.Exited() {
+	if alive := slices.DeleteFunc(pids, func(pid int) bool { return !harness.Alive(pid) }); len(alive) > 0 ||
+		bystander.Exited() {
 		t.Errorf("still alive: %v; the bystander ended: %v", alive, bystander.Exited())
 	}
 }
@@ -116,7 +120,8 @@ func TestGuestIsIdleExceptWhileItSaves(t *testing.T) {
 			pid := f.AwaitSighting("started", 1).PID
 			has := func(policy uint32, nice string) bool {
 				attr, err := unix.SchedGetAttr(pid, 0)
-				return err == nil && attr.Policy == policy && strings.HasSuffix(read(fmt.Sprintf("/proc/%d/autogroup", pid)), " nice "+nice+"\n")
+				return err == nil && attr.Policy == policy &&
+					strings.HasSuffix(read(fmt.Sprintf("/proc/%d/autogroup", pid)), " nice "+nice+"\n")
 			}
 			f.Await("idle priority", func() bool { return has(unix.SCHED_IDLE, "19") })
 			members, err := f.Client().Members(t.Context(), client.MemberOptions{})
@@ -186,7 +191,8 @@ func TestLostDirectoryIsReportedAndRestored(t *testing.T) {
 	f := harness.New(t)
 	up := f.Up(1, harness.Calm...)
 	f.Apply("{kind: program, name: counter, command: [$GUEST, -save-every, 5], snapshot_every: 1s}")
-	p := f.AwaitPlacement("counter", "to have a snapshot", func(p *pb.PlacementView) bool { return p.GetSnapshot() != nil })
+	p := f.AwaitPlacement("counter", "to have a snapshot",
+		func(p *pb.PlacementView) bool { return p.GetSnapshot() != nil })
 	up.End(syscall.SIGINT)
 	f.Must(os.RemoveAll(f.Work(p)))
 	f.Up(1)

@@ -14,7 +14,8 @@ import (
 // probe returns the status with which a process answers at its --http address.
 func probe(t *testing.T, p *harness.Process, path string) int {
 	t.Helper()
-	req, err := http.NewRequestWithContext(t.Context(), http.MethodGet, regexp.MustCompile(`http://[\d.:]+`).FindString(p.Output())+path, nil)
+	req, err := http.NewRequestWithContext(t.Context(), http.MethodGet,
+		regexp.MustCompile(`http://[\d.:]+`).FindString(p.Output())+path, nil)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -30,7 +31,8 @@ func TestReadyOnlyWithALeader(t *testing.T) {
 	t.Parallel()
 	f := harness.New(t)
 	up := f.Serve("up", "--listen", "127.0.0.1:0", "--http", "127.0.0.1:0", "--without", "leader")
-	if alive, ready := probe(t, up, "/healthz"), probe(t, up, "/readyz"); alive != http.StatusOK || ready != http.StatusServiceUnavailable {
+	if alive, ready := probe(t, up, "/healthz"), probe(t, up, "/readyz"); alive != http.StatusOK ||
+		ready != http.StatusServiceUnavailable {
 		t.Errorf("with no leader, /healthz gives %d and /readyz %d", alive, ready)
 	}
 	_, stderr, _ := f.Try("ps")

@@ -78,9 +78,11 @@ func (f *scraped) startPrometheus(program, target string) {
 	f.Must(err)
 	alerts, err := filepath.Abs(prometheusDir + "alerts.yml")
 	f.Must(err)
-	text := strings.NewReplacer("metrics:8080", target, "scrape_interval: 15s", "scrape_interval: 1s", "alerts.yml", alerts,
+	text := strings.NewReplacer("metrics:8080", target, "scrape_interval: 15s", "scrape_interval: 1s",
+		"alerts.yml", alerts,
 		"/etc/sublet-metrics/token", f.tokenFile()).Replace(string(config))
-	p := f.Start(program, "--config.file", f.Write("prometheus.yml", text), "--storage.tsdb.path", f.Path("tsdb"), "--web.listen-address", "127.0.0.1:0")
+	p := f.Start(program, "--config.file", f.Write("prometheus.yml", text), "--storage.tsdb.path", f.Path("tsdb"),
+		"--web.listen-address", "127.0.0.1:0")
 	listening := regexp.MustCompile(`Listening on.* address=(127\.0\.0\.1:[1-9]\d*)`)
 	f.Await("Prometheus to listen", func() bool { return listening.MatchString(p.Output()) })
 	f.metrics, f.prometheus = "http://"+target+"/metrics", "http://"+listening.FindStringSubmatch(p.Output())[1]
@@ -91,7 +93,8 @@ func (f *scraped) query(expr string) float64 {
 	var answer struct {
 		Data struct{ Result []struct{ Value [2]any } }
 	}
-	if json.Unmarshal([]byte(f.get(f.prometheus+"/api/v1/query?query="+url.QueryEscape(expr))), &answer) != nil || len(answer.Data.Result) != 1 {
+	if json.Unmarshal([]byte(f.get(f.prometheus+"/api/v1/query?query="+url.QueryEscape(expr))), &answer) != nil ||
+		len(answer.Data.Result) != 1 {
 		return math.NaN()
 	}
 	value, err := strconv.ParseFloat(fmt.Sprint(answer.Data.Result[0].Value[1]), 64)
@@ -125,7 +128,8 @@ func (f *scraped) cpuSeconds(pid int) float64 {
 	stat, err := os.ReadFile(fmt.Sprintf("/proc/%d/stat", pid))
 	f.Must(err)
 	var user, system float64
-	_, err = fmt.Sscan(strings.Join(strings.Fields(string(stat[strings.LastIndexByte(string(stat), ')')+1:]))[11:], " "), &user, &system)
+	_, err = fmt.Sscan(strings.Join(strings.Fields(string(stat[strings.LastIndexByte(string(stat), ')')+1:]))[11:], " "),
+		&user, &system)
 	f.Must(err)
 	return (user + system) / 100
 }
@@ -155,7 +159,9 @@ func TestPrometheusSeesAKnownLoad(t *testing.T) {
 	f.lend("m1", f.Machine)
 	f.Agent("m2")
 	f.Agent("m3")
-	f.reportAs("exact", &pb.Sample{Cores: 8, CpuOwner: 0.125, CpuGuests: 0.5, IoPressure: new(0.25), Gpus: []*pb.GpuLoad{{Index: 2, OwnerShare: 0.25, GuestsShare: 0.75}}})
+	f.reportAs("exact", &pb.Sample{Cores: 8, CpuOwner: 0.125, CpuGuests: 0.5, IoPressure: new(0.25), Gpus: []*pb.GpuLoad{
+		{Index: 2, OwnerShare: 0.25, GuestsShare: 0.75},
+	}})
 
 	f.Apply("{kind: program, name: hush-spinner, pin: m3, command: [$GUEST, -spin, -1]}")
 	spinner := f.AwaitSighting("spinning", 1).PID
@@ -171,14 +177,21 @@ func TestPrometheusSeesAKnownLoad(t *testing.T) {
 	f.Run("reclaim", "m3")
 
 	f.awaitAll(map[string]float64{
-		`sublet_members{state="up"}`: 2, `sublet_member_state{member="m3",state="withheld"}`: 1, `sublet_member_state{member="m1",state="up"}`: 1,
-		`sublet_placements{state="running"}`: 2, `sublet_placements{state="parked"}`: 1,
-		`sublet_queue_tasks{stage="sched"}`: 1, `sublet_queue_subtasks`: 5, `sublet_queue_wait_seconds_count`: 3, `sublet_queue_longest_wait_seconds > bool 0`: 1,
-		`sublet_tasks_finished_total{kind="task",result="ok"}`: 2, `sublet_tasks_finished_total{kind="task",result="error"}`: 1,
-		`sum(sublet_moves_total)`: 1, `sublet_moves_total{cause="pin",result="done"}`: 1, `sublet_move_gap_seconds_sum`: move.GetGapMs() / 1000,
+		`sublet_members{state="up"}`: 2, `sublet_member_state{member="m3",state="withheld"}`: 1,
+		`sublet_member_state{member="m1",state="up"}`: 1,
+		`sublet_placements{state="running"}`:          2, `sublet_placements{state="parked"}`: 1,
+		`sublet_queue_tasks{stage="sched"}`: 1, `sublet_queue_subtasks`: 5, `sublet_queue_wait_seconds_count`: 3,
+		`sublet_queue_longest_wait_seconds > bool 0`:              1,
+		`sublet_tasks_finished_total{kind="task",result="ok"}`:    2,
+		`sublet_tasks_finished_total{kind="task",result="error"}`: 1,
+		`sum(sublet_moves_total)`:                                 1, `sublet_moves_total{cause="pin",result="done"}`: 1,
+		`sublet_move_gap_seconds_sum`:                     move.GetGapMs() / 1000,
 		`sublet_handback_seconds_count{outcome="parked"}`: 1, `sublet_handback_seconds_sum{outcome="parked"} > bool 0`: 1,
-		`sublet_gpu_memory_bytes{member="m1",gpu="0"}`: 1000 << 20, `sublet_gpu_memory_used_bytes{member="m1",by="guests"}`: 100 << 20,
-		`sublet_leader_takeovers_total`: 0, `sublet_leader_commit_seconds_count > bool 10`: 1, `sublet_history_up`: 1, `sublet_warmpool_up`: 1, `sum(sublet_pools)`: 0,
+		`sublet_gpu_memory_bytes{member="m1",gpu="0"}`:          1000 << 20,
+		`sublet_gpu_memory_used_bytes{member="m1",by="guests"}`: 100 << 20,
+		`sublet_leader_takeovers_total`:                         0, `sublet_leader_commit_seconds_count > bool 10`: 1,
+		`sublet_history_up`:  1,
+		`sublet_warmpool_up`: 1, `sum(sublet_pools)`: 0,
 		`sublet_store_cap_bytes{store="KV_fleet"}`: 1 << 30,
 		// Whatever time the exact member's samples stand for, its GPU was busy for all of it.
 		`sum(sublet_member_cpu_seconds_total{member="exact",by="guests"}) / sum(sublet_gpu_seconds_total{member="exact",gpu="2"})`:                   4,
@@ -191,10 +204,12 @@ func TestPrometheusSeesAKnownLoad(t *testing.T) {
 	// It is parked, so the kernel's count stands still.
 	spun := f.cpuSeconds(spinner)
 	f.awaitNear(`sublet_member_cpu_seconds_total{member="m3",by="guests"}`, spun, 0.1+spun/4)
-	t.Logf("the kernel counts %.2f s, and Prometheus %.2f s", spun, f.query(`sublet_member_cpu_seconds_total{member="m3",by="guests"}`))
+	t.Logf("the kernel counts %.2f s, and Prometheus %.2f s",
+		spun, f.query(`sublet_member_cpu_seconds_total{member="m3",by="guests"}`))
 
 	page := f.get(f.metrics)
-	if said := promtool(t, page, "check", "metrics"); said != "" || strings.Contains(page, "hush") || strings.Contains(page, "admin") {
+	if said := promtool(t, page, "check", "metrics"); said != "" || strings.Contains(page, "hush") ||
+		strings.Contains(page, "admin") {
 		t.Errorf("promtool says %q, or a user or their work is named, in:\n%s", said, page)
 	}
 	contains(t, leader.Output(), `"move":"mv1"`, `"trace_id":"`+move.GetTraceId()+`"`)
@@ -227,7 +242,8 @@ func TestPrometheusSeesAKnownLoad(t *testing.T) {
 			CoreHours struct{ Guests float64 } `json:"core_hours"`
 		}
 	}
-	if f.Must(json.Unmarshal([]byte(f.Run("status", "--json")), &status)); !(status.Gained.CoreHours.Guests*3600 >= gained-1e-6) {
+	if f.Must(json.Unmarshal([]byte(f.Run("status", "--json")),
+		&status)); !(status.Gained.CoreHours.Guests*3600 >= gained-1e-6) {
 		t.Errorf("%g core-seconds had been gained, and now %g core-hours", gained, status.Gained.CoreHours.Guests)
 	}
 

@@ -25,7 +25,8 @@ func describe(f *harness.Fleet, dir string) string {
 		link, _ := os.Readlink(path)
 		fmt.Fprintln(&out, strings.TrimPrefix(path, dir), info.Mode(), info.ModTime().UnixNano(), link)
 		if st := info.Sys().(*syscall.Stat_t); info.Mode().IsRegular() {
-			fmt.Fprintf(&out, "  %d bytes, %d names, sparse %v, %.64q\n", info.Size(), st.Nlink, st.Blocks*512 < info.Size()/2, strings.Trim(read(path), "\x00"))
+			fmt.Fprintf(&out, "  %d bytes, %d names, sparse %v, %.64q\n",
+				info.Size(), st.Nlink, st.Blocks*512 < info.Size()/2, strings.Trim(read(path), "\x00"))
 		}
 		return nil
 	}))
@@ -49,7 +50,8 @@ if test ! -e made; then
 fi
 exec sleep 600
 `)
-	f.Apply("{kind: program, name: files, command: [./run.sh], ship: code, ready: {command: [test, -e, made]}, prefer: [member=m1]}")
+	f.Apply("{kind: program, name: files, command: [./run.sh], ship: code, ready: {command: [test, -e, made]}, prefer: " +
+		"[member=m1]}")
 	source := f.AwaitRunning("files", "")
 	want, to := describe(f, f.Work(source)), map[string]string{"m1": "m2", "m2": "m1"}[source.GetMember()]
 	contains(t, want, "sparse true", "2 names")
@@ -82,7 +84,8 @@ ready: {command: "test ${SUBLET_MEMBER} = m1"}`)
 	if saved, resumed := f.AwaitSighting("saved", 1), f.AwaitSighting("started", 2); resumed.Count != saved.Count {
 		t.Errorf("saved %+v, resumed %+v", saved, resumed)
 	}
-	f.Await("the target's copy to go", func() bool { left, _ := filepath.Glob(f.Home + "/members/m2/directories/*"); return len(left) == 0 })
+	f.Await("the target's copy to go",
+		func() bool { left, _ := filepath.Glob(f.Home + "/members/m2/directories/*"); return len(left) == 0 })
 	contains(t, f.Run("trace", "mv1"), "reverted", "failed: on m2")
 }
 
@@ -108,7 +111,8 @@ func TestUnitStopsProducersFirstAndStartsThemLast(t *testing.T) {
 			t.Errorf("only the fresh program should start from nothing: %+v", s)
 		}
 	}
-	want := "stopping source, saved source, stopping relay, saved relay, stopping sink, saved sink, started sink, started relay, started source"
+	want := "stopping source, saved source, stopping relay, saved relay, stopping sink, saved sink, started sink, " +
+		"started relay, started source"
 	if got := strings.Join(story, ", "); got != want {
 		t.Errorf("got  %s\nwant %s", got, want)
 	}
@@ -149,7 +153,8 @@ func TestWhatAMemberHasIsNotSentAgain(t *testing.T) {
 {kind: program, name: there, pin: m2, command: [$GUEST, -payload, 8, -verify], snapshot_every: 1s}`)
 	f.AwaitSighting("started", 2)
 	// A member knows a directory's chunks once it has scanned it.
-	f.AwaitPlacement("there", "to have a snapshot of its payload", func(p *pb.PlacementView) bool { return p.GetSnapshot().GetBytes() > 8<<20 })
+	f.AwaitPlacement("there", "to have a snapshot of its payload",
+		func(p *pb.PlacementView) bool { return p.GetSnapshot().GetBytes() > 8<<20 })
 	f.Run("pin", "here", "m2")
 	if move := f.AwaitVerdict("mv1"); move.GetState() != pb.MoveState_MOVE_STATE_DONE || move.GetBytes() > 1000 {
 		t.Errorf("the move is %v", move)

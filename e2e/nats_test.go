@@ -40,7 +40,8 @@ func TestNatsCLIReadsTheFleet(t *testing.T) {
 	f.Must(err)
 	contains(t, output, "sublet-leader", "sublet-metrics", "sublet.api.*.apply")
 
-	if output, err := shell("unset NATS_CREDS; nats kv ls fleet"); err == nil || !strings.Contains(output, "Authorization Violation") {
+	if output, err := shell("unset NATS_CREDS; nats kv ls fleet"); err == nil ||
+		!strings.Contains(output, "Authorization Violation") {
 		t.Errorf("without credentials: %v\n%s", err, output)
 	}
 }

@@ -27,7 +27,9 @@ type endpoint struct {
 	spans []string
 }
 
-func (e *endpoint) Export(_ context.Context, req *collector.ExportTraceServiceRequest) (*collector.ExportTraceServiceResponse, error) {
+func (e *endpoint) Export(
+	_ context.Context, req *collector.ExportTraceServiceRequest,
+) (*collector.ExportTraceServiceResponse, error) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	for _, resource := range req.GetResourceSpans() {
@@ -79,7 +81,8 @@ func TestTracesAreExported(t *testing.T) {
 			f.Await("spans of the leader, the source and the target", func() bool {
 				e.mu.Lock()
 				defer e.mu.Unlock()
-				return slices.Contains(e.spans, id+" move") && slices.Contains(e.spans, id+" save and exit") && slices.Contains(e.spans, id+" start")
+				return slices.Contains(e.spans, id+" move") && slices.Contains(e.spans, id+" save and exit") &&
+					slices.Contains(e.spans, id+" start")
 			})
 		})
 	}

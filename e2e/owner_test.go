@@ -29,7 +29,8 @@ func needTwoCores(t *testing.T) {
 func TestDemo(t *testing.T) {
 	needTwoCores(t)
 	output := harness.New(t).Run("demo")
-	contains(t, output, "is back on", "is busy", "holding", "is done: a gap of", "copy the rest", "resumed at step", "the results are equal")
+	contains(t, output, "is back on", "is busy",
+		"holding", "is done: a gap of", "copy the rest", "resumed at step", "the results are equal")
 }
 
 const keys = 100_000
@@ -70,7 +71,8 @@ func TestRedisMovesWhenTheOwnerReturnsAndNotForGuests(t *testing.T) {
 	f.Run("apply", "-f", f.Write("project/redis.yaml", string(example)))
 	before := f.AwaitRunning("cache", "m1")
 	value := func(i int) string { return fmt.Sprintf("value-%d", i*7) }
-	redis(t, before.GetPorts()[0], func(i int) string { return fmt.Sprintf("SET key-%d %s", i, value(i)) }, func(int) string { return "+OK" })
+	redis(t, before.GetPorts()[0], func(i int) string { return fmt.Sprintf("SET key-%d %s", i, value(i)) },
+		func(int) string { return "+OK" })
 	members, err := f.Client().Members(t.Context(), client.MemberOptions{})
 	f.Must(err)
 	cores, err := units.ParseCPUs(members[0].GetFacts().GetCpus())
@@ -91,7 +93,8 @@ func TestRedisMovesWhenTheOwnerReturnsAndNotForGuests(t *testing.T) {
 			t.Fatalf("the guests' use does not show: %v", sample)
 		}
 	}
-	if i := slices.IndexFunc(f.Events(), func(e *pb.Event) bool { return e.GetKind() == "member.busy" || e.GetMove() != nil }); i >= 0 {
+	if i := slices.IndexFunc(f.Events(),
+		func(e *pb.Event) bool { return e.GetKind() == "member.busy" || e.GetMove() != nil }); i >= 0 {
 		t.Fatalf("guests alone caused: %s", f.Events()[i].GetText())
 	}
 	f.Run("delete", "hog")
@@ -115,7 +118,9 @@ func TestRedisMovesWhenTheOwnerReturnsAndNotForGuests(t *testing.T) {
 	}
 	port := f.AwaitRunning("cache", "m2").GetPorts()[0]
 	// Redis listens while it is still loading.
-	f.Await("Redis to have loaded", func() bool { return strings.Count(f.Run("logs", "cache"), "Ready to accept connections") == 2 })
+	f.Await("Redis to have loaded", func() bool {
+		return strings.Count(f.Run("logs", "cache"), "Ready to accept connections") == 2
+	})
 	redis(t, port, func(i int) string { return fmt.Sprint("GET key-", i) }, value)
 	contains(t, f.Run("why", "cache"), "the owner of m1 is back", "busy with its owner's work")
 }

@@ -36,7 +36,8 @@ func otherMember(p *pb.PlacementView) string {
 
 // linger starts a command that ignores being hung up on, and returns its client and its process id.
 func linger(f *harness.Fleet, name string) (*harness.Process, int) {
-	p := f.Start(harness.Sublet(), "exec", name, "--", "sh", "-c", `trap "" HUP; echo kept >from-exec; echo pid $$; exec sleep 600`)
+	p := f.Start(harness.Sublet(), "exec", name, "--", "sh", "-c",
+		`trap "" HUP; echo kept >from-exec; echo pid $$; exec sleep 600`)
 	pid, err := strconv.Atoi(p.AwaitOutput(`pid (\d+)\n`))
 	f.Must(err)
 	return p, pid
@@ -54,12 +55,15 @@ func TestExecRunsAsTheGuestDoes(t *testing.T) {
 	f.Apply(idleProgram)
 	p := f.AwaitRunning("idle", "")
 
-	got := f.Run("exec", "idle/0", "--", "sh", "-c", `echo "$PWD $COLOUR $SUBLET_NAME $SUBLET_PORT $0"; cat`, "${SUBLET_PORT}")
+	got := f.Run("exec", "idle/0", "--", "sh", "-c", `echo "$PWD $COLOUR $SUBLET_NAME $SUBLET_PORT $0"; cat`,
+		"${SUBLET_PORT}")
 	if want := fmt.Sprintf("/run/sublet-guest/work green idle %d %[1]d\n", p.GetPorts()[0]); got != want {
 		t.Errorf("got %q, want %q", got, want)
 	}
 	// Field 41 of stat is the scheduling policy.
-	f.Run("exec", "idle", "--", "sh", "-c", fmt.Sprintf(`for i in $(seq 600); do test "$(cut -d" " -f41 /proc/$$/stat)" = %d && exit; sleep 0.1; done; exit 1`, unix.SCHED_IDLE))
+	f.Run("exec", "idle", "--", "sh", "-c",
+		fmt.Sprintf(`for i in $(seq 600); do test "$(cut -d" " -f41 /proc/$$/stat)" = %d && exit; sleep 0.1; done; exit 1`,
+			unix.SCHED_IDLE))
 
 	data := noise(6 << 20)
 	var stdout, stderr bytes.Buffer
@@ -145,7 +149,8 @@ func TestExecOnATerminal(t *testing.T) {
 	if code := terminal.Wait(); code != 9 {
 		t.Errorf("it exited with %d", code)
 	}
-	if modes, err := unix.IoctlGetTermios(int(terminal.Master.Fd()), unix.TCGETS); err != nil || modes.Lflag&unix.ECHO == 0 {
+	if modes, err := unix.IoctlGetTermios(int(terminal.Master.Fd()), unix.TCGETS); err != nil ||
+		modes.Lflag&unix.ECHO == 0 {
 		t.Errorf("the terminal was left raw: %v", err)
 	}
 }
@@ -233,7 +238,8 @@ func TestForwardFollowsAGuest(t *testing.T) {
 		for i := range 12 {
 			all.Go(func() {
 				data := noise(i * i * 20_000)
-				if got, err := harness.Exchange([]string{first, second}[i%2], data); err != nil || !bytes.Equal(got, append(data, member...)) {
+				if got, err := harness.Exchange([]string{first, second}[i%2], data); err != nil ||
+					!bytes.Equal(got, append(data, member...)) {
 					t.Errorf("%d bytes came back from %s as %d: %v", len(data), member, len(got), err)
 				}
 			})

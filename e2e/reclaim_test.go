@@ -41,7 +41,8 @@ func TestReclaimParksAndThenMoves(t *testing.T) {
 	f.AwaitState("a", stopped)
 	f.Run("lend", "m1")
 	f.AwaitRunning("a", "m1")
-	if saved, resumed := f.AwaitSighting("saved", 2), f.AwaitSighting("started", 3); saved.Count == 0 || resumed.Count != saved.Count {
+	if saved, resumed := f.AwaitSighting("saved", 2), f.AwaitSighting("started", 3); saved.Count == 0 ||
+		resumed.Count != saved.Count {
 		t.Errorf("it saved %+v and resumed %+v", saved, resumed)
 	}
 	f.AwaitOutput(`admin .* stopped`, "guests", "m2")
@@ -51,7 +52,8 @@ func TestParkedTimeDoesNotCount(t *testing.T) {
 	f := calmFleet(t, 1)
 	const limit = 8 * time.Second
 	f.Run("settings", "set", "owner_for=1s")
-	f.Run("run", "--detach", "--no-ship", "--name", "job", "--time", limit.String(), "--", "sh", "-c", "until test -e "+f.Path("done")+"; do sleep 0.1; done")
+	f.Run("run", "--detach", "--no-ship", "--name", "job", "--time", limit.String(), "--", "sh", "-c",
+		"until test -e "+f.Path("done")+"; do sleep 0.1; done")
 	f.Run("reclaim")
 	// A task that may not save stays parked while it has nowhere to go.
 	f.AwaitOutput(`parked for (9|[1-9][0-9])[.s].*nowhere to go`, "why", "job")
@@ -78,7 +80,8 @@ func TestTheOwnersTermsAreEnforced(t *testing.T) {
 	f.Run("lend", "m1", "--users", "")
 	f.AwaitOutput(`^[^\n]*\n[^\n]*\n[^\n]*\n$`, "members")
 	f.Run("lend", "m2", "--disk", "10MiB")
-	f.Apply("{kind: program, name: big, prefer: [member=m2], command: [sh, -c, 'test -e data || head -c 20000000 /dev/urandom >data; exec sleep 600']}")
+	f.Apply("{kind: program, name: big, prefer: [member=m2], command: [sh, -c, " +
+		"'test -e data || head -c 20000000 /dev/urandom >data; exec sleep 600']}")
 	f.AwaitRunning("big", "m1")
 	contains(t, f.AwaitVerdict("mv2").GetWhy(), "m2 is short of the disk that it lends")
 	if p := f.AwaitRunning("a", "m2"); p.GetAttempt() != 2 {
@@ -87,24 +90,29 @@ func TestTheOwnersTermsAreEnforced(t *testing.T) {
 }
 
 func TestMemoryLimits(t *testing.T) {
-	for name, prepare := range map[string]func(*harness.Fleet){"as it is": func(*harness.Fleet) {}, "rootless": (*harness.Fleet).Rootless} {
+	for name, prepare := range map[string]func(*harness.Fleet){
+		"as it is": func(*harness.Fleet) {}, "rootless": (*harness.Fleet).Rootless,
+	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			f := harness.New(t)
 			prepare(f)
 			f.Up(1, harness.Calm...)
 			run := func(mib string) (string, int) {
-				_, stderr, code := f.Try("run", "--no-ship", "--memory", "64MiB", "--time", "3s", "--", "sh", "-c", harness.Guest()+" -hold "+mib+"; exit $?")
+				_, stderr, code := f.Try("run", "--no-ship", "--memory", "64MiB", "--time", "3s", "--", "sh", "-c",
+					harness.Guest()+" -hold "+mib+"; exit $?")
 				return stderr, code
 			}
 			if stderr, code := run("20"); code != 124 {
 				t.Errorf("within its limit, it exited with %d: %s", code, stderr)
 			}
-			_, stderr, code := f.Try("run", "--no-ship", "--memory", "64MiB", "--", "sh", "-c", "sleep 0.2; "+harness.Guest()+" -hold 200; exit $?")
+			_, stderr, code := f.Try("run", "--no-ship", "--memory", "64MiB", "--", "sh", "-c",
+				"sleep 0.2; "+harness.Guest()+" -hold 200; exit $?")
 			if code != 137 || !strings.Contains(stderr, "64MiB") {
 				t.Errorf("past its limit, it exited with %d: %s", code, stderr)
 			}
-			f.Run("run", "--detach", "--no-ship", "--name", "cut", "--memory", "1GiB", "--", harness.Guest(), "-hold", "200", "-witness", f.Path("witness"))
+			f.Run("run", "--detach", "--no-ship", "--name", "cut", "--memory", "1GiB", "--", harness.Guest(), "-hold", "200",
+				"-witness", f.Path("witness"))
 			f.AwaitSighting("started", 1)
 			f.Run("modify", "cut", "--memory", "100MiB")
 			if stdout, _, code := f.Try("wait", "cut"); code != 137 || !strings.Contains(stdout, "100MiB") {
@@ -114,7 +122,8 @@ func TestMemoryLimits(t *testing.T) {
 	}
 }
 
-// TestGuestsGiveWayWhenMemoryIsShort shows one agent a /proc/meminfo of the test's making, since really filling the machine would harm its neighbours.
+// TestGuestsGiveWayWhenMemoryIsShort shows one agent a /proc/meminfo of the test's making,
+// since really filling the machine would harm its neighbours.
 func TestGuestsGiveWayWhenMemoryIsShort(t *testing.T) {
 	t.Parallel()
 	m := gputest.New(t, gputest.Card{})
@@ -133,7 +142,8 @@ func TestGuestsGiveWayWhenMemoryIsShort(t *testing.T) {
 		flags = "-Urm"
 	}
 	f.Fleet.Env = m.Env()
-	f.Start("unshare", flags, "sh", "-c", `mount --bind meminfo /proc/meminfo && exec "$0" serve agent --name m1`, harness.Sublet())
+	f.Start("unshare", flags, "sh", "-c", `mount --bind meminfo /proc/meminfo && exec "$0" serve agent --name m1`,
+		harness.Sublet())
 	f.AwaitOutput("m1 +up", "members")
 	f.guest("small", "")
 	f.Apply("{kind: program, name: large, command: [$GUEST, -hold, 60]}")

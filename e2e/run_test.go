@@ -21,7 +21,8 @@ func held(f *harness.Fleet) (loop string, open func()) {
 }
 
 func runIn(f *harness.Fleet, script string, flags ...string) *harness.Process {
-	p := f.Start(harness.Sublet(), append(append([]string{"run", "--name", "t"}, flags...), "--", "sh", "-c", "echo begun; "+script)...)
+	p := f.Start(harness.Sublet(),
+		append(append([]string{"run", "--name", "t"}, flags...), "--", "sh", "-c", "echo begun; "+script)...)
 	f.Await("it to begin", func() bool { return strings.Contains(p.Output(), "begun\n") })
 	return p
 }
@@ -32,7 +33,8 @@ func TestOutputIsByteExactEvenPastWhatAMemberSpools(t *testing.T) {
 	data := make([]byte, 1<<20)
 	_, _ = rand.Read(data)
 	f.Write("project/data", string(data))
-	stdout, stderr, code := f.Try("run", "-q", "--", "sh", "-c", "for i in $(seq 40); do cat data; done; head -c 70000 data >&2; exit 42")
+	stdout, stderr, code := f.Try("run", "-q", "--", "sh", "-c",
+		"for i in $(seq 40); do cat data; done; head -c 70000 data >&2; exit 42")
 	if stdout != strings.Repeat(string(data), 40) || stderr != string(data[:70000]) || code != 42 {
 		t.Errorf("it gave %d bytes, %d of stderr, and the code %d", len(stdout), len(stderr), code)
 	}
@@ -46,14 +48,16 @@ func TestFilesComeBackButNeverOverALocalEdit(t *testing.T) {
 	}
 	f.Write("project/.gitignore", "ignored\n")
 	loop, open := held(f)
-	run := runIn(f, "mkdir -p new/deep .git; for f in changed edited removed ignored both new/deep/file .git/hook; do echo task >$f; done; ln -s changed link; ln -s .. sublet-out; "+loop)
+	run := runIn(f, "mkdir -p new/deep .git; for f in changed edited removed ignored both new/deep/file .git/hook; "+
+		"do echo task >$f; done; ln -s changed link; ln -s .. sublet-out; "+loop)
 	f.Write("project/edited", "mine\n")
 	f.Write("project/both", "mine\n")
 	f.Must(os.Remove(f.Path("project/removed")))
 	if open(); run.Wait() != 0 {
 		t.Fatal(run.Output())
 	}
-	for name, want := range map[string]string{"changed": "task", "link": "task", "new/deep/file": "task", "untouched": "old", "edited": "mine", "both": "mine", "ignored": "old"} {
+	for name, want := range map[string]string{"changed": "task", "link": "task", "new/deep/file": "task",
+		"untouched": "old", "edited": "mine", "both": "mine", "ignored": "old"} {
 		contains(t, name+": "+f.Read(name), want)
 	}
 	for _, name := range []string{"edited", "both", "removed", "ignored", ".git/hook"} {
@@ -70,9 +74,11 @@ func TestFilesComeBackButNeverOverALocalEdit(t *testing.T) {
 func TestCtrlCCancelsAndBringsBackWhatWasSaved(t *testing.T) {
 	f := calmFleet(t, 1)
 	f.InProject("")
-	run := f.Start(harness.Sublet(), "run", "--name", "t", "--", "sh", "-c", "trap 'echo saved >state; exit' TERM; echo begun; sleep 600 & wait")
+	run := f.Start(harness.Sublet(), "run", "--name", "t", "--", "sh", "-c",
+		"trap 'echo saved >state; exit' TERM; echo begun; sleep 600 & wait")
 	f.Await("it to begin", func() bool { return strings.Contains(run.Output(), "begun\n") })
-	if code := run.End(syscall.SIGINT); code != 130 || f.AwaitTask("t").GetResult() != "cancelled" || f.Read("state") != "saved\n" {
+	if code := run.End(syscall.SIGINT); code != 130 || f.AwaitTask("t").GetResult() != "cancelled" ||
+		f.Read("state") != "saved\n" {
 		t.Errorf("it exited with %d:\n%s", code, run.Output())
 	}
 }
@@ -108,7 +114,8 @@ func TestAPausedTaskGivesItsFilesAndResumesWhereThereIsRoom(t *testing.T) {
 	open()
 	f.Run("resume", "t")
 	second := map[string]string{"m1": "m2", "m2": "m1"}[first]
-	if run.Wait() != 0 || f.Read("live/0/trail") != first+"\n" || f.Read("paused/0/trail") != first+"\nsaved\n" || f.Read("trail") != first+"\nsaved\n"+second+"\n" {
+	if run.Wait() != 0 || f.Read("live/0/trail") != first+"\n" || f.Read("paused/0/trail") != first+"\nsaved\n" ||
+		f.Read("trail") != first+"\nsaved\n"+second+"\n" {
 		t.Errorf("its trail is %q:\n%s", f.Read("trail"), run.Output())
 	}
 }
@@ -120,7 +127,8 @@ func TestASubtaskThatEndsWithNoAgentAndNoLeaderRunsOnce(t *testing.T) {
 	f.InProject("")
 	loop, open := held(f)
 	ended := f.Path("ended")
-	run := runIn(f, loop+"; echo result >file; echo last words; echo >>"+ended+"; exit 5", "--on", "m1", "--idempotent=false")
+	run := runIn(f, loop+"; echo result >file; echo last words; echo >>"+ended+"; exit 5",
+		"--on", "m1", "--idempotent=false")
 	for _, name := range []string{"m1", "a", "b"} {
 		services[name].Kill()
 	}
@@ -128,7 +136,8 @@ func TestASubtaskThatEndsWithNoAgentAndNoLeaderRunsOnce(t *testing.T) {
 	f.Await("it to end", func() bool { _, err := os.Stat(ended); return err == nil })
 	f.Serve("serve", "leader")
 	f.Agent("m1")
-	if code := run.Wait(); code != 5 || f.Read("file") != "result\n" || f.Read("../ended") != "\n" || !strings.Contains(run.Output(), "last words") {
+	if code := run.Wait(); code != 5 || f.Read("file") != "result\n" || f.Read("../ended") != "\n" ||
+		!strings.Contains(run.Output(), "last words") {
 		t.Errorf("it exited with %d:\n%s", code, run.Output())
 	}
 }
@@ -150,7 +159,8 @@ func TestUpResumesTasksButNotThoseThatMayNotRunTwice(t *testing.T) {
 	f.Run("wait", "true")
 	f.Run("get", "true")
 	f.Run("get", "false")
-	if got := f.Read("sublet-out/true/0/starts") + "|" + f.Read("sublet-out/false/0/starts"); got != "started\nstarted\n|started\n" {
+	if got := f.Read("sublet-out/true/0/starts") + "|" +
+		f.Read("sublet-out/false/0/starts"); got != "started\nstarted\n|started\n" {
 		t.Errorf("they started so: %q", got)
 	}
 }
@@ -160,7 +170,8 @@ func TestSetupRunsOncePerMemberAndContent(t *testing.T) {
 	f.InProject("")
 	f.Write("project/source", "one\n")
 	sweep := func() string {
-		return f.Run("run", "--array", "1-12", "--setup", "echo $SUBLET_MEMBER >>"+f.Path("setups")+"; echo noise; cp source built; touch $HOME/cached", "--",
+		return f.Run("run", "--array", "1-12", "--setup",
+			"echo $SUBLET_MEMBER >>"+f.Path("setups")+"; echo noise; cp source built; touch $HOME/cached", "--",
 			"sh", "-c", "test -e $HOME/cached && cat built")
 	}
 	for _, output := range []string{sweep(), sweep()} {
@@ -187,7 +198,8 @@ func TestNeedsPathFindsTheMemberWhoseGuestsCanReadIt(t *testing.T) {
 	// With no owner, even the admin's work is confined.
 	f.Serve("serve", "agent", "--name", "bare", "--owner", "")
 	f.Serve("serve", "agent", "--name", "sharing", "--owner", "", "--share", data)
-	output := f.Run("run", "--no-ship", "--array", "1-4", "--needs-path", data, "--setup", "true", "--", "sh", "-c", "echo $SUBLET_MEMBER $(cat "+data+"/set) | tee file")
+	output := f.Run("run", "--no-ship", "--array", "1-4", "--needs-path", data, "--setup", "true", "--", "sh", "-c",
+		"echo $SUBLET_MEMBER $(cat "+data+"/set) | tee file")
 	if strings.Count(output, "sharing the data\n") != 4 {
 		t.Errorf("it printed:\n%s", output)
 	}

@@ -46,7 +46,10 @@ func TestScripts(t *testing.T) {
 			},
 			"await": func(ts *testscript.TestScript, _ bool, args []string) {
 				pattern, f := regexp.MustCompile("(?m)"+args[0]), fleetOf(ts)
-				f.Await(args[0], func() bool { stdout, stderr, _ := f.Try(args[1:]...); return pattern.MatchString(stdout + stderr) })
+				f.Await(args[0], func() bool {
+					stdout, stderr, _ := f.Try(args[1:]...)
+					return pattern.MatchString(stdout + stderr)
+				})
 			},
 			"exits": func(ts *testscript.TestScript, _ bool, args []string) {
 				exit, ok := errors.AsType[*exec.ExitError](ts.Exec("sublet", args[1:]...))

@@ -43,8 +43,10 @@ func TestASetupThatMeetsAFullDiskIsRunAgain(t *testing.T) {
 	f := harness.New(t)
 	fill, empty := smallDisk(t, f, f.Home+"/members/m1")
 	f.Up(1, harness.Calm...)
-	setup := "touch " + f.Path("begun") + "; until test -e " + f.Path("go") + "; do sleep 0.05; done; head -c 2M /dev/zero >data"
-	f.Run("run", "--detach", "--no-ship", "--name", "sweep", "--array", "1-2", "--setup", setup, "--", "test", "-s", "data")
+	setup := "touch " + f.Path("begun") + "; until test -e " + f.Path("go") +
+		"; do sleep 0.05; done; head -c 2M /dev/zero >data"
+	f.Run("run", "--detach", "--no-ship", "--name", "sweep", "--array", "1-2", "--setup", setup, "--",
+		"test", "-s", "data")
 	f.Await("the setup to begin", func() bool { _, err := os.Stat(f.Path("begun")); return err == nil })
 	fill()
 	f.Write("go", "")
@@ -62,7 +64,8 @@ func TestModifyingASubtaskThatHasYetToAskForItsSecret(t *testing.T) {
 	ann.Run("secret", "set", "TOKEN", "--file", ann.Write("project/token", "sesame"))
 	f.Run("cordon", "m1")
 	f.Run("cordon", "m2")
-	ann.Run("run", "--detach", "--name", "job", "--secret", "TOKEN", "--setup", "true", "--", "sh", "-c", `test -n "$TOKEN"`)
+	ann.Run("run", "--detach", "--name", "job", "--secret", "TOKEN", "--setup", "true", "--", "sh", "-c",
+		`test -n "$TOKEN"`)
 	// With the store away, the setup waits for its files under the first spec.
 	services["metrics"].Signal(syscall.SIGSTOP)
 	f.Run("uncordon", "m1")

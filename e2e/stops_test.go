@@ -88,11 +88,13 @@ func TestTheStopSignalSparesHelpers(t *testing.T) {
 		"script":   {"sh", "-c", "python3 train.py script; echo next $SUBLET_ATTEMPT"},
 		"trap":     {"bash", "-c", "trap 'echo tidy' EXIT; timeout 1h python3 train.py trap; echo next $SUBLET_ATTEMPT"},
 		"pipeline": {"sh", "-c", "python3 train.py pipeline | tee -a log && echo next $SUBLET_ATTEMPT"},
-		"launcher": {"python3", "-c", "import os, subprocess; subprocess.run(['python3', 'train.py', 'launcher']); print('next', os.environ['SUBLET_ATTEMPT'])"},
+		"launcher": {"python3", "-c", "import os, subprocess; subprocess.run(['python3', 'train.py', 'launcher']); " +
+			"print('next', os.environ['SUBLET_ATTEMPT'])"},
 	} {
 		output := l.drained(name, append([]string{"--"}, command...)...)
 		contains(t, output, "saved", "resumed from ok")
-		if move := l.lastMove(); strings.Contains(output, "next 1") || move.GetHow() != pb.How_HOW_STATE || move.GetLostMs() != 0 {
+		if move := l.lastMove(); strings.Contains(output, "next 1") || move.GetHow() != pb.How_HOW_STATE ||
+			move.GetLostMs() != 0 {
 			t.Errorf("%s ran on or lost work: %v\n%s", name, move, output)
 		}
 	}
@@ -107,7 +109,8 @@ trap 'until test -e child; do sleep 0.01; done; touch parent; exit' TERM
 wait`)
 	l.drained("all", "--stop-to", "all", "--", "sh", "run.sh")
 	l.want("parent", "")
-	if _, stderr, code := l.ann.Try("run", "--stop-to", "each", "--", "true"); code == 0 || !strings.Contains(stderr, "write all") {
+	if _, stderr, code := l.ann.Try("run", "--stop-to", "each", "--", "true"); code == 0 ||
+		!strings.Contains(stderr, "write all") {
 		t.Errorf("a wrong value gave %d: %s", code, stderr)
 	}
 }
@@ -120,7 +123,8 @@ func TestWorkThatDoesNotSaveStartsFromItsShippedCode(t *testing.T) {
 	for name, script := range map[string]string{
 		"open":     `mkdir open; exec 3>> open/rows; for i in $(seq 20); do echo $i >&3; ` + stall + `; done`,
 		"reopened": `mkdir reopened; for i in $(seq 20); do echo $i >> reopened/rows; sleep 0.03; ` + stall + `; done`,
-		"caught":   `trap exit TERM; mkdir caught; exec 3>> caught/rows; for i in $(seq 20); do echo $i >&3; ` + stall + `; done`,
+		"caught": `trap exit TERM; mkdir caught; exec 3>> caught/rows; for i in $(seq 20); do echo $i >&3; ` +
+			stall + `; done`,
 	} {
 		told := []string{"attempt 1 on m", "did not save", "s of work", "its shipped code", "--attempt 1"}
 		contains(t, l.drained(name, "--", "sh", "-ec", script), told...)
@@ -151,7 +155,8 @@ for i in $(seq $((from + 1)) 12); do `+step+stall+`; test $SUBLET_ATTEMPT = 1 &&
 
 func TestWorkThatNeverReadsItsCheckpointsGivesEachRowOnce(t *testing.T) {
 	l := newLab(t)
-	output := l.drained("deaf", "--", "sh", "-c", `exec 3>> rows; for i in $(seq 20); do echo $i >&3; echo $i > model; `+stall+`; done`)
+	output := l.drained("deaf", "--", "sh", "-c",
+		`exec 3>> rows; for i in $(seq 20); do echo $i >&3; echo $i > model; `+stall+`; done`)
 	contains(t, l.ann.Run("show", "deaf"), "never read")
 	if l.want("rows", rowsUpTo(20)); t.Failed() {
 		t.Log(output)
@@ -170,7 +175,8 @@ echo whole > $0; trap 'exec 3> $0; echo half >&3; sleep 600' TERM; echo ready; s
 
 func TestEveryRankFindsRankZerosCheckpoint(t *testing.T) {
 	l := newLab(t)
-	l.ann.Write("project/rank.sh", `step=$(cat model || echo 0); echo "rank $RANK has step $step and $(cat own || echo nothing)"
+	l.ann.Write("project/rank.sh",
+		`step=$(cat model || echo 0); echo "rank $RANK has step $step and $(cat own || echo nothing)"
 test $step = 2 && exit
 echo $RANK > own
 trap 'test $RANK = 0 && echo $((step + 1)) > model; exit' TERM
@@ -186,7 +192,8 @@ echo "ready $RANK $step"; sleep 600 & wait`)
 	}
 	l.ann.Run("wait", "pair")
 	contains(t, l.ann.Run("logs", "pair"), "rank 1 has step 1 and 1", "rank 1 has step 2 and 1", "rank 0 has step 2 and 0")
-	if fetched := l.ann.Run("get", "pair/1", "--json"); strings.Contains(fetched, "model") || !strings.Contains(fetched, "own") {
+	if fetched := l.ann.Run("get", "pair/1", "--json"); strings.Contains(fetched, "model") ||
+		!strings.Contains(fetched, "own") {
 		t.Errorf("rank 1's output is %s", fetched)
 	}
 }
@@ -216,7 +223,8 @@ trap 'echo saved > ckpt; exit' TERM; echo ready; sleep 600 & wait`)
 
 func TestARetryDoesNotAppendToTheRowsOfACancelledAttempt(t *testing.T) {
 	l := newLab(t)
-	l.ann.Run("run", "--detach", "--name", "rows", "--", "sh", "-c", `exec 3>> rows; for i in $(seq 20); do echo $i >&3; `+stall+`; done`)
+	l.ann.Run("run", "--detach", "--name", "rows", "--", "sh", "-c",
+		`exec 3>> rows; for i in $(seq 20); do echo $i >&3; `+stall+`; done`)
 	l.ann.AwaitOutput("ready", "logs", "rows")
 	l.ann.Run("cancel", "rows")
 	l.ann.Run("get", "rows")

@@ -43,7 +43,9 @@ func TestRollBackWhileNewCodeIsStillBeingFetched(t *testing.T) {
 		f.Write("code/run.sh", "#!/bin/sh\necho "+version+" >> "+f.Path("ran")+"; exec sleep 600\n")
 		shipment, err := f.Client().Ship(t.Context(), f.Path("code"), client.ShipOptions{})
 		f.Must(err)
-		return &pb.Definition{Program: &pb.Program{Name: "app"}, Spec: &pb.Spec{Command: []string{"./run.sh"}, Ship: shipment.Manifest}}
+		return &pb.Definition{
+			Program: &pb.Program{Name: "app"}, Spec: &pb.Spec{Command: []string{"./run.sh"}, Ship: shipment.Manifest},
+		}
 	}
 	apply := func(def *pb.Definition) {
 		_, err := f.Client().Apply(t.Context(), []*pb.Definition{def}, client.ApplyOptions{})
@@ -54,7 +56,8 @@ func TestRollBackWhileNewCodeIsStillBeingFetched(t *testing.T) {
 	f.AwaitRunning("app", "")
 	services["metrics"].Kill()
 	apply(v2)
-	f.Await("it to wait for the store", func() bool { return strings.Contains(f.Run("why", "app"), "fetching its files from the store") })
+	f.Await("it to wait for the store",
+		func() bool { return strings.Contains(f.Run("why", "app"), "fetching its files from the store") })
 	apply(v1)
 	f.Await("a second start", func() bool { return strings.Count(read(f.Path("ran")), "\n") == 2 })
 	contains(t, read(f.Path("ran")), "v1\nv1\n")
@@ -66,7 +69,8 @@ func TestRollBackAfterAFailedSetupSetsUpAgain(t *testing.T) {
 	f.Apply(fmt.Sprintf(program, "echo good > built"))
 	f.AwaitRunning("app", "m1")
 	f.Apply(fmt.Sprintf(program, "rm -f built; false"))
-	f.AwaitPlacement("app", "to fail", func(p *pb.PlacementView) bool { return strings.Contains(p.GetLastExit(), "failed in its setup") })
+	f.AwaitPlacement("app", "to fail",
+		func(p *pb.PlacementView) bool { return strings.Contains(p.GetLastExit(), "failed in its setup") })
 	f.Apply(fmt.Sprintf(program, "echo good > built"))
 	f.AwaitRunning("app", "m1")
 	contains(t, f.Run("logs", "app"), "good\ngood\n")

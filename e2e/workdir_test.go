@@ -51,8 +51,11 @@ func equal(t *testing.T, what, got, want string) {
 func TestWorkSeesItsSubmittersPathOnEveryMember(t *testing.T) {
 	onEachAgent(t, func(t *testing.T, admin *harness.Fleet) {
 		for name, f := range map[string]*harness.Fleet{"own": admin, "confined": admin.User("ann")} {
-			dir := project(f, map[string]string{".gitignore": "data\n", "data/set": "", "where": `echo "$1 $PWD $(pwd -P) $HOME" >>seen`})
-			file := f.Write("project/sublet.yaml", `{kind: program, name: `+name+`, ship: ., migrate: state, setup: sh where setup,
+			dir := project(f, map[string]string{
+				".gitignore": "data\n", "data/set": "", "where": `echo "$1 $PWD $(pwd -P) $HOME" >>seen`,
+			})
+			file := f.Write("project/sublet.yaml",
+				`{kind: program, name: `+name+`, ship: ., migrate: state, setup: sh where setup,
   ready: {command: [sh, -c, "test -e up && sh where check"]},
   command: [sh, -c, "rm -f up; sh where guest; touch up; exec sleep 600"]}`)
 			f.Run("apply", "-f", file)
@@ -79,7 +82,8 @@ func TestWorkSeesItsSubmittersPathOnEveryMember(t *testing.T) {
 func TestWhatWasNotShippedStaysReadableToTheOwnersWork(t *testing.T) {
 	onEachAgent(t, func(t *testing.T, f *harness.Fleet) {
 		dir := project(f, map[string]string{
-			".gitignore": "data\nout\n*.log\n", "data/set": "rows\n", "out/model": "old\n", "src/a.log": "first\n", "src/a": "", "todo/1": "",
+			".gitignore": "data\nout\n*.log\n", "data/set": "rows\n", "out/model": "old\n", "src/a.log": "first\n",
+			"src/a": "", "todo/1": "",
 			"job": `set -e
 if ! test -e begun; then
 	echo new >out/model; echo second >>src/a.log; rm src/a; mv todo begun
@@ -126,13 +130,15 @@ func TestTheOwnersWorkNeedsNoRightToMakeItsPath(t *testing.T) {
 	f := harness.New(t)
 	f.Rootless()
 	f.Up(1, harness.Calm...)
-	const workdir, script = "/Users of another machine/ann", `echo "$(pwd -P) $(grep -c '^Cap[EPA].*:.*[1-9a-f]' /proc/$$/status)"`
+	const workdir, script = "/Users of another machine/ann",
+		`echo "$(pwd -P) $(grep -c '^Cap[EPA].*:.*[1-9a-f]' /proc/$$/status)"`
 	_, err := f.Client().Apply(t.Context(), []*pb.Definition{{
 		Program: &pb.Program{Keyspace: "admin", Name: "far"},
 		Spec:    &pb.Spec{Workdir: workdir, Command: []string{"sleep", "600"}},
 	}}, client.ApplyOptions{})
 	f.Must(err)
 	f.AwaitRunning("far", "")
-	equal(t, "its path and its sets of capabilities", f.Run("exec", "far", "--", "sh", "-c", script+" | tee "+f.Path("outside")), workdir+" 0\n")
+	equal(t, "its path and its sets of capabilities",
+		f.Run("exec", "far", "--", "sh", "-c", script+" | tee "+f.Path("outside")), workdir+" 0\n")
 	equal(t, "what it wrote elsewhere", read(f.Path("outside")), workdir+" 0\n")
 }

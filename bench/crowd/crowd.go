@@ -1,5 +1,5 @@
-// Package crowd is a fleet of members that run nothing. Each has its own identity and TLS connection, and beats, samples and
-// fetches specs as an agent does. They take no part in moves, and send no output.
+// Package crowd is a fleet of members that run nothing. Each has its own identity and TLS connection, and beats,
+// samples and fetches specs as an agent does. They take no part in moves, and send no output.
 package crowd
 
 import (
@@ -29,7 +29,8 @@ type Config struct {
 // Crowd counts what its members see.
 type Crowd struct {
 	Config
-	// Running counts the guests that are alive, Started those that ever were, and Stopped those that were taken away unfinished.
+	// Running counts the guests that are alive, Started those that ever were,
+	// and Stopped those that were taken away unfinished.
 	Running, Started, Stopped atomic.Int64
 
 	members []*member

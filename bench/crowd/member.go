@@ -43,15 +43,17 @@ type member struct {
 	specs   fleet.Set
 	applied *pb.Mark
 	guests  []*guest
-	// The crowd shares the machine with what it measures, so it works out nothing twice. These are nil once something has changed.
+	// The crowd shares the machine with what it measures, so it works out nothing twice.
+	// These are nil once something has changed.
 	quiet *pb.Beat
 	load  *nats.Msg
 }
 
 func newMember(c *Crowd, name string, nc *nats.Conn) *member {
 	return &member{Crowd: c, name: name, nc: nc, news: wake.New(), specs: fleet.Set{}, facts: &pb.Facts{
-		Cores: uint32(c.Cores), MemoryBytes: uint64(c.Cores) * 4 * units.GiB, Owner: fleet.Admin, Address: "127.0.0.1", OpenFiles: 1 << 20,
-		Labels: map[string]string{"arch": "amd64"}, Kernel: "6.12.0", Cgroups: "v2", Release: "crowd",
+		Cores: uint32(c.Cores), MemoryBytes: uint64(c.Cores) * 4 * units.GiB, Owner: fleet.Admin, Address: "127.0.0.1",
+		OpenFiles: 1 << 20,
+		Labels:    map[string]string{"arch": "amd64"}, Kernel: "6.12.0", Cgroups: "v2", Release: "crowd",
 	}}
 }
 
@@ -105,7 +107,9 @@ func (m *member) apply(assignment *pb.Assignment) {
 		g := before[order.GetDirectory().GetName()]
 		if g != nil && g.order.GetAttempt() == order.GetAttempt() && order.GetGoal() == pb.Goal_GOAL_RUN {
 			delete(before, order.GetDirectory().GetName())
-		} else if g = (&guest{endsAt: time.Now().Add(rand.N(m.Longest)), ended: order.GetGoal() != pb.Goal_GOAL_RUN}); !g.ended {
+		} else if g = (&guest{
+			endsAt: time.Now().Add(rand.N(m.Longest)), ended: order.GetGoal() != pb.Goal_GOAL_RUN,
+		}); !g.ended {
 			m.Running.Add(1)
 			m.Started.Add(1)
 		}
@@ -130,10 +134,13 @@ func (m *member) compose(number uint64) (beat *pb.Beat, applied *pb.Mark, specs 
 		m.quiet.Number = number
 		return m.quiet, m.applied, nil
 	}
-	beat = &pb.Beat{Run: "crowd", Number: number, Applied: m.applied, Facts: m.facts, Lease: durationpb.New(m.lease.Length)}
+	beat = &pb.Beat{
+		Run: "crowd", Number: number, Applied: m.applied, Facts: m.facts, Lease: durationpb.New(m.lease.Length),
+	}
 	for _, g := range m.guests {
 		r := &pb.Report{
-			Directory: g.order.GetDirectory().GetName(), Attempt: g.order.GetAttempt(), Goal: g.order.GetGoal(), Phase: pb.Phase_PHASE_ALIVE,
+			Directory: g.order.GetDirectory().GetName(), Attempt: g.order.GetAttempt(), Goal: g.order.GetGoal(),
+			Phase:  pb.Phase_PHASE_ALIVE,
 			Filled: true, Whole: true, Proved: true, Begun: true,
 		}
 		if due(g) {
@@ -200,13 +207,19 @@ func (m *member) sample() *nats.Msg {
 		return m.load
 	}
 	s := &pb.Sample{
-		CpuOwner: rand.Float64() / 50, CpuSublet: rand.Float64() / 1000, CpuPressure: new(rand.Float64() / 100), MemoryPressure: new(0.0), IoPressure: new(0.0),
-		OwnerPressure: new(0.0), MemoryTotalBytes: m.facts.GetMemoryBytes(), MemoryOwnerBytes: units.GiB, DiskRoomBytes: 500 * units.GiB,
-		Rtt: durationpb.New(200 * time.Microsecond), Cores: uint32(m.Cores),
+		CpuOwner: rand.Float64() / 50, CpuSublet: rand.Float64() / 1000, CpuPressure: new(rand.Float64() / 100),
+		MemoryPressure: new(0.0), IoPressure: new(0.0),
+		OwnerPressure: new(0.0), MemoryTotalBytes: m.facts.GetMemoryBytes(), MemoryOwnerBytes: units.GiB,
+		DiskRoomBytes: 500 * units.GiB,
+		Rtt:           durationpb.New(200 * time.Microsecond), Cores: uint32(m.Cores),
 	}
 	for _, g := range m.guests {
-		use := &pb.GuestUse{Directory: g.order.GetDirectory().GetName(), Cores: 0.9 + rand.Float64()/10, MemoryBytes: units.GiB + rand.Uint64N(units.MiB), DiskBytes: units.MiB}
-		s.CpuGuests, s.MemoryGuestsBytes = s.GetCpuGuests()+use.GetCores()/float64(m.Cores), s.GetMemoryGuestsBytes()+use.GetMemoryBytes()
+		use := &pb.GuestUse{
+			Directory: g.order.GetDirectory().GetName(), Cores: 0.9 + rand.Float64()/10,
+			MemoryBytes: units.GiB + rand.Uint64N(units.MiB), DiskBytes: units.MiB,
+		}
+		s.CpuGuests, s.MemoryGuestsBytes =
+			s.GetCpuGuests()+use.GetCores()/float64(m.Cores), s.GetMemoryGuestsBytes()+use.GetMemoryBytes()
 		s.Guests = append(s.Guests, use)
 	}
 	// Nothing in it can fail to encode.

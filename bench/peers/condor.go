@@ -58,7 +58,9 @@ func newCondor(l *lab) system {
 	must(syscall.Chroot(root))
 	must(os.Chdir("/"))
 	l.user = &syscall.Credential{Uid: nobody, Gid: nobody}
-	l.env = []string{"CONDOR_CONFIG=" + l.write("condor.conf", strings.ReplaceAll(condorConfig, "= DIR", "= "+l.dir)), "HOME=" + l.dir}
+	l.env = []string{
+		"CONDOR_CONFIG=" + l.write("condor.conf", strings.ReplaceAll(condorConfig, "= DIR", "= "+l.dir)), "HOME=" + l.dir,
+	}
 	l.run("mkdir", "log", "spool", "execute")
 	l.daemon("master", "/usr/sbin/condor_master", "-f")
 	l.awaitOutput("Unclaimed", sleepers, "condor_status", "-af", "State")
@@ -67,7 +69,8 @@ func newCondor(l *lab) system {
 }
 
 func (c condor) queue(count int, lines ...string) []string {
-	lines = append(lines, "should_transfer_files = no", "request_memory = 10", "request_disk = 10", fmt.Sprintln("queue", count))
+	lines = append(lines, "should_transfer_files = no", "request_memory = 10", "request_disk = 10",
+		fmt.Sprintln("queue", count))
 	return []string{"condor_submit", c.write("job", strings.Join(lines, "\n"))}
 }
 

@@ -19,7 +19,8 @@ const (
 	nobody   = 65534
 )
 
-// lab is the namespaces in which one system is measured. Any failure ends the process, and with it all that it has started.
+// lab is the namespaces in which one system is measured.
+// Any failure ends the process, and with it all that it has started.
 type lab struct {
 	dir, guest string
 	env        []string

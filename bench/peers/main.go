@@ -1,6 +1,7 @@
 //go:build linux
 
-// Peers measures sublet beside other schedulers, on the same work, and prints a table. It needs root, and what bench/peers/get installs.
+// Peers measures sublet beside other schedulers, on the same work, and prints a table.
+// It needs root, and what bench/peers/get installs.
 //
 // Each system runs in namespaces of its own, with no network but loopback, and nothing of it outlives its turn.
 package main
@@ -29,7 +30,9 @@ var (
 	inside     = flag.Bool("inside", false, "measure one system, in namespaces that are made already")
 )
 
-var systems = map[string]func(*lab) system{"sublet": newSublet, "nomad": newNomad, "slurm": newSlurm, "htcondor": newCondor}
+var systems = map[string]func(*lab) system{
+	"sublet": newSublet, "nomad": newNomad, "slurm": newSlurm, "htcondor": newCondor,
+}
 
 // figures are one system's, by measure.
 type figures map[string]float64
@@ -67,8 +70,10 @@ func apart(name string) (f figures, err error) {
 		return nil, err
 	}
 	namespaces := []string{"--net", "--uts", "--ipc", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc", self}
-	cmd := exec.CommandContext(context.Background(), "unshare", slices.Concat(namespaces, os.Args[1:], []string{"-inside", "-systems", name})...)
-	cmd.Env, cmd.Stderr, cmd.SysProcAttr = append(os.Environ(), "TMPDIR="+dir), os.Stderr, &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
+	cmd := exec.CommandContext(context.Background(), "unshare",
+		slices.Concat(namespaces, os.Args[1:], []string{"-inside", "-systems", name})...)
+	cmd.Env, cmd.Stderr, cmd.SysProcAttr =
+		append(os.Environ(), "TMPDIR="+dir), os.Stderr, &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
 	output, err := cmd.Output()
 	if err != nil {
 		return nil, err

@@ -52,7 +52,8 @@ type fleet interface {
 	serve(name string, command []string) (move, end func())
 	// standBy waits until the leader's death would be survived, and returns a way to cause it.
 	standBy() (kill func())
-	// prepare adds machines that have room for so many placements each, and will not run them. place returns once all are committed.
+	// prepare adds machines that have room for so many placements each, and will not run them.
+	// place returns once all are committed.
 	prepare(each int) (count int, place func())
 }
 
@@ -85,7 +86,9 @@ func measure(l *lab, start func(*lab) system, wanted *regexp.Regexp) figures {
 	}
 	take(guestMiB, func() float64 { return l.perGuest(s) })
 	if ok {
-		take(failoverMS, func() float64 { return medianMS(5, func() time.Duration { return l.timeStart(s, more.standBy()) }) })
+		take(failoverMS, func() float64 {
+			return medianMS(5, func() time.Duration { return l.timeStart(s, more.standBy()) })
+		})
 		take(placingRate, func() float64 { return rate(more.prepare(perMachine)) })
 	}
 	return f
@@ -148,7 +151,8 @@ func (l *lab) gap(s fleet, name string, moves int, flags ...string) float64 {
 // named lists the processes whose command lines contain some text.
 func named(text string) (pids []int) {
 	for _, p := range value(procfs.AllProcs()) {
-		if words, _ := p.CmdLine(); p.PID != os.Getpid() && strings.Contains(strings.Join(words, " "), text) { // It may have ended.
+		// It may have ended.
+		if words, _ := p.CmdLine(); p.PID != os.Getpid() && strings.Contains(strings.Join(words, " "), text) {
 			pids = append(pids, p.PID)
 		}
 	}
@@ -185,7 +189,8 @@ func idleCPU(s system) float64 {
 
 const sleepFor = "86399"
 
-// perGuest is the growth in proportional memory of the agent and of all new processes, other than the guests themselves.
+// perGuest is the growth in proportional memory of the agent and of all new processes,
+// other than the guests themselves.
 func (l *lab) perGuest(s system) float64 {
 	pss := func(m procfs.ProcSMapsRollup) uint64 { return m.Pss }
 	guests := func() []int {

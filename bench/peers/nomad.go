@@ -12,7 +12,8 @@ import (
 	"syscall"
 )
 
-// nomad has one server, which is quickest, until it has to outlive one. It runs raw_exec tasks, with neither TLS nor ACLs.
+// nomad has one server, which is quickest, until it has to outlive one.
+// It runs raw_exec tasks, with neither TLS nor ACLs.
 type nomad struct {
 	*lab
 	binary    string
@@ -82,7 +83,10 @@ plugin "raw_exec" {
 `
 
 func newNomad(l *lab) system {
-	n := &nomad{lab: l, binary: l.write("nomad", string(value(os.ReadFile(tool("nomad/bin/nomad"))))), processes: map[int]*os.Process{}}
+	n := &nomad{
+		lab: l, binary: l.write("nomad", string(value(os.ReadFile(tool("nomad/bin/nomad"))))),
+		processes: map[int]*os.Process{},
+	}
 	// As root it would make cgroups, which no namespace takes away again.
 	l.user, l.env = &syscall.Credential{Uid: nobody, Gid: nobody}, []string{"NOMAD_ADDR=" + nomadAPI, "HOME=" + l.dir}
 	n.found()
@@ -101,11 +105,13 @@ const nomadAPI = "http://127.0.0.1:20036"
 
 func (n *nomad) start(number int, role string) {
 	name := fmt.Sprint("n", number)
-	n.processes[number] = n.daemon(name, n.binary, "agent", "-config", n.write(name+".hcl", fmt.Sprintf(nomadAgent, number, n.path(name))+role))
+	n.processes[number] = n.daemon(name, n.binary, "agent", "-config",
+		n.write(name+".hcl", fmt.Sprintf(nomadAgent, number, n.path(name))+role))
 }
 
 func (n *nomad) get(path string, into any) bool {
-	response, err := http.DefaultClient.Do(value(http.NewRequestWithContext(context.Background(), http.MethodGet, nomadAPI+"/v1/"+path, nil)))
+	response, err := http.DefaultClient.Do(
+		value(http.NewRequestWithContext(context.Background(), http.MethodGet, nomadAPI+"/v1/"+path, nil)))
 	if err != nil {
 		return false
 	}
@@ -154,7 +160,8 @@ func (n *nomad) job(kind string, count, mhz int, group string, command ...string
 	return name, []string{n.binary, "job", "run", "-detach", n.write(name+".hcl", text)}
 }
 
-var onFirstClient = fmt.Sprintf("ephemeral_disk { size = 10 }\nconstraint {\nattribute = \"${node.unique.name}\"\nvalue = \"n%d\"\n}", firstClient)
+var onFirstClient = fmt.Sprintf("ephemeral_disk { size = 10 }\nconstraint {\nattribute = \"${node.unique.name}\"\n"+
+	"value = \"n%d\"\n}", firstClient)
 
 func (n *nomad) awaitJob(name, state string, count int) {
 	n.await(fmt.Sprint(count, " of ", name, " to be ", state), func() bool {
@@ -183,7 +190,8 @@ func (n *nomad) agent() []int { return []int{n.processes[firstClient].Pid} }
 
 func (n *nomad) serve(_ string, command []string) (move, end func()) {
 	n.addClient(secondClient, clientMHz)
-	const group = "ephemeral_disk {\nmigrate = true\nsticky = true\nsize = 1100\n}\nmigrate {\nmin_healthy_time = \"1ms\"\n}\nupdate { max_parallel = 0 }"
+	const group = "ephemeral_disk {\nmigrate = true\nsticky = true\nsize = 1100\n}\nmigrate {\n" +
+		"min_healthy_time = \"1ms\"\n}\nupdate { max_parallel = 0 }"
 	name, words := n.job("service", 1, 1, group, "/bin/sh", "-c", "cd local && exec "+strings.Join(command, " "))
 	n.run(words...)
 	return func() {
@@ -233,18 +241,20 @@ func (n *nomad) standBy() func() {
 	}
 }
 
-// allAnswer reports whether each server knows the leader. One that has just been started again counts as healthy before that.
+// allAnswer reports whether each server knows the leader.
+// One that has just been started again counts as healthy before that.
 func (n *nomad) allAnswer() bool {
 	for number := range 3 {
-		if _, err := n.try(n.binary, "node", "status", "-address", fmt.Sprintf("http://127.0.0.1:2%03d6", number)); err != nil {
+		if _, err := n.try(n.binary, "node", "status", "-address",
+			fmt.Sprintf("http://127.0.0.1:2%03d6", number)); err != nil {
 			return false
 		}
 	}
 	return true
 }
 
-// prepare starts afresh with one server. The clients that it places on are frozen, since starting so many tasks would take both cores.
-// Each is a process of 100 MiB, so there are fewer of them than of sublet's.
+// prepare starts afresh with one server. The clients that it places on are frozen, since starting so many tasks would
+// take both cores. Each is a process of 100 MiB, so there are fewer of them than of sublet's.
 func (n *nomad) prepare(each int) (count int, place func()) {
 	count = each * (lastClient - firstClient)
 	for number, p := range n.processes {
@@ -260,7 +270,8 @@ func (n *nomad) prepare(each int) (count int, place func()) {
 		n.addClient(number, each)
 		must(n.processes[number].Signal(syscall.SIGSTOP))
 	}
-	name, words := n.job("batch", count, 1, strings.Replace(onFirstClient, "value", "operator = \"!=\"\nvalue", 1), "/bin/true")
+	name, words := n.job("batch", count, 1,
+		strings.Replace(onFirstClient, "value", "operator = \"!=\"\nvalue", 1), "/bin/true")
 	return count, func() {
 		n.run(words...)
 		n.awaitJob(name, "Starting", count)

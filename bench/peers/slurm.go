@@ -48,7 +48,8 @@ PartitionName=all Nodes=ALL Default=YES
 func newSlurm(l *lab) system {
 	l.env = []string{"SLURM_CONF=" + l.write("slurm.conf", strings.ReplaceAll(slurmConfig, "DIR", l.dir))}
 	must(os.Chmod(l.write("key", rand.Text()+rand.Text()), 0o600))
-	l.daemon("munge", "/usr/sbin/munged", "--foreground", "--force", "--num-threads", "10", "--socket", l.path("munge"), "--key-file", l.path("key"),
+	l.daemon("munge", "/usr/sbin/munged", "--foreground", "--force", "--num-threads", "10", "--socket", l.path("munge"),
+		"--key-file", l.path("key"),
 		"--pid-file", l.path("munge.pid"), "--seed-file", l.path("munge.seed"))
 	l.awaitOutput("MUNGE:", 1, "munge", "--no-input", "--socket", l.path("munge"))
 	l.daemon("controller", "/usr/sbin/slurmctld", "-D")

@@ -57,7 +57,8 @@ func (s *sublet) noOps(count int) {
 }
 
 func (s *sublet) sleep(count int) {
-	s.cli("run", "--no-ship", "--detach", "--on", "m1", "--cpu", "0.01", "--array", fmt.Sprint("1-", count), "--", "sleep", sleepFor)
+	s.cli("run", "--no-ship", "--detach", "--on", "m1", "--cpu", "0.01", "--array", fmt.Sprint("1-", count), "--",
+		"sleep", sleepFor)
 }
 
 func (s *sublet) agent() []int { return append(named(s.path("home/members/m1/keeper")), s.first.Pid) }
@@ -66,7 +67,9 @@ func (s *sublet) serve(name string, command []string) (move, end func()) {
 	if !s.second {
 		s.second = s.service("m2", "agent", "--name", "m2") != nil
 	}
-	program := map[string]any{"kind": "program", "name": name, "command": command, "snapshot_every": 0, "prefer": []string{"member=m1"}}
+	program := map[string]any{
+		"kind": "program", "name": name, "command": command, "snapshot_every": 0, "prefer": []string{"member=m1"},
+	}
 	s.cli("apply", "-f", s.write("program.json", string(value(json.Marshal(program)))))
 	next := map[string]string{"m1": "m2", "m2": "m1"}
 	here := "m1"
@@ -89,12 +92,19 @@ func (s *sublet) standBy() func() {
 
 func (s *sublet) prepare(each int) (count int, place func()) {
 	count = 100 * each
-	members := value(crowd.Start(context.Background(), crowd.Config{Home: s.path("home"), Members: count / each, Cores: each, Longest: 1000 * time.Hour}))
-	s.await("the crowd to join", func() bool { return members.AnsweredSince(time.Now().Add(-2*time.Second)) == count/each })
+	members := value(crowd.Start(context.Background(), crowd.Config{
+		Home: s.path("home"), Members: count / each, Cores: each, Longest: 1000 * time.Hour,
+	}))
+	s.await("the crowd to join", func() bool {
+		return members.AnsweredSince(time.Now().Add(-2*time.Second)) == count/each
+	})
 	fleet := value(client.Connect(client.Options{Home: s.path("home")}))
 	before := value(fleet.Status(context.Background())).GetPlacements()
 	return count, func() {
-		s.cli("run", "--no-ship", "--detach", "--cpu", "1", "--avoid", "member=m1", "--avoid", "member=m2", "--array", fmt.Sprint("1-", count), "--", "true")
-		s.await("all to be placed", func() bool { return int(value(fleet.Status(context.Background())).GetPlacements()-before) == count })
+		s.cli("run", "--no-ship", "--detach", "--cpu", "1", "--avoid", "member=m1", "--avoid", "member=m2", "--array",
+			fmt.Sprint("1-", count), "--", "true")
+		s.await("all to be placed", func() bool {
+			return int(value(fleet.Status(context.Background())).GetPlacements()-before) == count
+		})
 	}
 }

@@ -26,8 +26,10 @@ import (
 
 func backupCommand() *cobra.Command {
 	return &cobra.Command{
-		Use: "backup FILE", Short: "Write the running fleet, with its keys, to a file", GroupID: cli.Operators, Args: cli.Takes,
-		Long: "Write the fleet's document, users, secrets, stored files, logs, history and keys to one file, while it runs.\n\n" +
+		Use: "backup FILE", Short: "Write the running fleet, with its keys, to a file", GroupID: cli.Operators,
+		Args: cli.Takes,
+		Long: "Write the fleet's document, users, secrets, stored files, logs, history and keys to one file, " +
+			"while it runs.\n\n" +
 			"Run it in the fleet's own home. Whoever has the file has the fleet, so keep it as safe as that home.",
 		RunE: func(cmd *cobra.Command, args []string) error {
 			h, err := home.At("")
@@ -36,7 +38,8 @@ func backupCommand() *cobra.Command {
 			}
 			version, size, err := takeBackup(cmd.Context(), h, args[0])
 			if err == nil {
-				_, err = fmt.Fprintf(cmd.OutOrStdout(), "%s holds the fleet at version %d, with its keys, in %s\n", args[0], version, units.Size(size))
+				_, err = fmt.Fprintf(cmd.OutOrStdout(), "%s holds the fleet at version %d, with its keys, in %s\n",
+					args[0], version, units.Size(size))
 			}
 			return err
 		},
@@ -45,7 +48,8 @@ func backupCommand() *cobra.Command {
 
 func takeBackup(ctx context.Context, h home.Home, path string) (version, size uint64, err error) {
 	if !auth.Founded(h) {
-		return 0, 0, fmt.Errorf("no fleet was founded in %s, and a backup needs its keys; run this where `sublet up` or `sublet serve bus` first ran", h)
+		return 0, 0, fmt.Errorf("no fleet was founded in %s, and a backup needs its keys; "+
+			"run this where `sublet up` or `sublet serve bus` first ran", h)
 	}
 	if !replaceable(path) {
 		return 0, 0, fmt.Errorf("%s exists, and is no backup that could be replaced; name another file", path)
@@ -63,9 +67,11 @@ func takeBackup(ctx context.Context, h home.Home, path string) (version, size ui
 	if err != nil {
 		return 0, 0, err
 	}
-	file, err := renameio.NewPendingFile(path, renameio.WithTempDir(filepath.Dir(path)), renameio.WithStaticPermissions(0o600))
+	file, err := renameio.NewPendingFile(path, renameio.WithTempDir(filepath.Dir(path)),
+		renameio.WithStaticPermissions(0o600))
 	if err != nil {
-		return 0, 0, fmt.Errorf("cannot write %s: %w; name a file in a directory of yours", path, cmp.Or(errors.Unwrap(err), err))
+		return 0, 0, fmt.Errorf("cannot write %s: %w; name a file in a directory of yours",
+			path, cmp.Or(errors.Unwrap(err), err))
 	}
 	defer func() { _ = file.Cleanup() }() // At worst a hidden file is left.
 	manifest, err := backup.Write(ctx, file, h, js, release())
@@ -92,8 +98,10 @@ func replaceable(path string) bool {
 func restoreCommand() *cobra.Command {
 	var replace bool
 	cmd := &cobra.Command{
-		Use: "restore FILE", Short: "Make this home the fleet's own again, from a backup", GroupID: cli.Operators, Args: cli.Takes,
-		Long: "Put a backup's keys and stores in this home, as a bus of one server. Nothing may be serving the old fleet.\n\n" +
+		Use: "restore FILE", Short: "Make this home the fleet's own again, from a backup", GroupID: cli.Operators,
+		Args: cli.Takes,
+		Long: "Put a backup's keys and stores in this home, as a bus of one server. " +
+			"Nothing may be serving the old fleet.\n\n" +
 			"At the next `sublet up`, the leader adopts what members are running, and stops nothing by itself.",
 		RunE: func(cmd *cobra.Command, args []string) error {
 			h, err := home.At("")
@@ -112,16 +120,21 @@ func restoreCommand() *cobra.Command {
 			if aside != "" {
 				cmd.PrintErrf("what was here before is in %s\n", aside)
 			}
-			_, err = fmt.Fprintf(cmd.OutOrStdout(), "%s has the fleet as it was at %s; start it with `sublet up`\n", h, file.Manifest.TakenAt.Local().Format(time.DateTime))
+			_, err = fmt.Fprintf(cmd.OutOrStdout(), "%s has the fleet as it was at %s; start it with `sublet up`\n",
+				h, file.Manifest.TakenAt.Local().Format(time.DateTime))
 			return err
 		},
 	}
-	cmd.Flags().BoolVar(&replace, "replace", false, "set aside the fleet that this home has; its members' directories stay")
+	cmd.Flags().BoolVar(&replace, "replace", false,
+		"set aside the fleet that this home has; its members' directories stay")
 	return cmd
 }
 
 // fleetParts are all that a home has of a fleet. The keys come last, since they mark it as founded.
-var fleetParts = []string{"store/single", "store/single.copied", "store/cluster", "store/accounts", "server.json", "site.json", "ca.pem", "up.members", "auth"}
+var fleetParts = []string{
+	"store/single", "store/single.copied", "store/cluster", "store/accounts", "server.json", "site.json", "ca.pem",
+	"up.members", "auth",
+}
 
 // restore builds the fleet in a directory of its own, so that a bad file changes nothing.
 func restore(ctx context.Context, h home.Home, file *backup.File, replace bool) (aside string, err error) {
@@ -134,7 +147,8 @@ func restore(ctx context.Context, h home.Home, file *backup.File, replace bool) 
 	}
 	defer lock.Close()
 	if _, err := os.Stat(h.Auth("")); err == nil && !replace {
-		return "", fmt.Errorf("%s already belongs to a fleet; add --replace to set that aside, or set %s to another directory", h, home.Env)
+		return "", fmt.Errorf("%s already belongs to a fleet; "+
+			"add --replace to set that aside, or set %s to another directory", h, home.Env)
 	}
 	staging := home.Home(filepath.Join(string(h), "restoring"))
 	defer func() { err = cmp.Or(err, os.RemoveAll(string(staging))) }()
@@ -162,7 +176,8 @@ func unpack(ctx context.Context, h home.Home, file *backup.File) error {
 	if err := busserver.Single(h); err != nil {
 		return err
 	}
-	return busserver.Offline(h, authority, slog.New(slog.DiscardHandler), func(js jetstream.JetStream) error { return file.Fill(ctx, js) })
+	return busserver.Offline(h, authority, slog.New(slog.DiscardHandler),
+		func(js jetstream.JetStream) error { return file.Fill(ctx, js) })
 }
 
 func moveParts(from, to string) error {

@@ -20,7 +20,9 @@ import (
 // up runs a fleet without members until the test ends.
 func (m *machine) up(flags ...string) {
 	m.t.Helper()
-	cmd := m.sublet(append([]string{"up", "--members=0", "--listen=127.0.0.1:0", "--http=", "--without=priority,warmpool"}, flags...)...)
+	cmd := m.sublet(append([]string{
+		"up", "--members=0", "--listen=127.0.0.1:0", "--http=", "--without=priority,warmpool",
+	}, flags...)...)
 	stdout, err := cmd.StdoutPipe()
 	check(m.t, errors.Join(err, cmd.Start()))
 	m.t.Cleanup(func() { _ = cmd.Wait() }) // The test's context has killed it.
@@ -66,7 +68,8 @@ func TestADryRunUploadsNothing(t *testing.T) {
 	m.up("--without=metrics")
 	file := m.write("work/task.yaml", "{kind: task, name: sweep, ship: ., command: [echo], each: [a, b]}")
 	check(t, os.Symlink("../data", filepath.Join(filepath.Dir(file), "data")))
-	m.expect(m.sublet("apply", "--dry-run", "-f", file), 0, "sweep would be submitted", "may dangle on a member: data -> ../data")
+	m.expect(m.sublet("apply", "--dry-run", "-f", file), 0, "sweep would be submitted",
+		"may dangle on a member: data -> ../data")
 }
 
 func TestARunThatIsInterruptedEarlySubmitsNothing(t *testing.T) {

@@ -22,7 +22,8 @@ import (
 
 const (
 	usualHTTP  = "127.0.0.1:7420"
-	upHTTPHelp = "serve the dashboard, /healthz and /readyz on `HOST:PORT`, or with '' not at all (default: " + usualHTTP + ", or a free port if that is taken)"
+	upHTTPHelp = "serve the dashboard, /healthz and /readyz on `HOST:PORT`, or with '' not at all (default: " + usualHTTP +
+		", or a free port if that is taken)"
 )
 
 func signInsFile(h home.Home) string { return h.Auth("read-only-sign-ins.json") }
@@ -55,7 +56,8 @@ func (u *dashboardURL) Set(text string) error {
 }
 
 func (u *dashboardURL) addTo(cmd *cobra.Command) {
-	cmd.Flags().Var(u, "dashboard-url", "the `URL` by which browsers reach the dashboard through an HTTPS proxy or a published port (default: that of --http, on loopback)")
+	cmd.Flags().Var(u, "dashboard-url", "the `URL` by which browsers reach the dashboard through an HTTPS proxy or a "+
+		"published port (default: that of --http, on loopback)")
 }
 
 // dashboardAt is where browsers reach this process's dashboard, or "".
@@ -66,7 +68,8 @@ func (s site) dashboardAt(given dashboardURL) string {
 	return dashboard.LocalURL(s.health.address)
 }
 
-// withDashboard serves the dashboard for as long as the collector runs. It starts once that is ready, and so is known to be the only one.
+// withDashboard serves the dashboard for as long as the collector runs.
+// It starts once that is ready, and so is known to be the only one.
 func (s site) withDashboard(collector service, given dashboardURL) service {
 	s.health.proxied.Store(strings.HasPrefix(string(given), "https:"))
 	return func(parent context.Context, ready func()) error {
@@ -80,7 +83,8 @@ func (s site) withDashboard(collector service, given dashboardURL) service {
 				URL: s.dashboardAt(given), SignInsFile: signInsFile(s.home), Log: log,
 				Connect: func(user string) (*client.Client, error) { return client.ConnectFor(string(s.home), user) },
 			}, s.health.mux)
-			answer := s.as(fleet.Dashboard, func(ctx context.Context, id bus.Identity, _ func()) error { return d.Answer(ctx, id) })
+			answer := s.as(fleet.Dashboard,
+				func(ctx context.Context, id bus.Identity, _ func()) error { return d.Answer(ctx, id) })
 			running.Go(func() { d.Run(ctx) })
 			running.Go(func() {
 				if err := answer(ctx, func() {}); err != nil {
@@ -92,7 +96,8 @@ func (s site) withDashboard(collector service, given dashboardURL) service {
 	}
 }
 
-// serveHere serves a dashboard that has only this home's credentials. All that crosses the network is then on the bus, under its TLS.
+// serveHere serves a dashboard that has only this home's credentials. All that crosses the network is then on the bus,
+// under its TLS.
 func serveHere(ctx context.Context, user string, readOnly bool, show func(*pb.SignInLink) error) error {
 	h := &health{mux: http.NewServeMux()}
 	stop, err := h.listen(ctx, "127.0.0.1:0")
@@ -101,7 +106,8 @@ func serveHere(ctx context.Context, user string, readOnly bool, show func(*pb.Si
 	}
 	defer stop()
 	d := dashboard.New(dashboard.Config{
-		URL: dashboard.LocalURL(h.address), Log: slog.Default(), Connect: func(string) (*client.Client, error) { return client.Connect(client.Options{}) },
+		URL: dashboard.LocalURL(h.address), Log: slog.Default(),
+		Connect: func(string) (*client.Client, error) { return client.Connect(client.Options{}) },
 	}, h.mux)
 	link, err := d.Link(ctx, user, &pb.SignInRequest{ReadOnly: readOnly})
 	if err == nil {

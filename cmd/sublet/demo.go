@@ -36,7 +36,8 @@ const (
 
 func demoCommand() *cobra.Command {
 	cmd := &cobra.Command{
-		Use: "demo", Short: "Watch a guest move when its machine's owner returns, on a throw-away fleet", GroupID: cli.Trying, Args: cli.Takes,
+		Use: "demo", Short: "Watch a guest move when its machine's owner returns, on a throw-away fleet", GroupID: cli.Trying,
+		Args: cli.Takes,
 		RunE: runDemo,
 	}
 	cmd.Flags().Bool("stay", false, "keep the fleet and its dashboard up afterwards, until Ctrl-C")
@@ -78,7 +79,8 @@ func runDemo(cmd *cobra.Command, _ []string) (err error) {
 	if !stay {
 		f.without = []string{fleet.Priority, fleet.WarmPool}
 	}
-	if f.site, err = newSite(dir, slog.New(slog.NewTextHandler(cmd.ErrOrStderr(), &slog.HandlerOptions{Level: slog.LevelWarn}))); err != nil {
+	if f.site, err = newSite(dir,
+		slog.New(slog.NewTextHandler(cmd.ErrOrStderr(), &slog.HandlerOptions{Level: slog.LevelWarn}))); err != nil {
 		return err
 	}
 	for i, cpu := range machine.CPUs[len(machine.CPUs)-2:] {
@@ -103,7 +105,8 @@ func runDemo(cmd *cobra.Command, _ []string) (err error) {
 		if err := d.play(ctx, dir); err != nil || !stay {
 			return err
 		}
-		d.say("demo", "staying up until Ctrl-C; for another link, run: %s=%s %s dashboard", home.Env, words.Quoted(dir), words.Quoted(d.self))
+		d.say("demo", "staying up until Ctrl-C; for another link, run: %s=%s %s dashboard",
+			home.Env, words.Quoted(dir), words.Quoted(d.self))
 		<-ctx.Done()
 		return nil
 	})
@@ -164,7 +167,8 @@ func (d *demo) disturbedRun(parent context.Context) (result string, err error) {
 	defer cancel()
 	helpers.Go(func() {
 		// It ends with ctx, and the guest's log below decides how the demo went.
-		_ = d.client.Events(ctx, client.EventOptions{Follow: true}, func(e *pb.Event) error { d.say("fleet", "%s", e.GetText()); return nil })
+		_ = d.client.Events(ctx, client.EventOptions{Follow: true},
+			func(e *pb.Event) error { d.say("fleet", "%s", e.GetText()); return nil })
 	})
 	helpers.Go(func() { d.reportHold(ctx) })
 	_, err = d.client.Apply(ctx, []*pb.Definition{{
@@ -206,7 +210,8 @@ func (d *demo) stuck(ctx context.Context) error {
 	if err != nil || len(why.GetPlacements()) == 0 {
 		return errors.Join(fmt.Errorf("the guest did not finish within %s", demoLimit), err)
 	}
-	return fmt.Errorf("the guest did not finish within %s: %s; the demo needs two cores that are otherwise idle", demoLimit, why.GetPlacements()[0].GetNow())
+	return fmt.Errorf("the guest did not finish within %s: %s; the demo needs two cores that are otherwise idle",
+		demoLimit, why.GetPlacements()[0].GetNow())
 }
 
 // beOwner keeps a member's core busy until ctx ends.

@@ -47,7 +47,10 @@ func stepsIn(d time.Duration) uint64 {
 }
 
 func demoGuestCommand() *cobra.Command {
-	cmd := &cobra.Command{Use: "guest STEPS", Short: "The demo's guest: it saves on SIGTERM and resumes from its directory", Hidden: true, Args: cli.Takes}
+	cmd := &cobra.Command{
+		Use: "guest STEPS", Short: "The demo's guest: it saves on SIGTERM and resumes from its directory", Hidden: true,
+		Args: cli.Takes,
+	}
 	stay := cmd.Flags().Bool("stay", false, "keep running after the result, as a program should")
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		steps, err := strconv.ParseUint(args[0], 10, 56)
@@ -93,7 +96,8 @@ func compute(cmd *cobra.Command, steps uint64) error {
 func demoOwnerCommand() *cobra.Command {
 	var lasts time.Duration
 	cmd := &cobra.Command{
-		Use: "owner CORE", Short: "The demo's owner: it keeps one core busy, until its input ends or for a while", Hidden: true, Args: cli.Takes,
+		Use: "owner CORE", Short: "The demo's owner: it keeps one core busy, until its input ends or for a while",
+		Hidden: true, Args: cli.Takes,
 		RunE: func(cmd *cobra.Command, args []string) error {
 			cpu, err := strconv.ParseUint(args[0], 10, 10)
 			if err != nil {

@@ -35,21 +35,32 @@ type busFlags struct {
 
 // addServer adds the flags of an embedded server.
 func (f *busFlags) addServer(set *pflag.FlagSet) {
-	set.StringVar(&f.record.Listen, "listen", "", "the `HOST:PORT` on which the bus listens; port 0 picks a free one (default: as last time, or loopback; with --advertise, 0.0.0.0:4222)")
-	set.StringSliceVar(&f.record.Advertise, "advertise", nil, "the `HOST` or HOST:PORT by which other machines reach the bus; may be repeated")
-	set.StringSliceVar(&f.record.Peers, "peers", nil, "for a bus of three servers: the `HOSTS` of the other two, with their ports if not 6222")
-	set.StringVar(&f.record.PeerListen, "peer-listen", "", "the `HOST:PORT` on which it listens for those (default: port 6222)")
-	set.StringVar(&f.lasts, "certificate-lasts", "", "the life of its TLS certificate, as a `DURATION`; it is renewed when a third is left (default 90d)")
+	set.StringVar(&f.record.Listen, "listen", "", "the `HOST:PORT` on which the bus listens; "+
+		"port 0 picks a free one (default: as last time, or loopback; with --advertise, 0.0.0.0:4222)")
+	set.StringSliceVar(&f.record.Advertise, "advertise", nil,
+		"the `HOST` or HOST:PORT by which other machines reach the bus; may be repeated")
+	set.StringSliceVar(&f.record.Peers, "peers", nil,
+		"for a bus of three servers: the `HOSTS` of the other two, with their ports if not 6222")
+	set.StringVar(&f.record.PeerListen, "peer-listen", "",
+		"the `HOST:PORT` on which it listens for those (default: port 6222)")
+	set.StringVar(&f.lasts, "certificate-lasts", "",
+		"the life of its TLS certificate, as a `DURATION`; it is renewed when a third is left (default 90d)")
 }
 
 // addOthers adds the flags for servers that sublet does not run.
 func (f *busFlags) addOthers(set *pflag.FlagSet) {
-	set.StringVar(&f.record.ConfigDir, "config-dir", "", "embed no server, and keep the configuration of an official one for each --advertise host in this `DIR`")
-	set.StringSliceVar(&f.record.Existing, "existing", nil, "embed no server, and use the NATS cluster at these `HOSTS`, which runs in operator mode with TLS")
-	set.StringVar(&f.record.OperatorKey, "operator-key", "", "with --existing: a `FILE` with a signing key of its operator")
-	set.StringVar(&f.record.SystemCreds, "system-creds", "", "with --existing: the credentials `FILE` of a user of its system account")
-	set.StringVar(&f.record.Ca, "ca", "", "with --existing: a `FILE` with the CA of its certificates (default: the system's)")
-	set.StringVar(&f.store, "store", "", "the `SIZE` that new stores share out (default: the free disk here, or 20GiB on an existing cluster)")
+	set.StringVar(&f.record.ConfigDir, "config-dir", "",
+		"embed no server, and keep the configuration of an official one for each --advertise host in this `DIR`")
+	set.StringSliceVar(&f.record.Existing, "existing", nil,
+		"embed no server, and use the NATS cluster at these `HOSTS`, which runs in operator mode with TLS")
+	set.StringVar(&f.record.OperatorKey, "operator-key", "",
+		"with --existing: a `FILE` with a signing key of its operator")
+	set.StringVar(&f.record.SystemCreds, "system-creds", "",
+		"with --existing: the credentials `FILE` of a user of its system account")
+	set.StringVar(&f.record.Ca, "ca", "",
+		"with --existing: a `FILE` with the CA of its certificates (default: the system's)")
+	set.StringVar(&f.store, "store", "",
+		"the `SIZE` that new stores share out (default: the free disk here, or 20GiB on an existing cluster)")
 }
 
 func (f *busFlags) change() (r *pb.ServerRecord, err error) {
@@ -92,14 +103,18 @@ func (f *agentFlags) add(set *pflag.FlagSet) {
 	set.StringVar(&f.name, "name", "", "the member's `NAME` (default: the one that has joined here, or this machine's)")
 	set.StringVar(&f.terms.Cpus, "cpus", "", "the cores to lend, as a `LIST` such as 0-3 (default: all)")
 	set.StringVar(&f.terms.Memory, "memory", "", "how much memory may be booked, as a `SIZE` (default: all)")
-	set.StringSliceVar(&f.terms.Gpus, "gpus", nil, "the GPUs to lend, as a `LIST` of numbers or UUIDs, or none (default: all)")
-	set.StringArrayVar(&f.terms.Labels, "label", nil, "a `KEY=VALUE` for prefer, require and avoid to name; may be repeated")
+	set.StringSliceVar(&f.terms.Gpus, "gpus", nil,
+		"the GPUs to lend, as a `LIST` of numbers or UUIDs, or none (default: all)")
+	set.StringArrayVar(&f.terms.Labels, "label", nil,
+		"a `KEY=VALUE` for prefer, require and avoid to name; may be repeated")
 	set.StringArrayVar(&f.terms.Shares, "share", nil, shareHelp)
 	set.StringSliceVar(&f.terms.SharedPorts, "share-port", nil, sharePortHelp)
 	set.BoolVar(&f.terms.UnixAccounts, "unix-accounts", false,
 		"for an agent that is root: let a guest use the shares as its user's own Unix account")
-	set.StringVar(&f.terms.Owner, "owner", "", "the `USER` of the fleet whose work runs here unconfined (default: whoever has logged in in this home)")
-	set.StringVar(&f.terms.Login, "run-as", "", "for an agent that is root: the `ACCOUNT` that the owner's work runs as (default: whoever ran sudo)")
+	set.StringVar(&f.terms.Owner, "owner", "",
+		"the `USER` of the fleet whose work runs here unconfined (default: whoever has logged in in this home)")
+	set.StringVar(&f.terms.Login, "run-as", "",
+		"for an agent that is root: the `ACCOUNT` that the owner's work runs as (default: whoever ran sudo)")
 	set.BoolVar(&f.stopGuests, "stop-guests", false, "have guests save and stop when the agent does, as in a container")
 }
 
@@ -122,7 +137,8 @@ func (f *agentFlags) merged(h home.Home, member string) (*pb.Terms, error) {
 	}
 	for flag, take := range map[string]func(){
 		"cpus": func() { terms.Cpus = f.terms.GetCpus() }, "memory": func() { terms.Memory = f.terms.GetMemory() },
-		"label": func() { terms.Labels = given(f.terms.GetLabels()) }, "share": func() { terms.Shares = absoluteShares(f.terms.GetShares()) },
+		"label": func() { terms.Labels = given(f.terms.GetLabels()) },
+		"share": func() { terms.Shares = absoluteShares(f.terms.GetShares()) },
 		"owner": func() { nameOwner(terms, f.terms.GetOwner()) }, "run-as": func() { terms.Login = f.terms.GetLogin() },
 		"unix-accounts": func() { terms.UnixAccounts = f.terms.GetUnixAccounts() },
 		"share-port":    func() { terms.SharedPorts = given(f.terms.GetSharedPorts()) },
@@ -174,7 +190,8 @@ func resolveGPUs(list []string) (uuids []string, err error) {
 			}
 		}
 		if found < max(len(indexes), 1) {
-			return nil, cli.Usage("--gpus: %.80q is not among this machine's %s; `nvidia-smi -L` lists them", item, units.Count(len(cards), "GPU"))
+			return nil, cli.Usage("--gpus: %.80q is not among this machine's %s; `nvidia-smi -L` lists them",
+				item, units.Count(len(cards), "GPU"))
 		}
 	}
 	return uuids, nil
@@ -196,7 +213,9 @@ func agentConfig(h home.Home, terms *pb.Terms) (cfg agent.Config, err error) {
 	if err != nil {
 		return cfg, err
 	}
-	cfg = agent.Config{CPUs: machine.CPUs, MemoryBytes: machine.MemoryBytes, Owner: terms.GetOwner(), Login: terms.GetLogin()}
+	cfg = agent.Config{
+		CPUs: machine.CPUs, MemoryBytes: machine.MemoryBytes, Owner: terms.GetOwner(), Login: terms.GetLogin(),
+	}
 	if uuids := terms.GetGpus(); len(uuids) > 0 {
 		cfg.LendsGPU = func(card gpu.Card) bool { return slices.Contains(uuids, card.UUID) }
 	}
@@ -213,7 +232,8 @@ func agentConfig(h home.Home, terms *pb.Terms) (cfg agent.Config, err error) {
 			return cfg, cli.Usage("--memory: %v", err)
 		}
 		if cfg.MemoryBytes < units.MiB || cfg.MemoryBytes > machine.MemoryBytes {
-			return cfg, cli.Usage("--memory: %s is not from 1MiB to this machine's %s", terms.GetMemory(), units.Size(machine.MemoryBytes))
+			return cfg, cli.Usage("--memory: %s is not from 1MiB to this machine's %s",
+				terms.GetMemory(), units.Size(machine.MemoryBytes))
 		}
 	}
 	if err := fleet.CheckName(cfg.Owner); err != nil && cfg.Owner != "" {
@@ -272,7 +292,8 @@ func parseLabels(texts []string) (map[string]string, error) {
 	return labels, nil
 }
 
-// parseShares lets a path be missing, as a disk that is not mounted yet is. checkShares is for flags that have just been typed.
+// parseShares lets a path be missing, as a disk that is not mounted yet is.
+// checkShares is for flags that have just been typed.
 func parseShares(h home.Home, texts []string) (shares []*pb.Share, err error) {
 	if len(texts) > maxShares {
 		return nil, cli.Usage("--share: a member may share %d paths; share a directory above them", maxShares)
@@ -304,7 +325,8 @@ func unshareable(path string, writable bool, private []string) string {
 		case home.Within(dir, path):
 			return fmt.Sprintf("is part of %s, which holds sublet's keys; keep what is shared elsewhere", dir)
 		case writable && home.Within(path, dir):
-			return fmt.Sprintf("holds %s, which guests could then move or replace; share it without :rw, or a directory beside it", dir)
+			return fmt.Sprintf("holds %s, which guests could then move or replace; "+
+				"share it without :rw, or a directory beside it", dir)
 		}
 	}
 	return ""
@@ -317,8 +339,10 @@ func checkShares(h home.Home, texts []string) error {
 			return cli.Usage("--share: %v; write PATH or PATH:rw", err)
 		}
 		for _, outer := range shares {
-			if top, path := home.Resolve(outer.GetPath()), home.Resolve(share.GetPath()); outer.GetWritable() && top != path && home.Within(top, path) {
-				return cli.Usage("--share: %s lies in %s, all of which guests may write to; leave one of the two out", share.GetPath(), outer.GetPath())
+			if top, path := home.Resolve(outer.GetPath()), home.Resolve(share.GetPath()); outer.GetWritable() && top != path &&
+				home.Within(top, path) {
+				return cli.Usage("--share: %s lies in %s, all of which guests may write to; leave one of the two out",
+					share.GetPath(), outer.GetPath())
 			}
 		}
 	}

@@ -81,8 +81,10 @@ func (h *health) listen(ctx context.Context, address string) (stop func(), err e
 		}
 	})
 	process := prometheus.NewRegistry()
-	process.MustRegister(collectors.NewGoCollector(collectors.WithGoCollectorRuntimeMetrics(liveHeap)), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
-	mux.Handle("GET /metrics/process", promhttp.HandlerFor(process, promhttp.HandlerOpts{MaxRequestsInFlight: scrapesAtOnce}))
+	process.MustRegister(collectors.NewGoCollector(collectors.WithGoCollectorRuntimeMetrics(liveHeap)),
+		collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+	mux.Handle("GET /metrics/process",
+		promhttp.HandlerFor(process, promhttp.HandlerOpts{MaxRequestsInFlight: scrapesAtOnce}))
 	server := &http.Server{Handler: h.guardMetrics(mux), ReadTimeout: healthWithin, IdleTimeout: time.Minute}
 	// If it fails, so do the probes, which is what they are for.
 	go func() { _ = server.Serve(listener) }()
@@ -91,7 +93,8 @@ func (h *health) listen(ctx context.Context, address string) (stop func(), err e
 
 func probeCommand() *cobra.Command {
 	return &cobra.Command{
-		Use: "probe URL", Short: "Exit 0 if a URL answers 200, for health checks in an image without curl", Hidden: true, Args: cli.Takes,
+		Use: "probe URL", Short: "Exit 0 if a URL answers 200, for health checks in an image without curl", Hidden: true,
+		Args: cli.Takes,
 		RunE: func(cmd *cobra.Command, args []string) error {
 			req, err := http.NewRequestWithContext(cmd.Context(), http.MethodGet, args[0], nil)
 			if err != nil {

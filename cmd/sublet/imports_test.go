@@ -21,31 +21,77 @@ var rules = []struct {
 	why              string
 }{
 	{from: `^internal/core/notify$`, to: `^(os|syscall)(/|$)|^net(/http|/smtp)?$`, why: "it only parses addresses"},
-	{from: `^internal/core/|/reconcile$`, except: `^internal/core/notify$`, to: `^(os|net|syscall|io/fs|math/rand|crypto/rand)(/|$)`, why: "the core does no I/O and draws no random numbers"},
-	{from: `^internal/core/|/reconcile$`, to: `nats-io|^internal/(bus|auth|home|content|tracing)`, deep: true, why: "the core must run in a simulator"},
-	{from: `.`, except: `^cmd/sublet$|^services/|^internal/sim/faults$`, to: `^services/`, why: "only the command imports services"},
+	{
+		from: `^internal/core/|/reconcile$`, except: `^internal/core/notify$`,
+		to: `^(os|net|syscall|io/fs|math/rand|crypto/rand)(/|$)`, why: "the core does no I/O and draws no random numbers",
+	},
+	{
+		from: `^internal/core/|/reconcile$`, to: `nats-io|^internal/(bus|auth|home|content|tracing)`, deep: true,
+		why: "the core must run in a simulator",
+	},
+	{
+		from: `.`, except: `^cmd/sublet$|^services/|^internal/sim/faults$`, to: `^services/`,
+		why: "only the command imports services",
+	},
 	{from: `^services/priority`, to: `^services/`, why: "services share nothing but the bus"},
-	{from: `^internal/fairshare$`, to: `^(os|net|syscall|io|math/rand|crypto/rand)(/|$)|^(internal|proto)/|\.`, why: "fair share is arithmetic, which the service and the simulator both run"},
-	{from: `^internal/forecast$`, to: `^(os|net|syscall|io|math/rand|crypto/rand)(/|$)|^(internal|proto)/|\.`, why: "the forecast is pure, so that the service and the simulator both run it"},
-	{from: `^services/warmpool`, to: `^services/(leader|member-agent|metrics-collector|priority|registrar|store)`, why: "services share nothing but the bus"},
-	{from: `.`, except: `^services/warmpool/actions$`, to: `go-github`, why: "one package decides where a credential goes, and how often"},
+	{
+		from: `^internal/fairshare$`, to: `^(os|net|syscall|io|math/rand|crypto/rand)(/|$)|^(internal|proto)/|\.`,
+		why: "fair share is arithmetic, which the service and the simulator both run",
+	},
+	{
+		from: `^internal/forecast$`, to: `^(os|net|syscall|io|math/rand|crypto/rand)(/|$)|^(internal|proto)/|\.`,
+		why: "the forecast is pure, so that the service and the simulator both run it",
+	},
+	{
+		from: `^services/warmpool`, to: `^services/(leader|member-agent|metrics-collector|priority|registrar|store)`,
+		why: "services share nothing but the bus",
+	},
+	{
+		from: `.`, except: `^services/warmpool/actions$`, to: `go-github`,
+		why: "one package decides where a credential goes, and how often",
+	},
 	{from: `^services/store`, to: `^services/(leader|member-agent|metrics-collector|priority|registrar|warmpool)`,
 		why: "services share nothing but the bus"},
 	{from: `^services/registrar`, to: `^services/`, why: "services share nothing but the bus"},
-	{from: `^services/leader`, to: `^services/(member-agent|metrics-collector|priority|registrar|warmpool|store)`, why: "services share nothing but the bus"},
-	{from: `^services/member-agent`, to: `^services/(leader|metrics-collector|priority|registrar|warmpool|store)`, why: "services share nothing but the bus"},
-	{from: `^services/metrics-collector`, to: `^services/(leader|member-agent|priority|registrar|warmpool|store)`, why: "services share nothing but the bus"},
-	{from: `.`, except: `^services/leader$|^internal/(core/.*|sim|sim/faults)$`, to: `^internal/core/(sched|commit|control)$`, why: "the leader is the only decider"},
-	{from: `.`, except: `^internal/cli/simulate$`, to: `^internal/sim(/|$)`, why: "only `sublet sim` may reach the core through the simulator"},
-	{from: `^internal/sim(/|$)`, to: `nats-io|^internal/(bus|auth|home|content|tracing)`, deep: true, why: "a simulation needs no fleet"},
-	{from: `^client$|^services/`, to: `nats-server|^internal/busserver$`, deep: true, why: "only the command links a server"},
-	{from: `^internal/(cli|slurm|returns)(/|$)`, to: `nats-io|^internal/(bus|auth)$`, why: "the CLI reaches a fleet only through the public client"},
+	{
+		from: `^services/leader`, to: `^services/(member-agent|metrics-collector|priority|registrar|warmpool|store)`,
+		why: "services share nothing but the bus",
+	},
+	{
+		from: `^services/member-agent`, to: `^services/(leader|metrics-collector|priority|registrar|warmpool|store)`,
+		why: "services share nothing but the bus",
+	},
+	{
+		from: `^services/metrics-collector`, to: `^services/(leader|member-agent|priority|registrar|warmpool|store)`,
+		why: "services share nothing but the bus",
+	},
+	{
+		from: `.`, except: `^services/leader$|^internal/(core/.*|sim|sim/faults)$`,
+		to: `^internal/core/(sched|commit|control)$`, why: "the leader is the only decider",
+	},
+	{
+		from: `.`, except: `^internal/cli/simulate$`, to: `^internal/sim(/|$)`,
+		why: "only `sublet sim` may reach the core through the simulator",
+	},
+	{
+		from: `^internal/sim(/|$)`, to: `nats-io|^internal/(bus|auth|home|content|tracing)`, deep: true,
+		why: "a simulation needs no fleet",
+	},
+	{
+		from: `^client$|^services/`, to: `nats-server|^internal/busserver$`, deep: true,
+		why: "only the command links a server",
+	},
+	{
+		from: `^internal/(cli|slurm|returns)(/|$)`, to: `nats-io|^internal/(bus|auth)$`,
+		why: "the CLI reaches a fleet only through the public client",
+	},
 	{from: `.`, except: `^e2e/`, to: `^internal/gputest$`, why: "it is for tests"},
 	{from: `.`, to: `^internal/(bustest|linktest)$`, why: "it is for tests"},
 }
 
 func TestImportRules(t *testing.T) {
-	listing, err := exec.CommandContext(t.Context(), "go", "list", "-f", `{{.ImportPath}};{{join .Imports " "}};{{join .Deps " "}}`, "../../...").Output()
+	listing, err := exec.CommandContext(t.Context(), "go", "list", "-f",
+		`{{.ImportPath}};{{join .Imports " "}};{{join .Deps " "}}`, "../../...").Output()
 	if err != nil {
 		t.Fatal(err)
 	}

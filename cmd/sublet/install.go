@@ -57,7 +57,8 @@ func (s site) install(cmd *cobra.Command, unit systemd.Unit, args []string) erro
 		return err
 	}
 	// Guests get the agent's PATH, which should be the one that its owner has now.
-	unit.Command, unit.Environment = append([]string{self}, args...), []string{homePair(s.home), "PATH=" + os.Getenv("PATH")}
+	unit.Command, unit.Environment =
+		append([]string{self}, args...), []string{homePair(s.home), "PATH=" + os.Getenv("PATH")}
 	file, lingers, err := unit.Install(cmd.Context())
 	if err != nil {
 		return fmt.Errorf("%w; mend that and run the same command again", err)

@@ -33,11 +33,15 @@ type joining struct {
 func joinCommand() *cobra.Command {
 	j := &joining{}
 	cmd := &cobra.Command{
-		Use: "join TOKEN", Short: "Enrol this machine with a token from `sublet invite`, and lend it", GroupID: cli.Joining, Args: cli.Takes,
+		Use: "join TOKEN", Short: "Enrol this machine with a token from `sublet invite`, and lend it", GroupID: cli.Joining,
+		Args: cli.Takes,
 		Long: "Enrol this machine and run its agent, in the foreground or with --install under systemd.\n\n" +
-			"The flags are remembered, so from then on `sublet serve agent` is enough, and the same command again only changes them. " +
-			"A server's token runs a server of the bus and a standby leader instead, as `sublet up` does from then on. With - the token is read from standard input.",
-		Example: "  sublet join TOKEN --owner alice --share /data --install\n  sudo sublet join TOKEN --owner alice --cpus 4-15 --install",
+			"The flags are remembered, so from then on `sublet serve agent` is enough, " +
+			"and the same command again only changes them. " +
+			"A server's token runs a server of the bus and a standby leader instead, as `sublet up` does from then on. " +
+			"With - the token is read from standard input.",
+		Example: "  sublet join TOKEN --owner alice --share /data --install\n" +
+			"  sudo sublet join TOKEN --owner alice --cpus 4-15 --install",
 	}
 	forMembers, forServers := pflag.NewFlagSet("", pflag.ContinueOnError), pflag.NewFlagSet("", pflag.ContinueOnError)
 	j.agent.add(forMembers)
@@ -61,7 +65,8 @@ func joinCommand() *cobra.Command {
 		case pb.Role_ROLE_SERVER:
 			run, foreign = j.asServer, forMembers
 		default:
-			return errors.New("that token invites a user, not a machine; use it with `sublet login`, or ask for one from `sublet invite member`")
+			return errors.New("that token invites a user, not a machine; " +
+				"use it with `sublet login`, or ask for one from `sublet invite member`")
 		}
 		foreign.VisitAll(func(flag *pflag.Flag) {
 			if flag.Changed {
@@ -120,7 +125,8 @@ func (j *joining) asMember() error {
 		terms.Owner, terms.OwnerName = j.findOwner(name, owner), owner
 		cfg.Owner = terms.GetOwner()
 	}
-	if err := errors.Join(os.MkdirAll(j.home.Member(name), 0o700), home.WriteRecord(termsFile(j.home, name), terms)); err != nil {
+	if err := errors.Join(os.MkdirAll(j.home.Member(name), 0o700),
+		home.WriteRecord(termsFile(j.home, name), terms)); err != nil {
 		return err
 	}
 	if terms.GetOwner() == "" {
@@ -128,7 +134,9 @@ func (j *joining) asMember() error {
 	}
 	if j.install {
 		args := append([]string{"serve", "agent", "--name", name}, passedOn(j.cmd.Flags(), "http", "stop-guests")...)
-		return j.site.install(j.cmd, systemd.Unit{Name: agentUnit(name), Description: fmt.Sprintf("sublet, lending this machine as %s", name), Lends: true}, args)
+		return j.site.install(j.cmd, systemd.Unit{
+			Name: agentUnit(name), Description: fmt.Sprintf("sublet, lending this machine as %s", name), Lends: true,
+		}, args)
 	}
 	cfg.StopGuests = j.agent.stopGuests
 	return j.runAlone(j.cmd, "member "+name, j.http, j.site.agent(name, cfg))
@@ -153,7 +161,8 @@ func (j *joining) findOwner(member, name string) string {
 
 func (j *joining) asServer() error {
 	if name := j.token.GetName(); name == busserver.FirstServer {
-		return fmt.Errorf("the token is for a server called %s, as the fleet's first server is; ask for one with another name", name)
+		return fmt.Errorf("the token is for a server called %s, as the fleet's first server is; "+
+			"ask for one with another name", name)
 	}
 	change, err := j.server.change()
 	if err != nil {
@@ -172,5 +181,7 @@ func (j *joining) asServer() error {
 	if j.install {
 		return j.site.install(j.cmd, fleetUnit, append([]string{"up"}, passedOn(j.cmd.Flags(), "http")...))
 	}
-	return (&localFleet{site: j.site, without: []string{fleet.Store, fleet.Metrics, fleet.Priority, fleet.WarmPool}}).stayUp(j.cmd, j.http)
+	return (&localFleet{
+		site: j.site, without: []string{fleet.Store, fleet.Metrics, fleet.Priority, fleet.WarmPool},
+	}).stayUp(j.cmd, j.http)
 }

@@ -30,8 +30,10 @@ type leaving struct {
 func leaveCommand() *cobra.Command {
 	l := &leaving{}
 	cmd := &cobra.Command{
-		Use: "leave", Short: "Move the guests off this machine, and take it out of the fleet", GroupID: cli.Owners, Args: cli.Takes,
-		Long: "Drain this machine, wait until its guests have moved, revoke its key, stop its agent and remove its systemd unit.\n\n" +
+		Use: "leave", Short: "Move the guests off this machine, and take it out of the fleet", GroupID: cli.Owners,
+		Args: cli.Takes,
+		Long: "Drain this machine, wait until its guests have moved, revoke its key, " +
+			"stop its agent and remove its systemd unit.\n\n" +
 			"If some guest has nowhere to go, the machine is left drained, with nothing running, until you run this again.",
 		RunE: func(cmd *cobra.Command, _ []string) (err error) {
 			if l.site, err = newSite("", newLog()); err != nil {
@@ -42,7 +44,8 @@ func leaveCommand() *cobra.Command {
 		},
 	}
 	cmd.Flags().BoolVar(&l.purge, "purge", false, "also delete guests' directories and caches")
-	cmd.Flags().BoolVar(&l.force, "force", false, "leave even if guests' latest state is only here, or the fleet is out of reach")
+	cmd.Flags().BoolVar(&l.force, "force", false,
+		"leave even if guests' latest state is only here, or the fleet is out of reach")
 	cmd.Flags().StringVar(&l.name, "name", "", "which member leaves, if several have joined here")
 	return cmd
 }
@@ -67,7 +70,8 @@ func (l *leaving) leave(ctx context.Context) (err error) {
 		return err
 	}
 	if !slices.Contains(known, l.name) {
-		return fmt.Errorf("no member %s has joined in %s; if it was installed with sudo, leave with sudo too, and for one of `sublet up` use `sublet drain`", l.name, l.home)
+		return fmt.Errorf("no member %s has joined in %s; "+
+			"if it was installed with sudo, leave with sudo too, and for one of `sublet up` use `sublet drain`", l.name, l.home)
 	}
 	// A copy has the original's key and its supervisor's tag, and must take neither the original out nor its guests.
 	credentials, _ := os.ReadFile(auth.File(l.home, pb.Role_ROLE_MEMBER, l.name)) // It has left before.
@@ -76,7 +80,8 @@ func (l *leaving) leave(ctx context.Context) (err error) {
 		l.cmd.PrintErrf("this home is a copy, so only it leaves, and the original %s stays in the fleet\n", l.name)
 	} else if l.enrolled(l.name) {
 		if err := l.handOver(ctx); err != nil && (!l.force || ctx.Err() != nil) {
-			return fmt.Errorf("%w\nto leave all the same, add --force; guests then resume elsewhere from their last snapshots", err)
+			return fmt.Errorf("%w\nto leave all the same, add --force; guests then resume elsewhere from their last snapshots",
+				err)
 		} else if err != nil {
 			l.cmd.PrintErrf("warning: the fleet was not told (%v); ask an admin to run `sublet revoke %s`\n", err, l.name)
 		}
@@ -92,7 +97,8 @@ func (l *leaving) leave(ctx context.Context) (err error) {
 		return err
 	}
 	if !l.purge {
-		say(l.cmd, "%s has left; what its guests kept is in %s, and `sublet leave --purge` deletes that", l.name, l.home.Member(l.name))
+		say(l.cmd, "%s has left; what its guests kept is in %s, and `sublet leave --purge` deletes that",
+			l.name, l.home.Member(l.name))
 		return nil
 	}
 	if err := content.RemoveAll(l.home.Member(l.name)); err != nil {
@@ -136,11 +142,13 @@ func (l *leaving) drain(ctx context.Context, c *client.Client) error {
 	case err != nil || member.GetPlacements() == 0:
 		return err
 	case member.GetState() != pb.MemberState_MEMBER_STATE_UP:
-		return fmt.Errorf("%s has %s, which can move only while its agent runs; start `sublet serve agent`, and leave again", l.name, placed)
+		return fmt.Errorf("%s has %s, which can move only while its agent runs; start `sublet serve agent`, and leave again",
+			l.name, placed)
 	case !member.GetDraining():
 		return fmt.Errorf("an admin has uncordoned %s meanwhile; leave again", l.name)
 	default:
-		return fmt.Errorf("%s is drained and runs nothing, but the state of %s has nowhere else to go yet; leave again once there is room", l.name, placed)
+		return fmt.Errorf("%s is drained and runs nothing, but the state of %s has nowhere else to go yet; "+
+			"leave again once there is room", l.name, placed)
 	}
 }
 

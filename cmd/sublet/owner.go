@@ -27,13 +27,15 @@ func findMembers() (members []owner.Member, err error) {
 			if !entry.IsDir() {
 				continue
 			}
-			members = append(members, owner.Member{Name: entry.Name(), Ask: func(ctx context.Context, req *pb.OwnerRequest, waiting func([]string)) (*pb.OwnerReply, error) {
-				return agent.Order(ctx, dir, supervisorArgs(), req, waiting)
-			}})
+			members = append(members, owner.Member{Name: entry.Name(),
+				Ask: func(ctx context.Context, req *pb.OwnerRequest, waiting func([]string)) (*pb.OwnerReply, error) {
+					return agent.Order(ctx, dir, supervisorArgs(), req, waiting)
+				}})
 		}
 	}
 	if len(members) == 0 {
-		return nil, fmt.Errorf("this account has no member in %s; name a MEMBER that you own elsewhere, or run this on the machine that is lent, with sudo or %s if its agent has another account or home",
+		return nil, fmt.Errorf("this account has no member in %s; name a MEMBER that you own elsewhere, "+
+			"or run this on the machine that is lent, with sudo or %s if its agent has another account or home",
 			strings.Join(searched, " or "), home.Env)
 	}
 	return members, nil

@@ -201,7 +201,8 @@ func TestReclaimWrapsACommand(t *testing.T) {
 	await(t, "it to be lent, though nobody has reaped the command", a.lent)
 	_ = second.Wait()
 
-	typed := m.sublet("reclaim", "--", "sh", "-c", `trap 'exit 9' INT; test -t 0 && echo started; while :; do sleep 0.05; done`)
+	typed := m.sublet("reclaim", "--", "sh", "-c",
+		`trap 'exit 9' INT; test -t 0 && echo started; while :; do sleep 0.05; done`)
 	terminal, err := pty.Start(typed)
 	check(t, err)
 	defer terminal.Close()
@@ -231,9 +232,12 @@ func TestReclaimOneGPU(t *testing.T) {
 func TestLendChangesOnlyWhatItNames(t *testing.T) {
 	m := newMachine(t)
 	a := m.start("m1", owner.Config{})
-	m.expect(m.sublet("lend", "--users", "bob, ann", "--disk", "10GiB", "--hours", "0:00-24:00"), 0, "ann,bob", "10GiB", "00:00-24:00")
-	m.expect(m.sublet("lend", "--gpu-reserve", "2GiB", "--disk", "", "--json"), 0, `"gpu_reserve_bytes": 2147483648`, `"disk_bytes": 0`, `"hours": "00:00-24:00"`)
-	if want := (owner.Standing{Users: []string{"ann", "bob"}, GPUReserveBytes: 2 << 30}); !reflect.DeepEqual(a.Standing(), want) {
+	m.expect(m.sublet("lend", "--users", "bob, ann", "--disk", "10GiB", "--hours", "0:00-24:00"), 0, "ann,bob", "10GiB",
+		"00:00-24:00")
+	m.expect(m.sublet("lend", "--gpu-reserve", "2GiB", "--disk", "", "--json"), 0, `"gpu_reserve_bytes": 2147483648`,
+		`"disk_bytes": 0`, `"hours": "00:00-24:00"`)
+	if want := (owner.Standing{Users: []string{"ann", "bob"}, GPUReserveBytes: 2 << 30}); !reflect.DeepEqual(a.Standing(),
+		want) {
 		t.Fatal(a.Standing())
 	}
 }
@@ -247,10 +251,15 @@ func TestBadInputChangesNothing(t *testing.T) {
 		text string
 	}{
 		"reclaim dsek": {1, "desk"}, "reclaim python train.py": {2, "goes after --"}, "reclaim --": {2, "COMMAND is missing"},
-		"reclaim --for 2": {2, "needs a unit"}, "reclaim --for 0": {2, "no time"}, "reclaim --gpu=": {2, "--gpu"}, "reclaim --gpu -1": {2, "--gpu"},
-		"reclaim --gpu 0": {1, "no GPU is lent"}, "reclaim -- no-such-program": {127, "not found"}, "reclaim -- /": {126, "executable"},
-		"lend --hours 7pm-8am": {2, "19:00-08:00"}, "lend --idle 1s": {2, "10s or more"}, "lend --users a,,b": {2, "not a valid name"},
-		"lend --disk 10": {2, "no unit"}, "lend --disk 0B": {2, "sublet reclaim"}, "guests --since yesterday": {2, "--since"}, "lend a b": {2, "too many"},
+		"reclaim --for 2": {2, "needs a unit"}, "reclaim --for 0": {2, "no time"}, "reclaim --gpu=": {2, "--gpu"},
+		"reclaim --gpu -1": {2, "--gpu"},
+		"reclaim --gpu 0":  {1, "no GPU is lent"}, "reclaim -- no-such-program": {127, "not found"},
+		"reclaim -- /":         {126, "executable"},
+		"lend --hours 7pm-8am": {2, "19:00-08:00"}, "lend --idle 1s": {2, "10s or more"},
+		"lend --users a,,b": {2, "not a valid name"},
+		"lend --disk 10":    {2, "no unit"}, "lend --disk 0B": {2, "sublet reclaim"},
+		"guests --since yesterday": {2, "--since"},
+		"lend a b":                 {2, "too many"},
 	} {
 		m.expect(m.sublet(strings.Fields(line)...), want.code, want.text)
 	}
@@ -262,11 +271,17 @@ func TestBadInputChangesNothing(t *testing.T) {
 func TestGuests(t *testing.T) {
 	m, now := newMachine(t), time.Now()
 	a := m.start("m1", owner.Config{Present: func() []owner.Guest {
-		return []owner.Guest{{Run: "p", User: "cat", Keyspace: "lab", Name: "train", State: "parked", Cards: []int{1}, Started: now.Add(-time.Hour)}}
+		return []owner.Guest{{
+			Run: "p", User: "cat", Keyspace: "lab", Name: "train", State: "parked", Cards: []int{1},
+			Started: now.Add(-time.Hour),
+		}}
 	}})
 	a.Record(owner.Guest{Run: "old", User: "bob", Name: "old", State: "done", Ended: now.AddDate(0, 0, -8)})
 	for i := range 1000 {
-		a.Record(owner.Guest{Run: fmt.Sprint(i), User: "ann", Keyspace: "ann", Name: "sweep", Index: uint32(i), State: []string{"done", "failed"}[i/999], Started: now.Add(-time.Second), Ended: now})
+		a.Record(owner.Guest{
+			Run: fmt.Sprint(i), User: "ann", Keyspace: "ann", Name: "sweep", Index: uint32(i),
+			State: []string{"done", "failed"}[i/999], Started: now.Add(-time.Second), Ended: now,
+		})
 	}
 	table := m.expect(m.sublet("guests"), 0, "999 done, 1 failed", "parked")
 	if t.Log(table); strings.Count(table, "\n") != 4 {
@@ -283,7 +298,9 @@ func TestGuests(t *testing.T) {
 // keep runs a guest's script under the member's real supervisor, and leaves it there as an agent that has died would.
 func (m *machine) keep(name, script string) (read func(file string) string) {
 	dir := m.t.TempDir()
-	k := &supervisor.Client{Dir: filepath.Join(m.home.Member(name), "keeper"), Command: supervisorArgs(), Changed: func([]string, bool) {}}
+	k := &supervisor.Client{
+		Dir: filepath.Join(m.home.Member(name), "keeper"), Command: supervisorArgs(), Changed: func([]string, bool) {},
+	}
 	ctx, cancel := context.WithCancel(m.t.Context())
 	var kept sync.WaitGroup
 	defer kept.Wait()
@@ -291,7 +308,8 @@ func (m *machine) keep(name, script string) (read func(file string) string) {
 	kept.Go(func() { k.Keep(ctx) })
 	await(m.t, "the supervisor", func() bool {
 		return k.Launch(&pb.Launch{
-			Key: "guest", Kind: pb.RunKind_RUN_KIND_GUEST, Directory: "d", Path: dir, Command: []string{"sh", "-c", script, m.self}, Env: os.Environ(),
+			Key: "guest", Kind: pb.RunKind_RUN_KIND_GUEST, Directory: "d", Path: dir,
+			Command: []string{"sh", "-c", script, m.self}, Env: os.Environ(),
 			Cpus: []uint32{uint32(proc.Affinity(0)[0])}, Stop: &pb.Stop{Signal: "TERM", Grace: durationpb.New(time.Minute)},
 		}) == nil
 	})
@@ -350,8 +368,10 @@ func TestOwnerOfARootAgentNeedsNoRoot(t *testing.T) {
 	top := filepath.Dir(string(m.home))
 	program, err := os.ReadFile(m.self)
 	m.self = filepath.Join(top, "sublet")
-	check(t, errors.Join(err, os.Chmod(filepath.Dir(top), 0o711), os.Chmod(top, 0o711), os.WriteFile(m.self, program, 0o755)))
-	mine, theirs, roots := m.start("mine", owner.Config{UIDs: []uint32{ownerUID}}), m.start("theirs", owner.Config{UIDs: []uint32{otherUID}}), m.start("roots", owner.Config{})
+	check(t, errors.Join(err, os.Chmod(filepath.Dir(top), 0o711), os.Chmod(top, 0o711),
+		os.WriteFile(m.self, program, 0o755)))
+	mine, theirs, roots := m.start("mine", owner.Config{UIDs: []uint32{ownerUID}}),
+		m.start("theirs", owner.Config{UIDs: []uint32{otherUID}}), m.start("roots", owner.Config{})
 	as := func(args ...string) *exec.Cmd {
 		cmd := m.sublet(args...)
 		cmd.Dir, cmd.SysProcAttr = "/", &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: ownerUID, Gid: ownerUID}}

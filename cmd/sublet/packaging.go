@@ -22,7 +22,8 @@ const packagedProgram = "/usr/bin/sublet"
 
 func packageFilesCommand() *cobra.Command {
 	return &cobra.Command{
-		Use: "package-files PREFIX", Short: "Write the man pages, completions and units that a package puts under /usr", Hidden: true, Args: cli.Takes,
+		Use: "package-files PREFIX", Short: "Write the man pages, completions and units that a package puts under /usr",
+		Hidden: true, Args: cli.Takes,
 		RunE: func(cmd *cobra.Command, args []string) error {
 			files, err := packageFiles(cmd.Root())
 			if err != nil {
@@ -30,7 +31,8 @@ func packageFilesCommand() *cobra.Command {
 			}
 			for name, content := range files {
 				path := filepath.Join(args[0], name)
-				if err := errors.Join(os.MkdirAll(filepath.Dir(path), 0o755), os.WriteFile(path, []byte(content), 0o644)); err != nil {
+				if err := errors.Join(os.MkdirAll(filepath.Dir(path), 0o755),
+					os.WriteFile(path, []byte(content), 0o644)); err != nil {
 					return err
 				}
 			}
@@ -41,7 +43,8 @@ func packageFilesCommand() *cobra.Command {
 
 func packageFiles(root *cobra.Command) (map[string]string, error) {
 	var bash, zsh, fish strings.Builder
-	if err := errors.Join(root.GenBashCompletionV2(&bash, true), root.GenZshCompletion(&zsh), root.GenFishCompletion(&fish, true)); err != nil {
+	if err := errors.Join(root.GenBashCompletionV2(&bash, true), root.GenZshCompletion(&zsh),
+		root.GenFishCompletion(&fish, true)); err != nil {
 		return nil, err
 	}
 	files := map[string]string{
@@ -72,7 +75,8 @@ func packagedUnits() []systemd.Unit {
 	up := fleetUnit
 	up.Command, up.Environment = []string{packagedProgram, "up"}, environment
 	return []systemd.Unit{up, {
-		Name: "sublet-agent", Description: "sublet, lending this machine", Command: []string{packagedProgram, "serve", "agent"}, Environment: environment,
+		Name: "sublet-agent", Description: "sublet, lending this machine",
+		Command: []string{packagedProgram, "serve", "agent"}, Environment: environment,
 		Lends: true, Needs: auth.File(home.Installed, pb.Role_ROLE_MEMBER, "*"),
 	}}
 }

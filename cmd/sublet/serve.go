@@ -18,7 +18,8 @@ func serveCommand() *cobra.Command {
 	cmd.GroupID = cli.Operators
 
 	var server busFlags
-	busCmd := serving("bus", "Run the bus: an embedded NATS server with its stores and, in the fleet's own home, the registrar", func(s site) (service, error) {
+	busCmd := serving("bus", "Run the bus: an embedded NATS server with its stores and, in the fleet's own home, "+
+		"the registrar", func(s site) (service, error) {
 		change, err := server.change()
 		return s.bus(change), err
 	})
@@ -35,7 +36,8 @@ func serveCommand() *cobra.Command {
 	leaderCmd.Flags().StringVar(&leaderName, "name", "", "the `NAME` that status shows for it (default: HOST-PID)")
 
 	var flags agentFlags
-	agentCmd := serving("agent", "Lend this machine, or part of it, as a member", func(s site) (service, error) { return s.flaggedAgent(&flags) })
+	agentCmd := serving("agent", "Lend this machine, or part of it, as a member",
+		func(s site) (service, error) { return s.flaggedAgent(&flags) })
 	flags.add(agentCmd.Flags())
 
 	var url dashboardURL
@@ -44,13 +46,15 @@ func serveCommand() *cobra.Command {
 	url.addTo(metricsCmd)
 
 	var pools poolFlags
-	poolsCmd := serving("warmpool", "Run the warm-pool service, which keeps CI runners ready for pools' jobs", func(s site) (service, error) { return s.warmPool(pools), pools.check() })
+	poolsCmd := serving("warmpool", "Run the warm-pool service, which keeps CI runners ready for pools' jobs",
+		func(s site) (service, error) { return s.warmPool(pools), pools.check() })
 	pools.add(poolsCmd.Flags())
 
 	cmd.AddCommand(busCmd, leaderCmd, agentCmd, metricsCmd,
 		serving("store", "Run the store, which keeps stored files and logs",
 			func(s site) (service, error) { return s.store(), nil }),
-		serving("priority", "Run the priority service, which keeps usage and computes fair share", func(s site) (service, error) { return s.priority(), nil }),
+		serving("priority", "Run the priority service, which keeps usage and computes fair share",
+			func(s site) (service, error) { return s.priority(), nil }),
 		poolsCmd)
 	return cmd
 }

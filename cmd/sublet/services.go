@@ -49,9 +49,12 @@ func newSite(dir string, log *slog.Logger) (site, error) {
 func (s site) bus(change *pb.ServerRecord) service {
 	return func(ctx context.Context, ready func()) error {
 		return busserver.Run(ctx, busserver.Config{
-			Home: s.home, Change: change, Log: s.log.With("service", "bus"), Started: func() { s.health.alive.Store(true) }, Ready: ready,
+			Home: s.home, Change: change, Log: s.log.With("service", "bus"),
+			Started: func() { s.health.alive.Store(true) }, Ready: ready,
 			Registrar: func(ctx context.Context, authority *auth.Authority, answers func()) error {
-				return registrar.Run(ctx, registrar.Config{Home: s.home, Authority: authority, Log: s.log.With("service", "registrar"), Ready: answers})
+				return registrar.Run(ctx, registrar.Config{
+					Home: s.home, Authority: authority, Log: s.log.With("service", "registrar"), Ready: answers,
+				})
 			},
 		})
 	}
@@ -67,13 +70,16 @@ func (s site) as(name string, run func(ctx context.Context, id bus.Identity, rea
 				id.Probe = s.health.follow
 				return run(ctx, id, sync.OnceFunc(ready))
 			case errors.Is(err, auth.ErrNotEnrolled) && fleet.CheckIdentityName(name) == nil:
-				return fmt.Errorf("%s has %w in %s; use `sublet join TOKEN`, with a token from an admin's `sublet invite member`", name, err, s.home)
+				return fmt.Errorf("%s has %w in %s; use `sublet join TOKEN`, with a token from an admin's `sublet invite member`",
+					name, err, s.home)
 			case errors.Is(err, auth.ErrNotEnrolled):
-				return fmt.Errorf("%s has joined a fleet whose %s service runs elsewhere; set %s to the fleet's own home", s.home, name, home.Env)
+				return fmt.Errorf("%s has joined a fleet whose %s service runs elsewhere; set %s to the fleet's own home",
+					s.home, name, home.Env)
 			case !errors.Is(err, auth.ErrNoFleet):
 				return err
 			case time.Now().After(deadline) || !bus.Pause(ctx, 20*time.Millisecond):
-				return fmt.Errorf("%w in %s; start one with `sublet up` or `sublet serve bus`, or enter one with `sublet join TOKEN`", err, s.home)
+				return fmt.Errorf("%w in %s; start one with `sublet up` or `sublet serve bus`, "+
+					"or enter one with `sublet join TOKEN`", err, s.home)
 			}
 		}
 	}
@@ -85,7 +91,9 @@ func (s site) leader(name string) service {
 		if err != nil {
 			return err
 		}
-		return leader.Run(ctx, leader.Config{Identity: id, Name: name, Release: release(), SecretsKey: key, Log: s.log.With("service", "leader"), Ready: ready})
+		return leader.Run(ctx, leader.Config{
+			Identity: id, Name: name, Release: release(), SecretsKey: key, Log: s.log.With("service", "leader"), Ready: ready,
+		})
 	})
 }
 

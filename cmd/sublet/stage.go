@@ -5,7 +5,8 @@ import (
 	"sync"
 )
 
-// stage is services that stop together. It outlives the context that it was made from, so that stages can be stopped in order.
+// stage is services that stop together. It outlives the context that it was made from,
+// so that stages can be stopped in order.
 type stage struct {
 	launch  func(run service, ready func())
 	cancel  context.CancelFunc

@@ -51,8 +51,10 @@ func upCommand() *cobra.Command {
 	var flags upFlags
 	cmd := &cobra.Command{
 		Use: "up", Short: "Run a whole fleet on this machine, in the foreground", GroupID: cli.Operators, Args: cli.Takes,
-		Long: "Run the bus, a leader, the store, the metrics collector, the priority and warm-pool services and members m1, m2 and so on, which share out the cores in turn.\n\n" +
-			"With --advertise, other machines can join. Ctrl-C has the members' guests save and stop, and the next `sublet up` resumes them.",
+		Long: "Run the bus, a leader, the store, the metrics collector, " +
+			"the priority and warm-pool services and members m1, m2 and so on, which share out the cores in turn.\n\n" +
+			"With --advertise, other machines can join. " +
+			"Ctrl-C has the members' guests save and stop, and the next `sublet up` resumes them.",
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			if err := f.configure(cmd, &flags); err != nil {
 				return err
@@ -70,7 +72,8 @@ func upCommand() *cobra.Command {
 	cmd.Flags().StringArrayVar(&flags.settings, "set", nil, "a setting, as `KEY=VALUE`; may be repeated")
 	cmd.Flags().StringArrayVar(&flags.shares, "share", nil, shareHelp)
 	cmd.Flags().StringSliceVar(&flags.sharedPorts, "share-port", nil, sharePortHelp)
-	cmd.Flags().StringSliceVar(&f.without, "without", nil, "a `SERVICE` to leave out, leader, store, metrics, priority or warmpool; may be repeated")
+	cmd.Flags().StringSliceVar(&f.without, "without", nil,
+		"a `SERVICE` to leave out, leader, store, metrics, priority or warmpool; may be repeated")
 	f.pools.add(cmd.Flags())
 	cmd.Flags().BoolVar(&flags.install, "install", false, installHelp)
 	return cmd
@@ -90,8 +93,10 @@ func (f *localFleet) configure(cmd *cobra.Command, flags *upFlags) (err error) {
 		return err
 	}
 	if _, err := auth.Stored(f.home, auth.File(f.home, pb.Role_ROLE_SERVER, "")); err == nil {
-		if f.without = append(f.without, fleet.Store, fleet.Metrics, fleet.Priority, fleet.WarmPool); flags.members > 0 || len(f.settings) > 0 {
-			return cli.Usage("%s is a server that has joined, where up takes neither --members nor --set; lend this machine with `sublet join`", f.home)
+		if f.without = append(f.without, fleet.Store, fleet.Metrics, fleet.Priority, fleet.WarmPool); flags.members > 0 ||
+			len(f.settings) > 0 {
+			return cli.Usage("%s is a server that has joined, where up takes neither --members nor --set; "+
+				"lend this machine with `sublet join`", f.home)
 		}
 		return nil
 	}
@@ -133,7 +138,8 @@ func (f *localFleet) installUp(cmd *cobra.Command) error {
 		return cli.Usage("%v", err)
 	}
 	return f.install(cmd, fleetUnit, append([]string{"up"}, passedOn(cmd.Flags(),
-		"members", "listen", "advertise", "peers", "peer-listen", "certificate-lasts", "http", "dashboard-url", "set", "share",
+		"members", "listen", "advertise", "peers", "peer-listen", "certificate-lasts", "http", "dashboard-url",
+		"set", "share",
 		"share-port", "without", "webhook", "poll-every")...))
 }
 
@@ -179,7 +185,8 @@ func (f *localFleet) stayUp(cmd *cobra.Command, http string) error {
 
 func (f *localFleet) recordMembers(cmd *cobra.Command) error {
 	if last, _ := f.home.UpMembers(); len(f.members) < last {
-		cmd.PrintErrf("warning: this fleet had %s; work on those left out will be taken for lost, unless you start again with --members %d\n",
+		cmd.PrintErrf("warning: this fleet had %s; "+
+			"work on those left out will be taken for lost, unless you start again with --members %d\n",
 			units.Count(last, "member"), last)
 	}
 	return f.home.SetUpMembers(len(f.members))
@@ -189,7 +196,8 @@ func (f *localFleet) checkWithout() error {
 	optional := []string{fleet.Leader, fleet.Store, fleet.Metrics, fleet.Priority, fleet.WarmPool}
 	for _, name := range f.without {
 		if !slices.Contains(optional, name) {
-			return cli.Usage("--without: %.80q is no service that up can leave out; %s", name, suggest.Hint(name, "services", optional))
+			return cli.Usage("--without: %.80q is no service that up can leave out; %s",
+				name, suggest.Hint(name, "services", optional))
 		}
 	}
 	if f.pools.webhook != "" && slices.Contains(f.without, fleet.WarmPool) {
@@ -201,7 +209,8 @@ func (f *localFleet) checkWithout() error {
 	return nil
 }
 
-// divideMachine deals the cores and GPUs to members in turn, and parts the memory evenly. With more members than cores, some share one.
+// divideMachine deals the cores and GPUs to members in turn, and parts the memory evenly.
+// With more members than cores, some share one.
 func divideMachine(count int) ([]agent.Config, error) {
 	if count < 0 || count > maxLocalMembers {
 		return nil, cli.Usage("--members: %d is not from 0 to %d", count, maxLocalMembers)
@@ -216,7 +225,8 @@ func divideMachine(count int) ([]agent.Config, error) {
 	members := make([]agent.Config, count)
 	for i := range max(count, len(machine.CPUs)) {
 		m := &members[i%count]
-		m.CPUs, m.MemoryBytes, m.StopGuests = append(m.CPUs, machine.CPUs[i%len(machine.CPUs)]), machine.MemoryBytes/uint64(count), true
+		m.CPUs, m.MemoryBytes, m.StopGuests =
+			append(m.CPUs, machine.CPUs[i%len(machine.CPUs)]), machine.MemoryBytes/uint64(count), true
 		m.LendsGPU = func(card gpu.Card) bool { return card.Index%count == i%count }
 	}
 	return members, nil

@@ -26,7 +26,8 @@ type poolFlags struct {
 
 func (f *poolFlags) add(set *pflag.FlagSet) {
 	set.StringVar(&f.webhook, "webhook", "", "take GitHub's signed workflow_job events at this `ADDR`, such as :8090")
-	set.DurationVar(&f.pollEvery, "poll-every", 5*time.Second, "ask GitHub for pools' jobs once in this `DURATION`, as far as its limits allow")
+	set.DurationVar(&f.pollEvery, "poll-every", 5*time.Second,
+		"ask GitHub for pools' jobs once in this `DURATION`, as far as its limits allow")
 }
 
 func (f *poolFlags) check() error {
@@ -50,6 +51,9 @@ func (s site) warmPool(flags poolFlags) service {
 			return err
 		}
 		defer lock.Close()
-		return warmpool.Run(ctx, warmpool.Config{Identity: id, Webhook: flags.webhook, PollEvery: flags.pollEvery, Log: s.log.With("service", "warmpool"), Ready: ready})
+		return warmpool.Run(ctx, warmpool.Config{
+			Identity: id, Webhook: flags.webhook, PollEvery: flags.pollEvery,
+			Log: s.log.With("service", "warmpool"), Ready: ready,
+		})
 	})
 }

@@ -57,7 +57,8 @@ func control(ctx context.Context, args ...string) error {
 // Check says why nothing could be installed here.
 func Check(ctx context.Context) error {
 	if err := control(ctx, "daemon-reload"); err != nil {
-		return fmt.Errorf("systemd is not in reach (%w); leave --install out, and have something else keep this command running", err)
+		return fmt.Errorf("systemd is not in reach (%w); "+
+			"leave --install out, and have something else keep this command running", err)
 	}
 	return nil
 }
@@ -105,13 +106,15 @@ func (u Unit) render(in setting) ([]byte, error) {
 	}
 	var out bytes.Buffer
 	err := template.Must(template.New("").Parse(text)).Execute(&out, map[string]any{
-		"Name": u.Name, "Description": u.Description, "Command": strings.Join(words, " "), "Environment": environment, "Lends": u.Lends, "Needs": u.Needs,
+		"Name": u.Name, "Description": u.Description, "Command": strings.Join(words, " "), "Environment": environment,
+		"Lends": u.Lends, "Needs": u.Needs,
 		"User": in.user, "Delegates": in.subgroups, "Packaged": in.packaged,
 	})
 	return out.Bytes(), err
 }
 
-// Install writes a unit, has it start at boot, and starts it anew. It returns the file, and whether the unit outlasts the user's logins.
+// Install writes a unit, has it start at boot, and starts it anew.
+// It returns the file, and whether the unit outlasts the user's logins.
 func (u Unit) Install(ctx context.Context) (file string, lingers bool, err error) {
 	content, errRender := u.render(setting{user: asUser(), subgroups: u.Lends && hasSubgroups(ctx)})
 	file, errPath := path(u.Name)
@@ -129,7 +132,8 @@ func (u Unit) Install(ctx context.Context) (file string, lingers bool, err error
 	return file, !asUser() || exec.CommandContext(ctx, "loginctl", "--no-ask-password", "enable-linger").Run() == nil, nil
 }
 
-// Remove stops and deletes a unit, if it is there and has this in its environment: another home may have a member of the same name.
+// Remove stops and deletes a unit, if it is there and has this in its environment: another home may have a member of
+// the same name.
 func Remove(ctx context.Context, name, pair string) error {
 	file, err := path(name)
 	if err != nil {

@@ -38,7 +38,8 @@ func Open(t testing.TB) *Tab {
 	}
 	options := slices.Concat(chromedp.DefaultExecAllocatorOptions[:], []chromedp.ExecAllocatorOption{
 		chromedp.ExecPath(path), chromedp.DisableGPU, chromedp.StartTimeout(patience),
-		chromedp.Flag("disable-quic", true), chromedp.Flag("disable-component-update", true), chromedp.Flag("hide-scrollbars", true),
+		chromedp.Flag("disable-quic", true), chromedp.Flag("disable-component-update", true),
+		chromedp.Flag("hide-scrollbars", true),
 		// Whatever Chromium would fetch for itself, it finds no host but this one.
 		chromedp.Flag("host-resolver-rules", "MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE localhost"),
 	})
@@ -84,14 +85,16 @@ func (tab *Tab) Load(url string) {
 // Text is that of all the visible elements that match, a line each.
 func (tab *Tab) Text(selector string) string {
 	tab.t.Helper()
-	return Eval[string](tab, `[...document.querySelectorAll(%q)].filter(e => e.checkVisibility()).map(e => e.textContent.replace(/\s+/g, " ") + "\n").join("")`, selector)
+	return Eval[string](tab, `[...document.querySelectorAll(%q)].filter(e => e.checkVisibility())
+		.map(e => e.textContent.replace(/\s+/g, " ") + "\n").join("")`, selector)
 }
 
 func (tab *Tab) await(what string, done func() bool) {
 	tab.t.Helper()
 	for deadline := time.Now().Add(patience); !done(); time.Sleep(pollEvery) {
 		if time.Now().After(deadline) {
-			tab.t.Fatalf("gave up waiting for %s; %s shows:\n%s", what, Eval[string](tab, "location.href"), Eval[string](tab, "document.body.innerText"))
+			tab.t.Fatalf("gave up waiting for %s; %s shows:\n%s",
+				what, Eval[string](tab, "location.href"), Eval[string](tab, "document.body.innerText"))
 		}
 	}
 }
@@ -111,7 +114,8 @@ func (tab *Tab) AwaitGone(selector string) {
 	tab.await(selector+" to go", func() bool { return tab.Text(selector) == "" })
 }
 
-// Click clicks the middle of an element, once it is shown. A live page may shift meanwhile, so a click that lands elsewhere is swallowed, and made again.
+// Click clicks the middle of an element, once it is shown.
+// A live page may shift meanwhile, so a click that lands elsewhere is swallowed, and made again.
 func (tab *Tab) Click(selector string) {
 	tab.t.Helper()
 	tab.await("a click on "+selector, func() bool {

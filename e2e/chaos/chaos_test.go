@@ -47,7 +47,9 @@ func TestChaos(t *testing.T) {
 	l.deleteAll(live)
 	l.deleteAll(w)
 	events := l.events()
-	v := audit.Audit(audit.Evidence{Notes: l.notes(w), Events: events, Outages: l.outages, Exclusive: w.exclusive, Wake: wakeWithin})
+	v := audit.Audit(audit.Evidence{
+		Notes: l.notes(w), Events: events, Outages: l.outages, Exclusive: w.exclusive, Wake: wakeWithin,
+	})
 	alive := audit.Live(l.notes(live), events)
 	for _, violation := range append(v.Violations, alive.Violations...) {
 		t.Error(violation)
@@ -55,7 +57,8 @@ func TestChaos(t *testing.T) {
 	if v.Moves == 0 || alive.Moves == 0 || len(w.accepted) == 0 {
 		t.Error("the fleet did too little for the run to show anything")
 	}
-	t.Logf("seed %d, %s: %d faults; %d moves done and %d reverted; %d tasks accepted, of which %d were not idempotent and were cut short; %d starts",
+	t.Logf("seed %d, %s: %d faults; %d moves done and %d reverted; "+
+		"%d tasks accepted, of which %d were not idempotent and were cut short; %d starts",
 		*seed, healed.Sub(began).Round(time.Second), len(faults), v.Moves, v.Reverts, len(w.accepted), givenUp, v.Starts)
 	t.Logf("%d records saved; %d stayed on lost members, which %d guests left; %d on the targets of reverted moves",
 		v.Saved, v.OnLostMembers, v.Losses, v.OnRevertedTargets)
@@ -75,7 +78,8 @@ func (l *lab) moveEach(w *workload) {
 		l.await(name+" to move", func() bool {
 			work, err := w.client.Show(l.t.Context(), name)
 			if err == nil && steady(work.GetPlacements()) {
-				_, err = w.client.Move(l.t.Context(), name, members[(slices.Index(members, work.GetPlacements()[0].GetMember())+1)%len(members)])
+				_, err = w.client.Move(l.t.Context(), name,
+					members[(slices.Index(members, work.GetPlacements()[0].GetMember())+1)%len(members)])
 				return err == nil
 			}
 			return false
@@ -85,7 +89,8 @@ func (l *lab) moveEach(w *workload) {
 }
 
 func steady(placements []*pb.PlacementView) bool {
-	return len(placements) == 1 && placements[0].GetState() == pb.PlacementState_PLACEMENT_STATE_RUNNING && placements[0].GetMove() == ""
+	return len(placements) == 1 && placements[0].GetState() == pb.PlacementState_PLACEMENT_STATE_RUNNING &&
+		placements[0].GetMove() == ""
 }
 
 func (l *lab) notes(w *workload) []journal.Note {
@@ -103,13 +108,15 @@ func (l *lab) settle(w *workload) {
 		if err != nil {
 			return false
 		}
-		notes := slices.DeleteFunc(l.notes(w), func(n journal.Note) bool { return n.What != journal.Saved || n.At.Before(since) })
+		notes := slices.DeleteFunc(l.notes(w),
+			func(n journal.Note) bool { return n.What != journal.Saved || n.At.Before(since) })
 		for _, work := range all {
 			saves := func(n journal.Note) bool {
 				// A live process keeps the variables that it started with.
 				return n.Name == work.GetName() && (w.live || n.Attempt == work.GetPlacements()[0].GetAttempt())
 			}
-			if waiting = work.String(); work.GetResult() == "" && (work.GetKind() == "task" || !steady(work.GetPlacements()) || !slices.ContainsFunc(notes, saves)) {
+			if waiting = work.String(); work.GetResult() == "" &&
+				(work.GetKind() == "task" || !steady(work.GetPlacements()) || !slices.ContainsFunc(notes, saves)) {
 				return false
 			}
 		}
@@ -135,7 +142,8 @@ func (l *lab) checkTasks(w *workload) (givenUp int) {
 		for _, n := range notes {
 			if n.Name == name && n.Attempt > result.GetAttempt() {
 				l.t.Errorf("%s ended with attempt %d, and ran again: %s", name, result.GetAttempt(), n)
-			} else if n.Name == name && (w.live || n.Member == result.GetMember()) && n.What != journal.Saving && n.Count == taskRecords {
+			} else if n.Name == name && (w.live || n.Member == result.GetMember()) && n.What != journal.Saving &&
+				n.Count == taskRecords {
 				wrote = n.Head
 			}
 		}

@@ -42,7 +42,8 @@ var kinds = []kind{
 
 const (
 	asleep = "put to sleep"
-	// elder is never killed, so that whatever leaks in it has the whole run to show. Nothing is killed in the last fifth either.
+	// elder is never killed, so that whatever leaks in it has the whole run to show.
+	// Nothing is killed in the last fifth either.
 	elder = "m1"
 )
 

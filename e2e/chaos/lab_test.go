@@ -93,7 +93,8 @@ func (l *lab) startBus() {
 	first := l.machines["s1"].serve("up", up...)
 	first.awaitReady(1)
 	join := func(name, role string) *service {
-		return l.machines[name].serve(role, append([]string{"join", first.sublet("invite", "server", name)}, flags(name)...)...)
+		return l.machines[name].serve(role,
+			append([]string{"join", first.sublet("invite", "server", name)}, flags(name)...)...)
 	}
 	second, third := join("s2", "up"), join("s3", "bus")
 	second.awaitReady(1)
@@ -111,7 +112,8 @@ func (l *lab) awaitReplicated() {
 	l.await("every store to be on three servers", func() bool {
 		checkup, err := l.client.Doctor(l.t.Context(), client.DoctorOptions{})
 		return err == nil && slices.ContainsFunc(checkup.GetFindings(), func(f *pb.Finding) bool {
-			return f.GetCheck() == "stores" && f.GetVerdict() == pb.Verdict_VERDICT_OK && strings.Contains(f.GetDetail(), "3 servers")
+			return f.GetCheck() == "stores" && f.GetVerdict() == pb.Verdict_VERDICT_OK &&
+				strings.Contains(f.GetDetail(), "3 servers")
 		})
 	})
 }
@@ -133,16 +135,19 @@ func (l *lab) close() {
 		if said, err := os.ReadFile(filepath.Join(m.home, "members", m.name, "keeper", "keeper.log")); err == nil {
 			l.must(os.WriteFile(l.path(m.name+".keeper.log"), said, 0o644))
 		}
-		_, _ = syscall.Unmount(m.home, syscall.MNT_DETACH), syscall.Unmount(m.network, syscall.MNT_DETACH) // Then they cannot be removed either.
+		// Then they cannot be removed either.
+		_, _ = syscall.Unmount(m.home, syscall.MNT_DETACH), syscall.Unmount(m.network, syscall.MNT_DETACH)
 	}
 	logs, _ := filepath.Glob(l.path("*.log")) // The pattern is sound.
 	for _, log := range logs {
-		if said, _ := os.ReadFile(log); strings.Contains(string(said), "DATA RACE") || strings.Contains(string(said), "\ngoroutine ") {
+		if said, _ := os.ReadFile(log); strings.Contains(string(said), "DATA RACE") ||
+			strings.Contains(string(said), "\ngoroutine ") {
 			l.t.Errorf("%s shows a crash or a race", log)
 		}
 	}
 	if l.t.Failed() {
-		l.t.Logf("the logs, events and guests' notes are in %s\nreplay the same faults with: make chaos SEED=%d DURATION=%s", l.dir, *seed, *duration)
+		l.t.Logf("the logs, events and guests' notes are in %s\nreplay the same faults with: make chaos SEED=%d DURATION=%s",
+			l.dir, *seed, *duration)
 	} else {
 		l.must(os.RemoveAll(l.dir))
 	}

@@ -47,7 +47,8 @@ func (l *lab) addMachine(name string) *machine {
 		home: l.path("machines", name), network: l.path("machines", name+".net"),
 	}
 	l.machines[name] = m
-	l.must(errors.Join(os.MkdirAll(m.home, 0o700), os.WriteFile(m.network, nil, 0o600), unix.Mount("tmpfs", m.home, "tmpfs", 0, diskSize)))
+	l.must(errors.Join(os.MkdirAll(m.home, 0o700), os.WriteFile(m.network, nil, 0o600),
+		unix.Mount("tmpfs", m.home, "tmpfs", 0, diskSize)))
 	l.execute("unshare", "--net="+m.network, "true")
 	l.ip("link add "+name+" type veth peer name eth0 netns "+m.network, "link set "+name+" master lab up")
 	m.ip("link set lo up", "address add "+m.address+"/24 dev eth0", "link set eth0 up")
@@ -61,7 +62,8 @@ func (m *machine) ip(commands ...string) {
 }
 
 func (m *machine) command(args ...string) *exec.Cmd {
-	cmd := exec.CommandContext(context.Background(), "nsenter", append([]string{"--net=" + m.network, harness.Sublet()}, args...)...)
+	cmd := exec.CommandContext(context.Background(), "nsenter",
+		append([]string{"--net=" + m.network, harness.Sublet()}, args...)...)
 	cmd.Env = append(os.Environ(), "SUBLET_HOME="+m.home)
 	return cmd
 }
@@ -123,7 +125,8 @@ func (s *service) supervise() {
 	case <-s.exited:
 		if !s.ended {
 			log := s.log()
-			s.t.Errorf("%s ended by itself at %s, with %s: …%s", s, time.Now().Format(time.TimeOnly), s.cmd.ProcessState, log[max(len(log)-300, 0):])
+			s.t.Errorf("%s ended by itself at %s, with %s: …%s",
+				s, time.Now().Format(time.TimeOnly), s.cmd.ProcessState, log[max(len(log)-300, 0):])
 			s.start()
 		}
 	default:
@@ -147,7 +150,8 @@ func (m *machine) processes() (pids []int) {
 // keeper returns 0 if there is none.
 func (m *machine) keeper() int {
 	for _, pid := range m.processes() {
-		if cmdline, _ := os.ReadFile(fmt.Sprintf("/proc/%d/cmdline", pid)); strings.Contains(string(cmdline), "\x00keeper\x00") {
+		if cmdline, _ := os.ReadFile(fmt.Sprintf("/proc/%d/cmdline", pid)); strings.Contains(string(cmdline),
+			"\x00keeper\x00") {
 			return pid
 		}
 	}
@@ -175,7 +179,8 @@ func (m *machine) diskUsed() uint64 {
 
 // fillDisk shrinks the disk to what it holds. That fails if it has just grown.
 func (m *machine) fillDisk() {
-	m.await("the disk of "+m.name+" to be full", func() bool { return m.resizeDisk(fmt.Sprint("size=", m.diskUsed())) == nil })
+	m.await("the disk of "+m.name+" to be full",
+		func() bool { return m.resizeDisk(fmt.Sprint("size=", m.diskUsed())) == nil })
 }
 
 func (m *machine) resizeDisk(size string) error {

@@ -2,7 +2,8 @@
 
 // Package chaos runs a fleet of real processes through seeded faults, and checks that nothing is lost or leaks.
 //
-// It first moves into namespaces of its own, so it reaches no network, sees no process that it did not start, and leaves nothing behind.
+// It first moves into namespaces of its own, so it reaches no network, sees no process that it did not start,
+// and leaves nothing behind.
 package chaos
 
 import (

@@ -26,7 +26,8 @@ type sizes map[string]size
 
 const mib = float64(units.MiB)
 
-// measure takes the figures of a fleet that has no work. Servers have more slack: which of them leads a store, or has a client, changes.
+// measure takes the figures of a fleet that has no work. Servers have more slack: which of them leads a store,
+// or has a client, changes.
 func (l *lab) measure() sizes {
 	all := sizes{}
 	for _, s := range l.services() {
@@ -144,7 +145,8 @@ func (l *lab) checkAtRest(before sizes, events []*pb.Event) {
 		for _, path := range l.machines[name].orphans() {
 			work := strings.Split(filepath.Base(path), ".")[1]
 			if !slices.ContainsFunc(events, func(e *pb.Event) bool {
-				return e.GetName() == work && (strings.Contains(e.GetText(), name+" was silent") || strings.Contains(e.GetText(), "the target was lost"))
+				return e.GetName() == work &&
+					(strings.Contains(e.GetText(), name+" was silent") || strings.Contains(e.GetText(), "the target was lost"))
 			}) {
 				l.t.Errorf("%s keeps %s, though it was never lost with that work", name, filepath.Base(path))
 			}

@@ -109,7 +109,8 @@ func (w *workload) keepMoving(ctx context.Context) {
 		names := slices.Concat(w.programs, w.accepted[max(len(w.accepted)-1, 0):])
 		w.mu.Unlock()
 		asking, cancel := context.WithTimeout(ctx, askWithin)
-		_, _ = w.client.Move(asking, names[random.IntN(len(names))], members[random.IntN(len(members))]) // Many are refused, and the events count the rest.
+		// Many are refused, and the events count the rest.
+		_, _ = w.client.Move(asking, names[random.IntN(len(names))], members[random.IntN(len(members))])
 		cancel()
 	}
 }

@@ -37,7 +37,8 @@ func load(t *testing.T, files ...string) (c config) {
 	if exec.CommandContext(t.Context(), "docker", "compose", "version").Run() != nil {
 		t.Skip("docker compose is not installed")
 	}
-	cmd := exec.CommandContext(t.Context(), "docker", "compose", "--profile", "cli", "--profile", "prometheus", "config", "--format", "json")
+	cmd := exec.CommandContext(t.Context(), "docker", "compose", "--profile", "cli", "--profile", "prometheus", "config",
+		"--format", "json")
 	cmd.Dir, cmd.Env, cmd.Stderr = root, append(os.Environ(), "COMPOSE_FILE="+strings.Join(files, ":")), t.Output()
 	output, err := cmd.Output()
 	if err == nil {
@@ -72,9 +73,11 @@ func TestEveryImageCanBeOverridden(t *testing.T) {
 
 func TestServicesAreProbedWhereTheyListen(t *testing.T) {
 	services := load(t, mainFile).Services
-	for name, serves := range map[string]string{"leader-a": "leader", "leader-b": "leader", "store": "store", "metrics": "metrics", "priority": "priority", "warmpool": "warmpool"} {
+	for name, serves := range map[string]string{"leader-a": "leader", "leader-b": "leader", "store": "store",
+		"metrics": "metrics", "priority": "priority", "warmpool": "warmpool"} {
 		command, probe := strings.Join(services[name].Command, " "), strings.Join(services[name].Healthcheck.Test, " ")
-		if !strings.HasPrefix(command, "sublet serve "+serves+" ") || !strings.HasSuffix(command, "--http :8080") || !strings.HasSuffix(probe, ":8080/readyz") {
+		if !strings.HasPrefix(command, "sublet serve "+serves+" ") || !strings.HasSuffix(command, "--http :8080") ||
+			!strings.HasSuffix(probe, ":8080/readyz") {
 			t.Errorf("%s runs %q, and is probed with %q", name, command, probe)
 		}
 	}

@@ -69,7 +69,9 @@ func publishesOnLoopback(s *stack) {
 		}
 	}
 	slices.Sort(published)
-	if want := []string{"jaeger 16686/tcp on 127.0.0.1", "metrics 8080/tcp on 127.0.0.1", "nats 4222/tcp on 127.0.0.1"}; !slices.Equal(published, want) {
+	if want := []string{
+		"jaeger 16686/tcp on 127.0.0.1", "metrics 8080/tcp on 127.0.0.1", "nats 4222/tcp on 127.0.0.1",
+	}; !slices.Equal(published, want) {
 		s.t.Errorf("published %q, want %q", published, want)
 	}
 }
@@ -105,7 +107,8 @@ func showsMoveInJaeger(s *stack) {
 	want := []string{"sublet-agent-m1", "sublet-agent-m2", "sublet-leader"}
 	s.await(fmt.Sprint("one trace from ", want), func() (string, bool) {
 		// The search that the manual has a newcomer make.
-		request, err := http.NewRequestWithContext(s.t.Context(), http.MethodGet, url+"/api/traces?service=sublet-leader", nil)
+		request, err := http.NewRequestWithContext(s.t.Context(), http.MethodGet,
+			url+"/api/traces?service=sublet-leader", nil)
 		s.must(err)
 		response, err := http.DefaultClient.Do(request)
 		s.must(err)

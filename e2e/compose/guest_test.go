@@ -23,12 +23,14 @@ func TestMain(m *testing.M) { harness.Main(m) }
 func TestContainerThatAGuestStartsIsPartOfTheGuest(t *testing.T) {
 	testcontainers.SkipIfProviderIsNotHealthy(t)
 	f, s := harness.New(t), &stack{t: t, name: "sublet-test-" + rand.Text()[:8]}
-	start := s.documented("tasks.md", `docker run --rm --ulimit locks=$(ulimit -Sx) --user $(id -u):$(id -g) -v "$PWD:/work" -w /work`)
+	start := s.documented("tasks.md",
+		`docker run --rm --ulimit locks=$(ulimit -Sx) --user $(id -u):$(id -g) -v "$PWD:/work" -w /work`)
 	image := cmp.Or(os.Getenv("SUBLET_BASE_IMAGE"), "debian:trixie-slim")
 	f.InProject("")
 	f.Up(1, harness.Calm...)
 	t.Cleanup(func() { _, _ = s.try("docker rm --force " + s.name) }) // It has gone, unless the test failed.
-	f.Run("run", "--detach", "--no-ship", "--name", "boxed", "--env", "DOCKER_HOST="+os.Getenv("DOCKER_HOST"), "--", "bash", "-c",
+	f.Run("run", "--detach", "--no-ship", "--name", "boxed", "--env", "DOCKER_HOST="+os.Getenv("DOCKER_HOST"),
+		"--", "bash", "-c",
 		start+" --name "+s.name+" "+image+` sh -c 'trap "echo saved >state; exit" TERM; echo spinning; while :; do :; done'`)
 	f.AwaitOutput("spinning", "logs", "boxed")
 	number, id, _ := strings.Cut(strings.TrimSpace(s.run("docker inspect --format '{{.State.Pid}} {{.Id}}' "+s.name)), " ")

@@ -61,7 +61,8 @@ func newStack(t *testing.T) *stack {
 			}
 		}
 		s.files = []string{mainFile, clusterFile, networkFile}
-		s.run("docker compose --profile cli down --volumes --remove-orphans --timeout 1 && docker network rm " + s.name + " && docker image rm " + s.name)
+		s.run("docker compose --profile cli down --volumes --remove-orphans --timeout 1 && docker network rm " + s.name +
+			" && docker image rm " + s.name)
 	})
 	return s
 }
@@ -104,7 +105,8 @@ func (s *stack) container(service string) *testcontainers.DockerContainer {
 // command is a line as a user would type it.
 func (s *stack) command(ctx context.Context, line string) *exec.Cmd {
 	cmd := exec.CommandContext(ctx, "sh", "-c", line)
-	cmd.Dir, cmd.Env = root, append(os.Environ(), "COMPOSE_PROJECT_NAME="+s.name, "COMPOSE_FILE="+strings.Join(s.files, ":"))
+	cmd.Dir, cmd.Env =
+		root, append(os.Environ(), "COMPOSE_PROJECT_NAME="+s.name, "COMPOSE_FILE="+strings.Join(s.files, ":"))
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
 	cmd.Cancel = func() error { return syscall.Kill(-cmd.Process.Pid, syscall.SIGKILL) }
 	return cmd

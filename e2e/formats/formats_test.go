@@ -2,9 +2,9 @@
 
 // Package formats holds this release to what earlier ones have stored, and to running beside them.
 //
-// testdata has a directory for each release whose formats differ: a stopped home, a backup of it, a user's home, and its messages
-// for `buf breaking`. Their keys belong to no real fleet. Never change one that has been released; add another with
-// `make fixture FORMAT=N`.
+// testdata has a directory for each release whose formats differ: a stopped home, a backup of it, a user's home,
+// and its messages for `buf breaking`. Their keys belong to no real fleet. Never change one that has been released;
+// add another with `make fixture FORMAT=N`.
 package formats
 
 import (
@@ -115,7 +115,8 @@ func checkWork(t *testing.T, f *harness.Fleet, hasMembers bool) {
 	found, _ := os.ReadFile(began)
 	whole, _ := os.ReadFile(f.Path("got/0/whole"))
 	want := map[string]string{
-		"saved code 11": string(found), "halfway": string(whole), "1m17s": f.Run("settings"), "alice": f.Run("users"), "vision": f.Run("usage"),
+		"saved code 11": string(found), "halfway": string(whole), "1m17s": f.Run("settings"), "alice": f.Run("users"),
+		"vision": f.Run("usage"),
 	}
 	if hasMembers {
 		want[`"alice"`] = f.Run("guests", "m1", "--json")

@@ -20,11 +20,13 @@ import (
 )
 
 const (
-	pool   = "{kind: pool, name: ci, repository: lab/code, labels: [self-hosted], credential: TOKEN, needs: {cpu: 0.01}, api_url: '%s', command: ['%s']}"
+	pool = "{kind: pool, name: ci, repository: lab/code, labels: [self-hosted], credential: TOKEN, needs: {cpu: " +
+		"0.01}, api_url: '%s', command: ['%s']}"
 	ciJobs = 3
 )
 
-// makeHistory leaves a stopped fleet in which CI jobs have run, a guest has moved and alice has used something. It returns her home.
+// makeHistory leaves a stopped fleet in which CI jobs have run, a guest has moved and alice has used something.
+// It returns her home.
 func makeHistory(t *testing.T, f *harness.Fleet) (alice *harness.Fleet) {
 	up := f.Serve("up", "--members", "2", "--share", harness.Bin, "--share-port", "all")
 	f.Run(append([]string{"settings", "set", "half_life=365d"}, harness.Calm...)...)
@@ -59,7 +61,8 @@ func runJobs(t *testing.T, f *harness.Fleet) {
 	f.Apply(fmt.Sprintf(pool, hub.API, "true"))
 }
 
-// keepFromLapsing takes the age limits off logs and CI history, and dates the jobs far ahead. The warm-pool service must not be running.
+// keepFromLapsing takes the age limits off logs and CI history, and dates the jobs far ahead.
+// The warm-pool service must not be running.
 func keepFromLapsing(t *testing.T, f *harness.Fleet) {
 	ctx, js := t.Context(), jetStream(f)
 	for _, name := range []string{bus.LogsStream, "KV_" + bus.CIBucket} {
@@ -148,6 +151,7 @@ func aliceHasUsed(t *testing.T, f *harness.Fleet) bool {
 }
 
 func minutesOfUse(t *testing.T, f *harness.Fleet) (n int) {
-	f.Must(f.Client().Use(t.Context(), &pb.UseRequest{Members: []string{"m1"}}, func(*pb.MemberUse) error { n++; return nil }))
+	f.Must(f.Client().Use(t.Context(), &pb.UseRequest{Members: []string{"m1"}},
+		func(*pb.MemberUse) error { n++; return nil }))
 	return n
 }

@@ -11,7 +11,8 @@ import (
 	"github.com/sublet/sublet/e2e/harness"
 )
 
-// installEarlier puts the program that SUBLET_TEST_EARLIER names in the place of this one, and returns what undoes that.
+// installEarlier puts the program that SUBLET_TEST_EARLIER names in the place of this one,
+// and returns what undoes that.
 func installEarlier(f *harness.Fleet) (upgrade func()) {
 	earlier := os.Getenv("SUBLET_TEST_EARLIER")
 	if earlier == "" {
@@ -52,7 +53,8 @@ func TestServicesUpgradeOneAtATime(t *testing.T) {
 	f.Run("move", "mover", "m1")
 	f.Run("move", "mover", "m2")
 	f.Run("run", "--no-ship", "--on", "m2", "--", "true")
-	if last := f.AwaitSighting("started", 4); len(f.Witnessed("started")) != 4 || !harness.Alive(steady.PID) || !harness.Alive(last.PID) || last.Count == 0 {
+	if last := f.AwaitSighting("started", 4); len(f.Witnessed("started")) != 4 || !harness.Alive(steady.PID) ||
+		!harness.Alive(last.PID) || last.Count == 0 {
 		t.Errorf("a guest was disturbed: %+v", f.Witnessed())
 	}
 }
@@ -67,7 +69,8 @@ func TestDamagedRecordsAreSetAsideAndNewerOnesRefused(t *testing.T) {
 	agent.Kill()
 
 	f.Must(os.WriteFile(member, []byte(`{"format": 99}`), 0o600))
-	if _, stderr, code := f.Try("serve", "agent", "--name", "m1"); code != 1 || !strings.Contains(stderr, "format 99") || !strings.Contains(stderr, "upgrade sublet") {
+	if _, stderr, code := f.Try("serve", "agent", "--name", "m1"); code != 1 || !strings.Contains(stderr, "format 99") ||
+		!strings.Contains(stderr, "upgrade sublet") {
 		t.Fatalf("it exited with %d: %s", code, stderr)
 	}
 

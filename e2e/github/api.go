@@ -48,7 +48,8 @@ type restAPI struct{ *Server }
 
 func (s restAPI) mount(mux *http.ServeMux) {
 	route := func(method, path string, handle func(call) (int, any)) {
-		mux.HandleFunc(method+" "+apiPath+path, func(w http.ResponseWriter, r *http.Request) { s.locked(func() { s.answer(w, r, handle) }) })
+		mux.HandleFunc(method+" "+apiPath+path,
+			func(w http.ResponseWriter, r *http.Request) { s.locked(func() { s.answer(w, r, handle) }) })
 	}
 	const repository, organisation = "/repos/{owner}/{repo}", "/orgs/{owner}"
 	for _, scope := range []string{repository, organisation} {
@@ -77,12 +78,15 @@ func (s restAPI) mount(mux *http.ServeMux) {
 		if c.id() != 1 {
 			return notFound()
 		}
-		return http.StatusOK, object{"id": 1, "name": "Default", "default": true, "visibility": "all", "allows_public_repositories": s.publicGroups}
+		return http.StatusOK, object{
+			"id": 1, "name": "Default", "default": true, "visibility": "all", "allows_public_repositories": s.publicGroups,
+		}
 	})
 }
 
 func (s restAPI) repositoriesOf(scope string) []string {
-	return slices.DeleteFunc(slices.Sorted(maps.Keys(s.public)), func(name string) bool { return name != scope && !strings.HasPrefix(name, scope+"/") })
+	return slices.DeleteFunc(slices.Sorted(maps.Keys(s.public)),
+		func(name string) bool { return name != scope && !strings.HasPrefix(name, scope+"/") })
 }
 
 func (s *Server) repositoryJSON(name string) object {
@@ -145,7 +149,8 @@ func (s restAPI) authorised(r *http.Request) bool {
 		Iat, Exp int64
 	}
 	sum, now := sha256.Sum256([]byte(parts[0]+"."+parts[1])), time.Now().Unix()
-	return json.Unmarshal(payload, &claims) == nil && rsa.VerifyPKCS1v15(s.options.AppKey, crypto.SHA256, sum[:], signature) == nil &&
+	return json.Unmarshal(payload, &claims) == nil &&
+		rsa.VerifyPKCS1v15(s.options.AppKey, crypto.SHA256, sum[:], signature) == nil &&
 		claims.Iss == AppID && claims.Iat <= now && now < claims.Exp && claims.Exp <= now+600
 }
 

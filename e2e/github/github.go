@@ -1,7 +1,8 @@
 //go:build linux
 
-// Package github stands in for the parts of GitHub Actions that pools use. It is written from the REST API's description and shares
-// no code with the service. The runners' own protocol is not GitHub's: it has just enough to route a job to a process.
+// Package github stands in for the parts of GitHub Actions that pools use.
+// It is written from the REST API's description and shares no code with the service.
+// The runners' own protocol is not GitHub's: it has just enough to route a job to a process.
 package github
 
 import (
@@ -81,7 +82,10 @@ type Server struct {
 
 // Start serves until the test ends, with these private repositories.
 func Start(t testing.TB, options Options, repositories ...string) *Server {
-	s := &Server{options: options, closed: make(chan struct{}), public: map[string]bool{}, lastID: 1000, reset: time.Now().Add(time.Hour)}
+	s := &Server{
+		options: options, closed: make(chan struct{}), public: map[string]bool{}, lastID: 1000,
+		reset: time.Now().Add(time.Hour),
+	}
 	for _, name := range repositories {
 		s.public[name] = false
 	}

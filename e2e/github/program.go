@@ -20,7 +20,8 @@ import (
 )
 
 var build = sync.OnceValues(func() ([]byte, error) {
-	return exec.CommandContext(context.Background(), "go", "build", "-o", harness.Bin, "github.com/sublet/sublet/e2e/github/runner").CombinedOutput()
+	return exec.CommandContext(context.Background(), "go", "build", "-o", harness.Bin,
+		"github.com/sublet/sublet/e2e/github/runner").CombinedOutput()
 })
 
 // Program returns the path of the runner program, which it builds beside the harness's binaries.
@@ -52,7 +53,10 @@ func (s restAPI) listDownloads(call) (int, any) {
 	var all []object
 	for _, build := range [][2]string{{"osx", "x64"}, {"linux", "x64"}, {"linux", "arm64"}} {
 		url := s.http.URL + map[string]string{"linux": "/releases/runner.tar.gz", "osx": "/releases/not-for-linux"}[build[0]]
-		all = append(all, object{"os": build[0], "architecture": build[1], "download_url": url, "filename": "runner.tar.gz", "sha256_checksum": orNull(s.checksum)})
+		all = append(all, object{
+			"os": build[0], "architecture": build[1], "download_url": url, "filename": "runner.tar.gz",
+			"sha256_checksum": orNull(s.checksum),
+		})
 	}
 	return http.StatusOK, all
 }

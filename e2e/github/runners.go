@@ -65,7 +65,10 @@ func (r *runner) json() object {
 	for _, label := range r.labels {
 		labels = append(labels, object{"name": label, "type": "custom"})
 	}
-	return object{"id": r.id, "name": r.Name, "os": "linux", "status": map[bool]string{true: "online", false: "offline"}[r.Online], "busy": r.Busy, "labels": labels}
+	return object{
+		"id": r.id, "name": r.Name, "os": "linux", "status": map[bool]string{true: "online", false: "offline"}[r.Online],
+		"busy": r.Busy, "labels": labels,
+	}
 }
 
 func (s restAPI) listRunners(c call) (int, any) {
@@ -85,14 +88,18 @@ func (s restAPI) generateConfig(c call) (int, any) {
 		Labels []string
 	}
 	switch err := json.NewDecoder(c.Body).Decode(&request); {
-	case err != nil || request.Name == "" || len(request.Name) > 64 || request.Group == 0 || len(request.Labels) == 0 || len(request.Labels) > 100:
+	case err != nil || request.Name == "" || len(request.Name) > 64 || request.Group == 0 || len(request.Labels) == 0 ||
+		len(request.Labels) > 100:
 		return refuse(http.StatusUnprocessableEntity, "Invalid request")
 	case request.Group != 1:
 		return notFound()
 	case slices.ContainsFunc(s.runners, func(r *runner) bool { return r.scope == c.scope && r.Name == request.Name }):
 		return refuse(http.StatusConflict, "A runner with this name already exists")
 	}
-	r := &runner{Runner: Runner{Name: request.Name}, id: s.newID(), scope: c.scope, key: rand.Text(), labels: request.Labels, assigned: make(chan struct{})}
+	r := &runner{
+		Runner: Runner{Name: request.Name}, id: s.newID(), scope: c.scope, key: rand.Text(), labels: request.Labels,
+		assigned: make(chan struct{}),
+	}
 	config := base64.StdEncoding.EncodeToString([]byte(r.key + " " + s.http.URL))
 	s.runners, s.configs = append(s.runners, r), append(s.configs, config)
 	return http.StatusCreated, object{"runner": r.json(), "encoded_jit_config": config}
@@ -117,7 +124,8 @@ func (s restAPI) deleteRunner(c call) (int, any) {
 func (s *Server) route() {
 	for _, run := range s.runs {
 		for _, j := range run.jobs {
-			i := slices.IndexFunc(s.runners, func(r *runner) bool { return j.Status == "queued" && r.Online && !r.Busy && s.mayTake(r, j) })
+			i := slices.IndexFunc(s.runners,
+				func(r *runner) bool { return j.Status == "queued" && r.Online && !r.Busy && s.mayTake(r, j) })
 			if i < 0 {
 				continue
 			}
@@ -132,20 +140,23 @@ func (s *Server) route() {
 
 func (s *Server) mayTake(r *runner, j *Job) bool {
 	repository := j.run.repository
-	admitted := r.scope == repository || strings.HasPrefix(repository, r.scope+"/") && (!s.public[repository] || s.publicGroups)
+	admitted := r.scope == repository ||
+		strings.HasPrefix(repository, r.scope+"/") && (!s.public[repository] || s.publicGroups)
 	return admitted && !slices.ContainsFunc(j.run.stages[j.Stage].Labels, func(label string) bool {
 		return !slices.ContainsFunc(r.labels, func(has string) bool { return strings.EqualFold(has, label) })
 	})
 }
 
 func (s *Server) runnerOf(req *http.Request) *runner {
-	if i := slices.IndexFunc(s.runners, func(r *runner) bool { return r.key != "" && r.key == req.Header.Get("Runner-Key") }); i >= 0 {
+	if i := slices.IndexFunc(s.runners,
+		func(r *runner) bool { return r.key != "" && r.key == req.Header.Get("Runner-Key") }); i >= 0 {
 		return s.runners[i]
 	}
 	return nil
 }
 
-// listen lasts as long as a runner's process. One that is deregistered is told nothing, so that only sublet can have stopped it.
+// listen lasts as long as a runner's process.
+// One that is deregistered is told nothing, so that only sublet can have stopped it.
 func (s *Server) listen(w http.ResponseWriter, req *http.Request) {
 	var r *runner
 	s.locked(func() {

@@ -82,14 +82,20 @@ func (s *Server) RanAt(at time.Time, repository, workflow string, stages ...Stag
 }
 
 func (s *Server) newRun(repository, workflow string, stages []Stage, at time.Time) *run {
-	r := &run{id: s.newID(), repository: repository, workflow: workflow, stages: stages, attempt: 1, createdAt: at, updatedAt: at, released: make(chan struct{})}
+	r := &run{
+		id: s.newID(), repository: repository, workflow: workflow, stages: stages, attempt: 1, createdAt: at, updatedAt: at,
+		released: make(chan struct{}),
+	}
 	s.runs = append(s.runs, r)
 	return r
 }
 
 func (s *Server) newJobs(r *run, stage int, at time.Time) (jobs []*Job) {
 	for i := range r.stages[stage].Jobs {
-		jobs = append(jobs, &Job{ID: s.newID(), Name: fmt.Sprintf("stage %d (%d)", stage+1, i), Status: "queued", Stage: stage, Attempt: r.attempt, QueuedAt: at, run: r})
+		jobs = append(jobs, &Job{
+			ID: s.newID(), Name: fmt.Sprintf("stage %d (%d)", stage+1, i), Status: "queued", Stage: stage, Attempt: r.attempt,
+			QueuedAt: at, run: r,
+		})
 	}
 	r.jobs = append(r.jobs, jobs...)
 	return jobs
@@ -111,7 +117,8 @@ func (s *Server) complete(j *Job, conclusion string) {
 	j.Status, j.Conclusion, j.endedAt = "completed", conclusion, time.Now()
 	s.announce(j)
 	r := j.run
-	if j.Stage+1 < len(r.stages) && !slices.ContainsFunc(r.latest(), func(j *Job) bool { return j.Conclusion != "success" }) {
+	if j.Stage+1 < len(r.stages) &&
+		!slices.ContainsFunc(r.latest(), func(j *Job) bool { return j.Conclusion != "success" }) {
 		s.queueStage(r, j.Stage+1)
 	}
 }
@@ -156,19 +163,26 @@ func orNull[T comparable](value T) any {
 
 func (j *Job) json() object {
 	return object{
-		"id": j.ID, "run_id": j.run.id, "run_attempt": j.Attempt, "workflow_name": j.run.workflow, "name": j.Name, "labels": j.run.stages[j.Stage].Labels,
-		"status": j.Status, "conclusion": orNull(j.Conclusion), "runner_id": orNull(j.runnerID), "runner_name": orNull(j.Runner),
-		"created_at": stamp(j.QueuedAt), "started_at": stamp(cmp.Or(j.startedAt, j.QueuedAt)), "completed_at": stamp(j.endedAt),
+		"id": j.ID, "run_id": j.run.id, "run_attempt": j.Attempt, "workflow_name": j.run.workflow, "name": j.Name,
+		"labels": j.run.stages[j.Stage].Labels,
+		"status": j.Status, "conclusion": orNull(j.Conclusion), "runner_id": orNull(j.runnerID),
+		"runner_name": orNull(j.Runner),
+		"created_at":  stamp(j.QueuedAt), "started_at": stamp(cmp.Or(j.startedAt, j.QueuedAt)),
+		"completed_at": stamp(j.endedAt),
 	}
 }
 
 func (r *run) json() object {
-	return object{"id": r.id, "name": r.workflow, "run_attempt": r.attempt, "status": r.status(), "created_at": stamp(r.createdAt), "updated_at": stamp(r.updatedAt)}
+	return object{
+		"id": r.id, "name": r.workflow, "run_attempt": r.attempt, "status": r.status(), "created_at": stamp(r.createdAt),
+		"updated_at": stamp(r.updatedAt),
+	}
 }
 
 func (s restAPI) listRuns(c call) (int, any) {
 	status := c.URL.Query().Get("status")
-	since, _ := time.Parse(time.RFC3339, strings.TrimPrefix(c.URL.Query().Get("created"), ">=")) // With none, every run is later.
+	// With none, every run is later.
+	since, _ := time.Parse(time.RFC3339, strings.TrimPrefix(c.URL.Query().Get("created"), ">="))
 	var all []object
 	for _, r := range slices.Backward(s.runs) {
 		if r.repository == c.scope && (status == "" || status == r.status()) && !r.createdAt.Before(since) {

@@ -31,7 +31,10 @@ func (s *Server) announce(j *Job) {
 			job["workflow_name"] = nil
 		}
 	}
-	body, _ := json.Marshal(object{"action": j.Status, "workflow_job": job, "repository": s.repositoryJSON(j.run.repository)}) // It is all plain values.
+	// It is all plain values.
+	body, _ := json.Marshal(object{
+		"action": j.Status, "workflow_job": job, "repository": s.repositoryJSON(j.run.repository),
+	})
 	url, secret := s.hook, s.secret
 	for _, delay := range delays {
 		s.senders.Go(func() {

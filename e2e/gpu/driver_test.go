@@ -18,7 +18,8 @@ import (
 
 func (r *rig) smi(uuid, query string) (rows [][]string) {
 	r.t.Helper()
-	output, err := exec.CommandContext(r.ctx(), "nvidia-smi", "--id="+uuid, query, "--format=csv,noheader,nounits").Output()
+	output, err := exec.CommandContext(r.ctx(), "nvidia-smi", "--id="+uuid, query,
+		"--format=csv,noheader,nounits").Output()
 	r.Must(err)
 	for line := range strings.Lines(string(output)) {
 		rows = append(rows, strings.Split(strings.TrimSpace(line), ", "))
@@ -45,7 +46,8 @@ func TestTheDriverAgreesWithNvidiaSMI(t *testing.T) {
 	for _, card := range r.driver.Cards() {
 		reading, row := r.read(card.UUID), r.smi(card.UUID, "--query-gpu=index,name,memory.used,memory.free")[0]
 		t.Logf("%+v: %+v", card, reading)
-		if row[0] != strconv.Itoa(card.Index) || row[1] != card.Model || !near(reading.UsedBytes, row[2]) || !near(card.MemoryBytes, row[2], row[3]) {
+		if row[0] != strconv.Itoa(card.Index) || row[1] != card.Model || !near(reading.UsedBytes, row[2]) ||
+			!near(card.MemoryBytes, row[2], row[3]) {
 			t.Errorf("nvidia-smi says %q", row)
 		}
 		if reading.Fault != "" {
@@ -58,7 +60,8 @@ func TestTheDriverAgreesWithNvidiaSMI(t *testing.T) {
 		}
 	}
 	rows := r.smi(uuid, "--query-compute-apps=pid,used_memory")
-	if !slices.ContainsFunc(rows, func(row []string) bool { return row[0] == strconv.Itoa(guest.PID) && near(guest.MemoryBytes, row[1]) }) {
+	if !slices.ContainsFunc(rows,
+		func(row []string) bool { return row[0] == strconv.Itoa(guest.PID) && near(guest.MemoryBytes, row[1]) }) {
 		t.Errorf("the driver shows %+v, and nvidia-smi %q", guest, rows)
 	}
 	var shares gpu.Shares

@@ -76,8 +76,10 @@ func TestTheOwnerComesBack(t *testing.T) {
 	undisturbed := r.lastWords(r.script(uuid, "guest.py", "--steps", steps), "result")
 
 	reached, kept := beside.reaches(fullSpeed*alone), beside.rate(fullSpeedWithin, math.Inf(1))/alone
-	t.Logf("the owner was at full speed %.3f s after its first kernel, and kept %.1f %% of %.0f kernels a second", reached, 100*kept, alone)
-	t.Logf("%.1f GiB of the guest's were off the card %.2f s after that kernel", float64(guest.MemoryBytes)/(1<<30), off-beside[0])
+	t.Logf("the owner was at full speed %.3f s after its first kernel, and kept %.1f %% of %.0f kernels a second",
+		reached, 100*kept, alone)
+	t.Logf("%.1f GiB of the guest's were off the card %.2f s after that kernel",
+		float64(guest.MemoryBytes)/(1<<30), off-beside[0])
 	t.Logf("the guest's steps and digest: %s; undisturbed: %s", result, undisturbed)
 	if reached > fullSpeedWithin || kept < fullSpeed {
 		t.Errorf("the owner was not at full speed from %v s on", fullSpeedWithin)

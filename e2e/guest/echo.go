@@ -11,7 +11,8 @@ import (
 	"os"
 )
 
-var echoAt = flag.String("echo", "", "do nothing but echo each connection to this address, and add the member's name once its input has ended")
+var echoAt = flag.String("echo", "",
+	"do nothing but echo each connection to this address, and add the member's name once its input has ended")
 
 func echo() error {
 	listener, err := new(net.ListenConfig).Listen(context.Background(), "tcp", *echoAt)

@@ -18,7 +18,8 @@ import (
 	"github.com/sublet/sublet/e2e/chaos/journal"
 )
 
-var journalUntil = flag.Int("journal", 0, "add a record to a hash-chained journal at each tick, and exit once it has this many")
+var journalUntil = flag.Int("journal", 0,
+	"add a record to a hash-chained journal at each tick, and exit once it has this many")
 
 func keepJournal() error {
 	stop := make(chan os.Signal, 1)
@@ -34,8 +35,9 @@ func keepJournal() error {
 	}
 	note := func(what string, head journal.Head) {
 		_, _ = fmt.Fprintln(notes, journal.Note{
-			What: what, Name: os.Getenv("SUBLET_NAME"), Member: os.Getenv("SUBLET_MEMBER"), Directory: filepath.Base(filepath.Dir(work)),
-			Attempt: uint32(attempt), Head: head, At: time.Now(),
+			What: what, Name: os.Getenv("SUBLET_NAME"), Member: os.Getenv("SUBLET_MEMBER"),
+			Directory: filepath.Base(filepath.Dir(work)),
+			Attempt:   uint32(attempt), Head: head, At: time.Now(),
 		})
 	}
 	if unix.Flock(lock, unix.LOCK_EX|unix.LOCK_NB) != nil {

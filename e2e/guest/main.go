@@ -92,7 +92,8 @@ func now() int64 {
 }
 
 func witness(what string, n uint64, at int64) {
-	line := fmt.Sprintln(what, os.Getenv("SUBLET_NAME"), os.Getenv("SUBLET_MEMBER"), os.Getenv("SUBLET_ATTEMPT"), os.Getpid(), n, at)
+	line := fmt.Sprintln(what, os.Getenv("SUBLET_NAME"), os.Getenv("SUBLET_MEMBER"), os.Getenv("SUBLET_ATTEMPT"),
+		os.Getpid(), n, at)
 	fmt.Print(line)
 	if f, err := os.OpenFile(*witnessPath, os.O_WRONLY|os.O_APPEND|os.O_CREATE, 0o666); err == nil {
 		_, _ = f.WriteString(line)

@@ -41,7 +41,9 @@ type reader struct {
 
 func newReader(t *testing.T) *reader {
 	t.Parallel()
-	r := &reader{t: t, homes: map[string]*harness.Fleet{}, words: map[string]string{"lab1.example.org": "127.0.0.1" + upFlags}}
+	r := &reader{
+		t: t, homes: map[string]*harness.Fleet{}, words: map[string]string{"lab1.example.org": "127.0.0.1" + upFlags},
+	}
 	r.dir = r.home("lab1").Path("project")
 	r.home("lab1").Must(os.CopyFS(filepath.Join(r.dir, "examples"), os.DirFS("../../examples")))
 	return r

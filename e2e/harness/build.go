@@ -54,7 +54,9 @@ func run(m *testing.M) (code int, err error) {
 	if os.Getenv("SUBLET_TEST_RACE") != "" {
 		sublet = append(sublet, "-race")
 	}
-	for _, args := range [][]string{append(sublet, module+"/cmd/sublet"), {"build", "-o", Guest(), module + "/e2e/guest"}} {
+	for _, args := range [][]string{
+		append(sublet, module+"/cmd/sublet"), {"build", "-o", Guest(), module + "/e2e/guest"},
+	} {
 		if output, err := exec.CommandContext(context.Background(), "go", args...).CombinedOutput(); err != nil {
 			return 0, fmt.Errorf("go %v: %w\n%s", args, err, output)
 		}

@@ -31,7 +31,8 @@ const (
 	nobody    = 65534
 )
 
-// Calm are settings under which no load makes a member busy or moves a guest. Tests that run side by side are each other's owners.
+// Calm are settings under which no load makes a member busy or moves a guest.
+// Tests that run side by side are each other's owners.
 var Calm = []string{"owner_share=0", "owner_psi=1", "paused=true"}
 
 // Fleet is a throw-away home, and the processes that serve it.
@@ -259,7 +260,10 @@ func (f *Fleet) Moves() []*pb.Move {
 // Events lists the events.
 func (f *Fleet) Events() (events []*pb.Event) {
 	f.t.Helper()
-	f.Must(f.Client().Events(f.t.Context(), client.EventOptions{}, func(e *pb.Event) error { events = append(events, e); return nil }))
+	f.Must(f.Client().Events(f.t.Context(), client.EventOptions{}, func(e *pb.Event) error {
+		events = append(events, e)
+		return nil
+	}))
 	return events
 }
 
@@ -298,7 +302,8 @@ func (f *Fleet) AwaitPlacement(name, what string, ok func(*pb.PlacementView) boo
 func (f *Fleet) AwaitRunning(name, member string) *pb.PlacementView {
 	f.t.Helper()
 	return f.AwaitPlacement(name, "to run on "+member, func(p *pb.PlacementView) bool {
-		return p.GetState() == pb.PlacementState_PLACEMENT_STATE_RUNNING && p.GetMove() == "" && (member == "" || p.GetMember() == member)
+		return p.GetState() == pb.PlacementState_PLACEMENT_STATE_RUNNING && p.GetMove() == "" &&
+			(member == "" || p.GetMember() == member)
 	})
 }
 

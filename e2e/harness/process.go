@@ -122,7 +122,8 @@ func Children(pid int) (children []int) {
 	stats, _ := filepath.Glob("/proc/[0-9]*/stat") // The pattern is sound.
 	for _, path := range stats {
 		stat, _ := os.ReadFile(path) // It has ended.
-		if fields := strings.Fields(string(stat[strings.LastIndexByte(string(stat), ')')+1:])); len(fields) > 1 && fields[1] == strconv.Itoa(pid) {
+		if fields := strings.Fields(string(stat[strings.LastIndexByte(string(stat), ')')+1:])); len(fields) > 1 &&
+			fields[1] == strconv.Itoa(pid) {
 			child, _ := strconv.Atoi(filepath.Base(filepath.Dir(path)))
 			children = append(children, child)
 		}

@@ -1,6 +1,7 @@
 //go:build linux
 
-// Package install installs sublet outside the checkout in each way that docs/install.md gives, and uses what it finds there.
+// Package install installs sublet outside the checkout in each way that docs/install.md gives,
+// and uses what it finds there.
 package install
 
 import (
@@ -28,9 +29,11 @@ type shell struct {
 func (s shell) try(script string) (string, error) {
 	cmd := exec.CommandContext(s.Context(), "bash", "-euo", "pipefail", "-c", script)
 	cmd.Dir = s.dir
-	cmd.Env = append(os.Environ(), "SCRATCH="+s.dir, "SUBLET_HOME="+filepath.Join(s.dir, "home"), "MODULE="+module, "TAG="+tag, "ARCH="+runtime.GOARCH,
+	cmd.Env = append(os.Environ(), "SCRATCH="+s.dir, "SUBLET_HOME="+filepath.Join(s.dir, "home"), "MODULE="+module,
+		"TAG="+tag, "ARCH="+runtime.GOARCH,
 		// These are the settings that go and git come with. Git is held to local files.
-		"GOFLAGS=-buildvcs=auto", "GIT_CONFIG_GLOBAL=/dev/null", "GIT_ALLOW_PROTOCOL=file", "PATH="+os.Getenv("PATH")+":/usr/sbin:/sbin")
+		"GOFLAGS=-buildvcs=auto", "GIT_CONFIG_GLOBAL=/dev/null", "GIT_ALLOW_PROTOCOL=file",
+		"PATH="+os.Getenv("PATH")+":/usr/sbin:/sbin")
 	output, err := cmd.CombinedOutput()
 	return string(output), err
 }
@@ -79,7 +82,8 @@ func TestInstall(t *testing.T) {
 		git -c core.excludesFile="$SCRATCH/origin/exclude" add --all && git commit -q -m 'All of it' && git tag "$TAG"
 		command git clone -q "file://$SCRATCH/origin" clone`)
 	// With -trimpath, every dependency would be compiled again.
-	s.run(`make -C clone release PLATFORMS="linux/$ARCH" RELEASE_FLAGS=; cd clone/dist; sha256sum --check SHA256SUMS`, ".deb: OK", ".tar.gz: OK")
+	s.run(`make -C clone release PLATFORMS="linux/$ARCH" RELEASE_FLAGS=; cd clone/dist; sha256sum --check SHA256SUMS`,
+		".deb: OK", ".tar.gz: OK")
 
 	s.part("package", fromPackage)
 	s.part("archive", fromArchive)
@@ -87,14 +91,16 @@ func TestInstall(t *testing.T) {
 	s.part("module", fromModule)
 }
 
-// dpkg installs under $SCRATCH/root, which has no C library of its own. The package's scripts find a systemctl that only takes notes.
+// dpkg installs under $SCRATCH/root, which has no C library of its own.
+// The package's scripts find a systemctl that only takes notes.
 const dpkg = `PATH=$SCRATCH/stand-in:$PATH dpkg --root "$SCRATCH/root" --log /dev/null --force-script-chrootless,not-root,depends `
 
 func fromPackage(s shell) {
 	s.run(`mkdir -p stand-in root/var/lib/{dpkg,sublet} root/run/systemd/system
 		printf '#!/bin/sh\necho "systemctl $*"\n[ "$1" != is-active ] || [ -e "$SCRATCH/lent" ]\n' >stand-in/systemctl
 		chmod +x stand-in/systemctl`)
-	if said := s.run(dpkg+`--install clone/dist/*.deb`, "systemctl daemon-reload"); regexp.MustCompile(`systemctl.*(start|enable)`).MatchString(said) {
+	if said := s.run(dpkg+`--install clone/dist/*.deb`,
+		"systemctl daemon-reload"); regexp.MustCompile(`systemctl.*(start|enable)`).MatchString(said) {
 		s.Errorf("installing starts something:\n%s", said)
 	}
 	s.run(dpkg+`--status sublet`, "Version: "+debianVersion+"\n")
@@ -105,17 +111,21 @@ func fromPackage(s shell) {
 		for command in $(../bin/sublet __completeNoDesc '' 2>/dev/null | grep -v -e : -e help); do ls "man/man1/sublet-$command.1.gz"; done
 		zcat man/man1/sublet-serve-agent.1.gz
 		ls zsh/vendor-completions/_sublet fish/vendor_completions.d/sublet.fish doc/sublet/{copyright,docs/install.md,examples/counter.yaml}
-		source bash-completion/completions/sublet; complete -p sublet`, "sublet-reclaim.1.gz", `\-\-cpus`, strings.ReplaceAll(tag, "-", `\-`), "__start_sublet")
+		source bash-completion/completions/sublet; complete -p sublet`,
+		"sublet-reclaim.1.gz", `\-\-cpus`, strings.ReplaceAll(tag, "-", `\-`), "__start_sublet")
 	s.run(`mkdir units; cd units; cp ../root/usr/lib/systemd/system/* .; cat ./*
 		sed -i "s|/usr/bin/sublet|$SCRATCH/root&|" ./*; systemd-analyze verify ./*`,
-		`ExecStart="/usr/bin/sublet" "up"`, `ExecStart="/usr/bin/sublet" "serve" "agent"`, "ConditionPathExistsGlob=/var/lib/sublet/auth/member-*.creds", "KillMode=process")
+		`ExecStart="/usr/bin/sublet" "up"`, `ExecStart="/usr/bin/sublet" "serve" "agent"`,
+		"ConditionPathExistsGlob=/var/lib/sublet/auth/member-*.creds", "KillMode=process")
 
 	s.run(dpkg+`--install clone/dist/*.deb`, "systemctl try-restart sublet.service sublet-agent*.service")
-	if said, err := s.try(`touch lent; ` + dpkg + `--remove sublet`); err == nil || !strings.Contains(said, "sudo sublet leave") {
+	if said, err := s.try(`touch lent; ` + dpkg + `--remove sublet`); err == nil ||
+		!strings.Contains(said, "sudo sublet leave") {
 		s.Errorf("removing it from a machine that is lent gives %v:\n%s", err, said)
 	}
 	s.run(`rm lent; cp root/usr/bin/sublet packaged; touch root/var/lib/sublet/keys
-		`+dpkg+`--purge sublet; test ! -e root/usr/bin/sublet; ls root/var/lib/sublet/keys`, "systemctl disable --now sublet.service")
+		`+dpkg+`--purge sublet; test ! -e root/usr/bin/sublet; ls root/var/lib/sublet/keys`,
+		"systemctl disable --now sublet.service")
 }
 
 // The archive needs no demo of its own, as it holds the package's program.
@@ -129,8 +139,9 @@ func fromClone(s shell) {
 	s.demo("bin/sublet")
 }
 
-// fromModule goes as far as the linker's input: the go command refuses a module with a replace directive, or a file that it cannot
-// pack. Git fetches it from the local origin, into a module cache of its own, from which everything would be compiled again.
+// fromModule goes as far as the linker's input: the go command refuses a module with a replace directive,
+// or a file that it cannot pack. Git fetches it from the local origin, into a module cache of its own,
+// from which everything would be compiled again.
 func fromModule(s shell) {
 	s.run(`GOWORK=off go mod download -C "$CHECKOUT"
 		export GOPROXY=file://$(go env GOMODCACHE)/cache/download GOMODCACHE=$SCRATCH/modules GOPRIVATE=$MODULE GOSUMDB=off GOBIN=$SCRATCH/bin

@@ -53,7 +53,8 @@ func pipeAcrossALiveMove(u user) {
 }
 
 func typeAcrossAMove(u user) {
-	screen := u.OnTerminal(30, 100, "run", "-it", "--name", "t", "--env", "PS1=at$SUBLET_ATTEMPT> ", "--", "bash", "--norc")
+	screen := u.OnTerminal(30, 100, "run", "-it", "--name", "t", "--env", "PS1=at$SUBLET_ATTEMPT> ",
+		"--", "bash", "--norc")
 	screen.Type("", "at1> ")
 	screen.Type("echo made >file; stty size\r", "30 100")
 	u.Must(pty.Setsize(screen.Master, &pty.Winsize{Rows: 40, Cols: 120}))
@@ -81,7 +82,8 @@ func stopAtABreakpoint(u user) {
 
 func forwardAPort(u user) {
 	u.Write("project/page", "hello")
-	run := u.Start(harness.Sublet(), "run", "--forward", "18888", "--", "/usr/bin/python3", "-m", "http.server", "-b", "127.0.0.1", "18888")
+	run := u.Start(harness.Sublet(), "run", "--forward", "18888", "--", "/usr/bin/python3", "-m", "http.server", "-b",
+		"127.0.0.1", "18888")
 	page, err := harness.Exchange(run.AwaitOutput(`is at http://(\S+)\n`), []byte("GET /page HTTP/1.0\r\n\r\n"))
 	u.Must(err)
 	contains(u.t, string(page), "hello")

@@ -141,7 +141,8 @@ func TestTheCacheIsMendedPreferredAndBounded(t *testing.T) {
 		t.Errorf("the cache has %v", cached(l.admin, "m2", "files/*"))
 	}
 	l.data("sets/large/large", 4*bytes)
-	l.ann.Run("run", "--detach", "--name", "large", "--no-ship", "--on", "m2", "--data", l.ann.Path("sets/large"), "--", "true")
+	l.ann.Run("run", "--detach", "--name", "large", "--no-ship", "--on", "m2", "--data",
+		l.ann.Path("sets/large"), "--", "true")
 	l.ann.AwaitOutput("m2.* disk|disk of m2", "why", "large")
 }
 
@@ -159,7 +160,8 @@ func TestAColdStartOutlastsItsAgentAndItsHolder(t *testing.T) {
 	// The other member gets all through the bus, over a link that takes some seconds for it.
 	far := harness.New(t)
 	far.Env = []string{"SUBLET_DIRECT=off"}
-	far.Serve("join", strings.TrimSpace(l.admin.Run("invite", "member")), "--name", "far", "--owner", "admin").End(syscall.SIGINT)
+	far.Serve("join", strings.TrimSpace(l.admin.Run("invite", "member")), "--name", "far", "--owner",
+		"admin").End(syscall.SIGINT)
 	far.Must(home.Home(far.Home).EditSite(func(site *pb.Site) {
 		site.Addresses, site.Learnt = []string{linktest.Start(t, site.GetAddresses()[0], 40e6, 0).Address}, nil
 	}))
@@ -232,7 +234,8 @@ func TestALiveProcessMovesWithItsEnvironment(t *testing.T) {
 	// It is large enough to be still arriving at the first dump, and at the first restore.
 	l.data("env/padding", 20<<20)
 	l.shell(`mkdir env/bin env/conda-meta; cp /bin/sh env/bin/own; touch env/conda-meta/history; seq 100000 > lines`)
-	l.moveLive("--environment", l.ann.Path("env"), "--data", l.ann.Path("lines"), "--", "own", "-c", counts, l.ann.Path("lines"))
+	l.moveLive("--environment", l.ann.Path("env"), "--data", l.ann.Path("lines"), "--", "own", "-c", counts,
+		l.ann.Path("lines"))
 }
 
 func TestALiveProcessMovesWithItsImage(t *testing.T) {

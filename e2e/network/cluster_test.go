@@ -46,7 +46,8 @@ func (c *trio) grow(command []string, flags ...string) {
 	first := c.machines[0]
 	for i := 1; i < 3; i++ {
 		token := first.invite("server", fmt.Sprint("s", i+1))
-		c.processes[i] = c.machines[i].serve(slices.Concat(words("join", token, "--listen", c.hosts[i]+clientPort), c.peerFlags(i), flags)...)
+		c.processes[i] = c.machines[i].serve(slices.Concat(words("join", token, "--listen", c.hosts[i]+clientPort),
+			c.peerFlags(i), flags)...)
 	}
 	if code := c.processes[0].End(syscall.SIGINT); code != 0 {
 		first.t.Fatalf("the first server exited with %d", code)
@@ -60,7 +61,8 @@ func (m *machine) awaitReplicated() {
 	m.Await("every store to be on three servers", func() bool {
 		checkup, err := m.Client().Doctor(m.t.Context(), client.DoctorOptions{})
 		return err == nil && slices.ContainsFunc(checkup.GetFindings(), func(f *pb.Finding) bool {
-			return f.GetCheck() == "stores" && f.GetVerdict() == pb.Verdict_VERDICT_OK && strings.Contains(f.GetDetail(), "3 servers")
+			return f.GetCheck() == "stores" && f.GetVerdict() == pb.Verdict_VERDICT_OK &&
+				strings.Contains(f.GetDetail(), "3 servers")
 		})
 	})
 }
@@ -177,7 +179,8 @@ func TestAnyOneServerMayBeKilled(t *testing.T) {
 	}
 	for _, name := range words("plain", "leased") {
 		said, logged := admin.read(name+".said"), ""
-		admin.Await("the log of "+name+" to catch up", func() bool { logged = admin.run("logs", name); return len(logged) >= len(said) })
+		admin.Await("the log of "+name+" to catch up",
+			func() bool { logged = admin.run("logs", name); return len(logged) >= len(said) })
 		if !strings.HasPrefix(logged, said) {
 			t.Errorf("the log of %s has a gap: %s", name, strings.Join(strings.Fields(logged), " "))
 		}
@@ -193,7 +196,9 @@ func TestWritesResumeWhenTheLeadersServerFreezes(t *testing.T) {
 	c.grow(words("up"))
 	admin.awaitReplicated()
 	leading := fmt.Sprintf("name=%s epoch=", admin.Status().GetLeader())
-	c.processes[slices.IndexFunc(c.processes[:], func(p *harness.Process) bool { return strings.Contains(p.Output(), leading) })].Signal(syscall.SIGSTOP)
+	c.processes[slices.IndexFunc(c.processes[:], func(p *harness.Process) bool {
+		return strings.Contains(p.Output(), leading)
+	})].Signal(syscall.SIGSTOP)
 	frozen := time.Now()
 	_, err := admin.Client().SetSecret(t.Context(), "WRITTEN", []byte("x"))
 	admin.Must(err)
@@ -210,9 +215,11 @@ func TestThoseOnAServerThatIsCutOffTurnToAnother(t *testing.T) {
 	member, agent := admin.addMember("m1")
 	agent.End(syscall.SIGINT)
 
-	// Everyone dials the first server first. On another port for peers it takes clients, and neither finds the others nor is found.
+	// Everyone dials the first server first. On another port for peers it takes clients, and neither finds the others nor
+	// is found.
 	c.processes[0].End(syscall.SIGINT)
-	admin.start(harness.Sublet(), "up", "--members", "0", "--peer-listen", c.hosts[0]+":16223", "--peers", c.hosts[1]+":1,"+c.hosts[2]+":1")
+	admin.start(harness.Sublet(), "up", "--members", "0", "--peer-listen", c.hosts[0]+":16223", "--peers",
+		c.hosts[1]+":1,"+c.hosts[2]+":1")
 	admin.Await("it to take clients", func() bool {
 		conn, err := new(net.Dialer).DialContext(t.Context(), "tcp", c.hosts[0]+clientPort)
 		return err == nil && conn.Close() == nil
@@ -243,7 +250,8 @@ func TestOneServerGrowsToThree(t *testing.T) {
 	contains(t, admin.run("logs", "counter"), "started counter m1 1 ", "saved counter m1 1 ")
 	contains(t, alice.run("users"), "you are alice")
 	after := admin.Events()
-	if len(after) <= len(before) || !slices.EqualFunc(before, after[:len(before)], func(a, b *pb.Event) bool { return a.GetText() == b.GetText() }) {
+	if len(after) <= len(before) ||
+		!slices.EqualFunc(before, after[:len(before)], func(a, b *pb.Event) bool { return a.GetText() == b.GetText() }) {
 		t.Errorf("the events were\n%v\nand are\n%v", before, after)
 	}
 	// A new member can get the code only from the store.
@@ -257,7 +265,8 @@ func TestPeersNeedAFleetThatHasRunAlone(t *testing.T) {
 	t.Parallel()
 	c := newTrio(t)
 	m := c.machines[0]
-	m.says(1, slices.Concat(words("serve", "bus", "--listen", c.hosts[0]+clientPort), c.peerFlags(0)), "without --peers", "sublet invite server")
+	m.says(1, slices.Concat(words("serve", "bus", "--listen", c.hosts[0]+clientPort), c.peerFlags(0)), "without --peers",
+		"sublet invite server")
 	m.up()
 	m.says(2, words("join", m.invite("server", "s2")), "--peers")
 	m.says(1, words("join", m.invite("server", "sublet")), "another name")

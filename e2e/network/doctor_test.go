@@ -37,7 +37,8 @@ func TestDoctor(t *testing.T) {
 	admin.Await("a sample", func() bool { return admin.member("m1").GetLoad() != nil })
 
 	// How the rest turn out depends on this machine.
-	own := words("/bus=ok", "/leader=ok", "m1/connectivity=", "m1/version=ok", "m1/psi=", "m1/disk=", "m1/cgroups=", "m1/confinement=")
+	own := words("/bus=ok", "/leader=ok", "m1/connectivity=", "m1/version=ok", "m1/psi=", "m1/disk=", "m1/cgroups=",
+		"m1/confinement=")
 	contains(t, admin.verdicts(0), append(own, "/metrics=ok", "/registrar=ok", "/stores=ok", "m2/connectivity=")...)
 	contains(t, admin.addUser("alice").verdicts(0), append(own, "/metrics=ok", "/registrar=ok", "/stores=ok")...)
 	contains(t, m1.verdicts(0), own...)

@@ -49,7 +49,8 @@ resolver_preload {%[4]s: %[5]q}
 jetstream {store_dir: "%[2]s/store-%[1]s", max_file_store: 4GB}
 `
 
-// runForeignBus runs NATS servers of someone else's, and leaves the files that their admin would hand over in the machine's directory.
+// runForeignBus runs NATS servers of someone else's, and leaves the files that their admin would hand over in the
+// machine's directory.
 func (m *machine) runForeignBus(count int) (addresses []string) {
 	operator, signer := m.newKey(nkeys.CreateOperator), m.newKey(nkeys.CreateOperator)
 	system, user := m.newKey(nkeys.CreateAccount), m.newKey(nkeys.CreateUser)
@@ -76,7 +77,8 @@ func (m *machine) runForeignBus(count int) (addresses []string) {
 	m.Write("server.pem", string(certificate.GetChain()))
 
 	for _, host := range hosts {
-		config := fmt.Sprintf(foreignConfig, host, m.Dir, m.sign(claims, operator), system.public, m.sign(jwt.NewAccountClaims(system.public), operator))
+		config := fmt.Sprintf(foreignConfig, host, m.Dir, m.sign(claims, operator), system.public,
+			m.sign(jwt.NewAccountClaims(system.public), operator))
 		if count > 1 {
 			config += fmt.Sprintf("cluster {name: theirs, listen: %q, routes: [%s]}\n", host+peerPort, strings.Join(routes, ","))
 		}
@@ -114,7 +116,9 @@ func TestExistingBus(t *testing.T) {
 			admin.addMember("m1")
 			admin.run("move", "counter", "m1")
 			admin.checkResumed("m1")
-			admin.Await("its output", func() bool { return strings.Contains(admin.run("logs", "counter"), "started counter m1") })
+			admin.Await("its output", func() bool {
+				return strings.Contains(admin.run("logs", "counter"), "started counter m1")
+			})
 			admin.Await("healthy stores", func() bool { return strings.Contains(admin.run("doctor"), stores) })
 
 			bus.End(syscall.SIGTERM)

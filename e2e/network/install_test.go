@@ -36,7 +36,8 @@ func newHostFor(t *testing.T, root bool) host {
 	m.Write("fake/loginctl", fakeControl)
 	// The home's name has what a unit must quote.
 	account := m.Path(`100% "my" $HOME`)
-	m.Env = words("PATH="+m.Path("fake")+":"+os.Getenv("PATH"), "HOME="+account, "SUBLET_HOME=", "SUDO_USER=", "XDG_CONFIG_HOME="+m.Path("config"), "XDG_RUNTIME_DIR="+m.Dir)
+	m.Env = words("PATH="+m.Path("fake")+":"+os.Getenv("PATH"), "HOME="+account, "SUBLET_HOME=", "SUDO_USER=",
+		"XDG_CONFIG_HOME="+m.Path("config"), "XDG_RUNTIME_DIR="+m.Dir)
 	m.isolate("--mount")
 	m.must("sh", "-ec", "mount -t tmpfs tmpfs /etc/systemd; mount -t tmpfs tmpfs /var/lib")
 	if root {
@@ -52,7 +53,8 @@ var quoted = regexp.MustCompile(`"(\\.|[^"\\])*"`)
 func (h host) runUnit(name string) *harness.Process {
 	h.t.Helper()
 	file := filepath.Join(h.units, name+".service")
-	if _, stderr, code := h.exec(slices.Concat(words("systemd-analyze", "verify"), h.flag, words(file))...); code != 0 || strings.Contains(stderr, name) {
+	if _, stderr, code := h.exec(slices.Concat(words("systemd-analyze", "verify"), h.flag, words(file))...); code != 0 ||
+		strings.Contains(stderr, name) {
 		h.t.Errorf("systemd-analyze exited with %d:\n%s", code, stderr)
 	}
 	systemctl := strings.Join(append(words("systemctl"), h.flag...), " ")
@@ -71,7 +73,8 @@ func (h host) runUnit(name string) *harness.Process {
 			settings[key] = append(settings[key], word)
 		}
 	}
-	p := h.awaitOutput(h.start(slices.Concat(words("env", "-i", "--chdir", "/"), settings["Environment"], settings["ExecStart"])...), "\nready")
+	p := h.awaitOutput(h.start(slices.Concat(words("env", "-i", "--chdir", "/"), settings["Environment"],
+		settings["ExecStart"])...), "\nready")
 	contains(h.t, p.Output(), "in "+h.home)
 	return p
 }

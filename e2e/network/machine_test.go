@@ -45,7 +45,8 @@ func (m *machine) exec(words ...string) (stdout, stderr string, code int) {
 	var out, errOut strings.Builder
 	words = slices.Concat(m.enter, words)
 	cmd := exec.CommandContext(m.t.Context(), words[0], words[1:]...)
-	cmd.Dir, cmd.Env, cmd.Stdout, cmd.Stderr = m.Dir, slices.Concat(os.Environ(), []string{"SUBLET_HOME=" + m.Home}, m.Env), &out, &errOut
+	cmd.Dir, cmd.Env, cmd.Stdout, cmd.Stderr =
+		m.Dir, slices.Concat(os.Environ(), []string{"SUBLET_HOME=" + m.Home}, m.Env), &out, &errOut
 	if err := cmd.Run(); !errors.As(err, new(*exec.ExitError)) {
 		m.Must(err)
 	}

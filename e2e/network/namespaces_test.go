@@ -65,8 +65,10 @@ func TestMembersMoveStateOverTheBusUntilTheyCanReachEachOther(t *testing.T) {
 		m.enter, members[i] = hub.enter, m
 		link := fmt.Sprint("member", i)
 		holders[i] = m.isolate("--net")
-		hub.ip("link add "+link+" type veth peer name uplink netns "+holders[i], "link set "+link+" up", "route add "+address(i)+" dev "+link)
-		m.ip("link set lo up", "address add "+address(i)+" dev uplink", "link set uplink up", "route add "+busHost+" dev uplink")
+		hub.ip("link add "+link+" type veth peer name uplink netns "+holders[i], "link set "+link+" up",
+			"route add "+address(i)+" dev "+link)
+		m.ip("link set lo up", "address add "+address(i)+" dev uplink", "link set uplink up",
+			"route add "+busHost+" dev uplink")
 	}
 	privileged := [2]machine{*members[0], *members[1]}
 	for _, m := range append(members[:], hub) {
@@ -79,7 +81,8 @@ func TestMembersMoveStateOverTheBusUntilTheyCanReachEachOther(t *testing.T) {
 		m.serve("join", token, "--name", fmt.Sprint("m", i+1), "--owner", "admin", "--http", "0.0.0.0:"+healthPort)
 	}
 	for i, m := range members {
-		if fromHub, fromOther := hub.dials(address(i), healthPort), members[1-i].dials(address(i), healthPort); !fromHub || fromOther {
+		if fromHub, fromOther := hub.dials(address(i), healthPort), members[1-i].dials(address(i), healthPort); !fromHub ||
+			fromOther {
 			t.Fatalf("m%d can be reached from the bus's machine: %t, and from the other member: %t", i+1, fromHub, fromOther)
 		}
 		contains(t, m.run("doctor"), busHost+":4222 over TLS 1.3")
@@ -88,7 +91,8 @@ func TestMembersMoveStateOverTheBusUntilTheyCanReachEachOther(t *testing.T) {
 
 	hub.run("cordon", "m2")
 	guest := harness.Guest() + ", -witness, " + hub.Path("witness")
-	hub.run("apply", "-f", hub.Write("counter.yaml", strings.Replace(counter, "$GUEST, -payload, 2", guest+", -payload, 64", 1)))
+	hub.run("apply", "-f", hub.Write("counter.yaml",
+		strings.Replace(counter, "$GUEST, -payload, 2", guest+", -payload, 64", 1)))
 	if first := hub.AwaitSighting("started", 1); first.Member != "m1" {
 		t.Fatalf("it started as %+v", first)
 	}

@@ -86,7 +86,8 @@ func TestServerThatWasAwayLearnsOfARevocation(t *testing.T) {
 	c.grow(words("up"))
 	alice := admin.addUser("alice")
 	connect := func(server int) error {
-		nc, err := nats.Connect(c.hosts[server]+clientPort, nats.UserCredentials(filepath.Join(alice.Home, "auth", "user.creds")))
+		nc, err := nats.Connect(c.hosts[server]+clientPort,
+			nats.UserCredentials(filepath.Join(alice.Home, "auth", "user.creds")))
 		if err == nil {
 			nc.Close()
 		}

@@ -1,4 +1,5 @@
-// Package overlay builds the product with some lines changed, to show that a test notices. It changes no file of the repository.
+// Package overlay builds the product with some lines changed, to show that a test notices.
+// It changes no file of the repository.
 package overlay
 
 import (

@@ -22,7 +22,8 @@ func fourthRun(t *testing.T, forecast string) (l *lab, found int) {
 	}
 	// Spare runners stay for five minutes, and would be found with or without a forecast.
 	settled := l.await("ci", "to settle", func(p *pb.PoolView) bool {
-		return p.GetJobs() == 15 && p.GetQueued() == 0 && p.GetTarget() == 1 && p.GetIdle() > 0 && int(p.GetIdle()) == len(p.GetRunners())
+		return p.GetJobs() == 15 && p.GetQueued() == 0 && p.GetTarget() == 1 && p.GetIdle() > 0 &&
+			int(p.GetIdle()) == len(p.GetRunners())
 	})
 	l.hub.RemoveIdle()
 	t.Logf("%d runners were left from the first three runs", settled.GetIdle())
@@ -31,7 +32,8 @@ func fourthRun(t *testing.T, forecast string) (l *lab, found int) {
 	run := l.hub.Run(repository, "CI", held(1), jobs(4))
 	l.awaitBegun(run, 1)
 	l.awaitPolls("ci")
-	l.await("ci", "to reach its target", func(p *pb.PoolView) bool { return p.GetBusy() == 1 && l.hub.Idle() >= int(p.GetTarget()) })
+	l.await("ci", "to reach its target",
+		func(p *pb.PoolView) bool { return p.GetBusy() == 1 && l.hub.Idle() >= int(p.GetTarget()) })
 	if forecast == "true" {
 		contains(t, l.Run("pools"), "1 while active, and 4 more that a run of CI is expected to bring")
 	}
@@ -51,7 +53,8 @@ func TestFourthRunFindsItsRunnersWaiting(t *testing.T) {
 		t.Errorf("%d of 4 jobs found a runner", found)
 	}
 	pool := l.await("ci", "to count every job", func(p *pb.PoolView) bool { return p.GetJobs() == 20 })
-	if pool.GetWarmJobs() < 5 || pool.GetWarmJobs() == 20 || pool.GetWarmShare() != float64(pool.GetWarmJobs())/20 || pool.GetWebhookAt() == nil {
+	if pool.GetWarmJobs() < 5 || pool.GetWarmJobs() == 20 || pool.GetWarmShare() != float64(pool.GetWarmJobs())/20 ||
+		pool.GetWebhookAt() == nil {
 		t.Errorf("the first job found no runner and the last five did, but the pool is %v", pool)
 	}
 	l.deleteAll()

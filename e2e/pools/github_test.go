@@ -31,7 +31,8 @@ func TestWrongTokenAndMissingOrPublicRepository(t *testing.T) {
 	if open := l.awaitPolls("open"); open.GetQueued() != 1 || len(open.GetRunners()) > 0 {
 		t.Errorf("the public repository's pool is %v", open)
 	}
-	contains(t, l.Run("pools"), "ci: GitHub refuses the credential in the secret OTHER (401 Bad credentials); replace it with `sublet secret set OTHER`",
+	contains(t, l.Run("pools"), "ci: GitHub refuses the credential in the secret OTHER (401 Bad credentials); "+
+		"replace it with `sublet secret set OTHER`",
 		"missing: cannot read the repository lab/typo: it does not exist", "open: lab/open is public", "allow_public: true")
 	if configs := l.hub.Configs(); len(configs) > 0 {
 		t.Errorf("%d runners were registered", len(configs))
@@ -92,7 +93,9 @@ func TestOrganisationWithAnApp(t *testing.T) {
 		t.Fatal(err)
 	}
 	l := newLab(t, github.Options{AppKey: &key.PublicKey, PageSize: 2})
-	l.secret("APP", github.AppID+"\n"+string(pem.EncodeToMemory(&pem.Block{Type: "RSA PRIVATE KEY", Bytes: x509.MarshalPKCS1PrivateKey(key)})))
+	l.secret("APP", github.AppID+"\n"+string(pem.EncodeToMemory(&pem.Block{
+		Type: "RSA PRIVATE KEY", Bytes: x509.MarshalPKCS1PrivateKey(key),
+	})))
 	l.hub.SetPublic("lab/open", true)
 	l.hub.SetPublic("lab/paper", false)
 	l.hub.AdmitPublic(true)
@@ -100,13 +103,15 @@ func TestOrganisationWithAnApp(t *testing.T) {
 	l.awaitProblem("ci", "runner group 1 of lab admits public repositories")
 
 	l.hub.AdmitPublic(false)
-	stranger, unfit := l.hub.Run("lab/open", "CI", jobs(1)), l.hub.Run(repository, "CI", github.Stage{Jobs: 1, Labels: []string{"windows"}})
+	stranger, unfit :=
+		l.hub.Run("lab/open", "CI", jobs(1)), l.hub.Run(repository, "CI", github.Stage{Jobs: 1, Labels: []string{"windows"}})
 	l.awaitSuccess(l.hub.Run("lab/paper", "CI", jobs(1)))
 	l.hub.RevokeAppTokens()
 	l.awaitSuccess(l.hub.Run(repository, "CI", jobs(1)))
 	l.awaitCalm("ci", 0, 0)
 	if l.hub.Jobs(stranger)[0].Status != "queued" || l.hub.Jobs(unfit)[0].Status != "queued" || len(l.hub.Configs()) != 2 {
-		t.Errorf("%d runners were registered, for %+v and %+v too", len(l.hub.Configs()), l.hub.Jobs(stranger), l.hub.Jobs(unfit))
+		t.Errorf("%d runners were registered, for %+v and %+v too",
+			len(l.hub.Configs()), l.hub.Jobs(stranger), l.hub.Jobs(unfit))
 	}
 }
 
@@ -134,7 +139,8 @@ func TestWebhookTakesOnlySignedEventsOfItsRepository(t *testing.T) {
 			t.Errorf("%.150s signed with %q got %d (%v), want %d", c.body, c.secret, status, err, c.status)
 		}
 	}
-	if pool := l.await("ci", "to have a job", func(p *pb.PoolView) bool { return p.GetQueued() > 0 }); pool.GetQueued() != 1 {
+	if pool := l.await("ci", "to have a job",
+		func(p *pb.PoolView) bool { return p.GetQueued() > 0 }); pool.GetQueued() != 1 {
 		t.Errorf("%d jobs are queued", pool.GetQueued())
 	}
 	l.awaitProblem("ci", "the leader starts no runner|waits")
@@ -150,8 +156,10 @@ func TestUsersSeeOnlyTheirOwnPools(t *testing.T) {
 	}
 	_, err := user.Client().SetSecret(t.Context(), "TOKEN", []byte(github.Token))
 	l.Must(err)
-	user.Apply(fmt.Sprintf("{kind: pool, name: hers, repository: %s, credential: TOKEN, api_url: %q}", repository, l.hub.API))
-	if seen := user.Run("pools", "--json"); !strings.Contains(seen, `"name": "hers"`) || strings.Contains(seen, `"name": "ci"`) {
+	user.Apply(fmt.Sprintf("{kind: pool, name: hers, repository: %s, credential: TOKEN, api_url: %q}",
+		repository, l.hub.API))
+	if seen := user.Run("pools", "--json"); !strings.Contains(seen, `"name": "hers"`) ||
+		strings.Contains(seen, `"name": "ci"`) {
 		t.Errorf("ada sees %s", seen)
 	}
 	contains(t, l.Run("pools"), "\nci ", "\nhers (ada) ")

@@ -103,19 +103,23 @@ func (l *lab) await(name, what string, ok func(*pb.PoolView) bool) (pool *pb.Poo
 
 func (l *lab) awaitProblem(name, pattern string) *pb.PoolView {
 	l.t.Helper()
-	return l.await(name, "to say "+pattern, func(p *pb.PoolView) bool { return regexp.MustCompile(pattern).MatchString(p.GetProblem()) })
+	return l.await(name, "to say "+pattern,
+		func(p *pb.PoolView) bool { return regexp.MustCompile(pattern).MatchString(p.GetProblem()) })
 }
 
-// awaitCalm waits until a pool has no problem, no queued job, and exactly these runners, by its own account and by GitHub's.
+// awaitCalm waits until a pool has no problem, no queued job, and exactly these runners,
+// by its own account and by GitHub's.
 func (l *lab) awaitCalm(name string, idle, busy int) *pb.PoolView {
 	l.t.Helper()
 	return l.await(name, fmt.Sprintf("to have %d idle and %d busy", idle, busy), func(p *pb.PoolView) bool {
-		return p.GetPolledAt() != nil && p.GetProblem() == "" && p.GetQueued() == 0 && int(p.GetIdle()) == idle && int(p.GetBusy()) == busy &&
+		return p.GetPolledAt() != nil && p.GetProblem() == "" && p.GetQueued() == 0 && int(p.GetIdle()) == idle &&
+			int(p.GetBusy()) == busy &&
 			len(p.GetRunners()) == idle+busy && l.hub.Idle() == idle && l.hub.Counts().Processes == idle+busy
 	})
 }
 
-// awaitPolls waits for two polls to begin and end, so that whatever the service would do about the present has been done.
+// awaitPolls waits for two polls to begin and end, so that whatever the service would do about the present has
+// been done.
 func (l *lab) awaitPolls(name string) *pb.PoolView {
 	l.t.Helper()
 	pool := l.await(name, "to be listed", func(p *pb.PoolView) bool { return p != nil })

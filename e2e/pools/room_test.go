@@ -34,7 +34,8 @@ func TestATaskWaitsForABusyRunnerButNotForAnIdleOne(t *testing.T) {
 	idle := l.awaitCalm("ci", 1, 0).GetRunners()[0].GetName()
 	task("prompt")
 	l.Run("wait", "prompt")
-	l.await("ci", "to warm another runner", func(p *pb.PoolView) bool { return p.GetIdle() == 1 && p.GetRunners()[0].GetName() != idle })
+	l.await("ci", "to warm another runner",
+		func(p *pb.PoolView) bool { return p.GetIdle() == 1 && p.GetRunners()[0].GetName() != idle })
 	contains(t, l.Run("events"), idle+" is to give way, as a task waits for its room")
 	l.Run("delete", "patient", "prompt")
 	l.deleteAll()

@@ -58,23 +58,27 @@ func TestOwnerReturnsToABusyAndAnIdleRunner(t *testing.T) {
 
 	l.Run("reclaim", "m1")
 	l.await("ci", "to give up its idle runner", func(*pb.PoolView) bool { return l.hub.Counts().Processes == 1 })
-	if left := l.hub.Runners(); len(left) != 1 || left[0].Name != first.Runner || l.hub.Jobs(run)[0].Status != "in_progress" {
+	if left := l.hub.Runners(); len(left) != 1 || left[0].Name != first.Runner ||
+		l.hub.Jobs(run)[0].Status != "in_progress" {
 		t.Fatalf("only the busy runner should be left, but GitHub has %+v", left)
 	}
 	l.Run("settings", "set", "owner_for=1s")
-	l.await("ci", "to have the job re-run", func(p *pb.PoolView) bool { return l.hub.Counts().Reruns == 1 && p.GetQueued() == 1 })
+	l.await("ci", "to have the job re-run",
+		func(p *pb.PoolView) bool { return l.hub.Counts().Reruns == 1 && p.GetQueued() == 1 })
 	l.Run("lend", "m1")
 	second := l.awaitBegun(run, 2)
 
 	// That the job has had its one re-run must outlast the service.
 	l.await("ci", "to forget the first runner", func(p *pb.PoolView) bool {
-		return !slices.ContainsFunc(p.GetRunners(), func(r *pb.PoolRunner) bool { return strings.HasSuffix(first.Runner, r.GetName()) })
+		return !slices.ContainsFunc(p.GetRunners(),
+			func(r *pb.PoolRunner) bool { return strings.HasSuffix(first.Runner, r.GetName()) })
 	})
 	l.service.Kill()
 	l.serve()
 	l.Run("reclaim", "m1")
 	l.await("ci", "to forget the second runner", func(p *pb.PoolView) bool {
-		return p != nil && !slices.ContainsFunc(p.GetRunners(), func(r *pb.PoolRunner) bool { return strings.HasSuffix(second.Runner, r.GetName()) })
+		return p != nil && !slices.ContainsFunc(p.GetRunners(),
+			func(r *pb.PoolRunner) bool { return strings.HasSuffix(second.Runner, r.GetName()) })
 	})
 	l.awaitPolls("ci")
 	if all := l.hub.Jobs(run); len(all) != 2 || all[1].Conclusion != "failure" {
@@ -92,7 +96,8 @@ func TestDeletedPoolLetsItsJobFinish(t *testing.T) {
 	l.AwaitOutput("listening for a job", "logs", pool.GetRunners()[0].GetName())
 
 	jit := &pb.JitRequest{Keyspace: pool.GetKeyspace(), Name: pool.GetRunners()[0].GetName()}
-	if err := bus.Request(t.Context(), l.Bus(), bus.API(fleet.Admin, bus.Jit), jit, &pb.JitReply{}); fleet.CodeOf(err) != fleet.Forbidden {
+	if err := bus.Request(t.Context(), l.Bus(), bus.API(fleet.Admin, bus.Jit), jit,
+		&pb.JitReply{}); fleet.CodeOf(err) != fleet.Forbidden {
 		t.Errorf("asking for the configuration of m1's runner as the admin gives %v", err)
 	}
 	secrets := append(l.hub.Configs(), github.Token, hookSecret)

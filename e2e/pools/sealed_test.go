@@ -74,7 +74,8 @@ func TestSecretsCrossTheBusSealedAndOnlyToTheirAsker(t *testing.T) {
 	for _, c := range []struct {
 		caller, verb string
 		code         uint32
-	}{{fleet.Admin, bus.Runners, fleet.Forbidden}, {fleet.Admin, bus.Jit, fleet.Forbidden}, {"m2", bus.Jit, fleet.Forbidden}, {"m1", bus.Jit, fleet.Conflict}} {
+	}{{fleet.Admin, bus.Runners, fleet.Forbidden}, {fleet.Admin, bus.Jit, fleet.Forbidden},
+		{"m2", bus.Jit, fleet.Forbidden}, {"m1", bus.Jit, fleet.Conflict}} {
 		if err := ask(c.caller, c.verb, again, &pb.JitReply{}); fleet.CodeOf(err) != c.code {
 			t.Errorf("%s asked for %s and got %v, want code %d", c.caller, c.verb, err, c.code)
 		}

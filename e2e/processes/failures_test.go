@@ -40,7 +40,8 @@ func (l lab) agentWithCRIU(name, script string) *harness.Process {
 	dir := l.admin.Path("criu-" + name)
 	// A sandbox shows a CRIU only with the directory beside it.
 	l.admin.Must(os.MkdirAll(dir+"/criu.d", 0o755))
-	l.admin.Must(exec.CommandContext(l.admin.t.Context(), "sh", "-c", `cp -a "$0" "$1/real" && { [ ! -d "$0.d" ] || cp -a "$0.d" "$1/real.d"; }`, program, dir+"/criu.d").Run())
+	l.admin.Must(exec.CommandContext(l.admin.t.Context(), "sh", "-c",
+		`cp -a "$0" "$1/real" && { [ ! -d "$0.d" ] || cp -a "$0.d" "$1/real.d"; }`, program, dir+"/criu.d").Run())
 	const passes = `[ "$1" = --version ] || [ -e /run/sublet-guest/work/criu-trial ]`
 	l.admin.Write("criu-"+name+"/criu", "#!/bin/sh\n"+passes+" || { "+script+"; }\nexec \"$0.d/real\" \"$@\"\n")
 	l.admin.Env = []string{"PATH=" + dir + ":" + os.Getenv("PATH")}
@@ -100,8 +101,10 @@ func TestAnObstacleIsNamedAndTheUserChooses(t *testing.T) {
 func TestALostMemberCostsOnlyTheTimeSinceTheSnapshot(t *testing.T) {
 	l, _ := newLab(t, 0, "lost_after=6s")
 	agent := l.admin.Agent("m1")
-	l.alice.Run("apply", "-f", l.alice.Write("project/sum.yaml", "{kind: task, name: sum, ship: ., migrate: process, snapshot_every: 10s, command: ["+python+", compute.py]}"))
-	l.alice.AwaitPlacement("sum", "to have a snapshot", func(p *pb.PlacementView) bool { return p.GetSnapshot().GetImage() != "" })
+	l.alice.Run("apply", "-f", l.alice.Write("project/sum.yaml",
+		"{kind: task, name: sum, ship: ., migrate: process, snapshot_every: 10s, command: ["+python+", compute.py]}"))
+	l.alice.AwaitPlacement("sum", "to have a snapshot",
+		func(p *pb.PlacementView) bool { return p.GetSnapshot().GetImage() != "" })
 	l.admin.Agent("m2")
 	agent.Kill()
 	l.admin.Must(syscall.Kill(l.alice.pid(l.admin, "sum", "m1"), syscall.SIGKILL))

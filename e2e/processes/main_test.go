@@ -109,7 +109,8 @@ func (u user) finish(name string) {
 	u.Run("wait", name)
 }
 
-// finishComputing lets the task sum, which runs compute.py, end, and compares what it has made with an undisturbed run's. Unless it was rolled back, it must have printed each step once.
+// finishComputing lets the task sum, which runs compute.py, end, and compares what it has made with an undisturbed
+// run's. Unless it was rolled back, it must have printed each step once.
 func (u user) finishComputing(rolledBack bool) {
 	const name = "sum"
 	u.t.Helper()

@@ -93,13 +93,15 @@ func TestARestoredProcessIsAsConfinedAsBefore(t *testing.T) {
 	l.alice.Run("move", "probe", other(member))
 	l.alice.awaitProgress("probe")
 
-	const confined = "root=False capabilities=0 no_new_privs=1 seccomp=2 file=refused socket=refused first=refused rename=done"
+	const confined = "root=False capabilities=0 no_new_privs=1 seccomp=2 file=refused socket=refused " +
+		"first=refused rename=done"
 	for line := range strings.Lines(l.alice.Run("logs", "probe")) {
 		if line != "step "+confined+"\n" {
 			t.Fatalf("it found %s", line)
 		}
 	}
-	images, _ := filepath.Glob(filepath.Join(l.admin.Home, "members", other(member), "directories", "*.probe.*", "process"))
+	images, _ := filepath.Glob(filepath.Join(l.admin.Home, "members", other(member), "directories",
+		"*.probe.*", "process"))
 	if info, err := os.Stat(strings.Join(images, "")); err != nil || info.Mode().Perm() != 0o700 {
 		t.Errorf("its images lie in %v: %v", info, err)
 	}
@@ -107,7 +109,8 @@ func TestARestoredProcessIsAsConfinedAsBefore(t *testing.T) {
 
 func TestAProcessWithSignalsWaitingIsDumpedAndLosesNone(t *testing.T) {
 	l, _ := newLab(t, 2)
-	member := l.alice.run("loop", "--", "sh", "-c", `echo started; trap "echo signalled" USR1; while :; do echo step .; sleep 0.05; done`)
+	member := l.alice.run("loop", "--", "sh", "-c",
+		`echo started; trap "echo signalled" USR1; while :; do echo step .; sleep 0.05; done`)
 	pid := l.alice.pid(l.admin, "loop", member)
 	l.admin.Must(syscall.Kill(pid, syscall.SIGSTOP))
 	l.admin.Await("it to stop", func() bool { return proc.Frozen(pid) })

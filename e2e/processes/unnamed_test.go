@@ -166,7 +166,8 @@ func TestAProgramMovesLiveWithItsPortAndRestartsForAChange(t *testing.T) {
 	l, _ := newLab(t, 2)
 	apply := func(memory string) {
 		l.alice.Run("apply", "-f", l.alice.Write("web.yaml", fmt.Sprintf(`{kind: program, name: web, ready: {port: 0},
-			needs: {ports: 1, memory: %s}, command: [sh, -c, %q]}`, memory, "echo started; "+python+" -m http.server $SUBLET_PORT >&2 & "+stepper)))
+			needs: {ports: 1, memory: %s}, command: [sh, -c, %q]}`,
+			memory, "echo started; "+python+" -m http.server $SUBLET_PORT >&2 & "+stepper)))
 	}
 	apply("200MiB")
 	member := l.alice.AwaitRunning("web", "").GetMember()

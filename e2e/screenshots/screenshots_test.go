@@ -1,7 +1,7 @@
 //go:build linux
 
-// Package screenshots takes a picture of every page of the dashboard, for people to look at. `make screenshots` runs it.
-// The fleet is real, but for its cards and GitHub.
+// Package screenshots takes a picture of every page of the dashboard, for people to look at.
+// `make screenshots` runs it. The fleet is real, but for its cards and GitHub.
 package screenshots
 
 import (
@@ -55,16 +55,20 @@ func (l *lab) shoot(name, path, awaited string) {
 func (l *lab) lend(name, owner string, cards ...gputest.Card) {
 	m := gputest.New(l.t, cards...)
 	l.Env = m.Env()
-	l.machines[name], l.agents[name] = m, l.Serve("serve", "agent", "--name", name, "--owner", owner, "--share", harness.Bin, "--share", m.Root+":rw",
-		"--share-port", l.hubPort)
+	l.machines[name], l.agents[name] =
+		m, l.Serve("serve", "agent", "--name", name, "--owner", owner, "--share", harness.Bin, "--share", m.Root+":rw",
+			"--share-port", l.hubPort)
 	l.Env = nil
 }
 
 const training = `(for i in $(seq 999); do echo "epoch $i  loss $((9000 / (i + 9)))e-3  lr 3e-4"; sleep 3; done) & exec "$@"`
 
 func (l *lab) train(user, name string, mib int, flags ...string) {
-	args := append([]string{"run", "--detach", "--no-ship", "--name", name, "--gpus", "1", "--cpu", "0.01", "--time", "2h", "--migrate", "state"}, flags...)
-	l.users[user].Run(append(args, "--", "sh", "-c", training, "train", harness.Guest(), "-tick", "1s", "-gpu-dir", l.machines["atlas"].Root, "-gpu", fmt.Sprint(mib))...)
+	args := append([]string{
+		"run", "--detach", "--no-ship", "--name", name, "--gpus", "1", "--cpu", "0.01", "--time", "2h", "--migrate", "state",
+	}, flags...)
+	l.users[user].Run(append(args, "--", "sh", "-c", training, "train", harness.Guest(), "-tick", "1s", "-gpu-dir",
+		l.machines["atlas"].Root, "-gpu", fmt.Sprint(mib))...)
 }
 
 func (l *lab) awaitTraining(user, name string) *pb.PlacementView {
@@ -72,14 +76,17 @@ func (l *lab) awaitTraining(user, name string) *pb.PlacementView {
 }
 
 func (l *lab) ownerReturns(to *pb.PlacementView) {
-	l.machines[to.GetMember()].Put(gputest.Process{PID: l.Start("sleep", "3600").PID(), Card: int(to.GetGpus()[0]), MiB: 9000, Busy: true})
+	l.machines[to.GetMember()].Put(gputest.Process{
+		PID: l.Start("sleep", "3600").PID(), Card: int(to.GetGpus()[0]), MiB: 9000, Busy: true,
+	})
 }
 
 func (l *lab) addPool(hub *github.Server) {
 	_, err := l.Client().SetSecret(l.t.Context(), "TOKEN", []byte(github.Token))
 	l.Must(err)
 	for name, repository := range map[string]string{"ci": "lab/code", "nightly": "lab/gone"} {
-		l.Apply(fmt.Sprintf("{kind: pool, name: %s, repository: %s, api_url: '%s', labels: [self-hosted, gpu], credential: TOKEN, warm: 2, max: 6, command: [%s], needs: {cpu: 0.01}, require: [member=atlas]}",
+		l.Apply(fmt.Sprintf("{kind: pool, name: %s, repository: %s, api_url: '%s', labels: [self-hosted, gpu], credential: "+
+			"TOKEN, warm: 2, max: 6, command: [%s], needs: {cpu: 0.01}, require: [member=atlas]}",
 			name, repository, hub.API, github.Program(l.t)))
 	}
 	labels := []string{"self-hosted", "gpu"}
@@ -90,7 +97,8 @@ func (l *lab) becomeBusy(hub *github.Server) {
 	for _, name := range []string{"ann", "bob", "cho"} {
 		l.users[name] = l.User(name)
 	}
-	a6000, rtx := gputest.Card{Model: "NVIDIA RTX A6000", MiB: 48 << 10}, gputest.Card{Model: "NVIDIA GeForce RTX 4090", MiB: 24 << 10}
+	a6000, rtx := gputest.Card{Model: "NVIDIA RTX A6000", MiB: 48 << 10},
+		gputest.Card{Model: "NVIDIA GeForce RTX 4090", MiB: 24 << 10}
 	l.lend("atlas", "admin", gputest.Card{}, gputest.Card{})
 	l.lend("birch", "ann", a6000, a6000)
 	l.lend("cedar", "bob", rtx, rtx)
@@ -120,7 +128,10 @@ func (l *lab) becomeBusy(hub *github.Server) {
 
 func TestEveryPage(t *testing.T) {
 	hub := github.Start(t, github.Options{}, "lab/code")
-	l := &lab{Fleet: harness.New(t), t: t, tab: browser.Open(t), machines: map[string]*gputest.Machine{}, agents: map[string]*harness.Process{}, users: map[string]*harness.Fleet{}}
+	l := &lab{
+		Fleet: harness.New(t), t: t, tab: browser.Open(t), machines: map[string]*gputest.Machine{},
+		agents: map[string]*harness.Process{}, users: map[string]*harness.Fleet{},
+	}
 	l.hubPort = hub.Port()
 	l.Must(os.MkdirAll(*out, 0o755))
 	l.Serve("up", "--members", "0", "--http", "127.0.0.1:0", "--poll-every", "2s")
@@ -136,9 +147,12 @@ func TestEveryPage(t *testing.T) {
 
 	l.becomeBusy(hub)
 	for _, page := range [][3]string{
-		{"work", "/work", "#queue"}, {"ended", "/work?show=ended", "#list"}, {"task", "/work/admin/sweep", "#log i"}, {"single", "/work/cho/diffusion", "#moves"},
-		{"moves", "/moves", "#list"}, {"move", "/moves/mv1", ".waterfall"}, {"pools", "/pools", ".pool table"}, {"share", "/share", "#tree"},
-		{"mine", "/mine", ".terms"}, {"member", "/members/cedar", ".plots svg"}, {"timeline", "/timeline", ".arrow"}, {"fleet", "/", ".plots svg"},
+		{"work", "/work", "#queue"}, {"ended", "/work?show=ended", "#list"}, {"task", "/work/admin/sweep", "#log i"},
+		{"single", "/work/cho/diffusion", "#moves"},
+		{"moves", "/moves", "#list"}, {"move", "/moves/mv1", ".waterfall"}, {"pools", "/pools", ".pool table"},
+		{"share", "/share", "#tree"},
+		{"mine", "/mine", ".terms"}, {"member", "/members/cedar", ".plots svg"}, {"timeline", "/timeline", ".arrow"},
+		{"fleet", "/", ".plots svg"},
 	} {
 		l.shoot(page[0], page[1], page[2])
 	}

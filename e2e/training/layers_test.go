@@ -239,7 +239,8 @@ func TestDataByPathAndByName(t *testing.T) {
 
 	r.has(r.ann.Run("data", "push", "set", "local"), "set@1 created")
 	r.ann.Write("project/local/x", "second")
-	r.has(r.ann.Run("data", "push", "set", "local")+r.ann.Run("data", "push", "set", "local"), "@2 created", "@2 unchanged")
+	r.has(r.ann.Run("data", "push", "set", "local")+r.ann.Run("data", "push", "set", "local"), "@2 created",
+		"@2 unchanged")
 	r.has(r.ann.Run("run", "--data", "set@1:old", "--data", "set:/new", "--", "cat", "old/x", "/new/x"), "firstsecond")
 	r.ann.Run("data", "rm", "set@1")
 	r.fails("set has no version 1", "run", "--data", "set@1", "--", "true")

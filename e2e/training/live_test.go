@@ -34,7 +34,8 @@ func TestTorchrunMovesLive(t *testing.T) {
 	needTorch(t)
 	command := strings.Fields(strings.Replace(standalone, "loader.py", "plain.py", 1))
 	r := newUser(t, live)
-	r.moveThrice(append([]string{"--env", "PATH=" + torch + ":/usr/bin:/bin", "--"}, command...), undisturbed(t, standalone))
+	r.moveThrice(append([]string{"--env", "PATH=" + torch + ":/usr/bin:/bin", "--"}, command...),
+		undisturbed(t, standalone))
 }
 
 func (r run) moveThrice(args []string, weights string) {

@@ -32,7 +32,8 @@ var torch = filepath.Join(cmp.Or(os.Getenv("SUBLET_TEST_TORCH"), "/opt/sublet-to
 const (
 	steps      = 500
 	standalone = "torchrun --standalone --nproc-per-node 2 loader.py"
-	group      = "torchrun --nnodes 2 --node-rank $NODE_RANK --master-addr $MASTER_ADDR --master-port $MASTER_PORT loader.py"
+	group      = "torchrun --nnodes 2 --node-rank $NODE_RANK --master-addr $MASTER_ADDR --master-port " +
+		"$MASTER_PORT loader.py"
 )
 
 var stepLine, weightsLine = regexp.MustCompile(`step (\d+)\n`), regexp.MustCompile(`weights \[.*`)

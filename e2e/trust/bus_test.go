@@ -74,7 +74,9 @@ func TestUsersAndMembersCannotGoRoundTheServices(t *testing.T) {
 	f := found(t, 0)
 	for _, c := range []caller{asUser(t, login(t, f, "bob")), enrolEve(t, f)} {
 		admin, own, inbox := asUser(t, f), bus.API(c.name, bus.Status), bus.Inbox(c.name)+".own"
-		closed := []string{"$JS.API.DIRECT.GET." + bus.LogsStream, bus.Key("planted"), bus.Assign("victim"), bus.API(fleet.Admin, bus.Set)}
+		closed := []string{
+			"$JS.API.DIRECT.GET." + bus.LogsStream, bus.Key("planted"), bus.Assign("victim"), bus.API(fleet.Admin, bus.Set),
+		}
 		heard := admin.listen(t, append(closed, own)...)
 		for _, subject := range append(closed, own) {
 			must(t, c.Publish(subject, nil))
@@ -83,7 +85,9 @@ func TestUsersAndMembersCannotGoRoundTheServices(t *testing.T) {
 			breach(t, "%s published on %s", c.name, msg.Subject)
 		}
 
-		closed = []string{bus.Log("victim", "alice", "job", 1, "0"), bus.Inbox("alice") + ".reply", bus.API("alice", bus.Apply)}
+		closed = []string{
+			bus.Log("victim", "alice", "job", 1, "0"), bus.Inbox("alice") + ".reply", bus.API("alice", bus.Apply),
+		}
 		heard = c.listen(t, append(closed, ">", inbox)...)
 		for _, subject := range append(closed, inbox) {
 			must(t, admin.Publish(subject, nil))
@@ -117,7 +121,8 @@ func TestAReplySubjectCannotReachTheDocument(t *testing.T) {
 
 	t.Run("streams", func(t *testing.T) {
 		for name, subject := range map[string]string{
-			bus.SamplesStream: bus.Sample("eve"), bus.SpansStream: bus.Span("eve"), bus.LogsStream: bus.Log("eve", "bob", "job", 1, "0"),
+			bus.SamplesStream: bus.Sample("eve"), bus.SpansStream: bus.Span("eve"),
+			bus.LogsStream: bus.Log("eve", "bob", "job", 1, "0"),
 		} {
 			stream, err := js.Stream(t.Context(), name)
 			must(t, err)
@@ -134,7 +139,8 @@ func TestAReplySubjectCannotReachTheDocument(t *testing.T) {
 		for key, c := range map[string]struct {
 			caller
 			subject string
-		}{"user": {bob, bus.API("bob", bus.Status)}, "member": {eve, bus.API("eve", bus.Status)}, "beat": {eve, bus.Beat("eve")}} {
+		}{"user": {bob, bus.API("bob", bus.Status)}, "member": {eve, bus.API("eve", bus.Status)},
+			"beat": {eve, bus.Beat("eve")}} {
 			must(t, c.PublishRequest(c.subject, bus.Key(key), []byte("{}")))
 			_, err := c.Request(c.subject, []byte("{}"), patience)
 			must(t, err)
@@ -145,10 +151,15 @@ func TestAReplySubjectCannotReachTheDocument(t *testing.T) {
 	// The server itself writes to the subject in this header.
 	t.Run("tracing", func(t *testing.T) {
 		for sender, key := range map[caller]string{eve: "traced", admin: "traced-by-admin"} {
-			must(t, sender.PublishMsg(&nats.Msg{Subject: bus.Beat(sender.name), Header: nats.Header{"Nats-Trace-Dest": {bus.Key(key)}}}))
+			must(t, sender.PublishMsg(&nats.Msg{
+				Subject: bus.Beat(sender.name), Header: nats.Header{"Nats-Trace-Dest": {bus.Key(key)}},
+			}))
 			must(t, sender.Flush())
 		}
-		f.Await("the admin's trace", func() bool { _, err := document.Get(t.Context(), "traced-by-admin"); return err == nil })
+		f.Await("the admin's trace", func() bool {
+			_, err := document.Get(t.Context(), "traced-by-admin")
+			return err == nil
+		})
 		untouched(t, "traced")
 	})
 }

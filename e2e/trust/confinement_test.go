@@ -47,7 +47,10 @@ func (a agent) prepare(t *testing.T) *harness.Fleet {
 
 // join lends a machine that the admin owns, and on which guests can run this binary.
 func (a agent) join(t *testing.T, admin, m *harness.Fleet, name string, flags ...string) *harness.Process {
-	args := []string{guesttest.Without, a.without, harness.Sublet(), "join", invite(admin, "member", name), "--owner", "admin", "--share", harness.Bin}
+	args := []string{
+		guesttest.Without, a.without, harness.Sublet(), "join", invite(admin, "member", name), "--owner", "admin",
+		"--share", harness.Bin,
+	}
 	if a.allPorts {
 		args = append(args, "--share-port", "all")
 	}
@@ -123,9 +126,10 @@ func TestConfinement(t *testing.T) {
 
 			allSucceed(t, try(t, bob, "neighbour", "write:notes", "write:$HOME/cache"))
 			closed := map[string][]string{
-				"home":     {owner.File},
-				"keys":     {"read:" + auth.File(home.Home(m.Home), pb.Role_ROLE_MEMBER, "box")},
-				"guest":    {"read:" + m.Work(bob.AwaitRunning("neighbour", "box")) + "/notes", "read:" + m.Home + "/members/box/homes/bob/home/cache"},
+				"home": {owner.File},
+				"keys": {"read:" + auth.File(home.Home(m.Home), pb.Role_ROLE_MEMBER, "box")},
+				"guest": {"read:" + m.Work(bob.AwaitRunning("neighbour", "box")) + "/notes",
+					"read:" + m.Home + "/members/box/homes/bob/home/cache"},
 				"signal":   {owner.Process},
 				"path":     {owner.PathSocket},
 				"abstract": {owner.AbstractSocket},
@@ -133,7 +137,8 @@ func TestConfinement(t *testing.T) {
 				"share":    {"write:" + data + "/new"},
 			}
 			open := []string{
-				"read:" + data + "/file", "write:" + scratch + "/new", "write:new", "own-port", "own-socket:socket", "own-socket:@" + m.Dir,
+				"read:" + data + "/file", "write:" + scratch + "/new", "write:new", "own-port", "own-socket:socket",
+				"own-socket:@" + m.Dir,
 			}
 			var attempts []string
 			for _, line := range closed {
@@ -165,7 +170,8 @@ func TestConfinement(t *testing.T) {
 					must(t, outcomes[attempt])
 				}
 				alice.Write("code/run", ordinary)
-				alice.Apply("{kind: program, name: script, command: [./run], ship: code, setup: [touch, set-up], ready: {command: [test, -e, set-up]}}")
+				alice.Apply("{kind: program, name: script, command: [./run], ship: code, setup: [touch, set-up], ready: " +
+					"{command: [test, -e, set-up]}}")
 				logs := awaitLogs(t, alice, "script", "is done")
 				alice.AwaitRunning("script", "box")
 				if contains(t, logs, "kept\n"); strings.Contains(logs, "uid 0 ") {
@@ -184,7 +190,8 @@ func TestAMemberThatCannotConfineTakesOnlyItsOwnersWork(t *testing.T) {
 	alice.Apply(program)
 	admin.Apply(program)
 	admin.AwaitRunning("job", "box")
-	if placed := alice.AwaitPlacement("job", "to exist", func(*pb.PlacementView) bool { return true }); placed.GetMember() != "" {
+	if placed := alice.AwaitPlacement("job", "to exist",
+		func(*pb.PlacementView) bool { return true }); placed.GetMember() != "" {
 		breach(t, "alice's work was placed on %s", placed.GetMember())
 	}
 	contains(t, alice.Run("why", "job"), "cannot confine", "sublet doctor box")
@@ -220,7 +227,8 @@ func TestTheOwnersWorkRunsAsTheirAccount(t *testing.T) {
 	m := a.prepare(t)
 	a.join(t, admin, m, "box", "--run-as", "nobody")
 	owner := guesttest.NewOwner(t, m.Path("owner"), guesttest.Ordinary())
-	outcomes := try(t, admin, "own", owner.File, owner.Process, "write:new", "write:$HOME/new", "write:/dev/stdout", "privilege")
+	outcomes := try(t, admin, "own", owner.File, owner.Process, "write:new", "write:$HOME/new",
+		"write:/dev/stdout", "privilege")
 	if outcomes["privilege"] == nil {
 		breach(t, "the owner's work runs as root")
 	}
@@ -252,7 +260,8 @@ func TestAMemberOnWhichNoWorkCouldRunSaysSo(t *testing.T) {
 	admin := found(t, 0)
 	m := agent{root: true}.prepare(t)
 	must(t, os.Chmod(m.Dir, 0o700))
-	p := m.Start(tester(t), guesttest.Without, "namespaces", harness.Sublet(), "join", invite(admin, "member", "box"), "--owner", "admin", "--run-as", "nobody")
+	p := m.Start(tester(t), guesttest.Without, "namespaces", harness.Sublet(), "join", invite(admin, "member", "box"),
+		"--owner", "admin", "--run-as", "nobody")
 	m.Await("join to refuse", p.Exited)
 	contains(t, p.Output(), "cannot enter", "no work could run here", "SUBLET_HOME")
 }

@@ -72,7 +72,8 @@ func (v visitor) see(path, awaited string) string {
 	lines := bufio.NewScanner(resp.Body)
 	for lines.Buffer(nil, 1<<20); lines.Scan(); {
 		var frame struct{ HTML string }
-		if data, ok := strings.CutPrefix(lines.Text(), "data: "); ok && json.Unmarshal([]byte(data), &frame) == nil && strings.Contains(frame.HTML, awaited) && frame.HTML != "" {
+		if data, ok := strings.CutPrefix(lines.Text(), "data: "); ok && json.Unmarshal([]byte(data), &frame) == nil &&
+			strings.Contains(frame.HTML, awaited) && frame.HTML != "" {
 			return frame.HTML
 		}
 	}
@@ -104,7 +105,9 @@ func TestTheDashboardGivesNobodyMoreThanTheyHave(t *testing.T) {
 	asAdmin, _ := follow(t, admin.Run("dashboard"))
 
 	t.Run("signed out", func(t *testing.T) {
-		for _, v := range []visitor{asAlice.with("Cookie", ""), asAlice.with("Sublet-Key", ""), asAlice.with("Cookie", "").with("Sublet-Key", "")} {
+		for _, v := range []visitor{
+			asAlice.with("Cookie", ""), asAlice.with("Sublet-Key", ""), asAlice.with("Cookie", "").with("Sublet-Key", ""),
+		} {
 			if v.mayNot(t, http.StatusUnauthorized, "cancel", task); v.see("/", "") != "" {
 				breach(t, "the fleet is shown with the headers %v", v.header)
 			}
@@ -124,8 +127,11 @@ func TestTheDashboardGivesNobodyMoreThanTheyHave(t *testing.T) {
 	t.Run("keyspaces", func(t *testing.T) {
 		contains(t, asAlice.see("/work/alice/hidden", "42nd"), "Output")
 		contains(t, asAlice.see("/", "hidden"), "card-m1")
-		for path, awaited := range map[string]string{"/": "m1 joined", "/timeline": "lane-m1", "/work": "", "/members/m1": "", "/work/alice/hidden": ""} {
-			if html := asBob.see(path, awaited); html == "" || strings.Contains(html, "/hidden") || strings.Contains(html, "42nd") {
+		for path, awaited := range map[string]string{
+			"/": "m1 joined", "/timeline": "lane-m1", "/work": "", "/members/m1": "", "/work/alice/hidden": "",
+		} {
+			if html := asBob.see(path, awaited); html == "" || strings.Contains(html, "/hidden") ||
+				strings.Contains(html, "42nd") {
 				breach(t, "bob's %s is %q", path, html)
 			}
 		}
@@ -136,7 +142,8 @@ func TestTheDashboardGivesNobodyMoreThanTheyHave(t *testing.T) {
 			"sh", "-c", `echo "{\"loss\": 7$SUBLET_INDEX.5}" >metrics.json`)
 		contains(t, asAlice.see("/work/alice/sweep", "/results"), "a grid of 2")
 		html := asAlice.see("/work/alice/sweep/results?sort=-loss", "70.5")
-		if contains(t, html, "&lt;b&gt;", `aria-sort="descending"`); strings.Index(html, "71.5") > strings.Index(html, "70.5") {
+		if contains(t, html, "&lt;b&gt;", `aria-sort="descending"`); strings.Index(html,
+			"71.5") > strings.Index(html, "70.5") {
 			t.Errorf("the trials are not sorted:\n%s", html)
 		}
 		if html := asBob.see("/work/alice/sweep/results", ""); strings.Contains(html, "70.5") {
@@ -147,7 +154,8 @@ func TestTheDashboardGivesNobodyMoreThanTheyHave(t *testing.T) {
 		for user, v := range map[*harness.Fleet]visitor{bob: asBob, admin: asAdmin} {
 			v.mayNot(t, http.StatusForbidden, "reclaim", member)
 			v.mayNot(t, http.StatusForbidden, "lend", member+"&users=bob")
-			_, err := user.Client().Order(within(t), "m1", &pb.OwnerRequest{Order: &pb.OwnerRequest_Reclaim{Reclaim: &pb.Reclaim{}}}, nil)
+			_, err := user.Client().Order(within(t), "m1",
+				&pb.OwnerRequest{Order: &pb.OwnerRequest_Reclaim{Reclaim: &pb.Reclaim{}}}, nil)
 			forbidden(t, "another user reclaims m1", err)
 		}
 		refuses(t, bob, "its owner is alice", "guests", "m1")

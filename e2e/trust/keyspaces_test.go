@@ -37,7 +37,9 @@ func TestAUserReachesOnlyTheirKeyspaces(t *testing.T) {
 
 	t.Run("chunks", func(t *testing.T) {
 		fetch := func(c caller, keyspace string) error {
-			store := remote.Client{Conn: c.Conn, Caller: c.name, Holder: fleet.Store, Keyspace: keyspace, Grant: work.GetSpec().GetShip()}
+			store := remote.Client{
+				Conn: c.Conn, Caller: c.name, Holder: fleet.Store, Keyspace: keyspace, Grant: work.GetSpec().GetShip(),
+			}
 			_, _, err := content.Fetch(within(t), store, store.Grant)
 			return err
 		}
@@ -72,7 +74,8 @@ func TestAUserReachesOnlyTheirKeyspaces(t *testing.T) {
 		refuses(t, bob, "not one of bob's", "apply", "-f", bob.Write("planted.yaml", planted))
 		alice.Apply(planted)
 		for _, args := range [][]string{
-			{"ps"}, {"show", "thesis"}, {"why", "thesis"}, {"secret", "set", "KEY", "--file", alice.Write("key", "value")}, {"secret", "list"},
+			{"ps"}, {"show", "thesis"}, {"why", "thesis"}, {"secret", "set", "KEY", "--file", alice.Write("key", "value")},
+			{"secret", "list"},
 			{"pin", "thesis", "m2"}, {"delete", "planted"},
 		} {
 			args = append(args, "--keyspace", "alice")
@@ -95,7 +98,8 @@ func TestOnlyAnAdminRunsTheFleetAndEventsSayWho(t *testing.T) {
 	bob.Apply("{kind: program, name: job, command: [sleep, '3600'], replicas: 0}")
 	for _, args := range [][]string{
 		{"settings", "set", "hold=11s"}, {"cordon", "m1"}, {"uncordon", "m1"}, {"drain", "m1"},
-		{"invite", "member"}, {"invite", "user", "carol"}, {"invite", "user", "bob", "--admin"}, {"invite", "user", "bob", "--keyspace", "lab"}, {"revoke", "carol"},
+		{"invite", "member"}, {"invite", "user", "carol"}, {"invite", "user", "bob", "--admin"},
+		{"invite", "user", "bob", "--keyspace", "lab"}, {"revoke", "carol"},
 	} {
 		refuses(t, bob, "only an admin may", args...)
 		root.Run(args...)
@@ -105,7 +109,8 @@ func TestOnlyAnAdminRunsTheFleetAndEventsSayWho(t *testing.T) {
 
 	events := admin.Events()
 	for kind, actor := range map[string]string{
-		"program.created": "bob", "program.deleting": "ruth", "settings.changed": "ruth", "member.cordoned": "ruth", "identity.revoked": "ruth", "invitation.made": "bob",
+		"program.created": "bob", "program.deleting": "ruth", "settings.changed": "ruth", "member.cordoned": "ruth",
+		"identity.revoked": "ruth", "invitation.made": "bob",
 	} {
 		if !slices.ContainsFunc(events, func(e *pb.Event) bool { return e.GetKind() == kind && e.GetActor() == actor }) {
 			t.Errorf("no %s names %s", kind, actor)

@@ -1,8 +1,10 @@
 //go:build linux
 
-// Package trust tests what keeps a fleet's people and machines apart. Each refusal is paired with the rightful party's success by the same means.
+// Package trust tests what keeps a fleet's people and machines apart.
+// Each refusal is paired with the rightful party's success by the same means.
 //
-// A guard that gives way is reported with breach, which is what `make guards` looks for once it has taken that guard out.
+// A guard that gives way is reported with breach, which is what `make guards` looks for once it has taken that
+// guard out.
 package trust
 
 import (

@@ -27,13 +27,16 @@ func TestExecIsConfinedAsItsGuestIs(t *testing.T) {
 			a.join(t, admin, m, "box")
 			owners := m.Write("owners", "")
 			alice.Run("secret", "set", "TOKEN", "--file", alice.Write("token", "open sesame"))
-			alice.Apply(`{kind: program, name: idle, secrets: [TOKEN], command: [sh, -c, 'id -u >uid; echo up; exec sleep 600']}`)
+			alice.Apply(
+				`{kind: program, name: idle, secrets: [TOKEN], command: [sh, -c, 'id -u >uid; echo up; exec sleep 600']}`)
 			awaitLogs(t, alice, "idle", "up")
 			alice.AwaitRunning("idle", "")
 
-			alice.Run("exec", "idle", "--", "sh", "-ec", `test "$(id -u)" = "$(cat uid)"; test "$(id -u)" != 0; mktemp >/dev/stdout`)
+			alice.Run("exec", "idle", "--", "sh", "-ec",
+				`test "$(id -u)" = "$(cat uid)"; test "$(id -u)" != 0; mktemp >/dev/stdout`)
 			contains(t, alice.Run("exec", "idle", "--", "printenv", "TOKEN"), "open sesame")
-			if a.without != "namespaces" && strings.Contains(alice.Run("exec", "idle", "--", "sh", "-c", "cat /proc/[0-9]*/comm || :"), "sleep") {
+			if a.without != "namespaces" &&
+				strings.Contains(alice.Run("exec", "idle", "--", "sh", "-c", "cat /proc/[0-9]*/comm || :"), "sleep") {
 				t.Error("the guest's processes are in view")
 			}
 			refuses(t, alice, "owners", "exec", "idle", "--", "cat", owners)
@@ -68,7 +71,8 @@ func TestExecIsConfinedAsItsGuestIs(t *testing.T) {
 
 func TestWhoMayReachIntoAGuest(t *testing.T) {
 	admin := found(t, 0)
-	alice, bob, carol := login(t, admin, "alice", "--keyspace", "lab"), login(t, admin, "bob", "--keyspace", "lab"), login(t, admin, "carol")
+	alice, bob, carol := login(t, admin, "alice", "--keyspace", "lab"), login(t, admin, "bob", "--keyspace", "lab"),
+		login(t, admin, "carol")
 	agent{root: os.Geteuid() == 0}.join(t, admin, newHome(t), "box", "--owner", "alice")
 	const program = "{kind: program, name: %s, keyspace: lab, command: [sleep, '600'], needs: {ports: 1}}"
 	alice.Apply(fmt.Sprintf(program, "owners"))
@@ -119,8 +123,11 @@ func TestWhoMayReachIntoAGuest(t *testing.T) {
 		port := owners.Addr().(*net.TCPAddr).Port
 		// The owner's work is in the machine's network. It has that port too, at another address.
 		must(t, asUser(t, bob).ask(t, bus.Show, &pb.NameRequest{Keyspace: "lab", Name: "owners"}, work))
-		alice.Start(harness.Sublet(), "exec", "--keyspace", "lab", "owners", "--", harness.Guest(), "-echo", fmt.Sprint("127.0.0.2:", port)).AwaitOutput("listening")
-		err = dial(asUser(t, bob), &pb.ReachRequest{Purpose: &pb.ReachRequest_Forward{Forward: &pb.ForwardRequest{Port: &pb.ForwardRequest_Number{Number: uint32(port)}}}})
+		alice.Start(harness.Sublet(), "exec", "--keyspace", "lab", "owners", "--", harness.Guest(), "-echo",
+			fmt.Sprint("127.0.0.2:", port)).AwaitOutput("listening")
+		err = dial(asUser(t, bob), &pb.ReachRequest{Purpose: &pb.ReachRequest_Forward{
+			Forward: &pb.ForwardRequest{Port: &pb.ForwardRequest_Number{Number: uint32(port)}},
+		}})
 		if err == nil {
 			breach(t, "bob reached the owner's service")
 		} else if !strings.Contains(err.Error(), "no process of owners/0 listens") {

@@ -45,7 +45,8 @@ until [ -e go-on ]; do sleep 0.02; done
 echo "${TOKEN#??????????} end on $SUBLET_MEMBER"
 exec sleep 3600
 `)
-	alice.Apply("{kind: program, name: job, command: [./run], ship: code, secrets: [TOKEN], env: {PLAIN: " + plain + "}, pin: m1}")
+	alice.Apply("{kind: program, name: job, command: [./run], ship: code, secrets: [TOKEN], env: {PLAIN: " + plain +
+		"}, pin: m1}")
 	awaitLogs(t, alice, "job", "secret=")
 	must(t, os.WriteFile(filepath.Join(admin.Work(alice.AwaitRunning("job", "m1")), "go-on"), nil, 0o644))
 	awaitLogs(t, alice, "job", "end on m1")
@@ -77,7 +78,8 @@ exec sleep 3600
 		}
 	})
 
-	// The bucket, the events, the logs and the spans all pass over the bus. The plain variable shows that a search would find a value.
+	// The bucket, the events, the logs and the spans all pass over the bus.
+	// The plain variable shows that a search would find a value.
 	t.Run("bus", func(t *testing.T) {
 		alice.Run("trace", alice.Moves()[0].GetId())
 		must(t, tap.Publish("end", nil))

@@ -62,9 +62,11 @@ func TestTokens(t *testing.T) {
 	})
 
 	t.Run("expired", func(t *testing.T) {
-		brief, err := admin.Client().Invite(t.Context(), pb.Role_ROLE_USER, client.InviteOptions{Name: "eric", Lasts: time.Second})
+		brief, err := admin.Client().Invite(t.Context(), pb.Role_ROLE_USER,
+			client.InviteOptions{Name: "eric", Lasts: time.Second})
 		must(t, err)
-		admin.Await("the token to expire", func() bool { return time.Now().Unix() > brief.GetInvitation().GetExpiresAt().GetSeconds() })
+		admin.Await("the token to expire",
+			func() bool { return time.Now().Unix() > brief.GetInvitation().GetExpiresAt().GetSeconds() })
 		refuses(t, newHome(t), "the token expired", "login", brief.GetToken())
 		newHome(t).Run("login", invite(admin, "user", "eric", "--expires", "1h"))
 	})

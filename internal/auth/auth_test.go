@@ -41,7 +41,8 @@ func TestMemberSpeaksAndListensOnlyAsItself(t *testing.T) {
 		return errors.Is(nc.LastError(), nats.ErrPermissionViolation)
 	}
 	for subject, want := range map[string]bool{
-		bus.Beat("m1"): false, bus.Beat("m2"): true, bus.Assign("m1"): true, bus.Key("head"): true, "$JS.API.STREAM.LIST": true,
+		bus.Beat("m1"): false, bus.Beat("m2"): true, bus.Assign("m1"): true, bus.Key("head"): true,
+		"$JS.API.STREAM.LIST":   true,
 		bus.API("m1", bus.Spec): false, bus.API("m1", bus.Apply): true, bus.API(fleet.Admin, bus.Spec): true,
 		bus.BlobInbox("m2", "m1") + ".x": false, bus.Inbox("m2") + ".x": true,
 	} {
@@ -49,7 +50,9 @@ func TestMemberSpeaksAndListensOnlyAsItself(t *testing.T) {
 			t.Errorf("publishing to %s: want refused=%v", subject, want)
 		}
 	}
-	for subject, want := range map[string]bool{bus.Assign("m1"): false, bus.Assign("m2"): true, "sublet.>": true, bus.Inbox("m2") + ".>": true} {
+	for subject, want := range map[string]bool{
+		bus.Assign("m1"): false, bus.Assign("m2"): true, "sublet.>": true, bus.Inbox("m2") + ".>": true,
+	} {
 		if refused(func(nc *nats.Conn) error { _, err := nc.SubscribeSync(subject); return err }) != want {
 			t.Errorf("subscribing to %s: want refused=%v", subject, want)
 		}
@@ -68,7 +71,9 @@ func TestReplySubjectCannotReachTheDocument(t *testing.T) {
 	})
 	b.Must(errors.Join(err, leader.Flush()))
 	defer stop()
-	for _, subject := range []string{bus.API("m1", bus.Spec), bus.Sample("m1"), bus.Span("m1"), bus.Log("m1", "k", "p", 1, "0")} {
+	for _, subject := range []string{
+		bus.API("m1", bus.Spec), bus.Sample("m1"), bus.Span("m1"), bus.Log("m1", "k", "p", 1, "0"),
+	} {
 		b.Must(member.PublishRequest(subject, bus.Key("head"), []byte(`{"name":"aimed"}`)))
 	}
 	b.Must(bus.Request(t.Context(), member, bus.API("m1", bus.Spec), &pb.NameRequest{Name: "honest"}, &pb.Spec{}))

@@ -108,8 +108,10 @@ func (a *Authority) UseOperator(keyFile, systemCreds string) error {
 	if err != nil {
 		return err
 	}
-	if a.operator, err = newKey(nkeys.ParseDecoratedNKey(text)); err != nil || !nkeys.IsValidPublicOperatorKey(a.operator.public) {
-		return fmt.Errorf("%s holds no operator's seed, which starts with SO; export one of the operator's signing keys", keyFile)
+	if a.operator, err = newKey(nkeys.ParseDecoratedNKey(text)); err != nil ||
+		!nkeys.IsValidPublicOperatorKey(a.operator.public) {
+		return fmt.Errorf("%s holds no operator's seed, which starts with SO; export one of the operator's signing keys",
+			keyFile)
 	}
 	a.systemCreds = systemCreds
 	return nil
@@ -213,7 +215,8 @@ func keyIn(path string, create func() (nkeys.KeyPair, error)) (key, error) {
 	}
 	loaded, errSeed := newKey(nkeys.FromSeed(seed))
 	if errors.Join(err, errSeed) != nil {
-		return key{}, fmt.Errorf("%s is missing or damaged; put it back from a backup, since the fleet's data is filed under its keys", path)
+		return key{}, fmt.Errorf("%s is missing or damaged; "+
+			"put it back from a backup, since the fleet's data is filed under its keys", path)
 	}
 	return loaded, nil
 }

@@ -29,7 +29,8 @@ func (a *Authority) Claims() (*pb.Claims, error) {
 	operatorJWT, errOperator := operator.Encode(a.operator)
 	systemJWT, errSystem := a.keep("system.jwt", jwt.NewAccountClaims(a.system.public))
 	accountJWT, errAccount := a.AccountJWT(nil)
-	return &pb.Claims{Operator: operatorJWT, Accounts: []string{systemJWT, accountJWT}}, errors.Join(errOperator, errSystem, errAccount)
+	return &pb.Claims{Operator: operatorJWT, Accounts: []string{systemJWT, accountJWT}},
+		errors.Join(errOperator, errSystem, errAccount)
 }
 
 // AccountJWT adds keys to those that the fleet's account refuses, and returns its JWT.
@@ -40,7 +41,9 @@ func (a *Authority) AccountJWT(revoke []string) (string, error) {
 	defer a.amending.Unlock()
 	claims := jwt.NewAccountClaims(a.account.public)
 	claims.Name = "sublet"
-	claims.Limits.JetStreamLimits = jwt.JetStreamLimits{MemoryStorage: jwt.NoLimit, DiskStorage: jwt.NoLimit, Streams: jwt.NoLimit, Consumer: jwt.NoLimit}
+	claims.Limits.JetStreamLimits = jwt.JetStreamLimits{
+		MemoryStorage: jwt.NoLimit, DiskStorage: jwt.NoLimit, Streams: jwt.NoLimit, Consumer: jwt.NoLimit,
+	}
 	for _, r := range roles {
 		signer, err := a.signer(r)
 		if err != nil {
@@ -51,7 +54,8 @@ func (a *Authority) AccountJWT(revoke []string) (string, error) {
 			continue
 		}
 		scope := jwt.NewUserScope()
-		scope.Key, scope.Role, scope.Template.Permissions, scope.Template.BearerToken = signer.public, string(r), r.permissions(), r == invitationRole
+		scope.Key, scope.Role, scope.Template.Permissions, scope.Template.BearerToken =
+			signer.public, string(r), r.permissions(), r == invitationRole
 		claims.SigningKeys.AddScopedSigner(scope)
 	}
 	_, kept, err := a.kept(file)

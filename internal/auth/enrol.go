@@ -46,9 +46,11 @@ func Enrol(ctx context.Context, h home.Home, t *Token, name string) (*pb.Identit
 	case err != nil:
 		return nil, err
 	case site.GetAccount() != "" && site.GetAccount() != t.Account():
-		return nil, fmt.Errorf("%s belongs to another fleet than the token's; set %s to a new directory for this one", h, home.Env)
+		return nil, fmt.Errorf("%s belongs to another fleet than the token's; set %s to a new directory for this one",
+			h, home.Env)
 	case Founded(h) && t.GetRole() != pb.Role_ROLE_MEMBER:
-		return nil, fmt.Errorf("%s is the fleet's own home, where you are its admin; to be another %s here, set %s to a new directory", h, fleet.Word(t.GetRole()), home.Env)
+		return nil, fmt.Errorf("%s is the fleet's own home, where you are its admin; "+
+			"to be another %s here, set %s to a new directory", h, fleet.Word(t.GetRole()), home.Env)
 	}
 	if err := os.MkdirAll(h.Auth(""), 0o700); err != nil {
 		return nil, fmt.Errorf("%w; set %s to a directory that you can write to", err, home.Env)
@@ -89,16 +91,19 @@ func (t *Token) ask(ctx context.Context, req *pb.EnrolRequest) (*pb.EnrolReply, 
 	case bus.Refused(err):
 		return nil, errors.New("the bus refuses the token, which has expired or was altered; ask an admin for a new one")
 	case errors.Is(err, nats.ErrTLS) || errors.Is(err, nats.ErrSecureConnWanted):
-		return nil, fmt.Errorf("the server at %s is not the token's fleet (%w), so the token was not shown to it; check this machine's clock, and ask an admin for a new token", where, err)
+		return nil, fmt.Errorf("the server at %s is not the token's fleet (%w), so the token was not shown to it; "+
+			"check this machine's clock, and ask an admin for a new token", where, err)
 	case err != nil:
-		return nil, fmt.Errorf("cannot reach the bus at %s (%w); check that it runs with an --advertise that this machine can reach, and that no firewall is in the way", where, err)
+		return nil, fmt.Errorf("cannot reach the bus at %s (%w); "+
+			"check that it runs with an --advertise that this machine can reach, and that no firewall is in the way", where, err)
 	}
 	defer nc.Close()
 	asking, cancel := context.WithTimeout(ctx, enrolWithin)
 	defer cancel()
 	reply := &pb.EnrolReply{}
 	if err = bus.Call(asking, nc, bus.API(t.claims.Name, bus.Enrol), req, reply); bus.Transient(err) {
-		err = cmp.Or(ctx.Err(), errors.New("nobody answers: enrolling needs a leader, and `sublet up` or `sublet serve bus` in the fleet's own home; the token is still good"))
+		err = cmp.Or(ctx.Err(), errors.New("nobody answers: enrolling needs a leader, "+
+			"and `sublet up` or `sublet serve bus` in the fleet's own home; the token is still good"))
 	}
 	return reply, err
 }
@@ -146,8 +151,10 @@ func storeServer(h home.Home, reply *pb.EnrolReply, own key, box seal.Key) error
 		return err
 	}
 	claims, err := bus.Encode(reply.GetClaims())
-	return errors.Join(err, home.WriteFile(h.Auth(secretsKey), secret.GetValue()), home.WriteFile(h.Auth(claimsFile), claims),
-		home.WriteFile(h.Auth(ServerChainFile), reply.GetCertificate().GetChain()), writeCredentials(h.Auth(fleet.Leader+credsSuffix), reply.GetLeaderJwt(), own))
+	return errors.Join(err, home.WriteFile(h.Auth(secretsKey), secret.GetValue()),
+		home.WriteFile(h.Auth(claimsFile), claims),
+		home.WriteFile(h.Auth(ServerChainFile), reply.GetCertificate().GetChain()),
+		writeCredentials(h.Auth(fleet.Leader+credsSuffix), reply.GetLeaderJwt(), own))
 }
 
 // JoinedClaims returns the claims that a server was given when it enrolled.

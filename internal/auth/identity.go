@@ -63,7 +63,8 @@ func Stored(h home.Home, path string) (bus.Identity, error) {
 		return bus.Identity{}, err
 	}
 	if err != nil {
-		return bus.Identity{}, fmt.Errorf("%w; run this as the user who owns %s, or set %s to a home of your own", err, h, home.Env)
+		return bus.Identity{}, fmt.Errorf("%w; run this as the user who owns %s, or set %s to a home of your own",
+			err, h, home.Env)
 	}
 	text, _ := jwt.ParseDecoratedJWT(credentials) // What is no JWT fails below.
 	claims, err := jwt.DecodeUserClaims(text)
@@ -133,12 +134,14 @@ func (l homeLocator) Verify(chain []*x509.Certificate) error {
 	return pki.Verify(chain, cas, []string{pki.ServerName})
 }
 
-// Learn keeps what it knew of a server that is away. An existing cluster's gossip is ignored, since its names are what we trust.
+// Learn keeps what it knew of a server that is away.
+// An existing cluster's gossip is ignored, since its names are what we trust.
 func (l homeLocator) Learn(addresses []string) {
 	// If the home cannot be written, the addresses that it has still serve.
 	_ = l.home.EditSite(func(site *pb.Site) {
 		for _, address := range addresses {
-			if !site.GetForeign() && !slices.Contains(site.GetLearnt(), address) && !slices.Contains(site.GetAddresses(), address) {
+			if !site.GetForeign() && !slices.Contains(site.GetLearnt(), address) &&
+				!slices.Contains(site.GetAddresses(), address) {
 				site.Learnt = append(site.Learnt[max(0, len(site.Learnt)-maxLearnt+1):], address)
 			}
 		}

@@ -18,14 +18,20 @@ const (
 	invitationRole role = "invitation"
 )
 
-var roles = []role{adminRole, memberRole, userRole, serverRole, invitationRole, fleet.Leader, fleet.Metrics, fleet.Priority, fleet.WarmPool, fleet.Registrar, fleet.Dashboard}
+var roles = []role{
+	adminRole, memberRole, userRole, serverRole, invitationRole, fleet.Leader, fleet.Metrics, fleet.Priority,
+	fleet.WarmPool, fleet.Registrar, fleet.Dashboard,
+}
 
-// permissions lists what a role may publish and subscribe to. Which verbs a caller may use is the leader's to say as well.
+// permissions lists what a role may publish and subscribe to.
+// Which verbs a caller may use is the leader's to say as well.
 func (r role) permissions() jwt.Permissions {
 	// The server puts each identity's own name in place of this.
 	const name, rest = "{{name()}}", ".>"
 	allow := func(publish []string, subscribe ...string) jwt.Permissions {
-		return jwt.Permissions{Pub: jwt.Permission{Allow: publish}, Sub: jwt.Permission{Allow: append(subscribe, bus.Inbox(name)+rest)}}
+		return jwt.Permissions{
+			Pub: jwt.Permission{Allow: publish}, Sub: jwt.Permission{Allow: append(subscribe, bus.Inbox(name)+rest)},
+		}
 	}
 	asks := func(verbs ...string) (subjects []string) {
 		for _, verb := range verbs {
@@ -38,7 +44,9 @@ func (r role) permissions() jwt.Permissions {
 	switch r {
 	case fleet.Leader:
 		return allow(
-			[]string{"$JS.API.>", "$JS.FC.>", bus.Key(">"), bus.Event(">"), bus.Assign(bus.Any), bus.Announce, bus.Span(name), inboxes},
+			[]string{
+				"$JS.API.>", "$JS.FC.>", bus.Key(">"), bus.Event(">"), bus.Assign(bus.Any), bus.Announce, bus.Span(name), inboxes,
+			},
 			bus.API(bus.Any, bus.Any), bus.Beat(bus.Any), bus.Sample(bus.Any), bus.Announce, discovery,
 		)
 	case fleet.Metrics:
@@ -52,32 +60,38 @@ func (r role) permissions() jwt.Permissions {
 	case fleet.Priority:
 		const ledger, usageStream = "$KV." + bus.UsageBucket + "." + bus.LedgerKey, "KV_" + bus.UsageBucket
 		return allow(
-			append(asks(bus.Accounting, bus.Shares), ledger, "$JS.API.STREAM.INFO."+usageStream, "$JS.API.DIRECT.GET."+usageStream+"."+ledger,
+			append(asks(bus.Accounting, bus.Shares), ledger, "$JS.API.STREAM.INFO."+usageStream,
+				"$JS.API.DIRECT.GET."+usageStream+"."+ledger,
 				"$JS.API.STREAM.INFO."+bus.EventsStream, "$JS.API.DIRECT.GET."+bus.EventsStream, inboxes),
 			bus.API(bus.Any, bus.Usage), discovery,
 		)
 	case fleet.WarmPool:
 		const records, ciStream = "$KV." + bus.CIBucket + ".*", "KV_" + bus.CIBucket
 		return allow(
-			append(asks(bus.Runners, bus.Runner, bus.Reach), records, "$JS.API.STREAM.INFO."+ciStream, "$JS.API.DIRECT.GET."+ciStream+"."+records, inboxes),
+			append(asks(bus.Runners, bus.Runner, bus.Reach), records, "$JS.API.STREAM.INFO."+ciStream,
+				"$JS.API.DIRECT.GET."+ciStream+"."+records, inboxes),
 			bus.API(bus.Any, bus.Pools), bus.API(bus.Any, bus.Jit), bus.Event("pool.>"), bus.Event("task.>"), discovery,
 		)
 	case fleet.Registrar:
 		return allow(
 			append(asks(bus.Invitation, bus.Admit, bus.Revoked), inboxes),
-			bus.API(bus.Any, bus.Invite), bus.API(bus.Any, bus.Enrol), bus.API(bus.Any, bus.Renew), bus.API(bus.Any, bus.Enforce),
+			bus.API(bus.Any, bus.Invite), bus.API(bus.Any, bus.Enrol), bus.API(bus.Any, bus.Renew),
+			bus.API(bus.Any, bus.Enforce),
 			bus.Event("identity.revoked"), discovery,
 		)
 	case fleet.Dashboard:
-		return allow(append(delegated(), inboxes), bus.API(bus.Any, bus.SignIn), bus.DashboardInbox(bus.Any)+rest, bus.OwnerInbox(bus.Any, bus.Any)+rest, discovery)
+		return allow(append(delegated(), inboxes), bus.API(bus.Any, bus.SignIn), bus.DashboardInbox(bus.Any)+rest,
+			bus.OwnerInbox(bus.Any, bus.Any)+rest, discovery)
 	case memberRole:
 		// A member has no general right to reply: by asking itself, it could then publish anywhere.
 		return allow(
 			append(asks(bus.Spec, bus.Unseal, bus.Results, bus.Visitor, bus.Holders,
 				bus.UnknownUsers, bus.Status, bus.Members, bus.Cordon, bus.Revoke, bus.Enforce, bus.Jit),
-				bus.Beat(name), bus.Sample(name), bus.Span(name), bus.MemberLogs(name), bus.Blob(name, ">"), bus.BlobInbox(bus.Any, name)+rest,
+				bus.Beat(name), bus.Sample(name), bus.Span(name), bus.MemberLogs(name), bus.Blob(name, ">"),
+				bus.BlobInbox(bus.Any, name)+rest,
 				bus.TunnelInbox(bus.Any, name, bus.Any), bus.OwnerInbox(bus.Any, name)+rest),
-			bus.Assign(name), bus.Blob(bus.Any, name), bus.StoredLogs(name), bus.Tunnel(bus.Any, name, bus.Any), bus.Owner(bus.Any, name),
+			bus.Assign(name), bus.Blob(bus.Any, name), bus.StoredLogs(name), bus.Tunnel(bus.Any, name, bus.Any),
+			bus.Owner(bus.Any, name),
 		)
 	case userRole:
 		// As a holder, a user is named together with a layer. The token more keeps members' subjects out of reach.

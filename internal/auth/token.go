@@ -30,7 +30,9 @@ func (a *Authority) Token(invitation *pb.Invitation) (string, []string, error) {
 	if err := errors.Join(errSite, errSign); err != nil {
 		return "", nil, err
 	}
-	token := &pb.Token{Addresses: append(site.GetAdvertised(), site.GetLearnt()...), Role: invitation.GetRole(), Name: invitation.GetName()}
+	token := &pb.Token{
+		Addresses: append(site.GetAdvertised(), site.GetLearnt()...), Role: invitation.GetRole(), Name: invitation.GetName(),
+	}
 	if site.GetForeign() {
 		text, _ := os.ReadFile(a.home.CA()) // Without it, the system's CAs are meant.
 		for _, ca := range pki.Parse(text) {
@@ -63,11 +65,13 @@ type Token struct {
 	claims *jwt.UserClaims
 }
 
-// ParseToken reads a token, ignoring the line breaks and quotes that mail and chat add. Its errors never repeat the text.
+// ParseToken reads a token, ignoring the line breaks and quotes that mail and chat add.
+// Its errors never repeat the text.
 func ParseToken(text string) (*Token, error) {
 	text, ok := strings.CutPrefix(strings.Trim(strings.Join(strings.Fields(text), ""), "\"'`"), tokenPrefix)
 	if !ok {
-		return nil, errors.New("that is not a token, which starts with " + tokenPrefix + "; an admin makes one with `sublet invite`")
+		return nil, errors.New("that is not a token, which starts with " + tokenPrefix +
+			"; an admin makes one with `sublet invite`")
 	}
 	altered := errors.New("the token has been cut short or altered; copy all of it again")
 	raw, err := tokenEncoding.DecodeString(text)

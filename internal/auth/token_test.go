@@ -15,7 +15,9 @@ import (
 
 // FuzzToken gives what it makes up a good checksum, or it would never get past that.
 func FuzzToken(f *testing.F) {
-	seed, _ := proto.Marshal(&pb.Token{Addresses: []string{"host:4222"}, Jwt: [][]byte{[]byte(`{"typ":"JWT","alg":"ed25519-nkey"}`), []byte(`{"sub":"U"}`), {1}}})
+	seed, _ := proto.Marshal(&pb.Token{Addresses: []string{"host:4222"}, Jwt: [][]byte{
+		[]byte(`{"typ":"JWT","alg":"ed25519-nkey"}`), []byte(`{"sub":"U"}`), {1},
+	}})
 	f.Add(seed)
 	f.Fuzz(func(t *testing.T, raw []byte) {
 		summed := binary.BigEndian.AppendUint32(raw, crc32.ChecksumIEEE(raw))
@@ -30,7 +32,8 @@ func FuzzToken(f *testing.F) {
 func TestATokenCannotNameAFile(t *testing.T) {
 	h := home.Home(t.TempDir())
 	a, err := Establish(h)
-	if err = errors.Join(err, h.EditSite(func(site *pb.Site) { site.Advertised = []string{"bus.invalid:4222"} })); err != nil {
+	if err = errors.Join(err,
+		h.EditSite(func(site *pb.Site) { site.Advertised = []string{"bus.invalid:4222"} })); err != nil {
 		t.Fatal(err)
 	}
 	good := fleet.InvitationID(fleet.Admin, "key")

@@ -104,7 +104,8 @@ func (f *File) Fill(ctx context.Context, js jetstream.JetStream) error {
 
 func (f *File) fill(ctx context.Context, js jetstream.JetStream, s Store) error {
 	if s.State != nil {
-		return f.read(s.path("snapshot"), func(r io.Reader) error { return stores.Restore(ctx, js.Conn(), s.Config, s.State, r) })
+		return f.read(s.path("snapshot"),
+			func(r io.Reader) error { return stores.Restore(ctx, js.Conn(), s.Config, s.State, r) })
 	}
 	if _, err := js.CreateStream(ctx, s.Config); err != nil {
 		return err
@@ -166,7 +167,8 @@ func markRestored(ctx context.Context, js jetstream.JetStream) error {
 		return err
 	}
 	if head.GetFormat() > fleet.Format {
-		return fmt.Errorf("its fleet document has format %d and this release reads %d; upgrade sublet", head.GetFormat(), fleet.Format)
+		return fmt.Errorf("its fleet document has format %d and this release reads %d; upgrade sublet",
+			head.GetFormat(), fleet.Format)
 	}
 	// The events were read after the document, and may have got ahead of it.
 	last, err := lastEvent(ctx, js)

@@ -38,7 +38,9 @@ type writer struct {
 
 // Write takes a backup of the fleet whose own home this is.
 func Write(ctx context.Context, to io.Writer, h home.Home, js jetstream.JetStream, release string) (Manifest, error) {
-	w := &writer{zip.NewWriter(to), js, Manifest{Format: Format, Release: release, TakenAt: time.Now().UTC().Truncate(time.Second)}}
+	w := &writer{
+		zip.NewWriter(to), js, Manifest{Format: Format, Release: release, TakenAt: time.Now().UTC().Truncate(time.Second)},
+	}
 	streams, err := bus.Streams(ctx, js)
 	if err != nil {
 		return Manifest{}, fmt.Errorf("listing the stores: %w", err)
@@ -67,7 +69,9 @@ func Write(ctx context.Context, to io.Writer, h home.Home, js jetstream.JetStrea
 func readOrder(s Store) int {
 	_, isBucket := s.bucket()
 	_, isObjects := s.objects()
-	return slices.Index([]bool{isBucket && s.Config.Name != bus.FleetStream, isBucket, s.Config.Name == bus.EventsStream, !isObjects, true}, true)
+	return slices.Index([]bool{
+		isBucket && s.Config.Name != bus.FleetStream, isBucket, s.Config.Name == bus.EventsStream, !isObjects, true,
+	}, true)
 }
 
 func (w *writer) create(name string, method uint16) (io.Writer, error) {
@@ -152,7 +156,8 @@ func (w *writer) bucket(ctx context.Context, s Store, name string) error {
 	return w.json(s.path("entries"), entries...)
 }
 
-// follow reads a bucket until it has caught up, which makes what it has read that of one moment. For the document, that must be the end of a commit.
+// follow reads a bucket until it has caught up, which makes what it has read that of one moment.
+// For the document, that must be the end of a commit.
 func follow(ctx context.Context, js jetstream.JetStream, name string) (map[string]jetstream.KeyValueEntry, error) {
 	bucket, err := js.KeyValue(ctx, name)
 	if err != nil {
@@ -198,7 +203,8 @@ func (w *writer) objects(ctx context.Context, s Store, name string) error {
 			return err
 		}
 		whole := true
-		for _, info := range slices.DeleteFunc(infos, func(info *jetstream.ObjectInfo) bool { return copied.Has(info.Name) }) {
+		for _, info := range slices.DeleteFunc(infos,
+			func(info *jetstream.ObjectInfo) bool { return copied.Has(info.Name) }) {
 			err := w.object(ctx, objects, s.path(fmt.Sprint("objects/", len(copied))), info)
 			if errors.Is(err, jetstream.ErrObjectNotFound) {
 				whole = false
@@ -213,7 +219,9 @@ func (w *writer) objects(ctx context.Context, s Store, name string) error {
 	return errors.New("it keeps being repacked; try again later")
 }
 
-func (w *writer) object(ctx context.Context, objects jetstream.ObjectStore, path string, info *jetstream.ObjectInfo) error {
+func (w *writer) object(
+	ctx context.Context, objects jetstream.ObjectStore, path string, info *jetstream.ObjectInfo,
+) error {
 	reading, cancel := context.WithTimeout(ctx, silenceWithin)
 	defer cancel()
 	// Packs are small, and an entry cannot be taken back once it is begun.

@@ -298,7 +298,8 @@ func TestVirtualEnvironmentTakesItsInterpreterAndEditableInstalls(t *testing.T) 
 		}
 	}
 	slices.Sort(others)
-	m.want(others, "[~/a/.gitignore ~/a/a.py ~/a/fast.so ~/b/b.py ~/c/c.py ~/d/src/d.py ~/env/bin/python ~/env/pyvenv.cfg "+
+	m.want(others, "[~/a/.gitignore ~/a/a.py ~/a/fast.so ~/b/b.py ~/c/c.py ~/d/src/d.py ~/env/bin/python "+
+		"~/env/pyvenv.cfg "+
 		"~/project/vendor/v/v.py ~/pythons/3.12.1/bin/python3.12 ~/pythons/3.12.1/lib/python3.12/os.py]")
 	code := CodeBeside(m.home+"/project", def.GetSpec().GetLayers())
 	m.want([]bool{code.Needed("fast.so"), code.Needed(".env"), code.Covered("vendor/v")}, "[true false true]")
@@ -356,7 +357,9 @@ func TestImageSaysHowWorkIsRun(t *testing.T) {
 		WorkingDir: "/app", Entrypoint: []string{"./enter"}, Cmd: []string{"serve"},
 		Env: []string{"PATH=/app/bin", "A=image", "B=image", "HOME=/root", "a.b=c"},
 	}
-	for want, def := range map[string]*pb.Definition{"[[] [/app/enter serve] /app]": task(), "[[/app/enter] [ls] ]": task("ls")} {
+	for want, def := range map[string]*pb.Definition{
+		"[[] [/app/enter serve] /app]": task(), "[[/app/enter] [ls] ]": task("ls"),
+	} {
 		def.Spec.Env = map[string]string{"A": "user"}
 		p, layer := &Plan{def: def, request: Request{Workdir: "/project"}}, &pb.Layer{}
 		m.want(p.runAs(config, layer), "<nil>")

@@ -48,23 +48,24 @@ func (p *Plan) serve(ctx context.Context, it *item) error {
 	ctx, stop := context.WithCancelCause(ctx)
 	defer stop(nil)
 	var granted sync.Map
-	err := remote.Serve(ctx, store.Conn, fleet.Submitter(layer), func(ctx context.Context, req remote.Request) ([]byte, error) {
-		if req.Op != remote.OpGet {
-			return nil, fleet.Refuse(fleet.Invalid, "a submitter has no operation %.20q", req.Op)
-		}
-		// The bus itself cuts off a member that is revoked.
-		if _, ok := granted.Load(req.Caller); !ok {
-			if err := p.checkGrant(ctx, req.Caller, layer); err != nil {
-				return nil, err
+	err := remote.Serve(ctx, store.Conn, fleet.Submitter(layer),
+		func(ctx context.Context, req remote.Request) ([]byte, error) {
+			if req.Op != remote.OpGet {
+				return nil, fleet.Refuse(fleet.Invalid, "a submitter has no operation %.20q", req.Op)
 			}
-			granted.Store(req.Caller, true)
-		}
-		reply, err := req.Answer(ctx, content.Reader(it.held.Read))
-		if listing, ok := it.held.(*index.Listing); ok && listing.Changed() != nil {
-			stop(fmt.Errorf("%w, so members can no longer fetch %s as it was submitted", listing.Changed(), layer.GetPath()))
-		}
-		return reply, err
-	})
+			// The bus itself cuts off a member that is revoked.
+			if _, ok := granted.Load(req.Caller); !ok {
+				if err := p.checkGrant(ctx, req.Caller, layer); err != nil {
+					return nil, err
+				}
+				granted.Store(req.Caller, true)
+			}
+			reply, err := req.Answer(ctx, content.Reader(it.held.Read))
+			if listing, ok := it.held.(*index.Listing); ok && listing.Changed() != nil {
+				stop(fmt.Errorf("%w, so members can no longer fetch %s as it was submitted", listing.Changed(), layer.GetPath()))
+			}
+			return reply, err
+		})
 	if err != nil {
 		return err
 	}

@@ -31,7 +31,8 @@ type Locator interface {
 // Identity is who connects, and to what.
 type Identity struct {
 	Name string
-	// Credentials are a user JWT and its seed, in the form of a NATS credentials file. An invitation has only a Bearer JWT.
+	// Credentials are a user JWT and its seed, in the form of a NATS credentials file.
+	// An invitation has only a Bearer JWT.
 	Credentials []byte
 	Bearer      string
 	Locator
@@ -42,8 +43,8 @@ type Identity struct {
 const (
 	dialTimeout   = 2 * time.Second
 	reconnectWait = 100 * time.Millisecond
-	// A server that has just started may refuse good credentials. After this many refusals in a row they are taken for revoked,
-	// and trying often would only fill the server's log.
+	// A server that has just started may refuse good credentials.
+	// After this many refusals in a row they are taken for revoked, and trying often would only fill the server's log.
 	patientRefusals, refusedWait = 20, 15 * time.Second
 	// complainEvery spaces out the reasons why a service cannot connect.
 	complainEvery = time.Minute
@@ -58,7 +59,8 @@ const (
 func Connect(id Identity, more ...nats.Option) (*nats.Conn, error) {
 	credentials := nats.UserCredentialBytes(id.Credentials)
 	if id.Bearer != "" {
-		credentials = nats.UserJWT(func() (string, error) { return id.Bearer, nil }, func([]byte) ([]byte, error) { return nil, nil })
+		credentials = nats.UserJWT(func() (string, error) { return id.Bearer, nil },
+			func([]byte) ([]byte, error) { return nil, nil })
 	}
 	learn := func(nc *nats.Conn) {
 		var addresses []string
@@ -78,7 +80,8 @@ func Connect(id Identity, more ...nats.Option) (*nats.Conn, error) {
 			VerifyConnection: func(state tls.ConnectionState) error { return id.Verify(state.PeerCertificates) },
 		}),
 		nats.CustomInboxPrefix(Inbox(id.Name)),
-		nats.SetCustomDialer(&dialer{Locator: id}), nats.SkipHostLookup(), nats.DiscoveredServersHandler(learn), nats.ConnectHandler(learn),
+		nats.SetCustomDialer(&dialer{Locator: id}), nats.SkipHostLookup(), nats.DiscoveredServersHandler(learn),
+		nats.ConnectHandler(learn),
 		nats.MaxReconnects(-1), nats.IgnoreAuthErrorAbort(),
 		nats.ReconnectBufSize(-1),
 		nats.PingInterval(2 * time.Second), nats.MaxPingsOutstanding(3),
@@ -86,7 +89,8 @@ func Connect(id Identity, more ...nats.Option) (*nats.Conn, error) {
 	options = append(options, paceReconnects)
 	nc, err := nats.Connect(nats.DefaultURL, options...)
 	// A server that takes the connection and then fails it, as a frozen one does, is not the last word.
-	for tries := id.Servers() - 1; err != nil && !Refused(err) && !errors.Is(err, nats.ErrNoServers) && tries > 0; tries-- {
+	for tries := id.Servers() - 1; err != nil && !Refused(err) && !errors.Is(err, nats.ErrNoServers) &&
+		tries > 0; tries-- {
 		nc, err = nats.Connect(nats.DefaultURL, options...)
 	}
 	return nc, err
@@ -127,7 +131,8 @@ func ConnectService(id Identity, log *slog.Logger, more ...nats.Option) (*nats.C
 	complain := func(err error) {
 		text := err.Error()
 		if Refused(err) {
-			text = "it refuses these credentials, which have probably been revoked; `sublet leave` stops a member's guests and cleans up"
+			text = "it refuses these credentials, which have probably been revoked; " +
+				"`sublet leave` stops a member's guests and cleans up"
 		}
 		if text != complaint || time.Since(complainedAt) > complainEvery {
 			complaint, complainedAt = text, time.Now()
@@ -145,7 +150,8 @@ func ConnectService(id Identity, log *slog.Logger, more ...nats.Option) (*nats.C
 			}
 		}),
 	}
-	// A server that loses power closes no connection. With others to turn to, it is given up on before a member would count as down.
+	// A server that loses power closes no connection.
+	// With others to turn to, it is given up on before a member would count as down.
 	if id.Servers() > 1 {
 		options = append(options, nats.PingInterval(500*time.Millisecond))
 	}
@@ -172,7 +178,8 @@ func ConnectStreams(id Identity, log *slog.Logger, more ...nats.Option) (js jets
 	return jetstream.New(nc) // It fails only for a bad option.
 }
 
-// AwaitHeard waits until a server has all that was sent, subscriptions included, and reports whether ctx is still alive.
+// AwaitHeard waits until a server has all that was sent, subscriptions included,
+// and reports whether ctx is still alive.
 func AwaitHeard(ctx context.Context, nc *nats.Conn) bool {
 	for !nc.IsConnected() || nc.FlushTimeout(dialTimeout) != nil {
 		if !Pause(ctx, reconnectWait) {
@@ -184,7 +191,8 @@ func AwaitHeard(ctx context.Context, nc *nats.Conn) bool {
 
 // Refused reports that a server was reached, and turned the credentials down.
 func Refused(err error) bool {
-	return errors.Is(err, nats.ErrAuthorization) || errors.Is(err, nats.ErrAuthRevoked) || errors.Is(err, nats.ErrAuthExpired)
+	return errors.Is(err, nats.ErrAuthorization) || errors.Is(err, nats.ErrAuthRevoked) ||
+		errors.Is(err, nats.ErrAuthExpired)
 }
 
 // Transient reports an error that means only that nobody answered this time.

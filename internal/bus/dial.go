@@ -37,8 +37,9 @@ func (d *dialer) Dial(network, _ string) (net.Conn, error) {
 	return nil, err
 }
 
-// handshakeConn is a connection that notes how its handshake ends. When thousands reconnect together, giving up on each handshake and starting
-// another would keep a server too busy to finish any. So once every server has been too slow, one that has begun to speak is waited for.
+// handshakeConn is a connection that notes how its handshake ends. When thousands reconnect together,
+// giving up on each handshake and starting another would keep a server too busy to finish any.
+// So once every server has been too slow, one that has begun to speak is waited for.
 // A frozen one is not, since the library holds the connection's lock meanwhile.
 type handshakeConn struct {
 	net.Conn

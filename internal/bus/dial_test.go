@@ -52,7 +52,8 @@ func connectThrough(t *testing.T, meddle func(client, server net.Conn)) {
 	}()
 	id.Locator = elsewhere{id.Locator, proxy.Addr().String()}
 	connected := make(chan struct{})
-	nc, err := bus.ConnectService(id, slog.New(slog.DiscardHandler), nats.Timeout(handshakeLimit), nats.ConnectHandler(func(*nats.Conn) { close(connected) }))
+	nc, err := bus.ConnectService(id, slog.New(slog.DiscardHandler), nats.Timeout(handshakeLimit),
+		nats.ConnectHandler(func(*nats.Conn) { close(connected) }))
 	b.Must(err)
 	defer nc.Close()
 	select {

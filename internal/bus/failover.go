@@ -9,11 +9,12 @@ import (
 	"github.com/nats-io/nats.go"
 )
 
-// The first wait outlasts a takeover, and up to as much again is added, so that a whole fleet does not reconnect at once.
+// The first wait outlasts a takeover, and up to as much again is added, so that a whole fleet does not reconnect
+// at once.
 const failoverAfter, failoverAfterAtMost = 2500 * time.Millisecond, time.Minute
 
-// failover takes a connection to the next server when this one has long had nobody to answer requests. A server that is cut off
-// from the others still answers pings, so nothing else would.
+// failover takes a connection to the next server when this one has long had nobody to answer requests.
+// A server that is cut off from the others still answers pings, so nothing else would.
 type failover struct {
 	mu sync.Mutex
 	// due is zero while requests are answered.
@@ -31,7 +32,8 @@ func Follow(follower, first *nats.Conn) {
 	}
 }
 
-// noteOutcome is told how each request ended. A time-out counts for nothing, since reconnecting would only add to a service's load.
+// noteOutcome is told how each request ended.
+// A time-out counts for nothing, since reconnecting would only add to a service's load.
 func noteOutcome(nc *nats.Conn, err error) {
 	d, ok := nc.Opts.CustomDialer.(*dialer)
 	if !ok || err != nil && !errors.Is(err, nats.ErrNoResponders) {

@@ -21,7 +21,8 @@ func (q *Quota) Take(caller string) error {
 	defer q.mu.Unlock()
 	// A service asks for all its own callers.
 	if q.held[caller] >= PerCaller && !fleet.IsService(caller) {
-		return fleet.Refuse(fleet.Busy, "%s has %d requests under way, which is the limit; wait for their answers", caller, PerCaller)
+		return fleet.Refuse(fleet.Busy, "%s has %d requests under way, which is the limit; wait for their answers",
+			caller, PerCaller)
 	}
 	if q.held == nil {
 		q.held = map[string]int{}

@@ -39,7 +39,8 @@ func Handle[T any, Req interface {
 	return Endpoint{verb, about, func(ctx context.Context, caller string, data []byte) (proto.Message, error) {
 		req := Req(new(T))
 		if err := Decode(data, req); err != nil {
-			return nil, fleet.Refuse(fleet.Invalid, "the request is not a %s in JSON: %v", req.ProtoReflect().Descriptor().Name(), err)
+			return nil, fleet.Refuse(fleet.Invalid, "the request is not a %s in JSON: %v",
+				req.ProtoReflect().Descriptor().Name(), err)
 		}
 		return handler(ctx, caller, req)
 	}}
@@ -49,11 +50,13 @@ func Handle[T any, Req interface {
 //
 // There is no queue group: a leader that is frozen but still connected would swallow its share of the requests.
 func Serve(ctx context.Context, nc *nats.Conn, name, about string, endpoints []Endpoint) (stop func(), err error) {
-	service, err := micro.AddService(nc, micro.Config{Name: name, Version: apiVersion, Description: about, QueueGroupDisabled: true})
+	service, err := micro.AddService(nc,
+		micro.Config{Name: name, Version: apiVersion, Description: about, QueueGroupDisabled: true})
 	if err != nil {
 		return nil, err
 	}
-	stop = sync.OnceFunc(func() { _ = service.Stop() }) // It fails only on a closed connection, which has no subscriptions left.
+	// It fails only on a closed connection, which has no subscriptions left.
+	stop = sync.OnceFunc(func() { _ = service.Stop() })
 	slots, quota := make(chan struct{}, maxInFlight), &Quota{}
 	for _, endpoint := range endpoints {
 		handler := micro.HandlerFunc(func(req micro.Request) {
@@ -73,7 +76,8 @@ func Serve(ctx context.Context, nc *nats.Conn, name, about string, endpoints []E
 			}()
 		})
 		err := service.AddEndpoint(endpoint.verb, handler, micro.WithEndpointSubject(API(Any, endpoint.verb)),
-			micro.WithEndpointMetadataKey("description", endpoint.about), micro.WithEndpointPendingLimits(maxQueued, maxQueuedBytes))
+			micro.WithEndpointMetadataKey("description", endpoint.about),
+			micro.WithEndpointPendingLimits(maxQueued, maxQueuedBytes))
 		if err != nil {
 			stop()
 			return nil, err

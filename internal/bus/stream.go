@@ -23,7 +23,8 @@ type Page struct {
 // Read returns a page of a stream without making a consumer, of which a stream can have only so many.
 func Read(ctx context.Context, js jetstream.JetStream, page Page) ([]*jetstream.RawStreamMsg, error) {
 	batch, err := jetstreamext.GetBatch(ctx, js, page.Stream, page.Messages,
-		jetstreamext.GetBatchSeq(page.After+1), jetstreamext.GetBatchSubject(page.Subject), jetstreamext.GetBatchMaxBytes(page.MaxBytes))
+		jetstreamext.GetBatchSeq(page.After+1), jetstreamext.GetBatchSubject(page.Subject),
+		jetstreamext.GetBatchMaxBytes(page.MaxBytes))
 	if err != nil {
 		return nil, err
 	}
@@ -57,10 +58,11 @@ func Lagging(info *jetstream.StreamInfo) []string {
 	return names
 }
 
-// Last reads a subject's last message from the stream's own leader. A direct get, which the library prefers, may be answered by a
-// follower that is behind. The sequence is 0 if there is none.
+// Last reads a subject's last message from the stream's own leader. A direct get, which the library prefers,
+// may be answered by a follower that is behind. The sequence is 0 if there is none.
 func Last(ctx context.Context, nc *nats.Conn, stream, subject string) (sequence uint64, data []byte, err error) {
-	msg, err := nc.RequestWithContext(ctx, "$JS.API.STREAM.MSG.GET."+stream, fmt.Appendf(nil, `{"last_by_subj":%q}`, subject))
+	msg, err := nc.RequestWithContext(ctx, "$JS.API.STREAM.MSG.GET."+stream,
+		fmt.Appendf(nil, `{"last_by_subj":%q}`, subject))
 	if err != nil {
 		return 0, nil, err
 	}
@@ -90,7 +92,9 @@ func Streams(ctx context.Context, js jetstream.JetStream) (streams []*jetstream.
 }
 
 // StreamInfo asks once, since a request that meets an election is never answered.
-func StreamInfo(ctx context.Context, js jetstream.JetStream, name string, within time.Duration) (*jetstream.StreamInfo, error) {
+func StreamInfo(
+	ctx context.Context, js jetstream.JetStream, name string, within time.Duration,
+) (*jetstream.StreamInfo, error) {
 	ctx, cancel := context.WithTimeout(ctx, within)
 	defer cancel()
 	stream, err := js.Stream(ctx, name)

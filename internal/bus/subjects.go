@@ -1,4 +1,5 @@
-// Package bus holds the subjects, the codec and the ways of connecting, asking and answering that every part of sublet shares.
+// Package bus holds the subjects, the codec and the ways of connecting, asking and answering that every part of
+// sublet shares.
 package bus
 
 import (

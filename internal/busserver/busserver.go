@@ -1,5 +1,5 @@
-// Package busserver gives a fleet its bus: an embedded nats-server, the configuration of official ones, or an account on an existing cluster.
-// In the fleet's own home it also makes the keys and the stores.
+// Package busserver gives a fleet its bus: an embedded nats-server, the configuration of official ones,
+// or an account on an existing cluster. In the fleet's own home it also makes the keys and the stores.
 package busserver
 
 import (
@@ -53,14 +53,16 @@ func Run(ctx context.Context, cfg Config) error {
 	s := &site{Config: cfg, name: FirstServer}
 	joined, err := auth.Stored(cfg.Home, auth.File(cfg.Home, pb.Role_ROLE_SERVER, ""))
 	if errors.Is(err, auth.ErrNotEnrolled) {
-		return fmt.Errorf("%s has joined a fleet whose bus is elsewhere; lend with `sublet serve agent`, or set %s to start another fleet", cfg.Home, home.Env)
+		return fmt.Errorf("%s has joined a fleet whose bus is elsewhere; "+
+			"lend with `sublet serve agent`, or set %s to start another fleet", cfg.Home, home.Env)
 	}
 	if err != nil && !errors.Is(err, auth.ErrNoFleet) {
 		return err
 	}
 	lock, err := home.Lock(cfg.Home.Store(""), "bus")
 	if errors.Is(err, home.ErrLocked) {
-		return fmt.Errorf("a fleet is already running in %s; see it with `sublet status`, or set %s for another", cfg.Home, home.Env)
+		return fmt.Errorf("a fleet is already running in %s; see it with `sublet status`, or set %s for another",
+			cfg.Home, home.Env)
 	}
 	if err != nil {
 		return err
@@ -125,11 +127,14 @@ func (s *site) startRegistrar(ctx context.Context) {
 	<-starting.Done()
 }
 
-// publish tells the home's other processes where the bus is. A server that has joined keeps the addresses that it was given.
+// publish tells the home's other processes where the bus is.
+// A server that has joined keeps the addresses that it was given.
 func (s *site) publish(dial, advertised []string, ca []byte, plain bool) error {
 	if s.authority == nil {
 		return s.Home.EditSite(func(site *pb.Site) {
-			site.Learnt = append(slices.DeleteFunc(site.Learnt, func(address string) bool { return address == dial[0] }), dial[0])
+			site.Learnt = append(slices.DeleteFunc(site.Learnt, func(address string) bool {
+				return address == dial[0]
+			}), dial[0])
 			site.Advertised = advertised
 		})
 	}

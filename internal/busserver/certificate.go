@@ -30,8 +30,11 @@ type certificate struct {
 	lasts     time.Duration
 }
 
-// keepCertificate keeps a certificate in dir good until ctx ends. After each renewal it calls reload, until that succeeds.
-func (s *site) keepCertificate(ctx context.Context, dir string, hosts []string, reload func(context.Context) error) (*certificate, error) {
+// keepCertificate keeps a certificate in dir good until ctx ends.
+// After each renewal it calls reload, until that succeeds.
+func (s *site) keepCertificate(
+	ctx context.Context, dir string, hosts []string, reload func(context.Context) error,
+) (*certificate, error) {
 	c := &certificate{
 		site: s, key: filepath.Join(dir, auth.ServerKeyFile), file: filepath.Join(dir, auth.ServerChainFile), hosts: hosts,
 		lasts: cmp.Or(s.record.GetCertificateLasts().AsDuration(), pki.Lasts),

@@ -30,11 +30,13 @@ const (
 	clusterName  = "sublet"
 	// accountsEvery is how soon a server that was away learns what was revoked meanwhile.
 	accountsEvery = 2 * time.Second
-	// Each store has its own cap. A limit taken from today's free space would stop the server from starting on a fuller day.
+	// Each store has its own cap.
+	// A limit taken from today's free space would stop the server from starting on a fuller day.
 	maxStore, maxMemory = math.MaxInt64 / 2, 64 << 20
 	// handshakeSeconds is longer than the server's default, which a member whose owner is busy can miss.
 	handshakeSeconds = float64(bus.LongestHandshake / time.Second)
-	// A server that loses power closes no connection, and by default its peers would send it their requests for over a minute.
+	// A server that loses power closes no connection, and by default its peers would send it their requests for over
+	// a minute.
 	peerPingEvery, peerPingsMissed = time.Second, 4
 )
 
@@ -115,7 +117,10 @@ func (s *site) options(host string, port int, certificate *certificate) (*server
 		return nil, err
 	}
 	opts.ServerName, opts.Host, opts.Port = s.name, host, port
-	opts.TLSConfig = &tls.Config{MinVersion: tls.VersionTLS12, GetCertificate: func(*tls.ClientHelloInfo) (*tls.Certificate, error) { return certificate.Load(), nil }}
+	opts.TLSConfig = &tls.Config{
+		MinVersion:     tls.VersionTLS12,
+		GetCertificate: func(*tls.ClientHelloInfo) (*tls.Certificate, error) { return certificate.Load(), nil },
+	}
 	opts.TLSTimeout, opts.AuthTimeout, opts.AllowNonTLS = handshakeSeconds, handshakeSeconds, loopback(host)
 	return opts, nil
 }
@@ -136,8 +141,10 @@ func baseOptions(claims *pb.Claims, accounts server.AccountResolver, storeDir st
 		}
 	}
 	return &server.Options{
-		NoSigs: true, TrustedOperators: []*jwt.OperatorClaims{operator}, SystemAccount: operator.SystemAccount, AccountResolver: accounts,
-		JetStream: true, StoreDir: storeDir, DisableJetStreamBanner: true, JetStreamMaxStore: maxStore, JetStreamMaxMemory: maxMemory,
+		NoSigs: true, TrustedOperators: []*jwt.OperatorClaims{operator}, SystemAccount: operator.SystemAccount,
+		AccountResolver: accounts,
+		JetStream:       true, StoreDir: storeDir, DisableJetStreamBanner: true, JetStreamMaxStore: maxStore,
+		JetStreamMaxMemory: maxMemory,
 		// By default the server syncs every two minutes, and a power cut would lose acknowledged commits.
 		SyncAlways: true,
 	}, nil
@@ -152,9 +159,14 @@ func (s *site) addPeers(opts *server.Options, certificate *certificate) error {
 	chain := certificate.Load().Certificate
 	cas := pki.Pool(pki.Parse(pki.Encode(chain[len(chain)-1])))
 	config := opts.TLSConfig.Clone()
-	config.RootCAs, config.ClientCAs, config.ClientAuth, config.ServerName = cas, cas, tls.RequireAndVerifyClientCert, pki.ServerName
-	config.GetClientCertificate = func(*tls.CertificateRequestInfo) (*tls.Certificate, error) { return certificate.Load(), nil }
-	opts.Cluster = server.ClusterOpts{Name: clusterName, Host: host, Port: port, TLSConfig: config, TLSTimeout: handshakeSeconds}
+	config.RootCAs, config.ClientCAs, config.ClientAuth, config.ServerName =
+		cas, cas, tls.RequireAndVerifyClientCert, pki.ServerName
+	config.GetClientCertificate = func(*tls.CertificateRequestInfo) (*tls.Certificate, error) {
+		return certificate.Load(), nil
+	}
+	opts.Cluster = server.ClusterOpts{
+		Name: clusterName, Host: host, Port: port, TLSConfig: config, TLSTimeout: handshakeSeconds,
+	}
 	opts.Cluster.PingInterval, opts.Cluster.MaxPingsOut = peerPingEvery, peerPingsMissed
 	for _, peer := range slices.Compact(withPorts(s.record.GetPeers(), peerPort)) {
 		opts.Routes = append(opts.Routes, &url.URL{Scheme: "nats-route", Host: peer})
@@ -182,7 +194,8 @@ func start(opts *server.Options, log *slog.Logger) (*embedded, error) {
 		select {
 		case text := <-e.fatal:
 			e.stop()
-			return nil, fmt.Errorf("the bus cannot start: %s; if the port is taken or the address is not this machine's, choose another with --listen or --peer-listen", text)
+			return nil, fmt.Errorf("the bus cannot start: %s; "+
+				"if the port is taken or the address is not this machine's, choose another with --listen or --peer-listen", text)
 		default:
 		}
 		if time.Now().After(deadline) {
@@ -211,7 +224,8 @@ func (l logger) Warnf(format string, args ...any) { l.log.Warn(fmt.Sprintf(forma
 func (l logger) Errorf(format string, args ...any) {
 	text := fmt.Sprintf(format, args...)
 	// The log is the only place where the server tells of this.
-	if l.log.Error(text); strings.Contains(strings.ToLower(text), "critical write error") || strings.Contains(text, "will be DISABLED") {
+	if l.log.Error(text); strings.Contains(strings.ToLower(text), "critical write error") ||
+		strings.Contains(text, "will be DISABLED") {
 		l.server.unwritable.Raise()
 	}
 }

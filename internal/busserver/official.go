@@ -31,7 +31,8 @@ func (s *site) configureOfficial(ctx context.Context) error {
 	if err := os.MkdirAll(dir, 0o700); err != nil {
 		return fmt.Errorf("--config-dir: %w", err)
 	}
-	if err := errors.Join(home.WriteFile(filepath.Join(dir, "ca.pem"), s.ownCA()), s.publish(addresses, addresses, s.ownCA(), false)); err != nil {
+	if err := errors.Join(home.WriteFile(filepath.Join(dir, "ca.pem"), s.ownCA()),
+		s.publish(addresses, addresses, s.ownCA(), false)); err != nil {
 		return err
 	}
 	if _, err := s.keepCertificate(ctx, dir, auth.Hosts(addresses), s.reload); err != nil {
@@ -48,7 +49,8 @@ func (s *site) configureOfficial(ctx context.Context) error {
 		encoder := json.NewEncoder(&text)
 		encoder.SetEscapeHTML(false)
 		encoder.SetIndent("", "  ")
-		if err := errors.Join(encoder.Encode(config), home.WriteFile(filepath.Join(dir, host+".conf"), text.Bytes())); err != nil {
+		if err := errors.Join(encoder.Encode(config),
+			home.WriteFile(filepath.Join(dir, host+".conf"), text.Bytes())); err != nil {
 			return err
 		}
 	}
@@ -74,7 +76,8 @@ func (s *site) officialConfig(address string, hosts []string) (section, error) {
 	}
 	file := func(name string) string { return filepath.Join(s.record.GetConfigDir(), name) }
 	tls := func(more section) section {
-		more["cert_file"], more["key_file"], more["timeout"] = file(auth.ServerChainFile), file(auth.ServerKeyFile), handshakeSeconds
+		more["cert_file"], more["key_file"], more["timeout"] =
+			file(auth.ServerChainFile), file(auth.ServerKeyFile), handshakeSeconds
 		return more
 	}
 	listen, monitor := "0.0.0.0", "127.0.0.1"
@@ -82,10 +85,13 @@ func (s *site) officialConfig(address string, hosts []string) (section, error) {
 		listen, monitor = host, host
 	}
 	config := section{
-		"server_name": host, "listen": net.JoinHostPort(listen, strconv.Itoa(port)), "http": net.JoinHostPort(monitor, "8222"), "tls": tls(section{}),
+		"server_name": host, "listen": net.JoinHostPort(listen, strconv.Itoa(port)),
+		"http": net.JoinHostPort(monitor, "8222"), "tls": tls(section{}),
 		"operator": claims.GetOperator(), "resolver_preload": preload,
-		"resolver":  section{"type": "full", "dir": s.Home.Store("accounts"), "interval": accountsEvery.String()},
-		"jetstream": section{"store_dir": s.storeDir(), "sync_interval": "always", "max_file_store": maxStore, "max_memory_store": maxMemory},
+		"resolver": section{"type": "full", "dir": s.Home.Store("accounts"), "interval": accountsEvery.String()},
+		"jetstream": section{
+			"store_dir": s.storeDir(), "sync_interval": "always", "max_file_store": maxStore, "max_memory_store": maxMemory,
+		},
 	}
 	if replicas(s.record) > 1 {
 		var routes []string
@@ -94,7 +100,8 @@ func (s *site) officialConfig(address string, hosts []string) (section, error) {
 		}
 		config["client_advertise"] = address
 		config["cluster"] = section{
-			"name": clusterName, "listen": net.JoinHostPort(listen, peerPort), "routes": routes, "tls": tls(section{"ca_file": file("ca.pem")}),
+			"name": clusterName, "listen": net.JoinHostPort(listen, peerPort), "routes": routes,
+			"tls":           tls(section{"ca_file": file("ca.pem")}),
 			"ping_interval": peerPingEvery.String(), "ping_max": peerPingsMissed,
 		}
 	}
@@ -153,7 +160,8 @@ func (s *site) useExisting(ctx context.Context) error {
 	system.Locator = locator
 	nc, err := bus.Connect(system)
 	if err != nil {
-		return fmt.Errorf("cannot reach the existing cluster as its system user (%w); it needs TLS, and --ca unless the system trusts its certificates", err)
+		return fmt.Errorf("cannot reach the existing cluster as its system user (%w); "+
+			"it needs TLS, and --ca unless the system trusts its certificates", err)
 	}
 	defer nc.Close()
 	account, err := s.authority.AccountJWT(nil)
@@ -163,7 +171,8 @@ func (s *site) useExisting(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, askWithin)
 	defer cancel()
 	if err := auth.Push(ctx, nc, account); err != nil {
-		return fmt.Errorf("the existing cluster does not take sublet's account (%w); it needs a full resolver, and --system-creds of its system account", err)
+		return fmt.Errorf("the existing cluster does not take sublet's account (%w); "+
+			"it needs a full resolver, and --system-creds of its system account", err)
 	}
 	admin, err := auth.User(s.Home)
 	if err != nil {
@@ -172,7 +181,8 @@ func (s *site) useExisting(ctx context.Context) error {
 	admin.Locator = locator
 	trial, err := bus.Connect(admin)
 	if err != nil {
-		return fmt.Errorf("the existing cluster does not trust sublet's account (%w); --operator-key must be a key of its operator", err)
+		return fmt.Errorf("the existing cluster does not trust sublet's account (%w); "+
+			"--operator-key must be a key of its operator", err)
 	}
 	defer trial.Close()
 	s.alone = trial.ConnectedClusterName() == ""

@@ -47,16 +47,21 @@ func Check(r *pb.ServerRecord) error {
 			return fmt.Errorf("%s: %w", flag, err)
 		}
 	}
-	for flag, addresses := range map[string][]string{"--advertise": r.GetAdvertise(), "--peers": r.GetPeers(), "--existing": r.GetExisting()} {
+	for flag, addresses := range map[string][]string{
+		"--advertise": r.GetAdvertise(), "--peers": r.GetPeers(), "--existing": r.GetExisting(),
+	} {
 		for _, address := range addresses {
 			host, port, err := split(withPort(address, clientPort))
 			if ip := net.ParseIP(host); err != nil || port == 0 || ip.IsUnspecified() || ip == nil && !isHostName(host) {
-				return fmt.Errorf("%s: %.80q is not a HOST or HOST:PORT that others can dial; write one such as lab1.example.org", flag, address)
+				return fmt.Errorf("%s: %.80q is not a HOST or HOST:PORT that others can dial; write one such as lab1.example.org",
+					flag, address)
 			}
 		}
 	}
-	if lasts := r.GetCertificateLasts(); lasts != nil && (lasts.AsDuration() < leastCertificate || lasts.AsDuration() > pki.Lasts) {
-		return fmt.Errorf("--certificate-lasts is not from %s to %s", units.Duration(leastCertificate), units.Duration(pki.Lasts))
+	if lasts := r.GetCertificateLasts(); lasts != nil &&
+		(lasts.AsDuration() < leastCertificate || lasts.AsDuration() > pki.Lasts) {
+		return fmt.Errorf("--certificate-lasts is not from %s to %s",
+			units.Duration(leastCertificate), units.Duration(pki.Lasts))
 	}
 	return nil
 }
@@ -102,7 +107,8 @@ func Merged(h home.Home, change *pb.ServerRecord, joined bool) (*pb.ServerRecord
 	}
 	r := proto.CloneOf(last)
 	// Where the bus was told to listen on loopback, a later --advertise means that it should no longer.
-	if host, port, _ := split(last.GetListen()); len(change.GetAdvertise()) > 0 && loopback(host) && !slices.Equal(change.GetAdvertise(), last.GetAdvertise()) {
+	if host, port, _ := split(last.GetListen()); len(change.GetAdvertise()) > 0 && loopback(host) &&
+		!slices.Equal(change.GetAdvertise(), last.GetAdvertise()) {
 		if r.Listen = ""; len(last.GetAdvertise()) > 0 {
 			r.Listen = net.JoinHostPort("0.0.0.0", strconv.Itoa(port))
 		}
@@ -124,16 +130,20 @@ func Merged(h home.Home, change *pb.ServerRecord, joined bool) (*pb.ServerRecord
 	case len(r.GetPeers()) == 1:
 		return nil, errors.New("--peers needs two other servers, since a pair could not carry on without either")
 	case !joined && len(r.GetPeers()) > 0 && !existing && !official && last.GetFormat() == 0:
-		return nil, errors.New("the other servers can enrol only with a fleet that is running; start this one without --peers, " +
+		return nil, errors.New("the other servers can enrol only with a fleet that is running; " +
+			"start this one without --peers, " +
 			"have each join with a token from `sublet invite server NAME`, then start it again with --peers")
 	case existing && (r.GetOperatorKey() == "" || r.GetSystemCreds() == ""):
-		return nil, errors.New("--existing needs --operator-key and --system-creds, with which sublet adds its account to that cluster")
+		return nil, errors.New("--existing needs --operator-key and --system-creds, " +
+			"with which sublet adds its account to that cluster")
 	case !existing && (r.GetOperatorKey() != "" || r.GetSystemCreds() != "" || r.GetCa() != ""):
 		return nil, errors.New("--operator-key, --system-creds and --ca go with --existing")
 	case official && !existing && (len(r.GetAdvertise()) == 0 || len(r.GetAdvertise()) == 2):
-		return nil, errors.New("--config-dir needs --advertise with the host of each server, of which there may be one, or three or more")
+		return nil, errors.New("--config-dir needs --advertise with the host of each server, of which there may be one, " +
+			"or three or more")
 	case replicas(last) > 1 && replicas(r) == 1 || len(last.GetExisting()) == 0 && replicas(last) > 1 && existing:
-		return nil, fmt.Errorf("this fleet's data is on three servers, and would be left behind; start it with those again (see %s)", recordFile(h))
+		return nil, fmt.Errorf("this fleet's data is on three servers, and would be left behind; "+
+			"start it with those again (see %s)", recordFile(h))
 	}
 	return r, nil
 }
@@ -169,7 +179,9 @@ func Single(h home.Home) error {
 	if len(r.GetExisting()) > 0 || r.GetConfigDir() != "" {
 		r.Listen, r.Advertise = "", nil
 	}
-	return Remember(h, &pb.ServerRecord{Format: home.Format, Listen: r.GetListen(), Advertise: r.GetAdvertise(), CertificateLasts: r.GetCertificateLasts()})
+	return Remember(h, &pb.ServerRecord{
+		Format: home.Format, Listen: r.GetListen(), Advertise: r.GetAdvertise(), CertificateLasts: r.GetCertificateLasts(),
+	})
 }
 
 // ownHosts guesses how others reach a machine that listens on all its addresses.
@@ -178,9 +190,11 @@ func ownHosts() []string {
 	interfaces, _ := net.Interfaces() // The host's name is then the only guess.
 	for _, i := range interfaces {
 		addresses, _ := i.Addrs()
-		virtual := slices.ContainsFunc([]string{"docker", "br-", "virbr"}, func(prefix string) bool { return strings.HasPrefix(i.Name, prefix) })
+		virtual := slices.ContainsFunc([]string{"docker", "br-", "virbr"},
+			func(prefix string) bool { return strings.HasPrefix(i.Name, prefix) })
 		for _, address := range addresses {
-			if ip, ok := address.(*net.IPNet); ok && ip.IP.To4() != nil && ip.IP.IsGlobalUnicast() && i.Flags&net.FlagUp != 0 && !virtual {
+			if ip, ok := address.(*net.IPNet); ok && ip.IP.To4() != nil && ip.IP.IsGlobalUnicast() &&
+				i.Flags&net.FlagUp != 0 && !virtual {
 				hosts = append(hosts, ip.IP.String())
 			}
 		}

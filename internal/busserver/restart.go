@@ -16,15 +16,19 @@ const (
 	lookForRoom   = time.Second
 )
 
-// restartWhenWritable starts a server again whose stores have met a full disk, once there is room. By itself it would never write to them again.
-func (s *site) restartWhenWritable(ctx context.Context, running *embedded, startAgain func() (*embedded, error)) (err error) {
+// restartWhenWritable starts a server again whose stores have met a full disk, once there is room.
+// By itself it would never write to them again.
+func (s *site) restartWhenWritable(
+	ctx context.Context, running *embedded, startAgain func() (*embedded, error),
+) (err error) {
 	for {
 		select {
 		case <-ctx.Done():
 		case text := <-running.fatal:
 			err = fmt.Errorf("the bus failed: %s", text)
 		case <-running.unwritable:
-			s.Log.Error("the bus cannot write to its stores; it starts again once their disk has room", "directory", s.storeDir(), "room", units.Size(roomToRestart))
+			s.Log.Error("the bus cannot write to its stores; it starts again once their disk has room",
+				"directory", s.storeDir(), "room", units.Size(roomToRestart))
 			s.awaitRoom(ctx)
 		}
 		if running.stop(); err != nil || ctx.Err() != nil {

@@ -59,7 +59,8 @@ func (s *site) prepareStores(ctx context.Context) error {
 		}
 		if time.Since(reminded) > remindEvery && ctx.Err() == nil {
 			reminded = time.Now()
-			s.Log.Warn("waiting for the bus to take the fleet's stores; the first time every server must be running, and from then on two", "replicas", layout.Replicas, "error", err)
+			s.Log.Warn("waiting for the bus to take the fleet's stores; "+
+				"the first time every server must be running, and from then on two", "replicas", layout.Replicas, "error", err)
 		}
 		if !bus.Pause(ctx, tryEvery) {
 			return ctx.Err()
@@ -86,7 +87,8 @@ func (s *site) tryStores(ctx context.Context, js jetstream.JetStream, layout sto
 	if _, err := js.AccountInfo(asking); err != nil && replicas(s.record) > 1 {
 		return err
 	}
-	if _, err := os.Stat(filepath.Join(s.Home.Store(singleStore), server.JetStreamStoreDir)); replicas(s.record) > 1 && !errors.Is(err, fs.ErrNotExist) {
+	if _, err := os.Stat(filepath.Join(s.Home.Store(singleStore), server.JetStreamStoreDir)); replicas(s.record) > 1 &&
+		!errors.Is(err, fs.ErrNotExist) {
 		if err := s.migrateToCluster(ctx, js, layout); err != nil {
 			return err
 		}
@@ -96,7 +98,8 @@ func (s *site) tryStores(ctx context.Context, js jetstream.JetStream, layout sto
 	return stores.Ensure(making, js, layout)
 }
 
-// migrateToCluster copies what this home stored as a single server to the cluster. The original is kept under another name.
+// migrateToCluster copies what this home stored as a single server to the cluster.
+// The original is kept under another name.
 func (s *site) migrateToCluster(ctx context.Context, to jetstream.JetStream, layout stores.Layout) error {
 	// From here on the cluster may hold the newest data, so the home must not start alone again.
 	if err := s.checkPlacement(ctx, to, layout); err != nil {
@@ -121,14 +124,16 @@ func (s *site) checkPlacement(ctx context.Context, js jetstream.JetStream, layou
 	const name = "TRIAL"
 	ctx, cancel := context.WithTimeout(ctx, tryWithin)
 	defer cancel()
-	if _, err := js.CreateStream(ctx, jetstream.StreamConfig{Name: name, Replicas: layout.Replicas, MaxBytes: units.MiB}); err != nil {
+	if _, err := js.CreateStream(ctx,
+		jetstream.StreamConfig{Name: name, Replicas: layout.Replicas, MaxBytes: units.MiB}); err != nil {
 		return err
 	}
 	return js.DeleteStream(ctx, name)
 }
 
 func (s *site) copyFromSingle(ctx context.Context, to jetstream.JetStream, layout stores.Layout) error {
-	return Offline(s.Home, s.authority, s.Log, func(from jetstream.JetStream) error { return stores.Copy(ctx, from, to, layout, s.Log) })
+	return Offline(s.Home, s.authority, s.Log,
+		func(from jetstream.JetStream) error { return stores.Copy(ctx, from, to, layout, s.Log) })
 }
 
 // Offline opens a home's single store through a server that listens nowhere.

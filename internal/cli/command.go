@@ -10,7 +10,8 @@ import (
 	"github.com/sublet/sublet/internal/core/fleet"
 )
 
-// Takes checks a command's arguments against its usage line, in which one in brackets may be left out and a last one that ends in … repeated.
+// Takes checks a command's arguments against its usage line, in which one in brackets may be left out and a last one
+// that ends in … repeated.
 func Takes(cmd *cobra.Command, args []string) error {
 	var wanted []string
 	for _, word := range strings.Fields(cmd.Use)[1:] {

@@ -15,7 +15,8 @@ import (
 
 const completeWithin = time.Second
 
-// Complete offers the fleet's own names for the argument that the usage line says comes next. Errors leave it with nothing to offer.
+// Complete offers the fleet's own names for the argument that the usage line says comes next.
+// Errors leave it with nothing to offer.
 func Complete(cmd *cobra.Command, args []string, _ string) ([]string, cobra.ShellCompDirective) {
 	words := strings.Fields(cmd.Use)[1:]
 	if len(args) >= len(words) && !strings.HasSuffix(cmd.Use, "…") {

@@ -44,7 +44,8 @@ func ParseSettings(args []string) (map[string]string, error) {
 
 const maxTokenBytes = 64 << 10
 
-// Token returns the token that a command was given. With - it comes from standard input, where no list of processes shows it.
+// Token returns the token that a command was given.
+// With - it comes from standard input, where no list of processes shows it.
 func Token(cmd *cobra.Command, arg string) (string, error) {
 	if arg != "-" {
 		return arg, nil

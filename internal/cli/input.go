@@ -14,7 +14,8 @@ func (p Printer) WatchInput(advice string) (done func()) {
 		if n, err := unix.IoctlGetInt(unix.Stdin, bytesWaiting); err == nil && n != 0 && !warned &&
 			!term.IsTerminal(unix.Stdin) {
 			warned = true
-			p.Remark("sublet: warning: standard input does not reach the command; %s, or add `< /dev/null` if it is not meant to", advice)
+			p.Remark("sublet: warning: standard input does not reach the command; "+
+				"%s, or add `< /dev/null` if it is not meant to", advice)
 		}
 	}
 	look()

@@ -54,7 +54,8 @@ func (p *Page) Table(indent string, rows ...[]string) {
 	var aligned strings.Builder
 	w := tabwriter.NewWriter(&aligned, 0, 0, 2, ' ', 0)
 	for _, row := range rows {
-		_, _ = fmt.Fprintln(w, strings.Join(Map(row, func(cell string) string { return cmp.Or(Plain(cell), "-") }), "\t")) // A Builder cannot fail.
+		// A Builder cannot fail.
+		_, _ = fmt.Fprintln(w, strings.Join(Map(row, func(cell string) string { return cmp.Or(Plain(cell), "-") }), "\t"))
 	}
 	_ = w.Flush()
 	for line := range strings.Lines(aligned.String()) {

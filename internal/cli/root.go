@@ -28,10 +28,13 @@ func init() { cobra.EnableCommandSorting = false }
 
 // NewRoot returns the top command, with these beneath it.
 func NewRoot(release string, commands ...*cobra.Command) *cobra.Command {
-	root := Parent("sublet", "sublet lends idle machines to each other, and moves guests with their state when an owner returns.")
+	root := Parent("sublet",
+		"sublet lends idle machines to each other, and moves guests with their state when an owner returns.")
 	root.Version, root.SilenceErrors, root.SilenceUsage = release, true, true
-	root.AddGroup(&cobra.Group{ID: Trying, Title: "Trying it:"}, &cobra.Group{ID: Work, Title: "Work:"}, &cobra.Group{ID: Owners, Title: "Owners:"},
-		&cobra.Group{ID: Joining, Title: "Joining:"}, &cobra.Group{ID: Operators, Title: "Operators:"}, &cobra.Group{ID: WhatIf, Title: "What if:"})
+	root.AddGroup(&cobra.Group{ID: Trying, Title: "Trying it:"}, &cobra.Group{ID: Work, Title: "Work:"},
+		&cobra.Group{ID: Owners, Title: "Owners:"},
+		&cobra.Group{ID: Joining, Title: "Joining:"}, &cobra.Group{ID: Operators, Title: "Operators:"},
+		&cobra.Group{ID: WhatIf, Title: "What if:"})
 	root.AddCommand(commands...)
 	root.SetCompletionCommandGroupID(Operators)
 	root.SetHelpCommandGroupID(Operators)
@@ -104,7 +107,8 @@ func flagError(cmd *cobra.Command, err error) error {
 		typed = "-" + short
 	}
 	if cmd.HasAvailableSubCommands() && suggest.Nearest(typed, names) == "" {
-		return Usage("%s has no flag %.80s; flags go after the command, and `%s --help` lists the commands", cmd.Name(), typed, cmd.CommandPath())
+		return Usage("%s has no flag %.80s; flags go after the command, and `%s --help` lists the commands",
+			cmd.Name(), typed, cmd.CommandPath())
 	}
 	if own, ok := slurmAdvice[typed]; ok && cmd.Name() == "run" {
 		return Usage("run has no flag %s, which is Slurm's; %s", typed, own)

@@ -127,7 +127,8 @@ func TestAnyChangesAreFollowed(t *testing.T) {
 			return p.path(rapid.SampledFrom([]string{"a", "b", "c", "a/x", "b/x", "a/x/y", "-", "é \xff"}).Draw(t, "name"))
 		}
 		data := func() []byte {
-			return noise(byte(rapid.IntRange(0, 2).Draw(t, "seed")), rapid.SampledFrom([]int{0, 10, 5000, 700_000}).Draw(t, "size"))
+			return noise(byte(rapid.IntRange(0, 2).Draw(t, "seed")),
+				rapid.SampledFrom([]int{0, 10, 5000, 700_000}).Draw(t, "size"))
 		}
 		// An action that the directory's shape rules out simply fails.
 		t.Repeat(map[string]func(*rapid.T){
@@ -236,7 +237,9 @@ func TestStampsDoNotHideChanges(t *testing.T) {
 	for !stampOf(info).settled(time.Now()) {
 		time.Sleep(fineTick / 4)
 	}
-	open := p.scan(ScanOptions{Writing: func() (Writers, bool) { return Writers{IDOf(info): pb.WriteMode_WRITE_MODE_RANDOM}, true }}).Open
+	open := p.scan(ScanOptions{
+		Writing: func() (Writers, bool) { return Writers{IDOf(info): pb.WriteMode_WRITE_MODE_RANDOM}, true },
+	}).Open
 	page[1] = 'B'
 	must(t, syscall.Munmap(page))
 	if p.sync(); len(open) != 1 {
@@ -295,7 +298,8 @@ func TestBadCopiesAreRefusedAndThenMended(t *testing.T) {
 		}
 	}
 	full := errors.New("no room")
-	if _, err := NewTree(t.TempDir()).Materialize(t.Context(), manifest, FirstOf(), Options{Room: func(uint64) error { return full }}); !errors.Is(err, full) {
+	if _, err := NewTree(t.TempDir()).Materialize(t.Context(), manifest, FirstOf(),
+		Options{Room: func(uint64) error { return full }}); !errors.Is(err, full) {
 		t.Errorf("a full disk gave %v", err)
 	}
 	p.sync()
@@ -314,7 +318,9 @@ func TestManifestsThatReachOutsideAreRefused(t *testing.T) {
 		"through a link":    {entry("l", link, "/etc"), entry("l/x", file, "")},
 		"twice":             {entry("l", link, "/etc/x"), entry("l", file, "")},
 		"hard link outside": {entry("h", pb.EntryKind_ENTRY_KIND_HARD_LINK, "../x")},
-		"chunk past end":    {{Path: []byte("f"), Kind: file, Size: 1, Chunks: []*pb.Chunk{{Hash: make([]byte, 32), Size: 2}}}},
+		"chunk past end": {
+			{Path: []byte("f"), Kind: file, Size: 1, Chunks: []*pb.Chunk{{Hash: make([]byte, 32), Size: 2}}},
+		},
 	} {
 		manifest := Empty(0)
 		manifest.Entries = append(manifest.Entries, entries...)

@@ -15,13 +15,14 @@ func directory(name string, modifiedNs int64) *pb.Entry {
 	return &pb.Entry{Path: []byte(name), Kind: pb.EntryKind_ENTRY_KIND_DIRECTORY, Mode: 0o755, ModifiedNs: modifiedNs}
 }
 
-// Changes returns the names that keep passes and that are new or different since base, with the directories that they are in.
-// It returns nil if there are none. Hard links become files, and FIFOs are left out. base may be nil.
+// Changes returns the names that keep passes and that are new or different since base, with the directories that they
+// are in. It returns nil if there are none. Hard links become files, and FIFOs are left out. base may be nil.
 func Changes(base, now *pb.Manifest, keep func(name string) bool) *pb.Manifest {
 	old, have, changed := list(base), list(now), listing{}
 	for name := range have {
 		e := have.content(name)
-		same := sameContent(e, old.content(name)) || e.GetKind() == pb.EntryKind_ENTRY_KIND_DIRECTORY && old[name].GetKind() == e.GetKind()
+		same := sameContent(e, old.content(name)) ||
+			e.GetKind() == pb.EntryKind_ENTRY_KIND_DIRECTORY && old[name].GetKind() == e.GetKind()
 		if same || name == rootPath || e.GetKind() == pb.EntryKind_ENTRY_KIND_FIFO || !keep(name) {
 			continue
 		}
@@ -36,7 +37,8 @@ func Changes(base, now *pb.Manifest, keep func(name string) bool) *pb.Manifest {
 	return changed.manifest()
 }
 
-// Graft returns base with other directories laid over it, each at the path that is its key. base may be nil, and so may they.
+// Graft returns base with other directories laid over it, each at the path that is its key.
+// base may be nil, and so may they.
 func Graft(base *pb.Manifest, others map[string]*pb.Manifest, modifiedNs int64) *pb.Manifest {
 	before := list(base)
 	result := maps.Clone(before)
@@ -70,12 +72,14 @@ func Wrap(data []byte) (*pb.Manifest, Reader, error) { return WrapAs(onlyFile, d
 
 // WrapAs is Wrap with a name for the file.
 func WrapAs(name string, data []byte) (*pb.Manifest, Reader, error) {
-	e, chunks := &pb.Entry{Path: []byte(name), Kind: pb.EntryKind_ENTRY_KIND_FILE, Mode: 0o644, Size: int64(len(data))}, map[Hash][]byte{}
+	e, chunks := &pb.Entry{Path: []byte(name), Kind: pb.EntryKind_ENTRY_KIND_FILE, Mode: 0o644, Size: int64(len(data))},
+		map[Hash][]byte{}
 	err := Split(bytes.NewReader(data), 0, int64(len(data)), func(chunk *pb.Chunk, _ []byte) error {
 		e.Chunks, chunks[HashOf(chunk.GetHash())] = append(e.Chunks, chunk), data[chunk.GetOffset():end(chunk)]
 		return nil
 	})
-	return listing{rootPath: directory(rootPath, 0), name: e}.manifest(), func(hash Hash) []byte { return chunks[hash] }, err
+	return listing{rootPath: directory(rootPath, 0), name: e}.manifest(),
+		func(hash Hash) []byte { return chunks[hash] }, err
 }
 
 // Unwrap fetches the bytes that Wrap made a manifest of.

@@ -158,7 +158,8 @@ func Split(r io.Reader, offset, size int64, each func(chunk *pb.Chunk, data []by
 	}
 	buf := getBuffer()
 	defer buffers.Put(buf)
-	cutter, err := chunkers.NewChunkerBuffer(algorithm, r, &chunkers.ChunkerOpts{MinSize: minChunk, NormalSize: normalChunk, MaxSize: MaxChunk}, buf[:])
+	cutter, err := chunkers.NewChunkerBuffer(algorithm, r,
+		&chunkers.ChunkerOpts{MinSize: minChunk, NormalSize: normalChunk, MaxSize: MaxChunk}, buf[:])
 	if err != nil {
 		return err
 	}

@@ -23,7 +23,8 @@ const StagingPrefix = ".sublet-incoming-"
 type Delivery struct {
 	// Dir is made if need be.
 	Dir string
-	// Aside makes the delivery careful. A name is then replaced only if it is still as Base has it, and otherwise goes to this path inside Dir.
+	// Aside makes the delivery careful. A name is then replaced only if it is still as Base has it,
+	// and otherwise goes to this path inside Dir.
 	Aside string
 	Base  *pb.Manifest
 }
@@ -52,7 +53,8 @@ func (d Delivery) Deliver(ctx context.Context, files *pb.Manifest, source Source
 	}
 	// The look at what is there comes last, so that an edit made during the transfer counts.
 	want, base := list(files), list(d.Base)
-	scanned, err := NewTree(d.Dir).Scan(ctx, ScanOptions{Skip: func(name string, _ fs.FileInfo) bool { return want[name] == nil }})
+	scanned, err := NewTree(d.Dir).Scan(ctx,
+		ScanOptions{Skip: func(name string, _ fs.FileInfo) bool { return want[name] == nil }})
 	if err != nil {
 		return done, err
 	}
@@ -79,8 +81,8 @@ func (d Delivery) Deliver(ctx context.Context, files *pb.Manifest, source Source
 
 func isDirectory(e *pb.Entry) bool { return e.GetKind() == pb.EntryKind_ENTRY_KIND_DIRECTORY }
 
-// free reports whether a name may be written in place. What a member sends back never goes into .git, whose hooks would run it,
-// nor into the top of Aside, where a link would lead later deliveries astray.
+// free reports whether a name may be written in place. What a member sends back never goes into .git,
+// whose hooks would run it, nor into the top of Aside, where a link would lead later deliveries astray.
 func (d Delivery) free(root *os.Root, name string, have, base listing) bool {
 	if d.Aside == "" {
 		return true
@@ -90,8 +92,10 @@ func (d Delivery) free(root *os.Root, name string, have, base listing) bool {
 		return false
 	}
 	top, _, _ := strings.Cut(d.Aside, "/")
-	closed := slices.ContainsFunc(strings.Split(name, "/"), func(part string) bool { return strings.EqualFold(part, ".git") || strings.EqualFold(part, top) })
-	return !closed && isDirectory(have[path.Dir(name)]) && !isDirectory(have[name]) && sameContent(have.content(name), base.content(name))
+	closed := slices.ContainsFunc(strings.Split(name, "/"),
+		func(part string) bool { return strings.EqualFold(part, ".git") || strings.EqualFold(part, top) })
+	return !closed && isDirectory(have[path.Dir(name)]) && !isDirectory(have[name]) &&
+		sameContent(have.content(name), base.content(name))
 }
 
 func place(root *os.Root, e *pb.Entry, from, to string) error {

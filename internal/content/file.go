@@ -40,7 +40,9 @@ func dataExtents(f *os.File, start, size int64) ([]extent, error) {
 
 // chunkFile cuts a file into chunks, from start on. hints are its earlier chunks: finding boundaries cannot be done
 // in parallel but checking old chunks can, so only the stretches where they no longer hold are cut anew.
-func chunkFile(ctx context.Context, f *os.File, start, size int64, hints []*pb.Chunk, progress *atomic.Uint64) ([]*pb.Chunk, error) {
+func chunkFile(
+	ctx context.Context, f *os.File, start, size int64, hints []*pb.Chunk, progress *atomic.Uint64,
+) ([]*pb.Chunk, error) {
 	extents, err := dataExtents(f, start, size)
 	if err != nil {
 		return nil, err

@@ -25,8 +25,9 @@ type follower struct {
 	before, files map[string]*file
 }
 
-// Follow reads the files that match a pattern while they are being written, so that little is left to read once written is closed.
-// They must only ever grow, and afterwards nothing may write to them before Lend. found is given a manifest of what Read can supply so far.
+// Follow reads the files that match a pattern while they are being written, so that little is left to read once written
+// is closed. They must only ever grow, and afterwards nothing may write to them before Lend.
+// found is given a manifest of what Read can supply so far.
 func (t *Tree) Follow(ctx context.Context, pattern string, written <-chan struct{}, found func(*pb.Manifest)) error {
 	if err := t.acquire(ctx); err != nil {
 		return err
@@ -54,7 +55,9 @@ func (t *Tree) Follow(ctx context.Context, pattern string, written <-chan struct
 				return about(name, err)
 			}
 			if read := f.files[name]; read != nil && len(read.chunks) > 0 {
-				entries[name] = &pb.Entry{Path: []byte(name), Kind: pb.EntryKind_ENTRY_KIND_FILE, Size: read.stamp.size, Chunks: read.chunks}
+				entries[name] = &pb.Entry{
+					Path: []byte(name), Kind: pb.EntryKind_ENTRY_KIND_FILE, Size: read.stamp.size, Chunks: read.chunks,
+				}
 			}
 		}
 		known := maps.Clone(f.files)
@@ -89,7 +92,8 @@ func (f follower) catchUp(ctx context.Context, name string, last bool) error {
 		return nil
 	}
 	if old := f.before[name]; old != nil {
-		hints = slices.DeleteFunc(slices.Clone(old.chunks), func(c *pb.Chunk) bool { return c.GetOffset() < from || end(c) > info.Size() })
+		hints = slices.DeleteFunc(slices.Clone(old.chunks),
+			func(c *pb.Chunk) bool { return c.GetOffset() < from || end(c) > info.Size() })
 	}
 	more, err := chunkFile(ctx, opened, from, info.Size(), hints, &f.tree.progress)
 	if err != nil {

@@ -12,7 +12,8 @@ import (
 func FuzzManifest(f *testing.F) {
 	seed := Empty(0)
 	seed.Entries = append(seed.Entries, directory("a", 0), &pb.Entry{
-		Path: []byte("a/b"), Kind: pb.EntryKind_ENTRY_KIND_FILE, Size: 3, Chunks: []*pb.Chunk{{Hash: make([]byte, len(Hash{})), Size: 3}},
+		Path: []byte("a/b"), Kind: pb.EntryKind_ENTRY_KIND_FILE, Size: 3,
+		Chunks: []*pb.Chunk{{Hash: make([]byte, len(Hash{})), Size: 3}},
 	})
 	raw, _ := proto.Marshal(seed)
 	f.Add(raw)

@@ -144,7 +144,8 @@ func consistent(e *pb.Entry, kinds map[string]pb.EntryKind) bool {
 	case pb.EntryKind_ENTRY_KIND_FILE:
 		var at int64
 		for _, c := range e.GetChunks() {
-			if c.GetOffset() < at || c.GetSize() == 0 || c.GetSize() > MaxChunk || len(c.GetHash()) != len(Hash{}) || end(c) < 0 {
+			if c.GetOffset() < at || c.GetSize() == 0 || c.GetSize() > MaxChunk ||
+				len(c.GetHash()) != len(Hash{}) || end(c) < 0 {
 				return false
 			}
 			at = end(c)

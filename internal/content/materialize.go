@@ -48,7 +48,8 @@ type syncer struct {
 // Materialize makes the directory match a checked manifest, creating it if need be. Nothing else may be
 // writing to it. It can be run again after any failure. The result is durable only after Flush.
 //
-// Everything goes through a root: the caller may be root itself, and the directory a guest's that has found a way to write to it all the same.
+// Everything goes through a root: the caller may be root itself, and the directory a guest's that has found a way to
+// write to it all the same.
 func (t *Tree) Materialize(ctx context.Context, want *pb.Manifest, source Source, opts Options) (Fetched, error) {
 	if err := t.acquire(ctx); err != nil {
 		return Fetched{}, err
@@ -58,7 +59,10 @@ func (t *Tree) Materialize(ctx context.Context, want *pb.Manifest, source Source
 	if err != nil {
 		return Fetched{}, err
 	}
-	s := &syncer{plan: makePlan(t, have, want), tree: t, opts: opts, aside: t.dir + ".aside", moved: map[string]string{}, touched: map[string]bool{}}
+	s := &syncer{
+		plan: makePlan(t, have, want), tree: t, opts: opts, aside: t.dir + ".aside", moved: map[string]string{},
+		touched: map[string]bool{},
+	}
 	if opts.Room != nil {
 		if err := opts.Room(s.growth); err != nil {
 			return Fetched{}, err

@@ -16,8 +16,8 @@ func OwnerOf(info fs.FileInfo) Owner {
 	return Owner{st.Uid, st.Gid}
 }
 
-// Give hands a directory to a new owner, with whatever in it was its last owner's: a hard link may name someone else's file.
-// The directory itself goes last, so a look at it tells whether there is anything to do.
+// Give hands a directory to a new owner, with whatever in it was its last owner's: a hard link may name someone else's
+// file. The directory itself goes last, so a look at it tells whether there is anything to do.
 func Give(dir string, to Owner) error {
 	info, err := os.Lstat(dir)
 	if err != nil || OwnerOf(info) == to {

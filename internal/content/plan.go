@@ -68,8 +68,9 @@ func (p *plan) renamedFrom(t *Tree, e *pb.Entry) string {
 	return ""
 }
 
-// inPlace says what must be written to turn a file with the old chunks into e, and whether doing that in place is right.
-// It is not if data would be left in a hole, or if the content has mostly shifted: writing would destroy what could be copied.
+// inPlace says what must be written to turn a file with the old chunks into e, and whether doing that in place is
+// right. It is not if data would be left in a hole, or if the content has mostly shifted:
+// writing would destroy what could be copied.
 func inPlace(old []*pb.Chunk, e *pb.Entry) (missing []*pb.Chunk, ok bool) {
 	byOffset, present := make(map[int64]Hash, len(old)), make(map[Hash]bool, len(old))
 	for _, chunk := range old {

@@ -169,7 +169,10 @@ func (s *scan) visit(ctx context.Context, dir *os.Root, base, name string, depth
 		if err != nil {
 			return about(name, err)
 		}
-		s.entries[name] = &pb.Entry{Path: []byte(name), Kind: pb.EntryKind_ENTRY_KIND_SYMLINK, ModifiedNs: info.ModTime().UnixNano(), Target: []byte(target)}
+		s.entries[name] = &pb.Entry{
+			Path: []byte(name), Kind: pb.EntryKind_ENTRY_KIND_SYMLINK, ModifiedNs: info.ModTime().UnixNano(),
+			Target: []byte(target),
+		}
 	case fs.ModeNamedPipe:
 		s.entries[name] = newEntry(name, pb.EntryKind_ENTRY_KIND_FIFO, info)
 	// An overlay leaves a character device in place of a name that was deleted.

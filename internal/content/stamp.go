@@ -9,7 +9,8 @@ import (
 // FileID identifies a file, whatever its name.
 type FileID struct{ Device, Inode uint64 }
 
-// stamp is what must differ once a file's content does. A guest can set a modification time back, but not a change time.
+// stamp is what must differ once a file's content does.
+// A guest can set a modification time back, but not a change time.
 type stamp struct {
 	id                FileID
 	size              int64

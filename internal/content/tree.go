@@ -103,7 +103,8 @@ func (t *Tree) Read(hash Hash) []byte {
 	return readChunk(t.dir, at)
 }
 
-// ReaderOf reads the chunks of a directory that matches a manifest. A scan would do only where the file system has its holes in the same places.
+// ReaderOf reads the chunks of a directory that matches a manifest.
+// A scan would do only where the file system has its holes in the same places.
 func ReaderOf(dir string, manifest *pb.Manifest) Reader {
 	t := &Tree{dir: dir, files: map[string]*file{}}
 	for _, e := range manifest.GetEntries() {

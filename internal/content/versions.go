@@ -31,8 +31,8 @@ func (t *Tree) Extends(ctx context.Context, earlier *pb.Entry) bool {
 }
 
 // Mirror returns a directory with another's changes laid over it, and the entries that then follow the other.
-// A name follows if it is as base has it, or as it was last laid in. An entry of laid that has no kind matches anything.
-// base and laid may be nil.
+// A name follows if it is as base has it, or as it was last laid in.
+// An entry of laid that has no kind matches anything. base and laid may be nil.
 func Mirror(working, base, laid, changes *pb.Manifest) (want, nowLaid *pb.Manifest) {
 	have, shipped, before, theirs := list(working), list(base), list(laid), list(changes)
 	follows := func(name string) bool {

@@ -41,7 +41,8 @@ func Version(release, leaders, where string) *pb.Finding {
 	if release == leaders {
 		return OK("version", "%s, as the leader", release)
 	}
-	return Warn("version", fmt.Sprintf("%s, and the leader has %s", release, leaders), "install the leader's release "+where)
+	return Warn("version", fmt.Sprintf("%s, and the leader has %s", release, leaders),
+		"install the leader's release "+where)
 }
 
 // Stores judges how the bus holds the fleet's data.
@@ -49,14 +50,17 @@ func Stores(stores []*pb.StoreView) *pb.Finding {
 	var lagging []string
 	replicas := uint32(1)
 	for _, store := range stores {
-		if !store.GetDropsOldest() && store.GetMaxBytes() > 0 && float64(store.GetBytes()) > fullShare*float64(store.GetMaxBytes()) {
-			return Fail("stores", fmt.Sprintf("%s holds %s of its %s", store.GetName(), units.Size(store.GetBytes()), units.Size(store.GetMaxBytes())),
+		if !store.GetDropsOldest() && store.GetMaxBytes() > 0 &&
+			float64(store.GetBytes()) > fullShare*float64(store.GetMaxBytes()) {
+			return Fail("stores", fmt.Sprintf("%s holds %s of its %s",
+				store.GetName(), units.Size(store.GetBytes()), units.Size(store.GetMaxBytes())),
 				"delete work, or raise the cap with `nats stream edit "+store.GetName()+" --max-bytes SIZE`")
 		}
 		lagging, replicas = append(lagging, store.GetLagging()...), max(replicas, store.GetReplicas())
 	}
 	if lagging = slices.Compact(slices.Sorted(slices.Values(lagging))); len(lagging) > 0 {
-		return Warn("stores", "the copies on "+strings.Join(lagging, " and ")+" are away or behind, so losing another server would stop the fleet",
+		return Warn("stores", "the copies on "+strings.Join(lagging,
+			" and ")+" are away or behind, so losing another server would stop the fleet",
 			"start that server again; it catches up by itself")
 	}
 	return OK("stores", "%s, each on %s", units.Count(len(stores), "store"), units.Count(replicas, "server"))
@@ -67,7 +71,8 @@ func Member(m *pb.MemberView, leadersRelease string) []*pb.Finding {
 	name, facts := m.GetName(), m.GetFacts()
 	findings := []*pb.Finding{connectivity(m)}
 	if m.GetState() == pb.MemberState_MEMBER_STATE_UP {
-		findings = append(findings, Version(facts.GetRelease(), leadersRelease, "on "+name+", and restart its agent; its guests carry on"))
+		findings = append(findings, Version(facts.GetRelease(), leadersRelease,
+			"on "+name+", and restart its agent; its guests carry on"))
 		if load := m.GetLoad(); load != nil {
 			findings = append(findings, pressure(load), disk(load))
 		}
@@ -88,20 +93,25 @@ func connectivity(m *pb.MemberView) *pb.Finding {
 	name, rtt := m.GetName(), m.GetLoad().GetRtt().AsDuration()
 	switch {
 	case m.GetRemoved():
-		return Warn(check, "it has been revoked, and work is still placed on it", "none is needed: it is forgotten once that work is placed anew or deleted")
+		return Warn(check, "it has been revoked, and work is still placed on it",
+			"none is needed: it is forgotten once that work is placed anew or deleted")
 	case m.GetState() != pb.MemberState_MEMBER_STATE_UP:
-		return Fail(check, "it is down", "start `sublet serve agent` on "+name+", or run `sublet doctor` there; if it is gone for good, `sublet revoke "+name+"`")
+		return Fail(check, "it is down", "start `sublet serve agent` on "+name+", or run `sublet doctor` there; "+
+			"if it is gone for good, `sublet revoke "+name+"`")
 	case m.GetLoad() == nil:
-		return Warn(check, "it beats, but has sent no sample of its load", "ask again in a few seconds; if it stays so, see the agent's log")
+		return Warn(check, "it beats, but has sent no sample of its load",
+			"ask again in a few seconds; if it stays so, see the agent's log")
 	case rtt > slowLink:
-		return Warn(check, "a round trip to the bus takes "+units.Duration(rtt.Round(time.Millisecond))+", so moves are slow", "give it a wired link, or a server nearby")
+		return Warn(check, "a round trip to the bus takes "+units.Duration(rtt.Round(time.Millisecond))+", so moves are slow",
+			"give it a wired link, or a server nearby")
 	}
 	return OK(check, "a round trip to the bus takes %.1f ms", rtt.Seconds()*1000)
 }
 
 func pressure(load *pb.Sample) *pb.Finding {
 	if load.CpuPressure == nil {
-		return Warn("psi", "the kernel reports no pressure, so only its owner's share of the CPU makes it busy", "add psi=1 to the kernel's command line, and reboot")
+		return Warn("psi", "the kernel reports no pressure, so only its owner's share of the CPU makes it busy",
+			"add psi=1 to the kernel's command line, and reboot")
 	}
 	return OK("psi", "CPU pressure is %.0f%%", load.GetCpuPressure()*100)
 }
@@ -122,7 +132,8 @@ func cgroups(facts *pb.Facts) *pb.Finding {
 	kind, weight := cmp.Or(facts.GetCgroups(), "none"), facts.GetCpuWeight()
 	switch {
 	case weight > lowWeight:
-		return Warn("cgroups", fmt.Sprintf("%s; the agent's cgroup has a CPU weight of %d, so guests give way only to what is in it", kind, weight),
+		return Warn("cgroups",
+			fmt.Sprintf("%s; the agent's cgroup has a CPU weight of %d, so guests give way only to what is in it", kind, weight),
 			"run the agent with --install, whose unit has a low weight; in a container, lower its CPU shares")
 	case weight > 0:
 		return OK("cgroups", "%s, with a CPU weight of %d", kind, weight)
@@ -179,7 +190,8 @@ func processes(facts *pb.Facts) *pb.Finding {
 	case can.GetOthers():
 		return OK(check, "it takes work with migrate: process, with CRIU %s", can.GetCriu())
 	case can.GetOwners():
-		return OK(check, "it takes migrate: process only from its owner, as %s; for others' too, %s", can.GetLack(), can.GetFix())
+		return OK(check, "it takes migrate: process only from its owner, as %s; for others' too, %s",
+			can.GetLack(), can.GetFix())
 	default:
 		return OK(check, "it takes no work with migrate: process, as %s; for that, %s", can.GetLack(), can.GetFix())
 	}

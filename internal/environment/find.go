@@ -161,5 +161,6 @@ var installers = []string{"pip", "pip3", "uv", "venv", "virtualenv", "poetry", "
 
 // Installs reports whether a setup makes an environment of its own, or installs into one.
 func Installs(project string, setup []string) bool {
-	return slices.ContainsFunc(mentioned(project, setup), func(name string) bool { return slices.Contains(installers, name) })
+	return slices.ContainsFunc(mentioned(project, setup),
+		func(name string) bool { return slices.Contains(installers, name) })
 }

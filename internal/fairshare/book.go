@@ -7,11 +7,13 @@ import (
 )
 
 const (
-	// MaxBookBytes bounds a book, counting each entry as its two names and EntryBytes. A ledger's two books then fit in a message.
+	// MaxBookBytes bounds a book, counting each entry as its two names and EntryBytes.
+	// A ledger's two books then fit in a message.
 	MaxBookBytes = 480 << 10
 	// EntryBytes is room for an entry's three numbers and its framing.
 	EntryBytes = 36
-	// trimToBytes leaves room in a book that was full, or each newcomer would be the smallest and go before their usage could add up.
+	// trimToBytes leaves room in a book that was full, or each newcomer would be the smallest and go before their usage
+	// could add up.
 	trimToBytes = MaxBookBytes / 8 * 7
 	// negligibleSeconds is where decay ends. It also absorbs what rounding leaves of a full refund.
 	negligibleSeconds = 1e-6

@@ -33,7 +33,8 @@ func TestUsageHalvesAndThenIsForgotten(t *testing.T) {
 
 func TestARefundIsNoCredit(t *testing.T) {
 	var l Ledger
-	l.Charge(start, Charge{alice, "bob", Resources{10, 10, 10}}, Charge{alice, "bob", Resources{-4, -50, math.NaN()}}, Charge{alice, "bob", gpu(3)})
+	l.Charge(start, Charge{alice, "bob", Resources{10, 10, 10}}, Charge{alice, "bob", Resources{-4, -50, math.NaN()}},
+		Charge{alice, "bob", gpu(3)})
 	if want := (Resources{6, 3, 10}); l.Used(alice) != want || l.Balances()["bob"].Lent != want {
 		t.Errorf("got %+v, want %v", l, want)
 	}
@@ -41,8 +42,10 @@ func TestARefundIsNoCredit(t *testing.T) {
 
 func TestOwnMembersAreNeitherLentNorBorrowed(t *testing.T) {
 	var l Ledger
-	l.Charge(start, Charge{alice, "alice", gpu(1)}, Charge{alice, "bob", gpu(2)}, Charge{alice, "", gpu(4)}, Charge{Association{User: "bob"}, "alice", gpu(8)})
-	if want := (map[string]Balance{"alice": {gpu(8), gpu(6)}, "bob": {gpu(2), gpu(8)}}); !maps.Equal(l.Balances(), want) || l.Used(alice) != gpu(7) {
+	l.Charge(start, Charge{alice, "alice", gpu(1)}, Charge{alice, "bob", gpu(2)}, Charge{alice, "", gpu(4)},
+		Charge{Association{User: "bob"}, "alice", gpu(8)})
+	if want := (map[string]Balance{"alice": {gpu(8), gpu(6)}, "bob": {gpu(2), gpu(8)}}); !maps.Equal(l.Balances(), want) ||
+		l.Used(alice) != gpu(7) {
 		t.Errorf("got %v and %v, want %v", l.Used(alice), l.Balances(), want)
 	}
 }
@@ -58,7 +61,8 @@ func TestAFullBookForgetsTheSmallest(t *testing.T) {
 	for e := range b.All() {
 		held += e.bytes()
 	}
-	if held > MaxBookBytes || held < MaxBookBytes/2 || b.Total("heavy", "") != gpu(1e6) || b.Total("steady", "") != gpu(30_000) {
+	if held > MaxBookBytes || held < MaxBookBytes/2 || b.Total("heavy", "") != gpu(1e6) ||
+		b.Total("steady", "") != gpu(30_000) {
 		t.Errorf("%d bytes, with %v and %v", held, b.Total("heavy", ""), b.Total("steady", ""))
 	}
 }
@@ -68,7 +72,8 @@ func TestLedgerAgreesWithDecayingEachTotalAlone(t *testing.T) {
 		l, now, want := Ledger{HalfLife: time.Minute}, start, make([]float64, 4)
 		user := func(i int) Association { return Association{User: fmt.Sprint("u", i)} }
 		for range rapid.IntRange(1, 40).Draw(t, "charges") {
-			seconds, who, amount := rapid.IntRange(0, 900).Draw(t, "wait"), rapid.IntRange(0, 3).Draw(t, "who"), float64(rapid.IntRange(-50, 99).Draw(t, "amount"))
+			seconds, who, amount := rapid.IntRange(0, 900).Draw(t, "wait"), rapid.IntRange(0, 3).Draw(t, "who"),
+				float64(rapid.IntRange(-50, 99).Draw(t, "amount"))
 			// The ledger also stops half way, which must make no difference.
 			l.Advance(now.Add(time.Duration(seconds) * time.Second / 2))
 			now = now.Add(time.Duration(seconds) * time.Second)

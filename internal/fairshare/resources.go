@@ -16,7 +16,8 @@ func (r Resources) Weighted(w Weights) float64 {
 	return r.CoreSeconds*w.Core + r.GPUSeconds*w.GPU + r.MemoryGiBSeconds*w.MemoryGiB
 }
 
-// Plus adds more, which may be negative. No part of the sum is below zero, and a part that is no finite number adds nothing.
+// Plus adds more, which may be negative.
+// No part of the sum is below zero, and a part that is no finite number adds nothing.
 func (r Resources) Plus(more Resources) Resources {
 	add := func(total, more float64) float64 {
 		if math.IsNaN(more) || math.IsInf(more, 0) {
@@ -24,7 +25,10 @@ func (r Resources) Plus(more Resources) Resources {
 		}
 		return min(max(total+more, 0), maxSeconds)
 	}
-	return Resources{add(r.CoreSeconds, more.CoreSeconds), add(r.GPUSeconds, more.GPUSeconds), add(r.MemoryGiBSeconds, more.MemoryGiBSeconds)}
+	return Resources{
+		add(r.CoreSeconds, more.CoreSeconds), add(r.GPUSeconds, more.GPUSeconds),
+		add(r.MemoryGiBSeconds, more.MemoryGiBSeconds),
+	}
 }
 
 // Times scales every part.

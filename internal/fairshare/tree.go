@@ -1,4 +1,5 @@
-// Package fairshare ranks users by how little they have used of their shares, and keeps the decaying usage that it ranks them by.
+// Package fairshare ranks users by how little they have used of their shares, and keeps the decaying usage that it
+// ranks them by.
 //
 // It does no I/O and reads no clock, and no value depends on the order in which a tree is listed.
 package fairshare
@@ -46,7 +47,8 @@ type node struct {
 	children              []*node
 }
 
-// link checks the tree and returns its root. Children are in order of name, since the order of a sum decides its rounding.
+// link checks the tree and returns its root.
+// Children are in order of name, since the order of a sum decides its rounding.
 func (t Tree) link() (*node, error) {
 	accounts := slices.SortedFunc(slices.Values(t.Accounts), func(a, b Account) int { return cmp.Compare(a.Name, b.Name) })
 	nodes := map[string]*node{"": {}}
@@ -62,7 +64,8 @@ func (t Tree) link() (*node, error) {
 	for _, a := range accounts {
 		parent := nodes[a.Parent]
 		if parent == nil {
-			return nil, fmt.Errorf("%s has the parent %.80q, which is no account; add it, or name another", describe(a.Name), a.Parent)
+			return nil, fmt.Errorf("%s has the parent %.80q, which is no account; add it, or name another",
+				describe(a.Name), a.Parent)
 		}
 		parent.children = append(parent.children, nodes[a.Name])
 	}
@@ -76,13 +79,15 @@ func (t Tree) link() (*node, error) {
 		case leaf.User == "":
 			return nil, fmt.Errorf("a user in %s has no name; give them one", describe(leaf.Account))
 		case parent == nil:
-			return nil, fmt.Errorf("user %.80q is in %.80q, which is no account; add it, or name another", leaf.User, leaf.Account)
+			return nil, fmt.Errorf("user %.80q is in %.80q, which is no account; add it, or name another",
+				leaf.User, leaf.Account)
 		case i > 0 && leaves[i-1].Association == leaf.Association:
 			return nil, fmt.Errorf("user %.80q is listed twice in %s; remove one", leaf.User, describe(leaf.Account))
 		case !(leaf.Usage >= 0 && leaf.Usage <= maxUsage):
 			return nil, fmt.Errorf("user %.80q has the usage %g; give a number from 0 to %g", leaf.User, leaf.Usage, maxUsage)
 		}
-		parent.children = append(parent.children, &node{Association: leaf.Association, shares: float64(leaf.Shares), usage: leaf.Usage})
+		parent.children = append(parent.children,
+			&node{Association: leaf.Association, shares: float64(leaf.Shares), usage: leaf.Usage})
 	}
 	return nodes[""], nil
 }
@@ -101,7 +106,8 @@ func checkRooted(accounts []Account) error {
 			climbedBy[name] = a.Name
 		}
 		if climbedBy[name] == a.Name {
-			return fmt.Errorf("%s is its own ancestor, through its parent %.80q; break the cycle by giving it another parent", describe(name), parents[name])
+			return fmt.Errorf("%s is its own ancestor, through its parent %.80q; break the cycle by giving it another parent",
+				describe(name), parents[name])
 		}
 	}
 	return nil

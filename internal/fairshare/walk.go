@@ -6,8 +6,8 @@ import (
 	"slices"
 )
 
-// Values gives every leaf its rank as a fraction: above 0, and 1 for whoever should go first. This is the weighted walk of
-// flux-accounting. Since only ratios of usage count, decay alone never changes a value.
+// Values gives every leaf its rank as a fraction: above 0, and 1 for whoever should go first.
+// This is the weighted walk of flux-accounting. Since only ratios of usage count, decay alone never changes a value.
 func (t Tree) Values() (map[Association]float64, error) {
 	root, err := t.link()
 	if err != nil {
@@ -47,7 +47,8 @@ type ranking struct {
 	leaves int
 }
 
-// visit ranks a list depth first. Within a tie users go first and share a value, and the accounts' children form one list.
+// visit ranks a list depth first.
+// Within a tie users go first and share a value, and the accounts' children form one list.
 func (r ranking) visit(list []*node) {
 	slices.SortFunc(list, func(a, b *node) int { return cmp.Compare(b.weight, a.weight) })
 	for len(list) > 0 {

@@ -31,17 +31,20 @@ func TestValues(t *testing.T) {
 	}{
 		"equal accounts are merged": {
 			[]Account{{"X", "", 2}, {"Y", "", 1}},
-			[]Leaf{leaf("a", "X", 1, 30), leaf("b", "X", 1, 10), leaf("c", "Y", 1, 15), leaf("d", "Y", 1, 5)}, []float64{0.5, 1, 0.5, 1},
+			[]Leaf{leaf("a", "X", 1, 30), leaf("b", "X", 1, 10), leaf("c", "Y", 1, 15), leaf("d", "Y", 1, 5)},
+			[]float64{0.5, 1, 0.5, 1},
 		},
 		"an idle user waits behind a lighter account": {
 			[]Account{{"X", "", 1}, {"Y", "", 1}},
-			[]Leaf{leaf("a", "X", 1, 90), leaf("b", "X", 1, 0), leaf("c", "Y", 1, 20), leaf("d", "Y", 1, 10)}, []float64{0.25, 0.5, 0.75, 1},
+			[]Leaf{leaf("a", "X", 1, 90), leaf("b", "X", 1, 0), leaf("c", "Y", 1, 20), leaf("d", "Y", 1, 10)},
+			[]float64{0.25, 0.5, 0.75, 1},
 		},
 		"a user goes before an equal account": {
 			[]Account{{"X", "", 1}}, []Leaf{leaf("a", "X", 1, 7), leaf("z", "", 1, 7)}, []float64{0.5, 1},
 		},
 		"idle users tie whatever their shares": {
-			nil, []Leaf{leaf("a", "", 1, 0), leaf("b", "", 50, 0), leaf("c", "", 900, 1), leaf("d", "", 0, 0)}, []float64{1, 1, 0.5, 0.25},
+			nil, []Leaf{leaf("a", "", 1, 0), leaf("b", "", 50, 0), leaf("c", "", 900, 1), leaf("d", "", 0, 0)},
+			[]float64{1, 1, 0.5, 0.25},
 		},
 		"no shares is last only in its own list": {
 			[]Account{{"X", "", 9}, {"Y", "", 1}}, []Leaf{leaf("a", "X", 0, 1), leaf("b", "Y", 1, 1)}, []float64{1, 0.5},
@@ -50,7 +53,8 @@ func TestValues(t *testing.T) {
 			nil, []Leaf{leaf("a", "", 1, 0.1), leaf("b", "", 3, 0.3)}, []float64{1, 1},
 		},
 		"a user has a value in each account, at any depth": {
-			[]Account{{"X", "", 1}, {"Y", "X", 1}, {"Z", "X", 1}, {"empty", "", 1}}, []Leaf{leaf("a", "Y", 1, 2), leaf("a", "Z", 1, 1)}, []float64{0.5, 1},
+			[]Account{{"X", "", 1}, {"Y", "X", 1}, {"Z", "X", 1}, {"empty", "", 1}},
+			[]Leaf{leaf("a", "Y", 1, 2), leaf("a", "Z", 1, 1)}, []float64{0.5, 1},
 		},
 		"nobody": {},
 	} {
@@ -87,12 +91,14 @@ func TestBadTreesAreRefused(t *testing.T) {
 func anyTree(t *rapid.T) (tree Tree) {
 	names, shares := []string{""}, rapid.Uint32Range(0, 3)
 	for i := range rapid.IntRange(0, 6).Draw(t, "accounts") {
-		tree.Accounts = append(tree.Accounts, Account{fmt.Sprint("A", i), rapid.SampledFrom(names).Draw(t, "parent"), shares.Draw(t, "shares")})
+		tree.Accounts = append(tree.Accounts,
+			Account{fmt.Sprint("A", i), rapid.SampledFrom(names).Draw(t, "parent"), shares.Draw(t, "shares")})
 		names = append(names, fmt.Sprint("A", i))
 	}
 	for i := range rapid.IntRange(1, 12).Draw(t, "leaves") {
 		usage := float64(rapid.IntRange(0, 6).Draw(t, "usage")) / 10
-		tree.Leaves = append(tree.Leaves, leaf(fmt.Sprint("u", i), rapid.SampledFrom(names).Draw(t, "account"), shares.Draw(t, "shares"), usage))
+		tree.Leaves = append(tree.Leaves,
+			leaf(fmt.Sprint("u", i), rapid.SampledFrom(names).Draw(t, "account"), shares.Draw(t, "shares"), usage))
 	}
 	return tree
 }
@@ -118,7 +124,9 @@ func TestAValueCountsThoseWhoAreNotAhead(t *testing.T) {
 func TestNeitherOrderNorDecayChangesAValue(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		tree := anyTree(t)
-		other := Tree{rapid.Permutation(tree.Accounts).Draw(t, "accounts"), slices.Clone(rapid.Permutation(tree.Leaves).Draw(t, "leaves"))}
+		other := Tree{
+			rapid.Permutation(tree.Accounts).Draw(t, "accounts"), slices.Clone(rapid.Permutation(tree.Leaves).Draw(t, "leaves")),
+		}
 		for i := range other.Leaves {
 			other.Leaves[i].Usage /= 8
 		}

@@ -19,7 +19,8 @@ type burstKey struct{ repository, workflow, pool string }
 // HistorySpan or later than now are left out. Runs in progress and the times of the latest jobs are kept.
 // Call it when the pools change, and every few minutes besides.
 func (m *Model) Learn(pools []Pool, history []Job, now time.Time) {
-	history = slices.DeleteFunc(slices.Clone(history), func(j Job) bool { return j.At.After(now) || now.Sub(j.At) > HistorySpan })
+	history = slices.DeleteFunc(slices.Clone(history),
+		func(j Job) bool { return j.At.After(now) || now.Sub(j.At) > HistorySpan })
 	m.pools = slices.Clone(pools)
 	m.learnHours(history)
 	m.learnBursts(history)

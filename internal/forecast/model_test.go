@@ -74,7 +74,8 @@ func TestBurstIsTheLowerMedianAndTheNinetiethPercentile(t *testing.T) {
 		for i := range spans {
 			spans[i] = i
 		}
-		wantBurst(t, learned(both, pastRuns(slices.Repeat([]int{2}, n), spans)), "cpu", Burst{2, time.Duration(index) * time.Second})
+		wantBurst(t, learned(both, pastRuns(slices.Repeat([]int{2}, n), spans)), "cpu",
+			Burst{2, time.Duration(index) * time.Second})
 	}
 }
 
@@ -87,7 +88,8 @@ func TestBurstTakesThreeAttemptsAndReRunsCount(t *testing.T) {
 func TestSpanStartsAtTheFirstNamedJobInAnyPoolThatExists(t *testing.T) {
 	var history []Job
 	for run := range int64(3) {
-		first, last, hosted, unnamed := job(run, 1, 0, at("01:10:00")), job(run, 1, 0, at("01:10:10")), job(run, 1, 0, at("00:30:00")), taken(run, 0, at("00:40:00"))
+		first, last, hosted, unnamed := job(run, 1, 0, at("01:10:00")), job(run, 1, 0, at("01:10:10")),
+			job(run, 1, 0, at("00:30:00")), taken(run, 0, at("00:40:00"))
 		first.Labels, last.Labels, hosted.Labels = gpu.Labels, gpu.Labels, []string{"ubuntu-latest"}
 		history = append(history, last, first, hosted, unnamed, job(run, 1, 0, at("01:00:00")))
 	}
@@ -106,7 +108,9 @@ func TestSpanStartsAtTheFirstNamedJobInAnyPoolThatExists(t *testing.T) {
 
 func TestHistoryIsFourteenDaysWithItsBoundaryAndNoFuture(t *testing.T) {
 	m, history := &Model{}, pastRuns([]int{1, 1, 1}, nil)
-	for age, want := range map[time.Duration]Burst{0: {Jobs: 1}, 14 * 24 * time.Hour: {Jobs: 1}, 14*24*time.Hour + time.Millisecond: {}, -time.Millisecond: {}} {
+	for age, want := range map[time.Duration]Burst{
+		0: {Jobs: 1}, 14 * 24 * time.Hour: {Jobs: 1}, 14*24*time.Hour + time.Millisecond: {}, -time.Millisecond: {},
+	} {
 		m.Learn(both, history, history[0].At.Add(age))
 		wantBurst(t, m, "cpu", want)
 	}
@@ -294,7 +298,8 @@ func TestOrganisationsPoolSumsItsRepositories(t *testing.T) {
 		}
 		return jobs
 	}
-	m, now := learned([]Pool{org}, append(fourIn200s(), in("lab/docs", pastRuns([]int{2, 2, 2}, []int{9, 9, 9})...)...)), at("12:00:00")
+	m, now := learned([]Pool{org}, append(fourIn200s(), in("lab/docs", pastRuns([]int{2, 2, 2}, []int{9, 9, 9})...)...)),
+		at("12:00:00")
 	for _, step := range []struct {
 		repository string
 		want       int

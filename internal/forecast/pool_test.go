@@ -22,7 +22,8 @@ func TestMatch(t *testing.T) {
 			{"lab/other", "x64", ""},
 			{"other/lab", "linux", ""},
 		} {
-			if got, found := Match(pools, c.repository, strings.Fields(c.labels)); got.Name != c.want || found != (c.want != "") {
+			if got, found := Match(pools, c.repository, strings.Fields(c.labels)); got.Name != c.want ||
+				found != (c.want != "") {
 				t.Errorf("%s in %s goes to %q, want %q", c.labels, c.repository, got.Name, c.want)
 			}
 		}

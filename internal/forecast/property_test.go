@@ -18,7 +18,8 @@ func secondsAfter(t *rapid.T, from time.Time, most int) time.Time {
 // anyJobs are of few runs and close in time, so that they share attempts and make bursts.
 func anyJobs(t *rapid.T, from time.Time) []Job {
 	jobs := rapid.SliceOfN(rapid.Custom(func(t *rapid.T) Job {
-		j := job(rapid.Int64Range(1, 3).Draw(t, "run"), rapid.IntRange(1, 2).Draw(t, "attempt"), 0, secondsAfter(t, from, 900))
+		j := job(rapid.Int64Range(1, 3).Draw(t, "run"), rapid.IntRange(1, 2).Draw(t, "attempt"), 0,
+			secondsAfter(t, from, 900))
 		j.Labels = rapid.SampledFrom([][]string{cpu.Labels, gpu.Labels, {"hosted"}}).Draw(t, "labels")
 		return j
 	}), 1, 40).Draw(t, "jobs")
@@ -99,12 +100,18 @@ func TestEveryJobEndsUpUnderItsTrueAttemptAlone(t *testing.T) {
 func TestDecisionIsSafeAndSettles(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		now, count := at("12:00:00"), rapid.IntRange(0, 6)
-		d := Demand{Queued: count.Draw(t, "queued"), Target: count.Draw(t, "target"), Max: rapid.IntRange(0, 16).Draw(t, "max"), Held: rapid.Bool().Draw(t, "held")}
-		for i, state := range rapid.SliceOfN(rapid.SampledFrom([]State{WaitingForRoom, Starting, Idle, Busy}), 0, 10).Draw(t, "states") {
-			d.Runners = append(d.Runners, Runner{fmt.Sprint(i), state, now.Add(-time.Duration(count.Draw(t, "idle")) * 100 * time.Second)})
+		d := Demand{
+			Queued: count.Draw(t, "queued"), Target: count.Draw(t, "target"), Max: rapid.IntRange(0, 16).Draw(t, "max"),
+			Held: rapid.Bool().Draw(t, "held"),
+		}
+		for i, state := range rapid.SliceOfN(rapid.SampledFrom([]State{WaitingForRoom, Starting, Idle, Busy}), 0,
+			10).Draw(t, "states") {
+			d.Runners = append(d.Runners,
+				Runner{fmt.Sprint(i), state, now.Add(-time.Duration(count.Draw(t, "idle")) * 100 * time.Second)})
 		}
 		got, shuffled := Decide(d, now), d
-		if shuffled.Runners = rapid.Permutation(d.Runners).Draw(t, "runners"); !reflect.DeepEqual(got, Decide(shuffled, now)) {
+		if shuffled.Runners = rapid.Permutation(d.Runners).Draw(t, "runners"); !reflect.DeepEqual(got,
+			Decide(shuffled, now)) {
 			t.Fatalf("%+v depends on the order of the runners", got)
 		}
 
@@ -115,7 +122,8 @@ func TestDecisionIsSafeAndSettles(t *testing.T) {
 				if after.Runners = append(after.Runners, r); r.State != Busy {
 					free++
 				}
-			} else if r.State == Busy || slices.Contains(got.Wanted, r.Name) || r.State == Idle && now.Sub(r.IdleSince) < IdleTimeout {
+			} else if r.State == Busy || slices.Contains(got.Wanted, r.Name) ||
+				r.State == Idle && now.Sub(r.IdleSince) < IdleTimeout {
 				t.Fatalf("%+v stops %+v", got, r)
 			}
 		}

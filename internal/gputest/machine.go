@@ -78,7 +78,8 @@ func newMachine(t testing.TB, compile func() (libraries, error), cards []Card) *
 		var id [16]byte
 		_, _ = rand.Read(id[:]) // It never fails.
 		m.uuids = append(m.uuids, fmt.Sprintf("GPU-%x-%x-%x-%x-%x", id[:4], id[4:6], id[6:8], id[8:10], id[10:]))
-		m.must(write(m.path("card", i), fmt.Sprintln(m.uuids[i], cmp.Or(c.MiB, 80<<10), cmp.Or(c.Model, "NVIDIA H100 80GB HBM3"))))
+		m.must(write(m.path("card", i),
+			fmt.Sprintln(m.uuids[i], cmp.Or(c.MiB, 80<<10), cmp.Or(c.Model, "NVIDIA H100 80GB HBM3"))))
 	}
 	return m
 }
@@ -145,7 +146,8 @@ func (m *Machine) Afflict(card int, with Ailment) {
 func (m *Machine) Hang(function string) (release func()) {
 	m.t.Helper()
 	function, _, _ = strings.Cut(function, "_")
-	if !regexp.MustCompile(`\x00` + regexp.QuoteMeta(function) + `(_v\d)?\x00`).MatchString(m.read("libnvidia-ml.so.1") + m.read("libcuda.so.1")) {
+	if !regexp.MustCompile(`\x00` + regexp.QuoteMeta(function) + `(_v\d)?\x00`).MatchString(
+		m.read("libnvidia-ml.so.1") + m.read("libcuda.so.1")) {
 		m.t.Fatalf("the stand-in has no function %s", function)
 	}
 	m.must(write(m.path("hang-", function), ""))

@@ -111,5 +111,6 @@ func stateIn(dir string) State {
 
 func writeUse(dir string, p Process) error {
 	digit := map[bool]int{true: 1}
-	return write(filepath.Join(dir, fmt.Sprint("card", p.Card)), fmt.Sprintln(p.MiB, digit[p.Busy], max(digit[p.Graphics], 2*digit[p.Both])))
+	return write(filepath.Join(dir, fmt.Sprint("card", p.Card)),
+		fmt.Sprintln(p.MiB, digit[p.Busy], max(digit[p.Graphics], 2*digit[p.Both])))
 }

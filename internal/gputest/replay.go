@@ -25,7 +25,8 @@ func (m *Machine) ReplayFrom(offset time.Duration, card, guestPID, ownerPID int)
 		for _, s := range f.Samples {
 			named, percent = cast[s.PID], s.Percent
 		}
-		fmt.Fprintln(&lines, began.Add(f.At()).UnixMicro(), f.Percent, guestPID, mib[RecordedGuest], ownerPID, mib[RecordedOwner], named, percent)
+		fmt.Fprintln(&lines, began.Add(f.At()).UnixMicro(), f.Percent, guestPID, mib[RecordedGuest], ownerPID,
+			mib[RecordedOwner], named, percent)
 	}
 	m.must(write(m.path("replay", card), lines.String()))
 }

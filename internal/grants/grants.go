@@ -1,4 +1,5 @@
-// Package grants asks the leader, who alone knows users and orders, what a caller of the store or the collector may reach.
+// Package grants asks the leader, who alone knows users and orders, what a caller of the store or the collector
+// may reach.
 package grants
 
 import (
@@ -59,7 +60,9 @@ func (c *Checker) Check(ctx context.Context, req *pb.GrantRequest) error {
 }
 
 // Guard lets a handler run only for a caller that has been granted what its request needs.
-func Guard[Req, Reply any](c *Checker, needs func(Req) *pb.GrantRequest, handle func(context.Context, Req) (Reply, error)) func(context.Context, string, Req) (Reply, error) {
+func Guard[Req, Reply any](
+	c *Checker, needs func(Req) *pb.GrantRequest, handle func(context.Context, Req) (Reply, error),
+) func(context.Context, string, Req) (Reply, error) {
 	return func(ctx context.Context, caller string, req Req) (none Reply, err error) {
 		grant := needs(req)
 		grant.Caller = caller

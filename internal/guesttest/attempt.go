@@ -1,6 +1,7 @@
 //go:build linux
 
-// Package guesttest turns a test binary into a guest that tries things and says how each went, and makes an owner's things for it to try.
+// Package guesttest turns a test binary into a guest that tries things and says how each went,
+// and makes an owner's things for it to try.
 package guesttest
 
 import (
@@ -24,7 +25,8 @@ const (
 	Try = "--try"
 	// Stay does the same, and then waits to be stopped.
 	Stay = "--try-and-stay"
-	// Without is followed by what a machine is to lack, "namespaces", "landlock" or both with a comma, and a command to run so.
+	// Without is followed by what a machine is to lack, "namespaces", "landlock" or both with a comma,
+	// and a command to run so.
 	Without = "--without"
 )
 
@@ -55,7 +57,8 @@ func Dispatch() {
 	}
 }
 
-// Outcomes reads a guest's output. It returns nil until the guest has tried everything, and then each attempt's error or nil.
+// Outcomes reads a guest's output. It returns nil until the guest has tried everything,
+// and then each attempt's error or nil.
 func Outcomes(output string) map[string]error {
 	outcomes := map[string]error{}
 	for line := range strings.SplitSeq(output, "\n") {
@@ -75,7 +78,8 @@ var verbs = map[string]func(target string) error{
 	"read":  func(path string) error { _, err := os.ReadFile(path); return err },
 	"write": func(path string) error { return os.WriteFile(os.ExpandEnv(path), []byte("written\n"), 0o644) },
 	"rename": func(dir string) error {
-		return errors.Join(os.MkdirAll(dir+"/sub", 0o755), os.WriteFile(dir+"/moved", nil, 0o644), os.Rename(dir+"/moved", dir+"/sub/moved"))
+		return errors.Join(os.MkdirAll(dir+"/sub", 0o755), os.WriteFile(dir+"/moved", nil, 0o644),
+			os.Rename(dir+"/moved", dir+"/sub/moved"))
 	},
 	// The kernel checks this signal like any other, and by default it does nothing.
 	"signal": func(pid string) error {

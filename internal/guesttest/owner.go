@@ -24,7 +24,8 @@ func Ordinary() *syscall.Credential {
 	return &syscall.Credential{Uid: Nobody, Gid: Nobody}
 }
 
-// Owner holds an attempt on each of an owner's things. The file and the sockets are open to every uid, so that no mode does a sandbox's work.
+// Owner holds an attempt on each of an owner's things. The file and the sockets are open to every uid,
+// so that no mode does a sandbox's work.
 type Owner struct{ File, Process, PathSocket, AbstractSocket, Port string }
 
 // NewOwner makes those things in a new directory, until the test ends.

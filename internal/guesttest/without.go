@@ -12,7 +12,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// execWithout imitates a container, which refuses namespaces, or a kernel with no Landlock of use. The filter binds only this process and its children.
+// execWithout imitates a container, which refuses namespaces, or a kernel with no Landlock of use.
+// The filter binds only this process and its children.
 func execWithout(lacks string, command []string) error {
 	const (
 		load, give       = unix.BPF_LD | unix.BPF_W | unix.BPF_ABS, unix.BPF_RET | unix.BPF_K
@@ -40,7 +41,8 @@ func execWithout(lacks string, command []string) error {
 		return err
 	}
 	program := unix.SockFprog{Len: uint16(len(code)), Filter: &code[0]}
-	if _, _, errno := unix.Syscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, 0, uintptr(unsafe.Pointer(&program))); errno != 0 {
+	if _, _, errno := unix.Syscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, 0,
+		uintptr(unsafe.Pointer(&program))); errno != 0 {
 		return errno
 	}
 	return syscall.Exec(command[0], command, os.Environ())

@@ -145,7 +145,8 @@ func Lock(dir, name string) (*flock.Flock, error) {
 	return lock, err
 }
 
-// Lenders lists the homes in which an owner's members may be: the one that the environment names, or else the usual one and root's installed one.
+// Lenders lists the homes in which an owner's members may be: the one that the environment names,
+// or else the usual one and root's installed one.
 func Lenders() ([]Home, error) {
 	if os.Getenv(Env) != "" {
 		h, err := At("")

@@ -61,7 +61,9 @@ func excludesFile(top string) string {
 	home, _ := os.UserHomeDir() // Then the files below are not found.
 	own := filepath.Join(cmp.Or(os.Getenv("XDG_CONFIG_HOME"), filepath.Join(home, ".config")), "git")
 	file := filepath.Join(own, "ignore")
-	for _, name := range []string{filepath.Join(own, "config"), filepath.Join(home, ".gitconfig"), filepath.Join(commonDir(top), "config")} {
+	for _, name := range []string{
+		filepath.Join(own, "config"), filepath.Join(home, ".gitconfig"), filepath.Join(commonDir(top), "config"),
+	} {
 		text, _ := os.ReadFile(name) // Each is optional.
 		if settings := config.New(); config.NewDecoder(strings.NewReader(string(text))).Decode(settings) == nil {
 			file = cmp.Or(settings.Section("core").Option("excludesFile"), file)

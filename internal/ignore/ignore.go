@@ -25,13 +25,15 @@ const gits, own = 0, 1
 
 var files = [...]string{gits: ".gitignore", own: ".subletignore"}
 
-// Rules follows a walk that comes to each directory before what is in it. It keeps names as they are from the top of the repository.
+// Rules follows a walk that comes to each directory before what is in it.
+// It keeps names as they are from the top of the repository.
 type Rules struct {
 	dir string
 	// above leads from the top of the repository to dir.
 	above    string
 	patterns [len(files)][]pattern
-	// entered holds directories that are excluded, and entered only for the sake of something tracked or wanted, and those that .subletignore has kept.
+	// entered holds directories that are excluded, and entered only for the sake of something tracked or wanted,
+	// and those that .subletignore has kept.
 	entered map[string]verdict
 	// wanted holds the way to what a ! in .subletignore names.
 	wanted      map[string]bool
@@ -40,7 +42,8 @@ type Rules struct {
 	err, gitErr error
 }
 
-// New reads the rules that hold at the top of dir: its own and, inside a git repository, those of the directories above it.
+// New reads the rules that hold at the top of dir: its own and, inside a git repository,
+// those of the directories above it.
 func New(dir string) *Rules { return NewIn(dir, dir) }
 
 // NewIn is New for a directory at or beneath a project's top, whose rules hold even where that is no repository.
@@ -77,7 +80,8 @@ func (r *Rules) Also(names []string) {
 	}
 }
 
-// admit drops the patterns that exclude a directory on the way to the one that was asked for, which is shipped even if it is ignored.
+// admit drops the patterns that exclude a directory on the way to the one that was asked for,
+// which is shipped even if it is ignored.
 func (r *Rules) admit(name string) {
 	for kind, patterns := range r.patterns {
 		if judge(patterns, name, true) == excluded {
@@ -129,7 +133,8 @@ func (r *Rules) Skip(name string, isDir bool) bool {
 		return true
 	}
 	// A directory's verdict holds for all that is in it, whatever git's rules say of that.
-	if said = cmp.Or(said, r.entered[path.Dir(whole)]); said == unnamed && judge(r.patterns[gits], whole, isDir) == excluded {
+	if said = cmp.Or(said, r.entered[path.Dir(whole)]); said == unnamed &&
+		judge(r.patterns[gits], whole, isDir) == excluded {
 		said = excluded
 	}
 	if said == excluded && r.also[whole] {

@@ -51,7 +51,8 @@ func TestShipsWhatGitKeeps(t *testing.T) {
 		touch ab.c bb.c 1.n a.n t.log u.log 'x]y' id.key data/kept data/other data/note.txt data/deep/other sub/t.log sub/u.log sub/main.py
 		git add -f t.log data/kept sub/t.log`)
 	for _, at := range []string{dir, filepath.Join(dir, "sub")} {
-		if got, want := shipped(t, at), shell(t, at, "git ls-files --cached --others --exclude-standard"); !slices.Equal(got, want) {
+		if got, want := shipped(t, at),
+			shell(t, at, "git ls-files --cached --others --exclude-standard"); !slices.Equal(got, want) {
 			t.Errorf("%s ships %q, and git keeps %q", at, got, want)
 		}
 	}
@@ -78,7 +79,8 @@ func TestAPatternThatMatchesADirectoryDoesNotSpeakForItsFiles(t *testing.T) {
 			touch id.key a '{a,b}' '#c' src/id.key src/main.py src/deep/id.key src/deep/more.py
 			printf '%s\n' `+lines+` >.gitignore`)
 		for _, at := range []string{".", "src"} {
-			if got, want := shipped(t, filepath.Join(dir, at)), shell(t, filepath.Join(dir, at), "git ls-files --others --exclude-standard"); !slices.Equal(got, want) {
+			if got, want := shipped(t, filepath.Join(dir, at)),
+				shell(t, filepath.Join(dir, at), "git ls-files --others --exclude-standard"); !slices.Equal(got, want) {
 				t.Errorf("with %s, %s ships %q, and git keeps %q", lines, at, got, want)
 			}
 		}
@@ -88,7 +90,8 @@ func TestAPatternThatMatchesADirectoryDoesNotSpeakForItsFiles(t *testing.T) {
 func TestAnIgnoredDirectoryIsShippedWhenItIsAskedFor(t *testing.T) {
 	for _, line := range []string{"out/", "out/**", "*"} {
 		dir := t.TempDir()
-		shell(t, dir, `git init -q . 2>/dev/null; mkdir -p out/try; touch out/try/main.py out/try/id.key; printf '%s\n' '`+line+`' '*.key' >.gitignore`)
+		shell(t, dir, `git init -q . 2>/dev/null; mkdir -p out/try; touch out/try/main.py out/try/id.key; printf '%s\n' '`+
+			line+`' '*.key' >.gitignore`)
 		if got := shipped(t, filepath.Join(dir, "out/try")); !slices.Equal(got, []string{"main.py"}) {
 			t.Errorf("with %s it ships %q", line, got)
 		}
@@ -135,7 +138,8 @@ func TestRevision(t *testing.T) {
 	} {
 		shell(t, dir, step.script)
 		rules := New(filepath.Join(dir, step.at))
-		if got := rules.Revision(t.Context()); got.GetCommit() != step.commit || got.GetDirty() != step.dirty || rules.GitErr() != nil {
+		if got := rules.Revision(t.Context()); got.GetCommit() != step.commit || got.GetDirty() != step.dirty ||
+			rules.GitErr() != nil {
 			t.Errorf("after %s, %s is at %v, %v", step.script, step.at, got, rules.GitErr())
 		}
 	}

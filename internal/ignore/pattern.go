@@ -17,8 +17,10 @@ type pattern struct {
 }
 
 // dialect turns git's patterns into doublestar's, which has alternatives in braces and no named classes.
-var dialect = strings.NewReplacer(`\\`, `\\`, `\[`, `\[`, `\{`, `\{`, `\}`, `\}`, "{", `\{`, "}", `\}`, "[!]", `[^\]`, "[]", `[\]`,
-	"[:digit:]", "0-9", "[:alpha:]", "a-zA-Z", "[:alnum:]", "a-zA-Z0-9", "[:lower:]", "a-z", "[:upper:]", "A-Z", "[:xdigit:]", "0-9a-fA-F", "[:space:]", " \t\r\n", "[:blank:]", " \t")
+var dialect = strings.NewReplacer(`\\`, `\\`, `\[`, `\[`, `\{`, `\{`, `\}`, `\}`, "{", `\{`, "}", `\}`, "[!]",
+	`[^\]`, "[]", `[\]`,
+	"[:digit:]", "0-9", "[:alpha:]", "a-zA-Z", "[:alnum:]", "a-zA-Z0-9", "[:lower:]", "a-z", "[:upper:]", "A-Z",
+	"[:xdigit:]", "0-9a-fA-F", "[:space:]", " \t\r\n", "[:blank:]", " \t")
 
 // parsePattern reports false for a line that can match nothing.
 func parsePattern(line, dir string) (p pattern, ok bool) {
@@ -32,7 +34,8 @@ func parsePattern(line, dir string) (p pattern, ok bool) {
 	if strings.HasSuffix(glob, "/**") {
 		glob += "/*"
 	}
-	p.under, p.anchored, p.glob = strings.TrimPrefix(dir+"/", "./"), strings.Contains(glob, "/"), dialect.Replace(strings.TrimPrefix(glob, "/"))
+	p.under, p.anchored, p.glob =
+		strings.TrimPrefix(dir+"/", "./"), strings.Contains(glob, "/"), dialect.Replace(strings.TrimPrefix(glob, "/"))
 	return p, p.glob != "" && !strings.HasPrefix(line, "#") && doublestar.ValidatePattern(p.glob)
 }
 

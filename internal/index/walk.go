@@ -237,6 +237,8 @@ func (w *walker) link(n *node, prefix string) (err error) {
 // OfTheSystem reports whether a path is among those of which each member has its own.
 func OfTheSystem(name string) bool {
 	top, _, _ := strings.Cut(strings.TrimPrefix(name, "/"), "/")
-	return slices.Contains([]string{"", "usr", "bin", "sbin", "lib", "lib32", "lib64", "etc", "sys", "proc", "dev"}, top) &&
+	return slices.Contains([]string{
+		"", "usr", "bin", "sbin", "lib", "lib32", "lib64", "etc", "sys", "proc", "dev",
+	}, top) &&
 		!home.Within("/usr/src", name) && !home.Within("/usr/local/src", name) && !home.Within("/dev/shm", name)
 }

@@ -35,7 +35,8 @@ type Term struct {
 
 // Terms lists them all.
 var Terms = []Term{
-	{"hours", "lend only in these `RANGES` of local time, such as 19:00-08:00,12:00-13:00", "always", (*pb.Lending).GetHours, "hours", setHours},
+	{"hours", "lend only in these `RANGES` of local time, such as 19:00-08:00,12:00-13:00", "always",
+		(*pb.Lending).GetHours, "hours", setHours},
 	{"idle", "lend only once the keyboard has been idle for this `DURATION`", "not required", idleText, "idle", setIdle},
 	{"users", "run only the work of this `LIST` of the fleet's users", "everyone",
 		func(terms *pb.Lending) string { return strings.Join(terms.GetUsers(), ",") }, "users", setUsers},

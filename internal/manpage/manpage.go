@@ -1,6 +1,7 @@
 // Package manpage writes a command's help as man pages.
 //
-// Cobra's own generator reads help as Markdown, which it is not, and shows each flag's default in place of the name of its value.
+// Cobra's own generator reads help as Markdown, which it is not, and shows each flag's default in place of the name of
+// its value.
 package manpage
 
 import (
@@ -30,11 +31,14 @@ func Pages(root *cobra.Command, date time.Time) map[string]string {
 func name(cmd *cobra.Command) string { return strings.ReplaceAll(cmd.CommandPath(), " ", "-") }
 
 func visible(cmd *cobra.Command) []*cobra.Command {
-	return slices.DeleteFunc(slices.Clone(cmd.Commands()), func(sub *cobra.Command) bool { return !sub.IsAvailableCommand() })
+	return slices.DeleteFunc(slices.Clone(cmd.Commands()),
+		func(sub *cobra.Command) bool { return !sub.IsAvailableCommand() })
 }
 
-// escaper keeps dashes and quotes as they are typed, so that they can be copied, and keeps a line from being read as a request.
-var escaper = strings.NewReplacer(`\`, `\e`, "-", `\-`, "'", `\(aq`, "`", `\(ga`, `"`, `\(dq`, "…", `\&...`, "\n.", "\n\\&.", "\t", "  ")
+// escaper keeps dashes and quotes as they are typed, so that they can be copied, and keeps a line from being read as
+// a request.
+var escaper = strings.NewReplacer(`\`, `\e`, "-", `\-`, "'", `\(aq`, "`", `\(ga`, `"`, `\(dq`, "…", `\&...`, "\n.",
+	"\n\\&.", "\t", "  ")
 
 func escape(text string) string { return escaper.Replace("\n" + text)[1:] }
 

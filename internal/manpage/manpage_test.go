@@ -13,7 +13,9 @@ import (
 func TestHelpStaysText(t *testing.T) {
 	nothing := func(*cobra.Command, []string) {}
 	root := &cobra.Command{Use: "tool", Version: "v1.2.3"}
-	run := &cobra.Command{Use: "run NAME…", Short: "Run it", Long: ".ignore leaves out C:\\tmp\n.git too\n'quoted' 100%s", Run: nothing}
+	run := &cobra.Command{
+		Use: "run NAME…", Short: "Run it", Long: ".ignore leaves out C:\\tmp\n.git too\n'quoted' 100%s", Run: nothing,
+	}
 	run.Flags().StringP("size", "s", "8G", "a `SIZE` to book")
 	run.Flags().Bool("secret", false, "")
 	run.Flag("secret").Hidden = true

@@ -150,7 +150,8 @@ func TestArchivesAndLayouts(t *testing.T) {
 	script := "cd " + dir + " && gzip -k saved.tar && tar -C layout -cf layout.tar . && echo text > text"
 	must(exec.CommandContext(t.Context(), "sh", "-c", script).Output())
 	saved := must(os.ReadFile(filepath.Join(dir, "saved.tar")))
-	must(0, os.WriteFile(filepath.Join(dir, "damaged.tar"), bytes.ReplaceAll(saved, []byte("first"), []byte("worst")), 0o600))
+	must(0, os.WriteFile(filepath.Join(dir, "damaged.tar"),
+		bytes.ReplaceAll(saved, []byte("first"), []byte("worst")), 0o600))
 	for file, want := range map[string]string{
 		"saved.tar": "a=first", "saved.tar.gz": "a=first", "layout": "a=first", "layout.tar": "a=first",
 		"text": "neither an OCI layout", ".": "neither an OCI layout", "damaged.tar": "does not match its digest",

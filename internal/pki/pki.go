@@ -1,4 +1,5 @@
-// Package pki is the fleet's certificate authority. Only servers of the bus have certificates; everyone else proves an nkey.
+// Package pki is the fleet's certificate authority.
+// Only servers of the bus have certificates; everyone else proves an nkey.
 package pki
 
 import (
@@ -74,8 +75,9 @@ func OpenCA(keyPath, certificatePath string) (*CA, error) {
 	text, err := os.ReadFile(certificatePath)
 	if errors.Is(err, fs.ErrNotExist) {
 		self := &x509.Certificate{
-			Subject: pkix.Name{CommonName: "sublet fleet CA"}, NotBefore: time.Now().Add(-skew), NotAfter: time.Now().Add(caLasts),
-			IsCA: true, BasicConstraintsValid: true, MaxPathLenZero: true, KeyUsage: x509.KeyUsageCertSign,
+			Subject: pkix.Name{CommonName: "sublet fleet CA"}, NotBefore: time.Now().Add(-skew),
+			NotAfter: time.Now().Add(caLasts),
+			IsCA:     true, BasicConstraintsValid: true, MaxPathLenZero: true, KeyUsage: x509.KeyUsageCertSign,
 		}
 		var der []byte
 		if der, err = x509.CreateCertificate(rand.Reader, self, self, key.Public(), key); err == nil {
@@ -111,7 +113,8 @@ func (ca *CA) Sign(req *pb.CertificateRequest) (*pb.Certificate, error) {
 	}
 	leaf := &x509.Certificate{
 		Subject: pkix.Name{CommonName: "sublet bus"}, NotBefore: time.Now().Add(-skew), NotAfter: time.Now().Add(lasts),
-		KeyUsage: x509.KeyUsageDigitalSignature, ExtKeyUsage: []x509.ExtKeyUsage{x509.ExtKeyUsageServerAuth, x509.ExtKeyUsageClientAuth},
+		KeyUsage:    x509.KeyUsageDigitalSignature,
+		ExtKeyUsage: []x509.ExtKeyUsage{x509.ExtKeyUsageServerAuth, x509.ExtKeyUsageClientAuth},
 	}
 	for _, host := range append([]string{ServerName, "localhost", "127.0.0.1", "::1"}, req.GetHosts()...) {
 		if ip := net.ParseIP(host); ip != nil {
@@ -183,7 +186,8 @@ func Verify(chain, cas []*x509.Certificate, hosts []string) error {
 		return err
 	}
 	for _, host := range hosts {
-		if _, err = chain[0].Verify(x509.VerifyOptions{DNSName: host, Roots: Pool(cas), Intermediates: Pool(chain[1:])}); err == nil {
+		if _, err = chain[0].Verify(
+			x509.VerifyOptions{DNSName: host, Roots: Pool(cas), Intermediates: Pool(chain[1:])}); err == nil {
 			break
 		}
 	}
@@ -200,7 +204,9 @@ func SelfSigned() (tls.Certificate, error) {
 	if err != nil {
 		return tls.Certificate{}, err
 	}
-	self := &x509.Certificate{DNSNames: []string{HolderName}, NotBefore: time.Unix(0, 0), NotAfter: time.Now().Add(caLasts)}
+	self := &x509.Certificate{
+		DNSNames: []string{HolderName}, NotBefore: time.Unix(0, 0), NotAfter: time.Now().Add(caLasts),
+	}
 	der, err := x509.CreateCertificate(rand.Reader, self, self, key.Public(), key)
 	return tls.Certificate{Certificate: [][]byte{der}, PrivateKey: key}, err
 }

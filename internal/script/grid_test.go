@@ -17,8 +17,10 @@ func TestAGridsValueStaysText(t *testing.T) {
 		want    string
 	}{
 		{[]string{"printf", "[%s]", "--v={v}", "{other}"}, "[--v=" + value + "][{other}]"},
-		{[]string{"sh", "-c", `v=0; printf '[%s]' {v} "{v}" '{v}' ${v} $(({n} + 1))`}, strings.Repeat("["+value+"]", 3) + "[0][2]"},
-		{[]string{"sh", "-c", "for x in {v}; do sh -c 'printf [%s] {v}'; done; cat <<END\n{v}\nEND"}, "[" + value + "]" + value + "\n"},
+		{[]string{"sh", "-c", `v=0; printf '[%s]' {v} "{v}" '{v}' ${v} $(({n} + 1))`},
+			strings.Repeat("["+value+"]", 3) + "[0][2]"},
+		{[]string{"sh", "-c", "for x in {v}; do sh -c 'printf [%s] {v}'; done; cat <<END\n{v}\nEND"},
+			"[" + value + "]" + value + "\n"},
 		{[]string{"python3", "-c", `print('{v}', {n} + 1)`}, value + " 2\n"},
 	} {
 		recipe := &pb.Recipe{Spec: &pb.Spec{Batch: &pb.Batch{}}, Steps: []*pb.Step{{Command: c.command, Grid: grid}}}

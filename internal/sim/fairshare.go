@@ -15,7 +15,8 @@ const (
 	maxShareFileBytes = 64 << 20
 	// shareFileRoot is what a file calls the root, which it need not list.
 	shareFileRoot  = "root"
-	shareFileShape = `write {"accounts": [{"name", "parent", "shares"}], "users": [{"name", "account", "shares", "usage"}]}`
+	shareFileShape = `write {"accounts": [{"name", "parent", "shares"}], ` +
+		`"users": [{"name", "account", "shares", "usage"}]}`
 )
 
 type shareFile struct {
@@ -105,7 +106,8 @@ func (f shareFile) tree() (tree fairshare.Tree, err error) {
 		case a.Name != shareFileRoot:
 			tree.Accounts = append(tree.Accounts, fairshare.Account{Name: a.Name, Parent: account(a.Parent), Shares: shares})
 		case a.Parent != "":
-			return tree, fmt.Errorf("account %q is the top of the tree, and cannot have the parent %.80q; remove that, or rename the account", a.Name, a.Parent)
+			return tree, fmt.Errorf("account %q is the top of the tree, and cannot have the parent %.80q; "+
+				"remove that, or rename the account", a.Name, a.Parent)
 		}
 	}
 	for _, u := range f.Users {
@@ -113,7 +115,9 @@ func (f shareFile) tree() (tree fairshare.Tree, err error) {
 		if err != nil {
 			return tree, err
 		}
-		tree.Leaves = append(tree.Leaves, fairshare.Leaf{Association: fairshare.Association{User: u.Name, Account: account(u.Account)}, Shares: shares, Usage: u.Usage})
+		tree.Leaves = append(tree.Leaves, fairshare.Leaf{
+			Association: fairshare.Association{User: u.Name, Account: account(u.Account)}, Shares: shares, Usage: u.Usage,
+		})
 	}
 	return tree, nil
 }
@@ -124,7 +128,8 @@ func wholeShares(kind, name string, shares *float64) (uint32, error) {
 	case shares == nil:
 		return 1, nil
 	case *shares < 0 || *shares > math.MaxUint32 || *shares != math.Trunc(*shares):
-		return 0, fmt.Errorf("%s %.80q has %g shares; give a whole number from 0 to %d", kind, name, *shares, uint32(math.MaxUint32))
+		return 0, fmt.Errorf("%s %.80q has %g shares; give a whole number from 0 to %d",
+			kind, name, *shares, uint32(math.MaxUint32))
 	}
 	return uint32(*shares), nil
 }

@@ -68,7 +68,10 @@ func Fleet(ctx context.Context, cfg FleetConfig) (FleetResult, error) {
 	maps.Copy(paused, cfg.Settings)
 	paused["paused"] = "true"
 
-	result := FleetResult{Members: cfg.Members, Programs: cfg.Programs, Seed: cfg.Seed, VirtualS: sc.length.Seconds(), OwnerLoad: sc.ownerLoad()}
+	result := FleetResult{
+		Members: cfg.Members, Programs: cfg.Programs, Seed: cfg.Seed, VirtualS: sc.length.Seconds(),
+		OwnerLoad: sc.ownerLoad(),
+	}
 	var pausedErr error
 	var both sync.WaitGroup
 	both.Go(func() { result.Paused, pausedErr = sc.run(ctx, paused) })

@@ -68,7 +68,8 @@ func (c *checker) overbooked(m *member) string {
 	var guests, cores uint32
 	var memory uint64
 	for _, d := range m.directories {
-		if goal := d.order.GetGoal(); d.alive || goal == pb.Goal_GOAL_RUN || goal == pb.Goal_GOAL_RECEIVE || d.order.GetMove() != "" {
+		if goal := d.order.GetGoal(); d.alive || goal == pb.Goal_GOAL_RUN || goal == pb.Goal_GOAL_RECEIVE ||
+			d.order.GetMove() != "" {
 			guests, cores, memory = guests+1, cores+d.program.cores, memory+d.program.memoryBytes
 		}
 	}
@@ -82,7 +83,8 @@ func (c *checker) overbooked(m *member) string {
 		return ""
 	}
 	return fmt.Sprintf("%s is overbooked: %d of %s and %s of %s go to %s, and reserve is %g",
-		m.name, cores, units.Count(m.cores, "core"), units.Size(memory), units.Size(m.memoryBytes), units.Count(guests, "guest"), c.reserve)
+		m.name, cores, units.Count(m.cores, "core"), units.Size(memory), units.Size(m.memoryBytes),
+		units.Count(guests, "guest"), c.reserve)
 }
 
 func (c *checker) event(e *pb.Event, now time.Duration) {

@@ -44,7 +44,8 @@ func (m *member) hear(reply *pb.BeatReply) {
 // accept takes an assignment, unless it has had that one or a later one.
 func (m *member) accept(a *pb.Assignment) {
 	mark := a.GetMark()
-	if cmp.Or(cmp.Compare(mark.GetEpoch(), m.applied.GetEpoch()), cmp.Compare(mark.GetVersion(), m.applied.GetVersion())) <= 0 {
+	if cmp.Or(cmp.Compare(mark.GetEpoch(), m.applied.GetEpoch()),
+		cmp.Compare(mark.GetVersion(), m.applied.GetVersion())) <= 0 {
 		return
 	}
 	m.applied, m.changed = mark, true
@@ -99,7 +100,8 @@ func (m *member) beat(now time.Duration) *pb.Beat {
 	return beat
 }
 
-// speed is the share of its cores that each guest gets. Guests run at idle priority, so they split what the owner leaves.
+// speed is the share of its cores that each guest gets.
+// Guests run at idle priority, so they split what the owner leaves.
 func (m *member) speed(now time.Duration) float64 {
 	var wanted uint32
 	for _, d := range m.directories {
@@ -115,10 +117,15 @@ func (m *member) speed(now time.Duration) float64 {
 
 func (m *member) sample(now time.Duration) *pb.Sample {
 	speed := m.speed(now)
-	s := &pb.Sample{CpuOwner: m.owner.at(now), CpuPressure: new(1 - speed), MemoryTotalBytes: m.memoryBytes, DiskRoomBytes: diskBytes}
+	s := &pb.Sample{
+		CpuOwner: m.owner.at(now), CpuPressure: new(1 - speed), MemoryTotalBytes: m.memoryBytes, DiskRoomBytes: diskBytes,
+	}
 	for _, d := range m.directories {
 		if d.alive {
-			use := &pb.GuestUse{Directory: d.name, Cores: speed * float64(d.program.cores), MemoryBytes: d.program.memoryBytes, DiskBytes: d.program.stateBytes}
+			use := &pb.GuestUse{
+				Directory: d.name, Cores: speed * float64(d.program.cores), MemoryBytes: d.program.memoryBytes,
+				DiskBytes: d.program.stateBytes,
+			}
 			s.Guests = append(s.Guests, use)
 			s.CpuGuests += use.GetCores() / float64(m.cores)
 			s.MemoryGuestsBytes += use.GetMemoryBytes()

@@ -9,7 +9,8 @@ import (
 	"github.com/sublet/sublet/internal/units"
 )
 
-// owner is the share of a member's cores that its owner uses, in order of time. The first level also holds before it begins.
+// owner is the share of a member's cores that its owner uses, in order of time.
+// The first level also holds before it begins.
 type owner []level
 
 type level struct {
@@ -33,7 +34,8 @@ func (o owner) mean(length time.Duration) float64 {
 	return sum / length.Seconds()
 }
 
-// drawOwner alternates absences with visits. The short bursts are there to tempt the rebalancer into moves that do not pay.
+// drawOwner alternates absences with visits.
+// The short bursts are there to tempt the rebalancer into moves that do not pay.
 func drawOwner(rng *rand.Rand, length time.Duration) owner {
 	var o owner
 	// Beginning well before the run finds some owners at work when it starts.

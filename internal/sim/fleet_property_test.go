@@ -28,8 +28,10 @@ func anyMachines(t *rapid.T, anyOwner func() owner) (machines []machine) {
 func anyPrograms(t *rapid.T, maxCores uint32) (programs []program) {
 	for i := range rapid.IntRange(2, 5).Draw(t, "programs") {
 		programs = append(programs, program{
-			name: fmt.Sprint("p", i+1), replicas: rapid.Uint32Range(1, 2).Draw(t, "replicas"), cores: rapid.Uint32Range(1, maxCores).Draw(t, "cpu"),
-			memoryBytes: rapid.Uint64Range(1, 14).Draw(t, "GiB") << 30, stateBytes: rapid.SampledFrom([]uint64{0, 64 << 20}).Draw(t, "state"),
+			name: fmt.Sprint("p", i+1), replicas: rapid.Uint32Range(1, 2).Draw(t, "replicas"),
+			cores:       rapid.Uint32Range(1, maxCores).Draw(t, "cpu"),
+			memoryBytes: rapid.Uint64Range(1, 14).Draw(t, "GiB") << 30,
+			stateBytes:  rapid.SampledFrom([]uint64{0, 64 << 20}).Draw(t, "state"),
 		})
 	}
 	return programs
@@ -98,7 +100,9 @@ func TestLikeProgramsStayPutWhileOwnersDoNotChange(t *testing.T) {
 		for i := range programs {
 			programs[i].replicas, programs[i].cores, programs[i].memoryBytes = 1, programs[0].cores, programs[0].memoryBytes
 		}
-		w := start(t, &scenario{machines: anyMachines(t, func() owner { return owner{{0, anyShare(t)}} }), programs: programs}, hasty(nil))
+		w := start(t, &scenario{
+			machines: anyMachines(t, func() owner { return owner{{0, anyShare(t)}} }), programs: programs,
+		}, hasty(nil))
 		if o := run(t, w, 6*time.Second); o.Moves > 0 {
 			t.Fatalf("%d moves: %v", o.Moves, w.leader.Document().Moves.All())
 		}
@@ -110,7 +114,9 @@ func TestNothingJustPlacedIsWorthMoving(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		programs := anyPrograms(t, withinReserve)
 		earlier, newcomer := programs[:len(programs)-1], programs[len(programs)-1]
-		w := start(t, &scenario{machines: anyMachines(t, func() owner { return owner{{0, anyShare(t)}} }), programs: earlier}, hasty(nil))
+		w := start(t, &scenario{
+			machines: anyMachines(t, func() owner { return owner{{0, anyShare(t)}} }), programs: earlier,
+		}, hasty(nil))
 		settle(t, w)
 		w.members[0].programs[newcomer.name] = newcomer // The members share the map.
 		if err := w.apply([]program{newcomer}); err != nil {

@@ -63,7 +63,8 @@ func drawScenario(cfg FleetConfig) (*scenario, error) {
 			return nil, err
 		}
 		if cfg.For > trace.length() {
-			return nil, fmt.Errorf("%s covers only %s, and --for is %s; shorten the run", cfg.Load, units.Duration(trace.length()), units.Duration(cfg.For))
+			return nil, fmt.Errorf("%s covers only %s, and --for is %s; shorten the run",
+				cfg.Load, units.Duration(trace.length()), units.Duration(cfg.For))
 		}
 		sc.length = min(sc.length, trace.length())
 		rows := stream(cfg.Seed, traceStream).Perm(len(trace.rows))
@@ -99,6 +100,7 @@ func (p program) file() []byte {
 	if p.stateBytes == 0 {
 		migrate = "fresh"
 	}
-	return fmt.Appendf(nil, "{kind: program, keyspace: sim, name: %s, command: [compute], replicas: %d, migrate: %s, needs: {cpu: %d, memory: %dMiB}}",
+	return fmt.Appendf(nil, "{kind: program, keyspace: sim, name: %s, command: [compute], replicas: %d, migrate: %s, "+
+		"needs: {cpu: %d, memory: %dMiB}}",
 		p.name, p.replicas, migrate, p.cores, p.memoryBytes>>20)
 }

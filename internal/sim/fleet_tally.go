@@ -33,7 +33,10 @@ type tally struct {
 type departure struct{ placement, member string }
 
 func newTally(sc *scenario) *tally {
-	return &tally{programs: sc.programs, worked: map[replica]float64{}, busy: map[string][]time.Duration{}, left: map[departure]time.Duration{}}
+	return &tally{
+		programs: sc.programs, worked: map[replica]float64{}, busy: map[string][]time.Duration{},
+		left: map[departure]time.Duration{},
+	}
 }
 
 // spend credits guests with the time that is about to pass.

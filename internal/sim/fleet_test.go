@@ -63,7 +63,8 @@ func TestAGuestLeavesAReturningOwnerUnlessPaused(t *testing.T) {
 	on := run(t, start(t, sc, nil), 100*time.Second)
 	near(t, "progress", on.Progress, 0.83, 0.015)
 	near(t, "the gap", on.MeanGapMs, 700, 100)
-	if on.Moves != 1 || on.Reverted+on.Undone+on.Needless+on.Violations != 0 || on.CopiedBytes != 505<<20 || on.Placements != 1 {
+	if on.Moves != 1 || on.Reverted+on.Undone+on.Needless+on.Violations != 0 || on.CopiedBytes != 505<<20 ||
+		on.Placements != 1 {
 		t.Errorf("%+v", on)
 	}
 
@@ -136,7 +137,9 @@ func TestTheCheckerFires(t *testing.T) {
 	}
 	t.Run("a replica runs twice", func(t *testing.T) {
 		w := start(t, pair(away(), away(), 0), nil)
-		stray := &pb.Assignment{Mark: proto.CloneOf(w.members[0].applied), Orders: []*pb.Order{w.members[0].directories[0].order}}
+		stray := &pb.Assignment{
+			Mark: proto.CloneOf(w.members[0].applied), Orders: []*pb.Order{w.members[0].directories[0].order},
+		}
 		w.members[1].accept(stray)
 		wantViolations(t, run(t, w, 5*time.Second), 1, "p1/0 runs twice: on m1 and on m2")
 	})

@@ -32,7 +32,9 @@ func TestOpenGoesByContent(t *testing.T) {
 	const text = "name,0\nZoë,5\n"
 	little, _ := unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder().Bytes([]byte(text))
 	big, _ := unicode.UTF16(unicode.BigEndian, unicode.UseBOM).NewEncoder().Bytes([]byte(text))
-	for name, content := range map[string][]byte{"plain": []byte(text), "BOM": []byte("\ufeff" + text), "UTF-16LE": little, "UTF-16BE": big} {
+	for name, content := range map[string][]byte{
+		"plain": []byte(text), "BOM": []byte("\ufeff" + text), "UTF-16LE": little, "UTF-16BE": big,
+	} {
 		for _, content := range [][]byte{content, gzipped(content)} {
 			if got, err := readText(file(t, content), maxInputBytes); got != text || err != nil {
 				t.Errorf("%s: got %q, %v", name, got, err)

@@ -67,7 +67,9 @@ func (c *Cluster) Submit(needs *pb.Needs, count int) (placed int) {
 		if choice.Member == "" {
 			break
 		}
-		doc.Placements.Put(&pb.Placement{Program: name, Index: uint32(placed), Spec: name, Member: choice.Member, Gpus: choice.GPUs})
+		doc.Placements.Put(&pb.Placement{
+			Program: name, Index: uint32(placed), Spec: name, Member: choice.Member, Gpus: choice.GPUs,
+		})
 		if placed++; placed == count {
 			break
 		}
@@ -76,7 +78,9 @@ func (c *Cluster) Submit(needs *pb.Needs, count int) (placed int) {
 }
 
 // Placement replays a trace once. Nothing leaves, and a pod that does not fit is dropped.
-func Placement(ctx context.Context, trace PlacementTrace, strategy string, seed uint64) (result PlacementResult, err error) {
+func Placement(
+	ctx context.Context, trace PlacementTrace, strategy string, seed uint64,
+) (result PlacementResult, err error) {
 	random, nodes, capacity := stream(seed, 0), slices.Clone(trace.Nodes), 0.0
 	for _, node := range nodes {
 		capacity += float64(len(node.GetGpus()) * cardBytes)
@@ -103,11 +107,13 @@ func Placement(ctx context.Context, trace PlacementTrace, strategy string, seed 
 			columns[i].note(100*arrived/capacity, 100*allocated/capacity)
 		}
 	}
-	result.AllocatedAt100, result.AllocatedAt130, result.Dropped = columns[0].mean(), columns[1].mean(), len(pods)-result.Placed
+	result.AllocatedAt100, result.AllocatedAt130, result.Dropped =
+		columns[0].mean(), columns[1].mean(), len(pods)-result.Placed
 	return result, nil
 }
 
-// column is the mean allocation over the pods whose arrival rounds to a percentage. In a small cluster none may, and the next one counts.
+// column is the mean allocation over the pods whose arrival rounds to a percentage.
+// In a small cluster none may, and the next one counts.
 type column struct{ at, sum, count float64 }
 
 func (c *column) note(arrived, allocated float64) {

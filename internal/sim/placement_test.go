@@ -8,11 +8,15 @@ import (
 )
 
 func TestFitWastesLessThanTheOthersOnAMadeUpMix(t *testing.T) {
-	trace := PlacementTrace{Nodes: slices.Concat(slices.Repeat([]*pb.Facts{Node(48_000, 200_000, 4, "A")}, 60), slices.Repeat([]*pb.Facts{Node(16_000, 100_000, 2, "B")}, 40))}
+	trace := PlacementTrace{
+		Nodes: slices.Concat(slices.Repeat([]*pb.Facts{Node(48_000, 200_000, 4, "A")}, 60),
+			slices.Repeat([]*pb.Facts{Node(16_000, 100_000, 2, "B")}, 40)),
+	}
 	for _, share := range []uint64{0, 0, 200, 300, 450, 550, 700} {
 		trace.Pods = append(trace.Pods, &pb.Needs{CpuMillis: 4000, MemoryBytes: 8 << 30, Gpus: 1, GpuMemoryBytes: share})
 	}
-	trace.Pods = append(trace.Pods, &pb.Needs{CpuMillis: 12_000}, &pb.Needs{CpuMillis: 6000, Gpus: 1, GpuModel: modelName("B")})
+	trace.Pods = append(trace.Pods, &pb.Needs{CpuMillis: 12_000},
+		&pb.Needs{CpuMillis: 6000, Gpus: 1, GpuModel: modelName("B")})
 	allocated := map[string]float64{}
 	for _, strategy := range []string{"fit", "pack", "spread"} {
 		for seed := range uint64(5) {

@@ -11,7 +11,8 @@ import (
 )
 
 const (
-	// A card has a thousand bytes, so that a share is its size, and the host memory booked for parking it is lost in roundingRoom.
+	// A card has a thousand bytes, so that a share is its size, and the host memory booked for parking it is lost
+	// in roundingRoom.
 	cardBytes, roundingRoom = 1000, units.MiB / 2
 	maxNodes, maxPods       = 100_000, 2_000_000
 	simUser                 = "sim"
@@ -30,7 +31,8 @@ func modelName(name string) string { return "[" + strings.TrimSpace(name) + "]" 
 func Node(cpuMillis, memoryMiB, gpus uint32, model string) *pb.Facts {
 	facts := &pb.Facts{Owner: simUser, Cores: cpuMillis / 1000, MemoryBytes: uint64(memoryMiB)*units.MiB + roundingRoom}
 	for i := range gpus {
-		facts.Gpus = append(facts.Gpus, &pb.Gpu{Uuid: fmt.Sprint(i), Index: i, Model: modelName(model), MemoryBytes: cardBytes})
+		facts.Gpus = append(facts.Gpus,
+			&pb.Gpu{Uuid: fmt.Sprint(i), Index: i, Model: modelName(model), MemoryBytes: cardBytes})
 	}
 	return facts
 }
@@ -50,7 +52,8 @@ func readNodes(path string) (nodes []*pb.Facts, err error) {
 	}
 	cpu, memory, gpus, model := t.column("cpu_milli"), t.column("memory_mib"), t.column("gpu"), t.optional("model")
 	for t.next() && len(nodes) <= maxNodes {
-		if node := Node(uint32(t.number(cpu, 4e6)), uint32(t.number(memory, 1e9)), uint32(t.number(gpus, 64)), t.text(model)); len(node.GetGpus()) > 0 {
+		if node := Node(uint32(t.number(cpu, 4e6)), uint32(t.number(memory, 1e9)), uint32(t.number(gpus, 64)),
+			t.text(model)); len(node.GetGpus()) > 0 {
 			nodes = append(nodes, node)
 		}
 	}
@@ -65,9 +68,13 @@ func readPods(path string) (pods []*pb.Needs, err error) {
 	if err != nil {
 		return nil, err
 	}
-	cpu, memory, gpus, share, models := t.column("cpu_milli"), t.column("memory_mib"), t.column("num_gpu"), t.column("gpu_milli"), t.optional("gpu_spec")
+	cpu, memory, gpus, share, models :=
+		t.column("cpu_milli"), t.column("memory_mib"), t.column("num_gpu"), t.column("gpu_milli"), t.optional("gpu_spec")
 	for t.next() && len(pods) <= maxPods {
-		needs := &pb.Needs{CpuMillis: uint32(t.number(cpu, 4e6)), MemoryBytes: uint64(t.number(memory, 1e9)) * units.MiB, Gpus: uint32(t.number(gpus, 64))}
+		needs := &pb.Needs{
+			CpuMillis: uint32(t.number(cpu, 4e6)), MemoryBytes: uint64(t.number(memory, 1e9)) * units.MiB,
+			Gpus: uint32(t.number(gpus, 64)),
+		}
 		if milli := uint64(t.number(share, cardBytes)); milli == 0 {
 			needs.Gpus = 0
 		} else if needs.GetGpus() > 0 {
@@ -83,7 +90,8 @@ func readPods(path string) (pods []*pb.Needs, err error) {
 		}
 		pods = append(pods, needs)
 	}
-	if t.err == nil && (len(pods) > maxPods || !slices.ContainsFunc(pods, func(pod *pb.Needs) bool { return gpuDemand(pod) > 0 })) {
+	if t.err == nil && (len(pods) > maxPods ||
+		!slices.ContainsFunc(pods, func(pod *pb.Needs) bool { return gpuDemand(pod) > 0 })) {
 		return nil, fmt.Errorf("%s must list up to %d pods, of which some ask for a GPU", path, maxPods)
 	}
 	return pods, t.err

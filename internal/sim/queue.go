@@ -27,7 +27,9 @@ const (
 
 // QueuePolicies gives the settings that make each policy.
 func QueuePolicies() map[string]map[string]string {
-	return map[string]map[string]string{"default": {}, "easy": {"plugins": "none"}, "fcfs": {"plugins": "none", "backfill": "false"}}
+	return map[string]map[string]string{
+		"default": {}, "easy": {"plugins": "none"}, "fcfs": {"plugins": "none", "backfill": "false"},
+	}
 }
 
 // QueueResult is how a log's jobs fared.
@@ -81,7 +83,8 @@ func Queue(ctx context.Context, log Log, settings map[string]string) (QueueResul
 		return QueueResult{}, fmt.Errorf("%d jobs never started, though the machine was empty; check the settings", r.waiting)
 	}
 	jobs := float64(r.result.Jobs)
-	r.result.MeanBoundedSlowdown, r.result.MeanWaitS = math.Round(100*r.result.MeanBoundedSlowdown/jobs)/100, math.Round(r.result.MeanWaitS/jobs)
+	r.result.MeanBoundedSlowdown, r.result.MeanWaitS =
+		math.Round(100*r.result.MeanBoundedSlowdown/jobs)/100, math.Round(r.result.MeanWaitS/jobs)
 	return r.result, nil
 }
 
@@ -99,7 +102,9 @@ func newReplay(log Log, settings map[string]string) (*replay, error) {
 	}
 	// The reserve takes off what rounding up to whole cores has added.
 	millis := float64(log.Processors) * float64(r.unit)
-	r.facts = &pb.Facts{Cores: uint32(math.Ceil(millis / 1000)), MemoryBytes: 1 << 40, Confinement: &pb.Confinement{Uids: true}}
+	r.facts = &pb.Facts{
+		Cores: uint32(math.Ceil(millis / 1000)), MemoryBytes: 1 << 40, Confinement: &pb.Confinement{Uids: true},
+	}
 	values := map[string]string{"reserve": fmt.Sprint(1 - millis/1000/float64(r.facts.GetCores()))}
 	maps.Copy(values, settings)
 	r.leader = control.New(doc, r.clock())
@@ -115,8 +120,9 @@ func (r *replay) clock() control.Clock {
 func (r *replay) submission(index int) control.Input {
 	job := r.Jobs[index]
 	return control.Write{Caller: job.User, Request: &pb.ApplyRequest{Definitions: []*pb.Definition{{
-		Program: &pb.Program{Keyspace: job.User, Name: strconv.Itoa(index)}, Recipe: &pb.Recipe{Time: durationpb.New(job.Asked)},
-		Spec: &pb.Spec{Command: []string{"job"}, Needs: &pb.Needs{CpuMillis: uint32(job.Processors) * r.unit}},
+		Program: &pb.Program{Keyspace: job.User, Name: strconv.Itoa(index)},
+		Recipe:  &pb.Recipe{Time: durationpb.New(job.Asked)},
+		Spec:    &pb.Spec{Command: []string{"job"}, Needs: &pb.Needs{CpuMillis: uint32(job.Processors) * r.unit}},
 	}}}}
 }
 
@@ -128,7 +134,8 @@ func (r *replay) beat() control.Input {
 		if name := order.GetDirectory().GetName(); r.ends[name] <= r.now {
 			delete(r.ends, name)
 			beat.Reports = append(beat.Reports, &pb.Report{
-				Directory: name, Attempt: order.GetAttempt(), Goal: order.GetGoal(), Phase: pb.Phase_PHASE_ENDED, Outcome: &pb.Outcome{Succeeded: true, Exited: true},
+				Directory: name, Attempt: order.GetAttempt(), Goal: order.GetGoal(), Phase: pb.Phase_PHASE_ENDED,
+				Outcome: &pb.Outcome{Succeeded: true, Exited: true},
 			})
 		}
 	}
@@ -184,7 +191,10 @@ func (r *replay) charge(events []*pb.Event) (some bool) {
 	}
 	for _, e := range events {
 		for _, c := range e.GetCharges() {
-			r.ledger.Charge(e.GetAt().AsTime(), fairshare.Charge{Association: fairshare.Association{User: c.GetUser()}, Resources: fairshare.Resources{CoreSeconds: c.GetCoreSeconds()}})
+			r.ledger.Charge(e.GetAt().AsTime(), fairshare.Charge{
+				Association: fairshare.Association{User: c.GetUser()},
+				Resources:   fairshare.Resources{CoreSeconds: c.GetCoreSeconds()},
+			})
 			some = true
 		}
 	}

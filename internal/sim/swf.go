@@ -29,8 +29,8 @@ type Log struct {
 	Jobs       []Job
 }
 
-// ReadSWF drops jobs that lack a run time, a time asked or a width, or are wider than the machine. A run is cut to the time asked.
-// With processors at zero, the machine is as the header says, or else as wide as its widest job.
+// ReadSWF drops jobs that lack a run time, a time asked or a width, or are wider than the machine. A run is cut to the
+// time asked. With processors at zero, the machine is as the header says, or else as wide as its widest job.
 func ReadSWF(path string, processors int) (log Log, err error) {
 	text, err := readText(path, maxInputBytes)
 	if err != nil {
@@ -59,7 +59,8 @@ func ReadSWF(path string, processors int) (log Log, err error) {
 	log.Jobs = slices.DeleteFunc(log.Jobs, func(j Job) bool { return j.Processors > log.Processors })
 	slices.SortStableFunc(log.Jobs, func(a, b Job) int { return cmp.Compare(a.Submit, b.Submit) })
 	if len(log.Jobs) == 0 || len(log.Jobs) > maxJobs {
-		return log, fmt.Errorf("%s must have from 1 to %d jobs that give a run time, a time asked and a width that fits", path, maxJobs)
+		return log, fmt.Errorf("%s must have from 1 to %d jobs that give a run time, a time asked and a width that fits",
+			path, maxJobs)
 	}
 	return log, nil
 }

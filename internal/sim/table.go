@@ -38,7 +38,8 @@ func openTable(path string) (*table, error) {
 	r.ReuseRecord, r.TrimLeadingSpace, r.FieldsPerRecord = true, r.Comma != '\t', -1
 	t := &table{path: path, reader: r}
 	if !t.next() {
-		return nil, cmp.Or(t.err, fmt.Errorf("%s is empty; it should be CSV, with the columns' names in its first line", path))
+		return nil, cmp.Or(t.err, fmt.Errorf("%s is empty; it should be CSV, with the columns' names in its first line",
+			path))
 	}
 	t.headerLine, _ = r.FieldPos(0)
 	for i := range t.row {
@@ -110,7 +111,8 @@ func (t *table) text(column int) string {
 func (t *table) number(column int, most float64) float64 {
 	n, err := strconv.ParseFloat(t.text(column), 64)
 	if err != nil || math.IsNaN(n) || n < 0 || n > most {
-		t.fail(column, "%.40q is not a number from 0 to %s; mend or remove the row", t.text(column), strconv.FormatFloat(most, 'f', -1, 64))
+		t.fail(column, "%.40q is not a number from 0 to %s; mend or remove the row",
+			t.text(column), strconv.FormatFloat(most, 'f', -1, 64))
 		return 0
 	}
 	return n

@@ -33,7 +33,9 @@ type WarmOutcome struct {
 // to one after the last, when every job has been taken.
 func Warm(ctx context.Context, h *CIHistory, coldStart time.Duration, warm int) (WarmResult, error) {
 	begin, end := h.first.Add(-coldStart), h.last.Add(coldStart)
-	result := WarmResult{Jobs: h.jobs, Dropped: h.dropped, Repeats: h.repeats, Pools: h.pools, Hours: thousandths(end.Sub(begin).Hours())}
+	result := WarmResult{
+		Jobs: h.jobs, Dropped: h.dropped, Repeats: h.repeats, Pools: h.pools, Hours: thousandths(end.Sub(begin).Hours()),
+	}
 	for _, way := range []struct {
 		outcome  *WarmOutcome
 		warm     int
@@ -53,7 +55,9 @@ func Warm(ctx context.Context, h *CIHistory, coldStart time.Duration, warm int) 
 			}
 		}
 		jobs := float64(h.jobs)
-		*way.outcome = WarmOutcome{thousandths(tally.waitS / jobs), thousandths(float64(tally.noWait) / jobs), thousandths(tally.idleS / 3600)}
+		*way.outcome = WarmOutcome{
+			thousandths(tally.waitS / jobs), thousandths(float64(tally.noWait) / jobs), thousandths(tally.idleS / 3600),
+		}
 	}
 	return result, nil
 }
@@ -108,7 +112,8 @@ func (r *warmReplay) learn(now time.Time) {
 		return
 	}
 	past := r.jobs[:r.arrived]
-	oldest, _ := slices.BinarySearchFunc(past, now.Add(-forecast.HistorySpan), func(j forecast.Job, t time.Time) int { return j.At.Compare(t) })
+	oldest, _ := slices.BinarySearchFunc(past, now.Add(-forecast.HistorySpan),
+		func(j forecast.Job, t time.Time) int { return j.At.Compare(t) })
 	r.model.Learn(r.pools, past[oldest:], now)
 	r.relearn = now.Truncate(time.Hour).Add(time.Hour)
 }

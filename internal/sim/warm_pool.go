@@ -44,7 +44,9 @@ func (p *warmPool) take(now time.Time) []forecast.Job {
 
 // decide carries out the real decision, and returns when a runner is next ready or times out, or zero.
 func (p *warmPool) decide(target int, now time.Time) time.Time {
-	decision := forecast.Decide(forecast.Demand{Queued: len(p.queue), Runners: p.runners, Target: target, Max: math.MaxInt}, now)
+	decision := forecast.Decide(forecast.Demand{
+		Queued: len(p.queue), Runners: p.runners, Target: target, Max: math.MaxInt,
+	}, now)
 	p.runners = slices.DeleteFunc(p.runners, func(r forecast.Runner) bool {
 		stop := slices.Contains(decision.Stop, r.Name)
 		if stop {
@@ -54,7 +56,8 @@ func (p *warmPool) decide(target int, now time.Time) time.Time {
 	})
 	for range decision.Start {
 		p.started++
-		p.runners = append(p.runners, forecast.Runner{Name: strconv.Itoa(p.started), State: forecast.Starting, IdleSince: now.Add(p.coldStart)})
+		p.runners = append(p.runners,
+			forecast.Runner{Name: strconv.Itoa(p.started), State: forecast.Starting, IdleSince: now.Add(p.coldStart)})
 	}
 	if i := slices.IndexFunc(p.runners, func(r forecast.Runner) bool { return r.State == forecast.Starting }); i >= 0 {
 		return sooner(decision.Next, p.runners[i].IdleSince)

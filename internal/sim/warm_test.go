@@ -56,7 +56,8 @@ func TestWarmOnThreeJobs(t *testing.T) {
 func TestWarmLearnsABurstOnlyFromRunsThatHavePassed(t *testing.T) {
 	// In the first three runs, the first job and two of the later ones wait. From the fourth on, only the first does.
 	for runs, waited := range map[int]float64{3: 9, 4: 10, 10: 16} {
-		if got, want := replayWarm(t, stagedRuns(runs), time.Minute, 1).Forecast.MeanWaitS, waited*60/float64(4*runs); got != want {
+		if got, want := replayWarm(t, stagedRuns(runs), time.Minute, 1).Forecast.MeanWaitS,
+			waited*60/float64(4*runs); got != want {
 			t.Errorf("%d runs: the mean wait is %v s, want %v", runs, got, want)
 		}
 	}
@@ -82,7 +83,8 @@ func TestWarmAtZero(t *testing.T) {
 }
 
 func TestWarmKeepsPoolsAndWorkflowsApart(t *testing.T) {
-	got := replayWarm(t, "repository,run_id,run_created,labels\na/b,1,0,x|gpu\nA/B,1,0,\"GPU, x\"\na/b,1,0,x\nc/d,2,0,x\n", time.Minute, 1)
+	got := replayWarm(t, "repository,run_id,run_created,labels\na/b,1,0,x|gpu\nA/B,1,0,\"GPU, x\"\na/b,1,0,x\nc/d,2,0,x\n",
+		time.Minute, 1)
 	if got.Pools != 3 || got.Fixed.NoWait != 0.75 {
 		t.Errorf("got %+v, want three pools with a runner each", got)
 	}
@@ -119,7 +121,8 @@ func TestCIHistoryReadsAlikeHoweverItIsSaved(t *testing.T) {
 }
 
 func TestCIHistoryLeavesOutRepeatsAndJobsThatNeverRan(t *testing.T) {
-	got := replayWarm(t, "job_id,started,completed,"+ciHeader+"1,5,9,a/b,1,0\n2,5,9,a/b,1,0\n1,5,9,a/b,1,0\n3,,,a/b,1,0\n4,5,5,a/b,1,0\n", time.Minute, 1)
+	got := replayWarm(t, "job_id,started,completed,"+ciHeader+"1,5,9,a/b,1,0\n2,5,9,a/b,1,0\n1,5,9,a/b,1,0\n"+
+		"3,,,a/b,1,0\n4,5,5,a/b,1,0\n", time.Minute, 1)
 	if got.Jobs != 2 || got.Repeats != 1 || got.Dropped != 2 {
 		t.Errorf("got %+v, want two jobs, one repeat and two dropped", got)
 	}
@@ -135,7 +138,9 @@ func TestWarmDoesNotLookAhead(t *testing.T) {
 			for stage, n := range rapid.SliceOfN(rapid.IntRange(1, 4), 1, 3).Draw(rt, "stages") {
 				for range n {
 					at := begin.Add(time.Duration(run)*8*time.Hour + time.Duration(stage)*100*time.Second)
-					jobs = append(jobs, forecast.Job{Repository: "a/b", Workflow: "CI", Run: run, Attempt: 1, ID: int64(len(jobs)), At: at})
+					jobs = append(jobs, forecast.Job{
+						Repository: "a/b", Workflow: "CI", Run: run, Attempt: 1, ID: int64(len(jobs)), At: at,
+					})
 				}
 			}
 		}
@@ -184,9 +189,10 @@ func TestBadCIHistory(t *testing.T) {
 		ciHeader + "a/b,1,1.75701E+09\n":             `:2: column "run_created": "1.75701E+09" may have been rounded`,
 		ciHeader + "a/b,1,45904.72\n":                `:2: column "run_created": "45904.72" is not a time`,
 		"\n" + ciHeader + "a/b,1,04/09/2025 17:25\n": `:3: column "run_created": "04/09/2025 17:25" is not a time`,
-		ciHeader + "a/b,1,1757006747000\n":           `:2: column "run_created": "1757006747000" in Unix seconds is after 2096`,
-		ciHeader + "a/b,1,0\na/b,2,1757006747\n":     "from 1970-01-01 to 2025-09-04",
-		crowd:                                        "500 pools",
+		ciHeader +
+			"a/b,1,1757006747000\n": `:2: column "run_created": "1757006747000" in Unix seconds is after 2096`,
+		ciHeader + "a/b,1,0\na/b,2,1757006747\n": "from 1970-01-01 to 2025-09-04",
+		crowd:                                    "500 pools",
 	} {
 		if _, err := ReadCIHistory(file(t, []byte(csv)), CIArrival); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%.60q: got %v, want %q", csv, err, want)

@@ -43,7 +43,8 @@ func ReadCIHistory(path, arrival string) (*CIHistory, error) {
 		return nil, err
 	}
 	repository, run, arrived := t.column("repository"), t.column("run_id"), t.column(arrival)
-	workflow, labels, started, completed := t.optional("workflow"), t.optional("labels"), t.optional("started"), t.optional("completed")
+	workflow, labels, started, completed :=
+		t.optional("workflow"), t.optional("labels"), t.optional("started"), t.optional("completed")
 	id, attempt := t.optional("job_id"), t.optional("run_attempt")
 
 	h, byName, seen := &CIHistory{}, map[string]*ciRepository{}, map[[3]int64]bool{}
@@ -75,7 +76,8 @@ func ReadCIHistory(path, arrival string) (*CIHistory, error) {
 		}
 		byName[job.Repository] = cmp.Or(byName[job.Repository], &ciRepository{})
 		if h.add(byName[job.Repository], job); h.jobs > maxCIJobs || h.pools > maxCIPools {
-			return nil, fmt.Errorf("%s has more than %d jobs or %d pools, one for each repository and set of labels; use a part of it", path, maxCIJobs, maxCIPools)
+			return nil, fmt.Errorf("%s has more than %d jobs or %d pools, one for each repository and set of labels; "+
+				"use a part of it", path, maxCIJobs, maxCIPools)
 		}
 	}
 	switch {
@@ -96,7 +98,9 @@ func ReadCIHistory(path, arrival string) (*CIHistory, error) {
 
 func (h *CIHistory) add(r *ciRepository, job forecast.Job) {
 	if !slices.ContainsFunc(r.pools, func(p forecast.Pool) bool { return slices.Equal(p.Labels, job.Labels) }) {
-		r.pools = append(r.pools, forecast.Pool{Name: strings.Join(job.Labels, ","), Repository: job.Repository, Labels: job.Labels})
+		r.pools = append(r.pools, forecast.Pool{
+			Name: strings.Join(job.Labels, ","), Repository: job.Repository, Labels: job.Labels,
+		})
 		h.pools++
 	}
 	r.jobs = append(r.jobs, job)
@@ -109,7 +113,8 @@ func (h *CIHistory) add(r *ciRepository, job forecast.Job) {
 }
 
 func neverRan(t *table, started, completed int) bool {
-	return started >= 0 && completed >= 0 && (t.text(started) == "" || t.text(completed) == "" || !t.time(started).Before(t.time(completed)))
+	return started >= 0 && completed >= 0 &&
+		(t.text(started) == "" || t.text(completed) == "" || !t.time(started).Before(t.time(completed)))
 }
 
 // labelSet spells equal sets alike, so that they make one pool.

@@ -41,6 +41,7 @@ func (r *reader) accountUsers(v value) (users []*pb.AccountUser) {
 func (r *reader) limits(v value) *pb.Limits {
 	l := &pb.Limits{}
 	cpu := scalar(r, &l.CpuMillis, Cores)
-	r.read(v, "{tasks: 100, cpu: 64, gpus: 8}", keys{"tasks": scalar(r, &l.Tasks, Whole), "cpu": cpu, "cores": cpu, "gpus": scalar(r, &l.Gpus, Whole)})
+	r.read(v, "{tasks: 100, cpu: 64, gpus: 8}",
+		keys{"tasks": scalar(r, &l.Tasks, Whole), "cpu": cpu, "cores": cpu, "gpus": scalar(r, &l.Gpus, Whole)})
 	return l
 }

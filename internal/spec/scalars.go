@@ -113,7 +113,8 @@ func Reform(text string) (bool, error) {
 	return false, fmt.Errorf("%.80q is neither auto nor manual", text)
 }
 
-// Moment reads a date and time, a time of day that is still to come, or a duration from now. One without a zone is local.
+// Moment reads a date and time, a time of day that is still to come, or a duration from now.
+// One without a zone is local.
 func Moment(text string) (*timestamppb.Timestamp, error) {
 	return momentAfter(time.Now(), text)
 }

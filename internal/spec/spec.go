@@ -104,7 +104,8 @@ func Parse(name string, data []byte) (*File, error) {
 	case len(file.Definitions) == 0:
 		return nil, fmt.Errorf("%s defines nothing; a definition needs at least kind, name and command", name)
 	case len(file.Definitions) > definition.MaxDefinitions:
-		return nil, fmt.Errorf("%s defines %d things, and the limit is %d; split it", name, len(file.Definitions), definition.MaxDefinitions)
+		return nil, fmt.Errorf("%s defines %d things, and the limit is %d; split it",
+			name, len(file.Definitions), definition.MaxDefinitions)
 	}
 	return file, nil
 }
@@ -121,7 +122,8 @@ func WithSomeCommand(def *pb.Definition) *pb.Definition {
 
 func decode(data []byte) (string, error) {
 	if len(data) > MaxFileBytes {
-		return "", fmt.Errorf("it is over %s, which is too large for a definition; check that it is the right file", units.Size(MaxFileBytes))
+		return "", fmt.Errorf("it is over %s, which is too large for a definition; check that it is the right file",
+			units.Size(MaxFileBytes))
 	}
 	return Text(data)
 }

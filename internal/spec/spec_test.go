@@ -52,9 +52,11 @@ func TestSameProgramHoweverItWasSaved(t *testing.T) {
 	for name, text := range map[string]string{
 		"plain": cache, "crlf": strings.ReplaceAll(cache, "\n", "\r\n"), "bom": "\ufeff" + cache, "utf-16": utf16,
 		"empty documents": "%YAML 1.2\n---\n# nothing\n---\n---\n" + cache + "...\n---\n",
-		"json": "[{\n\t\"kind\": \"program\", \"name\": \"cache\", \"command\": [\"redis-server\", \"--port\", \"${SUBLET_PORT}\"],\n" +
+		"json": "[{\n\t\"kind\": \"program\", \"name\": \"cache\", \"command\": [\"redis-server\", \"--port\", " +
+			"\"${SUBLET_PORT}\"],\n" +
 			"\t\"migrate\": \"fresh\", \"replicas\": 2, \"needs\": {\"cpu\": 0.5, \"memory\": \"256MiB\", \"ports\": 1},\n" +
-			"\t\"prefer\": \"member=m1\", \"pin\": null, \"ready\": {\"port\": 0}, \"stop\": {\"signal\": \"INT\", \"grace\": \"90s\"}\n}]",
+			"\t\"prefer\": \"member=m1\", \"pin\": null, \"ready\": {\"port\": 0}, \"stop\": {\"signal\": \"INT\", \"grace\": " +
+			"\"90s\"}\n}]",
 	} {
 		t.Run(name, func(t *testing.T) {
 			defs := parse(t, text)
@@ -66,19 +68,24 @@ func TestSameProgramHoweverItWasSaved(t *testing.T) {
 }
 
 func TestBareWordsArriveAsTyped(t *testing.T) {
-	words := []string{"yes", "no", "on", "True", "null", "~", "010", "0x1F", "1_000", "1.50", "1e3", "+5", ".inf", "2001-02-03", "12:30"}
-	def := parse(t, "kind: program\nname: x\ncommand: [echo, "+strings.Join(words, ", ")+"]\nenv:\n  A: off\n  B: null\n  C:\n  D: 007\n  E: ''")[0]
+	words := []string{
+		"yes", "no", "on", "True", "null", "~", "010", "0x1F", "1_000", "1.50", "1e3", "+5", ".inf", "2001-02-03", "12:30",
+	}
+	def := parse(t, "kind: program\nname: x\ncommand: [echo, "+strings.Join(words, ", ")+"]\nenv:\n  A: off\n"+
+		"  B: null\n  C:\n  D: 007\n  E: ''")[0]
 	if got := def.GetSpec().GetCommand()[1:]; !slices.Equal(got, words) {
 		t.Errorf("got %q", got)
 	}
-	if diff := cmp.Diff(map[string]string{"A": "off", "B": "null", "C": "", "D": "007", "E": ""}, def.GetSpec().GetEnv()); diff != "" {
+	if diff := cmp.Diff(map[string]string{"A": "off", "B": "null", "C": "", "D": "007", "E": ""},
+		def.GetSpec().GetEnv()); diff != "" {
 		t.Error(diff)
 	}
 }
 
 func TestAnchorsAndMerges(t *testing.T) {
 	defs := parse(t, "- &base {kind: program, name: a, command: &run [sleep, 1]}\n- <<: *base\n  name: b\n  setup: *run\n")
-	if b := defs[1]; b.GetProgram().GetName() != "b" || len(b.GetSpec().GetCommand()) != 2 || len(b.GetSpec().GetSetup()) != 2 {
+	if b := defs[1]; b.GetProgram().GetName() != "b" || len(b.GetSpec().GetCommand()) != 2 ||
+		len(b.GetSpec().GetSetup()) != 2 {
 		t.Errorf("got %v", b)
 	}
 }
@@ -109,12 +116,16 @@ func TestRefusals(t *testing.T) {
 		"kind: progam":                           `f.yaml:1: kind: there is no kind "progam"; did you mean "program"?`,
 		"kind: program\nname: x":                 "f.yaml:1: command: is missing",
 		"kind: program\nname: a.b\ncommand: [a]": `f.yaml:2: name: "a.b" is not a valid name`,
-		"kind: program\nname: x\ncommand: python serve.py":      "f.yaml:3: command: is one line, and must be a list; write [python, serve.py]",
-		"kind: program\nname: x\ncommand: [a, ${SUBLET_PORT}]":  "f.yaml:3: this is not valid YAML",
-		"kind: program\nname: x\ncommand: [a, '${SUBLET_NAM}']": `f.yaml:3: command: sublet has no variable ${SUBLET_NAM}; did you mean "SUBLET_NAME"?`,
-		"kind: program\nname: x\ncommand: ['${SUBLET_PORT}']":   "f.yaml:3: command: uses ${SUBLET_PORT}, but needs.ports is 0",
-		"kind: program\nname: x\ncommand: [ls, *.py]":           "f.yaml:3: this is not valid YAML: unknown anchor '.py' referenced; YAML reads",
-		"kind: program\nname: x\ncommand: [echo, {a: b}]":       "f.yaml:3: command: takes one value here",
+		"kind: program\nname: x\ncommand: python serve.py": "f.yaml:3: command: is one line, and must be a list; " +
+			"write [python, serve.py]",
+		"kind: program\nname: x\ncommand: [a, ${SUBLET_PORT}]": "f.yaml:3: this is not valid YAML",
+		"kind: program\nname: x\ncommand: [a, " +
+			"'${SUBLET_NAM}']": `f.yaml:3: command: sublet has no variable ${SUBLET_NAM}; did you mean "SUBLET_NAME"?`,
+		"kind: program\nname: x\ncommand: ['${SUBLET_PORT}']": "f.yaml:3: command: uses ${SUBLET_PORT}, " +
+			"but needs.ports is 0",
+		"kind: program\nname: x\ncommand: [ls, *.py]": "f.yaml:3: this is not valid YAML: " +
+			"unknown anchor '.py' referenced; YAML reads",
+		"kind: program\nname: x\ncommand: [echo, {a: b}]": "f.yaml:3: command: takes one value here",
 		head + "name: y":                     "f.yaml:4: this is not valid YAML: mapping key \"name\" already defined",
 		head + "replica: 2":                  `f.yaml:4: unknown key "replica"; did you mean "replicas"?`,
 		head + "memory: 1GiB":                `f.yaml:4: unknown key "memory"; it belongs under needs`,

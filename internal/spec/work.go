@@ -16,12 +16,16 @@ const programKind, taskKind, poolKind, accountKind = "program", "task", "pool", 
 
 // nested names the key under which each of these belongs, for those who write them at the top.
 var nested = map[string]string{
-	"cpu": "needs", "memory": "needs", "disk": "needs", "ports": "needs", "paths": "needs", "gpus": "needs", "gpu_memory": "needs", "gpu_model": "needs",
+	"cpu": "needs", "memory": "needs", "disk": "needs", "ports": "needs", "paths": "needs", "gpus": "needs",
+	"gpu_memory": "needs", "gpu_model": "needs",
 	"open_files": "needs", "signal": "stop", "grace": "stop",
 }
 
 func (r *reader) definition(v value) *Definition {
-	def := &Definition{Definition: &pb.Definition{Program: &pb.Program{}, Spec: &pb.Spec{Needs: &pb.Needs{}, Stop: &pb.Stop{}}}, lines: map[string]int{"": v.line()}}
+	def := &Definition{
+		Definition: &pb.Definition{Program: &pb.Program{}, Spec: &pb.Spec{Needs: &pb.Needs{}, Stop: &pb.Stop{}}},
+		lines:      map[string]int{"": v.line()},
+	}
 	r.lines = def.lines
 	kind, known := r.kind(v), r.workKeys(def)
 	switch kind {
@@ -132,7 +136,8 @@ func (r *reader) kind(v value) string {
 func (r *reader) command(v value) []string {
 	args := r.texts(v)
 	if !v.is(yaml.SequenceNode) && len(args) == 1 && strings.ContainsAny(strings.TrimSpace(args[0]), " \t\n") {
-		r.wrong(v, "is one line, and must be a list; write [%.60s], or for a shell [sh, -c, \"…\"]", strings.Join(strings.Fields(args[0]), ", "))
+		r.wrong(v, "is one line, and must be a list; write [%.60s], or for a shell [sh, -c, \"…\"]",
+			strings.Join(strings.Fields(args[0]), ", "))
 	}
 	return args
 }

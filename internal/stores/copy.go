@@ -22,7 +22,8 @@ func Copy(ctx context.Context, from, to jetstream.JetStream, layout Layout, log 
 	if err != nil {
 		return err
 	}
-	if i := slices.IndexFunc(streams, func(s *jetstream.StreamInfo) bool { return s.Config.Name == bus.FleetStream }); i >= 0 {
+	if i := slices.IndexFunc(streams,
+		func(s *jetstream.StreamInfo) bool { return s.Config.Name == bus.FleetStream }); i >= 0 {
 		streams[i], streams[len(streams)-1] = streams[len(streams)-1], streams[i]
 	}
 	_, err = bus.StreamInfo(ctx, to, bus.FleetStream, answerWithin)

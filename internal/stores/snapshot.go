@@ -35,7 +35,8 @@ func OpenSnapshot(ctx context.Context, nc *nats.Conn, stream string) (*Snapshot,
 		return nil, err
 	}
 	s := &Snapshot{chunks: chunks}
-	reply, err := ask(ctx, nc, "$JS.API.STREAM.SNAPSHOT."+stream, map[string]any{"deliver_subject": chunks.Subject, "no_consumers": true}, answerWithin)
+	reply, err := ask(ctx, nc, "$JS.API.STREAM.SNAPSHOT."+stream,
+		map[string]any{"deliver_subject": chunks.Subject, "no_consumers": true}, answerWithin)
 	if s.State = reply.State; err != nil {
 		s.Close()
 		return nil, err
@@ -70,8 +71,11 @@ func (s *Snapshot) Read(p []byte) (int, error) {
 func (s *Snapshot) Close() { _ = s.chunks.Unsubscribe() } // It fails only on a closed connection.
 
 // Restore makes a stream from a snapshot.
-func Restore(ctx context.Context, nc *nats.Conn, cfg jetstream.StreamConfig, state json.RawMessage, snapshot io.Reader) error {
-	restore, err := ask(ctx, nc, "$JS.API.STREAM.RESTORE."+cfg.Name, map[string]any{"config": cfg, "state": state}, answerWithin)
+func Restore(
+	ctx context.Context, nc *nats.Conn, cfg jetstream.StreamConfig, state json.RawMessage, snapshot io.Reader,
+) error {
+	restore, err := ask(ctx, nc, "$JS.API.STREAM.RESTORE."+cfg.Name,
+		map[string]any{"config": cfg, "state": state}, answerWithin)
 	for chunk := make([]byte, restoreChunk); err == nil; {
 		n, errRead := snapshot.Read(chunk)
 		if n > 0 {

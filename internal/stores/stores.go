@@ -35,13 +35,15 @@ func Ensure(ctx context.Context, js jetstream.JetStream, layout Layout) error {
 	_, err := js.ObjectStore(ctx, bus.BlobsBucket)
 	if errors.Is(err, jetstream.ErrBucketNotFound) {
 		_, err = js.CreateObjectStore(ctx, jetstream.ObjectStoreConfig{
-			Bucket: bus.BlobsBucket, Description: "shipped code and snapshots, in packs of chunks", MaxBytes: share(2, maxBlobBytes), Replicas: layout.Replicas,
+			Bucket: bus.BlobsBucket, Description: "shipped code and snapshots, in packs of chunks",
+			MaxBytes: share(2, maxBlobBytes), Replicas: layout.Replicas,
 		})
 	}
 	if err != nil {
 		return err
 	}
-	// Members publish to these. A stream acknowledges to whatever reply subject it is given, the document's keys included, so these never do.
+	// Members publish to these. A stream acknowledges to whatever reply subject it is given, the document's keys included,
+	// so these never do.
 	open := func(name, subject string, maxBytes int64, maxAge time.Duration) jetstream.StreamConfig {
 		return jetstream.StreamConfig{
 			Name: name, Subjects: []string{subject}, MaxBytes: maxBytes, MaxAge: maxAge,
@@ -51,13 +53,17 @@ func Ensure(ctx context.Context, js jetstream.JetStream, layout Layout) error {
 	logs := open(bus.LogsStream, bus.MemberLogs(bus.Any), share(8, 2*units.GiB), 30*24*time.Hour)
 	// Were the bus to make room, it would take anyone's oldest output. The collector does that, and members send again.
 	logs.Discard = jetstream.DiscardNew
-	logs.RePublish = &jetstream.RePublish{Source: bus.MemberLogs(bus.Any), Destination: bus.StoredLogs("{{wildcard(1)}}"), HeadersOnly: true}
+	logs.RePublish = &jetstream.RePublish{
+		Source: bus.MemberLogs(bus.Any), Destination: bus.StoredLogs("{{wildcard(1)}}"), HeadersOnly: true,
+	}
 	for _, cfg := range []jetstream.StreamConfig{
-		{Name: bus.EventsStream, Subjects: []string{bus.Event(">")}, MaxBytes: share(32, 256*units.MiB), AllowDirect: true, AllowAtomicPublish: true},
+		{Name: bus.EventsStream, Subjects: []string{bus.Event(">")}, MaxBytes: share(32, 256*units.MiB), AllowDirect: true,
+			AllowAtomicPublish: true},
 		open(bus.SamplesStream, bus.Sample(bus.Any), share(32, 64*units.MiB), time.Hour),
 		open(bus.SpansStream, bus.Span(bus.Any), share(32, 64*units.MiB), 0),
 		logs,
-		{Name: bus.HistoryStream, Subjects: []string{bus.History(bus.Any)}, MaxBytes: share(32, 512*units.MiB), AllowDirect: true, AllowAtomicPublish: true},
+		{Name: bus.HistoryStream, Subjects: []string{bus.History(bus.Any)}, MaxBytes: share(32, 512*units.MiB),
+			AllowDirect: true, AllowAtomicPublish: true},
 	} {
 		stream, err := js.Stream(ctx, cfg.Name)
 		if errors.Is(err, jetstream.ErrStreamNotFound) {
@@ -72,12 +78,14 @@ func Ensure(ctx context.Context, js jetstream.JetStream, layout Layout) error {
 		}
 	}
 	if err := ensureBucket(ctx, js, jetstream.KeyValueConfig{
-		Bucket: bus.UsageBucket, Description: "each user's decaying usage", MaxBytes: maxUsageBytes, Replicas: layout.Replicas,
+		Bucket: bus.UsageBucket, Description: "each user's decaying usage", MaxBytes: maxUsageBytes,
+		Replicas: layout.Replicas,
 	}); err != nil {
 		return err
 	}
 	if err := ensureBucket(ctx, js, jetstream.KeyValueConfig{
-		Bucket: bus.CIBucket, Description: "the jobs of pools' repositories", MaxBytes: share(64, maxCIBytes), TTL: ciLasts, Replicas: layout.Replicas,
+		Bucket: bus.CIBucket, Description: "the jobs of pools' repositories", MaxBytes: share(64, maxCIBytes), TTL: ciLasts,
+		Replicas: layout.Replicas,
 	}); err != nil {
 		return err
 	}

@@ -32,7 +32,8 @@ func NewTracer(nc *nats.Conn, caller, service, instance string, more ...sdktrace
 	return sdktrace.NewTracerProvider(append([]sdktrace.TracerProviderOption{
 		sdktrace.WithSyncer(otlptrace.NewUnstarted(publisher{nc, bus.Span(caller)})),
 		sdktrace.WithSampler(sdktrace.AlwaysSample()),
-		sdktrace.WithResource(resource.NewSchemaless(attribute.String(ServiceKey, service), attribute.String(InstanceKey, instance))),
+		sdktrace.WithResource(resource.NewSchemaless(attribute.String(ServiceKey, service),
+			attribute.String(InstanceKey, instance))),
 	}, more...)...).Tracer("sublet")
 }
 
@@ -70,7 +71,9 @@ func Extract(ctx context.Context, header nats.Header) context.Context {
 
 // Start starts a span, but only inside a trace: work that is no part of a move is not recorded.
 // The returned function ends it, with the work's error if there was one.
-func Start(ctx context.Context, tracer trace.Tracer, name string, attrs ...attribute.KeyValue) (context.Context, func(error, ...attribute.KeyValue)) {
+func Start(
+	ctx context.Context, tracer trace.Tracer, name string, attrs ...attribute.KeyValue,
+) (context.Context, func(error, ...attribute.KeyValue)) {
 	if !trace.SpanContextFromContext(ctx).IsValid() {
 		return ctx, func(error, ...attribute.KeyValue) {}
 	}

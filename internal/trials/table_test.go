@@ -13,7 +13,9 @@ import (
 
 func TestATableSortsByNumberAndKeepsTextAsText(t *testing.T) {
 	trials := &client.Trials{Keys: []string{"state"}}
-	for i, metrics := range []string{`{"loss": 10, "state": "=1+1"}`, `{"loss": NaN}`, `{}`, `{"loss": -9e-1, "@a": "x,\"y"}`} {
+	for i, metrics := range []string{
+		`{"loss": 10, "state": "=1+1"}`, `{"loss": NaN}`, `{}`, `{"loss": -9e-1, "@a": "x,\"y"}`,
+	} {
 		trials.Rows = append(trials.Rows, client.Trial{
 			Index: uint32(i), Values: []string{"-v"}, State: fleet.SubSucceed, Member: "m1",
 			Result: &pb.Result{Metrics: definition.ParseMetrics([]byte(metrics))},

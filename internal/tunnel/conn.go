@@ -158,7 +158,8 @@ func (c *Conn) SendAll(channel Channel, r io.Reader) error {
 	return nil
 }
 
-// Receive returns the next frame. After the last it returns why the tunnel ended, which is io.EOF if nothing went wrong.
+// Receive returns the next frame. After the last it returns why the tunnel ended,
+// which is io.EOF if nothing went wrong.
 func (c *Conn) Receive() (Channel, []byte, error) {
 	for {
 		ended := context.Cause(c.ctx)

@@ -12,8 +12,8 @@ import (
 // The bus answers with this status where nobody listens.
 const statusHeader, noResponders = "Status", "503"
 
-// Dial opens a tunnel to a member, and returns once that has accepted the request. The tunnel ends with ctx at the latest.
-// It asks only once. After nats.ErrNoResponders, the request is sure not to have been seen.
+// Dial opens a tunnel to a member, and returns once that has accepted the request. The tunnel ends with ctx at the
+// latest. It asks only once. After nats.ErrNoResponders, the request is sure not to have been seen.
 func Dial(ctx context.Context, nc *nats.Conn, caller, member string, request []byte) (*Conn, error) {
 	return toGuests.dial(ctx, nc, caller, member, request)
 }

@@ -11,7 +11,8 @@ import (
 	"github.com/sublet/sublet/internal/core/fleet"
 )
 
-// lastWordsWithin is how long one direction may carry on after the other has failed. A server often answers and hangs up without reading all.
+// lastWordsWithin is how long one direction may carry on after the other has failed.
+// A server often answers and hangs up without reading all.
 const lastWordsWithin = 2 * time.Second
 
 // ErrReset means that the program at one end of a splice dropped its connection, which is its own affair.

@@ -7,7 +7,9 @@ import (
 
 // FuzzWhatIsReadIsShownReadably holds that whatever is accepted can be typed again as it is shown.
 func FuzzWhatIsReadIsShownReadably(f *testing.F) {
-	for _, seed := range []string{"512MiB", "1.5 gb", "8G", "100m", "2h30m", "3d", "0", "0-3,7", "19:00-08:00", "1e400GiB", "-1s"} {
+	for _, seed := range []string{
+		"512MiB", "1.5 gb", "8G", "100m", "2h30m", "3d", "0", "0-3,7", "19:00-08:00", "1e400GiB", "-1s",
+	} {
 		f.Add(seed)
 	}
 	f.Fuzz(func(t *testing.T, text string) {

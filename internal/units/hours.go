@@ -25,7 +25,8 @@ func ParseHours(text string) (hours Hours, err error) {
 		from, to := minuteOfDay(first), minuteOfDay(last)
 		switch {
 		case from < 0 || to < 0 || from == minutesInDay:
-			return nil, fmt.Errorf("%.80q is not a range of the 24-hour clock; write one such as 19:00-08:00, with commas between several", part)
+			return nil, fmt.Errorf("%.80q is not a range of the 24-hour clock; "+
+				"write one such as 19:00-08:00, with commas between several", part)
 		case from == to:
 			return nil, fmt.Errorf("%.80q ends as it starts; for the whole day write 00:00-24:00", part)
 		case len(hours) == maxRanges:

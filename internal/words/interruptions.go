@@ -12,10 +12,11 @@ import (
 // Interruption says what an attempt lost. label names its subtask or replica.
 func Interruption(label string, i *pb.Interruption) string {
 	cause := map[pb.Interruption_Cause]string{
-		pb.Interruption_CAUSE_UNSAVED:      "did not save when it was stopped",
-		pb.Interruption_CAUSE_KILLED:       "did not stop within its grace and was killed",
-		pb.Interruption_CAUSE_MEMBER_LOST:  "was lost with its member",
-		pb.Interruption_CAUSE_NOT_RESUMED:  "began again from the start, among files of an earlier attempt that it never read",
+		pb.Interruption_CAUSE_UNSAVED:     "did not save when it was stopped",
+		pb.Interruption_CAUSE_KILLED:      "did not stop within its grace and was killed",
+		pb.Interruption_CAUSE_MEMBER_LOST: "was lost with its member",
+		pb.Interruption_CAUSE_NOT_RESUMED: "began again from the start, " +
+			"among files of an earlier attempt that it never read",
 		pb.Interruption_CAUSE_NOT_RESTORED: "left a dump that could not be restored",
 	}[i.GetCause()]
 	from := "the files that it had finished"

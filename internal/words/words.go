@@ -85,7 +85,8 @@ func Progress(s *pb.TaskSummary) string {
 // Result is how a subtask ended.
 func Result(r *pb.Result) string {
 	return map[pb.SubtaskState]string{
-		fleet.SubSucceed: "ok", fleet.SubCanceled: "cancelled", fleet.SubFailed: fmt.Sprintf("error (exit %d)", r.GetExitCode()),
+		fleet.SubSucceed: "ok", fleet.SubCanceled: "cancelled",
+		fleet.SubFailed: fmt.Sprintf("error (exit %d)", r.GetExitCode()),
 	}[r.GetState()]
 }
 

@@ -37,11 +37,14 @@ func (t *term) endpoints() []bus.Endpoint {
 		bus.Handle(bus.Admit, "for the registrar: spend an invitation", write[*pb.AdmitRequest](t)),
 
 		bus.Handle(bus.Shares, "for the priority service: replace the table of fair shares", write[*pb.FairShares](t)),
-		bus.Handle(bus.Accounting, "for the priority service: accounts, users and weights", forService(t, fleet.Priority, func(s *control.State, _ *none) *pb.Accounting {
-			return s.Views.Accounting()
-		})),
-		bus.Handle(bus.Queue, "list waiting tasks in order", forUsers(t, func(s *control.State, rights fleet.Rights, _ *none) *pb.QueueView { return s.Views.Queue(rights) })),
-		bus.Handle(bus.Runner, "for the warm-pool service: start, mark, stop or forget a runner", write[*pb.RunnerRequest](t)),
+		bus.Handle(bus.Accounting, "for the priority service: accounts, users and weights",
+			forService(t, fleet.Priority, func(s *control.State, _ *none) *pb.Accounting {
+				return s.Views.Accounting()
+			})),
+		bus.Handle(bus.Queue, "list waiting tasks in order",
+			forUsers(t, func(s *control.State, rights fleet.Rights, _ *none) *pb.QueueView { return s.Views.Queue(rights) })),
+		bus.Handle(bus.Runner, "for the warm-pool service: start, mark, stop or forget a runner",
+			write[*pb.RunnerRequest](t)),
 		bus.Handle(bus.Runners, "for the warm-pool service: list pools and their runners", t.pools),
 		bus.Handle(bus.Reach, "for the warm-pool service and the metrics collector: a user's keyspaces", guarded(t,
 			func(_ *control.State, caller string, _ *pb.NameRequest) error {
@@ -59,33 +62,40 @@ func (t *term) endpoints() []bus.Endpoint {
 			return status
 		})),
 		bus.Handle(bus.Members, "list members", forOnlookers(t, (*views.Views).Members)),
-		bus.Handle(bus.Sched, "the rebalancer's notes", forUsers(t, func(s *control.State, rights fleet.Rights, _ *none) *pb.SchedView { return s.Views.Sched(rights) })),
-		bus.Handle(bus.Settings, "list the settings", forUsers(t, func(s *control.State, _ fleet.Rights, _ *none) *pb.SettingList {
-			return s.Document().Settings().View()
-		})),
-		bus.Handle(bus.Identities, "list those who have enrolled", forUsers(t, func(s *control.State, rights fleet.Rights, req *pb.ListRequest) *pb.IdentityPage {
-			return s.Identities.List(rights, req.GetAfter())
-		})),
-		bus.Handle(bus.WhoAmI, "describe the user who asks", forUsers(t, func(s *control.State, rights fleet.Rights, _ *none) *pb.Caller { return s.Grants.Caller(rights) })),
+		bus.Handle(bus.Sched, "the rebalancer's notes",
+			forUsers(t, func(s *control.State, rights fleet.Rights, _ *none) *pb.SchedView { return s.Views.Sched(rights) })),
+		bus.Handle(bus.Settings, "list the settings",
+			forUsers(t, func(s *control.State, _ fleet.Rights, _ *none) *pb.SettingList {
+				return s.Document().Settings().View()
+			})),
+		bus.Handle(bus.Identities, "list those who have enrolled",
+			forUsers(t, func(s *control.State, rights fleet.Rights, req *pb.ListRequest) *pb.IdentityPage {
+				return s.Identities.List(rights, req.GetAfter())
+			})),
+		bus.Handle(bus.WhoAmI, "describe the user who asks",
+			forUsers(t, func(s *control.State, rights fleet.Rights, _ *none) *pb.Caller { return s.Grants.Caller(rights) })),
 		bus.Handle(bus.Work, "list programs and tasks", t.work),
 		bus.Handle(bus.Show, "describe a program or task", inKeyspace(t, (*views.Views).Show)),
 		bus.Handle(bus.Why, "explain a program or task", inKeyspace(t, (*views.Views).Why)),
 		bus.Handle(bus.Progress, "how a task stands", inKeyspace(t, (*views.Views).Progress)),
-		bus.Handle(bus.Results, "list how a task's subtasks ended", func(ctx context.Context, caller string, req *pb.ResultsRequest) (*pb.ResultPage, error) {
-			return read(ctx, t, func(s *control.State) (*pb.ResultPage, error) { return s.Views.Results(caller, req) })
-		}),
-		bus.Handle(bus.Secrets, "list secrets, without their values", inKeyspace(t, func(v *views.Views, req *pb.ListRequest) (*pb.SecretList, error) {
-			return &pb.SecretList{Secrets: v.Secrets(req.GetKeyspace()), BoxKey: t.SecretsKey.Public()}, nil
-		})),
+		bus.Handle(bus.Results, "list how a task's subtasks ended",
+			func(ctx context.Context, caller string, req *pb.ResultsRequest) (*pb.ResultPage, error) {
+				return read(ctx, t, func(s *control.State) (*pb.ResultPage, error) { return s.Views.Results(caller, req) })
+			}),
+		bus.Handle(bus.Secrets, "list secrets, without their values",
+			inKeyspace(t, func(v *views.Views, req *pb.ListRequest) (*pb.SecretList, error) {
+				return &pb.SecretList{Secrets: v.Secrets(req.GetKeyspace()), BoxKey: t.SecretsKey.Public()}, nil
+			})),
 		bus.Handle(bus.DataSets, "list data sets", inKeyspace(t, (*views.Views).DataSets)),
 		bus.Handle(bus.Moves, "list moves", t.moves),
 		bus.Handle(bus.OneMove, "describe a move", t.oneMove),
 		bus.Handle(bus.Events, "list events", t.events),
 		bus.Handle(bus.Stores, "how the bus holds the fleet's data", t.stores),
 
-		bus.Handle(bus.Spec, "for members: fetch a spec", func(ctx context.Context, caller string, req *pb.NameRequest) (*pb.Spec, error) {
-			return read(ctx, t, func(s *control.State) (*pb.Spec, error) { return s.Grants.SpecFor(caller, req.GetName()) })
-		}),
+		bus.Handle(bus.Spec, "for members: fetch a spec",
+			func(ctx context.Context, caller string, req *pb.NameRequest) (*pb.Spec, error) {
+				return read(ctx, t, func(s *control.State) (*pb.Spec, error) { return s.Grants.SpecFor(caller, req.GetName()) })
+			}),
 		bus.Handle(bus.UnknownUsers, "for members: which names in an owner's terms are no user's",
 			func(ctx context.Context, caller string, req *pb.UserNames) (*pb.UserNames, error) {
 				return read(ctx, t, func(s *control.State) (*pb.UserNames, error) {
@@ -96,25 +106,29 @@ func (t *term) endpoints() []bus.Endpoint {
 			func(ctx context.Context, caller string, req *pb.GrantRequest) (*pb.LayerHolders, error) {
 				return read(ctx, t, func(s *control.State) (*pb.LayerHolders, error) { return s.Views.Holders(caller, req) })
 			}),
-		bus.Handle(bus.Visitor, "for members: whether a user may reach into a guest", func(ctx context.Context, caller string, req *pb.GrantRequest) (*pb.GrantReply, error) {
-			return read(ctx, t, func(s *control.State) (*pb.GrantReply, error) {
-				return &pb.GrantReply{Granted: s.Grants.Visitor(caller, req)}, nil
-			})
-		}),
+		bus.Handle(bus.Visitor, "for members: whether a user may reach into a guest",
+			func(ctx context.Context, caller string, req *pb.GrantRequest) (*pb.GrantReply, error) {
+				return read(ctx, t, func(s *control.State) (*pb.GrantReply, error) {
+					return &pb.GrantReply{Granted: s.Grants.Visitor(caller, req)}, nil
+				})
+			}),
 		bus.Handle(bus.Unseal, "for members: fetch a spec's secrets", t.unseal),
 		bus.Handle(bus.Grant, "for the store and submitters: what a caller may reach", t.grant),
 		bus.Handle(bus.StoreReport, "for the metrics collector: who has too much stored", write[*pb.StoreReport](t)),
-		bus.Handle(bus.Roots, "for the metrics collector: list the manifests in use", forService(t, fleet.Metrics, func(s *control.State, req *pb.ListRequest) *pb.RootPage {
-			return s.Views.Roots(req.GetAfter())
-		})),
-		bus.Handle(bus.Vitals, "for the metrics collector: counts and timings", forService(t, fleet.Metrics, func(s *control.State, _ *none) *pb.Vitals {
-			vitals := s.Views.Vitals()
-			vitals.Commits = proto.CloneOf(t.commits)
-			return vitals
-		})),
-		bus.Handle(bus.Revoked, "for the registrar: list revoked keys", forService(t, fleet.Registrar, func(s *control.State, _ *none) *pb.RevokedKeys {
-			return s.Identities.RevokedKeys()
-		})),
+		bus.Handle(bus.Roots, "for the metrics collector: list the manifests in use",
+			forService(t, fleet.Metrics, func(s *control.State, req *pb.ListRequest) *pb.RootPage {
+				return s.Views.Roots(req.GetAfter())
+			})),
+		bus.Handle(bus.Vitals, "for the metrics collector: counts and timings",
+			forService(t, fleet.Metrics, func(s *control.State, _ *none) *pb.Vitals {
+				vitals := s.Views.Vitals()
+				vitals.Commits = proto.CloneOf(t.commits)
+				return vitals
+			})),
+		bus.Handle(bus.Revoked, "for the registrar: list revoked keys",
+			forService(t, fleet.Registrar, func(s *control.State, _ *none) *pb.RevokedKeys {
+				return s.Identities.RevokedKeys()
+			})),
 	}
 }
 
@@ -154,7 +168,9 @@ func read[T any](ctx context.Context, t *term, ask func(*control.State) (T, erro
 }
 
 // guarded is a read that is made only if allow finds nothing wrong.
-func guarded[Req, Reply any](t *term, allow func(*control.State, string, Req) error, ask func(*control.State, string, Req) (Reply, error)) handler[Req, Reply] {
+func guarded[Req, Reply any](
+	t *term, allow func(*control.State, string, Req) error, ask func(*control.State, string, Req) (Reply, error),
+) handler[Req, Reply] {
 	return func(ctx context.Context, caller string, req Req) (Reply, error) {
 		return read(ctx, t, func(s *control.State) (reply Reply, err error) {
 			if err := allow(s, caller, req); err != nil {
@@ -177,7 +193,9 @@ func forUsers[Req, Reply any](t *term, ask func(*control.State, fleet.Rights, Re
 		})
 }
 
-func inKeyspace[Req interface{ GetKeyspace() string }, Reply any](t *term, ask func(*views.Views, Req) (Reply, error)) handler[Req, Reply] {
+func inKeyspace[Req interface{ GetKeyspace() string }, Reply any](
+	t *term, ask func(*views.Views, Req) (Reply, error),
+) handler[Req, Reply] {
 	return guarded(t, func(s *control.State, caller string, req Req) error {
 		return s.Document().Rights(caller).NeedKeyspace(req.GetKeyspace())
 	},
@@ -198,11 +216,14 @@ func needService(caller, service string) error {
 
 // rights is for handlers that go on to read outside the loop.
 func (t *term) rights(ctx context.Context, caller string) (fleet.Rights, error) {
-	return forUsers(t, func(_ *control.State, rights fleet.Rights, _ *none) fleet.Rights { return rights })(ctx, caller, nil)
+	return forUsers(t, func(_ *control.State, rights fleet.Rights, _ *none) fleet.Rights { return rights })(ctx, caller,
+		nil)
 }
 
 func (t *term) work(ctx context.Context, caller string, req *pb.ListRequest) (*pb.WorkPage, error) {
-	return read(ctx, t, func(s *control.State) (*pb.WorkPage, error) { return s.Views.Work(s.Document().Rights(caller), req) })
+	return read(ctx, t, func(s *control.State) (*pb.WorkPage, error) {
+		return s.Views.Work(s.Document().Rights(caller), req)
+	})
 }
 
 func (t *term) grant(ctx context.Context, caller string, req *pb.GrantRequest) (*pb.GrantReply, error) {

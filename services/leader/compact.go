@@ -70,7 +70,8 @@ func (s *store) compact(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, readTimeout)
 	defer cancel()
 	if stream, err := s.js.Stream(ctx, bus.FleetStream); err == nil {
-		_ = stream.Purge(ctx, jetstream.WithPurgeSequence(head.GetFloor())) // It only frees space, and the next purge covers this one.
+		// It only frees space, and the next purge covers this one.
+		_ = stream.Purge(ctx, jetstream.WithPurgeSequence(head.GetFloor()))
 	}
 	return nil
 }

@@ -52,12 +52,14 @@ func (t *term) events(ctx context.Context, caller string, req *pb.EventsRequest)
 	waiting := t.outbox.waiting()
 	events, _, err := t.readEvents(ctx, ">", t.outbox.sequenceOf(req.GetAfter()))
 	// A server that is behind may have answered, and what it lacks must not be skipped.
-	if len(events) == 0 && len(waiting) > 0 && (waiting[0].GetNumber() <= req.GetAfter()+1 || t.nc.ConnectedClusterName() == "") {
+	if len(events) == 0 && len(waiting) > 0 &&
+		(waiting[0].GetNumber() <= req.GetAfter()+1 || t.nc.ConnectedClusterName() == "") {
 		events = slices.DeleteFunc(slices.Clone(waiting), func(e *pb.Event) bool { return e.GetNumber() <= req.GetAfter() })
 	}
 	page := &pb.EventPage{Through: req.GetAfter()}
 	for _, e := range events[:min(len(events), eventsPerPage)] {
-		if page.Through = e.GetNumber(); e.GetKind() != usage.ChargeEvent && (e.GetKeyspace() == "" || rights.Reach(e.GetKeyspace())) {
+		if page.Through = e.GetNumber(); e.GetKind() != usage.ChargeEvent &&
+			(e.GetKeyspace() == "" || rights.Reach(e.GetKeyspace())) {
 			page.Events = append(page.Events, e)
 		}
 	}
@@ -73,7 +75,8 @@ type present struct {
 
 func (t *term) present(ctx context.Context, caller string) (present, error) {
 	return forUsers(t, func(s *control.State, rights fleet.Rights, _ *none) present {
-		moves := slices.DeleteFunc(s.Views.UnpublishedMoves(), func(m *pb.Move) bool { return !rights.Reach(m.GetKeyspace()) })
+		moves := slices.DeleteFunc(s.Views.UnpublishedMoves(),
+			func(m *pb.Move) bool { return !rights.Reach(m.GetKeyspace()) })
 		return present{rights, moves, s.Document().Head.GetEvents()}
 	})(ctx, caller, nil)
 }
@@ -110,7 +113,8 @@ func (t *term) oneMove(ctx context.Context, caller string, req *pb.NameRequest) 
 		return now.unpublished[i], nil
 	}
 	for _, after := range slices.Compact([]uint64{t.outbox.sequenceOf(max(now.events, recentEvents) - recentEvents), 0}) {
-		if move, err := t.searchMoves(ctx, req.GetName(), after); move != nil && now.rights.Reach(move.GetKeyspace()) || err != nil {
+		if move, err := t.searchMoves(ctx, req.GetName(), after); move != nil &&
+			now.rights.Reach(move.GetKeyspace()) || err != nil {
 			return move, err
 		}
 	}

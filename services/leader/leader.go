@@ -113,8 +113,8 @@ func (c *candidate) standBy(ctx context.Context) error {
 		if err := c.store.readHead(ctx); err != nil {
 			return err
 		}
-		// A later epoch means that another standby was quicker, and deserves its own second. So does a leader that was heard during
-		// the read: a bus that is behind delays both alike, and a takeover would only add to its load.
+		// A later epoch means that another standby was quicker, and deserves its own second. So does a leader that was heard
+		// during the read: a bus that is behind delays both alike, and a takeover would only add to its load.
 		if c.store.head.GetEpoch() <= epoch && len(c.heard) == 0 {
 			break
 		}
@@ -146,7 +146,8 @@ func (c *candidate) awaitSilence(ctx context.Context, epoch uint64) (uint64, err
 	return epoch, nil
 }
 
-// lead commits the next epoch, then loads the document, then decides. In any other order it could miss its predecessor's last commit.
+// lead commits the next epoch, then loads the document, then decides.
+// In any other order it could miss its predecessor's last commit.
 func (c *candidate) lead(ctx context.Context) error {
 	if err := c.store.claim(ctx, c.Name); err != nil {
 		return fmt.Errorf("claiming the next epoch: %w", err)

@@ -76,7 +76,8 @@ func (t *term) onBeat(msg *nats.Msg) {
 		return
 	}
 	if old := t.beats.put(letter{msg, time.Since(t.began)}); old != nil {
-		_ = bus.Answer(t.nc, old.Reply, nil, fleet.Refuse(fleet.Conflict, "a later beat has arrived")) // It only spares the member a wait.
+		// It only spares the member a wait.
+		_ = bus.Answer(t.nc, old.Reply, nil, fleet.Refuse(fleet.Conflict, "a later beat has arrived"))
 	}
 	t.mail.Raise()
 }
@@ -104,7 +105,8 @@ func (t *term) keepReading(ctx context.Context) {
 	}
 }
 
-// fromMember decodes a letter into its input's message. What a member sends beyond its share of the queue is dropped unread.
+// fromMember decodes a letter into its input's message.
+// What a member sends beyond its share of the queue is dropped unread.
 func (t *term) fromMember(l letter, message proto.Message, in control.Input) {
 	member, replyTo := bus.Sender(l.Subject), l.Reply
 	if t.quota.Take(member) != nil {

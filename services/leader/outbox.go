@@ -41,7 +41,8 @@ type outbox struct {
 
 func newOutbox(t *term, stored []*pb.Outbox) *outbox {
 	o := &outbox{term: t, spans: newSpans(t.nc, t.Name), wake: wake.New(), published: wake.New()}
-	for _, box := range slices.SortedFunc(slices.Values(stored), func(a, b *pb.Outbox) int { return cmp.Compare(a.GetVersion(), b.GetVersion()) }) {
+	for _, box := range slices.SortedFunc(slices.Values(stored),
+		func(a, b *pb.Outbox) int { return cmp.Compare(a.GetVersion(), b.GetVersion()) }) {
 		o.add(box)
 	}
 	return o

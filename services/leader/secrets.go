@@ -17,7 +17,9 @@ func (t *term) unseal(ctx context.Context, member string, req *pb.UnsealRequest)
 	if req.GetDirectory() != "" {
 		return t.dumpKey(ctx, member, req)
 	}
-	secrets, err := read(ctx, t, func(s *control.State) ([]*pb.Secret, error) { return s.Grants.SecretsFor(member, req.GetSpec()) })
+	secrets, err := read(ctx, t, func(s *control.State) ([]*pb.Secret, error) {
+		return s.Grants.SecretsFor(member, req.GetSpec())
+	})
 	if err != nil {
 		return nil, err
 	}
@@ -33,7 +35,9 @@ func (t *term) unseal(ctx context.Context, member string, req *pb.UnsealRequest)
 
 // dumpKey derives the key to one program's or task's dumps from the fleet's, so that it is stored nowhere.
 func (t *term) dumpKey(ctx context.Context, member string, req *pb.UnsealRequest) (*pb.UnsealReply, error) {
-	work, err := read(ctx, t, func(s *control.State) (string, error) { return s.Grants.DumpsOf(member, req.GetDirectory()) })
+	work, err := read(ctx, t, func(s *control.State) (string, error) {
+		return s.Grants.DumpsOf(member, req.GetDirectory())
+	})
 	if err != nil {
 		return nil, err
 	}
@@ -43,8 +47,10 @@ func (t *term) dumpKey(ctx context.Context, member string, req *pb.UnsealRequest
 
 func (t *term) open(secret *pb.Secret) ([]byte, error) {
 	name, one := secret.GetName(), &pb.SecretValues{}
-	if t.SecretsKey.Open(secret.GetSealed(), one) != nil || one.GetKeyspace() != secret.GetKeyspace() || definition.CheckSecretValue(one.GetValues()[name]) != nil {
-		return nil, fleet.Refuse(fleet.Conflict, "the secret %s cannot be opened; set it again with `sublet secret set %s`", name, name)
+	if t.SecretsKey.Open(secret.GetSealed(), one) != nil || one.GetKeyspace() != secret.GetKeyspace() ||
+		definition.CheckSecretValue(one.GetValues()[name]) != nil {
+		return nil, fleet.Refuse(fleet.Conflict,
+			"the secret %s cannot be opened; set it again with `sublet secret set %s`", name, name)
 	}
 	return one.GetValues()[name], nil
 }

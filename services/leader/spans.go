@@ -55,8 +55,10 @@ func logMove(ctx context.Context, log *slog.Logger, e *pb.Event) {
 	if move.GetState() == pb.MoveState_MOVE_STATE_REVERTED {
 		level = slog.LevelWarn
 	}
-	log.Log(trace.ContextWithSpanContext(ctx, spanContext(move, pb.MoveStep_MOVE_STEP_UNSPECIFIED)), level, "a move has ended",
-		"move", move.GetId(), "from", move.GetFrom(), "to", move.GetTo(), "cause", fleet.Word(move.GetCause()), "result", fleet.Word(move.GetState()), "gap_ms", move.GetGapMs())
+	log.Log(trace.ContextWithSpanContext(ctx, spanContext(move, pb.MoveStep_MOVE_STEP_UNSPECIFIED)), level,
+		"a move has ended",
+		"move", move.GetId(), "from", move.GetFrom(), "to", move.GetTo(), "cause", fleet.Word(move.GetCause()), "result",
+		fleet.Word(move.GetState()), "gap_ms", move.GetGapMs())
 }
 
 // record emits the spans that an event ends.
@@ -73,16 +75,19 @@ func (s *spans) record(ctx context.Context, e *pb.Event) {
 
 func (s *spans) recordStep(ctx context.Context, move *pb.Move, step *pb.StepStart, end *timestamppb.Timestamp) {
 	ctx = trace.ContextWithSpanContext(ctx, spanContext(move, pb.MoveStep_MOVE_STEP_UNSPECIFIED))
-	_, span := s.tracer.Start(context.WithValue(ctx, givenIDs{}, spanContext(move, step.GetStep())), fleet.Word(step.GetStep()),
+	_, span := s.tracer.Start(context.WithValue(ctx, givenIDs{}, spanContext(move, step.GetStep())),
+		fleet.Word(step.GetStep()),
 		trace.WithTimestamp(step.GetAt().AsTime()), trace.WithAttributes(attribute.String("begun_by", step.GetLeader())))
 	span.End(trace.WithTimestamp(end.AsTime()))
 }
 
 func (s *spans) recordMove(ctx context.Context, move *pb.Move) {
-	_, span := s.tracer.Start(context.WithValue(ctx, givenIDs{}, spanContext(move, pb.MoveStep_MOVE_STEP_UNSPECIFIED)), "move",
+	_, span := s.tracer.Start(context.WithValue(ctx, givenIDs{}, spanContext(move, pb.MoveStep_MOVE_STEP_UNSPECIFIED)),
+		"move",
 		trace.WithTimestamp(move.GetStartedAt().AsTime()), trace.WithAttributes(
 			attribute.String("move", move.GetId()), attribute.String("programs", strings.Join(move.GetPrograms(), ",")),
-			attribute.String("from", move.GetFrom()), attribute.String("to", move.GetTo()), attribute.Bool("forced", move.GetForced()),
+			attribute.String("from", move.GetFrom()), attribute.String("to", move.GetTo()),
+			attribute.Bool("forced", move.GetForced()),
 			attribute.String("reason", move.GetWhy()), attribute.String("result", fleet.Word(move.GetState())),
 			tracing.Bytes("bytes", move.GetBytes()), attribute.Float64("gap_ms", move.GetGapMs()),
 		))

@@ -41,7 +41,9 @@ type store struct {
 	compaction compaction
 }
 
-func lastMessage(ctx context.Context, nc *nats.Conn, stream, subject string, into proto.Message) (sequence uint64, err error) {
+func lastMessage(
+	ctx context.Context, nc *nats.Conn, stream, subject string, into proto.Message,
+) (sequence uint64, err error) {
 	ctx, cancel := whileConnected(ctx, nc, readTimeout)
 	defer cancel()
 	sequence, data, err := bus.Last(ctx, nc, stream, subject)
@@ -63,13 +65,15 @@ func (s *store) readHead(ctx context.Context) error {
 		return fmt.Errorf("reading the head: %w", err)
 	}
 	if head.GetFormat() > fleet.Format {
-		return fmt.Errorf("%w (format %d, and this one reads %d); upgrade sublet", errNewerFormat, head.GetFormat(), fleet.Format)
+		return fmt.Errorf("%w (format %d, and this one reads %d); upgrade sublet",
+			errNewerFormat, head.GetFormat(), fleet.Format)
 	}
 	s.head, s.revision = head, revision
 	return nil
 }
 
-// vacant reports that nobody need be waited for: there was no leader, it resigned, or it was us and we lost track of a commit.
+// vacant reports that nobody need be waited for: there was no leader, it resigned, or it was us and we lost track of
+// a commit.
 func (s *store) vacant() bool { return s.head.GetLeader() == "" || s.head.GetEpoch() == s.claimed }
 
 func (s *store) claim(ctx context.Context, name string) error {
@@ -97,7 +101,8 @@ func (s *store) commitHead(ctx context.Context, change func(*pb.Head)) error {
 	return s.commit(ctx, []fleet.Change{{Key: fleet.HeadKey, Record: head}})
 }
 
-// commit writes changes that end with the head, whole or not at all. After any error but errDeposed, they may or may not have landed.
+// commit writes changes that end with the head, whole or not at all.
+// After any error but errDeposed, they may or may not have landed.
 func (s *store) commit(ctx context.Context, changes []fleet.Change) error {
 	last := len(changes) - 1
 	msgs := make([]*nats.Msg, last)
@@ -130,7 +135,8 @@ func (s *store) publish(ctx context.Context, msgs []*nats.Msg, head *pb.Head) (e
 	return err
 }
 
-// whileConnected returns a context that also ends with the present connection. No reply outlives that, so waiting longer would only prolong an outage.
+// whileConnected returns a context that also ends with the present connection.
+// No reply outlives that, so waiting longer would only prolong an outage.
 func whileConnected(parent context.Context, nc *nats.Conn, limit time.Duration) (context.Context, context.CancelFunc) {
 	ctx, cancel := context.WithTimeout(parent, limit)
 	reconnects := nc.Stats().Reconnects
@@ -148,7 +154,8 @@ func publishBatch(ctx context.Context, js jetstream.JetStream, msgs []*nats.Msg)
 	ctx, cancel := whileConnected(ctx, js.Conn(), commitTimeout)
 	defer cancel()
 	ack, err := jetstreamext.PublishMsgBatch(ctx, js, msgs, jetstreamext.BatchFlowControl{AckTimeout: commitTimeout})
-	if apiErr, ok := errors.AsType[*jetstream.APIError](err); ok && apiErr.ErrorCode == jetstream.JSErrCodeStreamWrongLastSequence {
+	if apiErr, ok := errors.AsType[*jetstream.APIError](err); ok &&
+		apiErr.ErrorCode == jetstream.JSErrCodeStreamWrongLastSequence {
 		return 0, errDeposed
 	}
 	if err != nil {
@@ -186,7 +193,8 @@ func (s *store) load(ctx context.Context) (*fleet.Document, error) {
 			s.compaction.note(entry.Key(), nil, true)
 		default:
 			s.compaction.note(entry.Key(), entry.Value(), false)
-			if err := doc.Load(entry.Key(), func(record proto.Message) error { return bus.Decode(entry.Value(), record) }); err != nil {
+			if err := doc.Load(entry.Key(),
+				func(record proto.Message) error { return bus.Decode(entry.Value(), record) }); err != nil {
 				return nil, err
 			}
 		}

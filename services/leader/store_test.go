@@ -60,20 +60,25 @@ func TestCompactionDropsMarkersAndNothingElse(t *testing.T) {
 		}
 		return list
 	}
-	b.Must(s.commit(t.Context(), []fleet.Change{{Key: "later.kind", Record: &pb.Head{Epoch: 7}}, {Key: fleet.HeadKey, Record: proto.CloneOf(s.head)}}))
-	b.Must(errors.Join(change(t, s, names("kept"), nil), change(t, s, names("x"), nil), change(t, s, nil, names("x")), change(t, s, nil, names("y"))))
+	b.Must(s.commit(t.Context(), []fleet.Change{
+		{Key: "later.kind", Record: &pb.Head{Epoch: 7}}, {Key: fleet.HeadKey, Record: proto.CloneOf(s.head)},
+	}))
+	b.Must(errors.Join(change(t, s, names("kept"), nil), change(t, s, names("x"), nil), change(t, s, nil, names("x")),
+		change(t, s, nil, names("y"))))
 
 	// A successor takes it up, and commits go on in the middle of it.
 	s = elect(t, b, "b")
 	_, err := s.load(t.Context())
-	b.Must(errors.Join(err, s.compact(t.Context()), change(t, s, []string{"new"}, names("kept")[:100]), s.compact(t.Context())))
+	b.Must(errors.Join(err, s.compact(t.Context()), change(t, s, []string{"new"}, names("kept")[:100]),
+		s.compact(t.Context())))
 	doc, err := elect(t, b, "c").load(t.Context())
 	b.Must(err)
 	stream, err := s.js.Stream(t.Context(), bus.FleetStream)
 	b.Must(err)
 	later := &pb.Head{}
 	_, err = lastMessage(t.Context(), s.js.Conn(), bus.FleetStream, bus.Key("later.kind"), later)
-	if got := fmt.Sprint(doc.Members.Len(), stream.CachedInfo().State.Msgs, later.GetEpoch(), err); got != "501 603 7 <nil>" {
+	if got := fmt.Sprint(doc.Members.Len(), stream.CachedInfo().State.Msgs, later.GetEpoch(),
+		err); got != "501 603 7 <nil>" {
 		t.Errorf("members, messages and the unknown key: %s", got)
 	}
 }
@@ -118,7 +123,8 @@ func TestEventsThatAPredecessorPublishedAreNotRepeated(t *testing.T) {
 	for _, stored := range [][]*pb.Outbox{{box(1), box(2)}, {box(3), box(2), box(1)}, {box(1)}} {
 		b.Must(newOutbox(&term{candidate: &candidate{nc: s.js.Conn(), store: s}}, stored).publish(t.Context()))
 	}
-	msgs, err := bus.Read(t.Context(), s.js, bus.Page{Stream: bus.EventsStream, Subject: bus.Event(">"), Messages: 10, MaxBytes: 1 << 20})
+	msgs, err := bus.Read(t.Context(), s.js,
+		bus.Page{Stream: bus.EventsStream, Subject: bus.Event(">"), Messages: 10, MaxBytes: 1 << 20})
 	b.Must(err)
 	var numbers []uint64
 	for _, msg := range msgs {

@@ -19,8 +19,9 @@ func (t *term) stores(ctx context.Context, caller string, _ *none) (*pb.StoreLis
 	list, lister := &pb.StoreList{}, t.store.js.ListStreams(ctx)
 	for info := range lister.Info() {
 		list.Stores = append(list.Stores, &pb.StoreView{
-			Name: info.Config.Name, Bytes: info.State.Bytes, MaxBytes: uint64(max(info.Config.MaxBytes, 0)), Replicas: uint32(info.Config.Replicas),
-			Lagging: bus.Lagging(info), DropsOldest: info.Config.Discard == jetstream.DiscardOld,
+			Name: info.Config.Name, Bytes: info.State.Bytes, MaxBytes: uint64(max(info.Config.MaxBytes, 0)),
+			Replicas: uint32(info.Config.Replicas),
+			Lagging:  bus.Lagging(info), DropsOldest: info.Config.Discard == jetstream.DiscardOld,
 		})
 	}
 	if bus.Transient(lister.Err()) {

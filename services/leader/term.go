@@ -59,7 +59,10 @@ type pending struct {
 }
 
 func runTerm(parent context.Context, c *candidate, epoch uint64) error {
-	t := &term{candidate: c, epoch: epoch, began: time.Now(), inputs: make(chan pending, maxInputs), reads: make(chan func(*control.State))}
+	t := &term{
+		candidate: c, epoch: epoch, began: time.Now(), inputs: make(chan pending, maxInputs),
+		reads: make(chan func(*control.State)),
+	}
 	t.commits, t.mail = histogram.Brief(), wake.New()
 	t.confirmed.Store(-int64(confirmedFor))
 	// The term outlives a shutdown for as long as it takes to publish its last events.
@@ -75,7 +78,8 @@ func runTerm(parent context.Context, c *candidate, epoch uint64) error {
 		return fmt.Errorf("loading the document: %w", err)
 	}
 	if doc.Head.GetRestored() {
-		c.Log.Warn("the fleet comes from a backup, so nothing starts until every member has said what it holds", "waits_at_most", doc.Settings().LostAfter)
+		c.Log.Warn("the fleet comes from a backup, so nothing starts until every member has said what it holds",
+			"waits_at_most", doc.Settings().LostAfter)
 	}
 	t.state, t.outbox = control.New(doc, t.clock()), newOutbox(t, doc.Outboxes.All())
 	helpers.Go(func() { t.outbox.run(ctx) })
@@ -98,7 +102,8 @@ func (t *term) clock() control.Clock {
 	return control.Clock{Elapsed: now.Sub(t.began), Wall: now}
 }
 
-// keepAnnouncing runs apart from the loop, so that a slow disk causes no takeover. A commit that hangs ends the term instead.
+// keepAnnouncing runs apart from the loop, so that a slow disk causes no takeover.
+// A commit that hangs ends the term instead.
 func (t *term) keepAnnouncing(ctx context.Context) {
 	for alive := true; alive; alive = bus.Pause(ctx, announceEvery) {
 		t.announce(&pb.Announcement{Leader: t.Name, Epoch: t.epoch})
@@ -178,7 +183,8 @@ func (t *term) loop(ctx context.Context, shutdown <-chan struct{}) error {
 				more = true
 			case p := <-t.inputs:
 				_, written := p.Input.(control.Write)
-				wait := min(time.Duration(t.state.Document().Members.Len())*pacePerMember, control.SweepEvery) - time.Since(steppedAt)
+				wait := min(time.Duration(t.state.Document().Members.Len())*pacePerMember,
+					control.SweepEvery) - time.Since(steppedAt)
 				if queue, more = append(queue, p), written || wait < leastPace || len(queue) >= maxInputs-1; !more && paced == nil {
 					paced = time.After(wait)
 				}
@@ -194,7 +200,8 @@ func (t *term) loop(ctx context.Context, shutdown <-chan struct{}) error {
 		for range min(len(t.inputs), maxInputs-len(queue)) {
 			queue = append(queue, <-t.inputs)
 		}
-		if now := t.nc.Stats().Reconnects; now != reconnects || max(time.Since(steppedAt), t.beats.lag(time.Since(t.began))) > stallAfter {
+		if now := t.nc.Stats().Reconnects; now != reconnects ||
+			max(time.Since(steppedAt), t.beats.lag(time.Since(t.began))) > stallAfter {
 			queue, reconnects = append([]pending{{Input: control.Regrace{}}}, queue...), now
 		}
 		steppedAt, paced = time.Now(), nil
@@ -248,7 +255,8 @@ func (t *term) step(ctx context.Context, queue []pending) (control.Output, error
 	}
 	if len(out.Deliveries) <= maxPushes {
 		for _, delivery := range out.Deliveries {
-			_ = bus.PublishCompact(t.nc, bus.Assign(delivery.Member), delivery.Assignment) // The answer to its next beat carries it too.
+			// The answer to its next beat carries it too.
+			_ = bus.PublishCompact(t.nc, bus.Assign(delivery.Member), delivery.Assignment)
 		}
 	}
 	for i, reply := range out.Replies {

@@ -123,7 +123,8 @@ func (a *agent) assemble(ctx context.Context, newest *pb.Mark) (err error) {
 	}
 	users := &runtime.Users{Dir: a.Dir, Private: a.Private, Owner: a.Owner, Login: a.Login, Log: a.Log}
 	users.UnixAccounts = a.UnixAccounts
-	if err := users.Probe(ctx, sandbox.Open{Shares: a.Shares, Ports: a.SharedPorts, AllPorts: a.SharesAllPorts}); err != nil {
+	if err := users.Probe(ctx,
+		sandbox.Open{Shares: a.Shares, Ports: a.SharedPorts, AllPorts: a.SharesAllPorts}); err != nil {
 		return err
 	}
 	a.leader = newLeader(a.control, a.name)

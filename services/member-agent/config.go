@@ -13,7 +13,8 @@ import (
 	"github.com/sublet/sublet/services/member-agent/runtime/gpu"
 )
 
-// ErrExpelled ends an agent whose member is no longer one of the fleet. As the cause of its context's end, it also has the guests stopped.
+// ErrExpelled ends an agent whose member is no longer one of the fleet.
+// As the cause of its context's end, it also has the guests stopped.
 var ErrExpelled = errors.New("this machine is no longer a member of the fleet")
 
 // Config is how to run an agent. Its member's name is its identity's.
@@ -30,7 +31,8 @@ type Config struct {
 	LendsGPU func(gpu.Card) bool
 	// Owner is the user whose work runs unconfined, and Login the account that it runs as, if not the agent's own.
 	Owner, Login string
-	// Shares are what confined guests may reach besides the system's files. Private directories, which include Dir, are hidden even inside those.
+	// Shares are what confined guests may reach besides the system's files. Private directories, which include Dir,
+	// are hidden even inside those.
 	Shares  []*pb.Share
 	Private []string
 	// SharedPorts are those of the machine's loopback that guests may reach. With SharesAllPorts they run in its network.

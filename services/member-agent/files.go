@@ -114,7 +114,9 @@ func (s *store) LastWritten() (last time.Time) {
 	return last
 }
 
-func (s *store) Snapshot(ctx context.Context, v reconcile.View, live bool, hold reconcile.HoldStill) (*pb.Snapshot, error) {
+func (s *store) Snapshot(
+	ctx context.Context, v reconcile.View, live bool, hold reconcile.HoldStill,
+) (*pb.Snapshot, error) {
 	// The reconciler does nothing else meanwhile, and it alone ends a subtask that is out of time.
 	ctx, cancel := context.WithTimeout(ctx, v.TimeLeft)
 	defer cancel()

@@ -90,8 +90,8 @@ func (a *agent) recordInstance(record *pb.InstanceRecord) {
 	}
 }
 
-// findCopy reports whether a member's directory is known to be a copy, and of which supervisor's if that is on this machine.
-// A refusal stands, or a copy that is started over and over would slip in while the member reboots.
+// findCopy reports whether a member's directory is known to be a copy, and of which supervisor's if that is on this
+// machine. A refusal stands, or a copy that is started over and over would slip in while the member reboots.
 func findCopy(dir string, credentials []byte) (original string, copied bool) {
 	if original = supervisor.Original(supervisorDir(dir)); original != "" {
 		return original, true

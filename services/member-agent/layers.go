@@ -27,7 +27,8 @@ const (
 )
 
 func (a *agent) openLayers() (err error) {
-	a.runtime.Layers.Holders, a.runtime.Layers.Reconcilers = a.holders, func() []*reconcile.Reconciler { return a.member.All() }
+	a.runtime.Layers.Holders, a.runtime.Layers.Reconcilers =
+		a.holders, func() []*reconcile.Reconciler { return a.member.All() }
 	a.runtime.Layers.Cache, err = layers.Open(layers.Config{
 		Dir: filepath.Join(a.Dir, disk.Layers), Room: a.disk.Room, Chunks: &a.files.Cache, Log: a.Log,
 		Changed: func() {
@@ -62,7 +63,8 @@ func (a *agent) serveChunks(ctx context.Context, req remote.Request) ([]byte, er
 		return a.files.Serve(ctx, req)
 	}
 	if req.Op != remote.OpGet || !fleet.IsManifest(manifest) || !a.mayRead(ctx, req.Caller, req.Keyspace, manifest) {
-		return nil, fleet.Refuse(fleet.Forbidden, "%s has no word from the leader that %s may read that layer", a.name, req.Caller)
+		return nil, fleet.Refuse(fleet.Forbidden, "%s has no word from the leader that %s may read that layer",
+			a.name, req.Caller)
 	}
 	return req.Answer(ctx, a.runtime.Layers.Cache.Serve(ctx, req.Keyspace, manifest))
 }

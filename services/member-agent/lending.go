@@ -49,7 +49,8 @@ func (a *agent) openLending(ctx context.Context, loginUID uint32) error {
 		Has: func(directory string) bool { return a.member.Get(directory) != nil }, Filled: a.disk.Filled,
 	})
 	cfg := owner.Config{
-		Dir: a.Dir, Member: a.name, Changed: func() { a.enforcer.Review(); news() }, InTheWay: a.enforcer.InTheWay, Log: a.Log,
+		Dir: a.Dir, Member: a.name, Changed: func() { a.enforcer.Review(); news() },
+		InTheWay: a.enforcer.InTheWay, Log: a.Log,
 		Present: func() []owner.Guest {
 			runs, _ := a.supervisor.Runs(func(*pb.Run) bool { return true })
 			return a.stays(runs)
@@ -59,7 +60,8 @@ func (a *agent) openLending(ctx context.Context, loginUID uint32) error {
 		cfg.UIDs = []uint32{loginUID}
 	}
 	if driver != nil {
-		for _, card := range slices.DeleteFunc(slices.Clone(driver.Cards()), func(card gpu.Card) bool { return !lent(card) }) {
+		for _, card := range slices.DeleteFunc(slices.Clone(driver.Cards()),
+			func(card gpu.Card) bool { return !lent(card) }) {
 			cfg.Cards = append(cfg.Cards, card.Index)
 		}
 	}
@@ -74,7 +76,10 @@ func (a *agent) stays(runs []*pb.Run) (guests []owner.Guest) {
 		if l.GetKind() != pb.RunKind_RUN_KIND_GUEST || run.GetUnstarted() {
 			continue
 		}
-		g := owner.Guest{Run: l.GetKey(), User: l.GetAllowance().GetUser(), Cards: a.enforcer.Indexes(l.GetAllowance().GetGpus()), Started: time.Unix(0, run.GetStartedUnix())}
+		g := owner.Guest{
+			Run: l.GetKey(), User: l.GetAllowance().GetUser(), Cards: a.enforcer.Indexes(l.GetAllowance().GetGpus()),
+			Started: time.Unix(0, run.GetStartedUnix()),
+		}
 		g.Keyspace, g.Name, g.Index = fleet.SplitReplicaID(l.GetPlacement())
 		switch {
 		case !run.GetEnded() && run.GetParking().GetWhy() != "":

@@ -52,7 +52,8 @@ func RunAsSandbox() {
 // TagAsOwn marks this process as one of sublet's services, so that no member takes its load for an owner's.
 func TagAsOwn() error { return proc.Wear(proc.Own) }
 
-// ActAsOwner makes this process count as the owner's although sublet started it, and keeps the calling goroutine on one core.
+// ActAsOwner makes this process count as the owner's although sublet started it, and keeps the calling goroutine on
+// one core.
 func ActAsOwner(cpu int) error {
 	runtime.LockOSThread()
 	var set unix.CPUSet

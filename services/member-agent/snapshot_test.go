@@ -23,7 +23,8 @@ func TestTimeLimitHoldsWhileASnapshotWaitsForTheStore(t *testing.T) {
 		Batch: &pb.Batch{Stage: fleet.WorkStage, Time: durationpb.New(4 * time.Second)},
 	})
 	assignment := &pb.Assignment{Mark: &pb.Mark{Incarnation: "x", Epoch: 1, Version: 1}, Orders: []*pb.Order{{
-		Directory: &pb.Directory{Name: "d"}, Goal: pb.Goal_GOAL_RUN, Keyspace: "ann", Name: "task", Attempt: 1, Spec: "spec", Subtask: true,
+		Directory: &pb.Directory{Name: "d"}, Goal: pb.Goal_GOAL_RUN, Keyspace: "ann", Name: "task", Attempt: 1, Spec: "spec",
+		Subtask:  true,
 		Snapshot: content.Sum(nil).String(),
 	}}}
 	r.startAgent()

@@ -57,12 +57,15 @@ func Order(
 		if _, err := os.Stat(supervisorDir(dir)); errors.Is(err, fs.ErrNotExist) {
 			return nil
 		}
-		return stopWithoutAgent(ctx, dir, supervisorCommand, "was stopped, as its member was reclaimed by its owner", inTheWay)
+		return stopWithoutAgent(ctx, dir, supervisorCommand,
+			"was stopped, as its member was reclaimed by its owner", inTheWay)
 	})
 }
 
 // stopWithoutAgent takes the agent's place with its supervisor. The caller holds the agent's lock.
-func stopWithoutAgent(ctx context.Context, dir string, command []string, why string, pick func([]*pb.Run) []*pb.Run) error {
+func stopWithoutAgent(
+	ctx context.Context, dir string, command []string, why string, pick func([]*pb.Run) []*pb.Run,
+) error {
 	client := &supervisor.Client{Dir: supervisorDir(dir), Command: command, Changed: func([]string, bool) {}}
 	keeping, release := context.WithCancel(ctx)
 	var kept sync.WaitGroup

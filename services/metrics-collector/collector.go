@@ -66,7 +66,10 @@ func Run(ctx context.Context, cfg Config) error {
 	}
 }
 
-func serve(ctx context.Context, cfg Config, js jetstream.JetStream, exporter traces.Exporter, book *history.Book, checker *grants.Checker) error {
+func serve(
+	ctx context.Context, cfg Config, js jetstream.JetStream, exporter traces.Exporter, book *history.Book,
+	checker *grants.Checker,
+) error {
 	stop, err := bus.Serve(ctx, js.Conn(), "sublet-metrics", "keeps sublet's traces and history", append(book.Endpoints(),
 		bus.Handle(bus.Trace, "read a trace", grants.Guard(checker, func(req *pb.TraceRequest) *pb.GrantRequest {
 			return &pb.GrantRequest{Access: pb.Access_ACCESS_TRACE, Move: req.GetMove(), TraceId: req.GetTraceId()}

@@ -83,7 +83,11 @@ func (r *rig) as(caller string) (*pb.UsagePage, error) {
 
 func TestUsageIsReportedAsItHasDecayed(t *testing.T) {
 	r := newRig(t)
-	r.accounting.Accounts = []*pb.Account{{Name: "dept"}, {Name: "lab", Parent: "dept", Shares: new(uint32(3)), Users: []*pb.AccountUser{{Name: "alice", Shares: new(uint32(0))}}}}
+	r.accounting.Accounts = []*pb.Account{
+		{Name: "dept"}, {Name: "lab", Parent: "dept", Shares: new(uint32(3)), Users: []*pb.AccountUser{
+			{Name: "alice", Shares: new(uint32(0))},
+		}},
+	}
 	r.accounting.Users, r.clock = []string{"alice", "bob"}, r.clock.Add(-week)
 	r.emit(&pb.Charge{User: "alice", Account: "lab", Lender: "bob", GpuSeconds: 4 * 3600, CoreSeconds: 8 * 3600},
 		&pb.Charge{User: "alice", Account: "lab", Lender: "alice", GpuSeconds: 2 * 3600, MemoryGibSeconds: 2 * 3600})
@@ -91,12 +95,17 @@ func TestUsageIsReportedAsItHasDecayed(t *testing.T) {
 	r.serve()
 	got, err := r.usage()
 	r.Must(err)
-	none, used, loan := &pb.ResourceHours{}, &pb.ResourceHours{GpuHours: 3, CoreHours: 4, MemoryGibHours: 1}, &pb.ResourceHours{GpuHours: 2, CoreHours: 4}
+	none, used, loan := &pb.ResourceHours{}, &pb.ResourceHours{GpuHours: 3, CoreHours: 4, MemoryGibHours: 1},
+		&pb.ResourceHours{GpuHours: 2, CoreHours: 4}
 	if diff := cmp.Diff(&pb.UsageReport{
 		HalfLife: durationpb.New(week),
-		Accounts: []*pb.AccountUsage{{Name: "dept", Shares: 1, Used: used, Usage: 34}, {Name: "lab", Parent: "dept", Shares: 3, Used: used, Usage: 34}},
-		Users:    []*pb.UserUsage{{Name: "bob", Shares: 1, Used: none, Value: 1}, {Name: "alice", Account: "lab", Used: used, Usage: 34, Value: 0.5}},
-		People:   []*pb.PersonBalance{{Name: "alice", Lent: none, Borrowed: loan}, {Name: "bob", Lent: loan, Borrowed: none}},
+		Accounts: []*pb.AccountUsage{
+			{Name: "dept", Shares: 1, Used: used, Usage: 34}, {Name: "lab", Parent: "dept", Shares: 3, Used: used, Usage: 34},
+		},
+		Users: []*pb.UserUsage{
+			{Name: "bob", Shares: 1, Used: none, Value: 1}, {Name: "alice", Account: "lab", Used: used, Usage: 34, Value: 0.5},
+		},
+		People: []*pb.PersonBalance{{Name: "alice", Lent: none, Borrowed: loan}, {Name: "bob", Lent: loan, Borrowed: none}},
 	}, got, protocmp.Transform(), cmpopts.EquateApprox(0.001, 0)); diff != "" {
 		t.Error(diff)
 	}
@@ -146,7 +155,9 @@ func TestThousandsOfUsersAreListedInPages(t *testing.T) {
 func TestALargeTableKeepsTheHeaviestUsers(t *testing.T) {
 	var tree fairshare.Tree
 	for i := range 9001 {
-		tree.Leaves = append(tree.Leaves, fairshare.Leaf{Association: fairshare.Association{User: longName(i), Account: longName(0)}, Shares: 1, Usage: float64(i)})
+		tree.Leaves = append(tree.Leaves, fairshare.Leaf{
+			Association: fairshare.Association{User: longName(i), Account: longName(0)}, Shares: 1, Usage: float64(i),
+		})
 	}
 	tree.Accounts = []fairshare.Account{{Name: longName(0), Shares: 1}}
 	values, err := tree.Values()
@@ -155,7 +166,8 @@ func TestALargeTableKeepsTheHeaviestUsers(t *testing.T) {
 	}
 	table := newTable(tree.Leaves, values)
 	data, err := bus.Encode(table.request())
-	if kept := len(table.values); err != nil || len(data) > 512<<10 || kept < 2500 || table.values[0].GetUser() != longName(9001-kept) {
+	if kept := len(table.values); err != nil || len(data) > 512<<10 || kept < 2500 ||
+		table.values[0].GetUser() != longName(9001-kept) {
 		t.Errorf("%d bytes hold %d rows from %v: %v", len(data), kept, table.values[0], err)
 	}
 }
@@ -164,7 +176,8 @@ func TestItsIdentityReachesNoOtherStoreOrVerb(t *testing.T) {
 	r := newRig(t)
 	for _, subject := range []string{
 		bus.Key("head"), bus.Event(chargedKind), bus.API(fleet.Priority, bus.Apply), bus.API(fleet.Admin, bus.Shares),
-		"$JS.API.DIRECT.GET." + bus.FleetStream, "$JS.API.STREAM.PURGE." + bus.FleetStream, "$JS.API.STREAM.UPDATE.KV_" + bus.UsageBucket,
+		"$JS.API.DIRECT.GET." + bus.FleetStream, "$JS.API.STREAM.PURGE." + bus.FleetStream,
+		"$JS.API.STREAM.UPDATE.KV_" + bus.UsageBucket,
 	} {
 		nc := r.Connect(fleet.Priority).Conn()
 		r.Must(errors.Join(nc.Publish(subject, nil), nc.Flush()))

@@ -7,7 +7,8 @@ import (
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
-// ranking is all that follows from the leader's accounts and the ledger. It never changes, so requests read it without a lock.
+// ranking is all that follows from the leader's accounts and the ledger.
+// It never changes, so requests read it without a lock.
 type ranking struct {
 	accounting *pb.Accounting
 	// changes is the tally's count when this was made.
@@ -25,8 +26,10 @@ type ranking struct {
 func newRanking(accounting *pb.Accounting, ledger *fairshare.Ledger, changes uint64) (s *ranking, err error) {
 	s = &ranking{
 		accounting: accounting, changes: changes, decay: fairshare.Ledger{HalfLife: ledger.HalfLife, At: ledger.At},
-		weights: fairshare.Weights{Core: accounting.GetCoreWeight(), GPU: accounting.GetGpuWeight(), MemoryGiB: accounting.GetMemoryGibWeight()},
-		tree:    treeOf(accounting), used: map[fairshare.Association]fairshare.Resources{}, balances: ledger.Balances(),
+		weights: fairshare.Weights{
+			Core: accounting.GetCoreWeight(), GPU: accounting.GetGpuWeight(), MemoryGiB: accounting.GetMemoryGibWeight(),
+		},
+		tree: treeOf(accounting), used: map[fairshare.Association]fairshare.Resources{}, balances: ledger.Balances(),
 	}
 	for i, leaf := range s.tree.Leaves {
 		used := ledger.Used(leaf.Association)
@@ -50,10 +53,12 @@ func treeOf(accounting *pb.Accounting) (tree fairshare.Tree) {
 	listed := map[string]bool{}
 	add := func(user, account string, shares uint32) {
 		listed[user] = true
-		tree.Leaves = append(tree.Leaves, fairshare.Leaf{Association: fairshare.Association{User: user, Account: account}, Shares: shares})
+		tree.Leaves = append(tree.Leaves,
+			fairshare.Leaf{Association: fairshare.Association{User: user, Account: account}, Shares: shares})
 	}
 	for _, a := range accounting.GetAccounts() {
-		tree.Accounts = append(tree.Accounts, fairshare.Account{Name: a.GetName(), Parent: a.GetParent(), Shares: orOne(a.Shares)})
+		tree.Accounts = append(tree.Accounts,
+			fairshare.Account{Name: a.GetName(), Parent: a.GetParent(), Shares: orOne(a.Shares)})
 		for _, user := range a.GetUsers() {
 			add(user.GetName(), a.GetName(), orOne(user.Shares))
 		}

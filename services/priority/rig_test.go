@@ -92,7 +92,10 @@ func (r *rig) serve() (stop func()) {
 	ctx, cancel := context.WithCancel(r.t.Context())
 	ready, ended := make(chan struct{}), make(chan error, 1)
 	go func() {
-		ended <- Run(ctx, Config{Identity: id, Log: slog.New(slog.NewTextHandler(r, &slog.HandlerOptions{Level: slog.LevelWarn})), Ready: func() { close(ready) }})
+		ended <- Run(ctx, Config{
+			Identity: id, Log: slog.New(slog.NewTextHandler(r, &slog.HandlerOptions{Level: slog.LevelWarn})),
+			Ready: func() { close(ready) },
+		})
 	}()
 	select {
 	case <-ready:

@@ -16,8 +16,8 @@ import (
 
 const ledgerFormat = 1
 
-// load replaces the ledger and the position with those stored. An old revision from a lagging replica is as good as the newest,
-// since the events after it are read next.
+// load replaces the ledger and the position with those stored.
+// An old revision from a lagging replica is as good as the newest, since the events after it are read next.
 func (t *tally) load(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, storeWithin)
 	defer cancel()
@@ -32,9 +32,11 @@ func (t *tally) load(ctx context.Context) error {
 	case err != nil:
 		return fmt.Errorf("loading the usage ledger: %w", err)
 	case proto.Unmarshal(entry.Value(), record) != nil || record.GetFormat() == 0:
-		return fmt.Errorf("the usage ledger is damaged; after `nats kv del %s %s` it is counted again from the events that are left", bus.UsageBucket, bus.LedgerKey)
+		return fmt.Errorf("the usage ledger is damaged; "+
+			"after `nats kv del %s %s` it is counted again from the events that are left", bus.UsageBucket, bus.LedgerKey)
 	case record.GetFormat() > ledgerFormat:
-		return fmt.Errorf("the usage ledger has format %d, and this release reads only %d; run a newer priority service", record.GetFormat(), ledgerFormat)
+		return fmt.Errorf("the usage ledger has format %d, and this release reads only %d; run a newer priority service",
+			record.GetFormat(), ledgerFormat)
 	default:
 		revision, ledger.At = entry.Revision(), record.GetAt().AsTime()
 	}
@@ -45,7 +47,8 @@ func (t *tally) load(ctx context.Context) error {
 	return nil
 }
 
-// save stores what has been counted, unless another copy has stored its own meanwhile. That one is then loaded, so that both agree.
+// save stores what has been counted, unless another copy has stored its own meanwhile.
+// That one is then loaded, so that both agree.
 func (t *tally) save(ctx context.Context) error {
 	if !t.unsaved {
 		return nil
@@ -53,7 +56,8 @@ func (t *tally) save(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, storeWithin)
 	defer cancel()
 	data, err := proto.Marshal(&pb.UsageLedger{
-		Format: ledgerFormat, Position: t.position, At: timestamppb.New(t.ledger.At), ByAccount: totals(&t.ledger.ByAccount), ByLender: totals(&t.ledger.ByLender),
+		Format: ledgerFormat, Position: t.position, At: timestamppb.New(t.ledger.At), ByAccount: totals(&t.ledger.ByAccount),
+		ByLender: totals(&t.ledger.ByLender),
 	})
 	if err != nil {
 		return err
@@ -77,13 +81,18 @@ func (t *tally) save(ctx context.Context) error {
 
 func totals(book *fairshare.Book) (all []*pb.UsageTotal) {
 	for e := range book.All() {
-		all = append(all, &pb.UsageTotal{User: e.User, Under: e.Under, CoreSeconds: e.CoreSeconds, GpuSeconds: e.GPUSeconds, MemoryGibSeconds: e.MemoryGiBSeconds})
+		all = append(all, &pb.UsageTotal{
+			User: e.User, Under: e.Under, CoreSeconds: e.CoreSeconds, GpuSeconds: e.GPUSeconds,
+			MemoryGibSeconds: e.MemoryGiBSeconds,
+		})
 	}
 	return all
 }
 
 func fill(book *fairshare.Book, totals []*pb.UsageTotal) {
 	for _, t := range totals {
-		book.Add(t.GetUser(), t.GetUnder(), fairshare.Resources{CoreSeconds: t.GetCoreSeconds(), GPUSeconds: t.GetGpuSeconds(), MemoryGiBSeconds: t.GetMemoryGibSeconds()})
+		book.Add(t.GetUser(), t.GetUnder(), fairshare.Resources{
+			CoreSeconds: t.GetCoreSeconds(), GPUSeconds: t.GetGpuSeconds(), MemoryGiBSeconds: t.GetMemoryGibSeconds(),
+		})
 	}
 }

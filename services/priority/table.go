@@ -28,7 +28,8 @@ type table struct {
 // newTable leaves out the lightest users if not all fit, since the leader gives whoever is missing the best value.
 func newTable(leaves []fairshare.Leaf, values map[fairshare.Association]float64) (t table) {
 	leaves = slices.SortedFunc(slices.Values(leaves), func(a, b fairshare.Leaf) int {
-		return cmp.Or(cmp.Compare(b.Usage, a.Usage), cmp.Compare(values[a.Association], values[b.Association]), a.Compare(b.Association))
+		return cmp.Or(cmp.Compare(b.Usage, a.Usage), cmp.Compare(values[a.Association], values[b.Association]),
+			a.Compare(b.Association))
 	})
 	size := 0
 	for i, leaf := range leaves {

@@ -22,9 +22,11 @@ const (
 	storeWithin  = 5 * time.Second
 )
 
-// tally is the ledger and the place in EVENTS that it has reached. The two only ever change, are saved and are loaded together.
+// tally is the ledger and the place in EVENTS that it has reached.
+// The two only ever change, are saved and are loaded together.
 //
-// The ledger decays by the times in events and never by this machine's clock, so whoever reads the same events has the same totals.
+// The ledger decays by the times in events and never by this machine's clock, so whoever reads the same events has the
+// same totals.
 type tally struct {
 	js  jetstream.JetStream
 	log *slog.Logger
@@ -63,7 +65,8 @@ func (t *tally) readPage(ctx context.Context) (more bool, err error) {
 	defer cancel()
 	last := t.position.GetSequence()
 	msgs, err := bus.Read(ctx, t.js, bus.Page{
-		Stream: bus.EventsStream, Subject: bus.Event(chargedKind), After: max(last, 1) - 1, Messages: eventsPerPage, MaxBytes: bytesPerPage,
+		Stream: bus.EventsStream, Subject: bus.Event(chargedKind), After: max(last, 1) - 1, Messages: eventsPerPage,
+		MaxBytes: bytesPerPage,
 	})
 	if err != nil {
 		return false, err
@@ -91,13 +94,16 @@ func (t *tally) lostPlace(ctx context.Context, page []*jetstream.RawStreamMsg) (
 	} else if page[0].Sequence == t.position.GetSequence() && page[0].Time.Equal(t.position.GetStoredAt().AsTime()) {
 		return false, nil
 	}
-	t.log.Info("the events stream no longer has the last charge that was counted; counting the later ones that it has", "since", t.ledger.At)
+	t.log.Info("the events stream no longer has the last charge that was counted; counting the later ones that it has",
+		"since", t.ledger.At)
 	t.position = &pb.UsagePosition{Rereading: true}
 	return true, nil
 }
 
 func (t *tally) count(msg *jetstream.RawStreamMsg) {
-	t.position = &pb.UsagePosition{Sequence: msg.Sequence, StoredAt: timestamppb.New(msg.Time), Rereading: t.position.GetRereading()}
+	t.position = &pb.UsagePosition{
+		Sequence: msg.Sequence, StoredAt: timestamppb.New(msg.Time), Rereading: t.position.GetRereading(),
+	}
 	t.unsaved = true
 	event := &pb.Event{}
 	if err := bus.Decode(msg.Data, event); err != nil || event.GetAt() == nil {
@@ -113,7 +119,9 @@ func (t *tally) count(msg *jetstream.RawStreamMsg) {
 	for _, c := range event.GetCharges() {
 		t.ledger.Charge(at, fairshare.Charge{
 			Association: fairshare.Association{User: c.GetUser(), Account: c.GetAccount()}, Lender: c.GetLender(),
-			Resources: fairshare.Resources{CoreSeconds: c.GetCoreSeconds(), GPUSeconds: c.GetGpuSeconds(), MemoryGiBSeconds: c.GetMemoryGibSeconds()},
+			Resources: fairshare.Resources{
+				CoreSeconds: c.GetCoreSeconds(), GPUSeconds: c.GetGpuSeconds(), MemoryGiBSeconds: c.GetMemoryGibSeconds(),
+			},
 		})
 	}
 }

@@ -137,7 +137,8 @@ func TestAFullLedgerFitsItsBucketAgainAndAgain(t *testing.T) {
 		r.Must(a.save(t.Context()))
 	}
 	b := r.newTally()
-	if r.wantTotal(b, 0); b.ledger.Balances()[longName(-1)].Lent.GPUSeconds != entries || len(totals(&b.ledger.ByAccount)) != entries {
+	if r.wantTotal(b, 0); b.ledger.Balances()[longName(-1)].Lent.GPUSeconds != entries ||
+		len(totals(&b.ledger.ByAccount)) != entries {
 		t.Errorf("loaded %d totals of %d", len(totals(&b.ledger.ByAccount)), entries)
 	}
 }

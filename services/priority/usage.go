@@ -27,11 +27,13 @@ func (s *service) usage(ctx context.Context, caller string, req *pb.ListRequest)
 	case allowed(now):
 		return now.page(req.GetAfter(), time.Now()), nil
 	case bus.Transient(err):
-		return nil, fleet.Refuse(fleet.TryLater, "the priority service is waiting for a leader or the bus (%v); if no leader is running, start one with `sublet serve leader`", err)
+		return nil, fleet.Refuse(fleet.TryLater, "the priority service is waiting for a leader or the bus (%v); "+
+			"if no leader is running, start one with `sublet serve leader`", err)
 	case err != nil:
 		return nil, err
 	}
-	return nil, fleet.Refuse(fleet.Forbidden, "%.80s is not a user of this fleet; ask an admin for a token from `sublet invite user`", caller)
+	return nil, fleet.Refuse(fleet.Forbidden,
+		"%.80s is not a user of this fleet; ask an admin for a token from `sublet invite user`", caller)
 }
 
 func (s *service) roundNow(ctx context.Context) error {
@@ -52,7 +54,8 @@ type row struct {
 
 func (s *ranking) page(after string, now time.Time) *pb.UsagePage {
 	page := &pb.UsagePage{Report: &pb.UsageReport{HalfLife: s.accounting.GetHalfLife()}}
-	rows := slices.DeleteFunc(s.rows(page.GetReport(), s.decay.Left(now)/time.Hour.Seconds()), func(r row) bool { return r.key <= after })
+	rows := slices.DeleteFunc(s.rows(page.GetReport(), s.decay.Left(now)/time.Hour.Seconds()),
+		func(r row) bool { return r.key <= after })
 	slices.SortFunc(rows, func(a, b row) int { return cmp.Compare(a.key, b.key) })
 	if len(rows) > rowsPerPage {
 		rows, page.Next = rows[:rowsPerPage], rows[rowsPerPage-1].key
@@ -73,20 +76,23 @@ func (s *ranking) rows(report *pb.UsageReport, toHours float64) (rows []row) {
 	for _, a := range s.tree.Accounts {
 		rows = append(rows, row{"account/" + a.Name, func() {
 			report.Accounts = append(report.Accounts, &pb.AccountUsage{
-				Name: a.Name, Parent: a.Parent, Shares: a.Shares, Used: hours(beneath[a.Name]), Usage: beneath[a.Name].Weighted(s.weights) * toHours,
+				Name: a.Name, Parent: a.Parent, Shares: a.Shares, Used: hours(beneath[a.Name]),
+				Usage: beneath[a.Name].Weighted(s.weights) * toHours,
 			})
 		}})
 	}
 	for _, leaf := range s.tree.Leaves {
 		rows = append(rows, row{"user/" + leaf.Account + "/" + leaf.User, func() {
 			report.Users = append(report.Users, &pb.UserUsage{
-				Name: leaf.User, Account: leaf.Account, Shares: leaf.Shares, Used: hours(s.used[leaf.Association]), Usage: leaf.Usage * toHours, Value: s.values[leaf.Association],
+				Name: leaf.User, Account: leaf.Account, Shares: leaf.Shares, Used: hours(s.used[leaf.Association]),
+				Usage: leaf.Usage * toHours, Value: s.values[leaf.Association],
 			})
 		}})
 	}
 	for name, balance := range s.balances {
 		rows = append(rows, row{"person/" + name, func() {
-			report.People = append(report.People, &pb.PersonBalance{Name: name, Lent: hours(balance.Lent), Borrowed: hours(balance.Borrowed)})
+			report.People = append(report.People,
+				&pb.PersonBalance{Name: name, Lent: hours(balance.Lent), Borrowed: hours(balance.Borrowed)})
 		}})
 	}
 	return rows

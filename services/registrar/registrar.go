@@ -72,9 +72,10 @@ func Run(ctx context.Context, cfg Config) (err error) {
 		bus.Handle(bus.Invite, "make a token", r.invite),
 		bus.Handle(bus.Enrol, "for invitations: have a key signed", r.enrol),
 		bus.Handle(bus.Renew, "for servers: renew a certificate", r.renew),
-		bus.Handle(bus.Enforce, "have the bus refuse all that has been revoked", func(ctx context.Context, _ string, none *emptypb.Empty) (*emptypb.Empty, error) {
-			return none, r.enforce(ctx)
-		}),
+		bus.Handle(bus.Enforce, "have the bus refuse all that has been revoked",
+			func(ctx context.Context, _ string, none *emptypb.Empty) (*emptypb.Empty, error) {
+				return none, r.enforce(ctx)
+			}),
 	})
 	if err != nil {
 		return err
@@ -132,10 +133,12 @@ func (r *registrar) invite(ctx context.Context, caller string, req *pb.InviteReq
 
 func (r *registrar) enrol(ctx context.Context, invitation string, req *pb.EnrolRequest) (*pb.EnrolReply, error) {
 	key, err := nkeys.FromPublicKey(req.GetPublicKey())
-	if err != nil || !nkeys.IsValidPublicUserKey(req.GetPublicKey()) || key.Verify(auth.Proof(invitation, req), req.GetProof()) != nil {
+	if err != nil || !nkeys.IsValidPublicUserKey(req.GetPublicKey()) ||
+		key.Verify(auth.Proof(invitation, req), req.GetProof()) != nil {
 		return nil, fleet.Refuse(fleet.Invalid, "public_key must be a user's nkey, and proof its signature")
 	}
-	admitted, err := r.write(ctx, bus.Admit, &pb.AdmitRequest{Invitation: invitation, Name: req.GetName(), PublicKey: req.GetPublicKey()})
+	admitted, err := r.write(ctx, bus.Admit,
+		&pb.AdmitRequest{Invitation: invitation, Name: req.GetName(), PublicKey: req.GetPublicKey()})
 	if err != nil {
 		return nil, err
 	}
@@ -147,7 +150,8 @@ func (r *registrar) enrol(ctx context.Context, invitation string, req *pb.EnrolR
 	if !site.GetForeign() {
 		reply.Ca = pki.Encode(r.Authority.CA.Certificate.Raw)
 	}
-	if reply.Jwt, err = r.Authority.Sign(reply.GetIdentity(), req.GetPublicKey()); err == nil && reply.GetIdentity().GetRole() == pb.Role_ROLE_SERVER {
+	if reply.Jwt, err = r.Authority.Sign(reply.GetIdentity(), req.GetPublicKey()); err == nil &&
+		reply.GetIdentity().GetRole() == pb.Role_ROLE_SERVER {
 		err = r.equipServer(req, reply)
 	}
 	return reply, err
@@ -166,7 +170,8 @@ func (r *registrar) equipServer(req *pb.EnrolRequest, reply *pb.EnrolReply) erro
 	return errors.Join(errs[:]...)
 }
 
-// renew needs no leader, which a bus whose certificates have run out could not have. Only servers may publish the request.
+// renew needs no leader, which a bus whose certificates have run out could not have.
+// Only servers may publish the request.
 func (r *registrar) renew(_ context.Context, _ string, req *pb.CertificateRequest) (*pb.Certificate, error) {
 	return r.Authority.CA.Sign(req)
 }

@@ -16,7 +16,8 @@ import (
 func (s *service) reap(ctx context.Context, p *pool, r *runner, now time.Time) {
 	r.endSeenAt = cmp.Or(r.endSeenAt, now)
 	// GitHub drops a registration that has done its job, and one that never connects after a day.
-	neverPlaced, hopeless := r.id() == 0 && r.GetMember() == "", r.removeErr != nil && !errors.Is(r.removeErr, actions.ErrBusy) && !actions.Transient(r.removeErr)
+	neverPlaced, hopeless := r.id() == 0 && r.GetMember() == "", r.removeErr != nil &&
+		!errors.Is(r.removeErr, actions.ErrBusy) && !actions.Transient(r.removeErr)
 	gone := r.deregistered || neverPlaced || hopeless || r.GetSucceeded() && r.job != nil
 	if !gone && len(r.waiters) == 0 {
 		s.deregister(ctx, r, now)
@@ -70,7 +71,8 @@ func (p *pool) fail(r *runner, why string) {
 }
 
 func (s *service) forgetFailed(ctx context.Context, p *pool, runners []*runner, now time.Time) {
-	failed := slices.DeleteFunc(slices.Clone(runners), func(r *runner) bool { return !r.failed || !r.deregistered || p.deleting() })
+	failed := slices.DeleteFunc(slices.Clone(runners),
+		func(r *runner) bool { return !r.failed || !r.deregistered || p.deleting() })
 	slices.SortFunc(failed, func(a, b *runner) int { return b.GetEndedAt().AsTime().Compare(a.GetEndedAt().AsTime()) })
 	for i, r := range failed {
 		if i >= keptFailures || now.Sub(r.GetEndedAt().AsTime()) > keptFor {

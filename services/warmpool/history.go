@@ -14,7 +14,8 @@ const (
 	saveEvery  = 10 * time.Second
 	storeAgain = time.Second
 	readAgain  = time.Minute
-	// A new source costs one request for each past run, of which it reads at most this many, or an equal part from each repository.
+	// A new source costs one request for each past run, of which it reads at most this many,
+	// or an equal part from each repository.
 	maxPastRuns, minPastRuns = 500, 5
 	// overlap catches the later jobs of runs that had begun when the service stopped.
 	overlap = 6 * time.Hour
@@ -46,7 +47,8 @@ func (s *service) keepHistory(ctx context.Context, src *source) {
 	default:
 		s.save(ctx, src)
 	}
-	if h.loaded && !h.read && !h.reading && src.client != nil && src.err == nil && !src.polls.from.IsZero() && now.After(h.readAt) {
+	if h.loaded && !h.read && !h.reading && src.client != nil && src.err == nil && !src.polls.from.IsZero() &&
+		now.After(h.readAt) {
 		s.readPast(ctx, src)
 	}
 }
@@ -112,9 +114,10 @@ func (s *service) readPast(ctx context.Context, src *source) {
 	s.asyncFor(ctx, src, func(ctx context.Context, client *actions.Client) func() {
 		var failure error
 		for _, repository := range repositories {
-			err := readRuns(actions.Once(ctx), client, repository, since, max(maxPastRuns/len(repositories), minPastRuns), had, func(jobs []actions.Job) {
-				s.post(ctx, func() { src.see(jobs...) })
-			})
+			err := readRuns(actions.Once(ctx), client, repository, since, max(maxPastRuns/len(repositories), minPastRuns), had,
+				func(jobs []actions.Job) {
+					s.post(ctx, func() { src.see(jobs...) })
+				})
 			// The poll tells of a repository that may not be read.
 			if err != nil && !actions.Denied(err) {
 				failure = err
@@ -130,7 +133,10 @@ func (s *service) readPast(ctx context.Context, src *source) {
 	})
 }
 
-func readRuns(ctx context.Context, client *actions.Client, repository string, since time.Time, most int, had map[int64]bool, tell func([]actions.Job)) error {
+func readRuns(
+	ctx context.Context, client *actions.Client, repository string, since time.Time, most int, had map[int64]bool,
+	tell func([]actions.Job),
+) error {
 	runs, err := client.RunsSince(ctx, repository, since)
 	if err != nil {
 		return err

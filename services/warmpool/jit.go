@@ -39,7 +39,8 @@ func (s *service) configure(ctx context.Context, caller string, req *pb.JitReque
 			answer(nil, fleet.Refuse(fleet.Forbidden, "%.80s has no runner %.80s to launch", caller, req.GetName()))
 		case errKey != nil:
 			answer(nil, fleet.Refuse(fleet.Invalid, "%v", errKey))
-		case r.leaving || p.deleting() || len(r.waiters) >= maxWaiters || r.ended() || r.GetState() == pb.RunnerState_RUNNER_STATE_STOPPING:
+		case r.leaving || p.deleting() || len(r.waiters) >= maxWaiters || r.ended() ||
+			r.GetState() == pb.RunnerState_RUNNER_STATE_STOPPING:
 			answer(nil, bus.ErrNoAnswer)
 		case r.busy() || r.online:
 			answer(nil, fleet.Refuse(fleet.Conflict, "%s has used its configuration, and a runner has only one", r.GetName()))

@@ -86,11 +86,15 @@ func (s *service) write(ctx context.Context, p *pool, req *pb.RunnerRequest) err
 // record stores what the service knows of a runner, unless the leader has it already.
 func (s *service) record(ctx context.Context, p *pool, r *runner, id int64, wanted bool) error {
 	old := r.GetRunner()
-	now := &pb.Runner{Pool: p.id.name, Id: id, JobId: old.GetJobId(), RunId: old.GetRunId(), Busy: old.GetBusy() || r.busy(), Wanted: wanted, Yield: old.GetYield(), Ousted: old.GetOusted()}
+	now := &pb.Runner{
+		Pool: p.id.name, Id: id, JobId: old.GetJobId(), RunId: old.GetRunId(), Busy: old.GetBusy() || r.busy(),
+		Wanted: wanted, Yield: old.GetYield(), Ousted: old.GetOusted(),
+	}
 	if r.job != nil {
 		now.JobId, now.RunId = r.job.ID, r.job.Run
 	}
-	if id == old.GetId() && wanted == old.GetWanted() && now.GetJobId() == old.GetJobId() && now.GetBusy() == old.GetBusy() {
+	if id == old.GetId() && wanted == old.GetWanted() && now.GetJobId() == old.GetJobId() &&
+		now.GetBusy() == old.GetBusy() {
 		return nil
 	}
 	err := s.write(ctx, p, &pb.RunnerRequest{Action: pb.RunnerAction_RUNNER_ACTION_UPDATE, Name: r.GetName(), Runner: now})

@@ -29,7 +29,10 @@ type job struct {
 }
 
 func (j *job) row() forecast.Job {
-	return forecast.Job{Repository: j.Repository, Labels: j.Labels, Workflow: j.Workflow, Run: j.Run, Attempt: int(j.Attempt), ID: j.ID, At: j.queuedAt}
+	return forecast.Job{
+		Repository: j.Repository, Labels: j.Labels, Workflow: j.Workflow, Run: j.Run, Attempt: int(j.Attempt), ID: j.ID,
+		At: j.queuedAt,
+	}
 }
 
 // ledger holds each job's state by its id. States only move forward, so late and repeated news changes nothing.
@@ -47,7 +50,8 @@ func newLedger() ledger {
 // see reports news if the history has changed: the job is new, or its workflow has got a name.
 func (l *ledger) see(sighting actions.Job, now time.Time) (j *job, news bool) {
 	if j = l.all[sighting.ID]; j == nil {
-		if sighting.State == actions.Held || len(l.all) >= 2*maxJobs || len(strings.Join(sighting.Labels, ",")) > maxLabelBytes {
+		if sighting.State == actions.Held || len(l.all) >= 2*maxJobs ||
+			len(strings.Join(sighting.Labels, ",")) > maxLabelBytes {
 			return nil, false
 		}
 		j, news = &job{Job: sighting, seenAt: now, queuedAt: now}, true
@@ -78,7 +82,8 @@ func clip(text string) string { return strings.ToValidUTF8(fmt.Sprintf("%.200s",
 // the cutoff are spared, since a webhook can be ahead of the API.
 func (l *ledger) closeMissing(run int64, listed []actions.Job, cutoff time.Time) {
 	for id, j := range l.open {
-		if j.Run == run && j.seenAt.Before(cutoff) && !slices.ContainsFunc(listed, func(other actions.Job) bool { return other.ID == id }) {
+		if j.Run == run && j.seenAt.Before(cutoff) &&
+			!slices.ContainsFunc(listed, func(other actions.Job) bool { return other.ID == id }) {
 			j.State = actions.Completed
 			delete(l.open, id)
 		}
@@ -87,7 +92,8 @@ func (l *ledger) closeMissing(run int64, listed []actions.Job, cutoff time.Time)
 
 // trim forgets what is too old or too much, and returns the rest, newest first.
 func (l *ledger) trim(now time.Time) (kept []*job) {
-	for _, j := range slices.SortedFunc(maps.Values(l.all), func(a, b *job) int { return cmp.Or(b.queuedAt.Compare(a.queuedAt), cmp.Compare(b.ID, a.ID)) }) {
+	for _, j := range slices.SortedFunc(maps.Values(l.all),
+		func(a, b *job) int { return cmp.Or(b.queuedAt.Compare(a.queuedAt), cmp.Compare(b.ID, a.ID)) }) {
 		if l.open[j.ID] != nil || len(kept) < maxJobs && now.Sub(j.queuedAt) <= forecast.HistorySpan {
 			kept = append(kept, j)
 			continue

@@ -39,13 +39,16 @@ func TestAJobThatGitHubNoLongerListsIsClosed(t *testing.T) {
 
 func TestHistoryKeepsTheNewestThatFit(t *testing.T) {
 	src, now := &source{jobs: newLedger()}, time.Now()
-	src.jobs.see(actions.Job{ID: -1, State: actions.Completed, CreatedAt: now.Add(-forecast.HistorySpan - time.Minute)}, now)
+	src.jobs.see(actions.Job{
+		ID: -1, State: actions.Completed, CreatedAt: now.Add(-forecast.HistorySpan - time.Minute),
+	}, now)
 	if record := src.record(); len(record.GetJobs()) > 0 {
 		t.Errorf("a job of over 14 days is kept: %v", record)
 	}
 	for i := range int64(3 * maxJobs) {
 		src.jobs.see(actions.Job{
-			ID: i, Repository: "lab/code", Workflow: fmt.Sprint(i, strings.Repeat("w", 500)), State: actions.Queued + actions.State(min(i, 2)), CreatedAt: now.Add(-time.Duration(i+2) * time.Second),
+			ID: i, Repository: "lab/code", Workflow: fmt.Sprint(i, strings.Repeat("w", 500)),
+			State: actions.Queued + actions.State(min(i, 2)), CreatedAt: now.Add(-time.Duration(i+2) * time.Second),
 		}, now)
 	}
 	record := src.record()
@@ -53,8 +56,10 @@ func TestHistoryKeepsTheNewestThatFit(t *testing.T) {
 		t.Errorf("the record has %d bytes, and memory %d jobs", size, len(src.jobs.all))
 	}
 	restored := &source{jobs: newLedger()}
-	if restored.restore(record); len(restored.jobs.all) != len(record.GetJobs()) || restored.jobs.all[0].Workflow != src.jobs.all[0].Workflow || len(restored.jobs.open) > 0 {
-		t.Errorf("of %d jobs, %d are restored and %d are open", len(record.GetJobs()), len(restored.jobs.all), len(restored.jobs.open))
+	if restored.restore(record); len(restored.jobs.all) != len(record.GetJobs()) ||
+		restored.jobs.all[0].Workflow != src.jobs.all[0].Workflow || len(restored.jobs.open) > 0 {
+		t.Errorf("of %d jobs, %d are restored and %d are open",
+			len(record.GetJobs()), len(restored.jobs.all), len(restored.jobs.open))
 	}
 }
 
@@ -65,7 +70,8 @@ func TestEachInterruptedJobIsRerunOnce(t *testing.T) {
 		attempt      int64
 		want         int
 	}{{"test", "a", 1, 1}, {"test", "a", 1, 1}, {"test", "b", 1, 2}, {"test", "c", 2, 2}, {"deploy", "d", 2, 3}} {
-		if src.noteInterrupted(&job{Job: actions.Job{Run: 7, Name: c.name, Runner: c.runner, Attempt: c.attempt}}, "ci"); len(src.reruns.all) != c.want {
+		if src.noteInterrupted(&job{Job: actions.Job{Run: 7, Name: c.name, Runner: c.runner, Attempt: c.attempt}},
+			"ci"); len(src.reruns.all) != c.want {
 			t.Errorf("after %+v there are %d", c, len(src.reruns.all))
 		}
 	}

@@ -56,7 +56,8 @@ func (s *service) poll(ctx context.Context, src *source) {
 		return
 	}
 	r := &round{
-		client: src.client, began: now, slow: src.err != nil || slices.ContainsFunc(src.pools, (*pool).refused) || now.Sub(ps.slowAt) >= slowEvery, open: map[string][]int64{}, settled: maps.Clone(ps.settled), access: src.access,
+		client: src.client, began: now, slow: src.err != nil || slices.ContainsFunc(src.pools, (*pool).refused) ||
+			now.Sub(ps.slowAt) >= slowEvery, open: map[string][]int64{}, settled: maps.Clone(ps.settled), access: src.access,
 	}
 	r.listRunners = r.slow || slices.ContainsFunc(src.pools, (*pool).hasRegistrations)
 	for _, j := range src.jobs.open {
@@ -112,7 +113,8 @@ func (r *round) run(ctx context.Context) (err error) {
 		}
 		r.tellAccess(r.access)
 	}
-	// Runners go first. Otherwise one could be seen busy with a job that still seems queued, and that job would get a second.
+	// Runners go first. Otherwise one could be seen busy with a job that still seems queued,
+	// and that job would get a second.
 	if r.listRunners {
 		if r.registrations, err = r.client.Registrations(ctx, ""); err != nil {
 			return err

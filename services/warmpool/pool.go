@@ -58,13 +58,16 @@ func (p *pool) update(entry *pb.PoolEntry, src *source, incarnation string) {
 		p.failures, p.startErr = 0, nil
 	}
 	sum := sha256.Sum256(fmt.Appendf(nil, "%q %q %q", incarnation, p.id.keyspace, p.id.name))
-	p.Pool, p.source, p.problem, p.prefix = entry.GetPool(), src, entry.GetProblem(), fmt.Sprintf("%s%x-", registrationPrefix, sum[:5])
+	p.Pool, p.source, p.problem, p.prefix =
+		entry.GetPool(), src, entry.GetProblem(), fmt.Sprintf("%s%x-", registrationPrefix, sum[:5])
 	runners := map[string]*runner{}
 	for _, view := range entry.GetRunners() {
 		r := p.runners[view.GetName()]
 		if r == nil {
 			// The end of a name is what sets it apart.
-			r = &runner{source: src, registration: p.prefix + view.GetName()[max(len(p.prefix)+len(view.GetName())-maxNameBytes, 0):]}
+			r = &runner{
+				source: src, registration: p.prefix + view.GetName()[max(len(p.prefix)+len(view.GetName())-maxNameBytes, 0):],
+			}
 		}
 		if r.source != src {
 			r.job = nil
@@ -93,7 +96,10 @@ func (p *pool) hasRegistrations() bool {
 }
 
 func (p *pool) profile() forecast.Pool {
-	return forecast.Pool{Name: p.id.name, Repository: p.GetRepository(), Labels: p.GetLabels(), Warm: int(p.GetWarm()), NoForecast: p.Forecast != nil && !p.GetForecast()}
+	return forecast.Pool{
+		Name: p.id.name, Repository: p.GetRepository(), Labels: p.GetLabels(), Warm: int(p.GetWarm()),
+		NoForecast: p.Forecast != nil && !p.GetForecast(),
+	}
 }
 
 // refusal is why the pool may have no runner at all, or "".
@@ -157,7 +163,8 @@ func (s *service) reconcile(ctx context.Context, p *pool) {
 			s.withdraw(ctx, p, r, now)
 			demand.Max--
 		default:
-			demand.Runners = append(demand.Runners, forecast.Runner{Name: r.GetName(), State: r.state(), IdleSince: r.GetStartedAt().AsTime()})
+			demand.Runners = append(demand.Runners,
+				forecast.Runner{Name: r.GetName(), State: r.state(), IdleSince: r.GetStartedAt().AsTime()})
 			if !r.online && !r.busy() {
 				unproved++
 			}
@@ -168,10 +175,12 @@ func (s *service) reconcile(ctx context.Context, p *pool) {
 	if p.source.polls.from.IsZero() {
 		return
 	}
-	// A runner that has just ended has probably done a job that still seems queued. If not, the poll that it expedites will tell.
+	// A runner that has just ended has probably done a job that still seems queued.
+	// If not, the poll that it expedites will tell.
 	demand.Queued -= unclassified
 	// Runners that exit at once would otherwise be replaced as fast as they can be until then.
-	demand.Held = p.deleting() || p.refused() || p.source.err != nil || now.Before(p.heldUntil()) || now.Before(p.startAt) || unclassified > int(p.GetMax())
+	demand.Held = p.deleting() || p.refused() || p.source.err != nil || now.Before(p.heldUntil()) ||
+		now.Before(p.startAt) || unclassified > int(p.GetMax())
 	decision := forecast.Decide(demand, now)
 	if p.failures >= probeAfter {
 		decision.Start = min(decision.Start, max(1-unproved, 0))
@@ -179,7 +188,9 @@ func (s *service) reconcile(ctx context.Context, p *pool) {
 	s.carryOut(ctx, p, demand.Runners, decision, now)
 }
 
-func (s *service) carryOut(ctx context.Context, p *pool, runners []forecast.Runner, decision forecast.Decision, now time.Time) {
+func (s *service) carryOut(
+	ctx context.Context, p *pool, runners []forecast.Runner, decision forecast.Decision, now time.Time,
+) {
 	if decision.Start > 0 {
 		s.start(ctx, p, decision)
 	} else if now.After(p.startAt) {
@@ -190,7 +201,8 @@ func (s *service) carryOut(ctx context.Context, p *pool, runners []forecast.Runn
 		if slices.Contains(decision.Stop, each.Name) {
 			s.withdraw(ctx, p, r, now)
 		} else {
-			_ = s.record(ctx, p, r, r.id(), r.busy() || slices.Contains(decision.Wanted, each.Name)) // The next pass tries again.
+			// The next pass tries again.
+			_ = s.record(ctx, p, r, r.id(), r.busy() || slices.Contains(decision.Wanted, each.Name))
 		}
 	}
 }
@@ -204,7 +216,8 @@ func (s *service) start(ctx context.Context, p *pool, decision forecast.Decision
 	}
 	for i := range min(decision.Start, maxStarts) {
 		p.startErr = s.write(ctx, p, &pb.RunnerRequest{
-			Action: pb.RunnerAction_RUNNER_ACTION_START, Runner: &pb.Runner{Pool: p.id.name, Wanted: i < decision.StartWanted}, Downloads: downloads,
+			Action: pb.RunnerAction_RUNNER_ACTION_START, Runner: &pb.Runner{Pool: p.id.name, Wanted: i < decision.StartWanted},
+			Downloads: downloads,
 		})
 		if bus.Transient(p.startErr) {
 			p.startErr = nil
@@ -217,7 +230,8 @@ func (s *service) start(ctx context.Context, p *pool, decision forecast.Decision
 	}
 }
 
-// compare sets a pool's runners beside GitHub's list as it was at some time after from, and removes the registrations that have none.
+// compare sets a pool's runners beside GitHub's list as it was at some time after from,
+// and removes the registrations that have none.
 func (s *service) compare(ctx context.Context, p *pool, registrations []actions.Registration, from time.Time) {
 	byID, old := map[int64]actions.Registration{}, map[string]int64{}
 	for _, registration := range registrations {

@@ -40,7 +40,8 @@ func (s *service) report(ctx context.Context, caller string, req *pb.ListRequest
 			return
 		}
 		page, last := &pb.PoolPage{}, ""
-		for _, id := range slices.SortedFunc(maps.Keys(s.pools), func(a, b name) int { return cmp.Compare(a.String(), b.String()) }) {
+		for _, id := range slices.SortedFunc(maps.Keys(s.pools),
+			func(a, b name) int { return cmp.Compare(a.String(), b.String()) }) {
 			if id.String() <= req.GetAfter() || !reach.GetAll() && !slices.Contains(reach.GetKeyspaces(), id.keyspace) {
 				continue
 			}
@@ -56,7 +57,8 @@ func (s *service) report(ctx context.Context, caller string, req *pb.ListRequest
 
 func noLeader(err error) error {
 	if bus.Transient(err) {
-		return fleet.Refuse(fleet.TryLater, "the warm-pool service is waiting for a leader or the bus (%v); if no leader is running, start one with `sublet serve leader`", err)
+		return fleet.Refuse(fleet.TryLater, "the warm-pool service is waiting for a leader or the bus (%v); "+
+			"if no leader is running, start one with `sublet serve leader`", err)
 	}
 	return err
 }
@@ -64,15 +66,19 @@ func noLeader(err error) error {
 func (p *pool) view(now time.Time, leaderErr error) *pb.PoolView {
 	src, target := p.source, p.target(now)
 	view := &pb.PoolView{
-		Keyspace: p.id.keyspace, Name: p.id.name, Repository: p.GetRepository(), Labels: p.GetLabels(), Max: p.GetMax(), Closing: p.deleting(),
-		Target: uint32(target.Runners), Reason: target.Reason, Queued: uint32(src.queued(p.id.name)), Problem: strings.ToValidUTF8(strings.Join(p.problems(now, leaderErr), ". Also, "), "?"),
+		Keyspace: p.id.keyspace, Name: p.id.name, Repository: p.GetRepository(), Labels: p.GetLabels(), Max: p.GetMax(),
+		Closing: p.deleting(),
+		Target:  uint32(target.Runners), Reason: target.Reason, Queued: uint32(src.queued(p.id.name)),
+		Problem:  strings.ToValidUTF8(strings.Join(p.problems(now, leaderErr), ". Also, "), "?"),
 		PolledAt: timestamp(src.polls.from), WebhookAt: timestamp(src.webhookAt),
 	}
 	view.Warm, _ = p.warmAt(now)
 	if src.polls.from.IsZero() && !p.deleting() {
 		view.Target, view.Reason = 0, "none until GitHub has answered"
 	}
-	counts := map[string]*uint32{"waiting": &view.Waiting, "starting": &view.Starting, "idle": &view.Idle, "busy": &view.Busy}
+	counts := map[string]*uint32{
+		"waiting": &view.Waiting, "starting": &view.Starting, "idle": &view.Idle, "busy": &view.Busy,
+	}
 	for _, r := range p.sorted() {
 		state := r.shownAs()
 		if count := counts[state]; count != nil {
@@ -80,7 +86,8 @@ func (p *pool) view(now time.Time, leaderErr error) *pb.PoolView {
 		}
 		if len(view.GetRunners()) < runnersShown {
 			view.Runners = append(view.Runners, &pb.PoolRunner{
-				Name: r.GetName(), State: state, Member: r.GetMember(), Detail: clip(cmp.Or(r.GetDetail(), r.GetRunner().GetYield())), JobId: r.GetRunner().GetJobId(),
+				Name: r.GetName(), State: state, Member: r.GetMember(),
+				Detail: clip(cmp.Or(r.GetDetail(), r.GetRunner().GetYield())), JobId: r.GetRunner().GetJobId(),
 			})
 		}
 	}

@@ -31,14 +31,16 @@ type reruns struct {
 // noteInterrupted has a job re-run, unless it is itself the re-run of one that was interrupted.
 func (src *source) noteInterrupted(j *job, pool string) {
 	rs := &src.reruns
-	rs.all = slices.DeleteFunc(rs.all, func(r *pb.CiRerun) bool { return time.Since(r.GetAt().AsTime()) > forecast.HistorySpan })
+	rs.all = slices.DeleteFunc(rs.all,
+		func(r *pb.CiRerun) bool { return time.Since(r.GetAt().AsTime()) > forecast.HistorySpan })
 	if slices.ContainsFunc(rs.all, func(r *pb.CiRerun) bool {
 		return r.GetRunner() == j.Runner || r.GetRun() == j.Run && r.GetJobName() == j.Name && r.GetAttempt() < j.Attempt
 	}) {
 		return
 	}
 	rs.all = append(rs.all[max(len(rs.all)+1-maxReruns, 0):], &pb.CiRerun{
-		Repository: j.Repository, Run: j.Run, Attempt: j.Attempt, JobName: j.Name, Runner: j.Runner, Pool: pool, At: timestamppb.Now(),
+		Repository: j.Repository, Run: j.Run, Attempt: j.Attempt, JobName: j.Name, Runner: j.Runner, Pool: pool,
+		At: timestamppb.Now(),
 	})
 	src.history.changes++
 }
@@ -84,7 +86,8 @@ func (s *service) reran(src *source, r *pb.CiRerun, err error) {
 		}
 	} else {
 		src.reruns.refusal = nil
-		s.Log.Info("an interrupted job has been seen to", "repository", r.GetRepository(), "run", r.GetRun(), "job", r.GetJobName())
+		s.Log.Info("an interrupted job has been seen to",
+			"repository", r.GetRepository(), "run", r.GetRun(), "job", r.GetJobName())
 	}
 	r.Done, src.polls.expedited = true, true
 	src.history.changes++

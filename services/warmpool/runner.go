@@ -60,7 +60,8 @@ func (r *runner) ended() bool { return r.GetState() == pb.RunnerState_RUNNER_STA
 
 // busy is whether it has had its one job. It is false again if it is still there well after that.
 func (r *runner) busy() bool {
-	if r.job != nil && r.job.State == actions.Completed && !r.unlistedAt.IsZero() && time.Since(r.unlistedAt) > exitWithin {
+	if r.job != nil && r.job.State == actions.Completed && !r.unlistedAt.IsZero() &&
+		time.Since(r.unlistedAt) > exitWithin {
 		return false
 	}
 	return r.hasJob || r.job != nil || r.GetRunner().GetJobId() != 0
@@ -102,7 +103,8 @@ func (r *runner) stuckOffline() bool {
 func (p *pool) unwanted(r *runner) bool {
 	// One that has just done a job is unlisted too, and the poll after shows that job.
 	dropped := !r.unlistedAt.IsZero() && p.source.polls.from.After(r.unlistedAt)
-	return p.deleting() || p.refused() || r.GetRunner().GetYield() != "" || r.GetRunner().GetOusted() || dropped || r.stuckOffline()
+	return p.deleting() || p.refused() || r.GetRunner().GetYield() != "" || r.GetRunner().GetOusted() || dropped ||
+		r.stuckOffline()
 }
 
 // noteJob finds the job that a runner has taken, and whether the runner shows that the pool works.
@@ -115,7 +117,8 @@ func (p *pool) noteJob(r *runner, now time.Time) {
 		j.pool, j.foundRunner = p.id.name, r.GetStartedAt() != nil && started.Before(j.queuedAt)
 		r.source.history.changes++
 	}
-	if started.After(p.failedAt) && (r.job != nil && r.GetSucceeded() || r.online && !r.ended() && now.Sub(started) > provedAfter) {
+	if started.After(p.failedAt) &&
+		(r.job != nil && r.GetSucceeded() || r.online && !r.ended() && now.Sub(started) > provedAfter) {
 		p.failures = 0
 	}
 }

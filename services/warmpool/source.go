@@ -55,7 +55,9 @@ type source struct {
 
 func (s *service) sourceFor(entry *pb.PoolEntry, credential string) *source {
 	p := entry.GetPool()
-	key := sourceKey{p.GetApiUrl(), strings.ToLower(p.GetRepository()), p.GetWork().GetKeyspace(), p.GetCredential(), p.GetRunnerGroup()}
+	key := sourceKey{
+		p.GetApiUrl(), strings.ToLower(p.GetRepository()), p.GetWork().GetKeyspace(), p.GetCredential(), p.GetRunnerGroup(),
+	}
 	src := s.sources[key]
 	if src == nil {
 		src = &source{key: key, jobs: newLedger()}
@@ -66,7 +68,9 @@ func (s *service) sourceFor(entry *pb.PoolEntry, credential string) *source {
 		return src
 	}
 	src.credential, src.polls = credential, polls{}
-	src.client, src.err = actions.New(actions.Target{URL: key.url, Name: p.GetRepository(), Group: key.group, Credential: credential, Secret: key.secret}, &s.quotas)
+	src.client, src.err = actions.New(actions.Target{
+		URL: key.url, Name: p.GetRepository(), Group: key.group, Credential: credential, Secret: key.secret,
+	}, &s.quotas)
 	if credential == "" && entry.GetProblem() != "" {
 		src.err = errors.New(entry.GetProblem())
 	}
@@ -107,7 +111,9 @@ func (s *service) follow(ctx context.Context, src *source) {
 }
 
 // asyncFor is async for calls that are of no use once the source has gone.
-func (s *service) asyncFor(ctx context.Context, src *source, work func(ctx context.Context, client *actions.Client) (then func())) {
+func (s *service) asyncFor(
+	ctx context.Context, src *source, work func(ctx context.Context, client *actions.Client) (then func()),
+) {
 	client := src.client
 	s.async(ctx, func() func() {
 		ctx, cancel := context.WithCancel(ctx)

@@ -48,7 +48,8 @@ func (s *store) load(ctx context.Context, key sourceKey) (*pb.CiHistory, error) 
 	case proto.Unmarshal(entry.Value(), record) != nil:
 		record.Reset()
 	case record.GetFormat() > historyFormat:
-		return nil, fmt.Errorf("it has format %d, and this release reads only %d; run a newer warm-pool service", record.GetFormat(), historyFormat)
+		return nil, fmt.Errorf("it has format %d, and this release reads only %d; run a newer warm-pool service",
+			record.GetFormat(), historyFormat)
 	}
 	return record, nil
 }
@@ -86,10 +87,14 @@ func (src *source) record() *pb.CiHistory {
 		key := [4]string{j.Repository, j.Workflow, strings.Join(j.Labels, "\x00"), j.pool}
 		var kind *pb.CiKind
 		if _, known := kinds[key]; !known {
-			kind, kinds[key] = &pb.CiKind{Repository: j.Repository, Workflow: j.Workflow, Labels: j.Labels, Pool: j.pool}, uint32(len(kinds))
+			kind, kinds[key] = &pb.CiKind{Repository: j.Repository, Workflow: j.Workflow, Labels: j.Labels, Pool: j.pool},
+				uint32(len(kinds))
 			size += proto.Size(kind) + framing
 		}
-		row := &pb.CiJob{Id: j.ID, Run: j.Run, Attempt: j.Attempt, QueuedUnixMs: j.queuedAt.UnixMilli(), Kind: kinds[key], FoundRunner: j.foundRunner}
+		row := &pb.CiJob{
+			Id: j.ID, Run: j.Run, Attempt: j.Attempt, QueuedUnixMs: j.queuedAt.UnixMilli(), Kind: kinds[key],
+			FoundRunner: j.foundRunner,
+		}
 		if j.pool != "" {
 			row.WaitedMs = j.Waited.Milliseconds()
 		}
@@ -103,7 +108,8 @@ func (src *source) record() *pb.CiHistory {
 	return record
 }
 
-// restore adds a record to what has been seen meanwhile. A stored job has no state, so it is no demand until GitHub says so.
+// restore adds a record to what has been seen meanwhile.
+// A stored job has no state, so it is no demand until GitHub says so.
 func (src *source) restore(record *pb.CiHistory) {
 	src.history.readThrough, src.reruns.all = record.GetReadThrough().AsTime(), record.GetReruns()
 	for _, row := range record.GetJobs() {
@@ -112,11 +118,15 @@ func (src *source) restore(record *pb.CiHistory) {
 		}
 		kind, j := record.GetKinds()[row.GetKind()], src.jobs.all[row.GetId()]
 		if j == nil {
-			j = &job{Job: actions.Job{ID: row.GetId(), Run: row.GetRun(), Attempt: row.GetAttempt(), Repository: kind.GetRepository(), Workflow: kind.GetWorkflow(), Labels: kind.GetLabels()}}
+			j = &job{Job: actions.Job{
+				ID: row.GetId(), Run: row.GetRun(), Attempt: row.GetAttempt(), Repository: kind.GetRepository(),
+				Workflow: kind.GetWorkflow(), Labels: kind.GetLabels(),
+			}}
 			src.jobs.all[j.ID] = j
 		}
 		if j.queuedAt = time.UnixMilli(row.GetQueuedUnixMs()); kind.GetPool() != "" {
-			j.pool, j.foundRunner, j.Waited = kind.GetPool(), row.GetFoundRunner(), time.Duration(row.GetWaitedMs())*time.Millisecond
+			j.pool, j.foundRunner, j.Waited =
+				kind.GetPool(), row.GetFoundRunner(), time.Duration(row.GetWaitedMs())*time.Millisecond
 		}
 		src.forecastFrom(j)
 	}

@@ -1,9 +1,11 @@
 // Package warmpool follows the jobs of pools' repositories, forecasts them, and asks the leader for runners.
 //
-// The leader's list of runners and GitHub's of jobs are the truth, so the service can be killed at any moment. It never stops a runner
-// that GitHub might still give a job, unless the member's owner needs it gone. A fleet must have only one.
+// The leader's list of runners and GitHub's of jobs are the truth, so the service can be killed at any moment.
+// It never stops a runner that GitHub might still give a job, unless the member's owner needs it gone.
+// A fleet must have only one.
 //
-// One goroutine owns all state. Whatever waits for GitHub runs in the background, and hands back a function for that goroutine to call.
+// One goroutine owns all state. Whatever waits for GitHub runs in the background, and hands back a function for that
+// goroutine to call.
 package warmpool
 
 import (
@@ -80,8 +82,9 @@ func Run(ctx context.Context, cfg Config) error {
 	nc := js.Conn()
 	defer nc.Close()
 	s := &service{
-		Config: cfg, nc: nc, store: &store{js}, boxKey: seal.NewKey(), inputs: make(chan func(), maxInputs), changed: wake.New(),
-		pools: map[name]*pool{}, sources: map[sourceKey]*source{},
+		Config: cfg, nc: nc, store: &store{js}, boxKey: seal.NewKey(), inputs: make(chan func(), maxInputs),
+		changed: wake.New(),
+		pools:   map[name]*pool{}, sources: map[sourceKey]*source{},
 	}
 	s.public.Store(&public{})
 	stopWebhook, err := s.listen(ctx)

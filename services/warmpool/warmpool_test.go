@@ -17,10 +17,14 @@ func TestPoolsAreTendedThoughInputsNeverLetUp(t *testing.T) {
 	ctx, stop := context.WithTimeout(t.Context(), 30*time.Second)
 	defer stop()
 	_, err := bus.Serve(t.Context(), b.Connect(fleet.Leader).Conn(), "leader", "", []bus.Endpoint{
-		bus.Handle(bus.Runners, "", func(context.Context, string, *pb.PoolListRequest) (*pb.PoolList, error) { return &pb.PoolList{}, nil }),
+		bus.Handle(bus.Runners, "", func(context.Context, string, *pb.PoolListRequest) (*pb.PoolList, error) {
+			return &pb.PoolList{}, nil
+		}),
 	})
 	b.Must(err)
-	s := &service{Config: Config{Log: slog.Default()}, nc: b.Connect(fleet.WarmPool).Conn(), inputs: make(chan func(), maxInputs)}
+	s := &service{
+		Config: Config{Log: slog.Default()}, nc: b.Connect(fleet.WarmPool).Conn(), inputs: make(chan func(), maxInputs),
+	}
 
 	// Each input stands for a caller who asks again at once. Only a pass asks for the list.
 	var firstList time.Time

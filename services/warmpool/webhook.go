@@ -39,8 +39,10 @@ func (s *service) listen(ctx context.Context) (stop func(), err error) {
 		return nil, fmt.Errorf("cannot listen for the webhook: %w; choose another address with --webhook", err)
 	}
 	server := &http.Server{
-		Handler: http.HandlerFunc(s.deliver), ReadTimeout: deliverWithin, WriteTimeout: deliverWithin, MaxHeaderBytes: maxHeaderBytes,
-		BaseContext: func(net.Listener) context.Context { return ctx }, ErrorLog: slog.NewLogLogger(s.Log.Handler(), slog.LevelDebug),
+		Handler: http.HandlerFunc(s.deliver), ReadTimeout: deliverWithin, WriteTimeout: deliverWithin,
+		MaxHeaderBytes: maxHeaderBytes,
+		BaseContext:    func(net.Listener) context.Context { return ctx },
+		ErrorLog:       slog.NewLogLogger(s.Log.Handler(), slog.LevelDebug),
 	}
 	go func() { _ = server.Serve(netutil.LimitListener(listener, maxConnections)) }() // It ends when it is closed.
 	s.Log.Info("taking GitHub's events", "url", "http://"+listener.Addr().String())
@@ -65,7 +67,8 @@ func (s *service) deliver(w http.ResponseWriter, req *http.Request) {
 		}
 	}
 	if len(sources) == 0 {
-		http.Error(w, "the signature matches no pool's webhook_secret; give the webhook the same secret", http.StatusUnauthorized)
+		http.Error(w, "the signature matches no pool's webhook_secret; give the webhook the same secret",
+			http.StatusUnauthorized)
 		return
 	}
 	job, err := delivery.Job()

@@ -1,7 +1,8 @@
 // Package audit holds what guests wrote down during a chaos run against what the fleet says that it did.
 //
 // Every start must find exactly what was last saved, in its own directory or in the one that was moved there.
-// Only two things may cost saved records, and each needs its event: a member that was given up for lost, and a move that was reverted.
+// Only two things may cost saved records, and each needs its event: a member that was given up for lost,
+// and a move that was reverted.
 package audit
 
 import (
@@ -49,7 +50,8 @@ type run struct {
 }
 
 func (r *run) String() string {
-	return fmt.Sprintf("attempt %d of %s (on %s in %s, at %s)", r.Attempt, r.Name, r.Member, r.Directory, r.At.Format(time.TimeOnly))
+	return fmt.Sprintf("attempt %d of %s (on %s in %s, at %s)",
+		r.Attempt, r.Name, r.Member, r.Directory, r.At.Format(time.TimeOnly))
 }
 
 // loss is the fleet's word that it has given up on a guest's member.
@@ -154,8 +156,10 @@ func (a *auditor) readLoss(e *pb.Event) {
 			down = earlier.GetAt().AsTime()
 		}
 	}
-	if !slices.ContainsFunc(a.Outages, func(o Outage) bool { return o.Member == silent[1] && o.From.Before(l.at) && o.To.After(down) }) {
-		a.violation("%s was given up on, though nothing was wrong with it: event %d at %s, %s", silent[1], e.GetNumber(), l.at.Format(time.TimeOnly), e.GetText())
+	if !slices.ContainsFunc(a.Outages,
+		func(o Outage) bool { return o.Member == silent[1] && o.From.Before(l.at) && o.To.After(down) }) {
+		a.violation("%s was given up on, though nothing was wrong with it: event %d at %s, %s",
+			silent[1], e.GetNumber(), l.at.Format(time.TimeOnly), e.GetText())
 	}
 }
 
@@ -190,6 +194,7 @@ func (a *auditor) countDropped() {
 // startedLate reports a start on a member that had yet to hear that it was given up on.
 func (a *auditor) startedLate(r *run) bool {
 	return slices.ContainsFunc(a.losses[r.Name], func(l loss) bool {
-		return slices.ContainsFunc(a.Outages, func(o Outage) bool { return o.Member == r.Member && o.From.Before(l.at) && o.To.After(l.at) })
+		return slices.ContainsFunc(a.Outages,
+			func(o Outage) bool { return o.Member == r.Member && o.From.Before(l.at) && o.To.After(l.at) })
 	})
 }

@@ -33,7 +33,8 @@ func (a *auditor) checkStart(r *run) {
 	}
 }
 
-// checkOrigin is for the first start from a directory that no move has made. Each but the work's first needs a lost member.
+// checkOrigin is for the first start from a directory that no move has made.
+// Each but the work's first needs a lost member.
 func (a *auditor) checkOrigin(r *run, directory string, before time.Time) {
 	if !slices.Contains(a.origins[r.Name], directory) {
 		a.origins[r.Name] = append(a.origins[r.Name], directory)
@@ -55,10 +56,12 @@ func (a *auditor) checkOrigin(r *run, directory string, before time.Time) {
 		}
 	}
 	for _, other := range a.runs {
-		if other.Name != r.Name || other.At.Before(since) || a.into[other.Directory].GetState() == pb.MoveState_MOVE_STATE_REVERTED {
+		if other.Name != r.Name || other.At.Before(since) ||
+			a.into[other.Directory].GetState() == pb.MoveState_MOVE_STATE_REVERTED {
 			continue
 		}
-		if i := slices.IndexFunc(other.saved, func(n journal.Note) bool { return n.At.Before(snapshot) && n.Count > r.Count }); i >= 0 {
+		if i := slices.IndexFunc(other.saved,
+			func(n journal.Note) bool { return n.At.Before(snapshot) && n.Count > r.Count }); i >= 0 {
 			a.violation("%s was to resume from the snapshot of %s, and found %v, though %s had saved %v by then",
 				r, snapshot.Format(time.TimeOnly), r.Head, other, other.saved[i].Head)
 		}
@@ -74,8 +77,10 @@ func (a *auditor) checkAlone(r *run) {
 		if earlier.Name != r.Name || earlier.Attempt >= r.Attempt {
 			continue
 		}
-		if i := slices.IndexFunc(earlier.saved, func(n journal.Note) bool { return n.At.After(r.At) && !a.justWoke(n) }); i >= 0 {
-			a.violation("%s is exclusive, but saved at %s, after %s had begun", earlier, earlier.saved[i].At.Format(time.TimeOnly), r)
+		if i := slices.IndexFunc(earlier.saved,
+			func(n journal.Note) bool { return n.At.After(r.At) && !a.justWoke(n) }); i >= 0 {
+			a.violation("%s is exclusive, but saved at %s, after %s had begun",
+				earlier, earlier.saved[i].At.Format(time.TimeOnly), r)
 		}
 	}
 }

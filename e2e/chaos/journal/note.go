@@ -27,7 +27,8 @@ type Note struct {
 }
 
 func (n Note) String() string {
-	return fmt.Sprint(n.What, " ", n.Name, " ", n.Member, " ", n.Directory, " ", n.Attempt, n.Count, " ", n.Hash, " ", n.At.UTC().Format(time.RFC3339Nano))
+	return fmt.Sprint(n.What, " ", n.Name, " ", n.Member, " ", n.Directory, " ", n.Attempt, n.Count, " ", n.Hash, " ",
+		n.At.UTC().Format(time.RFC3339Nano))
 }
 
 // ParseNotes leaves out a last line that is still being written.
@@ -35,7 +36,8 @@ func ParseNotes(text string) (notes []Note, err error) {
 	for line := range strings.Lines(text[:strings.LastIndexByte(text, '\n')+1]) {
 		var n Note
 		var at string
-		if _, err = fmt.Sscan(line, &n.What, &n.Name, &n.Member, &n.Directory, &n.Attempt, &n.Count, &n.Hash, &at); err == nil {
+		if _, err = fmt.Sscan(line, &n.What, &n.Name, &n.Member, &n.Directory, &n.Attempt, &n.Count, &n.Hash,
+			&at); err == nil {
 			n.At, err = time.Parse(time.RFC3339Nano, at)
 		}
 		if err != nil {

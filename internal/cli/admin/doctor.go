@@ -17,8 +17,10 @@ import (
 )
 
 func doctorCommand(release string) *cobra.Command {
-	cmd := cli.Command("doctor [MEMBER]", "Check the bus, the services and each member, and name the fix for what is wrong", nil)
-	cmd.Long = cmd.Short + ".\n\nIt exits 1 if a check fails, but not for a warning. On a member where nobody has logged in, it checks that member."
+	cmd := cli.Command("doctor [MEMBER]",
+		"Check the bus, the services and each member, and name the fix for what is wrong", nil)
+	cmd.Long = cmd.Short + ".\n\nIt exits 1 if a check fails, but not for a warning. " +
+		"On a member where nobody has logged in, it checks that member."
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		checkup, err := examine(cmd, client.DoctorOptions{Member: strings.Join(args, ""), Release: release})
 		if err != nil {
@@ -27,7 +29,9 @@ func doctorCommand(release string) *cobra.Command {
 		failed := 0
 		rows := cli.Heading("WHERE|CHECK|RESULT|DETAIL")
 		for _, f := range checkup.GetFindings() {
-			rows = append(rows, []string{cmp.Or(f.GetMember(), "fleet"), f.GetCheck(), fleet.Word(f.GetVerdict()), f.GetDetail()})
+			rows = append(rows, []string{
+				cmp.Or(f.GetMember(), "fleet"), f.GetCheck(), fleet.Word(f.GetVerdict()), f.GetDetail(),
+			})
 			if f.GetFix() != "" {
 				rows = append(rows, []string{" ", " ", " ", "fix: " + f.GetFix()})
 			}

@@ -40,9 +40,11 @@ func (e *export) addTo(cmd *cobra.Command) {
 	flags.BoolVar(&e.csv, "csv", false, "print history as CSV: what was measured, not what was booked")
 	flags.StringVar(&e.of, "of", "members", "with --csv, the `TABLE`: "+strings.Join(exportTables, ", "))
 	flags.StringVar(&e.since, "since", "30d", "with --csv, how far back to go, as a `DURATION`")
-	flags.StringVar(&e.step, "step", "1h", "with --csv, the `PERIOD` of a row: 1m, 10m, 1h or 1d; older use is only kept in longer ones")
+	flags.StringVar(&e.step, "step", "1h",
+		"with --csv, the `PERIOD` of a row: 1m, 10m, 1h or 1d; older use is only kept in longer ones")
 	flags.StringSliceVar(&e.members, "member", nil, "with --csv, only this `MEMBER`; may be repeated")
-	cmd.Example = "  sublet usage\n  sublet usage --csv --of gpus --step 1d >gpus.csv\n  sublet usage --csv --of tasks --since 7d"
+	cmd.Example = "  sublet usage\n  sublet usage --csv --of gpus --step 1d >gpus.csv\n" +
+		"  sublet usage --csv --of tasks --since 7d"
 	cmd.PreRunE = func(*cobra.Command, []string) error { return e.check(flags.Changed) }
 }
 
@@ -73,7 +75,9 @@ func (e *export) check(given func(flag string) bool) error {
 			return cli.Usage("--member: %v", err)
 		}
 	}
-	e.request = &pb.UseRequest{Since: timestamppb.New(time.Now().Add(-back)), Step: durationpb.New(step), Members: e.members, Fleet: e.of == "fleet"}
+	e.request = &pb.UseRequest{
+		Since: timestamppb.New(time.Now().Add(-back)), Step: durationpb.New(step), Members: e.members, Fleet: e.of == "fleet",
+	}
 	return nil
 }
 
@@ -92,12 +96,14 @@ func (e *export) run(ctx context.Context, s *cli.Session) (err error) {
 		err = s.Use(ctx, e.request, func(u *pb.MemberUse) (err error) {
 			seen.Add(u.GetMember())
 			for _, card := range u.GetCards() {
-				err = out.row(slices.Concat(periodCells(u), []string{cli.Number(card.GetIndex())}, hoursCells(card.GetGpuHours()), hoursCells(card.GetMemoryGibHours())))
+				err = out.row(slices.Concat(periodCells(u), []string{cli.Number(card.GetIndex())}, hoursCells(card.GetGpuHours()),
+					hoursCells(card.GetMemoryGibHours())))
 			}
 			return err
 		})
 	default:
-		out.titles = "start,minutes,member,up_hours," + hoursTitles("core") + "," + hoursTitles("gpu") + "," + hoursTitles("memory_gib") +
+		out.titles = "start,minutes,member,up_hours," + hoursTitles("core") + "," + hoursTitles("gpu") + "," +
+			hoursTitles("memory_gib") +
 			",cpu_stall_hours,memory_stall_hours,io_stall_hours"
 		err = s.Use(ctx, e.request, func(u *pb.MemberUse) error {
 			seen.Add(u.GetMember())
@@ -115,7 +121,8 @@ func (e *export) run(ctx context.Context, s *cli.Session) (err error) {
 	return out.close()
 }
 
-// csvTable prints nothing until it has a row or is closed, so that a failure leaves no file that looks like an empty history.
+// csvTable prints nothing until it has a row or is closed, so that a failure leaves no file that looks like an
+// empty history.
 type csvTable struct {
 	out    io.Writer
 	titles string
@@ -142,7 +149,8 @@ func (s *csvTable) close() error {
 	return s.csv.Error()
 }
 
-// escapeFormula keeps a spreadsheet from taking text for a formula. No number in history is negative, so none is touched.
+// escapeFormula keeps a spreadsheet from taking text for a formula.
+// No number in history is negative, so none is touched.
 func escapeFormula(cell string) string {
 	cell = cli.Plain(cell)
 	if start := strings.TrimSpace(cell); start != "" && strings.ContainsRune("=+-@＝＋－＠", []rune(start)[0]) {
@@ -175,20 +183,25 @@ func periodCells(u *pb.MemberUse) []string {
 }
 
 func useCells(u *pb.MemberUse) []string {
-	return slices.Concat(periodCells(u), []string{decimal(u.GetUpHours())}, hoursCells(u.GetCoreHours()), hoursCells(u.GetGpuHours()), hoursCells(u.GetMemoryGibHours()),
+	return slices.Concat(periodCells(u), []string{decimal(u.GetUpHours())}, hoursCells(u.GetCoreHours()),
+		hoursCells(u.GetGpuHours()), hoursCells(u.GetMemoryGibHours()),
 		[]string{decimal(u.GetCpuStallHours()), decimal(u.GetMemoryStallHours()), decimal(u.GetIoStallHours())})
 }
 
 func taskCells(t *pb.FinishedTask) []string {
 	return []string{
-		instant(t.GetEndedAt()), t.GetKeyspace(), t.GetName(), t.GetKind(), t.GetUser(), t.GetAccount(), t.GetResult(), cli.Number(t.GetExitCode()),
-		instant(t.GetCreatedAt()), instant(t.GetStartedAt()), cli.Number(t.GetSubtasks()), units.Cores(t.GetCpuMillis()), cli.Number(t.GetGpus()), t.GetCommand(), t.GetError(),
+		instant(t.GetEndedAt()), t.GetKeyspace(), t.GetName(), t.GetKind(), t.GetUser(), t.GetAccount(), t.GetResult(),
+		cli.Number(t.GetExitCode()),
+		instant(t.GetCreatedAt()), instant(t.GetStartedAt()), cli.Number(t.GetSubtasks()), units.Cores(t.GetCpuMillis()),
+		cli.Number(t.GetGpus()), t.GetCommand(), t.GetError(),
 	}
 }
 
 func moveCells(m *pb.Move) []string {
 	return []string{
-		instant(m.GetEndedAt()), m.GetId(), m.GetKeyspace(), strings.Join(m.GetPrograms(), " "), m.GetFrom(), m.GetTo(), fleet.Word(m.GetCause()),
-		strconv.FormatBool(m.GetForced()), fleet.Word(m.GetState()), instant(m.GetStartedAt()), decimal(m.GetGapMs()), cli.Number(m.GetBytes()), m.GetTraceId(), m.GetWhy(), m.GetOutcome(),
+		instant(m.GetEndedAt()), m.GetId(), m.GetKeyspace(), strings.Join(m.GetPrograms(), " "), m.GetFrom(), m.GetTo(),
+		fleet.Word(m.GetCause()),
+		strconv.FormatBool(m.GetForced()), fleet.Word(m.GetState()), instant(m.GetStartedAt()), decimal(m.GetGapMs()),
+		cli.Number(m.GetBytes()), m.GetTraceId(), m.GetWhy(), m.GetOutcome(),
 	}
 }

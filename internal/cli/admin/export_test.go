@@ -17,7 +17,8 @@ func TestTextStaysTextInASheet(t *testing.T) {
 		t.Fatal(err)
 	}
 	rows, err := csv.NewReader(strings.NewReader(text.String())).ReadAll()
-	if want := []string{"'=1+1", "'+1", "'-1", "'@x", "' =1", `a,"b" =c`, "1.5", ""}; err != nil || len(rows) != 2 || !slices.Equal(rows[1], want) {
+	if want := []string{"'=1+1", "'+1", "'-1", "'@x", "' =1", `a,"b" =c`, "1.5", ""}; err != nil || len(rows) != 2 ||
+		!slices.Equal(rows[1], want) {
 		t.Errorf("got %q (%v), want %q", rows, err, want)
 	}
 }

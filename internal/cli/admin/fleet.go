@@ -36,7 +36,8 @@ func statusCommand() *cobra.Command {
 				[]string{"leader", fmt.Sprintf("%s, in epoch %d at version %d", st.GetLeader(), st.GetEpoch(), st.GetVersion())},
 				[]string{"members", fmt.Sprintf("%d of %d up, %d busy", st.GetMembersUp(), st.GetMembers(), st.GetMembersBusy())},
 				[]string{"work", fmt.Sprintf("%s, %d of %s running",
-					units.Count(st.GetPrograms(), "program")+", "+units.Count(st.GetTasks(), "task"), st.GetPlacementsRunning(), units.Count(st.GetPlacements(), "placement"))},
+					units.Count(st.GetPrograms(), "program")+", "+units.Count(st.GetTasks(), "task"),
+					st.GetPlacementsRunning(), units.Count(st.GetPlacements(), "placement"))},
 				[]string{"moves", moves},
 				[]string{"gained", gainedText(st.GetGained(), err)},
 			)
@@ -45,22 +46,24 @@ func statusCommand() *cobra.Command {
 }
 
 func membersCommand() *cobra.Command {
-	return cli.Command("members", "List members, with their owners' and guests' load", func(ctx context.Context, s *cli.Session) error {
-		members, err := s.Members(ctx, client.MemberOptions{})
-		if err != nil {
-			return err
-		}
-		return s.Result(cli.JSONList(members), func(out *cli.Page) {
-			out.List("NAME|STATE|OWNER|CPUS|OWNER USES|GUESTS USE|PLACED|CPU BOOKED|MEMORY BOOKED|DISK ROOM|LABELS", cli.Map(members, memberRow))
-			if rows := slices.Concat(cli.Map(members, cardRows)...); len(rows) > 0 {
-				out.Line("")
-				out.List("MEMBER|GPU|MODEL|MEMORY BOOKED|HELD BY|OWNER USES|GUESTS USE|STATE", rows)
+	return cli.Command("members", "List members, with their owners' and guests' load",
+		func(ctx context.Context, s *cli.Session) error {
+			members, err := s.Members(ctx, client.MemberOptions{})
+			if err != nil {
+				return err
 			}
-			for _, m := range members {
-				memberNotes(out, m)
-			}
+			return s.Result(cli.JSONList(members), func(out *cli.Page) {
+				out.List("NAME|STATE|OWNER|CPUS|OWNER USES|GUESTS USE|PLACED|CPU BOOKED|MEMORY BOOKED|DISK ROOM|LABELS",
+					cli.Map(members, memberRow))
+				if rows := slices.Concat(cli.Map(members, cardRows)...); len(rows) > 0 {
+					out.Line("")
+					out.List("MEMBER|GPU|MODEL|MEMORY BOOKED|HELD BY|OWNER USES|GUESTS USE|STATE", rows)
+				}
+				for _, m := range members {
+					memberNotes(out, m)
+				}
+			})
 		})
-	})
 }
 
 func memberNotes(out *cli.Page, m *pb.MemberView) {
@@ -80,7 +83,8 @@ func memberNotes(out *cli.Page, m *pb.MemberView) {
 		out.Line("%s cannot run guests: %s", m.GetName(), fault)
 	}
 	if !fleet.Confines(m.GetFacts().GetConfinement()) {
-		out.Line("%s cannot confine guests, so it takes only its owner's work; `sublet doctor %s` says why", m.GetName(), m.GetName())
+		out.Line("%s cannot confine guests, so it takes only its owner's work; `sublet doctor %s` says why",
+			m.GetName(), m.GetName())
 	}
 }
 
@@ -105,13 +109,16 @@ func memberRow(m *pb.MemberView) []string {
 	}
 	var owner, guests, disk string
 	if load := m.GetLoad(); load != nil {
-		owner, guests, disk = cli.Percent(load.GetCpuOwner()), cli.Percent(load.GetCpuGuests()), units.Size(load.GetDiskRoomBytes())
+		owner, guests, disk =
+			cli.Percent(load.GetCpuOwner()), cli.Percent(load.GetCpuGuests()), units.Size(load.GetDiskRoomBytes())
 	}
-	labels := cli.Map(slices.Sorted(maps.Keys(facts.GetLabels())), func(key string) string { return key + "=" + facts.GetLabels()[key] })
+	labels := cli.Map(slices.Sorted(maps.Keys(facts.GetLabels())),
+		func(key string) string { return key + "=" + facts.GetLabels()[key] })
 	return []string{
 		m.GetName(), state, facts.GetOwner(), facts.GetCpus(), owner, guests, cli.Number(m.GetPlacements()),
 		units.Cores(m.GetBooked().GetCpuMillis()) + "/" + cli.Number(facts.GetCores()),
-		units.Size(m.GetBooked().GetMemoryBytes()) + "/" + units.Size(facts.GetMemoryBytes()), disk, strings.Join(labels, ","),
+		units.Size(m.GetBooked().GetMemoryBytes()) + "/" + units.Size(facts.GetMemoryBytes()), disk,
+		strings.Join(labels, ","),
 	}
 }
 
@@ -134,7 +141,10 @@ func cardRows(m *pb.MemberView) [][]string {
 			state = "lent"
 		}
 		booked := units.Size(card.GetBookedBytes()) + "/" + units.Size(card.GetMemoryBytes())
-		return []string{m.GetName(), cli.Number(card.GetIndex()), card.GetModel(), booked, strings.Join(card.GetUsers(), ","), owner, guests, state}
+		return []string{
+			m.GetName(), cli.Number(card.GetIndex()), card.GetModel(), booked, strings.Join(card.GetUsers(), ","),
+			owner, guests, state,
+		}
 	})
 }
 
@@ -152,45 +162,49 @@ func uncordonCommand() *cobra.Command {
 
 func drainCommand() *cobra.Command {
 	var detach bool
-	cmd := cli.Command("drain MEMBER", "Cordon a member, and wait until its guests have moved or stopped", func(ctx context.Context, s *cli.Session) error {
-		name := s.Args[0]
-		reply, err := s.Drain(ctx, name)
-		if err != nil || detach {
-			return s.Effects(reply, err)
-		}
-		s.Remark("waiting for the guests of %s to move or stop; `sublet moves` and `sublet why NAME` show how that goes", name)
-		member, err := s.AwaitDrained(ctx, name)
-		switch {
-		case err != nil:
-			return err
-		case member == nil:
-			return fmt.Errorf("%s has left the fleet meanwhile; `sublet ps` shows where its guests are", name)
-		case !member.GetDraining():
-			return fmt.Errorf("%s was uncordoned before it was empty", name)
-		case member.GetGuests() > 0:
-			return fmt.Errorf("%s is marked as drained, but it is down and its guests may still be running; `sublet ps` shows them as lost", name)
-		case member.GetPlacements() > 0:
-			s.Remark("%s could not move, and stopped on %s with state kept; `sublet why NAME` says what each waits for",
-				units.Count(member.GetPlacements(), "placement"), name)
-		}
-		return s.Effects(reply, nil)
-	})
+	cmd := cli.Command("drain MEMBER", "Cordon a member, and wait until its guests have moved or stopped",
+		func(ctx context.Context, s *cli.Session) error {
+			name := s.Args[0]
+			reply, err := s.Drain(ctx, name)
+			if err != nil || detach {
+				return s.Effects(reply, err)
+			}
+			s.Remark("waiting for the guests of %s to move or stop; `sublet moves` and `sublet why NAME` show how that goes",
+				name)
+			member, err := s.AwaitDrained(ctx, name)
+			switch {
+			case err != nil:
+				return err
+			case member == nil:
+				return fmt.Errorf("%s has left the fleet meanwhile; `sublet ps` shows where its guests are", name)
+			case !member.GetDraining():
+				return fmt.Errorf("%s was uncordoned before it was empty", name)
+			case member.GetGuests() > 0:
+				return fmt.Errorf("%s is marked as drained, but it is down and its guests may still be running; "+
+					"`sublet ps` shows them as lost", name)
+			case member.GetPlacements() > 0:
+				s.Remark("%s could not move, and stopped on %s with state kept; `sublet why NAME` says what each waits for",
+					units.Count(member.GetPlacements(), "placement"), name)
+			}
+			return s.Effects(reply, nil)
+		})
 	cmd.Flags().BoolVar(&detach, "detach", false, "do not wait")
 	return cmd
 }
 
 func envCommand() *cobra.Command {
-	cmd := cli.Command("env", "Print the exports with which the nats CLI reaches this fleet", func(_ context.Context, s *cli.Session) error {
-		env, err := s.Env()
-		if err != nil {
-			return err
-		}
-		return s.Result(env, func(out *cli.Page) {
-			for _, name := range slices.Sorted(maps.Keys(env)) {
-				out.WriteString("export " + name + "=" + words.Quoted(env[name]) + "\n")
+	cmd := cli.Command("env", "Print the exports with which the nats CLI reaches this fleet",
+		func(_ context.Context, s *cli.Session) error {
+			env, err := s.Env()
+			if err != nil {
+				return err
 			}
+			return s.Result(env, func(out *cli.Page) {
+				for _, name := range slices.Sorted(maps.Keys(env)) {
+					out.WriteString("export " + name + "=" + words.Quoted(env[name]) + "\n")
+				}
+			})
 		})
-	})
 	cmd.Example = "  eval \"$(sublet env)\"\n  nats sub 'sublet.>'\n  nats kv ls fleet\n  nats micro ls"
 	return cmd
 }

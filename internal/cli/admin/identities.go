@@ -22,9 +22,12 @@ import (
 func inviteCommand() *cobra.Command {
 	cmd := cli.Parent("invite", "Print a token with which a machine or a person enrols")
 	cmd.AddCommand(
-		inviting(pb.Role_ROLE_MEMBER, "member [NAME]", "Invite a machine to lend itself", "on that machine, run: sublet join TOKEN --owner USER"),
-		inviting(pb.Role_ROLE_USER, "user [NAME]", "Invite a person, or yourself on another machine", "there, run: sublet login TOKEN"),
-		inviting(pb.Role_ROLE_SERVER, "server NAME", "Invite a further server of the bus, with a standby leader", "on that machine, run: sublet join TOKEN --advertise HOST --peers HOST,HOST"),
+		inviting(pb.Role_ROLE_MEMBER, "member [NAME]", "Invite a machine to lend itself",
+			"on that machine, run: sublet join TOKEN --owner USER"),
+		inviting(pb.Role_ROLE_USER, "user [NAME]", "Invite a person, or yourself on another machine",
+			"there, run: sublet login TOKEN"),
+		inviting(pb.Role_ROLE_SERVER, "server NAME", "Invite a further server of the bus, with a standby leader",
+			"on that machine, run: sublet join TOKEN --advertise HOST --peers HOST,HOST"),
 	)
 	return cmd
 }
@@ -38,16 +41,19 @@ func inviting(role pb.Role, use, short, next string) *cobra.Command {
 		}
 		invitation := reply.GetInvitation()
 		err = s.Result(reply, func(out *cli.Page) { out.Line("%s", reply.GetToken()) })
-		s.Remark("good for %s until %s; %s", units.Count(invitation.GetUsesLeft(), "use"), cli.Clock(invitation.GetExpiresAt()), next)
+		s.Remark("good for %s until %s; %s",
+			units.Count(invitation.GetUsesLeft(), "use"), cli.Clock(invitation.GetExpiresAt()), next)
 		if reply.GetNote() != "" {
 			s.Remark("%s", reply.GetNote())
 		}
 		if !slices.ContainsFunc(reply.GetAddresses(), reachable) {
-			s.Remark("warning: the bus is on %s, so the token works only on this machine; for others, start it with --advertise HOST", strings.Join(reply.GetAddresses(), ", "))
+			s.Remark("warning: the bus is on %s, so the token works only on this machine; "+
+				"for others, start it with --advertise HOST", strings.Join(reply.GetAddresses(), ", "))
 		}
 		return err
 	})
-	cmd.Long = short + ".\n\nOnly the token goes to stdout. Whoever has it can enrol, so send it as you would a password; `sublet revoke` withdraws it."
+	cmd.Long = short + ".\n\nOnly the token goes to stdout. " +
+		"Whoever has it can enrol, so send it as you would a password; `sublet revoke` withdraws it."
 	cmd.Flags().StringVar(&expires, "expires", "24h", "how long the token is good for, as a `DURATION`")
 	if opts.Uses = 1; role != pb.Role_ROLE_SERVER {
 		cmd.Flags().Uint32Var(&opts.Uses, "uses", 1, "how many may enrol with it")
@@ -83,7 +89,9 @@ func reachable(address string) bool {
 }
 
 func loginCommand() *cobra.Command {
-	cmd := &cobra.Command{Use: "login TOKEN", Short: "Enrol as a user, with a token from `sublet invite user`", Args: cli.Takes}
+	cmd := &cobra.Command{
+		Use: "login TOKEN", Short: "Enrol as a user, with a token from `sublet invite user`", Args: cli.Takes,
+	}
 	name := cmd.Flags().String("name", "", "your `NAME`, if the token gives none (default: your login name here)")
 	cli.JSONFlag(cmd)
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
@@ -103,7 +111,8 @@ func loginCommand() *cobra.Command {
 			p.Remark("warning: the token is for %s, so --name is not used", identity.GetName())
 		}
 		return p.Result(identity, func(out *cli.Page) {
-			out.Line("logged in as %s; your keyspaces: %s", identity.GetName(), strings.Join(append([]string{fleet.IdentityID(identity)}, identity.GetKeyspaces()...), ", "))
+			out.Line("logged in as %s; your keyspaces: %s",
+				identity.GetName(), strings.Join(append([]string{fleet.IdentityID(identity)}, identity.GetKeyspaces()...), ", "))
 		})
 	}
 	return cmd
@@ -118,10 +127,12 @@ func loginName() string {
 }
 
 func revokeCommand() *cobra.Command {
-	cmd := cli.Command("revoke NAME", "Cut off a member, user or server at once, or withdraw an invitation", func(ctx context.Context, s *cli.Session) error {
-		return s.Effects(s.Revoke(ctx, s.Args[0]))
-	})
-	cmd.Long = cmd.Short + ".\n\nA member's work resumes elsewhere from its snapshots; drain it first to keep its latest state. A user's work carries on." +
+	cmd := cli.Command("revoke NAME", "Cut off a member, user or server at once, or withdraw an invitation",
+		func(ctx context.Context, s *cli.Session) error {
+			return s.Effects(s.Revoke(ctx, s.Args[0]))
+		})
+	cmd.Long = cmd.Short + ".\n\nA member's work resumes elsewhere from its snapshots; " +
+		"drain it first to keep its latest state. A user's work carries on." +
 		"\n\nNothing of a user's is deleted, and whoever is next invited under the name gets none of it. " +
 		"After a lost laptop, `sublet invite user NAME --id ID` gives the same person a new key."
 	cmd.ValidArgsFunction = cobra.NoFileCompletions
@@ -129,31 +140,42 @@ func revokeCommand() *cobra.Command {
 }
 
 func usersCommand() *cobra.Command {
-	return cli.Command("users", "List who has enrolled, and the invitations that are open", func(ctx context.Context, s *cli.Session) error {
-		all, err := s.Identities(ctx)
-		if err != nil {
-			return err
-		}
-		return s.Result(cli.Object{{"you", s.Name()}, {"identities", cli.JSONList(all.GetIdentities())}, {"invitations", cli.JSONList(all.GetInvitations())}}, func(out *cli.Page) {
-			out.Line("you are %s", s.Name())
-			rows := append(cli.Heading("NAME|ROLE|KEYS|SHARED KEYSPACES|ENROLLED|ID"), []string{fleet.Admin, "admin", "the fleet's own"})
-			for _, i := range all.GetIdentities() {
-				keys := cli.Number(uint32(len(i.GetKeys())))
-				if fleet.Revoked(i) {
-					keys = "revoked"
+	return cli.Command("users", "List who has enrolled, and the invitations that are open",
+		func(ctx context.Context, s *cli.Session) error {
+			all, err := s.Identities(ctx)
+			if err != nil {
+				return err
+			}
+			return s.Result(cli.Object{
+				{"you", s.Name()}, {"identities", cli.JSONList(all.GetIdentities())},
+				{"invitations", cli.JSONList(all.GetInvitations())},
+			}, func(out *cli.Page) {
+				out.Line("you are %s", s.Name())
+				rows := append(cli.Heading("NAME|ROLE|KEYS|SHARED KEYSPACES|ENROLLED|ID"),
+					[]string{fleet.Admin, "admin", "the fleet's own"})
+				for _, i := range all.GetIdentities() {
+					keys := cli.Number(uint32(len(i.GetKeys())))
+					if fleet.Revoked(i) {
+						keys = "revoked"
+					}
+					rows = append(rows, []string{
+						i.GetName(), roleWord(i.GetRole(), i.GetAdmin()), keys, strings.Join(i.GetKeyspaces(), ","),
+						cli.Clock(i.GetEnrolledAt()), fleet.IdentityID(i),
+					})
 				}
-				rows = append(rows, []string{i.GetName(), roleWord(i.GetRole(), i.GetAdmin()), keys, strings.Join(i.GetKeyspaces(), ","), cli.Clock(i.GetEnrolledAt()), fleet.IdentityID(i)})
-			}
-			rows[1] = append(rows[1], "", "", fleet.Admin)
-			if out.Table("", rows...); len(all.GetInvitations()) == 0 {
-				return
-			}
-			out.Line("")
-			out.List("INVITATION|ROLE|FOR|USES LEFT|EXPIRES|BY", cli.Map(all.GetInvitations(), func(i *pb.Invitation) []string {
-				return []string{i.GetId(), roleWord(i.GetRole(), i.GetAdmin()), cmp.Or(i.GetName(), "anyone"), cli.Number(i.GetUsesLeft()), cli.Clock(i.GetExpiresAt()), i.GetInvitedBy()}
-			}))
+				rows[1] = append(rows[1], "", "", fleet.Admin)
+				if out.Table("", rows...); len(all.GetInvitations()) == 0 {
+					return
+				}
+				out.Line("")
+				out.List("INVITATION|ROLE|FOR|USES LEFT|EXPIRES|BY", cli.Map(all.GetInvitations(), func(i *pb.Invitation) []string {
+					return []string{
+						i.GetId(), roleWord(i.GetRole(), i.GetAdmin()), cmp.Or(i.GetName(), "anyone"), cli.Number(i.GetUsesLeft()),
+						cli.Clock(i.GetExpiresAt()), i.GetInvitedBy(),
+					}
+				}))
+			})
 		})
-	})
 }
 
 func roleWord(role pb.Role, admin bool) string {

@@ -11,17 +11,18 @@ import (
 )
 
 func poolsCommand() *cobra.Command {
-	return cli.Command("pools", "List pools of CI runners, with their jobs, targets and problems", func(ctx context.Context, s *cli.Session) error {
-		pools, err := s.Pools(ctx)
-		if err != nil {
-			return err
-		}
-		if len(pools) == 0 && !s.JSON {
-			s.Remark("there is no pool; `sublet apply` makes one from a file with kind: pool")
-			return nil
-		}
-		return s.Result(cli.JSONList(pools), func(out *cli.Page) { drawPools(out, pools, s.Keyspace()) })
-	})
+	return cli.Command("pools", "List pools of CI runners, with their jobs, targets and problems",
+		func(ctx context.Context, s *cli.Session) error {
+			pools, err := s.Pools(ctx)
+			if err != nil {
+				return err
+			}
+			if len(pools) == 0 && !s.JSON {
+				s.Remark("there is no pool; `sublet apply` makes one from a file with kind: pool")
+				return nil
+			}
+			return s.Result(cli.JSONList(pools), func(out *cli.Page) { drawPools(out, pools, s.Keyspace()) })
+		})
 }
 
 func drawPools(out *cli.Page, pools []*pb.PoolView, keyspace string) {
@@ -31,16 +32,18 @@ func drawPools(out *cli.Page, pools []*pb.PoolView, keyspace string) {
 		}
 		return fmt.Sprintf("%s (%s)", p.GetName(), p.GetKeyspace())
 	}
-	out.List("NAME|REPOSITORY|QUEUED|BUSY|IDLE|STARTING|NO ROOM|MAX|FOUND A RUNNER|TARGET", cli.Map(pools, func(p *pb.PoolView) []string {
-		found := ""
-		if p.GetJobs() > 0 {
-			found = fmt.Sprintf("%s of %d", cli.Percent(p.GetWarmShare()), p.GetJobs())
-		}
-		return []string{
-			name(p), p.GetRepository(), cli.Number(p.GetQueued()), cli.Number(p.GetBusy()), cli.Number(p.GetIdle()), cli.Number(p.GetStarting()), cli.Number(p.GetWaiting()),
-			cli.Number(p.GetMax()), found, p.GetReason(),
-		}
-	}))
+	out.List("NAME|REPOSITORY|QUEUED|BUSY|IDLE|STARTING|NO ROOM|MAX|FOUND A RUNNER|TARGET",
+		cli.Map(pools, func(p *pb.PoolView) []string {
+			found := ""
+			if p.GetJobs() > 0 {
+				found = fmt.Sprintf("%s of %d", cli.Percent(p.GetWarmShare()), p.GetJobs())
+			}
+			return []string{
+				name(p), p.GetRepository(), cli.Number(p.GetQueued()), cli.Number(p.GetBusy()), cli.Number(p.GetIdle()),
+				cli.Number(p.GetStarting()), cli.Number(p.GetWaiting()),
+				cli.Number(p.GetMax()), found, p.GetReason(),
+			}
+		}))
 	for _, p := range pools {
 		if p.GetProblem() != "" {
 			out.Line("%s: %s", name(p), p.GetProblem())

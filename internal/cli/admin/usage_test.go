@@ -15,9 +15,13 @@ func TestUsageIsDrawnAsATree(t *testing.T) {
 	var out cli.Page
 	drawUsage(&out, &pb.UsageReport{
 		HalfLife: durationpb.New(12 * time.Hour),
-		Accounts: []*pb.AccountUsage{{Name: "lab", Parent: "dept", Shares: 3, Used: used, Usage: 34}, {Name: "dept", Shares: 1, Used: used, Usage: 34}},
-		Users:    []*pb.UserUsage{{Name: "bob", Shares: 1, Value: 1}, {Name: "alice", Account: "lab", Shares: 1, Used: used, Usage: 34, Value: 0.5}},
-		People:   []*pb.PersonBalance{{Name: "alice", Borrowed: used}, {Name: "bob", Lent: used}},
+		Accounts: []*pb.AccountUsage{
+			{Name: "lab", Parent: "dept", Shares: 3, Used: used, Usage: 34}, {Name: "dept", Shares: 1, Used: used, Usage: 34},
+		},
+		Users: []*pb.UserUsage{
+			{Name: "bob", Shares: 1, Value: 1}, {Name: "alice", Account: "lab", Shares: 1, Used: used, Usage: 34, Value: 0.5},
+		},
+		People: []*pb.PersonBalance{{Name: "alice", Borrowed: used}, {Name: "bob", Lent: used}},
 	})
 	const want = `ACCOUNT/USER  SHARES  GPU-HOURS  CORE-HOURS  GIB-HOURS  USAGE  FAIR SHARE
 bob           1       0          0           0          0      1.000

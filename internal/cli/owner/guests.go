@@ -18,24 +18,26 @@ import (
 
 func guestsCommand(find FindMembers) *cobra.Command {
 	var since string
-	cmd := ownerCommand("guests [MEMBER]", "List who runs on this machine, and who has", find, func(ctx context.Context, v *invocation) error {
-		back, err := units.ParseDuration(since)
-		if err != nil {
-			return cli.Usage("--since: %v", err)
-		}
-		req := &pb.OwnerRequest{Order: &pb.OwnerRequest_GuestsSince{GuestsSince: timestamppb.New(time.Now().Add(-back))}}
-		loans, err := v.ask(ctx, func(int) *pb.OwnerRequest { return req })
-		return v.report(loans, err, func(out *cli.Page) {
-			for _, loan := range loans {
-				out.Line("%s", standingLine(loan))
-				if len(loan.GetGuests()) > 0 {
-					out.Table("  ", append(cli.Heading("USER|KEYSPACE|NAME|RUNS|GPUS|STARTED|ENDED|TIME|STATE"), cli.Map(loan.GetGuests(), stayRow)...)...)
-				} else {
-					out.Line("  no guests on record in the last %s", units.Duration(back))
-				}
+	cmd := ownerCommand("guests [MEMBER]", "List who runs on this machine, and who has", find,
+		func(ctx context.Context, v *invocation) error {
+			back, err := units.ParseDuration(since)
+			if err != nil {
+				return cli.Usage("--since: %v", err)
 			}
+			req := &pb.OwnerRequest{Order: &pb.OwnerRequest_GuestsSince{GuestsSince: timestamppb.New(time.Now().Add(-back))}}
+			loans, err := v.ask(ctx, func(int) *pb.OwnerRequest { return req })
+			return v.report(loans, err, func(out *cli.Page) {
+				for _, loan := range loans {
+					out.Line("%s", standingLine(loan))
+					if len(loan.GetGuests()) > 0 {
+						out.Table("  ", append(cli.Heading("USER|KEYSPACE|NAME|RUNS|GPUS|STARTED|ENDED|TIME|STATE"),
+							cli.Map(loan.GetGuests(), stayRow)...)...)
+					} else {
+						out.Line("  no guests on record in the last %s", units.Duration(back))
+					}
+				}
+			})
 		})
-	})
 	cmd.Flags().StringVar(&since, "since", "7d", "how far back to look, as a `DURATION`; 0 shows only those here now")
 	return cmd
 }

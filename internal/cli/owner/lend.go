@@ -13,23 +13,28 @@ import (
 
 func lendCommand(find FindMembers) *cobra.Command {
 	var cmd *cobra.Command
-	cmd = ownerCommand("lend [MEMBER]", "Lend this machine again, or change its terms", find, func(ctx context.Context, v *invocation) error {
-		change := &pb.LendingChange{Terms: &pb.Lending{}}
-		for _, term := range lending.Terms {
-			if flag := cmd.Flags().Lookup(term.Name); flag.Changed {
-				if err := term.Change(change, flag.Value.String()); err != nil {
-					return cli.Usage("--%s: %v (--%s '' clears it)", term.Name, err, term.Name)
+	cmd = ownerCommand("lend [MEMBER]", "Lend this machine again, or change its terms", find,
+		func(ctx context.Context, v *invocation) error {
+			change := &pb.LendingChange{Terms: &pb.Lending{}}
+			for _, term := range lending.Terms {
+				if flag := cmd.Flags().Lookup(term.Name); flag.Changed {
+					if err := term.Change(change, flag.Value.String()); err != nil {
+						return cli.Usage("--%s: %v (--%s '' clears it)", term.Name, err, term.Name)
+					}
 				}
 			}
-		}
-		loans, err := v.ask(ctx, func(int) *pb.OwnerRequest { return &pb.OwnerRequest{Order: &pb.OwnerRequest_Lend{Lend: change}} })
-		return v.report(loans, err, func(out *cli.Page) {
-			for _, loan := range loans {
-				out.Line("%s", standingLine(loan))
-				out.Table("  ", cli.Map(lending.Terms, func(t lending.Term) []string { return []string{t.Name, cmp.Or(t.Text(loan.GetTerms()), t.Unset)} })...)
-			}
+			loans, err := v.ask(ctx, func(int) *pb.OwnerRequest {
+				return &pb.OwnerRequest{Order: &pb.OwnerRequest_Lend{Lend: change}}
+			})
+			return v.report(loans, err, func(out *cli.Page) {
+				for _, loan := range loans {
+					out.Line("%s", standingLine(loan))
+					out.Table("  ", cli.Map(lending.Terms, func(t lending.Term) []string {
+						return []string{t.Name, cmp.Or(t.Text(loan.GetTerms()), t.Unset)}
+					})...)
+				}
+			})
 		})
-	})
 	cmd.Long = "With no flags, end every reclaim. With flags, change those terms, and leave the reclaims as they are. " +
 		"Either way, print the terms. A flag given as '' clears its term."
 	for _, term := range lending.Terms {

@@ -81,7 +81,8 @@ func (v *invocation) findMembers() error {
 		return err
 	}
 	if err == nil {
-		err = fmt.Errorf("this machine has no member %.80q; %s", v.member, suggest.Hint(v.member, "members", cli.Map(all, func(d Member) string { return d.Name })))
+		err = fmt.Errorf("this machine has no member %.80q; %s",
+			v.member, suggest.Hint(v.member, "members", cli.Map(all, func(d Member) string { return d.Name })))
 	}
 	// A command runs here, so a reclaim of another machine cannot be tied to it.
 	if len(v.command) > 0 {
@@ -92,13 +93,15 @@ func (v *invocation) findMembers() error {
 		return errors.Join(err, fmt.Errorf("nor can the order go over the bus: %w", errFleet))
 	}
 	v.disconnect = c.Close
-	v.members = []Member{{v.member, func(ctx context.Context, req *pb.OwnerRequest, waiting func([]string)) (*pb.OwnerReply, error) {
-		return c.Order(ctx, v.member, req, waiting)
-	}}}
+	v.members = []Member{{v.member,
+		func(ctx context.Context, req *pb.OwnerRequest, waiting func([]string)) (*pb.OwnerReply, error) {
+			return c.Order(ctx, v.member, req, waiting)
+		}}}
 	return nil
 }
 
-// ask gives each member its order at the same moment, and keeps in v.members those that obeyed. Other people's members are passed over if any is the caller's.
+// ask gives each member its order at the same moment, and keeps in v.members those that obeyed.
+// Other people's members are passed over if any is the caller's.
 func (v *invocation) ask(ctx context.Context, order func(member int) *pb.OwnerRequest) (loans []*pb.Loan, err error) {
 	if v.members == nil {
 		if err := v.findMembers(); err != nil {

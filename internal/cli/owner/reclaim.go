@@ -31,7 +31,8 @@ func reclaimCommand(find FindMembers) *cobra.Command {
 		gpus   []string
 		length string
 	)
-	cmd = ownerCommand("reclaim [MEMBER] [-- COMMAND…]", "Take this machine back from its guests, and wait until it is free", find, func(ctx context.Context, v *invocation) error {
+	cmd = ownerCommand("reclaim [MEMBER] [-- COMMAND…]", "Take this machine back from its guests, "+
+		"and wait until it is free", find, func(ctx context.Context, v *invocation) error {
 		var until *timestamppb.Timestamp
 		if cmd.Flags().Changed("for") {
 			d, err := units.ParseDuration(length)
@@ -60,14 +61,16 @@ func reclaimCommand(find FindMembers) *cobra.Command {
 		case dash == len(args):
 			return cli.Usage("COMMAND is missing after --; usage: %s", cmd.UseLine())
 		case dash > 1 || dash < 0 && len(args) > 1:
-			return cli.Usage("%.80q is one argument too many; a command goes after --, as in `sublet reclaim -- python train.py`", args[1])
+			return cli.Usage("%.80q is one argument too many; "+
+				"a command goes after --, as in `sublet reclaim -- python train.py`", args[1])
 		}
 		return nil
 	}
 	cmd.Long = cmd.Short + ". It needs no bus, and holds across restarts until `sublet lend`.\n\n" +
 		"With a command, it runs that once the machine is free, and the reclaim ends when the command does."
 	cmd.Flags().StringSliceVar(&gpus, "gpu", nil, "take back only the GPU with index `N`; may be repeated")
-	cmd.Flags().StringVar(&length, "for", "", "lend it again after this `DURATION`; with a command, no sooner than that ends")
+	cmd.Flags().StringVar(&length, "for", "",
+		"lend it again after this `DURATION`; with a command, no sooner than that ends")
 	return cmd
 }
 
@@ -85,7 +88,9 @@ func (v *invocation) reclaim(ctx context.Context, cards []uint32, until *timesta
 		return err
 	}
 	loans, err := v.ask(ctx, func(member int) *pb.OwnerRequest {
-		return &pb.OwnerRequest{Order: &pb.OwnerRequest_Reclaim{Reclaim: &pb.Reclaim{Gpus: shares[member], Until: until, Command: name}}}
+		return &pb.OwnerRequest{
+			Order: &pb.OwnerRequest_Reclaim{Reclaim: &pb.Reclaim{Gpus: shares[member], Until: until, Command: name}},
+		}
 	})
 	if program == "" && ctx.Err() != nil {
 		v.Tell("stopped waiting; a reclaim that was made still holds, and `sublet lend` ends it")
@@ -104,7 +109,8 @@ func (v *invocation) reclaim(ctx context.Context, cards []uint32, until *timesta
 	if ctx.Err() != nil {
 		return ctx.Err()
 	}
-	// The reclaim is tied to this process. By becoming the command it hands over the terminal, signals and exit status, and cannot die before it.
+	// The reclaim is tied to this process. By becoming the command it hands over the terminal, signals and exit status,
+	// and cannot die before it.
 	return v.cannotRun(syscall.Exec(program, v.command, os.Environ()))
 }
 
@@ -117,12 +123,15 @@ func (v *invocation) cannotRun(err error) error {
 	return exitCannotRun
 }
 
-// shareOut narrows the command to the members that lend these GPUs, and gives each its own. It changes nothing, so that a mistake costs no guest anything.
+// shareOut narrows the command to the members that lend these GPUs, and gives each its own.
+// It changes nothing, so that a mistake costs no guest anything.
 func (v *invocation) shareOut(ctx context.Context, cards []uint32) (map[int][]uint32, error) {
 	if len(cards) == 0 {
 		return nil, nil
 	}
-	loans, err := v.ask(ctx, func(int) *pb.OwnerRequest { return &pb.OwnerRequest{Order: &pb.OwnerRequest_Look{Look: true}} })
+	loans, err := v.ask(ctx, func(int) *pb.OwnerRequest {
+		return &pb.OwnerRequest{Order: &pb.OwnerRequest_Look{Look: true}}
+	})
 	if err != nil {
 		return nil, err
 	}
@@ -133,7 +142,8 @@ func (v *invocation) shareOut(ctx context.Context, cards []uint32) (map[int][]ui
 	shares := map[int][]uint32{}
 	for i, loan := range loans {
 		lent = append(lent, loan.GetGpus()...)
-		if own := slices.DeleteFunc(slices.Clone(cards), func(card uint32) bool { return !slices.Contains(loan.GetGpus(), card) }); len(own) > 0 {
+		if own := slices.DeleteFunc(slices.Clone(cards),
+			func(card uint32) bool { return !slices.Contains(loan.GetGpus(), card) }); len(own) > 0 {
 			shares[len(members)] = own
 			members = append(members, v.members[i])
 		}

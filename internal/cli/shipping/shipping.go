@@ -110,5 +110,6 @@ func Warn(p cli.Printer, s *client.Shipment) {
 
 // LimitFlag adds --ship-limit.
 func LimitFlag(set *pflag.FlagSet, into *uint64) {
-	cli.ParsedFlag(set, into, "ship-limit", units.ParseSize, "ship a directory of up to this `SIZE` (default "+units.Size(client.DefaultShipLimit)+")")
+	cli.ParsedFlag(set, into, "ship-limit", units.ParseSize,
+		"ship a directory of up to this `SIZE` (default "+units.Size(client.DefaultShipLimit)+")")
 }

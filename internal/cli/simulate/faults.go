@@ -29,7 +29,8 @@ type faultFlags struct {
 }
 
 func (f *faultFlags) add(flags *pflag.FlagSet) {
-	flags.BoolVar(&f.wanted, "faults", false, "inflict crashes, partitions and full disks for 90s, and check every promise; the seed also picks 3 or 4 members, unless --members does")
+	flags.BoolVar(&f.wanted, "faults", false, "inflict crashes, partitions and full disks for 90s, "+
+		"and check every promise; the seed also picks 3 or 4 members, unless --members does")
 	flags.IntVar(&f.seeds, "seeds", 1, "with --faults: the `NUMBER` of seeds to try, from --seed on")
 	flags.BoolVar(&f.told, "story", false, "with --faults: tell every fault, request, event and start on stderr")
 }
@@ -65,7 +66,8 @@ func (f *faultFlags) run(ctx context.Context, p cli.Printer, fleet sim.FleetConf
 	if err := p.Result(report, report.draw); err != nil || result.Violations == 0 {
 		return err
 	}
-	return errors.New(units.Count(result.Violations, "run") + " broke a promise, which is a bug in sublet:\n" + strings.Join(result.FirstViolations, "\n"))
+	return errors.New(units.Count(result.Violations,
+		"run") + " broke a promise, which is a bug in sublet:\n" + strings.Join(result.FirstViolations, "\n"))
 }
 
 type faultReport struct {
@@ -80,7 +82,8 @@ func (r faultReport) draw(out *cli.Page) {
 		name  string
 		value int
 	}{
-		{"seeds", r.Seeds}, {"faults", r.Faults}, {"takeovers", r.Takeovers}, {"tasks accepted", r.Tasks}, {"guests started", r.Placements},
+		{"seeds", r.Seeds}, {"faults", r.Faults}, {"takeovers", r.Takeovers}, {"tasks accepted", r.Tasks},
+		{"guests started", r.Placements},
 		{"moves", r.Moves}, {"  voluntary", r.Voluntary}, {"  reverted", r.Reverted}, {"violations", r.Violations},
 	} {
 		rows = append(rows, []string{figure.name, strconv.Itoa(figure.value)})

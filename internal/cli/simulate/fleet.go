@@ -24,7 +24,8 @@ const (
 func simFleetCommand() *cobra.Command {
 	var cfg sim.FleetConfig
 	var faulty faultFlags
-	cmd := simulation("fleet", "Show what the rebalancer gains for guests as owners come and go, or try the fleet under faults", func(ctx context.Context, p cli.Printer) error {
+	cmd := simulation("fleet", "Show what the rebalancer gains for guests as owners come and go, "+
+		"or try the fleet under faults", func(ctx context.Context, p cli.Printer) error {
 		if faulty.wanted {
 			return faulty.run(ctx, p, cfg)
 		}
@@ -38,19 +39,23 @@ func simFleetCommand() *cobra.Command {
 			return err
 		}
 		if n := result.Violations + result.Paused.Violations; n > 0 {
-			return fmt.Errorf("the run had %s, which is a bug in sublet; report it with this command line", units.Count(n, "violation"))
+			return fmt.Errorf("the run had %s, which is a bug in sublet; report it with this command line",
+				units.Count(n, "violation"))
 		}
 		return nil
 	})
-	cmd.Example = "  sublet sim fleet --members 20 --seed 7\n  sublet sim fleet --for 8h --set hold=1m --set per_min=10\n  sublet sim fleet --faults --seeds 1000"
+	cmd.Example = "  sublet sim fleet --members 20 --seed 7\n" +
+		"  sublet sim fleet --for 8h --set hold=1m --set per_min=10\n  sublet sim fleet --faults --seeds 1000"
 	var settings []string
 	flags := cmd.Flags()
 	flags.SortFlags = false
 	flags.IntVar(&cfg.Members, "members", 16, "the `NUMBER` of members")
 	flags.IntVar(&cfg.Programs, "programs", 0, "the `NUMBER` of programs (default: one for each member)")
 	flags.Uint64Var(&cfg.Seed, "seed", 1, "the `NUMBER` from which members, programs and owners are drawn")
-	cli.ParsedFlag(flags, &cfg.For, "for", simLength, "the `DURATION` to simulate (default 1h, and less for over 20 members, many programs or a shorter trace)")
-	flags.StringVar(&cfg.Load, "load", "", "take owners' load from a `CSV` file, plain or gzipped: a header like name,0,300,600 in seconds, then rows of CPU percentages")
+	cli.ParsedFlag(flags, &cfg.For, "for", simLength,
+		"the `DURATION` to simulate (default 1h, and less for over 20 members, many programs or a shorter trace)")
+	flags.StringVar(&cfg.Load, "load", "", "take owners' load from a `CSV` file, plain or gzipped: "+
+		"a header like name,0,300,600 in seconds, then rows of CPU percentages")
 	flags.StringArrayVar(&settings, "set", nil, "change one of the fleet's settings, as `KEY=VALUE`; may be repeated")
 	faulty.add(flags)
 	cmd.PreRunE = func(*cobra.Command, []string) (err error) {
@@ -64,7 +69,8 @@ func simFleetCommand() *cobra.Command {
 			return cli.Usage("--load is empty; name a file, or leave it out to draw owners from the seed")
 		}
 		cfg.Settings, err = cli.ParseSettings(settings)
-		return cmp.Or(simCount("members", cfg.Members, maxSimMembers), simCount("programs", cfg.Programs, maxSimPrograms), err)
+		return cmp.Or(simCount("members", cfg.Members, maxSimMembers),
+			simCount("programs", cfg.Programs, maxSimPrograms), err)
 	}
 	return cmd
 }
@@ -91,7 +97,8 @@ type fleetReport struct {
 }
 
 func (r fleetReport) draw(out *cli.Page) {
-	out.Line("%s and %s for %s, seed %d; owners used %s of their cores. It took %.1f s.", units.Count(r.Members, "member"), units.Count(r.Programs, "program"),
+	out.Line("%s and %s for %s, seed %d; owners used %s of their cores. It took %.1f s.",
+		units.Count(r.Members, "member"), units.Count(r.Programs, "program"),
 		units.Duration(time.Duration(r.VirtualS*float64(time.Second))), r.Seed, cli.Percent(r.OwnerLoad), r.WallS)
 	out.Line("")
 	rows := cli.Heading("REBALANCER|ON|OFF")

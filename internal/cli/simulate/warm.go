@@ -21,32 +21,36 @@ func simWarmCommand() *cobra.Command {
 	var path, arrival string
 	var warm int
 	coldStart := time.Minute
-	cmd := simulation("warm --jobs CSV", "Show what warm CI runners save in waiting, and cost in idle time", func(ctx context.Context, p cli.Printer) error {
-		switch {
-		case path == "":
-			return cli.Usage("--jobs is missing; name a CSV file with the columns repository, run_id and run_created")
-		case arrival == "":
-			return cli.Usage("--arrival is empty; name a column, or leave it out for %s", sim.CIArrival)
-		case warm < 0 || warm > maxSimWarm:
-			return cli.Usage("--warm is %d; give a number from 0 to %d", warm, maxSimWarm)
-		}
-		history, err := sim.ReadCIHistory(path, arrival)
-		if err != nil {
-			return err
-		}
-		result, err := sim.Warm(ctx, history, coldStart, warm)
-		if err != nil {
-			return err
-		}
-		return p.Result(result, func(out *cli.Page) { drawWarm(out, result, coldStart, warm) })
-	})
+	cmd := simulation("warm --jobs CSV", "Show what warm CI runners save in waiting, and cost in idle time",
+		func(ctx context.Context, p cli.Printer) error {
+			switch {
+			case path == "":
+				return cli.Usage("--jobs is missing; name a CSV file with the columns repository, run_id and run_created")
+			case arrival == "":
+				return cli.Usage("--arrival is empty; name a column, or leave it out for %s", sim.CIArrival)
+			case warm < 0 || warm > maxSimWarm:
+				return cli.Usage("--warm is %d; give a number from 0 to %d", warm, maxSimWarm)
+			}
+			history, err := sim.ReadCIHistory(path, arrival)
+			if err != nil {
+				return err
+			}
+			result, err := sim.Warm(ctx, history, coldStart, warm)
+			if err != nil {
+				return err
+			}
+			return p.Result(result, func(out *cli.Page) { drawWarm(out, result, coldStart, warm) })
+		})
 	cmd.Example = "  sublet sim warm --jobs jobs.csv.gz --cold-start 90s --warm 4"
 	flags := cmd.Flags()
 	flags.SortFlags = false
-	flags.StringVar(&path, "jobs", "", "a `CSV` file, plain or gzipped, with a row for each job: repository, run_id, run_created, and optionally workflow and labels")
-	cli.ParsedFlag(flags, &coldStart, "cold-start", simColdStart, "the `DURATION` from starting a runner until it can take a job (default 60s)")
+	flags.StringVar(&path, "jobs", "", "a `CSV` file, plain or gzipped, with a row for each job: repository, run_id, "+
+		"run_created, and optionally workflow and labels")
+	cli.ParsedFlag(flags, &coldStart, "cold-start", simColdStart,
+		"the `DURATION` from starting a runner until it can take a job (default 60s)")
 	flags.IntVar(&warm, "warm", 1, "the `NUMBER` of runners that each pool keeps waiting")
-	flags.StringVar(&arrival, "arrival", sim.CIArrival, "the `COLUMN` that says when a job was queued, in Unix seconds or RFC 3339")
+	flags.StringVar(&arrival, "arrival", sim.CIArrival,
+		"the `COLUMN` that says when a job was queued, in Unix seconds or RFC 3339")
 	return cmd
 }
 
@@ -69,7 +73,11 @@ func drawWarm(out *cli.Page, r sim.WarmResult, coldStart time.Duration, warm int
 	}
 	out.Line("")
 	row := func(name string, o sim.WarmOutcome) []string {
-		return []string{name, fmt.Sprintf("%.1f s", o.MeanWaitS), fmt.Sprintf("%.1f%%", o.NoWait*100), fmt.Sprintf("%.1f", o.IdleRunnerHours)}
+		return []string{
+			name, fmt.Sprintf("%.1f s", o.MeanWaitS), fmt.Sprintf("%.1f%%", o.NoWait*100),
+			fmt.Sprintf("%.1f", o.IdleRunnerHours),
+		}
 	}
-	out.List("WARMING|MEAN WAIT|NO WAIT|IDLE RUNNER-HOURS", [][]string{row("none", r.None), row("fixed", r.Fixed), row("forecast", r.Forecast)})
+	out.List("WARMING|MEAN WAIT|NO WAIT|IDLE RUNNER-HOURS",
+		[][]string{row("none", r.None), row("fixed", r.Fixed), row("forecast", r.Forecast)})
 }

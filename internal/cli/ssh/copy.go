@@ -39,7 +39,8 @@ func copyCommand() *cobra.Command {
 				out.Line("copied %s (%s)", units.Count(c.files, "file"), units.Size(c.bytes))
 			})
 		})
-	cmd.Long = cmd.Short + ".\n\nOne of the two is NAME:PATH or NAME/INDEX:PATH, where PATH starts in the guest's directory. " +
+	cmd.Long = cmd.Short + ".\n\nOne of the two is NAME:PATH or NAME/INDEX:PATH, " +
+		"where PATH starts in the guest's directory. " +
 		"If DST is a directory, the copy goes into it."
 	cmd.Example = "  sublet cp train:checkpoints .\n  sublet cp config.yaml sweep/3:"
 	cmd.ValidArgsFunction = nil

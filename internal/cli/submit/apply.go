@@ -21,21 +21,22 @@ func applyCommand() *cobra.Command {
 	var paths []string
 	var opts client.ApplyOptions
 	var file *client.File
-	cmd := cli.WorkCommand("apply -f FILE", "Create or change programs, or submit tasks, from a YAML or JSON file", func(ctx context.Context, s *cli.Session) error {
-		bar := shipping.NewBar(s.Printer)
-		opts.Ship.Progress = bar.Draw
-		applied, err := s.ApplyFile(ctx, file, opts)
-		if bar.Clear(); err != nil {
-			return err
-		}
-		reply := &pb.WriteReply{Effects: cli.Map(applied, func(a client.Applied) *pb.Effect { return a.Effect })}
-		err = s.Result(reply, func(out *cli.Page) {
-			for _, a := range applied {
-				out.Line("%s", describeApplied(a, s.Keyspace(), opts.DryRun))
+	cmd := cli.WorkCommand("apply -f FILE", "Create or change programs, or submit tasks, from a YAML or JSON file",
+		func(ctx context.Context, s *cli.Session) error {
+			bar := shipping.NewBar(s.Printer)
+			opts.Ship.Progress = bar.Draw
+			applied, err := s.ApplyFile(ctx, file, opts)
+			if bar.Clear(); err != nil {
+				return err
 			}
+			reply := &pb.WriteReply{Effects: cli.Map(applied, func(a client.Applied) *pb.Effect { return a.Effect })}
+			err = s.Result(reply, func(out *cli.Page) {
+				for _, a := range applied {
+					out.Line("%s", describeApplied(a, s.Keyspace(), opts.DryRun))
+				}
+			})
+			return cmp.Or(err, followUp(ctx, s, applied, opts.DryRun))
 		})
-		return cmp.Or(err, followUp(ctx, s, applied, opts.DryRun))
-	})
 	cmd.Example = "  sublet apply -f examples/redis.yaml"
 	cmd.Flags().StringArrayVarP(&paths, "file", "f", nil, "the `FILE` to apply, or - for standard input")
 	cmd.Flags().BoolVar(&opts.DryRun, "dry-run", false, "say what would change, and change nothing")
@@ -65,7 +66,8 @@ func applyCommand() *cobra.Command {
 func followUp(ctx context.Context, s *cli.Session, applied []client.Applied, dryRun bool) error {
 	var submitted, updated []string
 	for i, a := range applied {
-		if a.Shipment != nil && !slices.ContainsFunc(applied[:i], func(earlier client.Applied) bool { return earlier.Shipment == a.Shipment }) {
+		if a.Shipment != nil && !slices.ContainsFunc(applied[:i],
+			func(earlier client.Applied) bool { return earlier.Shipment == a.Shipment }) {
 			shipping.Warn(s.Printer, a.Shipment)
 		}
 		warn(s.Printer, a.Layers.Warnings())
@@ -96,7 +98,8 @@ func describeApplied(a client.Applied, ownKeyspace string, dryRun bool) string {
 		result += " in keyspace " + keyspace
 	}
 	if account := a.Definition.GetAccount(); account != nil {
-		what = "an account of " + units.Count(account.GetShares(), "share") + " and " + units.Count(len(account.GetUsers()), "user")
+		what = "an account of " + units.Count(account.GetShares(), "share") + " and " +
+			units.Count(len(account.GetUsers()), "user")
 	}
 	if pool := a.Definition.GetPool(); pool != nil {
 		what = fmt.Sprintf("up to %s for %s, each of %s", units.Count(pool.GetMax(), "runner"), pool.GetRepository(), what)

@@ -40,7 +40,10 @@ type attachment struct {
 }
 
 func attach(s *cli.Session, stays bool) *attachment {
-	a := &attachment{Session: s, interrupts: make(chan os.Signal, 1), others: make(chan os.Signal, 1), labels: s.Labeller(), waitingSince: time.Now()}
+	a := &attachment{
+		Session: s, interrupts: make(chan os.Signal, 1), others: make(chan os.Signal, 1), labels: s.Labeller(),
+		waitingSince: time.Now(),
+	}
 	a.toldLost = map[uint32]uint32{}
 	if stays {
 		signal.Notify(a.interrupts, os.Interrupt)
@@ -55,7 +58,8 @@ func (a *attachment) release() {
 	signal.Stop(a.others)
 }
 
-// see follows a task to its end. Only Ctrl-C cancels it: anything else that ends this process may be a laptop being closed on a three-day run.
+// see follows a task to its end. Only Ctrl-C cancels it: anything else that ends this process may be a laptop being
+// closed on a three-day run.
 func (a *attachment) see(ctx context.Context, name string, left leftOut, layers *client.Layers) error {
 	a.name = name
 	watching, stop := context.WithCancel(context.WithoutCancel(ctx))
@@ -85,7 +89,8 @@ func (a *attachment) see(ctx context.Context, name string, left leftOut, layers 
 		if client.Code(err) == client.NotFound {
 			return fmt.Errorf("%s was deleted", name)
 		}
-		a.Remark("sublet: %s carries on; `sublet logs -f %s` follows it, `sublet get %s` fetches its files and `sublet cancel %s` stops it", name, name, name, name)
+		a.Remark("sublet: %s carries on; `sublet logs -f %s` follows it, "+
+			"`sublet get %s` fetches its files and `sublet cancel %s` stops it", name, name, name, name)
 		if a.def.GetSpec().GetInput() == pb.Input_INPUT_TERMINAL {
 			a.Remark("sublet: `sublet attach %s` takes its terminal up again", name)
 		}
@@ -135,7 +140,8 @@ func (a *attachment) narrate(task *pb.WorkView) {
 		a.waiting = gist
 		a.Tell("%s: %s", a.name, waiting)
 	}
-	if !summary.GetSingle() || summary.GetEnded() || len(task.GetPlacements()) == 0 || task.GetPlacements()[0].GetState() != pb.PlacementState_PLACEMENT_STATE_RUNNING {
+	if !summary.GetSingle() || summary.GetEnded() || len(task.GetPlacements()) == 0 ||
+		task.GetPlacements()[0].GetState() != pb.PlacementState_PLACEMENT_STATE_RUNNING {
 		return
 	}
 	p := task.GetPlacements()[0]
@@ -151,7 +157,8 @@ func (a *attachment) tellLosses(task *pb.WorkView) {
 	for _, p := range task.GetPlacements() {
 		for _, i := range p.GetInterruptions() {
 			// The end of the last attempt is the task's own, and is told as that.
-			last := task.GetSummary().GetEnded() && i.GetAttempt() == p.GetAttempt() || task.GetState() == fleet.Word(fleet.Reverting)
+			last := task.GetSummary().GetEnded() && i.GetAttempt() == p.GetAttempt() ||
+				task.GetState() == fleet.Word(fleet.Reverting)
 			if i.GetAttempt() > a.toldLost[p.GetIndex()] && (!last || i.GetCause() == pb.Interruption_CAUSE_KILLED) {
 				label := fmt.Sprint(a.name, "/", p.GetIndex())
 				a.toldLost[p.GetIndex()] = i.GetAttempt()
@@ -169,16 +176,20 @@ func dropDigits(r rune) rune {
 	return r
 }
 
-func (a *attachment) conclude(ctx context.Context, task *pb.WorkView, shipment *client.Shipment, errOutput error) error {
+func (a *attachment) conclude(
+	ctx context.Context, task *pb.WorkView, shipment *client.Shipment, errOutput error,
+) error {
 	var errFiles error
 	var made []string
 	if summary := task.GetSummary(); summary.GetSingle() {
 		var back client.Fetched
 		if back, errFiles = a.BringBack(ctx, a.name, ".", shipment); len(back.Files) > 0 {
-			a.Tell("brought back %s (%s): %s", units.Count(len(back.Files), "file"), units.Size(back.Bytes), cli.Some(back.Files))
+			a.Tell("brought back %s (%s): %s",
+				units.Count(len(back.Files), "file"), units.Size(back.Bytes), cli.Some(back.Files))
 		}
 		if made = back.Names; len(back.SetAside) > 0 {
-			a.Remark("sublet: kept your own %s, which is not the file that was shipped; the task's version is in %s", cli.Some(back.SetAside), back.AsideDir)
+			a.Remark("sublet: kept your own %s, which is not the file that was shipped; the task's version is in %s",
+				cli.Some(back.SetAside), back.AsideDir)
 		}
 	} else {
 		var fetched []client.Fetched
@@ -191,8 +202,10 @@ func (a *attachment) conclude(ctx context.Context, task *pb.WorkView, shipment *
 			work.WarnOfStale(a.Printer, client.OutDir(a.name), fetched)
 		}
 	}
-	if unmatched := definition.Unmatched(a.outputs, made); len(unmatched) > 0 && errFiles == nil && work.ExitOf(task) == 0 {
-		a.Remark("sublet: warning: it made or changed nothing that --output %s names; `sublet get %s --all` fetches what it did make", cli.Some(unmatched), a.name)
+	if unmatched := definition.Unmatched(a.outputs, made); len(unmatched) > 0 && errFiles == nil &&
+		work.ExitOf(task) == 0 {
+		a.Remark("sublet: warning: it made or changed nothing that --output %s names; "+
+			"`sublet get %s --all` fetches what it did make", cli.Some(unmatched), a.name)
 	}
 	if errFiles != nil {
 		errFiles = fmt.Errorf("cannot bring its files back: %w; `sublet get %s` tries again", errFiles, a.name)
@@ -202,7 +215,8 @@ func (a *attachment) conclude(ctx context.Context, task *pb.WorkView, shipment *
 	}
 	work.TellConsumed(ctx, a.Session, a.name)
 	// A command's own exit code speaks for itself, as it would in a shell.
-	if problem := task.GetSummary().GetError(); problem != nil && (!task.GetSummary().GetSingle() || !problem.GetExited() || problem.GetExitCode() > 128) {
+	if problem := task.GetSummary().GetError(); problem != nil &&
+		(!task.GetSummary().GetSingle() || !problem.GetExited() || problem.GetExitCode() > 128) {
 		a.Remark("sublet: %s", problem.GetText())
 	}
 	return work.Failing(work.ExitOf(task), errors.Join(errOutput, errFiles), a.Printer)

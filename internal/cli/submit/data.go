@@ -21,7 +21,8 @@ func dataCommand() *cobra.Command {
 	list := cli.WorkCommand("ls", "List data sets and their versions", listData)
 	remove := cli.WorkCommand("rm NAME", "Remove a data set, or as NAME@VERSION one version",
 		func(ctx context.Context, s *cli.Session) error { return s.Effects(s.RemoveData(ctx, s.Args[0])) })
-	serve := cli.WorkCommand("serve WORK", "Serve from here the data of some work that is too large for the store", serveData)
+	serve := cli.WorkCommand("serve WORK",
+		"Serve from here the data of some work that is too large for the store", serveData)
 	list.Aliases, remove.Aliases = []string{"list"}, []string{"delete"}
 	push.ValidArgsFunction, list.ValidArgsFunction = nil, cobra.NoFileCompletions
 	remove.ValidArgsFunction = cobra.NoFileCompletions

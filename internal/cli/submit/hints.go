@@ -56,7 +56,8 @@ func (l leftOut) hint(lastWords string) string {
 			return hint
 		}
 	}
-	hasOne := slices.ContainsFunc(l.spec.GetLayers(), func(layer *pb.Layer) bool { return layer.GetKind() != fleet.DataLayer })
+	hasOne := slices.ContainsFunc(l.spec.GetLayers(),
+		func(layer *pb.Layer) bool { return layer.GetKind() != fleet.DataLayer })
 	if noPython.MatchString(lastWords) && !hasOne && len(l.spec.GetSetup()) == 0 {
 		return "no environment came along; activate one first, or name it with --environment PATH"
 	}
@@ -82,7 +83,8 @@ func (l leftOut) forPath(word string) string {
 		return fmt.Sprintf("%s is on this machine, and did not come along; add --environment %s", word, words.Quoted(prefix))
 	}
 	if l.shipment != nil && home.Within(here, resolved) {
-		i := slices.IndexFunc(l.shipment.Skipped, func(name string) bool { return home.Within(filepath.Join(here, name), resolved) })
+		i := slices.IndexFunc(l.shipment.Skipped,
+			func(name string) bool { return home.Within(filepath.Join(here, name), resolved) })
 		if i < 0 {
 			return ""
 		}

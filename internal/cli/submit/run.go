@@ -20,7 +20,8 @@ import (
 
 func runCommand() *cobra.Command {
 	flags := newRunFlags()
-	cmd := cli.WorkCommand("run [flags] -- COMMAND…", "Run a command on an idle machine, with this directory, and bring its files back", func(ctx context.Context, s *cli.Session) error {
+	cmd := cli.WorkCommand("run [flags] -- COMMAND…", "Run a command on an idle machine, with this directory, "+
+		"and bring its files back", func(ctx context.Context, s *cli.Session) error {
 		s.Quiet = flags.quiet
 		if err := cmp.Or(flags.readDirectives(s), flags.runInPlace()); err != nil {
 			return err
@@ -30,12 +31,14 @@ func runCommand() *cobra.Command {
 	cmd.Long = cmd.Short + ".\n\n" +
 		"It ships the current directory with the active environment, streams the output, and exits with the " +
 		"command's code. Ctrl-C cancels the task; a lost terminal leaves it running.\n" +
-		"An array's files go to sublet-out/NAME/INDEX. In COMMAND, ${SUBLET_INDEX} and ${SUBLET_ITEM} are replaced; quote them from your shell."
+		"An array's files go to sublet-out/NAME/INDEX. In COMMAND, ${SUBLET_INDEX} and ${SUBLET_ITEM} are replaced; " +
+		"quote them from your shell."
 	cmd.Example = "  sublet run --gpus 1 --data ~/datasets/cifar -- python train.py\n" +
 		"  sublet run --cpu 4 --memory 8GiB --time 2h --detach -- ./simulate\n" +
 		"  sublet run --array 1-200%8 -- python trial.py --seed '${SUBLET_INDEX}'"
 	flags.add(cmd.Flags())
-	cmd.Args, cmd.ValidArgsFunction, cmd.DisableFlagsInUseLine = func(_ *cobra.Command, args []string) error { return flags.finish(args) }, nil, true
+	cmd.Args, cmd.ValidArgsFunction, cmd.DisableFlagsInUseLine =
+		func(_ *cobra.Command, args []string) error { return flags.finish(args) }, nil, true
 	return cmd
 }
 
@@ -80,7 +83,8 @@ func run(ctx context.Context, s *cli.Session, flags *runFlags) error {
 			return fmt.Errorf("%s runs, but nothing will be brought back: %w; `sublet get %[1]s` fetches its files", name, err)
 		}
 	}
-	if err := s.Result(effect, func(out *cli.Page) { out.Line("%s", name) }); err != nil || len(flags.def.GetSpec().GetSetup()) > 0 {
+	if err := s.Result(effect, func(out *cli.Page) { out.Line("%s", name) }); err != nil ||
+		len(flags.def.GetSpec().GetSetup()) > 0 {
 		return err
 	}
 	return confirmStart(ctx, s, name)

@@ -42,7 +42,8 @@ type runFlags struct {
 func newRunFlags() *runFlags {
 	step := &pb.Step{}
 	return &runFlags{step: step, def: &pb.Definition{
-		Program: &pb.Program{}, Spec: &pb.Spec{Needs: &pb.Needs{}, Stop: &pb.Stop{}, Env: map[string]string{}}, Task: &pb.Task{}, Recipe: &pb.Recipe{Steps: []*pb.Step{step}},
+		Program: &pb.Program{}, Spec: &pb.Spec{Needs: &pb.Needs{}, Stop: &pb.Stop{}, Env: map[string]string{}},
+		Task: &pb.Task{}, Recipe: &pb.Recipe{Steps: []*pb.Step{step}},
 	}}
 }
 
@@ -80,7 +81,8 @@ func (f *runFlags) add(set *pflag.FlagSet) {
 		}
 		return nil
 	})
-	cli.ParsedFlag(set, &f.step.Array, "array", given, "run it once for each index in a `RANGE` such as 1-200, with %8 at most eight at once")
+	cli.ParsedFlag(set, &f.step.Array, "array", given,
+		"run it once for each index in a `RANGE` such as 1-200, with %8 at most eight at once")
 	cli.ParsedFlag(set, &f.each, "each", given, "run it once for each line of a `FILE`, which it finds in SUBLET_ITEM")
 	set.Func("grid", "run it for each combination of such `KEY=V1,V2`, with {KEY} replaced; may be repeated",
 		func(text string) error {
@@ -88,44 +90,63 @@ func (f *runFlags) add(set *pflag.FlagSet) {
 			f.step.Grid = append(f.step.Grid, axis)
 			return err
 		})
-	cli.ParsedFlag(set, &work.Replicas, "members", cli.Optional(spec.Whole), "run it in lockstep on this `NUMBER` of members, each with RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT")
-	cli.ParsedFlag(set, &work.Reforms, "reform", spec.Reform, "with --members, the `CHOICE` of auto or manual: whether it goes to better members without being asked")
-	cli.ParsedFlag(set, &s.Needs.CpuMillis, "cpu", spec.Cores, "the `CORES` to book for each subtask (default: what it is seen to use)")
-	cli.ParsedFlag(set, &s.Needs.MemoryBytes, "memory", units.ParseSize, "the memory to book, which is also its limit, as a `SIZE`")
+	cli.ParsedFlag(set, &work.Replicas, "members", cli.Optional(spec.Whole),
+		"run it in lockstep on this `NUMBER` of members, each with RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT")
+	cli.ParsedFlag(set, &work.Reforms, "reform", spec.Reform,
+		"with --members, the `CHOICE` of auto or manual: whether it goes to better members without being asked")
+	cli.ParsedFlag(set, &s.Needs.CpuMillis, "cpu", spec.Cores,
+		"the `CORES` to book for each subtask (default: what it is seen to use)")
+	cli.ParsedFlag(set, &s.Needs.MemoryBytes, "memory", units.ParseSize,
+		"the memory to book, which is also its limit, as a `SIZE`")
 	cli.ParsedFlag(set, &s.Needs.Gpus, "gpus", spec.Whole, "the `NUMBER` of GPUs, which it finds in CUDA_VISIBLE_DEVICES")
-	cli.ParsedFlag(set, &s.Needs.GpuMemoryBytes, "gpu-memory", units.ParseSize, "take only this `SIZE` of each GPU, and share the rest")
+	cli.ParsedFlag(set, &s.Needs.GpuMemoryBytes, "gpu-memory", units.ParseSize,
+		"take only this `SIZE` of each GPU, and share the rest")
 	cli.ParsedFlag(set, &s.Needs.GpuModel, "gpu-model", word, "part of the `NAME` that its GPUs must have, such as H100")
-	cli.ParsedFlag(set, &s.IdleTimeout, "idle-timeout", spec.Duration, "stop it once it has left its GPUs unused for this `DURATION`")
+	cli.ParsedFlag(set, &s.IdleTimeout, "idle-timeout", spec.Duration,
+		"stop it once it has left its GPUs unused for this `DURATION`")
 	cli.ParsedFlag(set, &s.Needs.DiskBytes, "disk", units.ParseSize, "the disk to book, as a `SIZE`")
-	cli.ParsedFlag(set, &s.Needs.Ports, "ports", spec.Whole, "the `NUMBER` of ports that it needs; the first is in SUBLET_PORT")
-	cli.ParsedFlag(set, &s.Needs.OpenFiles, "open-files", spec.Whole, "the `NUMBER` of file descriptors that a process of it needs")
-	set.BoolVar(&s.Needs.Revocable, "revocable", false, "run on CPU that others have booked and do not use, and stop when they want it")
+	cli.ParsedFlag(set, &s.Needs.Ports, "ports", spec.Whole,
+		"the `NUMBER` of ports that it needs; the first is in SUBLET_PORT")
+	cli.ParsedFlag(set, &s.Needs.OpenFiles, "open-files", spec.Whole,
+		"the `NUMBER` of file descriptors that a process of it needs")
+	set.BoolVar(&s.Needs.Revocable, "revocable", false,
+		"run on CPU that others have booked and do not use, and stop when they want it")
 	set.StringArrayVar(&r.Paths, "needs-path", nil, "run only where it can read this `PATH`; may be repeated")
 	cli.ParsedFlag(set, &work.Pin, "on", word, "run only on this `MEMBER`")
-	set.StringArrayVar(&work.Require, "require", nil, "run only on members that match a `TERM` such as room=lab2; may be repeated")
+	set.StringArrayVar(&work.Require, "require", nil,
+		"run only on members that match a `TERM` such as room=lab2; may be repeated")
 	set.StringArrayVar(&work.Avoid, "avoid", nil, "keep off a member, or those that match a `TERM`; may be repeated")
 	set.StringArrayVar(&work.Prefer, "prefer", nil, "go first to a member, or those that match a `TERM`; may be repeated")
 	set.StringArrayVar(&work.Labels, "label", nil, "a `KEY=VALUE` for constraints to count; may be repeated")
 	set.StringVar(&work.Constraint, "constraint", "", "an `EXPRESSION` such as 'room=lab2 and work(job=db) < 1'")
-	cli.ParsedFlag(set, &work.Strategy, "strategy", word, "the `NAME` of one of "+strings.Join(fleet.Strategies, ", ")+" (default: the fleet's)")
-	cli.ParsedFlag(set, &work.RankHint, "rank-hint", word, "the `ORDER` among members that are otherwise equal: "+strings.Join(fleet.RankHints, ", "))
+	cli.ParsedFlag(set, &work.Strategy, "strategy", word,
+		"the `NAME` of one of "+strings.Join(fleet.Strategies, ", ")+" (default: the fleet's)")
+	cli.ParsedFlag(set, &work.RankHint, "rank-hint", word,
+		"the `ORDER` among members that are otherwise equal: "+strings.Join(fleet.RankHints, ", "))
 	cli.ParsedFlag(set, &r.Time, "time", spec.TimeLimit, "stop a subtask that has run for this `DURATION`, and fail it")
-	cli.ParsedFlag(set, &work.Priority, "priority", spec.Priority, "a `NUMBER` from 1 to 1024; lower starts first (default 512)")
-	set.StringSliceVar(&t.After, "after", nil, "start once the task of this `NAME` has succeeded; or start:NAME, any:NAME or failed:NAME; may be repeated")
+	cli.ParsedFlag(set, &work.Priority, "priority", spec.Priority,
+		"a `NUMBER` from 1 to 1024; lower starts first (default 512)")
+	set.StringSliceVar(&t.After, "after", nil,
+		"start once the task of this `NAME` has succeeded; or start:NAME, any:NAME or failed:NAME; may be repeated")
 	cli.ParsedFlag(set, &t.Begin, "begin", spec.Moment, "do not start before a `TIME` such as 19:00 or +2h")
 	cli.ParsedFlag(set, &work.Account, "account", word, "the `ACCOUNT` to charge, if you are in several")
 	set.StringSliceVar(&r.Notify, "notify", nil, "tell you of these `EVENTS`: end, fail, lost; see sublet notify")
 	cli.ParsedFlag(set, &t.Retries, "retries", spec.Whole, "run a subtask that fails up to this `NUMBER` of times more")
-	cli.ParsedFlag(set, &r.OnError, "on-error", spec.OnError, "the `CHOICE` of revert, continue or wait when a subtask fails (default for an array: continue)")
-	set.BoolVar(&f.idempotent, "idempotent", true, "with =false, fail a subtask that is interrupted rather than run it again")
+	cli.ParsedFlag(set, &r.OnError, "on-error", spec.OnError,
+		"the `CHOICE` of revert, continue or wait when a subtask fails (default for an array: continue)")
+	set.BoolVar(&f.idempotent, "idempotent", true,
+		"with =false, fail a subtask that is interrupted rather than run it again")
 	cli.ParsedFlag(set, &s.Migrate, "migrate", spec.Migrate,
 		"the `MODE`: state if it saves on its stop signal, so it may be moved for gain; process to move it only live; "+
 			"fresh; or never (default: live where it can be, and otherwise by its stop signal)")
 	cli.ParsedFlag(set, &s.Fallback, "fallback", spec.Fallback,
 		"with --migrate process, the `CHOICE` of stay or restart for a process that cannot be moved live (default stay)")
-	cli.ParsedFlag(set, &s.SnapshotEvery, "snapshot-every", spec.Duration, "the `DURATION` between snapshots of its directory (default 10m)")
-	cli.ParsedFlag(set, &s.Stop.Signal, "stop-signal", spec.Signal, "the `SIGNAL` that asks it to save and stop (default TERM)")
-	set.StringVar(&s.Stop.To, "stop-to", "", "`all` sends that signal to every process, and not first to those that catch it")
+	cli.ParsedFlag(set, &s.SnapshotEvery, "snapshot-every", spec.Duration,
+		"the `DURATION` between snapshots of its directory (default 10m)")
+	cli.ParsedFlag(set, &s.Stop.Signal, "stop-signal", spec.Signal,
+		"the `SIGNAL` that asks it to save and stop (default TERM)")
+	set.StringVar(&s.Stop.To, "stop-to", "",
+		"`all` sends that signal to every process, and not first to those that catch it")
 	cli.ParsedFlag(set, &s.Stop.Grace, "grace", spec.Duration, "the `DURATION` that it has for that (default 30s)")
 	set.StringArrayVar(&f.env, "env", nil, "a variable as `KEY=VALUE`, or as KEY for its value here; may be repeated")
 	set.StringSliceVar(&s.Secrets, "secret", nil, "give it the secret of this `NAME` as a variable; may be repeated")
@@ -134,7 +155,8 @@ func (f *runFlags) add(set *pflag.FlagSet) {
 	set.BoolVar(&f.noShip, "no-ship", false, "start in an empty directory")
 	set.BoolVar(&f.inPlace, "in-place", false, "ship nothing, and run in this directory of a shared file system")
 	shipping.LimitFlag(set, &f.shipLimit)
-	cli.ParsedFlag(set, &t.Key, "key", word, "refuse it if a task with this `KEY` exists, history included (default: its name)")
+	cli.ParsedFlag(set, &t.Key, "key", word,
+		"refuse it if a task with this `KEY` exists, history included (default: its name)")
 	set.BoolVarP(&f.quiet, "quiet", "q", false, "add nothing to the command's stderr unless something goes wrong")
 }
 
@@ -199,10 +221,13 @@ func (f *runFlags) finish(command []string) (err error) {
 }
 
 var flagOf = map[string]string{
-	"needs.cpu": "--cpu", "needs.memory": "--memory", "needs.ports": "--ports", "needs.paths": "--needs-path", "pin": "--on", "secrets": "--secret",
-	"needs.gpus": "--gpus", "needs.gpu_memory": "--gpu-memory", "needs.gpu_model": "--gpu-model", "idle_timeout": "--idle-timeout",
-	"stop.to":     "--stop-to",
-	"stop.signal": "--stop-signal", "stop.grace": "--grace", "snapshot_every": "--snapshot-every", "on_error": "--on-error", "labels": "--label", "rank_hint": "--rank-hint", "lockstep": "--members",
+	"needs.cpu": "--cpu", "needs.memory": "--memory", "needs.ports": "--ports", "needs.paths": "--needs-path",
+	"pin": "--on", "secrets": "--secret",
+	"needs.gpus": "--gpus", "needs.gpu_memory": "--gpu-memory", "needs.gpu_model": "--gpu-model",
+	"idle_timeout": "--idle-timeout",
+	"stop.to":      "--stop-to",
+	"stop.signal":  "--stop-signal", "stop.grace": "--grace", "snapshot_every": "--snapshot-every",
+	"on_error": "--on-error", "labels": "--label", "rank_hint": "--rank-hint", "lockstep": "--members",
 }
 
 // flagProblem rewords a complaint about a definition's key for someone who typed a flag.

@@ -19,9 +19,10 @@ import (
 
 func execCommand() *cobra.Command {
 	var input, terminal bool
-	cmd := cli.WorkCommand("exec NAME -- COMMAND…", "Run a command beside a running guest, in its directory", func(ctx context.Context, s *cli.Session) error {
-		return Execute(ctx, s, s.Args[0], client.ExecOptions{Command: s.Args[1:]}, input, terminal)
-	})
+	cmd := cli.WorkCommand("exec NAME -- COMMAND…", "Run a command beside a running guest, in its directory",
+		func(ctx context.Context, s *cli.Session) error {
+			return Execute(ctx, s, s.Args[0], client.ExecOptions{Command: s.Args[1:]}, input, terminal)
+		})
 	cmd.Example = "  sublet exec -it train -- bash\n  sublet exec sweep/3 -- tail -n 5 loss.csv"
 	cmd.Flags().BoolVarP(&input, "interactive", "i", false, "pass stdin on to the command")
 	cmd.Flags().BoolVarP(&terminal, "tty", "t", false, "give the command a terminal")
@@ -61,7 +62,9 @@ func Execute(ctx context.Context, s *cli.Session, name string, opts client.ExecO
 		defer s.WatchInput("pass it on with -i")()
 	}
 	if terminal {
-		opts.Terminal = &client.Terminal{Term: cmp.Or(os.Getenv("TERM"), "xterm"), Resized: followSize(ctx), Size: TerminalSize()}
+		opts.Terminal = &client.Terminal{
+			Term: cmp.Or(os.Getenv("TERM"), "xterm"), Resized: followSize(ctx), Size: TerminalSize(),
+		}
 	}
 	if input && terminal && term.IsTerminal(syscall.Stdin) {
 		opts.Stdin, opts.Stdout = keys, rawScreen{keys, s.Stdout}

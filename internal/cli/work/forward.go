@@ -15,40 +15,46 @@ import (
 func forwardCommand() *cobra.Command {
 	var local, remote uint16
 	var cmd *cobra.Command
-	cmd = cli.WorkCommand("forward NAME [PORT]", "Reach a guest's port from this machine, wherever the guest goes", func(ctx context.Context, s *cli.Session) error {
-		port, err := s.FindPort(ctx, s.Args[0], remote)
-		if err != nil {
+	cmd = cli.WorkCommand("forward NAME [PORT]", "Reach a guest's port from this machine, wherever the guest goes",
+		func(ctx context.Context, s *cli.Session) error {
+			port, err := s.FindPort(ctx, s.Args[0], remote)
+			if err != nil {
+				return err
+			}
+			chosen := cmd.Flags().Changed("local")
+			if !chosen {
+				local = port.Number
+			}
+			listener, err := listenLocally(local)
+			if err != nil && !chosen {
+				listener, err = listenLocally(0)
+			}
+			if err != nil {
+				return fmt.Errorf("%w; choose another port with --local, or 0 for any", err)
+			}
+			if s.JSON {
+				err = cli.WriteJSON(s.Stdout, map[string]any{
+					"address": listener.Addr().String(), "name": port.Guest, "member": port.Member, "port": port.Number,
+				}, "")
+			} else {
+				_, _ = fmt.Fprintf(s.Stderr, "forwarding to %s, now on %s; Ctrl-C ends it\n", port.Guest, port.Member)
+				_, err = fmt.Fprintln(s.Stdout, listener.Addr())
+			}
+			if err != nil {
+				return errors.Join(err, listener.Close())
+			}
+			err = port.Forward(ctx, listener,
+				func(err error) { _, _ = fmt.Fprintln(s.Stderr, "sublet:", cli.Plain(err.Error())) })
+			// Ctrl-C is its usual end.
+			if errors.Is(err, context.Cause(ctx)) {
+				return nil
+			}
 			return err
-		}
-		chosen := cmd.Flags().Changed("local")
-		if !chosen {
-			local = port.Number
-		}
-		listener, err := listenLocally(local)
-		if err != nil && !chosen {
-			listener, err = listenLocally(0)
-		}
-		if err != nil {
-			return fmt.Errorf("%w; choose another port with --local, or 0 for any", err)
-		}
-		if s.JSON {
-			err = cli.WriteJSON(s.Stdout, map[string]any{"address": listener.Addr().String(), "name": port.Guest, "member": port.Member, "port": port.Number}, "")
-		} else {
-			_, _ = fmt.Fprintf(s.Stderr, "forwarding to %s, now on %s; Ctrl-C ends it\n", port.Guest, port.Member)
-			_, err = fmt.Fprintln(s.Stdout, listener.Addr())
-		}
-		if err != nil {
-			return errors.Join(err, listener.Close())
-		}
-		err = port.Forward(ctx, listener, func(err error) { _, _ = fmt.Fprintln(s.Stderr, "sublet:", cli.Plain(err.Error())) })
-		// Ctrl-C is its usual end.
-		if errors.Is(err, context.Cause(ctx)) {
-			return nil
-		}
-		return err
-	})
-	cmd.Long = cmd.Short + ".\n\nPORT is an index among its allotted ports (by default 0), the number of one of those, or another port that the guest listens on."
-	cmd.Flags().Uint16Var(&local, "local", 0, "the port to listen on at 127.0.0.1 (default: the guest's number if that is free, else any)")
+		})
+	cmd.Long = cmd.Short + ".\n\nPORT is an index among its allotted ports (by default 0), the number of one of those, " +
+		"or another port that the guest listens on."
+	cmd.Flags().Uint16Var(&local, "local", 0,
+		"the port to listen on at 127.0.0.1 (default: the guest's number if that is free, else any)")
 	cmd.Args = func(cmd *cobra.Command, args []string) error {
 		if err := cli.Takes(cmd, args); err != nil || len(args) == 1 {
 			return err

@@ -20,31 +20,39 @@ import (
 
 func getCommand() *cobra.Command {
 	var opts client.GetOptions
-	cmd := cli.WorkCommand("get NAME [DIR]", "Fetch the files that a task has made, so far or in the end", func(ctx context.Context, s *cli.Session) error {
-		name, _, _ := strings.Cut(s.Args[0], "/")
-		dir := filepath.Join(client.OutDir(name), opts.Step)
-		if len(s.Args) > 1 {
-			dir = s.Args[1]
-		}
-		fetched, err := s.Get(ctx, s.Args[0], dir, opts)
-		if err != nil && len(fetched) == 0 {
-			return err
-		}
-		if err == nil && name == s.Args[0] {
-			WarnOfStale(s.Printer, dir, fetched)
-		}
-		rows := cli.Map(fetched, func(f client.Fetched) cli.Object {
-			if f.Note != "" {
-				s.Remark("%s/%d: %s", name, f.Index, f.Note)
+	cmd := cli.WorkCommand("get NAME [DIR]", "Fetch the files that a task has made, so far or in the end",
+		func(ctx context.Context, s *cli.Session) error {
+			name, _, _ := strings.Cut(s.Args[0], "/")
+			dir := filepath.Join(client.OutDir(name), opts.Step)
+			if len(s.Args) > 1 {
+				dir = s.Args[1]
 			}
-			return cli.Object{{"index", f.Index}, {"directory", f.Dir}, {"files", append([]string{}, f.Files...)}, {"bytes", f.Bytes}}
+			fetched, err := s.Get(ctx, s.Args[0], dir, opts)
+			if err != nil && len(fetched) == 0 {
+				return err
+			}
+			if err == nil && name == s.Args[0] {
+				WarnOfStale(s.Printer, dir, fetched)
+			}
+			rows := cli.Map(fetched, func(f client.Fetched) cli.Object {
+				if f.Note != "" {
+					s.Remark("%s/%d: %s", name, f.Index, f.Note)
+				}
+				return cli.Object{
+					{"index", f.Index}, {"directory", f.Dir}, {"files", append([]string{}, f.Files...)}, {"bytes", f.Bytes},
+				}
+			})
+			return errors.Join(s.Result(rows, func(out *cli.Page) {
+				out.Line("%s: %s", s.Args[0], DescribeFetched(fetched, dir))
+			}), err)
 		})
-		return errors.Join(s.Result(rows, func(out *cli.Page) { out.Line("%s: %s", s.Args[0], DescribeFetched(fetched, dir)) }), err)
-	})
-	cmd.Long = cmd.Short + ".\n\nEach subtask's go to DIR/INDEX, where DIR is sublet-out/NAME by default, or sublet-out/NAME/STEP with --step. For a program, it fetches each replica's whole directory."
+	cmd.Long = cmd.Short + ".\n\nEach subtask's go to DIR/INDEX, where DIR is sublet-out/NAME by default, " +
+		"or sublet-out/NAME/STEP with --step. For a program, it fetches each replica's whole directory."
 	cmd.Flags().StringVar(&opts.Step, "step", "", "the `STEP` to fetch (default: the last that it has reached)")
-	cmd.Flags().BoolVar(&opts.All, "all", false, "fetch the whole directory, with its shipped code and what --output left out")
-	cli.ParsedFlag(cmd.Flags(), &opts.Attempt, "attempt", spec.Whole, "fetch what the attempt of this `NUMBER` had written when it was stopped")
+	cmd.Flags().BoolVar(&opts.All, "all", false,
+		"fetch the whole directory, with its shipped code and what --output left out")
+	cli.ParsedFlag(cmd.Flags(), &opts.Attempt, "attempt", spec.Whole,
+		"fetch what the attempt of this `NUMBER` had written when it was stopped")
 	return cmd
 }
 

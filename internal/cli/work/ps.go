@@ -35,7 +35,9 @@ func psCommand() *cobra.Command {
 				if s := w.GetSummary(); s != nil {
 					running = fmt.Sprintf("%d/%d", s.GetRunning(), s.GetTotal())
 				}
-				rows = append(rows, []string{w.GetKeyspace(), w.GetName(), w.GetKind(), stateOf(w), running, where, words.Progress(w.GetSummary())})
+				rows = append(rows, []string{
+					w.GetKeyspace(), w.GetName(), w.GetKind(), stateOf(w), running, where, words.Progress(w.GetSummary()),
+				})
 			}
 			if !slices.ContainsFunc(rows[1:], func(row []string) bool { return row[len(row)-1] != "" }) {
 				rows = cli.Map(rows, func(row []string) []string { return row[:len(row)-1] })
@@ -46,7 +48,8 @@ func psCommand() *cobra.Command {
 			out.Table("", rows...)
 		})
 	})
-	cmd.Flags().BoolVarP(&opts.All, "all", "a", false, "include tasks that have ended, and every keyspace that you may see")
+	cmd.Flags().BoolVarP(&opts.All, "all", "a", false,
+		"include tasks that have ended, and every keyspace that you may see")
 	return cmd
 }
 

@@ -16,31 +16,35 @@ import (
 )
 
 func queueCommand() *cobra.Command {
-	cmd := cli.Command("queue", "List waiting tasks in order, with why and when each may start", func(ctx context.Context, s *cli.Session) error {
-		view, err := s.Queue(ctx)
-		if err != nil {
-			return err
-		}
-		if len(view.GetTasks()) == 0 && !s.JSON {
-			s.Remark("no task is waiting")
-			return nil
-		}
-		if view.GetUnlisted() > 0 {
-			defer s.Remark("%s further down not listed", units.Count(view.GetUnlisted(), "task"))
-		}
-		return s.Result(cli.JSONList(view.GetTasks()), func(out *cli.Page) {
-			out.List("#|NAME|USER|STAGE|WAITING|PRIORITY|PRECEDENCE|STARTS|NOTE", cli.Map(view.GetTasks(), queueRow))
+	cmd := cli.Command("queue", "List waiting tasks in order, with why and when each may start",
+		func(ctx context.Context, s *cli.Session) error {
+			view, err := s.Queue(ctx)
+			if err != nil {
+				return err
+			}
+			if len(view.GetTasks()) == 0 && !s.JSON {
+				s.Remark("no task is waiting")
+				return nil
+			}
+			if view.GetUnlisted() > 0 {
+				defer s.Remark("%s further down not listed", units.Count(view.GetUnlisted(), "task"))
+			}
+			return s.Result(cli.JSONList(view.GetTasks()), func(out *cli.Page) {
+				out.List("#|NAME|USER|STAGE|WAITING|PRIORITY|PRECEDENCE|STARTS|NOTE", cli.Map(view.GetTasks(), queueRow))
+			})
 		})
-	})
-	cmd.Long = cmd.Short + ".\n\nA lower priority goes first, and then a higher precedence, which is in hours of head start. A start is estimated from how long each user's tasks have lately taken."
+	cmd.Long = cmd.Short + ".\n\nA lower priority goes first, and then a higher precedence, " +
+		"which is in hours of head start. A start is estimated from how long each user's tasks have lately taken."
 	return cmd
 }
 
 func queueRow(t *pb.QueuedTask) []string {
 	var position, precedence string
 	if t.GetPosition() > 0 {
-		factors := cli.Map(t.GetFactors(), func(f *pb.Factor) string { return fmt.Sprintf("%s %.2f", f.GetPlugin(), f.GetHours()) })
-		position, precedence = cli.Number(t.GetPosition()), strings.TrimSuffix(fmt.Sprintf("%.2f = %s", t.GetPrecedence(), strings.Join(factors, " + ")), " = ")
+		factors := cli.Map(t.GetFactors(),
+			func(f *pb.Factor) string { return fmt.Sprintf("%s %.2f", f.GetPlugin(), f.GetHours()) })
+		position, precedence = cli.Number(t.GetPosition()),
+			strings.TrimSuffix(fmt.Sprintf("%.2f = %s", t.GetPrecedence(), strings.Join(factors, " + ")), " = ")
 	}
 	starts := words.Start(t.GetEstimatedStart(), time.Now())
 	note := t.GetWhy()
@@ -48,6 +52,7 @@ func queueRow(t *pb.QueuedTask) []string {
 		note = "has reserved " + strings.Join(t.GetReserved(), ", ")
 	}
 	return []string{
-		position, cmp.Or(t.GetName(), "(private)"), strings.TrimSuffix(t.GetUser()+"/"+t.GetAccount(), "/"), t.GetStage(), cli.Number(t.GetWaiting()), cli.Number(t.GetPriority()), precedence, starts, note,
+		position, cmp.Or(t.GetName(), "(private)"), strings.TrimSuffix(t.GetUser()+"/"+t.GetAccount(), "/"), t.GetStage(),
+		cli.Number(t.GetWaiting()), cli.Number(t.GetPriority()), precedence, starts, note,
 	}
 }

@@ -19,44 +19,46 @@ func retryCommand() *cobra.Command {
 	var ship bool
 	var opts client.ShipOptions
 	change := &pb.Modification{}
-	cmd := cli.WorkCommand("retry NAME…", "Run again the subtasks that failed or were cancelled", func(ctx context.Context, s *cli.Session) error {
-		if ship {
-			// A misspelt name does not wait for the upload.
-			name, _, _ := strings.Cut(s.Args[0], "/")
-			task, err := s.Show(ctx, name)
-			if err != nil {
-				return err
+	cmd := cli.WorkCommand("retry NAME…", "Run again the subtasks that failed or were cancelled",
+		func(ctx context.Context, s *cli.Session) error {
+			if ship {
+				// A misspelt name does not wait for the upload.
+				name, _, _ := strings.Cut(s.Args[0], "/")
+				task, err := s.Show(ctx, name)
+				if err != nil {
+					return err
+				}
+				opts.Layers = task.GetRecipe().GetSpec().GetLayers()
+				for _, step := range task.GetRecipe().GetSteps() {
+					opts.Layers = append(opts.Layers, step.GetEnvironment().GetLayers()...)
+				}
+				shipment, err := shipping.Here(ctx, s, opts)
+				if err != nil {
+					return err
+				}
+				s.Tell("the retry %s", shipping.Describe(shipment, false))
+				shipping.Warn(s.Printer, shipment)
+				change.Code = shipment.Code()
 			}
-			opts.Layers = task.GetRecipe().GetSpec().GetLayers()
-			for _, step := range task.GetRecipe().GetSteps() {
-				opts.Layers = append(opts.Layers, step.GetEnvironment().GetLayers()...)
+			retry := func(c *client.Client, ctx context.Context, name string) (*pb.WriteReply, error) {
+				var warning string
+				if !ship {
+					bare, _, _ := strings.Cut(name, "/")
+					warning = staleCode(ctx, s, bare)
+				}
+				reply, err := c.RetryWith(ctx, name, change)
+				if err == nil && warning != "" {
+					s.Remark("sublet: warning: %s", warning)
+				}
+				if task, _ := s.Show(ctx, name); err == nil && task.GetSpec().GetInput() != pb.Input_INPUT_UNSPECIFIED {
+					s.Remark("sublet: the input of %s was not kept; if it reads any, `sublet attach %[1]s` gives it yours", name)
+				}
+				return reply, err
 			}
-			shipment, err := shipping.Here(ctx, s, opts)
-			if err != nil {
-				return err
-			}
-			s.Tell("the retry %s", shipping.Describe(shipment, false))
-			shipping.Warn(s.Printer, shipment)
-			change.Code = shipment.Code()
-		}
-		retry := func(c *client.Client, ctx context.Context, name string) (*pb.WriteReply, error) {
-			var warning string
-			if !ship {
-				bare, _, _ := strings.Cut(name, "/")
-				warning = staleCode(ctx, s, bare)
-			}
-			reply, err := c.RetryWith(ctx, name, change)
-			if err == nil && warning != "" {
-				s.Remark("sublet: warning: %s", warning)
-			}
-			if task, _ := s.Show(ctx, name); err == nil && task.GetSpec().GetInput() != pb.Input_INPUT_UNSPECIFIED {
-				s.Remark("sublet: the input of %s was not kept; if it reads any, `sublet attach %[1]s` gives it yours", name)
-			}
-			return reply, err
-		}
-		return requestEach(ctx, s, retry, false)
-	})
-	cmd.Long = cmd.Short + ".\n\nThey run the code that was shipped, unless --ship sends the current directory in its place. " +
+			return requestEach(ctx, s, retry, false)
+		})
+	cmd.Long = cmd.Short + ".\n\nThey run the code that was shipped, " +
+		"unless --ship sends the current directory in its place. " +
 		"Either way they find the files that their last try made.\n" + someSubtasks
 	cmd.Example = "  sublet retry train --time 4h --memory 16GiB\n  sublet retry train --ship"
 	cmd.Flags().BoolVar(&ship, "ship", false, "run them on the current directory's code")

@@ -27,13 +27,14 @@ func secretCommand() *cobra.Command {
 	var file string
 	var raw bool
 	var value []byte
-	set := cli.WorkCommand("set NAME", "Store a value, encrypted, for work that lists it under secrets", func(ctx context.Context, s *cli.Session) error {
-		err := s.Effects(s.SetSecret(ctx, s.Args[0], value))
-		if err == nil && len(bytes.TrimSpace(value)) < shortestMasked {
-			s.Remark("warning: a value of under %d bytes is not masked in logs", shortestMasked)
-		}
-		return err
-	})
+	set := cli.WorkCommand("set NAME", "Store a value, encrypted, for work that lists it under secrets",
+		func(ctx context.Context, s *cli.Session) error {
+			err := s.Effects(s.SetSecret(ctx, s.Args[0], value))
+			if err == nil && len(bytes.TrimSpace(value)) < shortestMasked {
+				s.Remark("warning: a value of under %d bytes is not masked in logs", shortestMasked)
+			}
+			return err
+		})
 	set.Long = set.Short + ".\n\nThe value is asked for, or read from standard input or --file. " +
 		"Text loses its byte-order mark and Windows line ends, and a single line the white space around it. " +
 		"Anything else is stored as it is."
@@ -42,7 +43,8 @@ func secretCommand() *cobra.Command {
 	set.Flags().BoolVar(&raw, "raw", false, "store exactly the bytes that are given")
 	set.Args = func(cmd *cobra.Command, args []string) error {
 		if len(args) > 1 || len(args) == 1 && bytes.ContainsRune([]byte(args[0]), '=') {
-			return cli.Usage("give only the name, and type or pipe the value in: on the command line, your shell's history and `ps` would show it")
+			return cli.Usage("give only the name, and type or pipe the value in: on the command line, " +
+				"your shell's history and `ps` would show it")
 		}
 		if err := cli.Takes(cmd, args); err != nil {
 			return err
@@ -67,7 +69,9 @@ func secretCommand() *cobra.Command {
 				return err
 			}
 			rows := cli.Map(secrets, func(s *pb.Secret) cli.Object {
-				return cli.Object{{"name", s.GetName()}, {"keyspace", s.GetKeyspace()}, {"set_by", s.GetSetBy()}, {"set_at", s.GetSetAt()}}
+				return cli.Object{
+					{"name", s.GetName()}, {"keyspace", s.GetKeyspace()}, {"set_by", s.GetSetBy()}, {"set_at", s.GetSetAt()},
+				}
 			})
 			return s.Result(rows, func(out *cli.Page) {
 				out.List("NAME|SET BY|SET", cli.Map(secrets, func(s *pb.Secret) []string {

@@ -20,31 +20,33 @@ import (
 )
 
 func showCommand() *cobra.Command {
-	return cli.WorkCommand("show NAME", "Describe a program or task, and its placements", func(ctx context.Context, s *cli.Session) error {
-		work, err := s.Show(ctx, s.Args[0])
-		if err != nil {
-			return err
-		}
-		if err := s.AddItems(ctx, work); err != nil {
-			s.Remark("warning: its subtasks' items are left out: %v", err)
-		}
-		return s.Result(work, func(out *cli.Page) {
-			if work.GetTask() != nil {
-				showTask(out, work)
-			} else {
-				showProgram(out, work)
+	return cli.WorkCommand("show NAME", "Describe a program or task, and its placements",
+		func(ctx context.Context, s *cli.Session) error {
+			work, err := s.Show(ctx, s.Args[0])
+			if err != nil {
+				return err
 			}
-			for _, p := range work.GetPlacements() {
-				if kept := p.GetKeptFiles(); len(kept) > 0 {
-					out.Line("index %d %s", p.GetIndex(), words.Kept(kept))
-				}
-				if open := p.GetSnapshot().GetOpenFiles(); len(open) > 0 {
-					out.Line("index %d had half-written files open for writing, so its snapshot has their earlier versions: %s", p.GetIndex(), strings.Join(open, ", "))
-				}
+			if err := s.AddItems(ctx, work); err != nil {
+				s.Remark("warning: its subtasks' items are left out: %v", err)
 			}
-			showLosses(out, work)
+			return s.Result(work, func(out *cli.Page) {
+				if work.GetTask() != nil {
+					showTask(out, work)
+				} else {
+					showProgram(out, work)
+				}
+				for _, p := range work.GetPlacements() {
+					if kept := p.GetKeptFiles(); len(kept) > 0 {
+						out.Line("index %d %s", p.GetIndex(), words.Kept(kept))
+					}
+					if open := p.GetSnapshot().GetOpenFiles(); len(open) > 0 {
+						out.Line("index %d had half-written files open for writing, so its snapshot has their earlier versions: %s",
+							p.GetIndex(), strings.Join(open, ", "))
+					}
+				}
+				showLosses(out, work)
+			})
 		})
-	})
 }
 
 func showProgram(out *cli.Page, work *pb.WorkDetail) {
@@ -89,7 +91,8 @@ func definitionRows(p *pb.Program, s *pb.Spec) [][]string {
 		{"migrate", migrate},
 		{"exclusive", yes[s.GetExclusive()]},
 		{"ready", ready},
-		{"stop", fmt.Sprintf("SIG%s, then %s of grace", s.GetStop().GetSignal(), units.Duration(s.GetStop().GetGrace().AsDuration()))},
+		{"stop", fmt.Sprintf("SIG%s, then %s of grace",
+			s.GetStop().GetSignal(), units.Duration(s.GetStop().GetGrace().AsDuration()))},
 		{"priority", cli.Number(p.GetPriority())},
 		{"pin", p.GetPin()},
 		{"colocate_with", p.GetColocateWith()},
@@ -143,7 +146,9 @@ func placementRows(placements []*pb.PlacementView) [][]string {
 			snapshot = units.Size(s.GetBytes()) + " at " + cli.Clock(s.GetTakenAt())
 		}
 		ports := strings.Join(cli.Map(p.GetPorts(), cli.Number), ",")
-		rows = append(rows, []string{cli.Number(p.GetIndex()), p.GetMember(), state, cli.Number(p.GetAttempt()), ports, snapshot, p.GetLastExit()})
+		rows = append(rows, []string{
+			cli.Number(p.GetIndex()), p.GetMember(), state, cli.Number(p.GetAttempt()), ports, snapshot, p.GetLastExit(),
+		})
 	}
 	return rows
 }

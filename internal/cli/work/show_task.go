@@ -32,7 +32,10 @@ func showTask(out *cli.Page, work *pb.WorkDetail) {
 	}
 	rows := cli.Heading("INDEX|MEMBER|RESULT|ATTEMPT|FILES|END")
 	for _, r := range work.GetResults() {
-		rows = append(rows, []string{cli.Number(r.GetIndex()), r.GetMember(), words.Result(r), cli.Number(r.GetAttempt()), map[bool]string{true: "yes"}[r.GetOutput() != ""], r.GetDetail()})
+		rows = append(rows, []string{
+			cli.Number(r.GetIndex()), r.GetMember(), words.Result(r), cli.Number(r.GetAttempt()),
+			map[bool]string{true: "yes"}[r.GetOutput() != ""], r.GetDetail(),
+		})
 	}
 	out.Line("")
 	out.Table("", withItems(work, rows, work.GetResults())...)
@@ -65,7 +68,8 @@ func taskRows(work *pb.WorkDetail) [][]string {
 	if work.GetSummary().GetSingle() {
 		s.Command = r.GetSteps()[0].GetCommand()
 	}
-	rows := slices.DeleteFunc(definitionRows(work.GetProgram(), s), func(row []string) bool { return row[0] == "replicas" || row[0] == "ready" })
+	rows := slices.DeleteFunc(definitionRows(work.GetProgram(), s),
+		func(row []string) bool { return row[0] == "replicas" || row[0] == "ready" })
 	when := func(show bool, text string) string { return map[bool]string{true: text}[show] }
 	count := func(n uint32) string { return when(n > 0, cli.Number(n)) }
 	rows = append(rows, [][]string{

@@ -14,13 +14,14 @@ import (
 )
 
 func whyCommand() *cobra.Command {
-	return cli.WorkCommand("why NAME", "Say why work is where it is or waits, and what would change that", func(ctx context.Context, s *cli.Session) error {
-		why, err := s.Why(ctx, s.Args[0])
-		if err != nil {
-			return err
-		}
-		return s.Result(why, func(out *cli.Page) { explain(out, why) })
-	})
+	return cli.WorkCommand("why NAME", "Say why work is where it is or waits, and what would change that",
+		func(ctx context.Context, s *cli.Session) error {
+			why, err := s.Why(ctx, s.Args[0])
+			if err != nil {
+				return err
+			}
+			return s.Result(why, func(out *cli.Page) { explain(out, why) })
+		})
 }
 
 func explain(out *cli.Page, why *pb.Explanation) {

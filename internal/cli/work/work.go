@@ -12,7 +12,8 @@ import (
 // Commands returns them in the order of the help.
 func Commands() []*cobra.Command {
 	return cli.Group(cli.Work,
-		psCommand(), showCommand(), whyCommand(), logsCommand(), waitCommand(), getCommand(), resultsCommand(), execCommand(), attachCommand(), forwardCommand(),
+		psCommand(), showCommand(), whyCommand(), logsCommand(), waitCommand(), getCommand(), resultsCommand(), execCommand(),
+		attachCommand(), forwardCommand(),
 		requestCommand("cancel", "Stop tasks; the files that they have made are kept",
 			(*client.Client).Cancel, fleet.Cancelling, fleet.Reverting),
 		requestCommand("pause", "Have tasks save and stop, and free their room", (*client.Client).Pause, fleet.Pausing),

@@ -141,9 +141,11 @@ func TestAnOfferIsGoodOnlyAsItWasMade(t *testing.T) {
 		header, value string
 		good          bool
 	}{
-		"as it was made":         {own: loopback, good: true},
-		"with another ticket":    {own: loopback, header: ticketHeader, value: "guess"},
-		"of another certificate": {own: loopback, header: certificateHeader, value: base64.StdEncoding.EncodeToString(another.Certificate[0])},
+		"as it was made":      {own: loopback, good: true},
+		"with another ticket": {own: loopback, header: ticketHeader, value: "guess"},
+		"of another certificate": {
+			own: loopback, header: certificateHeader, value: base64.StdEncoding.EncodeToString(another.Certificate[0]),
+		},
 		"of loopback, from afar": {own: netip.MustParseAddr("192.0.2.1")},
 	} {
 		o := &offerer{nc: nc, serve: func(l link) { _ = l.SendMessage(t.Context(), []byte("served"), nil) }}

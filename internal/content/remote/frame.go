@@ -6,7 +6,8 @@ import (
 	"google.golang.org/protobuf/encoding/protowire"
 )
 
-// AppendFrame adds a chunk, behind its length as a varint. No chunk is empty, so an empty frame stands for a missing one.
+// AppendFrame adds a chunk, behind its length as a varint.
+// No chunk is empty, so an empty frame stands for a missing one.
 func AppendFrame(body, data []byte) []byte { return protowire.AppendBytes(body, data) }
 
 // Unframe splits a body into chunks, with nil for each that is missing.

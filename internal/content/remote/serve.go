@@ -155,7 +155,10 @@ func (s *server) answer(ctx, open context.Context, own slots, caller string, msg
 }
 
 func parse(caller string, msg *nats.Msg) (Request, error) {
-	req := Request{BlobRequest: &pb.BlobRequest{}, Caller: caller, Op: msg.Header.Get(opHeader), Keyspace: msg.Header.Get(keyspaceHeader)}
+	req := Request{
+		BlobRequest: &pb.BlobRequest{}, Caller: caller, Op: msg.Header.Get(opHeader),
+		Keyspace: msg.Header.Get(keyspaceHeader),
+	}
 	var err error
 	if req.Op == OpPut {
 		req.Chunks, err = Unframe(msg.Data)

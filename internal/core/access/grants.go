@@ -93,19 +93,24 @@ func (s *Grants) SpecFor(member, id string) (*pb.Spec, error) {
 	return nil, fleet.Refuse(fleet.Forbidden, "%s has no order that uses spec %.40q", member, id)
 }
 
-// Granted reports whether a caller may reach into a keyspace: its users for anything, and a member for the files that its orders need.
+// Granted reports whether a caller may reach into a keyspace: its users for anything, and a member for the files that
+// its orders need.
 func (s *Grants) Granted(req *pb.GrantRequest) bool {
 	if s.Doc.Rights(req.GetCaller()).Reach(req.GetKeyspace()) {
 		return true
 	}
 	return s.Ordered(req.GetCaller(), func(o *pb.Order) bool {
 		dir, spec, manifest := o.GetDirectory(), s.Doc.Specs.Get(o.GetSpec()), req.GetManifest()
-		needed := slices.Contains([]string{dir.GetFromManifest(), dir.GetFromImage(), dir.GetShipped(), o.GetSnapshot(), spec.GetShip(), spec.GetBatch().GetItems()}, manifest) ||
+		needed := slices.Contains([]string{
+			dir.GetFromManifest(), dir.GetFromImage(), dir.GetShipped(), o.GetSnapshot(), spec.GetShip(),
+			spec.GetBatch().GetItems(),
+		}, manifest) ||
 			slices.Contains(fleet.LayerManifests(spec), manifest) ||
 			manifest == dir.GetCarriedOver() || manifest == o.GetRendezvous().GetCheckpoint() ||
 			manifest == dir.GetCarriedFrom() || manifest == o.GetRendezvous().GetCheckpointFrom() ||
 			s.Doc.Results.IsOutput(fleet.Qualify(o.GetKeyspace(), o.GetName()), manifest)
-		return o.GetKeyspace() == req.GetKeyspace() && (req.GetAccess() == pb.Access_ACCESS_UPLOAD || req.GetAccess() == pb.Access_ACCESS_FILES && manifest != "" && needed)
+		return o.GetKeyspace() == req.GetKeyspace() &&
+			(req.GetAccess() == pb.Access_ACCESS_UPLOAD || req.GetAccess() == pb.Access_ACCESS_FILES && manifest != "" && needed)
 	})
 }
 
@@ -115,7 +120,8 @@ func (s *Grants) Visitor(member string, req *pb.GrantRequest) bool {
 	if req.GetManifest() != "" {
 		return s.Doc.IsMember(member) && s.LayerGranted(req.GetCaller(), req)
 	}
-	return s.Ordered(member, func(o *pb.Order) bool { return o.GetKeyspace() == req.GetKeyspace() }) && s.Doc.Rights(req.GetCaller()).Reach(req.GetKeyspace())
+	return s.Ordered(member, func(o *pb.Order) bool { return o.GetKeyspace() == req.GetKeyspace() }) &&
+		s.Doc.Rights(req.GetCaller()).Reach(req.GetKeyspace())
 }
 
 // LayerGranted reports whether a member has an order that uses the layer which a request names.
@@ -141,7 +147,8 @@ func (s *Grants) Onlooker(caller string) error {
 	if caller == fleet.Dashboard {
 		return nil
 	}
-	if s.Doc.IsMember(caller) || s.Doc.Identities.Get(caller).GetRole() == pb.Role_ROLE_MEMBER && !fleet.Revoked(s.Doc.Identities.Get(caller)) {
+	if s.Doc.IsMember(caller) ||
+		s.Doc.Identities.Get(caller).GetRole() == pb.Role_ROLE_MEMBER && !fleet.Revoked(s.Doc.Identities.Get(caller)) {
 		return nil
 	}
 	return s.Doc.Rights(caller).NeedUser()
@@ -150,7 +157,8 @@ func (s *Grants) Onlooker(caller string) error {
 // Reach says which keyspaces a user may see.
 func (s *Grants) Reach(user string) (*pb.Reach, error) {
 	rights := s.Doc.Rights(user)
-	return &pb.Reach{All: rights.Admin, Keyspaces: append([]string{user}, s.Doc.Identities.Get(user).GetKeyspaces()...)}, rights.NeedUser()
+	return &pb.Reach{All: rights.Admin, Keyspaces: append([]string{user}, s.Doc.Identities.Get(user).GetKeyspaces()...)},
+		rights.NeedUser()
 }
 
 // DumpsOf names the work whose stored dumps a member may open, by the directory for which it has an order.

@@ -49,7 +49,8 @@ func (s *Identities) Invite(req *pb.InviteRequest) (*pb.WriteReply, error) {
 		return nil, err
 	}
 	invitation := &pb.Invitation{
-		Id: fleet.InvitationID(req.GetActor(), req.GetKey()), Role: req.GetRole(), Name: name, UsesLeft: max(req.GetUses(), 1),
+		Id: fleet.InvitationID(req.GetActor(), req.GetKey()), Role: req.GetRole(), Name: name,
+		UsesLeft:  max(req.GetUses(), 1),
 		ExpiresAt: timestamppb.New(s.Now.Wall.Add(lasts).Truncate(time.Second)), Admin: req.GetAdmin(),
 		Keyspaces: slices.Compact(slices.Sorted(slices.Values(req.GetKeyspaces()))), InvitedBy: req.GetActor(),
 		UserId: req.GetUserId(), UnixAccount: req.GetUnixAccount(),
@@ -105,7 +106,8 @@ func checkInvitation(i *pb.Invitation) error {
 		return fleet.Refuse(fleet.Invalid, "%.80q is no Unix account's name; write it as `id -un` does",
 			i.GetUnixAccount())
 	case !user && i.GetName() != "" && i.GetUsesLeft() > 1:
-		return fleet.Refuse(fleet.Invalid, "only one machine can be called %.63s; leave the name out to invite several", i.GetName())
+		return fleet.Refuse(fleet.Invalid,
+			"only one machine can be called %.63s; leave the name out to invite several", i.GetName())
 	case i.GetName() == "" && (i.GetAdmin() || i.GetRole() == pb.Role_ROLE_SERVER):
 		return fleet.Refuse(fleet.Invalid, "an admin or a server must be invited by name")
 	}
@@ -127,8 +129,10 @@ func (s *Identities) checkInvited(i *pb.Invitation) error {
 // checkShared keeps a user's private keyspace private.
 func (s *Identities) checkShared(i *pb.Invitation, newcomer string) error {
 	for _, keyspace := range i.GetKeyspaces() {
-		if keyspace == newcomer || keyspace == i.GetUserId() || s.Doc.Identities.Get(keyspace).GetRole() == pb.Role_ROLE_USER {
-			return fleet.Refuse(fleet.Conflict, "keyspace %s is that user's own, and cannot be shared; choose another name", keyspace)
+		if keyspace == newcomer || keyspace == i.GetUserId() ||
+			s.Doc.Identities.Get(keyspace).GetRole() == pb.Role_ROLE_USER {
+			return fleet.Refuse(fleet.Conflict,
+				"keyspace %s is that user's own, and cannot be shared; choose another name", keyspace)
 		}
 	}
 	return nil
@@ -149,13 +153,14 @@ func (s *Identities) roomForInvitation(by fleet.Rights) error {
 		}
 	}
 	if s.Doc.Invitations.Len() >= maxInvitations || !by.Admin && theirs >= maxInvitationsByUser {
-		return fleet.Refuse(fleet.Conflict, "too many invitations are open; use one, or have an admin withdraw some with `sublet revoke`")
+		return fleet.Refuse(fleet.Conflict,
+			"too many invitations are open; use one, or have an admin withdraw some with `sublet revoke`")
 	}
 	return nil
 }
 
-// checkNewcomer says why an invitation cannot enrol someone under a name. A name is also an inbox and a keyspace, so only
-// an invitation that names a user may claim anything that was there before.
+// checkNewcomer says why an invitation cannot enrol someone under a name. A name is also an inbox and a keyspace,
+// so only an invitation that names a user may claim anything that was there before.
 func (s *Identities) checkNewcomer(i *pb.Invitation, name string) error {
 	if err := fleet.CheckIdentityName(name); err != nil {
 		return fleet.Refuse(fleet.Invalid, "%v", err)
@@ -172,7 +177,8 @@ func (s *Identities) checkNewcomer(i *pb.Invitation, name string) error {
 	case old != nil && old.GetRole() != i.GetRole():
 		return taken("it is or was a %s's; choose another", fleet.Word(old.GetRole()))
 	case old != nil && !user && !fleet.Revoked(old):
-		return taken("that %s has enrolled; choose another, or have an admin run `sublet revoke %s` first", fleet.Word(old.GetRole()), name)
+		return taken("that %s has enrolled; choose another, or have an admin run `sublet revoke %s` first",
+			fleet.Word(old.GetRole()), name)
 	case old == nil && member != nil:
 		return taken("it is a member's; choose another")
 	case open && member != nil:
@@ -186,7 +192,8 @@ func (s *Identities) checkNewcomer(i *pb.Invitation, name string) error {
 }
 
 func (s *Identities) sharedKeyspace(name string) bool {
-	return slices.ContainsFunc(s.Doc.Identities.All(), func(i *pb.Identity) bool { return slices.Contains(i.GetKeyspaces(), name) }) ||
+	return slices.ContainsFunc(s.Doc.Identities.All(),
+		func(i *pb.Identity) bool { return slices.Contains(i.GetKeyspaces(), name) }) ||
 		slices.ContainsFunc(s.Doc.Invitations.All(), func(i *pb.Invitation) bool {
 			return i.GetUsesLeft() > 0 && !s.expired(i) && slices.Contains(i.GetKeyspaces(), name)
 		})
@@ -195,14 +202,16 @@ func (s *Identities) sharedKeyspace(name string) bool {
 // spokenFor reports whether a user of this name would gain work, secrets, urgency or a machine, or is expected.
 // An ordinary account is no bar, so that a class can be listed in one and then share an invitation.
 func (s *Identities) spokenFor(name string) bool {
-	return s.Doc.Holdings.Weight(name) > 0 || len(s.Doc.Find.SecretsIn(name)) > 0 || slices.ContainsFunc(s.Doc.Accounts.Of(name), s.Doc.Accounts.Urgent) ||
+	return s.Doc.Holdings.Weight(name) > 0 || len(s.Doc.Find.SecretsIn(name)) > 0 ||
+		slices.ContainsFunc(s.Doc.Accounts.Of(name), s.Doc.Accounts.Urgent) ||
 		slices.ContainsFunc(s.Doc.Members.All(), func(m *pb.Member) bool { return m.GetFacts().GetOwner() == name }) ||
 		slices.ContainsFunc(s.Doc.Invitations.All(), func(i *pb.Invitation) bool {
 			return (i.GetName() == name || i.GetUserId() == name) && !s.expired(i)
 		})
 }
 
-// Admit spends one use of an invitation. A key that was admitted gets the same answer again, since its first may have been lost.
+// Admit spends one use of an invitation. A key that was admitted gets the same answer again,
+// since its first may have been lost.
 func (s *Identities) Admit(req *pb.AdmitRequest) (*pb.WriteReply, error) {
 	invitation := s.Doc.Invitations.Get(req.GetInvitation())
 	name := cmp.Or(invitation.GetName(), req.GetName())
@@ -211,7 +220,8 @@ func (s *Identities) Admit(req *pb.AdmitRequest) (*pb.WriteReply, error) {
 	if invitation != nil && old.GetRole() == invitation.GetRole() && slices.Contains(old.GetKeys(), req.GetPublicKey()) {
 		return &pb.WriteReply{Identity: old}, nil
 	}
-	if err := cmp.Or(s.checkUsable(invitation), s.checkNewcomer(invitation, name), s.checkShared(invitation, name), s.roomForKey(old)); err != nil {
+	if err := cmp.Or(s.checkUsable(invitation), s.checkNewcomer(invitation, name), s.checkShared(invitation, name),
+		s.roomForKey(old)); err != nil {
 		return nil, err
 	}
 	identity := proto.CloneOf(cmp.Or(old, &pb.Identity{Name: name, Id: id, Role: invitation.GetRole()}))
@@ -219,7 +229,8 @@ func (s *Identities) Admit(req *pb.AdmitRequest) (*pb.WriteReply, error) {
 		identity.EnrolledAt = s.Timestamp()
 	}
 	identity.Keys, identity.Admin = append(identity.Keys, req.GetPublicKey()), identity.GetAdmin() || invitation.GetAdmin()
-	identity.Keyspaces = slices.Compact(slices.Sorted(slices.Values(slices.Concat(identity.GetKeyspaces(), invitation.GetKeyspaces()))))
+	identity.Keyspaces = slices.Compact(
+		slices.Sorted(slices.Values(slices.Concat(identity.GetKeyspaces(), invitation.GetKeyspaces()))))
 	if len(identity.GetKeyspaces()) > maxSharedKeyspaces {
 		return nil, fleet.Refuse(fleet.Conflict, "%s would be in more than %d keyspaces", name, maxSharedKeyspaces)
 	}
@@ -227,7 +238,8 @@ func (s *Identities) Admit(req *pb.AdmitRequest) (*pb.WriteReply, error) {
 	s.Doc.Identities.Put(identity)
 	s.Doc.Invitations.Edit(invitation, func(i *pb.Invitation) { i.UsesLeft-- })
 	s.Emit(&pb.Event{Kind: "identity.enrolled", Name: id, Actor: id},
-		"%s has enrolled as a %s, invited by %s", nameAndID(identity), fleet.Word(identity.GetRole()), invitation.GetInvitedBy())
+		"%s has enrolled as a %s, invited by %s",
+		nameAndID(identity), fleet.Word(identity.GetRole()), invitation.GetInvitedBy())
 	return &pb.WriteReply{Identity: identity}, nil
 }
 
@@ -262,24 +274,29 @@ func (s *Identities) roomForKey(old *pb.Identity) error {
 			"and invite them with --id %s",
 			old.GetName(), maxLogins, fleet.IdentityID(old))
 	case total >= maxKeys:
-		return fleet.Refuse(fleet.Conflict, "this fleet has enrolled %d keys, which is the most that its bus can revoke", maxKeys)
+		return fleet.Refuse(fleet.Conflict,
+			"this fleet has enrolled %d keys, which is the most that its bus can revoke", maxKeys)
 	}
 	return nil
 }
 
 // List lists a page of those who have enrolled. Only admins see invitations and others' keyspaces.
 func (s *Identities) List(rights fleet.Rights, after string) *pb.IdentityPage {
-	names, next := fleet.Page(s.Doc.Identities.IDs(), after, func(name string) int { return 1 + proto.Size(s.Doc.Identities.Get(name))/512 })
+	names, next := fleet.Page(s.Doc.Identities.IDs(), after,
+		func(name string) int { return 1 + proto.Size(s.Doc.Identities.Get(name))/512 })
 	list := &pb.IdentityPage{Next: next}
 	for _, name := range names {
 		identity := proto.CloneOf(s.Doc.Identities.Get(name))
 		identity.Id = name
-		identity.Keyspaces = slices.DeleteFunc(identity.Keyspaces, func(keyspace string) bool { return !rights.Reach(keyspace) })
+		identity.Keyspaces = slices.DeleteFunc(identity.Keyspaces,
+			func(keyspace string) bool { return !rights.Reach(keyspace) })
 		list.Identities = append(list.Identities, identity)
 	}
 	if rights.Admin && after == "" {
-		list.Invitations = slices.DeleteFunc(s.Doc.Invitations.All(), func(i *pb.Invitation) bool { return s.checkUsable(i) != nil })
-		slices.SortStableFunc(list.Invitations, func(a, b *pb.Invitation) int { return strings.Compare(a.GetName(), b.GetName()) })
+		list.Invitations = slices.DeleteFunc(s.Doc.Invitations.All(),
+			func(i *pb.Invitation) bool { return s.checkUsable(i) != nil })
+		slices.SortStableFunc(list.Invitations,
+			func(a, b *pb.Invitation) int { return strings.Compare(a.GetName(), b.GetName()) })
 	}
 	return list
 }

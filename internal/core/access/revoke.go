@@ -13,7 +13,8 @@ import (
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
-// Revoke takes away an identity's keys, withdraws its invitations, and removes its member. A member that revokes itself is leaving.
+// Revoke takes away an identity's keys, withdraws its invitations, and removes its member.
+// A member that revokes itself is leaving.
 func (s *Identities) Revoke(caller string, req *pb.RevokeRequest) (*pb.WriteReply, error) {
 	name := req.GetName()
 	identity, member := s.Doc.Find.Named(name), s.Doc.Members.Get(name)
@@ -30,7 +31,8 @@ func (s *Identities) Revoke(caller string, req *pb.RevokeRequest) (*pb.WriteRepl
 		return nil, fleet.Refuse(fleet.NotFound, "no member, user, server or invitation %.80q; %s", name,
 			suggest.Hint(name, "names", slices.Compact(slices.Sorted(slices.Values(known)))))
 	case identity == nil && s.Doc.Up(name):
-		return nil, fleet.Refuse(fleet.Conflict, "%s runs from the fleet's own home, and has no key to revoke; drain it and stop its agent, then run this again to forget it", name)
+		return nil, fleet.Refuse(fleet.Conflict, "%s runs from the fleet's own home, and has no key to revoke; "+
+			"drain it and stop its agent, then run this again to forget it", name)
 	case len(identity.GetKeys()) == 0 && len(invitations) == 0 && (member == nil || member.GetRemoved()):
 		return commit.Effect(name, "unchanged", "it was revoked before"), nil
 	}
@@ -67,7 +69,8 @@ func (s *Identities) leftBehind(identity *pb.Identity, id string) string {
 
 func (s *Identities) leftByUser(name, id string) string {
 	programs := slices.DeleteFunc(s.Doc.Programs.All(), func(p *pb.Program) bool { return p.GetUser() != id })
-	tasks := slices.DeleteFunc(s.Doc.Tasks.All(), func(t *pb.Task) bool { return t.GetWork().GetUser() != id || fleet.Ended(t) })
+	tasks := slices.DeleteFunc(s.Doc.Tasks.All(),
+		func(t *pb.Task) bool { return t.GetWork().GetUser() != id || fleet.Ended(t) })
 	members := slices.DeleteFunc(s.Doc.Members.IDs(), func(member string) bool {
 		return !s.Doc.IsMember(member) || s.Doc.Members.Get(member).GetFacts().GetOwner() != id
 	})

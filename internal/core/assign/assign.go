@@ -48,7 +48,8 @@ func (s *Assigner) Of(member string) *pb.Assignment {
 	return cmp.Or(s.sent[member], &sent{}).assignment
 }
 
-// Assign returns the assignments that the commit has changed. swamped says that it had no room for all that there is to decide.
+// Assign returns the assignments that the commit has changed.
+// swamped says that it had no room for all that there is to decide.
 func (s *Assigner) Assign(swamped bool) []Delivery {
 	var deliveries []Delivery
 	for _, member := range s.dueMembers(swamped) {
@@ -84,11 +85,13 @@ func (s *Assigner) Assign(swamped bool) []Delivery {
 
 // sameAssignment is quick where orders have been kept, since the library sees at once that a message equals itself.
 func sameAssignment(a, b *pb.Assignment) bool {
-	return slices.EqualFunc(a.GetOrders(), b.GetOrders(), func(x, y *pb.Order) bool { return proto.Equal(x, y) }) && sameButOrders(a, b)
+	return slices.EqualFunc(a.GetOrders(), b.GetOrders(), func(x, y *pb.Order) bool { return proto.Equal(x, y) }) &&
+		sameButOrders(a, b)
 }
 
 func sameButOrders(a, b *pb.Assignment) bool {
-	return slices.Equal(a.GetReleased(), b.GetReleased()) && slices.Equal(a.GetSpared(), b.GetSpared()) && a.GetAdopted() == b.GetAdopted() &&
+	return slices.Equal(a.GetReleased(), b.GetReleased()) && slices.Equal(a.GetSpared(), b.GetSpared()) &&
+		a.GetAdopted() == b.GetAdopted() &&
 		proto.Equal(a.GetParkFor(), b.GetParkFor()) && proto.Equal(a.GetGpuRest(), b.GetGpuRest())
 }
 
@@ -122,9 +125,12 @@ func (s *Assigner) orders(member string, c *sent) []*pb.Order {
 
 func (s *Assigner) order(p *pb.Placement) *pb.Order {
 	order := &pb.Order{
-		Directory: p.GetDirectory(), Goal: pb.Goal_GOAL_RUN, Keyspace: p.GetKeyspace(), Name: p.GetProgram(), Index: p.GetIndex(),
-		Serial: s.Doc.Program(p).GetSerial(), Attempt: p.GetAttempt(), Spec: p.GetSpec(), Snapshot: fleet.LatestSnapshot(p).GetManifest(),
-		Gpus: p.GetGpus(), Discard: fleet.Retired(p), Rendezvous: s.rendezvous(p), Privilege: p.GetProcess().GetPrivilege(),
+		Directory: p.GetDirectory(), Goal: pb.Goal_GOAL_RUN, Keyspace: p.GetKeyspace(), Name: p.GetProgram(),
+		Index:  p.GetIndex(),
+		Serial: s.Doc.Program(p).GetSerial(), Attempt: p.GetAttempt(), Spec: p.GetSpec(),
+		Snapshot: fleet.LatestSnapshot(p).GetManifest(),
+		Gpus:     p.GetGpus(), Discard: fleet.Retired(p), Rendezvous: s.rendezvous(p),
+		Privilege: p.GetProcess().GetPrivilege(),
 	}
 	// A retry may be for the sake of a file that was missing.
 	if t := s.Doc.Task(p); t != nil && fleet.Retries(t, p.GetIndex()) == 0 {

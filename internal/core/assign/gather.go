@@ -10,9 +10,10 @@ import (
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
-// An assignment lists all of a member's work, and so does the beat that answers it. When a large fleet is being filled, telling each
-// member of each subtask as it is placed costs many times the placing. So while the leader has more to decide than its commits can
-// hold, it lets the starts of wide steps gather. To a member that is a late message, and anything else that it must hear ends the wait.
+// An assignment lists all of a member's work, and so does the beat that answers it.
+// When a large fleet is being filled, telling each member of each subtask as it is placed costs many times the placing.
+// So while the leader has more to decide than its commits can hold, it lets the starts of wide steps gather.
+// To a member that is a late message, and anything else that it must hear ends the wait.
 
 // The wait ends with the fill, and is bounded by about what one takes: a second, and 10 more at 5,000 members.
 const gatherFor, gatherPerMember = time.Second, 2 * time.Millisecond
@@ -65,7 +66,8 @@ func (s *Assigner) onlyStarts(sent, next *pb.Assignment) bool {
 }
 
 func sameRun(a, b *pb.Order) bool {
-	return a.GetGoal() == b.GetGoal() && a.GetAttempt() == b.GetAttempt() && a.GetSpec() == b.GetSpec() && a.GetMove() == b.GetMove()
+	return a.GetGoal() == b.GetGoal() && a.GetAttempt() == b.GetAttempt() && a.GetSpec() == b.GetSpec() &&
+		a.GetMove() == b.GetMove()
 }
 
 func (s *Assigner) routine(order *pb.Order) bool {

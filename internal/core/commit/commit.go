@@ -42,7 +42,10 @@ func (s *Commit) Emit(e *pb.Event, format string, args ...any) {
 
 // EmitFor emits an event about a placement. Its text follows the placement's name.
 func (s *Commit) EmitFor(p *pb.Placement, kind, format string, args ...any) {
-	e := &pb.Event{Kind: "placement." + kind, Keyspace: p.GetKeyspace(), Name: p.GetProgram(), Member: p.GetMember(), Index: p.GetIndex()}
+	e := &pb.Event{
+		Kind: "placement." + kind, Keyspace: p.GetKeyspace(), Name: p.GetProgram(), Member: p.GetMember(),
+		Index: p.GetIndex(),
+	}
 	s.Emit(e, "%s %s", s.Doc.Label(p), fmt.Sprintf(format, args...))
 }
 
@@ -73,7 +76,8 @@ const (
 	maxPendingEventBytes = 100 << 10
 )
 
-// Clock is the time of a step. Whatever safety hangs on is timed by Elapsed. Wall labels records, and gives the ages of stored ones.
+// Clock is the time of a step. Whatever safety hangs on is timed by Elapsed.
+// Wall labels records, and gives the ages of stored ones.
 type Clock struct {
 	Elapsed time.Duration
 	Wall    time.Time

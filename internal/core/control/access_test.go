@@ -28,14 +28,18 @@ func (w *world) enrolling(req *pb.InviteRequest) {
 	w.t.Helper()
 	req.Actor, req.Key = fleet.Admin, req.GetName()
 	w.wantCode(w.writeAs(fleet.Registrar, req), 0)
-	w.wantCode(w.writeAs(fleet.Registrar, &pb.AdmitRequest{Invitation: fleet.InvitationID(fleet.Admin, req.GetKey()), PublicKey: "key of " + req.GetName()}), 0)
+	w.wantCode(w.writeAs(fleet.Registrar, &pb.AdmitRequest{
+		Invitation: fleet.InvitationID(fleet.Admin, req.GetKey()), PublicKey: "key of " + req.GetName(),
+	}), 0)
 }
 
-// peopled has alice in the keyspace k, bob outside it, the admin ruth, and rex, who was an admin in k until he was revoked.
+// peopled has alice in the keyspace k, bob outside it, the admin ruth, and rex,
+// who was an admin in k until he was revoked.
 func peopled(t *testing.T) *world {
 	w := newWorld(t, "m1", "m2")
 	for _, req := range []*pb.InviteRequest{
-		{Name: "alice", Keyspaces: []string{"k"}}, {Name: "bob"}, {Name: "ruth", Admin: true}, {Name: "rex", Admin: true, Keyspaces: []string{"k"}},
+		{Name: "alice", Keyspaces: []string{"k"}}, {Name: "bob"}, {Name: "ruth", Admin: true},
+		{Name: "rex", Admin: true, Keyspaces: []string{"k"}},
 	} {
 		req.Role = pb.Role_ROLE_USER
 		w.enrolling(req)
@@ -44,7 +48,9 @@ func peopled(t *testing.T) *world {
 	return w
 }
 
-var everyCaller = []string{fleet.Admin, "ruth", "alice", "bob", "rex", "stranger", "m1", "m2", fleet.Metrics, fleet.Registrar}
+var everyCaller = []string{
+	fleet.Admin, "ruth", "alice", "bob", "rex", "stranger", "m1", "m2", fleet.Metrics, fleet.Registrar,
+}
 
 func secretIn(keyspace, name, sealed string) *pb.SecretRequest {
 	return &pb.SecretRequest{Keyspace: keyspace, Name: name, Sealed: []byte(sealed)}
@@ -138,7 +144,9 @@ func TestWhoIsGrantedWhat(t *testing.T) {
 		{pb.Access_ACCESS_UPLOAD, "m1", "", "admin ruth"},
 	} {
 		granted := slices.DeleteFunc(slices.Clone(everyCaller), func(caller string) bool {
-			return !w.state.Grants.Granted(&pb.GrantRequest{Caller: caller, Access: c.access, Keyspace: c.keyspace, Manifest: c.manifest})
+			return !w.state.Grants.Granted(&pb.GrantRequest{
+				Caller: caller, Access: c.access, Keyspace: c.keyspace, Manifest: c.manifest,
+			})
 		})
 		if got := strings.Join(granted, " "); got != c.may {
 			t.Errorf("%v: granted to %q", c, got)
@@ -235,11 +243,14 @@ func TestOneKeyspaceCannotFillTheDocument(t *testing.T) {
 func TestAnOpenInvitationGainsNoTasksOrUrgency(t *testing.T) {
 	l := newLab(t, "m1")
 	l.submit("name: t")
-	l.do(l.accounts("name: oncall, urgent: true", "name: night, parent: oncall, users: [nora]", "name: class, users: [sam]"))
+	l.do(l.accounts("name: oncall, urgent: true", "name: night, parent: oncall, users: [nora]",
+		"name: class, users: [sam]"))
 	invite := &pb.InviteRequest{Role: pb.Role_ROLE_USER, Uses: 5, Actor: fleet.Admin, Key: "open"}
 	l.wantCode(l.writeAs(fleet.Registrar, invite), 0)
 	for name, code := range map[string]uint32{"k": fleet.Conflict, "nora": fleet.Conflict, "sam": 0} {
-		admit := &pb.AdmitRequest{Invitation: fleet.InvitationID(fleet.Admin, "open"), Name: name, PublicKey: "key of " + name}
+		admit := &pb.AdmitRequest{
+			Invitation: fleet.InvitationID(fleet.Admin, "open"), Name: name, PublicKey: "key of " + name,
+		}
 		l.wantCode(l.writeAs(fleet.Registrar, admit), code, name)
 	}
 }

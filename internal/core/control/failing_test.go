@@ -32,7 +32,8 @@ func TestARetryStaysWhereItsFilesOrItsPinAre(t *testing.T) {
 	for keys, unstored := range map[string]bool{"pin: m1": false, "migrate: never": false, "priority: 1": true} {
 		l := newLab(t, "m1", "m2")
 		l.submit("name: t, retries: 1, " + keys)
-		l.end(&pb.Outcome{ExitCode: 1, Exited: true, Unstored: unstored}, func(r *fakeRun) bool { return r.order.GetAttempt() == 1 })
+		l.end(&pb.Outcome{ExitCode: 1, Exited: true, Unstored: unstored},
+			func(r *fakeRun) bool { return r.order.GetAttempt() == 1 })
 		l.pass(3 * time.Second)
 		l.want("t@m1:running#2")
 	}

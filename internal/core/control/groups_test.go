@@ -32,7 +32,8 @@ func (w *world) together(id string) {
 		if first == nil {
 			first = p
 		}
-		if !p.GetStartedAt().AsTime().Equal(first.GetStartedAt().AsTime()) || w.order(p).GetRendezvous().GetMasterAddr() != first.GetMember()+".lab" {
+		if !p.GetStartedAt().AsTime().Equal(first.GetStartedAt().AsTime()) ||
+			w.order(p).GetRendezvous().GetMasterAddr() != first.GetMember()+".lab" {
 			w.t.Fatalf("%v did not start with %v", p, first)
 		}
 	}
@@ -98,7 +99,9 @@ func TestALostMemberBringsAProposal(t *testing.T) {
 }
 
 func TestTheRebalancerOnlyProposes(t *testing.T) {
-	for keys, want := range map[string]string{"": "g@m1:running#1 g@m2:running#1", ", reform: auto": "g@m1:running#2 g@m3:running#2"} {
+	for keys, want := range map[string]string{
+		"": "g@m1:running#1 g@m2:running#1", ", reform: auto": "g@m1:running#2 g@m3:running#2",
+	} {
 		w := newWorld(t, "m1", "m2", "m3")
 		w.start(pair + keys)
 		w.members["m2"].owner = 0.95
@@ -143,9 +146,12 @@ func TestTheRanksOfATask(t *testing.T) {
 		happen func(*lab)
 		placed string
 	}{
-		"a failure spends a retry": {", retries: 1", func(l *lab) { l.end(exit(3), second) }, "t@m1:running#2 t@m2:running#2"},
-		"a drain moves a rank":     {"", func(l *lab) { l.cordon("m1", pb.Cordon_CORDON_DRAIN) }, "t@m3:running#2 t@m2:running#2"},
-		"a pause keeps them both":  {"", func(l *lab) { l.ask(fleet.Pause); l.ask(fleet.Resume) }, "t@m1:running#2 t@m2:running#2"},
+		"a failure spends a retry": {", retries: 1",
+			func(l *lab) { l.end(exit(3), second) }, "t@m1:running#2 t@m2:running#2"},
+		"a drain moves a rank": {"",
+			func(l *lab) { l.cordon("m1", pb.Cordon_CORDON_DRAIN) }, "t@m3:running#2 t@m2:running#2"},
+		"a pause keeps them both": {"",
+			func(l *lab) { l.ask(fleet.Pause); l.ask(fleet.Resume) }, "t@m1:running#2 t@m2:running#2"},
 		"a crash for a lost peer is no failure": {"", func(l *lab) {
 			l.members["m1"].silent = true
 			l.end(exit(1), second)

@@ -96,13 +96,15 @@ func TestInvitationIsSpentOncePerKey(t *testing.T) {
 
 func TestInvitationEnds(t *testing.T) {
 	r := newRegistry(t)
-	brief, withdrawn := r.invite(&pb.InviteRequest{Role: pb.Role_ROLE_USER, Lasts: durationpb.New(5 * time.Second)}), r.invite(forUser(""))
+	brief, withdrawn := r.invite(&pb.InviteRequest{Role: pb.Role_ROLE_USER, Lasts: durationpb.New(5 * time.Second)}),
+		r.invite(forUser(""))
 	open := r.invite(forUser("carol"))
 	r.granted(r.revoke(fleet.Admin, withdrawn))
 	r.pass(5 * time.Second)
 	r.refused(r.admit(brief, "alice", "key"), "expired")
 	r.refused(r.admit(withdrawn, "alice", "key"), "withdrawn")
-	if listed := r.state.Identities.List(r.state.Doc.Rights(fleet.Admin), "").GetInvitations(); len(listed) != 1 || listed[0].GetId() != open {
+	if listed := r.state.Identities.List(r.state.Doc.Rights(fleet.Admin), "").GetInvitations(); len(listed) != 1 ||
+		listed[0].GetId() != open {
 		t.Errorf("the open invitations are %v", listed)
 	}
 	r.same(r.granted(r.admit(open, "alice", "key")).GetIdentity().GetName(), "carol")
@@ -131,7 +133,8 @@ func TestInvitationsThatAreRefused(t *testing.T) {
 		{forUser("bob", fleet.Admin), "keyspace: "},
 		{&pb.InviteRequest{Actor: "alice", Role: pb.Role_ROLE_USER, Name: "bob"}, "only an admin"},
 		{&pb.InviteRequest{Actor: "alice", Role: pb.Role_ROLE_USER, Name: "alice", Admin: true}, "only an admin"},
-		{&pb.InviteRequest{Actor: "alice", Role: pb.Role_ROLE_USER, Name: "alice", Keyspaces: []string{"other"}}, "only an admin"},
+		{&pb.InviteRequest{Actor: "alice", Role: pb.Role_ROLE_USER, Name: "alice", Keyspaces: []string{"other"}},
+			"only an admin"},
 		{&pb.InviteRequest{Actor: "lab", Role: pb.Role_ROLE_MEMBER}, "no user"},
 	} {
 		r.refused(r.tryInvite(c.req), c.why)

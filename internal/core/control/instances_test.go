@@ -53,7 +53,8 @@ func TestAMemberComesBackAsAnotherInstance(t *testing.T) {
 		"restart":           {"name: p, exclusive: true", "first", "", 0, 0},
 		"reboot":            {"name: p", "second", "", listenFor, listenFor + time.Second},
 		"reboot with lease": {"name: p, exclusive: true", "second", "", settings.Lease(), settings.LostAfter},
-		"another machine":   {"name: p", "second", "other", settings.LostAfter - time.Second, settings.LostAfter + time.Second},
+		"another machine": {"name: p", "second", "other", settings.LostAfter - time.Second,
+			settings.LostAfter + time.Second},
 	} {
 		w := newTwins(t, c.program)
 		delete(w.members, "m1")

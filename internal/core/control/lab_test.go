@@ -34,11 +34,15 @@ type fakeRun struct {
 }
 
 func (r *fakeRun) subtask() string {
-	return fmt.Sprintf("%s/%d/%s/%d", r.order.GetName(), r.spec.GetBatch().GetStep(), fleet.Word(r.spec.GetBatch().GetStage()), r.order.GetIndex())
+	return fmt.Sprintf("%s/%d/%s/%d", r.order.GetName(), r.spec.GetBatch().GetStep(),
+		fleet.Word(r.spec.GetBatch().GetStage()), r.order.GetIndex())
 }
 
 func newLab(t failer, members ...string) *lab {
-	l := &lab{world: newWorld(t, members...), runs: map[string]*fakeRun{}, succeeded: map[string]int{}, fate: func(*fakeRun) *pb.Outcome { return nil }}
+	l := &lab{
+		world: newWorld(t, members...), runs: map[string]*fakeRun{}, succeeded: map[string]int{},
+		fate: func(*fakeRun) *pb.Outcome { return nil },
+	}
 	for name, m := range l.members {
 		m.meddle = func(order *pb.Order, r *pb.Report) { l.report(name, order, r) }
 	}
@@ -70,7 +74,8 @@ func (l *lab) report(member string, order *pb.Order, r *pb.Report) {
 	}
 	switch {
 	case run.outcome != nil:
-		r.Phase, r.Outcome, r.Detail = pb.Phase_PHASE_ENDED, run.outcome, fmt.Sprint("exited with code ", run.outcome.GetExitCode())
+		r.Phase, r.Outcome, r.Detail =
+			pb.Phase_PHASE_ENDED, run.outcome, fmt.Sprint("exited with code ", run.outcome.GetExitCode())
 		if r.Proved = run.outcome.GetSucceeded(); run.outcome.GetUnstarted() {
 			r.Whole, r.Detail = false, "could not start"
 		}
@@ -118,7 +123,9 @@ func (l *lab) submitting(task string) *pb.ApplyRequest {
 func (l *lab) submit(task string) { l.t.Helper(); l.do(l.submitting(task)); l.pass(time.Second) }
 
 func asking(name string, cause fleet.Cause) *pb.TaskRequest {
-	req := &pb.TaskRequest{Keyspace: "k", Name: name, Action: pb.TaskAction(pb.TaskAction_value["TASK_ACTION_"+strings.ToUpper(string(cause))])}
+	req := &pb.TaskRequest{
+		Keyspace: "k", Name: name, Action: pb.TaskAction(pb.TaskAction_value["TASK_ACTION_"+strings.ToUpper(string(cause))]),
+	}
 	if cause == fleet.Modify {
 		req.Modification = &pb.Modification{Retries: new(uint32(0))}
 	}
@@ -138,7 +145,8 @@ func (l *lab) states(name string) []string {
 		if word == "submitted" {
 			word = "pending"
 		}
-		if _, isState := pb.TaskState_value["TASK_STATE_"+strings.ToUpper(strings.ReplaceAll(word, "-", "_"))]; isTask && isState && e.GetName() == name {
+		if _, isState := pb.TaskState_value["TASK_STATE_"+strings.ToUpper(strings.ReplaceAll(word, "-", "_"))]; isTask &&
+			isState && e.GetName() == name {
 			states = append(states, word)
 		}
 	}

@@ -28,7 +28,9 @@ func (w *world) applyWith(layer *pb.Layer) *pb.PlacementExplanation {
 func TestAMemberWithTooOldACLibraryIsRuledOut(t *testing.T) {
 	w := newWorld(t, "m1", "m2", "m3")
 	w.members["m1"].libc, w.members["m3"].libc = "2.9", "2.28"
-	why := w.applyWith(&pb.Layer{Kind: fleet.EnvironmentLayer, Manifest: strings.Repeat("a", 64), Path: "/env", Libc: "2.28"})
+	why := w.applyWith(&pb.Layer{
+		Kind: fleet.EnvironmentLayer, Manifest: strings.Repeat("a", 64), Path: "/env", Libc: "2.28",
+	})
 	said := why.GetMember()
 	for _, c := range why.GetCandidates()[1:] {
 		said += "; " + c.GetRefusal()

@@ -12,7 +12,8 @@ import (
 func TestEachModeOnALostMember(t *testing.T) {
 	w := newWorld(t, "m1", "m2")
 	w.cordon("m2", pb.Cordon_CORDON_SET)
-	w.start("name: fresh, migrate: fresh", "name: never, migrate: never", "name: only, migrate: fresh, exclusive: true", "name: pinned, pin: m1", "name: state")
+	w.start("name: fresh, migrate: fresh", "name: never, migrate: never", "name: only, migrate: fresh, exclusive: true",
+		"name: pinned, pin: m1", "name: state")
 	w.cordon("m2", pb.Cordon_CORDON_LIFT)
 	w.members["m1"].silent = true
 	w.pass(3*second - pace)
@@ -84,12 +85,16 @@ func TestLongDeadMembersAreNoBlackout(t *testing.T) {
 func TestResumesFromTheLatestSnapshotOfTheCurrentAttempt(t *testing.T) {
 	w := newWorld(t, "m1", "m2")
 	w.start("name: p")
-	for _, snapshot := range []*pb.Snapshot{{Manifest: "a", Attempt: 1}, {Manifest: "b", Attempt: 1}, {Manifest: "c", Attempt: 1}, {Manifest: "stale"}} {
+	for _, snapshot := range []*pb.Snapshot{
+		{Manifest: "a", Attempt: 1}, {Manifest: "b", Attempt: 1}, {Manifest: "c", Attempt: 1}, {Manifest: "stale"},
+	} {
 		w.members["m1"].meddle = func(_ *pb.Order, r *pb.Report) { r.Snapshot = snapshot }
 		w.pass(second)
 	}
 	granted := func(member string) bool {
-		return w.state.Grants.Granted(&pb.GrantRequest{Caller: member, Access: pb.Access_ACCESS_FILES, Keyspace: "k", Manifest: "c"})
+		return w.state.Grants.Granted(&pb.GrantRequest{
+			Caller: member, Access: pb.Access_ACCESS_FILES, Keyspace: "k", Manifest: "c",
+		})
 	}
 	w.same(fmt.Sprint(w.state.Views.Roots("").GetManifests(), granted("m1"), granted("m2")), "[k.b k.c] true false")
 

@@ -40,7 +40,8 @@ func TestMoveBooksBothEndsAndReleasesTheSourceLast(t *testing.T) {
 	w.start("name: p, needs: {cpu: 2}")
 	w.move("p", "m2")
 	for range 3 {
-		w.same(fmt.Sprint(w.state.Doc.Ledger.Booked("m1").CPUMillis, w.state.Doc.Ledger.Booked("m2").CPUMillis, w.members["m1"].assignment.GetReleased()), "2000 2000 []")
+		w.same(fmt.Sprint(w.state.Doc.Ledger.Booked("m1").CPUMillis, w.state.Doc.Ledger.Booked("m2").CPUMillis,
+			w.members["m1"].assignment.GetReleased()), "2000 2000 []")
 		w.pass(pace)
 	}
 	w.same(fmt.Sprint(w.state.Doc.Ledger.Booked("m1").CPUMillis, len(w.members["m1"].assignment.GetReleased())), "0 1")
@@ -71,7 +72,8 @@ func TestNewLeaderFinishesAMoveFromEachStep(t *testing.T) {
 		w.takeOver()
 		w.pass(second)
 		w.want("p@m2:running#2 q@m2:running#2")
-		w.same(fmt.Sprint(w.lastMove().GetId(), w.lastMove().GetPrograms(), w.lastMove().GetState()), "mv1[p q] MOVE_STATE_DONE")
+		w.same(fmt.Sprint(w.lastMove().GetId(), w.lastMove().GetPrograms(), w.lastMove().GetState()),
+			"mv1[p q] MOVE_STATE_DONE")
 	}
 }
 
@@ -83,16 +85,24 @@ func TestVerdicts(t *testing.T) {
 		within         time.Duration
 		outcome, where string
 	}{
-		"target lost while warming":  {0, func(_, to *member) { to.silent = true }, 4 * second, "the target was lost", "p@m1:running#1"},
-		"target lost after starting": {2, func(_, to *member) { to.silent = true }, 2*minute + second, "the target was lost", "p@m1:running#3"},
-		"source lost while warming":  {0, func(from, to *member) { from.silent, to.meddle = true, stall(pb.Goal_GOAL_RECEIVE) }, 4 * second, sourceLost, "p@m1:lost#1"},
+		"target lost while warming": {0,
+			func(_, to *member) { to.silent = true }, 4 * second, "the target was lost", "p@m1:running#1"},
+		"target lost after starting": {2,
+			func(_, to *member) { to.silent = true }, 2*minute + second, "the target was lost", "p@m1:running#3"},
+		"source lost while warming": {0,
+			func(from, to *member) { from.silent, to.meddle = true, stall(pb.Goal_GOAL_RECEIVE) }, 4 * second, sourceLost,
+			"p@m1:lost#1"},
 		"source lost in the switch": {2, func(from, to *member) {
 			from.silent, to.meddle = true, func(o *pb.Order, r *pb.Report) { stall(pb.Goal_GOAL_RUN)(o, r); r.Whole = false }
 		}, 4 * second, sourceLost, "p@m1:lost#3"},
-		"crash on the target":       {0, func(_, to *member) { to.meddle = crash }, 2 * second, "on m2, p exited with code 1", "p@m1:running#3"},
-		"no progress while warming": {0, func(_, to *member) { to.meddle = stall(pb.Goal_GOAL_RECEIVE) }, minute + 2*second, "no progress for 1m in its warm step", "p@m1:running#1"},
-		"a stop that never ends":    {0, func(from, _ *member) { from.meddle = stall(pb.Goal_GOAL_STOP) }, 92 * second, "no progress for 1m30s in its stop step", "p@m1:running#2"},
-		"never ready":               {0, func(_, to *member) { to.meddle = stall(pb.Goal_GOAL_RUN) }, minute + 2*second, "no progress for 1m in its switch step", "p@m1:running#3"},
+		"crash on the target": {0,
+			func(_, to *member) { to.meddle = crash }, 2 * second, "on m2, p exited with code 1", "p@m1:running#3"},
+		"no progress while warming": {0, func(_, to *member) { to.meddle = stall(pb.Goal_GOAL_RECEIVE) }, minute + 2*second,
+			"no progress for 1m in its warm step", "p@m1:running#1"},
+		"a stop that never ends": {0, func(from, _ *member) { from.meddle = stall(pb.Goal_GOAL_STOP) }, 92 * second,
+			"no progress for 1m30s in its stop step", "p@m1:running#2"},
+		"never ready": {0, func(_, to *member) { to.meddle = stall(pb.Goal_GOAL_RUN) }, minute + 2*second,
+			"no progress for 1m in its switch step", "p@m1:running#3"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			w := newWorld(t, "m1", "m2")
@@ -233,7 +243,8 @@ func TestAnyStoryKeepsThePromises(t *testing.T) {
 			for _, member := range members {
 				for _, o := range w.members[member].assignment.GetOrders() {
 					// A guest runs until the lease that was last granted is over, and its grace.
-					if id := fmt.Sprint(o.GetName(), o.GetIndex()); o.GetGoal() == pb.Goal_GOAL_RUN && w.now.Elapsed-w.members[member].answeredAt <= w.members[member].lease+second {
+					if id := fmt.Sprint(o.GetName(), o.GetIndex()); o.GetGoal() == pb.Goal_GOAL_RUN &&
+						w.now.Elapsed-w.members[member].answeredAt <= w.members[member].lease+second {
 						if running[id] != "" {
 							t.Fatalf("%s runs on %s and %s", id, running[id], member)
 						}
@@ -244,7 +255,8 @@ func TestAnyStoryKeepsThePromises(t *testing.T) {
 					t.Fatalf("%s is overbooked: %+v", member, booked)
 				}
 				for _, released := range w.state.assigner.Of(member).GetReleased() {
-					if slices.ContainsFunc(w.state.assigner.Of(member).GetOrders(), func(o *pb.Order) bool { return o.GetDirectory().GetName() == released }) {
+					if slices.ContainsFunc(w.state.assigner.Of(member).GetOrders(),
+						func(o *pb.Order) bool { return o.GetDirectory().GetName() == released }) {
 						t.Fatalf("%s is both ordered and released", released)
 					}
 				}
@@ -257,7 +269,8 @@ func TestAnyStoryKeepsThePromises(t *testing.T) {
 			"": func(*rapid.T) { check() },
 			"apply": func(t *rapid.T) {
 				w.try(w.applying("exclusive: true, stop: {grace: 1s}, name: " + name() + ", " + rapid.SampledFrom([]string{
-					"needs: {cpu: 20}", "needs: {cpu: 9}, replicas: 2", "migrate: fresh", "migrate: never", "replicas: everywhere", "colocate_with: a",
+					"needs: {cpu: 20}", "needs: {cpu: 9}, replicas: 2", "migrate: fresh", "migrate: never", "replicas: everywhere",
+					"colocate_with: a",
 					"colocate_with: b, feeds: b, needs: {cpu: 20}", "avoid: member=m1", "replicas: 0",
 				}).Draw(t, "keys")))
 			},
@@ -285,7 +298,8 @@ func TestAnyStoryKeepsThePromises(t *testing.T) {
 		}
 		w.pass(2 * minute)
 		for _, p := range w.state.Doc.Placements.All() {
-			if p.GetMove() == "" && p.GetState() != pb.PlacementState_PLACEMENT_STATE_RUNNING && p.GetMember() != "" || w.state.Doc.Program(p).GetDeleting() {
+			if p.GetMove() == "" && p.GetState() != pb.PlacementState_PLACEMENT_STATE_RUNNING && p.GetMember() != "" ||
+				w.state.Doc.Program(p).GetDeleting() {
 				t.Fatalf("it has not settled: %v", p)
 			}
 		}

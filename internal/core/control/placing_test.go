@@ -122,7 +122,8 @@ func TestWhyNamesTheClosestMember(t *testing.T) {
 	l.submit("name: b, on: m2, slots: 30")
 	l.cordon("m3", pb.Cordon_CORDON_SET)
 	l.submit("name: t, slots: 20")
-	l.has(l.why("t"), "none has room now: 0 of 3 members fit (1 cordoned, 2 short of cpu); the closest, m2, is short of cpu: 18 of its cores unbooked, 20 needed")
+	l.has(l.why("t"), "none has room now: 0 of 3 members fit (1 cordoned, 2 short of cpu); "+
+		"the closest, m2, is short of cpu: 18 of its cores unbooked, 20 needed")
 	l.start("name: huge, needs: {cpu: 100}")
 	l.has(l.why("huge"), "can never fit")
 }
@@ -142,11 +143,15 @@ func drawnFleet(t *rapid.T) (run func(order []string) *lab, names []string) {
 	shapes := map[string]member{}
 	for i := range rapid.IntRange(1, 5).Draw(t, "members") {
 		names = append(names, fmt.Sprint("m", i))
-		shapes[names[i]] = member{cores: rapid.Uint32Range(1, 16).Draw(t, "cores"), gpus: rapid.IntRange(0, 3).Draw(t, "gpus"), owner: rapid.SampledFrom([]float64{0, 0.2, 0.6}).Draw(t, "owner")}
+		shapes[names[i]] = member{
+			cores: rapid.Uint32Range(1, 16).Draw(t, "cores"), gpus: rapid.IntRange(0, 3).Draw(t, "gpus"),
+			owner: rapid.SampledFrom([]float64{0, 0.2, 0.6}).Draw(t, "owner"),
+		}
 	}
 	strategy := rapid.SampledFrom(fleet.Strategies).Draw(t, "strategy")
 	tasks := rapid.SliceOfN(rapid.Custom(func(t *rapid.T) string {
-		return fmt.Sprintf("migrate: state, %s, needs: {cpu: %s, memory: %dGiB%s}", rapid.SampledFrom([]string{"array: 0-1", "array: 0-9", "retries: 0", "members: 2"}).Draw(t, "size"),
+		return fmt.Sprintf("migrate: state, %s, needs: {cpu: %s, memory: %dGiB%s}",
+			rapid.SampledFrom([]string{"array: 0-1", "array: 0-9", "retries: 0", "members: 2"}).Draw(t, "size"),
 			rapid.SampledFrom([]string{"0.1", "1", "3"}).Draw(t, "cpu"), rapid.IntRange(1, 5).Draw(t, "memory"),
 			rapid.SampledFrom([]string{"", ", gpus: 1", ", gpus: 2", ", gpu_memory: 1GiB", ", gpu_memory: 3GiB"}).Draw(t, "gpu"))
 	}), 1, 8).Draw(t, "tasks")
@@ -177,7 +182,8 @@ func (l *lab) checkBookings() {
 			if needs := l.state.Doc.Specs.Get(order.GetSpec()).GetNeeds(); order.GetGoal() != pb.Goal_GOAL_STOP {
 				cpu, memory, running = cpu+uint64(needs.GetCpuMillis()), memory+needs.GetMemoryBytes(), running+1
 				for _, uuid := range order.GetGpus() {
-					if cards[uuid] += map[bool]uint64{true: testCardBytes}[needs.GetGpuMemoryBytes() == 0] + needs.GetGpuMemoryBytes(); cards[uuid] > testCardBytes {
+					if cards[uuid] += map[bool]uint64{true: testCardBytes}[needs.GetGpuMemoryBytes() == 0] +
+						needs.GetGpuMemoryBytes(); cards[uuid] > testCardBytes {
 						l.t.Fatalf("%s is overbooked", uuid)
 					}
 				}
@@ -186,7 +192,8 @@ func (l *lab) checkBookings() {
 				}
 			}
 		}
-		if share := map[bool]uint64{true: 750, false: 1000}[running > 1]; cpu > share*uint64(m.cores) || memory > share*(16<<30)/1000 {
+		if share := map[bool]uint64{true: 750, false: 1000}[running > 1]; cpu > share*uint64(m.cores) ||
+			memory > share*(16<<30)/1000 {
 			l.t.Fatalf("%s has %d thousandths of a core and %d bytes booked", name, cpu, memory)
 		}
 	}

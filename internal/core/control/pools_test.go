@@ -99,7 +99,8 @@ func TestWhoMayAskAboutPools(t *testing.T) {
 	w.same(w.state.Doc.Tasks.Get("k.ci-1").GetWork().GetUser(), "alice")
 	w.wantCode(w.writeAs("bob", &pb.DeleteRequest{Keyspace: "k", Names: []string{"ci"}}), fleet.Forbidden)
 	w.do(&pb.RevokeRequest{Name: "alice"})
-	w.wantCode(w.writeAs(fleet.WarmPool, aboutRunner(startRunner, "", &pb.Runner{})), fleet.Forbidden, "for a user who was revoked")
+	w.wantCode(w.writeAs(fleet.WarmPool, aboutRunner(startRunner, "", &pb.Runner{})), fleet.Forbidden,
+		"for a user who was revoked")
 }
 
 func TestTheListOfPoolsComesInPages(t *testing.T) {

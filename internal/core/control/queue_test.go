@@ -47,7 +47,9 @@ func (l *lab) accounts(accounts ...string) *pb.ApplyRequest {
 func (l *lab) favourBob() {
 	l.t.Helper()
 	const ann, bob = 0.5, 1.0
-	l.wantCode(l.writeAs(fleet.Priority, &pb.FairShares{Digest: fmt.Sprint(ann, bob), Values: []*pb.FairShare{{User: "ann", Value: ann}, {User: "bob", Value: bob}}}), 0)
+	l.wantCode(l.writeAs(fleet.Priority, &pb.FairShares{
+		Digest: fmt.Sprint(ann, bob), Values: []*pb.FairShare{{User: "ann", Value: ann}, {User: "bob", Value: bob}},
+	}), 0)
 }
 
 // wantQueue checks the waiting tasks in order. Those in a stage other than sched are written name:stage.
@@ -202,7 +204,9 @@ func TestABeginTimeOutlastsATakeover(t *testing.T) {
 
 func TestAFormulaOrdersTheQueueOrSaysWhyItCannot(t *testing.T) {
 	l := queueLab(t, "m1")
-	for formula, want := range map[string]string{"gpu > 1 ? 1 : 0": "undeclared reference to 'gpu'", "user": "must give a number", "1 +": "at character 4"} {
+	for formula, want := range map[string]string{
+		"gpu > 1 ? 1 : 0": "undeclared reference to 'gpu'", "user": "must give a number", "1 +": "at character 4",
+	} {
 		l.refused(&pb.SetRequest{Values: map[string]string{"formula": formula, "hold": "1s"}}, want)
 	}
 	l.same(l.state.Doc.Settings().Text("hold"), "10s")
@@ -255,8 +259,10 @@ func TestWhoMayUseAnAccountOrAnUrgentPriority(t *testing.T) {
 
 func TestLimits(t *testing.T) {
 	l := queueLab(t, "m1", "m2")
-	l.do(l.accounts("name: lab, limits: {cpu: 3}", "name: vision, parent: lab, users: [ann, bob], user_limits: {tasks: 2}"))
-	l.has(l.writeAs("ann", l.submitting("name: wide, slots: 4")).Error(), "could never start", "the account lab may have 3 cores")
+	l.do(l.accounts("name: lab, limits: {cpu: 3}",
+		"name: vision, parent: lab, users: [ann, bob], user_limits: {tasks: 2}"))
+	l.has(l.writeAs("ann", l.submitting("name: wide, slots: 4")).Error(), "could never start",
+		"the account lab may have 3 cores")
 	l.submitAs("ann", "name: a, array: 1-9, slots: 1")
 	l.submitAs("bob", "name: b, array: 1-9, slots: 1")
 	l.set("limit.tasks", "3")

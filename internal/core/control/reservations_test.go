@@ -60,7 +60,8 @@ func TestAWideTaskStartsDespiteAStreamOfSmallOnes(t *testing.T) {
 				if since[run] == 0 {
 					since[run] = l.now.Elapsed
 				}
-				if run.order.GetName() == "stream" && l.now.Elapsed-since[run] >= time.Duration(5+run.order.GetIndex()%7)*time.Second {
+				if run.order.GetName() == "stream" &&
+					l.now.Elapsed-since[run] >= time.Duration(5+run.order.GetIndex()%7)*time.Second {
 					return exit(0)
 				}
 				return nil
@@ -164,7 +165,9 @@ func TestParkedTimeIsFree(t *testing.T) {
 }
 
 func TestNothingIsStoppedForATaskThatCannotGoThere(t *testing.T) {
-	for _, c := range []struct{ keys, down string }{{", migrate: never", ""}, {"", "m1"}, {", members: 2, migrate: never", ""}, {", members: 2", "m1"}} {
+	for _, c := range []struct{ keys, down string }{
+		{", migrate: never", ""}, {"", "m1"}, {", members: 2, migrate: never", ""}, {", members: 2", "m1"},
+	} {
 		l := queueLab(t, "m1", "m2", "m3")
 		l.set("preempt_after", "1s")
 		l.submit("name: t, slots: 4, priority: 1" + c.keys)

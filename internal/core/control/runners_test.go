@@ -110,9 +110,11 @@ func TestARunnerRunsOnceAndIsChargedToItsPoolsAccount(t *testing.T) {
 	l.wantRunners("ci-1@m1:running ci-2@:waiting")
 	order := l.members["m1"].assignment.GetOrders()[0]
 	given := l.state.Doc.Specs.Get(order.GetSpec())
-	l.same(fmt.Sprint(order.GetGpus(), given.GetPool(), given.GetBatch().GetOnce(), given.GetExclusive()), "[m1-0]citrue false")
+	l.same(fmt.Sprint(order.GetGpus(), given.GetPool(), given.GetBatch().GetOnce(), given.GetExclusive()),
+		"[m1-0]citrue false")
 
-	l.wantCode(l.writeAs(fleet.WarmPool, aboutRunner(forgetRunner, "ci-1", &pb.Runner{})), fleet.Conflict, "forgetting one that runs")
+	l.wantCode(l.writeAs(fleet.WarmPool, aboutRunner(forgetRunner, "ci-1", &pb.Runner{})), fleet.Conflict,
+		"forgetting one that runs")
 	l.end(exit(0), func(r *fakeRun) bool { return r.order.GetName() == "ci-1" })
 	l.wantRunners("ci-1@m1:ended ci-2@m1:running")
 	l.same(fmt.Sprint(l.runners()[0].GetSucceeded()), "true")
@@ -149,7 +151,8 @@ func TestGitHubsRunnerIsOnlyFetchedWithAChecksum(t *testing.T) {
 	req.Downloads[0].Sha256 = strings.ToUpper(someManifest)
 	l.wantCode(l.writeAs(fleet.WarmPool, req), 0)
 	given := l.state.Doc.Specs.Get(l.task("ci-1").GetWork().GetSpec())
-	l.has(fmt.Sprint(given.GetCommand(), given.GetSetup(), given.GetEnv()), "[./run.sh]", "x64 http://127.0.0.1/runner "+someManifest, "A:b")
+	l.has(fmt.Sprint(given.GetCommand(), given.GetSetup(), given.GetEnv()), "[./run.sh]",
+		"x64 http://127.0.0.1/runner "+someManifest, "A:b")
 }
 
 func TestAnIdleRunnerGivesWayToATaskOnceItIsDeregistered(t *testing.T) {
@@ -160,11 +163,13 @@ func TestAnIdleRunnerGivesWayToATaskOnceItIsDeregistered(t *testing.T) {
 	l.serve(startRunner, "", &pb.Runner{})
 	l.pass(time.Minute)
 	l.wantRunners("ci-1@m1:running (a task waits for its room) ci-3@:waiting")
-	l.wantCode(l.writeAs(fleet.WarmPool, aboutRunner(stopRunner, "ci-1", &pb.Runner{})), fleet.Conflict, "a stop by one who missed its registration")
+	l.wantCode(l.writeAs(fleet.WarmPool, aboutRunner(stopRunner, "ci-1", &pb.Runner{})), fleet.Conflict,
+		"a stop by one who missed its registration")
 	l.serve(stopRunner, "ci-1", &pb.Runner{Id: 7})
 	l.want("t@m1:running#1")
 	l.same(fmt.Sprint(l.runners()[0].GetStopped(), l.runners()[0].GetInterrupted()), "true false")
-	l.wantCode(l.writeAs(fleet.WarmPool, aboutRunner(updateRunner, "ci-1", &pb.Runner{Id: 8})), fleet.Conflict, "registering one that was stopped")
+	l.wantCode(l.writeAs(fleet.WarmPool, aboutRunner(updateRunner, "ci-1", &pb.Runner{Id: 8})), fleet.Conflict,
+		"registering one that was stopped")
 }
 
 func TestARunnerThatTookAJobMeanwhileStays(t *testing.T) {
@@ -197,14 +202,15 @@ func TestWhatMakesARunnerGiveWay(t *testing.T) {
 		happens    func(*lab)
 		idle, busy string
 	}{
-		"a drain":           {func(l *lab) { l.cordon("m1", pb.Cordon_CORDON_DRAIN) }, " (m1 is drained)", ""},
-		"a cordon":          {func(l *lab) { l.cordon("m1", pb.Cordon_CORDON_SET) }, "", ""},
-		"the owner's load":  {func(l *lab) { l.members["m1"].owner = 0.99 }, " (the owner of m1 is back)", ""},
-		"a brief parking":   {func(l *lab) { l.park("m1", time.Second) }, " (its owner is back)", ""},
-		"the owner staying": {func(l *lab) { l.park("m1", time.Minute) }, " ousted (its owner is back)", " ousted (its owner is back)"},
-		"new labels":        {func(l *lab) { l.do(l.pooling("command: [x], labels: [gpu]")) }, " (its pool has changed)", ""},
-		"a new command":     {func(l *lab) { l.do(l.pooling("command: [y]")) }, " (its pool has changed)", ""},
-		"another warm":      {func(l *lab) { l.do(l.pooling("command: [x], warm: 3")) }, "", ""},
+		"a drain":          {func(l *lab) { l.cordon("m1", pb.Cordon_CORDON_DRAIN) }, " (m1 is drained)", ""},
+		"a cordon":         {func(l *lab) { l.cordon("m1", pb.Cordon_CORDON_SET) }, "", ""},
+		"the owner's load": {func(l *lab) { l.members["m1"].owner = 0.99 }, " (the owner of m1 is back)", ""},
+		"a brief parking":  {func(l *lab) { l.park("m1", time.Second) }, " (its owner is back)", ""},
+		"the owner staying": {func(l *lab) { l.park("m1", time.Minute) }, " ousted (its owner is back)",
+			" ousted (its owner is back)"},
+		"new labels":    {func(l *lab) { l.do(l.pooling("command: [x], labels: [gpu]")) }, " (its pool has changed)", ""},
+		"a new command": {func(l *lab) { l.do(l.pooling("command: [y]")) }, " (its pool has changed)", ""},
+		"another warm":  {func(l *lab) { l.do(l.pooling("command: [x], warm: 3")) }, "", ""},
 	} {
 		t.Run(name, func(t *testing.T) {
 			l := pooled(t, "command: [x]", "m1", "m2")

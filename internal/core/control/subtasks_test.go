@@ -34,7 +34,8 @@ func TestSomeSubtasksAreCancelledAndRetriedWhileTheRestGoOn(t *testing.T) {
 	l.askOf("t/1", fleet.Retry)
 	l.end(exit(0), all)
 	l.wantIn(fleet.SubSucceed, "0-3,5")
-	l.same(fmt.Sprint(l.state.Doc.Results.Of(l.task("t"), 1).GetAttempt(), l.state.Doc.Results.Of(l.task("t"), 5).GetAttempt()), "2 1")
+	l.same(fmt.Sprint(l.state.Doc.Results.Of(l.task("t"), 1).GetAttempt(),
+		l.state.Doc.Results.Of(l.task("t"), 5).GetAttempt()), "2 1")
 	l.same(l.task("t").GetError().GetText(), "t/4 was cancelled")
 	l.askOf("t/4", fleet.Retry)
 	l.end(exit(0), all)

@@ -54,8 +54,10 @@ func (s *storm) submitAny(t *rapid.T) {
 	}
 	task := "name: " + name + ", steps: [" + strings.Join(steps, ", ") + "]"
 	for _, choices := range [][]string{
-		{"on_error: revert", "on_error: wait", "on_error: continue"}, {"on_revert: r"}, {"retries: 1"}, {"slots: 20", "slots: 64"}, {"per_member: 1", "max_members: 1"},
-		{"migrate: state", "migrate: fresh", "migrate: never", "idempotent: false", "idempotent: false, migrate: state"}, {"after: t0"},
+		{"on_error: revert", "on_error: wait", "on_error: continue"}, {"on_revert: r"}, {"retries: 1"},
+		{"slots: 20", "slots: 64"}, {"per_member: 1", "max_members: 1"},
+		{"migrate: state", "migrate: fresh", "migrate: never", "idempotent: false", "idempotent: false, migrate: state"},
+		{"after: t0"},
 	} {
 		if choice := rapid.SampledFrom(append([]string{"", ""}, choices...)).Draw(t, "key"); choice != "" {
 			task += ", " + choice
@@ -68,7 +70,8 @@ func (s *storm) submitAny(t *rapid.T) {
 
 func (s *storm) fateBy(random *rand.Rand, failures bool) func(*fakeRun) *pb.Outcome {
 	return func(run *fakeRun) *pb.Outcome {
-		if s.settled.Has(run.subtask()) && s.state.Doc.Placements.Get(fmt.Sprint("k.", run.order.GetName(), ".", run.order.GetIndex())).GetDirectory().GetName() == run.order.GetDirectory().GetName() {
+		if s.settled.Has(run.subtask()) && s.state.Doc.Placements.Get(fmt.Sprint("k.", run.order.GetName(), ".",
+			run.order.GetIndex())).GetDirectory().GetName() == run.order.GetDirectory().GetName() {
 			s.t.Fatalf("%s runs again after it has succeeded", run.subtask())
 		}
 		switch roll := random.IntN(24); {
@@ -93,15 +96,18 @@ func (s *storm) check() {
 		for state := fleet.SubPending; state <= fleet.SubPaused; state++ {
 			union = union.With(fleet.In(task.GetSubtasks(), state))
 		}
-		if want := steps[task.GetStep()-1]; task.GetSubtasks() != nil && (!slices.Equal(union, want) || fleet.Total(task.GetSubtasks()) != want.Len()) {
+		if want := steps[task.GetStep()-1]; task.GetSubtasks() != nil &&
+			(!slices.Equal(union, want) || fleet.Total(task.GetSubtasks()) != want.Len()) {
 			s.t.Fatalf("%s should have each of %s once, and has %v", name, want, task.GetSubtasks())
 		}
 		for step, indexes := range steps {
 			for index := range indexes.All() {
 				id, number := fmt.Sprintf("%s/%d/work/%d", name, step+1, index), uint32(step+1)
-				done := number < task.GetStep() || number == task.GetStep() && fleet.In(task.GetSubtasks(), fleet.SubSucceed).Has(index)
+				done := number < task.GetStep() ||
+					number == task.GetStep() && fleet.In(task.GetSubtasks(), fleet.SubSucceed).Has(index)
 				if done && s.succeeded[id] == 0 || !done && s.settled.Has(id) || s.succeeded[id] > 1 && !s.cutOff {
-					s.t.Fatalf("%s has really succeeded %d times; it counts as done: %v, and did before: %v", id, s.succeeded[id], done, s.settled.Has(id))
+					s.t.Fatalf("%s has really succeeded %d times; it counts as done: %v, and did before: %v",
+						id, s.succeeded[id], done, s.settled.Has(id))
 				}
 				if done {
 					s.settled.Add(id)
@@ -137,7 +143,8 @@ func (s *storm) checkEvents() {
 	accepted := fleet.Set{}
 	for _, e := range s.events {
 		// The text is "on MEMBER, SUBTASK (step STEP) exited…".
-		if _, subtask, _ := strings.Cut(e.GetText(), ", "); e.GetKind() == "subtask.succeed" && !strings.HasPrefix(subtask, "on_revert") {
+		if _, subtask, _ := strings.Cut(e.GetText(), ", "); e.GetKind() == "subtask.succeed" &&
+			!strings.HasPrefix(subtask, "on_revert") {
 			if accepted.Has(e.GetName() + subtask) {
 				s.t.Fatalf("%s succeeded twice", subtask)
 			}
@@ -187,8 +194,12 @@ func TestNoSubtaskIsLostOrSucceedsTwice(t *testing.T) {
 					s.submitAny(t)
 				}
 			case 1, 2, 3:
-				req := asking(task.Draw(t, "task"), rapid.SampledFrom([]fleet.Cause{fleet.Cancel, fleet.Pause, fleet.Resume, fleet.Resume, fleet.Modify, fleet.Retry}).Draw(t, "request"))
-				req.Modification = &pb.Modification{CpuMillis: new(rapid.SampledFrom([]uint32{0, 1000, 20_000, 48_000}).Draw(t, "cpu"))}
+				req := asking(task.Draw(t, "task"), rapid.SampledFrom([]fleet.Cause{
+					fleet.Cancel, fleet.Pause, fleet.Resume, fleet.Resume, fleet.Modify, fleet.Retry,
+				}).Draw(t, "request"))
+				req.Modification = &pb.Modification{
+					CpuMillis: new(rapid.SampledFrom([]uint32{0, 1000, 20_000, 48_000}).Draw(t, "cpu")),
+				}
 				req.Name += rapid.SampledFrom([]string{"", "", "/0", "/1", "/2-6"}).Draw(t, "subtasks")
 				s.try(req)
 			case 4:
@@ -197,9 +208,13 @@ func TestNoSubtaskIsLostOrSucceedsTwice(t *testing.T) {
 				m := s.members[member.Draw(t, "member")]
 				m.silent, s.cutOff = !m.silent, true
 			case 6:
-				s.cordon(member.Draw(t, "member"), rapid.SampledFrom([]pb.Cordon{pb.Cordon_CORDON_LIFT, pb.Cordon_CORDON_DRAIN}).Draw(t, "cordon"))
+				s.cordon(member.Draw(t, "member"),
+					rapid.SampledFrom([]pb.Cordon{pb.Cordon_CORDON_LIFT, pb.Cordon_CORDON_DRAIN}).Draw(t, "cordon"))
 			case 7:
-				s.try(&pb.MoveRequest{Keyspace: "k", Name: fmt.Sprint(task.Draw(t, "task"), "/", rapid.IntRange(0, 2).Draw(t, "index")), Member: member.Draw(t, "member")})
+				s.try(&pb.MoveRequest{
+					Keyspace: "k", Name: fmt.Sprint(task.Draw(t, "task"), "/", rapid.IntRange(0, 2).Draw(t, "index")),
+					Member: member.Draw(t, "member"),
+				})
 			default:
 				for range rapid.SampledFrom([]int{1, 1, 2, 4, 30}).Draw(t, "beats") {
 					s.pass(pace)

@@ -21,7 +21,8 @@ func modifying(change *pb.Modification) *pb.TaskRequest {
 func TestTasksStartInOrderOfRankAndOneThatDoesNotFitBlocksNoOther(t *testing.T) {
 	l := newLab(t, "m1")
 	l.submit("name: first, slots: 40")
-	for _, task := range []string{"name: late, slots: 30, priority: 600", "name: old, slots: 30", "name: young, slots: 30", "name: urgent, slots: 30, priority: 1", "name: small, priority: 1000"} {
+	for _, task := range []string{"name: late, slots: 30, priority: 600", "name: old, slots: 30", "name: young, slots: 30",
+		"name: urgent, slots: 30, priority: 1", "name: small, priority: 1000"} {
 		l.submit(task)
 	}
 	l.takeOver()
@@ -54,10 +55,12 @@ func TestSubmissionsAreRefusedByName(t *testing.T) {
 
 func TestRuntimeSlotsAreCappedInTheTargetSteps(t *testing.T) {
 	l := newLab(t, "m1")
-	l.submit("name: t, slots: 8, max_runtime_slots: 2, target_steps: [2], steps: [{command: [x]}, {command: [x]}, {command: [x]}]")
+	l.submit("name: t, slots: 8, max_runtime_slots: 2, target_steps: [2], steps: [{command: [x]}, {command: [x]}, " +
+		"{command: [x]}]")
 	var seen []string
 	l.end(exit(0), func(r *fakeRun) bool {
-		seen = append(seen, fmt.Sprint(definition.GuestVariables(r.order, r.spec, definition.Local{})["SUBLET_SLOTS"], " of ", l.state.Doc.Ledger.Booked("m1").CPUMillis))
+		seen = append(seen, fmt.Sprint(definition.GuestVariables(r.order, r.spec, definition.Local{})["SUBLET_SLOTS"], " of ",
+			l.state.Doc.Ledger.Booked("m1").CPUMillis))
 		return true
 	})
 	l.same(strings.Join(seen, ", "), "8 of 8000, 2 of 8000, 8 of 8000")
@@ -65,7 +68,8 @@ func TestRuntimeSlotsAreCappedInTheTargetSteps(t *testing.T) {
 
 func TestScope(t *testing.T) {
 	l := newLab(t, "plain", "gpu", "back")
-	l.members["gpu"].labels, l.members["back"].labels = map[string]string{"scope": "gpu"}, map[string]string{"scope": "background"}
+	l.members["gpu"].labels, l.members["back"].labels =
+		map[string]string{"scope": "gpu"}, map[string]string{"scope": "background"}
 	l.pass(time.Second)
 	l.submit("name: a")
 	l.submit("name: b, scope: background")
@@ -80,7 +84,9 @@ func TestScope(t *testing.T) {
 }
 
 func TestSpreadAndItsLimits(t *testing.T) {
-	for task, want := range map[string]string{"": "3 2 2", ", per_member: 1": "1 1 1", ", max_members: 2": "4 3 0", ", max_members: 2, per_member: 3": "3 3 0"} {
+	for task, want := range map[string]string{
+		"": "3 2 2", ", per_member: 1": "1 1 1", ", max_members: 2": "4 3 0", ", max_members: 2, per_member: 3": "3 3 0",
+	} {
 		l := newLab(t, "m1", "m2", "m3")
 		l.submit("name: t, array: 1-7" + task)
 		l.same(fmt.Sprint(len(l.state.Doc.On("m1")), len(l.state.Doc.On("m2")), len(l.state.Doc.On("m3"))), want)
@@ -113,7 +119,8 @@ func TestRetriesAreSpentOnlyOnFailures(t *testing.T) {
 	l.end(exit(7), all)
 	l.want("t@m2:restarting#3")
 	l.pass(time.Second)
-	l.same(fmt.Sprint(reason.TaskState(l.task("t")), " in attempt ", l.state.Doc.Results.Of(l.task("t"), 0).GetAttempt()), "error (exit 7) in attempt 4")
+	l.same(fmt.Sprint(reason.TaskState(l.task("t")), " in attempt ", l.state.Doc.Results.Of(l.task("t"), 0).GetAttempt()),
+		"error (exit 7) in attempt 4")
 }
 
 func TestWhatIsNotIdempotentNeverStartsTwice(t *testing.T) {
@@ -123,15 +130,19 @@ func TestWhatIsNotIdempotentNeverStartsTwice(t *testing.T) {
 				run.interrupted = true
 			}
 		},
-		"a drain that is lifted": func(l *lab) { l.cordon("m1", pb.Cordon_CORDON_DRAIN); l.cordon("m1", pb.Cordon_CORDON_LIFT) },
-		"a lost member":          func(l *lab) { l.members["m1"].silent = true },
+		"a drain that is lifted": func(l *lab) {
+			l.cordon("m1", pb.Cordon_CORDON_DRAIN)
+			l.cordon("m1", pb.Cordon_CORDON_LIFT)
+		},
+		"a lost member": func(l *lab) { l.members["m1"].silent = true },
 	} {
 		l := newLab(t, "m1", "m2")
 		l.submit("name: t, idempotent: false, retries: 3")
 		interrupt(l)
 		l.pass(4 * time.Minute)
 		l.has(name+": "+l.task("t").GetError().GetText(), "not idempotent")
-		l.same(fmt.Sprint(len(l.runs), " run, attempt ", l.state.Doc.Results.Of(l.task("t"), 0).GetAttempt()), "1 run, attempt 1")
+		l.same(fmt.Sprint(len(l.runs), " run, attempt ", l.state.Doc.Results.Of(l.task("t"), 0).GetAttempt()),
+			"1 run, attempt 1")
 	}
 }
 
@@ -231,7 +242,8 @@ func TestHistoryKeepsOutputsForTwoWeeks(t *testing.T) {
 	l.now.Wall = l.now.Wall.Add(24 * time.Hour)
 	l.pass(time.Second)
 	doc := l.state.Doc
-	l.same(fmt.Sprint(l.state.Views.Roots("").GetManifests(), doc.Tasks.Len(), doc.Recipes.Len(), doc.Results.Len(), doc.Specs.Len()), "[] 0 0 0 0")
+	l.same(fmt.Sprint(l.state.Views.Roots("").GetManifests(), doc.Tasks.Len(), doc.Recipes.Len(), doc.Results.Len(),
+		doc.Specs.Len()), "[] 0 0 0 0")
 }
 
 func TestASnapshotIsTheOutputOfWhatEndsOutOfReach(t *testing.T) {
@@ -245,7 +257,8 @@ func TestASnapshotIsTheOutputOfWhatEndsOutOfReach(t *testing.T) {
 		l.ask(fleet.Pause)
 		l.pass(lost)
 		l.ask(fleet.Cancel)
-		l.same(name+" "+reason.TaskState(l.task("t"))+" "+l.state.Doc.Results.Of(l.task("t"), 0).GetOutput(), name+" cancelled "+someManifest)
+		l.same(name+" "+reason.TaskState(l.task("t"))+" "+l.state.Doc.Results.Of(l.task("t"), 0).GetOutput(),
+			name+" cancelled "+someManifest)
 	}
 }
 

@@ -28,13 +28,15 @@ func TestANameGoesToANewPersonAndAnIDNever(t *testing.T) {
 	r.refused(r.tryInvite(forUser("ann-3")), "the id of the user ann")
 	r.same(r.login(forUser("ann")), "ann-3")
 	r.takeOver()
-	if rights := r.state.Doc.Rights("ann-3"); !rights.Reach("ann-3") || rights.Reach("ann") || r.state.Doc.Rights("ann").User {
+	if rights := r.state.Doc.Rights("ann-3"); !rights.Reach("ann-3") || rights.Reach("ann") ||
+		r.state.Doc.Rights("ann").User {
 		t.Errorf("the new ann has %+v", rights)
 	}
 	for _, name := range []string{"ann", "ann-3"} {
 		r.same(r.login(&pb.InviteRequest{Actor: "ann-3", Role: pb.Role_ROLE_USER, Name: name}), "ann-3")
 	}
-	r.refused(r.tryInvite(&pb.InviteRequest{Actor: "ann-3", Role: pb.Role_ROLE_USER, Name: "ann", UserId: "ann"}), "only an admin")
+	r.refused(r.tryInvite(&pb.InviteRequest{Actor: "ann-3", Role: pb.Role_ROLE_USER, Name: "ann", UserId: "ann"}),
+		"only an admin")
 	r.refused(r.tryInvite(forUser("ann-3")), "the id of the user ann")
 	r.refused(r.tryInvite(forMember("ann-3")), "is taken")
 	r.refused(r.tryInvite(returning("ann", "ann")), "the user with the id ann-3 has it")

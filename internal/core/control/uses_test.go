@@ -108,7 +108,9 @@ func TestWorkThatDoesNotSaveLeavesOnceWaitingHasCostMore(t *testing.T) {
 		stays, leaves time.Duration
 	}{
 		"all of its ten minutes are at risk": {wants: 1, stays: 9 * time.Minute, leaves: 2 * time.Minute},
-		"it finished a file a minute before": {wants: 1, sinceFile: time.Minute, stays: 50 * time.Second, leaves: 40 * time.Second},
+		"it finished a file a minute before": {
+			wants: 1, sinceFile: time.Minute, stays: 50 * time.Second, leaves: 40 * time.Second,
+		},
 		"a sleeper loses nothing by waiting": {stays: 15 * time.Minute},
 	} {
 		t.Run(name, func(t *testing.T) {

@@ -43,7 +43,8 @@ func TestMembersAreListedInBriefOrByName(t *testing.T) {
 	w.pass(time.Second)
 	describe := func(req *pb.ListRequest) (text string) {
 		for _, m := range w.state.Views.Members(req).GetMembers() {
-			text += fmt.Sprintf("%s:%d:%v:%s ", m.GetName(), m.GetFacts().GetCores(), m.GetLoad() != nil, m.GetFacts().GetWithheld())
+			text += fmt.Sprintf("%s:%d:%v:%s ",
+				m.GetName(), m.GetFacts().GetCores(), m.GetLoad() != nil, m.GetFacts().GetWithheld())
 		}
 		return text
 	}

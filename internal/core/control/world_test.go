@@ -90,7 +90,8 @@ func (w *world) step(inputs ...Input) (replies []Reply) {
 	for more := true; more; {
 		out := Step(w.state, inputs, w.now)
 		if len(out.Changes) > 1000 || proto.Size(out.Outbox) > 300<<10 {
-			w.t.Fatalf("a commit of %d keys and %d bytes of events would not fit a batch", len(out.Changes), proto.Size(out.Outbox))
+			w.t.Fatalf("a commit of %d keys and %d bytes of events would not fit a batch",
+				len(out.Changes), proto.Size(out.Outbox))
 		}
 		for _, change := range out.Changes {
 			if delete(w.stored, change.Key); change.Record != nil {
@@ -102,7 +103,8 @@ func (w *world) step(inputs ...Input) (replies []Reply) {
 				m.assignment = delivery.Assignment
 			}
 		}
-		w.events, replies, inputs = append(w.events, out.Outbox.GetEvents()...), append(replies, out.Replies...), inputs[len(out.Replies):]
+		w.events, replies, inputs = append(w.events, out.Outbox.GetEvents()...), append(replies, out.Replies...),
+			inputs[len(out.Replies):]
 		if more = out.More || len(inputs) > 0; out.Outbox != nil {
 			w.state.take(Published{out.Outbox.GetVersion()})
 		}
@@ -112,19 +114,27 @@ func (w *world) step(inputs ...Input) (replies []Reply) {
 
 func (m *member) beat(name string, now time.Duration) Beat {
 	m.beats++
-	beat := &pb.Beat{Run: "r", Number: m.beats, Applied: m.assignment.GetMark(), Lease: durationpb.New(m.lease), Facts: &pb.Facts{Cores: cmp.Or(m.cores, 64), MemoryBytes: 16 << 30, Labels: m.labels}}
+	beat := &pb.Beat{
+		Run: "r", Number: m.beats, Applied: m.assignment.GetMark(), Lease: durationpb.New(m.lease),
+		Facts: &pb.Facts{Cores: cmp.Or(m.cores, 64), MemoryBytes: 16 << 30, Labels: m.labels},
+	}
 	beat.Facts.Address, beat.Facts.Withheld, beat.Facts.OpenFiles = name+".lab", m.withheld, 4096
 	beat.Facts.Instance, beat.Facts.Architecture = m.instance, "amd64"
 	beat.Facts.Libc, beat.Layers = m.libc, m.layers
 	for i := range m.gpus {
-		beat.Facts.Gpus = append(beat.Facts.Gpus, &pb.Gpu{Uuid: fmt.Sprint(name, "-", i), Index: uint32(i), MemoryBytes: testCardBytes})
+		beat.Facts.Gpus = append(beat.Facts.Gpus,
+			&pb.Gpu{Uuid: fmt.Sprint(name, "-", i), Index: uint32(i), MemoryBytes: testCardBytes})
 	}
-	beat.Facts.Owner, beat.Facts.Confinement, beat.Facts.Enrolled = fleet.Admin, &pb.Confinement{Uids: !m.exposed}, m.enrolled
+	beat.Facts.Owner, beat.Facts.Confinement, beat.Facts.Enrolled =
+		fleet.Admin, &pb.Confinement{Uids: !m.exposed}, m.enrolled
 	if beat.Facts.Restoring = m.restoring; m.restoring != nil {
 		beat.Facts.Owner = "host"
 	}
 	for _, order := range m.assignment.GetOrders() {
-		r := &pb.Report{Directory: order.GetDirectory().GetName(), Attempt: order.GetAttempt(), Goal: order.GetGoal(), Phase: pb.Phase_PHASE_WARM}
+		r := &pb.Report{
+			Directory: order.GetDirectory().GetName(), Attempt: order.GetAttempt(), Goal: order.GetGoal(),
+			Phase: pb.Phase_PHASE_WARM,
+		}
 		if order.GetGoal() == pb.Goal_GOAL_RUN {
 			r.Phase, r.Proved, r.Filled, r.Whole, r.SinceUp = pb.Phase_PHASE_ALIVE, true, true, true, durationpb.New(0)
 		} else if order.GetGoal() == pb.Goal_GOAL_STOP {
@@ -170,7 +180,8 @@ func (w *world) pass(d time.Duration) {
 		for i, reply := range w.step(inputs...) {
 			if answer, ok := reply.Message.(*pb.BeatReply); ok {
 				m := w.members[inputs[i].(Beat).Member]
-				if m.answeredAt, m.lease = w.now.Elapsed, answer.GetLease().AsDuration(); answer.GetAssignment().GetMark().GetVersion() > m.assignment.GetMark().GetVersion() {
+				if m.answeredAt, m.lease = w.now.Elapsed, answer.GetLease().AsDuration(); answer.GetAssignment().GetMark().
+					GetVersion() > m.assignment.GetMark().GetVersion() {
 					m.assignment = answer.GetAssignment()
 				}
 			}
@@ -248,7 +259,8 @@ func (w *world) want(want string) {
 	w.t.Helper()
 	var all []string
 	for _, p := range w.state.Doc.Placements.All() {
-		all = append(all, fmt.Sprintf("%s@%s:%s#%d", p.GetProgram(), p.GetMember(), fleet.Word(w.state.members.ShownState(p)), p.GetAttempt()))
+		all = append(all, fmt.Sprintf("%s@%s:%s#%d", p.GetProgram(), p.GetMember(), fleet.Word(w.state.members.ShownState(p)),
+			p.GetAttempt()))
 	}
 	w.same(strings.Join(all, " "), want)
 }
@@ -315,5 +327,7 @@ func (w *world) member(name string) *pb.MemberView {
 // order returns what a placement's member has been told of it.
 func (w *world) order(p *pb.Placement) *pb.Order {
 	orders := w.state.assigner.Of(p.GetMember()).GetOrders()
-	return orders[slices.IndexFunc(orders, func(o *pb.Order) bool { return proto.Equal(o.GetDirectory(), p.GetDirectory()) })]
+	return orders[slices.IndexFunc(orders, func(o *pb.Order) bool {
+		return proto.Equal(o.GetDirectory(), p.GetDirectory())
+	})]
 }

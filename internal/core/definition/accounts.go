@@ -63,7 +63,8 @@ func CheckAccounts(d *fleet.Document, applied []*pb.Account) (int, error) {
 		}
 	}
 	if len(names) > maxAccounts || size > maxAccountBytes {
-		return 0, wrong("users", "the fleet would have more than %d accounts, or their lists would be too long; delete some", maxAccounts)
+		return 0, wrong("users", "the fleet would have more than %d accounts, or their lists would be too long; delete some",
+			maxAccounts)
 	}
 	for i, a := range applied {
 		for path := []string{a.GetName()}; a.GetParent() != ""; a = tree[a.GetParent()] {

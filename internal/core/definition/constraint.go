@@ -14,7 +14,8 @@ import (
 
 const maxConstraintBytes = 1000
 
-// Constraint is a tree. A leaf counts a label, on a member or among the work already there, and compares that with a number.
+// Constraint is a tree. A leaf counts a label, on a member or among the work already there,
+// and compares that with a number.
 type Constraint struct {
 	// Any says that one of Parts is enough. A leaf has none.
 	Parts []*Constraint
@@ -43,18 +44,21 @@ func (c *Constraint) Holds(m *pb.Member, count func(term string) int) bool {
 
 // Names reports whether some leaf asks for members with a label.
 func (c *Constraint) Names(term string) bool {
-	return c != nil && (c.Term == term && !c.OfWork && cmp.Compare(0, c.Number) != c.Order || slices.ContainsFunc(c.Parts, func(part *Constraint) bool { return part.Names(term) }))
+	return c != nil && (c.Term == term && !c.OfWork && cmp.Compare(0, c.Number) != c.Order ||
+		slices.ContainsFunc(c.Parts, func(part *Constraint) bool { return part.Names(term) }))
 }
 
 // Labelled reports whether work has a label. Its name and user count as labels too.
 func Labelled(work *pb.Program, term string) bool {
 	key, value, _ := strings.Cut(term, "=")
-	return slices.Contains(work.GetLabels(), term) || key == "name" && value == work.GetName() || key == "user" && value == work.GetUser()
+	return slices.Contains(work.GetLabels(), term) || key == "name" && value == work.GetName() ||
+		key == "user" && value == work.GetUser()
 }
 
 // Constraints are not CEL, as the queue's formula is: that has no room=lab2, and no `and`.
 
-// ParseConstraint reads one such as `room=lab2 and (work(job=db) > 0 or member(disk=hdd) < 1)`. It returns nil for no text.
+// ParseConstraint reads one such as `room=lab2 and (work(job=db) > 0 or member(disk=hdd) < 1)`.
+// It returns nil for no text.
 func ParseConstraint(text string) (*Constraint, error) {
 	if len(text) > maxConstraintBytes {
 		return nil, fmt.Errorf("is over %d bytes", maxConstraintBytes)
@@ -62,7 +66,8 @@ func ParseConstraint(text string) (*Constraint, error) {
 	if strings.TrimSpace(text) == "" {
 		return nil, nil
 	}
-	p := constraintParser(strings.Fields(strings.NewReplacer("(", " ( ", ")", " ) ", "<", " < ", ">", " > ", "=", " = ").Replace(text)))
+	p := constraintParser(strings.Fields(strings.NewReplacer("(", " ( ", ")", " ) ", "<", " < ", ">", " > ",
+		"=", " = ").Replace(text)))
 	c, err := p.joined(true)
 	if err == nil && len(p) > 0 {
 		err = p.unexpected(`"and" or "or"`)

@@ -78,7 +78,8 @@ func Complete(def *pb.Definition) (*pb.Definition, error) {
 	program := &pb.Program{
 		Keyspace: in.GetKeyspace(), Name: in.GetName(), Replicas: new(in.GetReplicas()), Everywhere: in.GetEverywhere(),
 		Priority: in.GetPriority(), Pin: in.GetPin(), ColocateWith: in.GetColocateWith(), Feeds: slices.Clone(in.GetFeeds()),
-		Prefer: slices.Clone(in.GetPrefer()), Require: slices.Clone(in.GetRequire()), Avoid: slices.Clone(in.GetAvoid()), Pack: in.GetPack(),
+		Prefer: slices.Clone(in.GetPrefer()), Require: slices.Clone(in.GetRequire()), Avoid: slices.Clone(in.GetAvoid()),
+		Pack: in.GetPack(),
 		User: in.GetUser(),
 	}
 	copyPlacing(program, in)
@@ -104,7 +105,10 @@ func Complete(def *pb.Definition) (*pb.Definition, error) {
 }
 
 func withDefaults(given *pb.Spec, work *pb.Program) *pb.Spec {
-	spec := &pb.Spec{Needs: &pb.Needs{CpuMillis: fleet.DefaultCPUMillis}, Migrate: pb.Migrate_MIGRATE_STATE, Stop: &pb.Stop{Signal: Signals[0]}}
+	spec := &pb.Spec{
+		Needs: &pb.Needs{CpuMillis: fleet.DefaultCPUMillis}, Migrate: pb.Migrate_MIGRATE_STATE,
+		Stop: &pb.Stop{Signal: Signals[0]},
+	}
 	proto.Merge(spec, given)
 	spec.Keyspace, spec.User, spec.Batch, spec.Pool = work.GetKeyspace(), work.GetUser(), nil, ""
 	// A group's ranks are connected across members, so they never move alive.
@@ -206,32 +210,40 @@ func checkSpec(s *pb.Spec) error {
 	case needs.GetCpuMillis() > maxCores*1000:
 		return wrong("needs.cpu", "%s is more than %d cores", units.Cores(needs.GetCpuMillis()), maxCores)
 	case needs.GetMemoryBytes() > 0 && needs.GetMemoryBytes() < units.MiB:
-		return wrong("needs.memory", "%s is too little for any process; the least is 1MiB", units.Size(needs.GetMemoryBytes()))
+		return wrong("needs.memory", "%s is too little for any process; the least is 1MiB",
+			units.Size(needs.GetMemoryBytes()))
 	case max(needs.GetMemoryBytes(), needs.GetDiskBytes()) > 1024*units.TiB:
 		return wrong("needs", "asks for more than 1024TiB")
 	case needs.GetGpus() > maxGPUs:
-		return wrong("needs.gpus", "%d is more than the limit of %d; it is how many cards, not which", needs.GetGpus(), maxGPUs)
-	case needs.GetGpuMemoryBytes() > 0 && (needs.GetGpuMemoryBytes() < units.MiB || needs.GetGpuMemoryBytes() > 16*units.TiB):
+		return wrong("needs.gpus", "%d is more than the limit of %d; it is how many cards, not which",
+			needs.GetGpus(), maxGPUs)
+	case needs.GetGpuMemoryBytes() > 0 &&
+		(needs.GetGpuMemoryBytes() < units.MiB || needs.GetGpuMemoryBytes() > 16*units.TiB):
 		return wrong("needs.gpu_memory", "%s is not from 1MiB to 16TiB", units.Size(needs.GetGpuMemoryBytes()))
 	case len(needs.GetGpuModel()) > fleet.MaxLabelLength:
 		return wrong("needs.gpu_model", "is too long; write part of the name that `sublet members` shows, such as H100")
 	case s.GetIdleTimeout().AsDuration() != 0 && (needs.GetGpus() == 0 || s.GetIdleTimeout().AsDuration() < time.Second):
 		return wrong("idle_timeout", "is for work that asks for a GPU, and must be 1s or more")
 	case needs.GetPorts() > MaxPorts:
-		return wrong("needs.ports", "%d is more than the limit of %d; it is how many ports, not which", needs.GetPorts(), MaxPorts)
+		return wrong("needs.ports", "%d is more than the limit of %d; it is how many ports, not which",
+			needs.GetPorts(), MaxPorts)
 	case ready != nil && (ready.Port != nil) == (len(ready.GetCommand()) > 0):
 		return wrong("ready", "takes either a port or a command")
 	case ready != nil && ready.Port != nil && ready.GetPort() >= needs.GetPorts():
-		return wrong("ready.port", "is an index into the program's ports, counting from 0, and needs.ports is %d; write needs: {ports: 1} and ready: {port: 0}",
+		return wrong("ready.port", "is an index into the program's ports, counting from 0, and needs.ports is %d; "+
+			"write needs: {ports: 1} and ready: {port: 0}",
 			needs.GetPorts())
 	case pb.Migrate_name[int32(s.GetMigrate())] == "":
 		return wrong("migrate", "is none of state, process, fresh and never")
-	case s.GetFallback() != pb.Fallback_FALLBACK_UNSPECIFIED && (s.GetMigrate() != pb.Migrate_MIGRATE_PROCESS || pb.Fallback_name[int32(s.GetFallback())] == ""):
+	case s.GetFallback() != pb.Fallback_FALLBACK_UNSPECIFIED &&
+		(s.GetMigrate() != pb.Migrate_MIGRATE_PROCESS || pb.Fallback_name[int32(s.GetFallback())] == ""):
 		return wrong("fallback", "is stay or restart, for work with migrate: process")
 	case s.GetStop().GetTo() != "" && s.GetStop().GetTo() != StopAll:
-		return wrong("stop.to", "is %.20q; write all, or leave it out to signal first those that catch it", s.GetStop().GetTo())
+		return wrong("stop.to", "is %.20q; write all, or leave it out to signal first those that catch it",
+			s.GetStop().GetTo())
 	case !slices.Contains(Signals, s.GetStop().GetSignal()):
-		return wrong("stop.signal", "no signal %.20q; %s", s.GetStop().GetSignal(), suggest.Hint(s.GetStop().GetSignal(), "signals", Signals))
+		return wrong("stop.signal", "no signal %.20q; %s",
+			s.GetStop().GetSignal(), suggest.Hint(s.GetStop().GetSignal(), "signals", Signals))
 	case grace < 0 || grace > maxGrace:
 		return wrong("stop.grace", "is not from 0s to %s", units.Duration(maxGrace))
 	case every != 0 && every < time.Second:
@@ -254,7 +266,9 @@ func checkCommands(s *pb.Spec, commandKey string) error {
 		}
 		values = append(values, s.GetEnv()[name])
 	}
-	known := slices.Collect(maps.Keys(GuestVariables(&pb.Order{}, s, Local{Ports: make([]uint32, s.GetNeeds().GetPorts())})))
+	known := slices.Collect(maps.Keys(GuestVariables(&pb.Order{}, s, Local{
+		Ports: make([]uint32, s.GetNeeds().GetPorts()),
+	})))
 	for i, texts := range [][]string{s.GetCommand(), s.GetSetup(), s.GetReady().GetCommand(), values} {
 		key := []string{commandKey, "setup", "ready.command", "env"}[i]
 		for _, text := range texts {
@@ -267,7 +281,8 @@ func checkCommands(s *pb.Spec, commandKey string) error {
 				case m[1] == "SUBLET_PORT" || strings.HasPrefix(m[1], "SUBLET_PORT_"):
 					return wrong(key, "uses %s, but needs.ports is %d; raise it (ports count from 0)", m[0], s.GetNeeds().GetPorts())
 				case m[1] == "SUBLET_ITEM":
-					return wrong(key, "uses %s, which only the subtasks of an each or a plan have; for an array, use ${SUBLET_INDEX}", m[0])
+					return wrong(key, "uses %s, which only the subtasks of an each or a plan have; for an array, use ${SUBLET_INDEX}",
+						m[0])
 				default:
 					return wrong(key, "sublet has no variable %s; %s", m[0], suggest.Hint(m[1], "variables", known))
 				}

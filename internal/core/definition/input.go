@@ -33,7 +33,8 @@ func completeInput(work *pb.Program, r *pb.Recipe, given *pb.Spec) error {
 		return wrong(key, several, "exec -it")
 	case len(r.GetForward()) > 0 && !Alone(work, r):
 		return wrong("forward", several, "forward")
-	case len(r.GetForward()) > MaxPorts || slices.ContainsFunc(r.GetForward(), func(n uint32) bool { return n > math.MaxUint16 }):
+	case len(r.GetForward()) > MaxPorts ||
+		slices.ContainsFunc(r.GetForward(), func(n uint32) bool { return n > math.MaxUint16 }):
 		return wrong("forward", "takes up to %d ports, each a number up to %d", MaxPorts, math.MaxUint16)
 	case terminal && fleet.MobilityOf(given).Insists:
 		return wrong(key, "a process on a terminal cannot be moved live; leave migrate out")

@@ -22,7 +22,8 @@ func ParseItems(text []byte) (items []string, err error) {
 		case strings.TrimSpace(line) == "":
 			continue
 		case len(line) > maxItemBytes:
-			return nil, fmt.Errorf("line %d is over %s, which is too long for a variable; name a file instead", number, units.Size(maxItemBytes))
+			return nil, fmt.Errorf("line %d is over %s, which is too long for a variable; name a file instead",
+				number, units.Size(maxItemBytes))
 		case !utf8.ValidString(line) || strings.ContainsRune(line, 0):
 			return nil, fmt.Errorf("line %d is not UTF-8 text", number)
 		case len(items) == fleet.MaxSubtasks:

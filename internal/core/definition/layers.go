@@ -49,7 +49,8 @@ func CheckLayer(l *pb.Layer) error {
 		return errors.New("it is none of an environment, data and an image")
 	case !fleet.IsManifest(l.GetManifest()):
 		return fmt.Errorf("%.80q is not the id of a manifest", l.GetManifest())
-	case file != "" && (l.GetKind() != fleet.DataLayer || file == "." || file == ".." || strings.ContainsAny(file, "/\x00")):
+	case file != "" && (l.GetKind() != fleet.DataLayer || file == "." || file == ".." ||
+		strings.ContainsAny(file, "/\x00")):
 		return fmt.Errorf("%.80q is not the name of a file of data", file)
 	case len(l.GetOrigin())+len(file) > maxOriginBytes:
 		return fmt.Errorf("its origin is over %d bytes", maxOriginBytes)
@@ -78,7 +79,9 @@ func checkLayers(s *pb.Spec) error {
 	}
 	taken := fleet.Set{}
 	for _, l := range s.GetLayers() {
-		key := cmp.Or(map[pb.LayerKind]string{fleet.EnvironmentLayer: "environment", fleet.ImageLayer: "image"}[l.GetKind()], "data")
+		key := cmp.Or(map[pb.LayerKind]string{
+			fleet.EnvironmentLayer: "environment", fleet.ImageLayer: "image",
+		}[l.GetKind()], "data")
 		switch err := CheckLayer(l); {
 		case err != nil:
 			return &FieldError{key, err}

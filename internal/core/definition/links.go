@@ -74,13 +74,15 @@ func (v linkView) checkTargets(p *pb.Program) error {
 		}
 	}
 	if v.find(p.GetKeyspace(), p.GetColocateWith()).GetEverywhere() {
-		return wrong("colocate_with", "%s runs everywhere, so every member already has it; remove colocate_with", p.GetColocateWith())
+		return wrong("colocate_with", "%s runs everywhere, so every member already has it; remove colocate_with",
+			p.GetColocateWith())
 	}
 	if v.find(p.GetKeyspace(), p.GetColocateWith()).GetLockstep() || p.GetLockstep() && len(v.companions(p)) > 0 {
 		return wrong("colocate_with", "nothing can follow the ranks of a group; have each rank's command start it instead")
 	}
 	if companions := v.companions(p); p.GetEverywhere() && len(companions) > 0 {
-		return wrong("replicas", "%s colocates with it, so it cannot run everywhere; change that program first", companions[0].GetName())
+		return wrong("replicas", "%s colocates with it, so it cannot run everywhere; change that program first",
+			companions[0].GetName())
 	}
 	return nil
 }
@@ -102,7 +104,8 @@ func (v linkView) checkCycles(p *pb.Program) error {
 }
 
 func (v linkView) checkSize(p *pb.Program) error {
-	for anchor := v.find(p.GetKeyspace(), p.GetColocateWith()); anchor != nil; anchor = v.find(p.GetKeyspace(), p.GetColocateWith()) {
+	for anchor := v.find(p.GetKeyspace(), p.GetColocateWith()); anchor != nil; anchor = v.find(p.GetKeyspace(),
+		p.GetColocateWith()) {
 		p = anchor
 	}
 	for unit, i := []*pb.Program{p}, 0; i < len(unit); i++ {

@@ -12,8 +12,9 @@ func TestMetricsAreKeptAsWrittenAndBounded(t *testing.T) {
 		many += fmt.Sprintf(`"k%d": 1, `, i)
 	}
 	for text, want := range map[string]string{
-		"\ufeff" + `{"z": 1e-3, "big": 12345678901234567890, "val": {"ok": true}, "curve": [1], "no": null}`: "z=1e-3 big=12345678901234567890 val.ok=true ",
-		`{"loss": NaN, "low": -Infinity, "note": "NaN \" NaN"}`:                                              `loss="NaN" low="-Infinity" note="NaN \" NaN" `,
+		"\ufeff" + `{"z": 1e-3, "big": 12345678901234567890, "val": {"ok": true}, "curve": [1], "no": null}`: "z=1e-3 " +
+			"big=12345678901234567890 val.ok=true ",
+		`{"loss": NaN, "low": -Infinity, "note": "NaN \" NaN"}`: `loss="NaN" low="-Infinity" note="NaN \" NaN" `,
 		`{"a": 1, "a": 2}`:  "a=2 ",
 		`{"a": 1} {"a": 2}`: "is not one JSON object",
 		`[1]`:               "is not one JSON object",

@@ -11,13 +11,15 @@ import (
 // MirroredFile lists the files that a rank has been given from rank 0.
 const MirroredFile = ".sublet-rank0"
 
-// WholeDirectory follows a directory's name and a slash, to ask its member for all of it and not only a subtask's output.
+// WholeDirectory follows a directory's name and a slash, to ask its member for all of it and not only a
+// subtask's output.
 const WholeDirectory = "all"
 
 // IsInput reports whether a name is among the outputs of earlier steps.
 func IsInput(name string) bool { return strings.HasPrefix(name+"/", InputsDir+"/") }
 
-// IsOutput reports whether a name matches one of a task's patterns, or is in a directory that does. With no patterns, all but its inputs is output.
+// IsOutput reports whether a name matches one of a task's patterns, or is in a directory that does.
+// With no patterns, all but its inputs is output.
 func IsOutput(patterns []string, name string) bool {
 	if IsInput(name) || name == MirroredFile {
 		return false

@@ -16,7 +16,8 @@ import (
 const MaxRanks = 64
 
 func copyPlacing(to, from *pb.Program) {
-	to.Labels, to.Constraint, to.Account = slices.Clone(from.GetLabels()), strings.TrimSpace(from.GetConstraint()), from.GetAccount()
+	to.Labels, to.Constraint, to.Account =
+		slices.Clone(from.GetLabels()), strings.TrimSpace(from.GetConstraint()), from.GetAccount()
 	to.Strategy, to.RankHint = strings.ToLower(from.GetStrategy()), strings.ToLower(from.GetRankHint())
 	to.Lockstep, to.Reforms = from.GetLockstep(), from.GetReforms()
 	to.Revision = proto.CloneOf(from.GetRevision())
@@ -31,7 +32,8 @@ func completeRanks(work, given *pb.Program, task *pb.Task, recipe *pb.Recipe) er
 	case ranks == 0 || ranks > MaxRanks:
 		return wrong("members", "%d is not from 1 to %d", ranks, MaxRanks)
 	case len(recipe.GetSteps()) > 1 || fleet.Fans(recipe.GetSteps()[0]) || len(recipe.GetOnRevert()) > 0:
-		return wrong("members", "a group runs one command on each of its members; leave out steps, array, each, grid, plan and on_revert")
+		return wrong("members", "a group runs one command on each of its members; "+
+			"leave out steps, array, each, grid, plan and on_revert")
 	case !recipe.GetIdempotent():
 		return wrong("members", "a group's ranks stop and start again together, so it must be idempotent")
 	case recipe.GetOnError() > pb.OnError_ON_ERROR_REVERT:
@@ -39,7 +41,8 @@ func completeRanks(work, given *pb.Program, task *pb.Task, recipe *pb.Recipe) er
 	case task.GetMaxMembers() > 0 || task.GetPerMember() > 0:
 		return wrong("members", "a group has one rank on each member; leave out max_members and per_member")
 	}
-	work.Replicas, recipe.OnError, recipe.Steps[0].Array = new(given.GetReplicas()), pb.OnError_ON_ERROR_REVERT, fmt.Sprint("0-", given.GetReplicas()-1)
+	work.Replicas, recipe.OnError, recipe.Steps[0].Array =
+		new(given.GetReplicas()), pb.OnError_ON_ERROR_REVERT, fmt.Sprint("0-", given.GetReplicas()-1)
 	return nil
 }
 
@@ -55,9 +58,11 @@ func checkPlacing(p *pb.Program, spec *pb.Spec, recipe *pb.Recipe) error {
 	case recipe == nil && (needs.GetRevocable() || p.GetStrategy() != "" || p.GetRankHint() != ""):
 		return wrong("kind", "revocable, strategy and rank_hint are for tasks; a program is placed by its score")
 	case p.GetStrategy() != "" && !slices.Contains(fleet.Strategies, p.GetStrategy()):
-		return wrong("strategy", "there is no %.80q; %s", p.GetStrategy(), suggest.Hint(p.GetStrategy(), "strategies", fleet.Strategies))
+		return wrong("strategy", "there is no %.80q; %s",
+			p.GetStrategy(), suggest.Hint(p.GetStrategy(), "strategies", fleet.Strategies))
 	case p.GetRankHint() != "" && !slices.Contains(fleet.RankHints, p.GetRankHint()):
-		return wrong("rank_hint", "there is no %.80q; %s", p.GetRankHint(), suggest.Hint(p.GetRankHint(), "hints", fleet.RankHints))
+		return wrong("rank_hint", "there is no %.80q; %s",
+			p.GetRankHint(), suggest.Hint(p.GetRankHint(), "hints", fleet.RankHints))
 	case needs.GetRevocable() && (needs.GetGpus() > 0 || !fleet.MobilityOf(spec).Resumable || p.GetLockstep()):
 		return wrong("revocable", "is for work that may be stopped at any time, and has neither a GPU nor a group")
 	case p.GetReforms() && !p.GetLockstep():
@@ -66,7 +71,8 @@ func checkPlacing(p *pb.Program, spec *pb.Spec, recipe *pb.Recipe) error {
 	case fleet.MobilityOf(spec).Live:
 		return wrong("migrate", "a group's ranks are connected to each other, and connections cannot be carried; use state")
 	case p.GetEverywhere() || p.GetPin() != "" || p.GetColocateWith() != "" || len(p.GetFeeds()) > 0:
-		return wrong("lockstep", "a group chooses a member for each rank; leave out everywhere, pin, colocate_with and feeds, and use require")
+		return wrong("lockstep", "a group chooses a member for each rank; "+
+			"leave out everywhere, pin, colocate_with and feeds, and use require")
 	case p.GetReplicas() > MaxRanks:
 		return wrong("replicas", "a group has at most %d ranks", MaxRanks)
 	}

@@ -51,25 +51,31 @@ const (
 func completeTask(def *pb.Definition) (*pb.Definition, error) {
 	in, given := def.GetProgram(), def.GetTask()
 	work := &pb.Program{
-		Keyspace: in.GetKeyspace(), Name: cmp.Or(in.GetName(), "unnamed"), User: in.GetUser(), Priority: cmp.Or(in.GetPriority(), fleet.DefaultPriority), Pin: in.GetPin(),
-		Prefer: slices.Clone(in.GetPrefer()), Require: slices.Clone(in.GetRequire()), Avoid: slices.Clone(in.GetAvoid()), Pack: in.GetPack(),
+		Keyspace: in.GetKeyspace(), Name: cmp.Or(in.GetName(), "unnamed"), User: in.GetUser(),
+		Priority: cmp.Or(in.GetPriority(), fleet.DefaultPriority), Pin: in.GetPin(),
+		Prefer: slices.Clone(in.GetPrefer()), Require: slices.Clone(in.GetRequire()), Avoid: slices.Clone(in.GetAvoid()),
+		Pack: in.GetPack(),
 	}
 	copyPlacing(work, in)
 	task := &pb.Task{
-		Key: cmp.Or(given.GetKey(), in.GetName()), Type: cmp.Or(given.GetType(), defaultType), Scope: given.GetScope(), MaxMembers: given.GetMaxMembers(),
-		Held: given.GetHeld(), RetryOn: given.GetRetryOn(),
-		PerMember: given.GetPerMember(), Begin: given.GetBegin(), Retries: given.GetRetries(), After: slices.Compact(slices.Sorted(slices.Values(given.GetAfter()))),
+		Key: cmp.Or(given.GetKey(), in.GetName()), Type: cmp.Or(given.GetType(), defaultType), Scope: given.GetScope(),
+		MaxMembers: given.GetMaxMembers(),
+		Held:       given.GetHeld(), RetryOn: given.GetRetryOn(),
+		PerMember: given.GetPerMember(), Begin: given.GetBegin(), Retries: given.GetRetries(),
+		After: slices.Compact(slices.Sorted(slices.Values(given.GetAfter()))),
 	}
 	recipe, spec := &pb.Recipe{}, withDefaults(def.GetSpec(), work)
 	proto.Merge(recipe, def.GetRecipe())
-	recipe.Spec, recipe.Meta, recipe.Idempotent = spec, cmp.Or(recipe.GetMeta(), emptyMeta), new(recipe.Idempotent == nil || recipe.GetIdempotent())
+	recipe.Spec, recipe.Meta, recipe.Idempotent =
+		spec, cmp.Or(recipe.GetMeta(), emptyMeta), new(recipe.Idempotent == nil || recipe.GetIdempotent())
 	spec.Batch = &pb.Batch{Once: !recipe.GetIdempotent()}
 	spec.Exclusive = spec.GetExclusive() || spec.GetBatch().GetOnce()
 	settleMode(spec, def.GetSpec())
 	if err := completeSteps(recipe); err != nil {
 		return nil, err
 	}
-	if err := cmp.Or(completeRanks(work, in, task, recipe), checkProgram(work), checkTerms(work), checkTask(task), checkSecrets(spec), CheckRecipe(recipe), checkPlacing(work, spec, recipe),
+	if err := cmp.Or(completeRanks(work, in, task, recipe), checkProgram(work), checkTerms(work), checkTask(task),
+		checkSecrets(spec), CheckRecipe(recipe), checkPlacing(work, spec, recipe),
 		completeInput(work, recipe, def.GetSpec())); err != nil {
 		return nil, err
 	}
@@ -130,7 +136,8 @@ func checkTask(t *pb.Task) error {
 		}
 	}
 	switch {
-	case len(t.GetKey()) > maxKeyBytes || !utf8.ValidString(t.GetKey()) || strings.ContainsFunc(t.GetKey(), unicode.IsControl):
+	case len(t.GetKey()) > maxKeyBytes || !utf8.ValidString(t.GetKey()) ||
+		strings.ContainsFunc(t.GetKey(), unicode.IsControl):
 		return wrong("key", "must be one line of up to %d bytes", maxKeyBytes)
 	case !fleet.LabelPattern.MatchString(t.GetType()):
 		return wrong("type", "%.80q is not a word; use up to 63 letters, digits and _./-", t.GetType())
@@ -189,14 +196,17 @@ func CheckRecipe(r *pb.Recipe) error {
 func checkPaths(r *pb.Recipe) error {
 	for i, pattern := range r.GetOutputs() {
 		clean := path.Clean(pattern)
-		if !doublestar.ValidatePattern(clean) || pattern == "" || path.IsAbs(clean) || clean == ".." || strings.HasPrefix(clean, "../") {
-			return wrong("output", "%.80q is not a path inside the working directory; write one such as results or '*.csv'", pattern)
+		if !doublestar.ValidatePattern(clean) || pattern == "" || path.IsAbs(clean) || clean == ".." ||
+			strings.HasPrefix(clean, "../") {
+			return wrong("output", "%.80q is not a path inside the working directory; write one such as results or '*.csv'",
+				pattern)
 		}
 		r.Outputs[i] = clean
 	}
 	for _, needed := range r.GetPaths() {
 		if !path.IsAbs(needed) || strings.ContainsRune(needed, 0) {
-			return wrong("needs.paths", "%.80q is not an absolute path; write it as the members have it, such as /data/imagenet", needed)
+			return wrong("needs.paths", "%.80q is not an absolute path; write it as the members have it, such as /data/imagenet",
+				needed)
 		}
 	}
 	return nil
@@ -284,7 +294,8 @@ func checkStage(base *pb.Spec, key string, command []string, batch *pb.Batch) er
 	return cmp.Or(err, checkSpec(spec))
 }
 
-// OnError returns what a failure in a step leads to. Unless the task says, or has an on_revert, a list that its user gave is seen through.
+// OnError returns what a failure in a step leads to.
+// Unless the task says, or has an on_revert, a list that its user gave is seen through.
 func OnError(r *pb.Recipe, step *pb.Step) pb.OnError {
 	switch {
 	case r.GetOnError() != pb.OnError_ON_ERROR_UNSPECIFIED:
@@ -298,7 +309,8 @@ func OnError(r *pb.Recipe, step *pb.Step) pb.OnError {
 func checkAfter(entry string) error {
 	condition, name := fleet.SplitAfter(entry)
 	var err error
-	if known := []string{fleet.AfterOK, fleet.AfterStart, fleet.AfterAny, fleet.AfterFailed}; !slices.Contains(known, condition) {
+	if known := []string{fleet.AfterOK, fleet.AfterStart, fleet.AfterAny, fleet.AfterFailed}; !slices.Contains(known,
+		condition) {
 		err = fmt.Errorf("there is no condition %.40q; %s", condition, suggest.Hint(condition, "conditions", known))
 	}
 	return cmp.Or(err, fleet.CheckName(name))

@@ -22,10 +22,12 @@ var secretName = fleet.Bounded(`^[A-Za-z_][A-Za-z0-9_-]*$`, 1, 63)
 // SecretVariable is the variable in which a guest finds a secret.
 func SecretVariable(name string) string { return strings.ReplaceAll(name, "-", "_") }
 
-// CheckSecretName says what is wrong with a secret's name. It does not repeat the name, which may be a value typed in the wrong place.
+// CheckSecretName says what is wrong with a secret's name.
+// It does not repeat the name, which may be a value typed in the wrong place.
 func CheckSecretName(name string) error {
 	if !secretName.MatchString(name) {
-		return errors.New("a secret's name is up to 63 letters, digits, _ and -, and starts with a letter or _, as in HF_TOKEN")
+		return errors.New("a secret's name is up to 63 letters, digits, _ and -, and starts with a letter or _, " +
+			"as in HF_TOKEN")
 	}
 	return nil
 }
@@ -36,7 +38,8 @@ func CheckSecretValue(value []byte) error {
 	case len(value) == 0:
 		return errors.New("the value is empty; type or pipe it in, or give --file")
 	case len(value) > MaxSecretBytes:
-		return fmt.Errorf("the value is over %s; keep a key to the file as the secret, and ship the file encrypted", units.Size(MaxSecretBytes))
+		return fmt.Errorf("the value is over %s; keep a key to the file as the secret, and ship the file encrypted",
+			units.Size(MaxSecretBytes))
 	case bytes.IndexByte(value, 0) >= 0:
 		return errors.New("the value holds a NUL byte, which no variable can; encode it, with base64 for instance")
 	}

@@ -21,7 +21,8 @@ func StageSpec(t *pb.Task, r *pb.Recipe) *pb.Spec {
 	switch t.GetStage() {
 	case fleet.PlanStage:
 		// Half of a plan's lines are of no use, so it always starts over.
-		spec.Command, spec.Migrate, spec.Exclusive, batch.Once, batch.Saves = step.GetPlan(), pb.Migrate_MIGRATE_FRESH, false, false, false
+		spec.Command, spec.Migrate, spec.Exclusive, batch.Once, batch.Saves =
+			step.GetPlan(), pb.Migrate_MIGRATE_FRESH, false, false, false
 	case fleet.RevertStage:
 		spec.Command, batch.InputsBefore = r.GetOnRevert(), t.GetStep()+1
 	default:
@@ -33,7 +34,8 @@ func StageSpec(t *pb.Task, r *pb.Recipe) *pb.Spec {
 		}
 	}
 	targets := r.GetTargetSteps()
-	if len(targets) == 0 || slices.Contains(targets, step.GetName()) || slices.Contains(targets, strconv.Itoa(int(t.GetStep()))) {
+	if len(targets) == 0 || slices.Contains(targets, step.GetName()) ||
+		slices.Contains(targets, strconv.Itoa(int(t.GetStep()))) {
 		batch.Slots = r.GetMaxRuntimeSlots()
 	}
 	spec.Id, _ = specID(spec) // Its text has been checked.

@@ -44,7 +44,8 @@ func GuestVariables(order *pb.Order, spec *pb.Spec, local Local) map[string]stri
 		}
 	}
 	if meet := order.GetRendezvous(); meet != nil {
-		vars["RANK"], vars["NODE_RANK"], vars["WORLD_SIZE"] = vars["SUBLET_INDEX"], vars["SUBLET_INDEX"], fmt.Sprint(meet.GetWorldSize())
+		vars["RANK"], vars["NODE_RANK"], vars["WORLD_SIZE"] =
+			vars["SUBLET_INDEX"], vars["SUBLET_INDEX"], fmt.Sprint(meet.GetWorldSize())
 		vars["MASTER_ADDR"], vars["MASTER_PORT"] = meet.GetMasterAddr(), fmt.Sprint(meet.GetMasterPort())
 	}
 	if batch != nil {

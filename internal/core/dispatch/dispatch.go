@@ -63,9 +63,13 @@ type bareNeeds struct {
 	model    string
 }
 
-// Dispatch starts subtasks in the queue's order. The first task that has to wait gets a reservation, and later ones fill in around it.
+// Dispatch starts subtasks in the queue's order. The first task that has to wait gets a reservation,
+// and later ones fill in around it.
 func (s *Dispatcher) Dispatch() {
-	p := &pass{Dispatcher: s, running: s.queue.Running(), hopeless: fleet.Set{}, roomless: map[bareNeeds]bool{}, holds: map[string]*hold{}}
+	p := &pass{
+		Dispatcher: s, running: s.queue.Running(), hopeless: fleet.Set{}, roomless: map[bareNeeds]bool{},
+		holds: map[string]*hold{},
+	}
 	for turn := range s.queue.Walk() {
 		if !s.HasRoom() {
 			s.Agenda.RoomFreed = true

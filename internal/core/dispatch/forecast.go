@@ -46,7 +46,8 @@ func (s *Dispatcher) List(rights fleet.Rights) *pb.QueueView {
 	var held []*queue.Entry
 	var position uint32
 	for turn := range s.queue.Walk() {
-		if position++; position > fleet.PageRows/2 && !rights.Reach(turn.Work.GetKeyspace()) || len(view.Tasks) >= fleet.PageRows {
+		if position++; position > fleet.PageRows/2 && !rights.Reach(turn.Work.GetKeyspace()) ||
+			len(view.Tasks) >= fleet.PageRows {
 			view.Unlisted++
 			continue
 		}
@@ -72,8 +73,9 @@ func (s *Dispatcher) List(rights fleet.Rights) *pb.QueueView {
 func (s *Dispatcher) queueRow(e *queue.Entry, rights fleet.Rights, running queue.Running) *pb.QueuedTask {
 	t := s.Doc.Tasks.Get(e.ID)
 	row := &pb.QueuedTask{
-		User: e.User, Account: e.Account, Stage: s.queue.ShownStage(t, running), Priority: e.Work.GetPriority(), Waiting: fleet.In(fleet.Current(t), fleet.SubPending).Len(),
-		Needs: e.Needs, Factors: s.queue.Factors(e, s.Now.Wall),
+		User: e.User, Account: e.Account, Stage: s.queue.ShownStage(t, running), Priority: e.Work.GetPriority(),
+		Waiting: fleet.In(fleet.Current(t), fleet.SubPending).Len(),
+		Needs:   e.Needs, Factors: s.queue.Factors(e, s.Now.Wall),
 	}
 	for _, factor := range row.GetFactors() {
 		row.Precedence += factor.GetHours()
@@ -128,7 +130,9 @@ func (f forecast) book(t *pb.Task, lasts time.Duration) *timestamppb.Timestamp {
 	return f.bookOn(f.reachable(t), f.nextDemand(t), fleet.RanksOf(t), lasts)
 }
 
-func (f forecast) bookOn(members []*pb.Member, demand sched.Demand, ranks int, lasts time.Duration) *timestamppb.Timestamp {
+func (f forecast) bookOn(
+	members []*pb.Member, demand sched.Demand, ranks int, lasts time.Duration,
+) *timestamppb.Timestamp {
 	type start struct {
 		member string
 		at     time.Duration

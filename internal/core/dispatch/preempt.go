@@ -31,12 +31,14 @@ func (s *Dispatcher) yields(p *pb.Placement, waiting *pb.Task) bool {
 	switch standing := s.standingOf(t); {
 	case fleet.Stopping(p):
 		return true
-	case t.GetId() == waiting.GetId() || !fleet.MobilityOf(s.Doc.Spec(p)).Resumable && !fleet.Idle(t) || t.GetStage() == fleet.RevertStage || s.Doc.Forming(t.GetWork()):
+	case t.GetId() == waiting.GetId() || !fleet.MobilityOf(s.Doc.Spec(p)).Resumable && !fleet.Idle(t) ||
+		t.GetStage() == fleet.RevertStage || s.Doc.Forming(t.GetWork()):
 		return false
 	case slices.Contains(p.GetFillsFor(), waiting.GetId()):
 		return true
 	default:
-		return standing > s.standingOf(waiting) && (standing > fleet.MaxPriority || s.RanFor(p) >= s.Doc.Settings().PreemptAfter)
+		return standing > s.standingOf(waiting) &&
+			(standing > fleet.MaxPriority || s.RanFor(p) >= s.Doc.Settings().PreemptAfter)
 	}
 }
 
@@ -53,10 +55,12 @@ func (s *Dispatcher) loss(p *pb.Placement) float64 {
 		lost = 0
 	}
 	usage, needs := s.Doc.Settings().Usage, spec.GetNeeds()
-	return (lost + time.Second).Seconds() * (float64(needs.GetCpuMillis())/1000 + float64(needs.GetGpus())*usage.GPU) * float64(fleet.RanksOf(s.Doc.Task(p)))
+	return (lost + time.Second).Seconds() * (float64(needs.GetCpuMillis())/1000 +
+		float64(needs.GetGpus())*usage.GPU) * float64(fleet.RanksOf(s.Doc.Task(p)))
 }
 
-// preempt stops the subtasks that lose least, if that makes room for every rank of a task. It reports whether such room is on its way.
+// preempt stops the subtasks that lose least, if that makes room for every rank of a task.
+// It reports whether such room is on its way.
 func (p *pass) preempt(t *pb.Task, members []*pb.Member) bool {
 	type option struct {
 		member  *pb.Member
@@ -85,7 +89,8 @@ func (p *pass) preempt(t *pb.Task, members []*pb.Member) bool {
 		}
 	}
 	slices.SortStableFunc(options, func(a, b option) int { return cmp.Compare(a.loss, b.loss) })
-	if len(options) < fleet.RanksOf(t) || !slices.ContainsFunc(options[:fleet.RanksOf(t)], func(o option) bool { return len(o.victims) > 0 }) {
+	if len(options) < fleet.RanksOf(t) ||
+		!slices.ContainsFunc(options[:fleet.RanksOf(t)], func(o option) bool { return len(o.victims) > 0 }) {
 		return false
 	}
 	for _, o := range options[:fleet.RanksOf(t)] {

@@ -54,8 +54,10 @@ const (
 // Ticket is what the queue's plugins are told of a task.
 func (s *Queue) Ticket(t *pb.Task, work *pb.Program, spec *pb.Spec) queue.Ticket {
 	return queue.Ticket{
-		Association: queue.Association{User: work.GetUser(), Account: s.Doc.Accounts.Charged(work)}, ID: fleet.ProgramID(work), Number: t.GetId(), Work: work, Type: t.GetType(),
-		Needs: spec.GetNeeds(), Time: spec.GetBatch().GetTime().AsDuration(), Since: cmp.Or(t.GetLastStartAt(), work.GetCreatedAt()).AsTime(), Started: t.GetStartedAt() != nil,
+		Association: queue.Association{User: work.GetUser(), Account: s.Doc.Accounts.Charged(work)},
+		ID:          fleet.ProgramID(work), Number: t.GetId(), Work: work, Type: t.GetType(),
+		Needs: spec.GetNeeds(), Time: spec.GetBatch().GetTime().AsDuration(),
+		Since: cmp.Or(t.GetLastStartAt(), work.GetCreatedAt()).AsTime(), Started: t.GetStartedAt() != nil,
 		Width: s.planner.Width(spec.GetNeeds()) * float64(max(work.GetReplicas(), 1)),
 	}
 }
@@ -64,7 +66,8 @@ func (s *Queue) stageOf(t *pb.Task) queue.Stage {
 	switch {
 	case fleet.WantsRoom(t):
 		return queue.Sched
-	case fleet.Depends(t) && (t.GetState() == fleet.Pending || t.GetState() == fleet.Running) && !t.GetWork().GetDeleting():
+	case fleet.Depends(t) && (t.GetState() == fleet.Pending || t.GetState() == fleet.Running) &&
+		!t.GetWork().GetDeleting():
 		return queue.Depend
 	case len(fleet.Current(t).GetRunning()) > 0:
 		return queue.Run
@@ -72,7 +75,8 @@ func (s *Queue) stageOf(t *pb.Task) queue.Stage {
 	return queue.Inactive
 }
 
-// Enqueue keeps a task's place in step with its record. anew has its precedence worked out again even if that has not changed.
+// Enqueue keeps a task's place in step with its record.
+// anew has its precedence worked out again even if that has not changed.
 func (s *Queue) Enqueue(id string, anew bool) {
 	t, old := s.Doc.Tasks.Get(id), s.Queue.Get(id)
 	stage, work := s.stageOf(t), t.GetWork()
@@ -86,7 +90,8 @@ func (s *Queue) Enqueue(id string, anew bool) {
 	alike := old != nil && old.Group != "" && old.Work.GetSpec() == work.GetSpec() && old.Work.GetPin() == work.GetPin()
 	ticket := s.Ticket(t, work, spec)
 	switch pending := fleet.In(fleet.Current(t), fleet.SubPending); {
-	case alike && !anew && old.Stage == stage && old.Since.Equal(ticket.Since) && old.Started == ticket.Started && old.Work.GetPriority() == work.GetPriority():
+	case alike && !anew && old.Stage == stage && old.Since.Equal(ticket.Since) && old.Started == ticket.Started &&
+		old.Work.GetPriority() == work.GetPriority():
 		return
 	case alike:
 		group = old.Group
@@ -101,7 +106,8 @@ func (s *Queue) Enqueue(id string, anew bool) {
 	s.noteStage(t, s.Queue.Put(ticket, group, stage))
 }
 
-// noteStage tells of a task that has to wait before it may compete for room, and of the end of that. Most never do, and cost no event.
+// noteStage tells of a task that has to wait before it may compete for room, and of the end of that.
+// Most never do, and cost no event.
 func (s *Queue) noteStage(t *pb.Task, stage queue.Stage) {
 	held := ""
 	if stage == queue.Depend || stage == queue.Priority {
@@ -116,7 +122,8 @@ func (s *Queue) noteStage(t *pb.Task, stage queue.Stage) {
 		stage, cmp.Or(text, "it waits only for its turn"))
 }
 
-// Tend follows a change of plugins, and recomputes some of the tasks that are due. It reports whether the order is complete.
+// Tend follows a change of plugins, and recomputes some of the tasks that are due.
+// It reports whether the order is complete.
 func (s *Queue) Tend() bool {
 	if s.AccountsChanged {
 		s.AccountsChanged = false
@@ -150,7 +157,8 @@ func (s *Queue) TakeShares(req *pb.FairShares) *pb.WriteReply {
 
 // StoreShares puts the latest table in the document, if it is time to.
 func (s *Queue) StoreShares() {
-	if stored := s.Doc.Shares.Get(fleet.SharesID); stored.GetDigest() != s.Shares.GetDigest() && (stored == nil || s.Now.Elapsed-s.sharesStoredAt >= storeSharesEvery) {
+	if stored := s.Doc.Shares.Get(fleet.SharesID); stored.GetDigest() != s.Shares.GetDigest() &&
+		(stored == nil || s.Now.Elapsed-s.sharesStoredAt >= storeSharesEvery) {
 		s.sharesStoredAt = s.Now.Elapsed
 		s.Doc.Shares.Put(s.Shares)
 	}
@@ -184,7 +192,8 @@ func (s *Queue) ExplainHold(t *pb.Task) (now, change string) {
 	case e.Stage == queue.Sched && s.bounds.HeldBack(t):
 		return s.bounds.ExplainHeldBack(t)
 	case e.Stage == queue.Sched && s.overLimit(t):
-		return fmt.Sprintf("it waits, since max_tasks is %d and that many are under way", s.Doc.Settings().MaxTasks), "one of those ending, or an admin raising max_tasks"
+		return fmt.Sprintf("it waits, since max_tasks is %d and that many are under way", s.Doc.Settings().MaxTasks),
+			"one of those ending, or an admin raising max_tasks"
 	case e.Stage == queue.Sched:
 		if most, why := s.Queue.Allow(&e.Ticket, s.Running()); most < fleet.RanksOf(t) {
 			return "it waits, since " + why, "some of that ending, or an admin raising the limit"

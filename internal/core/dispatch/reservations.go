@@ -17,7 +17,8 @@ const (
 	reserveAgainAfter = 30 * time.Second
 	// unpredictable is what a run is taken to last when nothing says.
 	unpredictable = time.Hour
-	// In a large fleet the first in line changes many times a second. For this long a member, the next one inherits what was reserved.
+	// In a large fleet the first in line changes many times a second.
+	// For this long a member, the next one inherits what was reserved.
 	inheritPerMember, largeFleet = 200 * time.Microsecond, 100
 )
 
@@ -46,7 +47,8 @@ func (s *Dispatcher) timeLeft(p *pb.Placement) (by, likely time.Duration) {
 	return by, min(likely, by)
 }
 
-// leavers lists a member's subtasks. Those that are stopping, are idle runners, or have filled in ahead of this task, count as gone already.
+// leavers lists a member's subtasks. Those that are stopping, are idle runners, or have filled in ahead of this task,
+// count as gone already.
 func (s *Dispatcher) leavers(member string, waiting *pb.Task) (leavers sched.Leavers) {
 	for _, p := range s.Doc.On(member) {
 		if s.Doc.Task(p) == nil || p.GetMove() != "" || s.Doc.Ledger.Holds(p).Placements == 0 {
@@ -97,7 +99,8 @@ func (s *Dispatcher) lacksOnlyRoom(t *pb.Task) bool {
 	if !work.GetLockstep() {
 		return s.nextSubtask(t) != nil
 	}
-	return len(fleet.Current(t).GetRunning()) == 0 && !slices.ContainsFunc(s.Doc.Ranks(work), func(p *pb.Placement) bool { return !s.work.Groups.AtRest(p, s.Doc.Group(work)) })
+	return len(fleet.Current(t).GetRunning()) == 0 && !slices.ContainsFunc(s.Doc.Ranks(work),
+		func(p *pb.Placement) bool { return !s.work.Groups.AtRest(p, s.Doc.Group(work)) })
 }
 
 // reachable lists the members worth waiting for. What has stopped and may not move has only those that it is on.
@@ -128,7 +131,9 @@ func (s *Dispatcher) holdsOn(t *pb.Task, members []*pb.Member) (holds []*hold) {
 	if len(holds) < fleet.RanksOf(t) {
 		return nil
 	}
-	slices.SortStableFunc(holds, func(a, b *hold) int { return cmp.Or(cmp.Compare(a.likely, b.likely), cmp.Compare(a.by, b.by)) })
+	slices.SortStableFunc(holds, func(a, b *hold) int {
+		return cmp.Or(cmp.Compare(a.likely, b.likely), cmp.Compare(a.by, b.by))
+	})
 	holds = holds[:fleet.RanksOf(t)]
 	last := slices.MaxFunc(holds, func(a, b *hold) int { return cmp.Compare(a.by, b.by) }).by
 	for _, h := range holds {
@@ -141,7 +146,8 @@ func (p *pass) mayPreempt(work *pb.Program) bool {
 	return p.preemptors < maxPreemptors && work.GetPriority() < p.worstPriority
 }
 
-// makeRoom is for a task that has found none. It stops what it may if that is enough, and otherwise gives the first such task a reservation.
+// makeRoom is for a task that has found none.
+// It stops what it may if that is enough, and otherwise gives the first such task a reservation.
 func (p *pass) makeRoom(t *pb.Task) {
 	alone := p.queue.Len() == 1 && p.Doc.PlacedWork() <= min(p.Doc.Placed(fleet.TaskID(t)), 1)
 	mayPreempt := p.mayPreempt(t.GetWork())
@@ -183,7 +189,8 @@ func (p *pass) reserve(t *pb.Task) {
 	p.reserved, *p.view.Reservation = true, sched.Reservation{Task: t.GetId(), ChosenAt: chosenAt}
 	var members []*pb.Member
 	for _, h := range holds {
-		members, p.view.Reservation.Members = append(members, h.member), append(p.view.Reservation.Members, h.member.GetName())
+		members, p.view.Reservation.Members =
+			append(members, h.member), append(p.view.Reservation.Members, h.member.GetName())
 		p.holds[h.member.GetName()] = cmp.Or(p.holds[h.member.GetName()], h)
 	}
 	if holds[0].by == 0 {
@@ -191,13 +198,17 @@ func (p *pass) reserve(t *pb.Task) {
 	}
 }
 
-// harmless reports whether a subtask cannot delay the task that a member is held for: it ends first, or there is room for both.
+// harmless reports whether a subtask cannot delay the task that a member is held for: it ends first,
+// or there is room for both.
 func (s *Dispatcher) harmless(h *hold, spec *pb.Spec) bool {
 	if limit := spec.GetBatch().GetTime().AsDuration(); h.by != sched.Unknown && limit > 0 && limit <= h.by {
 		return true
 	}
-	gone := s.leavers(h.member.GetName(), h.task).Gone(func(l sched.Leaver) bool { return l.By <= h.by && (h.by != sched.Unknown || l.Likely <= h.likely) })
-	return (h.by != sched.Unknown || !fleet.MobilityOf(spec).Resumable) && s.view.On(h.demand, h.member).Spares(gone, spec.GetNeeds())
+	gone := s.leavers(h.member.GetName(), h.task).Gone(func(l sched.Leaver) bool {
+		return l.By <= h.by && (h.by != sched.Unknown || l.Likely <= h.likely)
+	})
+	return (h.by != sched.Unknown || !fleet.MobilityOf(spec).Resumable) &&
+		s.view.On(h.demand, h.member).Spares(gone, spec.GetNeeds())
 }
 
 // takesFiller lets in work of which it cannot be told whether it will be in the way. If it is, it is stopped.
@@ -224,7 +235,8 @@ func (s *Dispatcher) ExplainReservation(t *pb.Task) (now, change string) {
 		return fmt.Sprintf("it is first in line, and has reserved %s; ", strings.Join(r.Members, ", ")), ""
 	}
 	if member := s.KeptOut(t); member != "" {
-		return "it fits " + member + ", but could delay a task that is ahead of it", "that task starting; or a --time short enough for it to end first"
+		return "it fits " + member + ", but could delay a task that is ahead of it",
+			"that task starting; or a --time short enough for it to end first"
 	}
 	if r.Task != 0 {
 		return fmt.Sprintf("another task has reserved %s (see `sublet queue`); ", strings.Join(r.Members, ", ")), ""
@@ -238,7 +250,8 @@ func (s *Dispatcher) KeptOut(t *pb.Task) string {
 	if r.Task == 0 || r.Task == t.GetId() {
 		return ""
 	}
-	if best, ok := s.view.Rank(s.nextDemand(t)).Only(t.GetWork().GetPin()).Best(); ok && (slices.Contains(r.Members, best.Member) || !s.Doc.Settings().Backfill) {
+	if best, ok := s.view.Rank(s.nextDemand(t)).Only(t.GetWork().GetPin()).Best(); ok &&
+		(slices.Contains(r.Members, best.Member) || !s.Doc.Settings().Backfill) {
 		return best.Member
 	}
 	return ""

@@ -11,7 +11,8 @@ import (
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
-// AtOnce is how many of a step's subtasks may run. Each can leave a gap in the ranges of a record that must fit one message.
+// AtOnce is how many of a step's subtasks may run.
+// Each can leave a gap in the ranges of a record that must fit one message.
 func AtOnce(t *pb.Task) uint32 {
 	return min(cmp.Or(t.GetAtOnce(), fleet.MaxStretches), fleet.MaxStretches)
 }
@@ -24,21 +25,25 @@ func AtLimit(t *pb.Task, starting uint32) bool {
 // HoldsOut reports whether a task that has yet to start still waits for a member that it names in prefer.
 func (s *Dispatcher) HoldsOut(t *pb.Task) bool {
 	work := t.GetWork()
-	if len(work.GetPrefer()) == 0 || work.GetLockstep() || t.GetStartedAt() != nil || s.Now.Wall.Sub(t.GetChangedAt().AsTime()) >= s.Doc.Settings().PreferFor {
+	if len(work.GetPrefer()) == 0 || work.GetLockstep() || t.GetStartedAt() != nil ||
+		s.Now.Wall.Sub(t.GetChangedAt().AsTime()) >= s.Doc.Settings().PreferFor {
 		return false
 	}
 	return slices.ContainsFunc(work.GetPrefer(), func(term string) bool {
 		m := s.Doc.Members.Get(fleet.NamedMember(term))
-		return sched.Open(m) && (work.GetPin() == "" || work.GetPin() == m.GetName()) && s.view.NeverFits(work, t, s.Doc.Specs.Get(work.GetSpec()), []*pb.Member{m}) == ""
+		return sched.Open(m) && (work.GetPin() == "" || work.GetPin() == m.GetName()) &&
+			s.view.NeverFits(work, t, s.Doc.Specs.Get(work.GetSpec()), []*pb.Member{m}) == ""
 	})
 }
 
-// startSubtasks starts up to most of a task's subtasks, on the members that admit passes. fitted is false if it ran out of those.
+// startSubtasks starts up to most of a task's subtasks, on the members that admit passes.
+// fitted is false if it ran out of those.
 func (s *Dispatcher) startSubtasks(t *pb.Task, most int, admit func(string) bool) (indexes []uint32, fitted bool) {
 	var started fleet.Ranges
 	if pending := fleet.In(fleet.Current(t), fleet.SubPending); !t.GetWork().GetLockstep() {
 		started, fitted = s.startEach(t, most, admit)
-	} else if fitted = pending.Len() == t.GetWork().GetReplicas() && s.work.Groups.Form(t.GetWork(), s.work.Records.TaskRanks(t), admit); fitted {
+	} else if fitted = pending.Len() == t.GetWork().GetReplicas() &&
+		s.work.Groups.Form(t.GetWork(), s.work.Records.TaskRanks(t), admit); fitted {
 		started = pending
 	}
 	if len(started) == 0 {
@@ -65,7 +70,8 @@ func (s *Dispatcher) NoteStarted(t *pb.Task, started fleet.Ranges) {
 func (s *Dispatcher) startEach(t *pb.Task, most int, admit func(string) bool) (started fleet.Ranges, fitted bool) {
 	if anywhere := admit; s.HoldsOut(t) {
 		admit = func(member string) bool {
-			return anywhere(member) && slices.ContainsFunc(t.GetWork().GetPrefer(), func(term string) bool { return fleet.NamedMember(term) == member })
+			return anywhere(member) && slices.ContainsFunc(t.GetWork().GetPrefer(),
+				func(term string) bool { return fleet.NamedMember(term) == member })
 		}
 	}
 	// One search serves every subtask that starts afresh.
@@ -135,7 +141,9 @@ func (s *Dispatcher) wake(p *pb.Placement, admit func(string) bool) bool {
 		s.EmitRoutine(s.placements.Restart(p), "resumed", "resumes on %s", here)
 		return true
 	}
-	best, ok := s.moves.Targets(unit).Where(func(c sched.Candidate) bool { return s.moves.CanMove(here, c.Member) && admit(c.Member) }).Best()
+	best, ok := s.moves.Targets(unit).Where(func(c sched.Candidate) bool {
+		return s.moves.CanMove(here, c.Member) && admit(c.Member)
+	}).Best()
 	if why := "it carries on, and is pinned to " + pin; ok {
 		if pin == "" {
 			why = "it carries on, and " + here + " is held for other work"

@@ -47,7 +47,8 @@ func NewExplainer(c *commit.Commit, view sched.View, rebalancer *sched.Rebalance
 func (s *Explainer) lossNotes(p *pb.Placement) []string {
 	notes := interruptionNotes(s.Doc.Label(p), p.GetInterruptions())
 	if why := p.GetSnapshotError(); why != "" {
-		notes = append(notes, "the last snapshot of "+s.Doc.Label(p)+" failed: "+why+"; if its member were lost, "+s.placements.Origin(p))
+		notes = append(notes,
+			"the last snapshot of "+s.Doc.Label(p)+" failed: "+why+"; if its member were lost, "+s.placements.Origin(p))
 	}
 	return notes
 }
@@ -73,13 +74,15 @@ func (s *Explainer) explainParked(p *pb.Placement, unit fleet.Unit) (now, change
 		return now, "the owner leaving; or in " + units.Seconds(settings.OwnerFor-since) + " it is forced off"
 	case yield.GetStuck() && since < settings.ParkFor:
 		return now + "; its GPU memory does not fit beside the owner's, so it cannot wake to save",
-			"room on the card; or in " + units.Seconds(settings.ParkFor-since) + " it resumes elsewhere from its last saved files"
+			"room on the card; or in " + units.Seconds(settings.ParkFor-since) +
+				" it resumes elsewhere from its last saved files"
 	}
 	why, remedy := s.whyNowhere(unit)
 	return now + "; it has nowhere to go: " + why, "the owner leaving, or " + remedy
 }
 
-// An agent freezes, dumps, thaws and restores a process under the usual orders to stop and to run. What is left to the leader is to know where it fits.
+// An agent freezes, dumps, thaws and restores a process under the usual orders to stop and to run.
+// What is left to the leader is to know where it fits.
 
 func (s *Explainer) processNotes(p *pb.Placement) []string {
 	trouble, can := p.GetProcess().GetTrouble(), fleet.MobilityOf(s.Doc.Spec(p))
@@ -95,7 +98,10 @@ func (s *Explainer) processNotes(p *pb.Placement) []string {
 	case can.FallsBack:
 		return []string{fmt.Sprintf("%s falls back on its directory: last time %s", s.Doc.Label(p), trouble)}
 	}
-	return []string{fmt.Sprintf("%s cannot leave its member, and gets no snapshots: last time %s; with the fallback restart it would start anew from its directory", s.Doc.Label(p), trouble)}
+	return []string{
+		fmt.Sprintf("%s cannot leave its member, and gets no snapshots: last time %s; "+
+			"with the fallback restart it would start anew from its directory", s.Doc.Label(p), trouble),
+	}
 }
 
 // leavingNotes says beforehand how work that names no mode would leave its member.
@@ -138,12 +144,15 @@ func (s *Explainer) Why(req *pb.NameRequest) (*pb.Explanation, error) {
 
 func (s *Explainer) explainAll(why *pb.Explanation, replicas []*pb.Placement) *pb.Explanation {
 	if len(replicas) > fleet.DetailedRows {
-		why.Notes = append(why.Notes, fmt.Sprintf("these are its first %d placements; ask about another as %s/INDEX", fleet.DetailedRows, why.GetName()))
+		why.Notes = append(why.Notes,
+			fmt.Sprintf("these are its first %d placements; ask about another as %s/INDEX", fleet.DetailedRows, why.GetName()))
 		replicas = replicas[:fleet.DetailedRows]
 	}
 	for _, p := range replicas {
 		unit := s.Doc.UnitOf(p)
-		e := &pb.PlacementExplanation{Index: p.GetIndex(), Member: p.GetMember(), State: s.members.ShownState(p), Reason: p.GetReason()}
+		e := &pb.PlacementExplanation{
+			Index: p.GetIndex(), Member: p.GetMember(), State: s.members.ShownState(p), Reason: p.GetReason(),
+		}
 		e.Now, e.Change = s.explain(p, unit)
 		if kept := p.GetDirectory().GetKeptFiles(); len(kept) > 0 {
 			why.Notes = append(why.Notes, fmt.Sprint("index ", p.GetIndex(), " ", words.Kept(kept)))
@@ -209,8 +218,10 @@ func (s *Explainer) explain(p *pb.Placement, unit fleet.Unit) (now, change strin
 	case p.GetMove() != "":
 		return s.moves.Explain(s.Doc.Moves.Get(p.GetMove()))
 	case fleet.Retired(p) && member != "" && !s.Doc.Up(member):
-		return "it is no longer wanted, but " + member + " is down and may still be running it; no successor starts meanwhile",
-			fmt.Sprintf("%s returning, or its lease running out in %s", member, units.Seconds(s.members.LeaseRunsOut(member, p)-s.members.Silence(member)))
+		return "it is no longer wanted, but " + member +
+				" is down and may still be running it; no successor starts meanwhile",
+			fmt.Sprintf("%s returning, or its lease running out in %s",
+				member, units.Seconds(s.members.LeaseRunsOut(member, p)-s.members.Silence(member)))
 	case fleet.Retired(p):
 		return "it is no longer wanted, and is removed once it has stopped", "nothing; its directory goes with it"
 	case member == "":
@@ -227,16 +238,19 @@ func (s *Explainer) explain(p *pb.Placement, unit fleet.Unit) (now, change strin
 		if p.GetLastEnd() == pb.End_END_UNSTARTED {
 			change = "mend that, and apply it again if its file has changed"
 		} else if p.GetLastEnd() == pb.End_END_CLEAN {
-			change = "a program is expected to stay up, and is restarted whatever its exit code; run it in the foreground, or delete it"
+			change = "a program is expected to stay up, and is restarted whatever its exit code; " +
+				"run it in the foreground, or delete it"
 		}
-		return fmt.Sprintf("it %s (%s in a row), and restarts in %s", p.GetLastExit(), units.Count(p.GetFailures(), "failure"), units.Seconds(wait)), change
+		return fmt.Sprintf("it %s (%s in a row), and restarts in %s",
+			p.GetLastExit(), units.Count(p.GetFailures(), "failure"), units.Seconds(wait)), change
 	}
 	if s.members.ShownState(p) == pb.PlacementState_PLACEMENT_STATE_STARTING {
 		now = "it " + cmp.Or(r.GetDetail(), "is starting")
 		if p.GetFailures() > 0 {
 			now += "; last time it " + p.GetLastExit()
 		}
-		return now, fmt.Sprintf("it counts as running once it has proved ok; `sublet logs %s` shows what its setup and command print, though not its ready check", s.Doc.Label(p))
+		return now, fmt.Sprintf("it counts as running once it has proved ok; "+
+			"`sublet logs %s` shows what its setup and command print, though not its ready check", s.Doc.Label(p))
 	}
 	return s.explainStay(unit)
 }
@@ -266,7 +280,8 @@ func (s *Explainer) whyNowhere(unit fleet.Unit) (why, remedy string) {
 	choices := s.view.Choices(unit)
 	if best, ok := choices.Best(); ok {
 		if left, outcome := s.placements.Backoff.Target(unit.Head(), best.Member); left > 0 {
-			return fmt.Sprintf("its last move to %s failed (%s)", best.Member, outcome), "the next try, in " + units.Seconds(left)
+			return fmt.Sprintf("its last move to %s failed (%s)", best.Member, outcome),
+				"the next try, in " + units.Seconds(left)
 		}
 		return "it is in line for " + best.Member, "the moves ahead of it ending"
 	}
@@ -289,12 +304,14 @@ func (s *Explainer) whyNowhere(unit fleet.Unit) (why, remedy string) {
 
 func (s *Explainer) explainLost(p *pb.Placement, unit fleet.Unit) (now, change string) {
 	member := p.GetMember()
-	now = fmt.Sprintf("%s has been silent for %s; the guest may still be running there", member, units.Seconds(s.members.Silence(member)))
+	now = fmt.Sprintf("%s has been silent for %s; the guest may still be running there",
+		member, units.Seconds(s.members.Silence(member)))
 	if exempt := s.Doc.Rooted(unit); exempt != "" && s.Doc.IsMember(member) && s.Doc.Task(p) == nil {
 		return now + ", and " + exempt + " never moves", member + " returning"
 	}
 	if left := s.members.Patience(member, unit) - s.members.Silence(member); left > 0 {
-		return now, fmt.Sprintf("%s returning; or in %s it is placed anew, and %s", member, units.Seconds(left), s.placements.Origin(p))
+		return now, fmt.Sprintf("%s returning; or in %s it is placed anew, and %s",
+			member, units.Seconds(left), s.placements.Origin(p))
 	}
 	why, remedy := s.whyNowhere(unit)
 	return now + ", and it cannot be placed anew: " + why, member + " returning, or " + remedy
@@ -343,7 +360,8 @@ func (s *Explainer) explainStay(unit fleet.Unit) (now, change string) {
 	}
 	for _, note := range s.rebalancer.Notes {
 		if note.GetKeyspace() == head.GetKeyspace() && note.GetName() == s.Doc.Label(head) {
-			return "it is about to move: " + note.GetText(), fmt.Sprintf("it stays if the gain falls to %s or less", reason.Percent(settings.Improve))
+			return "it is about to move: " + note.GetText(),
+				fmt.Sprintf("it stays if the gain falls to %s or less", reason.Percent(settings.Improve))
 		}
 	}
 	option := s.view.Weigh(unit)
@@ -356,5 +374,6 @@ func (s *Explainer) explainStay(unit fleet.Unit) (now, change string) {
 	}
 	return fmt.Sprintf("it stays: %s, and a move needs more than %s", option, reason.Percent(settings.Improve)),
 		fmt.Sprintf("another member scoring above %.2f for %s, as when the owner of %s returns; or `sublet move %s %s`",
-			option.From.Score*(1+settings.Improve), units.Duration(settings.Hold), head.GetMember(), s.Doc.Label(head), option.To.Member)
+			option.From.Score*(1+settings.Improve), units.Duration(settings.Hold), head.GetMember(), s.Doc.Label(head),
+			option.To.Member)
 }

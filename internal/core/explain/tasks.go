@@ -35,7 +35,8 @@ func (s *Explainer) explainRank(p *pb.Placement) (now, change string) {
 	case p.GetMove() != "" || fleet.Retired(p) || fleet.Halting(s.Doc.Task(p)) || p.GetHalt() == pb.Halt_HALT_PAUSED:
 		return "", ""
 	case member != "" && !s.Doc.Up(member) && !slices.Contains(g.GetGivenUp(), member):
-		return member + " is down, and the group needs every rank", member + " returning; or `sublet reform " + work.GetName() + "`, after which " + s.placements.Origin(p)
+		return member + " is down, and the group needs every rank",
+			member + " returning; or `sublet reform " + work.GetName() + "`, after which " + s.placements.Origin(p)
 	case fleet.Started(p):
 		return "", ""
 	case s.Doc.Forming(work):
@@ -87,7 +88,8 @@ func (s *Explainer) whyTask(t *pb.Task, index *uint32, placements []*pb.Placemen
 	held := hold != "" || fleet.WantsRoom(t) && !t.GetWork().GetLockstep() && s.dispatcher.KeptOut(t) != ""
 	switch {
 	case index != nil && len(placements) == 0:
-		note := fmt.Sprintf("subtask %d is %s", *index, cmp.Or(fleet.Word(fleet.StateOf(t.GetSubtasks(), *index)), "not in its current step"))
+		note := fmt.Sprintf("subtask %d is %s",
+			*index, cmp.Or(fleet.Word(fleet.StateOf(t.GetSubtasks(), *index)), "not in its current step"))
 		if r := s.Doc.Results.Of(t, *index); r != nil {
 			note += "; on " + r.GetMember() + " it " + r.GetDetail()
 		}
@@ -119,7 +121,8 @@ func (s *Explainer) ExplainTask(t *pb.Task) (now, change string) {
 		}
 		return "it has ended: " + t.GetError().GetText() + reason.Aside(t.GetRevertError()), change
 	case state == fleet.Awaiting:
-		return "it awaits resolution: " + t.GetError().GetText(), "`sublet retry " + name + "` or `sublet cancel " + name + "`"
+		return "it awaits resolution: " + t.GetError().GetText(),
+			"`sublet retry " + name + "` or `sublet cancel " + name + "`"
 	case state == fleet.Paused:
 		return "it is paused", "`sublet resume " + name + "`"
 	case state == fleet.Pausing:
@@ -136,9 +139,11 @@ func (s *Explainer) ExplainTask(t *pb.Task) (now, change string) {
 	case len(current.GetPending()) == 0:
 		return "all that it has left in this step is running", ""
 	case dispatch.AtLimit(t, 0) && dispatch.AtOnce(t) == fleet.MaxStretches:
-		return fmt.Sprintf("%d more wait, since no task runs more than %d at once", fleet.In(current, fleet.SubPending).Len(), dispatch.AtOnce(t)), "splitting it into several tasks"
+		return fmt.Sprintf("%d more wait, since no task runs more than %d at once",
+			fleet.In(current, fleet.SubPending).Len(), dispatch.AtOnce(t)), "splitting it into several tasks"
 	case dispatch.AtLimit(t, 0):
-		return fmt.Sprintf("%d more wait, since it runs %d at once", fleet.In(current, fleet.SubPending).Len(), t.GetAtOnce()), "`sublet modify " + name + " --at-once N`"
+		return fmt.Sprintf("%d more wait, since it runs %d at once",
+			fleet.In(current, fleet.SubPending).Len(), t.GetAtOnce()), "`sublet modify " + name + " --at-once N`"
 	}
 	return s.explainQueued(t)
 }
@@ -161,7 +166,8 @@ func (s *Explainer) explainRoom(t *pb.Task) (now, change string) {
 		return s.explainRank(s.work.Records.TaskRanks(t)[current.GetPending()[0]])
 	}
 	if s.dispatcher.HoldsOut(t) {
-		return "it holds out for a member that it prefers", "room there, or the end of prefer_for, which is " + units.Duration(s.Doc.Settings().PreferFor)
+		return "it holds out for a member that it prefers",
+			"room there, or the end of prefer_for, which is " + units.Duration(s.Doc.Settings().PreferFor)
 	}
 	next := s.Doc.Placements.Get(fleet.ReplicaID(fleet.TaskID(t), current.GetPending()[0]))
 	if fleet.Resting(next) {
@@ -183,7 +189,8 @@ func (s *Explainer) explainSubtask(t *pb.Task, p *pb.Placement) (now, change str
 	case fleet.Resting(p) && p.GetHalt() == pb.Halt_HALT_PAUSED:
 		return "it is paused, and its directory is kept on " + member, "`sublet resume " + p.GetProgram() + "`"
 	case !s.Doc.Up(member) && (p.GetHalt() == pb.Halt_HALT_CANCELLED || fleet.MobilityOf(s.Doc.Spec(p)).Once):
-		return member + " is down, and it may still be running there", fmt.Sprintf("%s returning; or in %s it is given up, and not run again", member, s.left(member, s.placements.GiveUpAfter(fleet.Unit{p})))
+		return member + " is down, and it may still be running there", fmt.Sprintf("%s returning; "+
+			"or in %s it is given up, and not run again", member, s.left(member, s.placements.GiveUpAfter(fleet.Unit{p})))
 	case !s.Doc.Up(member):
 		return "", ""
 	case fleet.Resting(p):
@@ -191,12 +198,15 @@ func (s *Explainer) explainSubtask(t *pb.Task, p *pb.Placement) (now, change str
 		if p.GetHalt() == pb.Halt_HALT_QUEUED && p.GetLastEnd() == pb.End_END_PREEMPTED {
 			now = p.GetLastExit() + ", and "
 		}
-		return "it " + now + "waits for room, with its directory kept on " + member + "; elsewhere, " + why, "room on " + member + ", or " + remedy
+		return "it " + now + "waits for room, with its directory kept on " + member + "; elsewhere, " + why,
+			"room on " + member + ", or " + remedy
 	case p.GetHalt() != pb.Halt_HALT_UNSPECIFIED && (p.GetHalt() != pb.Halt_HALT_FORCED_OFF || s.Doc.Collected(p)):
 		return "it " + cmp.Or(r.GetDetail(), "has been asked to save and stop"), "its stopping, or its grace running out"
 	case p.GetState() == pb.PlacementState_PLACEMENT_STATE_RESTARTING:
-		return fmt.Sprintf("it %s, and waits for retry %d of %d", p.GetLastExit(), p.GetFailures()+1, s.work.Subtasks.RetriesOf(t)), "`sublet logs " + s.Doc.Label(p) + "` may show the cause"
-	case p.GetHalt() == pb.Halt_HALT_UNSPECIFIED && s.members.ShownState(p) != pb.PlacementState_PLACEMENT_STATE_RUNNING || !r.Ended() && r.GetDetail() != "":
+		return fmt.Sprintf("it %s, and waits for retry %d of %d", p.GetLastExit(), p.GetFailures()+1,
+			s.work.Subtasks.RetriesOf(t)), "`sublet logs " + s.Doc.Label(p) + "` may show the cause"
+	case p.GetHalt() == pb.Halt_HALT_UNSPECIFIED && s.members.ShownState(p) != pb.PlacementState_PLACEMENT_STATE_RUNNING ||
+		!r.Ended() && r.GetDetail() != "":
 		return "it " + cmp.Or(r.GetDetail(), "is starting"), ""
 	}
 	return "", ""

@@ -26,7 +26,8 @@ func (as *Accounts) Lists(account, user string) bool { return as.of[user].Has(ac
 // Of returns a user's accounts, by name.
 func (as *Accounts) Of(user string) []string { return as.of[user].Sorted() }
 
-// Charged is what some work is charged to: the account that it names, or else its user's first, or else the root, which is "".
+// Charged is what some work is charged to: the account that it names, or else its user's first, or else the root,
+// which is "".
 func (as *Accounts) Charged(work *pb.Program) string {
 	if work.GetAccount() != "" || len(as.of[work.GetUser()]) == 0 {
 		return work.GetAccount()

@@ -26,7 +26,8 @@ const SharesID = "fair"
 
 const settingsKey = "settings"
 
-// Document is the fleet's stored state, indexed. Read it through its tables and change it through their Put, Edit and Delete.
+// Document is the fleet's stored state, indexed. Read it through its tables and change it through their Put,
+// Edit and Delete.
 type Document struct {
 	Head          *pb.Head
 	Members       Table[*pb.Member]

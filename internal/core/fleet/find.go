@@ -44,7 +44,8 @@ func (f Finder) NoSecret(keyspace, name string) string {
 
 // TaskNames lists a keyspace's tasks.
 func (f Finder) TaskNames(keyspace string) []string {
-	return slices.DeleteFunc(f.doc.Find.WorkNames(keyspace), func(name string) bool { return f.doc.Programs.Get(Qualify(keyspace, name)) != nil })
+	return slices.DeleteFunc(f.doc.Find.WorkNames(keyspace),
+		func(name string) bool { return f.doc.Programs.Get(Qualify(keyspace, name)) != nil })
 }
 
 // Subtasks resolves NAME or NAME/INDEX, and returns nil if NAME is no task's.
@@ -64,7 +65,8 @@ func (f Finder) Subtasks(keyspace, text string) (t *pb.Task, index *uint32, plac
 		return t, index, []*pb.Placement{p}, nil
 	}
 	// Another step may have it.
-	if t.GetSteps() == 1 && t.GetSubtasks() != nil && StateOf(t.GetSubtasks(), *index) == pb.SubtaskState_SUBTASK_STATE_UNSPECIFIED {
+	if t.GetSteps() == 1 && t.GetSubtasks() != nil &&
+		StateOf(t.GetSubtasks(), *index) == pb.SubtaskState_SUBTASK_STATE_UNSPECIFIED {
 		err = Refuse(NotFound, "%s has no subtask %d; `sublet show %s` lists them", name, *index, name)
 	}
 	return t, index, nil, err

@@ -89,7 +89,8 @@ func (x *indexes) memberChanged(before, after *pb.Member) {
 	name := cmp.Or(after.GetName(), before.GetName())
 	x.touchMember(name)
 	if before.GetState() == after.GetState() && before.GetDraining() == after.GetDraining() &&
-		before.GetRemoved() == after.GetRemoved() && before.GetBusy() == after.GetBusy() && proto.Equal(before.GetFacts(), after.GetFacts()) {
+		before.GetRemoved() == after.GetRemoved() && before.GetBusy() == after.GetBusy() &&
+		proto.Equal(before.GetFacts(), after.GetFacts()) {
 		return
 	}
 	x.background.put(name, x.doc.Up(name) && !after.GetRemoved() && ScopeOf(after) == backgroundScope)

@@ -60,8 +60,12 @@ func BookFor(spec *pb.Spec, wantedMillis uint32) Bookings {
 // Plus adds two bookings.
 func (b Bookings) Plus(o Bookings) Bookings {
 	return Bookings{
-		b.Placements + o.Placements, b.Resting + o.Resting, b.CPUMillis + o.CPUMillis, b.GPUs + o.GPUs, b.MemoryBytes + o.MemoryBytes, b.DiskBytes + o.DiskBytes,
-		Revocable{b.Revocable.Placements + o.Revocable.Placements, b.Revocable.CPUMillis + o.Revocable.CPUMillis, b.Revocable.MemoryBytes + o.Revocable.MemoryBytes, b.Revocable.DiskBytes + o.Revocable.DiskBytes},
+		b.Placements + o.Placements, b.Resting + o.Resting, b.CPUMillis + o.CPUMillis, b.GPUs + o.GPUs,
+		b.MemoryBytes + o.MemoryBytes, b.DiskBytes + o.DiskBytes,
+		Revocable{
+			b.Revocable.Placements + o.Revocable.Placements, b.Revocable.CPUMillis + o.Revocable.CPUMillis,
+			b.Revocable.MemoryBytes + o.Revocable.MemoryBytes, b.Revocable.DiskBytes + o.Revocable.DiskBytes,
+		},
 		b.MeasuredMillis + o.MeasuredMillis,
 	}
 }
@@ -69,8 +73,12 @@ func (b Bookings) Plus(o Bookings) Bookings {
 // Minus takes away a part of b.
 func (b Bookings) Minus(o Bookings) Bookings {
 	return Bookings{
-		b.Placements - o.Placements, b.Resting - o.Resting, b.CPUMillis - o.CPUMillis, b.GPUs - o.GPUs, b.MemoryBytes - o.MemoryBytes, b.DiskBytes - o.DiskBytes,
-		Revocable{b.Revocable.Placements - o.Revocable.Placements, b.Revocable.CPUMillis - o.Revocable.CPUMillis, b.Revocable.MemoryBytes - o.Revocable.MemoryBytes, b.Revocable.DiskBytes - o.Revocable.DiskBytes},
+		b.Placements - o.Placements, b.Resting - o.Resting, b.CPUMillis - o.CPUMillis, b.GPUs - o.GPUs,
+		b.MemoryBytes - o.MemoryBytes, b.DiskBytes - o.DiskBytes,
+		Revocable{
+			b.Revocable.Placements - o.Revocable.Placements, b.Revocable.CPUMillis - o.Revocable.CPUMillis,
+			b.Revocable.MemoryBytes - o.Revocable.MemoryBytes, b.Revocable.DiskBytes - o.Revocable.DiskBytes,
+		},
 		b.MeasuredMillis - o.MeasuredMillis,
 	}
 }
@@ -168,7 +176,8 @@ func (b CardBookings) Add(uuids []string, spec *pb.Spec) {
 func (l *Ledger) Cards(member string, asking Unit) CardBookings {
 	booked := CardBookings{}
 	for id := range l.doc.index.onMember[member] {
-		if p := l.doc.Placements.Get(id); len(p.GetGpus()) > 0 && p.GetMove() == "" && !asking.Has(p) && l.Holds(p).Placements > 0 {
+		if p := l.doc.Placements.Get(id); len(p.GetGpus()) > 0 && p.GetMove() == "" && !asking.Has(p) &&
+			l.Holds(p).Placements > 0 {
 			booked.Add(p.GetGpus(), l.doc.Spec(p))
 		}
 	}

@@ -62,8 +62,14 @@ const (
 const back = pb.TaskState_TASK_STATE_UNSPECIFIED
 
 var taskTable = map[pb.TaskState]map[Cause]pb.TaskState{
-	Pending:    {Stepped: Running, Finished: Succeed, GaveUp: Reverting, Broke: Failed, Cancel: Cancelling, Pause: Pausing, Modify: Modifying},
-	Running:    {Stepped: Running, Finished: Succeed, GaveUp: Reverting, Held: Awaiting, Broke: Failed, Cancel: Cancelling, Pause: Pausing, Modify: Modifying},
+	Pending: {
+		Stepped: Running, Finished: Succeed, GaveUp: Reverting, Broke: Failed, Cancel: Cancelling, Pause: Pausing,
+		Modify: Modifying,
+	},
+	Running: {
+		Stepped: Running, Finished: Succeed, GaveUp: Reverting, Held: Awaiting, Broke: Failed, Cancel: Cancelling,
+		Pause: Pausing, Modify: Modifying,
+	},
 	Cancelling: {Settled: Reverting},
 	Reverting:  {Settled: Reverted},
 	// A pause can wait for hours on a subtask that may not be stopped, so it must not shut out a cancel.
@@ -115,7 +121,10 @@ func Ended(t *pb.Task) bool {
 }
 
 func holder(s *pb.Subtasks, state pb.SubtaskState) *[]uint32 {
-	return [...]*[]uint32{SubPending: &s.Pending, SubRunning: &s.Running, SubSucceed: &s.Succeed, SubFailed: &s.Failed, SubCanceled: &s.Canceled, SubPaused: &s.Paused}[state]
+	return [...]*[]uint32{
+		SubPending: &s.Pending, SubRunning: &s.Running, SubSucceed: &s.Succeed, SubFailed: &s.Failed,
+		SubCanceled: &s.Canceled, SubPaused: &s.Paused,
+	}[state]
 }
 
 // In returns the subtasks that are in a state. s may be nil.
@@ -144,7 +153,8 @@ func Total(s *pb.Subtasks) (n uint32) {
 	return n
 }
 
-// Shift is the only way for subtasks to change state. It refuses what the table lacks, and any subtask that is not in the state given.
+// Shift is the only way for subtasks to change state.
+// It refuses what the table lacks, and any subtask that is not in the state given.
 func Shift(s *pb.Subtasks, which Ranges, from, to pb.SubtaskState) error {
 	if len(which) == 0 {
 		return nil

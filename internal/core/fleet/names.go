@@ -66,7 +66,8 @@ func (p Pattern) MatchString(text string) bool {
 // CheckName says what is wrong with the name of a program or keyspace.
 func CheckName(name string) error {
 	if !namePattern.MatchString(name) {
-		return fmt.Errorf("%.80q is not a valid name; use up to 63 letters, digits, - and _, starting with a letter or digit", name)
+		return fmt.Errorf("%.80q is not a valid name; use up to 63 letters, digits, - and _, starting with a letter or digit",
+			name)
 	}
 	return nil
 }
@@ -114,7 +115,8 @@ func ParseReplica(text string) (name string, index *uint32, err error) {
 	}
 	n, err := strconv.ParseUint(suffix, 10, 32)
 	if err != nil {
-		return "", nil, fmt.Errorf("%.80q is neither NAME nor NAME/INDEX; an index is a whole number, as in %.63s/0", text, name)
+		return "", nil, fmt.Errorf("%.80q is neither NAME nor NAME/INDEX; an index is a whole number, as in %.63s/0",
+			text, name)
 	}
 	return name, new(uint32(n)), nil
 }

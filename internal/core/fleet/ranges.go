@@ -10,7 +10,8 @@ import (
 	"strings"
 )
 
-// Ranges is a set of indexes, as ascending pairs: a first index, then the one after the last. Its methods leave it unchanged.
+// Ranges is a set of indexes, as ascending pairs: a first index, then the one after the last.
+// Its methods leave it unchanged.
 type Ranges []uint32
 
 // Span is the indexes from first up to end, without end.
@@ -98,7 +99,8 @@ func (r Ranges) String() string {
 const (
 	// MaxSubtasks bounds one step.
 	MaxSubtasks = 2_000_000
-	// MaxStretches bounds the separate stretches of an array, and of its failures, so that a task's record fits one message.
+	// MaxStretches bounds the separate stretches of an array, and of its failures,
+	// so that a task's record fits one message.
 	MaxStretches = 10_000
 	maxIndex     = 999_999_999
 )
@@ -132,7 +134,8 @@ func ParseArray(text string) (indexes Ranges, atOnce uint32, err error) {
 			return nil, 0, fmt.Errorf("%.40q is more than %d subtasks; have each do several", list, MaxSubtasks)
 		}
 		if len(indexes) > 2*MaxStretches {
-			return nil, 0, fmt.Errorf("%.40q has more than %d gaps; use 0-N, and work the value out from SUBLET_INDEX", list, MaxStretches)
+			return nil, 0, fmt.Errorf("%.40q has more than %d gaps; use 0-N, and work the value out from SUBLET_INDEX",
+				list, MaxStretches)
 		}
 	}
 	return indexes, atOnce, nil
@@ -155,7 +158,8 @@ func parseStretch(text string) (indexes Ranges, err error) {
 		// Python's leaves the end out, and R's does not.
 		return nil, fmt.Errorf("%.40q has a colon, which is for a step as in 0-90:10; write FIRST-LAST, as in 1-10", text)
 	case errFirst != nil || errLast != nil || errStride != nil || stride == 0:
-		return nil, fmt.Errorf("%.40q is not a range of whole numbers from 0 to %d; write one such as 1-200, 0-90:10 or 1,5,7", text, maxIndex)
+		return nil, fmt.Errorf("%.40q is not a range of whole numbers from 0 to %d; "+
+			"write one such as 1-200, 0-90:10 or 1,5,7", text, maxIndex)
 	case last < first:
 		return nil, fmt.Errorf("%.40q runs backwards; write %d-%d", text, last, first)
 	case stride == 1:

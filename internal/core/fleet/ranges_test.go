@@ -15,7 +15,8 @@ func TestRangesAgreeWithAPlainSet(t *testing.T) {
 		var ranges Ranges
 		var plain [40]bool
 		for range rapid.IntRange(0, 20).Draw(t, "changes") {
-			first, end, add := rapid.Uint32Range(0, 40).Draw(t, "first"), rapid.Uint32Range(0, 40).Draw(t, "end"), rapid.Bool().Draw(t, "add")
+			first, end, add := rapid.Uint32Range(0, 40).Draw(t, "first"), rapid.Uint32Range(0, 40).Draw(t, "end"),
+				rapid.Bool().Draw(t, "add")
 			if add {
 				ranges = ranges.With(Span(first, end))
 			} else {
@@ -34,7 +35,8 @@ func TestRangesAgreeWithAPlainSet(t *testing.T) {
 				t.Fatalf("%v is wrong about %d", ranges, i)
 			}
 		}
-		if !slices.Equal(slices.Collect(ranges.All()), want) || int(ranges.Len()) != len(want) || len(slices.Compact(slices.Clone(ranges))) != len(ranges) {
+		if !slices.Equal(slices.Collect(ranges.All()), want) || int(ranges.Len()) != len(want) ||
+			len(slices.Compact(slices.Clone(ranges))) != len(ranges) {
 			t.Fatalf("%v is not %v in its shortest form", ranges, want)
 		}
 	})
@@ -56,7 +58,8 @@ func TestParseArray(t *testing.T) {
 
 func TestShiftRefusesWhatTheTableLacks(t *testing.T) {
 	s := &pb.Subtasks{Pending: Span(0, 2), Succeed: One(2)}
-	if Shift(s, One(2), SubSucceed, SubPending) == nil || Shift(s, One(0), SubPending, SubSucceed) == nil || Shift(s, Span(1, 3), SubPending, SubRunning) == nil {
+	if Shift(s, One(2), SubSucceed, SubPending) == nil || Shift(s, One(0), SubPending, SubSucceed) == nil ||
+		Shift(s, Span(1, 3), SubPending, SubRunning) == nil {
 		t.Errorf("it allowed one, and left %v", s)
 	}
 }

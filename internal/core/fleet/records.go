@@ -96,7 +96,8 @@ func Stopping(p *pb.Placement) bool {
 
 // Collected reports whether a halt is a subtask's end.
 func (d *Document) Collected(p *pb.Placement) bool {
-	return p.GetHalt() == pb.Halt_HALT_CANCELLED || p.GetHalt() == pb.Halt_HALT_SPOILT || p.GetHalt() == pb.Halt_HALT_FORCED_OFF && !MobilityOf(d.Spec(p)).Resumable
+	return p.GetHalt() == pb.Halt_HALT_CANCELLED || p.GetHalt() == pb.Halt_HALT_SPOILT ||
+		p.GetHalt() == pb.Halt_HALT_FORCED_OFF && !MobilityOf(d.Spec(p)).Resumable
 }
 
 // NarrowStep is the most subtasks of which every start and success is an event, and every result is kept.

@@ -49,7 +49,8 @@ func (r Rights) NeedUser() error {
 	if r.User {
 		return nil
 	}
-	return Refuse(Forbidden, "%s is no user of this fleet, or has been revoked; ask an admin for `sublet invite user`", r.Name)
+	return Refuse(Forbidden, "%s is no user of this fleet, or has been revoked; ask an admin for `sublet invite user`",
+		r.Name)
 }
 
 // NeedKeyspace refuses in the same words whether or not the keyspace exists.
@@ -57,7 +58,8 @@ func (r Rights) NeedKeyspace(keyspace string) error {
 	if err := r.NeedUser(); err != nil || r.Reach(keyspace) {
 		return err
 	}
-	return Refuse(Forbidden, "keyspace %.80q is not one of %s's; %s", keyspace, r.Name, suggest.List("keyspaces", append([]string{r.Name}, r.shared...)))
+	return Refuse(Forbidden, "keyspace %.80q is not one of %s's; %s",
+		keyspace, r.Name, suggest.List("keyspaces", append([]string{r.Name}, r.shared...)))
 }
 
 // NeedAdmin refuses anyone else. what follows "only an admin may".

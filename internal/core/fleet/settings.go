@@ -67,19 +67,26 @@ func (s *Settings) table() []setting {
 		{"hold", "10s", "how long that gain must last", duration(&s.Hold, 0, day)},
 		{"dwell", "60s", "rest between one move of a program and the next", duration(&s.Dwell, 0, 30*day)},
 		{"per_min", "3", "no voluntary move starts once this many moves began in a minute", count(&s.PerMin, 1000)},
-		{"owner_share", "0.3", "a member is hot when its owner leaves less than this share of its cores", number(&s.OwnerShare, 1)},
+		{"owner_share", "0.3", "a member is hot when its owner leaves less than this share of its cores",
+			number(&s.OwnerShare, 1)},
 		{"owner_psi", "0.25", "a member is hot when its owner causes more CPU pressure than this", number(&s.OwnerPSI, 1)},
-		{"owner_for", "6s", "unbroken hot or cool time that sets or clears busy; also how long a guest stays parked", duration(&s.OwnerFor, 0, day)},
+		{"owner_for", "6s", "unbroken hot or cool time that sets or clears busy; also how long a guest stays parked",
+			duration(&s.OwnerFor, 0, day)},
 		{"park_for", "15m", "how long a guest stays parked that cannot wake to save", duration(&s.ParkFor, 0, 30*day)},
 		{"gpu_rest", "5m", "how long a GPU that its owner has used is kept from new work", duration(&s.GPURest, 0, day)},
-		{"replace", "3s", "silence after which a member is down and its fresh work is placed anew", duration(&s.Replace, BeatEvery*3/2, day)},
-		{"lost_after", "2m", "silence after which work with state resumes elsewhere", duration(&s.LostAfter, BeatEvery, 30*day)},
-		{"move_timeout", "60s", "time without progress after which a move is reverted", duration(&s.MoveTimeout, BeatEvery, day)},
+		{"replace", "3s", "silence after which a member is down and its fresh work is placed anew",
+			duration(&s.Replace, BeatEvery*3/2, day)},
+		{"lost_after", "2m", "silence after which work with state resumes elsewhere",
+			duration(&s.LostAfter, BeatEvery, 30*day)},
+		{"move_timeout", "60s", "time without progress after which a move is reverted",
+			duration(&s.MoveTimeout, BeatEvery, day)},
 		{"tick", "1s", "how often the rebalancer looks", duration(&s.Tick, 100*time.Millisecond, day)},
 		{"reserve", "0.25", "share of a member's CPU and memory that is never booked", number(&s.Reserve, 1)},
 		{"strategy", "fit", "how subtasks are placed: " + strings.Join(Strategies, ", "), choice(&s.Strategy, Strategies)},
-		{"prefer_for", "100s", "how long a task holds out for a member that it prefers, and a retry for another member", duration(&s.PreferFor, 0, day)},
-		{"revocable_share", "0.2", "share of a member's memory and disk that revocable work may book", number(&s.RevocableShare, 1)},
+		{"prefer_for", "100s", "how long a task holds out for a member that it prefers, and a retry for another member",
+			duration(&s.PreferFor, 0, day)},
+		{"revocable_share", "0.2", "share of a member's memory and disk that revocable work may book",
+			number(&s.RevocableShare, 1)},
 		{"scarce_gpus", "false", "keeps members with GPUs for work that wants one", flag(&s.ScarceGPUs)},
 		{"member_pools", "false", "keeps each kind of work to the members whose label pool names it", flag(&s.MemberPools)},
 		{"max_tasks", "0", "how many tasks may be under way at once; 0 is no limit", count(&s.MaxTasks, 1_000_000)},
@@ -257,14 +264,18 @@ func (s *Settings) queueTable() []setting {
 	const year = 365 * 24 * time.Hour
 	q, u := &s.Queue, &s.Usage
 	return []setting{
-		{"plugins", strings.Join(pluginNames, ","), "what orders the queue; with none, priority and creation alone", value{func() string { return q.Plugins }, q.setPlugins}},
-		{"formula", "", "a CEL expression for further hours of head start", value{func() string { return q.Formula }, q.setFormula}},
-		{"precedence.fairshare", "12h", "head start of the user who has used least of their share", duration(&q.FairShare, 0, year)},
+		{"plugins", strings.Join(pluginNames, ","), "what orders the queue; with none, priority and creation alone",
+			value{func() string { return q.Plugins }, q.setPlugins}},
+		{"formula", "", "a CEL expression for further hours of head start",
+			value{func() string { return q.Formula }, q.setFormula}},
+		{"precedence.fairshare", "12h", "head start of the user who has used least of their share",
+			duration(&q.FairShare, 0, year)},
 		{"precedence.age", "1", "head start for each hour of waiting, in hours", number(&q.Age, 1000)},
 		{"precedence.length", "6h", "head start for each halving of a predicted run time", duration(&q.Length, 0, year)},
 		{"precedence.width", "1d", "head start of a task that needs the whole fleet", duration(&q.Width, 0, year)},
 		{"backfill", "true", "lets later tasks start while an earlier one waits for room", flag(&s.Backfill)},
-		{"preempt_after", "5m", "how long a subtask runs before one of a better priority may stop it", duration(&s.PreemptAfter, 0, year)},
+		{"preempt_after", "5m", "how long a subtask runs before one of a better priority may stop it",
+			duration(&s.PreemptAfter, 0, year)},
 		{"limit.tasks", "0", "subtasks that each user may run at once; 0 is no limit", count(&q.MaxTasks, 1_000_000)},
 		{"limit.cpu", "0", "cores that each user's tasks may book at once", count(&q.MaxCPUs, 1_000_000)},
 		{"limit.gpus", "0", "GPUs that each user's tasks may have at once", count(&q.MaxGPUs, 1_000_000)},
@@ -283,7 +294,9 @@ func (q *QueueSettings) setPlugins(text string) error {
 			return fmt.Errorf("there is no plugin %.80q; %s", name, suggest.Hint(name, "plugins", pluginNames))
 		}
 	}
-	q.Plugins = strings.Join(slices.DeleteFunc(slices.Clone(pluginNames), func(name string) bool { return !slices.Contains(chosen, name) }), ",")
+	q.Plugins = strings.Join(slices.DeleteFunc(slices.Clone(pluginNames), func(name string) bool {
+		return !slices.Contains(chosen, name)
+	}), ",")
 	return nil
 }
 

@@ -57,7 +57,8 @@ func Admitted(t *pb.Task) bool {
 
 // Resting reports whether a subtask has stopped in order to carry on later.
 func Resting(p *pb.Placement) bool {
-	return (p.GetHalt() == pb.Halt_HALT_PAUSED || p.GetHalt() == pb.Halt_HALT_QUEUED) && p.GetState() == pb.PlacementState_PLACEMENT_STATE_STOPPED
+	return (p.GetHalt() == pb.Halt_HALT_PAUSED || p.GetHalt() == pb.Halt_HALT_QUEUED) &&
+		p.GetState() == pb.PlacementState_PLACEMENT_STATE_STOPPED
 }
 
 // Tasks is their table, with its indexes.
@@ -86,7 +87,8 @@ func (x *indexes) taskChanged(before, after *pb.Task) {
 			_, name := SplitAfter(entry)
 			tasks.dependents.link(Qualify(keyspace, name), id, linked)
 		}
-		if before.GetState() != after.GetState() || (before.GetStartedAt() == nil) != (after.GetStartedAt() == nil) || after.GetWork().GetDeleting() {
+		if before.GetState() != after.GetState() || (before.GetStartedAt() == nil) != (after.GetStartedAt() == nil) ||
+			after.GetWork().GetDeleting() {
 			maps.Copy(x.touchedPrograms, tasks.dependents[id])
 		}
 	})
@@ -114,7 +116,8 @@ const (
 // ScopeOf returns a member's scope, which is "" if it has no such label.
 func ScopeOf(m *pb.Member) string { return m.GetFacts().GetLabels()[scopeLabel] }
 
-// Scope returns the scope that a task's members must have. Without one of its own, it has the background members if any is up.
+// Scope returns the scope that a task's members must have.
+// Without one of its own, it has the background members if any is up.
 func (d *Document) Scope(t *pb.Task) string {
 	switch scope := t.GetScope(); {
 	case scope != "" && scope != backgroundScope:
@@ -212,7 +215,9 @@ func (rs *Results) IsOutput(taskID, manifest string) bool {
 }
 
 func (rs *Results) pageFor(t *pb.Task, index uint32) *pb.Results {
-	page := &pb.Results{Keyspace: t.GetWork().GetKeyspace(), Name: t.GetWork().GetName(), Step: t.GetStep(), Page: index / resultsPerPage}
+	page := &pb.Results{
+		Keyspace: t.GetWork().GetKeyspace(), Name: t.GetWork().GetName(), Step: t.GetStep(), Page: index / resultsPerPage,
+	}
 	page.Results = rs.Get(ResultsID(page)).GetResults()
 	return page
 }
@@ -230,7 +235,8 @@ func (rs *Results) Of(t *pb.Task, index uint32) *pb.Result {
 // Set replaces the result of a subtask of the current step. With nil it only removes it.
 func (rs *Results) Set(t *pb.Task, index uint32, result *pb.Result) {
 	page := rs.pageFor(t, index)
-	if page.Results = slices.DeleteFunc(slices.Clone(page.GetResults()), func(r *pb.Result) bool { return r.GetIndex() == index }); result != nil {
+	if page.Results = slices.DeleteFunc(slices.Clone(page.GetResults()),
+		func(r *pb.Result) bool { return r.GetIndex() == index }); result != nil {
 		page.Results = append(page.Results, result)
 	}
 	slices.SortFunc(page.Results, func(a, b *pb.Result) int { return cmp.Compare(a.GetIndex(), b.GetIndex()) })
@@ -241,7 +247,8 @@ func (rs *Results) Set(t *pb.Task, index uint32, result *pb.Result) {
 	}
 }
 
-// AddConsumed returns what a subtask has used, with one more attempt that a member has reported. An attempt counts once.
+// AddConsumed returns what a subtask has used, with one more attempt that a member has reported.
+// An attempt counts once.
 func AddConsumed(sum, more *pb.Consumed) *pb.Consumed {
 	if more == nil || more.GetAttempt() <= sum.GetAttempt() {
 		return sum

@@ -52,9 +52,11 @@ func NewTracker(c *commit.Commit, view sched.View, planner *sched.Planner, rebal
 func (s *Tracker) checkBeat(in Beat) error {
 	switch identity := s.Doc.Identities.Get(in.Member); {
 	case fleet.Revoked(identity):
-		return fleet.Refuse(fleet.Forbidden, "%s has been revoked; to lend again, join with a token from `sublet invite member %s`", in.Member, in.Member)
+		return fleet.Refuse(fleet.Forbidden,
+			"%s has been revoked; to lend again, join with a token from `sublet invite member %s`", in.Member, in.Member)
 	case identity != nil && (identity.GetRole() != pb.Role_ROLE_MEMBER || !in.Beat.GetFacts().GetEnrolled()):
-		return fleet.Refuse(fleet.Forbidden, "the name %s belongs to a %s that has enrolled; give this agent another --name", in.Member, fleet.Word(identity.GetRole()))
+		return fleet.Refuse(fleet.Forbidden, "the name %s belongs to a %s that has enrolled; give this agent another --name",
+			in.Member, fleet.Word(identity.GetRole()))
 	}
 	return nil
 }
@@ -116,7 +118,8 @@ func (s *Tracker) TakeBeat(in Beat) (*pb.BeatReply, error) {
 		}
 		in.Beat = c.beat
 	} else if proto.Size(in.Beat.GetFacts()) > maxFactBytes {
-		return nil, fleet.Refuse(fleet.Invalid, "the labels and shares of %s are over %s; give it fewer", in.Member, units.Size(maxFactBytes))
+		return nil, fleet.Refuse(fleet.Invalid, "the labels and shares of %s are over %s; give it fewer",
+			in.Member, units.Size(maxFactBytes))
 	}
 	if err := s.checkBeat(in); err != nil {
 		return nil, err
@@ -147,7 +150,8 @@ func (s *Tracker) TakeBeat(in Beat) (*pb.BeatReply, error) {
 	}
 	// A lowered setting does not shorten a lease that is already out.
 	lease := s.Doc.Settings().Lease()
-	if longest := max(lease, in.Beat.GetLease().AsDuration()); repeats == 0 || !s.Doc.Up(in.Member) || member.GetRemoved() || member.GetLease().AsDuration() != longest {
+	if longest := max(lease, in.Beat.GetLease().AsDuration()); repeats == 0 || !s.Doc.Up(in.Member) ||
+		member.GetRemoved() || member.GetLease().AsDuration() != longest {
 		s.recordMember(member, in.Beat, longest)
 	}
 	return &pb.BeatReply{Lease: durationpb.New(lease)}, nil

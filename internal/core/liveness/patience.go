@@ -13,7 +13,8 @@ func (s *Tracker) LeaseRunsOut(member string, p *pb.Placement) time.Duration {
 	if !spec.GetExclusive() && p.GetEarlierGrace() == nil {
 		return 0
 	}
-	lease := s.Doc.Members.Get(member).GetLease().AsDuration() + max(spec.GetStop().GetGrace().AsDuration(), p.GetEarlierGrace().AsDuration())
+	lease := s.Doc.Members.Get(member).GetLease().AsDuration() + max(spec.GetStop().GetGrace().AsDuration(),
+		p.GetEarlierGrace().AsDuration())
 	// Two machines' clocks may run at slightly different speeds.
 	return lease + lease/100 + LeaseSlack
 }
@@ -31,7 +32,8 @@ func (s *Tracker) Patience(member string, placements []*pb.Placement) time.Durat
 	return wait
 }
 
-// manySilent reports whether most members have just fallen silent, which is likelier to be the network than the machines.
+// manySilent reports whether most members have just fallen silent,
+// which is likelier to be the network than the machines.
 func (s *Tracker) manySilent() bool {
 	settings := s.Doc.Settings()
 	var recent, silent int
@@ -52,7 +54,8 @@ func (s *Tracker) manySilent() bool {
 
 // Silence says little about one member while others show that the way to the leader is slow.
 const (
-	// The way counts as congested while one member in a hundred, and at least leastLate, have lately missed a beat or are yet to return.
+	// The way counts as congested while one member in a hundred, and at least leastLate, have lately missed a beat or are
+	// yet to return.
 	leastLate, oneLateIn = 10, 100
 	// congestedPatience multiplies `replace` then. It is finite, so that a slow network cannot hide a dead member.
 	congestedPatience = 4
@@ -95,8 +98,8 @@ func (s *Tracker) noteReturn(c *contact, arrived time.Duration) {
 	c.awaited, c.listened = false, s.Listened()
 }
 
-// returning reports that members are still finding their way back after an outage. Thousands take a while to connect, and
-// slow down those that have. Those of a small fleet are all back within a beat, so there it delays nothing.
+// returning reports that members are still finding their way back after an outage. Thousands take a while to connect,
+// and slow down those that have. Those of a small fleet are all back within a beat, so there it delays nothing.
 func (s *Tracker) returning(downAfter time.Duration) bool {
 	return s.returnedAt != nil && s.Now.Elapsed-*s.returnedAt < downAfter-fleet.BeatEvery
 }

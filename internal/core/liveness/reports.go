@@ -48,7 +48,8 @@ func (r Report) Ended() bool { return r.GetPhase() == pb.Phase_PHASE_ENDED }
 // KilledNote says what a stop has cost, if the guest had no chance to save. It reads after the guest's name.
 func (r Report) KilledNote() string {
 	if r.GetUnsaved() != nil {
-		return "could not wake to save, and lost the " + units.Seconds(r.GetUnsaved().AsDuration()) + " that it had run since it last wrote a file"
+		return "could not wake to save, and lost the " + units.Seconds(r.GetUnsaved().AsDuration()) +
+			" that it had run since it last wrote a file"
 	}
 	if !r.GetKilled() {
 		return ""
@@ -70,7 +71,9 @@ func (s *Tracker) recordReports(in Beat, c *contact) {
 		if old.GetAttempt() != r.GetAttempt() {
 			old = Report{}
 		}
-		c.reports[r.GetDirectory()] = Report{r, in.At, earliest(old.StoppedAt, in.At, r.GetSinceStop()), earliest(old.UpAt, in.At, r.GetSinceUp())}
+		c.reports[r.GetDirectory()] = Report{
+			r, in.At, earliest(old.StoppedAt, in.At, r.GetSinceStop()), earliest(old.UpAt, in.At, r.GetSinceUp()),
+		}
 	}
 	for _, p := range s.Doc.On(in.Member) {
 		if name := p.GetDirectory().GetName(); !sameNews(before[name].Report, c.reports[name].Report) {
@@ -82,13 +85,16 @@ func (s *Tracker) recordReports(in Beat, c *contact) {
 // sound bounds what a report can put into the document, since a record that outgrew a message would stop every commit.
 func sound(r *pb.Report) bool {
 	const maxSnapshotBytes, maxIDBytes = 4 << 10, 64
-	if kept := r.GetKeptFiles(); len(kept) > definition.MaxKeptFiles || len(strings.Join(kept, "")) > len(kept)*definition.MaxKeptBytes {
+	if kept := r.GetKeptFiles(); len(kept) > definition.MaxKeptFiles ||
+		len(strings.Join(kept, "")) > len(kept)*definition.MaxKeptBytes {
 		return false
 	}
-	return max(proto.Size(r.GetSnapshot()), proto.Size(r.GetProcess())) <= maxSnapshotBytes && len(r.GetPorts()) <= definition.MaxPorts && max(len(r.GetShipped()), len(r.GetSetUpFor())) <= maxIDBytes
+	return max(proto.Size(r.GetSnapshot()), proto.Size(r.GetProcess())) <= maxSnapshotBytes &&
+		len(r.GetPorts()) <= definition.MaxPorts && max(len(r.GetShipped()), len(r.GetSetUpFor())) <= maxIDBytes
 }
 
-// earliest places a moment on the leader's clock. A beat's travel can only make it seem later, so the earliest estimate is the best.
+// earliest places a moment on the leader's clock. A beat's travel can only make it seem later,
+// so the earliest estimate is the best.
 func earliest(known *time.Duration, arrived time.Duration, ago *durationpb.Duration) *time.Duration {
 	if ago == nil {
 		return known
@@ -104,7 +110,8 @@ func sameNews(a, b *pb.Report) bool {
 	return a.GetAttempt() == b.GetAttempt() && a.GetGoal() == b.GetGoal() && a.GetPhase() == b.GetPhase() &&
 		a.GetWhole() == b.GetWhole() && a.GetProved() == b.GetProved() && a.GetShipped() == b.GetShipped() &&
 		slices.Equal(a.GetKeptFiles(), b.GetKeptFiles()) &&
-		a.GetYield().GetWhy() == b.GetYield().GetWhy() && (a.GetOutcome() == nil) == (b.GetOutcome() == nil) && proto.Equal(a.GetSnapshot(), b.GetSnapshot()) &&
+		a.GetYield().GetWhy() == b.GetYield().GetWhy() && (a.GetOutcome() == nil) == (b.GetOutcome() == nil) &&
+		proto.Equal(a.GetSnapshot(), b.GetSnapshot()) &&
 		proto.Equal(a.GetProcess(), b.GetProcess()) && a.GetSnapshotError() == b.GetSnapshotError() &&
 		a.GetInterruption().GetAttempt() == b.GetInterruption().GetAttempt()
 }
@@ -118,7 +125,8 @@ func (s *Tracker) Changed(member string) {
 	}
 }
 
-// ShownOn counts a member's placements by state. While a fleet is being restored, no assignment marks the counts as stale.
+// ShownOn counts a member's placements by state.
+// While a fleet is being restored, no assignment marks the counts as stale.
 func (s *Tracker) ShownOn(member string) map[pb.PlacementState]uint32 {
 	c := s.contact(member)
 	if c.shown == nil || s.Doc.Head.GetRestored() {
@@ -138,7 +146,8 @@ func (s *Tracker) ShownState(p *pb.Placement) pb.PlacementState {
 	case s.ReportOf(p).GetYield() != nil && s.ReportOf(p).GetPhase() == pb.Phase_PHASE_ALIVE:
 		return pb.PlacementState_PLACEMENT_STATE_PARKED
 	// A subtask has nothing to prove, and its start is not worth a commit.
-	case p.GetState() == pb.PlacementState_PLACEMENT_STATE_STARTING && s.Doc.Task(p) != nil && s.ReportOf(p).GetPhase() == pb.Phase_PHASE_ALIVE:
+	case p.GetState() == pb.PlacementState_PLACEMENT_STATE_STARTING && s.Doc.Task(p) != nil &&
+		s.ReportOf(p).GetPhase() == pb.Phase_PHASE_ALIVE:
 		return pb.PlacementState_PLACEMENT_STATE_RUNNING
 	}
 	return p.GetState()

@@ -61,7 +61,8 @@ func (s *Tracker) Sweep() {
 		case s.Silence(name) >= downAfter:
 			s.meter.ChargeMember(name)
 			s.Doc.Members.Edit(member, func(m *pb.Member) { m.State, m.Busy = pb.MemberState_MEMBER_STATE_DOWN, false })
-			s.Emit(&pb.Event{Kind: "member.down", Member: name}, "%s is down: silent for %s", name, units.Seconds(s.Silence(name)))
+			s.Emit(&pb.Event{Kind: "member.down", Member: name}, "%s is down: silent for %s",
+				name, units.Seconds(s.Silence(name)))
 		case s.Now.Elapsed-max(s.gracedAt, s.view.Loads[name].Time()) >= loadLasts:
 			s.setBusy(member, false, "it reports no load")
 		default:
@@ -93,7 +94,8 @@ func (s *Tracker) TakeSample(name string, sample *pb.Sample) (before *sched.Load
 	return before, true
 }
 
-// sweepPerMember spaces out the looks for silent members, so that they take the same small part of the time in any large fleet.
+// sweepPerMember spaces out the looks for silent members, so that they take the same small part of the time in any
+// large fleet.
 const sweepPerMember = 50 * time.Microsecond
 
 // forget drops a removed member once nothing refers to it.

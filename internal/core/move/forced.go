@@ -37,7 +37,8 @@ func (s *Moves) Compulsion(unit fleet.Unit) (pb.MoveCause, string) {
 	return pb.MoveCause_MOVE_CAUSE_UNSPECIFIED, ""
 }
 
-// Force moves a unit that may not stay. With nowhere to go from a drained member or a returned owner, it stops and keeps its directory.
+// Force moves a unit that may not stay. With nowhere to go from a drained member or a returned owner,
+// it stops and keeps its directory.
 func (s *Moves) Force(unit fleet.Unit) {
 	if unit.Moving() {
 		return
@@ -54,7 +55,8 @@ func (s *Moves) Force(unit fleet.Unit) {
 	}
 	s.Agenda.Revisit(head)
 	// Moving for a changed spec is a roll-out too, and goes one replica at a time.
-	if s.Doc.Anchor(head).GetMove() != "" || cause == pb.MoveCause_MOVE_CAUSE_MISFIT && fleet.Unit(s.Doc.Replicas(fleet.ProgramOf(head))).Moving() {
+	if s.Doc.Anchor(head).GetMove() != "" ||
+		cause == pb.MoveCause_MOVE_CAUSE_MISFIT && fleet.Unit(s.Doc.Replicas(fleet.ProgramOf(head))).Moving() {
 		return
 	}
 	if ousted && s.hasOtherCards(unit) {
@@ -79,12 +81,16 @@ func (s *Moves) Targets(unit fleet.Unit) sched.Ranking {
 	if s.Doc.Rooted(unit) != "" || s.Unready(unit.Head()) {
 		return nil
 	}
-	return s.view.Choices(unit).Where(func(c sched.Candidate) bool { return s.placements.Backoff.Allows(unit.Head(), c.Member) })
+	return s.view.Choices(unit).Where(func(c sched.Candidate) bool {
+		return s.placements.Backoff.Allows(unit.Head(), c.Member)
+	})
 }
 
-// Unready reports a subtask that cannot be moved yet, since only its own member knows what its first directory should hold.
+// Unready reports a subtask that cannot be moved yet, since only its own member knows what its first directory
+// should hold.
 func (s *Moves) Unready(p *pb.Placement) bool {
-	return s.Doc.Task(p) != nil && (!p.GetDirectory().GetEstablished() || p.GetState() == pb.PlacementState_PLACEMENT_STATE_RESTARTING)
+	return s.Doc.Task(p) != nil &&
+		(!p.GetDirectory().GetEstablished() || p.GetState() == pb.PlacementState_PLACEMENT_STATE_RESTARTING)
 }
 
 // CanMove reports whether both members have room for one more move.
@@ -155,7 +161,8 @@ func (s *Moves) stopsForOwner(unit fleet.Unit) bool {
 func (s *Moves) hasOtherCards(unit fleet.Unit) bool {
 	m := s.Doc.Members.Get(unit.Head().GetMember())
 	blocked := slices.ContainsFunc(m.GetFacts().GetGpus(), func(card *pb.Gpu) bool {
-		return card.GetBlocked() != "" && slices.ContainsFunc(unit, func(p *pb.Placement) bool { return slices.Contains(p.GetGpus(), card.GetUuid()) })
+		return card.GetBlocked() != "" &&
+			slices.ContainsFunc(unit, func(p *pb.Placement) bool { return slices.Contains(p.GetGpus(), card.GetUuid()) })
 	})
 	return blocked && s.Doc.Rooted(unit) == "" && !m.GetCordoned() && s.view.Shut(unit) == nil
 }

@@ -116,7 +116,9 @@ func (s *Moves) legs(move *pb.Move) legs {
 	for i, l := range move.GetLegs() {
 		p := s.Doc.Placements.Get(l.GetPlacement())
 		source, target := fleet.Attempts(move, p)
-		ls[i] = leg{l, p, s.members.Report(move.GetFrom(), l.GetSource(), source), s.members.Report(move.GetTo(), l.GetTarget(), target)}
+		ls[i] = leg{
+			l, p, s.members.Report(move.GetFrom(), l.GetSource(), source), s.members.Report(move.GetTo(), l.GetTarget(), target),
+		}
 	}
 	return ls
 }
@@ -134,7 +136,8 @@ func (s *Moves) start(unit fleet.Unit, to string, cause pb.MoveCause, why, actor
 	s.Doc.Head.Moves++
 	move := &pb.Move{
 		Id: id, Keyspace: head.GetKeyspace(), Programs: unit.Programs(), From: head.GetMember(), To: to,
-		Forced: cause != pb.MoveCause_MOVE_CAUSE_GAIN, Cause: cause, Why: commit.Clip(why), State: pb.MoveState_MOVE_STATE_RUNNING,
+		Forced: cause != pb.MoveCause_MOVE_CAUSE_GAIN, Cause: cause, Why: commit.Clip(why),
+		State:   pb.MoveState_MOVE_STATE_RUNNING,
 		TraceId: fleet.TraceID(s.Doc.Head.GetIncarnation(), id), Version: s.Version(), StartedAt: s.Timestamp(),
 	}
 	if failed != nil {
@@ -142,7 +145,8 @@ func (s *Moves) start(unit fleet.Unit, to string, cause pb.MoveCause, why, actor
 	} else if i := slices.IndexFunc(unit, s.tries); i >= 0 {
 		move.NotLive = commit.Clip(s.view.NotLive(unit[i], s.Doc.Members.Get(to)))
 	}
-	// A move keeps the spec that a roll-out has yet to replace, unless that roll-out cannot happen here, or would book differently there.
+	// A move keeps the spec that a roll-out has yet to replace, unless that roll-out cannot happen here,
+	// or would book differently there.
 	demand := s.view.Demand(unit)
 	move.Scores = compared(s.ShownRanking(unit), move)
 	updates := s.view.Misfit(unit) != nil || demand.Wants != demand.Holds
@@ -155,7 +159,10 @@ func (s *Moves) start(unit fleet.Unit, to string, cause pb.MoveCause, why, actor
 	dealt, _ := s.view.Cards().Deal(unit, specs, s.Doc.Members.Get(to)) // The filter has passed.
 	for i, p := range unit {
 		spec := specs[i]
-		l := &pb.Leg{Placement: fleet.PlacementID(p), Source: p.GetDirectory(), Target: s.placements.NewDirectory(p, spec), SourceSpec: p.GetSpec(), TargetSpec: spec.GetId()}
+		l := &pb.Leg{
+			Placement: fleet.PlacementID(p), Source: p.GetDirectory(), Target: s.placements.NewDirectory(p, spec),
+			SourceSpec: p.GetSpec(), TargetSpec: spec.GetId(),
+		}
 		if l.Target.Name += id; dealt != nil {
 			l.SourceGpus, l.TargetGpus = p.GetGpus(), dealt[i]
 		}
@@ -183,8 +190,11 @@ func (s *Moves) markStep(move *pb.Move, step pb.MoveStep) {
 }
 
 func (s *Moves) emit(move *pb.Move, kind, actor, format string, args ...any) {
-	e := &pb.Event{Kind: "move." + kind, Keyspace: move.GetKeyspace(), Name: move.GetPrograms()[0], Actor: actor, Move: move}
-	s.Emit(e, "%s (%s, %s to %s) %s", move.GetId(), strings.Join(move.GetPrograms(), ", "), move.GetFrom(), move.GetTo(), fmt.Sprintf(format, args...))
+	e := &pb.Event{
+		Kind: "move." + kind, Keyspace: move.GetKeyspace(), Name: move.GetPrograms()[0], Actor: actor, Move: move,
+	}
+	s.Emit(e, "%s (%s, %s to %s) %s",
+		move.GetId(), strings.Join(move.GetPrograms(), ", "), move.GetFrom(), move.GetTo(), fmt.Sprintf(format, args...))
 }
 
 // Advance takes each move as far as it can go. launch is called for a group once one of its ranks could switch.
@@ -242,7 +252,8 @@ func (s *Moves) failure(move *pb.Move, ls legs) string {
 			return name + " was deleted"
 		case !fleet.Switched(move) && s.Doc.Program(l.placement).GetLockstep() && !s.Doc.Forming(s.Doc.Program(l.placement)):
 			return "its group could not form"
-		case !fleet.Switched(move) && l.source.GetOutcome() != nil && l.placement.GetState() != pb.PlacementState_PLACEMENT_STATE_STOPPED:
+		case !fleet.Switched(move) && l.source.GetOutcome() != nil &&
+			l.placement.GetState() != pb.PlacementState_PLACEMENT_STATE_STOPPED:
 			return name + " came to its end first"
 		case move.GetStep() == pb.MoveStep_MOVE_STEP_WARM && fleet.Halting(s.Doc.Task(l.placement)):
 			return name + " was paused or cancelled"
@@ -318,7 +329,8 @@ func (s *Moves) CouldSwitch(move *pb.Move) bool {
 func compared(ranking sched.Ranking, move *pb.Move) []*pb.Candidate {
 	const others = 2
 	rest := ranking.Without(move.GetFrom()).Without(move.GetTo())
-	list := Candidates(slices.Concat(ranking.Only(move.GetFrom()), ranking.Only(move.GetTo()), rest[:min(len(rest), others)]), "")
+	list := Candidates(slices.Concat(ranking.Only(move.GetFrom()), ranking.Only(move.GetTo()),
+		rest[:min(len(rest), others)]), "")
 	for _, c := range list {
 		c.Refusal = commit.Clip(c.GetRefusal())
 	}
@@ -327,10 +339,12 @@ func compared(ranking sched.Ranking, move *pb.Move) []*pb.Candidate {
 
 // Explain says how far a move has come, and what it waits for.
 func (s *Moves) Explain(move *pb.Move) (now, change string) {
-	now = fmt.Sprintf("it is moving from %s to %s (%s, in its %s step): %s", move.GetFrom(), move.GetTo(), move.GetId(), fleet.Word(move.GetStep()), move.GetWhy())
+	now = fmt.Sprintf("it is moving from %s to %s (%s, in its %s step): %s",
+		move.GetFrom(), move.GetTo(), move.GetId(), fleet.Word(move.GetStep()), move.GetWhy())
 	if to := move.GetTo(); !s.Doc.Up(to) {
 		left := s.members.Patience(to, s.legs(move).placements()) - s.members.Silence(to)
-		return now + "; " + to + " is down, and may have started it", fmt.Sprintf("%s returning, or a revert in %s", to, units.Seconds(left))
+		return now + "; " + to + " is down, and may have started it",
+			fmt.Sprintf("%s returning, or a revert in %s", to, units.Seconds(left))
 	}
 	for _, l := range s.legs(move) {
 		if detail := l.target.GetDetail(); detail != "" {

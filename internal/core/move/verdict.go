@@ -24,9 +24,11 @@ func (s *Moves) AbandonAll() {
 		}
 		ls := s.legs(move)
 		for _, l := range ls {
-			s.placements.GoBack(l.placement, move, l.Leg, liveness.Report{}, liveness.Report{}, move.GetCause() == pb.MoveCause_MOVE_CAUSE_RESUME)
+			s.placements.GoBack(l.placement, move, l.Leg, liveness.Report{}, liveness.Report{},
+				move.GetCause() == pb.MoveCause_MOVE_CAUSE_RESUME)
 		}
-		s.emit(s.end(move, ls, pb.MoveState_MOVE_STATE_REVERTED, "the fleet was restored from a backup taken while it ran"), "reverted", "", "is given up, as the fleet was restored")
+		s.emit(s.end(move, ls, pb.MoveState_MOVE_STATE_REVERTED, "the fleet was restored from a backup taken while it ran"),
+			"reverted", "", "is given up, as the fleet was restored")
 	}
 }
 
@@ -117,7 +119,8 @@ func (s *Moves) finish(move *pb.Move, ls legs, outcome string) {
 	}
 	move = s.end(move, ls, pb.MoveState_MOVE_STATE_DONE, outcome)
 	move.GapMs = math.Round(gap.Seconds()*1e4) / 10
-	s.emit(move, "done", "", "is done: a gap of %.1f ms, %s sent%s", move.GetGapMs(), units.Size(move.GetBytes()), reason.Aside(outcome))
+	s.emit(move, "done", "", "is done: a gap of %.1f ms, %s sent%s",
+		move.GetGapMs(), units.Size(move.GetBytes()), reason.Aside(outcome))
 }
 
 // revert gives the unit back to its source, whose directory no step has touched.
@@ -138,7 +141,8 @@ func (s *Moves) revert(move *pb.Move, ls legs, outcome string, releaseTarget boo
 			exit := "may have run on " + move.GetTo() + " in a move that failed (" + outcome + ")"
 			s.placements.NoteExit(s.placements.Halt(p, pb.Halt_HALT_SPOILT), pb.End_END_UNSPECIFIED, exit)
 		case rests:
-		case !fleet.Switched(move) && l.source.GetOutcome() != nil && p.GetState() != pb.PlacementState_PLACEMENT_STATE_STOPPED:
+		case !fleet.Switched(move) && l.source.GetOutcome() != nil &&
+			p.GetState() != pb.PlacementState_PLACEMENT_STATE_STOPPED:
 			// Another attempt would hide that it has ended.
 		case move.GetStep() != pb.MoveStep_MOVE_STEP_WARM && s.Doc.MovesLive(move, p), follow && fleet.Stranded(p):
 			// Its process is thawed first, whatever forces it off next.

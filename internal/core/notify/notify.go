@@ -66,7 +66,8 @@ func CheckHosts(list string) error {
 
 // CheckServer says what is wrong with the address of a mail server. There may be none.
 func CheckServer(address string) error {
-	if m := hostPattern.FindStringSubmatch(strings.ToLower(address)); address != "" && (m == nil || m[2] != "" || m[4] == "") {
+	if m := hostPattern.FindStringSubmatch(strings.ToLower(address)); address != "" &&
+		(m == nil || m[2] != "" || m[4] == "") {
 		return fmt.Errorf("%.80q is not HOST:PORT; write one such as mail.example.org:25", address)
 	}
 	return nil

@@ -65,7 +65,9 @@ func (s *Lifecycle) Arrive(p *pb.Placement, target liveness.Report, why string) 
 }
 
 // GoBack ends a move with the placement at its source. With rest it waits there for room.
-func (s *Lifecycle) GoBack(p *pb.Placement, move *pb.Move, l *pb.Leg, source, target liveness.Report, rest bool) *pb.Placement {
+func (s *Lifecycle) GoBack(
+	p *pb.Placement, move *pb.Move, l *pb.Leg, source, target liveness.Report, rest bool,
+) *pb.Placement {
 	return s.edit(p, func(p *pb.Placement) {
 		absorbProcess(p, source)
 		noteMisfit(p, move.GetTo(), target)
@@ -91,8 +93,11 @@ func noteMisfit(p *pb.Placement, member string, r liveness.Report) {
 	if misfit == nil {
 		return
 	}
-	if p.Process = cmp.Or(p.GetProcess(), &pb.Process{}); p.Process.Misfits == nil || len(p.Process.Misfits) >= maxMisfits {
+	if p.Process = cmp.Or(p.GetProcess(), &pb.Process{}); p.Process.Misfits == nil ||
+		len(p.Process.Misfits) >= maxMisfits {
 		p.Process.Misfits = map[string]*pb.Misfit{}
 	}
-	p.Process.Misfits[member] = &pb.Misfit{Why: commit.Clip(misfit.GetWhy()), Stamp: fmt.Sprintf("%.16s", misfit.GetStamp())}
+	p.Process.Misfits[member] = &pb.Misfit{
+		Why: commit.Clip(misfit.GetWhy()), Stamp: fmt.Sprintf("%.16s", misfit.GetStamp()),
+	}
 }

@@ -53,7 +53,8 @@ func (s *Lifecycle) Observe(p *pb.Placement) *pb.Placement {
 		if subtask {
 			s.Agenda.RoomFreed = true
 		}
-		s.EmitRoutine(p, "stopped", "has stopped on %s, and its directory is kept%s", p.GetMember(), reason.Aside(r.KilledNote()))
+		s.EmitRoutine(p, "stopped", "has stopped on %s, and its directory is kept%s",
+			p.GetMember(), reason.Aside(r.KilledNote()))
 	}
 	return p
 }
@@ -186,7 +187,8 @@ func absorbProcess(p *pb.Placement, r liveness.Report) {
 	if news := r.GetProcess(); news.GetPlatform() != nil {
 		has := max(news.GetPrivilege(), pb.Privilege_PRIVILEGE_CONFINED)
 		p.Process = &pb.Process{
-			Platform: news.GetPlatform(), Misfits: p.GetProcess().GetMisfits(), Trouble: commit.Clip(news.GetTrouble()), Stays: news.GetStays(),
+			Platform: news.GetPlatform(), Misfits: p.GetProcess().GetMisfits(), Trouble: commit.Clip(news.GetTrouble()),
+			Stays:     news.GetStays(),
 			Privilege: min(has, cmp.Or(p.GetProcess().GetPrivilege(), has)), Dumped: news.GetImaged(),
 		}
 	} else if r.GetProved() && r.GetPhase() == pb.Phase_PHASE_ALIVE {

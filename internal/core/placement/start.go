@@ -41,12 +41,14 @@ func (s *Lifecycle) Origin(p *pb.Placement) string {
 // it apart from any that a member still holds from an earlier life of the placement.
 func (s *Lifecycle) NewDirectory(p *pb.Placement, spec *pb.Spec) *pb.Directory {
 	return &pb.Directory{
-		Name:         fmt.Sprintf("%s.%.8s%d-%d", fleet.PlacementID(p), s.Doc.Head.GetIncarnation(), s.Version(), p.GetAttempt()),
+		Name: fmt.Sprintf("%s.%.8s%d-%d", fleet.PlacementID(p), s.Doc.Head.GetIncarnation(), s.Version(),
+			p.GetAttempt()),
 		FromManifest: spec.GetShip(), Shipped: spec.GetShip(),
 	}
 }
 
-// deal gives a placement that is about to start its cards. If none are to be had it keeps what it has, and its agent holds it back.
+// deal gives a placement that is about to start its cards. If none are to be had it keeps what it has,
+// and its agent holds it back.
 func (s *Lifecycle) deal(p *pb.Placement) []string {
 	if p.GetMove() != "" {
 		return p.GetGpus()
@@ -57,7 +59,8 @@ func (s *Lifecycle) deal(p *pb.Placement) []string {
 	}
 	// What it has may have been given to another while it rested, or be too little for a new spec.
 	booked, share := s.Doc.Ledger.Cards(p.GetMember(), fleet.Unit{p}), s.Doc.Spec(p).GetNeeds().GetGpuMemoryBytes()
-	return slices.DeleteFunc(slices.Clone(p.GetGpus()), func(uuid string) bool { return booked[uuid].Whole || booked[uuid].Bytes > 0 && share == 0 })
+	return slices.DeleteFunc(slices.Clone(p.GetGpus()),
+		func(uuid string) bool { return booked[uuid].Whole || booked[uuid].Bytes > 0 && share == 0 })
 }
 
 // lostProcess reports whether a process has gone without a dump, as when its machine restarted, while a snapshot has

@@ -61,8 +61,10 @@ const (
 
 // transitions serves replicas, subtasks, ranks and runners alike. An event that a state lacks leaves it as it is.
 var transitions = map[pb.PlacementState]map[event]pb.PlacementState{
-	pending:    {onStart: starting, onHalt: stopping, onRest: stopped},
-	starting:   {onStart: starting, onHalt: stopping, onRest: stopped, onRequeue: pending, onProved: running, onEnded: restarting},
+	pending: {onStart: starting, onHalt: stopping, onRest: stopped},
+	starting: {
+		onStart: starting, onHalt: stopping, onRest: stopped, onRequeue: pending, onProved: running, onEnded: restarting,
+	},
 	running:    {onStart: starting, onHalt: stopping, onRest: stopped, onRequeue: pending, onEnded: restarting},
 	restarting: {onStart: starting, onHalt: stopping, onRest: stopped, onRequeue: pending, onProved: running},
 	// A move that is given up in its stop step leaves a guest that nothing halts, and that may go either way.

@@ -56,23 +56,29 @@ func (s *Definitions) accountChanged(caller, name, how string) {
 func (s *Definitions) checkAccountDeletion(caller, name string, with []string) error {
 	for _, a := range s.Doc.Accounts.All() {
 		if a.GetParent() == name && !slices.Contains(with, a.GetName()) {
-			return fleet.Refuse(fleet.Conflict, "the account %s has %s in it; delete both, or give that another parent", name, a.GetName())
+			return fleet.Refuse(fleet.Conflict, "the account %s has %s in it; delete both, or give that another parent",
+				name, a.GetName())
 		}
 	}
 	return s.Doc.Rights(caller).NeedAdmin("delete an account")
 }
 
-// checkStanding says why some work may not have its account or its priority. earlier are the definitions before it in its request.
+// checkStanding says why some work may not have its account or its priority.
+// earlier are the definitions before it in its request.
 func (s *Definitions) checkStanding(caller string, work *pb.Program, earlier []*pb.Definition) error {
 	name, user := work.GetAccount(), work.GetUser()
 	listed := s.Doc.Accounts.Lists(name, user) || slices.ContainsFunc(earlier, func(def *pb.Definition) bool {
-		return def.GetAccount().GetName() == name && slices.ContainsFunc(def.GetAccount().GetUsers(), func(u *pb.AccountUser) bool { return u.GetName() == user })
+		return def.GetAccount().GetName() == name &&
+			slices.ContainsFunc(def.GetAccount().GetUsers(), func(u *pb.AccountUser) bool { return u.GetName() == user })
 	})
 	if name != "" && !listed {
-		return field("account", "%s is in no account %.80q; %s", user, name, suggest.Hint(name, "accounts of theirs", s.Doc.Accounts.Of(user)))
+		return field("account", "%s is in no account %.80q; %s",
+			user, name, suggest.Hint(name, "accounts of theirs", s.Doc.Accounts.Of(user)))
 	}
-	if work.GetPriority() < fleet.DefaultPriority && !s.Doc.Rights(caller).Admin && !s.Doc.Accounts.Urgent(s.Doc.Accounts.Charged(work)) {
-		return field("priority", "under %d is for admins, and for accounts that have urgent: true; use %[1]d or more", fleet.DefaultPriority)
+	if work.GetPriority() < fleet.DefaultPriority && !s.Doc.Rights(caller).Admin &&
+		!s.Doc.Accounts.Urgent(s.Doc.Accounts.Charged(work)) {
+		return field("priority", "under %d is for admins, and for accounts that have urgent: true; use %[1]d or more",
+			fleet.DefaultPriority)
 	}
 	return nil
 }

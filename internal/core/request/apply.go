@@ -68,7 +68,8 @@ func (s *Definitions) Apply(caller string, req *pb.ApplyRequest) (*pb.WriteReply
 		}
 		program := def.GetProgram()
 		result := s.inherit(program)
-		reply.Effects = append(reply.Effects, &pb.Effect{Name: program.GetName(), Result: result, Note: s.warning(program, def.GetSpec())})
+		reply.Effects = append(reply.Effects,
+			&pb.Effect{Name: program.GetName(), Result: result, Note: s.warning(program, def.GetSpec())})
 		if req.GetDryRun() {
 			continue
 		}
@@ -88,7 +89,8 @@ func (s *Definitions) Apply(caller string, req *pb.ApplyRequest) (*pb.WriteReply
 // checkDefinitions returns them with their defaults.
 func (s *Definitions) checkDefinitions(caller string, given []*pb.Definition) (defs []*pb.Definition, err error) {
 	if n := len(given); n == 0 || n > definition.MaxDefinitions {
-		return nil, fleet.Refuse(fleet.Invalid, "one apply takes from 1 to %d definitions, not %d", definition.MaxDefinitions, n)
+		return nil, fleet.Refuse(fleet.Invalid, "one apply takes from 1 to %d definitions, not %d",
+			definition.MaxDefinitions, n)
 	}
 	var programs []*pb.Program
 	var positions []int
@@ -99,7 +101,8 @@ func (s *Definitions) checkDefinitions(caller string, given []*pb.Definition) (d
 			s.setUnixAccount(def)
 		}
 		if def, err = definition.Complete(def); err == nil && def.GetAccount() == nil {
-			err = cmp.Or(s.checkSecrets(def.GetSpec()), s.checkStanding(caller, def.GetProgram(), defs), s.checkSubmission(def, defs, given), s.checkLockstep(def.GetProgram()), s.checkPool(def))
+			err = cmp.Or(s.checkSecrets(def.GetSpec()), s.checkStanding(caller, def.GetProgram(), defs),
+				s.checkSubmission(def, defs, given), s.checkLockstep(def.GetProgram()), s.checkPool(def))
 		}
 		if err != nil {
 			return nil, refuseDefinition(i, err)
@@ -136,7 +139,8 @@ func (s *Definitions) keepWorkdir(def *pb.Definition) {
 
 func (s *Definitions) checkLockstep(program *pb.Program) error {
 	if old := s.Doc.Programs.Get(fleet.ProgramID(program)); old != nil && old.GetLockstep() != program.GetLockstep() {
-		return field("lockstep", "cannot be changed while %s exists; fetch its files with `sublet get`, delete it, and apply it again", old.GetName())
+		return field("lockstep", "cannot be changed while %s exists; "+
+			"fetch its files with `sublet get`, delete it, and apply it again", old.GetName())
 	}
 	return nil
 }
@@ -144,7 +148,10 @@ func (s *Definitions) checkLockstep(program *pb.Program) error {
 func (s *Definitions) checkSecrets(spec *pb.Spec) error {
 	for _, name := range spec.GetSecrets() {
 		if s.Doc.Secrets.Get(fleet.Qualify(spec.GetKeyspace(), name)) == nil {
-			return &definition.FieldError{Key: "secrets", Err: fmt.Errorf("%s, or make it with `sublet secret set %s`", strings.TrimSuffix(s.Doc.Find.NoSecret(spec.GetKeyspace(), name), "?"), name)}
+			return &definition.FieldError{
+				Key: "secrets", Err: fmt.Errorf("%s, or make it with `sublet secret set %s`",
+					strings.TrimSuffix(s.Doc.Find.NoSecret(spec.GetKeyspace(), name), "?"), name),
+			}
 		}
 	}
 	return nil
@@ -197,8 +204,10 @@ func (s *Definitions) warning(program *pb.Program, spec *pb.Spec) string {
 	if refusal := s.view.Excluded(program, program.GetPin()); program.GetPin() != "" && refusal != nil {
 		return commit.Clip("it will wait, since it is pinned to " + program.GetPin() + ", which " + refusal.String())
 	}
-	if old := s.Doc.Programs.Get(fleet.ProgramID(program)); !old.GetDeleting() && !program.GetEverywhere() && old.GetReplicas() > program.GetReplicas() {
-		return "lowering replicas deletes the working directories of " + units.Count(old.GetReplicas()-program.GetReplicas(), "replica")
+	if old := s.Doc.Programs.Get(fleet.ProgramID(program)); !old.GetDeleting() && !program.GetEverywhere() &&
+		old.GetReplicas() > program.GetReplicas() {
+		return "lowering replicas deletes the working directories of " +
+			units.Count(old.GetReplicas()-program.GetReplicas(), "replica")
 	}
 	if refusal := s.view.NeverFits(program, nil, spec, s.Doc.Members.All()); refusal != "" {
 		return commit.Clip("it will wait, since no member could take it even when empty: " + refusal)

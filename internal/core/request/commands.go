@@ -78,13 +78,17 @@ func (s *Commands) RequestMove(caller string, req *pb.MoveRequest) (*pb.WriteRep
 	name, to := req.GetName(), target.GetName()
 	switch {
 	case s.Doc.Tasks.Get(fleet.ProgramID(program)).GetRunner() != nil:
-		return nil, fleet.Refuse(fleet.Conflict, "%s is a runner, which never moves; cancel it, and its pool starts another", name)
+		return nil, fleet.Refuse(fleet.Conflict,
+			"%s is a runner, which never moves; cancel it, and its pool starts another", name)
 	case program.GetEverywhere():
-		return nil, fleet.Refuse(fleet.Conflict, "%s runs everywhere, so it does not move; use avoid to keep it off a member", name)
+		return nil, fleet.Refuse(fleet.Conflict,
+			"%s runs everywhere, so it does not move; use avoid to keep it off a member", name)
 	case program.GetLockstep():
-		return nil, fleet.Refuse(fleet.Conflict, "%s is a group, whose ranks do not move one by one; use `sublet reform`, or drain a member", program.GetName())
+		return nil, fleet.Refuse(fleet.Conflict,
+			"%s is a group, whose ranks do not move one by one; use `sublet reform`, or drain a member", program.GetName())
 	case len(replicas) > 1:
-		return nil, fleet.Refuse(fleet.Invalid, "%s has %d placements; name one, as in %s/%d", name, len(replicas), name, replicas[0].GetIndex())
+		return nil, fleet.Refuse(fleet.Invalid, "%s has %d placements; name one, as in %s/%d",
+			name, len(replicas), name, replicas[0].GetIndex())
 	case len(replicas) == 0 || replicas[0].GetMember() == "" || fleet.Retired(replicas[0]):
 		return nil, fleet.Refuse(fleet.Conflict, "%s has nothing placed to move; `sublet why %s` says why", name, name)
 	}
@@ -116,7 +120,8 @@ func (s *Commands) checkMove(name string, unit fleet.Unit, target *pb.Member) er
 	if unit.Moving() {
 		return refuse(fleet.TryLater, "it is already moving")
 	}
-	if p := unit.Head(); s.Doc.Task(p) != nil && p.GetHalt() != pb.Halt_HALT_UNSPECIFIED && p.GetHalt() != pb.Halt_HALT_FORCED_OFF {
+	if p := unit.Head(); s.Doc.Task(p) != nil && p.GetHalt() != pb.Halt_HALT_UNSPECIFIED &&
+		p.GetHalt() != pb.Halt_HALT_FORCED_OFF {
 		return refuse(fleet.Conflict, "it is stopped or stopping; `sublet pin` chooses where it carries on")
 	} else if s.moves.Unready(p) && s.Doc.Up(from) {
 		return refuse(fleet.TryLater, "it is still starting")
@@ -136,7 +141,8 @@ func (s *Commands) checkMove(name string, unit fleet.Unit, target *pb.Member) er
 // Pin ties work to a member, or with none frees it.
 func (s *Commands) Pin(caller string, req *pb.PinRequest) (*pb.WriteReply, error) {
 	if name, _, ok := strings.Cut(req.GetName(), "/"); ok {
-		return nil, fleet.Refuse(fleet.Invalid, "a pin holds for all of a program's replicas; name %.63s, or use `sublet move` for one", name)
+		return nil, fleet.Refuse(fleet.Invalid,
+			"a pin holds for all of a program's replicas; name %.63s, or use `sublet move` for one", name)
 	}
 	program, err := s.Doc.Find.Work(req.GetKeyspace(), req.GetName())
 	if err != nil {
@@ -144,7 +150,8 @@ func (s *Commands) Pin(caller string, req *pb.PinRequest) (*pb.WriteReply, error
 	}
 	name, member, result := program.GetName(), req.GetMember(), "unpinned"
 	if r := s.Doc.Tasks.Get(fleet.ProgramID(program)).GetRunner(); r != nil {
-		return nil, fleet.Refuse(fleet.Conflict, "%s is a runner, which never moves; give its pool %s a require", name, r.GetPool())
+		return nil, fleet.Refuse(fleet.Conflict, "%s is a runner, which never moves; give its pool %s a require",
+			name, r.GetPool())
 	}
 	if member != "" {
 		if err := s.checkPin(program, member); err != nil {
@@ -163,7 +170,9 @@ func (s *Commands) Pin(caller string, req *pb.PinRequest) (*pb.WriteReply, error
 	if member != "" {
 		note = "to " + member
 	}
-	s.Emit(&pb.Event{Kind: s.Doc.Kind(program) + "." + result, Keyspace: program.GetKeyspace(), Name: name, Member: member, Actor: caller},
+	s.Emit(&pb.Event{
+		Kind: s.Doc.Kind(program) + "." + result, Keyspace: program.GetKeyspace(), Name: name, Member: member, Actor: caller,
+	},
 		"%s", strings.TrimSpace(name+" is "+result+" "+note))
 	return commit.Effect(name, result, note), nil
 }
@@ -175,7 +184,8 @@ func (s *Commands) checkPin(program *pb.Program, member string) error {
 	name := program.GetName()
 	switch {
 	case program.GetEverywhere():
-		return fleet.Refuse(fleet.Conflict, "%s runs everywhere, so it cannot be pinned; use require to choose its members", name)
+		return fleet.Refuse(fleet.Conflict,
+			"%s runs everywhere, so it cannot be pinned; use require to choose its members", name)
 	case program.GetLockstep():
 		return fleet.Refuse(fleet.Conflict, "%s is a group, with a member for each rank; use require to choose them", name)
 	case program.GetColocateWith() != "":
@@ -186,7 +196,8 @@ func (s *Commands) checkPin(program *pb.Program, member string) error {
 	}
 	for _, p := range s.Doc.Replicas(fleet.ProgramID(program)) {
 		if rooted := s.Doc.Rooted(s.Doc.UnitOf(p)); rooted != "" && p.GetMember() != "" && p.GetMember() != member {
-			return fleet.Refuse(fleet.Conflict, "%s is on %s, and %s has migrate: never; change that and apply it again", name, p.GetMember(), rooted)
+			return fleet.Refuse(fleet.Conflict, "%s is on %s, and %s has migrate: never; change that and apply it again",
+				name, p.GetMember(), rooted)
 		}
 	}
 	return nil
@@ -211,7 +222,8 @@ func (s *Commands) Cordon(caller string, req *pb.CordonRequest) (*pb.WriteReply,
 	switch {
 	case result == "":
 		return nil, fleet.Refuse(fleet.Invalid, "cordon must be CORDON_LIFT, CORDON_SET or CORDON_DRAIN")
-	case member.GetCordoned() == cordoned && member.GetDraining() == draining && (cordoned || len(member.GetFailing()) == 0):
+	case member.GetCordoned() == cordoned && member.GetDraining() == draining &&
+		(cordoned || len(member.GetFailing()) == 0):
 		return commit.Effect(member.GetName(), "unchanged", ""), nil
 	}
 	s.Doc.Members.Edit(member, func(m *pb.Member) {
@@ -221,7 +233,8 @@ func (s *Commands) Cordon(caller string, req *pb.CordonRequest) (*pb.WriteReply,
 			m.Failing = nil
 		}
 	})
-	s.Emit(&pb.Event{Kind: "member." + result, Member: member.GetName(), Actor: caller}, "%s is %s", member.GetName(), result)
+	s.Emit(&pb.Event{Kind: "member." + result, Member: member.GetName(), Actor: caller}, "%s is %s",
+		member.GetName(), result)
 	return commit.Effect(member.GetName(), result, ""), nil
 }
 

@@ -13,7 +13,8 @@ import (
 func (s *Definitions) Delete(caller string, req *pb.DeleteRequest) (*pb.WriteReply, error) {
 	names := slices.Compact(slices.Sorted(slices.Values(req.GetNames())))
 	if len(names) == 0 || len(names) > definition.MaxDefinitions {
-		return nil, fleet.Refuse(fleet.Invalid, "one delete takes from 1 to %d names, not %d", definition.MaxDefinitions, len(names))
+		return nil, fleet.Refuse(fleet.Invalid, "one delete takes from 1 to %d names, not %d",
+			definition.MaxDefinitions, len(names))
 	}
 	var programs []*pb.Program
 	var accounts []string
@@ -55,7 +56,8 @@ func (s *Definitions) Delete(caller string, req *pb.DeleteRequest) (*pb.WriteRep
 
 func (s *Definitions) deletable(keyspace, name string, names []string) (*pb.Program, error) {
 	if bare, _, ok := strings.Cut(name, "/"); ok {
-		return nil, fleet.Refuse(fleet.Invalid, "one replica cannot be deleted, nor one subtask; name %.63s, or lower its replicas and apply it again", bare)
+		return nil, fleet.Refuse(fleet.Invalid,
+			"one replica cannot be deleted, nor one subtask; name %.63s, or lower its replicas and apply it again", bare)
 	}
 	program, err := s.Doc.Find.Work(keyspace, name)
 	if err != nil {
@@ -63,11 +65,13 @@ func (s *Definitions) deletable(keyspace, name string, names []string) (*pb.Prog
 	}
 	for _, companion := range s.Doc.Companions(fleet.ProgramID(program)) {
 		if other := companion.GetName(); !companion.GetDeleting() && !slices.Contains(names, other) {
-			return nil, fleet.Refuse(fleet.Conflict, "%s colocates with %s; delete both with `sublet delete %s %s`", other, name, name, other)
+			return nil, fleet.Refuse(fleet.Conflict, "%s colocates with %s; delete both with `sublet delete %s %s`",
+				other, name, name, other)
 		}
 	}
 	if t := s.Doc.Tasks.Get(fleet.ProgramID(program)); t.GetRunner() != nil && !fleet.Ended(t) {
-		return nil, fleet.Refuse(fleet.Conflict, "%s is a runner of the pool %s; cancel it, or delete the pool", name, t.GetRunner().GetPool())
+		return nil, fleet.Refuse(fleet.Conflict, "%s is a runner of the pool %s; cancel it, or delete the pool",
+			name, t.GetRunner().GetPool())
 	}
 	return program, nil
 }

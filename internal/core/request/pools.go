@@ -38,7 +38,8 @@ func (s *Definitions) checkPool(def *pb.Definition) error {
 	keyspace := pool.GetWork().GetKeyspace()
 	for _, named := range [][2]string{{"credential", pool.GetCredential()}, {"webhook_secret", pool.GetWebhookSecret()}} {
 		if named[1] != "" && s.Doc.Secrets.Get(fleet.Qualify(keyspace, named[1])) == nil {
-			return field(named[0], "keyspace %s has no such secret; store it with `sublet secret set NAME`, and give that name here", keyspace)
+			return field(named[0], "keyspace %s has no such secret; "+
+				"store it with `sublet secret set NAME`, and give that name here", keyspace)
 		}
 	}
 	return nil
@@ -46,7 +47,8 @@ func (s *Definitions) checkPool(def *pb.Definition) error {
 
 func (s *Definitions) applyPool(caller string, pool *pb.Pool, dryRun bool) *pb.Effect {
 	work, old := pool.GetWork(), s.Doc.Pools.Get(fleet.PoolID(pool))
-	work.Serial, work.CreatedAt = cmp.Or(old.GetWork().GetSerial(), s.Version()), cmp.Or(old.GetWork().GetCreatedAt(), s.Timestamp())
+	work.Serial, work.CreatedAt =
+		cmp.Or(old.GetWork().GetSerial(), s.Version()), cmp.Or(old.GetWork().GetCreatedAt(), s.Timestamp())
 	effect := &pb.Effect{Name: work.GetName(), Result: "updated"}
 	if def, err := runnerOf(pool, nil); err == nil {
 		if why := s.view.NeverFits(def.GetProgram(), def.GetTask(), def.GetSpec(), s.Doc.Members.All()); why != "" {
@@ -79,7 +81,10 @@ func (s *Definitions) deletePool(caller string, pool *pb.Pool) *pb.Effect {
 	if s.work.Runners.DropPool(fleet.PoolID(pool)) {
 		return &pb.Effect{Name: pool.GetWork().GetName(), Result: "deleted"}
 	}
-	return &pb.Effect{Name: pool.GetWork().GetName(), Result: "closing", Note: "(it is gone once its busy runners have finished; `sublet pools` shows them)"}
+	return &pb.Effect{
+		Name: pool.GetWork().GetName(), Result: "closing",
+		Note: "(it is gone once its busy runners have finished; `sublet pools` shows them)",
+	}
 }
 
 // fetchRunner is given an architecture, an address and a checksum for each build of GitHub's runner.
@@ -106,12 +111,15 @@ func runnerOf(pool *pb.Pool, downloads []*pb.RunnerDownload) (*pb.Definition, er
 			spec.Setup = append(spec.Setup, d.GetArchitecture(), d.GetUrl(), strings.ToLower(d.GetSha256()))
 		}
 	}
-	def, err := definition.Complete(&pb.Definition{Program: pool.GetWork(), Spec: spec, Task: &pb.Task{Type: "runner"}, Recipe: &pb.Recipe{Idempotent: new(false)}})
+	def, err := definition.Complete(&pb.Definition{
+		Program: pool.GetWork(), Spec: spec, Task: &pb.Task{Type: "runner"}, Recipe: &pb.Recipe{Idempotent: new(false)},
+	})
 	if err != nil {
 		return nil, err
 	}
 	// It needs no lease, since GitHub gives a job to one runner only; so an outage of the fleet stops no job.
-	def.Spec.Exclusive, def.Spec.SnapshotEvery, def.Spec.Pool, def.Task.Key = false, durationpb.New(0), pool.GetWork().GetName(), ""
+	def.Spec.Exclusive, def.Spec.SnapshotEvery, def.Spec.Pool, def.Task.Key =
+		false, durationpb.New(0), pool.GetWork().GetName(), ""
 	def.Task.Runner = &pb.Runner{Pool: pool.GetWork().GetName(), Profile: work.ProfileOf(pool)}
 	return def, nil
 }
@@ -132,12 +140,14 @@ func (s *Definitions) RunnerRequest(req *pb.RunnerRequest) (*pb.WriteReply, erro
 	case action == pb.RunnerAction_RUNNER_ACTION_UPDATE && (cancellable || req.GetRunner().GetId() == 0):
 		s.Doc.Tasks.Edit(t, func(t *pb.Task) { s.updateRunner(t, req.GetRunner()) })
 	case action == pb.RunnerAction_RUNNER_ACTION_STOP && cancellable:
-		s.work.Records.Turn(s.Doc.Tasks.Edit(t, func(t *pb.Task) { t.Error = cancellation("its pool", nil) }), fleet.Cancel, fleet.WarmPool, "is stopped%s", reason.Aside(t.GetRunner().GetYield()))
+		s.work.Records.Turn(s.Doc.Tasks.Edit(t, func(t *pb.Task) { t.Error = cancellation("its pool", nil) }), fleet.Cancel,
+			fleet.WarmPool, "is stopped%s", reason.Aside(t.GetRunner().GetYield()))
 	case action == pb.RunnerAction_RUNNER_ACTION_STOP:
 	case action == pb.RunnerAction_RUNNER_ACTION_FORGET && fleet.Ended(t):
 		s.Doc.Tasks.Edit(t, func(t *pb.Task) { t.Work.Deleting = true })
 	default:
-		return nil, fleet.Refuse(fleet.Conflict, "the runner %s is %s, and cannot take that", req.GetName(), reason.TaskState(t))
+		return nil, fleet.Refuse(fleet.Conflict, "the runner %s is %s, and cannot take that",
+			req.GetName(), reason.TaskState(t))
 	}
 	return commit.Effect(req.GetName(), "done", ""), nil
 }
@@ -145,8 +155,10 @@ func (s *Definitions) RunnerRequest(req *pb.RunnerRequest) (*pb.WriteReply, erro
 // updateRunner changes a record that is being edited.
 func (s *Definitions) updateRunner(t *pb.Task, news *pb.Runner) {
 	r := t.GetRunner()
-	r.Id, r.JobId, r.RunId = cmp.Or(news.GetId(), r.GetId()), cmp.Or(news.GetJobId(), r.GetJobId()), cmp.Or(news.GetRunId(), r.GetRunId())
-	if r.Wanted, r.Busy = news.GetWanted(), r.GetBusy() || news.GetBusy() || r.GetJobId() != 0; r.GetBusy() && !r.GetOusted() {
+	r.Id, r.JobId, r.RunId =
+		cmp.Or(news.GetId(), r.GetId()), cmp.Or(news.GetJobId(), r.GetJobId()), cmp.Or(news.GetRunId(), r.GetRunId())
+	if r.Wanted, r.Busy = news.GetWanted(), r.GetBusy() || news.GetBusy() ||
+		r.GetJobId() != 0; r.GetBusy() && !r.GetOusted() {
 		r.Yield = ""
 	}
 	t.Work.Priority = fleet.MaxPriority
@@ -161,12 +173,15 @@ func (s *Definitions) startRunner(req *pb.RunnerRequest) (*pb.WriteReply, error)
 		return nil, fleet.Refuse(fleet.NotFound, "there is no pool %.80q", req.GetRunner().GetPool())
 	}
 	user, downloads := pool.GetWork().GetUser(), req.GetDownloads()
-	unchecked := len(downloads) == 0 || len(downloads) > maxDownloads || slices.ContainsFunc(downloads, func(d *pb.RunnerDownload) bool { return !fleet.IsManifest(strings.ToLower(d.GetSha256())) })
+	unchecked := len(downloads) == 0 || len(downloads) > maxDownloads || slices.ContainsFunc(downloads,
+		func(d *pb.RunnerDownload) bool { return !fleet.IsManifest(strings.ToLower(d.GetSha256())) })
 	switch live := slices.DeleteFunc(s.Doc.Tasks.Runners(fleet.PoolID(pool)), fleet.Ended); {
 	case !s.Doc.Rights(user).Reach(req.GetPoolKeyspace()):
-		return nil, fleet.Refuse(fleet.Forbidden, "%s, who applied it, has been revoked; have another user apply it again", user)
+		return nil, fleet.Refuse(fleet.Forbidden,
+			"%s, who applied it, has been revoked; have another user apply it again", user)
 	case len(live) >= int(pool.GetMax()) || s.Doc.Tasks.RunnerCount() >= definition.MaxRunners:
-		return nil, fleet.Refuse(fleet.TryLater, "it has its max of runners, or the fleet its limit of %d", definition.MaxRunners)
+		return nil, fleet.Refuse(fleet.TryLater, "it has its max of runners, or the fleet its limit of %d",
+			definition.MaxRunners)
 	case len(pool.GetSpec().GetCommand()) == 0 && unchecked:
 		return nil, fleet.Refuse(fleet.Invalid, "GitHub gave no checksum for its runner; name a command of your own")
 	}
@@ -177,7 +192,8 @@ func (s *Definitions) startRunner(req *pb.RunnerRequest) (*pb.WriteReply, error)
 	if err != nil {
 		return nil, fleet.Refuse(fleet.Invalid, "%v", err)
 	}
-	for n := s.Doc.Head.GetTasks() + 1; s.Doc.Work(fleet.ProgramID(def.GetProgram())) != nil || s.Doc.Pools.Get(fleet.ProgramID(def.GetProgram())) != nil ||
+	for n := s.Doc.Head.GetTasks() + 1; s.Doc.Work(fleet.ProgramID(def.GetProgram())) != nil ||
+		s.Doc.Pools.Get(fleet.ProgramID(def.GetProgram())) != nil ||
 		s.Doc.Tasks.ByKey(req.GetPoolKeyspace(), def.GetProgram().GetName()) != nil; n++ {
 		def.Program.Name = fmt.Sprint(pool.GetWork().GetName(), "-", n)
 	}

@@ -29,20 +29,23 @@ func (s *Commands) Secret(caller string, req *pb.SecretRequest) (*pb.WriteReply,
 	case deleting && old == nil:
 		return nil, fleet.Refuse(fleet.NotFound, "%s", s.Doc.Find.NoSecret(keyspace, name))
 	case deleting && user != "":
-		return nil, fleet.Refuse(fleet.Conflict, "%s uses %s, and could not start again without it; change or delete that first", user, name)
+		return nil, fleet.Refuse(fleet.Conflict,
+			"%s uses %s, and could not start again without it; change or delete that first", user, name)
 	case deleting:
 		result = "deleted"
 		s.Doc.Secrets.Delete(fleet.SecretID(secret))
 	case len(req.GetSealed()) > definition.MaxSecretBytes+sealing:
 		return nil, fleet.Refuse(fleet.Invalid, "the value of %s is too large", name)
 	case old == nil && len(s.Doc.Find.SecretsIn(keyspace)) >= maxSecretsPerKeyspace:
-		return nil, fleet.Refuse(fleet.Conflict, "keyspace %s has %d secrets, which is the limit; delete one", keyspace, maxSecretsPerKeyspace)
+		return nil, fleet.Refuse(fleet.Conflict, "keyspace %s has %d secrets, which is the limit; delete one",
+			keyspace, maxSecretsPerKeyspace)
 	default:
 		if s.Doc.Secrets.Put(secret); user != "" {
 			note = "(guests that are running keep the old value until they next start)"
 		}
 	}
-	s.Emit(&pb.Event{Kind: "secret." + result, Keyspace: keyspace, Name: name, Actor: caller}, "the secret %s is %s", name, result)
+	s.Emit(&pb.Event{Kind: "secret." + result, Keyspace: keyspace, Name: name, Actor: caller},
+		"the secret %s is %s", name, result)
 	return commit.Effect(name, result, note), nil
 }
 
@@ -51,12 +54,14 @@ func (s *Commands) secretUser(keyspace, name string) string {
 	uses := func(spec string) bool { return slices.Contains(s.Doc.Specs.Get(spec).GetSecrets(), name) }
 	for _, program := range s.Doc.Find.ProgramNames(keyspace) {
 		id := fleet.Qualify(keyspace, program)
-		if uses(s.Doc.Programs.Get(id).GetSpec()) || slices.ContainsFunc(s.Doc.Replicas(id), func(p *pb.Placement) bool { return uses(p.GetSpec()) }) {
+		if uses(s.Doc.Programs.Get(id).GetSpec()) ||
+			slices.ContainsFunc(s.Doc.Replicas(id), func(p *pb.Placement) bool { return uses(p.GetSpec()) }) {
 			return program
 		}
 	}
 	for _, pool := range s.Doc.Pools.All() {
-		if pool.GetWork().GetKeyspace() == keyspace && slices.Contains(append([]string{pool.GetCredential(), pool.GetWebhookSecret()}, pool.GetSpec().GetSecrets()...), name) {
+		if pool.GetWork().GetKeyspace() == keyspace && slices.Contains(
+			append([]string{pool.GetCredential(), pool.GetWebhookSecret()}, pool.GetSpec().GetSecrets()...), name) {
 			return pool.GetWork().GetName()
 		}
 	}

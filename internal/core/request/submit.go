@@ -48,20 +48,23 @@ func (s *Definitions) checkSubmission(def *pb.Definition, earlier, request []*pb
 	work, key := def.GetProgram(), def.GetTask().GetKey()
 	keyspace, name := work.GetKeyspace(), work.GetName()
 	beside := func(same func(*pb.Definition) bool) bool {
-		return slices.ContainsFunc(earlier, func(o *pb.Definition) bool { return o.GetProgram().GetKeyspace() == keyspace && same(o) })
+		return slices.ContainsFunc(earlier,
+			func(o *pb.Definition) bool { return o.GetProgram().GetKeyspace() == keyspace && same(o) })
 	}
 	switch old, holder := s.Doc.Tasks.Get(fleet.ProgramID(work)), s.Doc.Tasks.ByKey(keyspace, key); {
 	case name != "" && beside(func(o *pb.Definition) bool { return o.GetProgram().GetName() == name }):
 		return field("name", "%s is defined twice; give each its own name", name)
 	case old != nil:
-		return field("name", "there is already a task %s (%s); choose another name, or run `sublet delete %s` first", name, reason.TaskState(old), name)
+		return field("name", "there is already a task %s (%s); choose another name, or run `sublet delete %s` first",
+			name, reason.TaskState(old), name)
 	case def.GetTask() == nil:
 		return nil
 	case s.Doc.Programs.Get(fleet.ProgramID(work)) != nil:
 		return field("name", "there is already a program %s; choose another name", name)
 	case holder != nil:
 		other := holder.GetWork().GetName()
-		return field("key", "%q is already the key of %s (%s); choose another, or run `sublet delete %s` first", key, other, reason.TaskState(holder), other)
+		return field("key", "%q is already the key of %s (%s); choose another, or run `sublet delete %s` first",
+			key, other, reason.TaskState(holder), other)
 	case key != "" && beside(func(o *pb.Definition) bool { return o.GetTask().GetKey() == key }):
 		return field("key", "%q is given twice; give each task its own", key)
 	}
@@ -117,7 +120,8 @@ var notInNames = regexp.MustCompile(`[^A-Za-z0-9_-]+`)
 func (s *Definitions) nameFor(def *pb.Definition, reserved fleet.Set) string {
 	command := def.GetRecipe().GetSteps()[0].GetCommand()
 	word := path.Base(command[0])
-	if len(command) > 1 && path.Ext(command[1]) != "" && !strings.ContainsAny(command[1], " =") && !strings.HasPrefix(command[1], "-") {
+	if len(command) > 1 && path.Ext(command[1]) != "" && !strings.ContainsAny(command[1], " =") &&
+		!strings.HasPrefix(command[1], "-") {
 		word = path.Base(command[1])
 	}
 	// With one word for them all, a job's number is enough to find it.
@@ -127,7 +131,8 @@ func (s *Definitions) nameFor(def *pb.Definition, reserved fleet.Set) string {
 	word = strings.Trim(notInNames.ReplaceAllString(strings.TrimSuffix(word, path.Ext(word)), "-"), "-_")
 	for keyspace, n := def.GetProgram().GetKeyspace(), s.Doc.Head.GetTasks()+1; ; n++ {
 		name := fmt.Sprintf("%.40s-%d", cmp.Or(word, "task"), n)
-		if id := fleet.Qualify(keyspace, name); s.Doc.Work(id) == nil && s.Doc.Pools.Get(id) == nil && s.Doc.Tasks.ByKey(keyspace, name) == nil && !reserved.Has(name) {
+		if id := fleet.Qualify(keyspace, name); s.Doc.Work(id) == nil && s.Doc.Pools.Get(id) == nil &&
+			s.Doc.Tasks.ByKey(keyspace, name) == nil && !reserved.Has(name) {
 			return name
 		}
 	}
@@ -152,7 +157,8 @@ func (s *Definitions) submit(caller string, def *pb.Definition, reserved fleet.S
 	s.Doc.Head.Tasks++
 	work.Serial, work.CreatedAt = s.Version(), s.Timestamp()
 	recipe.Keyspace, recipe.Name = work.GetKeyspace(), work.GetName()
-	t.Work, t.Id, t.Key, t.Steps = work, s.Doc.Head.GetTasks(), cmp.Or(t.GetKey(), work.GetName()), uint32(len(recipe.GetSteps()))
+	t.Work, t.Id, t.Key, t.Steps =
+		work, s.Doc.Head.GetTasks(), cmp.Or(t.GetKey(), work.GetName()), uint32(len(recipe.GetSteps()))
 	t.State, t.ChangedAt = fleet.Pending, s.Timestamp()
 	s.Doc.Recipes.Put(recipe)
 	s.work.Records.EnterStep(t, 1)

@@ -16,7 +16,8 @@ import (
 )
 
 var causes = map[pb.TaskAction]fleet.Cause{
-	pb.TaskAction_TASK_ACTION_CANCEL: fleet.Cancel, pb.TaskAction_TASK_ACTION_PAUSE: fleet.Pause, pb.TaskAction_TASK_ACTION_RESUME: fleet.Resume,
+	pb.TaskAction_TASK_ACTION_CANCEL: fleet.Cancel, pb.TaskAction_TASK_ACTION_PAUSE: fleet.Pause,
+	pb.TaskAction_TASK_ACTION_RESUME: fleet.Resume,
 	pb.TaskAction_TASK_ACTION_MODIFY: fleet.Modify, pb.TaskAction_TASK_ACTION_RETRY: fleet.Retry,
 }
 
@@ -40,7 +41,8 @@ func (s *Commands) Task(caller string, req *pb.TaskRequest) (*pb.WriteReply, err
 		return nil, fleet.Refuse(fleet.Conflict, "cannot %s %s: it is being deleted", cause, name)
 	}
 	if t.GetRunner() != nil && cause != fleet.Cancel {
-		return nil, fleet.Refuse(fleet.Conflict, "cannot %s %s: it is a runner, which runs once; change its pool %s", cause, name, t.GetRunner().GetPool())
+		return nil, fleet.Refuse(fleet.Conflict, "cannot %s %s: it is a runner, which runs once; change its pool %s",
+			cause, name, t.GetRunner().GetPool())
 	}
 	if indexes = selected(t, cause, indexes); indexes != nil {
 		return s.subtasks(caller, t, cause, indexes, req.GetModification())
@@ -59,15 +61,19 @@ func (s *Commands) Task(caller string, req *pb.TaskRequest) (*pb.WriteReply, err
 	note := ""
 	switch cause {
 	case fleet.Cancel:
-		t = s.work.Records.Turn(s.Doc.Tasks.Edit(t, func(t *pb.Task) { t.Error = cancellation(caller, t.GetError()) }), cause, caller, "is cancelled")
+		t = s.work.Records.Turn(s.Doc.Tasks.Edit(t, func(t *pb.Task) { t.Error = cancellation(caller, t.GetError()) }), cause,
+			caller, "is cancelled")
 	case fleet.Pause:
-		if running := fleet.In(fleet.Current(t), fleet.SubRunning).Len(); running > 0 && !fleet.MobilityOf(s.Doc.Specs.Get(t.GetWork().GetSpec())).Resumable {
-			note = fmt.Sprintf("(it is not idempotent and names no migrate: state, so its %s will run to the end first)", units.Count(running, "running subtask"))
+		if running := fleet.In(fleet.Current(t), fleet.SubRunning).Len(); running > 0 &&
+			!fleet.MobilityOf(s.Doc.Specs.Get(t.GetWork().GetSpec())).Resumable {
+			note = fmt.Sprintf("(it is not idempotent and names no migrate: state, so its %s will run to the end first)",
+				units.Count(running, "running subtask"))
 		}
 		t = s.work.Records.Turn(t, cause, caller, "is pausing")
 	case fleet.Modify:
 		if note, err = s.checkModification(caller, t, req.GetModification()); err == nil && note == "" {
-			err = fleet.Refuse(fleet.Invalid, "there is nothing to modify in %s; `sublet modify --help` lists what can change", name)
+			err = fleet.Refuse(fleet.Invalid,
+				"there is nothing to modify in %s; `sublet modify --help` lists what can change", name)
 		}
 		if err != nil {
 			return nil, err
@@ -118,8 +124,10 @@ func (s *Commands) reopen(caller string, t *pb.Task) *pb.Task {
 		t.Error, t.RevertError, t.Retried, t.Held = nil, "", t.GetRetried()+1, false
 		s.work.Records.EnterStage(t, stage)
 	})
-	t = s.work.Records.ShiftAll(s.work.Records.ShiftAll(t, fleet.SubFailed, fleet.SubPending), fleet.SubCanceled, fleet.SubPending)
-	return s.work.Records.Turn(t, fleet.Retry, caller, "is retried, with %s to run", units.Count(fleet.In(fleet.Current(t), fleet.SubPending).Len(), "subtask"))
+	t = s.work.Records.ShiftAll(s.work.Records.ShiftAll(t, fleet.SubFailed, fleet.SubPending), fleet.SubCanceled,
+		fleet.SubPending)
+	return s.work.Records.Turn(t, fleet.Retry, caller, "is retried, with %s to run",
+		units.Count(fleet.In(fleet.Current(t), fleet.SubPending).Len(), "subtask"))
 }
 
 // checkModification says what a modification would change, which may be nothing.

@@ -37,8 +37,9 @@ func NewRestorer(c *commit.Commit, members *liveness.Tracker, placements *placem
 	return &Restorer{c, members, placements, moves, work, dispatcher}
 }
 
-// A document that comes from a backup is behind its members. It decides nothing until they have said what they hold, and then
-// follows them: attempts only go up, so the highest is the true copy. A guest of which it has no record is a stray, and is left to run.
+// A document that comes from a backup is behind its members. It decides nothing until they have said what they hold,
+// and then follows them: attempts only go up, so the highest is the true copy.
+// A guest of which it has no record is a stray, and is left to run.
 
 const maxHoldingBytes = 2 << 10
 
@@ -64,13 +65,16 @@ func (s *Restorer) AwaitHoldings() bool {
 	if len(unheard) > 0 {
 		note = ", except for " + strings.Join(unheard, ", ")
 	}
-	s.Emit(&pb.Event{Kind: "fleet.restored"}, "the fleet carries on from its backup, having heard what every member holds%s", note)
+	s.Emit(&pb.Event{Kind: "fleet.restored"},
+		"the fleet carries on from its backup, having heard what every member holds%s", note)
 	return false
 }
 
 func (s *Restorer) knowsHoldings(member string) bool {
 	beat := s.members.LastBeat(member)
-	return beat != nil && slices.Contains([]string{"", s.Doc.Head.GetIncarnation(), s.Doc.Members.Get(member).GetAdopted()}, beat.GetIncarnation())
+	return beat != nil && slices.Contains([]string{
+		"", s.Doc.Head.GetIncarnation(), s.Doc.Members.Get(member).GetAdopted(),
+	}, beat.GetIncarnation())
 }
 
 // pauseUnrepeatable is for what had yet to start at the backup, and may have run since.
@@ -78,8 +82,10 @@ func (s *Restorer) pauseUnrepeatable() {
 	for _, t := range s.Doc.Tasks.Active() {
 		_, pausable := fleet.Next(t, fleet.Pause)
 		more := len(fleet.Current(t).GetPending()) > 0 || int(t.GetStep()) < len(s.Doc.Recipe(t).GetSteps())
-		if pausable && more && t.GetRunner() == nil && fleet.MobilityOf(s.Doc.Specs.Get(t.GetWork().GetSpec())).Once && s.HasRoom() {
-			s.work.Records.Turn(t, fleet.Pause, "", "is pausing: it is not idempotent, and may have got further than the backup shows")
+		if pausable && more && t.GetRunner() == nil &&
+			fleet.MobilityOf(s.Doc.Specs.Get(t.GetWork().GetSpec())).Once && s.HasRoom() {
+			s.work.Records.Turn(t, fleet.Pause, "",
+				"is pausing: it is not idempotent, and may have got further than the backup shows")
 		}
 	}
 }
@@ -118,7 +124,8 @@ func (s *Restorer) TakeHoldings(name string) {
 	})
 	if len(strays) > 0 {
 		s.Emit(&pb.Event{Kind: "member.cordoned", Member: name, Keyspace: fleet.Admin},
-			"%s is cordoned, as it runs %s that the backup does not have; a drain would stop them: %s", name, units.Count(len(strays), "guest"), strings.Join(names, ", "))
+			"%s is cordoned, as it runs %s that the backup does not have; a drain would stop them: %s",
+			name, units.Count(len(strays), "guest"), strings.Join(names, ", "))
 	}
 }
 
@@ -136,7 +143,8 @@ func (s *Restorer) adopt(member string, h *pb.Holding) bool {
 		return false
 	case p != nil && h.GetAttempt() <= p.GetAttempt():
 		return true
-	case !s.Doc.Head.GetRestored() && p.GetMember() != member, p.GetMove() != "", fleet.Retired(p), work.GetPin() != "" && work.GetPin() != member && p.GetMember() != member:
+	case !s.Doc.Head.GetRestored() && p.GetMember() != member, p.GetMove() != "", fleet.Retired(p),
+		work.GetPin() != "" && work.GetPin() != member && p.GetMember() != member:
 		// Once the fleet is running, no member may claim work, and with it its secrets, that was not placed there.
 		return false
 	case t == nil && p == nil:

@@ -35,7 +35,8 @@ func (c Cards) Load(member, uuid string) *pb.GpuLoad {
 
 // Block says why nothing new may start on a card, whatever is booked. It reads after the card's name.
 func (c Cards) Block(member string, card *pb.Gpu) string {
-	if share := Clamp(c.Load(member, card.GetUuid()).GetOwnerShare()); card.GetBlocked() == "" && 1-share < c.view.Doc.Settings().OwnerShare {
+	if share := Clamp(c.Load(member, card.GetUuid()).GetOwnerShare()); card.GetBlocked() == "" &&
+		1-share < c.view.Doc.Settings().OwnerShare {
 		return "is busy with its owner's work"
 	}
 	return cmp.Or(card.GetBlocked(), fleet.Failing(c.view.Doc.Members.Get(member), card.GetUuid()))
@@ -75,7 +76,8 @@ func unsuitable(card *pb.Gpu, needs *pb.Needs) string {
 	case !isModel(card.GetModel(), needs.GetGpuModel()):
 		return fmt.Sprintf("is a %s, not a %s", card.GetModel(), needs.GetGpuModel())
 	case needs.GetGpuMemoryBytes() > card.GetMemoryBytes():
-		return fmt.Sprintf("has only %s in all, and needs.gpu_memory is %s", units.Size(card.GetMemoryBytes()), units.Size(needs.GetGpuMemoryBytes()))
+		return fmt.Sprintf("has only %s in all, and needs.gpu_memory is %s",
+			units.Size(card.GetMemoryBytes()), units.Size(needs.GetGpuMemoryBytes()))
 	}
 	return ""
 }
@@ -102,8 +104,8 @@ func hasCards(needs *pb.Needs, m *pb.Member) *reason.Refusal {
 	return reason.OtherGPUs.On(m, units.Count(suitable, "suitable GPU"), needs.GetGpus(), why)
 }
 
-// Deal chooses cards on a member for a unit's placements, which are to run these specs. Those that it has come first, and then the
-// fullest that will do, which keeps the emptiest for work that needs them.
+// Deal chooses cards on a member for a unit's placements, which are to run these specs.
+// Those that it has come first, and then the fullest that will do, which keeps the emptiest for work that needs them.
 func (c Cards) Deal(unit fleet.Unit, specs []*pb.Spec, m *pb.Member) (dealt [][]string, refusal *reason.Refusal) {
 	return c.deal(Demand{unit: unit, specs: specs}, m)
 }
@@ -127,7 +129,9 @@ func (c Cards) deal(d Demand, m *pb.Member) (dealt [][]string, refusal *reason.R
 	return dealt, nil
 }
 
-func (c Cards) dealOne(needs *pb.Needs, p *pb.Placement, m *pb.Member, booked fleet.CardBookings) ([]string, *reason.Refusal) {
+func (c Cards) dealOne(
+	needs *pb.Needs, p *pb.Placement, m *pb.Member, booked fleet.CardBookings,
+) ([]string, *reason.Refusal) {
 	var uuids []string
 	left := func(card *pb.Gpu) uint64 { return c.room(m.GetName(), card, booked[card.GetUuid()]) }
 	taken := func(card *pb.Gpu) bool {

@@ -42,7 +42,9 @@ type Demand struct {
 
 // ownDemand is enough to judge a unit where it is, and costs the same however many replicas there are.
 func (v View) ownDemand(unit fleet.Unit) Demand {
-	d := Demand{Task: v.Doc.Task(unit.Head()), Here: unit.Head().GetMember(), Resting: fleet.Resting(unit.Head()), unit: unit}
+	d := Demand{
+		Task: v.Doc.Task(unit.Head()), Here: unit.Head().GetMember(), Resting: fleet.Resting(unit.Head()), unit: unit,
+	}
 	d.Starts = d.Task != nil && waits(unit.Head())
 	for _, p := range unit {
 		program, use := v.Doc.Program(p), v.Use(p)

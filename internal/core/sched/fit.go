@@ -5,8 +5,9 @@ import (
 	"math"
 )
 
-// fit keeps GPUs usable for the work that is likely to come. A choice costs the sum of three losses, in thousandths of a card:
-// leftovers that no share will fill, cards stranded without CPU or memory, and cards of a model that other work insists on.
+// fit keeps GPUs usable for the work that is likely to come.
+// A choice costs the sum of three losses, in thousandths of a card: leftovers that no share will fill,
+// cards stranded without CPU or memory, and cards of a model that other work insists on.
 type fit struct {
 	byNeeds
 	*mix
@@ -44,7 +45,8 @@ func (f fit) Map(s *Search) iter.Seq[Choice] {
 				cost += f.cardCost(s, card, prices)
 			}
 		}
-		cost += strandingWeight * (f.stranded(h.GPU-taken, h.CPU-s.CPU, h.Memory-s.Memory) - f.stranded(h.GPU, h.CPU, h.Memory))
+		cost += strandingWeight * (f.stranded(h.GPU-taken, h.CPU-s.CPU, h.Memory-s.Memory) - f.stranded(h.GPU,
+			h.CPU, h.Memory))
 		return math.Round(cost * costSteps), best
 	})
 }

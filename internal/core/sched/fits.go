@@ -117,7 +117,8 @@ func (q Query) FitsBeside(others fleet.Bookings) bool {
 	return q.answer() == nil && (q.d.Wants.GPUs == 0 || int(others.GPUs+q.d.Wants.GPUs) <= len(q.m.GetFacts().GetGpus()))
 }
 
-// NeverFits gives one member's reason if no member could take some work even when empty, or else "". task is nil for a program.
+// NeverFits gives one member's reason if no member could take some work even when empty, or else "".
+// task is nil for a program.
 func (v View) NeverFits(work *pb.Program, task *pb.Task, spec *pb.Spec, members []*pb.Member) string {
 	d, why, enough := Demand{Task: task}, "", 1
 	if d.add(work, spec); work.GetLockstep() {
@@ -135,7 +136,8 @@ func (v View) NeverFits(work *pb.Program, task *pb.Task, spec *pb.Spec, members 
 		}
 	}
 	if suitable > 0 {
-		return fmt.Sprintf("its %d ranks need a member each, and only %d would do; %s", enough, suitable, cmp.Or(why, "add members, or ask for fewer"))
+		return fmt.Sprintf("its %d ranks need a member each, and only %d would do; %s",
+			enough, suitable, cmp.Or(why, "add members, or ask for fewer"))
 	}
 	return why
 }

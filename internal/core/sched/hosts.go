@@ -15,7 +15,8 @@ const (
 	maxRemembered = 4096
 )
 
-// Host is a member in the few numbers that a strategy looks at. It may show room that Fits then denies, never the reverse.
+// Host is a member in the few numbers that a strategy looks at.
+// It may show room that Fits then denies, never the reverse.
 type Host struct {
 	// CPU is in thousandths of a core, Memory in bytes, and GPU in thousandths of a card. All are what is left to book.
 	CPU, Memory, GPU float64
@@ -23,7 +24,8 @@ type Host struct {
 	// Cards is fullest first. distinct has one of each kind of them.
 	Cards    []Slot
 	distinct []Slot
-	// open is false if nothing may start there. The cards with most room have largest bytes free, and empty ones are not booked at all.
+	// open is false if nothing may start there. The cards with most room have largest bytes free,
+	// and empty ones are not booked at all.
 	open    bool
 	largest uint64
 	empty   int
@@ -69,7 +71,9 @@ type Planner struct {
 
 // NewPlanner starts with nothing learned. A document has only one.
 func NewPlanner(v View) *Planner {
-	p := &Planner{view: v, strategies: strategies(), byName: map[string]*Host{}, stale: fleet.Set{}, suits: map[string][]bool{}}
+	p := &Planner{
+		view: v, strategies: strategies(), byName: map[string]*Host{}, stale: fleet.Set{}, suits: map[string][]bool{},
+	}
 	v.Doc.Ledger.OnChange(p.Touch)
 	return p
 }
@@ -107,7 +111,8 @@ func (p *Planner) refresh() {
 		return
 	}
 	for _, name := range p.stale.Take() {
-		at, known := slices.BinarySearchFunc(p.hosts, name, func(h *Host, name string) int { return cmp.Compare(h.member.GetName(), name) })
+		at, known := slices.BinarySearchFunc(p.hosts, name,
+			func(h *Host, name string) int { return cmp.Compare(h.member.GetName(), name) })
 		switch m := p.view.Doc.Members.Get(name); {
 		case m == nil && known:
 			p.count(p.hosts[at], -1)
@@ -135,7 +140,10 @@ func (p *Planner) describe(h *Host, m *pb.Member) {
 	p.count(h, -1)
 	defer p.count(h, 1)
 	cpu, memory := v.unbooked(m, booked)
-	*h = Host{CPU: float64(cpu), Memory: float64(memory), Cores: float64(m.GetFacts().GetCores()), Cards: h.Cards[:0], distinct: h.distinct[:0], member: m}
+	*h = Host{
+		CPU: float64(cpu), Memory: float64(memory), Cores: float64(m.GetFacts().GetCores()), Cards: h.Cards[:0],
+		distinct: h.distinct[:0], member: m,
+	}
 	if h.open = Open(m); !h.open {
 		return
 	}
@@ -155,7 +163,10 @@ func (p *Planner) describe(h *Host, m *pb.Member) {
 		if booking.Whole || v.Cards().Block(name, card) != "" {
 			continue
 		}
-		slot := Slot{Model: p.model(card.GetModel()), Bytes: max(card.GetMemoryBytes(), 1), free: v.Cards().room(name, card, booking), empty: booking.Bytes == 0, uuid: card.GetUuid()}
+		slot := Slot{
+			Model: p.model(card.GetModel()), Bytes: max(card.GetMemoryBytes(), 1), free: v.Cards().room(name, card, booking),
+			empty: booking.Bytes == 0, uuid: card.GetUuid(),
+		}
 		if slot.Left = int(slot.free * wholeCard / slot.Bytes); slot.empty {
 			h.empty++
 		}

@@ -1,4 +1,5 @@
-// Package sched holds the scheduling rules: the owner policy, the filter, the score, the strategies, reservations and the rebalancer.
+// Package sched holds the scheduling rules: the owner policy, the filter, the score, the strategies,
+// reservations and the rebalancer.
 //
 // It does no I/O, reads no clock and never depends on map order. Times are elapsed times on the
 // leader's own clock. It proposes; package control changes the document.

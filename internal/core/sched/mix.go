@@ -123,7 +123,8 @@ func (m *mix) waste(cardBytes uint64) *[wholeCard + 1]float64 {
 	return m.last
 }
 
-// expectWaste starts from all of a leftover being lost. In each round it is offered a random share, which it takes if that helps.
+// expectWaste starts from all of a leftover being lost. In each round it is offered a random share,
+// which it takes if that helps.
 func (m *mix) expectWaste(cardBytes uint64) *[wholeCard + 1]float64 {
 	var waste, chances [wholeCard + 1]float64
 	var total float64

@@ -84,7 +84,8 @@ func lent(m *pb.Member) *reason.Refusal {
 func (v View) sameCards(d Demand) bool {
 	for i, p := range d.unit {
 		has, wants := v.Doc.Spec(p).GetNeeds(), d.specs[i].GetNeeds()
-		if has.GetGpus() != wants.GetGpus() || has.GetGpuMemoryBytes() != wants.GetGpuMemoryBytes() || has.GetGpuModel() != wants.GetGpuModel() {
+		if has.GetGpus() != wants.GetGpus() || has.GetGpuMemoryBytes() != wants.GetGpuMemoryBytes() ||
+			has.GetGpuModel() != wants.GetGpuModel() {
 			return false
 		}
 	}
@@ -123,7 +124,8 @@ func (q Query) bookings() *reason.Refusal {
 	case q.d.Wants.MemoryBytes > memory:
 		return shortOfBytes(q.m, "memory", "unbooked", memory, q.d.Wants.MemoryBytes)
 	case q.d.Wants.CPUMillis > cpu:
-		return shortOfCPU(q.m, "of its cores unbooked", cpu, q.d.Wants.CPUMillis).Having(float64(cpu), float64(q.d.Wants.CPUMillis))
+		return shortOfCPU(q.m, "of its cores unbooked",
+			cpu, q.d.Wants.CPUMillis).Having(float64(cpu), float64(q.d.Wants.CPUMillis))
 	case q.others.Placements+q.others.Resting+q.d.Wants.Placements > q.Doc.PerMember:
 		return reason.Full.On(q.m, q.Doc.PerMember)
 	}

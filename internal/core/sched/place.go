@@ -80,7 +80,8 @@ func (v View) Rank(d Demand) Ranking {
 		return c.Score
 	}
 	slices.SortStableFunc(ranking, func(a, b Candidate) int {
-		return cmp.Or(cmp.Compare(refused(a), refused(b)), cmp.Compare(a.Replicas, b.Replicas), cmp.Compare(worth(b), worth(a)))
+		return cmp.Or(cmp.Compare(refused(a), refused(b)), cmp.Compare(a.Replicas, b.Replicas),
+			cmp.Compare(worth(b), worth(a)))
 	})
 	return ranking
 }
@@ -149,7 +150,8 @@ func (r Ranking) WhyNone(otherwise string) (why, remedy string) {
 	for _, kind := range slices.Sorted(maps.Keys(counts)) {
 		parts = append(parts, fmt.Sprint(counts[kind], " ", kind))
 	}
-	return fmt.Sprintf("0 of %s fit (%s); %s", units.Count(len(r), "member"), strings.Join(parts, ", "), "the closest, "+r[0].Member+", "+r[0].Refusal.String()), r[0].Refusal.Remedy() + otherwise
+	return fmt.Sprintf("0 of %s fit (%s); %s", units.Count(len(r), "member"), strings.Join(parts, ", "),
+		"the closest, "+r[0].Member+", "+r[0].Refusal.String()), r[0].Refusal.Remedy() + otherwise
 }
 
 // Choices ranks the members that a unit may go to.

@@ -177,17 +177,20 @@ func processKey(d Demand) string {
 
 // hasProcess reports whether a placement would carry on from a dump elsewhere, and not start anew.
 func (v View) hasProcess(p *pb.Placement) bool {
-	return p.GetProcess().GetPlatform() != nil && (v.Doc.Up(p.GetMember()) || len(p.GetSnapshots()) > 0 && p.GetSnapshots()[0].GetImage() != "")
+	return p.GetProcess().GetPlatform() != nil &&
+		(v.Doc.Up(p.GetMember()) || len(p.GetSnapshots()) > 0 && p.GetSnapshots()[0].GetImage() != "")
 }
 
 func lacks(facts *pb.Facts, needs *pb.Platform) string {
 	has := facts.GetRestoring().GetPlatform()
-	missing := slices.DeleteFunc(slices.Clone(needs.GetCpu()), func(feature string) bool { return slices.Contains(has.GetCpu(), feature) })
+	missing := slices.DeleteFunc(slices.Clone(needs.GetCpu()),
+		func(feature string) bool { return slices.Contains(has.GetCpu(), feature) })
 	switch {
 	case needs == nil:
 		return ""
 	case len(missing) > namedFeatures:
-		return "has a CPU without " + strings.Join(missing[:namedFeatures], ", ") + " and " + units.Count(len(missing)-namedFeatures, "other feature") + " that the process may use"
+		return "has a CPU without " + strings.Join(missing[:namedFeatures], ", ") + " and " +
+			units.Count(len(missing)-namedFeatures, "other feature") + " that the process may use"
 	case len(missing) > 0:
 		return "has a CPU without " + strings.Join(missing, ", ") + ", which the process may use"
 	case has.GetLibc() != needs.GetLibc():
@@ -195,7 +198,8 @@ func lacks(facts *pb.Facts, needs *pb.Platform) string {
 	case needs.GetGpuModel() == "":
 		return ""
 	case has.GetGpuDriver() != needs.GetGpuDriver():
-		return "has the GPU driver " + cmp.Or(has.GetGpuDriver(), "of no known version") + ", and the process has loaded " + needs.GetGpuDriver()
+		return "has the GPU driver " + cmp.Or(has.GetGpuDriver(), "of no known version") + ", and the process has loaded " +
+			needs.GetGpuDriver()
 	case slices.ContainsFunc(facts.GetGpus(), func(card *pb.Gpu) bool { return card.GetModel() != needs.GetGpuModel() }):
 		// Any of its cards may be dealt.
 		return "lends a GPU that is no " + needs.GetGpuModel() + ", which the process's memory is for"

@@ -55,7 +55,8 @@ type Option struct {
 
 // String compares the two scores.
 func (o Option) String() string {
-	return fmt.Sprintf("%s scores %.2f against %.2f on %s (%+.0f%%)", o.To.Member, o.To.Score, o.From.Score, o.From.Member, o.Gain*100)
+	return fmt.Sprintf("%s scores %.2f against %.2f on %s (%+.0f%%)",
+		o.To.Member, o.To.Score, o.From.Score, o.From.Member, o.Gain*100)
 }
 
 // Began charges a move of any kind to the budget, and starts its programs' dwell. Failures cost too.
@@ -83,7 +84,8 @@ func (r *Rebalancer) Ages(budget int, now time.Duration) (ages []uint32) {
 	return ages
 }
 
-// Inherit takes over the Ages of an earlier leader's last commit. How long ago that was is unknown, so it counts as now.
+// Inherit takes over the Ages of an earlier leader's last commit.
+// How long ago that was is unknown, so it counts as now.
 func (r *Rebalancer) Inherit(ages []uint32, now time.Duration) {
 	r.starts = nil
 	for _, age := range ages {
@@ -134,7 +136,9 @@ func (v View) Weigh(unit fleet.Unit) Option {
 	ranking := v.Rank(v.Demand(unit))
 	option := Option{Unit: unit, From: ranking.Only(unit.Head().GetMember())[0]}
 	subtask := v.Doc.Task(unit.Head()) != nil
-	targets := ranking.Without(option.From.Member).Where(func(c Candidate) bool { return (c.Replicas == 0 || subtask) && v.Loads[c.Member] != nil })
+	targets := ranking.Without(option.From.Member).Where(func(c Candidate) bool {
+		return (c.Replicas == 0 || subtask) && v.Loads[c.Member] != nil
+	})
 	if to, ok := targets.Best(); ok {
 		option.To, option.Gain = to, to.Score/option.From.Score-1
 	}
@@ -177,11 +181,13 @@ func (v View) movable() []*pb.Program {
 			work = append(work, t.GetWork())
 		}
 	}
-	slices.SortFunc(work[programs:], func(a, b *pb.Program) int { return cmp.Compare(fleet.ProgramID(a), fleet.ProgramID(b)) })
+	slices.SortFunc(work[programs:],
+		func(a, b *pb.Program) int { return cmp.Compare(fleet.ProgramID(a), fleet.ProgramID(b)) })
 	return work
 }
 
-// inTurn is all that is movable, or else as much as one tick can weigh: some of what is being held, and the next of the rest.
+// inTurn is all that is movable, or else as much as one tick can weigh: some of what is being held,
+// and the next of the rest.
 func (r *Rebalancer) inTurn(v View, held map[string]hold) []*pb.Program {
 	all, chosen, left := v.movable(), fleet.Set{}, weighedAtOnce
 	choose := func(id string) {
@@ -239,7 +245,8 @@ func (r *Rebalancer) Tick(v View, now time.Duration) (Option, bool) {
 			r.dueAt = min(r.dueAt, h.since+s.Hold)
 			r.note(v, option, fmt.Sprintf("holding, %s of %s", units.Seconds(now-h.since), units.Duration(s.Hold)))
 		case moved && now-last < s.Dwell:
-			r.note(v, option, fmt.Sprintf("dwelling, %s of %s since its last move", units.Seconds(now-last), units.Duration(s.Dwell)))
+			r.note(v, option, fmt.Sprintf("dwelling, %s of %s since its last move",
+				units.Seconds(now-last), units.Duration(s.Dwell)))
 		default:
 			ready = append(ready, option)
 		}
@@ -257,7 +264,8 @@ func (r *Rebalancer) Tick(v View, now time.Duration) (Option, bool) {
 	case v.Doc.Moves.Len() > 0:
 		r.note(v, winner, "ready, waiting for move "+v.Doc.Moves.IDs()[0]+" to end")
 	case recent >= s.PerMin:
-		r.note(v, winner, fmt.Sprintf("ready, waiting for the budget: %s began in the last minute, and per_min is %d", units.Count(recent, "move"), s.PerMin))
+		r.note(v, winner, fmt.Sprintf("ready, waiting for the budget: %s began in the last minute, and per_min is %d",
+			units.Count(recent, "move"), s.PerMin))
 	default:
 		r.chose = true
 		return winner, true

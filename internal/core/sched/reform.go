@@ -29,7 +29,8 @@ func (p Proposal) String() string {
 	return text + fmt.Sprintf(", which score %+.0f%% together", p.Gain*100)
 }
 
-// Propose finds the best set for a group: lost members are replaced, or else the worst, for as long as another scores higher.
+// Propose finds the best set for a group: lost members are replaced, or else the worst,
+// for as long as another scores higher.
 func (v View) Propose(work *pb.Program) (p Proposal, hindrance string) {
 	p.Work = work
 	var seats, others Ranking
@@ -70,14 +71,16 @@ func (r *Rebalancer) Reformed(work *pb.Program, now time.Duration) {
 	delete(r.wanted, fleet.ProgramID(work))
 }
 
-// TickGroups follows Tick. It notes each proposal that has been wanted for long enough, and returns those that groups allow to be carried out.
+// TickGroups follows Tick. It notes each proposal that has been wanted for long enough,
+// and returns those that groups allow to be carried out.
 func (r *Rebalancer) TickGroups(v View, now time.Duration) (allowed []Proposal) {
 	s, wanted := v.Doc.Settings(), r.wanted
 	r.wanted = map[string]hold{}
 	for _, g := range v.Doc.Groups.All() {
 		id := fleet.GroupID(g)
 		work, t := v.Doc.Work(id), v.Doc.Tasks.Get(id)
-		if !work.GetLockstep() || len(g.GetFormingOn())+len(g.GetLeaving()) > 0 || t != nil && (t.GetState() != fleet.Running || len(t.GetSubtasks().GetSucceed()) > 0) {
+		if !work.GetLockstep() || len(g.GetFormingOn())+len(g.GetLeaving()) > 0 ||
+			t != nil && (t.GetState() != fleet.Running || len(t.GetSubtasks().GetSucceed()) > 0) {
 			continue
 		}
 		p, hindrance := v.Propose(work)
@@ -89,7 +92,10 @@ func (r *Rebalancer) TickGroups(v View, now time.Duration) (allowed []Proposal) 
 			h = hold{set, now}
 		}
 		r.wanted[id] = h
-		note := &pb.SchedNote{Keyspace: g.GetKeyspace(), Name: g.GetName(), From: strings.Join(p.Leaving, ","), To: h.source, Proposal: now-h.since >= s.Hold}
+		note := &pb.SchedNote{
+			Keyspace: g.GetKeyspace(), Name: g.GetName(), From: strings.Join(p.Leaving, ","), To: h.source,
+			Proposal: now-h.since >= s.Hold,
+		}
 		if note.Text = p.String() + ": proposed; `sublet reform " + g.GetName() + "` carries it out"; len(p.Lost) == 0 {
 			note.Gain = round(p.Gain)
 		}
@@ -102,7 +108,8 @@ func (r *Rebalancer) TickGroups(v View, now time.Duration) (allowed []Proposal) 
 	return allowed
 }
 
-// mayReform holds a re-form for gain to the rules of a voluntary move. ahead counts those that this tick has allowed already.
+// mayReform holds a re-form for gain to the rules of a voluntary move.
+// ahead counts those that this tick has allowed already.
 func (r *Rebalancer) mayReform(v View, id string, ahead int, now time.Duration) bool {
 	s := v.Doc.Settings()
 	last, moved := r.lastMoves[id]

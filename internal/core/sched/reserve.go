@@ -44,7 +44,8 @@ func (q Query) fitsWithout(gone fleet.Unit) bool {
 	return q.Fits(q.d, q.m) == nil
 }
 
-// Earliest says how soon a demand fits a member, if each subtask there leaves at the time that when gives. ok is false if that is not enough.
+// Earliest says how soon a demand fits a member, if each subtask there leaves at the time that when gives.
+// ok is false if that is not enough.
 func (q Query) Earliest(leavers Leavers, when func(Leaver) time.Duration) (at time.Duration, ok bool) {
 	times := []time.Duration{0}
 	for _, l := range leavers {
@@ -58,7 +59,8 @@ func (q Query) Earliest(leavers Leavers, when func(Leaver) time.Duration) (at ti
 	return times[min(i, len(times)-1)], i < len(times)
 }
 
-// Spares reports whether a demand would still fit a member, once some subtasks have gone, beside one more that has these needs.
+// Spares reports whether a demand would still fit a member, once some subtasks have gone,
+// beside one more that has these needs.
 func (q Query) Spares(gone fleet.Unit, other *pb.Needs) bool {
 	if q.d.Wants.GPUs > 0 && other.GetGpus() > 0 {
 		// Which cards each would get is not known, so every one that either touches counts as taken whole.
@@ -73,19 +75,21 @@ func (q Query) Spares(gone fleet.Unit, other *pb.Needs) bool {
 	return q.fitsWithout(gone)
 }
 
-// fitsOnceStopped leaves a subtask that is stopped to carry on later what it still books then: its disk, and its place in the count.
+// fitsOnceStopped leaves a subtask that is stopped to carry on later what it still books then: its disk,
+// and its place in the count.
 func (q Query) fitsOnceStopped(stopped fleet.Unit) bool {
 	for _, p := range stopped {
 		halt := p.GetHalt()
-		if ends := halt == pb.Halt_HALT_CANCELLED || halt == pb.Halt_HALT_SPOILT || fleet.Retired(p) || q.Doc.Task(p).GetRunner() != nil; !ends {
+		if ends := halt == pb.Halt_HALT_CANCELLED || halt == pb.Halt_HALT_SPOILT || fleet.Retired(p) ||
+			q.Doc.Task(p).GetRunner() != nil; !ends {
 			q.d.beside = q.d.beside.Plus(fleet.Bookings{Resting: 1, DiskBytes: q.Doc.Ledger.Holds(p).DiskBytes})
 		}
 	}
 	return q.fitsWithout(stopped)
 }
 
-// Victims returns the subtasks to stop so that a demand fits: none unless that is enough, and none that it can do without.
-// candidates are in order of what they would lose, least first.
+// Victims returns the subtasks to stop so that a demand fits: none unless that is enough,
+// and none that it can do without. candidates are in order of what they would lose, least first.
 func (q Query) Victims(candidates fleet.Unit) (victims fleet.Unit, enough bool) {
 	n := sort.Search(len(candidates)+1, func(n int) bool { return q.fitsOnceStopped(candidates[:n]) })
 	if n > len(candidates) {
@@ -105,7 +109,8 @@ func (p *Planner) Promising(d Demand) (members []*pb.Member) {
 	p.refresh()
 	hosts := slices.DeleteFunc(slices.Clone(p.hosts), func(h *Host) bool {
 		pin := d.Programs[0].GetPin()
-		return !h.open || pin != "" && pin != h.member.GetName() || h.Cores*1000 < float64(d.Wants.CPUMillis) || len(h.member.GetFacts().GetGpus()) < int(d.Wants.GPUs)
+		return !h.open || pin != "" && pin != h.member.GetName() || h.Cores*1000 < float64(d.Wants.CPUMillis) ||
+			len(h.member.GetFacts().GetGpus()) < int(d.Wants.GPUs)
 	})
 	slices.SortStableFunc(hosts, func(a, b *Host) int {
 		if d.Wants.GPUs > 0 && a.GPU != b.GPU {
@@ -126,7 +131,10 @@ func (p *Planner) Promising(d Demand) (members []*pb.Member) {
 func (p *Planner) Roomless(needs *pb.Needs) bool {
 	p.refresh()
 	booking := fleet.Book(needs)
-	s := &Search{CPU: float64(booking.CPUMillis), Memory: float64(booking.MemoryBytes), GPUs: int(needs.GetGpus()), gpuBytes: needs.GetGpuMemoryBytes(), suits: p.suiting(needs.GetGpuModel())}
+	s := &Search{
+		CPU: float64(booking.CPUMillis), Memory: float64(booking.MemoryBytes), GPUs: int(needs.GetGpus()),
+		gpuBytes: needs.GetGpuMemoryBytes(), suits: p.suiting(needs.GetGpuModel()),
+	}
 	cards := make([]*Slot, 0, 8)
 	return !slices.ContainsFunc(p.hosts, func(h *Host) bool { _, roomy := s.roomy(h, cards); return roomy })
 }

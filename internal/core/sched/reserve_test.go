@@ -12,7 +12,8 @@ func TestNothingIsStoppedForDiskThatItWouldKeep(t *testing.T) {
 	w.load("m1", &pb.Sample{DiskRoomBytes: 10 * gib})
 	running := w.put(&pb.Program{Name: "running"}, &pb.Spec{Needs: &pb.Needs{CpuMillis: 3000, DiskBytes: 6 * gib}}, "m1")
 	enough := func(name string, needs *pb.Needs) bool {
-		_, enough := w.On(w.Demand(w.put(&pb.Program{Name: name}, &pb.Spec{Needs: needs}, "")), w.Doc.Members.Get("m1")).Victims(running)
+		_, enough := w.On(w.Demand(w.put(&pb.Program{Name: name}, &pb.Spec{Needs: needs}, "")),
+			w.Doc.Members.Get("m1")).Victims(running)
 		return enough
 	}
 	if !enough("cores", &pb.Needs{CpuMillis: 3000, DiskBytes: 4 * gib}) {

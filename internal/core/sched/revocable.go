@@ -8,8 +8,9 @@ import (
 // idleNoise is the thousandths of a core that an idle machine may seem to use.
 const idleNoise = 100
 
-// Slack is the CPU, in thousandths of a core, that neither a member's owner nor its firm guests use, and that no revocable guest has booked.
-// It is negative when those have come to want it back. A guest that has not been measured counts for what it booked.
+// Slack is the CPU, in thousandths of a core, that neither a member's owner nor its firm guests use,
+// and that no revocable guest has booked. It is negative when those have come to want it back.
+// A guest that has not been measured counts for what it booked.
 func (v View) Slack(m *pb.Member) float64 {
 	slack := float64(m.GetFacts().GetCores()) * 1000
 	if load := v.Loads[m.GetName()]; load != nil {
@@ -37,11 +38,13 @@ func (q Query) revocable() *reason.Refusal {
 		return shortOfCPU(q.m, "of its cores unused", unused, wants.CPUMillis).Having(slack, float64(wants.CPUMillis))
 	}
 	share := q.Doc.Settings().RevocableShare
-	if left := room(uint64(float64(q.m.GetFacts().GetMemoryBytes())*share), q.others.Revocable.MemoryBytes); wants.MemoryBytes > left {
+	if left := room(uint64(float64(q.m.GetFacts().GetMemoryBytes())*share),
+		q.others.Revocable.MemoryBytes); wants.MemoryBytes > left {
 		return shortOfBytes(q.m, "memory", "left for revocable work", left, wants.MemoryBytes)
 	}
 	if load := q.Loads[q.m.GetName()]; load != nil {
-		if left := room(uint64(float64(load.Sample.GetDiskRoomBytes())*share), q.others.Revocable.DiskBytes); wants.DiskBytes > left {
+		if left := room(uint64(float64(load.Sample.GetDiskRoomBytes())*share),
+			q.others.Revocable.DiskBytes); wants.DiskBytes > left {
 			return shortOfBytes(q.m, "disk", "left for revocable work", left, wants.DiskBytes)
 		}
 	}

@@ -23,7 +23,9 @@ type world struct {
 func newWorld(t *testing.T, members ...string) world {
 	w := world{View{Doc: fleet.New(&pb.Head{}), Loads: map[string]*Load{}}, t}
 	for _, name := range members {
-		w.Doc.Members.Put(&pb.Member{Name: name, State: pb.MemberState_MEMBER_STATE_UP, Facts: &pb.Facts{Cores: 4, MemoryBytes: 16 * gib, Labels: map[string]string{"arch": "amd64"}}})
+		w.Doc.Members.Put(&pb.Member{Name: name, State: pb.MemberState_MEMBER_STATE_UP, Facts: &pb.Facts{
+			Cores: 4, MemoryBytes: 16 * gib, Labels: map[string]string{"arch": "amd64"},
+		}})
 		w.load(name, &pb.Sample{})
 	}
 	return w
@@ -57,7 +59,8 @@ func (w world) put(program *pb.Program, spec *pb.Spec, members ...string) fleet.
 	w.Doc.Programs.Put(def.GetProgram())
 	for i, member := range members {
 		w.Doc.Placements.Put(&pb.Placement{
-			Keyspace: "k", Program: program.GetName(), Index: uint32(i), Member: member, Spec: def.GetSpec().GetId(), State: pb.PlacementState_PLACEMENT_STATE_RUNNING,
+			Keyspace: "k", Program: program.GetName(), Index: uint32(i), Member: member, Spec: def.GetSpec().GetId(),
+			State: pb.PlacementState_PLACEMENT_STATE_RUNNING,
 		})
 	}
 	return w.Doc.UnitOf(w.Doc.Replicas("k." + program.GetName())[0])
@@ -94,7 +97,9 @@ func TestScoreOfTheWorkedExample(t *testing.T) {
 	here.Share, here.Here = 0.28, true
 	busy := here
 	busy.Busy = true
-	for want, c := range map[float64]Conditions{1.10: there, 1.03: here, 0.43: busy, minScore: {CPUUse: 2, Fill: 1, Busy: true, Share: math.NaN()}} {
+	for want, c := range map[float64]Conditions{
+		1.10: there, 1.03: here, 0.43: busy, minScore: {CPUUse: 2, Fill: 1, Busy: true, Share: math.NaN()},
+	} {
 		if got := c.Terms(weights).Score(); got != want {
 			t.Errorf("%+v scores %v, want %v", c, got, want)
 		}
@@ -103,18 +108,23 @@ func TestScoreOfTheWorkedExample(t *testing.T) {
 
 func TestEachTerm(t *testing.T) {
 	got := Conditions{
-		Share: 0.9, CPUUse: 0.5, CPUPressure: 0.125, MemoryFree: 0.8, MemoryPressure: 0.05, Fill: 0.25, Pack: true, RTT: 500 * time.Microsecond, Prefers: 2,
+		Share: 0.9, CPUUse: 0.5, CPUPressure: 0.125, MemoryFree: 0.8, MemoryPressure: 0.05, Fill: 0.25, Pack: true,
+		RTT: 500 * time.Microsecond, Prefers: 2,
 	}.Terms(fleet.DefaultSettings().Weights).Map()
-	if want := "map[layers:0 load:0.15 mem:0.12 owner:0 perf:0.9 prefer:0.5 rtt:0.225 spread:0.05 sticky:0]"; fmt.Sprint(got) != want {
+	if want := "map[layers:0 load:0.15 mem:0.12 owner:0 perf:0.9 prefer:0.5 rtt:0.225 " +
+		"spread:0.05 sticky:0]"; fmt.Sprint(got) != want {
 		t.Errorf("got %v, want %v", got, want)
 	}
 }
 
 func TestFilterGivesTheFirstReason(t *testing.T) {
 	w := newWorld(t, "m1")
-	unit := w.put(&pb.Program{Name: "p", Require: []string{"arch=arm64"}, Avoid: []string{"room=hot"}}, &pb.Spec{Needs: &pb.Needs{MemoryBytes: 8 * gib, DiskBytes: gib}}, "")
+	unit := w.put(&pb.Program{Name: "p", Require: []string{"arch=arm64"}, Avoid: []string{"room=hot"}},
+		&pb.Spec{Needs: &pb.Needs{MemoryBytes: 8 * gib, DiskBytes: gib}}, "")
 	w.put(&pb.Program{Name: "other"}, &pb.Spec{Needs: &pb.Needs{MemoryBytes: 6 * gib}}, "m1")
-	w.Doc.Members.Put(&pb.Member{Name: "m1", Cordoned: true, Busy: true, Facts: &pb.Facts{Cores: 4, Fault: "no keeper", Labels: map[string]string{"room": "hot"}}})
+	w.Doc.Members.Put(&pb.Member{Name: "m1", Cordoned: true, Busy: true, Facts: &pb.Facts{
+		Cores: 4, Fault: "no keeper", Labels: map[string]string{"room": "hot"},
+	}})
 	w.load("m1", &pb.Sample{MemoryOwnerBytes: 10 * gib})
 	for _, step := range []struct {
 		want string
@@ -207,7 +217,10 @@ func TestGainMustExceedImprove(t *testing.T) {
 	w := newWorld(t, "m1", "m2")
 	w.run("p", "m1")
 	w.busy("m1", true)
-	w.set(map[string]string{"weight.load": "0", "weight.mem": "0", "weight.spread": "0", "weight.sticky": "0", "weight.owner": "0.5", "improve": "1"})
+	w.set(map[string]string{
+		"weight.load": "0", "weight.mem": "0", "weight.spread": "0", "weight.sticky": "0", "weight.owner": "0.5",
+		"improve": "1",
+	})
 	w.want(w.firstMove(NewRebalancer(), 0, 30), "none")
 	w.set(map[string]string{"improve": "0.99"})
 	w.want(w.firstMove(NewRebalancer(), 0, 30), "p m1>m2 at 10")

@@ -83,8 +83,9 @@ func round(x float64) float64 { return math.Round(x*1000) / 1000 }
 func (v View) calm(m *pb.Member) Conditions {
 	load := cmp.Or(v.Loads[m.GetName()], noLoad)
 	c := Conditions{
-		Share: 1 - load.Pressure, CPUUse: load.Owner, CPUPressure: load.Pressure, MemoryPressure: load.Sample.GetMemoryPressure(),
-		MemoryFree: memoryFree(m, load, 0), RTT: load.Sample.GetRtt().AsDuration(), Busy: m.GetBusy(),
+		Share: 1 - load.Pressure, CPUUse: load.Owner, CPUPressure: load.Pressure,
+		MemoryPressure: load.Sample.GetMemoryPressure(),
+		MemoryFree:     memoryFree(m, load, 0), RTT: load.Sample.GetRtt().AsDuration(), Busy: m.GetBusy(),
 	}
 	if load.Sample.OwnerPressure == nil && load.Sample.GetCpuOwner() >= saturatedCPU {
 		c.Share = 0.5
@@ -92,8 +93,8 @@ func (v View) calm(m *pb.Member) Conditions {
 	return c
 }
 
-// foresee adds the pressure that a unit would meet by filling a member's cores. An owner causes none until something waits for them,
-// so without this two half-used members would each look better than the other for ever.
+// foresee adds the pressure that a unit would meet by filling a member's cores. An owner causes none until something
+// waits for them, so without this two half-used members would each look better than the other for ever.
 func (v View) foresee(c *Conditions, d Demand, m *pb.Member) {
 	load := v.Loads[m.GetName()]
 	if load == nil || load.Sample.OwnerPressure == nil {
@@ -101,7 +102,8 @@ func (v View) foresee(c *Conditions, d Demand, m *pb.Member) {
 	}
 	cores := float64(max(1, m.GetFacts().GetCores()))
 	guests := max(Clamp(load.Sample.GetCpuGuests()), float64(v.others(d, m.GetName()).CPUMillis)/1000/cores)
-	if load.Owner+guests+max(float64(d.Wants.CPUMillis)/1000, d.Cores)/cores >= saturatedCPU && load.Owner > c.CPUPressure {
+	if load.Owner+guests+max(float64(d.Wants.CPUMillis)/1000, d.Cores)/cores >= saturatedCPU &&
+		load.Owner > c.CPUPressure {
 		c.Share, c.CPUPressure, c.Busy = 1-load.Owner, load.Owner, c.Busy || load.Owner > v.Doc.Settings().OwnerPSI
 	}
 }

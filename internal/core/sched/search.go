@@ -77,11 +77,16 @@ func (p *Planner) Place(d Demand, admit func(member string) bool) iter.Seq[Choic
 	// It speaks for each subtask in turn, so the first must count against the rest once it is placed.
 	// The dump that it would resume from is kept, since that fits fewer members.
 	head := d.unit.Head()
-	d.unit = fleet.Unit{{Keyspace: work.GetKeyspace(), Program: work.GetName(), Index: math.MaxUint32, Process: head.GetProcess(), Snapshots: head.GetSnapshots()}}
+	d.unit = fleet.Unit{{
+		Keyspace: work.GetKeyspace(), Program: work.GetName(), Index: math.MaxUint32, Process: head.GetProcess(),
+		Snapshots: head.GetSnapshots(),
+	}}
 	strategy := p.Strategy(work)
 	s := &Search{
-		CPU: float64(d.Wants.CPUMillis), Memory: float64(d.Wants.MemoryBytes), GPUs: int(needs.GetGpus()), Hosts: p.hosts, Models: p.models,
-		planner: p, demand: d, gpuBytes: needs.GetGpuMemoryBytes(), suits: p.suiting(needs.GetGpuModel()), admit: admit, order: work.GetRankHint(), prefer: work.GetPrefer(),
+		CPU: float64(d.Wants.CPUMillis), Memory: float64(d.Wants.MemoryBytes), GPUs: int(needs.GetGpus()), Hosts: p.hosts,
+		Models:  p.models,
+		planner: p, demand: d, gpuBytes: needs.GetGpuMemoryBytes(), suits: p.suiting(needs.GetGpuModel()), admit: admit,
+		order: work.GetRankHint(), prefer: work.GetPrefer(),
 		concurrent: strategy.Concurrent(), holders: p.view.Doc.Ledger.Holders(d.specs[0].GetShip()),
 	}
 	s.tries = fleet.MobilityOf(d.specs[0]).Tries()
@@ -168,14 +173,17 @@ func (s *Search) judge(o *offer, h *Host, cards []*Slot, cost Cost) (named *Slot
 	case "defrag":
 		*hints = [4]float64{lacks, h.GPU, h.CPU, h.Memory}
 	case "random":
-		*hints = [4]float64{lacks, float64(crc32.ChecksumIEEE([]byte(h.member.GetName() + s.demand.Programs[0].GetName()))), 0, 0}
+		*hints = [4]float64{
+			lacks, float64(crc32.ChecksumIEEE([]byte(h.member.GetName() + s.demand.Programs[0].GetName()))), 0, 0,
+		}
 	default:
 		*hints = [4]float64{lacks}
 	}
 	return named
 }
 
-// tier puts members whose scores differ by less than the rebalancer cares about on one level, so that nothing just placed is worth moving.
+// tier puts members whose scores differ by less than the rebalancer cares about on one level,
+// so that nothing just placed is worth moving.
 func (s *Search) tier(o *offer) {
 	step := 1 + max(s.planner.settings.Improve, minScore)
 	if score := o.keys[tierKey]; score*step > s.best {
@@ -219,7 +227,8 @@ func (s *Search) survey(cost Cost) offerHeap {
 	return offers
 }
 
-// Cheapest looks at every member once, and then only at the one that it has just chosen. why says what a low cost means.
+// Cheapest looks at every member once, and then only at the one that it has just chosen.
+// why says what a low cost means.
 func (s *Search) Cheapest(why string, cost Cost) iter.Seq[Choice] {
 	return func(yield func(Choice) bool) {
 		offers, cards := s.survey(cost), make([]*Slot, 0, 8)

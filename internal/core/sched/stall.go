@@ -49,5 +49,6 @@ func (s Stall) why(hold time.Duration) string {
 		return text + "; it leaves if waiting comes to cost more, which at this rate it will not"
 	}
 	left := max(float64(s.Done-s.Waited)/closing, float64(leastStall-s.Waited)/s.rate)
-	return text + "; at this rate it leaves in " + units.Seconds(time.Duration(left)+hold) + ", if another member is better"
+	return text + "; at this rate it leaves in " + units.Seconds(time.Duration(left)+hold) +
+		", if another member is better"
 }

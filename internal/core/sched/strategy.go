@@ -35,13 +35,16 @@ type byNeeds struct{}
 
 func (byNeeds) Group(d Demand) string {
 	work, needs := d.Programs[0], d.needs()
-	return fmt.Sprintf("%v %d %d %t %t %t %q", d.Wants, needs.GetGpuMemoryBytes(), needs.GetOpenFiles(), work.GetLockstep(), d.Task.GetRunner() != nil, fleet.MobilityOf(d.specs[0]).Resumable, [][]string{
-		{work.GetKeyspace(), work.GetUser(), work.GetPin(), work.GetConstraint(), d.Task.GetScope(), needs.GetGpuModel(), processKey(d)}, work.GetRequire(), work.GetAvoid(),
-		{pathsKey(d), layersKey(d)},
-	})
+	return fmt.Sprintf("%v %d %d %t %t %t %q", d.Wants, needs.GetGpuMemoryBytes(), needs.GetOpenFiles(),
+		work.GetLockstep(), d.Task.GetRunner() != nil, fleet.MobilityOf(d.specs[0]).Resumable, [][]string{
+			{work.GetKeyspace(), work.GetUser(), work.GetPin(), work.GetConstraint(), d.Task.GetScope(), needs.GetGpuModel(),
+				processKey(d)}, work.GetRequire(), work.GetAvoid(),
+			{pathsKey(d), layersKey(d)},
+		})
 }
 
-// pack is best fit: the member that would have the least CPU and GPU left, each as a part of the most that any member has.
+// pack is best fit: the member that would have the least CPU and GPU left,
+// each as a part of the most that any member has.
 type pack struct{ byNeeds }
 
 func (pack) Concurrent() bool { return true }
@@ -64,5 +67,6 @@ func (spread) Concurrent() bool { return true }
 
 func (spread) Map(s *Search) iter.Seq[Choice] {
 	s.PreferUnloaded()
-	return s.Cheapest("it had the fewest of its like", func(h *Host, _ []*Slot) (float64, *Slot) { return float64(s.Likes(h)), nil })
+	return s.Cheapest("it had the fewest of its like",
+		func(h *Host, _ []*Slot) (float64, *Slot) { return float64(s.Likes(h)), nil })
 }

@@ -22,7 +22,8 @@ func (q Query) terms() *reason.Refusal {
 		return reason.Revoked.On(q.m)
 	}
 	for _, p := range q.d.Programs {
-		if facts := q.m.GetFacts(); (p.GetUser() != facts.GetOwner() || q.d.Task.GetRunner() != nil) && !fleet.Confines(facts.GetConfinement()) {
+		if facts := q.m.GetFacts(); (p.GetUser() != facts.GetOwner() || q.d.Task.GetRunner() != nil) &&
+			!fleet.Confines(facts.GetConfinement()) {
 			return reason.Unconfined.On(q.m)
 		}
 		for _, term := range p.GetRequire() {
@@ -41,7 +42,8 @@ func (q Query) terms() *reason.Refusal {
 
 func (q Query) allowed() *reason.Refusal {
 	for _, p := range q.d.Programs {
-		if facts := q.m.GetFacts(); len(facts.GetUsers()) > 0 && p.GetUser() != facts.GetOwner() && !slices.Contains(facts.GetUsers(), p.GetUser()) {
+		if facts := q.m.GetFacts(); len(facts.GetUsers()) > 0 && p.GetUser() != facts.GetOwner() &&
+			!slices.Contains(facts.GetUsers(), p.GetUser()) {
 			return reason.LentToOthers.On(q.m, p.GetUser())
 		}
 	}
@@ -55,14 +57,16 @@ func (q Query) kind() *reason.Refusal {
 			return reason.Constraint.On(q.m, p.GetConstraint(), nameOf(p))
 		}
 		if files := q.d.specs[i].GetNeeds().GetOpenFiles(); files > facts.GetOpenFiles() {
-			return reason.TooSmall.On(q.m, "open_files", fmt.Sprint(facts.GetOpenFiles(), " file descriptors"), fmt.Sprint(files))
+			return reason.TooSmall.On(q.m, "open_files", fmt.Sprint(facts.GetOpenFiles(), " file descriptors"),
+				fmt.Sprint(files))
 		}
 	}
 	if work.GetPin() != "" || work.GetEverywhere() || work.GetColocateWith() != "" {
 		return nil
 	}
 	if value := facts.GetLabels()[exclusiveLabel]; value != "" {
-		if term := exclusiveLabel + "=" + value; !slices.Contains(work.GetRequire(), term) && !q.d.constraints[0].Names(term) {
+		if term := exclusiveLabel + "=" + value; !slices.Contains(work.GetRequire(), term) &&
+			!q.d.constraints[0].Names(term) {
 			return reason.Exclusive.On(q.m, term, nameOf(work))
 		}
 	}

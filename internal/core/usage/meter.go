@@ -67,7 +67,8 @@ func (s *Meter) Bill(p *pb.Placement, length time.Duration) {
 	}
 }
 
-// Charge bills a placement up to now. Time on a member that is down, and parked time, are free, so call it before either begins or ends.
+// Charge bills a placement up to now. Time on a member that is down, and parked time, are free,
+// so call it before either begins or ends.
 func (s *Meter) Charge(p *pb.Placement) {
 	id := fleet.PlacementID(p)
 	if p.GetParked() == "" && s.Doc.Up(p.GetMember()) && p.GetState() != pb.PlacementState_PLACEMENT_STATE_RESTARTING {

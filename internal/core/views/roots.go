@@ -9,8 +9,8 @@ import (
 
 const rootsPerPage = 5000
 
-// Roots lists the stored manifests that must be kept. The list is made for the first page, and the rest are cut from it:
-// whatever the document has come to refer to since was uploaded lately, which keeps it too.
+// Roots lists the stored manifests that must be kept. The list is made for the first page, and the rest are cut from
+// it: whatever the document has come to refer to since was uploaded lately, which keeps it too.
 func (s *Views) Roots(after string) *pb.RootPage {
 	if after == "" || s.roots == nil {
 		s.roots = s.findRoots()
@@ -49,7 +49,8 @@ func (s *Views) findRoots() []string {
 		keep(pool.GetWork().GetKeyspace(), append(fleet.LayerManifests(pool.GetSpec()), pool.GetSpec().GetShip())...)
 	}
 	for _, p := range s.Doc.Placements.All() {
-		keep(p.GetKeyspace(), p.GetDirectory().GetFromManifest(), p.GetDirectory().GetFromImage(), p.GetDirectory().GetShipped())
+		keep(p.GetKeyspace(), p.GetDirectory().GetFromManifest(), p.GetDirectory().GetFromImage(),
+			p.GetDirectory().GetShipped())
 		for _, snapshot := range p.GetSnapshots() {
 			keep(p.GetKeyspace(), snapshot.GetManifest(), snapshot.GetImage(), snapshot.GetShipped(), snapshot.GetChanges())
 		}
@@ -62,7 +63,8 @@ func (s *Views) findRoots() []string {
 	}
 	for _, move := range s.Doc.Moves.All() {
 		for _, l := range move.GetLegs() {
-			keep(move.GetKeyspace(), l.GetSource().GetFromManifest(), l.GetSource().GetShipped(), l.GetTarget().GetFromManifest(), l.GetTarget().GetShipped())
+			keep(move.GetKeyspace(), l.GetSource().GetFromManifest(), l.GetSource().GetShipped(),
+				l.GetTarget().GetFromManifest(), l.GetTarget().GetShipped())
 		}
 	}
 	for _, t := range s.Doc.Tasks.All() {

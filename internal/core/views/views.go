@@ -52,7 +52,8 @@ func (s *Views) Accounting() *pb.Accounting {
 	usage := s.Doc.Settings().Usage
 	a := &pb.Accounting{
 		Accounts: s.Doc.Accounts.All(), Users: []string{fleet.Admin}, HalfLife: durationpb.New(usage.HalfLife),
-		GpuWeight: usage.GPU, CoreWeight: usage.Core, MemoryGibWeight: usage.MemoryGiB, Incarnation: s.Doc.Head.GetIncarnation(), Digest: s.queue.Shares.GetDigest(),
+		GpuWeight: usage.GPU, CoreWeight: usage.Core, MemoryGibWeight: usage.MemoryGiB,
+		Incarnation: s.Doc.Head.GetIncarnation(), Digest: s.queue.Shares.GetDigest(),
 	}
 	for _, name := range s.Doc.Identities.IDs() {
 		if s.Doc.Rights(name).User {
@@ -73,8 +74,10 @@ func (s *Views) cardViews(m *pb.Member) (views []*pb.GpuView) {
 			booking.Bytes = card.GetMemoryBytes()
 		}
 		views = append(views, &pb.GpuView{
-			Index: card.GetIndex(), Uuid: card.GetUuid(), Model: card.GetModel(), MemoryBytes: card.GetMemoryBytes(), BookedBytes: booking.Bytes,
-			Users: booking.Users, Blocked: s.view.Cards().Block(m.GetName(), card), Load: s.view.Cards().Load(m.GetName(), card.GetUuid()),
+			Index: card.GetIndex(), Uuid: card.GetUuid(), Model: card.GetModel(), MemoryBytes: card.GetMemoryBytes(),
+			BookedBytes: booking.Bytes,
+			Users:       booking.Users, Blocked: s.view.Cards().Block(m.GetName(), card),
+			Load:     s.view.Cards().Load(m.GetName(), card.GetUuid()),
 			OwnerHas: card.GetOwnerHas(),
 		})
 	}
@@ -102,7 +105,8 @@ func (s *Views) Status() *pb.Status {
 	tasks, _ := s.Doc.Tasks.Counts()
 	status := &pb.Status{
 		Leader: head.GetLeader(), Epoch: head.GetEpoch(), Version: head.GetVersion(), Events: head.GetEvents(),
-		Members: uint32(s.Doc.Members.Len()), Programs: uint32(s.Doc.Programs.Len()), Placements: uint32(s.Doc.Placements.Len()),
+		Members: uint32(s.Doc.Members.Len()), Programs: uint32(s.Doc.Programs.Len()),
+		Placements:   uint32(s.Doc.Placements.Len()),
 		MovesRunning: uint32(s.Doc.Moves.Len()), Paused: s.Doc.Settings().Paused, Tasks: uint32(tasks),
 	}
 	architectures := map[string]int{}
@@ -128,7 +132,8 @@ func (s *Views) Status() *pb.Status {
 func (s *Views) Members(req *pb.ListRequest) *pb.MemberPage {
 	names := s.Doc.Members.IDs()
 	if len(req.GetNames()) > 0 {
-		names = slices.DeleteFunc(slices.Compact(slices.Sorted(slices.Values(req.GetNames()))), func(name string) bool { return s.Doc.Members.Get(name) == nil })
+		names = slices.DeleteFunc(slices.Compact(slices.Sorted(slices.Values(req.GetNames()))),
+			func(name string) bool { return s.Doc.Members.Get(name) == nil })
 	}
 	var views []*pb.MemberView
 	names, next := fleet.Page(names, req.GetAfter(), func(name string) int {
@@ -149,10 +154,15 @@ func (s *Views) Members(req *pb.ListRequest) *pb.MemberPage {
 func (s *Views) memberView(name string) *pb.MemberView {
 	m, booked := s.Doc.Members.Get(name), s.Doc.Ledger.Booked(name)
 	view := &pb.MemberView{
-		Name: name, State: m.GetState(), Busy: m.GetBusy(), Cordoned: m.GetCordoned(), Draining: m.GetDraining(), Removed: m.GetRemoved(),
-		Version: s.members.LastBeat(name).GetApplied().GetVersion(), Facts: m.GetFacts(), Placements: uint32(booked.Placements + booked.Resting),
-		Booked: &pb.Needs{CpuMillis: booked.CPUMillis + booked.MeasuredMillis, MemoryBytes: booked.MemoryBytes, DiskBytes: booked.DiskBytes, Gpus: booked.GPUs},
-		Gpus:   s.cardViews(m), Failing: fleet.Failing(m, ""),
+		Name: name, State: m.GetState(), Busy: m.GetBusy(), Cordoned: m.GetCordoned(), Draining: m.GetDraining(),
+		Removed: m.GetRemoved(),
+		Version: s.members.LastBeat(name).GetApplied().GetVersion(), Facts: m.GetFacts(),
+		Placements: uint32(booked.Placements + booked.Resting),
+		Booked: &pb.Needs{
+			CpuMillis: booked.CPUMillis + booked.MeasuredMillis, MemoryBytes: booked.MemoryBytes, DiskBytes: booked.DiskBytes,
+			Gpus: booked.GPUs,
+		},
+		Gpus: s.cardViews(m), Failing: fleet.Failing(m, ""),
 	}
 	for _, p := range s.Doc.On(name) {
 		if p.GetState() != pb.PlacementState_PLACEMENT_STATE_STOPPED && p.GetMove() == "" {
@@ -188,7 +198,8 @@ func (s *Views) Work(rights fleet.Rights, req *pb.ListRequest) (*pb.WorkPage, er
 	}
 	ids := slices.DeleteFunc(append(s.Doc.Programs.IDs(), s.Doc.Tasks.IDs()...), func(id string) bool {
 		keyspace := s.Doc.Work(id).GetKeyspace()
-		return !rights.Reach(keyspace) || !req.GetAll() && keyspace != req.GetKeyspace() || (!req.GetAll() || req.GetUnended()) && fleet.Ended(s.Doc.Tasks.Get(id))
+		return !rights.Reach(keyspace) || !req.GetAll() && keyspace != req.GetKeyspace() ||
+			(!req.GetAll() || req.GetUnended()) && fleet.Ended(s.Doc.Tasks.Get(id))
 	})
 	slices.Sort(ids)
 	ids, next := fleet.Page(ids, req.GetAfter(), func(id string) int {
@@ -218,21 +229,24 @@ func (s *Views) Show(req *pb.NameRequest) (*pb.WorkDetail, error) {
 	}
 	view := s.workView(program, replicas)
 	return &pb.WorkDetail{
-		Name: view.GetName(), Keyspace: view.GetKeyspace(), Kind: view.GetKind(), State: view.GetState(), Placements: view.GetPlacements(),
-		Program: program, Spec: s.Doc.Specs.Get(program.GetSpec()),
+		Name: view.GetName(), Keyspace: view.GetKeyspace(), Kind: view.GetKind(), State: view.GetState(),
+		Placements: view.GetPlacements(),
+		Program:    program, Spec: s.Doc.Specs.Get(program.GetSpec()),
 	}, nil
 }
 
 func (s *Views) workView(program *pb.Program, replicas []*pb.Placement) *pb.WorkView {
 	return &pb.WorkView{
-		Name: program.GetName(), Keyspace: program.GetKeyspace(), Kind: "program", State: s.programState(program), Placements: s.placementViews(program, replicas),
+		Name: program.GetName(), Keyspace: program.GetKeyspace(), Kind: "program", State: s.programState(program),
+		Placements: s.placementViews(program, replicas),
 	}
 }
 
 func (s *Views) placementViews(work *pb.Program, placements []*pb.Placement) (rows []*pb.PlacementView) {
 	for i, p := range placements {
 		row := &pb.PlacementView{
-			Index: p.GetIndex(), Member: p.GetMember(), State: s.members.ShownState(p), Attempt: p.GetAttempt(), Ports: p.GetPorts(),
+			Index: p.GetIndex(), Member: p.GetMember(), State: s.members.ShownState(p), Attempt: p.GetAttempt(),
+			Ports:   p.GetPorts(),
 			Current: p.GetSpec() == work.GetSpec(), Move: p.GetMove(), Directory: p.GetDirectory().GetName(),
 			Gpus: fleet.CardIndexes(s.Doc.Members.Get(p.GetMember()), p.GetGpus()),
 		}
@@ -277,14 +291,16 @@ func (s *Views) programState(program *pb.Program) string {
 // Sched returns the notes of the rebalancer's last tick that a caller may see.
 func (s *Views) Sched(rights fleet.Rights) *pb.SchedView {
 	settings := s.Doc.Settings()
-	notes := slices.DeleteFunc(slices.Clone(s.rebalancer.Notes), func(n *pb.SchedNote) bool { return !rights.Reach(n.GetKeyspace()) })
+	notes := slices.DeleteFunc(slices.Clone(s.rebalancer.Notes),
+		func(n *pb.SchedNote) bool { return !rights.Reach(n.GetKeyspace()) })
 	return &pb.SchedView{
 		Paused: settings.Paused, PerMin: uint32(settings.PerMin), MovesLastMinute: uint32(s.rebalancer.Recent(s.Now.Elapsed)),
 		Notes: notes[:min(len(notes), fleet.PageRows)],
 	}
 }
 
-// UnpublishedMoves returns the moves that the event stream may not yet show as ended: those under way, and those just over.
+// UnpublishedMoves returns the moves that the event stream may not yet show as ended: those under way,
+// and those just over.
 func (s *Views) UnpublishedMoves() []*pb.Move {
 	moves := s.Doc.Moves.All()
 	for _, outbox := range s.Doc.Outboxes.All() {

@@ -17,7 +17,8 @@ const namedStates = 1000
 func (s *Views) Vitals() *pb.Vitals {
 	v := &pb.Vitals{
 		Epoch: s.Doc.Head.GetEpoch(), MovesRunning: uint32(s.Doc.Moves.Len()), Waits: proto.CloneOf(s.dispatcher.Waits),
-		Members: map[string]uint32{}, MemberStates: map[string]string{}, Placements: map[string]uint32{}, QueuedTasks: map[string]uint32{},
+		Members: map[string]uint32{}, MemberStates: map[string]string{}, Placements: map[string]uint32{},
+		QueuedTasks: map[string]uint32{},
 	}
 	placements, placed := map[pb.PlacementState]uint32{}, 0
 	for _, m := range s.Doc.Members.All() {

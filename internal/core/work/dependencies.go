@@ -17,7 +17,8 @@ func (s *Tasks) Dependency(keyspace, entry string) (met bool, never string) {
 	other := s.Doc.Tasks.Get(fleet.Qualify(keyspace, name))
 	ended, succeeded := fleet.Ended(other), other.GetState() == fleet.Succeed
 	switch {
-	case condition == fleet.AfterOK && succeeded, condition == fleet.AfterAny && ended, condition == fleet.AfterFailed && ended && !succeeded,
+	case condition == fleet.AfterOK && succeeded, condition == fleet.AfterAny && ended,
+		condition == fleet.AfterFailed && ended && !succeeded,
 		condition == fleet.AfterStart && (other.GetStartedAt() != nil || succeeded):
 		return true, ""
 	case other == nil || other.GetWork().GetDeleting():
@@ -34,7 +35,8 @@ func (s *Tasks) awaitOthers(t *pb.Task) bool {
 	for _, entry := range t.GetAfter() {
 		met, never := s.Dependency(t.GetWork().GetKeyspace(), entry)
 		if never != "" {
-			t = s.records.fault(s.records.ShiftAll(t, fleet.SubPending, fleet.SubCanceled), &pb.TaskError{Text: "it was to run after " + entry + ", and " + never, ExitCode: exitFailure, Unrunnable: true})
+			t = s.records.fault(s.records.ShiftAll(t, fleet.SubPending, fleet.SubCanceled),
+				&pb.TaskError{Text: "it was to run after " + entry + ", and " + never, ExitCode: exitFailure, Unrunnable: true})
 			s.records.Turn(t, fleet.Broke, "", "has failed: %s", t.GetError().GetText())
 			return true
 		}
@@ -68,7 +70,9 @@ func (s *Tasks) ExplainDependency(t *pb.Task) (now, change string) {
 	var parts []string
 	for _, entry := range t.GetAfter() {
 		condition, name := fleet.SplitAfter(entry)
-		if parts = append(parts, name+" to "+map[string]string{fleet.AfterOK: "succeed", fleet.AfterStart: "start", fleet.AfterAny: "end", fleet.AfterFailed: "fail"}[condition]); change == "" {
+		if parts = append(parts, name+" to "+map[string]string{
+			fleet.AfterOK: "succeed", fleet.AfterStart: "start", fleet.AfterAny: "end", fleet.AfterFailed: "fail",
+		}[condition]); change == "" {
 			change = "`sublet why " + name + "` says what that waits for"
 		}
 	}
@@ -90,7 +94,8 @@ func (s *Tasks) Hopeless(t *pb.Task) (why, remedy string) {
 	for _, entry := range t.GetAfter() {
 		if _, never := s.Dependency(t.GetWork().GetKeyspace(), entry); never != "" {
 			_, name := fleet.SplitAfter(entry)
-			if remedy = "submit " + name + " again first"; fleet.Retriable(s.Doc.Tasks.Get(fleet.Qualify(t.GetWork().GetKeyspace(), name))) {
+			if remedy = "submit " + name +
+				" again first"; fleet.Retriable(s.Doc.Tasks.Get(fleet.Qualify(t.GetWork().GetKeyspace(), name))) {
 				remedy = "`sublet retry " + name + "` first"
 			}
 			return "it is to run after " + entry + ", and " + never, remedy

@@ -20,8 +20,9 @@ type Groups struct {
 	rebalancer *sched.Rebalancer
 }
 
-// A group is either whole or at rest. Trouble with any rank stops them all, and they give up their room. It then forms again:
-// every rank books a member, those that change members travel by ordinary moves, and all start in the one commit that switches those.
+// A group is either whole or at rest. Trouble with any rank stops them all, and they give up their room.
+// It then forms again: every rank books a member, those that change members travel by ordinary moves,
+// and all start in the one commit that switches those.
 
 // Masters' ports lie between those that agents give out and the kernel's ephemeral ones.
 const firstMasterPort, masterPorts = 30000, 2700
@@ -48,7 +49,8 @@ func (s *Groups) tend(work *pb.Program) {
 			s.disband(work, why, "")
 		}
 	}
-	if s.Doc.Forming(work) || slices.ContainsFunc(ranks, func(p *pb.Placement) bool { return !fleet.Started(p) || !s.Doc.Up(p.GetMember()) }) {
+	if s.Doc.Forming(work) || slices.ContainsFunc(ranks,
+		func(p *pb.Placement) bool { return !fleet.Started(p) || !s.Doc.Up(p.GetMember()) }) {
 		s.Agenda.Unsettled.Add(fleet.ProgramID(work))
 	}
 }
@@ -69,7 +71,8 @@ func (s *Groups) unformable(work *pb.Program, ranks []*pb.Placement) string {
 	return ""
 }
 
-// trouble says why a group that has started must stop. A member that is only silent is none: its rank may well be running.
+// trouble says why a group that has started must stop.
+// A member that is only silent is none: its rank may well be running.
 func (s *Groups) trouble(work *pb.Program, ranks []*pb.Placement) string {
 	t := s.Doc.Tasks.Get(fleet.ProgramID(work))
 	if work.GetDeleting() || fleet.Halting(t) {
@@ -93,7 +96,8 @@ func (s *Groups) trouble(work *pb.Program, ranks []*pb.Placement) string {
 		if t == nil && p.GetSpec() != work.GetSpec() {
 			return "its spec has changed"
 		}
-		if cause, why := s.moves.Compulsion(fleet.Unit{ranks[i]}); cause != pb.MoveCause_MOVE_CAUSE_UNSPECIFIED && s.Doc.Up(p.GetMember()) {
+		if cause, why := s.moves.Compulsion(fleet.Unit{ranks[i]}); cause != pb.MoveCause_MOVE_CAUSE_UNSPECIFIED &&
+			s.Doc.Up(p.GetMember()) {
 			return why
 		}
 	}
@@ -126,7 +130,8 @@ func (s *Groups) AtRest(p *pb.Placement, g *pb.Group) bool {
 	case s.Doc.Up(member):
 		return fleet.Resting(p)
 	}
-	return (slices.Contains(g.GetGivenUp(), member) || !s.Doc.IsMember(member)) && s.members.Silence(member) >= s.members.LeaseRunsOut(member, p)
+	return (slices.Contains(g.GetGivenUp(), member) || !s.Doc.IsMember(member)) &&
+		s.members.Silence(member) >= s.members.LeaseRunsOut(member, p)
 }
 
 // Seat finds a member for each rank, or says why it cannot.
@@ -134,7 +139,8 @@ func (s *Groups) Seat(ranks []*pb.Placement, g *pb.Group, admit func(string) boo
 	members = make([]string, len(ranks))
 	stays := func(p *pb.Placement) bool {
 		here := p.GetMember()
-		return s.Doc.Up(here) && !slices.Contains(members, here) && admit(here) && s.view.Fits(s.view.Demand(fleet.Unit{p}), s.Doc.Members.Get(here)) == nil
+		return s.Doc.Up(here) && !slices.Contains(members, here) && admit(here) &&
+			s.view.Fits(s.view.Demand(fleet.Unit{p}), s.Doc.Members.Get(here)) == nil
 	}
 	for i, p := range ranks {
 		if !slices.Contains(g.GetLeaving(), p.GetMember()) && stays(p) {
@@ -169,7 +175,8 @@ func (s *Groups) Seat(ranks []*pb.Placement, g *pb.Group, admit func(string) boo
 func (s *Groups) Form(work *pb.Program, ranks []*pb.Placement, admit func(string) bool) bool {
 	g := s.Doc.Group(work)
 	wait, _ := s.placements.Backoff.Left(fleet.ProgramID(work))
-	if s.Doc.Forming(work) || wait > 0 || slices.ContainsFunc(ranks, func(p *pb.Placement) bool { return !s.AtRest(p, g) }) {
+	if s.Doc.Forming(work) || wait > 0 ||
+		slices.ContainsFunc(ranks, func(p *pb.Placement) bool { return !s.AtRest(p, g) }) {
 		return false
 	}
 	members, why := s.Seat(ranks, g, admit)
@@ -261,7 +268,8 @@ func (s *Groups) Reform(p sched.Proposal, actor string) {
 	s.Agenda.Due.Add(fleet.ProgramID(p.Work))
 }
 
-// ReformDue carries out the proposals of groups that allow it. A lost member is first waited for, as it is for any work.
+// ReformDue carries out the proposals of groups that allow it.
+// A lost member is first waited for, as it is for any work.
 func (s *Groups) ReformDue(proposals []sched.Proposal) {
 	for _, p := range proposals {
 		awaited := func(member string) bool {

@@ -44,7 +44,9 @@ func (s *History) recall(runs *queue.History) {
 		return t.GetState() != fleet.Succeed || t.GetLastStartAt() == nil || t.GetSteps() != 1 ||
 			fleet.Total(t.GetSubtasks()) != 1
 	})
-	slices.SortStableFunc(ended, func(a, b *pb.Task) int { return a.GetEndedAt().AsTime().Compare(b.GetEndedAt().AsTime()) })
+	slices.SortStableFunc(ended, func(a, b *pb.Task) int {
+		return a.GetEndedAt().AsTime().Compare(b.GetEndedAt().AsTime())
+	})
 	for _, t := range ended {
 		ran := t.GetEndedAt().AsTime().Sub(t.GetLastStartAt().AsTime())
 		runs.Ran(t.GetWork().GetUser(), s.Doc.Recipe(t).GetTime().AsDuration(), ran)

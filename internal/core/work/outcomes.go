@@ -16,7 +16,8 @@ import (
 )
 
 const (
-	// revertRetries are the least that on_revert gets. Without a bound, one that always fails would keep its task from ever ending.
+	// revertRetries are the least that on_revert gets.
+	// Without a bound, one that always fails would keep its task from ever ending.
 	revertRetries = 2
 	// maxUnfit bounds the members that are tried for a command or a path that they turn out to lack.
 	maxUnfit = 100
@@ -24,7 +25,8 @@ const (
 	detailedFailures = 1000
 )
 
-// takeOutcome deals with a subtask that has come to an end. It returns false for one that is left to rest, and be tried again later.
+// takeOutcome deals with a subtask that has come to an end. It returns false for one that is left to rest,
+// and be tried again later.
 func (s *Subtasks) takeOutcome(t *pb.Task, p *pb.Placement, r liveness.Report) bool {
 	outcome, detail := r.GetOutcome(), commit.Clip(r.GetDetail())
 	// An outcome is seen again for as long as a retry waits, and what was asked to stop says nothing of its member.
@@ -65,7 +67,8 @@ func (s *Subtasks) RetriesOf(t *pb.Task) uint32 {
 	return t.GetRetries()
 }
 
-// tryElsewhere takes a subtask back from a member that never started it. Once no member is left to try, the task cannot run.
+// tryElsewhere takes a subtask back from a member that never started it.
+// Once no member is left to try, the task cannot run.
 func (s *Subtasks) tryElsewhere(t *pb.Task, p *pb.Placement, r liveness.Report) {
 	member, detail := p.GetMember(), commit.Clip(r.GetDetail())
 	if r.GetGoal() == pb.Goal_GOAL_RUN {
@@ -98,7 +101,8 @@ func (s *Subtasks) takeBack(t *pb.Task, p *pb.Placement) {
 	forcedOff := p.GetHalt() == pb.Halt_HALT_FORCED_OFF
 	if forcedOff && t.GetRunner() == nil && !t.GetWork().GetLockstep() {
 		if best, ok := s.unreserved(t, unit).Best(); ok {
-			reason := fmt.Sprintf("placed on %s, as %s", best.Member, cmp.Or(p.GetParked(), "it could not start on "+p.GetMember()))
+			reason := fmt.Sprintf("placed on %s, as %s",
+				best.Member, cmp.Or(p.GetParked(), "it could not start on "+p.GetMember()))
 			s.EmitRoutine(s.placements.Place(p, best.Member, nil, reason), "replaced", "is %s", reason)
 			return
 		}
@@ -118,7 +122,8 @@ func (s *Subtasks) conclude(t *pb.Task, p *pb.Placement, outcome *pb.Outcome, de
 	case p.GetHalt() == pb.Halt_HALT_CANCELLED || from == fleet.SubPaused || from == fleet.SubCanceled:
 		to = fleet.SubCanceled
 	}
-	if t.GetRunner() != nil && (s.members.ReportOf(p).GetInterrupted() || !s.Doc.Up(p.GetMember()) || s.members.ReportOf(p).GetLost()) {
+	if t.GetRunner() != nil && (s.members.ReportOf(p).GetInterrupted() || !s.Doc.Up(p.GetMember()) ||
+		s.members.ReportOf(p).GetLost()) {
 		t = s.Doc.Tasks.Edit(t, func(t *pb.Task) { t.Runner.Interrupted = true })
 	}
 	if from != to {
@@ -126,10 +131,14 @@ func (s *Subtasks) conclude(t *pb.Task, p *pb.Placement, outcome *pb.Outcome, de
 	}
 	what := s.describeEnd(t, p, detail)
 	if to == fleet.SubFailed && fleet.In(fleet.Current(t), to).Len() <= detailedFailures || fleet.Narrow(t) {
-		s.Emit(&pb.Event{Kind: "subtask." + fleet.Word(to), Keyspace: p.GetKeyspace(), Name: p.GetProgram(), Member: p.GetMember(), Index: p.GetIndex()}, "%s", what)
+		s.Emit(&pb.Event{
+			Kind: "subtask." + fleet.Word(to), Keyspace: p.GetKeyspace(), Name: p.GetProgram(), Member: p.GetMember(),
+			Index: p.GetIndex(),
+		}, "%s", what)
 	}
 	if outcome.GetExited() && t.GetStage() == fleet.WorkStage && t.GetRunner() == nil {
-		s.runs.Ran(t.GetWork().GetUser(), s.Doc.Spec(p).GetBatch().GetTime().AsDuration(), p.GetRanFor().AsDuration()+s.RanFor(p))
+		s.runs.Ran(t.GetWork().GetUser(), s.Doc.Spec(p).GetBatch().GetTime().AsDuration(),
+			p.GetRanFor().AsDuration()+s.RanFor(p))
 	}
 	// A directory that may hold the only copy of some files is left to be kept for a day.
 	onlyCopy := outcome.GetUnstored() || outcome.GetSpared() || outcome.GetUnstarted() && p.GetDirectory().GetEstablished()
@@ -149,7 +158,10 @@ func (s *Subtasks) conclude(t *pb.Task, p *pb.Placement, outcome *pb.Outcome, de
 	// One that was cancelled by its index must not hide a real failure of another.
 	asked := fleet.Ranges(t.GetCancelledByIndex()).Has(p.GetIndex())
 	if to == fleet.SubFailed || to == fleet.SubCanceled && t.GetError() == nil && !asked {
-		s.records.fault(t, &pb.TaskError{Text: what, ExitCode: max(outcome.GetExitCode(), exitFailure), Exited: outcome.GetExited(), Unrunnable: outcome.GetUnstarted()})
+		s.records.fault(t, &pb.TaskError{
+			Text: what, ExitCode: max(outcome.GetExitCode(), exitFailure), Exited: outcome.GetExited(),
+			Unrunnable: outcome.GetUnstarted(),
+		})
 	}
 }
 
@@ -170,7 +182,10 @@ func (s *Subtasks) describeEnd(t *pb.Task, p *pb.Placement, detail string) strin
 }
 
 func (s *Subtasks) record(t *pb.Task, p *pb.Placement, state pb.SubtaskState, outcome *pb.Outcome, detail string) {
-	result := &pb.Result{Index: p.GetIndex(), State: state, Member: p.GetMember(), Attempt: p.GetAttempt(), ExitCode: outcome.GetExitCode(), Detail: detail}
+	result := &pb.Result{
+		Index: p.GetIndex(), State: state, Member: p.GetMember(), Attempt: p.GetAttempt(), ExitCode: outcome.GetExitCode(),
+		Detail: detail,
+	}
 	result.Shipment = uint32(len(s.Doc.Recipe(t).GetEarlierShips()))
 	switch {
 	case fleet.IsManifest(outcome.GetOutput()):
@@ -218,5 +233,6 @@ func (s *Subtasks) takePlan(t *pb.Task, outcome *pb.Outcome) {
 		}
 		s.records.EnterStage(t, fleet.WorkStage)
 	})
-	s.EmitWork(t.GetWork(), "task.planned", "", "has %s in its step %s", units.Count(outcome.GetItems(), "subtask"), s.Doc.Step(t).GetName())
+	s.EmitWork(t.GetWork(), "task.planned", "", "has %s in its step %s",
+		units.Count(outcome.GetItems(), "subtask"), s.Doc.Step(t).GetName())
 }

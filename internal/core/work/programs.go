@@ -27,7 +27,8 @@ func (s *Programs) tendRanks(program *pb.Program) {
 		}
 	}
 	s.groups.tend(program)
-	if ranks := s.Doc.Replicas(fleet.ProgramID(program)); len(ranks) > 0 && len(ranks) == int(program.GetReplicas()) && !slices.ContainsFunc(ranks, fleet.Retired) {
+	if ranks := s.Doc.Replicas(fleet.ProgramID(program)); len(ranks) > 0 && len(ranks) == int(program.GetReplicas()) &&
+		!slices.ContainsFunc(ranks, fleet.Retired) {
 		s.groups.Form(program, ranks, func(string) bool { return true })
 	}
 }

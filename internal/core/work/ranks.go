@@ -18,17 +18,23 @@ const notWhole = ", and another rank has ended, so the group cannot start again"
 func (s *Subtasks) tendRank(t *pb.Task, p *pb.Placement, r liveness.Report) bool {
 	work, outcome, over := t.GetWork(), r.GetOutcome(), len(t.GetSubtasks().GetSucceed()) > 0
 	switch {
-	case p.GetMember() == "" && over && fleet.In(t.GetSubtasks(), fleet.SubPending).Has(p.GetIndex()) && !work.GetDeleting():
-		s.conclude(s.records.Shift(t, fleet.One(p.GetIndex()), fleet.SubPending, fleet.SubRunning), p, unstored(exitFailure), "was waiting"+notWhole)
+	case p.GetMember() == "" && over && fleet.In(t.GetSubtasks(), fleet.SubPending).Has(p.GetIndex()) &&
+		!work.GetDeleting():
+		s.conclude(s.records.Shift(t, fleet.One(p.GetIndex()), fleet.SubPending, fleet.SubRunning), p, unstored(exitFailure),
+			"was waiting"+notWhole)
 		return true
-	case p.GetMember() == "" || fleet.Retired(p) || fleet.Halting(t) || p.GetHalt() == pb.Halt_HALT_CANCELLED || p.GetHalt() == pb.Halt_HALT_PAUSED:
+	case p.GetMember() == "" || fleet.Retired(p) || fleet.Halting(t) || p.GetHalt() == pb.Halt_HALT_CANCELLED ||
+		p.GetHalt() == pb.Halt_HALT_PAUSED:
 		return false
 	case s.Doc.Forming(work):
 		return true
 	case !s.Doc.Up(p.GetMember()) || !r.Ended() || outcome.GetSucceeded() || outcome.GetUnstarted() && fleet.Started(p):
 		return false
 	case over:
-		s.conclude(t, p, &pb.Outcome{ExitCode: max(outcome.GetExitCode(), exitFailure), Exited: outcome.GetExited(), Output: outcome.GetOutput(), Unstored: outcome == nil},
+		s.conclude(t, p, &pb.Outcome{
+			ExitCode: max(outcome.GetExitCode(), exitFailure), Exited: outcome.GetExited(), Output: outcome.GetOutput(),
+			Unstored: outcome == nil,
+		},
 			commit.Clip(r.GetDetail())+notWhole)
 		return true
 	case !fleet.Started(p):
@@ -58,7 +64,8 @@ func (s *Subtasks) tendRank(t *pb.Task, p *pb.Placement, r liveness.Report) bool
 	return true
 }
 
-// excuse says what else may have made a rank fail. That is known only once every other rank's member has been heard from since, or is down.
+// excuse says what else may have made a rank fail.
+// That is known only once every other rank's member has been heard from since, or is down.
 func (s *Subtasks) excuse(t *pb.Task, failed *pb.Placement) (why string, known bool) {
 	sinceFailure := -s.placements.Backoff.Start(fleet.PlacementID(failed), 0)
 	known = true

@@ -39,7 +39,8 @@ func (s *Records) NewSubtask(t *pb.Task, index uint32) *pb.Placement {
 	return p
 }
 
-// Stranded counts the subtasks that were forced off and have nowhere to go. To the state machine they are running, and to people they wait.
+// Stranded counts the subtasks that were forced off and have nowhere to go. To the state machine they are running,
+// and to people they wait.
 func (s *Records) Stranded(t *pb.Task) (n uint32) {
 	running := fleet.In(fleet.Current(t), fleet.SubRunning)
 	for _, p := range s.Doc.Replicas(fleet.TaskID(t)) {
@@ -177,10 +178,14 @@ func (s *Records) finished(t *pb.Task) *pb.FinishedTask {
 	}
 	work, needs := t.GetWork(), cmp.Or(s.Doc.Step(t).GetNeeds(), s.Doc.Recipe(t).GetSpec().GetNeeds())
 	return &pb.FinishedTask{
-		Keyspace: work.GetKeyspace(), Name: work.GetName(), Kind: reason.TaskKind(t), User: work.GetUser(), Account: work.GetAccount(),
-		Result: reason.TaskResult(t), ExitCode: t.GetError().GetExitCode(), Error: commit.ClipTo(t.GetError().GetText(), finishedText),
-		Command: commit.ClipTo(strings.Join(s.Doc.Step(t).GetCommand(), " "), finishedText), Subtasks: fleet.Total(t.GetSubtasks()),
-		CpuMillis: needs.GetCpuMillis(), Gpus: needs.GetGpus(), CreatedAt: work.GetCreatedAt(), StartedAt: t.GetStartedAt(), EndedAt: t.GetEndedAt(),
+		Keyspace: work.GetKeyspace(), Name: work.GetName(), Kind: reason.TaskKind(t), User: work.GetUser(),
+		Account: work.GetAccount(),
+		Result:  reason.TaskResult(t), ExitCode: t.GetError().GetExitCode(),
+		Error:     commit.ClipTo(t.GetError().GetText(), finishedText),
+		Command:   commit.ClipTo(strings.Join(s.Doc.Step(t).GetCommand(), " "), finishedText),
+		Subtasks:  fleet.Total(t.GetSubtasks()),
+		CpuMillis: needs.GetCpuMillis(), Gpus: needs.GetGpus(), CreatedAt: work.GetCreatedAt(), StartedAt: t.GetStartedAt(),
+		EndedAt: t.GetEndedAt(),
 	}
 }
 

@@ -22,7 +22,8 @@ func (s *Programs) recoverLost(unit fleet.Unit) {
 		return
 	}
 	for _, p := range unit {
-		reason := fmt.Sprintf("placed anew on %s after %s was silent for %s; %s", best.Member, member, units.Seconds(s.members.Silence(member)), s.placements.Origin(p))
+		reason := fmt.Sprintf("placed anew on %s after %s was silent for %s; %s",
+			best.Member, member, units.Seconds(s.members.Silence(member)), s.placements.Origin(p))
 		s.EmitFor(s.placements.Place(s.placements.Lose(p), best.Member, nil, reason), "replaced", "is %s", reason)
 	}
 }

@@ -15,7 +15,8 @@ type Runners struct {
 // EmitPool tells what has become of a pool.
 func (s *Runners) EmitPool(pool *pb.Pool, how, actor string) {
 	work := pool.GetWork()
-	s.Emit(&pb.Event{Kind: "pool." + how, Keyspace: work.GetKeyspace(), Name: work.GetName(), Actor: actor}, "the pool %s is %s", work.GetName(), how)
+	s.Emit(&pb.Event{Kind: "pool." + how, Keyspace: work.GetKeyspace(), Name: work.GetName(), Actor: actor},
+		"the pool %s is %s", work.GetName(), how)
 }
 
 // DropPool removes a deleted pool once its runners have gone, and reports whether it has.
@@ -31,7 +32,9 @@ func (s *Runners) DropPool(id string) bool {
 
 // ProfileOf leaves out what does not bear on a runner that exists.
 func ProfileOf(pool *pb.Pool) string {
-	return fleet.Digest(&pb.Pool{Labels: pool.GetLabels(), RunnerGroup: pool.GetRunnerGroup(), Work: pool.GetWork(), Spec: pool.GetSpec()})
+	return fleet.Digest(&pb.Pool{
+		Labels: pool.GetLabels(), RunnerGroup: pool.GetRunnerGroup(), Work: pool.GetWork(), Spec: pool.GetSpec(),
+	})
 }
 
 // PoolOf returns a runner's pool.

@@ -60,7 +60,8 @@ func (s *Subtasks) steer(t *pb.Task, p *pb.Placement) *pb.Placement {
 	case t.GetWork().GetDeleting():
 		want = pb.Halt_HALT_RETIRED
 	case p.GetMember() == "":
-	case t.GetState() == fleet.Reverting && t.GetStage() != fleet.RevertStage || fleet.StateOf(fleet.Current(t), p.GetIndex()) == fleet.SubCanceled:
+	case t.GetState() == fleet.Reverting && t.GetStage() != fleet.RevertStage ||
+		fleet.StateOf(fleet.Current(t), p.GetIndex()) == fleet.SubCanceled:
 		want = pb.Halt_HALT_CANCELLED
 	case named(t.GetCancelledByIndex()):
 		want = pb.Halt_HALT_CANCELLED
@@ -78,7 +79,8 @@ func (s *Subtasks) steer(t *pb.Task, p *pb.Placement) *pb.Placement {
 
 // watch looks after a subtask that has not come to its end.
 func (s *Subtasks) watch(t *pb.Task, p *pb.Placement) {
-	stopped, running := p.GetState() == pb.PlacementState_PLACEMENT_STATE_STOPPED, fleet.In(fleet.Current(t), fleet.SubRunning).Has(p.GetIndex())
+	stopped, running := p.GetState() == pb.PlacementState_PLACEMENT_STATE_STOPPED,
+		fleet.In(fleet.Current(t), fleet.SubRunning).Has(p.GetIndex())
 	if s.Doc.Collected(p) {
 		return
 	}
@@ -100,7 +102,8 @@ func (s *Subtasks) watch(t *pb.Task, p *pb.Placement) {
 	}
 }
 
-// startOver is for a subtask that was stopped before its directory was durable. If it had begun, that is left to be kept for a day.
+// startOver is for a subtask that was stopped before its directory was durable.
+// If it had begun, that is left to be kept for a day.
 func (s *Subtasks) startOver(t *pb.Task, p *pb.Placement) {
 	r := s.members.ReportOf(p)
 	switch {
@@ -132,7 +135,8 @@ func (s *Subtasks) revoked(p *pb.Placement) bool {
 	if s.Now.Elapsed-*s.squeezedAt[member] < s.Doc.Settings().OwnerFor {
 		return false
 	}
-	s.EmitRoutine(s.placements.Halt(p, pb.Halt_HALT_QUEUED), "revoked", "stops, since the CPU that it borrowed on %s is wanted back", p.GetMember())
+	s.EmitRoutine(s.placements.Halt(p, pb.Halt_HALT_QUEUED), "revoked",
+		"stops, since the CPU that it borrowed on %s is wanted back", p.GetMember())
 	return true
 }
 
@@ -142,7 +146,8 @@ func (s *Subtasks) rebook(p *pb.Placement) *pb.Placement {
 	case s.view.Misfit(fleet.Unit{p}) == nil || fleet.Resting(p):
 		s.Agenda.RoomFreed = true
 		return s.placements.Update(p)
-	case p.GetHalt() != pb.Halt_HALT_PAUSED && p.GetHalt() != pb.Halt_HALT_QUEUED && fleet.MobilityOf(s.Doc.Spec(p)).Resumable:
+	case p.GetHalt() != pb.Halt_HALT_PAUSED && p.GetHalt() != pb.Halt_HALT_QUEUED &&
+		fleet.MobilityOf(s.Doc.Spec(p)).Resumable:
 		p = s.placements.Halt(p, pb.Halt_HALT_QUEUED)
 		s.EmitFor(p, "stopping", "stops, since %s has no room for what it now needs", p.GetMember())
 	default:
@@ -163,7 +168,8 @@ func (s *Subtasks) requeue(t *pb.Task, p *pb.Placement) {
 
 // interrupted starts again what sublet, or a restart of its machine, has cut short. That spends no retry.
 func (s *Subtasks) interrupted(t *pb.Task, p *pb.Placement, r liveness.Report) {
-	if p = s.placements.Interrupt(p, r); fleet.MobilityOf(s.Doc.Spec(p)).Once || r.GetLost() && p.GetReseeds() > maxReseeds {
+	if p = s.placements.Interrupt(p, r); fleet.MobilityOf(s.Doc.Spec(p)).Once ||
+		r.GetLost() && p.GetReseeds() > maxReseeds {
 		s.conclude(t, p, &pb.Outcome{ExitCode: exitFailure}, p.GetLastExit())
 	} else {
 		s.placements.Recover(p, r)

@@ -139,10 +139,12 @@ func (s *Tasks) proceed(t *pb.Task) bool {
 		s.records.Turn(t, fleet.Stepped, "", "%s", s.records.DescribeStep(t))
 	case failed && t.GetStage() == fleet.WorkStage && t.GetOnError() == pb.OnError_ON_ERROR_WAIT:
 		s.records.Turn(t, fleet.Held, "", "waits for `sublet retry` or `sublet cancel`: %s", t.GetError().GetText())
-	case failed && (t.GetStage() == fleet.PlanStage || t.GetOnError() == pb.OnError_ON_ERROR_REVERT) && (!unrunnable || len(s.Doc.Recipe(t).GetOnRevert()) > 0):
+	case failed && (t.GetStage() == fleet.PlanStage || t.GetOnError() == pb.OnError_ON_ERROR_REVERT) &&
+		(!unrunnable || len(s.Doc.Recipe(t).GetOnRevert()) > 0):
 		s.records.Turn(t, fleet.GaveUp, "", "gives up: %s", t.GetError().GetText())
 	case len(current.GetPending()) > 0 && (unrunnable || len(current.GetFailed()) > 2*fleet.MaxStretches):
-		s.EmitWork(s.records.ShiftAll(t, fleet.SubPending, fleet.SubCanceled).GetWork(), "task.curtailed", "", "starts no more subtasks, since they could not run or so many have failed")
+		s.EmitWork(s.records.ShiftAll(t, fleet.SubPending, fleet.SubCanceled).GetWork(), "task.curtailed", "",
+			"starts no more subtasks, since they could not run or so many have failed")
 	case placed || len(current.GetPending()) > 0 || len(current.GetPaused()) > 0:
 		return false
 	case len(current.GetCanceled()) > 0 && t.GetError() == nil:
@@ -154,7 +156,8 @@ func (s *Tasks) proceed(t *pb.Task) bool {
 	case t.GetStep() == t.GetSteps():
 		s.records.Turn(t, fleet.Finished, "", "has succeeded")
 	default:
-		if t = s.Doc.Tasks.Edit(t, func(t *pb.Task) { s.records.EnterStep(t, t.GetStep()+1) }); t.GetState() == fleet.Running {
+		if t = s.Doc.Tasks.Edit(t,
+			func(t *pb.Task) { s.records.EnterStep(t, t.GetStep()+1) }); t.GetState() == fleet.Running {
 			s.records.Turn(t, fleet.Stepped, "", "%s", s.records.DescribeStep(t))
 		}
 	}
@@ -182,7 +185,8 @@ func (s *Tasks) windDown(t *pb.Task) bool {
 // wide reports whether a task has several placements, of which each is judged by itself.
 func (s *Tasks) wide(id string) bool { return s.Doc.Placed(id) > 1 && !s.Doc.Work(id).GetLockstep() }
 
-// toTend lists the placements of a task that need a look. One subtask's end should cost the same however many others run.
+// toTend lists the placements of a task that need a look.
+// One subtask's end should cost the same however many others run.
 func (s *Tasks) toTend(id string) []*pb.Placement {
 	t, touched := s.Doc.Tasks.Get(id), s.Doc.TouchedReplicas(id)
 	if s.wide(id) && asksTheSame(s.tendedAs[id], t) {
@@ -194,7 +198,8 @@ func (s *Tasks) toTend(id string) []*pb.Placement {
 
 // asksTheSame compares all that a task's record means for a subtask whose own record has not changed.
 func asksTheSame(a, b *pb.Task) bool {
-	return a.GetState() == b.GetState() && a.GetStep() == b.GetStep() && a.GetStage() == b.GetStage() && a.GetRetries() == b.GetRetries() &&
+	return a.GetState() == b.GetState() && a.GetStep() == b.GetStep() && a.GetStage() == b.GetStage() &&
+		a.GetRetries() == b.GetRetries() &&
 		slices.Equal(fleet.Current(a).GetCanceled(), fleet.Current(b).GetCanceled()) &&
 		slices.Equal(a.GetPausedByIndex(), b.GetPausedByIndex()) &&
 		slices.Equal(a.GetCancelledByIndex(), b.GetCancelledByIndex()) &&

@@ -11,7 +11,8 @@ import (
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
-// checks go by what members hold and by what was committed, never by a leader's ledger, so that a mistake there cannot hide itself.
+// checks go by what members hold and by what was committed, never by a leader's ledger, so that a mistake there cannot
+// hide itself.
 type checks struct {
 	version, events uint64
 	voluntary       []time.Duration
@@ -31,7 +32,9 @@ type start struct {
 }
 
 func newChecks() checks {
-	return checks{specs: map[string]*pb.Spec{}, latest: map[duty]start{}, finished: map[duty]uint64{}, reverted: fleet.Set{}}
+	return checks{
+		specs: map[string]*pb.Spec{}, latest: map[duty]start{}, finished: map[duty]uint64{}, reverted: fleet.Set{},
+	}
 }
 
 func (w *world) checkCommit(changes []fleet.Change) {
@@ -82,7 +85,9 @@ func (w *world) checkEvent(e *pb.Event) {
 			return
 		}
 		w.Voluntary++
-		c.voluntary = append(slices.DeleteFunc(c.voluntary, func(at time.Duration) bool { return w.now-at >= time.Minute }), w.decidedAt)
+		c.voluntary = append(slices.DeleteFunc(c.voluntary, func(at time.Duration) bool {
+			return w.now-at >= time.Minute
+		}), w.decidedAt)
 		if len(c.voluntary) > w.settings.PerMin {
 			w.violate("%s is over the budget: %d voluntary moves in a minute", move.GetId(), len(c.voluntary))
 		}
@@ -94,7 +99,8 @@ func (w *world) checkBookings(m *member, assignment *pb.Assignment) {
 	var guests, millis uint32
 	cards := fleet.Set{}
 	for _, order := range assignment.GetOrders() {
-		lives := slices.ContainsFunc(m.runs, func(r *run) bool { return r.working() && r.dir.name == order.GetDirectory().GetName() })
+		lives := slices.ContainsFunc(m.runs,
+			func(r *run) bool { return r.working() && r.dir.name == order.GetDirectory().GetName() })
 		if order.GetGoal() == pb.Goal_GOAL_STOP && !lives {
 			continue
 		}
@@ -107,7 +113,8 @@ func (w *world) checkBookings(m *member, assignment *pb.Assignment) {
 		}
 	}
 	if guests > 1 && float64(millis) > (1-w.settings.Reserve)*float64(m.facts.GetCores())*1000 {
-		w.violate("%s is overbooked: %d thousandths of its %d cores go to %d guests", m.name, millis, m.facts.GetCores(), guests)
+		w.violate("%s is overbooked: %d thousandths of its %d cores go to %d guests",
+			m.name, millis, m.facts.GetCores(), guests)
 	}
 }
 
@@ -159,7 +166,8 @@ func (w *world) checkStart(r *run, applied *pb.Mark) {
 	switch {
 	case r.dir.torn:
 		w.violate("%s starts on part of its files, in %s", id, r.dir.name)
-	case finishedIn != 0 && (applied.GetVersion() >= finishedIn || r.spec.GetExclusive()), slices.ContainsFunc(w.successes, sameSuccess):
+	case finishedIn != 0 && (applied.GetVersion() >= finishedIn || r.spec.GetExclusive()),
+		slices.ContainsFunc(w.successes, sameSuccess):
 		w.violate("%s has finished, and runs again in %s", id, r.dir.name)
 	case last.run == nil:
 	case r.spec.GetBatch().GetOnce() && (last.dir.torn || !r.dir.state.includes(last.dir.state)):
@@ -169,7 +177,8 @@ func (w *world) checkStart(r *run, applied *pb.Mark) {
 		return
 	case fleet.MobilityOf(r.spec).Carries:
 		if owed := w.owed(last); owed != nil && !r.dir.state.includes(owed.state) {
-			w.violate("%s starts in %s at save %d, without what it saved in %s up to save %d", id, r.dir.name, r.dir.state.saves, owed.name, owed.state.saves)
+			w.violate("%s starts in %s at save %d, without what it saved in %s up to save %d",
+				id, r.dir.name, r.dir.state.saves, owed.name, owed.state.saves)
 		}
 	}
 	w.checks.latest[id] = start{r, r.GetLaunch().GetAttempt(), w.now}
@@ -200,7 +209,8 @@ func (w *world) checkRemoval(d *directory) {
 	for id, last := range w.checks.latest {
 		p := stored[*pb.Placement](w.store, "placement."+id.placement())
 		wanted := p != nil && dutyOf(id.work, id.index, w.checks.specs[p.GetSpec()]) == id
-		if w.owed(last) != d && last.dir.source != d || !wanted || !fleet.MobilityOf(last.spec).Carries || !d.record.GetWhole() || d.state.saves == 0 {
+		if w.owed(last) != d && last.dir.source != d || !wanted || !fleet.MobilityOf(last.spec).Carries ||
+			!d.record.GetWhole() || d.state.saves == 0 {
 			continue
 		}
 		if carried := p.GetDirectory().GetCarriedOver(); carried != "" && w.kept[carried].state.includes(d.state) {
@@ -236,7 +246,8 @@ func (w *world) unsettled() string {
 	for _, m := range w.members {
 		for _, r := range m.living() {
 			p := doc.Placements.Get(r.GetLaunch().GetPlacement())
-			if living++; p.GetDirectory().GetName() != r.dir.name || p.GetAttempt() != r.GetLaunch().GetAttempt() || p.GetState() != pb.PlacementState_PLACEMENT_STATE_RUNNING {
+			if living++; p.GetDirectory().GetName() != r.dir.name || p.GetAttempt() != r.GetLaunch().GetAttempt() ||
+				p.GetState() != pb.PlacementState_PLACEMENT_STATE_RUNNING {
 				return fmt.Sprintf("%s runs on %s, and the document does not say so", r.dir.name, m.name)
 			}
 		}

@@ -196,7 +196,9 @@ func (s *disk) SetUpOnce(ctx context.Context, v reconcile.View, run reconcile.Ru
 	return run(folder, func(ctx context.Context) error { return cmp.Or(s.after(ctx, a.connected), a.writable()) })
 }
 
-func (s *disk) Snapshot(ctx context.Context, v reconcile.View, live bool, hold reconcile.HoldStill) (*pb.Snapshot, error) {
+func (s *disk) Snapshot(
+	ctx context.Context, v reconcile.View, live bool, hold reconcile.HoldStill,
+) (*pb.Snapshot, error) {
 	if err := s.agent.work(ctx); err != nil || !s.agent.connected() {
 		return nil, cmp.Or(err, errors.New("the store is out of reach"))
 	}

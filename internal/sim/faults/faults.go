@@ -1,4 +1,5 @@
-// Package faults runs a fleet through the faults that a seed draws, on virtual time, and checks its promises at every step.
+// Package faults runs a fleet through the faults that a seed draws, on virtual time,
+// and checks its promises at every step.
 //
 // The decisions are the product's own: control.Step for the leaders, and package reconcile for the agents. What is
 // modelled is the I/O around them: the bus and its store, disks, supervisors, guests, owners and users.
@@ -28,7 +29,9 @@ const (
 )
 
 // hasty shortens the timers, so that seconds show what minutes would.
-var hasty = map[string]string{"lost_after": "10s", "move_timeout": "8s", "hold": "1s", "dwell": "3s", "owner_for": "2s", "preempt_after": "2s"}
+var hasty = map[string]string{
+	"lost_after": "10s", "move_timeout": "8s", "hold": "1s", "dwell": "3s", "owner_for": "2s", "preempt_after": "2s",
+}
 
 // Config describes one run.
 type Config struct {
@@ -102,7 +105,8 @@ func Run(ctx context.Context, cfg Config) (result Result, err error) {
 		w.tick()
 	}
 	w.heal()
-	for since, end := w.now, w.now+settleWithin; w.now-since < settledFor && w.Violations == 0 && ctx.Err() == nil; w.tick() {
+	for since, end := w.now, w.now+settleWithin; w.now-since < settledFor && w.Violations == 0 &&
+		ctx.Err() == nil; w.tick() {
 		if why := w.unsettled(); why != "" && w.now >= end {
 			w.violate("the fleet has not settled: %s", why)
 		} else if why != "" {
@@ -113,7 +117,10 @@ func Run(ctx context.Context, cfg Config) (result Result, err error) {
 }
 
 func newWorld(cfg Config) *world {
-	w := &world{story: cfg.Story, rng: rand.New(rand.NewPCG(cfg.Seed, 0)), byName: map[string]*member{}, kept: map[string]kept{}, checks: newChecks()}
+	w := &world{
+		story: cfg.Story, rng: rand.New(rand.NewPCG(cfg.Seed, 0)), byName: map[string]*member{}, kept: map[string]kept{},
+		checks: newChecks(),
+	}
 	w.settings, _ = fleet.DefaultSettings().With(hasty) // The leader would refuse them too.
 	w.store = newStore()
 	w.leaders = []*leader{{world: w, name: "a"}, {world: w, name: "b"}}
@@ -146,7 +153,8 @@ func (w *world) tick() {
 
 func (w *world) say(format string, args ...any) {
 	if w.story != nil {
-		_, _ = fmt.Fprintf(w.story, "%7.1f  %s\n", w.now.Seconds(), fmt.Sprintf(format, args...)) // The result says whether the run passed.
+		// The result says whether the run passed.
+		_, _ = fmt.Fprintf(w.story, "%7.1f  %s\n", w.now.Seconds(), fmt.Sprintf(format, args...))
 	}
 }
 

@@ -20,7 +20,8 @@ func TestSeeds(t *testing.T) {
 		}
 		sum.add(r, Config{})
 	}
-	if min(sum.Faults, sum.Takeovers, sum.Tasks, sum.Setups, sum.Restores, sum.Voluntary, sum.Reverted, sum.Moves-sum.Reverted) < *seeds/10 {
+	if min(sum.Faults, sum.Takeovers, sum.Tasks, sum.Setups, sum.Restores, sum.Voluntary, sum.Reverted,
+		sum.Moves-sum.Reverted) < *seeds/10 {
 		t.Errorf("too little happened for that to show much: %+v", sum)
 	}
 }
@@ -37,7 +38,8 @@ func TestASeedAlwaysTellsTheSameStory(t *testing.T) {
 	for seed := range uint64(10) {
 		var stories [2]strings.Builder
 		for i := range stories {
-			if _, err := Run(t.Context(), Config{Seed: seed, Members: 3 + int(seed), For: DefaultLength / 2, Story: &stories[i]}); err != nil {
+			if _, err := Run(t.Context(),
+				Config{Seed: seed, Members: 3 + int(seed), For: DefaultLength / 2, Story: &stories[i]}); err != nil {
 				t.Fatal(err)
 			}
 		}

@@ -65,7 +65,8 @@ func (g guests) launch(v reconcile.View, c reconcile.Command, from *pb.Image) (k
 }
 
 func (g guests) startGuest(r *run, v reconcile.View, from *pb.Image) {
-	r.duty, r.saves = dutyOf(fleet.Qualify(v.Order.GetKeyspace(), v.Order.GetName()), v.Order.GetIndex(), v.Spec), math.MaxInt
+	r.duty, r.saves =
+		dutyOf(fleet.Qualify(v.Order.GetKeyspace(), v.Order.GetName()), v.Order.GetIndex(), v.Spec), math.MaxInt
 	if v.Order.GetSubtask() {
 		r.saves, _ = strconv.Atoi(v.Spec.GetCommand()[0]) // The users write it.
 	}

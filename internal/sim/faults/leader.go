@@ -69,7 +69,9 @@ func (l *leader) connected() bool { return l.down == 0 && l.cut == 0 && l.bus.aw
 func (l *leader) awake() bool { return l.now >= l.frozenUntil }
 
 func (l *leader) clock() control.Clock {
-	return control.Clock{Elapsed: l.now - l.term.began, Wall: time.Date(2030, 1, 1, 0, 0, 0, 0, time.UTC).Add(l.now + l.wallError)}
+	return control.Clock{
+		Elapsed: l.now - l.term.began, Wall: time.Date(2030, 1, 1, 0, 0, 0, 0, time.UTC).Add(l.now + l.wallError),
+	}
 }
 
 // ask sends an input to whoever takes itself for the leader.
@@ -129,7 +131,8 @@ func (l *leader) claim() {
 	head := proto.CloneOf(l.store.head())
 	head.Epoch, head.Version, head.Leader = head.GetEpoch()+1, head.GetVersion()+1, l.name
 	l.commit(l.store.revision, []fleet.Change{{Key: fleet.HeadKey, Record: head}})
-	l.claimed, l.term = head.GetEpoch(), &term{epoch: head.GetEpoch(), revision: l.store.revision, began: l.now, steppedAt: l.now}
+	l.claimed, l.term =
+		head.GetEpoch(), &term{epoch: head.GetEpoch(), revision: l.store.revision, began: l.now, steppedAt: l.now}
 	l.term.state = control.New(l.store.load(), l.clock())
 	l.Takeovers++
 }

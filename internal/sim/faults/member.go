@@ -33,7 +33,10 @@ type member struct {
 
 func newMember(w *world, name string) *member {
 	m := &member{world: w, name: name, setups: fleet.Set{}, evicted: fleet.Set{}, drift: (w.rng.Float64() - 0.5) / 100}
-	m.facts = &pb.Facts{Cores: oneOf[uint32](w, 4, 4, 8), MemoryBytes: 16 << 30, Owner: fleet.Admin, Address: name, Confinement: &pb.Confinement{Uids: true}}
+	m.facts = &pb.Facts{
+		Cores: oneOf[uint32](w, 4, 4, 8), MemoryBytes: 16 << 30, Owner: fleet.Admin, Address: name,
+		Confinement: &pb.Confinement{Uids: true},
+	}
 	m.facts.Restoring = &pb.Restoring{Owners: true, Others: true, Platform: &pb.Platform{}}
 	// The others have room for all that needs CRIU.
 	if len(w.members) >= LeastMembers && w.chance(0.5) {

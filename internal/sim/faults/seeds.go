@@ -39,11 +39,14 @@ func RunSeeds(ctx context.Context, cfg Config, seeds int) (Result, error) {
 }
 
 func (sum *Result) add(r Result, cfg Config) {
-	sum.Faults, sum.Takeovers, sum.Placements, sum.Tasks = sum.Faults+r.Faults, sum.Takeovers+r.Takeovers, sum.Placements+r.Placements, sum.Tasks+r.Tasks
-	sum.Moves, sum.Voluntary, sum.Reverted, sum.Violations = sum.Moves+r.Moves, sum.Voluntary+r.Voluntary, sum.Reverted+r.Reverted, sum.Violations+r.Violations
+	sum.Faults, sum.Takeovers, sum.Placements, sum.Tasks =
+		sum.Faults+r.Faults, sum.Takeovers+r.Takeovers, sum.Placements+r.Placements, sum.Tasks+r.Tasks
+	sum.Moves, sum.Voluntary, sum.Reverted, sum.Violations =
+		sum.Moves+r.Moves, sum.Voluntary+r.Voluntary, sum.Reverted+r.Reverted, sum.Violations+r.Violations
 	sum.Setups, sum.Restores = sum.Setups+r.Setups, sum.Restores+r.Restores
 	for _, text := range r.FirstViolations {
-		sum.FirstViolations = append(sum.FirstViolations, fmt.Sprintf("seed %d: %s; replay it with `%s`", cfg.Seed, text, cfg.command()))
+		sum.FirstViolations = append(sum.FirstViolations,
+			fmt.Sprintf("seed %d: %s; replay it with `%s`", cfg.Seed, text, cfg.command()))
 	}
 	// Which are kept must not depend on which run ended first.
 	slices.SortFunc(sum.FirstViolations, strings.Compare)

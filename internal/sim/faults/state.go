@@ -1,6 +1,7 @@
 package faults
 
-// state is what a working directory holds: a line of work, up to one of its saves. The zero state is an empty directory.
+// state is what a working directory holds: a line of work, up to one of its saves.
+// The zero state is an empty directory.
 type state struct {
 	line  *line
 	saves int

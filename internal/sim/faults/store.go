@@ -46,7 +46,8 @@ func (w *world) commit(revision uint64, changes []fleet.Change) bool {
 func (s store) load() *fleet.Document {
 	doc := fleet.New(s.head())
 	for _, key := range slices.Sorted(maps.Keys(s.records)) {
-		_ = doc.Load(key, func(into proto.Message) error { proto.Merge(into, s.records[key]); return nil }) // That cannot fail.
+		// That cannot fail.
+		_ = doc.Load(key, func(into proto.Message) error { proto.Merge(into, s.records[key]); return nil })
 	}
 	return doc
 }

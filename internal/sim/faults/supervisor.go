@@ -110,7 +110,8 @@ func (m *member) living() []*run {
 
 // drawGuest returns one that is running freely, or nil.
 func (m *member) drawGuest() *run {
-	free := slices.DeleteFunc(m.living(), func(r *run) bool { return !r.isGuest() || r.GetStopAt() != 0 || r.GetHold() != nil })
+	free := slices.DeleteFunc(m.living(),
+		func(r *run) bool { return !r.isGuest() || r.GetStopAt() != 0 || r.GetHold() != nil })
 	if len(free) == 0 || !m.running() {
 		return nil
 	}
@@ -159,6 +160,7 @@ func (m *member) Renew(keys []string, until time.Duration) error {
 func (*member) Limit(string, uint64) error { return nil }
 
 func (m *member) Forget(keys ...string) error {
-	m.runs = slices.DeleteFunc(m.runs, func(r *run) bool { return r.GetEnded() && slices.Contains(keys, reconcile.KeyOf(r.Run)) })
+	m.runs = slices.DeleteFunc(m.runs,
+		func(r *run) bool { return r.GetEnded() && slices.Contains(keys, reconcile.KeyOf(r.Run)) })
 	return nil
 }

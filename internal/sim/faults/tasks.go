@@ -13,8 +13,8 @@ import (
 // retries outlast the crashes that a run inflicts.
 const retries = "retries: 50"
 
-// duty is what a guest is there to do. A placement's id does not say, since each step of a task uses the same ids again.
-// A program's has no step and no stage.
+// duty is what a guest is there to do. A placement's id does not say, since each step of a task uses the same ids
+// again. A program's has no step and no stage.
 type duty struct {
 	work        string
 	index, step uint32
@@ -60,10 +60,12 @@ func (u *users) submit() {
 	}
 	u.expect(id, 1, fleet.WorkStage, width)
 	needs := oneOf(u.world, "cpu: 1", "cpu: 1", "cpu: 2", "cpu: 0.5, gpus: 1")
-	u.apply("{kind: task, name: %s, %s, needs: {%s}, priority: %d, %s, %s}", name, command, needs, oneOf(u.world, 100, 512, 512), common, keys+u.drawSetup())
+	u.apply("{kind: task, name: %s, %s, needs: {%s}, priority: %d, %s, %s}",
+		name, command, needs, oneOf(u.world, 100, 512, 512), common, keys+u.drawSetup())
 }
 
-// drawSteps keeps each step short, so that many faults fall near the end of one. A plan's second word is how many lines it prints.
+// drawSteps keeps each step short, so that many faults fall near the end of one.
+// A plan's second word is how many lines it prints.
 func (u *users) drawSteps(task string) string {
 	var steps []string
 	for i := range 2 + u.rng.Uint32N(2) {
@@ -97,7 +99,8 @@ func addLines(outcome *pb.Outcome, spec *pb.Spec) {
 
 func manifest(number int) string { return fmt.Sprintf("%064x", number) }
 
-// checkTask takes a task's coming to a step as its word that all before has succeeded, since the record lists only the current one's subtasks.
+// checkTask takes a task's coming to a step as its word that all before has succeeded, since the record lists only the
+// current one's subtasks.
 func (w *world) checkTask(t *pb.Task) {
 	id := fleet.TaskID(t)
 	for _, d := range w.users.tasks[id] {

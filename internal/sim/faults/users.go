@@ -33,7 +33,8 @@ type users struct {
 	programs []program
 	// tasks has what each is to do in all, by its id.
 	tasks map[string][]duty
-	// accepted has the key of all work that the fleet has said it took, and dropped the names that have been deleted or cancelled.
+	// accepted has the key of all work that the fleet has said it took, and dropped the names that have been deleted
+	// or cancelled.
 	accepted []string
 	dropped  fleet.Set
 	// shipments are the versions of their code.
@@ -102,7 +103,8 @@ func (u *users) tick() {
 		for _, p := range u.programs {
 			u.applyProgram(p)
 		}
-		u.apply("{kind: pool, name: ci, keyspace: sim, repository: lab/code, credential: TOKEN, command: [30], needs: {cpu: 0.5}}")
+		u.apply("{kind: pool, name: ci, keyspace: sim, repository: lab/code, credential: TOKEN, command: [30], " +
+			"needs: {cpu: 0.5}}")
 	case u.calm:
 		u.tidy()
 	case u.now > 2*time.Second && u.chance(float64(tick)/float64(requestEvery)*float64(len(u.members))/LeastMembers):
@@ -160,11 +162,15 @@ func (u *users) meddle() {
 	case 12:
 		req = &pb.ReformRequest{Keyspace: keyspace, Name: oneOf(u.world, "p3", task)}
 	case 13, 14:
-		req = &pb.TaskRequest{Keyspace: keyspace, Name: task, Action: oneOf(u.world, pb.TaskAction_TASK_ACTION_PAUSE, pb.TaskAction_TASK_ACTION_RESUME)}
+		req = &pb.TaskRequest{
+			Keyspace: keyspace, Name: task,
+			Action: oneOf(u.world, pb.TaskAction_TASK_ACTION_PAUSE, pb.TaskAction_TASK_ACTION_RESUME),
+		}
 	default:
 		u.dropped.Add(task)
 		req = oneOf[control.WriteRequest](u.world,
-			&pb.TaskRequest{Keyspace: keyspace, Name: task, Action: pb.TaskAction_TASK_ACTION_CANCEL}, &pb.DeleteRequest{Keyspace: keyspace, Names: []string{task}})
+			&pb.TaskRequest{Keyspace: keyspace, Name: task, Action: pb.TaskAction_TASK_ACTION_CANCEL},
+			&pb.DeleteRequest{Keyspace: keyspace, Names: []string{task}})
 	}
 	if req != nil {
 		u.request(fleet.Admin, req)
@@ -189,20 +195,26 @@ func (u *users) tidy() {
 	}
 	for _, t := range doc.Tasks.Active() {
 		if t.GetState() == fleet.Paused {
-			u.request(fleet.Admin, &pb.TaskRequest{Keyspace: keyspace, Name: t.GetWork().GetName(), Action: pb.TaskAction_TASK_ACTION_RESUME})
+			u.request(fleet.Admin, &pb.TaskRequest{
+				Keyspace: keyspace, Name: t.GetWork().GetName(), Action: pb.TaskAction_TASK_ACTION_RESUME,
+			})
 		}
 	}
 }
 
-// servePool does the warm-pool service's part: it keeps a runner going, stops those that are to give way, and forgets those that have ended.
+// servePool does the warm-pool service's part: it keeps a runner going, stops those that are to give way,
+// and forgets those that have ended.
 func (u *users) servePool() {
-	if u.now%time.Second != 0 || u.active() == nil || slices.ContainsFunc(u.open, func(a *asked) bool { return a.Caller == fleet.WarmPool }) {
+	if u.now%time.Second != 0 || u.active() == nil ||
+		slices.ContainsFunc(u.open, func(a *asked) bool { return a.Caller == fleet.WarmPool }) {
 		return
 	}
 	list, _ := u.active().Views.Pools("")
 	for _, pool := range list.GetPools() {
 		ask := func(action pb.RunnerAction, name string) {
-			u.request(fleet.WarmPool, &pb.RunnerRequest{PoolKeyspace: keyspace, Action: action, Name: name, Runner: &pb.Runner{Pool: "ci"}})
+			u.request(fleet.WarmPool, &pb.RunnerRequest{
+				PoolKeyspace: keyspace, Action: action, Name: name, Runner: &pb.Runner{Pool: "ci"},
+			})
 		}
 		for _, r := range pool.GetRunners() {
 			if r.GetState() == pb.RunnerState_RUNNER_STATE_ENDED {

@@ -72,7 +72,8 @@ func post(ctx context.Context, settings notify.Settings, n *pb.Notification, out
 		return err
 	}
 	var connected atomic.Bool
-	ctx = httptrace.WithClientTrace(ctx, &httptrace.ClientTrace{GotConn: func(httptrace.GotConnInfo) { connected.Store(true) }})
+	ctx = httptrace.WithClientTrace(ctx,
+		&httptrace.ClientTrace{GotConn: func(httptrace.GotConnInfo) { connected.Store(true) }})
 	req, err := http.NewRequestWithContext(ctx, http.MethodPost, n.GetAddress(), bytes.NewReader(body))
 	if err != nil {
 		return errors.New("its URL cannot be requested")

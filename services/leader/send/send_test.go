@@ -19,7 +19,8 @@ func TestARedirectIsFollowedOnlyToAnAllowedHost(t *testing.T) {
 	defer other.Close()
 	first := httptest.NewServer(http.RedirectHandler(other.URL, http.StatusTemporaryRedirect))
 	defer first.Close()
-	n, settings := &pb.Notification{Address: first.URL + "/password"}, notify.Settings{Hosts: first.Listener.Addr().String()}
+	n, settings := &pb.Notification{Address: first.URL + "/password"},
+		notify.Settings{Hosts: first.Listener.Addr().String()}
 	err := Message(t.Context(), settings, n, "")
 	if err == nil || errors.Is(err, ErrLater) || posts.Load() != 0 || strings.Contains(err.Error(), "password") {
 		t.Errorf("a redirect elsewhere gave %v and %d posts", err, posts.Load())

@@ -120,7 +120,8 @@ func (c *card) isOwners(pid int) bool {
 }
 
 func (c *card) processes(tag proc.Tag) []gpu.Process {
-	return slices.DeleteFunc(slices.Clone(c.reading.Processes), func(p gpu.Process) bool { return c.seen[p.PID].tag != tag })
+	return slices.DeleteFunc(slices.Clone(c.reading.Processes),
+		func(p gpu.Process) bool { return c.seen[p.PID].tag != tag })
 }
 
 func (c *card) bytes(whose func(proc.Tag) bool) (total uint64) {

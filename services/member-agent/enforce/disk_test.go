@@ -50,7 +50,9 @@ func TestWhoPaysForAShortageOfDisk(t *testing.T) {
 		"no orphan for the floor": {
 			charges: []Charge{bobs, unused(Orphan, "ann", 90)}, floor: true, want: "delete [] stop [] hold [ann]"},
 	} {
-		s := shortage{need: int64(sum(c.charges)) - 100*units.MiB, pastCap: !c.floor, running: fleet.Set{}, stopped: c.stopped}
+		s := shortage{
+			need: int64(sum(c.charges)) - 100*units.MiB, pastCap: !c.floor, running: fleet.Set{}, stopped: c.stopped,
+		}
 		s.running.Add("a")
 		s.running.Add("b")
 		sizes := func(charges []Charge) (mib []uint64) {
@@ -60,7 +62,8 @@ func TestWhoPaysForAShortageOfDisk(t *testing.T) {
 			return mib
 		}
 		r := s.plan(c.charges)
-		if got := fmt.Sprintf("delete %v stop %v hold %v", sizes(r.delete), sizes(r.stop), r.atFault.Sorted()); got != c.want {
+		if got := fmt.Sprintf("delete %v stop %v hold %v",
+			sizes(r.delete), sizes(r.stop), r.atFault.Sorted()); got != c.want {
 			t.Errorf("%s: got %q, want %q", name, got, c.want)
 		}
 	}

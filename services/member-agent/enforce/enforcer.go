@@ -2,7 +2,8 @@
 
 // Package enforce makes guests give way to a member's owner, and holds them to what they booked. It needs no bus.
 //
-// It remembers nothing that matters: how far a guest is parked is in the supervisor's record, so a new agent carries on from there.
+// It remembers nothing that matters: how far a guest is parked is in the supervisor's record,
+// so a new agent carries on from there.
 package enforce
 
 import (
@@ -83,10 +84,14 @@ type action func(context.Context) error
 // New makes an enforcer, which does nothing until Run.
 func New(cfg Config) *Enforcer {
 	e := &Enforcer{Config: cfg, wake: wake.New(), rest: fleet.DefaultSettings().GPURest, states: map[string]*runState{}}
-	e.Shortages = &Shortages{Config: cfg, review: e.Review, evicted: map[string]eviction{}, stoppedForDisk: map[string]bool{}}
+	e.Shortages = &Shortages{
+		Config: cfg, review: e.Review, evicted: map[string]eviction{}, stoppedForDisk: map[string]bool{},
+	}
 	if cfg.Driver != nil {
 		for _, c := range cfg.Driver.Cards() {
-			e.cards = append(e.cards, &card{Card: c, lent: cfg.Lent(c), seen: map[int]sighting{}, readAt: proc.Now(), wake: wake.New()})
+			e.cards = append(e.cards, &card{
+				Card: c, lent: cfg.Lent(c), seen: map[int]sighting{}, readAt: proc.Now(), wake: wake.New(),
+			})
 		}
 	}
 	return e
@@ -161,7 +166,8 @@ func (e *Enforcer) round(ctx context.Context) {
 	e.states = states
 }
 
-// expect gets ready for a new run: its cards are watched closely from now on, and the first parking does not wait for the driver to load.
+// expect gets ready for a new run: its cards are watched closely from now on, and the first parking does not wait for
+// the driver to load.
 func (e *Enforcer) expect(ctx context.Context, run *pb.Run) {
 	for _, c := range e.cardsOf(run.GetLaunch().GetAllowance().GetGpus()) {
 		c.wake.Raise()
@@ -190,7 +196,8 @@ func (e *Enforcer) next(run *pb.Run, state *runState, all []*pb.Run) action {
 	if run.GetStopAt() != 0 {
 		if why == "" {
 			state.lingersAt = 0
-		} else if state.lingersAt = cmp.Or(state.lingersAt, proc.Now()); proc.Now()-state.lingersAt > supervisor.SaveWithin && !run.GetKilled() {
+		} else if state.lingersAt = cmp.Or(state.lingersAt, proc.Now()); proc.Now()-state.lingersAt > supervisor.SaveWithin &&
+			!run.GetKilled() {
 			state.againAt = proc.Now() + againAfter
 			return func(context.Context) error {
 				return e.Supervisor.End(&pb.StopRun{Key: reconcile.KeyOf(run), Kill: true})

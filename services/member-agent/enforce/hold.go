@@ -15,7 +15,8 @@ import (
 
 const settleEvery = 2 * time.Millisecond
 
-// Still holds a run, takes it off its cards and stops its processes, as for a parking. Once the hold is lifted it is woken like any parked run.
+// Still holds a run, takes it off its cards and stops its processes, as for a parking.
+// Once the hold is lifted it is woken like any parked run.
 func (e *Enforcer) Still(ctx context.Context, key string) error {
 	if err := e.Supervisor.Hold(&pb.HoldRun{Key: key, Hold: &pb.Hold{}}); err != nil {
 		return err

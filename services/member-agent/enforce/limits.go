@@ -15,7 +15,8 @@ import (
 	"github.com/sublet/sublet/services/member-agent/runtime/supervisor"
 )
 
-// offence returns the stop that a run has earned or that its member needs, or nil. One without an exit code is no fault of the run's.
+// offence returns the stop that a run has earned or that its member needs, or nil.
+// One without an exit code is no fault of the run's.
 func (e *Enforcer) offence(run *pb.Run, state *runState, all []*pb.Run) *pb.StopRun {
 	if stop := cmp.Or(e.misuseOfCards(run), e.idleness(run, state, all)); stop != nil {
 		return stop
@@ -27,7 +28,10 @@ func (e *Enforcer) offence(run *pb.Run, state *runState, all []*pb.Run) *pb.Stop
 	// A parked guest's GPU memory is in its own, so a measurement from then does not count.
 	limit, used := run.GetLaunch().GetAllowance().GetMemoryBytes(), measured.memory[proc.Tag(run.GetTag())]
 	if limit > 0 && used > limit && run.GetParking() == nil && measured.at > state.actedAt {
-		return &pb.StopRun{Why: fmt.Sprintf("was killed, as it used %s of memory and had booked %s", units.Size(used), units.Size(limit)), ExitCode: supervisor.ExitOverLimit, Kill: true}
+		return &pb.StopRun{
+			Why:      fmt.Sprintf("was killed, as it used %s of memory and had booked %s", units.Size(used), units.Size(limit)),
+			ExitCode: supervisor.ExitOverLimit, Kill: true,
+		}
 	}
 	// A live process is left to its reconciler, which dumps it first.
 	undumpable := run.GetUpAt() == 0 || run.GetHold() != nil || run.GetLaunch().GetKind() != pb.RunKind_RUN_KIND_GUEST
@@ -47,10 +51,17 @@ func (e *Enforcer) misuseOfCards(run *pb.Run) *pb.StopRun {
 		switch limit := cmp.Or(has.GetGpuMemoryBytes(), less(c.MemoryBytes, e.Standing().GPUReserveBytes)); {
 		case !given && len(c.processes(proc.Tag(run.GetTag()))) > 0:
 			// The card may be the owner's, who is not to wait out a grace.
-			return &pb.StopRun{Why: "was killed, as it used " + e.name(c) + ", which it was not given; use only those in CUDA_VISIBLE_DEVICES", ExitCode: supervisor.ExitOverLimit, Kill: true}
+			return &pb.StopRun{
+				Why: "was killed, as it used " + e.name(c) + ", which it was not given; " +
+					"use only those in CUDA_VISIBLE_DEVICES",
+				ExitCode: supervisor.ExitOverLimit, Kill: true,
+			}
 		case !given:
 		case used > limit && limit > 0:
-			return &pb.StopRun{Why: fmt.Sprintf("was stopped, as it used %s of %s and was given %s", units.Size(used), e.name(c), units.Size(limit)), ExitCode: supervisor.ExitOverLimit}
+			return &pb.StopRun{
+				Why: fmt.Sprintf("was stopped, as it used %s of %s and was given %s",
+					units.Size(used), e.name(c), units.Size(limit)), ExitCode: supervisor.ExitOverLimit,
+			}
 		case !c.lent || limit == 0 || c.reading.Fault != "":
 			return &pb.StopRun{Why: "was stopped, as " + e.name(c) + " " + e.block(c)}
 		}
@@ -73,12 +84,16 @@ func (e *Enforcer) idleness(run *pb.Run, state *runState, all []*pb.Run) *pb.Sto
 	for _, c := range e.cardsOf(has.GetGpus()) {
 		// Some cards do not say which process is busy.
 		unexplained := c.reading.Utilisation > 0 && c.bytes(beside) > 0 && c.shares.Of(func(int) bool { return true }) == 0
-		if run.GetParking() != nil || c.silent() || unexplained || c.shares.Of(func(pid int) bool { return beside(c.seen[pid].tag) }) > 0 {
+		if run.GetParking() != nil || c.silent() || unexplained ||
+			c.shares.Of(func(pid int) bool { return beside(c.seen[pid].tag) }) > 0 {
 			state.usedAt = now
 		}
 	}
 	if now-state.usedAt < timeout {
 		return nil
 	}
-	return &pb.StopRun{Why: "was stopped, as it left its GPU unused for its idle timeout of " + units.Duration(timeout), ExitCode: reconcile.ExitOverdue}
+	return &pb.StopRun{
+		Why:      "was stopped, as it left its GPU unused for its idle timeout of " + units.Duration(timeout),
+		ExitCode: reconcile.ExitOverdue,
+	}
 }

@@ -27,10 +27,12 @@ const (
 	copyWithin, copyPerGiB = 10 * time.Second, 2 * time.Second
 )
 
-// park takes a run off its cards and then holds it still. The order matters: the driver's calls hang on a stopped process.
+// park takes a run off its cards and then holds it still.
+// The order matters: the driver's calls hang on a stopped process.
 func (e *Enforcer) park(ctx context.Context, run *pb.Run, why string) error {
 	return e.takeAside(ctx, run, why, func(err error) error {
-		return cmp.Or(ctx.Err(), e.Supervisor.Stop(reconcile.KeyOf(run), fmt.Sprintf("was stopped, as %s and it could not be parked: %v", why, err)))
+		return cmp.Or(ctx.Err(), e.Supervisor.Stop(reconcile.KeyOf(run),
+			fmt.Sprintf("was stopped, as %s and it could not be parked: %v", why, err)))
 	})
 }
 
@@ -92,7 +94,8 @@ func (e *Enforcer) takeOff(ctx context.Context, run *pb.Run, parking *pb.Parking
 	if err := e.step(ctx, copyTime(parking), run, parking, gpu.Locked, e.Driver.Checkpoint); err != nil {
 		return err
 	}
-	_ = e.read(ctx, e.cardsOf(run.GetLaunch().GetAllowance().GetGpus())...) // It only brings forward the news that they are empty.
+	// It only brings forward the news that they are empty.
+	_ = e.read(ctx, e.cardsOf(run.GetLaunch().GetAllowance().GetGpus())...)
 	return nil
 }
 
@@ -104,8 +107,12 @@ func copyTime(parking *pb.Parking) time.Duration {
 	return most
 }
 
-// step makes a call for each process that is in the state from. They go side by side, since one may be waiting for another.
-func (e *Enforcer) step(ctx context.Context, within time.Duration, run *pb.Run, parking *pb.Parking, from gpu.State, call func(context.Context, int) error) error {
+// step makes a call for each process that is in the state from.
+// They go side by side, since one may be waiting for another.
+func (e *Enforcer) step(
+	ctx context.Context, within time.Duration, run *pb.Run, parking *pb.Parking, from gpu.State,
+	call func(context.Context, int) error,
+) error {
 	ctx, cancel := context.WithTimeout(ctx, within)
 	defer cancel()
 	var calls errgroup.Group
@@ -129,8 +136,8 @@ func (e *Enforcer) step(ctx context.Context, within time.Duration, run *pb.Run, 
 	return calls.Wait()
 }
 
-// fits reports whether a run's GPU memory could go back on its cards. Beside the owner, their reserve must be left over,
-// and so must room for the runs that are ahead of it.
+// fits reports whether a run's GPU memory could go back on its cards.
+// Beside the owner, their reserve must be left over, and so must room for the runs that are ahead of it.
 func (e *Enforcer) fits(run *pb.Run, besideOwner bool, ahead ...*pb.Run) bool {
 	for _, c := range e.cards {
 		size := c.awaited(run)
@@ -178,12 +185,14 @@ func (e *Enforcer) unpark(ctx context.Context, run *pb.Run, besideOwner bool) er
 		for card, before := range parking.GetGpusBefore() {
 			swaps = append(swaps, gpu.Swap{Before: before, After: card})
 		}
-		err := e.step(ctx, copyTime(parking), run, parking, gpu.Parked, func(ctx context.Context, pid int) error { return e.Driver.Restore(ctx, pid, swaps...) })
+		err := e.step(ctx, copyTime(parking), run, parking, gpu.Parked,
+			func(ctx context.Context, pid int) error { return e.Driver.Restore(ctx, pid, swaps...) })
 		if err == nil {
 			err = e.step(ctx, lockWithin, run, parking, gpu.Locked, e.Driver.Unlock)
 		}
 		if err != nil && ctx.Err() == nil {
-			return errors.Join(err, e.Supervisor.Stop(reconcile.KeyOf(run), fmt.Sprintf("was stopped, as it could not be put back on its GPU: %v", err)))
+			return errors.Join(err, e.Supervisor.Stop(reconcile.KeyOf(run),
+				fmt.Sprintf("was stopped, as it could not be put back on its GPU: %v", err)))
 		}
 		if err != nil {
 			return err

@@ -49,7 +49,8 @@ func (e *Enforcer) Loads(ours proc.Tag) (loads []*pb.GpuLoad) {
 		if c.lent && !c.silent() {
 			loads = append(loads, &pb.GpuLoad{
 				Uuid: c.UUID, Index: uint32(c.Index), MemoryBytes: c.MemoryBytes, Utilisation: c.reading.Utilisation,
-				OwnerShare: c.shares.Of(c.isOwners), GuestsShare: c.shares.Of(func(pid int) bool { return guests(c.seen[pid].tag) }),
+				OwnerShare:       c.shares.Of(c.isOwners),
+				GuestsShare:      c.shares.Of(func(pid int) bool { return guests(c.seen[pid].tag) }),
 				OwnerMemoryBytes: c.MemoryBytes - c.free(guests) + e.Standing().GPUReserveBytes, GuestsMemoryBytes: c.bytes(guests),
 			})
 		}
@@ -93,7 +94,8 @@ func (e *Enforcer) Devices(uuids []string) (paths []string) {
 	return slices.Compact(paths)
 }
 
-// Refresh reads cards now, for a guest that is about to start on them. It also loads the driver, which makes some of their nodes.
+// Refresh reads cards now, for a guest that is about to start on them.
+// It also loads the driver, which makes some of their nodes.
 func (e *Enforcer) Refresh(ctx context.Context, uuids []string) error {
 	cards := e.cardsOf(uuids)
 	if len(cards) > 0 {
@@ -150,12 +152,17 @@ func (e *Enforcer) Yield(run *pb.Run) *pb.Yield {
 	}
 	waking, _ := e.Supervisor.Runs(func(other *pb.Run) bool { return reconcile.Living(other) && other.GetStopAt() != 0 })
 	since, standing := proc.Now()-time.Duration(run.GetParkedAt()), e.Standing()
-	reclaimed := standing.Withheld != "" || slices.ContainsFunc(e.Indexes(run.GetLaunch().GetAllowance().GetGpus()), func(i int) bool { return slices.Contains(standing.Cards, i) })
-	// Until it is off its cards there is no telling, and what the owner of a reclaimed card is about to allocate does not show yet.
-	unsure := len(run.GetParking().GetGpuBytes()) > 0 && (!run.GetParking().GetStill() || reclaimed && since < ownerLoadsWithin)
+	reclaimed := standing.Withheld != "" || slices.ContainsFunc(e.Indexes(run.GetLaunch().GetAllowance().GetGpus()),
+		func(i int) bool { return slices.Contains(standing.Cards, i) })
+	// Until it is off its cards there is no telling, and what the owner of a reclaimed card is about to allocate does not
+	// show yet.
+	unsure := len(run.GetParking().GetGpuBytes()) > 0 &&
+		(!run.GetParking().GetStill() || reclaimed && since < ownerLoadsWithin)
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	return &pb.Yield{Why: run.GetParking().GetWhy(), Since: durationpb.New(since), Stuck: unsure || !e.fits(run, true, waking...)}
+	return &pb.Yield{
+		Why: run.GetParking().GetWhy(), Since: durationpb.New(since), Stuck: unsure || !e.fits(run, true, waking...),
+	}
 }
 
 // InTheWay lists what is not yet parked or gone on these cards, or with nil on the whole member.
@@ -180,7 +187,8 @@ func (e *Enforcer) InTheWay(indexes []int) (way []string) {
 	// The driver frees the memory of a guest that has ended a moment later.
 	ours := supervisor.Tag(e.Supervisor.Dir)
 	ended := func(tag proc.Tag) bool {
-		return tag.Guest() && tag.Supervisor() == ours && !slices.ContainsFunc(runs, func(run *pb.Run) bool { return only(run)(tag) })
+		return tag.Guest() && tag.Supervisor() == ours &&
+			!slices.ContainsFunc(runs, func(run *pb.Run) bool { return only(run)(tag) })
 	}
 	for _, c := range e.cards {
 		if !c.silent() && (indexes == nil || slices.Contains(indexes, c.Index)) && c.bytes(ended) > 0 {

@@ -122,7 +122,8 @@ func (sh *Shortages) measure() {
 
 func (sh *Shortages) weigh(runs []*pb.Run, all bool) measurement {
 	m := measurement{at: proc.Now(), memory: map[proc.Tag]uint64{}}
-	if !all && !slices.ContainsFunc(runs, func(run *pb.Run) bool { return run.GetLaunch().GetAllowance().GetMemoryBytes() > 0 }) {
+	if !all && !slices.ContainsFunc(runs,
+		func(run *pb.Run) bool { return run.GetLaunch().GetAllowance().GetMemoryBytes() > 0 }) {
 		return m
 	}
 	found, _ := sh.finder.Find() // Then nothing is known to be over its limit.
@@ -159,7 +160,8 @@ func (sh *Shortages) relieveMemory(runs []*pb.Run, memory int64) {
 // largest takes a revocable guest before any other.
 func largest(sizes map[string]uint64, revocable fleet.Set) (name string) {
 	for other, size := range sizes {
-		if alike := revocable.Has(other) == revocable.Has(name); size >= worthEvicting && (alike && size > sizes[name] || !alike && revocable.Has(other)) {
+		if alike := revocable.Has(other) == revocable.Has(name); size >= worthEvicting &&
+			(alike && size > sizes[name] || !alike && revocable.Has(other)) {
 			name = other
 		}
 	}

@@ -39,7 +39,8 @@ func (sh *Shortages) overThreads(runs []*pb.Run) map[string]string {
 	over := map[string]string{}
 	for user, total := range totals {
 		if total > usersThreads() {
-			over[worst[user]] = fmt.Sprintf("was killed, as it had %d processes and threads, and all of %s's work on %s may have %d",
+			over[worst[user]] = fmt.Sprintf("was killed, as it had %d processes and threads, "+
+				"and all of %s's work on %s may have %d",
 				most[user], user, sh.Member, usersThreads())
 		}
 	}

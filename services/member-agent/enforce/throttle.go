@@ -12,8 +12,9 @@ import (
 	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 )
 
-// Idle priority is a small weight and not none. It is given to each guest's session, while all of an owner's job shares one session's,
-// so a job on every core loses more the more guests there are. Guests that want CPU then stand still for most of each second.
+// Idle priority is a small weight and not none. It is given to each guest's session,
+// while all of an owner's job shares one session's, so a job on every core loses more the more guests there are.
+// Guests that want CPU then stand still for most of each second.
 const (
 	// Above wantsAll the owner would use whatever guests leave. From mayWantAll that is found out by trying, now and then.
 	wantsAll, mayWantAll = 0.9, 0.45
@@ -38,8 +39,11 @@ func (e *Enforcer) Throttle(s *pb.Sample, uses map[proc.Tag]*pb.GuestUse) {
 	}
 }
 
-// choose returns the runs that are to stand still after this sample. Work with a port is spared, since someone may be waiting for its answer.
-func (th *throttle) choose(now time.Duration, s *pb.Sample, runs []*pb.Run, uses map[proc.Tag]*pb.GuestUse) (keys []string) {
+// choose returns the runs that are to stand still after this sample.
+// Work with a port is spared, since someone may be waiting for its answer.
+func (th *throttle) choose(
+	now time.Duration, s *pb.Sample, runs []*pb.Run, uses map[proc.Tag]*pb.GuestUse,
+) (keys []string) {
 	usedAt := map[string]time.Duration{}
 	for _, run := range runs {
 		l := run.GetLaunch()

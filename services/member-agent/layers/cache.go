@@ -268,8 +268,8 @@ func (c *Cache) Bytes() (taken, idle uint64) {
 	return taken, idle
 }
 
-// Remove deletes a layer unless it is held, and reports whether it has. What the guests of an earlier agent have mounted
-// must be held first.
+// Remove deletes a layer unless it is held, and reports whether it has.
+// What the guests of an earlier agent have mounted must be held first.
 func (c *Cache) Remove(key Key) bool {
 	c.mu.Lock()
 	l := c.layers[key]

@@ -64,7 +64,9 @@ func TestDamageIsMendedBeforeALayerIsUsedAgain(t *testing.T) {
 		"the index":      func() error { m.restart(); return os.WriteFile(at("../nodes"), random(3, 4800), 0) },
 	} {
 		// Files are stamped in ticks, and the clock must be past the one in which the layer became whole.
-		await(t, "a tick", func() bool { return time.Since(time.Unix(0, m.layers[o.key()].wholeSince())) > 20*time.Millisecond })
+		await(t, "a tick", func() bool {
+			return time.Since(time.Unix(0, m.layers[o.key()].wholeSince())) > 20*time.Millisecond
+		})
 		before := o.sent.Load()
 		must(t, damage())
 		if o.matches(m.fetch(o)); o.sent.Load()-before > content.MaxChunk {
@@ -189,7 +191,9 @@ func TestAnArrivalCarriesOnWhereItsHolderDied(t *testing.T) {
 		return nil
 	})
 	h := m.hold(o.key(), o)
-	await(t, "half of it", func() bool { return errors.Is(h.Status().Trouble, errDead) && h.Status().Missing < largeBytes/2 })
+	await(t, "half of it", func() bool {
+		return errors.Is(h.Status().Trouble, errDead) && h.Status().Missing < largeBytes/2
+	})
 	// A power cut may keep a chunk's mark and lose the chunk.
 	m.Close()
 	must(t, os.Truncate(filepath.Join(index.Files(m.DirOf(o.key())), "a/large"), largeBytes/2))

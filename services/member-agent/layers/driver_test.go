@@ -45,7 +45,8 @@ func TestTheDriverIsGivenAsCDIDescribes(t *testing.T) {
 	if _, err := Driver(dir); err == nil || !strings.Contains(err.Error(), "out of date") {
 		t.Errorf("after an upgrade of the driver, the error is %v", err)
 	}
-	must(t, exec.CommandContext(t.Context(), "gcc", "-shared", "-Wl,-soname,libcuda.so.1", "-xc", os.DevNull, "-o", library).Run())
+	must(t, exec.CommandContext(t.Context(), "gcc", "-shared", "-Wl,-soname,libcuda.so.1", "-xc", os.DevNull, "-o",
+		library).Run())
 	files, err := Driver(dir)
 	must(t, err)
 	var got []string

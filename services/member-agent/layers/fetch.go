@@ -79,7 +79,8 @@ func (l *layer) fetch(ctx context.Context, batch []*pb.Chunk, take func(*pb.Chun
 	return err
 }
 
-var errNobodyHasIt = fmt.Errorf("neither the store nor a member has all of it (%w); submit the work again", content.ErrGone)
+var errNobodyHasIt = fmt.Errorf("neither the store nor a member has all of it (%w); submit the work again",
+	content.ErrGone)
 
 // missingIn lists the chunks of a range that are not here. Each has its number in place of an offset.
 func (c *contents) missingIn(first, end uint32) (chunks []*pb.Chunk) {

@@ -205,7 +205,8 @@ func (s *Shipper) publish(run *pb.Run, sh *shipment) {
 	for _, piece := range pieces {
 		err := s.Conn.PublishMsg(&nats.Msg{Subject: launch.GetLogSubject(), Data: piece.Data, Header: nats.Header{
 			bus.LogStreamHeader: {fleet.Word(piece.Stream)}, bus.LogAttemptHeader: {fmt.Sprint(launch.GetAttempt())},
-			bus.LogStepHeader: {fmt.Sprint(launch.GetStep())}, bus.LogRunHeader: {runID(run)}, bus.LogOffsetHeader: {fmt.Sprint(piece.Offset)},
+			bus.LogStepHeader: {fmt.Sprint(launch.GetStep())}, bus.LogRunHeader: {runID(run)},
+			bus.LogOffsetHeader: {fmt.Sprint(piece.Offset)},
 		}})
 		if err != nil {
 			sh.rewind()
@@ -227,7 +228,8 @@ func (s *Shipper) NoteStored(msg *nats.Msg) {
 	s.heard.Raise()
 }
 
-// awaitStored reports whether the stream took everything. It takes nothing while the bus's servers choose a leader for it.
+// awaitStored reports whether the stream took everything.
+// It takes nothing while the bus's servers choose a leader for it.
 func (s *Shipper) awaitStored(reached map[*shipment]uint64) bool {
 	for limit := time.After(confirmWithin); s.Conn.IsConnected(); {
 		all := true

@@ -25,10 +25,14 @@ import (
 
 const askEvery = 20 * time.Millisecond
 
-var errNoAnswer = errors.New("its agent does not answer; if it is stopped or of an older release, restart it, and try again")
+var errNoAnswer = errors.New("its agent does not answer; " +
+	"if it is stopped or of an older release, restart it, and try again")
 
-// Ask gives an order to the member in dir. With no agent there it takes the agent's lock and acts by itself, calling evict for a reclaim.
-func Ask(ctx context.Context, dir string, req *pb.OwnerRequest, waiting func([]string), evict func() error) (*pb.OwnerReply, error) {
+// Ask gives an order to the member in dir. With no agent there it takes the agent's lock and acts by itself,
+// calling evict for a reclaim.
+func Ask(
+	ctx context.Context, dir string, req *pb.OwnerRequest, waiting func([]string), evict func() error,
+) (*pb.OwnerReply, error) {
 	// An agent has its lock for a while before it listens, and after.
 	for deadline := time.Now().Add(answerWithin); ; {
 		reply, heard, err := call(ctx, dir, req, waiting)
@@ -55,8 +59,11 @@ func Ask(ctx context.Context, dir string, req *pb.OwnerRequest, waiting func([]s
 	}
 }
 
-func call(ctx context.Context, dir string, req *pb.OwnerRequest, waiting func([]string)) (_ *pb.OwnerReply, heard bool, _ error) {
-	conn, err := proc.AtSocket(dir, socketName, func(path string) (net.Conn, error) { return new(net.Dialer).DialContext(ctx, "unix", path) })
+func call(
+	ctx context.Context, dir string, req *pb.OwnerRequest, waiting func([]string),
+) (_ *pb.OwnerReply, heard bool, _ error) {
+	conn, err := proc.AtSocket(dir, socketName,
+		func(path string) (net.Conn, error) { return new(net.Dialer).DialContext(ctx, "unix", path) })
 	if err != nil {
 		return nil, false, err
 	}
@@ -66,7 +73,8 @@ func call(ctx context.Context, dir string, req *pb.OwnerRequest, waiting func([]
 	_, _ = protodelim.MarshalTo(conn, req) // A refusal does not wait for this, and can still be read.
 	for r := bufio.NewReader(conn); ; heard = true {
 		reply := &pb.OwnerReply{}
-		if err := (protodelim.UnmarshalOptions{MaxSize: -1}).UnmarshalFrom(r, reply); err != nil || len(reply.GetInTheWay()) == 0 {
+		if err := (protodelim.UnmarshalOptions{MaxSize: -1}).UnmarshalFrom(r, reply); err != nil ||
+			len(reply.GetInTheWay()) == 0 {
 			return reply, heard, err
 		}
 		_ = conn.SetDeadline(time.Time{})
@@ -83,7 +91,8 @@ func actAlone(ctx context.Context, dir string, req *pb.OwnerRequest, evict func(
 		return nil, errGuest
 	case int(content.OwnerOf(info).UID) != os.Geteuid():
 		// Even root would leave files that the agent could not read.
-		return nil, fmt.Errorf("its agent is not running, and only the agent's account can act for it; start the agent, or run this with `sudo -u '#%d'`", content.OwnerOf(info).UID)
+		return nil, fmt.Errorf("its agent is not running, and only the agent's account can act for it; "+
+			"start the agent, or run this with `sudo -u '#%d'`", content.OwnerOf(info).UID)
 	}
 	changes := req.GetReclaim() != nil || req.GetLend() != nil
 	if changes {
@@ -93,7 +102,10 @@ func actAlone(ctx context.Context, dir string, req *pb.OwnerRequest, evict func(
 		}
 		defer lock.Close()
 	}
-	cfg := Config{Dir: dir, Member: filepath.Base(dir), Changed: func() {}, Log: slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: slog.LevelWarn}))}
+	cfg := Config{
+		Dir: dir, Member: filepath.Base(dir), Changed: func() {},
+		Log: slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: slog.LevelWarn})),
+	}
 	srv, err := load(cfg, time.Now, newKeyboard("/dev", "/proc/interrupts"))
 	if err != nil {
 		return nil, err

@@ -13,7 +13,8 @@ import (
 
 const logindWithin = 2 * time.Second
 
-// desktopUsed asks logind when a desktop was last in use. Its own summary will not do, as login screens and background logins never go idle.
+// desktopUsed asks logind when a desktop was last in use.
+// Its own summary will not do, as login screens and background logins never go idle.
 func desktopUsed(ctx context.Context, now time.Time) (latest time.Time) {
 	ctx, cancel := context.WithTimeout(ctx, logindWithin)
 	defer cancel()
@@ -34,7 +35,8 @@ func desktopUsed(ctx context.Context, now time.Time) (latest time.Time) {
 		}
 		micros, _ := strconv.ParseInt(is["IdleSinceHint"], 10, 64) // It has never said.
 		switch since := time.UnixMicro(micros); {
-		case !slices.Contains([]string{"x11", "wayland", "mir"}, is["Type"]) || !strings.HasPrefix(is["Class"], "user") || is["Active"] != "yes":
+		case !slices.Contains([]string{"x11", "wayland", "mir"}, is["Type"]) || !strings.HasPrefix(is["Class"], "user") ||
+			is["Active"] != "yes":
 		case is["IdleHint"] != "yes" && is["LockedHint"] != "yes":
 			// A desktop that never reports idleness looks like one in use, and the doubt goes to the owner.
 			return now

@@ -56,11 +56,13 @@ func openHistory(dir string, log *slog.Logger) (*history, error) {
 	}
 	switch {
 	case err == nil && stored.GetFormat() > home.Format:
-		return nil, fmt.Errorf("%s has format %d and this release reads %d; upgrade sublet", b.file, stored.GetFormat(), home.Format)
+		return nil, fmt.Errorf("%s has format %d and this release reads %d; upgrade sublet",
+			b.file, stored.GetFormat(), home.Format)
 	case err == nil:
 		b.stays = stored.GetStays()
 	case !errors.Is(err, fs.ErrNotExist):
-		log.Warn("setting aside a damaged record", "file", b.file, "error", errors.Join(err, os.Rename(b.file, b.file+".damaged")))
+		log.Warn("setting aside a damaged record",
+			"file", b.file, "error", errors.Join(err, os.Rename(b.file, b.file+".damaged")))
 	}
 	b.index()
 	return b, nil
@@ -103,7 +105,8 @@ func fold(s *pb.Stay, g Guest) {
 // continues keeps a stay to the runs that ended on one day, so that --since can cut a long sweep short.
 func continues(s *pb.Stay, g Guest) bool {
 	ended := s.GetEnded().AsTime()
-	return s != nil && g.Started.Sub(ended) <= maxGap && ended.Local().Format(time.DateOnly) == g.Ended.Local().Format(time.DateOnly)
+	return s != nil && g.Started.Sub(ended) <= maxGap &&
+		ended.Local().Format(time.DateOnly) == g.Ended.Local().Format(time.DateOnly)
 }
 
 func (b *history) add(g Guest) {
@@ -133,7 +136,8 @@ func (b *history) add(g Guest) {
 	}
 }
 
-// trim drops a tenth of the stays: the oldest of whoever has most, so that one user's flood leaves the others' history alone.
+// trim drops a tenth of the stays: the oldest of whoever has most, so that one user's flood leaves the others'
+// history alone.
 func (b *history) trim() {
 	slices.SortStableFunc(b.stays, byEnd)
 	rank, seen := map[*pb.Stay]int{}, map[string]int{}

@@ -23,7 +23,10 @@ func (srv *Server) obey(ctx context.Context, req *pb.OwnerRequest, pid int) (war
 	switch order := req.GetOrder().(type) {
 	case *pb.OwnerRequest_Look, *pb.OwnerRequest_GuestsSince:
 	case *pb.OwnerRequest_Reclaim:
-		r := &pb.Reclaim{Gpus: union(order.Reclaim.GetGpus(), nil), Until: order.Reclaim.GetUntil(), Command: clipped(order.Reclaim.GetCommand())}
+		r := &pb.Reclaim{
+			Gpus: union(order.Reclaim.GetGpus(), nil), Until: order.Reclaim.GetUntil(),
+			Command: clipped(order.Reclaim.GetCommand()),
+		}
 		if r.GetCommand() != "" {
 			if r.Pid, r.Birth = uint32(pid), proc.Birth(pid); r.GetBirth() == "" {
 				return "", errors.New("the command has ended")
@@ -90,7 +93,10 @@ func (srv *Server) loan(req *pb.OwnerRequest, present func() []Guest) *pb.Loan {
 	srv.mu.Lock()
 	record := proto.CloneOf(srv.record)
 	srv.mu.Unlock()
-	loan := &pb.Loan{Member: srv.cfg.Member, Withheld: srv.Standing().Withheld, Gpus: record.GetGpus(), Terms: record.GetTerms(), Reclaims: record.GetReclaims()}
+	loan := &pb.Loan{
+		Member: srv.cfg.Member, Withheld: srv.Standing().Withheld, Gpus: record.GetGpus(), Terms: record.GetTerms(),
+		Reclaims: record.GetReclaims(),
+	}
 	if since := req.GetGuestsSince(); since != nil {
 		loan.Guests = append(srv.history.since(since.AsTime()), staysOf(present(), srv.now())...)
 	}

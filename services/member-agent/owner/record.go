@@ -27,7 +27,8 @@ func (srv *Server) readTerms() error {
 	}
 	_, errHours := units.ParseHours(srv.record.GetTerms().GetHours())
 	if err = cmp.Or(err, errHours); err != nil {
-		srv.cfg.Log.Warn("the owner's terms cannot be read, so the member is reclaimed until `sublet lend` sets them again", "error", err)
+		srv.cfg.Log.Warn("the owner's terms cannot be read, so the member is reclaimed until `sublet lend` sets them again",
+			"error", err)
 		srv.record, srv.unsaved = &pb.LendingRecord{Reclaims: []*pb.Reclaim{{}}}, true
 		// The damaged file stays in place until it is replaced, so that a crash in between does not lend the member.
 		_ = os.Remove(srv.termsFile() + ".damaged")

@@ -47,13 +47,15 @@ func (srv *Server) hear(ctx context.Context, user, caller string, data []byte) (
 	order := &pb.RemoteOrder{}
 	switch {
 	case caller != user:
-		return nil, fleet.Refuse(fleet.Forbidden, "its owner is %s, and it takes orders from nobody else; an admin can `sublet drain` it", cmp.Or(user, "no user of the fleet"))
+		return nil, fleet.Refuse(fleet.Forbidden, "its owner is %s, and it takes orders from nobody else; "+
+			"an admin can `sublet drain` it", cmp.Or(user, "no user of the fleet"))
 	case len(data) > maxRequest || bus.Decode(data, order) != nil:
 		return nil, fleet.Refuse(fleet.Invalid, "the request is not a RemoteOrder in JSON of up to %d KiB", maxRequest>>10)
 	}
 	req, reclaim, reply := order.GetRequest(), order.GetRequest().GetReclaim(), &pb.OwnerReply{}
 	if reclaim.GetCommand() != "" {
-		return nil, fleet.Refuse(fleet.Invalid, "a reclaim lasts for a command only on the member's own machine; run this there, or use --for")
+		return nil, fleet.Refuse(fleet.Invalid,
+			"a reclaim lasts for a command only on the member's own machine; run this there, or use --for")
 	}
 	if reclaim != nil && order.GetLasts() != nil {
 		reclaim.Until = timestamppb.New(srv.now().Add(order.GetLasts().AsDuration()))

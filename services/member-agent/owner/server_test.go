@@ -165,7 +165,8 @@ func TestReclaimHoldsThoughItCannotBeSaved(t *testing.T) {
 	check(t, l.saveTerms())
 	check(t, os.Remove(l.termsFile()))
 	check(t, os.Mkdir(l.termsFile(), 0o700))
-	reply, _, err := call(t.Context(), l.dir, &pb.OwnerRequest{Order: &pb.OwnerRequest_Reclaim{Reclaim: &pb.Reclaim{}}}, nil)
+	reply, _, err := call(t.Context(), l.dir,
+		&pb.OwnerRequest{Order: &pb.OwnerRequest_Reclaim{Reclaim: &pb.Reclaim{}}}, nil)
 	if err != nil || reply.GetWarning() == "" || l.Standing().Withheld != reclaimed {
 		t.Fatal(reply, err)
 	}
@@ -180,7 +181,8 @@ const typing = "has someone at its keyboard"
 func TestInterruptsWithholdUntilIdle(t *testing.T) {
 	l := newLab(t)
 	interrupts := func(keys, usb int) {
-		l.write("interrupts", fmt.Sprintf("   CPU0 CPU1\n  1:  9  %d  IO-APIC  1-edge  i8042\n 24:  %d  0  PCI-MSI  xhci_hcd\n", keys, usb))
+		l.write("interrupts",
+			fmt.Sprintf("   CPU0 CPU1\n  1:  9  %d  IO-APIC  1-edge  i8042\n 24:  %d  0  PCI-MSI  xhci_hcd\n", keys, usb))
 	}
 	interrupts(0, 0)
 	l.lend(&pb.Lending{Idle: durationpb.New(15 * time.Minute)}, "idle")
@@ -203,7 +205,8 @@ func TestOnlyAPersonsTerminalCounts(t *testing.T) {
 		tag         proc.Tag
 		controlling bool
 		counts      bool
-	}{"a person's": {0, true, true}, "a guest's": {proc.NewSupervisorTag().NewRun(), true, false}, "nobody's": {0, false, false}} {
+	}{"a person's": {0, true, true}, "a guest's": {proc.NewSupervisorTag().NewRun(), true, false},
+		"nobody's": {0, false, false}} {
 		t.Run(name, func(t *testing.T) {
 			master, terminal, err := pty.Open()
 			check(t, err)
@@ -255,7 +258,10 @@ func TestFloodsLeaveOtherHistoryAlone(t *testing.T) {
 	l := newLab(t)
 	ended := func(user, name string, i int, state string) Guest {
 		l.pass(time.Millisecond)
-		return Guest{Run: fmt.Sprint(name, i), User: user, Keyspace: user, Name: name, Index: uint32(i), State: state, Started: l.time().Add(-time.Second), Ended: l.time()}
+		return Guest{
+			Run: fmt.Sprint(name, i), User: user, Keyspace: user, Name: name, Index: uint32(i), State: state,
+			Started: l.time().Add(-time.Second), Ended: l.time(),
+		}
 	}
 	l.Record(ended("ann", "train", 0, "done"))
 	const subtasks = 50_000
@@ -274,7 +280,8 @@ func TestFloodsLeaveOtherHistoryAlone(t *testing.T) {
 	if len(stays) > maxStays || stays[0].GetName() != "train" {
 		t.Fatal(len(stays), stays[0])
 	}
-	if sweep := stays[1]; sweep.GetRuns() != subtasks || sweep.Index != nil || len(sweep.GetStates()) > maxStates+1 || sweep.GetTime().AsDuration() != subtasks*time.Second {
+	if sweep := stays[1]; sweep.GetRuns() != subtasks || sweep.Index != nil || len(sweep.GetStates()) > maxStates+1 ||
+		sweep.GetTime().AsDuration() != subtasks*time.Second {
 		t.Error(sweep)
 	}
 	if last := stays[len(stays)-1]; last.GetName() != "last" || last.GetRuns() != 1 {

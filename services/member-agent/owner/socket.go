@@ -30,12 +30,14 @@ const (
 	answerWithin = 10 * time.Second
 )
 
-var errGuest = errors.New("a guest may not give its owner's orders; run this in a shell of your own on that machine, not through `sublet run` or `sublet exec`")
+var errGuest = errors.New("a guest may not give its owner's orders; " +
+	"run this in a shell of your own on that machine, not through `sublet run` or `sublet exec`")
 
 func (srv *Server) listen(ctx context.Context) (*net.UnixListener, error) {
 	path := filepath.Join(srv.cfg.Dir, socketName)
 	_ = os.Remove(path) // Listening finds out.
-	listener, err := proc.AtSocket(srv.cfg.Dir, socketName, func(at string) (net.Listener, error) { return new(net.ListenConfig).Listen(ctx, "unix", at) })
+	listener, err := proc.AtSocket(srv.cfg.Dir, socketName,
+		func(at string) (net.Listener, error) { return new(net.ListenConfig).Listen(ctx, "unix", at) })
 	if err != nil {
 		return nil, fmt.Errorf("listening for the owner at %s: %w", path, err)
 	}
@@ -47,7 +49,8 @@ func (srv *Server) listen(ctx context.Context) (*net.UnixListener, error) {
 	return l, nil
 }
 
-// admitOthers lets an owner who is not the agent's account list the home's members and reach the socket, and nothing more.
+// admitOthers lets an owner who is not the agent's account list the home's members and reach the socket,
+// and nothing more.
 func (srv *Server) admitOthers(socket string) error {
 	if !slices.ContainsFunc(srv.cfg.UIDs, func(uid uint32) bool { return uid != 0 && int(uid) != os.Geteuid() }) {
 		return os.Chmod(socket, 0o600)
@@ -91,16 +94,24 @@ func (srv *Server) identify(conn *net.UnixConn) (pid int, refusal *pb.OwnerReply
 	var peer *unix.Ucred
 	raw, err := conn.SyscallConn()
 	if err == nil {
-		errControl := raw.Control(func(fd uintptr) { peer, err = unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED) })
+		errControl := raw.Control(func(fd uintptr) {
+			peer, err = unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED)
+		})
 		err = errors.Join(err, errControl)
 	}
 	switch {
 	case err != nil:
 		return 0, &pb.OwnerReply{Error: "its agent cannot tell who is calling: " + err.Error()}
 	case peer.Uid != 0 && int(peer.Uid) != os.Geteuid() && !slices.Contains(srv.cfg.UIDs, peer.Uid):
-		return 0, &pb.OwnerReply{Stranger: true, Error: fmt.Sprintf("uid %d is not its owner; use the account that its agent or its --run-as names, or sudo", peer.Uid)}
+		return 0, &pb.OwnerReply{
+			Stranger: true, Error: fmt.Sprintf("uid %d is not its owner; "+
+				"use the account that its agent or its --run-as names, or sudo", peer.Uid),
+		}
 	case proc.Birth(int(peer.Pid)) == "":
-		return 0, &pb.OwnerReply{Error: "its agent cannot see this process, and so cannot tell it from a guest; run this as the agent's account, and in its container if it has one"}
+		return 0, &pb.OwnerReply{
+			Error: "its agent cannot see this process, and so cannot tell it from a guest; " +
+				"run this as the agent's account, and in its container if it has one",
+		}
 	case proc.OfGuest(int(peer.Pid)):
 		return 0, &pb.OwnerReply{Error: errGuest.Error()}
 	}
@@ -119,7 +130,8 @@ func (srv *Server) serve(ctx context.Context, conn net.Conn, pid int) {
 	defer hangUp()
 	context.AfterFunc(ctx, func() { _ = conn.Close() })
 	req, silent := &pb.OwnerRequest{}, time.AfterFunc(answerWithin, hangUp)
-	if (protodelim.UnmarshalOptions{MaxSize: maxRequest}).UnmarshalFrom(bufio.NewReader(conn), req) != nil || !silent.Stop() {
+	if (protodelim.UnmarshalOptions{MaxSize: maxRequest}).UnmarshalFrom(bufio.NewReader(conn), req) != nil ||
+		!silent.Stop() {
 		return
 	}
 	warning, err := srv.obey(ctx, req, pid)
@@ -130,7 +142,8 @@ func (srv *Server) serve(ctx context.Context, conn net.Conn, pid int) {
 	reply := &pb.OwnerReply{Warning: cmp.Or(srv.saveOrWarn(), warning)}
 	if r := req.GetReclaim(); r != nil {
 		go func() { _, _ = io.Copy(io.Discard, conn); hangUp() }()
-		err := srv.awaitFree(ctx, converted[int](r.GetGpus()), func(way []string) { send(conn, &pb.OwnerReply{InTheWay: summary(way)}) })
+		err := srv.awaitFree(ctx, converted[int](r.GetGpus()),
+			func(way []string) { send(conn, &pb.OwnerReply{InTheWay: summary(way)}) })
 		if ctx.Err() != nil {
 			return
 		}

@@ -46,7 +46,8 @@ func (t *terminals) read() (latest time.Time) {
 		if err != nil || !ok || stat.TTY == 0 || stat.Session != process.PID {
 			continue
 		}
-		if at := time.Unix(terminal.Atim.Unix()); at.After(latest) && sees(process.PID, terminal) && !proc.OfGuest(process.PID) {
+		if at := time.Unix(terminal.Atim.Unix()); at.After(latest) && sees(process.PID, terminal) &&
+			!proc.OfGuest(process.PID) {
 			latest = at
 		}
 	}

@@ -22,12 +22,15 @@ const reclaimed = "is reclaimed by its owner"
 func endless(r *pb.Reclaim) bool { return r.GetUntil() == nil && r.GetPid() == 0 }
 
 func holds(r *pb.Reclaim, now time.Time) bool {
-	return endless(r) || r.GetUntil() != nil && now.Before(r.GetUntil().AsTime()) || r.GetPid() != 0 && proc.Birth(int(r.GetPid())) == r.GetBirth()
+	return endless(r) || r.GetUntil() != nil && now.Before(r.GetUntil().AsTime()) ||
+		r.GetPid() != 0 && proc.Birth(int(r.GetPid())) == r.GetBirth()
 }
 
 func standingOf(record *pb.LendingRecord, now, typed time.Time) Standing {
 	terms := record.GetTerms()
-	s := Standing{Users: slices.Clone(terms.GetUsers()), DiskBytes: terms.GetDiskBytes(), GPUReserveBytes: terms.GetGpuReserveBytes()}
+	s := Standing{
+		Users: slices.Clone(terms.GetUsers()), DiskBytes: terms.GetDiskBytes(), GPUReserveBytes: terms.GetGpuReserveBytes(),
+	}
 	var cards []uint32
 	for _, r := range record.GetReclaims() {
 		cards, s.Reclaimed = union(cards, r.GetGpus()), s.Reclaimed || len(r.GetGpus()) == 0
@@ -47,7 +50,8 @@ func standingOf(record *pb.LendingRecord, now, typed time.Time) Standing {
 
 // covers reports whether these cards, or with none the whole member, are reclaimed.
 func (s Standing) covers(cards []int) bool {
-	return s.Reclaimed || len(cards) > 0 && !slices.ContainsFunc(cards, func(card int) bool { return !slices.Contains(s.Cards, card) })
+	return s.Reclaimed || len(cards) > 0 &&
+		!slices.ContainsFunc(cards, func(card int) bool { return !slices.Contains(s.Cards, card) })
 }
 
 // addReclaim never shortens one that holds, and giving the same one twice changes nothing.
@@ -66,7 +70,8 @@ func addReclaim(record *pb.LendingRecord, r *pb.Reclaim) error {
 		}
 	}
 	if len(record.GetReclaims()) >= maxReclaims {
-		return fmt.Errorf("it has %d reclaims already; wait for some of their commands to end, or end them all with `sublet lend`", maxReclaims)
+		return fmt.Errorf("it has %d reclaims already; "+
+			"wait for some of their commands to end, or end them all with `sublet lend`", maxReclaims)
 	}
 	record.Reclaims = append(record.Reclaims, r)
 	return nil

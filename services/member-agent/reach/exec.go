@@ -100,7 +100,8 @@ func (s *server) execLaunch(v visit, req *pb.ExecRequest) (*pb.Launch, error) {
 		l.Attachment.Rows, l.Attachment.Columns = uint32(size.Row), uint32(size.Col)
 	}
 	if req.GetTerm() != "" {
-		l.Env = append(slices.DeleteFunc(l.Env, func(pair string) bool { return strings.HasPrefix(pair, "TERM=") }), "TERM="+req.GetTerm())
+		l.Env = append(slices.DeleteFunc(l.Env, func(pair string) bool { return strings.HasPrefix(pair, "TERM=") }),
+			"TERM="+req.GetTerm())
 	}
 	if proto.Size(l) > maxExecBytes {
 		s.removeTmp(l)
@@ -134,7 +135,8 @@ func (s *server) awaitExec(ctx context.Context, l *pb.Launch, outputEnded <-chan
 }
 
 func (s *server) abandon(l *pb.Launch) {
-	_ = s.Supervisor.Stop(l.GetKey(), "was stopped, as its user has gone") // A supervisor that has lost its agent stops it anyway.
+	// A supervisor that has lost its agent stops it anyway.
+	_ = s.Supervisor.Stop(l.GetKey(), "was stopped, as its user has gone")
 	if s.execRun(l) == nil {
 		s.removeTmp(l)
 	}
@@ -190,8 +192,9 @@ func (s *server) mayCommand(v visit) error {
 		return fmt.Errorf("the command %w", err)
 	}
 	if !confined && v.caller != user {
-		return fleet.Refuse(fleet.Forbidden, "%s runs unconfined on %s, as its owner %s, so only %[3]s may run commands there; "+
-			"use `sublet logs` or `sublet forward`, or move it to another member", v.label(), s.Name, user)
+		return fleet.Refuse(fleet.Forbidden,
+			"%s runs unconfined on %s, as its owner %s, so only %[3]s may run commands there; "+
+				"use `sublet logs` or `sublet forward`, or move it to another member", v.label(), s.Name, user)
 	}
 	return nil
 }

@@ -34,7 +34,8 @@ func (s *server) forward(v visit, req *pb.ForwardRequest) error {
 	case int(index) < len(allotted):
 		port = allotted[index]
 	default:
-		return fleet.Refuse(fleet.NotFound, "%s has no allotted port with index %d; give the number of a port that it listens on", v.label(), index)
+		return fleet.Refuse(fleet.NotFound,
+			"%s has no allotted port with index %d; give the number of a port that it listens on", v.label(), index)
 	}
 	for _, host := range network.Loopbacks {
 		address := netip.AddrPortFrom(host, uint16(port))
@@ -59,7 +60,8 @@ func (s *server) forward(v visit, req *pb.ForwardRequest) error {
 	if !v.Facts.Proved || proc.Now()-time.Duration(v.Guest.GetStartedAt()) < listensWithin {
 		code = fleet.TryLater
 	}
-	return fleet.Refuse(code, "no process of %s listens on port %d of %s's loopback; `sublet logs %[1]s` may show which port it uses", v.label(), port, s.Name)
+	return fleet.Refuse(code, "no process of %s listens on port %d of %s's loopback; "+
+		"`sublet logs %[1]s` may show which port it uses", v.label(), port, s.Name)
 }
 
 // listens reports whether a connection to the address can reach only the guest, or a command beside it.

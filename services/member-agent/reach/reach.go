@@ -48,7 +48,8 @@ type visit struct {
 func (v visit) label() string { return fmt.Sprintf("%s/%d", v.Order.GetName(), v.Order.GetIndex()) }
 
 func (v visit) notRunning() error {
-	return fleet.Refuse(fleet.TryLater, "%s is not running on %s just now; `sublet why %[1]s` says why", v.label(), v.guest.Name)
+	return fleet.Refuse(fleet.TryLater, "%s is not running on %s just now; `sublet why %[1]s` says why",
+		v.label(), v.guest.Name)
 }
 
 // Serve takes tunnels until ctx ends.

@@ -56,7 +56,8 @@ func relay(c *tunnel.Conn, ends []*os.File, input bool) *streams {
 	return s
 }
 
-// drain sends what a command that has ended left behind. It does not wait for more from whatever else has got hold of the pipes.
+// drain sends what a command that has ended left behind.
+// It does not wait for more from whatever else has got hold of the pipes.
 func (s *streams) drain() {
 	for _, end := range s.ends {
 		_ = end.SetReadDeadline(time.Now()) // Its stdin may be closed.

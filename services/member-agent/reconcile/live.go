@@ -18,8 +18,8 @@ import (
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
-// A live process is never asked to stop. It is frozen and dumped, and then kept for as long as a move might be reverted.
-// To the leader that is a guest which has stopped, and thawing or restoring it is the next attempt's start.
+// A live process is never asked to stop. It is frozen and dumped, and then kept for as long as a move might be
+// reverted. To the leader that is a guest which has stopped, and thawing or restoring it is the next attempt's start.
 // Where an order says no dump, or the dump fails and the work falls back, it is stopped like any other guest.
 
 const (

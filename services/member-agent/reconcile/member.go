@@ -257,7 +257,9 @@ func (m *Member) Hear(reply *pb.BeatReply, sentAt time.Duration) bool {
 		return false
 	}
 	var keys []string
-	runs, _ := m.host.Supervisor.Runs(func(run *pb.Run) bool { return Living(run) && run.GetLaunch().GetLeaseUntil() != 0 })
+	runs, _ := m.host.Supervisor.Runs(func(run *pb.Run) bool {
+		return Living(run) && run.GetLaunch().GetLeaseUntil() != 0
+	})
 	for _, run := range runs {
 		if l := run.GetLaunch(); m.reconcilers[l.GetDirectory()].goalFor(l.GetAttempt()) != pb.Goal_GOAL_UNSPECIFIED {
 			keys = append(keys, l.GetKey())

@@ -33,9 +33,11 @@ type Facts struct {
 	RewindDue bool
 	// CheckpointDue means that a group's rank 0 has yet to store its files for the other ranks.
 	CheckpointDue bool
-	// Subtask is work that runs to an end. Once Finished, what it has left is to be Collected. Overdue means that it is out of time.
+	// Subtask is work that runs to an end. Once Finished, what it has left is to be Collected.
+	// Overdue means that it is out of time.
 	Subtask, Finished, Collected, Overdue bool
-	// Dumpable is a guest that moves as a process. Frozen means that it is to carry on as this attempt, and DumpDue that its dump is to be made ahead of a move, or removed.
+	// Dumpable is a guest that moves as a process. Frozen means that it is to carry on as this attempt,
+	// and DumpDue that its dump is to be made ahead of a move, or removed.
 	Dumpable, Frozen, DumpDue bool
 	// Live is work that moves as a process, whose last dump a target can follow while it is being written.
 	Live bool
@@ -49,7 +51,8 @@ type Facts struct {
 	Spared bool
 }
 
-// Action is one thing to do. Each ends by changing some fact, or with the order failed; Follow lasts until the order changes.
+// Action is one thing to do. Each ends by changing some fact, or with the order failed;
+// Follow lasts until the order changes.
 type Action int
 
 // The actions.
@@ -200,8 +203,8 @@ func afterStart(order *pb.Order, f Facts) Action {
 	return Wait
 }
 
-// outwaitsFullDisk reports whether an action that finds the disk full is tried again. A subtask would otherwise fail, or lose its
-// directory, for a passing cause. A program is restarted anyway, and a move reverted.
+// outwaitsFullDisk reports whether an action that finds the disk full is tried again. A subtask would otherwise fail,
+// or lose its directory, for a passing cause. A program is restarted anyway, and a move reverted.
 func outwaitsFullDisk(order *pb.Order) bool { return order.GetSubtask() && order.GetMove() == "" }
 
 // Phase is what to tell the leader. It says ENDED only when nothing runs and Next will start nothing.

@@ -192,7 +192,8 @@ func (r *Reconciler) ReleaseOrphan() {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if r.latest == nil {
-		r.host.Log.Warn("deleting a directory before its day is up, as the member is past its cap on disk", "directory", r.Name)
+		r.host.Log.Warn("deleting a directory before its day is up, as the member is past its cap on disk",
+			"directory", r.Name)
 		r.state.released = true
 		r.wake.Raise()
 	}

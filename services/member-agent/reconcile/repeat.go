@@ -39,7 +39,8 @@ func (r *Repeater) Answered(sent *pb.Beat, err error) (again bool) {
 // AnswerWithin is how long a beat waits for its answer.
 const AnswerWithin = 2 * time.Second
 
-// Retries repeats a beat that finds no leader soon, and then less and less so, since a large fleet would swamp its next leader.
+// Retries repeats a beat that finds no leader soon, and then less and less so, since a large fleet would swamp its
+// next leader.
 type Retries struct{ wait time.Duration }
 
 // After says how soon to beat again, if that is before the next beat is due anyway.

@@ -87,7 +87,8 @@ func voidRepeat(r *Reconciler, v View) bool {
 	if r.amend(func(record *pb.DirectoryRecord) { record.VoidAttempt, record.ProvedAttempt = attempt, attempt }) != nil {
 		return false
 	}
-	_ = r.Runtime.Stop(&pb.StopRun{Key: KeyOf(v.Guest), Why: beganAgain, Kill: true}) // However it ends, it does not count.
+	// However it ends, it does not count.
+	_ = r.Runtime.Stop(&pb.StopRun{Key: KeyOf(v.Guest), Why: beganAgain, Kill: true})
 	return true
 }
 

@@ -100,7 +100,8 @@ func (r *Reconciler) hold(v View) Hold {
 func (r *Reconciler) Busy() bool {
 	v := r.View()
 	waits := v.Facts.Started || v.starving() || r.hold(v).Kind != NotHeld
-	return !v.Current || v.Facts.Alive || v.Kept != nil || v.Order != nil && v.Order.GetGoal() != pb.Goal_GOAL_STOP && !waits
+	return !v.Current || v.Facts.Alive || v.Kept != nil ||
+		v.Order != nil && v.Order.GetGoal() != pb.Goal_GOAL_STOP && !waits
 }
 
 // observeDue adds what falls due with time, or with a guest's end.

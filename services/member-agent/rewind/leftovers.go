@@ -48,9 +48,10 @@ func (t *Tracker) findLeftovers(ctx context.Context, j workdir.Job) *leftovers {
 	if errBase != nil || errScan != nil || unix.Statfs(t.dir.Work, &disk) != nil || disk.Flags&unix.ST_NOATIME != 0 {
 		return nil
 	}
-	entries := slices.SortedFunc(maps.Values(content.Files(content.Changes(base, scanned.Manifest, writes.Own))), func(a, b *pb.Entry) int {
-		return int(b.GetModifiedNs() - a.GetModifiedNs())
-	})
+	entries := slices.SortedFunc(maps.Values(content.Files(content.Changes(base, scanned.Manifest, writes.Own))),
+		func(a, b *pb.Entry) int {
+			return int(b.GetModifiedNs() - a.GetModifiedNs())
+		})
 	root, err := os.OpenRoot(t.dir.Work)
 	if err != nil {
 		return nil

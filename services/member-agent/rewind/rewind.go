@@ -126,7 +126,8 @@ func (t *Tracker) rewindFiles(ctx context.Context, j workdir.Job) (*pb.Interrupt
 	}
 	i := &pb.Interruption{
 		Attempt: run.GetLaunch().GetAttempt(), Member: t.dir.Member.Name, How: pb.How_HOW_STATE,
-		Cause: pb.Interruption_CAUSE_UNSAVED, Unfinished: SomeNames(torn), Lost: durationpb.New(ranSinceFiles(run, now, scanned.Open)),
+		Cause: pb.Interruption_CAUSE_UNSAVED, Unfinished: SomeNames(torn),
+		Lost: durationpb.New(ranSinceFiles(run, now, scanned.Open)),
 	}
 	if void {
 		i.Cause = pb.Interruption_CAUSE_NOT_RESUMED
@@ -234,7 +235,9 @@ func (t *Tracker) rewindUnsaved(
 	return t.truncate(sizes)
 }
 
-func splitFinished(written *pb.Manifest, open map[string]pb.WriteMode, history *writes.History) (finished fleet.Set, unfinished []string) {
+func splitFinished(
+	written *pb.Manifest, open map[string]pb.WriteMode, history *writes.History,
+) (finished fleet.Set, unfinished []string) {
 	finished = fleet.Set{}
 	for _, name := range slices.Sorted(maps.Keys(content.Files(written))) {
 		if _, isOpen := open[name]; isOpen || history.Appended(name) {
@@ -256,7 +259,9 @@ func inherited(history *writes.History, attempt uint32, names []string, base *pb
 }
 
 // cuts says which files did not exist at a moment, and how long the others were. A database is left to its own journal.
-func cuts(history *writes.History, at writes.Moment, now *pb.Manifest, open map[string]pb.WriteMode, names []string) (gone []string, sizes map[string]int64) {
+func cuts(
+	history *writes.History, at writes.Moment, now *pb.Manifest, open map[string]pb.WriteMode, names []string,
+) (gone []string, sizes map[string]int64) {
 	files, sizes := content.Files(now), map[string]int64{}
 	for _, name := range names {
 		switch size, known := history.SizeAt(name, at); {

@@ -193,7 +193,9 @@ func copyWhole(ctx context.Context, root *os.Root, f namedFile, to string) error
 }
 
 // restoreTorn gives the files that a stop has torn their last whole version, or removes those that never had one.
-func (t *Tracker) restoreTorn(ctx context.Context, j workdir.Job, now *content.Scanned) (*pb.Manifest, []string, error) {
+func (t *Tracker) restoreTorn(
+	ctx context.Context, j workdir.Job, now *content.Scanned,
+) (*pb.Manifest, []string, error) {
 	candidates := maps.Clone(now.Open)
 	maps.DeleteFunc(candidates, func(_ string, mode pb.WriteMode) bool { return mode == pb.WriteMode_WRITE_MODE_APPEND })
 	if len(candidates) == 0 {

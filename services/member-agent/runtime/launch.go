@@ -28,7 +28,9 @@ import (
 func TmpDir(folder, key string) string { return filepath.Join(folder, "tmp"+filepath.Ext(key)) }
 
 // Describe says all that one of a spec's commands sees and may do. Every launch, of any kind, is described here.
-func (g *Guest) Describe(ctx context.Context, v reconcile.View, c reconcile.Command, ports []uint32) (*pb.Launch, error) {
+func (g *Guest) Describe(
+	ctx context.Context, v reconcile.View, c reconcile.Command, ports []uint32,
+) (*pb.Launch, error) {
 	l := g.newLaunch(v, c, ports)
 	u, err := g.userFor(ctx, v, l)
 	if err != nil {
@@ -75,8 +77,10 @@ func (g *Guest) newLaunch(v reconcile.View, c reconcile.Command, ports []uint32)
 	}
 	l := &pb.Launch{
 		Key: key, Kind: c.Kind, Directory: g.Dir.Name, Path: cmp.Or(c.Dir, g.Dir.Work), Ports: ports,
-		Placement: reconcile.PlacementOf(order), Attempt: order.GetAttempt(), Serial: order.GetSerial(), Spec: order.GetSpec(),
-		Stop: v.Spec.GetStop(), Paths: batch.GetPaths(), Patient: batch != nil, Step: batch.GetStep(), Allowance: v.Allowance(),
+		Placement: reconcile.PlacementOf(order), Attempt: order.GetAttempt(), Serial: order.GetSerial(),
+		Spec: order.GetSpec(),
+		Stop: v.Spec.GetStop(), Paths: batch.GetPaths(), Patient: batch != nil, Step: batch.GetStep(),
+		Allowance:  v.Allowance(),
 		Rewinds:    c.Kind == pb.RunKind_RUN_KIND_GUEST && fleet.MobilityOf(v.Spec).Rewinds,
 		LogSubject: bus.Log(g.Name, order.GetKeyspace(), order.GetName(), order.GetSerial(), fmt.Sprint(order.GetIndex())),
 	}

@@ -13,14 +13,17 @@ import (
 	"github.com/sublet/sublet/services/member-agent/reconcile"
 )
 
-// Ports come from below the kernel's ephemeral range, where no outgoing connection can take one before the guest binds it.
+// Ports come from below the kernel's ephemeral range, where no outgoing connection can take one before the guest
+// binds it.
 const (
 	firstPort, portCount = 20000, 10000
 	portTries            = 1000
 )
 
 // reservePorts picks free ports, keeping those that the guest had before if it can. Call release after the launch.
-func (m *Machine) reservePorts(ctx context.Context, count uint32, before []uint32) (ports []uint32, release func(), err error) {
+func (m *Machine) reservePorts(
+	ctx context.Context, count uint32, before []uint32,
+) (ports []uint32, release func(), err error) {
 	if count == 0 {
 		return nil, func() {}, nil
 	}

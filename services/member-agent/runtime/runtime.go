@@ -195,7 +195,9 @@ func (g *Guest) Start(ctx context.Context, v reconcile.View, c reconcile.Command
 }
 
 // Restore launches the guest from a dump or, given none, by its command.
-func (g *Guest) Restore(ctx context.Context, v reconcile.View, dump *pb.Image, permit reconcile.Permit) (string, error) {
+func (g *Guest) Restore(
+	ctx context.Context, v reconcile.View, dump *pb.Image, permit reconcile.Permit,
+) (string, error) {
 	var config string
 	var err error
 	// A runner is registered as late as can be.

@@ -27,7 +27,8 @@ import (
 	"github.com/sublet/sublet/services/member-agent/runtime/sandbox"
 )
 
-// Guests' uids lie above those of people, subordinate ranges and systemd's containers, and below 2^31, where programs go wrong.
+// Guests' uids lie above those of people, subordinate ranges and systemd's containers, and below 2^31,
+// where programs go wrong.
 const firstUID, uidCount = 0x7000_0000, 0x0800_0000
 
 // trialUID is no user's.
@@ -145,7 +146,8 @@ func (us *Users) of(spec *pb.Spec) (u user, err error) {
 	return u, nil
 }
 
-// uidFor keeps a user's uid as the group of their home's gate. A new one is drawn from the member's path too, so that two members of one machine differ.
+// uidFor keeps a user's uid as the group of their home's gate. A new one is drawn from the member's path too,
+// so that two members of one machine differ.
 func (us *Users) uidFor(user string) *content.Owner {
 	taken := map[uint32]string{}
 	gates, _ := os.ReadDir(us.homes()) // Then none is taken.
@@ -173,7 +175,8 @@ func (u user) takeOver(dir string) error {
 		return nil
 	}
 	gate := filepath.Dir(dir)
-	if err := errors.Join(os.MkdirAll(gate, 0o700), os.Chown(gate, 0, int(u.owner.GID)), os.Chmod(gate, 0o710)); err != nil {
+	if err := errors.Join(os.MkdirAll(gate, 0o700), os.Chown(gate, 0, int(u.owner.GID)),
+		os.Chmod(gate, 0o710)); err != nil {
 		return err
 	}
 	if err := content.Give(dir, *u.owner); !errors.Is(err, fs.ErrNotExist) {
@@ -208,7 +211,8 @@ func (u user) makeTmp(dir string) error {
 func (us *Users) Probe(ctx context.Context, open sandbox.Open) error {
 	trial := filepath.Join(us.Dir, "trial")
 	us.Confinement = sandbox.Probe(open, func(c *pb.Confinement) (*pb.Launch, error) {
-		u, l := user{name: "trial", home: filepath.Join(trial, "home"), confinement: c}, &pb.Launch{Path: filepath.Join(trial, "work")}
+		u, l := user{name: "trial", home: filepath.Join(trial, "home"), confinement: c},
+			&pb.Launch{Path: filepath.Join(trial, "work")}
 		if c.GetUids() {
 			u.owner = &content.Owner{UID: trialUID, GID: trialUID}
 		}
@@ -224,7 +228,8 @@ func (us *Users) Probe(ctx context.Context, open sandbox.Open) error {
 		us.Log.Warn("--unix-accounts has no effect, since this member can make no namespaces")
 	}
 	if us.Confinement.Lack = reconcile.Brief(us.Confinement.GetLack()); !fleet.Confines(us.Confinement) {
-		us.Log.Warn("this member cannot confine guests, so it takes only its owner's work", "why", us.Confinement.GetLack(), "fix", us.Confinement.GetFix())
+		us.Log.Warn("this member cannot confine guests, so it takes only its owner's work",
+			"why", us.Confinement.GetLack(), "fix", us.Confinement.GetFix())
 	}
 	if us.ownersOwn = (&user{}); os.Geteuid() == 0 {
 		us.ownersOwn.owner = &content.Owner{}
@@ -241,7 +246,8 @@ func (us *Users) Probe(ctx context.Context, open sandbox.Open) error {
 // letThrough lets other uids pass through the agent's own directories, without listing them.
 func (us *Users) letThrough() {
 	for _, dir := range []string{us.homes(), filepath.Join(us.Dir, disk.Directories)} {
-		for ; slices.ContainsFunc(us.Private, func(top string) bool { return home.Within(top, dir) }); dir = filepath.Dir(dir) {
+		for ; slices.ContainsFunc(us.Private,
+			func(top string) bool { return home.Within(top, dir) }); dir = filepath.Dir(dir) {
 			if info, err := os.Stat(dir); err == nil {
 				_ = os.Chmod(dir, info.Mode().Perm()|0o011) // Whoever needs the way finds out.
 			}
@@ -265,15 +271,18 @@ func (us *Users) findLogin(ctx context.Context) error {
 	us.LoginUID = login.uid
 	us.ownersOwn = &user{login: us.Login, owner: &content.Owner{UID: login.uid, GID: login.gid}, groups: login.groups}
 	reach := exec.CommandContext(ctx, "/bin/sh", "-c", ":")
-	reach.Dir, reach.SysProcAttr = us.homes(), &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: login.uid, Gid: login.gid, Groups: login.groups}}
+	reach.Dir, reach.SysProcAttr = us.homes(),
+		&syscall.SysProcAttr{Credential: &syscall.Credential{Uid: login.uid, Gid: login.gid, Groups: login.groups}}
 	if reach.Run() == nil {
 		return nil
 	}
 	const fix = "join with --install, or set SUBLET_HOME=/var/lib/sublet"
 	if !fleet.Confines(us.Confinement) {
-		return fmt.Errorf("the account %s cannot reach %s and this member cannot confine, so no work could run here; %s", us.Login, us.Dir, fix)
+		return fmt.Errorf("the account %s cannot reach %s and this member cannot confine, so no work could run here; %s",
+			us.Login, us.Dir, fix)
 	}
 	us.ownersOwn = nil
-	us.Log.Warn("the owner's account cannot reach the agent's directory, so the owner's work is confined like anyone's; "+fix, "account", us.Login, "directory", us.Dir)
+	us.Log.Warn("the owner's account cannot reach the agent's directory, so the owner's work is confined like anyone's; "+
+		fix, "account", us.Login, "directory", us.Dir)
 	return nil
 }

@@ -105,7 +105,8 @@ func (s *Sampler) readProcess(tag proc.Tag, pid int, allLent bool, tasks map[tas
 		allowed := proc.Affinity(pid)
 		lent := slices.DeleteFunc(slices.Clone(allowed), func(cpu int) bool { return !slices.Contains(s.cpus, cpu) })
 		tasks[taskID{pid, stat.Starttime}] = task{
-			tag, stat.CPUTime(), float64(stat.CUTime+stat.CSTime) / ticksPerSecond, float64(len(lent)) / float64(max(len(allowed), 1)), memory,
+			tag, stat.CPUTime(), float64(stat.CUTime+stat.CSTime) / ticksPerSecond,
+			float64(len(lent)) / float64(max(len(allowed), 1)), memory,
 		}
 		return
 	}

@@ -25,7 +25,8 @@ type Sampler struct {
 	pageBytes uint64
 	finder    proc.Finder
 	last      reading
-	// neighbours remembers how much of each other supervisor's cores are ours, for the moments between its short-lived guests.
+	// neighbours remembers how much of each other supervisor's cores are ours,
+	// for the moments between its short-lived guests.
 	neighbours map[proc.Tag]float64
 	// sharing is the part of each run's memory that its processes count more than once, to be measured again at shareAt.
 	sharing map[proc.Tag]float64
@@ -62,7 +63,8 @@ func (s *Sampler) Take(supervisor proc.Tag) (*pb.Sample, map[proc.Tag]*pb.GuestU
 
 // spent adds up the CPU time that some tasks used between two readings.
 type spent struct {
-	// A child's time moves to its parent when it is reaped, so the growth of the whole sum includes children that lived only between readings.
+	// A child's time moves to its parent when it is reaped, so the growth of the whole sum includes children that lived
+	// only between readings.
 	whole float64
 	// That fails when a child is reaped by nobody here, so the survivors' own growth is the least that it can be.
 	survivors float64
@@ -101,12 +103,15 @@ func (s *Sampler) compare(before, now reading, supervisor proc.Tag) (*pb.Sample,
 			}
 		case t.tag.Guest():
 			sample.MemoryGuestsBytes += t.memory
-			uses[t.tag] = &pb.GuestUse{Cores: min(byRun[t.tag].seconds(), capacity) / elapsed, MemoryBytes: uses[t.tag].GetMemoryBytes() + t.memory}
+			uses[t.tag] = &pb.GuestUse{
+				Cores: min(byRun[t.tag].seconds(), capacity) / elapsed, MemoryBytes: uses[t.tag].GetMemoryBytes() + t.memory,
+			}
 		}
 	}
 	for tag, bytes := range now.doubled {
 		if tagged -= bytes; uses[tag] != nil {
-			sample.MemoryGuestsBytes, uses[tag].MemoryBytes = sample.GetMemoryGuestsBytes()-bytes, uses[tag].GetMemoryBytes()-bytes
+			sample.MemoryGuestsBytes, uses[tag].MemoryBytes =
+				sample.GetMemoryGuestsBytes()-bytes, uses[tag].GetMemoryBytes()-bytes
 		}
 	}
 	addWanted(uses, before, now, len(s.cpus))
@@ -142,7 +147,8 @@ const (
 	maxFloor   = 2 << 30
 )
 
-// SpareDisk is how much guests may still write under dir. The owner keeps a floor of 2 % of the disk, up to 2 GiB, below which it is negative.
+// SpareDisk is how much guests may still write under dir. The owner keeps a floor of 2 % of the disk, up to 2 GiB,
+// below which it is negative.
 func SpareDisk(dir string) (int64, error) {
 	size, free, err := home.Disk(dir)
 	return int64(free) - int64(min(size/floorShare, maxFloor)), err

@@ -40,16 +40,21 @@ func TestWhoseLoadItIs(t *testing.T) {
 			tasks{{id: 1}: {tag: guest}, {id: 2}: {tag: guest, own: 60}}, tasks{{id: 1}: {tag: guest, own: 0.9}},
 			1, 0, "owner 0.1, guests 0.9, pressure 0.0",
 		},
-		"a neighbour's guest on our core": {nil, tasks{{id: 1}: {tag: neighbour, own: 1, onLent: 1}}, 1, 0, "owner 0.0, guests 0.0, pressure 0.0"},
-		"a neighbour's guest on its own":  {nil, tasks{{id: 1}: {tag: neighbour, own: 1}}, 1, 0, "owner 1.0, guests 0.0, pressure 0.0"},
+		"a neighbour's guest on our core": {nil, tasks{{id: 1}: {tag: neighbour, own: 1, onLent: 1}}, 1, 0,
+			"owner 0.0, guests 0.0, pressure 0.0"},
+		"a neighbour's guest on its own": {nil, tasks{{id: 1}: {tag: neighbour, own: 1}}, 1, 0,
+			"owner 1.0, guests 0.0, pressure 0.0"},
 		"sublet's own threads": {
 			nil, tasks{{id: 1}: {tag: proc.Own, own: 0.8, onLent: 1}, {id: 2}: {tag: proc.Own, own: 0.5}},
 			1, 0, "owner 0.2, guests 0.0, pressure 0.0",
 		},
 	} {
 		s, _ := new(Sampler).compare(
-			reading{tasks: c.before}, reading{at: time.Second, busy: c.busy, total: 1, stalled: map[string]float64{"cpu": c.stalled}, tasks: c.now}, ours)
-		if got := fmt.Sprintf("owner %.1f, guests %.1f, pressure %.1f", s.GetCpuOwner(), s.GetCpuGuests(), s.GetOwnerPressure()); got != c.want {
+			reading{tasks: c.before}, reading{
+				at: time.Second, busy: c.busy, total: 1, stalled: map[string]float64{"cpu": c.stalled}, tasks: c.now,
+			}, ours)
+		if got := fmt.Sprintf("owner %.1f, guests %.1f, pressure %.1f",
+			s.GetCpuOwner(), s.GetCpuGuests(), s.GetOwnerPressure()); got != c.want {
 			t.Errorf("%s: got %s, want %s", name, got, c.want)
 		}
 	}
@@ -70,7 +75,8 @@ func TestMachineWithoutPSI(t *testing.T) {
 	}
 	write("stat", "cpu0 99 0 0 1 0 0 0 0 0 0\ncpu4000 140 0 110 130 0 0 0 20 0 0\n")
 	sample, _, err := s.Take(proc.NewSupervisorTag())
-	if err != nil || fmt.Sprintf("%.2f", sample.GetCpuOwner()) != "0.50" || sample.CpuPressure != nil || sample.OwnerPressure != nil || sample.GetMemoryTotalBytes() != 1000<<10 {
+	if err != nil || fmt.Sprintf("%.2f", sample.GetCpuOwner()) != "0.50" || sample.CpuPressure != nil ||
+		sample.OwnerPressure != nil || sample.GetMemoryTotalBytes() != 1000<<10 {
 		t.Errorf("got %v, %v", sample, err)
 	}
 }

@@ -125,7 +125,8 @@ func withEdits(result, before, after *pb.Manifest, used []string) *pb.Manifest {
 
 // withSameInputs is withEdits for a setup whose spec names its inputs. Any other file may change, come or go.
 func withSameInputs(result, before, after *pb.Manifest, inputs []string) *pb.Manifest {
-	if slices.ContainsFunc(content.Edited(before, after, nil), func(name string) bool { return slices.Contains(inputs, name) }) {
+	if slices.ContainsFunc(content.Edited(before, after, nil),
+		func(name string) bool { return slices.Contains(inputs, name) }) {
 		return nil
 	}
 	merged, kept := content.Overlay(result, before, after)

@@ -190,7 +190,9 @@ func (c *Cache) exclusively(dir string, do func() error) (t *turn, own bool) {
 
 // Once returns when a spec's setup has finished on this member, whoever ran it. It calls run if nobody has, and
 // waiting if someone else is running it.
-func (c *Cache) Once(ctx context.Context, spec *pb.Spec, shipment Shipment, run func(*Run) error, waiting func()) error {
+func (c *Cache) Once(
+	ctx context.Context, spec *pb.Spec, shipment Shipment, run func(*Run) error, waiting func(),
+) error {
 	for dir := c.DirFor(spec); ctx.Err() == nil; {
 		if made, err := c.Find(spec, shipment); err != nil {
 			return fmt.Errorf("could not be given its files: %w", err)

@@ -135,7 +135,8 @@ func (c *collector) storeRewound(ctx context.Context, written string) error {
 	}
 	var errResume, errOutput error
 	c.end.Resume, errResume = c.storeFiles(ctx, cmp.Or(finished, content.Empty(0)))
-	output := content.Changes(nil, all, func(name string) bool { return definition.IsOutput(c.job.Spec.GetBatch().GetOutputs(), name) })
+	output := content.Changes(nil, all,
+		func(name string) bool { return definition.IsOutput(c.job.Spec.GetBatch().GetOutputs(), name) })
 	c.end.Output, errOutput = c.storeFiles(ctx, output)
 	c.end.Changes = written
 	return cmp.Or(errResume, errOutput)

@@ -59,7 +59,9 @@ func Snapshot(ctx context.Context, d *workdir.Dir, j workdir.Job, hold reconcile
 
 // ProcessSnapshot stores a directory and the dump that hold leaves with it. Open files are taken as they are, since
 // the process knows how far it had got.
-func ProcessSnapshot(ctx context.Context, d *workdir.Dir, j workdir.Job, hold reconcile.HoldStill) (*pb.Snapshot, error) {
+func ProcessSnapshot(
+	ctx context.Context, d *workdir.Dir, j workdir.Job, hold reconcile.HoldStill,
+) (*pb.Snapshot, error) {
 	asking, cancel := context.WithTimeout(ctx, storePatience)
 	defer cancel()
 	key, err := d.Member.DumpKey(asking, d.Name)
@@ -124,7 +126,9 @@ func take(
 }
 
 // uploadAhead returns the chunks that the store is then known to have.
-func uploadAhead(ctx context.Context, d *workdir.Dir, j workdir.Job, store remote.Client) (map[content.Hash]bool, error) {
+func uploadAhead(
+	ctx context.Context, d *workdir.Dir, j workdir.Job, store remote.Client,
+) (map[content.Hash]bool, error) {
 	for round := 1; ; round++ {
 		scanned, err := d.Scan(ctx, j, content.ScanOptions{Writing: d.Writing})
 		if err != nil {

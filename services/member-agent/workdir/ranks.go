@@ -24,7 +24,8 @@ const maxMirroredBytes = 64 << 20
 // them.
 func mirrored(d *Dir) *pb.Manifest {
 	laid := &pb.Manifest{}
-	if raw, err := ReadAtMost(d.Work, definition.MirroredFile, maxMirroredBytes); err != nil || proto.Unmarshal(raw, laid) != nil {
+	if raw, err := ReadAtMost(d.Work, definition.MirroredFile, maxMirroredBytes); err != nil ||
+		proto.Unmarshal(raw, laid) != nil {
 		return nil
 	}
 	return laid
@@ -44,7 +45,8 @@ func (d *Dir) Output(ctx context.Context, j Job, now *pb.Manifest, patterns []st
 	}
 	base, err := d.Member.Base(ctx, j)
 	return content.Changes(base, now, func(name string) bool {
-		return definition.IsOutput(nil, name) && definition.IsOutput(patterns, name) && (laid[name] == nil || changed[name] != nil)
+		return definition.IsOutput(nil, name) && definition.IsOutput(patterns, name) &&
+			(laid[name] == nil || changed[name] != nil)
 	}), err
 }
 
@@ -71,7 +73,9 @@ func (d *Dir) TakeCheckpoint(ctx context.Context, j Job) (err error) {
 		pending.Entries = append(pending.Entries, &pb.Entry{Path: []byte(name)})
 	}
 	source := granted{m.Store(j, j.Shipped(), 0), []grants{grants{}.add(meet.GetCheckpoint(), changes)}}
-	for _, step := range []struct{ files, record *pb.Manifest }{{working.Manifest, pending}, {want, pending}, {want, laid}} {
+	for _, step := range []struct {
+		files, record *pb.Manifest
+	}{{working.Manifest, pending}, {want, pending}, {want, laid}} {
 		raw, errRaw := proto.Marshal(step.record)
 		record, read, errRecord := content.WrapAs(definition.MirroredFile, raw)
 		if err := cmp.Or(errRaw, errRecord); err != nil {

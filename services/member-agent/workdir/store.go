@@ -122,7 +122,9 @@ func (m *Member) Base(ctx context.Context, j Job) (*pb.Manifest, error) {
 }
 
 // lastTry is what an earlier try had made. If that ran on another shipment, nothing of it is laid over the new base.
-func (m *Member) lastTry(ctx context.Context, j Job, id string, ranOn *string, base *pb.Manifest) (*pb.Manifest, error) {
+func (m *Member) lastTry(
+	ctx context.Context, j Job, id string, ranOn *string, base *pb.Manifest,
+) (*pb.Manifest, error) {
 	last, err := m.stored(ctx, j, id)
 	if last == nil || err != nil || ranOn == nil {
 		return last, err

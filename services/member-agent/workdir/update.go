@@ -70,7 +70,8 @@ func (d *Dir) Apply(ctx context.Context) (kept []string, err error) {
 		return nil, failed(notUpdated, err)
 	}
 	merged, kept := content.Overlay(working.Manifest, before, after)
-	if _, err = d.Tree.Materialize(ctx, merged, content.ReaderOf(staged(d, "files"), after), content.Options{}); err == nil {
+	if _, err = d.Tree.Materialize(ctx, merged, content.ReaderOf(staged(d, "files"), after),
+		content.Options{}); err == nil {
 		err = errors.Join(d.Tree.Flush(), content.WriteManifest(appliedFile(d), after))
 	}
 	kept = kept[:min(len(kept), definition.MaxKeptFiles)]

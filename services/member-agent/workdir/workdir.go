@@ -216,7 +216,9 @@ func (d *Dir) Materialize(ctx context.Context, j Job, files Files) (fetched cont
 }
 
 // fill is how any tree gets its files: from the member's cache where it can, and within the disk that the owner lends.
-func (d *Dir) fill(ctx context.Context, j Job, tree *content.Tree, files Files, owner *content.Owner) (content.Fetched, error) {
+func (d *Dir) fill(
+	ctx context.Context, j Job, tree *content.Tree, files Files, owner *content.Owner,
+) (content.Fetched, error) {
 	local := d.Member.Cache.Reader(j.Order.GetKeyspace())
 	if files.Local != nil {
 		local = content.FirstOf(files.Local, local)

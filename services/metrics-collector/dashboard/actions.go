@@ -47,7 +47,8 @@ func (d *Dashboard) attempt(r *http.Request, do action) (string, error) {
 		return "", err
 	}
 	if v.ReadOnly {
-		return "", fleet.Refuse(fleet.Forbidden, "this browser was signed in only to look; run `sublet dashboard` for a link that can do more")
+		return "", fleet.Refuse(fleet.Forbidden,
+			"this browser was signed in only to look; run `sublet dashboard` for a link that can do more")
 	}
 	defer v.Own.Invalidate()
 	return do(r.Context(), v.Own.Client, r.PostForm)
@@ -58,7 +59,8 @@ func steer(ask func(*client.Client, context.Context, string) (*pb.WriteReply, er
 		reply, err := ask(c.In(form.Get("keyspace")), ctx, form.Get("name"))
 		var said []string
 		for _, effect := range reply.GetEffects() {
-			said = append(said, strings.TrimSpace(fmt.Sprintf("%s is %s %s", effect.GetName(), effect.GetResult(), effect.GetNote())))
+			said = append(said,
+				strings.TrimSpace(fmt.Sprintf("%s is %s %s", effect.GetName(), effect.GetResult(), effect.GetNote())))
 		}
 		return strings.Join(said, "; "), err
 	}

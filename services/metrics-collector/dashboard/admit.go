@@ -29,7 +29,8 @@ func cookieName(r *http.Request) string { return "sublet" + (&url.URL{Host: r.Ho
 func setCookie(w http.ResponseWriter, r *http.Request, value string, lasts time.Duration) {
 	http.SetCookie(w, &http.Cookie{
 		Name: cookieName(r), Value: value, Path: "/", MaxAge: int(lasts.Seconds()),
-		HttpOnly: true, SameSite: http.SameSiteStrictMode, Secure: !Loopback(r.Host) || strings.HasPrefix(r.Header.Get("Origin"), "https:"),
+		HttpOnly: true, SameSite: http.SameSiteStrictMode,
+		Secure: !Loopback(r.Host) || strings.HasPrefix(r.Header.Get("Origin"), "https:"),
 	})
 }
 
@@ -63,7 +64,8 @@ func (d *Dashboard) signOut(w http.ResponseWriter, r *http.Request) {
 	setCookie(w, r, "", -time.Second)
 }
 
-// authenticate finds who a request is from, and has the leader confirm that they are still a user. Only a look may go by a recent answer.
+// authenticate finds who a request is from, and has the leader confirm that they are still a user.
+// Only a look may go by a recent answer.
 func (d *Dashboard) authenticate(ctx context.Context, r *http.Request) (*pages.Visit, error) {
 	g, ok := d.signIns.Check(credentialsOf(r))
 	if !ok {
@@ -80,14 +82,17 @@ func (d *Dashboard) authenticate(ctx context.Context, r *http.Request) (*pages.V
 		caller, err = own.WhoAmI(ctx)
 	}
 	switch {
-	case client.Code(err) == client.Forbidden || errors.Is(err, client.ErrRevoked) || err == nil && signin.PersonOf(caller) != g.Person:
+	case client.Code(err) == client.Forbidden || errors.Is(err, client.ErrRevoked) ||
+		err == nil && signin.PersonOf(caller) != g.Person:
 		d.signIns.End(credentialsOf(r))
 		return nil, errSignedOut
 	case err != nil:
 		return nil, err
 	}
 	shared, err := d.viewers.Of(viewer.Everyone)
-	return &pages.Visit{Own: own, Shared: shared, Request: r, Caller: caller, ReadOnly: g.ReadOnly, Now: time.Now().In(pages.ZoneOf(r))}, err
+	return &pages.Visit{
+		Own: own, Shared: shared, Request: r, Caller: caller, ReadOnly: g.ReadOnly, Now: time.Now().In(pages.ZoneOf(r)),
+	}, err
 }
 
 func say(w http.ResponseWriter, text string) {

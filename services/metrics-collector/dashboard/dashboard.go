@@ -1,7 +1,8 @@
 // Package dashboard shows a fleet in a browser.
 //
-// It holds no rule on who may see or do what. It asks the API in the name of whoever has signed in, and draws the answers.
-// Only the members and the fleet's totals, which are the same for everyone, are asked for under its own name and shared.
+// It holds no rule on who may see or do what.
+// It asks the API in the name of whoever has signed in, and draws the answers. Only the members and the fleet's totals,
+// which are the same for everyone, are asked for under its own name and shared.
 package dashboard
 
 import (
@@ -70,8 +71,9 @@ func (d *Dashboard) Run(ctx context.Context) {
 // Link makes a sign-in link. Whoever calls it vouches for the user's name.
 func (d *Dashboard) Link(ctx context.Context, user string, req *pb.SignInRequest) (*pb.SignInLink, error) {
 	if d.URL == "" {
-		return nil, fleet.Refuse(fleet.Conflict, "the metrics service offers no dashboard, since it has neither --http on loopback nor --dashboard-url; "+
-			"`sublet dashboard --here` serves one on this machine")
+		return nil, fleet.Refuse(fleet.Conflict,
+			"the metrics service offers no dashboard, since it has neither --http on loopback nor --dashboard-url; "+
+				"`sublet dashboard --here` serves one on this machine")
 	}
 	c, err := d.Connect(user)
 	if err != nil {

@@ -31,7 +31,8 @@ func CheckURL(text string) (string, error) {
 	case strings.Trim(u.Path, "/") != "" || u.RawQuery != "" || u.Fragment != "" || u.User != nil:
 		return "", fmt.Errorf("%.200q has more than a host and port; the dashboard needs the root of its own", text)
 	case u.Scheme == "http" && !Loopback(u.Host):
-		return "", fmt.Errorf("sign-ins would reach %.200s in the clear; give the https:// address of a proxy, or have users run `sublet dashboard --here`", text)
+		return "", fmt.Errorf("sign-ins would reach %.200s in the clear; "+
+			"give the https:// address of a proxy, or have users run `sublet dashboard --here`", text)
 	}
 	return u.Scheme + "://" + u.Host, nil
 }
@@ -48,23 +49,27 @@ func LocalURL(listener string) string {
 	return "http://" + listener
 }
 
-// knownHost keeps out a site that has pointed its own name at this machine, and a browser that has come over a network without TLS.
+// knownHost keeps out a site that has pointed its own name at this machine, and a browser that has come over a network
+// without TLS.
 func (d *Dashboard) knownHost(host string) bool {
 	own, err := url.Parse(d.URL)
-	return Loopback(host) || err == nil && own.Host != "" && strings.EqualFold(own.Hostname(), (&url.URL{Host: host}).Hostname())
+	return Loopback(host) || err == nil && own.Host != "" &&
+		strings.EqualFold(own.Hostname(), (&url.URL{Host: host}).Hostname())
 }
 
 func (d *Dashboard) guard(next http.Handler) http.Handler {
 	next = http.NewCrossOriginProtection().Handler(http.MaxBytesHandler(next, maxForm))
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		for name, value := range map[string]string{
-			"Content-Security-Policy": policy, "X-Content-Type-Options": "nosniff", "Referrer-Policy": "no-referrer", "Cache-Control": "no-store",
+			"Content-Security-Policy": policy, "X-Content-Type-Options": "nosniff", "Referrer-Policy": "no-referrer",
+			"Cache-Control":              "no-store",
 			"Cross-Origin-Opener-Policy": "same-origin", "Cross-Origin-Resource-Policy": "same-origin",
 		} {
 			w.Header().Set(name, value)
 		}
 		if !d.knownHost(r.Host) {
-			http.Error(w, "sublet's dashboard answers only on loopback and at its --dashboard-url, so that no sign-in crosses a network in the clear.\n"+
+			http.Error(w, "sublet's dashboard answers only on loopback and at its --dashboard-url, "+
+				"so that no sign-in crosses a network in the clear.\n"+
 				"Run `sublet dashboard --here` on your own machine.", http.StatusMisdirectedRequest)
 			return
 		}

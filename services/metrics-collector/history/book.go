@@ -1,7 +1,9 @@
-// Package history adds up members' samples into periods, keeps finished tasks and moves, and thins both to stay within a byte cap.
+// Package history adds up members' samples into periods, keeps finished tasks and moves,
+// and thins both to stay within a byte cap.
 //
-// All that it holds follows from the streams SAMPLES and EVENTS. Each write is one batch that ends with its places in them, so
-// after a crash it reads on from there, and everything counts once. Times are the bus's; this machine's clock only spaces out the work.
+// All that it holds follows from the streams SAMPLES and EVENTS.
+// Each write is one batch that ends with its places in them, so after a crash it reads on from there,
+// and everything counts once. Times are the bus's; this machine's clock only spaces out the work.
 package history
 
 import (
@@ -49,7 +51,8 @@ type Book struct {
 	log     *slog.Logger
 	watch   Watcher
 	summary atomic.Pointer[Summary]
-	// turn is a lock that can be given up on. It guards state, which is nil until it is loaded and after a write that failed.
+	// turn is a lock that can be given up on.
+	// It guards state, which is nil until it is loaded and after a write that failed.
 	turn  chan struct{}
 	state *state
 }
@@ -114,7 +117,8 @@ func (b *Book) round(ctx context.Context) (err error) {
 		}
 	}
 	head := b.state.head
-	if _, err := follow(ctx, b.js, bus.EventsStream, head.GetEvents(), &head.Totals.MissedEvents, b.takeEvent); err != nil {
+	if _, err := follow(ctx, b.js, bus.EventsStream, head.GetEvents(), &head.Totals.MissedEvents,
+		b.takeEvent); err != nil {
 		return err
 	}
 	now, err := follow(ctx, b.js, bus.SamplesStream, head.GetSamples(), &head.Totals.MissedSamples, b.takeSample)

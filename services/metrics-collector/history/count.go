@@ -25,7 +25,8 @@ var counted = []string{"task.succeed", "task.failed", "task.reverted", "move.don
 // NewTotals returns the totals of a fleet in which nothing has happened.
 func NewTotals() *pb.Totals {
 	return &pb.Totals{
-		Gained: &pb.Gained{CoreHours: &pb.Hours{}, GpuHours: &pb.Hours{}}, Gaps: histogram.Brief(), MoveTimes: histogram.Long(),
+		Gained: &pb.Gained{CoreHours: &pb.Hours{}, GpuHours: &pb.Hours{}}, Gaps: histogram.Brief(),
+		MoveTimes: histogram.Long(),
 		Handbacks: map[string]*pb.Histogram{handbackKey(false): histogram.Brief(), handbackKey(true): histogram.Brief()},
 	}
 }
@@ -37,7 +38,8 @@ func handbackKey(stopped bool) string {
 	return "parked"
 }
 
-// count returns the time that a sample stands for. That is the time since the member's last, so sending more of them gains nothing.
+// count returns the time that a sample stands for.
+// That is the time since the member's last, so sending more of them gains nothing.
 func (s *state) count(member string, at time.Time, sample *pb.Sample) time.Duration {
 	over, last := fleet.BeatEvery, s.heardAt[member]
 	if gap := at.Sub(last); gap.Abs() <= longestGap {

@@ -63,7 +63,8 @@ func (w window) holds(t *timestamppb.Timestamp) bool {
 
 var errBadCursor = fleet.Refuse(fleet.Invalid, "after must be the next of an earlier page")
 
-// finishedPage is a page being filled. Tasks and moves are numbered as they are kept, so a page's end holds wherever they are by then.
+// finishedPage is a page being filled. Tasks and moves are numbered as they are kept,
+// so a page's end holds wherever they are by then.
 type finishedPage struct {
 	*pb.FinishedPage
 	window
@@ -94,7 +95,8 @@ type work interface {
 func shown[W work](p *finishedPage, e entry, all []W) (some []W) {
 	for i, w := range all {
 		number := e.through - uint64(len(all)-1-i)
-		if number > p.after && p.holds(w.GetEndedAt()) && (p.reach.GetAll() || slices.Contains(p.reach.GetKeyspaces(), w.GetKeyspace())) {
+		if number > p.after && p.holds(w.GetEndedAt()) &&
+			(p.reach.GetAll() || slices.Contains(p.reach.GetKeyspaces(), w.GetKeyspace())) {
 			some, p.bytes = append(some, w), p.bytes+proto.Size(w)
 		}
 	}
@@ -111,7 +113,9 @@ func (b *Book) Finished(ctx context.Context, reach *pb.Reach, req *pb.FinishedRe
 	if req.GetMoves() {
 		part = movesPart
 	}
-	page := &finishedPage{FinishedPage: &pb.FinishedPage{}, window: windowOf(req.GetSince(), req.GetUntil()), reach: reach, after: after}
+	page := &finishedPage{
+		FinishedPage: &pb.FinishedPage{}, window: windowOf(req.GetSince(), req.GetUntil()), reach: reach, after: after,
+	}
 	var stored []entry
 	var waiting []pendingPiece
 	if err := b.look(ctx, after == 0, func(s *state) {

@@ -17,13 +17,18 @@ const (
 	storeWithin                   = 10 * time.Second
 )
 
-func read(ctx context.Context, js jetstream.JetStream, stream, subject string, after uint64, messages int) ([]*jetstream.RawStreamMsg, error) {
+func read(
+	ctx context.Context, js jetstream.JetStream, stream, subject string, after uint64, messages int,
+) ([]*jetstream.RawStreamMsg, error) {
 	ctx, cancel := context.WithTimeout(ctx, storeWithin)
 	defer cancel()
-	return bus.Read(ctx, js, bus.Page{Stream: stream, Subject: subject, After: after, Messages: messages, MaxBytes: bytesPerRead})
+	return bus.Read(ctx, js, bus.Page{
+		Stream: stream, Subject: subject, After: after, Messages: messages, MaxBytes: bytesPerRead,
+	})
 }
 
-// follow passes on what a stream holds beyond a place, and returns the bus's time. While take runs, the place is that of the message before.
+// follow passes on what a stream holds beyond a place, and returns the bus's time.
+// While take runs, the place is that of the message before.
 func follow(ctx context.Context, js jetstream.JetStream, stream string, place *pb.StreamPlace, missed *uint64,
 	take func(context.Context, *jetstream.RawStreamMsg) error,
 ) (time.Time, error) {

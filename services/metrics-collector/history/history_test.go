@@ -28,8 +28,12 @@ var (
 	midnight = time.Date(2026, 3, 1, 0, 0, 0, 0, time.UTC)
 	// Of four cores the owner uses one and guests two. Guests have GPU 3, and the owner half of GPU 5.
 	known = &pb.Sample{
-		Cores: 4, CpuOwner: 0.25, CpuGuests: 0.5, IoPressure: new(0.1), MemoryTotalBytes: 8 * units.GiB, MemoryGuestsBytes: 2 * units.GiB,
-		Gpus: []*pb.GpuLoad{{Index: 5, OwnerShare: 0.5}, {Index: 3, GuestsShare: 1, MemoryBytes: 16 * units.GiB, GuestsMemoryBytes: 4 * units.GiB}},
+		Cores: 4, CpuOwner: 0.25, CpuGuests: 0.5, IoPressure: new(0.1), MemoryTotalBytes: 8 * units.GiB,
+		MemoryGuestsBytes: 2 * units.GiB,
+		Gpus: []*pb.GpuLoad{
+			{Index: 5, OwnerShare: 0.5},
+			{Index: 3, GuestsShare: 1, MemoryBytes: 16 * units.GiB, GuestsMemoryBytes: 4 * units.GiB},
+		},
 	}
 	everyone = &pb.Reach{All: true}
 	roughly  = cmp.Options{protocmp.Transform(), cmpopts.EquateApprox(1e-5, 0)}
@@ -155,7 +159,8 @@ func TestSamplesBecomeHours(t *testing.T) {
 	const h = 90.0 / 3600
 	want := []*pb.MemberUse{{
 		Member: "m1", Start: timestamppb.New(midnight), Length: durationpb.New(time.Hour), UpHours: h, IoStallHours: 0.1 * h,
-		CoreHours: &pb.Hours{Capacity: 4 * h, Owner: h, Guests: 2 * h}, GpuHours: &pb.Hours{Capacity: 2 * h, Owner: h / 2, Guests: h},
+		CoreHours:      &pb.Hours{Capacity: 4 * h, Owner: h, Guests: 2 * h},
+		GpuHours:       &pb.Hours{Capacity: 2 * h, Owner: h / 2, Guests: h},
 		MemoryGibHours: &pb.Hours{Capacity: 8 * h, Guests: 2 * h},
 		Cards: []*pb.CardUse{
 			{Index: 3, GpuHours: &pb.Hours{Capacity: h, Guests: h}, MemoryGibHours: &pb.Hours{Capacity: 16 * h, Guests: 4 * h}},
@@ -164,11 +169,13 @@ func TestSamplesBecomeHours(t *testing.T) {
 	}}
 	wantCores := &pb.Hours{Capacity: 4*h + 2.0/3600, Owner: h, Guests: 2*h + 2.0/3600}
 	for _, when := range []string{"at first", "after a restart"} {
-		if diff := cmp.Diff(want, r.use(&pb.UseRequest{Step: durationpb.New(2 * time.Hour), Members: []string{"m1"}}), roughly); diff != "" {
+		if diff := cmp.Diff(want, r.use(&pb.UseRequest{Step: durationpb.New(2 * time.Hour), Members: []string{"m1"}}),
+			roughly); diff != "" {
 			t.Errorf("%s: %s", when, diff)
 		}
 		sum := r.use(&pb.UseRequest{Step: durationpb.New(day), Fleet: true})
-		if len(sum) != 1 || !cmp.Equal(sum[0].GetCoreHours(), wantCores, roughly) || !cmp.Equal(r.book.Summary().Totals.GetGained().GetCoreHours(), wantCores, roughly) {
+		if len(sum) != 1 || !cmp.Equal(sum[0].GetCoreHours(), wantCores, roughly) ||
+			!cmp.Equal(r.book.Summary().Totals.GetGained().GetCoreHours(), wantCores, roughly) {
 			t.Errorf("%s, the fleet has %v and %v, want %v", when, sum, r.book.Summary().Totals.GetGained(), wantCores)
 		}
 		r.restart()
@@ -194,7 +201,8 @@ func TestThinsWithAgeAndLosesNoHour(t *testing.T) {
 	at, samples := midnight, 0
 	for ; at.Before(midnight.Add(40 * day)); samples++ {
 		r.sampleAt(at, "m1", known)
-		if at = at.Add([]time.Duration{20 * time.Second, 4 * time.Minute, 25 * time.Minute, 31 * time.Hour}[samples%4]); samples%15 == 0 {
+		if at = at.Add(
+			[]time.Duration{20 * time.Second, 4 * time.Minute, 25 * time.Minute, 31 * time.Hour}[samples%4]); samples%15 == 0 {
 			r.restart()
 			r.wantWhole(float64(samples+1), "m1")
 		}
@@ -228,7 +236,8 @@ func TestThinsSoonerToStayWithinItsCap(t *testing.T) {
 	r.restart()
 	r.wantWhole(minutes, members...)
 	rows := r.use(&pb.UseRequest{Members: []string{"m99"}})
-	if first, last := rows[0].GetLength().AsDuration(), rows[len(rows)-1].GetLength().AsDuration(); first != 10*time.Minute || last != time.Minute {
+	if first, last := rows[0].GetLength().AsDuration(),
+		rows[len(rows)-1].GetLength().AsDuration(); first != 10*time.Minute || last != time.Minute {
 		t.Errorf("rows go from %v to %v long", first, last)
 	}
 	// Two tiers are in use.
@@ -242,14 +251,17 @@ func TestAClockThatIsSetBackStopsNothing(t *testing.T) {
 	for _, after := range []time.Duration{0, 2 * day, time.Hour, time.Hour + time.Minute} {
 		r.sampleAt(midnight.Add(after), "m1", known)
 	}
-	if rows := r.use(&pb.UseRequest{Since: timestamppb.New(midnight.Add(time.Hour)), Until: timestamppb.New(midnight.Add(day))}); len(rows) != 2 {
+	if rows := r.use(&pb.UseRequest{
+		Since: timestamppb.New(midnight.Add(time.Hour)), Until: timestamppb.New(midnight.Add(day)),
+	}); len(rows) != 2 {
 		t.Errorf("after the step back, it has %v", rows)
 	}
 }
 
 func ended(keyspace string, n int) *pb.Event {
 	return &pb.Event{Finished: &pb.FinishedTask{
-		Keyspace: keyspace, Name: fmt.Sprint("t", n), Kind: "task", Result: "ok", Command: strings.Repeat("\x01", 160), EndedAt: timestamppb.New(time.Now().Add(time.Duration(n) * time.Second)),
+		Keyspace: keyspace, Name: fmt.Sprint("t", n), Kind: "task", Result: "ok", Command: strings.Repeat("\x01", 160),
+		EndedAt: timestamppb.New(time.Now().Add(time.Duration(n) * time.Second)),
 	}}
 }
 
@@ -264,7 +276,8 @@ func TestEverythingCountsOnce(t *testing.T) {
 		r.Must(r.book.CatchUp(t.Context()))
 		disturb()
 		names, totals := r.tasks(everyone, &pb.FinishedRequest{}), r.book.Summary().Totals
-		if len(names) != rounds || totals.GetSamples() != uint64(2*rounds) || totals.GetTasks()["task/ok"] != uint64(rounds) || totals.GetMissedSamples() > 0 {
+		if len(names) != rounds || totals.GetSamples() != uint64(2*rounds) ||
+			totals.GetTasks()["task/ok"] != uint64(rounds) || totals.GetMissedSamples() > 0 {
 			t.Fatalf("after %s, it has %v and %v", then, names, totals)
 		}
 	}
@@ -318,13 +331,15 @@ func TestFinishedWorkIsPagedAndPrivate(t *testing.T) {
 	if got := r.tasks(&pb.Reach{Keyspaces: []string{"ann", "lab"}}, &pb.FinishedRequest{}); !slices.Equal(got, anns) {
 		t.Errorf("ann sees %d, want %d", len(got), len(anns))
 	}
-	if got := r.tasks(everyone, &pb.FinishedRequest{Since: timestamppb.New(time.Now().Add(1000 * time.Second))}); len(got) == 0 || len(got) > 800 {
+	if got := r.tasks(everyone, &pb.FinishedRequest{Since: timestamppb.New(time.Now().Add(1000 * time.Second))}); len(
+		got) == 0 || len(got) > 800 {
 		t.Errorf("%d are among the last 800", len(got))
 	}
 	r.restart()
 	r.setCap(bus.HistoryStream, units.MiB)
 	r.restart()
-	if got := r.tasks(everyone, &pb.FinishedRequest{}); len(got) == 0 || len(got) > 900 || !slices.Equal(got, all[len(all)-len(got):]) {
+	if got := r.tasks(everyone, &pb.FinishedRequest{}); len(got) == 0 || len(got) > 900 ||
+		!slices.Equal(got, all[len(all)-len(got):]) {
 		t.Errorf("under a small cap it keeps %d", len(got))
 	}
 }
@@ -332,9 +347,11 @@ func TestFinishedWorkIsPagedAndPrivate(t *testing.T) {
 func TestRefusesWhatItCannotRead(t *testing.T) {
 	r := newRig(t)
 	for want, req := range map[string]*pb.UseRequest{
-		"not a valid name": {Members: []string{"a.b"}}, "not both": {Members: []string{"m1"}, Fleet: true}, "earlier page": {After: "soon"},
+		"not a valid name": {Members: []string{"a.b"}}, "not both": {Members: []string{"m1"}, Fleet: true},
+		"earlier page": {After: "soon"},
 	} {
-		if _, err := r.book.Use(t.Context(), req); fleet.CodeOf(err) != fleet.Invalid || !strings.Contains(err.Error(), want) {
+		if _, err := r.book.Use(t.Context(), req); fleet.CodeOf(err) != fleet.Invalid ||
+			!strings.Contains(err.Error(), want) {
 			t.Errorf("%v gives %v", req, err)
 		}
 	}

@@ -50,7 +50,10 @@ type usePage struct {
 }
 
 func newUsePage(req *pb.UseRequest) (*usePage, error) {
-	p := &usePage{UsePage: &pb.UsePage{}, window: windowOf(req.GetSince(), req.GetUntil()), members: slices.Sorted(slices.Values(req.GetMembers()))}
+	p := &usePage{
+		UsePage: &pb.UsePage{}, window: windowOf(req.GetSince(), req.GetUntil()),
+		members: slices.Sorted(slices.Values(req.GetMembers())),
+	}
 	for _, member := range p.members {
 		if err := fleet.CheckName(member); err != nil {
 			return nil, fleet.Refuse(fleet.Invalid, "members: %v", err)
@@ -78,7 +81,8 @@ func (p *usePage) wantsAny(first, last string) bool {
 
 func (p *usePage) wants(l label, length time.Duration) bool {
 	start := time.Unix(l.from, 0)
-	return start.Add(length).After(p.since) && !start.After(p.until) && p.after.compare(place{l.from, l.last}) < 0 && p.wantsAny(l.first, l.last)
+	return start.Add(length).After(p.since) && !start.After(p.until) && p.after.compare(place{l.from, l.last}) < 0 &&
+		p.wantsAny(l.first, l.last)
 }
 
 func (p *usePage) add(start int64, length time.Duration, member string, u func() *use) (more bool) {
@@ -125,7 +129,8 @@ func (b *Book) Use(ctx context.Context, req *pb.UseRequest) (*pb.UsePage, error)
 	return page.UsePage, nil
 }
 
-// choose gives each time to one tier: the finest that was asked for and is whole there. Tiers meet where the coarser one's periods do.
+// choose gives each time to one tier: the finest that was asked for and is whole there.
+// Tiers meet where the coarser one's periods do.
 func (s *state) choose(page *usePage, finest int) (chosen [len(tiers)][]entry) {
 	var from int64
 	for i := len(tiers) - 1; i >= finest; i-- {

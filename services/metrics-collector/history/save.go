@@ -21,16 +21,20 @@ const (
 	// membersPerPiece keeps the periods that all end at midnight within one batch.
 	membersPerPiece = 128
 	finishedLasts   = 90 * day
-	// Each tier, the tasks and the moves get an eighth of the stream's cap. The rest is room for a write, and for what waits to be dropped.
+	// Each tier, the tasks and the moves get an eighth of the stream's cap.
+	// The rest is room for a write, and for what waits to be dropped.
 	parts = 8
 	// Each drop costs the bus a write, so they are left until this fraction of a part can go.
 	dropAtOnce = 16
 )
 
-var errDamaged = fmt.Errorf("its head is damaged; after `nats stream purge %s` history starts afresh", bus.HistoryStream)
+var errDamaged = fmt.Errorf("its head is damaged; after `nats stream purge %s` history starts afresh",
+	bus.HistoryStream)
 
 func load(ctx context.Context, js jetstream.JetStream) (_ *state, err error) {
-	s := &state{pending: map[string]*pending{tasksPart: {}, movesPart: {}}, heardAt: map[string]time.Time{}, savedAt: time.Now()}
+	s := &state{
+		pending: map[string]*pending{tasksPart: {}, movesPart: {}}, heardAt: map[string]time.Time{}, savedAt: time.Now(),
+	}
 	if s.store, err = openStore(ctx, js); err != nil {
 		return nil, err
 	}
@@ -58,7 +62,9 @@ func load(ctx context.Context, js jetstream.JetStream) (_ *state, err error) {
 
 func (s *state) loadHead(ctx context.Context) error {
 	heads := s.index[headPart]
-	if s.head = (&pb.HistoryHead{Format: format, Samples: &pb.StreamPlace{}, Events: &pb.StreamPlace{}, Totals: NewTotals()}); len(heads) == 0 {
+	if s.head = (&pb.HistoryHead{
+		Format: format, Samples: &pb.StreamPlace{}, Events: &pb.StreamPlace{}, Totals: NewTotals(),
+	}); len(heads) == 0 {
 		return nil
 	}
 	msgs, err := read(ctx, s.js, bus.HistoryStream, bus.History(headPart), heads[len(heads)-1].sequence-1, 1)
@@ -70,10 +76,12 @@ func (s *state) loadHead(ctx context.Context) error {
 	case proto.Unmarshal(msgs[0].Data, s.head) != nil:
 		return errDamaged
 	case s.head.GetFormat() > format:
-		return fmt.Errorf("it has format %d, and this release reads only %d; run a newer metrics service", s.head.GetFormat(), format)
+		return fmt.Errorf("it has format %d, and this release reads only %d; run a newer metrics service",
+			s.head.GetFormat(), format)
 	}
 	totals := s.head.GetTotals()
-	if s.head.GetSamples() == nil || s.head.GetEvents() == nil || totals.GetGained().GetCoreHours() == nil || totals.GetGained().GetGpuHours() == nil {
+	if s.head.GetSamples() == nil || s.head.GetEvents() == nil || totals.GetGained().GetCoreHours() == nil ||
+		totals.GetGained().GetGpuHours() == nil {
 		return errDamaged
 	}
 	return nil
@@ -83,7 +91,8 @@ func (s *state) loadHead(ctx context.Context) error {
 func (s *state) rolledUp(tier int) int {
 	entries := s.index[tiers[tier].name]
 	count := len(entries)
-	for tier+1 < len(tiers) && count > 0 && time.Unix(entries[count-1].from, 0).Truncate(tiers[tier+1].length).Equal(s.start(tier+1)) {
+	for tier+1 < len(tiers) && count > 0 &&
+		time.Unix(entries[count-1].from, 0).Truncate(tiers[tier+1].length).Equal(s.start(tier+1)) {
 		count--
 	}
 	return count

@@ -79,7 +79,8 @@ func openStore(ctx context.Context, js jetstream.JetStream) (store, error) {
 	if s.last = info.State.LastSeq; info.State.Msgs == 0 {
 		return s, nil
 	}
-	consumer, err := js.OrderedConsumer(ctx, bus.HistoryStream, jetstream.OrderedConsumerConfig{HeadersOnly: true, InactiveThreshold: storeWithin})
+	consumer, err := js.OrderedConsumer(ctx, bus.HistoryStream,
+		jetstream.OrderedConsumerConfig{HeadersOnly: true, InactiveThreshold: storeWithin})
 	if err != nil {
 		return s, err
 	}
@@ -108,7 +109,8 @@ func openStore(ctx context.Context, js jetstream.JetStream) (store, error) {
 
 func (s *store) note(subject string, header nats.Header, sequence uint64, size int) {
 	part := strings.TrimPrefix(subject, bus.History(""))
-	s.index[part] = append(s.index[part], entry{parseLabel(header.Get(labelHeader)), sequence, int64(size + messageOverhead)})
+	s.index[part] = append(s.index[part],
+		entry{parseLabel(header.Get(labelHeader)), sequence, int64(size + messageOverhead)})
 }
 
 func message(part string, l label, body proto.Message) (*nats.Msg, error) {
@@ -148,7 +150,10 @@ func (s *store) drop(ctx context.Context, stream jetstream.Stream, part string, 
 }
 
 // fetch passes on pieces for as long as each wants more, skipping any that have gone or are damaged. It needs no lock.
-func fetch(ctx context.Context, js jetstream.JetStream, part string, entries []entry, each func(entry, *pb.HistoryPiece) (more bool)) error {
+func fetch(
+	ctx context.Context, js jetstream.JetStream, part string, entries []entry,
+	each func(entry, *pb.HistoryPiece) (more bool),
+) error {
 	// Small pieces are read many at once, even if some between them are not wanted.
 	const runBytes, runPieces = 64 << 10, 200
 	var ahead []*jetstream.RawStreamMsg
@@ -158,12 +163,14 @@ func fetch(ctx context.Context, js jetstream.JetStream, part string, entries []e
 		}
 		if len(ahead) == 0 || i > 0 && e.sequence < entries[i-1].sequence {
 			var err error
-			if ahead, err = read(ctx, js, bus.HistoryStream, bus.History(part), e.sequence-1, min(1+int(runBytes/e.bytes), runPieces, len(entries)-i)); err != nil {
+			if ahead, err = read(ctx, js, bus.HistoryStream, bus.History(part), e.sequence-1,
+				min(1+int(runBytes/e.bytes), runPieces, len(entries)-i)); err != nil {
 				return err
 			}
 		}
 		piece := &pb.HistoryPiece{}
-		if len(ahead) > 0 && ahead[0].Sequence == e.sequence && proto.Unmarshal(ahead[0].Data, piece) == nil && !each(e, piece) {
+		if len(ahead) > 0 && ahead[0].Sequence == e.sequence && proto.Unmarshal(ahead[0].Data, piece) == nil &&
+			!each(e, piece) {
 			break
 		}
 	}

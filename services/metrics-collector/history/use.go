@@ -14,7 +14,8 @@ import (
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
-// The places of a member's amounts, which are stored in this order. A resource has three: its capacity, the owner's use and the guests'.
+// The places of a member's amounts, which are stored in this order.
+// A resource has three: its capacity, the owner's use and the guests'.
 const (
 	up = iota
 	cores
@@ -78,7 +79,8 @@ func useOf(s *pb.Sample, over time.Duration) *use {
 	for _, load := range s.GetGpus()[:min(len(s.GetGpus()), MaxCards)] {
 		card := cardUse{index: load.GetIndex()}
 		fill(card.amounts[cardTime:], seconds, load.GetOwnerShare(), load.GetGuestsShare())
-		fillMemory(card.amounts[cardMemory:], seconds, load.GetMemoryBytes(), load.GetOwnerMemoryBytes(), load.GetGuestsMemoryBytes())
+		fillMemory(card.amounts[cardMemory:], seconds, load.GetMemoryBytes(), load.GetOwnerMemoryBytes(),
+			load.GetGuestsMemoryBytes())
 		addTo(u.amounts[gpus:memory], card.amounts[cardTime:])
 		u.cards = append(u.cards, card)
 	}
@@ -94,7 +96,8 @@ func addTo[N float32 | float64](sums []float64, more []N) {
 func (u *use) add(more *use) {
 	addTo(u.amounts[:], more.amounts[:])
 	for _, card := range more.cards {
-		switch i, found := slices.BinarySearchFunc(u.cards, card.index, func(c cardUse, index uint32) int { return cmp.Compare(c.index, index) }); {
+		switch i, found := slices.BinarySearchFunc(u.cards, card.index,
+			func(c cardUse, index uint32) int { return cmp.Compare(c.index, index) }); {
 		case found:
 			addTo(u.cards[i].amounts[:], card.amounts[:])
 		case len(u.cards) < MaxCards:
@@ -142,7 +145,9 @@ func (u *use) row(member string, start time.Time, length time.Duration) *pb.Memb
 		CpuStallHours: inHours(a[stalls]), MemoryStallHours: inHours(a[stalls+1]), IoStallHours: inHours(a[stalls+2]),
 	}
 	for _, card := range u.cards {
-		row.Cards = append(row.Cards, &pb.CardUse{Index: card.index, GpuHours: hours(card.amounts[cardTime:]), MemoryGibHours: hours(card.amounts[cardMemory:])})
+		row.Cards = append(row.Cards, &pb.CardUse{
+			Index: card.index, GpuHours: hours(card.amounts[cardTime:]), MemoryGibHours: hours(card.amounts[cardMemory:]),
+		})
 	}
 	return row
 }

@@ -21,8 +21,10 @@ var (
 	movesRunning   = describe("moves_running", "Moves under way.")
 	queuedTasks    = describe("queue_tasks", "Tasks of which something waits.", "stage")
 	queuedSubtasks = describe("queue_subtasks", "Subtasks that wait in the stage sched.")
-	longestWait    = describe("queue_longest_wait_seconds", "The longest that a task in the stage sched has gone without a start.")
-	waits          = describe("queue_wait_seconds", "From submission to first start, of the tasks that started in this epoch.")
+	longestWait    = describe("queue_longest_wait_seconds",
+		"The longest that a task in the stage sched has gone without a start.")
+	waits = describe("queue_wait_seconds",
+		"From submission to first start, of the tasks that started in this epoch.")
 )
 
 func askLeader(ctx context.Context, nc *nats.Conn) *pb.Vitals {

@@ -27,13 +27,16 @@ var (
 	memberMemory     = describe("member_memory_bytes", "Its machine's memory.", "member")
 	memberMemoryUsed = describe("member_memory_used_bytes", "What is used of that.", "member", "by")
 	memberDisk       = describe("member_disk_room_bytes", "What its guests may still write.", "member")
-	memberStalls     = describe("member_pressure_stalled_seconds_total", "Time in which some process of its machine stalled (PSI).", "member", "resource")
-	cardTime         = describe("gpu_seconds_total", "Time used on a GPU.", "member", "gpu", "by")
-	cardMemory       = describe("gpu_memory_bytes", "A GPU's memory.", "member", "gpu")
-	cardMemoryUsed   = describe("gpu_memory_used_bytes", "What is used of that. The owner's includes their reserve.", "member", "gpu", "by")
+	memberStalls     = describe("member_pressure_stalled_seconds_total",
+		"Time in which some process of its machine stalled (PSI).", "member", "resource")
+	cardTime       = describe("gpu_seconds_total", "Time used on a GPU.", "member", "gpu", "by")
+	cardMemory     = describe("gpu_memory_bytes", "A GPU's memory.", "member", "gpu")
+	cardMemoryUsed = describe("gpu_memory_used_bytes", "What is used of that. The owner's includes their reserve.",
+		"member", "gpu", "by")
 )
 
-// Members holds each member's latest sample and its counters, which start from zero with the collector. The zero value is ready.
+// Members holds each member's latest sample and its counters, which start from zero with the collector.
+// The zero value is ready.
 type Members struct {
 	mu      sync.Mutex
 	byName  map[string]*member
@@ -88,8 +91,12 @@ func (ms *Members) Watch(name string, at time.Time, over time.Duration, s *pb.Sa
 			ms.cards++
 		}
 		if c := m.cards[load.GetIndex()]; c != nil {
-			c.at, c.owner, c.guests = at, c.owner+seconds*history.Fraction(load.GetOwnerShare()), c.guests+seconds*history.Fraction(load.GetGuestsShare())
-			c.load = &pb.GpuLoad{MemoryBytes: load.GetMemoryBytes(), OwnerMemoryBytes: load.GetOwnerMemoryBytes(), GuestsMemoryBytes: load.GetGuestsMemoryBytes()}
+			c.at, c.owner, c.guests =
+				at, c.owner+seconds*history.Fraction(load.GetOwnerShare()), c.guests+seconds*history.Fraction(load.GetGuestsShare())
+			c.load = &pb.GpuLoad{
+				MemoryBytes: load.GetMemoryBytes(), OwnerMemoryBytes: load.GetOwnerMemoryBytes(),
+				GuestsMemoryBytes: load.GetGuestsMemoryBytes(),
+			}
 		}
 	}
 	// Only what has a fixed size is kept.

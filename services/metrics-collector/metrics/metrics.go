@@ -1,6 +1,7 @@
 // Package metrics serves a fleet's figures to Prometheus.
 //
-// There is no sign-in, so nothing here names a user, a keyspace, a piece of work or a pool. Every label has a bounded set of values.
+// There is no sign-in, so nothing here names a user, a keyspace, a piece of work or a pool.
+// Every label has a bounded set of values.
 package metrics
 
 import (

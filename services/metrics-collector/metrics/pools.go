@@ -17,7 +17,8 @@ var (
 	poolTarget     = describe("pool_target_runners", "Runners that pools want waiting, beyond those for queued jobs.")
 	poolRunners    = describe("pool_runners", "Pools' runners.", "state")
 	poolQueued     = describe("pool_queued_jobs", "CI jobs that no runner has taken.")
-	poolRecentJobs = describe("pool_recent_jobs", "Jobs of the last 14 days, by whether they found a runner waiting.", "start")
+	poolRecentJobs = describe("pool_recent_jobs",
+		"Jobs of the last 14 days, by whether they found a runner waiting.", "start")
 )
 
 func askPools(ctx context.Context, nc *nats.Conn) *pb.PoolPage {

@@ -13,23 +13,27 @@ import (
 var (
 	historyUp   = describe("history_up", "Whether the collector has read all samples and events, and can store them.")
 	samplesRead = describe("samples_total", "Members' samples that have been counted.")
-	missed      = describe("missed_messages_total", "Messages that a stream dropped before the collector had read them.", "stream")
+	missed      = describe("missed_messages_total",
+		"Messages that a stream dropped before the collector had read them.", "stream")
 
 	coreCapacity = describe("fleet_cpu_capacity_seconds_total", "Core time that members have offered.")
-	coreUse      = describe("fleet_cpu_seconds_total", "Core time that was used. The guests' is what lending gained.", "by")
-	gpuCapacity  = describe("fleet_gpu_capacity_seconds_total", "GPU time that members have offered.")
-	gpuUse       = describe("fleet_gpu_seconds_total", "GPU time that was used. The guests' is what lending gained.", "by")
+	coreUse      = describe("fleet_cpu_seconds_total",
+		"Core time that was used. The guests' is what lending gained.", "by")
+	gpuCapacity = describe("fleet_gpu_capacity_seconds_total", "GPU time that members have offered.")
+	gpuUse      = describe("fleet_gpu_seconds_total", "GPU time that was used. The guests' is what lending gained.", "by")
 
 	movesEnded = describe("moves_total", "Moves that have ended.", "cause", "result")
 	movedBytes = describe("move_sent_bytes_total", "What moves have sent.")
 	moveGaps   = describe("move_gap_seconds", "How long a moved guest stood still.")
 	moveTimes  = describe("move_duration_seconds", "From a move's start to its verdict.")
-	handbacks  = describe("handback_seconds", "From when an agent knew that its owner wanted something back until a guest was off it.", "outcome")
+	handbacks  = describe("handback_seconds",
+		"From when an agent knew that its owner wanted something back until a guest was off it.", "outcome")
 	tasksEnded = describe("tasks_finished_total", "Tasks and CI runners that have ended.", "kind", "result")
 	takeovers  = describe("leader_takeovers_total", "Elections after the fleet's first, restarts included.")
 )
 
-// words lists an enumeration. Every series exists from the start, since Prometheus sees no increase in one's first value.
+// words lists an enumeration.
+// Every series exists from the start, since Prometheus sees no increase in one's first value.
 func words(enum protoreflect.Enum) (all []string) {
 	values := enum.Descriptor().Values()
 	for i := 1; i < values.Len(); i++ {

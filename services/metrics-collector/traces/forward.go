@@ -22,7 +22,8 @@ const (
 	spansPerUpload = 200
 	gatherFor      = time.Second
 	uploadTimeout  = 20 * time.Second
-	// maxDeliveries gives up on a span after an hour or more, so one that the endpoint refuses cannot block the rest for ever.
+	// maxDeliveries gives up on a span after an hour or more, so one that the endpoint refuses cannot block the rest
+	// for ever.
 	maxDeliveries = 720
 	retryAfter    = 5 * time.Second
 )
@@ -38,9 +39,11 @@ func ExporterFromEnvironment() (Exporter, error) {
 	}
 	// The library would fall back on its default address without a word.
 	if u, err := url.Parse(endpoint); err != nil || u.Host == "" || u.Scheme != "http" && u.Scheme != "https" {
-		return nil, fmt.Errorf("OTEL_EXPORTER_OTLP_ENDPOINT is %q, which is not a URL; write one such as http://localhost:4318", endpoint)
+		return nil, fmt.Errorf("OTEL_EXPORTER_OTLP_ENDPOINT is %q, which is not a URL; "+
+			"write one such as http://localhost:4318", endpoint)
 	}
-	switch protocol := cmp.Or(os.Getenv("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL"), os.Getenv("OTEL_EXPORTER_OTLP_PROTOCOL")); protocol {
+	switch protocol := cmp.Or(os.Getenv("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL"),
+		os.Getenv("OTEL_EXPORTER_OTLP_PROTOCOL")); protocol {
 	case "", "http/protobuf":
 		return func() otlptrace.Client { return otlptracehttp.NewClient() }, nil
 	case "grpc":
@@ -50,7 +53,8 @@ func ExporterFromEnvironment() (Exporter, error) {
 	}
 }
 
-// Forward sends spans on until ctx ends. Its place in the stream is durable, so spans wait out a stopped collector or endpoint.
+// Forward sends spans on until ctx ends.
+// Its place in the stream is durable, so spans wait out a stopped collector or endpoint.
 func Forward(ctx context.Context, js jetstream.JetStream, exporter Exporter, log *slog.Logger) error {
 	client := exporter()
 	if err := client.Start(ctx); err != nil {

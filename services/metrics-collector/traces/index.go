@@ -30,7 +30,8 @@ const (
 	readTimeout   = 30 * time.Second
 )
 
-// Index remembers which messages hold each trace. It catches up with the stream when asked, so it is never behind and costs nothing while idle.
+// Index remembers which messages hold each trace.
+// It catches up with the stream when asked, so it is never behind and costs nothing while idle.
 type Index struct {
 	js jetstream.JetStream
 	mu sync.Mutex
@@ -78,13 +79,16 @@ func (x *Index) trace(ctx context.Context, id string) (*pb.Trace, error) {
 		}
 	}
 	slices.SortStableFunc(trace.Spans, func(a, b *pb.Span) int {
-		return cmp.Or(a.GetStartedAt().AsTime().Compare(b.GetStartedAt().AsTime()), cmp.Compare(b.GetDurationMs(), a.GetDurationMs()))
+		return cmp.Or(a.GetStartedAt().AsTime().Compare(b.GetStartedAt().AsTime()),
+			cmp.Compare(b.GetDurationMs(), a.GetDurationMs()))
 	})
 	return trace, nil
 }
 
 func (x *Index) read(ctx context.Context, after uint64, messages int) ([]*jetstream.RawStreamMsg, error) {
-	return bus.Read(ctx, x.js, bus.Page{Stream: bus.SpansStream, Subject: bus.Span(bus.Any), After: after, Messages: messages, MaxBytes: 4 << 20})
+	return bus.Read(ctx, x.js, bus.Page{
+		Stream: bus.SpansStream, Subject: bus.Span(bus.Any), After: after, Messages: messages, MaxBytes: 4 << 20,
+	})
 }
 
 func (x *Index) find(ctx context.Context, id string) ([]uint64, error) {
@@ -128,9 +132,11 @@ func eachSpan(data []byte, each func(traceID string, span *pb.Span)) {
 			for _, span := range scope.GetSpans() {
 				start, end := int64(span.GetStartTimeUnixNano()), int64(span.GetEndTimeUnixNano())
 				each(hex.EncodeToString(span.GetTraceId()), &pb.Span{
-					SpanId: hex.EncodeToString(span.GetSpanId()), ParentId: hex.EncodeToString(span.GetParentSpanId()), Name: span.GetName(),
+					SpanId: hex.EncodeToString(span.GetSpanId()), ParentId: hex.EncodeToString(span.GetParentSpanId()),
+					Name:    span.GetName(),
 					Service: who[tracing.ServiceKey], Instance: who[tracing.InstanceKey], Attributes: texts(span.GetAttributes()),
-					StartedAt: timestamppb.New(time.Unix(0, start)), DurationMs: float64(end-start) / 1e6, Error: span.GetStatus().GetMessage(),
+					StartedAt: timestamppb.New(time.Unix(0, start)), DurationMs: float64(end-start) / 1e6,
+					Error: span.GetStatus().GetMessage(),
 				})
 			}
 		}

@@ -34,7 +34,9 @@ func newRig(t *testing.T) rig {
 
 func (r rig) send(trace string) {
 	span := &otlp.Span{TraceId: []byte(trace), SpanId: []byte("span")}
-	r.Must(bus.Publish(r.admin.Conn(), bus.Span("m1"), &otlp.TracesData{ResourceSpans: []*otlp.ResourceSpans{{ScopeSpans: []*otlp.ScopeSpans{{Spans: []*otlp.Span{span}}}}}}))
+	r.Must(bus.Publish(r.admin.Conn(), bus.Span("m1"), &otlp.TracesData{
+		ResourceSpans: []*otlp.ResourceSpans{{ScopeSpans: []*otlp.ScopeSpans{{Spans: []*otlp.Span{span}}}}},
+	}))
 }
 
 // remake leaves the stream as a restore does: empty, and with no consumer.

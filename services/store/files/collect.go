@@ -65,7 +65,8 @@ func (s *Store) liveChunks(ctx context.Context) (live map[chunkID]bool, unknown 
 			case ctx.Err() != nil || bus.Transient(err):
 				return nil, nil, err
 			default:
-				s.log.Warn("keeping all of a keyspace's files while its work refers to a manifest that cannot be read", "keyspace", keyspace, "error", err)
+				s.log.Warn("keeping all of a keyspace's files while its work refers to a manifest that cannot be read",
+					"keyspace", keyspace, "error", err)
 				unknown.Add(keyspace)
 			}
 			for hash := range hashes {

@@ -113,11 +113,14 @@ func (s keyspacePart) writePack(ctx context.Context, chunks [][]byte) error {
 	}
 	name := rand.Text()
 	_, err := s.objects.Put(ctx, jetstream.ObjectMeta{
-		Name: name, Metadata: map[string]string{formatKey: packFormat, keyspaceKey: s.keyspace, hashesKey: base64.StdEncoding.EncodeToString(raw)},
+		Name: name, Metadata: map[string]string{
+			formatKey: packFormat, keyspaceKey: s.keyspace, hashesKey: base64.StdEncoding.EncodeToString(raw),
+		},
 		Opts: &jetstream.ObjectMetaOptions{ChunkSize: packMessageBytes},
 	}, bytes.NewReader(body))
 	if _, refused := errors.AsType[*jetstream.APIError](err); refused {
-		return fleet.Refuse(fleet.Conflict, "the store refused it (%v); if it is full, delete programs or raise the cap of stream OBJ_blobs", err)
+		return fleet.Refuse(fleet.Conflict,
+			"the store refused it (%v); if it is full, delete programs or raise the cap of stream OBJ_blobs", err)
 	}
 	if err == nil {
 		// It is about to be read: by the seal, and by whoever runs it.
@@ -153,7 +156,8 @@ func (s *Store) readPack(ctx context.Context, name string) ([][]byte, error) {
 	return chunks, err
 }
 
-// surelyGone asks the stream's leader, since a pack that is taken for gone is forgotten, and what it belonged to is collected.
+// surelyGone asks the stream's leader, since a pack that is taken for gone is forgotten,
+// and what it belonged to is collected.
 func (s *Store) surelyGone(ctx context.Context, pack string) bool {
 	sequence, _, err := bus.Last(ctx, s.js.Conn(), objectsStream, metaSubject(pack))
 	return err == nil && sequence == 0

@@ -1,6 +1,8 @@
-// Package files keeps shipped code and snapshots as chunks in the Object Store, and serves them to those the leader allows.
+// Package files keeps shipped code and snapshots as chunks in the Object Store,
+// and serves them to those the leader allows.
 //
-// Keyspaces share no chunk. If they did, one user could learn whether another has a file, or read it by naming its hash in a manifest.
+// Keyspaces share no chunk. If they did, one user could learn whether another has a file, or read it by naming its hash
+// in a manifest.
 package files
 
 import (
@@ -37,7 +39,8 @@ type Store struct {
 	log     *slog.Logger
 	recent  *cache
 	grants  *grants.Checker
-	// manifests holds the chunks of those being read, by keyspace and id. Each collection empties it, since one can be large.
+	// manifests holds the chunks of those being read, by keyspace and id.
+	// Each collection empties it, since one can be large.
 	manifests *lru.Cache[[2]string, map[content.Hash]bool]
 
 	deleting sync.RWMutex
@@ -59,7 +62,10 @@ func Open(ctx context.Context, js jetstream.JetStream, checker *grants.Checker, 
 	if err != nil {
 		return nil, err
 	}
-	s := &Store{js: js, objects: objects, log: log, grants: checker, packs: map[string]pack{}, places: map[chunkID]place{}, held: map[string]uint64{}}
+	s := &Store{
+		js: js, objects: objects, log: log, grants: checker, packs: map[string]pack{}, places: map[chunkID]place{},
+		held: map[string]uint64{},
+	}
 	s.recent = newCache()
 	// It fails only for a size under one.
 	s.manifests, _ = lru.New[[2]string, map[content.Hash]bool](openManifests)
@@ -147,7 +153,9 @@ func (s *Store) perform(ctx context.Context, req remote.Request) ([]byte, error)
 			return nil, err
 		}
 		defer release()
-		return nil, part.writePack(ctx, slices.DeleteFunc(req.Chunks, func(data []byte) bool { return data == nil || part.want(content.Sum(data)) }))
+		return nil, part.writePack(ctx, slices.DeleteFunc(req.Chunks, func(data []byte) bool {
+			return data == nil || part.want(content.Sum(data))
+		}))
 	case remote.OpSeal:
 		return nil, part.seal(ctx, req.GetGrant())
 	}

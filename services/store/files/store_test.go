@@ -34,7 +34,9 @@ func newRig(t *testing.T) *rig {
 	current := func() string { id := <-r.inUse; r.inUse <- id; return id }
 	stop, err := bus.Serve(t.Context(), r.Connect(fleet.Leader).Conn(), "leader", "", []bus.Endpoint{
 		bus.Handle(bus.Grant, "", func(_ context.Context, _ string, req *pb.GrantRequest) (*pb.GrantReply, error) {
-			return &pb.GrantReply{Granted: req.GetCaller() == "m1" && (req.GetAccess() == pb.Access_ACCESS_UPLOAD || req.GetManifest() == current())}, nil
+			return &pb.GrantReply{
+				Granted: req.GetCaller() == "m1" && (req.GetAccess() == pb.Access_ACCESS_UPLOAD || req.GetManifest() == current()),
+			}, nil
 		}),
 		bus.Handle(bus.Roots, "", func(context.Context, string, *pb.ListRequest) (*pb.RootPage, error) {
 			return &pb.RootPage{Manifests: []string{"k." + current()}}, nil
@@ -106,8 +108,11 @@ func TestChunksAreServedOnlyWithinAGrant(t *testing.T) {
 func TestIncompleteUploadIsNotSealed(t *testing.T) {
 	r := newRig(t)
 	manifest, hash := content.Empty(0), content.Sum([]byte("x"))
-	manifest.Entries = append(manifest.Entries, &pb.Entry{Path: []byte("f"), Kind: pb.EntryKind_ENTRY_KIND_FILE, Size: 1, Chunks: []*pb.Chunk{{Hash: hash[:], Size: 1}}})
-	if _, _, err := r.client("m1", "").Store(t.Context(), manifest, content.FirstOf()); fleet.CodeOf(err) != fleet.NotFound {
+	manifest.Entries = append(manifest.Entries, &pb.Entry{
+		Path: []byte("f"), Kind: pb.EntryKind_ENTRY_KIND_FILE, Size: 1, Chunks: []*pb.Chunk{{Hash: hash[:], Size: 1}},
+	})
+	if _, _, err := r.client("m1", "").Store(t.Context(), manifest,
+		content.FirstOf()); fleet.CodeOf(err) != fleet.NotFound {
 		t.Errorf("got %v", err)
 	}
 }
@@ -168,7 +173,8 @@ func TestAnUnreadableManifestHoldsUpOnlyItsOwnKeyspace(t *testing.T) {
 	unused, _ := r.upload(0, 3)
 	junk, beside, elsewhere := []byte("no manifest"), []byte("perhaps one of its files"), []byte("another's")
 	own, other := keyspacePart{r.store, "k"}, keyspacePart{r.store, "other"}
-	r.Must(errors.Join(own.writePack(t.Context(), [][]byte{junk}), own.writePack(t.Context(), [][]byte{beside}), other.writePack(t.Context(), [][]byte{elsewhere})))
+	r.Must(errors.Join(own.writePack(t.Context(), [][]byte{junk}), own.writePack(t.Context(), [][]byte{beside}),
+		other.writePack(t.Context(), [][]byte{elsewhere})))
 	r.inUse <- content.Sum(junk).String()
 
 	r.Must(r.store.collect(t.Context(), time.Now()))
@@ -202,7 +208,8 @@ func TestOneKeyspaceLeavesRoomForOthers(t *testing.T) {
 	r.inUse <- small
 	r.upload(1, 750)
 	put := func(store *Store, keyspace string) error {
-		_, err := store.perform(t.Context(), remote.Request{Caller: fleet.Admin, Op: remote.OpPut, Keyspace: keyspace, Chunks: [][]byte{[]byte("more")}})
+		_, err := store.perform(t.Context(),
+			remote.Request{Caller: fleet.Admin, Op: remote.OpPut, Keyspace: keyspace, Chunks: [][]byte{[]byte("more")}})
 		return err
 	}
 	for _, store := range []*Store{r.store, r.open()} {

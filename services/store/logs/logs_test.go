@@ -29,7 +29,8 @@ func TestLoudGuestLosesOnlyItsOwnOldOutput(t *testing.T) {
 		}
 		return text
 	}
-	for deadline := time.Now().Add(time.Minute); !strings.HasSuffix(read("loud"), " 99") || len(read("loud")) > 20_000; time.Sleep(10 * time.Millisecond) {
+	for deadline := time.Now().Add(time.Minute); !strings.HasSuffix(read("loud"), " 99") ||
+		len(read("loud")) > 20_000; time.Sleep(10 * time.Millisecond) {
 		if time.Now().After(deadline) {
 			t.Fatalf("%d bytes are kept", len(read("loud")))
 		}
@@ -37,7 +38,8 @@ func TestLoudGuestLosesOnlyItsOwnOldOutput(t *testing.T) {
 	if len(read("loud")) < 8000 || read("quiet") != "hello" {
 		t.Errorf("too much went: %d bytes and %q are left", len(read("loud")), read("quiet"))
 	}
-	if _, err := (Reader{js}).Read(t.Context(), &pb.LogsRequest{Keyspace: "*", Name: "loud"}); fleet.CodeOf(err) != fleet.Invalid {
+	if _, err := (Reader{js}).Read(t.Context(),
+		&pb.LogsRequest{Keyspace: "*", Name: "loud"}); fleet.CodeOf(err) != fleet.Invalid {
 		t.Errorf("a wildcard gave %v", err)
 	}
 }

@@ -33,7 +33,8 @@ func TestTheCredentialDoesNotFollowARedirect(t *testing.T) {
 	url, _ := serve(t, func(w http.ResponseWriter, r *http.Request) {
 		http.Redirect(w, r, elsewhere+r.URL.Path, http.StatusFound)
 	})
-	if _, err := connect(t, url, &Quotas{}).Access(t.Context()); err == nil || !strings.Contains(err.Error(), "correct api_url") || reached.Load() > 0 {
+	if _, err := connect(t, url, &Quotas{}).Access(t.Context()); err == nil ||
+		!strings.Contains(err.Error(), "correct api_url") || reached.Load() > 0 {
 		t.Errorf("the other server had %d requests, and the error is %v", reached.Load(), err)
 	}
 }
@@ -60,7 +61,8 @@ func TestALimitPausesEveryClientOfTheCredential(t *testing.T) {
 		message string
 		pause   time.Duration
 	}{
-		{429, map[string]string{"Retry-After": "300", "X-RateLimit-Remaining": "0", "X-RateLimit-Reset": reset}, "", 5 * time.Minute},
+		{429, map[string]string{"Retry-After": "300", "X-RateLimit-Remaining": "0", "X-RateLimit-Reset": reset}, "",
+			5 * time.Minute},
 		{403, map[string]string{"X-RateLimit-Remaining": "0", "X-RateLimit-Reset": reset}, "", 20 * time.Minute},
 		{403, nil, "You have exceeded a secondary rate limit", time.Minute},
 		{429, nil, "", time.Minute},

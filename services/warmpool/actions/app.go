@@ -36,7 +36,8 @@ func (c *Client) newApp(base *url.URL, credential string) (*app, error) {
 	claim := func(context.Context) (string, error) {
 		now := time.Now()
 		return jwt.NewWithClaims(jwt.SigningMethodRS256, jwt.RegisteredClaims{
-			Issuer: id, IssuedAt: jwt.NewNumericDate(now.Add(-claimBackdated)), ExpiresAt: jwt.NewNumericDate(now.Add(claimLasts)),
+			Issuer: id, IssuedAt: jwt.NewNumericDate(now.Add(-claimBackdated)),
+			ExpiresAt: jwt.NewNumericDate(now.Add(claimLasts)),
 		}).SignedString(key)
 	}
 	api, err := newAPI(&transport{base: base, token: claim, quota: newQuota(), cache: newCache()})

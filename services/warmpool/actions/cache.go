@@ -22,7 +22,8 @@ type cache struct {
 
 func newCache() *cache {
 	c := &cache{}
-	c.answers, _ = simplelru.NewLRU(maxCached, func(_ string, a answer) { c.bytes -= len(a.body) }) // The size is positive.
+	// The size is positive.
+	c.answers, _ = simplelru.NewLRU(maxCached, func(_ string, a answer) { c.bytes -= len(a.body) })
 	return c
 }
 

@@ -1,7 +1,7 @@
 // Package actions is the warm-pool service's side of GitHub's REST API, for one repository or organisation.
 //
-// A credential goes only to the address that it was given with, reads are conditional, and nothing is sent while GitHub has asked
-// for a pause. A failure is an *Error whose text a user can act on. A Client is safe for concurrent use.
+// A credential goes only to the address that it was given with, reads are conditional, and nothing is sent while GitHub
+// has asked for a pause. A failure is an *Error whose text a user can act on. A Client is safe for concurrent use.
 package actions
 
 import (
@@ -75,7 +75,8 @@ func New(target Target, quotas *Quotas) (*Client, error) {
 }
 
 func (c *Client) malformed() error {
-	return permanent("the secret %s is neither a token nor an App's id on one line and then its RSA key in PEM; replace it with `sublet secret set %[1]s`", c.target.Secret)
+	return permanent("the secret %s is neither a token nor an App's id on one line and then its RSA key in PEM; "+
+		"replace it with `sublet secret set %[1]s`", c.target.Secret)
 }
 
 func baseURL(text string) (*url.URL, error) {
@@ -118,7 +119,8 @@ func (c *Client) Public(ctx context.Context) (string, error) {
 	if err != nil || repository.GetPrivate() {
 		return "", c.explain(err, "read the repository "+c.target.Name)
 	}
-	return c.target.Name + " is public, so strangers' pull requests would run on colleagues' machines; make it private, or set allow_public: true", nil
+	return c.target.Name + " is public, so strangers' pull requests would run on colleagues' machines; " +
+		"make it private, or set allow_public: true", nil
 }
 
 func (c *Client) runnerGroup(ctx context.Context) (*github.RunnerGroup, error) {
@@ -126,16 +128,19 @@ func (c *Client) runnerGroup(ctx context.Context) (*github.RunnerGroup, error) {
 	return group, c.explain(err, fmt.Sprintf("read runner group %d of the organisation %s", c.group, c.owner))
 }
 
-// publicGroup goes by the group, since GitHub gives a runner any job that its group admits, whichever job it was started for.
+// publicGroup goes by the group, since GitHub gives a runner any job that its group admits,
+// whichever job it was started for.
 func (c *Client) publicGroup(group *github.RunnerGroup) string {
 	if !group.GetAllowsPublicRepositories() {
 		return ""
 	}
-	return fmt.Sprintf("runner group %d of %s admits public repositories, so strangers' pull requests would run on colleagues' machines; "+
+	return fmt.Sprintf("runner group %d of %s admits public repositories, "+
+		"so strangers' pull requests would run on colleagues' machines; "+
 		"turn that off at GitHub, choose another runner_group, or set allow_public: true", c.group, c.owner)
 }
 
-// Access also proves that the credential works. A group that admits all repositories has the most recently pushed to first.
+// Access also proves that the credential works.
+// A group that admits all repositories has the most recently pushed to first.
 func (c *Client) Access(ctx context.Context) (access Access, err error) {
 	if !c.Organisation() {
 		access.Repositories = []string{strings.ToLower(c.target.Name)}
@@ -148,7 +153,8 @@ func (c *Client) Access(ctx context.Context) (access Access, err error) {
 	}
 	repositories, err := pages(func(page github.ListOptions) ([]*github.Repository, *github.Response, error) {
 		if group.GetVisibility() != "selected" {
-			return c.api.Repositories.ListByOrg(ctx, c.owner, &github.RepositoryListByOrgOptions{Sort: "pushed", Direction: "desc", ListOptions: page})
+			return c.api.Repositories.ListByOrg(ctx, c.owner,
+				&github.RepositoryListByOrgOptions{Sort: "pushed", Direction: "desc", ListOptions: page})
 		}
 		list, response, err := c.api.Actions.ListRepositoryAccessRunnerGroup(ctx, c.owner, c.group, &page)
 		return list.GetRepositories(), response, err

@@ -19,7 +19,8 @@ type Delivery struct {
 // SignedWith is false for an empty secret, with which anyone could sign.
 func (d Delivery) SignedWith(secret []byte) bool {
 	signature := d.Header.Get(github.SHA256SignatureHeader)
-	return len(secret) > 0 && strings.HasPrefix(signature, "sha256=") && github.ValidateSignature(signature, d.Body, secret) == nil
+	return len(secret) > 0 && strings.HasPrefix(signature, "sha256=") &&
+		github.ValidateSignature(signature, d.Body, secret) == nil
 }
 
 // Job returns the job that the delivery tells of, or nil for any other kind of event.

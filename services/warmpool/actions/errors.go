@@ -52,17 +52,23 @@ func (c *Client) explain(err error, what string) error {
 		if failed, ok := errors.AsType[*url.Error](err); ok {
 			err = failed.Err
 		}
-		return &Error{transient: true, text: fmt.Sprintf("no proper answer from GitHub at %s: %.200v; trying again, but if it lasts check api_url and the network", c.host, err)}
+		return &Error{
+			transient: true, text: fmt.Sprintf("no proper answer from GitHub at %s: %.200v; "+
+				"trying again, but if it lasts check api_url and the network", c.host, err),
+		}
 	}
 	e := &Error{status: refusal.Response.StatusCode}
 	said := fmt.Sprintf("%d %.200s", e.status, refusal.Message)
 	switch {
 	case e.status == http.StatusUnauthorized:
-		e.text = fmt.Sprintf("GitHub refuses the credential in the secret %s (%s); replace it with `sublet secret set %[1]s`", c.target.Secret, said)
+		e.text = fmt.Sprintf("GitHub refuses the credential in the secret %s (%s); replace it with `sublet secret set %[1]s`",
+			c.target.Secret, said)
 	case e.status == http.StatusNotFound:
-		e.text = fmt.Sprintf("cannot %s: it does not exist, or the credential in %s may not see it (%s); check the name and the credential's access", what, c.target.Secret, said)
+		e.text = fmt.Sprintf("cannot %s: it does not exist, or the credential in %s may not see it (%s); "+
+			"check the name and the credential's access", what, c.target.Secret, said)
 	case e.status == http.StatusForbidden:
-		e.text = fmt.Sprintf("cannot %s (%s); the credential in %s needs write access to runners and to actions", what, said, c.target.Secret)
+		e.text = fmt.Sprintf("cannot %s (%s); the credential in %s needs write access to runners and to actions",
+			what, said, c.target.Secret)
 	case e.status >= http.StatusInternalServerError:
 		e.transient, e.text = true, fmt.Sprintf("GitHub at %s is failing (%s); trying again", c.host, said)
 	default:

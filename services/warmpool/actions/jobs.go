@@ -37,13 +37,15 @@ type Job struct {
 	// Runner is the name of the registration that took it, and Waited how long after it was made.
 	Runner string
 	Waited time.Duration
-	// Unneeded means that it never asked for a runner: it was skipped, or its result was carried over from an earlier attempt.
+	// Unneeded means that it never asked for a runner: it was skipped,
+	// or its result was carried over from an earlier attempt.
 	Unneeded bool
 }
 
 func jobOf(repository string, j *github.WorkflowJob) Job {
 	job := Job{
-		ID: j.GetID(), Run: j.GetRunID(), Attempt: max(j.GetRunAttempt(), 1), Repository: strings.ToLower(repository), Workflow: j.GetWorkflowName(), Name: j.GetName(),
+		ID: j.GetID(), Run: j.GetRunID(), Attempt: max(j.GetRunAttempt(), 1), Repository: strings.ToLower(repository),
+		Workflow: j.GetWorkflowName(), Name: j.GetName(),
 		Labels: j.Labels, Conclusion: j.GetConclusion(), CreatedAt: j.GetCreatedAt().Time, Runner: j.GetRunnerName(),
 		State: map[string]State{"queued": Queued, "in_progress": InProgress, "completed": Completed}[j.GetStatus()],
 	}
@@ -64,10 +66,15 @@ type Run struct {
 }
 
 func runOf(r *github.WorkflowRun) Run {
-	return Run{ID: r.GetID(), Attempt: int64(r.GetRunAttempt()), Workflow: r.GetName(), Completed: r.GetStatus() == "completed", UpdatedUnix: r.GetUpdatedAt().Unix()}
+	return Run{
+		ID: r.GetID(), Attempt: int64(r.GetRunAttempt()), Workflow: r.GetName(), Completed: r.GetStatus() == "completed",
+		UpdatedUnix: r.GetUpdatedAt().Unix(),
+	}
 }
 
-func (c *Client) runs(ctx context.Context, repository string, filter github.ListWorkflowRunsOptions, onePage bool) (runs []Run, err error) {
+func (c *Client) runs(
+	ctx context.Context, repository string, filter github.ListWorkflowRunsOptions, onePage bool,
+) (runs []Run, err error) {
 	owner, name, _ := strings.Cut(repository, "/")
 	found, err := pages(func(page github.ListOptions) ([]*github.WorkflowRun, *github.Response, error) {
 		if filter.ListOptions, filter.ExcludePullRequests = page, true; onePage {
@@ -117,7 +124,8 @@ func (c *Client) Jobs(ctx context.Context, repository string, run int64) ([]Job,
 func (c *Client) jobs(ctx context.Context, repository string, run int64, attempts string) (jobs []Job, err error) {
 	owner, name, _ := strings.Cut(repository, "/")
 	found, err := pages(func(page github.ListOptions) ([]*github.WorkflowJob, *github.Response, error) {
-		list, response, err := c.api.Actions.ListWorkflowJobs(ctx, owner, name, run, &github.ListWorkflowJobsOptions{Filter: attempts, ListOptions: page})
+		list, response, err := c.api.Actions.ListWorkflowJobs(ctx, owner, name, run,
+			&github.ListWorkflowJobsOptions{Filter: attempts, ListOptions: page})
 		return list.GetJobs(), response, err
 	})
 	for _, j := range found {
@@ -129,7 +137,8 @@ func (c *Client) jobs(ctx context.Context, repository string, run int64, attempt
 // ErrRunGoesOn means that a job cannot be re-run yet, since GitHub allows that only once its whole run has ended.
 var ErrRunGoesOn = errors.New("the run has not ended")
 
-// Rerun runs again the job that a runner had, unless it succeeded or has been run again already. So calling it twice is harmless.
+// Rerun runs again the job that a runner had, unless it succeeded or has been run again already.
+// So calling it twice is harmless.
 func (c *Client) Rerun(ctx context.Context, repository string, run int64, runner string) error {
 	owner, name, _ := strings.Cut(repository, "/")
 	what := fmt.Sprintf("re-run the interrupted job of run %d of %s", run, repository)

@@ -22,7 +22,8 @@ const (
 	maxQuotas                     = 1024
 )
 
-// Quotas lets clients with the same credential share what GitHub allows it. It is for one goroutine, and its zero value is ready.
+// Quotas lets clients with the same credential share what GitHub allows it.
+// It is for one goroutine, and its zero value is ready.
 type Quotas struct {
 	all *simplelru.LRU[[sha256.Size]byte, *quota]
 }
@@ -80,7 +81,8 @@ type urgentKey struct{}
 func Urgent(ctx context.Context) context.Context { return context.WithValue(ctx, urgentKey{}, true) }
 
 func limited(until time.Time) error {
-	return &Error{transient: true, text: fmt.Sprintf("GitHub's rate limit for this credential is reached; waiting until %s, but if it recurs give the pool a credential of its own",
+	return &Error{transient: true, text: fmt.Sprintf("GitHub's rate limit for this credential is reached; "+
+		"waiting until %s, but if it recurs give the pool a credential of its own",
 		until.Format("15:04:05 MST"))}
 }
 
@@ -129,8 +131,8 @@ func (c *Client) Spent() int64 {
 	return c.quota.spent
 }
 
-// Backoff is how long to read nothing after spending so many requests. The first half of the hourly quota is spent freely,
-// and the rest so that it lasts, with a tenth left for registering and removing runners.
+// Backoff is how long to read nothing after spending so many requests. The first half of the hourly quota is spent
+// freely, and the rest so that it lasts, with a tenth left for registering and removing runners.
 func (c *Client) Backoff(spent int64) time.Duration {
 	q := c.quota
 	q.mu.Lock()

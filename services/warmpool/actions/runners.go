@@ -44,8 +44,8 @@ func (c *Client) Registrations(ctx context.Context, name string) (all []Registra
 	return all, c.explain(err, "list the runners of "+c.target.Name)
 }
 
-// Register returns a new runner's id and its secret configuration. An idle registration of the same name, whose configuration
-// was lost on its way, is replaced.
+// Register returns a new runner's id and its secret configuration.
+// An idle registration of the same name, whose configuration was lost on its way, is replaced.
 func (c *Client) Register(ctx context.Context, name string, labels []string) (id int64, config string, err error) {
 	create := func() (made *github.JITRunnerConfig, err error) {
 		request := github.CreateJITConfigRequest{Name: name, RunnerGroupID: c.group, Labels: labels}
@@ -108,8 +108,11 @@ func (c *Client) Downloads(ctx context.Context) (downloads []*pb.RunnerDownload,
 		return nil, c.explain(err, "list the runner program's downloads for "+c.target.Name)
 	}
 	for _, d := range all {
-		if sum, err := hex.DecodeString(d.GetSHA256Checksum()); d.GetOS() == "linux" && err == nil && len(sum) == sha256.Size {
-			downloads = append(downloads, &pb.RunnerDownload{Architecture: d.GetArchitecture(), Url: d.GetDownloadURL(), Sha256: strings.ToLower(d.GetSHA256Checksum())})
+		if sum, err := hex.DecodeString(d.GetSHA256Checksum()); d.GetOS() == "linux" && err == nil &&
+			len(sum) == sha256.Size {
+			downloads = append(downloads, &pb.RunnerDownload{
+				Architecture: d.GetArchitecture(), Url: d.GetDownloadURL(), Sha256: strings.ToLower(d.GetSHA256Checksum()),
+			})
 		}
 	}
 	if len(downloads) == 0 {

@@ -30,7 +30,8 @@ func Once(ctx context.Context) context.Context { return context.WithValue(ctx, o
 func (t *transport) RoundTrip(req *http.Request) (*http.Response, error) {
 	ctx, address, read := req.Context(), req.URL.String(), req.Method == http.MethodGet
 	if req.URL.Scheme != t.base.Scheme || req.URL.Host != t.base.Host || !strings.HasPrefix(req.URL.Path, t.base.Path) {
-		return nil, permanent("%s redirects to %.100s, where the credential is not sent; correct api_url", t.base, req.URL.Host+req.URL.Path)
+		return nil, permanent("%s redirects to %.100s, where the credential is not sent; correct api_url",
+			t.base, req.URL.Host+req.URL.Path)
 	}
 	if err := t.quota.admit(ctx, read); err != nil {
 		return nil, err

@@ -7,7 +7,8 @@ import (
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
-// fairShare holds the priority service's last table. A user who is not in it has used nothing, and so has the best value.
+// fairShare holds the priority service's last table.
+// A user who is not in it has used nothing, and so has the best value.
 type fairShare struct {
 	Base
 	doc    *fleet.Document

@@ -46,14 +46,17 @@ func (f formula) variables(t *Ticket) map[string]any {
 		labels[key] = value
 	}
 	return map[string]any{
-		"user": t.User, "account": t.Account, "keyspace": t.Work.GetKeyspace(), "name": t.Work.GetName(), "kind": t.Type, "labels": labels, "started": t.Started,
-		"cpu": float64(t.Needs.GetCpuMillis()) / 1000, "gpus": float64(t.Needs.GetGpus()), "memory_gib": float64(t.Needs.GetMemoryBytes()) / units.GiB,
-		"hours": t.Time.Hours(), "predicted_hours": f.history.Predict(t.User, t.Time).Hours(), "width": t.Width,
+		"user": t.User, "account": t.Account, "keyspace": t.Work.GetKeyspace(), "name": t.Work.GetName(), "kind": t.Type,
+		"labels": labels, "started": t.Started,
+		"cpu": float64(t.Needs.GetCpuMillis()) / 1000, "gpus": float64(t.Needs.GetGpus()),
+		"memory_gib": float64(t.Needs.GetMemoryBytes()) / units.GiB,
+		"hours":      t.Time.Hours(), "predicted_hours": f.history.Predict(t.User, t.Time).Hours(), "width": t.Width,
 	}
 }
 
 func compile(text string) (cel.Program, error) {
-	options, example := []cel.EnvOption{cel.CrossTypeNumericComparisons(true)}, formula{history: &History{}}.variables(&Ticket{})
+	options, example :=
+		[]cel.EnvOption{cel.CrossTypeNumericComparisons(true)}, formula{history: &History{}}.variables(&Ticket{})
 	for name, value := range example {
 		kind := cel.MapType(cel.StringType, cel.StringType)
 		switch value.(type) {
@@ -73,7 +76,8 @@ func compile(text string) (cel.Program, error) {
 	ast, issues := env.Compile(text)
 	if issues.Err() != nil {
 		first := issues.Errors()[0]
-		return nil, fmt.Errorf("at character %d: %s; write numbers as 2.0, and use %s", first.Location.Column()+1, first.Message, strings.Join(slices.Sorted(maps.Keys(example)), ", "))
+		return nil, fmt.Errorf("at character %d: %s; write numbers as 2.0, and use %s",
+			first.Location.Column()+1, first.Message, strings.Join(slices.Sorted(maps.Keys(example)), ", "))
 	}
 	if kind := ast.OutputType(); kind != cel.DoubleType && kind != cel.IntType {
 		return nil, fmt.Errorf("it gives a %s, and must give a number of hours, as in gpus > 0 ? 2.0 : 0.0", kind)

@@ -7,7 +7,8 @@ import (
 
 const remembered = 5
 
-// History predicts run times from each user's last few. It has an entry for each user of the fleet at most. The zero value is ready.
+// History predicts run times from each user's last few. It has an entry for each user of the fleet at most.
+// The zero value is ready.
 type History struct {
 	// The logarithms of run time over time asked, and of the seconds of runs that asked for none.
 	parts, seconds map[string][]float64

@@ -21,7 +21,8 @@ type limits struct {
 func (limits) Name() string { return "limits" }
 
 func (l limits) Validate(t *Ticket) error {
-	if most, why := l.Allow(t, func() map[Association]fleet.Bookings { return nil }); most < int(max(t.Work.GetReplicas(), 1)) {
+	if most, why := l.Allow(t,
+		func() map[Association]fleet.Bookings { return nil }); most < int(max(t.Work.GetReplicas(), 1)) {
 		return errors.New("it could never start, as " + why)
 	}
 	return nil
@@ -44,7 +45,8 @@ func (l limits) Allow(t *Ticket, running Running) (most int, why string) {
 			text               string
 		}{
 			{limit.GetTasks(), uint32(used.Placements), 1, units.Count(limit.GetTasks(), "subtask")},
-			{limit.GetCpuMillis(), used.CPUMillis + used.Revocable.CPUMillis, t.Needs.GetCpuMillis(), units.Cores(limit.GetCpuMillis()) + " cores"},
+			{limit.GetCpuMillis(), used.CPUMillis + used.Revocable.CPUMillis, t.Needs.GetCpuMillis(),
+				units.Cores(limit.GetCpuMillis()) + " cores"},
 			{limit.GetGpus(), used.GPUs, t.Needs.GetGpus(), units.Count(limit.GetGpus(), "GPU")},
 		} {
 			if each.limit == 0 || each.wants == 0 {
@@ -56,9 +58,11 @@ func (l limits) Allow(t *Ticket, running Running) (most int, why string) {
 		}
 	}
 	apply(l.doc.Settings().Queue.Limits(), t.User, func(a Association) bool { return a.User == t.User })
-	apply(l.doc.Accounts.Get(t.Account).GetUserLimits(), t.User+" in "+t.Account, func(a Association) bool { return a == t.Association })
+	apply(l.doc.Accounts.Get(t.Account).GetUserLimits(), t.User+" in "+t.Account,
+		func(a Association) bool { return a == t.Association })
 	for _, account := range l.doc.Accounts.Ancestry(t.Account) {
-		apply(account.GetLimits(), "the account "+account.GetName(), func(a Association) bool { return slices.Contains(l.doc.Accounts.Ancestry(a.Account), account) })
+		apply(account.GetLimits(), "the account "+account.GetName(),
+			func(a Association) bool { return slices.Contains(l.doc.Accounts.Ancestry(a.Account), account) })
 	}
 	return most, why
 }

@@ -1,7 +1,7 @@
 // Package queue orders waiting tasks: by priority, then by a precedence that plugins give, then by age.
 //
-// It does no I/O and reads no clock. A precedence is in hours of head start, and is a term for the task plus a term for its user's
-// account, so new fair shares reorder accounts and never tasks.
+// It does no I/O and reads no clock. A precedence is in hours of head start, and is a term for the task plus a term for
+// its user's account, so new fair shares reorder accounts and never tasks.
 package queue
 
 import (
@@ -63,7 +63,8 @@ type Plugin interface {
 	Name() string
 	// Validate may refuse a submission.
 	Validate(t *Ticket) error
-	// Enter tells of every change of stage. After a takeover, or a change of plugins, each active task enters from Inactive.
+	// Enter tells of every change of stage.
+	// After a takeover, or a change of plugins, each active task enters from Inactive.
 	Enter(t *Ticket, from, to Stage)
 	// Precedence gives a task's term, or says why it is unavailable. The task then waits until a Recompute.
 	Precedence(t *Ticket) (hours float64, unavailable string)

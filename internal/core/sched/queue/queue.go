@@ -33,7 +33,8 @@ type laneKey struct {
 
 func (e *Entry) laneKey() laneKey { return laneKey{e.Association, e.Work.GetKeyspace(), e.Group} }
 
-// lane holds one association's tasks in one keyspace that need the same, in order. What stops its first from starting stops them all.
+// lane holds one association's tasks in one keyspace that need the same, in order.
+// What stops its first from starting stops them all.
 type lane struct {
 	entries  []*Entry
 	standing *standing
@@ -56,7 +57,9 @@ type Queue struct {
 
 // New returns an empty queue. With no plugins, its order is by priority and creation.
 func New(plugins ...Plugin) *Queue {
-	return &Queue{plugins: plugins, entries: map[string]*Entry{}, lanes: map[laneKey]*lane{}, standings: map[Association]*standing{}}
+	return &Queue{
+		plugins: plugins, entries: map[string]*Entry{}, lanes: map[laneKey]*lane{}, standings: map[Association]*standing{},
+	}
 }
 
 // Len counts the tasks in Sched.
@@ -90,10 +93,12 @@ func (q *Queue) Allow(t *Ticket, running Running) (most int, why string) {
 }
 
 func inLane(a, b *Entry) int {
-	return cmp.Or(cmp.Compare(a.Work.GetPriority(), b.Work.GetPriority()), cmp.Compare(b.term, a.term), cmp.Compare(a.Number, b.Number))
+	return cmp.Or(cmp.Compare(a.Work.GetPriority(), b.Work.GetPriority()), cmp.Compare(b.term, a.term),
+		cmp.Compare(a.Number, b.Number))
 }
 
-// Put moves a task to a stage, and returns the one that it is then in: Sched becomes Priority while a plugin has no answer.
+// Put moves a task to a stage, and returns the one that it is then in: Sched becomes Priority while a plugin has
+// no answer.
 func (q *Queue) Put(t Ticket, group string, stage Stage) Stage {
 	if old := q.entries[t.ID]; old != nil {
 		q.leave(old)

@@ -14,8 +14,8 @@ const (
 	pile = 32
 )
 
-// size gives a head start to a short task, which would gain most by it, and to a wide one, which would otherwise wait longest.
-// A sweep is neither, however brief its parts, so only a first start gets one.
+// size gives a head start to a short task, which would gain most by it, and to a wide one,
+// which would otherwise wait longest. A sweep is neither, however brief its parts, so only a first start gets one.
 type size struct {
 	Base
 	settings fleet.QueueSettings

@@ -23,7 +23,8 @@ func (t *Turn) advance() {
 	t.priority, t.precedence, t.number = t.Work.GetPriority(), t.term+t.lane.standing.hours, t.Number
 }
 
-// SkipAll leaves out the later tasks of every association that skip passes. It must answer alike for tasks that need the same.
+// SkipAll leaves out the later tasks of every association that skip passes.
+// It must answer alike for tasks that need the same.
 func (t *Turn) SkipAll(skip func(*Entry) bool) { t.skip = skip }
 
 // SkipLike leaves out the same association's later tasks that need the same.
@@ -35,7 +36,8 @@ func (h turns) Len() int      { return len(h) }
 func (h turns) Swap(i, j int) { h[i], h[j] = h[j], h[i] }
 func (h turns) Less(i, j int) bool {
 	a, b := h[i], h[j]
-	return cmp.Or(cmp.Compare(a.priority, b.priority), cmp.Compare(b.precedence, a.precedence), cmp.Compare(a.number, b.number)) < 0
+	return cmp.Or(cmp.Compare(a.priority, b.priority), cmp.Compare(b.precedence, a.precedence),
+		cmp.Compare(a.number, b.number)) < 0
 }
 func (h *turns) Push(t any) { *h = append(*h, t.(*Turn)) } //nolint:forcetypeassert // Only Walk pushes.
 func (h *turns) Pop() any   { *h = (*h)[:len(*h)-1]; return nil }

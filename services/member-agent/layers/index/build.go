@@ -233,7 +233,8 @@ func (b *builder) sort() error {
 			return fmt.Errorf("%w: the hard link %.200q names no file in it", ErrMalformed, x.Path(link))
 		}
 		at := uintptr(link)*unsafe.Sizeof(Node{}) + unsafe.Offsetof(Node{}.Original)
-		if _, err := b.tables[nodesFile].file.WriteAt(binary.NativeEndian.AppendUint32(nil, original), int64(at)); err != nil {
+		if _, err := b.tables[nodesFile].file.WriteAt(binary.NativeEndian.AppendUint32(nil, original),
+			int64(at)); err != nil {
 			return err
 		}
 	}

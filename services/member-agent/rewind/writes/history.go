@@ -90,7 +90,8 @@ func (h *History) note(name string, event uint32, ran time.Duration) {
 	if !f.isLog(name) {
 		h.closes++
 	}
-	f.closed, f.id, f.size, f.tail = Moment{h.closes, ran}, content.IDOf(info), info.Size(), Tail(h.root, name, info.Size())
+	f.closed, f.id, f.size, f.tail =
+		Moment{h.closes, ran}, content.IDOf(info), info.Size(), Tail(h.root, name, info.Size())
 }
 
 func (f *file) isLog(name string) bool { return f.appended && !f.rewritten && !Checkpoint(name) }
@@ -167,7 +168,8 @@ func (h *History) LastFinished(passes func(name string) bool) (last Moment) {
 }
 
 // SizeAt is the size that a growing file had at a moment, or -1 if it did not exist. Programs log a step either just
-// before they save it or just after, so the writes that came sooner after the moment than the last came before it count too.
+// before they save it or just after, so the writes that came sooner after the moment than the last came before it
+// count too.
 func (h *History) SizeAt(name string, at Moment) (bytes int64, known bool) {
 	h.read(func() {
 		var existed bool

@@ -26,7 +26,9 @@ func play(t *testing.T, script string) *History {
 		if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil {
 			t.Fatal(err)
 		}
-		f, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|map[string]int{"log": os.O_APPEND, "save": os.O_TRUNC}[verb], 0o644)
+		f, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|map[string]int{
+			"log": os.O_APPEND, "save": os.O_TRUNC,
+		}[verb], 0o644)
 		if err == nil {
 			_, err = f.WriteString(map[string]string{"log": "row\n", "save": strings.Repeat("x", i) + "\n"}[verb])
 		}

@@ -28,7 +28,8 @@ import (
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
-// A dump says who a process was on the member that dumped it. Here it has another uid, and inherits its confinement, its tag and its priority.
+// A dump says who a process was on the member that dumped it.
+// Here it has another uid, and inherits its confinement, its tag and its priority.
 // None of this is a guard: without it CRIU would fail, for want of the privilege to do as the dump says.
 
 // wordBytes is the size of a magic number, and of the length before each entry.
@@ -39,11 +40,13 @@ func (d *Dir) Adapt(l *pb.Launch) (string, error) {
 	d.Tree.Lend()
 	entries, err := os.ReadDir(d.files())
 	dump, errDump := d.Describe()
-	if err = errors.Join(err, errDump, os.MkdirAll(d.adapted(), 0o700), os.Chmod(d.adapted(), 0o755), empty(d.adapted())); err != nil {
+	if err = errors.Join(err, errDump, os.MkdirAll(d.adapted(), 0o700), os.Chmod(d.adapted(), 0o755),
+		empty(d.adapted())); err != nil {
 		return "", err
 	}
 	for _, entry := range entries {
-		if err := adaptFile(filepath.Join(d.files(), entry.Name()), filepath.Join(d.adapted(), entry.Name()), l, dump); err != nil {
+		if err := adaptFile(filepath.Join(d.files(), entry.Name()), filepath.Join(d.adapted(), entry.Name()), l,
+			dump); err != nil {
 			return "", fmt.Errorf("%.80s in its dump is damaged: %w", entry.Name(), err)
 		}
 	}
@@ -208,12 +211,14 @@ func adaptCore(e *core.CoreEntry, l *pb.Launch) {
 	thread.SchedPolicy, thread.SchedNice, thread.SchedPrio = nil, nil, nil
 	if creds := thread.GetCreds(); creds != nil {
 		own(creds.ProtoReflect(), l)
-		creds.Groups, creds.Secbits, creds.LsmProfile, creds.LsmSockcreate, creds.ApparmorData = l.GetGroups(), new(uint32(0)), nil, nil, nil
+		creds.Groups, creds.Secbits, creds.LsmProfile, creds.LsmSockcreate, creds.ApparmorData =
+			l.GetGroups(), new(uint32(0)), nil, nil, nil
 		none, has := []uint32{0, 0}, []uint32{0, 0}
 		if l.GetUid() == 0 {
 			has = ownCapabilities()
 		}
-		creds.CapPrm, creds.CapEff, creds.CapInh, creds.CapAmb, creds.CapBnd = has, has, none, none, []uint32{math.MaxUint32, math.MaxUint32}
+		creds.CapPrm, creds.CapEff, creds.CapInh, creds.CapAmb, creds.CapBnd =
+			has, has, none, none, []uint32{math.MaxUint32, math.MaxUint32}
 	}
 }
 

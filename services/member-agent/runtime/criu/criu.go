@@ -32,7 +32,8 @@ const (
 	logFile = "criu.log"
 	// maxDeletedFile is the largest open file without a name that is copied into a dump.
 	maxDeletedFile = 1<<32 - 1
-	// A dump is never called off, since CRIU runs code of its own in the guest and only it can take that out again. This bound is for one that hangs.
+	// A dump is never called off, since CRIU runs code of its own in the guest and only it can take that out again.
+	// This bound is for one that hangs.
 	dumpWithin = 30 * time.Minute
 )
 
@@ -54,7 +55,8 @@ func Main(args []string) error {
 	// CRIU needs a higher limit than the guest's highest descriptor.
 	var files syscall.Rlimit
 	if syscall.Getrlimit(syscall.RLIMIT_NOFILE, &files) == nil {
-		_ = syscall.Setrlimit(syscall.RLIMIT_NOFILE, &syscall.Rlimit{Cur: files.Max, Max: files.Max}) // Then it says what it lacks.
+		// Then it says what it lacks.
+		_ = syscall.Setrlimit(syscall.RLIMIT_NOFILE, &syscall.Rlimit{Cur: files.Max, Max: files.Max})
 	}
 	switch {
 	case len(args) == 2 && args[0] == "dump":
@@ -75,9 +77,11 @@ func Main(args []string) error {
 
 func dump(pid int32) error {
 	err := call((*criu.Criu).Dump, &rpc.CriuOpts{
-		ImagesDirFd: new(int32(firstFD)), Pid: &pid, LeaveStopped: new(true), LinkRemap: new(true), GhostLimit: new(uint32(maxDeletedFile)),
+		ImagesDirFd: new(int32(firstFD)), Pid: &pid, LeaveStopped: new(true), LinkRemap: new(true),
+		GhostLimit: new(uint32(maxDeletedFile)),
 	})
-	// CRIU gives an open file that has lost one of its names another, which only the dump needs. Python's semaphores are such files.
+	// CRIU gives an open file that has lost one of its names another, which only the dump needs.
+	// Python's semaphores are such files.
 	defer func() {
 		links, _ := filepath.Glob(sandbox.ShmPath + "/link_remap.*") // The pattern is sound.
 		for _, link := range links {
@@ -89,7 +93,9 @@ func dump(pid int32) error {
 	}
 	for archive, dir := range scratch {
 		if names := ownEntries(dir); len(names) > 0 {
-			create := []string{"--create", "--sparse", "--format=posix", fmt.Sprintf("--file=/proc/self/fd/%d/%s", firstFD, archive)}
+			create := []string{
+				"--create", "--sparse", "--format=posix", fmt.Sprintf("--file=/proc/self/fd/%d/%s", firstFD, archive),
+			}
 			if err := tar(dir, append(create, names...)...); err != nil {
 				return err
 			}
@@ -115,7 +121,8 @@ func restore(pipes []string) error {
 		archive = filepath.Join(sandbox.DumpPath, archive)
 		if _, err := os.Stat(archive); err == nil {
 			// The directory itself may be root's, and what is in it already has layers mounted on it.
-			if err := tar(dir, "--extract", "--skip-old-files", "--no-same-owner", "--same-permissions", "--strip-components=1", "--file="+archive); err != nil {
+			if err := tar(dir, "--extract", "--skip-old-files", "--no-same-owner", "--same-permissions", "--strip-components=1",
+				"--file="+archive); err != nil {
 				return err
 			}
 		}
@@ -148,7 +155,8 @@ func restore(pipes []string) error {
 }
 
 func tar(dir string, args ...string) error {
-	if said, err := exec.CommandContext(context.Background(), "tar", append([]string{"--directory=" + dir}, args...)...).CombinedOutput(); err != nil {
+	if said, err := exec.CommandContext(context.Background(), "tar",
+		append([]string{"--directory=" + dir}, args...)...).CombinedOutput(); err != nil {
 		return fmt.Errorf("tar failed on its temporary files (%w): %.200s", err, bytes.TrimSpace(said))
 	}
 	return nil
@@ -165,7 +173,8 @@ func call(do func(*criu.Criu, *rpc.CriuOpts, criu.Notify) error, opts *rpc.CriuO
 		return err
 	}
 	defer work.Close()
-	opts.WorkDirFd, opts.LogFile, opts.Unprivileged, opts.FileLocks = new(int32(work.Fd())), new(logFile), new(os.Geteuid() != 0), new(true)
+	opts.WorkDirFd, opts.LogFile, opts.Unprivileged, opts.FileLocks =
+		new(int32(work.Fd())), new(logFile), new(os.Geteuid() != 0), new(true)
 	opts.ManageCgroupsMode, opts.NetworkLock = new(rpc.CriuCgMode_IGNORE), new(rpc.CriuNetworkLockMethod_SKIP)
 	// Package held carries connections, so CRIU is to leave them alone.
 	opts.TcpEstablished, opts.TcpClose, opts.TcpSkipInFlight = new(true), new(true), new(true)

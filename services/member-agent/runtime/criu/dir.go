@@ -2,8 +2,8 @@
 
 // Package criu turns a guest's processes into files with CRIU, and makes such files fit to be restored from.
 //
-// A guest can never write a dump: it lies behind a directory that only root may enter, and is shown to a restore read-only.
-// Nor is one ever trusted, since it may come from any member. Package sandbox holds that line.
+// A guest can never write a dump: it lies behind a directory that only root may enter, and is shown to a restore
+// read-only. Nor is one ever trusted, since it may come from any member. Package sandbox holds that line.
 package criu
 
 import (
@@ -85,7 +85,8 @@ func (d *Dir) Outdate() error {
 	return home.SyncDir(d.top)
 }
 
-// Persist makes a current dump outlast a power cut. It goes with all that the guest has written, so the whole file system is flushed.
+// Persist makes a current dump outlast a power cut. It goes with all that the guest has written,
+// so the whole file system is flushed.
 func (d *Dir) Persist() error {
 	if stamp, _ := os.ReadFile(d.stamp()); string(stamp) != proc.BootID() {
 		return nil
@@ -174,7 +175,8 @@ func readSmall(path string) ([]byte, error) {
 	return os.ReadFile(path)
 }
 
-// Plain returns a manifest of a dump with modes of our own choosing. It refuses anything but files, since root will open them by name.
+// Plain returns a manifest of a dump with modes of our own choosing.
+// It refuses anything but files, since root will open them by name.
 func Plain(manifest *pb.Manifest) (*pb.Manifest, error) {
 	plain := proto.CloneOf(manifest)
 	plain.Entries[0].Mode = 0o755

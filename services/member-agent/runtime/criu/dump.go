@@ -25,9 +25,10 @@ import (
 // Memory matches the files that hold nearly all of a dump. CRIU only ever adds to their ends.
 const Memory = "pages-*.img"
 
-// Dump replaces the dump with one of a portable run whose processes, which are these, stand still. It leaves them so. Its errors read after "as".
-// follow, if given, runs beside it from when the last dump is gone, and must return soon after written is closed. It is
-// told which files will hold the memory that a move's target lacks. Only such a dump builds on a pre-dump.
+// Dump replaces the dump with one of a portable run whose processes, which are these, stand still.
+// It leaves them so. Its errors read after "as". follow, if given, runs beside it from when the last dump is gone,
+// and must return soon after written is closed. It is told which files will hold the memory that a move's target lacks.
+// Only such a dump builds on a pre-dump.
 func (d *Dir) Dump(run *pb.Run, pids []int, follow func(pattern string, written <-chan struct{})) error {
 	pids = guestsOf(run, pids)
 	if err := Obstacle(run, pids); err != nil {
@@ -93,7 +94,8 @@ func dumpInto(dir *os.File, run *pb.Run) error {
 func describe(run *pb.Run, pids []int) (*pb.Image, error) {
 	l, parking := run.GetLaunch(), run.GetParking()
 	dump := &pb.Image{
-		Format: format, Work: l.GetPortable().GetDigest(), Platform: l.GetPortable().GetPlatform(), Pid: run.GetInnerPid(), Ports: l.GetPorts(),
+		Format: format, Work: l.GetPortable().GetDigest(), Platform: l.GetPortable().GetPlatform(), Pid: run.GetInnerPid(),
+		Ports:     l.GetPorts(),
 		Monotonic: proc.Clock(pids[0], unix.CLOCK_MONOTONIC), Boottime: proc.Clock(pids[0], unix.CLOCK_BOOTTIME),
 		Age: int64(reconcile.Age(run, proc.Now())), FirstAttempt: reconcile.FirstAttempt(run),
 		Mapped: mappedFiles(pids, l.GetView()), GpuBytes: map[string]uint64{},

@@ -22,7 +22,8 @@ const (
 	maxMapped = 4096
 )
 
-// fingerprint returns "" for anything but a plain file that can be read. It opens nothing else, since opening a device may have effects.
+// fingerprint returns "" for anything but a plain file that can be read.
+// It opens nothing else, since opening a device may have effects.
 func fingerprint(path string, resolve uint64) string {
 	fd, err := unix.Openat2(unix.AT_FDCWD, path, &unix.OpenHow{Flags: unix.O_PATH | unix.O_CLOEXEC, Resolve: resolve})
 	if err != nil {
@@ -60,15 +61,18 @@ func mappedFiles(pids []int, view *pb.View) (files []*pb.MappedFile) {
 				continue
 			}
 			if seen[path] = true; len(files) < maxMapped {
-				files = append(files, &pb.MappedFile{Path: []byte(path), Fingerprint: fingerprint(fmt.Sprintf("/proc/%d/map_files/%x-%x", pid, m.StartAddr, m.EndAddr), 0)})
+				files = append(files, &pb.MappedFile{
+					Path:        []byte(path),
+					Fingerprint: fingerprint(fmt.Sprintf("/proc/%d/map_files/%x-%x", pid, m.StartAddr, m.EndAddr), 0),
+				})
 			}
 		}
 	}
 	return files
 }
 
-// Misfit names a file that a dump has mapped and this machine does not have alike, or returns "". It reads after the member's name.
-// Only the paths that shows passes are looked at, or a dump could ask after any file of the owner's.
+// Misfit names a file that a dump has mapped and this machine does not have alike, or returns "". It reads after the
+// member's name. Only the paths that shows passes are looked at, or a dump could ask after any file of the owner's.
 func Misfit(dump *pb.Image, shows func(path string) bool) string {
 	for _, file := range dump.GetMapped()[:min(len(dump.GetMapped()), maxMapped)] {
 		path, here := string(file.GetPath()), ""

@@ -25,14 +25,18 @@ const (
 
 var (
 	errEnded     = errors.New("it has ended")
-	plainDevices = []string{"/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty", "/dev/ptmx", "/dev/pts", sandbox.ShmPath}
+	plainDevices = []string{
+		"/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty", "/dev/ptmx", "/dev/pts",
+		sandbox.ShmPath,
+	}
 )
 
 func within(path string, tops ...string) bool {
 	return slices.ContainsFunc(tops, func(top string) bool { return home.Within(top, path) })
 }
 
-// Obstacle names the first thing that keeps a guest's processes from being carried. CRIU would find most of them too, but put it less clearly.
+// Obstacle names the first thing that keeps a guest's processes from being carried.
+// CRIU would find most of them too, but put it less clearly.
 func Obstacle(run *pb.Run, pids []int) error {
 	if len(pids) == 0 {
 		return errEnded
@@ -73,7 +77,8 @@ func anyThread(pid int, is func(status map[string][]string) bool) bool {
 }
 
 func sameCredentials(a, b map[string][]string) bool {
-	return !slices.ContainsFunc([]string{"Uid", "Gid", "Groups", "CapPrm", "CapEff", "CapBnd"}, func(line string) bool { return !slices.Equal(a[line], b[line]) })
+	return !slices.ContainsFunc([]string{"Uid", "Gid", "Groups", "CapPrm", "CapEff", "CapBnd"},
+		func(line string) bool { return !slices.Equal(a[line], b[line]) })
 }
 
 func openObstacle(pid int) error {
@@ -90,10 +95,12 @@ func openObstacle(pid int) error {
 	return nil
 }
 
-// mappedObstacle finds a library that an upgrade has replaced. What was deleted where a guest may write is put back by CRIU.
+// mappedObstacle finds a library that an upgrade has replaced.
+// What was deleted where a guest may write is put back by CRIU.
 func mappedObstacle(pid int) error {
 	for _, m := range mappings(pid) {
-		if path, gone := strings.CutSuffix(m.Pathname, deleted); gone && within(path, "/usr", "/opt", "/lib", "/lib64", "/bin") {
+		if path, gone := strings.CutSuffix(m.Pathname, deleted); gone &&
+			within(path, "/usr", "/opt", "/lib", "/lib64", "/bin") {
 			return fmt.Errorf("it has loaded %s, which has since been deleted or replaced", path)
 		}
 	}

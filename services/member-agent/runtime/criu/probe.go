@@ -32,7 +32,8 @@ import (
 const passedFile = sandbox.Root + "/trial"
 
 // instructionSet tells those among a processor's flags from what only the kernel cares about. On arm64 all are.
-var instructionSet = regexp.MustCompile(`^(sse|ssse|avx|amx|bmi|fma|sha_ni|aes|vaes|gfni|v?pclmulqdq|f16c|popcnt|abm|adx|movbe|rdrand|rdseed|rdtscp|xsave|cx16|rtm)`)
+var instructionSet = regexp.MustCompile(`^(sse|ssse|avx|amx|bmi|fma|sha_ni|aes|vaes|gfni|v?pclmulqdq|` +
+	`f16c|popcnt|abm|adx|movbe|rdrand|rdseed|rdtscp|xsave|cx16|rtm)`)
 
 // Support is what this member can do with live processes.
 type Support struct {
@@ -124,7 +125,8 @@ func lackOfRights(c *pb.Confinement) (lack, fix string) {
 			"join with `sudo sublet join … --install`"
 	case !c.GetNamespaces():
 		return "it cannot give a guest namespaces", bare
-	case ownFilters() > 0 || slices.ContainsFunc(sandbox.DumpCapabilities, func(capability uintptr) bool { return has&(1<<capability) == 0 }):
+	case ownFilters() > 0 || slices.ContainsFunc(sandbox.DumpCapabilities,
+		func(capability uintptr) bool { return has&(1<<capability) == 0 }):
 		return "its agent has a seccomp filter, or lacks CAP_SYS_PTRACE or CAP_CHECKPOINT_RESTORE", bare
 	case cmp.Or(errPIDs, errClocks) != nil:
 		return "its kernel was built without what CRIU needs",
@@ -154,7 +156,9 @@ func cpuFeatures() []string {
 		case "Features":
 			return append(features, strings.Fields(flags)...)
 		case "flags":
-			return append(features, slices.DeleteFunc(strings.Fields(flags), func(flag string) bool { return !instructionSet.MatchString(flag) })...)
+			return append(features, slices.DeleteFunc(strings.Fields(flags), func(flag string) bool {
+				return !instructionSet.MatchString(flag)
+			})...)
 		}
 	}
 	return features
@@ -171,7 +175,8 @@ func (s *Support) Facts() *pb.Restoring {
 	if info, err := os.Stat("/etc/ld.so.cache"); err == nil {
 		installed = info.ModTime()
 	}
-	if stamp := content.Sum(fmt.Append(nil, s.since.UnixNano(), installed.UnixNano())).String()[:8]; stamp != s.restoring.GetStamp() {
+	if stamp := content.Sum(fmt.Append(nil, s.since.UnixNano(),
+		installed.UnixNano())).String()[:8]; stamp != s.restoring.GetStamp() {
 		s.restoring = proto.CloneOf(s.restoring)
 		s.restoring.Stamp, s.restoring.Platform.Libc = stamp, libc()
 	}

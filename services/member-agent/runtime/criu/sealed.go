@@ -19,7 +19,9 @@ import (
 const sealedManifest, sealedChunks = "manifest.sealed", "chunks.sealed"
 
 // Seal returns what to store for a dump, and the reader of its chunks.
-func Seal(ctx context.Context, key seal.Key, plain *pb.Manifest, read content.Reader) (*pb.Manifest, content.Reader, error) {
+func Seal(
+	ctx context.Context, key seal.Key, plain *pb.Manifest, read content.Reader,
+) (*pb.Manifest, content.Reader, error) {
 	listing, err := seal.To(key.Public(), plain)
 	if err != nil {
 		return nil, nil, err
@@ -68,7 +70,9 @@ func IsSealed(stored *pb.Manifest) bool {
 }
 
 // Unseal is the reverse of Seal. As from any source, the chunks are to be checked against their hashes.
-func Unseal(ctx context.Context, key seal.Key, stored *pb.Manifest, store content.Source) (*pb.Manifest, content.Source, error) {
+func Unseal(
+	ctx context.Context, key seal.Key, stored *pb.Manifest, store content.Source,
+) (*pb.Manifest, content.Source, error) {
 	body, head := stored.GetEntries()[1], stored.GetEntries()[2]
 	if head.GetSize() > maxParsed {
 		return nil, nil, errors.New("its dump lists too much")

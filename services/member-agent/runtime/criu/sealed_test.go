@@ -48,7 +48,8 @@ func TestAStoredImageShowsNothingAndSharesWhatIsUnchanged(t *testing.T) {
 		return stored, added
 	}
 	restore := func(key seal.Key, stored *pb.Manifest) ([]byte, error) {
-		plain, source, err := Unseal(t.Context(), key, stored, content.Reader(func(hash content.Hash) []byte { return store[hash] }))
+		plain, source, err := Unseal(t.Context(), key, stored,
+			content.Reader(func(hash content.Hash) []byte { return store[hash] }))
 		to := t.TempDir()
 		if err == nil {
 			_, err = content.NewTree(to).Materialize(t.Context(), plain, source, content.Options{})

@@ -30,7 +30,8 @@ func TestSharesOfTheRecording(t *testing.T) {
 		shares.Add(frame.At(), r)
 		guest, owner := shares.Of(only(gputest.RecordedGuest)), shares.Of(only(gputest.RecordedOwner))
 		for _, p := range phases {
-			inside := guest >= p.guest[0] && guest <= p.guest[1] && owner >= p.owner[0] && owner <= p.owner[1] && guest+owner >= 0.9
+			inside := guest >= p.guest[0] && guest <= p.guest[1] && owner >= p.owner[0] && owner <= p.owner[1] &&
+				guest+owner >= 0.9
 			if frame.Seconds >= p.from && frame.Seconds <= p.to && !inside {
 				t.Errorf("at %v s the guest has %.2f and the owner %.2f", frame.Seconds, guest, owner)
 			}

@@ -21,7 +21,8 @@ func statOf(pid int) (procfs.ProcStat, error) {
 	return process.Stat()
 }
 
-// Birth tells a living process from all others that have had its id, in any boot. It is "" for one that has ended or cannot be seen.
+// Birth tells a living process from all others that have had its id, in any boot.
+// It is "" for one that has ended or cannot be seen.
 func Birth(pid int) string {
 	// While a thread other than the first calls exec, one look may find only the dead first.
 	for range 2 {

@@ -29,7 +29,8 @@ func Exec(l *pb.Launch, fork func(program string) (pid int, err error)) (int, er
 		return 0, explainExec(l.GetCommand()[0], err)
 	}
 	if l.GetSandbox() != nil {
-		err = fmt.Errorf("%w (as a guest of someone else's machine, it sees only the system's files and what the owner shares)", err)
+		err = fmt.Errorf("%w (as a guest of someone else's machine, "+
+			"it sees only the system's files and what the owner shares)", err)
 	}
 	return 0, err
 }
@@ -107,7 +108,8 @@ func explainExec(name string, err error) error {
 	case errors.Is(err, syscall.ENOEXEC):
 		return fmt.Errorf("%s is no program for this machine; a script needs a #! line", name)
 	case errors.Is(err, syscall.ENOENT):
-		return fmt.Errorf("the interpreter or loader that %s names is not on this member; check its #! line, and for Windows line ends", name)
+		return fmt.Errorf("the interpreter or loader that %s names is not on this member; "+
+			"check its #! line, and for Windows line ends", name)
 	}
 	return fmt.Errorf("%s: %w", name, err)
 }

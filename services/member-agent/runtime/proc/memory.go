@@ -99,7 +99,8 @@ func sumKiB(file string, rows ...string) (bytes uint64, found bool) {
 
 const (
 	cgroupPrefix = "sublet-run-"
-	// delegatedLeaf is where a unit puts its processes, since cgroup v2 gives controllers only to the children of an empty cgroup.
+	// delegatedLeaf is where a unit puts its processes, since cgroup v2 gives controllers only to the children of an
+	// empty cgroup.
 	delegatedLeaf = "sublet-own"
 )
 
@@ -114,7 +115,8 @@ func FindMemoryCgroups() MemoryCgroups {
 		case len(dirs) == 0:
 		case !c.unified():
 			dir = dirs[0]
-		case filepath.Base(c.path) == delegatedLeaf && write(filepath.Join(dirs[1], "cgroup.subtree_control"), "+memory") == nil:
+		case filepath.Base(c.path) == delegatedLeaf &&
+			write(filepath.Join(dirs[1], "cgroup.subtree_control"), "+memory") == nil:
 			dir = dirs[1]
 		}
 	}
@@ -140,7 +142,8 @@ func (m MemoryCgroups) Limit(tag Tag, pid int, bytes uint64) string {
 	return dir
 }
 
-// SetLimit sets a cgroup's limit on memory. Zero lifts it. Swapping would be at the owner's cost, so none is allowed where that can be said.
+// SetLimit sets a cgroup's limit on memory. Zero lifts it.
+// Swapping would be at the owner's cost, so none is allowed where that can be said.
 func SetLimit(cgroup string, bytes uint64) error {
 	set := func(file string, n uint64) error {
 		return write(filepath.Join(cgroup, file), strconv.FormatUint(n, 10))

@@ -60,7 +60,8 @@ func InnerID(pid int) int32 {
 	return int32(id)
 }
 
-// Clock reads the monotonic or the boot clock in nanoseconds, as it is outside any time namespace plus the offset of a process's. 0 has none.
+// Clock reads the monotonic or the boot clock in nanoseconds, as it is outside any time namespace plus the offset of a
+// process's. 0 has none.
 func Clock(pid int, clock int32) int64 {
 	var now unix.Timespec
 	_ = unix.ClockGettime(clock, &now) // Every kernel that Go runs on has both.
@@ -69,7 +70,8 @@ func Clock(pid int, clock int32) int64 {
 
 func clockOffset(pid int, clock int32) int64 {
 	text, _ := os.ReadFile(path(pid, "timens_offsets")) // Then there is none.
-	_, row, _ := strings.Cut(string(text), map[int32]string{unix.CLOCK_MONOTONIC: "monotonic", unix.CLOCK_BOOTTIME: "boottime"}[clock])
+	_, row, _ := strings.Cut(string(text),
+		map[int32]string{unix.CLOCK_MONOTONIC: "monotonic", unix.CLOCK_BOOTTIME: "boottime"}[clock])
 	var seconds, nanos int64
 	_, _ = fmt.Sscan(row, &seconds, &nanos)
 	return seconds*1e9 + nanos

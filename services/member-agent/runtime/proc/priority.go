@@ -120,7 +120,8 @@ func DieFirst(pid int) {
 	_ = write(path(pid, "oom_score_adj"), "1000") // It has ended, or is setuid.
 }
 
-// UseCores puts the calling thread on these cores, so that a process which it forks is there from its first instruction.
+// UseCores puts the calling thread on these cores, so that a process which it forks is there from its
+// first instruction.
 func UseCores(cpus []uint32) error {
 	lent := cpuSet(cpus)
 	return unix.SchedSetaffinity(0, &lent)

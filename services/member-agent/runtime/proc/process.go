@@ -27,7 +27,8 @@ func BootID() string {
 	return string(bytes.TrimSpace(id))
 }
 
-// Signal signals a process only if it carries the tag. The pidfd is opened before the check, so the id cannot change hands in between.
+// Signal signals a process only if it carries the tag.
+// The pidfd is opened before the check, so the id cannot change hands in between.
 func Signal(pid int, tag Tag, signal syscall.Signal) {
 	process, err := os.FindProcess(pid)
 	if err != nil {

@@ -21,7 +21,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Tag marks a process as sublet's. From the top it holds a fixed pattern, a supervisor and one of that supervisor's runs.
+// Tag marks a process as sublet's.
+// From the top it holds a fixed pattern, a supervisor and one of that supervisor's runs.
 type Tag uint64
 
 const (
@@ -102,7 +103,8 @@ func numbersIn(dir string) ([]int, error) {
 	return numbers, err
 }
 
-// strangersLast is how long another user's untagged process is taken to stay so. A process id comes round far more slowly.
+// strangersLast is how long another user's untagged process is taken to stay so.
+// A process id comes round far more slowly.
 const strangersLast = 10 * time.Second
 
 // Finder lists tagged processes. The zero value is ready.

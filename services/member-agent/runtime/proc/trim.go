@@ -28,8 +28,8 @@ func (t *Trimmer) Postpone() { t.timer.Reset(trimAfter) }
 // Stop calls off a trim that is waiting.
 func (t *Trimmer) Stop() { t.timer.Stop() }
 
-// trim frees the heap's spare pages, and lets go of the program's own. Starting maps half of those, for services that this process
-// will never run. They stay in the page cache, so one that is needed again costs a minor fault.
+// trim frees the heap's spare pages, and lets go of the program's own. Starting maps half of those, for services that
+// this process will never run. They stay in the page cache, so one that is needed again costs a minor fault.
 func trim() {
 	program, errProgram := os.Readlink("/proc/self/exe")
 	smaps, errMaps := os.ReadFile("/proc/self/smaps")
@@ -43,7 +43,8 @@ func trim() {
 	}
 }
 
-// unchanged lists the mappings that hold nothing but a file's bytes, and never will. One that is read-only now may hold the loader's relocations.
+// unchanged lists the mappings that hold nothing but a file's bytes, and never will.
+// One that is read-only now may hold the loader's relocations.
 func unchanged(smaps, file string) (spans [][2]uintptr) {
 	var span [2]uintptr
 	clean := false

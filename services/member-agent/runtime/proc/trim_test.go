@@ -40,7 +40,8 @@ func TestOnlyWhatTheFileCanGiveBackIsLetGo(t *testing.T) {
 		t.Fatal(err)
 	}
 	start := uintptr(unsafe.Pointer(&text[0]))
-	if got, want := fmt.Sprint(unchanged(string(smaps), path)), fmt.Sprint([][2]uintptr{{start, start + 1<<16}}); got != want {
+	if got, want := fmt.Sprint(unchanged(string(smaps), path)),
+		fmt.Sprint([][2]uintptr{{start, start + 1<<16}}); got != want {
 		t.Errorf("got %s, want %s", got, want)
 	}
 }

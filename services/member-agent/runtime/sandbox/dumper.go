@@ -18,7 +18,8 @@ import (
 
 // The first process starts every dump, since CRIU has to run in the guest's namespaces.
 
-// DumpCapabilities are all that a dump has. It runs under the guest's uid, since root may read another's limits only with a capability that not every root has.
+// DumpCapabilities are all that a dump has.
+// It runs under the guest's uid, since root may read another's limits only with a capability that not every root has.
 var DumpCapabilities = []uintptr{unix.CAP_SYS_ADMIN, unix.CAP_SYS_PTRACE, unix.CAP_CHECKPOINT_RESTORE}
 
 // Dumped is what a dump writes once it has succeeded. Anything else is why it has not.
@@ -39,7 +40,8 @@ func Dump(first int, pid int32, dir *os.File) error {
 		return err
 	}
 	defer said.Close()
-	err = unix.Sendmsg(requests, fmt.Append(nil, pid), unix.UnixRights(int(stdout.Fd()), int(dir.Fd())), nil, unix.MSG_NOSIGNAL)
+	err = unix.Sendmsg(requests, fmt.Append(nil, pid), unix.UnixRights(int(stdout.Fd()), int(dir.Fd())), nil,
+		unix.MSG_NOSIGNAL)
 	// It was stopped with the rest.
 	if err = errors.Join(err, stdout.Close(), unix.PidfdSendSignal(first, unix.SIGCONT, nil, 0)); err != nil {
 		return err
@@ -50,7 +52,8 @@ func Dump(first int, pid int32, dir *os.File) error {
 	return nil
 }
 
-// serveDumps must be called while the process is root. One thread keeps its capabilities through the change of uid that follows.
+// serveDumps must be called while the process is root.
+// One thread keeps its capabilities through the change of uid that follows.
 func serveDumps(l *pb.Launch) error {
 	pair, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_SEQPACKET|unix.SOCK_CLOEXEC, 0)
 	if err != nil {

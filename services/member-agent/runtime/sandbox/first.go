@@ -32,7 +32,8 @@ func Main() {
 		syscall.CloseOnExec(fd)
 	}
 	news := os.NewFile(newsFD, "news")
-	tell := func(item *pb.SandboxNews) { _, _ = protodelim.MarshalTo(news, item) } // The supervisor has died, and its successor stops the run.
+	// The supervisor has died, and its successor stops the run.
+	tell := func(item *pb.SandboxNews) { _, _ = protodelim.MarshalTo(news, item) }
 	guest, err := setUp()
 	if err != nil {
 		tell(&pb.SandboxNews{News: &pb.SandboxNews_Failure{Failure: strings.ToValidUTF8(err.Error(), "?")}})
@@ -76,7 +77,9 @@ func setUp() (guest int, err error) {
 	if err := cmp.Or(unix.Close(launchFD), enter(l)); err != nil {
 		return 0, fmt.Errorf("its sandbox failed: %w", err)
 	}
-	return startCommand(l, &syscall.ProcAttr{Files: []uintptr{0, 1, 2}, Sys: &syscall.SysProcAttr{Setpgid: c.GetNamespaces()}})
+	return startCommand(l, &syscall.ProcAttr{
+		Files: []uintptr{0, 1, 2}, Sys: &syscall.SysProcAttr{Setpgid: c.GetNamespaces()},
+	})
 }
 
 // readLaunch leaves its descriptor open.
@@ -136,7 +139,8 @@ func becomeUser(l *pb.Launch) error {
 		if l.GetUid() == 0 {
 			return errors.New("it was given no uid")
 		}
-		if err := errors.Join(syscall.Setgroups(groupsOf(l)), syscall.Setgid(int(l.GetGid())), syscall.Setuid(int(l.GetUid()))); err != nil {
+		if err := errors.Join(syscall.Setgroups(groupsOf(l)), syscall.Setgid(int(l.GetGid())),
+			syscall.Setuid(int(l.GetUid()))); err != nil {
 			return fmt.Errorf("becoming uid %d: %w", l.GetUid(), err)
 		}
 		// The fork would fail in the same way as for a program that is not executable.

@@ -14,7 +14,8 @@ import (
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
-// go-landlock binds every thread of a process, and the first process must stay outside to start dumps. Hence the bare calls.
+// go-landlock binds every thread of a process, and the first process must stay outside to start dumps.
+// Hence the bare calls.
 
 // The versions of Landlock that matter here. The first is of no use, since it forbids every rename between directories.
 const (
@@ -25,7 +26,8 @@ const (
 )
 
 const (
-	reading = unix.LANDLOCK_ACCESS_FS_EXECUTE | unix.LANDLOCK_ACCESS_FS_READ_FILE | unix.LANDLOCK_ACCESS_FS_READ_DIR | unix.LANDLOCK_ACCESS_FS_RESOLVE_UNIX
+	reading = unix.LANDLOCK_ACCESS_FS_EXECUTE | unix.LANDLOCK_ACCESS_FS_READ_FILE | unix.LANDLOCK_ACCESS_FS_READ_DIR |
+		unix.LANDLOCK_ACCESS_FS_RESOLVE_UNIX
 	writing = reading | unix.LANDLOCK_ACCESS_FS_WRITE_FILE | unix.LANDLOCK_ACCESS_FS_TRUNCATE
 	// everything is those and each right up to truncation. Others, such as a device's ioctls, are left alone.
 	everything = writing | (unix.LANDLOCK_ACCESS_FS_TRUNCATE - 1)
@@ -135,7 +137,8 @@ func allow(ruleset uintptr, path string, rights uint64) error {
 		rights &= onFiles
 	}
 	rule := unix.LandlockPathBeneathAttr{Allowed_access: rights, Parent_fd: int32(f.Fd())}
-	if _, _, errno := unix.Syscall6(unix.SYS_LANDLOCK_ADD_RULE, ruleset, unix.LANDLOCK_RULE_PATH_BENEATH, uintptr(unsafe.Pointer(&rule)), 0, 0, 0); errno != 0 {
+	if _, _, errno := unix.Syscall6(unix.SYS_LANDLOCK_ADD_RULE, ruleset, unix.LANDLOCK_RULE_PATH_BENEATH,
+		uintptr(unsafe.Pointer(&rule)), 0, 0, 0); errno != 0 {
 		return &os.PathError{Op: "allowing", Path: path, Err: errno}
 	}
 	return nil

@@ -68,7 +68,9 @@ func TestLayersCanBeAnywhere(t *testing.T) {
 			script += fmt.Sprintf("; cat '%s/file'; mkdir '%[1]s/cache'; echo more >>'%[1]s/file'", path)
 			want += path + "\n"
 		}
-		for _, path := range []string{"/nowhere/data", "/home/ann/project/in/data", "/opt/new/conda/data", "/nowhere/data/in"} {
+		for _, path := range []string{
+			"/nowhere/data", "/home/ann/project/in/data", "/opt/new/conda/data", "/nowhere/data/in",
+		} {
 			m.addLayer(path, false)
 			script += fmt.Sprintf("; cat %s/file; if touch %[1]s/file %[1]s/new 2>/dev/null; then echo wrote; fi", path)
 			want += path + "\n"
@@ -83,7 +85,8 @@ func TestLayersCanBeAnywhere(t *testing.T) {
 		}
 		for _, layer := range m.launch.GetView().GetLayers() {
 			entries, _ := os.ReadDir(index.Files(layer.GetDir()))
-			if text, _ := os.ReadFile(index.Files(layer.GetDir()) + "/file"); len(entries) != 1 || string(text) != layer.GetPath()+"\n" {
+			if text, _ := os.ReadFile(index.Files(layer.GetDir()) + "/file"); len(entries) != 1 ||
+				string(text) != layer.GetPath()+"\n" {
 				t.Errorf("%s has been changed", layer.GetPath())
 			}
 		}

@@ -60,7 +60,8 @@ func runTests(m *testing.M) error {
 	return errors.Join(err, os.RemoveAll(dir))
 }
 
-// keep stands in for a supervisor, in a process of its own so that it can have another uid. It fails unless the command succeeds.
+// keep stands in for a supervisor, in a process of its own so that it can have another uid.
+// It fails unless the command succeeds.
 func keep() error {
 	l := &pb.Launch{}
 	data, err := io.ReadAll(os.Stdin)
@@ -108,7 +109,8 @@ func keep() error {
 	return errCopy
 }
 
-// machine is a directory with a guest's own directories in it. Its supervisor is root only if the guest is to have a uid of its own.
+// machine is a directory with a guest's own directories in it.
+// Its supervisor is root only if the guest is to have a uid of its own.
 type machine struct {
 	t          *testing.T
 	dir        string
@@ -130,7 +132,9 @@ func newMachine(t *testing.T, layers *pb.Confinement) *machine {
 	m.must(errors.Join(err, os.Chmod(dir, 0o755)))
 	t.Cleanup(func() { m.must(content.RemoveAll(dir)) })
 	box := &pb.Sandbox{Confinement: proto.CloneOf(layers), User: "alice", Home: m.mkdir("home"), Tmp: m.mkdir("tmp")}
-	m.launch = &pb.Launch{Path: m.mkdir("work"), Sandbox: box, Env: []string{"PATH=/usr/bin:/bin", "HOME=" + box.GetHome(), "TMPDIR=" + box.GetTmp()}}
+	m.launch = &pb.Launch{Path: m.mkdir("work"), Sandbox: box, Env: []string{
+		"PATH=/usr/bin:/bin", "HOME=" + box.GetHome(), "TMPDIR=" + box.GetTmp(),
+	}}
 	if layers.GetNamespaces() {
 		m.launch.Env[2] = "TMPDIR=/tmp"
 	}
@@ -155,7 +159,8 @@ func (m *machine) must(err error) {
 func (m *machine) mkdir(name string) string {
 	m.t.Helper()
 	path := filepath.Join(m.dir, name)
-	m.must(errors.Join(os.Mkdir(path, 0o777), os.Chmod(path, 0o777), os.WriteFile(path+"/file", nil, 0o644), os.Chmod(path+"/file", 0o644)))
+	m.must(errors.Join(os.Mkdir(path, 0o777), os.Chmod(path, 0o777), os.WriteFile(path+"/file", nil, 0o644),
+		os.Chmod(path+"/file", 0o644)))
 	return path
 }
 
@@ -171,7 +176,8 @@ func (m *machine) run(command ...string) string {
 	data, err := proto.Marshal(m.launch)
 	m.must(err)
 	supervisor := exec.CommandContext(m.t.Context(), tester, asSupervisor)
-	supervisor.Stdin, supervisor.Dir, supervisor.SysProcAttr = bytes.NewReader(data), m.dir, &syscall.SysProcAttr{Credential: m.supervisor}
+	supervisor.Stdin, supervisor.Dir, supervisor.SysProcAttr =
+		bytes.NewReader(data), m.dir, &syscall.SysProcAttr{Credential: m.supervisor}
 	if sys := supervisor.SysProcAttr; (m.launch.GetNetwork() != nil || NeedsStage(m.launch)) && m.launch.GetUid() == 0 {
 		if InUserNamespace(sys, slices.Concat(network.Capabilities, MountCapabilities)...); m.supervisor != nil {
 			sys.UidMappings = []syscall.SysProcIDMap{{ContainerID: guesttest.Nobody, HostID: guesttest.Nobody, Size: 1}}

@@ -35,7 +35,8 @@ func SkipReservedPIDs() error {
 func Shows(c *pb.Confinement, hidden []string, path string) bool {
 	within := func(top string) bool { return home.Within(home.Resolve(top), path) }
 	return !slices.ContainsFunc(hidden, within) &&
-		(slices.ContainsFunc(systemPaths, within) || slices.ContainsFunc(c.GetShares(), func(share *pb.Share) bool { return within(share.GetPath()) }))
+		(slices.ContainsFunc(systemPaths, within) ||
+			slices.ContainsFunc(c.GetShares(), func(share *pb.Share) bool { return within(share.GetPath()) }))
 }
 
 func (v *view) addPortable(p *pb.Portable) error {

@@ -20,7 +20,8 @@ type Open struct {
 	AllPorts bool
 }
 
-// Probe finds the most that this machine can do, by trying. prepare makes the directories for a trial with these layers.
+// Probe finds the most that this machine can do, by trying.
+// prepare makes the directories for a trial with these layers.
 func Probe(open Open, prepare func(*pb.Confinement) (*pb.Launch, error)) *pb.Confinement {
 	const orShare = "; or if guests may reach its loopback and each other, start the agent with --share-port all"
 	c := &pb.Confinement{Uids: os.Geteuid() == 0, Namespaces: true, Landlock: landlockVersion(), Shares: open.Shares}
@@ -52,7 +53,8 @@ func Probe(open Open, prepare func(*pb.Confinement) (*pb.Launch, error)) *pb.Con
 	if err := try(c, prepare); err != nil {
 		return &pb.Confinement{
 			Lack: fmt.Sprintf("there are no namespaces (%v), and a uid alone fails too (%v)", failure, err),
-			Fix:  "give the agent a SUBLET_HOME that every user can pass through to, such as /var/lib/sublet; in a container, allow it any uid",
+			Fix: "give the agent a SUBLET_HOME that every user can pass through to, such as /var/lib/sublet; " +
+				"in a container, allow it any uid",
 		}
 	}
 	switch {
@@ -77,8 +79,9 @@ func explain(failure error) (lack, fix string) {
 	}
 	switch self, _ := os.Executable(); {
 	case set("kernel/apparmor_restrict_unprivileged_userns", "1"):
-		return "AppArmor keeps user namespaces from ordinary users", asRoot + "; or write `abi <abi/4.0>, profile sublet " + self +
-			" flags=(unconfined) { userns, }` to /etc/apparmor.d/sublet, reload apparmor and restart the agent"
+		return "AppArmor keeps user namespaces from ordinary users",
+			asRoot + "; or write `abi <abi/4.0>, profile sublet " + self +
+				" flags=(unconfined) { userns, }` to /etc/apparmor.d/sublet, reload apparmor and restart the agent"
 	case set("kernel/unprivileged_userns_clone", "0"):
 		return "user namespaces are turned off", asRoot + "; or set kernel.unprivileged_userns_clone=1"
 	case set("user/max_user_namespaces", "0"):

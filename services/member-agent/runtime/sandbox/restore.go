@@ -21,11 +21,12 @@ import (
 	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 )
 
-// A dump is another machine's word, and CRIU does as it says. So CRIU is run as the guest would be: under its uid, in its view,
-// and behind Landlock and the filter, which whatever it makes inherits. All that it has besides is the capability to choose process ids,
-// and for a guest with an image the one to enter that.
+// A dump is another machine's word, and CRIU does as it says. So CRIU is run as the guest would be: under its uid,
+// in its view, and behind Landlock and the filter, which whatever it makes inherits.
+// All that it has besides is the capability to choose process ids, and for a guest with an image the one to enter that.
 
-// CRIUArgument is the first argument with which this program calls on CRIU, and self is how it is found from inside a sandbox.
+// CRIUArgument is the first argument with which this program calls on CRIU, and self is how it is found from inside
+// a sandbox.
 const (
 	CRIUArgument = "--as-criu"
 	self         = "/proc/self/exe"
@@ -36,8 +37,11 @@ const (
 	maxComplaint  = 4 << 10
 )
 
-// callCRIU starts this program with a job for CRIU. It runs as a launch does, with some capabilities. What it writes to stdout is why it failed.
-func callCRIU(l *pb.Launch, capabilities []uintptr, stdout *os.File, files []uintptr, args ...string) (pid int, err error) {
+// callCRIU starts this program with a job for CRIU. It runs as a launch does, with some capabilities.
+// What it writes to stdout is why it failed.
+func callCRIU(
+	l *pb.Launch, capabilities []uintptr, stdout *os.File, files []uintptr, args ...string,
+) (pid int, err error) {
 	null, err := os.OpenFile(os.DevNull, os.O_RDWR, 0)
 	if err != nil {
 		return 0, err
@@ -110,14 +114,16 @@ func restore(l *pb.Launch) (guest int, err error) {
 	return int(dump.GetPid()), nil
 }
 
-// continueClocks has the calling thread's children find the clocks where the dump left them. Each machine counts from its own boot,
-// and a sleep that was to end at some reading would otherwise last for days.
+// continueClocks has the calling thread's children find the clocks where the dump left them.
+// Each machine counts from its own boot, and a sleep that was to end at some reading would otherwise last for days.
 func continueClocks(dump *pb.Image) error {
 	if err := unix.Unshare(unix.CLONE_NEWTIME); err != nil {
 		return fmt.Errorf("making a time namespace: %w", err)
 	}
 	var offsets []byte
-	for clock, then := range map[int32]int64{unix.CLOCK_MONOTONIC: dump.GetMonotonic(), unix.CLOCK_BOOTTIME: dump.GetBoottime()} {
+	for clock, then := range map[int32]int64{
+		unix.CLOCK_MONOTONIC: dump.GetMonotonic(), unix.CLOCK_BOOTTIME: dump.GetBoottime(),
+	} {
 		offset := unix.NsecToTimespec(then - proc.Clock(0, clock))
 		offsets = fmt.Appendln(offsets, clock, offset.Sec, offset.Nsec)
 	}
@@ -126,13 +132,15 @@ func continueClocks(dump *pb.Image) error {
 
 // inspectRestored makes sure that CRIU's capability has gone with it.
 func inspectRestored(l *pb.Launch) error {
-	if err := errors.Join(unix.Kill(-1, unix.SIGSTOP), unix.Kill(int(l.GetPortable().GetImage().GetPid()), 0)); err != nil || l.GetPortable().GetImage().GetPid() <= reservedPIDs {
+	if err := errors.Join(unix.Kill(-1, unix.SIGSTOP), unix.Kill(int(l.GetPortable().GetImage().GetPid()),
+		0)); err != nil || l.GetPortable().GetImage().GetPid() <= reservedPIDs {
 		return errors.New("the dump does not hold its first process")
 	}
 	threads, err := filepath.Glob("/proc/[0-9]*/task/*")
 	for _, thread := range threads {
 		id, _ := strconv.Atoi(filepath.Base(thread)) // The kernel named it.
-		if l.GetUid() != 0 && !strings.HasPrefix(thread, "/proc/1/") && slices.ContainsFunc(proc.Status(id)["CapPrm"], func(set string) bool { return strings.Trim(set, "0") != "" }) {
+		if l.GetUid() != 0 && !strings.HasPrefix(thread, "/proc/1/") &&
+			slices.ContainsFunc(proc.Status(id)["CapPrm"], func(set string) bool { return strings.Trim(set, "0") != "" }) {
 			return errors.New("the dump has kept a privilege")
 		}
 	}

@@ -6,8 +6,10 @@
 // whichever layers the member has, starts the command, reaps what it leaves, and tells the supervisor how it ended.
 //
 //   - A uid for each user, where the agent is root.
-//   - Mount, PID and IPC namespaces, in which nothing exists but what the guest may reach. Without root they lie in a user namespace.
-//   - Landlock, which holds the same line without namespaces, from version 6 for signals and abstract sockets too, and from 9 for all sockets.
+//   - Mount, PID and IPC namespaces, in which nothing exists but what the guest may reach. Without root they lie in
+//     a user namespace.
+//   - Landlock, which holds the same line without namespaces, from version 6 for signals and abstract sockets too,
+//     and from 9 for all sockets.
 //   - A seccomp filter, which keeps the guest's tag on it and the kernel's keyrings from it.
 //   - A network of its own, which the supervisor has put it in. That makes abstract sockets private too.
 //

@@ -33,8 +33,9 @@ func TestWhatEachLayerHolds(t *testing.T) {
 			owner := guesttest.NewOwner(t, filepath.Join(m.dir, "owner"), guesttest.Ordinary())
 			open := func(line string) bool { return !strings.Contains(c.holds, line) }
 			m.expect(map[string]bool{
-				owner.File: open("file"), owner.Process: open("process"), owner.PathSocket: open("path"), owner.AbstractSocket: open("abstract"),
-				owner.Port: open("port"),
+				owner.File: open("file"), owner.Process: open("process"), owner.PathSocket: open("path"),
+				owner.AbstractSocket: open("abstract"),
+				owner.Port:           open("port"),
 			})
 		})
 	}
@@ -42,7 +43,9 @@ func TestWhatEachLayerHolds(t *testing.T) {
 
 func newestHolds() string {
 	holds := ""
-	for line, from := range map[string]uint32{"file": landlockUsable, "process abstract": landlockScopes, "path": landlockSockets} {
+	for line, from := range map[string]uint32{
+		"file": landlockUsable, "process abstract": landlockScopes, "path": landlockSockets,
+	} {
 		if landlockVersion() >= from {
 			holds += line + " "
 		}
@@ -71,9 +74,11 @@ func TestAGuestHasItsOwnThingsAndNotTheOwners(t *testing.T) {
 		c := m.launch.GetSandbox().GetConfinement()
 		owner := guesttest.NewOwner(t, filepath.Join(m.dir, "owner"), guesttest.Ordinary())
 		m.expect(map[string]bool{
-			"write:new": true, "write:$HOME/new": true, "write:$TMPDIR/new": true, "write:/dev/null": true, "write:/dev/stdout": true, "rename:.": true,
-			"own-port": true, "own-socket:relative": true, "own-socket:$TMPDIR/socket": true, "own-socket:@" + m.dir: true, "other-limit": true,
-			"keyring": false, "untag": false, "privilege": false, owner.File: false, owner.Process: false,
+			"write:new": true, "write:$HOME/new": true, "write:$TMPDIR/new": true, "write:/dev/null": true,
+			"write:/dev/stdout": true, "rename:.": true,
+			"own-port": true, "own-socket:relative": true, "own-socket:$TMPDIR/socket": true, "own-socket:@" + m.dir: true,
+			"other-limit": true,
+			"keyring":     false, "untag": false, "privilege": false, owner.File: false, owner.Process: false,
 			owner.Port:           !c.GetNetwork(),
 			owner.PathSocket:     !c.GetNamespaces() && c.GetLandlock() < landlockSockets,
 			owner.AbstractSocket: !c.GetNamespaces() && c.GetLandlock() < landlockScopes,
@@ -93,8 +98,10 @@ func TestShares(t *testing.T) {
 		m.share(m.mkdir("data/inner"), true)
 		m.share(filepath.Join(m.dir, "not-mounted-yet"), true)
 		m.expect(map[string]bool{
-			"read:" + data + "/file": true, "write:" + data + "/new": false, "write:" + data + "/inner/new": true, "read:" + data + "/out/file": false,
-			"write:" + scratch + "/new": true, "rename:" + scratch: true, "read:" + link + "/file": true, "read:" + single + "/file": true,
+			"read:" + data + "/file": true, "write:" + data + "/new": false, "write:" + data + "/inner/new": true,
+			"read:" + data + "/out/file": false,
+			"write:" + scratch + "/new":  true, "rename:" + scratch: true, "read:" + link + "/file": true,
+			"read:" + single + "/file": true,
 		})
 		_, err := os.Stat(scratch + "/new")
 		m.must(err)
@@ -110,7 +117,9 @@ func TestAShareCannotBeRedirectedFromAWritableOne(t *testing.T) {
 		m.share(alias, false)
 		// An earlier guest could have made the first of these links.
 		m.must(errors.Join(os.Symlink(private, scratch+"/inner"), os.Symlink("scratch/inner", alias)))
-		m.expect(map[string]bool{"read:" + scratch + "/file": true, "read:" + scratch + "/inner/file": false, "read:" + private + "/file": false})
+		m.expect(map[string]bool{
+			"read:" + scratch + "/file": true, "read:" + scratch + "/inner/file": false, "read:" + private + "/file": false,
+		})
 	})
 }
 

@@ -32,7 +32,8 @@ type test struct {
 func when(verdict uint32, tests ...test) []bpf.Instruction {
 	var code []bpf.Instruction
 	for i, t := range tests {
-		code = append(code, bpf.LoadAbsolute{Off: t.at, Size: 4}, bpf.JumpIf{Cond: t.is, Val: t.value, SkipFalse: uint8(2*(len(tests)-i) - 1)})
+		code = append(code, bpf.LoadAbsolute{Off: t.at, Size: 4},
+			bpf.JumpIf{Cond: t.is, Val: t.value, SkipFalse: uint8(2*(len(tests)-i) - 1)})
 	}
 	return append(code, bpf.RetConstant{Val: verdict})
 }

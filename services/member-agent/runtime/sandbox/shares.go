@@ -15,7 +15,8 @@ import (
 // maxLinks is the kernel's own limit for one path.
 const maxLinks = 40
 
-// safeShares leaves out each share whose path leads through a writable one. A guest could put a link there, and so choose what the next guest is shown.
+// safeShares leaves out each share whose path leads through a writable one.
+// A guest could put a link there, and so choose what the next guest is shown.
 func safeShares(shares []*pb.Share) []*pb.Share {
 	var writable []string
 	for _, share := range shares {
@@ -23,7 +24,8 @@ func safeShares(shares []*pb.Share) []*pb.Share {
 			writable = append(writable, home.Resolve(share.GetPath()))
 		}
 	}
-	return slices.DeleteFunc(slices.Clone(shares), func(share *pb.Share) bool { return leadsThrough(share.GetPath(), writable) })
+	return slices.DeleteFunc(slices.Clone(shares),
+		func(share *pb.Share) bool { return leadsThrough(share.GetPath(), writable) })
 }
 
 // leadsThrough reports whether following a path looks a name up in or beneath one of these directories.

@@ -16,7 +16,8 @@ import (
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
-// What every guest may reach, where the machine has it. /run and /var are left out for their sockets, but for what resolves names.
+// What every guest may reach, where the machine has it. /run and /var are left out for their sockets,
+// but for what resolves names.
 var (
 	systemPaths = []string{
 		"/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc", "/opt", "/sys", "/nix/store",
@@ -91,7 +92,8 @@ func planView(l *pb.Launch) (*view, error) {
 			{at: "/tmp", source: tmp, shallow: true},
 		},
 		links: map[string]string{
-			"/dev/fd": "/proc/self/fd", "/dev/stdin": "fd/0", "/dev/stdout": "fd/1", "/dev/stderr": "fd/2", "/dev/ptmx": "pts/ptmx", "/var/tmp": "/tmp",
+			"/dev/fd": "/proc/self/fd", "/dev/stdin": "fd/0", "/dev/stdout": "fd/1", "/dev/stderr": "fd/2",
+			"/dev/ptmx": "pts/ptmx", "/var/tmp": "/tmp",
 		},
 	}
 	for _, path := range systemPaths {
@@ -143,7 +145,8 @@ func buildView(l *pb.Launch) error {
 	if err := v.make(root); err != nil {
 		return err
 	}
-	if err := errors.Join(os.Chdir(root), unix.PivotRoot(".", "."), unix.Unmount(".", unix.MNT_DETACH), os.Chdir("/")); err != nil {
+	if err := errors.Join(os.Chdir(root), unix.PivotRoot(".", "."), unix.Unmount(".", unix.MNT_DETACH),
+		os.Chdir("/")); err != nil {
 		return fmt.Errorf("changing its root: %w", err)
 	}
 	// These come after the change of root, when no link can lead outside.
@@ -221,7 +224,8 @@ func (m mount) make(target string) error {
 
 func makeReadOnly(target string) error {
 	err := unix.MountSetattr(unix.AT_FDCWD, target, unix.AT_RECURSIVE, &unix.MountAttr{Attr_set: unix.MOUNT_ATTR_RDONLY})
-	// Before Linux 5.12 only the top mount can be changed at once. That is enough where the guest's uid may write nothing there anyway.
+	// Before Linux 5.12 only the top mount can be changed at once.
+	// That is enough where the guest's uid may write nothing there anyway.
 	if errors.Is(err, unix.ENOSYS) && os.Geteuid() == 0 {
 		return unix.Mount("", target, "", unix.MS_REMOUNT|unix.MS_BIND|unix.MS_RDONLY, "")
 	}

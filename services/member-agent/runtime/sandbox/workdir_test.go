@@ -16,7 +16,9 @@ import (
 )
 
 func TestAWorkdirCoversNoSystemFiles(t *testing.T) {
-	for _, kept := range []string{"/home/ann/p", "/tmp/p", "/opt/p", "/var/tmp/p", "/usr/src/app", "/Users/ann", "/run/user/1/p"} {
+	for _, kept := range []string{
+		"/home/ann/p", "/tmp/p", "/opt/p", "/var/tmp/p", "/usr/src/app", "/Users/ann", "/run/user/1/p",
+	} {
 		if got := Workdir(kept); got != kept {
 			t.Errorf("%s became %s", kept, got)
 		}

@@ -22,8 +22,8 @@ import (
 // ErrNoGuest means that the guest beside which a command was to run is parked, is stopping or has ended.
 var ErrNoGuest error = refusal{"its guest is not running", syscall.ESRCH}
 
-// Attach launches a command that has an attachment, and returns the other ends of its stdin, stdout and stderr, or only its terminal's.
-// It returns none for a run that ended before it had any.
+// Attach launches a command that has an attachment, and returns the other ends of its stdin, stdout and stderr,
+// or only its terminal's. It returns none for a run that ended before it had any.
 func (c *Client) Attach(l *pb.Launch) (ends []*os.File, err error) {
 	return c.callForFiles(func(replyTo string) *pb.KeeperRequest {
 		l.Attachment.Socket = replyTo
@@ -31,7 +31,8 @@ func (c *Client) Attach(l *pb.Launch) (ends []*os.File, err error) {
 	})
 }
 
-// callForFiles takes them by a socket of their own, on which the supervisor need not wait for an agent that may be frozen.
+// callForFiles takes them by a socket of their own, on which the supervisor need not wait for an agent that may
+// be frozen.
 func (c *Client) callForFiles(request func(replyTo string) *pb.KeeperRequest) ([]*os.File, error) {
 	socket, err := unix.Socket(unix.AF_UNIX, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, 0)
 	if err != nil {
@@ -139,7 +140,8 @@ func openEnds(a *pb.Attachment) (child, agent []*os.File, err error) {
 			return nil, nil, err
 		}
 		a.Terminal = terminal.Name()
-		return []*os.File{terminal, terminal, terminal}, []*os.File{master}, pty.Setsize(master, &pty.Winsize{Rows: uint16(a.GetRows()), Cols: uint16(a.GetColumns())})
+		return []*os.File{terminal, terminal, terminal}, []*os.File{master},
+			pty.Setsize(master, &pty.Winsize{Rows: uint16(a.GetRows()), Cols: uint16(a.GetColumns())})
 	}
 	for fd := range 3 {
 		theirs, ours, err := os.Pipe()
@@ -165,8 +167,9 @@ func (r *run) tendAttached(agent *link) {
 	}
 }
 
-// killAttached takes the rest of their grace from the commands beside a guest that has no process left, and reports whether there are any.
-// The guest's end waits for theirs, since it tells the agent that nothing can write to the directory any more.
+// killAttached takes the rest of their grace from the commands beside a guest that has no process left,
+// and reports whether there are any. The guest's end waits for theirs, since it tells the agent that nothing can write
+// to the directory any more.
 func (r *run) killAttached(now time.Duration) bool {
 	for _, other := range r.attached {
 		other.killAt = min(other.killAt, now)

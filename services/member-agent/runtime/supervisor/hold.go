@@ -65,7 +65,8 @@ func (s *supervisor) hold(r *run, req *pb.HoldRun) error {
 	return nil
 }
 
-// up takes the news that a portable run has its command. A restored one is left stopped, so that it either runs with this on record or has not run at all.
+// up takes the news that a portable run has its command.
+// A restored one is left stopped, so that it either runs with this on record or has not run at all.
 func (s *supervisor) up(r *run, pid int32) {
 	restored := Restoring(r.Run)
 	if restored && r.stopping() {
@@ -84,7 +85,8 @@ func (s *supervisor) up(r *run, pid int32) {
 	r.tell()
 }
 
-// offCards describes processes whose GPU memory came with their dump as parked, so that they are put back like any others.
+// offCards describes processes whose GPU memory came with their dump as parked,
+// so that they are put back like any others.
 func offCards(l *pb.Launch, pids []int) *pb.Parking {
 	dump, cards := l.GetPortable().GetImage(), l.GetAllowance().GetGpus()
 	if len(dump.GetGpuProcesses()) == 0 {

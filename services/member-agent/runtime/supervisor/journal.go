@@ -24,7 +24,8 @@ const (
 	minJournal, journalGrowth = 1 << 20, 4
 )
 
-// journal is every run's record in one file, where a later record replaces an earlier. A file for each would cost more than a brief guest does.
+// journal is every run's record in one file, where a later record replaces an earlier.
+// A file for each would cost more than a brief guest does.
 // It is never synced: a record matters only while its processes live, and a power cut ends those.
 type journal struct {
 	path        string

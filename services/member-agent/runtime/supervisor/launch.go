@@ -116,7 +116,9 @@ func forkPlain(l *pb.Launch, fds []uintptr) (int, error) {
 			return 0, fmt.Errorf("it could not be given its directory at %s: %w", l.GetView().GetWorkdir(), err)
 		}
 	}
-	attr := &syscall.ProcAttr{Dir: l.GetPath(), Env: l.GetEnv(), Files: fds, Sys: &syscall.SysProcAttr{Setsid: true, Setctty: l.GetAttachment().GetTerminal() != ""}}
+	attr := &syscall.ProcAttr{Dir: l.GetPath(), Env: l.GetEnv(), Files: fds, Sys: &syscall.SysProcAttr{
+		Setsid: true, Setctty: l.GetAttachment().GetTerminal() != "",
+	}}
 	if l.GetLeaseUntil() != 0 {
 		attr.Sys.Pdeathsig = syscall.SIGKILL
 	}
@@ -145,7 +147,9 @@ func (s *supervisor) connect(r *run, l *pb.Launch) (files []*os.File, err error)
 		r.spool = newSpool(RunDir(s.dir, r.GetLaunch().GetKey()), s.segmentBytes, s.wake.Raise)
 		r.spool.patient.Store(l.GetPatient())
 	}
-	for _, stream := range []pb.LogStream{pb.LogStream_LOG_STREAM_UNSPECIFIED, pb.LogStream_LOG_STREAM_STDOUT, pb.LogStream_LOG_STREAM_STDERR} {
+	for _, stream := range []pb.LogStream{
+		pb.LogStream_LOG_STREAM_UNSPECIFIED, pb.LogStream_LOG_STREAM_STDOUT, pb.LogStream_LOG_STREAM_STDERR,
+	} {
 		var f *os.File
 		switch input := stream == pb.LogStream_LOG_STREAM_UNSPECIFIED; {
 		case input && l.GetInput() == pb.Input_INPUT_PIPE:
@@ -185,10 +189,13 @@ func (s *supervisor) connect(r *run, l *pb.Launch) (files []*os.File, err error)
 	return files, err
 }
 
-// arm has the kernel kill a process group when the supervisor's end of a pipe closes. A dead supervisor enforces no lease,
-// and the parent-death signal reaches only its own child. It holds while any of the guest keeps the descriptor open.
+// arm has the kernel kill a process group when the supervisor's end of a pipe closes.
+// A dead supervisor enforces no lease, and the parent-death signal reaches only its own child.
+// It holds while any of the guest keeps the descriptor open.
 func arm(watched *os.File, group int) {
-	for _, call := range [][2]int{{unix.F_SETOWN, -group}, {unix.F_SETSIG, int(unix.SIGKILL)}, {unix.F_SETFL, unix.O_ASYNC}} {
+	for _, call := range [][2]int{
+		{unix.F_SETOWN, -group}, {unix.F_SETSIG, int(unix.SIGKILL)}, {unix.F_SETFL, unix.O_ASYNC},
+	} {
 		if _, err := unix.FcntlInt(watched.Fd(), call[0], call[1]); err != nil {
 			return // The guest has already ended.
 		}

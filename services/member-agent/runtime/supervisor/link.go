@@ -24,7 +24,8 @@ func listen(dir string) (*net.UnixListener, error) {
 	if err := os.RemoveAll(filepath.Join(dir, socketName)); err != nil {
 		return nil, err
 	}
-	listener, err := proc.AtSocket(dir, socketName, func(path string) (*net.UnixListener, error) { return net.ListenUnix("unix", &net.UnixAddr{Name: path}) })
+	listener, err := proc.AtSocket(dir, socketName,
+		func(path string) (*net.UnixListener, error) { return net.ListenUnix("unix", &net.UnixAddr{Name: path}) })
 	if err == nil {
 		listener.SetUnlinkOnClose(false)
 	}
@@ -32,7 +33,8 @@ func listen(dir string) (*net.UnixListener, error) {
 }
 
 func dial(ctx context.Context, dir string) (net.Conn, error) {
-	return proc.AtSocket(dir, socketName, func(path string) (net.Conn, error) { return new(net.Dialer).DialContext(ctx, "unix", path) })
+	return proc.AtSocket(dir, socketName,
+		func(path string) (net.Conn, error) { return new(net.Dialer).DialContext(ctx, "unix", path) })
 }
 
 // request has no KeeperRequest when its link has closed.

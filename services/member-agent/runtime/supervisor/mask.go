@@ -9,14 +9,16 @@ import (
 
 const (
 	blank = "***"
-	// A shell joins a value's lines and a logger prefixes them, so those long enough to be telling are masked by themselves too.
+	// A shell joins a value's lines and a logger prefixes them, so those long enough to be telling are masked by
+	// themselves too.
 	tellingLine, maxLines = 16, 256
 )
 
 // mask blanks secrets out of one stream of output, however its writes divide them and however they overlap.
 type mask struct {
 	values [][]byte
-	// held is the end of the output so far, which may turn out to be the start of a value. Its first covered bytes are known to end one.
+	// held is the end of the output so far, which may turn out to be the start of a value.
+	// Its first covered bytes are known to end one.
 	held    []byte
 	covered int
 	// blanking says that the byte before held was part of a value.

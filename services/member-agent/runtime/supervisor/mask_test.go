@@ -58,7 +58,9 @@ func TestMaskingDoesNotDependOnHowOutputIsDivided(t *testing.T) {
 
 func TestOnlyThePossibleStartOfASecretIsHeldBack(t *testing.T) {
 	m := newMask([][]byte{[]byte("hunter2")})
-	for _, step := range [][2]string{{"50% done\n", "50% done\n"}, {"a hun", "a "}, {"dred", "hundred"}, {"hunter2", "***"}} {
+	for _, step := range [][2]string{
+		{"50% done\n", "50% done\n"}, {"a hun", "a "}, {"dred", "hundred"}, {"hunter2", "***"},
+	} {
 		// The spool reads into one buffer again and again.
 		buffer := []byte(step[0])
 		if got := string(m.pass(buffer, false)); got != step[1] {

@@ -12,8 +12,8 @@ import (
 	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 )
 
-// park records how a run stands, and stops or continues its processes to match. Unlike a freeze it has no end of its own:
-// with no agent to say that the owner has left, the guest stays out of their way.
+// park records how a run stands, and stops or continues its processes to match. Unlike a freeze it has no end of its
+// own: with no agent to say that the owner has left, the guest stays out of their way.
 func (s *supervisor) park(r *run, parking *pb.Parking) error {
 	if r == nil || r.GetEnded() {
 		return nil
@@ -55,7 +55,8 @@ func (r *run) setParking(parking *pb.Parking) {
 	}
 }
 
-// holdStill does not wait to see processes stop, which at idle priority can take long. With the signal pending, none starts another.
+// holdStill does not wait to see processes stop, which at idle priority can take long.
+// With the signal pending, none starts another.
 func (r *run) holdStill() error {
 	signalled := map[int]bool{}
 	for deadline := proc.Now() + freezeWithin; proc.Now() < deadline; {
@@ -82,7 +83,8 @@ func (r *run) signalAll(look func(*run) ([]int, error), signal syscall.Signal) e
 func (s *supervisor) throttle(keys []string, until time.Duration) {
 	look := s.looker()
 	for _, key := range keys {
-		if r := s.runs[key]; r != nil && !r.GetEnded() && !r.stopping() && r.GetParking() == nil && !r.frozen && !InCRIU(r.Run) && r.signalAll(look, syscall.SIGSTOP) == nil {
+		if r := s.runs[key]; r != nil && !r.GetEnded() && !r.stopping() && r.GetParking() == nil && !r.frozen &&
+			!InCRIU(r.Run) && r.signalAll(look, syscall.SIGSTOP) == nil {
 			r.pausedUntil = until
 		}
 	}

@@ -95,8 +95,8 @@ func (r *run) record() *pb.Run {
 	return record
 }
 
-// looker returns a function that lists a run's processes, and searches the machine only once however often it is called.
-// A failed search is not taken for an empty one.
+// looker returns a function that lists a run's processes, and searches the machine only once however often it is
+// called. A failed search is not taken for an empty one.
 func (s *supervisor) looker() func(*run) ([]int, error) {
 	find := sync.OnceValues(s.finder.Find)
 	return func(r *run) ([]int, error) {

@@ -37,7 +37,9 @@ func TestLeaseThatRanOutDuringASleepLeavesNoGrace(t *testing.T) {
 		s := &supervisor{log: slog.Default()}
 		tag := proc.NewSupervisorTag().NewRun()
 		guest := sleeper(t, tag)
-		r := &run{Run: &pb.Run{Tag: uint64(tag), Launch: &pb.Launch{Stop: &pb.Stop{Signal: "TERM", Grace: durationpb.New(time.Minute)}}}, leaseUntil: proc.Now()}
+		r := &run{Run: &pb.Run{
+			Tag: uint64(tag), Launch: &pb.Launch{Stop: &pb.Stop{Signal: "TERM", Grace: durationpb.New(time.Minute)}},
+		}, leaseUntil: proc.Now()}
 		s.tendRun(r, r.leaseUntil+late, false, s.looker())
 		if got := endedBy(guest); got != want || !r.GetInterrupted() {
 			t.Errorf("%s late: got %v, want %v", late, got, want)

@@ -157,8 +157,9 @@ func (s *spool) rotate() {
 		s.names = s.names[1:]
 	}
 	name := segmentName(s.dir, s.offset)
-	_ = os.MkdirAll(s.dir, 0o700)                                            // The file then fails to open.
-	s.file, _ = os.OpenFile(name, os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600) // Writing to a nil file fails like any other write.
+	_ = os.MkdirAll(s.dir, 0o700) // The file then fails to open.
+	// Writing to a nil file fails like any other write.
+	s.file, _ = os.OpenFile(name, os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
 	s.names, s.fileBytes, s.segmentAt = append(s.names, name), 0, s.offset
 }
 
@@ -215,7 +216,8 @@ type Piece struct {
 	Data   []byte
 }
 
-// Cursor is a reader's place in a run's output. Offset is all that need be stored; the rest only saves reading a segment from its start.
+// Cursor is a reader's place in a run's output.
+// Offset is all that need be stored; the rest only saves reading a segment from its start.
 type Cursor struct {
 	Offset uint64
 	// The frame at position in the segment that starts at segment has the offset at.
@@ -236,7 +238,8 @@ func (c *Cursor) Read(runDir string, limit int) []Piece {
 		}
 		c.readSegment(segmentName(runDir, start), func(p Piece) bool {
 			last := len(pieces) - 1
-			if last >= 0 && pieces[last].Stream == p.Stream && len(pieces[last].Data) < maxFrame && pieces[last].Offset+uint64(len(pieces[last].Data)) == p.Offset {
+			if last >= 0 && pieces[last].Stream == p.Stream && len(pieces[last].Data) < maxFrame &&
+				pieces[last].Offset+uint64(len(pieces[last].Data)) == p.Offset {
 				pieces[last].Data = append(pieces[last].Data, p.Data...)
 			} else {
 				pieces = append(pieces, p)

@@ -126,7 +126,8 @@ func (r *run) nextRound(pids []int) {
 		r.signalEach(r.round.Callers, syscall.SIGSTOP)
 		r.terminate(slices.Concat(r.round.Savers, r.round.Foreground), signal)
 	}
-	r.signalEach(slices.DeleteFunc(pids, func(pid int) bool { return slices.Contains(r.round.Callers, pid) }), syscall.SIGCONT)
+	r.signalEach(slices.DeleteFunc(pids, func(pid int) bool { return slices.Contains(r.round.Callers, pid) }),
+		syscall.SIGCONT)
 }
 
 // terminate signals processes, having noted the files that those which do not catch it will leave unfinished.

@@ -106,7 +106,8 @@ func Run(dir string, log *slog.Logger) error {
 	}
 	signals := make(chan os.Signal, 16)
 	// Handling the rest also keeps guests from inheriting them as ignored, as they are under nohup.
-	signal.Notify(signals, syscall.SIGCHLD, syscall.SIGTERM, syscall.SIGINT, syscall.SIGHUP, syscall.SIGQUIT, syscall.SIGUSR1, syscall.SIGUSR2, syscall.SIGPIPE)
+	signal.Notify(signals, syscall.SIGCHLD, syscall.SIGTERM, syscall.SIGINT, syscall.SIGHUP, syscall.SIGQUIT,
+		syscall.SIGUSR1, syscall.SIGUSR2, syscall.SIGPIPE)
 	if err := s.recover(); err != nil {
 		return err
 	}

@@ -76,8 +76,14 @@ func cardOf(m *pb.MemberView, guests []viewer.Guest, most int) card {
 	c.Others = max(int(m.GetGuests())-len(c.Named), 0)
 	memory := load.GetMemoryTotalBytes()
 	c.Meters = []meter{
-		{Name: "CPU", Detail: units.Count(facts.GetCores(), "core"), Owner: clamp(load.GetCpuOwner()), Guests: clamp(load.GetCpuGuests()), Unknown: load == nil},
-		{Name: "Memory", Detail: units.Size(cmp.Or(memory, facts.GetMemoryBytes())), Owner: share(load.GetMemoryOwnerBytes(), memory), Guests: share(load.GetMemoryGuestsBytes(), memory), Unknown: load == nil},
+		{
+			Name: "CPU", Detail: units.Count(facts.GetCores(), "core"), Owner: clamp(load.GetCpuOwner()),
+			Guests: clamp(load.GetCpuGuests()), Unknown: load == nil,
+		},
+		{
+			Name: "Memory", Detail: units.Size(cmp.Or(memory, facts.GetMemoryBytes())), Owner: share(load.GetMemoryOwnerBytes(),
+				memory), Guests: share(load.GetMemoryGuestsBytes(), memory), Unknown: load == nil,
+		},
 	}
 	for _, gpu := range m.GetGpus() {
 		c.Meters = append(c.Meters, meterOf(gpu))
@@ -92,7 +98,8 @@ func meterOf(gpu *pb.GpuView) meter {
 		Detail: model, Taken: gpu.GetOwnerHas(), Unknown: load == nil, Note: strings.TrimPrefix(gpu.GetBlocked(), "is "),
 	}
 	if users := gpu.GetUsers(); m.Note == "" && len(users) > 0 {
-		m.Note = fmt.Sprintf("%s · %s of %s", strings.Join(users, ", "), units.Size(load.GetGuestsMemoryBytes()), units.Size(gpu.GetMemoryBytes()))
+		m.Note = fmt.Sprintf("%s · %s of %s",
+			strings.Join(users, ", "), units.Size(load.GetGuestsMemoryBytes()), units.Size(gpu.GetMemoryBytes()))
 	}
 	return m
 }

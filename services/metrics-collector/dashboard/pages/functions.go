@@ -22,7 +22,8 @@ var functions = template.FuncMap{
 	"percent": percent, "length": length, "millis": millis, "hours": hours, "tone": tone, "numbers": numbers,
 	"join":    func(parts []string) string { return strings.Join(parts, ", ") },
 	"seconds": func(d *durationpb.Duration) string { return units.Seconds(d.AsDuration()) },
-	"ticked":  ticked, "segments": segments, "eventTone": eventTone, "runnerTone": runnerTone, "count": units.Count[uint32],
+	"ticked":  ticked, "segments": segments, "eventTone": eventTone, "runnerTone": runnerTone,
+	"count": units.Count[uint32],
 }
 
 func clamp(fraction float64) float64 {
@@ -125,7 +126,8 @@ func stacked(whole uint32, counts []uint32, tones ...string) (bar []segment) {
 }
 
 func segments(s *pb.TaskSummary) []segment {
-	return stacked(s.GetTotal(), []uint32{s.GetSucceed(), s.GetFailed(), s.GetCanceled() + s.GetPaused(), s.GetRunning()}, "good", "bad", "quiet", "guest")
+	return stacked(s.GetTotal(), []uint32{s.GetSucceed(), s.GetFailed(), s.GetCanceled() + s.GetPaused(), s.GetRunning()},
+		"good", "bad", "quiet", "guest")
 }
 
 func runnerTone(state string) string {

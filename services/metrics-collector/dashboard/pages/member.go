@@ -21,7 +21,9 @@ const (
 
 type field struct{ Name, Value, Unset, Example string }
 
-var examples = map[string]string{"hours": "19:00-08:00", "idle": "15m", "users": "ann,bob", "disk": "100GiB", "gpu-reserve": "2GiB"}
+var examples = map[string]string{
+	"hours": "19:00-08:00", "idle": "15m", "users": "ann,bob", "disk": "100GiB", "gpu-reserve": "2GiB",
+}
 
 // machine is a member as its own page shows it. The loan is there only if its agent took the viewer for its owner.
 type machine struct {
@@ -43,7 +45,8 @@ func (v *Visit) machineOf(ctx context.Context, m *pb.MemberView, guests []viewer
 		return mc
 	}
 	reply, err := viewer.AskBriefly(ctx, v.Own, "loan "+m.GetName(), func(ctx context.Context) (*pb.OwnerReply, error) {
-		return v.Own.Order(ctx, m.GetName(), &pb.OwnerRequest{Order: &pb.OwnerRequest_GuestsSince{GuestsSince: timestamppb.New(time.Now().Add(-guestsFor))}}, nil)
+		return v.Own.Order(ctx, m.GetName(),
+			&pb.OwnerRequest{Order: &pb.OwnerRequest_GuestsSince{GuestsSince: timestamppb.New(time.Now().Add(-guestsFor))}}, nil)
 	})
 	if mc.Loan = reply.GetLoan(); mc.Loan == nil {
 		mc.Problem = viewer.Pending(err, "its agent")
@@ -75,7 +78,8 @@ func (v *Visit) machines(ctx context.Context, keep func(*pb.MemberView) bool) (m
 		return p, err
 	}
 	guests := viewer.GuestsByMember(work)
-	members, p.Pager = paged(v, slices.DeleteFunc(slices.Clone(members), func(m *pb.MemberView) bool { return !keep(m) }), machinesPerPage)
+	members, p.Pager = paged(v, slices.DeleteFunc(slices.Clone(members), func(m *pb.MemberView) bool { return !keep(m) }),
+		machinesPerPage)
 	if members, err = v.Shared.InFull(ctx, members); err != nil {
 		return p, err
 	}

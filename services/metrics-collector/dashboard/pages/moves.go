@@ -83,12 +83,16 @@ type movePage struct {
 
 func drawMove(ctx context.Context, v *Visit) (Page, error) {
 	id := v.Request.PathValue("move")
-	move, err := viewer.Ask(ctx, v.Own, "move "+id, func(ctx context.Context) (*pb.Move, error) { return v.Own.FindMove(ctx, id) })
+	move, err := viewer.Ask(ctx, v.Own, "move "+id,
+		func(ctx context.Context) (*pb.Move, error) { return v.Own.FindMove(ctx, id) })
 	if err != nil {
 		return Page{}, err
 	}
-	p := movePage{Visit: v, Move: move, Scores: scoresOf(move.GetScores(), map[string]string{move.GetFrom(): "from", move.GetTo(): "to"})}
-	trace, err := viewer.AskBriefly(ctx, v.Own, "trace "+id, func(ctx context.Context) (*pb.Trace, error) { return v.Own.Trace(ctx, move) })
+	p := movePage{Visit: v, Move: move, Scores: scoresOf(move.GetScores(), map[string]string{
+		move.GetFrom(): "from", move.GetTo(): "to",
+	})}
+	trace, err := viewer.AskBriefly(ctx, v.Own, "trace "+id,
+		func(ctx context.Context) (*pb.Trace, error) { return v.Own.Trace(ctx, move) })
 	if trace == nil {
 		p.Problem = viewer.Pending(err, "its spans")
 	}

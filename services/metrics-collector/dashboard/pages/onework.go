@@ -100,7 +100,8 @@ func drawOneWork(ctx context.Context, v *Visit) (Page, error) {
 	_ = v.Own.CatchUp(extras, v.Shared)
 	_, moves := v.Own.Activity.Since(v.Now)
 	for _, move := range slices.Backward(moves) {
-		if move.GetKeyspace() == keyspace && slices.Contains(move.GetPrograms(), work.GetName()) && len(p.Moves) < latestEvents &&
+		if move.GetKeyspace() == keyspace && slices.Contains(move.GetPrograms(), work.GetName()) &&
+			len(p.Moves) < latestEvents &&
 			move.GetVersion() >= work.GetProgram().GetSerial() {
 			p.Moves = append(p.Moves, move)
 		}

@@ -31,7 +31,8 @@ func drawPools(ctx context.Context, v *Visit) (Page, error) {
 	}
 	search := v.Query("q")
 	pools, p.Pager = paged(v, slices.DeleteFunc(slices.Clone(pools), func(pool *pb.PoolView) bool {
-		return !matches(search, append([]string{pool.GetName(), pool.GetKeyspace(), pool.GetRepository()}, pool.GetLabels()...)...)
+		return !matches(search, append([]string{pool.GetName(), pool.GetKeyspace(), pool.GetRepository()},
+			pool.GetLabels()...)...)
 	}), poolsPerPage)
 	for _, pool := range pools {
 		counts := []uint32{pool.GetBusy(), pool.GetIdle(), pool.GetStarting(), pool.GetWaiting()}

@@ -48,7 +48,8 @@ func shareRows(report *pb.UsageReport) (rows []shareRow) {
 
 func (p *sharePage) addBalances() {
 	people, amount, most := p.Report.GetPeople(), (*pb.ResourceHours).GetCoreHours, 0.0
-	if p.Unit = "core-hours"; slices.ContainsFunc(people, func(b *pb.PersonBalance) bool { return b.GetLent().GetGpuHours() > 0 }) {
+	if p.Unit = "core-hours"; slices.ContainsFunc(people,
+		func(b *pb.PersonBalance) bool { return b.GetLent().GetGpuHours() > 0 }) {
 		p.Unit, amount = "GPU-hours", (*pb.ResourceHours).GetGpuHours
 	}
 	for _, b := range people {
@@ -69,7 +70,9 @@ func drawShare(ctx context.Context, v *Visit) (Page, error) {
 		p.Problem = viewer.Pending(err, "the priority service")
 	}
 	search := v.Query("q")
-	p.Rows, p.Pager = paged(v, slices.DeleteFunc(shareRows(report), func(r shareRow) bool { return !matches(search, r.Name) }), rowsPerPage)
+	p.Rows, p.Pager = paged(v, slices.DeleteFunc(shareRows(report), func(r shareRow) bool {
+		return !matches(search, r.Name)
+	}), rowsPerPage)
 	p.addBalances()
 	return Page{"Fair share", "share", p}, nil
 }

@@ -19,7 +19,8 @@ const (
 	maxRows, rowHeight, lanePadding, axisHeight = 6, 24, 8, 26
 	// Past these, a lane's oldest bars and states, and the oldest arrows, are left out.
 	barsPerLane, maxArrows = 150, 200
-	// sliver is the least width of a bar, as a fraction of the chart's, and the widest gap across which two of one work become one.
+	// sliver is the least width of a bar, as a fraction of the chart's, and the widest gap across which two of one work
+	// become one.
 	sliver = 0.003
 )
 
@@ -29,7 +30,8 @@ type window struct {
 }
 
 var windows = []window{
-	{"3m", 3 * time.Minute, time.Minute / 2}, {"15m", 15 * time.Minute, 3 * time.Minute}, {"1h", time.Hour, 10 * time.Minute},
+	{"3m", 3 * time.Minute, time.Minute / 2}, {"15m", 15 * time.Minute, 3 * time.Minute},
+	{"1h", time.Hour, 10 * time.Minute},
 	{"6h", 6 * time.Hour, time.Hour}, {"24h", viewer.ActivityLasts, 4 * time.Hour},
 }
 
@@ -82,10 +84,15 @@ func (p *timelinePage) x(t time.Time) float64 {
 }
 
 func (p *timelinePage) boxOf(s viewer.Interval) box {
-	m := box{ID: s.ID, Kind: s.Kind, Keyspace: s.Keyspace, Name: s.Name, Label: viewer.Label(s.Name, s.Index), of: s.Subject, start: s.Start, end: cmp.Or(s.End, p.Now)}
+	m := box{
+		ID: s.ID, Kind: s.Kind, Keyspace: s.Keyspace, Name: s.Name, Label: viewer.Label(s.Name, s.Index), of: s.Subject,
+		start: s.Start, end: cmp.Or(s.End, p.Now),
+	}
 	m.X = min(p.x(m.start), 1-sliver)
 	m.Width = max(p.x(m.end)-m.X, sliver)
-	what := cmp.Or(s.Why, s.On+" is "+map[string]string{viewer.WasBusy: "busy", viewer.WasTaken: "with its owner", viewer.WasDown: "down"}[s.Kind])
+	what := cmp.Or(s.Why, s.On+" is "+map[string]string{
+		viewer.WasBusy: "busy", viewer.WasTaken: "with its owner", viewer.WasDown: "down",
+	}[s.Kind])
 	if s.Name != "" {
 		what = m.Label + map[string]string{viewer.Ran: " on ", viewer.WasParked: " parked on "}[s.Kind] + s.On
 	}
@@ -117,7 +124,8 @@ func pack(bars []box) (rows [][]box) {
 			rows[i] = append(rows[i], bar)
 			continue
 		}
-		before.Label, before.Tip, before.Width = bar.Name, "several runs of "+bar.Name, max(before.Width, bar.X+bar.Width-before.X)
+		before.Label, before.Tip, before.Width =
+			bar.Name, "several runs of "+bar.Name, max(before.Width, bar.X+bar.Width-before.X)
 		if bar.end.After(before.end) {
 			before.end = bar.end
 		}
@@ -204,7 +212,9 @@ func (v *Visit) chosenWindow() window {
 	if i := slices.IndexFunc(windows, func(w window) bool { return strings.EqualFold(w.Name, name) }); i >= 0 {
 		return windows[i]
 	}
-	return windows[slices.IndexFunc(windows, func(w window) bool { return w.length >= min(v.Now.Sub(v.Own.Activity.Beginning()), time.Hour) })]
+	return windows[slices.IndexFunc(windows, func(w window) bool {
+		return w.length >= min(v.Now.Sub(v.Own.Activity.Beginning()), time.Hour)
+	})]
 }
 
 func drawTimeline(ctx context.Context, v *Visit) (Page, error) {

@@ -18,7 +18,8 @@ import (
 // plotWidth and plotHeight are those of a plot's view box.
 const plotWidth, plotHeight = 1000, 100
 
-// period is how far back a chart of use looks. A longer one reads more history and changes less, so it is asked for less often.
+// period is how far back a chart of use looks. A longer one reads more history and changes less,
+// so it is asked for less often.
 type period struct {
 	Name                string
 	length, step, every time.Duration
@@ -61,9 +62,13 @@ func plotOf(name string, rows []*pb.MemberUse, of func(*pb.MemberUse) *pb.Hours,
 			continue
 		}
 		span := length.Hours()
-		columns = append(columns, column{x(start), x(start.Add(length)), h.GetCapacity() / span, min(h.GetOwner()+h.GetGuests(), h.GetCapacity()) / span, h.GetOwner() / span})
+		columns = append(columns, column{
+			x(start), x(start.Add(length)), h.GetCapacity() / span, min(h.GetOwner()+h.GetGuests(), h.GetCapacity()) / span,
+			h.GetOwner() / span,
+		})
 		p.Most = max(p.Most, h.GetCapacity()/span)
-		p.Total.Capacity, p.Total.Owner, p.Total.Guests = p.Total.Capacity+h.GetCapacity(), p.Total.Owner+h.GetOwner(), p.Total.Guests+h.GetGuests()
+		p.Total.Capacity, p.Total.Owner, p.Total.Guests =
+			p.Total.Capacity+h.GetCapacity(), p.Total.Owner+h.GetOwner(), p.Total.Guests+h.GetGuests()
 	}
 	area := func(height func(column) float64) string {
 		var path strings.Builder
@@ -78,7 +83,8 @@ func plotOf(name string, rows []*pb.MemberUse, of func(*pb.MemberUse) *pb.Hours,
 		}
 		return path.String()
 	}
-	p.Capacity, p.Both, p.Owner = area(func(c column) float64 { return c.capacity }), area(func(c column) float64 { return c.both }), area(func(c column) float64 { return c.owner })
+	p.Capacity, p.Both, p.Owner = area(func(c column) float64 { return c.capacity }),
+		area(func(c column) float64 { return c.both }), area(func(c column) float64 { return c.owner })
 	return p
 }
 
@@ -91,7 +97,10 @@ func (p period) plots(ctx context.Context, c *client.Client, member string) ([]p
 	}
 	var rows []*pb.MemberUse
 	err := c.Use(ctx, req, func(row *pb.MemberUse) error { rows = append(rows, row); return nil })
-	plots := []plot{plotOf("GPU", rows, (*pb.MemberUse).GetGpuHours, from, now), plotOf("core", rows, (*pb.MemberUse).GetCoreHours, from, now)}
+	plots := []plot{
+		plotOf("GPU", rows, (*pb.MemberUse).GetGpuHours, from, now),
+		plotOf("core", rows, (*pb.MemberUse).GetCoreHours, from, now),
+	}
 	return slices.DeleteFunc(plots, func(p plot) bool { return p.Most == 0 }), err
 }
 
@@ -101,19 +110,22 @@ func (v *Visit) gained(ctx context.Context) *pb.Gained {
 	return gained
 }
 
-// useOf charts a member's use, or with "" the fleet's. By default it covers the shortest period that holds all history, up to a week.
+// useOf charts a member's use, or with "" the fleet's. By default it covers the shortest period that holds all history,
+// up to a week.
 func (v *Visit) useOf(ctx context.Context, member string) useChart {
 	chosen := slices.IndexFunc(periods, func(p period) bool { return p.Name == v.Query("use") })
 	if since := v.gained(ctx).GetSince(); chosen < 0 && since != nil {
-		chosen = slices.IndexFunc(periods, func(p period) bool { return p.length >= min(v.Now.Sub(since.AsTime()), 7*24*time.Hour) })
+		chosen = slices.IndexFunc(periods,
+			func(p period) bool { return p.length >= min(v.Now.Sub(since.AsTime()), 7*24*time.Hour) })
 	}
 	chart := useChart{Visit: v, Periods: periods, Period: periods[max(chosen, 0)]}
 	ctx, cancel := context.WithTimeout(ctx, viewer.BriefWait)
 	defer cancel()
 	var err error
-	chart.Plots, err = viewer.AskEvery(ctx, v.Shared, "use "+chart.Period.Name+" "+member, chart.Period.every, func(ctx context.Context) ([]plot, error) {
-		return chart.Period.plots(ctx, v.Shared.Client, member)
-	})
+	chart.Plots, err = viewer.AskEvery(ctx, v.Shared, "use "+chart.Period.Name+" "+member, chart.Period.every,
+		func(ctx context.Context) ([]plot, error) {
+			return chart.Period.plots(ctx, v.Shared.Client, member)
+		})
 	if err != nil && len(chart.Plots) == 0 {
 		chart.Problem = viewer.Pending(err, "its history")
 	}

@@ -58,7 +58,8 @@ func whereIs(w *pb.WorkView) string {
 	for _, p := range w.GetPlacements() {
 		members = append(members, p.GetMember())
 	}
-	members = slices.Compact(slices.Sorted(slices.Values(slices.DeleteFunc(members, func(m string) bool { return m == "" }))))
+	members = slices.Compact(slices.Sorted(slices.Values(slices.DeleteFunc(members,
+		func(m string) bool { return m == "" }))))
 	if len(members) > membersNamed {
 		return units.Count(len(members), "member")
 	}
@@ -68,7 +69,8 @@ func whereIs(w *pb.WorkView) string {
 func (p *workPage) addQueue(ctx context.Context) error {
 	view, err := viewer.Ask(ctx, p.Own, "queue", p.Own.Queue)
 	search := p.Query("q")
-	tasks := slices.DeleteFunc(slices.Clone(view.GetTasks()), func(t *pb.QueuedTask) bool { return !matches(search, t.GetName(), t.GetKeyspace(), t.GetUser()) })
+	tasks := slices.DeleteFunc(slices.Clone(view.GetTasks()),
+		func(t *pb.QueuedTask) bool { return !matches(search, t.GetName(), t.GetKeyspace(), t.GetUser()) })
 	p.Unlisted = int(view.GetUnlisted()) + max(len(tasks)-queueShown, 0)
 	explained := 0
 	for _, t := range tasks[:min(len(tasks), queueShown)] {

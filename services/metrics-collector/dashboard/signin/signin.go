@@ -66,14 +66,16 @@ func (ps sessions) add(secret string, p *session) {
 	ps[digest(secret)] = p
 }
 
-// Credentials are the two halves of a sign-in. A browser sends a cookie to every port of a host, and guests may listen on loopback,
-// so the cookie alone is worth nothing. The key is in the page's own storage, which no other port can read.
+// Credentials are the two halves of a sign-in. A browser sends a cookie to every port of a host,
+// and guests may listen on loopback, so the cookie alone is worth nothing.
+// The key is in the page's own storage, which no other port can read.
 type Credentials struct{ Cookie, Key string }
 
 func (c Credentials) secret() string { return c.Cookie + " " + c.Key }
 
-// Store keeps the sign-ins that can act only in memory. An open page offers its credentials to whatever takes the port while the
-// dashboard is away, and they must be worthless by then. Read-only ones are saved, since nobody attends a wall screen.
+// Store keeps the sign-ins that can act only in memory. An open page offers its credentials to whatever takes the port
+// while the dashboard is away, and they must be worthless by then.
+// Read-only ones are saved, since nobody attends a wall screen.
 type Store struct {
 	// file is where the read-only ones are saved, with the url at which their browsers look. With none, they are not.
 	file, url string
@@ -141,7 +143,8 @@ func (s *Store) CountStream(ctx context.Context, user string) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.streams[user] >= StreamsPerUser || s.allStreams >= maxStreams {
-		return fleet.Refuse(fleet.TryLater, "the dashboard has as many pages open as it allows, %d for one user and %d in all; close some", StreamsPerUser, maxStreams)
+		return fleet.Refuse(fleet.TryLater, "the dashboard has as many pages open as it allows, "+
+			"%d for one user and %d in all; close some", StreamsPerUser, maxStreams)
 	}
 	s.streams[user]++
 	s.allStreams++

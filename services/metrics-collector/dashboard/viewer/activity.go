@@ -35,7 +35,8 @@ type Subject struct {
 	member, state string
 }
 
-// Interval is a time for which a placement was on a member, or a member was in some state. It has no end while that lasts.
+// Interval is a time for which a placement was on a member, or a member was in some state.
+// It has no end while that lasts.
 type Interval struct {
 	Subject
 	ID         int
@@ -57,7 +58,8 @@ type Activity struct {
 	open   map[Subject]*Interval
 	closed []*Interval
 	count  int
-	// told is when an event last told of a member's state or of some work on a member, and inferred when work was last seen there without one.
+	// told is when an event last told of a member's state or of some work on a member,
+	// and inferred when work was last seen there without one.
 	told, inferred map[Subject]time.Time
 	// stepped is when each task that has not ended last began a step.
 	stepped map[Subject]time.Time
@@ -66,7 +68,10 @@ type Activity struct {
 }
 
 func newActivity() *Activity {
-	return &Activity{open: map[Subject]*Interval{}, told: map[Subject]time.Time{}, inferred: map[Subject]time.Time{}, stepped: map[Subject]time.Time{}}
+	return &Activity{
+		open: map[Subject]*Interval{}, told: map[Subject]time.Time{}, inferred: map[Subject]time.Time{},
+		stepped: map[Subject]time.Time{},
+	}
 }
 
 func (p *Activity) begin(s Subject, on, kind, why string, at time.Time) {
@@ -114,11 +119,13 @@ func (p *Activity) take(e *pb.Event) {
 	work := Subject{Keyspace: e.GetKeyspace(), Name: e.GetName()}
 	placement := Subject{Keyspace: e.GetKeyspace(), Name: e.GetName(), Index: e.GetIndex()}
 	switch family, _, _ := strings.Cut(e.GetKind(), "."); e.GetKind() {
-	case "placement.placed", "placement.running", "placement.resumed", "placement.replaced", "placement.unparked", "placement.interrupted":
+	case "placement.placed", "placement.running", "placement.resumed", "placement.replaced", "placement.unparked",
+		"placement.interrupted":
 		p.place(placement, e.GetMember(), Ran, at)
 	case "placement.parked":
 		p.place(placement, e.GetMember(), WasParked, at)
-	case "placement.stopped", "placement.removed", "placement.requeued", "subtask.succeed", "subtask.failed", "subtask.canceled":
+	case "placement.stopped", "placement.removed", "placement.requeued", "subtask.succeed", "subtask.failed",
+		"subtask.canceled":
 		p.leave(placement, e.GetMember(), at)
 	case "task.running":
 		p.stepped[work] = at
@@ -140,8 +147,10 @@ func (p *Activity) take(e *pb.Event) {
 
 // routine events would crowd out the news.
 var routine = map[string]bool{
-	"move.stopping": true, "move.switching": true, "placement.placed": true, "placement.removed": true, "subtask.succeed": true, "subtask.canceled": true,
-	"task.submitted": true, "task.cancelling": true, "task.reverting": true, "task.pausing": true, "task.resuming": true, "task.modifying": true,
+	"move.stopping": true, "move.switching": true, "placement.placed": true, "placement.removed": true,
+	"subtask.succeed": true, "subtask.canceled": true,
+	"task.submitted": true, "task.cancelling": true, "task.reverting": true, "task.pausing": true, "task.resuming": true,
+	"task.modifying": true,
 }
 
 var (
@@ -190,7 +199,8 @@ func (p *Activity) takeMove(e *pb.Event, at time.Time) {
 }
 
 func (p *Activity) trim(now time.Time) {
-	p.closed = slices.DeleteFunc(p.closed[max(len(p.closed)-maxIntervals, 0):], func(s *Interval) bool { return now.Sub(s.End) > ActivityLasts })
+	p.closed = slices.DeleteFunc(p.closed[max(len(p.closed)-maxIntervals, 0):],
+		func(s *Interval) bool { return now.Sub(s.End) > ActivityLasts })
 	p.moves = p.moves[max(len(p.moves)-maxMoves, 0):]
 }
 
@@ -221,7 +231,9 @@ func (p *Activity) Since(from time.Time) (map[string][]Interval, []*pb.Move) {
 		}
 	}
 	for _, intervals := range byMember {
-		slices.SortFunc(intervals, func(a, b Interval) int { return cmp.Or(a.Start.Compare(b.Start), cmp.Compare(a.ID, b.ID)) })
+		slices.SortFunc(intervals, func(a, b Interval) int {
+			return cmp.Or(a.Start.Compare(b.Start), cmp.Compare(a.ID, b.ID))
+		})
 	}
 	return byMember, slices.Clone(p.moves)
 }

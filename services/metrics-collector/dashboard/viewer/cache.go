@@ -39,7 +39,9 @@ func Ask[T any](ctx context.Context, v *Viewer, question string, ask func(contex
 }
 
 // AskEvery is Ask with a longer rest after each good answer.
-func AskEvery[T any](ctx context.Context, v *Viewer, question string, rest time.Duration, ask func(context.Context) (T, error)) (T, error) {
+func AskEvery[T any](
+	ctx context.Context, v *Viewer, question string, rest time.Duration, ask func(context.Context) (T, error),
+) (T, error) {
 	v.mu.Lock()
 	a, known := v.answers.Get(question)
 	if !known {
@@ -94,7 +96,9 @@ func (a *answer) refresh(v *Viewer, rest time.Duration, ask func() (any, error))
 }
 
 // AskBriefly is Ask for a part that its page can do without.
-func AskBriefly[T any](ctx context.Context, v *Viewer, question string, ask func(context.Context) (T, error)) (T, error) {
+func AskBriefly[T any](
+	ctx context.Context, v *Viewer, question string, ask func(context.Context) (T, error),
+) (T, error) {
 	ctx, cancel := context.WithTimeout(ctx, BriefWait)
 	defer cancel()
 	return Ask(ctx, v, question, ask)

@@ -8,8 +8,9 @@ import (
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
-// infer adds what is so at present, though no event has told of it: what began before the first that was read, and the subtasks of a step
-// too wide to have events. Both lists must be older than the events, or they would start what has yet to be told.
+// infer adds what is so at present, though no event has told of it: what began before the first that was read,
+// and the subtasks of a step too wide to have events.
+// Both lists must be older than the events, or they would start what has yet to be told.
 func (p *Activity) infer(members []*pb.MemberView, work []*pb.WorkView, now time.Time) {
 	for _, m := range members {
 		p.inferState(m, WasBusy, m.GetBusy())
@@ -46,7 +47,8 @@ func (p *Activity) inferGuest(s Subject, index uint32, now time.Time) {
 		start = p.begins
 	}
 	// What was told of an earlier step says nothing of this one.
-	if told := p.told[s]; !told.IsZero() && !told.Before(start) || p.open[Subject{Keyspace: s.Keyspace, Name: s.Name, Index: index}] != nil {
+	if told := p.told[s]; !told.IsZero() && !told.Before(start) ||
+		p.open[Subject{Keyspace: s.Keyspace, Name: s.Name, Index: index}] != nil {
 		return
 	}
 	// A sweep may leave a member and come back, and is then not drawn from its start again.

@@ -45,7 +45,8 @@ func (v *Viewer) Show(ctx context.Context, keyspace, name string) (*pb.WorkDetai
 
 // Why is the client's, cached.
 func (v *Viewer) Why(ctx context.Context, keyspace, name string) (*pb.Explanation, error) {
-	return Ask(ctx, v, "why "+keyspace+" "+name, func(ctx context.Context) (*pb.Explanation, error) { return v.In(keyspace).Why(ctx, name) })
+	return Ask(ctx, v, "why "+keyspace+" "+name,
+		func(ctx context.Context) (*pb.Explanation, error) { return v.In(keyspace).Why(ctx, name) })
 }
 
 // IsUp is false for a member that has left, too.
@@ -65,7 +66,8 @@ func GuestsByMember(work []*pb.WorkView) map[string][]Guest {
 	for _, w := range work {
 		for _, p := range w.GetPlacements() {
 			if p.GetState() != pb.PlacementState_PLACEMENT_STATE_STOPPED || p.GetMove() != "" {
-				guests[p.GetMember()] = append(guests[p.GetMember()], Guest{p, w.GetKeyspace(), w.GetName(), Label(w.GetName(), p.GetIndex())})
+				guests[p.GetMember()] = append(guests[p.GetMember()],
+					Guest{p, w.GetKeyspace(), w.GetName(), Label(w.GetName(), p.GetIndex())})
 			}
 		}
 	}

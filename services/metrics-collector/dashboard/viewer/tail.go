@@ -54,7 +54,8 @@ func (t *tail) take(piece *pb.LogPiece) error {
 	defer t.mu.Unlock()
 	stream := fleet.Word(piece.GetStream())
 	var open *rawLine
-	if i := slices.IndexFunc(t.lines, func(l *rawLine) bool { return !l.whole && l.run == piece.GetRun() && l.Stream == stream }); i >= 0 {
+	if i := slices.IndexFunc(t.lines,
+		func(l *rawLine) bool { return !l.whole && l.run == piece.GetRun() && l.Stream == stream }); i >= 0 {
 		open = t.lines[i]
 	}
 	for text := range bytes.Lines(piece.GetData()) {

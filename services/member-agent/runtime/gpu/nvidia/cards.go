@@ -57,7 +57,8 @@ func describe(lib *nvml, index uint32) (*card, error) {
 	}
 	uuid, name := make([]byte, textSize), make([]byte, textSize)
 	usable, _, code := lib.memory(d)
-	if err := cmp.Or(code.optional(), lib.uuid(d, &uuid[0], textSize).err(), lib.name(d, &name[0], textSize).err()); err != nil {
+	if err := cmp.Or(code.optional(), lib.uuid(d, &uuid[0], textSize).err(),
+		lib.name(d, &name[0], textSize).err()); err != nil {
 		return nil, err
 	}
 	devices := slices.Clone(sharedDevices)
@@ -66,7 +67,8 @@ func describe(lib *nvml, index uint32) (*card, error) {
 		devices = slices.Insert(devices, 0, fmt.Sprint("/dev/nvidia", minor))
 	}
 	return &card{device: d, Card: gpu.Card{
-		UUID: unix.ByteSliceToString(uuid), Model: unix.ByteSliceToString(name), Index: int(index), MemoryBytes: usable, Devices: devices,
+		UUID: unix.ByteSliceToString(uuid), Model: unix.ByteSliceToString(name), Index: int(index), MemoryBytes: usable,
+		Devices: devices,
 	}}, nil
 }
 

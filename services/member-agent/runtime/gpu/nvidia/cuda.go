@@ -48,7 +48,8 @@ const (
 	cudaFailed
 )
 
-// arguments stands for the four calls' structures, which all have 64 bytes. Only Lock's begins with a timeout, and Restore has its own; the rest must be zero.
+// arguments stands for the four calls' structures, which all have 64 bytes.
+// Only Lock's begins with a timeout, and Restore has its own; the rest must be zero.
 type arguments struct {
 	_                structs.HostLayout
 	timeoutMillis, _ uint32

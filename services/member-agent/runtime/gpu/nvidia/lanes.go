@@ -13,8 +13,8 @@ const mostLanes = 64
 
 var errSwamped = errors.New("too many calls to the driver are unanswered")
 
-// lanes lets one call for each key into a library at a time. A call that hangs there cannot be ended and keeps its thread,
-// so it holds up later ones for the same card or process, and no others.
+// lanes lets one call for each key into a library at a time. A call that hangs there cannot be ended and keeps its
+// thread, so it holds up later ones for the same card or process, and no others.
 type lanes[K comparable] struct {
 	mu   sync.Mutex
 	busy map[K]chan struct{}

@@ -99,7 +99,8 @@ func (p *parker) Checkpoint(ctx context.Context, pid int) error {
 	return p.call(ctx, "checkpointing", pid, func() cudaCode { return p.lib.checkpoint(int32(pid), &arguments{}) })
 }
 
-// Restore must wait until the memory is known to fit. Driver 580 is reported to refuse every later attempt after one that ran out.
+// Restore must wait until the memory is known to fit.
+// Driver 580 is reported to refuse every later attempt after one that ran out.
 func (p *parker) Restore(ctx context.Context, pid int, swaps ...gpu.Swap) error {
 	pairs := make([]swap, len(swaps))
 	for i, s := range swaps {

@@ -34,7 +34,8 @@ func (m *monitor) processes(c *card) ([]gpu.Process, error) {
 }
 
 // processesIn reads entries of three words: the process id, its memory, and two ids that are all ones outside MIG mode.
-// Drivers 535.43 to 535.86 add a fourth under the same symbol. Only then does the seventh word hold those ids, and not a process's.
+// Drivers 535.43 to 535.86 add a fourth under the same symbol. Only then does the seventh word hold those ids,
+// and not a process's.
 func processesIn(entries []processRoom) (found []gpu.Process) {
 	word, stride := func(i int) uint64 { return entries[i/len(entries[0])][i%len(entries[0])] }, 3
 	if len(entries) > 1 && word(6) == notAvailable {

@@ -52,7 +52,10 @@ func (m *monitor) read(c *card) (gpu.Reading, error) {
 	_, used, code := m.lib.memory(c.device)
 	processes, errProcesses := m.processes(c)
 	samples, errSamples := m.samples(c)
-	r := gpu.Reading{UsedBytes: used, Utilisation: float64(min(rates.gpu, 100)) / 100, Processes: processes, Samples: samples, Fault: c.fault}
+	r := gpu.Reading{
+		UsedBytes: used, Utilisation: float64(min(rates.gpu, 100)) / 100, Processes: processes, Samples: samples,
+		Fault: c.fault,
+	}
 	return r, cmp.Or(errProcesses, code.optional(), errRates, errSamples)
 }
 

@@ -33,7 +33,9 @@ func TestNoDriverAndNoCardAreNoErrors(t *testing.T) {
 }
 
 func TestCardsAndTheirProcesses(t *testing.T) {
-	for name, machine := range map[string]func(testing.TB, ...gputest.Card) *gputest.Machine{"new": gputest.New, "old": gputest.NewOld, "wide": gputest.NewWide} {
+	for name, machine := range map[string]func(
+		testing.TB, ...gputest.Card,
+	) *gputest.Machine{"new": gputest.New, "old": gputest.NewOld, "wide": gputest.NewWide} {
 		t.Run(name, func(t *testing.T) {
 			m := machine(t, gputest.Card{}, gputest.Card{Model: "NVIDIA RTX A5000", MiB: 24 << 10})
 			d := mustOpen(t, m)
@@ -49,7 +51,9 @@ func TestCardsAndTheirProcesses(t *testing.T) {
 			equal(t, mustRead(t, d, m.UUID(0)), gpu.Reading{})
 			equal(t, mustRead(t, d, m.UUID(1)), gpu.Reading{
 				UsedBytes: 10 << 30, Utilisation: 1, Samples: []gpu.Use{{PID: trainer.Pid, Share: 0.99}},
-				Processes: []gpu.Process{{PID: trainer.Pid, MemoryBytes: 9 << 30}, {PID: desktop.Pid, MemoryBytes: 1 << 30, Graphics: true}},
+				Processes: []gpu.Process{
+					{PID: trainer.Pid, MemoryBytes: 9 << 30}, {PID: desktop.Pid, MemoryBytes: 1 << 30, Graphics: true},
+				},
 			})
 			await(t, "a reading between samples", func() bool { return len(mustRead(t, d, m.UUID(1)).Samples) == 0 })
 			m.Remove(desktop.Pid)
@@ -60,7 +64,8 @@ func TestCardsAndTheirProcesses(t *testing.T) {
 }
 
 func TestACrowdedCardInEitherLayout(t *testing.T) {
-	machines, want := []*gputest.Machine{gputest.New(t, gputest.Card{}), gputest.NewWide(t, gputest.Card{})}, map[int]uint64{}
+	machines, want := []*gputest.Machine{gputest.New(t, gputest.Card{}), gputest.NewWide(t, gputest.Card{})},
+		map[int]uint64{}
 	for i := 1; i <= 130; i++ {
 		pid := sleeper(t).Pid
 		want[pid] = uint64(i) << 20
@@ -82,7 +87,8 @@ func TestADesktopWithAComputeContextOnlyDraws(t *testing.T) {
 	d, pid := mustOpen(t, m), sleeper(t).Pid
 	for mib, draws := range map[int]bool{85: true, 596: true, 4096: false} {
 		m.Put(gputest.Process{PID: pid, MiB: mib, Both: true})
-		equal(t, mustRead(t, d, m.UUID(0)).Processes, []gpu.Process{{PID: pid, MemoryBytes: uint64(mib) << 20, Graphics: draws}})
+		equal(t, mustRead(t, d, m.UUID(0)).Processes,
+			[]gpu.Process{{PID: pid, MemoryBytes: uint64(mib) << 20, Graphics: draws}})
 	}
 }
 
@@ -135,12 +141,14 @@ func TestReplay(t *testing.T) {
 	await(t, "the two to share the card", func() bool {
 		r = mustRead(t, d, m.UUID(0))
 		shares.Add(time.Since(began), r)
-		return shares.Of(func(pid int) bool { return pid == guest }) > 0.1 && shares.Of(func(pid int) bool { return pid == owner }) > 0.1
+		return shares.Of(func(pid int) bool { return pid == guest }) > 0.1 &&
+			shares.Of(func(pid int) bool { return pid == owner }) > 0.1
 	})
 	equal(t, r.UsedBytes, (9412+1222)<<20)
 	must(t, d.Lock(t.Context(), guest))
 	must(t, d.Checkpoint(t.Context(), guest))
-	equal(t, slices.ContainsFunc(mustRead(t, d, m.UUID(0)).Processes, func(p gpu.Process) bool { return p.PID == guest }), false)
+	equal(t, slices.ContainsFunc(mustRead(t, d, m.UUID(0)).Processes,
+		func(p gpu.Process) bool { return p.PID == guest }), false)
 }
 
 func TestHungCallsReturnAndKeepFewThreads(t *testing.T) {
