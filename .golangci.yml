@@ -27,6 +27,9 @@ linters:
         - (*os.File).Close
         - (*os.Root).Close
         - (io.ReadCloser).Close
+        - (*debug/elf.File).Close
+        - (net.Listener).Close
+        - (*net.TCPConn).Close
         - (io.Closer).Close
         - (net.Conn).Close
         - (*net.UnixListener).Close

@@ -263,5 +263,5 @@ func TestWhatHasWrittenIntoItsEnvironmentGetsItsStopSignal(t *testing.T) {
 	l.ann.AwaitOutput("ready", "logs", "job")
 	l.ann.Run("unpin", "job")
 	_, warning, _ := l.ann.Try("move", "job", "m2")
-	l.has(warning, "it has written "+l.ann.Path("env/installed"))
+	l.has(warning, "it has changed "+l.ann.Path("env/installed"))
 }

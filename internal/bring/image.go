@@ -185,8 +185,8 @@ func (p *Plan) runAs(config oci.Config, layer *pb.Layer) error {
 	hasCommand := len(spec.GetCommand()) > 0 ||
 		slices.ContainsFunc(p.def.GetRecipe().GetSteps(), func(s *pb.Step) bool { return len(s.GetCommand()) > 0 })
 	if hasCommand {
-		spec.EntryPoint = append(entry, spec.GetEntryPoint()...)
-	} else if spec.Command = append(entry, config.Cmd...); len(spec.GetCommand()) == 0 {
+		spec.EntryPoint = slices.Concat(entry, spec.GetEntryPoint())
+	} else if spec.Command = slices.Concat(entry, config.Cmd); len(spec.GetCommand()) == 0 {
 		return errors.New("it has no command of its own; give one")
 	}
 	// The image's own words may name files relative to its directory. The user's name those that were shipped.

@@ -3,6 +3,7 @@ package environment
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"maps"
 	"os"
@@ -121,7 +122,7 @@ func runShell(ctx context.Context, vars map[string]string, args []string) error 
 	}
 	listed, err := cmd.Output()
 	if len(listed) == 0 {
-		return fmt.Errorf("bash ended with %v and said %.200q", err, complaints.String())
+		return errors.Join(fmt.Errorf("bash listed no variables, and said %.200q", complaints.String()), err)
 	}
 	clear(vars)
 	for pair := range strings.SplitSeq(string(listed), "\x00") {

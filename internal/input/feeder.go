@@ -110,7 +110,7 @@ func (f *Feeder) Serve(conn *tunnel.Conn) error {
 	defer conn.Close(nil)
 	state := &pb.InputState{}
 	if _, data, err := conn.Receive(); err != nil || bus.Decode(data, state) != nil {
-		return nil //nolint:nilerr // The next tunnel starts afresh.
+		return nil // The next tunnel starts afresh.
 	}
 	at := state.GetGiven()
 	if f.Size != nil {

@@ -95,7 +95,7 @@ func (s *server) follow(ctx context.Context, c *client.Client, path string) erro
 		done, err := f.look(ctx)
 		// The task may have been deleted, and its name given to another that has an order of its own.
 		if now := read(path); now == nil || now.Serial != f.Serial || ctx.Err() != nil {
-			return nil
+			return nil //nolint:nilerr // Then how the look went no longer matters.
 		}
 		if done && err == nil {
 			return os.Remove(path)

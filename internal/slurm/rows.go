@@ -131,10 +131,10 @@ func (r row) elapsed() time.Duration {
 
 // exitCode has the job's own code, and then the signal that ended it.
 func (r row) exitCode() string {
-	switch {
-	case r.state == failed:
+	switch r.state {
+	case failed:
 		return fmt.Sprint(max(r.result.GetExitCode(), 1), ":0")
-	case r.state == outOfMemory:
+	case outOfMemory:
 		return "0:125"
 	}
 	return "0:0"

@@ -10,8 +10,8 @@ import (
 )
 
 func TestConsumedSetsUseBesideNeeds(t *testing.T) {
-	result := func(seconds time.Duration, peak uint64, cpu, gpu float64) *pb.Result {
-		over := durationpb.New(seconds * time.Second)
+	result := func(seconds int, peak uint64, cpu, gpu float64) *pb.Result {
+		over := durationpb.New(time.Duration(seconds) * time.Second)
 		return &pb.Result{Consumed: &pb.Consumed{
 			Over: over, PeakMemoryBytes: peak, CpuSeconds: cpu, GpuSeconds: &gpu, PeakGpuMemoryBytes: 2 * peak,
 		}}

@@ -110,11 +110,12 @@ func layerRows(s *pb.Spec) (rows [][]string) {
 	for _, layer := range s.GetLayers() {
 		var about []string
 		name := shipping.NameOf(layer)
-		if layer.GetKind() == fleet.ImageLayer {
+		switch {
+		case layer.GetKind() == fleet.ImageLayer:
 			name = layer.GetOrigin()
-		} else if layer.GetKind() != fleet.DataLayer {
+		case layer.GetKind() != fleet.DataLayer:
 			about = append(about, layer.GetOrigin())
-		} else if layer.GetOrigin() != layer.GetPath() {
+		case layer.GetOrigin() != layer.GetPath():
 			about = append(about, "from "+layer.GetOrigin())
 		}
 		about = append(about, units.Count(int(layer.GetFiles()), "file")+" of "+units.Size(layer.GetBytes()))

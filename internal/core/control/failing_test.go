@@ -90,7 +90,7 @@ func TestAMemberThatFailsDifferentUsersIsPausedAndRecovers(t *testing.T) {
 	l.takeOver()
 	l.submit("name: t, array: 0-1, slots: 4")
 	l.same(l.where("t"), "m2 ")
-	l.has(l.member("m1").GetFailing(), "is failing")
+	l.has(l.m1().GetFailing(), "is failing")
 	l.has(l.why("t"), "1 failing")
 
 	l.end(nil, all)
@@ -105,9 +105,9 @@ func TestAPauseDoublesUntilASuccessAndUncordonEndsIt(t *testing.T) {
 	l.failOnM1("1", 3, 2)
 	l.pass(firstPause)
 	l.failOnM1("2", 3, 2)
-	l.has(l.member("m1").GetFailing(), "for 2m")
+	l.has(l.m1().GetFailing(), "for 2m")
 	l.cordon("m1", pb.Cordon_CORDON_LIFT)
-	l.same(l.member("m1").GetFailing(), "")
+	l.same(l.m1().GetFailing(), "")
 }
 
 func TestWhatDoesNotPauseAMember(t *testing.T) {
@@ -153,7 +153,7 @@ func TestAFailingCardIsPausedAndItsMemberIsNot(t *testing.T) {
 	l.submit("name: t, array: 0-1, needs: {gpus: 1}")
 	l.wantSubtasks("pending:1 running:0")
 	l.has(l.why("t"), "GPU 0 is failing")
-	l.has(l.member("m1").GetGpus()[0].GetBlocked(), "is failing")
+	l.has(l.m1().GetGpus()[0].GetBlocked(), "is failing")
 	l.end(nil, all)
 	l.pass(firstPause)
 	l.wantSubtasks("running:0-1")

@@ -21,7 +21,7 @@ func twoCoreLab(t *testing.T, wants map[string]float64) *lab {
 
 func (l *lab) wantBooked(millis uint32) {
 	l.t.Helper()
-	l.same(fmt.Sprint(l.member("m1").GetBooked().GetCpuMillis()), fmt.Sprint(millis))
+	l.same(fmt.Sprint(l.m1().GetBooked().GetCpuMillis()), fmt.Sprint(millis))
 }
 
 func TestABusySweepTakesACoreEach(t *testing.T) {

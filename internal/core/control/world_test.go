@@ -320,8 +320,8 @@ func stall(goal pb.Goal) func(*pb.Order, *pb.Report) {
 	}
 }
 
-func (w *world) member(name string) *pb.MemberView {
-	return w.state.Views.Members(&pb.ListRequest{Names: []string{name}}).GetMembers()[0]
+func (w *world) m1() *pb.MemberView {
+	return w.state.Views.Members(&pb.ListRequest{Names: []string{"m1"}}).GetMembers()[0]
 }
 
 // order returns what a placement's member has been told of it.

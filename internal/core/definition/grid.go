@@ -14,7 +14,7 @@ const (
 	// MaxTrials bounds a grid, each of whose subtasks keeps a result.
 	MaxTrials   = 100_000
 	maxGridKeys = 32
-	// GridPrefix, before a key, names the variable that {KEY} stands for. A script may well assign to KEY itself.
+	// GridPrefix and a key name the variable that {KEY} stands for. A script may well assign to KEY itself.
 	GridPrefix = "SUBLET_GRID_"
 )
 

@@ -78,11 +78,11 @@ func (s *Queue) stageOf(t *pb.Task) queue.Stage {
 // Enqueue keeps a task's place in step with its record.
 // anew has its precedence worked out again even if that has not changed.
 func (s *Queue) Enqueue(id string, anew bool) {
-	t, old := s.Doc.Tasks.Get(id), s.Queue.Get(id)
+	t, old := s.Doc.Tasks.Get(id), s.Get(id)
 	stage, work := s.stageOf(t), t.GetWork()
 	if stage == queue.Inactive {
 		if old != nil {
-			s.Queue.Put(old.Ticket, "", stage)
+			s.Put(old.Ticket, "", stage)
 		}
 		return
 	}
@@ -103,7 +103,7 @@ func (s *Queue) Enqueue(id string, anew bool) {
 			group += " on_revert"
 		}
 	}
-	s.noteStage(t, s.Queue.Put(ticket, group, stage))
+	s.noteStage(t, s.Put(ticket, group, stage))
 }
 
 // noteStage tells of a task that has to wait before it may compete for room, and of the end of that.
@@ -127,17 +127,17 @@ func (s *Queue) noteStage(t *pb.Task, stage queue.Stage) {
 func (s *Queue) Tend() bool {
 	if s.AccountsChanged {
 		s.AccountsChanged = false
-		s.Queue.Recompute(queue.Recompute{AllAccounts: true, Tasks: true})
+		s.Recompute(queue.Recompute{AllAccounts: true, Tasks: true})
 	}
 	if settings := s.Doc.Settings().Queue; settings != s.settings {
-		s.settings, s.Queue = settings, s.Queue.Replace(queue.Plugins(s.Doc, s.work.Runs, s.Now.Wall)...)
-		s.Queue.Receive(s.Shares)
+		s.settings, s.Queue = settings, s.Replace(queue.Plugins(s.Doc, s.work.Runs, s.Now.Wall)...)
+		s.Receive(s.Shares)
 	}
 	for range recomputedAtOnce {
 		if !s.HasRoom() {
 			return false
 		}
-		id := s.Queue.Stale()
+		id := s.Stale()
 		if id == "" {
 			return true
 		}
@@ -150,7 +150,7 @@ func (s *Queue) Tend() bool {
 // TakeShares takes a table of fair shares from the priority service.
 func (s *Queue) TakeShares(req *pb.FairShares) *pb.WriteReply {
 	s.Shares = &pb.FairShares{Digest: req.GetDigest(), Values: req.GetValues()}
-	s.Queue.Receive(s.Shares)
+	s.Receive(s.Shares)
 	s.StoreShares()
 	return &pb.WriteReply{}
 }
@@ -182,7 +182,7 @@ func (s *Queue) Running() queue.Running {
 
 // ExplainHold says what keeps a task from competing for room, or returns "".
 func (s *Queue) ExplainHold(t *pb.Task) (now, change string) {
-	e := s.Queue.Get(fleet.TaskID(t))
+	e := s.Get(fleet.TaskID(t))
 	switch {
 	case e == nil:
 	case e.Stage == queue.Depend:
@@ -195,7 +195,7 @@ func (s *Queue) ExplainHold(t *pb.Task) (now, change string) {
 		return fmt.Sprintf("it waits, since max_tasks is %d and that many are under way", s.Doc.Settings().MaxTasks),
 			"one of those ending, or an admin raising max_tasks"
 	case e.Stage == queue.Sched:
-		if most, why := s.Queue.Allow(&e.Ticket, s.Running()); most < fleet.RanksOf(t) {
+		if most, why := s.Allow(&e.Ticket, s.Running()); most < fleet.RanksOf(t) {
 			return "it waits, since " + why, "some of that ending, or an admin raising the limit"
 		}
 	}

@@ -126,7 +126,10 @@ func Idle(t *pb.Task) bool {
 }
 
 // A lower priority is a better one.
-const MaxPriority, DefaultPriority = 1024, 512
+const (
+	MaxPriority     = 1024
+	DefaultPriority = 512
+)
 
 // Failing says why a member's card, or with "" the member itself, is given no new work for a while, or returns "".
 // It reads after the name of either.

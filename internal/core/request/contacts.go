@@ -60,7 +60,7 @@ func (s *Commands) Notification(req *pb.NotificationRequest) (*pb.WriteReply, er
 		s.Doc.Notifications.Delete(n.GetId())
 		// Its user may since have removed the address, or lost the right to read that output.
 		if !slices.Contains(s.Doc.Contacts.Get(n.GetUser()).GetAddresses(), n.GetAddress()) ||
-			s.Doc.Rights(n.GetUser()).NeedKeyspace(n.GetKeyspace()) != nil {
+			!s.Doc.Rights(n.GetUser()).Reach(n.GetKeyspace()) {
 			return &pb.WriteReply{}, nil
 		}
 		return commit.Effect(n.GetId(), "taken", ""), nil

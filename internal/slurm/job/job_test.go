@@ -58,7 +58,7 @@ func TestDirectivesBecomeNeeds(t *testing.T) {
 func TestWhatCannotBeHonouredIsRefused(t *testing.T) {
 	for line, want := range map[string]string{
 		"-N 2": "job.sh:2: --nodes: a job has one node", "--gres=mps:1": "only resource is gpu", "--mem=1.5G": "not a size",
-		"--time = 5": "not a time", "--me=1": "ambiguous", "--tiem=1": "--time", "-J two words": "is no option",
+		"--time = 5": "not a time", "--me=1": "ambiguous", "--tme=1": "--time", "-J two words": "is no option",
 		"-d aftercorr:1": "not supported", "-d afterok:1?afterok:2": "not supported", "--hold": "not supported",
 		"-J 'open": "quotes", "-w a,b": "one node", "--export=A=1,2": "comma", "-c": "requires", "--signal=NONE": "no signal",
 	} {

@@ -124,7 +124,7 @@ var conditions = map[string]string{
 }
 
 // ErrDependency is for one that names no job.
-var ErrDependency = errors.New("Job dependency problem") //nolint:staticcheck // Clients look for Slurm's words.
+var ErrDependency = errors.New("Job dependency problem") // Clients look for Slurm's words.
 
 func (o *Options) setDependency(text string) error {
 	o.After, o.Singleton = nil, false

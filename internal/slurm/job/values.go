@@ -40,7 +40,8 @@ func parseArray(text string) (string, error) {
 }
 
 func parseOpenMode(text string) (appends bool, err error) {
-	if text == "" || !strings.HasPrefix("append", text) && !strings.HasPrefix("truncate", text) {
+	abbreviates := func(word string) bool { return strings.HasPrefix(word, text) }
+	if text == "" || !abbreviates("append") && !abbreviates("truncate") {
 		return false, fmt.Errorf("%.40q is neither append nor truncate", text)
 	}
 	return text[0] == 'a', nil

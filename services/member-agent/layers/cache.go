@@ -151,6 +151,13 @@ func (c *Cache) Hold(want Want) (*Hold, error) {
 	return h, nil
 }
 
+// Renew says that the layer is still in use. Holds are released in batches, whose order says nothing of that.
+func (h *Hold) Renew() {
+	h.layer.cache.mu.Lock()
+	defer h.layer.cache.mu.Unlock()
+	h.layer.usedAt = time.Now()
+}
+
 // Release may be called more than once.
 func (h *Hold) Release() {
 	l := h.layer
@@ -159,7 +166,7 @@ func (h *Hold) Release() {
 	if !slices.Contains(l.holds, h) {
 		return
 	}
-	l.holds, l.usedAt = slices.DeleteFunc(l.holds, func(other *Hold) bool { return other == h }), time.Now()
+	l.holds = slices.DeleteFunc(l.holds, func(other *Hold) bool { return other == h })
 	if len(l.holds) > 0 {
 		l.latest = l.holds[len(l.holds)-1].Want
 	}

@@ -79,7 +79,7 @@ func libraryName(path string) (string, error) {
 	}
 	file, err := elf.Open(path)
 	if err != nil {
-		return "", nil //nolint:nilerr // It is firmware or a setting.
+		return "", nil // It is firmware or a setting.
 	}
 	defer file.Close()
 	if names, _ := file.DynString(elf.DT_SONAME); len(names) == 1 && file.Class == elf.ELFCLASS64 {

@@ -67,7 +67,7 @@ type contents struct {
 }
 
 func (c *contents) close() {
-	c.Index.Close()
+	c.Close()
 	_, _ = c.files.Close(), c.marks.Close() // The layer is being removed.
 }
 

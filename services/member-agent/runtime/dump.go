@@ -121,7 +121,7 @@ func beyondPreDump(run *pb.Run, pids []int) uint64 {
 	}
 	_ = filepath.WalkDir(run.GetLaunch().GetPortable().GetTmp(), func(_ string, entry fs.DirEntry, err error) error {
 		if err != nil {
-			return nil // It has been removed.
+			return nil //nolint:nilerr // It has been removed.
 		}
 		if info, err := entry.Info(); err == nil {
 			total += max(uint64(info.Size()), uint64(os.Getpagesize()))

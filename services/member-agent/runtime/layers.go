@@ -246,6 +246,8 @@ func (m *Machine) tendLayers() (known bool) {
 		if attempt, ok := ordered[h.directory]; !needed[h] && (!ok || attempt != h.attempt) {
 			held.Release()
 			delete(ls.held, h)
+		} else {
+			held.Renew()
 		}
 	}
 	return true

@@ -72,7 +72,7 @@ func forward(_ *ssh.Server, _ *gossh.ServerConn, opening gossh.NewChannel, ctx s
 	if err != nil {
 		return
 	}
-	defer c.Close()
+	defer func() { _ = c.Close() }()
 	// Whatever goes wrong in one direction is that direction's end.
 	var sending sync.WaitGroup
 	sending.Go(func() {

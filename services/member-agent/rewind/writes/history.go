@@ -168,8 +168,8 @@ func (h *History) LastFinished(passes func(name string) bool) (last Moment) {
 }
 
 // SizeAt is the size that a growing file had at a moment, or -1 if it did not exist. Programs log a step either just
-// before they save it or just after, so the writes that came sooner after the moment than the last came before it
-// count too.
+// before they save it or just after, so the writes just after the moment count too. The next step's come about as long
+// after it as the last came before it, and the line is drawn halfway to those.
 func (h *History) SizeAt(name string, at Moment) (bytes int64, known bool) {
 	h.read(func() {
 		var existed bool
@@ -188,7 +188,7 @@ func (h *History) SizeAt(name string, at Moment) (bytes int64, known bool) {
 		if next < 0 {
 			next = len(f.sizes)
 		}
-		until := 2*at.Ran - f.sizes[next-1].last
+		until := at.Ran + (at.Ran-f.sizes[next-1].last)/2
 		for next < len(f.sizes) && f.sizes[next].at.Ran <= until {
 			next++
 		}

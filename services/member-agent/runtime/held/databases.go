@@ -152,13 +152,16 @@ func alignedIndexes(memory, wanted []byte) (indexes []int) {
 
 // search passes over the windows that have never been touched, which may be terabytes.
 func search(pid int, mapped []*procfs.ProcMap, look func(base uint64, memory []byte)) error {
-	memory, errMemory := os.Open(fmt.Sprintf("/proc/%d/mem", pid))
-	defer memory.Close()
-	pages, errPages := os.Open(fmt.Sprintf("/proc/%d/pagemap", pid))
-	defer pages.Close()
-	if err := cmp.Or(errMemory, errPages); err != nil {
+	memory, err := os.Open(fmt.Sprintf("/proc/%d/mem", pid))
+	if err != nil {
 		return err
 	}
+	defer memory.Close()
+	pages, err := os.Open(fmt.Sprintf("/proc/%d/pagemap", pid))
+	if err != nil {
+		return err
+	}
+	defer pages.Close()
 	buffer := make([]byte, window+overlap)
 	for _, m := range mapped {
 		for at := uint64(m.StartAddr); at < uint64(m.EndAddr); at += window {

@@ -168,8 +168,14 @@ func unpack(r io.Reader, header *tar.Header, left []string) error {
 // beginsWith reports whether one file begins with all of another.
 func beginsWith(path, prefix string) bool {
 	long, errLong := os.Open(path)
+	if errLong != nil {
+		return false
+	}
 	defer long.Close()
 	short, errShort := os.Open(prefix)
+	if errShort != nil {
+		return false
+	}
 	defer short.Close()
 	for a, b := make([]byte, 1<<20), make([]byte, 1<<20); errLong == nil && errShort == nil; {
 		var n int

@@ -24,7 +24,9 @@ const (
 	// Past these, a user's own oldest link or sign-in goes. The leader bounds the users.
 	sessionsPerUser = 16
 
-	maxStreams, StreamsPerUser = 512, 32
+	maxStreams = 512
+	// StreamsPerUser bounds the pages that one user has open.
+	StreamsPerUser = 32
 )
 
 // Person is a user between two revocations of their name.

@@ -13,6 +13,7 @@ import (
 )
 
 const (
+	// ActivityLasts is how far back the timeline goes.
 	ActivityLasts = 24 * time.Hour
 	// Past these, the oldest go.
 	maxIntervals, maxMoves, maxLatest = 20_000, 1000, 50

@@ -15,7 +15,7 @@ const (
 	// restFactor times as long as it took, which bounds the share of the leader's time that it can take.
 	leastRest, mostRest = FrameEvery * 9 / 10, 10 * time.Second
 	restFactor          = 10
-	// A page waits this long for a new answer before it makes do with one that is up to staleFor past its rest.
+	// BriefWait is how long a page waits for a new answer before it makes do with one up to staleFor past its rest.
 	BriefWait = 80 * time.Millisecond
 	staleFor  = 3 * time.Second
 )
