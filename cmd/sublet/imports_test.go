@@ -119,8 +119,8 @@ func TestImportRules(t *testing.T) {
 }
 
 // core is in the order of docs/architecture.md. Each package imports only those before it.
-var core = strings.Fields(`fleet definition reason sched/queue sched commit usage liveness placement move quota work
-	dispatch assign access request restore explain views control`)
+var core = strings.Fields(`notify fleet definition reason sched/queue sched commit usage liveness placement move
+	quota work dispatch assign access request restore explain views control`)
 
 func TestTheCoreCallsOneWayAndOnePackageWritesPlacements(t *testing.T) {
 	const root = "../../internal/core/"

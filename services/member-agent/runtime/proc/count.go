@@ -6,8 +6,10 @@ import (
 	"math"
 	"os"
 	"path/filepath"
+	"runtime"
 	"strconv"
 	"strings"
+	"sync"
 
 	"golang.org/x/sys/unix"
 )
@@ -37,6 +39,7 @@ func LimitThreads(most uint64) error {
 	if err := unix.Getrlimit(unix.RLIMIT_NPROC, &limit); err != nil || most == 0 {
 		return err
 	}
+	reserveThreads()
 	return unix.Setrlimit(unix.RLIMIT_NPROC, &unix.Rlimit{Cur: min(limit.Cur, most), Max: min(limit.Max, most)})
 }
 
@@ -57,4 +60,21 @@ func AllThreads() uint64 {
 	total, _, _ := strings.Cut(rest, " ")
 	count, _ := strconv.ParseUint(total, 10, 64) // The kernel wrote it.
 	return count
+}
+
+// reserveThreads leaves the Go runtime some idle threads. It dies if it cannot start one, as it could not once a guest
+// had used up the limit that it shares with this process.
+func reserveThreads() {
+	const spare = 3
+	var locked, done sync.WaitGroup
+	locked.Add(spare)
+	for range spare {
+		done.Go(func() {
+			runtime.LockOSThread()
+			defer runtime.UnlockOSThread()
+			locked.Done()
+			locked.Wait()
+		})
+	}
+	done.Wait()
 }
