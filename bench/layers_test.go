@@ -70,8 +70,9 @@ func (l *lan) run(member int, words ...string) string {
 	return l.laptop.run(l.alice, append(run, words...)...)
 }
 
-// hold returns once a member has all of some layers on its disk. A program keeps them arriving meanwhile.
-func (l *lan) hold(member int, flags ...string) {
+// hold returns once the first member has all of some layers on its disk. A program keeps them arriving meanwhile.
+func (l *lan) hold(flags ...string) {
+	const member = 0
 	name := fmt.Sprint("hold-", time.Now().UnixNano())
 	l.run(member, append(flags, "--detach", "--name", name, "--", "sleep", "3600")...)
 	l.alice.Await("the layers to be whole", func() bool {
@@ -94,9 +95,9 @@ func until(b *testing.B, run func() string) time.Duration {
 	return time.Unix(0, ended).Sub(began)
 }
 
-func medianOf(runs int, run func() time.Duration) time.Duration {
+func medianOfFive(run func() time.Duration) time.Duration {
 	var times []time.Duration
-	for range runs {
+	for range 5 {
 		times = append(times, run())
 	}
 	return median(times)
@@ -136,11 +137,11 @@ func BenchmarkEnvironment(b *testing.B) {
 	l.laptop.run(l.alice, "rsync", "-a", prefix, "rsync://"+lanAddress(2)+"/copy/")
 	copied := time.Since(began)
 	syscall.Sync()
-	here := medianOf(5, local)
+	here := medianOfFive(local)
 
 	beside(b, "nobody", on(0), copied+here, 1)
-	l.hold(0, "--environment", prefix)
-	beside(b, "member", medianOf(5, func() time.Duration { return on(0) }), here, 1.2)
+	l.hold("--environment", prefix)
+	beside(b, "member", medianOfFive(func() time.Duration { return on(0) }), here, 1.2)
 	beside(b, "fleet", on(1), here, 4)
 }
 
@@ -157,7 +158,7 @@ func BenchmarkSmallFiles(b *testing.B) {
 	const files = 100_000
 	l := newLAN(b, 1)
 	dir := smallFiles(l.alice, files)
-	l.hold(0, "--data", dir)
+	l.hold("--data", dir)
 	read := []string{
 		"sh", "-c", `began=$(date +%s%N); find "$0" -type f -exec cat {} + | wc -c; echo $(($(date +%s%N) - began))`, dir,
 	}
@@ -168,8 +169,8 @@ func BenchmarkSmallFiles(b *testing.B) {
 		}
 		return took
 	}
-	here := medianOf(5, func() time.Duration { return took(l.laptop.run(l.alice, read...)) })
-	there := medianOf(5, func() time.Duration { return took(l.run(0, append([]string{"--data", dir, "--"}, read...)...)) })
+	here := medianOfFive(func() time.Duration { return took(l.laptop.run(l.alice, read...)) })
+	there := medianOfFive(func() time.Duration { return took(l.run(0, append([]string{"--data", dir, "--"}, read...)...)) })
 	beside(b, "read", there, here, 1.1)
 }
 
@@ -191,6 +192,6 @@ func BenchmarkMillionFiles(b *testing.B) {
 	if said := l.run(0, "--data", dir, "--", "cat", dir+"/999/999999.txt"); !strings.HasSuffix(said, "0999999") {
 		b.Fatalf("it printed %q", said)
 	}
-	l.hold(0, "--data", dir)
+	l.hold("--data", dir)
 	b.ReportMetric(peak(), "MiB")
 }

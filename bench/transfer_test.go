@@ -93,7 +93,7 @@ func BenchmarkEightAtOnce(b *testing.B) {
 	to := func(count int) time.Duration {
 		name := fmt.Sprint("to-", count)
 		data := filepath.Dir(randomGiB(l.alice, name+"/data"))
-		l.hold(0, "--data", data)
+		l.hold("--data", data)
 		had := make([]int, count+1)
 		for member := range had {
 			had[member] = whole(member)

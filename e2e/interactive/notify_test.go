@@ -74,7 +74,7 @@ func TestAFailureIsToldOnceAcrossATakeover(t *testing.T) {
 	defer hook.Close()
 	relay, err := new(net.ListenConfig).Listen(t.Context(), "tcp", "127.0.0.1:0")
 	admin.Must(err)
-	defer relay.Close()
+	defer func() { _ = relay.Close() }()
 	go in.serveMail(relay)
 	admin.Must(os.Chmod(admin.Dir, 0o755))
 	services := admin.Apart()

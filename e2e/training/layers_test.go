@@ -161,6 +161,8 @@ func TestOnlyAGuestThatHasLeftItsEnvironmentAloneMovesLive(t *testing.T) {
 				cd project/.venv/lib/*/site-packages; touch tool.py`)
 			r.ann.Run("run", "--detach", "--name", "train", "--", "python", "script.py", action)
 			r.ann.Await("ready", func() bool { return strings.Contains(r.stdout(), "ready") })
+			// In its first second a subtask is stopped, and not moved.
+			r.ann.AwaitOutput("it moves live", "why", "train")
 			r.admin.Run("drain", r.ann.AwaitRunning("train/0", "").GetMember())
 			r.ann.Await("the move", func() bool {
 				moves := r.admin.Moves()

@@ -59,10 +59,10 @@ func (r run) moveThrice(args []string, weights string) {
 
 // loseWithoutCRIU moves the trainer to a member that has none.
 func (r run) loseWithoutCRIU(args []string) {
-	r.admin.WithoutCRIU()
-	r.admin.Agent("m3")
 	r.ann.Run(slices.Concat([]string{"run", "--detach", "--name", "train"}, args)...)
 	r.progress()
+	r.admin.WithoutCRIU()
+	r.admin.Agent("m3")
 	_, warning, _ := r.ann.Try("move", "train", "m3")
 	r.has(warning, "did not save when it was stopped, and lost")
 	if moves := r.admin.Moves(); moves[len(moves)-1].GetHow() != pb.How_HOW_FRESH || moves[len(moves)-1].GetLostMs() == 0 {
