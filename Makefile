@@ -33,13 +33,14 @@ test-native: $(if $(RACE),test-unit-race,test-unit)
 test-unit:
 	$(GO_TEST) ./...
 
-# These replay hours of virtual time on one goroutine each, where the detector would only slow them down.
-SIMULATED = $(shell go list ./internal/core/control/... ./internal/sim/faults/...)
+# The detector would only slow these down. Two replay hours of virtual time on one goroutine each, and the third starts
+# hundreds of copies of itself, each of which it would hold for a second at its exit.
+UNRACED = $(shell go list ./internal/core/control ./internal/sim/faults ./services/member-agent/runtime/sandbox)
 
 # Takes the place of test-unit, so that no test runs twice. Needs a C compiler.
 test-unit-race:
-	CGO_ENABLED=1 $(GO_TEST) -race $(filter-out $(SIMULATED),$(shell go list ./...))
-	$(GO_TEST) $(SIMULATED)
+	@CGO_ENABLED=1 GORACE=atexit_sleep_ms=0 $(GO_TEST) -race $(filter-out $(UNRACED),$(shell go list ./...))
+	$(GO_TEST) $(UNRACED)
 
 test-long:
 	$(GO_TEST) -count=1 -p 2 -parallel 6 $(NATIVE_E2E)
