@@ -2245,7 +2245,7 @@ var File_sublet_v1_task_proto protoreflect.FileDescriptor
 
 const file_sublet_v1_task_proto_rawDesc = "" +
 	"\n" +
-	"\x14sublet/v1/task.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18sublet/v1/document.proto\x1a\x17sublet/v1/process.proto\x1a\x14sublet/v1/pool.proto\x1a\x15sublet/v1/trial.proto\"\xe1\n" +
+	"\x14sublet/v1/task.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18sublet/v1/document.proto\x1a\x14sublet/v1/pool.proto\x1a\x17sublet/v1/process.proto\x1a\x15sublet/v1/trial.proto\"\xe1\n" +
 	"\n" +
 	"\x04Task\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x12\n" +
@@ -2612,8 +2612,8 @@ func file_sublet_v1_task_proto_init() {
 		return
 	}
 	file_sublet_v1_document_proto_init()
-	file_sublet_v1_process_proto_init()
 	file_sublet_v1_pool_proto_init()
+	file_sublet_v1_process_proto_init()
 	file_sublet_v1_trial_proto_init()
 	file_sublet_v1_task_proto_msgTypes[3].OneofWrappers = []any{}
 	file_sublet_v1_task_proto_msgTypes[6].OneofWrappers = []any{}
