@@ -128,7 +128,12 @@ func TestTheCacheIsMendedPreferredAndBounded(t *testing.T) {
 	l.ann.Must(damaged.Close())
 	read("a", "--on", "m2")
 
-	l.ann.Apply("{kind: program, name: reader, data: [" + l.ann.Path("sets/a") + "], command: [sleep, '600']}")
+	// The score also has the real load of each member's core, and the leader has to have heard what m2 holds.
+	l.admin.Run("settings", "set", "weight.layers=10")
+	reader := "{kind: program, name: reader, data: [" + l.ann.Path("sets/a") + "], command: [sleep, '600']"
+	l.ann.Apply(reader + ", require: [room=none]}")
+	l.ann.AwaitOutput(`m2 .* -?0\.00 +no`, "why", "reader")
+	l.ann.Apply(reader + "}")
 	l.ann.AwaitRunning("reader", "m2")
 	l.has(l.ann.Run("why", "reader"), "holds its layers", "LAYERS")
 	l.ann.Run("delete", "reader")

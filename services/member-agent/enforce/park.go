@@ -68,7 +68,7 @@ func (e *Enforcer) takeAside(ctx context.Context, run *pb.Run, why string, refus
 
 // takeOff locks first, which gives the owner the card's time at once. Its memory follows.
 func (e *Enforcer) takeOff(ctx context.Context, run *pb.Run, parking *pb.Parking) error {
-	if err := e.step(ctx, lockWithin, run, parking, gpu.Running, e.Driver.Lock); err != nil {
+	if err := step(ctx, e.Driver, lockWithin, run, parking, gpu.Running, e.Driver.Lock); err != nil {
 		return err
 	}
 	spare, err := spareMemory()
@@ -91,7 +91,7 @@ func (e *Enforcer) takeOff(ctx context.Context, run *pb.Run, parking *pb.Parking
 	if short {
 		return fmt.Errorf("the host has no room for its %s of GPU memory", units.Size(size))
 	}
-	if err := e.step(ctx, copyTime(parking), run, parking, gpu.Locked, e.Driver.Checkpoint); err != nil {
+	if err := step(ctx, e.Driver, copyTime(parking), run, parking, gpu.Locked, e.Driver.Checkpoint); err != nil {
 		return err
 	}
 	// It only brings forward the news that they are empty.
@@ -109,8 +109,8 @@ func copyTime(parking *pb.Parking) time.Duration {
 
 // step makes a call for each process that is in the state from.
 // They go side by side, since one may be waiting for another.
-func (e *Enforcer) step(
-	ctx context.Context, within time.Duration, run *pb.Run, parking *pb.Parking, from gpu.State,
+func step(
+	ctx context.Context, driver gpu.Driver, within time.Duration, run *pb.Run, parking *pb.Parking, from gpu.State,
 	call func(context.Context, int) error,
 ) error {
 	ctx, cancel := context.WithTimeout(ctx, within)
@@ -123,7 +123,7 @@ func (e *Enforcer) step(
 			if !ours() {
 				return nil
 			}
-			state, err := e.Driver.State(ctx, pid)
+			state, err := driver.State(ctx, pid)
 			if err == nil && state == from {
 				err = call(ctx, pid)
 			}
@@ -185,10 +185,10 @@ func (e *Enforcer) unpark(ctx context.Context, run *pb.Run, besideOwner bool) er
 		for card, before := range parking.GetGpusBefore() {
 			swaps = append(swaps, gpu.Swap{Before: before, After: card})
 		}
-		err := e.step(ctx, copyTime(parking), run, parking, gpu.Parked,
+		err := step(ctx, e.Driver, copyTime(parking), run, parking, gpu.Parked,
 			func(ctx context.Context, pid int) error { return e.Driver.Restore(ctx, pid, swaps...) })
 		if err == nil {
-			err = e.step(ctx, lockWithin, run, parking, gpu.Locked, e.Driver.Unlock)
+			err = step(ctx, e.Driver, lockWithin, run, parking, gpu.Locked, e.Driver.Unlock)
 		}
 		if err != nil && ctx.Err() == nil {
 			return errors.Join(err, e.Supervisor.Stop(reconcile.KeyOf(run),
