@@ -23,16 +23,17 @@ var torch = filepath.Join(cmp.Or(os.Getenv("SUBLET_TEST_TORCH"), "/opt/sublet-to
 
 func TestStockClientsAndScriptsWork(t *testing.T) {
 	t.Parallel()
-	admin := harness.New(t)
-	admin.Up(0, harness.Calm...)
-	admin.Agent("m1")
-	admin.Agent("m2")
 	for name, test := range map[string]func(user){
 		"submitit": submitit, "lightning": lightning, "snakemake": snakemake,
 		"pipeline": pipeline, "requeue": requeue, "detached": detached,
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
+			// In a shared fleet, one client's job could fill the member that another's is to move to.
+			admin := harness.New(t)
+			admin.Up(0, harness.Calm...)
+			admin.Agent("m1")
+			admin.Agent("m2")
 			test(newUser(t, admin, name, "testdata/"+name))
 		})
 	}
@@ -96,7 +97,9 @@ func (u user) move(id string) {
 	var reply *pb.WriteReply
 	u.Await("a move to begin", func() bool {
 		var err error
-		if reply, err = u.Client().Move(u.t.Context(), name, to); client.Code(err) != client.TryLater {
+		reply, err = u.Client().Move(u.t.Context(), name, to)
+		// The client's other jobs may have the room for a while.
+		if client.Code(err) != client.TryLater && !strings.Contains(fmt.Sprint(err), "is short of cpu") {
 			u.Must(err)
 		}
 		return err == nil
