@@ -67,7 +67,7 @@ func forward(_ *ssh.Server, _ *gossh.ServerConn, opening gossh.NewChannel, ctx s
 		_ = opening.Reject(gossh.ConnectionFailed, fmt.Sprint(err)) // The client has gone.
 		return
 	}
-	defer tcp.Close()
+	defer func() { _ = tcp.Close() }()
 	c, requests, err := opening.Accept()
 	if err != nil {
 		return
