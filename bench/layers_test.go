@@ -170,7 +170,9 @@ func BenchmarkSmallFiles(b *testing.B) {
 		return took
 	}
 	here := medianOfFive(func() time.Duration { return took(l.laptop.run(l.alice, read...)) })
-	there := medianOfFive(func() time.Duration { return took(l.run(0, append([]string{"--data", dir, "--"}, read...)...)) })
+	there := medianOfFive(func() time.Duration {
+		return took(l.run(0, append([]string{"--data", dir, "--"}, read...)...))
+	})
 	beside(b, "read", there, here, 1.1)
 }
 
