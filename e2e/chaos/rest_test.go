@@ -38,7 +38,8 @@ func (l *lab) measure() sizes {
 			// One looks after each directory that is kept for its day.
 			figures["go_goroutines"] -= float64(len(s.orphans()))
 		}
-		all[s.String()+" goroutines"] = size{figures["go_goroutines"], 6 * slack}
+		// A standby that takes over gains about 70, most of them one for each request that it answers.
+		all[s.String()+" goroutines"] = size{figures["go_goroutines"], 6 + 10*(slack-1)}
 		all[s.String()+" descriptors"] = size{figures["process_open_fds"], 3 * slack}
 		all[s.String()+" heap MiB"] = size{figures["go_gc_heap_live_bytes"] / mib, 6 * slack}
 	}
