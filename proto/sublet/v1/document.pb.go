@@ -665,7 +665,7 @@ func (x Interruption_Cause) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Interruption_Cause.Descriptor instead.
 func (Interruption_Cause) EnumDescriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{21, 0}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{22, 0}
 }
 
 // Head is the last key of every commit. Its compare-and-set fences a deposed leader.
@@ -866,8 +866,11 @@ type Member struct {
 	// Directories whose guests that incarnation started, and this one has no record of.
 	Strays []string `protobuf:"bytes,31,rep,name=strays,proto3" json:"strays,omitempty"`
 	// The layers that it has whole and has used last, each as its keyspace, a slash and the start of its manifest's id.
-	Layers        []string   `protobuf:"bytes,60,rep,name=layers,proto3" json:"layers,omitempty"`
-	Failing       []*Failing `protobuf:"bytes,90,rep,name=failing,proto3" json:"failing,omitempty"`
+	Layers  []string   `protobuf:"bytes,60,rep,name=layers,proto3" json:"layers,omitempty"`
+	Failing []*Failing `protobuf:"bytes,90,rep,name=failing,proto3" json:"failing,omitempty"`
+	// When it was first heard, or first heard by a release that keeps visits.
+	WatchedSince  *timestamppb.Timestamp `protobuf:"bytes,190,opt,name=watched_since,json=watchedSince,proto3" json:"watched_since,omitempty"`
+	Visits        []*Visits              `protobuf:"bytes,191,rep,name=visits,proto3" json:"visits,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -993,6 +996,84 @@ func (x *Member) GetFailing() []*Failing {
 	return nil
 }
 
+func (x *Member) GetWatchedSince() *timestamppb.Timestamp {
+	if x != nil {
+		return x.WatchedSince
+	}
+	return nil
+}
+
+func (x *Member) GetVisits() []*Visits {
+	if x != nil {
+		return x.Visits
+	}
+	return nil
+}
+
+// Visits are the latest times at which guests could not have a member, or one of its cards.
+type Visits struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The card's UUID, or empty for the whole member.
+	Gpu string `protobuf:"bytes,1,opt,name=gpu,proto3" json:"gpu,omitempty"`
+	// The start and the end of each, in minutes of Unix time, oldest first. One that still lasts has no end.
+	Minutes []uint32 `protobuf:"varint,2,rep,packed,name=minutes,proto3" json:"minutes,omitempty"`
+	// The end of the latest that was dropped. Nothing is known of the time before it.
+	KnownFrom     uint32 `protobuf:"varint,3,opt,name=known_from,json=knownFrom,proto3" json:"known_from,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Visits) Reset() {
+	*x = Visits{}
+	mi := &file_sublet_v1_document_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Visits) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Visits) ProtoMessage() {}
+
+func (x *Visits) ProtoReflect() protoreflect.Message {
+	mi := &file_sublet_v1_document_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Visits.ProtoReflect.Descriptor instead.
+func (*Visits) Descriptor() ([]byte, []int) {
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *Visits) GetGpu() string {
+	if x != nil {
+		return x.Gpu
+	}
+	return ""
+}
+
+func (x *Visits) GetMinutes() []uint32 {
+	if x != nil {
+		return x.Minutes
+	}
+	return nil
+}
+
+func (x *Visits) GetKnownFrom() uint32 {
+	if x != nil {
+		return x.KnownFrom
+	}
+	return 0
+}
+
 // Failing keeps new work off a member, or off one of its cards, on which different users' work has kept failing.
 type Failing struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1007,7 +1088,7 @@ type Failing struct {
 
 func (x *Failing) Reset() {
 	*x = Failing{}
-	mi := &file_sublet_v1_document_proto_msgTypes[3]
+	mi := &file_sublet_v1_document_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1019,7 +1100,7 @@ func (x *Failing) String() string {
 func (*Failing) ProtoMessage() {}
 
 func (x *Failing) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[3]
+	mi := &file_sublet_v1_document_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1032,7 +1113,7 @@ func (x *Failing) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Failing.ProtoReflect.Descriptor instead.
 func (*Failing) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{3}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *Failing) GetGpu() string {
@@ -1109,7 +1190,7 @@ type Facts struct {
 
 func (x *Facts) Reset() {
 	*x = Facts{}
-	mi := &file_sublet_v1_document_proto_msgTypes[4]
+	mi := &file_sublet_v1_document_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1121,7 +1202,7 @@ func (x *Facts) String() string {
 func (*Facts) ProtoMessage() {}
 
 func (x *Facts) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[4]
+	mi := &file_sublet_v1_document_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1134,7 +1215,7 @@ func (x *Facts) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Facts.ProtoReflect.Descriptor instead.
 func (*Facts) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{4}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Facts) GetCpus() string {
@@ -1344,7 +1425,7 @@ type Gpu struct {
 
 func (x *Gpu) Reset() {
 	*x = Gpu{}
-	mi := &file_sublet_v1_document_proto_msgTypes[5]
+	mi := &file_sublet_v1_document_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1356,7 +1437,7 @@ func (x *Gpu) String() string {
 func (*Gpu) ProtoMessage() {}
 
 func (x *Gpu) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[5]
+	mi := &file_sublet_v1_document_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1369,7 +1450,7 @@ func (x *Gpu) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Gpu.ProtoReflect.Descriptor instead.
 func (*Gpu) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{5}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Gpu) GetUuid() string {
@@ -1440,7 +1521,7 @@ type Confinement struct {
 
 func (x *Confinement) Reset() {
 	*x = Confinement{}
-	mi := &file_sublet_v1_document_proto_msgTypes[6]
+	mi := &file_sublet_v1_document_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1452,7 +1533,7 @@ func (x *Confinement) String() string {
 func (*Confinement) ProtoMessage() {}
 
 func (x *Confinement) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[6]
+	mi := &file_sublet_v1_document_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1465,7 +1546,7 @@ func (x *Confinement) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Confinement.ProtoReflect.Descriptor instead.
 func (*Confinement) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{6}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Confinement) GetUids() bool {
@@ -1555,7 +1636,7 @@ type Share struct {
 
 func (x *Share) Reset() {
 	*x = Share{}
-	mi := &file_sublet_v1_document_proto_msgTypes[7]
+	mi := &file_sublet_v1_document_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1567,7 +1648,7 @@ func (x *Share) String() string {
 func (*Share) ProtoMessage() {}
 
 func (x *Share) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[7]
+	mi := &file_sublet_v1_document_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1580,7 +1661,7 @@ func (x *Share) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Share.ProtoReflect.Descriptor instead.
 func (*Share) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{7}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Share) GetPath() string {
@@ -1607,7 +1688,7 @@ type Release struct {
 
 func (x *Release) Reset() {
 	*x = Release{}
-	mi := &file_sublet_v1_document_proto_msgTypes[8]
+	mi := &file_sublet_v1_document_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1619,7 +1700,7 @@ func (x *Release) String() string {
 func (*Release) ProtoMessage() {}
 
 func (x *Release) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[8]
+	mi := &file_sublet_v1_document_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1632,7 +1713,7 @@ func (x *Release) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Release.ProtoReflect.Descriptor instead.
 func (*Release) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{8}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Release) GetDirectory() string {
@@ -1694,7 +1775,7 @@ type Program struct {
 
 func (x *Program) Reset() {
 	*x = Program{}
-	mi := &file_sublet_v1_document_proto_msgTypes[9]
+	mi := &file_sublet_v1_document_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1706,7 +1787,7 @@ func (x *Program) String() string {
 func (*Program) ProtoMessage() {}
 
 func (x *Program) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[9]
+	mi := &file_sublet_v1_document_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1719,7 +1800,7 @@ func (x *Program) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Program.ProtoReflect.Descriptor instead.
 func (*Program) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{9}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Program) GetKeyspace() string {
@@ -1916,7 +1997,7 @@ type Revision struct {
 
 func (x *Revision) Reset() {
 	*x = Revision{}
-	mi := &file_sublet_v1_document_proto_msgTypes[10]
+	mi := &file_sublet_v1_document_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1928,7 +2009,7 @@ func (x *Revision) String() string {
 func (*Revision) ProtoMessage() {}
 
 func (x *Revision) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[10]
+	mi := &file_sublet_v1_document_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1941,7 +2022,7 @@ func (x *Revision) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Revision.ProtoReflect.Descriptor instead.
 func (*Revision) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{10}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *Revision) GetCommit() string {
@@ -1987,7 +2068,7 @@ type Group struct {
 
 func (x *Group) Reset() {
 	*x = Group{}
-	mi := &file_sublet_v1_document_proto_msgTypes[11]
+	mi := &file_sublet_v1_document_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1999,7 +2080,7 @@ func (x *Group) String() string {
 func (*Group) ProtoMessage() {}
 
 func (x *Group) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[11]
+	mi := &file_sublet_v1_document_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2012,7 +2093,7 @@ func (x *Group) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Group.ProtoReflect.Descriptor instead.
 func (*Group) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{11}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Group) GetKeyspace() string {
@@ -2153,7 +2234,7 @@ type Spec struct {
 
 func (x *Spec) Reset() {
 	*x = Spec{}
-	mi := &file_sublet_v1_document_proto_msgTypes[12]
+	mi := &file_sublet_v1_document_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2165,7 +2246,7 @@ func (x *Spec) String() string {
 func (*Spec) ProtoMessage() {}
 
 func (x *Spec) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[12]
+	mi := &file_sublet_v1_document_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2178,7 +2259,7 @@ func (x *Spec) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Spec.ProtoReflect.Descriptor instead.
 func (*Spec) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{12}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Spec) GetId() string {
@@ -2411,7 +2492,7 @@ type Batch struct {
 
 func (x *Batch) Reset() {
 	*x = Batch{}
-	mi := &file_sublet_v1_document_proto_msgTypes[13]
+	mi := &file_sublet_v1_document_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2423,7 +2504,7 @@ func (x *Batch) String() string {
 func (*Batch) ProtoMessage() {}
 
 func (x *Batch) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[13]
+	mi := &file_sublet_v1_document_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2436,7 +2517,7 @@ func (x *Batch) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Batch.ProtoReflect.Descriptor instead.
 func (*Batch) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{13}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Batch) GetStage() Stage {
@@ -2552,7 +2633,7 @@ type Needs struct {
 
 func (x *Needs) Reset() {
 	*x = Needs{}
-	mi := &file_sublet_v1_document_proto_msgTypes[14]
+	mi := &file_sublet_v1_document_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2564,7 +2645,7 @@ func (x *Needs) String() string {
 func (*Needs) ProtoMessage() {}
 
 func (x *Needs) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[14]
+	mi := &file_sublet_v1_document_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2577,7 +2658,7 @@ func (x *Needs) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Needs.ProtoReflect.Descriptor instead.
 func (*Needs) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{14}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *Needs) GetCpuMillis() uint32 {
@@ -2662,7 +2743,7 @@ type Ready struct {
 
 func (x *Ready) Reset() {
 	*x = Ready{}
-	mi := &file_sublet_v1_document_proto_msgTypes[15]
+	mi := &file_sublet_v1_document_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2674,7 +2755,7 @@ func (x *Ready) String() string {
 func (*Ready) ProtoMessage() {}
 
 func (x *Ready) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[15]
+	mi := &file_sublet_v1_document_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2687,7 +2768,7 @@ func (x *Ready) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Ready.ProtoReflect.Descriptor instead.
 func (*Ready) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{15}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *Ready) GetPort() uint32 {
@@ -2717,7 +2798,7 @@ type Stop struct {
 
 func (x *Stop) Reset() {
 	*x = Stop{}
-	mi := &file_sublet_v1_document_proto_msgTypes[16]
+	mi := &file_sublet_v1_document_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2729,7 +2810,7 @@ func (x *Stop) String() string {
 func (*Stop) ProtoMessage() {}
 
 func (x *Stop) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[16]
+	mi := &file_sublet_v1_document_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2742,7 +2823,7 @@ func (x *Stop) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Stop.ProtoReflect.Descriptor instead.
 func (*Stop) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{16}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *Stop) GetSignal() string {
@@ -2830,7 +2911,7 @@ type Placement struct {
 
 func (x *Placement) Reset() {
 	*x = Placement{}
-	mi := &file_sublet_v1_document_proto_msgTypes[17]
+	mi := &file_sublet_v1_document_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2842,7 +2923,7 @@ func (x *Placement) String() string {
 func (*Placement) ProtoMessage() {}
 
 func (x *Placement) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[17]
+	mi := &file_sublet_v1_document_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2855,7 +2936,7 @@ func (x *Placement) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Placement.ProtoReflect.Descriptor instead.
 func (*Placement) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{17}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *Placement) GetKeyspace() string {
@@ -3116,7 +3197,7 @@ type Directory struct {
 
 func (x *Directory) Reset() {
 	*x = Directory{}
-	mi := &file_sublet_v1_document_proto_msgTypes[18]
+	mi := &file_sublet_v1_document_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3128,7 +3209,7 @@ func (x *Directory) String() string {
 func (*Directory) ProtoMessage() {}
 
 func (x *Directory) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[18]
+	mi := &file_sublet_v1_document_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3141,7 +3222,7 @@ func (x *Directory) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Directory.ProtoReflect.Descriptor instead.
 func (*Directory) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{18}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *Directory) GetName() string {
@@ -3224,7 +3305,7 @@ type Holder struct {
 
 func (x *Holder) Reset() {
 	*x = Holder{}
-	mi := &file_sublet_v1_document_proto_msgTypes[19]
+	mi := &file_sublet_v1_document_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3236,7 +3317,7 @@ func (x *Holder) String() string {
 func (*Holder) ProtoMessage() {}
 
 func (x *Holder) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[19]
+	mi := &file_sublet_v1_document_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3249,7 +3330,7 @@ func (x *Holder) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Holder.ProtoReflect.Descriptor instead.
 func (*Holder) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{19}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *Holder) GetMember() string {
@@ -3285,7 +3366,7 @@ type Snapshot struct {
 
 func (x *Snapshot) Reset() {
 	*x = Snapshot{}
-	mi := &file_sublet_v1_document_proto_msgTypes[20]
+	mi := &file_sublet_v1_document_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3297,7 +3378,7 @@ func (x *Snapshot) String() string {
 func (*Snapshot) ProtoMessage() {}
 
 func (x *Snapshot) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[20]
+	mi := &file_sublet_v1_document_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3310,7 +3391,7 @@ func (x *Snapshot) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Snapshot.ProtoReflect.Descriptor instead.
 func (*Snapshot) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{20}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *Snapshot) GetManifest() string {
@@ -3388,7 +3469,7 @@ type Interruption struct {
 
 func (x *Interruption) Reset() {
 	*x = Interruption{}
-	mi := &file_sublet_v1_document_proto_msgTypes[21]
+	mi := &file_sublet_v1_document_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3400,7 +3481,7 @@ func (x *Interruption) String() string {
 func (*Interruption) ProtoMessage() {}
 
 func (x *Interruption) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[21]
+	mi := &file_sublet_v1_document_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3413,7 +3494,7 @@ func (x *Interruption) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Interruption.ProtoReflect.Descriptor instead.
 func (*Interruption) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{21}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *Interruption) GetAttempt() uint32 {
@@ -3507,7 +3588,7 @@ type Move struct {
 
 func (x *Move) Reset() {
 	*x = Move{}
-	mi := &file_sublet_v1_document_proto_msgTypes[22]
+	mi := &file_sublet_v1_document_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3519,7 +3600,7 @@ func (x *Move) String() string {
 func (*Move) ProtoMessage() {}
 
 func (x *Move) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[22]
+	mi := &file_sublet_v1_document_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3532,7 +3613,7 @@ func (x *Move) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Move.ProtoReflect.Descriptor instead.
 func (*Move) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{22}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *Move) GetId() string {
@@ -3730,7 +3811,7 @@ type Candidate struct {
 
 func (x *Candidate) Reset() {
 	*x = Candidate{}
-	mi := &file_sublet_v1_document_proto_msgTypes[23]
+	mi := &file_sublet_v1_document_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3742,7 +3823,7 @@ func (x *Candidate) String() string {
 func (*Candidate) ProtoMessage() {}
 
 func (x *Candidate) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[23]
+	mi := &file_sublet_v1_document_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3755,7 +3836,7 @@ func (x *Candidate) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Candidate.ProtoReflect.Descriptor instead.
 func (*Candidate) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{23}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *Candidate) GetMember() string {
@@ -3805,7 +3886,7 @@ type Leg struct {
 
 func (x *Leg) Reset() {
 	*x = Leg{}
-	mi := &file_sublet_v1_document_proto_msgTypes[24]
+	mi := &file_sublet_v1_document_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3817,7 +3898,7 @@ func (x *Leg) String() string {
 func (*Leg) ProtoMessage() {}
 
 func (x *Leg) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[24]
+	mi := &file_sublet_v1_document_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3830,7 +3911,7 @@ func (x *Leg) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Leg.ProtoReflect.Descriptor instead.
 func (*Leg) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{24}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *Leg) GetPlacement() string {
@@ -3900,7 +3981,7 @@ type StepStart struct {
 
 func (x *StepStart) Reset() {
 	*x = StepStart{}
-	mi := &file_sublet_v1_document_proto_msgTypes[25]
+	mi := &file_sublet_v1_document_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3912,7 +3993,7 @@ func (x *StepStart) String() string {
 func (*StepStart) ProtoMessage() {}
 
 func (x *StepStart) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[25]
+	mi := &file_sublet_v1_document_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3925,7 +4006,7 @@ func (x *StepStart) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StepStart.ProtoReflect.Descriptor instead.
 func (*StepStart) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{25}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *StepStart) GetStep() MoveStep {
@@ -3976,7 +4057,7 @@ type Event struct {
 
 func (x *Event) Reset() {
 	*x = Event{}
-	mi := &file_sublet_v1_document_proto_msgTypes[26]
+	mi := &file_sublet_v1_document_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3988,7 +4069,7 @@ func (x *Event) String() string {
 func (*Event) ProtoMessage() {}
 
 func (x *Event) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[26]
+	mi := &file_sublet_v1_document_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4001,7 +4082,7 @@ func (x *Event) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Event.ProtoReflect.Descriptor instead.
 func (*Event) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{26}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *Event) GetNumber() uint64 {
@@ -4106,7 +4187,7 @@ type Outbox struct {
 
 func (x *Outbox) Reset() {
 	*x = Outbox{}
-	mi := &file_sublet_v1_document_proto_msgTypes[27]
+	mi := &file_sublet_v1_document_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4118,7 +4199,7 @@ func (x *Outbox) String() string {
 func (*Outbox) ProtoMessage() {}
 
 func (x *Outbox) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[27]
+	mi := &file_sublet_v1_document_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4131,7 +4212,7 @@ func (x *Outbox) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Outbox.ProtoReflect.Descriptor instead.
 func (*Outbox) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{27}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *Outbox) GetVersion() uint64 {
@@ -4161,7 +4242,7 @@ type Receipt struct {
 
 func (x *Receipt) Reset() {
 	*x = Receipt{}
-	mi := &file_sublet_v1_document_proto_msgTypes[28]
+	mi := &file_sublet_v1_document_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4173,7 +4254,7 @@ func (x *Receipt) String() string {
 func (*Receipt) ProtoMessage() {}
 
 func (x *Receipt) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[28]
+	mi := &file_sublet_v1_document_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4186,7 +4267,7 @@ func (x *Receipt) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Receipt.ProtoReflect.Descriptor instead.
 func (*Receipt) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{28}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *Receipt) GetKey() string {
@@ -4231,7 +4312,7 @@ type WriteReply struct {
 
 func (x *WriteReply) Reset() {
 	*x = WriteReply{}
-	mi := &file_sublet_v1_document_proto_msgTypes[29]
+	mi := &file_sublet_v1_document_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4243,7 +4324,7 @@ func (x *WriteReply) String() string {
 func (*WriteReply) ProtoMessage() {}
 
 func (x *WriteReply) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[29]
+	mi := &file_sublet_v1_document_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4256,7 +4337,7 @@ func (x *WriteReply) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WriteReply.ProtoReflect.Descriptor instead.
 func (*WriteReply) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{29}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *WriteReply) GetEffects() []*Effect {
@@ -4299,7 +4380,7 @@ type Effect struct {
 
 func (x *Effect) Reset() {
 	*x = Effect{}
-	mi := &file_sublet_v1_document_proto_msgTypes[30]
+	mi := &file_sublet_v1_document_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4311,7 +4392,7 @@ func (x *Effect) String() string {
 func (*Effect) ProtoMessage() {}
 
 func (x *Effect) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[30]
+	mi := &file_sublet_v1_document_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4324,7 +4405,7 @@ func (x *Effect) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Effect.ProtoReflect.Descriptor instead.
 func (*Effect) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{30}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *Effect) GetName() string {
@@ -4360,7 +4441,7 @@ type Announcement struct {
 
 func (x *Announcement) Reset() {
 	*x = Announcement{}
-	mi := &file_sublet_v1_document_proto_msgTypes[31]
+	mi := &file_sublet_v1_document_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4372,7 +4453,7 @@ func (x *Announcement) String() string {
 func (*Announcement) ProtoMessage() {}
 
 func (x *Announcement) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[31]
+	mi := &file_sublet_v1_document_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4385,7 +4466,7 @@ func (x *Announcement) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Announcement.ProtoReflect.Descriptor instead.
 func (*Announcement) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{31}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *Announcement) GetLeader() string {
@@ -4431,7 +4512,7 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\x06values\x18\x01 \x03(\v2\x1f.sublet.v1.Settings.ValuesEntryR\x06values\x1a9\n" +
 	"\vValuesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xb1\x03\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x9f\x04\n" +
 	"\x06Member\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12,\n" +
 	"\x05state\x18\x02 \x01(\x0e2\x16.sublet.v1.MemberStateR\x05state\x12\x12\n" +
@@ -4445,7 +4526,14 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\aadopted\x18\x1e \x01(\tR\aadopted\x12\x16\n" +
 	"\x06strays\x18\x1f \x03(\tR\x06strays\x12\x16\n" +
 	"\x06layers\x18< \x03(\tR\x06layers\x12,\n" +
-	"\afailing\x18Z \x03(\v2\x12.sublet.v1.FailingR\afailing\"_\n" +
+	"\afailing\x18Z \x03(\v2\x12.sublet.v1.FailingR\afailing\x12@\n" +
+	"\rwatched_since\x18\xbe\x01 \x01(\v2\x1a.google.protobuf.TimestampR\fwatchedSince\x12*\n" +
+	"\x06visits\x18\xbf\x01 \x03(\v2\x11.sublet.v1.VisitsR\x06visits\"S\n" +
+	"\x06Visits\x12\x10\n" +
+	"\x03gpu\x18\x01 \x01(\tR\x03gpu\x12\x18\n" +
+	"\aminutes\x18\x02 \x03(\rR\aminutes\x12\x1d\n" +
+	"\n" +
+	"known_from\x18\x03 \x01(\rR\tknownFrom\"_\n" +
 	"\aFailing\x12\x10\n" +
 	"\x03gpu\x18\x01 \x01(\tR\x03gpu\x12\x10\n" +
 	"\x03why\x18\x02 \x01(\tR\x03why\x120\n" +
@@ -4904,7 +4992,7 @@ func file_sublet_v1_document_proto_rawDescGZIP() []byte {
 }
 
 var file_sublet_v1_document_proto_enumTypes = make([]protoimpl.EnumInfo, 11)
-var file_sublet_v1_document_proto_msgTypes = make([]protoimpl.MessageInfo, 36)
+var file_sublet_v1_document_proto_msgTypes = make([]protoimpl.MessageInfo, 37)
 var file_sublet_v1_document_proto_goTypes = []any{
 	(MemberState)(0),              // 0: sublet.v1.MemberState
 	(Migrate)(0),                  // 1: sublet.v1.Migrate
@@ -4920,129 +5008,132 @@ var file_sublet_v1_document_proto_goTypes = []any{
 	(*Head)(nil),                  // 11: sublet.v1.Head
 	(*Settings)(nil),              // 12: sublet.v1.Settings
 	(*Member)(nil),                // 13: sublet.v1.Member
-	(*Failing)(nil),               // 14: sublet.v1.Failing
-	(*Facts)(nil),                 // 15: sublet.v1.Facts
-	(*Gpu)(nil),                   // 16: sublet.v1.Gpu
-	(*Confinement)(nil),           // 17: sublet.v1.Confinement
-	(*Share)(nil),                 // 18: sublet.v1.Share
-	(*Release)(nil),               // 19: sublet.v1.Release
-	(*Program)(nil),               // 20: sublet.v1.Program
-	(*Revision)(nil),              // 21: sublet.v1.Revision
-	(*Group)(nil),                 // 22: sublet.v1.Group
-	(*Spec)(nil),                  // 23: sublet.v1.Spec
-	(*Batch)(nil),                 // 24: sublet.v1.Batch
-	(*Needs)(nil),                 // 25: sublet.v1.Needs
-	(*Ready)(nil),                 // 26: sublet.v1.Ready
-	(*Stop)(nil),                  // 27: sublet.v1.Stop
-	(*Placement)(nil),             // 28: sublet.v1.Placement
-	(*Directory)(nil),             // 29: sublet.v1.Directory
-	(*Holder)(nil),                // 30: sublet.v1.Holder
-	(*Snapshot)(nil),              // 31: sublet.v1.Snapshot
-	(*Interruption)(nil),          // 32: sublet.v1.Interruption
-	(*Move)(nil),                  // 33: sublet.v1.Move
-	(*Candidate)(nil),             // 34: sublet.v1.Candidate
-	(*Leg)(nil),                   // 35: sublet.v1.Leg
-	(*StepStart)(nil),             // 36: sublet.v1.StepStart
-	(*Event)(nil),                 // 37: sublet.v1.Event
-	(*Outbox)(nil),                // 38: sublet.v1.Outbox
-	(*Receipt)(nil),               // 39: sublet.v1.Receipt
-	(*WriteReply)(nil),            // 40: sublet.v1.WriteReply
-	(*Effect)(nil),                // 41: sublet.v1.Effect
-	(*Announcement)(nil),          // 42: sublet.v1.Announcement
-	nil,                           // 43: sublet.v1.Settings.ValuesEntry
-	nil,                           // 44: sublet.v1.Facts.LabelsEntry
-	nil,                           // 45: sublet.v1.Spec.EnvEntry
-	nil,                           // 46: sublet.v1.Candidate.TermsEntry
-	(*durationpb.Duration)(nil),   // 47: google.protobuf.Duration
-	(*timestamppb.Timestamp)(nil), // 48: google.protobuf.Timestamp
-	(*Restoring)(nil),             // 49: sublet.v1.Restoring
-	(Fallback)(0),                 // 50: sublet.v1.Fallback
-	(*Layer)(nil),                 // 51: sublet.v1.Layer
-	(Input)(0),                    // 52: sublet.v1.Input
-	(*WindowSize)(nil),            // 53: sublet.v1.WindowSize
-	(*GridAxis)(nil),              // 54: sublet.v1.GridAxis
-	(*Process)(nil),               // 55: sublet.v1.Process
-	(*Consumed)(nil),              // 56: sublet.v1.Consumed
-	(*Charge)(nil),                // 57: sublet.v1.Charge
-	(*FinishedTask)(nil),          // 58: sublet.v1.FinishedTask
-	(*Invitation)(nil),            // 59: sublet.v1.Invitation
-	(*Identity)(nil),              // 60: sublet.v1.Identity
+	(*Visits)(nil),                // 14: sublet.v1.Visits
+	(*Failing)(nil),               // 15: sublet.v1.Failing
+	(*Facts)(nil),                 // 16: sublet.v1.Facts
+	(*Gpu)(nil),                   // 17: sublet.v1.Gpu
+	(*Confinement)(nil),           // 18: sublet.v1.Confinement
+	(*Share)(nil),                 // 19: sublet.v1.Share
+	(*Release)(nil),               // 20: sublet.v1.Release
+	(*Program)(nil),               // 21: sublet.v1.Program
+	(*Revision)(nil),              // 22: sublet.v1.Revision
+	(*Group)(nil),                 // 23: sublet.v1.Group
+	(*Spec)(nil),                  // 24: sublet.v1.Spec
+	(*Batch)(nil),                 // 25: sublet.v1.Batch
+	(*Needs)(nil),                 // 26: sublet.v1.Needs
+	(*Ready)(nil),                 // 27: sublet.v1.Ready
+	(*Stop)(nil),                  // 28: sublet.v1.Stop
+	(*Placement)(nil),             // 29: sublet.v1.Placement
+	(*Directory)(nil),             // 30: sublet.v1.Directory
+	(*Holder)(nil),                // 31: sublet.v1.Holder
+	(*Snapshot)(nil),              // 32: sublet.v1.Snapshot
+	(*Interruption)(nil),          // 33: sublet.v1.Interruption
+	(*Move)(nil),                  // 34: sublet.v1.Move
+	(*Candidate)(nil),             // 35: sublet.v1.Candidate
+	(*Leg)(nil),                   // 36: sublet.v1.Leg
+	(*StepStart)(nil),             // 37: sublet.v1.StepStart
+	(*Event)(nil),                 // 38: sublet.v1.Event
+	(*Outbox)(nil),                // 39: sublet.v1.Outbox
+	(*Receipt)(nil),               // 40: sublet.v1.Receipt
+	(*WriteReply)(nil),            // 41: sublet.v1.WriteReply
+	(*Effect)(nil),                // 42: sublet.v1.Effect
+	(*Announcement)(nil),          // 43: sublet.v1.Announcement
+	nil,                           // 44: sublet.v1.Settings.ValuesEntry
+	nil,                           // 45: sublet.v1.Facts.LabelsEntry
+	nil,                           // 46: sublet.v1.Spec.EnvEntry
+	nil,                           // 47: sublet.v1.Candidate.TermsEntry
+	(*durationpb.Duration)(nil),   // 48: google.protobuf.Duration
+	(*timestamppb.Timestamp)(nil), // 49: google.protobuf.Timestamp
+	(*Restoring)(nil),             // 50: sublet.v1.Restoring
+	(Fallback)(0),                 // 51: sublet.v1.Fallback
+	(*Layer)(nil),                 // 52: sublet.v1.Layer
+	(Input)(0),                    // 53: sublet.v1.Input
+	(*WindowSize)(nil),            // 54: sublet.v1.WindowSize
+	(*GridAxis)(nil),              // 55: sublet.v1.GridAxis
+	(*Process)(nil),               // 56: sublet.v1.Process
+	(*Consumed)(nil),              // 57: sublet.v1.Consumed
+	(*Charge)(nil),                // 58: sublet.v1.Charge
+	(*FinishedTask)(nil),          // 59: sublet.v1.FinishedTask
+	(*Invitation)(nil),            // 60: sublet.v1.Invitation
+	(*Identity)(nil),              // 61: sublet.v1.Identity
 }
 var file_sublet_v1_document_proto_depIdxs = []int32{
-	43, // 0: sublet.v1.Settings.values:type_name -> sublet.v1.Settings.ValuesEntry
+	44, // 0: sublet.v1.Settings.values:type_name -> sublet.v1.Settings.ValuesEntry
 	0,  // 1: sublet.v1.Member.state:type_name -> sublet.v1.MemberState
-	15, // 2: sublet.v1.Member.facts:type_name -> sublet.v1.Facts
-	47, // 3: sublet.v1.Member.lease:type_name -> google.protobuf.Duration
-	19, // 4: sublet.v1.Member.releases:type_name -> sublet.v1.Release
-	14, // 5: sublet.v1.Member.failing:type_name -> sublet.v1.Failing
-	48, // 6: sublet.v1.Failing.until:type_name -> google.protobuf.Timestamp
-	44, // 7: sublet.v1.Facts.labels:type_name -> sublet.v1.Facts.LabelsEntry
-	17, // 8: sublet.v1.Facts.confinement:type_name -> sublet.v1.Confinement
-	16, // 9: sublet.v1.Facts.gpus:type_name -> sublet.v1.Gpu
-	49, // 10: sublet.v1.Facts.restoring:type_name -> sublet.v1.Restoring
-	18, // 11: sublet.v1.Confinement.shares:type_name -> sublet.v1.Share
-	48, // 12: sublet.v1.Program.created_at:type_name -> google.protobuf.Timestamp
-	21, // 13: sublet.v1.Program.revision:type_name -> sublet.v1.Revision
-	45, // 14: sublet.v1.Spec.env:type_name -> sublet.v1.Spec.EnvEntry
-	25, // 15: sublet.v1.Spec.needs:type_name -> sublet.v1.Needs
-	26, // 16: sublet.v1.Spec.ready:type_name -> sublet.v1.Ready
-	27, // 17: sublet.v1.Spec.stop:type_name -> sublet.v1.Stop
-	1,  // 18: sublet.v1.Spec.migrate:type_name -> sublet.v1.Migrate
-	47, // 19: sublet.v1.Spec.snapshot_every:type_name -> google.protobuf.Duration
-	24, // 20: sublet.v1.Spec.batch:type_name -> sublet.v1.Batch
-	47, // 21: sublet.v1.Spec.idle_timeout:type_name -> google.protobuf.Duration
-	50, // 22: sublet.v1.Spec.fallback:type_name -> sublet.v1.Fallback
-	51, // 23: sublet.v1.Spec.layers:type_name -> sublet.v1.Layer
-	52, // 24: sublet.v1.Spec.input:type_name -> sublet.v1.Input
-	53, // 25: sublet.v1.Spec.window:type_name -> sublet.v1.WindowSize
-	2,  // 26: sublet.v1.Batch.stage:type_name -> sublet.v1.Stage
-	47, // 27: sublet.v1.Batch.time:type_name -> google.protobuf.Duration
-	54, // 28: sublet.v1.Batch.grid:type_name -> sublet.v1.GridAxis
-	47, // 29: sublet.v1.Stop.grace:type_name -> google.protobuf.Duration
-	3,  // 30: sublet.v1.Placement.state:type_name -> sublet.v1.PlacementState
-	4,  // 31: sublet.v1.Placement.halt:type_name -> sublet.v1.Halt
-	29, // 32: sublet.v1.Placement.directory:type_name -> sublet.v1.Directory
-	31, // 33: sublet.v1.Placement.snapshots:type_name -> sublet.v1.Snapshot
-	5,  // 34: sublet.v1.Placement.last_end:type_name -> sublet.v1.End
-	47, // 35: sublet.v1.Placement.earlier_grace:type_name -> google.protobuf.Duration
-	47, // 36: sublet.v1.Placement.ran_for:type_name -> google.protobuf.Duration
-	48, // 37: sublet.v1.Placement.started_at:type_name -> google.protobuf.Timestamp
-	55, // 38: sublet.v1.Placement.process:type_name -> sublet.v1.Process
-	32, // 39: sublet.v1.Placement.interruptions:type_name -> sublet.v1.Interruption
-	56, // 40: sublet.v1.Placement.consumed:type_name -> sublet.v1.Consumed
-	30, // 41: sublet.v1.Directory.from_holder:type_name -> sublet.v1.Holder
-	48, // 42: sublet.v1.Snapshot.taken_at:type_name -> google.protobuf.Timestamp
-	6,  // 43: sublet.v1.Interruption.how:type_name -> sublet.v1.How
-	47, // 44: sublet.v1.Interruption.lost:type_name -> google.protobuf.Duration
-	10, // 45: sublet.v1.Interruption.cause:type_name -> sublet.v1.Interruption.Cause
-	9,  // 46: sublet.v1.Move.cause:type_name -> sublet.v1.MoveCause
-	7,  // 47: sublet.v1.Move.state:type_name -> sublet.v1.MoveState
-	8,  // 48: sublet.v1.Move.step:type_name -> sublet.v1.MoveStep
-	35, // 49: sublet.v1.Move.legs:type_name -> sublet.v1.Leg
-	36, // 50: sublet.v1.Move.steps:type_name -> sublet.v1.StepStart
-	48, // 51: sublet.v1.Move.started_at:type_name -> google.protobuf.Timestamp
-	48, // 52: sublet.v1.Move.ended_at:type_name -> google.protobuf.Timestamp
-	34, // 53: sublet.v1.Move.scores:type_name -> sublet.v1.Candidate
-	6,  // 54: sublet.v1.Move.how:type_name -> sublet.v1.How
-	46, // 55: sublet.v1.Candidate.terms:type_name -> sublet.v1.Candidate.TermsEntry
-	29, // 56: sublet.v1.Leg.source:type_name -> sublet.v1.Directory
-	29, // 57: sublet.v1.Leg.target:type_name -> sublet.v1.Directory
-	8,  // 58: sublet.v1.StepStart.step:type_name -> sublet.v1.MoveStep
-	48, // 59: sublet.v1.StepStart.at:type_name -> google.protobuf.Timestamp
-	48, // 60: sublet.v1.Event.at:type_name -> google.protobuf.Timestamp
-	33, // 61: sublet.v1.Event.move:type_name -> sublet.v1.Move
-	57, // 62: sublet.v1.Event.charges:type_name -> sublet.v1.Charge
-	58, // 63: sublet.v1.Event.finished:type_name -> sublet.v1.FinishedTask
-	37, // 64: sublet.v1.Outbox.events:type_name -> sublet.v1.Event
-	40, // 65: sublet.v1.Receipt.reply:type_name -> sublet.v1.WriteReply
-	41, // 66: sublet.v1.WriteReply.effects:type_name -> sublet.v1.Effect
-	59, // 67: sublet.v1.WriteReply.invitation:type_name -> sublet.v1.Invitation
-	60, // 68: sublet.v1.WriteReply.identity:type_name -> sublet.v1.Identity
-	69, // [69:69] is the sub-list for method output_type
-	69, // [69:69] is the sub-list for method input_type
-	69, // [69:69] is the sub-list for extension type_name
-	69, // [69:69] is the sub-list for extension extendee
-	0,  // [0:69] is the sub-list for field type_name
+	16, // 2: sublet.v1.Member.facts:type_name -> sublet.v1.Facts
+	48, // 3: sublet.v1.Member.lease:type_name -> google.protobuf.Duration
+	20, // 4: sublet.v1.Member.releases:type_name -> sublet.v1.Release
+	15, // 5: sublet.v1.Member.failing:type_name -> sublet.v1.Failing
+	49, // 6: sublet.v1.Member.watched_since:type_name -> google.protobuf.Timestamp
+	14, // 7: sublet.v1.Member.visits:type_name -> sublet.v1.Visits
+	49, // 8: sublet.v1.Failing.until:type_name -> google.protobuf.Timestamp
+	45, // 9: sublet.v1.Facts.labels:type_name -> sublet.v1.Facts.LabelsEntry
+	18, // 10: sublet.v1.Facts.confinement:type_name -> sublet.v1.Confinement
+	17, // 11: sublet.v1.Facts.gpus:type_name -> sublet.v1.Gpu
+	50, // 12: sublet.v1.Facts.restoring:type_name -> sublet.v1.Restoring
+	19, // 13: sublet.v1.Confinement.shares:type_name -> sublet.v1.Share
+	49, // 14: sublet.v1.Program.created_at:type_name -> google.protobuf.Timestamp
+	22, // 15: sublet.v1.Program.revision:type_name -> sublet.v1.Revision
+	46, // 16: sublet.v1.Spec.env:type_name -> sublet.v1.Spec.EnvEntry
+	26, // 17: sublet.v1.Spec.needs:type_name -> sublet.v1.Needs
+	27, // 18: sublet.v1.Spec.ready:type_name -> sublet.v1.Ready
+	28, // 19: sublet.v1.Spec.stop:type_name -> sublet.v1.Stop
+	1,  // 20: sublet.v1.Spec.migrate:type_name -> sublet.v1.Migrate
+	48, // 21: sublet.v1.Spec.snapshot_every:type_name -> google.protobuf.Duration
+	25, // 22: sublet.v1.Spec.batch:type_name -> sublet.v1.Batch
+	48, // 23: sublet.v1.Spec.idle_timeout:type_name -> google.protobuf.Duration
+	51, // 24: sublet.v1.Spec.fallback:type_name -> sublet.v1.Fallback
+	52, // 25: sublet.v1.Spec.layers:type_name -> sublet.v1.Layer
+	53, // 26: sublet.v1.Spec.input:type_name -> sublet.v1.Input
+	54, // 27: sublet.v1.Spec.window:type_name -> sublet.v1.WindowSize
+	2,  // 28: sublet.v1.Batch.stage:type_name -> sublet.v1.Stage
+	48, // 29: sublet.v1.Batch.time:type_name -> google.protobuf.Duration
+	55, // 30: sublet.v1.Batch.grid:type_name -> sublet.v1.GridAxis
+	48, // 31: sublet.v1.Stop.grace:type_name -> google.protobuf.Duration
+	3,  // 32: sublet.v1.Placement.state:type_name -> sublet.v1.PlacementState
+	4,  // 33: sublet.v1.Placement.halt:type_name -> sublet.v1.Halt
+	30, // 34: sublet.v1.Placement.directory:type_name -> sublet.v1.Directory
+	32, // 35: sublet.v1.Placement.snapshots:type_name -> sublet.v1.Snapshot
+	5,  // 36: sublet.v1.Placement.last_end:type_name -> sublet.v1.End
+	48, // 37: sublet.v1.Placement.earlier_grace:type_name -> google.protobuf.Duration
+	48, // 38: sublet.v1.Placement.ran_for:type_name -> google.protobuf.Duration
+	49, // 39: sublet.v1.Placement.started_at:type_name -> google.protobuf.Timestamp
+	56, // 40: sublet.v1.Placement.process:type_name -> sublet.v1.Process
+	33, // 41: sublet.v1.Placement.interruptions:type_name -> sublet.v1.Interruption
+	57, // 42: sublet.v1.Placement.consumed:type_name -> sublet.v1.Consumed
+	31, // 43: sublet.v1.Directory.from_holder:type_name -> sublet.v1.Holder
+	49, // 44: sublet.v1.Snapshot.taken_at:type_name -> google.protobuf.Timestamp
+	6,  // 45: sublet.v1.Interruption.how:type_name -> sublet.v1.How
+	48, // 46: sublet.v1.Interruption.lost:type_name -> google.protobuf.Duration
+	10, // 47: sublet.v1.Interruption.cause:type_name -> sublet.v1.Interruption.Cause
+	9,  // 48: sublet.v1.Move.cause:type_name -> sublet.v1.MoveCause
+	7,  // 49: sublet.v1.Move.state:type_name -> sublet.v1.MoveState
+	8,  // 50: sublet.v1.Move.step:type_name -> sublet.v1.MoveStep
+	36, // 51: sublet.v1.Move.legs:type_name -> sublet.v1.Leg
+	37, // 52: sublet.v1.Move.steps:type_name -> sublet.v1.StepStart
+	49, // 53: sublet.v1.Move.started_at:type_name -> google.protobuf.Timestamp
+	49, // 54: sublet.v1.Move.ended_at:type_name -> google.protobuf.Timestamp
+	35, // 55: sublet.v1.Move.scores:type_name -> sublet.v1.Candidate
+	6,  // 56: sublet.v1.Move.how:type_name -> sublet.v1.How
+	47, // 57: sublet.v1.Candidate.terms:type_name -> sublet.v1.Candidate.TermsEntry
+	30, // 58: sublet.v1.Leg.source:type_name -> sublet.v1.Directory
+	30, // 59: sublet.v1.Leg.target:type_name -> sublet.v1.Directory
+	8,  // 60: sublet.v1.StepStart.step:type_name -> sublet.v1.MoveStep
+	49, // 61: sublet.v1.StepStart.at:type_name -> google.protobuf.Timestamp
+	49, // 62: sublet.v1.Event.at:type_name -> google.protobuf.Timestamp
+	34, // 63: sublet.v1.Event.move:type_name -> sublet.v1.Move
+	58, // 64: sublet.v1.Event.charges:type_name -> sublet.v1.Charge
+	59, // 65: sublet.v1.Event.finished:type_name -> sublet.v1.FinishedTask
+	38, // 66: sublet.v1.Outbox.events:type_name -> sublet.v1.Event
+	41, // 67: sublet.v1.Receipt.reply:type_name -> sublet.v1.WriteReply
+	42, // 68: sublet.v1.WriteReply.effects:type_name -> sublet.v1.Effect
+	60, // 69: sublet.v1.WriteReply.invitation:type_name -> sublet.v1.Invitation
+	61, // 70: sublet.v1.WriteReply.identity:type_name -> sublet.v1.Identity
+	71, // [71:71] is the sub-list for method output_type
+	71, // [71:71] is the sub-list for method input_type
+	71, // [71:71] is the sub-list for extension type_name
+	71, // [71:71] is the sub-list for extension extendee
+	0,  // [0:71] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_document_proto_init() }
@@ -5058,17 +5149,17 @@ func file_sublet_v1_document_proto_init() {
 	file_sublet_v1_reach_proto_init()
 	file_sublet_v1_trial_proto_init()
 	file_sublet_v1_trust_proto_init()
-	file_sublet_v1_document_proto_msgTypes[9].OneofWrappers = []any{}
-	file_sublet_v1_document_proto_msgTypes[11].OneofWrappers = []any{}
-	file_sublet_v1_document_proto_msgTypes[15].OneofWrappers = []any{}
-	file_sublet_v1_document_proto_msgTypes[18].OneofWrappers = []any{}
+	file_sublet_v1_document_proto_msgTypes[10].OneofWrappers = []any{}
+	file_sublet_v1_document_proto_msgTypes[12].OneofWrappers = []any{}
+	file_sublet_v1_document_proto_msgTypes[16].OneofWrappers = []any{}
+	file_sublet_v1_document_proto_msgTypes[19].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_sublet_v1_document_proto_rawDesc), len(file_sublet_v1_document_proto_rawDesc)),
 			NumEnums:      11,
-			NumMessages:   36,
+			NumMessages:   37,
 			NumExtensions: 0,
 			NumServices:   0,
 		},
