@@ -10,6 +10,7 @@ import (
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
 	durationpb "google.golang.org/protobuf/types/known/durationpb"
+	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
 	reflect "reflect"
 	sync "sync"
 	unsafe "unsafe"
@@ -319,6 +320,51 @@ func (x *Charge) GetMemoryGibSeconds() float64 {
 	return 0
 }
 
+type AccountingRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The service's last round has left the leader with a table that counts every charge.
+	Current       bool `protobuf:"varint,1,opt,name=current,proto3" json:"current,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *AccountingRequest) Reset() {
+	*x = AccountingRequest{}
+	mi := &file_sublet_v1_priority_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *AccountingRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*AccountingRequest) ProtoMessage() {}
+
+func (x *AccountingRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_sublet_v1_priority_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use AccountingRequest.ProtoReflect.Descriptor instead.
+func (*AccountingRequest) Descriptor() ([]byte, []int) {
+	return file_sublet_v1_priority_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *AccountingRequest) GetCurrent() bool {
+	if x != nil {
+		return x.Current
+	}
+	return false
+}
+
 // Accounting is all that the priority service needs of the leader.
 type Accounting struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
@@ -340,7 +386,7 @@ type Accounting struct {
 
 func (x *Accounting) Reset() {
 	*x = Accounting{}
-	mi := &file_sublet_v1_priority_proto_msgTypes[4]
+	mi := &file_sublet_v1_priority_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -352,7 +398,7 @@ func (x *Accounting) String() string {
 func (*Accounting) ProtoMessage() {}
 
 func (x *Accounting) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_priority_proto_msgTypes[4]
+	mi := &file_sublet_v1_priority_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -365,7 +411,7 @@ func (x *Accounting) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Accounting.ProtoReflect.Descriptor instead.
 func (*Accounting) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_priority_proto_rawDescGZIP(), []int{4}
+	return file_sublet_v1_priority_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Accounting) GetAccounts() []*Account {
@@ -429,15 +475,17 @@ type FairShares struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Key   string                 `protobuf:"bytes,1,opt,name=key,proto3" json:"key,omitempty"`
 	// Equal for equal tables.
-	Digest        string       `protobuf:"bytes,2,opt,name=digest,proto3" json:"digest,omitempty"`
-	Values        []*FairShare `protobuf:"bytes,3,rep,name=values,proto3" json:"values,omitempty"`
+	Digest string       `protobuf:"bytes,2,opt,name=digest,proto3" json:"digest,omitempty"`
+	Values []*FairShare `protobuf:"bytes,3,rep,name=values,proto3" json:"values,omitempty"`
+	// The time of the last charge that it counts. Only a table that has this gives shares and usage.
+	CountedUntil  *timestamppb.Timestamp `protobuf:"bytes,170,opt,name=counted_until,json=countedUntil,proto3" json:"counted_until,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *FairShares) Reset() {
 	*x = FairShares{}
-	mi := &file_sublet_v1_priority_proto_msgTypes[5]
+	mi := &file_sublet_v1_priority_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -449,7 +497,7 @@ func (x *FairShares) String() string {
 func (*FairShares) ProtoMessage() {}
 
 func (x *FairShares) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_priority_proto_msgTypes[5]
+	mi := &file_sublet_v1_priority_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -462,7 +510,7 @@ func (x *FairShares) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FairShares.ProtoReflect.Descriptor instead.
 func (*FairShares) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_priority_proto_rawDescGZIP(), []int{5}
+	return file_sublet_v1_priority_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *FairShares) GetKey() string {
@@ -486,19 +534,29 @@ func (x *FairShares) GetValues() []*FairShare {
 	return nil
 }
 
+func (x *FairShares) GetCountedUntil() *timestamppb.Timestamp {
+	if x != nil {
+		return x.CountedUntil
+	}
+	return nil
+}
+
 // FairShare is the standing of a user in an account: above 0, and at most 1 for whoever should go first.
 type FairShare struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	User          string                 `protobuf:"bytes,1,opt,name=user,proto3" json:"user,omitempty"`
-	Account       string                 `protobuf:"bytes,2,opt,name=account,proto3" json:"account,omitempty"`
-	Value         float64                `protobuf:"fixed64,3,opt,name=value,proto3" json:"value,omitempty"`
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	User    string                 `protobuf:"bytes,1,opt,name=user,proto3" json:"user,omitempty"`
+	Account string                 `protobuf:"bytes,2,opt,name=account,proto3" json:"account,omitempty"`
+	Value   float64                `protobuf:"fixed64,3,opt,name=value,proto3" json:"value,omitempty"`
+	Shares  uint32                 `protobuf:"varint,170,opt,name=shares,proto3" json:"shares,omitempty"`
+	// In weighted seconds.
+	Usage         float64 `protobuf:"fixed64,171,opt,name=usage,proto3" json:"usage,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *FairShare) Reset() {
 	*x = FairShare{}
-	mi := &file_sublet_v1_priority_proto_msgTypes[6]
+	mi := &file_sublet_v1_priority_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -510,7 +568,7 @@ func (x *FairShare) String() string {
 func (*FairShare) ProtoMessage() {}
 
 func (x *FairShare) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_priority_proto_msgTypes[6]
+	mi := &file_sublet_v1_priority_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -523,7 +581,7 @@ func (x *FairShare) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FairShare.ProtoReflect.Descriptor instead.
 func (*FairShare) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_priority_proto_rawDescGZIP(), []int{6}
+	return file_sublet_v1_priority_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *FairShare) GetUser() string {
@@ -547,11 +605,25 @@ func (x *FairShare) GetValue() float64 {
 	return 0
 }
 
+func (x *FairShare) GetShares() uint32 {
+	if x != nil {
+		return x.Shares
+	}
+	return 0
+}
+
+func (x *FairShare) GetUsage() float64 {
+	if x != nil {
+		return x.Usage
+	}
+	return 0
+}
+
 var File_sublet_v1_priority_proto protoreflect.FileDescriptor
 
 const file_sublet_v1_priority_proto_rawDesc = "" +
 	"\n" +
-	"\x18sublet/v1/priority.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\"\x82\x02\n" +
+	"\x18sublet/v1/priority.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x82\x02\n" +
 	"\aAccount\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x16\n" +
 	"\x06parent\x18\x02 \x01(\tR\x06parent\x12\x1b\n" +
@@ -578,7 +650,9 @@ const file_sublet_v1_priority_proto_rawDesc = "" +
 	"\fcore_seconds\x18\x04 \x01(\x01R\vcoreSeconds\x12\x1f\n" +
 	"\vgpu_seconds\x18\x05 \x01(\x01R\n" +
 	"gpuSeconds\x12,\n" +
-	"\x12memory_gib_seconds\x18\x06 \x01(\x01R\x10memoryGibSeconds\"\xb0\x02\n" +
+	"\x12memory_gib_seconds\x18\x06 \x01(\x01R\x10memoryGibSeconds\"-\n" +
+	"\x11AccountingRequest\x12\x18\n" +
+	"\acurrent\x18\x01 \x01(\bR\acurrent\"\xb0\x02\n" +
 	"\n" +
 	"Accounting\x12.\n" +
 	"\baccounts\x18\x01 \x03(\v2\x12.sublet.v1.AccountR\baccounts\x12\x14\n" +
@@ -590,16 +664,19 @@ const file_sublet_v1_priority_proto_rawDesc = "" +
 	"coreWeight\x12*\n" +
 	"\x11memory_gib_weight\x18\x06 \x01(\x01R\x0fmemoryGibWeight\x12 \n" +
 	"\vincarnation\x18\a \x01(\tR\vincarnation\x12\x16\n" +
-	"\x06digest\x18\b \x01(\tR\x06digest\"d\n" +
+	"\x06digest\x18\b \x01(\tR\x06digest\"\xa6\x01\n" +
 	"\n" +
 	"FairShares\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x16\n" +
 	"\x06digest\x18\x02 \x01(\tR\x06digest\x12,\n" +
-	"\x06values\x18\x03 \x03(\v2\x14.sublet.v1.FairShareR\x06values\"O\n" +
+	"\x06values\x18\x03 \x03(\v2\x14.sublet.v1.FairShareR\x06values\x12@\n" +
+	"\rcounted_until\x18\xaa\x01 \x01(\v2\x1a.google.protobuf.TimestampR\fcountedUntil\"\x7f\n" +
 	"\tFairShare\x12\x12\n" +
 	"\x04user\x18\x01 \x01(\tR\x04user\x12\x18\n" +
 	"\aaccount\x18\x02 \x01(\tR\aaccount\x12\x14\n" +
-	"\x05value\x18\x03 \x01(\x01R\x05valueB:Z8github.com/sublet/sublet/proto/sublet/v1;subletv1b\x06proto3"
+	"\x05value\x18\x03 \x01(\x01R\x05value\x12\x17\n" +
+	"\x06shares\x18\xaa\x01 \x01(\rR\x06shares\x12\x15\n" +
+	"\x05usage\x18\xab\x01 \x01(\x01R\x05usageB:Z8github.com/sublet/sublet/proto/sublet/v1;subletv1b\x06proto3"
 
 var (
 	file_sublet_v1_priority_proto_rawDescOnce sync.Once
@@ -613,29 +690,32 @@ func file_sublet_v1_priority_proto_rawDescGZIP() []byte {
 	return file_sublet_v1_priority_proto_rawDescData
 }
 
-var file_sublet_v1_priority_proto_msgTypes = make([]protoimpl.MessageInfo, 7)
+var file_sublet_v1_priority_proto_msgTypes = make([]protoimpl.MessageInfo, 8)
 var file_sublet_v1_priority_proto_goTypes = []any{
-	(*Account)(nil),             // 0: sublet.v1.Account
-	(*AccountUser)(nil),         // 1: sublet.v1.AccountUser
-	(*Limits)(nil),              // 2: sublet.v1.Limits
-	(*Charge)(nil),              // 3: sublet.v1.Charge
-	(*Accounting)(nil),          // 4: sublet.v1.Accounting
-	(*FairShares)(nil),          // 5: sublet.v1.FairShares
-	(*FairShare)(nil),           // 6: sublet.v1.FairShare
-	(*durationpb.Duration)(nil), // 7: google.protobuf.Duration
+	(*Account)(nil),               // 0: sublet.v1.Account
+	(*AccountUser)(nil),           // 1: sublet.v1.AccountUser
+	(*Limits)(nil),                // 2: sublet.v1.Limits
+	(*Charge)(nil),                // 3: sublet.v1.Charge
+	(*AccountingRequest)(nil),     // 4: sublet.v1.AccountingRequest
+	(*Accounting)(nil),            // 5: sublet.v1.Accounting
+	(*FairShares)(nil),            // 6: sublet.v1.FairShares
+	(*FairShare)(nil),             // 7: sublet.v1.FairShare
+	(*durationpb.Duration)(nil),   // 8: google.protobuf.Duration
+	(*timestamppb.Timestamp)(nil), // 9: google.protobuf.Timestamp
 }
 var file_sublet_v1_priority_proto_depIdxs = []int32{
 	1, // 0: sublet.v1.Account.users:type_name -> sublet.v1.AccountUser
 	2, // 1: sublet.v1.Account.limits:type_name -> sublet.v1.Limits
 	2, // 2: sublet.v1.Account.user_limits:type_name -> sublet.v1.Limits
 	0, // 3: sublet.v1.Accounting.accounts:type_name -> sublet.v1.Account
-	7, // 4: sublet.v1.Accounting.half_life:type_name -> google.protobuf.Duration
-	6, // 5: sublet.v1.FairShares.values:type_name -> sublet.v1.FairShare
-	6, // [6:6] is the sub-list for method output_type
-	6, // [6:6] is the sub-list for method input_type
-	6, // [6:6] is the sub-list for extension type_name
-	6, // [6:6] is the sub-list for extension extendee
-	0, // [0:6] is the sub-list for field type_name
+	8, // 4: sublet.v1.Accounting.half_life:type_name -> google.protobuf.Duration
+	7, // 5: sublet.v1.FairShares.values:type_name -> sublet.v1.FairShare
+	9, // 6: sublet.v1.FairShares.counted_until:type_name -> google.protobuf.Timestamp
+	7, // [7:7] is the sub-list for method output_type
+	7, // [7:7] is the sub-list for method input_type
+	7, // [7:7] is the sub-list for extension type_name
+	7, // [7:7] is the sub-list for extension extendee
+	0, // [0:7] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_priority_proto_init() }
@@ -651,7 +731,7 @@ func file_sublet_v1_priority_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_sublet_v1_priority_proto_rawDesc), len(file_sublet_v1_priority_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   7,
+			NumMessages:   8,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -1855,9 +1855,11 @@ func (x *TaskSummary) GetQueueStage() string {
 }
 
 type QueueView struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Tasks         []*QueuedTask          `protobuf:"bytes,1,rep,name=tasks,proto3" json:"tasks,omitempty"`
-	Unlisted      uint32                 `protobuf:"varint,2,opt,name=unlisted,proto3" json:"unlisted,omitempty"`
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	Tasks    []*QueuedTask          `protobuf:"bytes,1,rep,name=tasks,proto3" json:"tasks,omitempty"`
+	Unlisted uint32                 `protobuf:"varint,2,opt,name=unlisted,proto3" json:"unlisted,omitempty"`
+	// What is amiss with the order: stale fair shares, and plugins that are set aside.
+	Warnings      []string `protobuf:"bytes,170,rep,name=warnings,proto3" json:"warnings,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1904,6 +1906,13 @@ func (x *QueueView) GetUnlisted() uint32 {
 		return x.Unlisted
 	}
 	return 0
+}
+
+func (x *QueueView) GetWarnings() []string {
+	if x != nil {
+		return x.Warnings
+	}
+	return nil
 }
 
 type QueuedTask struct {
@@ -2069,9 +2078,11 @@ func (x *QueuedTask) GetWhy() string {
 }
 
 type Factor struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Plugin        string                 `protobuf:"bytes,1,opt,name=plugin,proto3" json:"plugin,omitempty"`
-	Hours         float64                `protobuf:"fixed64,2,opt,name=hours,proto3" json:"hours,omitempty"`
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	Plugin string                 `protobuf:"bytes,1,opt,name=plugin,proto3" json:"plugin,omitempty"`
+	Hours  float64                `protobuf:"fixed64,2,opt,name=hours,proto3" json:"hours,omitempty"`
+	// The plugin's data has not been brought up to date lately.
+	Stale         bool `protobuf:"varint,170,opt,name=stale,proto3" json:"stale,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2118,6 +2129,13 @@ func (x *Factor) GetHours() float64 {
 		return x.Hours
 	}
 	return 0
+}
+
+func (x *Factor) GetStale() bool {
+	if x != nil {
+		return x.Stale
+	}
+	return false
 }
 
 type ResultsRequest struct {
@@ -2426,10 +2444,11 @@ const file_sublet_v1_task_proto_rawDesc = "" +
 	"\blaunched\x18\x11 \x01(\bR\blaunched\x12\x16\n" +
 	"\x06serial\x18\x12 \x01(\x04R\x06serial\x12\x1f\n" +
 	"\vqueue_stage\x18\x13 \x01(\tR\n" +
-	"queueStage\"T\n" +
+	"queueStage\"q\n" +
 	"\tQueueView\x12+\n" +
 	"\x05tasks\x18\x01 \x03(\v2\x15.sublet.v1.QueuedTaskR\x05tasks\x12\x1a\n" +
-	"\bunlisted\x18\x02 \x01(\rR\bunlisted\"\xf3\x03\n" +
+	"\bunlisted\x18\x02 \x01(\rR\bunlisted\x12\x1b\n" +
+	"\bwarnings\x18\xaa\x01 \x03(\tR\bwarnings\"\xf3\x03\n" +
 	"\n" +
 	"QueuedTask\x12\x1a\n" +
 	"\bposition\x18\x01 \x01(\rR\bposition\x12\x1a\n" +
@@ -2449,10 +2468,11 @@ const file_sublet_v1_task_proto_rawDesc = "" +
 	"\tpredicted\x18\f \x01(\v2\x19.google.protobuf.DurationR\tpredicted\x12C\n" +
 	"\x0festimated_start\x18\r \x01(\v2\x1a.google.protobuf.TimestampR\x0eestimatedStart\x12\x1a\n" +
 	"\breserved\x18\x0e \x03(\tR\breserved\x12\x10\n" +
-	"\x03why\x18\x0f \x01(\tR\x03why\"6\n" +
+	"\x03why\x18\x0f \x01(\tR\x03why\"M\n" +
 	"\x06Factor\x12\x16\n" +
 	"\x06plugin\x18\x01 \x01(\tR\x06plugin\x12\x14\n" +
-	"\x05hours\x18\x02 \x01(\x01R\x05hours\"w\n" +
+	"\x05hours\x18\x02 \x01(\x01R\x05hours\x12\x15\n" +
+	"\x05stale\x18\xaa\x01 \x01(\bR\x05stale\"w\n" +
 	"\x0eResultsRequest\x12\x1a\n" +
 	"\bkeyspace\x18\x01 \x01(\tR\bkeyspace\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x14\n" +

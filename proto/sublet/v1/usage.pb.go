@@ -25,11 +25,13 @@ const (
 
 // UsageReport is the fair-share tree, and what each person lent and borrowed. Every amount has decayed until now.
 type UsageReport struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	HalfLife      *durationpb.Duration   `protobuf:"bytes,1,opt,name=half_life,json=halfLife,proto3" json:"half_life,omitempty"`
-	Accounts      []*AccountUsage        `protobuf:"bytes,2,rep,name=accounts,proto3" json:"accounts,omitempty"`
-	Users         []*UserUsage           `protobuf:"bytes,3,rep,name=users,proto3" json:"users,omitempty"`
-	People        []*PersonBalance       `protobuf:"bytes,4,rep,name=people,proto3" json:"people,omitempty"`
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	HalfLife *durationpb.Duration   `protobuf:"bytes,1,opt,name=half_life,json=halfLife,proto3" json:"half_life,omitempty"`
+	Accounts []*AccountUsage        `protobuf:"bytes,2,rep,name=accounts,proto3" json:"accounts,omitempty"`
+	Users    []*UserUsage           `protobuf:"bytes,3,rep,name=users,proto3" json:"users,omitempty"`
+	People   []*PersonBalance       `protobuf:"bytes,4,rep,name=people,proto3" json:"people,omitempty"`
+	// How long the service has been unable to bring the figures up to date. Absent while they are.
+	StaleFor      *durationpb.Duration `protobuf:"bytes,170,opt,name=stale_for,json=staleFor,proto3" json:"stale_for,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -88,6 +90,13 @@ func (x *UsageReport) GetUsers() []*UserUsage {
 func (x *UsageReport) GetPeople() []*PersonBalance {
 	if x != nil {
 		return x.People
+	}
+	return nil
+}
+
+func (x *UsageReport) GetStaleFor() *durationpb.Duration {
+	if x != nil {
+		return x.StaleFor
 	}
 	return nil
 }
@@ -653,12 +662,13 @@ var File_sublet_v1_usage_proto protoreflect.FileDescriptor
 
 const file_sublet_v1_usage_proto_rawDesc = "" +
 	"\n" +
-	"\x15sublet/v1/usage.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xd8\x01\n" +
+	"\x15sublet/v1/usage.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x91\x02\n" +
 	"\vUsageReport\x126\n" +
 	"\thalf_life\x18\x01 \x01(\v2\x19.google.protobuf.DurationR\bhalfLife\x123\n" +
 	"\baccounts\x18\x02 \x03(\v2\x17.sublet.v1.AccountUsageR\baccounts\x12*\n" +
 	"\x05users\x18\x03 \x03(\v2\x14.sublet.v1.UserUsageR\x05users\x120\n" +
-	"\x06people\x18\x04 \x03(\v2\x18.sublet.v1.PersonBalanceR\x06people\"O\n" +
+	"\x06people\x18\x04 \x03(\v2\x18.sublet.v1.PersonBalanceR\x06people\x127\n" +
+	"\tstale_for\x18\xaa\x01 \x01(\v2\x19.google.protobuf.DurationR\bstaleFor\"O\n" +
 	"\tUsagePage\x12.\n" +
 	"\x06report\x18\x01 \x01(\v2\x16.sublet.v1.UsageReportR\x06report\x12\x12\n" +
 	"\x04next\x18\x02 \x01(\tR\x04next\"u\n" +
@@ -735,21 +745,22 @@ var file_sublet_v1_usage_proto_depIdxs = []int32{
 	3,  // 1: sublet.v1.UsageReport.accounts:type_name -> sublet.v1.AccountUsage
 	4,  // 2: sublet.v1.UsageReport.users:type_name -> sublet.v1.UserUsage
 	5,  // 3: sublet.v1.UsageReport.people:type_name -> sublet.v1.PersonBalance
-	0,  // 4: sublet.v1.UsagePage.report:type_name -> sublet.v1.UsageReport
-	2,  // 5: sublet.v1.AccountUsage.used:type_name -> sublet.v1.ResourceHours
-	2,  // 6: sublet.v1.UserUsage.used:type_name -> sublet.v1.ResourceHours
-	2,  // 7: sublet.v1.PersonBalance.lent:type_name -> sublet.v1.ResourceHours
-	2,  // 8: sublet.v1.PersonBalance.borrowed:type_name -> sublet.v1.ResourceHours
-	7,  // 9: sublet.v1.UsageLedger.position:type_name -> sublet.v1.UsagePosition
-	10, // 10: sublet.v1.UsageLedger.at:type_name -> google.protobuf.Timestamp
-	8,  // 11: sublet.v1.UsageLedger.by_account:type_name -> sublet.v1.UsageTotal
-	8,  // 12: sublet.v1.UsageLedger.by_lender:type_name -> sublet.v1.UsageTotal
-	10, // 13: sublet.v1.UsagePosition.stored_at:type_name -> google.protobuf.Timestamp
-	14, // [14:14] is the sub-list for method output_type
-	14, // [14:14] is the sub-list for method input_type
-	14, // [14:14] is the sub-list for extension type_name
-	14, // [14:14] is the sub-list for extension extendee
-	0,  // [0:14] is the sub-list for field type_name
+	9,  // 4: sublet.v1.UsageReport.stale_for:type_name -> google.protobuf.Duration
+	0,  // 5: sublet.v1.UsagePage.report:type_name -> sublet.v1.UsageReport
+	2,  // 6: sublet.v1.AccountUsage.used:type_name -> sublet.v1.ResourceHours
+	2,  // 7: sublet.v1.UserUsage.used:type_name -> sublet.v1.ResourceHours
+	2,  // 8: sublet.v1.PersonBalance.lent:type_name -> sublet.v1.ResourceHours
+	2,  // 9: sublet.v1.PersonBalance.borrowed:type_name -> sublet.v1.ResourceHours
+	7,  // 10: sublet.v1.UsageLedger.position:type_name -> sublet.v1.UsagePosition
+	10, // 11: sublet.v1.UsageLedger.at:type_name -> google.protobuf.Timestamp
+	8,  // 12: sublet.v1.UsageLedger.by_account:type_name -> sublet.v1.UsageTotal
+	8,  // 13: sublet.v1.UsageLedger.by_lender:type_name -> sublet.v1.UsageTotal
+	10, // 14: sublet.v1.UsagePosition.stored_at:type_name -> google.protobuf.Timestamp
+	15, // [15:15] is the sub-list for method output_type
+	15, // [15:15] is the sub-list for method input_type
+	15, // [15:15] is the sub-list for extension type_name
+	15, // [15:15] is the sub-list for extension extendee
+	0,  // [0:15] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_usage_proto_init() }
