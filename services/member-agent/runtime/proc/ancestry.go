@@ -5,6 +5,7 @@ package proc
 import (
 	"errors"
 	"fmt"
+	"time"
 
 	"github.com/prometheus/procfs"
 	"golang.org/x/sys/unix"
@@ -50,4 +51,17 @@ func OfGuest(pid int) bool {
 		}
 	}
 	return birth == "" || Birth(pid) != birth
+}
+
+// Named returns a process's short name and when it started. The time is zero for one that cannot be seen.
+func Named(pid int) (name string, started time.Time) {
+	stat, err := statOf(pid)
+	if err != nil {
+		return "", time.Time{}
+	}
+	seconds, err := stat.StartTime()
+	if err != nil {
+		return "", time.Time{}
+	}
+	return stat.Comm, time.UnixMilli(int64(seconds * 1000))
 }

@@ -63,6 +63,16 @@ func StoppedTwice(pid int) bool {
 	return slices.Contains(status["State"], "T") && has(mask(status["ShdPnd"]), syscall.SIGSTOP)
 }
 
+// Interrupted reports whether a process that stands still has a signal waiting with which a person would end or stop
+// it, or has been killed.
+func Interrupted(pid int) bool {
+	status := Status(pid)
+	pending := (mask(status["ShdPnd"]) | mask(status["SigPnd"])) &^ mask(status["SigIgn"])
+	return slices.Contains(status["State"], "Z") || slices.ContainsFunc([]syscall.Signal{
+		syscall.SIGHUP, syscall.SIGINT, syscall.SIGQUIT, syscall.SIGKILL, syscall.SIGTERM, syscall.SIGTSTP,
+	}, func(signal syscall.Signal) bool { return has(pending, signal) })
+}
+
 // Affinity returns the cores on which a process may run; 0 is this one.
 func Affinity(pid int) []int {
 	var set unix.CPUSet
