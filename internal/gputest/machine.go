@@ -6,6 +6,8 @@
 //
 //	cardN, faultN, replayN  a card, what ails it, and the recording that it plays
 //	hang-FUNCTION           the function blocks while this exists
+//	dev/                    plain files in place of the device nodes
+//	mismatch                the libraries are not of the version of the kernel module
 //	calls                   a line for each checkpoint call
 //	processes/KEY/          cardN for each card that a process uses, its state, and perhaps alive
 //
@@ -74,14 +76,36 @@ func newMachine(t testing.TB, compile func() (libraries, error), cards []Card) *
 	for name, content := range built {
 		m.must(write(m.path(name), string(content)))
 	}
-	for i, c := range cards {
-		var id [16]byte
-		_, _ = rand.Read(id[:]) // It never fails.
-		m.uuids = append(m.uuids, fmt.Sprintf("GPU-%x-%x-%x-%x-%x", id[:4], id[4:6], id[6:8], id[8:10], id[10:]))
-		m.must(write(m.path("card", i),
-			fmt.Sprintln(m.uuids[i], cmp.Or(c.MiB, 80<<10), cmp.Or(c.Model, "NVIDIA H100 80GB HBM3"))))
+	m.must(errors.Join(makeDir(m.path("dev")), write(m.path("dev/nvidia-uvm"), "")))
+	for _, c := range cards {
+		m.Add(c)
 	}
 	return m
+}
+
+// Add gives the machine another card.
+func (m *Machine) Add(c Card) {
+	m.t.Helper()
+	var id [16]byte
+	_, _ = rand.Read(id[:]) // It never fails.
+	i, uuid := len(m.uuids), fmt.Sprintf("GPU-%x-%x-%x-%x-%x", id[:4], id[4:6], id[6:8], id[8:10], id[10:])
+	m.uuids = append(m.uuids, uuid)
+	m.must(write(m.path("dev/nvidia", i), ""))
+	m.must(write(m.path("card", i), fmt.Sprintln(uuid, cmp.Or(c.MiB, 80<<10), cmp.Or(c.Model, "NVIDIA H100 80GB HBM3"))))
+}
+
+// Upgrade installs another version of the driver, which no new process can use until Reboot.
+func (m *Machine) Upgrade() {
+	m.t.Helper()
+	const name, next = "libnvidia-ml.so.1", "libnvidia-ml.so.999.1"
+	m.must(errors.Join(write(m.path("mismatch"), ""), write(m.path(next), m.read(name)),
+		os.Symlink(next, m.path("link")), os.Rename(m.path("link"), m.path(name))))
+}
+
+// Reboot loads the kernel's module of the version that is installed.
+func (m *Machine) Reboot() {
+	m.t.Helper()
+	m.must(os.Remove(m.path("mismatch")))
 }
 
 var (
@@ -110,7 +134,9 @@ func (m *Machine) root() string {
 }
 
 // Env makes a process that starts with it see this machine's cards.
-func (m *Machine) Env() []string { return []string{"LD_LIBRARY_PATH=" + m.Dir} }
+func (m *Machine) Env() []string {
+	return []string{"LD_LIBRARY_PATH=" + m.Dir, "SUBLET_NVIDIA_NODES=" + m.path("dev")}
+}
 
 // UUID names a card.
 func (m *Machine) UUID(card int) string { return m.uuids[card] }

@@ -3,7 +3,9 @@
 package gputest
 
 import (
+	"errors"
 	"fmt"
+	"io/fs"
 	"os"
 	"path/filepath"
 	"strconv"
@@ -113,4 +115,20 @@ func writeUse(dir string, p Process) error {
 	digit := map[bool]int{true: 1}
 	return write(filepath.Join(dir, fmt.Sprint("card", p.Card)),
 		fmt.Sprintln(p.MiB, digit[p.Busy], max(digit[p.Graphics], 2*digit[p.Both])))
+}
+
+// Program returns the start of a command line that runs a shell under some name. The shell has CUDA's library, and any
+// others that are named, and its function initialise opens the nodes as cuInit does. The script is to follow.
+func (m *Machine) Program(name string, libraries ...string) []string {
+	m.t.Helper()
+	preloads := m.path("libcuda.so.1")
+	for _, library := range libraries {
+		m.must(write(m.path(library), m.read("libcuda.so.1")))
+		preloads += ":" + m.path(library)
+	}
+	if err := os.Symlink("/bin/sh", m.path(name)); !errors.Is(err, fs.ErrExist) {
+		m.must(err)
+	}
+	const prelude = `initialise() { exec 3<"$NODES/nvidia0" 4<"$NODES/nvidia-uvm"; }; eval "$0"`
+	return []string{"env", "LD_PRELOAD=" + preloads, "NODES=" + m.path("dev"), m.path(name), "-c", prelude}
 }

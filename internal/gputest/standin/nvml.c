@@ -3,7 +3,8 @@
 #include "machine.h"
 
 enum { OK = 0, UNINITIALIZED = 1, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7,
-	GPU_IS_LOST = 15, RESET_REQUIRED = 16, ARGUMENT_VERSION_MISMATCH = 25 };
+	GPU_IS_LOST = 15, RESET_REQUIRED = 16,
+	LIB_RM_VERSION_MISMATCH = 18, ARGUMENT_VERSION_MISMATCH = 25 };
 enum { SAMPLE_MICROS = 200000, SAMPLES_KEPT = 100, BUSY_PERCENT = 99, BOTH_KINDS = 2, EXCLUSIVE_PROCESS = 3 };
 
 typedef struct opaque *device;
@@ -54,6 +55,7 @@ static int give_text(const char *text, char *to, unsigned room) {
 
 int nvmlInit_v2(void) {
 	hang_if_told(__func__);
+	if (access(AT("mismatch"), F_OK) == 0) return LIB_RM_VERSION_MISMATCH;
 	initialized = 1;
 	return OK;
 }

@@ -8,6 +8,8 @@ type Card struct {
 	UUID, Model string
 	Index       int
 	MemoryBytes uint64
+	// Unified means that it has no memory of its own. MemoryBytes is then the host's.
+	Unified bool
 	// Devices lists every node under /dev that a process needs in order to use
 	// this card, shared ones included.
 	Devices []string
@@ -15,7 +17,8 @@ type Card struct {
 
 // Process is a process that has a context on a card.
 type Process struct {
-	PID         int
+	PID int
+	// MemoryBytes is zero if the driver does not say.
 	MemoryBytes uint64
 	// Graphics means that it draws, and computes no more than a desktop does.
 	Graphics bool
@@ -36,6 +39,10 @@ type Reading struct {
 	Processes   []Process
 	// Samples holds those that are new since the last Read of this card.
 	Samples []Use
+	// Unsampled means that the card never has any, so that their absence says nothing.
+	Unsampled bool
+	// Withdrawn says why no new process could use the card, though those that are on it carry on.
+	Withdrawn string
 	// Fault says why the card is unhealthy, in words that stay the same while
 	// the cause does. It is empty for a healthy card.
 	Fault string
@@ -72,7 +79,16 @@ type Swap struct{ Before, After string }
 // but what it asked of the vendor's library may still take effect afterwards.
 type Driver interface {
 	Cards() []Card
+	// Discover adds to Cards those that have appeared since.
+	Discover(ctx context.Context) error
 	Read(ctx context.Context, uuid string) (Reading, error)
+	// WatchOpens calls opened whenever some process has opened a card, until ctx ends.
+	WatchOpens(ctx context.Context, opened func()) error
+	// Opener returns nil unless a process has got ready to compute, and is neither a monitor nor a part of a desktop.
+	// Otherwise it says how many times over the process has opened each card that it may use, by UUID.
+	Opener(pid int) map[string]int
+	// Draws reports whether a process has loaded the vendor's libraries for graphics.
+	Draws(pid int) bool
 	// CanPark returns nil, or why processes cannot be parked. It is cheap, and
 	// does not initialise the compute library.
 	CanPark() error
@@ -92,3 +108,7 @@ type Driver interface {
 	// Unlock takes a process from Locked to Running.
 	Unlock(ctx context.Context, pid int) error
 }
+
+// DesktopBytes is more than a compositor, a terminal or a remote-desktop daemon holds. Drivers list those as computing,
+// and an idle desktop would otherwise keep its card from being lent.
+const DesktopBytes = 1 << 30

@@ -48,7 +48,7 @@ func (c nvmlCode) Error() string {
 	case nvmlGPULost:
 		return faultLost
 	case nvmlVersionMismatch:
-		return "NVML and the kernel's module differ in version, as they do between an upgrade and a reboot"
+		return "NVML and the kernel's module differ in version, as they do after an upgrade; reboot the machine"
 	}
 	return fmt.Sprint("NVML error ", int32(c))
 }
@@ -94,6 +94,7 @@ type (
 )
 
 type nvml struct {
+	installed         installation
 	count             func(*uint32) nvmlCode
 	handle            func(uint32, *device) nvmlCode
 	uuid, name        func(device, *byte, uint32) nvmlCode
@@ -115,7 +116,7 @@ func loadNVML(path string) (*nvml, error) {
 		return nil, errNoDriver
 	}
 	var start func() nvmlCode
-	n := &nvml{}
+	n := &nvml{installed: installationOf(lib, "nvmlInit_v2")}
 	need := func(function any, names ...string) {
 		if !lib.bind(function, names...) {
 			err = fmt.Errorf("it is too old to have %s", names[len(names)-1])

@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/sublet/sublet/services/member-agent/runtime/gpu"
 )
@@ -15,6 +16,14 @@ const nvmlName, cudaName = "libnvidia-ml.so.1", "libcuda.so.1"
 type driver struct {
 	*monitor
 	*parker
+}
+
+// CanPark refuses where the cards' memory is the host's, since the owner would gain none of it.
+func (d driver) CanPark() error {
+	if slices.ContainsFunc(d.all(), func(c *card) bool { return c.Unified }) {
+		return errors.New("its GPU shares the host's memory, so parking would free none")
+	}
+	return d.parker.CanPark()
 }
 
 var opening lanes[string]
@@ -28,8 +37,8 @@ func open(ctx context.Context, nvmlPath, cudaPath string) (gpu.Driver, error) {
 		if err != nil {
 			return nil, err
 		}
-		m, err := newMonitor(lib)
-		if err != nil || len(m.cards) == 0 {
+		m := &monitor{lib: lib}
+		if err := m.discover(); err != nil || len(m.all()) == 0 {
 			return nil, err
 		}
 		return driver{m, newParker(cudaPath)}, nil

@@ -6,13 +6,8 @@ import (
 	"cmp"
 	"slices"
 
-	"github.com/sublet/sublet/internal/units"
 	"github.com/sublet/sublet/services/member-agent/runtime/gpu"
 )
-
-// desktopBytes is more than a compositor, a terminal or a remote-desktop daemon holds. The driver lists those
-// as computing as well as drawing, and an idle desktop would otherwise keep its card from ever being lent.
-const desktopBytes = units.GiB
 
 func (m *monitor) processes(c *card) ([]gpu.Process, error) {
 	ask := func(call func(device, *uint32, *processRoom) nvmlCode) ([]gpu.Process, nvmlCode) {
@@ -24,7 +19,7 @@ func (m *monitor) processes(c *card) ([]gpu.Process, error) {
 	for _, p := range drawing {
 		// One with both kinds of context is in both lists, each time with all its memory.
 		if i := slices.IndexFunc(found, func(other gpu.Process) bool { return other.PID == p.PID }); i >= 0 {
-			found[i].Graphics = found[i].MemoryBytes > 0 && found[i].MemoryBytes <= desktopBytes
+			found[i].Graphics = found[i].MemoryBytes > 0 && found[i].MemoryBytes <= gpu.DesktopBytes
 		} else {
 			found = append(found, gpu.Process{PID: p.PID, MemoryBytes: p.MemoryBytes, Graphics: true})
 		}

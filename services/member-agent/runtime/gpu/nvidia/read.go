@@ -20,18 +20,19 @@ const (
 	faultMIG   = "the card is in MIG mode"
 	// In any other mode, a guest's context would make the owner's program fail before it was ever listed.
 	faultMode   = "the card cannot be shared in its compute mode; `nvidia-smi -c DEFAULT` changes that"
-	faultMemory = "the card reports no memory of its own"
+	faultMemory = "the card does not say how much memory it has"
 
 	// Readings are taken many times a second, and these faults are rare.
 	examineEvery = 2 * time.Second
 )
 
 func (m *monitor) Read(ctx context.Context, uuid string) (gpu.Reading, error) {
-	i := slices.IndexFunc(m.cards, func(c *card) bool { return c.UUID == uuid })
+	cards := m.all()
+	i := slices.IndexFunc(cards, func(c *card) bool { return c.UUID == uuid })
 	if i < 0 {
 		return gpu.Reading{}, fmt.Errorf("there is no card %s", uuid)
 	}
-	r, err := inLane(ctx, &m.lanes, m.cards[i], func() (gpu.Reading, error) { return m.read(m.cards[i]) })
+	r, err := inLane(ctx, &m.lanes, cards[i], func() (gpu.Reading, error) { return m.read(cards[i]) })
 	switch {
 	case errors.Is(err, nvmlGPULost):
 		return gpu.Reading{Fault: faultLost}, nil
@@ -51,12 +52,19 @@ func (m *monitor) read(c *card) (gpu.Reading, error) {
 	errRates := m.lib.utilisation(c.device, &rates).optional()
 	_, used, code := m.lib.memory(c.device)
 	processes, errProcesses := m.processes(c)
-	samples, errSamples := m.samples(c)
+	samples, samplesCode := m.samples(c)
 	r := gpu.Reading{
 		UsedBytes: used, Utilisation: float64(min(rates.gpu, 100)) / 100, Processes: processes, Samples: samples,
 		Fault: c.fault,
 	}
-	return r, cmp.Or(errProcesses, code.optional(), errRates, errSamples)
+	if r.Unsampled = samplesCode != nvmlOK; m.lib.installed.replaced() {
+		r.Withdrawn = upgraded
+	}
+	errMemory := code.optional()
+	if c.Unified {
+		_, r.UsedBytes, errMemory = hostMemory()
+	}
+	return r, cmp.Or(errProcesses, errMemory, errRates, samplesCode.optional())
 }
 
 func (m *monitor) examine(c *card) string {
@@ -76,7 +84,7 @@ func (m *monitor) examine(c *card) string {
 	return ""
 }
 
-func (m *monitor) samples(c *card) (uses []gpu.Use, err error) {
+func (m *monitor) samples(c *card) (uses []gpu.Use, code nvmlCode) {
 	// Samples are stamped by the wall clock, which may be set back.
 	if now := time.Now(); c.lastSample > uint64(now.Add(time.Second).UnixMicro()) {
 		c.lastSample = uint64(now.UnixMicro())
@@ -94,5 +102,5 @@ func (m *monitor) samples(c *card) (uses []gpu.Use, err error) {
 			uses, c.lastSample = append(uses, gpu.Use{PID: int(s.pid), Share: float64(s.sm) / 100}), max(c.lastSample, s.micros)
 		}
 	}
-	return uses, code.optional()
+	return uses, code
 }

@@ -4,6 +4,7 @@ package nvidia
 
 import (
 	"context"
+	"errors"
 	"os"
 	"os/exec"
 	"runtime/pprof"
@@ -103,12 +104,6 @@ func TestTheOwnersChoiceOfCardsDoesNotHideThem(t *testing.T) {
 	must(t, mustOpen(t, gputest.New(t, gputest.Card{})).Prepare(t.Context()))
 }
 
-func TestACardWithoutMemoryOfItsOwn(t *testing.T) {
-	m := gputest.New(t, gputest.Card{})
-	m.Afflict(0, gputest.Unified)
-	equal(t, mustRead(t, mustOpen(t, m), m.UUID(0)).Fault, faultMemory)
-}
-
 func TestFaults(t *testing.T) {
 	for ailment, fault := range map[gputest.Ailment]string{
 		gputest.Lost: faultLost, gputest.NeedsReset: faultReset, gputest.BadMemory: faultECC, gputest.MIGMode: faultMIG,
@@ -170,4 +165,43 @@ func TestHungCallsReturnAndKeepFewThreads(t *testing.T) {
 	}
 	release()
 	mustRead(t, d, m.UUID(0))
+}
+
+func TestACardWithoutMemoryOfItsOwnHasTheHosts(t *testing.T) {
+	m := gputest.New(t, gputest.Card{})
+	m.Afflict(0, gputest.Unified)
+	d := mustOpen(t, m)
+	total, _, err := hostMemory()
+	must(t, err)
+	card, r := d.Cards()[0], mustRead(t, d, m.UUID(0))
+	if !card.Unified || card.MemoryBytes != total || r.Fault != "" || r.UsedBytes == 0 || r.UsedBytes > total {
+		t.Errorf("%+v reads as %+v", card, r)
+	}
+	if d.CanPark() == nil {
+		t.Error("its guests would be parked in the memory that they already have")
+	}
+}
+
+func TestAnUpgradeWithdrawsTheCards(t *testing.T) {
+	m := gputest.New(t, gputest.Card{})
+	d := mustOpen(t, m)
+	equal(t, mustRead(t, d, m.UUID(0)).Withdrawn, "")
+	m.Upgrade()
+	equal(t, mustRead(t, d, m.UUID(0)), gpu.Reading{Withdrawn: upgraded})
+	_, err := tryOpen(t.Context(), m)
+	fails(t, err, nvmlVersionMismatch)
+}
+
+func TestCardsThatAppearLaterAreFound(t *testing.T) {
+	m := gputest.New(t, gputest.Card{}, gputest.Card{})
+	m.Fault(0)
+	d := mustOpen(t, m)
+	m.Afflict(0, gputest.Healthy)
+	m.Add(gputest.Card{})
+	var indexes []int
+	must(t, errors.Join(d.Discover(t.Context()), d.Discover(t.Context())))
+	for _, card := range d.Cards() {
+		indexes = append(indexes, card.Index)
+	}
+	equal(t, indexes, []int{1, 0, 2})
 }
