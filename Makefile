@@ -52,7 +52,7 @@ test-compose:
 	@if docker info >/dev/null 2>&1 && docker compose version >/dev/null 2>&1; then \
 		$(GO_TEST) -count=1 -timeout 20m ./e2e/compose; \
 	else \
-		echo '--- SKIP: e2e/compose needs a Docker engine and `docker compose`; see docs/compose.md'; \
+		echo '--- SKIP: e2e/compose needs a Docker engine and `docker compose`; see docs/fleet.md'; \
 	fi
 
 # Installs this machine's package and a clone outside the checkout, and runs the demo from each. Needs dpkg, and two idle cores.
@@ -71,7 +71,7 @@ guards:
 planted:
 	go run ./e2e/planted
 
-# Needs root or user namespaces. docs/promises.md says what it does.
+# Needs root or user namespaces. The comment of package e2e/chaos says what it does.
 SEED ?= 1
 DURATION ?= 30s
 chaos:

@@ -123,7 +123,7 @@ func TestSweep(t *testing.T) {
 	f.Run("run", "--name", "again", "--each", "rates.txt", "--", "python3", "trial.py", "${SUBLET_ITEM}")
 	for i, rate := range strings.Fields(f.Read("rates.txt")) {
 		for _, name := range []string{"sweep", "again"} {
-			contains(t, f.Read(fmt.Sprintf("sublet-out/%s/%d/result.json", name, i)), `"rate": `+rate+",")
+			contains(t, f.Read(fmt.Sprintf("sublet-out/%s/%d/metrics.json", name, i)), `"rate": `+rate+",")
 		}
 	}
 }

@@ -1,4 +1,4 @@
-# CI runners for a private repository, on the fleet's idle GPUs. docs/pools.md is the manual.
+# CI runners for a private repository, on the fleet's idle GPUs. docs/ci-runners.md is the manual.
 #
 #   sublet secret set GITHUB_TOKEN
 #   sublet apply -f examples/pool.yaml

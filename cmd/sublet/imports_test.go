@@ -118,7 +118,7 @@ func TestImportRules(t *testing.T) {
 	}
 }
 
-// core is in the order of docs/architecture.md. Each package imports only those before it.
+// core lists the packages of internal/core in order. Each imports only those before it.
 var core = strings.Fields(`notify fleet definition reason sched/queue sched commit usage liveness placement move
 	quota work dispatch assign access request restore explain views control`)
 

@@ -1,4 +1,4 @@
-# A whole fleet on one machine, each service in its own container. docs/compose.md is the manual.
+# A whole fleet on one machine, each service in its own container. docs/fleet.md is the manual.
 name: sublet
 
 x-health: &health

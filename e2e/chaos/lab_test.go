@@ -75,7 +75,7 @@ func newLab(t *testing.T) *lab {
 	return l
 }
 
-// startBus follows docs/bus.md. On s3 the server and the leader then run apart, so that either can fail alone.
+// startBus follows docs/fleet.md. On s3 the server and the leader then run apart, so that either can fail alone.
 func (l *lab) startBus() {
 	flags := func(name string) []string {
 		var peers []string

@@ -54,7 +54,7 @@ func comesUp(s *stack) {
 	s.up(rootFile)
 	s.t.Logf("images:\n%s", s.run("docker compose --profile cli config --images | sort -u"))
 	s.awaitCounting("m1")
-	s.run(s.documented("compose.md", admin+"ps"))
+	s.run(s.documented("fleet.md", admin+"ps"))
 }
 
 func publishesOnLoopback(s *stack) {
@@ -87,14 +87,14 @@ func keepsKeysFromMembers(s *stack) {
 }
 
 func movesWhenOwnerReturns(s *stack) {
-	events := s.start(s.documented("compose.md", "docker compose run --rm cli nats sub 'sublet.event.>'"))
+	events := s.start(s.documented("fleet.md", "docker compose run --rm cli nats sub 'sublet.event.>'"))
 	s.awaitText("Subscribing", events)
 	s.wantCounterOnlyIn("m1")
-	s.start(s.documented("compose.md", "docker compose exec m1 sublet demo owner 0 --for 45s"))
+	s.start(s.documented("fleet.md", "docker compose exec m1 sublet demo owner 0 --for 45s"))
 	s.awaitText("sublet.event.move.done", events)
 	s.awaitCounting("m2")
 	s.wantCounterOnlyIn("m2")
-	if why := s.run(s.documented("compose.md", admin+"why counter")); !strings.Contains(why, "the owner of m1 is back") {
+	if why := s.run(s.documented("fleet.md", admin+"why counter")); !strings.Contains(why, "the owner of m1 is back") {
 		s.t.Errorf("it moved for another reason:\n%s", why)
 	}
 	// Killing the client leaves its container, which would hold on to the network.

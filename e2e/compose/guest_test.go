@@ -23,7 +23,7 @@ func TestMain(m *testing.M) { harness.Main(m) }
 func TestContainerThatAGuestStartsIsPartOfTheGuest(t *testing.T) {
 	testcontainers.SkipIfProviderIsNotHealthy(t)
 	f, s := harness.New(t), &stack{t: t, name: "sublet-test-" + rand.Text()[:8]}
-	start := s.documented("tasks.md",
+	start := s.documented("running-work.md",
 		`docker run --rm --ulimit locks=$(ulimit -Sx) --user $(id -u):$(id -g) -v "$PWD:/work" -w /work`)
 	image := cmp.Or(os.Getenv("SUBLET_BASE_IMAGE"), "debian:trixie-slim")
 	f.InProject("")

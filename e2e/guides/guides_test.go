@@ -1,6 +1,6 @@
 //go:build linux
 
-// Package guides runs the commands of the README and docs/guides, and holds the rest of the manual against the program.
+// Package guides runs the commands that each guide opens with, and holds the rest of the manual against the program.
 package guides
 
 import (
@@ -19,8 +19,9 @@ import (
 func TestMain(m *testing.M) { harness.Main(m) }
 
 var (
-	block  = regexp.MustCompile("(?s)```(\\w*)\n(.*?)```")
-	prompt = regexp.MustCompile(`(?m)^(\w*)\$ (.*)\n((?:[^$\n]*\n)*)`)
+	block = regexp.MustCompile("(?s)```(\\w*)\n(.*?)```")
+	// A line is a command with what it prints, or a comment that names the machine for the lines after it.
+	line = regexp.MustCompile(`(?m)^(?:# On (\w+)|(.+?)(?: +# prints: (.*))?)$`)
 	// A reader would run these again if what they show had not happened yet.
 	reading = regexp.MustCompile(`^sublet (logs|members|usage|events|pools)\b`)
 	serving = regexp.MustCompile(`^sublet (up|join)\b`)
@@ -29,7 +30,7 @@ var (
 
 var upFlags = " --listen 127.0.0.1:0 --http '' --set " + strings.Join(harness.Calm, " --set ")
 
-// reader follows a guide. Each name before a prompt is a home of its own.
+// reader follows a guide. Each machine that it names is a home of its own.
 type reader struct {
 	t     *testing.T
 	homes map[string]*harness.Fleet
@@ -52,7 +53,8 @@ func newReader(t *testing.T) *reader {
 func (r *reader) home(name string) *harness.Fleet {
 	if r.homes[name] == nil {
 		f := harness.New(r.t)
-		f.Env, r.homes[name] = []string{"PATH=" + harness.Bin + ":" + os.Getenv("PATH")}, f
+		path := strings.Join([]string{harness.Bin, f.Path(".local/bin"), os.Getenv("PATH")}, ":")
+		f.Env, r.homes[name] = []string{"PATH=" + path, "HOME=" + f.Dir}, f
 		// Others' guests run under other uids, which have to reach the member's directory.
 		f.Must(os.Chmod(f.Dir, 0o755))
 	}
@@ -61,26 +63,42 @@ func (r *reader) home(name string) *harness.Fleet {
 
 // invited starts a fleet, and has tokens ready for a user and her machine.
 func (r *reader) invited(flags ...string) *reader {
-	r.run("lab1", "sublet up --members 2 --share "+harness.Bin+upFlags+strings.Join(flags, ""), "ready")
+	r.run("lab1", "sublet up --members 2 --share "+harness.Bin+upFlags+strings.Join(flags, ""), "")
 	r.run("lab1", "sublet invite user alice", "")
 	r.run("lab1", "sublet invite member desk", "")
 	return r
 }
 
+// follow runs the blocks of a guide's first section.
 func (r *reader) follow(guide string) {
-	for _, found := range block.FindAllStringSubmatch(read(r.t, docs+"guides/"+guide+".md"), -1) {
-		switch kind, body := found[1], found[2]; {
-		case kind == "yaml":
+	blocks := block.FindAllStringSubmatch(strings.Split(read(r.t, docs+guide+".md"), "\n## ")[1], -1)
+	if len(blocks) == 0 {
+		r.t.Fatalf("%s.md does not open with commands", guide)
+	}
+	for _, found := range blocks {
+		switch kind, body := found[1], found[2]; kind {
+		case "yaml":
 			name, _, _ := strings.Cut(strings.TrimPrefix(body, "# "), "\n")
 			r.home("lab1").Must(os.WriteFile(filepath.Join(r.dir, name), []byte(body+r.extra), 0o600))
-		case kind == "console" && prompt.ReplaceAllString(body, "") == "":
-			for _, step := range prompt.FindAllStringSubmatch(body, -1) {
-				r.run(step[1], step[2], step[3])
+		case "sh":
+			machine := ""
+			for _, step := range line.FindAllStringSubmatch(body, -1) {
+				if step[1] != "" {
+					machine = step[1]
+				} else {
+					r.run(machine, step[2], step[3])
+				}
 			}
 		default:
 			r.t.Fatalf("this would go untested:\n%s", found[0])
 		}
 	}
+}
+
+// loggedIn starts a fleet, and logs the reader in as one of its users.
+func (r *reader) loggedIn(flags ...string) *reader {
+	r.invited(flags...).run("", "sublet login USER_TOKEN", "")
+	return r
 }
 
 func (r *reader) start(home, command string) *harness.Process {
@@ -100,7 +118,7 @@ func (r *reader) run(home, command, shown string) {
 	f.Await(fmt.Sprintf("%s to print %q", command, shown), func() bool {
 		p := r.start(home, command)
 		if serving.MatchString(command) {
-			p.AwaitOutput(pattern)
+			p.AwaitOutput("(?m)^ready")
 			return true
 		}
 		code, printed := p.Wait(), regexp.MustCompile(pattern).MatchString(p.Output())
@@ -120,23 +138,30 @@ func needPython(t *testing.T) {
 	}
 }
 
-func TestResearcher(t *testing.T) {
-	needPython(t)
-	newReader(t).invited().follow("researcher")
+func TestGettingStarted(t *testing.T) {
+	r := newReader(t)
+	r.words["--members 2"] = "--members 2" + upFlags + " --http 127.0.0.1:0"
+	r.follow("getting-started")
 }
 
-func TestOwner(t *testing.T) { newReader(t).invited().follow("owner") }
+func TestRunningWork(t *testing.T) {
+	needPython(t)
+	newReader(t).loggedIn().follow("running-work")
+}
 
-func TestAdmin(t *testing.T) { newReader(t).follow("admin") }
+func TestSlurm(t *testing.T) { newReader(t).loggedIn().follow("slurm") }
+
+func TestLending(t *testing.T) { newReader(t).invited().follow("lending") }
+
+func TestFleet(t *testing.T) { newReader(t).follow("fleet") }
 
 func TestCI(t *testing.T) {
 	// The stand-in must outlast the fleet.
 	hub := github.Start(t, github.Options{}, "lab/code")
-	r := newReader(t).invited(" --share-port " + hub.Port())
-	r.run("", "sublet login USER_TOKEN", "")
+	r := newReader(t).loggedIn(" --share-port " + hub.Port())
 	r.home("lab1").Write("project/token.txt", github.Token+"\n")
 	r.extra = fmt.Sprintf("api_url: %s\ncommand: [%s]\n", hub.API, github.Program(t))
-	r.follow("ci")
+	r.follow("ci-runners")
 	run := hub.Run("lab/code", "CI", github.Stage{Jobs: 1, Labels: []string{"self-hosted", "lab"}})
 	r.home("").Await("the job to be run", func() bool { return hub.Succeeded(run) })
 }

@@ -3,7 +3,6 @@
 package guides
 
 import (
-	"fmt"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -30,8 +29,7 @@ func read(t *testing.T, path string) string {
 
 func pages() []string {
 	manual, _ := filepath.Glob(docs + "*.md") // Only a bad pattern fails.
-	guides, _ := filepath.Glob(docs + "guides/*.md")
-	return slices.Concat([]string{readme}, manual, guides)
+	return append(manual, readme)
 }
 
 // all returns what the first group of a pattern matches.
@@ -70,15 +68,6 @@ func TestLinks(t *testing.T) {
 	}
 }
 
-func TestEveryCommandIsListed(t *testing.T) {
-	listed := strings.Join(all("(?m)^\\| (`.*?`) \\|", read(t, docs+"commands.md")), " ")
-	for _, command := range all(`(?m)^  ([a-z]+)  `, harness.New(t).Run("--help")) {
-		if command != "help" && !regexp.MustCompile("`"+command+`\b`).MatchString(listed) {
-			t.Errorf("commands.md lacks %s", command)
-		}
-	}
-}
-
 // Many examples need cards, systemd or other machines, so they are only held against the help.
 func TestExamplesNameRealFlags(t *testing.T) {
 	f, helps := harness.New(t), map[string]string{}
@@ -99,22 +88,6 @@ func TestExamplesNameRealFlags(t *testing.T) {
 	}
 }
 
-func TestEverySettingIsListedWithItsDefault(t *testing.T) {
-	t.Parallel()
-	f, page := harness.New(t), read(t, docs+"settings.md")
-	f.Up(0)
-	settings := slices.Collect(strings.Lines(f.Run("settings")))[1:]
-	for _, line := range settings {
-		fields := strings.Fields(line)
-		if row := fmt.Sprintf("| `%s` | %s |", fields[0], fields[2]); !strings.Contains(page, row) {
-			t.Errorf("settings.md lacks %s", row)
-		}
-	}
-	if rows := strings.Count(page, "\n| `"); rows != len(settings) {
-		t.Errorf("settings.md lists %d settings, and there are %d", rows, len(settings))
-	}
-}
-
 func TestDefinitionsAreAccepted(t *testing.T) {
 	t.Parallel()
 	f := harness.New(t)
@@ -128,30 +101,4 @@ func TestDefinitionsAreAccepted(t *testing.T) {
 			}
 		}
 	}
-}
-
-func TestREADME(t *testing.T) {
-	needPython(t)
-	r := newReader(t)
-	_, tour, _ := strings.Cut(read(t, readme), "\n## Run something\n")
-	tour, _, _ = strings.Cut(tour, "\n## ")
-	var training *harness.Process
-	for _, found := range block.FindAllStringSubmatch(tour, -1) {
-		for _, command := range all(`(?m)^(.+?)(?: +# .*)?$`, found[2]) {
-			switch {
-			case serving.MatchString(command):
-				r.run("", command+upFlags+" --http 127.0.0.1:0", "ready")
-			case strings.HasPrefix(command, "sublet run "):
-				// However slow the other commands are, it is still running.
-				training = r.start("", command+" --steps 100000")
-				training.AwaitOutput("starting on m1")
-			default:
-				r.run("", command, "")
-			}
-		}
-	}
-	if training == nil {
-		t.Fatalf("the README runs nothing:\n%s", tour)
-	}
-	training.AwaitOutput(`resuming on m2 from step \d+, saved when asked to stop`)
 }

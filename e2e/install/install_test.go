@@ -1,6 +1,6 @@
 //go:build linux
 
-// Package install installs sublet outside the checkout in each way that docs/install.md gives,
+// Package install installs sublet outside the checkout in each way that docs/getting-started.md gives,
 // and uses what it finds there.
 package install
 
@@ -110,7 +110,7 @@ func fromPackage(s shell) {
 	s.run(`cd root/usr/share
 		for command in $(../bin/sublet __completeNoDesc '' 2>/dev/null | grep -v -e : -e help); do ls "man/man1/sublet-$command.1.gz"; done
 		zcat man/man1/sublet-serve-agent.1.gz
-		ls zsh/vendor-completions/_sublet fish/vendor_completions.d/sublet.fish doc/sublet/{copyright,docs/install.md,examples/counter.yaml}
+		ls zsh/vendor-completions/_sublet fish/vendor_completions.d/sublet.fish doc/sublet/{copyright,docs/fleet.md,examples/counter.yaml}
 		source bash-completion/completions/sublet; complete -p sublet`,
 		"sublet-reclaim.1.gz", `\-\-cpus`, strings.ReplaceAll(tag, "-", `\-`), "__start_sublet")
 	s.run(`mkdir units; cd units; cp ../root/usr/lib/systemd/system/* .; cat ./*

@@ -41,7 +41,7 @@ func (c *trio) peerFlags(i int) []string {
 	return words("--peer-listen", c.hosts[i]+peerPort, "--peers", c.hosts[(i+1)%3]+peerPort+","+c.hosts[(i+2)%3]+peerPort)
 }
 
-// grow follows docs/bus.md. The first server is running, and starts again with this command.
+// grow follows docs/fleet.md. The first server is running, and starts again with this command.
 func (c *trio) grow(command []string, flags ...string) {
 	first := c.machines[0]
 	for i := 1; i < 3; i++ {

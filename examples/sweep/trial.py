@@ -14,5 +14,5 @@ def loss_after(rate: float, steps: int) -> float:
 
 if __name__ == "__main__":
     result = {"rate": float(sys.argv[1]), "loss": loss_after(float(sys.argv[1]), 20)}
-    Path("result.json").write_text(json.dumps(result) + "\n")
+    Path("metrics.json").write_text(json.dumps(result) + "\n")
     print(result)

@@ -1,4 +1,5 @@
-# docs/metrics.md lists these. alerts_test.yml shows when each fires.
+# Each alert names a next step. Sending them anywhere takes an Alertmanager.
+# alerts_test.yml shows when each fires.
 groups:
   - name: sublet
     rules:

@@ -69,7 +69,7 @@ func TestTheManualAndTheAlertsNameRealMetrics(t *testing.T) {
 		}
 		return string(text)
 	}
-	manual, served := read("docs/metrics.md"), map[string]bool{}
+	manual, served := read("docs/reference.md"), map[string]bool{}
 	for _, desc := range described {
 		metric := name.FindString(desc.String())
 		if served[metric] = true; !strings.Contains(manual, "`"+metric+"`") {
