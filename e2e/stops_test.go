@@ -143,13 +143,19 @@ func TestWorkThatDoesNotSaveStartsFromItsShippedCode(t *testing.T) {
 }
 
 func TestPeriodicCheckpointsOutlastAStopThatIsNotCaught(t *testing.T) {
-	l := newLab(t)
 	const save, log = `if [ $((i % 4)) = 0 ]; then echo $i > $0.new; mv $0.new $0.at; fi; `, `echo $i >> $0.rows; `
+	// Rows are matched to a checkpoint by their times, so the steps on either side of the last one are much longer than
+	// a guest at idle priority waits for a core among the other tests.
+	const work = `case $SUBLET_ATTEMPT.$i in 1.[89]) sleep 4;; 1.*) sleep 0.1;; esac; `
+	t.Parallel()
 	for name, step := range map[string]string{"logs-first": log + save, "saves-first": save + log} {
-		output := l.drained(name, "--", "sh", "-c", `from=$(cat $0.at || echo 0); echo from $from
-for i in $(seq $((from + 1)) 12); do `+step+stall+`; test $SUBLET_ATTEMPT = 1 && sleep 0.3; done; true`, name)
-		contains(t, output, "from 8", "the files that it had finished")
-		l.want(name+".rows", rowsUpTo(12))
+		t.Run(name, func(t *testing.T) {
+			l := newLab(t)
+			output := l.drained(name, "--", "sh", "-c", `from=$(cat $0.at || echo 0); echo from $from
+for i in $(seq $((from + 1)) 12); do `+work+step+stall+`; done; true`, name)
+			contains(t, output, "from 8", "the files that it had finished")
+			l.want(name+".rows", rowsUpTo(12))
+		})
 	}
 }
 

@@ -43,14 +43,16 @@ func play(t *testing.T, script string) *History {
 
 func TestALogIsCutWhereTheLastFileWasFinished(t *testing.T) {
 	for script, rows := range map[string]int64{
-		"log a; wait; log a; wait; log a":                                     -1,
-		"save b; log a; wait; log a":                                          -1,
-		"log a; wait; log a; save b; wait; log a":                             2,
-		"log a; wait; save b; log a; wait; wait; log a":                       2,
-		"log a; save d/e/b; wait; log a; save d/e/b; wait; log a":             2,
-		"log a; save b; wait; log a; save __pycache__/c.pyc; wait; log a":     1,
-		"log a; save b; wait; log a; save b; wait; log a; log c; wait; log c": 2,
-		strings.Repeat("log a; wait; ", 30) + "log a; save b; wait; log a":    31,
+		"log a; wait; log a; wait; log a":                                                                    -1,
+		"save b; log a; wait; log a":                                                                         -1,
+		"log a; wait; log a; save b; wait; log a":                                                            2,
+		"log a; wait; save b; log a; wait; wait; log a":                                                      2,
+		"log a; save d/e/b; wait; log a; save d/e/b; wait; log a":                                            2,
+		"log a; save b; wait; log a; save __pycache__/c.pyc; wait; log a":                                    1,
+		"log a; save b; wait; log a; save b; wait; log a; log c; wait; log c":                                2,
+		"log a; wait; log a; " + strings.Repeat("wait; ", 5) + "save b" + strings.Repeat("; wait; log a", 4): 2,
+		"log a; wait; save b; log a; log a; log a; wait; log a":                                              4,
+		strings.Repeat("log a; wait; ", 30) + "log a; save b; wait; log a":                                   31,
 	} {
 		h := play(t, script)
 		size, known := h.SizeAt("a", h.LastFinished(func(string) bool { return true }))

@@ -22,8 +22,9 @@ const (
 		unix.IN_EXCL_UNLINK
 	// Watches come out of a budget that a rootless agent shares with the machine's owner.
 	maxDirectories, maxFiles = 2048, 100_000
-	// The kernel merges like events meanwhile, so a guest that writes without a pause costs little.
-	leastPause, pausePerWork = time.Millisecond, 10
+	// The kernel merges like events meanwhile, so a guest that writes without a pause costs little. The pause goes by
+	// the count of events: by the time that they took, one wait for a core would blind the watcher for several steps.
+	leastPause, pausePerEvent = time.Millisecond, 200 * time.Microsecond
 )
 
 // watcher is an inotify instance. An account may have few, so all the guests of a process share one.
@@ -48,8 +49,8 @@ var shared = sync.OnceValue(func() *watcher {
 	w := &watcher{fd: fd, directories: map[int32]directory{}}
 	raw, _ := os.NewFile(uintptr(fd), "inotify").SyscallConn() // It fails only for a nil file.
 	go func() {
-		for began := time.Now(); ; time.Sleep(leastPause + min(pausePerWork*time.Since(began), time.Second)) {
-			_ = raw.Read(func(uintptr) bool { began = time.Now(); return w.catchUp() }) // It is never closed.
+		for events := 0; ; time.Sleep(leastPause + min(time.Duration(events)*pausePerEvent, time.Second)) {
+			_ = raw.Read(func(uintptr) bool { events = w.catchUp(); return events > 0 }) // It is never closed.
 		}
 	}()
 	return w
@@ -99,8 +100,8 @@ func (w *watcher) add(h *History, name string, found func(string, fs.FileInfo)) 
 	}
 }
 
-// catchUp takes the events that are waiting, and reports whether there were any.
-func (w *watcher) catchUp() (took bool) {
+// catchUp takes the events that are waiting, and counts them.
+func (w *watcher) catchUp() (events int) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	times := map[*History]time.Duration{}
@@ -109,16 +110,17 @@ func (w *watcher) catchUp() (took bool) {
 		if err != nil {
 			break
 		}
-		took, full = true, n > len(w.buffer)-unix.SizeofInotifyEvent-unix.PathMax
+		full = n > len(w.buffer)-unix.SizeofInotifyEvent-unix.PathMax
 		for rest := w.buffer[:n]; len(rest) >= unix.SizeofInotifyEvent; {
 			var e unix.InotifyEvent
 			_, _ = binary.Decode(rest, binary.NativeEndian, &e) // The kernel gives only whole events.
 			name, _, _ := bytes.Cut(rest[unix.SizeofInotifyEvent:][:e.Len], []byte{0})
 			rest = rest[unix.SizeofInotifyEvent+e.Len:]
 			w.take(e, string(name), times)
+			events++
 		}
 	}
-	return took
+	return events
 }
 
 func (w *watcher) take(e unix.InotifyEvent, base string, times map[*History]time.Duration) {
