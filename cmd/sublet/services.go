@@ -45,7 +45,7 @@ func newSite(dir string, log *slog.Logger) (site, error) {
 	return site{h, log, &health{mux: http.NewServeMux(), tokenFile: h.Auth(metricsTokenFile)}}, err
 }
 
-// bus also runs the registrar, in the home that has the keys.
+// bus also runs the registrar, or on a server that has joined, its standby.
 func (s site) bus(change *pb.ServerRecord) service {
 	return func(ctx context.Context, ready func()) error {
 		return busserver.Run(ctx, busserver.Config{
@@ -55,6 +55,9 @@ func (s site) bus(change *pb.ServerRecord) service {
 				return registrar.Run(ctx, registrar.Config{
 					Home: s.home, Authority: authority, Log: s.log.With("service", "registrar"), Ready: answers,
 				})
+			},
+			Standby: func(ctx context.Context) error {
+				return registrar.StandBy(ctx, s.home, s.log.With("service", "registrar"))
 			},
 		})
 	}

@@ -72,7 +72,7 @@ func (m *machine) runForeignBus(count int) (addresses []string) {
 	m.Must(errors.Join(errCA, errKey))
 	request, err := pki.Request(key, hosts)
 	m.Must(err)
-	certificate, err := ca.Sign(request)
+	certificate, err := ca.Sign(request, pki.Servers{})
 	m.Must(err)
 	m.Write("server.pem", string(certificate.GetChain()))
 

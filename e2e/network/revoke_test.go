@@ -3,8 +3,11 @@
 package network
 
 import (
+	"crypto/tls"
 	"errors"
+	"net"
 	"path/filepath"
+	"strings"
 	"syscall"
 	"testing"
 
@@ -12,6 +15,9 @@ import (
 
 	"github.com/sublet/sublet/client"
 	"github.com/sublet/sublet/e2e/harness"
+	"github.com/sublet/sublet/internal/auth"
+	"github.com/sublet/sublet/internal/home"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
 func (m *machine) checkRefused(member string) {
@@ -100,4 +106,66 @@ func TestServerThatWasAwayLearnsOfARevocation(t *testing.T) {
 	for server := range c.hosts {
 		admin.Await("each server to refuse her", func() bool { return errors.Is(connect(server), nats.ErrAuthorization) })
 	}
+}
+
+func TestOtherServersEnrolUntilTheyAreRevoked(t *testing.T) {
+	t.Parallel()
+	c := newTrio(t)
+	admin := c.machines[0]
+	c.processes[0] = admin.up("--listen", c.hosts[0]+clientPort)
+	c.grow(words("up"))
+	admin.awaitReplicated()
+	ruth := newMachine(t)
+	ruth.run("login", admin.invite("user", "ruth", "--admin"))
+
+	c.processes[0].Kill()
+	var token string
+	ruth.Await("another server to make a token", func() bool {
+		reply, err := ruth.Client().Invite(t.Context(), &pb.InviteRequest{Role: pb.Role_ROLE_USER, Name: "alice"})
+		token = reply.GetToken()
+		return err == nil
+	})
+	alice := newMachine(t)
+	alice.run("login", token)
+	alice.run("ps")
+	admin.serve("up")
+	admin.awaitReplicated()
+	alice.run("ps")
+
+	stolen, err := tls.LoadX509KeyPair(filepath.Join(c.machines[2].Home, "auth", auth.ServerChainFile),
+		filepath.Join(c.machines[2].Home, "auth", auth.ServerKeyFile))
+	admin.Must(err)
+	_, registrar, err := auth.OpenStandby(home.Home(c.machines[2].Home))
+	admin.Must(err)
+	if !admin.takesAsPeer(c.hosts[0], stolen) {
+		t.Fatal("a server is refused before it is revoked")
+	}
+	admin.run("revoke", "s3")
+	admin.Await("the revoked server to end", c.processes[2].Exited)
+	for _, host := range c.hosts[:2] {
+		admin.Await("its peers to refuse it", func() bool { return !admin.takesAsPeer(host, stolen) })
+		admin.Await("its signing keys to be refused", func() bool {
+			nc, err := nats.Connect(host+clientPort, nats.UserCredentialBytes(registrar.Credentials))
+			if err == nil {
+				nc.Close()
+			}
+			return errors.Is(err, nats.ErrAuthorization)
+		})
+	}
+	ruth.Await("a user to learn of it", func() bool {
+		ruth.Try("ps")
+		return errors.Is(auth.CheckServer(home.Home(ruth.Home), stolen.Leaf), auth.ErrServerRevoked)
+	})
+}
+
+// takesAsPeer is false only if the server has refused the certificate in so many words.
+func (m *machine) takesAsPeer(host string, certificate tls.Certificate) bool {
+	conn, err := new(net.Dialer).DialContext(m.t.Context(), "tcp", host+peerPort)
+	if err != nil {
+		return true
+	}
+	defer conn.Close()
+	secure := tls.Client(conn, &tls.Config{InsecureSkipVerify: true, Certificates: []tls.Certificate{certificate}})
+	_, err = secure.Read(make([]byte, 1))
+	return err == nil || !strings.Contains(err.Error(), "bad certificate")
 }

@@ -32,7 +32,7 @@ const (
 	secretsKey  = "secrets.key"
 )
 
-// Authority is the keys of a fleet's founding home.
+// Authority is the keys of a fleet's founding home, or the few that a server which has joined is given.
 type Authority struct {
 	home                      home.Home
 	operator, system, account key

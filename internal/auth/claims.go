@@ -8,6 +8,7 @@ import (
 	"io/fs"
 	"os"
 	"reflect"
+	"strings"
 	"time"
 
 	"github.com/nats-io/jwt/v2"
@@ -18,6 +19,8 @@ import (
 	"github.com/sublet/sublet/internal/home"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
+
+const accountFile = "account.jwt"
 
 // forEver is the time up to which a revoked key's JWTs are refused, whenever they were signed.
 var forEver = time.Date(2999, 1, 1, 0, 0, 0, 0, time.UTC)
@@ -35,8 +38,7 @@ func (a *Authority) Claims() (*pb.Claims, error) {
 
 // AccountJWT adds keys to those that the fleet's account refuses, and returns its JWT.
 // The list is kept here as well as in the document, so that a server which starts refuses them before any leader is up.
-func (a *Authority) AccountJWT(revoke []string) (string, error) {
-	const file = "account.jwt"
+func (a *Authority) AccountJWT(revoke *pb.RevokedKeys) (string, error) {
 	a.amending.Lock()
 	defer a.amending.Unlock()
 	claims := jwt.NewAccountClaims(a.account.public)
@@ -44,10 +46,40 @@ func (a *Authority) AccountJWT(revoke []string) (string, error) {
 	claims.Limits.JetStreamLimits = jwt.JetStreamLimits{
 		MemoryStorage: jwt.NoLimit, DiskStorage: jwt.NoLimit, Streams: jwt.NoLimit, Consumer: jwt.NoLimit,
 	}
+	_, kept, err := a.kept(accountFile)
+	if err != nil {
+		return "", err
+	}
+	if kept != nil {
+		claims.Revocations = kept.Revocations
+	}
+	for _, public := range revoke.GetKeys() {
+		claims.RevokeAt(public, forEver)
+	}
+	if err := a.addSigners(claims, roles); err != nil {
+		return "", err
+	}
+	for _, server := range union(serversOf(kept), revoke.GetServers()) {
+		claims.Tags = append(claims.Tags, serverTag+strings.ToLower(server))
+		if _, revoked := claims.Revocations[server]; revoked {
+			continue
+		}
+		standby, err := a.standby(server)
+		if err == nil {
+			err = standby.addSigners(claims, standbyRoles)
+		}
+		if err != nil {
+			return "", err
+		}
+	}
+	return a.keep(accountFile, claims)
+}
+
+func (a *Authority) addSigners(claims *jwt.AccountClaims, roles []role) error {
 	for _, r := range roles {
 		signer, err := a.signer(r)
 		if err != nil {
-			return "", err
+			return err
 		}
 		if r == adminRole {
 			claims.SigningKeys.Add(signer.public)
@@ -58,17 +90,7 @@ func (a *Authority) AccountJWT(revoke []string) (string, error) {
 			signer.public, string(r), r.permissions(), r == invitationRole
 		claims.SigningKeys.AddScopedSigner(scope)
 	}
-	_, kept, err := a.kept(file)
-	if err != nil {
-		return "", err
-	}
-	if kept != nil {
-		claims.Revocations = kept.Revocations
-	}
-	for _, public := range revoke {
-		claims.RevokeAt(public, forEver)
-	}
-	return a.keep(file, claims)
+	return nil
 }
 
 // kept returns nothing for a file that is missing or damaged. The leader's list makes that good.

@@ -103,7 +103,8 @@ func (t *Token) ask(ctx context.Context, req *pb.EnrolRequest) (*pb.EnrolReply, 
 	reply := &pb.EnrolReply{}
 	if err = bus.Call(asking, nc, bus.API(t.claims.Name, bus.Enrol), req, reply); bus.Transient(err) {
 		err = cmp.Or(ctx.Err(), errors.New("nobody answers: enrolling needs a leader, "+
-			"and `sublet up` or `sublet serve bus` in the fleet's own home; the token is still good"))
+			"and `sublet up` or `sublet serve bus` in the fleet's own home, for which another server of the bus can "+
+			"stand in unless this is a server's token; the token is still good"))
 	}
 	return reply, err
 }
@@ -127,6 +128,7 @@ func (t *Token) store(h home.Home, reply *pb.EnrolReply, own key, box seal.Key) 
 		}
 		err := h.EditSite(func(site *pb.Site) {
 			site.Addresses, site.Foreign, site.Account = t.GetAddresses(), len(t.GetPin()) == 0, t.Account()
+			site.RevokedServers = union(site.GetRevokedServers(), t.GetRevokedServers())
 		})
 		if err != nil {
 			return err
@@ -153,7 +155,7 @@ func storeServer(h home.Home, reply *pb.EnrolReply, own key, box seal.Key) error
 	claims, err := bus.Encode(reply.GetClaims())
 	return errors.Join(err, home.WriteFile(h.Auth(secretsKey), secret.GetValue()),
 		home.WriteFile(h.Auth(claimsFile), claims),
-		home.WriteFile(h.Auth(ServerChainFile), reply.GetCertificate().GetChain()),
+		StoreSeed(h, reply.GetCertificate(), box), home.WriteFile(h.Auth(ServerChainFile), reply.GetCertificate().GetChain()),
 		writeCredentials(h.Auth(fleet.Leader+credsSuffix), reply.GetLeaderJwt(), own))
 }
 

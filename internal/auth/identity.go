@@ -131,7 +131,10 @@ func (l homeLocator) Verify(chain []*x509.Certificate) error {
 	case len(cas) == 0:
 		return fmt.Errorf("%s is missing or damaged; copy it from another machine of the fleet", l.home.CA())
 	}
-	return pki.Verify(chain, cas, []string{pki.ServerName})
+	if err := pki.Verify(chain, cas, []string{pki.ServerName}); err != nil {
+		return err
+	}
+	return CheckServer(l.home, chain[0])
 }
 
 // Learn keeps what it knew of a server that is away.

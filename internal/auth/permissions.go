@@ -74,7 +74,7 @@ func (r role) permissions() jwt.Permissions {
 		)
 	case fleet.Registrar:
 		return allow(
-			append(asks(bus.Invitation, bus.Admit, bus.Revoked), inboxes),
+			append(asks(bus.Invitation, bus.Admit, bus.Revoked), "$SRV.PING.>", inboxes),
 			bus.API(bus.Any, bus.Invite), bus.API(bus.Any, bus.Enrol), bus.API(bus.Any, bus.Renew),
 			bus.API(bus.Any, bus.Enforce),
 			bus.Event("identity.revoked"), discovery,

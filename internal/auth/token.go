@@ -2,6 +2,7 @@ package auth
 
 import (
 	"bytes"
+	"cmp"
 	"crypto/x509"
 	"encoding/base64"
 	"encoding/binary"
@@ -39,7 +40,7 @@ func (a *Authority) Token(invitation *pb.Invitation) (string, []string, error) {
 			token.Cas = append(token.Cas, ca.Raw)
 		}
 	} else {
-		token.Pin = pki.Pin(a.CA.Certificate)
+		token.Pin, token.RevokedServers = pki.Pin(a.CA.Certificate), site.GetRevokedServers()
 	}
 	for part := range strings.SplitSeq(signed, ".") {
 		raw, err := tokenEncoding.DecodeString(part)
@@ -120,5 +121,6 @@ func (t *Token) Verify(chain []*x509.Certificate) error {
 	if ca == nil {
 		return errors.New("its certificate is not from the CA that the token pins")
 	}
-	return pki.Verify(chain, []*x509.Certificate{ca}, []string{pki.ServerName})
+	return cmp.Or(pki.Verify(chain, []*x509.Certificate{ca}, []string{pki.ServerName}),
+		notRevoked(chain[0], t.GetRevokedServers()))
 }

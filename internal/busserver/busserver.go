@@ -32,6 +32,8 @@ type Config struct {
 	// Registrar runs from then on in the fleet's own home, and may be nil. It cannot wait for the stores:
 	// those need the other servers, which may first need their certificates renewed.
 	Registrar func(ctx context.Context, authority *auth.Authority, ready func()) error
+	// Standby runs in its place on a server that has joined, and may be nil.
+	Standby func(ctx context.Context) error
 	// Ready is called once the stores exist and the registrar answers.
 	Ready func()
 }
@@ -106,6 +108,8 @@ func (s *site) serve(ctx context.Context) error {
 		if err := s.prepareStores(ctx); err != nil {
 			return err
 		}
+	} else if s.Standby != nil {
+		s.group.Go(func() error { return s.Standby(ctx) })
 	}
 	if err := s.remember(); err != nil {
 		return err

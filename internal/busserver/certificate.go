@@ -6,15 +6,18 @@ import (
 	"crypto/tls"
 	"fmt"
 	"path/filepath"
+	"sync"
 	"sync/atomic"
 	"time"
 
+	"github.com/nats-io/jwt/v2"
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	"github.com/sublet/sublet/internal/auth"
 	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/home"
 	"github.com/sublet/sublet/internal/pki"
+	"github.com/sublet/sublet/internal/seal"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
@@ -28,6 +31,7 @@ type certificate struct {
 	key, file string
 	hosts     []string
 	lasts     time.Duration
+	renewing  sync.Mutex
 }
 
 // keepCertificate keeps a certificate in dir good until ctx ends.
@@ -64,7 +68,14 @@ func (s *site) keepCertificate(
 	return c, nil
 }
 
-func (c *certificate) due() bool { return pki.Due(c.Load().Leaf, c.hosts, c.lasts) }
+// due also holds for a certificate that does not name its joined server, or a server that has since been revoked.
+func (c *certificate) due() bool {
+	leaf := c.Load().Leaf
+	site, _ := c.site.Home.Site() // The next look may do better.
+	named := pki.ServersIn(leaf)
+	return pki.Due(leaf, c.hosts, c.lasts) || c.site.authority == nil && named.Own == "" ||
+		len(named.Revoked) < len(site.GetRevokedServers())
+}
 
 func (c *certificate) load() error {
 	pair, err := tls.LoadX509KeyPair(c.file, c.key)
@@ -75,6 +86,8 @@ func (c *certificate) load() error {
 }
 
 func (c *certificate) renew(ctx context.Context) error {
+	c.renewing.Lock()
+	defer c.renewing.Unlock()
 	req, err := auth.CertificateRequest(c.key, c.hosts)
 	if err != nil {
 		return err
@@ -92,7 +105,7 @@ func (c *certificate) renew(ctx context.Context) error {
 
 func (c *certificate) sign(ctx context.Context, req *pb.CertificateRequest) (*pb.Certificate, error) {
 	if authority := c.site.authority; authority != nil {
-		return authority.CA.Sign(req)
+		return authority.Certify("", req)
 	}
 	id, err := auth.Stored(c.site.Home, auth.File(c.site.Home, pb.Role_ROLE_SERVER, ""))
 	if err != nil {
@@ -105,9 +118,13 @@ func (c *certificate) sign(ctx context.Context, req *pb.CertificateRequest) (*pb
 	defer nc.Close()
 	ctx, cancel := context.WithTimeout(ctx, renewWithin)
 	defer cancel()
-	signed := &pb.Certificate{}
+	signed, box := &pb.Certificate{}, seal.NewKey()
+	req.BoxKey = box.Public()
+	if req.Jwt, err = jwt.ParseDecoratedJWT(id.Credentials); err != nil {
+		return nil, err
+	}
 	if err := bus.Request(ctx, nc, bus.API(id.Name, bus.Renew), req, signed); err != nil {
 		return nil, fmt.Errorf("asking the fleet's first server: %w", err)
 	}
-	return signed, nil
+	return signed, auth.StoreSeed(c.site.Home, signed, box)
 }

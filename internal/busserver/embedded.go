@@ -72,14 +72,18 @@ func (s *site) embed(ctx context.Context) error {
 	}
 	_, bound, _ := net.SplitHostPort(running.Addr().String())
 	port, _ = strconv.Atoi(bound)
-	listening, plain := host, loopback(host)
+	listening, plain, cut := host, loopback(host), wake.New()
 	s.group.Go(func() error {
-		return s.restartWhenWritable(ctx, running, func() (*embedded, error) { return listen(listening, port) })
+		return s.keepRunning(ctx, running, cut, func() (*embedded, error) { return listen(listening, port) })
 	})
 	if s.record.Listen = net.JoinHostPort(host, bound); net.ParseIP(host).IsUnspecified() {
 		host = "127.0.0.1"
 	}
-	return s.publish([]string{net.JoinHostPort(host, bound)}, withPorts(advertise, bound), s.ownCA(), plain)
+	if err := s.publish([]string{net.JoinHostPort(host, bound)}, withPorts(advertise, bound), s.ownCA(), plain); err != nil {
+		return err
+	}
+	s.group.Go(func() error { return s.followRevocations(ctx, certificate, cut) })
+	return nil
 }
 
 // listenAddress keeps the last port, which tokens and the exports of `sublet env` name. Only a bus that nobody
@@ -150,7 +154,7 @@ func baseOptions(claims *pb.Claims, accounts server.AccountResolver, storeDir st
 	}, nil
 }
 
-// addPeers lets in whoever has a certificate from the fleet's CA, which only servers do.
+// addPeers lets in whoever has a certificate from the fleet's CA, which only servers do, and is not revoked.
 func (s *site) addPeers(opts *server.Options, certificate *certificate) error {
 	host, port, err := split(cmp.Or(s.record.GetPeerListen(), net.JoinHostPort(opts.Host, peerPort)))
 	if err != nil {
@@ -163,6 +167,9 @@ func (s *site) addPeers(opts *server.Options, certificate *certificate) error {
 		cas, cas, tls.RequireAndVerifyClientCert, pki.ServerName
 	config.GetClientCertificate = func(*tls.CertificateRequestInfo) (*tls.Certificate, error) {
 		return certificate.Load(), nil
+	}
+	config.VerifyConnection = func(state tls.ConnectionState) error {
+		return auth.CheckServer(s.Home, state.PeerCertificates[0])
 	}
 	opts.Cluster = server.ClusterOpts{
 		Name: clusterName, Host: host, Port: port, TLSConfig: config, TLSTimeout: handshakeSeconds,

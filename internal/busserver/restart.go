@@ -8,6 +8,7 @@ import (
 	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/home"
 	"github.com/sublet/sublet/internal/units"
+	"github.com/sublet/sublet/internal/wake"
 )
 
 const (
@@ -16,16 +17,18 @@ const (
 	lookForRoom   = time.Second
 )
 
-// restartWhenWritable starts a server again whose stores have met a full disk, once there is room.
+// keepRunning starts a server again when cut is raised, and once there is room if its stores have met a full disk.
 // By itself it would never write to them again.
-func (s *site) restartWhenWritable(
-	ctx context.Context, running *embedded, startAgain func() (*embedded, error),
+func (s *site) keepRunning(
+	ctx context.Context, running *embedded, cut wake.Signal, startAgain func() (*embedded, error),
 ) (err error) {
 	for {
 		select {
 		case <-ctx.Done():
 		case text := <-running.fatal:
 			err = fmt.Errorf("the bus failed: %s", text)
+		case <-cut:
+			s.Log.Info("a server has been revoked; the bus starts again without it")
 		case <-running.unwritable:
 			s.Log.Error("the bus cannot write to its stores; it starts again once their disk has room",
 				"directory", s.storeDir(), "room", units.Size(roomToRestart))

@@ -16,6 +16,7 @@ import (
 	"fmt"
 	"io/fs"
 	"net"
+	"net/url"
 	"os"
 	"slices"
 	"time"
@@ -101,8 +102,31 @@ func Request(key *ecdsa.PrivateKey, hosts []string) (*pb.CertificateRequest, err
 	return &pb.CertificateRequest{PublicKey: der, Hosts: hosts}, err
 }
 
+// Servers is what a certificate says of the servers that have joined a fleet, by their keys.
+// Each carries the list of those revoked, so that whoever connects to any good server learns it on the CA's word.
+type Servers struct {
+	// Own is empty for the servers of the fleet's own home.
+	Own     string
+	Revoked []string
+}
+
+const ownScheme, revokedScheme = "sublet-server", "sublet-revoked"
+
+// ServersIn reads a certificate.
+func ServersIn(leaf *x509.Certificate) (servers Servers) {
+	for _, uri := range leaf.URIs {
+		switch uri.Scheme {
+		case ownScheme:
+			servers.Own = uri.Opaque
+		case revokedScheme:
+			servers.Revoked = append(servers.Revoked, uri.Opaque)
+		}
+	}
+	return servers
+}
+
 // Sign issues a server's certificate, which also serves it as a client of its peers.
-func (ca *CA) Sign(req *pb.CertificateRequest) (*pb.Certificate, error) {
+func (ca *CA) Sign(req *pb.CertificateRequest, servers Servers) (*pb.Certificate, error) {
 	key, err := x509.ParsePKIXPublicKey(req.GetPublicKey())
 	if err != nil {
 		return nil, err
@@ -115,6 +139,12 @@ func (ca *CA) Sign(req *pb.CertificateRequest) (*pb.Certificate, error) {
 		Subject: pkix.Name{CommonName: "sublet bus"}, NotBefore: time.Now().Add(-skew), NotAfter: time.Now().Add(lasts),
 		KeyUsage:    x509.KeyUsageDigitalSignature,
 		ExtKeyUsage: []x509.ExtKeyUsage{x509.ExtKeyUsageServerAuth, x509.ExtKeyUsageClientAuth},
+	}
+	if servers.Own != "" {
+		leaf.URIs = []*url.URL{{Scheme: ownScheme, Opaque: servers.Own}}
+	}
+	for _, revoked := range servers.Revoked {
+		leaf.URIs = append(leaf.URIs, &url.URL{Scheme: revokedScheme, Opaque: revoked})
 	}
 	for _, host := range append([]string{ServerName, "localhost", "127.0.0.1", "::1"}, req.GetHosts()...) {
 		if ip := net.ParseIP(host); ip != nil {

@@ -1,7 +1,7 @@
 // Package registrar signs for those whom the leader admits, and has the bus refuse those whom it revokes.
 //
 // It decides nothing. It runs beside the first server of the bus, in the one home that has the fleet's signing keys,
-// so that those need not be copied to every leader. While it is away nobody can enrol, and all else carries on.
+// so that those need not be copied to every leader. While it is away, the other servers enrol members and users.
 package registrar
 
 import (
@@ -38,6 +38,8 @@ type Config struct {
 }
 
 const (
+	serviceName, about = "sublet-registrar", "signs for those who join a sublet fleet"
+
 	askWithin = 5 * time.Second
 	// enforceEvery covers an event that was missed, and a server that lost its disk.
 	enforceEvery, enforceAgainAfter = 30 * time.Second, time.Second
@@ -47,11 +49,13 @@ type registrar struct {
 	Config
 	nc, system *nats.Conn
 	pushing    sync.Mutex
+	news       wake.Signal
 }
 
 // Run serves until ctx ends.
 func Run(ctx context.Context, cfg Config) (err error) {
-	r, news := &registrar{Config: cfg}, wake.New()
+	news := wake.New()
+	r := &registrar{Config: cfg, news: news}
 	id, errOwn := auth.Issue(cfg.Home, fleet.Registrar)
 	system, errSystem := cfg.Authority.System()
 	if err := errors.Join(errOwn, errSystem); err != nil {
@@ -68,15 +72,13 @@ func Run(ctx context.Context, cfg Config) (err error) {
 	if _, err := r.nc.Subscribe(bus.Event("identity.revoked"), func(*nats.Msg) { news.Raise() }); err != nil {
 		return err
 	}
-	stop, err := bus.Serve(ctx, r.nc, "sublet-registrar", "signs for those who join a sublet fleet", []bus.Endpoint{
-		bus.Handle(bus.Invite, "make a token", r.invite),
-		bus.Handle(bus.Enrol, "for invitations: have a key signed", r.enrol),
+	stop, err := bus.Serve(ctx, r.nc, serviceName, about, append(r.enrolment(),
 		bus.Handle(bus.Renew, "for servers: renew a certificate", r.renew),
 		bus.Handle(bus.Enforce, "have the bus refuse all that has been revoked",
 			func(ctx context.Context, _ string, none *emptypb.Empty) (*emptypb.Empty, error) {
 				return none, r.enforce(ctx)
 			}),
-	})
+	))
 	if err != nil {
 		return err
 	}
@@ -95,6 +97,13 @@ func Run(ctx context.Context, cfg Config) (err error) {
 		case <-news:
 		case <-time.After(pause):
 		}
+	}
+}
+
+func (r *registrar) enrolment() []bus.Endpoint {
+	return []bus.Endpoint{
+		bus.Handle(bus.Invite, "make a token", r.invite),
+		bus.Handle(bus.Enrol, "for invitations: have a key signed", r.enrol),
 	}
 }
 
@@ -137,6 +146,10 @@ func (r *registrar) enrol(ctx context.Context, invitation string, req *pb.EnrolR
 		key.Verify(auth.Proof(invitation, req), req.GetProof()) != nil {
 		return nil, fleet.Refuse(fleet.Invalid, "public_key must be a user's nkey, and proof its signature")
 	}
+	// A standby has no key with which to sign a server's certificate, and must not spend its token.
+	if r.system == nil && req.GetCertificate() != nil {
+		return nil, bus.ErrNoAnswer
+	}
 	admitted, err := r.write(ctx, bus.Admit,
 		&pb.AdmitRequest{Invitation: invitation, Name: req.GetName(), PublicKey: req.GetPublicKey()})
 	if err != nil {
@@ -151,7 +164,7 @@ func (r *registrar) enrol(ctx context.Context, invitation string, req *pb.EnrolR
 		reply.Ca = pki.Encode(r.Authority.CA.Certificate.Raw)
 	}
 	if reply.Jwt, err = r.Authority.Sign(reply.GetIdentity(), req.GetPublicKey()); err == nil &&
-		reply.GetIdentity().GetRole() == pb.Role_ROLE_SERVER {
+		reply.GetIdentity().GetRole() == pb.Role_ROLE_SERVER && req.GetCertificate() != nil {
 		err = r.equipServer(req, reply)
 	}
 	return reply, err
@@ -162,18 +175,25 @@ func (r *registrar) equipServer(req *pb.EnrolRequest, reply *pb.EnrolReply) erro
 	if err != nil {
 		return err
 	}
+	// The bus has yet to hear of the new server's signing keys.
+	r.news.Raise()
 	var errs [4]error
+	req.Certificate.BoxKey = req.GetBoxKey()
 	reply.LeaderJwt, errs[0] = r.Authority.SignLeader(req.GetPublicKey())
 	reply.Claims, errs[1] = r.Authority.Claims()
-	reply.Certificate, errs[2] = r.Authority.CA.Sign(req.GetCertificate())
+	reply.Certificate, errs[2] = r.Authority.Certify(req.GetPublicKey(), req.GetCertificate())
 	reply.SealedSecretsKey, errs[3] = seal.To(req.GetBoxKey(), wrapperspb.Bytes(secrets))
 	return errors.Join(errs[:]...)
 }
 
 // renew needs no leader, which a bus whose certificates have run out could not have.
 // Only servers may publish the request.
-func (r *registrar) renew(_ context.Context, _ string, req *pb.CertificateRequest) (*pb.Certificate, error) {
-	return r.Authority.CA.Sign(req)
+func (r *registrar) renew(_ context.Context, caller string, req *pb.CertificateRequest) (*pb.Certificate, error) {
+	server, err := r.Authority.ServerKey(caller, req.GetJwt())
+	if err != nil {
+		return nil, err
+	}
+	return r.Authority.Certify(server, req)
 }
 
 func (r *registrar) enforce(ctx context.Context) error {
@@ -185,7 +205,7 @@ func (r *registrar) enforce(ctx context.Context) error {
 		// Held through the push, or an older JWT could follow a newer one.
 		r.pushing.Lock()
 		defer r.pushing.Unlock()
-		account, err := r.Authority.AccountJWT(revoked.GetKeys())
+		account, err := r.Authority.AccountJWT(revoked)
 		if err != nil {
 			return err
 		}

@@ -62,7 +62,8 @@ func (s *Identities) leftBehind(identity *pb.Identity, id string) string {
 	case identity.GetRole() == pb.Role_ROLE_USER:
 		return s.leftByUser(identity.GetName(), id)
 	case identity.GetRole() == pb.Role_ROLE_SERVER:
-		return "(its leader is cut off, but its server is trusted until its certificate ends; stop it, and block its address)"
+		return "(the other servers start again without it, and whoever it enrolled while the first server was away must " +
+			"be invited again; it has seen the fleet's secrets, so replace those if it is in the wrong hands)"
 	}
 	return ""
 }
@@ -90,6 +91,9 @@ func (s *Identities) RevokedKeys() *pb.RevokedKeys {
 	revoked := &pb.RevokedKeys{}
 	for _, identity := range s.Doc.Identities.All() {
 		revoked.Keys = append(revoked.Keys, identity.GetRevokedKeys()...)
+		if identity.GetRole() == pb.Role_ROLE_SERVER {
+			revoked.Servers = slices.Concat(revoked.Servers, identity.GetKeys(), identity.GetRevokedKeys())
+		}
 	}
 	return revoked
 }

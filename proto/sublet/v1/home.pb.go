@@ -36,9 +36,11 @@ type Site struct {
 	// The bus is on loopback, and lets other programs connect without TLS.
 	Plain bool `protobuf:"varint,6,opt,name=plain,proto3" json:"plain,omitempty"`
 	// The account under which the fleet's data is filed, which tells one fleet from another.
-	Account       string `protobuf:"bytes,7,opt,name=account,proto3" json:"account,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Account string `protobuf:"bytes,7,opt,name=account,proto3" json:"account,omitempty"`
+	// The keys of servers whose certificates are no longer trusted.
+	RevokedServers []string `protobuf:"bytes,8,rep,name=revoked_servers,json=revokedServers,proto3" json:"revoked_servers,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *Site) Reset() {
@@ -118,6 +120,13 @@ func (x *Site) GetAccount() string {
 		return x.Account
 	}
 	return ""
+}
+
+func (x *Site) GetRevokedServers() []string {
+	if x != nil {
+		return x.RevokedServers
+	}
+	return nil
 }
 
 // ServerRecord is how `serve bus` last ran here, which is how it runs next unless told otherwise.
@@ -385,7 +394,7 @@ var File_sublet_v1_home_proto protoreflect.FileDescriptor
 
 const file_sublet_v1_home_proto_rawDesc = "" +
 	"\n" +
-	"\x14sublet/v1/home.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\"\xbe\x01\n" +
+	"\x14sublet/v1/home.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\"\xe7\x01\n" +
 	"\x04Site\x12\x16\n" +
 	"\x06format\x18\x01 \x01(\rR\x06format\x12\x1c\n" +
 	"\taddresses\x18\x02 \x03(\tR\taddresses\x12\x16\n" +
@@ -395,7 +404,8 @@ const file_sublet_v1_home_proto_rawDesc = "" +
 	"advertised\x12\x18\n" +
 	"\aforeign\x18\x05 \x01(\bR\aforeign\x12\x14\n" +
 	"\x05plain\x18\x06 \x01(\bR\x05plain\x12\x18\n" +
-	"\aaccount\x18\a \x01(\tR\aaccount\"\x8d\x03\n" +
+	"\aaccount\x18\a \x01(\tR\aaccount\x12'\n" +
+	"\x0frevoked_servers\x18\b \x03(\tR\x0erevokedServers\"\x8d\x03\n" +
 	"\fServerRecord\x12\x16\n" +
 	"\x06format\x18\x01 \x01(\rR\x06format\x12\x16\n" +
 	"\x06listen\x18\x02 \x01(\tR\x06listen\x12\x1c\n" +

@@ -507,11 +507,13 @@ type Token struct {
 	// In place of a pin, the CA certificates of an existing cluster. With neither, the system's are used.
 	Cas [][]byte `protobuf:"bytes,3,rep,name=cas,proto3" json:"cas,omitempty"`
 	// The decoded parts of a bearer JWT that may do nothing but enrol.
-	Jwt           [][]byte `protobuf:"bytes,4,rep,name=jwt,proto3" json:"jwt,omitempty"`
-	Role          Role     `protobuf:"varint,5,opt,name=role,proto3,enum=sublet.v1.Role" json:"role,omitempty"`
-	Name          string   `protobuf:"bytes,6,opt,name=name,proto3" json:"name,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Jwt  [][]byte `protobuf:"bytes,4,rep,name=jwt,proto3" json:"jwt,omitempty"`
+	Role Role     `protobuf:"varint,5,opt,name=role,proto3,enum=sublet.v1.Role" json:"role,omitempty"`
+	Name string   `protobuf:"bytes,6,opt,name=name,proto3" json:"name,omitempty"`
+	// The keys of servers whose certificates are no longer to be trusted.
+	RevokedServers []string `protobuf:"bytes,7,rep,name=revoked_servers,json=revokedServers,proto3" json:"revoked_servers,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *Token) Reset() {
@@ -584,6 +586,13 @@ func (x *Token) GetName() string {
 		return x.Name
 	}
 	return ""
+}
+
+func (x *Token) GetRevokedServers() []string {
+	if x != nil {
+		return x.RevokedServers
+	}
+	return nil
 }
 
 // EnrolRequest is sent under an invitation's name.
@@ -815,9 +824,12 @@ func (x *Claims) GetAccounts() []string {
 type CertificateRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// In PKIX form.
-	PublicKey     []byte               `protobuf:"bytes,1,opt,name=public_key,json=publicKey,proto3" json:"public_key,omitempty"`
-	Hosts         []string             `protobuf:"bytes,2,rep,name=hosts,proto3" json:"hosts,omitempty"`
-	Lasts         *durationpb.Duration `protobuf:"bytes,3,opt,name=lasts,proto3" json:"lasts,omitempty"`
+	PublicKey []byte               `protobuf:"bytes,1,opt,name=public_key,json=publicKey,proto3" json:"public_key,omitempty"`
+	Hosts     []string             `protobuf:"bytes,2,rep,name=hosts,proto3" json:"hosts,omitempty"`
+	Lasts     *durationpb.Duration `protobuf:"bytes,3,opt,name=lasts,proto3" json:"lasts,omitempty"`
+	// From a server that has joined: the JWT that it enrolled for, and the key to which its signing seed is sealed.
+	Jwt           string `protobuf:"bytes,4,opt,name=jwt,proto3" json:"jwt,omitempty"`
+	BoxKey        []byte `protobuf:"bytes,5,opt,name=box_key,json=boxKey,proto3" json:"box_key,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -873,10 +885,26 @@ func (x *CertificateRequest) GetLasts() *durationpb.Duration {
 	return nil
 }
 
+func (x *CertificateRequest) GetJwt() string {
+	if x != nil {
+		return x.Jwt
+	}
+	return ""
+}
+
+func (x *CertificateRequest) GetBoxKey() []byte {
+	if x != nil {
+		return x.BoxKey
+	}
+	return nil
+}
+
 type Certificate struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The certificate and then the CA's, in PEM.
-	Chain         []byte `protobuf:"bytes,1,opt,name=chain,proto3" json:"chain,omitempty"`
+	Chain []byte `protobuf:"bytes,1,opt,name=chain,proto3" json:"chain,omitempty"`
+	// The seed of the keys with which this server signs while the fleet's own home is away.
+	SealedSeed    []byte `protobuf:"bytes,2,opt,name=sealed_seed,json=sealedSeed,proto3" json:"sealed_seed,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -914,6 +942,13 @@ func (*Certificate) Descriptor() ([]byte, []int) {
 func (x *Certificate) GetChain() []byte {
 	if x != nil {
 		return x.Chain
+	}
+	return nil
+}
+
+func (x *Certificate) GetSealedSeed() []byte {
+	if x != nil {
+		return x.SealedSeed
 	}
 	return nil
 }
@@ -1102,8 +1137,10 @@ func (x *IdentityPage) GetNext() string {
 }
 
 type RevokedKeys struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Keys          []string               `protobuf:"bytes,1,rep,name=keys,proto3" json:"keys,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Keys  []string               `protobuf:"bytes,1,rep,name=keys,proto3" json:"keys,omitempty"`
+	// The keys of all servers that have joined, whether revoked or not.
+	Servers       []string `protobuf:"bytes,2,rep,name=servers,proto3" json:"servers,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1141,6 +1178,13 @@ func (*RevokedKeys) Descriptor() ([]byte, []int) {
 func (x *RevokedKeys) GetKeys() []string {
 	if x != nil {
 		return x.Keys
+	}
+	return nil
+}
+
+func (x *RevokedKeys) GetServers() []string {
+	if x != nil {
+		return x.Servers
 	}
 	return nil
 }
@@ -1551,14 +1595,15 @@ const file_sublet_v1_trust_proto_rawDesc = "" +
 	"invitation\x18\x02 \x01(\v2\x15.sublet.v1.InvitationR\n" +
 	"invitation\x12\x1c\n" +
 	"\taddresses\x18\x03 \x03(\tR\taddresses\x12\x12\n" +
-	"\x04note\x18\x04 \x01(\tR\x04note\"\x94\x01\n" +
+	"\x04note\x18\x04 \x01(\tR\x04note\"\xbd\x01\n" +
 	"\x05Token\x12\x1c\n" +
 	"\taddresses\x18\x01 \x03(\tR\taddresses\x12\x10\n" +
 	"\x03pin\x18\x02 \x01(\fR\x03pin\x12\x10\n" +
 	"\x03cas\x18\x03 \x03(\fR\x03cas\x12\x10\n" +
 	"\x03jwt\x18\x04 \x03(\fR\x03jwt\x12#\n" +
 	"\x04role\x18\x05 \x01(\x0e2\x0f.sublet.v1.RoleR\x04role\x12\x12\n" +
-	"\x04name\x18\x06 \x01(\tR\x04name\"\xb1\x01\n" +
+	"\x04name\x18\x06 \x01(\tR\x04name\x12'\n" +
+	"\x0frevoked_servers\x18\a \x03(\tR\x0erevokedServers\"\xb1\x01\n" +
 	"\fEnrolRequest\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x1d\n" +
 	"\n" +
@@ -1578,14 +1623,18 @@ const file_sublet_v1_trust_proto_rawDesc = "" +
 	"\vcertificate\x18\a \x01(\v2\x16.sublet.v1.CertificateR\vcertificate\"@\n" +
 	"\x06Claims\x12\x1a\n" +
 	"\boperator\x18\x01 \x01(\tR\boperator\x12\x1a\n" +
-	"\baccounts\x18\x02 \x03(\tR\baccounts\"z\n" +
+	"\baccounts\x18\x02 \x03(\tR\baccounts\"\xa5\x01\n" +
 	"\x12CertificateRequest\x12\x1d\n" +
 	"\n" +
 	"public_key\x18\x01 \x01(\fR\tpublicKey\x12\x14\n" +
 	"\x05hosts\x18\x02 \x03(\tR\x05hosts\x12/\n" +
-	"\x05lasts\x18\x03 \x01(\v2\x19.google.protobuf.DurationR\x05lasts\"#\n" +
+	"\x05lasts\x18\x03 \x01(\v2\x19.google.protobuf.DurationR\x05lasts\x12\x10\n" +
+	"\x03jwt\x18\x04 \x01(\tR\x03jwt\x12\x17\n" +
+	"\abox_key\x18\x05 \x01(\fR\x06boxKey\"D\n" +
 	"\vCertificate\x12\x14\n" +
-	"\x05chain\x18\x01 \x01(\fR\x05chain\"s\n" +
+	"\x05chain\x18\x01 \x01(\fR\x05chain\x12\x1f\n" +
+	"\vsealed_seed\x18\x02 \x01(\fR\n" +
+	"sealedSeed\"s\n" +
 	"\fAdmitRequest\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x1e\n" +
 	"\n" +
@@ -1602,9 +1651,10 @@ const file_sublet_v1_trust_proto_rawDesc = "" +
 	"identities\x18\x01 \x03(\v2\x13.sublet.v1.IdentityR\n" +
 	"identities\x127\n" +
 	"\vinvitations\x18\x02 \x03(\v2\x15.sublet.v1.InvitationR\vinvitations\x12\x12\n" +
-	"\x04next\x18\x03 \x01(\tR\x04next\"!\n" +
+	"\x04next\x18\x03 \x01(\tR\x04next\";\n" +
 	"\vRevokedKeys\x12\x12\n" +
-	"\x04keys\x18\x01 \x03(\tR\x04keys\"\x9a\x01\n" +
+	"\x04keys\x18\x01 \x03(\tR\x04keys\x12\x18\n" +
+	"\aservers\x18\x02 \x03(\tR\aservers\"\x9a\x01\n" +
 	"\x06Secret\x12\x1a\n" +
 	"\bkeyspace\x18\x01 \x01(\tR\bkeyspace\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x16\n" +
