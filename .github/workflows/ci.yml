@@ -12,20 +12,24 @@ permissions:
 jobs:
   check:
     runs-on: ubuntu-24.04
-    timeout-minutes: 60
+    timeout-minutes: 90
+    # The checks install Debian's packages and need root, so they run in Debian and use only the runner's kernel.
+    # They make cgroups and namespaces, and mount overlays under /tmp, which therefore cannot itself be on one.
+    container:
+      image: golang:1.26-bookworm
+      options: --privileged --cgroupns=host --init --shm-size=4g
+      volumes:
+        - /tmp
     steps:
       - uses: actions/checkout@v5
         with:
           persist-credentials: false
-      - uses: actions/setup-go@v6
-        with:
-          go-version: "1.26"
-          cache-dependency-path: "**/go.sum"
-      - uses: mamba-org/setup-micromamba@v2
-      - name: Allow the user namespaces in which a rootless member confines guests
-        run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
-      # Several tests need root, and a skipped one fails the run. The caches stay where setup-go looks for them.
-      - name: Test and lint
+      - name: Prepare the container
         run: |
-          sudo git config --system --add safe.directory "$PWD"
-          sudo env "PATH=$PATH" "GOCACHE=$(go env GOCACHE)" "GOMODCACHE=$(go env GOMODCACHE)" .ci/run
+          git config --system --add safe.directory "$PWD"
+          echo 0 >/proc/sys/kernel/apparmor_restrict_unprivileged_userns
+          apt-get update -qq
+          apt-get install -y -qq bzip2
+      - uses: mamba-org/setup-micromamba@v2
+      - name: Test and lint
+        run: .ci/run

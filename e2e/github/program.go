@@ -7,12 +7,14 @@ import (
 	"bytes"
 	"compress/gzip"
 	"context"
+	"crypto/rand"
 	"crypto/sha256"
 	"errors"
 	"fmt"
 	"net/http"
 	"os/exec"
 	"path/filepath"
+	"strings"
 	"sync"
 	"testing"
 
@@ -55,13 +57,20 @@ func (s restAPI) listDownloads(call) (int, any) {
 		url := s.http.URL + map[string]string{"linux": "/releases/runner.tar.gz", "osx": "/releases/not-for-linux"}[build[0]]
 		all = append(all, object{
 			"os": build[0], "architecture": build[1], "download_url": url, "filename": "runner.tar.gz",
-			"sha256_checksum": orNull(s.checksum),
+			"sha256_checksum": orNull(s.checksum), "temp_download_token": downloadToken + rand.Text(),
 		})
 	}
 	return http.StatusOK, all
 }
 
-func (s *Server) download(w http.ResponseWriter, _ *http.Request) {
+const downloadToken = "download-"
+
+// download asks for a token, as Enterprise Server does.
+func (s *Server) download(w http.ResponseWriter, r *http.Request) {
+	if !strings.HasPrefix(r.Header.Get("Authorization"), "Bearer "+downloadToken) {
+		http.NotFound(w, r)
+		return
+	}
 	s.locked(func() {
 		s.counts.Downloads++
 		_, _ = w.Write(s.archive) // Whoever asked will notice.

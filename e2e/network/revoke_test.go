@@ -10,6 +10,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/nats-io/nats.go"
 
@@ -121,7 +122,8 @@ func TestOtherServersEnrolUntilTheyAreRevoked(t *testing.T) {
 	c.processes[0].Kill()
 	var token string
 	ruth.Await("another server to make a token", func() bool {
-		reply, err := ruth.Client().Invite(t.Context(), &pb.InviteRequest{Role: pb.Role_ROLE_USER, Name: "alice"})
+		reply, err := ruth.Client().Invite(t.Context(), pb.Role_ROLE_USER,
+			client.InviteOptions{Name: "alice", Lasts: time.Hour})
 		token = reply.GetToken()
 		return err == nil
 	})

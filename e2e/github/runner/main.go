@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"net/http"
 	"os"
+	"path/filepath"
 	"strings"
 )
 
@@ -18,7 +19,19 @@ func main() {
 	}
 }
 
+// listParents is a check that GitHub's runner makes before it starts.
+func listParents() error {
+	dir, err := os.Getwd()
+	for last := ""; err == nil && dir != last; last, dir = dir, filepath.Dir(dir) {
+		_, err = os.ReadDir(dir)
+	}
+	return err
+}
+
 func run() error {
+	if err := listParents(); err != nil {
+		return err
+	}
 	config, err := base64.StdEncoding.DecodeString(os.Getenv("ACTIONS_RUNNER_INPUT_JITCONFIG"))
 	if err != nil {
 		return err

@@ -140,3 +140,7 @@ func WordOf(enum protoreflect.EnumDescriptor, number protoreflect.EnumNumber) st
 
 // IsManifest reports whether text has the form of a manifest's id.
 func IsManifest(text string) bool { return manifestID.MatchString(text) }
+
+// DownloadTokens is the variable in which a runner's setup gets a line with the token for each architecture.
+// They change from one runner to the next, and have no part in what the setup makes.
+const DownloadTokens = "SUBLET_DOWNLOAD_TOKENS"

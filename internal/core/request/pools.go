@@ -92,7 +92,9 @@ const fetchRunner = `set -e
 case $(uname -m) in x86_64) a=x64 ;; aarch64) a=arm64 ;; *) a=arm ;; esac
 while [ $# -gt 0 ] && [ "$1" != $a ]; do shift 3; done
 [ $# -gt 0 ] || { echo "GitHub has no runner for $a" >&2; exit 1; }
-curl -fsSL --retry 3 -o runner.tar.gz --url "$2"
+command -v curl >/dev/null || { echo "fetching GitHub's runner takes curl; install it on $SUBLET_MEMBER" >&2; exit 1; }
+printenv ` + fleet.DownloadTokens + ` | sed -n "s/^$a /Authorization: Bearer /p" |
+	curl -fsSL --retry 3 -o runner.tar.gz --header @- --url "$2"
 echo "$3  runner.tar.gz" | sha256sum -c --status - || { echo "$2 does not have its published checksum" >&2; exit 1; }
 tar -xzf runner.tar.gz
 rm runner.tar.gz`
@@ -120,6 +122,16 @@ func runnerOf(pool *pb.Pool, downloads []*pb.RunnerDownload) (*pb.Definition, er
 	// It needs no lease, since GitHub gives a job to one runner only; so an outage of the fleet stops no job.
 	def.Spec.Exclusive, def.Spec.SnapshotEvery, def.Spec.Pool, def.Task.Key =
 		false, durationpb.New(0), pool.GetWork().GetName(), ""
+	tokens := ""
+	for _, d := range downloads {
+		if d.GetToken() != "" {
+			tokens += d.GetArchitecture() + " " + d.GetToken() + "\n"
+		}
+	}
+	if tokens != "" && len(pool.GetSpec().GetCommand()) == 0 {
+		def.Spec.Env[fleet.DownloadTokens] = tokens
+		def.Spec.Command = append([]string{"env", "-u", fleet.DownloadTokens}, def.GetSpec().GetCommand()...)
+	}
 	def.Task.Runner = &pb.Runner{Pool: pool.GetWork().GetName(), Profile: work.ProfileOf(pool)}
 	return def, nil
 }

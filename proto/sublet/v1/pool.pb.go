@@ -871,9 +871,11 @@ func (x *RunnerRequest) GetDownloads() []*RunnerDownload {
 type RunnerDownload struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// As GitHub names it, such as x64.
-	Architecture  string `protobuf:"bytes,1,opt,name=architecture,proto3" json:"architecture,omitempty"`
-	Url           string `protobuf:"bytes,2,opt,name=url,proto3" json:"url,omitempty"`
-	Sha256        string `protobuf:"bytes,3,opt,name=sha256,proto3" json:"sha256,omitempty"`
+	Architecture string `protobuf:"bytes,1,opt,name=architecture,proto3" json:"architecture,omitempty"`
+	Url          string `protobuf:"bytes,2,opt,name=url,proto3" json:"url,omitempty"`
+	Sha256       string `protobuf:"bytes,3,opt,name=sha256,proto3" json:"sha256,omitempty"`
+	// A short-lived bearer token that is good for this download alone. Enterprise Server asks for one.
+	Token         string `protobuf:"bytes,4,opt,name=token,proto3" json:"token,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -925,6 +927,13 @@ func (x *RunnerDownload) GetUrl() string {
 func (x *RunnerDownload) GetSha256() string {
 	if x != nil {
 		return x.Sha256
+	}
+	return ""
+}
+
+func (x *RunnerDownload) GetToken() string {
+	if x != nil {
+		return x.Token
 	}
 	return ""
 }
@@ -1207,11 +1216,12 @@ const file_sublet_v1_pool_proto_rawDesc = "" +
 	"\x04name\x18\x03 \x01(\tR\x04name\x12/\n" +
 	"\x06action\x18\x04 \x01(\x0e2\x17.sublet.v1.RunnerActionR\x06action\x12)\n" +
 	"\x06runner\x18\x05 \x01(\v2\x11.sublet.v1.RunnerR\x06runner\x127\n" +
-	"\tdownloads\x18\x06 \x03(\v2\x19.sublet.v1.RunnerDownloadR\tdownloads\"^\n" +
+	"\tdownloads\x18\x06 \x03(\v2\x19.sublet.v1.RunnerDownloadR\tdownloads\"t\n" +
 	"\x0eRunnerDownload\x12\"\n" +
 	"\farchitecture\x18\x01 \x01(\tR\farchitecture\x12\x10\n" +
 	"\x03url\x18\x02 \x01(\tR\x03url\x12\x16\n" +
-	"\x06sha256\x18\x03 \x01(\tR\x06sha256\"U\n" +
+	"\x06sha256\x18\x03 \x01(\tR\x06sha256\x12\x14\n" +
+	"\x05token\x18\x04 \x01(\tR\x05token\"U\n" +
 	"\n" +
 	"JitRequest\x12\x1a\n" +
 	"\bkeyspace\x18\x01 \x01(\tR\bkeyspace\x12\x12\n" +

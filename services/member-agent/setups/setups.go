@@ -10,6 +10,7 @@ import (
 	"fmt"
 	"io/fs"
 	"log/slog"
+	"maps"
 	"os"
 	"path/filepath"
 	"strings"
@@ -17,6 +18,7 @@ import (
 	"time"
 
 	"github.com/sublet/sublet/internal/content"
+	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/home"
 	"github.com/sublet/sublet/services/member-agent/reconcile"
 
@@ -82,10 +84,11 @@ func finishedFile(dir string) string { return filepath.Join(dir, "manifest") }
 func (c *Cache) prefix(spec *pb.Spec) string {
 	key := &pb.Spec{
 		Keyspace: spec.GetKeyspace(), User: spec.GetUser(), Pool: spec.GetPool(), Demoted: spec.GetDemoted(),
-		Setup: spec.GetSetup(), Env: spec.GetEnv(), Secrets: spec.GetSecrets(), Workdir: c.seenAt(spec),
+		Setup: spec.GetSetup(), Env: maps.Clone(spec.GetEnv()), Secrets: spec.GetSecrets(), Workdir: c.seenAt(spec),
 		Layers:      spec.GetLayers(),
 		SetupInputs: spec.GetSetupInputs(),
 	}
+	delete(key.GetEnv(), fleet.DownloadTokens)
 	encoded, _ := proto.MarshalOptions{Deterministic: true}.Marshal(key) // It came to us encoded.
 	return filepath.Join(c.dir, content.Sum(encoded).String()[:24]+"-")
 }

@@ -85,6 +85,28 @@ func TestALimitPausesEveryClientOfTheCredential(t *testing.T) {
 	}
 }
 
+func TestEachResourceHasItsOwnQuota(t *testing.T) {
+	url, requests := serve(t, func(w http.ResponseWriter, r *http.Request) {
+		if r.Method == http.MethodGet {
+			fmt.Fprint(w, `{}`)
+			return
+		}
+		w.Header().Set("X-RateLimit-Resource", "actions_runner_registration")
+		w.Header().Set("X-RateLimit-Remaining", "0")
+		w.Header().Set("X-RateLimit-Reset", fmt.Sprint(time.Now().Add(time.Hour).Unix()))
+		http.Error(w, `{}`, http.StatusForbidden)
+	})
+	c := connect(t, url, &Quotas{})
+	for range 2 {
+		if _, _, err := c.Register(t.Context(), "runner", nil); !Transient(err) || requests.Load() != 1 {
+			t.Errorf("after %d requests, registering gives %v", requests.Load(), err)
+		}
+	}
+	if _, err := c.Registrations(t.Context(), ""); err != nil || c.Backoff(10) != 0 {
+		t.Errorf("polling gives %v, and rests for %s", err, c.Backoff(10))
+	}
+}
+
 func TestTheLastHalfOfTheQuotaIsMadeToLast(t *testing.T) {
 	for remaining, want := range map[int64]time.Duration{2501: 0, 2300: 10 * time.Second, 500: 30 * time.Minute} {
 		c := &Client{quota: &quota{limit: 5000, remaining: remaining, reset: time.Now().Add(30 * time.Minute)}}

@@ -67,12 +67,20 @@ func (c *Client) explain(err error, what string) error {
 		e.text = fmt.Sprintf("cannot %s: it does not exist, or the credential in %s may not see it (%s); "+
 			"check the name and the credential's access", what, c.target.Secret, said)
 	case e.status == http.StatusForbidden:
-		e.text = fmt.Sprintf("cannot %s (%s); the credential in %s needs write access to runners and to actions",
-			what, said, c.target.Secret)
+		e.text = fmt.Sprintf("cannot %s (%s); the credential in %s needs write access to \"Actions\" and %q",
+			what, said, c.target.Secret, c.runnersPermission())
 	case e.status >= http.StatusInternalServerError:
 		e.transient, e.text = true, fmt.Sprintf("GitHub at %s is failing (%s); trying again", c.host, said)
 	default:
 		e.text = fmt.Sprintf("cannot %s: GitHub says %s", what, said)
 	}
 	return e
+}
+
+// runnersPermission is GitHub's name for the right to register runners.
+func (c *Client) runnersPermission() string {
+	if c.Organisation() {
+		return "Self-hosted runners"
+	}
+	return "Administration"
 }

@@ -7,8 +7,10 @@ import (
 	"fmt"
 	"net/http"
 	"strconv"
+	"strings"
 	"sync"
 	"time"
+	"unicode"
 
 	"github.com/hashicorp/golang-lru/v2/simplelru"
 	"golang.org/x/time/rate"
@@ -19,7 +21,7 @@ const (
 	pointsPerSecond, pointsAtOnce = 10, 200
 	writePoints                   = 5
 	firstPause, longestPause      = time.Minute, time.Hour
-	maxQuotas                     = 1024
+	maxQuotas, maxRoutes          = 1024, 64
 )
 
 // Quotas lets clients with the same credential share what GitHub allows it.
@@ -45,21 +47,43 @@ type quota struct {
 	points *rate.Limiter
 
 	mu sync.Mutex
-	// The hourly quota, as last reported.
+	// The hourly quota of the core resource, which polls use, as last reported.
 	limit, remaining int64
 	reset            time.Time
 	// spent counts the requests that used it.
 	spent       int64
 	pausedUntil time.Time
 	pause       time.Duration
+	// apart has the routes that GitHub counts against another resource, and until when that one is used up.
+	apart map[string]time.Time
+	// secondaryUntil ends a pause that holds for every resource.
+	secondaryUntil time.Time
 }
 
-func newQuota() *quota { return &quota{points: rate.NewLimiter(pointsPerSecond, pointsAtOnce)} }
+func newQuota() *quota {
+	return &quota{points: rate.NewLimiter(pointsPerSecond, pointsAtOnce), apart: map[string]time.Time{}}
+}
+
+// routeOf tells kinds of request apart, whatever their repository or id. This client makes only a few.
+func routeOf(req *http.Request) string {
+	_, rest, _ := strings.Cut(req.URL.Path, "/actions/")
+	return req.Method + " " + strings.Map(func(r rune) rune {
+		if unicode.IsDigit(r) {
+			return -1
+		}
+		return r
+	}, rest)
+}
 
 // admit makes reads wait for their points. A write takes them on credit, since a job or an owner is waiting for it.
-func (q *quota) admit(ctx context.Context, read bool) error {
+func (q *quota) admit(ctx context.Context, route string, read bool) error {
 	q.mu.Lock()
-	until := q.pausedUntil
+	until, apart := q.apart[route]
+	if !apart {
+		until = q.pausedUntil
+	} else if until.Before(q.secondaryUntil) {
+		until = q.secondaryUntil
+	}
 	q.mu.Unlock()
 	if time.Now().Before(until) {
 		return limited(until)
@@ -87,7 +111,7 @@ func limited(until time.Time) error {
 }
 
 // note learns from an answer, and returns an error if it says that a limit was reached.
-func (q *quota) note(response *http.Response, body []byte) error {
+func (q *quota) note(route string, response *http.Response, body []byte) error {
 	number := func(header string) (int64, bool) {
 		n, err := strconv.ParseInt(response.Header.Get(header), 10, 64)
 		return n, err == nil && n >= 0
@@ -95,13 +119,18 @@ func (q *quota) note(response *http.Response, body []byte) error {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	remaining, counted := number("X-RateLimit-Remaining")
-	if counted {
-		reset, _ := number("X-RateLimit-Reset")
+	reset, _ := number("X-RateLimit-Reset")
+	resource := response.Header.Get("X-RateLimit-Resource")
+	core := resource == "" || resource == "core"
+	if !core && len(q.apart) < maxRoutes {
+		q.apart[route] = time.Time{}
+	}
+	if counted && core {
 		q.limit, _ = number("X-RateLimit-Limit")
 		q.remaining, q.reset = remaining, time.Unix(reset, 0)
 	}
 	code := response.StatusCode
-	if code != http.StatusNotModified {
+	if core && code != http.StatusNotModified {
 		q.spent++
 	}
 	seconds, told := number("Retry-After")
@@ -113,15 +142,23 @@ func (q *quota) note(response *http.Response, body []byte) error {
 	case told:
 		wait = time.Duration(min(seconds, int64(longestPause.Seconds()))) * time.Second
 	case counted && remaining == 0:
-		wait = time.Until(q.reset)
+		wait = time.Until(time.Unix(reset, 0))
 	case code == http.StatusTooManyRequests || bytes.Contains(body, []byte("rate limit")):
 		q.pause = min(max(2*q.pause, firstPause), longestPause)
 		wait = q.pause
 	default:
 		return nil
 	}
-	q.pausedUntil = time.Now().Add(min(max(wait, time.Second), longestPause))
-	return limited(q.pausedUntil)
+	until := time.Now().Add(min(max(wait, time.Second), longestPause))
+	switch _, apart := q.apart[route]; {
+	case !counted || remaining > 0:
+		q.pausedUntil, q.secondaryUntil = until, until
+	case apart:
+		q.apart[route] = until
+	default:
+		q.pausedUntil = until
+	}
+	return limited(until)
 }
 
 // Spent counts the requests by which this credential has used its hourly quota.

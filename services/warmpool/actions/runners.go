@@ -112,6 +112,7 @@ func (c *Client) Downloads(ctx context.Context) (downloads []*pb.RunnerDownload,
 			len(sum) == sha256.Size {
 			downloads = append(downloads, &pb.RunnerDownload{
 				Architecture: d.GetArchitecture(), Url: d.GetDownloadURL(), Sha256: strings.ToLower(d.GetSHA256Checksum()),
+				Token: d.GetTempDownloadToken(),
 			})
 		}
 	}

@@ -33,7 +33,7 @@ func (t *transport) RoundTrip(req *http.Request) (*http.Response, error) {
 		return nil, permanent("%s redirects to %.100s, where the credential is not sent; correct api_url",
 			t.base, req.URL.Host+req.URL.Path)
 	}
-	if err := t.quota.admit(ctx, read); err != nil {
+	if err := t.quota.admit(ctx, routeOf(req), read); err != nil {
 		return nil, err
 	}
 	token, err := t.token(ctx)
@@ -58,7 +58,7 @@ func (t *transport) RoundTrip(req *http.Request) (*http.Response, error) {
 	if len(body) > maxAnswerBytes {
 		return nil, permanent("%s answers with more than %d MiB; check api_url", t.base, maxAnswerBytes>>20)
 	}
-	if err := t.quota.note(response, body); err != nil {
+	if err := t.quota.note(routeOf(req), response, body); err != nil {
 		return nil, err
 	}
 	switch etag := response.Header.Get("ETag"); {
