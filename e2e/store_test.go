@@ -11,6 +11,7 @@ func TestTheStoreRunsInTheCollectorOrByItself(t *testing.T) {
 	t.Parallel()
 	f := harness.New(t)
 	f.Serve("up", "--without", "store,metrics")
+	f.Run(append([]string{"settings", "set"}, harness.Calm...)...)
 	// Each round ships a file, prints it, and reads what earlier rounds have printed, whoever stored that.
 	var words []string
 	ships := func(word string) {

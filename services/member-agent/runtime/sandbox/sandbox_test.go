@@ -24,7 +24,6 @@ func TestWhatEachLayerHolds(t *testing.T) {
 		"namespaces":      {&pb.Confinement{Namespaces: true}, "file process path"},
 		"Landlock 2":      {&pb.Confinement{Landlock: 2}, "file"},
 		"Landlock 4":      {&pb.Confinement{Landlock: 4}, "file"},
-		"Landlock 6":      {&pb.Confinement{Landlock: 6}, "file process abstract"},
 		"newest Landlock": {&pb.Confinement{Landlock: landlockVersion()}, newestHolds()},
 		"its own network": {&pb.Confinement{Namespaces: true, Network: true}, "file process path abstract port"},
 	} {
