@@ -1183,7 +1183,13 @@ type Facts struct {
 	// Tells the member's directory from a copy of it. It outlasts the agent, but not a reboot.
 	Instance string `protobuf:"bytes,100,opt,name=instance,proto3" json:"instance,omitempty"`
 	// Tells its machine from another, and outlasts a reboot.
-	Machine       string `protobuf:"bytes,101,opt,name=machine,proto3" json:"machine,omitempty"`
+	Machine string `protobuf:"bytes,101,opt,name=machine,proto3" json:"machine,omitempty"`
+	// The work that its owner has sent away, each as KEYSPACE.NAME.
+	Evicted []string `protobuf:"bytes,160,rep,name=evicted,proto3" json:"evicted,omitempty"`
+	// When its owner's next booked reclaim begins, by its own clock. This is for people; a Sample says how soon that is.
+	ReclaimedFrom *timestamppb.Timestamp `protobuf:"bytes,161,opt,name=reclaimed_from,json=reclaimedFrom,proto3" json:"reclaimed_from,omitempty"`
+	// Why it finds no GPU, if it has a driver that does not work.
+	NoGpus        string `protobuf:"bytes,162,opt,name=no_gpus,json=noGpus,proto3" json:"no_gpus,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1407,6 +1413,27 @@ func (x *Facts) GetMachine() string {
 	return ""
 }
 
+func (x *Facts) GetEvicted() []string {
+	if x != nil {
+		return x.Evicted
+	}
+	return nil
+}
+
+func (x *Facts) GetReclaimedFrom() *timestamppb.Timestamp {
+	if x != nil {
+		return x.ReclaimedFrom
+	}
+	return nil
+}
+
+func (x *Facts) GetNoGpus() string {
+	if x != nil {
+		return x.NoGpus
+	}
+	return ""
+}
+
 // Gpu is a card that a member lends.
 type Gpu struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1418,7 +1445,9 @@ type Gpu struct {
 	// Why nothing may start on it at present. It reads after the card's name.
 	Blocked string `protobuf:"bytes,5,opt,name=blocked,proto3" json:"blocked,omitempty"`
 	// That is because its owner uses it, or has reclaimed it.
-	OwnerHas      bool `protobuf:"varint,6,opt,name=owner_has,json=ownerHas,proto3" json:"owner_has,omitempty"`
+	OwnerHas bool `protobuf:"varint,6,opt,name=owner_has,json=ownerHas,proto3" json:"owner_has,omitempty"`
+	// Idle processes of its owner's hold so much of its memory that it is not given whole.
+	OnlyShares    bool `protobuf:"varint,160,opt,name=only_shares,json=onlyShares,proto3" json:"only_shares,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1491,6 +1520,13 @@ func (x *Gpu) GetBlocked() string {
 func (x *Gpu) GetOwnerHas() bool {
 	if x != nil {
 		return x.OwnerHas
+	}
+	return false
+}
+
+func (x *Gpu) GetOnlyShares() bool {
+	if x != nil {
+		return x.OnlyShares
 	}
 	return false
 }
@@ -4537,7 +4573,7 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\aFailing\x12\x10\n" +
 	"\x03gpu\x18\x01 \x01(\tR\x03gpu\x12\x10\n" +
 	"\x03why\x18\x02 \x01(\tR\x03why\x120\n" +
-	"\x05until\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\x05until\"\x83\a\n" +
+	"\x05until\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\x05until\"\xfc\a\n" +
 	"\x05Facts\x12\x12\n" +
 	"\x04cpus\x18\x01 \x01(\tR\x04cpus\x12\x14\n" +
 	"\x05cores\x18\x02 \x01(\rR\x05cores\x12!\n" +
@@ -4570,17 +4606,22 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\vfixed_paths\x18F \x01(\bR\n" +
 	"fixedPaths\x12\x1a\n" +
 	"\binstance\x18d \x01(\tR\binstance\x12\x18\n" +
-	"\amachine\x18e \x01(\tR\amachine\x1a9\n" +
+	"\amachine\x18e \x01(\tR\amachine\x12\x19\n" +
+	"\aevicted\x18\xa0\x01 \x03(\tR\aevicted\x12B\n" +
+	"\x0ereclaimed_from\x18\xa1\x01 \x01(\v2\x1a.google.protobuf.TimestampR\rreclaimedFrom\x12\x18\n" +
+	"\ano_gpus\x18\xa2\x01 \x01(\tR\x06noGpus\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x9f\x01\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xc1\x01\n" +
 	"\x03Gpu\x12\x12\n" +
 	"\x04uuid\x18\x01 \x01(\tR\x04uuid\x12\x14\n" +
 	"\x05index\x18\x02 \x01(\rR\x05index\x12\x14\n" +
 	"\x05model\x18\x03 \x01(\tR\x05model\x12!\n" +
 	"\fmemory_bytes\x18\x04 \x01(\x04R\vmemoryBytes\x12\x18\n" +
 	"\ablocked\x18\x05 \x01(\tR\ablocked\x12\x1b\n" +
-	"\towner_has\x18\x06 \x01(\bR\bownerHas\"\xcc\x02\n" +
+	"\towner_has\x18\x06 \x01(\bR\bownerHas\x12 \n" +
+	"\vonly_shares\x18\xa0\x01 \x01(\bR\n" +
+	"onlyShares\"\xcc\x02\n" +
 	"\vConfinement\x12\x12\n" +
 	"\x04uids\x18\x01 \x01(\bR\x04uids\x12\x1e\n" +
 	"\n" +
@@ -5071,69 +5112,70 @@ var file_sublet_v1_document_proto_depIdxs = []int32{
 	18, // 10: sublet.v1.Facts.confinement:type_name -> sublet.v1.Confinement
 	17, // 11: sublet.v1.Facts.gpus:type_name -> sublet.v1.Gpu
 	50, // 12: sublet.v1.Facts.restoring:type_name -> sublet.v1.Restoring
-	19, // 13: sublet.v1.Confinement.shares:type_name -> sublet.v1.Share
-	49, // 14: sublet.v1.Program.created_at:type_name -> google.protobuf.Timestamp
-	22, // 15: sublet.v1.Program.revision:type_name -> sublet.v1.Revision
-	46, // 16: sublet.v1.Spec.env:type_name -> sublet.v1.Spec.EnvEntry
-	26, // 17: sublet.v1.Spec.needs:type_name -> sublet.v1.Needs
-	27, // 18: sublet.v1.Spec.ready:type_name -> sublet.v1.Ready
-	28, // 19: sublet.v1.Spec.stop:type_name -> sublet.v1.Stop
-	1,  // 20: sublet.v1.Spec.migrate:type_name -> sublet.v1.Migrate
-	48, // 21: sublet.v1.Spec.snapshot_every:type_name -> google.protobuf.Duration
-	25, // 22: sublet.v1.Spec.batch:type_name -> sublet.v1.Batch
-	48, // 23: sublet.v1.Spec.idle_timeout:type_name -> google.protobuf.Duration
-	51, // 24: sublet.v1.Spec.fallback:type_name -> sublet.v1.Fallback
-	52, // 25: sublet.v1.Spec.layers:type_name -> sublet.v1.Layer
-	53, // 26: sublet.v1.Spec.input:type_name -> sublet.v1.Input
-	54, // 27: sublet.v1.Spec.window:type_name -> sublet.v1.WindowSize
-	2,  // 28: sublet.v1.Batch.stage:type_name -> sublet.v1.Stage
-	48, // 29: sublet.v1.Batch.time:type_name -> google.protobuf.Duration
-	55, // 30: sublet.v1.Batch.grid:type_name -> sublet.v1.GridAxis
-	48, // 31: sublet.v1.Stop.grace:type_name -> google.protobuf.Duration
-	3,  // 32: sublet.v1.Placement.state:type_name -> sublet.v1.PlacementState
-	4,  // 33: sublet.v1.Placement.halt:type_name -> sublet.v1.Halt
-	30, // 34: sublet.v1.Placement.directory:type_name -> sublet.v1.Directory
-	32, // 35: sublet.v1.Placement.snapshots:type_name -> sublet.v1.Snapshot
-	5,  // 36: sublet.v1.Placement.last_end:type_name -> sublet.v1.End
-	48, // 37: sublet.v1.Placement.earlier_grace:type_name -> google.protobuf.Duration
-	48, // 38: sublet.v1.Placement.ran_for:type_name -> google.protobuf.Duration
-	49, // 39: sublet.v1.Placement.started_at:type_name -> google.protobuf.Timestamp
-	56, // 40: sublet.v1.Placement.process:type_name -> sublet.v1.Process
-	33, // 41: sublet.v1.Placement.interruptions:type_name -> sublet.v1.Interruption
-	57, // 42: sublet.v1.Placement.consumed:type_name -> sublet.v1.Consumed
-	31, // 43: sublet.v1.Directory.from_holder:type_name -> sublet.v1.Holder
-	49, // 44: sublet.v1.Snapshot.taken_at:type_name -> google.protobuf.Timestamp
-	6,  // 45: sublet.v1.Interruption.how:type_name -> sublet.v1.How
-	48, // 46: sublet.v1.Interruption.lost:type_name -> google.protobuf.Duration
-	10, // 47: sublet.v1.Interruption.cause:type_name -> sublet.v1.Interruption.Cause
-	9,  // 48: sublet.v1.Move.cause:type_name -> sublet.v1.MoveCause
-	7,  // 49: sublet.v1.Move.state:type_name -> sublet.v1.MoveState
-	8,  // 50: sublet.v1.Move.step:type_name -> sublet.v1.MoveStep
-	36, // 51: sublet.v1.Move.legs:type_name -> sublet.v1.Leg
-	37, // 52: sublet.v1.Move.steps:type_name -> sublet.v1.StepStart
-	49, // 53: sublet.v1.Move.started_at:type_name -> google.protobuf.Timestamp
-	49, // 54: sublet.v1.Move.ended_at:type_name -> google.protobuf.Timestamp
-	35, // 55: sublet.v1.Move.scores:type_name -> sublet.v1.Candidate
-	6,  // 56: sublet.v1.Move.how:type_name -> sublet.v1.How
-	47, // 57: sublet.v1.Candidate.terms:type_name -> sublet.v1.Candidate.TermsEntry
-	30, // 58: sublet.v1.Leg.source:type_name -> sublet.v1.Directory
-	30, // 59: sublet.v1.Leg.target:type_name -> sublet.v1.Directory
-	8,  // 60: sublet.v1.StepStart.step:type_name -> sublet.v1.MoveStep
-	49, // 61: sublet.v1.StepStart.at:type_name -> google.protobuf.Timestamp
-	49, // 62: sublet.v1.Event.at:type_name -> google.protobuf.Timestamp
-	34, // 63: sublet.v1.Event.move:type_name -> sublet.v1.Move
-	58, // 64: sublet.v1.Event.charges:type_name -> sublet.v1.Charge
-	59, // 65: sublet.v1.Event.finished:type_name -> sublet.v1.FinishedTask
-	38, // 66: sublet.v1.Outbox.events:type_name -> sublet.v1.Event
-	41, // 67: sublet.v1.Receipt.reply:type_name -> sublet.v1.WriteReply
-	42, // 68: sublet.v1.WriteReply.effects:type_name -> sublet.v1.Effect
-	60, // 69: sublet.v1.WriteReply.invitation:type_name -> sublet.v1.Invitation
-	61, // 70: sublet.v1.WriteReply.identity:type_name -> sublet.v1.Identity
-	71, // [71:71] is the sub-list for method output_type
-	71, // [71:71] is the sub-list for method input_type
-	71, // [71:71] is the sub-list for extension type_name
-	71, // [71:71] is the sub-list for extension extendee
-	0,  // [0:71] is the sub-list for field type_name
+	49, // 13: sublet.v1.Facts.reclaimed_from:type_name -> google.protobuf.Timestamp
+	19, // 14: sublet.v1.Confinement.shares:type_name -> sublet.v1.Share
+	49, // 15: sublet.v1.Program.created_at:type_name -> google.protobuf.Timestamp
+	22, // 16: sublet.v1.Program.revision:type_name -> sublet.v1.Revision
+	46, // 17: sublet.v1.Spec.env:type_name -> sublet.v1.Spec.EnvEntry
+	26, // 18: sublet.v1.Spec.needs:type_name -> sublet.v1.Needs
+	27, // 19: sublet.v1.Spec.ready:type_name -> sublet.v1.Ready
+	28, // 20: sublet.v1.Spec.stop:type_name -> sublet.v1.Stop
+	1,  // 21: sublet.v1.Spec.migrate:type_name -> sublet.v1.Migrate
+	48, // 22: sublet.v1.Spec.snapshot_every:type_name -> google.protobuf.Duration
+	25, // 23: sublet.v1.Spec.batch:type_name -> sublet.v1.Batch
+	48, // 24: sublet.v1.Spec.idle_timeout:type_name -> google.protobuf.Duration
+	51, // 25: sublet.v1.Spec.fallback:type_name -> sublet.v1.Fallback
+	52, // 26: sublet.v1.Spec.layers:type_name -> sublet.v1.Layer
+	53, // 27: sublet.v1.Spec.input:type_name -> sublet.v1.Input
+	54, // 28: sublet.v1.Spec.window:type_name -> sublet.v1.WindowSize
+	2,  // 29: sublet.v1.Batch.stage:type_name -> sublet.v1.Stage
+	48, // 30: sublet.v1.Batch.time:type_name -> google.protobuf.Duration
+	55, // 31: sublet.v1.Batch.grid:type_name -> sublet.v1.GridAxis
+	48, // 32: sublet.v1.Stop.grace:type_name -> google.protobuf.Duration
+	3,  // 33: sublet.v1.Placement.state:type_name -> sublet.v1.PlacementState
+	4,  // 34: sublet.v1.Placement.halt:type_name -> sublet.v1.Halt
+	30, // 35: sublet.v1.Placement.directory:type_name -> sublet.v1.Directory
+	32, // 36: sublet.v1.Placement.snapshots:type_name -> sublet.v1.Snapshot
+	5,  // 37: sublet.v1.Placement.last_end:type_name -> sublet.v1.End
+	48, // 38: sublet.v1.Placement.earlier_grace:type_name -> google.protobuf.Duration
+	48, // 39: sublet.v1.Placement.ran_for:type_name -> google.protobuf.Duration
+	49, // 40: sublet.v1.Placement.started_at:type_name -> google.protobuf.Timestamp
+	56, // 41: sublet.v1.Placement.process:type_name -> sublet.v1.Process
+	33, // 42: sublet.v1.Placement.interruptions:type_name -> sublet.v1.Interruption
+	57, // 43: sublet.v1.Placement.consumed:type_name -> sublet.v1.Consumed
+	31, // 44: sublet.v1.Directory.from_holder:type_name -> sublet.v1.Holder
+	49, // 45: sublet.v1.Snapshot.taken_at:type_name -> google.protobuf.Timestamp
+	6,  // 46: sublet.v1.Interruption.how:type_name -> sublet.v1.How
+	48, // 47: sublet.v1.Interruption.lost:type_name -> google.protobuf.Duration
+	10, // 48: sublet.v1.Interruption.cause:type_name -> sublet.v1.Interruption.Cause
+	9,  // 49: sublet.v1.Move.cause:type_name -> sublet.v1.MoveCause
+	7,  // 50: sublet.v1.Move.state:type_name -> sublet.v1.MoveState
+	8,  // 51: sublet.v1.Move.step:type_name -> sublet.v1.MoveStep
+	36, // 52: sublet.v1.Move.legs:type_name -> sublet.v1.Leg
+	37, // 53: sublet.v1.Move.steps:type_name -> sublet.v1.StepStart
+	49, // 54: sublet.v1.Move.started_at:type_name -> google.protobuf.Timestamp
+	49, // 55: sublet.v1.Move.ended_at:type_name -> google.protobuf.Timestamp
+	35, // 56: sublet.v1.Move.scores:type_name -> sublet.v1.Candidate
+	6,  // 57: sublet.v1.Move.how:type_name -> sublet.v1.How
+	47, // 58: sublet.v1.Candidate.terms:type_name -> sublet.v1.Candidate.TermsEntry
+	30, // 59: sublet.v1.Leg.source:type_name -> sublet.v1.Directory
+	30, // 60: sublet.v1.Leg.target:type_name -> sublet.v1.Directory
+	8,  // 61: sublet.v1.StepStart.step:type_name -> sublet.v1.MoveStep
+	49, // 62: sublet.v1.StepStart.at:type_name -> google.protobuf.Timestamp
+	49, // 63: sublet.v1.Event.at:type_name -> google.protobuf.Timestamp
+	34, // 64: sublet.v1.Event.move:type_name -> sublet.v1.Move
+	58, // 65: sublet.v1.Event.charges:type_name -> sublet.v1.Charge
+	59, // 66: sublet.v1.Event.finished:type_name -> sublet.v1.FinishedTask
+	38, // 67: sublet.v1.Outbox.events:type_name -> sublet.v1.Event
+	41, // 68: sublet.v1.Receipt.reply:type_name -> sublet.v1.WriteReply
+	42, // 69: sublet.v1.WriteReply.effects:type_name -> sublet.v1.Effect
+	60, // 70: sublet.v1.WriteReply.invitation:type_name -> sublet.v1.Invitation
+	61, // 71: sublet.v1.WriteReply.identity:type_name -> sublet.v1.Identity
+	72, // [72:72] is the sub-list for method output_type
+	72, // [72:72] is the sub-list for method input_type
+	72, // [72:72] is the sub-list for extension type_name
+	72, // [72:72] is the sub-list for extension extendee
+	0,  // [0:72] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_document_proto_init() }

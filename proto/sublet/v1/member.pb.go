@@ -1487,9 +1487,12 @@ type Sample struct {
 	// Since the last sample.
 	Handbacks []*Handback `protobuf:"bytes,16,rep,name=handbacks,proto3" json:"handbacks,omitempty"`
 	// `guests` is left out, since it would say much the same as the last sample that had it.
-	SameGuests    bool `protobuf:"varint,17,opt,name=same_guests,json=sameGuests,proto3" json:"same_guests,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	SameGuests bool `protobuf:"varint,17,opt,name=same_guests,json=sameGuests,proto3" json:"same_guests,omitempty"`
+	// How soon a booked reclaim takes all of the member, and how soon one takes only some of its GPUs.
+	ReclaimedIn     *durationpb.Duration `protobuf:"bytes,160,opt,name=reclaimed_in,json=reclaimedIn,proto3" json:"reclaimed_in,omitempty"`
+	GpusReclaimedIn *durationpb.Duration `protobuf:"bytes,161,opt,name=gpus_reclaimed_in,json=gpusReclaimedIn,proto3" json:"gpus_reclaimed_in,omitempty"`
+	unknownFields   protoimpl.UnknownFields
+	sizeCache       protoimpl.SizeCache
 }
 
 func (x *Sample) Reset() {
@@ -1639,6 +1642,20 @@ func (x *Sample) GetSameGuests() bool {
 		return x.SameGuests
 	}
 	return false
+}
+
+func (x *Sample) GetReclaimedIn() *durationpb.Duration {
+	if x != nil {
+		return x.ReclaimedIn
+	}
+	return nil
+}
+
+func (x *Sample) GetGpusReclaimedIn() *durationpb.Duration {
+	if x != nil {
+		return x.GpusReclaimedIn
+	}
+	return nil
 }
 
 // GpuLoad is a card's load. Shares are fractions of its time, as means over a few seconds.
@@ -2239,7 +2256,7 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	" \x01(\bR\x06spared\x12\x18\n" +
 	"\achanges\x18< \x01(\tR\achanges\x12\x16\n" +
 	"\x06resume\x18= \x01(\tR\x06resume\x12,\n" +
-	"\ametrics\x18x \x01(\v2\x12.sublet.v1.MetricsR\ametrics\"\xf3\x05\n" +
+	"\ametrics\x18x \x01(\v2\x12.sublet.v1.MetricsR\ametrics\"\xfa\x06\n" +
 	"\x06Sample\x12\x1b\n" +
 	"\tcpu_owner\x18\x01 \x01(\x01R\bcpuOwner\x12\x1d\n" +
 	"\n" +
@@ -2262,7 +2279,9 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"\x05cores\x18\x0f \x01(\rR\x05cores\x121\n" +
 	"\thandbacks\x18\x10 \x03(\v2\x13.sublet.v1.HandbackR\thandbacks\x12\x1f\n" +
 	"\vsame_guests\x18\x11 \x01(\bR\n" +
-	"sameGuestsB\x0f\n" +
+	"sameGuests\x12=\n" +
+	"\freclaimed_in\x18\xa0\x01 \x01(\v2\x19.google.protobuf.DurationR\vreclaimedIn\x12F\n" +
+	"\x11gpus_reclaimed_in\x18\xa1\x01 \x01(\v2\x19.google.protobuf.DurationR\x0fgpusReclaimedInB\x0f\n" +
 	"\r_cpu_pressureB\x12\n" +
 	"\x10_memory_pressureB\x0e\n" +
 	"\f_io_pressureB\x11\n" +
@@ -2411,13 +2430,15 @@ var file_sublet_v1_member_proto_depIdxs = []int32{
 	15, // 36: sublet.v1.Sample.guests:type_name -> sublet.v1.GuestUse
 	14, // 37: sublet.v1.Sample.gpus:type_name -> sublet.v1.GpuLoad
 	30, // 38: sublet.v1.Sample.handbacks:type_name -> sublet.v1.Handback
-	2,  // 39: sublet.v1.MemberRecord.newest:type_name -> sublet.v1.Mark
-	27, // 40: sublet.v1.DirectoryRecord.interruption:type_name -> sublet.v1.Interruption
-	41, // [41:41] is the sub-list for method output_type
-	41, // [41:41] is the sub-list for method input_type
-	41, // [41:41] is the sub-list for extension type_name
-	41, // [41:41] is the sub-list for extension extendee
-	0,  // [0:41] is the sub-list for field type_name
+	19, // 39: sublet.v1.Sample.reclaimed_in:type_name -> google.protobuf.Duration
+	19, // 40: sublet.v1.Sample.gpus_reclaimed_in:type_name -> google.protobuf.Duration
+	2,  // 41: sublet.v1.MemberRecord.newest:type_name -> sublet.v1.Mark
+	27, // 42: sublet.v1.DirectoryRecord.interruption:type_name -> sublet.v1.Interruption
+	43, // [43:43] is the sub-list for method output_type
+	43, // [43:43] is the sub-list for method input_type
+	43, // [43:43] is the sub-list for extension type_name
+	43, // [43:43] is the sub-list for extension extendee
+	0,  // [0:43] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_member_proto_init() }

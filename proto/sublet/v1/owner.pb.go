@@ -32,8 +32,12 @@ type Lending struct {
 	Users           []string             `protobuf:"bytes,3,rep,name=users,proto3" json:"users,omitempty"`
 	DiskBytes       uint64               `protobuf:"varint,4,opt,name=disk_bytes,json=diskBytes,proto3" json:"disk_bytes,omitempty"`
 	GpuReserveBytes uint64               `protobuf:"varint,5,opt,name=gpu_reserve_bytes,json=gpuReserveBytes,proto3" json:"gpu_reserve_bytes,omitempty"`
-	unknownFields   protoimpl.UnknownFields
-	sizeCache       protoimpl.SizeCache
+	// The owner's processes are not held while guests leave a GPU.
+	NoHold bool `protobuf:"varint,160,opt,name=no_hold,json=noHold,proto3" json:"no_hold,omitempty"`
+	// How long a process must leave its GPU unused before the card's free memory is lent. Absent, it is an hour.
+	GpuIdle       *durationpb.Duration `protobuf:"bytes,161,opt,name=gpu_idle,json=gpuIdle,proto3" json:"gpu_idle,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Lending) Reset() {
@@ -101,6 +105,20 @@ func (x *Lending) GetGpuReserveBytes() uint64 {
 	return 0
 }
 
+func (x *Lending) GetNoHold() bool {
+	if x != nil {
+		return x.NoHold
+	}
+	return false
+}
+
+func (x *Lending) GetGpuIdle() *durationpb.Duration {
+	if x != nil {
+		return x.GpuIdle
+	}
+	return nil
+}
+
 // Reclaim holds until its time has passed and its command has ended. With neither, it holds until the owner lends again.
 type Reclaim struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -110,7 +128,9 @@ type Reclaim struct {
 	Command string                 `protobuf:"bytes,3,opt,name=command,proto3" json:"command,omitempty"`
 	Pid     uint32                 `protobuf:"varint,4,opt,name=pid,proto3" json:"pid,omitempty"`
 	// The boot and the moment at which that process started, since ids come round.
-	Birth         string `protobuf:"bytes,5,opt,name=birth,proto3" json:"birth,omitempty"`
+	Birth string `protobuf:"bytes,5,opt,name=birth,proto3" json:"birth,omitempty"`
+	// Only for one that is booked, and has yet to begin.
+	From          *timestamppb.Timestamp `protobuf:"bytes,160,opt,name=from,proto3" json:"from,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -180,13 +200,23 @@ func (x *Reclaim) GetBirth() string {
 	return ""
 }
 
+func (x *Reclaim) GetFrom() *timestamppb.Timestamp {
+	if x != nil {
+		return x.From
+	}
+	return nil
+}
+
 type LendingRecord struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
 	Format   uint32                 `protobuf:"varint,1,opt,name=format,proto3" json:"format,omitempty"`
 	Terms    *Lending               `protobuf:"bytes,2,opt,name=terms,proto3" json:"terms,omitempty"`
 	Reclaims []*Reclaim             `protobuf:"bytes,3,rep,name=reclaims,proto3" json:"reclaims,omitempty"`
 	// The GPUs that the agent last lent, for orders that are given while it is away.
-	Gpus          []uint32 `protobuf:"varint,4,rep,packed,name=gpus,proto3" json:"gpus,omitempty"`
+	Gpus []uint32 `protobuf:"varint,4,rep,packed,name=gpus,proto3" json:"gpus,omitempty"`
+	// Each becomes one of the reclaims at its time. They are in that order.
+	Booked        []*Reclaim  `protobuf:"bytes,160,rep,name=booked,proto3" json:"booked,omitempty"`
+	Evictions     []*Eviction `protobuf:"bytes,161,rep,name=evictions,proto3" json:"evictions,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -249,6 +279,20 @@ func (x *LendingRecord) GetGpus() []uint32 {
 	return nil
 }
 
+func (x *LendingRecord) GetBooked() []*Reclaim {
+	if x != nil {
+		return x.Booked
+	}
+	return nil
+}
+
+func (x *LendingRecord) GetEvictions() []*Eviction {
+	if x != nil {
+		return x.Evictions
+	}
+	return nil
+}
+
 // Stay sums up the runs of one piece of work that followed each other closely.
 type Stay struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
@@ -265,8 +309,12 @@ type Stay struct {
 	// Absent while they are here.
 	Ended *timestamppb.Timestamp `protobuf:"bytes,9,opt,name=ended,proto3" json:"ended,omitempty"`
 	// The sum of the runs' times.
-	Time          *durationpb.Duration `protobuf:"bytes,10,opt,name=time,proto3" json:"time,omitempty"`
-	LastRun       string               `protobuf:"bytes,11,opt,name=last_run,json=lastRun,proto3" json:"last_run,omitempty"`
+	Time    *durationpb.Duration `protobuf:"bytes,10,opt,name=time,proto3" json:"time,omitempty"`
+	LastRun string               `protobuf:"bytes,11,opt,name=last_run,json=lastRun,proto3" json:"last_run,omitempty"`
+	// The start of the last run's command line.
+	Command string `protobuf:"bytes,160,opt,name=command,proto3" json:"command,omitempty"`
+	// What the runs use between them. It is absent once they have ended.
+	Use           *StayUse `protobuf:"bytes,161,opt,name=use,proto3" json:"use,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -378,10 +426,25 @@ func (x *Stay) GetLastRun() string {
 	return ""
 }
 
+func (x *Stay) GetCommand() string {
+	if x != nil {
+		return x.Command
+	}
+	return ""
+}
+
+func (x *Stay) GetUse() *StayUse {
+	if x != nil {
+		return x.Use
+	}
+	return nil
+}
+
 type GuestBook struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Format        uint32                 `protobuf:"varint,1,opt,name=format,proto3" json:"format,omitempty"`
 	Stays         []*Stay                `protobuf:"bytes,2,rep,name=stays,proto3" json:"stays,omitempty"`
+	Held          []*HeldProcess         `protobuf:"bytes,160,rep,name=held,proto3" json:"held,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -430,6 +493,13 @@ func (x *GuestBook) GetStays() []*Stay {
 	return nil
 }
 
+func (x *GuestBook) GetHeld() []*HeldProcess {
+	if x != nil {
+		return x.Held
+	}
+	return nil
+}
+
 type OwnerRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Types that are valid to be assigned to Order:
@@ -438,6 +508,9 @@ type OwnerRequest struct {
 	//	*OwnerRequest_Reclaim
 	//	*OwnerRequest_Lend
 	//	*OwnerRequest_GuestsSince
+	//	*OwnerRequest_Book
+	//	*OwnerRequest_CancelBooked
+	//	*OwnerRequest_Evict
 	Order         isOwnerRequest_Order `protobuf_oneof:"order"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -516,6 +589,33 @@ func (x *OwnerRequest) GetGuestsSince() *timestamppb.Timestamp {
 	return nil
 }
 
+func (x *OwnerRequest) GetBook() *Reclaim {
+	if x != nil {
+		if x, ok := x.Order.(*OwnerRequest_Book); ok {
+			return x.Book
+		}
+	}
+	return nil
+}
+
+func (x *OwnerRequest) GetCancelBooked() bool {
+	if x != nil {
+		if x, ok := x.Order.(*OwnerRequest_CancelBooked); ok {
+			return x.CancelBooked
+		}
+	}
+	return false
+}
+
+func (x *OwnerRequest) GetEvict() *Eviction {
+	if x != nil {
+		if x, ok := x.Order.(*OwnerRequest_Evict); ok {
+			return x.Evict
+		}
+	}
+	return nil
+}
+
 type isOwnerRequest_Order interface {
 	isOwnerRequest_Order()
 }
@@ -537,6 +637,19 @@ type OwnerRequest_GuestsSince struct {
 	GuestsSince *timestamppb.Timestamp `protobuf:"bytes,4,opt,name=guests_since,json=guestsSince,proto3,oneof"`
 }
 
+type OwnerRequest_Book struct {
+	// A reclaim with a from, and no command.
+	Book *Reclaim `protobuf:"bytes,160,opt,name=book,proto3,oneof"`
+}
+
+type OwnerRequest_CancelBooked struct {
+	CancelBooked bool `protobuf:"varint,161,opt,name=cancel_booked,json=cancelBooked,proto3,oneof"`
+}
+
+type OwnerRequest_Evict struct {
+	Evict *Eviction `protobuf:"bytes,162,opt,name=evict,proto3,oneof"`
+}
+
 func (*OwnerRequest_Look) isOwnerRequest_Order() {}
 
 func (*OwnerRequest_Reclaim) isOwnerRequest_Order() {}
@@ -544,6 +657,12 @@ func (*OwnerRequest_Reclaim) isOwnerRequest_Order() {}
 func (*OwnerRequest_Lend) isOwnerRequest_Order() {}
 
 func (*OwnerRequest_GuestsSince) isOwnerRequest_Order() {}
+
+func (*OwnerRequest_Book) isOwnerRequest_Order() {}
+
+func (*OwnerRequest_CancelBooked) isOwnerRequest_Order() {}
+
+func (*OwnerRequest_Evict) isOwnerRequest_Order() {}
 
 // RemoteOrder is an order that comes over the bus. It is answered at once, with what is then in a reclaim's way.
 type RemoteOrder struct {
@@ -751,7 +870,14 @@ type Loan struct {
 	Terms    *Lending   `protobuf:"bytes,5,opt,name=terms,proto3" json:"terms,omitempty"`
 	Reclaims []*Reclaim `protobuf:"bytes,6,rep,name=reclaims,proto3" json:"reclaims,omitempty"`
 	// Only where they were asked for.
-	Guests        []*Stay `protobuf:"bytes,7,rep,name=guests,proto3" json:"guests,omitempty"`
+	Guests    []*Stay     `protobuf:"bytes,7,rep,name=guests,proto3" json:"guests,omitempty"`
+	Booked    []*Reclaim  `protobuf:"bytes,160,rep,name=booked,proto3" json:"booked,omitempty"`
+	Evictions []*Eviction `protobuf:"bytes,161,rep,name=evictions,proto3" json:"evictions,omitempty"`
+	// These come with the guests.
+	Held         []*HeldProcess `protobuf:"bytes,162,rep,name=held,proto3" json:"held,omitempty"`
+	GpuProcesses []*GpuProcess  `protobuf:"bytes,163,rep,name=gpu_processes,json=gpuProcesses,proto3" json:"gpu_processes,omitempty"`
+	// Why GPUs take no new work, in whole clauses.
+	GpuNotes      []string `protobuf:"bytes,164,rep,name=gpu_notes,json=gpuNotes,proto3" json:"gpu_notes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -835,29 +961,444 @@ func (x *Loan) GetGuests() []*Stay {
 	return nil
 }
 
+func (x *Loan) GetBooked() []*Reclaim {
+	if x != nil {
+		return x.Booked
+	}
+	return nil
+}
+
+func (x *Loan) GetEvictions() []*Eviction {
+	if x != nil {
+		return x.Evictions
+	}
+	return nil
+}
+
+func (x *Loan) GetHeld() []*HeldProcess {
+	if x != nil {
+		return x.Held
+	}
+	return nil
+}
+
+func (x *Loan) GetGpuProcesses() []*GpuProcess {
+	if x != nil {
+		return x.GpuProcesses
+	}
+	return nil
+}
+
+func (x *Loan) GetGpuNotes() []string {
+	if x != nil {
+		return x.GpuNotes
+	}
+	return nil
+}
+
+// Eviction keeps one program or task off the member, until its time has passed or the owner lends again.
+type Eviction struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Keyspace      string                 `protobuf:"bytes,1,opt,name=keyspace,proto3" json:"keyspace,omitempty"`
+	Name          string                 `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
+	Until         *timestamppb.Timestamp `protobuf:"bytes,3,opt,name=until,proto3" json:"until,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Eviction) Reset() {
+	*x = Eviction{}
+	mi := &file_sublet_v1_owner_proto_msgTypes[10]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Eviction) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Eviction) ProtoMessage() {}
+
+func (x *Eviction) ProtoReflect() protoreflect.Message {
+	mi := &file_sublet_v1_owner_proto_msgTypes[10]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Eviction.ProtoReflect.Descriptor instead.
+func (*Eviction) Descriptor() ([]byte, []int) {
+	return file_sublet_v1_owner_proto_rawDescGZIP(), []int{10}
+}
+
+func (x *Eviction) GetKeyspace() string {
+	if x != nil {
+		return x.Keyspace
+	}
+	return ""
+}
+
+func (x *Eviction) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *Eviction) GetUntil() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Until
+	}
+	return nil
+}
+
+type StayUse struct {
+	state       protoimpl.MessageState `protogen:"open.v1"`
+	Cores       float64                `protobuf:"fixed64,1,opt,name=cores,proto3" json:"cores,omitempty"`
+	MemoryBytes uint64                 `protobuf:"varint,2,opt,name=memory_bytes,json=memoryBytes,proto3" json:"memory_bytes,omitempty"`
+	// The shares of their cards' time, summed.
+	Gpus           float64 `protobuf:"fixed64,3,opt,name=gpus,proto3" json:"gpus,omitempty"`
+	GpuMemoryBytes uint64  `protobuf:"varint,4,opt,name=gpu_memory_bytes,json=gpuMemoryBytes,proto3" json:"gpu_memory_bytes,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
+}
+
+func (x *StayUse) Reset() {
+	*x = StayUse{}
+	mi := &file_sublet_v1_owner_proto_msgTypes[11]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *StayUse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*StayUse) ProtoMessage() {}
+
+func (x *StayUse) ProtoReflect() protoreflect.Message {
+	mi := &file_sublet_v1_owner_proto_msgTypes[11]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use StayUse.ProtoReflect.Descriptor instead.
+func (*StayUse) Descriptor() ([]byte, []int) {
+	return file_sublet_v1_owner_proto_rawDescGZIP(), []int{11}
+}
+
+func (x *StayUse) GetCores() float64 {
+	if x != nil {
+		return x.Cores
+	}
+	return 0
+}
+
+func (x *StayUse) GetMemoryBytes() uint64 {
+	if x != nil {
+		return x.MemoryBytes
+	}
+	return 0
+}
+
+func (x *StayUse) GetGpus() float64 {
+	if x != nil {
+		return x.Gpus
+	}
+	return 0
+}
+
+func (x *StayUse) GetGpuMemoryBytes() uint64 {
+	if x != nil {
+		return x.GpuMemoryBytes
+	}
+	return 0
+}
+
+// HeldProcess is one time that a process of the owner's opened a GPU with guests on it, and was made to wait for them.
+type HeldProcess struct {
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Command string                 `protobuf:"bytes,1,opt,name=command,proto3" json:"command,omitempty"`
+	Pid     uint32                 `protobuf:"varint,2,opt,name=pid,proto3" json:"pid,omitempty"`
+	Gpus    []uint32               `protobuf:"varint,3,rep,packed,name=gpus,proto3" json:"gpus,omitempty"`
+	Started *timestamppb.Timestamp `protobuf:"bytes,4,opt,name=started,proto3" json:"started,omitempty"`
+	Time    *durationpb.Duration   `protobuf:"bytes,5,opt,name=time,proto3" json:"time,omitempty"`
+	// What ended the wait, or why the process could not be held.
+	Outcome       string `protobuf:"bytes,6,opt,name=outcome,proto3" json:"outcome,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *HeldProcess) Reset() {
+	*x = HeldProcess{}
+	mi := &file_sublet_v1_owner_proto_msgTypes[12]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *HeldProcess) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*HeldProcess) ProtoMessage() {}
+
+func (x *HeldProcess) ProtoReflect() protoreflect.Message {
+	mi := &file_sublet_v1_owner_proto_msgTypes[12]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use HeldProcess.ProtoReflect.Descriptor instead.
+func (*HeldProcess) Descriptor() ([]byte, []int) {
+	return file_sublet_v1_owner_proto_rawDescGZIP(), []int{12}
+}
+
+func (x *HeldProcess) GetCommand() string {
+	if x != nil {
+		return x.Command
+	}
+	return ""
+}
+
+func (x *HeldProcess) GetPid() uint32 {
+	if x != nil {
+		return x.Pid
+	}
+	return 0
+}
+
+func (x *HeldProcess) GetGpus() []uint32 {
+	if x != nil {
+		return x.Gpus
+	}
+	return nil
+}
+
+func (x *HeldProcess) GetStarted() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Started
+	}
+	return nil
+}
+
+func (x *HeldProcess) GetTime() *durationpb.Duration {
+	if x != nil {
+		return x.Time
+	}
+	return nil
+}
+
+func (x *HeldProcess) GetOutcome() string {
+	if x != nil {
+		return x.Outcome
+	}
+	return ""
+}
+
+// GpuProcess is a process that is no guest's, and that keeps a GPU or a part of its memory from being lent.
+type GpuProcess struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Gpu   uint32                 `protobuf:"varint,1,opt,name=gpu,proto3" json:"gpu,omitempty"`
+	Pid   uint32                 `protobuf:"varint,2,opt,name=pid,proto3" json:"pid,omitempty"`
+	// Both are absent for a process that the agent cannot see.
+	Command string                 `protobuf:"bytes,3,opt,name=command,proto3" json:"command,omitempty"`
+	Started *timestamppb.Timestamp `protobuf:"bytes,4,opt,name=started,proto3" json:"started,omitempty"`
+	// Zero if the driver does not say.
+	MemoryBytes uint64 `protobuf:"varint,5,opt,name=memory_bytes,json=memoryBytes,proto3" json:"memory_bytes,omitempty"`
+	// When it last computed or changed its memory, or else when the agent first saw it.
+	LastActive *timestamppb.Timestamp `protobuf:"bytes,6,opt,name=last_active,json=lastActive,proto3" json:"last_active,omitempty"`
+	// That is so long ago that the rest of the card is lent.
+	Idle          bool `protobuf:"varint,7,opt,name=idle,proto3" json:"idle,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GpuProcess) Reset() {
+	*x = GpuProcess{}
+	mi := &file_sublet_v1_owner_proto_msgTypes[13]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GpuProcess) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GpuProcess) ProtoMessage() {}
+
+func (x *GpuProcess) ProtoReflect() protoreflect.Message {
+	mi := &file_sublet_v1_owner_proto_msgTypes[13]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GpuProcess.ProtoReflect.Descriptor instead.
+func (*GpuProcess) Descriptor() ([]byte, []int) {
+	return file_sublet_v1_owner_proto_rawDescGZIP(), []int{13}
+}
+
+func (x *GpuProcess) GetGpu() uint32 {
+	if x != nil {
+		return x.Gpu
+	}
+	return 0
+}
+
+func (x *GpuProcess) GetPid() uint32 {
+	if x != nil {
+		return x.Pid
+	}
+	return 0
+}
+
+func (x *GpuProcess) GetCommand() string {
+	if x != nil {
+		return x.Command
+	}
+	return ""
+}
+
+func (x *GpuProcess) GetStarted() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Started
+	}
+	return nil
+}
+
+func (x *GpuProcess) GetMemoryBytes() uint64 {
+	if x != nil {
+		return x.MemoryBytes
+	}
+	return 0
+}
+
+func (x *GpuProcess) GetLastActive() *timestamppb.Timestamp {
+	if x != nil {
+		return x.LastActive
+	}
+	return nil
+}
+
+func (x *GpuProcess) GetIdle() bool {
+	if x != nil {
+		return x.Idle
+	}
+	return false
+}
+
+// CardsRecord is what an agent keeps on disk about its owner's use of the GPUs.
+type CardsRecord struct {
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	Format uint32                 `protobuf:"varint,1,opt,name=format,proto3" json:"format,omitempty"`
+	// When each was last in its owner's use, by UUID.
+	Used          map[string]*timestamppb.Timestamp `protobuf:"bytes,2,rep,name=used,proto3" json:"used,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	Processes     []*GpuProcess                     `protobuf:"bytes,3,rep,name=processes,proto3" json:"processes,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CardsRecord) Reset() {
+	*x = CardsRecord{}
+	mi := &file_sublet_v1_owner_proto_msgTypes[14]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CardsRecord) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CardsRecord) ProtoMessage() {}
+
+func (x *CardsRecord) ProtoReflect() protoreflect.Message {
+	mi := &file_sublet_v1_owner_proto_msgTypes[14]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CardsRecord.ProtoReflect.Descriptor instead.
+func (*CardsRecord) Descriptor() ([]byte, []int) {
+	return file_sublet_v1_owner_proto_rawDescGZIP(), []int{14}
+}
+
+func (x *CardsRecord) GetFormat() uint32 {
+	if x != nil {
+		return x.Format
+	}
+	return 0
+}
+
+func (x *CardsRecord) GetUsed() map[string]*timestamppb.Timestamp {
+	if x != nil {
+		return x.Used
+	}
+	return nil
+}
+
+func (x *CardsRecord) GetProcesses() []*GpuProcess {
+	if x != nil {
+		return x.Processes
+	}
+	return nil
+}
+
 var File_sublet_v1_owner_proto protoreflect.FileDescriptor
 
 const file_sublet_v1_owner_proto_rawDesc = "" +
 	"\n" +
-	"\x15sublet/v1/owner.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xaf\x01\n" +
+	"\x15sublet/v1/owner.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x80\x02\n" +
 	"\aLending\x12\x14\n" +
 	"\x05hours\x18\x01 \x01(\tR\x05hours\x12-\n" +
 	"\x04idle\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x04idle\x12\x14\n" +
 	"\x05users\x18\x03 \x03(\tR\x05users\x12\x1d\n" +
 	"\n" +
 	"disk_bytes\x18\x04 \x01(\x04R\tdiskBytes\x12*\n" +
-	"\x11gpu_reserve_bytes\x18\x05 \x01(\x04R\x0fgpuReserveBytes\"\x91\x01\n" +
+	"\x11gpu_reserve_bytes\x18\x05 \x01(\x04R\x0fgpuReserveBytes\x12\x18\n" +
+	"\ano_hold\x18\xa0\x01 \x01(\bR\x06noHold\x125\n" +
+	"\bgpu_idle\x18\xa1\x01 \x01(\v2\x19.google.protobuf.DurationR\agpuIdle\"\xc2\x01\n" +
 	"\aReclaim\x12\x12\n" +
 	"\x04gpus\x18\x01 \x03(\rR\x04gpus\x120\n" +
 	"\x05until\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x05until\x12\x18\n" +
 	"\acommand\x18\x03 \x01(\tR\acommand\x12\x10\n" +
 	"\x03pid\x18\x04 \x01(\rR\x03pid\x12\x14\n" +
-	"\x05birth\x18\x05 \x01(\tR\x05birth\"\x95\x01\n" +
+	"\x05birth\x18\x05 \x01(\tR\x05birth\x12/\n" +
+	"\x04from\x18\xa0\x01 \x01(\v2\x1a.google.protobuf.TimestampR\x04from\"\xf6\x01\n" +
 	"\rLendingRecord\x12\x16\n" +
 	"\x06format\x18\x01 \x01(\rR\x06format\x12(\n" +
 	"\x05terms\x18\x02 \x01(\v2\x12.sublet.v1.LendingR\x05terms\x12.\n" +
 	"\breclaims\x18\x03 \x03(\v2\x12.sublet.v1.ReclaimR\breclaims\x12\x12\n" +
-	"\x04gpus\x18\x04 \x03(\rR\x04gpus\"\xb9\x03\n" +
+	"\x04gpus\x18\x04 \x03(\rR\x04gpus\x12+\n" +
+	"\x06booked\x18\xa0\x01 \x03(\v2\x12.sublet.v1.ReclaimR\x06booked\x122\n" +
+	"\tevictions\x18\xa1\x01 \x03(\v2\x13.sublet.v1.EvictionR\tevictions\"\xfb\x03\n" +
 	"\x04Stay\x12\x12\n" +
 	"\x04user\x18\x01 \x01(\tR\x04user\x12\x1a\n" +
 	"\bkeyspace\x18\x02 \x01(\tR\bkeyspace\x12\x12\n" +
@@ -870,19 +1411,25 @@ const file_sublet_v1_owner_proto_rawDesc = "" +
 	"\x05ended\x18\t \x01(\v2\x1a.google.protobuf.TimestampR\x05ended\x12-\n" +
 	"\x04time\x18\n" +
 	" \x01(\v2\x19.google.protobuf.DurationR\x04time\x12\x19\n" +
-	"\blast_run\x18\v \x01(\tR\alastRun\x1a9\n" +
+	"\blast_run\x18\v \x01(\tR\alastRun\x12\x19\n" +
+	"\acommand\x18\xa0\x01 \x01(\tR\acommand\x12%\n" +
+	"\x03use\x18\xa1\x01 \x01(\v2\x12.sublet.v1.StayUseR\x03use\x1a9\n" +
 	"\vStatesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\rR\x05value:\x028\x01B\b\n" +
-	"\x06_index\"J\n" +
+	"\x06_index\"w\n" +
 	"\tGuestBook\x12\x16\n" +
 	"\x06format\x18\x01 \x01(\rR\x06format\x12%\n" +
-	"\x05stays\x18\x02 \x03(\v2\x0f.sublet.v1.StayR\x05stays\"\xce\x01\n" +
+	"\x05stays\x18\x02 \x03(\v2\x0f.sublet.v1.StayR\x05stays\x12+\n" +
+	"\x04held\x18\xa0\x01 \x03(\v2\x16.sublet.v1.HeldProcessR\x04held\"\xcf\x02\n" +
 	"\fOwnerRequest\x12\x14\n" +
 	"\x04look\x18\x01 \x01(\bH\x00R\x04look\x12.\n" +
 	"\areclaim\x18\x02 \x01(\v2\x12.sublet.v1.ReclaimH\x00R\areclaim\x12.\n" +
 	"\x04lend\x18\x03 \x01(\v2\x18.sublet.v1.LendingChangeH\x00R\x04lend\x12?\n" +
-	"\fguests_since\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampH\x00R\vguestsSinceB\a\n" +
+	"\fguests_since\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampH\x00R\vguestsSince\x12)\n" +
+	"\x04book\x18\xa0\x01 \x01(\v2\x12.sublet.v1.ReclaimH\x00R\x04book\x12&\n" +
+	"\rcancel_booked\x18\xa1\x01 \x01(\bH\x00R\fcancelBooked\x12,\n" +
+	"\x05evict\x18\xa2\x01 \x01(\v2\x13.sublet.v1.EvictionH\x00R\x05evictB\a\n" +
 	"\x05order\"\x8b\x01\n" +
 	"\vRemoteOrder\x121\n" +
 	"\arequest\x18\x01 \x01(\v2\x17.sublet.v1.OwnerRequestR\arequest\x12/\n" +
@@ -898,7 +1445,7 @@ const file_sublet_v1_owner_proto_rawDesc = "" +
 	"in_the_way\x18\x02 \x03(\tR\binTheWay\x12\x14\n" +
 	"\x05error\x18\x03 \x01(\tR\x05error\x12\x1a\n" +
 	"\bstranger\x18\x04 \x01(\bR\bstranger\x12\x18\n" +
-	"\awarning\x18\x05 \x01(\tR\awarning\"\xf6\x01\n" +
+	"\awarning\x18\x05 \x01(\tR\awarning\"\xdf\x03\n" +
 	"\x04Loan\x12\x16\n" +
 	"\x06member\x18\x01 \x01(\tR\x06member\x12#\n" +
 	"\ragent_running\x18\x02 \x01(\bR\fagentRunning\x12\x1a\n" +
@@ -906,7 +1453,45 @@ const file_sublet_v1_owner_proto_rawDesc = "" +
 	"\x04gpus\x18\x04 \x03(\rR\x04gpus\x12(\n" +
 	"\x05terms\x18\x05 \x01(\v2\x12.sublet.v1.LendingR\x05terms\x12.\n" +
 	"\breclaims\x18\x06 \x03(\v2\x12.sublet.v1.ReclaimR\breclaims\x12'\n" +
-	"\x06guests\x18\a \x03(\v2\x0f.sublet.v1.StayR\x06guestsB:Z8github.com/sublet/sublet/proto/sublet/v1;subletv1b\x06proto3"
+	"\x06guests\x18\a \x03(\v2\x0f.sublet.v1.StayR\x06guests\x12+\n" +
+	"\x06booked\x18\xa0\x01 \x03(\v2\x12.sublet.v1.ReclaimR\x06booked\x122\n" +
+	"\tevictions\x18\xa1\x01 \x03(\v2\x13.sublet.v1.EvictionR\tevictions\x12+\n" +
+	"\x04held\x18\xa2\x01 \x03(\v2\x16.sublet.v1.HeldProcessR\x04held\x12;\n" +
+	"\rgpu_processes\x18\xa3\x01 \x03(\v2\x15.sublet.v1.GpuProcessR\fgpuProcesses\x12\x1c\n" +
+	"\tgpu_notes\x18\xa4\x01 \x03(\tR\bgpuNotes\"l\n" +
+	"\bEviction\x12\x1a\n" +
+	"\bkeyspace\x18\x01 \x01(\tR\bkeyspace\x12\x12\n" +
+	"\x04name\x18\x02 \x01(\tR\x04name\x120\n" +
+	"\x05until\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\x05until\"\x80\x01\n" +
+	"\aStayUse\x12\x14\n" +
+	"\x05cores\x18\x01 \x01(\x01R\x05cores\x12!\n" +
+	"\fmemory_bytes\x18\x02 \x01(\x04R\vmemoryBytes\x12\x12\n" +
+	"\x04gpus\x18\x03 \x01(\x01R\x04gpus\x12(\n" +
+	"\x10gpu_memory_bytes\x18\x04 \x01(\x04R\x0egpuMemoryBytes\"\xcc\x01\n" +
+	"\vHeldProcess\x12\x18\n" +
+	"\acommand\x18\x01 \x01(\tR\acommand\x12\x10\n" +
+	"\x03pid\x18\x02 \x01(\rR\x03pid\x12\x12\n" +
+	"\x04gpus\x18\x03 \x03(\rR\x04gpus\x124\n" +
+	"\astarted\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\astarted\x12-\n" +
+	"\x04time\x18\x05 \x01(\v2\x19.google.protobuf.DurationR\x04time\x12\x18\n" +
+	"\aoutcome\x18\x06 \x01(\tR\aoutcome\"\xf4\x01\n" +
+	"\n" +
+	"GpuProcess\x12\x10\n" +
+	"\x03gpu\x18\x01 \x01(\rR\x03gpu\x12\x10\n" +
+	"\x03pid\x18\x02 \x01(\rR\x03pid\x12\x18\n" +
+	"\acommand\x18\x03 \x01(\tR\acommand\x124\n" +
+	"\astarted\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\astarted\x12!\n" +
+	"\fmemory_bytes\x18\x05 \x01(\x04R\vmemoryBytes\x12;\n" +
+	"\vlast_active\x18\x06 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
+	"lastActive\x12\x12\n" +
+	"\x04idle\x18\a \x01(\bR\x04idle\"\xe5\x01\n" +
+	"\vCardsRecord\x12\x16\n" +
+	"\x06format\x18\x01 \x01(\rR\x06format\x124\n" +
+	"\x04used\x18\x02 \x03(\v2 .sublet.v1.CardsRecord.UsedEntryR\x04used\x123\n" +
+	"\tprocesses\x18\x03 \x03(\v2\x15.sublet.v1.GpuProcessR\tprocesses\x1aS\n" +
+	"\tUsedEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x120\n" +
+	"\x05value\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x05value:\x028\x01B:Z8github.com/sublet/sublet/proto/sublet/v1;subletv1b\x06proto3"
 
 var (
 	file_sublet_v1_owner_proto_rawDescOnce sync.Once
@@ -920,7 +1505,7 @@ func file_sublet_v1_owner_proto_rawDescGZIP() []byte {
 	return file_sublet_v1_owner_proto_rawDescData
 }
 
-var file_sublet_v1_owner_proto_msgTypes = make([]protoimpl.MessageInfo, 11)
+var file_sublet_v1_owner_proto_msgTypes = make([]protoimpl.MessageInfo, 17)
 var file_sublet_v1_owner_proto_goTypes = []any{
 	(*Lending)(nil),               // 0: sublet.v1.Lending
 	(*Reclaim)(nil),               // 1: sublet.v1.Reclaim
@@ -932,35 +1517,61 @@ var file_sublet_v1_owner_proto_goTypes = []any{
 	(*LendingChange)(nil),         // 7: sublet.v1.LendingChange
 	(*OwnerReply)(nil),            // 8: sublet.v1.OwnerReply
 	(*Loan)(nil),                  // 9: sublet.v1.Loan
-	nil,                           // 10: sublet.v1.Stay.StatesEntry
-	(*durationpb.Duration)(nil),   // 11: google.protobuf.Duration
-	(*timestamppb.Timestamp)(nil), // 12: google.protobuf.Timestamp
+	(*Eviction)(nil),              // 10: sublet.v1.Eviction
+	(*StayUse)(nil),               // 11: sublet.v1.StayUse
+	(*HeldProcess)(nil),           // 12: sublet.v1.HeldProcess
+	(*GpuProcess)(nil),            // 13: sublet.v1.GpuProcess
+	(*CardsRecord)(nil),           // 14: sublet.v1.CardsRecord
+	nil,                           // 15: sublet.v1.Stay.StatesEntry
+	nil,                           // 16: sublet.v1.CardsRecord.UsedEntry
+	(*durationpb.Duration)(nil),   // 17: google.protobuf.Duration
+	(*timestamppb.Timestamp)(nil), // 18: google.protobuf.Timestamp
 }
 var file_sublet_v1_owner_proto_depIdxs = []int32{
-	11, // 0: sublet.v1.Lending.idle:type_name -> google.protobuf.Duration
-	12, // 1: sublet.v1.Reclaim.until:type_name -> google.protobuf.Timestamp
-	0,  // 2: sublet.v1.LendingRecord.terms:type_name -> sublet.v1.Lending
-	1,  // 3: sublet.v1.LendingRecord.reclaims:type_name -> sublet.v1.Reclaim
-	10, // 4: sublet.v1.Stay.states:type_name -> sublet.v1.Stay.StatesEntry
-	12, // 5: sublet.v1.Stay.started:type_name -> google.protobuf.Timestamp
-	12, // 6: sublet.v1.Stay.ended:type_name -> google.protobuf.Timestamp
-	11, // 7: sublet.v1.Stay.time:type_name -> google.protobuf.Duration
-	3,  // 8: sublet.v1.GuestBook.stays:type_name -> sublet.v1.Stay
-	1,  // 9: sublet.v1.OwnerRequest.reclaim:type_name -> sublet.v1.Reclaim
-	7,  // 10: sublet.v1.OwnerRequest.lend:type_name -> sublet.v1.LendingChange
-	12, // 11: sublet.v1.OwnerRequest.guests_since:type_name -> google.protobuf.Timestamp
-	5,  // 12: sublet.v1.RemoteOrder.request:type_name -> sublet.v1.OwnerRequest
-	11, // 13: sublet.v1.RemoteOrder.lasts:type_name -> google.protobuf.Duration
-	0,  // 14: sublet.v1.LendingChange.terms:type_name -> sublet.v1.Lending
-	9,  // 15: sublet.v1.OwnerReply.loan:type_name -> sublet.v1.Loan
-	0,  // 16: sublet.v1.Loan.terms:type_name -> sublet.v1.Lending
-	1,  // 17: sublet.v1.Loan.reclaims:type_name -> sublet.v1.Reclaim
-	3,  // 18: sublet.v1.Loan.guests:type_name -> sublet.v1.Stay
-	19, // [19:19] is the sub-list for method output_type
-	19, // [19:19] is the sub-list for method input_type
-	19, // [19:19] is the sub-list for extension type_name
-	19, // [19:19] is the sub-list for extension extendee
-	0,  // [0:19] is the sub-list for field type_name
+	17, // 0: sublet.v1.Lending.idle:type_name -> google.protobuf.Duration
+	17, // 1: sublet.v1.Lending.gpu_idle:type_name -> google.protobuf.Duration
+	18, // 2: sublet.v1.Reclaim.until:type_name -> google.protobuf.Timestamp
+	18, // 3: sublet.v1.Reclaim.from:type_name -> google.protobuf.Timestamp
+	0,  // 4: sublet.v1.LendingRecord.terms:type_name -> sublet.v1.Lending
+	1,  // 5: sublet.v1.LendingRecord.reclaims:type_name -> sublet.v1.Reclaim
+	1,  // 6: sublet.v1.LendingRecord.booked:type_name -> sublet.v1.Reclaim
+	10, // 7: sublet.v1.LendingRecord.evictions:type_name -> sublet.v1.Eviction
+	15, // 8: sublet.v1.Stay.states:type_name -> sublet.v1.Stay.StatesEntry
+	18, // 9: sublet.v1.Stay.started:type_name -> google.protobuf.Timestamp
+	18, // 10: sublet.v1.Stay.ended:type_name -> google.protobuf.Timestamp
+	17, // 11: sublet.v1.Stay.time:type_name -> google.protobuf.Duration
+	11, // 12: sublet.v1.Stay.use:type_name -> sublet.v1.StayUse
+	3,  // 13: sublet.v1.GuestBook.stays:type_name -> sublet.v1.Stay
+	12, // 14: sublet.v1.GuestBook.held:type_name -> sublet.v1.HeldProcess
+	1,  // 15: sublet.v1.OwnerRequest.reclaim:type_name -> sublet.v1.Reclaim
+	7,  // 16: sublet.v1.OwnerRequest.lend:type_name -> sublet.v1.LendingChange
+	18, // 17: sublet.v1.OwnerRequest.guests_since:type_name -> google.protobuf.Timestamp
+	1,  // 18: sublet.v1.OwnerRequest.book:type_name -> sublet.v1.Reclaim
+	10, // 19: sublet.v1.OwnerRequest.evict:type_name -> sublet.v1.Eviction
+	5,  // 20: sublet.v1.RemoteOrder.request:type_name -> sublet.v1.OwnerRequest
+	17, // 21: sublet.v1.RemoteOrder.lasts:type_name -> google.protobuf.Duration
+	0,  // 22: sublet.v1.LendingChange.terms:type_name -> sublet.v1.Lending
+	9,  // 23: sublet.v1.OwnerReply.loan:type_name -> sublet.v1.Loan
+	0,  // 24: sublet.v1.Loan.terms:type_name -> sublet.v1.Lending
+	1,  // 25: sublet.v1.Loan.reclaims:type_name -> sublet.v1.Reclaim
+	3,  // 26: sublet.v1.Loan.guests:type_name -> sublet.v1.Stay
+	1,  // 27: sublet.v1.Loan.booked:type_name -> sublet.v1.Reclaim
+	10, // 28: sublet.v1.Loan.evictions:type_name -> sublet.v1.Eviction
+	12, // 29: sublet.v1.Loan.held:type_name -> sublet.v1.HeldProcess
+	13, // 30: sublet.v1.Loan.gpu_processes:type_name -> sublet.v1.GpuProcess
+	18, // 31: sublet.v1.Eviction.until:type_name -> google.protobuf.Timestamp
+	18, // 32: sublet.v1.HeldProcess.started:type_name -> google.protobuf.Timestamp
+	17, // 33: sublet.v1.HeldProcess.time:type_name -> google.protobuf.Duration
+	18, // 34: sublet.v1.GpuProcess.started:type_name -> google.protobuf.Timestamp
+	18, // 35: sublet.v1.GpuProcess.last_active:type_name -> google.protobuf.Timestamp
+	16, // 36: sublet.v1.CardsRecord.used:type_name -> sublet.v1.CardsRecord.UsedEntry
+	13, // 37: sublet.v1.CardsRecord.processes:type_name -> sublet.v1.GpuProcess
+	18, // 38: sublet.v1.CardsRecord.UsedEntry.value:type_name -> google.protobuf.Timestamp
+	39, // [39:39] is the sub-list for method output_type
+	39, // [39:39] is the sub-list for method input_type
+	39, // [39:39] is the sub-list for extension type_name
+	39, // [39:39] is the sub-list for extension extendee
+	0,  // [0:39] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_owner_proto_init() }
@@ -974,6 +1585,9 @@ func file_sublet_v1_owner_proto_init() {
 		(*OwnerRequest_Reclaim)(nil),
 		(*OwnerRequest_Lend)(nil),
 		(*OwnerRequest_GuestsSince)(nil),
+		(*OwnerRequest_Book)(nil),
+		(*OwnerRequest_CancelBooked)(nil),
+		(*OwnerRequest_Evict)(nil),
 	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
@@ -981,7 +1595,7 @@ func file_sublet_v1_owner_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_sublet_v1_owner_proto_rawDesc), len(file_sublet_v1_owner_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   11,
+			NumMessages:   17,
 			NumExtensions: 0,
 			NumServices:   0,
 		},
