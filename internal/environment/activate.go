@@ -13,6 +13,8 @@ import (
 	"slices"
 	"strings"
 	"time"
+
+	"github.com/sublet/sublet/internal/redact"
 )
 
 // Activation is what activating an environment does.
@@ -137,16 +139,11 @@ var (
 	// ofTheGuest matches what a shell sets by itself, and what is a member's to say.
 	ofTheGuest = regexp.MustCompile(
 		`^(_|PATH|HOME|USER|TMPDIR|PWD|OLDPWD|SHLVL|PS1|_OLD_.*|PIXI_EXE|CUDA_VISIBLE_DEVICES|SUBLET_.*)$`)
-	secretName = regexp.MustCompile(
-		`(?i)(token|secret|password|passwd|passphrase|credential|apikey)s?(_|$)|` +
-			`(^|_)(key|pass|pwd|pat|auth|cookie|dsn|webhook)(_|$)`)
-	secretValue = regexp.MustCompile(
-		`://[^/\s]*@|PRIVATE KEY|^(hf_|gh[pousr]_|github_pat_|glpat-|sk-|xox.-|AKIA)[\w-]{12}`)
 )
 
 func looksSecret(name, value string) bool {
 	isPath := filepath.IsAbs(value) && exists(value)
-	return secretValue.MatchString(value) || secretName.MatchString(name) && value != "" && !isPath
+	return redact.IsValue(value) || redact.IsName(name) && value != "" && !isPath
 }
 
 // assignment matches a constant that sh, csh, fish or PowerShell gives to a variable, also in a comment.

@@ -3,6 +3,8 @@ package views
 import (
 	"slices"
 
+	"github.com/sublet/sublet/internal/redact"
+
 	"google.golang.org/protobuf/proto"
 
 	"github.com/sublet/sublet/internal/core/commit"
@@ -116,6 +118,11 @@ func (s *Views) taskDetail(t *pb.Task, index *uint32, placements []*pb.Placement
 		Result: view.GetResult(), Placements: view.GetPlacements(),
 		Program: t.GetWork(), Spec: s.Doc.Specs.Get(t.GetWork().GetSpec()), Summary: view.GetSummary(), Task: t,
 		Recipe: s.Doc.Recipe(t), Results: s.work.Records.StepResults(t),
+	}
+	if meta := detail.GetRecipe().GetMeta(); fleet.Ended(t) && redact.JSON(meta) != meta {
+		detail.Recipe, detail.Spec = proto.CloneOf(detail.GetRecipe()), proto.CloneOf(detail.GetSpec())
+		detail.Recipe.Meta = redact.JSON(meta)
+		detail.Spec.Batch.Meta = detail.GetRecipe().GetMeta()
 	}
 	for i, p := range placements[:min(len(placements), fleet.DetailedRows)] {
 		detail.Placements[i].Interruptions = p.GetInterruptions()

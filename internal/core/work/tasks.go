@@ -5,6 +5,8 @@ import (
 	"slices"
 	"time"
 
+	"github.com/sublet/sublet/internal/redact"
+
 	"google.golang.org/protobuf/proto"
 
 	"github.com/sublet/sublet/internal/core/fleet"
@@ -154,7 +156,7 @@ func (s *Tasks) proceed(t *pb.Task) bool {
 	case failed || len(current.GetCanceled()) > 0:
 		s.records.Turn(t, fleet.Broke, "", "has failed: %s", t.GetError().GetText())
 	case t.GetStep() == t.GetSteps():
-		s.records.Turn(t, fleet.Finished, "", "has succeeded")
+		s.records.Turn(s.cleanUp(t), fleet.Finished, "", "has succeeded")
 	default:
 		if t = s.Doc.Tasks.Edit(t,
 			func(t *pb.Task) { s.records.EnterStep(t, t.GetStep()+1) }); t.GetState() == fleet.Running {
@@ -162,6 +164,18 @@ func (s *Tasks) proceed(t *pb.Task) bool {
 		}
 	}
 	return true
+}
+
+// cleanUp takes the credentials out of the meta of a task that has succeeded, so that its history and backups have
+// none. One that has ended otherwise needs them for a retry, and only shows them no more.
+func (s *Tasks) cleanUp(t *pb.Task) *pb.Task {
+	recipe := s.Doc.Recipe(t)
+	meta := redact.JSON(recipe.GetMeta())
+	if meta == recipe.GetMeta() {
+		return t
+	}
+	s.Doc.Recipes.Edit(recipe, func(r *pb.Recipe) { r.Meta = meta })
+	return s.Doc.Tasks.Edit(t, s.records.Respecify)
 }
 
 // windDown ends a task that is reverting: its subtasks stop, and then on_revert runs.
