@@ -109,6 +109,8 @@ func (f *agentFlags) add(set *pflag.FlagSet) {
 		"a `KEY=VALUE` for prefer, require and avoid to name; may be repeated")
 	set.StringArrayVar(&f.terms.Shares, "share", nil, shareHelp)
 	set.StringSliceVar(&f.terms.SharedPorts, "share-port", nil, sharePortHelp)
+	set.StringVar(&f.terms.PortRange, "port-range", "",
+		"the `FIRST-LAST` of the ports that guests and groups are given, as for a firewall (default: 20000-32699)")
 	set.BoolVar(&f.terms.UnixAccounts, "unix-accounts", false,
 		"for an agent that is root: let a guest use the shares as its user's own Unix account")
 	set.StringVar(&f.terms.Owner, "owner", "",
@@ -141,6 +143,7 @@ func (f *agentFlags) merged(h home.Home, member string) (*pb.Terms, error) {
 		"share": func() { terms.Shares = absoluteShares(f.terms.GetShares()) },
 		"owner": func() { nameOwner(terms, f.terms.GetOwner()) }, "run-as": func() { terms.Login = f.terms.GetLogin() },
 		"unix-accounts": func() { terms.UnixAccounts = f.terms.GetUnixAccounts() },
+		"port-range":    func() { terms.PortRange = f.terms.GetPortRange() },
 		"share-port":    func() { terms.SharedPorts = given(f.terms.GetSharedPorts()) },
 	} {
 		if f.set.Changed(flag) {
@@ -248,6 +251,9 @@ func agentConfig(h home.Home, terms *pb.Terms) (cfg agent.Config, err error) {
 	if cfg.SharedPorts, cfg.SharesAllPorts, err = parseSharedPorts(terms.GetSharedPorts()); err != nil {
 		return cfg, err
 	}
+	if cfg.PortRange, err = parsePortRange(terms.GetPortRange()); err != nil {
+		return cfg, err
+	}
 	if cfg.UnixAccounts = terms.GetUnixAccounts(); cfg.UnixAccounts && os.Geteuid() != 0 {
 		return cfg, cli.Usage("--unix-accounts needs an agent that is root; use sudo, or give --unix-accounts=false")
 	}
@@ -273,6 +279,21 @@ func parseSharedPorts(texts []string) (ports []uint32, all bool, err error) {
 		return nil, false, cli.Usage("--share-port: a member may share %d ports; share fewer, or all", maxShares)
 	}
 	return ports, all, nil
+}
+
+func parsePortRange(text string) (*pb.PortRange, error) {
+	const firstUnprivileged = 1024
+	if text == "" {
+		return nil, nil
+	}
+	from, to, _ := strings.Cut(text, "-")
+	first, errFirst := strconv.ParseUint(strings.TrimSpace(from), 10, 16)
+	last, errLast := strconv.ParseUint(strings.TrimSpace(to), 10, 16)
+	if errFirst != nil || errLast != nil || first < firstUnprivileged || last < first {
+		return nil, cli.Usage("--port-range: %.80q is no range of ports from %d to 65535; write one such as 20000-20099",
+			text, firstUnprivileged)
+	}
+	return &pb.PortRange{First: uint32(first), Count: uint32(last - first + 1)}, nil
 }
 
 func parseLabels(texts []string) (map[string]string, error) {

@@ -119,7 +119,7 @@ func TestImportRules(t *testing.T) {
 }
 
 // core lists the packages of internal/core in order. Each imports only those before it.
-var core = strings.Fields(`notify fleet definition reason sched/queue sched commit usage liveness placement move
+var core = strings.Fields(`notify speed fleet definition reason sched/queue sched commit usage liveness placement move
 	quota work dispatch assign access request restore explain views control`)
 
 func TestTheCoreCallsOneWayAndOnePackageWritesPlacements(t *testing.T) {

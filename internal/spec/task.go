@@ -53,10 +53,11 @@ func (r *reader) task(v value, def *Definition, known keys) {
 				recipe.Forward = append(recipe.Forward, port)
 			}
 		},
-		"notify":    r.list(&recipe.Notify),
-		"revocable": scalar(r, &def.Spec.Needs.Revocable, truth),
-		"strategy":  scalar(r, &def.Program.Strategy, word),
-		"rank_hint": scalar(r, &def.Program.RankHint, word),
+		"notify":        r.list(&recipe.Notify),
+		"colocate_with": scalar(r, &def.Program.ColocateWith, word),
+		"revocable":     scalar(r, &def.Spec.Needs.Revocable, truth),
+		"strategy":      scalar(r, &def.Program.Strategy, word),
+		"rank_hint":     scalar(r, &def.Program.RankHint, word),
 		"members": func(v value) {
 			def.Program.Lockstep, def.Program.Replicas = true, new(uint32)
 			scalar(r, def.Program.Replicas, Whole)(v)

@@ -10,6 +10,8 @@ import (
 	"path/filepath"
 	"sync"
 
+	"github.com/sublet/sublet/internal/core/fleet"
+
 	"github.com/nats-io/nats.go"
 	"golang.org/x/sync/errgroup"
 
@@ -59,6 +61,8 @@ type agent struct {
 	driver     driverCheck
 
 	running sync.WaitGroup
+	// speed waits for the cores to have been measured.
+	speed func() *pb.SpeedRecord
 	// expel ends the agent.
 	expel context.CancelCauseFunc
 }
@@ -82,6 +86,9 @@ func Run(ctx context.Context, cfg Config) error {
 	if err := a.readRecord(a.memberFile(), record); err != nil {
 		return err
 	}
+	a.speed = sync.OnceValue(a.findSpeed)
+	go a.speed()
+	defer a.speed()
 	ctx, a.expel = context.WithCancelCause(ctx)
 	defer a.expel(nil)
 	if a.control, err = bus.ConnectService(cfg.Identity, cfg.Log); err != nil {
@@ -136,7 +143,8 @@ func (a *agent) assemble(ctx context.Context, newest *pb.Mark) (err error) {
 		return err
 	}
 	a.runtime = &runtime.Machine{
-		Name: a.name, CPUs: a.CPUs, Users: users, Supervisor: a.supervisor, Enforcer: a.enforcer, Leader: a.leader,
+		PortRange: fleet.GuestPorts(a.PortRange),
+		Name:      a.name, CPUs: a.CPUs, Users: users, Supervisor: a.supervisor, Enforcer: a.enforcer, Leader: a.leader,
 		CRIU:        criu.Probe(ctx, users.Confinement, users.OwnerPrivilege(), a.Release),
 		Incarnation: func() string { return a.member.Applied().GetIncarnation() },
 	}

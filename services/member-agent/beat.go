@@ -126,6 +126,7 @@ func (a *agent) findFacts(ctx context.Context) *pb.Facts {
 	maps.Copy(facts.Labels, a.Labels)
 	facts.Architecture, facts.Libc = goruntime.GOARCH, layers.Libc(ctx)
 	facts.Cgroups, facts.CpuWeight = proc.Cgroups()
+	facts.Processor, facts.CoreSpeed, facts.PortRange = a.speed().GetProcessor(), a.speed().GetCoreSpeed(), a.PortRange
 	if name := new(unix.Utsname); unix.Uname(name) == nil {
 		facts.Kernel = unix.ByteSliceToString(name.Release[:])
 	}

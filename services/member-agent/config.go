@@ -38,6 +38,8 @@ type Config struct {
 	// SharedPorts are those of the machine's loopback that guests may reach. With SharesAllPorts they run in its network.
 	SharedPorts    []uint32
 	SharesAllPorts bool
+	// PortRange is what the owner has set aside for guests' ports, or nil.
+	PortRange *pb.PortRange
 	// UnixAccounts has a guest run as its user's own account, if an admin has named one.
 	UnixAccounts bool
 	// Enrolled says that the identity came by token.

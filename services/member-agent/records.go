@@ -3,9 +3,14 @@
 package agent
 
 import (
+	"cmp"
 	"errors"
 	"io/fs"
 	"os"
+	"path/filepath"
+
+	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/calibrate"
 
 	"google.golang.org/protobuf/proto"
 
@@ -25,4 +30,20 @@ func (a *agent) readRecord(path string, into home.Record) error {
 	proto.Reset(into)
 	a.Log.Warn("setting aside a damaged record", "file", path)
 	return os.Rename(path, path+".damaged")
+}
+
+// findSpeed measures the cores when the member joins, and again only on another processor, so that a restart of its
+// agent changes no score.
+func (a *agent) findSpeed() *pb.SpeedRecord {
+	path, processor, kept := filepath.Join(a.Dir, "speed.json"), calibrate.Processor(), &pb.SpeedRecord{}
+	// Cores that have no name are compared with no other machine's.
+	processor = cmp.Or(processor, a.instance.machine)
+	if a.readRecord(path, kept) == nil && kept.GetFormat() > 0 && kept.GetProcessor() == processor {
+		return kept
+	}
+	measured := &pb.SpeedRecord{Format: home.Format, Processor: processor, CoreSpeed: calibrate.Cores()}
+	if err := home.WriteRecord(path, measured); err != nil {
+		a.Log.Warn("cannot keep the speed of the cores, so they are measured again at the next start", "error", err)
+	}
+	return measured
 }

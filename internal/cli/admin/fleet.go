@@ -53,11 +53,11 @@ func membersCommand() *cobra.Command {
 				return err
 			}
 			return s.Result(cli.JSONList(members), func(out *cli.Page) {
-				out.List("NAME|STATE|OWNER|CPUS|OWNER USES|GUESTS USE|PLACED|CPU BOOKED|MEMORY BOOKED|DISK ROOM|LABELS",
+				out.List("NAME|STATE|OWNER|CPUS|SPEED|OWNER USES|GUESTS USE|PLACED|CPU BOOKED|MEMORY BOOKED|DISK ROOM|LABELS",
 					cli.Map(members, memberRow))
 				if rows := slices.Concat(cli.Map(members, cardRows)...); len(rows) > 0 {
 					out.Line("")
-					out.List("MEMBER|GPU|MODEL|MEMORY BOOKED|HELD BY|OWNER USES|GUESTS USE|STATE", rows)
+					out.List("MEMBER|GPU|MODEL|SPEED|MEMORY BOOKED|HELD BY|OWNER USES|GUESTS USE|STATE", rows)
 				}
 				for _, m := range members {
 					memberNotes(out, m)
@@ -115,11 +115,19 @@ func memberRow(m *pb.MemberView) []string {
 	labels := cli.Map(slices.Sorted(maps.Keys(facts.GetLabels())),
 		func(key string) string { return key + "=" + facts.GetLabels()[key] })
 	return []string{
-		m.GetName(), state, facts.GetOwner(), facts.GetCpus(), owner, guests, cli.Number(m.GetPlacements()),
+		m.GetName(), state, facts.GetOwner(), facts.GetCpus(), speedText(m.GetCoreSpeed()),
+		owner, guests, cli.Number(m.GetPlacements()),
 		units.Cores(m.GetBooked().GetCpuMillis()) + "/" + cli.Number(facts.GetCores()),
 		units.Size(m.GetBooked().GetMemoryBytes()) + "/" + units.Size(facts.GetMemoryBytes()), disk,
 		strings.Join(labels, ","),
 	}
+}
+
+func speedText(speed uint32) string {
+	if speed == 0 {
+		return ""
+	}
+	return cli.Number(speed)
 }
 
 func cardRows(m *pb.MemberView) [][]string {
@@ -142,7 +150,8 @@ func cardRows(m *pb.MemberView) [][]string {
 		}
 		booked := units.Size(card.GetBookedBytes()) + "/" + units.Size(card.GetMemoryBytes())
 		return []string{
-			m.GetName(), cli.Number(card.GetIndex()), card.GetModel(), booked, strings.Join(card.GetUsers(), ","),
+			m.GetName(), cli.Number(card.GetIndex()), card.GetModel(), speedText(card.GetSpeed()),
+			booked, strings.Join(card.GetUsers(), ","),
 			owner, guests, state,
 		}
 	})

@@ -113,6 +113,9 @@ func (f *runFlags) add(set *pflag.FlagSet) {
 		"run on CPU that others have booked and do not use, and stop when they want it")
 	set.StringArrayVar(&r.Paths, "needs-path", nil, "run only where it can read this `PATH`; may be repeated")
 	cli.ParsedFlag(set, &work.Pin, "on", word, "run only on this `MEMBER`")
+	cli.ParsedFlag(set, &work.ColocateWith, "colocate-with", given,
+		"run beside a replica of this `PROGRAM`, in its network, and follow it when it moves")
+	cli.ParsedFlag(set, &t.Scope, "scope", given, "run only on members whose label scope is this `NAME`")
 	set.StringArrayVar(&work.Require, "require", nil,
 		"run only on members that match a `TERM` such as room=lab2; may be repeated")
 	set.StringArrayVar(&work.Avoid, "avoid", nil, "keep off a member, or those that match a `TERM`; may be repeated")
@@ -228,6 +231,7 @@ var flagOf = map[string]string{
 	"stop.to":      "--stop-to",
 	"stop.signal":  "--stop-signal", "stop.grace": "--grace", "snapshot_every": "--snapshot-every",
 	"on_error": "--on-error", "labels": "--label", "rank_hint": "--rank-hint", "lockstep": "--members",
+	"colocate_with": "--colocate-with",
 }
 
 // flagProblem rewords a complaint about a definition's key for someone who typed a flag.

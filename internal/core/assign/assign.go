@@ -107,7 +107,7 @@ func (s *Assigner) orders(member string, c *sent) []*pb.Order {
 			order = s.order(p)
 			order.Ship = s.Doc.Specs.Get(order.GetSpec()).GetShip()
 		}
-		if orders = append(orders, order); c.orders[p] != nil || order.GetSubtask() && !s.Doc.Program(p).GetLockstep() {
+		if orders = append(orders, order); c.orders[p] != nil || order.GetSubtask() && standsAlone(s.Doc.Program(p)) {
 			kept[p] = order
 		}
 	}
@@ -120,8 +120,11 @@ func (s *Assigner) orders(member string, c *sent) []*pb.Order {
 	}
 	s.sequence(orders)
 	s.nameUnits(orders)
+	s.attachFollowers(orders)
 	return orders
 }
+
+func standsAlone(work *pb.Program) bool { return !work.GetLockstep() && work.GetColocateWith() == "" }
 
 func (s *Assigner) order(p *pb.Placement) *pb.Order {
 	order := &pb.Order{
@@ -148,7 +151,7 @@ func (s *Assigner) order(p *pb.Placement) *pb.Order {
 	if can.Tries() && order.GetGoal() == pb.Goal_GOAL_STOP {
 		order.NoDump = !p.GetRestsAsDump()
 	} else if can.Tries() && !order.GetSubtask() {
-		order.NoDump = len(s.Doc.UnitOf(p)) > 1
+		order.NoDump = s.Doc.SharesNetwork(p)
 	}
 	return order
 }

@@ -40,3 +40,30 @@ func (s *Assigner) nameUnits(orders []*pb.Order) {
 		}
 	}
 }
+
+// attachFollowers puts the subtasks of colocated tasks in their anchor's network, and has them stop before it does.
+func (s *Assigner) attachFollowers(orders []*pb.Order) {
+	anchors := map[string]*pb.Order{}
+	for _, order := range orders {
+		if order.GetSubtask() {
+			continue
+		}
+		for _, t := range s.Doc.FollowingTasks(fleet.Qualify(order.GetKeyspace(), order.GetName())) {
+			if other := anchors[fleet.TaskID(t)]; other == nil || order.GetIndex() < other.GetIndex() {
+				anchors[fleet.TaskID(t)] = order
+			}
+		}
+	}
+	if len(anchors) == 0 {
+		return
+	}
+	for _, order := range orders {
+		anchor := anchors[fleet.Qualify(order.GetKeyspace(), order.GetName())]
+		if anchor == nil {
+			continue
+		}
+		if order.Unit = anchor.GetUnit(); anchor.GetGoal() == pb.Goal_GOAL_STOP && order.GetGoal() == pb.Goal_GOAL_STOP {
+			anchor.After = append(anchor.After, order.GetDirectory().GetName())
+		}
+	}
+}

@@ -56,6 +56,8 @@ type member struct {
 	wants map[string]float64
 	// restoring, where it is set, also makes the member somebody else's.
 	restoring *pb.Restoring
+	// describe changes its facts.
+	describe func(*pb.Facts)
 	// meddle changes what it reports.
 	meddle func(*pb.Order, *pb.Report)
 }
@@ -129,6 +131,9 @@ func (m *member) beat(name string, now time.Duration) Beat {
 		fleet.Admin, &pb.Confinement{Uids: !m.exposed}, m.enrolled
 	if beat.Facts.Restoring = m.restoring; m.restoring != nil {
 		beat.Facts.Owner = "host"
+	}
+	if m.describe != nil {
+		m.describe(beat.GetFacts())
 	}
 	for _, order := range m.assignment.GetOrders() {
 		r := &pb.Report{

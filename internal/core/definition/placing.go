@@ -67,6 +67,8 @@ func checkPlacing(p *pb.Program, spec *pb.Spec, recipe *pb.Recipe) error {
 		return wrong("revocable", "is for work that may be stopped at any time, and has neither a GPU nor a group")
 	case p.GetReforms() && !p.GetLockstep():
 		return wrong("reform", "is for a group; add lockstep: true to a program, or members to a task")
+	case recipe != nil && p.GetColocateWith() != "" && fleet.MobilityOf(spec).Live:
+		return wrong("migrate", "a colocated task's connections to its program cannot be carried; use state")
 	case !p.GetLockstep():
 	case fleet.MobilityOf(spec).Live:
 		return wrong("migrate", "a group's ranks are connected to each other, and connections cannot be carried; use state")

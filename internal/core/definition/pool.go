@@ -43,6 +43,8 @@ func completePool(def *pb.Definition) (*pb.Definition, error) {
 		return nil, wrong("setup", "goes with a command of your own; without one, the setup fetches GitHub's runner")
 	case spec.GetMigrate() != pb.Migrate_MIGRATE_UNSPECIFIED || def.GetProgram().GetLockstep():
 		return nil, wrong("migrate", "a runner never moves; leave that out")
+	case def.GetProgram().GetColocateWith() != "":
+		return nil, wrong("colocate_with", "a runner has a network of its own; leave that out")
 	case !own:
 		spec.Command = []string{"./run.sh"}
 	}

@@ -54,7 +54,8 @@ func completeTask(def *pb.Definition) (*pb.Definition, error) {
 		Keyspace: in.GetKeyspace(), Name: cmp.Or(in.GetName(), "unnamed"), User: in.GetUser(),
 		Priority: cmp.Or(in.GetPriority(), fleet.DefaultPriority), Pin: in.GetPin(),
 		Prefer: slices.Clone(in.GetPrefer()), Require: slices.Clone(in.GetRequire()), Avoid: slices.Clone(in.GetAvoid()),
-		Pack: in.GetPack(),
+		Pack:         in.GetPack(),
+		ColocateWith: in.GetColocateWith(),
 	}
 	copyPlacing(work, in)
 	task := &pb.Task{
@@ -70,6 +71,8 @@ func completeTask(def *pb.Definition) (*pb.Definition, error) {
 		spec, cmp.Or(recipe.GetMeta(), emptyMeta), new(recipe.Idempotent == nil || recipe.GetIdempotent())
 	spec.Batch = &pb.Batch{Once: !recipe.GetIdempotent()}
 	spec.Exclusive = spec.GetExclusive() || spec.GetBatch().GetOnce()
+	// A dump could not carry its connections to the program beside it.
+	spec.ModeUnnamed = spec.GetModeUnnamed() && work.GetColocateWith() == ""
 	settleMode(spec, def.GetSpec())
 	if err := completeSteps(recipe); err != nil {
 		return nil, err

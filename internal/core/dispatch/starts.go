@@ -96,9 +96,13 @@ func (s *Dispatcher) startEach(t *pb.Task, most int, admit func(string) bool) (s
 		}
 		// One that resumes from a dump fits fewer members than the rest, and one that has run may book more.
 		unlike, failedOn := p.GetProcess() != nil || p.GetCpuMeasured(), s.work.Subtasks.FailedOn(t, p)
+		hint := s.work.Subtasks.Hint(t, p)
+		unlike = unlike || hint.Member != ""
 		search := func(admit func(string) bool) sched.Choice {
 			stop()
-			next, stop = iter.Pull(s.planner.Place(s.view.Demand(fleet.Unit{p}), admit))
+			demand := s.view.Demand(fleet.Unit{p})
+			demand.Hint = hint
+			next, stop = iter.Pull(s.planner.Place(demand, admit))
 			choice, _ := next()
 			return choice
 		}

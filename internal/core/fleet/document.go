@@ -73,7 +73,8 @@ func New(head *pb.Head) *Document {
 	d.Tasks = Tasks{active: Set{}, admitted: Set{}, keys: map[string]string{}, dependents: multimap{}, runners: multimap{}}
 	d.Results, d.Accounts.of = Results{holdings: &d.Holdings, pages: multimap{}, outputs: map[string]int{}}, multimap{}
 	d.index = indexes{
-		doc: d, onMember: multimap{}, ofProgram: multimap{}, companions: multimap{}, movesOf: multimap{},
+		doc: d, onMember: multimap{}, ofProgram: multimap{}, companions: multimap{}, followers: multimap{},
+		movesOf:   multimap{},
 		specUsers: multimap{}, everywhere: Set{}, background: Set{}, unusedSpecs: Set{},
 		touchedPrograms: Set{}, touchedMembers: Set{}, touchedReplicas: multimap{},
 	}

@@ -6,6 +6,8 @@ import (
 	"maps"
 	"slices"
 
+	"github.com/sublet/sublet/internal/core/speed"
+
 	"google.golang.org/protobuf/proto"
 
 	pb "github.com/sublet/sublet/proto/sublet/v1"
@@ -63,6 +65,7 @@ type indexes struct {
 	onMember    multimap // placements by member
 	ofProgram   multimap // placements by program
 	companions  multimap // programs by the program that they colocate with
+	followers   multimap // tasks that have not ended, by the same
 	movesOf     multimap // moves by source and by target
 	specUsers   multimap
 	everywhere  Set
@@ -73,6 +76,11 @@ type indexes struct {
 	touchedPrograms Set
 	touchedReplicas multimap
 	touchedMembers  Set
+
+	// speeds was surveyed under speedSettings, and is stale once a member's part in it has changed.
+	speeds        *speed.Table
+	speedSettings speed.Settings
+	speedsStale   bool
 }
 
 // relink takes the old version of a record out of the indexes and puts the new one in.
@@ -88,12 +96,13 @@ func relink[R any](before, after *R, link func(record *R, linked bool)) {
 func (x *indexes) memberChanged(before, after *pb.Member) {
 	name := cmp.Or(after.GetName(), before.GetName())
 	x.touchMember(name)
+	x.speedsStale = x.speedsStale || !speed.Alike(before, after)
 	if before.GetState() == after.GetState() && before.GetDraining() == after.GetDraining() &&
 		before.GetRemoved() == after.GetRemoved() && before.GetBusy() == after.GetBusy() &&
 		proto.Equal(before.GetFacts(), after.GetFacts()) {
 		return
 	}
-	x.background.put(name, x.doc.Up(name) && !after.GetRemoved() && ScopeOf(after) == backgroundScope)
+	x.background.put(name, x.doc.Up(name) && !after.GetRemoved() && IsBackground(after))
 	for _, p := range x.doc.On(name) {
 		x.doc.Touch(p)
 	}
@@ -126,6 +135,13 @@ func (x *indexes) placementChanged(before, after *pb.Placement) {
 		x.touchedPrograms.Add(program)
 		x.touchedReplicas.link(program, id, linked)
 		maps.Copy(x.touchedPrograms, x.companions[program])
+		if len(x.followers[program]) > 0 {
+			for id := range x.onMember[p.GetMember()] {
+				if other := x.doc.Placements.Get(id); x.followers[program].Has(ProgramOf(other)) {
+					x.doc.Touch(other)
+				}
+			}
+		}
 	})
 }
 
@@ -235,6 +251,17 @@ func (d *Document) Spec(p *pb.Placement) *pb.Spec { return d.Specs.Get(p.GetSpec
 // Mobility follows the work's current spec, since a change of mode may be what lets a placement get that spec.
 func (d *Document) Mobility(p *pb.Placement) Mobility {
 	return MobilityOf(d.Specs.Get(d.Program(p).GetSpec()))
+}
+
+// Speeds returns the same table for as long as its figures hold.
+func (d *Document) Speeds() *speed.Table {
+	if x := &d.index; x.speeds == nil || x.speedsStale || x.speedSettings != d.settings.Speed {
+		x.speedsStale, x.speedSettings = false, d.settings.Speed
+		if table := speed.Survey(d.Members.All(), x.speedSettings); x.speeds == nil || !table.Equal(x.speeds) {
+			x.speeds = table
+		}
+	}
+	return d.index.speeds
 }
 
 // Up reports whether a member is up.

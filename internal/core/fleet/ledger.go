@@ -1,6 +1,7 @@
 package fleet
 
 import (
+	"cmp"
 	"slices"
 
 	pb "github.com/sublet/sublet/proto/sublet/v1"
@@ -27,6 +28,7 @@ type Bookings struct {
 	Revocable Revocable
 	// MeasuredMillis is the CPU that work which names no cores books beyond CPUMillis, by what it is seen to want.
 	MeasuredMillis uint32
+	Ports          uint32
 }
 
 // Revocable is what revocable work has been promised.
@@ -40,6 +42,7 @@ type Revocable struct {
 func Book(needs *pb.Needs) Bookings {
 	b := Bookings{
 		Placements: 1, CPUMillis: needs.GetCpuMillis(), GPUs: needs.GetGpus(), DiskBytes: needs.GetDiskBytes(),
+		Ports:       needs.GetPorts(),
 		MemoryBytes: needs.GetMemoryBytes() + uint64(needs.GetGpus())*needs.GetGpuMemoryBytes(),
 	}
 	if needs.GetRevocable() {
@@ -66,7 +69,7 @@ func (b Bookings) Plus(o Bookings) Bookings {
 			b.Revocable.Placements + o.Revocable.Placements, b.Revocable.CPUMillis + o.Revocable.CPUMillis,
 			b.Revocable.MemoryBytes + o.Revocable.MemoryBytes, b.Revocable.DiskBytes + o.Revocable.DiskBytes,
 		},
-		b.MeasuredMillis + o.MeasuredMillis,
+		b.MeasuredMillis + o.MeasuredMillis, b.Ports + o.Ports,
 	}
 }
 
@@ -79,7 +82,7 @@ func (b Bookings) Minus(o Bookings) Bookings {
 			b.Revocable.Placements - o.Revocable.Placements, b.Revocable.CPUMillis - o.Revocable.CPUMillis,
 			b.Revocable.MemoryBytes - o.Revocable.MemoryBytes, b.Revocable.DiskBytes - o.Revocable.DiskBytes,
 		},
-		b.MeasuredMillis - o.MeasuredMillis,
+		b.MeasuredMillis - o.MeasuredMillis, b.Ports - o.Ports,
 	}
 }
 
@@ -88,7 +91,9 @@ func (l *Ledger) Holds(p *pb.Placement) Bookings {
 	if p.GetState() == pb.PlacementState_PLACEMENT_STATE_STOPPED && p.GetHalt() != pb.Halt_HALT_FORCED_OFF {
 		return Bookings{Resting: 1, DiskBytes: l.doc.Spec(p).GetNeeds().GetDiskBytes()}
 	}
-	return BookFor(l.doc.Spec(p), p.GetCpuMillis())
+	b := BookFor(l.doc.Spec(p), p.GetCpuMillis())
+	b.Ports += RendezvousPorts(p)
+	return b
 }
 
 // Booked is everything promised on a member. A move books both of its ends until
@@ -105,11 +110,13 @@ func (l *Ledger) Booked(member string) Bookings {
 	}
 	for _, move := range l.doc.MovesOf(member) {
 		for _, leg := range move.GetLegs() {
-			wanted := l.doc.Placements.Get(leg.GetPlacement()).GetCpuMillis()
+			p := l.doc.Placements.Get(leg.GetPlacement())
+			wanted := p.GetCpuMillis()
 			booking := BookFor(l.doc.Specs.Get(leg.GetSourceSpec()), wanted)
 			if member == move.GetTo() {
 				booking = BookFor(l.doc.Specs.Get(leg.GetTargetSpec()), wanted)
-				booking.DiskBytes = max(booking.DiskBytes, leg.GetDiskBytes())
+				// A rank moves only while its group is at rest, so its source has no port to meet at.
+				booking.DiskBytes, booking.Ports = max(booking.DiskBytes, leg.GetDiskBytes()), booking.Ports+RendezvousPorts(p)
 			} else if move.GetCause() == pb.MoveCause_MOVE_CAUSE_RESUME {
 				booking = Bookings{Resting: 1, DiskBytes: booking.DiskBytes}
 			}
@@ -148,6 +155,27 @@ func (l *Ledger) Holders(ship string) Set {
 
 // MaxPerMember keeps a member's assignment within one message.
 const MaxPerMember = 400
+
+// The usual ports lie below the kernel's ephemeral ones, where no outgoing connection can take one before a guest binds
+// it.
+var (
+	usualGuestPorts  = &pb.PortRange{First: 20000, Count: 10000}
+	usualMasterPorts = &pb.PortRange{First: 30000, Count: 2700}
+)
+
+// GuestPorts are those that a member's guests are given. own is the range that its owner has set, if any.
+func GuestPorts(own *pb.PortRange) *pb.PortRange { return cmp.Or(own, usualGuestPorts) }
+
+// MasterPorts are those at which groups meet there.
+func MasterPorts(own *pb.PortRange) *pb.PortRange { return cmp.Or(own, usualMasterPorts) }
+
+// RendezvousPorts is how many ports a placement books for its group.
+func RendezvousPorts(p *pb.Placement) uint32 {
+	if p.GetRendezvous() {
+		return 1
+	}
+	return 0
+}
 
 // CardBooking is what has been promised of one GPU.
 type CardBooking struct {

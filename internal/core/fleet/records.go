@@ -72,7 +72,7 @@ func LatestSnapshot(p *pb.Placement) *pb.Snapshot {
 func NewReplica(program *pb.Program, index uint32) *pb.Placement {
 	return &pb.Placement{
 		Keyspace: program.GetKeyspace(), Program: program.GetName(), Index: index, Spec: program.GetSpec(),
-		State: pb.PlacementState_PLACEMENT_STATE_PENDING,
+		State: pb.PlacementState_PLACEMENT_STATE_PENDING, Rendezvous: index == 0 && program.GetLockstep(),
 	}
 }
 

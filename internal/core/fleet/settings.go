@@ -9,6 +9,8 @@ import (
 	"strings"
 	"time"
 
+	"github.com/sublet/sublet/internal/core/speed"
+
 	"github.com/sublet/sublet/internal/core/notify"
 	"github.com/sublet/sublet/internal/suggest"
 	"github.com/sublet/sublet/internal/units"
@@ -26,6 +28,7 @@ type Settings struct {
 	Queue                                                        QueueSettings
 	Usage                                                        UsageSettings
 	Weights                                                      Weights
+	Speed                                                        speed.Settings
 	Caps                                                         Caps
 	Notify                                                       notify.Settings
 }
@@ -91,7 +94,12 @@ func (s *Settings) table() []setting {
 		{"member_pools", "false", "keeps each kind of work to the members whose label pool names it", flag(&s.MemberPools)},
 		{"max_tasks", "0", "how many tasks may be under way at once; 0 is no limit", count(&s.MaxTasks, 1_000_000)},
 		{"paused", "false", "stops voluntary moves", flag(&s.Paused)},
-		{"weight.perf", "1", "score: the share of the CPU that the program would get", number(&w.Perf, 100)},
+		{"speed.cores", "", "replaces the measured speed of members' cores, as in m1=80,m2=120",
+			checked(&s.Speed.Cores, speed.Check)},
+		{"speed.gpus", "", "replaces the rating of models of GPU, as in RTX 4090=70; an A100 has 100",
+			checked(&s.Speed.GPUs, speed.Check)},
+		{"weight.perf", "1", "score: the speed of the cores or cards, by the share that the work would get",
+			number(&w.Perf, 100)},
 		{"weight.load", "0.6", "score: CPU left with the program there", number(&w.Load, 100)},
 		{"weight.mem", "0.3", "score: memory left with the program there", number(&w.Mem, 100)},
 		{"weight.spread", "0.2", "score: few other programs there, or many if it packs", number(&w.Spread, 100)},
@@ -220,6 +228,10 @@ func choice(field *string, choices []string) value {
 	}
 }
 
+func checked(field *string, check func(string) error) value {
+	return value{func() string { return *field }, func(text string) error { *field = text; return check(text) }}
+}
+
 func flag(field *bool) value {
 	return value{
 		get: func() string { return strconv.FormatBool(*field) },
@@ -309,13 +321,10 @@ func (q *QueueSettings) setFormula(text string) error {
 }
 
 func (s *Settings) notifyTable() []setting {
-	text := func(field *string, check func(string) error) value {
-		return value{func() string { return *field }, func(text string) error { *field = text; return check(text) }}
-	}
 	n := &s.Notify
 	return []setting{
-		{"notify.hosts", "", "the hosts and mail domains that notifications may go to", text(&n.Hosts, notify.CheckHosts)},
-		{"notify.smtp", "", "the HOST:PORT of the server that takes their mail", text(&n.SMTP, notify.CheckServer)},
-		{"notify.from", "sublet@localhost", "the sender of that mail", text(&n.From, notify.CheckMailbox)},
+		{"notify.hosts", "", "the hosts and mail domains that notifications may go to", checked(&n.Hosts, notify.CheckHosts)},
+		{"notify.smtp", "", "the HOST:PORT of the server that takes their mail", checked(&n.SMTP, notify.CheckServer)},
+		{"notify.from", "sublet@localhost", "the sender of that mail", checked(&n.From, notify.CheckMailbox)},
 	}
 }

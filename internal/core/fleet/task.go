@@ -76,6 +76,9 @@ func (x *indexes) taskChanged(before, after *pb.Task) {
 		x.touchedPrograms.Add(id)
 		x.useSpec(t.GetWork().GetSpec(), id, linked)
 		tasks.active.put(id, linked && !Ended(t))
+		if anchor := t.GetWork().GetColocateWith(); anchor != "" {
+			x.followers.link(Qualify(keyspace, anchor), id, linked && !Ended(t))
+		}
 		if t.GetRunner() != nil {
 			tasks.runners.link(Qualify(keyspace, t.GetRunner().GetPool()), id, linked)
 		}
@@ -116,13 +119,16 @@ const (
 // ScopeOf returns a member's scope, which is "" if it has no such label.
 func ScopeOf(m *pb.Member) string { return m.GetFacts().GetLabels()[scopeLabel] }
 
+// IsBackground reports whether a member takes the tasks that name no scope before others do.
+func IsBackground(m *pb.Member) bool { return ScopeOf(m) == backgroundScope }
+
 // Scope returns the scope that a task's members must have.
-// Without one of its own, it has the background members if any is up.
+// Without one of its own, it has the background members if any is up, unless it goes where a program is.
 func (d *Document) Scope(t *pb.Task) string {
 	switch scope := t.GetScope(); {
 	case scope != "" && scope != backgroundScope:
 		return scope
-	case len(d.index.background) > 0:
+	case len(d.index.background) > 0 && t.GetWork().GetColocateWith() == "":
 		return backgroundScope
 	}
 	return ""

@@ -38,16 +38,65 @@ func (u Unit) Moving() bool {
 // Retired reports whether a placement is on its way out.
 func Retired(p *pb.Placement) bool { return p.GetHalt() == pb.Halt_HALT_RETIRED }
 
-// Anchor returns the placement that p is to be beside, or nil.
+// Anchor returns the placement that a replica is to be beside, or nil. For a subtask, see AnchorOn.
 func (d *Document) Anchor(p *pb.Placement) *pb.Placement {
 	name := d.Program(p).GetColocateWith()
-	if name == "" {
+	if name == "" || d.Task(p) != nil {
 		return nil
 	}
 	if anchor := d.Placements.Get(ReplicaID(Qualify(p.GetKeyspace(), name), p.GetIndex())); !Retired(anchor) {
 		return anchor
 	}
 	return nil
+}
+
+// A task that is colocated with a program is no part of its unit, since subtasks come and go and any replica will do.
+// Its subtasks follow instead: they stop before the replica does, and carry on beside one that runs.
+
+// AnchorOn returns the replica that a colocated task's subtasks have beside them on a member, or nil.
+func (d *Document) AnchorOn(work *pb.Program, member string) (anchor *pb.Placement) {
+	for id := range d.index.onMember[member] {
+		p := d.Placements.Get(id)
+		if p.GetProgram() == work.GetColocateWith() && p.GetKeyspace() == work.GetKeyspace() && d.Task(p) == nil &&
+			(anchor == nil || p.GetIndex() < anchor.GetIndex()) {
+			anchor = p
+		}
+	}
+	return anchor
+}
+
+// FollowingTasks returns the tasks that are colocated with a program, and have not ended.
+func (d *Document) FollowingTasks(programID string) []*pb.Task {
+	if len(d.index.followers[programID]) == 0 {
+		return nil
+	}
+	return d.Tasks.pick(d.index.followers[programID].Sorted())
+}
+
+// Followers returns the subtasks beside a replica whose guests may be running.
+func (d *Document) Followers(anchor *pb.Placement) (subtasks []*pb.Placement) {
+	for _, t := range d.FollowingTasks(ProgramOf(anchor)) {
+		if d.AnchorOn(t.GetWork(), anchor.GetMember()).GetIndex() != anchor.GetIndex() {
+			continue
+		}
+		for _, p := range d.On(anchor.GetMember()) {
+			if ProgramOf(p) == TaskID(t) && p.GetState() != pb.PlacementState_PLACEMENT_STATE_STOPPED {
+				subtasks = append(subtasks, p)
+			}
+		}
+	}
+	return subtasks
+}
+
+// SharesNetwork reports whether a replica has other guests in its network, and so cannot be dumped alone.
+func (d *Document) SharesNetwork(p *pb.Placement) bool {
+	return len(d.UnitOf(p)) > 1 || len(d.Followers(p)) > 0
+}
+
+// CanFollow reports whether a subtask may be stopped, to carry on beside its anchor elsewhere.
+func (d *Document) CanFollow(p *pb.Placement) bool {
+	can := d.Mobility(p)
+	return can.Movable && can.Resumable
 }
 
 // UnitOf returns the unit that p is in: whatever is linked to it by colocation and is on the

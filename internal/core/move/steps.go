@@ -268,7 +268,7 @@ func (s *Moves) failure(move *pb.Move, ls legs) string {
 		}
 		progress += l.source.GetProgress() + l.target.GetProgress()
 		if move.GetStep() == pb.MoveStep_MOVE_STEP_STOP {
-			limit += s.Doc.Spec(l.placement).GetStop().GetGrace().AsDuration()
+			limit += s.graceOf(l.placement)
 		}
 	}
 	watch := s.watches[move.GetId()]
@@ -286,6 +286,15 @@ func (s *Moves) failure(move *pb.Move, ls legs) string {
 		}
 	}
 	return text
+}
+
+// graceOf includes the time that the subtasks beside a replica have, since they stop first.
+func (s *Moves) graceOf(p *pb.Placement) time.Duration {
+	var first time.Duration
+	for _, follower := range s.Doc.Followers(p) {
+		first = max(first, s.Doc.Spec(follower).GetStop().GetGrace().AsDuration())
+	}
+	return first + s.Doc.Spec(p).GetStop().GetGrace().AsDuration()
 }
 
 func (s *Moves) beginStop(move *pb.Move, ls legs) {

@@ -33,6 +33,8 @@ var (
 	HasScope   = never("of another scope", "takes only tasks of scope {1}", "give the task that scope")
 	LacksScope = never("of another scope", "is not of scope {1}", "start a member with --label scope={1}")
 	Tried      = never("unable to start it", "has tried, and there it {1}", "mend that, then cancel and retry the task")
+	NoAnchor   = forNow("without its program", "has no running replica of {1}, which it is colocated with",
+		"see `sublet why {1}`")
 	HasRank    = forNow("with another rank", "already has a rank of this group", "add a member")
 	PerMember  = forNow("at per_member", "already has {1} of this task, and per_member is {2}", "wait for one to end")
 	MaxMembers = forNow("beyond max_members", "would be one more than max_members, which is {1}",
@@ -58,6 +60,8 @@ var (
 	TooSmallToPark = never("too small",
 		"has only {1} of host memory, and needs.gpu_memory books as much of that to be parked in",
 		"ask for less, or for whole GPUs")
+	FewPorts = never("with too few ports", "lends only {1}, and this needs {2}",
+		"ask for fewer, or have the owner of {member} widen --port-range")
 	NoGPU         = never("without GPUs", "lends no GPU", "add a member that has one")
 	OtherGPUs     = never("without such GPUs", "has {1}, and needs.gpus is {2}{3}", "ask for less")
 	UnknownMemory = forNow("of unknown memory", "has not reported its memory", "see the agent's log on {member}")

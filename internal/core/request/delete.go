@@ -63,7 +63,11 @@ func (s *Definitions) deletable(keyspace, name string, names []string) (*pb.Prog
 	if err != nil {
 		return nil, err
 	}
-	for _, companion := range s.Doc.Companions(fleet.ProgramID(program)) {
+	companions := s.Doc.Companions(fleet.ProgramID(program))
+	for _, t := range s.Doc.FollowingTasks(fleet.ProgramID(program)) {
+		companions = append(companions, t.GetWork())
+	}
+	for _, companion := range companions {
 		if other := companion.GetName(); !companion.GetDeleting() && !slices.Contains(names, other) {
 			return nil, fleet.Refuse(fleet.Conflict, "%s colocates with %s; delete both with `sublet delete %s %s`",
 				other, name, name, other)

@@ -85,7 +85,28 @@ func (s *Definitions) checkSubmission(def *pb.Definition, earlier, request []*pb
 			return field("after", "%s, so this could never start; retry that first, or wait for something else", why)
 		}
 	}
-	return s.checkFeasible(def)
+	return cmp.Or(s.checkAnchor(work, request), s.checkFeasible(def))
+}
+
+// checkAnchor lets the program that a task is colocated with come in the same request.
+func (s *Definitions) checkAnchor(work *pb.Program, request []*pb.Definition) error {
+	name, id := work.GetColocateWith(), fleet.Qualify(work.GetKeyspace(), work.GetColocateWith())
+	anchor := s.Doc.Programs.Get(id)
+	for _, def := range request {
+		isProgram := def.GetTask() == nil && def.GetRecipe() == nil && def.GetPool() == nil
+		if isProgram && fleet.ProgramID(def.GetProgram()) == id {
+			anchor = def.GetProgram()
+		}
+	}
+	switch {
+	case name == "":
+	case anchor == nil || anchor.GetDeleting():
+		return field("colocate_with", "no program %q; %s",
+			name, suggest.Hint(name, "programs", s.Doc.Find.ProgramNames(work.GetKeyspace())))
+	case anchor.GetLockstep():
+		return field("colocate_with", "nothing can follow the ranks of a group; have each rank's command start it instead")
+	}
+	return nil
 }
 
 func (s *Definitions) checkFeasible(def *pb.Definition) error {

@@ -105,7 +105,8 @@ func hasCards(needs *pb.Needs, m *pb.Member) *reason.Refusal {
 }
 
 // Deal chooses cards on a member for a unit's placements, which are to run these specs.
-// Those that it has come first, and then the fullest that will do, which keeps the emptiest for work that needs them.
+// Those that it has come first, then the fastest, and then the fullest that will do, which keeps the emptiest for
+// work that needs them.
 func (c Cards) Deal(unit fleet.Unit, specs []*pb.Spec, m *pb.Member) (dealt [][]string, refusal *reason.Refusal) {
 	return c.deal(Demand{unit: unit, specs: specs}, m)
 }
@@ -167,8 +168,9 @@ func (c Cards) dealOne(
 		}
 		return 1
 	}
+	lag := c.view.Doc.Speeds().CardLag
 	slices.SortStableFunc(free, func(a, b *pb.Gpu) int {
-		return cmp.Or(cmp.Compare(second(a), second(b)), cmp.Compare(left(a), left(b)))
+		return cmp.Or(cmp.Compare(second(a), second(b)), cmp.Compare(lag(a), lag(b)), cmp.Compare(left(a), left(b)))
 	})
 	for _, card := range free[:needs.GetGpus()] {
 		uuids = append(uuids, card.GetUuid())
@@ -190,11 +192,9 @@ func (v View) Shut(unit fleet.Unit) *reason.Refusal {
 	return v.ask(resume, d, v.Doc.Members.Get(d.Here))
 }
 
-// gpuShare is the part of its cards that a unit would get on a member. ok is false for one that needs none.
-func (v View) gpuShare(d Demand, m *pb.Member) (share float64, ok bool) {
-	if d.Wants.GPUs == 0 {
-		return 0, false
-	}
+// onCards gives the part of its cards that a unit would get on a member, and the lag of the slowest, for which the
+// others would wait.
+func (v View) onCards(d Demand, m *pb.Member) (share, lag float64) {
 	dealt, _ := v.Cards().Deal(d.unit, d.specs, m)
 	if m.GetName() == d.Here {
 		dealt = nil
@@ -206,5 +206,10 @@ func (v View) gpuShare(d Demand, m *pb.Member) (share float64, ok bool) {
 	for _, uuid := range uuids {
 		share += v.Cards().share(m.GetName(), uuid)
 	}
-	return share / float64(max(len(uuids), 1)), true
+	for _, card := range m.GetFacts().GetGpus() {
+		if slices.Contains(uuids, card.GetUuid()) {
+			lag = max(lag, v.Doc.Speeds().CardLag(card))
+		}
+	}
+	return share / float64(max(len(uuids), 1)), lag
 }

@@ -26,6 +26,7 @@ type Demand struct {
 	Without fleet.Unit
 	// Starts is set for a subtask that waits to start, and not to move.
 	Starts bool
+	Hint   Hint
 	// beside is taken as booked too.
 	beside fleet.Bookings
 	// specs are those that the unit's placements are to run.
@@ -40,6 +41,9 @@ type Demand struct {
 	leavesProcess bool
 }
 
+// Hint is the member that one subtask would rather have, if that is about as good as any. Nothing waits for it.
+type Hint struct{ Member, Why string }
+
 // ownDemand is enough to judge a unit where it is, and costs the same however many replicas there are.
 func (v View) ownDemand(unit fleet.Unit) Demand {
 	d := Demand{
@@ -52,6 +56,7 @@ func (v View) ownDemand(unit fleet.Unit) Demand {
 		d.Holds = d.Holds.Plus(v.Doc.Ledger.Holds(p))
 		wanted, untried := v.Wanted(p)
 		d.Wants.MeasuredMillis += fleet.BookFor(v.Doc.Specs.Get(program.GetSpec()), wanted).MeasuredMillis
+		d.Wants.Ports += fleet.RendezvousPorts(p)
 		d.untried = untried
 		d.Cores += use.GetCores()
 		d.MemoryBytes += use.GetMemoryBytes()

@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"slices"
 
+	"github.com/sublet/sublet/internal/core/speed"
+
 	"github.com/sublet/sublet/internal/core/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
@@ -21,7 +23,7 @@ type Host struct {
 	// CPU is in thousandths of a core, Memory in bytes, and GPU in thousandths of a card. All are what is left to book.
 	CPU, Memory, GPU float64
 	Cores            float64
-	// Cards is fullest first. distinct has one of each kind of them.
+	// Cards is fastest first, and then fullest. distinct has one of each kind of them.
 	Cards    []Slot
 	distinct []Slot
 	// open is false if nothing may start there. The cards with most room have largest bytes free,
@@ -33,9 +35,11 @@ type Host struct {
 	unwanted float64
 	// load is the share of its cores that is booked or in use.
 	load float64
-	// calm is its score for packed work, without a GPU and with one.
-	calm   [2]float64
-	member *pb.Member
+	// calm is its score for packed work, without a GPU and with one, if it were the fastest. perf is the part of that
+	// which speed scales, and lag is that of its cores.
+	calm, perf [2]float64
+	lag        float64
+	member     *pb.Member
 }
 
 // Slot is a card that may take work.
@@ -45,6 +49,7 @@ type Slot struct {
 	Bytes, free uint64
 	empty       bool
 	uuid        string
+	lag         float64
 }
 
 // Model is a kind of card, and how much of it is free in the whole fleet.
@@ -57,6 +62,7 @@ type Model struct {
 type Planner struct {
 	view       View
 	settings   fleet.Settings
+	speeds     *speed.Table
 	strategies map[string]Strategy
 	hosts      []*Host
 	byName     map[string]*Host
@@ -101,8 +107,8 @@ func (p *Planner) strategyOf(work *pb.Program) string {
 }
 
 func (p *Planner) refresh() {
-	if settings := p.view.Doc.Settings(); settings != p.settings {
-		p.settings = settings
+	if settings, speeds := p.view.Doc.Settings(), p.view.Doc.Speeds(); settings != p.settings || speeds != p.speeds {
+		p.settings, p.speeds = settings, speeds
 		for _, name := range p.view.Doc.Members.IDs() {
 			p.stale.Add(name)
 		}
@@ -152,7 +158,8 @@ func (p *Planner) describe(h *Host, m *pb.Member) {
 	guests := Clamp(cmp.Or(v.Loads[name], noLoad).Sample.GetCpuGuests())
 	millis := booked.CPUMillis + booked.MeasuredMillis + booked.Revocable.CPUMillis
 	h.load = calm.CPUUse + max(guests, float64(millis)/1000/max(h.Cores, 1))
-	h.calm[0] = calm.Terms(p.settings.Weights).Score()
+	terms := calm.Terms(p.settings.Weights)
+	h.calm[0], h.perf[0], h.lag = terms.Score(), terms.Perf, p.speeds.CoresLag(m)
 	if len(m.GetFacts().GetGpus()) == 0 {
 		return
 	}
@@ -165,7 +172,7 @@ func (p *Planner) describe(h *Host, m *pb.Member) {
 		}
 		slot := Slot{
 			Model: p.model(card.GetModel()), Bytes: max(card.GetMemoryBytes(), 1), free: v.Cards().room(name, card, booking),
-			empty: booking.Bytes == 0, uuid: card.GetUuid(),
+			empty: booking.Bytes == 0, uuid: card.GetUuid(), lag: p.speeds.CardLag(card),
 		}
 		if slot.Left = int(slot.free * wholeCard / slot.Bytes); slot.empty {
 			h.empty++
@@ -173,13 +180,16 @@ func (p *Planner) describe(h *Host, m *pb.Member) {
 		h.Cards, h.GPU, h.largest = append(h.Cards, slot), h.GPU+float64(slot.Left), max(h.largest, slot.free)
 		calm.Share = min(calm.Share, v.Cards().share(name, card.GetUuid()))
 	}
-	slices.SortStableFunc(h.Cards, func(a, b Slot) int { return cmp.Compare(a.free, b.free) })
+	slices.SortStableFunc(h.Cards, func(a, b Slot) int {
+		return cmp.Or(cmp.Compare(a.lag, b.lag), cmp.Compare(a.free, b.free))
+	})
 	for i, card := range h.Cards {
 		if i == 0 || card.free != h.Cards[i-1].free || card.Model != h.Cards[i-1].Model || card.empty != h.Cards[i-1].empty {
 			h.distinct = append(h.distinct, card)
 		}
 	}
-	h.calm[1] = calm.Terms(p.settings.Weights).Score()
+	terms = calm.Terms(p.settings.Weights)
+	h.calm[1], h.perf[1] = terms.Score(), terms.Perf
 }
 
 func (p *Planner) model(name string) int {

@@ -21,7 +21,7 @@ func (q Query) task() *reason.Refusal {
 		return reason.Tried.On(q.m, why)
 	}
 	switch has, wanted := fleet.ScopeOf(q.m), q.Doc.Scope(t); {
-	case has == wanted:
+	case has == wanted, wanted == "" && fleet.IsBackground(q.m):
 		return nil
 	case wanted == "":
 		return reason.HasScope.On(q.m, has)
@@ -37,10 +37,22 @@ func (q Query) spread() *reason.Refusal {
 		return reason.HasRank.On(q.m)
 	case perMember > 0 && here >= perMember:
 		return reason.PerMember.On(q.m, units.Count(here, "subtask"), perMember)
-	case members > 0 && here == 0 && len(q.d.replicas) >= members:
+	case members > 0 && here == 0 && len(q.d.replicas) >= members,
+		members > 0 && len(q.d.replicas) > members && q.d.membersAhead(q.m.GetName()) >= members:
 		return reason.MaxMembers.On(q.m, members)
 	}
 	return nil
+}
+
+// membersAhead counts those that have more of the head's like, or as many and a lower name. Once max_members has been
+// lowered, the rest are given no more.
+func (d Demand) membersAhead(member string) (ahead int) {
+	for other, count := range d.replicas {
+		if count > d.replicas[member] || count == d.replicas[member] && other < member {
+			ahead++
+		}
+	}
+	return ahead
 }
 
 // Open reports whether anything at all may start on a member, which may be nil.
@@ -128,6 +140,21 @@ func (q Query) bookings() *reason.Refusal {
 			cpu, q.d.Wants.CPUMillis).Having(float64(cpu), float64(q.d.Wants.CPUMillis))
 	case q.others.Placements+q.others.Resting+q.d.Wants.Placements > q.Doc.PerMember:
 		return reason.Full.On(q.m, q.Doc.PerMember)
+	}
+	return nil
+}
+
+func (q Query) ports() *reason.Refusal {
+	wanted := q.d.Wants.Ports
+	if wanted == 0 {
+		return nil
+	}
+	all := fleet.GuestPorts(q.m.GetFacts().GetPortRange()).GetCount()
+	switch left := all - min(all, q.others.Ports); {
+	case wanted > all:
+		return reason.FewPorts.On(q.m, units.Count(all, "port"), wanted)
+	case wanted > left:
+		return reason.ShortOf.On(q.m, "ports", left, "unbooked", wanted).Having(float64(left), float64(wanted))
 	}
 	return nil
 }

@@ -95,7 +95,7 @@ func (v View) NotLive(p *pb.Placement, to *pb.Member) string {
 func (v View) undumpable(p *pb.Placement) string {
 	m := v.Doc.Members.Get(p.GetMember())
 	switch can := m.GetFacts().GetRestoring(); {
-	case v.Doc.Task(p) == nil && len(v.Doc.UnitOf(p)) > 1:
+	case v.Doc.Task(p) == nil && v.Doc.SharesNetwork(p):
 		return "it shares a network with the programs beside it, which are stopped in turn"
 	case v.Doc.Task(p) == nil && p.GetSpec() != v.Doc.Program(p).GetSpec():
 		return "it is to start again with a new spec"

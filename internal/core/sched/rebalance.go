@@ -119,6 +119,8 @@ func (v View) Exempt(unit fleet.Unit) string {
 			return "it is already moving"
 		case p.GetHalt() != pb.Halt_HALT_UNSPECIFIED:
 			return "it is stopped"
+		case v.holdsFollowers(p):
+			return "a task that is colocated with " + p.GetProgram() + " runs beside it"
 		case p.GetParked() != "":
 			return "it is parked"
 		case p.GetFailures() > 0 && p.GetState() != pb.PlacementState_PLACEMENT_STATE_RUNNING:
@@ -129,6 +131,14 @@ func (v View) Exempt(unit fleet.Unit) string {
 		return "its member has not reported its load"
 	}
 	return ""
+}
+
+// holdsFollowers keeps a replica from a move for gain, which takes no account of the subtasks beside it. On a busy
+// member they are no better off than it is, so there only those that could not follow hold it.
+func (v View) holdsFollowers(p *pb.Placement) bool {
+	return slices.ContainsFunc(v.Doc.Followers(p), func(follower *pb.Placement) bool {
+		return !v.Doc.Members.Get(p.GetMember()).GetBusy() || !v.Doc.CanFollow(follower)
+	})
 }
 
 // Weigh finds the best member for a unit among those without one of its program's replicas.

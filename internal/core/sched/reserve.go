@@ -120,7 +120,7 @@ func (p *Planner) Promising(d Demand) (members []*pb.Member) {
 	})
 	most := max(maxReserveCandidates, 2*int(d.Programs[0].GetReplicas()))
 	for _, h := range hosts[:min(len(hosts), maxReserveLooks)] {
-		if len(members) < most && p.view.ask(ever, d, h.member) == nil {
+		if len(members) < most && p.view.ask(ever, d, h.member) == nil && p.view.On(d, h.member).anchor() == nil {
 			members = append(members, h.member)
 		}
 	}

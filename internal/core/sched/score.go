@@ -21,7 +21,8 @@ const (
 
 // Conditions are what a unit would meet on one member. Fractions are clamped when scored.
 type Conditions struct {
-	Share                      float64
+	// Lag is the part of the fleet's best speed that its cores or cards there would lack.
+	Share, Lag                 float64
 	CPUUse, CPUPressure        float64
 	MemoryFree, MemoryPressure float64
 	Fill                       float64
@@ -39,7 +40,7 @@ type Terms fleet.Weights
 // Terms weighs the conditions.
 func (c Conditions) Terms(w fleet.Weights) Terms {
 	t := Terms{
-		Perf:   w.Perf * Clamp(c.Share),
+		Perf:   w.Perf * Clamp(1-c.Lag) * Clamp(c.Share),
 		Load:   w.Load * Clamp(1-c.CPUUse) * Clamp(1-c.CPUPressure/fullCPUPressure),
 		Mem:    w.Mem * Clamp(c.MemoryFree) * Clamp(1-c.MemoryPressure/fullMemoryPressure),
 		Spread: w.Spread * Clamp(1-c.Fill),
@@ -129,8 +130,10 @@ func (v View) conditions(d Demand, m *pb.Member, most int) Conditions {
 	if !c.Here {
 		v.foresee(&c, d, m)
 	}
-	if share, ok := v.gpuShare(d, m); ok {
-		c.Share = share
+	if d.Wants.GPUs > 0 {
+		c.Share, c.Lag = v.onCards(d, m)
+	} else {
+		c.Lag = v.Doc.Speeds().CoresLag(m)
 	}
 	for _, term := range d.Programs[0].GetPrefer() {
 		if fleet.Matches(term, m) {

@@ -17,6 +17,8 @@ const (
 	// loadBands is how finely load is told apart before a member that has the work's files wins.
 	loadBands         = 4
 	codeAgainstLayers = 0.01
+	// hintAgainstPrefer lets a subtask's own hint count for less than anything that its user has asked for.
+	hintAgainstPrefer = 0.25
 )
 
 // Search is one look for room, for any number of like subtasks.
@@ -38,6 +40,7 @@ type Search struct {
 	prefer     []string
 	concurrent bool
 	holders    fleet.Set
+	hinted     *Host
 	// tries is set for work that names no mode, and restored if a snapshot has its process.
 	tries, restored bool
 	// best is the highest score among the members with room, from which tiers are counted down.
@@ -51,13 +54,13 @@ type Choice struct {
 	Why    string
 }
 
-// Cost is lower for a better member. cards are those that would do, fullest first, and there are enough.
+// Cost is lower for a better member. cards are those that would do, in the Host's order, and there are enough.
 // It may name the card to take; otherwise the first are.
 type Cost func(h *Host, cards []*Slot) (float64, *Slot)
 
 // offer is a member with room. Its keys are compared in order, and then its place among the hosts.
 type offer struct {
-	keys [8]float64
+	keys [9]float64
 	host int32
 }
 
@@ -89,7 +92,7 @@ func (p *Planner) Place(d Demand, admit func(member string) bool) iter.Seq[Choic
 		order: work.GetRankHint(), prefer: work.GetPrefer(),
 		concurrent: strategy.Concurrent(), holders: p.view.Doc.Ledger.Holders(d.specs[0].GetShip()),
 	}
-	s.tries = fleet.MobilityOf(d.specs[0]).Tries()
+	s.tries, s.hinted = fleet.MobilityOf(d.specs[0]).Tries(), p.byName[d.Hint.Member]
 	s.restored = s.tries && p.view.hasProcess(d.unit.Head())
 	if d.Wants.MeasuredMillis > 0 && !d.untried {
 		s.busy = float64(d.Wants.CPUMillis + d.Wants.MeasuredMillis)
@@ -150,8 +153,12 @@ func (s *Search) judge(o *offer, h *Host, cards []*Slot, cost Cost) (named *Slot
 			prefers++
 		}
 	}
-	o.keys[tierKey], o.keys[preferKey] = h.calm[min(s.GPUs, 1)]+prefers*s.planner.settings.Weights.Prefer, -prefers
 	o.keys[costKey], named = cost(h, cards)
+	kind, lag := min(s.GPUs, 1), s.lag(h, cards, named)
+	o.keys[tierKey] = max(h.calm[kind]-h.perf[kind]*lag, minScore) + prefers*s.planner.settings.Weights.Prefer
+	if o.keys[preferKey] = -prefers; h == s.hinted {
+		o.keys[preferKey] -= hintAgainstPrefer
+	}
 	if s.restored && s.planner.view.losesProcess(s.demand, h.member) {
 		o.keys[processLostKey] = 1
 	}
@@ -167,19 +174,30 @@ func (s *Search) judge(o *offer, h *Host, cards []*Slot, cost Cost) (named *Slot
 	if len(s.holders) > 0 && !s.holders.Has(h.member.GetName()) {
 		lacks += codeAgainstLayers
 	}
-	switch hints := (*[4]float64)(o.keys[hintKeys:]); s.order {
+	switch hints := (*[5]float64)(o.keys[hintKeys:]); s.order {
 	case "load":
-		*hints = [4]float64{likes + float64(s.Likes(h)), math.Floor(h.load * loadBands), lacks, round(h.load)}
+		*hints = [5]float64{likes + float64(s.Likes(h)), math.Floor(h.load * loadBands), lag, lacks, round(h.load)}
 	case "defrag":
-		*hints = [4]float64{lacks, h.GPU, h.CPU, h.Memory}
+		*hints = [5]float64{lag, lacks, h.GPU, h.CPU, h.Memory}
 	case "random":
-		*hints = [4]float64{
-			lacks, float64(crc32.ChecksumIEEE([]byte(h.member.GetName() + s.demand.Programs[0].GetName()))), 0, 0,
+		*hints = [5]float64{
+			lag, lacks, float64(crc32.ChecksumIEEE([]byte(h.member.GetName() + s.demand.Programs[0].GetName()))),
 		}
 	default:
-		*hints = [4]float64{lacks}
+		*hints = [5]float64{lag, lacks}
 	}
 	return named
+}
+
+// lag is that of the cores, or of the slowest of the cards that a subtask would get.
+func (s *Search) lag(h *Host, cards []*Slot, named *Slot) float64 {
+	switch {
+	case s.GPUs == 0:
+		return h.lag
+	case named != nil:
+		return named.lag
+	}
+	return cards[s.GPUs-1].lag
 }
 
 // tier puts members whose scores differ by less than the rebalancer cares about on one level,
@@ -274,8 +292,12 @@ func (s *Search) choose(offers offerHeap, h *Host, cards []*Slot, cost Cost, why
 	switch {
 	case s.demand.Programs[0].GetPin() != "":
 		choice.Why = "it is pinned to " + choice.Member
+	case s.demand.Programs[0].GetColocateWith() != "":
+		choice.Why = "it is colocated with " + s.demand.Programs[0].GetColocateWith()
 	case len(offers) == 1:
 		choice.Why = "it was the only member with room"
+	case h == s.hinted:
+		choice.Why = s.demand.Hint.Why
 	case keys[preferKey] < 0:
 		choice.Why = "it is preferred"
 	case s.demand.holdsLayers(h.member):

@@ -39,7 +39,7 @@ func (byNeeds) Group(d Demand) string {
 		work.GetLockstep(), d.Task.GetRunner() != nil, fleet.MobilityOf(d.specs[0]).Resumable, [][]string{
 			{work.GetKeyspace(), work.GetUser(), work.GetPin(), work.GetConstraint(), d.Task.GetScope(), needs.GetGpuModel(),
 				processKey(d)}, work.GetRequire(), work.GetAvoid(),
-			{pathsKey(d), layersKey(d)},
+			{pathsKey(d), layersKey(d), work.GetColocateWith()},
 		})
 }
 

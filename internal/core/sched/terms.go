@@ -89,6 +89,19 @@ func poolOf(d Demand) string {
 	return "batch_reserved"
 }
 
+// anchor keeps a colocated task's subtasks to members where its program is ready for them.
+func (q Query) anchor() *reason.Refusal {
+	work := q.d.Programs[0]
+	if q.d.Task == nil || work.GetColocateWith() == "" {
+		return nil
+	}
+	if p := q.Doc.AnchorOn(work, q.m.GetName()); !fleet.Started(p) || p.GetMove() != "" ||
+		p.GetState() != pb.PlacementState_PLACEMENT_STATE_RUNNING {
+		return reason.NoAnchor.On(q.m, work.GetColocateWith())
+	}
+	return nil
+}
+
 // neighbours counts only work of the same keyspace, since the rest is not this user's to know of.
 func (q Query) neighbours() *reason.Refusal {
 	for i, work := range q.d.Programs {

@@ -79,6 +79,7 @@ func (s *Views) cardViews(m *pb.Member) (views []*pb.GpuView) {
 			Users:       booking.Users, Blocked: s.view.Cards().Block(m.GetName(), card),
 			Load:     s.view.Cards().Load(m.GetName(), card.GetUuid()),
 			OwnerHas: card.GetOwnerHas(),
+			Speed:    s.Doc.Speeds().Card(card),
 		})
 	}
 	return views
@@ -160,9 +161,9 @@ func (s *Views) memberView(name string) *pb.MemberView {
 		Placements: uint32(booked.Placements + booked.Resting),
 		Booked: &pb.Needs{
 			CpuMillis: booked.CPUMillis + booked.MeasuredMillis, MemoryBytes: booked.MemoryBytes, DiskBytes: booked.DiskBytes,
-			Gpus: booked.GPUs,
+			Gpus: booked.GPUs, Ports: booked.Ports,
 		},
-		Gpus: s.cardViews(m), Failing: fleet.Failing(m, ""),
+		Gpus: s.cardViews(m), Failing: fleet.Failing(m, ""), CoreSpeed: s.Doc.Speeds().Cores(m),
 	}
 	for _, p := range s.Doc.On(name) {
 		if p.GetState() != pb.PlacementState_PLACEMENT_STATE_STOPPED && p.GetMove() == "" {
@@ -179,7 +180,7 @@ func (s *Views) memberView(name string) *pb.MemberView {
 // makeBrief keeps what a member can be sought by, and what tells whether it and its cards are lent.
 func makeBrief(view *pb.MemberView) {
 	facts := view.GetFacts()
-	view.Booked, view.Facts = nil, &pb.Facts{
+	view.Booked, view.CoreSpeed, view.Facts = nil, 0, &pb.Facts{
 		Owner: facts.GetOwner(), Labels: facts.GetLabels(), Withheld: facts.GetWithheld(), Fault: facts.GetFault(),
 		Gpus: slices.DeleteFunc(slices.Clone(facts.GetGpus()), func(card *pb.Gpu) bool { return card.GetBlocked() == "" }),
 	}

@@ -24,9 +24,6 @@ type Groups struct {
 // It then forms again: every rank books a member, those that change members travel by ordinary moves,
 // and all start in the one commit that switches those.
 
-// Masters' ports lie between those that agents give out and the kernel's ephemeral ones.
-const firstMasterPort, masterPorts = 30000, 2700
-
 func (s *Groups) edit(work *pb.Program, change func(*pb.Group)) {
 	s.Doc.Groups.Put(s.Doc.Group(work))
 	s.Doc.Groups.Edit(s.Doc.Group(work), change)
@@ -232,7 +229,7 @@ func (s *Groups) Launch(work *pb.Program) {
 			g.CheckpointFrom = cmp.Or(ranks[0].GetDirectory(), &pb.Directory{}).CarriedFrom
 		}
 		g.MasterAddr = s.Doc.Members.Get(members[0]).GetFacts().GetAddress()
-		g.MasterPort = s.masterPort(work, g)
+		g.MasterPort = s.masterPort(work, g, members[0])
 	})
 	for _, p := range ranks {
 		if move := s.Doc.Moves.Get(p.GetMove()); move != nil {
@@ -244,19 +241,27 @@ func (s *Groups) Launch(work *pb.Program) {
 	s.EmitWork(work, "group.formed", "", "starts on %s", strings.Join(members, ", "))
 }
 
-// masterPort passes over the ports of other groups at the same address, whose ranks would otherwise meet this one's.
-func (s *Groups) masterPort(work *pb.Program, g *pb.Group) uint32 {
+// masterPort passes over the ports of the member's guests, and those of other groups at the same address, whose ranks
+// would otherwise meet this one's. Only the agent can tell whether anything else has it.
+func (s *Groups) masterPort(work *pb.Program, g *pb.Group, member string) uint32 {
 	taken := map[uint32]bool{}
 	for _, other := range s.Doc.Groups.All() {
 		if other.GetMasterAddr() == g.GetMasterAddr() {
 			taken[other.GetMasterPort()] = true
 		}
 	}
+	for _, p := range s.Doc.On(member) {
+		for _, port := range s.members.ReportOf(p).GetPorts() {
+			taken[port] = true
+		}
+	}
+	ports := fleet.MasterPorts(s.Doc.Members.Get(member).GetFacts().GetPortRange())
 	n := crc32.ChecksumIEEE(fmt.Append(nil, s.Doc.Head.GetIncarnation(), fleet.ProgramID(work))) + g.GetGeneration()
-	for len(taken) < masterPorts && taken[firstMasterPort+n%masterPorts] {
+	port := func() uint32 { return ports.GetFirst() + n%max(ports.GetCount(), 1) }
+	for tries := len(taken); tries > 0 && taken[port()]; tries-- {
 		n++
 	}
-	return firstMasterPort + n%masterPorts
+	return port()
 }
 
 // Reform carries out a proposal.

@@ -57,6 +57,10 @@ func (s *Subtasks) tendRank(t *pb.Task, p *pb.Placement, r liveness.Report) bool
 			s.placements.Backoff.Reset(fleet.TaskID(t), placement.RestartDelay(p.GetFailures()))
 		}
 	}
+	// The port at which the ranks were to meet was taken, and the next may be so too.
+	if outcome == nil && r.GetEnd() == pb.End_END_UNSTARTED {
+		s.placements.Backoff.Reset(fleet.TaskID(t), placement.RestartDelay(p.GetAttempt()))
+	}
 	if r.GetLost() && s.placements.LoseDirectory(p).GetReseeds() > maxReseeds {
 		return false
 	}

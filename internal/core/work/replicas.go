@@ -58,7 +58,7 @@ func (s *Programs) Awaited(unit fleet.Unit) string {
 	head := unit.Head()
 	name, anchor := s.Doc.Program(head).GetColocateWith(), s.Doc.Anchor(head)
 	switch {
-	case name != "" && anchor == nil:
+	case name != "" && anchor == nil && s.Doc.Task(head) == nil:
 		return fmt.Sprintf("%s has no replica %d to be beside", name, head.GetIndex())
 	case anchor.GetMove() != "":
 		return name + " is moving"

@@ -91,3 +91,25 @@ func (s *Subtasks) FailedOn(t *pb.Task, p *pb.Placement) []string {
 	}
 	return p.GetFailedOn()
 }
+
+// Hint names the member whose caches are likeliest to hold what a waiting subtask needs. Each hint costs a search of
+// its own, so those of the step before are only for a narrow step.
+func (s *Subtasks) Hint(t *pb.Task, p *pb.Placement) sched.Hint {
+	const ranLast = "it last ran there"
+	if t.GetStage() != fleet.WorkStage || len(s.FailedOn(t, p)) > 0 {
+		return sched.Hint{}
+	}
+	if last := fleet.LatestOnly(p.GetInterruptions()); len(last) > 0 {
+		return sched.Hint{Member: last[0].GetMember(), Why: ranLast}
+	}
+	if fleet.Retries(t, p.GetIndex()) > 0 {
+		return sched.Hint{Member: s.Doc.Results.Of(t, p.GetIndex()).GetMember(), Why: ranLast}
+	}
+	if t.GetStep() > 1 && fleet.Narrow(t) {
+		before := s.Doc.Results.Of(&pb.Task{Work: t.GetWork(), Step: t.GetStep() - 1}, p.GetIndex())
+		if fleet.HasFiles(before) {
+			return sched.Hint{Member: before.GetMember(), Why: "its index made its files there in the step before"}
+		}
+	}
+	return sched.Hint{}
+}

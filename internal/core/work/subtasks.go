@@ -96,7 +96,7 @@ func (s *Subtasks) watch(t *pb.Task, p *pb.Placement) {
 		s.records.Shift(t, fleet.One(p.GetIndex()), fleet.SubRunning, fleet.SubPending)
 	case t.GetRunner() != nil:
 		s.runners.tend(t, p)
-	case t.GetWork().GetLockstep() || s.revoked(p):
+	case t.GetWork().GetLockstep() || s.revoked(p) || s.parted(t, p):
 	case p.GetHalt() == pb.Halt_HALT_UNSPECIFIED || p.GetHalt() == pb.Halt_HALT_FORCED_OFF:
 		s.moves.Force(fleet.Unit{p})
 	}
@@ -137,6 +137,22 @@ func (s *Subtasks) revoked(p *pb.Placement) bool {
 	}
 	s.EmitRoutine(s.placements.Halt(p, pb.Halt_HALT_QUEUED), "revoked",
 		"stops, since the CPU that it borrowed on %s is wanted back", p.GetMember())
+	return true
+}
+
+// parted stops a subtask whose anchor is stopping or has left. It reports whether it has.
+func (s *Subtasks) parted(t *pb.Task, p *pb.Placement) bool {
+	name := t.GetWork().GetColocateWith()
+	if name == "" || p.GetHalt() != pb.Halt_HALT_UNSPECIFIED && p.GetHalt() != pb.Halt_HALT_FORCED_OFF ||
+		!s.Doc.CanFollow(p) {
+		return false
+	}
+	anchor := s.Doc.AnchorOn(t.GetWork(), p.GetMember())
+	if fleet.Started(anchor) && s.Doc.Moves.Get(anchor.GetMove()).GetStep() <= pb.MoveStep_MOVE_STEP_WARM {
+		return false
+	}
+	s.EmitRoutine(s.placements.Halt(p, pb.Halt_HALT_QUEUED), "stopping",
+		"stops, to carry on beside %s once that runs again", name)
 	return true
 }
 

@@ -1339,7 +1339,9 @@ type MemberView struct {
 	// Guests that are held still for its owner.
 	Parked uint32 `protobuf:"varint,14,opt,name=parked,proto3" json:"parked,omitempty"`
 	// Why it is given no new work for a while. It reads after the member's name.
-	Failing       string `protobuf:"bytes,90,opt,name=failing,proto3" json:"failing,omitempty"`
+	Failing string `protobuf:"bytes,90,opt,name=failing,proto3" json:"failing,omitempty"`
+	// The speed of each of its cores, as placement counts it. Zero is unknown, and counts as the best.
+	CoreSpeed     uint32 `protobuf:"varint,180,opt,name=core_speed,json=coreSpeed,proto3" json:"core_speed,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1479,6 +1481,13 @@ func (x *MemberView) GetFailing() string {
 	return ""
 }
 
+func (x *MemberView) GetCoreSpeed() uint32 {
+	if x != nil {
+		return x.CoreSpeed
+	}
+	return 0
+}
+
 type GpuView struct {
 	state       protoimpl.MessageState `protogen:"open.v1"`
 	Index       uint32                 `protobuf:"varint,1,opt,name=index,proto3" json:"index,omitempty"`
@@ -1487,10 +1496,12 @@ type GpuView struct {
 	MemoryBytes uint64                 `protobuf:"varint,4,opt,name=memory_bytes,json=memoryBytes,proto3" json:"memory_bytes,omitempty"`
 	BookedBytes uint64                 `protobuf:"varint,5,opt,name=booked_bytes,json=bookedBytes,proto3" json:"booked_bytes,omitempty"`
 	// Whose work holds it.
-	Users         []string `protobuf:"bytes,6,rep,name=users,proto3" json:"users,omitempty"`
-	Blocked       string   `protobuf:"bytes,7,opt,name=blocked,proto3" json:"blocked,omitempty"`
-	Load          *GpuLoad `protobuf:"bytes,8,opt,name=load,proto3" json:"load,omitempty"`
-	OwnerHas      bool     `protobuf:"varint,9,opt,name=owner_has,json=ownerHas,proto3" json:"owner_has,omitempty"`
+	Users    []string `protobuf:"bytes,6,rep,name=users,proto3" json:"users,omitempty"`
+	Blocked  string   `protobuf:"bytes,7,opt,name=blocked,proto3" json:"blocked,omitempty"`
+	Load     *GpuLoad `protobuf:"bytes,8,opt,name=load,proto3" json:"load,omitempty"`
+	OwnerHas bool     `protobuf:"varint,9,opt,name=owner_has,json=ownerHas,proto3" json:"owner_has,omitempty"`
+	// As placement counts it, where an A100 has 100. Zero is unknown, and counts as the best.
+	Speed         uint32 `protobuf:"varint,180,opt,name=speed,proto3" json:"speed,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1586,6 +1597,13 @@ func (x *GpuView) GetOwnerHas() bool {
 		return x.OwnerHas
 	}
 	return false
+}
+
+func (x *GpuView) GetSpeed() uint32 {
+	if x != nil {
+		return x.Speed
+	}
+	return 0
 }
 
 type MemberPage struct {
@@ -3459,7 +3477,7 @@ const file_sublet_v1_api_proto_rawDesc = "" +
 	"\x05check\x18\x02 \x01(\tR\x05check\x12,\n" +
 	"\averdict\x18\x03 \x01(\x0e2\x12.sublet.v1.VerdictR\averdict\x12\x16\n" +
 	"\x06detail\x18\x04 \x01(\tR\x06detail\x12\x10\n" +
-	"\x03fix\x18\x05 \x01(\tR\x03fix\"\xd9\x03\n" +
+	"\x03fix\x18\x05 \x01(\tR\x03fix\"\xf9\x03\n" +
 	"\n" +
 	"MemberView\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12,\n" +
@@ -3479,7 +3497,9 @@ const file_sublet_v1_api_proto_rawDesc = "" +
 	"\aremoved\x18\f \x01(\bR\aremoved\x12&\n" +
 	"\x04gpus\x18\r \x03(\v2\x12.sublet.v1.GpuViewR\x04gpus\x12\x16\n" +
 	"\x06parked\x18\x0e \x01(\rR\x06parked\x12\x18\n" +
-	"\afailing\x18Z \x01(\tR\afailing\"\x84\x02\n" +
+	"\afailing\x18Z \x01(\tR\afailing\x12\x1e\n" +
+	"\n" +
+	"core_speed\x18\xb4\x01 \x01(\rR\tcoreSpeed\"\x9b\x02\n" +
 	"\aGpuView\x12\x14\n" +
 	"\x05index\x18\x01 \x01(\rR\x05index\x12\x12\n" +
 	"\x04uuid\x18\x02 \x01(\tR\x04uuid\x12\x14\n" +
@@ -3489,7 +3509,8 @@ const file_sublet_v1_api_proto_rawDesc = "" +
 	"\x05users\x18\x06 \x03(\tR\x05users\x12\x18\n" +
 	"\ablocked\x18\a \x01(\tR\ablocked\x12&\n" +
 	"\x04load\x18\b \x01(\v2\x12.sublet.v1.GpuLoadR\x04load\x12\x1b\n" +
-	"\towner_has\x18\t \x01(\bR\bownerHas\"Q\n" +
+	"\towner_has\x18\t \x01(\bR\bownerHas\x12\x15\n" +
+	"\x05speed\x18\xb4\x01 \x01(\rR\x05speed\"Q\n" +
 	"\n" +
 	"MemberPage\x12/\n" +
 	"\amembers\x18\x01 \x03(\v2\x15.sublet.v1.MemberViewR\amembers\x12\x12\n" +

@@ -665,7 +665,7 @@ func (x Interruption_Cause) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Interruption_Cause.Descriptor instead.
 func (Interruption_Cause) EnumDescriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{22, 0}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{23, 0}
 }
 
 // Head is the last key of every commit. Its compare-and-set fences a deposed leader.
@@ -1189,7 +1189,12 @@ type Facts struct {
 	// When its owner's next booked reclaim begins, by its own clock. This is for people; a Sample says how soon that is.
 	ReclaimedFrom *timestamppb.Timestamp `protobuf:"bytes,161,opt,name=reclaimed_from,json=reclaimedFrom,proto3" json:"reclaimed_from,omitempty"`
 	// Why it finds no GPU, if it has a driver that does not work.
-	NoGpus        string `protobuf:"bytes,162,opt,name=no_gpus,json=noGpus,proto3" json:"no_gpus,omitempty"`
+	NoGpus string `protobuf:"bytes,162,opt,name=no_gpus,json=noGpus,proto3" json:"no_gpus,omitempty"`
+	// The kind of its cores, and the speed of one as measured when it joined. Zero is unmeasured.
+	Processor string `protobuf:"bytes,180,opt,name=processor,proto3" json:"processor,omitempty"`
+	CoreSpeed uint32 `protobuf:"varint,181,opt,name=core_speed,json=coreSpeed,proto3" json:"core_speed,omitempty"`
+	// The ports that its owner has set aside for guests. Absent, they are the usual ones.
+	PortRange     *PortRange `protobuf:"bytes,182,opt,name=port_range,json=portRange,proto3" json:"port_range,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1434,6 +1439,79 @@ func (x *Facts) GetNoGpus() string {
 	return ""
 }
 
+func (x *Facts) GetProcessor() string {
+	if x != nil {
+		return x.Processor
+	}
+	return ""
+}
+
+func (x *Facts) GetCoreSpeed() uint32 {
+	if x != nil {
+		return x.CoreSpeed
+	}
+	return 0
+}
+
+func (x *Facts) GetPortRange() *PortRange {
+	if x != nil {
+		return x.PortRange
+	}
+	return nil
+}
+
+type PortRange struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	First         uint32                 `protobuf:"varint,1,opt,name=first,proto3" json:"first,omitempty"`
+	Count         uint32                 `protobuf:"varint,2,opt,name=count,proto3" json:"count,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *PortRange) Reset() {
+	*x = PortRange{}
+	mi := &file_sublet_v1_document_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *PortRange) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*PortRange) ProtoMessage() {}
+
+func (x *PortRange) ProtoReflect() protoreflect.Message {
+	mi := &file_sublet_v1_document_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use PortRange.ProtoReflect.Descriptor instead.
+func (*PortRange) Descriptor() ([]byte, []int) {
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *PortRange) GetFirst() uint32 {
+	if x != nil {
+		return x.First
+	}
+	return 0
+}
+
+func (x *PortRange) GetCount() uint32 {
+	if x != nil {
+		return x.Count
+	}
+	return 0
+}
+
 // Gpu is a card that a member lends.
 type Gpu struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1454,7 +1532,7 @@ type Gpu struct {
 
 func (x *Gpu) Reset() {
 	*x = Gpu{}
-	mi := &file_sublet_v1_document_proto_msgTypes[6]
+	mi := &file_sublet_v1_document_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1466,7 +1544,7 @@ func (x *Gpu) String() string {
 func (*Gpu) ProtoMessage() {}
 
 func (x *Gpu) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[6]
+	mi := &file_sublet_v1_document_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1479,7 +1557,7 @@ func (x *Gpu) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Gpu.ProtoReflect.Descriptor instead.
 func (*Gpu) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{6}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Gpu) GetUuid() string {
@@ -1557,7 +1635,7 @@ type Confinement struct {
 
 func (x *Confinement) Reset() {
 	*x = Confinement{}
-	mi := &file_sublet_v1_document_proto_msgTypes[7]
+	mi := &file_sublet_v1_document_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1569,7 +1647,7 @@ func (x *Confinement) String() string {
 func (*Confinement) ProtoMessage() {}
 
 func (x *Confinement) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[7]
+	mi := &file_sublet_v1_document_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1582,7 +1660,7 @@ func (x *Confinement) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Confinement.ProtoReflect.Descriptor instead.
 func (*Confinement) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{7}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Confinement) GetUids() bool {
@@ -1672,7 +1750,7 @@ type Share struct {
 
 func (x *Share) Reset() {
 	*x = Share{}
-	mi := &file_sublet_v1_document_proto_msgTypes[8]
+	mi := &file_sublet_v1_document_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1684,7 +1762,7 @@ func (x *Share) String() string {
 func (*Share) ProtoMessage() {}
 
 func (x *Share) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[8]
+	mi := &file_sublet_v1_document_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1697,7 +1775,7 @@ func (x *Share) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Share.ProtoReflect.Descriptor instead.
 func (*Share) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{8}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Share) GetPath() string {
@@ -1724,7 +1802,7 @@ type Release struct {
 
 func (x *Release) Reset() {
 	*x = Release{}
-	mi := &file_sublet_v1_document_proto_msgTypes[9]
+	mi := &file_sublet_v1_document_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1736,7 +1814,7 @@ func (x *Release) String() string {
 func (*Release) ProtoMessage() {}
 
 func (x *Release) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[9]
+	mi := &file_sublet_v1_document_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1749,7 +1827,7 @@ func (x *Release) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Release.ProtoReflect.Descriptor instead.
 func (*Release) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{9}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Release) GetDirectory() string {
@@ -1811,7 +1889,7 @@ type Program struct {
 
 func (x *Program) Reset() {
 	*x = Program{}
-	mi := &file_sublet_v1_document_proto_msgTypes[10]
+	mi := &file_sublet_v1_document_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1823,7 +1901,7 @@ func (x *Program) String() string {
 func (*Program) ProtoMessage() {}
 
 func (x *Program) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[10]
+	mi := &file_sublet_v1_document_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1836,7 +1914,7 @@ func (x *Program) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Program.ProtoReflect.Descriptor instead.
 func (*Program) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{10}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *Program) GetKeyspace() string {
@@ -2033,7 +2111,7 @@ type Revision struct {
 
 func (x *Revision) Reset() {
 	*x = Revision{}
-	mi := &file_sublet_v1_document_proto_msgTypes[11]
+	mi := &file_sublet_v1_document_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2045,7 +2123,7 @@ func (x *Revision) String() string {
 func (*Revision) ProtoMessage() {}
 
 func (x *Revision) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[11]
+	mi := &file_sublet_v1_document_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2058,7 +2136,7 @@ func (x *Revision) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Revision.ProtoReflect.Descriptor instead.
 func (*Revision) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{11}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Revision) GetCommit() string {
@@ -2104,7 +2182,7 @@ type Group struct {
 
 func (x *Group) Reset() {
 	*x = Group{}
-	mi := &file_sublet_v1_document_proto_msgTypes[12]
+	mi := &file_sublet_v1_document_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2116,7 +2194,7 @@ func (x *Group) String() string {
 func (*Group) ProtoMessage() {}
 
 func (x *Group) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[12]
+	mi := &file_sublet_v1_document_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2129,7 +2207,7 @@ func (x *Group) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Group.ProtoReflect.Descriptor instead.
 func (*Group) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{12}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Group) GetKeyspace() string {
@@ -2270,7 +2348,7 @@ type Spec struct {
 
 func (x *Spec) Reset() {
 	*x = Spec{}
-	mi := &file_sublet_v1_document_proto_msgTypes[13]
+	mi := &file_sublet_v1_document_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2282,7 +2360,7 @@ func (x *Spec) String() string {
 func (*Spec) ProtoMessage() {}
 
 func (x *Spec) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[13]
+	mi := &file_sublet_v1_document_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2295,7 +2373,7 @@ func (x *Spec) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Spec.ProtoReflect.Descriptor instead.
 func (*Spec) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{13}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Spec) GetId() string {
@@ -2528,7 +2606,7 @@ type Batch struct {
 
 func (x *Batch) Reset() {
 	*x = Batch{}
-	mi := &file_sublet_v1_document_proto_msgTypes[14]
+	mi := &file_sublet_v1_document_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2540,7 +2618,7 @@ func (x *Batch) String() string {
 func (*Batch) ProtoMessage() {}
 
 func (x *Batch) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[14]
+	mi := &file_sublet_v1_document_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2553,7 +2631,7 @@ func (x *Batch) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Batch.ProtoReflect.Descriptor instead.
 func (*Batch) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{14}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *Batch) GetStage() Stage {
@@ -2669,7 +2747,7 @@ type Needs struct {
 
 func (x *Needs) Reset() {
 	*x = Needs{}
-	mi := &file_sublet_v1_document_proto_msgTypes[15]
+	mi := &file_sublet_v1_document_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2681,7 +2759,7 @@ func (x *Needs) String() string {
 func (*Needs) ProtoMessage() {}
 
 func (x *Needs) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[15]
+	mi := &file_sublet_v1_document_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2694,7 +2772,7 @@ func (x *Needs) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Needs.ProtoReflect.Descriptor instead.
 func (*Needs) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{15}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *Needs) GetCpuMillis() uint32 {
@@ -2779,7 +2857,7 @@ type Ready struct {
 
 func (x *Ready) Reset() {
 	*x = Ready{}
-	mi := &file_sublet_v1_document_proto_msgTypes[16]
+	mi := &file_sublet_v1_document_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2791,7 +2869,7 @@ func (x *Ready) String() string {
 func (*Ready) ProtoMessage() {}
 
 func (x *Ready) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[16]
+	mi := &file_sublet_v1_document_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2804,7 +2882,7 @@ func (x *Ready) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Ready.ProtoReflect.Descriptor instead.
 func (*Ready) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{16}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *Ready) GetPort() uint32 {
@@ -2834,7 +2912,7 @@ type Stop struct {
 
 func (x *Stop) Reset() {
 	*x = Stop{}
-	mi := &file_sublet_v1_document_proto_msgTypes[17]
+	mi := &file_sublet_v1_document_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2846,7 +2924,7 @@ func (x *Stop) String() string {
 func (*Stop) ProtoMessage() {}
 
 func (x *Stop) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[17]
+	mi := &file_sublet_v1_document_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2859,7 +2937,7 @@ func (x *Stop) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Stop.ProtoReflect.Descriptor instead.
 func (*Stop) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{17}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *Stop) GetSignal() string {
@@ -2940,14 +3018,16 @@ type Placement struct {
 	// What a subtask's earlier attempts have used.
 	Consumed *Consumed `protobuf:"bytes,120,opt,name=consumed,proto3" json:"consumed,omitempty"`
 	// It names no mode, and its halt is to leave a dump of its process.
-	RestsAsDump   bool `protobuf:"varint,100,opt,name=rests_as_dump,json=restsAsDump,proto3" json:"rests_as_dump,omitempty"`
+	RestsAsDump bool `protobuf:"varint,100,opt,name=rests_as_dump,json=restsAsDump,proto3" json:"rests_as_dump,omitempty"`
+	// It is rank 0 of a group, and so books the port at which the ranks meet.
+	Rendezvous    bool `protobuf:"varint,180,opt,name=rendezvous,proto3" json:"rendezvous,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Placement) Reset() {
 	*x = Placement{}
-	mi := &file_sublet_v1_document_proto_msgTypes[18]
+	mi := &file_sublet_v1_document_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2959,7 +3039,7 @@ func (x *Placement) String() string {
 func (*Placement) ProtoMessage() {}
 
 func (x *Placement) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[18]
+	mi := &file_sublet_v1_document_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2972,7 +3052,7 @@ func (x *Placement) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Placement.ProtoReflect.Descriptor instead.
 func (*Placement) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{18}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *Placement) GetKeyspace() string {
@@ -3206,6 +3286,13 @@ func (x *Placement) GetRestsAsDump() bool {
 	return false
 }
 
+func (x *Placement) GetRendezvous() bool {
+	if x != nil {
+		return x.Rendezvous
+	}
+	return false
+}
+
 // Directory is one working directory on one member. A name is never used twice.
 type Directory struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -3233,7 +3320,7 @@ type Directory struct {
 
 func (x *Directory) Reset() {
 	*x = Directory{}
-	mi := &file_sublet_v1_document_proto_msgTypes[19]
+	mi := &file_sublet_v1_document_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3245,7 +3332,7 @@ func (x *Directory) String() string {
 func (*Directory) ProtoMessage() {}
 
 func (x *Directory) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[19]
+	mi := &file_sublet_v1_document_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3258,7 +3345,7 @@ func (x *Directory) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Directory.ProtoReflect.Descriptor instead.
 func (*Directory) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{19}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *Directory) GetName() string {
@@ -3341,7 +3428,7 @@ type Holder struct {
 
 func (x *Holder) Reset() {
 	*x = Holder{}
-	mi := &file_sublet_v1_document_proto_msgTypes[20]
+	mi := &file_sublet_v1_document_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3353,7 +3440,7 @@ func (x *Holder) String() string {
 func (*Holder) ProtoMessage() {}
 
 func (x *Holder) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[20]
+	mi := &file_sublet_v1_document_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3366,7 +3453,7 @@ func (x *Holder) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Holder.ProtoReflect.Descriptor instead.
 func (*Holder) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{20}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *Holder) GetMember() string {
@@ -3402,7 +3489,7 @@ type Snapshot struct {
 
 func (x *Snapshot) Reset() {
 	*x = Snapshot{}
-	mi := &file_sublet_v1_document_proto_msgTypes[21]
+	mi := &file_sublet_v1_document_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3414,7 +3501,7 @@ func (x *Snapshot) String() string {
 func (*Snapshot) ProtoMessage() {}
 
 func (x *Snapshot) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[21]
+	mi := &file_sublet_v1_document_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3427,7 +3514,7 @@ func (x *Snapshot) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Snapshot.ProtoReflect.Descriptor instead.
 func (*Snapshot) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{21}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *Snapshot) GetManifest() string {
@@ -3505,7 +3592,7 @@ type Interruption struct {
 
 func (x *Interruption) Reset() {
 	*x = Interruption{}
-	mi := &file_sublet_v1_document_proto_msgTypes[22]
+	mi := &file_sublet_v1_document_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3517,7 +3604,7 @@ func (x *Interruption) String() string {
 func (*Interruption) ProtoMessage() {}
 
 func (x *Interruption) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[22]
+	mi := &file_sublet_v1_document_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3530,7 +3617,7 @@ func (x *Interruption) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Interruption.ProtoReflect.Descriptor instead.
 func (*Interruption) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{22}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *Interruption) GetAttempt() uint32 {
@@ -3624,7 +3711,7 @@ type Move struct {
 
 func (x *Move) Reset() {
 	*x = Move{}
-	mi := &file_sublet_v1_document_proto_msgTypes[23]
+	mi := &file_sublet_v1_document_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3636,7 +3723,7 @@ func (x *Move) String() string {
 func (*Move) ProtoMessage() {}
 
 func (x *Move) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[23]
+	mi := &file_sublet_v1_document_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3649,7 +3736,7 @@ func (x *Move) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Move.ProtoReflect.Descriptor instead.
 func (*Move) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{23}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *Move) GetId() string {
@@ -3847,7 +3934,7 @@ type Candidate struct {
 
 func (x *Candidate) Reset() {
 	*x = Candidate{}
-	mi := &file_sublet_v1_document_proto_msgTypes[24]
+	mi := &file_sublet_v1_document_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3859,7 +3946,7 @@ func (x *Candidate) String() string {
 func (*Candidate) ProtoMessage() {}
 
 func (x *Candidate) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[24]
+	mi := &file_sublet_v1_document_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3872,7 +3959,7 @@ func (x *Candidate) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Candidate.ProtoReflect.Descriptor instead.
 func (*Candidate) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{24}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *Candidate) GetMember() string {
@@ -3922,7 +4009,7 @@ type Leg struct {
 
 func (x *Leg) Reset() {
 	*x = Leg{}
-	mi := &file_sublet_v1_document_proto_msgTypes[25]
+	mi := &file_sublet_v1_document_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3934,7 +4021,7 @@ func (x *Leg) String() string {
 func (*Leg) ProtoMessage() {}
 
 func (x *Leg) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[25]
+	mi := &file_sublet_v1_document_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3947,7 +4034,7 @@ func (x *Leg) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Leg.ProtoReflect.Descriptor instead.
 func (*Leg) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{25}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *Leg) GetPlacement() string {
@@ -4017,7 +4104,7 @@ type StepStart struct {
 
 func (x *StepStart) Reset() {
 	*x = StepStart{}
-	mi := &file_sublet_v1_document_proto_msgTypes[26]
+	mi := &file_sublet_v1_document_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4029,7 +4116,7 @@ func (x *StepStart) String() string {
 func (*StepStart) ProtoMessage() {}
 
 func (x *StepStart) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[26]
+	mi := &file_sublet_v1_document_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4042,7 +4129,7 @@ func (x *StepStart) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StepStart.ProtoReflect.Descriptor instead.
 func (*StepStart) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{26}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *StepStart) GetStep() MoveStep {
@@ -4093,7 +4180,7 @@ type Event struct {
 
 func (x *Event) Reset() {
 	*x = Event{}
-	mi := &file_sublet_v1_document_proto_msgTypes[27]
+	mi := &file_sublet_v1_document_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4105,7 +4192,7 @@ func (x *Event) String() string {
 func (*Event) ProtoMessage() {}
 
 func (x *Event) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[27]
+	mi := &file_sublet_v1_document_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4118,7 +4205,7 @@ func (x *Event) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Event.ProtoReflect.Descriptor instead.
 func (*Event) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{27}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *Event) GetNumber() uint64 {
@@ -4223,7 +4310,7 @@ type Outbox struct {
 
 func (x *Outbox) Reset() {
 	*x = Outbox{}
-	mi := &file_sublet_v1_document_proto_msgTypes[28]
+	mi := &file_sublet_v1_document_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4235,7 +4322,7 @@ func (x *Outbox) String() string {
 func (*Outbox) ProtoMessage() {}
 
 func (x *Outbox) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[28]
+	mi := &file_sublet_v1_document_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4248,7 +4335,7 @@ func (x *Outbox) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Outbox.ProtoReflect.Descriptor instead.
 func (*Outbox) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{28}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *Outbox) GetVersion() uint64 {
@@ -4278,7 +4365,7 @@ type Receipt struct {
 
 func (x *Receipt) Reset() {
 	*x = Receipt{}
-	mi := &file_sublet_v1_document_proto_msgTypes[29]
+	mi := &file_sublet_v1_document_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4290,7 +4377,7 @@ func (x *Receipt) String() string {
 func (*Receipt) ProtoMessage() {}
 
 func (x *Receipt) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[29]
+	mi := &file_sublet_v1_document_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4303,7 +4390,7 @@ func (x *Receipt) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Receipt.ProtoReflect.Descriptor instead.
 func (*Receipt) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{29}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *Receipt) GetKey() string {
@@ -4348,7 +4435,7 @@ type WriteReply struct {
 
 func (x *WriteReply) Reset() {
 	*x = WriteReply{}
-	mi := &file_sublet_v1_document_proto_msgTypes[30]
+	mi := &file_sublet_v1_document_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4360,7 +4447,7 @@ func (x *WriteReply) String() string {
 func (*WriteReply) ProtoMessage() {}
 
 func (x *WriteReply) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[30]
+	mi := &file_sublet_v1_document_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4373,7 +4460,7 @@ func (x *WriteReply) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WriteReply.ProtoReflect.Descriptor instead.
 func (*WriteReply) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{30}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *WriteReply) GetEffects() []*Effect {
@@ -4416,7 +4503,7 @@ type Effect struct {
 
 func (x *Effect) Reset() {
 	*x = Effect{}
-	mi := &file_sublet_v1_document_proto_msgTypes[31]
+	mi := &file_sublet_v1_document_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4428,7 +4515,7 @@ func (x *Effect) String() string {
 func (*Effect) ProtoMessage() {}
 
 func (x *Effect) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[31]
+	mi := &file_sublet_v1_document_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4441,7 +4528,7 @@ func (x *Effect) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Effect.ProtoReflect.Descriptor instead.
 func (*Effect) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{31}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *Effect) GetName() string {
@@ -4477,7 +4564,7 @@ type Announcement struct {
 
 func (x *Announcement) Reset() {
 	*x = Announcement{}
-	mi := &file_sublet_v1_document_proto_msgTypes[32]
+	mi := &file_sublet_v1_document_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4489,7 +4576,7 @@ func (x *Announcement) String() string {
 func (*Announcement) ProtoMessage() {}
 
 func (x *Announcement) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[32]
+	mi := &file_sublet_v1_document_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4502,7 +4589,7 @@ func (x *Announcement) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Announcement.ProtoReflect.Descriptor instead.
 func (*Announcement) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{32}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{33}
 }
 
 func (x *Announcement) GetLeader() string {
@@ -4573,7 +4660,7 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\aFailing\x12\x10\n" +
 	"\x03gpu\x18\x01 \x01(\tR\x03gpu\x12\x10\n" +
 	"\x03why\x18\x02 \x01(\tR\x03why\x120\n" +
-	"\x05until\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\x05until\"\xfc\a\n" +
+	"\x05until\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\x05until\"\xf1\b\n" +
 	"\x05Facts\x12\x12\n" +
 	"\x04cpus\x18\x01 \x01(\tR\x04cpus\x12\x14\n" +
 	"\x05cores\x18\x02 \x01(\rR\x05cores\x12!\n" +
@@ -4609,10 +4696,18 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\amachine\x18e \x01(\tR\amachine\x12\x19\n" +
 	"\aevicted\x18\xa0\x01 \x03(\tR\aevicted\x12B\n" +
 	"\x0ereclaimed_from\x18\xa1\x01 \x01(\v2\x1a.google.protobuf.TimestampR\rreclaimedFrom\x12\x18\n" +
-	"\ano_gpus\x18\xa2\x01 \x01(\tR\x06noGpus\x1a9\n" +
+	"\ano_gpus\x18\xa2\x01 \x01(\tR\x06noGpus\x12\x1d\n" +
+	"\tprocessor\x18\xb4\x01 \x01(\tR\tprocessor\x12\x1e\n" +
+	"\n" +
+	"core_speed\x18\xb5\x01 \x01(\rR\tcoreSpeed\x124\n" +
+	"\n" +
+	"port_range\x18\xb6\x01 \x01(\v2\x14.sublet.v1.PortRangeR\tportRange\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xc1\x01\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"7\n" +
+	"\tPortRange\x12\x14\n" +
+	"\x05first\x18\x01 \x01(\rR\x05first\x12\x14\n" +
+	"\x05count\x18\x02 \x01(\rR\x05count\"\xc1\x01\n" +
 	"\x03Gpu\x12\x12\n" +
 	"\x04uuid\x18\x01 \x01(\tR\x04uuid\x12\x14\n" +
 	"\x05index\x18\x02 \x01(\rR\x05index\x12\x14\n" +
@@ -4773,7 +4868,7 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\x04Stop\x12\x16\n" +
 	"\x06signal\x18\x01 \x01(\tR\x06signal\x12/\n" +
 	"\x05grace\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x05grace\x12\x0e\n" +
-	"\x02to\x18\x03 \x01(\tR\x02to\"\x95\t\n" +
+	"\x02to\x18\x03 \x01(\tR\x02to\"\xb6\t\n" +
 	"\tPlacement\x12\x1a\n" +
 	"\bkeyspace\x18\x01 \x01(\tR\bkeyspace\x12\x18\n" +
 	"\aprogram\x18\x02 \x01(\tR\aprogram\x12\x14\n" +
@@ -4811,7 +4906,10 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\vfixed_paths\x18F \x01(\bR\n" +
 	"fixedPaths\x12/\n" +
 	"\bconsumed\x18x \x01(\v2\x13.sublet.v1.ConsumedR\bconsumed\x12\"\n" +
-	"\rrests_as_dump\x18d \x01(\bR\vrestsAsDump\"\xec\x02\n" +
+	"\rrests_as_dump\x18d \x01(\bR\vrestsAsDump\x12\x1f\n" +
+	"\n" +
+	"rendezvous\x18\xb4\x01 \x01(\bR\n" +
+	"rendezvous\"\xec\x02\n" +
 	"\tDirectory\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12#\n" +
 	"\rfrom_manifest\x18\x02 \x01(\tR\ffromManifest\x122\n" +
@@ -5033,7 +5131,7 @@ func file_sublet_v1_document_proto_rawDescGZIP() []byte {
 }
 
 var file_sublet_v1_document_proto_enumTypes = make([]protoimpl.EnumInfo, 11)
-var file_sublet_v1_document_proto_msgTypes = make([]protoimpl.MessageInfo, 37)
+var file_sublet_v1_document_proto_msgTypes = make([]protoimpl.MessageInfo, 38)
 var file_sublet_v1_document_proto_goTypes = []any{
 	(MemberState)(0),              // 0: sublet.v1.MemberState
 	(Migrate)(0),                  // 1: sublet.v1.Migrate
@@ -5052,130 +5150,132 @@ var file_sublet_v1_document_proto_goTypes = []any{
 	(*Visits)(nil),                // 14: sublet.v1.Visits
 	(*Failing)(nil),               // 15: sublet.v1.Failing
 	(*Facts)(nil),                 // 16: sublet.v1.Facts
-	(*Gpu)(nil),                   // 17: sublet.v1.Gpu
-	(*Confinement)(nil),           // 18: sublet.v1.Confinement
-	(*Share)(nil),                 // 19: sublet.v1.Share
-	(*Release)(nil),               // 20: sublet.v1.Release
-	(*Program)(nil),               // 21: sublet.v1.Program
-	(*Revision)(nil),              // 22: sublet.v1.Revision
-	(*Group)(nil),                 // 23: sublet.v1.Group
-	(*Spec)(nil),                  // 24: sublet.v1.Spec
-	(*Batch)(nil),                 // 25: sublet.v1.Batch
-	(*Needs)(nil),                 // 26: sublet.v1.Needs
-	(*Ready)(nil),                 // 27: sublet.v1.Ready
-	(*Stop)(nil),                  // 28: sublet.v1.Stop
-	(*Placement)(nil),             // 29: sublet.v1.Placement
-	(*Directory)(nil),             // 30: sublet.v1.Directory
-	(*Holder)(nil),                // 31: sublet.v1.Holder
-	(*Snapshot)(nil),              // 32: sublet.v1.Snapshot
-	(*Interruption)(nil),          // 33: sublet.v1.Interruption
-	(*Move)(nil),                  // 34: sublet.v1.Move
-	(*Candidate)(nil),             // 35: sublet.v1.Candidate
-	(*Leg)(nil),                   // 36: sublet.v1.Leg
-	(*StepStart)(nil),             // 37: sublet.v1.StepStart
-	(*Event)(nil),                 // 38: sublet.v1.Event
-	(*Outbox)(nil),                // 39: sublet.v1.Outbox
-	(*Receipt)(nil),               // 40: sublet.v1.Receipt
-	(*WriteReply)(nil),            // 41: sublet.v1.WriteReply
-	(*Effect)(nil),                // 42: sublet.v1.Effect
-	(*Announcement)(nil),          // 43: sublet.v1.Announcement
-	nil,                           // 44: sublet.v1.Settings.ValuesEntry
-	nil,                           // 45: sublet.v1.Facts.LabelsEntry
-	nil,                           // 46: sublet.v1.Spec.EnvEntry
-	nil,                           // 47: sublet.v1.Candidate.TermsEntry
-	(*durationpb.Duration)(nil),   // 48: google.protobuf.Duration
-	(*timestamppb.Timestamp)(nil), // 49: google.protobuf.Timestamp
-	(*Restoring)(nil),             // 50: sublet.v1.Restoring
-	(Fallback)(0),                 // 51: sublet.v1.Fallback
-	(*Layer)(nil),                 // 52: sublet.v1.Layer
-	(Input)(0),                    // 53: sublet.v1.Input
-	(*WindowSize)(nil),            // 54: sublet.v1.WindowSize
-	(*GridAxis)(nil),              // 55: sublet.v1.GridAxis
-	(*Process)(nil),               // 56: sublet.v1.Process
-	(*Consumed)(nil),              // 57: sublet.v1.Consumed
-	(*Charge)(nil),                // 58: sublet.v1.Charge
-	(*FinishedTask)(nil),          // 59: sublet.v1.FinishedTask
-	(*Invitation)(nil),            // 60: sublet.v1.Invitation
-	(*Identity)(nil),              // 61: sublet.v1.Identity
+	(*PortRange)(nil),             // 17: sublet.v1.PortRange
+	(*Gpu)(nil),                   // 18: sublet.v1.Gpu
+	(*Confinement)(nil),           // 19: sublet.v1.Confinement
+	(*Share)(nil),                 // 20: sublet.v1.Share
+	(*Release)(nil),               // 21: sublet.v1.Release
+	(*Program)(nil),               // 22: sublet.v1.Program
+	(*Revision)(nil),              // 23: sublet.v1.Revision
+	(*Group)(nil),                 // 24: sublet.v1.Group
+	(*Spec)(nil),                  // 25: sublet.v1.Spec
+	(*Batch)(nil),                 // 26: sublet.v1.Batch
+	(*Needs)(nil),                 // 27: sublet.v1.Needs
+	(*Ready)(nil),                 // 28: sublet.v1.Ready
+	(*Stop)(nil),                  // 29: sublet.v1.Stop
+	(*Placement)(nil),             // 30: sublet.v1.Placement
+	(*Directory)(nil),             // 31: sublet.v1.Directory
+	(*Holder)(nil),                // 32: sublet.v1.Holder
+	(*Snapshot)(nil),              // 33: sublet.v1.Snapshot
+	(*Interruption)(nil),          // 34: sublet.v1.Interruption
+	(*Move)(nil),                  // 35: sublet.v1.Move
+	(*Candidate)(nil),             // 36: sublet.v1.Candidate
+	(*Leg)(nil),                   // 37: sublet.v1.Leg
+	(*StepStart)(nil),             // 38: sublet.v1.StepStart
+	(*Event)(nil),                 // 39: sublet.v1.Event
+	(*Outbox)(nil),                // 40: sublet.v1.Outbox
+	(*Receipt)(nil),               // 41: sublet.v1.Receipt
+	(*WriteReply)(nil),            // 42: sublet.v1.WriteReply
+	(*Effect)(nil),                // 43: sublet.v1.Effect
+	(*Announcement)(nil),          // 44: sublet.v1.Announcement
+	nil,                           // 45: sublet.v1.Settings.ValuesEntry
+	nil,                           // 46: sublet.v1.Facts.LabelsEntry
+	nil,                           // 47: sublet.v1.Spec.EnvEntry
+	nil,                           // 48: sublet.v1.Candidate.TermsEntry
+	(*durationpb.Duration)(nil),   // 49: google.protobuf.Duration
+	(*timestamppb.Timestamp)(nil), // 50: google.protobuf.Timestamp
+	(*Restoring)(nil),             // 51: sublet.v1.Restoring
+	(Fallback)(0),                 // 52: sublet.v1.Fallback
+	(*Layer)(nil),                 // 53: sublet.v1.Layer
+	(Input)(0),                    // 54: sublet.v1.Input
+	(*WindowSize)(nil),            // 55: sublet.v1.WindowSize
+	(*GridAxis)(nil),              // 56: sublet.v1.GridAxis
+	(*Process)(nil),               // 57: sublet.v1.Process
+	(*Consumed)(nil),              // 58: sublet.v1.Consumed
+	(*Charge)(nil),                // 59: sublet.v1.Charge
+	(*FinishedTask)(nil),          // 60: sublet.v1.FinishedTask
+	(*Invitation)(nil),            // 61: sublet.v1.Invitation
+	(*Identity)(nil),              // 62: sublet.v1.Identity
 }
 var file_sublet_v1_document_proto_depIdxs = []int32{
-	44, // 0: sublet.v1.Settings.values:type_name -> sublet.v1.Settings.ValuesEntry
+	45, // 0: sublet.v1.Settings.values:type_name -> sublet.v1.Settings.ValuesEntry
 	0,  // 1: sublet.v1.Member.state:type_name -> sublet.v1.MemberState
 	16, // 2: sublet.v1.Member.facts:type_name -> sublet.v1.Facts
-	48, // 3: sublet.v1.Member.lease:type_name -> google.protobuf.Duration
-	20, // 4: sublet.v1.Member.releases:type_name -> sublet.v1.Release
+	49, // 3: sublet.v1.Member.lease:type_name -> google.protobuf.Duration
+	21, // 4: sublet.v1.Member.releases:type_name -> sublet.v1.Release
 	15, // 5: sublet.v1.Member.failing:type_name -> sublet.v1.Failing
-	49, // 6: sublet.v1.Member.watched_since:type_name -> google.protobuf.Timestamp
+	50, // 6: sublet.v1.Member.watched_since:type_name -> google.protobuf.Timestamp
 	14, // 7: sublet.v1.Member.visits:type_name -> sublet.v1.Visits
-	49, // 8: sublet.v1.Failing.until:type_name -> google.protobuf.Timestamp
-	45, // 9: sublet.v1.Facts.labels:type_name -> sublet.v1.Facts.LabelsEntry
-	18, // 10: sublet.v1.Facts.confinement:type_name -> sublet.v1.Confinement
-	17, // 11: sublet.v1.Facts.gpus:type_name -> sublet.v1.Gpu
-	50, // 12: sublet.v1.Facts.restoring:type_name -> sublet.v1.Restoring
-	49, // 13: sublet.v1.Facts.reclaimed_from:type_name -> google.protobuf.Timestamp
-	19, // 14: sublet.v1.Confinement.shares:type_name -> sublet.v1.Share
-	49, // 15: sublet.v1.Program.created_at:type_name -> google.protobuf.Timestamp
-	22, // 16: sublet.v1.Program.revision:type_name -> sublet.v1.Revision
-	46, // 17: sublet.v1.Spec.env:type_name -> sublet.v1.Spec.EnvEntry
-	26, // 18: sublet.v1.Spec.needs:type_name -> sublet.v1.Needs
-	27, // 19: sublet.v1.Spec.ready:type_name -> sublet.v1.Ready
-	28, // 20: sublet.v1.Spec.stop:type_name -> sublet.v1.Stop
-	1,  // 21: sublet.v1.Spec.migrate:type_name -> sublet.v1.Migrate
-	48, // 22: sublet.v1.Spec.snapshot_every:type_name -> google.protobuf.Duration
-	25, // 23: sublet.v1.Spec.batch:type_name -> sublet.v1.Batch
-	48, // 24: sublet.v1.Spec.idle_timeout:type_name -> google.protobuf.Duration
-	51, // 25: sublet.v1.Spec.fallback:type_name -> sublet.v1.Fallback
-	52, // 26: sublet.v1.Spec.layers:type_name -> sublet.v1.Layer
-	53, // 27: sublet.v1.Spec.input:type_name -> sublet.v1.Input
-	54, // 28: sublet.v1.Spec.window:type_name -> sublet.v1.WindowSize
-	2,  // 29: sublet.v1.Batch.stage:type_name -> sublet.v1.Stage
-	48, // 30: sublet.v1.Batch.time:type_name -> google.protobuf.Duration
-	55, // 31: sublet.v1.Batch.grid:type_name -> sublet.v1.GridAxis
-	48, // 32: sublet.v1.Stop.grace:type_name -> google.protobuf.Duration
-	3,  // 33: sublet.v1.Placement.state:type_name -> sublet.v1.PlacementState
-	4,  // 34: sublet.v1.Placement.halt:type_name -> sublet.v1.Halt
-	30, // 35: sublet.v1.Placement.directory:type_name -> sublet.v1.Directory
-	32, // 36: sublet.v1.Placement.snapshots:type_name -> sublet.v1.Snapshot
-	5,  // 37: sublet.v1.Placement.last_end:type_name -> sublet.v1.End
-	48, // 38: sublet.v1.Placement.earlier_grace:type_name -> google.protobuf.Duration
-	48, // 39: sublet.v1.Placement.ran_for:type_name -> google.protobuf.Duration
-	49, // 40: sublet.v1.Placement.started_at:type_name -> google.protobuf.Timestamp
-	56, // 41: sublet.v1.Placement.process:type_name -> sublet.v1.Process
-	33, // 42: sublet.v1.Placement.interruptions:type_name -> sublet.v1.Interruption
-	57, // 43: sublet.v1.Placement.consumed:type_name -> sublet.v1.Consumed
-	31, // 44: sublet.v1.Directory.from_holder:type_name -> sublet.v1.Holder
-	49, // 45: sublet.v1.Snapshot.taken_at:type_name -> google.protobuf.Timestamp
-	6,  // 46: sublet.v1.Interruption.how:type_name -> sublet.v1.How
-	48, // 47: sublet.v1.Interruption.lost:type_name -> google.protobuf.Duration
-	10, // 48: sublet.v1.Interruption.cause:type_name -> sublet.v1.Interruption.Cause
-	9,  // 49: sublet.v1.Move.cause:type_name -> sublet.v1.MoveCause
-	7,  // 50: sublet.v1.Move.state:type_name -> sublet.v1.MoveState
-	8,  // 51: sublet.v1.Move.step:type_name -> sublet.v1.MoveStep
-	36, // 52: sublet.v1.Move.legs:type_name -> sublet.v1.Leg
-	37, // 53: sublet.v1.Move.steps:type_name -> sublet.v1.StepStart
-	49, // 54: sublet.v1.Move.started_at:type_name -> google.protobuf.Timestamp
-	49, // 55: sublet.v1.Move.ended_at:type_name -> google.protobuf.Timestamp
-	35, // 56: sublet.v1.Move.scores:type_name -> sublet.v1.Candidate
-	6,  // 57: sublet.v1.Move.how:type_name -> sublet.v1.How
-	47, // 58: sublet.v1.Candidate.terms:type_name -> sublet.v1.Candidate.TermsEntry
-	30, // 59: sublet.v1.Leg.source:type_name -> sublet.v1.Directory
-	30, // 60: sublet.v1.Leg.target:type_name -> sublet.v1.Directory
-	8,  // 61: sublet.v1.StepStart.step:type_name -> sublet.v1.MoveStep
-	49, // 62: sublet.v1.StepStart.at:type_name -> google.protobuf.Timestamp
-	49, // 63: sublet.v1.Event.at:type_name -> google.protobuf.Timestamp
-	34, // 64: sublet.v1.Event.move:type_name -> sublet.v1.Move
-	58, // 65: sublet.v1.Event.charges:type_name -> sublet.v1.Charge
-	59, // 66: sublet.v1.Event.finished:type_name -> sublet.v1.FinishedTask
-	38, // 67: sublet.v1.Outbox.events:type_name -> sublet.v1.Event
-	41, // 68: sublet.v1.Receipt.reply:type_name -> sublet.v1.WriteReply
-	42, // 69: sublet.v1.WriteReply.effects:type_name -> sublet.v1.Effect
-	60, // 70: sublet.v1.WriteReply.invitation:type_name -> sublet.v1.Invitation
-	61, // 71: sublet.v1.WriteReply.identity:type_name -> sublet.v1.Identity
-	72, // [72:72] is the sub-list for method output_type
-	72, // [72:72] is the sub-list for method input_type
-	72, // [72:72] is the sub-list for extension type_name
-	72, // [72:72] is the sub-list for extension extendee
-	0,  // [0:72] is the sub-list for field type_name
+	50, // 8: sublet.v1.Failing.until:type_name -> google.protobuf.Timestamp
+	46, // 9: sublet.v1.Facts.labels:type_name -> sublet.v1.Facts.LabelsEntry
+	19, // 10: sublet.v1.Facts.confinement:type_name -> sublet.v1.Confinement
+	18, // 11: sublet.v1.Facts.gpus:type_name -> sublet.v1.Gpu
+	51, // 12: sublet.v1.Facts.restoring:type_name -> sublet.v1.Restoring
+	50, // 13: sublet.v1.Facts.reclaimed_from:type_name -> google.protobuf.Timestamp
+	17, // 14: sublet.v1.Facts.port_range:type_name -> sublet.v1.PortRange
+	20, // 15: sublet.v1.Confinement.shares:type_name -> sublet.v1.Share
+	50, // 16: sublet.v1.Program.created_at:type_name -> google.protobuf.Timestamp
+	23, // 17: sublet.v1.Program.revision:type_name -> sublet.v1.Revision
+	47, // 18: sublet.v1.Spec.env:type_name -> sublet.v1.Spec.EnvEntry
+	27, // 19: sublet.v1.Spec.needs:type_name -> sublet.v1.Needs
+	28, // 20: sublet.v1.Spec.ready:type_name -> sublet.v1.Ready
+	29, // 21: sublet.v1.Spec.stop:type_name -> sublet.v1.Stop
+	1,  // 22: sublet.v1.Spec.migrate:type_name -> sublet.v1.Migrate
+	49, // 23: sublet.v1.Spec.snapshot_every:type_name -> google.protobuf.Duration
+	26, // 24: sublet.v1.Spec.batch:type_name -> sublet.v1.Batch
+	49, // 25: sublet.v1.Spec.idle_timeout:type_name -> google.protobuf.Duration
+	52, // 26: sublet.v1.Spec.fallback:type_name -> sublet.v1.Fallback
+	53, // 27: sublet.v1.Spec.layers:type_name -> sublet.v1.Layer
+	54, // 28: sublet.v1.Spec.input:type_name -> sublet.v1.Input
+	55, // 29: sublet.v1.Spec.window:type_name -> sublet.v1.WindowSize
+	2,  // 30: sublet.v1.Batch.stage:type_name -> sublet.v1.Stage
+	49, // 31: sublet.v1.Batch.time:type_name -> google.protobuf.Duration
+	56, // 32: sublet.v1.Batch.grid:type_name -> sublet.v1.GridAxis
+	49, // 33: sublet.v1.Stop.grace:type_name -> google.protobuf.Duration
+	3,  // 34: sublet.v1.Placement.state:type_name -> sublet.v1.PlacementState
+	4,  // 35: sublet.v1.Placement.halt:type_name -> sublet.v1.Halt
+	31, // 36: sublet.v1.Placement.directory:type_name -> sublet.v1.Directory
+	33, // 37: sublet.v1.Placement.snapshots:type_name -> sublet.v1.Snapshot
+	5,  // 38: sublet.v1.Placement.last_end:type_name -> sublet.v1.End
+	49, // 39: sublet.v1.Placement.earlier_grace:type_name -> google.protobuf.Duration
+	49, // 40: sublet.v1.Placement.ran_for:type_name -> google.protobuf.Duration
+	50, // 41: sublet.v1.Placement.started_at:type_name -> google.protobuf.Timestamp
+	57, // 42: sublet.v1.Placement.process:type_name -> sublet.v1.Process
+	34, // 43: sublet.v1.Placement.interruptions:type_name -> sublet.v1.Interruption
+	58, // 44: sublet.v1.Placement.consumed:type_name -> sublet.v1.Consumed
+	32, // 45: sublet.v1.Directory.from_holder:type_name -> sublet.v1.Holder
+	50, // 46: sublet.v1.Snapshot.taken_at:type_name -> google.protobuf.Timestamp
+	6,  // 47: sublet.v1.Interruption.how:type_name -> sublet.v1.How
+	49, // 48: sublet.v1.Interruption.lost:type_name -> google.protobuf.Duration
+	10, // 49: sublet.v1.Interruption.cause:type_name -> sublet.v1.Interruption.Cause
+	9,  // 50: sublet.v1.Move.cause:type_name -> sublet.v1.MoveCause
+	7,  // 51: sublet.v1.Move.state:type_name -> sublet.v1.MoveState
+	8,  // 52: sublet.v1.Move.step:type_name -> sublet.v1.MoveStep
+	37, // 53: sublet.v1.Move.legs:type_name -> sublet.v1.Leg
+	38, // 54: sublet.v1.Move.steps:type_name -> sublet.v1.StepStart
+	50, // 55: sublet.v1.Move.started_at:type_name -> google.protobuf.Timestamp
+	50, // 56: sublet.v1.Move.ended_at:type_name -> google.protobuf.Timestamp
+	36, // 57: sublet.v1.Move.scores:type_name -> sublet.v1.Candidate
+	6,  // 58: sublet.v1.Move.how:type_name -> sublet.v1.How
+	48, // 59: sublet.v1.Candidate.terms:type_name -> sublet.v1.Candidate.TermsEntry
+	31, // 60: sublet.v1.Leg.source:type_name -> sublet.v1.Directory
+	31, // 61: sublet.v1.Leg.target:type_name -> sublet.v1.Directory
+	8,  // 62: sublet.v1.StepStart.step:type_name -> sublet.v1.MoveStep
+	50, // 63: sublet.v1.StepStart.at:type_name -> google.protobuf.Timestamp
+	50, // 64: sublet.v1.Event.at:type_name -> google.protobuf.Timestamp
+	35, // 65: sublet.v1.Event.move:type_name -> sublet.v1.Move
+	59, // 66: sublet.v1.Event.charges:type_name -> sublet.v1.Charge
+	60, // 67: sublet.v1.Event.finished:type_name -> sublet.v1.FinishedTask
+	39, // 68: sublet.v1.Outbox.events:type_name -> sublet.v1.Event
+	42, // 69: sublet.v1.Receipt.reply:type_name -> sublet.v1.WriteReply
+	43, // 70: sublet.v1.WriteReply.effects:type_name -> sublet.v1.Effect
+	61, // 71: sublet.v1.WriteReply.invitation:type_name -> sublet.v1.Invitation
+	62, // 72: sublet.v1.WriteReply.identity:type_name -> sublet.v1.Identity
+	73, // [73:73] is the sub-list for method output_type
+	73, // [73:73] is the sub-list for method input_type
+	73, // [73:73] is the sub-list for extension type_name
+	73, // [73:73] is the sub-list for extension extendee
+	0,  // [0:73] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_document_proto_init() }
@@ -5191,17 +5291,17 @@ func file_sublet_v1_document_proto_init() {
 	file_sublet_v1_reach_proto_init()
 	file_sublet_v1_trial_proto_init()
 	file_sublet_v1_trust_proto_init()
-	file_sublet_v1_document_proto_msgTypes[10].OneofWrappers = []any{}
-	file_sublet_v1_document_proto_msgTypes[12].OneofWrappers = []any{}
-	file_sublet_v1_document_proto_msgTypes[16].OneofWrappers = []any{}
-	file_sublet_v1_document_proto_msgTypes[19].OneofWrappers = []any{}
+	file_sublet_v1_document_proto_msgTypes[11].OneofWrappers = []any{}
+	file_sublet_v1_document_proto_msgTypes[13].OneofWrappers = []any{}
+	file_sublet_v1_document_proto_msgTypes[17].OneofWrappers = []any{}
+	file_sublet_v1_document_proto_msgTypes[20].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_sublet_v1_document_proto_rawDesc), len(file_sublet_v1_document_proto_rawDesc)),
 			NumEnums:      11,
-			NumMessages:   37,
+			NumMessages:   38,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -277,8 +277,10 @@ type Terms struct {
 	// The name that was given for the owner, whose id is in owner.
 	OwnerName string `protobuf:"bytes,30,opt,name=owner_name,json=ownerName,proto3" json:"owner_name,omitempty"`
 	// Numbers, or the word "all".
-	SharedPorts   []string `protobuf:"bytes,20,rep,name=shared_ports,json=sharedPorts,proto3" json:"shared_ports,omitempty"`
-	UnixAccounts  bool     `protobuf:"varint,110,opt,name=unix_accounts,json=unixAccounts,proto3" json:"unix_accounts,omitempty"`
+	SharedPorts  []string `protobuf:"bytes,20,rep,name=shared_ports,json=sharedPorts,proto3" json:"shared_ports,omitempty"`
+	UnixAccounts bool     `protobuf:"varint,110,opt,name=unix_accounts,json=unixAccounts,proto3" json:"unix_accounts,omitempty"`
+	// FIRST-LAST.
+	PortRange     string `protobuf:"bytes,180,opt,name=port_range,json=portRange,proto3" json:"port_range,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -390,6 +392,13 @@ func (x *Terms) GetUnixAccounts() bool {
 	return false
 }
 
+func (x *Terms) GetPortRange() string {
+	if x != nil {
+		return x.PortRange
+	}
+	return ""
+}
+
 var File_sublet_v1_home_proto protoreflect.FileDescriptor
 
 const file_sublet_v1_home_proto_rawDesc = "" +
@@ -422,7 +431,7 @@ const file_sublet_v1_home_proto_rawDesc = "" +
 	" \x01(\tR\x02ca\x12\x1f\n" +
 	"\vstore_bytes\x18\v \x01(\x04R\n" +
 	"storeBytes\x12F\n" +
-	"\x11certificate_lasts\x18\f \x01(\v2\x19.google.protobuf.DurationR\x10certificateLasts\"\xa2\x02\n" +
+	"\x11certificate_lasts\x18\f \x01(\v2\x19.google.protobuf.DurationR\x10certificateLasts\"\xc2\x02\n" +
 	"\x05Terms\x12\x16\n" +
 	"\x06format\x18\x01 \x01(\rR\x06format\x12\x12\n" +
 	"\x04cpus\x18\x02 \x01(\tR\x04cpus\x12\x16\n" +
@@ -435,7 +444,9 @@ const file_sublet_v1_home_proto_rawDesc = "" +
 	"\n" +
 	"owner_name\x18\x1e \x01(\tR\townerName\x12!\n" +
 	"\fshared_ports\x18\x14 \x03(\tR\vsharedPorts\x12#\n" +
-	"\runix_accounts\x18n \x01(\bR\funixAccountsB:Z8github.com/sublet/sublet/proto/sublet/v1;subletv1b\x06proto3"
+	"\runix_accounts\x18n \x01(\bR\funixAccounts\x12\x1e\n" +
+	"\n" +
+	"port_range\x18\xb4\x01 \x01(\tR\tportRangeB:Z8github.com/sublet/sublet/proto/sublet/v1;subletv1b\x06proto3"
 
 var (
 	file_sublet_v1_home_proto_rawDescOnce sync.Once

@@ -2113,6 +2113,67 @@ func (x *InstanceRecord) GetOriginal() string {
 	return ""
 }
 
+// SpeedRecord is what an agent has measured of its cores.
+type SpeedRecord struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Format        uint32                 `protobuf:"varint,1,opt,name=format,proto3" json:"format,omitempty"`
+	Processor     string                 `protobuf:"bytes,2,opt,name=processor,proto3" json:"processor,omitempty"`
+	CoreSpeed     uint32                 `protobuf:"varint,3,opt,name=core_speed,json=coreSpeed,proto3" json:"core_speed,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SpeedRecord) Reset() {
+	*x = SpeedRecord{}
+	mi := &file_sublet_v1_member_proto_msgTypes[17]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SpeedRecord) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SpeedRecord) ProtoMessage() {}
+
+func (x *SpeedRecord) ProtoReflect() protoreflect.Message {
+	mi := &file_sublet_v1_member_proto_msgTypes[17]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SpeedRecord.ProtoReflect.Descriptor instead.
+func (*SpeedRecord) Descriptor() ([]byte, []int) {
+	return file_sublet_v1_member_proto_rawDescGZIP(), []int{17}
+}
+
+func (x *SpeedRecord) GetFormat() uint32 {
+	if x != nil {
+		return x.Format
+	}
+	return 0
+}
+
+func (x *SpeedRecord) GetProcessor() string {
+	if x != nil {
+		return x.Processor
+	}
+	return ""
+}
+
+func (x *SpeedRecord) GetCoreSpeed() uint32 {
+	if x != nil {
+		return x.CoreSpeed
+	}
+	return 0
+}
+
 var File_sublet_v1_member_proto protoreflect.FileDescriptor
 
 const file_sublet_v1_member_proto_rawDesc = "" +
@@ -2329,7 +2390,12 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"\x06format\x18\x01 \x01(\rR\x06format\x12\x1a\n" +
 	"\baccepted\x18\x02 \x01(\tR\baccepted\x12\x18\n" +
 	"\arefused\x18\x03 \x01(\tR\arefused\x12\x1a\n" +
-	"\boriginal\x18\x04 \x01(\tR\boriginal*K\n" +
+	"\boriginal\x18\x04 \x01(\tR\boriginal\"b\n" +
+	"\vSpeedRecord\x12\x16\n" +
+	"\x06format\x18\x01 \x01(\rR\x06format\x12\x1c\n" +
+	"\tprocessor\x18\x02 \x01(\tR\tprocessor\x12\x1d\n" +
+	"\n" +
+	"core_speed\x18\x03 \x01(\rR\tcoreSpeed*K\n" +
 	"\x04Goal\x12\x14\n" +
 	"\x10GOAL_UNSPECIFIED\x10\x00\x12\f\n" +
 	"\bGOAL_RUN\x10\x01\x12\r\n" +
@@ -2356,7 +2422,7 @@ func file_sublet_v1_member_proto_rawDescGZIP() []byte {
 }
 
 var file_sublet_v1_member_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_sublet_v1_member_proto_msgTypes = make([]protoimpl.MessageInfo, 17)
+var file_sublet_v1_member_proto_msgTypes = make([]protoimpl.MessageInfo, 18)
 var file_sublet_v1_member_proto_goTypes = []any{
 	(Goal)(0),                   // 0: sublet.v1.Goal
 	(Phase)(0),                  // 1: sublet.v1.Phase
@@ -2377,63 +2443,64 @@ var file_sublet_v1_member_proto_goTypes = []any{
 	(*MemberRecord)(nil),        // 16: sublet.v1.MemberRecord
 	(*DirectoryRecord)(nil),     // 17: sublet.v1.DirectoryRecord
 	(*InstanceRecord)(nil),      // 18: sublet.v1.InstanceRecord
-	(*durationpb.Duration)(nil), // 19: google.protobuf.Duration
-	(*Directory)(nil),           // 20: sublet.v1.Directory
-	(Privilege)(0),              // 21: sublet.v1.Privilege
-	(*Facts)(nil),               // 22: sublet.v1.Facts
-	(*HeldLayer)(nil),           // 23: sublet.v1.HeldLayer
-	(End)(0),                    // 24: sublet.v1.End
-	(*Snapshot)(nil),            // 25: sublet.v1.Snapshot
-	(*ProcessReport)(nil),       // 26: sublet.v1.ProcessReport
-	(*Interruption)(nil),        // 27: sublet.v1.Interruption
-	(*Consumed)(nil),            // 28: sublet.v1.Consumed
-	(*Metrics)(nil),             // 29: sublet.v1.Metrics
-	(*Handback)(nil),            // 30: sublet.v1.Handback
+	(*SpeedRecord)(nil),         // 19: sublet.v1.SpeedRecord
+	(*durationpb.Duration)(nil), // 20: google.protobuf.Duration
+	(*Directory)(nil),           // 21: sublet.v1.Directory
+	(Privilege)(0),              // 22: sublet.v1.Privilege
+	(*Facts)(nil),               // 23: sublet.v1.Facts
+	(*HeldLayer)(nil),           // 24: sublet.v1.HeldLayer
+	(End)(0),                    // 25: sublet.v1.End
+	(*Snapshot)(nil),            // 26: sublet.v1.Snapshot
+	(*ProcessReport)(nil),       // 27: sublet.v1.ProcessReport
+	(*Interruption)(nil),        // 28: sublet.v1.Interruption
+	(*Consumed)(nil),            // 29: sublet.v1.Consumed
+	(*Metrics)(nil),             // 30: sublet.v1.Metrics
+	(*Handback)(nil),            // 31: sublet.v1.Handback
 }
 var file_sublet_v1_member_proto_depIdxs = []int32{
 	2,  // 0: sublet.v1.Assignment.mark:type_name -> sublet.v1.Mark
 	4,  // 1: sublet.v1.Assignment.orders:type_name -> sublet.v1.Order
-	19, // 2: sublet.v1.Assignment.park_for:type_name -> google.protobuf.Duration
-	19, // 3: sublet.v1.Assignment.gpu_rest:type_name -> google.protobuf.Duration
-	20, // 4: sublet.v1.Order.directory:type_name -> sublet.v1.Directory
+	20, // 2: sublet.v1.Assignment.park_for:type_name -> google.protobuf.Duration
+	20, // 3: sublet.v1.Assignment.gpu_rest:type_name -> google.protobuf.Duration
+	21, // 4: sublet.v1.Order.directory:type_name -> sublet.v1.Directory
 	0,  // 5: sublet.v1.Order.goal:type_name -> sublet.v1.Goal
-	19, // 6: sublet.v1.Order.ran_for:type_name -> google.protobuf.Duration
+	20, // 6: sublet.v1.Order.ran_for:type_name -> google.protobuf.Duration
 	5,  // 7: sublet.v1.Order.rendezvous:type_name -> sublet.v1.Rendezvous
-	21, // 8: sublet.v1.Order.privilege:type_name -> sublet.v1.Privilege
+	22, // 8: sublet.v1.Order.privilege:type_name -> sublet.v1.Privilege
 	2,  // 9: sublet.v1.Beat.applied:type_name -> sublet.v1.Mark
-	22, // 10: sublet.v1.Beat.facts:type_name -> sublet.v1.Facts
+	23, // 10: sublet.v1.Beat.facts:type_name -> sublet.v1.Facts
 	10, // 11: sublet.v1.Beat.reports:type_name -> sublet.v1.Report
-	19, // 12: sublet.v1.Beat.lease:type_name -> google.protobuf.Duration
+	20, // 12: sublet.v1.Beat.lease:type_name -> google.protobuf.Duration
 	7,  // 13: sublet.v1.Beat.holdings:type_name -> sublet.v1.Holdings
-	23, // 14: sublet.v1.Beat.layers:type_name -> sublet.v1.HeldLayer
+	24, // 14: sublet.v1.Beat.layers:type_name -> sublet.v1.HeldLayer
 	8,  // 15: sublet.v1.Holdings.directories:type_name -> sublet.v1.Holding
 	2,  // 16: sublet.v1.BeatReply.mark:type_name -> sublet.v1.Mark
-	19, // 17: sublet.v1.BeatReply.lease:type_name -> google.protobuf.Duration
+	20, // 17: sublet.v1.BeatReply.lease:type_name -> google.protobuf.Duration
 	3,  // 18: sublet.v1.BeatReply.assignment:type_name -> sublet.v1.Assignment
 	0,  // 19: sublet.v1.Report.goal:type_name -> sublet.v1.Goal
 	1,  // 20: sublet.v1.Report.phase:type_name -> sublet.v1.Phase
-	24, // 21: sublet.v1.Report.end:type_name -> sublet.v1.End
-	19, // 22: sublet.v1.Report.ran_for:type_name -> google.protobuf.Duration
-	19, // 23: sublet.v1.Report.since_stop:type_name -> google.protobuf.Duration
-	19, // 24: sublet.v1.Report.since_up:type_name -> google.protobuf.Duration
-	25, // 25: sublet.v1.Report.snapshot:type_name -> sublet.v1.Snapshot
+	25, // 21: sublet.v1.Report.end:type_name -> sublet.v1.End
+	20, // 22: sublet.v1.Report.ran_for:type_name -> google.protobuf.Duration
+	20, // 23: sublet.v1.Report.since_stop:type_name -> google.protobuf.Duration
+	20, // 24: sublet.v1.Report.since_up:type_name -> google.protobuf.Duration
+	26, // 25: sublet.v1.Report.snapshot:type_name -> sublet.v1.Snapshot
 	12, // 26: sublet.v1.Report.outcome:type_name -> sublet.v1.Outcome
 	11, // 27: sublet.v1.Report.yield:type_name -> sublet.v1.Yield
-	19, // 28: sublet.v1.Report.unsaved:type_name -> google.protobuf.Duration
-	26, // 29: sublet.v1.Report.process:type_name -> sublet.v1.ProcessReport
-	27, // 30: sublet.v1.Report.interruption:type_name -> sublet.v1.Interruption
-	19, // 31: sublet.v1.Report.at_risk:type_name -> google.protobuf.Duration
-	28, // 32: sublet.v1.Report.consumed:type_name -> sublet.v1.Consumed
-	19, // 33: sublet.v1.Yield.since:type_name -> google.protobuf.Duration
-	29, // 34: sublet.v1.Outcome.metrics:type_name -> sublet.v1.Metrics
-	19, // 35: sublet.v1.Sample.rtt:type_name -> google.protobuf.Duration
+	20, // 28: sublet.v1.Report.unsaved:type_name -> google.protobuf.Duration
+	27, // 29: sublet.v1.Report.process:type_name -> sublet.v1.ProcessReport
+	28, // 30: sublet.v1.Report.interruption:type_name -> sublet.v1.Interruption
+	20, // 31: sublet.v1.Report.at_risk:type_name -> google.protobuf.Duration
+	29, // 32: sublet.v1.Report.consumed:type_name -> sublet.v1.Consumed
+	20, // 33: sublet.v1.Yield.since:type_name -> google.protobuf.Duration
+	30, // 34: sublet.v1.Outcome.metrics:type_name -> sublet.v1.Metrics
+	20, // 35: sublet.v1.Sample.rtt:type_name -> google.protobuf.Duration
 	15, // 36: sublet.v1.Sample.guests:type_name -> sublet.v1.GuestUse
 	14, // 37: sublet.v1.Sample.gpus:type_name -> sublet.v1.GpuLoad
-	30, // 38: sublet.v1.Sample.handbacks:type_name -> sublet.v1.Handback
-	19, // 39: sublet.v1.Sample.reclaimed_in:type_name -> google.protobuf.Duration
-	19, // 40: sublet.v1.Sample.gpus_reclaimed_in:type_name -> google.protobuf.Duration
+	31, // 38: sublet.v1.Sample.handbacks:type_name -> sublet.v1.Handback
+	20, // 39: sublet.v1.Sample.reclaimed_in:type_name -> google.protobuf.Duration
+	20, // 40: sublet.v1.Sample.gpus_reclaimed_in:type_name -> google.protobuf.Duration
 	2,  // 41: sublet.v1.MemberRecord.newest:type_name -> sublet.v1.Mark
-	27, // 42: sublet.v1.DirectoryRecord.interruption:type_name -> sublet.v1.Interruption
+	28, // 42: sublet.v1.DirectoryRecord.interruption:type_name -> sublet.v1.Interruption
 	43, // [43:43] is the sub-list for method output_type
 	43, // [43:43] is the sub-list for method input_type
 	43, // [43:43] is the sub-list for extension type_name
@@ -2460,7 +2527,7 @@ func file_sublet_v1_member_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_sublet_v1_member_proto_rawDesc), len(file_sublet_v1_member_proto_rawDesc)),
 			NumEnums:      2,
-			NumMessages:   17,
+			NumMessages:   18,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -185,7 +185,9 @@ type Launch struct {
 	Input   Input       `protobuf:"varint,121,opt,name=input,proto3,enum=sublet.v1.Input" json:"input,omitempty"`
 	Window  *WindowSize `protobuf:"bytes,122,opt,name=window,proto3" json:"window,omitempty"`
 	// The start of its command line, for the owner's record of guests. The supervisor does not keep the command itself.
-	Title         string `protobuf:"bytes,160,opt,name=title,proto3" json:"title,omitempty"`
+	Title string `protobuf:"bytes,160,opt,name=title,proto3" json:"title,omitempty"`
+	// For rank 0 of a group: the port at which the ranks meet, which no other guest is given.
+	MasterPort    uint32 `protobuf:"varint,180,opt,name=master_port,json=masterPort,proto3" json:"master_port,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -463,6 +465,13 @@ func (x *Launch) GetTitle() string {
 		return x.Title
 	}
 	return ""
+}
+
+func (x *Launch) GetMasterPort() uint32 {
+	if x != nil {
+		return x.MasterPort
+	}
+	return 0
 }
 
 // Attachment is for a command whose input and output are the agent's, and which lasts no longer than that agent or its guest.
@@ -2443,7 +2452,7 @@ var File_sublet_v1_supervisor_proto protoreflect.FileDescriptor
 
 const file_sublet_v1_supervisor_proto_rawDesc = "" +
 	"\n" +
-	"\x1asublet/v1/supervisor.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x18sublet/v1/document.proto\x1a\x15sublet/v1/input.proto\x1a\x17sublet/v1/process.proto\x1a\x15sublet/v1/reach.proto\x1a\x15sublet/v1/trial.proto\"\xad\b\n" +
+	"\x1asublet/v1/supervisor.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x18sublet/v1/document.proto\x1a\x15sublet/v1/input.proto\x1a\x17sublet/v1/process.proto\x1a\x15sublet/v1/reach.proto\x1a\x15sublet/v1/trial.proto\"\xcf\b\n" +
 	"\x06Launch\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12&\n" +
 	"\x04kind\x18\x02 \x01(\x0e2\x12.sublet.v1.RunKindR\x04kind\x12\x1c\n" +
@@ -2485,7 +2494,9 @@ const file_sublet_v1_supervisor_proto_rawDesc = "" +
 	"\anetwork\x18x \x01(\v2\x12.sublet.v1.NetworkR\anetwork\x12&\n" +
 	"\x05input\x18y \x01(\x0e2\x10.sublet.v1.InputR\x05input\x12-\n" +
 	"\x06window\x18z \x01(\v2\x15.sublet.v1.WindowSizeR\x06window\x12\x15\n" +
-	"\x05title\x18\xa0\x01 \x01(\tR\x05title\"\x84\x01\n" +
+	"\x05title\x18\xa0\x01 \x01(\tR\x05title\x12 \n" +
+	"\vmaster_port\x18\xb4\x01 \x01(\rR\n" +
+	"masterPort\"\x84\x01\n" +
 	"\n" +
 	"Attachment\x12\x14\n" +
 	"\x05guest\x18\x01 \x01(\tR\x05guest\x12\x16\n" +

@@ -231,6 +231,8 @@ var (
 	ErrLost = errors.New("lost its directory")
 	// ErrNoRoom means that a write would pass the owner's floor or cap.
 	ErrNoRoom = errors.New("the disk is short")
+	// ErrPortTaken has a group form again with another port to meet at, which is no failure of the work's.
+	ErrPortTaken = errors.New("could not start, as its group's port is taken")
 	// ErrSetup is the failure of a setup's own command, which fails a whole task.
 	ErrSetup = errors.New("failed in its setup")
 )

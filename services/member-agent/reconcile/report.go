@@ -64,7 +64,7 @@ func (r *Reconciler) report() *pb.Report {
 func (v *View) addEnding(r *pb.Report, bootID string) {
 	f := v.Facts
 	if r.Detail, r.Interrupted = v.Guest.GetDetail(), v.Guest.GetInterrupted() && !f.Failed; f.Failed {
-		r.Detail = v.attempt.failure.Error()
+		r.Detail, r.Interrupted = v.attempt.failure.Error(), errors.Is(v.attempt.failure, ErrPortTaken)
 	}
 	if f.Failed && !errors.Is(v.attempt.failure, ErrSetup) || v.Guest.GetUnstarted() {
 		r.End = pb.End_END_UNSTARTED
@@ -83,7 +83,7 @@ func (v *View) addEnding(r *pb.Report, bootID string) {
 	switch end := v.attempt.ending; {
 	case end != nil:
 		r.Outcome, r.Detail, r.Interrupted = end.Outcome, end.Detail, v.Interrupted
-	case f.Failed && !f.Started && !r.GetLost() && r.GetGoal() == pb.Goal_GOAL_RUN:
+	case f.Failed && !f.Started && !r.GetLost() && !r.GetInterrupted() && r.GetGoal() == pb.Goal_GOAL_RUN:
 		r.Outcome = &pb.Outcome{ExitCode: 1, Unstarted: true, SetupFailed: errors.Is(v.attempt.failure, ErrSetup)}
 	case v.Interrupted && !v.Guest.GetInterrupted():
 		r.Detail, r.Interrupted = "had ended when its machine restarted, but its files may not have reached the disk", true

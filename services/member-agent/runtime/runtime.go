@@ -40,6 +40,7 @@ const (
 type Machine struct {
 	Name       string
 	CPUs       []int
+	PortRange  *pb.PortRange
 	Users      *Users
 	Supervisor *supervisor.Client
 	Enforcer   *enforce.Enforcer
@@ -207,11 +208,11 @@ func (g *Guest) Restore(
 			return "", err
 		}
 	}
-	before := v.LastGuest.GetLaunch().GetPorts()
+	before := g.stillLent(v.LastGuest.GetLaunch().GetPorts())
 	if dump != nil {
 		before = dump.GetPorts()
 	}
-	ports, release, err := g.reservePorts(ctx, v.Spec.GetNeeds().GetPorts(), before)
+	ports, release, err := g.reservePorts(ctx, v.Spec.GetNeeds().GetPorts(), before, masterPort(v.Order))
 	if err != nil {
 		return "", err
 	}
@@ -220,7 +221,7 @@ func (g *Guest) Restore(
 	if err != nil {
 		return "", err
 	}
-	if config != "" {
+	if l.MasterPort = masterPort(v.Order); config != "" {
 		l.Env, l.Masked = append(l.Env, jitVariable+"="+config), append(l.Masked, []byte(config))
 	}
 	if v.Spec.GetBatch().GetStage() == fleet.PlanStage {
