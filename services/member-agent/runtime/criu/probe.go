@@ -103,7 +103,7 @@ func (s *Support) Try(ctx context.Context, prepare func() (*pb.Launch, error)) e
 	switch s.restoring, r.Untried = r, false; {
 	case without != nil:
 		r.Owners, r.Others, r.Lack = false, false, reconcile.Brief(without.Error())
-		r.Fix = "on Linux 6.1 or later, " + howToInstall(osRelease())
+		r.Fix = howToInstall(osRelease())
 	case withSocket == nil:
 		_ = os.WriteFile(passedFile, []byte(s.setting), 0o600) // Then the next start tries again.
 	case r.GetOthers():
@@ -120,7 +120,8 @@ func lackOfRights(c *pb.Confinement) (lack, fix string) {
 	_, errClocks := os.Stat("/proc/self/timens_offsets")
 	switch {
 	case os.Geteuid() != 0:
-		// In a user namespace CRIU moves a plain process, but none that has a DataLoader's workers.
+		// In a user namespace CRIU moves a plain process, but none that has a DataLoader's workers. The kernel asks
+		// for CAP_CHECKPOINT_RESTORE outside that namespace, and a CRIU that has it by setcap may not enter the guest's.
 		return "its agent is not root, and only root may open /proc/PID/map_files, by which CRIU reads shared memory",
 			"join with `sudo sublet join … --install`"
 	case !c.GetNamespaces():

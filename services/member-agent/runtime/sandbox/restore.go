@@ -47,18 +47,19 @@ func callCRIU(
 		return 0, err
 	}
 	defer null.Close()
-	sys := &syscall.SysProcAttr{Setsid: true}
-	if l.GetUid() != 0 {
-		sys.AmbientCaps = capabilities
-	}
-	if int(l.GetUid()) != os.Geteuid() {
-		sys.Credential = &syscall.Credential{Uid: l.GetUid(), Gid: l.GetGid(), Groups: l.GetGroups()}
-	}
 	// The directory of plugins is one that has none: NVIDIA's would make the driver's calls a second time.
 	env := []string{"GOMAXPROCS=2", "PATH=/usr/sbin:/usr/bin:/sbin:/bin", "CRIU_LIBS_DIR=" + Root}
-	return syscall.ForkExec(self, append([]string{"sublet", CRIUArgument}, args...), &syscall.ProcAttr{
-		Dir: "/", Env: env, Sys: sys, Files: append([]uintptr{null.Fd(), stdout.Fd(), null.Fd()}, files...),
-	})
+	child := proc.Child{
+		Program: self, Args: append([]string{"sublet", CRIUArgument}, args...), Env: env,
+		Files: append([]uintptr{null.Fd(), stdout.Fd(), null.Fd()}, files...),
+	}
+	if l.GetUid() != 0 {
+		child.Capabilities = capabilities
+	}
+	if int(l.GetUid()) != os.Geteuid() {
+		child.As = &syscall.Credential{Uid: l.GetUid(), Gid: l.GetGid(), Groups: l.GetGroups()}
+	}
+	return child.Fork()
 }
 
 // awaitCRIU reaps what callCRIU has started.
