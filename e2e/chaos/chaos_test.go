@@ -39,8 +39,8 @@ func TestChaos(t *testing.T) {
 	l.settle(w)
 	l.settle(live)
 	t.Logf("settled %s after the last fault", time.Since(healed).Round(time.Second))
-	// Whatever they have been through, they can still move as processes.
-	l.moveEach(live)
+	amidFaults := len(liveMoves(l.events(), began))
+	l.moveEachLive(live)
 	givenUp := l.checkTasks(w)
 	l.checkTasks(live)
 	// The admin is shown everyone's work.
@@ -54,7 +54,7 @@ func TestChaos(t *testing.T) {
 	for _, violation := range append(v.Violations, alive.Violations...) {
 		t.Error(violation)
 	}
-	if v.Moves == 0 || alive.Moves == 0 || len(w.accepted) == 0 {
+	if v.Moves == 0 || amidFaults < int(*duration/time.Minute) || len(w.accepted) == 0 {
 		t.Error("the fleet did too little for the run to show anything")
 	}
 	t.Logf("seed %d, %s: %d faults; %d moves done and %d reverted; "+
@@ -62,8 +62,8 @@ func TestChaos(t *testing.T) {
 		*seed, healed.Sub(began).Round(time.Second), len(faults), v.Moves, v.Reverts, len(w.accepted), givenUp, v.Starts)
 	t.Logf("%d records saved; %d stayed on lost members, which %d guests left; %d on the targets of reverted moves",
 		v.Saved, v.OnLostMembers, v.Losses, v.OnRevertedTargets)
-	t.Logf("%d of the moves were live; work with no mode started %d times, and saved %d records",
-		alive.Moves, alive.Starts, alive.Saved)
+	t.Logf("%d of the moves were live, %d of them amid the faults; work with no mode started %d times, "+
+		"and saved %d records", alive.Moves, amidFaults, alive.Starts, alive.Saved)
 	l.checkAtRest(before, events)
 }
 
@@ -86,6 +86,26 @@ func (l *lab) moveEach(w *workload) {
 		})
 	}
 	l.settle(w)
+}
+
+// moveEachLive holds that, whatever they have been through, the programs can still move as processes.
+func (l *lab) moveEachLive(w *workload) {
+	since := time.Now()
+	l.await("each program to move live", func() bool {
+		l.moveEach(w)
+		moved := liveMoves(l.events(), since)
+		return !slices.ContainsFunc(w.programs, func(name string) bool { return !slices.Contains(moved, name) })
+	})
+}
+
+// liveMoves names the work of each that was done after some time.
+func liveMoves(events []*pb.Event, since time.Time) (names []string) {
+	for _, e := range events {
+		if e.GetKind() == "move.done" && e.GetMove().GetHow() == pb.How_HOW_PROCESS && e.GetAt().AsTime().After(since) {
+			names = append(names, e.GetName())
+		}
+	}
+	return names
 }
 
 func steady(placements []*pb.PlacementView) bool {

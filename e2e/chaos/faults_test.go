@@ -165,9 +165,9 @@ func freezeService(m *machine, f fault) func() {
 
 func sleep(m *machine, _ fault) func() {
 	m.plug(false)
-	m.signalAll(syscall.SIGSTOP)
+	wake := m.suspend()
 	return func() {
-		m.signalAll(syscall.SIGCONT)
+		wake()
 		m.plug(true)
 	}
 }

@@ -9,6 +9,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 	"syscall"
@@ -17,6 +18,9 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/sublet/sublet/e2e/harness"
+	"github.com/sublet/sublet/internal/content"
+	"github.com/sublet/sublet/services/member-agent/runtime/proc"
+	"github.com/sublet/sublet/services/member-agent/runtime/sandbox"
 )
 
 const diskSize = "size=1g"
@@ -134,13 +138,30 @@ func (s *service) supervise() {
 }
 
 // processes lists all that runs on the machine: services, the keeper and guests.
-func (m *machine) processes() (pids []int) {
+func (m *machine) processes() []int { return append(m.unconfined(), m.confined()...) }
+
+func (m *machine) unconfined() []int {
 	network, err := os.Stat(m.network)
 	m.must(err)
-	paths, _ := filepath.Glob("/proc/[0-9]*/ns/net") // The pattern is sound.
-	for _, path := range paths {
-		if info, err := os.Stat(path); err == nil && os.SameFile(info, network) {
-			pid, _ := strconv.Atoi(strings.Split(path, "/")[2])
+	return processesWith("ns/net", func(info os.FileInfo) bool { return os.SameFile(info, network) })
+}
+
+// confined lists the guests that have networks of their own. They are known by the disk that their directory is on.
+func (m *machine) confined() []int {
+	disk, err := os.Stat(m.home)
+	m.must(err)
+	pids, others := processesWith("root"+sandbox.WorkPath, func(info os.FileInfo) bool {
+		return content.IDOf(info).Device == content.IDOf(disk).Device
+	}), m.unconfined()
+	return slices.DeleteFunc(pids, func(pid int) bool { return slices.Contains(others, pid) })
+}
+
+// processesWith lists those whose directory in /proc has a file that passes.
+func processesWith(name string, passes func(os.FileInfo) bool) (pids []int) {
+	dirs, _ := filepath.Glob("/proc/[0-9]*") // The pattern is sound.
+	for _, dir := range dirs {
+		if info, err := os.Stat(filepath.Join(dir, name)); err == nil && passes(info) {
+			pid, _ := strconv.Atoi(filepath.Base(dir))
 			pids = append(pids, pid)
 		}
 	}
@@ -158,17 +179,46 @@ func (m *machine) keeper() int {
 	return 0
 }
 
-// signalAll goes round until it finds no process that has not had the signal.
-func (m *machine) signalAll(signal syscall.Signal) {
-	for done, more := map[int]bool{}, true; more; {
+func (m *machine) signalAll(signal syscall.Signal) { signalEach(m.processes, signal) }
+
+// signalEach goes round until it finds no process that has not had the signal, and returns them all.
+func signalEach(find func() []int, signal syscall.Signal) (done []int) {
+	for more := true; more; {
 		more = false
-		for _, pid := range m.processes() {
-			if !done[pid] {
-				done[pid], more = true, true
+		for _, pid := range find() {
+			if !slices.Contains(done, pid) {
+				done, more = append(done, pid), true
 				_ = syscall.Kill(pid, signal) // It has ended already.
 			}
 		}
 	}
+	return done
+}
+
+// suspend stops all that runs on the machine. A live process that sublet holds still is left alone, since waking it
+// would be the test's own doing.
+func (m *machine) suspend() (wake func()) {
+	stopped := signalEach(m.unconfined, syscall.SIGSTOP)
+	m.await("the keeper of "+m.name+" to stop", func() bool { return m.keeper() == 0 || proc.Frozen(m.keeper()) })
+	guests := signalEach(func() []int { return slices.DeleteFunc(m.confined(), heldStill) }, syscall.SIGSTOP)
+	return func() {
+		// The keeper comes last, or a guest that it has just held still might be woken.
+		for _, pid := range append(guests, stopped...) {
+			_ = syscall.Kill(pid, syscall.SIGCONT) // It has ended.
+		}
+	}
+}
+
+// heldStill is also true of a process that CRIU has hold of, or that has yet to act on a SIGSTOP.
+func heldStill(pid int) bool {
+	threads, _ := filepath.Glob(fmt.Sprintf("/proc/%d/task/*", pid)) // The pattern is sound.
+	return slices.ContainsFunc(threads, func(thread string) bool {
+		id, _ := strconv.Atoi(filepath.Base(thread))
+		status := proc.Status(id)
+		pending, _ := strconv.ParseUint(strings.Join(status["ShdPnd"], ""), 16, 64) // It has ended.
+		return slices.Contains(status["State"], "T") || !slices.Contains(status["TracerPid"], "0") ||
+			pending&(1<<(syscall.SIGSTOP-1)) != 0
+	})
 }
 
 func (m *machine) diskUsed() uint64 {

@@ -29,17 +29,19 @@ const mib = float64(units.MiB)
 // measure takes the figures of a fleet that has no work. Servers have more slack: which of them leads a store,
 // or has a client, changes.
 func (l *lab) measure() sizes {
+	const onServers = "all servers' goroutines"
 	all := sizes{}
 	for _, s := range l.services() {
 		figures, slack := s.scrape(), 1.0
 		if s.role != "agent" {
+			// A leader has a goroutine for each kind of request, which a standby lacks. One of them leads both before and
+			// after, though not the same one, so it is their sum that must stay.
 			slack = 10
+			all[onServers] = size{all[onServers].value + figures["go_goroutines"], 60}
 		} else {
 			// One looks after each directory that is kept for its day.
-			figures["go_goroutines"] -= float64(len(s.orphans()))
+			all[s.String()+" goroutines"] = size{figures["go_goroutines"] - float64(len(s.orphans())), 6}
 		}
-		// A standby that takes over gains about 70, most of them one for each request that it answers.
-		all[s.String()+" goroutines"] = size{figures["go_goroutines"], 6 + 10*(slack-1)}
 		all[s.String()+" descriptors"] = size{figures["process_open_fds"], 3 * slack}
 		all[s.String()+" heap MiB"] = size{figures["go_gc_heap_live_bytes"] / mib, 6 * slack}
 	}

@@ -3,14 +3,18 @@ package audit
 import (
 	"fmt"
 	"slices"
+	"time"
 
 	"github.com/sublet/sublet/e2e/chaos/journal"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
+// longestStill outlasts any run of faults that keeps work from being placed again.
+const longestStill = 3 * time.Minute
+
 // Live checks exclusive work that moves as a process, whose notes do not say where it is. Each record must follow the
 // one before. Two copies at once would break that at every record, and only a setback that the fleet has told of may
-// break it once. Nor may a live move start the command again.
+// break it once. Nor may a live move start the command again, or leave it frozen.
 func Live(notes []journal.Note, events []*pb.Event) (v Verdict) {
 	byName := map[string][]journal.Note{}
 	for _, n := range notes {
@@ -30,6 +34,11 @@ func Live(notes []journal.Note, events []*pb.Event) (v Verdict) {
 			case e.GetKind() == "move.done" && move.GetHow() == pb.How_HOW_PROCESS:
 				v.Moves++
 				v.checkNoStart(notes, move)
+			}
+		}
+		for i, n := range notes[1:] {
+			if still := n.At.Sub(notes[i].At); still > longestStill {
+				v.Violations = append(v.Violations, fmt.Sprintf("%s stood still for %s, after %s", name, still, notes[i]))
 			}
 		}
 		if breaks := v.follow(notes); len(breaks) > setbacks {
