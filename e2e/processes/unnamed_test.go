@@ -120,6 +120,19 @@ func TestAFailedRestoreEndsWithTheStopSignalAtTheSource(t *testing.T) {
 	l.alice.contains(l.alice.move("asked", "m1", pb.How_HOW_STATE).GetOutcome(), "could not be dumped")
 }
 
+func TestFilesThatItHasClosedInHomeAreThereAfterAMove(t *testing.T) {
+	l, _ := newLab(t, 2)
+	// After this read, most file systems would note no other for a day.
+	l.alice.Run("run", "--on", "m1", "--", "sh", "-c", "echo cached > ~/cache; sleep 0.1; cat ~/cache")
+	l.admin.Run("cordon", "m2")
+	l.alice.start("user", "--", "sh", "-c", `cat ~/cache; mkdir ~/new; echo made > ~/new/file; `+stepper+
+		`; echo found $(cat ~/cache ~/new/file)`)
+	l.admin.Run("uncordon", "m2")
+	l.alice.move("user", "m2", pb.How_HOW_PROCESS)
+	l.alice.finish("user")
+	l.alice.contains(l.alice.Run("logs", "user"), "found cached made")
+}
+
 func TestAnotherGuestsFileInHomeIsNotReplaced(t *testing.T) {
 	l, _ := newLab(t, 2)
 	member := l.alice.start("opener", "--", "sh", "-c", `echo mine >> ~/file; exec 3<~/file; `+saver)

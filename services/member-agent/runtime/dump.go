@@ -78,22 +78,15 @@ func (g *Guest) Dump(ctx context.Context, v reconcile.View) error {
 	if err := g.obstacle(ctx, v, pids); err != nil {
 		return err
 	}
-	var follow func(string, <-chan struct{})
+	var follow func(<-chan struct{})
 	if v.Order.GetGoal() == pb.Goal_GOAL_STOP && v.Order.GetReader() != "" {
-		follow = func(pattern string, written <-chan struct{}) { g.Dir.PublishDump(ctx, pattern, written) }
-		// Beside a pre-dump, what has changed is on the disk twice for a moment.
-		if g.Dir.Member.Disk.Room(2*proc.Memory(pids, 0)) != nil {
-			err = g.Dir.Dump.Outdate()
-		}
-	}
-	if err != nil {
-		return err
+		follow = func(written <-chan struct{}) { g.Dir.PublishDump(ctx, written) }
 	}
 	return g.Dir.Dump.Dump(v.LastGuest, pids, follow)
 }
 
-// PreDump declines a guest that has much on a card, in shared memory or in temporary files. Only a dump can read those,
-// and standing still for one costs less than sending them in the gap.
+// PreDump declines a guest that has much on a card, in shared memory, in temporary files or in HOME. Only a dump reads
+// those, and standing still for one costs less than sending them in the gap.
 func (g *Guest) PreDump(ctx context.Context, v reconcile.View) error {
 	run := v.LastGuest
 	pids, err := g.Processes(run)
@@ -104,7 +97,7 @@ func (g *Guest) PreDump(ctx context.Context, v reconcile.View) error {
 		return errors.New("too much of it is not in its own memory")
 	}
 	size := proc.Memory(pids, 0)
-	if err := g.Dir.Member.Disk.Room(3 * size); err != nil {
+	if err := g.Dir.Member.Disk.Room(2 * size); err != nil {
 		return err
 	}
 	return g.Dir.Dump.PreDump(ctx, run, pids, size)
@@ -113,6 +106,7 @@ func (g *Guest) PreDump(ctx context.Context, v reconcile.View) error {
 // beyondPreDump stops counting once it is past mostInGap.
 func beyondPreDump(run *pb.Run, pids []int) uint64 {
 	total, _ := proc.SharedFiles(pids)
+	total += homeBytes(run)
 	for _, pid := range pids {
 		if process, err := procfs.NewProc(pid); err == nil {
 			status, _ := process.NewStatus() // It has ended.

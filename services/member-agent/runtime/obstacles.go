@@ -7,16 +7,19 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
+	"time"
 
 	"github.com/sublet/sublet/internal/core/fleet"
+	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/member-agent/reconcile"
 	"github.com/sublet/sublet/services/member-agent/rewind"
+	"github.com/sublet/sublet/services/member-agent/runtime/held"
 	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 )
 
 // obstacle says what about its files keeps a guest that stands still from being dumped. It reads after "as".
 func (g *Guest) obstacle(ctx context.Context, v reconcile.View, pids []int) error {
-	size := proc.Memory(pids, 0)
+	size := proc.Memory(pids, 0) + homeBytes(v.LastGuest)
 	eachFile(v.LastGuest.GetLaunch().GetPortable().GetTmp(), func(_ string, info fs.FileInfo) {
 		size += uint64(info.Size())
 	})
@@ -33,6 +36,13 @@ func (g *Guest) obstacle(ctx context.Context, v reconcile.View, pids []int) erro
 		}
 	}
 	return nil
+}
+
+// homeBytes is about how much of HOME a dump would hold.
+func homeBytes(run *pb.Run) uint64 {
+	l := run.GetLaunch()
+	home := held.Home{Dirs: []string{l.GetPortable().GetHome(), l.GetView().GetUserHome()}}
+	return home.Size(time.Unix(0, run.GetStartedUnix()))
 }
 
 // eachFile leaves out what cannot be read.

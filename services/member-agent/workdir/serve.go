@@ -19,6 +19,7 @@ import (
 	"github.com/sublet/sublet/internal/tracing"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/member-agent/reconcile"
+	"github.com/sublet/sublet/services/member-agent/runtime/criu"
 )
 
 // scanAnswerWithin is how long a caller is kept waiting before it is told to ask again.
@@ -99,8 +100,8 @@ func traceScan(
 }
 
 // PublishDump lets a move's target fetch a dump while it is being written, which it is until written is closed.
-func (d *Dir) PublishDump(ctx context.Context, pattern string, written <-chan struct{}) {
-	_ = d.Dump.Tree.Follow(ctx, pattern, written, d.dumping.Store) // Then the final scan reads it all.
+func (d *Dir) PublishDump(ctx context.Context, written <-chan struct{}) {
+	_ = d.Dump.Tree.Follow(ctx, criu.Memory, written, d.dumping.Store) // Then the final scan reads it all.
 	d.dumping.Store(nil)
 }
 

@@ -55,8 +55,6 @@ func (d *Dir) Adapt(l *pb.Launch) (string, error) {
 
 func adaptFile(from, to string, l *pb.Launch, dump *pb.Image) error {
 	switch kind := strings.TrimRight(strings.TrimSuffix(filepath.Base(from), ".img"), "0123456789"); {
-	case kind == changedPrefix+"pages-":
-		return os.Link(from, filepath.Join(filepath.Dir(to), strings.TrimPrefix(filepath.Base(to), changedPrefix)))
 	case kind == parentPrefix+"pages-" || kind == parentPrefix+"pagemap-":
 		parent := filepath.Join(filepath.Dir(to), "parent")
 		return cmp.Or(os.MkdirAll(parent, 0o700), os.Chmod(parent, 0o755),

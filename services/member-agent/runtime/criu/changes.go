@@ -9,6 +9,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"io"
 	"os"
 	"path/filepath"
 	"sort"
@@ -17,8 +18,6 @@ import (
 )
 
 const (
-	// changedPrefix starts the name of a file of pages that has only those which differ from the pre-dump's.
-	changedPrefix = "changed-"
 	// The flags of an entry of CRIU's pagemap.
 	pageInParent, pagePresent = 1, 4
 	// blockBytes are compared as one, which bounds the number of entries.
@@ -61,85 +60,71 @@ func readPagemap(path string) (pagesID uint32, entries []*pagemap.PagemapEntry, 
 	}
 }
 
-// keepChanges takes out of a process's dump the pages that its pre-dump has alike, and has its pagemap refer to those.
-func keepChanges(dir string, pid int32, before []extent) error {
-	mapPath := filepath.Join(dir, fmt.Sprintf("pagemap-%d.img", pid))
-	id, entries, err := readPagemap(mapPath)
-	if len(before) == 0 || errors.Is(err, os.ErrNotExist) {
-		return nil // It has ended since.
-	} else if err != nil {
-		return err
-	}
-	name := fmt.Sprintf("pages-%d.img", id)
-	all, err := os.Open(filepath.Join(dir, name))
-	if err != nil {
-		return err
-	}
-	// Once it has no name, closing it frees its pages, and nothing need wait for that.
-	defer func() { go func() { _ = all.Close() }() }()
-	if !inPlainOrder(all, entries) {
-		return nil
-	}
-	parent, err := os.Open(filepath.Join(dir, parentPages(pid)))
-	if err != nil {
-		return err
-	}
-	defer parent.Close()
-	changed, err := createImage(filepath.Join(dir, changedPrefix+name))
-	if err != nil {
-		return err
-	}
-	entries, err = subtract(entries, all, parent, before, changed)
-	if err = errors.Join(err, changed.Close()); err == nil {
-		err = cmp.Or(os.Remove(mapPath), os.Remove(all.Name()))
-	}
-	if err != nil {
-		return err
-	}
-	return writePagemap(mapPath, id, entries)
+// changes writes the image of one process's memory, or of one piece of shared memory. For a block that the pre-dump
+// has alike, its pagemap refers to that.
+type changes struct {
+	pagemap string
+	id      uint32
+	entries []*pagemap.PagemapEntry
+	// parent has the pages of the extents in before. It is nil if there are none.
+	pages, parent *os.File
+	before        []extent
+	now, then     []byte
 }
 
-// inPlainOrder is false if CRIU has been set up to leave pages out or to compress them. Such a dump is sent as it is.
-func inPlainOrder(pages *os.File, entries []*pagemap.PagemapEntry) bool {
-	var total uint64
-	for _, e := range entries {
-		if total += sizeOf(e); e.GetFlags()&pagePresent == 0 || e.GetBlocks() != nil {
-			return false
-		}
+func newChanges(dir, pagemapName string, id uint32) (*changes, error) {
+	c := &changes{
+		pagemap: filepath.Join(dir, pagemapName), id: id, now: make([]byte, blockBytes), then: make([]byte, blockBytes),
 	}
-	info, err := pages.Stat()
-	return err == nil && uint64(info.Size()) == total
+	parentID, entries, err := readPagemap(filepath.Join(dir, parentPrefix+pagemapName))
+	if err == nil {
+		c.parent, err = os.Open(filepath.Join(dir, parentPages(int32(parentID))))
+	} else if errors.Is(err, os.ErrNotExist) {
+		err = nil // It has been started since, or is shared.
+	}
+	if err != nil {
+		return nil, err
+	}
+	var offset uint64
+	for _, e := range entries {
+		c.before = append(c.before, extent{e.GetVaddr(), sizeOf(e), offset})
+		offset += sizeOf(e)
+	}
+	c.pages, err = createImage(filepath.Join(dir, fmt.Sprintf("pages-%d.img", id)))
+	return c, err
 }
 
-func subtract(
-	entries []*pagemap.PagemapEntry, all, parent *os.File, before []extent, changed *os.File,
-) (kept []*pagemap.PagemapEntry, err error) {
-	now, then, offset := make([]byte, blockBytes), make([]byte, blockBytes), uint64(0)
-	for _, e := range entries {
-		first := len(kept)
-		for at, end := e.GetVaddr(), e.GetVaddr()+sizeOf(e); at < end; {
-			size, from, copied := nextBlock(before, at, end)
-			_, err = all.ReadAt(now[:size], int64(offset))
-			if err == nil && copied {
-				_, err = parent.ReadAt(then[:size], int64(from))
-			}
-			flags := uint32(pageInParent)
-			if err == nil && (!copied || !bytes.Equal(now[:size], then[:size])) {
-				flags = e.GetFlags()
-				_, err = changed.Write(now[:size])
-			}
-			if err != nil {
-				return nil, err
-			}
-			if last := len(kept) - 1; last >= first && kept[last].GetFlags() == flags {
-				kept[last] = pagemapEntry(kept[last].GetVaddr(), sizeOf(kept[last])+size, flags)
-			} else {
-				kept = append(kept, pagemapEntry(at, size, flags))
-			}
-			at, offset = at+size, offset+size
+// add reads so many bytes of memory, which lie at an address.
+func (c *changes) add(address, length uint64, presentFlags uint32, memory io.Reader) error {
+	first := len(c.entries)
+	for at, end := address, address+length; at < end; {
+		size, from, copied := nextBlock(c.before, at, end)
+		now, then := c.now[:size], c.then[:size]
+		_, err := io.ReadFull(memory, now)
+		if err == nil && copied {
+			_, err = c.parent.ReadAt(then, int64(from))
 		}
+		flags := uint32(pageInParent)
+		if err == nil && (!copied || !bytes.Equal(now, then)) {
+			flags = presentFlags
+			_, err = c.pages.Write(now)
+		}
+		if err != nil {
+			return err
+		}
+		if last := len(c.entries) - 1; last >= first && c.entries[last].GetFlags() == flags {
+			c.entries[last] = pagemapEntry(c.entries[last].GetVaddr(), sizeOf(c.entries[last])+size, flags)
+		} else {
+			c.entries = append(c.entries, pagemapEntry(at, size, flags))
+		}
+		at += size
 	}
-	return kept, nil
+	return nil
+}
+
+func (c *changes) finish() error {
+	defer c.parent.Close()
+	return cmp.Or(c.pages.Close(), writePagemap(c.pagemap, c.id, c.entries))
 }
 
 // nextBlock returns the size of the block at an address, which is wholly in the pre-dump or not at all, and where.

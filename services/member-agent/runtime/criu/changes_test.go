@@ -4,7 +4,9 @@ package criu
 
 import (
 	"bytes"
+	"encoding/binary"
 	"errors"
+	"io"
 	"maps"
 	"math/rand/v2"
 	"os"
@@ -34,6 +36,27 @@ func (m memory) image() (pages []byte, extents []extent) {
 	return pages, extents
 }
 
+// dumpStream is what CRIU sends for process 301. From 4.2 on, its requests are wide.
+func dumpStream(pages []byte, extents []extent, wide bool) *bytes.Buffer {
+	var stream []byte
+	send := func(command uint32, address, size uint64) {
+		order := binary.NativeEndian
+		if stream = order.AppendUint32(stream, command); wide {
+			stream = order.AppendUint64(append(stream, "junk"...), size/pageBytes)
+		} else {
+			stream = order.AppendUint32(stream, uint32(size/pageBytes))
+		}
+		stream = order.AppendUint64(order.AppendUint64(stream, address), 301<<8|ofProcess)
+	}
+	send(openImage, 0, 0)
+	for _, e := range extents {
+		send(addPages|pagePresent<<16, e.address, e.bytes)
+		stream = append(stream, pages[e.offset:][:e.bytes]...)
+	}
+	send(closeSocket, 0, 0)
+	return bytes.NewBuffer(stream)
+}
+
 func TestChangesAndThePreDumpMakeUpTheDump(t *testing.T) {
 	for seed := range uint64(20) {
 		random, before, dir := rand.New(rand.NewPCG(seed, 1)), memory{}, t.TempDir()
@@ -51,14 +74,17 @@ func TestChangesAndThePreDumpMakeUpTheDump(t *testing.T) {
 		parent, copied := before.image()
 		all, extents := now.image()
 		var entries []*pagemap.PagemapEntry
-		for _, e := range extents {
+		for _, e := range copied {
 			entries = append(entries, pagemapEntry(e.address, e.bytes, pagePresent))
 		}
+		server := pageServer{dir: dir, stream: struct {
+			io.Reader
+			io.Writer
+		}{dumpStream(all, extents, seed%2 == 0), io.Discard}}
 		errs := errors.Join(os.WriteFile(filepath.Join(dir, parentPages(301)), parent, 0o600),
-			os.WriteFile(dir+"/pages-2.img", all, 0o600), writePagemap(dir+"/pagemap-301.img", 2, entries),
-			keepChanges(dir, 301, copied))
+			writePagemap(dir+"/parent-pagemap-301.img", 301, entries), server.serve())
 		_, entries, errMap := readPagemap(dir + "/pagemap-301.img")
-		changed, err := os.ReadFile(dir + "/changed-pages-2.img")
+		changed, err := os.ReadFile(dir + "/pages-1.img")
 		if err = errors.Join(errs, errMap, err); err != nil || len(changed) > edits*blockBytes {
 			t.Fatalf("seed %d: %d bytes were kept (%v)", seed, len(changed), err)
 		}

@@ -40,11 +40,12 @@ const (
 // scratch are the directories that travel in a dump, by the name of their archive.
 var scratch = map[string]string{"tmp.tar": sandbox.TmpPath, "shm.tar": sandbox.ShmPath}
 
-// homeArchive has the files that the guest has open in its HOME.
+// homeArchive has the files that the guest has used in its HOME.
 const homeArchive = "home.tar"
 
 var guestHome = held.Home{
-	Dirs:     []string{sandbox.HomePath, sandbox.UserHomePath, sandbox.ImageRoot + sandbox.HomePath},
+	Dirs:     []string{sandbox.HomePath, sandbox.UserHomePath},
+	Image:    sandbox.ImageRoot,
 	Versions: sandbox.ShmPath + "/.sublet-home",
 }
 
@@ -76,10 +77,8 @@ func Main(args []string) error {
 }
 
 func dump(pid int32) error {
-	err := call((*criu.Criu).Dump, &rpc.CriuOpts{
-		ImagesDirFd: new(int32(firstFD)), Pid: &pid, LeaveStopped: new(true), LinkRemap: new(true),
-		GhostLimit: new(uint32(maxDeletedFile)),
-	})
+	into := fmt.Sprint("/proc/self/fd/", firstFD)
+	err := dumpProcesses(pid, into)
 	// CRIU gives an open file that has lost one of its names another, which only the dump needs.
 	// Python's semaphores are such files.
 	defer func() {
@@ -93,15 +92,34 @@ func dump(pid int32) error {
 	}
 	for archive, dir := range scratch {
 		if names := ownEntries(dir); len(names) > 0 {
-			create := []string{
-				"--create", "--sparse", "--format=posix", fmt.Sprintf("--file=/proc/self/fd/%d/%s", firstFD, archive),
-			}
+			create := []string{"--create", "--sparse", "--format=posix", "--file=" + filepath.Join(into, archive)}
 			if err := tar(dir, append(create, names...)...); err != nil {
 				return err
 			}
 		}
 	}
-	return guestHome.Pack(fmt.Sprintf("/proc/self/fd/%d/%s", firstFD, homeArchive))
+	// A sandbox makes this directory before anything runs in it, and nothing can change it afterwards.
+	made, err := os.Stat(sandbox.Root)
+	if err != nil {
+		return err
+	}
+	return guestHome.Pack(filepath.Join(into, homeArchive), made.ModTime())
+}
+
+func dumpProcesses(pid int32, into string) error {
+	opts := &rpc.CriuOpts{
+		ImagesDirFd: new(int32(firstFD)), Pid: &pid, LeaveStopped: new(true), LinkRemap: new(true),
+		GhostLimit: new(uint32(maxDeletedFile)),
+	}
+	if preDump, _ := filepath.Glob(filepath.Join(into, parentPrefix+Memory)); len(preDump) == 0 { // The pattern is sound.
+		return call((*criu.Criu).Dump, opts)
+	}
+	wait, err := streamPages(into, opts)
+	if err != nil {
+		return err
+	}
+	err = call((*criu.Criu).Dump, opts)
+	return cmp.Or(wait(), err)
 }
 
 // ownEntries leaves out what a sandbox has made to mount things on.

@@ -36,8 +36,8 @@ type Dir struct {
 	top string
 	// Tree is the part that travels.
 	Tree *content.Tree
-	// preDump is set from a PreDump until the files are next replaced. No other agent's is built on.
-	preDump atomic.Pointer[preDump]
+	// preDumped is set from a PreDump until the files are next replaced. No other agent's is built on.
+	preDumped atomic.Bool
 }
 
 // At returns the Dir with this path.
@@ -74,7 +74,7 @@ func (d *Dir) MarkCurrent() error {
 
 // Outdate must be called before anything runs in the working directory.
 func (d *Dir) Outdate() error {
-	d.preDump.Store(nil)
+	d.preDumped.Store(false)
 	stamp, err := os.ReadFile(d.stamp())
 	if errors.Is(err, os.ErrNotExist) {
 		return nil

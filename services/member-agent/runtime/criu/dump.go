@@ -22,14 +22,13 @@ import (
 	"github.com/sublet/sublet/services/member-agent/runtime/sandbox"
 )
 
-// Memory matches the files that hold nearly all of a dump. CRIU only ever adds to their ends.
+// Memory matches the files that hold nearly all of a dump. They only ever grow at their ends.
 const Memory = "pages-*.img"
 
 // Dump replaces the dump with one of a portable run whose processes, which are these, stand still.
 // It leaves them so. Its errors read after "as". follow, if given, runs beside it from when the last dump is gone,
-// and must return soon after written is closed. It is told which files will hold the memory that a move's target lacks.
-// Only such a dump builds on a pre-dump.
-func (d *Dir) Dump(run *pb.Run, pids []int, follow func(pattern string, written <-chan struct{})) error {
+// and must return soon after written is closed. Only such a dump builds on a pre-dump.
+func (d *Dir) Dump(run *pb.Run, pids []int, follow func(written <-chan struct{})) error {
 	pids = guestsOf(run, pids)
 	if err := Obstacle(run, pids); err != nil {
 		return err
@@ -42,10 +41,9 @@ func (d *Dir) Dump(run *pb.Run, pids []int, follow func(pattern string, written 
 		return err
 	}
 	defer dir.Close()
-	l, pattern := run.GetLaunch(), Memory
-	var before preDump
-	if copied := d.preDump.Swap(nil); copied != nil && follow != nil {
-		before, pattern, err = *copied, changedPrefix+Memory, os.Remove(filepath.Join(d.files(), descriptionFile))
+	l := run.GetLaunch()
+	if d.preDumped.Swap(false) && follow != nil {
+		err = os.Remove(filepath.Join(d.files(), descriptionFile))
 	} else {
 		err = d.clear()
 	}
@@ -55,14 +53,14 @@ func (d *Dir) Dump(run *pb.Run, pids []int, follow func(pattern string, written 
 	written := make(chan struct{})
 	var following sync.WaitGroup
 	if follow != nil {
-		following.Go(func() { follow(pattern, written) })
+		following.Go(func() { follow(written) })
 	}
 	dump, err := describe(run, pids)
 	if err == nil {
 		err = dumpInto(dir, run)
 	}
 	if err == nil {
-		err = d.finish(dump, before)
+		err = d.finish(dump)
 	}
 	close(written)
 	following.Wait()
@@ -131,7 +129,7 @@ func describe(run *pb.Run, pids []int) (*pb.Image, error) {
 }
 
 // finish takes the files from the guest's uid, and adds the description, without which they are no dump.
-func (d *Dir) finish(dump *pb.Image, before preDump) error {
+func (d *Dir) finish(dump *pb.Image) error {
 	entries, err := os.ReadDir(d.files())
 	for _, entry := range entries {
 		if !entry.Type().IsRegular() {
@@ -140,11 +138,6 @@ func (d *Dir) finish(dump *pb.Image, before preDump) error {
 		// A pre-dump's files are root's already, and would be read again if their stamps changed.
 		if name := filepath.Join(d.files(), entry.Name()); !strings.HasPrefix(entry.Name(), parentPrefix) {
 			err = errors.Join(err, os.Lchown(name, 0, 0), os.Chmod(name, 0o644))
-		}
-	}
-	for pid, extents := range before {
-		if err == nil {
-			err = keepChanges(d.files(), pid, extents)
 		}
 	}
 	if err != nil {

@@ -38,9 +38,6 @@ var pageBytes = uint64(os.Getpagesize())
 // extent is a range of a process's addresses, and its offset in a file of pages.
 type extent struct{ address, bytes, offset uint64 }
 
-// preDump has the extents that were copied, in order, by process id in the guest.
-type preDump map[int32][]extent
-
 func parentPages(pid int32) string { return fmt.Sprintf("%spages-%d.img", parentPrefix, pid) }
 
 // PreDump replaces the dump with at most so many bytes of a running guest's memory, and the list of its libraries.
@@ -51,11 +48,11 @@ func (d *Dir) PreDump(ctx context.Context, run *pb.Run, pids []int, most uint64)
 		return err
 	}
 	return d.locked(func() error {
-		err, copied, l := d.clear(), preDump{}, run.GetLaunch()
+		err, copied, l := d.clear(), map[int32]bool{}, run.GetLaunch()
 		c := copier{ctx: ctx, tag: proc.Tag(run.GetTag()), left: most, widest: sparseBeyond * most}
 		for _, pid := range pids {
-			if inner := proc.InnerID(pid); err == nil && copied[inner] == nil {
-				copied[inner], err = c.copyProcess(d.files(), pid, inner)
+			if inner := proc.InnerID(pid); err == nil && !copied[inner] {
+				copied[inner], err = true, c.copyProcess(d.files(), pid, inner)
 			}
 		}
 		if err == nil {
@@ -71,7 +68,7 @@ func (d *Dir) PreDump(ctx context.Context, run *pb.Run, pids []int, most uint64)
 		if err != nil {
 			return errors.Join(err, d.clear())
 		}
-		d.preDump.Store(&copied)
+		d.preDumped.Store(true)
 		return nil
 	})
 }
@@ -89,7 +86,7 @@ type copier struct {
 }
 
 // copyProcess passes over whatever cannot be read, which has ended or been unmapped meanwhile.
-func (c *copier) copyProcess(dir string, pid int, inner int32) ([]extent, error) {
+func (c *copier) copyProcess(dir string, pid int, inner int32) error {
 	var errMemory, errTable, err error
 	c.memory, errMemory = os.Open(fmt.Sprintf("/proc/%d/mem", pid))
 	defer c.memory.Close()
@@ -97,10 +94,10 @@ func (c *copier) copyProcess(dir string, pid int, inner int32) ([]extent, error)
 	defer c.table.Close()
 	// The files stay with the process that they were opened on, so this shows that the id has not gone to another.
 	if cmp.Or(errMemory, errTable) != nil || proc.TagOf(pid) != c.tag {
-		return nil, nil
+		return nil
 	}
 	if c.pages, err = createImage(filepath.Join(dir, parentPages(inner))); err != nil {
-		return nil, err
+		return err
 	}
 	c.extents, c.written = nil, 0
 	buffer := make([]byte, pagesAtOnce*pageBytes)
@@ -110,14 +107,14 @@ func (c *copier) copyProcess(dir string, pid int, inner int32) ([]extent, error)
 		}
 	}
 	if err = errors.Join(err, c.pages.Close()); err != nil {
-		return nil, err
+		return err
 	}
 	var entries []*pagemap.PagemapEntry
 	for _, e := range c.extents {
 		entries = append(entries, pagemapEntry(e.address, e.bytes, pagePresent))
 	}
 	name := fmt.Sprintf("%spagemap-%d.img", parentPrefix, inner)
-	return c.extents, writePagemap(filepath.Join(dir, name), uint32(inner), entries)
+	return writePagemap(filepath.Join(dir, name), uint32(inner), entries)
 }
 
 // copyMapping takes the pages that are in memory and are the process's own. Reading any other would bring it in.

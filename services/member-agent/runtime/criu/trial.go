@@ -76,7 +76,7 @@ func trialDump(ctx context.Context, d *Dir, l *pb.Launch, listens bool) error {
 	if err := d.PreDump(ctx, run, []int{guest}, trialMemory); err != nil {
 		return err
 	}
-	return d.Dump(run, []int{guest}, func(string, <-chan struct{}) {})
+	return d.Dump(run, []int{guest}, func(<-chan struct{}) {})
 }
 
 func trialRestore(ctx context.Context, d *Dir, l *pb.Launch) (err error) {

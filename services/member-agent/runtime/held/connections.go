@@ -1,7 +1,7 @@
 //go:build linux
 
 // Package held carries what a process holds and CRIU alone would not bring to another member: its TCP connections, the
-// inodes by which SQLite knows its databases, and the files that it has open in HOME.
+// inodes by which SQLite knows its databases, and the files that it has used in HOME.
 //
 // Each has two halves. One reads a guest that stands still. The other runs beside the restore, as the guest would, so
 // nothing that a dump says is acted on with any privilege.

@@ -4,77 +4,145 @@ package held
 
 import (
 	"archive/tar"
-	"bytes"
 	"cmp"
 	"errors"
 	"fmt"
 	"io"
 	"io/fs"
-	"maps"
 	"os"
 	"path/filepath"
 	"slices"
 	"strings"
+	"syscall"
+	"time"
 
 	"github.com/prometheus/procfs"
+	"golang.org/x/sys/unix"
 
 	"github.com/sublet/sublet/internal/content"
+	"github.com/sublet/sublet/internal/units"
 )
 
-// A HOME belongs to all of a user's guests on one member, so it stays. Only the files that a process has open or mapped
-// there go with it, and none of another guest's is ever replaced.
+// A HOME belongs to all of a user's guests on one member, so it stays. A process takes along copies of what it may come
+// back to: the files that it has open, and all that has been made, changed or read there since it came.
 
 const (
-	// Beyond maxHomeBytes they are left behind, and have to be on the target already.
-	maxHomeBytes = 4 << 30
-	maxVersions  = 4096
+	maxHomeBytes, maxHomeFiles = 4 << 30, 50_000
+	maxVersions                = 2 * maxHomeFiles
+
+	// removed is the type of an entry for a name that has gone, and closedRecord marks one that no process has open.
+	removed      = tar.TypeChar
+	closedRecord = "SUBLET.closed"
 )
 
 // Home is the directories that are a guest's HOME, as it sees them.
 type Home struct {
 	Dirs []string
+	// Image comes before the paths that /proc gives for a guest that has one.
+	Image string
 	// Versions names a file that travels with the guest. It lists those of its files that it has left on other members.
 	Versions string
 }
 
+// homeFile is a name that a guest has used.
+type homeFile struct {
+	path string
+	info fs.FileInfo
+	// One that has not changed may well be on the target too, as a cache is.
+	open, changed bool
+}
+
+func (f homeFile) size() int64 {
+	if f.info.Mode().IsRegular() {
+		return f.info.Size()
+	}
+	return 0
+}
+
 // inUse lists the files that the processes in our PID namespace have open or mapped.
-func (h Home) inUse() []string {
+func (h Home) inUse() map[string]bool {
 	paths := map[string]bool{}
+	add := func(path string) { paths[strings.TrimPrefix(path, h.Image)] = true }
 	processes, _ := procfs.AllProcs() // Nothing works without /proc.
 	for _, process := range processes {
 		for _, target := range descriptors(process.PID) {
-			paths[target] = true
+			add(target)
 		}
 		mapped, _ := process.ProcMaps() // It is not the guest's.
 		for _, m := range mapped {
-			paths[m.Pathname] = true
+			add(m.Pathname)
 		}
 		if dir, err := process.Cwd(); err == nil {
-			paths[dir] = true
+			add(dir)
 		}
 	}
-	maps.DeleteFunc(paths, func(path string, _ bool) bool {
-		return !slices.ContainsFunc(h.Dirs, func(dir string) bool { return strings.HasPrefix(path, dir+"/") })
-	})
-	return slices.Sorted(maps.Keys(paths))
+	return paths
 }
 
-// Pack writes the files that are in use to a new archive, unless there are none.
-func (h Home) Pack(archive string) error {
-	paths := h.inUse()
-	if len(paths) == 0 {
-		return nil
+// used goes by the files' times, so it includes what the user's other guests have done meanwhile.
+func (h Home) used(since time.Time, open map[string]bool) (files []homeFile) {
+	for _, dir := range h.Dirs {
+		_ = filepath.WalkDir(dir, func(path string, entry fs.DirEntry, err error) error { // It is given no error.
+			if err != nil || path == dir || entry.Type()&^(fs.ModeDir|fs.ModeSymlink) != 0 {
+				return nil //nolint:nilerr // The guest could not read it either.
+			}
+			if info, err := entry.Info(); err == nil {
+				stat, _ := info.Sys().(*syscall.Stat_t)
+				f := homeFile{path, info, open[path], content.ChangedAt(info) >= since.UnixNano()}
+				// This walk itself reads every directory.
+				if f.open || f.changed || !info.IsDir() && stat.Atim.Nano() >= since.UnixNano() {
+					files = append(files, f)
+				}
+			}
+			return nil
+		})
+	}
+	return files
+}
+
+// withinBounds takes what has changed, then what is open, and then the smallest of what has only been read.
+func withinBounds(files []homeFile) (taken []homeFile, size int64, err error) {
+	rank := func(f homeFile) int { return slices.Index([]bool{f.changed, f.open, true}, true) }
+	slices.SortStableFunc(files, func(a, b homeFile) int {
+		return cmp.Or(cmp.Compare(rank(a), rank(b)), cmp.Compare(a.size(), b.size()))
+	})
+	for _, f := range files {
+		if size+f.size() <= maxHomeBytes && len(taken) < maxHomeFiles {
+			taken, size = append(taken, f), size+f.size()
+		} else if f.changed {
+			return nil, 0, fmt.Errorf("over %s or %d files have been written in its HOME, such as %.200s, and would "+
+				"stay behind; keep them in its directory", units.Size(maxHomeBytes), maxHomeFiles, f.path)
+		}
+	}
+	// A directory has to come before what it holds.
+	slices.SortFunc(taken, func(a, b homeFile) int { return strings.Compare(a.path, b.path) })
+	return taken, size, nil
+}
+
+// Size is about how large Pack's archive would be.
+func (h Home) Size(since time.Time) uint64 {
+	_, size, _ := withinBounds(h.used(since, nil)) // Then there would be none.
+	return uint64(size)
+}
+
+// Pack writes the files that a guest has used since some time to a new archive, unless there are none.
+func (h Home) Pack(archive string, since time.Time) error {
+	files, _, err := withinBounds(h.used(since, h.inUse()))
+	gone := h.gone()
+	if err != nil || len(files)+len(gone) == 0 {
+		return err
 	}
 	out, err := os.Create(archive)
 	if err != nil {
 		return err
 	}
-	w, left := tar.NewWriter(out), int64(maxHomeBytes)
-	for _, path := range paths {
-		// CRIU itself carries one that has been deleted.
-		info, errGone := os.Lstat(path)
-		if errGone == nil && (info.IsDir() || info.Mode().IsRegular() && info.Size() <= left) {
-			left, err = left-info.Size(), cmp.Or(err, pack(w, path, info))
+	w := tar.NewWriter(out)
+	for _, path := range gone {
+		err = cmp.Or(err, w.WriteHeader(&tar.Header{Name: path, Typeflag: removed, Format: tar.FormatPAX}))
+	}
+	for _, f := range files {
+		if err == nil {
+			err = pack(w, f)
 		}
 	}
 	if err = cmp.Or(err, w.Close(), out.Close()); err != nil {
@@ -83,106 +151,60 @@ func (h Home) Pack(archive string) error {
 	return nil
 }
 
-func pack(w *tar.Writer, path string, info fs.FileInfo) error {
-	header := &tar.Header{Name: path, Mode: int64(info.Mode().Perm()), ModTime: info.ModTime(), Format: tar.FormatPAX}
-	if info.IsDir() {
-		header.Typeflag = tar.TypeDir
-		return w.WriteHeader(header)
+// gone lists the names that came with the guest and have been removed, each before its directory. It must not find
+// them again on a member where it has been before, least of all a lock.
+func (h Home) gone() (paths []string) {
+	for _, version := range h.versions() {
+		_, path, _ := strings.Cut(version, " ")
+		if _, err := os.Lstat(path); errors.Is(err, fs.ErrNotExist) {
+			paths = append(paths, path)
+		}
 	}
-	f, err := os.Open(path)
-	if err != nil {
-		return err
-	}
-	defer f.Close()
-	header.Size = info.Size()
-	if err = w.WriteHeader(header); err == nil {
-		_, err = io.CopyN(w, f, info.Size())
-	}
-	return err
+	slices.SortFunc(paths, func(a, b string) int { return strings.Compare(b, a) })
+	return slices.Compact(paths)
 }
 
-// Unpack does nothing if there is no archive.
-func (h Home) Unpack(archive string) error {
-	in, err := os.Open(archive)
-	if errors.Is(err, fs.ErrNotExist) {
+// pack passes over a closed file that another guest has just removed or is still writing, or that nobody may read.
+func pack(w *tar.Writer, f homeFile) error {
+	header := &tar.Header{
+		Name: f.path, Mode: int64(f.info.Mode().Perm()), ModTime: f.info.ModTime(), Format: tar.FormatPAX,
+	}
+	if !f.open {
+		header.PAXRecords = map[string]string{closedRecord: "1"}
+	}
+	switch f.info.Mode().Type() {
+	case fs.ModeDir:
+		header.Typeflag = tar.TypeDir
+		return w.WriteHeader(header)
+	case fs.ModeSymlink:
+		header.Typeflag = tar.TypeSymlink
+		if header.Linkname, _ = os.Readlink(f.path); header.Linkname == "" {
+			return nil
+		}
+		return w.WriteHeader(header)
+	}
+	in, err := os.OpenFile(f.path, os.O_RDONLY|unix.O_NONBLOCK|unix.O_NOFOLLOW, 0)
+	if !f.open && (errors.Is(err, fs.ErrNotExist) || errors.Is(err, fs.ErrPermission)) {
 		return nil
 	} else if err != nil {
 		return err
 	}
 	defer in.Close()
-	listed, _ := os.ReadFile(h.Versions) // It has left none yet.
-	versions := strings.Fields(string(listed))
-	for r := tar.NewReader(in); ; {
-		header, err := r.Next()
-		if errors.Is(err, io.EOF) {
-			return os.WriteFile(h.Versions, []byte(strings.Join(versions[max(len(versions)-maxVersions, 0):], "\n")), 0o600)
-		}
-		if err == nil {
-			err = unpack(r, header, versions)
-		}
-		if err != nil {
-			return err
-		}
-		if version := versionOf(header.Name, header.FileInfo()); !slices.Contains(versions, version) {
-			versions = append(versions, version)
-		}
-	}
-}
-
-func versionOf(path string, info fs.FileInfo) string {
-	return content.Sum(fmt.Appendln(nil, path, info.Size(), info.ModTime().UnixNano())).String()[:16]
-}
-
-// unpack replaces only a file that loses nothing by it: one that the process has left here, or that the new extends.
-func unpack(r io.Reader, header *tar.Header, left []string) error {
-	path, info := header.Name, header.FileInfo()
-	if info.IsDir() {
-		return os.MkdirAll(path, info.Mode().Perm())
-	}
-	here, errMissing := os.Lstat(path)
-	if errMissing == nil && versionOf(path, here) == versionOf(path, info) {
-		return nil
-	}
-	if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil {
+	// It may have been replaced since it was listed.
+	info, err := in.Stat()
+	if err != nil || !f.open && beingWritten(in) {
 		return err
 	}
-	f, err := os.CreateTemp(filepath.Dir(path), ".sublet-")
-	if err != nil {
-		return err
+	header.Size, header.ModTime = info.Size(), info.ModTime()
+	if err = w.WriteHeader(header); err == nil {
+		_, err = io.CopyN(w, in, header.Size)
 	}
-	defer func() { _ = os.Remove(f.Name()) }() // It has been renamed.
-	_, err = io.Copy(f, r)
-	err = cmp.Or(err, f.Chmod(info.Mode().Perm()), f.Close(), os.Chtimes(f.Name(), info.ModTime(), info.ModTime()))
-	switch {
-	case err != nil:
-		return err
-	case errMissing != nil || slices.Contains(left, versionOf(path, here)):
-	case !here.Mode().IsRegular() || !beginsWith(f.Name(), path):
-		return fmt.Errorf("it has %.200s open, and its user has another file of that name here", path)
-	case here.Size() == info.Size():
-		return nil // Another guest may have it locked.
-	}
-	return os.Rename(f.Name(), path)
+	return err
 }
 
-// beginsWith reports whether one file begins with all of another.
-func beginsWith(path, prefix string) bool {
-	long, errLong := os.Open(path)
-	if errLong != nil {
-		return false
-	}
-	defer long.Close()
-	short, errShort := os.Open(prefix)
-	if errShort != nil {
-		return false
-	}
-	defer short.Close()
-	for a, b := make([]byte, 1<<20), make([]byte, 1<<20); errLong == nil && errShort == nil; {
-		var n int
-		n, errShort = io.ReadFull(short, a)
-		if _, errLong = io.ReadFull(long, b[:n]); !bytes.Equal(a[:n], b[:n]) {
-			return false
-		}
-	}
-	return errLong == nil && (errors.Is(errShort, io.EOF) || errors.Is(errShort, io.ErrUnexpectedEOF))
+// beingWritten asks for a lease, which the kernel refuses while anyone has the file open for writing.
+func beingWritten(f *os.File) bool {
+	_, err := unix.FcntlInt(f.Fd(), unix.F_SETLEASE, unix.F_RDLCK)
+	_, _ = unix.FcntlInt(f.Fd(), unix.F_SETLEASE, unix.F_UNLCK) // It was refused.
+	return errors.Is(err, unix.EAGAIN)
 }

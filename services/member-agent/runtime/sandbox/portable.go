@@ -9,6 +9,8 @@ import (
 	"slices"
 	"syscall"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/sublet/sublet/internal/home"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
@@ -56,6 +58,14 @@ func (v *view) addPortable(p *pb.Portable) error {
 	return nil
 }
 
+// noteReads has every read in HOME set the file's access time, and not just one a day. A dump takes such files along.
+func noteReads() {
+	strict := &unix.MountAttr{Attr_set: unix.MOUNT_ATTR_STRICTATIME, Attr_clr: unix.MOUNT_ATTR__ATIME}
+	for _, path := range []string{HomePath, UserHomePath, ImageRoot + HomePath, ImageRoot + UserHomePath} {
+		_ = unix.MountSetattr(unix.AT_FDCWD, path, unix.AT_SYMLINK_NOFOLLOW, strict) // It has no such directory.
+	}
+}
+
 func setUpPortable(l *pb.Launch) (guest int, err error) {
 	if l.GetSandbox() == nil {
 		err = buildOwnersView(l)
@@ -63,6 +73,7 @@ func setUpPortable(l *pb.Launch) (guest int, err error) {
 		err = buildView(l)
 	}
 	if err == nil {
+		noteReads()
 		err = serveDumps(l)
 	}
 	if err == nil && l.GetPortable().GetImage() != nil {
