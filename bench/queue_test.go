@@ -127,7 +127,7 @@ func BenchmarkEqualUsers(b *testing.B) {
 	b.ReportMetric(seconds[0], "long-s")
 	b.ReportMetric(seconds[1], "short-s")
 	b.ReportMetric(100*(1-min(seconds[0], seconds[1])/max(seconds[0], seconds[1])), "%-apart")
-	b.ReportMetric(10, "target-%")
+	b.ReportMetric(5, "target-%")
 }
 
 func BenchmarkQueueOnKTH(b *testing.B) {

@@ -33,6 +33,11 @@ var rules = []struct {
 		from: `.`, except: `^cmd/sublet$|^services/|^internal/sim/faults$`, to: `^services/`,
 		why: "only the command imports services",
 	},
+	{
+		from: `^(plugin|internal/pluginhost)$`, to: `nats-io|cel-go|^internal/(bus|auth|core)`, deep: true,
+		why: "both the core and a site's own program import them",
+	},
+	{from: `^client$`, to: `cel-go`, deep: true, why: "only the leader compiles rules"},
 	{from: `^services/priority`, to: `^services/`, why: "services share nothing but the bus"},
 	{
 		from: `^internal/fairshare$`, to: `^(os|net|syscall|io|math/rand|crypto/rand)(/|$)|^(internal|proto)/|\.`,
@@ -120,7 +125,7 @@ func TestImportRules(t *testing.T) {
 
 // core lists the packages of internal/core in order. Each imports only those before it.
 var core = strings.Fields(`notify speed fleet definition reason sched/queue sched commit usage liveness placement move
-	quota work dispatch assign access request restore explain views control`)
+	quota work plugins dispatch assign access request restore explain views control`)
 
 func TestTheCoreCallsOneWayAndOnePackageWritesPlacements(t *testing.T) {
 	const root = "../../internal/core/"

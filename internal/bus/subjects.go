@@ -79,6 +79,15 @@ const (
 	DataSets   = "data-sets"
 )
 
+// The verbs that the leader answers about the queue's plugins.
+const (
+	Plugin      = "plugin"
+	Plugins     = "plugins"
+	PluginQuery = "plugin-query"
+	PluginSync  = "plugin-sync"
+	Charges     = "charges"
+)
+
 // The verbs that the metrics collector answers.
 const (
 	Logs  = "logs"

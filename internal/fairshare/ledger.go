@@ -70,3 +70,6 @@ func (l *Ledger) Balances() map[string]Balance {
 	}
 	return balances
 }
+
+// StaleAfter is how long shares may go without being brought up to date before users are told.
+const StaleAfter = 10 * time.Second

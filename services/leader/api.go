@@ -37,10 +37,7 @@ func (t *term) endpoints() []bus.Endpoint {
 		bus.Handle(bus.Admit, "for the registrar: spend an invitation", write[*pb.AdmitRequest](t)),
 
 		bus.Handle(bus.Shares, "for the priority service: replace the table of fair shares", write[*pb.FairShares](t)),
-		bus.Handle(bus.Accounting, "for the priority service: accounts, users and weights",
-			forService(t, fleet.Priority, func(s *control.State, _ *none) *pb.Accounting {
-				return s.Views.Accounting()
-			})),
+		bus.Handle(bus.Accounting, "for the priority service: accounts, users and weights", t.accounting),
 		bus.Handle(bus.Queue, "list waiting tasks in order",
 			forUsers(t, func(s *control.State, rights fleet.Rights, _ *none) *pb.QueueView { return s.Views.Queue(rights) })),
 		bus.Handle(bus.Runner, "for the warm-pool service: start, mark, stop or forget a runner",

@@ -134,7 +134,8 @@ func (t *term) sure() bool {
 func (t *term) listen(ctx context.Context) (stop func(), err error) {
 	beats, errBeats := t.nc.Subscribe(bus.Beat(bus.Any), t.onBeat)
 	samples, errSamples := t.nc.Subscribe(bus.Sample(bus.Any), t.onSample)
-	stopAPI, errAPI := bus.Serve(ctx, t.nc, "sublet-leader", "decides where sublet's work runs", t.endpoints())
+	endpoints := append(t.endpoints(), t.pluginEndpoints()...)
+	stopAPI, errAPI := bus.Serve(ctx, t.nc, "sublet-leader", "decides where sublet's work runs", endpoints)
 	stop = func() {
 		// These fail only on a closed connection, which has no subscriptions left.
 		_, _ = beats.Unsubscribe(), samples.Unsubscribe()

@@ -14,7 +14,6 @@ import (
 
 	"github.com/nats-io/nats.go"
 	"google.golang.org/protobuf/proto"
-	"google.golang.org/protobuf/types/known/emptypb"
 
 	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/core/fleet"
@@ -43,11 +42,15 @@ type service struct {
 	// refresh asks for a round now, whose error is sent back.
 	refresh chan chan error
 	ranking atomic.Pointer[ranking]
+	// countedAt is when a round last ranked all the charges that there were.
+	countedAt atomic.Pointer[time.Time]
 
 	// The rest belongs to the goroutine of Run.
 	tally             *tally
 	pushedAt, savedAt time.Time
-	warner            bus.Warner
+	// current is set if the last round has left the leader with its table.
+	current bool
+	warner  bus.Warner
 }
 
 // Run serves until ctx ends.
@@ -99,8 +102,9 @@ func (s *service) warn(err error) { s.warner.Warn(s.Log, "cannot keep fair share
 
 // round asks before it counts, so that of two copies neither replaces the other's table with one from fewer charges.
 func (s *service) round(ctx context.Context) error {
-	accounting := &pb.Accounting{}
-	if err := s.ask(ctx, bus.Accounting, &emptypb.Empty{}, accounting); err != nil {
+	req, accounting := &pb.AccountingRequest{Current: s.current}, &pb.Accounting{}
+	s.current = false
+	if err := s.ask(ctx, bus.Accounting, req, accounting); err != nil {
 		return fmt.Errorf("asking the leader for the accounts: %w", err)
 	}
 	held := accounting.GetDigest()
@@ -116,6 +120,8 @@ func (s *service) round(ctx context.Context) error {
 		}
 		s.ranking.Store(now)
 	}
+	s.countedAt.Store(new(time.Now()))
+	s.current = now.table.digest == held
 	var errPush, errSave error
 	if now.table.digest != held && time.Since(s.pushedAt) >= roundEvery {
 		if err := s.ask(ctx, bus.Shares, now.table.request(), &pb.WriteReply{}); err != nil {

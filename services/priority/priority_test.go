@@ -164,7 +164,7 @@ func TestALargeTableKeepsTheHeaviestUsers(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	table := newTable(tree.Leaves, values)
+	table := newTable(tree.Leaves, values, time.Now())
 	data, err := bus.Encode(table.request())
 	if kept := len(table.values); err != nil || len(data) > 512<<10 || kept < 2500 ||
 		table.values[0].GetUser() != longName(9001-kept) {

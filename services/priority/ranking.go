@@ -38,7 +38,7 @@ func newRanking(accounting *pb.Accounting, ledger *fairshare.Ledger, changes uin
 	if s.values, err = s.tree.Values(); err != nil {
 		return nil, err
 	}
-	s.table = newTable(s.tree.Leaves, s.values)
+	s.table = newTable(s.tree.Leaves, s.values, ledger.At)
 	return s, nil
 }
 

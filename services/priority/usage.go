@@ -6,6 +6,8 @@ import (
 	"slices"
 	"time"
 
+	"google.golang.org/protobuf/types/known/durationpb"
+
 	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/fairshare"
@@ -25,7 +27,11 @@ func (s *service) usage(ctx context.Context, caller string, req *pb.ListRequest)
 	}
 	switch now := s.ranking.Load(); {
 	case allowed(now):
-		return now.page(req.GetAfter(), time.Now()), nil
+		page := now.page(req.GetAfter(), time.Now())
+		if at := s.countedAt.Load(); at != nil && time.Since(*at) >= fairshare.StaleAfter {
+			page.Report.StaleFor = durationpb.New(time.Since(*at).Truncate(time.Second))
+		}
+		return page, nil
 	case bus.Transient(err):
 		return nil, fleet.Refuse(fleet.TryLater, "the priority service is waiting for a leader or the bus (%v); "+
 			"if no leader is running, start one with `sublet serve leader`", err)

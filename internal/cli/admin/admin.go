@@ -17,7 +17,7 @@ func Commands(release string) []*cobra.Command {
 		cli.Group(cli.Operators,
 			statusCommand(), membersCommand(), movesCommand(), eventsCommand(), schedCommand(), traceCommand(), poolsCommand(),
 			moveCommand(), pinCommand(), unpinCommand(), cordonCommand(), uncordonCommand(), drainCommand(), reformCommand(),
-			settingsCommand(), doctorCommand(release), envCommand(), versionCommand(release),
+			settingsCommand(), pluginCommand(), doctorCommand(release), envCommand(), versionCommand(release),
 		),
 	)
 }

@@ -2,11 +2,13 @@ package admin
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"strings"
 
 	"github.com/spf13/cobra"
 
+	"github.com/sublet/sublet/client"
 	"github.com/sublet/sublet/internal/cli"
 	"github.com/sublet/sublet/internal/units"
 	"github.com/sublet/sublet/internal/words"
@@ -21,8 +23,15 @@ func usageCommand() *cobra.Command {
 				return history.run(ctx, s)
 			}
 			report, err := s.Usage(ctx)
+			if errors.Is(err, client.ErrUnavailable) {
+				return fmt.Errorf("%w; until then fair shares are stale, and the queue goes by the last that it was given", err)
+			}
 			if err != nil {
 				return err
+			}
+			if stale := report.GetStaleFor(); stale != nil {
+				defer s.Remark("these figures are stale: the priority service has been unable to count for %s; "+
+					"it needs a leader, and its log names any other cause", units.Duration(stale.AsDuration()))
 			}
 			return s.Result(report, func(out *cli.Page) { drawUsage(out, report) })
 		})

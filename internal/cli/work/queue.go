@@ -22,6 +22,9 @@ func queueCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
+			for _, warning := range view.GetWarnings() {
+				defer s.Remark("%s", warning)
+			}
 			if len(view.GetTasks()) == 0 && !s.JSON {
 				s.Remark("no task is waiting")
 				return nil

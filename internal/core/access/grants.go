@@ -47,6 +47,8 @@ func (s *Grants) Permit(caller string, request proto.Message) error {
 		if caller == fleet.Leader {
 			return nil
 		}
+	case *pb.PluginRequest:
+		return rights.NeedAdmin("load, remove or push to a plugin")
 	case *pb.SetRequest:
 		return rights.NeedAdmin("change settings")
 	case *pb.CordonRequest:

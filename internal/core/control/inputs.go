@@ -42,6 +42,12 @@ type WriteRequest interface {
 	GetKey() string
 }
 
+// PluginSync is a write by a plugin's program. Its reply is a PluginSyncReply.
+type PluginSync struct{ *pb.PluginSync }
+
+// GetKey is empty, since the exchange numbers its own requests and needs no receipts.
+func (PluginSync) GetKey() string { return "" }
+
 // Published says that the events of every commit up to this version are in the stream.
 type Published struct{ Version uint64 }
 

@@ -105,7 +105,8 @@ func TestPreemption(t *testing.T) {
 	l.same(l.state.Doc.Placements.Get("k.saves.0").GetDirectory().GetName(), kept)
 }
 
-// charged adds up ann's core-seconds in the events so far.
+// charged adds up ann's core-seconds in the events so far. The lab's members say that every run took a second, so
+// one that ends gets back the most that is refunded for overhead, which is a second too.
 func (l *lab) charged() string {
 	var sum float64
 	for _, e := range l.events {
@@ -127,10 +128,10 @@ func TestChargesCountRunningWorkOnce(t *testing.T) {
 	}
 	l.finish("t", 0)
 	l.pass(3 * time.Second)
-	l.same(l.charged(), "200")
+	l.same(l.charged(), "198")
 	l.takeOver()
 	l.pass(2 * time.Minute)
-	l.same(l.charged(), "200")
+	l.same(l.charged(), "198")
 }
 
 func TestWhatALostMemberLosesIsFree(t *testing.T) {
@@ -145,7 +146,7 @@ func TestWhatALostMemberLosesIsFree(t *testing.T) {
 	l.same(l.where("t"), "m2 ")
 	l.finish("t", 0)
 	l.pass(3 * time.Second)
-	l.same(l.charged(), "20")
+	l.same(l.charged(), "18")
 }
 
 func TestParkedTimeIsFree(t *testing.T) {
@@ -161,7 +162,7 @@ func TestParkedTimeIsFree(t *testing.T) {
 	l.pass(20 * time.Second)
 	l.finish("t", 0)
 	l.pass(3 * time.Second)
-	l.same(l.charged(), "50")
+	l.same(l.charged(), "49")
 }
 
 func TestNothingIsStoppedForATaskThatCannotGoThere(t *testing.T) {

@@ -72,7 +72,7 @@ func New(doc *fleet.Document, now Clock) *State {
 	s.bounds = quota.NewBounds(c)
 	s.receipts = quota.NewReceipts(c)
 	s.work = work.New(c, view, s.rebalancer, s.members, placements, s.moves, s.bounds)
-	s.queue = dispatch.NewQueue(c, view, planner, s.bounds, s.work)
+	s.queue = dispatch.NewQueue(c, view, planner, s.meter, s.bounds, s.work)
 	s.dispatcher = dispatch.NewDispatcher(c, view, planner, placements, s.moves, s.bounds, s.work, s.queue)
 	s.assigner = assign.NewAssigner(c, s.members)
 	s.Grants = access.NewGrants(c, s.assigner)

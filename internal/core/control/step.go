@@ -76,6 +76,10 @@ func (s *State) take(in Input) Reply {
 			s.work.Uses.Take(s.Doc.Members.Get(in.Member), before)
 		}
 	case Write:
+		if sync, ok := in.Request.(PluginSync); ok {
+			reply, err := s.queue.Site.Sync(in.Caller, sync.PluginSync)
+			return Reply{reply, err}
+		}
 		return s.takeWrite(in)
 	case Published:
 		s.Published = max(s.Published, in.Version)
@@ -95,9 +99,9 @@ func (s *State) decide(sweep bool) bool {
 		s.receipts.Expire()
 	}
 	s.moves.Advance(s.work.Groups.Launch)
-	ordered := s.queue.Tend()
+	s.queue.Tend()
 	// Nothing starts while the order is being worked out again.
-	if changed := s.reconcile(sweep); changed && ordered {
+	if changed := s.reconcile(sweep); changed && s.queue.Ordered() {
 		s.dispatcher.Dispatch()
 	}
 	if sweep {
@@ -106,7 +110,7 @@ func (s *State) decide(sweep bool) bool {
 	if sweep && s.HasRoom() && s.rebalancer.Due(s.Now.Elapsed) {
 		s.rebalance()
 	}
-	return s.HasRoom() && ordered
+	return s.HasRoom() && s.queue.Done()
 }
 
 // doChores does what is too slow for every sweep.
@@ -119,7 +123,7 @@ func (s *State) doChores() {
 	s.work.History.FindExpired()
 	s.work.Tasks.WakeBegun()
 	s.dispatcher.FindWorstPriority()
-	s.queue.StoreShares()
+	s.queue.Shares.Store()
 }
 
 // reconcile brings the programs and tasks that something has borne on closer to what they ask for. It reports whether
@@ -203,7 +207,9 @@ func (s *State) write(in Write) (*pb.WriteReply, error) {
 	case *pb.ReformRequest:
 		return s.commands.RequestReform(in.Caller, req)
 	case *pb.FairShares:
-		return s.queue.TakeShares(req), nil
+		return s.queue.Shares.Take(req), nil
+	case *pb.PluginRequest:
+		return s.queue.Site.Change(in.Caller, req)
 	case *pb.RunnerRequest:
 		return s.definitions.RunnerRequest(req)
 	case *pb.PinRequest:

@@ -1,6 +1,8 @@
 package dispatch
 
 import (
+	"math"
+
 	"github.com/sublet/sublet/internal/core/commit"
 	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/core/move"
@@ -55,6 +57,8 @@ type pass struct {
 	reserved, pruned bool
 
 	tries, preemptors int
+	// deal is how many more subtasks may start before users are ranked again.
+	deal int
 }
 
 type bareNeeds struct {
@@ -65,17 +69,35 @@ type bareNeeds struct {
 
 // Dispatch starts subtasks in the queue's order. The first task that has to wait gets a reservation,
 // and later ones fill in around it.
+//
+// Room that comes free all at once is dealt out among the users who wait, and not all given to whoever is a little
+// behind. Each deal is twice the last, which keeps the passes few.
 func (s *Dispatcher) Dispatch() {
+	for deal := 1; ; deal *= 2 {
+		if !s.queue.Shares.rank() {
+			deal = math.MaxInt
+		}
+		if s.walk(deal) {
+			return
+		}
+	}
+}
+
+// walk reports whether it came to its end before it had started so many subtasks.
+func (s *Dispatcher) walk(deal int) bool {
 	p := &pass{
 		Dispatcher: s, running: s.queue.Running(), hopeless: fleet.Set{}, roomless: map[bareNeeds]bool{},
-		holds: map[string]*hold{},
+		holds: map[string]*hold{}, deal: deal,
 	}
 	for turn := range s.queue.Walk() {
 		if !s.HasRoom() {
 			s.Agenda.RoomFreed = true
-			return
+			return true
 		}
-		if p.offer(turn); p.reserved && !s.Doc.Settings().Backfill || p.tries >= maxBackfillTries {
+		if p.offer(turn); p.deal <= 0 {
+			return false
+		}
+		if p.reserved && !s.Doc.Settings().Backfill || p.tries >= maxBackfillTries {
 			break
 		}
 		// From here on, a task for which no member has room can neither start nor make any.
@@ -87,6 +109,7 @@ func (s *Dispatcher) Dispatch() {
 	if !p.reserved {
 		*s.view.Reservation = sched.Reservation{}
 	}
+	return true
 }
 
 func (p *pass) offer(turn *queue.Turn) {
@@ -103,7 +126,7 @@ func (p *pass) offer(turn *queue.Turn) {
 	typical := p.Doc.Placed(turn.ID) == 0 && len(t.GetUnfit()) == 0 && !t.GetWork().GetLockstep() && !p.HoldsOut(t)
 	fitted, keptOut := false, false
 	if !p.isRoomless(turn.Needs) && (!typical || !p.hopeless.Has(turn.Group)) {
-		fitted, keptOut = p.start(t, turn, most)
+		fitted, keptOut = p.start(t, turn, min(most, max(p.deal, fleet.RanksOf(t))))
 	}
 	if fitted {
 		return
@@ -149,7 +172,7 @@ func (p *pass) start(t *pb.Task, turn *queue.Turn, most int) (fitted, keptOut bo
 		p.markFillers(turn.ID, fillers, filling)
 		started = append(started, fillers...)
 	}
-	if len(started) > 0 {
+	if p.deal -= len(started); len(started) > 0 {
 		p.running = p.queue.Running()
 	}
 	return fitted, keptOut

@@ -43,6 +43,9 @@ const estimatedRows = 100
 // List lists the first tasks in line, and then those that may not compete yet. Of others' it gives no names.
 func (s *Dispatcher) List(rights fleet.Rights) *pb.QueueView {
 	view, running, future := &pb.QueueView{}, s.queue.Running(), forecast{s, map[string][]span{}}
+	if view.Warnings = s.queue.Site.Warnings(); s.queue.Shares.Stale() != "" {
+		view.Warnings = append(view.Warnings, s.queue.Shares.Stale())
+	}
 	var held []*queue.Entry
 	var position uint32
 	for turn := range s.queue.Walk() {
@@ -79,6 +82,7 @@ func (s *Dispatcher) queueRow(e *queue.Entry, rights fleet.Rights, running queue
 	}
 	for _, factor := range row.GetFactors() {
 		row.Precedence += factor.GetHours()
+		factor.Stale = factor.GetPlugin() == queue.FairShareName && s.queue.Shares.Stale() != ""
 	}
 	if predicted := s.work.Runs.Predict(e.User, e.Time); predicted > 0 {
 		row.Predicted = durationpb.New(predicted.Round(time.Second))

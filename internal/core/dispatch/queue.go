@@ -5,14 +5,18 @@ import (
 	"cmp"
 	"fmt"
 	"sync"
-	"time"
 
 	"github.com/sublet/sublet/internal/core/commit"
+	"github.com/sublet/sublet/internal/core/definition"
 	"github.com/sublet/sublet/internal/core/fleet"
+	"github.com/sublet/sublet/internal/core/plugins"
 	"github.com/sublet/sublet/internal/core/quota"
 	"github.com/sublet/sublet/internal/core/sched"
 	"github.com/sublet/sublet/internal/core/sched/queue"
+	"github.com/sublet/sublet/internal/core/usage"
 	"github.com/sublet/sublet/internal/core/work"
+	"github.com/sublet/sublet/internal/units"
+	"github.com/sublet/sublet/plugin"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
@@ -25,41 +29,64 @@ type Queue struct {
 	work    *work.Work
 
 	*queue.Queue
-	// Shares is the latest table, which may be newer than the stored one.
-	Shares *pb.FairShares
+	Shares *Shares
+	// Site holds the site's own plugins.
+	Site *plugins.Set
 	// AccountsChanged has the order worked out again, once for a whole request.
 	AccountsChanged bool
 	settings        fleet.QueueSettings
-	sharesStoredAt  time.Duration
 }
 
 // NewQueue is empty until each task has been given to Enqueue.
-func NewQueue(c *commit.Commit, view sched.View, planner *sched.Planner, bounds *quota.Bounds, work *work.Work) *Queue {
+func NewQueue(c *commit.Commit, view sched.View, planner *sched.Planner, meter *usage.Meter, bounds *quota.Bounds,
+	work *work.Work,
+) *Queue {
 	s := &Queue{
-		Commit: c, view: view, planner: planner, bounds: bounds, work: work, Shares: c.Doc.Shares.Get(fleet.SharesID),
-		settings: c.Doc.Settings().Queue,
+		Commit: c, view: view, planner: planner, bounds: bounds, work: work, Queue: queue.New(),
+		Shares: &Shares{Commit: c, meter: meter, Table: c.Doc.Shares.Get(fleet.SharesID), currentAt: c.Now.Elapsed},
+		Site:   plugins.NewSet(c, work),
 	}
-	s.Queue = queue.New(queue.Plugins(c.Doc, work.Runs, c.Now.Wall)...)
-	s.Receive(s.Shares)
+	s.replacePlugins()
 	return s
 }
 
-const (
-	// recomputedAtOnce keeps a change of plugins or accounts from holding up the leader.
-	recomputedAtOnce = 500
-	// storeSharesEvery spares the store a table that changes every second. A new leader gets a fresh one from the service.
-	storeSharesEvery = time.Minute
-)
+func (s *Queue) replacePlugins() {
+	s.settings, s.Site.Changed = s.Doc.Settings().Queue, false
+	s.Queue = s.Replace(append(queue.Plugins(s.Doc, s.Now.Wall), s.Site.Plugins()...)...)
+	s.Shares.supply(s.Queue)
+}
 
-// Ticket is what the queue's plugins are told of a task.
-func (s *Queue) Ticket(t *pb.Task, work *pb.Program, spec *pb.Spec) queue.Ticket {
-	return queue.Ticket{
-		Association: queue.Association{User: work.GetUser(), Account: s.Doc.Accounts.Charged(work)},
-		ID:          fleet.ProgramID(work), Number: t.GetId(), Work: work, Type: t.GetType(),
-		Needs: spec.GetNeeds(), Time: spec.GetBatch().GetTime().AsDuration(),
-		Since: cmp.Or(t.GetLastStartAt(), work.GetCreatedAt()).AsTime(), Started: t.GetStartedAt() != nil,
-		Width: s.planner.Width(spec.GetNeeds()) * float64(max(work.GetReplicas(), 1)),
+// recomputedAtOnce keeps a change of plugins or accounts from holding up the leader.
+const recomputedAtOnce = 500
+
+// ValidateStep asks the plugins about one step of a task that is being submitted or modified.
+func (s *Queue) ValidateStep(t *pb.Task, work *pb.Program, recipe *pb.Recipe, step *pb.Step) error {
+	spec := definition.StepSpec(recipe, step)
+	spec.Command, spec.Batch = step.GetCommand(), &pb.Batch{Time: cmp.Or(step.GetTime(), recipe.GetTime())}
+	return s.Validate(new(s.ticket(t, work, spec)))
+}
+
+// ticket is what the queue's plugins are told of a task.
+func (s *Queue) ticket(t *pb.Task, work *pb.Program, spec *pb.Spec) queue.Ticket {
+	needs, limit, ranks := spec.GetNeeds(), spec.GetBatch().GetTime().AsDuration(), int(max(work.GetReplicas(), 1))
+	// One that is being validated has not been stored yet.
+	submitted := s.Now.Wall
+	if work.GetCreatedAt() != nil {
+		submitted = work.GetCreatedAt().AsTime()
 	}
+	since := submitted
+	if t.GetLastStartAt() != nil {
+		since = t.GetLastStartAt().AsTime()
+	}
+	return queue.Ticket{Work: work, Needs: needs, Reverting: t.GetStage() == fleet.RevertStage, Task: plugin.Task{
+		Association: queue.Association{User: work.GetUser(), Account: s.Doc.Accounts.Charged(work)},
+		ID:          fleet.ProgramID(work), Number: t.GetId(), Keyspace: work.GetKeyspace(), Name: work.GetName(),
+		Kind: t.GetType(), Labels: work.GetLabels(), Command: spec.GetCommand(), Priority: int(work.GetPriority()),
+		CPU: float64(needs.GetCpuMillis()) / 1000, MemoryGiB: float64(needs.GetMemoryBytes()) / units.GiB,
+		GPUs: int(needs.GetGpus()), Ranks: ranks, Width: s.planner.Width(needs) * float64(ranks),
+		Time: limit, Predicted: s.work.Runs.Predict(work.GetUser(), limit),
+		Submitted: submitted, Since: since, Started: t.GetStartedAt() != nil,
+	}}
 }
 
 func (s *Queue) stageOf(t *pb.Task) queue.Stage {
@@ -84,11 +111,12 @@ func (s *Queue) Enqueue(id string, anew bool) {
 		if old != nil {
 			s.Put(old.Ticket, "", stage)
 		}
+		s.Site.Leave(id)
 		return
 	}
 	spec, group := s.Doc.Specs.Get(work.GetSpec()), ""
 	alike := old != nil && old.Group != "" && old.Work.GetSpec() == work.GetSpec() && old.Work.GetPin() == work.GetPin()
-	ticket := s.Ticket(t, work, spec)
+	ticket := s.ticket(t, work, spec)
 	switch pending := fleet.In(fleet.Current(t), fleet.SubPending); {
 	case alike && !anew && old.Stage == stage && old.Since.Equal(ticket.Since) && old.Started == ticket.Started &&
 		old.Work.GetPriority() == work.GetPriority():
@@ -103,7 +131,9 @@ func (s *Queue) Enqueue(id string, anew bool) {
 			group += " on_revert"
 		}
 	}
-	s.noteStage(t, s.Put(ticket, group, stage))
+	if stage = s.Put(ticket, group, stage); !s.Get(id).Asked {
+		s.noteStage(t, stage)
+	}
 }
 
 // noteStage tells of a task that has to wait before it may compete for room, and of the end of that.
@@ -122,47 +152,26 @@ func (s *Queue) noteStage(t *pb.Task, stage queue.Stage) {
 		stage, cmp.Or(text, "it waits only for its turn"))
 }
 
-// Tend follows a change of plugins, and recomputes some of the tasks that are due.
-// It reports whether the order is complete.
-func (s *Queue) Tend() bool {
+// Tend follows a change of plugins, has them answer, and recomputes some of the tasks that are due.
+func (s *Queue) Tend() {
 	if s.AccountsChanged {
 		s.AccountsChanged = false
-		s.Recompute(queue.Recompute{AllAccounts: true, Tasks: true})
+		s.Spoil()
 	}
-	if settings := s.Doc.Settings().Queue; settings != s.settings {
-		s.settings, s.Queue = settings, s.Replace(queue.Plugins(s.Doc, s.work.Runs, s.Now.Wall)...)
-		s.Receive(s.Shares)
+	if s.Site.Changed || s.Doc.Settings().Queue != s.settings {
+		s.replacePlugins()
 	}
-	for range recomputedAtOnce {
-		if !s.HasRoom() {
-			return false
-		}
-		id := s.Stale()
-		if id == "" {
-			return true
-		}
-		s.Enqueue(id, true)
+	s.Site.Tend()
+	s.Tick(s.Now.Wall)
+	for n := 0; n < recomputedAtOnce && s.HasRoom() && !s.Settled(); n++ {
+		s.Enqueue(s.Next(), true)
 		s.Agenda.RoomFreed = true
 	}
-	return false
+	s.Site.Replaying = !s.Ordered()
 }
 
-// TakeShares takes a table of fair shares from the priority service.
-func (s *Queue) TakeShares(req *pb.FairShares) *pb.WriteReply {
-	s.Shares = &pb.FairShares{Digest: req.GetDigest(), Values: req.GetValues()}
-	s.Receive(s.Shares)
-	s.StoreShares()
-	return &pb.WriteReply{}
-}
-
-// StoreShares puts the latest table in the document, if it is time to.
-func (s *Queue) StoreShares() {
-	if stored := s.Doc.Shares.Get(fleet.SharesID); stored.GetDigest() != s.Shares.GetDigest() &&
-		(stored == nil || s.Now.Elapsed-s.sharesStoredAt >= storeSharesEvery) {
-		s.sharesStoredAt = s.Now.Elapsed
-		s.Doc.Shares.Put(s.Shares)
-	}
-}
+// Done reports whether another step would have nothing to recompute.
+func (s *Queue) Done() bool { return s.Settled() && !s.Site.Busy() }
 
 // Running adds up what tasks have booked, when that is first asked for.
 func (s *Queue) Running() queue.Running {
@@ -185,8 +194,13 @@ func (s *Queue) ExplainHold(t *pb.Task) (now, change string) {
 	e := s.Get(fleet.TaskID(t))
 	switch {
 	case e == nil:
+	case e.Stage == queue.Depend && e.HeldBy != "":
+		return "it waits for " + e.Waits, "the plugin lifting that, or an admin changing the plugin"
 	case e.Stage == queue.Depend:
 		return s.work.Tasks.ExplainDependency(t)
+	case e.Asked:
+		return "it waits for an answer from the " + e.HeldBy + " plugin",
+			"that answer; a plugin that gives none in " + units.Duration(plugins.Patience) + " is set aside"
 	case e.Stage == queue.Priority:
 		return "it has no precedence yet, and waits for " + e.Waits, "an admin mending that"
 	case e.Stage == queue.Sched && s.bounds.HeldBack(t):

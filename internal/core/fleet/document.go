@@ -50,6 +50,8 @@ type Document struct {
 	Contacts      Table[*pb.Contact]
 	Notifications Table[*pb.Notification]
 	DataSets      Table[*pb.DataSet]
+	Plugins       Table[*pb.Plugin]
+	PluginData    Table[*pb.PluginData]
 
 	Ledger   Ledger
 	Holdings Holdings
@@ -98,6 +100,8 @@ func New(head *pb.Head) *Document {
 	d.Notifications.init(d, "notification", (*pb.Notification).GetId, nil)
 	d.Secrets.init(d, "secret", SecretID, nil)
 	d.DataSets.init(d, "data", DataSetID, nil)
+	d.Plugins.init(d, "plugin", (*pb.Plugin).GetName, nil)
+	d.PluginData.init(d, "plugin-data", (*pb.PluginData).GetName, nil)
 	return d
 }
 

@@ -53,6 +53,9 @@ func (s *Lifecycle) Retire(p *pb.Placement) {
 // Remove takes a placement out of the document.
 func (s *Lifecycle) Remove(p *pb.Placement) {
 	s.meter.Charge(p)
+	if r := s.members.ReportOf(p); s.Doc.Task(p) != nil && r.Ended() && r.GetRanFor() != nil {
+		s.meter.RefundOverhead(p, r.GetRanFor().AsDuration())
+	}
 	id := fleet.PlacementID(p)
 	s.Backoff.Clear(id)
 	s.Backoff.ClearTargets(id)

@@ -2,6 +2,7 @@ package request
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"path"
 	"regexp"
@@ -10,6 +11,7 @@ import (
 
 	"github.com/sublet/sublet/internal/core/definition"
 	"github.com/sublet/sublet/internal/core/fleet"
+	"github.com/sublet/sublet/internal/core/plugins"
 	"github.com/sublet/sublet/internal/core/reason"
 	"github.com/sublet/sublet/internal/suggest"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
@@ -125,7 +127,10 @@ func (s *Definitions) checkFeasible(def *pb.Definition) error {
 		if step.GetNeeds() != nil {
 			key = fmt.Sprintf("steps.%d.needs", i+1)
 		}
-		if err := s.queue.Validate(new(s.queue.Ticket(def.GetTask(), def.GetProgram(), spec))); err != nil {
+		if err := s.queue.ValidateStep(def.GetTask(), def.GetProgram(), def.GetRecipe(), step); err != nil {
+			if errors.As(err, new(plugins.Refusal)) {
+				return err
+			}
 			return &definition.FieldError{Key: key, Err: err}
 		}
 		if why := s.view.NeverFits(def.GetProgram(), def.GetTask(), spec, s.Doc.Members.All()); why != "" {

@@ -151,9 +151,12 @@ func (s *Commands) checkModification(caller string, t *pb.Task, change *pb.Modif
 	if err == nil && !proto.Equal(spec, definition.StepSpec(s.Doc.Recipe(t), s.Doc.Step(t))) {
 		if why := s.view.NeverFits(edited.GetWork(), edited, spec, s.Doc.Members.All()); why != "" {
 			err = field("needs", "no member could then take it even when empty: %s", why)
-		} else {
-			err = s.queue.Validate(new(s.queue.Ticket(edited, edited.GetWork(), spec)))
 		}
+	}
+	// A plugin may have a rule about any of these.
+	asks := change.CpuMillis != nil || change.MemoryBytes != nil || change.Time != nil || change.Priority != nil
+	if err == nil && asks {
+		err = s.queue.ValidateStep(edited, edited.GetWork(), recipe, recipe.GetSteps()[t.GetStep()-1])
 	}
 	if err != nil {
 		return "", fleet.Refuse(fleet.Invalid, "cannot modify %s: %v", name, err)

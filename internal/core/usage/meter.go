@@ -24,6 +24,8 @@ type Meter struct {
 	// round is the members whose placements are yet to be charged up to roundAt.
 	round   []string
 	roundAt time.Duration
+	// sent is what has been published, and the priority service may not have counted.
+	sent []sentRound
 }
 
 // NewMeter starts charging now.
@@ -45,16 +47,18 @@ const ChargeEvent = "usage.charged"
 type payer struct{ user, account, lender string }
 
 // Bill charges for a placement's bookings over some time. A negative one is a refund.
-func (s *Meter) Bill(p *pb.Placement, length time.Duration) {
+func (s *Meter) Bill(p *pb.Placement, length time.Duration) { s.billTo(s.charges, p, length) }
+
+func (s *Meter) billTo(charges map[payer]*pb.Charge, p *pb.Placement, length time.Duration) {
 	work, member := s.Doc.Program(p), s.Doc.Members.Get(p.GetMember())
 	if length == 0 || member == nil {
 		return
 	}
 	who := payer{work.GetUser(), s.Doc.Accounts.Charged(work), member.GetFacts().GetOwner()}
-	if s.charges[who] == nil {
-		s.charges[who] = &pb.Charge{User: who.user, Account: who.account, Lender: who.lender}
+	if charges[who] == nil {
+		charges[who] = &pb.Charge{User: who.user, Account: who.account, Lender: who.lender}
 	}
-	c, needs, seconds := s.charges[who], s.Doc.Spec(p).GetNeeds(), length.Seconds()
+	c, needs, seconds := charges[who], s.Doc.Spec(p).GetNeeds(), length.Seconds()
 	c.CoreSeconds += seconds * float64(needs.GetCpuMillis()) / 1000
 	if p.GetCpuMeasured() {
 		c.CoreSeconds += seconds * float64(fleet.BookFor(s.Doc.Spec(p), p.GetCpuMillis()).MeasuredMillis) / 1000
@@ -70,11 +74,26 @@ func (s *Meter) Bill(p *pb.Placement, length time.Duration) {
 // Charge bills a placement up to now. Time on a member that is down, and parked time, are free,
 // so call it before either begins or ends.
 func (s *Meter) Charge(p *pb.Placement) {
-	id := fleet.PlacementID(p)
-	if p.GetParked() == "" && s.Doc.Up(p.GetMember()) && p.GetState() != pb.PlacementState_PLACEMENT_STATE_RESTARTING {
-		s.Bill(p, min(s.RanFor(p), s.Now.Elapsed-max(s.at, s.ahead[id])))
+	if s.billable(p) {
+		s.Bill(p, s.unbilled(p))
 	}
-	s.ahead[id] = s.Now.Elapsed
+	s.ahead[fleet.PlacementID(p)] = s.Now.Elapsed
+}
+
+func (s *Meter) billable(p *pb.Placement) bool {
+	return p.GetParked() == "" && s.Doc.Up(p.GetMember()) && p.GetState() != pb.PlacementState_PLACEMENT_STATE_RESTARTING
+}
+
+func (s *Meter) unbilled(p *pb.Placement) time.Duration {
+	return min(s.RanFor(p), s.Now.Elapsed-max(s.at, s.ahead[fleet.PlacementID(p)]))
+}
+
+// RefundOverhead gives back the time that it took to start a subtask and to hear of its end, which would otherwise
+// make many short ones cost more than one long one. Beyond a second, that time goes on the work's own files and setup.
+func (s *Meter) RefundOverhead(p *pb.Placement, ran time.Duration) {
+	if s.billable(p) {
+		s.Bill(p, -min(max(s.RanFor(p)-ran, 0), time.Second))
+	}
 }
 
 // ChargeMember bills all of a member's guests up to now.
@@ -122,11 +141,12 @@ func (s *Meter) Publish(contended bool) {
 		if !s.HasRoom() {
 			return
 		}
-		e := &pb.Event{Kind: ChargeEvent}
+		e, sent := &pb.Event{Kind: ChargeEvent}, map[payer]*pb.Charge{}
 		for _, who := range some {
-			e.Charges = append(e.Charges, s.charges[who])
+			e.Charges, sent[who] = append(e.Charges, s.charges[who]), s.charges[who]
 			delete(s.charges, who)
 		}
+		s.noteSent(sent)
 		s.Emit(e, "%s", units.Count(len(some), "charge"))
 	}
 }

@@ -53,7 +53,7 @@ func (s *Views) Accounting() *pb.Accounting {
 	a := &pb.Accounting{
 		Accounts: s.Doc.Accounts.All(), Users: []string{fleet.Admin}, HalfLife: durationpb.New(usage.HalfLife),
 		GpuWeight: usage.GPU, CoreWeight: usage.Core, MemoryGibWeight: usage.MemoryGiB,
-		Incarnation: s.Doc.Head.GetIncarnation(), Digest: s.queue.Shares.GetDigest(),
+		Incarnation: s.Doc.Head.GetIncarnation(), Digest: s.queue.Shares.Table.GetDigest(),
 	}
 	for _, name := range s.Doc.Identities.IDs() {
 		if s.Doc.Rights(name).User {

@@ -1,19 +1,21 @@
 package queue
 
-import "time"
+import (
+	"time"
+
+	"github.com/sublet/sublet/plugin"
+)
 
 // age counts from a fixed moment, so that the passing of time reorders nothing. An array counts from its latest start,
 // or an old one would outrank newcomers for ever.
 type age struct {
-	Base
+	plugin.Base
 	epoch  time.Time
 	weight float64
 }
 
-func (age) Name() string { return "age" }
-
-func (a age) Precedence(t *Ticket) (float64, string) {
-	return a.weight * a.epoch.Sub(t.Since).Hours(), ""
+func (a age) Precedence(t *plugin.Task) (float64, error) {
+	return a.weight * a.epoch.Sub(t.Since).Hours(), nil
 }
 
 // drift is what every task has gained since the epoch.

@@ -3,32 +3,34 @@ package queue
 import (
 	"errors"
 	"fmt"
+	"math"
 	"slices"
 
 	"google.golang.org/protobuf/proto"
 
 	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/units"
+	"github.com/sublet/sublet/plugin"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
 // limits bounds what a user's tasks, and an account's, may run at once.
 type limits struct {
-	Base
+	plugin.Base
 	doc *fleet.Document
 }
 
-func (limits) Name() string { return "limits" }
-
-func (l limits) Validate(t *Ticket) error {
+func (l limits) Validate(t *plugin.Task) error {
 	if most, why := l.Allow(t,
-		func() map[Association]fleet.Bookings { return nil }); most < int(max(t.Work.GetReplicas(), 1)) {
+		func() map[Association]fleet.Bookings { return nil }); most < t.Ranks {
 		return errors.New("it could never start, as " + why)
 	}
 	return nil
 }
 
-func (l limits) Allow(t *Ticket, running Running) (most int, why string) {
+// Allow says how many more of a task's subtasks may start, and why no more. A dependency could not do that, since
+// it is not asked between one start and the next.
+func (l limits) Allow(t *plugin.Task, running Running) (most int, why string) {
 	most = fleet.MaxSubtasks
 	apply := func(limit *pb.Limits, whose string, counts func(Association) bool) {
 		if proto.Size(limit) == 0 {
@@ -45,9 +47,9 @@ func (l limits) Allow(t *Ticket, running Running) (most int, why string) {
 			text               string
 		}{
 			{limit.GetTasks(), uint32(used.Placements), 1, units.Count(limit.GetTasks(), "subtask")},
-			{limit.GetCpuMillis(), used.CPUMillis + used.Revocable.CPUMillis, t.Needs.GetCpuMillis(),
+			{limit.GetCpuMillis(), used.CPUMillis + used.Revocable.CPUMillis, uint32(math.Round(t.CPU * 1000)),
 				units.Cores(limit.GetCpuMillis()) + " cores"},
-			{limit.GetGpus(), used.GPUs, t.Needs.GetGpus(), units.Count(limit.GetGpus(), "GPU")},
+			{limit.GetGpus(), used.GPUs, uint32(t.GPUs), units.Count(limit.GetGpus(), "GPU")},
 		} {
 			if each.limit == 0 || each.wants == 0 {
 				continue

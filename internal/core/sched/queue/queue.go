@@ -2,14 +2,17 @@ package queue
 
 import (
 	"cmp"
+	"errors"
+	"fmt"
 	"iter"
 	"maps"
 	"slices"
+	"strings"
 	"time"
 
-	"google.golang.org/protobuf/proto"
-
 	"github.com/sublet/sublet/internal/core/fleet"
+	"github.com/sublet/sublet/internal/pluginhost"
+	"github.com/sublet/sublet/plugin"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
@@ -19,11 +22,13 @@ type Entry struct {
 	// Group is equal for tasks that fit the same members.
 	Group string
 	Stage Stage
-	// Waits says, in the stage Priority, which plugin has no answer and why.
-	Waits string
-	terms []float64
-	term  float64
-	lane  *lane
+	// HeldBy names a plugin that keeps it out of Sched, and Waits says what for. Asked is set if that is only an answer
+	// which is on its way.
+	HeldBy, Waits string
+	Asked         bool
+	terms         []float64
+	term          float64
+	lane          *lane
 }
 
 type laneKey struct {
@@ -52,7 +57,9 @@ type Queue struct {
 	lanes     map[laneKey]*lane
 	standings map[Association]*standing
 	waiting   int
-	stale     []string
+	// stale tasks must be Put again before the order is of use. It is of use while others are only due.
+	stale []string
+	due   pluginhost.Line
 }
 
 // New returns an empty queue. With no plugins, its order is by priority and creation.
@@ -74,31 +81,36 @@ func (q *Queue) All() iter.Seq[*Entry] { return maps.Values(q.entries) }
 // Validate asks every plugin about a submission.
 func (q *Queue) Validate(t *Ticket) error {
 	for _, p := range q.plugins {
-		if err := p.Validate(t); err != nil {
+		if err := p.Validate(&t.Task); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-// Allow is the least that any plugin allows.
+// Allow says how many more of a task's subtasks the limits let start, and why no more.
 func (q *Queue) Allow(t *Ticket, running Running) (most int, why string) {
-	most = fleet.MaxSubtasks
 	for _, p := range q.plugins {
-		if n, reason := p.Allow(t, running); n < most {
-			most, why = n, reason
+		if l, ok := p.Plugin.(limits); ok {
+			return l.Allow(&t.Task, running)
 		}
 	}
-	return most, why
+	return fleet.MaxSubtasks, ""
 }
+
+// Plugins returns them in the order in which they are asked.
+func (q *Queue) Plugins() []Plugin { return q.plugins }
+
+// Contended reports whether tasks of several associations wait.
+func (q *Queue) Contended() bool { return len(q.standings) > 1 }
 
 func inLane(a, b *Entry) int {
 	return cmp.Or(cmp.Compare(a.Work.GetPriority(), b.Work.GetPriority()), cmp.Compare(b.term, a.term),
 		cmp.Compare(a.Number, b.Number))
 }
 
-// Put moves a task to a stage, and returns the one that it is then in: Sched becomes Priority while a plugin has
-// no answer.
+// Put moves a task to a stage, and returns the one that it is then in: Sched becomes Depend while a plugin has a
+// dependency for it, and Priority while one has no answer.
 func (q *Queue) Put(t Ticket, group string, stage Stage) Stage {
 	if old := q.entries[t.ID]; old != nil {
 		q.leave(old)
@@ -126,15 +138,30 @@ func (q *Queue) enter(e *Entry, from, to Stage) {
 		return
 	}
 	for _, p := range q.plugins {
-		p.Enter(&e.Ticket, from, to)
+		p.Enter(&e.Task, from, to)
 	}
 }
 
 func (q *Queue) weigh(e *Entry) {
+	var dependencies []string
 	for _, p := range q.plugins {
-		hours, unavailable := p.Precedence(&e.Ticket)
-		if e.terms, e.term = append(e.terms, hours), e.term+hours; unavailable != "" {
-			e.Stage, e.Waits = Priority, "the "+p.Name()+" plugin, as "+unavailable
+		// Only a site's plugins can fail in this, and their failures are dealt with before they reach the queue.
+		if listed, _ := p.Dependencies(&e.Task); !e.Reverting {
+			for _, d := range listed {
+				e.HeldBy = cmp.Or(e.HeldBy, p.Name)
+				dependencies = append(dependencies, fmt.Sprintf("%s (%s plugin): %s", d.Name, p.Name, d.Why))
+			}
+		}
+	}
+	if len(dependencies) > 0 {
+		e.Stage, e.Waits = Depend, strings.Join(dependencies, "; and for ")
+		return
+	}
+	for _, p := range q.plugins {
+		hours, err := p.Precedence(&e.Task)
+		if e.terms, e.term = append(e.terms, hours), e.term+hours; err != nil {
+			e.Stage, e.HeldBy, e.Asked = Priority, p.Name, errors.Is(err, Asked)
+			e.Waits = fmt.Sprintf("the %s plugin, as %v", p.Name, err)
 			return
 		}
 	}
@@ -176,45 +203,61 @@ func (q *Queue) standing(a Association) (hours float64) {
 	return hours
 }
 
-// Receive gives outside data to the plugins, and does what they ask.
-func (q *Queue) Receive(data proto.Message) {
+// Tick gives the plugins the time, and does what they ask.
+func (q *Queue) Tick(now time.Time) {
 	for _, p := range q.plugins {
-		q.Recompute(p.Receive(data))
+		q.Recompute(p.Tick(now))
 	}
 }
 
-// Recompute works out accounts' terms at once. Tasks are left for Stale to hand out.
-func (q *Queue) Recompute(r Recompute) {
-	if r.AllAccounts {
-		r.Accounts = slices.Collect(maps.Keys(q.standings))
-	}
-	for _, a := range r.Accounts {
-		if s := q.standings[a]; s != nil {
+// Recompute works out associations' terms at once. Tasks are left for Next to hand out.
+func (q *Queue) Recompute(r plugin.Recompute) {
+	if r.Standings {
+		for a, s := range q.standings {
 			s.hours = q.standing(a)
 		}
 	}
-	if r.Tasks {
-		// Some that are stale already may not be entries yet.
-		unplayed := slices.DeleteFunc(q.stale, func(id string) bool { return q.entries[id] != nil })
-		q.stale = nil
-		for _, e := range slices.SortedFunc(q.All(), func(a, b *Entry) int { return cmp.Compare(a.Number, b.Number) }) {
-			q.stale = append(q.stale, e.ID)
-		}
-		q.stale = append(q.stale, unplayed...)
+	if r.All {
+		r.Tasks = q.byAge()
+	}
+	for _, id := range r.Tasks {
+		q.due.Add(id)
 	}
 }
 
-// Stale takes the oldest of the tasks that are to be Put again, or returns "".
-func (q *Queue) Stale() (id string) {
-	if len(q.stale) > 0 {
-		id, q.stale = q.stale[0], q.stale[1:]
+func (q *Queue) byAge() (ids []string) {
+	for _, e := range slices.SortedFunc(q.All(), func(a, b *Entry) int { return cmp.Compare(a.Number, b.Number) }) {
+		ids = append(ids, e.ID)
 	}
+	return ids
+}
+
+// Spoil makes the order useless until every task has been Put again.
+func (q *Queue) Spoil() {
+	// Some that are stale already may not be entries yet.
+	unplayed := slices.DeleteFunc(q.stale, func(id string) bool { return q.entries[id] != nil })
+	q.stale = append(q.byAge(), unplayed...)
+	q.Recompute(plugin.Recompute{Standings: true})
+}
+
+// Ordered reports whether the order is of use.
+func (q *Queue) Ordered() bool { return len(q.stale) == 0 }
+
+// Settled reports whether no task is to be Put again.
+func (q *Queue) Settled() bool { return len(q.stale)+q.due.Len() == 0 }
+
+// Next takes the first of the tasks that are to be Put again.
+func (q *Queue) Next() (id string) {
+	if len(q.stale) == 0 {
+		return q.due.Next()
+	}
+	id, q.stale = q.stale[0], q.stale[1:]
 	return id
 }
 
 // Replace returns a queue with other plugins, to which all of this one's tasks are to be Put.
 func (q *Queue) Replace(plugins ...Plugin) *Queue {
-	q.Recompute(Recompute{Tasks: true})
+	q.Spoil()
 	next := New(plugins...)
 	next.stale = q.stale
 	return next
@@ -224,11 +267,11 @@ func (q *Queue) Replace(plugins ...Plugin) *Queue {
 func (q *Queue) Factors(e *Entry, now time.Time) (factors []*pb.Factor) {
 	for i, hours := range e.terms {
 		p := q.plugins[i]
-		if a, ok := p.(age); ok {
+		if a, ok := p.Plugin.(age); ok {
 			hours += a.drift(now)
 		}
-		if _, weightless := p.(limits); !weightless {
-			factors = append(factors, &pb.Factor{Plugin: p.Name(), Hours: hours + p.Standing(e.Association)})
+		if _, weightless := p.Plugin.(limits); !weightless {
+			factors = append(factors, &pb.Factor{Plugin: p.Name, Hours: hours + p.Standing(e.Association)})
 		}
 	}
 	return factors

@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/sublet/sublet/internal/core/fleet"
+	"github.com/sublet/sublet/plugin"
 )
 
 const (
@@ -17,15 +18,12 @@ const (
 // size gives a head start to a short task, which would gain most by it, and to a wide one,
 // which would otherwise wait longest. A sweep is neither, however brief its parts, so only a first start gets one.
 type size struct {
-	Base
+	plugin.Base
 	settings fleet.QueueSettings
-	history  *History
 	waiting  map[string]int
 }
 
-func (*size) Name() string { return "size" }
-
-func (s *size) Enter(t *Ticket, from, to Stage) {
+func (s *size) Enter(t *plugin.Task, from, to Stage) {
 	if to == Sched {
 		s.waiting[t.User]++
 	}
@@ -36,12 +34,12 @@ func (s *size) Enter(t *Ticket, from, to Stage) {
 	}
 }
 
-func (s *size) Precedence(t *Ticket) (hours float64, _ string) {
+func (s *size) Precedence(t *plugin.Task) (hours float64, _ error) {
 	if t.Started || s.waiting[t.User] >= pile {
-		return 0, ""
+		return 0, nil
 	}
 	if t.Time > 0 {
-		hours = s.settings.Length.Hours() * max(math.Log2(float64(longest)/float64(s.history.Predict(t.User, t.Time))), 0)
+		hours = s.settings.Length.Hours() * max(math.Log2(float64(longest)/float64(t.Predicted)), 0)
 	}
-	return hours + s.settings.Width.Hours()*min(t.Width, 1), ""
+	return hours + s.settings.Width.Hours()*min(t.Width, 1), nil
 }
