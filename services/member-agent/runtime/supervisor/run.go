@@ -145,6 +145,11 @@ func (s *supervisor) hear(r *run, news *pb.SandboxNews) {
 	switch {
 	case r.GetEnded():
 	case news.GetStarted():
+		// Building the sandbox is no more the command's own time than being parked is. For a short subtask it would be
+		// a tenth of what its user is charged.
+		if r.GetParkedAt() == 0 {
+			r.ParkedFor = int64(proc.Now()) - r.GetStartedAt()
+		}
 		// A stop may have begun before there was a command to signal.
 		if r.sweep, r.unheld = true, true; r.GetLaunch().GetPortable() != nil {
 			s.up(r, news.GetPid())
