@@ -78,6 +78,7 @@ func Member(m *pb.MemberView, leadersRelease string) []*pb.Finding {
 		}
 		findings = append(findings, cgroups(facts), confinement(facts), paths(name, facts), processes(facts))
 		findings = append(findings, layers(name, facts))
+		findings = append(findings, gpus(name, facts)...)
 	}
 	if fault := facts.GetFault(); fault != "" {
 		findings = append(findings, Fail("keeper", fault, "mend that on "+name+"; its agent keeps trying"))

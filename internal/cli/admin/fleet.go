@@ -76,6 +76,12 @@ func memberNotes(out *cli.Page, m *pb.MemberView) {
 	if users := m.GetFacts().GetUsers(); len(users) > 0 {
 		out.Line("%s is lent only to %s", m.GetName(), strings.Join(users, ", "))
 	}
+	if from := m.GetFacts().GetReclaimedFrom(); from != nil {
+		out.Line("%s is booked by its owner from %s", m.GetName(), cli.Clock(from))
+	}
+	if why := m.GetFacts().GetNoGpus(); why != "" {
+		out.Line("%s lends no GPU: %s", m.GetName(), why)
+	}
 	if why := m.GetFacts().GetCannotPark(); why != "" {
 		out.Line("%s stops GPU guests instead of parking them: %s", m.GetName(), why)
 	}

@@ -58,6 +58,8 @@ type member struct {
 	restoring *pb.Restoring
 	// describe changes its facts.
 	describe func(*pb.Facts)
+	// says changes its facts, or else its sample.
+	says func(*pb.Facts, *pb.Sample)
 	// meddle changes what it reports.
 	meddle func(*pb.Order, *pb.Report)
 }
@@ -149,6 +151,9 @@ func (m *member) beat(name string, now time.Duration) Beat {
 			m.meddle(order, r)
 		}
 	}
+	if m.says != nil {
+		m.says(beat.GetFacts(), &pb.Sample{})
+	}
 	return Beat{name, beat, now}
 }
 
@@ -163,6 +168,9 @@ func (m *member) sample() *pb.Sample {
 		if uses || use.WantedCores != nil {
 			sample.Guests = append(sample.Guests, use)
 		}
+	}
+	if m.says != nil {
+		m.says(&pb.Facts{}, sample)
 	}
 	return sample
 }

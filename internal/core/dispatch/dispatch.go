@@ -133,7 +133,7 @@ func (p *pass) offer(turn *queue.Turn) {
 	}
 	p.makeRoom(p.Doc.Tasks.Get(turn.ID))
 	switch {
-	case keptOut:
+	case keptOut, typical && !p.isRoomless(turn.Needs) && p.view.SinglesOut(t):
 		// A shorter one of the same needs may yet be let in.
 		p.tries++
 	case typical:

@@ -60,12 +60,24 @@ func interruptionNotes(label string, interruptions []*pb.Interruption) (notes []
 	return notes
 }
 
+// parkingNotes says beforehand that a guest would have to stop for its card's owner.
+func (s *Explainer) parkingNotes(p *pb.Placement) []string {
+	why := s.view.Cards().Unparkable(p)
+	if why == "" || s.members.ShownState(p) != pb.PlacementState_PLACEMENT_STATE_RUNNING {
+		return nil
+	}
+	return []string{fmt.Sprintf("if the owner of %s comes back, %s cannot be parked and is asked to save and stop: %s",
+		p.GetMember(), s.Doc.Label(p), why)}
+}
+
 func (s *Explainer) explainParked(p *pb.Placement, unit fleet.Unit) (now, change string) {
 	yield, settings := s.members.ReportOf(p).GetYield(), s.Doc.Settings()
 	since := yield.GetSince().AsDuration()
 	now = "it has been parked for " + units.Seconds(since) + ", as " + p.GetParked()
 	if s.members.ReportOf(p).GetPhase() != pb.Phase_PHASE_ALIVE {
-		now = "it may not start, as " + p.GetParked()
+		if now = "it may not start, as " + p.GetParked(); p.GetLastExit() != "" {
+			now += "; last time it " + p.GetLastExit()
+		}
 	}
 	switch rooted := s.Doc.Rooted(unit); {
 	case rooted != "":
@@ -157,7 +169,7 @@ func (s *Explainer) explainAll(why *pb.Explanation, replicas []*pb.Placement) *p
 		if kept := p.GetDirectory().GetKeptFiles(); len(kept) > 0 {
 			why.Notes = append(why.Notes, fmt.Sprint("index ", p.GetIndex(), " ", words.Kept(kept)))
 		}
-		why.Notes = slices.Concat(why.Notes, s.processNotes(p), s.lossNotes(p))
+		why.Notes = slices.Concat(why.Notes, s.processNotes(p), s.parkingNotes(p), s.lossNotes(p))
 		if p.GetMove() == "" && !s.Doc.Program(p).GetEverywhere() {
 			e.Candidates = move.Candidates(s.moves.ShownRanking(unit), p.GetMember())
 		}

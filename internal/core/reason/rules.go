@@ -1,6 +1,7 @@
 package reason
 
 const (
+	booked = "booked by its owner"
 	doctor = "do as `sublet doctor {member}` says"
 	wanted = "is short of cpu: its guests want {1} of its {2}, and this needs {3}"
 	wait   = "wait for a subtask on {member} to end"
@@ -20,14 +21,20 @@ var (
 
 // It is the wrong member for this work.
 var (
-	Unconfined   = never("unable to confine", "cannot confine guests, so takes only its owner's work", doctor)
-	LentToOthers = never("lent to others", "is not lent to {1}", "ask the owner of {member}")
-	Required     = never("not {1}", "is not {1}, which {2} requires", "change `require` of {2}")
-	Avoided      = never("avoided", "is {1}, which {2} avoids", "change `avoid` of {2}")
-	Constraint   = never("against its constraint", "does not meet {1}", "change `constraint` of {2}")
-	Neighbours   = forNow("against its constraint", "has work that does not meet {1}", "wait for that to change")
-	Exclusive    = never("exclusive", "takes only work that requires {1}", "add that to `require` of {2}")
-	KeptForGPUs  = never("kept for GPU work", "has GPUs, and scarce_gpus keeps it for work that wants one",
+	Unconfined    = never("unable to confine", "cannot confine guests, so takes only its owner's work", doctor)
+	LentToOthers  = never("lent to others", "is not lent to {1}", "ask the owner of {member}")
+	Evicted       = forNow("closed to it", "has had {1} sent away by its owner", "ask the owner of {member}")
+	BookedUnknown = forNow(booked, "is booked by its owner, and has not reported from when", "wait for its next sample")
+	BookedTask    = forNow(booked,
+		"is booked by its owner in {1}, when this might still run and could not leave without a loss",
+		"give it a --time that ends before then, or have it save and give it --migrate state")
+	BookedProgram = forNow(booked, "is booked by its owner in {1}, and this could not leave", "let it migrate")
+	Required      = never("not {1}", "is not {1}, which {2} requires", "change `require` of {2}")
+	Avoided       = never("avoided", "is {1}, which {2} avoids", "change `avoid` of {2}")
+	Constraint    = never("against its constraint", "does not meet {1}", "change `constraint` of {2}")
+	Neighbours    = forNow("against its constraint", "has work that does not meet {1}", "wait for that to change")
+	Exclusive     = never("exclusive", "takes only work that requires {1}", "add that to `require` of {2}")
+	KeptForGPUs   = never("kept for GPU work", "has GPUs, and scarce_gpus keeps it for work that wants one",
 		"pin it there, or have an admin turn scarce_gpus off")
 	OtherPool  = never("of another pool", "is not in the pool {1}", "start a member with --label pool={1}")
 	HasScope   = never("of another scope", "takes only tasks of scope {1}", "give the task that scope")
@@ -63,6 +70,7 @@ var (
 	FewPorts = never("with too few ports", "lends only {1}, and this needs {2}",
 		"ask for fewer, or have the owner of {member} widen --port-range")
 	NoGPU         = never("without GPUs", "lends no GPU", "add a member that has one")
+	NoDriver      = forNow("without GPUs", "lends no GPU at present: {1}", doctor)
 	OtherGPUs     = never("without such GPUs", "has {1}, and needs.gpus is {2}{3}", "ask for less")
 	UnknownMemory = forNow("of unknown memory", "has not reported its memory", "see the agent's log on {member}")
 	UnknownDisk   = forNow("of unknown disk", "has not reported its disk", "wait for its next sample")

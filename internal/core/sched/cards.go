@@ -98,6 +98,8 @@ func hasCards(needs *pb.Needs, m *pb.Member) *reason.Refusal {
 	switch {
 	case suitable >= needs.GetGpus():
 		return nil
+	case m.GetFacts().GetNoGpus() != "":
+		return reason.NoDriver.On(m, m.GetFacts().GetNoGpus())
 	case len(cards) == 0:
 		return reason.NoGPU.On(m)
 	}
@@ -139,11 +141,12 @@ func (c Cards) dealOne(
 		booking := booked[card.GetUuid()]
 		return booking.Whole || booking.Bytes > 0 && needs.GetGpuMemoryBytes() == 0
 	}
+	partFilled := func(card *pb.Gpu) bool { return card.GetOnlyShares() && needs.GetGpuMemoryBytes() == 0 }
 	var free, blocked []*pb.Gpu
 	for _, card := range m.GetFacts().GetGpus() {
 		switch {
 		case unsuitable(card, needs) != "":
-		case c.Block(m.GetName(), card) != "" || taken(card) || needs.GetGpuMemoryBytes() > left(card):
+		case c.Block(m.GetName(), card) != "" || taken(card) || partFilled(card) || needs.GetGpuMemoryBytes() > left(card):
 			blocked = append(blocked, card)
 		default:
 			free = append(free, card)
@@ -155,6 +158,8 @@ func (c Cards) dealOne(
 			block := "has " + units.Size(left(card)) + " left"
 			if taken(card) {
 				block = "is held by " + strings.Join(booked[card.GetUuid()].Users, " and ")
+			} else if partFilled(card) {
+				block += " beside its owner's idle processes, and so is given only by --gpu-memory"
 			}
 			blocks = append(blocks, fmt.Sprintf("GPU %d %s", card.GetIndex(), cmp.Or(c.Block(m.GetName(), card), block)))
 		}
@@ -176,6 +181,58 @@ func (c Cards) dealOne(
 		uuids = append(uuids, card.GetUuid())
 	}
 	return uuids, nil
+}
+
+// ToPark is the host memory that the guests of a member's whole cards would be parked in, leaving out some placements.
+// They have named no size, so they book what they are seen to hold. One that holds more than the member lends could
+// never be parked, and books nothing.
+func (c Cards) ToPark(m *pb.Member, without fleet.Unit) (bytes uint64) {
+	if len(m.GetFacts().GetGpus()) == 0 {
+		return 0
+	}
+	for uuid, booking := range c.view.Doc.Ledger.Cards(m.GetName(), without) {
+		if held := c.Load(m.GetName(), uuid).GetGuestsMemoryBytes(); booking.Whole && held <= m.GetFacts().GetMemoryBytes() {
+			bytes += held
+		}
+	}
+	return bytes
+}
+
+// roomToPark holds back only starts, since a guest that grows is no reason to move another.
+func (q Query) roomToPark() *reason.Refusal {
+	if q.d.Wants.MemoryBytes == 0 {
+		return nil
+	}
+	toPark := q.Cards().ToPark(q.m, slices.Concat(q.d.unit, q.d.Without))
+	if toPark == 0 {
+		return nil
+	}
+	_, unbooked := q.unbooked(q.m, q.others)
+	if left := room(min(unbooked, q.freeMemory()), toPark); q.d.Wants.MemoryBytes > left {
+		return shortOfBytes(q.m, "memory", "left beside the "+units.Size(toPark)+" that its GPUs' guests would be parked in",
+			left, q.d.Wants.MemoryBytes)
+	}
+	return nil
+}
+
+// Unparkable says why a guest with GPUs could not be parked as things stand, or returns "".
+func (c Cards) Unparkable(p *pb.Placement) string {
+	m, load := c.view.Doc.Members.Get(p.GetMember()), c.view.Loads[p.GetMember()]
+	if len(p.GetGpus()) == 0 || load == nil {
+		return ""
+	}
+	var held uint64
+	for _, uuid := range p.GetGpus() {
+		onCard := c.Load(m.GetName(), uuid).GetGuestsMemoryBytes()
+		held += min(onCard, cmp.Or(c.view.Doc.Spec(p).GetNeeds().GetGpuMemoryBytes(), onCard))
+	}
+	sample := load.Sample
+	free := room(sample.GetMemoryTotalBytes(), sample.GetMemoryOwnerBytes()+sample.GetMemoryGuestsBytes())
+	if why := m.GetFacts().GetCannotPark(); why != "" || held <= free {
+		return why
+	}
+	return fmt.Sprintf("it holds %s of GPU memory, and the host has only %s free to keep that in",
+		units.Size(held), units.Size(free))
 }
 
 func (q Query) cards() *reason.Refusal {

@@ -39,6 +39,7 @@ var rules = []struct {
 	{Query.task, ever},
 	{Query.terms, stay | belong | ever},
 	{Query.allowed, stay | belong | ever | resume},
+	{Query.evicted, stay | belong | resume},
 	{Query.kind, ever},
 	{Query.process, ever},
 	{Query.paths, 0},
@@ -46,6 +47,7 @@ var rules = []struct {
 	{Query.layers, ever},
 	{func(q Query) *reason.Refusal { return hasCards(q.d.needs(), q.m) }, ever},
 	{Query.sound, 0},
+	{Query.bookedByOwner, 0},
 	{Query.bookings, stay | ever | estimate},
 	{Query.ports, stay | ever | estimate},
 	{Query.use, estimate},
@@ -54,6 +56,7 @@ var rules = []struct {
 	{Query.anchor, estimate},
 	{Query.neighbours, 0},
 	{Query.measured, 0},
+	{Query.roomToPark, 0},
 	{Query.revocable, 0},
 	{func(q Query) *reason.Refusal { return idle(q.m) }, 0},
 }

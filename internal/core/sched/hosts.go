@@ -172,7 +172,7 @@ func (p *Planner) describe(h *Host, m *pb.Member) {
 		}
 		slot := Slot{
 			Model: p.model(card.GetModel()), Bytes: max(card.GetMemoryBytes(), 1), free: v.Cards().room(name, card, booking),
-			empty: booking.Bytes == 0, uuid: card.GetUuid(), lag: p.speeds.CardLag(card),
+			empty: booking.Bytes == 0 && !card.GetOnlyShares(), uuid: card.GetUuid(), lag: p.speeds.CardLag(card),
 		}
 		if slot.Left = int(slot.free * wholeCard / slot.Bytes); slot.empty {
 			h.empty++

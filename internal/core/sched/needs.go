@@ -168,12 +168,8 @@ func (q Query) measured() *reason.Refusal {
 		}
 		return nil
 	}
-	sample, guests := load.Sample, load.Sample.GetMemoryGuestsBytes()
-	for _, p := range q.d.Without {
-		guests = room(guests, q.Use(p).GetMemoryBytes())
-	}
-	memory := room(room(sample.GetMemoryTotalBytes(), sample.GetMemoryOwnerBytes()), max(q.others.MemoryBytes, guests))
-	if q.d.Wants.MemoryBytes > memory {
+	sample := load.Sample
+	if memory := q.freeMemory(); q.d.Wants.MemoryBytes > memory {
 		return shortOfBytes(q.m, "memory", "free beside its owner's use", memory, q.d.Wants.MemoryBytes)
 	}
 	lacking, _ := q.d.lacks(q.m)
@@ -190,6 +186,16 @@ func (q Query) measured() *reason.Refusal {
 		return shortOfBytes(q.m, "disk", "free", disk, wanted)
 	}
 	return nil
+}
+
+// freeMemory is what neither the owner uses, nor guests use or have booked. It is for a member whose load is known.
+func (q Query) freeMemory() uint64 {
+	sample := q.Loads[q.m.GetName()].Sample
+	guests := sample.GetMemoryGuestsBytes()
+	for _, p := range q.d.Without {
+		guests = room(guests, q.Use(p).GetMemoryBytes())
+	}
+	return room(room(sample.GetMemoryTotalBytes(), sample.GetMemoryOwnerBytes()), max(q.others.MemoryBytes, guests))
 }
 
 func room(total, taken uint64) uint64 { return total - min(total, taken) }

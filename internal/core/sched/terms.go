@@ -4,6 +4,9 @@ import (
 	"cmp"
 	"fmt"
 	"slices"
+	"time"
+
+	"github.com/sublet/sublet/internal/units"
 
 	"github.com/sublet/sublet/internal/core/definition"
 	"github.com/sublet/sublet/internal/core/fleet"
@@ -48,6 +51,61 @@ func (q Query) allowed() *reason.Refusal {
 		}
 	}
 	return nil
+}
+
+func (q Query) evicted() *reason.Refusal {
+	for _, p := range q.d.Programs {
+		if evicted := q.m.GetFacts().GetEvicted(); len(evicted) > 0 && slices.Contains(evicted, fleet.ProgramID(p)) {
+			return reason.Evicted.On(q.m, nameOf(p))
+		}
+	}
+	return nil
+}
+
+// startsWithin is allowed for a subtask's files to arrive, before its time begins to count.
+const startsWithin = time.Minute
+
+// bookedByOwner keeps out of a reclaim that has yet to begin what would neither have ended by then, nor leave without a
+// loss. A reclaim of some GPUs counts against all work that wants one, since which it gets is chosen later.
+func (q Query) bookedByOwner() *reason.Refusal {
+	if q.m.GetFacts().GetReclaimedFrom() == nil || !slices.ContainsFunc(q.d.specs, q.losesByLeaving) {
+		return nil
+	}
+	sample := cmp.Or(q.Loads[q.m.GetName()], noLoad).Sample
+	in, gpusIn := sample.GetReclaimedIn(), sample.GetGpusReclaimedIn()
+	switch {
+	case in == nil && gpusIn == nil:
+		return reason.BookedUnknown.On(q.m)
+	case q.d.Wants.GPUs > 0 && gpusIn != nil && (in == nil || gpusIn.AsDuration() < in.AsDuration()):
+		in = gpusIn
+	case in == nil:
+		return nil
+	}
+	limit, when := q.d.specs[0].GetBatch().GetTime().AsDuration(), units.Duration(in.AsDuration().Round(time.Minute))
+	if q.d.Task == nil {
+		return reason.BookedProgram.On(q.m, when)
+	}
+	if limit == 0 || limit-q.d.unit.Head().GetRanFor().AsDuration()+startsWithin > in.AsDuration() {
+		return reason.BookedTask.On(q.m, when)
+	}
+	return nil
+}
+
+// losesByLeaving reports whether work could not leave the member, or would have to repeat some of what it has done.
+func (q Query) losesByLeaving(spec *pb.Spec) bool {
+	can := fleet.MobilityOf(spec)
+	live := can.Insists || can.Live && (q.m.GetFacts().GetRestoring().GetOthers() || ownersWork(spec, q.m))
+	return !can.Movable || !can.Saves && !live
+}
+
+// SinglesOut reports whether some owner keeps a task away for its name or its length. Others of the same needs may then
+// fit where it does not.
+func (v View) SinglesOut(t *pb.Task) bool {
+	d := Demand{Task: t, unit: fleet.Unit{{}}}
+	d.add(t.GetWork(), v.Doc.Specs.Get(t.GetWork().GetSpec()))
+	return slices.ContainsFunc(v.Doc.Members.All(), func(m *pb.Member) bool {
+		return cmp.Or(v.On(d, m).evicted(), v.On(d, m).bookedByOwner()) != nil
+	})
 }
 
 func (q Query) kind() *reason.Refusal {

@@ -160,8 +160,8 @@ func (s *Views) memberView(name string) *pb.MemberView {
 		Version: s.members.LastBeat(name).GetApplied().GetVersion(), Facts: m.GetFacts(),
 		Placements: uint32(booked.Placements + booked.Resting),
 		Booked: &pb.Needs{
-			CpuMillis: booked.CPUMillis + booked.MeasuredMillis, MemoryBytes: booked.MemoryBytes, DiskBytes: booked.DiskBytes,
-			Gpus: booked.GPUs, Ports: booked.Ports,
+			CpuMillis: booked.CPUMillis + booked.MeasuredMillis, DiskBytes: booked.DiskBytes, Gpus: booked.GPUs,
+			MemoryBytes: booked.MemoryBytes + s.view.Cards().ToPark(m, nil), Ports: booked.Ports,
 		},
 		Gpus: s.cardViews(m), Failing: fleet.Failing(m, ""), CoreSpeed: s.Doc.Speeds().Cores(m),
 	}
