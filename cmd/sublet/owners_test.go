@@ -88,6 +88,9 @@ type member struct {
 func (m *machine) start(name string, cfg owner.Config) *member {
 	a := &member{}
 	cfg.Dir, cfg.Member, cfg.Changed = m.home.Member(name), name, func() { a.changed.Store(time.Now().UnixNano()) }
+	if cfg.Present == nil {
+		cfg.Present = func() []owner.Guest { return nil }
+	}
 	cfg.InTheWay = func([]int) []string { return map[bool][]string{true: {"ann's train"}}[a.busy.Load()] }
 	var (
 		lock io.Closer
@@ -258,8 +261,17 @@ func TestBadInputChangesNothing(t *testing.T) {
 		"lend --hours 7pm-8am": {2, "19:00-08:00"}, "lend --idle 1s": {2, "10s or more"},
 		"lend --users a,,b": {2, "not a valid name"},
 		"lend --disk 10":    {2, "no unit"}, "lend --disk 0B": {2, "sublet reclaim"},
-		"guests --since yesterday": {2, "--since"},
-		"lend a b":                 {2, "too many"},
+		"guests --since yesterday":   {2, "--since"},
+		"lend a b":                   {2, "too many"},
+		"lend --hold=maybe":          {2, "neither true nor false"},
+		"lend --gpu-idle 1s":         {2, "5s or more"},
+		"reclaim --from someday":     {2, "fri 18:00"},
+		"reclaim --from 2020-01-01":  {2, "not in the future"},
+		"reclaim --from fri -- true": {2, "takes no command"},
+		"reclaim --cancel --for 1h":  {2, "nothing but a MEMBER"},
+		"evict":                      {2, "NAME is missing"},
+		"evict sweep/3":              {2, "`sublet evict sweep`"},
+		"evict train":                {1, "no guest called"},
 	} {
 		m.expect(m.sublet(strings.Fields(line)...), want.code, want.text)
 	}

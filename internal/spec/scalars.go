@@ -113,21 +113,38 @@ func Reform(text string) (bool, error) {
 	return false, fmt.Errorf("%.80q is neither auto nor manual", text)
 }
 
-// Moment reads a date and time, a time of day that is still to come, or a duration from now.
+// Moment reads a date and time, a time of the day or the week that is still to come, or a duration from now.
 // One without a zone is local.
 func Moment(text string) (*timestamppb.Timestamp, error) {
 	return momentAfter(time.Now(), text)
 }
 
-var namedTimes = map[string]string{"now": "0", "noon": "12:00", "midnight": "00:00", "tomorrow": "00:00"}
+var namedTimes = map[string]string{"now": "0", "noon": "12:00", "midnight": "00:00"}
+
+// cutDay takes tomorrow, or a day of the week, off the front of a time of day. A day by itself stands for its start.
+func cutDay(now time.Time, typed string) (isDay func(time.Time) bool, hour string) {
+	names := map[string]time.Weekday{"tomorrow": (now.Weekday() + 1) % 7}
+	for day := time.Sunday; day <= time.Saturday; day++ {
+		name := strings.ToLower(day.String())
+		names[name], names[name[:3]] = day, day
+	}
+	for end := len(typed); end > 0; end-- {
+		if day, ok := names[typed[:end]]; ok {
+			hour = typed[end:]
+			return func(at time.Time) bool { return at.Weekday() == day }, cmp.Or(namedTimes[hour], hour, "00:00")
+		}
+	}
+	return func(time.Time) bool { return true }, typed
+}
 
 func momentAfter(now time.Time, text string) (*timestamppb.Timestamp, error) {
 	typed := strings.ToLower(strings.ReplaceAll(text, " ", ""))
 	typed = cmp.Or(namedTimes[typed], typed)
+	isDay, hour := cutDay(now, typed)
 	for _, layout := range []string{"15:04", time.TimeOnly, "3pm", "3:04pm"} {
-		if clock, err := time.Parse(layout, typed); err == nil {
+		if clock, err := time.Parse(layout, hour); err == nil {
 			at := time.Date(now.Year(), now.Month(), now.Day(), clock.Hour(), clock.Minute(), clock.Second(), 0, time.Local)
-			if at.Before(now) {
+			for at.Before(now) || !isDay(at) {
 				at = at.AddDate(0, 0, 1)
 			}
 			return timestamppb.New(at), nil
@@ -144,5 +161,5 @@ func momentAfter(now time.Time, text string) (*timestamppb.Timestamp, error) {
 			return timestamppb.New(at), nil
 		}
 	}
-	return nil, fmt.Errorf("%.80q is not a time; write one such as 19:00, +2h or 2030-01-31 19:00", text)
+	return nil, fmt.Errorf("%.80q is not a time; write one such as 19:00, fri 18:00, +2h or 2030-01-31 19:00", text)
 }

@@ -14,12 +14,14 @@ func TestMoments(t *testing.T) {
 		"19:00": 4 * time.Hour, "19:00:30": 4*time.Hour + 30*time.Second, "7 PM": 4 * time.Hour, "noon": 21 * time.Hour,
 		"tomorrow": 9 * time.Hour, "now": 0, "now+1hour": time.Hour, "+2:00:00": 2 * time.Hour, "90min": 90 * time.Minute,
 		"2030/02/01": 9 * time.Hour, "2030-01-31 16:00": time.Hour,
+		"fri 18:00": 27 * time.Hour, "Thursday 4pm": time.Hour, "thu noon": 165 * time.Hour, "sat": 33 * time.Hour,
+		"tomorrow 16:00": 25 * time.Hour,
 	} {
 		if at, err := momentAfter(now, text); err != nil || at.AsTime().Sub(now) != want {
 			t.Errorf("%q is %v, %v; want %v from now", text, at.AsTime(), err, want)
 		}
 	}
-	for _, text := range []string{"25:00:00", "12-24", "now+60", "+2:00", "soon"} {
+	for _, text := range []string{"25:00:00", "12-24", "now+60", "+2:00", "soon", "fri 25:00", "frid 18:00"} {
 		if at, err := momentAfter(now, text); err == nil {
 			t.Errorf("%q was read as %v", text, at.AsTime())
 		}

@@ -9,6 +9,7 @@ import (
 	"os"
 	"path/filepath"
 	"sync"
+	"sync/atomic"
 
 	"github.com/sublet/sublet/internal/core/fleet"
 
@@ -63,6 +64,8 @@ type agent struct {
 	running sync.WaitGroup
 	// speed waits for the cores to have been measured.
 	speed func() *pb.SpeedRecord
+	// uses is from the last sample, and nil before the first.
+	uses atomic.Pointer[map[proc.Tag]*pb.GuestUse]
 	// expel ends the agent.
 	expel context.CancelCauseFunc
 }

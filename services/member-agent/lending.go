@@ -4,8 +4,9 @@ package agent
 
 import (
 	"context"
-	"slices"
 	"time"
+
+	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 
 	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/services/member-agent/reconcile"
@@ -17,18 +18,11 @@ import (
 	"github.com/sublet/sublet/services/member-agent/runtime/gpu/nvidia"
 )
 
-// driverWithin allows for many cards that have gone to sleep.
-const driverWithin = 20 * time.Second
-
-func openDriver(ctx context.Context) (gpu.Driver, error) {
-	ctx, cancel := context.WithTimeout(ctx, driverWithin)
-	defer cancel()
-	return nvidia.Open(ctx)
-}
-
 // GPUs lists this machine's cards.
 func GPUs(ctx context.Context) ([]gpu.Card, error) {
-	driver, err := openDriver(ctx)
+	ctx, cancel := context.WithTimeout(ctx, enforce.DriverWithin)
+	defer cancel()
+	driver, err := nvidia.Open(ctx)
 	if driver == nil {
 		return nil, err
 	}
@@ -36,21 +30,18 @@ func GPUs(ctx context.Context) ([]gpu.Card, error) {
 }
 
 // openLending makes the server to which the owner gives orders, and the enforcer that carries them out.
-func (a *agent) openLending(ctx context.Context, loginUID uint32) error {
-	driver, err := openDriver(ctx)
-	if err != nil {
-		a.Log.Warn("this member lends no GPU until its driver works and its agent is restarted", "error", err)
-	}
+func (a *agent) openLending(ctx context.Context, loginUID uint32) (err error) {
 	lent := func(card gpu.Card) bool { return a.LendsGPU == nil || a.LendsGPU(card) }
 	news := func() { a.member.WakeBlocked(); a.Tell(reconcile.AtOnce) }
-	a.enforcer = enforce.New(enforce.Config{
-		Member: a.name, Owner: a.Owner, Dir: a.Dir, Driver: driver, Lent: lent, Supervisor: a.supervisor,
+	a.enforcer = enforce.New(ctx, enforce.Config{
+		Member: a.name, Owner: a.Owner, Dir: a.Dir, OpenDriver: nvidia.Open, Lent: lent, Supervisor: a.supervisor,
 		Standing: func() owner.Standing { return a.owner.Standing() }, Changed: news, Log: a.Log,
 		Has: func(directory string) bool { return a.member.Get(directory) != nil }, Filled: a.disk.Filled,
+		Found: func(cards []int) { a.owner.SetCards(cards) }, Held: func(p *pb.HeldProcess) { a.owner.RecordHeld(p) },
 	})
 	cfg := owner.Config{
 		Dir: a.Dir, Member: a.name, Changed: func() { a.enforcer.Review(); news() },
-		InTheWay: a.enforcer.InTheWay, Log: a.Log,
+		Cards: a.enforcer.LentCards(), DescribeCards: a.enforcer.DescribeCards, InTheWay: a.enforcer.InTheWay, Log: a.Log,
 		Present: func() []owner.Guest {
 			runs, _ := a.supervisor.Runs(func(*pb.Run) bool { return true })
 			return a.stays(runs)
@@ -58,12 +49,6 @@ func (a *agent) openLending(ctx context.Context, loginUID uint32) error {
 	}
 	if loginUID != 0 {
 		cfg.UIDs = []uint32{loginUID}
-	}
-	if driver != nil {
-		for _, card := range slices.DeleteFunc(slices.Clone(driver.Cards()),
-			func(card gpu.Card) bool { return !lent(card) }) {
-			cfg.Cards = append(cfg.Cards, card.Index)
-		}
 	}
 	a.owner, err = owner.Open(cfg)
 	return err
@@ -78,7 +63,8 @@ func (a *agent) stays(runs []*pb.Run) (guests []owner.Guest) {
 		}
 		g := owner.Guest{
 			Run: l.GetKey(), User: l.GetAllowance().GetUser(), Cards: a.enforcer.Indexes(l.GetAllowance().GetGpus()),
-			Started: time.Unix(0, run.GetStartedUnix()),
+			Started: time.Unix(0, run.GetStartedUnix()), Command: l.GetTitle(),
+			InTheWay: !run.GetEnded() && !run.GetParking().GetStill(),
 		}
 		g.Keyspace, g.Name, g.Index = fleet.SplitReplicaID(l.GetPlacement())
 		switch {
@@ -95,6 +81,10 @@ func (a *agent) stays(runs []*pb.Run) (guests []owner.Guest) {
 		}
 		if run.GetEnded() {
 			g.Ended = g.Started.Add(time.Duration(max(run.GetEndedAt()-run.GetStartedAt(), 0)))
+		} else if uses := a.uses.Load(); uses != nil {
+			used := (*uses)[proc.Tag(run.GetTag())]
+			g.Use = &pb.StayUse{Cores: used.GetCores(), MemoryBytes: used.GetMemoryBytes()}
+			g.Use.Gpus, g.Use.GpuMemoryBytes = a.enforcer.GPUUse(run)
 		}
 		guests = append(guests, g)
 	}

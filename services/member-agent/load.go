@@ -69,6 +69,9 @@ func (a *agent) keepSampling(ctx context.Context) error {
 		if len(trips) > 0 {
 			s.Rtt = durationpb.New(slices.Min(trips))
 		}
+		a.uses.Store(&uses)
+		standing := a.owner.Standing()
+		s.ReclaimedIn, s.GpusReclaimedIn = timeUntil(standing.BookedFrom), timeUntil(standing.CardsBookedFrom)
 		s.Guests, s.Gpus = a.guestUses(uses), a.enforcer.Loads(tag)
 		s.Cores, s.Handbacks = uint32(len(a.CPUs)), a.enforcer.Handbacks()
 		if bus.PublishCompact(a.control, bus.Sample(a.name), s) == nil {
@@ -108,4 +111,12 @@ func (a *agent) noteUse(r *reconcile.Reconciler, run *pb.Run, used *pb.GuestUse)
 		use.GPUs, use.GPUMemoryBytes = a.enforcer.GPUUse(run)
 		r.NoteUse(run.GetLaunch().GetAttempt(), use)
 	}
+}
+
+// timeUntil returns nil for no time.
+func timeUntil(t time.Time) *durationpb.Duration {
+	if t.IsZero() {
+		return nil
+	}
+	return durationpb.New(max(time.Until(t), 0))
 }

@@ -7,6 +7,8 @@ import (
 	"os"
 	"runtime"
 
+	"github.com/sublet/sublet/services/member-agent/runtime/ptrace"
+
 	"github.com/prometheus/procfs"
 	"golang.org/x/sys/unix"
 
@@ -31,15 +33,15 @@ func ThisMachine() (Machine, error) {
 // Supervise is the main function of a supervisor's process.
 func Supervise(dir string, log *slog.Logger) error { return supervisor.Run(dir, log) }
 
-// RunAsSandbox takes over a process that was started as a sandbox, or in one to call CRIU, show a layer or serve
-// SSH. It returns in any other.
+// RunAsSandbox takes over a process that was started as a tracer or a sandbox, or in one to call CRIU, show a layer or
+// serve SSH. It returns in any other.
 func RunAsSandbox() {
 	if len(os.Args) == 2 && os.Args[1] == sandbox.Argument {
 		sandbox.Main()
 		os.Exit(0)
 	}
 	mains := map[string]func([]string) error{sandbox.CRIUArgument: criu.Main, lazyfs.Argument: lazyfs.Main}
-	mains[sshd.Argument] = sshd.Main
+	mains[sshd.Argument], mains[ptrace.Argument] = sshd.Main, ptrace.Main
 	if len(os.Args) > 2 && mains[os.Args[1]] != nil {
 		if err := mains[os.Args[1]](os.Args[2:]); err != nil {
 			_, _ = os.Stdout.WriteString(err.Error())

@@ -35,7 +35,8 @@ func lendCommand(find FindMembers) *cobra.Command {
 				}
 			})
 		})
-	cmd.Long = "With no flags, end every reclaim. With flags, change those terms, and leave the reclaims as they are. " +
+	cmd.Long = "With no flags, end every eviction, and every reclaim that has begun. " +
+		"With flags, change those terms, and leave the rest as it is. " +
 		"Either way, print the terms. A flag given as '' clears its term."
 	for _, term := range lending.Terms {
 		cmd.Flags().String(term.Name, "", term.Help)

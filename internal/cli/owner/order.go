@@ -11,6 +11,8 @@ import (
 	"sync"
 	"time"
 
+	"google.golang.org/protobuf/types/known/timestamppb"
+
 	"github.com/spf13/cobra"
 
 	"github.com/sublet/sublet/client"
@@ -33,14 +35,15 @@ type FindMembers func() ([]Member, error)
 
 // Commands returns them in the order of the help.
 func Commands(find FindMembers) []*cobra.Command {
-	return []*cobra.Command{reclaimCommand(find), lendCommand(find), guestsCommand(find)}
+	return []*cobra.Command{reclaimCommand(find), evictCommand(find), lendCommand(find), guestsCommand(find)}
 }
 
 // invocation is one owner's command, which needs a fleet only for a member of another machine.
 type invocation struct {
 	cli.Printer
-	find   FindMembers
-	member string
+	find FindMembers
+	// name is that of a guest, for a command that takes one before its MEMBER.
+	name, member string
 	// command is what follows a --.
 	command    []string
 	members    []Member
@@ -50,11 +53,15 @@ type invocation struct {
 func ownerCommand(use, short string, find FindMembers, run func(context.Context, *invocation) error) *cobra.Command {
 	cmd := &cobra.Command{Use: use, Short: short, GroupID: cli.Owners, Args: cli.Takes}
 	cli.JSONFlag(cmd)
+	names := strings.Count(use, " NAME ")
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		v := &invocation{Printer: cli.PrinterOf(cmd), find: find, disconnect: func() {}}
 		defer func() { v.disconnect() }()
 		if dash := cmd.ArgsLenAtDash(); dash >= 0 && strings.Contains(use, "--") {
 			args, v.command = args[:dash], args[dash:]
+		}
+		if names > 0 {
+			v.name, args = args[0], args[1:]
 		}
 		if len(args) > 0 {
 			// An unset variable must not come to mean every member.
@@ -65,8 +72,10 @@ func ownerCommand(use, short string, find FindMembers, run func(context.Context,
 		return run(cmd.Context(), v)
 	}
 	cmd.ValidArgsFunction = func(_ *cobra.Command, args []string, _ string) ([]string, cobra.ShellCompDirective) {
-		if len(args) > 0 {
+		if len(args) > names {
 			return nil, cobra.ShellCompDirectiveDefault
+		} else if len(args) < names {
+			return nil, cobra.ShellCompDirectiveNoFileComp
 		}
 		members, _ := find() // Then there is nothing to offer.
 		return cli.Map(members, func(d Member) string { return d.Name }), cobra.ShellCompDirectiveNoFileComp
@@ -182,6 +191,19 @@ func (v *invocation) report(loans []*pb.Loan, err error, text func(*cli.Page)) e
 
 func gpuList(gpus []uint32) string { return strings.Join(cli.Map(gpus, cli.Number), ",") }
 
+func standingLines(loans []*pb.Loan) func(*cli.Page) {
+	return func(out *cli.Page) {
+		for _, loan := range loans {
+			out.Line("%s", standingLine(loan))
+		}
+	}
+}
+
+// dayAndTime has the day of the week, by which people book.
+func dayAndTime(at *timestamppb.Timestamp) string {
+	return at.AsTime().Local().Format("Mon 2006-01-02 15:04")
+}
+
 func standingLine(loan *pb.Loan) string {
 	line := loan.GetMember() + " " + cmp.Or(loan.GetWithheld(), "is lent")
 	for _, r := range loan.GetReclaims() {
@@ -201,6 +223,19 @@ func standingLine(loan *pb.Loan) string {
 		default:
 			line += "; all of it is reclaimed " + until
 		}
+	}
+	for _, r := range loan.GetBooked() {
+		what, until := "all of it", "`sublet lend`"
+		if len(r.GetGpus()) > 0 {
+			what = "GPU " + gpuList(r.GetGpus())
+		}
+		if r.GetUntil() != nil {
+			until = dayAndTime(r.GetUntil())
+		}
+		line += fmt.Sprintf("; %s is booked from %s until %s", what, dayAndTime(r.GetFrom()), until)
+	}
+	for _, e := range loan.GetEvictions() {
+		line += fmt.Sprintf("; %s is kept away until %s", e.GetName(), cli.Clock(e.GetUntil()))
 	}
 	if !loan.GetAgentRunning() {
 		line += "; its agent is not running"

@@ -14,6 +14,8 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/sublet/sublet/internal/spec"
+
 	"github.com/spf13/cobra"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
@@ -27,13 +29,34 @@ const exitCannotRun, exitNotFound cli.ExitCode = 126, 127
 
 func reclaimCommand(find FindMembers) *cobra.Command {
 	var (
-		cmd    *cobra.Command
-		gpus   []string
-		length string
+		cmd          *cobra.Command
+		gpus         []string
+		from, length string
+		cancel       bool
 	)
 	cmd = ownerCommand("reclaim [MEMBER] [-- COMMAND…]", "Take this machine back from its guests, "+
 		"and wait until it is free", find, func(ctx context.Context, v *invocation) error {
+		if cancel {
+			if len(v.command) > 0 || slices.ContainsFunc([]string{"from", "for", "gpu"}, cmd.Flags().Changed) {
+				return cli.Usage("--cancel drops all the reclaims that are booked, and takes nothing but a MEMBER")
+			}
+			req := &pb.OwnerRequest{Order: &pb.OwnerRequest_CancelBooked{CancelBooked: true}}
+			loans, err := v.ask(ctx, func(int) *pb.OwnerRequest { return req })
+			return v.report(loans, err, standingLines(loans))
+		}
 		var until *timestamppb.Timestamp
+		begins, books := timestamppb.Now(), cmd.Flags().Changed("from")
+		if books {
+			var err error
+			switch begins, err = spec.Moment(from); {
+			case err != nil:
+				return cli.Usage("--from: %v", err)
+			case len(v.command) > 0:
+				return cli.Usage("--from books ahead, and so takes no command; say how long with --for")
+			case time.Until(begins.AsTime()) <= 0:
+				return cli.Usage("--from: %s is not in the future; leave --from out to reclaim now", dayAndTime(begins))
+			}
+		}
 		if cmd.Flags().Changed("for") {
 			d, err := units.ParseDuration(length)
 			if err != nil {
@@ -41,7 +64,7 @@ func reclaimCommand(find FindMembers) *cobra.Command {
 			} else if d == 0 {
 				return cli.Usage("--for: %s is no time at all; leave it out to reclaim until `sublet lend`", length)
 			}
-			until = timestamppb.New(time.Now().Add(d))
+			until = timestamppb.New(begins.AsTime().Add(d))
 		}
 		if cmd.Flags().Changed("gpu") && len(gpus) == 0 {
 			gpus = []string{""}
@@ -53,6 +76,9 @@ func reclaimCommand(find FindMembers) *cobra.Command {
 				return cli.Usage("--gpu: %.80q is not a GPU's index; write one such as 0, as nvidia-smi numbers them", text)
 			}
 			cards = append(cards, uint32(n))
+		}
+		if books {
+			return v.book(ctx, cards, begins, until)
 		}
 		return v.reclaim(ctx, cards, until)
 	})
@@ -67,11 +93,28 @@ func reclaimCommand(find FindMembers) *cobra.Command {
 		return nil
 	}
 	cmd.Long = cmd.Short + ". It needs no bus, and holds across restarts until `sublet lend`.\n\n" +
-		"With a command, it runs that once the machine is free, and the reclaim ends when the command does."
+		"With a command, it runs that once the machine is free, and the reclaim ends when the command does.\n\n" +
+		"With --from it books ahead, and returns at once. " +
+		"Until then the machine takes only work that will have ended by that time, or that can leave without a loss."
 	cmd.Flags().StringSliceVar(&gpus, "gpu", nil, "take back only the GPU with index `N`; may be repeated")
+	cmd.Flags().StringVar(&from, "from", "", "begin at this `TIME`, such as 19:00, 'fri 18:00' or '2030-01-31 9:00'")
+	cmd.Flags().BoolVar(&cancel, "cancel", false, "drop the reclaims that are booked and have not begun")
 	cmd.Flags().StringVar(&length, "for", "",
 		"lend it again after this `DURATION`; with a command, no sooner than that ends")
 	return cmd
+}
+
+func (v *invocation) book(ctx context.Context, cards []uint32, from, until *timestamppb.Timestamp) error {
+	shares, err := v.shareOut(ctx, cards)
+	if err != nil {
+		return err
+	}
+	loans, err := v.ask(ctx, func(member int) *pb.OwnerRequest {
+		return &pb.OwnerRequest{
+			Order: &pb.OwnerRequest_Book{Book: &pb.Reclaim{Gpus: shares[member], From: from, Until: until}},
+		}
+	})
+	return v.report(loans, err, standingLines(loans))
 }
 
 func (v *invocation) reclaim(ctx context.Context, cards []uint32, until *timestamppb.Timestamp) error {
@@ -98,11 +141,7 @@ func (v *invocation) reclaim(ctx context.Context, cards []uint32, until *timesta
 	if program != "" {
 		v.Stdout = v.Stderr
 	}
-	err = v.report(loans, err, func(out *cli.Page) {
-		for _, loan := range loans {
-			out.Line("%s", standingLine(loan))
-		}
-	})
+	err = v.report(loans, err, standingLines(loans))
 	if err != nil || program == "" {
 		return err
 	}

@@ -3,11 +3,14 @@
 package enforce
 
 import (
+	"cmp"
 	"context"
 	"errors"
-	"maps"
 	"slices"
 	"time"
+
+	"github.com/sublet/sublet/internal/bus"
+	"github.com/sublet/sublet/internal/lending"
 
 	"github.com/sublet/sublet/internal/wake"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
@@ -22,10 +25,6 @@ const (
 	readOften, readSeldom = 100 * time.Millisecond, time.Second
 	readWithin            = time.Second
 	silentAfter           = 3 * time.Second
-	// rememberFor outlasts the samples that may still name a process.
-	rememberFor = 5 * time.Second
-	// graphicsShare is more than a desktop takes to draw itself.
-	graphicsShare = 0.25
 )
 
 // card's fields are under the enforcer's lock.
@@ -36,19 +35,16 @@ type card struct {
 	reading gpu.Reading
 	shares  gpu.Shares
 	seen    map[int]sighting
-	// ownerAt is zero until the owner has been seen on it.
-	readAt, ownerAt time.Duration
-	ownerOn         bool
+	readAt  time.Duration
+	// ownerAt is zero until the owner has been seen on it, and wasIdle is what an earlier agent knew.
+	ownerAt time.Time
+	ownerOn bool
+	wasIdle []*pb.GpuProcess
+	// expected counts the owner's processes that are about to use it. arrivedAt is when the last of them opened it.
+	expected  int
+	arrivedAt time.Duration
 	// told is the block that was last passed on.
 	told string
-}
-
-// sighting keeps whose a process is, since the driver lists one for a moment after it has gone.
-type sighting struct {
-	tag proc.Tag
-	at  time.Duration
-	// doubtful means that it could not be found. If it stays listed it is in another PID namespace, and so no guest.
-	doubtful bool
 }
 
 func (e *Enforcer) watch(ctx context.Context, c *card) {
@@ -84,39 +80,22 @@ func (e *Enforcer) read(ctx context.Context, cards ...*card) (err error) {
 	ctx, cancel := context.WithTimeout(ctx, readWithin)
 	defer cancel()
 	for _, c := range cards {
-		reading, errRead := e.Driver.Read(ctx, c.UUID)
-		if err = errors.Join(err, errRead); errRead == nil {
-			e.mu.Lock()
-			c.absorb(proc.Now(), reading)
-			e.mu.Unlock()
+		reading, errRead := e.driver.Read(ctx, c.UUID)
+		if err = errors.Join(err, errRead); errRead != nil {
+			continue
 		}
+		e.mu.Lock()
+		strangers := c.strangers(reading)
+		e.mu.Unlock()
+		// Looking at a process's libraries waits for whatever it is mapping, so it is not done under the lock.
+		drawing := slices.DeleteFunc(strangers, func(pid int) bool { return !e.driver.Draws(pid) })
+		e.mu.Lock()
+		if c.absorb(proc.Now(), reading, drawing, cmp.Or(e.Standing().GPUIdle, lending.DefaultGPUIdle)) {
+			e.arrivals.wake.Raise()
+		}
+		e.mu.Unlock()
 	}
 	return err
-}
-
-func (c *card) absorb(now time.Duration, r gpu.Reading) {
-	c.reading, c.readAt, c.ownerOn = r, now, false
-	c.shares.Add(now, r)
-	for _, p := range r.Processes {
-		s, known := c.seen[p.PID]
-		if s.at, s.doubtful = now, false; !known {
-			s.tag, s.doubtful = proc.TagOf(p.PID), !proc.Living(p.PID)
-		}
-		c.seen[p.PID] = s
-		c.ownerOn = c.ownerOn || !p.Graphics && c.isOwners(p.PID)
-	}
-	maps.DeleteFunc(c.seen, func(_ int, s sighting) bool { return now-s.at > rememberFor })
-	drawing := func(pid int) bool {
-		return c.isOwners(pid) && slices.ContainsFunc(r.Processes, func(p gpu.Process) bool { return p.PID == pid })
-	}
-	if c.ownerOn = c.ownerOn || c.shares.Of(drawing) > graphicsShare; c.ownerOn {
-		c.ownerAt = now
-	}
-}
-
-func (c *card) isOwners(pid int) bool {
-	s, known := c.seen[pid]
-	return known && s.tag == 0 && !s.doubtful
 }
 
 func (c *card) processes(tag proc.Tag) []gpu.Process {
@@ -144,7 +123,7 @@ func (c *card) claim(standing owner.Standing) string {
 	switch {
 	case slices.Contains(standing.Cards, c.Index):
 		return "is reclaimed by its owner"
-	case c.ownerOn:
+	case c.ownerOn || c.expected > 0:
 		return "is in use by its owner"
 	}
 	return ""
@@ -157,13 +136,15 @@ func (e *Enforcer) block(c *card) string {
 		return "is not lent"
 	case c.reading.Fault != "":
 		return "is unhealthy: " + c.reading.Fault
+	case c.reading.Withdrawn != "":
+		return "is withdrawn: " + c.reading.Withdrawn
 	case c.silent():
 		return "does not answer"
 	case e.Standing().GPUReserveBytes >= c.MemoryBytes:
 		return "is all kept in reserve by its owner"
 	case claim != "":
 		return claim
-	case c.ownerAt != 0 && proc.Now()-c.ownerAt < e.rest:
+	case !c.ownerAt.IsZero() && time.Since(c.ownerAt) < e.rest:
 		return "rests after its owner's use"
 	}
 	return ""
@@ -184,4 +165,15 @@ func (e *Enforcer) GPUUse(run *pb.Run) (shares float64, bytes uint64) {
 		bytes = max(bytes, c.bytes(only(run)))
 	}
 	return shares, bytes
+}
+
+// keepRecord saves once more when ctx has ended.
+func (e *Enforcer) keepRecord(ctx context.Context) {
+	for again := true; again; {
+		again = bus.Pause(ctx, readSeldom)
+		e.mu.Lock()
+		record := e.record.compose(e.cards())
+		e.mu.Unlock()
+		e.record.save(record)
+	}
 }

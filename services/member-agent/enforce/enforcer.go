@@ -2,8 +2,7 @@
 
 // Package enforce makes guests give way to a member's owner, and holds them to what they booked. It needs no bus.
 //
-// It remembers nothing that matters: how far a guest is parked is in the supervisor's record,
-// so a new agent carries on from there.
+// How far a guest is parked is in the supervisor's record, so a new agent carries on from there.
 package enforce
 
 import (
@@ -13,6 +12,7 @@ import (
 	"log/slog"
 	"maps"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
@@ -35,8 +35,8 @@ const (
 // Config ties an enforcer to its agent.
 type Config struct {
 	Member, Owner, Dir string
-	// Driver is nil on a machine without GPUs. Cards that are not Lent are watched too, for guests that stray.
-	Driver     gpu.Driver
+	// OpenDriver returns nil on a machine without GPUs. Cards that are not Lent are watched too, for guests that stray.
+	OpenDriver func(context.Context) (gpu.Driver, error)
 	Lent       func(gpu.Card) bool
 	Supervisor *supervisor.Client
 	Standing   func() owner.Standing
@@ -45,14 +45,18 @@ type Config struct {
 	Filled func() uint64
 	// Changed is called when there is news for the leader or for a guest that waits to start. It must not block.
 	Changed func()
-	Log     *slog.Logger
+	// Found is given the lent cards when more have appeared, and Held each wait of a process of the owner's.
+	Found func(cards []int)
+	Held  func(*pb.HeldProcess)
+	Log   *slog.Logger
 }
 
 // Enforcer watches over one member.
 type Enforcer struct {
 	Config
+	*inventory
 	Shortages *Shortages
-	cards     []*card
+	arrivals  arrivals
 	wake      wake.Signal
 	acting    sync.WaitGroup
 	// restoring lets one guest at a time take the room that it has found on a card.
@@ -81,28 +85,30 @@ type runState struct {
 // action is something to be done to one run. It may take long.
 type action func(context.Context) error
 
-// New makes an enforcer, which does nothing until Run.
-func New(cfg Config) *Enforcer {
+// New makes an enforcer, which finds the cards and otherwise does nothing until Run.
+func New(ctx context.Context, cfg Config) *Enforcer {
 	e := &Enforcer{Config: cfg, wake: wake.New(), rest: fleet.DefaultSettings().GPURest, states: map[string]*runState{}}
 	e.Shortages = &Shortages{
 		Config: cfg, review: e.Review, evicted: map[string]eviction{}, stoppedForDisk: map[string]bool{},
 	}
-	if cfg.Driver != nil {
-		for _, c := range cfg.Driver.Cards() {
-			e.cards = append(e.cards, &card{
-				Card: c, lent: cfg.Lent(c), seen: map[int]sighting{}, readAt: proc.Now(), wake: wake.New(),
-			})
-		}
-	}
+	e.inventory, e.arrivals = newInventory(cfg), arrivals{e: e, wake: wake.New()}
+	e.discover(ctx)
 	return e
 }
 
 // Run returns once ctx has ended.
 func (e *Enforcer) Run(ctx context.Context) {
 	defer e.acting.Wait()
-	for _, c := range e.cards {
-		e.acting.Go(func() { e.watch(ctx, c) })
-	}
+	var first sync.Once
+	e.acting.Go(func() {
+		e.keepFinding(ctx, func(c *card) {
+			e.acting.Go(func() { e.watch(ctx, c) })
+			first.Do(func() {
+				e.acting.Go(func() { e.arrivals.run(ctx) })
+				e.acting.Go(func() { e.keepRecord(ctx) })
+			})
+		})
+	})
 	ticker := time.NewTicker(measureEvery)
 	defer ticker.Stop()
 	for {
@@ -122,7 +128,7 @@ func (e *Enforcer) Review() { e.wake.Raise() }
 
 // RunsChanged is Review, if a run that has just started or stopped could need anything.
 func (e *Enforcer) RunsChanged() {
-	if s := e.Standing(); len(e.cards) > 0 || s.Withheld != "" || len(s.Users) > 0 {
+	if s := e.Standing(); len(e.cards()) > 0 || s.Withheld != "" || len(s.Users) > 0 || len(s.Evicted) > 0 {
 		e.wake.Raise()
 	}
 }
@@ -171,8 +177,9 @@ func (e *Enforcer) round(ctx context.Context) {
 func (e *Enforcer) expect(ctx context.Context, run *pb.Run) {
 	for _, c := range e.cardsOf(run.GetLaunch().GetAllowance().GetGpus()) {
 		c.wake.Raise()
+		e.arrivals.wake.Raise()
 		e.preparing.Do(func() {
-			e.acting.Go(func() { _ = e.Driver.Prepare(ctx) }) // The parking that needs it says what is wrong.
+			e.acting.Go(func() { _ = e.driver.Prepare(ctx) }) // The parking that needs it says what is wrong.
 		})
 	}
 }
@@ -191,7 +198,7 @@ func (e *Enforcer) finish(state *runState, run *pb.Run, err error) {
 
 // next returns nil for a run that is as it should be.
 func (e *Enforcer) next(run *pb.Run, state *runState, all []*pb.Run) action {
-	parking, why := run.GetParking(), e.claim(run.GetLaunch().GetAllowance())
+	parking, why := run.GetParking(), e.claimOn(run)
 	wakeUp := func(ctx context.Context) error { return e.unpark(ctx, run, why != "") }
 	if run.GetStopAt() != 0 {
 		if why == "" {
@@ -228,14 +235,21 @@ func (e *Enforcer) next(run *pb.Run, state *runState, all []*pb.Run) action {
 	return nil
 }
 
-// claim says why the owner wants back what a run has, or returns "".
-func (e *Enforcer) claim(has *pb.Allowance) string {
+// claimOn says why the owner wants back what a run has, or returns "".
+func (e *Enforcer) claimOn(run *pb.Run) string {
+	return e.claim(run.GetLaunch().GetDirectory(), run.GetLaunch().GetAllowance())
+}
+
+func (e *Enforcer) claim(directory string, has *pb.Allowance) string {
 	standing := e.Standing()
 	switch user := has.GetUser(); {
 	case standing.Withheld != "":
 		return e.Member + " " + standing.Withheld
 	case len(standing.Users) > 0 && user != e.Owner && !slices.Contains(standing.Users, user):
 		return e.Member + " is not lent to " + user
+	// A directory's name begins with the id of its placement, and so with that of its work.
+	case slices.ContainsFunc(standing.Evicted, func(work string) bool { return strings.HasPrefix(directory, work+".") }):
+		return "the owner of " + e.Member + " has sent it away"
 	}
 	for _, c := range e.cardsOf(has.GetGpus()) {
 		if why := c.claim(standing); why != "" {
@@ -247,19 +261,10 @@ func (e *Enforcer) claim(has *pb.Allowance) string {
 
 func (e *Enforcer) name(c *card) string { return fmt.Sprintf("GPU %d of %s", c.Index, e.Member) }
 
-func (e *Enforcer) cardsOf(uuids []string) (cards []*card) {
-	for _, c := range e.cards {
-		if slices.Contains(uuids, c.UUID) {
-			cards = append(cards, c)
-		}
-	}
-	return cards
-}
-
 // unparked lists a run's processes that are on a card, and that no parking has taken in hand.
 func (e *Enforcer) unparked(run *pb.Run) []int32 {
 	pids := map[int32]bool{}
-	for _, c := range e.cards {
+	for _, c := range e.cards() {
 		for _, p := range c.processes(proc.Tag(run.GetTag())) {
 			if !slices.Contains(run.GetParking().GetGpuProcesses(), int32(p.PID)) && proc.Living(p.PID) {
 				pids[int32(p.PID)] = true

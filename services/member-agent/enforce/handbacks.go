@@ -21,7 +21,7 @@ type handback struct {
 
 func (e *Enforcer) timeHandback(run *pb.Run, h *handback, now time.Duration) {
 	switch still := run.GetParking().GetStill(); {
-	case e.claim(run.GetLaunch().GetAllowance()) == "":
+	case e.claimOn(run) == "":
 		*h = handback{}
 	case still:
 		e.endHandback(h, now, false)

@@ -46,7 +46,7 @@ func (e *Enforcer) misuseOfCards(run *pb.Run) *pb.StopRun {
 	if len(e.cardsOf(has.GetGpus())) < len(has.GetGpus()) {
 		return &pb.StopRun{Why: "was stopped, as " + e.Member + " no longer finds its GPU"}
 	}
-	for _, c := range e.cards {
+	for _, c := range e.cards() {
 		given, used := slices.Contains(has.GetGpus(), c.UUID), c.bytes(only(run))
 		switch limit := cmp.Or(has.GetGpuMemoryBytes(), less(c.MemoryBytes, e.Standing().GPUReserveBytes)); {
 		case !given && len(c.processes(proc.Tag(run.GetTag()))) > 0:

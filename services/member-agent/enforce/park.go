@@ -40,16 +40,16 @@ func (e *Enforcer) takeAside(ctx context.Context, run *pb.Run, why string, refus
 	parking := proto.CloneOf(cmp.Or(run.GetParking(), &pb.Parking{}))
 	e.mu.Lock()
 	fresh, sizes := e.unparked(run), map[string]uint64{}
-	for _, c := range e.cards {
+	for _, c := range e.cards() {
 		if size := max(c.bytes(only(run)), parking.GetGpuBytes()[c.UUID]); size > 0 {
 			sizes[c.UUID] = size
 		}
 	}
 	e.mu.Unlock()
 	if parking.Why = why; len(fresh) > 0 || len(parking.GetGpuProcesses()) > 0 && !parking.GetStill() {
-		err := e.Driver.CanPark()
+		err := e.driver.CanPark()
 		for _, pid := range fresh {
-			err = cmp.Or(err, e.Driver.Obstacle(int(pid)))
+			err = cmp.Or(err, e.driver.Obstacle(int(pid)))
 		}
 		if err == nil {
 			parking.Still, parking.GpuProcesses, parking.GpuBytes = false, append(parking.GpuProcesses, fresh...), sizes
@@ -68,7 +68,7 @@ func (e *Enforcer) takeAside(ctx context.Context, run *pb.Run, why string, refus
 
 // takeOff locks first, which gives the owner the card's time at once. Its memory follows.
 func (e *Enforcer) takeOff(ctx context.Context, run *pb.Run, parking *pb.Parking) error {
-	if err := step(ctx, e.Driver, lockWithin, run, parking, gpu.Running, e.Driver.Lock); err != nil {
+	if err := step(ctx, e.driver, lockWithin, run, parking, gpu.Running, e.driver.Lock); err != nil {
 		return err
 	}
 	spare, err := spareMemory()
@@ -77,7 +77,7 @@ func (e *Enforcer) takeOff(ctx context.Context, run *pb.Run, parking *pb.Parking
 	}
 	e.mu.Lock()
 	var size uint64
-	for _, c := range e.cards {
+	for _, c := range e.cards() {
 		size += c.bytes(only(run))
 	}
 	e.promised += size
@@ -91,7 +91,7 @@ func (e *Enforcer) takeOff(ctx context.Context, run *pb.Run, parking *pb.Parking
 	if short {
 		return fmt.Errorf("the host has no room for its %s of GPU memory", units.Size(size))
 	}
-	if err := step(ctx, e.Driver, copyTime(parking), run, parking, gpu.Locked, e.Driver.Checkpoint); err != nil {
+	if err := step(ctx, e.driver, copyTime(parking), run, parking, gpu.Locked, e.driver.Checkpoint); err != nil {
 		return err
 	}
 	// It only brings forward the news that they are empty.
@@ -139,7 +139,7 @@ func step(
 // fits reports whether a run's GPU memory could go back on its cards.
 // Beside the owner, their reserve must be left over, and so must room for the runs that are ahead of it.
 func (e *Enforcer) fits(run *pb.Run, besideOwner bool, ahead ...*pb.Run) bool {
-	for _, c := range e.cards {
+	for _, c := range e.cards() {
 		size := c.awaited(run)
 		if size == 0 {
 			continue
@@ -164,7 +164,7 @@ func (c *card) awaited(run *pb.Run) uint64 {
 
 // unpark undoes a parking, however far it had got.
 func (e *Enforcer) unpark(ctx context.Context, run *pb.Run, besideOwner bool) error {
-	if parking := proto.CloneOf(run.GetParking()); len(parking.GetGpuProcesses()) > 0 && e.Driver != nil {
+	if parking := proto.CloneOf(run.GetParking()); len(parking.GetGpuProcesses()) > 0 && len(e.cards()) > 0 {
 		e.restoring.Lock()
 		defer e.restoring.Unlock()
 		// A restore that finds no room cannot be tried again, so the last look comes just before it.
@@ -172,7 +172,7 @@ func (e *Enforcer) unpark(ctx context.Context, run *pb.Run, besideOwner bool) er
 			return err
 		}
 		e.mu.Lock()
-		ready := e.fits(run, besideOwner) && (run.GetStopAt() != 0 || e.claim(run.GetLaunch().GetAllowance()) == "")
+		ready := e.fits(run, besideOwner) && (run.GetStopAt() != 0 || e.claimOn(run) == "")
 		e.mu.Unlock()
 		if !ready {
 			return nil
@@ -185,10 +185,10 @@ func (e *Enforcer) unpark(ctx context.Context, run *pb.Run, besideOwner bool) er
 		for card, before := range parking.GetGpusBefore() {
 			swaps = append(swaps, gpu.Swap{Before: before, After: card})
 		}
-		err := step(ctx, e.Driver, copyTime(parking), run, parking, gpu.Parked,
-			func(ctx context.Context, pid int) error { return e.Driver.Restore(ctx, pid, swaps...) })
+		err := step(ctx, e.driver, copyTime(parking), run, parking, gpu.Parked,
+			func(ctx context.Context, pid int) error { return e.driver.Restore(ctx, pid, swaps...) })
 		if err == nil {
-			err = step(ctx, e.Driver, lockWithin, run, parking, gpu.Locked, e.Driver.Unlock)
+			err = step(ctx, e.driver, lockWithin, run, parking, gpu.Locked, e.driver.Unlock)
 		}
 		if err != nil && ctx.Err() == nil {
 			return errors.Join(err, e.Supervisor.Stop(reconcile.KeyOf(run),

@@ -6,8 +6,9 @@ import (
 	"context"
 	"fmt"
 	"slices"
-	"strings"
 	"time"
+
+	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"google.golang.org/protobuf/types/known/durationpb"
 
@@ -22,19 +23,22 @@ import (
 // Describe adds what is lent at present to a member's facts.
 func (e *Enforcer) Describe(facts *pb.Facts) {
 	standing := e.Standing()
-	facts.Withheld, facts.Users = standing.Withheld, standing.Users
+	facts.Withheld, facts.Users, facts.Evicted = standing.Withheld, standing.Users, standing.Evicted
+	if facts.NoGpus = *e.failure.Load(); !standing.NextBooked().IsZero() {
+		facts.ReclaimedFrom = timestamppb.New(standing.NextBooked())
+	}
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	for _, c := range e.cards {
+	for _, c := range e.cards() {
 		if c.lent {
 			facts.Gpus = append(facts.Gpus, &pb.Gpu{
 				Uuid: c.UUID, Index: uint32(c.Index), Model: c.Model, MemoryBytes: c.MemoryBytes,
-				Blocked: e.block(c), OwnerHas: c.claim(standing) != "",
+				Blocked: e.block(c), OwnerHas: c.claim(standing) != "", OnlyShares: c.onlyShares(),
 			})
 		}
 	}
 	if len(facts.GetGpus()) > 0 {
-		if err := e.Driver.CanPark(); err != nil {
+		if err := e.driver.CanPark(); err != nil {
 			facts.CannotPark = err.Error()
 		}
 	}
@@ -45,7 +49,7 @@ func (e *Enforcer) Loads(ours proc.Tag) (loads []*pb.GpuLoad) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	guests := func(tag proc.Tag) bool { return tag.Guest() && tag.Supervisor() == ours }
-	for _, c := range e.cards {
+	for _, c := range e.cards() {
 		if c.lent && !c.silent() {
 			loads = append(loads, &pb.GpuLoad{
 				Uuid: c.UUID, Index: uint32(c.Index), MemoryBytes: c.MemoryBytes, Utilisation: c.reading.Utilisation,
@@ -58,40 +62,22 @@ func (e *Enforcer) Loads(ours proc.Tag) (loads []*pb.GpuLoad) {
 	return loads
 }
 
-// Indexes gives the numbers of these cards.
-func (e *Enforcer) Indexes(uuids []string) (indexes []int) {
-	for _, c := range e.cardsOf(uuids) {
-		indexes = append(indexes, c.Index)
+// DescribeCards tells the owner what keeps their cards from being lent.
+func (e *Enforcer) DescribeCards(loan *pb.Loan) {
+	if failure := *e.failure.Load(); failure != "" {
+		loan.GpuNotes = append(loan.GpuNotes, "it lends no GPU: "+failure)
 	}
-	return indexes
-}
-
-// OtherCards lists all the machine's cards but these, lent or not.
-func (e *Enforcer) OtherCards(uuids []string) (others []string) {
-	for _, c := range e.cards {
-		if !slices.Contains(uuids, c.UUID) {
-			others = append(others, c.UUID)
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	for _, c := range e.cards() {
+		if !c.lent {
+			continue
 		}
+		if block := e.block(c); block != "" {
+			loan.GpuNotes = append(loan.GpuNotes, fmt.Sprintf("GPU %d %s", c.Index, block))
+		}
+		loan.GpuProcesses = append(loan.GpuProcesses, c.blockers()...)
 	}
-	return others
-}
-
-// Model names these cards' models, each once.
-func (e *Enforcer) Model(uuids []string) string {
-	models := fleet.Set{}
-	for _, c := range e.cardsOf(uuids) {
-		models.Add(c.Model)
-	}
-	return strings.Join(models.Sorted(), "|")
-}
-
-// Devices lists the nodes that a sandbox must show for these cards.
-func (e *Enforcer) Devices(uuids []string) (paths []string) {
-	for _, c := range e.cardsOf(uuids) {
-		paths = append(paths, c.Devices...)
-	}
-	slices.Sort(paths)
-	return slices.Compact(paths)
 }
 
 // Refresh reads cards now, for a guest that is about to start on them.
@@ -101,7 +87,7 @@ func (e *Enforcer) Refresh(ctx context.Context, uuids []string) error {
 	if len(cards) > 0 {
 		loading, cancel := context.WithTimeout(ctx, lockWithin)
 		defer cancel()
-		_ = e.Driver.Prepare(loading) // A guest can run where it cannot be parked.
+		_ = e.driver.Prepare(loading) // A guest can run where it cannot be parked.
 	}
 	return e.read(ctx, cards...)
 }
@@ -114,7 +100,7 @@ func (e *Enforcer) Hold(directory string, wants *pb.Allowance) reconcile.Hold {
 	if short.Kind == reconcile.Evicted {
 		return short
 	}
-	if why := e.claim(wants); why != "" {
+	if why := e.claim(directory, wants); why != "" {
 		return withheld(why)
 	}
 	if short.Kind != reconcile.NotHeld {
@@ -129,6 +115,8 @@ func (e *Enforcer) Hold(directory string, wants *pb.Allowance) reconcile.Hold {
 		switch block := e.block(c); {
 		case block != "":
 			return withheld(e.name(c) + " " + block)
+		case wants.GetGpuMemoryBytes() == 0 && c.onlyShares():
+			return withheld(e.name(c) + " is partly filled by its owner's idle processes")
 		case wants.GetGpuMemoryBytes() == 0 && c.bytes(proc.Tag.Guest) > 0:
 			return occupied(e.name(c) + " still holds another guest's memory")
 		case wants.GetGpuMemoryBytes() > room:
@@ -142,7 +130,8 @@ func withheld(why string) reconcile.Hold { return reconcile.Hold{Kind: reconcile
 
 func occupied(why string) reconcile.Hold { return reconcile.Hold{Kind: reconcile.Occupied, Why: why} }
 
-// ownerLoadsWithin is how long a reclaimed card stays empty for its owner before a guest may wake on it to save.
+// ownerLoadsWithin is how long a card that was reclaimed or has just been opened stays empty for its owner, before a
+// guest may wake on it to save.
 const ownerLoadsWithin = 2 * time.Minute
 
 // Yield returns nil unless a run is parked, or on its way there or back.
@@ -154,12 +143,13 @@ func (e *Enforcer) Yield(run *pb.Run) *pb.Yield {
 	since, standing := proc.Now()-time.Duration(run.GetParkedAt()), e.Standing()
 	reclaimed := standing.Withheld != "" || slices.ContainsFunc(e.Indexes(run.GetLaunch().GetAllowance().GetGpus()),
 		func(i int) bool { return slices.Contains(standing.Cards, i) })
-	// Until it is off its cards there is no telling, and what the owner of a reclaimed card is about to allocate does not
-	// show yet.
-	unsure := len(run.GetParking().GetGpuBytes()) > 0 &&
-		(!run.GetParking().GetStill() || reclaimed && since < ownerLoadsWithin)
 	e.mu.Lock()
 	defer e.mu.Unlock()
+	opened := slices.ContainsFunc(e.cardsOf(run.GetLaunch().GetAllowance().GetGpus()),
+		func(c *card) bool { return c.arrivedAt != 0 && proc.Now()-c.arrivedAt < ownerLoadsWithin })
+	// Until it is off its cards there is no telling, and what the owner is about to allocate does not show yet.
+	unsure := len(run.GetParking().GetGpuBytes()) > 0 &&
+		(!run.GetParking().GetStill() || (reclaimed || opened) && since < ownerLoadsWithin)
 	return &pb.Yield{
 		Why: run.GetParking().GetWhy(), Since: durationpb.New(since), Stuck: unsure || !e.fits(run, true, waking...),
 	}
@@ -190,7 +180,7 @@ func (e *Enforcer) InTheWay(indexes []int) (way []string) {
 		return tag.Guest() && tag.Supervisor() == ours &&
 			!slices.ContainsFunc(runs, func(run *pb.Run) bool { return only(run)(tag) })
 	}
-	for _, c := range e.cards {
+	for _, c := range e.cards() {
 		if !c.silent() && (indexes == nil || slices.Contains(indexes, c.Index)) && c.bytes(ended) > 0 {
 			way = append(way, fmt.Sprintf("GPU %d to be emptied", c.Index))
 		}

@@ -94,7 +94,8 @@ func actAlone(ctx context.Context, dir string, req *pb.OwnerRequest, evict func(
 		return nil, fmt.Errorf("its agent is not running, and only the agent's account can act for it; "+
 			"start the agent, or run this with `sudo -u '#%d'`", content.OwnerOf(info).UID)
 	}
-	changes := req.GetReclaim() != nil || req.GetLend() != nil
+	_, looks := req.GetOrder().(*pb.OwnerRequest_Look)
+	changes := !looks && req.GetGuestsSince() == nil
 	if changes {
 		lock, err := home.Lock(dir, "agent")
 		if err != nil {

@@ -26,6 +26,7 @@ import (
 const (
 	maxStays  = 2000
 	maxStates = 8
+	maxHeld   = 200
 	// A run begins a stay of its own if its work has been away for longer than maxGap.
 	maxGap = time.Hour
 )
@@ -45,6 +46,7 @@ type history struct {
 	mu              sync.Mutex
 	stays           []*pb.Stay
 	latest          map[work]*pb.Stay
+	held            []*pb.HeldProcess
 	unsaved, closed bool
 }
 
@@ -59,7 +61,7 @@ func openHistory(dir string, log *slog.Logger) (*history, error) {
 		return nil, fmt.Errorf("%s has format %d and this release reads %d; upgrade sublet",
 			b.file, stored.GetFormat(), home.Format)
 	case err == nil:
-		b.stays = stored.GetStays()
+		b.stays, b.held = stored.GetStays(), stored.GetHeld()
 	case !errors.Is(err, fs.ErrNotExist):
 		log.Warn("setting aside a damaged record",
 			"file", b.file, "error", errors.Join(err, os.Rename(b.file, b.file+".damaged")))
@@ -98,6 +100,13 @@ func fold(s *pb.Stay, g Guest) {
 	}
 	s.States[state]++
 	s.Runs++
+	if s.Command = clipped(g.Command); g.Use != nil {
+		s.Use = &pb.StayUse{
+			Cores: s.GetUse().GetCores() + g.Use.GetCores(), MemoryBytes: s.GetUse().GetMemoryBytes() + g.Use.GetMemoryBytes(),
+			Gpus:           s.GetUse().GetGpus() + g.Use.GetGpus(),
+			GpuMemoryBytes: s.GetUse().GetGpuMemoryBytes() + g.Use.GetGpuMemoryBytes(),
+		}
+	}
 	s.Gpus, s.LastRun = union(s.GetGpus(), converted[uint32](g.Cards)), clipped(g.Run)
 	s.Time = durationpb.New(s.GetTime().AsDuration() + max(g.Ended.Sub(g.Started), 0))
 }
@@ -165,6 +174,21 @@ func (b *history) since(t time.Time) (stays []*pb.Stay) {
 	return stays
 }
 
+// addHeld saves at once, since it is rare, and may be the last thing that an agent does.
+func (b *history) addHeld(p *pb.HeldProcess) {
+	b.mu.Lock()
+	b.held, b.unsaved = append(b.held[max(0, len(b.held)+1-maxHeld):], p), true
+	b.mu.Unlock()
+	b.save()
+}
+
+func (b *history) heldSince(t time.Time) []*pb.HeldProcess {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return slices.DeleteFunc(slices.Clone(b.held),
+		func(p *pb.HeldProcess) bool { return p.GetStarted().AsTime().Before(t) })
+}
+
 // staysOf sums up the guests that are here now.
 func staysOf(present []Guest, now time.Time) (stays []*pb.Stay) {
 	known := map[work]*pb.Stay{}
@@ -190,7 +214,7 @@ func (b *history) save() {
 		b.mu.Unlock()
 		return
 	}
-	data, err := proto.Marshal(&pb.GuestBook{Format: home.Format, Stays: b.stays})
+	data, err := proto.Marshal(&pb.GuestBook{Format: home.Format, Stays: b.stays, Held: b.held})
 	b.unsaved = false
 	b.mu.Unlock()
 	if err == nil {

@@ -33,6 +33,12 @@ func (srv *Server) obey(ctx context.Context, req *pb.OwnerRequest, pid int) (war
 			}
 		}
 		err = srv.edit(func() error { return addReclaim(srv.record, r) })
+	case *pb.OwnerRequest_Book:
+		err = srv.edit(func() error { return book(srv.record, order.Book) })
+	case *pb.OwnerRequest_CancelBooked:
+		err = srv.edit(func() error { srv.record.Booked = nil; return nil })
+	case *pb.OwnerRequest_Evict:
+		err = srv.edit(func() error { return evict(srv.record, order.Evict) })
 	case *pb.OwnerRequest_Lend:
 		if warning, err = srv.checkUsers(ctx, order.Lend.GetTerms()); err != nil {
 			return "", err
@@ -59,9 +65,9 @@ func (srv *Server) edit(change func() error) error {
 }
 
 // awaitFree tells of what is in the way whenever that changes.
-func (srv *Server) awaitFree(ctx context.Context, cards []int, tell func([]string)) error {
+func (srv *Server) awaitFree(ctx context.Context, req *pb.OwnerRequest, tell func([]string)) error {
 	for told := []string(nil); ; {
-		way, err := srv.inTheWay(cards)
+		way, err := srv.inTheWay(req)
 		if len(way) == 0 {
 			return err
 		}
@@ -74,7 +80,21 @@ func (srv *Server) awaitFree(ctx context.Context, cards []int, tell func([]strin
 	}
 }
 
-func (srv *Server) inTheWay(cards []int) ([]string, error) {
+// waits reports whether an order is answered only once nothing is in its way.
+func waits(req *pb.OwnerRequest) bool { return req.GetReclaim() != nil || req.GetEvict() != nil }
+
+func (srv *Server) inTheWay(req *pb.OwnerRequest) ([]string, error) {
+	if e := req.GetEvict(); e != nil {
+		lingers := func(g Guest) bool { return g.InTheWay && g.Keyspace == e.GetKeyspace() && g.Name == e.GetName() }
+		switch {
+		case !slices.ContainsFunc(srv.cfg.Present(), lingers):
+			return nil, nil
+		case !slices.Contains(srv.Standing().Evicted, evicted(e)):
+			return nil, errors.New("the eviction lapsed or was ended by `sublet lend` before the guest had left; evict it again")
+		}
+		return []string{e.GetName() + " to be parked, or to save and stop"}, nil
+	}
+	cards := converted[int](req.GetReclaim().GetGpus())
 	way := srv.cfg.InTheWay(cards)
 	if len(way) > 0 && !srv.Standing().covers(cards) {
 		return nil, errors.New("the reclaim lapsed or was ended by `sublet lend` before it was free; reclaim it again")
@@ -95,10 +115,13 @@ func (srv *Server) loan(req *pb.OwnerRequest, present func() []Guest) *pb.Loan {
 	srv.mu.Unlock()
 	loan := &pb.Loan{
 		Member: srv.cfg.Member, Withheld: srv.Standing().Withheld, Gpus: record.GetGpus(), Terms: record.GetTerms(),
-		Reclaims: record.GetReclaims(),
+		Reclaims: record.GetReclaims(), Booked: record.GetBooked(), Evictions: record.GetEvictions(),
 	}
 	if since := req.GetGuestsSince(); since != nil {
 		loan.Guests = append(srv.history.since(since.AsTime()), staysOf(present(), srv.now())...)
+		if loan.Held = srv.history.heldSince(since.AsTime()); srv.cfg.DescribeCards != nil {
+			srv.cfg.DescribeCards(loan)
+		}
 	}
 	return loan
 }

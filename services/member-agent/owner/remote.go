@@ -67,8 +67,8 @@ func (srv *Server) hear(ctx context.Context, user, caller string, data []byte) (
 		}
 		reply.Warning = cmp.Or(srv.saveOrWarn(), warning)
 	}
-	if reclaim != nil {
-		way, err := srv.inTheWay(converted[int](reclaim.GetGpus()))
+	if waits(req) {
+		way, err := srv.inTheWay(req)
 		if err != nil {
 			return nil, fleet.Refuse(fleet.Conflict, "%v", err)
 		}

@@ -56,9 +56,7 @@ func open(cfg Config, now func() time.Time, k *keyboard) (*Server, error) {
 	if err != nil {
 		return nil, err
 	}
-	if gpus := converted[uint32](cfg.Cards); !slices.Equal(gpus, srv.record.GetGpus()) {
-		srv.record.Gpus, srv.unsaved = gpus, true
-	}
+	srv.SetCards(cfg.Cards)
 	srv.lookAtKeyboard(context.Background())
 	srv.review()
 	return srv, nil
@@ -131,6 +129,18 @@ func (srv *Server) lookAtKeyboard(ctx context.Context) {
 // Standing never waits. Its slices are shared, and must not be changed.
 func (srv *Server) Standing() Standing { return *srv.standing.Load() }
 
+// SetCards gives the indexes of the GPUs that are lent.
+func (srv *Server) SetCards(cards []int) {
+	srv.mu.Lock()
+	defer srv.mu.Unlock()
+	if gpus := converted[uint32](cards); !slices.Equal(gpus, srv.record.GetGpus()) {
+		srv.record.Gpus, srv.unsaved = gpus, true
+	}
+}
+
+// RecordHeld notes that a process of the owner's had to wait for guests.
+func (srv *Server) RecordHeld(p *pb.HeldProcess) { srv.history.addHeld(p) }
+
 // Record notes guests that have ended. It touches the disk only once Run has returned.
 func (srv *Server) Record(guests ...Guest) {
 	for _, g := range guests {
@@ -138,12 +148,11 @@ func (srv *Server) Record(guests ...Guest) {
 	}
 }
 
-// review drops the reclaims that have lapsed and publishes the standing. It reports whether any other may yet lapse.
+// review brings the record up to the present and publishes the standing. It reports whether a reclaim may soon lapse.
 func (srv *Server) review() (lapsing bool) {
 	srv.mu.Lock()
-	now, had := srv.now(), len(srv.record.GetReclaims())
-	srv.record.Reclaims = slices.DeleteFunc(srv.record.Reclaims, func(r *pb.Reclaim) bool { return !holds(r, now) })
-	srv.unsaved = srv.unsaved || len(srv.record.GetReclaims()) != had
+	now := srv.now()
+	srv.unsaved = advance(srv.record, now) || srv.unsaved
 	lapsing = slices.ContainsFunc(srv.record.GetReclaims(), func(r *pb.Reclaim) bool {
 		return r.GetPid() != 0 || r.GetUntil() != nil && r.GetUntil().AsTime().Sub(now) < 2*clockEvery
 	})

@@ -303,3 +303,43 @@ func BenchmarkRecord(b *testing.B) {
 		srv.Record(Guest{Run: fmt.Sprint(i), User: "ann", Name: fmt.Sprint("task", i), State: "done"})
 	}
 }
+
+func TestABookedReclaimBeginsAndEndsByItself(t *testing.T) {
+	l := newLab(t)
+	at := func(hours time.Duration) *timestamppb.Timestamp { return timestamppb.New(l.time().Add(hours * time.Hour)) }
+	whole, card := &pb.Reclaim{From: at(4), Until: at(6)}, &pb.Reclaim{Gpus: []uint32{1}, From: at(2), Until: at(3)}
+	for _, r := range []*pb.Reclaim{whole, card, whole} {
+		l.order(&pb.OwnerRequest{Order: &pb.OwnerRequest_Book{Book: r}})
+	}
+	l.lend(nil)
+	l.restart()
+	if s := l.Standing(); s.Withheld != "" || !s.BookedFrom.Equal(whole.GetFrom().AsTime()) ||
+		!s.NextBooked().Equal(card.GetFrom().AsTime()) {
+		t.Fatal(s)
+	}
+	for _, want := range []string{"[1] ", "[] " + reclaimed, "[] "} {
+		l.pass(2 * time.Hour)
+		if l.review(); fmt.Sprint(l.Standing().Cards)+" "+l.Standing().Withheld != want {
+			t.Fatalf("want %q, have %+v", want, l.Standing())
+		}
+	}
+	if !l.Standing().NextBooked().IsZero() {
+		t.Fatal(l.Standing())
+	}
+}
+
+func TestAnEvictionOutlastsARestartButNotItsTimeOrALend(t *testing.T) {
+	l := newLab(t)
+	for name, length := range map[string]time.Duration{"a": time.Hour, "b": 3 * time.Hour} {
+		l.order(&pb.OwnerRequest{Order: &pb.OwnerRequest_Evict{
+			Evict: &pb.Eviction{Keyspace: "k", Name: name, Until: timestamppb.New(l.time().Add(length))},
+		}})
+	}
+	l.pass(2 * time.Hour)
+	if l.restart(); !slices.Equal(l.Standing().Evicted, []string{"k.b"}) {
+		t.Fatal(l.Standing())
+	}
+	if l.lend(nil); l.Standing().Evicted != nil {
+		t.Fatal(l.Standing())
+	}
+}

@@ -140,10 +140,9 @@ func (srv *Server) serve(ctx context.Context, conn net.Conn, pid int) {
 		return
 	}
 	reply := &pb.OwnerReply{Warning: cmp.Or(srv.saveOrWarn(), warning)}
-	if r := req.GetReclaim(); r != nil {
+	if waits(req) {
 		go func() { _, _ = io.Copy(io.Discard, conn); hangUp() }()
-		err := srv.awaitFree(ctx, converted[int](r.GetGpus()),
-			func(way []string) { send(conn, &pb.OwnerReply{InTheWay: summary(way)}) })
+		err := srv.awaitFree(ctx, req, func(way []string) { send(conn, &pb.OwnerReply{InTheWay: summary(way)}) })
 		if ctx.Err() != nil {
 			return
 		}

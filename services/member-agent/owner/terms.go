@@ -30,6 +30,17 @@ func standingOf(record *pb.LendingRecord, now, typed time.Time) Standing {
 	terms := record.GetTerms()
 	s := Standing{
 		Users: slices.Clone(terms.GetUsers()), DiskBytes: terms.GetDiskBytes(), GPUReserveBytes: terms.GetGpuReserveBytes(),
+		NoHold: terms.GetNoHold(), GPUIdle: terms.GetGpuIdle().AsDuration(),
+	}
+	for _, e := range record.GetEvictions() {
+		s.Evicted = append(s.Evicted, evicted(e))
+	}
+	for _, r := range slices.Backward(record.GetBooked()) {
+		if len(r.GetGpus()) == 0 {
+			s.BookedFrom = r.GetFrom().AsTime()
+		} else {
+			s.CardsBookedFrom = r.GetFrom().AsTime()
+		}
 	}
 	var cards []uint32
 	for _, r := range record.GetReclaims() {
@@ -54,12 +65,19 @@ func (s Standing) covers(cards []int) bool {
 		!slices.ContainsFunc(cards, func(card int) bool { return !slices.Contains(s.Cards, card) })
 }
 
-// addReclaim never shortens one that holds, and giving the same one twice changes nothing.
-func addReclaim(record *pb.LendingRecord, r *pb.Reclaim) error {
+func checkGPUs(record *pb.LendingRecord, r *pb.Reclaim) error {
 	for _, gpu := range r.GetGpus() {
 		if !slices.Contains(record.GetGpus(), gpu) {
 			return fmt.Errorf("it lends no GPU %d; leave --gpu out to reclaim all of it", gpu)
 		}
+	}
+	return nil
+}
+
+// addReclaim never shortens one that holds, and giving the same one twice changes nothing.
+func addReclaim(record *pb.LendingRecord, r *pb.Reclaim) error {
+	if err := checkGPUs(record, r); err != nil {
+		return err
 	}
 	for _, old := range record.GetReclaims() {
 		if slices.Equal(old.GetGpus(), r.GetGpus()) && old.GetPid() == r.GetPid() && old.GetBirth() == r.GetBirth() {
@@ -96,7 +114,7 @@ func lend(record *pb.LendingRecord, change *pb.LendingChange) error {
 	}
 	// Whoever changes a term may well be at work on the machine, so only an order that names none gives it back.
 	if record.Terms = terms; len(change.GetFields()) == 0 {
-		record.Reclaims = nil
+		record.Reclaims, record.Evictions = nil, nil
 	}
 	return nil
 }

@@ -14,6 +14,8 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/sublet/sublet/internal/words"
+
 	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/core/definition"
 	"github.com/sublet/sublet/internal/core/fleet"
@@ -23,6 +25,9 @@ import (
 	"github.com/sublet/sublet/services/member-agent/reconcile"
 	"github.com/sublet/sublet/services/member-agent/runtime/sandbox"
 )
+
+// titleRunes is as much of a command line as its owner is shown.
+const titleRunes = 100
 
 // TmpDir is where the run with this key keeps its temporary files, in the folder of its directory.
 func TmpDir(folder, key string) string { return filepath.Join(folder, "tmp"+filepath.Ext(key)) }
@@ -191,6 +196,7 @@ func (g *Guest) addCommand(ctx context.Context, l *pb.Launch, v reconcile.View, 
 		// The fault is in one line of the list, and a launch that failed would count against the member or the task.
 		l.Command = []string{"/bin/sh", "-c", `printf 'sublet: %s\n' "$0" >&2; exit 2`, err.Error()}
 	}
+	l.Title = fmt.Sprintf("%.*s", titleRunes, strings.ToValidUTF8(words.Command(l.GetCommand()), "?"))
 	vars["CUDA_VISIBLE_DEVICES"] = strings.Join(v.Order.GetGpus(), ",")
 	seenDir, live := l.GetPath(), l.GetPortable() != nil
 	if l.GetView().GetUserHome() != "" {

@@ -23,6 +23,7 @@ type field struct{ Name, Value, Unset, Example string }
 
 var examples = map[string]string{
 	"hours": "19:00-08:00", "idle": "15m", "users": "ann,bob", "disk": "100GiB", "gpu-reserve": "2GiB",
+	"gpu-idle": "4h", "hold": "false",
 }
 
 // machine is a member as its own page shows it. The loan is there only if its agent took the viewer for its owner.
