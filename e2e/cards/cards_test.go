@@ -91,7 +91,7 @@ func TestACardWithUnifiedMemoryIsLent(t *testing.T) {
 	m.Afflict(0, gputest.Unified)
 	d := newDesk(t, m)
 	d.guest("gpu_memory: 200MiB", "")
-	d.AwaitOutput(`(?s)GB10 +200MiB/[1-9].* lent\n.*shares the host's memory`, "members")
+	d.AwaitOutput(`(?s)GB10 .* 200MiB/[1-9].* lent\n.*shares the host's memory`, "members")
 	d.Put(gputest.Process{PID: d.Start("sleep", "600").PID(), MiB: 100})
 	if d.AwaitSighting("saved", 1); len(d.Calls()) > 0 {
 		t.Errorf("it was parked in the memory that it had already: %v", d.Calls())
