@@ -62,5 +62,5 @@ issues:
   max-same-issues: 0
 run:
   allow-parallel-runners: true
-  build-tags: [gpu]
+  build-tags: [gpu, vm]
   relative-path-mode: gitroot

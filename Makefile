@@ -6,7 +6,7 @@ GO_TEST ?= go test
 MODULES := . e2e bench
 NATIVE_E2E = $(filter-out %/e2e %/chaos %/compose %/install %/screenshots %/training,$(shell go list ./e2e/...))
 
-.PHONY: build demo release test test-native test-unit test-unit-race test-long test-compose test-install test-gpu guards planted chaos race screenshots bench bench-peers lint fixture slurm-table generate tools engine-tools clean
+.PHONY: build demo release test test-native test-unit test-unit-race test-long test-compose test-install test-gpu test-vm guards planted chaos race screenshots bench bench-peers lint fixture slurm-table generate tools engine-tools clean
 
 build:
 	go build -o bin/sublet ./cmd/sublet
@@ -63,6 +63,12 @@ test-install:
 test-gpu:
 	$(GO_TEST) -tags gpu -count=1 -v -timeout 20m ./e2e/gpu
 
+# Needs root, qemu-system-x86, debootstrap, socat and ssh. The disks that it makes stay in ~/.cache/sublet-vm.
+test-vm:
+	$(MAKE) release PLATFORMS=linux/amd64
+	.ci/get-criu
+	$(GO_TEST) -tags vm -count=1 -v -timeout 3h ./e2e/vm -deb $(CURDIR)/dist/*.deb
+
 # Takes each guard out in turn, and checks that its tests notice. Needs root; GUARD picks by part of a name.
 guards:
 	go run ./e2e/trust/guards $(GUARD)
@@ -96,7 +102,7 @@ bench-peers: build
 	go run ./bench/peers
 
 lint: tools
-	for module in $(MODULES); do (cd $$module && golangci-lint run ./... && go vet -tags gpu ./...) || exit 1; done
+	for module in $(MODULES); do (cd $$module && golangci-lint run ./... && go vet -tags gpu,vm ./...) || exit 1; done
 	GOOS=darwin go vet ./cmd/... ./client/...
 	buf lint
 	for fixture in e2e/formats/testdata/*; do buf breaking --against "$$fixture/messages.binpb" || exit 1; done

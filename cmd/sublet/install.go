@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"fmt"
 	"os"
 	"strings"
@@ -21,9 +22,10 @@ func agentUnit(member string) string { return "sublet-agent-" + member }
 func homePair(h home.Home) string { return home.Env + "=" + string(h) }
 
 // siteFor finds out before anything is changed whether an install can work.
-func siteFor(cmd *cobra.Command, install bool) (site, error) {
+// dir is as for home.At.
+func siteFor(cmd *cobra.Command, dir string, install bool) (site, error) {
 	if !install {
-		return newSite("", newLog())
+		return newSite(dir, newLog())
 	}
 	if self, _ := os.Executable(); strings.Contains(self, "/go-build") {
 		return site{}, fmt.Errorf("%s is a temporary file of `go run`; install from a built program", self)
@@ -31,7 +33,7 @@ func siteFor(cmd *cobra.Command, install bool) (site, error) {
 	if err := systemd.Check(cmd.Context()); err != nil {
 		return site{}, err
 	}
-	return newSite(home.ToInstall(), newLog())
+	return newSite(cmp.Or(dir, home.ToInstall()), newLog())
 }
 
 // passedOn returns those of these flags that were given, as arguments.
@@ -56,14 +58,26 @@ func (s site) install(cmd *cobra.Command, unit systemd.Unit, args []string) erro
 	if err != nil {
 		return err
 	}
-	// Guests get the agent's PATH, which should be the one that its owner has now.
-	unit.Command, unit.Environment =
-		append([]string{self}, args...), []string{homePair(s.home), "PATH=" + os.Getenv("PATH")}
+	unit.Command, unit.Environment = append([]string{self}, args...), []string{homePair(s.home)}
+	if s.home == home.Local() {
+		// The unit is in a home that other machines mount too.
+		unit.Needs = s.home.Auth("*")
+	}
+	if config, _ := os.UserConfigDir(); os.Geteuid() != 0 && home.OnNetwork(config) {
+		unit.Machine = home.ThisMachine().ID
+	}
+	if err := unit.TakeSettings(string(s.home)); err != nil {
+		return err
+	}
+	if unit.Command[0] != self {
+		cmd.PrintErrf("root runs a copy of %s, which another account could replace; "+
+			"to upgrade it, run this command again\n", self)
+	}
 	file, lingers, err := unit.Install(cmd.Context())
 	if err != nil {
 		return fmt.Errorf("%w; mend that and run the same command again", err)
 	}
-	say(cmd, "installed and started %s, which runs %s in %s", file, self, s.home)
+	say(cmd, "installed and started %s, which runs %s in %s", file, unit.Command[0], s.home)
 	cmd.PrintErrf("`sublet doctor` checks it, and `journalctl%s -u %s` has its log\n", systemd.Flag(), unit.Name)
 	if !lingers {
 		cmd.PrintErrln("warning: it stops when you log out, unless you run `sudo loginctl enable-linger $USER`")

@@ -76,7 +76,13 @@ func joinCommand() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		if j.site, err = siteFor(cmd, j.install); err != nil {
+		dir := ""
+		if j.token.GetRole() == pb.Role_ROLE_MEMBER {
+			if dir, err = home.ToJoin(); err != nil {
+				return err
+			}
+		}
+		if j.site, err = siteFor(cmd, dir, j.install); err != nil {
 			return err
 		}
 		j.cmd = cmd
@@ -135,7 +141,7 @@ func (j *joining) asMember() error {
 	if j.install {
 		args := append([]string{"serve", "agent", "--name", name}, passedOn(j.cmd.Flags(), "http", "stop-guests")...)
 		return j.site.install(j.cmd, systemd.Unit{
-			Name: agentUnit(name), Description: fmt.Sprintf("sublet, lending this machine as %s", name), Lends: true,
+			Name: agentUnit(name), Description: fmt.Sprintf("sublet, lending this machine as %s", name),
 		}, args)
 	}
 	cfg.StopGuests = j.agent.stopGuests

@@ -15,6 +15,7 @@ import (
 	"github.com/sublet/sublet/internal/auth"
 	"github.com/sublet/sublet/internal/cli"
 	"github.com/sublet/sublet/internal/content"
+	"github.com/sublet/sublet/internal/home"
 	"github.com/sublet/sublet/internal/units"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	agent "github.com/sublet/sublet/services/member-agent"
@@ -36,7 +37,7 @@ func leaveCommand() *cobra.Command {
 			"stop its agent and remove its systemd unit.\n\n" +
 			"If some guest has nowhere to go, the machine is left drained, with nothing running, until you run this again.",
 		RunE: func(cmd *cobra.Command, _ []string) (err error) {
-			if l.site, err = newSite("", newLog()); err != nil {
+			if l.site, err = newSite(home.OfMember(), newLog()); err != nil {
 				return err
 			}
 			l.cmd = cmd
@@ -90,7 +91,7 @@ func (l *leaving) leave(ctx context.Context) (err error) {
 	if err := os.Remove(auth.File(l.home, pb.Role_ROLE_MEMBER, l.name)); err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
-	if err = systemd.Remove(ctx, agentUnit(l.name), homePair(l.home)); !copied {
+	if err = systemd.Remove(ctx, agentUnit(l.name), homePair(l.home), string(l.home)); !copied {
 		err = errors.Join(err, agent.Vacate(ctx, l.home.Member(l.name), supervisorArgs()))
 	}
 	if err != nil {
@@ -158,6 +159,9 @@ func (l *leaving) forgetFleet() error {
 	_, errServer := auth.Stored(l.home, auth.File(l.home, pb.Role_ROLE_SERVER, ""))
 	if !errors.Is(errUser, auth.ErrNotEnrolled) || !errors.Is(errServer, auth.ErrNotEnrolled) || len(l.joinedOnce()) > 0 {
 		return nil
+	}
+	if l.home == home.Installed {
+		return errors.Join(l.home.Forget(), agent.RemoveMountPoint())
 	}
 	return l.home.Forget()
 }

@@ -49,7 +49,7 @@ func newRoot() *cobra.Command {
 			serveCommand(), dashboardCommand(), supervisorCommand(), probeCommand(), packageFilesCommand(),
 		},
 		submit.Commands(), work.Commands(), ssh.Commands(), slurm.Commands(),
-		admin.Commands(release()), []*cobra.Command{simulate.Command()},
+		admin.Commands(release(), checkThisMachine), []*cobra.Command{simulate.Command()},
 	)...)
 }
 

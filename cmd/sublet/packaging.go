@@ -77,6 +77,6 @@ func packagedUnits() []systemd.Unit {
 	return []systemd.Unit{up, {
 		Name: "sublet-agent", Description: "sublet, lending this machine",
 		Command: []string{packagedProgram, "serve", "agent"}, Environment: environment,
-		Lends: true, Needs: auth.File(home.Installed, pb.Role_ROLE_MEMBER, "*"),
+		Needs: auth.File(home.Installed, pb.Role_ROLE_MEMBER, "*"),
 	}}
 }

@@ -10,6 +10,7 @@ import (
 	"github.com/sublet/sublet/internal/auth"
 	"github.com/sublet/sublet/internal/cli"
 	"github.com/sublet/sublet/internal/core/fleet"
+	"github.com/sublet/sublet/internal/home"
 	agent "github.com/sublet/sublet/services/member-agent"
 )
 
@@ -63,7 +64,11 @@ func serving(name, short string, build func(site) (service, error)) *cobra.Comma
 	cmd := &cobra.Command{Use: name, Short: short, Args: cli.Takes}
 	http := cmd.Flags().String("http", "", httpHelp)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		s, err := newSite("", newLog())
+		dir := ""
+		if name == "agent" {
+			dir = home.OfMember()
+		}
+		s, err := newSite(dir, newLog())
 		if err != nil {
 			return err
 		}
@@ -85,6 +90,7 @@ func (s site) runAlone(cmd *cobra.Command, name, http string, run service) error
 		return err
 	}
 	defer stop()
+	defer s.home.KeepFromCleaning()()
 	return run(cmd.Context(), func() {
 		s.health.becomeReady(s.health.onBus)
 		say(cmd, "ready: %s, %s", name, s.where())

@@ -89,7 +89,7 @@ func (f *localFleet) configure(cmd *cobra.Command, flags *upFlags) (err error) {
 	if err := cmp.Or(f.checkWithout(), f.pools.check()); err != nil {
 		return err
 	}
-	if f.site, err = siteFor(cmd, flags.install); err != nil {
+	if f.site, err = siteFor(cmd, "", flags.install); err != nil {
 		return err
 	}
 	if _, err := auth.Stored(f.home, auth.File(f.home, pb.Role_ROLE_SERVER, "")); err == nil {

@@ -27,14 +27,16 @@ type Unit struct {
 	Command           []string
 	// Environment holds KEY=VALUE pairs.
 	Environment []string
-	// Lends is set for an agent alone, which then runs with a low CPU weight.
-	Lends bool
+	// Machine is the id of the only machine on which it is to start, if its file is seen on others too.
+	Machine string
+	// environmentFile holds the variables that not everyone may read.
+	environmentFile string
 	// Needs is a pattern. While no file matches it, the unit does not start.
 	Needs string
 }
 
 // setting is where a unit is to run.
-type setting struct{ user, subgroups, packaged bool }
+type setting struct{ user, packaged bool }
 
 func asUser() bool { return os.Geteuid() != 0 }
 
@@ -76,21 +78,16 @@ func path(name string) (string, error) {
 	return filepath.Join(config, "systemd", "user", name+".service"), err
 }
 
+// literal is for a path, which is not split into words.
+func literal(path string) string { return strings.ReplaceAll(path, "%", "%%") }
+
 // quote keeps a word from being split, or read as a specifier.
 func quote(word string) string {
 	return `"` + strings.NewReplacer(`\`, `\\`, `"`, `\"`, "\n", `\n`, "\r", `\r`, "%", "%%").Replace(word) + `"`
 }
 
-// hasSubgroups reports whether systemd can start a service in a cgroup below its own, as it can since version 254.
-func hasSubgroups(ctx context.Context) bool {
-	output, _ := exec.CommandContext(ctx, "systemctl", "--version").Output() // Then it is taken to be older.
-	var version int
-	_, _ = fmt.Sscanf(string(output), "systemd %d", &version)
-	return version >= 254
-}
-
-// Packaged returns the unit's file for a package. A systemd that has no subgroups ignores that line, with a warning.
-func (u Unit) Packaged() ([]byte, error) { return u.render(setting{subgroups: true, packaged: true}) }
+// Packaged returns the unit's file for a package.
+func (u Unit) Packaged() ([]byte, error) { return u.render(setting{packaged: true}) }
 
 func (u Unit) render(in setting) ([]byte, error) {
 	var words, environment []string
@@ -107,8 +104,8 @@ func (u Unit) render(in setting) ([]byte, error) {
 	var out bytes.Buffer
 	err := template.Must(template.New("").Parse(text)).Execute(&out, map[string]any{
 		"Name": u.Name, "Description": u.Description, "Command": strings.Join(words, " "), "Environment": environment,
-		"Lends": u.Lends, "Needs": u.Needs,
-		"User": in.user, "Delegates": in.subgroups, "Packaged": in.packaged,
+		"Machine": u.Machine, "Needs": literal(u.Needs), "EnvironmentFile": literal(u.environmentFile),
+		"User": in.user, "Packaged": in.packaged,
 	})
 	return out.Bytes(), err
 }
@@ -116,7 +113,7 @@ func (u Unit) render(in setting) ([]byte, error) {
 // Install writes a unit, has it start at boot, and starts it anew.
 // It returns the file, and whether the unit outlasts the user's logins.
 func (u Unit) Install(ctx context.Context) (file string, lingers bool, err error) {
-	content, errRender := u.render(setting{user: asUser(), subgroups: u.Lends && hasSubgroups(ctx)})
+	content, errRender := u.render(setting{user: asUser()})
 	file, errPath := path(u.Name)
 	if err := errors.Join(errRender, errPath); err != nil {
 		return "", false, err
@@ -133,8 +130,8 @@ func (u Unit) Install(ctx context.Context) (file string, lingers bool, err error
 }
 
 // Remove stops and deletes a unit, if it is there and has this in its environment: another home may have a member of
-// the same name.
-func Remove(ctx context.Context, name, pair string) error {
+// the same name. private is as for TakeSettings.
+func Remove(ctx context.Context, name, pair, private string) error {
 	file, err := path(name)
 	if err != nil {
 		return nil //nolint:nilerr // A user with no home has no units.
@@ -146,5 +143,5 @@ func Remove(ctx context.Context, name, pair string) error {
 	if err = errors.Join(err, control(ctx, "disable", "--now", name+".service")); err != nil {
 		return err
 	}
-	return errors.Join(os.Remove(file), control(ctx, "daemon-reload"))
+	return errors.Join(os.Remove(file), dropSettings(name, private), control(ctx, "daemon-reload"))
 }

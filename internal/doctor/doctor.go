@@ -2,7 +2,6 @@
 package doctor
 
 import (
-	"cmp"
 	"fmt"
 	"slices"
 	"strings"
@@ -17,8 +16,6 @@ const (
 	slowLink   = 100 * time.Millisecond
 	littleDisk = 1 * units.GiB
 	fullShare  = 0.9
-	// A cgroup with this weight takes under a tenth of a core that an owner wants.
-	lowWeight = 10
 )
 
 // OK is a finding that needs nothing done.
@@ -76,7 +73,7 @@ func Member(m *pb.MemberView, leadersRelease string) []*pb.Finding {
 		if load := m.GetLoad(); load != nil {
 			findings = append(findings, pressure(load), disk(load))
 		}
-		findings = append(findings, cgroups(facts), confinement(facts), paths(name, facts), processes(facts))
+		findings = append(findings, cgroups(name, facts), confinement(facts), paths(name, facts), processes(facts))
 		findings = append(findings, layers(name, facts))
 		findings = append(findings, gpus(name, facts)...)
 	}
@@ -127,19 +124,6 @@ func disk(load *pb.Sample) *pb.Finding {
 		return Warn("disk", "guests have only "+units.Size(room), fix)
 	}
 	return OK("disk", "guests have %s", units.Size(room))
-}
-
-func cgroups(facts *pb.Facts) *pb.Finding {
-	kind, weight := cmp.Or(facts.GetCgroups(), "none"), facts.GetCpuWeight()
-	switch {
-	case weight > lowWeight:
-		return Warn("cgroups",
-			fmt.Sprintf("%s; the agent's cgroup has a CPU weight of %d, so guests give way only to what is in it", kind, weight),
-			"run the agent with --install, whose unit has a low weight; in a container, lower its CPU shares")
-	case weight > 0:
-		return OK("cgroups", "%s, with a CPU weight of %d", kind, weight)
-	}
-	return OK("cgroups", "%s; no CPU weight is in the way of guests' idle priority", kind)
 }
 
 func confinement(facts *pb.Facts) *pb.Finding {

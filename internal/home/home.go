@@ -18,6 +18,9 @@ import (
 // Env names the variable that chooses the home.
 const Env = "SUBLET_HOME"
 
+// GuestPathEnv names the variable with the PATH that an agent gives guests, if that is not its own.
+const GuestPathEnv = "SUBLET_GUEST_PATH"
+
 // Home is the absolute path of the directory that holds a fleet's state and credentials.
 type Home string
 
@@ -30,6 +33,9 @@ func At(dir string) (Home, error) {
 		usual, err := usual()
 		if dir = string(usual); os.Geteuid() == 0 && !usual.inUse() && Installed.inUse() {
 			return Installed, nil
+		}
+		if !usual.inUse() && Local().ours() {
+			return Local(), nil
 		}
 		if err != nil {
 			return "", fmt.Errorf("cannot tell where to keep state: %w; set %s", err, Env)
@@ -60,11 +66,14 @@ func ToInstall() string {
 	return ""
 }
 
-// Private lists the directories that may hold this account's keys: this home and the usual one.
+// Private lists the directories that may hold this account's keys: this home, the usual one and the local one.
 func (h Home) Private() []string {
 	dirs := []string{Resolve(string(h))}
 	if usual, err := usual(); err == nil && Resolve(string(usual)) != dirs[0] {
 		dirs = append(dirs, Resolve(string(usual)))
+	}
+	if h != Local() && Local().ours() {
+		dirs = append(dirs, Resolve(string(Local())))
 	}
 	return dirs
 }
@@ -85,7 +94,14 @@ func Within(top, path string) bool {
 
 // Forget removes all that ties a home to a fleet that it had joined.
 func (h Home) Forget() error {
-	return errors.Join(os.RemoveAll(h.Auth("")), os.RemoveAll(h.CA()), os.RemoveAll(h.siteFile()))
+	err := errors.Join(os.RemoveAll(h.Auth("")), os.RemoveAll(h.CA()), os.RemoveAll(h.siteFile()))
+	// These were sublet's choice of directory, and not one that somebody made for it.
+	if usual, _ := usual(); err == nil && (h == Installed || h == Local() || h == usual) {
+		for _, path := range []string{h.siteLock(), h.Member(""), string(h)} {
+			_ = os.Remove(path) // It holds something else.
+		}
+	}
+	return err
 }
 
 // Auth names a file among the home's keys and credentials, or with "" their directory.
@@ -146,14 +162,18 @@ func Lock(dir, name string) (*flock.Flock, error) {
 }
 
 // Lenders lists the homes in which an owner's members may be: the one that the environment names,
-// or else the usual one and root's installed one.
+// or else the usual one, root's installed one and the local one.
 func Lenders() ([]Home, error) {
 	if os.Getenv(Env) != "" {
 		h, err := At("")
 		return []Home{h}, err
 	}
 	if usual, err := usual(); err == nil {
-		return slices.Compact([]Home{Home(Resolve(string(usual))), Home(Resolve(string(Installed)))}), nil
+		homes := slices.Compact([]Home{Home(Resolve(string(usual))), Home(Resolve(string(Installed)))})
+		if Local().ours() {
+			homes = append(homes, Local())
+		}
+		return homes, nil
 	}
 	return []Home{Installed}, nil
 }

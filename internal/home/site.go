@@ -52,6 +52,8 @@ func WriteRecord(path string, record Record) error {
 
 func (h Home) siteFile() string { return filepath.Join(string(h), "site.json") }
 
+func (h Home) siteLock() string { return filepath.Join(string(h), "site.lock") }
+
 // Site says how the bus is found. It is empty in a home that has no fleet.
 func (h Home) Site() (*pb.Site, error) {
 	site := &pb.Site{}
@@ -60,7 +62,7 @@ func (h Home) Site() (*pb.Site, error) {
 
 // EditSite changes the site, under a lock, since every process that is connected may learn of a server.
 func (h Home) EditSite(change func(*pb.Site)) error {
-	lock := flock.New(filepath.Join(string(h), "site.lock"))
+	lock := flock.New(h.siteLock())
 	if err := lock.Lock(); err != nil {
 		return err
 	}

@@ -143,6 +143,7 @@ func (a *agent) currentFacts(known *pb.Facts) *pb.Facts {
 	facts.Address = cmp.Or(a.Labels["address"], known.GetAddress())
 	facts.Restoring, facts.FixedPaths = a.runtime.CRIU.Facts(), a.runtime.FixedPaths()
 	facts.NoLayers, facts.NoImageDriver = a.runtime.CannotShowLayers(), a.noImageDriver(len(facts.GetGpus()))
+	facts.Isolation, facts.SparesCores = a.supervisor.Isolation(), a.enforcer.SparesCores()
 	_, facts.NoFuse = a.supervisor.Layers()
 	if err := a.supervisor.Fault(); err != nil {
 		facts.Fault = reconcile.Brief(err.Error())

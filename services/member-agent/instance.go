@@ -39,6 +39,11 @@ func (a *agent) findInstance() error {
 	if err := a.refuseKnownCopy(); err != nil {
 		return err
 	}
+	if home.OnNetwork(a.Dir) {
+		if err := home.Bind(a.Dir, home.ThisMachine()); err != nil {
+			return err
+		}
+	}
 	var dir unix.Stat_t
 	record := &pb.InstanceRecord{}
 	if err := errors.Join(unix.Stat(a.Dir, &dir), a.readRecord(instanceFile(a.Dir), record)); err != nil {

@@ -56,7 +56,7 @@ func (a *agent) keepSampling(ctx context.Context) error {
 			a.Log.Warn("cannot sample the load", "error", err)
 			continue
 		}
-		a.enforcer.Throttle(s, uses)
+		a.enforcer.Throttle(s, len(a.CPUs), uses)
 		missing := roundTrips/2 - len(trips)
 		if taken++; taken%timedEvery == 0 {
 			missing = max(missing, 1)

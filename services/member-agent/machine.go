@@ -3,9 +3,12 @@
 package agent
 
 import (
+	"context"
+	"errors"
 	"log/slog"
 	"os"
 	"runtime"
+	"slices"
 
 	"github.com/sublet/sublet/services/member-agent/runtime/ptrace"
 
@@ -13,6 +16,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/sublet/sublet/services/member-agent/layers/lazyfs"
+	"github.com/sublet/sublet/services/member-agent/runtime/cgroup"
 	"github.com/sublet/sublet/services/member-agent/runtime/criu"
 	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 	"github.com/sublet/sublet/services/member-agent/runtime/sandbox"
@@ -64,4 +68,22 @@ func ActAsOwner(cpu int) error {
 		return err
 	}
 	return proc.Wear(0)
+}
+
+// GuestsShare measures how much of a core a guest takes from a busy process of the caller's session, by weights alone.
+func GuestsShare(ctx context.Context) (float64, error) {
+	if err := cgroup.Possible(); err != nil {
+		return 0, errors.ErrUnsupported
+	}
+	return cgroup.GuestsShare(ctx)
+}
+
+// RemoveMountPoint removes the directory on which root's guests get their own paths, if nothing else of sublet's runs.
+// Removing it would take those paths from any guest that is left.
+func RemoveMountPoint() error {
+	found, err := new(proc.Finder).Find()
+	if err != nil || len(found) > 1 || !slices.Equal(found[proc.Own], []int{os.Getpid()}) {
+		return err
+	}
+	return os.RemoveAll(sandbox.Root)
 }

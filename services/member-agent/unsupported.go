@@ -44,3 +44,9 @@ func ActAsOwner(int) error { return errUnsupported }
 
 // IsCopy is false, as nothing here is a member.
 func IsCopy(string, []byte) bool { return false }
+
+// GuestsShare fails: there are no guests here.
+func GuestsShare(context.Context) (float64, error) { return 0, errors.ErrUnsupported }
+
+// RemoveMountPoint does nothing: there are no guests here.
+func RemoveMountPoint() error { return nil }

@@ -2,6 +2,7 @@ package admin
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"strings"
@@ -16,16 +17,18 @@ import (
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
-func doctorCommand(release string) *cobra.Command {
+func doctorCommand(release string, local func(context.Context) []*pb.Finding) *cobra.Command {
 	cmd := cli.Command("doctor [MEMBER]",
 		"Check the bus, the services and each member, and name the fix for what is wrong", nil)
 	cmd.Long = cmd.Short + ".\n\nIt exits 1 if a check fails, but not for a warning. " +
-		"On a member where nobody has logged in, it checks that member."
+		"On a member where nobody has logged in, it checks that member. " +
+		"On a member with systemd, it also keeps one core busy for a second, to measure what a guest takes from your session."
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		checkup, err := examine(cmd, client.DoctorOptions{Member: strings.Join(args, ""), Release: release})
 		if err != nil {
 			return err
 		}
+		checkup.Findings = append(checkup.Findings, local(cmd.Context())...)
 		failed := 0
 		rows := cli.Heading("WHERE|CHECK|RESULT|DETAIL")
 		for _, f := range checkup.GetFindings() {

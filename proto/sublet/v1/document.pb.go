@@ -1157,9 +1157,13 @@ type Facts struct {
 	Kernel   string `protobuf:"bytes,10,opt,name=kernel,proto3" json:"kernel,omitempty"`
 	// "v1", "v2" or "hybrid", or empty without cgroups.
 	Cgroups string `protobuf:"bytes,11,opt,name=cgroups,proto3" json:"cgroups,omitempty"`
-	// The least CPU weight on the way to the agent's cgroup, where 100 is ordinary. Zero if none applies.
+	// The CPU weight of the highest cgroup on the way to the agent's, where 100 is ordinary. Zero if none applies.
 	CpuWeight uint32 `protobuf:"varint,12,opt,name=cpu_weight,json=cpuWeight,proto3" json:"cpu_weight,omitempty"`
-	Gpus      []*Gpu `protobuf:"bytes,13,rep,name=gpus,proto3" json:"gpus,omitempty"`
+	// Absent for a supervisor from an earlier release.
+	Isolation *Isolation `protobuf:"bytes,150,opt,name=isolation,proto3" json:"isolation,omitempty"`
+	// No weight makes guests give way, so they are kept off the cores that the owner uses.
+	SparesCores bool   `protobuf:"varint,151,opt,name=spares_cores,json=sparesCores,proto3" json:"spares_cores,omitempty"`
+	Gpus        []*Gpu `protobuf:"bytes,13,rep,name=gpus,proto3" json:"gpus,omitempty"`
 	// Why guests on its GPUs cannot be parked, and so are stopped instead.
 	CannotPark string `protobuf:"bytes,14,opt,name=cannot_park,json=cannotPark,proto3" json:"cannot_park,omitempty"`
 	// Why nothing may start there at present. It reads after the member's name.
@@ -1311,6 +1315,20 @@ func (x *Facts) GetCpuWeight() uint32 {
 		return x.CpuWeight
 	}
 	return 0
+}
+
+func (x *Facts) GetIsolation() *Isolation {
+	if x != nil {
+		return x.Isolation
+	}
+	return nil
+}
+
+func (x *Facts) GetSparesCores() bool {
+	if x != nil {
+		return x.SparesCores
+	}
+	return false
 }
 
 func (x *Facts) GetGpus() []*Gpu {
@@ -4617,7 +4635,7 @@ var File_sublet_v1_document_proto protoreflect.FileDescriptor
 
 const file_sublet_v1_document_proto_rawDesc = "" +
 	"\n" +
-	"\x18sublet/v1/document.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18sublet/v1/finished.proto\x1a\x15sublet/v1/input.proto\x1a\x16sublet/v1/layers.proto\x1a\x18sublet/v1/priority.proto\x1a\x17sublet/v1/process.proto\x1a\x15sublet/v1/reach.proto\x1a\x15sublet/v1/trial.proto\x1a\x15sublet/v1/trust.proto\"\x9b\x02\n" +
+	"\x18sublet/v1/document.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18sublet/v1/finished.proto\x1a\x15sublet/v1/input.proto\x1a\x19sublet/v1/isolation.proto\x1a\x16sublet/v1/layers.proto\x1a\x18sublet/v1/priority.proto\x1a\x17sublet/v1/process.proto\x1a\x15sublet/v1/reach.proto\x1a\x15sublet/v1/trial.proto\x1a\x15sublet/v1/trust.proto\"\x9b\x02\n" +
 	"\x04Head\x12\x16\n" +
 	"\x06format\x18\x01 \x01(\rR\x06format\x12 \n" +
 	"\vincarnation\x18\x02 \x01(\tR\vincarnation\x12\x14\n" +
@@ -4660,7 +4678,7 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\aFailing\x12\x10\n" +
 	"\x03gpu\x18\x01 \x01(\tR\x03gpu\x12\x10\n" +
 	"\x03why\x18\x02 \x01(\tR\x03why\x120\n" +
-	"\x05until\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\x05until\"\xf1\b\n" +
+	"\x05until\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\x05until\"\xca\t\n" +
 	"\x05Facts\x12\x12\n" +
 	"\x04cpus\x18\x01 \x01(\tR\x04cpus\x12\x14\n" +
 	"\x05cores\x18\x02 \x01(\rR\x05cores\x12!\n" +
@@ -4675,7 +4693,9 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	" \x01(\tR\x06kernel\x12\x18\n" +
 	"\acgroups\x18\v \x01(\tR\acgroups\x12\x1d\n" +
 	"\n" +
-	"cpu_weight\x18\f \x01(\rR\tcpuWeight\x12\"\n" +
+	"cpu_weight\x18\f \x01(\rR\tcpuWeight\x123\n" +
+	"\tisolation\x18\x96\x01 \x01(\v2\x14.sublet.v1.IsolationR\tisolation\x12\"\n" +
+	"\fspares_cores\x18\x97\x01 \x01(\bR\vsparesCores\x12\"\n" +
 	"\x04gpus\x18\r \x03(\v2\x0e.sublet.v1.GpuR\x04gpus\x12\x1f\n" +
 	"\vcannot_park\x18\x0e \x01(\tR\n" +
 	"cannotPark\x12\x1a\n" +
@@ -5184,18 +5204,19 @@ var file_sublet_v1_document_proto_goTypes = []any{
 	nil,                           // 48: sublet.v1.Candidate.TermsEntry
 	(*durationpb.Duration)(nil),   // 49: google.protobuf.Duration
 	(*timestamppb.Timestamp)(nil), // 50: google.protobuf.Timestamp
-	(*Restoring)(nil),             // 51: sublet.v1.Restoring
-	(Fallback)(0),                 // 52: sublet.v1.Fallback
-	(*Layer)(nil),                 // 53: sublet.v1.Layer
-	(Input)(0),                    // 54: sublet.v1.Input
-	(*WindowSize)(nil),            // 55: sublet.v1.WindowSize
-	(*GridAxis)(nil),              // 56: sublet.v1.GridAxis
-	(*Process)(nil),               // 57: sublet.v1.Process
-	(*Consumed)(nil),              // 58: sublet.v1.Consumed
-	(*Charge)(nil),                // 59: sublet.v1.Charge
-	(*FinishedTask)(nil),          // 60: sublet.v1.FinishedTask
-	(*Invitation)(nil),            // 61: sublet.v1.Invitation
-	(*Identity)(nil),              // 62: sublet.v1.Identity
+	(*Isolation)(nil),             // 51: sublet.v1.Isolation
+	(*Restoring)(nil),             // 52: sublet.v1.Restoring
+	(Fallback)(0),                 // 53: sublet.v1.Fallback
+	(*Layer)(nil),                 // 54: sublet.v1.Layer
+	(Input)(0),                    // 55: sublet.v1.Input
+	(*WindowSize)(nil),            // 56: sublet.v1.WindowSize
+	(*GridAxis)(nil),              // 57: sublet.v1.GridAxis
+	(*Process)(nil),               // 58: sublet.v1.Process
+	(*Consumed)(nil),              // 59: sublet.v1.Consumed
+	(*Charge)(nil),                // 60: sublet.v1.Charge
+	(*FinishedTask)(nil),          // 61: sublet.v1.FinishedTask
+	(*Invitation)(nil),            // 62: sublet.v1.Invitation
+	(*Identity)(nil),              // 63: sublet.v1.Identity
 }
 var file_sublet_v1_document_proto_depIdxs = []int32{
 	45, // 0: sublet.v1.Settings.values:type_name -> sublet.v1.Settings.ValuesEntry
@@ -5209,73 +5230,74 @@ var file_sublet_v1_document_proto_depIdxs = []int32{
 	50, // 8: sublet.v1.Failing.until:type_name -> google.protobuf.Timestamp
 	46, // 9: sublet.v1.Facts.labels:type_name -> sublet.v1.Facts.LabelsEntry
 	19, // 10: sublet.v1.Facts.confinement:type_name -> sublet.v1.Confinement
-	18, // 11: sublet.v1.Facts.gpus:type_name -> sublet.v1.Gpu
-	51, // 12: sublet.v1.Facts.restoring:type_name -> sublet.v1.Restoring
-	50, // 13: sublet.v1.Facts.reclaimed_from:type_name -> google.protobuf.Timestamp
-	17, // 14: sublet.v1.Facts.port_range:type_name -> sublet.v1.PortRange
-	20, // 15: sublet.v1.Confinement.shares:type_name -> sublet.v1.Share
-	50, // 16: sublet.v1.Program.created_at:type_name -> google.protobuf.Timestamp
-	23, // 17: sublet.v1.Program.revision:type_name -> sublet.v1.Revision
-	47, // 18: sublet.v1.Spec.env:type_name -> sublet.v1.Spec.EnvEntry
-	27, // 19: sublet.v1.Spec.needs:type_name -> sublet.v1.Needs
-	28, // 20: sublet.v1.Spec.ready:type_name -> sublet.v1.Ready
-	29, // 21: sublet.v1.Spec.stop:type_name -> sublet.v1.Stop
-	1,  // 22: sublet.v1.Spec.migrate:type_name -> sublet.v1.Migrate
-	49, // 23: sublet.v1.Spec.snapshot_every:type_name -> google.protobuf.Duration
-	26, // 24: sublet.v1.Spec.batch:type_name -> sublet.v1.Batch
-	49, // 25: sublet.v1.Spec.idle_timeout:type_name -> google.protobuf.Duration
-	52, // 26: sublet.v1.Spec.fallback:type_name -> sublet.v1.Fallback
-	53, // 27: sublet.v1.Spec.layers:type_name -> sublet.v1.Layer
-	54, // 28: sublet.v1.Spec.input:type_name -> sublet.v1.Input
-	55, // 29: sublet.v1.Spec.window:type_name -> sublet.v1.WindowSize
-	2,  // 30: sublet.v1.Batch.stage:type_name -> sublet.v1.Stage
-	49, // 31: sublet.v1.Batch.time:type_name -> google.protobuf.Duration
-	56, // 32: sublet.v1.Batch.grid:type_name -> sublet.v1.GridAxis
-	49, // 33: sublet.v1.Stop.grace:type_name -> google.protobuf.Duration
-	3,  // 34: sublet.v1.Placement.state:type_name -> sublet.v1.PlacementState
-	4,  // 35: sublet.v1.Placement.halt:type_name -> sublet.v1.Halt
-	31, // 36: sublet.v1.Placement.directory:type_name -> sublet.v1.Directory
-	33, // 37: sublet.v1.Placement.snapshots:type_name -> sublet.v1.Snapshot
-	5,  // 38: sublet.v1.Placement.last_end:type_name -> sublet.v1.End
-	49, // 39: sublet.v1.Placement.earlier_grace:type_name -> google.protobuf.Duration
-	49, // 40: sublet.v1.Placement.ran_for:type_name -> google.protobuf.Duration
-	50, // 41: sublet.v1.Placement.started_at:type_name -> google.protobuf.Timestamp
-	57, // 42: sublet.v1.Placement.process:type_name -> sublet.v1.Process
-	34, // 43: sublet.v1.Placement.interruptions:type_name -> sublet.v1.Interruption
-	58, // 44: sublet.v1.Placement.consumed:type_name -> sublet.v1.Consumed
-	32, // 45: sublet.v1.Directory.from_holder:type_name -> sublet.v1.Holder
-	50, // 46: sublet.v1.Snapshot.taken_at:type_name -> google.protobuf.Timestamp
-	6,  // 47: sublet.v1.Interruption.how:type_name -> sublet.v1.How
-	49, // 48: sublet.v1.Interruption.lost:type_name -> google.protobuf.Duration
-	10, // 49: sublet.v1.Interruption.cause:type_name -> sublet.v1.Interruption.Cause
-	9,  // 50: sublet.v1.Move.cause:type_name -> sublet.v1.MoveCause
-	7,  // 51: sublet.v1.Move.state:type_name -> sublet.v1.MoveState
-	8,  // 52: sublet.v1.Move.step:type_name -> sublet.v1.MoveStep
-	37, // 53: sublet.v1.Move.legs:type_name -> sublet.v1.Leg
-	38, // 54: sublet.v1.Move.steps:type_name -> sublet.v1.StepStart
-	50, // 55: sublet.v1.Move.started_at:type_name -> google.protobuf.Timestamp
-	50, // 56: sublet.v1.Move.ended_at:type_name -> google.protobuf.Timestamp
-	36, // 57: sublet.v1.Move.scores:type_name -> sublet.v1.Candidate
-	6,  // 58: sublet.v1.Move.how:type_name -> sublet.v1.How
-	48, // 59: sublet.v1.Candidate.terms:type_name -> sublet.v1.Candidate.TermsEntry
-	31, // 60: sublet.v1.Leg.source:type_name -> sublet.v1.Directory
-	31, // 61: sublet.v1.Leg.target:type_name -> sublet.v1.Directory
-	8,  // 62: sublet.v1.StepStart.step:type_name -> sublet.v1.MoveStep
-	50, // 63: sublet.v1.StepStart.at:type_name -> google.protobuf.Timestamp
-	50, // 64: sublet.v1.Event.at:type_name -> google.protobuf.Timestamp
-	35, // 65: sublet.v1.Event.move:type_name -> sublet.v1.Move
-	59, // 66: sublet.v1.Event.charges:type_name -> sublet.v1.Charge
-	60, // 67: sublet.v1.Event.finished:type_name -> sublet.v1.FinishedTask
-	39, // 68: sublet.v1.Outbox.events:type_name -> sublet.v1.Event
-	42, // 69: sublet.v1.Receipt.reply:type_name -> sublet.v1.WriteReply
-	43, // 70: sublet.v1.WriteReply.effects:type_name -> sublet.v1.Effect
-	61, // 71: sublet.v1.WriteReply.invitation:type_name -> sublet.v1.Invitation
-	62, // 72: sublet.v1.WriteReply.identity:type_name -> sublet.v1.Identity
-	73, // [73:73] is the sub-list for method output_type
-	73, // [73:73] is the sub-list for method input_type
-	73, // [73:73] is the sub-list for extension type_name
-	73, // [73:73] is the sub-list for extension extendee
-	0,  // [0:73] is the sub-list for field type_name
+	51, // 11: sublet.v1.Facts.isolation:type_name -> sublet.v1.Isolation
+	18, // 12: sublet.v1.Facts.gpus:type_name -> sublet.v1.Gpu
+	52, // 13: sublet.v1.Facts.restoring:type_name -> sublet.v1.Restoring
+	50, // 14: sublet.v1.Facts.reclaimed_from:type_name -> google.protobuf.Timestamp
+	17, // 15: sublet.v1.Facts.port_range:type_name -> sublet.v1.PortRange
+	20, // 16: sublet.v1.Confinement.shares:type_name -> sublet.v1.Share
+	50, // 17: sublet.v1.Program.created_at:type_name -> google.protobuf.Timestamp
+	23, // 18: sublet.v1.Program.revision:type_name -> sublet.v1.Revision
+	47, // 19: sublet.v1.Spec.env:type_name -> sublet.v1.Spec.EnvEntry
+	27, // 20: sublet.v1.Spec.needs:type_name -> sublet.v1.Needs
+	28, // 21: sublet.v1.Spec.ready:type_name -> sublet.v1.Ready
+	29, // 22: sublet.v1.Spec.stop:type_name -> sublet.v1.Stop
+	1,  // 23: sublet.v1.Spec.migrate:type_name -> sublet.v1.Migrate
+	49, // 24: sublet.v1.Spec.snapshot_every:type_name -> google.protobuf.Duration
+	26, // 25: sublet.v1.Spec.batch:type_name -> sublet.v1.Batch
+	49, // 26: sublet.v1.Spec.idle_timeout:type_name -> google.protobuf.Duration
+	53, // 27: sublet.v1.Spec.fallback:type_name -> sublet.v1.Fallback
+	54, // 28: sublet.v1.Spec.layers:type_name -> sublet.v1.Layer
+	55, // 29: sublet.v1.Spec.input:type_name -> sublet.v1.Input
+	56, // 30: sublet.v1.Spec.window:type_name -> sublet.v1.WindowSize
+	2,  // 31: sublet.v1.Batch.stage:type_name -> sublet.v1.Stage
+	49, // 32: sublet.v1.Batch.time:type_name -> google.protobuf.Duration
+	57, // 33: sublet.v1.Batch.grid:type_name -> sublet.v1.GridAxis
+	49, // 34: sublet.v1.Stop.grace:type_name -> google.protobuf.Duration
+	3,  // 35: sublet.v1.Placement.state:type_name -> sublet.v1.PlacementState
+	4,  // 36: sublet.v1.Placement.halt:type_name -> sublet.v1.Halt
+	31, // 37: sublet.v1.Placement.directory:type_name -> sublet.v1.Directory
+	33, // 38: sublet.v1.Placement.snapshots:type_name -> sublet.v1.Snapshot
+	5,  // 39: sublet.v1.Placement.last_end:type_name -> sublet.v1.End
+	49, // 40: sublet.v1.Placement.earlier_grace:type_name -> google.protobuf.Duration
+	49, // 41: sublet.v1.Placement.ran_for:type_name -> google.protobuf.Duration
+	50, // 42: sublet.v1.Placement.started_at:type_name -> google.protobuf.Timestamp
+	58, // 43: sublet.v1.Placement.process:type_name -> sublet.v1.Process
+	34, // 44: sublet.v1.Placement.interruptions:type_name -> sublet.v1.Interruption
+	59, // 45: sublet.v1.Placement.consumed:type_name -> sublet.v1.Consumed
+	32, // 46: sublet.v1.Directory.from_holder:type_name -> sublet.v1.Holder
+	50, // 47: sublet.v1.Snapshot.taken_at:type_name -> google.protobuf.Timestamp
+	6,  // 48: sublet.v1.Interruption.how:type_name -> sublet.v1.How
+	49, // 49: sublet.v1.Interruption.lost:type_name -> google.protobuf.Duration
+	10, // 50: sublet.v1.Interruption.cause:type_name -> sublet.v1.Interruption.Cause
+	9,  // 51: sublet.v1.Move.cause:type_name -> sublet.v1.MoveCause
+	7,  // 52: sublet.v1.Move.state:type_name -> sublet.v1.MoveState
+	8,  // 53: sublet.v1.Move.step:type_name -> sublet.v1.MoveStep
+	37, // 54: sublet.v1.Move.legs:type_name -> sublet.v1.Leg
+	38, // 55: sublet.v1.Move.steps:type_name -> sublet.v1.StepStart
+	50, // 56: sublet.v1.Move.started_at:type_name -> google.protobuf.Timestamp
+	50, // 57: sublet.v1.Move.ended_at:type_name -> google.protobuf.Timestamp
+	36, // 58: sublet.v1.Move.scores:type_name -> sublet.v1.Candidate
+	6,  // 59: sublet.v1.Move.how:type_name -> sublet.v1.How
+	48, // 60: sublet.v1.Candidate.terms:type_name -> sublet.v1.Candidate.TermsEntry
+	31, // 61: sublet.v1.Leg.source:type_name -> sublet.v1.Directory
+	31, // 62: sublet.v1.Leg.target:type_name -> sublet.v1.Directory
+	8,  // 63: sublet.v1.StepStart.step:type_name -> sublet.v1.MoveStep
+	50, // 64: sublet.v1.StepStart.at:type_name -> google.protobuf.Timestamp
+	50, // 65: sublet.v1.Event.at:type_name -> google.protobuf.Timestamp
+	35, // 66: sublet.v1.Event.move:type_name -> sublet.v1.Move
+	60, // 67: sublet.v1.Event.charges:type_name -> sublet.v1.Charge
+	61, // 68: sublet.v1.Event.finished:type_name -> sublet.v1.FinishedTask
+	39, // 69: sublet.v1.Outbox.events:type_name -> sublet.v1.Event
+	42, // 70: sublet.v1.Receipt.reply:type_name -> sublet.v1.WriteReply
+	43, // 71: sublet.v1.WriteReply.effects:type_name -> sublet.v1.Effect
+	62, // 72: sublet.v1.WriteReply.invitation:type_name -> sublet.v1.Invitation
+	63, // 73: sublet.v1.WriteReply.identity:type_name -> sublet.v1.Identity
+	74, // [74:74] is the sub-list for method output_type
+	74, // [74:74] is the sub-list for method input_type
+	74, // [74:74] is the sub-list for extension type_name
+	74, // [74:74] is the sub-list for extension extendee
+	0,  // [0:74] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_document_proto_init() }
@@ -5285,6 +5307,7 @@ func file_sublet_v1_document_proto_init() {
 	}
 	file_sublet_v1_finished_proto_init()
 	file_sublet_v1_input_proto_init()
+	file_sublet_v1_isolation_proto_init()
 	file_sublet_v1_layers_proto_init()
 	file_sublet_v1_priority_proto_init()
 	file_sublet_v1_process_proto_init()

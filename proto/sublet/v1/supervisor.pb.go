@@ -1110,7 +1110,7 @@ type Run struct {
 	// When its present parking began, and how long the earlier ones lasted.
 	ParkedAt  int64 `protobuf:"varint,19,opt,name=parked_at,json=parkedAt,proto3" json:"parked_at,omitempty"`
 	ParkedFor int64 `protobuf:"varint,20,opt,name=parked_for,json=parkedFor,proto3" json:"parked_for,omitempty"`
-	// A cgroup enforces its memory limit.
+	// The cgroup that it was started in, which enforces its memory limit.
 	Cgroup string `protobuf:"bytes,21,opt,name=cgroup,proto3" json:"cgroup,omitempty"`
 	// On the wall clock, in nanoseconds, for the owner's record of guests.
 	StartedUnix int64 `protobuf:"varint,22,opt,name=started_unix,json=startedUnix,proto3" json:"started_unix,omitempty"`
@@ -1477,6 +1477,7 @@ type KeeperRequest struct {
 	//	*KeeperRequest_Hold
 	//	*KeeperRequest_OpenSocket
 	//	*KeeperRequest_Feed
+	//	*KeeperRequest_Spare
 	Request       isKeeperRequest_Request `protobuf_oneof:"request"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1652,6 +1653,15 @@ func (x *KeeperRequest) GetFeed() *Feed {
 	return nil
 }
 
+func (x *KeeperRequest) GetSpare() *Spare {
+	if x != nil {
+		if x, ok := x.Request.(*KeeperRequest_Spare); ok {
+			return x.Spare
+		}
+	}
+	return nil
+}
+
 type isKeeperRequest_Request interface {
 	isKeeperRequest_Request()
 }
@@ -1716,6 +1726,10 @@ type KeeperRequest_Feed struct {
 	Feed *Feed `protobuf:"bytes,120,opt,name=feed,proto3,oneof"`
 }
 
+type KeeperRequest_Spare struct {
+	Spare *Spare `protobuf:"bytes,150,opt,name=spare,proto3,oneof"`
+}
+
 func (*KeeperRequest_Launch) isKeeperRequest_Request() {}
 
 func (*KeeperRequest_Stop) isKeeperRequest_Request() {}
@@ -1743,6 +1757,8 @@ func (*KeeperRequest_Hold) isKeeperRequest_Request() {}
 func (*KeeperRequest_OpenSocket) isKeeperRequest_Request() {}
 
 func (*KeeperRequest_Feed) isKeeperRequest_Request() {}
+
+func (*KeeperRequest_Spare) isKeeperRequest_Request() {}
 
 type StopRun struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -2083,8 +2099,10 @@ type KeeperUpdate struct {
 	// In the first update: it heeds a launch's input.
 	Inputs bool `protobuf:"varint,125,opt,name=inputs,proto3" json:"inputs,omitempty"`
 	// In the first update: it heeds a view's layers, and why it cannot show one that is still arriving, if so.
-	Layers        bool   `protobuf:"varint,120,opt,name=layers,proto3" json:"layers,omitempty"`
-	NoFuse        string `protobuf:"bytes,121,opt,name=no_fuse,json=noFuse,proto3" json:"no_fuse,omitempty"`
+	Layers bool   `protobuf:"varint,120,opt,name=layers,proto3" json:"layers,omitempty"`
+	NoFuse string `protobuf:"bytes,121,opt,name=no_fuse,json=noFuse,proto3" json:"no_fuse,omitempty"`
+	// In the first update.
+	Isolation     *Isolation `protobuf:"bytes,150,opt,name=isolation,proto3" json:"isolation,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2180,6 +2198,13 @@ func (x *KeeperUpdate) GetNoFuse() string {
 		return x.NoFuse
 	}
 	return ""
+}
+
+func (x *KeeperUpdate) GetIsolation() *Isolation {
+	if x != nil {
+		return x.Isolation
+	}
+	return nil
 }
 
 // View is where a command sees its directories.
@@ -2452,7 +2477,7 @@ var File_sublet_v1_supervisor_proto protoreflect.FileDescriptor
 
 const file_sublet_v1_supervisor_proto_rawDesc = "" +
 	"\n" +
-	"\x1asublet/v1/supervisor.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x18sublet/v1/document.proto\x1a\x15sublet/v1/input.proto\x1a\x17sublet/v1/process.proto\x1a\x15sublet/v1/reach.proto\x1a\x15sublet/v1/trial.proto\"\xcf\b\n" +
+	"\x1asublet/v1/supervisor.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x18sublet/v1/document.proto\x1a\x15sublet/v1/input.proto\x1a\x19sublet/v1/isolation.proto\x1a\x17sublet/v1/process.proto\x1a\x15sublet/v1/reach.proto\x1a\x15sublet/v1/trial.proto\"\xcf\b\n" +
 	"\x06Launch\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12&\n" +
 	"\x04kind\x18\x02 \x01(\x0e2\x12.sublet.v1.RunKindR\x04kind\x12\x1c\n" +
@@ -2595,7 +2620,7 @@ const file_sublet_v1_supervisor_proto_rawDesc = "" +
 	"\bOpenFile\x12\x16\n" +
 	"\x06device\x18\x01 \x01(\x04R\x06device\x12\x14\n" +
 	"\x05inode\x18\x02 \x01(\x04R\x05inode\x12(\n" +
-	"\x04mode\x18\x03 \x01(\x0e2\x14.sublet.v1.WriteModeR\x04mode\"\xfd\x04\n" +
+	"\x04mode\x18\x03 \x01(\x0e2\x14.sublet.v1.WriteModeR\x04mode\"\xa8\x05\n" +
 	"\rKeeperRequest\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12+\n" +
 	"\x06launch\x18\x02 \x01(\v2\x11.sublet.v1.LaunchH\x00R\x06launch\x12(\n" +
@@ -2613,7 +2638,8 @@ const file_sublet_v1_supervisor_proto_rawDesc = "" +
 	"\x04hold\x18) \x01(\v2\x12.sublet.v1.HoldRunH\x00R\x04hold\x128\n" +
 	"\vopen_socket\x18n \x01(\v2\x15.sublet.v1.OpenSocketH\x00R\n" +
 	"openSocket\x12%\n" +
-	"\x04feed\x18x \x01(\v2\x0f.sublet.v1.FeedH\x00R\x04feedB\t\n" +
+	"\x04feed\x18x \x01(\v2\x0f.sublet.v1.FeedH\x00R\x04feed\x12)\n" +
+	"\x05spare\x18\x96\x01 \x01(\v2\x10.sublet.v1.SpareH\x00R\x05spareB\t\n" +
 	"\arequest\"^\n" +
 	"\aStopRun\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x10\n" +
@@ -2633,7 +2659,7 @@ const file_sublet_v1_supervisor_proto_rawDesc = "" +
 	"\x05until\x18\x02 \x01(\x03R\x05until\"0\n" +
 	"\x06Freeze\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05until\x18\x02 \x01(\x03R\x05until\"\xeb\x01\n" +
+	"\x05until\x18\x02 \x01(\x03R\x05until\"\xa0\x02\n" +
 	"\fKeeperUpdate\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x14\n" +
 	"\x05error\x18\x02 \x01(\tR\x05error\x12\x14\n" +
@@ -2643,7 +2669,8 @@ const file_sublet_v1_supervisor_proto_rawDesc = "" +
 	"\bnetworks\x18n \x01(\bR\bnetworks\x12\x16\n" +
 	"\x06inputs\x18} \x01(\bR\x06inputs\x12\x16\n" +
 	"\x06layers\x18x \x01(\bR\x06layers\x12\x17\n" +
-	"\ano_fuse\x18y \x01(\tR\x06noFuse\"\x88\x02\n" +
+	"\ano_fuse\x18y \x01(\tR\x06noFuse\x123\n" +
+	"\tisolation\x18\x96\x01 \x01(\v2\x14.sublet.v1.IsolationR\tisolation\"\x88\x02\n" +
 	"\x04View\x12\x18\n" +
 	"\aworkdir\x18\x01 \x01(\tR\aworkdir\x12\x12\n" +
 	"\x04home\x18\x02 \x01(\tR\x04home\x12!\n" +
@@ -2731,6 +2758,8 @@ var file_sublet_v1_supervisor_proto_goTypes = []any{
 	(*InputState)(nil),          // 33: sublet.v1.InputState
 	(*HoldRun)(nil),             // 34: sublet.v1.HoldRun
 	(*Feed)(nil),                // 35: sublet.v1.Feed
+	(*Spare)(nil),               // 36: sublet.v1.Spare
+	(*Isolation)(nil),           // 37: sublet.v1.Isolation
 }
 var file_sublet_v1_supervisor_proto_depIdxs = []int32{
 	0,  // 0: sublet.v1.Launch.kind:type_name -> sublet.v1.RunKind
@@ -2768,15 +2797,17 @@ var file_sublet_v1_supervisor_proto_depIdxs = []int32{
 	34, // 32: sublet.v1.KeeperRequest.hold:type_name -> sublet.v1.HoldRun
 	5,  // 33: sublet.v1.KeeperRequest.open_socket:type_name -> sublet.v1.OpenSocket
 	35, // 34: sublet.v1.KeeperRequest.feed:type_name -> sublet.v1.Feed
-	7,  // 35: sublet.v1.Park.parking:type_name -> sublet.v1.Parking
-	10, // 36: sublet.v1.KeeperUpdate.runs:type_name -> sublet.v1.Run
-	21, // 37: sublet.v1.View.layers:type_name -> sublet.v1.ShownLayer
-	22, // 38: sublet.v1.View.driver:type_name -> sublet.v1.DriverFile
-	39, // [39:39] is the sub-list for method output_type
-	39, // [39:39] is the sub-list for method input_type
-	39, // [39:39] is the sub-list for extension type_name
-	39, // [39:39] is the sub-list for extension extendee
-	0,  // [0:39] is the sub-list for field type_name
+	36, // 35: sublet.v1.KeeperRequest.spare:type_name -> sublet.v1.Spare
+	7,  // 36: sublet.v1.Park.parking:type_name -> sublet.v1.Parking
+	10, // 37: sublet.v1.KeeperUpdate.runs:type_name -> sublet.v1.Run
+	37, // 38: sublet.v1.KeeperUpdate.isolation:type_name -> sublet.v1.Isolation
+	21, // 39: sublet.v1.View.layers:type_name -> sublet.v1.ShownLayer
+	22, // 40: sublet.v1.View.driver:type_name -> sublet.v1.DriverFile
+	41, // [41:41] is the sub-list for method output_type
+	41, // [41:41] is the sub-list for method input_type
+	41, // [41:41] is the sub-list for extension type_name
+	41, // [41:41] is the sub-list for extension extendee
+	0,  // [0:41] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_supervisor_proto_init() }
@@ -2786,6 +2817,7 @@ func file_sublet_v1_supervisor_proto_init() {
 	}
 	file_sublet_v1_document_proto_init()
 	file_sublet_v1_input_proto_init()
+	file_sublet_v1_isolation_proto_init()
 	file_sublet_v1_process_proto_init()
 	file_sublet_v1_reach_proto_init()
 	file_sublet_v1_trial_proto_init()
@@ -2809,6 +2841,7 @@ func file_sublet_v1_supervisor_proto_init() {
 		(*KeeperRequest_Hold)(nil),
 		(*KeeperRequest_OpenSocket)(nil),
 		(*KeeperRequest_Feed)(nil),
+		(*KeeperRequest_Spare)(nil),
 	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{

@@ -29,10 +29,26 @@ const (
 type throttle struct {
 	tryAt  time.Duration
 	usedAt map[string]time.Duration
+	// sparesAll says that the owner needs every core, and that no weight gives it to them.
+	sparesAll bool
 }
 
-// Throttle takes each sample, and holds guests still for most of the time until the next if the owner wants the CPU.
-func (e *Enforcer) Throttle(s *pb.Sample, uses map[proc.Tag]*pb.GuestUse) {
+// Throttle takes each sample of the lent cores, and holds guests back until the next where their weight does not.
+// Without scopes, they stand still for most of that time if the owner wants the CPU.
+func (e *Enforcer) Throttle(s *pb.Sample, lent int, uses map[proc.Tag]*pb.GuestUse) {
+	scopes := e.Supervisor.Isolation().GetScopes()
+	if e.SparesCores() {
+		spare := toSpare(s, lent)
+		e.throttle.sparesAll = spare.GetAll()
+		_ = e.Supervisor.Spare(spare) // The next sample tries again.
+	} else if scopes {
+		// Guests have next to nothing then, but the kernel is slow to move the owner onto a core that they hold.
+		full := s.GetCpuOwner() >= mayWantAll && s.GetCpuOwner()+s.GetCpuSublet() >= noRoom
+		_ = e.Supervisor.Spare(&pb.Spare{All: full}) // The same.
+	}
+	if scopes {
+		return
+	}
 	runs, _ := e.Supervisor.Runs(reconcile.Living)
 	if keys := e.throttle.choose(proc.Now(), s, runs, uses); len(keys) > 0 {
 		_ = e.Supervisor.Throttle(keys, proc.Now()+throttleFor) // They are still at idle priority.
@@ -57,7 +73,7 @@ func (th *throttle) choose(
 	}
 	th.usedAt = usedAt
 	switch owner := s.GetCpuOwner(); {
-	case owner >= wantsAll:
+	case owner >= wantsAll || th.sparesAll:
 		return keys
 	case owner >= mayWantAll && owner+s.GetCpuGuests()+s.GetCpuSublet() >= noRoom && now >= th.tryAt && len(keys) > 0:
 		th.tryAt = now + tryEvery

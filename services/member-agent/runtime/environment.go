@@ -9,6 +9,7 @@ import (
 
 	"github.com/sublet/sublet/internal/core/definition"
 	"github.com/sublet/sublet/internal/core/fleet"
+	"github.com/sublet/sublet/internal/home"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
@@ -39,6 +40,10 @@ func environment(
 		if value := os.Getenv(name); value != "" {
 			env[name] = value
 		}
+	}
+	// Root's unit keeps from its own PATH the directories that others can write to.
+	if path := os.Getenv(home.GuestPathEnv); path != "" {
+		env["PATH"] = path
 	}
 	if u.login != "" {
 		env["USER"] = u.login

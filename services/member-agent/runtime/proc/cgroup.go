@@ -3,7 +3,6 @@
 package proc
 
 import (
-	"cmp"
 	"os"
 	"path/filepath"
 	"slices"
@@ -50,9 +49,9 @@ func readNumber(file string) (uint64, bool) {
 	return n, err == nil
 }
 
-// Cgroups says how they are mounted: "v1", "v2", "hybrid" or "". weight is the least CPU weight on the way to this
-// process's, where 100 is ordinary. It is zero if none applies. Under one, the kernel ignores autogroup, and idle
-// priority gives way only within that cgroup.
+// Cgroups says how they are mounted: "v1", "v2", "hybrid" or "". weight is that of the highest cgroup on the way
+// to this process's, since weights count only among siblings. 100 is ordinary, and zero means that none applies. Under
+// one, the kernel ignores autogroup, and idle priority gives way only within that cgroup.
 func Cgroups() (kind string, weight uint32) {
 	var v1, v2 bool
 	for _, c := range ownCgroups() {
@@ -61,9 +60,10 @@ func Cgroups() (kind string, weight uint32) {
 			v1, file, ordinary = true, "cpu.shares", 1024
 		}
 		for _, dir := range c.dirs("cpu") {
-			if n, ok := readNumber(filepath.Join(dir, file)); ok && (c.unified() || c.path != "/") {
-				here := uint32(max(n*100/ordinary, 1))
-				weight = min(cmp.Or(weight, here), here)
+			// Only the root of a hierarchy of v1 has this file, and its shares count for nothing.
+			_, errRoot := os.Stat(filepath.Join(dir, "release_agent"))
+			if n, ok := readNumber(filepath.Join(dir, file)); ok && errRoot != nil && (c.unified() || c.path != "/") {
+				weight = uint32(max(n*100/ordinary, 1))
 			}
 		}
 	}

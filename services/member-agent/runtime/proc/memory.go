@@ -3,7 +3,6 @@
 package proc
 
 import (
-	"cmp"
 	"fmt"
 	"math"
 	"os"
@@ -97,27 +96,17 @@ func sumKiB(file string, rows ...string) (bytes uint64, found bool) {
 	return bytes, found
 }
 
-const (
-	cgroupPrefix = "sublet-run-"
-	// delegatedLeaf is where a unit puts its processes, since cgroup v2 gives controllers only to the children of an
-	// empty cgroup.
-	delegatedLeaf = "sublet-own"
-)
+const cgroupPrefix = "sublet-run-"
 
-// MemoryCgroups is a directory in which this process may make cgroups that limit memory, or "".
+// MemoryCgroups is a directory in which this process may make cgroups of version 1 that limit memory, or "".
 type MemoryCgroups string
 
 // FindMemoryCgroups also removes the empty ones that a supervisor which was killed has left.
 func FindMemoryCgroups() MemoryCgroups {
 	dir := ""
 	for _, c := range ownCgroups() {
-		switch dirs := c.dirs("memory"); {
-		case len(dirs) == 0:
-		case !c.unified():
+		if dirs := c.dirs("memory"); len(dirs) > 0 && !c.unified() {
 			dir = dirs[0]
-		case filepath.Base(c.path) == delegatedLeaf &&
-			write(filepath.Join(dirs[1], "cgroup.subtree_control"), "+memory") == nil:
-			dir = dirs[1]
 		}
 	}
 	if dir != "" {
@@ -148,9 +137,13 @@ func SetLimit(cgroup string, bytes uint64) error {
 	set := func(file string, n uint64) error {
 		return write(filepath.Join(cgroup, file), strconv.FormatUint(n, 10))
 	}
-	if bytes = cmp.Or(bytes, math.MaxInt64); set("memory.max", bytes) == nil {
+	swap := uint64(0)
+	if bytes == 0 {
+		bytes, swap = math.MaxInt64, math.MaxInt64
+	}
+	if set("memory.max", bytes) == nil {
 		// When one of its processes has to go, they all do.
-		_, _ = set("memory.swap.max", 0), set("memory.oom.group", 1)
+		_, _ = set("memory.swap.max", swap), set("memory.oom.group", 1)
 		return nil
 	}
 	// Under v1, the limit that includes swap may never be the lower of the two.

@@ -126,3 +126,14 @@ func UseCores(cpus []uint32) error {
 	lent := cpuSet(cpus)
 	return unix.SchedSetaffinity(0, &lent)
 }
+
+// Pin puts every thread of some processes on these cores. Unlike Set, it also widens what they had.
+func Pin(pids []int, cpus []uint32) {
+	set := cpuSet(cpus)
+	for _, pid := range pids {
+		threads, _ := numbersIn(path(pid, "task")) // A process that has gone needs nothing.
+		for _, tid := range threads {
+			_ = unix.SchedSetaffinity(tid, &set) // Nor does a thread.
+		}
+	}
+}

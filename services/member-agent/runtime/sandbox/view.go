@@ -13,6 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sublet/sublet/internal/home"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
@@ -38,15 +39,21 @@ type mount struct {
 	readOnly    bool
 	// shallow leaves out what is mounted beneath the source.
 	shallow bool
+	// follows lets in what the machine later mounts beneath a read-only source, as an automounter does. What it mounts
+	// beneath a writable one always comes in.
+	follows bool
 }
 
 type view struct {
 	mounts []mount
 	links  map[string]string
+	// guardsLaterMounts says that the guest could change nothing in a mount that came in writable.
+	guardsLaterMounts bool
 }
 
 // bind adds a path, unless it is missing. One that is a link stays one, to the place where its target is bound.
 func (v *view) bind(path string, readOnly bool) {
+	automount(path)
 	resolved, err := filepath.EvalSymlinks(path)
 	if err != nil {
 		return
@@ -55,8 +62,15 @@ func (v *view) bind(path string, readOnly bool) {
 		v.links[path] = resolved
 	}
 	if source, err := os.OpenFile(resolved, unix.O_PATH, 0); err == nil {
-		v.mounts = append(v.mounts, mount{at: resolved, source: source, readOnly: readOnly})
+		// Landlock lets a guest write to all that is beneath its /tmp.
+		follows := v.guardsLaterMounts && !home.Within("/tmp", resolved)
+		v.mounts = append(v.mounts, mount{at: resolved, source: source, readOnly: readOnly, follows: follows})
 	}
+}
+
+// automount has a path mounted if that is done on demand, which takes a look inside it.
+func automount(path string) {
+	_, _ = os.Stat(path + "/.") // It is missing, or no directory.
 }
 
 // mustBind adds a mount of a path that has to be there, unless that is "".
@@ -96,6 +110,14 @@ func planView(l *pb.Launch) (*view, error) {
 			"/dev/ptmx": "pts/ptmx", "/var/tmp": "/tmp",
 		},
 	}
+	// A mount that propagates keeps its own flags. Landlock then refuses writes, but only a uid of its own keeps a
+	// guest from changing the modes of the owner's files.
+	v.guardsLaterMounts = box.GetConfinement().GetUids() && box.GetConfinement().GetLandlock() >= landlockTruncates
+	for _, path := range append(slices.Clone(l.GetPaths()), l.GetView().GetInPlace()) {
+		if Shows(box.GetConfinement(), box.GetHidden(), path) {
+			automount(path)
+		}
+	}
 	for _, path := range systemPaths {
 		v.bind(path, true)
 	}
@@ -132,7 +154,7 @@ func (v *view) make(root string) error {
 
 // buildView gives this process, alone in a new mount namespace, a root that holds only what the guest may reach.
 func buildView(l *pb.Launch) error {
-	if err := unix.Mount("", "/", "", unix.MS_REC|unix.MS_PRIVATE, ""); err != nil {
+	if err := followMachine(); err != nil {
 		return fmt.Errorf("mounting: %w", err)
 	}
 	v, err := planView(l)
@@ -216,7 +238,10 @@ func (m mount) make(target string) error {
 	if m.shallow {
 		flags = unix.MS_BIND
 	}
-	if err = cmp.Or(err, unix.Mount(byFD(m.source), target, "", flags, "")); err != nil || !m.readOnly {
+	if err = cmp.Or(err, unix.Mount(byFD(m.source), target, "", flags, "")); err == nil && m.readOnly && !m.follows {
+		err = unix.Mount("", target, "", unix.MS_REC|unix.MS_PRIVATE, "")
+	}
+	if err != nil || !m.readOnly {
 		return err
 	}
 	return makeReadOnly(target)

@@ -66,8 +66,9 @@ type Client struct {
 	// noNetworks is true of one that would leave a confined guest in the machine's network.
 	noNetworks bool
 	// noInputs is true of one that would give a guest an empty input in place of its own.
-	noInputs bool
-	runs     map[string]*pb.Run
+	noInputs  bool
+	isolation *pb.Isolation
+	runs      map[string]*pb.Run
 	// keys lists the runs of each directory, and of each placement.
 	keys    map[string][]string
 	lastID  uint64
@@ -171,7 +172,7 @@ func (c *Client) absorb(conn net.Conn, update *pb.KeeperUpdate) (directories []s
 	if connected = c.conn == nil; connected {
 		c.conn, c.runs, c.keys, c.waiting = conn, map[string]*pb.Run{}, map[string][]string{}, map[uint64]chan error{}
 		c.noMounts, c.noNetworks = !update.GetMounts(), !update.GetNetworks()
-		c.noInputs = !update.GetInputs()
+		c.noInputs, c.isolation = !update.GetInputs(), update.GetIsolation()
 		c.noLayers, c.noFuse = !update.GetLayers(), update.GetNoFuse()
 	}
 	for _, run := range update.GetRuns() {

@@ -32,12 +32,17 @@ func (s *supervisor) launch(l *pb.Launch) (*run, error) {
 		Format: recordFormat, Launch: kept, BootId: s.bootID, Tag: uint64(s.unusedTag()),
 		StartedAt: int64(proc.Now()), StartedUnix: time.Now().UnixNano(),
 	}
+	group, err := s.newGroup(record)
+	if err != nil {
+		return nil, fmt.Errorf("making its cgroup: %w", err)
+	}
 	// The record comes first, so that no process ever runs which a successor would not know of.
 	if err := s.journal.add(record); err != nil {
+		proc.Dissolve(string(group))
 		return nil, err
 	}
 	r := s.track(record)
-	r.leaseUntil = time.Duration(l.GetLeaseUntil())
+	r.leaseUntil, r.groups.idle = time.Duration(l.GetLeaseUntil()), group
 	s.living.Add(1)
 	if err := s.fork(r, l); err != nil {
 		r.neverStarted(err.Error())
@@ -98,10 +103,7 @@ func (s *supervisor) fork(r *run, l *pb.Launch) error {
 		r.SandboxPid = int32(r.pid)
 	}
 	proc.Begin(r.pid)
-	// A guest that is parked takes its GPU memory into its own, which a cgroup would kill it for.
-	if limit := r.memoryLimit(); limit > 0 && len(l.GetAllowance().GetGpus()) == 0 {
-		s.limit(r, limit)
-	}
+	s.limit(r)
 	// Whatever it forked before that is caught by a second look.
 	r.unheld = true
 	if r.tripwire != nil {

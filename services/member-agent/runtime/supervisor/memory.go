@@ -19,8 +19,11 @@ const killFollowsWithin = time.Second
 // criuBytes is what a run may have beyond its limit while CRIU works beside it. A snapshot must not kill a guest.
 const criuBytes = 128 * units.MiB
 
-// memoryLimit is 0 for none.
+// memoryLimit is 0 for none. A parked guest takes its GPU memory into its own, which a cgroup would kill it for.
 func (r *run) memoryLimit() uint64 {
+	if len(r.GetLaunch().GetAllowance().GetGpus()) > 0 {
+		return 0
+	}
 	limit := r.GetLaunch().GetAllowance().GetMemoryBytes()
 	if limit > 0 && InCRIU(r.Run) {
 		return limit + criuBytes
@@ -30,14 +33,27 @@ func (r *run) memoryLimit() uint64 {
 
 // renewLimit leaves one that is below what the run holds to the agent's watch.
 func (r *run) renewLimit() {
-	if r.GetCgroup() != "" {
-		_ = proc.SetLimit(r.GetCgroup(), r.memoryLimit())
+	for _, dir := range r.cgroups() {
+		_ = proc.SetLimit(dir, r.memoryLimit())
 	}
 }
 
+// cgroups lists those that it has. Pages stay charged to the one in which they were first touched.
+func (r *run) cgroups() []string {
+	return slices.DeleteFunc([]string{r.GetCgroup(), string(r.groups.saving)}, func(dir string) bool { return dir == "" })
+}
+
 // limit puts a run that has just been forked into a cgroup of its own, if that can be done.
-func (s *supervisor) limit(r *run, bytes uint64) {
-	if r.Cgroup = s.cgroups().Limit(r.tag(), r.pid, bytes); r.GetCgroup() == "" {
+func (s *supervisor) limit(r *run) {
+	if r.groups.idle != "" {
+		r.renewLimit()
+		_ = r.groups.idle.Gather([]int{r.pid}) // The second look tries again, and says what is wrong.
+		return
+	}
+	if r.memoryLimit() == 0 {
+		return
+	}
+	if r.Cgroup = s.cgroups().Limit(r.tag(), r.pid, r.memoryLimit()); r.GetCgroup() == "" {
 		return
 	}
 	proc.OnOOM(r.GetCgroup(), func() {
@@ -69,20 +85,22 @@ func (s *supervisor) watchMemory(now time.Duration, all bool) time.Duration {
 func (s *supervisor) settleMemory(r *run) {
 	if r.GetCgroup() != "" {
 		r.checkCgroup()
-		proc.Dissolve(r.GetCgroup())
+		for _, dir := range r.cgroups() {
+			proc.Dissolve(dir)
+		}
 	} else if s.oom.Risen() {
 		s.findVictims()
 	}
 }
 
 func (r *run) checkCgroup() {
-	if r.GetCgroup() == "" {
+	if !slices.ContainsFunc(r.cgroups(), func(dir string) bool {
+		kills, _ := proc.OOMKills(dir)
+		return kills > 0
+	}) {
 		return
 	}
-	if kills, _ := proc.OOMKills(r.GetCgroup()); kills == 0 {
-		return
-	}
-	if limit := r.GetLaunch().GetAllowance().GetMemoryBytes(); limit > 0 {
+	if limit := r.GetLaunch().GetAllowance().GetMemoryBytes(); r.memoryLimit() > 0 {
 		r.endForMemory("was killed, having run out of the " + units.Size(limit) + " of memory that it booked")
 	} else {
 		r.endForMemory(killedByKernel)

@@ -28,6 +28,7 @@ func (s *supervisor) park(r *run, parking *pb.Parking) error {
 	case held:
 		err = r.carryOn()
 	}
+	r.thaw()
 	if err != nil && r.GetParking() != nil {
 		// The agent asks again.
 		r.Parking.Still = held

@@ -13,6 +13,7 @@ import (
 
 	"github.com/sublet/sublet/internal/home"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/runtime/cgroup"
 	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 )
 
@@ -106,6 +107,10 @@ func (s *supervisor) recover() error {
 			continue
 		}
 		s.living.Add(1)
+		if r.GetBootId() == s.bootID {
+			r.groups.idle = cgroup.Recorded(r.GetCgroup())
+			r.groups.idle.Thaw()
+		}
 		r.StopAt, r.OutputBytes = 0, spooledBytes(RunDir(s.dir, key))
 		switch {
 		case r.GetBootId() != s.bootID:

@@ -50,6 +50,9 @@ type run struct {
 	withdrawPorts func()
 	// reaped is of the first process, and caughtUp says that whatever that forked at once has been made to die first too.
 	reaped, caughtUp bool
+	groups           groups
+	// spared is how many of its cores it was last kept off.
+	spared int
 	// unheld asks for its priority to be set again soon.
 	unheld                          bool
 	leaseUntil, pausedUntil, killAt time.Duration
@@ -76,7 +79,7 @@ func (s *supervisor) track(record *pb.Run) *run {
 // processes searches the machine anew.
 func (r *run) processes() ([]int, error) {
 	found, err := r.finder.Find()
-	return found[r.tag()], err
+	return r.groups.withGrouped(found[r.tag()]), err
 }
 
 func (r *run) tag() proc.Tag { return proc.Tag(r.GetTag()) }
@@ -101,7 +104,7 @@ func (s *supervisor) looker() func(*run) ([]int, error) {
 	find := sync.OnceValues(s.finder.Find)
 	return func(r *run) ([]int, error) {
 		found, err := find()
-		return found[r.tag()], err
+		return r.groups.withGrouped(found[r.tag()]), err
 	}
 }
 
@@ -241,7 +244,7 @@ func (s *supervisor) tendRun(r *run, now time.Duration, holdBack bool, look func
 			return watchTick
 		}
 		if holdBack || r.unheld {
-			r.unheld = !proc.Priority(r.saving(now)).Set(pids, r.GetLaunch().GetCpus())
+			r.unheld = !s.holdBack(r, pids, now)
 		}
 		if r.tendInput(pids, now); !r.stopping() && !r.caughtUp {
 			r.catchUp(pids, age)
@@ -276,7 +279,7 @@ func (r *run) catchUp(pids []int, age time.Duration) {
 	r.caughtUp = age >= watchTick
 	r.unheld = r.unheld || !r.caughtUp
 	for _, pid := range pids {
-		if proc.DieFirst(pid); r.GetCgroup() != "" && pid != r.first {
+		if proc.DieFirst(pid); r.GetCgroup() != "" && r.groups.idle == "" && pid != r.first {
 			_ = proc.Enter(r.GetCgroup(), pid) // The agent watches what is left outside.
 		}
 	}
@@ -309,29 +312,39 @@ func (s *supervisor) finish(r *run) {
 	}
 }
 
-func (r *run) freeze(until time.Duration) error {
+func (s *supervisor) freeze(r *run, until time.Duration) error {
 	if r == nil || r.GetEnded() || r.stopping() || r.GetParking() != nil {
 		return errors.New("the guest is not running")
 	}
+	// A process has to run in order to stop, which beside a busy owner an idle one would not in time.
+	if err := s.regroup(r, r.groups.idle.Processes(), true); err != nil {
+		return err
+	}
 	r.pausedUntil, r.frozen = until, true
 	for deadline := proc.Now() + freezeWithin; proc.Now() < deadline; time.Sleep(time.Millisecond) {
-		pids, err := r.processes()
-		if err != nil {
+		if pids, err := r.processes(); err != nil {
 			break
-		}
-		if pids = slices.DeleteFunc(pids, proc.Frozen); len(pids) == 0 {
+		} else if r.stillNow(pids) {
 			return nil
-		}
-		for _, pid := range pids {
-			r.signal(pid, syscall.SIGSTOP)
 		}
 	}
 	r.endPause((*run).processes)
 	return errors.New("the guest could not be frozen in time")
 }
 
+// stillNow reports whether a run's processes all stand still, and has those that do not stop.
+func (r *run) stillNow(pids []int) bool {
+	if group := r.groups.current(); group != "" && group.Gather(pids) == nil && group.Freeze() == nil {
+		return group.Frozen()
+	}
+	pids = slices.DeleteFunc(pids, proc.Frozen)
+	r.signalEach(pids, syscall.SIGSTOP)
+	return len(pids) == 0
+}
+
 // endPause reports whether the run was still frozen.
 func (r *run) endPause(look func(*run) ([]int, error)) (wasFrozen bool) {
+	r.thaw()
 	if r.signalAll(look, syscall.SIGCONT) != nil {
 		r.pausedUntil = proc.Now() // The next tick tries again.
 		return false

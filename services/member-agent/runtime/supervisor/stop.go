@@ -60,6 +60,8 @@ func (s *supervisor) pressOn(r *run, pids []int, now time.Duration) time.Duratio
 	case now >= r.killAt:
 		r.Killed, r.catching = r.GetKilled() || len(pids) > 0, r.catching && len(pids) == 0
 		r.terminate(pids, syscall.SIGKILL)
+		r.groups.idle.Kill()
+		r.groups.saving.Kill()
 	case !r.awaitSavers(pids, now) && r.sweep:
 		r.nextRound(pids)
 	}

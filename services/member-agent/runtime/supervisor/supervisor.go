@@ -25,6 +25,7 @@ import (
 	"github.com/sublet/sublet/internal/wake"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/member-agent/layers/lazyfs"
+	"github.com/sublet/sublet/services/member-agent/runtime/cgroup"
 	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 	"github.com/sublet/sublet/services/member-agent/runtime/sandbox"
 )
@@ -50,7 +51,12 @@ type supervisor struct {
 	finder  proc.Finder
 	runs    map[string]*run
 	journal *journal
-	// cgroups is looked for when a run first has a memory limit.
+	// scopes is nil where systemd gives none, and isolation then says why.
+	scopes    *cgroup.Scopes
+	isolation *pb.Isolation
+	// spared is how many of the lent cores guests are kept off.
+	spared int
+	// cgroups is for a machine without scopes, and is looked for when a run first has a memory limit.
 	cgroups func() proc.MemoryCgroups
 	oom     *proc.OOMWatch
 	// living is read by the goroutines that spool output, to share out the disk.
@@ -89,10 +95,9 @@ func Run(dir string, log *slog.Logger) error {
 	syscall.Umask(0o022)
 	proc.KeepDescriptors()
 	s := &supervisor{
-		dir: dir, log: log, bootID: proc.BootID(), runs: map[string]*run{}, leaveAfter: proc.Now() + firstAgentWithin,
+		dir: dir, log: log, bootID: proc.BootID(), runs: map[string]*run{},
 		arrivals: make(chan *link), requests: make(chan request), news: make(chan sandboxNews), wake: wake.New(),
-		cgroups: sync.OnceValue(proc.FindMemoryCgroups), stages: stages{of: map[string]*os.File{}},
-		oom: proc.NewOOMWatch(), networks: networks{},
+		cgroups: sync.OnceValue(proc.FindMemoryCgroups), stages: stages{of: map[string]*os.File{}}, networks: networks{},
 	}
 	if s.tag, err = loadTag(dir); err != nil {
 		return err
@@ -116,6 +121,9 @@ func Run(dir string, log *slog.Logger) error {
 		return err
 	}
 	defer listener.Close()
+	// An agent that has dialled waits for this, however slow systemd is.
+	s.openScopes()
+	s.oom, s.leaveAfter = proc.NewOOMWatch(), proc.Now()+firstAgentWithin
 	go s.accept(listener)
 	s.loop(signals)
 	return nil
@@ -171,6 +179,7 @@ func (s *supervisor) welcome(l *link) {
 	s.agent.close()
 	s.agent, s.leaveAfter = l, 0
 	hello := &pb.KeeperUpdate{Runs: s.records(), Mounts: sandbox.CanMount(), Networks: true, Inputs: true, Layers: true}
+	hello.Isolation = s.isolation
 	if err := lazyfs.Possible(); err != nil {
 		hello.NoFuse = err.Error()
 	}
@@ -237,8 +246,10 @@ func (s *supervisor) perform(req *pb.KeeperRequest) (*run, error) {
 	case *pb.KeeperRequest_Hush:
 		s.throttle(op.Hush.GetKeys(), time.Duration(op.Hush.GetUntil()))
 		return nil, nil
+	case *pb.KeeperRequest_Spare:
+		return nil, s.spare(op.Spare)
 	case *pb.KeeperRequest_Freeze:
-		return nil, s.runs[op.Freeze.GetKey()].freeze(time.Duration(op.Freeze.GetUntil()))
+		return nil, s.freeze(s.runs[op.Freeze.GetKey()], time.Duration(op.Freeze.GetUntil()))
 	case *pb.KeeperRequest_Thaw:
 		if r := s.runs[op.Thaw]; r == nil || !r.frozen || !r.endPause((*run).processes) {
 			return nil, errors.New("the guest did not stay frozen")
@@ -260,7 +271,9 @@ func (s *supervisor) tend() time.Duration {
 	}
 	holdBack := now-s.heldBackAt >= restTick-watchTick
 	if holdBack {
-		s.heldBackAt = now
+		if s.heldBackAt = now; s.isolation.GetLimitsDisks() && s.living.Load() > 0 {
+			s.scopes.YieldDisks(now)
+		}
 	}
 	sleep = min(sleep, s.watchMemory(now, holdBack))
 	look := s.looker()
