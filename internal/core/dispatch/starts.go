@@ -94,10 +94,10 @@ func (s *Dispatcher) startEach(t *pb.Task, most int, admit func(string) bool) (s
 		if p == nil {
 			p = s.work.Records.NewSubtask(t, index)
 		}
-		// One that resumes from a dump fits fewer members than the rest, and one that has run may book more.
-		unlike, failedOn := p.GetProcess() != nil || p.GetCpuMeasured(), s.work.Subtasks.FailedOn(t, p)
-		hint := s.work.Subtasks.Hint(t, p)
-		unlike = unlike || hint.Member != ""
+		// One that resumes from a dump fits fewer members than the rest, one that has run may book more,
+		// and one with a hint ranks them otherwise.
+		hint, failedOn := s.work.Subtasks.Hint(t, p), s.work.Subtasks.FailedOn(t, p)
+		unlike := p.GetProcess() != nil || p.GetCpuMeasured() || hint.Member != ""
 		search := func(admit func(string) bool) sched.Choice {
 			stop()
 			demand := s.view.Demand(fleet.Unit{p})
