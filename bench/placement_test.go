@@ -4,6 +4,7 @@ package bench
 
 import (
 	"cmp"
+	"fmt"
 	"os"
 	"path/filepath"
 	"slices"
@@ -82,5 +83,33 @@ func BenchmarkOpenb(b *testing.B) {
 				b.ReportMetric(at130, "%-at-130")
 			})
 		}
+	}
+}
+
+// BenchmarkOpenbCPUOnly keeps the default list's GPU pods, and repeats its other pods until they are so many percent
+// of all. It gives the means of three seeds.
+func BenchmarkOpenbCPUOnly(b *testing.B) {
+	for _, percent := range []int{0, 20, 25, 30, 40, 50, 60} {
+		b.Run(fmt.Sprint(percent), func(b *testing.B) {
+			t := openb(b, "default")
+			cpuOnly := slices.DeleteFunc(slices.Clone(t.Pods), func(pod *pb.Needs) bool { return pod.GetGpus() > 0 })
+			t.Pods = slices.DeleteFunc(t.Pods, func(pod *pb.Needs) bool { return pod.GetGpus() == 0 })
+			for i := range len(t.Pods) * percent / (100 - percent) {
+				t.Pods = append(t.Pods, cpuOnly[i%len(cpuOnly)])
+			}
+			b.ReportMetric(0, "ns/op")
+			for _, strategy := range []string{"fit", "pack"} {
+				var at130, placed float64
+				for seed := uint64(42); seed <= 44; seed++ {
+					result, err := sim.Placement(b.Context(), t, strategy, seed)
+					if err != nil {
+						b.Fatal(err)
+					}
+					at130, placed = at130+result.AllocatedAt130/3, placed+float64(result.Placed)/3
+				}
+				b.ReportMetric(at130, strategy+"-%-at-130")
+				b.ReportMetric(placed, strategy+"-pods")
+			}
+		})
 	}
 }

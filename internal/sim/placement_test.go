@@ -43,3 +43,20 @@ func TestAScanInPartsChoosesAsAWholeOneWould(t *testing.T) {
 		t.Error(all)
 	}
 }
+
+func TestFitKeepsItsLeadWhereMostWorkWantsNoGPU(t *testing.T) {
+	trace := PlacementTrace{Nodes: slices.Repeat([]*pb.Facts{Node(64_000, 400_000, 4, "A")}, 100)}
+	for _, cores := range []uint32{2, 6, 10} {
+		trace.Pods = append(trace.Pods, &pb.Needs{CpuMillis: cores * 1000, Gpus: 1}, &pb.Needs{CpuMillis: cores*1000 + 9000})
+	}
+	allocated := func(strategy string) float64 {
+		result, err := Placement(t.Context(), trace, strategy, 1)
+		if err != nil {
+			t.Fatal(err)
+		}
+		return result.AllocatedAt130
+	}
+	if fit, pack := allocated("fit"), allocated("pack"); fit < pack+3 {
+		t.Errorf("fit allocated %g%%, and pack %g%%", fit, pack)
+	}
+}

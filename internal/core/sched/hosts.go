@@ -7,12 +7,13 @@ import (
 	"github.com/sublet/sublet/internal/core/speed"
 
 	"github.com/sublet/sublet/internal/core/fleet"
+	"github.com/sublet/sublet/internal/core/sched/mix"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
 const (
 	// wholeCard is the unit in which strategies count GPUs.
-	wholeCard = 1000
+	wholeCard = mix.WholeCard
 	// maxRemembered bounds the sets of models whose matches are kept.
 	maxRemembered = 4096
 )
@@ -71,6 +72,8 @@ type Planner struct {
 	suits      map[string][]bool
 	// cores and cards are all that members have.
 	cores, cards float64
+	// freeCPU and freeGPU are what is left to book on the members that are open.
+	freeCPU, freeGPU float64
 	// offers is kept between searches for its room.
 	offers []offer
 }
@@ -136,6 +139,9 @@ func (p *Planner) refresh() {
 
 func (p *Planner) count(h *Host, sign float64) {
 	p.cores, p.cards = p.cores+sign*h.Cores, p.cards+sign*float64(len(h.member.GetFacts().GetGpus()))
+	if h.open {
+		p.freeCPU, p.freeGPU = p.freeCPU+sign*h.CPU, p.freeGPU+sign*h.GPU
+	}
 	for _, card := range h.Cards {
 		p.models[card.Model].Free += sign * float64(card.Left)
 	}
@@ -215,12 +221,4 @@ func (p *Planner) suiting(wanted string) []bool {
 	}
 	p.suits[wanted] = suits
 	return suits
-}
-
-// thousandths rounds a share of a card up. No bytes stand for all of it.
-func thousandths(bytes, cardBytes uint64) int {
-	if bytes == 0 || bytes >= cardBytes {
-		return wholeCard
-	}
-	return int((bytes*wholeCard + cardBytes - 1) / cardBytes)
 }

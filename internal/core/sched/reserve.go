@@ -10,6 +10,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/sublet/sublet/internal/core/fleet"
+	"github.com/sublet/sublet/internal/core/sched/mix"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
@@ -142,6 +143,6 @@ func (p *Planner) Roomless(needs *pb.Needs) bool {
 // Width is the larger of the parts of the fleet's cores and of its cards that some needs take.
 func (p *Planner) Width(needs *pb.Needs) float64 {
 	p.refresh()
-	cards := float64(needs.GetGpus()) * float64(thousandths(needs.GetGpuMemoryBytes(), usualCard)) / wholeCard
+	cards := float64(needs.GetGpus()) * float64(mix.Thousandths(needs.GetGpuMemoryBytes(), mix.UsualCard)) / wholeCard
 	return max(float64(needs.GetCpuMillis())/1000/max(p.cores, 1), cards/max(p.cards, 1))
 }

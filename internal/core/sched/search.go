@@ -9,6 +9,7 @@ import (
 	"sync"
 
 	"github.com/sublet/sublet/internal/core/fleet"
+	"github.com/sublet/sublet/internal/core/sched/mix"
 )
 
 const (
@@ -113,7 +114,7 @@ func (s *Search) PreferUnloaded() { s.order = cmp.Or(s.order, "load") }
 func (s *Search) Likes(h *Host) int { return s.demand.replicas[h.member.GetName()] }
 
 // Share is what one subtask takes of a card.
-func (s *Search) Share(card *Slot) int { return thousandths(s.gpuBytes, card.Bytes) }
+func (s *Search) Share(card *Slot) int { return mix.Thousandths(s.gpuBytes, card.Bytes) }
 
 // Takes is what one subtask takes of the first cards.
 func (s *Search) Takes(cards []*Slot) (total float64) {
