@@ -15,15 +15,37 @@ type Burst struct {
 // burstKey has the repository because the "CI" of one says nothing about the "CI" of the next in its organisation.
 type burstKey struct{ repository, workflow, pool string }
 
-// Learn replaces the pools, usual hours and bursts with those of a history, which may be in any order. Rows older than
-// HistorySpan or later than now are left out. Runs in progress and the times of the latest jobs are kept.
-// Call it when the pools change, and every few minutes besides.
+// Learn replaces the pools, usual hours, bursts and rates with those of a history, which may be in any order. Rows
+// older than HistorySpan or later than now are left out. Runs in progress and the times of the latest jobs are
+// kept. Call it when the pools change, and every few minutes besides.
 func (m *Model) Learn(pools []Pool, history []Job, now time.Time) {
 	history = slices.DeleteFunc(slices.Clone(history),
 		func(j Job) bool { return j.At.After(now) || now.Sub(j.At) > HistorySpan })
 	m.pools = slices.Clone(pools)
 	m.learnHours(history)
 	m.learnBursts(history)
+	times := map[string][]time.Time{}
+	for _, job := range history {
+		if pool, found := Match(pools, job.Repository, job.Labels); found {
+			times[pool.Name] = append(times[pool.Name], job.At)
+		}
+	}
+	m.arrivals = map[string]*arrivals{}
+	for pool, jobs := range times {
+		m.hadJob(pool, slices.MaxFunc(jobs, time.Time.Compare))
+		m.arrivals[pool] = learnArrivals(jobs, now)
+	}
+	m.Expire(now)
+}
+
+// LearnFrom takes over what another model has just learned, which spares one that has seen the same jobs the work.
+func (m *Model) LearnFrom(other *Model, now time.Time) {
+	m.pools, m.bursts, m.arrivals = other.pools, other.bursts, other.arrivals
+	for name, r := range m.repositories {
+		if r.usual = [24]bool{}; other.repositories[name] != nil {
+			r.usual = other.repositories[name].usual
+		}
+	}
 	m.Expire(now)
 }
 

@@ -26,6 +26,7 @@ func (m *Model) See(job Job) {
 	r.hadJob(job.At)
 	m.Correct(job)
 	if pool, found := Match(m.pools, job.Repository, job.Labels); found {
+		m.hadJob(pool.Name, job.At)
 		m.add(r, job, pool.Name)
 	}
 	m.Name(job.Repository, job.Run, job.Workflow)

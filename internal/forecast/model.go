@@ -1,6 +1,7 @@
 package forecast
 
 import (
+	"maps"
 	"strings"
 	"time"
 )
@@ -41,6 +42,8 @@ type Job struct {
 type Model struct {
 	pools        []Pool
 	bursts       map[burstKey]Burst
+	arrivals     map[string]*arrivals   // By pool.
+	lastJobs     map[string]time.Time   // By pool.
 	repositories map[string]*repository // By name in lower case.
 	liveJobs     int
 }
@@ -69,8 +72,18 @@ func (r *repository) hadJob(at time.Time) {
 	}
 }
 
+func (m *Model) hadJob(pool string, at time.Time) {
+	if m.lastJobs == nil {
+		m.lastJobs = map[string]time.Time{}
+	}
+	if at.After(m.lastJobs[pool]) {
+		m.lastJobs[pool] = at
+	}
+}
+
 // Expire drops the attempts that are a day old, and the repositories of which nothing still matters. Learn calls it.
 func (m *Model) Expire(now time.Time) {
+	maps.DeleteFunc(m.lastJobs, func(_ string, at time.Time) bool { return now.Sub(at) > HistorySpan })
 	for name, r := range m.repositories {
 		for id, attempts := range r.runs {
 			for number, a := range attempts {

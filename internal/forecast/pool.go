@@ -11,7 +11,9 @@ type Pool struct {
 	Repository string // OWNER/REPOSITORY, or an organisation's name alone.
 	Labels     []string
 	Warm       int  // Runners kept waiting while it is active. With none, nothing is warmed, whatever the forecast.
-	NoForecast bool // Leaves the jobs that runs are expected to bring out of its target.
+	Max        int  // The most runners that it may have, or 0 if that is unknown.
+	Exact      bool // Warm is meant for this very hour, and is not traded for runners at likelier times.
+	NoForecast bool // Implies Exact, and leaves the jobs that runs are expected to bring out of its target.
 }
 
 // Covers reports whether the pool serves a repository, given as OWNER/REPOSITORY. Like GitHub, it ignores case.

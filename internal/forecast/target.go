@@ -1,7 +1,9 @@
 package forecast
 
 import (
+	"cmp"
 	"fmt"
+	"math"
 	"time"
 )
 
@@ -27,6 +29,16 @@ func (m *Model) Target(pool Pool, now time.Time) Target {
 		if !pool.NoForecast {
 			m.expect(&t, &from, name, pool.Name, now)
 		}
+	}
+	if a := m.arrivals[pool.Name]; a != nil && pool.Warm > 0 && !pool.Exact && !pool.NoForecast {
+		at, until := momentAt(now, m.lastJobs[pool.Name])
+		t.lasts(until, now)
+		standing := a.runners(at, pool.Warm, cmp.Or(pool.Max, math.MaxInt))
+		// The rate already allows for the later jobs of a run, so the two do not add up.
+		if t.Runners, t.Reason = standing, rateReason(standing, a.perHour[at.hour][at.silence]); t.Remaining > standing {
+			t.Runners, t.Reason = t.Remaining, fmt.Sprintf("%d that %s", t.Remaining, from)
+		}
+		return t
 	}
 	if pool.Warm > 0 {
 		if t.Runners = t.Remaining; t.Active {
@@ -75,12 +87,26 @@ func (t *Target) reason(warm int, from expectation) string {
 	case t.Remaining == 0:
 		return fmt.Sprintf("%d while active", warm)
 	}
-	runs := fmt.Sprintf("%d runs are", from.runs)
-	if from.runs == 1 {
-		runs = fmt.Sprintf("a run of %.80s is", from.workflow)
-	}
 	if t.Active {
-		return fmt.Sprintf("%d while active, and %d more that %s expected to bring", warm, t.Remaining, runs)
+		return fmt.Sprintf("%d while active, and %d more that %s", warm, t.Remaining, from)
 	}
-	return fmt.Sprintf("%d that %s expected to bring", t.Remaining, runs)
+	return fmt.Sprintf("%d that %s", t.Remaining, from)
+}
+
+func rateReason(standing int, perHour float64) string {
+	pace := fmt.Sprintf("at times like this jobs come every %.0f min", 60/perHour)
+	if perHour < 0.5 {
+		pace = fmt.Sprintf("at times like this jobs come every %.0f h", 1/perHour)
+	}
+	if standing == 0 {
+		return "none: " + pace + ", and runners are kept for likelier times"
+	}
+	return fmt.Sprintf("%d, since %s", standing, pace)
+}
+
+func (e expectation) String() string {
+	if e.runs == 1 {
+		return fmt.Sprintf("a run of %.80s is expected to bring", e.workflow)
+	}
+	return fmt.Sprintf("%d runs are expected to bring", e.runs)
 }

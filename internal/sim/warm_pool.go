@@ -11,8 +11,23 @@ import (
 
 // warmTally sums in seconds, since a thousand runners idle for a year would overflow a Duration.
 type warmTally struct {
+	from         time.Time // Nothing before this counts.
 	waitS, idleS float64
-	noWait       int
+	jobs, noWait int
+}
+
+func (t *warmTally) took(job forecast.Job, now time.Time) {
+	if job.At.Before(t.from) {
+		return
+	}
+	if t.jobs, t.waitS = t.jobs+1, t.waitS+now.Sub(job.At).Seconds(); now.Equal(job.At) {
+		t.noWait++
+	}
+}
+
+func (t *warmTally) outcome() WarmOutcome {
+	jobs := float64(t.jobs)
+	return WarmOutcome{thousandths(t.waitS / jobs), thousandths(float64(t.noWait) / jobs), thousandths(t.idleS / 3600)}
 }
 
 // warmPool models a pool that always has room. A runner serves one job, so once it has one it no longer matters.
@@ -32,10 +47,7 @@ func (p *warmPool) take(now time.Time) []forecast.Job {
 	}
 	taken := p.queue[:min(ready, len(p.queue))]
 	for i, job := range taken {
-		p.tally.waitS += now.Sub(job.At).Seconds()
-		if now.Equal(job.At) {
-			p.tally.noWait++
-		}
+		p.tally.took(job, now)
 		p.release(p.runners[i], now)
 	}
 	p.queue, p.runners = p.queue[len(taken):], p.runners[len(taken):]
@@ -72,5 +84,5 @@ func (p *warmPool) finish(end time.Time) {
 }
 
 func (p *warmPool) release(r forecast.Runner, now time.Time) {
-	p.tally.idleS += max(now.Sub(r.IdleSince), 0).Seconds()
+	p.tally.idleS += max(min(now.Sub(r.IdleSince), now.Sub(p.tally.from)), 0).Seconds()
 }

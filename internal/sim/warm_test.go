@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"reflect"
 	"slices"
 	"strings"
 	"testing"
@@ -22,7 +23,7 @@ func replayWarm(t *testing.T, csv string, coldStart time.Duration, warm int) War
 	if err != nil {
 		t.Fatal(err)
 	}
-	result, err := Warm(t.Context(), history, coldStart, warm)
+	result, err := Warm(t.Context(), history, WarmConfig{ColdStart: coldStart, Warm: warm})
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -48,8 +49,38 @@ func TestWarmOnThreeJobs(t *testing.T) {
 		// Both runs come unannounced. A runner stands idle for the hour after the first is taken.
 		Forecast: WarmOutcome{MeanWaitS: 60, IdleRunnerHours: 1},
 	}
-	if got != want {
+	if first := got.Curve.Forecast[0]; first != (WarmPoint{1, want.Forecast}) || got.Curve.Fixed[1].MeanWaitS != 0 {
+		t.Errorf("the curve is %+v", got.Curve)
+	}
+	if got.Curve = (WarmCurve{}); !reflect.DeepEqual(got, want) {
 		t.Errorf("got %+v, want %+v", got, want)
+	}
+}
+
+// Pushes of ten jobs come on weekdays from 9 to 17, and now and then at night.
+func TestTheForecastWaitsNoLongerThanAFixedPoolOnHalfItsIdleHours(t *testing.T) {
+	csv, random := ciHeader, stream(1, 0)
+	for minute := range 21 * 24 * 60 {
+		at, perHour := time.Unix(int64(minute)*60, 0).UTC(), 0.02
+		if at.Weekday()%6 != 0 && at.Hour() >= 9 && at.Hour() < 17 {
+			perHour = 1.5
+		}
+		if random.Float64() < perHour/60 {
+			csv += strings.Repeat(fmt.Sprintf("a/b,%d,%d\n", minute, at.Unix()), 10)
+		}
+	}
+	history, err := ReadCIHistory(file(t, []byte(csv)), CIArrival)
+	if err != nil {
+		t.Fatal(err)
+	}
+	result, err := Warm(t.Context(), history, WarmConfig{ColdStart: time.Minute, Warm: 8, Skip: 14 * 24 * time.Hour})
+	if err != nil {
+		t.Fatal(err)
+	}
+	fixed, ok := result.FixedIdleAt(result.Forecast.MeanWaitS)
+	if !ok || result.Forecast.IdleRunnerHours > fixed/2 || result.Forecast.MeanWaitS > result.None.MeanWaitS/2 ||
+		result.Hours > 7*24 || result.Fixed.IdleRunnerHours > 8*result.Hours {
+		t.Errorf("at that wait a fixed pool is idle for %g hours: %+v", fixed, result)
 	}
 }
 
@@ -103,7 +134,8 @@ func TestWarmTakesAReRunForARunOfItsOwn(t *testing.T) {
 	for i, row := range strings.Fields(stagedRuns(4))[1:] {
 		csv += fmt.Sprintf("%d,a/b,7,%s\n", i/4+1, strings.Split(row, ",")[2])
 	}
-	if got, want := replayWarm(t, csv, time.Minute, 1), replayWarm(t, stagedRuns(4), time.Minute, 1); got != want {
+	got, want := replayWarm(t, csv, time.Minute, 1), replayWarm(t, stagedRuns(4), time.Minute, 1)
+	if !reflect.DeepEqual(got, want) {
 		t.Errorf("got %+v, want %+v", got, want)
 	}
 }
@@ -114,7 +146,7 @@ func TestCIHistoryReadsAlikeHoweverItIsSaved(t *testing.T) {
 		"\ufeffRepository;Run ID;Run created\r\na/b;1;1800000000\r\n;;\r\na/b;1.0;1800000000.0\r\na/b;2;1800036000\r\n",
 		ciHeader + "a/b,1,2027-01-15T08:00:00Z\na/b,1,2027-01-15T10:00:00+02:00\na/b,2,2027-01-15 18:00:00\n",
 	} {
-		if got := replayWarm(t, csv, time.Minute, 1); got != want {
+		if got := replayWarm(t, csv, time.Minute, 1); !reflect.DeepEqual(got, want) {
 			t.Errorf("%q: got %+v, want %+v", csv, got, want)
 		}
 	}
@@ -146,11 +178,9 @@ func TestWarmDoesNotLookAhead(t *testing.T) {
 		}
 		end := jobs[rapid.IntRange(0, len(jobs)-1).Draw(rt, "last")].At.Add(99 * time.Second)
 		play := func(jobs []forecast.Job) (tally warmTally) {
-			replay := warmReplay{
-				ciRepository: &ciRepository{[]forecast.Pool{pool}, jobs}, warm: 1, model: &forecast.Model{},
-				byName: map[string]*warmPool{pool.Name: {coldStart: time.Minute, tally: &tally}},
-			}
-			if err := replay.run(t.Context(), begin, end); err != nil {
+			repository := &ciRepository{[]forecast.Pool{pool}, jobs}
+			replay := repository.replay(1, time.Minute, &forecast.Model{}, &tally)
+			if err := repository.play(t.Context(), []*warmReplay{replay}, begin, end); err != nil {
 				rt.Fatal(err)
 			}
 			return tally
@@ -169,7 +199,7 @@ func TestWarmStopsWhenCancelled(t *testing.T) {
 	}
 	ctx, cancel := context.WithCancel(t.Context())
 	cancel()
-	if _, err := Warm(ctx, history, time.Minute, 1); !errors.Is(err, context.Canceled) {
+	if _, err := Warm(ctx, history, WarmConfig{Warm: 1}); !errors.Is(err, context.Canceled) {
 		t.Errorf("got %v", err)
 	}
 }

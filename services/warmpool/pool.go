@@ -98,7 +98,7 @@ func (p *pool) hasRegistrations() bool {
 func (p *pool) profile() forecast.Pool {
 	return forecast.Pool{
 		Name: p.id.name, Repository: p.GetRepository(), Labels: p.GetLabels(), Warm: int(p.GetWarm()),
-		NoForecast: p.Forecast != nil && !p.GetForecast(),
+		Max: int(p.GetMax()), NoForecast: p.Forecast != nil && !p.GetForecast(),
 	}
 }
 
@@ -121,7 +121,7 @@ func (p *pool) target(now time.Time) forecast.Target {
 	}
 	profile := p.profile()
 	warm, hours := p.warmAt(now)
-	profile.Warm = int(warm)
+	profile.Warm, profile.Exact = int(warm), hours != ""
 	target := p.source.model.Target(profile, now)
 	if hours != "" {
 		target.Reason += " (hours " + hours + ")"

@@ -20,6 +20,7 @@ const (
 func simWarmCommand() *cobra.Command {
 	var path, arrival string
 	var warm int
+	var skip time.Duration
 	coldStart := time.Minute
 	cmd := simulation("warm --jobs CSV", "Show what warm CI runners save in waiting, and cost in idle time",
 		func(ctx context.Context, p cli.Printer) error {
@@ -35,7 +36,7 @@ func simWarmCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			result, err := sim.Warm(ctx, history, coldStart, warm)
+			result, err := sim.Warm(ctx, history, sim.WarmConfig{ColdStart: coldStart, Warm: warm, Skip: skip})
 			if err != nil {
 				return err
 			}
@@ -51,6 +52,8 @@ func simWarmCommand() *cobra.Command {
 	flags.IntVar(&warm, "warm", 1, "the `NUMBER` of runners that each pool keeps waiting")
 	flags.StringVar(&arrival, "arrival", sim.CIArrival,
 		"the `COLUMN` that says when a job was queued, in Unix seconds or RFC 3339")
+	cli.ParsedFlag(flags, &skip, "skip", units.ParseDuration,
+		"the `DURATION` at the history's start that is only learned from, and not counted")
 	return cmd
 }
 
@@ -80,4 +83,17 @@ func drawWarm(out *cli.Page, r sim.WarmResult, coldStart time.Duration, warm int
 	}
 	out.List("WARMING|MEAN WAIT|NO WAIT|IDLE RUNNER-HOURS",
 		[][]string{row("none", r.None), row("fixed", r.Fixed), row("forecast", r.Forecast)})
+	out.Line("")
+	var curve [][]string
+	for i, p := range r.Curve.Forecast {
+		fixed, against := r.Curve.Fixed[i], ""
+		if hours, ok := r.FixedIdleAt(p.MeanWaitS); ok && hours > 0 {
+			against = fmt.Sprintf("%.0f%%", 100*p.IdleRunnerHours/hours)
+		}
+		curve = append(curve, []string{
+			fmt.Sprint(p.Warm), fmt.Sprintf("%.1f s", fixed.MeanWaitS), fmt.Sprintf("%.1f", fixed.IdleRunnerHours),
+			fmt.Sprintf("%.1f s", p.MeanWaitS), fmt.Sprintf("%.1f", p.IdleRunnerHours), against,
+		})
+	}
+	out.List("WARM|FIXED WAIT|IDLE HOURS|FORECAST WAIT|IDLE HOURS|OF FIXED AT THAT WAIT", curve)
 }
