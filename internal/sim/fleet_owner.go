@@ -116,3 +116,20 @@ func (t *loadTrace) owner(row int) owner {
 	}
 	return o
 }
+
+// SampleLoad reads a trace of owners' load, and gives so many random rows of it, with a share for every step.
+func SampleLoad(path string, rows int, step, longest time.Duration, rng *rand.Rand) (loads [][]float32, err error) {
+	trace, err := readLoad(path)
+	if err != nil {
+		return nil, err
+	}
+	order := rng.Perm(len(trace.rows))
+	for i := range rows {
+		var load []float32
+		for o, at := trace.owner(order[i%len(order)]), time.Duration(0); at < min(trace.length(), longest); at += step {
+			load = append(load, float32(o.at(at)))
+		}
+		loads = append(loads, load)
+	}
+	return loads, nil
+}

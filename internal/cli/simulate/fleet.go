@@ -21,6 +21,9 @@ const (
 	maxSimLength   = 7 * 24 * time.Hour
 )
 
+const loadUsage = "take owners' load from a `CSV` file, plain or gzipped: " +
+	"a header like name,0,300,600 in seconds, then rows of CPU percentages"
+
 func simFleetCommand() *cobra.Command {
 	var cfg sim.FleetConfig
 	var faulty faultFlags
@@ -54,8 +57,7 @@ func simFleetCommand() *cobra.Command {
 	flags.Uint64Var(&cfg.Seed, "seed", 1, "the `NUMBER` from which members, programs and owners are drawn")
 	cli.ParsedFlag(flags, &cfg.For, "for", simLength,
 		"the `DURATION` to simulate (default 1h, and less for over 20 members, many programs or a shorter trace)")
-	flags.StringVar(&cfg.Load, "load", "", "take owners' load from a `CSV` file, plain or gzipped: "+
-		"a header like name,0,300,600 in seconds, then rows of CPU percentages")
+	flags.StringVar(&cfg.Load, "load", "", loadUsage)
 	flags.StringArrayVar(&settings, "set", nil, "change one of the fleet's settings, as `KEY=VALUE`; may be repeated")
 	faulty.add(flags)
 	cmd.PreRunE = func(*cobra.Command, []string) (err error) {

@@ -13,7 +13,8 @@ import (
 func Command() *cobra.Command {
 	cmd := cli.Parent("sim", "Run the real scheduler on a trace or a model, in virtual time; needs no fleet")
 	cmd.GroupID = cli.WhatIf
-	cmd.AddCommand(simPlacementCommand(), simQueueCommand(), simFairShareCommand(), simWarmCommand(), simFleetCommand())
+	cmd.AddCommand(simPlacementCommand(), simQueueCommand(), simFairShareCommand(), simWarmCommand(), simFleetCommand(),
+		simOwnersCommand())
 	return cmd
 }
 

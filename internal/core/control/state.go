@@ -15,6 +15,7 @@ import (
 
 	"github.com/sublet/sublet/internal/core/access"
 	"github.com/sublet/sublet/internal/core/assign"
+	"github.com/sublet/sublet/internal/core/availability"
 	"github.com/sublet/sublet/internal/core/commit"
 	"github.com/sublet/sublet/internal/core/dispatch"
 	"github.com/sublet/sublet/internal/core/explain"
@@ -63,6 +64,7 @@ type State struct {
 func New(doc *fleet.Document, now Clock) *State {
 	doc.Head = proto.CloneOf(doc.Head)
 	c, view := commit.New(doc, now), newView(doc)
+	view.Outlook = availability.NewOutlook(&c.Now.Wall)
 	s := &State{Commit: c, view: view, rebalancer: sched.NewRebalancer(), sweptAt: now.Elapsed}
 	planner := sched.NewPlanner(view)
 	s.meter = usage.NewMeter(c)

@@ -170,6 +170,11 @@ func (s *Explainer) explainAll(why *pb.Explanation, replicas []*pb.Placement) *p
 			why.Notes = append(why.Notes, fmt.Sprint("index ", p.GetIndex(), " ", words.Kept(kept)))
 		}
 		why.Notes = slices.Concat(why.Notes, s.processNotes(p), s.parkingNotes(p), s.lossNotes(p))
+		if fleet.Started(p) && p.GetParked() == "" && s.Doc.Up(p.GetMember()) {
+			if note := s.view.Disturbance(unit); note != "" && !slices.Contains(why.GetNotes(), note) {
+				why.Notes = append(why.Notes, note)
+			}
+		}
 		if p.GetMove() == "" && !s.Doc.Program(p).GetEverywhere() {
 			e.Candidates = move.Candidates(s.moves.ShownRanking(unit), p.GetMember())
 		}

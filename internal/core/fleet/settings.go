@@ -24,7 +24,7 @@ type Settings struct {
 	ParkFor, GPURest, PreferFor, PreemptAfter                    time.Duration
 	PerMin, MaxTasks                                             int
 	Strategy                                                     string
-	Paused, ScarceGPUs, MemberPools, Backfill                    bool
+	Paused, ScarceGPUs, MemberPools, Backfill, FreeHours         bool
 	Queue                                                        QueueSettings
 	Usage                                                        UsageSettings
 	Weights                                                      Weights
@@ -86,6 +86,8 @@ func (s *Settings) table() []setting {
 		{"tick", "1s", "how often the rebalancer looks", duration(&s.Tick, 100*time.Millisecond, day)},
 		{"reserve", "0.25", "share of a member's CPU and memory that is never booked", number(&s.Reserve, 1)},
 		{"strategy", "fit", "how subtasks are placed: " + strings.Join(Strategies, ", "), choice(&s.Strategy, Strategies)},
+		{"free_hours", "true", "puts work where owners' past hours make them least likely to disturb it",
+			flag(&s.FreeHours)},
 		{"prefer_for", "100s", "how long a task holds out for a member that it prefers, and a retry for another member",
 			duration(&s.PreferFor, 0, day)},
 		{"revocable_share", "0.2", "share of a member's memory and disk that revocable work may book",

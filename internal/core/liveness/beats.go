@@ -166,6 +166,7 @@ func (s *Tracker) recordMember(member *pb.Member, beat *pb.Beat, lease time.Dura
 		m.Releases = slices.DeleteFunc(m.Releases, func(r *pb.Release) bool {
 			return applied.GetIncarnation() == s.Doc.Head.GetIncarnation() && r.GetVersion() <= applied.GetVersion()
 		})
+		s.view.Outlook.Note(m)
 	})
 }
 

@@ -28,7 +28,10 @@ func (s *Tracker) setBusy(member *pb.Member, busy bool, why string) {
 	if member.GetBusy() == busy {
 		return
 	}
-	s.Doc.Members.Edit(member, func(m *pb.Member) { m.Busy = busy })
+	s.Doc.Members.Edit(member, func(m *pb.Member) {
+		m.Busy = busy
+		s.view.Outlook.Note(m)
+	})
 	s.rebalancer.Wake()
 	if busy {
 		s.Emit(&pb.Event{Kind: "member.busy", Member: member.GetName()}, "%s is busy: %s", member.GetName(), why)
@@ -60,7 +63,10 @@ func (s *Tracker) Sweep() {
 		switch {
 		case s.Silence(name) >= downAfter:
 			s.meter.ChargeMember(name)
-			s.Doc.Members.Edit(member, func(m *pb.Member) { m.State, m.Busy = pb.MemberState_MEMBER_STATE_DOWN, false })
+			s.Doc.Members.Edit(member, func(m *pb.Member) {
+				m.State, m.Busy = pb.MemberState_MEMBER_STATE_DOWN, false
+				s.view.Outlook.Note(m)
+			})
 			s.Emit(&pb.Event{Kind: "member.down", Member: name}, "%s is down: silent for %s",
 				name, units.Seconds(s.Silence(name)))
 		case s.Now.Elapsed-max(s.gracedAt, s.view.Loads[name].Time()) >= loadLasts:

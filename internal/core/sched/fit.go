@@ -11,6 +11,7 @@ import (
 // A choice costs the sum of three losses, in thousandths of a card: leftovers that no share will fill,
 // cards stranded without CPU or memory, and cards of a model that other work insists on.
 // Where CPU is short every choice strands alike, so a fourth is added: the GPU that the member would no longer yield.
+// The risk that the member's owner disturbs the work is priced in the same unit.
 type fit struct {
 	byNeeds
 	*mix.Mix
@@ -42,7 +43,7 @@ func (f fit) Map(s *Search) iter.Seq[Choice] {
 			why = "cores are short, and it leaves the most GPU usable there"
 		}
 	}
-	return s.Cheapest(why, func(h *Host, cards []*Slot) (cost float64, best *Slot) {
+	waste := func(h *Host, cards []*Slot) (cost float64, best *Slot) {
 		taken := s.Takes(cards)
 		if s.GPUs == 1 {
 			cost = math.Inf(1)
@@ -62,7 +63,8 @@ func (f fit) Map(s *Search) iter.Seq[Choice] {
 			cost += yieldWeight * shortage * (yield.Of(h.GPU, h.CPU, h.Memory) - yield.Of(gpu, cpu, memory) - taken)
 		}
 		return math.Round(cost * costSteps), best
-	})
+	}
+	return s.leastDisturbed(why, waste)
 }
 
 func (f fit) cardCost(s *Search, card *Slot, prices []float64) float64 {

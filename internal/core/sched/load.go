@@ -8,6 +8,7 @@ package sched
 import (
 	"time"
 
+	"github.com/sublet/sublet/internal/core/availability"
 	"github.com/sublet/sublet/internal/core/fleet"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
@@ -23,6 +24,8 @@ type View struct {
 	Stalls map[string]Stall
 	// Reservation is as the last pass through the queue left it.
 	Reservation *Reservation
+	// Outlook is nil where no time passes.
+	Outlook *availability.Outlook
 }
 
 // Reservation is the members that the first task without room waits for.

@@ -23,6 +23,9 @@ type Candidate struct {
 	Replicas int
 	// LosesProcess says that a subtask could not carry on there as a process, and Traps that it could not leave as one.
 	LosesProcess, Traps bool
+	// Visits is how often its owner is expected to take it back while the unit lasts.
+	Visits   float64
+	exposure exposure
 }
 
 // Ranking is every member, best first: those that fit or come closest to it, then those where its process
@@ -58,10 +61,12 @@ func (v View) most(d Demand, fullest [2]string) (most int) {
 func (v View) Rank(d Demand) Ranking {
 	members, most := v.Doc.Members.All(), v.most(d, v.fullest())
 	ranking, weights := make(Ranking, len(members)), v.Doc.Settings().Weights
+	exposure := d.exposure()
 	for i, m := range members {
 		terms := v.conditions(d, m, most).Terms(weights)
 		ranking[i] = Candidate{
 			m.GetName(), v.Fits(d, m), terms, terms.Score(), d.replicas[m.GetName()], v.losesProcess(d, m), trapsProcess(d, m),
+			v.visits(exposure, m), exposure,
 		}
 	}
 	refused := func(c Candidate) float64 {
@@ -72,12 +77,13 @@ func (v View) Rank(d Demand) Ranking {
 		}
 		return 0
 	}
-	// A member that traps a process has to be so much better that the rebalancer would move the unit there anyway.
+	// A member that traps a process has to be so much better that the rebalancer would move the unit there anyway, and
+	// one whose owner is sure to come nearly so. The score itself knows of neither, so a forecast never starts a move.
 	worth := func(c Candidate) float64 {
 		if c.Traps {
 			return c.Score / (1 + v.Doc.Settings().Improve)
 		}
-		return c.Score
+		return c.Score / (1 + v.Doc.Settings().Improve*c.Visits/(1+c.Visits))
 	}
 	slices.SortStableFunc(ranking, func(a, b Candidate) int {
 		return cmp.Or(cmp.Compare(refused(a), refused(b)), cmp.Compare(a.Replicas, b.Replicas),
@@ -122,6 +128,8 @@ func (r Ranking) WhyBest() string {
 		return "it had the fewest of its like"
 	case r[1].Traps && !r[0].Traps && r[1].Score >= r[0].Score:
 		return "it could leave from there alive"
+	case r[1].Visits > r[0].Visits && r[1].Score >= r[0].Score:
+		return r[0].exposure.against(r[0].Visits, r[1].Member, r[1].Visits)
 	}
 	why := fmt.Sprintf("it had the best score, %.2f against %.2f on %s", r[0].Score, r[1].Score, r[1].Member)
 	if r[0].Terms.Layers == 0 && r[1].Terms.Layers < 0 {
