@@ -71,7 +71,7 @@ var rules = []struct {
 		why: "services share nothing but the bus",
 	},
 	{
-		from: `.`, except: `^services/leader$|^internal/(core/.*|sim|sim/faults)$`,
+		from: `.`, except: `^services/leader$|^internal/(core/.*|sim|sim/faults|sim/owners)$`,
 		to: `^internal/core/(sched|commit|control)$`, why: "the leader is the only decider",
 	},
 	{
@@ -124,8 +124,8 @@ func TestImportRules(t *testing.T) {
 }
 
 // core lists the packages of internal/core in order. Each imports only those before it.
-var core = strings.Fields(`notify speed fleet definition reason sched/queue sched commit usage liveness placement move
-	quota work plugins dispatch assign access request restore explain views control`)
+var core = strings.Fields(`notify speed fleet definition reason availability sched/queue sched/mix sched commit usage
+	liveness placement move quota work plugins dispatch assign access request restore explain views control`)
 
 func TestTheCoreCallsOneWayAndOnePackageWritesPlacements(t *testing.T) {
 	const root = "../../internal/core/"
