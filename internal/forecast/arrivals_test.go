@@ -6,7 +6,7 @@ import (
 	"time"
 )
 
-// officeDays has pushes of six jobs, every 40 minutes from 9 to 17 on each earlier weekday. The story's day is a Friday.
+// officeDays has pushes of six jobs, every 40 minutes from 9 to 17 on each earlier weekday. Today is a Friday.
 func officeDays(days int) (history []Job) {
 	for day := range days {
 		start := at("09:00:00").AddDate(0, 0, -day-1)
@@ -29,7 +29,8 @@ func TestRunnersGoWhereJobsAreLikelyOnceThereIsEnoughHistory(t *testing.T) {
 		!got.Until.Equal(at("12:25:00")) {
 		t.Errorf("at noon it is %+v", got)
 	}
-	if got := m.Target(pool, noon.AddDate(0, 0, 1)); got.Runners != 0 || !strings.Contains(got.Reason, "likelier times") {
+	saturday := noon.AddDate(0, 0, 1)
+	if got := m.Target(pool, saturday); got.Runners != 0 || !strings.Contains(got.Reason, "likelier times") {
 		t.Errorf("on Saturday it is %+v", got)
 	}
 	for want, change := range map[int]func(*Pool){

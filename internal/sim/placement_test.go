@@ -47,7 +47,8 @@ func TestAScanInPartsChoosesAsAWholeOneWould(t *testing.T) {
 func TestFitKeepsItsLeadWhereMostWorkWantsNoGPU(t *testing.T) {
 	trace := PlacementTrace{Nodes: slices.Repeat([]*pb.Facts{Node(64_000, 400_000, 4, "A")}, 100)}
 	for _, cores := range []uint32{2, 6, 10} {
-		trace.Pods = append(trace.Pods, &pb.Needs{CpuMillis: cores * 1000, Gpus: 1}, &pb.Needs{CpuMillis: cores*1000 + 9000})
+		trace.Pods = append(trace.Pods,
+			&pb.Needs{CpuMillis: cores * 1000, Gpus: 1}, &pb.Needs{CpuMillis: cores*1000 + 9000})
 	}
 	allocated := func(strategy string) float64 {
 		result, err := Placement(t.Context(), trace, strategy, 1)

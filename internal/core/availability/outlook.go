@@ -75,7 +75,8 @@ func (w *week) between(from, to float64) float64 {
 	}
 	before := func(at float64) float64 {
 		weeks, hour := int(at)/hoursInWeek, int(at)%hoursInWeek
-		return float64(weeks)*float64(w[hoursInWeek]) + float64(w[hour]) + (at-float64(int(at)))*float64(w[hour+1]-w[hour])
+		within := (at - float64(int(at))) * float64(w[hour+1]-w[hour])
+		return float64(weeks)*float64(w[hoursInWeek]) + float64(w[hour]) + within
 	}
 	return before(to) - before(from)
 }
@@ -125,7 +126,9 @@ func learn(minutes []uint32, since, now uint32) *week {
 	}
 	var w week
 	for hour, e := range byHour {
-		w[hour+1] = w[hour] + float32(e.refine(kinds[kindOfDay(hour)][hour%24].refine(daily[hour%24].refine(all.refine(0)))))
+		rate := daily[hour%24].refine(all.refine(0))
+		rate = kinds[kindOfDay(hour)][hour%24].refine(rate)
+		w[hour+1] = w[hour] + float32(e.refine(rate))
 	}
 	return &w
 }

@@ -24,7 +24,8 @@ func (o *Outlook) Note(m *pb.Member) {
 	}
 	cards := m.GetFacts().GetGpus()
 	m.Visits = slices.DeleteFunc(m.Visits, func(v *pb.Visits) bool {
-		return v.GetGpu() != "" && !slices.ContainsFunc(cards, func(card *pb.Gpu) bool { return card.GetUuid() == v.GetGpu() })
+		return v.GetGpu() != "" &&
+			!slices.ContainsFunc(cards, func(card *pb.Gpu) bool { return card.GetUuid() == v.GetGpu() })
 	})
 	o.note(m, "", m.GetState() != pb.MemberState_MEMBER_STATE_UP || m.GetBusy() || m.GetFacts().GetWithheld() != "")
 	for _, card := range cards[:min(len(cards), maxCards)] {

@@ -91,7 +91,8 @@ func chanceOf(visits float64) float64 { return 1 - math.Exp(-visits) }
 // against compares the visits on the member that was chosen with those on another.
 func (e exposure) against(visits float64, other string, others float64) string {
 	return fmt.Sprintf("its owner is less likely to want it back within %s: %s, against %s on %s",
-		units.Duration(e.length.Round(time.Minute)), reason.Percent(chanceOf(visits)), reason.Percent(chanceOf(others)), other)
+		units.Duration(e.length.Round(time.Minute)), reason.Percent(chanceOf(visits)),
+		reason.Percent(chanceOf(others)), other)
 }
 
 // Disturbance says how likely a unit is to be disturbed where it is, or returns "" if there is no sign of that.

@@ -82,8 +82,8 @@ func drawScenario(cfg Config) (*scenario, error) {
 	}
 }
 
-// drawOffice gives the load of an owner, from a Monday. Of ten owners five work every weekday, two on three of them, one
-// from the afternoon into the night, and two only drop in. Any of them may also drop in at any hour.
+// drawOffice gives the load of an owner, from a Monday. Of ten owners five work every weekday, two on three of them,
+// one from the afternoon into the night, and two only drop in. Any of them may also drop in at any hour.
 func drawOffice(rng *rand.Rand, length time.Duration) []float32 {
 	load := make([]float32, length/tick)
 	hours := func(h float64) time.Duration { return time.Duration(h * float64(time.Hour)) }
