@@ -28,9 +28,14 @@ func needTwoCores(t *testing.T) {
 
 func TestDemo(t *testing.T) {
 	needTwoCores(t)
+	// The tests of installing run the demo where there is no CRIU.
+	harness.NeedCRIU(t)
 	output := harness.New(t).Run("demo")
-	contains(t, output, "is back on", "is busy",
-		"holding", "is done: a gap of", "copy the rest", "resumed at step", "the results are equal")
+	contains(t, output, "no code for checkpoints", "is back on", "is busy",
+		"holding", "is done: a gap of", "the results are equal")
+	if strings.Count(output, " 10% of ") != 1 || strings.Contains(output, "resumed at step") {
+		t.Errorf("the guest started again:\n%s", output)
+	}
 }
 
 const keys = 100_000

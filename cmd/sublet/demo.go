@@ -31,12 +31,13 @@ import (
 const (
 	demoProgram = "hasher"
 	demoWork    = 5 * time.Second
+	trialLimit  = 20 * time.Second
 	demoLimit   = 2 * time.Minute
 )
 
 func demoCommand() *cobra.Command {
 	cmd := &cobra.Command{
-		Use: "demo", Short: "Watch a guest move when its machine's owner returns, on a throw-away fleet", GroupID: cli.Trying,
+		Use: "demo", Short: "Watch a guest move when an owner returns, on a throw-away fleet", GroupID: cli.Trying,
 		Args: cli.Takes,
 		RunE: runDemo,
 	}
@@ -51,8 +52,10 @@ type demo struct {
 	client *client.Client
 	self   string
 	steps  string
-	cores  map[string]int
-	began  time.Time
+	// live says that the guest is to move as a live process, and so saves nothing.
+	live  bool
+	cores map[string]int
+	began time.Time
 
 	printing sync.Mutex
 }
@@ -120,6 +123,9 @@ func (d *demo) say(who, format string, args ...any) {
 
 func (d *demo) play(ctx context.Context, dir string) error {
 	d.say("demo", "a fleet of two members with a core each, on default settings")
+	if err := d.chooseGuest(ctx); err != nil {
+		return err
+	}
 	moved, err := d.disturbedRun(ctx)
 	if err != nil {
 		return err
@@ -140,6 +146,9 @@ func (d *demo) play(ctx context.Context, dir string) error {
 			return err
 		}
 		say(d.cmd, "\n%s", admin.Waterfall(move, trace))
+		if d.live && move.GetHow() != pb.How_HOW_PROCESS {
+			return errors.New("the guest could not be moved live and started again, though this machine passed its trial")
+		}
 	}
 
 	d.say("demo", "running the same computation outside sublet, undisturbed")
@@ -159,6 +168,45 @@ func (d *demo) play(ctx context.Context, dir string) error {
 	return nil
 }
 
+// chooseGuest waits for the members' trial of CRIU, which decides whether the guest needs code for checkpoints.
+func (d *demo) chooseGuest(ctx context.Context) error {
+	for began := time.Now(); ; {
+		members, err := d.client.Members(ctx, client.MemberOptions{})
+		if err != nil {
+			return err
+		}
+		untried, lack := false, ""
+		for _, member := range members {
+			switch can := member.GetFacts().GetRestoring(); {
+			case can.GetUntried():
+				untried, lack = true, "its trial of CRIU is taking too long"
+			case !can.GetOwners():
+				lack = can.GetLack()
+			}
+		}
+		if untried && time.Since(began) < trialLimit && bus.Pause(ctx, 100*time.Millisecond) {
+			continue
+		}
+		if d.live = lack == ""; d.live {
+			d.say("demo", "the guest has no code for checkpoints, and will be moved as a live process")
+		} else {
+			d.say("demo", "the guest saves when it is asked to; this machine cannot move a live process, as %s", lack)
+		}
+		return nil
+	}
+}
+
+func (d *demo) guest() *pb.Spec {
+	// Exclusive, so that its lease ends it even if the demo is killed.
+	spec := &pb.Spec{Command: []string{d.self, "demo", "guest", d.steps, "--stay"}, Exclusive: true}
+	if d.live {
+		// The guest is the members' owner's, whose work moves live only if it asks to.
+		spec.Migrate, spec.Fallback = pb.Migrate_MIGRATE_PROCESS, pb.Fallback_FALLBACK_RESTART
+		spec.Command = append(spec.Command, "--no-checkpoint")
+	}
+	return spec
+}
+
 // disturbedRun runs the guest on the fleet, brings the owner back once it is under way, and returns its result.
 func (d *demo) disturbedRun(parent context.Context) (result string, err error) {
 	var helpers sync.WaitGroup
@@ -171,11 +219,8 @@ func (d *demo) disturbedRun(parent context.Context) (result string, err error) {
 			func(e *pb.Event) error { d.say("fleet", "%s", e.GetText()); return nil })
 	})
 	helpers.Go(func() { d.reportHold(ctx) })
-	_, err = d.client.Apply(ctx, []*pb.Definition{{
-		Program: &pb.Program{Name: demoProgram},
-		// Exclusive, so that its lease ends it even if the demo is killed.
-		Spec: &pb.Spec{Command: []string{d.self, "demo", "guest", d.steps, "--stay"}, Exclusive: true},
-	}}, client.ApplyOptions{})
+	program := &pb.Definition{Program: &pb.Program{Name: demoProgram}, Spec: d.guest()}
+	_, err = d.client.Apply(ctx, []*pb.Definition{program}, client.ApplyOptions{})
 	if err != nil {
 		return "", err
 	}

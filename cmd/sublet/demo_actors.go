@@ -52,12 +52,13 @@ func demoGuestCommand() *cobra.Command {
 		Args: cli.Takes,
 	}
 	stay := cmd.Flags().Bool("stay", false, "keep running after the result, as a program should")
+	forgets := cmd.Flags().Bool("no-checkpoint", false, "save nothing, so that only a live move keeps its progress")
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		steps, err := strconv.ParseUint(args[0], 10, 56)
 		if err != nil || steps == 0 {
 			return cli.Usage("%q is not a number of steps", args[0])
 		}
-		if err := compute(cmd, steps); err != nil || !*stay {
+		if err := compute(cmd, steps, !*forgets); err != nil || !*stay {
 			return err
 		}
 		<-cmd.Context().Done()
@@ -66,7 +67,7 @@ func demoGuestCommand() *cobra.Command {
 	return cmd
 }
 
-func compute(cmd *cobra.Command, steps uint64) error {
+func compute(cmd *cobra.Command, steps uint64, saves bool) error {
 	var c chain
 	saved, err := os.ReadFile(checkpointFile)
 	if err == nil {
@@ -78,6 +79,9 @@ func compute(cmd *cobra.Command, steps uint64) error {
 	}
 	for c.Step < steps {
 		if cmd.Context().Err() != nil {
+			if !saves {
+				return nil
+			}
 			if saved, err = binary.Append(nil, binary.LittleEndian, c); err != nil {
 				return err
 			}

@@ -59,7 +59,10 @@ func (s shell) part(name string, test func(shell)) {
 
 func (s shell) demo(program string) {
 	s.Helper()
-	s.part("demo", func(s shell) { s.run(program+" demo", "the results are equal") })
+	// A machine on which sublet has just been installed has no CRIU that works.
+	const withoutCRIU = `mkdir -p "$SCRATCH/no-criu"; ln -sf /bin/false "$SCRATCH/no-criu/criu"
+		PATH=$SCRATCH/no-criu:$PATH; `
+	s.part("demo", func(s shell) { s.run(withoutCRIU+program+" demo", "resumed at step", "the results are equal") })
 }
 
 // The parts run in turn, since a demo needs idle cores.
