@@ -3,6 +3,7 @@
 package training
 
 import (
+	"os"
 	"slices"
 	"strings"
 	"testing"
@@ -23,10 +24,13 @@ func TestTrainerFromACondaEnvironmentMovesLive(t *testing.T) {
 
 	r.ann.Run("delete", "train")
 	r.ann.Await("its name to be free", func() bool { _, _, code := r.ann.Try("show", "train"); return code != 0 })
-	r.loseWithoutCRIU(args)
+	r.followREADME()
+	r.loseWithoutCRIU()
 
 	r.ann.Write("project/plain.py", "print('edited')")
-	stdout, stderr, _ := r.ann.Try("run", "--", "sh", "-c", `python plain.py; echo "$MKL_INTERFACE_LAYER/$OF_THE_SHELL/"`)
+	stdout, stderr, _ := r.ann.Try("run", "--", "sh", "-c",
+		`python train.py --steps 100; python plain.py; echo "$MKL_INTERFACE_LAYER/$OF_THE_SHELL/"`)
+	r.has(r.ann.Read("project/metrics.json"), `{"accuracy": 0.`)
 	r.has(stdout+stderr, "edited\nLP64,GNU//\n", "vision (", "), 0B sent")
 }
 
@@ -57,10 +61,30 @@ func (r run) moveThrice(args []string, weights string) {
 	}
 }
 
-// loseWithoutCRIU moves the trainer to a member that has none.
-func (r run) loseWithoutCRIU(args []string) {
-	r.ann.Run(slices.Concat([]string{"run", "--detach", "--name", "train"}, args)...)
+// followREADME starts the README's job, and has the owner of its member take that back.
+func (r run) followREADME() {
+	const command = "run --name train -- python train.py"
+	readme, err := os.ReadFile("../../README.md")
+	r.ann.Must(err)
+	r.has(string(readme), "cd examples/torch\nsublet "+command+"\n", "\nsublet reclaim\n")
+	r.ann.Must(os.CopyFS(r.ann.Path("project"), os.DirFS("../../examples/torch")))
+
+	// However slow the move is, the job is still running.
+	r.ann.Run(strings.Fields(strings.Replace(command, "run", "run --detach", 1) + " --steps 100000000")...)
+	member := r.progress()
+	r.admin.Run("reclaim", member)
+	r.awaitGone(member)
+	r.admin.Run("lend", member)
 	r.progress()
+	for i, step := range r.steps() {
+		if step != 100*(i+1) {
+			r.t.Fatalf("its steps did not count on: %v", r.steps())
+		}
+	}
+}
+
+// loseWithoutCRIU moves the trainer to a member that has none.
+func (r run) loseWithoutCRIU() {
 	r.admin.WithoutCRIU()
 	r.admin.Agent("m3")
 	_, warning, _ := r.ann.Try("move", "train", "m3")
