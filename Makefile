@@ -6,7 +6,7 @@ GO_TEST ?= go test
 MODULES := . e2e bench
 NATIVE_E2E = $(filter-out %/e2e %/chaos %/compose %/install %/screenshots %/training,$(shell go list ./e2e/...))
 
-.PHONY: build demo release test test-native test-unit test-unit-race test-long test-compose test-install test-gpu test-vm guards planted chaos race screenshots bench bench-peers lint fixture slurm-table generate tools engine-tools clean
+.PHONY: build demo release test test-native test-unit test-unit-race test-long test-compose test-install test-gpu test-vm guards planted chaos race screenshots bench bench-peers lint fixture slurm-table generate generate-docs tools engine-tools clean
 
 build:
 	go build -o bin/sublet ./cmd/sublet
@@ -124,6 +124,11 @@ slurm-table:
 generate: .tools/buf .tools/protoc-gen-go
 	buf format --write
 	buf generate
+	@$(MAKE) --no-print-directory generate-docs
+
+# Writes the reference and the JSON Schema.
+generate-docs:
+	go test -count=1 ./cmd/sublet -run GeneratedDocs -update
 
 tools: .tools/buf .tools/protoc-gen-go .tools/golangci-lint .tools/nats
 

@@ -3,6 +3,9 @@
 // Peers measures sublet beside other schedulers, on the same work, and prints a table.
 // It needs root, and what bench/peers/get installs.
 //
+// Times are medians of 21 starts, 7 small moves, 3 large ones and 5 kills. An idle agent's memory is the sum of its
+// resident sizes, and memory per guest is the growth in proportional size for 40 sleepers, without the sleepers.
+//
 // Each system runs in namespaces of its own, with no network but loopback, and nothing of it outlives its turn.
 package main
 

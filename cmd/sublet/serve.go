@@ -24,6 +24,13 @@ func serveCommand() *cobra.Command {
 		change, err := server.change()
 		return s.bus(change), err
 	})
+	busCmd.Long = busCmd.Short + ".\n\n" +
+		"With --existing it adds one account to a NATS cluster that has JetStream, TLS, operator mode and a " +
+		"full resolver, and changes nothing else there. Keep it running with both key files in place, since it " +
+		"signs that account again at each revoke.\n\n" +
+		"With --config-dir it writes HOST.conf for each of one or three official servers, which you start with " +
+		"`nats-server -c`. Each must see that directory at the same path.\n\n" +
+		"The flags are remembered. Run the leader, store, metrics, priority and warmpool services beside it."
 	server.addServer(busCmd.Flags())
 	server.addOthers(busCmd.Flags())
 

@@ -1,5 +1,6 @@
 # A bus of three servers, which outlives any one of them:
 #   docker compose -f compose.yaml -f cluster.yaml up
+# A fleet that ran on one server keeps its data if it is taken down first. Name this file in every later command.
 x-peer: &peer
   extends: {file: compose.yaml, service: nats}
   ports: !reset []

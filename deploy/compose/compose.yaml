@@ -1,4 +1,7 @@
 # A whole fleet on one machine, each service in its own container. docs/fleet.md is the manual.
+# The SUBLET_ variables below choose the images, and the ports that are published on loopback, where 0 picks a free one.
+# The volume fleet holds the fleet's keys, and nats its data. Guests run in the base image, and share their container's
+# network.
 name: sublet
 
 x-health: &health

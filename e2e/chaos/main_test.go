@@ -2,6 +2,9 @@
 
 // Package chaos runs a fleet of real processes through seeded faults, and checks that nothing is lost or leaks.
 //
+// Three servers and four members each have a network namespace and a small disk. They are killed, frozen, unplugged,
+// partitioned and filled up while guests are moved about. Its power cuts keep unsynced writes.
+//
 // It first moves into namespaces of its own, so it reaches no network, sees no process that it did not start,
 // and leaves nothing behind.
 package chaos

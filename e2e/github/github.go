@@ -3,6 +3,11 @@
 // Package github stands in for the parts of GitHub Actions that pools use.
 // It is written from the REST API's description and shares no code with the service.
 // The runners' own protocol is not GitHub's: it has just enough to route a job to a process.
+//
+// Paths and fields follow go-github and Octokit's webhook schemas. These come from other projects' code and reports,
+// and not from GitHub's docs: 409 for a name in use, 422 for removing a busy runner, and 403 for a re-run while the run
+// goes on. These are not confirmed: that a repository's runners are in group 1 and get no default labels, and that a
+// job which is carried into a new attempt keeps its runner's name and its times.
 package github
 
 import (

@@ -76,7 +76,7 @@ func TestExamplesNameRealFlags(t *testing.T) {
 			for _, line := range all(`(?m)^(?:\w*\$ +)?sublet (.*?)(?: -- .*| +# .*)?$`, found[2]) {
 				command := regexp.MustCompile(`^[a-z]+( [a-z]+\b)?`).FindString(line)
 				if helps[command] == "" {
-					helps[command] = f.Run(append(strings.Fields(command), "--help")...)
+					helps[command] = f.Run(strings.Fields("help " + command)...)
 				}
 				for _, flag := range all(` (--[a-z-]+)`, line) {
 					if !slices.Contains(all(`(?m)^ +(?:-\w, )?(--[a-z-]+)`, helps[command]), flag) {

@@ -29,7 +29,7 @@ func init() { cobra.EnableCommandSorting = false }
 // NewRoot returns the top command, with these beneath it.
 func NewRoot(release string, commands ...*cobra.Command) *cobra.Command {
 	root := Parent("sublet",
-		"sublet lends idle machines to each other, and moves guests with their state when an owner returns.")
+		"sublet runs work on idle machines, and moves it when their owners return.")
 	root.Version, root.SilenceErrors, root.SilenceUsage = release, true, true
 	root.AddGroup(&cobra.Group{ID: Trying, Title: "Trying it:"}, &cobra.Group{ID: Work, Title: "Work:"},
 		&cobra.Group{ID: Owners, Title: "Owners:"},
@@ -37,15 +37,13 @@ func NewRoot(release string, commands ...*cobra.Command) *cobra.Command {
 		&cobra.Group{ID: WhatIf, Title: "What if:"})
 	root.AddCommand(commands...)
 	root.SetCompletionCommandGroupID(Operators)
-	root.SetHelpCommandGroupID(Operators)
 	root.InitDefaultCompletionCmd()
 	if completion, _, err := root.Find([]string{"completion"}); err == nil {
 		asParent(completion)
 	}
+	root.SetHelpCommand(helpCommand())
 	root.InitDefaultHelpCmd()
-	if help, _, err := root.Find([]string{"help"}); err == nil {
-		help.Args = knownTopic
-	}
+	root.SetHelpFunc(showHelp)
 	root.SetFlagErrorFunc(flagError)
 	root.SetGlobalNormalizationFunc(ownName)
 	return root
@@ -57,15 +55,6 @@ func Group(id string, commands ...*cobra.Command) []*cobra.Command {
 		cmd.GroupID = id
 	}
 	return commands
-}
-
-// knownTopic refuses `help NONSENSE` as NONSENSE itself is refused.
-func knownTopic(help *cobra.Command, args []string) error {
-	topic, rest, err := help.Root().Find(args)
-	if err == nil && len(rest) > 0 && topic.HasSubCommands() {
-		return topic.RunE(topic, rest)
-	}
-	return err
 }
 
 // Parent returns a command that only holds others.

@@ -6,19 +6,30 @@ import (
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
-func (r *reader) account(v value, def *Definition) {
+func (r *reader) accountKeys(def *Definition) table {
 	a := &pb.Account{}
 	def.Account = a
-	r.read(v, "", keys{
-		"kind":        func(value) {},
-		"name":        scalar(r, &a.Name, word),
-		"parent":      scalar(r, &a.Parent, word),
-		"shares":      pointer(r, &a.Shares, Whole),
-		"users":       func(v value) { a.Users = r.accountUsers(v) },
-		"limits":      func(v value) { a.Limits = r.limits(v) },
-		"user_limits": func(v value) { a.UserLimits = r.limits(v) },
-		"urgent":      scalar(r, &a.Urgent, truth),
-	})
+	return table{
+		{"name", aText, scalar(r, &a.Name, word), "The account's name."},
+		{"parent", aText, scalar(r, &a.Parent, word), "The account above it, by default the root."},
+		{"shares", aCount, pointer(r, &a.Shares, Whole), "Its weight among its siblings, by default 1."},
+		{"users", either(mapOf(typed("integer", "null")), someTexts), func(v value) { a.Users = r.accountUsers(v) },
+			"Its users, as a list, or with their shares as in `{ann: 2, bob: 1}`."},
+		r.limits("limits", &a.Limits, "Limits for it and all beneath it together. Programs do not count."),
+		r.limits("user_limits", &a.UserLimits, "Limits for each of its own users."),
+		{"urgent", aTruth, scalar(r, &a.Urgent, truth),
+			"Lets its users, and those beneath it, ask for a priority under 512."},
+	}
+}
+
+func (r *reader) limits(name string, into **pb.Limits, about string) key {
+	l := &pb.Limits{}
+	return r.nest(name, "{tasks: 100, cpu: 64, gpus: 8}", table{
+		{"tasks", aCount, scalar(r, &l.Tasks, Whole), "Subtasks that run at once."},
+		{"cpu", aNumber, scalar(r, &l.CpuMillis, Cores), "Cores that are booked at once."},
+		{"cores", aNumber, scalar(r, &l.CpuMillis, Cores), "The same as `cpu`."},
+		{"gpus", aCount, scalar(r, &l.Gpus, Whole), "GPUs that are booked at once."},
+	}, about).andThen(func() { *into = l })
 }
 
 // accountUsers are a list of names, or a map from name to shares.
@@ -36,12 +47,4 @@ func (r *reader) accountUsers(v value) (users []*pb.AccountUser) {
 		}
 	}
 	return users
-}
-
-func (r *reader) limits(v value) *pb.Limits {
-	l := &pb.Limits{}
-	cpu := scalar(r, &l.CpuMillis, Cores)
-	r.read(v, "{tasks: 100, cpu: 64, gpus: 8}",
-		keys{"tasks": scalar(r, &l.Tasks, Whole), "cpu": cpu, "cores": cpu, "gpus": scalar(r, &l.Gpus, Whole)})
-	return l
 }

@@ -7,21 +7,28 @@ import (
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
-func (r *reader) programKeys(def *Definition) keys {
-	p, s := def.GetProgram(), def.GetSpec()
-	return keys{
-		"replicas": func(v value) { r.replicas(v, p) },
-		"ready": func(v value) {
-			s.Ready = &pb.Ready{}
-			r.read(v, "{port: 0}", keys{
-				"port":    func(v value) { s.Ready.Port = new(uint32); scalar(r, s.Ready.Port, Whole)(v) },
-				"command": func(v value) { s.Ready.Command = r.shellCommand(v) },
-			})
-		},
-		"colocate_with": scalar(r, &p.ColocateWith, word),
-		"lockstep":      scalar(r, &p.Lockstep, truth),
-		"feeds":         r.list(&p.Feeds),
+func (r *reader) programKeys(def *Definition) table {
+	p, ready := def.GetProgram(), &pb.Ready{}
+	checks := table{
+		{"port", aCount, pointer(r, &ready.Port, Whole),
+			"The index of one of its ports, from 0, that must accept a connection."},
+		{"command", someTexts, func(v value) { ready.Command = r.shellCommand(v) },
+			"A shell line or a list that must exit with 0 within 10 s. It has a `/tmp` and process ids of " +
+				"its own."},
 	}
+	return append(r.workKeys(def), table{
+		{"replicas", either(aCount, oneOf("everywhere")), func(v value) { r.replicas(v, p) },
+			"A number, by default 1, or `everywhere`. Replicas share a member only when no other fits."},
+		r.nest("ready", "{port: 0}", checks,
+			"When a replica counts as ready. By default it must stay up for a second.").andThen(func() { def.Spec.Ready = ready }),
+		{"colocate_with", aText, scalar(r, &p.ColocateWith, word),
+			"Another program. Each replica stays beside that program's replica of the same index, shares its " +
+				"network and moves with it."},
+		{"lockstep", aTruth, scalar(r, &p.Lockstep, truth),
+			"Makes the replicas a group, which starts and stops together. It cannot be changed later."},
+		{"feeds", someTexts, r.list(&p.Feeds),
+			"Programs on its member that it writes to. It stops before them, and starts once they are ready."},
+	}...)
 }
 
 func (r *reader) replicas(v value, p *pb.Program) {

@@ -4,7 +4,7 @@ import (
 	"bytes"
 	"encoding/json"
 	"fmt"
-	"maps"
+	"slices"
 	"strings"
 
 	"go.yaml.in/yaml/v4"
@@ -20,87 +20,156 @@ type Each struct {
 	Key, Text, File string
 }
 
-func (r *reader) task(v value, def *Definition, known keys) {
-	t, recipe, only := &pb.Task{}, &pb.Recipe{}, &pb.Step{}
+func (r *reader) taskKeys(def *Definition) (known table, finish func()) {
+	p, t, recipe, only := def.GetProgram(), &pb.Task{}, &pb.Recipe{}, &pb.Step{}
 	def.Task, def.Recipe = t, recipe
 	var slots uint32
-	maps.Copy(known, r.fanKeys(def, only))
-	maps.Copy(known, keys{
-		"steps":             func(v value) { recipe.Steps = r.taskSteps(v, def) },
-		"key":               scalar(r, &t.Key, word),
-		"type":              scalar(r, &t.Type, word),
-		"scope":             scalar(r, &t.Scope, word),
-		"max_members":       scalar(r, &t.MaxMembers, Whole),
-		"per_member":        scalar(r, &t.PerMember, Whole),
-		"retries":           scalar(r, &t.Retries, Whole),
-		"after":             r.list(&t.After),
-		"begin":             scalar(r, &t.Begin, Moment),
-		"slots":             scalar(r, &slots, Cores),
-		"max_runtime_slots": scalar(r, &recipe.MaxRuntimeSlots, Whole),
-		"target_steps":      r.list(&recipe.TargetSteps),
-		"on_error":          scalar(r, &recipe.OnError, OnError),
-		"on_revert":         func(v value) { recipe.OnRevert = r.shellCommand(v) },
-		"idempotent":        func(v value) { recipe.Idempotent = new(bool); scalar(r, recipe.Idempotent, truth)(v) },
-		"time":              scalar(r, &recipe.Time, TimeLimit),
-		"output":            r.list(&recipe.Outputs),
-		"meta":              func(v value) { recipe.Meta = r.meta(v) },
-		"interactive":       func(v value) { r.input(v, def.GetSpec(), pb.Input_INPUT_PIPE) },
-		"tty":               func(v value) { r.input(v, def.GetSpec(), pb.Input_INPUT_TERMINAL) },
-		"forward": func(v value) {
-			for _, node := range v.items() {
-				var port uint32
-				scalar(r, &port, Whole)(r.resolve(node, v.key))
-				recipe.Forward = append(recipe.Forward, port)
-			}
-		},
-		"notify":        r.list(&recipe.Notify),
-		"colocate_with": scalar(r, &def.Program.ColocateWith, word),
-		"revocable":     scalar(r, &def.Spec.Needs.Revocable, truth),
-		"strategy":      scalar(r, &def.Program.Strategy, word),
-		"rank_hint":     scalar(r, &def.Program.RankHint, word),
-		"members": func(v value) {
-			def.Program.Lockstep, def.Program.Replicas = true, new(uint32)
-			scalar(r, def.Program.Replicas, Whole)(v)
-		},
+	paths := key{"paths", someTexts, r.list(&recipe.Paths), "Absolute paths that it must be able to read on the member."}
+	steps := func() schema { return schema{"type": "array", "items": r.stepKeys(def, &pb.Step{}, 0).shape()} }
+	known = slices.Concat(r.workKeys(def, paths), r.fanKeys(def, only), r.recipeKeys(def), table{
+		{"steps", steps, func(v value) { recipe.Steps = r.taskSteps(v, def) },
+			"Steps that run in order, each once all subtasks of the last have succeeded. A step also takes " +
+				"`array`, `each`, `grid` or `plan`."},
+		{"key", aText, scalar(r, &t.Key, word),
+			"A task with the key of another is refused, history included. By default it is the name."},
+		{"type", aText, scalar(r, &t.Type, word), "A label of your own, by default `command`."},
+		{"scope", aText, scalar(r, &t.Scope, word),
+			"It runs only on members with this label `scope`. With none or `background`, it starts on " +
+				"`background` members if any is up, and otherwise on those with no scope."},
+		{"max_members", aCount, scalar(r, &t.MaxMembers, Whole), "How many members it may use at once."},
+		{"per_member", aCount, scalar(r, &t.PerMember, Whole), "How many subtasks may run on each member."},
+		{"retries", aCount, scalar(r, &t.Retries, Whole),
+			"How often a subtask that fails or runs out of time starts again, with its files and on another " +
+				"member if it can. The default is 0."},
+		{"after", someTexts, r.list(&t.After),
+			"Tasks to wait for, as `NAME` or `ok:NAME`, `start:NAME`, `any:NAME` or `failed:NAME`. It fails " +
+				"if that can no longer happen."},
+		{"begin", aText, scalar(r, &t.Begin, Moment), "Its earliest start, as `19:00`, `+2h` or a date and time."},
+		{"slots", aNumber, scalar(r, &slots, Cores), "The same as `needs.cpu`."},
+		{"revocable", aTruth, scalar(r, &def.Spec.Needs.Revocable, truth),
+			"Runs on CPU that is booked but unused, and saves and stops when that is wanted back. It cannot " +
+				"have a GPU."},
+		{"strategy", oneOf(fleet.Strategies...), scalar(r, &p.Strategy, word),
+			"How its subtasks are placed: `fit`, `pack` or `spread`. See `sublet help placing`."},
+		{"rank_hint", oneOf(fleet.RankHints...), scalar(r, &p.RankHint, word),
+			"The order among equal members: `first` by name, `defrag` by least room, `load` or `random`."},
+		{"members", aCount, func(v value) { p.Lockstep = true; pointer(r, &p.Replicas, Whole)(v) },
+			"Makes it a group with this many ranks, each on a member of its own."},
+		{"colocate_with", aText, scalar(r, &p.ColocateWith, word),
+			"A program. The task runs beside one of its replicas, in its network, and follows it when it moves."},
 		// These are as the flags of `run` are named.
-		"on":         known["pin"],
-		"needs_path": r.list(&recipe.Paths),
+		{"on", aText, scalar(r, &p.Pin, word), "The same as `pin`."},
+		{"needs_path", someTexts, paths.read, "The same as `needs.paths`."},
 	})
-	r.read(v, "", known)
+	return known, func() { r.finishTask(def, only, slots) }
+}
+
+func (r *reader) finishTask(def *Definition, only *pb.Step, slots uint32) {
 	needs := def.GetSpec().GetNeeds()
 	if slots > 0 && needs.GetCpuMillis() > 0 && slots != needs.GetCpuMillis() {
 		r.complain(def.Line("slots"), "slots: means the same as needs.cpu, and they differ; keep one of the two")
 	}
 	needs.CpuMillis = max(needs.GetCpuMillis(), slots)
 	switch fans := fleet.Fans(only); {
-	case fans && len(recipe.GetSteps()) > 0:
+	case fans && len(def.GetRecipe().GetSteps()) > 0:
 		r.complain(def.Line("steps"), "steps: with steps, array, each, grid and plan belong in a step")
 	case fans:
-		recipe.Steps = []*pb.Step{only}
+		def.Recipe.Steps = []*pb.Step{only}
 	}
 }
 
-// fanKeys are those that give a step its subtasks.
-func (r *reader) fanKeys(def *Definition, step *pb.Step) keys {
-	return keys{
-		"array": func(v value) { step.Array = strings.Join(r.texts(v), ",") },
-		"grid":  func(v value) { step.Grid = r.grid(v) },
-		"plan":  func(v value) { step.Plan = r.shellCommand(v) },
-		"each": func(v value) {
-			each := Each{Step: step, Key: v.key}
-			if !v.is(yaml.SequenceNode) {
-				each.File, _ = r.text(v)
-			}
-			lines := r.texts(v)
-			for _, line := range lines {
-				if strings.TrimSpace(line) == "" || strings.ContainsAny(line, "\r\n") {
-					r.wrong(v, "takes a file's name, or a list of values of one line each")
-				}
-			}
-			each.Text = strings.Join(lines, "\n") + strings.Repeat("\n", min(1, len(lines)))
-			step.Each, def.Each = &pb.Items{}, append(def.Each, each)
-		},
+func (r *reader) recipeKeys(def *Definition) table {
+	recipe := def.GetRecipe()
+	return table{
+		{"time", aDuration, scalar(r, &recipe.Time, TimeLimit),
+			"How long each subtask may run. It adds up over moves and pauses, and starts afresh with a " +
+				"retry."},
+		{"output", someTexts, r.list(&recipe.Outputs),
+			"The paths or patterns to keep of the last step, where `**` crosses directories. By default all " +
+				"that it made or changed is kept."},
+		{"idempotent", aTruth, pointer(r, &recipe.Idempotent, truth),
+			"With `false`, a subtask that is interrupted fails and is not run again. It is then exclusive, " +
+				"and is moved only if it has `migrate: state`."},
+		{"on_error", wordsOf(recipe.GetOnError()), scalar(r, &recipe.OnError, OnError),
+			"What follows a subtask's last failure. `revert` stops the others and runs `on_revert`, " +
+				"`continue` finishes the step, and `wait` waits for `retry` or `cancel`. The default is " +
+				"`continue` for an `array`, `each` or `grid` with no `on_revert`, and otherwise `revert`."},
+		{"on_revert", someTexts, func(v value) { recipe.OnRevert = r.shellCommand(v) },
+			"A command that cleans up after a revert or a cancel. It sees every output so far, and gets at " +
+				"least three tries."},
+		{"meta", anyValue, func(v value) { recipe.Meta = r.meta(v) },
+			"Any value, which subtasks find as JSON in `SUBLET_META`."},
+		{"max_runtime_slots", aCount, scalar(r, &recipe.MaxRuntimeSlots, Whole),
+			"A cap on `SUBLET_SLOTS`, which leaves the booking as it is."},
+		{"target_steps", someTexts, r.list(&recipe.TargetSteps),
+			"The steps that `max_runtime_slots` applies to, by name or by number from 1. The default is all."},
+		{"interactive", aTruth, func(v value) { r.input(v, def.GetSpec(), pb.Input_INPUT_PIPE) },
+			"Gives it the input of `sublet attach`."},
+		{"tty", aTruth, func(v value) { r.input(v, def.GetSpec(), pb.Input_INPUT_TERMINAL) },
+			"Gives it a terminal, for `sublet attach`."},
+		{"forward", listOf(aCount), func(v value) { recipe.Forward = r.ports(v) },
+			"Ports that `sublet attach` brings to your machine."},
+		{"notify", someTexts, r.list(&recipe.Notify),
+			"What you are told of: any `end`, a `fail`, or run time that was `lost`."},
 	}
+}
+
+func (r *reader) ports(v value) []uint32 {
+	ports := make([]uint32, len(v.items()))
+	for i, node := range v.items() {
+		scalar(r, &ports[i], Whole)(r.resolve(node, v.key))
+	}
+	return ports
+}
+
+// fanKeys are those that give a step its subtasks.
+func (r *reader) fanKeys(def *Definition, step *pb.Step) table {
+	return table{
+		{"array", someTexts, func(v value) { step.Array = strings.Join(r.texts(v), ",") },
+			"A subtask for each index of `1-200`, `0-90:10` or `1,5,7-9`. With `%8` after it, at most eight " +
+				"run at once."},
+		{"grid", either(mapOf(someTexts), someTexts), func(v value) { step.Grid = r.grid(v) },
+			"A subtask for each combination, as in `{lr: [0.1, 0.01], seed: 1-3}`. It finds each value in " +
+				"the variable of that name, and `{lr}` is replaced in its command and `env`. The last key " +
+				"changes fastest, and double quotes keep a value whole."},
+		{"plan", someTexts, func(v value) { step.Plan = r.shellCommand(v) },
+			"A subtask for each line that this command prints. It runs on a member."},
+		{"each", someTexts, func(v value) { r.each(v, def, step) },
+			"A subtask for each value of a list, or each line of a file beside this one. Blank lines are " +
+				"left out."},
+	}
+}
+
+func (r *reader) each(v value, def *Definition, step *pb.Step) {
+	each := Each{Step: step, Key: v.key}
+	if !v.is(yaml.SequenceNode) {
+		each.File, _ = r.text(v)
+	}
+	lines := r.texts(v)
+	for _, line := range lines {
+		if strings.TrimSpace(line) == "" || strings.ContainsAny(line, "\r\n") {
+			r.wrong(v, "takes a file's name, or a list of values of one line each")
+		}
+	}
+	each.Text = strings.Join(lines, "\n") + strings.Repeat("\n", min(1, len(lines)))
+	step.Each, def.Each = &pb.Items{}, append(def.Each, each)
+}
+
+func (r *reader) stepKeys(def *Definition, step *pb.Step, index int) table {
+	needs := &pb.Needs{}
+	environment := func(v value) {
+		text, _ := r.text(v)
+		def.StepEnvironments[index] = strings.TrimSpace(text)
+	}
+	return append(r.fanKeys(def, step), table{
+		{"name", aText, scalar(r, &step.Name, word), "The step's name."},
+		{"command", someTexts, func(v value) { step.Command = r.command(v) }, "Its command, as a list."},
+		{"env", mapOf(aText), func(v value) { step.Env = r.env(v) }, "Variables to add to the task's."},
+		{"time", aDuration, scalar(r, &step.Time, TimeLimit), "Replaces the task's `time`."},
+		{"environment", aText, environment, "Replaces the task's `environment`."},
+		r.nest("needs", "{cpu: 4, gpus: 1}", r.needsKeys(needs),
+			"Replaces the task's `needs`, so that a step books only what it uses.").andThen(func() { step.Needs = needs }),
+	}...)
 }
 
 func (r *reader) taskSteps(v value, def *Definition) (steps []*pb.Step) {
@@ -112,19 +181,8 @@ func (r *reader) taskSteps(v value, def *Definition) (steps []*pb.Step) {
 	def.StepEnvironments = map[int]string{}
 	for i, node := range v.items() {
 		step, item := &pb.Step{}, r.resolve(node, fmt.Sprint(v.key, ".", i+1))
-		known := r.fanKeys(def, step)
-		known["name"], known["command"] = scalar(r, &step.Name, word), func(v value) { step.Command = r.command(v) }
-		known["env"], known["time"] = func(v value) { step.Env = r.env(v) }, scalar(r, &step.Time, TimeLimit)
-		known["environment"] = func(v value) {
-			text, _ := r.text(v)
-			def.StepEnvironments[i] = strings.TrimSpace(text)
-		}
-		known["needs"] = func(v value) {
-			step.Needs = &pb.Needs{}
-			r.read(v, "{cpu: 4, gpus: 1}", r.needsKeys(step.Needs))
-		}
 		r.lines[item.key] = item.line()
-		r.read(item, example, known)
+		r.read(item, example, r.stepKeys(def, step, i).keys())
 		steps = append(steps, step)
 	}
 	return steps

@@ -74,6 +74,11 @@ func simFleetCommand() *cobra.Command {
 		return cmp.Or(simCount("members", cfg.Members, maxSimMembers),
 			simCount("programs", cfg.Programs, maxSimPrograms), err)
 	}
+	cmd.Long = cmd.Short + ".\n\n" +
+		"A modelled fleet is run twice, the second time without voluntary moves. Members have 4, 8 or 16 cores, " +
+		"programs compute without pause, and moves copy 100 MiB a second. An owner is away for 15 minutes on " +
+		"average, and then works for about 30 s or 10 minutes. These are assumptions, and a copy costs an owner " +
+		"nothing, so moves look cheaper than they are. It exits with 1 if a promise is broken."
 	return cmd
 }
 

@@ -45,5 +45,9 @@ func simPlacementCommand() *cobra.Command {
 	flags.StringVar(&strategy, "strategy", fleet.DefaultSettings().Strategy,
 		"the `NAME` of one of "+strings.Join(fleet.Strategies, ", "))
 	flags.Uint64Var(&seed, "seed", 42, "the `NUMBER` from which the order of pods and nodes is drawn")
+	cmd.Long = cmd.Short + ".\n\n" +
+		"The lists have the form of Alibaba's openb trace, and are replayed by the protocol of Weng et al. Pods " +
+		"are shuffled, and random ones are added or dropped until they ask for 130 % of the GPUs. They are " +
+		"placed one at a time with no reserve. Nothing leaves, and a pod that does not fit is dropped."
 	return cmd
 }

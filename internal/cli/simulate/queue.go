@@ -59,6 +59,10 @@ func simQueueCommand() *cobra.Command {
 	flags.StringVar(&policy, "policy", "default", "the `NAME` of one of default, easy and fcfs")
 	flags.IntVar(&processors, "processors", 0, "the `NUMBER` that the machine has (default: as the file says)")
 	flags.StringArrayVar(&pairs, "set", nil, "change one of the policy's settings, as `KEY=VALUE`; may be repeated")
+	cmd.Long = cmd.Short + ".\n\n" +
+		"The log goes through the real leader, with one member as wide as the whole machine. The policy easy " +
+		"has no plugins, and fcfs has no backfill either. A job's bounded slowdown is its wait plus its run, " +
+		"over its run counted as at least 10 s."
 	return cmd
 }
 
@@ -77,5 +81,8 @@ func simFairShareCommand() *cobra.Command {
 			})
 		})
 	cmd.PreRun = func(_ *cobra.Command, args []string) { path = args[0] }
+	cmd.Long = cmd.Short + ".\n\n" +
+		"The file has the form `{\"accounts\": [{\"name\", \"parent\", \"shares\"}], \"users\": [{\"name\", \"account\", " +
+		"\"shares\", \"usage\"}]}`."
 	return cmd
 }

@@ -20,8 +20,7 @@ import (
 
 func runCommand() *cobra.Command {
 	flags := newRunFlags()
-	cmd := cli.WorkCommand("run [flags] -- COMMAND…", "Run a command on an idle machine, with this directory, "+
-		"and bring its files back", func(ctx context.Context, s *cli.Session) error {
+	cmd := cli.WorkCommand("run [flags] -- COMMAND…", "Run a command on an idle machine, and bring its files back", func(ctx context.Context, s *cli.Session) error {
 		s.Quiet = flags.quiet
 		if err := cmp.Or(flags.readDirectives(s), flags.runInPlace()); err != nil {
 			return err
@@ -37,6 +36,8 @@ func runCommand() *cobra.Command {
 		"  sublet run --cpu 4 --memory 8GiB --time 2h --detach -- ./simulate\n" +
 		"  sublet run --array 1-200%8 -- python trial.py --seed '${SUBLET_INDEX}'"
 	flags.add(cmd.Flags())
+	cli.Everyday(cmd, "name", "detach", "data", "environment", "image", "array", "each", "grid", "cpu", "memory", "gpus",
+		"time", "env", "secret", "interactive", "tty", "forward")
 	cmd.Args, cmd.ValidArgsFunction, cmd.DisableFlagsInUseLine =
 		func(_ *cobra.Command, args []string) error { return flags.finish(args) }, nil, true
 	return cmd

@@ -9,5 +9,5 @@ import (
 
 // Commands returns them in the order of the help.
 func Commands() []*cobra.Command {
-	return cli.Group(cli.Work, runCommand(), applyCommand(), dataCommand(), pullCommand())
+	return cli.Group(cli.Work, runCommand(), applyCommand(), schemaCommand(), dataCommand(), pullCommand())
 }

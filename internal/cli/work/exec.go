@@ -23,6 +23,10 @@ func execCommand() *cobra.Command {
 		func(ctx context.Context, s *cli.Session) error {
 			return Execute(ctx, s, s.Args[0], client.ExecOptions{Command: s.Args[1:]}, input, terminal)
 		})
+	cmd.Long = cmd.Short + ".\n\n" +
+		"The command has the guest's environment, secrets and network, and is confined as the guest is, with a " +
+		"/tmp of its own. The files that it writes become the guest's. It gets SIGHUP when the guest stops or " +
+		"moves, or when you disconnect. Only its own user may do this beside a guest that is not confined."
 	cmd.Example = "  sublet exec -it train -- bash\n  sublet exec sweep/3 -- tail -n 5 loss.csv"
 	cmd.Flags().BoolVarP(&input, "interactive", "i", false, "pass stdin on to the command")
 	cmd.Flags().BoolVarP(&terminal, "tty", "t", false, "give the command a terminal")

@@ -47,7 +47,8 @@ func getCommand() *cobra.Command {
 			}), err)
 		})
 	cmd.Long = cmd.Short + ".\n\nEach subtask's go to DIR/INDEX, where DIR is sublet-out/NAME by default, " +
-		"or sublet-out/NAME/STEP with --step. For a program, it fetches each replica's whole directory."
+		"or sublet-out/NAME/STEP with --step. Files of the same names there are replaced. " +
+		"For a program, it fetches each replica's whole directory."
 	cmd.Flags().StringVar(&opts.Step, "step", "", "the `STEP` to fetch (default: the last that it has reached)")
 	cmd.Flags().BoolVar(&opts.All, "all", false,
 		"fetch the whole directory, with its shipped code and what --output left out")

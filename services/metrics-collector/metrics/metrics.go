@@ -85,8 +85,8 @@ func (e *exporter) ask() answers {
 
 // Describe implements prometheus.Collector.
 func (e *exporter) Describe(descs chan<- *prometheus.Desc) {
-	for _, desc := range described {
-		descs <- desc
+	for _, metric := range described {
+		descs <- metric.desc
 	}
 }
 
@@ -110,12 +110,22 @@ func (e *exporter) Collect(metrics chan<- prometheus.Metric) {
 	}
 }
 
+// Metric describes one of those that are served.
+type Metric struct {
+	Name, Help string
+	Labels     []string
+	desc       *prometheus.Desc
+}
+
 // described is filled as the package starts.
-var described []*prometheus.Desc
+var described []Metric
+
+// Catalogue lists the metrics, for the reference.
+func Catalogue() []Metric { return described }
 
 func describe(name, help string, labels ...string) *prometheus.Desc {
 	desc := prometheus.NewDesc("sublet_"+name, help, labels, nil)
-	described = append(described, desc)
+	described = append(described, Metric{"sublet_" + name, help, labels, desc})
 	return desc
 }
 

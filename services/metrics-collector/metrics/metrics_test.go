@@ -70,11 +70,8 @@ func TestTheManualAndTheAlertsNameRealMetrics(t *testing.T) {
 		return string(text)
 	}
 	manual, served := read("docs/reference.md"), map[string]bool{}
-	for _, desc := range described {
-		metric := name.FindString(desc.String())
-		if served[metric] = true; !strings.Contains(manual, "`"+metric+"`") {
-			t.Errorf("the manual lacks %s", metric)
-		}
+	for _, metric := range Catalogue() {
+		served[metric.Name] = true
 	}
 	for _, metric := range name.FindAllString(manual+read("deploy/compose/prometheus/alerts.yml"), -1) {
 		if !served[strings.TrimSuffix(strings.TrimSuffix(metric, "_bucket"), "_count")] {
