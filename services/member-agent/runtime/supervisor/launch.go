@@ -169,9 +169,9 @@ func (s *supervisor) connect(r *run, l *pb.Launch) (files []*os.File, err error)
 		case stream == pb.LogStream_LOG_STREAM_STDOUT && l.GetStdoutFile() != "":
 			f, err = os.OpenFile(l.GetStdoutFile(), os.O_WRONLY|os.O_CREATE|os.O_TRUNC|os.O_APPEND, 0o600)
 		case l.GetStdoutToStderr():
-			f, err = r.spool.pipe(pb.LogStream_LOG_STREAM_STDERR, newMask(l.GetMasked()))
+			f, err = r.spool.pipe(pb.LogStream_LOG_STREAM_STDERR, newMask(withEncodings(l.GetMasked())))
 		default:
-			f, err = r.spool.pipe(stream, newMask(l.GetMasked()))
+			f, err = r.spool.pipe(stream, newMask(withEncodings(l.GetMasked())))
 		}
 		if err != nil {
 			return files, err

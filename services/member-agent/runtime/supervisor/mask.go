@@ -4,7 +4,11 @@ package supervisor
 
 import (
 	"bytes"
+	"encoding/base64"
+	"encoding/json"
+	"net/url"
 	"slices"
+	"strings"
 )
 
 const (
@@ -12,6 +16,8 @@ const (
 	// A shell joins a value's lines and a logger prefixes them, so those long enough to be telling are masked by
 	// themselves too.
 	tellingLine, maxLines = 16, 256
+	// Fewer characters than this would turn up by chance in output that is base64 for other reasons.
+	tellingBase64 = 8
 )
 
 // mask blanks secrets out of one stream of output, however its writes divide them and however they overlap.
@@ -39,6 +45,37 @@ func newMask(values [][]byte) *mask {
 		}
 	}
 	return &mask{values: append(whole, lines...)}
+}
+
+// withEncodings adds the forms that values take in URLs, JSON and base64, as when a tool prints its requests.
+// A terminal's mask goes without, since each form holds back the echo of a key that it starts with.
+func withEncodings(values [][]byte) [][]byte {
+	all := slices.Clone(values)
+	for _, value := range values {
+		text := string(bytes.TrimSpace(value))
+		if len(text) <= len(blank) {
+			continue
+		}
+		var quoted strings.Builder
+		encoder := json.NewEncoder(&quoted)
+		encoder.SetEscapeHTML(false)
+		_ = encoder.Encode(text) // Any string can be encoded.
+		forms := []string{url.QueryEscape(text), url.PathEscape(text), quoted.String()[1 : quoted.Len()-2]}
+		// Its base64 depends on how many bytes go before it. The characters at each end also have bits of its neighbours.
+		for before := range 3 {
+			encoded := base64.RawStdEncoding.EncodeToString(append(make([]byte, before), text...))
+			if inner := encoded[(before*8+5)/6 : (before+len(text))*8/6]; len(inner) >= tellingBase64 {
+				forms = append(forms, inner)
+			}
+		}
+		slices.Sort(forms)
+		for _, form := range slices.Compact(forms) {
+			if form != text {
+				all = append(all, []byte(form))
+			}
+		}
+	}
+	return all
 }
 
 // pass returns what may be shown now.

@@ -3,6 +3,7 @@
 package supervisor
 
 import (
+	"encoding/base64"
 	"strings"
 	"testing"
 )
@@ -67,5 +68,23 @@ func TestOnlyThePossibleStartOfASecretIsHeldBack(t *testing.T) {
 			t.Errorf("%q: got %q, want %q", step[0], got, step[1])
 		}
 		clear(buffer)
+	}
+}
+
+func TestEncodedSecretsAreMasked(t *testing.T) {
+	const secret = `p@ss "word"/42`
+	encode := func(text string) string { return base64.StdEncoding.EncodeToString([]byte(text)) }
+	for output, want := range map[string]string{
+		"https://ann:p%40ss+%22word%22%2F42@host": "https://ann:***@host",
+		"/p@ss%20%22word%22%2F42/":                "/***/",
+		`{"key": "p@ss \"word\"/42"}`:             `{"key": "***"}`,
+		encode("ab:" + secret):                    "YWI6***I=",
+		encode("ann:" + secret):                   "YW5uOn***",
+		encode("anna:" + secret + "\n"):           "YW5uYTp***go=",
+		encode("anna:another"):                    encode("anna:another"),
+	} {
+		if got := newMask(withEncodings([][]byte{[]byte(secret)})).pass([]byte(output), true); string(got) != want {
+			t.Errorf("%s: got %s, want %s", output, got, want)
+		}
 	}
 }
