@@ -27,6 +27,8 @@ type Port struct {
 	// Guest is NAME/INDEX. Member and Number are where the port was when it was found.
 	Guest, Member string
 	Number        uint16
+	// Admit, if set, may refuse a connection to the listener of Forward.
+	Admit func(net.Conn) error
 
 	client  *Client
 	request *pb.ForwardRequest
@@ -102,9 +104,15 @@ func (p *Port) Forward(ctx context.Context, listener *net.TCPListener, failed fu
 	}
 }
 
-func (p *Port) serve(ctx context.Context, tcp *net.TCPConn) error {
-	conn, err := p.client.reach(ctx, p.Guest, returnsWithin,
-		&pb.ReachRequest{Purpose: &pb.ReachRequest_Forward{Forward: p.request}})
+func (p *Port) serve(ctx context.Context, tcp *net.TCPConn) (err error) {
+	if p.Admit != nil {
+		err = p.Admit(tcp)
+	}
+	var conn *tunnel.Conn
+	if err == nil {
+		conn, err = p.client.reach(ctx, p.Guest, returnsWithin,
+			&pb.ReachRequest{Purpose: &pb.ReachRequest_Forward{Forward: p.request}})
+	}
 	if err != nil {
 		// A reset cannot be taken for an empty answer.
 		_, _ = tcp.SetLinger(0), tcp.Close()

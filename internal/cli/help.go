@@ -119,7 +119,8 @@ func mainHelp(root *cobra.Command) string {
 func commandHelp(cmd *cobra.Command, allFlags bool) string {
 	var out strings.Builder
 	for paragraph := range strings.Lines(About(cmd)) {
-		out.WriteString(wrap("", paragraph, commandWidth))
+		indent := paragraph[:len(paragraph)-len(strings.TrimLeft(paragraph, " \t"))]
+		out.WriteString(wrap(indent, paragraph, commandWidth))
 	}
 	out.WriteString("\nUsage:\n  " + Synopsis(cmd) + "\n")
 	if len(cmd.Aliases) > 0 {

@@ -124,6 +124,7 @@ func forwardOnceOpen(ctx context.Context, s *cli.Session, name string, number ui
 	}
 	if err == nil {
 		s.Remark("sublet: port %d of %s is at http://%s", number, name, listener.Addr())
+		port.Admit = ownAccount
 		err = port.Forward(ctx, listener, func(err error) { s.Remark("sublet: %v", err) })
 	}
 	if ctx.Err() == nil {

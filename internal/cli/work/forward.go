@@ -14,12 +14,16 @@ import (
 
 func forwardCommand() *cobra.Command {
 	var local, remote uint16
+	var anyAccount bool
 	var cmd *cobra.Command
 	cmd = cli.WorkCommand("forward NAME [PORT]", "Reach a guest's port from this machine, wherever the guest goes",
 		func(ctx context.Context, s *cli.Session) error {
 			port, err := s.FindPort(ctx, s.Args[0], remote)
 			if err != nil {
 				return err
+			}
+			if !anyAccount {
+				port.Admit = ownAccount
 			}
 			chosen := cmd.Flags().Changed("local")
 			if !chosen {
@@ -55,6 +59,8 @@ func forwardCommand() *cobra.Command {
 		"or another port that the guest listens on."
 	cmd.Flags().Uint16Var(&local, "local", 0,
 		"the port to listen on at 127.0.0.1 (default: the guest's number if that is free, else any)")
+	cmd.Flags().BoolVar(&anyAccount, "any-account", false,
+		"let every account on this machine use the port; on Linux, only yours and root may otherwise")
 	cmd.Args = func(cmd *cobra.Command, args []string) error {
 		if err := cli.Takes(cmd, args); err != nil || len(args) == 1 {
 			return err
