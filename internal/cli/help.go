@@ -11,7 +11,7 @@ import (
 )
 
 // The main help fits a terminal of 80 by 24. A command's has more room, since flags take a third of each line.
-const screenWidth, commandWidth = 80, 110
+const screenWidth, commandWidth = 80, 120
 
 // everydayCommands are described in the main help, which only names the others.
 var everydayCommands = []string{"run", "ps", "logs", "why", "get", "reclaim", "demo"}
@@ -119,8 +119,12 @@ func mainHelp(root *cobra.Command) string {
 func commandHelp(cmd *cobra.Command, allFlags bool) string {
 	var out strings.Builder
 	for paragraph := range strings.Lines(About(cmd)) {
-		indent := paragraph[:len(paragraph)-len(strings.TrimLeft(paragraph, " \t"))]
-		out.WriteString(wrap(indent, paragraph, commandWidth))
+		// A line that fits keeps its spaces, which may be laying out a table or an example.
+		if paragraph = strings.TrimSuffix(paragraph, "\n"); len(paragraph) <= commandWidth {
+			out.WriteString(paragraph + "\n")
+		} else {
+			out.WriteString(wrap("", paragraph, commandWidth))
+		}
 	}
 	out.WriteString("\nUsage:\n  " + Synopsis(cmd) + "\n")
 	if len(cmd.Aliases) > 0 {

@@ -20,7 +20,7 @@ func (r *reader) poolKeys(def *Definition) table {
 			"The runners' labels, by default `self-hosted`. A job goes to the pool with the fewest labels " +
 				"that has all of the job's."},
 		{"warm", aCount, scalar(r, &p.Warm, Whole),
-			"How many runners wait while the repository is active, by default none."},
+			"How many runners wait while the repository is active, by default none. The forecast adjusts that."},
 		{"max", aCount, scalar(r, &p.Max, Whole), "The most runners at once, by default 10."},
 		{"hours", mapOf(aCount), func(v value) { p.Hours = r.warmHours(v) },
 			"Replaces `warm` in some hours of the service's local time, as in `{\"08:00-19:00\": 2}`."},
