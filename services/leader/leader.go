@@ -1,6 +1,6 @@
 // Package leader elects one decider for the fleet, and does the I/O around package control.
 //
-// Any number may run. One is active; the rest stand by and take over after a second of its silence.
+// Any number may run. One is active; the rest follow the document, and take over after a second of its silence.
 // Timing only chooses when that happens. What keeps two from both deciding is that every commit
 // is a compare-and-set on the document's head.
 package leader
@@ -10,6 +10,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"sync"
 	"time"
 
 	"github.com/nats-io/nats.go"
@@ -17,6 +18,7 @@ import (
 
 	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/seal"
+	"github.com/sublet/sublet/internal/wake"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
@@ -36,9 +38,11 @@ type Config struct {
 const (
 	announceEvery = 200 * time.Millisecond
 	// Silence is counted in ticks that the standby has itself seen, so one that wakes from a stall deposes nobody.
-	standbyTick  = 50 * time.Millisecond
-	silentTicks  = 20
-	afterFailure = 250 * time.Millisecond
+	standbyTick = 50 * time.Millisecond
+	silentTicks = 20
+	// After likelyTicks a standby indexes the document, which in a large fleet takes much of the remaining silence.
+	likelyTicks  = 7
+	afterFailure = 100 * time.Millisecond
 	// complainEvery spaces out a failure that lasts, as while a server waits for its peers.
 	complainEvery = 30 * time.Second
 )
@@ -48,6 +52,8 @@ type candidate struct {
 	nc    *nats.Conn
 	store *store
 	heard chan *pb.Announcement
+	// likely is raised when a takeover is.
+	likely wake.Signal
 }
 
 // Run leads or stands by until ctx ends.
@@ -61,15 +67,19 @@ func Run(ctx context.Context, cfg Config) error {
 	if err != nil {
 		return err
 	}
-	c := &candidate{Config: cfg, nc: nc, store: &store{js: js}, heard: make(chan *pb.Announcement, 16)}
+	c := &candidate{Config: cfg, nc: nc, store: &store{js: js}, heard: make(chan *pb.Announcement, 16), likely: wake.New()}
 	if _, err := nc.Subscribe(bus.Announce, c.hear); err != nil {
 		return err
 	}
 	var complaint string
 	var complainedAt time.Time
+	var followers sync.WaitGroup
+	defer followers.Wait()
 	for ctx.Err() == nil {
+		following, stopFollowing := context.WithCancel(ctx)
+		followers.Go(func() { c.store.replica.follow(following, js, c.likely) })
 		err := c.standBy(ctx)
-		if err == nil {
+		if stopFollowing(); err == nil {
 			err = c.lead(ctx)
 		}
 		switch {
@@ -110,7 +120,7 @@ func (c *candidate) standBy(ctx context.Context) error {
 		if err != nil {
 			return err
 		}
-		if err := c.store.readHead(ctx); err != nil {
+		if err := c.readHeadInSilence(ctx); err != nil {
 			return err
 		}
 		// A later epoch means that another standby was quicker, and deserves its own second. So does a leader that was heard
@@ -120,6 +130,19 @@ func (c *candidate) standBy(ctx context.Context) error {
 		}
 	}
 	return nil
+}
+
+// readHeadInSilence outlasts the servers' election, so that a leader which has died with its server is not waited for
+// a second time. It gives up with the connection, since a leader cannot be heard without one.
+func (c *candidate) readHeadInSilence(ctx context.Context) error {
+	ctx, cancel := whileConnected(ctx, c.nc, complainEvery)
+	defer cancel()
+	for {
+		err := c.store.readHead(ctx)
+		if err == nil || errors.Is(err, errNewerFormat) || !bus.Pause(ctx, afterFailure) {
+			return err
+		}
+	}
 }
 
 // awaitSilence returns the newest epoch that was heard before the silence.
@@ -133,6 +156,8 @@ func (c *candidate) awaitSilence(ctx context.Context, epoch uint64) (uint64, err
 		case <-ticker.C:
 			if silent++; !c.nc.IsConnected() {
 				silent = 0
+			} else if silent == likelyTicks {
+				c.likely.Raise()
 			}
 		case heard := <-c.heard:
 			if heard.GetEpoch() < epoch {

@@ -22,7 +22,8 @@ import (
 const (
 	readTimeout   = 2 * time.Second
 	commitTimeout = 10 * time.Second
-	loadTimeout   = time.Minute
+	// A read that meets the servers' election is never answered, so it is sent again this often while it waits.
+	askAgainEvery = 200 * time.Millisecond
 )
 
 var (
@@ -39,6 +40,7 @@ type store struct {
 	// claimed is the epoch of our last term.
 	claimed    uint64
 	compaction compaction
+	replica    replica
 }
 
 func lastMessage(
@@ -46,11 +48,28 @@ func lastMessage(
 ) (sequence uint64, err error) {
 	ctx, cancel := whileConnected(ctx, nc, readTimeout)
 	defer cancel()
-	sequence, data, err := bus.Last(ctx, nc, stream, subject)
-	if sequence == 0 {
-		return 0, err
+	type answer struct {
+		sequence uint64
+		data     []byte
+		err      error
 	}
-	return sequence, bus.Decode(data, into)
+	for answers := make(chan answer, 1); ; {
+		go func() {
+			sequence, data, err := bus.Last(ctx, nc, stream, subject)
+			select {
+			case answers <- answer{sequence, data, err}:
+			default:
+			}
+		}()
+		select {
+		case <-time.After(askAgainEvery):
+		case first := <-answers:
+			if first.sequence == 0 {
+				return 0, first.err
+			}
+			return first.sequence, bus.Decode(first.data, into)
+		}
+	}
 }
 
 func currentHead(ctx context.Context, nc *nats.Conn) (*pb.Head, uint64, error) {
@@ -109,7 +128,7 @@ func (s *store) commit(ctx context.Context, changes []fleet.Change) error {
 	for i, change := range changes[:last] {
 		var err error
 		if msgs[i] = nats.NewMsg(bus.Key(change.Key)); change.Record == nil {
-			msgs[i].Header.Set("KV-Operation", "DEL")
+			msgs[i].Header.Set(operationHeader, "DEL")
 		} else if msgs[i].Data, err = bus.Encode(change.Record); err != nil {
 			return fmt.Errorf("encoding %s: %w", change.Key, err)
 		}
@@ -128,11 +147,27 @@ func (s *store) publish(ctx context.Context, msgs []*nats.Msg, head *pb.Head) (e
 		return err
 	}
 	// A commit is seen through even during shutdown, so that the leader knows the head and can resign.
-	revision, err := publishBatch(context.WithoutCancel(ctx), s.js, append(msgs, fence))
+	ctx, giveUp := context.WithCancel(context.WithoutCancel(ctx))
+	defer giveUp()
+	if nc := s.js.Conn(); nc.ConnectedClusterName() != "" {
+		defer time.AfterFunc(readTimeout/2, func() { awaitElection(ctx, nc); giveUp() }).Stop()
+	}
+	revision, err := publishBatch(ctx, s.js, append(msgs, fence))
 	if err == nil {
 		s.head, s.revision = head, revision
 	}
 	return err
+}
+
+// awaitElection returns once the stream has gone without answering and answers again, or ctx ends. A commit that was
+// sent to its last leader is then never answered, while one that only waited for a disk has been.
+func awaitElection(ctx context.Context, nc *nats.Conn) {
+	for lost := false; ; {
+		_, _, err := currentHead(ctx, nc)
+		if lost = lost || err != nil; !bus.Pause(ctx, askAgainEvery) || lost && err == nil {
+			return
+		}
+	}
 }
 
 // whileConnected returns a context that also ends with the present connection.
@@ -164,40 +199,19 @@ func publishBatch(ctx context.Context, js jetstream.JetStream, msgs []*nats.Msg)
 	return ack.Sequence, nil
 }
 
+
 // load reads the document through the revision of our own claim.
-func (s *store) load(ctx context.Context) (*fleet.Document, error) {
-	ctx, cancel := whileConnected(ctx, s.js.Conn(), loadTimeout)
-	defer cancel()
-	// The bus may give the watcher to a server that has just died, and then nobody answers.
-	unanswered := time.AfterFunc(2*readTimeout, cancel)
-	defer unanswered.Stop()
-	bucket, err := s.js.KeyValue(ctx, bus.FleetBucket)
+func (s *store) load(ctx context.Context) (doc *fleet.Document, err error) {
+	if doc, s.compaction, err = s.replica.take(ctx, s.js, s.head, s.revision); err != nil {
+		return nil, err
+	}
+	// Had a successor written meanwhile, the values that it replaced might be missing.
+	_, revision, err := currentHead(ctx, s.js.Conn())
 	if err != nil {
 		return nil, err
 	}
-	watcher, err := bucket.WatchAll(ctx)
-	if unanswered.Stop(); err != nil {
-		return nil, err
+	if revision != s.revision {
+		return nil, errDeposed
 	}
-	defer func() { _ = watcher.Stop() }() // The server drops an abandoned watcher by itself.
-	doc := fleet.New(s.head)
-	s.compaction = compaction{}
-	for entry := range watcher.Updates() {
-		switch {
-		case entry == nil || entry.Revision() < s.head.GetFloor():
-		case entry.Revision() == s.revision:
-			return doc, nil
-		case entry.Revision() > s.revision && entry.Key() == fleet.HeadKey:
-			return nil, errDeposed
-		case entry.Operation() != jetstream.KeyValuePut:
-			s.compaction.note(entry.Key(), nil, true)
-		default:
-			s.compaction.note(entry.Key(), entry.Value(), false)
-			if err := doc.Load(entry.Key(),
-				func(record proto.Message) error { return bus.Decode(entry.Value(), record) }); err != nil {
-				return nil, err
-			}
-		}
-	}
-	return nil, errors.Join(errors.New("the document did not load in full"), ctx.Err())
+	return doc, nil
 }

@@ -63,13 +63,17 @@ type Document struct {
 	settings Settings
 	index    indexes
 	journal  journal
-	loaders  map[string]func(decoder) error
+	loaders  map[string]loader
 }
 
 // New returns an empty document.
 func New(head *pb.Head) *Document {
 	d := &Document{Head: head, PerMember: MaxPerMember, stored: &pb.Settings{}, settings: DefaultSettings()}
-	d.journal, d.loaders, d.Find = journal{}, map[string]func(decoder) error{}, Finder{d}
+	d.journal, d.loaders, d.Find = journal{}, map[string]loader{}, Finder{d}
+	d.loaders[settingsKey] = loader{d.stored, func(record proto.Message) {
+		d.stored = record.(*pb.Settings)
+		d.settings = DefaultSettings().withStored(d.stored.GetValues())
+	}}
 	d.Ledger = Ledger{d, map[string]Bookings{}, map[string]map[string]int{}, func(string) {}}
 	d.Holdings = Holdings{holdings: map[string]Holding{}, tasks: map[string]map[string]*TaskWeight{}}
 	d.Tasks = Tasks{active: Set{}, admitted: Set{}, keys: map[string]string{}, dependents: multimap{}, runners: multimap{}}
@@ -105,19 +109,39 @@ func New(head *pb.Head) *Document {
 	return d
 }
 
-// Load adds one stored key, without counting it as a change. decode fills in the record.
-// Keys of unknown kinds are left alone, since a later release may have written them.
-func (d *Document) Load(key string, decode decoder) error {
-	var err error
-	if kind, _, _ := strings.Cut(key, "."); d.loaders[kind] != nil {
-		err = d.loaders[kind](decode)
-	} else if kind == settingsKey {
-		err = decode(d.stored)
-		d.settings = DefaultSettings().withStored(d.stored.GetValues())
+// loader takes in the stored records of one kind, which have the type of like.
+type loader struct {
+	like proto.Message
+	add  func(proto.Message)
+}
+
+func (d *Document) loaderOf(key string) loader {
+	kind, _, _ := strings.Cut(key, ".")
+	return d.loaders[kind]
+}
+
+// Blank returns an empty record of the type that a key holds.
+// It is nil for a key of an unknown kind, which a later release may have written.
+func (d *Document) Blank(key string) proto.Message {
+	if like := d.loaderOf(key).like; like != nil {
+		return like.ProtoReflect().New().Interface()
 	}
-	if err != nil {
+	return nil
+}
+
+// Add takes in a stored record that came from Blank, without counting it as a change.
+func (d *Document) Add(key string, record proto.Message) { d.loaderOf(key).add(record) }
+
+// Load adds one stored key, unless its kind is unknown. decode fills in the record.
+func (d *Document) Load(key string, decode func(proto.Message) error) error {
+	record := d.Blank(key)
+	if record == nil {
+		return nil
+	}
+	if err := decode(record); err != nil {
 		return fmt.Errorf("key %s of the fleet document: %w", key, err)
 	}
+	d.Add(key, record)
 	return nil
 }
 
@@ -152,8 +176,6 @@ type Change struct {
 	Key    string
 	Record proto.Message
 }
-
-type decoder = func(proto.Message) error
 
 type journal map[string]proto.Message
 

@@ -20,15 +20,8 @@ type Table[R proto.Message] struct {
 
 func (t *Table[R]) init(d *Document, kind string, id func(R) string, changed func(before, after R)) {
 	*t = Table[R]{kind: kind, rows: map[string]R{}, id: id, changed: changed, journal: d.journal}
-	d.loaders[kind] = func(decode decoder) error {
-		var none R
-		record := none.ProtoReflect().New().Interface().(R)
-		err := decode(record)
-		if err == nil {
-			t.set(id(record), record)
-		}
-		return err
-	}
+	var none R
+	d.loaders[kind] = loader{none, func(record proto.Message) { t.set(id(record.(R)), record.(R)) }}
 }
 
 // Get returns a record, or nil.
