@@ -2,6 +2,7 @@ package crowd
 
 import (
 	"context"
+	"errors"
 	"math/rand/v2"
 	"slices"
 	"sync"
@@ -36,17 +37,18 @@ type member struct {
 	facts     *pb.Facts
 	news      wake.Signal
 	renewedAt atomic.Int64
-	repeater  reconcile.Repeater
+	filter    reconcile.SampleFilter
 	lease     reconcile.Lease
 
-	mu      sync.Mutex
-	specs   fleet.Set
-	applied *pb.Mark
-	guests  []*guest
+	mu       sync.Mutex
+	repeater reconcile.Repeater
+	specs    fleet.Set
+	applied  *pb.Mark
+	guests   []*guest
 	// The crowd shares the machine with what it measures, so it works out nothing twice.
-	// These are nil once something has changed.
-	quiet *pb.Beat
-	load  *nats.Msg
+	// repeating is unset, and load is nil, once something has changed.
+	repeating bool
+	load      *pb.Sample
 }
 
 func newMember(c *Crowd, name string, nc *nats.Conn) *member {
@@ -63,7 +65,18 @@ func (m *member) listen() error {
 			m.apply(assignment)
 		}
 	})
-	return err
+	_, errQuiet := bus.HearQuietly(m.nc, m.name, func(reply *pb.BeatReply, err error) {
+		m.mu.Lock()
+		if m.repeater.Prompted(err) {
+			m.repeating = false
+			m.news.Raise()
+		}
+		m.mu.Unlock()
+		if reply.GetAssignment() != nil {
+			m.apply(reply.GetAssignment())
+		}
+	})
+	return errors.Join(err, errQuiet)
 }
 
 func (m *member) live(ctx context.Context) {
@@ -81,10 +94,12 @@ func (m *member) live(ctx context.Context) {
 		}
 		select {
 		case <-ticks.C:
-			if samples++; samples%timedEvery == 0 {
-				_ = m.nc.FlushTimeout(200 * time.Millisecond) // An agent times this.
+			for _, sample := range m.filter.Pass(m.sample()) {
+				if samples++; samples%timedEvery == 0 {
+					_ = m.nc.FlushTimeout(200 * time.Millisecond) // An agent times this.
+				}
+				_ = bus.PublishCompact(m.nc, bus.Sample(m.name), sample) // Another follows.
 			}
-			_ = m.nc.PublishMsg(m.sample()) // Another follows.
 		case <-m.news:
 		case <-again:
 		case <-ctx.Done():
@@ -102,7 +117,7 @@ func (m *member) apply(assignment *pb.Assignment) {
 	for _, g := range m.guests {
 		before[g.order.GetDirectory().GetName()] = g
 	}
-	m.applied, m.guests, m.quiet, m.load = assignment.GetMark(), nil, nil, nil
+	m.applied, m.guests, m.repeating, m.load = assignment.GetMark(), nil, false, nil
 	for _, order := range assignment.GetOrders() {
 		g := before[order.GetDirectory().GetName()]
 		if g != nil && g.order.GetAttempt() == order.GetAttempt() && order.GetGoal() == pb.Goal_GOAL_RUN {
@@ -130,9 +145,8 @@ func (m *member) compose(number uint64) (beat *pb.Beat, applied *pb.Mark, specs 
 	defer m.mu.Unlock()
 	now := time.Now()
 	due := func(g *guest) bool { return g.order.GetSubtask() && !g.ended && now.After(g.endsAt) }
-	if m.quiet != nil && !slices.ContainsFunc(m.guests, due) {
-		m.quiet.Number = number
-		return m.quiet, m.applied, nil
+	if m.repeating && !slices.ContainsFunc(m.guests, due) {
+		return m.repeater.Repeat(number), m.applied, nil
 	}
 	beat = &pb.Beat{
 		Run: "crowd", Number: number, Applied: m.applied, Facts: m.facts, Lease: durationpb.New(m.lease.Length),
@@ -158,36 +172,41 @@ func (m *member) compose(number uint64) (beat *pb.Beat, applied *pb.Mark, specs 
 			specs = append(specs, g.order.GetSpec())
 		}
 	}
-	if beat, m.quiet = m.repeater.Shorten(beat), nil; beat.GetRepeats() != 0 {
-		m.quiet = beat
-	}
+	beat = m.repeater.Shorten(beat)
+	m.repeating = beat.GetRepeats() != 0
 	return beat, m.applied, specs
 }
 
-// beat reports whether a leader answered.
+// beat reports whether the next can wait until it is due.
 func (m *member) beat(ctx context.Context, number uint64) bool {
 	sent, applied, specs := m.compose(number)
 	if len(specs) > 0 {
 		// An agent's beats do not wait for this either.
 		m.living.Go(func() { m.fetch(ctx, specs) })
 	}
+	if sent.GetQuiet() && bus.BeatQuietly(m.nc, m.name, sent) == nil {
+		return true
+	}
 	asking, cancel := context.WithTimeout(ctx, reconcile.AnswerWithin)
 	defer cancel()
-	sentAt, reply := time.Since(epoch), &pb.BeatReply{}
-	err := bus.Request(asking, m.nc, bus.Beat(m.name), sent, reply)
-	if m.repeater.Answered(sent, err) {
-		m.mu.Lock()
-		m.quiet = nil
-		m.mu.Unlock()
+	m.mu.Lock()
+	sentAt, crowded := time.Since(epoch), m.repeater.Crowded()
+	m.mu.Unlock()
+	reply, err := bus.AskBeat(asking, m.nc, m.name, sent, crowded)
+	m.mu.Lock()
+	if m.repeater.Hear(reply, err); m.repeater.Answered(sent, err) {
+		m.repeating = false
 		m.news.Raise()
 	}
+	canWait := m.repeater.CanWait(sent)
+	m.mu.Unlock()
 	if reply.GetAssignment() != nil {
 		m.apply(reply.GetAssignment())
 	}
 	if err == nil && m.lease.Renew(reply, applied, sentAt) {
 		m.renewedAt.Store(int64(sentAt))
 	}
-	return err == nil || fleet.CodeOf(err) != 0
+	return err == nil || fleet.CodeOf(err) != 0 || canWait
 }
 
 func (m *member) fetch(ctx context.Context, specs []string) {
@@ -200,11 +219,11 @@ func (m *member) fetch(ctx context.Context, specs []string) {
 	}
 }
 
-func (m *member) sample() *nats.Msg {
+func (m *member) sample() (load *pb.Sample, quiet bool) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if m.load != nil {
-		return m.load
+		return m.load, m.repeater.Quiet()
 	}
 	s := &pb.Sample{
 		CpuOwner: rand.Float64() / 50, CpuSublet: rand.Float64() / 1000, CpuPressure: new(rand.Float64() / 100),
@@ -222,7 +241,6 @@ func (m *member) sample() *nats.Msg {
 			s.GetCpuGuests()+use.GetCores()/float64(m.Cores), s.GetMemoryGuestsBytes()+use.GetMemoryBytes()
 		s.Guests = append(s.Guests, use)
 	}
-	// Nothing in it can fail to encode.
-	m.load, _ = bus.Compact(bus.Sample(m.name), s)
-	return m.load
+	m.load = s
+	return s, m.repeater.Quiet()
 }

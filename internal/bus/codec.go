@@ -35,7 +35,8 @@ const (
 	binaryFrom = 256
 )
 
-// Compact makes a sample or an assignment: in JSON if it is small, and otherwise in binary, with a header that says so.
+// Compact makes a message between a member and the leader: in JSON if it is small, and otherwise in binary, with a
+// header that says so.
 func Compact(subject string, m proto.Message) (msg *nats.Msg, err error) {
 	if msg = nats.NewMsg(subject); proto.Size(m) < binaryFrom {
 		msg.Data, err = Encode(m)

@@ -30,14 +30,18 @@ func Request(ctx context.Context, nc *nats.Conn, subject string, req, reply prot
 	if err != nil {
 		return err
 	}
-	msg, err := nc.RequestWithContext(ctx, subject, data)
+	return exchange(ctx, nc, &nats.Msg{Subject: subject, Data: data}, reply)
+}
+
+func exchange(ctx context.Context, nc *nats.Conn, req *nats.Msg, reply proto.Message) error {
+	msg, err := nc.RequestMsgWithContext(ctx, req)
 	if noteOutcome(nc, err); err != nil {
 		return err
 	}
 	if err := ProblemIn(msg); err != nil {
 		return err
 	}
-	return Decode(msg.Data, reply)
+	return DecodeCompact(msg.Header, msg.Data, reply)
 }
 
 // Call asks until someone answers or ctx ends, which carries it across a takeover or a restart of the bus.

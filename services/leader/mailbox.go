@@ -113,8 +113,12 @@ func (t *term) fromMember(l letter, message proto.Message, in control.Input) {
 		return
 	}
 	if bus.DecodeCompact(l.Header, l.Data, message) != nil || !t.offer(pending{in, func(reply control.Reply) {
-		if t.quota.Give(member); reply != (control.Reply{}) {
-			_ = bus.Answer(t.nc, replyTo, reply.Message, reply.Err) // The member beats again.
+		// If an answer is lost, the member beats again.
+		t.quota.Give(member)
+		if answer, _ := reply.Message.(*pb.BeatReply); answer.GetCrowded() {
+			_ = bus.PublishCompact(t.nc, replyTo, answer)
+		} else if reply != (control.Reply{}) {
+			_ = bus.Answer(t.nc, replyTo, reply.Message, reply.Err)
 		}
 	}}) {
 		t.quota.Give(member)

@@ -199,7 +199,6 @@ func publishBatch(ctx context.Context, js jetstream.JetStream, msgs []*nats.Msg)
 	return ack.Sequence, nil
 }
 
-
 // load reads the document through the revision of our own claim.
 func (s *store) load(ctx context.Context) (doc *fleet.Document, err error) {
 	if doc, s.compaction, err = s.replica.take(ctx, s.js, s.head, s.revision); err != nil {

@@ -222,6 +222,10 @@ func (a *agent) serve(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	prompts, err := bus.HearQuietly(a.control, a.name, a.prompted)
+	if err != nil {
+		return err
+	}
 	// The shipper still needs this after ctx has ended.
 	if _, err := a.control.Subscribe(bus.StoredLogs(a.name), a.logs.NoteStored); err != nil {
 		return err
@@ -235,7 +239,7 @@ func (a *agent) serve(ctx context.Context) error {
 	for _, loop := range []func(context.Context){a.member.Run, a.keepBeating, a.disk.Run} {
 		group.Go(func() error { loop(ctx); return nil })
 	}
-	err = errors.Join(group.Wait(), sub.Unsubscribe())
+	err = errors.Join(group.Wait(), sub.Unsubscribe(), prompts.Unsubscribe())
 	a.running.Wait()
 	return err
 }

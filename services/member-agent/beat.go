@@ -153,20 +153,25 @@ func (a *agent) currentFacts(known *pb.Facts) *pb.Facts {
 
 // send says how soon to beat again, if no leader has answered.
 func (a *agent) send(ctx context.Context, beat *pb.Beat, composedAt time.Duration) (wait time.Duration, again bool) {
+	b := &a.beats
+	b.mu.Lock()
+	sent, crowded := b.repeater.Shorten(beat), b.repeater.Crowded()
+	b.mu.Unlock()
+	// Without a connection it goes on to fail as any beat does.
+	if sent.GetQuiet() && bus.BeatQuietly(a.control, a.name, sent) == nil {
+		return 0, false
+	}
 	asking, cancel := context.WithTimeout(ctx, reconcile.AnswerWithin)
 	defer cancel()
-	b, reply := &a.beats, &pb.BeatReply{}
-	b.mu.Lock()
-	sent := b.repeater.Shorten(beat)
-	b.mu.Unlock()
-	err := bus.Request(asking, a.control, bus.Beat(a.name), sent, reply)
+	reply, err := bus.AskBeat(asking, a.control, a.name, sent, crowded)
 	code := fleet.CodeOf(err)
 	b.mu.Lock()
+	b.repeater.Hear(reply, err)
 	// Two beats can change places on their way, and a leader that has read neither keeps only the one that came last.
 	if b.repeater.Answered(sent, err) || code == fleet.Conflict && sent.GetNumber() == b.count.Load() {
 		b.atOnce.Raise()
 	}
-	wait, again = b.retries.After(err == nil || code != 0)
+	wait, again = b.retries.After(err == nil || code != 0 || b.repeater.CanWait(sent))
 	b.mu.Unlock()
 	switch code {
 	case fleet.Invalid:
@@ -184,4 +189,22 @@ func (a *agent) send(ctx context.Context, beat *pb.Beat, composedAt time.Duratio
 		}
 	}
 	return wait, again
+}
+
+// prompted takes the answer to a quiet beat. It renews no lease, since it does not say which beat it answers.
+func (a *agent) prompted(reply *pb.BeatReply, err error) {
+	a.beats.mu.Lock()
+	again := a.beats.repeater.Prompted(err)
+	a.beats.mu.Unlock()
+	if again {
+		a.Tell(reconcile.AtOnce)
+	} else if reply.GetAssignment() != nil {
+		a.member.Push(reply.GetAssignment())
+	}
+}
+
+func (b *beats) quiet() bool {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.repeater.Quiet()
 }

@@ -43,6 +43,7 @@ func (a *agent) keepSampling(ctx context.Context) error {
 	}
 	tag := supervisor.Tag(a.supervisor.Dir)
 	var trips []time.Duration
+	var filter reconcile.SampleFilter
 	taken := 0
 	for next := time.Now().Add(firstSampleOver); bus.Pause(ctx, time.Until(next)); {
 		if next = next.Add(fleet.BeatEvery); time.Until(next) < fleet.BeatEvery/2 {
@@ -57,6 +58,15 @@ func (a *agent) keepSampling(ctx context.Context) error {
 			continue
 		}
 		a.enforcer.Throttle(s, len(a.CPUs), uses)
+		a.uses.Store(&uses)
+		standing := a.owner.Standing()
+		s.ReclaimedIn, s.GpusReclaimedIn = timeUntil(standing.BookedFrom), timeUntil(standing.CardsBookedFrom)
+		s.Guests, s.Gpus = a.guestUses(uses), a.enforcer.Loads(tag)
+		s.Cores, s.Handbacks = uint32(len(a.CPUs)), a.enforcer.Handbacks()
+		send := filter.Pass(s, a.beats.quiet())
+		if len(send) == 0 {
+			continue
+		}
 		missing := roundTrips/2 - len(trips)
 		if taken++; taken%timedEvery == 0 {
 			missing = max(missing, 1)
@@ -66,16 +76,13 @@ func (a *agent) keepSampling(ctx context.Context) error {
 				trips = append(trips[max(0, len(trips)-roundTrips+1):], time.Since(began))
 			}
 		}
-		if len(trips) > 0 {
-			s.Rtt = durationpb.New(slices.Min(trips))
-		}
-		a.uses.Store(&uses)
-		standing := a.owner.Standing()
-		s.ReclaimedIn, s.GpusReclaimedIn = timeUntil(standing.BookedFrom), timeUntil(standing.CardsBookedFrom)
-		s.Guests, s.Gpus = a.guestUses(uses), a.enforcer.Loads(tag)
-		s.Cores, s.Handbacks = uint32(len(a.CPUs)), a.enforcer.Handbacks()
-		if bus.PublishCompact(a.control, bus.Sample(a.name), s) == nil {
-			a.Ready()
+		for _, s := range send {
+			if len(trips) > 0 {
+				s.Rtt = durationpb.New(slices.Min(trips))
+			}
+			if bus.PublishCompact(a.control, bus.Sample(a.name), s) == nil {
+				a.Ready()
+			}
 		}
 	}
 	return nil

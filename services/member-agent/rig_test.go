@@ -80,7 +80,7 @@ func (r *rig) nextBeat() (beat *pb.Beat, answer func(*pb.Assignment)) {
 	msg, err := r.beats.NextMsg(patience)
 	r.Must(err)
 	beat = &pb.Beat{}
-	r.Must(bus.Decode(msg.Data, beat))
+	r.Must(bus.DecodeCompact(msg.Header, msg.Data, beat))
 	return beat, func(a *pb.Assignment) {
 		r.Must(bus.Answer(r.leader, msg.Reply, &pb.BeatReply{Mark: a.GetMark(), Assignment: a}, nil))
 	}

@@ -41,6 +41,8 @@ type sent struct {
 	assignment *pb.Assignment
 	// orders are those that follow from a placement's record alone, which is never changed in place.
 	orders map[*pb.Placement]*pb.Order
+	// leased is set if an order is for an exclusive guest.
+	leased bool
 }
 
 // Of returns a member's latest assignment, or nil.
@@ -76,6 +78,9 @@ func (s *Assigner) Assign(swamped bool) []Delivery {
 		}
 		head := s.Doc.Head
 		next.Mark = &pb.Mark{Incarnation: head.GetIncarnation(), Epoch: head.GetEpoch(), Version: head.GetVersion()}
+		c.leased = slices.ContainsFunc(next.GetOrders(), func(order *pb.Order) bool {
+			return s.Doc.Specs.Get(order.GetSpec()).GetExclusive()
+		})
 		if c.assignment = next; s.Doc.IsMember(member) {
 			deliveries = append(deliveries, Delivery{member, next})
 		}
@@ -221,7 +226,8 @@ func (s *Assigner) rendezvous(p *pb.Placement) *pb.Rendezvous {
 	}
 }
 
-// FinishBeatReply adds the member's assignment, if it lacks that.
+// FinishBeatReply adds the member's assignment, if it lacks that. Otherwise it may be quiet, unless a guest of its
+// hangs on the lease that each answer renews.
 func (s *Assigner) FinishBeatReply(reply *pb.BeatReply, member string, committed bool) {
 	if !s.Doc.IsMember(member) {
 		return
@@ -231,7 +237,11 @@ func (s *Assigner) FinishBeatReply(reply *pb.BeatReply, member string, committed
 	// One that this very commit has changed is on its way already. If that is lost, the next beat gets it.
 	applied, mark := s.members.LastBeat(member).GetApplied(), reply.GetMark()
 	underWay := committed && mark.GetVersion() == s.Doc.Head.GetVersion() && mark.GetEpoch() == applied.GetEpoch()
-	if !underWay && !proto.Equal(applied, mark) {
+	switch {
+	case underWay:
+	case !proto.Equal(applied, mark):
 		reply.Assignment = assignment
+	default:
+		reply.Quiet = assignment != nil && !s.sent[member].leased && s.members.MayBeQuiet(member)
 	}
 }

@@ -56,7 +56,11 @@ func Step(s *State, inputs []Input, now commit.Clock) Output {
 	}
 	for i, reply := range out.Replies {
 		if answer, ok := reply.Message.(*pb.BeatReply); ok {
-			s.assigner.FinishBeatReply(answer, inputs[i].(Beat).Member, len(out.Changes) > 0)
+			beat := inputs[i].(Beat)
+			s.assigner.FinishBeatReply(answer, beat.Member, len(out.Changes) > 0)
+			if beat.Beat.GetQuiet() && answer.GetQuiet() {
+				out.Replies[i] = Reply{}
+			}
 		}
 	}
 	return out

@@ -47,6 +47,10 @@ var (
 // BeatEvery is how often an agent beats and samples.
 const BeatEvery = time.Second
 
+// A quiet member goes at most QuietBeats in a row without an answer, or without sending its sample. It sends every
+// sample in which its owner's share of the cores, or of their pressure, is over CalmOwner.
+const QuietBeats, CalmOwner = 4, 0.05
+
 // Lease is how long an exclusive guest may run after its member last heard from a leader.
 // At half of lost_after, the lease and the default grace are over before replacement is due anyway.
 func (s Settings) Lease() time.Duration { return max(s.LostAfter/2, 3*BeatEvery) }

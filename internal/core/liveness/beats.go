@@ -154,7 +154,7 @@ func (s *Tracker) TakeBeat(in Beat) (*pb.BeatReply, error) {
 		member.GetRemoved() || member.GetLease().AsDuration() != longest {
 		s.recordMember(member, in.Beat, longest)
 	}
-	return &pb.BeatReply{Lease: durationpb.New(lease)}, nil
+	return &pb.BeatReply{Lease: durationpb.New(lease), Crowded: s.crowded()}, nil
 }
 
 func (s *Tracker) recordMember(member *pb.Member, beat *pb.Beat, lease time.Duration) {

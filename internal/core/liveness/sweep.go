@@ -69,7 +69,7 @@ func (s *Tracker) Sweep() {
 			})
 			s.Emit(&pb.Event{Kind: "member.down", Member: name}, "%s is down: silent for %s",
 				name, units.Seconds(s.Silence(name)))
-		case s.Now.Elapsed-max(s.gracedAt, s.view.Loads[name].Time()) >= loadLasts:
+		case s.Now.Elapsed-max(s.gracedAt, s.view.Loads[name].Time()) >= s.believedFor():
 			s.setBusy(member, false, "it reports no load")
 		default:
 			continue

@@ -644,8 +644,10 @@ type Beat struct {
 	// The incarnation that it last obeyed, even before its agent restarted.
 	Incarnation string `protobuf:"bytes,30,opt,name=incarnation,proto3" json:"incarnation,omitempty"`
 	// Present while the leader is of another, or has it spare something.
-	Holdings      *Holdings    `protobuf:"bytes,31,opt,name=holdings,proto3" json:"holdings,omitempty"`
-	Layers        []*HeldLayer `protobuf:"bytes,60,rep,name=layers,proto3" json:"layers,omitempty"`
+	Holdings *Holdings    `protobuf:"bytes,31,opt,name=holdings,proto3" json:"holdings,omitempty"`
+	Layers   []*HeldLayer `protobuf:"bytes,60,rep,name=layers,proto3" json:"layers,omitempty"`
+	// It repeats an earlier one, renews no lease, and is answered only if the leader has something to say.
+	Quiet         bool `protobuf:"varint,200,opt,name=quiet,proto3" json:"quiet,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -748,6 +750,13 @@ func (x *Beat) GetLayers() []*HeldLayer {
 		return x.Layers
 	}
 	return nil
+}
+
+func (x *Beat) GetQuiet() bool {
+	if x != nil {
+		return x.Quiet
+	}
+	return false
 }
 
 type Holdings struct {
@@ -893,7 +902,11 @@ type BeatReply struct {
 	// Counts from when the beat was sent.
 	Lease *durationpb.Duration `protobuf:"bytes,2,opt,name=lease,proto3" json:"lease,omitempty"`
 	// Present when the beat showed an older one.
-	Assignment    *Assignment `protobuf:"bytes,3,opt,name=assignment,proto3" json:"assignment,omitempty"`
+	Assignment *Assignment `protobuf:"bytes,3,opt,name=assignment,proto3" json:"assignment,omitempty"`
+	// The member's next few beats may be quiet, and it may leave out the samples that are like its last.
+	Quiet bool `protobuf:"varint,200,opt,name=quiet,proto3" json:"quiet,omitempty"`
+	// The fleet is large, so long beats and their answers go in binary.
+	Crowded       bool `protobuf:"varint,201,opt,name=crowded,proto3" json:"crowded,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -947,6 +960,20 @@ func (x *BeatReply) GetAssignment() *Assignment {
 		return x.Assignment
 	}
 	return nil
+}
+
+func (x *BeatReply) GetQuiet() bool {
+	if x != nil {
+		return x.Quiet
+	}
+	return false
+}
+
+func (x *BeatReply) GetCrowded() bool {
+	if x != nil {
+		return x.Crowded
+	}
+	return false
 }
 
 // Report is what is true of one directory, in answer to an order.
@@ -1491,8 +1518,10 @@ type Sample struct {
 	// How soon a booked reclaim takes all of the member, and how soon one takes only some of its GPUs.
 	ReclaimedIn     *durationpb.Duration `protobuf:"bytes,160,opt,name=reclaimed_in,json=reclaimedIn,proto3" json:"reclaimed_in,omitempty"`
 	GpusReclaimedIn *durationpb.Duration `protobuf:"bytes,161,opt,name=gpus_reclaimed_in,json=gpusReclaimedIn,proto3" json:"gpus_reclaimed_in,omitempty"`
-	unknownFields   protoimpl.UnknownFields
-	sizeCache       protoimpl.SizeCache
+	// How many samples just before this one were left out, as they were much the same.
+	Omitted       uint32 `protobuf:"varint,200,opt,name=omitted,proto3" json:"omitted,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Sample) Reset() {
@@ -1656,6 +1685,13 @@ func (x *Sample) GetGpusReclaimedIn() *durationpb.Duration {
 		return x.GpusReclaimedIn
 	}
 	return nil
+}
+
+func (x *Sample) GetOmitted() uint32 {
+	if x != nil {
+		return x.Omitted
+	}
+	return 0
 }
 
 // GpuLoad is a card's load. Shares are fractions of its time, as means over a few seconds.
@@ -2235,7 +2271,7 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"checkpoint\x18\x04 \x01(\tR\n" +
 	"checkpoint\x12,\n" +
 	"\x0fcheckpoint_from\x18Z \x01(\tH\x00R\x0echeckpointFrom\x88\x01\x01B\x12\n" +
-	"\x10_checkpoint_from\"\xfc\x02\n" +
+	"\x10_checkpoint_from\"\x93\x03\n" +
 	"\x04Beat\x12\x10\n" +
 	"\x03run\x18\x01 \x01(\tR\x03run\x12\x16\n" +
 	"\x06number\x18\x02 \x01(\x04R\x06number\x12)\n" +
@@ -2246,7 +2282,8 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"\arepeats\x18\a \x01(\x04R\arepeats\x12 \n" +
 	"\vincarnation\x18\x1e \x01(\tR\vincarnation\x12/\n" +
 	"\bholdings\x18\x1f \x01(\v2\x13.sublet.v1.HoldingsR\bholdings\x12,\n" +
-	"\x06layers\x18< \x03(\v2\x14.sublet.v1.HeldLayerR\x06layers\"@\n" +
+	"\x06layers\x18< \x03(\v2\x14.sublet.v1.HeldLayerR\x06layers\x12\x15\n" +
+	"\x05quiet\x18\xc8\x01 \x01(\bR\x05quiet\"@\n" +
 	"\bHoldings\x124\n" +
 	"\vdirectories\x18\x01 \x03(\v2\x12.sublet.v1.HoldingR\vdirectories\"\xb5\x01\n" +
 	"\aHolding\x12\x1c\n" +
@@ -2256,13 +2293,15 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"\x04spec\x18\x04 \x01(\tR\x04spec\x12\x18\n" +
 	"\aattempt\x18\x05 \x01(\rR\aattempt\x12\x12\n" +
 	"\x04gpus\x18\x06 \x03(\tR\x04gpus\x12\x14\n" +
-	"\x05alive\x18\a \x01(\bR\x05alive\"\x98\x01\n" +
+	"\x05alive\x18\a \x01(\bR\x05alive\"\xca\x01\n" +
 	"\tBeatReply\x12#\n" +
 	"\x04mark\x18\x01 \x01(\v2\x0f.sublet.v1.MarkR\x04mark\x12/\n" +
 	"\x05lease\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x05lease\x125\n" +
 	"\n" +
 	"assignment\x18\x03 \x01(\v2\x15.sublet.v1.AssignmentR\n" +
-	"assignment\"\xfe\b\n" +
+	"assignment\x12\x15\n" +
+	"\x05quiet\x18\xc8\x01 \x01(\bR\x05quiet\x12\x19\n" +
+	"\acrowded\x18\xc9\x01 \x01(\bR\acrowded\"\xfe\b\n" +
 	"\x06Report\x12\x1c\n" +
 	"\tdirectory\x18\x01 \x01(\tR\tdirectory\x12\x18\n" +
 	"\aattempt\x18\x02 \x01(\rR\aattempt\x12#\n" +
@@ -2317,7 +2356,7 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	" \x01(\bR\x06spared\x12\x18\n" +
 	"\achanges\x18< \x01(\tR\achanges\x12\x16\n" +
 	"\x06resume\x18= \x01(\tR\x06resume\x12,\n" +
-	"\ametrics\x18x \x01(\v2\x12.sublet.v1.MetricsR\ametrics\"\xfa\x06\n" +
+	"\ametrics\x18x \x01(\v2\x12.sublet.v1.MetricsR\ametrics\"\x95\a\n" +
 	"\x06Sample\x12\x1b\n" +
 	"\tcpu_owner\x18\x01 \x01(\x01R\bcpuOwner\x12\x1d\n" +
 	"\n" +
@@ -2342,7 +2381,8 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"\vsame_guests\x18\x11 \x01(\bR\n" +
 	"sameGuests\x12=\n" +
 	"\freclaimed_in\x18\xa0\x01 \x01(\v2\x19.google.protobuf.DurationR\vreclaimedIn\x12F\n" +
-	"\x11gpus_reclaimed_in\x18\xa1\x01 \x01(\v2\x19.google.protobuf.DurationR\x0fgpusReclaimedInB\x0f\n" +
+	"\x11gpus_reclaimed_in\x18\xa1\x01 \x01(\v2\x19.google.protobuf.DurationR\x0fgpusReclaimedIn\x12\x19\n" +
+	"\aomitted\x18\xc8\x01 \x01(\rR\aomittedB\x0f\n" +
 	"\r_cpu_pressureB\x12\n" +
 	"\x10_memory_pressureB\x0e\n" +
 	"\f_io_pressureB\x11\n" +

@@ -16,7 +16,8 @@ import (
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
-// longestGap is the most time that one sample stands for. After a longer silence nothing is known of the time between.
+// longestGap is the most time that one sample stands for, besides those that were left out before it. After a longer
+// silence nothing is known of the time between.
 const longestGap = 3 * fleet.BeatEvery
 
 // counted are the kinds of event that are worth decoding.
@@ -42,7 +43,8 @@ func handbackKey(stopped bool) string {
 // That is the time since the member's last, so sending more of them gains nothing.
 func (s *state) count(member string, at time.Time, sample *pb.Sample) time.Duration {
 	over, last := fleet.BeatEvery, s.heardAt[member]
-	if gap := at.Sub(last); gap.Abs() <= longestGap {
+	omitted := time.Duration(min(sample.GetOmitted(), fleet.QuietBeats)) * fleet.BeatEvery
+	if gap := at.Sub(last); gap.Abs() <= longestGap+omitted {
 		over = max(gap, 0)
 	}
 	if !last.IsZero() || len(s.heardAt) < maxMembers {
