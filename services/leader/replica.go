@@ -22,8 +22,11 @@ import (
 )
 
 const (
-	followEvery                   = 250 * time.Millisecond
-	keysPerRead, bytesPerKeysRead = 2000, 2 << 20
+	// For each page the server goes through all of the stream's keys, so a large document is followed less closely.
+	followEvery, followPerKey     = 250 * time.Millisecond, 20 * time.Microsecond
+	keysPerRead, bytesPerKeysRead = 5000, 4 << 20
+	// buildEvery keeps a standby from adding to the load that makes a living leader's announcements late.
+	buildEvery = 20 * time.Second
 	// operationHeader marks the removal of a key, as the bucket's own clients do.
 	operationHeader = "KV-Operation"
 )
@@ -63,14 +66,18 @@ type entry struct {
 // follow keeps the copy current until ctx ends, and builds the document whenever a takeover is likely.
 // Nothing hangs on its success, since a takeover reads whatever is missing.
 func (r *replica) follow(ctx context.Context, js jetstream.JetStream, likely wake.Signal) {
-	for {
+	var builtAt time.Time
+	for pause := followEvery; ; {
 		build := false
 		select {
 		case <-ctx.Done():
 			return
-		case <-time.After(followEvery):
+		case <-time.After(pause):
 		case <-likely:
-			build = true
+			if time.Since(builtAt) < buildEvery {
+				continue
+			}
+			build, builtAt = true, time.Now()
 		}
 		r.mu.Lock()
 		if head, revision, err := currentHead(ctx, js.Conn()); err == nil && head.GetFormat() <= fleet.Format {
@@ -78,6 +85,7 @@ func (r *replica) follow(ctx context.Context, js jetstream.JetStream, likely wak
 				_, _ = r.document() // The takeover reports the damage.
 			}
 		}
+		pause = max(followEvery, time.Duration(len(r.entries))*followPerKey)
 		r.mu.Unlock()
 	}
 }

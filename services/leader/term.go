@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -201,6 +202,9 @@ func (t *term) loop(ctx context.Context, shutdown <-chan struct{}) error {
 		for range min(len(t.inputs), maxInputs-len(queue)) {
 			queue = append(queue, <-t.inputs)
 		}
+		if t.state.Settling() {
+			queue = writesFirst(queue)
+		}
 		if now := t.nc.Stats().Reconnects; now != reconnects ||
 			max(time.Since(steppedAt), t.beats.lag(time.Since(t.began))) > stallAfter {
 			queue, reconnects = append([]pending{{Input: control.Regrace{}}}, queue...), now
@@ -217,6 +221,19 @@ func (t *term) loop(ctx context.Context, shutdown <-chan struct{}) error {
 		more = out.More || len(queue) > 0
 		t.Ready()
 	}
+}
+
+// writesFirst keeps users from waiting behind the full beats with which every member greets a new leader.
+func writesFirst(queue []pending) []pending {
+	var writes []pending
+	rest := slices.DeleteFunc(queue, func(p pending) bool {
+		_, written := p.Input.(control.Write)
+		if written {
+			writes = append(writes, p)
+		}
+		return written
+	})
+	return slices.Insert(rest, 0, writes...)
 }
 
 // readWaiting lets reads in between the steps of a leader that is never idle, for a bounded part of its time.

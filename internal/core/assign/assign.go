@@ -23,11 +23,15 @@ type Assigner struct {
 	sent map[string]*sent
 	// gathering holds the members whose assignments are being kept back, and since when.
 	gathering map[string]time.Duration
+	// unheard holds those whose first assignment after a takeover waits for their first beat, whose answer carries it.
+	unheard fleet.Set
 }
 
 // NewAssigner has told nobody anything.
 func NewAssigner(c *commit.Commit, members *liveness.Tracker) *Assigner {
-	return &Assigner{Commit: c, members: members, sent: map[string]*sent{}, gathering: map[string]time.Duration{}}
+	return &Assigner{
+		Commit: c, members: members, sent: map[string]*sent{}, gathering: map[string]time.Duration{}, unheard: fleet.Set{},
+	}
 }
 
 // Delivery is an assignment to send.
@@ -47,6 +51,10 @@ type sent struct {
 
 // Of returns a member's latest assignment, or nil.
 func (s *Assigner) Of(member string) *pb.Assignment {
+	// It is carrying out the last leader's orders, and keeps the access that they give.
+	if s.unheard.Has(member) {
+		return &pb.Assignment{Orders: s.orders(member, &sent{})}
+	}
 	return cmp.Or(s.sent[member], &sent{}).assignment
 }
 
@@ -55,9 +63,15 @@ func (s *Assigner) Of(member string) *pb.Assignment {
 func (s *Assigner) Assign(swamped bool) []Delivery {
 	var deliveries []Delivery
 	for _, member := range s.dueMembers(swamped) {
+		awaited := s.unheard.Has(member)
+		delete(s.unheard, member)
 		if s.members.Changed(member); s.Doc.Members.Get(member) == nil {
 			delete(s.sent, member)
 			delete(s.gathering, member)
+			continue
+		}
+		if s.sent[member] == nil && s.awaits(member) {
+			s.unheard.Add(member)
 			continue
 		}
 		c := cmp.Or(s.sent[member], &sent{})
@@ -81,7 +95,7 @@ func (s *Assigner) Assign(swamped bool) []Delivery {
 		c.leased = slices.ContainsFunc(next.GetOrders(), func(order *pb.Order) bool {
 			return s.Doc.Specs.Get(order.GetSpec()).GetExclusive()
 		})
-		if c.assignment = next; s.Doc.IsMember(member) {
+		if c.assignment = next; s.Doc.IsMember(member) && !awaited {
 			deliveries = append(deliveries, Delivery{member, next})
 		}
 	}

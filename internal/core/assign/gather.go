@@ -22,12 +22,21 @@ func (s *Assigner) gatheredEnough(since time.Duration) bool {
 	return s.Now.Elapsed-since >= gatherFor+time.Duration(s.Doc.Members.Len())*gatherPerMember
 }
 
+func (s *Assigner) awaits(member string) bool {
+	return s.Settling() && s.members.LastBeat(member) == nil
+}
+
 // dueMembers lists those whose assignment may have changed, and those that have waited enough for one that has.
 func (s *Assigner) dueMembers(swamped bool) []string {
 	members := s.Doc.TouchedMembers()
 	touched := len(members)
 	for member, since := range s.gathering {
 		if !swamped || s.gatheredEnough(since) {
+			members = append(members, member)
+		}
+	}
+	for member := range s.unheard {
+		if !s.awaits(member) {
 			members = append(members, member)
 		}
 	}

@@ -22,11 +22,18 @@ type Commit struct {
 	Published  uint64
 	events     []*pb.Event
 	eventBytes int
+	// While a takeover is settling, looks counts the placements that this step has gone through.
+	settlesAt time.Duration
+	looks     int
 }
 
 // New begins a leader's first commit.
 func New(doc *fleet.Document, now Clock) *Commit {
-	return &Commit{Doc: doc, Now: now, Agenda: Agenda{Due: fleet.Set{}, Unsettled: fleet.Set{}, revisits: fleet.Set{}}}
+	s := &Commit{Doc: doc, Now: now, Agenda: Agenda{Due: fleet.Set{}, Unsettled: fleet.Set{}, revisits: fleet.Set{}}}
+	if doc.Placements.Len() > MaxLooks {
+		s.settlesAt = now.Elapsed + settleWithin
+	}
+	return s
 }
 
 const maxText = 1000
@@ -85,7 +92,7 @@ type Clock struct {
 
 // HasRoom reports whether another decision may start in this commit.
 func (s *Commit) HasRoom() bool {
-	return s.Doc.Pending() < maxPendingKeys && s.eventBytes < maxPendingEventBytes
+	return s.Doc.Pending() < maxPendingKeys && s.eventBytes < maxPendingEventBytes && s.looks < MaxLooks
 }
 
 // Version is the version of the commit being built.

@@ -29,7 +29,7 @@ const maxRounds = 4
 // Step takes inputs, as many as one commit has room for, and decides.
 func Step(s *State, inputs []Input, now commit.Clock) Output {
 	last := s.Now.Elapsed
-	if s.Now = now; slices.Contains(inputs, Input(Regrace{})) {
+	if s.Begin(now); slices.Contains(inputs, Input(Regrace{})) {
 		var beats []time.Duration
 		for _, in := range inputs {
 			if beat, ok := in.(Beat); ok {
@@ -39,9 +39,13 @@ func Step(s *State, inputs []Input, now commit.Clock) Output {
 		s.moves.ForgiveStalls(s.members.Regrace(last, beats))
 	}
 	var out Output
+	reports := 0
 	for _, in := range inputs {
-		if !s.HasRoom() {
+		if !s.HasRoom() || reports >= commit.MaxLooks/2 {
 			break
+		}
+		if beat, ok := in.(Beat); ok && s.Settling() {
+			reports += len(beat.Beat.GetReports())
 		}
 		out.Replies = append(out.Replies, s.take(in))
 	}

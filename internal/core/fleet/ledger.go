@@ -2,6 +2,7 @@ package fleet
 
 import (
 	"cmp"
+	"iter"
 	"slices"
 
 	pb "github.com/sublet/sublet/proto/sublet/v1"
@@ -142,6 +143,17 @@ func (l *Ledger) Guests(member string) (guests []*pb.Placement) {
 		}
 	}
 	return guests
+}
+
+// Placed goes through a member's placements in no order, which spares the sorting that Document.On does.
+func (l *Ledger) Placed(member string) iter.Seq[*pb.Placement] {
+	return func(yield func(*pb.Placement) bool) {
+		for id := range l.doc.index.onMember[member] {
+			if !yield(l.doc.Placements.Get(id)) {
+				return
+			}
+		}
+	}
 }
 
 // Holders returns the members that have a directory made from a shipment.

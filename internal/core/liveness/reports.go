@@ -75,7 +75,7 @@ func (s *Tracker) recordReports(in Beat, c *contact) {
 			r, in.At, earliest(old.StoppedAt, in.At, r.GetSinceStop()), earliest(old.UpAt, in.At, r.GetSinceUp()),
 		}
 	}
-	for _, p := range s.Doc.On(in.Member) {
+	for p := range s.Doc.Ledger.Placed(in.Member) {
 		if name := p.GetDirectory().GetName(); !sameNews(before[name].Report, c.reports[name].Report) {
 			s.Doc.Touch(p)
 		}
@@ -131,7 +131,7 @@ func (s *Tracker) ShownOn(member string) map[pb.PlacementState]uint32 {
 	c := s.contact(member)
 	if c.shown == nil || s.Doc.Head.GetRestored() {
 		c.shown = map[pb.PlacementState]uint32{}
-		for _, p := range s.Doc.On(member) {
+		for p := range s.Doc.Ledger.Placed(member) {
 			c.shown[s.ShownState(p)]++
 		}
 	}

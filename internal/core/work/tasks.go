@@ -67,6 +67,7 @@ func (s *Tasks) Tend(id string) {
 			switch {
 			case passing:
 			case s.HasRoom():
+				s.Look()
 				// A rank's end changes its peers' records.
 				s.subtasks.tend(s.Doc.Tasks.Get(id), s.Doc.Placements.Get(fleet.PlacementID(p)))
 			default:
