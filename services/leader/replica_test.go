@@ -87,7 +87,8 @@ func TestAKeyThatIsLostOnItsWayIsReadAgain(t *testing.T) {
 	leader, standby := elect(t, b, "a"), &store{js: b.Connect(fleet.Leader)}
 	followOnce(t, b, standby)
 	b.Must(change(t, leader, []string{"m1", "m2", "m3"}, nil))
-	page, err := bus.Read(t.Context(), standby.js, bus.Page{Stream: bus.FleetStream, Subject: ">", Messages: 10, MaxBytes: 1 << 20})
+	page, err := bus.Read(t.Context(), standby.js,
+		bus.Page{Stream: bus.FleetStream, Subject: ">", Messages: 10, MaxBytes: 1 << 20})
 	b.Must(err)
 	page = slices.DeleteFunc(page, func(msg *jetstream.RawStreamMsg) bool { return msg.Subject == bus.Key("member.m2") })
 	standby.replica.addPage(page, leader.revision)

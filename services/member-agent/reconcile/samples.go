@@ -1,6 +1,7 @@
 package reconcile
 
 import (
+	"cmp"
 	"math"
 	"slices"
 
@@ -36,10 +37,11 @@ func (f *SampleFilter) Pass(sample *pb.Sample, quiet bool) (send []*pb.Sample) {
 	return append(send, sample)
 }
 
-// alike is false while the owner is at work, since the leader then counts the seconds.
+// alike is false while the owner is at work or has booked a reclaim, since the leader then counts the seconds.
 func alike(a, b *pb.Sample) bool {
 	owner := max(a.GetCpuOwner(), b.GetCpuOwner(), a.GetOwnerPressure(), b.GetOwnerPressure())
-	return owner <= fleet.CalmOwner && len(b.GetHandbacks()) == 0 &&
+	booked := cmp.Or(a.GetReclaimedIn(), b.GetReclaimedIn(), a.GetGpusReclaimedIn(), b.GetGpusReclaimedIn()) != nil
+	return owner <= fleet.CalmOwner && !booked && len(b.GetHandbacks()) == 0 &&
 		near(a.GetCpuGuests(), b.GetCpuGuests(), likeShare) &&
 		near(a.GetMemoryPressure(), b.GetMemoryPressure(), likeShare) &&
 		nearSize(a.GetMemoryOwnerBytes(), b.GetMemoryOwnerBytes()) &&

@@ -5,6 +5,8 @@ import (
 	"strings"
 	"testing"
 
+	"google.golang.org/protobuf/types/known/durationpb"
+
 	"github.com/sublet/sublet/internal/units"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
@@ -39,6 +41,7 @@ func TestOnlySamplesThatSayNothingNewAreLeftOut(t *testing.T) {
 		"the owner's memory":   func(s *pb.Sample) { s.MemoryOwnerBytes = units.GiB },
 		"a guest's wants":      func(s *pb.Sample) { s.Guests[0].WantedCores = new(0.0) },
 		"a guest's end":        func(s *pb.Sample) { s.Guests = nil },
+		"a booked reclaim":     func(s *pb.Sample) { s.ReclaimedIn = durationpb.New(0) },
 		"a handback":           func(s *pb.Sample) { s.Handbacks = []*pb.Handback{{}} },
 	} {
 		if got := filtered(true, 4, func(second int, s *pb.Sample) {
