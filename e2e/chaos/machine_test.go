@@ -23,7 +23,9 @@ import (
 	"github.com/sublet/sublet/services/member-agent/runtime/sandbox"
 )
 
-const diskSize = "size=1g"
+// The store's cap follows from diskSize. It must hold half an hour of the live work's dumps, which is how long it keeps
+// those that are no longer wanted.
+const diskSize = "size=3g"
 
 // machine is a network namespace on the lab's bridge, with a small disk for its home.
 type machine struct {

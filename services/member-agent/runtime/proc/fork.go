@@ -26,7 +26,7 @@ type systemCall [4]uintptr
 
 // Fork starts it from the calling thread, which must be locked. One that cannot be started exits with 127.
 //
-// syscall.ForkExec lets the child share our memory until it is loaded. Before Linux 6.1 the kernel refuses that to a
+// syscall.ForkExec lets the child share our memory until it is loaded. Before Linux 6.2 the kernel refuses that to a
 // thread which has made a time namespace, as a restore must.
 func (c Child) Fork() (pid int, err error) {
 	var pinned runtime.Pinner
