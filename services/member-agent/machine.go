@@ -82,8 +82,14 @@ func GuestsShare(ctx context.Context) (float64, error) {
 // Removing it would take those paths from any guest that is left.
 func RemoveMountPoint() error {
 	found, err := new(proc.Finder).Find()
-	if err != nil || len(found) > 1 || !slices.Equal(found[proc.Own], []int{os.Getpid()}) {
+	if err != nil {
 		return err
+	}
+	// A supervisor with neither an agent nor a guest is on its way out.
+	for tag, pids := range found {
+		if tag.Guest() || tag == proc.Own && !slices.Equal(pids, []int{os.Getpid()}) {
+			return nil
+		}
 	}
 	return os.RemoveAll(sandbox.Root)
 }
