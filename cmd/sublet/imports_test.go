@@ -75,7 +75,7 @@ var rules = []struct {
 		to: `^internal/core/(sched|commit|control)$`, why: "the leader is the only decider",
 	},
 	{
-		from: `.`, except: `^internal/cli/simulate$`, to: `^internal/sim(/|$)`,
+		from: `.`, except: `^internal/(cli/simulate|sim/owners)$`, to: `^internal/sim(/|$)`,
 		why: "only `sublet sim` may reach the core through the simulator",
 	},
 	{

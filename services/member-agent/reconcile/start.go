@@ -190,8 +190,11 @@ func awaitProof(ctx context.Context, r *Reconciler, v View) (upAt time.Duration,
 			ok = r.Runtime.Accepts(ctx, guest, port)
 			pause, upAt = min(max(firstPortCheck, waited/10), slowestCheck), r.now()
 		default:
-			if ok, err = check(ctx, r, v); err != nil {
+			// A move can be taken back. Otherwise the guest runs on, and would never be known to if the checks ended.
+			if ok, err = check(ctx, r, v); err != nil && v.Order.GetMove() != "" {
 				return 0, err
+			} else if err != nil {
+				r.Say("is not yet ready: its check cannot be run: %v", err)
 			}
 			pause, upAt = min(max(firstCommandCheck, waited/10), slowestCheck), r.now()
 		}
