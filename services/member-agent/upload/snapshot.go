@@ -8,11 +8,13 @@ import (
 
 	"github.com/sublet/sublet/internal/content"
 	"github.com/sublet/sublet/internal/content/remote"
+	"github.com/sublet/sublet/internal/units"
 	"github.com/sublet/sublet/services/member-agent/reconcile"
 
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 
 	"google.golang.org/protobuf/types/known/timestamppb"
 
@@ -26,6 +28,7 @@ import (
 const (
 	snapshotRounds = 3
 	storePatience  = time.Minute
+	leastRoom      = 64 * units.MiB
 )
 
 // Snapshot stores a directory as a power cut would leave it, but that a half-written file keeps its previous version.
@@ -78,14 +81,33 @@ func ProcessSnapshot(
 	}
 	// A process's memory holds its secrets.
 	sealed, read, err := criu.Seal(ctx, key, dump.Manifest, d.Dump.Tree.Read)
+	store := d.Member.Store(j, "", storePatience)
 	if err == nil {
-		snapshot.Image, _, err = d.Member.Store(j, "", storePatience).Store(ctx, sealed, read)
+		err = leavesRoom(ctx, store, sealed, snapshot.GetBytes())
+	}
+	if err == nil {
+		snapshot.Image, _, err = store.Store(ctx, sealed, read)
 	}
 	if err != nil {
 		return nil, err
 	}
 	snapshot.Bytes += content.Bytes(dump.Manifest)
 	return snapshot, nil
+}
+
+// leavesRoom refuses a dump that would leave too little for results, which may be as large as the directory is now.
+// Earlier dumps stay in the store for a while after the next has replaced them, and would otherwise fill it.
+func leavesRoom(ctx context.Context, store remote.Client, dump *pb.Manifest, directoryBytes uint64) error {
+	missing, errMissing := store.Missing(ctx, content.Chunks(dump))
+	room, errRoom := store.Room(ctx)
+	if err := cmp.Or(errMissing, errRoom); err != nil {
+		return err
+	}
+	if need := content.Size(missing) + directoryBytes + leastRoom; need > room {
+		return fmt.Errorf("its keyspace's share of the store has %s left, which is kept for results; "+
+			"fetch or delete work that has ended", units.Size(room))
+	}
+	return nil
 }
 
 // take uploads in rounds while the guest runs, then holds it for a last look, of which choose picks what to store. What
