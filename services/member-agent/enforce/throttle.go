@@ -43,7 +43,7 @@ func (e *Enforcer) Throttle(s *pb.Sample, lent int, uses map[proc.Tag]*pb.GuestU
 		_ = e.Supervisor.Spare(spare) // The next sample tries again.
 	} else if scopes {
 		// Guests have next to nothing then, but the kernel is slow to move the owner onto a core that they hold.
-		full := s.GetCpuOwner() >= mayWantAll && s.GetCpuOwner()+s.GetCpuSublet() >= noRoom
+		full := s.GetCpuOwner() >= mayWantAll && s.GetCpuOwner()+s.GetCpuSublet() >= wantsAll
 		_ = e.Supervisor.Spare(&pb.Spare{All: full}) // The same.
 	}
 	if scopes {
