@@ -170,7 +170,8 @@ func (h *History) LastFinished(passes func(name string) bool) (last Moment) {
 // SizeAt is the size that a growing file had at a moment, or -1 if it did not exist. Programs log a step either just
 // before they save it or just after, so the writes just after the moment count too. The next step's come about as long
 // after it as the last came before it, and the line is drawn halfway to those. A slow save leaves room for several
-// steps before that line, so writes count only if a longer pause follows them than came between the moment and them.
+// steps before that line, so the cut is at the longest pause, if that is over twice as long as its distance from the
+// moment.
 func (h *History) SizeAt(name string, at Moment) (bytes int64, known bool) {
 	h.read(func() {
 		var existed bool
@@ -190,9 +191,14 @@ func (h *History) SizeAt(name string, at Moment) (bytes int64, known bool) {
 			next = len(f.sizes)
 		}
 		until := at.Ran + (at.Ran-f.sizes[next-1].last)/2
-		for i := next; i < len(f.sizes) && f.sizes[i].at.Ran <= until; i++ {
-			if last := f.sizes[i].last; i+1 == len(f.sizes) || f.sizes[i+1].at.Ran-last > 2*(last-at.Ran) {
-				next = i + 1
+		for i, longest := next, time.Duration(0); i < len(f.sizes) && f.sizes[i].at.Ran <= until; i++ {
+			last := f.sizes[i].last
+			pause := until - last
+			if i+1 < len(f.sizes) {
+				pause = f.sizes[i+1].at.Ran - last
+			}
+			if pause > max(longest, 2*(last-at.Ran)) {
+				next, longest = i+1, pause
 			}
 		}
 		bytes = f.sizes[next-1].bytes

@@ -51,6 +51,7 @@ func TestALogIsCutWhereTheLastFileWasFinished(t *testing.T) {
 		"log a; save b; wait; log a; save __pycache__/c.pyc; wait; log a":                                    1,
 		"log a; save b; wait; log a; save b; wait; log a; log c; wait; log c":                                2,
 		"log a; wait; log a; " + strings.Repeat("wait; ", 5) + "save b" + strings.Repeat("; wait; log a", 4): 2,
+		"log a; wait; wait; wait; save b; log a; wait; log a":                                                2,
 		"log a; wait; save b; log a; log a; log a; wait; log a":                                              4,
 		strings.Repeat("log a; wait; ", 30) + "log a; save b; wait; log a":                                   31,
 	} {
