@@ -66,6 +66,7 @@ func store(t *testing.T, dir string) {
 	f := harness.New(t)
 	alice := makeHistory(t, f)
 	up := fill(t, f)
+	restAsDump(t, alice)
 	f.Must(os.MkdirAll(dir, 0o755))
 	f.Run("backup", filepath.Join(dir, "fleet.backup"))
 	up.End(syscall.SIGINT)
@@ -153,10 +154,16 @@ func TestWhatEarlierReleasesStoredOpensWhole(t *testing.T) {
 			f := unpack(t, filepath.Join(dir, "home.zip"))
 			checkWork(t, f, true)
 			checkUser(t, f, unpack(t, filepath.Join(dir, "user.zip")))
+			if filepath.Base(dir) != withoutDumps {
+				checkDump(t, f)
+			}
 		})
 		t.Run(filepath.Base(dir)+"/backup", func(t *testing.T) {
 			t.Parallel()
-			checkWork(t, restore(t, filepath.Join(dir, "fleet.backup")), false)
+			f := restore(t, filepath.Join(dir, "fleet.backup"))
+			if checkWork(t, f, false); filepath.Base(dir) != withoutDumps {
+				checkDump(t, f)
+			}
 		})
 		t.Run(filepath.Base(dir)+"/history in the home", func(t *testing.T) {
 			t.Parallel()

@@ -50,7 +50,8 @@ func run(m *testing.M) (code int, err error) {
 		return 0, err
 	}
 	const module = "github.com/sublet/sublet"
-	sublet := []string{"build", "-o", Sublet()}
+	// Every package of tests links it anew, which takes half as long without debugging information.
+	sublet := []string{"build", "-ldflags=-w", "-o", Sublet()}
 	if os.Getenv("SUBLET_TEST_RACE") != "" {
 		sublet = append(sublet, "-race")
 	}
