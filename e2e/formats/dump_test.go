@@ -23,7 +23,7 @@ func restAsDump(t *testing.T, alice *harness.Fleet) {
 	alice.Write("words/first", "layered")
 	alice.Run("data", "push", "words", alice.Path("words"))
 	alice.Run("run", "--detach", "--name", "dumped", "--cpu", "0.01", "--data", "words:words", "--", "sh", "-c", dumped)
-	alice.AwaitOutput("live process", "why", "dumped")
+	alice.AwaitOutput("it moves live", "why", "dumped")
 	alice.AwaitOutput("begun", "logs", "dumped")
 	alice.Run("pause", "dumped")
 	alice.AwaitPlacement("dumped", "to have its dump stored",

@@ -92,6 +92,7 @@ func (s *site) listenAddress(ctx context.Context) (host string, port int, err er
 	address, reachable := s.record.GetListen(), len(s.record.GetAdvertise()) > 0 || replicas(s.record) > 1
 	if host, _, _ := split(address); s.Change.GetListen() == "" && loopback(host) && !reachable {
 		if probe, err := new(net.ListenConfig).Listen(ctx, "tcp", address); err != nil || probe.Close() != nil {
+			s.Log.Warn("the bus's last port is taken, so it takes another; to go back, give --listen", "last", address)
 			address = ""
 		}
 	}

@@ -33,7 +33,7 @@ func cgroups(name string, facts *pb.Facts) *pb.Finding {
 		return OK(check, "%s; guests are in an idle scope, and are slowed on a disk that the owner reads", kind)
 	case isolation == nil && facts.GetSparesCores():
 		return Warn(check, kind+"; its supervisor is from an earlier release, and gives guests no idle scope",
-			"`sublet drain "+name+"`, restart its agent once no guest is left, and `sublet uncordon "+name+"`")
+			renewSupervisor(name))
 	case facts.GetSparesCores():
 		return Warn(check, kind+"; guests have no idle scope, as "+isolation.GetLack()+
 			", so they are kept off the cores that the owner uses", "with cgroups of version 2, "+joinAsRoot)

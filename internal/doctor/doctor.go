@@ -190,11 +190,17 @@ func paths(name string, facts *pb.Facts) *pb.Finding {
 		return OK(check, "guests see their directory at their submitter's path")
 	case c.GetNamespaces():
 		return Warn(check, "its supervisor was started without mount namespaces"+harm,
-			"`sublet drain "+name+"`, restart its agent once no guest is left, and `sublet uncordon "+name+"`")
+			renewSupervisor(name))
 	case c.GetUids():
 		return Warn(check, "it can make no mount namespace"+harm,
 			"run the agent outside a container, or give that CAP_SYS_ADMIN")
 	default:
 		return Warn(check, "it can make no mount namespace"+harm, c.GetFix())
 	}
+}
+
+// renewSupervisor names the way that loses nothing first, since an earlier supervisor may not move a process live.
+func renewSupervisor(member string) string {
+	return "`sublet cordon " + member + "` and let its guests end, or `sublet drain " + member + "`, which costs them " +
+		"what they have not saved; restart its agent once no guest is left, and `sublet uncordon " + member + "`"
 }

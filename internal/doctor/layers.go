@@ -11,7 +11,7 @@ func layers(name string, facts *pb.Facts) *pb.Finding {
 		return Warn(check, none+facts.GetNoLayers(), "mend its paths")
 	case facts.GetNoLayers() != "":
 		return Warn(check, none+facts.GetNoLayers(),
-			"`sublet drain "+name+"`, restart its agent once no guest is left, and `sublet uncordon "+name+"`")
+			renewSupervisor(name))
 	case facts.GetNoImageDriver() != "":
 		return Warn(check, "it takes no image that wants a GPU, as "+facts.GetNoImageDriver(),
 			"install the NVIDIA Container Toolkit, and run `sudo nvidia-ctk cdi generate --output /etc/cdi/nvidia.yaml`")

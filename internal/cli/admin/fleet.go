@@ -198,7 +198,7 @@ func drainCommand() *cobra.Command {
 				return fmt.Errorf("%s is marked as drained, but it is down and its guests may still be running; "+
 					"`sublet ps` shows them as lost", name)
 			case member.GetPlacements() > 0:
-				s.Remark("%s could not move, and stopped on %s with state kept; `sublet why NAME` says what each waits for",
+				s.Remark("%s could not move, and stopped on %s with files kept; `sublet why NAME` says what each waits for",
 					units.Count(member.GetPlacements(), "placement"), name)
 			}
 			return s.Effects(reply, nil)

@@ -25,7 +25,8 @@ func psCommand() *cobra.Command {
 			return err
 		}
 		if len(work) == 0 && !s.JSON {
-			s.Remark("nothing is running; start something with `sublet run -- COMMAND`, or see what has ended with --all")
+			s.Remark("nothing is running in this keyspace; start something with `sublet run -- COMMAND`, " +
+				"or see other keyspaces and what has ended with --all")
 			return nil
 		}
 		return s.Result(cli.JSONList(work), func(out *cli.Page) {

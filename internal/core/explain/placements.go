@@ -337,7 +337,7 @@ func (s *Explainer) explainLost(p *pb.Placement, unit fleet.Unit) (now, change s
 func (s *Explainer) explainForced(p *pb.Placement, unit fleet.Unit, cause string) (now, change string) {
 	now = "it should leave " + p.GetMember() + " (" + cause + "), but "
 	if p.GetHalt() != pb.Halt_HALT_UNSPECIFIED {
-		now = "it waits, stopped, with its state kept (" + cause + "): "
+		now = "it waits, stopped, with its files kept (" + cause + "): "
 	}
 	why, change := s.whyNowhere(unit)
 	if rooted := s.Doc.Rooted(unit); rooted != "" {
