@@ -140,8 +140,10 @@ func inspectRestored(l *pb.Launch) error {
 	threads, err := filepath.Glob("/proc/[0-9]*/task/*")
 	for _, thread := range threads {
 		id, _ := strconv.Atoi(filepath.Base(thread)) // The kernel named it.
-		if l.GetUid() != 0 && !strings.HasPrefix(thread, "/proc/1/") &&
-			slices.ContainsFunc(proc.Status(id)["CapPrm"], func(set string) bool { return strings.Trim(set, "0") != "" }) {
+		status := proc.Status(id)
+		// CRIU makes a child that had exited unreaped without giving it its credentials, and a zombie can use none.
+		if l.GetUid() != 0 && !strings.HasPrefix(thread, "/proc/1/") && !slices.Contains(status["State"], "Z") &&
+			slices.ContainsFunc(status["CapPrm"], func(set string) bool { return strings.Trim(set, "0") != "" }) {
 			return errors.New("the dump has kept a privilege")
 		}
 	}
