@@ -3,6 +3,7 @@ package owner
 import (
 	"cmp"
 	"context"
+	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -15,6 +16,9 @@ func lendCommand(find FindMembers) *cobra.Command {
 	var cmd *cobra.Command
 	cmd = ownerCommand("lend [MEMBER]", "Lend this machine again, or change its terms", find,
 		func(ctx context.Context, v *invocation) error {
+			if strings.Contains(v.member, ":") {
+				return cli.Usage("%.80s is no member's name; for hours, write --hours 19:00-08:00", v.member)
+			}
 			change := &pb.LendingChange{Terms: &pb.Lending{}}
 			for _, term := range lending.Terms {
 				if flag := cmd.Flags().Lookup(term.Name); flag.Changed {

@@ -137,11 +137,11 @@ func TestReclaimsLapseByTheWallClockAndNeverShortenEachOther(t *testing.T) {
 func TestHoursFollowTheClock(t *testing.T) {
 	l := newLab(t)
 	l.lend(&pb.Lending{Hours: "19:00-08:00"}, "hours")
-	l.awaitWithheld("is lent only 19:00-08:00")
+	l.awaitWithheld("is not lent now, but only 19:00-08:00")
 	l.pass(13 * time.Hour)
 	l.awaitWithheld("")
 	l.pass(7 * time.Hour)
-	l.awaitWithheld("is lent only 19:00-08:00")
+	l.awaitWithheld("is not lent now, but only 19:00-08:00")
 }
 
 func TestDamagedTermsReclaimAndNewerOnesAreRefused(t *testing.T) {
@@ -306,7 +306,9 @@ func BenchmarkRecord(b *testing.B) {
 
 func TestABookedReclaimBeginsAndEndsByItself(t *testing.T) {
 	l := newLab(t)
-	at := func(hours time.Duration) *timestamppb.Timestamp { return timestamppb.New(l.time().Add(hours * time.Hour)) }
+	at := func(hours time.Duration) *timestamppb.Timestamp {
+		return timestamppb.New(l.time().Add(hours * time.Hour))
+	}
 	whole, card := &pb.Reclaim{From: at(4), Until: at(6)}, &pb.Reclaim{Gpus: []uint32{1}, From: at(2), Until: at(3)}
 	for _, r := range []*pb.Reclaim{whole, card, whole} {
 		l.order(&pb.OwnerRequest{Order: &pb.OwnerRequest_Book{Book: r}})

@@ -52,7 +52,7 @@ func standingOf(record *pb.LendingRecord, now, typed time.Time) Standing {
 	case s.Reclaimed:
 		s.Withheld = reclaimed
 	case !hours.Include(now):
-		s.Withheld = "is lent only " + hours.String()
+		s.Withheld = "is not lent now, but only " + hours.String()
 	case idle > 0 && now.Sub(typed) < idle:
 		s.Withheld = "has someone at its keyboard"
 	}
