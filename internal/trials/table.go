@@ -124,7 +124,8 @@ func (t *Table) Sort(by string) error {
 		column = slices.Index(t.Columns, TimeColumn)
 	}
 	if column < 0 {
-		return fmt.Errorf("there is no column %.80q; %s", name, suggest.Hint(name, "columns", t.Columns))
+		return fmt.Errorf("there is no column %.80q; %s (metrics come from each trial's metrics.json)",
+			name, suggest.Hint(name, "columns", t.Columns))
 	}
 	type keyed struct {
 		row    []Cell
