@@ -27,7 +27,8 @@ type trio struct {
 }
 
 func newTrio(b *testing.B) trio {
-	c, names := trio{map[string]*harness.Fleet{}, map[string]*harness.Process{}}, []string{busserver.FirstServer, "s2", "s3"}
+	c, names := trio{map[string]*harness.Fleet{}, map[string]*harness.Process{}},
+		[]string{busserver.FirstServer, "s2", "s3"}
 	for _, name := range slices.Backward(names) {
 		c.homes[name] = harness.New(b)
 	}

@@ -115,7 +115,8 @@ func (c *Client) checkServices(ctx context.Context) []*pb.Finding {
 			"nothing can be shipped, snapshotted or read from logs", "run `sublet serve store` in the fleet's own home")
 	})
 	checks.Go(func() {
-		findings[1] = answers(doctor.Fail, "registrar", bus.Enforce, &emptypb.Empty{}, "nobody can be cut off, and only other servers enrol",
+		findings[1] = answers(doctor.Fail, "registrar", bus.Enforce, &emptypb.Empty{},
+			"nobody can be cut off, and only other servers enrol",
 			"run `sublet up` or `sublet serve bus` in the fleet's own home")
 	})
 	checks.Go(func() {

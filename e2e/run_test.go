@@ -149,7 +149,8 @@ func TestUpResumesTasksButNotThoseThatMayNotRunTwice(t *testing.T) {
 	f.InProject("")
 	loop, open := held(f)
 	for _, name := range []string{"true", "false"} {
-		f.Run("run", "-d", "--name", name, "--idempotent="+name, "--", "sh", "-c", "cat starts 2>&-; echo started >>starts; echo begun; "+loop)
+		f.Run("run", "-d", "--name", name, "--idempotent="+name, "--", "sh", "-c",
+			"cat starts 2>&-; echo started >>starts; echo begun; "+loop)
 		f.Await("it to begin", func() bool { return f.Run("logs", name) != "" })
 	}
 	up.End(syscall.SIGINT)

@@ -44,7 +44,8 @@ func TestGeneratedDocsAreCurrent(t *testing.T) {
 const introduction = "# Reference\n\n" +
 	"`make generate` writes this page from the program's help, the schema of its files, its settings and its metrics.\n"
 
-const aboutCommands = "Every command finds its fleet in [its home](#home). `NAME/INDEX` names one replica or subtask.\n" +
+const aboutCommands = "Every command finds its fleet in [its home](#home). " +
+	"`NAME/INDEX` names one replica or subtask.\n" +
 	"Commands that report take [`--json`](#json), and those that name work take `--keyspace`.\n" +
 	"With `--http`, a service answers `/healthz` once it has started, and `/readyz` while it is of use."
 
@@ -57,7 +58,9 @@ const aboutFiles = "`sublet apply -f FILE` reads YAML or JSON, and applies all o
 
 type page struct{ strings.Builder }
 
-func (p *page) paragraph(format string, args ...any) { fmt.Fprintf(p, "\n"+format+"\n", args...) }
+func (p *page) paragraph(format string, args ...any) {
+	fmt.Fprintf(&p.Builder, "\n"+format+"\n", args...)
+}
 
 func (p *page) table(titles string, rows [][]string) {
 	if len(rows) == 0 {
@@ -65,7 +68,7 @@ func (p *page) table(titles string, rows [][]string) {
 	}
 	p.paragraph("| %s |\n|%s", titles, strings.Repeat("---|", len(rows[0])))
 	for _, row := range rows {
-		fmt.Fprintf(p, "| %s |\n", strings.Join(cli.Map(row, strings.NewReplacer("|", `\|`).Replace), " | "))
+		fmt.Fprintf(&p.Builder, "| %s |\n", strings.Join(cli.Map(row, strings.NewReplacer("|", `\|`).Replace), " | "))
 	}
 }
 
@@ -187,7 +190,8 @@ func (p *page) files(kinds map[string]property) {
 	section("Tasks", task, shared)
 	section("Pools", pool, shared)
 	refused := slices.DeleteFunc(slices.Sorted(maps.Keys(shared)), func(name string) bool { return pool[name] != "" })
-	p.paragraph("A pool also takes the keys of programs and tasks, but for %s.", strings.Join(cli.Map(refused, code), ", "))
+	p.paragraph("A pool also takes the keys of programs and tasks, but for %s.",
+		strings.Join(cli.Map(refused, code), ", "))
 	section("Accounts", kinds["account"].keys(""), nil)
 }
 

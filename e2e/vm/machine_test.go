@@ -167,14 +167,13 @@ func (m machine) await(what string, done func() error) {
 	}
 }
 
-// until waits for a script of root's to succeed, and returns what it then printed.
-func (m machine) until(script string) (said string) {
+// until waits for a script of root's to succeed.
+func (m machine) until(script string) {
 	m.t.Helper()
 	m.await("a condition", func() (err error) {
-		said, err = m.try("root", "set -e; "+script)
+		_, err = m.try("root", "set -e; "+script)
 		return err
 	})
-	return said
 }
 
 func (m machine) contains(text string, wanted ...string) {

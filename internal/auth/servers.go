@@ -56,7 +56,8 @@ func Distrust(h home.Home, servers []string) error {
 	return h.EditSite(func(site *pb.Site) { site.RevokedServers = union(site.GetRevokedServers(), servers) })
 }
 
-// CheckServer refuses a revoked server's certificate, and learns of others from a good one's. The CA must have signed it.
+// CheckServer refuses a revoked server's certificate, and learns of others from a good one's.
+// The CA must have signed it.
 func CheckServer(h home.Home, leaf *x509.Certificate) error {
 	site, err := h.Site()
 	if err != nil {

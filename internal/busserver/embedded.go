@@ -79,7 +79,8 @@ func (s *site) embed(ctx context.Context) error {
 	if s.record.Listen = net.JoinHostPort(host, bound); net.ParseIP(host).IsUnspecified() {
 		host = "127.0.0.1"
 	}
-	if err := s.publish([]string{net.JoinHostPort(host, bound)}, withPorts(advertise, bound), s.ownCA(), plain); err != nil {
+	if err := s.publish([]string{net.JoinHostPort(host, bound)}, withPorts(advertise, bound), s.ownCA(),
+		plain); err != nil {
 		return err
 	}
 	s.group.Go(func() error { return s.followRevocations(ctx, certificate, cut) })

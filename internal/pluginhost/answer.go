@@ -21,7 +21,8 @@ const (
 	MaxReportBytes  = 64 << 10
 	MaxDataBytes    = 256 << 10
 	// PageTasks and PageBytes bound the tasks, or the answers, in one message.
-	PageTasks, PageBytes = 200, 64 << 10
+	PageTasks = 200
+	PageBytes = 64 << 10
 )
 
 // Ask has a plugin judge a task. What fails is left out, and the rest still counts.

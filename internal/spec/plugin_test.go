@@ -10,7 +10,7 @@ func TestAPluginsMistakesNameTheirLines(t *testing.T) {
 		"":                            "p.yaml is empty",
 		"precedence: 1":               "p.yaml:1: name is missing",
 		"name: p":                     "it has no rules",
-		"name: p\nprecedense: 1":      `p.yaml:2: unknown key "precedense"; did you mean "precedence"?`,
+		"name: p\nprecednc: 1":        `p.yaml:2: unknown key "precednc"; did you mean "precedence"?`,
 		"name: p\nrefuse: [gpus > 1]": "p.yaml:2: refuse.1: should be keys with values",
 		"name: p\n---\nname: q":       "p.yaml:3: the file should hold a plugin",
 		"name: p\nrefuse:\n- when: !started\n  why: no":  "put quotes around",

@@ -20,7 +20,8 @@ func (r *reader) programKeys(def *Definition) table {
 		{"replicas", either(aCount, oneOf("everywhere")), func(v value) { r.replicas(v, p) },
 			"A number, by default 1, or `everywhere`. Replicas share a member only when no other fits."},
 		r.nest("ready", "{port: 0}", checks,
-			"When a replica counts as ready. By default it must stay up for a second.").andThen(func() { def.Spec.Ready = ready }),
+			"When a replica counts as ready. "+
+				"By default it must stay up for a second.").andThen(func() { def.Spec.Ready = ready }),
 		{"colocate_with", aText, scalar(r, &p.ColocateWith, word),
 			"Another program. Each replica stays beside that program's replica of the same index, shares its " +
 				"network and moves with it."},

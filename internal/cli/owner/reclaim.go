@@ -69,13 +69,9 @@ func reclaimCommand(find FindMembers) *cobra.Command {
 		if cmd.Flags().Changed("gpu") && len(gpus) == 0 {
 			gpus = []string{""}
 		}
-		var cards []uint32
-		for _, text := range gpus {
-			n, err := strconv.ParseUint(text, 10, 16)
-			if err != nil {
-				return cli.Usage("--gpu: %.80q is not a GPU's index; write one such as 0, as nvidia-smi numbers them", text)
-			}
-			cards = append(cards, uint32(n))
+		cards, err := gpuIndexes(gpus)
+		if err != nil {
+			return err
 		}
 		if books {
 			return v.book(ctx, cards, begins, until)
@@ -102,6 +98,17 @@ func reclaimCommand(find FindMembers) *cobra.Command {
 	cmd.Flags().StringVar(&length, "for", "",
 		"lend it again after this `DURATION`; with a command, no sooner than that ends")
 	return cmd
+}
+
+func gpuIndexes(typed []string) (cards []uint32, err error) {
+	for _, text := range typed {
+		n, err := strconv.ParseUint(text, 10, 16)
+		if err != nil {
+			return nil, cli.Usage("--gpu: %.80q is not a GPU's index; write one such as 0, as nvidia-smi numbers them", text)
+		}
+		cards = append(cards, uint32(n))
+	}
+	return cards, nil
 }
 
 func (v *invocation) book(ctx context.Context, cards []uint32, from, until *timestamppb.Timestamp) error {

@@ -20,7 +20,8 @@ import (
 
 func runCommand() *cobra.Command {
 	flags := newRunFlags()
-	cmd := cli.WorkCommand("run [flags] -- COMMAND…", "Run a command on an idle machine, and bring its files back", func(ctx context.Context, s *cli.Session) error {
+	const short = "Run a command on an idle machine, and bring its files back"
+	cmd := cli.WorkCommand("run [flags] -- COMMAND…", short, func(ctx context.Context, s *cli.Session) error {
 		s.Quiet = flags.quiet
 		if err := cmp.Or(flags.readDirectives(s), flags.runInPlace()); err != nil {
 			return err

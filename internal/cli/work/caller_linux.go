@@ -28,6 +28,7 @@ func ownAccount(conn net.Conn) error {
 
 func callerOf(conn net.Conn) (uid int, found bool) {
 	fs, _ := procfs.NewDefaultFS() // Then no socket is found.
+	//nolint:staticcheck // Netlink is quicker, but this is read once for each connection.
 	for _, list := range []func() (procfs.NetTCP, error){fs.NetTCP, fs.NetTCP6} {
 		sockets, _ := list() // A kernel may lack IPv6.
 		for _, s := range sockets {

@@ -16,7 +16,7 @@ func TestAForwardedPortAdmitsOnlyItsOwnAccount(t *testing.T) {
 	}
 	listener, err := listenLocally(0)
 	must(err)
-	defer listener.Close()
+	defer func() { _ = listener.Close() }()
 	caller, err := new(net.Dialer).DialContext(t.Context(), "tcp", listener.Addr().String())
 	must(err)
 	conn, err := listener.Accept()

@@ -39,9 +39,9 @@ func (w watch) at(at time.Duration, gpus int, length time.Duration) float64 {
 
 func TestAPartTimersDaysAndHoursAreLearned(t *testing.T) {
 	w := newWatch()
-	for week := range time.Duration(3) {
-		for weekday := range time.Duration(3) {
-			w.visit(&w.m.Busy, (7*week+weekday)*day+9*time.Hour, 8*time.Hour)
+	for week := range 3 {
+		for weekday := range 3 {
+			w.visit(&w.m.Busy, time.Duration(7*week+weekday)*day+9*time.Hour, 8*time.Hour)
 		}
 	}
 	const fourth = 21 * day
@@ -78,8 +78,8 @@ func TestVisitsStayFewAndInOrder(t *testing.T) {
 	if got := w.m.GetVisits()[0].GetMinutes(); len(got) != 0 {
 		t.Errorf("half a minute left %v", got)
 	}
-	for hour := range time.Duration(3 * maxVisits) {
-		w.visit(&w.m.Busy, (hour+1)*time.Hour, 30*time.Minute)
+	for hour := range 3 * maxVisits {
+		w.visit(&w.m.Busy, time.Duration(hour+1)*time.Hour, 30*time.Minute)
 	}
 	// Those that were dropped must not make the member look quieter.
 	if rate := w.at((3*maxVisits+1)*time.Hour, 0, time.Hour); rate < 1.9 || rate > 2.1 {

@@ -16,11 +16,11 @@ func (w *world) skipTo(elapsed time.Duration) {
 func TestLongWorkAvoidsTheMemberWhoseOwnerIsDueEvenUnderANewLeader(t *testing.T) {
 	const day = 24 * time.Hour
 	l := newLab(t, "m1", "m2")
-	for date := range time.Duration(3) {
+	for date := range 3 {
 		l.members["m1"].withheld = "is reclaimed"
-		l.skipTo(date*day + 9*time.Hour)
+		l.skipTo(time.Duration(date)*day + 9*time.Hour)
 		l.members["m1"].withheld = ""
-		l.skipTo(date*day + 17*time.Hour)
+		l.skipTo(time.Duration(date)*day + 17*time.Hour)
 	}
 	l.skipTo(3*day + 6*time.Hour)
 	l.takeOver()

@@ -49,7 +49,10 @@ const BeatEvery = time.Second
 
 // A quiet member goes at most QuietBeats in a row without an answer, or without sending its sample. It sends every
 // sample in which its owner's share of the cores, or of their pressure, is over CalmOwner.
-const QuietBeats, CalmOwner = 4, 0.05
+const (
+	QuietBeats = 4
+	CalmOwner  = 0.05
+)
 
 // Lease is how long an exclusive guest may run after its member last heard from a leader.
 // At half of lost_after, the lease and the default grace are over before replacement is due anyway.

@@ -306,8 +306,8 @@ func BenchmarkRecord(b *testing.B) {
 
 func TestABookedReclaimBeginsAndEndsByItself(t *testing.T) {
 	l := newLab(t)
-	at := func(hours time.Duration) *timestamppb.Timestamp {
-		return timestamppb.New(l.time().Add(hours * time.Hour))
+	at := func(hours int) *timestamppb.Timestamp {
+		return timestamppb.New(l.time().Add(time.Duration(hours) * time.Hour))
 	}
 	whole, card := &pb.Reclaim{From: at(4), Until: at(6)}, &pb.Reclaim{Gpus: []uint32{1}, From: at(2), Until: at(3)}
 	for _, r := range []*pb.Reclaim{whole, card, whole} {

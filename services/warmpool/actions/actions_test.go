@@ -88,7 +88,7 @@ func TestALimitPausesEveryClientOfTheCredential(t *testing.T) {
 func TestEachResourceHasItsOwnQuota(t *testing.T) {
 	url, requests := serve(t, func(w http.ResponseWriter, r *http.Request) {
 		if r.Method == http.MethodGet {
-			fmt.Fprint(w, `{}`)
+			_, _ = fmt.Fprint(w, `{}`)
 			return
 		}
 		w.Header().Set("X-RateLimit-Resource", "actions_runner_registration")

@@ -59,7 +59,7 @@ func Hold(ctx context.Context, pid int, birth string, most time.Duration) (held 
 	case failure != "":
 		return held, errors.New(failure)
 	case ctx.Err() != nil:
-		return held, nil
+		return held, nil //nolint:nilerr // That is how a hold is meant to end.
 	case tracer.ProcessState != nil && tracer.ProcessState.Sys().(syscall.WaitStatus).Signal() == syscall.SIGKILL:
 		return held, ErrTooLong
 	}
