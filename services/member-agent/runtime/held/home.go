@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
+	"maps"
 	"os"
 	"path/filepath"
 	"slices"
@@ -29,6 +30,8 @@ import (
 const (
 	maxHomeBytes, maxHomeFiles = 4 << 30, 50_000
 	maxVersions                = 2 * maxHomeFiles
+	// A tree beyond these is a cache of downloads, whose files stand alone.
+	maxTreeBytes, maxTreeFiles = 512 << 20, 20_000
 
 	// removed is the type of an entry for a name that has gone, and closedRecord marks one that no process has open.
 	removed      = tar.TypeChar
@@ -82,6 +85,7 @@ func (h Home) inUse() map[string]bool {
 // used goes by the files' times, so it includes what the user's other guests have done meanwhile.
 func (h Home) used(since time.Time, open map[string]bool) (files []homeFile) {
 	for _, dir := range h.Dirs {
+		unused, touched := map[string][]homeFile{}, map[string]bool{}
 		_ = filepath.WalkDir(dir, func(path string, entry fs.DirEntry, err error) error { // It is given no error.
 			if err != nil || path == dir || entry.Type()&^(fs.ModeDir|fs.ModeSymlink) != 0 {
 				return nil //nolint:nilerr // The guest could not read it either.
@@ -90,19 +94,43 @@ func (h Home) used(since time.Time, open map[string]bool) (files []homeFile) {
 				stat, _ := info.Sys().(*syscall.Stat_t)
 				f := homeFile{path, info, open[path], content.ChangedAt(info) >= since.UnixNano()}
 				// This walk itself reads every directory.
-				if f.open || f.changed || !info.IsDir() && stat.Atim.Nano() >= since.UnixNano() {
-					files = append(files, f)
+				if tree := treeOf(dir, path); f.open || f.changed || !info.IsDir() && stat.Atim.Nano() >= since.UnixNano() {
+					files, touched[tree] = append(files, f), true
+				} else if len(unused[tree]) <= maxTreeFiles {
+					unused[tree] = append(unused[tree], f)
 				}
 			}
 			return nil
 		})
+		// Part of an installed package would pass for all of it, to this guest and to later ones.
+		for _, tree := range slices.Sorted(maps.Keys(touched)) {
+			if rest := unused[tree]; len(rest) <= maxTreeFiles && sizeOf(rest) <= maxTreeBytes {
+				files = append(files, rest...)
+			}
+		}
 	}
 	return files
 }
 
-// withinBounds takes what has changed, then what is open, and then the smallest of what has only been read.
+// treeOf names the part of a HOME that one tool looks after, such as .local or .cache/pip.
+func treeOf(home, path string) string {
+	first, rest, _ := strings.Cut(strings.TrimPrefix(path, home+"/"), "/")
+	if second, _, _ := strings.Cut(rest, "/"); first == ".cache" {
+		return first + "/" + second
+	}
+	return first
+}
+
+func sizeOf(files []homeFile) (size int64) {
+	for _, f := range files {
+		size += f.size()
+	}
+	return size
+}
+
+// withinBounds takes what is open, then what has changed, and then the smallest of the rest.
 func withinBounds(files []homeFile) (taken []homeFile, size int64, err error) {
-	rank := func(f homeFile) int { return slices.Index([]bool{f.changed, f.open, true}, true) }
+	rank := func(f homeFile) int { return slices.Index([]bool{f.open, f.changed, true}, true) }
 	slices.SortStableFunc(files, func(a, b homeFile) int {
 		return cmp.Or(cmp.Compare(rank(a), rank(b)), cmp.Compare(a.size(), b.size()))
 	})

@@ -74,6 +74,7 @@ func TestWhatAGuestHasUsedInHomeFollowsIt(t *testing.T) {
 	dir := t.TempDir()
 	g := &traveller{T: t, Home: Home{Dirs: []string{dir + "/home"}, Versions: dir + "/versions"}, dir: dir, on: "m1"}
 	g.write("m1", "unused", "old", time.Hour)
+	g.write("m1", "cache/installed", "old", time.Hour)
 	g.write("m2", "stale", "theirs", time.Hour)
 	g.write("m2", "later", "theirs", -time.Hour)
 	g.arrive()
@@ -83,6 +84,7 @@ func TestWhatAGuestHasUsedInHomeFollowsIt(t *testing.T) {
 	g.must(os.Symlink("cache/blob", g.path("m1", "link")))
 	g.move("m2")
 	g.want(map[string]string{"cache/blob": "mine", "link": "mine", "stale": "mine", "later": "theirs", "unused": ""})
+	g.want(map[string]string{"cache/installed": "old"})
 
 	g.must(os.RemoveAll(g.path("m2", "lock")))
 	// Its own earlier copy makes way, whatever the members' clocks say.
