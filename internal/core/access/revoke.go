@@ -63,7 +63,8 @@ func (s *Identities) leftBehind(identity *pb.Identity, id string) string {
 		return s.leftByUser(identity.GetName(), id)
 	case identity.GetRole() == pb.Role_ROLE_SERVER:
 		return "(the other servers start again without it, and whoever it enrolled while the first server was away must " +
-			"be invited again; it has seen the fleet's secrets, so replace those if it is in the wrong hands)"
+			"be invited again; it has seen the fleet's secrets, so replace those if it is in the wrong hands; " +
+			"if it joined under an earlier release, block its address too)"
 	}
 	return ""
 }

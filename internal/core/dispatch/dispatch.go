@@ -59,7 +59,12 @@ type pass struct {
 	tries, preemptors int
 	// deal is how many more subtasks may start before users are ranked again.
 	deal int
+	// singled counts, for each group of like tasks, those that a booked reclaim has kept out.
+	singled map[string]int
 }
+
+// maxSingled keeps a long line of tasks that a booked reclaim keeps out from using up the tries of all behind it.
+const maxSingled = 32
 
 type bareNeeds struct {
 	fleet.Bookings
@@ -87,7 +92,7 @@ func (s *Dispatcher) Dispatch() {
 func (s *Dispatcher) walk(deal int) bool {
 	p := &pass{
 		Dispatcher: s, running: s.queue.Running(), hopeless: fleet.Set{}, roomless: map[bareNeeds]bool{},
-		holds: map[string]*hold{}, deal: deal,
+		holds: map[string]*hold{}, singled: map[string]int{}, deal: deal,
 	}
 	for turn := range s.queue.Walk() {
 		if !s.HasRoom() {
@@ -133,9 +138,11 @@ func (p *pass) offer(turn *queue.Turn) {
 	}
 	p.makeRoom(p.Doc.Tasks.Get(turn.ID))
 	switch {
-	case keptOut, typical && !p.isRoomless(turn.Needs) && p.view.SinglesOut(t):
+	case keptOut:
 		// A shorter one of the same needs may yet be let in.
 		p.tries++
+	case typical && p.singled[turn.Group] < maxSingled && !p.isRoomless(turn.Needs) && p.view.SinglesOut(t):
+		p.singled[turn.Group]++
 	case typical:
 		p.hopeless.Add(turn.Group)
 		turn.SkipLike()
