@@ -94,7 +94,10 @@ func TestWhatAJobHoldsTravelsWithIt(t *testing.T) {
 	// The same without CRIU at the target.
 	l.admin.WithoutCRIU()
 	l.admin.Serve("serve", "agent", "--name", "m3", "--share-port", port)
+	// Placement only prefers the others, which the load of the moment can outweigh.
+	l.admin.Run("cordon", "m3")
 	l.alice.start("again", "--", python, "holder.py", port)
+	l.admin.Run("uncordon", "m3")
 	l.alice.contains(l.alice.Run("why", "again"), "elsewhere it gets its stop signal", "m3 cannot restore its process")
 	l.alice.Run("move", "again", "m3")
 	l.alice.contains(l.alice.lastMove().GetOutcome(), "did not save", "and lost")
