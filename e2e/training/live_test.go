@@ -30,7 +30,7 @@ func TestTrainerFromACondaEnvironmentMovesLive(t *testing.T) {
 	r.ann.Write("project/plain.py", "print('edited')")
 	stdout, stderr, _ := r.ann.Try("run", "--", "sh", "-c",
 		`python train.py --steps 100; python plain.py; echo "$MKL_INTERFACE_LAYER/$OF_THE_SHELL/"`)
-	r.has(r.ann.Read("project/metrics.json"), `{"accuracy": 0.`)
+	r.has(r.ann.Read("metrics.json"), `{"accuracy": 0.`)
 	r.has(stdout+stderr, "edited\nLP64,GNU//\n", "vision (", "), 0B sent")
 }
 
