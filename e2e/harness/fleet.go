@@ -29,6 +29,10 @@ const (
 	patience  = 90 * time.Second
 	pollEvery = 40 * time.Millisecond
 	nobody    = 65534
+
+	// A costly check is followed by so many times its length of rest.
+	restPerCheck = 12
+	longestPause = 2 * time.Second
 )
 
 // Calm are settings under which no load makes a member busy or moves a guest.
@@ -114,10 +118,18 @@ func (f *Fleet) Must(err error) {
 // Await waits for a condition.
 func (f *Fleet) Await(what string, done func() bool) {
 	f.t.Helper()
-	for deadline, pause := time.Now().Add(f.Patience), time.Millisecond; !done(); pause = min(2*pause, pollEvery) {
-		if time.Now().After(deadline) {
+	for deadline, pause := time.Now().Add(f.Patience), time.Millisecond; ; {
+		asked := time.Now()
+		if done() {
+			return
+		}
+		if asked.After(deadline) {
 			f.t.Fatalf("gave up waiting for %s", what)
 		}
+		// Guests get only the CPU that nothing else wants. Were a dozen tests to start a command every few milliseconds,
+		// they would starve the guests that they wait for, and so never stop asking.
+		took := time.Since(asked)
+		pause = min(max(2*pause, took), max(pollEvery, restPerCheck*took), longestPause)
 		time.Sleep(pause)
 	}
 }
