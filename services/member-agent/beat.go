@@ -62,8 +62,6 @@ func (a *agent) keepBeating(ctx context.Context) {
 	var inFlight sync.WaitGroup
 	defer inFlight.Wait()
 	run, facts, slots, answered := rand.Text(), a.findFacts(ctx), make(chan struct{}, beatsInFlight), wake.New()
-	ticker := time.NewTicker(fleet.BeatEvery)
-	defer ticker.Stop()
 	for {
 		select {
 		case slots <- struct{}{}:
@@ -85,7 +83,7 @@ func (a *agent) keepBeating(ctx context.Context) {
 				a.Tell(reconcile.AtOnce)
 			}
 		})
-		if !a.beats.awaitNews(ctx, ticker.C, answered, func() bool { return len(slots) == 0 }) {
+		if !a.beats.awaitNews(ctx, answered, func() bool { return len(slots) == 0 }) {
 			return
 		}
 	}
@@ -93,8 +91,8 @@ func (a *agent) keepBeating(ctx context.Context) {
 
 // awaitNews lets subtasks' news gather while an earlier beat waits for its commit, since the leader could do nothing
 // with it sooner.
-func (b *beats) awaitNews(ctx context.Context, tick <-chan time.Time, answered wake.Signal, idle func() bool) bool {
-	for {
+func (b *beats) awaitNews(ctx context.Context, answered wake.Signal, idle func() bool) bool {
+	for tick := time.After(wake.Next(fleet.BeatEvery)); ; {
 		var inTurn wake.Signal
 		if idle() {
 			inTurn = b.inTurn

@@ -12,6 +12,7 @@ import (
 
 	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/core/fleet"
+	"github.com/sublet/sublet/internal/wake"
 	"github.com/sublet/sublet/services/member-agent/reconcile"
 	"github.com/sublet/sublet/services/member-agent/runtime"
 
@@ -45,10 +46,8 @@ func (a *agent) keepSampling(ctx context.Context) error {
 	var trips []time.Duration
 	var filter reconcile.SampleFilter
 	taken := 0
-	for next := time.Now().Add(firstSampleOver); bus.Pause(ctx, time.Until(next)); {
-		if next = next.Add(fleet.BeatEvery); time.Until(next) < fleet.BeatEvery/2 {
-			next = time.Now().Add(fleet.BeatEvery)
-		}
+	for pause := firstSampleOver; bus.Pause(ctx, pause); pause = untilNextSample() {
+		sampler.NoGuests = len(a.member.All()) == 0
 		s, uses, err := sampler.Take(tag)
 		if err == nil {
 			s.DiskRoomBytes, err = a.disk.Free(true)
@@ -86,6 +85,14 @@ func (a *agent) keepSampling(ctx context.Context) error {
 		}
 	}
 	return nil
+}
+
+// untilNextSample leaves no sample so short that the clock's ticks would distort it.
+func untilNextSample() time.Duration {
+	if pause := wake.Next(fleet.BeatEvery); pause >= fleet.BeatEvery/2 {
+		return pause
+	}
+	return fleet.BeatEvery * 5 / 4
 }
 
 func (a *agent) guestUses(byTag map[proc.Tag]*pb.GuestUse) []*pb.GuestUse {

@@ -16,6 +16,7 @@ import (
 	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/content"
 	"github.com/sublet/sublet/internal/units"
+	"github.com/sublet/sublet/internal/wake"
 	"github.com/sublet/sublet/services/member-agent/enforce"
 	"github.com/sublet/sublet/services/member-agent/reconcile"
 	"github.com/sublet/sublet/services/member-agent/runtime/proc"
@@ -185,7 +186,7 @@ func (m *Meter) Release(bytes uint64) { m.filled.Add(-bytes) }
 // Run measures until ctx ends. It hurries when the disk has lost more than the room that there was, or the owner has
 // changed the cap.
 func (m *Meter) Run(ctx context.Context) {
-	for bus.Pause(ctx, time.Second) {
+	for bus.Pause(ctx, wake.Next(time.Second)) {
 		m.walking.Lock()
 		floor, _ := sample.SpareDisk(m.Dir) // The sampler says what is wrong.
 		pause := max(measureEvery, measureDuty*m.took)

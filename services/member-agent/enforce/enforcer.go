@@ -109,13 +109,12 @@ func (e *Enforcer) Run(ctx context.Context) {
 			})
 		})
 	})
-	ticker := time.NewTicker(measureEvery)
-	defer ticker.Stop()
-	for {
+	for due := time.After(wake.Next(measureEvery)); ; {
 		select {
 		case <-ctx.Done():
 			return
-		case <-ticker.C:
+		case <-due:
+			due = time.After(wake.Next(measureEvery))
 			e.Shortages.measure()
 		case <-e.wake:
 		}

@@ -31,6 +31,8 @@ type throttle struct {
 	usedAt map[string]time.Duration
 	// sparesAll says that the owner needs every core, and that no weight gives it to them.
 	sparesAll bool
+	// sparing says that the supervisor was last asked to spare something.
+	sparing bool
 }
 
 // Throttle takes each sample of the lent cores, and holds guests back until the next where their weight does not.
@@ -40,11 +42,11 @@ func (e *Enforcer) Throttle(s *pb.Sample, lent int, uses map[proc.Tag]*pb.GuestU
 	if e.SparesCores() {
 		spare := toSpare(s, lent)
 		e.throttle.sparesAll = spare.GetAll()
-		_ = e.Supervisor.Spare(spare) // The next sample tries again.
+		e.spare(spare)
 	} else if scopes {
 		// Guests have next to nothing then, but the kernel is slow to move the owner onto a core that they hold.
 		full := s.GetCpuOwner() >= mayWantAll && s.GetCpuOwner()+s.GetCpuSublet() >= wantsAll
-		_ = e.Supervisor.Spare(&pb.Spare{All: full}) // The same.
+		e.spare(&pb.Spare{All: full})
 	}
 	if scopes {
 		return
@@ -52,6 +54,14 @@ func (e *Enforcer) Throttle(s *pb.Sample, lent int, uses map[proc.Tag]*pb.GuestU
 	runs, _ := e.Supervisor.Runs(reconcile.Living)
 	if keys := e.throttle.choose(proc.Now(), s, runs, uses); len(keys) > 0 {
 		_ = e.Supervisor.Throttle(keys, proc.Now()+throttleFor) // They are still at idle priority.
+	}
+}
+
+// spare lets the supervisor sleep while there is nothing to spare.
+func (e *Enforcer) spare(spare *pb.Spare) {
+	was := e.throttle.sparing
+	if e.throttle.sparing = spare.GetAll() || spare.GetCores() > 0; was || e.throttle.sparing {
+		_ = e.Supervisor.Spare(spare) // The next sample tries again, and what is not renewed lapses.
 	}
 }
 

@@ -81,13 +81,13 @@ func (srv *Server) Run(ctx context.Context) error {
 	var running sync.WaitGroup
 	running.Go(func() { srv.accept(ctx, listener) })
 	running.Go(func() {
-		for bus.Pause(ctx, clockEvery) {
+		for bus.Pause(ctx, wake.Next(clockEvery)) {
 			srv.lookAtKeyboard(ctx)
 			srv.review()
 		}
 	})
 	running.Go(func() {
-		for again := true; again; again = bus.Pause(ctx, saveEvery) {
+		for again := true; again; again = bus.Pause(ctx, wake.Next(saveEvery)) {
 			_ = srv.saveTerms() // The order that failed to be saved has said so, and a lapse is found again.
 			srv.history.save()
 		}
@@ -102,7 +102,7 @@ func (srv *Server) Run(ctx context.Context) error {
 
 func (srv *Server) followClock(ctx context.Context) {
 	for {
-		pause := clockEvery
+		pause := wake.Next(clockEvery)
 		if srv.review() {
 			pause = hurriedEvery
 		}

@@ -19,6 +19,7 @@ import (
 	"github.com/sublet/sublet/internal/content"
 	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/tunnel"
+	"github.com/sublet/sublet/internal/wake"
 	"github.com/sublet/sublet/services/member-agent/disk"
 	"github.com/sublet/sublet/services/member-agent/reconcile"
 	"github.com/sublet/sublet/services/member-agent/runtime"
@@ -161,7 +162,7 @@ func (s *server) keepTidying(ctx context.Context) {
 	for {
 		select {
 		case <-s.tidyNow:
-		case <-time.After(tidyEvery):
+		case <-time.After(wake.Next(tidyEvery)):
 		case <-ctx.Done():
 			return
 		}

@@ -15,6 +15,7 @@ import (
 	"github.com/sublet/sublet/internal/content"
 	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/units"
+	"github.com/sublet/sublet/internal/wake"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/member-agent/disk"
 	"github.com/sublet/sublet/services/member-agent/layers"
@@ -200,7 +201,7 @@ func mayPass(trouble error, layer *pb.Layer) bool {
 
 // KeepLayers runs until ctx ends.
 func (m *Machine) KeepLayers(ctx context.Context) {
-	for bus.Pause(ctx, reconcile.LookEvery) {
+	for bus.Pause(ctx, wake.Next(reconcile.LookEvery)) {
 		m.tendLayers()
 	}
 }

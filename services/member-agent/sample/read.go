@@ -8,6 +8,7 @@ import (
 
 	"github.com/prometheus/procfs"
 
+	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 )
 
@@ -57,13 +58,37 @@ func (s *Sampler) read(supervisor proc.Tag) (reading, error) {
 		busy := t.User + t.Nice + t.System
 		r.busy, r.total = r.busy+busy, r.total+busy+t.Idle+t.Iowait+t.IRQ+t.SoftIRQ+t.Steal
 	}
+	calm := r.busy-s.last.busy <= fleet.CalmOwner*(r.total-s.last.total)
+	if s.NoGuests && calm && s.mayReuse > 0 {
+		s.mayReuse--
+		r.tasks, r.doubled = s.last.tasks, s.last.doubled
+	} else if err := s.readProcesses(&r, supervisor, len(s.cpus) >= len(stat.CPU)); err != nil {
+		return r, err
+	}
+	for _, resource := range []string{"cpu", "memory", "io"} {
+		if psi, err := s.fs.PSIStatsForResource(resource); err == nil && psi.Some != nil {
+			r.stalled[resource] = float64(psi.Some.Total) / 1e6
+		}
+	}
+	memory, err := s.fs.Meminfo()
+	if err == nil && memory.MemTotalBytes != nil && memory.MemAvailableBytes != nil {
+		r.memoryTotal, r.memoryAvailable = *memory.MemTotalBytes, *memory.MemAvailableBytes
+	}
+	return r, err
+}
+
+// readProcesses is most of what a reading costs.
+func (s *Sampler) readProcesses(r *reading, supervisor proc.Tag, allLent bool) error {
+	if s.mayReuse = 0; s.NoGuests {
+		s.mayReuse = fleet.QuietBeats
+	}
 	found, err := s.finder.Find()
 	if err != nil {
-		return r, err
+		return err
 	}
 	for tag, pids := range found {
 		for _, pid := range pids {
-			s.readProcess(tag, pid, len(s.cpus) >= len(stat.CPU), r.tasks)
+			s.readProcess(tag, pid, allLent, r.tasks)
 		}
 		if tag.Guest() && tag.Supervisor() == supervisor {
 			// No process of the run need have these mapped, so they stand as a task of their own.
@@ -75,17 +100,8 @@ func (s *Sampler) read(supervisor proc.Tag) (reading, error) {
 	if s.last.tasks != nil && r.busy-s.last.busy >= fullAbove*(r.total-s.last.total) {
 		r.waiting = waitingThreads(found, supervisor)
 	}
-	r.doubled = s.doubled(found, r)
-	for _, resource := range []string{"cpu", "memory", "io"} {
-		if psi, err := s.fs.PSIStatsForResource(resource); err == nil && psi.Some != nil {
-			r.stalled[resource] = float64(psi.Some.Total) / 1e6
-		}
-	}
-	memory, err := s.fs.Meminfo()
-	if err == nil && memory.MemTotalBytes != nil && memory.MemAvailableBytes != nil {
-		r.memoryTotal, r.memoryAvailable = *memory.MemTotalBytes, *memory.MemAvailableBytes
-	}
-	return r, err
+	r.doubled = s.doubled(found, *r)
+	return nil
 }
 
 // readProcess skips whatever ends while it is being read.

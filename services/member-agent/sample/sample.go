@@ -20,6 +20,9 @@ import (
 
 // Sampler compares each reading with the one before.
 type Sampler struct {
+	// NoGuests says that the member has none, so that on calm cores there is no use to tell apart.
+	NoGuests bool
+
 	fs        procfs.FS
 	cpus      []int
 	pageBytes uint64
@@ -31,6 +34,8 @@ type Sampler struct {
 	// sharing is the part of each run's memory that its processes count more than once, to be measured again at shareAt.
 	sharing map[proc.Tag]float64
 	shareAt time.Duration
+	// mayReuse is how many more readings may do with the last one's processes.
+	mayReuse int
 }
 
 // New takes a first reading of these cores from the proc file system at root.

@@ -114,3 +114,40 @@ func TestWhatAGuestWants(t *testing.T) {
 		}
 	}
 }
+
+func TestOnlyACalmMemberWithoutGuestsSkipsItsProcesses(t *testing.T) {
+	root, busy, idle := t.TempDir(), 0, 0
+	spend := func(ticks int) {
+		busy, idle = busy+ticks, idle+100-ticks
+		for name, text := range map[string]string{
+			"meminfo": "MemTotal: 1000 kB\nMemAvailable: 400 kB\n",
+			"stat":    fmt.Sprintf("cpu0 %d 0 0 %d 0 0 0 0 0 0\n", busy, idle),
+		} {
+			if err := os.WriteFile(filepath.Join(root, name), []byte(text), 0o600); err != nil {
+				t.Fatal(err)
+			}
+		}
+	}
+	spend(0)
+	s, err := New(root, []int{0})
+	if err != nil {
+		t.Fatal(err)
+	}
+	// A reading that goes through the processes does not find this one.
+	ghost, got := taskID{id: 1 << 30}, ""
+	for _, step := range []struct {
+		noGuests bool
+		ticks    int
+	}{{false, 1}, {true, 1}, {true, 1}, {true, 1}, {true, 1}, {true, 1}, {true, 1}, {true, 50}, {true, 1}, {false, 1}} {
+		spend(step.ticks)
+		s.NoGuests, s.last.tasks[ghost] = step.noGuests, task{tag: proc.Own}
+		if _, _, err := s.Take(proc.NewSupervisorTag()); err != nil {
+			t.Fatal(err)
+		}
+		_, skipped := s.last.tasks[ghost]
+		got += map[bool]string{true: "-", false: "P"}[skipped]
+	}
+	if want := "PP----PP-P"; got != want {
+		t.Errorf("it went through the processes at %s, not at %s", got, want)
+	}
+}

@@ -101,8 +101,14 @@ func (s *supervisor) regroup(r *run, pids []int, urgent bool) error {
 	return r.groups.saving.Gather(pids)
 }
 
+// spareFor covers a few late samples. Were there no end to it, an agent that died would leave its guests starved.
+const spareFor = 10 * time.Second
+
 // spare keeps guests off the first of the lent cores, and all but stops them if that leaves none.
 func (s *supervisor) spare(req *pb.Spare) error {
+	if s.spareUntil = 0; req.GetAll() || req.GetCores() > 0 {
+		s.spareUntil = proc.Now() + spareFor
+	}
 	if s.spared != int(req.GetCores()) {
 		s.spared, s.heldBackAt = int(req.GetCores()), 0
 	}
@@ -112,7 +118,7 @@ func (s *supervisor) spare(req *pb.Spare) error {
 	return s.scopes.Starve(req.GetAll())
 }
 
-// Spare keeps guests off some cores until it is called again.
+// Spare keeps guests off some cores until it is called again, or for ten seconds.
 func (c *Client) Spare(spare *pb.Spare) error {
 	return c.call(&pb.KeeperRequest{Request: &pb.KeeperRequest_Spare{Spare: spare}})
 }

@@ -54,8 +54,9 @@ type supervisor struct {
 	// scopes is nil where systemd gives none, and isolation then says why.
 	scopes    *cgroup.Scopes
 	isolation *pb.Isolation
-	// spared is how many of the lent cores guests are kept off.
-	spared int
+	// spared is how many of the lent cores guests are kept off. What is spared is given back at spareUntil.
+	spared     int
+	spareUntil time.Duration
 	// cgroups is for a machine without scopes, and is looked for when a run first has a memory limit.
 	cgroups func() proc.MemoryCgroups
 	oom     *proc.OOMWatch
@@ -152,6 +153,10 @@ func (s *supervisor) loop(signals <-chan os.Signal) {
 		sleep := s.tend()
 		if s.living.Load() == 0 && (s.closing || s.agent == nil && proc.Now() >= s.leaveAfter) {
 			return
+		}
+		if len(s.runs) == 0 && s.agent != nil {
+			// Whatever could give it something to do will wake it.
+			sleep = time.Hour
 		}
 		select {
 		case l := <-s.arrivals:
@@ -265,6 +270,9 @@ func (s *supervisor) perform(req *pb.KeeperRequest) (*run, error) {
 func (s *supervisor) tend() time.Duration {
 	s.reap()
 	now, sleep := proc.Now(), restTick
+	if s.spareUntil != 0 && now >= s.spareUntil {
+		_ = s.spare(nil) // Its scopes have gone, and their guests with them.
+	}
 	// New guests are looked at together, and most brief ones are gone before they need to be.
 	if s.mayLook = now-s.lookedAt >= watchTick/2; s.mayLook {
 		s.lookedAt = now
