@@ -105,7 +105,9 @@ func TestEvictAndBookAhead(t *testing.T) {
 	d.Apply("{kind: program, name: b, command: [sleep, '600']}")
 	d.AwaitOutput(`admin +admin +b .* running +[\d.]+ cores, \S+B +sleep 600\n`, "guests")
 	d.AwaitRunning("a", "m1")
-	d.contains(d.Run("evict", "a"), "a is kept away until")
+	said, remarked, _ := d.Try("evict", "a")
+	d.contains(said, "a is kept away until")
+	d.contains(remarked, "still has 1 guest, frozen")
 	d.AwaitOutput(`a .* parked`, "guests")
 	d.AwaitOutput("the owner of m1 has sent it away", "why", "a")
 

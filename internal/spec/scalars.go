@@ -141,14 +141,12 @@ func momentAfter(now time.Time, text string) (*timestamppb.Timestamp, error) {
 	typed := strings.ToLower(strings.ReplaceAll(text, " ", ""))
 	typed = cmp.Or(namedTimes[typed], typed)
 	isDay, hour := cutDay(now, typed)
-	for _, layout := range []string{"15:04", time.TimeOnly, "3pm", "3:04pm"} {
-		if clock, err := time.Parse(layout, hour); err == nil {
-			at := time.Date(now.Year(), now.Month(), now.Day(), clock.Hour(), clock.Minute(), clock.Second(), 0, time.Local)
-			for at.Before(now) || !isDay(at) {
-				at = at.AddDate(0, 0, 1)
-			}
-			return timestamppb.New(at), nil
+	if clock, ok := units.ParseClock(hour); ok {
+		at := time.Date(now.Year(), now.Month(), now.Day(), clock.Hour(), clock.Minute(), clock.Second(), 0, time.Local)
+		for at.Before(now) || !isDay(at) {
+			at = at.AddDate(0, 0, 1)
 		}
+		return timestamppb.New(at), nil
 	}
 	// Without a plus, 25:00:00 or 12-24 is likelier to be a mistaken time or date than a duration.
 	length, relative := strings.CutPrefix(strings.TrimPrefix(typed, "now"), "+")

@@ -25,8 +25,8 @@ func ParseHours(text string) (hours Hours, err error) {
 		from, to := minuteOfDay(first), minuteOfDay(last)
 		switch {
 		case from < 0 || to < 0 || from == minutesInDay:
-			return nil, fmt.Errorf("%.80q is not a range of the 24-hour clock; "+
-				"write one such as 19:00-08:00, with commas between several", part)
+			return nil, fmt.Errorf("%.80q is not a range of times of day; "+
+				"write one such as 19:00-08:00 or 7pm-8am, with commas between several", part)
 		case from == to:
 			return nil, fmt.Errorf("%.80q ends as it starts; for the whole day write 00:00-24:00", part)
 		case len(hours) == maxRanges:
@@ -41,11 +41,20 @@ func minuteOfDay(text string) int {
 	if text = strings.TrimSpace(text); text == "24:00" {
 		return minutesInDay
 	}
-	t, err := time.Parse("15:04", text)
-	if err != nil {
-		return -1
+	if t, ok := ParseClock(text); ok && t.Second() == 0 {
+		return t.Hour()*60 + t.Minute()
 	}
-	return t.Hour()*60 + t.Minute()
+	return -1
+}
+
+// ParseClock reads a time of day such as 19:00, 19:00:30 or 7pm.
+func ParseClock(text string) (clock time.Time, ok bool) {
+	for _, layout := range []string{"15:04", time.TimeOnly, "3pm", "3:04pm"} {
+		if clock, err := time.Parse(layout, strings.ToLower(strings.ReplaceAll(text, " ", ""))); err == nil {
+			return clock, true
+		}
+	}
+	return time.Time{}, false
 }
 
 // Include goes by the clock on the wall in t's zone. No ranges include every time.

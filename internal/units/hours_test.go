@@ -8,7 +8,7 @@ import (
 )
 
 func TestHours(t *testing.T) {
-	hours, err := ParseHours("19:00-8:00, 12:00-13:00")
+	hours, err := ParseHours("19:00-8:00, 12pm - 1:00 PM")
 	if err != nil || hours.String() != "19:00-08:00,12:00-13:00" {
 		t.Fatal(hours, err)
 	}
@@ -22,7 +22,7 @@ func TestHours(t *testing.T) {
 	if day, err := ParseHours("00:00-24:00"); err != nil || !day.Include(time.Date(2030, 1, 1, 23, 59, 59, 0, time.UTC)) {
 		t.Error(day, err)
 	}
-	for _, bad := range []string{"19:00", "7pm-8am", "25:00-08:00", "24:00-08:00", "08:60-09:00", "08:00-08:00",
+	for _, bad := range []string{"19:00", "7-8am", "13pm-8am", "25:00-08:00", "24:00-08:00", "08:60-09:00", "08:00-08:00",
 		"19:00-08:00,", strings.Repeat("01:00-02:00,", 12) + "03:00-04:00"} {
 		if _, err := ParseHours(bad); err == nil {
 			t.Errorf("%q was accepted", bad)

@@ -41,6 +41,7 @@ func evictCommand(find FindMembers) *cobra.Command {
 			if ctx.Err() != nil {
 				v.Tell("stopped waiting; an eviction that was made still holds, and `sublet lend` ends it")
 			}
+			defer v.tellOfParked(ctx)
 			return v.report(loans, err, standingLines(loans))
 		})
 	cmd.Long = cmd.Short + ", and keep it away. NAME is a program or a task, as `sublet guests` lists it. " +

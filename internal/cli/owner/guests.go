@@ -113,3 +113,22 @@ func heldRow(p *pb.HeldProcess) []string {
 		units.Duration(p.GetTime().AsDuration()), p.GetOutcome(),
 	}
 }
+
+// tellOfParked is for an owner who has sent guests away, and would otherwise wonder at their processes.
+func (v *invocation) tellOfParked(ctx context.Context) {
+	if ctx.Err() != nil {
+		return
+	}
+	req := &pb.OwnerRequest{Order: &pb.OwnerRequest_GuestsSince{GuestsSince: timestamppb.Now()}}
+	loans, _ := v.ask(ctx, func(int) *pb.OwnerRequest { return req }) // The order itself has been answered.
+	for _, loan := range loans {
+		parked := 0
+		for _, stay := range loan.GetGuests() {
+			parked += int(stay.GetStates()["parked"])
+		}
+		if parked > 0 {
+			v.Remark("%s still has %s, frozen until another member has room; `sublet guests` says whose",
+				loan.GetMember(), units.Count(parked, "guest"))
+		}
+	}
+}

@@ -149,8 +149,12 @@ func (v *invocation) reclaim(ctx context.Context, cards []uint32, until *timesta
 		v.Stdout = v.Stderr
 	}
 	err = v.report(loans, err, standingLines(loans))
-	if err != nil || program == "" {
+	if err != nil {
 		return err
+	}
+	if program == "" {
+		v.tellOfParked(ctx)
+		return nil
 	}
 	if ctx.Err() != nil {
 		return ctx.Err()
