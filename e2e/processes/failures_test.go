@@ -112,6 +112,19 @@ func TestALostMemberCostsOnlyTheTimeSinceTheSnapshot(t *testing.T) {
 	l.alice.finishComputing(true)
 }
 
+func TestADumpLeavesTheStoresLastRoomToResults(t *testing.T) {
+	l, _ := newLab(t, 1)
+	// A dump would fit into this.
+	l.admin.SetCap("OBJ_blobs", 60<<20)
+	l.alice.Run("run", "--detach", "--name", "sum", "--snapshot-every", "10s", "--", python, "compute.py")
+	taken := l.alice.AwaitPlacement("sum", "to have a snapshot",
+		func(p *pb.PlacementView) bool { return p.GetSnapshot().GetManifest() != "" })
+	if taken.GetSnapshot().GetImage() != "" {
+		t.Error("its snapshot has a dump")
+	}
+	l.alice.finishComputing(false)
+}
+
 func TestWhatCannotRestoreSaysSo(t *testing.T) {
 	t.Parallel()
 	u := user{harness.New(t), t}
