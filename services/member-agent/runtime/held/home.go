@@ -29,13 +29,15 @@ import (
 
 const (
 	maxHomeBytes, maxHomeFiles = 4 << 30, 50_000
-	maxVersions                = 2 * maxHomeFiles
+	maxVersions                = 4 * maxHomeFiles
 	// A tree beyond these is a cache of downloads, whose files stand alone.
 	maxTreeBytes, maxTreeFiles = 512 << 20, 20_000
 
 	// removed is the type of an entry for a name that has gone, and closedRecord marks one that no process has open.
 	removed      = tar.TypeChar
 	closedRecord = "SUBLET.closed"
+	// unchangedRecord marks an entry that the guest has only read, and comes before its version in the list of those.
+	unchangedRecord = "SUBLET.unchanged"
 )
 
 // Home is the directories that are a guest's HOME, as it sees them.
@@ -84,6 +86,7 @@ func (h Home) inUse() map[string]bool {
 
 // used goes by the files' times, so it includes what the user's other guests have done meanwhile.
 func (h Home) used(since time.Time, open map[string]bool) (files []homeFile) {
+	listed := setOf(h.versions())
 	for _, dir := range h.Dirs {
 		unused, touched := map[string][]homeFile{}, map[string]bool{}
 		_ = filepath.WalkDir(dir, func(path string, entry fs.DirEntry, err error) error { // It is given no error.
@@ -92,9 +95,11 @@ func (h Home) used(since time.Time, open map[string]bool) (files []homeFile) {
 			}
 			if info, err := entry.Info(); err == nil {
 				stat, _ := info.Sys().(*syscall.Stat_t)
-				f := homeFile{path, info, open[path], content.ChangedAt(info) >= since.UnixNano()}
+				// A move stamps every file that it brings, so those that came unchanged are known by their versions.
+				stamped := content.ChangedAt(info) >= since.UnixNano()
+				f := homeFile{path, info, open[path], stamped && !listed[unchangedRecord+versionOf(path, info)]}
 				// This walk itself reads every directory.
-				if tree := treeOf(dir, path); f.open || f.changed || !info.IsDir() && stat.Atim.Nano() >= since.UnixNano() {
+				if tree := treeOf(dir, path); f.open || stamped || !info.IsDir() && stat.Atim.Nano() >= since.UnixNano() {
 					files, touched[tree] = append(files, f), true
 				} else if len(unused[tree]) <= maxTreeFiles {
 					unused[tree] = append(unused[tree], f)
@@ -137,19 +142,19 @@ func withinBounds(files []homeFile) (taken []homeFile, size int64, err error) {
 	for _, f := range files {
 		if size+f.size() <= maxHomeBytes && len(taken) < maxHomeFiles {
 			taken, size = append(taken, f), size+f.size()
-		} else if f.changed {
-			return nil, 0, fmt.Errorf("over %s or %d files have been written in its HOME, such as %.200s, and would "+
+		} else if f.changed && err == nil {
+			err = fmt.Errorf("over %s or %d files have been written in its HOME, such as %.200s, and would "+
 				"stay behind; keep them in its directory", units.Size(maxHomeBytes), maxHomeFiles, f.path)
 		}
 	}
 	// A directory has to come before what it holds.
 	slices.SortFunc(taken, func(a, b homeFile) int { return strings.Compare(a.path, b.path) })
-	return taken, size, nil
+	return taken, size, err
 }
 
 // Size is about how large Pack's archive would be.
 func (h Home) Size(since time.Time) uint64 {
-	_, size, _ := withinBounds(h.used(since, nil)) // Then there would be none.
+	_, size, _ := withinBounds(h.used(since, nil)) // Only Pack knows which of them have changed.
 	return uint64(size)
 }
 
@@ -196,9 +201,13 @@ func (h Home) gone() (paths []string) {
 func pack(w *tar.Writer, f homeFile) error {
 	header := &tar.Header{
 		Name: f.path, Mode: int64(f.info.Mode().Perm()), ModTime: f.info.ModTime(), Format: tar.FormatPAX,
+		PAXRecords: map[string]string{},
 	}
 	if !f.open {
-		header.PAXRecords = map[string]string{closedRecord: "1"}
+		header.PAXRecords[closedRecord] = "1"
+	}
+	if !f.changed {
+		header.PAXRecords[unchangedRecord] = "1"
 	}
 	switch f.info.Mode().Type() {
 	case fs.ModeDir:

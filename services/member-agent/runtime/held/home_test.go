@@ -4,6 +4,7 @@ package held
 
 import (
 	"errors"
+	"maps"
 	"os"
 	"path/filepath"
 	"strings"
@@ -112,5 +113,26 @@ func TestTooMuchInHomeIsAnObstacleOnlyIfItHasChanged(t *testing.T) {
 	_, _, err = withinBounds([]homeFile{{path: path, info: info, changed: true}})
 	if err == nil || !strings.Contains(err.Error(), "weights") {
 		t.Errorf("a file that was written gave %v", err)
+	}
+}
+
+func TestAFileThatWasOnlyReadHasNotChangedByAMove(t *testing.T) {
+	dir := t.TempDir()
+	g := &traveller{T: t, Home: Home{Dirs: []string{dir + "/home"}, Versions: dir + "/versions"}, dir: dir, on: "m1"}
+	g.write("m1", "cache/read", "old", time.Hour)
+	g.write("m1", "cache/rewritten", "old", time.Hour)
+	g.arrive()
+	g.write("m1", "cache/made", "mine", 0)
+	g.move("m2")
+	g.write("m2", "cache/rewritten", "mine", 0)
+	for _, next := range []string{"m1", "m3", "m4"} {
+		changed := map[string]bool{}
+		for _, f := range g.used(g.since, nil) {
+			changed[filepath.Base(f.path)] = f.changed
+		}
+		if !maps.Equal(changed, map[string]bool{"cache": true, "read": false, "rewritten": true, "made": true}) {
+			t.Errorf("on %s, these have changed: %v", g.on, changed)
+		}
+		g.move(next)
 	}
 }

@@ -28,10 +28,8 @@ func (h Home) Unpack(archive string) error {
 		return err
 	}
 	defer in.Close()
-	versions, left := h.versions(), map[string]bool{}
-	for _, version := range versions {
-		left[version] = true
-	}
+	versions := h.versions()
+	left := setOf(versions)
 	for r := tar.NewReader(in); ; {
 		header, err := r.Next()
 		if errors.Is(err, io.EOF) {
@@ -47,7 +45,21 @@ func (h Home) Unpack(archive string) error {
 		if version := versionOf(header.Name, header.FileInfo()); header.Typeflag != removed && !left[version] {
 			versions = append(versions, version)
 		}
+		// The file that stands here may be another than the one that came.
+		if here, err := os.Lstat(header.Name); err == nil && header.PAXRecords[unchangedRecord] != "" {
+			if version := unchangedRecord + versionOf(header.Name, here); !left[version] {
+				versions = append(versions, version)
+			}
+		}
 	}
+}
+
+func setOf(versions []string) map[string]bool {
+	set := map[string]bool{}
+	for _, version := range versions {
+		set[version] = true
+	}
+	return set
 }
 
 func (h Home) versions() []string {
