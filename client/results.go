@@ -26,6 +26,8 @@ const (
 	fetchesAtOnce = 16
 	// liveTries covers a guest that rewrites a file while it is being fetched.
 	liveTries = 4
+	// newDir is where Get puts a file whose name is taken.
+	newDir = "sublet-new"
 )
 
 // Results lists how the subtasks of every step ended.
@@ -49,7 +51,7 @@ type Fetched struct {
 	Bytes uint64
 	// Names lists all that it has made, directories included.
 	Names []string
-	// SetAside would have replaced something that was not shipped, or has changed since. They are in AsideDir.
+	// SetAside would have replaced something that was not shipped or fetched, or has changed since. They are in AsideDir.
 	SetAside []string
 	AsideDir string
 	// Note says if the files are not the latest.
@@ -115,9 +117,9 @@ type GetOptions struct {
 }
 
 // Get writes the files of NAME or NAME/INDEX to dir/INDEX. Of a subtask those are what it has made or changed,
-// so far if it is still running. Of a replica they are its whole directory. Files of the same names are replaced,
-// and no others are touched. Once all the files of an ended task's last step have been fetched,
-// the task may leave history before its 14 days are over.
+// so far if it is still running. Of a replica they are its whole directory. It replaces only what an earlier Get has
+// put there and is still as it was, and otherwise writes to dir/INDEX/sublet-new. Once all the files of an ended task's
+// last step have been fetched, the task may leave history before its 14 days are over.
 func (c *Client) Get(ctx context.Context, name, dir string, opts GetOptions) ([]Fetched, error) {
 	work, err := c.Show(ctx, name)
 	if err != nil {
@@ -133,14 +135,15 @@ func (c *Client) Get(ctx context.Context, name, dir string, opts GetOptions) ([]
 	if err != nil {
 		return nil, err
 	}
-	indexes := slices.Sorted(maps.Keys(jobs))
+	indexes, receipts := slices.Sorted(maps.Keys(jobs)), c.home.Receipts(dir)
 	fetched, errs := make([]Fetched, len(indexes)), make([]error, len(indexes))
 	var group errgroup.Group
 	group.SetLimit(fetchesAtOnce)
 	for i, index := range indexes {
 		group.Go(func() error {
-			if fetched[i], errs[i] = jobs[index](ctx,
-				content.Delivery{Dir: filepath.Join(dir, fmt.Sprint(index))}); errs[i] != nil {
+			number := fmt.Sprint(index)
+			to := content.Delivery{Dir: filepath.Join(dir, number), Aside: newDir, Receipt: filepath.Join(receipts, number)}
+			if fetched[i], errs[i] = jobs[index](ctx, to); errs[i] != nil {
 				errs[i] = fmt.Errorf("%s/%d: %w", work.GetName(), index, errs[i])
 			}
 			// One that fails does not keep the others from their user.
@@ -248,6 +251,7 @@ func (c *Client) resultSource(work *pb.WorkDetail, r *pb.Result, opts GetOptions
 			return content.Changes(nil, shipped, func(name string) bool { return !changed.Has(name) })
 		})
 		made.Dir, made.Files, made.Bytes = to.Dir, append(made.Files, rest.Files...), made.Bytes+rest.Bytes
+		made.SetAside, made.AsideDir = append(made.SetAside, rest.SetAside...), cmp.Or(made.AsideDir, rest.AsideDir)
 		return made, err
 	}
 }

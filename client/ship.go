@@ -44,6 +44,9 @@ type ShipOptions struct {
 	Layers []*pb.Layer
 	// Also names files and directories inside it that are shipped even if git ignores them.
 	Also []string
+	// Over is the manifest of an earlier shipment. This one is then the same, but for the files that Only names.
+	Over string
+	Only func(name string) bool
 }
 
 // Shipment is a directory in the fleet's store.
@@ -88,6 +91,14 @@ func (c *Client) ship(ctx context.Context, keyspace, dir string, opts ShipOption
 	err := c.scan(ctx, tree, opts, shipment, &found)
 	if err != nil {
 		return nil, err
+	}
+	if opts.Over != "" {
+		earlier, err := c.manifest(ctx, opts.Over)
+		if err != nil {
+			return nil, err
+		}
+		shipment.listing = content.Over(earlier, content.Changes(earlier, shipment.listing, opts.Only), 0)
+		shipment.Files, shipment.Bytes = len(content.Files(shipment.listing)), content.Bytes(shipment.listing)
 	}
 	if shipment.Digest, err = content.Digest(shipment.listing); err != nil || dryRun {
 		return shipment, err
@@ -171,7 +182,7 @@ func (c *Client) scan(ctx context.Context, tree *content.Tree, opts ShipOptions,
 	rules, weights, total := ignore.New(dir), map[string]uint64{}, uint64(0)
 	rules.Also(opts.Also)
 	scanned, err := tree.Scan(ctx, content.ScanOptions{Skip: func(name string, info fs.FileInfo) bool {
-		if code.Covered(name) {
+		if code.Covered(name) || opts.Over != "" && !info.IsDir() && !opts.Only(name) {
 			return true
 		}
 		if rules.Skip(name, info.IsDir()) && !code.Needed(name) || os.SameFile(info, home) {

@@ -25,7 +25,7 @@ func TestStockClientsAndScriptsWork(t *testing.T) {
 	t.Parallel()
 	for name, test := range map[string]func(user){
 		"submitit": submitit, "lightning": lightning, "snakemake": snakemake,
-		"pipeline": pipeline, "requeue": requeue, "detached": detached,
+		"pipeline": pipeline, "requeue": requeue, "detached": detached, "edits": edits,
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()

@@ -34,6 +34,18 @@ func pipeline(u user) {
 	}
 }
 
+// edits has each job find the directory as it was at its submission, with what the job before it has made since.
+func edits(u user) {
+	u.shell(`for word in one two; do
+			echo $word | tee config >only-$word
+			id=$(sbatch --parsable ${id:+-d afterok:$id} -o $word.log --wrap "cat config only-*; echo made >only-made")
+		done
+		echo three | tee config >only-three
+		rm only-one
+		sublet wait slurm-$id`)
+	u.expect("cat one.log; echo; cat two.log", "one\none\n\ntwo\nmade\none\ntwo")
+}
+
 // requeue has a job ask for that of itself, and of another.
 func requeue(u user) {
 	u.Write("project/job.sh", `#!/bin/bash

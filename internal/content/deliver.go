@@ -4,7 +4,9 @@ import (
 	"context"
 	"crypto/rand"
 	"errors"
+	"fmt"
 	"io/fs"
+	"maps"
 	"os"
 	"path"
 	"path/filepath"
@@ -27,6 +29,8 @@ type Delivery struct {
 	// and otherwise goes to this path inside Dir.
 	Aside string
 	Base  *pb.Manifest
+	// Receipt stands in for Base where Dir is for deliveries alone. It names a file that lists what they have put there.
+	Receipt string
 }
 
 // Delivered is what a delivery did.
@@ -58,11 +62,20 @@ func (d Delivery) Deliver(ctx context.Context, files *pb.Manifest, source Source
 	if err != nil {
 		return done, err
 	}
-	have := list(scanned.Manifest)
+	have, receipt := list(scanned.Manifest), readReceipt(d.Receipt, root)
+	if d.Receipt != "" {
+		for name := range receipt {
+			base[name] = have.content(name)
+		}
+		defer writeReceipt(d.Receipt, receipt)
+	}
 	for _, e := range files.GetEntries()[1:] {
 		name, to := pathOf(e), pathOf(e)
 		switch free := d.free(root, name, have, base); {
-		case sameContent(e, have.content(name)) || isDirectory(e) && (isDirectory(have[name]) || !free):
+		case isDirectory(e) && (isDirectory(have[name]) || !free):
+			continue
+		case sameContent(e, have.content(name)):
+			receipt[name] = receiptLine(root, name)
 			continue
 		case !free:
 			to, done.SetAside = path.Join(d.Aside, name), append(done.SetAside, name)
@@ -73,15 +86,42 @@ func (d Delivery) Deliver(ctx context.Context, files *pb.Manifest, source Source
 			return done, err
 		}
 		if to == name {
-			have[name] = e
+			have[name], receipt[name] = e, receiptLine(root, name)
 		}
 	}
 	return done, nil
 }
 
+// receiptLine describes a file so that any edit shows, since a delivered file has the time at which it was made
+// elsewhere. It is "" for a name that is missing or a directory.
+func receiptLine(root *os.Root, name string) string {
+	info, err := root.Lstat(name)
+	if err != nil || info.IsDir() {
+		return ""
+	}
+	return fmt.Sprintf("%x,%x %s", info.Size(), info.ModTime().UnixNano(), name)
+}
+
+// readReceipt returns by name the lines that still hold.
+func readReceipt(file string, root *os.Root) map[string]string {
+	lines := map[string]string{}
+	data, _ := os.ReadFile(file) // Then nothing has been delivered.
+	for line := range strings.SplitSeq(string(data), "\x00") {
+		if _, name, ok := strings.Cut(line, " "); ok && receiptLine(root, name) == line {
+			lines[name] = line
+		}
+	}
+	return lines
+}
+
+func writeReceipt(file string, lines map[string]string) {
+	data := strings.Join(slices.Sorted(maps.Values(lines)), "\x00")
+	_ = os.WriteFile(file, []byte(data), 0o600) // Without it, the next delivery only sets more aside.
+}
+
 func isDirectory(e *pb.Entry) bool { return e.GetKind() == pb.EntryKind_ENTRY_KIND_DIRECTORY }
 
-// free reports whether a name may be written in place. What a member sends back never goes into .git,
+// free reports whether a name may be written in place. What a member sends back never goes into the user's own .git,
 // whose hooks would run it, nor into the top of Aside, where a link would lead later deliveries astray.
 func (d Delivery) free(root *os.Root, name string, have, base listing) bool {
 	if d.Aside == "" {
@@ -92,8 +132,9 @@ func (d Delivery) free(root *os.Root, name string, have, base listing) bool {
 		return false
 	}
 	top, _, _ := strings.Cut(d.Aside, "/")
-	closed := slices.ContainsFunc(strings.Split(name, "/"),
-		func(part string) bool { return strings.EqualFold(part, ".git") || strings.EqualFold(part, top) })
+	closed := slices.ContainsFunc(strings.Split(name, "/"), func(part string) bool {
+		return d.Receipt == "" && strings.EqualFold(part, ".git") || strings.EqualFold(part, top)
+	})
 	return !closed && isDirectory(have[path.Dir(name)]) && !isDirectory(have[name]) &&
 		sameContent(have.content(name), base.content(name))
 }

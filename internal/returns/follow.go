@@ -9,6 +9,7 @@ import (
 	"maps"
 	"os"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 	"syscall"
@@ -21,7 +22,7 @@ import (
 )
 
 // A program that submits a job may write its inputs only once it knows the job's id, as submitit does. So a held task
-// is shipped when its submitter has been gone, and its folder has been left alone, for stillFor.
+// is released when its submitter has been gone, and its folder has been left alone, for stillFor.
 const stillFor, stillWithin = time.Second, 20 * time.Second
 
 // follower carries out one order.
@@ -136,7 +137,11 @@ func (f *follower) deliver(ctx context.Context, work *pb.WorkDetail, r *pb.Resul
 	}
 	if f.Apart {
 		dir := filepath.Join(f.Dir, client.OutDir(f.Name))
-		_, err := f.client.Get(ctx, fmt.Sprint(f.Name, "/", index), dir, client.GetOptions{})
+		fetched, err := f.client.Get(ctx, fmt.Sprint(f.Name, "/", index), dir, client.GetOptions{})
+		if err == nil && len(fetched) > 0 && len(fetched[0].SetAside) > 0 {
+			err = f.remark(index, member, "kept your own %s; the task's version is in %s",
+				cli.Some(fetched[0].SetAside), fetched[0].AsideDir)
+		}
 		return err
 	}
 	f.server.moving.Lock()
@@ -149,19 +154,21 @@ func (f *follower) deliver(ctx context.Context, work *pb.WorkDetail, r *pb.Resul
 	return cmp.Or(err, f.server.noteMade(f.Dir, back.Files))
 }
 
-// release ships the directory as it is now, which is how a job would find it on a shared file system.
+// release adds to what was shipped at submission the files that could not have been there yet.
 func (f *follower) release(ctx context.Context, work *pb.WorkDetail) error {
 	waits := slices.ContainsFunc(f.After, func(name string) bool { return f.server.Get(f.Keyspace, name) != nil })
 	if waits || len(work.GetTask().GetAfter()) > 0 || !f.still() {
 		return nil
 	}
 	f.server.moving.Lock()
+	made := f.server.Made(f.Dir)
 	shipment, err := f.client.Ship(ctx, f.Dir, client.ShipOptions{
-		Layers: work.GetSpec().GetLayers(), Also: append(f.server.Made(f.Dir), f.Folder),
+		Layers: work.GetSpec().GetLayers(), Also: append(made, f.Folder),
+		Over: work.GetRecipe().GetSpec().GetShip(), Only: f.comesLate(made),
 	})
 	f.server.moving.Unlock()
 	if err == nil {
-		code := &pb.Code{Ship: shipment.Manifest, ShipDigest: shipment.Digest, Revision: shipment.Revision}
+		code := &pb.Code{Ship: shipment.Manifest, ShipDigest: shipment.Digest, Revision: work.GetProgram().GetRevision()}
 		_, err = f.client.Modify(ctx, f.Name, &pb.Modification{Release: true, Code: code})
 	} else if f.failures+1 >= triesBeforeTrouble && !errors.Is(err, client.ErrUnavailable) {
 		// To run it on older files could give a wrong result.
@@ -172,6 +179,19 @@ func (f *follower) release(ctx context.Context, work *pb.WorkDetail) error {
 		_, err = f.client.Cancel(ctx, f.Name)
 	}
 	return err
+}
+
+// comesLate picks the files that jobs have made, if this one has waited for any, and the pickles that submitit names
+// after its id. Any other change may be meant for the next job.
+func (f *follower) comesLate(made []string) func(name string) bool {
+	awaited := fleet.Set{}
+	if len(f.After) > 0 {
+		for _, name := range made {
+			awaited.Add(name)
+		}
+	}
+	pickle := regexp.MustCompile(fmt.Sprintf(`(^|/)%d(_\d+)?_submitted\.pkl$`, f.Logs.Job))
+	return func(name string) bool { return awaited.Has(name) || pickle.MatchString(name) }
 }
 
 func (f *follower) still() bool {

@@ -35,7 +35,7 @@ type Order struct {
 	Apart bool
 	Logs  Logs
 
-	// A held task is shipped once more, and released, when the files of those in After are back and the process
+	// A held task is sent its last files, and released, when the files of those in After are back and the process
 	// Submitter has gone. Folder is shipped even if git ignores it.
 	After     []string
 	Submitter int

@@ -198,7 +198,7 @@ func (a *attachment) conclude(
 		for _, f := range fetched {
 			made = append(made, f.Names...)
 		}
-		if errFiles == nil {
+		if work.TellSetAside(a.Printer, fetched); errFiles == nil {
 			work.WarnOfStale(a.Printer, client.OutDir(a.name), fetched)
 		}
 	}

@@ -34,12 +34,14 @@ func getCommand() *cobra.Command {
 			if err == nil && name == s.Args[0] {
 				WarnOfStale(s.Printer, dir, fetched)
 			}
+			TellSetAside(s.Printer, fetched)
 			rows := cli.Map(fetched, func(f client.Fetched) cli.Object {
 				if f.Note != "" {
 					s.Remark("%s/%d: %s", name, f.Index, f.Note)
 				}
 				return cli.Object{
 					{"index", f.Index}, {"directory", f.Dir}, {"files", append([]string{}, f.Files...)}, {"bytes", f.Bytes},
+					{"set_aside", append([]string{}, f.SetAside...)},
 				}
 			})
 			return errors.Join(s.Result(rows, func(out *cli.Page) {
@@ -47,7 +49,8 @@ func getCommand() *cobra.Command {
 			}), err)
 		})
 	cmd.Long = cmd.Short + ".\n\nEach subtask's go to DIR/INDEX, where DIR is sublet-out/NAME by default, " +
-		"or sublet-out/NAME/STEP with --step. Files of the same names there are replaced. " +
+		"or sublet-out/NAME/STEP with --step. A file there that you have made or changed is kept, and the task's " +
+		"version goes to DIR/INDEX/sublet-new. " +
 		"For a program, it fetches each replica's whole directory."
 	cmd.Flags().StringVar(&opts.Step, "step", "", "the `STEP` to fetch (default: the last that it has reached)")
 	cmd.Flags().BoolVar(&opts.All, "all", false,
@@ -55,6 +58,15 @@ func getCommand() *cobra.Command {
 	cli.ParsedFlag(cmd.Flags(), &opts.Attempt, "attempt", spec.Whole,
 		"fetch what the attempt of this `NUMBER` had written when it was stopped")
 	return cmd
+}
+
+// TellSetAside says which files were not replaced.
+func TellSetAside(p cli.Printer, fetched []client.Fetched) {
+	for _, f := range fetched {
+		if len(f.SetAside) > 0 {
+			p.Remark("sublet: kept your own %s in %s; the task's version is in %s", cli.Some(f.SetAside), f.Dir, f.AsideDir)
+		}
+	}
 }
 
 // WarnOfStale points out results that an earlier task of the same name has left among these.
@@ -75,10 +87,10 @@ func WarnOfStale(p cli.Printer, dir string, fetched []client.Fetched) {
 
 // DescribeFetched sums up the files that were written.
 func DescribeFetched(fetched []client.Fetched, dir string) string {
-	var files int
+	var files, setAside int
 	var bytes uint64
 	for _, f := range fetched {
-		files, bytes = files+len(f.Files), bytes+f.Bytes
+		files, setAside, bytes = files+len(f.Files), setAside+len(f.SetAside), bytes+f.Bytes
 	}
 	switch {
 	case len(fetched) == 0:
@@ -86,7 +98,9 @@ func DescribeFetched(fetched []client.Fetched, dir string) string {
 	case len(fetched) == 1:
 		dir = fetched[0].Dir
 	}
-	if files == 0 {
+	if files == 0 && setAside > 0 {
+		return "replaced nothing in " + dir
+	} else if files == 0 {
 		return dir + " is up to date"
 	}
 	return fmt.Sprintf("wrote %s (%s) to %s", units.Count(files, "file"), units.Size(bytes), dir)
