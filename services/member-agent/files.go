@@ -84,13 +84,18 @@ func (s *store) BeforeStart(ctx context.Context, v reconcile.View) error {
 		}
 		s.mirroredFor = attempt
 	}
-	s.Watch(ctx, v, func() time.Duration {
+	s.Watch(ctx, v, s.clock(attempt))
+	return nil
+}
+
+// clock tells how long the process of an attempt has run.
+func (s *store) clock(attempt uint32) func() time.Duration {
+	return func() time.Duration {
 		if run := s.Job().LastGuest; run.GetLaunch().GetAttempt() >= attempt {
 			return reconcile.Age(run, proc.Now())
 		}
 		return 0
-	})
-	return nil
+	}
 }
 
 func (s *store) Rewind(ctx context.Context, v reconcile.View) (*pb.Interruption, error) {
@@ -121,9 +126,9 @@ func (s *store) Snapshot(
 	ctx, cancel := context.WithTimeout(ctx, v.TimeLeft)
 	defer cancel()
 	if live {
-		return upload.ProcessSnapshot(ctx, s.Dir, v, hold)
+		return upload.ProcessSnapshot(ctx, s.Dir, s.Tracker, v, hold)
 	}
-	return upload.Snapshot(ctx, s.Dir, v, hold)
+	return upload.Snapshot(ctx, s.Dir, s.Tracker, v, hold)
 }
 
 func (s *store) Collect(ctx context.Context, v reconcile.View, end *pb.Outcome) (note string, err error) {
@@ -131,7 +136,7 @@ func (s *store) Collect(ctx context.Context, v reconcile.View, end *pb.Outcome) 
 }
 
 func (s *store) Tidy(v reconcile.View) {
-	if !v.Current {
+	if s.Adopt(v, s.clock(v.LastGuest.GetLaunch().GetAttempt())); !v.Current {
 		return
 	}
 	// A move's source is left alone, since its directory is about to go anyway.

@@ -143,8 +143,11 @@ type Entry struct {
 	ModifiedNs int64  `protobuf:"varint,4,opt,name=modified_ns,json=modifiedNs,proto3" json:"modified_ns,omitempty"`
 	Size       int64  `protobuf:"varint,5,opt,name=size,proto3" json:"size,omitempty"`
 	// In order of offset. What they do not cover is a hole.
-	Chunks        []*Chunk `protobuf:"bytes,6,rep,name=chunks,proto3" json:"chunks,omitempty"`
-	Target        []byte   `protobuf:"bytes,7,opt,name=target,proto3" json:"target,omitempty"`
+	Chunks []*Chunk `protobuf:"bytes,6,rep,name=chunks,proto3" json:"chunks,omitempty"`
+	Target []byte   `protobuf:"bytes,7,opt,name=target,proto3" json:"target,omitempty"`
+	// For a log in a snapshot: its size when the guest last finished a file, or -1 if it came later.
+	// A command that starts again from the snapshot is given only that much.
+	ResumeSize    *int64 `protobuf:"varint,240,opt,name=resume_size,json=resumeSize,proto3,oneof" json:"resume_size,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -226,6 +229,13 @@ func (x *Entry) GetTarget() []byte {
 		return x.Target
 	}
 	return nil
+}
+
+func (x *Entry) GetResumeSize() int64 {
+	if x != nil && x.ResumeSize != nil {
+		return *x.ResumeSize
+	}
+	return 0
 }
 
 type Chunk struct {
@@ -476,7 +486,7 @@ const file_sublet_v1_blob_proto_rawDesc = "" +
 	"\x14sublet/v1/blob.proto\x12\tsublet.v1\"N\n" +
 	"\bManifest\x12\x16\n" +
 	"\x06format\x18\x01 \x01(\rR\x06format\x12*\n" +
-	"\aentries\x18\x02 \x03(\v2\x10.sublet.v1.EntryR\aentries\"\xd0\x01\n" +
+	"\aentries\x18\x02 \x03(\v2\x10.sublet.v1.EntryR\aentries\"\x87\x02\n" +
 	"\x05Entry\x12\x12\n" +
 	"\x04path\x18\x01 \x01(\fR\x04path\x12(\n" +
 	"\x04kind\x18\x02 \x01(\x0e2\x14.sublet.v1.EntryKindR\x04kind\x12\x12\n" +
@@ -485,7 +495,10 @@ const file_sublet_v1_blob_proto_rawDesc = "" +
 	"modifiedNs\x12\x12\n" +
 	"\x04size\x18\x05 \x01(\x03R\x04size\x12(\n" +
 	"\x06chunks\x18\x06 \x03(\v2\x10.sublet.v1.ChunkR\x06chunks\x12\x16\n" +
-	"\x06target\x18\a \x01(\fR\x06target\"G\n" +
+	"\x06target\x18\a \x01(\fR\x06target\x12%\n" +
+	"\vresume_size\x18\xf0\x01 \x01(\x03H\x00R\n" +
+	"resumeSize\x88\x01\x01B\x0e\n" +
+	"\f_resume_size\"G\n" +
 	"\x05Chunk\x12\x12\n" +
 	"\x04hash\x18\x01 \x01(\fR\x04hash\x12\x12\n" +
 	"\x04size\x18\x02 \x01(\rR\x04size\x12\x16\n" +
@@ -550,6 +563,7 @@ func file_sublet_v1_blob_proto_init() {
 	if File_sublet_v1_blob_proto != nil {
 		return
 	}
+	file_sublet_v1_blob_proto_msgTypes[1].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{

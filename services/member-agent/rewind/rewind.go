@@ -9,16 +9,12 @@ package rewind
 import (
 	"cmp"
 	"context"
-	"errors"
-	"fmt"
 	"maps"
-	"os"
 	"path/filepath"
 	"slices"
 	"sync/atomic"
 	"time"
 
-	"golang.org/x/sys/unix"
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	"github.com/sublet/sublet/internal/content"
@@ -40,6 +36,8 @@ type Tracker struct {
 	leftovers *leftovers
 	// copied says that there may be copies from before a stop.
 	copied bool
+	// watched says that this agent has begun a history, though that may have failed or ended.
+	watched bool
 }
 
 // New returns a Tracker that watches nothing yet.
@@ -67,7 +65,43 @@ func (t *Tracker) Watch(ctx context.Context, j workdir.Job, ran func() time.Dura
 	if (j.Order.GetUnsaved() || gaveUpDump) && !t.dir.Dump.Current() {
 		t.leftovers = t.findLeftovers(ctx, j)
 	}
+	t.watched = true
 	t.history.Store(writes.Watch(t.dir.Work, ran))
+}
+
+// Adopt is Watch for a guest that an earlier agent has started. It does nothing for any other.
+func (t *Tracker) Adopt(j workdir.Job, ran func() time.Duration) {
+	run := j.LastGuest
+	if !t.watched && run.GetLaunch().GetRewinds() && reconcile.Living(run) && run.GetStopAt() == 0 {
+		t.watched = true
+		t.history.Store(writes.WatchLate(t.dir.Work, ran))
+	}
+}
+
+// MarkLogs notes in the scan of a guest that stands still how long its logs were when it last finished a file. The
+// rest stays in the snapshot, for a user who fetches that. It marks none while a file is half rewritten or a database
+// is open, since the guest would then resume from another moment.
+func (t *Tracker) MarkLogs(now *content.Scanned, torn []string) {
+	history := t.history.Load()
+	if history == nil || len(torn) > 0 {
+		return
+	}
+	history.CatchUp()
+	finished, unfinished := splitFinished(now.Manifest, now.Open, history)
+	last := history.LastFinished(finished.Has)
+	if last == (writes.Moment{}) || slices.ContainsFunc(unfinished, func(name string) bool {
+		return history.Rewritten(name) || now.Open[name] == pb.WriteMode_WRITE_MODE_RANDOM
+	}) {
+		return
+	}
+	gone, sizes := cuts(history, last, now.Manifest, now.Open, unfinished)
+	for _, name := range gone {
+		sizes[name] = -1
+	}
+	files := content.Files(now.Manifest)
+	for name, size := range sizes {
+		files[name].ResumeSize = &size
+	}
 }
 
 // Close stops watching.
@@ -206,7 +240,7 @@ func (t *Tracker) rewindUnsaved(
 	case restored && last == (writes.Moment{}):
 		// It finished them on another member.
 		i.Lost = durationpb.New(ranSinceFiles(j.LastGuest, content.Changes(nil, written, finished.Has), nil))
-	case history.Complete() && len(torn) == 0:
+	case history.CompleteSince(last) && len(torn) == 0:
 		i.Lost = durationpb.New(max(reconcile.Age(j.LastGuest, proc.Now())-last.Ran, 0))
 	}
 	// What a process has brought along in a move is its own, and no earlier attempt's.
@@ -232,7 +266,7 @@ func (t *Tracker) rewindUnsaved(
 	if _, err := d.Materialize(ctx, j, files); err != nil {
 		return err
 	}
-	return t.truncate(sizes)
+	return d.Shorten(sizes)
 }
 
 func splitFinished(
@@ -273,23 +307,4 @@ func cuts(
 		}
 	}
 	return gone, sizes
-}
-
-func (t *Tracker) truncate(sizes map[string]int64) error {
-	root, err := os.OpenRoot(t.dir.Work)
-	if err != nil {
-		return err
-	}
-	defer root.Close()
-	t.dir.Tree.Lend()
-	for name, size := range sizes {
-		f, err := root.OpenFile(name, os.O_WRONLY|unix.O_NONBLOCK, 0)
-		if err == nil {
-			err = errors.Join(f.Truncate(size), f.Sync(), f.Close())
-		}
-		if err != nil {
-			return fmt.Errorf("shortening %s: %w", name, err)
-		}
-	}
-	return nil
 }

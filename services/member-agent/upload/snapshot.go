@@ -32,7 +32,9 @@ const (
 )
 
 // Snapshot stores a directory as a power cut would leave it, but that a half-written file keeps its previous version.
-func Snapshot(ctx context.Context, d *workdir.Dir, j workdir.Job, hold reconcile.HoldStill) (*pb.Snapshot, error) {
+func Snapshot(
+	ctx context.Context, d *workdir.Dir, t *rewind.Tracker, j workdir.Job, hold reconcile.HoldStill,
+) (*pb.Snapshot, error) {
 	previous, err := d.Member.Latest(ctx, j, storePatience)
 	if err != nil {
 		return nil, err
@@ -40,6 +42,7 @@ func Snapshot(ctx context.Context, d *workdir.Dir, j workdir.Job, hold reconcile
 	var torn []string
 	snapshot, files, err := take(ctx, d, j, hold, previous.Manifest, func(now *content.Scanned) *pb.Manifest {
 		torn = rewind.HalfWritten(ctx, d, j.Guest, now.Open, previous.Manifest)
+		t.MarkLogs(now, torn)
 		return content.KeepPrevious(now.Manifest, previous.Manifest, torn)
 	})
 	if err != nil {
@@ -63,7 +66,7 @@ func Snapshot(ctx context.Context, d *workdir.Dir, j workdir.Job, hold reconcile
 // ProcessSnapshot stores a directory and the dump that hold leaves with it. Open files are taken as they are, since
 // the process knows how far it had got.
 func ProcessSnapshot(
-	ctx context.Context, d *workdir.Dir, j workdir.Job, hold reconcile.HoldStill,
+	ctx context.Context, d *workdir.Dir, t *rewind.Tracker, j workdir.Job, hold reconcile.HoldStill,
 ) (*pb.Snapshot, error) {
 	asking, cancel := context.WithTimeout(ctx, storePatience)
 	defer cancel()
@@ -71,7 +74,11 @@ func ProcessSnapshot(
 	if err != nil {
 		return nil, err
 	}
-	snapshot, _, err := take(ctx, d, j, hold, nil, func(now *content.Scanned) *pb.Manifest { return now.Manifest })
+	snapshot, _, err := take(ctx, d, j, hold, nil, func(now *content.Scanned) *pb.Manifest {
+		// The next member may be one that cannot restore it.
+		t.MarkLogs(now, rewind.HalfWritten(ctx, d, j.Guest, now.Open, nil))
+		return now.Manifest
+	})
 	if err != nil {
 		return nil, err
 	}

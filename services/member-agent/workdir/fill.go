@@ -6,8 +6,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"os"
 	"path"
 	"sync"
+	"syscall"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -53,8 +55,11 @@ func (d *Dir) restore(ctx context.Context, j Job) (err error) {
 	d.Say(waitsForStore)
 	store := d.Member.Store(j, j.Order.GetDirectory().GetFromManifest(), 0)
 	manifest, err := fetch(ctx, store)
-	if err == nil {
-		_, err = d.Materialize(ctx, j, Files{Manifest: manifest, From: store})
+	carriesOn := j.Live() && j.Order.GetDirectory().GetFromImage() != ""
+	if files := (Files{Manifest: manifest, From: store}); err == nil && !carriesOn && fleet.MobilityOf(j.Spec).Rewinds {
+		err = d.resumeFrom(ctx, j, files)
+	} else if err == nil {
+		_, err = d.Materialize(ctx, j, files)
 	}
 	// An order to stop comes with no spec.
 	if err == nil && (j.Live() || j.Spec == nil) {
@@ -65,6 +70,45 @@ func (d *Dir) restore(ctx context.Context, j Job) (err error) {
 			reconcile.ErrLost, err)
 	}
 	return failed("could not be fetched from the store", err)
+}
+
+// resumeFrom is Materialize for a snapshot from which the command starts again. That repeats the steps since its last
+// finished file, so their rows are taken out of its logs.
+func (d *Dir) resumeFrom(ctx context.Context, j Job, files Files) error {
+	var later []string
+	sizes := map[string]int64{}
+	for name, e := range content.Files(files.Manifest) {
+		if size := e.GetResumeSize(); size < 0 {
+			later = append(later, name)
+		} else if e.ResumeSize != nil && size < e.GetSize() {
+			sizes[name] = size
+		}
+	}
+	files.Manifest = content.KeepPrevious(files.Manifest, nil, later)
+	if _, err := d.Materialize(ctx, j, files); err != nil || len(sizes) == 0 {
+		return err
+	}
+	return d.Shorten(sizes)
+}
+
+// Shorten cuts files to the sizes that are given by name.
+func (d *Dir) Shorten(sizes map[string]int64) error {
+	root, err := os.OpenRoot(d.Work)
+	if err != nil {
+		return err
+	}
+	defer root.Close()
+	d.Tree.Lend()
+	for name, size := range sizes {
+		f, err := root.OpenFile(name, os.O_WRONLY|syscall.O_NONBLOCK, 0)
+		if err == nil {
+			err = errors.Join(f.Truncate(size), f.Sync(), f.Close())
+		}
+		if err != nil {
+			return fmt.Errorf("shortening %s: %w", name, err)
+		}
+	}
+	return nil
 }
 
 func (d *Dir) restoreDump(ctx context.Context, j Job, store remote.Client) (err error) {

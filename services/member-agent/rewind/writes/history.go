@@ -29,6 +29,8 @@ type History struct {
 	watches []int32
 	// incomplete means that events have been missed.
 	incomplete bool
+	// late means that it was begun after the attempt was.
+	late bool
 	// before holds the sizes at the start.
 	before map[string]int64
 	files  map[string]*file
@@ -118,6 +120,13 @@ func (f *file) grow(at Moment, bytes int64) {
 	}
 }
 
+// CatchUp takes in all that has happened so far.
+func (h *History) CatchUp() {
+	if h != nil {
+		h.watcher.catchUp()
+	}
+}
+
 // Close ends the history with all that has happened so far. It can still be read.
 func (h *History) Close() {
 	if h != nil {
@@ -137,11 +146,13 @@ func (h *History) read(use func()) {
 	}
 }
 
-// Complete reports whether nothing has been missed.
-func (h *History) Complete() (complete bool) {
-	h.read(func() { complete = !h.incomplete })
+// CompleteSince reports whether nothing has been missed since a moment.
+func (h *History) CompleteSince(at Moment) (complete bool) {
+	h.read(func() { complete = h.covers(at) })
 	return complete
 }
+
+func (h *History) covers(at Moment) bool { return !h.incomplete && (!h.late || at != Moment{}) }
 
 // Appended reports whether a file has been opened again and again, and has only grown.
 func (h *History) Appended(name string) (appended bool) {
@@ -179,12 +190,13 @@ func (h *History) SizeAt(name string, at Moment) (bytes int64, known bool) {
 			bytes = -1
 		}
 		f := h.files[name]
-		if known = !h.incomplete; f == nil {
+		if known = h.covers(at); f == nil {
 			return
 		}
 		next := slices.IndexFunc(f.sizes, func(s size) bool { return s.at.closes >= at.closes })
 		if next == 0 {
-			known = known && (!f.dropped || at == Moment{})
+			// With the write before the moment missed, there is no telling which step those after it belong to.
+			known = known && (!h.late || !existed) && (!f.dropped || at == Moment{})
 			return
 		}
 		if next < 0 {

@@ -58,7 +58,12 @@ var shared = sync.OnceValue(func() *watcher {
 
 // Watch begins a history of a directory in which nothing runs yet. clock gives the guest's run time.
 // It returns nil if the directory cannot be followed.
-func Watch(dir string, clock func() time.Duration) *History {
+func Watch(dir string, clock func() time.Duration) *History { return watch(dir, clock, false) }
+
+// WatchLate is Watch for a guest that is already running. It knows of the files that are finished from now on.
+func WatchLate(dir string, clock func() time.Duration) *History { return watch(dir, clock, true) }
+
+func watch(dir string, clock func() time.Duration, late bool) *History {
 	w := shared()
 	if w == nil {
 		return nil
@@ -67,7 +72,9 @@ func Watch(dir string, clock func() time.Duration) *History {
 	if err != nil {
 		return nil
 	}
-	h := &History{watcher: w, root: root, clock: clock, before: map[string]int64{}, files: map[string]*file{}}
+	h := &History{
+		watcher: w, root: root, clock: clock, late: late, before: map[string]int64{}, files: map[string]*file{},
+	}
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	w.add(h, ".", func(name string, info fs.FileInfo) { h.before[name] = info.Size() })
