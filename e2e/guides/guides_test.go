@@ -161,6 +161,11 @@ func TestCI(t *testing.T) {
 	r := newReader(t).loggedIn(" --share-port " + hub.Port())
 	r.home("lab1").Write("project/token.txt", github.Token+"\n")
 	r.extra = fmt.Sprintf("api_url: %s\ncommand: [%s]\n", hub.API, github.Program(t))
+	// The stand-in is not at GitHub's address, so an admin has to name it first.
+	r.home("lab1").Write("project/first.yaml",
+		"kind: pool\nname: first\nrepository: lab/code\ncredential: TOKEN\nlabels: [other]\nwarm: 0\n"+r.extra)
+	r.run("lab1", "sublet secret set TOKEN --file token.txt", "")
+	r.run("lab1", "sublet apply -f first.yaml", "")
 	r.follow("ci-runners")
 	run := hub.Run("lab/code", "CI", github.Stage{Jobs: 1, Labels: []string{"self-hosted", "lab"}})
 	r.home("").Await("the job to be run", func() bool { return hub.Succeeded(run) })

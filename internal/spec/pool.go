@@ -30,7 +30,8 @@ func (r *reader) poolKeys(def *Definition) table {
 			"A runner of your own, which finds its configuration in `ACTIONS_RUNNER_INPUT_JITCONFIG`. By " +
 				"default each member fetches GitHub's, and checks its checksum."},
 		{"api_url", aText, scalar(r, &p.ApiUrl, word),
-			"The API of a GitHub Enterprise server, such as `https://github.example.com/api/v3`."},
+			"The API of a GitHub Enterprise server, such as `https://github.example.com/api/v3`. " +
+				"Only an admin may name one that no admin's pool has."},
 		{"runner_group", aCount, scalar(r, &p.RunnerGroup, Whole), "An organisation's runner group, by default 1."},
 		{"webhook_secret", aText, scalar(r, &p.WebhookSecret, word), "The secret that signs the webhook's events."},
 		{"allow_public", aTruth, scalar(r, &p.AllowPublic, truth),

@@ -44,6 +44,34 @@ func TestPoolsAreRefusedByName(t *testing.T) {
 	l.refused(secretIn("k", "TOKEN", ""), "ci uses TOKEN")
 }
 
+func TestOnlyAnAdminNamesANewAPI(t *testing.T) {
+	w := peopled(t)
+	w.do(secretIn("k", "TOKEN", "sealed"))
+	const enterprise = "api_url: 'https://git.example/api/v3'"
+	for _, step := range []struct {
+		user, pool string
+		allowed    bool
+	}{
+		{"alice", "name: a", true},
+		{"alice", "name: b, api_url: 'https://api.github.com/'", true},
+		{"alice", "name: c, api_url: 'https://api.github.com.example'", false},
+		{"alice", "name: c, api_url: 'http://127.0.0.1:1'", false},
+		{"alice", "name: c, " + enterprise, false},
+		{"ruth", "name: d, " + enterprise, true},
+		{"alice", "name: c, api_url: 'https://git.example/other'", false},
+		{"alice", "name: c, " + enterprise, true},
+		// A pool keeps its address when no admin's has it any more, but passes it on to no other.
+		{"alice", "name: d, warm: 1, " + enterprise, true},
+		{"alice", "name: c, warm: 1, " + enterprise, true},
+		{"alice", "name: e, " + enterprise, false},
+	} {
+		err := w.writeAs(step.user, w.pooling(step.pool))
+		if (err == nil) != step.allowed || err != nil && !strings.Contains(err.Error(), "only an admin") {
+			t.Errorf("%s applied %s: %v", step.user, step.pool, err)
+		}
+	}
+}
+
 func TestApplyingAPoolSaysWhatChanged(t *testing.T) {
 	l := pooled(t, "warm: 1", "m1")
 	result := func(req *pb.ApplyRequest) string { return l.do(req).GetEffects()[0].GetResult() }

@@ -34,6 +34,9 @@ func (s *Definitions) checkPool(def *pb.Definition) error {
 		return field("name", "the fleet has %d pools, which is the limit; delete one", definition.MaxPools)
 	case old != nil && (old.GetRepository() != pool.GetRepository() || old.GetApiUrl() != pool.GetApiUrl()):
 		return field("repository", "and api_url cannot change, since runners are registered there; delete %s first", name)
+	case old == nil && !s.mayCall(pool.GetWork().GetUser(), pool.GetApiUrl()):
+		return field("api_url", "is called from the fleet's own machine, so only an admin may name a new one; "+
+			"have an admin apply a pool with this api_url first")
 	}
 	keyspace := pool.GetWork().GetKeyspace()
 	for _, named := range [][2]string{{"credential", pool.GetCredential()}, {"webhook_secret", pool.GetWebhookSecret()}} {
@@ -43,6 +46,15 @@ func (s *Definitions) checkPool(def *pb.Definition) error {
 		}
 	}
 	return nil
+}
+
+// mayCall keeps users from aiming the service at whatever its machine can reach.
+func (s *Definitions) mayCall(user, apiURL string) bool {
+	same := func(other string) bool { return strings.TrimSuffix(other, "/") == strings.TrimSuffix(apiURL, "/") }
+	return same("") || same("https://api.github.com") || s.Doc.Rights(user).Admin ||
+		slices.ContainsFunc(s.Doc.Pools.All(), func(p *pb.Pool) bool {
+			return same(p.GetApiUrl()) && s.Doc.Rights(p.GetWork().GetUser()).Admin
+		})
 }
 
 func (s *Definitions) applyPool(caller string, pool *pb.Pool, dryRun bool) *pb.Effect {
