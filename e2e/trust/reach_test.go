@@ -133,6 +133,18 @@ func TestWhoMayReachIntoAGuest(t *testing.T) {
 		} else if !strings.Contains(err.Error(), "no process of owners/0 listens") {
 			t.Error(err)
 		}
+
+		// Nor is its allotted port its own for being allotted.
+		allotted := fmt.Sprint("127.0.0.1:", work.GetPlacements()[0].GetPorts()[0])
+		squatter, err := new(net.ListenConfig).Listen(t.Context(), "tcp", allotted)
+		must(t, err)
+		defer func() { _ = squatter.Close() }()
+		err = dial(asUser(t, bob), &pb.ReachRequest{Purpose: &pb.ReachRequest_Forward{Forward: &pb.ForwardRequest{}}})
+		if err == nil {
+			breach(t, "bob reached another program on the allotted port")
+		} else if !strings.Contains(err.Error(), "no process of owners/0 listens") {
+			t.Error(err)
+		}
 	})
 
 	t.Run("subjects", func(t *testing.T) {

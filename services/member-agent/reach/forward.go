@@ -37,9 +37,14 @@ func (s *server) forward(v visit, req *pb.ForwardRequest) error {
 		return fleet.Refuse(fleet.NotFound,
 			"%s has no allotted port with index %d; give the number of a port that it listens on", v.label(), index)
 	}
+	isAllotted := slices.Contains(allotted, port)
+	// The guest need not be listening yet.
+	if isAllotted && req.GetTrial() {
+		return v.Accept()
+	}
 	for _, host := range network.Loopbacks {
 		address := netip.AddrPortFrom(host, uint16(port))
-		own := func() bool { return slices.Contains(allotted, port) || s.listens(v.reconciler.View(), address) }
+		own := func() bool { return s.listens(v.reconciler.View(), address, isAllotted) }
 		if !own() {
 			continue
 		}
@@ -65,12 +70,18 @@ func (s *server) forward(v visit, req *pb.ForwardRequest) error {
 }
 
 // listens reports whether a connection to the address can reach only the guest, or a command beside it.
-func (s *server) listens(v reconcile.View, address netip.AddrPort) bool {
-	pids, err := s.Processes(v.Alive...)
-	in := []int{os.Getpid()}
-	if v.Guest.GetLaunch().GetNetwork() != nil {
-		// Some of them may have ended, or have made networks of their own.
-		in = pids[:min(len(pids), maxNetworksSeen)]
+func (s *server) listens(v reconcile.View, address netip.AddrPort, allotted bool) bool {
+	ownNetwork := v.Guest.GetLaunch().GetNetwork() != nil
+	if ownNetwork && allotted {
+		return true
 	}
+	pids, err := s.Processes(v.Alive...)
+	if !ownNetwork {
+		// Any program of the machine can take an allotted port before the guest does.
+		return err == nil &&
+			(proc.SoleListeners(os.Getpid(), pids, address) || allotted && proc.HiddenListeners(pids, address))
+	}
+	// Some of them may have ended, or have made networks of their own.
+	in := pids[:min(len(pids), maxNetworksSeen)]
 	return err == nil && slices.ContainsFunc(in, func(pid int) bool { return proc.SoleListeners(pid, pids, address) })
 }

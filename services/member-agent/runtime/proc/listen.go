@@ -6,8 +6,10 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"maps"
 	"net/netip"
 	"os"
+	"slices"
 	"strconv"
 
 	"github.com/prometheus/procfs"
@@ -37,8 +39,25 @@ func SoleListeners(in int, pids []int, address netip.AddrPort) bool {
 	return false
 }
 
-// listenersAt names sockets as the links in /proc do.
-func listenersAt(pid int, address netip.AddrPort) (map[string]bool, error) {
+// HiddenListeners reports whether something listens at a TCP address of our own network, and each socket there is of
+// the same user as one of these processes whose sockets we may not see. That is so for a process that has made itself
+// undumpable, and in a container for all of another user's.
+func HiddenListeners(pids []int, address netip.AddrPort) bool {
+	sockets, err := listenersAt(os.Getpid(), address)
+	if err != nil || len(sockets) == 0 {
+		return false
+	}
+	for _, pid := range pids {
+		if _, err := os.Readlink(path(pid, "exe")); errors.Is(err, fs.ErrPermission) {
+			uids := Status(pid)["Uid"]
+			maps.DeleteFunc(sockets, func(_ string, uid uint64) bool { return slices.Contains(uids, fmt.Sprint(uid)) })
+		}
+	}
+	return len(sockets) == 0
+}
+
+// listenersAt names sockets as the links in /proc do, and gives the uid of each.
+func listenersAt(pid int, address netip.AddrPort) (map[string]uint64, error) {
 	system, err := NetworkOf(pid)
 	if err != nil {
 		return nil, err
@@ -51,14 +70,14 @@ func listenersAt(pid int, address netip.AddrPort) (map[string]bool, error) {
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return nil, err
 	}
-	sockets := map[string]bool{}
+	sockets := map[string]uint64{}
 	for _, socket := range append(v4, v6...) {
 		bound, _ := netip.AddrFromSlice(socket.LocalAddr)
 		// IPv6's wildcard may take IPv4 too, but not the other way round.
 		bound = bound.Unmap()
 		takes := bound == address.Addr() || bound.IsUnspecified() && (bound.Is6() || address.Addr().Is4())
 		if takes && socket.St == unix.BPF_TCP_LISTEN && socket.LocalPort == uint64(address.Port()) {
-			sockets[fmt.Sprintf("socket:[%d]", socket.Inode)] = true
+			sockets[fmt.Sprintf("socket:[%d]", socket.Inode)] = socket.UID
 		}
 	}
 	return sockets, nil
