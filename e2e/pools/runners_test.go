@@ -87,6 +87,14 @@ func TestOwnerReturnsToABusyAndAnIdleRunner(t *testing.T) {
 	l.deleteAll()
 }
 
+func TestAJobFindsItsSetupsHomeAndNoOtherJobs(t *testing.T) {
+	l := newLab(t, github.Options{})
+	const script = `grep -q setup ~/tool && test ! -e ~/left && echo job >~/tool && touch ~/left && exec "$0"`
+	l.apply("ci", "warm: 0", "setup: [sh, -c, 'echo setup >~/tool']",
+		"command: [sh, -c, '"+script+"', "+github.Program(t)+"]")
+	l.awaitSuccess(l.hub.Run(repository, "CI", jobs(1), jobs(1)))
+}
+
 func TestDeletedPoolLetsItsJobFinish(t *testing.T) {
 	l := newLab(t, github.Options{})
 	l.apply("ci", "warm: 1")

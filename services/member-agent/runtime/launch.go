@@ -23,6 +23,7 @@ import (
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/member-agent/enforce"
 	"github.com/sublet/sublet/services/member-agent/reconcile"
+	"github.com/sublet/sublet/services/member-agent/runtime/network"
 	"github.com/sublet/sublet/services/member-agent/runtime/sandbox"
 )
 
@@ -107,6 +108,8 @@ func (g *Guest) userFor(ctx context.Context, v reconcile.View, l *pb.Launch) (us
 	}
 	beside := filepath.Dir(l.GetPath())
 	switch {
+	case err == nil && v.Spec.GetPool() != "" && l.GetKind() != pb.RunKind_RUN_KIND_SETUP:
+		return g.withOwnHome(ctx, v, u)
 	case err != nil || len(v.Spec.GetSetup()) == 0:
 		return u, err
 	case l.GetKind() == pb.RunKind_RUN_KIND_SETUP:
@@ -175,7 +178,7 @@ func (g *Guest) addCommand(ctx context.Context, l *pb.Launch, v reconcile.View, 
 		return err
 	}
 	vars := definition.GuestVariables(v.Order, v.Spec, definition.Local{Member: g.Name, Ports: l.GetPorts(), Item: item})
-	if l.GetNetwork().GetLocalGroup() != "" {
+	if l.GetNetwork().GetRankAddress() == network.LocalGroupAddress {
 		vars["MASTER_ADDR"] = l.GetNetwork().GetRankAddress()
 	}
 	// A setup serves every trial.
