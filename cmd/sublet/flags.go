@@ -261,7 +261,7 @@ func agentConfig(h home.Home, terms *pb.Terms) (cfg agent.Config, err error) {
 	return cfg, err
 }
 
-const sharePortHelp = "a TCP `PORT` of this machine's loopback that others' guests may reach; may be repeated. " +
+const sharePortHelp = "a TCP `PORT` of this machine that others' guests may reach; may be repeated. " +
 	"With all, they run in this machine's own network"
 
 func parseSharedPorts(texts []string) (ports []uint32, all bool, err error) {

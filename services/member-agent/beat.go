@@ -23,6 +23,7 @@ import (
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/member-agent/layers"
 	"github.com/sublet/sublet/services/member-agent/reconcile"
+	"github.com/sublet/sublet/services/member-agent/runtime/network"
 	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 
 	goruntime "runtime"
@@ -138,7 +139,7 @@ func (a *agent) currentFacts(known *pb.Facts) *pb.Facts {
 	}
 	facts := proto.CloneOf(known)
 	a.enforcer.Describe(facts)
-	facts.Address = cmp.Or(a.Labels["address"], known.GetAddress())
+	facts.Address, facts.Addresses = cmp.Or(a.Labels["address"], known.GetAddress()), network.MachineAddresses()
 	facts.Restoring, facts.FixedPaths = a.runtime.CRIU.Facts(), a.runtime.FixedPaths()
 	facts.NoLayers, facts.NoImageDriver = a.runtime.CannotShowLayers(), a.noImageDriver(len(facts.GetGpus()))
 	facts.Isolation, facts.SparesCores = a.supervisor.Isolation(), a.enforcer.SparesCores()

@@ -236,7 +236,7 @@ func (s *Assigner) rendezvous(p *pb.Placement) *pb.Rendezvous {
 	g := s.Doc.Group(s.Doc.Program(p))
 	return &pb.Rendezvous{
 		WorldSize: g.GetSize(), MasterAddr: g.GetMasterAddr(), MasterPort: g.GetMasterPort(), Checkpoint: g.GetCheckpoint(),
-		CheckpointFrom: g.CheckpointFrom,
+		CheckpointFrom: g.CheckpointFrom, Peers: g.GetPeers(),
 	}
 }
 

@@ -1,6 +1,7 @@
 package control
 
 import (
+	"fmt"
 	"strings"
 	"testing"
 	"time"
@@ -186,4 +187,26 @@ func TestTheRanksOfATask(t *testing.T) {
 	}
 	l.ask(fleet.Retry)
 	l.wantSubtasks("running:0-1")
+}
+
+func TestGroupsOnOneMachineAreToldApart(t *testing.T) {
+	w := newWorld(t, "m1", "m2")
+	for name, owner := range map[string]string{"m1": "host", "m2": fleet.Admin} {
+		w.members[name].describe = func(facts *pb.Facts) {
+			facts.Machine, facts.Owner, facts.Confinement.Network = name, owner, true
+			facts.Addresses = []string{name + "-a", name + "-b"}
+		}
+	}
+	w.pass(time.Second)
+	sets := map[uint32]bool{}
+	for _, name := range []string{"g", "h"} {
+		w.start(strings.Replace(pair, "name: g", "name: "+name, 1))
+		w.pass(time.Second)
+		for _, p := range w.state.Doc.Replicas("k." + name) {
+			peers := w.order(p).GetRendezvous().GetPeers()
+			w.same(fmt.Sprint(peers.GetAddresses(), peers.GetOpenAddresses()), "[m1-a m1-b] [m2-a m2-b]")
+			sets[peers.GetPortSet()] = true
+		}
+	}
+	w.same(fmt.Sprint(sets), "map[0:true 1:true]")
 }

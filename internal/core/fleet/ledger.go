@@ -181,6 +181,13 @@ func GuestPorts(own *pb.PortRange) *pb.PortRange { return cmp.Or(own, usualGuest
 // MasterPorts are those at which groups meet there.
 func MasterPorts(own *pb.PortRange) *pb.PortRange { return cmp.Or(own, usualMasterPorts) }
 
+const (
+	// PortSets is how many groups on one machine can be told apart by the ports from which their ranks call.
+	PortSets = 32
+	// MaxAddresses bounds those of a member's machine that a group knows.
+	MaxAddresses = 32
+)
+
 // RendezvousPorts is how many ports a placement books for its group.
 func RendezvousPorts(p *pb.Placement) uint32 {
 	if p.GetRendezvous() {

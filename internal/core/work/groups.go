@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"hash/crc32"
+	"maps"
 	"slices"
 	"strings"
 
@@ -229,7 +230,7 @@ func (s *Groups) Launch(work *pb.Program) {
 			g.CheckpointFrom = cmp.Or(ranks[0].GetDirectory(), &pb.Directory{}).CarriedFrom
 		}
 		g.MasterAddr = s.Doc.Members.Get(members[0]).GetFacts().GetAddress()
-		g.MasterPort = s.masterPort(work, g, members[0])
+		g.MasterPort, g.Peers = s.masterPort(work, g, members[0]), s.peers(work, members)
 	})
 	for _, p := range ranks {
 		if move := s.Doc.Moves.Get(p.GetMove()); move != nil {
@@ -284,4 +285,40 @@ func (s *Groups) ReformDue(proposals []sched.Proposal) {
 			s.Reform(p, "")
 		}
 	}
+}
+
+// peers says from where the ranks on these members will call each other.
+func (s *Groups) peers(work *pb.Program, members []string) *pb.Peers {
+	machines, confined, open := fleet.Set{}, fleet.Set{}, fleet.Set{}
+	for _, member := range members {
+		facts, addresses := s.Doc.Members.Get(member).GetFacts(), confined
+		if !facts.GetConfinement().GetNetwork() || work.GetUser() == facts.GetOwner() {
+			addresses = open
+		}
+		machines.Add(facts.GetMachine())
+		for _, address := range facts.GetAddresses()[:min(len(facts.GetAddresses()), fleet.MaxAddresses)] {
+			addresses.Add(address)
+		}
+	}
+	return &pb.Peers{
+		Addresses: slices.Sorted(maps.Keys(confined)), OpenAddresses: slices.Sorted(maps.Keys(open)),
+		PortSet: s.portSet(work, machines),
+	}
+}
+
+// portSet passes over those of the other groups on these machines, whose ranks call from the same addresses.
+func (s *Groups) portSet(work *pb.Program, machines fleet.Set) uint32 {
+	users := make([]int, fleet.PortSets)
+	for _, m := range s.Doc.Members.All() {
+		if !machines.Has(m.GetFacts().GetMachine()) {
+			continue
+		}
+		for _, p := range s.Doc.On(m.GetName()) {
+			id := fleet.Qualify(p.GetKeyspace(), p.GetProgram())
+			if peers := s.Doc.Groups.Get(id).GetPeers(); peers != nil && id != fleet.ProgramID(work) {
+				users[peers.GetPortSet()%fleet.PortSets]++
+			}
+		}
+	}
+	return uint32(slices.Index(users, slices.Min(users)))
 }

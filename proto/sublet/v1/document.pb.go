@@ -665,7 +665,7 @@ func (x Interruption_Cause) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Interruption_Cause.Descriptor instead.
 func (Interruption_Cause) EnumDescriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{23, 0}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{24, 0}
 }
 
 // Head is the last key of every commit. Its compare-and-set fences a deposed leader.
@@ -1173,7 +1173,9 @@ type Facts struct {
 	// The most file descriptors that a guest's process may have.
 	OpenFiles uint32 `protobuf:"varint,17,opt,name=open_files,json=openFiles,proto3" json:"open_files,omitempty"`
 	// Where other members reach it.
-	Address   string     `protobuf:"bytes,18,opt,name=address,proto3" json:"address,omitempty"`
+	Address string `protobuf:"bytes,18,opt,name=address,proto3" json:"address,omitempty"`
+	// The IP addresses from which its machine may call another.
+	Addresses []string   `protobuf:"bytes,220,rep,name=addresses,proto3" json:"addresses,omitempty"`
 	Restoring *Restoring `protobuf:"bytes,40,opt,name=restoring,proto3" json:"restoring,omitempty"`
 	// As in Layer. libc is empty where the C library is not GNU's.
 	Architecture string `protobuf:"bytes,60,opt,name=architecture,proto3" json:"architecture,omitempty"`
@@ -1371,6 +1373,13 @@ func (x *Facts) GetAddress() string {
 		return x.Address
 	}
 	return ""
+}
+
+func (x *Facts) GetAddresses() []string {
+	if x != nil {
+		return x.Addresses
+	}
+	return nil
 }
 
 func (x *Facts) GetRestoring() *Restoring {
@@ -2194,6 +2203,7 @@ type Group struct {
 	Checkpoint string `protobuf:"bytes,11,opt,name=checkpoint,proto3" json:"checkpoint,omitempty"`
 	// As carried_from in Directory.
 	CheckpointFrom *string `protobuf:"bytes,90,opt,name=checkpoint_from,json=checkpointFrom,proto3,oneof" json:"checkpoint_from,omitempty"`
+	Peers          *Peers  `protobuf:"bytes,220,opt,name=peers,proto3" json:"peers,omitempty"`
 	unknownFields  protoimpl.UnknownFields
 	sizeCache      protoimpl.SizeCache
 }
@@ -2312,6 +2322,77 @@ func (x *Group) GetCheckpointFrom() string {
 	return ""
 }
 
+func (x *Group) GetPeers() *Peers {
+	if x != nil {
+		return x.Peers
+	}
+	return nil
+}
+
+// Peers tells the connections of a group's ranks from everyone else's.
+type Peers struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Those of the machines on which its ranks have networks of their own.
+	Addresses []string `protobuf:"bytes,1,rep,name=addresses,proto3" json:"addresses,omitempty"`
+	// Those ranks call each other from the ports of this set, which no other guest of those machines is given.
+	PortSet uint32 `protobuf:"varint,2,opt,name=port_set,json=portSet,proto3" json:"port_set,omitempty"`
+	// Those of the machines in whose own network a rank runs, and so calls from any port.
+	OpenAddresses []string `protobuf:"bytes,3,rep,name=open_addresses,json=openAddresses,proto3" json:"open_addresses,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Peers) Reset() {
+	*x = Peers{}
+	mi := &file_sublet_v1_document_proto_msgTypes[14]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Peers) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Peers) ProtoMessage() {}
+
+func (x *Peers) ProtoReflect() protoreflect.Message {
+	mi := &file_sublet_v1_document_proto_msgTypes[14]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Peers.ProtoReflect.Descriptor instead.
+func (*Peers) Descriptor() ([]byte, []int) {
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{14}
+}
+
+func (x *Peers) GetAddresses() []string {
+	if x != nil {
+		return x.Addresses
+	}
+	return nil
+}
+
+func (x *Peers) GetPortSet() uint32 {
+	if x != nil {
+		return x.PortSet
+	}
+	return 0
+}
+
+func (x *Peers) GetOpenAddresses() []string {
+	if x != nil {
+		return x.OpenAddresses
+	}
+	return nil
+}
+
 // Spec says what runs. It never changes: its id is derived from its content.
 type Spec struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
@@ -2366,7 +2447,7 @@ type Spec struct {
 
 func (x *Spec) Reset() {
 	*x = Spec{}
-	mi := &file_sublet_v1_document_proto_msgTypes[14]
+	mi := &file_sublet_v1_document_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2378,7 +2459,7 @@ func (x *Spec) String() string {
 func (*Spec) ProtoMessage() {}
 
 func (x *Spec) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[14]
+	mi := &file_sublet_v1_document_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2391,7 +2472,7 @@ func (x *Spec) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Spec.ProtoReflect.Descriptor instead.
 func (*Spec) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{14}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *Spec) GetId() string {
@@ -2624,7 +2705,7 @@ type Batch struct {
 
 func (x *Batch) Reset() {
 	*x = Batch{}
-	mi := &file_sublet_v1_document_proto_msgTypes[15]
+	mi := &file_sublet_v1_document_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2636,7 +2717,7 @@ func (x *Batch) String() string {
 func (*Batch) ProtoMessage() {}
 
 func (x *Batch) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[15]
+	mi := &file_sublet_v1_document_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2649,7 +2730,7 @@ func (x *Batch) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Batch.ProtoReflect.Descriptor instead.
 func (*Batch) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{15}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *Batch) GetStage() Stage {
@@ -2765,7 +2846,7 @@ type Needs struct {
 
 func (x *Needs) Reset() {
 	*x = Needs{}
-	mi := &file_sublet_v1_document_proto_msgTypes[16]
+	mi := &file_sublet_v1_document_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2777,7 +2858,7 @@ func (x *Needs) String() string {
 func (*Needs) ProtoMessage() {}
 
 func (x *Needs) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[16]
+	mi := &file_sublet_v1_document_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2790,7 +2871,7 @@ func (x *Needs) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Needs.ProtoReflect.Descriptor instead.
 func (*Needs) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{16}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *Needs) GetCpuMillis() uint32 {
@@ -2875,7 +2956,7 @@ type Ready struct {
 
 func (x *Ready) Reset() {
 	*x = Ready{}
-	mi := &file_sublet_v1_document_proto_msgTypes[17]
+	mi := &file_sublet_v1_document_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2887,7 +2968,7 @@ func (x *Ready) String() string {
 func (*Ready) ProtoMessage() {}
 
 func (x *Ready) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[17]
+	mi := &file_sublet_v1_document_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2900,7 +2981,7 @@ func (x *Ready) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Ready.ProtoReflect.Descriptor instead.
 func (*Ready) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{17}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *Ready) GetPort() uint32 {
@@ -2930,7 +3011,7 @@ type Stop struct {
 
 func (x *Stop) Reset() {
 	*x = Stop{}
-	mi := &file_sublet_v1_document_proto_msgTypes[18]
+	mi := &file_sublet_v1_document_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2942,7 +3023,7 @@ func (x *Stop) String() string {
 func (*Stop) ProtoMessage() {}
 
 func (x *Stop) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[18]
+	mi := &file_sublet_v1_document_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2955,7 +3036,7 @@ func (x *Stop) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Stop.ProtoReflect.Descriptor instead.
 func (*Stop) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{18}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *Stop) GetSignal() string {
@@ -3045,7 +3126,7 @@ type Placement struct {
 
 func (x *Placement) Reset() {
 	*x = Placement{}
-	mi := &file_sublet_v1_document_proto_msgTypes[19]
+	mi := &file_sublet_v1_document_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3057,7 +3138,7 @@ func (x *Placement) String() string {
 func (*Placement) ProtoMessage() {}
 
 func (x *Placement) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[19]
+	mi := &file_sublet_v1_document_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3070,7 +3151,7 @@ func (x *Placement) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Placement.ProtoReflect.Descriptor instead.
 func (*Placement) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{19}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *Placement) GetKeyspace() string {
@@ -3338,7 +3419,7 @@ type Directory struct {
 
 func (x *Directory) Reset() {
 	*x = Directory{}
-	mi := &file_sublet_v1_document_proto_msgTypes[20]
+	mi := &file_sublet_v1_document_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3350,7 +3431,7 @@ func (x *Directory) String() string {
 func (*Directory) ProtoMessage() {}
 
 func (x *Directory) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[20]
+	mi := &file_sublet_v1_document_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3363,7 +3444,7 @@ func (x *Directory) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Directory.ProtoReflect.Descriptor instead.
 func (*Directory) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{20}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *Directory) GetName() string {
@@ -3446,7 +3527,7 @@ type Holder struct {
 
 func (x *Holder) Reset() {
 	*x = Holder{}
-	mi := &file_sublet_v1_document_proto_msgTypes[21]
+	mi := &file_sublet_v1_document_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3458,7 +3539,7 @@ func (x *Holder) String() string {
 func (*Holder) ProtoMessage() {}
 
 func (x *Holder) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[21]
+	mi := &file_sublet_v1_document_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3471,7 +3552,7 @@ func (x *Holder) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Holder.ProtoReflect.Descriptor instead.
 func (*Holder) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{21}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *Holder) GetMember() string {
@@ -3507,7 +3588,7 @@ type Snapshot struct {
 
 func (x *Snapshot) Reset() {
 	*x = Snapshot{}
-	mi := &file_sublet_v1_document_proto_msgTypes[22]
+	mi := &file_sublet_v1_document_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3519,7 +3600,7 @@ func (x *Snapshot) String() string {
 func (*Snapshot) ProtoMessage() {}
 
 func (x *Snapshot) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[22]
+	mi := &file_sublet_v1_document_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3532,7 +3613,7 @@ func (x *Snapshot) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Snapshot.ProtoReflect.Descriptor instead.
 func (*Snapshot) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{22}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *Snapshot) GetManifest() string {
@@ -3610,7 +3691,7 @@ type Interruption struct {
 
 func (x *Interruption) Reset() {
 	*x = Interruption{}
-	mi := &file_sublet_v1_document_proto_msgTypes[23]
+	mi := &file_sublet_v1_document_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3622,7 +3703,7 @@ func (x *Interruption) String() string {
 func (*Interruption) ProtoMessage() {}
 
 func (x *Interruption) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[23]
+	mi := &file_sublet_v1_document_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3635,7 +3716,7 @@ func (x *Interruption) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Interruption.ProtoReflect.Descriptor instead.
 func (*Interruption) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{23}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *Interruption) GetAttempt() uint32 {
@@ -3729,7 +3810,7 @@ type Move struct {
 
 func (x *Move) Reset() {
 	*x = Move{}
-	mi := &file_sublet_v1_document_proto_msgTypes[24]
+	mi := &file_sublet_v1_document_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3741,7 +3822,7 @@ func (x *Move) String() string {
 func (*Move) ProtoMessage() {}
 
 func (x *Move) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[24]
+	mi := &file_sublet_v1_document_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3754,7 +3835,7 @@ func (x *Move) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Move.ProtoReflect.Descriptor instead.
 func (*Move) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{24}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *Move) GetId() string {
@@ -3952,7 +4033,7 @@ type Candidate struct {
 
 func (x *Candidate) Reset() {
 	*x = Candidate{}
-	mi := &file_sublet_v1_document_proto_msgTypes[25]
+	mi := &file_sublet_v1_document_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3964,7 +4045,7 @@ func (x *Candidate) String() string {
 func (*Candidate) ProtoMessage() {}
 
 func (x *Candidate) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[25]
+	mi := &file_sublet_v1_document_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3977,7 +4058,7 @@ func (x *Candidate) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Candidate.ProtoReflect.Descriptor instead.
 func (*Candidate) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{25}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *Candidate) GetMember() string {
@@ -4027,7 +4108,7 @@ type Leg struct {
 
 func (x *Leg) Reset() {
 	*x = Leg{}
-	mi := &file_sublet_v1_document_proto_msgTypes[26]
+	mi := &file_sublet_v1_document_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4039,7 +4120,7 @@ func (x *Leg) String() string {
 func (*Leg) ProtoMessage() {}
 
 func (x *Leg) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[26]
+	mi := &file_sublet_v1_document_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4052,7 +4133,7 @@ func (x *Leg) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Leg.ProtoReflect.Descriptor instead.
 func (*Leg) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{26}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *Leg) GetPlacement() string {
@@ -4122,7 +4203,7 @@ type StepStart struct {
 
 func (x *StepStart) Reset() {
 	*x = StepStart{}
-	mi := &file_sublet_v1_document_proto_msgTypes[27]
+	mi := &file_sublet_v1_document_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4134,7 +4215,7 @@ func (x *StepStart) String() string {
 func (*StepStart) ProtoMessage() {}
 
 func (x *StepStart) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[27]
+	mi := &file_sublet_v1_document_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4147,7 +4228,7 @@ func (x *StepStart) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StepStart.ProtoReflect.Descriptor instead.
 func (*StepStart) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{27}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *StepStart) GetStep() MoveStep {
@@ -4198,7 +4279,7 @@ type Event struct {
 
 func (x *Event) Reset() {
 	*x = Event{}
-	mi := &file_sublet_v1_document_proto_msgTypes[28]
+	mi := &file_sublet_v1_document_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4210,7 +4291,7 @@ func (x *Event) String() string {
 func (*Event) ProtoMessage() {}
 
 func (x *Event) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[28]
+	mi := &file_sublet_v1_document_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4223,7 +4304,7 @@ func (x *Event) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Event.ProtoReflect.Descriptor instead.
 func (*Event) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{28}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *Event) GetNumber() uint64 {
@@ -4328,7 +4409,7 @@ type Outbox struct {
 
 func (x *Outbox) Reset() {
 	*x = Outbox{}
-	mi := &file_sublet_v1_document_proto_msgTypes[29]
+	mi := &file_sublet_v1_document_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4340,7 +4421,7 @@ func (x *Outbox) String() string {
 func (*Outbox) ProtoMessage() {}
 
 func (x *Outbox) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[29]
+	mi := &file_sublet_v1_document_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4353,7 +4434,7 @@ func (x *Outbox) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Outbox.ProtoReflect.Descriptor instead.
 func (*Outbox) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{29}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *Outbox) GetVersion() uint64 {
@@ -4383,7 +4464,7 @@ type Receipt struct {
 
 func (x *Receipt) Reset() {
 	*x = Receipt{}
-	mi := &file_sublet_v1_document_proto_msgTypes[30]
+	mi := &file_sublet_v1_document_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4395,7 +4476,7 @@ func (x *Receipt) String() string {
 func (*Receipt) ProtoMessage() {}
 
 func (x *Receipt) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[30]
+	mi := &file_sublet_v1_document_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4408,7 +4489,7 @@ func (x *Receipt) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Receipt.ProtoReflect.Descriptor instead.
 func (*Receipt) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{30}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *Receipt) GetKey() string {
@@ -4453,7 +4534,7 @@ type WriteReply struct {
 
 func (x *WriteReply) Reset() {
 	*x = WriteReply{}
-	mi := &file_sublet_v1_document_proto_msgTypes[31]
+	mi := &file_sublet_v1_document_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4465,7 +4546,7 @@ func (x *WriteReply) String() string {
 func (*WriteReply) ProtoMessage() {}
 
 func (x *WriteReply) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[31]
+	mi := &file_sublet_v1_document_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4478,7 +4559,7 @@ func (x *WriteReply) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WriteReply.ProtoReflect.Descriptor instead.
 func (*WriteReply) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{31}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *WriteReply) GetEffects() []*Effect {
@@ -4521,7 +4602,7 @@ type Effect struct {
 
 func (x *Effect) Reset() {
 	*x = Effect{}
-	mi := &file_sublet_v1_document_proto_msgTypes[32]
+	mi := &file_sublet_v1_document_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4533,7 +4614,7 @@ func (x *Effect) String() string {
 func (*Effect) ProtoMessage() {}
 
 func (x *Effect) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[32]
+	mi := &file_sublet_v1_document_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4546,7 +4627,7 @@ func (x *Effect) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Effect.ProtoReflect.Descriptor instead.
 func (*Effect) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{32}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{33}
 }
 
 func (x *Effect) GetName() string {
@@ -4582,7 +4663,7 @@ type Announcement struct {
 
 func (x *Announcement) Reset() {
 	*x = Announcement{}
-	mi := &file_sublet_v1_document_proto_msgTypes[33]
+	mi := &file_sublet_v1_document_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4594,7 +4675,7 @@ func (x *Announcement) String() string {
 func (*Announcement) ProtoMessage() {}
 
 func (x *Announcement) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_document_proto_msgTypes[33]
+	mi := &file_sublet_v1_document_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4607,7 +4688,7 @@ func (x *Announcement) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Announcement.ProtoReflect.Descriptor instead.
 func (*Announcement) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_document_proto_rawDescGZIP(), []int{33}
+	return file_sublet_v1_document_proto_rawDescGZIP(), []int{34}
 }
 
 func (x *Announcement) GetLeader() string {
@@ -4678,7 +4759,7 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\aFailing\x12\x10\n" +
 	"\x03gpu\x18\x01 \x01(\tR\x03gpu\x12\x10\n" +
 	"\x03why\x18\x02 \x01(\tR\x03why\x120\n" +
-	"\x05until\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\x05until\"\xca\t\n" +
+	"\x05until\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\x05until\"\xe9\t\n" +
 	"\x05Facts\x12\x12\n" +
 	"\x04cpus\x18\x01 \x01(\tR\x04cpus\x12\x14\n" +
 	"\x05cores\x18\x02 \x01(\rR\x05cores\x12!\n" +
@@ -4703,7 +4784,8 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\x05users\x18\x10 \x03(\tR\x05users\x12\x1d\n" +
 	"\n" +
 	"open_files\x18\x11 \x01(\rR\topenFiles\x12\x18\n" +
-	"\aaddress\x18\x12 \x01(\tR\aaddress\x122\n" +
+	"\aaddress\x18\x12 \x01(\tR\aaddress\x12\x1d\n" +
+	"\taddresses\x18\xdc\x01 \x03(\tR\taddresses\x122\n" +
 	"\trestoring\x18( \x01(\v2\x14.sublet.v1.RestoringR\trestoring\x12\"\n" +
 	"\farchitecture\x18< \x01(\tR\farchitecture\x12\x12\n" +
 	"\x04libc\x18= \x01(\tR\x04libc\x12\x1b\n" +
@@ -4793,7 +4875,7 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\t_replicas\"8\n" +
 	"\bRevision\x12\x16\n" +
 	"\x06commit\x18\x01 \x01(\tR\x06commit\x12\x14\n" +
-	"\x05dirty\x18\x02 \x01(\bR\x05dirty\"\xf5\x02\n" +
+	"\x05dirty\x18\x02 \x01(\bR\x05dirty\"\x9e\x03\n" +
 	"\x05Group\x12\x1a\n" +
 	"\bkeyspace\x18\x01 \x01(\tR\bkeyspace\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x1e\n" +
@@ -4814,8 +4896,13 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\n" +
 	"checkpoint\x18\v \x01(\tR\n" +
 	"checkpoint\x12,\n" +
-	"\x0fcheckpoint_from\x18Z \x01(\tH\x00R\x0echeckpointFrom\x88\x01\x01B\x12\n" +
-	"\x10_checkpoint_from\"\xb1\b\n" +
+	"\x0fcheckpoint_from\x18Z \x01(\tH\x00R\x0echeckpointFrom\x88\x01\x01\x12'\n" +
+	"\x05peers\x18\xdc\x01 \x01(\v2\x10.sublet.v1.PeersR\x05peersB\x12\n" +
+	"\x10_checkpoint_from\"g\n" +
+	"\x05Peers\x12\x1c\n" +
+	"\taddresses\x18\x01 \x03(\tR\taddresses\x12\x19\n" +
+	"\bport_set\x18\x02 \x01(\rR\aportSet\x12%\n" +
+	"\x0eopen_addresses\x18\x03 \x03(\tR\ropenAddresses\"\xb1\b\n" +
 	"\x04Spec\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x18\n" +
 	"\acommand\x18\x02 \x03(\tR\acommand\x12*\n" +
@@ -5151,7 +5238,7 @@ func file_sublet_v1_document_proto_rawDescGZIP() []byte {
 }
 
 var file_sublet_v1_document_proto_enumTypes = make([]protoimpl.EnumInfo, 11)
-var file_sublet_v1_document_proto_msgTypes = make([]protoimpl.MessageInfo, 38)
+var file_sublet_v1_document_proto_msgTypes = make([]protoimpl.MessageInfo, 39)
 var file_sublet_v1_document_proto_goTypes = []any{
 	(MemberState)(0),              // 0: sublet.v1.MemberState
 	(Migrate)(0),                  // 1: sublet.v1.Migrate
@@ -5178,126 +5265,128 @@ var file_sublet_v1_document_proto_goTypes = []any{
 	(*Program)(nil),               // 22: sublet.v1.Program
 	(*Revision)(nil),              // 23: sublet.v1.Revision
 	(*Group)(nil),                 // 24: sublet.v1.Group
-	(*Spec)(nil),                  // 25: sublet.v1.Spec
-	(*Batch)(nil),                 // 26: sublet.v1.Batch
-	(*Needs)(nil),                 // 27: sublet.v1.Needs
-	(*Ready)(nil),                 // 28: sublet.v1.Ready
-	(*Stop)(nil),                  // 29: sublet.v1.Stop
-	(*Placement)(nil),             // 30: sublet.v1.Placement
-	(*Directory)(nil),             // 31: sublet.v1.Directory
-	(*Holder)(nil),                // 32: sublet.v1.Holder
-	(*Snapshot)(nil),              // 33: sublet.v1.Snapshot
-	(*Interruption)(nil),          // 34: sublet.v1.Interruption
-	(*Move)(nil),                  // 35: sublet.v1.Move
-	(*Candidate)(nil),             // 36: sublet.v1.Candidate
-	(*Leg)(nil),                   // 37: sublet.v1.Leg
-	(*StepStart)(nil),             // 38: sublet.v1.StepStart
-	(*Event)(nil),                 // 39: sublet.v1.Event
-	(*Outbox)(nil),                // 40: sublet.v1.Outbox
-	(*Receipt)(nil),               // 41: sublet.v1.Receipt
-	(*WriteReply)(nil),            // 42: sublet.v1.WriteReply
-	(*Effect)(nil),                // 43: sublet.v1.Effect
-	(*Announcement)(nil),          // 44: sublet.v1.Announcement
-	nil,                           // 45: sublet.v1.Settings.ValuesEntry
-	nil,                           // 46: sublet.v1.Facts.LabelsEntry
-	nil,                           // 47: sublet.v1.Spec.EnvEntry
-	nil,                           // 48: sublet.v1.Candidate.TermsEntry
-	(*durationpb.Duration)(nil),   // 49: google.protobuf.Duration
-	(*timestamppb.Timestamp)(nil), // 50: google.protobuf.Timestamp
-	(*Isolation)(nil),             // 51: sublet.v1.Isolation
-	(*Restoring)(nil),             // 52: sublet.v1.Restoring
-	(Fallback)(0),                 // 53: sublet.v1.Fallback
-	(*Layer)(nil),                 // 54: sublet.v1.Layer
-	(Input)(0),                    // 55: sublet.v1.Input
-	(*WindowSize)(nil),            // 56: sublet.v1.WindowSize
-	(*GridAxis)(nil),              // 57: sublet.v1.GridAxis
-	(*Process)(nil),               // 58: sublet.v1.Process
-	(*Consumed)(nil),              // 59: sublet.v1.Consumed
-	(*Charge)(nil),                // 60: sublet.v1.Charge
-	(*FinishedTask)(nil),          // 61: sublet.v1.FinishedTask
-	(*Invitation)(nil),            // 62: sublet.v1.Invitation
-	(*Identity)(nil),              // 63: sublet.v1.Identity
+	(*Peers)(nil),                 // 25: sublet.v1.Peers
+	(*Spec)(nil),                  // 26: sublet.v1.Spec
+	(*Batch)(nil),                 // 27: sublet.v1.Batch
+	(*Needs)(nil),                 // 28: sublet.v1.Needs
+	(*Ready)(nil),                 // 29: sublet.v1.Ready
+	(*Stop)(nil),                  // 30: sublet.v1.Stop
+	(*Placement)(nil),             // 31: sublet.v1.Placement
+	(*Directory)(nil),             // 32: sublet.v1.Directory
+	(*Holder)(nil),                // 33: sublet.v1.Holder
+	(*Snapshot)(nil),              // 34: sublet.v1.Snapshot
+	(*Interruption)(nil),          // 35: sublet.v1.Interruption
+	(*Move)(nil),                  // 36: sublet.v1.Move
+	(*Candidate)(nil),             // 37: sublet.v1.Candidate
+	(*Leg)(nil),                   // 38: sublet.v1.Leg
+	(*StepStart)(nil),             // 39: sublet.v1.StepStart
+	(*Event)(nil),                 // 40: sublet.v1.Event
+	(*Outbox)(nil),                // 41: sublet.v1.Outbox
+	(*Receipt)(nil),               // 42: sublet.v1.Receipt
+	(*WriteReply)(nil),            // 43: sublet.v1.WriteReply
+	(*Effect)(nil),                // 44: sublet.v1.Effect
+	(*Announcement)(nil),          // 45: sublet.v1.Announcement
+	nil,                           // 46: sublet.v1.Settings.ValuesEntry
+	nil,                           // 47: sublet.v1.Facts.LabelsEntry
+	nil,                           // 48: sublet.v1.Spec.EnvEntry
+	nil,                           // 49: sublet.v1.Candidate.TermsEntry
+	(*durationpb.Duration)(nil),   // 50: google.protobuf.Duration
+	(*timestamppb.Timestamp)(nil), // 51: google.protobuf.Timestamp
+	(*Isolation)(nil),             // 52: sublet.v1.Isolation
+	(*Restoring)(nil),             // 53: sublet.v1.Restoring
+	(Fallback)(0),                 // 54: sublet.v1.Fallback
+	(*Layer)(nil),                 // 55: sublet.v1.Layer
+	(Input)(0),                    // 56: sublet.v1.Input
+	(*WindowSize)(nil),            // 57: sublet.v1.WindowSize
+	(*GridAxis)(nil),              // 58: sublet.v1.GridAxis
+	(*Process)(nil),               // 59: sublet.v1.Process
+	(*Consumed)(nil),              // 60: sublet.v1.Consumed
+	(*Charge)(nil),                // 61: sublet.v1.Charge
+	(*FinishedTask)(nil),          // 62: sublet.v1.FinishedTask
+	(*Invitation)(nil),            // 63: sublet.v1.Invitation
+	(*Identity)(nil),              // 64: sublet.v1.Identity
 }
 var file_sublet_v1_document_proto_depIdxs = []int32{
-	45, // 0: sublet.v1.Settings.values:type_name -> sublet.v1.Settings.ValuesEntry
+	46, // 0: sublet.v1.Settings.values:type_name -> sublet.v1.Settings.ValuesEntry
 	0,  // 1: sublet.v1.Member.state:type_name -> sublet.v1.MemberState
 	16, // 2: sublet.v1.Member.facts:type_name -> sublet.v1.Facts
-	49, // 3: sublet.v1.Member.lease:type_name -> google.protobuf.Duration
+	50, // 3: sublet.v1.Member.lease:type_name -> google.protobuf.Duration
 	21, // 4: sublet.v1.Member.releases:type_name -> sublet.v1.Release
 	15, // 5: sublet.v1.Member.failing:type_name -> sublet.v1.Failing
-	50, // 6: sublet.v1.Member.watched_since:type_name -> google.protobuf.Timestamp
+	51, // 6: sublet.v1.Member.watched_since:type_name -> google.protobuf.Timestamp
 	14, // 7: sublet.v1.Member.visits:type_name -> sublet.v1.Visits
-	50, // 8: sublet.v1.Failing.until:type_name -> google.protobuf.Timestamp
-	46, // 9: sublet.v1.Facts.labels:type_name -> sublet.v1.Facts.LabelsEntry
+	51, // 8: sublet.v1.Failing.until:type_name -> google.protobuf.Timestamp
+	47, // 9: sublet.v1.Facts.labels:type_name -> sublet.v1.Facts.LabelsEntry
 	19, // 10: sublet.v1.Facts.confinement:type_name -> sublet.v1.Confinement
-	51, // 11: sublet.v1.Facts.isolation:type_name -> sublet.v1.Isolation
+	52, // 11: sublet.v1.Facts.isolation:type_name -> sublet.v1.Isolation
 	18, // 12: sublet.v1.Facts.gpus:type_name -> sublet.v1.Gpu
-	52, // 13: sublet.v1.Facts.restoring:type_name -> sublet.v1.Restoring
-	50, // 14: sublet.v1.Facts.reclaimed_from:type_name -> google.protobuf.Timestamp
+	53, // 13: sublet.v1.Facts.restoring:type_name -> sublet.v1.Restoring
+	51, // 14: sublet.v1.Facts.reclaimed_from:type_name -> google.protobuf.Timestamp
 	17, // 15: sublet.v1.Facts.port_range:type_name -> sublet.v1.PortRange
 	20, // 16: sublet.v1.Confinement.shares:type_name -> sublet.v1.Share
-	50, // 17: sublet.v1.Program.created_at:type_name -> google.protobuf.Timestamp
+	51, // 17: sublet.v1.Program.created_at:type_name -> google.protobuf.Timestamp
 	23, // 18: sublet.v1.Program.revision:type_name -> sublet.v1.Revision
-	47, // 19: sublet.v1.Spec.env:type_name -> sublet.v1.Spec.EnvEntry
-	27, // 20: sublet.v1.Spec.needs:type_name -> sublet.v1.Needs
-	28, // 21: sublet.v1.Spec.ready:type_name -> sublet.v1.Ready
-	29, // 22: sublet.v1.Spec.stop:type_name -> sublet.v1.Stop
-	1,  // 23: sublet.v1.Spec.migrate:type_name -> sublet.v1.Migrate
-	49, // 24: sublet.v1.Spec.snapshot_every:type_name -> google.protobuf.Duration
-	26, // 25: sublet.v1.Spec.batch:type_name -> sublet.v1.Batch
-	49, // 26: sublet.v1.Spec.idle_timeout:type_name -> google.protobuf.Duration
-	53, // 27: sublet.v1.Spec.fallback:type_name -> sublet.v1.Fallback
-	54, // 28: sublet.v1.Spec.layers:type_name -> sublet.v1.Layer
-	55, // 29: sublet.v1.Spec.input:type_name -> sublet.v1.Input
-	56, // 30: sublet.v1.Spec.window:type_name -> sublet.v1.WindowSize
-	2,  // 31: sublet.v1.Batch.stage:type_name -> sublet.v1.Stage
-	49, // 32: sublet.v1.Batch.time:type_name -> google.protobuf.Duration
-	57, // 33: sublet.v1.Batch.grid:type_name -> sublet.v1.GridAxis
-	49, // 34: sublet.v1.Stop.grace:type_name -> google.protobuf.Duration
-	3,  // 35: sublet.v1.Placement.state:type_name -> sublet.v1.PlacementState
-	4,  // 36: sublet.v1.Placement.halt:type_name -> sublet.v1.Halt
-	31, // 37: sublet.v1.Placement.directory:type_name -> sublet.v1.Directory
-	33, // 38: sublet.v1.Placement.snapshots:type_name -> sublet.v1.Snapshot
-	5,  // 39: sublet.v1.Placement.last_end:type_name -> sublet.v1.End
-	49, // 40: sublet.v1.Placement.earlier_grace:type_name -> google.protobuf.Duration
-	49, // 41: sublet.v1.Placement.ran_for:type_name -> google.protobuf.Duration
-	50, // 42: sublet.v1.Placement.started_at:type_name -> google.protobuf.Timestamp
-	58, // 43: sublet.v1.Placement.process:type_name -> sublet.v1.Process
-	34, // 44: sublet.v1.Placement.interruptions:type_name -> sublet.v1.Interruption
-	59, // 45: sublet.v1.Placement.consumed:type_name -> sublet.v1.Consumed
-	32, // 46: sublet.v1.Directory.from_holder:type_name -> sublet.v1.Holder
-	50, // 47: sublet.v1.Snapshot.taken_at:type_name -> google.protobuf.Timestamp
-	6,  // 48: sublet.v1.Interruption.how:type_name -> sublet.v1.How
-	49, // 49: sublet.v1.Interruption.lost:type_name -> google.protobuf.Duration
-	10, // 50: sublet.v1.Interruption.cause:type_name -> sublet.v1.Interruption.Cause
-	9,  // 51: sublet.v1.Move.cause:type_name -> sublet.v1.MoveCause
-	7,  // 52: sublet.v1.Move.state:type_name -> sublet.v1.MoveState
-	8,  // 53: sublet.v1.Move.step:type_name -> sublet.v1.MoveStep
-	37, // 54: sublet.v1.Move.legs:type_name -> sublet.v1.Leg
-	38, // 55: sublet.v1.Move.steps:type_name -> sublet.v1.StepStart
-	50, // 56: sublet.v1.Move.started_at:type_name -> google.protobuf.Timestamp
-	50, // 57: sublet.v1.Move.ended_at:type_name -> google.protobuf.Timestamp
-	36, // 58: sublet.v1.Move.scores:type_name -> sublet.v1.Candidate
-	6,  // 59: sublet.v1.Move.how:type_name -> sublet.v1.How
-	48, // 60: sublet.v1.Candidate.terms:type_name -> sublet.v1.Candidate.TermsEntry
-	31, // 61: sublet.v1.Leg.source:type_name -> sublet.v1.Directory
-	31, // 62: sublet.v1.Leg.target:type_name -> sublet.v1.Directory
-	8,  // 63: sublet.v1.StepStart.step:type_name -> sublet.v1.MoveStep
-	50, // 64: sublet.v1.StepStart.at:type_name -> google.protobuf.Timestamp
-	50, // 65: sublet.v1.Event.at:type_name -> google.protobuf.Timestamp
-	35, // 66: sublet.v1.Event.move:type_name -> sublet.v1.Move
-	60, // 67: sublet.v1.Event.charges:type_name -> sublet.v1.Charge
-	61, // 68: sublet.v1.Event.finished:type_name -> sublet.v1.FinishedTask
-	39, // 69: sublet.v1.Outbox.events:type_name -> sublet.v1.Event
-	42, // 70: sublet.v1.Receipt.reply:type_name -> sublet.v1.WriteReply
-	43, // 71: sublet.v1.WriteReply.effects:type_name -> sublet.v1.Effect
-	62, // 72: sublet.v1.WriteReply.invitation:type_name -> sublet.v1.Invitation
-	63, // 73: sublet.v1.WriteReply.identity:type_name -> sublet.v1.Identity
-	74, // [74:74] is the sub-list for method output_type
-	74, // [74:74] is the sub-list for method input_type
-	74, // [74:74] is the sub-list for extension type_name
-	74, // [74:74] is the sub-list for extension extendee
-	0,  // [0:74] is the sub-list for field type_name
+	25, // 19: sublet.v1.Group.peers:type_name -> sublet.v1.Peers
+	48, // 20: sublet.v1.Spec.env:type_name -> sublet.v1.Spec.EnvEntry
+	28, // 21: sublet.v1.Spec.needs:type_name -> sublet.v1.Needs
+	29, // 22: sublet.v1.Spec.ready:type_name -> sublet.v1.Ready
+	30, // 23: sublet.v1.Spec.stop:type_name -> sublet.v1.Stop
+	1,  // 24: sublet.v1.Spec.migrate:type_name -> sublet.v1.Migrate
+	50, // 25: sublet.v1.Spec.snapshot_every:type_name -> google.protobuf.Duration
+	27, // 26: sublet.v1.Spec.batch:type_name -> sublet.v1.Batch
+	50, // 27: sublet.v1.Spec.idle_timeout:type_name -> google.protobuf.Duration
+	54, // 28: sublet.v1.Spec.fallback:type_name -> sublet.v1.Fallback
+	55, // 29: sublet.v1.Spec.layers:type_name -> sublet.v1.Layer
+	56, // 30: sublet.v1.Spec.input:type_name -> sublet.v1.Input
+	57, // 31: sublet.v1.Spec.window:type_name -> sublet.v1.WindowSize
+	2,  // 32: sublet.v1.Batch.stage:type_name -> sublet.v1.Stage
+	50, // 33: sublet.v1.Batch.time:type_name -> google.protobuf.Duration
+	58, // 34: sublet.v1.Batch.grid:type_name -> sublet.v1.GridAxis
+	50, // 35: sublet.v1.Stop.grace:type_name -> google.protobuf.Duration
+	3,  // 36: sublet.v1.Placement.state:type_name -> sublet.v1.PlacementState
+	4,  // 37: sublet.v1.Placement.halt:type_name -> sublet.v1.Halt
+	32, // 38: sublet.v1.Placement.directory:type_name -> sublet.v1.Directory
+	34, // 39: sublet.v1.Placement.snapshots:type_name -> sublet.v1.Snapshot
+	5,  // 40: sublet.v1.Placement.last_end:type_name -> sublet.v1.End
+	50, // 41: sublet.v1.Placement.earlier_grace:type_name -> google.protobuf.Duration
+	50, // 42: sublet.v1.Placement.ran_for:type_name -> google.protobuf.Duration
+	51, // 43: sublet.v1.Placement.started_at:type_name -> google.protobuf.Timestamp
+	59, // 44: sublet.v1.Placement.process:type_name -> sublet.v1.Process
+	35, // 45: sublet.v1.Placement.interruptions:type_name -> sublet.v1.Interruption
+	60, // 46: sublet.v1.Placement.consumed:type_name -> sublet.v1.Consumed
+	33, // 47: sublet.v1.Directory.from_holder:type_name -> sublet.v1.Holder
+	51, // 48: sublet.v1.Snapshot.taken_at:type_name -> google.protobuf.Timestamp
+	6,  // 49: sublet.v1.Interruption.how:type_name -> sublet.v1.How
+	50, // 50: sublet.v1.Interruption.lost:type_name -> google.protobuf.Duration
+	10, // 51: sublet.v1.Interruption.cause:type_name -> sublet.v1.Interruption.Cause
+	9,  // 52: sublet.v1.Move.cause:type_name -> sublet.v1.MoveCause
+	7,  // 53: sublet.v1.Move.state:type_name -> sublet.v1.MoveState
+	8,  // 54: sublet.v1.Move.step:type_name -> sublet.v1.MoveStep
+	38, // 55: sublet.v1.Move.legs:type_name -> sublet.v1.Leg
+	39, // 56: sublet.v1.Move.steps:type_name -> sublet.v1.StepStart
+	51, // 57: sublet.v1.Move.started_at:type_name -> google.protobuf.Timestamp
+	51, // 58: sublet.v1.Move.ended_at:type_name -> google.protobuf.Timestamp
+	37, // 59: sublet.v1.Move.scores:type_name -> sublet.v1.Candidate
+	6,  // 60: sublet.v1.Move.how:type_name -> sublet.v1.How
+	49, // 61: sublet.v1.Candidate.terms:type_name -> sublet.v1.Candidate.TermsEntry
+	32, // 62: sublet.v1.Leg.source:type_name -> sublet.v1.Directory
+	32, // 63: sublet.v1.Leg.target:type_name -> sublet.v1.Directory
+	8,  // 64: sublet.v1.StepStart.step:type_name -> sublet.v1.MoveStep
+	51, // 65: sublet.v1.StepStart.at:type_name -> google.protobuf.Timestamp
+	51, // 66: sublet.v1.Event.at:type_name -> google.protobuf.Timestamp
+	36, // 67: sublet.v1.Event.move:type_name -> sublet.v1.Move
+	61, // 68: sublet.v1.Event.charges:type_name -> sublet.v1.Charge
+	62, // 69: sublet.v1.Event.finished:type_name -> sublet.v1.FinishedTask
+	40, // 70: sublet.v1.Outbox.events:type_name -> sublet.v1.Event
+	43, // 71: sublet.v1.Receipt.reply:type_name -> sublet.v1.WriteReply
+	44, // 72: sublet.v1.WriteReply.effects:type_name -> sublet.v1.Effect
+	63, // 73: sublet.v1.WriteReply.invitation:type_name -> sublet.v1.Invitation
+	64, // 74: sublet.v1.WriteReply.identity:type_name -> sublet.v1.Identity
+	75, // [75:75] is the sub-list for method output_type
+	75, // [75:75] is the sub-list for method input_type
+	75, // [75:75] is the sub-list for extension type_name
+	75, // [75:75] is the sub-list for extension extendee
+	0,  // [0:75] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_document_proto_init() }
@@ -5316,15 +5405,15 @@ func file_sublet_v1_document_proto_init() {
 	file_sublet_v1_trust_proto_init()
 	file_sublet_v1_document_proto_msgTypes[11].OneofWrappers = []any{}
 	file_sublet_v1_document_proto_msgTypes[13].OneofWrappers = []any{}
-	file_sublet_v1_document_proto_msgTypes[17].OneofWrappers = []any{}
-	file_sublet_v1_document_proto_msgTypes[20].OneofWrappers = []any{}
+	file_sublet_v1_document_proto_msgTypes[18].OneofWrappers = []any{}
+	file_sublet_v1_document_proto_msgTypes[21].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_sublet_v1_document_proto_rawDesc), len(file_sublet_v1_document_proto_rawDesc)),
 			NumEnums:      11,
-			NumMessages:   38,
+			NumMessages:   39,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -560,6 +560,7 @@ type Rendezvous struct {
 	Checkpoint string `protobuf:"bytes,4,opt,name=checkpoint,proto3" json:"checkpoint,omitempty"`
 	// As carried_from in Directory.
 	CheckpointFrom *string `protobuf:"bytes,90,opt,name=checkpoint_from,json=checkpointFrom,proto3,oneof" json:"checkpoint_from,omitempty"`
+	Peers          *Peers  `protobuf:"bytes,220,opt,name=peers,proto3" json:"peers,omitempty"`
 	unknownFields  protoimpl.UnknownFields
 	sizeCache      protoimpl.SizeCache
 }
@@ -627,6 +628,13 @@ func (x *Rendezvous) GetCheckpointFrom() string {
 		return *x.CheckpointFrom
 	}
 	return ""
+}
+
+func (x *Rendezvous) GetPeers() *Peers {
+	if x != nil {
+		return x.Peers
+	}
+	return nil
 }
 
 type Beat struct {
@@ -2258,7 +2266,7 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"falls_back\x18e \x01(\bR\tfallsBack\x12\x18\n" +
 	"\aunsaved\x18< \x01(\bR\aunsaved\x12!\n" +
 	"\fsubmitted_at\x18F \x01(\x03R\vsubmittedAt\x12\x12\n" +
-	"\x04unit\x18n \x01(\tR\x04unit\"\xcf\x01\n" +
+	"\x04unit\x18n \x01(\tR\x04unit\"\xf8\x01\n" +
 	"\n" +
 	"Rendezvous\x12\x1d\n" +
 	"\n" +
@@ -2270,7 +2278,8 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"\n" +
 	"checkpoint\x18\x04 \x01(\tR\n" +
 	"checkpoint\x12,\n" +
-	"\x0fcheckpoint_from\x18Z \x01(\tH\x00R\x0echeckpointFrom\x88\x01\x01B\x12\n" +
+	"\x0fcheckpoint_from\x18Z \x01(\tH\x00R\x0echeckpointFrom\x88\x01\x01\x12'\n" +
+	"\x05peers\x18\xdc\x01 \x01(\v2\x10.sublet.v1.PeersR\x05peersB\x12\n" +
 	"\x10_checkpoint_from\"\x93\x03\n" +
 	"\x04Beat\x12\x10\n" +
 	"\x03run\x18\x01 \x01(\tR\x03run\x12\x16\n" +
@@ -2487,15 +2496,16 @@ var file_sublet_v1_member_proto_goTypes = []any{
 	(*durationpb.Duration)(nil), // 20: google.protobuf.Duration
 	(*Directory)(nil),           // 21: sublet.v1.Directory
 	(Privilege)(0),              // 22: sublet.v1.Privilege
-	(*Facts)(nil),               // 23: sublet.v1.Facts
-	(*HeldLayer)(nil),           // 24: sublet.v1.HeldLayer
-	(End)(0),                    // 25: sublet.v1.End
-	(*Snapshot)(nil),            // 26: sublet.v1.Snapshot
-	(*ProcessReport)(nil),       // 27: sublet.v1.ProcessReport
-	(*Interruption)(nil),        // 28: sublet.v1.Interruption
-	(*Consumed)(nil),            // 29: sublet.v1.Consumed
-	(*Metrics)(nil),             // 30: sublet.v1.Metrics
-	(*Handback)(nil),            // 31: sublet.v1.Handback
+	(*Peers)(nil),               // 23: sublet.v1.Peers
+	(*Facts)(nil),               // 24: sublet.v1.Facts
+	(*HeldLayer)(nil),           // 25: sublet.v1.HeldLayer
+	(End)(0),                    // 26: sublet.v1.End
+	(*Snapshot)(nil),            // 27: sublet.v1.Snapshot
+	(*ProcessReport)(nil),       // 28: sublet.v1.ProcessReport
+	(*Interruption)(nil),        // 29: sublet.v1.Interruption
+	(*Consumed)(nil),            // 30: sublet.v1.Consumed
+	(*Metrics)(nil),             // 31: sublet.v1.Metrics
+	(*Handback)(nil),            // 32: sublet.v1.Handback
 }
 var file_sublet_v1_member_proto_depIdxs = []int32{
 	2,  // 0: sublet.v1.Assignment.mark:type_name -> sublet.v1.Mark
@@ -2507,45 +2517,46 @@ var file_sublet_v1_member_proto_depIdxs = []int32{
 	20, // 6: sublet.v1.Order.ran_for:type_name -> google.protobuf.Duration
 	5,  // 7: sublet.v1.Order.rendezvous:type_name -> sublet.v1.Rendezvous
 	22, // 8: sublet.v1.Order.privilege:type_name -> sublet.v1.Privilege
-	2,  // 9: sublet.v1.Beat.applied:type_name -> sublet.v1.Mark
-	23, // 10: sublet.v1.Beat.facts:type_name -> sublet.v1.Facts
-	10, // 11: sublet.v1.Beat.reports:type_name -> sublet.v1.Report
-	20, // 12: sublet.v1.Beat.lease:type_name -> google.protobuf.Duration
-	7,  // 13: sublet.v1.Beat.holdings:type_name -> sublet.v1.Holdings
-	24, // 14: sublet.v1.Beat.layers:type_name -> sublet.v1.HeldLayer
-	8,  // 15: sublet.v1.Holdings.directories:type_name -> sublet.v1.Holding
-	2,  // 16: sublet.v1.BeatReply.mark:type_name -> sublet.v1.Mark
-	20, // 17: sublet.v1.BeatReply.lease:type_name -> google.protobuf.Duration
-	3,  // 18: sublet.v1.BeatReply.assignment:type_name -> sublet.v1.Assignment
-	0,  // 19: sublet.v1.Report.goal:type_name -> sublet.v1.Goal
-	1,  // 20: sublet.v1.Report.phase:type_name -> sublet.v1.Phase
-	25, // 21: sublet.v1.Report.end:type_name -> sublet.v1.End
-	20, // 22: sublet.v1.Report.ran_for:type_name -> google.protobuf.Duration
-	20, // 23: sublet.v1.Report.since_stop:type_name -> google.protobuf.Duration
-	20, // 24: sublet.v1.Report.since_up:type_name -> google.protobuf.Duration
-	26, // 25: sublet.v1.Report.snapshot:type_name -> sublet.v1.Snapshot
-	12, // 26: sublet.v1.Report.outcome:type_name -> sublet.v1.Outcome
-	11, // 27: sublet.v1.Report.yield:type_name -> sublet.v1.Yield
-	20, // 28: sublet.v1.Report.unsaved:type_name -> google.protobuf.Duration
-	27, // 29: sublet.v1.Report.process:type_name -> sublet.v1.ProcessReport
-	28, // 30: sublet.v1.Report.interruption:type_name -> sublet.v1.Interruption
-	20, // 31: sublet.v1.Report.at_risk:type_name -> google.protobuf.Duration
-	29, // 32: sublet.v1.Report.consumed:type_name -> sublet.v1.Consumed
-	20, // 33: sublet.v1.Yield.since:type_name -> google.protobuf.Duration
-	30, // 34: sublet.v1.Outcome.metrics:type_name -> sublet.v1.Metrics
-	20, // 35: sublet.v1.Sample.rtt:type_name -> google.protobuf.Duration
-	15, // 36: sublet.v1.Sample.guests:type_name -> sublet.v1.GuestUse
-	14, // 37: sublet.v1.Sample.gpus:type_name -> sublet.v1.GpuLoad
-	31, // 38: sublet.v1.Sample.handbacks:type_name -> sublet.v1.Handback
-	20, // 39: sublet.v1.Sample.reclaimed_in:type_name -> google.protobuf.Duration
-	20, // 40: sublet.v1.Sample.gpus_reclaimed_in:type_name -> google.protobuf.Duration
-	2,  // 41: sublet.v1.MemberRecord.newest:type_name -> sublet.v1.Mark
-	28, // 42: sublet.v1.DirectoryRecord.interruption:type_name -> sublet.v1.Interruption
-	43, // [43:43] is the sub-list for method output_type
-	43, // [43:43] is the sub-list for method input_type
-	43, // [43:43] is the sub-list for extension type_name
-	43, // [43:43] is the sub-list for extension extendee
-	0,  // [0:43] is the sub-list for field type_name
+	23, // 9: sublet.v1.Rendezvous.peers:type_name -> sublet.v1.Peers
+	2,  // 10: sublet.v1.Beat.applied:type_name -> sublet.v1.Mark
+	24, // 11: sublet.v1.Beat.facts:type_name -> sublet.v1.Facts
+	10, // 12: sublet.v1.Beat.reports:type_name -> sublet.v1.Report
+	20, // 13: sublet.v1.Beat.lease:type_name -> google.protobuf.Duration
+	7,  // 14: sublet.v1.Beat.holdings:type_name -> sublet.v1.Holdings
+	25, // 15: sublet.v1.Beat.layers:type_name -> sublet.v1.HeldLayer
+	8,  // 16: sublet.v1.Holdings.directories:type_name -> sublet.v1.Holding
+	2,  // 17: sublet.v1.BeatReply.mark:type_name -> sublet.v1.Mark
+	20, // 18: sublet.v1.BeatReply.lease:type_name -> google.protobuf.Duration
+	3,  // 19: sublet.v1.BeatReply.assignment:type_name -> sublet.v1.Assignment
+	0,  // 20: sublet.v1.Report.goal:type_name -> sublet.v1.Goal
+	1,  // 21: sublet.v1.Report.phase:type_name -> sublet.v1.Phase
+	26, // 22: sublet.v1.Report.end:type_name -> sublet.v1.End
+	20, // 23: sublet.v1.Report.ran_for:type_name -> google.protobuf.Duration
+	20, // 24: sublet.v1.Report.since_stop:type_name -> google.protobuf.Duration
+	20, // 25: sublet.v1.Report.since_up:type_name -> google.protobuf.Duration
+	27, // 26: sublet.v1.Report.snapshot:type_name -> sublet.v1.Snapshot
+	12, // 27: sublet.v1.Report.outcome:type_name -> sublet.v1.Outcome
+	11, // 28: sublet.v1.Report.yield:type_name -> sublet.v1.Yield
+	20, // 29: sublet.v1.Report.unsaved:type_name -> google.protobuf.Duration
+	28, // 30: sublet.v1.Report.process:type_name -> sublet.v1.ProcessReport
+	29, // 31: sublet.v1.Report.interruption:type_name -> sublet.v1.Interruption
+	20, // 32: sublet.v1.Report.at_risk:type_name -> google.protobuf.Duration
+	30, // 33: sublet.v1.Report.consumed:type_name -> sublet.v1.Consumed
+	20, // 34: sublet.v1.Yield.since:type_name -> google.protobuf.Duration
+	31, // 35: sublet.v1.Outcome.metrics:type_name -> sublet.v1.Metrics
+	20, // 36: sublet.v1.Sample.rtt:type_name -> google.protobuf.Duration
+	15, // 37: sublet.v1.Sample.guests:type_name -> sublet.v1.GuestUse
+	14, // 38: sublet.v1.Sample.gpus:type_name -> sublet.v1.GpuLoad
+	32, // 39: sublet.v1.Sample.handbacks:type_name -> sublet.v1.Handback
+	20, // 40: sublet.v1.Sample.reclaimed_in:type_name -> google.protobuf.Duration
+	20, // 41: sublet.v1.Sample.gpus_reclaimed_in:type_name -> google.protobuf.Duration
+	2,  // 42: sublet.v1.MemberRecord.newest:type_name -> sublet.v1.Mark
+	29, // 43: sublet.v1.DirectoryRecord.interruption:type_name -> sublet.v1.Interruption
+	44, // [44:44] is the sub-list for method output_type
+	44, // [44:44] is the sub-list for method input_type
+	44, // [44:44] is the sub-list for extension type_name
+	44, // [44:44] is the sub-list for extension extendee
+	0,  // [0:44] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_member_proto_init() }

@@ -563,10 +563,12 @@ type Network struct {
 	SharedPorts []uint32 `protobuf:"varint,2,rep,packed,name=shared_ports,json=sharedPorts,proto3" json:"shared_ports,omitempty"`
 	// For a rank: the address at which the others reach it.
 	RankAddress string `protobuf:"bytes,3,opt,name=rank_address,json=rankAddress,proto3" json:"rank_address,omitempty"`
-	// For a rank whose group is all on this machine: a name that only that group's ranks have.
+	// For a rank: a name that only its group has, by which the ranks on one machine meet.
 	LocalGroup string `protobuf:"bytes,4,opt,name=local_group,json=localGroup,proto3" json:"local_group,omitempty"`
 	// The sandbox only finds out whether one can be made.
-	Trial         bool `protobuf:"varint,5,opt,name=trial,proto3" json:"trial,omitempty"`
+	Trial bool `protobuf:"varint,5,opt,name=trial,proto3" json:"trial,omitempty"`
+	// For a rank: who may connect to it.
+	Peers         *Peers `protobuf:"bytes,220,opt,name=peers,proto3" json:"peers,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -634,6 +636,13 @@ func (x *Network) GetTrial() bool {
 		return x.Trial
 	}
 	return false
+}
+
+func (x *Network) GetPeers() *Peers {
+	if x != nil {
+		return x.Peers
+	}
+	return nil
 }
 
 // OpenSocket asks for a TCP socket in a guest's network.
@@ -2528,14 +2537,15 @@ const file_sublet_v1_supervisor_proto_rawDesc = "" +
 	"\x06socket\x18\x02 \x01(\tR\x06socket\x12\x12\n" +
 	"\x04rows\x18\x03 \x01(\rR\x04rows\x12\x18\n" +
 	"\acolumns\x18\x04 \x01(\rR\acolumns\x12\x1a\n" +
-	"\bterminal\x18\x05 \x01(\tR\bterminal\"\x9a\x01\n" +
+	"\bterminal\x18\x05 \x01(\tR\bterminal\"\xc3\x01\n" +
 	"\aNetwork\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12!\n" +
 	"\fshared_ports\x18\x02 \x03(\rR\vsharedPorts\x12!\n" +
 	"\frank_address\x18\x03 \x01(\tR\vrankAddress\x12\x1f\n" +
 	"\vlocal_group\x18\x04 \x01(\tR\n" +
 	"localGroup\x12\x14\n" +
-	"\x05trial\x18\x05 \x01(\bR\x05trial\"Q\n" +
+	"\x05trial\x18\x05 \x01(\bR\x05trial\x12'\n" +
+	"\x05peers\x18\xdc\x01 \x01(\v2\x10.sublet.v1.PeersR\x05peers\"Q\n" +
 	"\n" +
 	"OpenSocket\x12\x14\n" +
 	"\x05guest\x18\x01 \x01(\tR\x05guest\x12\x19\n" +
@@ -2751,15 +2761,16 @@ var file_sublet_v1_supervisor_proto_goTypes = []any{
 	(*Portable)(nil),            // 26: sublet.v1.Portable
 	(Input)(0),                  // 27: sublet.v1.Input
 	(*WindowSize)(nil),          // 28: sublet.v1.WindowSize
-	(*durationpb.Duration)(nil), // 29: google.protobuf.Duration
-	(*Confinement)(nil),         // 30: sublet.v1.Confinement
-	(*Hold)(nil),                // 31: sublet.v1.Hold
-	(*Consumed)(nil),            // 32: sublet.v1.Consumed
-	(*InputState)(nil),          // 33: sublet.v1.InputState
-	(*HoldRun)(nil),             // 34: sublet.v1.HoldRun
-	(*Feed)(nil),                // 35: sublet.v1.Feed
-	(*Spare)(nil),               // 36: sublet.v1.Spare
-	(*Isolation)(nil),           // 37: sublet.v1.Isolation
+	(*Peers)(nil),               // 29: sublet.v1.Peers
+	(*durationpb.Duration)(nil), // 30: google.protobuf.Duration
+	(*Confinement)(nil),         // 31: sublet.v1.Confinement
+	(*Hold)(nil),                // 32: sublet.v1.Hold
+	(*Consumed)(nil),            // 33: sublet.v1.Consumed
+	(*InputState)(nil),          // 34: sublet.v1.InputState
+	(*HoldRun)(nil),             // 35: sublet.v1.HoldRun
+	(*Feed)(nil),                // 36: sublet.v1.Feed
+	(*Spare)(nil),               // 37: sublet.v1.Spare
+	(*Isolation)(nil),           // 38: sublet.v1.Isolation
 }
 var file_sublet_v1_supervisor_proto_depIdxs = []int32{
 	0,  // 0: sublet.v1.Launch.kind:type_name -> sublet.v1.RunKind
@@ -2772,42 +2783,43 @@ var file_sublet_v1_supervisor_proto_depIdxs = []int32{
 	4,  // 7: sublet.v1.Launch.network:type_name -> sublet.v1.Network
 	27, // 8: sublet.v1.Launch.input:type_name -> sublet.v1.Input
 	28, // 9: sublet.v1.Launch.window:type_name -> sublet.v1.WindowSize
-	29, // 10: sublet.v1.Allowance.idle_timeout:type_name -> google.protobuf.Duration
-	23, // 11: sublet.v1.Parking.gpu_bytes:type_name -> sublet.v1.Parking.GpuBytesEntry
-	24, // 12: sublet.v1.Parking.gpus_before:type_name -> sublet.v1.Parking.GpusBeforeEntry
-	30, // 13: sublet.v1.Sandbox.confinement:type_name -> sublet.v1.Confinement
-	2,  // 14: sublet.v1.Run.launch:type_name -> sublet.v1.Launch
-	7,  // 15: sublet.v1.Run.parking:type_name -> sublet.v1.Parking
-	31, // 16: sublet.v1.Run.hold:type_name -> sublet.v1.Hold
-	11, // 17: sublet.v1.Run.open_files:type_name -> sublet.v1.OpenFile
-	11, // 18: sublet.v1.Run.open_at_signal:type_name -> sublet.v1.OpenFile
-	32, // 19: sublet.v1.Run.consumed:type_name -> sublet.v1.Consumed
-	33, // 20: sublet.v1.Run.input:type_name -> sublet.v1.InputState
-	1,  // 21: sublet.v1.OpenFile.mode:type_name -> sublet.v1.WriteMode
-	2,  // 22: sublet.v1.KeeperRequest.launch:type_name -> sublet.v1.Launch
-	13, // 23: sublet.v1.KeeperRequest.stop:type_name -> sublet.v1.StopRun
-	17, // 24: sublet.v1.KeeperRequest.renew:type_name -> sublet.v1.Renew
-	18, // 25: sublet.v1.KeeperRequest.freeze:type_name -> sublet.v1.Freeze
-	16, // 26: sublet.v1.KeeperRequest.forget:type_name -> sublet.v1.Forget
-	2,  // 27: sublet.v1.KeeperRequest.attach:type_name -> sublet.v1.Launch
-	15, // 28: sublet.v1.KeeperRequest.park:type_name -> sublet.v1.Park
-	17, // 29: sublet.v1.KeeperRequest.hush:type_name -> sublet.v1.Renew
-	14, // 30: sublet.v1.KeeperRequest.limit:type_name -> sublet.v1.Limit
-	2,  // 31: sublet.v1.KeeperRequest.portable:type_name -> sublet.v1.Launch
-	34, // 32: sublet.v1.KeeperRequest.hold:type_name -> sublet.v1.HoldRun
-	5,  // 33: sublet.v1.KeeperRequest.open_socket:type_name -> sublet.v1.OpenSocket
-	35, // 34: sublet.v1.KeeperRequest.feed:type_name -> sublet.v1.Feed
-	36, // 35: sublet.v1.KeeperRequest.spare:type_name -> sublet.v1.Spare
-	7,  // 36: sublet.v1.Park.parking:type_name -> sublet.v1.Parking
-	10, // 37: sublet.v1.KeeperUpdate.runs:type_name -> sublet.v1.Run
-	37, // 38: sublet.v1.KeeperUpdate.isolation:type_name -> sublet.v1.Isolation
-	21, // 39: sublet.v1.View.layers:type_name -> sublet.v1.ShownLayer
-	22, // 40: sublet.v1.View.driver:type_name -> sublet.v1.DriverFile
-	41, // [41:41] is the sub-list for method output_type
-	41, // [41:41] is the sub-list for method input_type
-	41, // [41:41] is the sub-list for extension type_name
-	41, // [41:41] is the sub-list for extension extendee
-	0,  // [0:41] is the sub-list for field type_name
+	29, // 10: sublet.v1.Network.peers:type_name -> sublet.v1.Peers
+	30, // 11: sublet.v1.Allowance.idle_timeout:type_name -> google.protobuf.Duration
+	23, // 12: sublet.v1.Parking.gpu_bytes:type_name -> sublet.v1.Parking.GpuBytesEntry
+	24, // 13: sublet.v1.Parking.gpus_before:type_name -> sublet.v1.Parking.GpusBeforeEntry
+	31, // 14: sublet.v1.Sandbox.confinement:type_name -> sublet.v1.Confinement
+	2,  // 15: sublet.v1.Run.launch:type_name -> sublet.v1.Launch
+	7,  // 16: sublet.v1.Run.parking:type_name -> sublet.v1.Parking
+	32, // 17: sublet.v1.Run.hold:type_name -> sublet.v1.Hold
+	11, // 18: sublet.v1.Run.open_files:type_name -> sublet.v1.OpenFile
+	11, // 19: sublet.v1.Run.open_at_signal:type_name -> sublet.v1.OpenFile
+	33, // 20: sublet.v1.Run.consumed:type_name -> sublet.v1.Consumed
+	34, // 21: sublet.v1.Run.input:type_name -> sublet.v1.InputState
+	1,  // 22: sublet.v1.OpenFile.mode:type_name -> sublet.v1.WriteMode
+	2,  // 23: sublet.v1.KeeperRequest.launch:type_name -> sublet.v1.Launch
+	13, // 24: sublet.v1.KeeperRequest.stop:type_name -> sublet.v1.StopRun
+	17, // 25: sublet.v1.KeeperRequest.renew:type_name -> sublet.v1.Renew
+	18, // 26: sublet.v1.KeeperRequest.freeze:type_name -> sublet.v1.Freeze
+	16, // 27: sublet.v1.KeeperRequest.forget:type_name -> sublet.v1.Forget
+	2,  // 28: sublet.v1.KeeperRequest.attach:type_name -> sublet.v1.Launch
+	15, // 29: sublet.v1.KeeperRequest.park:type_name -> sublet.v1.Park
+	17, // 30: sublet.v1.KeeperRequest.hush:type_name -> sublet.v1.Renew
+	14, // 31: sublet.v1.KeeperRequest.limit:type_name -> sublet.v1.Limit
+	2,  // 32: sublet.v1.KeeperRequest.portable:type_name -> sublet.v1.Launch
+	35, // 33: sublet.v1.KeeperRequest.hold:type_name -> sublet.v1.HoldRun
+	5,  // 34: sublet.v1.KeeperRequest.open_socket:type_name -> sublet.v1.OpenSocket
+	36, // 35: sublet.v1.KeeperRequest.feed:type_name -> sublet.v1.Feed
+	37, // 36: sublet.v1.KeeperRequest.spare:type_name -> sublet.v1.Spare
+	7,  // 37: sublet.v1.Park.parking:type_name -> sublet.v1.Parking
+	10, // 38: sublet.v1.KeeperUpdate.runs:type_name -> sublet.v1.Run
+	38, // 39: sublet.v1.KeeperUpdate.isolation:type_name -> sublet.v1.Isolation
+	21, // 40: sublet.v1.View.layers:type_name -> sublet.v1.ShownLayer
+	22, // 41: sublet.v1.View.driver:type_name -> sublet.v1.DriverFile
+	42, // [42:42] is the sub-list for method output_type
+	42, // [42:42] is the sub-list for method input_type
+	42, // [42:42] is the sub-list for extension type_name
+	42, // [42:42] is the sub-list for extension extendee
+	0,  // [0:42] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_supervisor_proto_init() }

@@ -33,10 +33,11 @@ func (g *Guest) networkFor(ctx context.Context, v reconcile.View, u user, kind p
 		return n, nil
 	}
 	n.Name = fmt.Sprint(g.Dir.Name, " as rank ", v.Order.GetAttempt())
+	group := fmt.Appendln(nil, g.Incarnation(), v.Order.GetKeyspace(), v.Order.GetName(),
+		v.Order.GetSerial(), meet.GetMasterPort())
+	n.LocalGroup, n.Peers = content.Sum(group).String()[:32], meet.GetPeers()
 	if master, _ := netip.ParseAddr(meet.GetMasterAddr()); master.IsLoopback() || meet.GetMasterAddr() == "localhost" {
-		group := fmt.Appendln(nil, g.Incarnation(), v.Order.GetKeyspace(), v.Order.GetName(),
-			v.Order.GetSerial(), meet.GetMasterPort())
-		n.RankAddress, n.LocalGroup = network.LocalGroupAddress, content.Sum(group).String()[:32]
+		n.RankAddress = network.LocalGroupAddress
 		return n, nil
 	}
 	address, err := addressTowards(ctx, meet)

@@ -18,11 +18,14 @@ import (
 	"golang.org/x/sys/unix"
 
 	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 )
 
-// The tests' member is a namespace of their own, with these addresses and this resolver.
+// The tests' member is a namespace of their own, with these addresses and this resolver. A cable joins it to
+// another, which stands for the rest of the world.
 const (
 	member4, member6 = "198.51.100.1", "2001:db8::1"
+	far4, far6       = "198.51.100.2", "2001:db8::2"
 	resolver         = "127.0.0.53"
 	isMember         = "SUBLET_TEST_MEMBER"
 	patience         = time.Minute
@@ -57,20 +60,47 @@ func startMember() error {
 	return cmd.Run()
 }
 
+// farMachine has only a namespace.
+var farMachine = &Network{}
+
 func furnishMember() error {
+	_, err := proc.OnSpareThread(func() (none struct{}, err error) {
+		if err = unix.Unshare(unix.CLONE_NEWNET); err == nil {
+			farMachine.namespace, err = os.Open("/proc/thread-self/ns/net")
+		}
+		return none, err
+	})
+	if err != nil {
+		return err
+	}
+	cable := netlink.NewVeth(netlink.LinkAttrs{Name: "lan", TxQLen: -1})
+	cable.PeerName, cable.PeerNamespace = "lan", netlink.NsFd(farMachine.namespace.Fd())
+	if err := errors.Join(netlink.LinkAdd(cable), plugIn(member4, member6)); err != nil {
+		return err
+	}
+	_, err = inside(farMachine, func() (int, error) { return 0, plugIn(far4, far6) })
+	return errors.Join(err, unix.Mount("", "/", "", unix.MS_REC|unix.MS_PRIVATE, ""), replaceResolver())
+}
+
+func plugIn(v4, v6 string) error {
+	lan, err := netlink.LinkByName("lan")
+	if err != nil {
+		return err
+	}
+	for _, prefix := range []string{v4 + "/24", v6 + "/64"} {
+		address, _ := netlink.ParseAddr(prefix) // It is one of the constants.
+		address.Flags = unix.IFA_F_NODAD
+		err = errors.Join(err, netlink.AddrAdd(lan, address))
+	}
 	lo := &netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: 1}}
-	return errors.Join(
-		netlink.LinkSetUp(lo), netlink.AddrAdd(lo, &netlink.Addr{IPNet: only(ip(member4))}),
-		netlink.AddrAdd(lo, &netlink.Addr{IPNet: only(ip(member6)), Flags: unix.IFA_F_NODAD}),
-		unix.Mount("", "/", "", unix.MS_REC|unix.MS_PRIVATE, ""), replaceResolver(),
-	)
+	return errors.Join(err, netlink.LinkSetUp(lo), netlink.LinkSetUp(lan))
 }
 
 func replaceResolver() error {
 	if err := unix.Mount("tmpfs", "/etc", "tmpfs", 0, ""); err != nil {
 		return err
 	}
-	return os.WriteFile("/etc/resolv.conf", []byte("nameserver "+resolver+"\n"), 0o644)
+	return os.WriteFile("/etc/resolv.conf", []byte("nameserver "+resolver+"\nnameserver "+member4+"\n"), 0o644)
 }
 
 // place is a guest's network, or without one the member's.
@@ -175,6 +205,14 @@ func (p place) isRefused(host, port string) {
 	p.t.Helper()
 	if c, err := p.dial("tcp", host, port); !errors.Is(err, unix.ECONNREFUSED) {
 		p.t.Errorf("port %s of %s gave %v and %v, want a refusal", port, host, c, err)
+	}
+}
+
+// isTurnedAway is for a port that takes the connection before it knows who is calling.
+func (p place) isTurnedAway(host, port string) {
+	p.t.Helper()
+	if got, err := p.ask(host, port, "?"); got != "" || err == nil {
+		p.t.Errorf("port %s of %s answered %q and %v, want a reset", port, host, got, err)
 	}
 }
 

@@ -50,6 +50,9 @@ type Network struct {
 	own []netip.Addr
 	// rank is nil for all but a rank of a group.
 	rank *rank
+	// sharedPorts and resolvers are the services that guests may reach even if they are the member's own.
+	sharedPorts []uint32
+	resolvers   []netip.Addr
 
 	most        int
 	connections atomic.Int64
@@ -160,8 +163,8 @@ func (n *Network) route(p packet) {
 	}
 }
 
-// elsewhere reports whether a guest may be connected to an address. Routes alone do not keep loopback's off the link,
-// since any program can tie its socket to a device.
+// elsewhere reports whether an address can be that of a host outside the network. Routes alone do not keep loopback's
+// off the link, since any program can tie its socket to a device.
 func elsewhere(to netip.Addr) bool {
 	return (to.IsGlobalUnicast() || to.Is4() && to.IsLinkLocalUnicast()) && !to.Is4In6() && to != familyOf(to).gateway
 }

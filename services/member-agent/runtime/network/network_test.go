@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"net/netip"
 	"slices"
 	"strconv"
 	"strings"
@@ -21,11 +22,11 @@ import (
 )
 
 func TestOutgoingConnectionsAreTheMembers(t *testing.T) {
-	member, guest := place{t: t}, open(t, nil)
+	far, guest := place{t, farMachine}, open(t, nil)
 	large := make([]byte, 8<<20)
 	rand.Read(large)
-	for _, host := range []string{member4, member6} {
-		port := member.serve(net.JoinHostPort(host, "0"), "")
+	for _, host := range []string{far4, far6} {
+		port := far.serve(net.JoinHostPort(host, "0"), "")
 		// That the guest has the same port is no obstacle.
 		guest.serve(":"+port, "itself")
 		var all sync.WaitGroup
@@ -39,7 +40,7 @@ func TestOutgoingConnectionsAreTheMembers(t *testing.T) {
 		}
 		all.Wait()
 		guest.isRefused(host, "9")
-		port = member.serveUDP(net.JoinHostPort(host, "0"))
+		port = far.serveUDP(net.JoinHostPort(host, "0"))
 		for _, size := range []int{0, 1, 60_000} {
 			guest.echoesUDP(host, port, strings.Repeat("x", size))
 		}
@@ -82,7 +83,15 @@ func TestLoopbackIsNotReachedOverTheLink(t *testing.T) {
 			unix.Sendto(fd, nil, 0, &unix.SockaddrInet4{Addr: Loopbacks[0].As4(), Port: number}), unix.Close(fd))
 	})
 	must(t, err)
-	guest.echoesUDP(member4, member.serveUDP(member4+":0"), "?")
+	// Nor does a datagram come to the member's other addresses.
+	port = member.serveUDP("0.0.0.0:0")
+	for _, host := range []string{member4, member6, "198.51.100.255"} {
+		c, err := guest.dial("udp", host, port)
+		must(t, err)
+		_, err = c.Write(nil)
+		must(t, errors.Join(err, c.Close()))
+	}
+	guest.echoesUDP(far4, place{t, farMachine}.serveUDP(far4+":0"), "?")
 	guest.udp.mu.Lock()
 	defer guest.udp.mu.Unlock()
 	if len(guest.udp.byEnds) != 1 {
@@ -107,9 +116,10 @@ func TestSharedPortsAndTheResolver(t *testing.T) {
 		guest.echoesUDP(resolver, "53", fmt.Sprint(i))
 	}
 	for conf, want := range map[string]string{
-		"": "[127.0.0.1]", "nameserver " + member4: "[]", "# nameserver 127.0.0.2\nnameserver\t::1 \nnameserver x": "[::1]",
+		"": "[127.0.0.1]", "nameserver " + far4: "[" + far4 + "]",
+		"# nameserver 127.0.0.2\nnameserver\t::1 \nnameserver x": "[::1]",
 	} {
-		if got := fmt.Sprint(localResolvers(conf)); got != want {
+		if got := fmt.Sprint(resolversIn(conf)); got != want {
 			t.Errorf("%q gave %s, want %s", conf, got, want)
 		}
 	}
@@ -126,6 +136,8 @@ func TestPublishedPorts(t *testing.T) {
 		member.reaches(host, "20000", "public")
 		member.echoesUDP(host, "20000", "?")
 	}
+	stranger.reaches(member4, "20000", "public")
+	stranger.echoesUDP(member4, "20000", "?")
 	member.reaches("127.0.0.1", "20001", "private")
 	for _, p := range []place{member, stranger} {
 		if got, _ := p.ask(member4, "20001", "?"); got != "" {
@@ -141,9 +153,9 @@ func TestPublishedPorts(t *testing.T) {
 }
 
 func TestRanksReachEachOtherOnAnyPort(t *testing.T) {
-	for address, group := range map[string]string{member4: "", member6: "", LocalGroupAddress: "pair"} {
+	for _, address := range []string{member4, member6, LocalGroupAddress} {
 		t.Run(address, func(t *testing.T) {
-			spec := &pb.Network{RankAddress: address, LocalGroup: group}
+			spec := &pb.Network{RankAddress: address, LocalGroup: "pair", Peers: &pb.Peers{Addresses: MachineAddresses()}}
 			ranks := []place{open(t, spec), open(t, spec)}
 			ranks[0].serve(":29500", "master")
 			ranks[0].reaches(address, "29500", "master")
@@ -153,24 +165,117 @@ func TestRanksReachEachOtherOnAnyPort(t *testing.T) {
 				// This stands for telling the others, after which the port must be open at once.
 				rank.reaches(address, "29500", "master")
 				ranks[1-i%2].reaches(address, port, "rank")
-				if group == "" {
-					place{t: t}.reaches(address, port, "rank")
-				}
 			}
-			private := ranks[0].serve("127.0.0.1:0", "private")
+			// The kernel could pick one of the ports above again, as this is another address.
+			private := ranks[0].serve("127.0.0.1:29501", "private")
 			ranks[0].reaches(address, "29500", "master")
 			ranks[1].isRefused(address, private)
 			ranks[1].isRefused("127.0.0.1", private)
 			ranks[1].isRefused(address, place{t: t}.serve("127.0.0.1:0", "owner"))
-			open(t, &pb.Network{RankAddress: LocalGroupAddress, LocalGroup: "other"}).isRefused(LocalGroupAddress, "29500")
+			ranks[1].isRefused(address, place{t: t}.serve(":0", "owner"))
+			open(t, &pb.Network{RankAddress: address, LocalGroup: "other", Peers: spec.GetPeers()}).isRefused(address, "29500")
 		})
 	}
 }
 
+func TestOnlyItsGroupReachesARank(t *testing.T) {
+	far := place{t, farMachine}
+	for here, there := range map[string]string{member4: far4, member6: far6} {
+		rankWith := func(peers *pb.Peers) (place, string) {
+			rank := open(t, &pb.Network{RankAddress: here, LocalGroup: rand.Text(), Peers: peers})
+			port := rank.serve(":0", "rank")
+			rank.publishListeners()
+			return rank, port
+		}
+		// answer is what a rank of a group with that set of ports hears when it calls from the far machine.
+		answer := func(set uint32, port string) string {
+			c, err := in(far, func() (*net.TCPConn, error) {
+				to := netip.MustParseAddrPort(net.JoinHostPort(here, port))
+				return newPeers(&pb.Peers{PortSet: set}).dial(t.Context(), to)
+			})
+			if err != nil {
+				return ""
+			}
+			defer c.Close()
+			_ = c.CloseWrite() // It has been reset.
+			said, _ := io.ReadAll(c)
+			return string(said)
+		}
+
+		group := &pb.Peers{Addresses: []string{here, there}, PortSet: 3}
+		rank, port := rankWith(group)
+		if own, other := answer(3, port), answer(4, port); own != "rank" || other != "" {
+			t.Errorf("its own group heard %q, and another %q", own, other)
+		}
+		far.isTurnedAway(here, port)
+		place{t: t}.isTurnedAway(here, port)
+		open(t, nil).isRefused(here, port)
+
+		listener, port := far.listen(":0")
+		for caller, want := range map[place]bool{rank: true, open(t, nil): false} {
+			for range 40 {
+				near, err := caller.dial("tcp", there, port)
+				must(t, err)
+				defer near.Close()
+				c, err := listener.Accept()
+				must(t, err)
+				defer c.Close()
+				if from := addressOf(c.RemoteAddr()); newPeers(group).admit(from) != want {
+					t.Errorf("a call from %s passes for a rank's: %t", from, !want)
+				}
+			}
+		}
+
+		if _, port = rankWith(&pb.Peers{Addresses: []string{here}, PortSet: 3}); answer(3, port) != "" {
+			t.Error("a machine that has no rank was let in")
+		}
+		rank, port = rankWith(&pb.Peers{OpenAddresses: []string{here, there}})
+		far.reaches(here, port, "rank")
+		rank.reaches(here, place{t: t}.serve(":0", "unconfined"), "unconfined")
+	}
+}
+
+func TestTheMembersOwnAddressesAreClosedButForWhatItOpens(t *testing.T) {
+	member, guest := place{t: t}, open(t, &pb.Network{SharedPorts: []uint32{5000}})
+	for port, name := range map[string]string{"5000": "shared", "5001": "private", "20005": "declared", "53": "resolver"} {
+		member.serve(":"+port, name)
+	}
+	withdraw := Announce([]uint32{20005})
+	for _, host := range []string{member4, member6} {
+		guest.isRefused(host, "5001")
+		guest.reaches(host, "5000", "shared")
+		guest.reaches(host, "20005", "declared")
+	}
+	withdraw()
+	guest.isRefused(member4, "20005")
+	guest.reaches(member4, "53", "resolver")
+	guest.isRefused(member6, "53")
+}
+
+func TestLinkLocalAddressesAreClosedButForResolversAndRanks(t *testing.T) {
+	group := newPeers(&pb.Peers{Addresses: []string{"169.254.7.1", "169.254.7.2"}})
+	guest := &Network{sharedPorts: []uint32{80}, resolvers: []netip.Addr{ip("169.254.7.53")}}
+	cabled := &Network{rank: &rank{address: ip("169.254.7.1"), peers: group}}
+	routed := &Network{rank: &rank{address: ip(member4), peers: group}}
+	for _, c := range []struct {
+		from *Network
+		to   string
+		want bool
+	}{
+		{guest, "169.254.7.2:80", false}, {guest, "169.254.7.53:80", false}, {guest, "169.254.7.53:53", true},
+		{guest, far4 + ":80", true},
+		{cabled, "169.254.7.2:80", true}, {cabled, "169.254.7.3:80", false}, {routed, "169.254.7.2:80", false},
+	} {
+		if got := c.from.mayReach(netip.MustParseAddrPort(c.to), false); got != c.want {
+			t.Errorf("%s may be reached: %t", c.to, got)
+		}
+	}
+}
+
 func TestAResetIsNotTakenForAnEnd(t *testing.T) {
-	member, guest := place{t: t}, open(t, nil)
-	listener, port := member.listen(member4 + ":0")
-	near, err := guest.dial("tcp", member4, port)
+	server, guest := place{t, farMachine}, open(t, nil)
+	listener, port := server.listen(far4 + ":0")
+	near, err := guest.dial("tcp", far4, port)
 	must(t, err)
 	defer near.Close()
 	far, err := listener.Accept()
@@ -184,8 +289,8 @@ func TestAResetIsNotTakenForAnEnd(t *testing.T) {
 func TestWhatAGuestWroteOutlastsIt(t *testing.T) {
 	n, err := Open(nil)
 	must(t, err)
-	listener, port := place{t: t}.listen(member4 + ":0")
-	near, err := place{t, n}.dial("tcp", member4, port)
+	listener, port := place{t, farMachine}.listen(far4 + ":0")
+	near, err := place{t, n}.dial("tcp", far4, port)
 	must(t, err)
 	const size = 200_000
 	_, err = near.Write(make([]byte, size))
@@ -206,12 +311,12 @@ func TestWhatAGuestWroteOutlastsIt(t *testing.T) {
 
 func TestConnectionsAreBounded(t *testing.T) {
 	guest, other := open(t, nil), open(t, nil)
-	port := place{t: t}.serve(member4+":0", "server")
+	port := place{t, farMachine}.serve(far4+":0", "server")
 	guest.connections.Add(int64(guest.most) - 1)
 	defer guest.connections.Add(1 - int64(guest.most))
-	last, err := guest.dial("tcp", member4, port)
+	last, err := guest.dial("tcp", far4, port)
 	must(t, err)
 	defer last.Close()
-	guest.isRefused(member4, port)
-	other.reaches(member4, port, "server")
+	guest.isRefused(far4, port)
+	other.reaches(far4, port, "server")
 }

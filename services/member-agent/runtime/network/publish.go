@@ -23,11 +23,7 @@ const connectWithin = time.Minute
 // goes to the network's, and the rest to its link. So a guest that listens on loopback alone is as private as it means.
 func (n *Network) Publish(ports []uint32) (withdraw func(), err error) {
 	var open []io.Closer
-	withdraw = func() {
-		for _, c := range open {
-			_ = c.Close()
-		}
-	}
+	withdraw = func() { closeAll(open) }
 	for _, number := range ports {
 		port := uint16(number)
 		listener, err := listenTCP(n.ctx, fmt.Sprint(":", port))
@@ -56,7 +52,41 @@ func (n *Network) Publish(ports []uint32) (withdraw func(), err error) {
 			return inside(n, func() (*net.UDPConn, error) { return dialUDP(netip.AddrPortFrom(host, port)) })
 		})
 	}
+	open = append(open, announce(ports)...)
 	return withdraw, nil
+}
+
+// Announce lets the machine's confined guests reach the ports of a guest that listens in the machine's own network,
+// until withdraw is called.
+func Announce(ports []uint32) (withdraw func()) {
+	open := announce(ports)
+	return func() { closeAll(open) }
+}
+
+// announce uses abstract sockets, which the supervisors of all of a machine's members see, and no confined guest does.
+func announce(ports []uint32) (open []io.Closer) {
+	for _, port := range ports {
+		// If the name is taken, the port is announced already.
+		if socket, err := net.ListenUnixgram("unixgram", announcement(uint16(port))); err == nil {
+			open = append(open, socket)
+		}
+	}
+	return open
+}
+
+func announcement(port uint16) *net.UnixAddr {
+	return &net.UnixAddr{Name: fmt.Sprint("@sublet/declared/", port)}
+}
+
+func isAnnounced(port uint16) bool {
+	c, err := net.DialUnix("unixgram", nil, announcement(port))
+	return err == nil && c.Close() == nil
+}
+
+func closeAll(open []io.Closer) {
+	for _, c := range open {
+		_ = c.Close()
+	}
 }
 
 // Socket makes a TCP socket in the network, for Connect.

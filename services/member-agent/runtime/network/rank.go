@@ -3,9 +3,9 @@
 package network
 
 import (
-	"context"
 	"errors"
 	"fmt"
+	"io"
 	"net"
 	"net/netip"
 	"sync"
@@ -19,7 +19,8 @@ import (
 )
 
 // Ranks listen where they like and tell each other their addresses, and some may be unconfined on their user's own
-// members. So a rank has its member's address as its own, and each TCP port on which it listens is published there.
+// members. So a rank has its member's address as its own, and each TCP port on which it listens is published there,
+// to the group's other ranks alone.
 
 const (
 	lookEvery = 100 * time.Millisecond
@@ -36,9 +37,10 @@ type rank struct {
 	address netip.Addr
 	// device is the name that the member has for the interface with that address, which users give to NCCL and gloo.
 	device string
-	// group is set if the members have only loopback in common. The ranks then meet by abstract sockets of the
-	// machine, since a way from one's network to the machine's loopback would lead to the owner's services too.
+	// group names the abstract sockets by which the ranks of one machine meet, since a way from one's network to the
+	// machine's own addresses would lead to the owner's services too.
 	group string
+	peers peers
 	// block is 0 if all are taken. lock keeps it from the machine's other ranks.
 	block uint16
 	lock  net.Listener
@@ -46,7 +48,7 @@ type rank struct {
 	mu        sync.Mutex
 	listeners *listeners
 	// published is nil once the rank has ended.
-	published map[uint16]net.Listener
+	published map[uint16][]io.Closer
 }
 
 func newRank(spec *pb.Network) (*rank, error) {
@@ -55,7 +57,7 @@ func newRank(spec *pb.Network) (*rank, error) {
 		return nil, err
 	}
 	r := &rank{address: address, device: deviceWith(address), group: spec.GetLocalGroup()}
-	r.published = map[uint16]net.Listener{}
+	r.peers, r.published = newPeers(spec.GetPeers()), map[uint16][]io.Closer{}
 	for _, block := range blocks {
 		if lock, err := net.ListenUnix("unix", &net.UnixAddr{Name: fmt.Sprint("@sublet/ports/", block)}); err == nil {
 			r.block, r.lock = block, lock
@@ -77,6 +79,9 @@ func deviceWith(address netip.Addr) string {
 	}
 	return ""
 }
+
+// isLocal reports whether the members have only loopback in common.
+func (r *rank) isLocal() bool { return r.address == ip(LocalGroupAddress) }
 
 func (r *rank) socket(port uint16) *net.UnixAddr {
 	return &net.UnixAddr{Net: "unix", Name: fmt.Sprintf("@sublet/group/%s/%d", r.group, port)}
@@ -134,9 +139,9 @@ func (n *Network) publishListeners() bool {
 	if err != nil {
 		return true
 	}
-	for port, listener := range r.published {
+	for port, open := range r.published {
 		if !ports[port] {
-			_ = listener.Close()
+			closeAll(open)
 			delete(r.published, port)
 		}
 	}
@@ -145,20 +150,35 @@ func (n *Network) publishListeners() bool {
 			continue
 		}
 		// One that is taken on the member is tried again at the next look.
-		if listener, err := r.listen(n.ctx, port); err == nil {
-			r.published[port] = listener
-			to := netip.AddrPortFrom(r.address, port)
-			go n.relay(listener, func(stream) (*net.TCPConn, error) { return n.dialIn(to) })
+		if open, err := n.publishToRanks(port); err == nil {
+			r.published[port] = open
 		}
 	}
 	return true
 }
 
-func (r *rank) listen(ctx context.Context, port uint16) (net.Listener, error) {
-	if r.group != "" {
-		return net.ListenUnix("unix", r.socket(port))
+func (n *Network) publishToRanks(port uint16) ([]io.Closer, error) {
+	r, at := n.rank, netip.AddrPortFrom(n.rank.address, port)
+	near, err := net.ListenUnix("unix", r.socket(port))
+	if err != nil {
+		return nil, err
 	}
-	return listenTCP(ctx, netip.AddrPortFrom(r.address, port).String())
+	open := []io.Closer{near}
+	if !r.isLocal() {
+		far, err := listenTCP(n.ctx, at.String())
+		if err != nil {
+			return nil, errors.Join(err, near.Close())
+		}
+		open = append(open, far)
+		go n.relay(far, func(c stream) (*net.TCPConn, error) {
+			if !r.peers.admit(addressOf(c.RemoteAddr())) {
+				return nil, errors.New("the caller is no rank of the group")
+			}
+			return n.dialIn(at)
+		})
+	}
+	go n.relay(near, func(stream) (*net.TCPConn, error) { return n.dialIn(at) })
+	return open, nil
 }
 
 func (r *rank) close() {
@@ -167,8 +187,8 @@ func (r *rank) close() {
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	for _, listener := range r.published {
-		_ = listener.Close()
+	for _, open := range r.published {
+		closeAll(open)
 	}
 	if r.published = nil; r.lock != nil {
 		_ = r.lock.Close()

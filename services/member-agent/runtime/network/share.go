@@ -7,7 +7,6 @@ import (
 	"net"
 	"net/netip"
 	"os"
-	"slices"
 	"strings"
 )
 
@@ -22,7 +21,11 @@ func (n *Network) share(ports []uint32) error {
 		_ = n.shareTCP(Loopbacks[1], uint16(port), Loopbacks) // This kernel has no IPv6.
 	}
 	conf, _ := os.ReadFile("/etc/resolv.conf") // Then the default holds.
-	for _, resolver := range localResolvers(string(conf)) {
+	n.sharedPorts, n.resolvers = ports, resolversIn(string(conf))
+	for _, resolver := range n.resolvers {
+		if !resolver.IsLoopback() {
+			continue
+		}
 		at := netip.AddrPortFrom(resolver, dnsPort)
 		socket, err := net.ListenUDP("udp", net.UDPAddrFromAddrPort(at))
 		if err != nil {
@@ -49,8 +52,8 @@ func (n *Network) shareTCP(at netip.Addr, port uint16, hosts []netip.Addr) error
 	return nil
 }
 
-// localResolvers picks those on loopback from a resolv.conf. Where that names none at all, programs ask 127.0.0.1.
-func localResolvers(conf string) (resolvers []netip.Addr) {
+// resolversIn reads a resolv.conf. Where that names none at all, programs ask 127.0.0.1.
+func resolversIn(conf string) (resolvers []netip.Addr) {
 	for line := range strings.Lines(conf) {
 		if words := strings.Fields(line); len(words) > 1 && words[0] == "nameserver" {
 			if address, err := netip.ParseAddr(words[1]); err == nil {
@@ -61,5 +64,5 @@ func localResolvers(conf string) (resolvers []netip.Addr) {
 	if len(resolvers) == 0 {
 		return Loopbacks[:1]
 	}
-	return slices.DeleteFunc(resolvers, func(a netip.Addr) bool { return !a.IsLoopback() })
+	return resolvers
 }

@@ -141,13 +141,6 @@ func (n *Network) begin(p packet, seq uint32) {
 	}
 }
 
-func (n *Network) dialOut(to netip.AddrPort) (stream, error) {
-	if r := n.rank; r != nil && r.group != "" && to.Addr() == r.address {
-		return new(net.Dialer).DialUnix(n.ctx, "unix", nil, r.socket(to.Port()))
-	}
-	return (&net.Dialer{KeepAlive: keepAlive}).DialTCP(n.ctx, "tcp", netip.AddrPort{}, to)
-}
-
 // listen starts a family's listener when it is first needed, and reports whether there is one.
 func (n *Network) listen(f family) bool {
 	if slices.Contains(n.tcp.listening, f) {

@@ -99,7 +99,13 @@ func dialUDP(to netip.AddrPort) (*net.UDPConn, error) {
 
 func (n *Network) sendDatagram(p packet) {
 	from, to := p.from, p.to
-	n.pass(ends{from, to}, p.segment[udpBytes:], func() (*net.UDPConn, error) { return dialUDP(to) }, func(data []byte) {
+	dial := func() (*net.UDPConn, error) {
+		if own, err := isMachines(to.Addr()); err != nil || !n.mayReach(to, own) {
+			return nil, errOutOfReach
+		}
+		return dialUDP(to)
+	}
+	n.pass(ends{from, to}, p.segment[udpBytes:], dial, func(data []byte) {
 		segment := append(make([]byte, udpBytes, udpBytes+len(data)), data...)
 		wire.PutUint16(segment[4:], uint16(len(segment)))
 		n.link.send(packet{unix.IPPROTO_UDP, to, from, segment})

@@ -33,7 +33,7 @@ type sharedNetwork struct {
 func (ns networks) join(r *run) (err error) {
 	l := r.GetLaunch()
 	if l.GetNetwork() == nil {
-		return nil
+		return r.publishUnlessKept()
 	}
 	shared := ns[l.GetNetwork().GetName()]
 	if shared == nil {
@@ -44,9 +44,7 @@ func (ns networks) join(r *run) (err error) {
 		ns[l.GetNetwork().GetName()] = shared
 	}
 	shared.runs++
-	if r.network = shared; l.GetKind() != pb.RunKind_RUN_KIND_GUEST {
-		return nil
-	}
+	r.network = shared
 	return r.publishUnlessKept()
 }
 
@@ -54,10 +52,14 @@ func (ns networks) join(r *run) (err error) {
 // are better refused than left waiting, and a target on the same machine needs the ports.
 func (r *run) publishUnlessKept() (err error) {
 	switch kept := r.GetHold().GetKept(); {
+	case r.GetLaunch().GetKind() != pb.RunKind_RUN_KIND_GUEST:
 	case kept && r.withdrawPorts != nil:
 		r.withdrawPorts()
 		r.withdrawPorts = nil
-	case !kept && r.withdrawPorts == nil && r.network != nil:
+	case kept || r.withdrawPorts != nil:
+	case r.GetLaunch().GetNetwork() == nil:
+		r.withdrawPorts = network.Announce(r.GetLaunch().GetPorts())
+	case r.network != nil:
 		if r.withdrawPorts, err = r.network.Publish(r.GetLaunch().GetPorts()); err != nil {
 			return fmt.Errorf("its ports could not be opened on the member: %w", err)
 		}
