@@ -105,6 +105,22 @@ func TestPreemption(t *testing.T) {
 	l.same(l.state.Doc.Placements.Get("k.saves.0").GetDirectory().GetName(), kept)
 }
 
+func TestPreemptionTakesTheWorstPriorityAndNoOther(t *testing.T) {
+	// The two are on one member, and then on a member each.
+	for slots, members := range map[string][]string{"2": {"m1"}, "4": {"m1", "m2"}} {
+		l := queueLab(t, members...)
+		l.set("preempt_after", "1s")
+		l.submit("name: old, priority: 700, slots: " + slots)
+		l.pass(10 * time.Second)
+		l.submit("name: young, priority: 600, slots: " + slots)
+		l.pass(2 * time.Second)
+		l.submit("name: t, slots: " + slots)
+		l.pass(5 * time.Second)
+		l.wantRunning("t young")
+		l.same(fmt.Sprint(l.state.Doc.Placements.Get("k.young.0").GetAttempt()), "1")
+	}
+}
+
 // charged adds up ann's core-seconds in the events so far. The lab's members say that every run took a second, so
 // one that ends gets back the most that is refunded for overhead, which is a second too.
 func (l *lab) charged() string {

@@ -2,6 +2,7 @@ package dispatch
 
 import (
 	"cmp"
+	"math"
 	"slices"
 	"time"
 
@@ -59,13 +60,36 @@ func (s *Dispatcher) loss(p *pb.Placement) float64 {
 		float64(needs.GetGpus())*usage.GPU) * float64(fleet.RanksOf(s.Doc.Task(p)))
 }
 
-// preempt stops the subtasks that lose least, if that makes room for every rank of a task.
+// price is what it costs to stop some subtasks.
+type price struct {
+	// standing is the best among those that are not stopping already.
+	standing uint32
+	loss     float64
+}
+
+func (s *Dispatcher) priceOf(victims ...*pb.Placement) price {
+	total := price{standing: math.MaxUint32}
+	for _, victim := range victims {
+		if total.loss += s.loss(victim); !fleet.Stopping(victim) {
+			total.standing = min(total.standing, s.standingOf(s.Doc.Task(victim)))
+		}
+	}
+	return total
+}
+
+// compare puts the worst priority before the least loss. A victim of a better one would preempt the other in its turn,
+// and then both would have lost their work.
+func (a price) compare(b price) int {
+	return cmp.Or(cmp.Compare(b.standing, a.standing), cmp.Compare(a.loss, b.loss))
+}
+
+// preempt stops the cheapest subtasks, if that makes room for every rank of a task.
 // It reports whether such room is on its way.
 func (p *pass) preempt(t *pb.Task, members []*pb.Member) bool {
 	type option struct {
 		member  *pb.Member
 		victims fleet.Unit
-		loss    float64
+		price   price
 	}
 	var options []option
 	demand := p.nextDemand(t)
@@ -79,16 +103,12 @@ func (p *pass) preempt(t *pb.Task, members []*pb.Member) bool {
 				candidates = append(candidates, l.Placement)
 			}
 		}
-		slices.SortStableFunc(candidates, func(a, b *pb.Placement) int { return cmp.Compare(p.loss(a), p.loss(b)) })
+		slices.SortStableFunc(candidates, func(a, b *pb.Placement) int { return p.priceOf(a).compare(p.priceOf(b)) })
 		if victims, enough := p.view.On(demand, m).Victims(candidates); enough {
-			o := option{m, victims, 0}
-			for _, victim := range victims {
-				o.loss += p.loss(victim)
-			}
-			options = append(options, o)
+			options = append(options, option{m, victims, p.priceOf(victims...)})
 		}
 	}
-	slices.SortStableFunc(options, func(a, b option) int { return cmp.Compare(a.loss, b.loss) })
+	slices.SortStableFunc(options, func(a, b option) int { return a.price.compare(b.price) })
 	if len(options) < fleet.RanksOf(t) ||
 		!slices.ContainsFunc(options[:fleet.RanksOf(t)], func(o option) bool { return len(o.victims) > 0 }) {
 		return false

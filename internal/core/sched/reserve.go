@@ -90,7 +90,7 @@ func (q Query) fitsOnceStopped(stopped fleet.Unit) bool {
 }
 
 // Victims returns the subtasks to stop so that a demand fits: none unless that is enough,
-// and none that it can do without. candidates are in order of what they would lose, least first.
+// and none that it can do without. candidates are in order of what stopping them costs, least first.
 func (q Query) Victims(candidates fleet.Unit) (victims fleet.Unit, enough bool) {
 	n := sort.Search(len(candidates)+1, func(n int) bool { return q.fitsOnceStopped(candidates[:n]) })
 	if n > len(candidates) {
