@@ -2,6 +2,7 @@ package control
 
 import (
 	"fmt"
+	"strings"
 	"testing"
 	"time"
 
@@ -74,7 +75,9 @@ func TestWorkGoesToItsFilesAndHoldsOutForWhatItPrefers(t *testing.T) {
 
 	l.submit("name: hog, on: m1, slots: 64")
 	l.submit("name: t, slots: 1, prefer: [member=m1]")
-	l.has(l.why("t"), "it holds out")
+	if l.has(l.why("t"), "it holds out"); strings.Contains(l.why("t"), "in line for") {
+		t.Errorf("it is said to wait for a member that it passes over: %s", l.why("t"))
+	}
 	l.pass(100 * time.Second)
 	l.same(l.where("t"), "m2 ")
 }

@@ -166,8 +166,7 @@ func (s *Explainer) explainRoom(t *pb.Task) (now, change string) {
 		return s.explainRank(s.work.Records.TaskRanks(t)[current.GetPending()[0]])
 	}
 	if s.dispatcher.HoldsOut(t) {
-		return "it holds out for a member that it prefers",
-			"room there, or the end of prefer_for, which is " + units.Duration(s.Doc.Settings().PreferFor)
+		return s.explainHoldingOut()
 	}
 	next := s.Doc.Placements.Get(fleet.ReplicaID(fleet.TaskID(t), current.GetPending()[0]))
 	if fleet.Resting(next) {
@@ -180,10 +179,17 @@ func (s *Explainer) explainRoom(t *pb.Task) (now, change string) {
 	return s.explainWait(who, fleet.Unit{s.work.Records.NewSubtask(t, current.GetPending()[0])})
 }
 
+func (s *Explainer) explainHoldingOut() (now, change string) {
+	return "it holds out for a member that it prefers",
+		"room there, or the end of prefer_for, which is " + units.Duration(s.Doc.Settings().PreferFor)
+}
+
 // explainSubtask covers what only a subtask can be doing. For the rest it returns "".
 func (s *Explainer) explainSubtask(t *pb.Task, p *pb.Placement) (now, change string) {
 	member, r := p.GetMember(), s.members.ReportOf(p)
 	switch {
+	case member == "" && s.dispatcher.HoldsOut(t):
+		return s.explainHoldingOut()
 	case p.GetMove() != "" || member == "" || fleet.Retired(p):
 		return "", ""
 	case fleet.Resting(p) && p.GetHalt() == pb.Halt_HALT_PAUSED:
