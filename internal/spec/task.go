@@ -70,9 +70,9 @@ func (r *reader) finishTask(def *Definition, only *pb.Step, slots uint32) {
 		r.complain(def.Line("slots"), "slots: means the same as needs.cpu, and they differ; keep one of the two")
 	}
 	needs.CpuMillis = max(needs.GetCpuMillis(), slots)
-	switch fans := fleet.Fans(only); {
+	switch fans := fleet.Fans(only) || len(only.GetHints()) > 0; {
 	case fans && len(def.GetRecipe().GetSteps()) > 0:
-		r.complain(def.Line("steps"), "steps: with steps, array, each, grid and plan belong in a step")
+		r.complain(def.Line("steps"), "steps: with steps, array, each, grid, plan and hints belong in a step")
 	case fans:
 		def.Recipe.Steps = []*pb.Step{only}
 	}
@@ -122,7 +122,7 @@ func (r *reader) ports(v value) []uint32 {
 	return ports
 }
 
-// fanKeys are those that give a step its subtasks.
+// fanKeys are those that give a step its subtasks, or name them by index.
 func (r *reader) fanKeys(def *Definition, step *pb.Step) table {
 	return table{
 		{"array", someTexts, func(v value) { step.Array = strings.Join(r.texts(v), ",") },
@@ -137,7 +137,23 @@ func (r *reader) fanKeys(def *Definition, step *pb.Step) table {
 		{"each", someTexts, func(v value) { r.each(v, def, step) },
 			"A subtask for each value of a list, or each line of a file beside this one. Blank lines are " +
 				"left out."},
+		{"hints", mapOf(someTexts), func(v value) { step.Hints = r.hints(v) },
+			"The member that each subtask would rather have, by index, as in `{m1: 0-3, m2: [4, 7]}`. It counts " +
+				"for less than `prefer`, and nothing waits for it. A step takes its own."},
 	}
+}
+
+func (r *reader) hints(v value) (hints []*pb.Hint) {
+	for _, p := range r.pairs(v, "{m1: 0-3, m2: [4, 7]}", 0) {
+		indexes, atOnce, err := fleet.ParseArray(strings.Join(r.texts(p.value), ","))
+		if err != nil {
+			r.wrong(p.value, "%v", err)
+		} else if atOnce > 0 {
+			r.wrong(p.value, "takes only indexes; a limit with %% belongs in array")
+		}
+		hints = append(hints, &pb.Hint{Member: p.name, Indexes: indexes})
+	}
+	return hints
 }
 
 func (r *reader) each(v value, def *Definition, step *pb.Step) {

@@ -105,6 +105,24 @@ func TestMaxTasksAndAfter(t *testing.T) {
 	l.want("b@m1:running#1")
 }
 
+func TestAResumedOrRetriedTaskWaitsUnderMaxTasks(t *testing.T) {
+	for stop, carryOn := range map[fleet.Cause]fleet.Cause{fleet.Pause: fleet.Resume, fleet.Cancel: fleet.Retry} {
+		l := newLab(t, "m1")
+		l.set("max_tasks", "1")
+		l.submit("name: t")
+		l.submit("name: u")
+		l.ask(stop)
+		l.ask(carryOn)
+		l.takeOver()
+		l.wantSubtasks("pending:0")
+		l.has(l.why("t"), "max_tasks is 1")
+		l.end(exit(0), func(r *fakeRun) bool { return r.order.GetName() == "u" })
+		l.wantSubtasks("running:0")
+		l.submit("name: v")
+		l.has(l.why("v"), "max_tasks is 1")
+	}
+}
+
 func TestRetriesAreSpentOnlyOnFailures(t *testing.T) {
 	l := newLab(t, "m1", "m2")
 	l.submit("name: t, retries: 1")

@@ -95,6 +95,24 @@ func TestASubtaskGoesBackToItsMember(t *testing.T) {
 	l.has(l.why("t/0"), "it last ran there")
 }
 
+func TestSubtasksGoWhereTheirUserHints(t *testing.T) {
+	l := newLab(t, "m1", "m2", "m3")
+	l.submit("name: t, array: 0-4, hints: {m3: 0-1, m2: [3, 4]}")
+	l.same(l.where("t"), "m3 m3 m1 m2 m2 ")
+	l.has(l.why("t/1"), "its hints name it")
+	l.submit("name: u, steps: [{command: [x], hints: {m3: 0}}], prefer: [member=m2]")
+	l.same(l.where("u"), "m2 ")
+	l.cordon("m3", pb.Cordon_CORDON_SET)
+	l.submit("name: v, hints: {m3: 0}")
+	l.same(l.where("v"), "m1 ")
+
+	for why, indexes := range map[string][]uint32{"two members for 2": {2, 4}, "not pairs": {1}} {
+		wrong := l.submitting("name: w, array: 0-3, hints: {m1: 0-2, m2: 3}")
+		wrong.Definitions[0].Recipe.Steps[0].Hints[1].Indexes = indexes
+		l.refused(wrong, "hints", why)
+	}
+}
+
 func TestATaskFollowsItsProgram(t *testing.T) {
 	l := newLab(t, "m1", "m2", "m3")
 	l.start("name: db, prefer: [member=m2]")

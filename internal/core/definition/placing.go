@@ -15,6 +15,9 @@ import (
 // MaxRanks lets a group form within one commit.
 const MaxRanks = 64
 
+// maxHints bounds what is looked through for each subtask that starts.
+const maxHints = 256
+
 func copyPlacing(to, from *pb.Program) {
 	to.Labels, to.Constraint, to.Account =
 		slices.Clone(from.GetLabels()), strings.TrimSpace(from.GetConstraint()), from.GetAccount()
@@ -40,9 +43,32 @@ func completeRanks(work, given *pb.Program, task *pb.Task, recipe *pb.Recipe) er
 		return wrong("on_error", "a group stops whole when a rank fails; leave on_error out")
 	case task.GetMaxMembers() > 0 || task.GetPerMember() > 0:
 		return wrong("members", "a group has one rank on each member; leave out max_members and per_member")
+	case len(recipe.GetSteps()[0].GetHints()) > 0:
+		return wrong("hints", "a group chooses a member for each rank; use prefer")
 	}
 	work.Replicas, recipe.OnError, recipe.Steps[0].Array =
 		new(given.GetReplicas()), pb.OnError_ON_ERROR_REVERT, fmt.Sprint("0-", given.GetReplicas()-1)
+	return nil
+}
+
+func checkHints(hints []*pb.Hint) error {
+	if len(hints) > maxHints {
+		return fmt.Errorf("names more than %d members", maxHints)
+	}
+	var hinted fleet.Ranges
+	for _, hint := range hints {
+		indexes := fleet.Ranges(hint.GetIndexes())
+		if err := fleet.CheckName(hint.GetMember()); err != nil {
+			return err
+		}
+		if len(indexes)%2 != 0 || !slices.IsSorted(indexes) {
+			return fmt.Errorf("the indexes for %s are not pairs in rising order", hint.GetMember())
+		}
+		if twice := hinted.Within(indexes); len(twice) > 0 {
+			return fmt.Errorf("names two members for %s; give each index one", twice)
+		}
+		hinted = hinted.With(indexes)
+	}
 	return nil
 }
 

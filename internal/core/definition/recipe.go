@@ -246,6 +246,9 @@ func checkStep(base *pb.Spec, step *pb.Step, key string) error {
 	if err := fleet.CheckName(step.GetName()); err != nil {
 		return &FieldError{key + "name", err}
 	}
+	if err := checkHints(step.GetHints()); err != nil {
+		return &FieldError{key + "hints", err}
+	}
 	sources, batch := 0, &pb.Batch{Stage: fleet.WorkStage}
 	if step.GetArray() != "" {
 		if _, _, err := fleet.ParseArray(step.GetArray()); err != nil {

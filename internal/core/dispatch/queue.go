@@ -229,9 +229,9 @@ func (s *Queue) ShownStage(t *pb.Task, running queue.Running) string {
 	return string(e.Stage)
 }
 
-// overLimit reports whether max_tasks keeps a task from its first start.
+// overLimit reports whether max_tasks keeps a task from its first start, or its first since a resume or retry.
 func (s *Queue) overLimit(t *pb.Task) bool {
 	_, admitted := s.Doc.Tasks.Counts()
 	most := s.Doc.Settings().MaxTasks
-	return t.GetStartedAt() == nil && most > 0 && admitted >= most
+	return most > 0 && admitted >= most && fleet.NeedsAdmission(t)
 }

@@ -60,6 +60,7 @@ func (s *Dispatcher) startSubtasks(t *pb.Task, most int, admit func(string) bool
 func (s *Dispatcher) NoteStarted(t *pb.Task, started fleet.Ranges) {
 	t = s.Doc.Tasks.Edit(s.work.Records.Shift(t, started, fleet.SubPending, fleet.SubRunning), func(t *pb.Task) {
 		t.StartedAt, t.LastStartAt = cmp.Or(t.GetStartedAt(), s.Timestamp()), s.Timestamp()
+		t.AwaitsAdmission = false
 	})
 	s.worstPriority = max(s.worstPriority, s.standingOf(t))
 	if t.GetState() == fleet.Pending && t.GetStage() == fleet.WorkStage {

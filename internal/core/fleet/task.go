@@ -52,8 +52,13 @@ func Fans(step *pb.Step) bool {
 
 // Admitted reports whether a task counts towards max_tasks.
 func Admitted(t *pb.Task) bool {
-	return t.GetStartedAt() != nil && (t.GetState() == Pending || t.GetState() == Running)
+	return competes(t) && t.GetStartedAt() != nil && !t.GetAwaitsAdmission()
 }
+
+// NeedsAdmission reports whether a task would come to count towards max_tasks by starting a subtask.
+func NeedsAdmission(t *pb.Task) bool { return competes(t) && !Admitted(t) }
+
+func competes(t *pb.Task) bool { return t.GetState() == Pending || t.GetState() == Running }
 
 // Resting reports whether a subtask has stopped in order to carry on later.
 func Resting(p *pb.Placement) bool {

@@ -183,8 +183,13 @@ func (s *Definitions) inherit(program *pb.Program) string {
 	return "updated"
 }
 
-func (s *Definitions) unknownMember(program *pb.Program) string {
+func (s *Definitions) unknownMember(program *pb.Program, steps ...*pb.Step) string {
 	named := []string{program.GetPin()}
+	for _, step := range steps {
+		for _, hint := range step.GetHints() {
+			named = append(named, hint.GetMember())
+		}
+	}
 	for _, term := range slices.Concat(program.GetPrefer(), program.GetRequire(), program.GetAvoid()) {
 		named = append(named, fleet.NamedMember(term))
 	}

@@ -170,7 +170,7 @@ func (s *Definitions) submit(caller string, def *pb.Definition, reserved fleet.S
 	if work.GetName() == "" {
 		work.Name = s.nameFor(def, reserved)
 	}
-	effect := &pb.Effect{Name: work.GetName(), Result: "submitted", Note: s.unknownMember(work)}
+	effect := &pb.Effect{Name: work.GetName(), Result: "submitted", Note: s.unknownMember(work, recipe.GetSteps()...)}
 	if s.Doc.Members.Len() == 0 {
 		effect.Note = "it will wait, since the fleet has no member; add one with `sublet invite member`"
 	}

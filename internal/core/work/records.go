@@ -126,6 +126,10 @@ func (s *Records) Turn(t *pb.Task, cause fleet.Cause, actor, format string, args
 		if t.ModifiedFrom = pb.TaskState_TASK_STATE_UNSPECIFIED; cause == fleet.Modify {
 			t.ModifiedFrom = t.GetState()
 		}
+		// Another task may have taken its place under max_tasks meanwhile.
+		if cause == fleet.Resume || cause == fleet.Retry {
+			t.AwaitsAdmission = len(fleet.Current(t).GetRunning()) == 0
+		}
 		if t.State, t.ChangedAt, t.EndedAt, t.Fetched = next, s.Timestamp(), nil, false; fleet.Ended(t) {
 			t.EndedAt = s.Timestamp()
 		}

@@ -92,12 +92,17 @@ func (s *Subtasks) FailedOn(t *pb.Task, p *pb.Placement) []string {
 	return p.GetFailedOn()
 }
 
-// Hint names the member whose caches are likeliest to hold what a waiting subtask needs. Each hint costs a search of
-// its own, so those of the step before are only for a narrow step.
+// Hint names the member that a waiting subtask's user has given it, or else the one whose caches are likeliest to hold
+// what it needs. Each hint costs a search of its own, so those of the step before are only for a narrow step.
 func (s *Subtasks) Hint(t *pb.Task, p *pb.Placement) sched.Hint {
 	const ranLast = "it last ran there"
 	if t.GetStage() != fleet.WorkStage || len(s.FailedOn(t, p)) > 0 {
 		return sched.Hint{}
+	}
+	for _, hint := range s.Doc.Step(t).GetHints() {
+		if fleet.Ranges(hint.GetIndexes()).Has(p.GetIndex()) {
+			return sched.Hint{Member: hint.GetMember(), Why: "its hints name it"}
+		}
 	}
 	if last := fleet.LatestOnly(p.GetInterruptions()); len(last) > 0 {
 		return sched.Hint{Member: last[0].GetMember(), Why: ranLast}

@@ -336,9 +336,11 @@ type Task struct {
 	// From a definition: it does not start until a modification releases it.
 	Held bool `protobuf:"varint,110,opt,name=held,proto3" json:"held,omitempty"`
 	// From a definition: only a subtask that exits with this code is retried, since it has asked for that. Zero is any.
-	RetryOn       uint32 `protobuf:"varint,111,opt,name=retry_on,json=retryOn,proto3" json:"retry_on,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	RetryOn uint32 `protobuf:"varint,111,opt,name=retry_on,json=retryOn,proto3" json:"retry_on,omitempty"`
+	// It has started nothing since it was resumed or retried, and so waits its turn under max_tasks again.
+	AwaitsAdmission bool `protobuf:"varint,260,opt,name=awaits_admission,json=awaitsAdmission,proto3" json:"awaits_admission,omitempty"`
+	unknownFields   protoimpl.UnknownFields
+	sizeCache       protoimpl.SizeCache
 }
 
 func (x *Task) Reset() {
@@ -621,6 +623,13 @@ func (x *Task) GetRetryOn() uint32 {
 		return x.RetryOn
 	}
 	return 0
+}
+
+func (x *Task) GetAwaitsAdmission() bool {
+	if x != nil {
+		return x.AwaitsAdmission
+	}
+	return false
 }
 
 // Subtasks gives the indexes in each state as pairs: a first index, then the one after the last.
@@ -980,7 +989,8 @@ type Step struct {
 	Env   map[string]string    `protobuf:"bytes,123,rep,name=env,proto3" json:"env,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// For a step with an environment of its own: the layers, env, setup, setup_inputs and entry_point that replace the
 	// task's.
-	Environment   *Spec `protobuf:"bytes,124,opt,name=environment,proto3" json:"environment,omitempty"`
+	Environment   *Spec   `protobuf:"bytes,124,opt,name=environment,proto3" json:"environment,omitempty"`
+	Hints         []*Hint `protobuf:"bytes,260,rep,name=hints,proto3" json:"hints,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1085,6 +1095,67 @@ func (x *Step) GetEnvironment() *Spec {
 	return nil
 }
 
+func (x *Step) GetHints() []*Hint {
+	if x != nil {
+		return x.Hints
+	}
+	return nil
+}
+
+// Hint names the member that some subtasks would rather have.
+type Hint struct {
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	Member string                 `protobuf:"bytes,1,opt,name=member,proto3" json:"member,omitempty"`
+	// Pairs like those of Subtasks.
+	Indexes       []uint32 `protobuf:"varint,2,rep,packed,name=indexes,proto3" json:"indexes,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Hint) Reset() {
+	*x = Hint{}
+	mi := &file_sublet_v1_task_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Hint) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Hint) ProtoMessage() {}
+
+func (x *Hint) ProtoReflect() protoreflect.Message {
+	mi := &file_sublet_v1_task_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Hint.ProtoReflect.Descriptor instead.
+func (*Hint) Descriptor() ([]byte, []int) {
+	return file_sublet_v1_task_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *Hint) GetMember() string {
+	if x != nil {
+		return x.Member
+	}
+	return ""
+}
+
+func (x *Hint) GetIndexes() []uint32 {
+	if x != nil {
+		return x.Indexes
+	}
+	return nil
+}
+
 // Items is a stored list with a line for each subtask.
 type Items struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -1096,7 +1167,7 @@ type Items struct {
 
 func (x *Items) Reset() {
 	*x = Items{}
-	mi := &file_sublet_v1_task_proto_msgTypes[5]
+	mi := &file_sublet_v1_task_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1108,7 +1179,7 @@ func (x *Items) String() string {
 func (*Items) ProtoMessage() {}
 
 func (x *Items) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_task_proto_msgTypes[5]
+	mi := &file_sublet_v1_task_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1121,7 +1192,7 @@ func (x *Items) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Items.ProtoReflect.Descriptor instead.
 func (*Items) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_task_proto_rawDescGZIP(), []int{5}
+	return file_sublet_v1_task_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Items) GetManifest() string {
@@ -1162,7 +1233,7 @@ type Modification struct {
 
 func (x *Modification) Reset() {
 	*x = Modification{}
-	mi := &file_sublet_v1_task_proto_msgTypes[6]
+	mi := &file_sublet_v1_task_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1174,7 +1245,7 @@ func (x *Modification) String() string {
 func (*Modification) ProtoMessage() {}
 
 func (x *Modification) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_task_proto_msgTypes[6]
+	mi := &file_sublet_v1_task_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1187,7 +1258,7 @@ func (x *Modification) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Modification.ProtoReflect.Descriptor instead.
 func (*Modification) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_task_proto_rawDescGZIP(), []int{6}
+	return file_sublet_v1_task_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Modification) GetCpuMillis() uint32 {
@@ -1293,7 +1364,7 @@ type Code struct {
 
 func (x *Code) Reset() {
 	*x = Code{}
-	mi := &file_sublet_v1_task_proto_msgTypes[7]
+	mi := &file_sublet_v1_task_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1305,7 +1376,7 @@ func (x *Code) String() string {
 func (*Code) ProtoMessage() {}
 
 func (x *Code) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_task_proto_msgTypes[7]
+	mi := &file_sublet_v1_task_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1318,7 +1389,7 @@ func (x *Code) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Code.ProtoReflect.Descriptor instead.
 func (*Code) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_task_proto_rawDescGZIP(), []int{7}
+	return file_sublet_v1_task_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Code) GetShip() string {
@@ -1356,7 +1427,7 @@ type Results struct {
 
 func (x *Results) Reset() {
 	*x = Results{}
-	mi := &file_sublet_v1_task_proto_msgTypes[8]
+	mi := &file_sublet_v1_task_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1368,7 +1439,7 @@ func (x *Results) String() string {
 func (*Results) ProtoMessage() {}
 
 func (x *Results) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_task_proto_msgTypes[8]
+	mi := &file_sublet_v1_task_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1381,7 +1452,7 @@ func (x *Results) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Results.ProtoReflect.Descriptor instead.
 func (*Results) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_task_proto_rawDescGZIP(), []int{8}
+	return file_sublet_v1_task_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Results) GetKeyspace() string {
@@ -1450,7 +1521,7 @@ type Result struct {
 
 func (x *Result) Reset() {
 	*x = Result{}
-	mi := &file_sublet_v1_task_proto_msgTypes[9]
+	mi := &file_sublet_v1_task_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1462,7 +1533,7 @@ func (x *Result) String() string {
 func (*Result) ProtoMessage() {}
 
 func (x *Result) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_task_proto_msgTypes[9]
+	mi := &file_sublet_v1_task_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1475,7 +1546,7 @@ func (x *Result) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Result.ProtoReflect.Descriptor instead.
 func (*Result) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_task_proto_rawDescGZIP(), []int{9}
+	return file_sublet_v1_task_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Result) GetIndex() uint32 {
@@ -1596,7 +1667,7 @@ type TaskRequest struct {
 
 func (x *TaskRequest) Reset() {
 	*x = TaskRequest{}
-	mi := &file_sublet_v1_task_proto_msgTypes[10]
+	mi := &file_sublet_v1_task_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1608,7 +1679,7 @@ func (x *TaskRequest) String() string {
 func (*TaskRequest) ProtoMessage() {}
 
 func (x *TaskRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_task_proto_msgTypes[10]
+	mi := &file_sublet_v1_task_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1621,7 +1692,7 @@ func (x *TaskRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TaskRequest.ProtoReflect.Descriptor instead.
 func (*TaskRequest) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_task_proto_rawDescGZIP(), []int{10}
+	return file_sublet_v1_task_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *TaskRequest) GetKey() string {
@@ -1693,7 +1764,7 @@ type TaskSummary struct {
 
 func (x *TaskSummary) Reset() {
 	*x = TaskSummary{}
-	mi := &file_sublet_v1_task_proto_msgTypes[11]
+	mi := &file_sublet_v1_task_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1705,7 +1776,7 @@ func (x *TaskSummary) String() string {
 func (*TaskSummary) ProtoMessage() {}
 
 func (x *TaskSummary) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_task_proto_msgTypes[11]
+	mi := &file_sublet_v1_task_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1718,7 +1789,7 @@ func (x *TaskSummary) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TaskSummary.ProtoReflect.Descriptor instead.
 func (*TaskSummary) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_task_proto_rawDescGZIP(), []int{11}
+	return file_sublet_v1_task_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *TaskSummary) GetWords() string {
@@ -1866,7 +1937,7 @@ type QueueView struct {
 
 func (x *QueueView) Reset() {
 	*x = QueueView{}
-	mi := &file_sublet_v1_task_proto_msgTypes[12]
+	mi := &file_sublet_v1_task_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1878,7 +1949,7 @@ func (x *QueueView) String() string {
 func (*QueueView) ProtoMessage() {}
 
 func (x *QueueView) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_task_proto_msgTypes[12]
+	mi := &file_sublet_v1_task_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1891,7 +1962,7 @@ func (x *QueueView) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use QueueView.ProtoReflect.Descriptor instead.
 func (*QueueView) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_task_proto_rawDescGZIP(), []int{12}
+	return file_sublet_v1_task_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *QueueView) GetTasks() []*QueuedTask {
@@ -1944,7 +2015,7 @@ type QueuedTask struct {
 
 func (x *QueuedTask) Reset() {
 	*x = QueuedTask{}
-	mi := &file_sublet_v1_task_proto_msgTypes[13]
+	mi := &file_sublet_v1_task_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1956,7 +2027,7 @@ func (x *QueuedTask) String() string {
 func (*QueuedTask) ProtoMessage() {}
 
 func (x *QueuedTask) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_task_proto_msgTypes[13]
+	mi := &file_sublet_v1_task_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1969,7 +2040,7 @@ func (x *QueuedTask) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use QueuedTask.ProtoReflect.Descriptor instead.
 func (*QueuedTask) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_task_proto_rawDescGZIP(), []int{13}
+	return file_sublet_v1_task_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *QueuedTask) GetPosition() uint32 {
@@ -2089,7 +2160,7 @@ type Factor struct {
 
 func (x *Factor) Reset() {
 	*x = Factor{}
-	mi := &file_sublet_v1_task_proto_msgTypes[14]
+	mi := &file_sublet_v1_task_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2101,7 +2172,7 @@ func (x *Factor) String() string {
 func (*Factor) ProtoMessage() {}
 
 func (x *Factor) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_task_proto_msgTypes[14]
+	mi := &file_sublet_v1_task_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2114,7 +2185,7 @@ func (x *Factor) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Factor.ProtoReflect.Descriptor instead.
 func (*Factor) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_task_proto_rawDescGZIP(), []int{14}
+	return file_sublet_v1_task_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *Factor) GetPlugin() string {
@@ -2151,7 +2222,7 @@ type ResultsRequest struct {
 
 func (x *ResultsRequest) Reset() {
 	*x = ResultsRequest{}
-	mi := &file_sublet_v1_task_proto_msgTypes[15]
+	mi := &file_sublet_v1_task_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2163,7 +2234,7 @@ func (x *ResultsRequest) String() string {
 func (*ResultsRequest) ProtoMessage() {}
 
 func (x *ResultsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_task_proto_msgTypes[15]
+	mi := &file_sublet_v1_task_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2176,7 +2247,7 @@ func (x *ResultsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResultsRequest.ProtoReflect.Descriptor instead.
 func (*ResultsRequest) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_task_proto_rawDescGZIP(), []int{15}
+	return file_sublet_v1_task_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *ResultsRequest) GetKeyspace() string {
@@ -2217,7 +2288,7 @@ type ResultPage struct {
 
 func (x *ResultPage) Reset() {
 	*x = ResultPage{}
-	mi := &file_sublet_v1_task_proto_msgTypes[16]
+	mi := &file_sublet_v1_task_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2229,7 +2300,7 @@ func (x *ResultPage) String() string {
 func (*ResultPage) ProtoMessage() {}
 
 func (x *ResultPage) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_task_proto_msgTypes[16]
+	mi := &file_sublet_v1_task_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2242,7 +2313,7 @@ func (x *ResultPage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResultPage.ProtoReflect.Descriptor instead.
 func (*ResultPage) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_task_proto_rawDescGZIP(), []int{16}
+	return file_sublet_v1_task_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *ResultPage) GetResults() []*Result {
@@ -2263,8 +2334,7 @@ var File_sublet_v1_task_proto protoreflect.FileDescriptor
 
 const file_sublet_v1_task_proto_rawDesc = "" +
 	"\n" +
-	"\x14sublet/v1/task.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18sublet/v1/document.proto\x1a\x14sublet/v1/pool.proto\x1a\x17sublet/v1/process.proto\x1a\x15sublet/v1/trial.proto\"\xe1\n" +
-	"\n" +
+	"\x14sublet/v1/task.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18sublet/v1/document.proto\x1a\x14sublet/v1/pool.proto\x1a\x17sublet/v1/process.proto\x1a\x15sublet/v1/trial.proto\"\x8d\v\n" +
 	"\x04Task\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x12\n" +
 	"\x04type\x18\x02 \x01(\tR\x04type\x12\x14\n" +
@@ -2306,7 +2376,8 @@ const file_sublet_v1_task_proto_rawDesc = "" +
 	"\x12cancelled_by_index\x18y \x03(\rR\x10cancelledByIndex\x12(\n" +
 	"\x10retried_by_index\x18z \x03(\rR\x0eretriedByIndex\x12\x12\n" +
 	"\x04held\x18n \x01(\bR\x04held\x12\x19\n" +
-	"\bretry_on\x18o \x01(\rR\aretryOn\x1a8\n" +
+	"\bretry_on\x18o \x01(\rR\aretryOn\x12*\n" +
+	"\x10awaits_admission\x18\x84\x02 \x01(\bR\x0fawaitsAdmission\x1a8\n" +
 	"\n" +
 	"UnfitEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
@@ -2346,7 +2417,7 @@ const file_sublet_v1_task_proto_rawDesc = "" +
 	"\rearlier_ships\x18Z \x03(\tR\fearlierShips\x12\x18\n" +
 	"\aforward\x18x \x03(\rR\aforward\x12\x16\n" +
 	"\x06notify\x18y \x03(\tR\x06notifyB\r\n" +
-	"\v_idempotent\"\x9b\x03\n" +
+	"\v_idempotent\"\xc3\x03\n" +
 	"\x04Step\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n" +
 	"\acommand\x18\x02 \x03(\tR\acommand\x12\x14\n" +
@@ -2357,10 +2428,14 @@ const file_sublet_v1_task_proto_rawDesc = "" +
 	"\x05needs\x18y \x01(\v2\x10.sublet.v1.NeedsR\x05needs\x12-\n" +
 	"\x04time\x18z \x01(\v2\x19.google.protobuf.DurationR\x04time\x12*\n" +
 	"\x03env\x18{ \x03(\v2\x18.sublet.v1.Step.EnvEntryR\x03env\x121\n" +
-	"\venvironment\x18| \x01(\v2\x0f.sublet.v1.SpecR\venvironment\x1a6\n" +
+	"\venvironment\x18| \x01(\v2\x0f.sublet.v1.SpecR\venvironment\x12&\n" +
+	"\x05hints\x18\x84\x02 \x03(\v2\x0f.sublet.v1.HintR\x05hints\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"9\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"8\n" +
+	"\x04Hint\x12\x16\n" +
+	"\x06member\x18\x01 \x01(\tR\x06member\x12\x18\n" +
+	"\aindexes\x18\x02 \x03(\rR\aindexes\"9\n" +
 	"\x05Items\x12\x1a\n" +
 	"\bmanifest\x18\x01 \x01(\tR\bmanifest\x12\x14\n" +
 	"\x05count\x18\x02 \x01(\rR\x05count\"\xe9\x04\n" +
@@ -2533,7 +2608,7 @@ func file_sublet_v1_task_proto_rawDescGZIP() []byte {
 }
 
 var file_sublet_v1_task_proto_enumTypes = make([]protoimpl.EnumInfo, 4)
-var file_sublet_v1_task_proto_msgTypes = make([]protoimpl.MessageInfo, 19)
+var file_sublet_v1_task_proto_msgTypes = make([]protoimpl.MessageInfo, 20)
 var file_sublet_v1_task_proto_goTypes = []any{
 	(TaskState)(0),                // 0: sublet.v1.TaskState
 	(SubtaskState)(0),             // 1: sublet.v1.SubtaskState
@@ -2544,86 +2619,88 @@ var file_sublet_v1_task_proto_goTypes = []any{
 	(*TaskError)(nil),             // 6: sublet.v1.TaskError
 	(*Recipe)(nil),                // 7: sublet.v1.Recipe
 	(*Step)(nil),                  // 8: sublet.v1.Step
-	(*Items)(nil),                 // 9: sublet.v1.Items
-	(*Modification)(nil),          // 10: sublet.v1.Modification
-	(*Code)(nil),                  // 11: sublet.v1.Code
-	(*Results)(nil),               // 12: sublet.v1.Results
-	(*Result)(nil),                // 13: sublet.v1.Result
-	(*TaskRequest)(nil),           // 14: sublet.v1.TaskRequest
-	(*TaskSummary)(nil),           // 15: sublet.v1.TaskSummary
-	(*QueueView)(nil),             // 16: sublet.v1.QueueView
-	(*QueuedTask)(nil),            // 17: sublet.v1.QueuedTask
-	(*Factor)(nil),                // 18: sublet.v1.Factor
-	(*ResultsRequest)(nil),        // 19: sublet.v1.ResultsRequest
-	(*ResultPage)(nil),            // 20: sublet.v1.ResultPage
-	nil,                           // 21: sublet.v1.Task.UnfitEntry
-	nil,                           // 22: sublet.v1.Step.EnvEntry
-	(*Program)(nil),               // 23: sublet.v1.Program
-	(Stage)(0),                    // 24: sublet.v1.Stage
-	(*timestamppb.Timestamp)(nil), // 25: google.protobuf.Timestamp
-	(*Runner)(nil),                // 26: sublet.v1.Runner
-	(*durationpb.Duration)(nil),   // 27: google.protobuf.Duration
-	(*Spec)(nil),                  // 28: sublet.v1.Spec
-	(*GridAxis)(nil),              // 29: sublet.v1.GridAxis
-	(*Needs)(nil),                 // 30: sublet.v1.Needs
-	(Migrate)(0),                  // 31: sublet.v1.Migrate
-	(Fallback)(0),                 // 32: sublet.v1.Fallback
-	(*Revision)(nil),              // 33: sublet.v1.Revision
-	(*Interruption)(nil),          // 34: sublet.v1.Interruption
-	(*Consumed)(nil),              // 35: sublet.v1.Consumed
-	(*Metrics)(nil),               // 36: sublet.v1.Metrics
+	(*Hint)(nil),                  // 9: sublet.v1.Hint
+	(*Items)(nil),                 // 10: sublet.v1.Items
+	(*Modification)(nil),          // 11: sublet.v1.Modification
+	(*Code)(nil),                  // 12: sublet.v1.Code
+	(*Results)(nil),               // 13: sublet.v1.Results
+	(*Result)(nil),                // 14: sublet.v1.Result
+	(*TaskRequest)(nil),           // 15: sublet.v1.TaskRequest
+	(*TaskSummary)(nil),           // 16: sublet.v1.TaskSummary
+	(*QueueView)(nil),             // 17: sublet.v1.QueueView
+	(*QueuedTask)(nil),            // 18: sublet.v1.QueuedTask
+	(*Factor)(nil),                // 19: sublet.v1.Factor
+	(*ResultsRequest)(nil),        // 20: sublet.v1.ResultsRequest
+	(*ResultPage)(nil),            // 21: sublet.v1.ResultPage
+	nil,                           // 22: sublet.v1.Task.UnfitEntry
+	nil,                           // 23: sublet.v1.Step.EnvEntry
+	(*Program)(nil),               // 24: sublet.v1.Program
+	(Stage)(0),                    // 25: sublet.v1.Stage
+	(*timestamppb.Timestamp)(nil), // 26: google.protobuf.Timestamp
+	(*Runner)(nil),                // 27: sublet.v1.Runner
+	(*durationpb.Duration)(nil),   // 28: google.protobuf.Duration
+	(*Spec)(nil),                  // 29: sublet.v1.Spec
+	(*GridAxis)(nil),              // 30: sublet.v1.GridAxis
+	(*Needs)(nil),                 // 31: sublet.v1.Needs
+	(Migrate)(0),                  // 32: sublet.v1.Migrate
+	(Fallback)(0),                 // 33: sublet.v1.Fallback
+	(*Revision)(nil),              // 34: sublet.v1.Revision
+	(*Interruption)(nil),          // 35: sublet.v1.Interruption
+	(*Consumed)(nil),              // 36: sublet.v1.Consumed
+	(*Metrics)(nil),               // 37: sublet.v1.Metrics
 }
 var file_sublet_v1_task_proto_depIdxs = []int32{
-	23, // 0: sublet.v1.Task.work:type_name -> sublet.v1.Program
+	24, // 0: sublet.v1.Task.work:type_name -> sublet.v1.Program
 	0,  // 1: sublet.v1.Task.state:type_name -> sublet.v1.TaskState
-	24, // 2: sublet.v1.Task.stage:type_name -> sublet.v1.Stage
+	25, // 2: sublet.v1.Task.stage:type_name -> sublet.v1.Stage
 	5,  // 3: sublet.v1.Task.subtasks:type_name -> sublet.v1.Subtasks
 	5,  // 4: sublet.v1.Task.errand:type_name -> sublet.v1.Subtasks
 	2,  // 5: sublet.v1.Task.on_error:type_name -> sublet.v1.OnError
 	6,  // 6: sublet.v1.Task.error:type_name -> sublet.v1.TaskError
 	0,  // 7: sublet.v1.Task.modified_from:type_name -> sublet.v1.TaskState
-	21, // 8: sublet.v1.Task.unfit:type_name -> sublet.v1.Task.UnfitEntry
-	25, // 9: sublet.v1.Task.started_at:type_name -> google.protobuf.Timestamp
-	25, // 10: sublet.v1.Task.changed_at:type_name -> google.protobuf.Timestamp
-	25, // 11: sublet.v1.Task.ended_at:type_name -> google.protobuf.Timestamp
-	25, // 12: sublet.v1.Task.begin:type_name -> google.protobuf.Timestamp
-	25, // 13: sublet.v1.Task.last_start_at:type_name -> google.protobuf.Timestamp
-	26, // 14: sublet.v1.Task.runner:type_name -> sublet.v1.Runner
+	22, // 8: sublet.v1.Task.unfit:type_name -> sublet.v1.Task.UnfitEntry
+	26, // 9: sublet.v1.Task.started_at:type_name -> google.protobuf.Timestamp
+	26, // 10: sublet.v1.Task.changed_at:type_name -> google.protobuf.Timestamp
+	26, // 11: sublet.v1.Task.ended_at:type_name -> google.protobuf.Timestamp
+	26, // 12: sublet.v1.Task.begin:type_name -> google.protobuf.Timestamp
+	26, // 13: sublet.v1.Task.last_start_at:type_name -> google.protobuf.Timestamp
+	27, // 14: sublet.v1.Task.runner:type_name -> sublet.v1.Runner
 	8,  // 15: sublet.v1.Recipe.steps:type_name -> sublet.v1.Step
 	2,  // 16: sublet.v1.Recipe.on_error:type_name -> sublet.v1.OnError
-	27, // 17: sublet.v1.Recipe.time:type_name -> google.protobuf.Duration
-	28, // 18: sublet.v1.Recipe.spec:type_name -> sublet.v1.Spec
-	9,  // 19: sublet.v1.Step.each:type_name -> sublet.v1.Items
-	29, // 20: sublet.v1.Step.grid:type_name -> sublet.v1.GridAxis
-	30, // 21: sublet.v1.Step.needs:type_name -> sublet.v1.Needs
-	27, // 22: sublet.v1.Step.time:type_name -> google.protobuf.Duration
-	22, // 23: sublet.v1.Step.env:type_name -> sublet.v1.Step.EnvEntry
-	28, // 24: sublet.v1.Step.environment:type_name -> sublet.v1.Spec
-	27, // 25: sublet.v1.Modification.time:type_name -> google.protobuf.Duration
-	11, // 26: sublet.v1.Modification.code:type_name -> sublet.v1.Code
-	31, // 27: sublet.v1.Modification.migrate:type_name -> sublet.v1.Migrate
-	32, // 28: sublet.v1.Modification.fallback:type_name -> sublet.v1.Fallback
-	33, // 29: sublet.v1.Code.revision:type_name -> sublet.v1.Revision
-	13, // 30: sublet.v1.Results.results:type_name -> sublet.v1.Result
-	1,  // 31: sublet.v1.Result.state:type_name -> sublet.v1.SubtaskState
-	34, // 32: sublet.v1.Result.interruptions:type_name -> sublet.v1.Interruption
-	35, // 33: sublet.v1.Result.consumed:type_name -> sublet.v1.Consumed
-	36, // 34: sublet.v1.Result.metrics:type_name -> sublet.v1.Metrics
-	3,  // 35: sublet.v1.TaskRequest.action:type_name -> sublet.v1.TaskAction
-	10, // 36: sublet.v1.TaskRequest.modification:type_name -> sublet.v1.Modification
-	24, // 37: sublet.v1.TaskSummary.stage:type_name -> sublet.v1.Stage
-	6,  // 38: sublet.v1.TaskSummary.error:type_name -> sublet.v1.TaskError
-	17, // 39: sublet.v1.QueueView.tasks:type_name -> sublet.v1.QueuedTask
-	30, // 40: sublet.v1.QueuedTask.needs:type_name -> sublet.v1.Needs
-	18, // 41: sublet.v1.QueuedTask.factors:type_name -> sublet.v1.Factor
-	27, // 42: sublet.v1.QueuedTask.predicted:type_name -> google.protobuf.Duration
-	25, // 43: sublet.v1.QueuedTask.estimated_start:type_name -> google.protobuf.Timestamp
-	13, // 44: sublet.v1.ResultPage.results:type_name -> sublet.v1.Result
-	45, // [45:45] is the sub-list for method output_type
-	45, // [45:45] is the sub-list for method input_type
-	45, // [45:45] is the sub-list for extension type_name
-	45, // [45:45] is the sub-list for extension extendee
-	0,  // [0:45] is the sub-list for field type_name
+	28, // 17: sublet.v1.Recipe.time:type_name -> google.protobuf.Duration
+	29, // 18: sublet.v1.Recipe.spec:type_name -> sublet.v1.Spec
+	10, // 19: sublet.v1.Step.each:type_name -> sublet.v1.Items
+	30, // 20: sublet.v1.Step.grid:type_name -> sublet.v1.GridAxis
+	31, // 21: sublet.v1.Step.needs:type_name -> sublet.v1.Needs
+	28, // 22: sublet.v1.Step.time:type_name -> google.protobuf.Duration
+	23, // 23: sublet.v1.Step.env:type_name -> sublet.v1.Step.EnvEntry
+	29, // 24: sublet.v1.Step.environment:type_name -> sublet.v1.Spec
+	9,  // 25: sublet.v1.Step.hints:type_name -> sublet.v1.Hint
+	28, // 26: sublet.v1.Modification.time:type_name -> google.protobuf.Duration
+	12, // 27: sublet.v1.Modification.code:type_name -> sublet.v1.Code
+	32, // 28: sublet.v1.Modification.migrate:type_name -> sublet.v1.Migrate
+	33, // 29: sublet.v1.Modification.fallback:type_name -> sublet.v1.Fallback
+	34, // 30: sublet.v1.Code.revision:type_name -> sublet.v1.Revision
+	14, // 31: sublet.v1.Results.results:type_name -> sublet.v1.Result
+	1,  // 32: sublet.v1.Result.state:type_name -> sublet.v1.SubtaskState
+	35, // 33: sublet.v1.Result.interruptions:type_name -> sublet.v1.Interruption
+	36, // 34: sublet.v1.Result.consumed:type_name -> sublet.v1.Consumed
+	37, // 35: sublet.v1.Result.metrics:type_name -> sublet.v1.Metrics
+	3,  // 36: sublet.v1.TaskRequest.action:type_name -> sublet.v1.TaskAction
+	11, // 37: sublet.v1.TaskRequest.modification:type_name -> sublet.v1.Modification
+	25, // 38: sublet.v1.TaskSummary.stage:type_name -> sublet.v1.Stage
+	6,  // 39: sublet.v1.TaskSummary.error:type_name -> sublet.v1.TaskError
+	18, // 40: sublet.v1.QueueView.tasks:type_name -> sublet.v1.QueuedTask
+	31, // 41: sublet.v1.QueuedTask.needs:type_name -> sublet.v1.Needs
+	19, // 42: sublet.v1.QueuedTask.factors:type_name -> sublet.v1.Factor
+	28, // 43: sublet.v1.QueuedTask.predicted:type_name -> google.protobuf.Duration
+	26, // 44: sublet.v1.QueuedTask.estimated_start:type_name -> google.protobuf.Timestamp
+	14, // 45: sublet.v1.ResultPage.results:type_name -> sublet.v1.Result
+	46, // [46:46] is the sub-list for method output_type
+	46, // [46:46] is the sub-list for method input_type
+	46, // [46:46] is the sub-list for extension type_name
+	46, // [46:46] is the sub-list for extension extendee
+	0,  // [0:46] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_task_proto_init() }
@@ -2636,14 +2713,14 @@ func file_sublet_v1_task_proto_init() {
 	file_sublet_v1_process_proto_init()
 	file_sublet_v1_trial_proto_init()
 	file_sublet_v1_task_proto_msgTypes[3].OneofWrappers = []any{}
-	file_sublet_v1_task_proto_msgTypes[6].OneofWrappers = []any{}
+	file_sublet_v1_task_proto_msgTypes[7].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_sublet_v1_task_proto_rawDesc), len(file_sublet_v1_task_proto_rawDesc)),
 			NumEnums:      4,
-			NumMessages:   19,
+			NumMessages:   20,
 			NumExtensions: 0,
 			NumServices:   0,
 		},
