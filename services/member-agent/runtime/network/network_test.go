@@ -196,7 +196,7 @@ func TestOnlyItsGroupReachesARank(t *testing.T) {
 			if err != nil {
 				return ""
 			}
-			defer c.Close()
+			defer func() { _ = c.Close() }()
 			_ = c.CloseWrite() // It has been reset.
 			said, _ := io.ReadAll(c)
 			return string(said)
