@@ -97,7 +97,7 @@ func (c *Client) BringBackResult(ctx context.Context, work *pb.WorkDetail, r *pb
 	return c.fetchStored(ctx, r.GetOutput(), to, nil)
 }
 
-// NoteFetched lets a task that had ended leave history early.
+// NoteFetched lets a task that had ended leave history.
 // If the leader does not hear of it, the task is only kept longer.
 func (c *Client) NoteFetched(ctx context.Context, work *pb.WorkDetail) {
 	if t := work.GetTask(); fleet.Ended(t) && !t.GetFetched() {
@@ -118,8 +118,8 @@ type GetOptions struct {
 
 // Get writes the files of NAME or NAME/INDEX to dir/INDEX. Of a subtask those are what it has made or changed,
 // so far if it is still running. Of a replica they are its whole directory. It replaces only what an earlier Get has
-// put there and is still as it was, and otherwise writes to dir/INDEX/sublet-new. Once all the files of an ended task's
-// last step have been fetched, the task may leave history before its 14 days are over.
+// put there and is still as it was, and otherwise writes to dir/INDEX/sublet-new. An ended task stays until all the
+// files of its last step have been fetched, and then for up to 14 days.
 func (c *Client) Get(ctx context.Context, name, dir string, opts GetOptions) ([]Fetched, error) {
 	work, err := c.Show(ctx, name)
 	if err != nil {

@@ -100,6 +100,17 @@ func TestWhatWasNeverFetchedStaysAndNewWorkIsRefused(t *testing.T) {
 	l.wantTasks("flood.files1 flood.files3 flood.more k.files")
 	l.now.Wall = l.now.Wall.Add(fleet.KeepHistoryFor)
 	l.pass(2 * time.Second)
+	l.wantTasks("flood.files1 k.files")
+
+	// Whoever fetches late still has time to read the log, or to fetch again.
+	l.fetch("flood.files1")
+	l.fetch("k.files")
+	l.now.Wall = l.now.Wall.Add(fleet.KeepHistoryFor - time.Hour)
+	l.takeOver()
+	l.fetch("k.files")
+	l.wantTasks("flood.files1 k.files")
+	l.now.Wall = l.now.Wall.Add(time.Hour)
+	l.pass(2 * time.Second)
 	l.wantTasks("")
 	if _, total := l.state.Doc.Holdings.Of(""); total != (fleet.Holding{}) {
 		t.Errorf("an empty document holds %+v", total)

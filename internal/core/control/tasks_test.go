@@ -249,10 +249,13 @@ func TestAMillionSubtasksAreARange(t *testing.T) {
 	}
 }
 
-func TestHistoryKeepsOutputsForTwoWeeks(t *testing.T) {
+func TestHistoryKeepsOutputsForTwoWeeksFromTheirFetch(t *testing.T) {
 	l := newLab(t, "m1")
 	l.submit("name: t, array: 1-100")
 	l.end(&pb.Outcome{Succeeded: true, Output: someManifest}, all)
+	l.now.Wall = l.now.Wall.Add(365 * 24 * time.Hour)
+	l.pass(time.Second)
+	l.fetch("k.t")
 	l.takeOver()
 	l.now.Wall = l.now.Wall.Add(13 * 24 * time.Hour)
 	l.pass(time.Second)

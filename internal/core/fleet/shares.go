@@ -34,8 +34,7 @@ func StreamBounds(maxBytes int64) (trimAt, keep int) {
 	return int(maxBytes / 4 * 3), int(maxBytes / 3 * 2)
 }
 
-// KeepHistoryFor is how long a task stays once it has ended, unless it is expendable and its keyspace is over its
-// share.
+// KeepHistoryFor is how long a task stays once it is expendable, unless its keyspace is over its share.
 const KeepHistoryFor = 14 * 24 * time.Hour
 
 // Caps bound the fleet document. With their defaults it stays within its bucket.

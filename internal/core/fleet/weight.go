@@ -75,6 +75,8 @@ func sign(linked bool) int {
 type TaskWeight struct {
 	Name    string
 	EndedAt time.Time
+	// AgesFrom is when it ended, or when its files were fetched after that.
+	AgesFrom time.Time
 	// WithFiles counts its results that have left files.
 	WithFiles int
 
@@ -162,7 +164,10 @@ func (hs *Holdings) weighTask(before, after *pb.Task) {
 	work := cmp.Or(after, before).GetWork()
 	hs.reweigh(work.GetKeyspace(), work.GetName(), func(w *TaskWeight) {
 		w.exists, w.ended, w.fetched, w.deleting = after != nil, Ended(after), after.GetFetched(), work.GetDeleting()
-		w.EndedAt = after.GetEndedAt().AsTime()
+		w.EndedAt, w.AgesFrom = after.GetEndedAt().AsTime(), after.GetFetchedAt().AsTime()
+		if w.AgesFrom.Before(w.EndedAt) {
+			w.AgesFrom = w.EndedAt
+		}
 	})
 }
 

@@ -28,7 +28,8 @@ type History struct {
 // A task that has ended stays in the document, where no pass looks at it. Whether a key is free, what `after` waits for
 // and what a retry starts from are then decided in the same commit as everything else.
 //
-// It goes before its time only if it is expendable, and only for its own keyspace's excess.
+// It goes only if it is expendable, and before its time only for its own keyspace's excess. Those whose files were
+// never fetched are bounded by refusing their keyspace new work.
 
 // searchAtMostEvery keeps a steady stream of tasks that come of age from costing a search each.
 const searchAtMostEvery = time.Minute
@@ -56,8 +57,8 @@ func (s *History) recall(runs *queue.History) {
 // TakeFetched makes a task expendable. Repeating it changes nothing, so it needs no event and no receipt.
 func (s *History) TakeFetched(req *pb.FetchedRequest) *pb.WriteReply {
 	t := s.Doc.Tasks.Get(fleet.Qualify(req.GetKeyspace(), req.GetName()))
-	if fleet.Ended(t) && proto.Equal(t.GetEndedAt(), req.GetEndedAt()) {
-		s.Doc.Tasks.Edit(t, func(t *pb.Task) { t.Fetched = true })
+	if fleet.Ended(t) && !t.GetFetched() && proto.Equal(t.GetEndedAt(), req.GetEndedAt()) {
+		s.Doc.Tasks.Edit(t, func(t *pb.Task) { t.Fetched, t.FetchedAt = true, s.Timestamp() })
 		s.bounds.ForgetAdvice()
 	}
 	return &pb.WriteReply{}
@@ -98,11 +99,11 @@ func (s *History) findTooOld() {
 	cutOff, first := s.Now.Wall.Add(-fleet.KeepHistoryFor), s.Now.Wall
 	for _, keyspace := range slices.Sorted(maps.Keys(maps.Collect(s.Doc.Holdings.All()))) {
 		s.expireSoon(keyspace, s.oldest(keyspace, func(w *fleet.TaskWeight) bool {
-			ended, tooOld := isExpendable(w) || w.Holding().Unfetched > 0, !w.EndedAt.After(cutOff)
-			if ended && !tooOld && w.EndedAt.Before(first) {
-				first = w.EndedAt
+			expendable, tooOld := isExpendable(w), !w.AgesFrom.After(cutOff)
+			if expendable && !tooOld && w.AgesFrom.Before(first) {
+				first = w.AgesFrom
 			}
-			return ended && tooOld
+			return expendable && tooOld
 		})...)
 	}
 	s.searchAt = s.Now.Wall.Add(max(first.Sub(cutOff), searchAtMostEvery))

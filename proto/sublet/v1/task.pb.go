@@ -327,8 +327,9 @@ type Task struct {
 	// "depend" or "priority", while it may not compete for room.
 	HeldIn string  `protobuf:"bytes,29,opt,name=held_in,json=heldIn,proto3" json:"held_in,omitempty"`
 	Runner *Runner `protobuf:"bytes,30,opt,name=runner,proto3" json:"runner,omitempty"`
-	// Its files have been fetched since it ended, so it may leave history early.
-	Fetched bool `protobuf:"varint,150,opt,name=fetched,proto3" json:"fetched,omitempty"`
+	// Its files have been fetched since it ended, so it may leave history.
+	Fetched   bool                   `protobuf:"varint,150,opt,name=fetched,proto3" json:"fetched,omitempty"`
+	FetchedAt *timestamppb.Timestamp `protobuf:"bytes,230,opt,name=fetched_at,json=fetchedAt,proto3" json:"fetched_at,omitempty"`
 	// Subtasks of the current step that were named in a pause, a cancel or a retry, as pairs like those of Subtasks.
 	PausedByIndex    []uint32 `protobuf:"varint,120,rep,packed,name=paused_by_index,json=pausedByIndex,proto3" json:"paused_by_index,omitempty"`
 	CancelledByIndex []uint32 `protobuf:"varint,121,rep,packed,name=cancelled_by_index,json=cancelledByIndex,proto3" json:"cancelled_by_index,omitempty"`
@@ -588,6 +589,13 @@ func (x *Task) GetFetched() bool {
 		return x.Fetched
 	}
 	return false
+}
+
+func (x *Task) GetFetchedAt() *timestamppb.Timestamp {
+	if x != nil {
+		return x.FetchedAt
+	}
+	return nil
 }
 
 func (x *Task) GetPausedByIndex() []uint32 {
@@ -1757,7 +1765,9 @@ type TaskSummary struct {
 	Launched bool   `protobuf:"varint,17,opt,name=launched,proto3" json:"launched,omitempty"`
 	Serial   uint64 `protobuf:"varint,18,opt,name=serial,proto3" json:"serial,omitempty"`
 	// While some of it waits: depend, priority or sched.
-	QueueStage    string `protobuf:"bytes,19,opt,name=queue_stage,json=queueStage,proto3" json:"queue_stage,omitempty"`
+	QueueStage string `protobuf:"bytes,19,opt,name=queue_stage,json=queueStage,proto3" json:"queue_stage,omitempty"`
+	// Counts the fleet's tasks, in the order of their submission.
+	Id            uint64 `protobuf:"varint,230,opt,name=id,proto3" json:"id,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1923,6 +1933,13 @@ func (x *TaskSummary) GetQueueStage() string {
 		return x.QueueStage
 	}
 	return ""
+}
+
+func (x *TaskSummary) GetId() uint64 {
+	if x != nil {
+		return x.Id
+	}
+	return 0
 }
 
 type QueueView struct {
@@ -2334,7 +2351,7 @@ var File_sublet_v1_task_proto protoreflect.FileDescriptor
 
 const file_sublet_v1_task_proto_rawDesc = "" +
 	"\n" +
-	"\x14sublet/v1/task.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18sublet/v1/document.proto\x1a\x14sublet/v1/pool.proto\x1a\x17sublet/v1/process.proto\x1a\x15sublet/v1/trial.proto\"\x8d\v\n" +
+	"\x14sublet/v1/task.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18sublet/v1/document.proto\x1a\x14sublet/v1/pool.proto\x1a\x17sublet/v1/process.proto\x1a\x15sublet/v1/trial.proto\"\xc9\v\n" +
 	"\x04Task\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x12\n" +
 	"\x04type\x18\x02 \x01(\tR\x04type\x12\x14\n" +
@@ -2371,7 +2388,9 @@ const file_sublet_v1_task_proto_rawDesc = "" +
 	"\rlast_start_at\x18\x1c \x01(\v2\x1a.google.protobuf.TimestampR\vlastStartAt\x12\x17\n" +
 	"\aheld_in\x18\x1d \x01(\tR\x06heldIn\x12)\n" +
 	"\x06runner\x18\x1e \x01(\v2\x11.sublet.v1.RunnerR\x06runner\x12\x19\n" +
-	"\afetched\x18\x96\x01 \x01(\bR\afetched\x12&\n" +
+	"\afetched\x18\x96\x01 \x01(\bR\afetched\x12:\n" +
+	"\n" +
+	"fetched_at\x18\xe6\x01 \x01(\v2\x1a.google.protobuf.TimestampR\tfetchedAt\x12&\n" +
 	"\x0fpaused_by_index\x18x \x03(\rR\rpausedByIndex\x12,\n" +
 	"\x12cancelled_by_index\x18y \x03(\rR\x10cancelledByIndex\x12(\n" +
 	"\x10retried_by_index\x18z \x03(\rR\x0eretriedByIndex\x12\x12\n" +
@@ -2497,7 +2516,7 @@ const file_sublet_v1_task_proto_rawDesc = "" +
 	"\bkeyspace\x18\x02 \x01(\tR\bkeyspace\x12\x12\n" +
 	"\x04name\x18\x03 \x01(\tR\x04name\x12-\n" +
 	"\x06action\x18\x04 \x01(\x0e2\x15.sublet.v1.TaskActionR\x06action\x12;\n" +
-	"\fmodification\x18\x05 \x01(\v2\x17.sublet.v1.ModificationR\fmodification\"\x8b\x04\n" +
+	"\fmodification\x18\x05 \x01(\v2\x17.sublet.v1.ModificationR\fmodification\"\x9c\x04\n" +
 	"\vTaskSummary\x12\x14\n" +
 	"\x05words\x18\x01 \x01(\tR\x05words\x12\x14\n" +
 	"\x05ended\x18\x02 \x01(\bR\x05ended\x12\x12\n" +
@@ -2519,7 +2538,8 @@ const file_sublet_v1_task_proto_rawDesc = "" +
 	"\blaunched\x18\x11 \x01(\bR\blaunched\x12\x16\n" +
 	"\x06serial\x18\x12 \x01(\x04R\x06serial\x12\x1f\n" +
 	"\vqueue_stage\x18\x13 \x01(\tR\n" +
-	"queueStage\"q\n" +
+	"queueStage\x12\x0f\n" +
+	"\x02id\x18\xe6\x01 \x01(\x04R\x02id\"q\n" +
 	"\tQueueView\x12+\n" +
 	"\x05tasks\x18\x01 \x03(\v2\x15.sublet.v1.QueuedTaskR\x05tasks\x12\x1a\n" +
 	"\bunlisted\x18\x02 \x01(\rR\bunlisted\x12\x1b\n" +
@@ -2665,42 +2685,43 @@ var file_sublet_v1_task_proto_depIdxs = []int32{
 	26, // 12: sublet.v1.Task.begin:type_name -> google.protobuf.Timestamp
 	26, // 13: sublet.v1.Task.last_start_at:type_name -> google.protobuf.Timestamp
 	27, // 14: sublet.v1.Task.runner:type_name -> sublet.v1.Runner
-	8,  // 15: sublet.v1.Recipe.steps:type_name -> sublet.v1.Step
-	2,  // 16: sublet.v1.Recipe.on_error:type_name -> sublet.v1.OnError
-	28, // 17: sublet.v1.Recipe.time:type_name -> google.protobuf.Duration
-	29, // 18: sublet.v1.Recipe.spec:type_name -> sublet.v1.Spec
-	10, // 19: sublet.v1.Step.each:type_name -> sublet.v1.Items
-	30, // 20: sublet.v1.Step.grid:type_name -> sublet.v1.GridAxis
-	31, // 21: sublet.v1.Step.needs:type_name -> sublet.v1.Needs
-	28, // 22: sublet.v1.Step.time:type_name -> google.protobuf.Duration
-	23, // 23: sublet.v1.Step.env:type_name -> sublet.v1.Step.EnvEntry
-	29, // 24: sublet.v1.Step.environment:type_name -> sublet.v1.Spec
-	9,  // 25: sublet.v1.Step.hints:type_name -> sublet.v1.Hint
-	28, // 26: sublet.v1.Modification.time:type_name -> google.protobuf.Duration
-	12, // 27: sublet.v1.Modification.code:type_name -> sublet.v1.Code
-	32, // 28: sublet.v1.Modification.migrate:type_name -> sublet.v1.Migrate
-	33, // 29: sublet.v1.Modification.fallback:type_name -> sublet.v1.Fallback
-	34, // 30: sublet.v1.Code.revision:type_name -> sublet.v1.Revision
-	14, // 31: sublet.v1.Results.results:type_name -> sublet.v1.Result
-	1,  // 32: sublet.v1.Result.state:type_name -> sublet.v1.SubtaskState
-	35, // 33: sublet.v1.Result.interruptions:type_name -> sublet.v1.Interruption
-	36, // 34: sublet.v1.Result.consumed:type_name -> sublet.v1.Consumed
-	37, // 35: sublet.v1.Result.metrics:type_name -> sublet.v1.Metrics
-	3,  // 36: sublet.v1.TaskRequest.action:type_name -> sublet.v1.TaskAction
-	11, // 37: sublet.v1.TaskRequest.modification:type_name -> sublet.v1.Modification
-	25, // 38: sublet.v1.TaskSummary.stage:type_name -> sublet.v1.Stage
-	6,  // 39: sublet.v1.TaskSummary.error:type_name -> sublet.v1.TaskError
-	18, // 40: sublet.v1.QueueView.tasks:type_name -> sublet.v1.QueuedTask
-	31, // 41: sublet.v1.QueuedTask.needs:type_name -> sublet.v1.Needs
-	19, // 42: sublet.v1.QueuedTask.factors:type_name -> sublet.v1.Factor
-	28, // 43: sublet.v1.QueuedTask.predicted:type_name -> google.protobuf.Duration
-	26, // 44: sublet.v1.QueuedTask.estimated_start:type_name -> google.protobuf.Timestamp
-	14, // 45: sublet.v1.ResultPage.results:type_name -> sublet.v1.Result
-	46, // [46:46] is the sub-list for method output_type
-	46, // [46:46] is the sub-list for method input_type
-	46, // [46:46] is the sub-list for extension type_name
-	46, // [46:46] is the sub-list for extension extendee
-	0,  // [0:46] is the sub-list for field type_name
+	26, // 15: sublet.v1.Task.fetched_at:type_name -> google.protobuf.Timestamp
+	8,  // 16: sublet.v1.Recipe.steps:type_name -> sublet.v1.Step
+	2,  // 17: sublet.v1.Recipe.on_error:type_name -> sublet.v1.OnError
+	28, // 18: sublet.v1.Recipe.time:type_name -> google.protobuf.Duration
+	29, // 19: sublet.v1.Recipe.spec:type_name -> sublet.v1.Spec
+	10, // 20: sublet.v1.Step.each:type_name -> sublet.v1.Items
+	30, // 21: sublet.v1.Step.grid:type_name -> sublet.v1.GridAxis
+	31, // 22: sublet.v1.Step.needs:type_name -> sublet.v1.Needs
+	28, // 23: sublet.v1.Step.time:type_name -> google.protobuf.Duration
+	23, // 24: sublet.v1.Step.env:type_name -> sublet.v1.Step.EnvEntry
+	29, // 25: sublet.v1.Step.environment:type_name -> sublet.v1.Spec
+	9,  // 26: sublet.v1.Step.hints:type_name -> sublet.v1.Hint
+	28, // 27: sublet.v1.Modification.time:type_name -> google.protobuf.Duration
+	12, // 28: sublet.v1.Modification.code:type_name -> sublet.v1.Code
+	32, // 29: sublet.v1.Modification.migrate:type_name -> sublet.v1.Migrate
+	33, // 30: sublet.v1.Modification.fallback:type_name -> sublet.v1.Fallback
+	34, // 31: sublet.v1.Code.revision:type_name -> sublet.v1.Revision
+	14, // 32: sublet.v1.Results.results:type_name -> sublet.v1.Result
+	1,  // 33: sublet.v1.Result.state:type_name -> sublet.v1.SubtaskState
+	35, // 34: sublet.v1.Result.interruptions:type_name -> sublet.v1.Interruption
+	36, // 35: sublet.v1.Result.consumed:type_name -> sublet.v1.Consumed
+	37, // 36: sublet.v1.Result.metrics:type_name -> sublet.v1.Metrics
+	3,  // 37: sublet.v1.TaskRequest.action:type_name -> sublet.v1.TaskAction
+	11, // 38: sublet.v1.TaskRequest.modification:type_name -> sublet.v1.Modification
+	25, // 39: sublet.v1.TaskSummary.stage:type_name -> sublet.v1.Stage
+	6,  // 40: sublet.v1.TaskSummary.error:type_name -> sublet.v1.TaskError
+	18, // 41: sublet.v1.QueueView.tasks:type_name -> sublet.v1.QueuedTask
+	31, // 42: sublet.v1.QueuedTask.needs:type_name -> sublet.v1.Needs
+	19, // 43: sublet.v1.QueuedTask.factors:type_name -> sublet.v1.Factor
+	28, // 44: sublet.v1.QueuedTask.predicted:type_name -> google.protobuf.Duration
+	26, // 45: sublet.v1.QueuedTask.estimated_start:type_name -> google.protobuf.Timestamp
+	14, // 46: sublet.v1.ResultPage.results:type_name -> sublet.v1.Result
+	47, // [47:47] is the sub-list for method output_type
+	47, // [47:47] is the sub-list for method input_type
+	47, // [47:47] is the sub-list for extension type_name
+	47, // [47:47] is the sub-list for extension extendee
+	0,  // [0:47] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_task_proto_init() }
