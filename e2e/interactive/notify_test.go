@@ -5,11 +5,13 @@ package interactive
 import (
 	"context"
 	"io"
+	"io/fs"
 	"net"
 	"net/http"
 	"net/http/httptest"
 	"net/textproto"
 	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"sync"
@@ -25,8 +27,7 @@ import (
 type inbox struct {
 	mu       sync.Mutex
 	messages []string
-	down     atomic.Bool
-	refused  atomic.Int32
+	posts    atomic.Int32
 }
 
 func (in *inbox) add(message string) {
@@ -41,14 +42,17 @@ func (in *inbox) with(text string) []string {
 	return slices.DeleteFunc(slices.Clone(in.messages), func(m string) bool { return !strings.Contains(m, text) })
 }
 
+// ServeHTTP refuses the first post, and leaves the second unanswered until its sender has gone.
 func (in *inbox) ServeHTTP(w http.ResponseWriter, r *http.Request) {
-	if in.down.Load() {
-		in.refused.Add(1)
-		w.WriteHeader(http.StatusServiceUnavailable)
-		return
-	}
 	body, _ := io.ReadAll(r.Body)
-	in.add(string(body))
+	switch in.posts.Add(1) {
+	case 1:
+		w.WriteHeader(http.StatusServiceUnavailable)
+	case 2:
+		<-r.Context().Done()
+	default:
+		in.add(string(body))
+	}
 }
 
 func (in *inbox) serveMail(listener net.Listener) {
@@ -67,7 +71,7 @@ func (in *inbox) serveMail(listener net.Listener) {
 	}
 }
 
-func TestAFailureIsToldOnceAcrossATakeover(t *testing.T) {
+func TestAFailureIsToldThoughItsLeaderDiesWhileSending(t *testing.T) {
 	t.Parallel()
 	in, admin := &inbox{}, harness.New(t)
 	hook := httptest.NewServer(in)
@@ -86,15 +90,14 @@ func TestAFailureIsToldOnceAcrossATakeover(t *testing.T) {
 	ann.Run("notify", "add", "mailto:ann@example.org")
 	contains(t, ann.Run("notify", "ls", "--json"), "/password", "mailto:ann@example.org")
 
-	in.down.Store(true)
+	leader := services[admin.Status().GetLeader()]
 	ann.sh(`echo hunter22 | sublet secret set TOKEN
 		! sublet run --name bad --secret TOKEN --notify end,fail -- sh -c 'seq 100; echo "key $TOKEN"; exit 3'`)
-	ann.Await("the mail, and a post that is refused", func() bool {
-		return len(in.with("Subject: sublet: bad has failed")) > 0 && in.refused.Load() > 1
+	ann.Await("the mail, and a post that is left unanswered", func() bool {
+		return len(in.with("Subject: sublet: bad has failed")) > 0 && in.posts.Load() > 1
 	})
-	ann.Await("the post to be stored again", func() bool { return storedNotifications(admin) == 1 })
-	services[admin.Status().GetLeader()].Kill()
-	in.down.Store(false)
+	ann.Await("only the post to be left", func() bool { return storedNotifications(admin) == 1 })
+	leader.Kill()
 	ann.Await("the post", func() bool { return len(in.with(`"event":"fail"`)) > 0 })
 	ann.Run("run", "--name", "good", "--notify", "end", "--", "true")
 	ann.Await("the next task's messages", func() bool { return len(in.with("good has succeeded")) == 2 })
@@ -105,6 +108,17 @@ func TestAFailureIsToldOnceAcrossATakeover(t *testing.T) {
 	}
 	if seen := admin.Run("events") + admin.Run("notify", "ls"); strings.Contains(seen, "password") {
 		t.Errorf("another user is shown the address:\n%s", seen)
+	}
+	admin.Must(filepath.WalkDir(filepath.Join(admin.Home, "store"), func(path string, _ fs.DirEntry, _ error) error {
+		// A directory, or a file that the bus has since replaced, reads as empty.
+		if stored, _ := os.ReadFile(path); strings.Contains(string(stored), hook.URL+"/password") {
+			t.Errorf("%s has the address in the clear", path)
+		}
+		return nil
+	}))
+	ann.Run("notify", "rm", hook.URL+"/password")
+	if left := strings.TrimSpace(ann.Run("notify", "ls")); left != "mailto:ann@example.org" {
+		t.Errorf("the addresses are %q", left)
 	}
 }
 

@@ -30,7 +30,7 @@ func (t *term) endpoints() []bus.Endpoint {
 		bus.Handle(bus.Set, "change settings", write[*pb.SetRequest](t)),
 		bus.Handle(bus.Secret, "set or delete a secret", write[*pb.SecretRequest](t)),
 		bus.Handle(bus.Data, "push or remove a version of a data set", write[*pb.DataRequest](t)),
-		bus.Handle(bus.Contact, "add or remove an address for notifications", write[*pb.ContactRequest](t)),
+		bus.Handle(bus.Contact, "add or remove an address for notifications", t.contact),
 		bus.Handle(bus.Contacts, "list the caller's addresses for notifications", t.contacts),
 		bus.Handle(bus.Revoke, "revoke an identity or an invitation", write[*pb.RevokeRequest](t)),
 		bus.Handle(bus.Invitation, "for the registrar: record an invitation", write[*pb.InviteRequest](t)),

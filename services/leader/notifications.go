@@ -2,12 +2,13 @@ package leader
 
 import (
 	"bytes"
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"sync"
 	"time"
+
+	"google.golang.org/protobuf/proto"
 
 	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/core/control"
@@ -19,20 +20,12 @@ import (
 
 const (
 	notifyEvery = 500 * time.Millisecond
-	// sendWithin also bounds how long a leader that is shutting down waits for a receiver.
-	sendWithin = 15 * time.Second
-	maxSending = 32
+	sendWithin  = 15 * time.Second
+	maxSending  = 32
 	// A message quotes this much of the end of the output.
 	quotedLines, quotedBytes = 20, 4 << 10
 	quoteWithin              = 3 * time.Second
 )
-
-func (t *term) contacts(ctx context.Context, caller string, _ *none) (*pb.Contact, error) {
-	return read(ctx, t, func(s *control.State) (*pb.Contact, error) {
-		doc := s.Document()
-		return cmp.Or(doc.Contacts.Get(caller), &pb.Contact{User: caller}), doc.Rights(caller).NeedUser()
-	})
-}
 
 // keepNotifying sends to each address one message at a time, so that a slow receiver holds up no other.
 func (t *term) keepNotifying(ctx context.Context) {
@@ -53,32 +46,48 @@ func (t *term) keepNotifying(ctx context.Context) {
 			return s.Document().Notifications.All(), nil
 		})
 		for _, n := range waiting {
-			if !busy.Has(n.GetAddress()) && len(busy) < maxSending && !n.GetDue().AsTime().After(time.Now()) {
-				busy.Add(n.GetAddress())
+			address := n.GetTo().GetDigest()
+			if !busy.Has(address) && len(busy) < maxSending && !n.GetDue().AsTime().After(time.Now()) {
+				busy.Add(address)
 				sending.Go(func() {
 					t.notify(ctx, settings, n)
-					done <- n.GetAddress()
+					done <- address
 				})
 			}
 		}
 	}
 }
 
-// notify takes the message as late as it can, since one that is taken is lost if this process dies before sending it.
+// notify sends first and records afterwards. A leader that dies in between has a message repeated, but loses none.
 func (t *term) notify(ctx context.Context, settings notify.Settings, n *pb.Notification) {
-	output, tell := t.lastLines(ctx, n), write[*pb.NotificationRequest](t)
-	reply, err := tell(ctx, fleet.Leader, &pb.NotificationRequest{Notification: n})
-	if taken, _ := reply.(*pb.WriteReply); err != nil || len(taken.GetEffects()) == 0 {
+	output, outcome := t.lastLines(ctx, n), &pb.NotificationRequest{Notification: n}
+	wanted, err := read(ctx, t, func(s *control.State) (bool, error) { return s.Grants.MayTell(n), nil })
+	if err != nil {
 		return
 	}
-	sending, cancel := context.WithTimeout(context.WithoutCancel(ctx), sendWithin)
-	defer cancel()
-	if err := send.Message(sending, settings, n, output); err != nil {
-		failure := &pb.NotificationRequest{Notification: n, Failure: err.Error(), Again: errors.Is(err, send.ErrLater)}
-		if _, errTell := tell(ctx, fleet.Leader, failure); errTell != nil {
-			t.Log.Warn("a notification is lost", "name", n.GetName(), "error", err)
+	if wanted {
+		if err := t.deliver(ctx, settings, n, output); err != nil {
+			outcome.Failure, outcome.Again = err.Error(), errors.Is(err, send.ErrLater)
 		}
 	}
+	// A try that the end of the term has cut short is left to the next leader.
+	for alive := ctx.Err() == nil; alive; alive = bus.Pause(ctx, notifyEvery) {
+		if _, err := write[*pb.NotificationRequest](t)(ctx, fleet.Leader, outcome); err == nil {
+			return
+		}
+	}
+}
+
+func (t *term) deliver(ctx context.Context, settings notify.Settings, n *pb.Notification, output string) error {
+	address, err := t.openAddress(n.GetTo())
+	if err != nil {
+		return err
+	}
+	opened := proto.CloneOf(n)
+	opened.Address = address
+	ctx, cancel := context.WithTimeout(ctx, sendWithin)
+	defer cancel()
+	return send.Message(ctx, settings, opened, output)
 }
 
 // lastLines returns the end of some output, in which members have masked the secrets. A message is of use without it.

@@ -163,6 +163,13 @@ func (s *Grants) Reach(user string) (*pb.Reach, error) {
 		rights.NeedUser()
 }
 
+// MayTell reports whether a notification's user still has its address, and the right to read the output that it quotes.
+func (s *Grants) MayTell(n *pb.Notification) bool {
+	same := func(address *pb.SealedAddress) bool { return address.GetDigest() == n.GetTo().GetDigest() }
+	return slices.ContainsFunc(s.Doc.Contacts.Get(n.GetUser()).GetSealed(), same) &&
+		s.Doc.Rights(n.GetUser()).Reach(n.GetKeyspace())
+}
+
 // DumpsOf names the work whose stored dumps a member may open, by the directory for which it has an order.
 func (s *Grants) DumpsOf(member, directory string) (work string, err error) {
 	hasOrder := s.Ordered(member, func(o *pb.Order) bool {

@@ -31,7 +31,7 @@ func (s *Commit) Notify(t *pb.Task, event string, index *uint32, text string) {
 			room--
 		}
 	}
-	addresses := s.Doc.Contacts.Get(work.GetUser()).GetAddresses()
+	addresses := s.Doc.Contacts.Get(work.GetUser()).GetSealed()
 	if len(addresses) > max(room, 0) {
 		s.EmitWork(work, "notification.dropped", "", "has a notification dropped, as too many of its user's are waiting")
 		return
@@ -40,7 +40,7 @@ func (s *Commit) Notify(t *pb.Task, event string, index *uint32, text string) {
 	for i, address := range addresses {
 		s.Doc.Notifications.Put(&pb.Notification{
 			Id:   fmt.Sprintf("%.8s-%012d-%d", s.Doc.Head.GetIncarnation(), s.Doc.Head.GetEvents(), i),
-			User: work.GetUser(), Address: address, Event: event, Text: Clip(text), At: s.Timestamp(),
+			User: work.GetUser(), To: address, Event: event, Text: Clip(text), At: s.Timestamp(),
 			Keyspace: work.GetKeyspace(), Name: work.GetName(), Serial: work.GetSerial(), Index: index,
 			ExitCode: t.GetError().GetExitCode(),
 		})

@@ -231,7 +231,7 @@ func (s *State) write(in Write) (*pb.WriteReply, error) {
 	case *pb.ContactRequest:
 		return s.commands.Contact(in.Caller, req)
 	case *pb.NotificationRequest:
-		return s.commands.Notification(req)
+		return s.commands.Notification(req), nil
 	case *pb.SecretRequest:
 		return s.commands.Secret(in.Caller, req)
 	case *pb.InviteRequest:

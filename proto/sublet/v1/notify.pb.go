@@ -22,19 +22,82 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
-// Contact is where a user's notifications go. Only that user is shown it, since a webhook's URL is its password.
+// SealedAddress is a URL, or mailto: and an address. It is kept as a secret is, since a webhook's URL is its password.
+type SealedAddress struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The same for the same user and address. It is made with the fleet's key, so it cannot be used to check a guess.
+	Digest        string `protobuf:"bytes,1,opt,name=digest,proto3" json:"digest,omitempty"`
+	Host          string `protobuf:"bytes,2,opt,name=host,proto3" json:"host,omitempty"`
+	Sealed        []byte `protobuf:"bytes,3,opt,name=sealed,proto3" json:"sealed,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SealedAddress) Reset() {
+	*x = SealedAddress{}
+	mi := &file_sublet_v1_notify_proto_msgTypes[0]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SealedAddress) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SealedAddress) ProtoMessage() {}
+
+func (x *SealedAddress) ProtoReflect() protoreflect.Message {
+	mi := &file_sublet_v1_notify_proto_msgTypes[0]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SealedAddress.ProtoReflect.Descriptor instead.
+func (*SealedAddress) Descriptor() ([]byte, []int) {
+	return file_sublet_v1_notify_proto_rawDescGZIP(), []int{0}
+}
+
+func (x *SealedAddress) GetDigest() string {
+	if x != nil {
+		return x.Digest
+	}
+	return ""
+}
+
+func (x *SealedAddress) GetHost() string {
+	if x != nil {
+		return x.Host
+	}
+	return ""
+}
+
+func (x *SealedAddress) GetSealed() []byte {
+	if x != nil {
+		return x.Sealed
+	}
+	return nil
+}
+
+// Contact is where a user's notifications go.
 type Contact struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	User  string                 `protobuf:"bytes,1,opt,name=user,proto3" json:"user,omitempty"`
-	// Each is a URL, or mailto: and an address.
-	Addresses     []string `protobuf:"bytes,2,rep,name=addresses,proto3" json:"addresses,omitempty"`
+	// The leader's answer to that user has these, and the stored record has the sealed ones.
+	Addresses     []string         `protobuf:"bytes,2,rep,name=addresses,proto3" json:"addresses,omitempty"`
+	Sealed        []*SealedAddress `protobuf:"bytes,230,rep,name=sealed,proto3" json:"sealed,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Contact) Reset() {
 	*x = Contact{}
-	mi := &file_sublet_v1_notify_proto_msgTypes[0]
+	mi := &file_sublet_v1_notify_proto_msgTypes[1]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -46,7 +109,7 @@ func (x *Contact) String() string {
 func (*Contact) ProtoMessage() {}
 
 func (x *Contact) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_notify_proto_msgTypes[0]
+	mi := &file_sublet_v1_notify_proto_msgTypes[1]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -59,7 +122,7 @@ func (x *Contact) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Contact.ProtoReflect.Descriptor instead.
 func (*Contact) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_notify_proto_rawDescGZIP(), []int{0}
+	return file_sublet_v1_notify_proto_rawDescGZIP(), []int{1}
 }
 
 func (x *Contact) GetUser() string {
@@ -76,19 +139,28 @@ func (x *Contact) GetAddresses() []string {
 	return nil
 }
 
+func (x *Contact) GetSealed() []*SealedAddress {
+	if x != nil {
+		return x.Sealed
+	}
+	return nil
+}
+
 // ContactRequest adds or removes one of the caller's addresses.
 type ContactRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Key           string                 `protobuf:"bytes,1,opt,name=key,proto3" json:"key,omitempty"`
-	Address       string                 `protobuf:"bytes,2,opt,name=address,proto3" json:"address,omitempty"`
-	Remove        bool                   `protobuf:"varint,3,opt,name=remove,proto3" json:"remove,omitempty"`
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Key     string                 `protobuf:"bytes,1,opt,name=key,proto3" json:"key,omitempty"`
+	Address string                 `protobuf:"bytes,2,opt,name=address,proto3" json:"address,omitempty"`
+	Remove  bool                   `protobuf:"varint,3,opt,name=remove,proto3" json:"remove,omitempty"`
+	// The leader fills it in.
+	Sealed        *SealedAddress `protobuf:"bytes,230,opt,name=sealed,proto3" json:"sealed,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ContactRequest) Reset() {
 	*x = ContactRequest{}
-	mi := &file_sublet_v1_notify_proto_msgTypes[1]
+	mi := &file_sublet_v1_notify_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -100,7 +172,7 @@ func (x *ContactRequest) String() string {
 func (*ContactRequest) ProtoMessage() {}
 
 func (x *ContactRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_notify_proto_msgTypes[1]
+	mi := &file_sublet_v1_notify_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -113,7 +185,7 @@ func (x *ContactRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ContactRequest.ProtoReflect.Descriptor instead.
 func (*ContactRequest) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_notify_proto_rawDescGZIP(), []int{1}
+	return file_sublet_v1_notify_proto_rawDescGZIP(), []int{2}
 }
 
 func (x *ContactRequest) GetKey() string {
@@ -137,12 +209,21 @@ func (x *ContactRequest) GetRemove() bool {
 	return false
 }
 
+func (x *ContactRequest) GetSealed() *SealedAddress {
+	if x != nil {
+		return x.Sealed
+	}
+	return nil
+}
+
 // Notification is one message to one address that has yet to be sent. It is stored with the commit that caused it.
 type Notification struct {
-	state   protoimpl.MessageState `protogen:"open.v1"`
-	Id      string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
-	User    string                 `protobuf:"bytes,2,opt,name=user,proto3" json:"user,omitempty"`
-	Address string                 `protobuf:"bytes,3,opt,name=address,proto3" json:"address,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Id    string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	User  string                 `protobuf:"bytes,2,opt,name=user,proto3" json:"user,omitempty"`
+	To    *SealedAddress         `protobuf:"bytes,230,opt,name=to,proto3" json:"to,omitempty"`
+	// The opened address, which only the copy that is being sent has.
+	Address string `protobuf:"bytes,3,opt,name=address,proto3" json:"address,omitempty"`
 	// end, fail or lost.
 	Event    string `protobuf:"bytes,4,opt,name=event,proto3" json:"event,omitempty"`
 	Text     string `protobuf:"bytes,5,opt,name=text,proto3" json:"text,omitempty"`
@@ -162,7 +243,7 @@ type Notification struct {
 
 func (x *Notification) Reset() {
 	*x = Notification{}
-	mi := &file_sublet_v1_notify_proto_msgTypes[2]
+	mi := &file_sublet_v1_notify_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -174,7 +255,7 @@ func (x *Notification) String() string {
 func (*Notification) ProtoMessage() {}
 
 func (x *Notification) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_notify_proto_msgTypes[2]
+	mi := &file_sublet_v1_notify_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -187,7 +268,7 @@ func (x *Notification) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Notification.ProtoReflect.Descriptor instead.
 func (*Notification) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_notify_proto_rawDescGZIP(), []int{2}
+	return file_sublet_v1_notify_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *Notification) GetId() string {
@@ -202,6 +283,13 @@ func (x *Notification) GetUser() string {
 		return x.User
 	}
 	return ""
+}
+
+func (x *Notification) GetTo() *SealedAddress {
+	if x != nil {
+		return x.To
+	}
+	return nil
 }
 
 func (x *Notification) GetAddress() string {
@@ -281,13 +369,13 @@ func (x *Notification) GetDue() *timestamppb.Timestamp {
 	return nil
 }
 
-// NotificationRequest is from the leader's own sender.
+// NotificationRequest is from the leader's own sender, once it has tried a notification.
 type NotificationRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// It is empty: a request that may have been carried out is never repeated.
+	// It is empty, since repeating the request changes nothing.
 	Key          string        `protobuf:"bytes,1,opt,name=key,proto3" json:"key,omitempty"`
 	Notification *Notification `protobuf:"bytes,2,opt,name=notification,proto3" json:"notification,omitempty"`
-	// Without a failure, the notification is taken for sending, which can succeed only once.
+	// Empty if it was sent, or is no longer wanted.
 	Failure string `protobuf:"bytes,3,opt,name=failure,proto3" json:"failure,omitempty"`
 	// The receiver is sure not to have taken it, and may later.
 	Again         bool `protobuf:"varint,4,opt,name=again,proto3" json:"again,omitempty"`
@@ -297,7 +385,7 @@ type NotificationRequest struct {
 
 func (x *NotificationRequest) Reset() {
 	*x = NotificationRequest{}
-	mi := &file_sublet_v1_notify_proto_msgTypes[3]
+	mi := &file_sublet_v1_notify_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -309,7 +397,7 @@ func (x *NotificationRequest) String() string {
 func (*NotificationRequest) ProtoMessage() {}
 
 func (x *NotificationRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sublet_v1_notify_proto_msgTypes[3]
+	mi := &file_sublet_v1_notify_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -322,7 +410,7 @@ func (x *NotificationRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use NotificationRequest.ProtoReflect.Descriptor instead.
 func (*NotificationRequest) Descriptor() ([]byte, []int) {
-	return file_sublet_v1_notify_proto_rawDescGZIP(), []int{3}
+	return file_sublet_v1_notify_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *NotificationRequest) GetKey() string {
@@ -357,17 +445,24 @@ var File_sublet_v1_notify_proto protoreflect.FileDescriptor
 
 const file_sublet_v1_notify_proto_rawDesc = "" +
 	"\n" +
-	"\x16sublet/v1/notify.proto\x12\tsublet.v1\x1a\x1fgoogle/protobuf/timestamp.proto\";\n" +
+	"\x16sublet/v1/notify.proto\x12\tsublet.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"S\n" +
+	"\rSealedAddress\x12\x16\n" +
+	"\x06digest\x18\x01 \x01(\tR\x06digest\x12\x12\n" +
+	"\x04host\x18\x02 \x01(\tR\x04host\x12\x16\n" +
+	"\x06sealed\x18\x03 \x01(\fR\x06sealed\"n\n" +
 	"\aContact\x12\x12\n" +
 	"\x04user\x18\x01 \x01(\tR\x04user\x12\x1c\n" +
-	"\taddresses\x18\x02 \x03(\tR\taddresses\"T\n" +
+	"\taddresses\x18\x02 \x03(\tR\taddresses\x121\n" +
+	"\x06sealed\x18\xe6\x01 \x03(\v2\x18.sublet.v1.SealedAddressR\x06sealed\"\x87\x01\n" +
 	"\x0eContactRequest\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x18\n" +
 	"\aaddress\x18\x02 \x01(\tR\aaddress\x12\x16\n" +
-	"\x06remove\x18\x03 \x01(\bR\x06remove\"\xf0\x02\n" +
+	"\x06remove\x18\x03 \x01(\bR\x06remove\x121\n" +
+	"\x06sealed\x18\xe6\x01 \x01(\v2\x18.sublet.v1.SealedAddressR\x06sealed\"\x9b\x03\n" +
 	"\fNotification\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
-	"\x04user\x18\x02 \x01(\tR\x04user\x12\x18\n" +
+	"\x04user\x18\x02 \x01(\tR\x04user\x12)\n" +
+	"\x02to\x18\xe6\x01 \x01(\v2\x18.sublet.v1.SealedAddressR\x02to\x12\x18\n" +
 	"\aaddress\x18\x03 \x01(\tR\aaddress\x12\x14\n" +
 	"\x05event\x18\x04 \x01(\tR\x05event\x12\x12\n" +
 	"\x04text\x18\x05 \x01(\tR\x04text\x12\x1a\n" +
@@ -399,23 +494,27 @@ func file_sublet_v1_notify_proto_rawDescGZIP() []byte {
 	return file_sublet_v1_notify_proto_rawDescData
 }
 
-var file_sublet_v1_notify_proto_msgTypes = make([]protoimpl.MessageInfo, 4)
+var file_sublet_v1_notify_proto_msgTypes = make([]protoimpl.MessageInfo, 5)
 var file_sublet_v1_notify_proto_goTypes = []any{
-	(*Contact)(nil),               // 0: sublet.v1.Contact
-	(*ContactRequest)(nil),        // 1: sublet.v1.ContactRequest
-	(*Notification)(nil),          // 2: sublet.v1.Notification
-	(*NotificationRequest)(nil),   // 3: sublet.v1.NotificationRequest
-	(*timestamppb.Timestamp)(nil), // 4: google.protobuf.Timestamp
+	(*SealedAddress)(nil),         // 0: sublet.v1.SealedAddress
+	(*Contact)(nil),               // 1: sublet.v1.Contact
+	(*ContactRequest)(nil),        // 2: sublet.v1.ContactRequest
+	(*Notification)(nil),          // 3: sublet.v1.Notification
+	(*NotificationRequest)(nil),   // 4: sublet.v1.NotificationRequest
+	(*timestamppb.Timestamp)(nil), // 5: google.protobuf.Timestamp
 }
 var file_sublet_v1_notify_proto_depIdxs = []int32{
-	4, // 0: sublet.v1.Notification.at:type_name -> google.protobuf.Timestamp
-	4, // 1: sublet.v1.Notification.due:type_name -> google.protobuf.Timestamp
-	2, // 2: sublet.v1.NotificationRequest.notification:type_name -> sublet.v1.Notification
-	3, // [3:3] is the sub-list for method output_type
-	3, // [3:3] is the sub-list for method input_type
-	3, // [3:3] is the sub-list for extension type_name
-	3, // [3:3] is the sub-list for extension extendee
-	0, // [0:3] is the sub-list for field type_name
+	0, // 0: sublet.v1.Contact.sealed:type_name -> sublet.v1.SealedAddress
+	0, // 1: sublet.v1.ContactRequest.sealed:type_name -> sublet.v1.SealedAddress
+	0, // 2: sublet.v1.Notification.to:type_name -> sublet.v1.SealedAddress
+	5, // 3: sublet.v1.Notification.at:type_name -> google.protobuf.Timestamp
+	5, // 4: sublet.v1.Notification.due:type_name -> google.protobuf.Timestamp
+	3, // 5: sublet.v1.NotificationRequest.notification:type_name -> sublet.v1.Notification
+	6, // [6:6] is the sub-list for method output_type
+	6, // [6:6] is the sub-list for method input_type
+	6, // [6:6] is the sub-list for extension type_name
+	6, // [6:6] is the sub-list for extension extendee
+	0, // [0:6] is the sub-list for field type_name
 }
 
 func init() { file_sublet_v1_notify_proto_init() }
@@ -423,14 +522,14 @@ func file_sublet_v1_notify_proto_init() {
 	if File_sublet_v1_notify_proto != nil {
 		return
 	}
-	file_sublet_v1_notify_proto_msgTypes[2].OneofWrappers = []any{}
+	file_sublet_v1_notify_proto_msgTypes[3].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_sublet_v1_notify_proto_rawDesc), len(file_sublet_v1_notify_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   4,
+			NumMessages:   5,
 			NumExtensions: 0,
 			NumServices:   0,
 		},
