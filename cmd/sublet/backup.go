@@ -152,7 +152,7 @@ func restore(ctx context.Context, h home.Home, file *backup.File, replace bool) 
 	}
 	staging := home.Home(filepath.Join(string(h), "restoring"))
 	defer func() { err = cmp.Or(err, os.RemoveAll(string(staging))) }()
-	if err := cmp.Or(os.RemoveAll(string(staging)), unpack(ctx, staging, file)); err != nil {
+	if err := cmp.Or(os.RemoveAll(string(staging)), unpack(ctx, staging, h, file)); err != nil {
 		return "", fmt.Errorf("the backup cannot be restored, and nothing has changed: %w", err)
 	}
 	aside = filepath.Join(string(h), "replaced-"+time.Now().Format("20060102-150405"))
@@ -165,7 +165,7 @@ func restore(ctx context.Context, h home.Home, file *backup.File, replace bool) 
 	return aside, cmp.Or(moveParts(string(staging), string(h)), home.SyncDir(h.Store("")), home.SyncDir(string(h)))
 }
 
-func unpack(ctx context.Context, h home.Home, file *backup.File) error {
+func unpack(ctx context.Context, h, replaced home.Home, file *backup.File) error {
 	if err := file.Unpack(h); err != nil {
 		return err
 	}
@@ -173,11 +173,15 @@ func unpack(ctx context.Context, h home.Home, file *backup.File) error {
 	if err != nil {
 		return err
 	}
+	revoked, err := authority.InheritRevocations(replaced)
+	if err != nil {
+		return err
+	}
 	if err := busserver.Single(h); err != nil {
 		return err
 	}
 	return busserver.Offline(h, authority, slog.New(slog.DiscardHandler),
-		func(js jetstream.JetStream) error { return file.Fill(ctx, js) })
+		func(js jetstream.JetStream) error { return file.Fill(ctx, js, revoked) })
 }
 
 func moveParts(from, to string) error {

@@ -85,6 +85,31 @@ func TestMemberRevokedWhileAwayIsTold(t *testing.T) {
 	}
 }
 
+func TestARestoreLetsNobodyBackIn(t *testing.T) {
+	t.Parallel()
+	admin, up := found(t)
+	member, _ := admin.addMember("m1")
+	alice, bob, carol := admin.addUser("alice"), admin.addUser("bob"), newMachine(t)
+	token := admin.invite("user", "carol")
+	admin.run("backup", admin.Path("fleet.backup"))
+	carol.run("login", token)
+	for _, name := range words("alice", "carol", "m1") {
+		admin.run("revoke", name)
+	}
+	up.End(syscall.SIGTERM)
+	admin.run("restore", "--replace", admin.Path("fleet.backup"))
+
+	admin.serve("serve", "bus")
+	alice.checkRefused("")
+	carol.checkRefused("")
+	member.checkRefused("m1")
+	admin.serve("serve", "leader")
+	bob.run("ps")
+	newMachine(t).says(1, words("login", token), "withdrawn")
+	admin.says(0, words("revoke", "alice"), "revoked before")
+	admin.says(0, words("revoke", "m1"), "revoked before")
+}
+
 func TestServerThatWasAwayLearnsOfARevocation(t *testing.T) {
 	t.Parallel()
 	c := newTrio(t)

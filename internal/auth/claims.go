@@ -6,8 +6,11 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"maps"
 	"os"
+	"path/filepath"
 	"reflect"
+	"slices"
 	"strings"
 	"time"
 
@@ -73,6 +76,26 @@ func (a *Authority) AccountJWT(revoke *pb.RevokedKeys) (string, error) {
 		}
 	}
 	return a.keep(accountFile, claims)
+}
+
+// InheritRevocations has the fleet's account refuse all that another home of the same fleet knows to be revoked, and
+// returns those keys. The fleet's own home knows from its keys, and any server's from what its bus was last sent.
+func (a *Authority) InheritRevocations(from home.Home) (keys []string, err error) {
+	revoked := &pb.RevokedKeys{}
+	for _, file := range []string{from.Auth(accountFile), ServersAccountFile(from, a.Account())} {
+		text, _ := os.ReadFile(file) // The home may be empty, or its damage be the reason for a restore.
+		if known, err := jwt.DecodeAccountClaims(string(text)); err == nil && known.Subject == a.Account() {
+			revoked.Keys = union(revoked.GetKeys(), slices.Collect(maps.Keys(known.Revocations)))
+			revoked.Servers = union(revoked.GetServers(), RevokedServers(known))
+		}
+	}
+	_, err = a.AccountJWT(revoked)
+	return revoked.GetKeys(), err
+}
+
+// ServersAccountFile is where a home's server keeps the JWT of an account.
+func ServersAccountFile(h home.Home, account string) string {
+	return filepath.Join(h.Store("accounts"), account+".jwt")
 }
 
 func (a *Authority) addSigners(claims *jwt.AccountClaims, roles []role) error {

@@ -92,14 +92,15 @@ func (f *File) Unpack(h home.Home) error {
 }
 
 // Fill makes the stores on an empty bus of one server, and has the next leader begin a new incarnation.
-func (f *File) Fill(ctx context.Context, js jetstream.JetStream) error {
+// That leader revokes whoever has one of the revoked keys.
+func (f *File) Fill(ctx context.Context, js jetstream.JetStream, revoked []string) error {
 	for _, s := range f.Manifest.Stores {
 		s.Config.Replicas, s.Config.Placement = 1, nil
 		if err := f.fill(ctx, js, s); err != nil {
 			return fmt.Errorf("%s: %w", s.Config.Name, err)
 		}
 	}
-	return markRestored(ctx, js)
+	return markRestored(ctx, js, revoked)
 }
 
 func (f *File) fill(ctx context.Context, js jetstream.JetStream, s Store) error {
@@ -153,7 +154,7 @@ func (f *File) fillObjects(ctx context.Context, js jetstream.JetStream, s Store,
 	return nil
 }
 
-func markRestored(ctx context.Context, js jetstream.JetStream) error {
+func markRestored(ctx context.Context, js jetstream.JetStream, revoked []string) error {
 	bucket, err := js.KeyValue(ctx, bus.FleetBucket)
 	if err != nil {
 		return err
@@ -176,7 +177,7 @@ func markRestored(ctx context.Context, js jetstream.JetStream) error {
 		return err
 	}
 	head.Events, head.Version = max(head.GetEvents(), last.GetNumber()), max(head.GetVersion(), last.GetVersion())
-	head.Incarnation, head.Leader, head.Floor, head.Restored = "", "", 0, true
+	head.Incarnation, head.Leader, head.Floor, head.Restored, head.RevokedKeys = "", "", 0, true, revoked
 	data, err := bus.Encode(head)
 	if err == nil {
 		_, err = bucket.Put(ctx, fleet.HeadKey, data)

@@ -55,6 +55,46 @@ func (s *Identities) Revoke(caller string, req *pb.RevokeRequest) (*pb.WriteRepl
 	return commit.Effect(name, "revoked", s.leftBehind(identity, id)), nil
 }
 
+// RevokeAgain has a restored document catch up with the revocations that followed its backup, as far as there is room.
+func (s *Identities) RevokeAgain() {
+	if len(s.Doc.Head.GetRevokedKeys()) == 0 {
+		return
+	}
+	since := fleet.Set{}
+	for _, key := range s.Doc.Head.GetRevokedKeys() {
+		since.Add(key)
+	}
+	for _, key := range s.RevokedKeys().GetKeys() {
+		delete(since, key)
+	}
+	if len(since) > 0 {
+		s.withdrawInvitations()
+	}
+	for _, identity := range s.Doc.Identities.All() {
+		if !s.HasRoom() {
+			return
+		}
+		if slices.ContainsFunc(identity.GetKeys(), since.Has) {
+			// It is refused only for a name that is no identity's.
+			_, _ = s.Revoke(fleet.Admin, &pb.RevokeRequest{Name: fleet.IdentityID(identity)})
+		}
+	}
+	s.Doc.Head.RevokedKeys = nil
+}
+
+// withdrawInvitations is for a backup's. Whoever was revoked since may hold the token of any, and have spent it once.
+func (s *Identities) withdrawInvitations() {
+	open := slices.DeleteFunc(s.Doc.Invitations.All(), func(i *pb.Invitation) bool { return s.checkUsable(i) != nil })
+	for _, invitation := range open {
+		s.Doc.Invitations.Delete(invitation.GetId())
+	}
+	if len(open) > 0 {
+		s.Emit(&pb.Event{Kind: "invitation.withdrawn", Keyspace: fleet.Admin},
+			"the restore withdraws %s, as someone was revoked after the backup",
+			units.Count(len(open), "open invitation"))
+	}
+}
+
 func (s *Identities) leftBehind(identity *pb.Identity, id string) string {
 	switch placed := len(s.Doc.On(id)); {
 	case placed > 0:

@@ -38,6 +38,7 @@ func Step(s *State, inputs []Input, now commit.Clock) Output {
 		}
 		s.moves.ForgiveStalls(s.members.Regrace(last, beats))
 	}
+	s.Identities.RevokeAgain()
 	var out Output
 	reports := 0
 	for _, in := range inputs {

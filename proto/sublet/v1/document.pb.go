@@ -689,7 +689,9 @@ type Head struct {
 	// It comes from a backup, and nothing is decided until members have said what they hold.
 	Restored bool `protobuf:"varint,10,opt,name=restored,proto3" json:"restored,omitempty"`
 	// How many whole seconds ago each move of the last minute began, so that the next leader keeps to the budget.
-	MoveAges      []uint32 `protobuf:"varint,11,rep,packed,name=move_ages,json=moveAges,proto3" json:"move_ages,omitempty"`
+	MoveAges []uint32 `protobuf:"varint,11,rep,packed,name=move_ages,json=moveAges,proto3" json:"move_ages,omitempty"`
+	// After a restore: the keys that the replaced home knew to be revoked, until the document has caught up with that.
+	RevokedKeys   []string `protobuf:"bytes,230,rep,name=revoked_keys,json=revokedKeys,proto3" json:"revoked_keys,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -797,6 +799,13 @@ func (x *Head) GetRestored() bool {
 func (x *Head) GetMoveAges() []uint32 {
 	if x != nil {
 		return x.MoveAges
+	}
+	return nil
+}
+
+func (x *Head) GetRevokedKeys() []string {
+	if x != nil {
+		return x.RevokedKeys
 	}
 	return nil
 }
@@ -1891,7 +1900,8 @@ type Program struct {
 	Avoid        []string `protobuf:"bytes,13,rep,name=avoid,proto3" json:"avoid,omitempty"`
 	Pack         bool     `protobuf:"varint,14,opt,name=pack,proto3" json:"pack,omitempty"`
 	Deleting     bool     `protobuf:"varint,15,opt,name=deleting,proto3" json:"deleting,omitempty"`
-	// The version that created it, which tells it from an earlier program of the same name.
+	// Tells it from an earlier program of the same name. It is part of the subject of its output and cannot be guessed,
+	// so a member that has had no order for it cannot add to that.
 	Serial    uint64                 `protobuf:"varint,16,opt,name=serial,proto3" json:"serial,omitempty"`
 	CreatedAt *timestamppb.Timestamp `protobuf:"bytes,17,opt,name=created_at,json=createdAt,proto3" json:"created_at,omitempty"`
 	// Who last applied it, and so whose guests it runs as. The leader fills it in.
@@ -4716,7 +4726,7 @@ var File_sublet_v1_document_proto protoreflect.FileDescriptor
 
 const file_sublet_v1_document_proto_rawDesc = "" +
 	"\n" +
-	"\x18sublet/v1/document.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18sublet/v1/finished.proto\x1a\x15sublet/v1/input.proto\x1a\x19sublet/v1/isolation.proto\x1a\x16sublet/v1/layers.proto\x1a\x18sublet/v1/priority.proto\x1a\x17sublet/v1/process.proto\x1a\x15sublet/v1/reach.proto\x1a\x15sublet/v1/trial.proto\x1a\x15sublet/v1/trust.proto\"\x9b\x02\n" +
+	"\x18sublet/v1/document.proto\x12\tsublet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18sublet/v1/finished.proto\x1a\x15sublet/v1/input.proto\x1a\x19sublet/v1/isolation.proto\x1a\x16sublet/v1/layers.proto\x1a\x18sublet/v1/priority.proto\x1a\x17sublet/v1/process.proto\x1a\x15sublet/v1/reach.proto\x1a\x15sublet/v1/trial.proto\x1a\x15sublet/v1/trust.proto\"\xbf\x02\n" +
 	"\x04Head\x12\x16\n" +
 	"\x06format\x18\x01 \x01(\rR\x06format\x12 \n" +
 	"\vincarnation\x18\x02 \x01(\tR\vincarnation\x12\x14\n" +
@@ -4729,7 +4739,8 @@ const file_sublet_v1_document_proto_rawDesc = "" +
 	"\x05tasks\x18\t \x01(\x04R\x05tasks\x12\x1a\n" +
 	"\brestored\x18\n" +
 	" \x01(\bR\brestored\x12\x1b\n" +
-	"\tmove_ages\x18\v \x03(\rR\bmoveAges\"~\n" +
+	"\tmove_ages\x18\v \x03(\rR\bmoveAges\x12\"\n" +
+	"\frevoked_keys\x18\xe6\x01 \x03(\tR\vrevokedKeys\"~\n" +
 	"\bSettings\x127\n" +
 	"\x06values\x18\x01 \x03(\v2\x1f.sublet.v1.Settings.ValuesEntryR\x06values\x1a9\n" +
 	"\vValuesEntry\x12\x10\n" +
