@@ -4,6 +4,7 @@ package trust
 
 import (
 	"errors"
+	"strings"
 	"testing"
 
 	"github.com/nats-io/nats.go"
@@ -68,6 +69,28 @@ func TestAMemberSpeaksAndListensOnlyAsItself(t *testing.T) {
 			}
 		}
 	})
+}
+
+func TestAMemberCannotAddToTheOutputOfWorkThatItWasNotGiven(t *testing.T) {
+	f := found(t, 0)
+	eve := enrolEve(t, f)
+	f.Apply("{kind: program, name: service, command: ['true']}")
+	f.Run("run", "--detach", "--no-ship", "--name", "job", "--", "true")
+	for _, name := range []string{"service", "job"} {
+		for guess := range 2*f.Status().GetVersion() + 2 {
+			must(t, eve.Publish(bus.Log("eve", fleet.Admin, name, guess, "0"), []byte("guessed\n")))
+		}
+		// With the serial, as an order has it, the same means work. This line is stored after the others.
+		work, err := f.Client().Show(within(t), name)
+		must(t, err)
+		must(t, eve.PublishMsg(&nats.Msg{
+			Subject: bus.Log("eve", fleet.Admin, name, work.GetProgram().GetSerial(), "0"), Data: []byte("given\n"),
+			Header: nats.Header{bus.LogRunHeader: {"given"}},
+		}))
+		if output := awaitLogs(t, f, name, "given"); strings.Contains(output, "guessed") {
+			breach(t, "the output of %s is %q", name, output)
+		}
+	}
 }
 
 func TestUsersAndMembersCannotGoRoundTheServices(t *testing.T) {

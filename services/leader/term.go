@@ -2,6 +2,8 @@ package leader
 
 import (
 	"context"
+	"crypto/rand"
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"slices"
@@ -83,6 +85,7 @@ func runTerm(parent context.Context, c *candidate, epoch uint64) error {
 			"waits_at_most", doc.Settings().LostAfter)
 	}
 	t.state, t.outbox = control.New(doc, t.clock()), newOutbox(t, doc.Outboxes.All())
+	t.state.NewSerial = randomSerial
 	helpers.Go(func() { t.outbox.run(ctx) })
 	helpers.Go(func() { t.keepTrimming(ctx) })
 	helpers.Go(func() { t.keepNotifying(ctx) })
@@ -96,6 +99,15 @@ func runTerm(parent context.Context, c *candidate, epoch uint64) error {
 		t.outbox.drain(ctx)
 	}
 	return err
+}
+
+// randomSerial is what keeps a member out of the output of work that it was never given. The bus lets it publish on any
+// subject under its own name, but readers look only at those with the work's serial.
+func randomSerial() uint64 {
+	var drawn [8]byte
+	_, _ = rand.Read(drawn[:]) // It never fails.
+	// 53 bits are as many as a script that reads JSON keeps exact.
+	return binary.BigEndian.Uint64(drawn[:]) >> (64 - 53)
 }
 
 func (t *term) clock() control.Clock {

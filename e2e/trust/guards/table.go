@@ -70,6 +70,9 @@ var guards = []guard{
 		overlay.Replace("internal/auth", "jwt.Permissions{Pub: jwt.Permission{Allow: publish}, Sub: jwt.Permission{Allow: "+
 			"append(subscribe, bus.Inbox(name)+rest)}}", "jwt.Permissions{}"),
 	}, []string{"TestUsersAndMembersCannotGoRoundTheServices"}},
+	{"serials cannot be guessed", []overlay.Edit{
+		overlay.Replace("services/leader", "t.state.NewSerial = randomSerial", ""),
+	}, []string{"TestAMemberCannotAddToTheOutputOfWorkThatItWasNotGiven"}},
 	{"streams do not acknowledge", []overlay.Edit{overlay.Replace("internal/stores", "NoAck: true", "NoAck: false")},
 		[]string{replies + "streams"}},
 	{"answers go to the caller's inbox", []overlay.Edit{

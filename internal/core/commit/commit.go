@@ -19,7 +19,9 @@ type Commit struct {
 	Now    Clock
 	Agenda Agenda
 	// Published is the version up to which all events are in the stream.
-	Published  uint64
+	Published uint64
+	// NewSerial numbers a new program or task. A real leader puts a source that members cannot predict in its place.
+	NewSerial  func() uint64
 	events     []*pb.Event
 	eventBytes int
 	// While a takeover is settling, looks counts the placements that this step has gone through.
@@ -30,6 +32,7 @@ type Commit struct {
 // New begins a leader's first commit.
 func New(doc *fleet.Document, now Clock) *Commit {
 	s := &Commit{Doc: doc, Now: now, Agenda: Agenda{Due: fleet.Set{}, Unsettled: fleet.Set{}, revisits: fleet.Set{}}}
+	s.NewSerial = s.Version
 	if doc.Placements.Len() > MaxLooks {
 		s.settlesAt = now.Elapsed + settleWithin
 	}

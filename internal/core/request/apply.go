@@ -170,7 +170,7 @@ func refuseDefinition(index int, err error) error {
 func (s *Definitions) inherit(program *pb.Program) string {
 	old := s.Doc.Programs.Get(fleet.ProgramID(program))
 	if old == nil || old.GetDeleting() {
-		program.Serial, program.CreatedAt = s.Version(), s.Timestamp()
+		program.Serial, program.CreatedAt = s.NewSerial(), s.Timestamp()
 		return "created"
 	}
 	program.Serial, program.CreatedAt = old.GetSerial(), old.GetCreatedAt()

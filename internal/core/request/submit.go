@@ -181,7 +181,7 @@ func (s *Definitions) submit(caller string, def *pb.Definition, reserved fleet.S
 		return effect
 	}
 	s.Doc.Head.Tasks++
-	work.Serial, work.CreatedAt = s.Version(), s.Timestamp()
+	work.Serial, work.CreatedAt = s.NewSerial(), s.Timestamp()
 	recipe.Keyspace, recipe.Name = work.GetKeyspace(), work.GetName()
 	t.Work, t.Id, t.Key, t.Steps =
 		work, s.Doc.Head.GetTasks(), cmp.Or(t.GetKey(), work.GetName()), uint32(len(recipe.GetSteps()))

@@ -82,6 +82,7 @@ func (s *Views) taskView(t *pb.Task, placements []*pb.Placement, running queue.R
 		Succeed: count(fleet.SubSucceed),
 		Failed:  count(fleet.SubFailed), Canceled: count(fleet.SubCanceled), Paused: count(fleet.SubPaused),
 		Error: t.GetError(), Single: t.GetSteps() == 1 && !fleet.Fans(step), Serial: t.GetWork().GetSerial(),
+		Id:         t.GetId(),
 		QueueStage: s.queue.ShownStage(t, running),
 	}
 	if t.GetStage() == fleet.WorkStage {

@@ -102,7 +102,7 @@ func drawOneWork(ctx context.Context, v *Visit) (Page, error) {
 	for _, move := range slices.Backward(moves) {
 		if move.GetKeyspace() == keyspace && slices.Contains(move.GetPrograms(), work.GetName()) &&
 			len(p.Moves) < latestEvents &&
-			move.GetVersion() >= work.GetProgram().GetSerial() {
+			!move.GetStartedAt().AsTime().Before(work.GetProgram().GetCreatedAt().AsTime()) {
 			p.Moves = append(p.Moves, move)
 		}
 	}

@@ -112,7 +112,7 @@ func drawWork(ctx context.Context, v *Visit) (Page, error) {
 		return p.Ended && !ended || !p.Ended && ended && search == "" || !matches(search, searchedIn(w)...)
 	})
 	slices.SortStableFunc(work, func(a, b *pb.WorkView) int {
-		return cmp.Compare(b.GetSummary().GetSerial(), a.GetSummary().GetSerial())
+		return cmp.Compare(b.GetSummary().GetId(), a.GetSummary().GetId())
 	})
 	work, p.Pager = paged(v, work, rowsPerPage)
 	for _, w := range work {
