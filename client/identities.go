@@ -138,6 +138,12 @@ func (c *Client) SignInLink(ctx context.Context, readOnly bool) (*pb.SignInLink,
 	return call(ctx, c, bus.SignIn, &pb.SignInRequest{ReadOnly: readOnly}, &pb.SignInLink{})
 }
 
+// LastingSignInLink is for a read-only sign-in that outlasts restarts of the dashboard. Another account on the fleet's
+// machine could capture it, by taking the port while the dashboard is away.
+func (c *Client) LastingSignInLink(ctx context.Context) (*pb.SignInLink, error) {
+	return call(ctx, c, bus.SignIn, &pb.SignInRequest{ReadOnly: true, Lasting: true}, &pb.SignInLink{})
+}
+
 // WhoAmI is refused with Forbidden to anyone who is not, or is no longer, a user.
 func (c *Client) WhoAmI(ctx context.Context) (*pb.Caller, error) {
 	return call(ctx, c, bus.WhoAmI, &emptypb.Empty{}, &pb.Caller{})

@@ -75,7 +75,7 @@ func TestTheDashboardAsAnInvitedUserAndOwner(t *testing.T) {
 		t.Errorf("two taps made a reclaim that never ends: %s", loan)
 	}
 
-	tab.Load(strings.TrimSpace(ann.Run("dashboard", "--read-only")))
+	tab.Load(strings.TrimSpace(ann.Run("dashboard", "--read-only", "--lasting")))
 	tab.Await("#user", "ann (read-only)")
 	up.End(syscall.SIGTERM)
 	tab.Await("#trouble", "The connection is lost")

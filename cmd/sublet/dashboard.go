@@ -26,7 +26,7 @@ const (
 		", or a free port if that is taken)"
 )
 
-func signInsFile(h home.Home) string { return h.Auth("read-only-sign-ins.json") }
+func signInsFile(h home.Home) string { return h.Auth("lasting-sign-ins.json") }
 
 // listenByDefault takes the port that wall screens are open at, or the usual one, so that bookmarks last, or else any.
 func (s site) listenByDefault(ctx context.Context) (stop func(), err error) {

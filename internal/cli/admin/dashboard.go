@@ -16,7 +16,7 @@ type ServeHere func(ctx context.Context, user string, readOnly bool, show func(*
 // DashboardCommand prints a sign-in link. founded reports whether this is the fleet's own home,
 // where its collector runs.
 func DashboardCommand(serve ServeHere, founded func() bool) *cobra.Command {
-	var here, readOnly bool
+	var here, readOnly, lasting bool
 	cmd := cli.Command("dashboard", "Print a link that signs a browser in to the dashboard",
 		func(ctx context.Context, s *cli.Session) error {
 			show := func(link *pb.SignInLink) error {
@@ -37,7 +37,13 @@ func DashboardCommand(serve ServeHere, founded func() bool) *cobra.Command {
 			if here {
 				return serve(ctx, s.Name(), readOnly, show)
 			}
-			link, err := s.SignInLink(ctx, readOnly)
+			var link *pb.SignInLink
+			var err error
+			if lasting {
+				link, err = s.LastingSignInLink(ctx)
+			} else {
+				link, err = s.SignInLink(ctx, readOnly)
+			}
 			if err != nil {
 				return err
 			}
@@ -49,5 +55,13 @@ func DashboardCommand(serve ServeHere, founded func() bool) *cobra.Command {
 	cmd.Flags().BoolVar(&here, "here", false,
 		"serve the dashboard from this machine, which reaches the fleet over the bus")
 	cmd.Flags().BoolVar(&readOnly, "read-only", false, "let the browser change nothing, as for a screen on a wall")
+	cmd.Flags().BoolVar(&lasting, "lasting", false,
+		"with --read-only, outlast restarts, in which other accounts on the fleet's machine could capture it")
+	cmd.PreRunE = func(*cobra.Command, []string) error {
+		if lasting && (here || !readOnly) {
+			return cli.Usage("--lasting is for a screen at the fleet's own dashboard; give --read-only, and no --here")
+		}
+		return nil
+	}
 	return cmd
 }

@@ -25,7 +25,9 @@ const (
 type SignInRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The browser may look, and change nothing.
-	ReadOnly      bool `protobuf:"varint,1,opt,name=read_only,json=readOnly,proto3" json:"read_only,omitempty"`
+	ReadOnly bool `protobuf:"varint,1,opt,name=read_only,json=readOnly,proto3" json:"read_only,omitempty"`
+	// A read-only sign-in is to outlast restarts of the dashboard.
+	Lasting       bool `protobuf:"varint,230,opt,name=lasting,proto3" json:"lasting,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -63,6 +65,13 @@ func (*SignInRequest) Descriptor() ([]byte, []int) {
 func (x *SignInRequest) GetReadOnly() bool {
 	if x != nil {
 		return x.ReadOnly
+	}
+	return false
+}
+
+func (x *SignInRequest) GetLasting() bool {
+	if x != nil {
+		return x.Lasting
 	}
 	return false
 }
@@ -354,9 +363,10 @@ var File_sublet_v1_dashboard_proto protoreflect.FileDescriptor
 
 const file_sublet_v1_dashboard_proto_rawDesc = "" +
 	"\n" +
-	"\x19sublet/v1/dashboard.proto\x12\tsublet.v1\x1a\x1fgoogle/protobuf/timestamp.proto\",\n" +
+	"\x19sublet/v1/dashboard.proto\x12\tsublet.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"G\n" +
 	"\rSignInRequest\x12\x1b\n" +
-	"\tread_only\x18\x01 \x01(\bR\breadOnly\"Y\n" +
+	"\tread_only\x18\x01 \x01(\bR\breadOnly\x12\x19\n" +
+	"\alasting\x18\xe6\x01 \x01(\bR\alasting\"Y\n" +
 	"\n" +
 	"SignInLink\x12\x10\n" +
 	"\x03url\x18\x01 \x01(\tR\x03url\x129\n" +

@@ -28,7 +28,7 @@ type Config struct {
 	Connect func(user string) (*client.Client, error)
 	// URL is where browsers reach it, and has passed CheckURL. It is empty if they cannot do so safely.
 	URL string
-	// SignInsFile is where read-only sign-ins outlast a restart. With none, they do not.
+	// SignInsFile is where lasting sign-ins outlast a restart. With none, they do not.
 	SignInsFile string
 	Log         *slog.Logger
 }
@@ -75,6 +75,9 @@ func (d *Dashboard) Link(ctx context.Context, user string, req *pb.SignInRequest
 			"the metrics service offers no dashboard, since it has neither --http on loopback nor --dashboard-url; "+
 				"`sublet dashboard --here` serves one on this machine")
 	}
+	if req.GetLasting() && !req.GetReadOnly() {
+		return nil, fleet.Refuse(fleet.Invalid, "only a read-only sign-in may outlast a restart; ask for read_only too")
+	}
 	c, err := d.Connect(user)
 	if err != nil {
 		return nil, err
@@ -85,7 +88,9 @@ func (d *Dashboard) Link(ctx context.Context, user string, req *pb.SignInRequest
 		return nil, err
 	}
 	// A browser sends the fragment to nobody, so neither a proxy's log nor a chat's preview can spend the code.
-	code, expires := d.signIns.NewCode(signin.Grant{Person: signin.PersonOf(caller), ReadOnly: req.GetReadOnly()})
+	code, expires := d.signIns.NewCode(signin.Grant{
+		Person: signin.PersonOf(caller), ReadOnly: req.GetReadOnly(), Lasting: req.GetLasting(),
+	})
 	return &pb.SignInLink{Url: d.URL + "/#signin=" + code, ExpiresAt: expires}, nil
 }
 

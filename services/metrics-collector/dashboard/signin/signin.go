@@ -41,7 +41,8 @@ func PersonOf(caller *pb.Caller) Person { return Person{caller.GetName(), caller
 // Grant is what a link or a sign-in allows.
 type Grant struct {
 	Person
-	ReadOnly bool
+	// Only what is ReadOnly may be Lasting, and so outlast a restart.
+	ReadOnly, Lasting bool
 }
 
 type session struct {
@@ -75,11 +76,11 @@ type Credentials struct{ Cookie, Key string }
 
 func (c Credentials) secret() string { return c.Cookie + " " + c.Key }
 
-// Store keeps the sign-ins that can act only in memory. An open page offers its credentials to whatever takes the port
-// while the dashboard is away, and they must be worthless by then.
-// Read-only ones are saved, since nobody attends a wall screen.
+// Store keeps sign-ins only in memory. An open page offers its credentials to whatever takes the port while the
+// dashboard is away, and they must be worthless by then.
+// The exception is a read-only one whose user has asked for it to last, since nobody attends a wall screen.
 type Store struct {
-	// file is where the read-only ones are saved, with the url at which their browsers look. With none, they are not.
+	// file is where the lasting ones are saved, with the url at which their browsers look. With none, they are not.
 	file, url string
 	log       *slog.Logger
 	saving    sync.Mutex
