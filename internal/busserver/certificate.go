@@ -6,7 +6,6 @@ import (
 	"crypto/tls"
 	"fmt"
 	"path/filepath"
-	"sync"
 	"sync/atomic"
 	"time"
 
@@ -31,7 +30,8 @@ type certificate struct {
 	key, file string
 	hosts     []string
 	lasts     time.Duration
-	renewing  sync.Mutex
+	// looks asks for a look ahead of time. What it carries is closed after that look.
+	looks chan chan struct{}
 }
 
 // keepCertificate keeps a certificate in dir good until ctx ends.
@@ -41,7 +41,7 @@ func (s *site) keepCertificate(
 ) (*certificate, error) {
 	c := &certificate{
 		site: s, key: filepath.Join(dir, auth.ServerKeyFile), file: filepath.Join(dir, auth.ServerChainFile), hosts: hosts,
-		lasts: cmp.Or(s.record.GetCertificateLasts().AsDuration(), pki.Lasts),
+		lasts: cmp.Or(s.record.GetCertificateLasts().AsDuration(), pki.Lasts), looks: make(chan chan struct{}),
 	}
 	// A server that has joined starts with what it has: its own server may be what the registrar is waiting for.
 	if c.load() != nil || s.authority != nil && c.due() {
@@ -50,22 +50,44 @@ func (s *site) keepCertificate(
 		}
 	}
 	s.group.Go(func() error {
-		// Servers that were running may have a certificate from before this process started.
-		for stale, pause := reload != nil, time.Second; bus.Pause(ctx, pause); pause = min(c.lasts/12, lookAtMost) {
-			var err error
-			if c.due() {
-				err, stale = c.renew(ctx), reload != nil
-			}
-			if err == nil && stale {
-				stale = reload(ctx) != nil
-			}
-			if err != nil && ctx.Err() == nil {
-				s.Log.Warn("cannot renew the server's certificate yet", "ends", c.Load().Leaf.NotAfter, "error", err)
-			}
-		}
+		c.keep(ctx, reload)
 		return nil
 	})
 	return c, nil
+}
+
+func (c *certificate) keep(ctx context.Context, reload func(context.Context) error) {
+	// Servers that were running may have a certificate from before this process started.
+	for stale, pause := reload != nil, time.Second; ; pause = min(c.lasts/12, lookAtMost) {
+		looked := make(chan struct{})
+		select {
+		case <-time.After(pause):
+		case looked = <-c.looks:
+		case <-ctx.Done():
+			return
+		}
+		var err error
+		if c.due() {
+			err, stale = c.renew(ctx), reload != nil
+		}
+		if err == nil && stale {
+			stale = reload(ctx) != nil
+		}
+		if err != nil && ctx.Err() == nil {
+			c.site.Log.Warn("cannot renew the server's certificate yet", "ends", c.Load().Leaf.NotAfter, "error", err)
+		}
+		close(looked)
+	}
+}
+
+// lookNow returns once a renewal has been tried, if one is due.
+func (c *certificate) lookNow(ctx context.Context) {
+	looked := make(chan struct{})
+	select {
+	case c.looks <- looked:
+		<-looked
+	case <-ctx.Done():
+	}
 }
 
 // due also holds for a certificate that does not name its joined server, or a server that has since been revoked.
@@ -86,8 +108,6 @@ func (c *certificate) load() error {
 }
 
 func (c *certificate) renew(ctx context.Context) error {
-	c.renewing.Lock()
-	defer c.renewing.Unlock()
 	req, err := auth.CertificateRequest(c.key, c.hosts)
 	if err != nil {
 		return err

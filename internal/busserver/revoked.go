@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"os"
-	"path/filepath"
 	"slices"
 
 	"github.com/nats-io/jwt/v2"
@@ -23,10 +22,14 @@ func (s *site) followRevocations(ctx context.Context, c *certificate, cut wake.S
 	if err != nil {
 		return err
 	}
-	file, known := filepath.Join(s.Home.Store("accounts"), site.GetAccount()+".jwt"), site.GetRevokedServers()
-	for bus.Pause(ctx, accountsEvery) {
+	file, known := auth.ServersAccountFile(s.Home, site.GetAccount()), site.GetRevokedServers()
+	for seen := ""; bus.Pause(ctx, accountsEvery); {
 		text, _ := os.ReadFile(file) // One that is being replaced is read at the next look.
-		account, _ := jwt.DecodeAccountClaims(string(text))
+		if string(text) == seen {
+			continue
+		}
+		seen = string(text)
+		account, _ := jwt.DecodeAccountClaims(seen)
 		revoked := auth.RevokedServers(account)
 		if slices.Contains(revoked, pki.ServersIn(c.Load().Leaf).Own) {
 			return fmt.Errorf("the server %s has been revoked; to bring this machine back, set %s to a new directory "+
@@ -38,10 +41,8 @@ func (s *site) followRevocations(ctx context.Context, c *certificate, cut wake.S
 		if err := auth.Distrust(s.Home, revoked); err != nil {
 			return err
 		}
-		// Clients then see the new certificate as they connect again.
-		if err := c.renew(ctx); err != nil {
-			s.Log.Warn("cannot yet get a certificate that names the revoked server", "error", err)
-		}
+		// That has made the certificate due. It is renewed first, so that clients see the new one as they connect again.
+		c.lookNow(ctx)
 		if known = revoked; replicas(s.record) > 1 {
 			cut.Raise()
 		}
