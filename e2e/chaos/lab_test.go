@@ -190,8 +190,10 @@ func (l *lab) pause(d time.Duration) {
 }
 
 // reaches reports whether a condition came to hold.
-func (l *lab) reaches(done func() bool) bool {
-	for deadline := time.Now().Add(patience); !done(); l.pause(pollEvery) {
+func (l *lab) reaches(done func() bool) bool { return l.reachesWithin(patience, done) }
+
+func (l *lab) reachesWithin(limit time.Duration, done func() bool) bool {
+	for deadline := time.Now().Add(limit); !done(); l.pause(pollEvery) {
 		if time.Now().After(deadline) {
 			return false
 		}

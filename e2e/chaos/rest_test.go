@@ -12,7 +12,9 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"time"
 
+	"github.com/sublet/sublet/e2e/chaos/audit"
 	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/units"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
@@ -25,6 +27,9 @@ type size struct{ value, slack float64 }
 type sizes map[string]size
 
 const mib = float64(units.MiB)
+
+// An idle Go program collects every two minutes. Its live heap is as of the last time, and its pools last for two.
+const restWithin = 5 * time.Minute
 
 // measure takes the figures of a fleet that has no work. Servers have more slack: which of them leads a store,
 // or has a client, changes.
@@ -123,7 +128,7 @@ func (m *machine) orphans() []string {
 func (l *lab) checkAtRest(before sizes, events []*pb.Event) {
 	var now sizes
 	var excess []string
-	if !l.reaches(func() bool {
+	if !l.reachesWithin(restWithin, func() bool {
 		now, excess = l.measure(), nil
 		for name, s := range now {
 			if s.value > before[name].value+s.slack {
@@ -148,11 +153,18 @@ func (l *lab) checkAtRest(before sizes, events []*pb.Event) {
 		for _, path := range l.machines[name].orphans() {
 			work := strings.Split(filepath.Base(path), ".")[1]
 			if !slices.ContainsFunc(events, func(e *pb.Event) bool {
-				return e.GetName() == work &&
-					(strings.Contains(e.GetText(), name+" was silent") || strings.Contains(e.GetText(), "the target was lost"))
+				return e.GetName() == work && (strings.Contains(e.GetText(), name+" was silent") ||
+					strings.Contains(e.GetText(), "the target was lost") || l.struckSoonAfter(name, e))
 			}) {
 				l.t.Errorf("%s keeps %s, though it was never lost with that work", name, filepath.Base(path))
 			}
 		}
 	}
+}
+
+// struckSoonAfter finds an agent that may have died between hearing that it can delete a directory and doing so.
+func (l *lab) struckSoonAfter(member string, e *pb.Event) bool {
+	return e.GetMember() == member && slices.ContainsFunc(l.outages, func(o audit.Outage) bool {
+		return o.Member == member && o.From.Sub(e.GetAt().AsTime()).Abs() < wakeWithin
+	})
 }

@@ -2,6 +2,7 @@ package bus
 
 import (
 	"context"
+	"errors"
 
 	"github.com/nats-io/nats.go"
 
@@ -10,15 +11,22 @@ import (
 
 // AskBeat sends a beat and waits for its answer. Only in a crowded fleet is it ever in binary.
 func AskBeat(ctx context.Context, nc *nats.Conn, member string, beat *pb.Beat, crowded bool) (*pb.BeatReply, error) {
-	reply := &pb.BeatReply{}
+	reply, patience := &pb.BeatReply{}, failoverAfter
+	var err error
 	if beat.Quiet = false; !crowded {
-		return reply, Request(ctx, nc, Beat(member), beat, reply)
+		err = Request(ctx, nc, Beat(member), beat, reply)
+	} else {
+		var msg *nats.Msg
+		if msg, err = Compact(Beat(member), beat); err == nil {
+			patience, err = crowdedFailoverAfter, exchange(ctx, nc, msg, reply)
+		}
 	}
-	msg, err := Compact(Beat(member), beat)
-	if err != nil {
-		return reply, err
+	// A server that is cut off keeps the subscriptions of a leader that was its client, for minutes. Beats then time out
+	// there, and the member would be given up on with other servers in reach.
+	if errors.Is(err, context.DeadlineExceeded) {
+		noteAnswer(nc, false, patience)
 	}
-	return reply, exchange(ctx, nc, msg, reply)
+	return reply, err
 }
 
 func quietInbox(member string) string { return Inbox(member) + ".quiet" }

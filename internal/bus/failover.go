@@ -13,6 +13,9 @@ import (
 // at once.
 const failoverAfter, failoverAfterAtMost = 2500 * time.Millisecond, time.Minute
 
+// A crowded fleet's leader may only be slow, and thousands of new connections would not help it.
+const crowdedFailoverAfter = 20 * time.Second
+
 // failover takes a connection to the next server when this one has long had nobody to answer requests.
 // A server that is cut off from the others still answers pings, so nothing else would.
 type failover struct {
@@ -33,13 +36,20 @@ func Follow(follower, first *nats.Conn) {
 }
 
 // noteOutcome is told how each request ended.
-// A time-out counts for nothing, since reconnecting would only add to a service's load.
+// A time-out counts for nothing here, since reconnecting would only add to a service's load.
 func noteOutcome(nc *nats.Conn, err error) {
+	if err == nil || errors.Is(err, nats.ErrNoResponders) {
+		noteAnswer(nc, err == nil, failoverAfter)
+	}
+}
+
+// noteAnswer leaves a server once requests have gone unanswered for between one and two times firstWait.
+func noteAnswer(nc *nats.Conn, answered bool, firstWait time.Duration) {
 	d, ok := nc.Opts.CustomDialer.(*dialer)
-	if !ok || err != nil && !errors.Is(err, nats.ErrNoResponders) {
+	if !ok {
 		return
 	}
-	followers, due := d.note(err == nil)
+	followers, due := d.note(answered, firstWait)
 	if !due {
 		return
 	}
@@ -54,7 +64,7 @@ func noteOutcome(nc *nats.Conn, err error) {
 	}
 }
 
-func (d *failover) note(answered bool) (followers []*nats.Conn, due bool) {
+func (d *failover) note(answered bool, firstWait time.Duration) (followers []*nats.Conn, due bool) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if answered {
@@ -65,7 +75,7 @@ func (d *failover) note(answered bool) (followers []*nats.Conn, due bool) {
 		return nil, false
 	}
 	due = !d.due.IsZero()
-	d.wait = min(max(2*d.wait, failoverAfter), failoverAfterAtMost)
+	d.wait = min(max(2*d.wait, firstWait), failoverAfterAtMost)
 	d.due = time.Now().Add(d.wait + rand.N(d.wait))
 	return d.followers, due
 }
