@@ -123,7 +123,7 @@ func TestExistingBus(t *testing.T) {
 
 			bus.End(syscall.SIGTERM)
 			admin.serve("serve", "bus")
-			admin.run("revoke", "--force", "m2")
+			admin.run("revoke", "m2")
 			admin.awaitOutput(agent, "revoked")
 		})
 	}

@@ -45,11 +45,7 @@ func TestRevokedAreCutOffForGood(t *testing.T) {
 	admin.says(1, words("revoke", "alise"), "alice")
 	admin.run("revoke", "alice")
 	alice.checkRefused("")
-	admin.says(1, words("revoke", "m1"), "sublet drain m1", "sublet revoke --force m1")
-	if strings.Contains(admin.run("events"), "m1 is revoked") || !harness.Alive(guest.PID) {
-		t.Error("a refused revocation has cut the member off")
-	}
-	admin.run("revoke", "--force", "m1")
+	admin.run("revoke", "m1")
 	member.checkRefused("m1")
 	for _, p := range []*harness.Process{following, agent} {
 		admin.Await("a revoked process to end", p.Exited)
@@ -81,7 +77,7 @@ func TestMemberRevokedWhileAwayIsTold(t *testing.T) {
 	member, agent := admin.addMember("m1")
 	guest := admin.startCounter("m1")
 	agent.End(syscall.SIGTERM)
-	admin.run("revoke", "--force", "m1")
+	admin.run("revoke", "m1")
 	member.awaitOutput(member.start(harness.Sublet(), "serve", "agent"), "revoked")
 	member.run("leave", "--purge")
 	if harness.Alive(guest.PID) {

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"net"
 	"os"
 	"os/user"
@@ -128,39 +127,16 @@ func loginName() string {
 }
 
 func revokeCommand() *cobra.Command {
-	var force bool
 	cmd := cli.Command("revoke NAME", "Cut off a member, user or server at once, or withdraw an invitation",
 		func(ctx context.Context, s *cli.Session) error {
-			if !force {
-				if err := checkDrained(ctx, s, s.Args[0]); err != nil {
-					return err
-				}
-			}
 			return s.Effects(s.Revoke(ctx, s.Args[0]))
 		})
-	cmd.Long = cmd.Short + ".\n\nA member that is up must first be drained of its guests. " +
-		"For a stolen one give --force, and its work resumes elsewhere from its snapshots. A user's work carries on." +
+	cmd.Long = cmd.Short + ".\n\nA member's work resumes elsewhere from its snapshots; " +
+		"drain it first to keep its latest state. A user's work carries on." +
 		"\n\nNothing of a user's is deleted, and whoever is next invited under the name gets none of it. " +
 		"After a lost laptop, `sublet invite user NAME --id ID` gives the same person a new key."
-	cmd.Flags().BoolVar(&force, "force", false, "cut off a member even if its guests' latest state is only there")
 	cmd.ValidArgsFunction = cobra.NoFileCompletions
 	return cmd
-}
-
-// checkDrained refuses only where a drain could still save something. A member that is down has nothing to hand over,
-// and one that is revoked already has nothing to lose.
-func checkDrained(ctx context.Context, s *cli.Session, name string) error {
-	members, err := s.Members(ctx, client.MemberOptions{Names: []string{name}})
-	for _, m := range members {
-		if m.GetName() == name && m.GetState() == pb.MemberState_MEMBER_STATE_UP && !m.GetRemoved() &&
-			m.GetPlacements() > 0 {
-			return fmt.Errorf("%s is not revoked, since it alone has the latest state of %s\n"+
-				"if it is stolen or not to be trusted, cut it off now with `sublet revoke --force %[1]s`\n"+
-				"otherwise run `sublet drain %[1]s`, and revoke it once that work has moved",
-				name, units.Count(m.GetPlacements(), "placement"))
-		}
-	}
-	return err
 }
 
 func usersCommand() *cobra.Command {
