@@ -38,12 +38,13 @@ func pipeline(u user) {
 func edits(u user) {
 	u.shell(`for word in one two; do
 			echo $word | tee config >only-$word
-			id=$(sbatch --parsable ${id:+-d afterok:$id} -o $word.log --wrap "cat config only-*; echo made >only-made")
+			id=$(sbatch --parsable ${id:+-d afterok:$id} -o $word.log --wrap "cat config only-*; echo made >only-made
+				if [ $word = one ]; then mkdir empty; else ls -d empty; head -1 one.log; fi")
 		done
 		echo three | tee config >only-three
 		rm only-one
 		sublet wait slurm-$id`)
-	u.expect("cat one.log; echo; cat two.log", "one\none\n\ntwo\nmade\none\ntwo")
+	u.expect("cat one.log; echo; cat two.log", "one\none\n\ntwo\nmade\none\ntwo\nempty\none")
 }
 
 // requeue has a job ask for that of itself, and of another.

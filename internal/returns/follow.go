@@ -110,17 +110,32 @@ func (f *follower) bringBack(ctx context.Context, work *pb.WorkDetail, indexes f
 	if err != nil {
 		return err
 	}
+	var logs []string
 	for _, r := range results {
 		if index := r.GetIndex(); indexes.Has(index) {
 			if err := f.deliver(ctx, work, r); err != nil {
-				return err
+				return errors.Join(err, f.noteLogs(logs))
 			}
 			f.Back, f.changed = f.Back.With(fleet.One(index)), true
+			logs = append(logs, f.Logs.within(f.Dir, index, r.GetMember())...)
 		}
+	}
+	if err := f.noteLogs(logs); err != nil {
+		return err
 	}
 	f.Back, f.changed = f.Back.With(indexes), true
 	maps.DeleteFunc(f.Written, func(index uint32, _ map[string]uint64) bool { return indexes.Has(index) })
 	return nil
+}
+
+// noteLogs lets the jobs that have waited for this one read its logs, like its other files.
+func (f *follower) noteLogs(names []string) error {
+	if f.Apart {
+		return nil
+	}
+	f.server.moving.Lock()
+	defer f.server.moving.Unlock()
+	return f.server.noteMade(f.Dir, names)
 }
 
 func (f *follower) deliver(ctx context.Context, work *pb.WorkDetail, r *pb.Result) error {
@@ -181,8 +196,8 @@ func (f *follower) release(ctx context.Context, work *pb.WorkDetail) error {
 	return err
 }
 
-// comesLate picks the files that jobs have made, if this one has waited for any, and the pickles that submitit names
-// after its id. Any other change may be meant for the next job.
+// comesLate picks new folders and the files that jobs have made, if this one has waited for any, and the pickles that
+// submitit names after its id. Any other change may be meant for the next job.
 func (f *follower) comesLate(made []string) func(name string) bool {
 	awaited := fleet.Set{}
 	if len(f.After) > 0 {
@@ -191,7 +206,10 @@ func (f *follower) comesLate(made []string) func(name string) bool {
 		}
 	}
 	pickle := regexp.MustCompile(fmt.Sprintf(`(^|/)%d(_\d+)?_submitted\.pkl$`, f.Logs.Job))
-	return func(name string) bool { return awaited.Has(name) || pickle.MatchString(name) }
+	return func(name string) bool {
+		info, err := os.Lstat(filepath.Join(f.Dir, name))
+		return awaited.Has(name) || pickle.MatchString(name) || len(f.After) > 0 && err == nil && info.IsDir()
+	}
 }
 
 func (f *follower) still() bool {

@@ -53,6 +53,16 @@ func (l Logs) Path(pattern string, index uint32, member string) string {
 	})
 }
 
+// within names those of a subtask's logs that are under dir, by their paths from there.
+func (l Logs) within(dir string, index uint32, member string) (names []string) {
+	for _, pattern := range []string{l.Stdout, l.Stderr} {
+		if name, err := filepath.Rel(dir, l.Path(pattern, index, member)); err == nil && filepath.IsLocal(name) {
+			names = append(names, name)
+		}
+	}
+	return names
+}
+
 // Shared reports whether all of an array's subtasks write to the one file.
 func (l Logs) Shared(pattern string) bool {
 	return l.Array && l.Path(pattern, 0, "") == l.Path(pattern, 1, "")
