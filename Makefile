@@ -2,6 +2,9 @@
 export CGO_ENABLED := 0
 export PATH := $(CURDIR)/.tools:$(PATH)
 
+# Property tests draw the same cases each time. With 0 they draw new ones.
+export RAPID_SEED ?= 1
+
 GO_TEST ?= go test
 MODULES := . e2e bench
 NATIVE_E2E = $(filter-out %/e2e %/chaos %/compose %/install %/screenshots %/training,$(shell go list ./e2e/...))

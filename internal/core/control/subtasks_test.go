@@ -53,6 +53,16 @@ func TestARetryOfSomeLeavesTheOthersFailure(t *testing.T) {
 	l.same(reason.TaskState(l.task("t")), "error (exit 3)")
 }
 
+func TestARetryOfTheWholeTaskRunsItsPausedSubtasksToo(t *testing.T) {
+	l := newLab(t, "m1")
+	l.submit("name: t, array: 0-1%1, on_error: wait")
+	l.askOf("t/1", fleet.Pause)
+	l.end(exit(3), func(r *fakeRun) bool { return r.order.GetIndex() == 0 })
+	l.wantIn(fleet.SubPaused, "1")
+	l.ask(fleet.Retry)
+	l.wantIn(fleet.SubPaused, "")
+}
+
 func TestAPausedSubtaskKeepsItsTaskFromEnding(t *testing.T) {
 	l := newLab(t, "m1")
 	l.submit("name: t, array: 0-3%2")

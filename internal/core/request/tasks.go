@@ -124,8 +124,9 @@ func (s *Commands) reopen(caller string, t *pb.Task) *pb.Task {
 		t.Error, t.RevertError, t.Retried, t.Held = nil, "", t.GetRetried()+1, false
 		s.work.Records.EnterStage(t, stage)
 	})
-	t = s.work.Records.ShiftAll(s.work.Records.ShiftAll(t, fleet.SubFailed, fleet.SubPending), fleet.SubCanceled,
-		fleet.SubPending)
+	for _, state := range []pb.SubtaskState{fleet.SubFailed, fleet.SubCanceled, fleet.SubPaused} {
+		t = s.work.Records.ShiftAll(t, state, fleet.SubPending)
+	}
 	return s.work.Records.Turn(t, fleet.Retry, caller, "is retried, with %s to run",
 		units.Count(fleet.In(fleet.Current(t), fleet.SubPending).Len(), "subtask"))
 }
