@@ -32,7 +32,7 @@ const (
 
 	// A costly check is followed by so many times its length of rest.
 	restPerCheck = 12
-	longestPause = 2 * time.Second
+	longestPause = time.Second
 )
 
 // Calm are settings under which no load makes a member busy or moves a guest.

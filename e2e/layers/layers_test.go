@@ -151,7 +151,17 @@ func TestTheCacheIsMendedPreferredAndBounded(t *testing.T) {
 	l.ann.AwaitOutput("m2.* disk|disk of m2", "why", "large")
 }
 
-func TestAColdStartOutlastsItsAgentAndItsHolder(t *testing.T) {
+func TestAColdStartOutlastsItsAgentAndItsHolder(t *testing.T) { coldStart(t, harness.Sublet()) }
+
+func TestAnAgentWithoutRootStartsColdToo(t *testing.T) {
+	if os.Geteuid() != 0 {
+		t.Skip("not every machine lets others open /dev/fuse")
+	}
+	coldStart(t, "unshare", "--user", "--map-user=1000", "--map-group=1000", harness.Sublet())
+}
+
+// coldStart has a guest read a layer while it arrives, at a member whose agent is run by this command.
+func coldStart(t *testing.T, sublet ...string) {
 	if os.Geteuid() != 0 {
 		t.Skip("not every machine lets others open /dev/fuse")
 	}
@@ -170,7 +180,12 @@ func TestAColdStartOutlastsItsAgentAndItsHolder(t *testing.T) {
 	far.Must(home.Home(far.Home).EditSite(func(site *pb.Site) {
 		site.Addresses, site.Learnt = []string{linktest.Start(t, site.GetAddresses()[0], 40e6, 0).Address}, nil
 	}))
-	agent := far.Agent("far")
+	serve := func() *harness.Process {
+		agent := far.Start(sublet[0], slices.Concat(sublet[1:], []string{"serve", "agent", "--name", "far"})...)
+		agent.AwaitOutput("(?m)^(ready)")
+		return agent
+	}
+	agent := serve()
 	l.ann.Run("run", "--detach", "--name", "cold", "--no-ship", "--on", "far", "--data", l.ann.Path("set"), "--",
 		"sh", "-c", `cat "$0/small/first"; sha256sum "$0/large"`, l.ann.Path("set"))
 	l.ann.AwaitOutput("first", "logs", "cold")
@@ -179,7 +194,7 @@ func TestAColdStartOutlastsItsAgentAndItsHolder(t *testing.T) {
 	if len(cached(far, "far", "whole")) > 0 {
 		t.Fatal("it did not start until all had arrived")
 	}
-	far.Agent("far")
+	serve()
 	l.ann.Run("wait", "cold")
 	if logs := l.ann.Run("logs", "cold"); strings.Count(logs, "first") != 1 || !strings.Contains(logs, sum) {
 		t.Errorf("it printed %q", logs)

@@ -24,7 +24,6 @@ import (
 	"github.com/sublet/sublet/internal/home"
 	"github.com/sublet/sublet/internal/wake"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
-	"github.com/sublet/sublet/services/member-agent/layers/lazyfs"
 	"github.com/sublet/sublet/services/member-agent/runtime/cgroup"
 	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 	"github.com/sublet/sublet/services/member-agent/runtime/sandbox"
@@ -185,7 +184,7 @@ func (s *supervisor) welcome(l *link) {
 	s.agent, s.leaveAfter = l, 0
 	hello := &pb.KeeperUpdate{Runs: s.records(), Mounts: sandbox.CanMount(), Networks: true, Inputs: true, Layers: true}
 	hello.Isolation = s.isolation
-	if err := lazyfs.Possible(); err != nil {
+	if err := tryFuse(); err != nil {
 		hello.NoFuse = err.Error()
 	}
 	l.send(hello)

@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	pb "github.com/sublet/sublet/proto/sublet/v1"
+	"github.com/sublet/sublet/services/member-agent/layers/lazyfs"
 	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 	"github.com/sublet/sublet/services/member-agent/runtime/sandbox"
 )
@@ -48,6 +49,17 @@ func (s *supervisor) onOwnThread(l *pb.Launch, fork func() (pid int, err error))
 	})
 	<-forked
 	return pid, err
+}
+
+// tryFuse asks in a mount namespace like a stage's, since a supervisor without root may mount nothing in the machine's.
+func tryFuse() error {
+	_, err := proc.OnSpareThread(func() (none struct{}, err error) {
+		if err := unix.Unshare(unix.CLONE_NEWNS); err != nil {
+			return none, fmt.Errorf("making a mount namespace: %w", err)
+		}
+		return none, lazyfs.Possible()
+	})
+	return err
 }
 
 func prepareThread(l *pb.Launch) error {
