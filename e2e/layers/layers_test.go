@@ -172,13 +172,15 @@ func coldStart(t *testing.T, sublet ...string) {
 	l.ann.Run("run", "--no-ship", "--data", l.ann.Path("set"), "--", "sha256sum", l.ann.Path("set/large"))
 	l.awaitWhole("holder", "large")
 
-	// The other member gets all through the bus, over a link that takes some seconds for it.
+	// The other member gets all through the bus, over a link that would take most of a minute for it.
 	far := harness.New(t)
 	far.Env = []string{"SUBLET_DIRECT=off"}
 	far.Serve("join", strings.TrimSpace(l.admin.Run("invite", "member")), "--name", "far", "--owner",
 		"admin").End(syscall.SIGINT)
+	var link *linktest.Link
 	far.Must(home.Home(far.Home).EditSite(func(site *pb.Site) {
-		site.Addresses, site.Learnt = []string{linktest.Start(t, site.GetAddresses()[0], 40e6, 0).Address}, nil
+		link = linktest.Start(t, site.GetAddresses()[0], 4e6, 0)
+		site.Addresses, site.Learnt = []string{link.Address}, nil
 	}))
 	serve := func() *harness.Process {
 		agent := far.Start(sublet[0], slices.Concat(sublet[1:], []string{"serve", "agent", "--name", "far"})...)
@@ -194,6 +196,7 @@ func coldStart(t *testing.T, sublet ...string) {
 	if len(cached(far, "far", "whole")) > 0 {
 		t.Fatal("it did not start until all had arrived")
 	}
+	link.SetRate(1e9)
 	serve()
 	l.ann.Run("wait", "cold")
 	if logs := l.ann.Run("logs", "cold"); strings.Count(logs, "first") != 1 || !strings.Contains(logs, sum) {

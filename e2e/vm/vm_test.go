@@ -133,7 +133,8 @@ func userUnit(f fleet) {
 	f.part("doctor", func(f fleet) {
 		said := f.run("roamer", "sublet doctor")
 		f.t.Log(said)
-		f.contains(said, "kept off the cores that the owner uses", "of a core that this session wants")
+		f.contains(said, "kept off the cores that the owner uses", "of a core that this session wants",
+			"guests start while their layers arrive")
 	})
 	f.part("cpu", ownerOverSSHKeepsTheCPU)
 	f.part("automount", sharesAreMountedOnDemand)

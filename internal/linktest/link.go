@@ -15,13 +15,14 @@ type Link struct {
 	// Address is where to connect.
 	Address string
 
-	bytesPerSecond float64
-	delay          time.Duration
+	delay       time.Duration
+	packetBytes int
 
-	mu       sync.Mutex
-	up, down direction
-	conns    []net.Conn
-	longest  time.Duration
+	mu             sync.Mutex
+	bytesPerSecond float64
+	up, down       direction
+	conns          []net.Conn
+	longest        time.Duration
 }
 
 type direction struct {
@@ -43,6 +44,7 @@ func Start(t testing.TB, to string, bitsPerSecond float64, roundTrip time.Durati
 		t.Fatal(err)
 	}
 	l := &Link{Address: listener.Addr().String(), bytesPerSecond: bitsPerSecond / 8, delay: roundTrip / 2}
+	l.packetBytes = min(max(int(l.bytesPerSecond/200), 1500), 256<<10)
 	t.Cleanup(func() { _ = listener.Close(); l.Cut() })
 	go func() {
 		for near, err := listener.Accept(); err == nil; near, err = listener.Accept() {
@@ -73,7 +75,7 @@ func (l *Link) carry(from, to net.Conn, d *direction) {
 			}
 		}
 	}()
-	for buffer := make([]byte, min(max(int(l.bytesPerSecond/200), 1500), 256<<10)); ; {
+	for buffer := make([]byte, l.packetBytes); ; {
 		n, err := from.Read(buffer)
 		if err != nil {
 			return
@@ -89,6 +91,13 @@ func (l *Link) enqueue(d *direction, n int) (arrives time.Time) {
 	wait := max(d.free.Sub(now), 0) + time.Duration(float64(n)/l.bytesPerSecond*float64(time.Second))
 	d.bytes, d.free, l.longest = d.bytes+n, now.Add(wait), max(l.longest, wait)
 	return d.free.Add(l.delay)
+}
+
+// SetRate changes the speed of what is sent from now on.
+func (l *Link) SetRate(bitsPerSecond float64) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.bytesPerSecond = bitsPerSecond / 8
 }
 
 // Bytes is what has been sent so far, both ways together.
