@@ -164,7 +164,10 @@ func (l *lab) checkAtRest(before sizes, events []*pb.Event) {
 
 // struckSoonAfter finds an agent that may have died between hearing that it can delete a directory and doing so.
 func (l *lab) struckSoonAfter(member string, e *pb.Event) bool {
-	return e.GetMember() == member && slices.ContainsFunc(l.outages, func(o audit.Outage) bool {
-		return o.Member == member && o.From.Sub(e.GetAt().AsTime()).Abs() < wakeWithin
+	const deletesWithin = 5 * time.Second
+	// A move's events have only one of its two members in that field.
+	concerns := e.GetMember() == member || strings.HasPrefix(e.GetKind(), "move.") && strings.Contains(e.GetText(), member)
+	return concerns && slices.ContainsFunc(l.outages, func(o audit.Outage) bool {
+		return o.Member == member && o.From.Sub(e.GetAt().AsTime()).Abs() < deletesWithin
 	})
 }
