@@ -207,8 +207,11 @@ func (f *follower) comesLate(made []string) func(name string) bool {
 	}
 	pickle := regexp.MustCompile(fmt.Sprintf(`(^|/)%d(_\d+)?_submitted\.pkl$`, f.Logs.Job))
 	return func(name string) bool {
+		if named := awaited.Has(name) || pickle.MatchString(name); named || len(f.After) == 0 {
+			return named
+		}
 		info, err := os.Lstat(filepath.Join(f.Dir, name))
-		return awaited.Has(name) || pickle.MatchString(name) || len(f.After) > 0 && err == nil && info.IsDir()
+		return err == nil && info.IsDir()
 	}
 }
 

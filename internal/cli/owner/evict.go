@@ -54,8 +54,7 @@ func evictCommand(find FindMembers) *cobra.Command {
 
 // findGuest changes nothing, so that a mistake costs no guest anything.
 func (v *invocation) findGuest(ctx context.Context, keyspace string) (*pb.Eviction, error) {
-	req := &pb.OwnerRequest{Order: &pb.OwnerRequest_GuestsSince{GuestsSince: timestamppb.Now()}}
-	loans, err := v.ask(ctx, func(int) *pb.OwnerRequest { return req })
+	loans, err := v.guestsSince(ctx, time.Now())
 	if err != nil {
 		return nil, err
 	}

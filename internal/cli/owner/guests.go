@@ -24,8 +24,7 @@ func guestsCommand(find FindMembers) *cobra.Command {
 			if err != nil {
 				return cli.Usage("--since: %v", err)
 			}
-			req := &pb.OwnerRequest{Order: &pb.OwnerRequest_GuestsSince{GuestsSince: timestamppb.New(time.Now().Add(-back))}}
-			loans, err := v.ask(ctx, func(int) *pb.OwnerRequest { return req })
+			loans, err := v.guestsSince(ctx, time.Now().Add(-back))
 			return v.report(loans, err, func(out *cli.Page) {
 				for _, loan := range loans {
 					out.Line("%s", standingLine(loan))
@@ -43,6 +42,11 @@ func guestsCommand(find FindMembers) *cobra.Command {
 		"and each time that one of them was held while guests left a GPU."
 	cmd.Flags().StringVar(&since, "since", "7d", "how far back to look, as a `DURATION`; 0 shows only those here now")
 	return cmd
+}
+
+func (v *invocation) guestsSince(ctx context.Context, since time.Time) ([]*pb.Loan, error) {
+	req := &pb.OwnerRequest{Order: &pb.OwnerRequest_GuestsSince{GuestsSince: timestamppb.New(since)}}
+	return v.ask(ctx, func(int) *pb.OwnerRequest { return req })
 }
 
 func stayRow(s *pb.Stay) []string {
@@ -119,8 +123,7 @@ func (v *invocation) tellOfParked(ctx context.Context) {
 	if ctx.Err() != nil {
 		return
 	}
-	req := &pb.OwnerRequest{Order: &pb.OwnerRequest_GuestsSince{GuestsSince: timestamppb.Now()}}
-	loans, _ := v.ask(ctx, func(int) *pb.OwnerRequest { return req }) // The order itself has been answered.
+	loans, _ := v.guestsSince(ctx, time.Now()) // The order itself has been answered.
 	for _, loan := range loans {
 		parked := 0
 		for _, stay := range loan.GetGuests() {

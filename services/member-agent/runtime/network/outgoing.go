@@ -39,6 +39,12 @@ func isMachines(address netip.Addr) (bool, error) {
 	return slices.ContainsFunc(routes, func(r netlink.Route) bool { return r.Type != unix.RTN_UNICAST }), err
 }
 
+// inReach is false too for an address of which the kernel cannot say whose it is.
+func (n *Network) inReach(to netip.AddrPort) bool {
+	own, err := isMachines(to.Addr())
+	return err == nil && n.mayReach(to, own)
+}
+
 func (n *Network) dialOut(to netip.AddrPort) (stream, error) {
 	r := n.rank
 	if r != nil && to.Addr() == r.address {
@@ -46,7 +52,7 @@ func (n *Network) dialOut(to netip.AddrPort) (stream, error) {
 			return c, err
 		}
 	}
-	if own, err := isMachines(to.Addr()); err != nil || !n.mayReach(to, own) {
+	if !n.inReach(to) {
 		return nil, errOutOfReach
 	}
 	if r != nil && r.peers.has(to.Addr()) {

@@ -100,7 +100,7 @@ func dialUDP(to netip.AddrPort) (*net.UDPConn, error) {
 func (n *Network) sendDatagram(p packet) {
 	from, to := p.from, p.to
 	dial := func() (*net.UDPConn, error) {
-		if own, err := isMachines(to.Addr()); err != nil || !n.mayReach(to, own) {
+		if !n.inReach(to) {
 			return nil, errOutOfReach
 		}
 		return dialUDP(to)
