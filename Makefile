@@ -9,7 +9,7 @@ GO_TEST ?= go test
 MODULES := . e2e bench
 NATIVE_E2E = $(filter-out %/e2e %/chaos %/compose %/install %/screenshots %/training,$(shell go list ./e2e/...))
 
-.PHONY: build demo release test test-native test-unit test-unit-race test-long test-compose test-install test-gpu test-vm guards planted chaos race screenshots bench bench-peers lint fixture slurm-table generate generate-docs tools engine-tools clean
+.PHONY: build demo release test test-unit test-unit-race test-long test-compose test-install test-gpu test-vm guards planted chaos race screenshots bench bench-peers lint fixture slurm-table generate generate-docs tools engine-tools clean
 
 build:
 	go build -o bin/sublet ./cmd/sublet
@@ -27,10 +27,7 @@ release:
 # These read real load, and would take other tests for an owner.
 ALONE := ^Test(Demo|RedisMoves.*)$$
 
-test: test-native
-	@$(MAKE) --no-print-directory test-compose
-
-test-native: $(if $(RACE),test-unit-race,test-unit)
+test: $(if $(RACE),test-unit-race,test-unit)
 	$(GO_TEST) -count=1 -parallel 6 -skip '$(ALONE)' ./e2e
 
 test-unit:
@@ -50,13 +47,9 @@ test-long:
 	$(GO_TEST) -count=1 -run '$(ALONE)' ./e2e
 	$(GO_TEST) -count=1 -parallel 4 -timeout 20m ./e2e/training
 
-# Asking first spares a machine with no engine the compiling of Compose.
+# Needs a Docker engine and `docker compose`.
 test-compose:
-	@if docker info >/dev/null 2>&1 && docker compose version >/dev/null 2>&1; then \
-		$(GO_TEST) -count=1 -timeout 20m ./e2e/compose; \
-	else \
-		echo '--- SKIP: e2e/compose needs a Docker engine and `docker compose`; see docs/fleet.md'; \
-	fi
+	$(GO_TEST) -count=1 -timeout 20m ./e2e/compose
 
 # Installs this machine's package and a clone outside the checkout, and runs the demo from each. Needs dpkg, and two idle cores.
 test-install:
