@@ -26,7 +26,11 @@ func whyCommand() *cobra.Command {
 
 func explain(out *cli.Page, why *pb.Explanation) {
 	for _, note := range why.GetNotes() {
-		out.Line("%s: %s", why.GetName(), note)
+		words := strings.FieldsFunc(note, func(r rune) bool { return strings.ContainsRune(" /:,", r) })
+		if !slices.Contains(words, why.GetName()) {
+			note = why.GetName() + ": " + note
+		}
+		out.Line("%s", note)
 	}
 	for _, p := range why.GetPlacements() {
 		if out.Len() > 0 {
