@@ -11,7 +11,10 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/nats-io/nats.go/jetstream"
+
 	"github.com/sublet/sublet/e2e/harness"
+	"github.com/sublet/sublet/internal/bus"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
@@ -87,6 +90,36 @@ ready: {command: "test ${SUBLET_MEMBER} = m1"}`)
 	f.Await("the target's copy to go",
 		func() bool { left, _ := filepath.Glob(f.Home + "/members/m2/directories/*"); return len(left) == 0 })
 	contains(t, f.Run("trace", "mv1"), "reverted", "failed: on m2")
+}
+
+// The stream of logs takes nothing while its servers choose a leader for it, and a move can be made meanwhile.
+func TestLastWordsComeBeforeTheSuccessorsFirst(t *testing.T) {
+	f := calmFleet(t, 2)
+	f.Apply(`
+kind: program
+name: app
+pin: m1
+command: [sh, -c, 'trap "echo last on $SUBLET_MEMBER; exit" TERM; echo first on $SUBLET_MEMBER; sleep 600 & wait']`)
+	f.AwaitRunning("app", "m1")
+	f.AwaitOutput("first on m1", "logs", "app")
+	js, err := jetstream.New(f.Bus())
+	f.Must(err)
+	stream, err := js.Stream(t.Context(), bus.LogsStream)
+	f.Must(err)
+	limitMessages := func(bytes int32) {
+		config := stream.CachedInfo().Config
+		config.MaxMsgSize = bytes
+		_, err := js.UpdateStream(t.Context(), config)
+		f.Must(err)
+	}
+	limitMessages(1)
+	f.Run("pin", "app", "m2")
+	f.AwaitOutput("waits for the bus to take the last of its output", "why", "app")
+	limitMessages(-1)
+	f.AwaitOutput("first on m2", "logs", "app")
+	if got, want := f.Run("logs", "app"), "first on m1\nlast on m1\nfirst on m2\n"; got != want {
+		t.Errorf("the log is %q, want %q", got, want)
+	}
 }
 
 func TestUnitStopsProducersFirstAndStartsThemLast(t *testing.T) {

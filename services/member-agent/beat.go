@@ -41,6 +41,8 @@ type beats struct {
 	atOnce, inTurn, leased wake.Signal
 	soon                   atomic.Bool
 	count                  atomic.Uint64
+	// addressedAt is when the machine's addresses were last read, by the one goroutine that composes beats.
+	addressedAt time.Duration
 
 	mu       sync.Mutex
 	repeater reconcile.Repeater
@@ -73,10 +75,6 @@ func (a *agent) keepBeating(ctx context.Context) {
 		beat.Layers = a.runtime.Layers.Cache.Held()
 		a.member.Describe(beat)
 		composedAt := proc.Now()
-		// A guest's last words reach the log before the leader can start its successor.
-		if a.isAccepted() {
-			a.logs.ShipEnded()
-		}
 		inFlight.Go(func() {
 			defer answered.Raise()
 			defer func() { <-slots }()
@@ -132,14 +130,19 @@ func (a *agent) findFacts(ctx context.Context) *pb.Facts {
 	return facts
 }
 
-// currentFacts adds those that change. It notes in known the address from which the bus was last reached.
+// currentFacts adds those that change. It notes in known the machine's addresses, and the one from which the bus was
+// last reached.
 func (a *agent) currentFacts(known *pb.Facts) *pb.Facts {
 	if host, _, err := net.SplitHostPort(a.control.LocalAddr()); err == nil {
 		known.Address = host
 	}
+	// Brief subtasks cause hundreds of beats a second.
+	if now := proc.Now(); now-a.beats.addressedAt > fleet.BeatEvery/2 {
+		known.Addresses, a.beats.addressedAt = network.MachineAddresses(), now
+	}
 	facts := proto.CloneOf(known)
 	a.enforcer.Describe(facts)
-	facts.Address, facts.Addresses = cmp.Or(a.Labels["address"], known.GetAddress()), network.MachineAddresses()
+	facts.Address = cmp.Or(a.Labels["address"], known.GetAddress())
 	facts.Restoring, facts.FixedPaths = a.runtime.CRIU.Facts(), a.runtime.FixedPaths()
 	facts.NoLayers, facts.NoImageDriver = a.runtime.CannotShowLayers(), a.noImageDriver(len(facts.GetGpus()))
 	facts.Isolation, facts.SparesCores = a.supervisor.Isolation(), a.enforcer.SparesCores()

@@ -356,6 +356,9 @@ func (s *Moves) Explain(move *pb.Move) (now, change string) {
 			fmt.Sprintf("%s returning, or a revert in %s", to, units.Seconds(left))
 	}
 	for _, l := range s.legs(move) {
+		if detail := l.source.GetDetail(); detail != "" && !l.source.Ended() {
+			now += fmt.Sprintf("; on %s, %s %s", move.GetFrom(), s.Doc.Label(l.placement), detail)
+		}
 		if detail := l.target.GetDetail(); detail != "" {
 			now += fmt.Sprintf("; on %s, %s %s", move.GetTo(), s.Doc.Label(l.placement), detail)
 		}

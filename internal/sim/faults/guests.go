@@ -42,6 +42,8 @@ func (g guests) launch(v reconcile.View, c reconcile.Command, from *pb.Image) (k
 		Placement: reconcile.PlacementOf(order), Attempt: order.GetAttempt(), Allowance: v.Allowance(),
 	}
 	r := &run{dir: g.dir, spec: v.Spec, Run: &pb.Run{Launch: l, BootId: g.bootID(), StartedAt: int64(g.clock())}}
+	// Every run has printed, so that its end waits for the bus.
+	r.OutputBytes = 1
 	if c.Permit != nil {
 		r.leaseUntil, err = c.Permit()
 		l.LeaseUntil = int64(r.leaseUntil)

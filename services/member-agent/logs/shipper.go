@@ -25,7 +25,7 @@ import (
 	"github.com/sublet/sublet/services/member-agent/runtime/supervisor"
 )
 
-// Output shares the beats' connection, which keeps it in order with them, so only this much of a run's goes at a time.
+// Output shares the beats' connection, so only this much of a run's goes at a time.
 const (
 	shipAtOnce    = 512 << 10
 	shipEvery     = 25 * time.Millisecond
@@ -165,16 +165,11 @@ func (s *Shipper) shipment(run *pb.Run) *shipment {
 	return s.progress[id]
 }
 
-// ShipEnded publishes the last output of the runs that have ended.
-func (s *Shipper) ShipEnded() {
-	s.ship(func(run *pb.Run) bool { return run.GetEnded() && printed(run) })
-}
-
-// ship publishes some output of each run that passes, and returns the offsets reached beyond those confirmed.
-func (s *Shipper) ship(keep func(*pb.Run) bool) map[*shipment]uint64 {
+// ship publishes some output of each run, and returns the offsets reached beyond those confirmed.
+func (s *Shipper) ship() map[*shipment]uint64 {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	runs, _ := s.Supervisor.Runs(keep)
+	runs, _ := s.Supervisor.Runs(printed)
 	slices.SortFunc(runs, func(a, b *pb.Run) int { return cmp.Compare(a.GetStartedAt(), b.GetStartedAt()) })
 	reached := map[*shipment]uint64{}
 	for _, run := range runs {
@@ -252,7 +247,7 @@ func (s *Shipper) awaitStored(reached map[*shipment]uint64) bool {
 
 // round reports whether there is more to do.
 func (s *Shipper) round() bool {
-	reached := s.ship(printed)
+	reached := s.ship()
 	arrived := len(reached) > 0 && s.awaitStored(reached)
 	s.mu.Lock()
 	for sh, offset := range reached {

@@ -48,6 +48,7 @@ var actions = map[Action]effect{
 	Stop:     stop,
 	Expire:   expire,
 	Rewind:   traced("rewind", rewind),
+	Flush:    flush,
 	Collect:  collect,
 	Remove:   remove,
 
@@ -212,6 +213,15 @@ func takeSnapshot(ctx context.Context, r *Reconciler, v View, pause *time.Durati
 		awaitWaking(ctx, r)
 		return r.Runtime.Pause(v.Guest)
 	})
+}
+
+func flush(ctx context.Context, r *Reconciler, v View) error {
+	r.Say("has stopped, and waits for the bus to take the last of its output")
+	defer showProgress(ctx, r)()
+	if r.host.Fleet.AwaitOutput(ctx, r.Name); ctx.Err() == nil {
+		r.update(func(s *state) { s.flushed = outputOf(v.LastGuest) })
+	}
+	return ctx.Err()
 }
 
 // collect stores what a subtask has left, and waits for its output to be stored. Only then is its end reported.

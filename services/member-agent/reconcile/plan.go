@@ -31,6 +31,8 @@ type Facts struct {
 	SnapshotDue bool
 	// RewindDue means that a guest which sublet has stopped may have left files unfinished.
 	RewindDue bool
+	// OutputDue means that the last output of a guest that has stopped may not be in its log yet.
+	OutputDue bool
 	// CheckpointDue means that a group's rank 0 has yet to store its files for the other ranks.
 	CheckpointDue bool
 	// Subtask is work that runs to an end. Once Finished, what it has left is to be Collected.
@@ -78,6 +80,7 @@ const (
 	Evict
 	Follow
 	Rewind
+	Flush
 )
 
 // Next returns what to do about a directory. order is nil for one that the leader no longer mentions.
@@ -88,7 +91,17 @@ func Next(order *pb.Order, f Facts) Action {
 	return Wait
 }
 
+// next holds back a guest's end until its output is stored, or that of its successor could come first in the log.
+// What needs no bus is done before.
 func next(order *pb.Order, f Facts) Action {
+	action := towardsGoal(order, f)
+	if f.OutputDue && (action == Wait || action == Snapshot) {
+		return Flush
+	}
+	return action
+}
+
+func towardsGoal(order *pb.Order, f Facts) Action {
 	goal := order.GetGoal()
 	switch {
 	case order == nil && f.Spared:

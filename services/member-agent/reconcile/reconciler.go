@@ -69,8 +69,18 @@ type state struct {
 	trouble error
 	// rewound is the key of the last run whose unfinished files have been seen to.
 	rewound string
+	// flushed is the last output that has been waited for.
+	flushed output
 	attempt attempt
 }
+
+// output is how much a run has printed.
+type output struct {
+	key   string
+	bytes uint64
+}
+
+func outputOf(run *pb.Run) output { return output{KeyOf(run), run.GetOutputBytes()} }
 
 // attempt is the state that starts afresh with each.
 type attempt struct {

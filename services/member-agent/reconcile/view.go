@@ -126,6 +126,8 @@ func (v *View) observeDue() {
 	// A rank 0 does not count as stopped until the others can be given its files.
 	f.CheckpointDue = v.LeadsGroup() && unrested && !unwanted(v.Order) && v.can.KeepsFiles
 	f.RewindDue = v.rewindDue()
+	f.OutputDue = !f.Alive && (stopping || f.Started) && !f.Finished && !unwanted(v.Order) &&
+		v.LastGuest.GetOutputBytes() > 0 && v.flushed != outputOf(v.LastGuest)
 }
 
 func (v *View) snapshotEvery() time.Duration {
