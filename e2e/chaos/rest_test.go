@@ -14,7 +14,6 @@ import (
 	"strings"
 	"time"
 
-	"github.com/sublet/sublet/e2e/chaos/audit"
 	"github.com/sublet/sublet/internal/bus"
 	"github.com/sublet/sublet/internal/units"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
@@ -154,20 +153,10 @@ func (l *lab) checkAtRest(before sizes, events []*pb.Event) {
 			work := strings.Split(filepath.Base(path), ".")[1]
 			if !slices.ContainsFunc(events, func(e *pb.Event) bool {
 				return e.GetName() == work && (strings.Contains(e.GetText(), name+" was silent") ||
-					strings.Contains(e.GetText(), "the target was lost") || l.struckSoonAfter(name, e))
+					strings.Contains(e.GetText(), "the target was lost"))
 			}) {
 				l.t.Errorf("%s keeps %s, though it was never lost with that work", name, filepath.Base(path))
 			}
 		}
 	}
-}
-
-// struckSoonAfter finds an agent that may have died between hearing that it can delete a directory and doing so.
-func (l *lab) struckSoonAfter(member string, e *pb.Event) bool {
-	const deletesWithin = 5 * time.Second
-	// A move's events have only one of its two members in that field.
-	concerns := e.GetMember() == member || strings.HasPrefix(e.GetKind(), "move.") && strings.Contains(e.GetText(), member)
-	return concerns && slices.ContainsFunc(l.outages, func(o audit.Outage) bool {
-		return o.Member == member && o.From.Sub(e.GetAt().AsTime()).Abs() < deletesWithin
-	})
 }

@@ -47,6 +47,23 @@ func TestMoveBooksBothEndsAndReleasesTheSourceLast(t *testing.T) {
 	w.same(fmt.Sprint(w.state.Doc.Ledger.Booked("m1").CPUMillis, len(w.members["m1"].assignment.GetReleased())), "0 1")
 }
 
+func TestDirectoryStaysReleasedUntilItIsDeleted(t *testing.T) {
+	w := newWorld(t, "m1", "m2")
+	w.start("name: p")
+	w.move("p", "m2")
+	w.pass(3 * pace)
+	m := w.members["m1"]
+	for _, c := range []struct {
+		deleting []string
+		want     string
+	}{{m.assignment.GetReleased(), "1"}, {nil, "0"}} {
+		in := m.beat("m1", w.now.Elapsed)
+		in.Beat.Deleting = c.deleting
+		w.step(in)
+		w.same(fmt.Sprint(len(w.state.Doc.Members.Get("m1").GetReleases())), c.want)
+	}
+}
+
 func TestGapIsBuiltFromElapsedTimes(t *testing.T) {
 	w := newWorld(t, "m1", "m2")
 	w.start("name: p")

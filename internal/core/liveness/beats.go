@@ -159,12 +159,16 @@ func (s *Tracker) TakeBeat(in Beat) (*pb.BeatReply, error) {
 
 func (s *Tracker) recordMember(member *pb.Member, beat *pb.Beat, lease time.Duration) {
 	s.noteOwner(member, beat.GetFacts())
-	applied := beat.GetApplied()
+	applied, deleting := beat.GetApplied(), fleet.Set{}
+	for _, name := range beat.GetDeleting() {
+		deleting.Add(name)
+	}
 	s.Doc.Members.Edit(member, func(m *pb.Member) {
 		m.State, m.Facts, m.Removed, m.Lease = pb.MemberState_MEMBER_STATE_UP, beat.GetFacts(), false, durationpb.New(lease)
 		m.Layers = wholeLayers(beat)
 		m.Releases = slices.DeleteFunc(m.Releases, func(r *pb.Release) bool {
-			return applied.GetIncarnation() == s.Doc.Head.GetIncarnation() && r.GetVersion() <= applied.GetVersion()
+			return applied.GetIncarnation() == s.Doc.Head.GetIncarnation() && r.GetVersion() <= applied.GetVersion() &&
+				!deleting.Has(r.GetDirectory())
 		})
 		s.view.Outlook.Note(m)
 	})

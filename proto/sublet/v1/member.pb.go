@@ -655,7 +655,9 @@ type Beat struct {
 	Holdings *Holdings    `protobuf:"bytes,31,opt,name=holdings,proto3" json:"holdings,omitempty"`
 	Layers   []*HeldLayer `protobuf:"bytes,60,rep,name=layers,proto3" json:"layers,omitempty"`
 	// It repeats an earlier one, renews no lease, and is answered only if the leader has something to say.
-	Quiet         bool `protobuf:"varint,200,opt,name=quiet,proto3" json:"quiet,omitempty"`
+	Quiet bool `protobuf:"varint,200,opt,name=quiet,proto3" json:"quiet,omitempty"`
+	// Released directories that are still there. They stay released, for an agent that dies before it has deleted them.
+	Deleting      []string `protobuf:"bytes,280,rep,name=deleting,proto3" json:"deleting,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -765,6 +767,13 @@ func (x *Beat) GetQuiet() bool {
 		return x.Quiet
 	}
 	return false
+}
+
+func (x *Beat) GetDeleting() []string {
+	if x != nil {
+		return x.Deleting
+	}
+	return nil
 }
 
 type Holdings struct {
@@ -2280,7 +2289,7 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"checkpoint\x12,\n" +
 	"\x0fcheckpoint_from\x18Z \x01(\tH\x00R\x0echeckpointFrom\x88\x01\x01\x12'\n" +
 	"\x05peers\x18\xdc\x01 \x01(\v2\x10.sublet.v1.PeersR\x05peersB\x12\n" +
-	"\x10_checkpoint_from\"\x93\x03\n" +
+	"\x10_checkpoint_from\"\xb0\x03\n" +
 	"\x04Beat\x12\x10\n" +
 	"\x03run\x18\x01 \x01(\tR\x03run\x12\x16\n" +
 	"\x06number\x18\x02 \x01(\x04R\x06number\x12)\n" +
@@ -2292,7 +2301,8 @@ const file_sublet_v1_member_proto_rawDesc = "" +
 	"\vincarnation\x18\x1e \x01(\tR\vincarnation\x12/\n" +
 	"\bholdings\x18\x1f \x01(\v2\x13.sublet.v1.HoldingsR\bholdings\x12,\n" +
 	"\x06layers\x18< \x03(\v2\x14.sublet.v1.HeldLayerR\x06layers\x12\x15\n" +
-	"\x05quiet\x18\xc8\x01 \x01(\bR\x05quiet\"@\n" +
+	"\x05quiet\x18\xc8\x01 \x01(\bR\x05quiet\x12\x1b\n" +
+	"\bdeleting\x18\x98\x02 \x03(\tR\bdeleting\"@\n" +
 	"\bHoldings\x124\n" +
 	"\vdirectories\x18\x01 \x03(\v2\x12.sublet.v1.HoldingR\vdirectories\"\xb5\x01\n" +
 	"\aHolding\x12\x1c\n" +

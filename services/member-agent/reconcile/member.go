@@ -198,6 +198,11 @@ func (m *Member) Describe(beat *pb.Beat) {
 	m.mu.Lock()
 	beat.Applied, beat.Incarnation, beat.Lease = m.applied, m.newest.GetIncarnation(), durationpb.New(m.lease.Length)
 	wantsHoldings := m.sparing || m.hearsAnother()
+	for _, name := range m.offered.GetReleased() {
+		if m.reconcilers[name] != nil {
+			beat.Deleting = append(beat.Deleting, name)
+		}
+	}
 	m.mu.Unlock()
 	if wantsHoldings {
 		beat.Holdings = m.holdings()
