@@ -32,7 +32,7 @@ func TestADriversUpgradeAndCardsThatComeLater(t *testing.T) {
 	d.Upgrade()
 	d.AwaitOutput(`(?s)withdrawn.*reboot.*withdrawn.*reboot`, "members")
 	d.Run("run", "--detach", "--no-ship", "--name", "next", "--gpus", "1", "--", "true")
-	d.contains(d.Run("why", "next"), "reboot")
+	d.AwaitOutput("reboot", "why", "next")
 	d.contains(d.Run("guests"), "GPU 1 is withdrawn", "reboot")
 	if report, _, _ := d.Try("doctor", "m1"); d.State(guest) != gputest.Running {
 		t.Error("the guest that was already running was disturbed")

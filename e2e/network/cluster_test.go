@@ -37,6 +37,14 @@ func newTrio(t *testing.T) *trio {
 	return c
 }
 
+// foundTrio starts a calm fleet, grows its bus to three servers with these flags, and also returns the first machine.
+func foundTrio(t *testing.T, flags ...string) (*trio, *machine) {
+	c := newTrio(t)
+	c.processes[0] = c.machines[0].up("--listen", c.hosts[0]+clientPort)
+	c.grow(words("up"), flags...)
+	return c, c.machines[0]
+}
+
 func (c *trio) peerFlags(i int) []string {
 	return words("--peer-listen", c.hosts[i]+peerPort, "--peers", c.hosts[(i+1)%3]+peerPort+","+c.hosts[(i+2)%3]+peerPort)
 }
@@ -190,10 +198,7 @@ func TestAnyOneServerMayBeKilled(t *testing.T) {
 // A machine that loses power closes no connection, and neither does a frozen process.
 func TestWritesResumeWhenTheLeadersServerFreezes(t *testing.T) {
 	t.Parallel()
-	c := newTrio(t)
-	admin := c.machines[0]
-	c.processes[0] = admin.up("--listen", c.hosts[0]+clientPort)
-	c.grow(words("up"))
+	c, admin := foundTrio(t)
 	admin.awaitReplicated()
 	leading := fmt.Sprintf("name=%s epoch=", admin.Status().GetLeader())
 	c.processes[slices.IndexFunc(c.processes[:], func(p *harness.Process) bool {
@@ -207,10 +212,7 @@ func TestWritesResumeWhenTheLeadersServerFreezes(t *testing.T) {
 
 func TestThoseOnAServerThatIsCutOffTurnToAnother(t *testing.T) {
 	t.Parallel()
-	c := newTrio(t)
-	admin := c.machines[0]
-	c.processes[0] = admin.up("--listen", c.hosts[0]+clientPort)
-	c.grow(words("up"))
+	c, admin := foundTrio(t)
 	admin.awaitReplicated()
 	member, agent := admin.addMember("m1")
 	agent.End(syscall.SIGINT)
@@ -247,7 +249,7 @@ func TestOneServerGrowsToThree(t *testing.T) {
 	admin.Must(os.RemoveAll(filepath.Join(admin.Home, "store", "single.copied")))
 	admin.awaitReplicated()
 	admin.checkResumed("m1")
-	contains(t, admin.run("logs", "counter"), "started counter m1 1 ", "saved counter m1 1 ")
+	admin.AwaitOutput(`(?s)started counter m1 1 .*saved counter m1 1 `, "logs", "counter")
 	contains(t, alice.run("users"), "you are alice")
 	after := admin.Events()
 	if len(after) <= len(before) ||

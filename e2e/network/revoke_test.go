@@ -32,9 +32,14 @@ func (m *machine) checkRefused(member string) {
 	}
 }
 
+// foundToRestart starts a fleet at an address that no other test can take while its bus is stopped.
+func foundToRestart(t *testing.T) (*machine, *harness.Process) {
+	return found(t, "--listen", newHost()+clientPort)
+}
+
 func TestRevokedAreCutOffForGood(t *testing.T) {
 	t.Parallel()
-	admin, up := found(t)
+	admin, up := foundToRestart(t)
 	member, agent := admin.addMember("m1")
 	alice, bob := admin.addUser("alice"), admin.addUser("bob")
 	guest := admin.startCounter("m1")
@@ -87,7 +92,7 @@ func TestMemberRevokedWhileAwayIsTold(t *testing.T) {
 
 func TestARestoreLetsNobodyBackIn(t *testing.T) {
 	t.Parallel()
-	admin, up := found(t)
+	admin, up := foundToRestart(t)
 	member, _ := admin.addMember("m1")
 	alice, bob, carol := admin.addUser("alice"), admin.addUser("bob"), newMachine(t)
 	token := admin.invite("user", "carol")
@@ -112,10 +117,7 @@ func TestARestoreLetsNobodyBackIn(t *testing.T) {
 
 func TestServerThatWasAwayLearnsOfARevocation(t *testing.T) {
 	t.Parallel()
-	c := newTrio(t)
-	admin := c.machines[0]
-	c.processes[0] = admin.up("--listen", c.hosts[0]+clientPort)
-	c.grow(words("up"))
+	c, admin := foundTrio(t)
 	alice := admin.addUser("alice")
 	connect := func(server int) error {
 		nc, err := nats.Connect(c.hosts[server]+clientPort,
@@ -136,10 +138,7 @@ func TestServerThatWasAwayLearnsOfARevocation(t *testing.T) {
 
 func TestOtherServersEnrolUntilTheyAreRevoked(t *testing.T) {
 	t.Parallel()
-	c := newTrio(t)
-	admin := c.machines[0]
-	c.processes[0] = admin.up("--listen", c.hosts[0]+clientPort)
-	c.grow(words("up"))
+	c, admin := foundTrio(t)
 	admin.awaitReplicated()
 	ruth := newMachine(t)
 	ruth.run("login", admin.invite("user", "ruth", "--admin"))

@@ -4,9 +4,11 @@ package pools
 
 import (
 	"bytes"
+	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -173,10 +175,14 @@ func TestFailingRunnersBackOff(t *testing.T) {
 			l := newLab(t, github.Options{})
 			l.apply("ci", "command: "+c.command)
 			run := l.hub.Run(repository, "CI", jobs(1))
-			l.awaitProblem("ci", `3 runners failed in a row, lastly ci-\d+: .*`+c.why+`.*the next starts in [34]s`)
-			if started := len(l.hub.Configs()); started != 3 {
-				t.Errorf("%d runners were registered", started)
-			}
+			// The wait doubles with each failure. A look that comes too late for the third's has the next one's to see.
+			l.await("ci", "to back off", func(p *pb.PoolView) bool {
+				started := len(l.hub.Configs())
+				wait, long := map[int]string{3: "[34]", 4: "[5-8]", 5: "(9|1[0-6])"}[started]
+				pattern := fmt.Sprintf(`%d runners failed in a row, lastly ci-\d+: .*%s.*the next starts in %ss`,
+					started, c.why, wait)
+				return long && regexp.MustCompile(pattern).MatchString(p.GetProblem())
+			})
 			l.apply("ci")
 			l.awaitSuccess(run)
 			l.await("ci", "to be well", func(p *pb.PoolView) bool { return p.GetProblem() == "" })

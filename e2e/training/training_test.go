@@ -73,7 +73,8 @@ func TestTrainersThatSaveLoseNothingWithoutCRIU(t *testing.T) {
 			}
 			r.lose(member)
 			r.progress()
-			r.ann.Run("exec", "train/0", "--", "touch", "hurry")
+			// The trainer's end may cut this command short.
+			r.ann.Try("exec", "train/0", "--", "touch", "hurry")
 			r.check(want)
 		})
 	}

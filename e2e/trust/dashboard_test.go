@@ -176,7 +176,7 @@ func TestTheDashboardGivesNobodyMoreThanTheyHave(t *testing.T) {
 		asBob.mayNot(t, http.StatusUnauthorized, "cancel", "keyspace=bob&name=none")
 	})
 
-	contains(t, alice.Run("show", "hidden"), "hidden is a task: running")
+	alice.AwaitOutput("hidden is a task: running", "show", "hidden")
 	// A dashboard of her own needs nothing but her credentials.
 	served := alice.Start(harness.Sublet(), "dashboard", "--here")
 	alice.Await("a link", func() bool { return strings.Contains(served.Output(), "Ctrl-C") })
