@@ -4,10 +4,12 @@ import (
 	"bytes"
 	"crypto/rand"
 	"crypto/subtle"
+	"fmt"
 	"net/http"
 	"os"
 	"strings"
 
+	"github.com/sublet/sublet/internal/caller"
 	"github.com/sublet/sublet/internal/home"
 	"github.com/sublet/sublet/services/metrics-collector/dashboard"
 )
@@ -34,6 +36,12 @@ func (h *health) fromThisMachine(r *http.Request) bool {
 	return dashboard.Loopback(r.RemoteAddr) && dashboard.Loopback(r.Host) && !forwarded
 }
 
+// fromOwnOrSystemAccount reports whether a request over loopback is from no other person who has an account here.
+func fromOwnOrSystemAccount(r *http.Request) bool {
+	uid, found := caller.UID(r.RemoteAddr, fmt.Sprint(r.Context().Value(http.LocalAddrContextKey)))
+	return found && (uid == os.Getuid() || caller.IsSystem(uid))
+}
+
 func (h *health) hasToken(r *http.Request) bool {
 	scheme, given, _ := strings.Cut(r.Header.Get("Authorization"), " ")
 	token := metricsToken(h.tokenFile)
@@ -43,10 +51,12 @@ func (h *health) hasToken(r *http.Request) bool {
 // guardMetrics covers /metrics and all beneath it.
 func (h *health) guardMetrics(next http.Handler) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		if strings.HasPrefix(r.URL.Path, "/metrics") && !h.fromThisMachine(r) && !h.hasToken(r) {
+		admitted := !strings.HasPrefix(r.URL.Path, "/metrics") || h.hasToken(r) ||
+			h.fromThisMachine(r) && fromOwnOrSystemAccount(r)
+		if !admitted {
 			w.Header().Set("WWW-Authenticate", "Bearer")
-			http.Error(w, "from another machine this takes a token; send that of auth/"+metricsTokenFile+
-				" in this service's home as `Authorization: Bearer TOKEN`", http.StatusUnauthorized)
+			http.Error(w, "from another machine, or another person's account, this takes a token; send that of auth/"+
+				metricsTokenFile+" in this service's home as `Authorization: Bearer TOKEN`", http.StatusUnauthorized)
 			return
 		}
 		next.ServeHTTP(w, r)

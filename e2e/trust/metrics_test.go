@@ -3,11 +3,14 @@
 package trust
 
 import (
+	"errors"
+	"net"
 	"net/http"
 	"os"
 	"path/filepath"
 	"regexp"
 	"strings"
+	"syscall"
 	"testing"
 )
 
@@ -47,5 +50,40 @@ func TestMetricsTakeATokenOffLoopback(t *testing.T) {
 				t.Errorf("%s: a probe is refused", name)
 			}
 		}
+	}
+}
+
+func TestMetricsTakeATokenFromAnotherPersonsAccount(t *testing.T) {
+	if os.Geteuid() != 0 {
+		t.Skip("only root can give a socket to another account")
+	}
+	f := newHome(t)
+	f.Serve("serve", "bus")
+	service := f.Serve("serve", "metrics", "--http", "127.0.0.1:0")
+	address := regexp.MustCompile(`http://127[\d.:]+`).FindString(service.Output())
+	token, err := os.ReadFile(filepath.Join(f.Home, "auth", "metrics.token"))
+	must(t, err)
+	status := func(uid int, token string) int {
+		dialer := net.Dialer{Control: func(_, _ string, socket syscall.RawConn) (err error) {
+			errControl := socket.Control(func(fd uintptr) { err = syscall.Fchown(int(fd), uid, uid) })
+			return errors.Join(err, errControl)
+		}}
+		req, err := http.NewRequestWithContext(t.Context(), http.MethodGet, address+"/metrics", nil)
+		must(t, err)
+		req.Header.Set("Authorization", "Bearer "+token)
+		resp, err := (&http.Transport{DialContext: dialer.DialContext, DisableKeepAlives: true}).RoundTrip(req)
+		must(t, err)
+		must(t, resp.Body.Close())
+		return resp.StatusCode
+	}
+	const system, person = 117, 4242
+	if got := status(person, ""); got != http.StatusUnauthorized {
+		breach(t, "another person's account gets %d without a token", got)
+	}
+	if got := status(person, strings.TrimSpace(string(token))); got != http.StatusOK {
+		t.Errorf("another person's account gets %d with the token", got)
+	}
+	if got := status(system, ""); got != http.StatusOK {
+		t.Errorf("a system account gets %d", got)
 	}
 }
