@@ -54,7 +54,11 @@ func (g *Guest) Describe(
 		return nil, err
 	}
 	tmp := TmpDir(g.Dir.Path, l.GetKey())
-	if u.enclose(l, tmp, g.Users.Private); l.GetSandbox() != nil {
+	hidden, err := g.hiddenFrom(ctx, u)
+	if err != nil {
+		return nil, err
+	}
+	if u.enclose(l, tmp, hidden); l.GetSandbox() != nil {
 		l.Sandbox.Devices = g.Enforcer.Devices(v.Order.GetGpus())
 	}
 	if fleet.MobilityOf(v.Spec).Insists || v.Live() && c.Kind == pb.RunKind_RUN_KIND_GUEST {

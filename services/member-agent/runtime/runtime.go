@@ -23,6 +23,7 @@ import (
 	"github.com/sublet/sublet/services/member-agent/reconcile"
 	"github.com/sublet/sublet/services/member-agent/runtime/criu"
 	"github.com/sublet/sublet/services/member-agent/runtime/network"
+	"github.com/sublet/sublet/services/member-agent/runtime/private"
 	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 	"github.com/sublet/sublet/services/member-agent/runtime/sandbox"
 	"github.com/sublet/sublet/services/member-agent/runtime/supervisor"
@@ -51,6 +52,7 @@ type Machine struct {
 	Finder      proc.Finder
 	Layers      Layers
 
+	privateFiles private.Finder
 	// launching is held from the choice of ports until the supervisor has the run that shows them as taken.
 	launching sync.Mutex
 }
@@ -150,6 +152,9 @@ func (g *Guest) Prepare(ctx context.Context, v reconcile.View) error {
 		return err
 	}
 	if _, err := g.AwaitLayers(ctx, v); err != nil {
+		return err
+	}
+	if err := g.awaitHidden(ctx, v); err != nil {
 		return err
 	}
 	// The leader chose by a sample that is a second old.

@@ -152,3 +152,15 @@ func TestARootAgentRefusesToRunAGuestAsRoot(t *testing.T) {
 		t.Errorf("got %q", got)
 	}
 }
+
+func TestAHiddenFileCannotBeOpened(t *testing.T) {
+	m := newMachine(t, &pb.Confinement{Namespaces: true})
+	keys := m.mkdir("keys")
+	m.share(m.dir, false)
+	m.launch.Sandbox.Hidden = []string{keys + "/file", keys + "/deleted"}
+	want := map[string]bool{"read:" + keys + "/file": false, "read:" + m.mkdir("open") + "/file": true}
+	m.expect(want)
+	// A directory that is made beside it puts a stand-in in its parent's place.
+	m.launch.View = &pb.View{Workdir: keys + "/project", Home: m.launch.GetSandbox().GetHome()}
+	m.expect(want)
+}

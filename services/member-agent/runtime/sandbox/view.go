@@ -42,6 +42,8 @@ type mount struct {
 	// follows lets in what the machine later mounts beneath a read-only source, as an automounter does. What it mounts
 	// beneath a writable one always comes in.
 	follows bool
+	// unopenable is for a source that is a device.
+	unopenable bool
 }
 
 type view struct {
@@ -133,8 +135,8 @@ func planView(l *pb.Launch) (*view, error) {
 		v.mounts = append(v.mounts, mount{at: "/dev/console", source: terminal})
 	}
 	for _, path := range box.GetHidden() {
-		if resolved, err := filepath.EvalSymlinks(path); err == nil {
-			v.mounts = append(v.mounts, mount{at: resolved, fs: "tmpfs", options: small, readOnly: true})
+		if err := v.hide(path); err != nil {
+			return nil, fmt.Errorf("hiding %s: %w", path, err)
 		}
 	}
 	return v, v.addRoot(l)
@@ -244,7 +246,10 @@ func (m mount) make(target string) error {
 	if err != nil || !m.readOnly {
 		return err
 	}
-	return makeReadOnly(target)
+	if m.unopenable {
+		err = unix.MountSetattr(unix.AT_FDCWD, target, 0, &unix.MountAttr{Attr_set: unix.MOUNT_ATTR_NODEV})
+	}
+	return cmp.Or(err, makeReadOnly(target))
 }
 
 func makeReadOnly(target string) error {
