@@ -3,8 +3,6 @@ package work
 import (
 	"cmp"
 	"fmt"
-	"hash/crc32"
-	"maps"
 	"slices"
 	"strings"
 
@@ -229,7 +227,7 @@ func (s *Groups) Launch(work *pb.Program) {
 		if g.CheckpointFrom = nil; fleet.LatestSnapshot(ranks[0]).GetChanges() == "" {
 			g.CheckpointFrom = cmp.Or(ranks[0].GetDirectory(), &pb.Directory{}).CarriedFrom
 		}
-		g.MasterAddr = s.Doc.Members.Get(members[0]).GetFacts().GetAddress()
+		g.MasterAddr = s.masterAddr(members)
 		g.MasterPort, g.Peers = s.masterPort(work, g, members[0]), s.peers(work, members)
 	})
 	for _, p := range ranks {
@@ -240,29 +238,6 @@ func (s *Groups) Launch(work *pb.Program) {
 		}
 	}
 	s.EmitWork(work, "group.formed", "", "starts on %s", strings.Join(members, ", "))
-}
-
-// masterPort passes over the ports of the member's guests, and those of other groups at the same address, whose ranks
-// would otherwise meet this one's. Only the agent can tell whether anything else has it.
-func (s *Groups) masterPort(work *pb.Program, g *pb.Group, member string) uint32 {
-	taken := map[uint32]bool{}
-	for _, other := range s.Doc.Groups.All() {
-		if other.GetMasterAddr() == g.GetMasterAddr() {
-			taken[other.GetMasterPort()] = true
-		}
-	}
-	for _, p := range s.Doc.On(member) {
-		for _, port := range s.members.ReportOf(p).GetPorts() {
-			taken[port] = true
-		}
-	}
-	ports := fleet.MasterPorts(s.Doc.Members.Get(member).GetFacts().GetPortRange())
-	n := crc32.ChecksumIEEE(fmt.Append(nil, s.Doc.Head.GetIncarnation(), fleet.ProgramID(work))) + g.GetGeneration()
-	port := func() uint32 { return ports.GetFirst() + n%max(ports.GetCount(), 1) }
-	for tries := len(taken); tries > 0 && taken[port()]; tries-- {
-		n++
-	}
-	return port()
 }
 
 // Reform carries out a proposal.
@@ -285,40 +260,4 @@ func (s *Groups) ReformDue(proposals []sched.Proposal) {
 			s.Reform(p, "")
 		}
 	}
-}
-
-// peers says from where the ranks on these members will call each other.
-func (s *Groups) peers(work *pb.Program, members []string) *pb.Peers {
-	machines, confined, open := fleet.Set{}, fleet.Set{}, fleet.Set{}
-	for _, member := range members {
-		facts, addresses := s.Doc.Members.Get(member).GetFacts(), confined
-		if !facts.GetConfinement().GetNetwork() || work.GetUser() == facts.GetOwner() {
-			addresses = open
-		}
-		machines.Add(facts.GetMachine())
-		for _, address := range facts.GetAddresses()[:min(len(facts.GetAddresses()), fleet.MaxAddresses)] {
-			addresses.Add(address)
-		}
-	}
-	return &pb.Peers{
-		Addresses: slices.Sorted(maps.Keys(confined)), OpenAddresses: slices.Sorted(maps.Keys(open)),
-		PortSet: s.portSet(work, machines),
-	}
-}
-
-// portSet passes over those of the other groups on these machines, whose ranks call from the same addresses.
-func (s *Groups) portSet(work *pb.Program, machines fleet.Set) uint32 {
-	users := make([]int, fleet.PortSets)
-	for _, m := range s.Doc.Members.All() {
-		if !machines.Has(m.GetFacts().GetMachine()) {
-			continue
-		}
-		for _, p := range s.Doc.On(m.GetName()) {
-			id := fleet.Qualify(p.GetKeyspace(), p.GetProgram())
-			if peers := s.Doc.Groups.Get(id).GetPeers(); peers != nil && id != fleet.ProgramID(work) {
-				users[peers.GetPortSet()%fleet.PortSets]++
-			}
-		}
-	}
-	return uint32(slices.Index(users, slices.Min(users)))
 }
