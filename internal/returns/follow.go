@@ -55,6 +55,10 @@ func (f *follower) look(ctx context.Context) (done bool, err error) {
 	}
 	subtasks := t.GetSubtasks()
 	ended := fleet.In(subtasks, fleet.SubSucceed).With(subtasks.GetFailed()).With(subtasks.GetCanceled())
+	// A rank that has succeeded may yet start again with its group.
+	if work.GetProgram().GetLockstep() && !fleet.Ended(t) {
+		ended = nil
+	}
 	for _, p := range work.GetPlacements() {
 		// One that was cancelled has a placement until its files have been collected.
 		if !fleet.Ended(t) {

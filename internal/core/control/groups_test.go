@@ -42,7 +42,7 @@ func (w *world) together(id string) {
 
 func ownerStays(order *pb.Order, r *pb.Report) {
 	if order.GetGoal() == pb.Goal_GOAL_RUN {
-		r.Yield = &pb.Yield{Why: "its owner is back", Since: durationpb.New(time.Minute)}
+		r.Yield = &pb.Yield{Why: "it is drained", Since: durationpb.New(time.Minute)}
 	}
 }
 
@@ -187,6 +187,51 @@ func TestTheRanksOfATask(t *testing.T) {
 	}
 	l.ask(fleet.Retry)
 	l.wantSubtasks("running:0-1")
+}
+
+func TestARankThatHasSucceededStartsAgainWithItsGroup(t *testing.T) {
+	checkpoint := strings.Repeat("cd", 32)
+	second := func(r *fakeRun) bool { return r.order.GetIndex() == 1 && r.order.GetAttempt() == 1 }
+	for name, c := range map[string]struct {
+		keys   string
+		happen func(*lab)
+	}{
+		"its owner is back": {"", func(l *lab) { l.cordon("m2", pb.Cordon_CORDON_DRAIN) }},
+		"it is lost":        {"", func(l *lab) { l.members["m2"].silent = true; l.pass(3 * time.Minute) }},
+		"it is paused":      {"", func(l *lab) { l.ask(fleet.Pause); l.ask(fleet.Resume) }},
+		"it has a retry":    {", retries: 1", func(l *lab) { l.end(exit(3), second) }},
+		"it is retried":     {"", func(l *lab) { l.end(exit(3), second); l.pass(time.Second); l.ask(fleet.Retry) }},
+	} {
+		t.Run(name, func(t *testing.T) {
+			l := newLab(t, "m1", "m2", "m3")
+			l.submit("name: t, members: 2" + c.keys)
+			success := &pb.Outcome{Succeeded: true, Exited: true, Output: someManifest, Resume: checkpoint}
+			l.end(success, func(r *fakeRun) bool { return first(r) && r.order.GetAttempt() == 1 })
+			l.want("t@m2:running#1")
+			c.happen(l)
+			l.takeOver()
+			l.pass(10 * time.Second)
+			l.wantSubtasks("running:0-1")
+			l.together("k.t")
+			ranks := l.state.Doc.Replicas("k.t")
+			l.same(fmt.Sprint(ranks[0].GetAttempt(), ranks[1].GetAttempt()), "2 2")
+			l.same(l.order(ranks[1]).GetRendezvous().GetCheckpoint(), checkpoint)
+			l.end(success, all)
+			l.wantSubtasks("succeed:0-1")
+			result := l.state.Doc.Results.Of(l.task("t"), 0)
+			l.same(fmt.Sprint(fleet.Word(l.task("t").GetState()), fleet.ManifestsOf(result)), "succeed["+someManifest+"]")
+		})
+	}
+}
+
+func TestRanksThatTakeTurnsToFailUseUpTheirRetries(t *testing.T) {
+	l := newLab(t, "m1", "m2")
+	l.submit("name: t, members: 2, retries: 2")
+	l.fate = func(r *fakeRun) *pb.Outcome { return exit((r.order.GetIndex() + r.order.GetAttempt()) % 2) }
+	l.pass(5 * time.Minute)
+	if !fleet.Ended(l.task("t")) {
+		t.Errorf("it still runs: %v", l.state.Doc.Replicas("k.t"))
+	}
 }
 
 func TestGroupsOnOneMachineAreToldApart(t *testing.T) {

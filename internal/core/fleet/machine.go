@@ -88,6 +88,8 @@ var subtaskTable = map[pb.SubtaskState][]pb.SubtaskState{
 	SubPaused:   {SubPending, SubCanceled},
 	SubFailed:   {SubPending},
 	SubCanceled: {SubPending},
+	// This is only for a rank whose group has to start again.
+	SubSucceed: {SubPending},
 }
 
 // Next returns the state that a cause takes a task to, and whether it can happen now.

@@ -58,7 +58,7 @@ func TestParseArray(t *testing.T) {
 
 func TestShiftRefusesWhatTheTableLacks(t *testing.T) {
 	s := &pb.Subtasks{Pending: Span(0, 2), Succeed: One(2)}
-	if Shift(s, One(2), SubSucceed, SubPending) == nil || Shift(s, One(0), SubPending, SubSucceed) == nil ||
+	if Shift(s, One(2), SubSucceed, SubFailed) == nil || Shift(s, One(0), SubPending, SubSucceed) == nil ||
 		Shift(s, Span(1, 3), SubPending, SubRunning) == nil {
 		t.Errorf("it allowed one, and left %v", s)
 	}

@@ -21,6 +21,12 @@ func resumeFrom(p *pb.Placement, dir *pb.Directory, last *pb.Result) {
 	}
 }
 
+// regrouped reports whether a rank had succeeded, and has to start again with its group.
+func (s *Lifecycle) regrouped(p *pb.Placement) bool {
+	t := s.Doc.Task(p)
+	return t.GetWork().GetLockstep() && s.Doc.Results.Of(t, p.GetIndex()).GetState() == fleet.SubRunning
+}
+
 // Origin says what a placement would resume from without its directory.
 func (s *Lifecycle) Origin(p *pb.Placement) string {
 	spec, snapshot := s.Doc.Specs.Get(s.Doc.Program(p).GetSpec()), fleet.LatestSnapshot(p)
@@ -31,6 +37,8 @@ func (s *Lifecycle) Origin(p *pb.Placement) string {
 	switch {
 	case !fleet.MobilityOf(spec).Carries:
 		return start
+	case snapshot == nil && s.regrouped(p):
+		return "it starts from the files that it had left"
 	case snapshot == nil:
 		return "there is no snapshot, so " + start
 	}
@@ -171,9 +179,10 @@ func (s *Lifecycle) start(p *pb.Placement, gpus []string) {
 func (s *Lifecycle) giveDirectory(p *pb.Placement, member, why string) {
 	spec, t := s.Doc.Specs.Get(s.Doc.Program(p).GetSpec()), s.Doc.Task(p)
 	dir, can := s.NewDirectory(p, spec), fleet.MobilityOf(spec)
+	again := fleet.Retries(t, p.GetIndex())+p.GetFailures() > 0 || s.regrouped(p)
 	if snapshot := fleet.LatestSnapshot(p); snapshot != nil && can.Carries {
 		dir.FromManifest, dir.FromImage, dir.Shipped = snapshot.GetManifest(), snapshot.GetImage(), snapshot.GetShipped()
-	} else if fleet.Retries(t, p.GetIndex())+p.GetFailures() > 0 && t.GetStage() == fleet.WorkStage && can.KeepsFiles {
+	} else if again && t.GetStage() == fleet.WorkStage && can.KeepsFiles {
 		resumeFrom(p, dir, s.Doc.Results.Of(t, p.GetIndex()))
 		dir.CarriedFrom = carriedFrom(s.Doc.Recipe(t), s.Doc.Results.Of(t, p.GetIndex()))
 	}

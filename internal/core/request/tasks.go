@@ -127,6 +127,7 @@ func (s *Commands) reopen(caller string, t *pb.Task) *pb.Task {
 	for _, state := range []pb.SubtaskState{fleet.SubFailed, fleet.SubCanceled, fleet.SubPaused} {
 		t = s.work.Records.ShiftAll(t, state, fleet.SubPending)
 	}
+	t = s.work.Tasks.Regroup(t)
 	return s.work.Records.Turn(t, fleet.Retry, caller, "is retried, with %s to run",
 		units.Count(fleet.In(fleet.Current(t), fleet.SubPending).Len(), "subtask"))
 }

@@ -88,9 +88,6 @@ func (s *Tasks) ExplainDependency(t *pb.Task) (now, change string) {
 
 // Hopeless says why a retry would end at once.
 func (s *Tasks) Hopeless(t *pb.Task) (why, remedy string) {
-	if t.GetWork().GetLockstep() && len(t.GetSubtasks().GetSucceed()) > 0 {
-		return "some of its ranks have succeeded, and a group starts only whole", "run it again under a new name"
-	}
 	for _, entry := range t.GetAfter() {
 		if _, never := s.Dependency(t.GetWork().GetKeyspace(), entry); never != "" {
 			_, name := fleet.SplitAfter(entry)

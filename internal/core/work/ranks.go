@@ -3,6 +3,8 @@ package work
 import (
 	"fmt"
 
+	"google.golang.org/protobuf/proto"
+
 	"github.com/sublet/sublet/internal/core/commit"
 	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/core/liveness"
@@ -12,17 +14,48 @@ import (
 
 // What is particular to the ranks of a task, which come to an end and are started by the queue.
 
-const notWhole = ", and another rank has ended, so the group cannot start again"
+// Regroup has the ranks that have succeeded wait with one that has to start again, since it cannot run without them.
+// A group's success is therefore on record only once all its ranks have succeeded. Each starts from the files that it
+// had left, which its result hands on as for a retry.
+func (s *Tasks) Regroup(t *pb.Task) *pb.Task {
+	ranks := t.GetSubtasks()
+	if !t.GetWork().GetLockstep() || len(ranks.GetPending()) == 0 || len(ranks.GetFailed())+len(ranks.GetCanceled()) > 0 {
+		return t
+	}
+	// Otherwise ranks that took turns to fail would never use up their retries.
+	var spent uint32
+	for _, p := range s.Doc.Ranks(t.GetWork()) {
+		spent = max(spent, p.GetFailures())
+	}
+	for index := range fleet.In(ranks, fleet.SubSucceed).All() {
+		p, result := s.records.NewSubtask(t, index), &pb.Result{Index: index}
+		proto.Merge(result, s.Doc.Results.Of(t, index))
+		p.Attempt, p.Failures, p.Consumed = result.GetAttempt(), spent, result.GetConsumed()
+		result.State = fleet.SubRunning
+		s.Doc.Results.Set(t, index, result)
+		s.placements.Add(p)
+		s.EmitFor(p, "requeued", "had succeeded, and is queued again, since its group starts only whole")
+	}
+	return s.records.ShiftAll(t, fleet.SubSucceed, fleet.SubPending)
+}
+
+// dropRestarts lets go of the files that a group's ranks have kept in case they had to start again.
+func (s *Tasks) dropRestarts(t *pb.Task) {
+	if !t.GetWork().GetLockstep() {
+		return
+	}
+	for index := range t.GetWork().GetReplicas() {
+		if result := proto.CloneOf(s.Doc.Results.Of(t, index)); result.GetResume() != "" {
+			result.Resume = ""
+			s.Doc.Results.Set(t, index, result)
+		}
+	}
+}
 
 // tendRank deals with whatever would start one rank again by itself. It reports whether it has.
 func (s *Subtasks) tendRank(t *pb.Task, p *pb.Placement, r liveness.Report) bool {
-	work, outcome, over := t.GetWork(), r.GetOutcome(), len(t.GetSubtasks().GetSucceed()) > 0
+	work, outcome := t.GetWork(), r.GetOutcome()
 	switch {
-	case p.GetMember() == "" && over && fleet.In(t.GetSubtasks(), fleet.SubPending).Has(p.GetIndex()) &&
-		!work.GetDeleting():
-		s.conclude(s.records.Shift(t, fleet.One(p.GetIndex()), fleet.SubPending, fleet.SubRunning), p, unstored(exitFailure),
-			"was waiting"+notWhole)
-		return true
 	case p.GetMember() == "" || fleet.Retired(p) || fleet.Halting(t) || p.GetHalt() == pb.Halt_HALT_CANCELLED ||
 		p.GetHalt() == pb.Halt_HALT_PAUSED:
 		return false
@@ -30,13 +63,6 @@ func (s *Subtasks) tendRank(t *pb.Task, p *pb.Placement, r liveness.Report) bool
 		return true
 	case !s.Doc.Up(p.GetMember()) || !r.Ended() || outcome.GetSucceeded() || outcome.GetUnstarted() && fleet.Started(p):
 		return false
-	case over:
-		s.conclude(t, p, &pb.Outcome{
-			ExitCode: max(outcome.GetExitCode(), exitFailure), Exited: outcome.GetExited(), Output: outcome.GetOutput(),
-			Unstored: outcome == nil,
-		},
-			commit.Clip(r.GetDetail())+notWhole)
-		return true
 	case !fleet.Started(p):
 		// Ranks crash when their peers stop, which is no failure of theirs.
 		s.watch(t, s.placements.Observe(p))

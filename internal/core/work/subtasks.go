@@ -214,8 +214,6 @@ func (s *Subtasks) lost(t *pb.Task, p *pb.Placement) {
 		s.conclude(t, p, unstored(ExitCancelled), "was cancelled while "+silent)
 	case fleet.MobilityOf(s.Doc.Spec(p)).Once:
 		s.conclude(t, s.placements.Lose(p), unstored(exitFailure), "was lost, as "+silent+notIdempotent)
-	case rank && len(t.GetSubtasks().GetSucceed()) > 0:
-		s.conclude(t, p, unstored(exitFailure), "was lost after another rank had ended")
 	case !elsewhere && !paused && s.Doc.IsMember(member):
 		// Until there is somewhere else to go it stays assigned, and simply carries on if its member returns.
 	case rank:

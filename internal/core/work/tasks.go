@@ -135,6 +135,7 @@ func (s *Tasks) proceed(t *pb.Task) bool {
 	if fleet.Depends(t) {
 		return s.awaitOthers(t)
 	}
+	t = s.Regroup(t)
 	current, placed := fleet.Current(t), s.Doc.Placed(fleet.TaskID(t)) > 0
 	failed, unrunnable := len(current.GetFailed()) > 0, t.GetError().GetUnrunnable()
 	switch {
@@ -157,6 +158,7 @@ func (s *Tasks) proceed(t *pb.Task) bool {
 	case failed || len(current.GetCanceled()) > 0:
 		s.records.Turn(t, fleet.Broke, "", "has failed: %s", t.GetError().GetText())
 	case t.GetStep() == t.GetSteps():
+		s.dropRestarts(t)
 		s.records.Turn(s.cleanUp(t), fleet.Finished, "", "has succeeded")
 	default:
 		if t = s.Doc.Tasks.Edit(t,

@@ -2,6 +2,7 @@ package faults
 
 import (
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 	"time"
@@ -213,6 +214,11 @@ func (w *world) checkRemoval(d *directory) {
 			!d.record.GetWhole() || d.state.saves == 0 {
 			continue
 		}
+		// A rank that had succeeded and waits for its group has its files in its result, as its next start must show.
+		if last.GetSucceeded() && p.GetMember() == "" && slices.ContainsFunc(
+			slices.Collect(maps.Values(w.kept)), func(k kept) bool { return k.state.includes(d.state) }) {
+			continue
+		}
 		if carried := p.GetDirectory().GetCarriedOver(); carried != "" && w.kept[carried].state.includes(d.state) {
 			continue
 		}
@@ -263,8 +269,7 @@ func (w *world) unsettled() string {
 func (w *world) checkResults(doc *fleet.Document) {
 	for _, t := range doc.Tasks.All() {
 		name, text := t.GetWork().GetName(), t.GetError().GetText()
-		halfDone := t.GetWork().GetLockstep() && len(t.GetSubtasks().GetSucceed()) > 0
-		if t.GetState() != fleet.Succeed && doc.Recipe(t).GetIdempotent() && !w.users.dropped.Has(name) && !halfDone {
+		if t.GetState() != fleet.Succeed && doc.Recipe(t).GetIdempotent() && !w.users.dropped.Has(name) {
 			w.violate("%s was accepted, is idempotent, and has not succeeded: %s", name, text)
 		}
 	}

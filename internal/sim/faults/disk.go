@@ -224,8 +224,9 @@ func (s *disk) Collect(ctx context.Context, v reconcile.View, outcome *pb.Outcom
 		return "", err
 	}
 	addLines(outcome, spec)
-	// Only a retry has a use for a subtask's files.
-	if spec.GetBatch().GetStage() == fleet.WorkStage && outcome.GetExited() && !outcome.GetSucceeded() {
+	// Only a retry, or a group that starts again, has a use for a subtask's files.
+	mayRepeat := !outcome.GetSucceeded() || v.Order.GetRendezvous() != nil
+	if spec.GetBatch().GetStage() == fleet.WorkStage && outcome.GetExited() && mayRepeat {
 		outcome.Output = s.agent.keep(kept{files: s.dir.files})
 	}
 	return "", nil

@@ -108,6 +108,10 @@ func (w *world) checkTask(t *pb.Task) {
 			w.checkFinished(d)
 		}
 	}
+	// A group's success is on record only as a whole.
+	if t.GetWork().GetLockstep() {
+		return
+	}
 	for index := range fleet.In(t.GetSubtasks(), fleet.SubSucceed).All() {
 		w.checkFinished(duty{id, index, t.GetStep(), fleet.WorkStage})
 	}

@@ -109,15 +109,28 @@ func (c *collector) storeOutput(ctx context.Context) error {
 		c.end.Output, err = c.storeFiles(ctx, output)
 	}
 	unmatched := definition.Unmatched(patterns, content.Names(output))
-	if err != nil || !others || c.end.GetSucceeded() && len(unmatched) == 0 {
+	named := c.end.GetSucceeded() && len(unmatched) == 0
+	// A rank that has succeeded starts again if another is interrupted, and then needs its checkpoint.
+	mayRepeat := c.end.GetSucceeded() && c.job.Order.GetRendezvous() != nil
+	if mayRepeat {
+		c.end.Resume = c.end.GetOutput()
+	}
+	if err != nil || !others || named && !mayRepeat {
 		return err
 	}
-	if c.end.GetSucceeded() {
+	if c.end.GetSucceeded() && !named {
 		c.note += fmt.Sprintf(", but made nothing that output %q names", unmatched[0])
 	}
+	var stored string
 	all, _, err := c.scanChanges(ctx, nil)
 	if err == nil {
-		c.end.Changes, err = c.storeFiles(ctx, all)
+		stored, err = c.storeFiles(ctx, all)
+	}
+	if !named {
+		c.end.Changes = stored
+	}
+	if mayRepeat {
+		c.end.Resume = cmp.Or(stored, c.end.GetResume())
 	}
 	// What its user did not ask for is no reason to wait for room in the store.
 	if c.end.Spared = err != nil; err != nil {
