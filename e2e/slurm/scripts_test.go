@@ -57,14 +57,16 @@ sbatch job.sh || echo refused
 trap 'echo kept >saved; scontrol requeue $SLURM_JOB_ID' USR1
 sleep 600 & wait
 `)
-	u.awaitEnd(u.shell("sbatch --parsable job.sh"), "FAILED")
+	id := u.shell("sbatch --parsable job.sh")
+	u.awaitEnd(id, "FAILED")
+	u.expect("sacct -XnP -o exitcode -j "+id, "249:0")
 	u.expect("cat job.log", "scontrol: error: .* only name that job.*\nrefused\nsbatch: error: .*credentials.*\n"+
 		"refused\n.*kept")
 	u.expect("sbatch -o job.log/x job.sh 2>&1 || true", "sbatch: error: cannot write the log .*")
 	u.expect("echo piped | srun cat", "piped")
 	u.expect("srun -n 2 -l sh -c 'echo $SLURM_LOCALID' | sort", "0: 0\n1: 1")
 
-	id := u.shell(`sbatch --parsable --mem=20M -o memory.log \
+	id = u.shell(`sbatch --parsable --mem=20M -o memory.log \
 		--wrap 'x=$(head -c 90000000 /dev/zero | tr \\0 x); sleep 600'`)
 	u.awaitEnd(id, "OUT_OF_MEMORY")
 	u.expect("cat memory.log", ".*sublet: on m., slurm-"+id+" was killed.*memory.*")

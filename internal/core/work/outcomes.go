@@ -30,7 +30,8 @@ const (
 func (s *Subtasks) takeOutcome(t *pb.Task, p *pb.Placement, r liveness.Report) bool {
 	outcome, detail := r.GetOutcome(), commit.Clip(r.GetDetail())
 	// An outcome is seen again for as long as a retry waits, and what was asked to stop says nothing of its member.
-	asked := t.GetRetryOn() != 0 && outcome.GetExitCode() == t.GetRetryOn()
+	// A command that has chosen the same code for itself has not asked to run again.
+	asked := t.GetRetryOn() != 0 && outcome.GetExitCode() == t.GetRetryOn() && !outcome.GetExited()
 	again := p.GetState() == pb.PlacementState_PLACEMENT_STATE_RESTARTING
 	if p.GetHalt() == pb.Halt_HALT_UNSPECIFIED && !again && !asked {
 		s.uses.learnFromEnd(p, outcome)

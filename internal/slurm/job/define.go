@@ -36,8 +36,6 @@ var (
 )
 
 const (
-	// requeueCode is the exit code by which start.sh asks for a requeue.
-	requeueCode = 249
 	// StartVariable holds start.sh, so that `sublet show` has a command that can be read.
 	StartVariable = "SLURM_JOB_START"
 	// Clients take their signal in a short job for the end of its time, and such a job has little to lose by a move.
@@ -106,7 +104,7 @@ func (j *Job) Define(def *pb.Definition) (notes []string, err error) {
 	if j.NoRequeue {
 		r.Idempotent = new(false)
 	} else if t.GetRetries() == 0 {
-		t.Retries, t.RetryOn = definition.MaxRetries, requeueCode
+		t.Retries, t.RetryOn = definition.MaxRetries, definition.RequeueCode
 	}
 	// A job that saves before its time is up is asked to do so before a move, too.
 	limit, stop := r.GetTime().AsDuration(), s.GetStop()
@@ -188,8 +186,9 @@ func (j *Job) start(def *pb.Definition, exported map[string]string, logs returns
 		"script": j.Script, "inside": bare(namesScript + insideScript), "input": j.Input, "step": on(j.Step),
 		"label": on(j.Label), "signal": j.Warning.Signal, "signal_number": strconv.Itoa(signals[j.Warning.Signal]),
 		"signal_batch": on(j.Warning.Batch), "lead": fmt.Sprint(int(j.Warning.Lead.Seconds())),
-		"requeue_code": strconv.Itoa(requeueCode), "writes_logs": on(j.InPlace && j.Logged),
-		"keeps_logs": on(j.Append || logs.Shared(logs.Stdout) || logs.Shared(logs.Stderr)),
+		"requeue_code": strconv.Itoa(definition.RequeueCode), "requeue_file": definition.RequeueFile,
+		"writes_logs": on(j.InPlace && j.Logged),
+		"keeps_logs":  on(j.Append || logs.Shared(logs.Stdout) || logs.Shared(logs.Stderr)),
 	})
 	if j.Script != "" {
 		script.WriteString("set -- " + strings.Join(cli.Map(j.Args, quote), " ") + "\n")

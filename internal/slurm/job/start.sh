@@ -8,6 +8,10 @@ printf %s "$sublet_script" >"$SUBLET_JOB_DIR/script"
 chmod +x "$SUBLET_JOB_DIR/bin/srun" "$SUBLET_JOB_DIR/script"
 for sublet_name in scontrol scancel sbatch squeue sacct sinfo; do ln -s srun "$SUBLET_JOB_DIR/bin/$sublet_name"; done
 PATH=$SUBLET_JOB_DIR/bin:$PATH
+# This is the directory that its member looks in, also for a job that runs in place.
+sublet_work=/run/sublet-guest/work
+[ -d "$sublet_work" ] || sublet_work=$PWD
+rm -f "$sublet_work/$sublet_requeue_file"
 
 # A task that its user has named has no number of its own.
 SLURM_JOB_ID=${SUBLET_NAME#slurm-}
@@ -49,8 +53,7 @@ is_ready_for_signal() {
 # watch_job sends the signal of --signal, and carries out what is asked from outside. It counts hundredths of a second,
 # and leaves out the jumps of a job that was parked or moved.
 watch_job() {
-	ran=0 last= ending=0 whom=steps request=/run/sublet-guest/work/.sublet-request
-	[ -d "${request%/*}" ] || request=$PWD/.sublet-request
+	ran=0 last= ending=0 whom=steps request=$sublet_work/.sublet-request
 	[ -z "$sublet_signal_batch" ] || whom=batch
 	while sleep 1 && [ -d "$SUBLET_JOB_DIR" ]; do
 		read -r now _ </proc/uptime
@@ -84,9 +87,9 @@ sh -c 'echo $$ >"$SUBLET_JOB_DIR/batch"; exec "$@"' slurm "$@"
 sublet_code=$?
 rm -f "$SUBLET_JOB_DIR/batch"
 
-[ "$sublet_code" != "$sublet_requeue_code" ] || sublet_code=1
 if [ -e "$SUBLET_JOB_DIR/requeue" ]; then
 	while kill -0 $(processes steps) 2>/dev/null; do sleep 1; done
+	touch "$sublet_work/$sublet_requeue_file"
 	sublet_code=$sublet_requeue_code
 fi
 kill "$sublet_watcher"

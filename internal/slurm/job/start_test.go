@@ -6,9 +6,11 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"strings"
 	"testing"
 
+	"github.com/sublet/sublet/internal/core/definition"
 	"github.com/sublet/sublet/internal/home"
 )
 
@@ -20,8 +22,8 @@ func TestScriptsRunAsJobs(t *testing.T) {
 		"#SBATCH -n 2\nsrun -o %j-%t.txt sh -c 'echo $SLURM_PROCID >&2'; cat 7-0.txt 7-1.txt":    "0\n1\n[0]",
 		"#SBATCH -o log-%j\nsrun --unbuffered --output ./log-%j echo own; ls":                    "own\n[0]",
 		"echo in | srun cat; srun -n 2 true 2>/dev/null || srun --mpi=pmix true 2>/dev/null":     "in\n[1]",
-		"scontrol show hostnames $SLURM_JOB_NODELIST; exit 249":                                  "localhost\n[1]",
-		"#SBATCH -e log\nsrun sh -c 'scontrol requeue $SLURM_JOB_ID; exec sleep 600'":            "[249]",
+		"scontrol show hostnames $SLURM_JOB_NODELIST; exit 249":                                  "localhost\n[249]",
+		"#SBATCH -e log\nsrun sh -c 'scontrol requeue $SLURM_JOB_ID; exec sleep 600'":            "requeue[249]",
 		"#SBATCH --no-requeue\nscontrol requeue 7 2>/dev/null || scancel 8 2>/dev/null":          "[1]",
 		"#SBATCH -t 1 --signal=USR1@60\n" + awaitsSignal:                                         "due\n[0]",
 	} {
@@ -41,6 +43,9 @@ func TestScriptsRunAsJobs(t *testing.T) {
 			var stderr strings.Builder
 			cmd.Stderr = &stderr
 			output, _ := cmd.Output()
+			if _, err := os.Stat(filepath.Join(j.WorkDir, definition.RequeueFile)); err == nil {
+				output = append(output, "requeue"...)
+			}
 			if got := fmt.Sprintf("%s[%d]", output, cmd.ProcessState.ExitCode()); got != want {
 				t.Errorf("%s\ngave %s\n%s", script, got, &stderr)
 			}

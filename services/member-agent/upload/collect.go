@@ -52,6 +52,11 @@ func Collect(ctx context.Context, d *workdir.Dir, j workdir.Job, end *pb.Outcome
 	if j.Order.GetCollect() && !end.GetSucceeded() {
 		c.store.Patience = workdir.BriefPatience
 	}
+	if end.GetExitCode() == definition.RequeueCode {
+		if _, err := os.Lstat(filepath.Join(d.Work, definition.RequeueFile)); err == nil {
+			end.Exited, c.note = false, ", to be requeued"
+		}
+	}
 	for {
 		switch j.Spec.GetBatch().GetStage() {
 		case fleet.WorkStage:
