@@ -243,10 +243,7 @@ func (c *Client) resultSource(work *pb.WorkDetail, r *pb.Result, opts GetOptions
 		if err != nil {
 			return made, err
 		}
-		changed := fleet.Set{}
-		for _, name := range made.Names {
-			changed.Add(name)
-		}
+		changed := fleet.SetOf(made.Names)
 		rest, err := c.fetchStored(ctx, ship, to, func(shipped *pb.Manifest) *pb.Manifest {
 			return content.Changes(nil, shipped, func(name string) bool { return !changed.Has(name) })
 		})

@@ -13,6 +13,7 @@ import (
 	"github.com/spf13/cobra"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
+	"github.com/sublet/sublet/client"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
@@ -147,4 +148,10 @@ func Some(names []string) string {
 		return fmt.Sprintf("%s and %d more", strings.Join(names[:most], ", "), len(names)-most)
 	}
 	return strings.Join(names, ", ")
+}
+
+// SetAside says which of a user's files a task's have not replaced.
+func SetAside(f client.Fetched) string {
+	return fmt.Sprintf("kept your own %s, which you have made or changed; the task's version is in %s",
+		Some(f.SetAside), f.AsideDir)
 }

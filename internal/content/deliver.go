@@ -62,7 +62,8 @@ func (d Delivery) Deliver(ctx context.Context, files *pb.Manifest, source Source
 	if err != nil {
 		return done, err
 	}
-	have, receipt := list(scanned.Manifest), readReceipt(d.Receipt, root)
+	have := list(scanned.Manifest)
+	receipt := ReadReceipt(d.Receipt, func(name string) string { return receiptLine(root, name) })
 	if d.Receipt != "" {
 		for name := range receipt {
 			base[name] = have.content(name)
@@ -102,12 +103,12 @@ func receiptLine(root *os.Root, name string) string {
 	return fmt.Sprintf("%x,%x %s", info.Size(), info.ModTime().UnixNano(), name)
 }
 
-// readReceipt returns by name the lines that still hold.
-func readReceipt(file string, root *os.Root) map[string]string {
+// ReadReceipt returns by name the lines that still hold. Each ends in a blank and a name, and lineNow makes it anew.
+func ReadReceipt(file string, lineNow func(name string) string) map[string]string {
 	lines := map[string]string{}
 	data, _ := os.ReadFile(file) // Then nothing has been delivered.
 	for line := range strings.SplitSeq(string(data), "\x00") {
-		if _, name, ok := strings.Cut(line, " "); ok && receiptLine(root, name) == line {
+		if _, name, ok := strings.Cut(line, " "); ok && lineNow(name) == line {
 			lines[name] = line
 		}
 	}

@@ -158,8 +158,7 @@ func (f *follower) deliver(ctx context.Context, work *pb.WorkDetail, r *pb.Resul
 		dir := filepath.Join(f.Dir, client.OutDir(f.Name))
 		fetched, err := f.client.Get(ctx, fmt.Sprint(f.Name, "/", index), dir, client.GetOptions{})
 		if err == nil && len(fetched) > 0 && len(fetched[0].SetAside) > 0 {
-			err = f.remark(index, member, "kept your own %s; the task's version is in %s",
-				cli.Some(fetched[0].SetAside), fetched[0].AsideDir)
+			err = f.remark(index, member, "%s", cli.SetAside(fetched[0]))
 		}
 		return err
 	}
@@ -167,8 +166,7 @@ func (f *follower) deliver(ctx context.Context, work *pb.WorkDetail, r *pb.Resul
 	defer f.server.moving.Unlock()
 	back, err := f.client.BringBackResult(ctx, work, r, f.Dir)
 	if err == nil && len(back.SetAside) > 0 {
-		err = f.remark(index, member, "kept your own %s, which is not the file that was shipped; the job's version is in %s",
-			cli.Some(back.SetAside), back.AsideDir)
+		err = f.remark(index, member, "%s", cli.SetAside(back))
 	}
 	return cmp.Or(err, f.server.noteMade(f.Dir, back.Files))
 }

@@ -3,12 +3,14 @@ package returns
 import (
 	"crypto/sha256"
 	"fmt"
+	"maps"
 	"os"
 	"path/filepath"
 	"slices"
 	"strings"
 
 	"github.com/sublet/sublet/internal/cli"
+	"github.com/sublet/sublet/internal/content"
 	"github.com/sublet/sublet/internal/home"
 )
 
@@ -30,14 +32,9 @@ func entry(dir, name string) string {
 
 // Made lists the files that have been brought back into a directory. Later jobs read them, so they are shipped even if
 // git ignores them. That gives nothing away, as they came from a member. One whose size has changed is the user's own.
-func (s Spool) Made(dir string) (names []string) {
-	data, _ := os.ReadFile(s.madeFile(dir)) // Then there are none.
-	for noted := range strings.SplitSeq(string(data), "\x00") {
-		if _, name, ok := strings.Cut(noted, " "); ok && entry(dir, name) == noted {
-			names = append(names, name)
-		}
-	}
-	return names
+func (s Spool) Made(dir string) []string {
+	entries := content.ReadReceipt(s.madeFile(dir), func(name string) string { return entry(dir, name) })
+	return slices.Sorted(maps.Keys(entries))
 }
 
 func (s Spool) noteMade(dir string, files []string) error {

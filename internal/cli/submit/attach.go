@@ -188,8 +188,7 @@ func (a *attachment) conclude(
 				units.Count(len(back.Files), "file"), units.Size(back.Bytes), cli.Some(back.Files))
 		}
 		if made = back.Names; len(back.SetAside) > 0 {
-			a.Remark("sublet: kept your own %s, which is not the file that was shipped; the task's version is in %s",
-				cli.Some(back.SetAside), back.AsideDir)
+			a.Remark("sublet: %s", cli.SetAside(back))
 		}
 	} else {
 		var fetched []client.Fetched

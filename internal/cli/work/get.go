@@ -64,7 +64,7 @@ func getCommand() *cobra.Command {
 func TellSetAside(p cli.Printer, fetched []client.Fetched) {
 	for _, f := range fetched {
 		if len(f.SetAside) > 0 {
-			p.Remark("sublet: kept your own %s in %s; the task's version is in %s", cli.Some(f.SetAside), f.Dir, f.AsideDir)
+			p.Remark("sublet: %s", cli.SetAside(f))
 		}
 	}
 }

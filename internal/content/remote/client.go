@@ -19,6 +19,7 @@ import (
 	"github.com/sublet/sublet/internal/content"
 	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/tracing"
+	"github.com/sublet/sublet/internal/units"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
@@ -50,6 +51,8 @@ type Client struct {
 	Keyspace string
 	// Patience is how long nothing may move, or the holder say "later". Zero waits for as long as the context lasts.
 	Patience time.Duration
+	// ForResults, unless it is 0, is the room that an upload must leave in the keyspace's share of the store.
+	ForResults uint64
 }
 
 func (c Client) outOfPatience(since time.Time) bool {
@@ -163,6 +166,9 @@ func (c Client) Missing(ctx context.Context, chunks []*pb.Chunk) ([]*pb.Chunk, e
 // It calls read concurrently.
 func (c Client) Upload(ctx context.Context, chunks []*pb.Chunk, read content.Reader) (uint64, error) {
 	missing, err := c.Missing(ctx, chunks)
+	if err == nil && c.ForResults > 0 {
+		err = c.checkRoom(ctx, content.Size(missing)+c.ForResults)
+	}
 	if err != nil {
 		return 0, err
 	}
@@ -181,6 +187,15 @@ func (c Client) Upload(ctx context.Context, chunks []*pb.Chunk, read content.Rea
 		}
 	})
 	return sent.Load(), err
+}
+
+func (c Client) checkRoom(ctx context.Context, need uint64) error {
+	room, err := c.Room(ctx)
+	if err == nil && need > room {
+		return fmt.Errorf("its keyspace's share of the store has %s left, which is kept for results; "+
+			"fetch or delete work that has ended", units.Size(room))
+	}
+	return err
 }
 
 // Store uploads a manifest with all that it lists, and returns its id and the bytes sent.

@@ -60,10 +60,7 @@ func (s *Identities) RevokeAgain() {
 	if len(s.Doc.Head.GetRevokedKeys()) == 0 {
 		return
 	}
-	since := fleet.Set{}
-	for _, key := range s.Doc.Head.GetRevokedKeys() {
-		since.Add(key)
-	}
+	since := fleet.SetOf(s.Doc.Head.GetRevokedKeys())
 	for _, key := range s.RevokedKeys().GetKeys() {
 		delete(since, key)
 	}

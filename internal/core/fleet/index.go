@@ -16,6 +16,15 @@ import (
 // Set is a set of ids.
 type Set map[string]struct{}
 
+// SetOf makes a set of some ids.
+func SetOf(ids []string) Set {
+	s := Set{}
+	for _, id := range ids {
+		s.Add(id)
+	}
+	return s
+}
+
 // Add puts id in the set. The empty id, which stands for "none", is ignored.
 func (s Set) Add(id string) {
 	if id != "" {

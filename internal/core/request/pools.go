@@ -115,7 +115,7 @@ const maxDownloads = 8
 
 // runnerOf makes the definition of one of a pool's runners.
 func runnerOf(pool *pb.Pool, downloads []*pb.RunnerDownload) (*pb.Definition, error) {
-	spec := proto.CloneOf(pool.GetSpec())
+	spec, tokens := proto.CloneOf(pool.GetSpec()), ""
 	if len(spec.GetCommand()) == 0 {
 		spec.Command, spec.Setup = []string{"./run.sh"}, []string{"sh", "-c", fetchRunner, "fetch"}
 		// Without it, run.sh does not pass a stop signal on.
@@ -123,6 +123,9 @@ func runnerOf(pool *pb.Pool, downloads []*pb.RunnerDownload) (*pb.Definition, er
 		maps.Copy(spec.GetEnv(), pool.GetSpec().GetEnv())
 		for _, d := range downloads {
 			spec.Setup = append(spec.Setup, d.GetArchitecture(), d.GetUrl(), strings.ToLower(d.GetSha256()))
+			if d.GetToken() != "" {
+				tokens += d.GetArchitecture() + " " + d.GetToken() + "\n"
+			}
 		}
 	}
 	def, err := definition.Complete(&pb.Definition{
@@ -134,13 +137,7 @@ func runnerOf(pool *pb.Pool, downloads []*pb.RunnerDownload) (*pb.Definition, er
 	// It needs no lease, since GitHub gives a job to one runner only; so an outage of the fleet stops no job.
 	def.Spec.Exclusive, def.Spec.SnapshotEvery, def.Spec.Pool, def.Task.Key =
 		false, durationpb.New(0), pool.GetWork().GetName(), ""
-	tokens := ""
-	for _, d := range downloads {
-		if d.GetToken() != "" {
-			tokens += d.GetArchitecture() + " " + d.GetToken() + "\n"
-		}
-	}
-	if tokens != "" && len(pool.GetSpec().GetCommand()) == 0 {
+	if tokens != "" {
 		def.Spec.Env[fleet.DownloadTokens] = tokens
 		def.Spec.Command = append([]string{"env", "-u", fleet.DownloadTokens}, def.GetSpec().GetCommand()...)
 	}

@@ -98,10 +98,7 @@ func withEdits(result, before, after *pb.Manifest, used []string) *pb.Manifest {
 	if !sameNames {
 		return nil
 	}
-	inputs := fleet.Set{}
-	for _, name := range used {
-		inputs.Add(name)
-	}
+	inputs := fleet.SetOf(used)
 	// A file can be linked without being opened, and then be opened by its other name.
 	for _, e := range result.GetEntries() {
 		if e.GetKind() == pb.EntryKind_ENTRY_KIND_HARD_LINK {

@@ -14,7 +14,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 
 	"google.golang.org/protobuf/types/known/timestamppb"
 
@@ -89,9 +88,9 @@ func ProcessSnapshot(
 	// A process's memory holds its secrets.
 	sealed, read, err := criu.Seal(ctx, key, dump.Manifest, d.Dump.Tree.Read)
 	store := d.Member.Store(j, "", storePatience)
-	if err == nil {
-		err = leavesRoom(ctx, store, sealed, snapshot.GetBytes())
-	}
+	// Results may be as large as the directory is now. Earlier dumps stay in the store for a while after the next has
+	// replaced them, and would otherwise fill it.
+	store.ForResults = snapshot.GetBytes() + leastRoom
 	if err == nil {
 		snapshot.Image, _, err = store.Store(ctx, sealed, read)
 	}
@@ -100,21 +99,6 @@ func ProcessSnapshot(
 	}
 	snapshot.Bytes += content.Bytes(dump.Manifest)
 	return snapshot, nil
-}
-
-// leavesRoom refuses a dump that would leave too little for results, which may be as large as the directory is now.
-// Earlier dumps stay in the store for a while after the next has replaced them, and would otherwise fill it.
-func leavesRoom(ctx context.Context, store remote.Client, dump *pb.Manifest, directoryBytes uint64) error {
-	missing, errMissing := store.Missing(ctx, content.Chunks(dump))
-	room, errRoom := store.Room(ctx)
-	if err := cmp.Or(errMissing, errRoom); err != nil {
-		return err
-	}
-	if need := content.Size(missing) + directoryBytes + leastRoom; need > room {
-		return fmt.Errorf("its keyspace's share of the store has %s left, which is kept for results; "+
-			"fetch or delete work that has ended", units.Size(room))
-	}
-	return nil
 }
 
 // take uploads in rounds while the guest runs, then holds it for a last look, of which choose picks what to store. What

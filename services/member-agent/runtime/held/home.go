@@ -21,6 +21,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/sublet/sublet/internal/content"
+	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/units"
 )
 
@@ -86,7 +87,7 @@ func (h Home) inUse() map[string]bool {
 
 // used goes by the files' times, so it includes what the user's other guests have done meanwhile.
 func (h Home) used(since time.Time, open map[string]bool) (files []homeFile) {
-	listed := setOf(h.versions())
+	listed := fleet.SetOf(h.versions())
 	for _, dir := range h.Dirs {
 		unused, touched := map[string][]homeFile{}, map[string]bool{}
 		_ = filepath.WalkDir(dir, func(path string, entry fs.DirEntry, err error) error { // It is given no error.
@@ -97,7 +98,7 @@ func (h Home) used(since time.Time, open map[string]bool) (files []homeFile) {
 				stat, _ := info.Sys().(*syscall.Stat_t)
 				// A move stamps every file that it brings, so those that came unchanged are known by their versions.
 				stamped := content.ChangedAt(info) >= since.UnixNano()
-				f := homeFile{path, info, open[path], stamped && !listed[unchangedRecord+versionOf(path, info)]}
+				f := homeFile{path, info, open[path], stamped && !listed.Has(unchangedRecord+versionOf(path, info))}
 				// This walk itself reads every directory.
 				if tree := treeOf(dir, path); f.open || stamped || !info.IsDir() && stat.Atim.Nano() >= since.UnixNano() {
 					files, touched[tree] = append(files, f), true

@@ -17,6 +17,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/sublet/sublet/internal/core/fleet"
 )
 
 // Unpack brings the files of an archive into this member's HOME. It does nothing if there is no archive.
@@ -29,7 +31,7 @@ func (h Home) Unpack(archive string) error {
 	}
 	defer in.Close()
 	versions := h.versions()
-	left := setOf(versions)
+	left := fleet.SetOf(versions)
 	for r := tar.NewReader(in); ; {
 		header, err := r.Next()
 		if errors.Is(err, io.EOF) {
@@ -42,24 +44,16 @@ func (h Home) Unpack(archive string) error {
 		if err != nil {
 			return err
 		}
-		if version := versionOf(header.Name, header.FileInfo()); header.Typeflag != removed && !left[version] {
+		if version := versionOf(header.Name, header.FileInfo()); header.Typeflag != removed && !left.Has(version) {
 			versions = append(versions, version)
 		}
 		// The file that stands here may be another than the one that came.
 		if here, err := os.Lstat(header.Name); err == nil && header.PAXRecords[unchangedRecord] != "" {
-			if version := unchangedRecord + versionOf(header.Name, here); !left[version] {
+			if version := unchangedRecord + versionOf(header.Name, here); !left.Has(version) {
 				versions = append(versions, version)
 			}
 		}
 	}
-}
-
-func setOf(versions []string) map[string]bool {
-	set := map[string]bool{}
-	for _, version := range versions {
-		set[version] = true
-	}
-	return set
 }
 
 func (h Home) versions() []string {
@@ -75,10 +69,10 @@ func versionOf(path string, info fs.FileInfo) string {
 	return fmt.Sprintf("%x,%x %s", info.Size(), info.ModTime().UnixNano(), path)
 }
 
-func unpack(r io.Reader, header *tar.Header, left map[string]bool) error {
+func unpack(r io.Reader, header *tar.Header, left fleet.Set) error {
 	path, info := header.Name, header.FileInfo()
 	here, errMissing := os.Lstat(path)
-	ours := errMissing == nil && left[versionOf(path, here)]
+	ours := errMissing == nil && left.Has(versionOf(path, here))
 	switch {
 	case header.Typeflag == removed:
 		if ours {
