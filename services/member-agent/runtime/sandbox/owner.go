@@ -6,6 +6,8 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"os"
+	"path/filepath"
 	"syscall"
 
 	"golang.org/x/sys/unix"
@@ -56,6 +58,71 @@ func buildOwnersView(l *pb.Launch) error {
 	}
 	lookFromInside(l)
 	return nil
+}
+
+// MountsOnMachine reports whether a launch is the owner's, and has its directory mounted on one of the machine's.
+func MountsOnMachine(l *pb.Launch) bool {
+	return l.GetSandbox() == nil && cmp.Or(l.GetView().GetWorkdir(), WorkPath) != WorkPath &&
+		l.GetView().GetInPlace() == "" && !hasImage(l)
+}
+
+// PutWorkdirBack has the workdir's path lead to the directory of such a launch again, after its mount point has been
+// renamed or deleted. The calling thread enters the view of the launch's first process for good.
+// After an error, the work has to start again.
+func PutWorkdirBack(l *pb.Launch, pid int, renamedTo string) error {
+	if err := enterViewOf(pid); err != nil {
+		return err
+	}
+	own, err := os.Stat(WorkPath)
+	if err != nil {
+		return err
+	}
+	isAt := func(path string) bool {
+		info, err := os.Stat(path)
+		return err == nil && os.SameFile(info, own)
+	}
+	workdir := l.GetView().GetWorkdir()
+	if isAt(workdir) {
+		return nil
+	}
+	// The same mount has to go back, since the work's current directory is in it.
+	mounted, _ := os.OpenFile(renamedTo, unix.O_PATH, 0) // It has been deleted.
+	defer mounted.Close()
+	info, _ := mounted.Stat() // The same.
+	// A directory that came back by itself would be in the way of whatever the owner puts there next.
+	if err := (mountPoint{path: workdir, fleeting: !wouldSealTmp(workdir)}).make(l); err != nil {
+		return err
+	}
+	if !os.SameFile(info, own) || mountAt(workdir, byFD(mounted), unix.MS_MOVE) != nil || !isAt(workdir) {
+		// A new one lets the work save by absolute paths, but its current directory is left with no path at all.
+		_, inside := layersToPlace(l)
+		return cmp.Or(mountAt(workdir, WorkPath, unix.MS_BIND), place(l, inside), errors.New("its mount has gone"))
+	}
+	return nil
+}
+
+func enterViewOf(pid int) error {
+	namespace, errNamespace := os.Open(fmt.Sprintf("/proc/%d/ns/mnt", pid))
+	defer namespace.Close()
+	root, errRoot := os.Open(fmt.Sprintf("/proc/%d/root", pid))
+	defer root.Close()
+	if err := cmp.Or(errNamespace, errRoot); err != nil {
+		return err
+	}
+	if err := JoinStage(namespace); err != nil {
+		return err
+	}
+	return cmp.Or(root.Chdir(), unix.Chroot("."))
+}
+
+// wouldSealTmp reports whether a missing path's stand-in would cover a directory such as /tmp, which has to stay
+// writable.
+func wouldSealTmp(path string) bool {
+	info, err := os.Stat(path)
+	if err != nil && path != "/" {
+		return wouldSealTmp(filepath.Dir(path))
+	}
+	return err == nil && info.Mode()&os.ModeSticky != 0
 }
 
 func becomeOwner(l *pb.Launch) error {

@@ -80,6 +80,7 @@ func (s *supervisor) fork(r *run, l *pb.Launch) error {
 		defer proc.AllowMostFiles()()
 	}
 	r.confined = sandbox.NeedsFirstProcess(l)
+	forked := s.workdirs.add(r, l)
 	r.pid, err = s.onOwnThread(l, func() (pid int, err error) {
 		if r.network != nil {
 			if err := r.network.Enter(); err != nil {
@@ -96,7 +97,7 @@ func (s *supervisor) fork(r *run, l *pb.Launch) error {
 		}
 		return pid, errors.Join(err, proc.Wear(s.tag))
 	})
-	if r.pid == 0 {
+	if forked(r.pid); r.pid == 0 {
 		return err
 	}
 	if r.first = r.pid; l.GetPortable() != nil {

@@ -168,6 +168,7 @@ func (s *supervisor) hear(r *run, news *pb.SandboxNews) {
 // exited ends a run with its first process: whatever that leaves behind is stopped.
 func (s *supervisor) exited(r *run, status syscall.WaitStatus) {
 	r.pid, r.sweep = 0, true
+	s.workdirs.remove(r)
 	if r.stopping() {
 		return
 	}
@@ -301,6 +302,7 @@ func (s *supervisor) finish(r *run) {
 		_ = r.tripwire.Close() // Nothing was ever written to it.
 	}
 	s.networks.leave(r)
+	s.workdirs.remove(r)
 	s.settleMemory(r)
 	r.noteSaved()
 	r.setParking(nil)

@@ -64,6 +64,7 @@ type supervisor struct {
 	// stages is shared with the threads that fork guests.
 	stages   stages
 	networks networks
+	workdirs workdirs
 
 	agent    *link
 	arrivals chan *link
@@ -98,6 +99,7 @@ func Run(dir string, log *slog.Logger) error {
 		dir: dir, log: log, bootID: proc.BootID(), runs: map[string]*run{},
 		arrivals: make(chan *link), requests: make(chan request), news: make(chan sandboxNews), wake: wake.New(),
 		cgroups: sync.OnceValue(proc.FindMemoryCgroups), stages: stages{of: map[string]*os.File{}}, networks: networks{},
+		workdirs: workdirs{lost: make(chan *run), of: map[*run]*workdir{}},
 	}
 	if s.tag, err = loadTag(dir); err != nil {
 		return err
@@ -164,6 +166,10 @@ func (s *supervisor) loop(signals <-chan os.Signal) {
 			s.serve(req)
 		case news := <-s.news:
 			s.hear(news.run, news.SandboxNews)
+		case r := <-s.workdirs.lost:
+			// A command that has just ended by itself has no view left to enter, and is not to be run again.
+			s.reap()
+			r.stop("was stopped, as the directory that it was shipped from has been deleted or renamed")
 		case sig := <-signals:
 			// Every guest's end comes this way.
 			trimmer.Postpone()
