@@ -61,7 +61,8 @@ func (tr *tree) chmod(name string, mode os.FileMode) {
 // want reports whether it had to wait for a walk.
 func (tr *tree) want(names string) (waited bool) {
 	tr.t.Helper()
-	paths, err := tr.Find(tr.t.Context(), Scope{[]string{tr.top}, []string{tr.top + "/shared"}}, quiet, func() { waited = true })
+	scope := Scope{Trees: []string{tr.top}, Except: []string{tr.top + "/shared"}}
+	paths, err := tr.Find(tr.t.Context(), scope, quiet, func() { waited = true })
 	tr.must(err)
 	slices.Sort(paths)
 	if got := strings.ReplaceAll(strings.Join(paths, " "), tr.top+"/", ""); got != names {

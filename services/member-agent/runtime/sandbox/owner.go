@@ -102,13 +102,16 @@ func PutWorkdirBack(l *pb.Launch, pid int, renamedTo string) error {
 }
 
 func enterViewOf(pid int) error {
-	namespace, errNamespace := os.Open(fmt.Sprintf("/proc/%d/ns/mnt", pid))
-	defer namespace.Close()
-	root, errRoot := os.Open(fmt.Sprintf("/proc/%d/root", pid))
-	defer root.Close()
-	if err := cmp.Or(errNamespace, errRoot); err != nil {
+	namespace, err := os.Open(fmt.Sprintf("/proc/%d/ns/mnt", pid))
+	if err != nil {
 		return err
 	}
+	defer namespace.Close()
+	root, err := os.Open(fmt.Sprintf("/proc/%d/root", pid))
+	if err != nil {
+		return err
+	}
+	defer root.Close()
 	if err := JoinStage(namespace); err != nil {
 		return err
 	}
