@@ -89,7 +89,7 @@ var guards = []guard{
 		overlay.Replace("internal/grants", "case reply.GetGranted():", "case true:"),
 	}, []string{keyspaces + "logs", keyspaces + "chunks"}},
 	{"the token for metrics", []overlay.Edit{
-		overlay.Replace("cmd/sublet", "!h.fromThisMachine(r) && !h.hasToken(r)", "false"),
+		overlay.Replace("cmd/sublet", "h.fromThisMachine(r) && fromOwnOrSystemAccount(r)", "true"),
 	},
 		[]string{"TestMetricsTakeATokenOffLoopback"}},
 	{"admins", []overlay.Edit{
