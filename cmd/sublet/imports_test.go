@@ -20,10 +20,10 @@ var rules = []struct {
 	deep             bool
 	why              string
 }{
-	{from: `^internal/core/notify$`, to: `^(os|syscall)(/|$)|^net(/http|/smtp)?$`, why: "it only parses addresses"},
 	{
-		from: `^internal/core/|/reconcile$`, except: `^internal/core/notify$`,
-		to: `^(os|net|syscall|io/fs|math/rand|crypto/rand)(/|$)`, why: "the core does no I/O and draws no random numbers",
+		from: `^internal/core/|/reconcile$`,
+		to:   `^(os|syscall|io/fs|math/rand|crypto/rand)(/|$)|^net($|/(http|rpc|smtp|textproto))`,
+		why:  "the core may parse addresses, but does no I/O and draws no random numbers",
 	},
 	{
 		from: `^internal/core/|/reconcile$`, to: `nats-io|^internal/(bus|auth|home|content|tracing)`, deep: true,
