@@ -14,9 +14,9 @@ func TestASetupNeverGoesStaleAndRepeatsOnlyForItsInputs(t *testing.T) {
 	for name, f := range map[string]*harness.Fleet{"own": admin, "confined": admin.User("ann")} {
 		// The local environment is not shipped, and must not get mixed up with the setup's.
 		dir := project(f, map[string]string{".gitignore": "env\n", "env/local": "", "version": "A", "code": "1"})
-		const setup = `cp version "$HOME/installed"; mkdir env; printf '#!/bin/sh\ncat %s/code' "$PWD" >env/tool; ` +
+		const setup = `cp version "$HOME/installed"; mkdir env; printf '#!/bin/sh\ncat %s/$1' "$PWD" >env/tool; ` +
 			`chmod +x env/tool; if test -e extra; then echo + >>"$HOME/installed"; fi; echo installing`
-		const command = `echo $(cat "$HOME/installed") $(env/tool) $(ls env)`
+		const command = `echo $(cat "$HOME/installed") $(env/tool code) $(ls env)`
 		for _, step := range []struct {
 			file, content, want string
 			repeats             bool

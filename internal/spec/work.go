@@ -69,7 +69,8 @@ func (r *reader) workKeys(def *Definition, moreNeeds ...key) table {
 		{"setup", someTexts, func(v value) { s.Setup = r.shellCommand(v) },
 			"A shell line or a list that runs before the command, with a `HOME` of its own. A program's runs " +
 				"in each new directory and after an update. A task's runs once on each member, and again when a " +
-				"shipped file that it opened has changed, or a file is added or removed."},
+				"file is added or removed, or one that it opened or names has changed. If it or its scripts look at " +
+				"sizes or times, as `make`, `ls` and `stat` do, it runs again after any edit."},
 		{"env", mapOf(aText), func(v value) { s.Env = r.env(v) },
 			"Variables to add. `${SUBLET_…}` is replaced in them."},
 		{"secrets", someTexts, r.list(&s.Secrets),

@@ -17,8 +17,8 @@ import (
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 )
 
-// A setup depends on the content of each shipped file that it opens or changes. It also depends on which names there
-// are, since looking for a file that is missing leaves no trace. When in doubt, it depends on everything.
+// A setup depends on the content of each shipped file that it opens, changes or mentions. It also depends on which
+// names there are, since looking for a file that is missing leaves no trace. When in doubt, it depends on everything.
 
 const (
 	everything = "."
@@ -28,7 +28,7 @@ const (
 )
 
 // byTimes are the files of build tools that decide by other files' times, without opening those.
-var byTimes = []string{"Makefile", "makefile", "GNUmakefile", "build.ninja"}
+var byTimes = []string{"Makefile", "makefile", "GNUmakefile", "build.ninja", "Snakefile", "SConstruct", "Rakefile"}
 
 // inputWatch notes which files of a directory are used. A nil one has seen nothing, and so rules nothing out.
 type inputWatch struct {
@@ -86,6 +86,12 @@ func (w *inputWatch) used() (names []string) {
 			}
 		}
 	}
+}
+
+// inputs lists the shipped files that what a setup has left in dir depends on.
+func (w *inputWatch) inputs(dir string, spec *pb.Spec, shipped *pb.Manifest) []string {
+	used := w.used()
+	return append(used, mentioned(dir, spec, shipped, used)...)
 }
 
 // withEdits returns what a setup would leave of the shipment after, given that it left result of before and used these

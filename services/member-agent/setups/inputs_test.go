@@ -18,7 +18,16 @@ func TestWhichEditsASetupDependsOn(t *testing.T) {
 		setup, edit string
 		depends     bool
 	}{
-		{"cat b; ls -R; mkdir made", "echo new >src/a", false},
+		{"cat b; echo src/*.txt; mkdir made", "echo new >train.py", false},
+		{"sh quiet.sh; cat README.md", "echo new >train.py", false},
+		{"ls -lR >listing", "echo new >train.py", true},
+		{"n=train; if test $n.py -nt b; then touch made; fi", "echo new >train.py", true},
+		{"sh sizes.sh", "echo new >train.py", true},
+		{"cat sizes.py", "echo new >train.py", true},
+		{"test -s train.py", "echo new >train.py", true},
+		{"echo *.py", "echo new >train.py", true},
+		{"test -s link", "echo new >src/a", true},
+		{"n=tra; cat ${n}in.py", "echo new >train.py", true},
 		{"cat src/a", "echo new >src/a", true},
 		{"cat link", "echo new >src/a", true},
 		{"ln src/a other", "echo new >src/a", true},
@@ -48,14 +57,16 @@ func TestWhichEditsASetupDependsOn(t *testing.T) {
 		if err := errors.Join(os.Mkdir(work, 0o755), os.Mkdir(local, 0o755)); err != nil {
 			t.Fatal(err)
 		}
-		const shipped = "mkdir src; echo a >src/a; echo b >b; echo all: >Makefile; ln -s src/a link; "
+		const shipped = "mkdir src; echo a >src/a; echo b >b; echo all: >Makefile; ln -s src/a link; " +
+			"echo old >train.py; echo 'make train.py' >README.md; echo '# make train.py' >quiet.sh; " +
+			"echo 'du -b . >sizes' >sizes.sh; echo 'sum(map(os.path.getsize, os.listdir()))' >sizes.py; "
 		run(work, shipped)
 		scan(work)
 		run(local, shipped+c.edit)
 		scan(local)
 		watch := watchInputs(work, manifests[0])
 		run(work, c.setup)
-		used := watch.used()
+		used := watch.inputs(work, &pb.Spec{Setup: []string{"sh", "-c", c.setup}}, manifests[0])
 		watch.close()
 		scan(work)
 		if got := withEdits(manifests[2], manifests[0], manifests[1], used) == nil; got != c.depends {

@@ -208,7 +208,7 @@ func (c *Cache) Once(
 			if err := run(r); err != nil {
 				return err
 			}
-			return r.keep(ctx)
+			return r.keep(ctx, spec)
 		})
 		if !own {
 			waiting()
@@ -227,9 +227,10 @@ func (c *Cache) Once(
 
 // Run is one run of a setup, in the directory Work.
 type Run struct {
-	Work  string
-	dir   string
-	watch *inputWatch
+	Work    string
+	dir     string
+	watch   *inputWatch
+	shipped *pb.Manifest
 }
 
 // Begin clears away any earlier run, has fill put the shipped code in Work, and notes from then on which of it is used.
@@ -242,13 +243,13 @@ func (r *Run) Begin(shipped *pb.Manifest, fill func() error) error {
 	if err := errors.Join(fill(), content.WriteManifest(shippedFile(r.dir), shipped)); err != nil {
 		return err
 	}
-	r.watch = watchInputs(r.Work, shipped)
+	r.watch, r.shipped = watchInputs(r.Work, shipped), shipped
 	return nil
 }
 
 // keep flushes the whole file system, which covers what the setup put in HOME.
-func (r *Run) keep(ctx context.Context) error {
-	used, tree := strings.Join(r.watch.used(), "\x00"), content.NewTree(r.Work)
+func (r *Run) keep(ctx context.Context, spec *pb.Spec) error {
+	used, tree := strings.Join(r.watch.inputs(r.Work, spec, r.shipped), "\x00"), content.NewTree(r.Work)
 	scanned, err := tree.Scan(ctx, content.ScanOptions{})
 	if err == nil {
 		err = errors.Join(tree.Flush(), home.WriteFile(inputsFile(r.dir), []byte(used)))
