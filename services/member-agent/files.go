@@ -84,6 +84,9 @@ func (s *store) BeforeStart(ctx context.Context, v reconcile.View) error {
 		}
 		s.mirroredFor = attempt
 	}
+	if err := s.CutLogsWithoutDump(v); err != nil {
+		return err
+	}
 	s.Watch(ctx, v, s.clock(attempt))
 	return nil
 }
@@ -138,6 +141,9 @@ func (s *store) Collect(ctx context.Context, v reconcile.View, end *pb.Outcome) 
 func (s *store) Tidy(v reconcile.View) {
 	if s.Adopt(v, s.clock(v.LastGuest.GetLaunch().GetAttempt())); !v.Current {
 		return
+	}
+	if v.Facts.Alive && v.Guest != nil && v.Guest.GetStopAt() == 0 {
+		s.KeepMarks(context.Background())
 	}
 	// A move's source is left alone, since its directory is about to go anyway.
 	if v.Order.GetMove() == "" && (!v.Facts.Alive || v.Guest != nil && v.Guest.GetStopAt() == 0) {

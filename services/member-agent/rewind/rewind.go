@@ -38,6 +38,10 @@ type Tracker struct {
 	copied bool
 	// watched says that this agent has begun a history, though that may have failed or ended.
 	watched bool
+	// ownMarks says that the marks on disk come from this history. They were last seen to when it was at marked.
+	ownMarks bool
+	marked   *writes.Stage
+	marksDue time.Time
 }
 
 // New returns a Tracker that watches nothing yet.
@@ -66,6 +70,7 @@ func (t *Tracker) Watch(ctx context.Context, j workdir.Job, ran func() time.Dura
 		t.leftovers = t.findLeftovers(ctx, j)
 	}
 	t.watched = true
+	t.resetMarks()
 	t.history.Store(writes.Watch(t.dir.Work, ran))
 }
 
@@ -81,26 +86,35 @@ func (t *Tracker) Adopt(j workdir.Job, ran func() time.Duration) {
 // MarkLogs notes in the scan of a guest that stands still how long its logs were when it last finished a file. The
 // rest stays in the snapshot, for a user who fetches that. It marks none while a file is half rewritten or a database
 // is open, since the guest would then resume from another moment.
-func (t *Tracker) MarkLogs(now *content.Scanned, torn []string) {
+func (t *Tracker) MarkLogs(ctx context.Context, now *content.Scanned, torn []string) {
 	history := t.history.Load()
 	if history == nil || len(torn) > 0 {
 		return
 	}
 	history.CatchUp()
 	finished, unfinished := splitFinished(now.Manifest, now.Open, history)
-	last := history.LastFinished(finished.Has)
-	if last == (writes.Moment{}) || slices.ContainsFunc(unfinished, func(name string) bool {
+	if slices.ContainsFunc(unfinished, func(name string) bool {
 		return history.Rewritten(name) || now.Open[name] == pb.WriteMode_WRITE_MODE_RANDOM
 	}) {
 		return
 	}
-	gone, sizes := cuts(history, last, now.Manifest, now.Open, unfinished)
+	earlier := t.inheritedMarks()
+	gone, sizes, hold := t.inheritedCuts(ctx, earlier, now.Open)
+	if !hold || earlier.Start {
+		last := history.LastFinished(finished.Has)
+		if last == (writes.Moment{}) {
+			return
+		}
+		gone, sizes = cuts(history, last, now.Manifest, now.Open, unfinished)
+	}
 	for _, name := range gone {
 		sizes[name] = -1
 	}
 	files := content.Files(now.Manifest)
 	for name, size := range sizes {
-		files[name].ResumeSize = &size
+		if e := files[name]; e != nil {
+			e.ResumeSize = &size
+		}
 	}
 }
 
@@ -245,7 +259,8 @@ func (t *Tracker) rewindUnsaved(
 	}
 	// What a process has brought along in a move is its own, and no earlier attempt's.
 	own := restored && reconcile.FirstAttempt(j.LastGuest) == 1
-	want, sizes := now, map[string]int64{}
+	want, sizes, earlier := now, map[string]int64{}, t.inheritedMarks()
+	gone, markedSizes, hold := t.inheritedCuts(ctx, earlier, open)
 	switch follower := j.FollowsRankZero(); {
 	case i.GetCause() == pb.Interruption_CAUSE_NOT_RESUMED,
 		!follower && len(finished) == 0 && (own || !inherited(history, i.GetAttempt(), unfinished, base)):
@@ -253,12 +268,13 @@ func (t *Tracker) rewindUnsaved(
 		want = content.Over(base, inputs, time.Now().UnixNano())
 		i.How, i.Lost = pb.How_HOW_FRESH, durationpb.New(ran+j.Order.GetRanFor().AsDuration())
 		torn = append(torn, unfinished...)
-	case follower && last == (writes.Moment{}):
+	case follower && last == (writes.Moment{}) && (!hold || earlier.Start):
 		// It resumes from rank 0's checkpoint, and nothing here tells which of its own rows came after that.
 		i.Lost = nil
 	default:
-		var gone []string
-		gone, sizes = cuts(history, last, now, open, unfinished)
+		if sizes = markedSizes; !hold {
+			gone, sizes = cuts(history, last, now, open, unfinished)
+		}
 		want, torn = content.KeepPrevious(now, base, gone), slices.Concat(torn, gone, slices.Sorted(maps.Keys(sizes)))
 	}
 	i.Unfinished = SomeNames(torn)

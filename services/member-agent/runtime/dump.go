@@ -19,6 +19,7 @@ import (
 	"github.com/sublet/sublet/internal/bus"
 	pb "github.com/sublet/sublet/proto/sublet/v1"
 	"github.com/sublet/sublet/services/member-agent/reconcile"
+	"github.com/sublet/sublet/services/member-agent/rewind"
 	"github.com/sublet/sublet/services/member-agent/runtime/criu"
 	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 	"github.com/sublet/sublet/services/member-agent/runtime/sandbox"
@@ -82,7 +83,11 @@ func (g *Guest) Dump(ctx context.Context, v reconcile.View) error {
 	if v.Order.GetGoal() == pb.Goal_GOAL_STOP && v.Order.GetReader() != "" {
 		follow = func(written <-chan struct{}) { g.Dir.PublishDump(ctx, written) }
 	}
-	return g.Dir.Dump.Dump(v.LastGuest, pids, follow)
+	if err := g.Dir.Dump.Dump(v.LastGuest, pids, follow); err != nil {
+		return err
+	}
+	rewind.AddMarks(g.Dir)
+	return nil
 }
 
 // PreDump declines a guest that has much on a card, in shared memory, in temporary files or in HOME. Only a dump reads

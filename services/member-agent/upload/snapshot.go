@@ -41,7 +41,7 @@ func Snapshot(
 	var torn []string
 	snapshot, files, err := take(ctx, d, j, hold, previous.Manifest, func(now *content.Scanned) *pb.Manifest {
 		torn = rewind.HalfWritten(ctx, d, j.Guest, now.Open, previous.Manifest)
-		t.MarkLogs(now, torn)
+		t.MarkLogs(ctx, now, torn)
 		return content.KeepPrevious(now.Manifest, previous.Manifest, torn)
 	})
 	if err != nil {
@@ -75,7 +75,7 @@ func ProcessSnapshot(
 	}
 	snapshot, _, err := take(ctx, d, j, hold, nil, func(now *content.Scanned) *pb.Manifest {
 		// The next member may be one that cannot restore it.
-		t.MarkLogs(now, rewind.HalfWritten(ctx, d, j.Guest, now.Open, nil))
+		t.MarkLogs(ctx, now, rewind.HalfWritten(ctx, d, j.Guest, now.Open, nil))
 		return now.Manifest
 	})
 	if err != nil {

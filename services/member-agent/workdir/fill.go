@@ -60,6 +60,7 @@ func (d *Dir) restore(ctx context.Context, j Job) (err error) {
 		err = d.resumeFrom(ctx, j, files)
 	} else if err == nil {
 		_, err = d.Materialize(ctx, j, files)
+		d.uncut = uncutLogs{j.Order.GetAttempt(), resumeSizes(manifest)}
 	}
 	// An order to stop comes with no spec.
 	if err == nil && (j.Live() || j.Spec == nil) {
@@ -75,20 +76,61 @@ func (d *Dir) restore(ctx context.Context, j Job) (err error) {
 // resumeFrom is Materialize for a snapshot from which the command starts again. That repeats the steps since its last
 // finished file, so their rows are taken out of its logs.
 func (d *Dir) resumeFrom(ctx context.Context, j Job, files Files) error {
-	var later []string
-	sizes := map[string]int64{}
-	for name, e := range content.Files(files.Manifest) {
-		if size := e.GetResumeSize(); size < 0 {
-			later = append(later, name)
-		} else if e.ResumeSize != nil && size < e.GetSize() {
-			sizes[name] = size
-		}
-	}
+	later, sizes := splitLater(resumeSizes(files.Manifest))
 	files.Manifest = content.KeepPrevious(files.Manifest, nil, later)
 	if _, err := d.Materialize(ctx, j, files); err != nil || len(sizes) == 0 {
 		return err
 	}
 	return d.Shorten(sizes)
+}
+
+// resumeSizes has the logs that a snapshot would have cut, with -1 for those that came later.
+func resumeSizes(snapshot *pb.Manifest) map[string]int64 {
+	sizes := map[string]int64{}
+	for _, e := range snapshot.GetEntries() {
+		if e.ResumeSize != nil && e.GetResumeSize() < e.GetSize() && e.GetKind() == pb.EntryKind_ENTRY_KIND_FILE {
+			sizes[string(e.GetPath())] = e.GetResumeSize()
+		}
+	}
+	return sizes
+}
+
+func splitLater(all map[string]int64) (later []string, sizes map[string]int64) {
+	sizes = map[string]int64{}
+	for name, size := range all {
+		if size < 0 {
+			later = append(later, name)
+		} else {
+			sizes[name] = size
+		}
+	}
+	return later, sizes
+}
+
+// uncutLogs are those of a snapshot that an attempt was given whole, for the sake of its dump.
+type uncutLogs struct {
+	attempt uint32
+	sizes   map[string]int64
+}
+
+// CutLogsWithoutDump comes before a start. If the dump of a snapshot has been given up, so that the command starts
+// again, it does what resumeFrom would have.
+func (d *Dir) CutLogsWithoutDump(j Job) error {
+	if len(d.uncut.sizes) == 0 || d.uncut.attempt != j.Order.GetAttempt() || j.LastGuest != nil || d.Dump.Current() ||
+		!fleet.MobilityOf(j.Spec).Rewinds {
+		return nil
+	}
+	root, err := os.OpenRoot(d.Work)
+	if err != nil {
+		return err
+	}
+	defer root.Close()
+	later, sizes := splitLater(d.uncut.sizes)
+	d.uncut, err = uncutLogs{}, d.Shorten(sizes)
+	for _, name := range later {
+		err = errors.Join(err, root.Remove(name))
+	}
+	return failed("could not have its logs cut back", err)
 }
 
 // Shorten cuts files to the sizes that are given by name.

@@ -114,6 +114,7 @@ type Dir struct {
 	early   *content.Scratch
 	// seededFor is the spec for which a subtask's directory was first filled.
 	seededFor string
+	uncut     uncutLogs
 }
 
 // Open touches no file: the directory may or may not exist.

@@ -19,7 +19,7 @@ const (
 	exactSizes, maxSizes = 8, 1024
 )
 
-// History is what one attempt has written. Its methods allow a nil receiver, which knows nothing.
+// History is what one attempt has written. Its methods but Settled and Stage allow a nil receiver, which knows nothing.
 type History struct {
 	watcher *watcher
 	root    *os.Root
@@ -193,16 +193,12 @@ func (h *History) SizeAt(name string, at Moment) (bytes int64, known bool) {
 		if known = h.covers(at); f == nil {
 			return
 		}
-		next := slices.IndexFunc(f.sizes, func(s size) bool { return s.at.closes >= at.closes })
+		next, until := f.after(at)
 		if next == 0 {
 			// With the write before the moment missed, there is no telling which step those after it belong to.
 			known = known && (!h.late || !existed) && (!f.dropped || at == Moment{})
 			return
 		}
-		if next < 0 {
-			next = len(f.sizes)
-		}
-		until := at.Ran + (at.Ran-f.sizes[next-1].last)/2
 		for i, longest := next, time.Duration(0); i < len(f.sizes) && f.sizes[i].at.Ran <= until; i++ {
 			last := f.sizes[i].last
 			pause := until - last
@@ -216,4 +212,48 @@ func (h *History) SizeAt(name string, at Moment) (bytes int64, known bool) {
 		bytes = f.sizes[next-1].bytes
 	})
 	return bytes, known
+}
+
+// after finds the first write since a moment, and says until when writes may still count as part of that moment.
+func (f *file) after(at Moment) (next int, until time.Duration) {
+	if next = slices.IndexFunc(f.sizes, func(s size) bool { return s.at.closes >= at.closes }); next < 0 {
+		next = len(f.sizes)
+	}
+	if next == 0 {
+		return 0, 0
+	}
+	return next, at.Ran + (at.Ran-f.sizes[next-1].last)/2
+}
+
+func (f *file) settled(at Moment, now time.Duration) bool {
+	_, until := f.after(at)
+	return now >= until
+}
+
+// Settled reports whether no write from now on can change what SizeAt says.
+func (h *History) Settled(name string, at Moment) (settled bool) {
+	now := h.clock()
+	h.read(func() { settled = h.files[name] == nil || h.files[name].settled(at, now) })
+	return settled
+}
+
+// Stage stays the same for as long as a guest only adds rows to its logs, and no log settles.
+type Stage struct {
+	// Last is when it last finished a file.
+	Last             Moment
+	files, unsettled int
+}
+
+// Stage says how far the guest has got.
+func (h *History) Stage() Stage {
+	stage, now := Stage{Last: h.LastFinished(Own)}, h.clock()
+	h.read(func() {
+		stage.files = len(h.files)
+		for name, f := range h.files {
+			if (f.closed == Moment{} || f.isLog(name)) && !f.settled(stage.Last, now) {
+				stage.unsettled++
+			}
+		}
+	})
+	return stage
 }

@@ -38,14 +38,14 @@ const wordBytes = 4
 // Adapt makes a copy of the dump for a launch to restore, and returns its path. Memory is linked and not copied.
 func (d *Dir) Adapt(l *pb.Launch) (string, error) {
 	d.Tree.Lend()
-	entries, err := os.ReadDir(d.files())
+	entries, err := os.ReadDir(d.Files())
 	dump, errDump := d.Describe()
 	if err = errors.Join(err, errDump, os.MkdirAll(d.adapted(), 0o700), os.Chmod(d.adapted(), 0o755),
 		empty(d.adapted())); err != nil {
 		return "", err
 	}
 	for _, entry := range entries {
-		if err := adaptFile(filepath.Join(d.files(), entry.Name()), filepath.Join(d.adapted(), entry.Name()), l,
+		if err := adaptFile(filepath.Join(d.Files(), entry.Name()), filepath.Join(d.adapted(), entry.Name()), l,
 			dump); err != nil {
 			return "", fmt.Errorf("%.80s in its dump is damaged: %w", entry.Name(), err)
 		}

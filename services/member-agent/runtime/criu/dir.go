@@ -43,11 +43,12 @@ type Dir struct {
 // At returns the Dir with this path.
 func At(top string) *Dir {
 	d := &Dir{top: top}
-	d.Tree = content.NewTree(d.files())
+	d.Tree = content.NewTree(d.Files())
 	return d
 }
 
-func (d *Dir) files() string { return filepath.Join(d.top, "image") }
+// Files is the folder that travels.
+func (d *Dir) Files() string { return filepath.Join(d.top, "image") }
 
 func (d *Dir) adapted() string { return filepath.Join(d.top, "adapted") }
 
@@ -55,7 +56,7 @@ func (d *Dir) stamp() string { return filepath.Join(d.top, "current") }
 
 // Make creates it, empty.
 func (d *Dir) Make() error {
-	return errors.Join(os.MkdirAll(d.top, 0o700), os.MkdirAll(d.files(), 0o755))
+	return errors.Join(os.MkdirAll(d.top, 0o700), os.MkdirAll(d.Files(), 0o755))
 }
 
 // Current reports whether there is a dump, and nothing has run in the working directory since it was taken.
@@ -66,7 +67,7 @@ func (d *Dir) Current() bool {
 
 // MarkCurrent does nothing if there is no dump.
 func (d *Dir) MarkCurrent() error {
-	if _, err := os.Stat(filepath.Join(d.files(), descriptionFile)); errors.Is(err, os.ErrNotExist) {
+	if _, err := os.Stat(filepath.Join(d.Files(), descriptionFile)); errors.Is(err, os.ErrNotExist) {
 		return nil
 	}
 	return os.WriteFile(d.stamp(), []byte(proc.BootID()), 0o600)
@@ -124,7 +125,7 @@ func (d *Dir) clear() error {
 		return err
 	}
 	d.Tree.Lend()
-	return errors.Join(empty(d.files()), empty(d.adapted()))
+	return errors.Join(empty(d.Files()), empty(d.adapted()))
 }
 
 func empty(dir string) (err error) {
@@ -137,7 +138,7 @@ func empty(dir string) (err error) {
 
 // lock opens the dump's directory. A dump keeps that open, so this waits for one that an earlier agent has left going.
 func (d *Dir) lock() (*os.File, error) {
-	dir, err := os.Open(d.files())
+	dir, err := os.Open(d.Files())
 	if err != nil {
 		return nil, err
 	}
@@ -151,7 +152,7 @@ func (d *Dir) lock() (*os.File, error) {
 }
 
 // Describe returns nil if there is no dump.
-func (d *Dir) Describe() (*pb.Image, error) { return readDescription(d.files()) }
+func (d *Dir) Describe() (*pb.Image, error) { return readDescription(d.Files()) }
 
 func readDescription(dir string) (*pb.Image, error) {
 	data, err := readSmall(filepath.Join(dir, descriptionFile))

@@ -43,7 +43,7 @@ func (d *Dir) Dump(run *pb.Run, pids []int, follow func(written <-chan struct{})
 	defer dir.Close()
 	l := run.GetLaunch()
 	if d.preDumped.Swap(false) && follow != nil {
-		err = os.Remove(filepath.Join(d.files(), descriptionFile))
+		err = os.Remove(filepath.Join(d.Files(), descriptionFile))
 	} else {
 		err = d.clear()
 	}
@@ -130,13 +130,13 @@ func describe(run *pb.Run, pids []int) (*pb.Image, error) {
 
 // finish takes the files from the guest's uid, and adds the description, without which they are no dump.
 func (d *Dir) finish(dump *pb.Image) error {
-	entries, err := os.ReadDir(d.files())
+	entries, err := os.ReadDir(d.Files())
 	for _, entry := range entries {
 		if !entry.Type().IsRegular() {
 			return fmt.Errorf("CRIU has left %s, which is no plain file", entry.Name())
 		}
 		// A pre-dump's files are root's already, and would be read again if their stamps changed.
-		if name := filepath.Join(d.files(), entry.Name()); !strings.HasPrefix(entry.Name(), parentPrefix) {
+		if name := filepath.Join(d.Files(), entry.Name()); !strings.HasPrefix(entry.Name(), parentPrefix) {
 			err = errors.Join(err, os.Lchown(name, 0, 0), os.Chmod(name, 0o644))
 		}
 	}
@@ -151,7 +151,7 @@ func (d *Dir) describeAs(dump *pb.Image) error {
 	if err != nil {
 		return err
 	}
-	return os.WriteFile(filepath.Join(d.files(), descriptionFile), data, 0o644)
+	return os.WriteFile(filepath.Join(d.Files(), descriptionFile), data, 0o644)
 }
 
 // describeInput records how much of its piped input a guest has read. What is still in the pipe is sent again.

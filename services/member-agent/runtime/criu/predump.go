@@ -52,7 +52,7 @@ func (d *Dir) PreDump(ctx context.Context, run *pb.Run, pids []int, most uint64)
 		c := copier{ctx: ctx, tag: proc.Tag(run.GetTag()), left: most, widest: sparseBeyond * most}
 		for _, pid := range pids {
 			if inner := proc.InnerID(pid); err == nil && !copied[inner] {
-				copied[inner], err = true, c.copyProcess(d.files(), pid, inner)
+				copied[inner], err = true, c.copyProcess(d.Files(), pid, inner)
 			}
 		}
 		if err == nil {
