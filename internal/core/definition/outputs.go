@@ -11,8 +11,8 @@ import (
 // MirroredFile lists the files that a rank has been given from rank 0.
 const MirroredFile = ".sublet-rank0"
 
-// A Slurm job asks to be requeued by leaving RequeueFile and exiting with RequeueCode. Any code could be a script's own,
-// so the code alone does not ask for that.
+// A Slurm job asks to be requeued by leaving RequeueFile and exiting with RequeueCode. Any code could be a script's
+// own, so the code alone does not ask for that.
 const (
 	RequeueFile = ".sublet-requeue"
 	RequeueCode = 249
