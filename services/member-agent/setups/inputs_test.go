@@ -20,6 +20,8 @@ func TestWhichEditsASetupDependsOn(t *testing.T) {
 	}{
 		{"cat b; echo src/*.txt; mkdir made", "echo new >train.py", false},
 		{"sh quiet.sh; cat README.md", "echo new >train.py", false},
+		{"cp -r src copy; date -u; echo asctime", "echo new >train.py", false},
+		{"n=tra; cp -ur ${n}in.py b", "echo new >train.py", true},
 		{"ls -lR >listing", "echo new >train.py", true},
 		{"n=train; if test $n.py -nt b; then touch made; fi", "echo new >train.py", true},
 		{"sh sizes.sh", "echo new >train.py", true},

@@ -27,8 +27,8 @@ var (
 
 	// readsStatus matches the ways in which shells and scripts come by a size or a time, of whichever file.
 	readsStatus = regexp.MustCompile(`(?m)(^|[^\w.-])(ls|du|find|g?make|ninja|rsync|tree|-nt|-ot)($|[^\w.(-])|` +
-		`\b(date|touch|cp|mv)\b[^\n;|&]*\s(-\w*[ru]|--reference|--update)\b|` +
-		`\b[fl]?stat(Sync)?\b|[mc]time|st_size|getsize|filesize|[fF]ile\.(info|size)`)
+		`\b(date|touch)\b[^\n;|&]*\s(-\w*r|--reference)\b|\b(cp|mv)\b[^\n;|&]*\s(-\w*u\w*|--update)\b|` +
+		`\b[fl]?stat(Sync)?\b|(\b|_|get|file)[mc]time|st_size|getsize|filesize|[fF]ile\.(info|size)`)
 	comments = regexp.MustCompile(`(?m)^\s*#.*`)
 	words    = regexp.MustCompile(`[\w.+]+`)
 	patterns = regexp.MustCompile(`[^\s/"'=;:|&<>()]*[*?][^\s/"';|&<>()]*`)
