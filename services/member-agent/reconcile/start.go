@@ -83,6 +83,7 @@ func setUpProgram(ctx context.Context, r *Reconciler, v View) error {
 		return err
 	}
 	if !run.GetSucceeded() {
+		r.host.Fleet.AwaitOutput(ctx, r.Name)
 		return fmt.Errorf("%w, which %s", ErrSetup, run.GetDetail())
 	}
 	// What the setup wrote in the directory is squared with the source's before the gap, not in it.

@@ -126,6 +126,10 @@ func (c *collector) storeOutput(ctx context.Context) error {
 	if c.end.GetSucceeded() && !named {
 		c.note += fmt.Sprintf(", but made nothing that output %q names", unmatched[0])
 	}
+	if named {
+		// The other ranks have yet to store their output, and would wait for room that only their end makes.
+		c.store.ForResults = content.Bytes(output)*uint64(c.job.Order.GetRendezvous().GetWorldSize()) + leastRoom
+	}
 	var stored string
 	all, _, err := c.scanChanges(ctx, nil)
 	if err == nil {

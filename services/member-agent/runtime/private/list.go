@@ -25,6 +25,10 @@ import (
 // have them, where people put their settings, and not the tens of thousands of directories of an installed program.
 const watchedLevels, maxWatches = 3, 16384
 
+// An owner's editor may have used up the watches. Each start would then wait for a walk of whole trees, so one that is
+// slow is not repeated until many times its length has passed.
+const slowWalk, restPerWalk = 200 * time.Millisecond, 50
+
 const changes = unix.IN_ATTRIB | unix.IN_CREATE | unix.IN_DELETE | unix.IN_MOVE | unix.IN_ONLYDIR | unix.IN_DONT_FOLLOW
 
 // list is the result of one walk, with the changes since.
@@ -36,8 +40,9 @@ type list struct {
 
 	inotify int
 	watched map[int32]string
-	// unwatched directories were refused a watch, and so are walked at each update.
-	unwatched []string
+	// unwatched directories were refused a watch, and so are walked at each update from unwatchedDue.
+	unwatched    []string
+	unwatchedDue time.Time
 	// mounts has the mount point of each file system in the trees, by what tells it from any other.
 	mounts map[string]string
 }
@@ -70,8 +75,15 @@ func (l *list) update() bool {
 			changed = append(changed, at)
 		}
 	}
-	changed = append(changed, l.unwatched...)
-	l.mounts, l.unwatched = mounts, nil
+	l.mounts = mounts
+	if began := time.Now(); began.After(l.unwatchedDue) {
+		changed, l.unwatched = append(changed, l.unwatched...), nil
+		defer func() {
+			if took := time.Since(began); took > slowWalk {
+				l.unwatchedDue = time.Now().Add(min(restPerWalk*took, walkEvery))
+			}
+		}()
+	}
 	// A parent sorts before what is in it.
 	slices.Sort(changed)
 	l.revisit(slices.Compact(changed))

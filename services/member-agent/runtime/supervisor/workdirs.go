@@ -55,7 +55,8 @@ func (ws *workdirs) add(r *run, l *pb.Launch) (forked func(pid int)) {
 		return func(int) {}
 	}
 	w := &workdir{launch: r.GetLaunch(), point: openDirectory(path)}
-	if l.GetView().GetCoveredFile() != "" {
+	// Some network file systems count no links to any directory, which would pass for its deletion.
+	if l.GetView().GetCoveredFile() != "" && !unlinked(w.point) {
 		w.lower = openDirectory(path)
 	}
 	return func(pid int) {
@@ -132,8 +133,7 @@ func (ws *workdirs) keepLooking(inotify *os.File) {
 func (ws *workdirs) keep(r *run, w *workdir, inotify *os.File) bool {
 	// An overlay whose lower directory has been deleted lists as empty, with no error. This is asked first, so that
 	// work which is stopped for it has its path back to save by.
-	lower, err := w.lower.Stat()
-	sound := err != nil || lower.Sys().(*syscall.Stat_t).Nlink > 0
+	sound := !unlinked(w.lower)
 	path := w.launch.GetView().GetWorkdir()
 	before, now := w.point, openDirectory(path)
 	if sameFile(before, now) || !ws.replacePoint(r, now) {
@@ -144,6 +144,11 @@ func (ws *workdirs) keep(r *run, w *workdir, inotify *os.File) bool {
 	watchPath(inotify, path)
 	// Where there was no directory, the run has made one itself, or has a stand-in that nobody else can change.
 	return (before == nil || putBack(w, before) == nil) && sound
+}
+
+func unlinked(dir *os.File) bool {
+	info, err := dir.Stat()
+	return err == nil && info.Sys().(*syscall.Stat_t).Nlink == 0
 }
 
 // replacePoint fails once the run has ended, when the id of its first process may be another's.
