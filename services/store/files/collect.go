@@ -23,6 +23,7 @@ const (
 // collect drops the chunks that the document does not refer to and no upload has wanted since the cut-off.
 // Without a leader to say what is in use, it drops nothing.
 func (s *Store) collect(ctx context.Context, cutOff time.Time) error {
+	// Each step has a time limit of its own too, since a request that the bus loses is waited for until the limit.
 	ctx, cancel := context.WithTimeout(ctx, keepWanted/2)
 	defer cancel()
 	live, unknown, err := s.liveChunks(ctx)
@@ -34,6 +35,8 @@ func (s *Store) collect(ctx context.Context, cutOff time.Time) error {
 			return err
 		}
 	}
+	ctx, cancel = context.WithTimeout(ctx, requestTimeout)
+	defer cancel()
 	return s.reportCrowded(ctx, live)
 }
 
@@ -59,7 +62,9 @@ func (s *Store) liveChunks(ctx context.Context) (live map[chunkID]bool, unknown 
 		}
 		for _, root := range page.GetManifests() {
 			keyspace, id, _ := strings.Cut(root, ".")
-			hashes, err := keyspacePart{s, keyspace}.chunksOf(ctx, id)
+			reading, cancel := context.WithTimeout(ctx, requestTimeout)
+			hashes, err := keyspacePart{s, keyspace}.chunksOf(reading, id)
+			cancel()
 			switch {
 			case err == nil || errors.Is(err, content.ErrGone):
 			case ctx.Err() != nil || bus.Transient(err):
@@ -92,6 +97,8 @@ func (s *Store) survivors(pack string, live map[chunkID]bool, cutOff time.Time) 
 
 // collectPack deletes a pack that is mostly dead, after copying what still lives into a new one.
 func (s *Store) collectPack(ctx context.Context, pack string, live map[chunkID]bool, cutOff time.Time) error {
+	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+	defer cancel()
 	s.mu.Lock()
 	keep, total := s.survivors(pack, live, cutOff)
 	part := keyspacePart{s, s.packs[pack].keyspace}
@@ -118,19 +125,24 @@ func (s *Store) collectPack(ctx context.Context, pack string, live map[chunkID]b
 			return err
 		}
 	}
-	s.deleting.Lock()
-	defer s.deleting.Unlock()
-	s.mu.Lock()
-	// An upload may have come to count on a chunk meanwhile.
-	keep, _ = s.survivors(pack, live, cutOff)
-	if len(keep) == 0 {
-		s.forgetLocked(pack)
-	}
-	s.mu.Unlock()
-	if len(keep) > 0 {
+	if !s.forgetIfDead(pack, live, cutOff) {
 		return nil
 	}
 	return s.deletePack(ctx, pack)
+}
+
+// forgetIfDead looks again, since an upload may have come to count on a chunk meanwhile. Once it reports true no read
+// can reach the pack, so that none has to wait while the bus deletes it.
+func (s *Store) forgetIfDead(pack string, live map[chunkID]bool, cutOff time.Time) bool {
+	s.deleting.Lock()
+	defer s.deleting.Unlock()
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	keep, _ := s.survivors(pack, live, cutOff)
+	if len(keep) == 0 {
+		s.forgetLocked(pack)
+	}
+	return len(keep) == 0
 }
 
 // deletePack purges an object's two subjects. The library's Delete would write a marker,

@@ -140,6 +140,37 @@ func TestCollectionKeepsWhatIsInUseOrJustWanted(t *testing.T) {
 	}
 }
 
+// unanswered loses the request with which a deletion begins.
+type unanswered struct {
+	jetstream.ObjectStore
+	asked chan struct{}
+}
+
+func (u unanswered) GetInfo(
+	ctx context.Context, _ string, _ ...jetstream.GetObjectInfoOpt,
+) (*jetstream.ObjectInfo, error) {
+	close(u.asked)
+	<-ctx.Done()
+	return nil, ctx.Err()
+}
+
+func TestADeletionThatTheBusLosesHoldsUpNoRead(t *testing.T) {
+	r := newRig(t)
+	r.upload(0, 3)
+	kept, _ := r.upload(3, 6)
+	r.inUse <- kept
+	s, asked, ended := r.open(), make(chan struct{}), make(chan error)
+	s.objects = unanswered{s.objects, asked}
+	ctx, cancel := context.WithCancel(t.Context())
+	go func() { ended <- s.collect(ctx, time.Now().Add(time.Hour)) }()
+	<-asked
+	r.Must(r.restore(keyspacePart{s, "k"}, kept))
+	cancel()
+	if err := <-ended; !errors.Is(err, context.Canceled) {
+		t.Errorf("the read waited until the collection ended with %v", err)
+	}
+}
+
 // behind answers as a server does that has yet to hear of any pack.
 type behind struct{ jetstream.ObjectStore }
 
