@@ -34,7 +34,8 @@ func findMembers() (members []owner.Member, err error) {
 		}
 	}
 	if len(members) == 0 {
-		return nil, fmt.Errorf("this account has no member in %s; name a MEMBER that you own elsewhere, "+
+		return nil, fmt.Errorf("this account has no member in %s; lend this machine with `sublet join`, "+
+			"name a MEMBER that you own elsewhere, "+
 			"or run this on the machine that is lent, with sudo or %s if its agent has another account or home",
 			strings.Join(searched, " or "), home.Env)
 	}

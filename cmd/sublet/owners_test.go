@@ -219,7 +219,7 @@ func TestReclaimWrapsACommand(t *testing.T) {
 
 	m.expect(m.sublet("reclaim"), 0)
 	m.expect(m.sublet("reclaim", "--", "true"), 0)
-	m.expect(m.sublet("reclaim"), 0, "m1 "+reclaimed+" until `sublet lend`\n")
+	m.expect(m.sublet("reclaim"), 0, "m1 "+reclaimed+" until `sublet lend` with no flags\n")
 }
 
 func TestReclaimOneGPU(t *testing.T) {

@@ -39,7 +39,7 @@ func Version(release, leaders, where string) *pb.Finding {
 		return OK("version", "%s, as the leader", release)
 	}
 	return Warn("version", fmt.Sprintf("%s, and the leader has %s", release, leaders),
-		"install the leader's release "+where)
+		"if the leader's is older, upgrade the fleet's own machine first; otherwise install that release "+where)
 }
 
 // Stores judges how the bus holds the fleet's data.
@@ -97,8 +97,8 @@ func connectivity(m *pb.MemberView) *pb.Finding {
 		return Fail(check, "it is down", "start `sublet serve agent` on "+name+", or run `sublet doctor` there; "+
 			"if it is gone for good, `sublet revoke "+name+"`")
 	case m.GetLoad() == nil:
-		return Warn(check, "it beats, but has sent no sample of its load",
-			"ask again in a few seconds; if it stays so, see the agent's log")
+		return Warn(check, "it counts as up, but this leader has no sample of its load",
+			"ask again in a few seconds; if it stays so, see in the agent's log whether it reaches this bus")
 	case rtt > slowLink:
 		return Warn(check, "a round trip to the bus takes "+units.Duration(rtt.Round(time.Millisecond))+", so moves are slow",
 			"give it a wired link, or a server nearby")

@@ -8,7 +8,7 @@ func layers(name string, facts *pb.Facts) *pb.Finding {
 	case facts.GetArchitecture() == "":
 		return Warn(check, none+"its agent is from an earlier release", "upgrade sublet there")
 	case facts.GetNoLayers() != "" && !facts.GetFixedPaths():
-		return Warn(check, none+facts.GetNoLayers(), "mend its paths")
+		return Warn(check, none+facts.GetNoLayers(), "apply the fix for its check of paths")
 	case facts.GetNoLayers() != "":
 		return Warn(check, none+facts.GetNoLayers(),
 			renewSupervisor(name))

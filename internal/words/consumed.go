@@ -47,9 +47,12 @@ func Consumed(results []*pb.Result, needs *pb.Needs) string {
 	if peak > 0 {
 		memory = roughSize(peak)
 	}
+	// The CPU time includes that of a run's launch, which would be many cores over a few milliseconds.
+	const shortest = 0.1
+	cores := cpu / max(seconds, shortest*float64(count))
 	text := fmt.Sprintf("peak memory %s%s, %.1f cores%s",
 		memory, asked(needs.GetMemoryBytes() > 0, units.Size(needs.GetMemoryBytes())),
-		cpu/seconds, asked(fleet.NamesCores(&pb.Spec{Needs: needs}), units.Cores(needs.GetCpuMillis())))
+		cores, asked(fleet.NamesCores(&pb.Spec{Needs: needs}), units.Cores(needs.GetCpuMillis())))
 	if cards := needs.GetGpus(); cards > 0 && gpuOver > 0 {
 		text += fmt.Sprintf(", %.0f%% of its %s with %s%s", 100*gpu/gpuOver/float64(cards), units.Count(cards, "GPU"),
 			roughSize(gpuPeak), asked(needs.GetGpuMemoryBytes() > 0, units.Size(needs.GetGpuMemoryBytes())))

@@ -214,7 +214,7 @@ func standingLine(loan *pb.Loan) string {
 		if r.GetPid() != 0 {
 			ends = append(ends, fmt.Sprintf("%s (pid %d) ends", r.GetCommand(), r.GetPid()))
 		}
-		until := "until " + cmp.Or(strings.Join(ends, " and until "), "`sublet lend`")
+		until := "until " + cmp.Or(strings.Join(ends, " and until "), "`sublet lend` with no flags")
 		switch {
 		case len(r.GetGpus()) > 0:
 			line += fmt.Sprintf("; GPU %s is reclaimed %s", gpuList(r.GetGpus()), until)

@@ -88,7 +88,8 @@ func reclaimCommand(find FindMembers) *cobra.Command {
 		}
 		return nil
 	}
-	cmd.Long = cmd.Short + ". It needs no bus, and holds across restarts until `sublet lend`.\n\n" +
+	cmd.Long = cmd.Short + ". It needs no bus, and holds across restarts until `sublet lend`. " +
+		"A guest that has nowhere to go stays frozen: it uses no CPU, and leaves if you run short of memory.\n\n" +
 		"With a command, it runs that once the machine is free, and the reclaim ends when the command does.\n\n" +
 		"With --from it books ahead, and returns at once. " +
 		"Until then the machine takes only work that will have ended by that time, or that can leave without a loss."

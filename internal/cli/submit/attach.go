@@ -181,7 +181,8 @@ func (a *attachment) conclude(
 ) error {
 	var errFiles error
 	var made []string
-	if summary := task.GetSummary(); summary.GetSingle() {
+	summary := task.GetSummary()
+	if summary.GetSingle() {
 		var back client.Fetched
 		if back, errFiles = a.BringBack(ctx, a.name, ".", shipment); len(back.Files) > 0 {
 			a.Tell("brought back %s (%s): %s",
@@ -214,9 +215,12 @@ func (a *attachment) conclude(
 	}
 	work.TellConsumed(ctx, a.Session, a.name)
 	// A command's own exit code speaks for itself, as it would in a shell.
-	if problem := task.GetSummary().GetError(); problem != nil &&
-		(!task.GetSummary().GetSingle() || !problem.GetExited() || problem.GetExitCode() > 128) {
+	if problem := summary.GetError(); problem != nil &&
+		(!summary.GetSingle() || !problem.GetExited() || problem.GetExitCode() > 128) {
 		a.Remark("sublet: %s", problem.GetText())
+	}
+	if !summary.GetSingle() && summary.GetFailed() > 0 {
+		a.Tell("`sublet retry %s` runs the failures again, and with --ship on the code as it is now", a.name)
 	}
 	return work.Failing(work.ExitOf(task), errors.Join(errOutput, errFiles), a.Printer)
 }

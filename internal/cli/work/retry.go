@@ -55,7 +55,11 @@ func retryCommand() *cobra.Command {
 				}
 				return reply, err
 			}
-			return requestEach(ctx, s, retry, false)
+			if err := requestEach(ctx, s, retry, false); err != nil {
+				return err
+			}
+			s.Tell("`sublet wait` waits for the end, and `sublet get` then fetches the files")
+			return nil
 		})
 	cmd.Long = cmd.Short + ".\n\nThey run the code that was shipped, " +
 		"unless --ship sends the current directory in its place. " +

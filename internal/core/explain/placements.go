@@ -72,7 +72,7 @@ func (s *Explainer) parkingNotes(p *pb.Placement) []string {
 
 func (s *Explainer) explainParked(p *pb.Placement, unit fleet.Unit) (now, change string) {
 	yield, settings := s.members.ReportOf(p).GetYield(), s.Doc.Settings()
-	since := yield.GetSince().AsDuration()
+	since, lentAgain := yield.GetSince().AsDuration(), p.GetMember()+" being free for it again"
 	now = "it has been parked for " + units.Seconds(since) + ", as " + p.GetParked()
 	if s.members.ReportOf(p).GetPhase() != pb.Phase_PHASE_ALIVE {
 		if now = "it may not start, as " + p.GetParked(); p.GetLastExit() != "" {
@@ -81,16 +81,16 @@ func (s *Explainer) explainParked(p *pb.Placement, unit fleet.Unit) (now, change
 	}
 	switch rooted := s.Doc.Rooted(unit); {
 	case rooted != "":
-		return now + ", and " + rooted + " never moves", "the owner leaving"
+		return now + ", and " + rooted + " never moves", lentAgain
 	case since < settings.OwnerFor:
-		return now, "the owner leaving; or in " + units.Seconds(settings.OwnerFor-since) + " it is forced off"
+		return now, lentAgain + "; or in " + units.Seconds(settings.OwnerFor-since) + " it moves, if a member has room"
 	case yield.GetStuck() && since < settings.ParkFor:
 		return now + "; its GPU memory does not fit beside the owner's, so it cannot wake to save",
 			"room on the card; or in " + units.Seconds(settings.ParkFor-since) +
 				" it resumes elsewhere from its last saved files"
 	}
 	why, remedy := s.whyNowhere(unit)
-	return now + "; it has nowhere to go: " + why, "the owner leaving, or " + remedy
+	return now + "; it has nowhere to go: " + why, lentAgain + ", or " + remedy
 }
 
 // An agent freezes, dumps, thaws and restores a process under the usual orders to stop and to run.

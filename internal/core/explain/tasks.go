@@ -115,7 +115,7 @@ func (s *Explainer) ExplainTask(t *pb.Task) (now, change string) {
 	case state == fleet.Succeed:
 		return "it has succeeded", ""
 	case fleet.Ended(t):
-		change = "`sublet retry " + name + "` runs what did not succeed"
+		change = "`sublet retry " + name + "` runs what did not succeed, and with --ship on the code as it is now"
 		if _, first := s.work.Tasks.Hopeless(t); first != "" {
 			change = first + "; then " + change
 		}
@@ -137,7 +137,7 @@ func (s *Explainer) ExplainTask(t *pb.Task) (now, change string) {
 		paused := fleet.In(current, fleet.SubPaused)
 		return fmt.Sprintf("%s/%s is paused", name, paused), "`sublet resume " + name + "`"
 	case len(current.GetPending()) == 0:
-		return "all that it has left in this step has been placed", ""
+		return "none of its subtasks is in the queue", ""
 	case dispatch.AtLimit(t, 0) && dispatch.AtOnce(t) == fleet.MaxStretches:
 		return fmt.Sprintf("%d more wait, since no task runs more than %d at once",
 			fleet.In(current, fleet.SubPending).Len(), dispatch.AtOnce(t)), "splitting it into several tasks"
