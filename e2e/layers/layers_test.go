@@ -188,6 +188,8 @@ func coldStart(t *testing.T, sublet ...string) {
 		return agent
 	}
 	agent := serve()
+	// A member's first guest may wait for a search of the system's files, during which the layer would arrive.
+	l.ann.Run("run", "--no-ship", "--on", "far", "--", "true")
 	l.ann.Run("run", "--detach", "--name", "cold", "--no-ship", "--on", "far", "--data", l.ann.Path("set"), "--",
 		"sh", "-c", `cat "$0/small/first"; sha256sum "$0/large"`, l.ann.Path("set"))
 	l.ann.AwaitOutput("first", "logs", "cold")

@@ -35,6 +35,7 @@ func TestAGuestWithTheOwnersUIDReadsNoPrivateSystemFile(t *testing.T) {
 	readable := map[string]bool{
 		put("/opt/app/program", owner, 0o644, 0o755):     true,
 		put("/opt/app/key", owner, 0o600, 0o755):         false,
+		put("/opt/app/a/b/c/key", owner, 0o600, 0o755):   false,
 		put("/opt/app/for-group", 0, 0o640, 0o755):       false,
 		put("/opt/closed/notes", owner, 0o644, 0o700):    false,
 		put("/opt/closed/data/set", owner, 0o600, 0o700): true,

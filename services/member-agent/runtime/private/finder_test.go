@@ -163,7 +163,7 @@ func TestWhatPassesABoundIsHiddenWhole(t *testing.T) {
 		tr.put(fmt.Sprint("app/many/", i), 0o600)
 	}
 	tr.want("app/many")
-	w := walk{namesLeft: 1, entering: func(string) {}, log: quiet}
+	w := walk{namesLeft: 1, entering: func(string) {}, installed: tr.current.installed, log: quiet}
 	if got := w.entry(unix.AT_FDCWD, tr.top, tr.top); !slices.Equal(got, []string{tr.top + "/app"}) {
 		t.Errorf("a walk that may look at one name gave %q", got)
 	}

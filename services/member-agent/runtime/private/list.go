@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"log/slog"
 	"maps"
+	"os"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -92,7 +93,7 @@ func (l *list) update() bool {
 
 // revisit walks paths, none of which comes before a parent of its own.
 func (l *list) revisit(paths []string) {
-	w := walk{namesLeft: maxNames, except: setOf(l.Except), entering: l.watch, log: l.log}
+	w := walk{namesLeft: maxNames, except: setOf(l.Except), entering: l.watch, installed: l.installed, log: l.log}
 	hidden, done := setOf(l.paths), map[string]bool{}
 	var found []string
 	for _, path := range paths {
@@ -133,6 +134,12 @@ func (l *list) level(path string) int {
 		}
 	}
 	return -1
+}
+
+// installed is true of root's directories beneath the watched levels. They hold most of a machine's files, and the
+// owner's account can make none there.
+func (l *list) installed(dir string, uid uint32) bool {
+	return uid == 0 && os.Geteuid() != 0 && l.level(dir) > watchedLevels
 }
 
 func (l *list) watch(dir string) {

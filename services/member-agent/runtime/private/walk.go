@@ -37,7 +37,9 @@ type walk struct {
 	except    map[string]bool
 	// entering is called before a directory is read, so that a watch misses nothing.
 	entering func(dir string)
-	log      *slog.Logger
+	// installed reports whether a directory of this uid is to be passed over as the inside of an installed program.
+	installed func(dir string, uid uint32) bool
+	log       *slog.Logger
 }
 
 // open reports whether a mode gives every account all that a guest could do with the entry on a read-only mount.
@@ -76,7 +78,7 @@ func (w *walk) entry(at int, name, path string) []string {
 		return []string{path}
 	}
 	var found []string
-	if err == nil && stat.Mode&unix.S_IFMT == unix.S_IFDIR {
+	if err == nil && stat.Mode&unix.S_IFMT == unix.S_IFDIR && !w.installed(path, stat.Uid) {
 		found, err = w.directory(path)
 	}
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {

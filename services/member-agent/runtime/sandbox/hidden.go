@@ -12,11 +12,11 @@ import (
 )
 
 // SystemTrees returns the system's directories that a guest is shown and that may hold somebody's private files.
+// The rest are the distribution's, and so large that a first guest would wait for a minute while they were searched.
 // None has a link in its path, or lies in another.
 func SystemTrees() (trees []string) {
-	for _, path := range systemPaths {
-		// Nobody keeps files in the first, and Nix opens all of the second to every account.
-		if resolved, err := filepath.EvalSymlinks(path); err == nil && path != "/sys" && path != "/nix/store" {
+	for _, path := range []string{"/etc", "/opt", "/usr/local"} {
+		if resolved, err := filepath.EvalSymlinks(path); err == nil {
 			trees = append(trees, resolved)
 		}
 	}
