@@ -159,10 +159,7 @@ func (s *Tracker) TakeBeat(in Beat) (*pb.BeatReply, error) {
 
 func (s *Tracker) recordMember(member *pb.Member, beat *pb.Beat, lease time.Duration) {
 	s.noteOwner(member, beat.GetFacts())
-	applied, deleting := beat.GetApplied(), fleet.Set{}
-	for _, name := range beat.GetDeleting() {
-		deleting.Add(name)
-	}
+	applied, deleting := beat.GetApplied(), fleet.SetOf(beat.GetDeleting())
 	s.Doc.Members.Edit(member, func(m *pb.Member) {
 		m.State, m.Facts, m.Removed, m.Lease = pb.MemberState_MEMBER_STATE_UP, beat.GetFacts(), false, durationpb.New(lease)
 		m.Layers = wholeLayers(beat)

@@ -18,6 +18,7 @@ import (
 	"github.com/prometheus/procfs"
 	"golang.org/x/sys/unix"
 
+	"github.com/sublet/sublet/internal/core/fleet"
 	"github.com/sublet/sublet/internal/home"
 	"github.com/sublet/sublet/services/member-agent/runtime/proc"
 )
@@ -93,37 +94,29 @@ func (l *list) update() bool {
 
 // revisit walks paths, none of which comes before a parent of its own.
 func (l *list) revisit(paths []string) {
-	w := walk{namesLeft: maxNames, except: setOf(l.Except), entering: l.watch, installed: l.installed, log: l.log}
-	hidden, done := setOf(l.paths), map[string]bool{}
+	w := walk{namesLeft: maxNames, except: fleet.SetOf(l.Except), entering: l.watch, installed: l.installed, log: l.log}
+	hidden, done := fleet.SetOf(l.paths), fleet.Set{}
 	var found []string
 	for _, path := range paths {
 		if parent := filepath.Dir(path); within(done, parent) || within(hidden, parent) || within(w.except, path) {
 			continue
 		}
-		if done[path] = true; l.level(path) == 0 {
+		if done.Add(path); l.level(path) == 0 {
 			found = append(found, w.tree(path)...)
 		} else {
 			found = append(found, w.entry(unix.AT_FDCWD, path, path)...)
 		}
 	}
-	maps.DeleteFunc(hidden, func(path string, _ bool) bool { return within(done, path) })
+	maps.DeleteFunc(hidden, func(path string, _ struct{}) bool { return within(done, path) })
 	l.paths = slices.AppendSeq(found, maps.Keys(hidden))
 }
 
-func setOf(paths []string) map[string]bool {
-	set := map[string]bool{}
-	for _, path := range paths {
-		set[path] = true
-	}
-	return set
-}
-
 // within reports whether a set has a path or a parent of it.
-func within(set map[string]bool, path string) bool {
-	for !set[path] && path != "/" {
+func within(set fleet.Set, path string) bool {
+	for !set.Has(path) && path != "/" {
 		path = filepath.Dir(path)
 	}
-	return set[path]
+	return set.Has(path)
 }
 
 // level is how far beneath the top of its tree a path is, or -1 if it is in none.

@@ -13,6 +13,8 @@ import (
 	"unicode/utf8"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/sublet/sublet/internal/core/fleet"
 )
 
 // A directory that would pass one of these bounds counts as private, with all that is in it.
@@ -34,7 +36,7 @@ var (
 
 type walk struct {
 	namesLeft int
-	except    map[string]bool
+	except    fleet.Set
 	// entering is called before a directory is read, so that a watch misses nothing.
 	entering func(dir string)
 	// installed reports whether a directory of this uid is to be passed over as the inside of an installed program.
@@ -69,7 +71,7 @@ func (w *walk) tree(top string) []string {
 
 // entry returns the private paths at or beneath one, which has a name in an open directory.
 func (w *walk) entry(at int, name, path string) []string {
-	if w.except[path] {
+	if w.except.Has(path) {
 		return nil
 	}
 	var stat unix.Stat_t
